@@ -1,0 +1,3 @@
+from raylrl.cli import main
+
+raise SystemExit(main())

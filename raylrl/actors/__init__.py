@@ -1,0 +1,1 @@
+"""What Ray actors host: engines, scorers and remote models."""

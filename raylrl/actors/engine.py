@@ -1,0 +1,92 @@
+"""What both engines do alike: sample from token ids, take new weights, and serve only once those are verified."""
+
+import asyncio
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from statistics import fmean
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from raylrl.actors.threads import thread_count
+from raylrl.config.settings import Settings
+from raylrl.errors import SyncError
+from raylrl.models.chat import Chat
+from raylrl.models.weights import Shapes, add_lora, compute_dtype, empty_model, model_folder, tied_names, trained_shapes
+from raylrl.records import Completion, Request
+from raylrl.sync.manifest import Manifest
+
+# The mean gap to the learner's log-probs that rounding cannot explain. Typical gaps are 1e-5 and 0.04.
+MAX_MEAN_GAP = {torch.float32: 1e-3, torch.bfloat16: 0.2}
+
+
+class Engine(ABC):
+    def __init__(self, name: str, settings: Settings, is_trained: bool) -> None:
+        self.settings = settings.models[name]
+        self.device = "cuda" if self.settings.gpus else "cpu"
+        self.dtype = compute_dtype(self.settings.dtype, self.device)
+        self.folder = model_folder(self.settings)
+        self.chat = Chat(name, self.settings)
+        self.threads = thread_count(settings, self.settings.replicas * self.settings.tensor_parallel)
+        self.version = 0
+        self.lora_config: Any = None
+        self.tied_names: dict[str, str] = {}
+        self._expected: Shapes = {}
+        self._serving = asyncio.Event()
+        if is_trained:
+            self._learn_what_to_expect()
+        else:
+            self._serving.set()
+
+    def _learn_what_to_expect(self) -> None:
+        """From the model's own config, so that a fault in the learner's list cannot hide."""
+        model = empty_model(self.folder)
+        if self.settings.lora.rank:
+            self.lora_config = add_lora(model, self.settings.lora)
+        self._expected, self.tied_names = trained_shapes(model), tied_names(model)
+
+    async def generate(self, request: Request) -> list[Completion]:
+        while not self._serving.is_set():
+            await self._serving.wait()
+        return await self._generate(request)
+
+    async def check(self, manifest: Manifest) -> None:
+        """Begins a sync. New requests wait from here until `verify` passes."""
+        self._serving.clear()
+        manifest.check_covers(self._expected)
+
+    async def receive(self, version: int, manifest: Manifest, stored: list[Any] | None) -> None:
+        """Loads weights from the channel, or from `stored` references. Requests in flight keep their caches."""
+        tensors = None
+        if stored is not None:
+            tensors = manifest.unflatten(map(torch.tensor, await asyncio.gather(*stored)))
+        await self._load(version, manifest, tensors)
+        self.version = version
+
+    async def verify(self, ids: list[int], expected: list[float], max_gap: float | None) -> float:
+        gap = fmean(abs(ours - theirs) for ours, theirs in zip(await self.logprobs(ids), expected, strict=True))
+        max_gap = max_gap or MAX_MEAN_GAP[self.dtype]
+        if not gap <= max_gap:
+            raise SyncError(
+                f"its log-probs differ from the learner's by {gap:.3g} on average, and sync.max_gap is {max_gap:g}"
+            )
+        self._serving.set()
+        return gap
+
+    @abstractmethod
+    async def start(self) -> None: ...
+
+    @abstractmethod
+    async def join_channel(self, address: tuple[str, int], first_rank: int, size: int, timeout_s: float) -> None: ...
+
+    @abstractmethod
+    async def logprobs(self, ids: list[int]) -> list[float]:
+        """The log-prob of each token of `ids` after the first."""
+
+    @abstractmethod
+    async def _generate(self, request: Request) -> list[Completion]: ...
+
+    @abstractmethod
+    async def _load(self, version: int, manifest: Manifest, tensors: Iterator[tuple[str, Tensor]] | None) -> None:
+        """`tensors` is None if they come through the channel."""

@@ -1,0 +1,28 @@
+"""The one Ray actor class. It hosts a service: an engine, a scorer, a remote model or a rollout worker."""
+
+from importlib import import_module
+from typing import Any
+
+import ray
+
+MAX_CALLS_AT_ONCE = 100_000  # Requests that wait for weights must never crowd out the sync that brings them.
+
+
+@ray.remote(max_concurrency=MAX_CALLS_AT_ONCE)
+class Replica:
+    """Services are named by import path, so that whoever starts one need not import torch or vLLM."""
+
+    def __init__(self, label: str) -> None:
+        self._label = label
+        self._service: Any = None
+
+    def __repr__(self) -> str:
+        return getattr(self, "_label", "Replica")
+
+    async def start(self, service: str, *arguments: Any) -> None:
+        module, _, name = service.partition(":")
+        self._service = getattr(import_module(module), name)(*arguments)
+        await self._service.start()
+
+    async def call(self, method: str, *arguments: Any) -> Any:
+        return await getattr(self._service, method)(*arguments)

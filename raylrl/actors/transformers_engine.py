@@ -1,0 +1,116 @@
+"""A transformers model as an engine: the default without a GPU."""
+
+import asyncio
+import random
+from collections import deque
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from raylrl.actors.decoder import Decoder, Stream
+from raylrl.actors.engine import Engine
+from raylrl.errors import UsageError
+from raylrl.models.weights import add_lora, load_model, trained_tensors
+from raylrl.records import Completion, Request, derive_seed
+from raylrl.sync.channel import Channel
+from raylrl.sync.manifest import Manifest
+
+T = TypeVar("T")
+MAX_STREAMS = 64
+GATHER_S = 0.03  # A step's requests arrive within moments of each other, and are cheaper to prefill together.
+ATTENTION_LAYERS = {"full_attention", "sliding_attention"}
+
+
+@dataclass(eq=False)
+class _Group:
+    streams: list[Stream]
+    done: asyncio.Future[None]
+
+
+class TransformersEngine(Engine):
+    """One thread does all work on the model, so new weights arrive between two tokens."""
+
+    async def start(self) -> None:
+        model = load_model(self.folder, self.dtype).to(self.device)
+        if others := set(getattr(model.config, "layer_types", None) or []) - ATTENTION_LAYERS:
+            raise UsageError(
+                f"The transformers engine cannot run {', '.join(sorted(others))} layers. "
+                f"Set models.{self.chat.name}.engine=vllm."
+            )
+        if self.lora_config:
+            add_lora(model, self.settings.lora)
+        self._weights = trained_tensors(model)
+        self._decoder = Decoder(model.eval(), self.chat.stop_ids)
+        self._max_streams = self.settings.engine_kwargs.get("max_num_seqs", MAX_STREAMS)
+        self._thread = ThreadPoolExecutor(1, initializer=torch.set_num_threads, initargs=(self.threads,))
+        self._waiting: deque[_Group] = deque()
+        self._loop: asyncio.Task[None] | None = None
+
+    async def _on_model_thread(self, work: Callable[..., T], *arguments: Any) -> T:
+        return await asyncio.get_running_loop().run_in_executor(self._thread, work, *arguments)
+
+    async def _generate(self, request: Request) -> list[Completion]:
+        streams = [Stream(request, random.Random(derive_seed(request.seed, index))) for index in range(request.n)]
+        group = _Group(streams, asyncio.get_running_loop().create_future())
+        self._waiting.append(group)
+        if self._loop is None or self._loop.done():
+            self._loop = asyncio.create_task(self._decode())
+        await group.done
+        return [stream.completion for stream in streams]
+
+    async def _decode(self) -> None:
+        await asyncio.sleep(GATHER_S)
+        active: list[_Group] = []
+        while active or self._waiting:
+            if not active:
+                await self._serving.wait()
+            admitted = self._take_waiting() if self._serving.is_set() else []
+            active += admitted
+            try:
+                if admitted:
+                    await self._on_model_thread(self._decoder.admit, [group.streams for group in admitted])
+                await self._on_model_thread(self._decoder.step)
+            except Exception as error:  # The batch is lost; its callers hear why.
+                self._decoder.clear()
+                for group in active:
+                    if not group.done.done():
+                        group.done.set_exception(error)
+            for group in active:
+                if not group.done.done() and all(stream.is_finished for stream in group.streams):
+                    group.done.set_result(None)
+            active = [group for group in active if not group.done.done()]
+
+    def _take_waiting(self) -> list[_Group]:
+        running = len(self._decoder.running)
+        if running > self._max_streams // 2:  # Admitting copies the cache, so it waits for room worth the copy.
+            return []
+        taken: list[_Group] = []
+        while self._waiting and (not running or running + len(self._waiting[0].streams) <= self._max_streams):
+            taken.append(self._waiting.popleft())
+            running += len(taken[-1].streams)
+        return taken
+
+    async def logprobs(self, ids: list[int]) -> list[float]:
+        return await self._on_model_thread(self._logprobs, ids)
+
+    @torch.inference_mode()
+    def _logprobs(self, ids: list[int]) -> list[float]:
+        tokens = torch.tensor(ids, device=self.device)
+        logits = self._decoder.model(input_ids=tokens[None, :-1], use_cache=False).logits[0]
+        return logits.float().log_softmax(-1).gather(1, tokens[1:, None])[:, 0].tolist()
+
+    async def join_channel(self, address: tuple[str, int], first_rank: int, size: int, timeout_s: float) -> None:
+        device = torch.device(self.device)
+        self._channel = await self._on_model_thread(Channel, address, first_rank, size, device, timeout_s)
+
+    async def _load(self, version: int, manifest: Manifest, tensors: Iterator[tuple[str, Tensor]] | None) -> None:
+        await self._on_model_thread(self._copy_in, version, tensors or self._channel.receive(manifest))
+
+    def _copy_in(self, version: int, tensors: Iterator[tuple[str, Tensor]]) -> None:
+        for name, tensor in tensors:
+            self._weights[name].data.copy_(tensor)
+        self._decoder.version = version

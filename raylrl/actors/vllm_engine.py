@@ -1,0 +1,152 @@
+"""vLLM's AsyncLLM as an engine."""
+
+import os
+import tempfile
+import uuid
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from safetensors.torch import save_file
+from torch import Tensor
+
+from raylrl.actors.engine import Engine
+from raylrl.config.overrides import merge
+from raylrl.errors import UsageError
+from raylrl.records import Completion, Request
+from raylrl.sync.manifest import Manifest
+
+LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # vLLM's choices for max_lora_rank.
+CPU_KV_CACHE_BYTES = 2**30
+MAX_ADAPTERS = 1024  # So that vLLM never evicts one and looks for its folder again. We remove the unused ones.
+
+
+class VllmEngine(Engine):
+    async def start(self) -> None:
+        # vLLM forks by default, which neither Ray's threads nor CUDA survive.
+        os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "spawn")
+        os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", "nobind")
+        if self.device == "cpu":
+            os.environ["OMP_NUM_THREADS"] = str(self.threads)
+        try:
+            from vllm import AsyncEngineArgs
+            from vllm.v1.engine.async_llm import AsyncLLM
+        except ModuleNotFoundError as error:
+            raise UsageError(
+                f"vLLM is not installed ({error}). Install raylrl[gpu], "
+                f"or set models.{self.chat.name}.engine=transformers."
+            ) from None
+        try:
+            arguments = AsyncEngineArgs(**merge(self._arguments(), self.settings.engine_kwargs))
+        except TypeError as error:
+            raise UsageError(f"vLLM refuses models.{self.chat.name}.engine_kwargs: {error}") from None
+        self._llm = AsyncLLM.from_engine_args(arguments)
+        self._adapters: dict[int, Any] = {}
+        self._in_flight: Counter[int] = Counter()
+
+    def _arguments(self) -> dict[str, Any]:
+        arguments: dict[str, Any] = {
+            "model": str(self.folder),
+            "dtype": str(self.dtype).removeprefix("torch."),
+            "max_model_len": self.chat.max_length,
+            "tensor_parallel_size": self.settings.tensor_parallel,
+            "enable_prefix_caching": True,
+            "logprobs_mode": "processed_logprobs",  # After temperature and masks, as the learner computes them.
+            "generation_config": "vllm",  # Not the checkpoint's sampling defaults.
+            "disable_log_stats": True,
+            "worker_extension_cls": "raylrl.actors.vllm_worker.WeightReceiver",
+        }
+        if self.settings.tensor_parallel > 1:
+            arguments["distributed_executor_backend"] = "mp"  # This actor already holds the GPUs.
+        if self.device == "cuda":
+            arguments["gpu_memory_utilization"] = self.settings.gpu_memory_utilization
+        else:
+            arguments |= {"enforce_eager": True, "kv_cache_memory_bytes": CPU_KV_CACHE_BYTES}
+        if self.lora_config:
+            rank = next((it for it in LORA_RANKS if it >= self.settings.lora.rank), self.settings.lora.rank)
+            # Two slots, so that replies in flight under the last adapter do not hold up new ones.
+            arguments |= {"enable_lora": True, "max_lora_rank": rank, "max_loras": 2, "max_cpu_loras": MAX_ADAPTERS}
+        return arguments
+
+    async def _generate(self, request: Request) -> list[Completion]:
+        from vllm.sampling_params import StructuredOutputsParams
+
+        sampling, version = request.sampling, self.version
+        output = await self._run(
+            request.prompt_ids,
+            n=request.n if sampling.temperature else 1,  # vLLM refuses several greedy samples.
+            seed=request.seed,
+            logprobs=0,
+            stop_token_ids=list(self.chat.stop_ids),
+            structured_outputs=StructuredOutputsParams(regex=request.pattern) if request.pattern else None,
+            **sampling.model_dump(),
+        )
+        completions = [
+            Completion(
+                finish_reason=choice.finish_reason,
+                token_ids=list(choice.token_ids),
+                logprobs=[it[token].logprob for token, it in zip(choice.token_ids, choice.logprobs, strict=True)],
+                versions=self._versions(choice, version),
+            )
+            for choice in sorted(output.outputs, key=lambda choice: choice.index)
+        ]
+        return completions * (request.n // len(completions))
+
+    def _versions(self, choice: Any, at_start: int) -> list[int]:
+        spans = [] if self.lora_config else choice.weight_versions or []  # A request keeps the adapter it began with.
+        return sorted({int(span.version) for span in spans if span.version.isdigit()}) or [at_start]
+
+    async def logprobs(self, ids: list[int]) -> list[float]:
+        output = await self._run(ids, max_tokens=1, prompt_logprobs=0)
+        return [it[token].logprob for token, it in zip(ids[1:], output.prompt_logprobs[1:], strict=True)]
+
+    async def _run(self, prompt_ids: list[int], **parameters: Any) -> Any:
+        from vllm.sampling_params import RequestOutputKind, SamplingParams
+
+        version = self.version
+        # The salt keeps one version's cached prefixes from another's requests, with no reset that could be refused.
+        prompt = {"prompt_token_ids": prompt_ids, "cache_salt": f"version-{version}"}
+        sampling = SamplingParams(detokenize=False, output_kind=RequestOutputKind.FINAL_ONLY, **parameters)
+        self._in_flight[version] += 1
+        try:
+            stream = self._llm.generate(prompt, sampling, uuid.uuid4().hex, lora_request=self._adapters.get(version))
+            return [output async for output in stream][-1]
+        finally:
+            self._in_flight -= Counter([version])
+
+    async def join_channel(self, address: tuple[str, int], first_rank: int, size: int, timeout_s: float) -> None:
+        await self._llm.collective_rpc("raylrl_join", args=(address, first_rank, size, timeout_s))
+
+    async def _load(self, version: int, manifest: Manifest, tensors: Iterator[tuple[str, Tensor]] | None) -> None:
+        if self.lora_config:
+            assert tensors is not None
+            await self._add_adapter(version, tensors)
+            return
+        await self._llm.pause_generation(mode="keep", clear_cache=False)
+        if tensors is None:
+            await self._llm.collective_rpc("raylrl_receive", args=(manifest.dtype, manifest.buckets, self.tied_names))
+        else:  # vLLM's workers are no Ray workers, and cannot read the object store.
+            with tempfile.TemporaryDirectory(prefix="raylrl-weights-") as folder:
+                file = Path(folder) / "model.safetensors"
+                order = _save(tensors, file)
+                await self._llm.collective_rpc("raylrl_load", args=(str(file), order, self.tied_names))
+        await self._llm.update_weight_version(str(version))
+        await self._llm.resume_generation()
+
+    async def _add_adapter(self, version: int, tensors: Iterator[tuple[str, Tensor]]) -> None:
+        from vllm.lora.request import LoRARequest
+
+        for unused in [it for it in self._adapters if not self._in_flight[it]]:
+            await self._llm.remove_lora(self._adapters.pop(unused).lora_int_id)
+        with tempfile.TemporaryDirectory(prefix="raylrl-adapter-") as folder:
+            self.lora_config.save_pretrained(folder)
+            _save(tensors, Path(folder) / "adapter_model.safetensors")
+            self._adapters[version] = LoRARequest(f"version-{version}", version + 1, folder)
+            await self._llm.add_lora(self._adapters[version])
+
+
+def _save(tensors: Iterator[tuple[str, Tensor]], file: Path) -> list[str]:
+    separate = {name: tensor.clone() for name, tensor in tensors}
+    save_file(separate, file)
+    return list(separate)

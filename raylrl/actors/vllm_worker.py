@@ -1,0 +1,31 @@
+"""Methods that vLLM mixes into each of its worker processes, through `worker_extension_cls`."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from safetensors.torch import load_file
+from torch import Tensor
+
+from raylrl.sync.channel import Channel
+from raylrl.sync.manifest import Manifest
+
+
+class WeightReceiver:
+    def raylrl_join(self: Any, address: list[Any], first_rank: int, size: int, timeout_s: float) -> None:
+        self.raylrl_channel = Channel(address, first_rank + self.rank, size, self.device, timeout_s)
+
+    def raylrl_receive(self: Any, dtype: str, buckets: list[Any], tied_names: dict[str, str]) -> None:
+        tensors = self.raylrl_channel.receive(Manifest(dtype, buckets))
+        self.reload_weights(weights_iterator=_under_every_name(tensors, tied_names))
+
+    def raylrl_load(self: Any, file: str, order: list[str], tied_names: dict[str, str]) -> None:
+        tensors = load_file(file)
+        in_order = ((name, tensors.pop(name)) for name in order)
+        self.reload_weights(weights_iterator=_under_every_name(in_order, tied_names))
+
+
+def _under_every_name(tensors: Iterable[tuple[str, Tensor]], tied: dict[str, str]) -> Iterator[tuple[str, Tensor]]:
+    """vLLM may hold its own copy of a tied head, which would otherwise stay stale without a word."""
+    for name, tensor in tensors:
+        yield name, tensor
+        yield from ((alias, tensor) for alias, original in tied.items() if original == name)

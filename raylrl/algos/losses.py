@@ -1,0 +1,52 @@
+"""Losses per token, and the weights that sum them into a batch's loss.
+
+Every tensor is [tokens] unless it says otherwise. Weights come from the whole batch, so the sum does not depend on
+how the batch is cut into micro-batches or spread over workers.
+"""
+
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+MAX_LOG_RATIO = 20.0  # Keeps exp() finite.
+
+
+def token_weights(lengths: Tensor, aggregate: Literal["token_mean", "sequence_mean", "sequence_sum"]) -> Tensor:
+    """The weight of each token of each sequence. lengths: [sequences]; returns the same shape."""
+    lengths = lengths.float()
+    if aggregate == "token_mean":
+        return torch.ones_like(lengths) / lengths.sum()
+    if aggregate == "sequence_mean":
+        return 1 / (lengths * len(lengths))
+    return torch.ones_like(lengths) / len(lengths)
+
+
+def clipped_policy_loss(
+    logprobs: Tensor, old_logprobs: Tensor, advantages: Tensor, *, clip: float, dual_clip: float | None
+) -> tuple[Tensor, Tensor]:
+    """PPO's clipped loss, and where a clip took the gradient away. `dual_clip` bounds it for negative advantages."""
+    ratio = _ratio(logprobs, old_logprobs)
+    plain = -advantages * ratio
+    loss = torch.maximum(plain, -advantages * ratio.clamp(1 - clip, 1 + clip))
+    if dual_clip is not None:
+        loss = torch.where(advantages < 0, torch.minimum(loss, -advantages * dual_clip), loss)
+    return loss, loss != plain
+
+
+def importance_weights(old_logprobs: Tensor, sampler_logprobs: Tensor, *, cap: float) -> Tensor:
+    """Corrects for a sampler that is stale or rounds differently, truncated at `cap` to bound the variance."""
+    return _ratio(old_logprobs, sampler_logprobs).clamp(max=cap)
+
+
+def kl_penalty(logprobs: Tensor, reference_logprobs: Tensor, estimator: Literal["k2", "k3"]) -> Tensor:
+    """An estimate of KL(policy || reference) from the sampled token."""
+    log_ratio = reference_logprobs - logprobs
+    if estimator == "k2":
+        return 0.5 * log_ratio.square()
+    log_ratio = log_ratio.clamp(-MAX_LOG_RATIO, MAX_LOG_RATIO)
+    return log_ratio.expm1() - log_ratio
+
+
+def _ratio(logprobs: Tensor, base_logprobs: Tensor) -> Tensor:
+    return (logprobs - base_logprobs).clamp(-MAX_LOG_RATIO, MAX_LOG_RATIO).exp()

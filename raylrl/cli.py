@@ -1,0 +1,57 @@
+"""The `raylrl` command. Results go to standard output; progress and errors to standard error."""
+
+import os
+import signal
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+
+from raylrl.errors import RunError, UsageError, did_you_mean
+
+COMMANDS = {
+    "run": ("raylrl.run", "task=NAME", "train"),
+    "rows": ("raylrl.commands.rows", "task=NAME data.train=FILE", "print the validated rows"),
+    "prepare": ("raylrl.commands.prepare", "task=NAME data.train=RAW output=FILE", "turn raw logs into rows"),
+    "score": ("raylrl.commands.score", "task=NAME replies=FILE", "reward given replies"),
+    "eval": ("raylrl.commands.evaluate", "task=NAME", "evaluate a model without training"),
+}
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Returns the exit status: 0 done, 2 bad settings or data, 1 anything else."""
+    words = list(sys.argv[1:] if arguments is None else arguments)
+    if not words or {"-h", "--help"} & set(words):
+        print(_usage(), file=sys.stdout if words else sys.stderr)
+        return 0 if words else 2
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell starts background jobs with it ignored.
+    try:
+        _dispatch(words[0], words[1:])
+    except RunError as error:
+        print(f"raylrl: {error}", file=sys.stderr)
+        return 2 if isinstance(error, UsageError) else 1
+    except KeyboardInterrupt:
+        print("raylrl: interrupted.", file=sys.stderr)
+        return 1
+    except BrokenPipeError:  # As after `| head`. Python would complain again when it flushes at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    return 0
+
+
+def _dispatch(command: str, words: list[str]) -> None:
+    from raylrl.cluster import cluster_gpus, local_gpus
+    from raylrl.job import load_job
+    from raylrl.report.progress import say
+
+    if command not in COMMANDS:
+        raise UsageError(f'Unknown command "{command}". {did_you_mean(command, COMMANDS)}')
+    job = load_job(words, local_gpus if command == "rows" else cluster_gpus)
+    say(f"Task {job.spec.code.name}, profile {job.settings.profile}.")
+    for note in job.task.notes() if command != "rows" else []:
+        say(note)
+    import_module(COMMANDS[command][0]).main(job)
+
+
+def _usage() -> str:
+    lines = [f"  raylrl {f'{name} {words}':<48}{purpose}" for name, (_, words, purpose) in COMMANDS.items()]
+    closing = "Every command takes key=value settings and config=FILE.yaml. A task is learn2ask, or ./your_file.py."
+    return "\n".join(["Usage:", *lines, "", closing])

@@ -1,0 +1,94 @@
+"""The Ray cluster: the one that is running, as under `ray job submit`, or else one of our own on this machine."""
+
+import asyncio
+import contextlib
+import logging
+import os
+import shutil
+import signal
+import subprocess
+from collections.abc import Callable, Coroutine
+from typing import Any, TypeVar
+
+import psutil
+
+from raylrl.errors import RunError, UsageError, first_line
+
+T = TypeVar("T")
+QUIET: dict[str, Any] = {"log_to_driver": False, "logging_level": logging.ERROR}
+EXIT_TIMEOUT_S = 3
+
+
+def local_gpus() -> float:
+    """Starts neither Ray nor CUDA."""
+    if not shutil.which("nvidia-smi"):
+        return 0
+    listing = subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True, timeout=60, check=False).stdout
+    count = sum(line.startswith("GPU ") for line in listing.splitlines())
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    return count if visible is None else min(count, len([it for it in visible.split(",") if it not in ("", "-1")]))
+
+
+def cluster_gpus() -> float:
+    import ray
+
+    return ray.cluster_resources().get("GPU", 0) if _attach() else local_gpus()
+
+
+def run_on_cluster(work: Callable[[], Coroutine[Any, Any, T]], gpus_by_role: dict[str, float]) -> T:
+    """Runs `work` with Ray connected. A cluster that we start ends with it, however it ends."""
+    import ray
+
+    if _attach():
+        return _run(work)
+    if sum(gpus_by_role.values()) > local_gpus() + 1e-6:
+        claims = ", ".join(f"{role} {gpus:g}" for role, gpus in gpus_by_role.items())
+        raise UsageError(
+            f"These settings need more GPUs ({claims}) than this machine's {local_gpus():g}. "
+            "Choose a smaller profile (profile=gpu or profile=cpu), or submit the job to a cluster."
+        )
+    before = set(psutil.Process().children(recursive=True))
+    try:
+        os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+        ray.init(address="local", include_dashboard=False, **QUIET)
+        return _run(work)
+    finally:
+        interrupt = signal.signal(signal.SIGINT, signal.SIG_IGN)  # A second Ctrl-C would strand the processes.
+        ours = set(psutil.Process().children(recursive=True)) - before
+        ray.shutdown()
+        _end(ours)
+        signal.signal(signal.SIGINT, interrupt)
+
+
+def _attach() -> bool:
+    import ray
+
+    if ray.is_initialized():
+        return True
+    address = os.environ.get("RAY_ADDRESS")
+    if address == "local":
+        return False
+    try:
+        ray.init(address=address or "auto", **QUIET)
+    except ConnectionError as error:
+        if address:
+            raise RunError(f"Cannot reach the Ray cluster at RAY_ADDRESS={address}: {first_line(error)}") from None
+        return False
+    return True
+
+
+def _run(work: Callable[[], Coroutine[Any, Any, T]]) -> T:
+    # Ray's own handler exits on the spot. This one unwinds as Ctrl-C does.
+    previous = signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
+    try:
+        return asyncio.run(work())
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+
+
+def _end(processes: set[psutil.Process]) -> None:
+    """Ray leaves its agents and workers to notice, in their own time, that it has gone."""
+    for process in processes:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.kill()
+    psutil.wait_procs(processes, timeout=EXIT_TIMEOUT_S)

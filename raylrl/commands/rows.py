@@ -1,0 +1,49 @@
+"""`raylrl rows`: the validated rows, as JSON lines. It starts no Ray and loads no weights."""
+
+import sys
+
+from raylrl.errors import PromptTooLong, UsageError
+from raylrl.job import Job
+from raylrl.records import Row
+from raylrl.report.folder import json_line
+from raylrl.report.progress import say
+from raylrl.stages.dataset import check_length, read_source, required
+
+TEMPLATE_TOKENS = 200  # More than a chat template adds, in all and for each message.
+TEMPLATE_TOKENS_PER_MESSAGE = 16
+
+
+class LengthCheck:
+    """Loads a tokenizer, which takes seconds, only for a row that could be too long."""
+
+    def __init__(self) -> None:
+        self._has_tokenizer = True
+
+    def __call__(self, job: Job, row: Row) -> Row:
+        if not self._has_tokenizer or _surely_fits(job, row):
+            return row
+        try:
+            return check_length(job, row)
+        except PromptTooLong:
+            raise
+        except UsageError as error:
+            self._has_tokenizer = False
+            say(f"Prompt lengths are not checked: {error}")
+            return row
+
+
+def main(job: Job) -> None:
+    items = read_source(job, required(job, "train"), measure=LengthCheck()).items
+    if raw := sum(job.task.is_raw(item.row) for item in items):
+        say(f"{raw} of these are raw logs. `raylrl prepare` turns them into training rows, and so does `raylrl run`.")
+    sys.stdout.writelines(json_line(item.row) for item in items)
+    sys.stdout.flush()
+
+
+def _surely_fits(job: Job, row: Row) -> bool:
+    for name, messages in job.task.first_prompts(row).items():
+        model = job.settings.models[name]
+        most = sum(len(it["content"].encode()) + TEMPLATE_TOKENS_PER_MESSAGE for it in messages) + TEMPLATE_TOKENS
+        if most + model.sampling.max_tokens > (model.max_model_len or 0):
+            return False
+    return True

@@ -1,0 +1,84 @@
+"""`raylrl score`: the task's own rollout, with given replies played back in place of sampling."""
+
+import sys
+from typing import Any
+
+from raylrl.cluster import run_on_cluster
+from raylrl.data.messages import describe
+from raylrl.data.readers import Record, read_records
+from raylrl.data.rows import Item, checked, describe_faults, good_records
+from raylrl.errors import UsageError, did_you_mean
+from raylrl.job import Job
+from raylrl.records import Reply, Row
+from raylrl.report.folder import json_line
+from raylrl.report.progress import Progress, say
+from raylrl.rollout.rollouts import Rollouts
+
+Given = dict[str, list[Reply]]
+
+
+def main(job: Job) -> None:
+    source = job.settings.replies
+    if not source:
+        raise UsageError('Set replies=FILE. Each line is a row plus "replies": {"policy": ["text", ...]}.')
+    records = checked(read_records(source), lambda line: _parsed(job, line))
+    good, bad = good_records(records, source, skip=job.settings.data.on_bad_row == "skip")
+    if bad:
+        say(f"Skipped {len(bad)} of {len(records)} rows. {describe_faults(bad)}")
+    _add_tokens(job, [record.value["given"] for record in good])
+    job.api_keys()
+    scored = iter(run_on_cluster(lambda: _score(job, good), {}))
+    # A skipped row keeps its line, so that output and input still pair up.
+    sys.stdout.writelines(
+        json_line({"rewards": {}, "skipped": it.fault} if it.fault else _line(next(scored))) for it in records
+    )
+
+
+async def _score(job: Job, records: list[Record]) -> list[Given]:
+    with Progress() as progress:
+        async with Rollouts(job) as rollouts:
+            work = (rollouts.score(Item(it.short_place, it.value["row"]), it.value["given"]) for it in records)
+            return await progress.each("Scoring", work)
+
+
+def _parsed(job: Job, line: Row) -> Row:
+    replies = line["replies"]
+    if not isinstance(replies, dict):
+        raise ValueError(f'replies is {describe(replies)}; expected {{"{job.task.policies[0]}": ["text", ...]}}')
+    for name, texts in replies.items():
+        if name not in job.settings.models:
+            raise ValueError(f'replies names the model "{name}". {did_you_mean(name, job.settings.models)}')
+        if not isinstance(texts, list) or not texts:
+            raise ValueError(f"replies.{name} is {describe(texts)}; expected a list of at least one reply")
+    if not replies.keys() & set(job.task.policies):
+        raise ValueError(f"replies has none from {' or '.join(job.task.policies)}")
+    row = job.task.validate({key: value for key, value in line.items() if key != "replies"})
+    return {"row": row, "given": {name: [_reply(name, it) for it in texts] for name, texts in replies.items()}}
+
+
+def _reply(model: str, given: Any) -> Reply:
+    fields = given if isinstance(given, dict) else {"text": given}
+    text, finish_reason = fields.get("text"), fields.get("finish_reason") or "stop"
+    if not isinstance(text, str) or finish_reason not in ("stop", "length"):
+        raise ValueError(f'a reply is {describe(given)}; expected text, and a finish_reason of "stop" or "length"')
+    return Reply(model, text, finish_reason)
+
+
+def _add_tokens(job: Job, lines: list[Given]) -> None:
+    """A reward may count tokens, so replies get the ids that their text would have."""
+    for name in (it for it in job.task.policies if job.settings.models[it].is_hosted):
+        try:
+            chat = job.chat(name)
+        except UsageError as error:
+            say(f"The replies of {name} carry no token ids: {error}")
+            continue
+        for reply in (it for given in lines for it in given.get(name, [])):
+            reply.token_ids = chat.encode_reply(reply.text, finished=not reply.truncated)
+
+
+def _line(given: Given) -> dict[str, Any]:
+    fields = {"rewards": "reward", "parts": "metrics", "verdicts": "verdict", "judge_failures": "judge_failure"}
+    return {
+        key: {name: [getattr(reply, field) for reply in replies] for name, replies in given.items()}
+        for key, field in fields.items()
+    }

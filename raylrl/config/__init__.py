@@ -1,0 +1,1 @@
+"""Typed settings, and how profiles, files and overrides resolve into them."""

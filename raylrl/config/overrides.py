@@ -1,0 +1,127 @@
+"""`key=value` words and YAML files, as nested dictionaries whose keys are checked against the settings' types."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Annotated, Any, Literal, get_args, get_origin
+
+from omegaconf import OmegaConf
+from pydantic import BaseModel
+
+from raylrl.errors import UsageError, did_you_mean, first_line
+
+Tree = dict[str, Any]
+
+
+def split_words(words: Sequence[str]) -> dict[str, str]:
+    """Dotted keys and their unparsed values. The last of a repeated key wins."""
+    for word in words:
+        if "=" not in word.lstrip("="):
+            raise UsageError(f'"{word}" is not a setting. Write key=value, with no space around the "=".')
+    return dict(word.removeprefix("--").split("=", 1) for word in words)
+
+
+def parse_words(words: dict[str, str], schema: type[BaseModel]) -> Tree:
+    tree: Tree = {}
+    for key, text in words.items():
+        value = _parse_value(key, text, _type_at(key.split("."), schema))
+        for part in reversed(key.split(".")):
+            value = {part: value}
+        tree = merge(tree, value)
+    return tree
+
+
+def read_yaml(path: str | Path) -> Tree:
+    try:
+        tree = OmegaConf.to_container(OmegaConf.create(Path(path).expanduser().read_text("utf-8-sig")))
+    except OSError as error:
+        raise UsageError(f"Cannot read the settings file {path}: {error.strerror}.") from None
+    except Exception as error:  # YAML and OmegaConf share no base class.
+        raise UsageError(f"{path} is not a valid YAML file: {' '.join(str(error).split())}") from None
+    if not isinstance(tree, dict):
+        raise UsageError(f"{path} must hold settings as `key: value` lines, not a list.")
+    return {str(key): value for key, value in tree.items()}
+
+
+def check_keys(tree: Tree, schema: type[BaseModel]) -> None:
+    for path in _leaf_paths(tree):
+        _type_at(path, schema)
+
+
+def merge(*layers: Tree) -> Tree:
+    """Later layers win, key by key."""
+    merged: Tree = {}
+    for layer in layers:
+        for key, value in layer.items():
+            if isinstance(value, dict):
+                below = merged.get(key)
+                value = merge(below if isinstance(below, dict) else {}, value)
+            merged[key] = value
+    return merged
+
+
+def _leaf_paths(tree: Tree) -> Iterator[list[str]]:
+    for key, value in tree.items():
+        if isinstance(value, dict) and value:
+            yield from ([str(key), *rest] for rest in _leaf_paths(value))
+        else:
+            yield [str(key)]
+
+
+def _type_at(path: list[str], schema: type[BaseModel]) -> Any:
+    current: Any = schema
+    for depth, part in enumerate(path):
+        if current is Any:
+            break
+        if get_origin(current) is dict:
+            current = get_args(current)[1]
+        elif _is_section(current) and part in current.model_fields:
+            current = current.model_fields[part].annotation
+        else:
+            known = _all_keys(schema, model=path[1] if path[0] == "models" and depth > 1 else "policy")
+            raise UsageError(f"Unknown setting {'.'.join(path)}. {_suggestion(path, depth, known)}")
+    return current
+
+
+def _suggestion(path: list[str], depth: int, known: list[str]) -> str:
+    """Offers the same name in another section if there is just one, and else the nearest beside it."""
+    moved = [key for key in known if key.split(".")[-1] == path[-1]]
+    if len(moved) == 1:
+        return f"Did you mean {moved[0]}?"
+    section = "".join(f"{part}." for part in path[:depth])
+    beside = [key for key in known if key.startswith(section) and key.count(".") < len(path)]
+    return did_you_mean(".".join(path), beside or known)
+
+
+def _all_keys(schema: type[BaseModel], model: str, prefix: str = "") -> list[str]:
+    keys = []
+    for name, field in schema.model_fields.items():
+        inner: Any = field.annotation
+        keys.append(prefix + name)
+        if get_origin(inner) is dict and _is_section(get_args(inner)[1]):
+            keys += _all_keys(get_args(inner)[1], model, f"{prefix}{name}.{model}.")
+        elif _is_section(inner):
+            keys += _all_keys(inner, model, f"{prefix}{name}.")
+    return keys
+
+
+def _is_section(annotation: Any) -> bool:
+    return isinstance(annotation, type) and issubclass(annotation, BaseModel)
+
+
+def _is_text(annotation: Any) -> bool:
+    origin, arguments = get_origin(annotation), get_args(annotation)
+    if origin is Literal:
+        return all(isinstance(choice, str) for choice in arguments)
+    if origin is Annotated:
+        return _is_text(arguments[0])
+    return annotation is str or (type(None) in arguments and any(map(_is_text, arguments)))
+
+
+def _parse_value(key: str, text: str, annotation: Any) -> Any:
+    if _is_text(annotation):  # Text stays text: YAML would cut it at "#" and read "1e3" as a number.
+        return None if text == "null" else text
+    try:
+        parsed: Any = OmegaConf.to_container(OmegaConf.from_dotlist([f"value={text}"]))
+    except Exception as error:
+        raise UsageError(f'Cannot read {key}="{text}": {first_line(error)}.') from None
+    return parsed["value"]

@@ -1,0 +1,50 @@
+"""Conversations, in the layouts that people save them in."""
+
+import json
+from typing import Any
+
+from raylrl.records import Message
+
+ROLES = {"system": "system", "user": "user", "human": "user", "assistant": "assistant", "gpt": "assistant"}
+ROLES |= {"tool": "tool", "developer": "system"}
+
+
+def as_messages(conversation: Any) -> list[Message]:
+    """A list of {role, content}. A plain string is one user turn. Raises ValueError, saying what is wrong."""
+    if isinstance(conversation, str):
+        conversation = _embedded_list(conversation) or [{"role": "user", "content": conversation}]
+    if not isinstance(conversation, list | tuple):
+        raise ValueError(f"messages is {describe(conversation)}; expected a list of messages, or a string")
+    messages = [_as_message(message, number) for number, message in enumerate(conversation, 1)]
+    if not any(message["content"].strip() for message in messages):
+        raise ValueError("messages is empty")
+    return messages
+
+
+def describe(value: Any) -> str:
+    """A value as it would stand in the file, cut short for an error message."""
+    text = json.dumps(value, default=str, ensure_ascii=False)
+    return text if len(text) <= 60 else f"{text[:57]}..."
+
+
+def _embedded_list(text: str) -> list[Any] | None:
+    """Tables often hold a conversation as JSON in a cell."""
+    try:
+        value = json.loads(text) if text.lstrip().startswith("[") else None
+    except (ValueError, RecursionError):
+        return None
+    return value if value and all(isinstance(it, dict) and ("role" in it or "from" in it) for it in value) else None
+
+
+def _as_message(message: Any, number: int) -> Message:
+    if not isinstance(message, dict):
+        raise ValueError(f"message {number} is {describe(message)}; expected an object with role and content")
+    role, content = message.get("role", message.get("from")), message.get("content", message.get("value"))
+    known_role = ROLES.get(str(role).strip().lower())
+    if known_role is None:
+        raise ValueError(f'message {number} has role {describe(role)}; expected "system", "user" or "assistant"')
+    if isinstance(content, list) and all(isinstance(it, dict) and isinstance(it.get("text"), str) for it in content):
+        content = "".join(part["text"] for part in content)
+    if not isinstance(content, str):
+        raise ValueError(f"message {number} has content {describe(content)}; expected text")
+    return {"role": known_role, "content": content}

@@ -1,0 +1,36 @@
+"""Errors whose message is the whole story: they are shown without a traceback."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class RunError(Exception):
+    """The run cannot go on. Exit status 1."""
+
+
+class UsageError(RunError):
+    """Bad settings or data. Exit status 2."""
+
+
+class PromptTooLong(UsageError, ValueError):
+    """A prompt and its reply budget exceed the model's context."""
+
+
+class SyncError(RunError):
+    """An engine's weights are not the learner's."""
+
+
+class ModelFailure(Exception):
+    """One call to a remote model got no answer. The run goes on."""
+
+
+def did_you_mean(name: str, known: Iterable[str]) -> str:
+    """A sentence that offers the known name nearest to `name`, or else lists them all."""
+    names = sorted(known)
+    nearest = difflib.get_close_matches(name, names, n=1)
+    return f"Did you mean {nearest[0]}?" if nearest else f"Choose from: {', '.join(names) or 'nothing'}."
+
+
+def first_line(error: BaseException) -> str:
+    """A library's error, short enough to quote in ours."""
+    return next(iter(str(error).strip().splitlines()), type(error).__name__)

@@ -1,0 +1,75 @@
+"""A command's words, resolved into a task and its settings."""
+
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from raylrl.config.overrides import Tree, check_keys, merge, parse_words, read_yaml, split_words
+from raylrl.config.resolve import choose_profile, resolve
+from raylrl.config.settings import Settings
+from raylrl.errors import UsageError
+from raylrl.models.chat import Chat
+from raylrl.tasks.api import Task
+from raylrl.tasks.loading import BUILT_IN, TaskCode, TaskSpec, read_prompts
+
+
+@dataclass
+class Job:
+    task: Task
+    spec: TaskSpec
+    _chats: dict[str, Chat] = field(default_factory=dict)
+
+    @property
+    def settings(self) -> Settings:
+        return self.task.settings
+
+    def chat(self, name: str) -> Chat:
+        if name not in self._chats:
+            self._chats[name] = Chat(name, self.settings.models[name])
+        return self._chats[name]
+
+    def api_keys(self) -> dict[str, str]:
+        """Each remote model's key. They are read here, and go only to the actor that makes the calls."""
+        keys = {}
+        for name, model in self.settings.models.items():
+            if model.url and model.api_key_env:
+                keys[name] = os.environ.get(model.api_key_env, "").strip()
+                if not keys[name]:
+                    # The value is not shown, in case it is the key itself.
+                    raise UsageError(f"models.{name}.api_key_env must name an environment variable that is set.")
+        return keys
+
+
+def load_job(arguments: Sequence[str], count_gpus: Callable[[], float]) -> Job:
+    """`count_gpus` is called only if nothing else chooses the profile."""
+    words = split_words(arguments)
+    from_file = read_yaml(words.pop("config")) if "config" in words else {}
+    name = words.get("task") or from_file.get("task")
+    if not name:
+        parse_words(words, Settings)
+        raise UsageError(f"Name a task: task=NAME ({', '.join(BUILT_IN)}) or task=./mine.py.")
+    code = TaskCode.find(str(name))
+    task_type = code.load()
+    schema = task_type.settings_type
+    check_keys(from_file, schema)
+    from_words = parse_words(words, schema)
+    if "steps" in from_words or "epochs" in from_words:
+        from_file |= {"steps": None, "epochs": None}
+    user = _with_absolute_paths(merge(from_file, from_words))
+
+    profile = choose_profile(user.get("profile"), count_gpus)
+    others = (*task_type.judges, *task_type.scorers)
+    settings = resolve(schema, profile, task_type.defaults(profile), user, policies=task_type.policies, others=others)
+    spec = TaskSpec(code, settings.model_dump(), read_prompts(task_type, settings.prompts))
+    return Job(spec.build(), spec)
+
+
+def _with_absolute_paths(user: Tree) -> Tree:
+    """Actors do not share the driver's working directory."""
+    models = user.get("models")
+    for model in models.values() if isinstance(models, dict) else ():
+        for key in ("path", "adapter", "chat_template") if isinstance(model, dict) and not model.get("url") else ():
+            if isinstance(model.get(key), str) and os.path.exists(model[key]):  # noqa: PTH110 (any text may be here)
+                model[key] = str(Path(model[key]).resolve())
+    return user

@@ -1,0 +1,1 @@
+"""Training one model: packing, log-probs, DeepSpeed and the Ray Train group."""

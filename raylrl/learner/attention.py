@@ -1,0 +1,108 @@
+"""Attention over a packed tree. Each branch gathers its sequence's keys and values; no mask spans the pack."""
+
+from collections.abc import Callable
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.attention.bias import causal_lower_right
+from torch.nn.functional import scaled_dot_product_attention
+from transformers import AttentionInterface
+
+from raylrl.learner.packing import Pack, pack
+from raylrl.records import Example
+
+TREE_ATTENTION = "raylrl_tree"
+MAX_RELATIVE_ERROR = 0.05  # Rounding in bf16 gives under 0.01. Attending to the wrong keys gives about 1.
+
+# query: [tokens, heads, dim]; key and value: [keys, key heads, dim], already gathered. Returns the query's shape.
+Kernel = Callable[[Tensor, Tensor, Tensor, Pack, float | None], Tensor]
+
+
+def branch_by_branch(query: Tensor, key: Tensor, value: Tensor, tree: Pack, scale: float | None) -> Tensor:
+    """One SDPA call for each branch. Runs on any device and in any dtype."""
+    if query.is_cuda:  # The one CUDA kernel that takes fp32 has no grouped heads.
+        key, value = (it.repeat_interleave(query.shape[1] // key.shape[1], dim=1) for it in (key, value))
+    outputs = []
+    splits = query.split(tree.branch_lengths), key.split(tree.key_lengths), value.split(tree.key_lengths)
+    for branch in zip(*splits, strict=True):
+        q, k, v = (it.transpose(0, 1)[None] for it in branch)
+        mask = causal_lower_right(q.shape[2], k.shape[2])
+        output = scaled_dot_product_attention(q, k, v, mask, scale=scale, enable_gqa=q.shape[1] != k.shape[1])
+        outputs.append(output[0].transpose(0, 1))
+    return torch.cat(outputs)
+
+
+def variable_length(query: Tensor, key: Tensor, value: Tensor, tree: Pack, scale: float | None) -> Tensor:
+    """One FlashAttention call for the pack. It aligns a causal mask to the last key, as a branch needs."""
+    from torch.nn.attention.varlen import varlen_attn
+
+    query_starts, key_starts = (
+        torch.tensor([0, *accumulate(lengths)], dtype=torch.int32).to(query.device, non_blocking=True)
+        for lengths in (tree.branch_lengths, tree.key_lengths)
+    )
+    longest = max(tree.branch_lengths), max(tree.key_lengths)
+    output = varlen_attn(
+        query, key, value, query_starts, key_starts, *longest, scale=scale, window_size=(-1, 0), enable_gqa=True
+    )
+    assert isinstance(output, Tensor)
+    return output
+
+
+def tree_attention(
+    module: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: None,
+    *,
+    tree: Pack,
+    kernel: Kernel,
+    scaling: float | None = None,
+    **unused: Any,
+) -> tuple[Tensor, None]:
+    """In transformers' convention: [1, heads, tokens, dim] in, and [1, tokens, heads, dim] out."""
+    dtype = value.dtype  # Under autocast, rotary embeddings hand back queries and keys in fp32.
+    query, key, value = (it[0].transpose(0, 1).to(dtype) for it in (query, key, value))
+    key, value = (it.index_select(0, tree.key_index) for it in (key, value))
+    return kernel(query, key, value, tree, scaling)[None], None
+
+
+def kernel_fault(kernel: Kernel, config: Any, device: torch.device, dtype: torch.dtype) -> str | None:
+    """Tries `kernel` on a small tree against explicit softmax attention, gradients included. None if they agree."""
+    sequences = [[*range(40), *range(100 * branch, 100 * branch + 9 * branch)] for branch in (1, 2, 3)]
+    tree = pack([Example(np.array(ids), prompt_length=40) for ids in sequences]).to(device)
+    heads, tokens = config.num_attention_heads, len(tree.input_ids)
+    dim = getattr(config, "head_dim", None) or config.hidden_size // heads
+    generator = torch.Generator().manual_seed(0)
+    *inputs, upstream = (
+        torch.randn(1, count, tokens, dim, generator=generator).to(device, dtype).requires_grad_()
+        for count in (heads, config.num_key_value_heads, config.num_key_value_heads, heads)
+    )
+
+    def outcome(candidate: Kernel) -> list[Tensor]:
+        output, _ = tree_attention(None, inputs[0], inputs[1], inputs[2], None, tree=tree, kernel=candidate)
+        return [it.float() for it in (output, *torch.autograd.grad(output, inputs, upstream.transpose(1, 2)))]
+
+    try:
+        pairs = list(zip(outcome(kernel), outcome(_explicit), strict=True))
+    except (RuntimeError, ValueError) as error:
+        return str(error)
+    worst = torch.stack([(actual - expected).norm() / expected.norm() for actual, expected in pairs]).max().item()
+    return None if worst <= MAX_RELATIVE_ERROR else f"it is off by {worst:.0%}"
+
+
+def _explicit(query: Tensor, key: Tensor, value: Tensor, tree: Pack, scale: float | None) -> Tensor:
+    key, value = (it.float().repeat_interleave(query.shape[1] // key.shape[1], dim=1) for it in (key, value))
+    outputs = []
+    splits = query.float().split(tree.branch_lengths), key.split(tree.key_lengths), value.split(tree.key_lengths)
+    for q, k, v in zip(*splits, strict=True):
+        scores = torch.einsum("qhd,khd->hqk", q, k) * (scale or q.shape[-1] ** -0.5)
+        future = torch.ones_like(scores, dtype=torch.bool).triu(len(k) - len(q) + 1)
+        outputs.append(torch.einsum("hqk,khd->qhd", scores.masked_fill(future, -torch.inf).softmax(-1), v))
+    return torch.cat(outputs).to(query.dtype)
+
+
+AttentionInterface.register(TREE_ATTENTION, tree_attention)

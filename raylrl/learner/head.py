@@ -1,0 +1,61 @@
+"""The output head: log-probs of the targets, with only a chunk of the logits in memory at any time."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from raylrl.learner.packing import Pack
+from raylrl.models.logits import sampling_logits
+
+LOGITS_PER_CHUNK = {"cpu": 2**23, "cuda": 2**27}
+
+
+class ChunkedHead(nn.Module):
+    """Stands in for `lm_head`. It is one module call for any number of chunks, so ZeRO-3 ranks stay in step."""
+
+    def __init__(self, weight: nn.Parameter, stop_ids: list[int]) -> None:
+        super().__init__()
+        self.weight = weight
+        self.stop_ids = stop_ids
+
+    def forward(self, hidden: Tensor, tree: Pack) -> Tensor:
+        """hidden: [trained, width]; returns [trained]."""
+        device = hidden.device.type
+        dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else self.weight.dtype
+        return _TargetLogProbs.apply(hidden.to(dtype), self.weight, tree, self.stop_ids)
+
+
+def _chunks(hidden: Tensor, weight: Tensor, tree: Pack, stop_ids: list[int]) -> Iterator[tuple[slice, Tensor]]:
+    size = max(LOGITS_PER_CHUNK[hidden.device.type] // len(weight), 1)
+    for start in range(0, len(hidden), size):
+        rows = slice(start, start + size)
+        yield rows, sampling_logits(hidden[rows] @ weight.T, tree.temperatures[rows], tree.cannot_stop[rows], stop_ids)
+
+
+class _TargetLogProbs(torch.autograd.Function):
+    """The backward pass computes each chunk's logits again instead of keeping them."""
+
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, tree: Pack, stop_ids: list[int]) -> Tensor:
+        ctx.save_for_backward(hidden, weight)
+        ctx.tree, ctx.stop_ids = tree, stop_ids
+        chunks = _chunks(hidden, weight.to(hidden.dtype), tree, stop_ids)
+        return torch.cat([logits.log_softmax(-1).gather(1, tree.targets[rows, None])[:, 0] for rows, logits in chunks])
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, Tensor | None, None, None]:
+        (hidden, stored_weight), tree = ctx.saved_tensors, ctx.tree
+        weight = stored_weight.to(hidden.dtype)
+        hidden_grad = torch.empty_like(hidden)
+        weight_grad = torch.zeros_like(weight, dtype=torch.float32) if ctx.needs_input_grad[1] else None
+        for rows, logits in _chunks(hidden, weight, tree, ctx.stop_ids):
+            # d log p(target) / d logits = (one-hot - softmax) / temperature
+            scale = (upstream[rows] / tree.temperatures[rows])[:, None]
+            logit_grad = logits.softmax(-1).mul_(-scale).scatter_add_(1, tree.targets[rows, None], scale)
+            logit_grad = logit_grad.to(hidden.dtype)
+            hidden_grad[rows] = logit_grad @ weight
+            if weight_grad is not None:
+                weight_grad += logit_grad.T @ hidden[rows]
+        return hidden_grad, None if weight_grad is None else weight_grad.to(stored_weight.dtype), None, None

@@ -1,0 +1,85 @@
+"""A language model as the learner sees it: a pack in, the log-probs of its targets out."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from raylrl.learner import packing
+from raylrl.learner.attention import TREE_ATTENTION, Kernel, branch_by_branch, kernel_fault, variable_length
+from raylrl.learner.head import ChunkedHead
+from raylrl.learner.packing import Pack
+from raylrl.models.logits import sampling_logits
+from raylrl.records import Example
+
+# In these, tokens meet only in plain causal attention, and the logits are a plain projection.
+PACKABLE = ("llama", "mistral", "qwen2", "qwen3")
+
+
+def packing_obstacle(model: Any) -> str | None:
+    """Why `model` cannot be packed as a tree, or None."""
+    config = model.config
+    if config.model_type not in PACKABLE:
+        return f"tree packing serves {', '.join(PACKABLE)}, and this is {config.model_type}"
+    layer_types = getattr(config, "layer_types", None)
+    if "sliding_attention" in layer_types if layer_types else getattr(config, "sliding_window", None):
+        return "it has sliding-window attention"
+    if config.rope_parameters["rope_type"] in ("dynamic", "longrope"):
+        return "its rotary embedding depends on the sequence's length"
+    if type(model.lm_head) is not nn.Linear:
+        return "its output head has an adapter"
+    return None
+
+
+class LogProbModel(nn.Module):
+    """Takes over `model`. `notes` says which fast paths it could not use."""
+
+    def __init__(self, model: Any, stop_ids: list[int]) -> None:
+        super().__init__()
+        self.model = model
+        self.stop_ids = stop_ids
+        self.kernel: Kernel = branch_by_branch
+        self.notes: list[str] = []
+        obstacle = packing_obstacle(model)
+        self.is_packed = self.shares_prefixes = obstacle is None
+        if obstacle:
+            self.notes.append(f"The learner falls back to one sequence at a time, which is slower: {obstacle}.")
+        else:
+            model.set_attn_implementation(TREE_ATTENTION)
+            model.lm_head = ChunkedHead(model.lm_head.weight, stop_ids)
+
+    def try_kernel(self, device: torch.device, dtype: torch.dtype, kernel: Kernel = variable_length) -> None:
+        """Adopts a fast attention kernel, if it proves right on this device."""
+        if not self.is_packed:
+            return
+        if fault := kernel_fault(kernel, self.model.config, device, dtype):
+            self.shares_prefixes = False
+            self.notes.append(f"The fast attention kernel failed its check, so packs share no prompts: {fault}.")
+        else:
+            self.kernel = kernel
+
+    def plan(self, examples: Sequence[Example], *, ranks: int, budget: int) -> list[list[list[int]]]:
+        return packing.plan(examples, ranks=ranks, budget=budget if self.is_packed else 0, share=self.shares_prefixes)
+
+    def pack(self, examples: Sequence[Example]) -> Pack:
+        return packing.pack(examples, share=self.shares_prefixes)
+
+    def forward(self, tree: Pack) -> Tensor:
+        """Returns [trained] log-probs in fp32, under the sampler's temperature and `min_tokens` mask."""
+        if not self.is_packed:
+            return self._one_sequence(tree)
+        hidden = self.model.model(
+            input_ids=tree.input_ids[None],
+            position_ids=tree.position_ids[None],
+            use_cache=False,
+            tree=tree,
+            kernel=self.kernel,
+        ).last_hidden_state
+        return self.model.lm_head(hidden[0, tree.read_at], tree)
+
+    def _one_sequence(self, tree: Pack) -> Tensor:
+        trained = len(tree.targets)
+        logits = self.model(input_ids=tree.input_ids[None], use_cache=False, logits_to_keep=trained).logits
+        logits = sampling_logits(logits[0, -trained:], tree.temperatures, tree.cannot_stop, self.stop_ids)
+        return logits.log_softmax(-1).gather(1, tree.targets[:, None])[:, 0]

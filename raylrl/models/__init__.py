@@ -1,0 +1,1 @@
+"""A model's files, tokenizer and weights, as engines and learners both see them."""

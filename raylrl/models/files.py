@@ -1,0 +1,87 @@
+"""Finds a model's files: a folder, or a hub repository that each node downloads once."""
+
+import json
+import os
+from pathlib import Path
+
+from filelock import FileLock
+
+from raylrl.config.settings import ModelSettings
+from raylrl.errors import UsageError, first_line
+from raylrl.records import derive_seed
+
+DESCRIPTION_FILES = ["*.json", "*.jinja", "*.model", "*.tiktoken", "merges.txt", "vocab.txt"]
+WEIGHT_FILES = (["*.safetensors"], ["pytorch_model*.bin", "adapter_model.bin"])
+UNWANTED_FILES = ["*/*", "consolidated*"]  # Other runtimes' copies of the same weights.
+
+
+def cache_folder(name: str) -> Path:
+    root = os.environ.get("RAYLRL_CACHE") or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "raylrl"
+    folder = Path(root).expanduser() / name
+    folder.mkdir(parents=True, exist_ok=True)
+    return folder
+
+
+def fetch(path: str, *, weights: bool = True) -> Path:
+    """The local folder for a folder or hub id. It needs no network once the files are cached."""
+    local = Path(path).expanduser()
+    if local.is_dir():
+        if not _is_complete(local, weights):
+            raise UsageError(f"{path} is not a model's folder: it lacks config.json{' or weights' * weights}.")
+        return local.resolve()
+    if path.startswith((".", "/", "~")):
+        raise UsageError(f"{path}: no such model folder.")
+    with FileLock(cache_folder("locks") / f"{derive_seed(path)}.lock"):
+        return _cached(path, weights) or _download(path, weights)
+
+
+def base_and_adapter(model: ModelSettings, *, weights: bool = True) -> tuple[Path, Path | None]:
+    """The folders of the base model and of the adapter to merge into it. `path` may itself name an adapter."""
+    assert model.path is not None
+    folder = fetch(model.path, weights=weights)
+    if not (folder / "config.json").exists():
+        base = json.loads((folder / "adapter_config.json").read_text())["base_model_name_or_path"]
+        if model.adapter:
+            raise UsageError(f"{model.path} is itself an adapter, so {model.adapter} cannot go on top of it.")
+        return fetch(base, weights=weights), folder
+    return folder, fetch(model.adapter, weights=weights) if model.adapter else None
+
+
+def _is_complete(folder: Path, weights: bool) -> bool:
+    if not any((folder / name).exists() for name in ("config.json", "adapter_config.json")):
+        return False
+    if not weights:
+        return True
+    for index in folder.glob("*.index.json"):
+        if all((folder / shard).exists() for shard in json.loads(index.read_text())["weight_map"].values()):
+            return True
+    whole = ("model.safetensors", "pytorch_model.bin", "adapter_model.safetensors", "adapter_model.bin")
+    return any((folder / name).exists() for name in whole)
+
+
+def _cached(repo: str, weights: bool) -> Path | None:
+    from huggingface_hub import try_to_load_from_cache
+
+    try:
+        found = [try_to_load_from_cache(repo, name) for name in ("config.json", "adapter_config.json")]
+    except ValueError:
+        return None
+    for folder in (Path(file).parent for file in found if isinstance(file, str)):
+        has_tokenizer = any((folder / name).exists() for name in ("tokenizer.json", "adapter_config.json"))
+        if has_tokenizer and _is_complete(folder, weights):
+            return folder
+    return None
+
+
+def _download(repo: str, weights: bool) -> Path:
+    from huggingface_hub import snapshot_download
+
+    # The small files come first, so that complete weights mean a complete model.
+    for patterns in [DESCRIPTION_FILES, *(WEIGHT_FILES if weights else ())]:
+        try:
+            folder = Path(snapshot_download(repo, allow_patterns=patterns, ignore_patterns=UNWANTED_FILES))
+        except Exception as error:  # The hub's client raises many unrelated types.
+            raise UsageError(f"{repo} is no folder, nor a hub model that loads: {first_line(error)}") from None
+        if _is_complete(folder, weights):
+            return folder
+    raise UsageError(f"The hub repository {repo} holds no model that transformers can load.")

@@ -1,0 +1,104 @@
+"""Loads a language model with transformers, and names its tensors, the same way for engines and learners."""
+
+import hashlib
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import torch
+from filelock import FileLock
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+
+from raylrl.config.settings import Lora, ModelSettings
+from raylrl.models.files import base_and_adapter, cache_folder
+
+Shapes = dict[str, tuple[int, ...]]
+
+
+def compute_dtype(setting: str, device: str) -> torch.dtype:
+    """The dtype of the arithmetic. `auto` takes bf16 only where the hardware has instructions for it."""
+    if setting != "auto":
+        return getattr(torch, setting)
+    if device == "cuda":
+        is_fast = torch.cuda.is_bf16_supported(including_emulation=False)
+    else:
+        is_fast = torch.cpu._is_avx512_bf16_supported()
+    return torch.bfloat16 if is_fast else torch.float32
+
+
+def model_folder(model: ModelSettings) -> Path:
+    """A folder of full weights, with the model's adapter, if it has one, merged in once per node."""
+    base, adapter = base_and_adapter(model)
+    if adapter is None:
+        return base
+    files = sorted(file for folder in (base, adapter) for file in folder.iterdir())
+    identity = repr([(str(file), file.stat().st_mtime_ns) for file in files])
+    merged = cache_folder("merged") / hashlib.sha256(identity.encode()).hexdigest()[:16]
+    with FileLock(merged.with_suffix(".lock")):
+        if not merged.exists():
+            partial = Path(tempfile.mkdtemp(dir=merged.parent))
+            save_merged(base, adapter, partial)
+            partial.rename(merged)
+    return merged
+
+
+def save_merged(base: Path, adapter: Path, destination: Path) -> None:
+    from peft import PeftModel
+
+    model = AutoModelForCausalLM.from_pretrained(base, dtype="auto")
+    PeftModel.from_pretrained(model, adapter, torch_device="cpu").merge_and_unload().save_pretrained(destination)
+    AutoTokenizer.from_pretrained(base).save_pretrained(destination)
+
+
+def load_model(folder: Path, dtype: torch.dtype) -> Any:
+    """The model without dropout, which would make the learner's log-probs differ from the sampler's."""
+    config = AutoConfig.from_pretrained(folder)
+    for key, value in config.to_dict().items():
+        if ("dropout" in key or key.endswith(("pdrop", "layerdrop"))) and isinstance(value, float):
+            setattr(config, key, 0.0)
+    model = AutoModelForCausalLM.from_pretrained(folder, config=config, dtype=dtype)
+    for module in model.modules():
+        if isinstance(module, torch.nn.Dropout):
+            module.p = 0.0
+    return model
+
+
+def empty_model(folder: Path) -> Any:
+    """The model's structure, with no memory behind its tensors."""
+    with torch.device("meta"):
+        return AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(folder))
+
+
+def add_lora(model: Any, lora: Lora) -> Any:
+    """Adds adapters in place and freezes the rest. Returns their PEFT config."""
+    import peft
+
+    config = peft.LoraConfig(
+        r=lora.rank,
+        lora_alpha=lora.alpha or lora.rank,
+        target_modules=lora.targets or "all-linear",
+        task_type="CAUSAL_LM",
+    )
+    peft.inject_adapter_in_model(config, model)
+    config.target_modules = sorted({name.rpartition(".")[2] for name in config.target_modules})
+    return config
+
+
+def trained_tensors(model: Any) -> dict[str, torch.nn.Parameter]:
+    """What training changes, under the names of a saved model or adapter. A tied tensor stands once."""
+    return {_saved_name(name): tensor for name, tensor in model.named_parameters() if tensor.requires_grad}
+
+
+def trained_shapes(model: Any) -> Shapes:
+    # Under ZeRO-3 a parameter is empty between uses, and keeps its shape aside.
+    return {name: tuple(getattr(tensor, "ds_shape", tensor.shape)) for name, tensor in trained_tensors(model).items()}
+
+
+def tied_names(model: Any) -> dict[str, str]:
+    """For each further name of a tied tensor, the name under which it travels."""
+    first = {tensor: name for name, tensor in model.named_parameters()}
+    return {name: first[it] for name, it in model.named_parameters(remove_duplicate=False) if name != first[it]}
+
+
+def _saved_name(name: str) -> str:
+    return f"base_model.model.{name.replace('.default', '')}" if ".lora_" in name else name

@@ -1,0 +1,125 @@
+"""All that crosses between stages.
+
+Request -> engine -> Completion -> task -> Reply, Episode -> advantages -> Example, Batch -> learner
+"""
+
+from __future__ import annotations
+
+import hashlib
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Literal
+
+if TYPE_CHECKING:
+    import numpy as np
+
+    from raylrl.config.settings import Sampling
+
+Row = dict[str, Any]
+Message = dict[str, str]
+
+
+def derive_seed(*parts: object) -> int:
+    """A 31-bit seed that depends on every part, and is the same in every process."""
+    return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=4).digest()) >> 1
+
+
+@dataclass(frozen=True)
+class Request:
+    """Asks one engine for `n` completions of a prompt."""
+
+    prompt_ids: list[int]
+    n: int
+    sampling: Sampling
+    seed: int
+    pattern: str | None = None
+
+
+@dataclass
+class Completion:
+    """An engine's answer, in tokens, or a remote model's, in text."""
+
+    finish_reason: str
+    token_ids: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
+    versions: list[int] = field(default_factory=list)
+    text: str | None = None
+
+
+@dataclass(eq=False)
+class Reply:
+    """One turn of one model. A task reads `text` and sets `reward`."""
+
+    model: str
+    text: str
+    finish_reason: str
+    """"stop", or "length" if the reply was cut off."""
+    id: str = ""
+    group: str = ""
+    """Replies of one episode, model and group share a baseline. By default, those of one `sample` call."""
+    parent: str | None = None
+    """The id of the reply that this one continues."""
+    prompt: list[Message] = field(default_factory=list)
+    prompt_ids: list[int] = field(default_factory=list)
+    token_ids: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
+    """The sampler's log-prob of each token."""
+    versions: list[int] = field(default_factory=list)
+    """The weight versions that sampled it, oldest first. Version v has had v RL steps."""
+    sampling: Sampling | None = None
+
+    reward: float | None = None
+    """None is unscored, which is not zero: the reply leaves both the baseline and the loss."""
+    credit: float | None = None
+    """If set, replaces `reward` in the advantage."""
+    metrics: dict[str, float] = field(default_factory=dict)
+    info: dict[str, Any] = field(default_factory=dict)
+    verdict: str | None = None
+    """The judge's answer, as it was written."""
+    judge_failure: str | None = None
+    """Why the judge gave no usable verdict. `on_judge_failure` then decides what becomes of the reward."""
+
+    advantage: float | None = None
+    dropped: str | None = None
+    """Why it was not trained on."""
+
+    @property
+    def truncated(self) -> bool:
+        return self.finish_reason == "length"
+
+
+@dataclass
+class Episode:
+    """The replies that a task returned for one row."""
+
+    id: str
+    row_id: str
+    row: Row
+    replies: list[Reply]
+    counts: Counter[str] = field(default_factory=Counter)
+
+
+@dataclass(frozen=True)
+class Example:
+    """One sequence to train on: a prompt, then the tokens that get a loss."""
+
+    ids: np.ndarray
+    prompt_length: int
+    advantage: float = 1.0
+    sampler_logprobs: np.ndarray | None = None
+    """[trained tokens]; None where the sampler drew from another distribution than the learner's."""
+    temperature: float = 1.0
+    min_tokens: int = 0
+
+    @property
+    def trained_tokens(self) -> int:
+        return len(self.ids) - self.prompt_length
+
+
+@dataclass(frozen=True)
+class Batch:
+    """One model's work for one step."""
+
+    objective: Literal["sft", "policy"]
+    examples: list[Example]
+    lr: float

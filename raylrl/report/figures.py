@@ -1,0 +1,37 @@
+"""What a step's episodes come to, as flat figures."""
+
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from statistics import fmean
+
+from raylrl.records import Episode
+from raylrl.tasks.api import mean_metrics
+
+
+def failure_counts(episodes: Sequence[Episode]) -> dict[str, float]:
+    replies = [reply for episode in episodes for reply in episode.replies]
+    return {
+        "replies/total": len(replies),
+        "replies/unscored": sum(it.reward is None for it in replies),
+        "judge/calls": sum(it.verdict is not None or bool(it.judge_failure) for it in replies),
+        "judge/failures": sum(bool(it.judge_failure) for it in replies),
+        **sum((episode.counts for episode in episodes), Counter[str]()),
+    }
+
+
+def policy_figures(name: str, episodes: Sequence[Episode], step: int) -> dict[str, float | None]:
+    replies = [reply for episode in episodes for reply in episode.replies if reply.model == name]
+    groups = defaultdict(list)
+    for episode in episodes:
+        for reply in episode.replies:
+            if reply.model == name and reply.reward is not None:
+                groups[episode.id, reply.group].append(reply.reward)
+    figures: dict[str, float | None] = {**mean_metrics(replies), "reward": None, "loss": None, "logprob_gap": None}
+    if groups:
+        figures["reward"] = fmean(reward for rewards in groups.values() for reward in rewards)
+        figures["flat_groups"] = fmean(min(rewards) == max(rewards) for rewards in groups.values())
+    if replies:
+        figures["reply_tokens"] = fmean(len(reply.token_ids) for reply in replies)
+        figures["truncated"] = fmean(reply.truncated for reply in replies)
+        figures["staleness_max"] = step - 1 - min(min(reply.versions) for reply in replies)
+    return {f"{name}/{key}": value for key, value in figures.items()}

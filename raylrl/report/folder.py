@@ -1,0 +1,96 @@
+"""The run folder: its place, and the files in it. docs/run-folder.md gives the format."""
+
+import json
+import math
+import os
+import time
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from raylrl.config.secrets import without_secrets
+from raylrl.config.settings import Settings
+from raylrl.errors import UsageError
+from raylrl.records import Episode, Reply
+
+FORMAT = 1
+
+
+def choose_folder(settings: Settings, task_name: str) -> Path:
+    """Where the run will go. Nothing is made yet, and nothing that is there will be overwritten."""
+    output = settings.output
+    if not output:
+        storage = os.environ.get("RAYLRL_STORAGE") or "~/raylrl-runs"
+        output = f"{storage}/{task_name}-{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(2).hex()}"
+    if "://" in output:
+        raise UsageError(f"output={output} is a URL. Give a folder that every node can write to.")
+    path = Path(output).expanduser().resolve()
+    if path.exists() and (not path.is_dir() or any(path.iterdir())):
+        raise UsageError(f"output={output} already exists and is not an empty folder. Choose another.")
+    nearest = next(it for it in (path, *path.parents) if it.exists())
+    if not nearest.is_dir() or not os.access(nearest, os.W_OK):
+        raise UsageError(f"output={output} cannot be made: {nearest} is not a folder that you can write to.")
+    return path
+
+
+class RunFolder:
+    def __init__(self, path: Path, settings: Settings, facts: Mapping[str, Any]) -> None:
+        self.path = path
+        self.final = path / "final"
+        (path / "samples").mkdir(parents=True)
+        (path / "run.json").write_text(json.dumps({"format": FORMAT, **facts}, indent=1) + "\n", "utf-8")
+        config = without_secrets(settings.model_dump(mode="json"))
+        (path / "config.yaml").write_text(yaml.safe_dump(config, sort_keys=False, allow_unicode=True), "utf-8")
+
+    def add_metrics(self, figures: Mapping[str, Any]) -> None:
+        _append(self.path / "metrics.jsonl", [figures])
+
+    def add_samples(self, step: int, episodes: Sequence[Episode], *, is_eval: bool = False) -> None:
+        file = self.path / "samples" / ("eval" if is_eval else "") / f"step-{step:06}.jsonl"
+        file.parent.mkdir(exist_ok=True)
+        _append(file, (_sample(step, episode, reply) for episode in episodes for reply in episode.replies))
+
+
+def _sample(step: int, episode: Episode, reply: Reply) -> dict[str, Any]:
+    return {
+        "step": step,
+        "row_id": episode.row_id,
+        "episode_id": episode.id,
+        "id": reply.id,
+        "model": reply.model,
+        "group": reply.group,
+        "parent": reply.parent,
+        "prompt": reply.prompt,
+        "text": reply.text,
+        "finish_reason": reply.finish_reason,
+        "tokens": len(reply.token_ids),
+        "reward": reply.reward,
+        "parts": reply.metrics,
+        "credit": reply.credit,
+        "advantage": reply.advantage,
+        "info": reply.info,
+        "versions": reply.versions,
+        "verdict": reply.verdict,
+        "judge_failure": reply.judge_failure,
+        "dropped": reply.dropped,
+    }
+
+
+def json_line(value: Any) -> str:
+    """Strict JSON, which has no NaN. It is ASCII, so no reader splits a line at a Unicode separator."""
+    return json.dumps(_plain(value), default=str) + "\n"
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {str(key): _plain(it) for key, it in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(it) for it in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def _append(file: Path, lines: Iterable[Mapping[str, Any]]) -> None:
+    with file.open("a", encoding="utf-8") as stream:
+        stream.write("".join(map(json_line, lines)))

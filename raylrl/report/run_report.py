@@ -1,0 +1,67 @@
+"""Takes what each stage of a run found, to the run folder and to the screen."""
+
+import time
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from statistics import fmean
+
+from raylrl.records import Episode
+from raylrl.report.figures import failure_counts, policy_figures
+from raylrl.report.folder import RunFolder
+from raylrl.report.progress import Progress, say
+
+
+class RunReport:
+    def __init__(self, folder: RunFolder, progress: Progress, policies: Sequence[str], steps: int) -> None:
+        self.folder, self.progress = folder, progress
+        self._policies, self._steps = policies, steps
+        self._has_warned = False
+        self._figures: dict[str, float] = {}
+        self.start_clock()
+
+    def start_clock(self) -> None:
+        self._last_step_ended = time.monotonic()
+
+    def warmup_step(self, number: int, figures: Mapping[str, float]) -> None:
+        self.folder.add_metrics({"warmup_step": number, **figures})
+
+    @contextmanager
+    def timed(self, phase: str, figure: str) -> Iterator[None]:
+        """Shows a phase of the step in hand, and adds its duration to that step's figures."""
+        self.progress.phase(phase, is_routine=True)
+        started = time.monotonic()
+        yield
+        self._figures[figure] = time.monotonic() - started
+
+    def add(self, figures: Iterable[Mapping[str, float]]) -> None:
+        for each in figures:
+            self._figures |= each
+
+    def step(self, step: int, episodes: Sequence[Episode]) -> None:
+        self.folder.add_samples(step, episodes)
+        step_s = time.monotonic() - self._last_step_ended
+        self.start_clock()
+        figures: dict[str, float | None] = {"step": step, "time/step_s": step_s, **failure_counts(episodes)}
+        for name in self._policies:
+            figures |= policy_figures(name, episodes, step)
+        self.folder.add_metrics({**figures, **self._figures})
+        self._figures = {}
+        rewards = [reward for name in self._policies if (reward := figures[f"{name}/reward"]) is not None]
+        self.progress.step(step, self._steps, fmean(rewards) if rewards else None, step_s)
+        self._warn_of_unscored(episodes)
+
+    def evaluation(self, step: int, figures: Mapping[str, float | None], episodes: Sequence[Episode]) -> None:
+        self.folder.add_samples(step, episodes, is_eval=True)
+        self.folder.add_metrics({"step": step, **figures})
+        shown = {
+            name.removeprefix("eval/"): it for name, it in figures.items() if it is not None and name.count("/") == 1
+        }
+        say(f"Evaluation at step {step}: {', '.join(f'{name} {value:.4g}' for name, value in shown.items())}")
+        self._warn_of_unscored(episodes)
+
+    def _warn_of_unscored(self, episodes: Sequence[Episode]) -> None:
+        faulty = [it for episode in episodes for it in episode.replies if it.judge_failure or it.reward is None]
+        if faulty and not self._has_warned:
+            self._has_warned = True
+            cause = faulty[0].judge_failure or "the task set no finite reward"
+            say(f"Some replies have no verdict or no reward: {cause}. metrics.jsonl counts them from here on.")

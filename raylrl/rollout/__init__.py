@@ -1,0 +1,1 @@
+"""Running task code against pools of actors."""

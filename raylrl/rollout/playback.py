@@ -1,0 +1,44 @@
+"""A context in which given replies are played back in place of sampling, for `raylrl score`."""
+
+from collections import deque
+from collections.abc import Sequence
+from typing import Any
+
+from raylrl.errors import UsageError
+from raylrl.job import Job
+from raylrl.records import Message, Reply
+from raylrl.rollout.context import EpisodeContext, NamedModel, Route, as_turns
+
+
+class PlaybackContext(EpisodeContext):
+    def __init__(self, job: Job, route: Route, episode_id: str, given: dict[str, list[Reply]]) -> None:
+        super().__init__(job, route, episode_id)
+        self.unplayed = {name: deque(replies) for name, replies in given.items()}
+        self.group_size = next(len(given[name]) for name in job.task.policies if name in given)
+
+    def model(self, name: str) -> NamedModel:
+        return PlayedModel(name, self) if name in self.unplayed else super().model(name)
+
+
+class PlayedModel(NamedModel):
+    def __init__(self, name: str, ctx: PlaybackContext) -> None:
+        self._name, self._ctx, self._unplayed = name, ctx, ctx.unplayed[name]
+
+    async def sample(
+        self, messages: Sequence[Message] | str, n: int = 1, *, pattern: str | None = None, **sampling: Any
+    ) -> list[Reply]:
+        return self._play(as_turns(messages), n, parent=None)
+
+    async def continue_from(
+        self, reply: Reply, messages: Sequence[Message] | str, n: int = 1, **sampling: Any
+    ) -> list[Reply]:
+        prompt = [*reply.prompt, {"role": "assistant", "content": reply.text}, *as_turns(messages)]
+        return self._play(prompt, n, parent=reply.id)
+
+    def _play(self, prompt: list[Message], n: int, parent: str | None) -> list[Reply]:
+        if n > len(self._unplayed):
+            raise UsageError(f"the task asks {self._name} for {n} replies, and only {len(self._unplayed)} are left")
+        replies = [self._unplayed.popleft() for _ in range(n)]
+        for reply in replies:
+            reply.prompt, reply.parent = prompt, parent
+        return self._ctx.keep(replies)

@@ -1,0 +1,104 @@
+"""Runs a task's code, many rows at a time, and checks what it returns."""
+
+import asyncio
+import math
+from collections import Counter
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from raylrl.data.rows import Item
+from raylrl.errors import ModelFailure, PromptTooLong, RunError, UsageError
+from raylrl.job import Job
+from raylrl.records import Episode, Reply, Row
+from raylrl.rollout.context import EpisodeContext
+from raylrl.rollout.playback import PlaybackContext
+from raylrl.tasks.loading import TaskSpec, users_traceback
+from raylrl.waiting import within
+
+
+class RolloutWorker:
+    def __init__(self, spec: TaskSpec, router: Any) -> None:
+        self._job = Job(spec.build(), spec)
+        self._task, self._settings = self._job.task, self._job.settings
+        self._router = router
+
+    async def start(self) -> None:
+        pass
+
+    async def load_tokenizers(self, names: list[str]) -> None:
+        for name in names:
+            await asyncio.to_thread(self._job.chat, name)
+
+    async def rollout(self, item: Item, episode_id: str) -> Episode:
+        return await self._episode(self._task.rollout, item, EpisodeContext(self._job, self._route, episode_id))
+
+    async def evaluate(self, item: Item, episode_id: str) -> Episode:
+        ctx = EpisodeContext(self._job, self._route, episode_id, is_eval=True)
+        return await self._episode(self._task.evaluate, item, ctx)
+
+    async def score(self, item: Item, given: dict[str, list[Reply]]) -> dict[str, list[Reply]]:
+        """`given`, as the task's rollout leaves it."""
+        ctx = PlaybackContext(self._job, self._route, item.id, given)
+        returned = set((await self._episode(self._task.rollout, item, ctx)).replies)
+        for reply in (it for replies in given.values() for it in replies if it not in returned):
+            reply.reward = None
+        return given
+
+    async def prepare(self, item: Item) -> tuple[list[Row], Counter[str]]:
+        ctx = EpisodeContext(self._job, self._route, f"prepare/{item.id}")
+        try:
+            return list(await _run(self._task.prepare, item, ctx)), ctx.counts
+        except (ModelFailure, PromptTooLong):
+            return [], Counter(failed=1)
+
+    async def _route(self, name: str, method: str, arguments: tuple[Any, ...], load: int) -> Any:
+        timeouts = self._settings.timeouts
+        work = self._router.call.remote("call", name, method, arguments, load)
+        return await within(
+            timeouts.start_s + timeouts.episode_s, work, role="The router", setting="timeouts.episode_s"
+        )
+
+    async def _episode(self, hook: Callable[..., Awaitable[Any]], item: Item, ctx: EpisodeContext) -> Episode:
+        try:
+            replies = _checked_replies(await _run(hook, item, ctx), item)
+        except ModelFailure as error:
+            replies = ctx.policy_replies
+            for reply in replies:
+                reply.reward, reply.judge_failure = None, str(error)
+        except PromptTooLong as error:
+            if self._settings.data.on_bad_row != "skip":
+                raise UsageError(f"Row {item.id}: {error}. Fix it, or set data.on_bad_row=skip.") from None
+            replies = []
+            ctx.count("rows/skipped")
+        for reply in (it for it in replies if it.judge_failure):
+            reply.reward = (reply.reward or 0.0) if self._settings.on_judge_failure == "zero" else None
+        return Episode(ctx.episode_id, item.id, item.row, replies, ctx.counts)
+
+
+async def _run(hook: Callable[..., Awaitable[Any]], item: Item, ctx: EpisodeContext) -> Any:
+    try:
+        return await hook(item.row, ctx)
+    except (ModelFailure, PromptTooLong):
+        raise
+    except UsageError as error:
+        raise UsageError(f"Row {item.id}: {str(error).rstrip('.')}.") from None
+    except RunError:
+        raise
+    except Exception as error:
+        raise RunError(f"The task's {hook.__name__} failed on row {item.id}:\n{users_traceback(error)}") from None
+
+
+def _checked_replies(returned: Any, item: Item) -> list[Reply]:
+    if not isinstance(returned, list | tuple) or not all(isinstance(it, Reply) for it in returned):
+        raise RunError(f"On row {item.id}, the task returned {returned!r:.80}; expected a list of replies.")
+    replies = list(dict.fromkeys(returned))
+    for reply in replies:
+        try:
+            reply.reward, reply.credit = (None if it is None else float(it) for it in (reply.reward, reply.credit))
+            metrics = {name: float(value) for name, value in reply.metrics.items()}
+        except (TypeError, ValueError) as error:
+            raise RunError(f"On row {item.id}, a reward, credit or metric is not a number: {error}.") from None
+        reply.metrics = {name: value for name, value in metrics.items() if math.isfinite(value)}
+        if not all(math.isfinite(it or 0.0) for it in (reply.reward, reply.credit)):
+            reply.reward, reply.credit, reply.dropped = None, None, "its reward is not finite"
+    return replies

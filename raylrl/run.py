@@ -1,0 +1,100 @@
+"""`python -m raylrl.run task=NAME`: the training run, from top to bottom.
+
+rows -> task.rollout -> episodes -> buffer -> learners -> weights, by version -> engines
+"""
+
+import sys
+from contextlib import AsyncExitStack
+from pathlib import Path
+
+from raylrl.cluster import run_on_cluster
+from raylrl.data.rows import shuffled_batches
+from raylrl.errors import RunError
+from raylrl.job import Job
+from raylrl.report.folder import RunFolder, choose_folder
+from raylrl.report.progress import Progress, say
+from raylrl.report.run_report import RunReport
+from raylrl.rollout.buffer import Buffer
+from raylrl.rollout.outage import OutageWatch
+from raylrl.rollout.rollouts import Rollouts
+from raylrl.stages.dataset import Dataset, Source, check_length, read_source, required, split
+from raylrl.stages.evaluation import evaluate
+from raylrl.stages.policy import Policy
+from raylrl.stages.preflight import check_models
+from raylrl.stages.preparation import prepared
+from raylrl.stages.warmup import warm_up, warmup_steps
+from raylrl.waiting import all_of
+
+
+def main(job: Job) -> None:
+    """Checks all that needs no weights, then trains. Prints the run folder."""
+    settings, task = job.settings, job.task
+    output = choose_folder(settings, job.spec.code.name)
+    names = [required(job, "train"), *([settings.data.eval] if settings.data.eval and settings.eval.every else [])]
+    sources = [read_source(job, name, measure=check_length) for name in names]
+    gpus = check_models(job, [*task.policies, *task.frozen_models()], trained=task.policies)
+    run_on_cluster(lambda: train(job, sources, output), gpus)
+    print(output)
+
+
+async def train(job: Job, sources: list[Source], output: Path) -> None:
+    async with AsyncExitStack() as stack:
+        progress = stack.enter_context(Progress())
+        rollouts = await stack.enter_async_context(Rollouts(job, trained=job.task.policies))
+        data = split(job, *[await prepared(job, rollouts, source, progress) for source in sources])
+        demonstrations = warmup_steps(job, data.train)
+
+        progress.phase("Loading models")
+        policies = [await stack.enter_async_context(Policy(name, job)) for name in job.task.policies]
+        models = rollouts.open([*job.task.policies, *job.task.frozen_models()])
+        await all_of([models, *(policy.start(rollouts) for policy in policies)])
+
+        say(f"Writing to {output}")
+        report = RunReport(RunFolder(output, job.settings, data.counts()), progress, job.task.policies, data.steps)
+        await warm_up(job, policies, demonstrations, report)
+        outage = await reinforce(job, data, rollouts, policies, report)
+
+        progress.phase("Saving")
+        await all_of(policy.export(report.folder.final) for policy in policies)
+        if outage:
+            raise RunError(f"Stopped early, because {outage}. The weights so far are in {report.folder.final}.")
+
+
+async def reinforce(
+    job: Job, data: Dataset, rollouts: Rollouts, policies: list[Policy], report: RunReport
+) -> str | None:
+    """The RL loop. Returns the cause, if a judge's outage ended it."""
+    settings, progress, outage = job.settings, report.progress, OutageWatch(job.settings)
+    await all_of(policy.begin_rl() for policy in policies)
+    if data.eval:
+        report.evaluation(0, *await evaluate(job, rollouts, data.eval, progress))
+
+    report.start_clock()
+    batches = shuffled_batches(data.train, settings.batch.prompts, data.rows_to_train, settings.seed)
+    with Buffer(batches, rollouts.rollout, settings.staleness) as buffer:
+        for step in range(1, data.steps + 1):
+            with report.timed("Sampling and judging", "time/wait_s"):
+                episodes = await buffer.take()
+
+            outage.observe(episodes)
+            if not outage.cause:
+                with report.timed("Learning", "time/learn_s"):
+                    report.add(await all_of(policy.learn(episodes, step, data.steps) for policy in policies))
+
+            is_evaluated = bool(data.eval) and (step % settings.eval.every == 0 or step == data.steps)
+            if is_evaluated or step % settings.sync.every == 0:
+                with report.timed("Sending weights", "time/sync_s"):
+                    report.add(await all_of(policy.publish(step) for policy in policies))
+            report.step(step, episodes)
+
+            if outage.is_fatal(at_last_step=step == data.steps):
+                return outage.cause
+            if is_evaluated:
+                report.evaluation(step, *await evaluate(job, rollouts, data.eval, progress))
+    return None
+
+
+if __name__ == "__main__":
+    from raylrl import cli
+
+    sys.exit(cli.main(["run", *sys.argv[1:]]))

@@ -1,0 +1,1 @@
+"""The parts of a run around the RL loop."""

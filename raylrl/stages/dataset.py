@@ -1,0 +1,102 @@
+"""A job's rows: read, validated, measured after templating, and split. No weights load here."""
+
+import math
+import random
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+
+from raylrl.data.readers import Record, read_records
+from raylrl.data.rows import Item, checked, describe_faults, good_records, hold_out
+from raylrl.errors import UsageError
+from raylrl.job import Job
+from raylrl.records import Row
+from raylrl.report.progress import say
+
+
+@dataclass(frozen=True)
+class Source:
+    """The valid rows of one `data.*` setting."""
+
+    name: str
+    items: list[Item]
+    skipped: int = 0
+
+
+@dataclass(frozen=True)
+class Dataset:
+    train: list[Item]
+    eval: list[Item]
+    skipped: int
+    rows_to_train: int
+    """Over all epochs."""
+    steps: int
+
+    def counts(self) -> dict[str, int]:
+        return {"rows_train": len(self.train), "rows_eval": len(self.eval), "rows_skipped": self.skipped}
+
+
+def required(job: Job, key: str) -> str:
+    source = getattr(job.settings.data, key)
+    if not source:
+        raise UsageError(f"This task has no rows of its own. Set data.{key} to a file, a folder or a hub data set.")
+    return str(source)
+
+
+def read_source(job: Job, name: str, *, measure: Callable[[Job, Row], Row] | None) -> Source:
+    return validated(job, name, read_records(name), measure=measure)
+
+
+def validated(job: Job, name: str, records: Iterable[Record], *, measure: Callable[[Job, Row], Row] | None) -> Source:
+    """`measure` checks a row's length. Raises at the first stage that finds a bad row, unless those are skipped."""
+    task, skip = job.task, job.settings.data.on_bad_row == "skip"
+    found = _flag_missing_prompts(job, checked(records, task.validate))
+    if measure and (skip or not any(it.fault for it in found)):
+        # A raw log that is too long may still give shorter rows, which are measured in their turn.
+        found = checked(found, lambda row: row if skip and task.is_raw(row) else measure(job, row))
+    good, bad = good_records(found, name, skip=skip)
+    if bad:
+        say(f"Skipped {len(bad)} of {len(found)} rows. {describe_faults(bad)}")
+    return Source(name, [Item(task.row_id(it.value) or it.short_place, it.value) for it in good], len(bad))
+
+
+def check_length(job: Job, row: Row) -> Row:
+    """Raises ValueError unless each policy's first prompt leaves room for its reply."""
+    for name, messages in job.task.first_prompts(row).items():
+        model = job.settings.models[name]
+        if model.is_hosted:
+            chat = job.chat(name)
+            for_eval = job.settings.eval.sampling.max_tokens if job.settings.eval.every else None
+            chat.check_fits(len(chat.encode_prompt(messages)), max(model.sampling.max_tokens, for_eval or 0))
+    return row
+
+
+def split(job: Job, train: Source, held_out: Source | None = None) -> Dataset:
+    settings = job.settings
+    kept, held = train.items, held_out.items if held_out else []
+    if held_out is None and settings.eval.every:
+        kept, held = hold_out_part(job, kept)
+    held = evaluated_part(job, held)
+    size = settings.batch.prompts
+    rows = math.ceil((settings.epochs or 1) * len(kept)) if settings.steps is None else settings.steps * size
+    skipped = train.skipped + (held_out.skipped if held_out else 0)
+    say(f"Rows: {len(kept)} to train on, {len(held)} to evaluate on, {skipped} skipped.")
+    return Dataset(kept, held, skipped, rows, math.ceil(rows / size))
+
+
+def hold_out_part(job: Job, items: list[Item]) -> tuple[list[Item], list[Item]]:
+    settings = job.settings
+    return hold_out(items, lambda item: job.task.conversation_id(item.row), settings.data.eval_fraction, settings.seed)
+
+
+def evaluated_part(job: Job, items: Sequence[Item]) -> list[Item]:
+    limit = min(job.settings.eval.max_rows or len(items), len(items))
+    return [items[index] for index in sorted(random.Random(job.settings.seed).sample(range(len(items)), limit))]
+
+
+def _flag_missing_prompts(job: Job, records: list[Record]) -> list[Record]:
+    """A task that does not validate its rows still needs a prompt in each, if it needs one in any."""
+    has_prompt = [bool(it.fault or job.task.first_prompts(it.value)) for it in records]
+    if not any(has and not it.fault for has, it in zip(has_prompt, records, strict=True)):
+        return records
+    pairs = zip(has_prompt, records, strict=True)
+    return [it if has else replace(it, fault="messages is missing") for has, it in pairs]

@@ -1,0 +1,35 @@
+"""The task's `evaluate` on held-out rows."""
+
+import math
+from collections.abc import Sequence
+from statistics import fmean, stdev
+
+from raylrl.data.rows import Item
+from raylrl.job import Job
+from raylrl.records import Episode
+from raylrl.report.figures import failure_counts
+from raylrl.report.progress import Progress
+from raylrl.rollout.rollouts import Rollouts
+
+
+async def evaluate(
+    job: Job, rollouts: Rollouts, items: Sequence[Item], progress: Progress
+) -> tuple[dict[str, float | None], list[Episode]]:
+    """Every evaluation of a run draws the same random numbers, so that their differences come from the weights."""
+    episodes = await progress.each("Evaluating", (rollouts.evaluate(it, f"eval-{n}") for n, it in enumerate(items)))
+    rewards = [reward for it in episodes if (reward := _row_reward(it, job.task.policies)) is not None]
+    figures = job.task.summarize(episodes) | failure_counts(episodes)
+    headline = {
+        "reward": fmean(rewards) if rewards else None,
+        "reward_stderr": stdev(rewards) / math.sqrt(len(rewards)) if len(rewards) > 1 else None,
+        "rows": len(rewards),
+    }
+    return {f"eval/{name}": value for name, value in (headline | figures | headline).items()}, episodes
+
+
+def _row_reward(episode: Episode, policies: Sequence[str]) -> float | None:
+    by_policy = (
+        [it.reward for it in episode.replies if it.model == name and it.reward is not None] for name in policies
+    )
+    means = [fmean(rewards) for rewards in by_policy if rewards]
+    return fmean(means) if means else None

@@ -1,0 +1,80 @@
+"""Raw logs through the task's `prepare`. `run` and `eval` keep the result, as a model's work on it is costly."""
+
+import hashlib
+import json
+import os
+from collections import Counter
+from pathlib import Path
+
+from raylrl.data.readers import Record
+from raylrl.data.rows import Item, to_json
+from raylrl.errors import RunError
+from raylrl.job import Job
+from raylrl.models.files import cache_folder
+from raylrl.records import Row
+from raylrl.report.progress import Progress, say
+from raylrl.rollout.rollouts import Rollouts
+from raylrl.stages.dataset import Source, check_length, validated
+
+CACHE_FORMAT = 1
+MAX_FAILED_SHARE = 0.1  # More suggests an outage, whose gaps should not be kept for later runs.
+
+
+async def prepare_rows(
+    job: Job, rollouts: Rollouts, source: Source, progress: Progress
+) -> tuple[list[Row], Counter[str]]:
+    """Rows that are not raw pass through."""
+
+    async def prepare(item: Item) -> tuple[list[Row], Counter[str]]:
+        return await rollouts.prepare(item) if job.task.is_raw(item.row) else ([item.row], Counter())
+
+    results = await progress.each(f"Preparing {source.name}", map(prepare, source.items))
+    rows = [row for prepared, _ in results for row in prepared]
+    counts = sum((each for _, each in results), Counter[str]())
+    say(_summary(source, rows, counts))
+    return rows, counts
+
+
+async def prepared(job: Job, rollouts: Rollouts, source: Source, progress: Progress) -> Source:
+    if not any(job.task.is_raw(item.row) for item in source.items):
+        return source
+    file = _cache_file(job, source)
+    if file.exists():
+        stored = json.loads(file.read_text("utf-8"))
+        rows, counts = stored["rows"], Counter(stored["counts"])
+        say(f"{_summary(source, rows, counts)} Taken from {file}.")
+    else:
+        rows, counts = await prepare_rows(job, rollouts, source, progress)
+        if counts["failed"] <= MAX_FAILED_SHARE * len(rows):
+            write_whole(file, to_json({"format": CACHE_FORMAT, "counts": counts, "rows": rows}))
+    check_enough(source, rows, counts)
+    name = f"{source.name} (prepared)"
+    records = (Record(name, "row", number, row) for number, row in enumerate(rows, 1))
+    result = validated(job, name, records, measure=check_length)
+    return Source(source.name, result.items, source.skipped + result.skipped)
+
+
+def check_enough(source: Source, rows: list[Row], counts: Counter[str]) -> None:
+    if counts["failed"] > len(rows) / 2:
+        raise RunError(
+            f"{counts['failed']} rows of {source.name} could not be prepared, and only {len(rows)} could. "
+            "Check that the model answers, and that it is large enough to follow the prompt."
+        )
+
+
+def write_whole(file: Path, text: str) -> None:
+    partial = file.with_name(f".{file.name}.{os.getpid()}")
+    partial.write_text(text, "utf-8")
+    partial.replace(file)
+
+
+def _summary(source: Source, rows: list[Row], counts: Counter[str]) -> str:
+    details = "; ".join(f"{name}: {count}" for name, count in sorted(counts.items()))
+    return f"Prepared {len(rows)} rows from {len(source.items)} in {source.name}{f' ({details})' if details else ''}."
+
+
+def _cache_file(job: Job, source: Source) -> Path:
+    digest = hashlib.sha256(repr((job.spec.code.text(), job.task.preparation_inputs())).encode())
+    for item in source.items:
+        digest.update(to_json(item.row).encode())
+    return cache_folder(f"prepared-v{CACHE_FORMAT}") / f"{digest.hexdigest()[:24]}.json"

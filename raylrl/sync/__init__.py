@@ -1,0 +1,1 @@
+"""Moving weights from a learner to its engines."""

@@ -1,0 +1,60 @@
+"""A broadcast from the learner's rank 0 to every engine process: NCCL on GPUs, gloo on CPUs.
+
+The process group stands alone, so the default groups of DeepSpeed and vLLM are left as they are.
+"""
+
+import math
+import socket
+from collections.abc import Iterator, Sequence
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from raylrl.sync.manifest import Manifest
+
+
+class Rendezvous:
+    """Where a channel's members find each other. It must outlive the channel."""
+
+    def __init__(self, host: str, timeout_s: float) -> None:
+        # Left to itself, the store would listen on every interface.
+        listener = socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+        self.address: tuple[str, int] = listener.getsockname()[:2]
+        self._store = dist.TCPStore(
+            *self.address,
+            is_master=True,
+            wait_for_workers=False,
+            timeout=timedelta(seconds=timeout_s),
+            master_listen_fd=listener.detach(),
+        )
+
+
+class Channel:
+    """Blocks until all `size` members have joined. Rank 0 sends."""
+
+    def __init__(self, address: Sequence[Any], rank: int, size: int, device: torch.device, timeout_s: float) -> None:
+        timeout = timedelta(seconds=timeout_s)
+        store = dist.PrefixStore("weights", dist.TCPStore(address[0], address[1], timeout=timeout))
+        self._device = device
+        self._group: Any
+        if device.type == "cuda":
+            options = dist.ProcessGroupNCCL.Options()
+            options._timeout = timeout
+            self._group = dist.ProcessGroupNCCL(store, rank, size, options)
+        else:
+            self._group = dist.ProcessGroupGloo(store, rank, size, timeout)
+
+    def broadcast(self, flat: Tensor) -> Tensor:
+        options = dist.BroadcastOptions()
+        options.rootRank = 0
+        self._group.broadcast([flat], options).wait()
+        return flat
+
+    def receive(self, manifest: Manifest) -> Iterator[tuple[str, Tensor]]:
+        # A new buffer for each bucket: vLLM keeps a tensor until the rest of its fused layer arrives.
+        sizes = (sum(math.prod(shape) for _, shape in bucket) for bucket in manifest.buckets)
+        dtype = getattr(torch, manifest.dtype)
+        return manifest.unflatten(self.broadcast(torch.empty(it, dtype=dtype, device=self._device)) for it in sizes)

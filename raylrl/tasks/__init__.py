@@ -1,0 +1,1 @@
+"""The Task API, and a folder for each built-in task."""

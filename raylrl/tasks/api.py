@@ -1,0 +1,138 @@
+"""What a task is, and what it may use. A task knows nothing of Ray, devices or losses."""
+
+import random
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from statistics import fmean
+from typing import Any, ClassVar, Protocol
+
+from raylrl.config.settings import Settings
+from raylrl.data.messages import as_messages
+from raylrl.records import Episode, Message, Reply, Row
+
+
+class Model(Protocol):
+    async def sample(
+        self, messages: Sequence[Message] | str, n: int = 1, *, pattern: str | None = None, **sampling: Any
+    ) -> list[Reply]:
+        """`n` replies that form one group. Raises `ModelFailure` if a remote model gives no answer.
+
+        `sampling` replaces fields of the model's sampling settings. `pattern` is a regular expression that vLLM
+        holds a frozen model to; other engines and remote models ignore it.
+        """
+
+    async def continue_from(
+        self, reply: Reply, messages: Sequence[Message] | str, n: int = 1, **sampling: Any
+    ) -> list[Reply]:
+        """The next turn, after `reply`'s exact tokens and then `messages`."""
+
+
+class Scorer(Protocol):
+    async def similarity(self, texts: Sequence[str], references: Sequence[str]) -> list[list[float]]:
+        """The cosine between each text and each reference."""
+
+
+class Context(Protocol):
+    """One row's access to the run."""
+
+    group_size: int
+    random: random.Random
+    """Seeded by the run and the episode."""
+
+    def model(self, name: str) -> Model: ...
+
+    def scorer(self, name: str) -> Scorer: ...
+
+    async def judge(
+        self, reply: Reply, messages: Sequence[Message], *, pattern: str | None = None, model: str = "judge"
+    ) -> str | None:
+        """Asks for a verdict on `reply`, and records it there.
+
+        If there is none, or it is empty or cut off, sets `reply.judge_failure` and returns None.
+        """
+
+    def count(self, name: str) -> None:
+        """Adds one to a counter that is reported with the step, or with the prepared rows."""
+
+
+class Task:
+    """Rows, named models, and `rollout`, which turns a row into scored replies. Every other method is optional."""
+
+    settings_type: ClassVar[type[Settings]] = Settings
+    policies: ClassVar[tuple[str, ...]] = ("policy",)
+    """The trained models."""
+    judges: ClassVar[tuple[str, ...]] = ("judge",)
+    """Frozen language models, hosted or remote."""
+    scorers: ClassVar[tuple[str, ...]] = ()
+    """Encoders."""
+    prompt_folder: ClassVar[Path | None] = None
+    """Each NAME.txt in it becomes `self.prompts[NAME]`, unless the setting `prompts.NAME` names another file."""
+
+    settings: Settings
+    prompts: Mapping[str, str]
+
+    async def rollout(self, row: Row, ctx: Context) -> Sequence[Reply]:
+        """The replies to train on, with their rewards set."""
+        raise TypeError(f"{type(self).__name__} must define `async def rollout(self, row, ctx)`")
+
+    @classmethod
+    def defaults(cls, profile: str) -> dict[str, Any]:
+        """Settings that replace the profile's, as nested dictionaries."""
+        return {}
+
+    def notes(self) -> list[str]:
+        """What the user should be told at the start, such as a stand-in for the published reward."""
+        return []
+
+    def frozen_models(self) -> list[str]:
+        """The models to start beside the policies. Any other starts on first use."""
+        return [name for name in self.settings.models if name not in self.policies and self.settings.has_model(name)]
+
+    def validate(self, row: Row) -> Row:
+        """The row as `rollout` wants it. Raises ValueError, or KeyError for a missing field."""
+        return row | {"messages": as_messages(row["messages"])} if "messages" in row else row
+
+    def first_prompts(self, row: Row) -> dict[str, list[Message]]:
+        """Each policy's prompt, so that its length is checked before any weights load."""
+        return dict.fromkeys(self.policies, row["messages"]) if "messages" in row else {}
+
+    def row_id(self, row: Row) -> str | None:
+        """The row's name in the logs. None names it by its place in the file."""
+        return None if row.get("id") is None else str(row["id"])
+
+    def conversation_id(self, row: Row) -> str:
+        """Rows with the same id are held out together."""
+        return repr(row["session_id"] if row.get("session_id") is not None else row.get("messages", row))
+
+    def is_raw(self, row: Row) -> bool:
+        """Whether the row must go through `prepare` first."""
+        return False
+
+    async def prepare(self, row: Row, ctx: Context) -> list[Row]:
+        """The training rows that a raw row gives. Count what could not be prepared as "failed"."""
+        return [row]
+
+    def preparation_inputs(self) -> object:
+        """All that `prepare` depends on, other than the rows and the task's code. It keys the cache."""
+        return self.settings.model_dump(exclude={"output"}), dict(self.prompts)
+
+    def demonstrations(self, row: Row) -> dict[str, list[Message]]:
+        """For the warm-up: for each policy, a conversation whose last message it should learn to write."""
+        return {}
+
+    async def evaluate(self, row: Row, ctx: Context) -> Sequence[Reply]:
+        """Like `rollout`, on a held-out row."""
+        return await self.rollout(row, ctx)
+
+    def summarize(self, results: Sequence[Episode]) -> dict[str, float]:
+        """An evaluation's figures, beside the reward. By default, the mean of each of the replies' metrics."""
+        return mean_metrics([reply for episode in results for reply in episode.replies])
+
+
+def mean_metrics(replies: Sequence[Reply]) -> dict[str, float]:
+    values = defaultdict(list)
+    for reply in replies:
+        for name, value in reply.metrics.items():
+            values[name].append(value)
+    return {name: fmean(each) for name, each in values.items()}

@@ -1,0 +1,160 @@
+"""Given the start of a logged consultation, ask one question or stop. The rest of the log supplies the reward."""
+
+import asyncio
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from raylrl import Context, Episode, Reply, Task
+from raylrl.config.overrides import merge, read_yaml
+from raylrl.data.messages import as_messages, describe
+from raylrl.records import Message, Row, derive_seed
+from raylrl.tasks.learn2ask import judging, preparation, stand_in
+from raylrl.tasks.learn2ask.evaluation import evaluation_table
+from raylrl.tasks.learn2ask.reward import STOP, Scores, scores_by_rule
+from raylrl.tasks.learn2ask.settings import Learn2AskSettings
+
+HERE = Path(__file__).parent
+LABELS = ("cid", "decision_truth", "info_truth")
+WARMUP_QUESTIONS = (
+    "Is it mild, moderate or severe?",
+    "Did it start today, this week or earlier?",
+    "Is it constant, or does it come and go?",
+    "Is it worse at rest or with activity?",
+    "Is the symptom on one side or on both?",
+    "Does the symptom feel sharp or dull?",
+)
+
+
+class Learn2Ask(Task):
+    settings_type = Learn2AskSettings
+    settings: Learn2AskSettings
+    scorers = ("encoder",)
+    prompt_folder = HERE / "prompts"
+
+    async def rollout(self, row: Row, ctx: Context) -> list[Reply]:
+        replies = await ctx.model("policy").sample(self._prompt(row), n=ctx.group_size)
+        scores = {reply: scores_by_rule(reply.text, row["decision_truth"]) for reply in replies}
+        questions = [reply for reply in replies if scores[reply] is None]
+        if self._has_judge:
+            graded = await asyncio.gather(*(self._judge(reply, row, ctx) for reply in questions))
+        else:
+            graded = await self._stand_in(questions, row, ctx)
+        scores |= zip(questions, graded, strict=True)
+        for reply, parts in scores.items():
+            assert parts is not None
+            reply.reward = parts.reward(self.settings.train_mode, self.settings.fusion_mode)
+            reply.metrics["action_score"] = parts.action
+            if not reply.judge_failure or self.settings.on_judge_failure == "zero":
+                reply.metrics |= {"content_score": parts.content, "format_score": parts.format}
+        return replies
+
+    async def _judge(self, reply: Reply, row: Row, ctx: Context) -> Scores:
+        prompt = judging.judge_prompt(self.prompts["judge"], row["info_truth"], row["messages"], reply.text)
+        pattern = judging.verdict_pattern(self.settings.models["judge"].sampling.max_tokens)
+        verdict = await ctx.judge(reply, prompt, pattern=pattern)
+        found = judging.parse_verdict(verdict or "")
+        if verdict and (missing := [tag for tag in judging.TAGS if tag not in found]):
+            reply.judge_failure = f"the verdict has no {missing[0]} between 0 and 1"
+        return Scores(1.0, found.get("content_score", 0.0), found.get("format_score", 0.0))
+
+    async def _stand_in(self, questions: list[Reply], row: Row, ctx: Context) -> list[Scores]:
+        texts = [reply.text for reply in questions]
+        similarities = await ctx.scorer("encoder").similarity(texts, stand_in.reference_items(row["info_truth"]))
+        pairs = zip(similarities, texts, strict=True)
+        return [Scores(1.0, stand_in.content_score(each), stand_in.format_score(text)) for each, text in pairs]
+
+    def _prompt(self, row: Row) -> list[Message]:
+        names = ["policy"] if self.settings.train_mode == "Ra" else ["policy", "stop_rule"]
+        return [{"role": "system", "content": " ".join(self.prompts[name] for name in names)}, *row["messages"]]
+
+    @property
+    def _has_judge(self) -> bool:
+        return self.settings.has_model("judge")
+
+    @classmethod
+    def defaults(cls, profile: str) -> dict[str, Any]:
+        profiles = read_yaml(HERE / "profiles.yaml")
+        return merge({"data": {"train": str(HERE / "consultations.jsonl")}}, profiles["all"], profiles[profile])
+
+    def frozen_models(self) -> list[str]:
+        return ["judge" if self._has_judge else "encoder"]
+
+    def notes(self) -> list[str]:
+        if self._has_judge:
+            return []
+        return [
+            f"There is no LLM judge: content is scored by similarity ({self.settings.models['encoder'].path}) and "
+            "format by counting questions, and raw logs get the patient's later answers as info_truth. "
+            "Set models.judge.url or models.judge.path for the published reward."
+        ]
+
+    def validate(self, row: Row) -> Row:
+        messages = as_messages(row["messages"])
+        if not any(message["role"] == "user" for message in messages):
+            raise ValueError("messages has none from the patient (role user)")
+        row = row | {"messages": messages}
+        if self.is_raw(row):
+            return row
+        decision, info = row.get("decision_truth"), row.get("info_truth")
+        label = "continue" if decision is None else str(decision).strip().lower()
+        if label not in ("continue", "stop"):
+            raise ValueError(f'decision_truth is {describe(decision)}; expected "continue" or "stop"')
+        if isinstance(info, list) and all(isinstance(item, str) for item in info):
+            info = ", ".join(info)
+        if not isinstance(info, str | None):
+            raise ValueError(f"info_truth is {describe(info)}; expected text")
+        return row | {"decision_truth": label, "info_truth": info}
+
+    def first_prompts(self, row: Row) -> dict[str, list[Message]]:
+        if self.is_raw(row):
+            *_, (longest, _) = preparation.cuts(row["messages"])
+            row = {"messages": longest}
+        return {"policy": self._prompt(row)}
+
+    def row_id(self, row: Row) -> str | None:
+        return None if row.get("cid") is None else str(row["cid"])
+
+    def conversation_id(self, row: Row) -> str:
+        if row.get("session_id") is not None:
+            return str(row["session_id"])
+        return str(row["cid"]).rsplit("_", 1)[0] if row.get("cid") is not None else repr(row["messages"][:2])
+
+    def is_raw(self, row: Row) -> bool:
+        has_no_labels = all(row.get(label) is None for label in LABELS)
+        return has_no_labels and (row.get("session_id") is not None or row["messages"][-1]["role"] == "assistant")
+
+    async def prepare(self, row: Row, ctx: Context) -> list[Row]:
+        session = derive_seed(row["messages"]) if row.get("session_id") is None else row["session_id"]
+        cuts = list(preparation.cuts(row["messages"]))
+        found = await asyncio.gather(*(self._disclosed(remaining, ctx) for _, remaining in cuts[:-1]))
+        rows = []
+        for number, ((context, _), items) in enumerate(zip(cuts, [*found, []], strict=True), 1):
+            is_last = number == len(cuts)  # Only after the last cut does the patient say no more.
+            if not items and not is_last:
+                ctx.count("failed" if items is None else "dropped with nothing to ask")
+                continue
+            labels = {"decision_truth": "stop" if is_last else "continue", "info_truth": ", ".join(items or [])}
+            origin = {"cid": f"{session}_{number}", "session_id": session, "diagn": row.get("diagn")}
+            rows.append(origin | {"messages": context} | labels)
+        return rows
+
+    async def _disclosed(self, remaining: list[Message], ctx: Context) -> list[str] | None:
+        if not self._has_judge:
+            return preparation.later_answers(remaining)
+        return await preparation.extract(remaining, self.prompts["extraction"], self.settings.extraction, ctx)
+
+    def preparation_inputs(self) -> object:
+        if not self._has_judge:
+            return None
+        judge = self.settings.models[self.settings.target_of("judge")]
+        return judge.path, judge.url, judge.extra_body, self.settings.extraction, self.prompts["extraction"]
+
+    def demonstrations(self, row: Row) -> dict[str, list[Message]]:
+        """The form of both kinds of reply. A coin picks the kind, never the label: when to stop is for RL to teach."""
+        stops = self.settings.train_mode != "Ra" and derive_seed("coin", row["messages"]) % 2
+        question = WARMUP_QUESTIONS[derive_seed("question", row["messages"]) % len(WARMUP_QUESTIONS)]
+        return {"policy": [*self._prompt(row), {"role": "assistant", "content": STOP if stops else question}]}
+
+    def summarize(self, results: Sequence[Episode]) -> dict[str, float]:
+        return evaluation_table(results)
