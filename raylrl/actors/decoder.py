@@ -1,6 +1,5 @@
 """Samples from a transformers model, one token at a time, for a batch that sequences join and leave as they go."""
 
-import os
 import random
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -12,6 +11,7 @@ from transformers import DynamicCache, RepetitionPenaltyLogitsProcessor, TopKLog
 
 from raylrl.actors.kv_cache import DECODE_ATTENTION, BatchCache, Past
 from raylrl.models.logits import sampling_logits
+from raylrl.models.prefixes import shared_length
 from raylrl.records import Completion, Request
 
 
@@ -71,7 +71,7 @@ class Decoder:
 
     def _prefill(self, prompt: list[int], previous: list[int], cache: Any) -> tuple[Tensor, Past]:
         """`cache` holds `previous`. What the two share, such as a system prompt, is not computed again."""
-        shared = len(os.path.commonprefix([previous, prompt[:-1]]))  # type: ignore[arg-type]
+        shared = shared_length(previous, prompt[:-1])
         if shared < len(previous):
             cache.crop(shared - len(previous))
         ids = torch.tensor([prompt[shared:]], device=self.model.device)

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import os
 import tempfile
 import threading
 import uuid
@@ -109,8 +110,6 @@ class LearnerGroup:
         arguments = self._mailbox, self._name, self._settings, self._stop_ids
 
         def loop() -> None:
-            import os
-
             if not learner.gpus:
                 os.environ["DS_ACCELERATOR"] = "cpu"  # DeepSpeed chooses its device when it is imported.
             from raylrl.learner.worker import serve

@@ -18,6 +18,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from raylrl.models.prefixes import shared_length
 from raylrl.records import Example
 
 MAX_KEYS_PER_TOKEN = 8  # Each branch gathers its own copy of the keys; this bounds that memory by the token budget.
@@ -49,7 +50,7 @@ def plan(examples: Sequence[Example], *, ranks: int, budget: int, share: bool = 
     """
     order = sorted(range(len(examples)), key=lambda index: examples[index].ids.astype(">u4").tobytes())
     inputs = [examples[index].ids[:-1] for index in order]
-    shared = [0, *(_shared_length(*pair) if share else 0 for pair in pairwise(inputs))]
+    shared = [0, *(shared_length(*pair) if share else 0 for pair in pairwise(inputs))]
     costs = np.array([len(ids) for ids in inputs]) - shared
     owners = ((np.cumsum(costs) - costs / 2) * ranks // costs.sum()).clip(max=ranks - 1).astype(int)
 
@@ -72,7 +73,7 @@ def pack(examples: Sequence[Example], *, share: bool = True) -> Pack:
     stored = 0
     for example in examples:
         ids = example.ids[:-1]  # The last token is only ever a target.
-        shared = _shared_length(previous, ids) if share else 0
+        shared = shared_length(previous, ids) if share else 0
         added = len(ids) - shared
         previous, path = ids, np.concatenate([path[:shared], np.arange(stored, stored + added)])
         stored += added
@@ -92,12 +93,6 @@ def pack(examples: Sequence[Example], *, share: bool = True) -> Pack:
         temperatures=_joined([np.full(it.trained_tokens, it.temperature, np.float32) for it in examples]),
         cannot_stop=_joined([np.arange(it.trained_tokens) < it.min_tokens for it in examples]),
     )
-
-
-def _shared_length(first: np.ndarray, second: np.ndarray) -> int:
-    length = min(len(first), len(second))
-    differences = np.flatnonzero(first[:length] != second[:length])
-    return int(differences[0]) if len(differences) else length
 
 
 def _joined(arrays: Sequence[np.ndarray]) -> Tensor:

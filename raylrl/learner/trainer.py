@@ -103,6 +103,11 @@ class Trainer:
     def _micro_batches(self, examples: Sequence[Example], is_rl: bool) -> list[MicroBatch]:
         lengths = torch.tensor([example.trained_tokens for example in examples])
         weights = losses.token_weights(lengths, self.settings.loss.aggregate if is_rl else "token_mean").tolist()
+        if not self.settings.kl.coef:
+            # Without KL, a reply with no advantage has no gradient, though it has counted in the weights above.
+            # One always stays, so that the gap to the sampler is still measured.
+            needed = [index for index, example in enumerate(examples) if example.advantage] or [0]
+            examples, weights = [examples[index] for index in needed], [weights[index] for index in needed]
         plans = self.model.module.plan(examples, ranks=dist.get_world_size(), budget=self.micro_batch_tokens)
         return [
             self._micro_batch([examples[i] for i in indices] or [FILLER], [weights[i] for i in indices] or [0.0])

@@ -12,15 +12,16 @@ all:
       sampling: {temperature: 0.7, max_tokens: 1024}
 
 cpu:
-  steps: 30
-  warmup: {steps: 8}
+  steps: 14
+  warmup: {steps: 4, rows: 8}
+  kl: {coef: 0.0}
   data: {eval_fraction: 0.15}
   eval:
-    samples: 2
-    sampling: {repetition_penalty: 1.0, max_tokens: 32}
+    samples: 1
+    sampling: {repetition_penalty: 1.0, max_tokens: 24}
   models:
     policy:
-      sampling: {max_tokens: 32}
+      sampling: {max_tokens: 24}
     encoder: {path: sentence-transformers/all-MiniLM-L6-v2}
 
 gpu:
