@@ -21,17 +21,14 @@ def warmup_steps(job: Job, items: list[Item]) -> list[WarmupStep]:
     shown = [(item, it) for item in items if (it := job.task.demonstrations(item.row))]
     if not shown:
         raise UsageError("warmup.steps needs demonstrations, and the task gives none. Set warmup.steps=0.")
-    steps = []
-    for batch in shuffled_batches(
-        shown, warmup.rows, warmup.rows * warmup.steps, derive_seed(job.settings.seed, "warm")
-    ):
-        steps.append(
-            {
-                name: [_example(job, name, item, it[name]) for item, it in batch if name in it]
-                for name in job.task.policies
-            }
-        )
-    return steps
+    seed = derive_seed(job.settings.seed, "warm-up")
+    return [
+        {
+            name: [_example(job, name, item, it) for item, by_policy in batch for it in by_policy.get(name, [])]
+            for name in job.task.policies
+        }
+        for batch in shuffled_batches(shown, warmup.rows, warmup.rows * warmup.steps, seed)
+    ]
 
 
 async def warm_up(job: Job, policies: list[Policy], steps: list[WarmupStep], report: RunReport) -> None:

@@ -117,8 +117,8 @@ class Task:
         """All that `prepare` depends on, other than the rows and the task's code. It keys the cache."""
         return self.settings.model_dump(exclude={"output"}), dict(self.prompts)
 
-    def demonstrations(self, row: Row) -> dict[str, list[Message]]:
-        """For the warm-up: for each policy, a conversation whose last message it should learn to write."""
+    def demonstrations(self, row: Row) -> dict[str, list[list[Message]]]:
+        """For the warm-up: for each policy, conversations whose last message it should learn to write."""
         return {}
 
     async def evaluate(self, row: Row, ctx: Context) -> Sequence[Reply]:

@@ -150,11 +150,11 @@ class Learn2Ask(Task):
         judge = self.settings.models[self.settings.target_of("judge")]
         return judge.path, judge.url, judge.extra_body, self.settings.extraction, self.prompts["extraction"]
 
-    def demonstrations(self, row: Row) -> dict[str, list[Message]]:
-        """The form of both kinds of reply. A coin picks the kind, never the label: when to stop is for RL to teach."""
-        stops = self.settings.train_mode != "Ra" and derive_seed("coin", row["messages"]) % 2
-        question = WARMUP_QUESTIONS[derive_seed("question", row["messages"]) % len(WARMUP_QUESTIONS)]
-        return {"policy": [*self._prompt(row), {"role": "assistant", "content": STOP if stops else question}]}
+    def demonstrations(self, row: Row) -> dict[str, list[list[Message]]]:
+        """Every context gets both kinds of reply, so the warm-up teaches their form, and leaves when to stop to RL."""
+        question = WARMUP_QUESTIONS[derive_seed(row["messages"]) % len(WARMUP_QUESTIONS)]
+        replies = [question] if self.settings.train_mode == "Ra" else [question, STOP]
+        return {"policy": [[*self._prompt(row), {"role": "assistant", "content": text}] for text in replies]}
 
     def summarize(self, results: Sequence[Episode]) -> dict[str, float]:
         return evaluation_table(results)

@@ -1,0 +1,83 @@
+import asyncio
+import socket
+
+import pytest
+
+from raylrl.actors.remote import RemoteModel
+from raylrl.config.settings import Sampling
+from raylrl.errors import ModelFailure, RunError, UsageError
+from tests.support.judge import Answer
+from tests.support.local import job_of, said
+
+AT_ONCE = {"retry-after-ms": 1}
+
+
+async def remote(url, *words, key=None):
+    model = RemoteModel("judge", job_of(f"models.judge.url={url}", *words).settings, key)
+    await model.start()
+    return model
+
+
+def ask(model, **sampling):
+    return model.complete(said("hello"), Sampling(**sampling))
+
+
+async def test_a_request_carries_the_settings_and_only_standard_fields_by_default(judge):
+    model = await remote(judge.url, "models.judge.path=big", "models.judge.extra_body.seed=3", key="k")
+    await ask(model, temperature=0.5, max_tokens=9)
+    await ask(model, repetition_penalty=1.1)
+    expected = {"model": "big", "messages": said("hello"), "temperature": 0.5, "top_p": 1, "max_tokens": 9, "seed": 3}
+    assert judge.requests[0] == expected and judge.requests[1]["repetition_penalty"] == 1.1
+    assert judge.keys[0] == "Bearer k"
+
+
+async def test_the_users_openai_key_is_not_sent_unasked(judge, monkeypatch):
+    monkeypatch.setenv("OPENAI_API_KEY", "private")
+    await ask(await remote(judge.url))
+    assert "private" not in judge.keys[0]
+
+
+async def test_a_servers_only_model_is_taken_and_several_need_a_choice(judge):
+    await ask(await remote(judge.url))
+    assert judge.requests[0]["model"] == "scripted"
+    judge.models = ["small", "large"]
+    with pytest.raises(UsageError, match=r"small, large.*models.judge.path"):
+        await remote(judge.url)
+
+
+async def test_retry_after_is_honoured(judge):
+    answers = iter([Answer(status=429, headers={"Retry-After": 1}), "fine"])
+    judge.script = lambda request: next(answers)
+    assert (await ask(await remote(judge.url))).text == "fine"
+    assert judge.times[1] - judge.times[0] >= 0.95
+
+
+@pytest.mark.parametrize(("status", "calls"), [(500, 6), (429, 6), (400, 1)])
+async def test_retries_are_bounded(judge, status, calls):
+    judge.script = lambda request: Answer("no luck", status, headers=AT_ONCE)
+    with pytest.raises(ModelFailure, match="no luck"):
+        await ask(await remote(judge.url))
+    assert len(judge.requests) == calls
+
+
+@pytest.mark.parametrize(("status", "advice"), [(401, "api_key_env"), (404, "models.judge.path")])
+async def test_a_refusal_stops_at_once_and_shows_no_key(judge, status, advice):
+    judge.script = lambda request: Answer("bad key sk-123", status)
+    model = await remote(judge.url, "models.judge.concurrency=1", key="sk-123")
+    errors = await asyncio.gather(*(ask(model) for _ in range(5)), return_exceptions=True)
+    assert len(judge.requests) == 1
+    assert all(isinstance(it, RunError) and advice in str(it) and "sk-123" not in str(it) for it in errors)
+
+
+@pytest.mark.parametrize("body", ["<html>busy</html>", "{}", '{"choices": []}', '{"choices": [{}]}', "[1]"])
+async def test_an_answer_that_is_no_completion_is_a_failure(judge, body):
+    judge.script = lambda request: Answer(body=body)
+    with pytest.raises(ModelFailure):
+        await ask(await remote(judge.url))
+
+
+async def test_an_unreachable_server_is_found_at_the_start():
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))
+        with pytest.raises(RunError, match=r"Cannot reach judge at http://\*\*\*@127"):
+            await remote(f"http://me:secret@127.0.0.1:{unused.getsockname()[1]}/v1", "models.judge.retries=0")

@@ -1,0 +1,163 @@
+import asyncio
+
+import numpy as np
+import pytest
+import torch
+
+from raylrl.actors.transformers_engine import TransformersEngine
+from raylrl.config.settings import Sampling
+from raylrl.errors import SyncError
+from raylrl.records import Example, Request
+from raylrl.sync.manifest import Manifest, flatten
+from tests.support.local import job_of
+from tests.support.models import EOS, gap, naive_logprobs, save, tiny_model
+
+PROMPT = list(range(10, 30))
+
+
+async def engine_of(folder, *words, trained=False):
+    settings = job_of(f"models.policy.path={folder}", "models.policy.dtype=float32", *words).settings
+    engine = TransformersEngine("policy", settings, trained)
+    await engine.start()
+    return engine
+
+
+def request(prompt=PROMPT, n=3, seed=0, **sampling):
+    return Request(prompt, n, Sampling(**{"max_tokens": 12} | sampling), seed)
+
+
+def worst_gap(model, asked, completions):
+    fields = {"temperature": asked.sampling.temperature, "min_tokens": asked.sampling.min_tokens}
+    examples = [
+        Example(np.array(asked.prompt_ids + it.token_ids), len(asked.prompt_ids), **fields) for it in completions
+    ]
+    return max(
+        gap(naive_logprobs(model, example), it.logprobs) for example, it in zip(examples, completions, strict=True)
+    )
+
+
+def shapes_seen(engine):
+    shapes = []
+    engine._decoder.model.get_input_embeddings().register_forward_hook(
+        lambda _, ids, __: shapes.append(tuple(ids[0].shape))
+    )
+    return shapes
+
+
+def eager_to_stop():
+    model = tiny_model("phi", tie_word_embeddings=False)
+    model.lm_head.bias.data[EOS] = 5
+    return model
+
+
+async def send(engine, model, version):
+    tensors = dict(model.named_parameters())
+    manifest = Manifest.of({name: it.shape for name, it in tensors.items()}, torch.float32, 20_000)
+    flats = [flatten([tensors[name].data for name, _ in bucket], "float32").numpy() for bucket in manifest.buckets]
+    await engine.check(manifest)
+    await engine.receive(version, manifest, [asyncio.sleep(0, flat) for flat in flats])
+
+
+async def verify(engine, model):
+    await engine.verify(PROMPT, naive_logprobs(model, Example(np.array(PROMPT), 1)).tolist(), None)
+
+
+@pytest.mark.parametrize(
+    ("kind", "changes"), [("llama", {}), ("qwen3", {}), ("gpt2", {}), ("mistral", {"sliding_window": 6})]
+)
+async def test_logprobs_equal_naive_ones_as_uneven_requests_come_and_go(tmp_path, kind, changes):
+    model = tiny_model(kind, **changes)
+    engine = await engine_of(save(model, tmp_path), "models.policy.engine_kwargs.max_num_seqs=8")
+    prompts = [PROMPT, PROMPT[:9], [7], PROMPT, [*PROMPT[:5], 99, 98], [*PROMPT, 3, 4]]
+    asked = [
+        request(it, seed=n, max_tokens=3 + 4 * (n % 3), temperature=(0.6, 1.5)[n % 2]) for n, it in enumerate(prompts)
+    ]
+    for each, completions in zip(asked, await asyncio.gather(*map(engine.generate, asked)), strict=True):
+        assert len(completions) == 3 and worst_gap(model, each, completions) < 1e-4
+
+
+async def test_requests_share_a_batch_prompts_are_prefilled_once_and_finished_rows_leave(llama):
+    engine = await engine_of(llama)
+    shapes = shapes_seen(engine)
+    short, long = request(n=3, max_tokens=2, min_tokens=2), request([*PROMPT[:15], 50], n=2, max_tokens=4, min_tokens=4)
+    await asyncio.gather(engine.generate(short), engine.generate(long))
+    assert shapes == [(1, 20), (1, 1), (5, 1), (2, 1), (2, 1)]
+
+
+async def test_min_tokens_masks_the_stop_token_in_the_logprobs_too(tmp_path):
+    model = eager_to_stop()
+    engine, asked = await engine_of(save(model, tmp_path)), request(n=16, min_tokens=3, max_tokens=5)
+    completions = await engine.generate(asked)
+    assert min(len(it.token_ids) for it in completions) == 4 and worst_gap(model, asked, completions) < 1e-4
+    assert all(it.finish_reason == ("stop" if it.token_ids[-1] == EOS else "length") for it in completions)
+    assert {(len(it.token_ids), it.finish_reason) for it in completions} >= {(5, "stop"), (5, "length")}
+
+
+async def test_group_members_differ_and_a_seed_repeats_in_any_company(llama):
+    engine = await engine_of(llama)
+    alone = await engine.generate(request())
+    again, other = await asyncio.gather(engine.generate(request()), engine.generate(request(seed=1)))
+    assert [it.token_ids for it in alone] == [it.token_ids for it in again]
+    assert len({tuple(it.token_ids) for it in alone + other}) == 6
+
+
+async def test_tokens_are_drawn_as_often_as_their_probability(llama):
+    completions = await (await engine_of(llama)).generate(request(n=4000, max_tokens=1, temperature=0.3))
+    expected = (tiny_model()(torch.tensor([PROMPT])).logits[0, -1] / 0.3).softmax(-1)
+    drawn = torch.bincount(torch.tensor([it.token_ids[0] for it in completions]), minlength=len(expected)) / 4000
+    assert expected.max() > 0.1 and gap(drawn, expected) < 0.025
+
+
+@pytest.mark.parametrize(
+    "sampling", [{"temperature": 0}, {"top_k": 1}, {"top_p": 1e-6}, {"top_k": 1, "repetition_penalty": 3.0}]
+)
+async def test_greedy_settings_give_what_transformers_generates(llama, sampling):
+    penalty = sampling.get("repetition_penalty", 1.0)
+    expected = tiny_model().generate(
+        torch.tensor([PROMPT]), max_new_tokens=12, do_sample=False, repetition_penalty=penalty
+    )
+    for completion in await (await engine_of(llama)).generate(request(**sampling)):
+        assert PROMPT + completion.token_ids == expected[0].tolist()
+
+
+async def test_the_checkpoints_generation_defaults_change_nothing(llama, tmp_path):
+    model = tiny_model()
+    model.generation_config.update(do_sample=True, top_k=2, temperature=0.1, repetition_penalty=2.0)
+    plain, opinionated = await engine_of(llama), await engine_of(save(model, tmp_path))
+    assert await plain.generate(request()) == await opinionated.generate(request())
+
+
+async def test_an_engine_serves_only_verified_weights(llama):
+    engine, newer = await engine_of(llama, trained=True), tiny_model(initializer_range=0.2)
+    waiting = asyncio.ensure_future(engine.generate(request()))
+    await send(engine, tiny_model(), version=0)
+    with pytest.raises(SyncError, match="log-probs differ"):
+        await verify(engine, newer)
+    await asyncio.sleep(0.3)
+    assert not waiting.done()
+    await send(engine, newer, version=1)
+    await verify(engine, newer)
+    completions = await waiting
+    assert worst_gap(newer, request(), completions) < 1e-4 and completions[0].versions == [1]
+
+
+async def test_a_reply_in_flight_outlasts_a_sync_and_keeps_its_earlier_logprobs(llama):
+    engine, older, newer = await engine_of(llama, trained=True), tiny_model(), tiny_model(initializer_range=0.2)
+    await send(engine, older, version=0)
+    await verify(engine, older)
+    shapes = shapes_seen(engine)
+    in_flight = asyncio.ensure_future(engine.generate(request(n=1, max_tokens=60, min_tokens=60)))
+    while len(shapes) < 4:
+        await asyncio.sleep(0)
+    await send(engine, newer, version=1)
+    await verify(engine, newer)
+    (completion,) = await in_flight
+    start = Example(np.array(PROMPT + completion.token_ids[:3]), len(PROMPT), min_tokens=60)
+    assert completion.versions == [0, 1] and gap(naive_logprobs(older, start), completion.logprobs[:3]) < 1e-4
+
+
+async def test_a_failed_batch_tells_its_callers_and_the_engine_goes_on(llama):
+    engine = await engine_of(llama)
+    with pytest.raises(IndexError):
+        await engine.generate(request([10**6]))
+    assert len(await engine.generate(request())) == 3

@@ -1,0 +1,82 @@
+import asyncio
+import inspect
+import os
+import shutil
+import tempfile
+from dataclasses import dataclass
+
+import pytest
+
+# Set before Ray or DeepSpeed is imported. Tests use no GPU, and never a cluster or a cache of the user's.
+SCRATCH = tempfile.mkdtemp(prefix="raylrl-")
+os.environ.update(DS_ACCELERATOR="cpu", CUDA_VISIBLE_DEVICES="", RAY_ADDRESS="local", RAYLRL_CACHE=f"{SCRATCH}/cache")
+os.environ.update(RAYLRL_STORAGE=f"{SCRATCH}/runs", RAY_TMPDIR=SCRATCH, HF_HUB_DISABLE_PROGRESS_BARS="1")
+os.environ.pop("RAYLRL_PROFILE", None)
+
+
+def pytest_unconfigure():
+    shutil.rmtree(SCRATCH, ignore_errors=True)
+
+
+def pytest_pyfunc_call(pyfuncitem):
+    if inspect.iscoroutinefunction(pyfuncitem.obj):
+        asyncio.run(pyfuncitem.obj(**{name: pyfuncitem.funcargs[name] for name in pyfuncitem._fixtureinfo.argnames}))
+        return True
+    return None
+
+
+@pytest.fixture(scope="session")
+def llama(tmp_path_factory):
+    """The folder of a tiny Llama with tied embeddings."""
+    from tests.support.models import save, tiny_model
+
+    return save(tiny_model(), tmp_path_factory.mktemp("llama"))
+
+
+@pytest.fixture(scope="session")
+def process_group():
+    import torch.distributed as dist
+
+    os.environ["LOCAL_RANK"] = "0"
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    yield
+    dist.destroy_process_group()
+
+
+@pytest.fixture(scope="session")
+def cluster():
+    """One Ray cluster of two CPUs, which commands run in this process attach to."""
+    import ray
+
+    ray.init(address="local", num_cpus=2, include_dashboard=False, log_to_driver=False)
+    yield
+    ray.shutdown()
+
+
+@pytest.fixture
+def judge():
+    from tests.support.judge import ScriptedJudge
+
+    with ScriptedJudge() as server:
+        yield server
+        server.shutdown()
+
+
+@dataclass
+class Result:
+    status: int
+    out: str
+    err: str
+
+
+@pytest.fixture
+def raylrl(capsys):
+    """Runs the command in this process."""
+    from raylrl.cli import main
+
+    def run(*words):
+        capsys.readouterr()
+        status = main([str(word) for word in words])
+        return Result(status, *capsys.readouterr())
+
+    return run

@@ -1,0 +1,58 @@
+import json
+
+import pytest
+
+from raylrl.data.messages import as_messages
+from raylrl.data.rows import hold_out, shuffled_batches
+from tests.support.local import said
+
+
+@pytest.mark.parametrize(
+    "conversation",
+    [
+        [{"role": " User", "content": "a", "toxic": False}, {"role": "ASSISTANT", "content": "b"}],
+        [{"from": "human", "value": "a"}, {"from": "gpt", "value": "b"}],
+        [{"role": "user", "content": [{"type": "text", "text": "a"}]}, {"role": "assistant", "content": "b"}],
+        json.dumps(said("a", "b")),
+    ],
+)
+def test_layouts_give_the_same_messages(conversation):
+    assert as_messages(conversation) == said("a", "b")
+
+
+@pytest.mark.parametrize("text", ["hello", "[1, 2]", "[urgent] help", "[]"])
+def test_a_plain_string_is_one_user_turn(text):
+    assert as_messages(text) == said(text)
+
+
+@pytest.mark.parametrize(
+    ("conversation", "fault"),
+    [
+        (None, "messages is null"),
+        ([], "empty"),
+        (" ", "empty"),
+        (["a"], "message 1"),
+        ([{"role": "user"}], "content null"),
+    ],
+)
+def test_a_bad_conversation_is_described(conversation, fault):
+    with pytest.raises(ValueError, match=fault):
+        as_messages(conversation)
+
+
+def test_whole_conversations_are_held_out_by_seed_not_by_order():
+    def held(items, seed):
+        kept, out = hold_out(items, lambda item: str(item // 3), 0.2, seed)
+        assert sorted(kept + out) == sorted(items) and not {it // 3 for it in kept} & {it // 3 for it in out}
+        return set(out)
+
+    items = list(range(150))
+    assert len(held(items, 0)) == 30 and held(items, 0) == held(items[::-1], 0) != held(items, 1)
+    assert held([0, 1, 2], 0) == set()
+
+
+def test_each_epoch_covers_each_row_once_in_a_new_order():
+    batches = list(shuffled_batches(range(10), size=3, total=20, seed=0))
+    order = [item for batch in batches for item in batch]
+    assert [len(batch) for batch in batches] == [3] * 6 + [2]
+    assert sorted(order[:10]) == sorted(order[10:]) == list(range(10)) and order[:10] != order[10:]

@@ -1,0 +1,62 @@
+import random
+from statistics import fmean
+
+import pytest
+
+from raylrl.config.settings import Sampling, Settings
+from raylrl.learner.batching import examples_of
+from raylrl.records import Episode, Reply
+
+
+def reply(reward, group="0", finish_reason="stop", model="policy", sampling=None, **fields):
+    tokens = {"prompt_ids": [4, 5], "token_ids": [6, 1], "logprobs": [-1.0, -2.0]}
+    return Reply(
+        model, "", finish_reason, group=group, reward=reward, sampling=sampling or Sampling(), **tokens | fields
+    )
+
+
+def examples(*episodes, **settings):
+    settings = Settings(advantage={"std": "none"}, **settings)
+    return examples_of("policy", [Episode(str(n), "row", {}, list(it)) for n, it in enumerate(episodes)], settings)
+
+
+def test_shuffled_unequal_groups_each_centre_on_zero():
+    rng = random.Random(0)
+    groups = [[reply(rng.random() + 10 * size, str(size % 2)) for _ in range(size)] for size in (2, 3, 4, 7)]
+    episodes = [rng.sample(first + second, len(first + second)) for first, second in (groups[:2], groups[2:])]
+    examples(*episodes)
+    for group in groups:
+        assert [it.advantage for it in group] == pytest.approx(
+            [it.reward - fmean(r.reward for r in group) for it in group]
+        )
+
+
+def test_an_unscored_reply_leaves_baseline_and_loss():
+    replies = [reply(1.0), reply(None), reply(3.0)]
+    assert [it.advantage for it in examples(replies)] == [-1, 1]
+    assert (replies[1].advantage, replies[1].dropped) == (None, "unscored")
+
+
+def test_another_models_replies_are_left_alone():
+    assert [it.advantage for it in examples([reply(1.0), reply(3.0), reply(50.0, model="judge")])] == [-1, 1]
+
+
+def test_credit_replaces_the_reward():
+    assert [it.advantage for it in examples([reply(1.0, credit=4.0), reply(3.0, credit=0.0)])] == [2, -2]
+
+
+def test_truncation_comes_from_the_finish_reason_not_the_last_token():
+    replies = [reply(0.0, finish_reason="length"), reply(2.0, token_ids=[6, 7])]
+    assert [it.ids.tolist() for it in examples(replies, loss={"mask_truncated": True})] == [[4, 5, 6, 7]]
+    assert replies[0].dropped == "truncated"
+
+
+def test_sampled_ids_and_their_distribution_reach_the_learner_unchanged():
+    (example,) = examples([reply(1.0, sampling=Sampling(temperature=0.6, min_tokens=1))])
+    assert (example.ids.tolist(), example.prompt_length) == ([4, 5, 6, 1], 2)
+    assert (example.sampler_logprobs.tolist(), example.temperature, example.min_tokens) == ([-1, -2], 0.6, 1)
+
+
+@pytest.mark.parametrize("change", [{"top_p": 0.9}, {"top_k": 5}, {"repetition_penalty": 1.1}, {"temperature": 0}])
+def test_a_truncated_distribution_turns_importance_correction_off(change):
+    assert examples([reply(1.0, sampling=Sampling(**change))])[0].sampler_logprobs is None

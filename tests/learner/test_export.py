@@ -1,0 +1,50 @@
+import numpy as np
+import pytest
+from peft import AutoPeftModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from raylrl.learner.export import export
+from raylrl.records import Batch, Example
+from tests.support.learner import trainer_of
+from tests.support.models import TEMPLATE, gap, naive_logprobs, random_groups, save, tiny_model
+
+pytestmark = pytest.mark.usefixtures("process_group")
+PROBE = Example(np.arange(3, 20), 1)
+
+
+def train_and_export(folder, destination, *words):
+    trainer = trainer_of(folder, *words)
+    start = trainer.probe(PROBE.ids)
+    trainer.step(Batch("policy", random_groups(), lr=1e-2))
+    export(trainer.model, "policy", trainer.settings.models["policy"], destination)
+    assert gap(trainer.probe(PROBE.ids), start) > 0.1
+    return trainer.probe(PROBE.ids)
+
+
+@pytest.mark.parametrize(("zero", "tied"), [(0, True), (2, False), (3, True)])
+def test_plain_transformers_reproduces_the_logprobs(tmp_path, zero, tied):
+    base = save(tiny_model(tie_word_embeddings=tied, attention_dropout=0.25), tmp_path / "base")
+    expected = train_and_export(base, tmp_path / "out", f"models.policy.learner.zero={zero}")
+    model = AutoModelForCausalLM.from_pretrained(tmp_path / "out")
+    assert gap(naive_logprobs(model, PROBE), expected) < 1e-5
+    assert model.config.attention_dropout == 0.25
+    assert AutoTokenizer.from_pretrained(tmp_path / "out").chat_template == TEMPLATE
+
+
+@pytest.mark.parametrize("zero", [0, 3])
+def test_plain_peft_reproduces_an_adapters_logprobs(llama, tmp_path, zero):
+    words = "models.policy.lora.rank=4", "models.policy.lora.alpha=8", f"models.policy.learner.zero={zero}"
+    expected = train_and_export(llama, tmp_path / "out", *words)
+    assert gap(naive_logprobs(AutoPeftModelForCausalLM.from_pretrained(tmp_path / "out"), PROBE), expected) < 1e-5
+
+
+def test_an_adapter_trained_over_an_adapter_starts_from_it_and_is_exported_merged(llama, tmp_path):
+    first = train_and_export(llama, tmp_path / "first", "models.policy.lora.rank=4")
+    for number, words in enumerate(
+        [[f"models.policy.adapter={tmp_path / 'first'}"], [f"models.policy.path={tmp_path / 'first'}"]]
+    ):
+        assert gap(trainer_of(llama, *words).probe(PROBE.ids), first) < 1e-4
+        out = tmp_path / str(number)
+        expected = train_and_export(llama, out, "models.policy.lora.rank=2", *words)
+        assert not (out / "adapter_config.json").exists()
+        assert gap(naive_logprobs(AutoModelForCausalLM.from_pretrained(out), PROBE), expected) < 1e-4

@@ -1,0 +1,128 @@
+"""Two real ranks. One pair of processes runs every case, as starting them costs more than the cases do."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from raylrl.records import Batch
+from tests.support.learner import (
+    SHOW_GRADIENTS,
+    gradients_seen,
+    naive_gradients,
+    relative_error,
+    trainer_of,
+    weights_of,
+)
+from tests.support.models import random_groups, tiny_model
+
+LEARNER = "models.policy.learner"
+CASES = {f"zero{stage}": [f"{LEARNER}.zero={stage}"] for stage in range(4)}
+CASES |= {f"zero{stage}-offload": [f"{LEARNER}.zero={stage}", f"{LEARNER}.offload=true"] for stage in (1, 2, 3)}
+CASES["zero3-checkpointing"] = [f"{LEARNER}.zero=3", f"{LEARNER}.gradient_checkpointing=true"]
+# Steps follow each other with different numbers of micro-batches. With one sample, a rank has nothing to do.
+BATCHES = {"nine": random_groups(), "five": random_groups((3, 2), seed=1), "one": random_groups((1,), seed=2)}
+
+
+def run_rank(rank, folder, results):
+    torch.distributed.init_process_group("gloo", f"file://{results}/store", rank=rank, world_size=2)
+    found = {}
+    for case, words in CASES.items():
+        trainer = trainer_of(folder, *SHOW_GRADIENTS, f"{LEARNER}.micro_batch_tokens=25", "kl.coef=0.5", *words)
+        trainer.begin_rl()
+        for name, examples in BATCHES.items():
+            figures = trainer.step(Batch("policy", examples, lr=0))
+            found[case, name] = gradients_seen(trainer), figures
+        trainer.step(Batch("policy", BATCHES["nine"], lr=1e-2))
+        trainer.probe([3, 4, 5])
+        trainer.step(Batch("policy", BATCHES["five"], lr=0))
+        found[case, "moved"] = gradients_seen(trainer), weights_of(trainer)
+        found[case, "reference size"] = sum(it.numel() for it in trainer.model._reference)
+    for stage in range(4):
+        trainer = trainer_of(folder, *SHOW_GRADIENTS, f"{LEARNER}.zero={stage}", "models.policy.dtype=bfloat16")
+        trainer.step(Batch("policy", BATCHES["nine"], lr=0))
+        found[stage, "bf16"] = gradients_seen(trainer)
+        trainer = trainer_of(folder, *SHOW_GRADIENTS, f"{LEARNER}.zero={stage}", "models.policy.max_grad_norm=0.01")
+        trainer.step(Batch("policy", BATCHES["nine"], lr=0))
+        found[stage, "clipped"] = gradients_seen(trainer)
+    found["size when loaded"] = size_when_loaded(folder)
+    torch.save(found, results / f"{rank}.pt")
+
+
+def size_when_loaded(folder):
+    from raylrl.learner import zero
+
+    sizes, load_model = [], zero.load_model
+
+    def load_and_measure(*arguments):
+        model = load_model(*arguments)
+        sizes.append(sum(it.numel() + it.ds_tensor.numel() for it in model.parameters()))
+        return model
+
+    zero.load_model = load_and_measure
+    trainer_of(folder, f"{LEARNER}.zero=3")
+    return sizes[0]
+
+
+@pytest.fixture(scope="module")
+def found(llama, tmp_path_factory):
+    results, root = tmp_path_factory.mktemp("ranks"), Path(__file__).parents[2]
+    ranks = [
+        subprocess.Popen(
+            [sys.executable, "-m", "tests.learner.test_zero", str(rank), llama, results],
+            cwd=root,
+            env=os.environ | {"LOCAL_RANK": str(rank), "OMP_NUM_THREADS": "1"},
+        )
+        for rank in range(2)
+    ]
+    try:
+        assert [rank.wait(300) for rank in ranks] == [0, 0]
+    finally:
+        for rank in ranks:
+            rank.kill()
+    return torch.load(results / "0.pt")
+
+
+@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("batch", BATCHES)
+def test_two_ranks_give_the_plain_gradient_at_every_stage(found, case, batch):
+    gradients, figures = found[case, batch]
+    expected = naive_gradients(tiny_model(), BATCHES[batch])
+    assert relative_error(gradients, expected) < 1e-5
+    assert figures["grad_norm"] == pytest.approx(torch.nn.utils.get_total_norm(expected.values()).item(), rel=1e-4)
+    assert figures["tokens_trained"] == sum(it.trained_tokens for it in BATCHES[batch])
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_the_sharded_reference_gives_the_plain_kl_gradient(found, case):
+    gradients, weights = found[case, "moved"]
+    moved = tiny_model()
+    moved.load_state_dict(weights, strict=False)
+    assert (
+        relative_error(gradients, naive_gradients(moved, BATCHES["five"], reference=tiny_model(), kl_coef=0.5)) < 1e-5
+    )
+    assert relative_error(gradients, naive_gradients(moved, BATCHES["five"])) > 0.1
+
+
+@pytest.mark.parametrize("stage", range(4))
+def test_bf16_gradients_are_the_plain_ones_but_for_rounding(found, stage):
+    assert 1e-4 < relative_error(found[stage, "bf16"], naive_gradients(tiny_model(), BATCHES["nine"])) < 0.05
+
+
+@pytest.mark.parametrize("stage", range(4))
+def test_clipping_uses_the_norm_over_all_ranks(found, stage):
+    expected = naive_gradients(tiny_model(), BATCHES["nine"])
+    scale = 0.01 / torch.nn.utils.get_total_norm(expected.values())
+    assert relative_error(found[stage, "clipped"], {name: it * scale for name, it in expected.items()}) < 1e-4
+
+
+def test_zero3_loads_the_policy_and_keeps_its_reference_in_shards(found):
+    half = tiny_model().num_parameters() // 2
+    assert found["size when loaded"] == found["zero3", "reference size"] == half
+
+
+if __name__ == "__main__":
+    run_rank(int(sys.argv[1]), Path(sys.argv[2]), Path(sys.argv[3]))

@@ -1,0 +1,128 @@
+"""A user's task, against a real engine and a scripted judge."""
+
+import textwrap
+
+import numpy as np
+import pytest
+
+from raylrl.data.rows import Item
+from raylrl.errors import RunError, UsageError
+from raylrl.learner.batching import examples_of
+from raylrl.learner.logprobs import LogProbModel
+from tests.support.judge import Answer
+from tests.support.local import job_of, local_worker, said
+from tests.support.models import EOS, TEMPLATE, gap, save, tiny_model
+
+SAMPLE = "replies = await ctx.model('policy').sample(row['messages'], n=3)\n"
+
+
+@pytest.fixture
+def episode_of(tmp_path, llama):
+    async def run(body, *words, episode_id="1-0"):
+        file = tmp_path / "mine.py"
+        header = "from raylrl import Task\nclass Mine(Task):\n    async def rollout(self, row, ctx):\n"
+        file.write_text(header + textwrap.indent(textwrap.dedent(body), " " * 8))
+        model = [f"models.policy.{it}" for it in (f"path={llama}", "dtype=float32", "sampling.max_tokens=10")]
+        worker = local_worker(job_of(*model, *words, task=file))
+        return await worker.rollout(Item("row-7", {"messages": said("hello")}), episode_id)
+
+    return run
+
+
+async def test_seeds_differ_by_call_episode_and_run_and_a_rerun_matches(episode_of):
+    body = SAMPLE + "return replies + await ctx.model('policy').sample(row['messages'], n=3)"
+    runs = [await episode_of(body), await episode_of(body, episode_id="2-0"), await episode_of(body, "seed=1")]
+    tokens = [tuple(reply.token_ids) for episode in runs for reply in episode.replies]
+    assert len(set(tokens)) == 18
+    assert [tuple(reply.token_ids) for reply in (await episode_of(body)).replies] == tokens[:6]
+    assert [reply.group for reply in runs[0].replies] == ["0", "0", "0", "1", "1", "1"]
+
+
+async def test_turns_keep_parity_under_a_history_rewriting_template_and_spare_vocabulary(episode_of, tmp_path):
+    model = tiny_model(tie_word_embeddings=False)
+    model.lm_head.weight.data[320:] *= 3  # Favours rows that the tokenizer lacks.
+    rewriting = TEMPLATE.replace(
+        "{{ m.content }}", "{{ m.content.split('a')[-1] if m.role == 'assistant' else m.content }}"
+    )
+    (tmp_path / "template.jinja").write_text(rewriting)
+    body = """
+        policy = ctx.model("policy")
+        (first,) = await policy.sample(row["messages"], max_tokens=30)
+        (second,) = await policy.continue_from(first, "go on")
+        first.reward = second.reward = 1
+        return [first, second]
+    """
+    words = (
+        f"models.policy.path={save(model, tmp_path / 'model')}",
+        f"models.policy.chat_template={tmp_path / 'template.jinja'}",
+    )
+    episode = await episode_of(body, *words)
+    first, second = episode.replies
+    assert max(first.token_ids) >= 320 and second.parent == first.id
+    assert second.prompt_ids[: len(first.prompt_ids + first.token_ids)] == first.prompt_ids + first.token_ids
+    # The sampled ids are not what their text would tokenise to, and they are what the learner gets.
+    assert job_of(*words).chat("policy").encode_reply(first.text, finished=False) != first.token_ids
+    module, examples = LogProbModel(model, [EOS]), examples_of("policy", [episode], job_of().settings)
+    tree = module.pack(examples)
+    assert gap(module(tree), np.concatenate([first.logprobs, second.logprobs])) < 1e-4
+    assert len(tree.input_ids) == len(second.prompt_ids + second.token_ids) - 1
+
+
+@pytest.mark.parametrize(("mode", "rewards"), [("exclude", [3, None, 3]), ("zero", [3, 2, 3])])
+async def test_a_timed_out_verdict_leaves_the_baseline_despite_other_reward_parts(episode_of, judge, mode, rewards):
+    judge.script = lambda request: Answer("1", delay_s=3 if len(judge.requests) == 2 else 0)
+    body = (
+        SAMPLE
+        + "for it in replies:\n    it.reward = 2 + float(await ctx.judge(it, row['messages']) or 0)\nreturn replies"
+    )
+    words = f"models.judge.url={judge.url}", "models.judge.timeout_s=1", "models.judge.retries=0"
+    episode = await episode_of(body, *words, f"on_judge_failure={mode}")
+    assert [it.reward for it in episode.replies] == rewards and "timed out" in episode.replies[1].judge_failure
+    if mode == "exclude":
+        assert [it.advantage for it in examples_of("policy", [episode], job_of().settings)] == [0, 0]
+
+
+async def test_a_failure_that_the_task_does_not_catch_leaves_the_episode_unscored(episode_of, judge):
+    judge.script = lambda request: Answer("overloaded", status=400)
+    body = SAMPLE + "replies[0].reward = 1\nawait ctx.model('judge').sample('hi')"
+    episode = await episode_of(body, f"models.judge.url={judge.url}")
+    assert [(it.reward, "overloaded" in it.judge_failure) for it in episode.replies] == [(None, True)] * 3
+
+
+async def test_input_too_long_for_the_judge_is_reported_not_cut(episode_of, llama):
+    body = SAMPLE + "await ctx.judge(replies[0], [{'role': 'user', 'content': 'x' * 99}])\nreturn replies"
+    words = f"models.judge.path={llama}", "models.judge.max_model_len=100", "models.judge.sampling.max_tokens=8"
+    assert "too long" in (await episode_of(body, *words)).replies[0].judge_failure
+
+
+async def test_an_alias_samples_from_its_target_with_its_own_settings(episode_of):
+    words = "models.critic.alias=policy", "models.critic.sampling.max_tokens=2"
+    (reply,) = (await episode_of("return await ctx.model('critic').sample('hi')", *words)).replies
+    assert (reply.model, len(reply.token_ids)) == ("policy", 2)
+
+
+async def test_a_reward_that_is_not_finite_is_unscored(episode_of):
+    body = SAMPLE + "for it, value in zip(replies, ['nan', 'inf', '1']):\n    it.reward = float(value)\nreturn replies"
+    assert [it.reward for it in (await episode_of(body)).replies] == [None, None, 1]
+
+
+@pytest.mark.parametrize(
+    ("body", "kind", "message"),
+    [
+        ("return row['answer']", RunError, r"(?s)row-7.*mine.py\", line 4.*KeyError: 'answer'"),
+        (SAMPLE, RunError, "row-7, the task returned None; expected a list of replies"),
+        (SAMPLE + "replies[0].reward = 'good'\nreturn replies", RunError, "row-7, a reward.* is not a number"),
+        ("ctx.model('polcy')", UsageError, "Did you mean policy"),
+        ("ctx.model('judge')", UsageError, "Set models.judge.path or models.judge.url"),
+        ("await ctx.model('policy').sample('x' * 5000)", UsageError, "Row row-7: the prompt is too long"),
+        ("return (", UsageError, r"(?s)mine.py does not load.*SyntaxError"),
+    ],
+)
+async def test_a_fault_in_a_task_is_named(episode_of, body, kind, message):
+    with pytest.raises(kind, match=message):
+        await episode_of(body)
+
+
+async def test_a_prompt_that_turns_out_too_long_can_be_skipped_and_counted(episode_of):
+    episode = await episode_of("await ctx.model('policy').sample('x' * 5000)", "data.on_bad_row=skip")
+    assert (episode.replies, episode.counts) == ([], {"rows/skipped": 1})

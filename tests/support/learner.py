@@ -1,0 +1,58 @@
+"""A learner in the test's own process, and GRPO written out plainly to compare it with."""
+
+import torch
+from deepspeed.utils import safe_get_full_optimizer_state
+
+from raylrl.learner.trainer import Trainer
+from raylrl.learner.zero import ZeroModel
+from raylrl.models.weights import model_folder
+from tests.support.local import job_of
+from tests.support.models import EOS, naive_logprobs
+
+# With no momentum and no clipping, Adam's first moment is the very gradient that it was given.
+SHOW_GRADIENTS = ("models.policy.betas=[0,0.999]", "models.policy.max_grad_norm=0")
+
+
+def trainer_of(folder, *words):
+    settings = job_of(f"models.policy.path={folder}", "models.policy.dtype=float32", *words).settings
+    model = settings.models["policy"]
+    torch.manual_seed(0)
+    return Trainer(
+        ZeroModel(model_folder(model), model, [EOS], torch.device("cpu")), settings, model.learner.micro_batch_tokens
+    )
+
+
+def gradients_seen(trainer):
+    model = trainer.model
+    if model._stage == 0:
+        return {name: model._optimizer.state[it]["exp_avg"].clone() for name, it in model._tensors.items()}
+    return {name: safe_get_full_optimizer_state(it, "exp_avg").clone() for name, it in model._tensors.items()}
+
+
+def weights_of(trainer):
+    return {name: trainer.model.master_weight(name).clone() for name in trainer.model.shapes}
+
+
+def naive_gradients(model, examples, *, aggregate="token_mean", reference=None, kl_coef=0.0, cap=2.0):
+    per_sequence = []
+    for example in examples:
+        logprobs = naive_logprobs(model, example)
+        losses = -example.advantage * logprobs
+        if example.sampler_logprobs is not None:
+            losses = losses * (logprobs.detach() - torch.tensor(example.sampler_logprobs)).exp().clamp(max=cap)
+        if reference is not None:
+            losses = losses + kl_coef * 0.5 * (logprobs - naive_logprobs(reference, example).detach()) ** 2
+        per_sequence.append(losses)
+    loss = {
+        "token_mean": torch.cat(per_sequence).mean(),
+        "sequence_mean": torch.stack([it.mean() for it in per_sequence]).mean(),
+        "sequence_sum": torch.stack([it.sum() for it in per_sequence]).mean(),
+    }[aggregate]
+    names, tensors = zip(*model.named_parameters(), strict=True)
+    return dict(zip(names, torch.autograd.grad(loss, tensors), strict=True))
+
+
+def relative_error(actual, expected):
+    assert actual.keys() == expected.keys()
+    difference = torch.cat([(actual[name] - expected[name]).flatten() for name in expected])
+    return (difference.norm() / torch.cat([it.flatten() for it in expected.values()]).norm()).item()

@@ -1,0 +1,47 @@
+"""The real services in the test's own process, for tests that are not about Ray."""
+
+import asyncio
+import json
+from importlib import import_module
+from types import SimpleNamespace
+
+from raylrl.job import load_job
+from raylrl.rollout.router import Router
+from raylrl.rollout.worker import RolloutWorker
+
+
+def job_of(*words, task="learn2ask"):
+    return load_job([f"task={task}", *map(str, words)], count_gpus=lambda: 0)
+
+
+def local_worker(job):
+    """A rollout worker whose models are frozen, and start on first use."""
+    router, services = Router(job.settings, (), job.task.scorers, job.api_keys()), {}
+
+    async def start(name):
+        recipe = router._service(name)
+        module, _, class_name = recipe.import_path.partition(":")
+        service = getattr(import_module(module), class_name)(*recipe.arguments)
+        await service.start()
+        return service
+
+    async def call(_, name, method, arguments, load):
+        if name not in services:
+            services[name] = asyncio.ensure_future(start(name))
+        return await getattr(await services[name], method)(*arguments)
+
+    return RolloutWorker(job.spec, SimpleNamespace(call=SimpleNamespace(remote=call)))
+
+
+def write_lines(path, rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
+
+
+def read_lines(source):
+    return [json.loads(line) for line in (source if isinstance(source, str) else source.read_text()).splitlines()]
+
+
+def said(*turns):
+    """A conversation that the user opens."""
+    return [{"role": ("user", "assistant")[index % 2], "content": text} for index, text in enumerate(turns)]

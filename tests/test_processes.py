@@ -1,0 +1,85 @@
+"""The command as a process of its own: interrupted, and submitted as a job."""
+
+import os
+import secrets
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+
+from tests.support.local import read_lines
+
+pytestmark = pytest.mark.slow
+BIN = Path(sys.executable).parent
+
+
+def marked(mark):
+    """The live processes that inherited `mark`, however they were orphaned since."""
+    found = []
+    for process in psutil.process_iter(["environ", "status", "cmdline"]):
+        has_mark = mark in (process.info["environ"] or {}).values() or mark in " ".join(process.info["cmdline"] or [])
+        if has_mark and process.info["status"] != psutil.STATUS_ZOMBIE:
+            found.append(process)
+    return found
+
+
+def wait_until(condition, process, timeout_s=300):
+    deadline = time.monotonic() + timeout_s
+    while not condition():
+        assert process.poll() is None and time.monotonic() < deadline
+        time.sleep(0.2)
+
+
+@pytest.fixture
+def environment():
+    """Gives Ray a folder of its own, which also marks every process that the test starts."""
+    folder = f"{os.environ['RAY_TMPDIR']}/{secrets.token_hex(2)}"
+    Path(folder).mkdir()
+    yield os.environ | {"RAY_TMPDIR": folder, "PATH": f"{BIN}{os.pathsep}{os.environ['PATH']}"}
+    for process in marked(folder):
+        process.kill()
+
+
+@pytest.mark.parametrize("engine", ["transformers", pytest.param("vllm", marks=pytest.mark.vllm)])
+def test_ctrl_c_ends_cleanly_and_leaves_no_process(llama, tmp_path, environment, engine):
+    words = "task=examples/brevity.py", "data.train=examples/questions.jsonl", "steps=10000", "eval.every=0"
+    words = *words, f"models.policy.path={llama}", f"models.policy.engine={engine}", f"output={tmp_path}"
+    run = subprocess.Popen(
+        [BIN / "raylrl", "run", *words], env=environment, stderr=subprocess.PIPE, start_new_session=True, text=True
+    )
+    wait_until((tmp_path / "metrics.jsonl").exists, run)
+    started = psutil.Process(run.pid).children(recursive=True)
+    os.killpg(run.pid, signal.SIGINT)  # As a terminal does.
+    _, err = run.communicate(timeout=60)
+    assert run.returncode == 1 and err.endswith("raylrl: interrupted.\n") and "Traceback" not in err
+    assert len(started) > 5 and not [it for it in started if it.is_running() and it.status() != psutil.STATUS_ZOMBIE]
+    assert not marked(environment["RAY_TMPDIR"]) and read_lines(tmp_path / "metrics.jsonl")[0]["step"] == 1
+
+
+def test_the_job_command_trains_on_a_two_core_head_node(llama, tmp_path, environment):
+    (tmp_path / "token").write_text(secrets.token_hex(32))
+    environment |= {"RAY_AUTH_TOKEN_PATH": str(tmp_path / "token"), "RAYLRL_STORAGE": str(tmp_path / "runs")}
+    del environment["RAY_ADDRESS"]
+    ports = "--port=16379", "--dashboard-port=18265", "--dashboard-agent-listen-port=0"
+    start = [BIN / "ray", "start", "--head", "--block", "--num-cpus=2", *ports]
+    with (tmp_path / "head.log").open("w") as log:
+        head = subprocess.Popen(start, env=environment, stdout=log, stderr=log, cwd=tmp_path)
+    try:
+        wait_until(lambda: "--block" in (tmp_path / "head.log").read_text(), head)
+        words = f"models.policy.path={llama}", "steps=2", "eval.max_rows=4", "warmup.steps=1"
+        submit = [BIN / "ray", "job", "submit", "--address=http://127.0.0.1:18265", "--"]
+        job = subprocess.run(
+            [*submit, "python", "-m", "raylrl.run", "task=learn2ask", *words],
+            env=environment,
+            capture_output=True,
+            text=True,
+        )
+        assert job.returncode == 0 and "profile cpu" in job.stdout and "step 2/2" in job.stdout, job.stdout + job.stderr
+        assert len(list(tmp_path.glob("runs/learn2ask-*/final/policy/model.safetensors"))) == 1
+    finally:
+        for process in [psutil.Process(head.pid), *psutil.Process(head.pid).children(recursive=True)]:
+            process.kill()

@@ -1,0 +1,157 @@
+"""Whole runs, on the shared cluster."""
+
+import json
+import math
+import os
+from pathlib import Path
+from statistics import fmean, stdev
+
+import pytest
+import torch
+import yaml
+from transformers import AutoModelForCausalLM
+
+from tests.support.judge import Answer, verdict
+from tests.support.local import read_lines, said, write_lines
+from tests.support.models import tiny_model
+
+pytestmark = pytest.mark.usefixtures("cluster")
+REAL_LOGS = Path(
+    os.environ.get("RAYLRL_REAL_LOGS", Path(__file__).parents[2] / "shared/data/learn2ask/mts_dialog_raw.jsonl")
+)
+BREVITY = "task=examples/brevity.py", "data.train=examples/questions.jsonl"
+
+
+def tiny(folder):
+    words = f"path={folder}", "dtype=float32", "sampling.max_tokens=8"
+    return [*(f"models.policy.{word}" for word in words), "eval.sampling.max_tokens=8"]
+
+
+def lines_of(run):
+    lines = read_lines(run / "metrics.jsonl")
+    return [[line for line in lines if key in line] for key in ("warmup_step", "time/step_s", "eval/reward")]
+
+
+def samples_of(folder):
+    return [line for file in sorted(folder.glob("*.jsonl")) for line in read_lines(file)]
+
+
+def is_unchanged(run):
+    final = AutoModelForCausalLM.from_pretrained(run / "final/policy").state_dict()
+    return all(torch.equal(tensor, final[name]) for name, tensor in tiny_model().state_dict().items())
+
+
+def test_a_users_task_learns_with_overlap_and_eval_reproduces_its_last_figure(raylrl, llama, tmp_path):
+    run, rows = (
+        tmp_path / "run",
+        write_lines(tmp_path / "rows.jsonl", [{"messages": f"question {n}"} for n in range(100)]),
+    )
+    data = "task=examples/brevity.py", f"data.train={rows}", "data.eval_fraction=0.5"
+    words = "steps=20", "staleness=1", "sync.every=2", "models.policy.lr=1e-2", "kl.coef=0.01", "eval.every=8"
+    result = raylrl("run", *data, *tiny(llama), *words, f"output={run}")
+    assert (result.status, result.out) == (0, f"{run}\n") and "step 20/20" in result.err
+
+    _, steps, evaluations = lines_of(run)
+    first, last = evaluations[0], evaluations[-1]
+    assert [line["step"] for line in steps] == list(range(1, 21))
+    assert [line["step"] for line in evaluations] == [0, 8, 16, 20]
+    assert last["eval/reward"] - first["eval/reward"] > 2 * max(first["eval/reward_stderr"], last["eval/reward_stderr"])
+    assert max(line["policy/staleness_max"] for line in steps) == 2
+    assert steps[0]["policy/logprob_gap"] < 1e-4 < steps[1]["policy/logprob_gap"]
+    assert steps[0]["policy/kl"] == 0 < steps[1]["policy/kl"]
+
+    trained, held_out = samples_of(run / "samples"), read_lines(run / "samples/eval/step-000000.jsonl")
+    rewards = [sample["reward"] for sample in held_out]
+    assert (first["eval/reward"], first["eval/reward_stderr"]) == pytest.approx(
+        (fmean(rewards), stdev(rewards) / math.sqrt(50))
+    )
+    assert len(trained) == 20 * 8 * 5 and not {it["row_id"] for it in trained} & {it["row_id"] for it in held_out}
+    assert all(sample["reward"] == -len(sample["text"]) / 100 for sample in trained)
+    assert steps[0]["policy/reward"] == pytest.approx(fmean(it["reward"] for it in trained if it["step"] == 1))
+    assert yaml.safe_load((run / "config.yaml").read_text())["staleness"] == 1
+
+    again = raylrl("eval", *data, *tiny(run / "final/policy"))
+    assert json.loads(again.out)["eval/reward"] == pytest.approx(last["eval/reward"], abs=0.005)
+
+
+def test_raw_logs_are_prepared_once_and_a_remote_judges_verdicts_are_trained_on(
+    raylrl, llama, judge, tmp_path, monkeypatch
+):
+    def script(request):
+        system, user = (message["content"] for message in request["messages"])
+        return verdict(1.0, len(user) % 3 / 2) if "content_score" in system else '["symptom: cough"]'
+
+    judge.script = script
+    monkeypatch.setenv("JUDGE_KEY", "sk-canary")
+    logs = [{"session_id": n, "messages": said(f"cough {n}", "Dry?", "Yes", "Rest.")} for n in range(10)]
+    run, raw = tmp_path / "run", write_lines(tmp_path / "raw.jsonl", [*logs, {"session_id": 10}])
+    words = "task=learn2ask", f"data.train={raw}", f"models.judge.url={judge.url}", "models.judge.api_key_env=JUDGE_KEY"
+    words = *words, *tiny(llama), "data.on_bad_row=skip"
+    result = raylrl("run", *words, "steps=2", "warmup.steps=2", f"output={run}")
+    assert result.status == 0 and "Prepared 20 rows from 10" in result.err and "no LLM judge" not in result.err
+
+    warmup, steps, evaluations = lines_of(run)
+    assert [set(line) & {"step", "warmup_step"} for line in warmup] == [{"warmup_step"}] * 2
+    assert [line["replies/unscored"] for line in steps] == [0, 0] and "eval/decision_accuracy" in evaluations[-1]
+    judged = [sample for sample in samples_of(run / "samples") if sample["verdict"]]
+    assert all(sample["verdict"] == verdict(1.0, (sample["reward"] - 2) / 2) for sample in judged)
+    assert any(sample["advantage"] for sample in judged) and all(line["policy/grad_norm"] > 0 for line in steps)
+    assert json.loads((run / "run.json").read_text()) == {
+        "format": 1,
+        "rows_train": 16,
+        "rows_eval": 4,
+        "rows_skipped": 1,
+    }
+    assert set(judge.keys) == {"Bearer sk-canary"}
+    assert not any(b"sk-canary" in file.read_bytes() for file in run.rglob("*") if file.is_file())
+
+    judge.requests.clear()
+    again = raylrl("eval", *words, "train_mode=Rs")
+    assert again.status == 0 and "Taken from" in again.err and all("content_score" in str(it) for it in judge.requests)
+
+
+def test_a_dead_judge_changes_no_weights_and_ends_the_run(raylrl, llama, judge, tmp_path):
+    judge.script = lambda request: Answer("on fire", status=500)
+    words = f"models.judge.url={judge.url}", "models.judge.retries=0", "judge_outage_steps=2", "warmup.steps=0"
+    # Weight decay would move the weights in any optimiser step, even one without a gradient.
+    words = *words, "models.policy.weight_decay=1", "eval.every=0"
+    result = raylrl("run", "task=learn2ask", *tiny(llama), *words, f"output={tmp_path}")
+    assert result.status == 1 and "on fire" in result.err and is_unchanged(tmp_path)
+    steps = lines_of(tmp_path)[1]
+    assert len(steps) == 2 and all(
+        0 < it["judge/failures"] == it["replies/unscored"] < it["replies/total"] for it in steps
+    )
+
+
+@pytest.mark.slow
+def test_a_fully_masked_batch_skips_its_update(raylrl, llama, tmp_path):
+    words = "models.policy.sampling.min_tokens=8", "loss.mask_truncated=true", "models.policy.weight_decay=1", "steps=2"
+    assert raylrl("run", *BREVITY, *tiny(llama), *words, f"output={tmp_path}").status == 0
+    assert is_unchanged(tmp_path) and [line["policy/loss"] for line in lines_of(tmp_path)[1]] == [None, None]
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not REAL_LOGS.exists(), reason="set RAYLRL_REAL_LOGS to MTS-Dialog in RealMedConv's raw layout")
+def test_real_dialogues_are_prepared_and_train_with_none_skipped(raylrl, llama, tmp_path):
+    rows, run = tmp_path / "rows.jsonl", tmp_path / "run"
+    result = raylrl("prepare", "task=learn2ask", f"data.train={REAL_LOGS}", f"output={rows}")
+    assert result.status == 0 and "later answers" in result.err
+    stops = [row["session_id"] for row in read_lines(rows) if row["decision_truth"] == "stop"]
+    assert stops == [log["session_id"] for log in read_lines(REAL_LOGS)]
+    assert read_lines(raylrl("rows", "task=learn2ask", f"data.train={rows}").out) == read_lines(rows)
+    words = "steps=1", "eval.max_rows=4", "warmup.steps=0"
+    assert raylrl("run", "task=learn2ask", f"data.train={rows}", *tiny(llama), *words, f"output={run}").status == 0
+    assert json.loads((run / "run.json").read_text())["rows_skipped"] == 0
+
+
+@pytest.mark.vllm
+def test_two_vllm_engines_and_two_zero3_workers_train_on_a_hosted_judges_verdicts(raylrl, llama, tmp_path):
+    vllm = "engine=vllm", "max_model_len=2048", "engine_kwargs.kv_cache_memory_bytes=64000000"
+    policy = [f"models.policy.{it}" for it in (*vllm, "replicas=2", "learner.workers=2", "learner.zero=3")]
+    judge = [f"models.judge.{it}" for it in (*vllm, f"path={llama}", "sampling.max_tokens=110")]
+    words = "steps=2", "warmup.steps=1", "eval.max_rows=4", "batch.prompts=4", f"output={tmp_path}"
+    result = raylrl("run", "task=learn2ask", *tiny(llama), *policy, *judge, *words)
+    assert result.status == 0, result.err
+    steps = lines_of(tmp_path)[1]
+    assert sum(line["judge/calls"] for line in steps) >= 10 and sum(line["judge/failures"] for line in steps) == 0
+    assert max(line["policy/logprob_gap"] for line in steps) < 1e-4 and max(it["policy/grad_norm"] for it in steps) > 0
