@@ -10,7 +10,7 @@ import json
 import random
 from collections.abc import Iterator
 
-CONSULTATIONS = 240
+CONSULTATIONS = 260
 
 # diagnosis: (symptom, natures, locations, triggers)
 CASES = {
@@ -28,12 +28,14 @@ CASES = {
 OPENINGS = ["I have {}.", "I've had {} since Monday.", "Hello, I woke up with {}.", "I need something for {}."]
 CLOSINGS = [
     "That is all.",
-    "Nothing else to add.",
-    "That's everything.",
-    "There is nothing more.",
-    "No other problems.",
+    "That's all, doctor.",
+    "That is all I noticed.",
+    "That's all there is.",
+    "I think that is all.",
 ]
-ASIDES = ["", "", "It worries me.", "It keeps me awake.", "There is more to it."]
+ASIDES = ["", "", "It worries me.", "It keeps me awake.", "It is getting worse."]
+# Some patients say everything at once, so the number of turns alone does not tell when to stop.
+QUESTIONS_NEEDED = [0, 1, 1, 1, 2, 0, 2]
 # field: (question, answer)
 EXCHANGES = {
     "nature": ("Does it feel {} or {}?", "It feels {}."),
@@ -47,8 +49,8 @@ def consultation(session: int, rng: random.Random) -> Iterator[dict]:
     diagnosis = rng.choice(list(CASES))
     symptom, *choices = CASES[diagnosis]
     options = dict(zip(EXCHANGES, [*choices, ["mild", "severe"]], strict=True))
-    facts = {field: rng.choice(options[field]) for field in rng.sample(list(EXCHANGES), rng.choice([1, 1, 2]))}
-    volunteered = [field for field in EXCHANGES if field not in facts][: rng.choice([0, 1])]
+    facts = {field: rng.choice(options[field]) for field in rng.sample(list(EXCHANGES), rng.choice(QUESTIONS_NEEDED))}
+    volunteered = [field for field in EXCHANGES if field not in facts][: rng.choice([0, 1]) if facts else 1]
     said = [rng.choice(OPENINGS).format(symptom)]
     said += [EXCHANGES[field][1].format(rng.choice(options[field])) for field in volunteered]
 

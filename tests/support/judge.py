@@ -9,7 +9,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 
 def verdict(format_score=1.0, content_score=1.0):
-    return f"<think>ok</think>\n<format_score>{format_score}</format_score>\n<content_score>{content_score}</content_score>"
+    scores = f"<format_score>{format_score}</format_score>\n<content_score>{content_score}</content_score>"
+    return f"<think>ok</think>\n{scores}"
 
 
 @dataclass

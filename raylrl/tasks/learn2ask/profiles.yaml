@@ -12,16 +12,19 @@ all:
       sampling: {temperature: 0.7, max_tokens: 1024}
 
 cpu:
-  steps: 14
+  steps: 12
   warmup: {steps: 4, rows: 8}
   kl: {coef: 0.0}
+  advantage: {std: none}
   data: {eval_fraction: 0.15}
   eval:
     samples: 1
-    sampling: {repetition_penalty: 1.0, max_tokens: 24}
+    sampling: {repetition_penalty: 1.0, max_tokens: 20}
   models:
     policy:
-      sampling: {max_tokens: 24}
+      lr_schedule: linear
+      betas: [0.6, 0.999]
+      sampling: {max_tokens: 20}
     encoder: {path: sentence-transformers/all-MiniLM-L6-v2}
 
 gpu:
