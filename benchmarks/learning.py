@@ -21,13 +21,12 @@ LOAD = "import sys, transformers as t; t.AutoModelForCausalLM.from_pretrained(sy
 
 
 def memory_gb(root):
-    """Summed over the process tree, with each shared page counted once."""
+    """Resident memory, summed over the process tree, so shared libraries count once for each process."""
     total = 0
     with contextlib.suppress(psutil.Error):
         for process in [root, *root.children(recursive=True)]:
             with contextlib.suppress(psutil.Error):
-                info = process.memory_full_info()
-                total += getattr(info, "pss", info.rss)
+                total += process.memory_info().rss
     return total / 1e9
 
 
@@ -38,7 +37,7 @@ def measure(seed, settings, output):
     while run.poll() is None:
         peak_gb = max(peak_gb, memory_gb(run))
         with contextlib.suppress(psutil.TimeoutExpired):
-            run.wait(2)
+            run.wait(0.5)
     seconds = time.monotonic() - started
     if run.returncode:
         raise SystemExit(f"The run failed with status {run.returncode}.")

@@ -2,8 +2,8 @@
 
     python scripts/make_consultations.py > raylrl/tasks/learn2ask/consultations.jsonl
 
-The templates are model-written and are no medical advice. A patient's last message says, in one of several ways, that
-there is nothing to add: a cue for when to stop that a 135M model can learn in minutes. Real logs have no such cue.
+The templates are model-written and are no medical advice. A patient's last message says that there is nothing to add,
+and asks for a medicine: a cue for when to stop that a 135M model can learn in minutes. Real logs have no such cue.
 """
 
 import json
@@ -27,15 +27,12 @@ CASES = {
 }
 OPENINGS = ["I have {}.", "I've had {} since Monday.", "Hello, I woke up with {}.", "I need something for {}."]
 CLOSINGS = [
-    "That is all.",
-    "That's all, doctor.",
-    "That is all I noticed.",
-    "That's all there is.",
-    "I think that is all.",
+    f"{ending} {request}"
+    for ending in ("That is all.", "Nothing else.", "That's everything.")
+    for request in ("Please recommend a medicine.", "I am ready for a medicine.", "Just name a medicine, thanks.")
 ]
 ASIDES = ["", "", "It worries me.", "It keeps me awake.", "It is getting worse."]
-# Some patients say everything at once, so the number of turns alone does not tell when to stop.
-QUESTIONS_NEEDED = [0, 1, 1, 1, 2, 0, 2]
+QUESTIONS_NEEDED = [1, 1, 1, 1, 2]
 # field: (question, answer)
 EXCHANGES = {
     "nature": ("Does it feel {} or {}?", "It feels {}."),
@@ -50,7 +47,7 @@ def consultation(session: int, rng: random.Random) -> Iterator[dict]:
     symptom, *choices = CASES[diagnosis]
     options = dict(zip(EXCHANGES, [*choices, ["mild", "severe"]], strict=True))
     facts = {field: rng.choice(options[field]) for field in rng.sample(list(EXCHANGES), rng.choice(QUESTIONS_NEEDED))}
-    volunteered = [field for field in EXCHANGES if field not in facts][: rng.choice([0, 1]) if facts else 1]
+    volunteered = [field for field in EXCHANGES if field not in facts][: rng.choice([0, 1])]
     said = [rng.choice(OPENINGS).format(symptom)]
     said += [EXCHANGES[field][1].format(rng.choice(options[field])) for field in volunteered]
 

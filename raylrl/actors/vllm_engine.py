@@ -26,9 +26,11 @@ class VllmEngine(Engine):
     async def start(self) -> None:
         # vLLM forks by default, which neither Ray's threads nor CUDA survive.
         os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "spawn")
-        os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", "nobind")
         if self.device == "cpu":
             os.environ["OMP_NUM_THREADS"] = str(self.threads)
+            # We share out the threads, so vLLM need not bind them, nor start a further process to do so.
+            os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", "nobind")
+            os.environ.setdefault("VLLM_ENABLE_V1_MULTIPROCESSING", "0")
         try:
             from vllm import AsyncEngineArgs
             from vllm.v1.engine.async_llm import AsyncLLM

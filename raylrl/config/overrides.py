@@ -84,10 +84,11 @@ def _type_at(path: list[str], schema: type[BaseModel]) -> Any:
 
 def _suggestion(path: list[str], depth: int, known: list[str]) -> str:
     """Offers the same name in another section if there is just one, and else the nearest beside it."""
+    section = "".join(f"{part}." for part in path[:depth])
     moved = [key for key in known if key.split(".")[-1] == path[-1]]
+    moved = [key for key in moved if key.startswith(section)] or moved
     if len(moved) == 1:
         return f"Did you mean {moved[0]}?"
-    section = "".join(f"{part}." for part in path[:depth])
     beside = [key for key in known if key.startswith(section) and key.count(".") < len(path)]
     return did_you_mean(".".join(path), beside or known)
 

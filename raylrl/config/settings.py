@@ -14,6 +14,7 @@ from pydantic import (
 )
 
 Profile = Literal["cpu", "gpu", "paper"]
+Schedule = Literal["constant", "linear", "cosine"]
 GpuShare = Annotated[float, Field(ge=0, le=1)]
 Beta = Annotated[float, Field(ge=0, lt=1)]
 TopP = Annotated[float, Field(gt=0, le=1)]
@@ -110,7 +111,7 @@ class ModelSettings(Section):
 
     # A trained model.
     lr: NonNegativeFloat = 1e-6
-    lr_schedule: Literal["constant", "linear", "cosine"] = "constant"
+    lr_schedule: Schedule = "constant"
     lr_ramp_steps: NonNegativeInt = 0
     betas: tuple[Beta, Beta] = (0.9, 0.999)
     weight_decay: NonNegativeFloat = 0.0
@@ -167,6 +168,7 @@ class WarmupSettings(Section):
     steps: NonNegativeInt = 0
     rows: PositiveInt = 16
     lr: PositiveFloat = 1e-5
+    lr_schedule: Schedule = "constant"
 
 
 class EvalSettings(Section):

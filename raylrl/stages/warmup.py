@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from raylrl.algos.schedules import learning_rate
 from raylrl.data.rows import Item, shuffled_batches
 from raylrl.errors import UsageError
 from raylrl.job import Job
@@ -32,12 +33,12 @@ def warmup_steps(job: Job, items: list[Item]) -> list[WarmupStep]:
 
 
 async def warm_up(job: Job, policies: list[Policy], steps: list[WarmupStep], report: RunReport) -> None:
+    warmup = job.settings.warmup
     for number, examples in enumerate(steps, 1):
         report.progress.phase(f"Warm-up {number}/{len(steps)}")
         taught = [policy for policy in policies if examples[policy.name]]
-        results = await all_of(
-            it.learner.step(Batch("sft", examples[it.name], job.settings.warmup.lr)) for it in taught
-        )
+        lr = learning_rate(warmup.lr, number, len(steps), schedule=warmup.lr_schedule, ramp_steps=0)
+        results = await all_of(it.learner.step(Batch("sft", examples[it.name], lr)) for it in taught)
         pairs = zip(taught, results, strict=True)
         report.warmup_step(number, {f"{it.name}/{key}": value for it, result in pairs for key, value in result.items()})
 

@@ -45,6 +45,6 @@ def test_an_adapter_trained_over_an_adapter_starts_from_it_and_is_exported_merge
     ):
         assert gap(trainer_of(llama, *words).probe(PROBE.ids), first) < 1e-4
         out = tmp_path / str(number)
-        expected = train_and_export(llama, out, "models.policy.lora.rank=2", *words)
+        expected = train_and_export(llama, out, "models.policy.lora.rank=8", *words)
         assert not (out / "adapter_config.json").exists()
         assert gap(naive_logprobs(AutoModelForCausalLM.from_pretrained(out), PROBE), expected) < 1e-4

@@ -6,7 +6,7 @@ from deepspeed.utils import safe_get_full_optimizer_state
 from raylrl.learner.trainer import Trainer
 from raylrl.learner.zero import ZeroModel
 from raylrl.models.weights import model_folder
-from tests.support.local import job_of
+from tests.support.local import PLAIN_TASK, job_of
 from tests.support.models import EOS, naive_logprobs
 
 # With no momentum and no clipping, Adam's first moment is the very gradient that it was given.
@@ -14,7 +14,7 @@ SHOW_GRADIENTS = ("models.policy.betas=[0,0.999]", "models.policy.max_grad_norm=
 
 
 def trainer_of(folder, *words):
-    settings = job_of(f"models.policy.path={folder}", "models.policy.dtype=float32", *words).settings
+    settings = job_of(f"models.policy.path={folder}", "models.policy.dtype=float32", *words, task=PLAIN_TASK).settings
     model = settings.models["policy"]
     torch.manual_seed(0)
     return Trainer(

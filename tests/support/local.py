@@ -3,11 +3,14 @@
 import asyncio
 import json
 from importlib import import_module
+from pathlib import Path
 from types import SimpleNamespace
 
 from raylrl.job import load_job
 from raylrl.rollout.router import Router
 from raylrl.rollout.worker import RolloutWorker
+
+PLAIN_TASK = Path(__file__).parents[2] / "examples/brevity.py"
 
 
 def job_of(*words, task="learn2ask"):

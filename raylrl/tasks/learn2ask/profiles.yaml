@@ -13,7 +13,7 @@ all:
 
 cpu:
   steps: 12
-  warmup: {steps: 4, rows: 8}
+  warmup: {steps: 8, rows: 3, lr_schedule: linear}
   kl: {coef: 0.0}
   advantage: {std: none}
   data: {eval_fraction: 0.15}
