@@ -1,0 +1,34 @@
+PYTHON ?= python3
+BIN := .venv/bin
+EXTRAS := dev$(shell nvidia-smi -L 2>/dev/null | grep -q GPU && echo ,gpu)
+# Where Linux allows it, tests run in a network namespace that has only loopback.
+ISOLATED := $(shell scripts/loopback true 2>/dev/null && echo scripts/loopback)
+
+.PHONY: run setup lint test test-all
+
+run: setup
+	$(BIN)/raylrl run task=learn2ask $(ARGS)
+
+setup: .venv/installed
+	$(BIN)/python scripts/fetch_models.py
+
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+test: lint
+	$(ISOLATED) $(BIN)/pytest -m "not vllm and not slow" $(ARGS)
+
+test-all: lint .venv/vllm-installed
+	$(ISOLATED) $(BIN)/pytest $(ARGS)
+
+.venv/installed: pyproject.toml
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "raylrl needs Python 3.11 or later: make PYTHON=python3.11")'
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --editable ".[$(EXTRAS)]"
+	touch $@
+
+.venv/vllm-installed: .venv/installed scripts/install_test_vllm.py
+	$(BIN)/python scripts/install_test_vllm.py
+	touch $@
