@@ -21,13 +21,14 @@ LOAD = "import sys, transformers as t; t.AutoModelForCausalLM.from_pretrained(sy
 
 
 def memory_gb(root):
-    """Resident memory, summed over the process tree, so shared libraries count once for each process."""
-    total = 0
+    """Resident memory over the process tree. They share the same libraries, so only the largest share counts."""
+    infos = []
     with contextlib.suppress(psutil.Error):
         for process in [root, *root.children(recursive=True)]:
             with contextlib.suppress(psutil.Error):
-                total += process.memory_info().rss
-    return total / 1e9
+                infos.append(process.memory_info())
+    shared = [getattr(info, "shared", 0) for info in infos]
+    return (sum(info.rss for info in infos) - sum(shared) + max(shared, default=0)) / 1e9
 
 
 def measure(seed, settings, output):

@@ -62,18 +62,21 @@ def run_on_cluster(work: Callable[[], Coroutine[Any, Any, T]], gpus_by_role: dic
 
 def _attach() -> bool:
     import ray
+    from ray._private.utils import read_ray_address
 
     if ray.is_initialized():
         return True
-    address = os.environ.get("RAY_ADDRESS")
-    if address == "local":
+    # Not "auto", which would also find the private cluster of another command, and die with it.
+    address = os.environ.get("RAY_ADDRESS") or read_ray_address()
+    if not address or address == "local":
         return False
+    if address.startswith(("http://", "https://")):
+        raise UsageError(f"RAY_ADDRESS={address} is a job server. Use `ray job submit`, or set RAY_ADDRESS=local.")
     try:
-        ray.init(address=address or "auto", **QUIET)
-    except ConnectionError as error:
-        if address:
-            raise RunError(f"Cannot reach the Ray cluster at RAY_ADDRESS={address}: {first_line(error)}") from None
-        return False
+        ray.init(address=address, **QUIET)
+    except (ConnectionError, ValueError) as error:
+        advice = "Set RAY_ADDRESS=local to run without it."
+        raise RunError(f"Cannot reach the Ray cluster at {address}: {first_line(error)} {advice}") from None
     return True
 
 

@@ -97,6 +97,10 @@ class Episode:
     row: Row
     replies: list[Reply]
     counts: Counter[str] = field(default_factory=Counter)
+    answers: int = 0
+    """How often a frozen model answered the task directly, not through `ctx.judge`."""
+    failure: str | None = None
+    """The failed call that cut the rollout short."""
 
 
 @dataclass(frozen=True)

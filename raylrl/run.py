@@ -20,7 +20,7 @@ from raylrl.rollout.rollouts import Rollouts
 from raylrl.stages.dataset import Dataset, Source, check_length, read_source, required, split
 from raylrl.stages.evaluation import evaluate
 from raylrl.stages.policy import Policy
-from raylrl.stages.preflight import check_models
+from raylrl.stages.preflight import check_columns, check_models
 from raylrl.stages.preparation import prepared
 from raylrl.stages.warmup import warm_up, warmup_steps
 from raylrl.waiting import all_of
@@ -33,6 +33,7 @@ def main(job: Job) -> None:
     names = [required(job, "train"), *([settings.data.eval] if settings.data.eval and settings.eval.every else [])]
     sources = [read_source(job, name, measure=check_length) for name in names]
     gpus = check_models(job, [*task.policies, *task.frozen_models()], trained=task.policies)
+    check_columns(job, sources[0])
     run_on_cluster(lambda: train(job, sources, output), gpus)
     print(output)
 
@@ -51,20 +52,19 @@ async def train(job: Job, sources: list[Source], output: Path) -> None:
 
         say(f"Writing to {output}")
         report = RunReport(RunFolder(output, job.settings, data.counts()), progress, job.task.policies, data.steps)
+        await all_of(policy.check_can_export(report.folder) for policy in policies)
         await warm_up(job, policies, demonstrations, report)
-        outage = await reinforce(job, data, rollouts, policies, report)
+        try:
+            await reinforce(job, data, rollouts, policies, report)
+        except RunError:
+            if report.steps_done and all(policy.learner.is_idle for policy in policies):
+                await save(policies, report)  # The fault is not the learners', and their work need not be lost.
+            raise
+        await save(policies, report)
 
-        progress.phase("Saving")
-        await all_of(policy.export(report.folder.final) for policy in policies)
-        if outage:
-            raise RunError(f"Stopped early, because {outage}. The weights so far are in {report.folder.final}.")
 
-
-async def reinforce(
-    job: Job, data: Dataset, rollouts: Rollouts, policies: list[Policy], report: RunReport
-) -> str | None:
-    """The RL loop. Returns the cause, if a judge's outage ended it."""
-    settings, progress, outage = job.settings, report.progress, OutageWatch(job.settings)
+async def reinforce(job: Job, data: Dataset, rollouts: Rollouts, policies: list[Policy], report: RunReport) -> None:
+    settings, progress, watch = job.settings, report.progress, OutageWatch(job.settings)
     await all_of(policy.begin_rl() for policy in policies)
     if data.eval:
         report.evaluation(0, *await evaluate(job, rollouts, data.eval, progress))
@@ -76,8 +76,9 @@ async def reinforce(
             with report.timed("Sampling and judging", "time/wait_s"):
                 episodes = await buffer.take()
 
-            outage.observe(episodes)
-            if not outage.cause:
+            if outage := watch.cause(episodes):
+                report.held_back(step, episodes, outage)
+            else:
                 with report.timed("Learning", "time/learn_s"):
                     report.add(await all_of(policy.learn(episodes, step, data.steps) for policy in policies))
 
@@ -87,11 +88,15 @@ async def reinforce(
                     report.add(await all_of(policy.publish(step) for policy in policies))
             report.step(step, episodes)
 
-            if outage.is_fatal(at_last_step=step == data.steps):
-                return outage.cause
+            watch.end_if_lasting(at_last_step=step == data.steps)
             if is_evaluated:
                 report.evaluation(step, *await evaluate(job, rollouts, data.eval, progress))
-    return None
+
+
+async def save(policies: list[Policy], report: RunReport) -> None:
+    report.progress.phase("Saving")
+    await all_of(policy.export(report.folder.final) for policy in policies)
+    say(f"The weights after step {report.steps_done} are in {report.folder.final}")
 
 
 if __name__ == "__main__":

@@ -24,7 +24,7 @@ BREVITY = "task=examples/brevity.py", "data.train=examples/questions.jsonl"
 
 def tiny(folder):
     words = f"path={folder}", "dtype=float32", "sampling.max_tokens=8"
-    return [*(f"models.policy.{word}" for word in words), "eval.sampling.max_tokens=8"]
+    return [f"models.policy.{word}" for word in words]
 
 
 def lines_of(run):
@@ -118,6 +118,7 @@ def test_a_dead_judge_changes_no_weights_and_ends_the_run(raylrl, llama, judge, 
     result = raylrl("run", "task=learn2ask", *tiny(llama), *words, f"output={tmp_path}")
     assert result.status == 1 and "on fire" in result.err and is_unchanged(tmp_path)
     steps = lines_of(tmp_path)[1]
+    assert {sample["dropped"] for sample in samples_of(tmp_path / "samples")} == {"unscored", "judge outage"}
     assert len(steps) == 2 and all(
         0 < it["judge/failures"] == it["replies/unscored"] < it["replies/total"] for it in steps
     )

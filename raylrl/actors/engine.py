@@ -15,6 +15,7 @@ from raylrl.errors import SyncError
 from raylrl.models.chat import Chat
 from raylrl.models.weights import Shapes, add_lora, compute_dtype, empty_model, model_folder, tied_names, trained_shapes
 from raylrl.records import Completion, Request
+from raylrl.sync.buckets import unflatten
 from raylrl.sync.manifest import Manifest
 
 # The mean gap to the learner's log-probs that rounding cannot explain. Typical gaps are 1e-5 and 0.04.
@@ -60,7 +61,7 @@ class Engine(ABC):
         """Loads weights from the channel, or from `stored` references. Requests in flight keep their caches."""
         tensors = None
         if stored is not None:
-            tensors = manifest.unflatten(map(torch.tensor, await asyncio.gather(*stored)))
+            tensors = unflatten(manifest, map(torch.tensor, await asyncio.gather(*stored)))
         await self._load(version, manifest, tensors)
         self.version = version
 

@@ -12,6 +12,7 @@ from raylrl.records import Completion, Message
 
 NOT_IN_OPENAI_API = ("min_tokens", "top_k", "repetition_penalty")  # Sent only if set; vLLM and SGLang take them.
 MAX_ERROR_LENGTH = 300
+CONNECT_TIMEOUT_S = 10
 
 
 class RemoteModel:
@@ -21,9 +22,10 @@ class RemoteModel:
         self._name, self._api_key = name, api_key
         self._settings = model = settings.models[name]
         self._where = f"{name} at {without_password(str(model.url))}"
+        timeout = openai.Timeout(model.timeout_s, connect=CONNECT_TIMEOUT_S)
         # Without a key of its own the client would send $OPENAI_API_KEY, to whichever server this is.
         self._client = openai.AsyncOpenAI(
-            base_url=model.url, api_key=api_key or "none", timeout=model.timeout_s, max_retries=model.retries
+            base_url=model.url, api_key=api_key or "none", timeout=timeout, max_retries=model.retries
         )
         self._slots = asyncio.Semaphore(model.concurrency)
         self._refusal: RunError | None = None
@@ -40,10 +42,12 @@ class RemoteModel:
             try:
                 page = await self._client.with_options(max_retries=retries).models.list()
                 return [model.id for model in page.data]
-            except openai.APITimeoutError:
-                return []
+            except openai.AuthenticationError as error:
+                raise self._key_refused(error) from None
             except openai.APIConnectionError as error:
-                cause = error.__cause__ or error
+                if type(error.__cause__).__name__ == "ReadTimeout":  # It is there, but busy.
+                    return []
+                cause = str(error.__cause__ or "") or str(error)
             except Exception:  # It answered, and not every server lists its models.
                 return []
         raise RunError(f"Cannot reach {self._where}: {cause}. Start the server, or correct models.{self._name}.url.")
@@ -55,8 +59,7 @@ class RemoteModel:
             try:
                 return _completion(await self._request(messages, sampling))
             except (openai.AuthenticationError, openai.PermissionDeniedError) as error:
-                advice = f"Set models.{self._name}.api_key_env to the variable that holds a valid key."
-                self._refusal = RunError(f"{self._where} refuses the key: {self._describe(error)} {advice}")
+                self._refusal = self._key_refused(error)
             except openai.NotFoundError as error:
                 advice = f"Check models.{self._name}.path, and that models.{self._name}.url ends as the API's, in /v1."
                 self._refusal = RunError(
@@ -76,6 +79,10 @@ class RemoteModel:
             top_p=sampling.top_p,
             extra_body=extras | self._settings.extra_body,
         )
+
+    def _key_refused(self, error: Exception) -> RunError:
+        advice = f"Set models.{self._name}.api_key_env to the variable that holds a valid key."
+        return RunError(f"{self._where} refuses the key: {self._describe(error)} {advice}")
 
     def _describe(self, error: Exception) -> str:
         text = " ".join(str(error).split())

@@ -8,7 +8,6 @@ from raylrl.job import Job
 from raylrl.records import Episode
 from raylrl.report.folder import RunFolder, choose_folder, json_line
 from raylrl.report.progress import Progress
-from raylrl.rollout.outage import OutageWatch
 from raylrl.rollout.rollouts import Rollouts
 from raylrl.stages.dataset import Source, check_length, evaluated_part, hold_out_part, read_source, required
 from raylrl.stages.evaluation import evaluate
@@ -26,10 +25,8 @@ def main(job: Job) -> None:
         folder = RunFolder(output, settings, {"rows_eval": len(episodes), "rows_skipped": source.skipped})
         folder.add_metrics({"step": 0, **figures})
         folder.add_samples(0, episodes, is_eval=True)
-    outage = OutageWatch(settings)
-    outage.observe(episodes)
-    if outage.cause:
-        raise RunError(f"The figures would mislead, because {outage.cause}.")
+    if figures["eval/reward"] is None:
+        raise RunError("The evaluation gave no reward.")
     sys.stdout.write(json_line(figures))
 
 
@@ -40,7 +37,7 @@ async def _evaluate(job: Job, source: Source) -> tuple[dict[str, float | None], 
             if not job.settings.data.eval:  # The rows that `run` would hold out.
                 _, items = hold_out_part(job, items)
             if not items:
-                raise UsageError(f"No row of {source.name} is held out. To evaluate on all, name it in data.eval.")
+                raise UsageError(f"No row of {source.name} is held out. To evaluate on it, name it in data.eval.")
             progress.phase("Loading models")
             await rollouts.open([*job.task.policies, *job.task.frozen_models()])
             return await evaluate(job, rollouts, evaluated_part(job, items), progress)

@@ -1,5 +1,6 @@
 """`raylrl prepare`: raw logs to training rows, in a JSONL file or on standard output."""
 
+import os
 import sys
 from collections import Counter
 from pathlib import Path
@@ -46,4 +47,6 @@ def _output_file(output: str, source: str) -> Path:
         path.parent.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise UsageError(f"output={output} cannot be made: {error.strerror}.") from None
+    if not os.access(path.parent, os.W_OK):
+        raise UsageError(f"output={output} cannot be made: you cannot write to {path.parent}.")
     return path

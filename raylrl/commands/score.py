@@ -27,7 +27,11 @@ def main(job: Job) -> None:
         say(f"Skipped {len(bad)} of {len(records)} rows. {describe_faults(bad)}")
     _add_tokens(job, [record.value["given"] for record in good])
     job.api_keys()
-    scored = iter(run_on_cluster(lambda: _score(job, good), {}))
+    results = run_on_cluster(lambda: _score(job, good), {})
+    failures = [it.judge_failure for given in results for each in given.values() for it in each if it.judge_failure]
+    if failures:
+        say(f"The judge failed on {len(failures)} replies. The first cause: {failures[0]}.")
+    scored = iter(results)
     # A skipped row keeps its line, so that output and input still pair up.
     sys.stdout.writelines(
         json_line({"rewards": {}, "skipped": it.fault} if it.fault else _line(next(scored))) for it in records

@@ -63,6 +63,9 @@ def _without_superseded(below: Tree, layer: Tree) -> Tree:
         below = below | {"steps": None, "epochs": None}
     if isinstance(layer.get("data"), dict) and "train" in layer["data"]:
         below = merge(below, {"data": {"eval": None}})
+    for name, model in _models_in(layer).items():
+        if model.get("url"):  # What a profile would host is not what that server serves.
+            below = merge(below, {"models": {name: {"path": None}}})
     return below
 
 

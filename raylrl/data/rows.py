@@ -41,6 +41,8 @@ def _checked(record: Record, check: Callable[[Row], Row]) -> Record:
         return replace(record, fault=f"{error.args[0]} is missing")
     except ValueError as error:
         return replace(record, fault=str(error))
+    except (TypeError, AttributeError, IndexError) as error:
+        return replace(record, fault=f"checking it raised {error!r}")
 
 
 def to_json(value: object) -> str:

@@ -65,8 +65,9 @@ def tree_attention(
 ) -> tuple[Tensor, None]:
     """In transformers' convention: [1, heads, tokens, dim] in, and [1, tokens, heads, dim] out."""
     dtype = value.dtype  # Under autocast, rotary embeddings hand back queries and keys in fp32.
-    query, key, value = (it[0].transpose(0, 1).to(dtype) for it in (query, key, value))
-    key, value = (it.index_select(0, tree.key_index) for it in (key, value))
+    query = query[0].transpose(0, 1).to(dtype)
+    # Gathered in fp32, as a shared token's gradient is a sum over many branches.
+    key, value = (it[0].transpose(0, 1).float().index_select(0, tree.key_index).to(dtype) for it in (key, value))
     return kernel(query, key, value, tree, scaling)[None], None
 
 

@@ -29,7 +29,7 @@ class LearnerGroup:
         self._mailbox: Any = None
         self._fit: Future[None] = Future()
         self._failure: BaseException | None = None
-        self._is_idle = False
+        self.is_idle = False
 
     async def start(self) -> list[str]:
         """Returns the learner's notes once every worker has loaded the model."""
@@ -43,7 +43,7 @@ class LearnerGroup:
 
     async def call(self, command: str, *arguments: Any, deadline: str = "step_s") -> Any:
         """Runs a method of `worker.Learner` on every rank. `deadline` names one of the `timeouts` settings."""
-        self._is_idle = False
+        self.is_idle = False
         self._mailbox.send.remote((command, arguments))
         return await self._answer(deadline)
 
@@ -56,7 +56,7 @@ class LearnerGroup:
         self._mailbox = None
 
     async def _end_workers(self) -> None:
-        if self._is_idle:
+        if self.is_idle:
             self._mailbox.send.remote(("stop", ()))
         else:
             handles = await self._mailbox.handles.remote()
@@ -73,7 +73,7 @@ class LearnerGroup:
             raise type(answer)(f"{self.role}: {answer}")
         if isinstance(answer, Exception):
             raise RunError(f"{self.role} failed:\n{answer}")
-        self._is_idle = True
+        self.is_idle = True
         return answer
 
     async def _answer_or_crash(self) -> Any:

@@ -19,8 +19,9 @@ from raylrl.learner.export import export
 from raylrl.learner.trainer import Trainer
 from raylrl.learner.zero import ZeroModel
 from raylrl.models.weights import model_folder
+from raylrl.sync.buckets import flatten
 from raylrl.sync.channel import Channel, Rendezvous
-from raylrl.sync.manifest import Bucket, Manifest, flatten
+from raylrl.sync.manifest import Bucket, Manifest
 
 
 class Learner:
@@ -46,6 +47,9 @@ class Learner:
 
     def probe(self, ids: list[int]) -> list[float]:
         return self.trainer.probe(ids)
+
+    def can_see(self, file: str) -> bool:
+        return Path(file).exists()
 
     def export(self, destination: str) -> None:
         export(self.model, self.name, self.settings, Path(destination))

@@ -131,12 +131,17 @@ class ZeroModel:
             self._swap_with_reference()
 
     def _swap_with_reference(self) -> None:
-        if self._stage == 3:
-            self.engine.optimizer.empty_partition_cache()  # Gathered copies would keep the other weights alive.
+        self._release_gathered()  # Those copies would keep the other weights alive.
         for shard, kept in zip(self._shards(), self._reference, strict=True):
             present = shard.clone()
             shard.copy_(kept)
             kept.copy_(present)
+        if self.device.type == "cuda":
+            torch.cuda.synchronize()  # ZeRO-3 gathers on a stream of its own, which would not wait for the copies.
+
+    def _release_gathered(self) -> None:
+        if self._stage == 3:
+            self.engine.optimizer.empty_partition_cache()
 
     def _shards(self) -> list[Tensor]:
         return [getattr(tensor, "ds_tensor", tensor).data for tensor in self._tensors.values()]
@@ -144,6 +149,7 @@ class ZeroModel:
     @contextmanager
     def gathered(self, names: list[str]) -> Iterator[list[Tensor]]:
         """The named tensors, whole. They are valid only within the context."""
+        self._release_gathered()  # A forward pass alone leaves prefetches in flight, for a backward that never comes.
         tensors = [self._tensors[name] for name in names]
         with deepspeed.zero.GatheredParameters(tensors, enabled=self._stage == 3):
             yield [tensor.data for tensor in tensors]

@@ -40,7 +40,8 @@ class RunFolder:
         self.path = path
         self.final = path / "final"
         (path / "samples").mkdir(parents=True)
-        (path / "run.json").write_text(json.dumps({"format": FORMAT, **facts}, indent=1) + "\n", "utf-8")
+        self.marker = path / "run.json"
+        self.marker.write_text(json.dumps({"format": FORMAT, **facts}, indent=1) + "\n", "utf-8")
         config = without_secrets(settings.model_dump(mode="json"))
         (path / "config.yaml").write_text(yaml.safe_dump(config, sort_keys=False, allow_unicode=True), "utf-8")
 

@@ -10,11 +10,15 @@ from raylrl.report.figures import failure_counts, policy_figures
 from raylrl.report.folder import RunFolder
 from raylrl.report.progress import Progress, say
 
+STEPS_WITHOUT_SIGNAL = 5
+
 
 class RunReport:
     def __init__(self, folder: RunFolder, progress: Progress, policies: Sequence[str], steps: int) -> None:
         self.folder, self.progress = folder, progress
         self._policies, self._steps = policies, steps
+        self.steps_done = 0
+        self._steps_without_signal = 0
         self._has_warned = False
         self._figures: dict[str, float] = {}
         self.start_clock()
@@ -37,6 +41,11 @@ class RunReport:
         for each in figures:
             self._figures |= each
 
+    def held_back(self, step: int, episodes: Sequence[Episode], cause: str) -> None:
+        say(f"Step {step} makes no update, because {cause}.")
+        for reply in (it for episode in episodes for it in episode.replies):
+            reply.dropped = "unscored" if reply.reward is None else "judge outage"
+
     def step(self, step: int, episodes: Sequence[Episode]) -> None:
         self.folder.add_samples(step, episodes)
         step_s = time.monotonic() - self._last_step_ended
@@ -48,6 +57,8 @@ class RunReport:
         self._figures = {}
         rewards = [reward for name in self._policies if (reward := figures[f"{name}/reward"]) is not None]
         self.progress.step(step, self._steps, fmean(rewards) if rewards else None, step_s)
+        self.steps_done = step
+        self._warn_of_no_signal(episodes)
         self._warn_of_unscored(episodes)
 
     def evaluation(self, step: int, figures: Mapping[str, float | None], episodes: Sequence[Episode]) -> None:
@@ -58,6 +69,15 @@ class RunReport:
         }
         say(f"Evaluation at step {step}: {', '.join(f'{name} {value:.4g}' for name, value in shown.items())}")
         self._warn_of_unscored(episodes)
+
+    def _warn_of_no_signal(self, episodes: Sequence[Episode]) -> None:
+        has_signal = any(reply.advantage for episode in episodes for reply in episode.replies)
+        self._steps_without_signal = 0 if has_signal else self._steps_without_signal + 1
+        if self._steps_without_signal == min(STEPS_WITHOUT_SIGNAL, self._steps):
+            say(
+                f"No reply has had an advantage for {self._steps_without_signal} steps, so rewards teach nothing. "
+                "A group needs at least two scored replies, with different rewards."
+            )
 
     def _warn_of_unscored(self, episodes: Sequence[Episode]) -> None:
         faulty = [it for episode in episodes for it in episode.replies if it.judge_failure or it.reward is None]

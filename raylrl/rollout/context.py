@@ -26,6 +26,7 @@ class EpisodeContext:
         self.random = random.Random(derive_seed(settings.seed, episode_id))
         self.counts: Counter[str] = Counter()
         self.policy_replies: list[Reply] = []
+        self.answers = 0
         self._groups = itertools.count()
         self._asked: Counter[int] = Counter()
 
@@ -47,6 +48,7 @@ class EpisodeContext:
         except (ModelFailure, PromptTooLong) as error:
             reply.judge_failure = str(error)
             return None
+        self.answers -= verdict.model not in self.job.task.policies  # The reply itself records this one.
         reply.verdict = verdict.text
         if verdict.truncated:
             reply.judge_failure = f"the verdict was cut off at models.{model}.sampling.max_tokens"
@@ -70,7 +72,10 @@ class EpisodeContext:
         group = str(next(self._groups))
         for index, reply in enumerate(replies):
             reply.group, reply.id = group, f"{self.episode_id}/{group}.{index}"
-        self.policy_replies += [reply for reply in replies if reply.model in self.job.task.policies]
+        if replies[0].model in self.job.task.policies:
+            self.policy_replies += replies
+        else:
+            self.answers += len(replies)
         return replies
 
     def _require(self, name: str) -> None:

@@ -8,31 +8,39 @@ from collections import Counter
 from collections.abc import Sequence
 
 from raylrl.config.settings import Settings
+from raylrl.errors import RunError
 from raylrl.records import Episode, Reply
 
 
 class OutageWatch:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
+        self._cause: str | None = None
+        self._is_silent = False  # The judge did not answer at all. That lasts until it does.
         self._steps_held = 0
-        self._steps_allowed = 0
-        self.cause: str | None = None
-        """Why updates are being held back. An outage lasts until the next good verdict."""
+        self._has_trained = False
 
-    def observe(self, episodes: Sequence[Episode]) -> None:
-        """Call once for each step, before its update."""
+    def cause(self, episodes: Sequence[Episode]) -> str | None:
+        """Why these episodes must not be trained on, if they must not. Call it once for each step."""
         replies = [reply for episode in episodes for reply in episode.replies]
-        failures = Counter(reply.judge_failure for reply in replies if reply.judge_failure)
-        if any(map(self._has_verdict, replies)):
-            self.cause = None
+        failures = [reply.judge_failure for reply in replies if reply.judge_failure]
+        if all(episode.failure for episode in episodes):
+            failures += [str(episode.failure) for episode in episodes]
+        if any(map(self._has_verdict, replies)) or any(it.answers and not it.failure for it in episodes):
+            self._cause, self._is_silent = None, False
         elif failures:
-            self.cause = f"the judge gave no usable verdict: {failures.most_common(1)[0][0]}"
-        self._steps_held = self._steps_held + 1 if self.cause else 0
-        self._steps_allowed += not self.cause
+            self._cause = f"no usable verdict or answer came: {Counter(failures).most_common(1)[0][0]}"
+            self._is_silent = all(reply.verdict is None for reply in replies)
+        elif not self._is_silent:
+            self._cause = None
+        self._steps_held = self._steps_held + 1 if self._cause else 0
+        self._has_trained |= not self._cause
+        return self._cause
 
-    def is_fatal(self, *, at_last_step: bool) -> bool:
-        never_trained = at_last_step and not self._steps_allowed
-        return self._steps_held >= self._settings.judge_outage_steps or never_trained
+    def end_if_lasting(self, *, at_last_step: bool) -> None:
+        ends_in_outage = at_last_step and (self._is_silent or not self._has_trained)
+        if self._steps_held >= self._settings.judge_outage_steps or ends_in_outage:
+            raise RunError(f"The last {self._steps_held} steps made no update, because {self._cause}.")
 
     def _has_verdict(self, reply: Reply) -> bool:
         unreadable_counts = self._settings.on_judge_failure == "zero"

@@ -30,7 +30,10 @@ class RolloutWorker:
             await asyncio.to_thread(self._job.chat, name)
 
     async def rollout(self, item: Item, episode_id: str) -> Episode:
-        return await self._episode(self._task.rollout, item, EpisodeContext(self._job, self._route, episode_id))
+        episode = await self._episode(self._task.rollout, item, EpisodeContext(self._job, self._route, episode_id))
+        if any(it.model in self._task.policies and not (it.token_ids and it.sampling) for it in episode.replies):
+            raise RunError(f"On row {item.id}, the task returned a reply that no policy sampled, to be trained on.")
+        return episode
 
     async def evaluate(self, item: Item, episode_id: str) -> Episode:
         ctx = EpisodeContext(self._job, self._route, episode_id, is_eval=True)
@@ -59,12 +62,14 @@ class RolloutWorker:
         )
 
     async def _episode(self, hook: Callable[..., Awaitable[Any]], item: Item, ctx: EpisodeContext) -> Episode:
+        failure = None
         try:
             replies = _checked_replies(await _run(hook, item, ctx), item)
         except ModelFailure as error:
-            replies = ctx.policy_replies
+            replies, failure = ctx.policy_replies, str(error)
+            ctx.count("episodes/failed")
             for reply in replies:
-                reply.reward, reply.judge_failure = None, str(error)
+                reply.reward, reply.judge_failure = None, failure
         except PromptTooLong as error:
             if self._settings.data.on_bad_row != "skip":
                 raise UsageError(f"Row {item.id}: {error}. Fix it, or set data.on_bad_row=skip.") from None
@@ -72,7 +77,7 @@ class RolloutWorker:
             ctx.count("rows/skipped")
         for reply in (it for it in replies if it.judge_failure):
             reply.reward = (reply.reward or 0.0) if self._settings.on_judge_failure == "zero" else None
-        return Episode(ctx.episode_id, item.id, item.row, replies, ctx.counts)
+        return Episode(ctx.episode_id, item.id, item.row, replies, ctx.counts, ctx.answers, failure)
 
 
 async def _run(hook: Callable[..., Awaitable[Any]], item: Item, ctx: EpisodeContext) -> Any:

@@ -90,6 +90,8 @@ def hold_out_part(job: Job, items: list[Item]) -> tuple[list[Item], list[Item]]:
 
 def evaluated_part(job: Job, items: Sequence[Item]) -> list[Item]:
     limit = min(job.settings.eval.max_rows or len(items), len(items))
+    if limit < len(items):
+        say(f"Evaluation takes {limit} of {len(items)} held-out rows (eval.max_rows).")
     return [items[index] for index in sorted(random.Random(job.settings.seed).sample(range(len(items)), limit))]
 
 

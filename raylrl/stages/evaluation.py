@@ -8,7 +8,8 @@ from raylrl.data.rows import Item
 from raylrl.job import Job
 from raylrl.records import Episode
 from raylrl.report.figures import failure_counts
-from raylrl.report.progress import Progress
+from raylrl.report.progress import Progress, say
+from raylrl.rollout.outage import OutageWatch
 from raylrl.rollout.rollouts import Rollouts
 
 
@@ -18,6 +19,9 @@ async def evaluate(
     """Every evaluation of a run draws the same random numbers, so that their differences come from the weights."""
     episodes = await progress.each("Evaluating", (rollouts.evaluate(it, f"eval-{n}") for n, it in enumerate(items)))
     rewards = [reward for it in episodes if (reward := _row_reward(it, job.task.policies)) is not None]
+    if outage := OutageWatch(job.settings).cause(episodes):
+        say(f"This evaluation has no reward, because {outage}.")
+        rewards = []  # A mean over only the replies that needed no verdict would mislead.
     figures = job.task.summarize(episodes) | failure_counts(episodes)
     headline = {
         "reward": fmean(rewards) if rewards else None,

@@ -5,10 +5,12 @@ from pathlib import Path
 from typing import Self
 
 from raylrl.algos.schedules import learning_rate
+from raylrl.errors import UsageError
 from raylrl.job import Job
 from raylrl.learner.batching import examples_of
 from raylrl.learner.group import LearnerGroup
 from raylrl.records import Batch, Episode
+from raylrl.report.folder import RunFolder
 from raylrl.report.progress import say
 from raylrl.rollout.rollouts import Rollouts
 from raylrl.sync.publisher import PROBE_TEXT, Publisher
@@ -60,6 +62,14 @@ class Policy:
 
     async def publish(self, version: int) -> dict[str, float]:
         return {f"{self.name}/sync_gap": await self.publisher.publish(version)}
+
+    async def check_can_export(self, folder: RunFolder) -> None:
+        """Otherwise the trained model would be written to a disk that goes away with the learner's node."""
+        if not await self.learner.call("can_see", str(folder.marker)):
+            raise UsageError(
+                f"The learner of {self.name} runs on a node that cannot see {folder.path}. "
+                "Set output, or RAYLRL_STORAGE, to a folder that all nodes share."
+            )
 
     async def export(self, folder: Path) -> None:
         await self.learner.call("export", str(folder / self.name))

@@ -1,11 +1,36 @@
-"""The cheap checks on a job's models, made before Ray starts."""
+"""The cheap checks on a job's models and rows, made before Ray starts."""
 
+import copy
 from collections.abc import Sequence
 
 from raylrl.actors.placement import gpus_by_role
-from raylrl.errors import UsageError
+from raylrl.errors import RunError, UsageError
 from raylrl.job import Job
 from raylrl.models.files import fetch
+from raylrl.rollout.context import EpisodeContext
+from raylrl.stages.dataset import Source
+
+
+def check_columns(job: Job, source: Source) -> None:
+    """If the task says nothing about its rows, tries its rollout on the first, as far as the first call to a model."""
+    task, item = job.task, source.items[0]
+    if task.first_prompts(item.row) or task.is_raw(item.row):
+        return
+    rollout = task.rollout(copy.deepcopy(item.row), EpisodeContext(job, _no_route, "check"))
+    try:
+        rollout.send(None)
+    except KeyError as error:
+        if error.args and isinstance(error.args[0], str) and error.args[0] not in item.row:
+            columns = ", ".join(item.row)
+            raise UsageError(f'The task reads "{error.args[0]}", and row {item.id} has only: {columns}.') from None
+    except Exception:  # Without models or an event loop, any other failure may be this check's own doing.
+        return
+    finally:
+        rollout.close()
+
+
+async def _no_route(*call: object) -> None:
+    raise RunError("no model has been started")
 
 
 def check_models(job: Job, used: Sequence[str], trained: Sequence[str] = ()) -> dict[str, float]:

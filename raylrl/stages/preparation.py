@@ -7,7 +7,7 @@ from collections import Counter
 from pathlib import Path
 
 from raylrl.data.readers import Record
-from raylrl.data.rows import Item, to_json
+from raylrl.data.rows import to_json
 from raylrl.errors import RunError
 from raylrl.job import Job
 from raylrl.models.files import cache_folder
@@ -23,12 +23,7 @@ MAX_FAILED_SHARE = 0.1  # More suggests an outage, whose gaps should not be kept
 async def prepare_rows(
     job: Job, rollouts: Rollouts, source: Source, progress: Progress
 ) -> tuple[list[Row], Counter[str]]:
-    """Rows that are not raw pass through."""
-
-    async def prepare(item: Item) -> tuple[list[Row], Counter[str]]:
-        return await rollouts.prepare(item) if job.task.is_raw(item.row) else ([item.row], Counter())
-
-    results = await progress.each(f"Preparing {source.name}", map(prepare, source.items))
+    results = await progress.each(f"Preparing {source.name}", map(rollouts.prepare, source.items))
     rows = [row for prepared, _ in results for row in prepared]
     counts = sum((each for _, each in results), Counter[str]())
     say(_summary(source, rows, counts))

@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from raylrl.sync.buckets import unflatten
 from raylrl.sync.manifest import Manifest
 
 
@@ -57,4 +58,4 @@ class Channel:
         # A new buffer for each bucket: vLLM keeps a tensor until the rest of its fused layer arrives.
         sizes = (sum(math.prod(shape) for _, shape in bucket) for bucket in manifest.buckets)
         dtype = getattr(torch, manifest.dtype)
-        return manifest.unflatten(self.broadcast(torch.empty(it, dtype=dtype, device=self._device)) for it in sizes)
+        return unflatten(manifest, (self.broadcast(torch.empty(it, dtype=dtype, device=self._device)) for it in sizes))

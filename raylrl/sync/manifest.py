@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-
-import torch
-from torch import Tensor
+from typing import TYPE_CHECKING
 
 from raylrl.errors import SyncError
+
+if TYPE_CHECKING:  # A manifest passes through the mailbox, which is spared the cost of importing torch.
+    import torch
 
 Bucket = Sequence[tuple[str, Sequence[int]]]
 MAX_NAMES_SHOWN = 5
@@ -48,16 +49,3 @@ class Manifest:
             if names:
                 more = f" and {len(names) - MAX_NAMES_SHOWN} more" if len(names) > MAX_NAMES_SHOWN else ""
                 raise SyncError(f"the update {fault} {', '.join(names[:MAX_NAMES_SHOWN])}{more}")
-
-    def unflatten(self, flats: Iterable[Tensor]) -> Iterator[tuple[str, Tensor]]:
-        for bucket, flat in zip(self.buckets, flats, strict=True):
-            pieces = flat.view(getattr(torch, self.dtype)).split([math.prod(shape) for _, shape in bucket])
-            for (name, shape), piece in zip(bucket, pieces, strict=True):
-                yield name, piece.view(*shape)
-
-
-def flatten(tensors: Sequence[Tensor], dtype: str) -> Tensor:
-    flat = torch.empty(sum(it.numel() for it in tensors), dtype=getattr(torch, dtype), device=tensors[0].device)
-    for piece, tensor in zip(flat.split([it.numel() for it in tensors]), tensors, strict=True):
-        piece.copy_(tensor.flatten())
-    return flat

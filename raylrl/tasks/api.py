@@ -106,7 +106,7 @@ class Task:
         return repr(row["session_id"] if row.get("session_id") is not None else row.get("messages", row))
 
     def is_raw(self, row: Row) -> bool:
-        """Whether the row must go through `prepare` first."""
+        """If any row is raw, `run` and `eval` put its whole source through `prepare` first."""
         return False
 
     async def prepare(self, row: Row, ctx: Context) -> list[Row]:

@@ -76,6 +76,14 @@ async def test_an_answer_that_is_no_completion_is_a_failure(judge, body):
         await ask(await remote(judge.url))
 
 
+async def test_a_refused_key_is_found_at_the_start_and_a_server_that_lists_no_models_is_fine(judge):
+    judge.listing_status = 404
+    assert (await ask(await remote(judge.url))).text
+    judge.listing_status = 401
+    with pytest.raises(RunError, match="api_key_env"):
+        await remote(judge.url)
+
+
 async def test_an_unreachable_server_is_found_at_the_start():
     with socket.socket() as unused:
         unused.bind(("127.0.0.1", 0))

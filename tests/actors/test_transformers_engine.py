@@ -8,7 +8,8 @@ from raylrl.actors.transformers_engine import TransformersEngine
 from raylrl.config.settings import Sampling
 from raylrl.errors import SyncError
 from raylrl.records import Example, Request
-from raylrl.sync.manifest import Manifest, flatten
+from raylrl.sync.buckets import flatten
+from raylrl.sync.manifest import Manifest
 from tests.support.local import job_of
 from tests.support.models import EOS, gap, naive_logprobs, save, tiny_model
 

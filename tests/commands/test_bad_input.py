@@ -7,6 +7,7 @@ import sys
 import pytest
 import ray
 
+from raylrl.cluster import cluster_gpus
 from tests.support.local import job_of, read_lines, said, write_lines
 
 GOOD = json.dumps({"messages": said("cough"), "decision_truth": "stop"})
@@ -86,6 +87,24 @@ def test_a_users_rows_must_all_have_a_prompt_if_any_has(raylrl, tmp_path):
     file = write_lines(tmp_path / "rows.jsonl", [{"messages": "a"}, {"mesages": "b"}])
     result = raylrl("rows", "task=examples/brevity.py", f"data.train={file}")
     assert result.status == 2 and "line 2: messages is missing" in result.err
+
+
+def test_a_column_that_a_users_task_reads_and_no_row_has_is_named(raylrl, llama, tmp_path):
+    file = write_lines(tmp_path / "rows.jsonl", [{"prompt": "a"}])
+    result = raylrl("run", "task=examples/brevity.py", f"data.train={file}", f"models.policy.path={llama}")
+    assert result.status == 2 and 'reads "messages", and row rows.jsonl:1 has only: prompt' in result.err
+
+
+def test_a_job_servers_address_is_explained(raylrl, monkeypatch):
+    monkeypatch.setenv("RAY_ADDRESS", "http://127.0.0.1:8265")
+    result = raylrl("run", "task=learn2ask")
+    assert result.status == 2 and "ray job submit" in result.err
+
+
+@pytest.mark.usefixtures("cluster")
+def test_another_commands_private_cluster_is_not_joined(monkeypatch):
+    monkeypatch.delenv("RAY_ADDRESS")
+    assert cluster_gpus() == 0
 
 
 @pytest.mark.parametrize("replies", [None, ["a"], {"policy": []}, {"polcy": ["a"]}, {"policy": [1]}, {"judge": ["a"]}])

@@ -86,6 +86,10 @@ def test_a_named_profile_beats_the_environments(monkeypatch):
     assert (job_of().settings.profile, job_of("profile=gpu").settings.profile) == ("paper", "gpu")
 
 
+def test_a_url_drops_the_name_of_the_judge_that_the_profile_would_host():
+    assert job_of("profile=paper", "models.judge.url=http://127.0.0.1:1").settings.models["judge"].path is None
+
+
 def test_own_training_data_drops_the_profiles_evaluation_data():
     assert job_of("profile=paper").settings.data.eval.endswith("test_origin.jsonl")
     assert job_of("profile=paper", "data.train=mine.jsonl").settings.data.eval is None

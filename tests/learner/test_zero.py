@@ -22,7 +22,10 @@ from tests.support.models import random_groups, tiny_model
 LEARNER = "models.policy.learner"
 CASES = {f"zero{stage}": [f"{LEARNER}.zero={stage}"] for stage in range(4)}
 CASES |= {f"zero{stage}-offload": [f"{LEARNER}.zero={stage}", f"{LEARNER}.offload=true"] for stage in (1, 2, 3)}
-CASES["zero3-checkpointing"] = [f"{LEARNER}.zero=3", f"{LEARNER}.gradient_checkpointing=true"]
+# As for a large model: each tensor is released after its use, and gathered again ahead of the next.
+RELEASING = "{stage3_param_persistence_threshold: 0, stage3_max_reuse_distance: 0, stage3_prefetch_bucket_size: 5000}"
+CASES["zero3-releasing"] = [f"{LEARNER}.zero=3", f"{LEARNER}.deepspeed.zero_optimization={RELEASING}"]
+CASES["zero3-releasing-checkpointing"] = [*CASES["zero3-releasing"], f"{LEARNER}.gradient_checkpointing=true"]
 # Steps follow each other with different numbers of micro-batches. With one sample, a rank has nothing to do.
 BATCHES = {"nine": random_groups(), "five": random_groups((3, 2), seed=1), "one": random_groups((1,), seed=2)}
 
@@ -38,6 +41,8 @@ def run_rank(rank, folder, results):
             found[case, name] = gradients_seen(trainer), figures
         trainer.step(Batch("policy", BATCHES["nine"], lr=1e-2))
         trainer.probe([3, 4, 5])
+        with trainer.model.gathered(list(trainer.model.shapes)) as tensors:
+            found[case, "gathered"] = dict(zip(trainer.model.shapes, map(torch.clone, tensors), strict=True))
         trainer.step(Batch("policy", BATCHES["five"], lr=0))
         found[case, "moved"] = gradients_seen(trainer), weights_of(trainer)
         found[case, "reference size"] = sum(it.numel() for it in trainer.model._reference)
@@ -105,6 +110,11 @@ def test_the_sharded_reference_gives_the_plain_kl_gradient(found, case):
         relative_error(gradients, naive_gradients(moved, BATCHES["five"], reference=tiny_model(), kl_coef=0.5)) < 1e-5
     )
     assert relative_error(gradients, naive_gradients(moved, BATCHES["five"])) > 0.1
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_the_weights_gathered_after_a_probe_are_the_updated_ones(found, case):
+    assert relative_error(found[case, "gathered"], found[case, "moved"][1]) == 0
 
 
 @pytest.mark.parametrize("stage", range(4))

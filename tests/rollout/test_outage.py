@@ -1,4 +1,7 @@
+import pytest
+
 from raylrl.config.settings import Settings
+from raylrl.errors import RunError
 from raylrl.records import Episode, Reply
 from raylrl.rollout.outage import OutageWatch
 
@@ -6,26 +9,41 @@ GOOD, UNASKED = {"verdict": "1"}, {}
 DOWN, UNREADABLE = {"judge_failure": "timed out"}, {"verdict": "?", "judge_failure": "no score"}
 
 
+def episode(replies, **fields):
+    return Episode("", "", {}, [Reply("policy", "", "stop", **it) for it in replies], **fields)
+
+
 def held_back(watch, *steps):
-    held = []
-    for replies in steps:
-        watch.observe([Episode("", "", {}, [Reply("policy", "", "stop", **fields) for fields in replies])])
-        held.append(watch.cause is not None)
-    return held
+    return [watch.cause([episode(replies)]) is not None for replies in steps]
 
 
 def test_an_outage_holds_back_even_replies_that_needed_no_verdict_until_the_judge_returns():
-    steps = [UNASKED], [DOWN, UNASKED], [UNASKED], [UNREADABLE], [GOOD, DOWN]
-    assert held_back(OutageWatch(Settings()), *steps) == [False, True, True, True, False]
+    steps = [UNASKED], [DOWN, UNASKED], [UNASKED], [GOOD, DOWN]
+    assert held_back(OutageWatch(Settings()), *steps) == [False, True, True, False]
+
+
+def test_unreadable_verdicts_hold_back_only_their_own_step():
+    assert held_back(OutageWatch(Settings()), [UNREADABLE, UNASKED], [UNASKED]) == [True, False]
 
 
 def test_scoring_failures_as_zero_does_not_train_through_an_outage():
     assert held_back(OutageWatch(Settings(on_judge_failure="zero")), [UNREADABLE], [DOWN]) == [False, True]
 
 
-def test_a_lasting_outage_is_fatal():
+def test_one_failure_of_a_judge_that_the_task_calls_by_hand_is_no_outage():
+    failed, watch = episode([DOWN], failure="timed out"), OutageWatch(Settings())
+    assert watch.cause([failed]) and not watch.cause([failed, episode([UNASKED], answers=1)])
+
+
+def test_episodes_that_all_fail_before_any_reply_are_an_outage():
+    assert "overloaded" in OutageWatch(Settings()).cause([episode([], failure="overloaded")])
+
+
+@pytest.mark.parametrize(("steps", "at_last_step"), [([[DOWN], [DOWN]], False), ([[GOOD], [DOWN]], True)])
+def test_an_outage_that_lasts_ends_the_run_with_its_cause(steps, at_last_step):
     watch = OutageWatch(Settings(judge_outage_steps=2))
-    held_back(watch, [GOOD], [DOWN])
-    assert not watch.is_fatal(at_last_step=True)
-    held_back(watch, [DOWN])
-    assert watch.is_fatal(at_last_step=False) and "timed out" in watch.cause
+    held_back(watch, steps[0])
+    watch.end_if_lasting(at_last_step=at_last_step)
+    held_back(watch, steps[1])
+    with pytest.raises(RunError, match="timed out"):
+        watch.end_if_lasting(at_last_step=at_last_step)

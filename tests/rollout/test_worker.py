@@ -89,6 +89,13 @@ async def test_a_failure_that_the_task_does_not_catch_leaves_the_episode_unscore
     assert [(it.reward, "overloaded" in it.judge_failure) for it in episode.replies] == [(None, True)] * 3
 
 
+async def test_only_direct_answers_of_a_frozen_model_are_counted_on_the_episode(episode_of, judge):
+    body = (
+        SAMPLE + "await ctx.judge(replies[0], row['messages'])\nawait ctx.model('judge').sample('hi', n=2)\nreturn []"
+    )
+    assert (await episode_of(body, f"models.judge.url={judge.url}")).answers == 2
+
+
 async def test_input_too_long_for_the_judge_is_reported_not_cut(episode_of, llama):
     body = SAMPLE + "await ctx.judge(replies[0], [{'role': 'user', 'content': 'x' * 99}])\nreturn replies"
     words = f"models.judge.path={llama}", "models.judge.max_model_len=100", "models.judge.sampling.max_tokens=8"
@@ -112,6 +119,7 @@ async def test_a_reward_that_is_not_finite_is_unscored(episode_of):
         ("return row['answer']", RunError, r"(?s)row-7.*mine.py\", line 4.*KeyError: 'answer'"),
         (SAMPLE, RunError, "row-7, the task returned None; expected a list of replies"),
         (SAMPLE + "replies[0].reward = 'good'\nreturn replies", RunError, "row-7, a reward.* is not a number"),
+        ("from raylrl import Reply\nreturn [Reply('policy', 'a', 'stop')]", RunError, "no policy sampled"),
         ("ctx.model('polcy')", UsageError, "Did you mean policy"),
         ("ctx.model('judge')", UsageError, "Set models.judge.path or models.judge.url"),
         ("await ctx.model('policy').sample('x' * 5000)", UsageError, "Row row-7: the prompt is too long"),

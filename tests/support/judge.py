@@ -32,6 +32,7 @@ class ScriptedJudge(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), Handler)
         self.url = f"http://127.0.0.1:{self.server_port}/v1"
         self.script = lambda request: verdict()
+        self.listing_status = 200
         self.models = ["scripted"]
         self.requests, self.keys, self.times = [], [], []
         self.active = self.most_active = 0
@@ -41,7 +42,7 @@ class ScriptedJudge(ThreadingHTTPServer):
 
 class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
-        self.reply(200, json.dumps({"data": [{"id": name} for name in self.server.models]}), {})
+        self.reply(self.server.listing_status, json.dumps({"data": [{"id": name} for name in self.server.models]}), {})
 
     def do_POST(self):
         server, request = self.server, json.loads(self.rfile.read(int(self.headers["Content-Length"])))

@@ -2,7 +2,8 @@ import pytest
 import torch
 
 from raylrl.errors import SyncError
-from raylrl.sync.manifest import Manifest, flatten
+from raylrl.sync.buckets import flatten, unflatten
+from raylrl.sync.manifest import Manifest
 
 SHAPES = {"a": (2, 3), "b": (2,), "huge": (10, 10), "c": (1,)}
 
@@ -12,7 +13,7 @@ def test_buckets_respect_their_size_and_carry_tensors_whole():
     assert [[name for name, _ in bucket] for bucket in manifest.buckets] == [["a", "b"], ["huge"], ["c"]]
     tensors = {name: torch.randn(shape) for name, shape in SHAPES.items()}
     flats = [flatten([tensors[name] for name, _ in bucket], manifest.dtype) for bucket in manifest.buckets]
-    received = dict(manifest.unflatten(flat.view(torch.uint8) for flat in flats))
+    received = dict(unflatten(manifest, [flat.view(torch.uint8) for flat in flats]))
     assert all(torch.equal(received[name], tensor.bfloat16()) for name, tensor in tensors.items())
 
 

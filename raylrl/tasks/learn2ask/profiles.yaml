@@ -4,7 +4,7 @@ all:
   kl: {coef: 0.001, estimator: k2}
   eval:
     samples: 3
-    sampling: {temperature: 1.0, top_p: 0.95, repetition_penalty: 1.2, max_tokens: 512}
+    sampling: {temperature: 1.0, top_p: 0.95, repetition_penalty: 1.2}
   extraction:
     sampling: {temperature: 0.7, top_p: 0.9, repetition_penalty: 1.1, max_tokens: 512}
   models:
@@ -19,7 +19,7 @@ cpu:
   data: {eval_fraction: 0.15}
   eval:
     samples: 1
-    sampling: {repetition_penalty: 1.0, max_tokens: 20}
+    sampling: {repetition_penalty: 1.0}
   models:
     policy:
       lr_schedule: linear
@@ -33,8 +33,6 @@ gpu:
     train: hf://datasets/datajuicer/RealMedConv/train_origin.jsonl
     eval: hf://datasets/datajuicer/RealMedConv/test_origin.jsonl
   warmup: {steps: 8, lr: 1.0e-4}
-  eval:
-    sampling: {max_tokens: 128}
   models:
     policy:
       sampling: {max_tokens: 128}
@@ -45,7 +43,9 @@ paper:
   data: *real_med_conv
   batch: {prompts: 64}
   sync: {every: 10}
-  eval: {every: 90}
+  eval:
+    every: 90
+    sampling: {max_tokens: 512}
   models:
     policy:
       path: Qwen/Qwen2.5-7B-Instruct

@@ -23,7 +23,7 @@ class Scores:
         return self.action * (1 + 2 * self.content) + self.format
 
 
-def scores_by_rule(response: str, decision_truth: str) -> Scores | None:
+def scores_by_rule(response: str, decision_truth: str | None) -> Scores | None:
     """None for the one case that needs a judge: a question, where one was due."""
     if (STOP in response) != (decision_truth == "stop"):
         return Scores(0.0, 0.0, 0.0)

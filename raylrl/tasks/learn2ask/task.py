@@ -16,6 +16,7 @@ from raylrl.tasks.learn2ask.settings import Learn2AskSettings
 
 HERE = Path(__file__).parent
 LABELS = ("cid", "decision_truth", "info_truth")
+SHAPES_ANSWERS = {"path", "adapter", "url", "extra_body", "chat_template", "chat_template_kwargs", "max_model_len"}
 WARMUP_QUESTIONS = (
     "Is it mild, moderate or severe?",
     "Did it start today, this week or earlier?",
@@ -34,7 +35,7 @@ class Learn2Ask(Task):
 
     async def rollout(self, row: Row, ctx: Context) -> list[Reply]:
         replies = await ctx.model("policy").sample(self._prompt(row), n=ctx.group_size)
-        scores = {reply: scores_by_rule(reply.text, row["decision_truth"]) for reply in replies}
+        scores = {reply: scores_by_rule(reply.text, row.get("decision_truth")) for reply in replies}
         questions = [reply for reply in replies if scores[reply] is None]
         if self._has_judge:
             graded = await asyncio.gather(*(self._judge(reply, row, ctx) for reply in questions))
@@ -50,7 +51,7 @@ class Learn2Ask(Task):
         return replies
 
     async def _judge(self, reply: Reply, row: Row, ctx: Context) -> Scores:
-        prompt = judging.judge_prompt(self.prompts["judge"], row["info_truth"], row["messages"], reply.text)
+        prompt = judging.judge_prompt(self.prompts["judge"], row.get("info_truth"), row["messages"], reply.text)
         pattern = judging.verdict_pattern(self.settings.models["judge"].sampling.max_tokens)
         verdict = await ctx.judge(reply, prompt, pattern=pattern)
         found = judging.parse_verdict(verdict or "")
@@ -60,7 +61,7 @@ class Learn2Ask(Task):
 
     async def _stand_in(self, questions: list[Reply], row: Row, ctx: Context) -> list[Scores]:
         texts = [reply.text for reply in questions]
-        similarities = await ctx.scorer("encoder").similarity(texts, stand_in.reference_items(row["info_truth"]))
+        similarities = await ctx.scorer("encoder").similarity(texts, stand_in.reference_items(row.get("info_truth")))
         pairs = zip(similarities, texts, strict=True)
         return [Scores(1.0, stand_in.content_score(each), stand_in.format_score(text)) for each, text in pairs]
 
@@ -93,8 +94,9 @@ class Learn2Ask(Task):
         messages = as_messages(row["messages"])
         if not any(message["role"] == "user" for message in messages):
             raise ValueError("messages has none from the patient (role user)")
+        is_plain_text = messages[0]["content"] == row["messages"]
         row = row | {"messages": messages}
-        if self.is_raw(row):
+        if self.is_raw(row) and not is_plain_text:
             return row
         decision, info = row.get("decision_truth"), row.get("info_truth")
         label = "continue" if decision is None else str(decision).strip().lower()
@@ -125,6 +127,9 @@ class Learn2Ask(Task):
         return has_no_labels and (row.get("session_id") is not None or row["messages"][-1]["role"] == "assistant")
 
     async def prepare(self, row: Row, ctx: Context) -> list[Row]:
+        if not self.is_raw(row):
+            ctx.count("already prepared")
+            return [row]
         session = derive_seed(row["messages"]) if row.get("session_id") is None else row["session_id"]
         cuts = list(preparation.cuts(row["messages"]))
         found = await asyncio.gather(*(self._disclosed(remaining, ctx) for _, remaining in cuts[:-1]))
@@ -148,7 +153,7 @@ class Learn2Ask(Task):
         if not self._has_judge:
             return None
         judge = self.settings.models[self.settings.target_of("judge")]
-        return judge.path, judge.url, judge.extra_body, self.settings.extraction, self.prompts["extraction"]
+        return judge.model_dump(include=SHAPES_ANSWERS), self.settings.extraction, self.prompts["extraction"]
 
     def demonstrations(self, row: Row) -> dict[str, list[list[Message]]]:
         """Every context gets both kinds of reply, so the warm-up teaches their form, and leaves when to stop to RL."""

@@ -65,6 +65,7 @@ def test_only_lists_of_allowed_fields_are_taken(answer, items):
         ({"session_id": "a", "messages": said("a")}, True),
         ({"messages": said("a", "b")}, True),
         ({"messages": "a"}, False),
+        ({"session_id": 1, "messages": "a"}, False),
         ({"session_id": 1, "messages": said("a"), "info_truth": "x"}, False),
     ],
 )
