@@ -8,6 +8,7 @@ Prints a JSON line for each seed. Exits 1 unless every seed meets the targets be
 import argparse
 import contextlib
 import json
+import shlex
 import subprocess
 import sys
 import tempfile
@@ -32,9 +33,9 @@ def memory_gb(root):
 
 
 def measure(seed, settings, output):
-    command = [sys.executable, "-m", "raylrl.run", "task=learn2ask", "profile=cpu", f"seed={seed}", f"output={output}"]
+    words = shlex.join(["profile=cpu", f"seed={seed}", f"output={output}", *settings])
     started, peak_gb = time.monotonic(), 0.0
-    run = psutil.Popen([*command, *settings], stdout=subprocess.DEVNULL)
+    run = psutil.Popen(["make", "run", f"ARGS={words}"], cwd=Path(__file__).parents[1], stdout=subprocess.DEVNULL)
     while run.poll() is None:
         peak_gb = max(peak_gb, memory_gb(run))
         with contextlib.suppress(psutil.TimeoutExpired):

@@ -2,8 +2,8 @@
 
     python scripts/make_consultations.py > raylrl/tasks/learn2ask/consultations.jsonl
 
-The templates are model-written and are no medical advice. A patient's last message says that there is nothing to add,
-and asks for a medicine: a cue for when to stop that a 135M model can learn in minutes. Real logs have no such cue.
+The templates are model-written and are no medical advice. Each consultation needs one question, after which the
+patient asks for a medicine. That makes when to stop plain enough for a 135M model to learn in ten steps.
 """
 
 import json
@@ -32,7 +32,6 @@ CLOSINGS = [
     for request in ("Please recommend a medicine.", "I am ready for a medicine.", "Just name a medicine, thanks.")
 ]
 ASIDES = ["", "", "It worries me.", "It keeps me awake.", "It is getting worse."]
-QUESTIONS_NEEDED = [1, 1, 1, 1, 2]
 # field: (question, answer)
 EXCHANGES = {
     "nature": ("Does it feel {} or {}?", "It feels {}."),
@@ -46,28 +45,19 @@ def consultation(session: int, rng: random.Random) -> Iterator[dict]:
     diagnosis = rng.choice(list(CASES))
     symptom, *choices = CASES[diagnosis]
     options = dict(zip(EXCHANGES, [*choices, ["mild", "severe"]], strict=True))
-    facts = {field: rng.choice(options[field]) for field in rng.sample(list(EXCHANGES), rng.choice(QUESTIONS_NEEDED))}
-    volunteered = [field for field in EXCHANGES if field not in facts][: rng.choice([0, 1])]
-    said = [rng.choice(OPENINGS).format(symptom)]
-    said += [EXCHANGES[field][1].format(rng.choice(options[field])) for field in volunteered]
-
-    messages: list[dict] = []
-    for cut in range(len(facts) + 1):
-        to_come = list(facts)[cut:]
-        said.append(rng.choice(ASIDES if to_come else CLOSINGS))
-        messages.append({"role": "user", "content": " ".join(said).strip()})
-        yield {
-            "cid": f"{session}_{cut + 1}",
-            "session_id": session,
-            "diagn": diagnosis,
-            "messages": list(messages),
-            "decision_truth": "continue" if to_come else "stop",
-            "info_truth": ", ".join(f"symptom {field}: {facts[field]}" for field in to_come),
-        }
-        if to_come:
-            question, answer = EXCHANGES[to_come[0]]
-            messages.append({"role": "assistant", "content": question.format(*options[to_come[0]])})
-            said = [answer.format(facts[to_come[0]])]
+    asked, volunteered = rng.sample(list(EXCHANGES), 2)
+    question, answer = EXCHANGES[asked]
+    fact = rng.choice(options[asked])
+    detail = rng.choice(["", EXCHANGES[volunteered][1].format(rng.choice(options[volunteered]))])
+    opening = " ".join(filter(None, [rng.choice(OPENINGS).format(symptom), detail, rng.choice(ASIDES)]))
+    messages = [
+        {"role": "user", "content": opening},
+        {"role": "assistant", "content": question.format(*options[asked])},
+        {"role": "user", "content": f"{answer.format(fact)} {rng.choice(CLOSINGS)}"},
+    ]
+    for cut, end, decision, info in [(1, 1, "continue", f"symptom {asked}: {fact}"), (2, 3, "stop", "")]:
+        origin = {"cid": f"{session}_{cut}", "session_id": session, "diagn": diagnosis}
+        yield origin | {"messages": messages[:end], "decision_truth": decision, "info_truth": info}
 
 
 if __name__ == "__main__":

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from raylrl.actors.decoder import Decoder, Stream
 from raylrl.actors.engine import Engine
+from raylrl.actors.memory import release_freed_memory
 from raylrl.errors import UsageError
 from raylrl.models.weights import add_lora, load_model, trained_tensors
 from raylrl.records import Completion, Request, derive_seed
@@ -83,6 +84,7 @@ class TransformersEngine(Engine):
                 if not group.done.done() and all(stream.is_finished for stream in group.streams):
                     group.done.set_result(None)
             active = [group for group in active if not group.done.done()]
+        release_freed_memory()
 
     def _take_waiting(self) -> list[_Group]:
         running = len(self._decoder.running)

@@ -35,7 +35,7 @@ class Mailbox:
 
     async def answer(self) -> Any:
         """Rank 0's answer, once all have answered; or the first error, at once, as the others may be stuck."""
-        answers = {}
+        answers: dict[int, Any] = {}
         while len(answers) < len(self._commands):
             rank, answer = await self._answers.get()
             if isinstance(answer, Exception):

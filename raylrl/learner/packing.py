@@ -13,6 +13,7 @@ This covers a group's prompt, a system prompt that groups share, identical repli
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 import torch
@@ -39,7 +40,8 @@ class Pack:
     cannot_stop: Tensor  # [trained] True where `min_tokens` masked the stop tokens.
 
     def to(self, device: torch.device) -> "Pack":
-        return replace(self, **{name: it.to(device) for name, it in vars(self).items() if isinstance(it, Tensor)})
+        moved: dict[str, Any] = {name: it.to(device) for name, it in vars(self).items() if isinstance(it, Tensor)}
+        return replace(self, **moved)
 
 
 def plan(examples: Sequence[Example], *, ranks: int, budget: int, share: bool = True) -> list[list[list[int]]]:

@@ -12,6 +12,7 @@ import ray.train.torch
 import torch
 import torch.distributed as dist
 
+from raylrl.actors.memory import release_freed_memory
 from raylrl.actors.threads import thread_count
 from raylrl.config.settings import Settings
 from raylrl.errors import RunError
@@ -40,7 +41,9 @@ class Learner:
         return self.model.module.notes
 
     def step(self, batch: Any) -> dict[str, float]:
-        return self.trainer.step(ray.get(batch))
+        figures = self.trainer.step(ray.get(batch))
+        release_freed_memory()
+        return figures
 
     def begin_rl(self) -> None:
         self.trainer.begin_rl()

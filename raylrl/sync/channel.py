@@ -25,7 +25,8 @@ class Rendezvous:
         listener = socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
         self.address: tuple[str, int] = listener.getsockname()[:2]
         self._store = dist.TCPStore(
-            *self.address,
+            host,
+            self.address[1],
             is_master=True,
             wait_for_workers=False,
             timeout=timedelta(seconds=timeout_s),

@@ -95,7 +95,7 @@ class Task:
 
     def first_prompts(self, row: Row) -> dict[str, list[Message]]:
         """Each policy's prompt, so that its length is checked before any weights load."""
-        return dict.fromkeys(self.policies, row["messages"]) if "messages" in row else {}
+        return {name: row["messages"] for name in self.policies if "messages" in row}
 
     def row_id(self, row: Row) -> str | None:
         """The row's name in the logs. None names it by its place in the file."""

@@ -16,7 +16,7 @@ def evaluation_table(results: Sequence[Episode]) -> dict[str, float]:
         if "content_score" in parts
     ]
     asked = [scores for truth, scores in scored if truth == "continue"]
-    columns = {
+    columns: dict[str, Sequence[float]] = {
         "content": [it.content for it in asked],
         "content_hit_rate": [it.content == 1 for it in asked],
         "content_when_correct": [it.content for it in asked if it.action],

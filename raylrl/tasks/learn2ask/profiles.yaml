@@ -12,7 +12,7 @@ all:
       sampling: {temperature: 0.7, max_tokens: 1024}
 
 cpu:
-  steps: 12
+  steps: 10
   warmup: {steps: 8, rows: 3, lr_schedule: linear}
   kl: {coef: 0.0}
   advantage: {std: none}
