@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -41,7 +42,8 @@ def environment():
     Path(folder).mkdir()
     yield os.environ | {"RAY_TMPDIR": folder, "PATH": f"{BIN}{os.pathsep}{os.environ['PATH']}"}
     for process in marked(folder):
-        process.kill()
+        with suppress(psutil.NoSuchProcess):
+            process.kill()
 
 
 @pytest.mark.parametrize("engine", ["transformers", pytest.param("vllm", marks=pytest.mark.vllm)])
@@ -64,14 +66,14 @@ def test_the_job_command_trains_on_a_two_core_head_node(llama, tmp_path, environ
     (tmp_path / "token").write_text(secrets.token_hex(32))
     environment |= {"RAY_AUTH_TOKEN_PATH": str(tmp_path / "token"), "RAYLRL_STORAGE": str(tmp_path / "runs")}
     del environment["RAY_ADDRESS"]
-    ports = "--port=16379", "--dashboard-port=18265", "--dashboard-agent-listen-port=0"
+    ports = "--port=6479", "--dashboard-port=8365", "--dashboard-agent-listen-port=0"
     start = [BIN / "ray", "start", "--head", "--block", "--num-cpus=2", *ports]
     with (tmp_path / "head.log").open("w") as log:
         head = subprocess.Popen(start, env=environment, stdout=log, stderr=log, cwd=tmp_path)
     try:
         wait_until(lambda: "--block" in (tmp_path / "head.log").read_text(), head)
         words = f"models.policy.path={llama}", "steps=2", "eval.max_rows=4", "warmup.steps=1"
-        submit = [BIN / "ray", "job", "submit", "--address=http://127.0.0.1:18265", "--"]
+        submit = [BIN / "ray", "job", "submit", "--address=http://127.0.0.1:8365", "--"]
         job = subprocess.run(
             [*submit, "python", "-m", "raylrl.run", "task=learn2ask", *words],
             env=environment,
@@ -81,5 +83,5 @@ def test_the_job_command_trains_on_a_two_core_head_node(llama, tmp_path, environ
         assert job.returncode == 0 and "profile cpu" in job.stdout and "step 2/2" in job.stdout, job.stdout + job.stderr
         assert len(list(tmp_path.glob("runs/learn2ask-*/final/policy/model.safetensors"))) == 1
     finally:
-        for process in [psutil.Process(head.pid), *psutil.Process(head.pid).children(recursive=True)]:
-            process.kill()
+        head.kill()  # The fixture ends what it started.
+        head.wait()

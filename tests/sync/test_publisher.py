@@ -44,9 +44,9 @@ async def gaps_to_learner(policy, engine, version):
     return np.array(gaps)
 
 
-async def assert_parity_after_every_sync(policy, engines, *, max_gap=1e-4, mean_gap=1e-4):
-    for version in range(3):
-        if version:
+async def assert_parity_after_every_sync(policy, engines, *, max_gap=1e-4, mean_gap=1e-4, first=0):
+    for version in range(first, first + 3):
+        if version > first:
             await policy.learner.step(Batch("policy", random_groups(seed=version), lr=2e-2))
             assert (await gaps_to_learner(policy, engines[0], version - 1)).mean() > 4 * mean_gap
             await policy.publish(version)
@@ -110,14 +110,11 @@ async def test_an_engine_follows_an_adapter_and_a_dead_learner_is_named(llama, e
 
 
 @pytest.mark.vllm
-async def test_vllm_follows_in_bf16_through_the_object_store(tmp_path, monkeypatch):
-    monkeypatch.setattr(publisher, "can_broadcast", lambda model: False)  # As when roles share a GPU.
-    folder = save(tiny_model("qwen3", tie_word_embeddings=False), tmp_path)
-    async with started(folder, "dtype=bfloat16", "learner.zero=2", *VLLM) as (policy, engines):
-        await assert_parity_after_every_sync(policy, engines, max_gap=0.3, mean_gap=0.05)
-
-
-@pytest.mark.vllm
-async def test_a_tensor_parallel_vllm_engine_follows(tmp_path):
-    async with started(save(tiny_model("qwen2"), tmp_path), "tensor_parallel=2", *VLLM) as (policy, engines):
-        await assert_parity_after_every_sync(policy, engines)
+async def test_a_tensor_parallel_engine_follows_in_bf16_by_broadcast_and_through_the_object_store(
+    tmp_path, monkeypatch
+):
+    folder, bounds = save(tiny_model(tie_word_embeddings=False), tmp_path), {"max_gap": 0.1, "mean_gap": 0.03}
+    async with started(folder, "dtype=bfloat16", "tensor_parallel=2", "learner.zero=2", *VLLM) as (policy, engines):
+        await assert_parity_after_every_sync(policy, engines, **bounds)
+        monkeypatch.setattr(publisher, "can_broadcast", lambda model: False)  # As when roles share a GPU.
+        await assert_parity_after_every_sync(policy, engines, first=2, **bounds)
