@@ -3,7 +3,7 @@
     python scripts/make_consultations.py > raylrl/tasks/learn2ask/consultations.jsonl
 
 The templates are model-written and are no medical advice. Each consultation needs one question, after which the
-patient asks for a medicine. That makes when to stop plain enough for a 135M model to learn in ten steps.
+patient closes the interview. That makes when to stop plain enough for a 135M model to learn in a few steps.
 """
 
 import json
@@ -26,12 +26,7 @@ CASES = {
     "Conjunctivitis": ("sore eyes", ["itchy", "gritty"], ["left eye", "right eye"], ["pollen", "screens"]),
 }
 OPENINGS = ["I have {}.", "I've had {} since Monday.", "Hello, I woke up with {}.", "I need something for {}."]
-CLOSINGS = [
-    f"{ending} {request}"
-    for ending in ("That is all.", "Nothing else.", "That's everything.")
-    for request in ("Please recommend a medicine.", "I am ready for a medicine.", "Just name a medicine, thanks.")
-]
-ASIDES = ["", "", "It worries me.", "It keeps me awake.", "It is getting worse."]
+CLOSINGS = ["Please recommend a medicine.", "That is all.", "Nothing else.", "Just name a medicine."]
 # field: (question, answer)
 EXCHANGES = {
     "nature": ("Does it feel {} or {}?", "It feels {}."),
@@ -49,7 +44,7 @@ def consultation(session: int, rng: random.Random) -> Iterator[dict]:
     question, answer = EXCHANGES[asked]
     fact = rng.choice(options[asked])
     detail = rng.choice(["", EXCHANGES[volunteered][1].format(rng.choice(options[volunteered]))])
-    opening = " ".join(filter(None, [rng.choice(OPENINGS).format(symptom), detail, rng.choice(ASIDES)]))
+    opening = " ".join(filter(None, [rng.choice(OPENINGS).format(symptom), detail]))
     messages = [
         {"role": "user", "content": opening},
         {"role": "assistant", "content": question.format(*options[asked])},

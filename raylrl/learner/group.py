@@ -11,6 +11,7 @@ from concurrent.futures import Future
 from typing import Any
 
 import ray
+from ray.exceptions import RayError
 
 from raylrl.actors.placement import role_resources
 from raylrl.config.settings import Settings
@@ -50,8 +51,8 @@ class LearnerGroup:
     async def stop(self) -> None:
         if self._mailbox is None:
             return
-        with contextlib.suppress(RunError):
-            await within(STOP_TIMEOUT_S, self._end_workers(), role=self.role, setting="nothing")
+        with contextlib.suppress(TimeoutError, RayError):  # What is left ends with the driver.
+            await asyncio.wait_for(self._end_workers(), STOP_TIMEOUT_S)
         ray.kill(self._mailbox)
         self._mailbox = None
 
@@ -92,7 +93,6 @@ class LearnerGroup:
         return asyncio.wrap_future(self._fit)
 
     def _run_fit(self) -> None:
-
         try:
             with tempfile.TemporaryDirectory(prefix="raylrl-train-") as storage:
                 self._trainer(storage).fit()

@@ -12,19 +12,21 @@ all:
       sampling: {temperature: 0.7, max_tokens: 1024}
 
 cpu:
-  steps: 10
+  steps: 9
   warmup: {steps: 8, rows: 3, lr_schedule: linear}
   kl: {coef: 0.0}
   advantage: {std: none}
   data: {eval_fraction: 0.15}
   eval:
     samples: 1
+    max_rows: 48
     sampling: {repetition_penalty: 1.0}
   models:
     policy:
+      lr: 2.5e-5
       lr_schedule: linear
       betas: [0.6, 0.999]
-      sampling: {max_tokens: 20}
+      sampling: {max_tokens: 16}
     encoder: {path: sentence-transformers/all-MiniLM-L6-v2}
 
 gpu:

@@ -1,0 +1,26 @@
+import sys
+
+from raylrl.report.progress import Progress
+
+
+def show_two_steps():
+    with Progress() as progress:
+        progress.step(1, 10, 0.5, step_s=10)
+        progress.step(2, 10, 1.25, step_s=20)
+        progress.phase("Learning [b]", is_routine=True)
+        progress._display.refresh()
+
+
+def test_a_log_gets_a_plain_line_for_each_step(capsys):
+    show_two_steps()
+    assert capsys.readouterr().err.splitlines()[-1].endswith("] step 2/10  reward 1.250  0:02:00 left")
+
+
+def test_a_terminal_shows_step_reward_time_left_and_phase(capsys, monkeypatch):
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.setenv("COLUMNS", "120")
+    monkeypatch.setenv("TTY_INTERACTIVE", "1")
+    show_two_steps()
+    out, err = capsys.readouterr()
+    assert not out and "step 2/10  reward 1.250  0:02:00 left" in err and "Learning [b]" in err

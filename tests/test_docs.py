@@ -1,0 +1,26 @@
+import re
+from pathlib import Path
+
+from raylrl.data.rows import Item
+from raylrl.records import Reply
+from tests.support.local import PLAIN_TASK, job_of, local_worker, said
+
+ROOT = Path(__file__).parents[1]
+
+
+def python_in(page):
+    return re.search(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)[1]
+
+
+def test_the_readmes_task_is_the_example_that_the_tests_train():
+    assert python_in("README.md") in PLAIN_TASK.read_text()
+
+
+async def test_the_manuals_judged_task_scores_replies(judge, tmp_path):
+    (tmp_path / "polite.py").write_text(python_in("docs/tasks.md"))
+    answers = {"'please'": "Yes", "'now'": "no", "'hm'": "perhaps"}
+    judge.script = lambda request: answers[request["messages"][1]["content"]]
+    worker = local_worker(job_of(f"models.judge.url={judge.url}", task=tmp_path / "polite.py"))
+    replies = [Reply("policy", text, "stop") for text in ("please", "now", "hm")]
+    await worker.score(Item("row", {"messages": said("hi")}), {"policy": replies})
+    assert [reply.reward for reply in replies] == [1, 0, None]
