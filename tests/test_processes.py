@@ -46,10 +46,10 @@ def environment():
             process.kill()
 
 
-@pytest.mark.parametrize("engine", ["transformers", pytest.param("vllm", marks=pytest.mark.vllm)])
-def test_ctrl_c_ends_cleanly_and_leaves_no_process(llama, tmp_path, environment, engine):
+@pytest.mark.vllm  # Its engine has processes of its own, which Ray knows nothing of.
+def test_ctrl_c_ends_cleanly_and_leaves_no_process(llama, tmp_path, environment):
     words = "task=examples/brevity.py", "data.train=examples/questions.jsonl", "steps=10000", "eval.every=0"
-    words = *words, f"models.policy.path={llama}", f"models.policy.engine={engine}", f"output={tmp_path}"
+    words = *words, f"models.policy.path={llama}", "models.policy.engine=vllm", f"output={tmp_path}"
     run = subprocess.Popen(
         [BIN / "raylrl", "run", *words], env=environment, stderr=subprocess.PIPE, start_new_session=True, text=True
     )

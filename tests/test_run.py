@@ -19,7 +19,6 @@ pytestmark = pytest.mark.usefixtures("cluster")
 REAL_LOGS = Path(
     os.environ.get("RAYLRL_REAL_LOGS", Path(__file__).parents[2] / "shared/data/learn2ask/mts_dialog_raw.jsonl")
 )
-BREVITY = "task=examples/brevity.py", "data.train=examples/questions.jsonl"
 
 
 def tiny(folder):
@@ -122,13 +121,6 @@ def test_a_dead_judge_changes_no_weights_and_ends_the_run(raylrl, llama, judge, 
     assert len(steps) == 2 and all(
         0 < it["judge/failures"] == it["replies/unscored"] < it["replies/total"] for it in steps
     )
-
-
-@pytest.mark.slow
-def test_a_fully_masked_batch_skips_its_update(raylrl, llama, tmp_path):
-    words = "models.policy.sampling.min_tokens=8", "loss.mask_truncated=true", "models.policy.weight_decay=1", "steps=2"
-    assert raylrl("run", *BREVITY, *tiny(llama), *words, f"output={tmp_path}").status == 0
-    assert is_unchanged(tmp_path) and [line["policy/loss"] for line in lines_of(tmp_path)[1]] == [None, None]
 
 
 @pytest.mark.slow

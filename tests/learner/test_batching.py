@@ -6,6 +6,8 @@ import pytest
 from raylrl.config.settings import Sampling, Settings
 from raylrl.learner.batching import examples_of
 from raylrl.records import Episode, Reply
+from raylrl.stages.policy import Policy
+from tests.support.local import job_of
 
 
 def reply(reward, group="0", finish_reason="stop", model="policy", sampling=None, **fields):
@@ -49,6 +51,14 @@ def test_truncation_comes_from_the_finish_reason_not_the_last_token():
     replies = [reply(0.0, finish_reason="length"), reply(2.0, token_ids=[6, 7])]
     assert [it.ids.tolist() for it in examples(replies, loss={"mask_truncated": True})] == [[4, 5, 6, 7]]
     assert replies[0].dropped == "truncated"
+
+
+async def test_a_fully_masked_batch_skips_its_update(llama):
+    policy = Policy("policy", job_of(f"models.policy.path={llama}", "loss.mask_truncated=true"))
+    policy.learner = None  # Any call to it would fail.
+    replies = [reply(0.0, finish_reason="length"), reply(1.0, finish_reason="length"), reply(None)]
+    assert await policy.learn([Episode("1", "row", {}, replies)], step=1, steps=1) == {}
+    assert [it.dropped for it in replies] == ["truncated", "truncated", "unscored"]
 
 
 def test_sampled_ids_and_their_distribution_reach_the_learner_unchanged():

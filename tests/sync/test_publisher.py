@@ -100,6 +100,7 @@ async def test_two_engines_follow_two_zero3_workers_with_tied_embeddings(tmp_pat
 
 
 @pytest.mark.parametrize("engine", [(), pytest.param(VLLM, marks=pytest.mark.vllm)], ids=["transformers", "vllm"])
+@pytest.mark.slow
 async def test_an_engine_follows_an_adapter_and_a_dead_learner_is_named(llama, engine):
     async with started(llama, "lora.rank=4", "lora.alpha=8", "learner.zero=3", *engine) as (policy, engines):
         await assert_parity_after_every_sync(policy, engines)
