@@ -15,7 +15,7 @@ PROBE = Example(np.arange(3, 20), 1)
 def train_and_export(folder, destination, *words):
     trainer = trainer_of(folder, *words)
     start = trainer.probe(PROBE.ids)
-    trainer.step(Batch("policy", random_groups(), lr=1e-2))
+    trainer.step(Batch("policy", random_groups(), lr=3e-2))
     export(trainer.model, "policy", trainer.settings.models["policy"], destination)
     assert gap(trainer.probe(PROBE.ids), start) > 0.1
     return trainer.probe(PROBE.ids)
