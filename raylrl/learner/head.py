@@ -41,8 +41,11 @@ class _TargetLogProbs(torch.autograd.Function):
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, tree: Pack, stop_ids: list[int]) -> Tensor:
         ctx.save_for_backward(hidden, weight)
         ctx.tree, ctx.stop_ids = tree, stop_ids
-        chunks = _chunks(hidden, weight.to(hidden.dtype), tree, stop_ids)
-        return torch.cat([logits.log_softmax(-1).gather(1, tree.targets[rows, None])[:, 0] for rows, logits in chunks])
+        # Allocated first: small results that stay alive between the chunks keep the heap from reusing their space.
+        logprobs = hidden.new_empty(len(hidden), dtype=torch.float32)
+        for rows, logits in _chunks(hidden, weight.to(hidden.dtype), tree, stop_ids):
+            logprobs[rows] = logits.log_softmax(-1).gather(1, tree.targets[rows, None])[:, 0]
+        return logprobs
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, Tensor | None, None, None]:
@@ -56,6 +59,9 @@ class _TargetLogProbs(torch.autograd.Function):
             logit_grad = logits.softmax(-1).mul_(-scale).scatter_add_(1, tree.targets[rows, None], scale)
             logit_grad = logit_grad.to(hidden.dtype)
             hidden_grad[rows] = logit_grad @ weight
-            if weight_grad is not None:
+            if weight_grad is not None and hidden.dtype == weight_grad.dtype:
+                weight_grad.addmm_(logit_grad.T, hidden[rows])
+            elif weight_grad is not None:
                 weight_grad += logit_grad.T @ hidden[rows]
+            del logits, logit_grad  # Or they would last while the next chunk is computed.
         return hidden_grad, None if weight_grad is None else weight_grad.to(stored_weight.dtype), None, None

@@ -117,7 +117,7 @@ def test_a_wrong_or_unavailable_kernel_is_refused_and_training_stays_right(kerne
 
 
 HEAD_MEMORY = """
-import resource, sys
+import re, sys
 sys.modules.update(dict.fromkeys(["ray", "deepspeed", "pydantic", "omegaconf", "openai"]))
 import numpy as np, torch
 import raylrl.algos.advantages, raylrl.algos.losses
@@ -125,12 +125,15 @@ from raylrl.learner.head import ChunkedHead
 from raylrl.learner.packing import pack
 from raylrl.records import Example
 head, hidden = ChunkedHead(torch.nn.Parameter(torch.randn(150_000, 4)), [1]), torch.randn(2000, 4, requires_grad=True)
-before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+# Not ru_maxrss, which starts at the peak of the process that started this one.
+peak_mb = lambda: int(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1]) / 1024
+before = peak_mb()
 head(hidden, pack([Example(np.arange(2001), 1)])).sum().backward()
-print((resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) / (2**20 if sys.platform == "darwin" else 2**10))
+print(peak_mb() - before)
 """
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_a_large_vocabulary_stays_within_a_fixed_memory_budget_and_needs_no_ray():
     added_mb = float(subprocess.run([sys.executable, "-c", HEAD_MEMORY], capture_output=True, check=True).stdout)
     assert added_mb < 400  # All the logits would take 1,200.
