@@ -26,7 +26,7 @@ class EpisodeContext:
         self.random = random.Random(derive_seed(settings.seed, episode_id))
         self.counts: Counter[str] = Counter()
         self.policy_replies: list[Reply] = []
-        self.answers = 0
+        self.answers: set[Reply] = set()
         self._groups = itertools.count()
         self._asked: Counter[int] = Counter()
 
@@ -48,7 +48,7 @@ class EpisodeContext:
         except (ModelFailure, PromptTooLong) as error:
             reply.judge_failure = str(error)
             return None
-        self.answers -= verdict.model not in self.job.task.policies  # The reply itself records this one.
+        self.answers.discard(verdict)  # The judged reply records this one.
         reply.verdict = verdict.text
         if verdict.truncated:
             reply.judge_failure = f"the verdict was cut off at models.{model}.sampling.max_tokens"
@@ -75,7 +75,7 @@ class EpisodeContext:
         if replies[0].model in self.job.task.policies:
             self.policy_replies += replies
         else:
-            self.answers += len(replies)
+            self.answers.update(replies)
         return replies
 
     def _require(self, name: str) -> None:

@@ -77,7 +77,7 @@ class RolloutWorker:
             ctx.count("rows/skipped")
         for reply in (it for it in replies if it.judge_failure):
             reply.reward = (reply.reward or 0.0) if self._settings.on_judge_failure == "zero" else None
-        return Episode(ctx.episode_id, item.id, item.row, replies, ctx.counts, ctx.answers, failure)
+        return Episode(ctx.episode_id, item.id, item.row, replies, ctx.counts, len(ctx.answers), failure)
 
 
 async def _run(hook: Callable[..., Awaitable[Any]], item: Item, ctx: EpisodeContext) -> Any:
