@@ -12,7 +12,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from raylrl.config.settings import ModelSettings
+from raylrl.config.models import ModelSettings
 from raylrl.models.chat import Chat
 from raylrl.models.weights import compute_dtype
 

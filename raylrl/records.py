@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, Literal
 if TYPE_CHECKING:
     import numpy as np
 
-    from raylrl.config.settings import Sampling
+    from raylrl.config.models import Sampling
 
 Row = dict[str, Any]
 Message = dict[str, str]

@@ -5,8 +5,9 @@ from typing import Any
 
 import openai
 
+from raylrl.config.models import Sampling
 from raylrl.config.secrets import without_password
-from raylrl.config.settings import Sampling, Settings
+from raylrl.config.settings import Settings
 from raylrl.errors import ModelFailure, RunError, UsageError
 from raylrl.records import Completion, Message
 

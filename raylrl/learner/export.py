@@ -11,7 +11,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 from transformers import AutoConfig
 
-from raylrl.config.settings import ModelSettings
+from raylrl.config.models import ModelSettings
 from raylrl.learner.zero import ZeroModel
 from raylrl.models.chat import Chat
 from raylrl.models.files import base_and_adapter

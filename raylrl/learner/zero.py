@@ -12,8 +12,8 @@ from deepspeed.utils import safe_get_full_fp32_param
 from torch import Tensor
 from transformers.integrations.deepspeed import HfDeepSpeedConfig, unset_hf_deepspeed_config
 
+from raylrl.config.models import ModelSettings
 from raylrl.config.overrides import merge
-from raylrl.config.settings import ModelSettings
 from raylrl.learner.logprobs import LogProbModel
 from raylrl.learner.packing import Pack
 from raylrl.models.weights import add_lora, compute_dtype, load_model, trained_shapes, trained_tensors

@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from raylrl.config.settings import ModelSettings
+from raylrl.config.models import ModelSettings
 from raylrl.errors import PromptTooLong, UsageError, first_line
 from raylrl.models.files import base_and_adapter
 from raylrl.records import Message

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from raylrl.config.settings import ModelSettings
+from raylrl.config.models import ModelSettings
 from raylrl.errors import UsageError, first_line
 from raylrl.records import derive_seed
 

@@ -9,7 +9,7 @@ import torch
 from filelock import FileLock
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
-from raylrl.config.settings import Lora, ModelSettings
+from raylrl.config.models import Lora, ModelSettings
 from raylrl.models.files import base_and_adapter, cache_folder
 
 Shapes = dict[str, tuple[int, ...]]

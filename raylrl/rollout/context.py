@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from raylrl.config.settings import Sampling
+from raylrl.config.models import Sampling
 from raylrl.data.messages import as_messages
 from raylrl.errors import ModelFailure, PromptTooLong, UsageError, did_you_mean
 from raylrl.job import Job

@@ -8,7 +8,8 @@ verify   each engine scores a fixed text, and serves again only if its log-probs
 from collections.abc import Sequence
 from typing import Any, Protocol
 
-from raylrl.config.settings import ModelSettings, Settings
+from raylrl.config.models import ModelSettings
+from raylrl.config.settings import Settings
 from raylrl.errors import SyncError
 from raylrl.sync.manifest import Manifest
 from raylrl.waiting import all_of, within

@@ -4,7 +4,7 @@ import socket
 import pytest
 
 from raylrl.actors.remote import RemoteModel
-from raylrl.config.settings import Sampling
+from raylrl.config.models import Sampling
 from raylrl.errors import ModelFailure, RunError, UsageError
 from tests.support.judge import Answer
 from tests.support.local import job_of, said

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from raylrl.actors.transformers_engine import TransformersEngine
-from raylrl.config.settings import Sampling
+from raylrl.config.models import Sampling
 from raylrl.errors import SyncError
 from raylrl.records import Example, Request
 from raylrl.sync.buckets import flatten

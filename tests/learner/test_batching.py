@@ -3,7 +3,8 @@ from statistics import fmean
 
 import pytest
 
-from raylrl.config.settings import Sampling, Settings
+from raylrl.config.models import Sampling
+from raylrl.config.settings import Settings
 from raylrl.learner.batching import examples_of
 from raylrl.records import Episode, Reply
 from raylrl.stages.policy import Policy

@@ -1,6 +1,6 @@
 import pytest
 
-from raylrl.config.settings import ModelSettings
+from raylrl.config.models import ModelSettings
 from raylrl.errors import PromptTooLong, UsageError
 from raylrl.models.chat import Chat
 from tests.support.local import said

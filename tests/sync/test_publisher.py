@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import ray
 
-from raylrl.config.settings import Sampling
+from raylrl.config.models import Sampling
 from raylrl.errors import RunError, SyncError
 from raylrl.records import Batch, Example, Request
 from raylrl.rollout.rollouts import Rollouts

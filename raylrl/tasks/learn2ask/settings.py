@@ -5,7 +5,8 @@ from typing import Literal
 from pydantic import PositiveInt
 
 from raylrl import Settings
-from raylrl.config.settings import SamplingChanges, Section
+from raylrl.config.models import SamplingChanges
+from raylrl.config.section import Section
 
 TrainMode = Literal["Ra+Rs", "Ra", "Rs"]
 FusionMode = Literal["default", "sum"]
