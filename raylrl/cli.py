@@ -45,7 +45,7 @@ def _dispatch(command: str, words: list[str]) -> None:
 
     if command not in COMMANDS:
         raise UsageError(f'Unknown command "{command}". {did_you_mean(command, COMMANDS)}')
-    job = load_job(words, local_gpus if command == "rows" else cluster_gpus)
+    job = load_job(words, local_gpus if command == "rows" else cluster_gpus, command)
     say(f"Task {job.spec.code.name}, profile {job.settings.profile}.")
     for note in job.task.notes() if command != "rows" else []:
         say(note)
@@ -53,6 +53,9 @@ def _dispatch(command: str, words: list[str]) -> None:
 
 
 def _usage() -> str:
+    from raylrl.tasks.loading import BUILT_IN
+
     lines = [f"  raylrl {f'{name} {words}':<48}{purpose}" for name, (_, words, purpose) in COMMANDS.items()]
-    closing = "Every command takes key=value settings and config=FILE.yaml. A task is learn2ask, or ./your_file.py."
-    return "\n".join(["Usage:", *lines, "", closing])
+    settings = "Every command takes key=value settings and config=FILE.yaml."
+    tasks = f"A task is one of {', '.join(BUILT_IN)}, or ./your_file.py."
+    return "\n".join(["Usage:", *lines, "", settings, tasks])

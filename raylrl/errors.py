@@ -24,6 +24,10 @@ class ModelFailure(Exception):
     """One call to a remote model got no answer. The run goes on."""
 
 
+class SandboxFailure(Exception):
+    """A program could not be run, through no fault of its own. The run goes on."""
+
+
 def did_you_mean(name: str, known: Iterable[str]) -> str:
     """A sentence that offers the known name nearest to `name`, or else lists them all."""
     names = sorted(known)

@@ -2,11 +2,11 @@
 
 import os
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from raylrl.config.overrides import Tree, check_keys, merge, parse_words, read_yaml, split_words
-from raylrl.config.resolve import choose_profile, resolve
+from raylrl.config.resolve import choose_profile, overlay, resolve
 from raylrl.config.settings import Settings
 from raylrl.errors import UsageError
 from raylrl.models.chat import Chat
@@ -29,6 +29,11 @@ class Job:
             self._chats[name] = Chat(name, self.settings.models[name])
         return self._chats[name]
 
+    def with_model(self, name: str, **changes: object) -> "Job":
+        """The job with other weights for one model, such as those that a stage has trained."""
+        spec = replace(self.spec, settings=merge(self.spec.settings, {"models": {name: changes}}))
+        return Job(spec.build(), spec, self._chats)
+
     def api_keys(self) -> dict[str, str]:
         """Each remote model's key. They are read here, and go only to the actor that makes the calls."""
         keys = {}
@@ -41,7 +46,7 @@ class Job:
         return keys
 
 
-def load_job(arguments: Sequence[str], count_gpus: Callable[[], float]) -> Job:
+def load_job(arguments: Sequence[str], count_gpus: Callable[[], float], command: str = "run") -> Job:
     """`count_gpus` is called only if nothing else chooses the profile."""
     words = split_words(arguments)
     from_file = read_yaml(words.pop("config")) if "config" in words else {}
@@ -53,14 +58,11 @@ def load_job(arguments: Sequence[str], count_gpus: Callable[[], float]) -> Job:
     task_type = code.load()
     schema = task_type.settings_type
     check_keys(from_file, schema)
-    from_words = parse_words(words, schema)
-    if "steps" in from_words or "epochs" in from_words:
-        from_file |= {"steps": None, "epochs": None}
-    user = _with_absolute_paths(merge(from_file, from_words))
+    user = _with_absolute_paths(overlay(from_file, parse_words(words, schema)))
 
     profile = choose_profile(user.get("profile"), count_gpus)
-    others = (*task_type.judges, *task_type.scorers)
-    settings = resolve(schema, profile, task_type.defaults(profile), user, policies=task_type.policies, others=others)
+    defaults, others = task_type.defaults(profile), (*task_type.judges, *task_type.scorers)
+    settings = resolve(schema, profile, defaults, user, command=command, policies=task_type.policies, others=others)
     spec = TaskSpec(code, settings.model_dump(), read_prompts(task_type, settings.prompts))
     return Job(spec.build(), spec)
 

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 
 Row = dict[str, Any]
 Message = dict[str, str]
+Status = Literal["ok", "error", "timeout", "memory", "output", "file_size", "processes"]
 
 
 def derive_seed(*parts: object) -> int:
@@ -74,6 +75,7 @@ class Reply:
     """If set, replaces `reward` in the advantage."""
     metrics: dict[str, float] = field(default_factory=dict)
     info: dict[str, Any] = field(default_factory=dict)
+    """For the sample ledger. A value of bytes is kept as a file, whose type is the suffix of its key."""
     verdict: str | None = None
     """The judge's answer, as it was written."""
     judge_failure: str | None = None
@@ -86,6 +88,33 @@ class Reply:
     @property
     def truncated(self) -> bool:
         return self.finish_reason == "length"
+
+    @property
+    def prefill(self) -> str:
+        """What the reply was made to begin with. `text` is what the model wrote after it."""
+        return self.prompt[-1]["content"] if self.prompt and self.prompt[-1]["role"] == "prefill" else ""
+
+
+@dataclass(frozen=True)
+class Execution:
+    """How a program ended in the sandbox. After an overrun, it has neither files nor figures."""
+
+    status: Status
+    exit_code: int
+    """Negative for a signal."""
+    stdout: str
+    stderr: str
+    files: dict[str, bytes] = field(default_factory=dict)
+    """Those that it wrote or changed, by relative path."""
+    figures: list[bytes] = field(default_factory=list)
+    """If it is "ok": a PNG of each Matplotlib figure in which some data can be seen."""
+
+
+@dataclass(frozen=True)
+class BertScore:
+    precision: float
+    recall: float
+    f1: float
 
 
 @dataclass
@@ -114,6 +143,8 @@ class Example:
     """[trained tokens]; None where the sampler drew from another distribution than the learner's."""
     temperature: float = 1.0
     min_tokens: int = 0
+    reward: float = 0.0
+    """For PPO, whose learner computes the advantages itself."""
 
     @property
     def trained_tokens(self) -> int:
@@ -127,3 +158,5 @@ class Batch:
     objective: Literal["sft", "policy"]
     examples: list[Example]
     lr: float
+    kl_coef: float | None = None
+    """None takes `kl.coef`."""

@@ -48,6 +48,7 @@ class Lora(Section):
     rank: NonNegativeInt = 0
     alpha: PositiveFloat | None = None
     targets: list[str] | None = None
+    layers: PositiveInt | None = None
 
 
 class LearnerSettings(Section):
@@ -79,6 +80,7 @@ class ModelSettings(Section):
     engine: Literal["vllm", "transformers"] | None = None
     replicas: PositiveInt = 1
     gpus: Share = 0
+    cpu_share: PositiveShare = 1
     tensor_parallel: PositiveInt = 1
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     max_model_len: PositiveInt | None = None
@@ -93,6 +95,7 @@ class ModelSettings(Section):
     extra_body: dict[str, Any] = {}
 
     # A trained model.
+    warmup: bool | None = None
     lr: NonNegativeFloat = 1e-6
     lr_schedule: Schedule = "constant"
     lr_ramp_steps: NonNegativeInt = 0

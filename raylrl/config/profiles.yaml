@@ -1,5 +1,6 @@
 # What each profile gives any task. A task's own profiles, a config file and key=value words go on top, in that order.
-# `each_model` lies under every model that a task names, and `each_policy` under the trained ones.
+# `each_model` lies under every model that a task names, and `each_policy` under the policies,
+# which share out its GPUs, replicas and workers.
 
 cpu:
   steps: 30
@@ -25,6 +26,7 @@ gpu:
     max_model_len: 8192
     gpu_memory_utilization: 0.45
     engine_kwargs: {kv_cache_memory_bytes: 2147483648, max_num_seqs: 128}
+    learner: {gpus: 0.3}
   each_policy:
     path: Qwen/Qwen2.5-1.5B-Instruct
     lr: 2.0e-5
@@ -32,7 +34,7 @@ gpu:
     sampling: {max_tokens: 512}
     gpu_memory_utilization: 0.2
     engine_kwargs: {kv_cache_memory_bytes: 1073741824}
-    learner: {gpus: 0.3, gradient_checkpointing: true, micro_batch_tokens: 4096}
+    learner: {gradient_checkpointing: true, micro_batch_tokens: 4096}
 
 # Eight GPUs of 80 GB: six for the policy, which leaves two for a judge.
 paper:
@@ -40,8 +42,8 @@ paper:
   staleness: 1
   batch: {prompts: 64}
   rollout: {workers: 2, concurrency: 512}
-  each_model: {gpus: 1, max_model_len: 8192}
+  each_model: {gpus: 1, max_model_len: 8192, learner: {gpus: 1}}
   each_policy:
     path: Qwen/Qwen2.5-7B-Instruct
     replicas: 4
-    learner: {workers: 2, gpus: 1, zero: 3, offload: true, gradient_checkpointing: true, micro_batch_tokens: 16384}
+    learner: {workers: 2, zero: 3, offload: true, gradient_checkpointing: true, micro_batch_tokens: 16384}

@@ -3,6 +3,7 @@
 import difflib
 import os
 from collections.abc import Callable, Sequence
+from functools import reduce
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -28,26 +29,60 @@ def choose_profile(asked: object, count_gpus: Callable[[], float]) -> str:
     return str(profile)
 
 
+def read_profile(file: Path, profile: str) -> Tree:
+    sections = read_yaml(file)
+    below = read_profile(file.parent / sections["extends"], profile) if "extends" in sections else {}
+    layer = reduce(overlay, (sections.get(name) or {} for name in ("all", profile)), below)
+    beside = {key: file.parent / it for key, it in layer.get("data", {}).items() if str(it).startswith("./")}
+    return merge(layer, {"data": {key: str(path.resolve()) for key, path in beside.items()}})
+
+
 def resolve(
-    schema: type[S], profile: str, task_layer: Tree, user: Tree, *, policies: Sequence[str], others: Sequence[str]
+    schema: type[S],
+    profile: str,
+    task_layer: Tree,
+    user: Tree,
+    *,
+    command: str,
+    policies: Sequence[str],
+    others: Sequence[str],
 ) -> S:
     """`policies` and `others` are the trained and the frozen models that the task names."""
     base = read_yaml(Path(__file__).with_name("profiles.yaml"))[profile]
-    each_model, each_policy = base.pop("each_model"), base.pop("each_policy")
+    each_model = base.pop("each_model")
+    each_policy = _share_of_one(merge(each_model, base.pop("each_policy")), len(policies))
+    algo = str(user.get("algo") or task_layer.get("algo") or "grpo")
+    algo_layer = read_yaml(Path(__file__).with_name("algorithms.yaml")).get(algo, {})
+    task_layer, cases = _without(task_layer, "when"), task_layer.get("when", {})
+    case_layers = [cases.get(case, {}) for case in (f"algo={algo}", f"command={command}")]
     asked = _models_in(user)
     declared = [*policies, *others, *_models_in(task_layer)]
     _check_model_names(asked, declared)
-    base["models"] = {name: merge(each_model, each_policy if name in policies else {}) for name in [*declared, *asked]}
+    base["models"] = {name: each_policy if name in policies else each_model for name in [*declared, *asked]}
 
-    tree = base
-    for layer in (task_layer, user):
-        tree = merge(_without_superseded(tree, layer), layer)
+    tree = reduce(overlay, (algo_layer, task_layer, *case_layers, user), base)
     try:
         settings = schema.model_validate(tree | {"profile": profile})
     except ValidationError as error:
         raise UsageError("\n".join(map(_describe, error.errors()))) from None
     _check_models(settings, policies)
     return settings
+
+
+def _share_of_one(policy: Tree, policies: int) -> Tree:
+    """A profile's hardware is for all policies together."""
+    share: Tree = {"cpu_share": 1 / policies}
+    if 0 < policy.get("gpus", 0) < 1:
+        share |= {key: round(policy[key] / policies, 3) for key in ("gpus", "gpu_memory_utilization")}
+        share["learner"] = {"gpus": round(policy["learner"]["gpus"] / policies, 3)}
+    elif policy.get("gpus"):
+        share["replicas"] = max(policy["replicas"] // policies, 1)
+        share["learner"] = {"workers": max(policy["learner"]["workers"] // policies, 1)}
+    return merge(policy, share)
+
+
+def _without(tree: Tree, key: str) -> Tree:
+    return {name: value for name, value in tree.items() if name != key}
 
 
 def _models_in(layer: Tree) -> Tree:
@@ -57,16 +92,20 @@ def _models_in(layer: Tree) -> Tree:
     return models
 
 
-def _without_superseded(below: Tree, layer: Tree) -> Tree:
-    """Drops the defaults that make no sense beside what `layer` sets."""
+def overlay(below: Tree, layer: Tree) -> Tree:
+    """`layer` over `below`, less what makes no sense beside it."""
     if "steps" in layer or "epochs" in layer:
         below = below | {"steps": None, "epochs": None}
+    if isinstance(layer.get("warmup"), dict) and layer["warmup"].keys() & {"steps", "epochs"}:
+        below = merge(below, {"warmup": {"steps": 0, "epochs": 0}})
     if isinstance(layer.get("data"), dict) and "train" in layer["data"]:
         below = merge(below, {"data": {"eval": None}})
     for name, model in _models_in(layer).items():
         if model.get("url"):  # What a profile would host is not what that server serves.
             below = merge(below, {"models": {name: {"path": None}}})
-    return below
+        if model.get("url") or model.get("path"):
+            below = merge(below, {"models": {name: {"alias": None}}})
+    return merge(below, layer)
 
 
 def _check_model_names(asked: Tree, declared: list[str]) -> None:

@@ -5,7 +5,7 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from raylrl.config.models import ModelSettings, SamplingChanges
-from raylrl.config.section import Schedule, Section, ShareBelowOne
+from raylrl.config.section import Schedule, Section, Share, ShareBelowOne
 
 Profile = Literal["cpu", "gpu", "paper"]
 
@@ -27,6 +27,7 @@ class BatchSettings(Section):
 class AdvantageSettings(Section):
     std: Literal["sample", "population", "none"] = "sample"
     eps: NonNegativeFloat = 1e-6
+    min_std: NonNegativeFloat = 0.0
 
 
 class LossSettings(Section):
@@ -39,20 +40,60 @@ class LossSettings(Section):
 
 class KlSettings(Section):
     coef: NonNegativeFloat = 0.0
-    estimator: Literal["k2", "k3"] = "k2"
+    estimator: Literal["k1", "k2", "k3"] = "k2"
+    in_reward: bool = False
+    target: PositiveFloat | None = None
+    horizon: PositiveInt = 10_000
+
+
+class PpoSettings(Section):
+    gamma: Share = 1.0
+    lam: Share = 0.95
+    value_coef: NonNegativeFloat = 0.1
+    value_clip: PositiveFloat = 0.2
+    value_lr_factor: PositiveFloat = 1.0
+    max_ratio: Annotated[float, Field(gt=1)] | None = 10.0
 
 
 class WarmupSettings(Section):
     steps: NonNegativeInt = 0
+    epochs: NonNegativeFloat = 0
     rows: PositiveInt = 16
     lr: PositiveFloat = 1e-5
     lr_schedule: Schedule = "constant"
+    max_grad_norm: NonNegativeFloat | None = None
+    lora_dropout: ShareBelowOne = 0.0
+    separate: bool = False
+
+    @model_validator(mode="after")
+    def _one_length(self) -> Self:
+        if self.steps and self.epochs:
+            raise ValueError("give steps or epochs, not both")
+        return self
+
+
+class RewardModelSettings(Section):
+    max_rows: PositiveInt | None = None
+    pairs: PositiveInt = 16
+    epochs: PositiveFloat = 1
+
+
+class SandboxSettings(Section):
+    replicas: PositiveInt = 1
+    concurrency: PositiveInt = 2
+    timeout_s: PositiveFloat = 30
+    memory_mb: PositiveInt = 1024
+    output_kb: PositiveInt = 256
+    files_mb: PositiveFloat = 32
+    processes: NonNegativeInt = 16
+    unconfined: bool = False
 
 
 class EvalSettings(Section):
     every: NonNegativeInt = 50
     samples: PositiveInt = 1
     max_rows: PositiveInt | None = None
+    before_warmup: bool = False
     sampling: SamplingChanges = SamplingChanges()
 
 
@@ -93,7 +134,7 @@ class Settings(Section):
     seed: NonNegativeInt = 0
     steps: NonNegativeInt | None = None
     epochs: PositiveFloat | None = None
-    algo: Literal["grpo"] = "grpo"
+    algo: Literal["grpo", "ppo", "magrpo"] = "grpo"
     staleness: NonNegativeInt = 0
     on_judge_failure: Literal["exclude", "zero"] = "exclude"
     judge_outage_steps: PositiveInt = 5
@@ -103,7 +144,10 @@ class Settings(Section):
     advantage: AdvantageSettings = AdvantageSettings()
     loss: LossSettings = LossSettings()
     kl: KlSettings = KlSettings()
+    ppo: PpoSettings = PpoSettings()
     warmup: WarmupSettings = WarmupSettings()
+    reward_model: RewardModelSettings = RewardModelSettings()
+    sandbox: SandboxSettings = SandboxSettings()
     eval: EvalSettings = EvalSettings()
     sync: SyncSettings = SyncSettings()
     checkpoint: CheckpointSettings = CheckpointSettings()
@@ -116,6 +160,12 @@ class Settings(Section):
     def _one_length(self) -> Self:
         if self.steps is not None and self.epochs is not None:
             raise ValueError("give steps or epochs, not both")
+        return self
+
+    @model_validator(mode="after")
+    def _kl_has_a_gradient(self) -> Self:
+        if self.kl.estimator == "k1" and not self.kl.in_reward:
+            raise ValueError("kl.estimator=k1 needs kl.in_reward=true: as a loss, its expected gradient is zero")
         return self
 
     def has_model(self, name: str) -> bool:

@@ -1,0 +1,96 @@
+"""Hosts a sandbox: a warm parent process, which forks for each program."""
+
+import asyncio
+import os
+import pickle
+import socket
+import subprocess
+import sys
+
+from raylrl.config.settings import Settings
+from raylrl.errors import RunError, SandboxFailure, UsageError
+from raylrl.models.files import cache_folder
+from raylrl.records import Execution
+from raylrl.sandbox.protocol import Answer, Order
+
+SPARE_S = 120  # Beyond a program's own limit: for the parent's imports, staging and clean-up.
+LAUNCH = (
+    "import sys; descriptor, unconfined, *sys.path[:] = sys.argv[1:]; from raylrl.sandbox.parent import serve; "
+    "serve(int(descriptor), unconfined=unconfined == 'True')"
+)
+ENVIRONMENT = {
+    "LANG": "C.UTF-8",
+    "MPLBACKEND": "Agg",
+    "PYTHONHASHSEED": "0",
+    # The parent must have no threads when it forks, and reserved address space counts as memory.
+    "OMP_NUM_THREADS": "1",
+    "OPENBLAS_NUM_THREADS": "1",
+    "MALLOC_ARENA_MAX": "1",
+    "ARROW_DEFAULT_MEMORY_POOL": "system",
+    "JE_ARROW_MALLOC_CONF": "background_thread:false",
+}
+
+
+class SandboxService:
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings.sandbox
+        self._slots = asyncio.Semaphore(self._settings.concurrency)
+
+    async def start(self) -> None:
+        """Refuses a machine that cannot confine a program."""
+        self._launch()
+        answer = await self._ask("", {}, timeout_s=SPARE_S)
+        if isinstance(answer, Execution):
+            return
+        self.close()
+        if self._settings.unconfined:
+            raise RunError(f"The sandbox cannot run a program: {answer}.")
+        raise UsageError(
+            f"The sandbox cannot confine a program here: {answer}. It needs Linux 5.13 or later with Landlock, and "
+            "libseccomp. To run a model's code with your own files and network in reach, set sandbox.unconfined=true."
+        )
+
+    async def run(self, code: str, files: dict[str, bytes]) -> Execution:
+        async with self._slots:
+            if self._parent.poll() is not None:
+                self.close()
+                self._launch()
+            answer = await self._ask(code, files, self._settings.timeout_s)
+        if isinstance(answer, str):
+            raise SandboxFailure(f"the sandbox could not run the program: {answer}")
+        return answer
+
+    def close(self) -> None:
+        """The parent ends when its socket closes, as it does if this process dies."""
+        self._control.close()
+        self._parent.wait()
+
+    def _launch(self) -> None:
+        self._control, theirs = socket.socketpair()
+        inherited = {name: os.environ[name] for name in ("LD_LIBRARY_PATH", "TMPDIR") if name in os.environ}
+        arguments = str(theirs.fileno()), str(self._settings.unconfined), *map(os.path.abspath, sys.path)
+        with theirs:
+            self._parent = subprocess.Popen(
+                [sys.executable, "-B", "-c", LAUNCH, *arguments],
+                env=ENVIRONMENT | inherited | {"MPLCONFIGDIR": str(cache_folder("matplotlib"))},
+                cwd="/",
+                stdin=subprocess.DEVNULL,
+                pass_fds=[theirs.fileno()],
+                start_new_session=True,  # Ctrl-C is for the driver, which then ends us in order.
+            )
+
+    async def _ask(self, code: str, files: dict[str, bytes], timeout_s: float) -> Answer:
+        limits = self._settings.model_dump(exclude={"replicas", "concurrency", "timeout_s"})
+        ours, theirs = socket.socketpair()
+        reader, writer = await asyncio.open_connection(sock=ours)
+        try:
+            with theirs:
+                socket.send_fds(self._control, [b"."], [theirs.fileno()])
+            writer.write(pickle.dumps(Order(code, files, timeout_s, **limits)))
+            async with asyncio.timeout(timeout_s + SPARE_S):
+                answer: Answer = pickle.loads(await reader.read())
+            return answer
+        except (OSError, EOFError, pickle.UnpicklingError) as error:
+            return f"its process gave no answer ({type(error).__name__})"
+        finally:
+            writer.close()
