@@ -5,19 +5,37 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from raylrl.config.settings import Settings
-    from raylrl.errors import ModelFailure
-    from raylrl.records import Episode, Reply
+    from raylrl.errors import ModelFailure, SandboxFailure
+    from raylrl.records import Episode, Message, Reply, Row
     from raylrl.tasks.api import Context, Task
+    from raylrl.tasks.joint import JointAction, joint_rollout
 
-__all__ = ["Context", "Episode", "ModelFailure", "Reply", "Settings", "Task"]
+__all__ = [
+    "Context",
+    "Episode",
+    "JointAction",
+    "Message",
+    "ModelFailure",
+    "Reply",
+    "Row",
+    "SandboxFailure",
+    "Settings",
+    "Task",
+    "joint_rollout",
+]
 
 _HOMES = {
     "Context": "tasks.api",
     "Episode": "records",
+    "JointAction": "tasks.joint",
+    "Message": "records",
     "ModelFailure": "errors",
     "Reply": "records",
+    "Row": "records",
+    "SandboxFailure": "errors",
     "Settings": "config.settings",
     "Task": "tasks.api",
+    "joint_rollout": "tasks.joint",
 }
 
 

@@ -50,6 +50,8 @@ def run_on_cluster(work: Callable[[], Coroutine[Any, Any, T]], gpus_by_role: dic
     before = set(psutil.Process().children(recursive=True))
     try:
         os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+        # Each role is a process, and Ray warns when those outnumber this fourfold. Its default is the core count.
+        os.environ.setdefault("RAY_worker_maximum_startup_concurrency", str(max(os.cpu_count() or 1, 8)))
         ray.init(address="local", include_dashboard=False, **QUIET)
         return _run(work)
     finally:

@@ -1,5 +1,7 @@
 """`python -m raylrl.run task=NAME`: the training run, from top to bottom.
 
+warm-up, then a reward model, if the task has them; then in each step:
+
 rows -> task.rollout -> episodes -> buffer -> learners -> weights, by version -> engines
 """
 
@@ -22,6 +24,7 @@ from raylrl.stages.evaluation import evaluate
 from raylrl.stages.policy import Policy
 from raylrl.stages.preflight import check_columns, check_models
 from raylrl.stages.preparation import prepared
+from raylrl.stages.reward_model import train_reward_model
 from raylrl.stages.warmup import warm_up, warmup_steps
 from raylrl.waiting import all_of
 
@@ -47,13 +50,17 @@ async def train(job: Job, sources: list[Source], output: Path) -> None:
 
         progress.phase("Loading models")
         policies = [await stack.enter_async_context(Policy(name, job)) for name in job.task.policies]
-        models = rollouts.open([*job.task.policies, *job.task.frozen_models()])
-        await all_of([models, *(policy.start(rollouts) for policy in policies)])
+        await all_of([rollouts.open_all(), *(policy.start(rollouts) for policy in policies)])
 
         say(f"Writing to {output}")
         report = RunReport(RunFolder(output, job.settings, data.counts()), progress, job.task.policies, data.steps)
-        await all_of(policy.check_can_export(report.folder) for policy in policies)
-        await warm_up(job, policies, demonstrations, report)
+        await all_of(policy.learner.check_can_write(report.folder.marker) for policy in policies)
+        if data.eval and demonstrations and job.settings.eval.before_warmup:
+            await all_of(policy.publish(0) for policy in policies)
+            report.base_evaluation(*await evaluate(job, rollouts, data.eval, progress))
+        await warm_up(job, policies, demonstrations, rollouts, report)
+        await all_of(policy.begin_rl() for policy in policies)
+        await train_reward_model(job, data.train, rollouts, report)
         try:
             await reinforce(job, data, rollouts, policies, report)
         except RunError:
@@ -65,7 +72,6 @@ async def train(job: Job, sources: list[Source], output: Path) -> None:
 
 async def reinforce(job: Job, data: Dataset, rollouts: Rollouts, policies: list[Policy], report: RunReport) -> None:
     settings, progress, watch = job.settings, report.progress, OutageWatch(job.settings)
-    await all_of(policy.begin_rl() for policy in policies)
     if data.eval:
         report.evaluation(0, *await evaluate(job, rollouts, data.eval, progress))
 

@@ -6,7 +6,7 @@ from typing import TypeVar
 
 from ray.exceptions import RayError, RayTaskError
 
-from raylrl.errors import ModelFailure, RunError
+from raylrl.errors import ModelFailure, RunError, SandboxFailure
 
 T = TypeVar("T")
 
@@ -17,7 +17,7 @@ async def within(timeout_s: float, work: Awaitable[T], *, role: str, setting: st
         async with asyncio.timeout(timeout_s):
             return await work
     except RayTaskError as error:
-        if isinstance(error.cause, RunError | ModelFailure):
+        if isinstance(error.cause, RunError | ModelFailure | SandboxFailure):
             raise error.cause from None
         raise RunError(f"{role} failed:\n{error}") from None
     except RayError as error:

@@ -2,8 +2,6 @@
 
 import json
 import math
-import os
-from pathlib import Path
 from statistics import fmean, stdev
 
 import pytest
@@ -12,27 +10,11 @@ import yaml
 from transformers import AutoModelForCausalLM
 
 from tests.support.judge import Answer, verdict
-from tests.support.local import read_lines, said, write_lines
+from tests.support.local import read_lines, real_data, said, write_lines
 from tests.support.models import tiny_model
+from tests.support.runs import lines_of, samples_of, tiny
 
 pytestmark = pytest.mark.usefixtures("cluster")
-REAL_LOGS = Path(
-    os.environ.get("RAYLRL_REAL_LOGS", Path(__file__).parents[2] / "shared/data/learn2ask/mts_dialog_raw.jsonl")
-)
-
-
-def tiny(folder):
-    words = f"path={folder}", "dtype=float32", "sampling.max_tokens=8"
-    return [f"models.policy.{word}" for word in words]
-
-
-def lines_of(run):
-    lines = read_lines(run / "metrics.jsonl")
-    return [[line for line in lines if key in line] for key in ("warmup_step", "time/step_s", "eval/reward")]
-
-
-def samples_of(folder):
-    return [line for file in sorted(folder.glob("*.jsonl")) for line in read_lines(file)]
 
 
 def is_unchanged(run):
@@ -124,13 +106,12 @@ def test_a_dead_judge_changes_no_weights_and_ends_the_run(raylrl, llama, judge, 
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(not REAL_LOGS.exists(), reason="set RAYLRL_REAL_LOGS to MTS-Dialog in RealMedConv's raw layout")
 def test_real_dialogues_are_prepared_and_train_with_none_skipped(raylrl, llama, tmp_path):
-    rows, run = tmp_path / "rows.jsonl", tmp_path / "run"
-    result = raylrl("prepare", "task=learn2ask", f"data.train={REAL_LOGS}", f"output={rows}")
+    logs, rows, run = real_data("learn2ask/mts_dialog_raw.jsonl"), tmp_path / "rows.jsonl", tmp_path / "run"
+    result = raylrl("prepare", "task=learn2ask", f"data.train={logs}", f"output={rows}")
     assert result.status == 0 and "later answers" in result.err
     stops = [row["session_id"] for row in read_lines(rows) if row["decision_truth"] == "stop"]
-    assert stops == [log["session_id"] for log in read_lines(REAL_LOGS)]
+    assert stops == [log["session_id"] for log in read_lines(logs)]
     assert read_lines(raylrl("rows", "task=learn2ask", f"data.train={rows}").out) == read_lines(rows)
     words = "steps=1", "eval.max_rows=4", "warmup.steps=0"
     assert raylrl("run", "task=learn2ask", f"data.train={rows}", *tiny(llama), *words, f"output={run}").status == 0

@@ -1,49 +1,102 @@
-"""Hosts a text encoder."""
+"""Hosts a text encoder, or a reward model."""
 
 import asyncio
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
-from transformers import AutoModel, AutoTokenizer
+from torch.nn.functional import normalize
+from transformers import AutoModel
 
+from raylrl.actors.threads import thread_count
 from raylrl.config.settings import Settings
-from raylrl.models.files import fetch
+from raylrl.errors import UsageError
+from raylrl.models.classifier import Tokens, load_classifier, scores_of
+from raylrl.models.files import fetch, is_reward_model
+from raylrl.models.weights import compute_dtype
+from raylrl.records import BertScore
 
-WINDOWS_PER_PASS = 32
+T = TypeVar("T")
+TEXTS_PER_PASS = 32
 
 
-class EncoderScorer:
+class ScorerService:
     def __init__(self, name: str, settings: Settings) -> None:
-        self._settings = settings.models[name]
-        self._thread = ThreadPoolExecutor(max_workers=1)
+        self._name, self._settings = name, settings.models[name]
+        self._device = torch.device("cuda" if self._settings.gpus else "cpu")
+        threads = thread_count(settings, name, self._settings.replicas)
+        self._thread = ThreadPoolExecutor(1, initializer=torch.set_num_threads, initargs=(threads,))
 
     async def start(self) -> None:
-        folder = fetch(str(self._settings.path))
-        self._tokenizer = AutoTokenizer.from_pretrained(folder)
-        self._model = AutoModel.from_pretrained(folder, dtype=torch.float32)
-        self._model.to("cuda" if self._settings.gpus else "cpu")
-        self._window = min(self._tokenizer.model_max_length, self._model.config.max_position_embeddings)
+        folder, dtype = fetch(str(self._settings.path)), self._settings.dtype
+        self._tokens = Tokens(folder, self._settings.max_model_len)
+        # Scores that differ in the third digit still rank replies, so only an explicit dtype lowers the precision.
+        precision = torch.float32 if dtype == "auto" else compute_dtype(dtype, self._device.type)
+        self._classifier = None
+        if is_reward_model(str(folder)):
+            self._classifier = load_classifier(folder, precision, self._tokens.pad_id).to(self._device)
+            self._encoder = self._classifier.base_model
+        else:
+            self._encoder = AutoModel.from_pretrained(folder, dtype=precision).to(self._device)
 
     async def similarity(self, texts: list[str], references: list[str]) -> list[list[float]]:
         """The cosine between each text and each reference."""
-        vectors = await asyncio.get_running_loop().run_in_executor(self._thread, self._embed, texts + references)
+        vectors = await self._on_model_thread(self._embed, texts + references)
         return (vectors[: len(texts)] @ vectors[len(texts) :].T).tolist()
 
-    @torch.inference_mode()
+    async def score(self, texts: list[str]) -> list[float]:
+        if self._classifier is None:
+            raise UsageError(f"models.{self._name}.path is no reward model: it needs a classifier with one output")
+        return await self._on_model_thread(self._scores, texts)
+
+    async def bertscore(self, texts: list[str], references: list[str], layer: int) -> list[BertScore]:
+        depth = self._encoder.config.num_hidden_layers
+        if not 0 <= layer <= depth:
+            raise UsageError(f"BERTScore asks for layer {layer}, and models.{self._name}.path has {depth}")
+        tokens = await self._on_model_thread(self._token_vectors, list(dict.fromkeys(texts + references)), layer)
+        return [_greedy_match(*tokens[text], *tokens[other]) for text, other in zip(texts, references, strict=True)]
+
+    async def _on_model_thread(self, work: Callable[..., T], *arguments: Any) -> T:
+        return await asyncio.get_running_loop().run_in_executor(self._thread, torch.no_grad()(work), *arguments)
+
+    def _passes(self, sequences: list[list[int]]) -> list[dict[str, Tensor]]:
+        starts = range(0, len(sequences), TEXTS_PER_PASS)
+        return [self._tokens.padded(sequences[start : start + TEXTS_PER_PASS], self._device) for start in starts]
+
+    def _scores(self, texts: list[str]) -> list[float]:
+        return torch.cat([scores_of(self._classifier, it) for it in self._passes(self._tokens.encode(texts))]).tolist()
+
     def _embed(self, texts: list[str]) -> Tensor:
         """Mean-pooled unit vectors, [texts, width]. A long text is read in several windows, never cut."""
-        windows = self._tokenizer(
-            texts,
-            max_length=self._window,
-            truncation=True,
-            return_overflowing_tokens=True,
-            padding=True,
-            return_tensors="pt",
-        ).to(self._model.device)
-        sums = torch.zeros(len(texts), self._model.config.hidden_size, device=self._model.device)
-        columns = (windows[key] for key in ("input_ids", "attention_mask", "overflow_to_sample_mapping"))
-        for ids, mask, owners in zip(*(column.split(WINDOWS_PER_PASS) for column in columns), strict=True):
-            hidden = self._model(input_ids=ids, attention_mask=mask).last_hidden_state
-            sums.index_add_(0, owners, (hidden * mask[..., None]).sum(1))
-        return torch.nn.functional.normalize(sums, dim=-1)
+        windows = self._tokens.tokenizer(
+            texts, max_length=self._tokens.max_length, truncation=True, return_overflowing_tokens=True
+        )
+        pooled = [
+            (self._encoder(**inputs).last_hidden_state.float() * inputs["attention_mask"][..., None]).sum(1)
+            for inputs in self._passes(windows["input_ids"])
+        ]
+        owners = torch.tensor(windows["overflow_to_sample_mapping"], device=self._device)
+        sums = pooled[0].new_zeros(len(texts), pooled[0].shape[1]).index_add_(0, owners, torch.cat(pooled))
+        return normalize(sums, dim=-1)
+
+    def _token_vectors(self, texts: list[str], layer: int) -> dict[str, tuple[Tensor, Tensor]]:
+        """For each text, unit vectors of [tokens, width], and which of the tokens are not CLS or SEP."""
+        tokenizer, sequences = self._tokens.tokenizer, self._tokens.encode([text.strip() for text in texts])
+        passes = (self._encoder(**it, output_hidden_states=True).hidden_states[layer] for it in self._passes(sequences))
+        vectors = (row for hidden in passes for row in normalize(hidden.float(), dim=-1).cpu())
+        markers = tokenizer.cls_token_id, tokenizer.sep_token_id, self._tokens.pad_id
+        return {
+            text: (row[: len(ids)], torch.tensor([it not in markers for it in ids]))
+            for text, ids, row in zip(texts, sequences, vectors, strict=True)
+        }
+
+
+def _greedy_match(text: Tensor, text_words: Tensor, reference: Tensor, reference_words: Tensor) -> BertScore:
+    """A marker can be another token's best match, but is not itself averaged over."""
+    if not text_words.any() or not reference_words.any():
+        return BertScore(0.0, 0.0, 0.0)
+    cosines = text @ reference.T
+    precision, recall = cosines.amax(1)[text_words].mean().item(), cosines.amax(0)[reference_words].mean().item()
+    return BertScore(precision, recall, 2 * precision * recall / (precision + recall) if precision + recall else 0.0)

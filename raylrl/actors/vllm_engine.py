@@ -44,6 +44,7 @@ class VllmEngine(Engine):
         except TypeError as error:
             raise UsageError(f"vLLM refuses models.{self.chat.name}.engine_kwargs: {error}") from None
         self._llm = AsyncLLM.from_engine_args(arguments)
+        self._loads = 0  # Not the version, which is 0 both before and after a warm-up.
         self._adapters: dict[int, Any] = {}
         self._in_flight: Counter[int] = Counter()
 
@@ -106,24 +107,25 @@ class VllmEngine(Engine):
     async def _run(self, prompt_ids: list[int], **parameters: Any) -> Any:
         from vllm.sampling_params import RequestOutputKind, SamplingParams
 
-        version = self.version
-        # The salt keeps one version's cached prefixes from another's requests, with no reset that could be refused.
-        prompt = {"prompt_token_ids": prompt_ids, "cache_salt": f"version-{version}"}
+        load = self._loads
+        # The salt keeps one load's cached prefixes from another's requests, with no reset that could be refused.
+        prompt = {"prompt_token_ids": prompt_ids, "cache_salt": f"load-{load}"}
         sampling = SamplingParams(detokenize=False, output_kind=RequestOutputKind.FINAL_ONLY, **parameters)
-        self._in_flight[version] += 1
+        self._in_flight[load] += 1
         try:
-            stream = self._llm.generate(prompt, sampling, uuid.uuid4().hex, lora_request=self._adapters.get(version))
+            stream = self._llm.generate(prompt, sampling, uuid.uuid4().hex, lora_request=self._adapters.get(load))
             return [output async for output in stream][-1]
         finally:
-            self._in_flight -= Counter([version])
+            self._in_flight -= Counter([load])
 
     async def join_channel(self, address: tuple[str, int], first_rank: int, size: int, timeout_s: float) -> None:
         await self._llm.collective_rpc("raylrl_join", args=(address, first_rank, size, timeout_s))
 
     async def _load(self, version: int, manifest: Manifest, tensors: Iterator[tuple[str, Tensor]] | None) -> None:
+        self._loads += 1
         if self.lora_config:
             assert tensors is not None
-            await self._add_adapter(version, tensors)
+            await self._add_adapter(tensors)
             return
         await self._llm.pause_generation(mode="keep", clear_cache=False)
         if tensors is None:
@@ -136,7 +138,7 @@ class VllmEngine(Engine):
         await self._llm.update_weight_version(str(version))
         await self._llm.resume_generation()
 
-    async def _add_adapter(self, version: int, tensors: Iterator[tuple[str, Tensor]]) -> None:
+    async def _add_adapter(self, tensors: Iterator[tuple[str, Tensor]]) -> None:
         from vllm.lora.request import LoRARequest
 
         for unused in [it for it in self._adapters if not self._in_flight[it]]:
@@ -144,8 +146,8 @@ class VllmEngine(Engine):
         with tempfile.TemporaryDirectory(prefix="raylrl-adapter-") as folder:
             self.lora_config.save_pretrained(folder)
             _save(tensors, Path(folder) / "adapter_model.safetensors")
-            self._adapters[version] = LoRARequest(f"version-{version}", version + 1, folder)
-            await self._llm.add_lora(self._adapters[version])
+            self._adapters[self._loads] = LoRARequest(f"load-{self._loads}", self._loads, folder)
+            await self._llm.add_lora(self._adapters[self._loads])
 
 
 def _save(tensors: Iterator[tuple[str, Tensor]], file: Path) -> list[str]:

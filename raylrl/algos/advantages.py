@@ -8,11 +8,13 @@ from torch import Tensor
 MIN_SPREAD = 1e-9
 
 
-def group_advantages(rewards: Tensor, *, std: Literal["sample", "population", "none"], eps: float) -> Tensor:
+def group_advantages(
+    rewards: Tensor, *, std: Literal["sample", "population", "none"], eps: float, min_std: float = 0.0
+) -> Tensor:
     """Each reply's reward relative to its group. rewards: [replies]; returns the same shape."""
     if rewards.max() - rewards.min() < MIN_SPREAD:  # Equal rewards leave rounding residue that division would blow up.
         return torch.zeros_like(rewards)
     centered = rewards - rewards.mean()
     if std == "none":
         return centered
-    return centered / (rewards.std(correction=1 if std == "sample" else 0) + eps)
+    return centered / (rewards.std(correction=1 if std == "sample" else 0).clamp(min=min_std) + eps)

@@ -9,10 +9,11 @@ from typing import Literal
 import torch
 from torch import Tensor
 
+Aggregate = Literal["token_mean", "sequence_mean", "sequence_sum"]
 MAX_LOG_RATIO = 20.0  # Keeps exp() finite.
 
 
-def token_weights(lengths: Tensor, aggregate: Literal["token_mean", "sequence_mean", "sequence_sum"]) -> Tensor:
+def token_weights(lengths: Tensor, aggregate: Aggregate) -> Tensor:
     """The weight of each token of each sequence. lengths: [sequences]; returns the same shape."""
     lengths = lengths.float()
     if aggregate == "token_mean":
@@ -26,9 +27,9 @@ def clipped_policy_loss(
     logprobs: Tensor, old_logprobs: Tensor, advantages: Tensor, *, clip: float, dual_clip: float | None
 ) -> tuple[Tensor, Tensor]:
     """PPO's clipped loss, and where a clip took the gradient away. `dual_clip` bounds it for negative advantages."""
-    ratio = _ratio(logprobs, old_logprobs)
-    plain = -advantages * ratio
-    loss = torch.maximum(plain, -advantages * ratio.clamp(1 - clip, 1 + clip))
+    ratios = ratio(logprobs, old_logprobs)
+    plain = -advantages * ratios
+    loss = torch.maximum(plain, -advantages * ratios.clamp(1 - clip, 1 + clip))
     if dual_clip is not None:
         loss = torch.where(advantages < 0, torch.minimum(loss, -advantages * dual_clip), loss)
     return loss, loss != plain
@@ -36,17 +37,24 @@ def clipped_policy_loss(
 
 def importance_weights(old_logprobs: Tensor, sampler_logprobs: Tensor, *, cap: float) -> Tensor:
     """Corrects for a sampler that is stale or rounds differently, truncated at `cap` to bound the variance."""
-    return _ratio(old_logprobs, sampler_logprobs).clamp(max=cap)
+    return ratio(old_logprobs, sampler_logprobs).clamp(max=cap)
 
 
-def kl_penalty(logprobs: Tensor, reference_logprobs: Tensor, estimator: Literal["k2", "k3"]) -> Tensor:
+def kl_penalty(logprobs: Tensor, reference_logprobs: Tensor, estimator: Literal["k1", "k2", "k3"]) -> Tensor:
     """An estimate of KL(policy || reference) from the sampled token."""
     log_ratio = reference_logprobs - logprobs
+    if estimator == "k1":
+        return -log_ratio
     if estimator == "k2":
         return 0.5 * log_ratio.square()
     log_ratio = log_ratio.clamp(-MAX_LOG_RATIO, MAX_LOG_RATIO)
     return log_ratio.expm1() - log_ratio
 
 
-def _ratio(logprobs: Tensor, base_logprobs: Tensor) -> Tensor:
+def preference_loss(chosen: Tensor, rejected: Tensor) -> Tensor:
+    """Bradley and Terry's loss on a reward model's scores. Every tensor is [pairs]."""
+    return -torch.nn.functional.logsigmoid(chosen - rejected)
+
+
+def ratio(logprobs: Tensor, base_logprobs: Tensor) -> Tensor:
     return (logprobs - base_logprobs).clamp(-MAX_LOG_RATIO, MAX_LOG_RATIO).exp()

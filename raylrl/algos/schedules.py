@@ -1,7 +1,9 @@
-"""Learning-rate schedules."""
+"""What changes from step to step: the learning rate and the KL coefficient."""
 
 import math
 from typing import Literal
+
+MAX_KL_ERROR = 0.2
 
 
 def learning_rate(
@@ -13,3 +15,9 @@ def learning_rate(
     progress = (step - 1 - ramp_steps) / (steps - ramp_steps)
     factors = {"constant": 1.0, "linear": 1 - progress, "cosine": (1 + math.cos(math.pi * progress)) / 2}
     return peak * factors[schedule]
+
+
+def adapted_kl_coef(coef: float, kl: float, *, target: float, replies: int, horizon: int) -> float:
+    """The next step's coefficient, moved so that `kl`, the mean over replies of their sums, nears `target`."""
+    error = min(max(kl / target - 1, -MAX_KL_ERROR), MAX_KL_ERROR)
+    return coef * (1 + error * min(replies / horizon, 1))

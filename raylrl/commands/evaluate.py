@@ -13,6 +13,7 @@ from raylrl.stages.dataset import Source, check_length, evaluated_part, hold_out
 from raylrl.stages.evaluation import evaluate
 from raylrl.stages.preflight import check_models
 from raylrl.stages.preparation import prepared
+from raylrl.stages.reward_model import say_if_untrained
 
 
 def main(job: Job) -> None:
@@ -20,11 +21,12 @@ def main(job: Job) -> None:
     output = choose_folder(settings, job.spec.code.name) if settings.output else None
     source = read_source(job, settings.data.eval or required(job, "train"), measure=check_length)
     gpus = check_models(job, [*job.task.policies, *job.task.frozen_models()])
+    say_if_untrained(job)
     figures, episodes = run_on_cluster(lambda: _evaluate(job, source), gpus)
     if output:
         folder = RunFolder(output, settings, {"rows_eval": len(episodes), "rows_skipped": source.skipped})
         folder.add_metrics({"step": 0, **figures})
-        folder.add_samples(0, episodes, is_eval=True)
+        folder.add_samples(0, episodes, "eval")
     if figures["eval/reward"] is None:
         raise RunError("The evaluation gave no reward.")
     sys.stdout.write(json_line(figures))
@@ -39,5 +41,5 @@ async def _evaluate(job: Job, source: Source) -> tuple[dict[str, float | None], 
             if not items:
                 raise UsageError(f"No row of {source.name} is held out. To evaluate on it, name it in data.eval.")
             progress.phase("Loading models")
-            await rollouts.open([*job.task.policies, *job.task.frozen_models()])
+            await rollouts.open_all()
             return await evaluate(job, rollouts, evaluated_part(job, items), progress)

@@ -6,13 +6,15 @@ from typing import Any
 from raylrl.cluster import run_on_cluster
 from raylrl.data.messages import describe
 from raylrl.data.readers import Record, read_records
-from raylrl.data.rows import Item, checked, describe_faults, good_records
+from raylrl.data.rows import Item, checked
 from raylrl.errors import UsageError, did_you_mean
 from raylrl.job import Job
 from raylrl.records import Reply, Row
 from raylrl.report.folder import json_line
 from raylrl.report.progress import Progress, say
 from raylrl.rollout.rollouts import Rollouts
+from raylrl.stages.dataset import usable
+from raylrl.stages.reward_model import say_if_untrained
 
 Given = dict[str, list[Reply]]
 
@@ -22,11 +24,10 @@ def main(job: Job) -> None:
     if not source:
         raise UsageError('Set replies=FILE. Each line is a row plus "replies": {"policy": ["text", ...]}.')
     records = checked(read_records(source), lambda line: _parsed(job, line))
-    good, bad = good_records(records, source, skip=job.settings.data.on_bad_row == "skip")
-    if bad:
-        say(f"Skipped {len(bad)} of {len(records)} rows. {describe_faults(bad)}")
+    good = usable(job, records, source)
     _add_tokens(job, [record.value["given"] for record in good])
     job.api_keys()
+    say_if_untrained(job)
     results = run_on_cluster(lambda: _score(job, good), {})
     failures = [it.judge_failure for given in results for each in given.values() for it in each if it.judge_failure]
     if failures:

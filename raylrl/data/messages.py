@@ -6,7 +6,7 @@ from typing import Any
 from raylrl.records import Message
 
 ROLES = {"system": "system", "user": "user", "human": "user", "assistant": "assistant", "gpt": "assistant"}
-ROLES |= {"tool": "tool", "developer": "system"}
+ROLES |= {"tool": "tool", "developer": "system", "prefill": "prefill"}
 
 
 def as_messages(conversation: Any) -> list[Message]:
@@ -18,7 +18,14 @@ def as_messages(conversation: Any) -> list[Message]:
     messages = [_as_message(message, number) for number, message in enumerate(conversation, 1)]
     if not any(message["content"].strip() for message in messages):
         raise ValueError("messages is empty")
+    if any(message["role"] == "prefill" for message in messages[:-1]) or messages[0]["role"] == "prefill":
+        raise ValueError("a prefill must be the last message, after a prompt")
     return messages
+
+
+def split_prefill(messages: list[Message]) -> tuple[list[Message], str]:
+    """The turns, and the text with which the reply is made to begin."""
+    return (messages[:-1], messages[-1]["content"]) if messages[-1]["role"] == "prefill" else (messages, "")
 
 
 def describe(value: Any) -> str:

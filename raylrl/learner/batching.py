@@ -1,7 +1,7 @@
 """Turns a step's episodes into one model's training examples."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import torch
@@ -11,39 +11,47 @@ from raylrl.config.settings import Settings
 from raylrl.records import Episode, Example, Reply
 
 
-def examples_of(model: str, episodes: Sequence[Episode], settings: Settings) -> list[Example]:
-    """Also sets each of the model's replies' `advantage`, or says why it is `dropped`."""
-    examples = []
-    for episode in episodes:
-        groups = defaultdict(list)
+def scored_groups(model: str, episodes: Sequence[Episode]) -> list[list[Reply]]:
+    """The model's replies, by the baseline that they share. The unscored ones are marked as `dropped`."""
+    groups = defaultdict(list)
+    for index, episode in enumerate(episodes):
         for reply in (it for it in episode.replies if it.model == model):
             if reply.reward is None:
                 reply.dropped = reply.dropped or "unscored"
             else:
-                groups[reply.group].append(reply)
-        for group in groups.values():
-            _set_advantages(group, settings)
-            for reply in group:
-                if reply.truncated and settings.loss.mask_truncated:
-                    reply.dropped = "truncated"
-            examples += [_example(reply) for reply in group if not reply.dropped]
-    return examples
+                groups[index, reply.group].append(reply)
+    return list(groups.values())
 
 
-def _set_advantages(group: list[Reply], settings: Settings) -> None:
-    rewards = torch.tensor([it.reward if it.credit is None else it.credit for it in group], dtype=torch.float64)
-    advantages = group_advantages(rewards, std=settings.advantage.std, eps=settings.advantage.eps)
-    for reply, advantage in zip(group, advantages.tolist(), strict=True):
-        reply.advantage = advantage
+def examples_of(
+    groups: list[list[Reply]], settings: Settings, penalties: Mapping[Reply, float] | None = None
+) -> dict[Reply, Example]:
+    """Also sets each reply's `advantage`, unless PPO's learner will, or says why it is `dropped`."""
+    for group in groups:
+        if settings.algo != "ppo":
+            returns = torch.tensor([_return(it) - (penalties or {}).get(it, 0.0) for it in group], dtype=torch.float64)
+            advantages = group_advantages(returns, **settings.advantage.model_dump())
+            for reply, advantage in zip(group, advantages.tolist(), strict=True):
+                reply.advantage = advantage
+        for reply in group:
+            if reply.truncated and settings.loss.mask_truncated:
+                reply.dropped = "truncated"
+    return {reply: example_of(reply) for group in groups for reply in group if not reply.dropped}
 
 
-def _example(reply: Reply) -> Example:
-    assert reply.sampling is not None and reply.advantage is not None
+def example_of(reply: Reply) -> Example:
+    assert reply.sampling is not None
     return Example(
         ids=np.array(reply.prompt_ids + reply.token_ids, np.int32),
         prompt_length=len(reply.prompt_ids),
-        advantage=reply.advantage,
+        advantage=reply.advantage or 0.0,
         sampler_logprobs=np.array(reply.logprobs, np.float32) if reply.sampling.matches_learner else None,
         temperature=reply.sampling.temperature or 1.0,
         min_tokens=reply.sampling.min_tokens,
+        reward=_return(reply),
     )
+
+
+def _return(reply: Reply) -> float:
+    assert reply.reward is not None
+    return reply.reward if reply.credit is None else reply.credit

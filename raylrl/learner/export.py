@@ -1,7 +1,10 @@
 """Writes the trained model as a folder that plain transformers or peft loads."""
 
+import json
 import shutil
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import torch
@@ -14,40 +17,55 @@ from transformers import AutoConfig
 from raylrl.config.models import ModelSettings
 from raylrl.learner.zero import ZeroModel
 from raylrl.models.chat import Chat
-from raylrl.models.files import base_and_adapter
+from raylrl.models.files import EXPORT_MARKER, base_and_adapter
 from raylrl.models.weights import model_folder, save_merged
+
+FORMAT = 1
 
 
 def export(model: ZeroModel, name: str, settings: ModelSettings, destination: Path) -> None:
-    """Every rank calls this, and rank 0 writes. `destination` appears whole or not at all."""
+    """Every rank calls this, and rank 0 writes."""
     base = model_folder(settings)
     config = AutoConfig.from_pretrained(base)
     is_exact = model.lora_config or torch.float32 in (model.dtype, config.dtype)
     config.dtype = torch.float32 if is_exact else model.dtype
-    weights = {}
-    for tensor_name in model.shapes:
-        whole = model.master_weight(tensor_name)
-        if dist.get_rank() == 0:
-            weights[tensor_name] = whole.to("cpu", config.dtype, copy=True)
+    weights = whole_weights(model, config.dtype)
     if dist.get_rank():
         return
 
+    with written_whole(destination) as folder:
+        if not model.lora_config:
+            save_torch_state_dict(weights, folder)
+            config.save_pretrained(folder)
+            if (base / "generation_config.json").exists():
+                shutil.copyfile(base / "generation_config.json", folder / "generation_config.json")
+        elif base_and_adapter(settings)[1] is None:
+            is_local = Path(str(settings.path)).expanduser().is_dir()
+            _save_adapter(model, weights, str(base if is_local else settings.path), folder)
+        else:  # The base had an adapter merged in, so it exists in no place that our adapter could name.
+            with tempfile.TemporaryDirectory() as adapter:
+                _save_adapter(model, weights, str(base), Path(adapter))
+                save_merged(base, Path(adapter), folder)
+        Chat(name, settings).tokenizer.save_pretrained(folder)
+
+
+def whole_weights(model: ZeroModel, dtype: torch.dtype) -> dict[str, Tensor]:
+    """Every rank calls this, and only rank 0 keeps them."""
+    weights = {}
+    for name in model.shapes:
+        whole = model.master_weight(name)
+        if dist.get_rank() == 0:
+            weights[name] = whole.to("cpu", dtype, copy=True)
+    return weights
+
+
+@contextmanager
+def written_whole(destination: Path) -> Iterator[Path]:
+    """A folder to write in, which then appears as `destination`, whole or not at all."""
     partial = destination.with_name(f".{destination.name}.partial")
     partial.mkdir(parents=True, exist_ok=True)
-    if not model.lora_config:
-        save_torch_state_dict(weights, partial)
-        config.save_pretrained(partial)
-        if (base / "generation_config.json").exists():
-            shutil.copyfile(base / "generation_config.json", partial / "generation_config.json")
-    elif base_and_adapter(settings)[1] is None:
-        _save_adapter(
-            model, weights, str(base if Path(str(settings.path)).expanduser().is_dir() else settings.path), partial
-        )
-    else:  # The base had an adapter merged in, so it exists in no place that our adapter could name.
-        with tempfile.TemporaryDirectory() as adapter:
-            _save_adapter(model, weights, str(base), Path(adapter))
-            save_merged(base, Path(adapter), partial)
-    Chat(name, settings).tokenizer.save_pretrained(partial)
+    yield partial
+    (partial / EXPORT_MARKER).write_text(json.dumps({"format": FORMAT}) + "\n")
     partial.rename(destination)
 
 

@@ -8,6 +8,7 @@ import tempfile
 import threading
 import uuid
 from concurrent.futures import Future
+from pathlib import Path
 from typing import Any
 
 import ray
@@ -15,16 +16,17 @@ from ray.exceptions import RayError
 
 from raylrl.actors.placement import role_resources
 from raylrl.config.settings import Settings
-from raylrl.errors import RunError
+from raylrl.errors import RunError, UsageError
 from raylrl.learner.mailbox import Mailbox
-from raylrl.records import Batch
+from raylrl.records import Batch, Example
 from raylrl.waiting import within
 
 STOP_TIMEOUT_S = 10
 
 
 class LearnerGroup:
-    def __init__(self, name: str, settings: Settings, stop_ids: list[int]) -> None:
+    def __init__(self, name: str, settings: Settings, stop_ids: list[int] | None) -> None:
+        """Without `stop_ids`, the model is a reward model."""
         self.role = f"The learner of {name}"
         self._name, self._settings, self._stop_ids = name, settings.shared(), stop_ids
         self._mailbox: Any = None
@@ -41,6 +43,17 @@ class LearnerGroup:
 
     async def step(self, batch: Batch) -> dict[str, float]:
         return dict(await self.call("step", ray.put(batch)))
+
+    async def reply_kl(self, examples: list[Example]) -> list[float]:
+        return list(await self.call("reply_kl", ray.put(examples)))
+
+    async def check_can_write(self, marker: Path) -> None:
+        """Beside `marker`. Or the trained model would go to a disk that goes away with the learner's node."""
+        if not await self.call("can_see", str(marker)):
+            raise UsageError(
+                f"{self.role} runs on a node that cannot see {marker.parent}. "
+                "Set output, or RAYLRL_STORAGE, to a folder that all nodes share."
+            )
 
     async def call(self, command: str, *arguments: Any, deadline: str = "step_s") -> Any:
         """Runs a method of `worker.Learner` on every rank. `deadline` names one of the `timeouts` settings."""

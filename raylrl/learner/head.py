@@ -1,4 +1,4 @@
-"""The output head: log-probs of the targets, with only a chunk of the logits in memory at any time."""
+"""The heads: log-probs of the targets, with only a chunk of the logits in memory at any time; and PPO's values."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -25,6 +25,18 @@ class ChunkedHead(nn.Module):
         device = hidden.device.type
         dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else self.weight.dtype
         return _TargetLogProbs.apply(hidden.to(dtype), self.weight, tree, self.stop_ids)
+
+
+class ValueHead(nn.Module):
+    """One linear layer. It starts at zero, so the first advantages come from the rewards and not from noise."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.weight, self.bias = nn.Parameter(torch.zeros(width)), nn.Parameter(torch.zeros(1))
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        """hidden: [trained, width]; returns [trained] in fp32. Autocast leaves these operations alone."""
+        return (hidden.float() * self.weight.float()).sum(-1) + self.bias.float()
 
 
 def _chunks(hidden: Tensor, weight: Tensor, tree: Pack, stop_ids: list[int]) -> Iterator[tuple[slice, Tensor]]:

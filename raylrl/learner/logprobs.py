@@ -1,4 +1,4 @@
-"""A language model as the learner sees it: a pack in, the log-probs of its targets out."""
+"""A language model as the learner sees it: a pack in, the log-probs of its targets out, and for PPO their values."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from raylrl.learner import packing
 from raylrl.learner.attention import TREE_ATTENTION, Kernel, branch_by_branch, kernel_fault, variable_length
-from raylrl.learner.head import ChunkedHead
+from raylrl.learner.head import ChunkedHead, ValueHead
 from raylrl.learner.packing import Pack
 from raylrl.models.logits import sampling_logits
 from raylrl.records import Example
@@ -35,8 +35,9 @@ def packing_obstacle(model: Any) -> str | None:
 class LogProbModel(nn.Module):
     """Takes over `model`. `notes` says which fast paths it could not use."""
 
-    def __init__(self, model: Any, stop_ids: list[int]) -> None:
+    def __init__(self, model: Any, stop_ids: list[int], *, has_values: bool = False) -> None:
         super().__init__()
+        self.value_head = ValueHead(model.get_output_embeddings().in_features) if has_values else None
         self.model = model
         self.stop_ids = stop_ids
         self.kernel: Kernel = branch_by_branch
@@ -65,21 +66,26 @@ class LogProbModel(nn.Module):
     def pack(self, examples: Sequence[Example]) -> Pack:
         return packing.pack(examples, share=self.shares_prefixes)
 
-    def forward(self, tree: Pack) -> Tensor:
-        """Returns [trained] log-probs in fp32, under the sampler's temperature and `min_tokens` mask."""
-        if not self.is_packed:
-            return self._one_sequence(tree)
+    def forward(self, tree: Pack) -> tuple[Tensor, Tensor | None]:
+        """[trained] log-probs in fp32, under the sampler's temperature and `min_tokens` mask; and the values."""
+        logprobs, hidden = self._packed(tree) if self.is_packed else self._one_sequence(tree)
+        return logprobs, self.value_head(hidden) if self.value_head else None
+
+    def _packed(self, tree: Pack) -> tuple[Tensor, Tensor]:
         hidden = self.model.model(
             input_ids=tree.input_ids[None],
             position_ids=tree.position_ids[None],
             use_cache=False,
             tree=tree,
             kernel=self.kernel,
-        ).last_hidden_state
-        return self.model.lm_head(hidden[0, tree.read_at], tree)
+        ).last_hidden_state[0, tree.read_at]
+        return self.model.lm_head(hidden, tree), hidden
 
-    def _one_sequence(self, tree: Pack) -> Tensor:
-        trained = len(tree.targets)
-        logits = self.model(input_ids=tree.input_ids[None], use_cache=False, logits_to_keep=trained).logits
-        logits = sampling_logits(logits[0, -trained:], tree.temperatures, tree.cannot_stop, self.stop_ids)
-        return logits.log_softmax(-1).gather(1, tree.targets[:, None])[:, 0]
+    def _one_sequence(self, tree: Pack) -> tuple[Tensor, Tensor | None]:
+        trained, has_values = len(tree.targets), self.value_head is not None
+        output = self.model(
+            input_ids=tree.input_ids[None], use_cache=False, logits_to_keep=trained, output_hidden_states=has_values
+        )
+        logits = sampling_logits(output.logits[0, -trained:], tree.temperatures, tree.cannot_stop, self.stop_ids)
+        logprobs = logits.log_softmax(-1).gather(1, tree.targets[:, None])[:, 0]
+        return logprobs, output.hidden_states[-1][0, -trained:] if has_values else None

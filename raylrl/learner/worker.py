@@ -17,23 +17,38 @@ from raylrl.actors.threads import thread_count
 from raylrl.config.settings import Settings
 from raylrl.errors import RunError
 from raylrl.learner.export import export
+from raylrl.learner.policy_model import PolicyModel
+from raylrl.learner.ppo_trainer import PpoTrainer
+from raylrl.learner.reward_trainer import RewardTrainer
 from raylrl.learner.trainer import Trainer
-from raylrl.learner.zero import ZeroModel
 from raylrl.models.weights import model_folder
 from raylrl.sync.buckets import flatten
 from raylrl.sync.channel import Channel, Rendezvous
 from raylrl.sync.manifest import Bucket, Manifest
 
 
-class Learner:
-    """The commands. Every rank gets each one, and the driver sees rank 0's answer."""
+class Commands:
+    """Every rank gets each command, and the driver sees rank 0's answer."""
+
+    def notes(self) -> list[str]:
+        return []
+
+    def can_see(self, file: str) -> bool:
+        return Path(file).exists()
+
+
+class Learner(Commands):
+    """A policy's."""
 
     def __init__(self, name: str, settings: Settings, stop_ids: list[int], device: torch.device) -> None:
         self.name = name
         self.settings = settings.models[name]
-        torch.manual_seed(settings.seed)  # Adapters start alike on every rank.
-        self.model = ZeroModel(model_folder(self.settings), self.settings, stop_ids, device)
-        self.trainer = Trainer(self.model, settings, self.settings.learner.micro_batch_tokens)
+        is_ppo = settings.algo == "ppo"
+        value_lr_factor = settings.ppo.value_lr_factor if is_ppo else None
+        self.model = PolicyModel(model_folder(self.settings), self.settings, stop_ids, device, value_lr_factor)
+        self.trainer = (PpoTrainer if is_ppo else Trainer)(
+            self.model, settings, self.settings.learner.micro_batch_tokens
+        )
         self._channel: Channel | None = None
         self._rendezvous: Rendezvous | None = None
 
@@ -45,14 +60,18 @@ class Learner:
         release_freed_memory()
         return figures
 
+    def advantages(self) -> list[float]:
+        assert isinstance(self.trainer, PpoTrainer)
+        return self.trainer.advantages
+
+    def reply_kl(self, examples: Any) -> list[float]:
+        return self.trainer.reply_kl(ray.get(examples))
+
     def begin_rl(self) -> None:
         self.trainer.begin_rl()
 
     def probe(self, ids: list[int]) -> list[float]:
         return self.trainer.probe(ids)
-
-    def can_see(self, file: str) -> bool:
-        return Path(file).exists()
 
     def export(self, destination: str) -> None:
         export(self.model, self.name, self.settings, Path(destination))
@@ -90,10 +109,27 @@ class Learner:
             return flatten(tensors, dtype) if dist.get_rank() == 0 else None
 
 
-def serve(mailbox: Any, name: str, settings: Settings, stop_ids: list[int]) -> None:
+class RewardLearner(Commands):
+    """A reward model's."""
+
+    def __init__(self, name: str, settings: Settings, device: torch.device) -> None:
+        self._trainer = RewardTrainer(settings.models[name], device)
+        self.step = self._trainer.step
+
+    def export(self, destination: str) -> None:
+        self._trainer.export(Path(destination))
+
+
+def serve(mailbox: Any, name: str, settings: Settings, stop_ids: list[int] | None) -> None:
+    """Without `stop_ids`, the model is a reward model."""
     ray.get(mailbox.enrol.remote(ray.get_runtime_context().current_actor))
-    torch.set_num_threads(thread_count(settings, settings.models[name].learner.workers))
-    learner = _attempt(partial(Learner, name, settings, stop_ids, ray.train.torch.get_device()))
+    torch.set_num_threads(thread_count(settings, name, settings.models[name].learner.workers))
+    torch.manual_seed(settings.seed)  # New adapters and heads start alike on every rank.
+    device = ray.train.torch.get_device()
+    if stop_ids is None:
+        learner = _attempt(partial(RewardLearner, name, settings, device))
+    else:
+        learner = _attempt(partial(Learner, name, settings, stop_ids, device))
     answer = learner if isinstance(learner, Exception) else learner.notes()
     while True:
         command, arguments = ray.get(mailbox.exchange.remote(dist.get_rank(), answer))

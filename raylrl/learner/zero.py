@@ -1,5 +1,6 @@
-"""A model under DeepSpeed: its precision, its shards, its optimiser and its KL reference."""
+"""A model under DeepSpeed: its precision, its shards and its optimiser."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -9,14 +10,12 @@ import deepspeed
 import torch
 import torch.distributed as dist
 from deepspeed.utils import safe_get_full_fp32_param
-from torch import Tensor
+from torch import Tensor, nn
 from transformers.integrations.deepspeed import HfDeepSpeedConfig, unset_hf_deepspeed_config
 
 from raylrl.config.models import ModelSettings
 from raylrl.config.overrides import merge
-from raylrl.learner.logprobs import LogProbModel
-from raylrl.learner.packing import Pack
-from raylrl.models.weights import add_lora, compute_dtype, load_model, trained_shapes, trained_tensors
+from raylrl.models.weights import add_lora, compute_dtype, trained_shapes, trained_tensors
 
 CPU_BUCKET_ELEMENTS = 2**24  # DeepSpeed's default is 5e8: more memory than a small model itself.
 
@@ -44,10 +43,10 @@ def deepspeed_config(model: ModelSettings, dtype: torch.dtype, device: str) -> d
     return merge(config, learner.deepspeed)
 
 
-class ZeroModel:
+class ZeroModel(ABC):
     """Every rank of the default process group must make the same calls, in the same order."""
 
-    def __init__(self, folder: Path, settings: ModelSettings, stop_ids: list[int], device: torch.device) -> None:
+    def __init__(self, folder: Path, settings: ModelSettings, device: torch.device) -> None:
         # Otherwise DeepSpeed compiles a shared-memory op on CPUs, and fails where there is no compiler.
         deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
         deepspeed.init_distributed(dist.get_backend())
@@ -60,25 +59,32 @@ class ZeroModel:
         model = self._load(folder, config)
         self.shapes = trained_shapes(model)
         self._tensors = trained_tensors(model)
-        self.module = LogProbModel(model, stop_ids).train()
-        if device.type == "cuda" and self.dtype != torch.float32:
-            self.module.try_kernel(device, self.dtype)
-
+        self.module: Any = self._wrapped(model).train()
         self._optimizer = torch.optim.AdamW(
-            self._tensors.values(), betas=settings.betas, weight_decay=settings.weight_decay, fused=True
+            self._parameter_groups(), betas=settings.betas, weight_decay=settings.weight_decay, fused=True
         )
         self.engine, *_ = deepspeed.initialize(model=self.module, optimizer=self._optimizer, config=config)
         self._grad_norm = 0.0
-        self._reference: list[Tensor] = []
+        self._usual_clip = self._clip = config["gradient_clipping"] if self._stage else settings.max_grad_norm
         if self._stage == 0:
             self._optimizer.register_step_pre_hook(self._clip_gradients)
             self.engine.enable_backward_allreduce = dist.get_world_size() > 1
+
+    @abstractmethod
+    def _pretrained(self, folder: Path, dtype: torch.dtype) -> Any: ...
+
+    @abstractmethod
+    def _wrapped(self, model: Any) -> nn.Module:
+        """The module that `engine` calls."""
+
+    def _parameter_groups(self) -> list[dict[str, Any]]:
+        return [{"params": list(self._tensors.values()), "lr_factor": 1.0}]
 
     def _load(self, folder: Path, config: dict[str, Any]) -> Any:
         lora = self._settings.lora
         is_master_copy = self._stage == 0 and not lora.rank
         sharding = HfDeepSpeedConfig(config)  # While this lives, transformers loads straight into ZeRO-3 shards.
-        model = load_model(folder, torch.float32 if is_master_copy else self.dtype)
+        model = self._pretrained(folder, torch.float32 if is_master_copy else self.dtype)
         unset_hf_deepspeed_config()
         del sharding
         self.lora_config = add_lora(model, lora) if lora.rank else None
@@ -89,62 +95,36 @@ class ZeroModel:
             model.gradient_checkpointing_enable({"use_reentrant": False})
         return model
 
-    def logprobs(self, tree: Pack) -> Tensor:
-        return self.engine(tree)
-
     def accumulate(self, loss: Tensor) -> None:
         """Adds the gradient of this rank's share of the batch's loss."""
         self.engine.backward(loss * dist.get_world_size(), scale_wrt_gas=False)  # DeepSpeed averages over ranks.
 
-    def update(self, lr: float) -> float:
+    def update(self, lr: float, max_grad_norm: float | None = None) -> float:
         """Applies the accumulated gradient. Returns its norm before clipping."""
         for group in self._optimizer.param_groups:
-            group["lr"] = lr
+            group["lr"] = lr * group["lr_factor"]
+        self._clip = self._usual_clip if max_grad_norm is None else max_grad_norm
+        if self._stage:
+            self.engine.optimizer.clip_grad = self._clip
         self.engine.step()
         return float(self.engine.get_global_grad_norm() or 0.0) if self._stage else self._grad_norm
 
     def _clip_gradients(self, *hook_arguments: Any) -> None:
         # DeepSpeed can clip at stage 0, but then does not tell the norm.
-        tensors = list(self._tensors.values())
+        tensors = [tensor for group in self._optimizer.param_groups for tensor in group["params"]]
         norm = torch.nn.utils.get_total_norm([it.grad for it in tensors if it.grad is not None], foreach=True)
         self._grad_norm = norm.item()
-        if 0 < self._settings.max_grad_norm < self._grad_norm:
-            torch.nn.utils.clip_grads_with_norm_(tensors, self._settings.max_grad_norm, norm, foreach=True)
+        if 0 < self._clip < self._grad_norm:
+            torch.nn.utils.clip_grads_with_norm_(tensors, self._clip, norm, foreach=True)
 
     def reset_optimizer(self) -> None:
         for state in self._optimizer.state.values():
             for value in state.values():
                 value.zero_()
 
-    def keep_reference(self) -> None:
-        """Keeps the present weights as the KL reference: only the trained tensors, and only this rank's shard."""
-        device = "cpu" if self._settings.learner.offload else self.device
-        self._reference = [shard.to(device, copy=True) for shard in self._shards()]
-
-    @contextmanager
-    def as_reference(self) -> Iterator[None]:
-        """Within this, the model is the reference. Swapping weights needs no second model and no second engine."""
-        self._swap_with_reference()
-        try:
-            yield
-        finally:
-            self._swap_with_reference()
-
-    def _swap_with_reference(self) -> None:
-        self._release_gathered()  # Those copies would keep the other weights alive.
-        for shard, kept in zip(self._shards(), self._reference, strict=True):
-            present = shard.clone()
-            shard.copy_(kept)
-            kept.copy_(present)
-        if self.device.type == "cuda":
-            torch.cuda.synchronize()  # ZeRO-3 gathers on a stream of its own, which would not wait for the copies.
-
     def _release_gathered(self) -> None:
         if self._stage == 3:
             self.engine.optimizer.empty_partition_cache()
-
-    def _shards(self) -> list[Tensor]:
-        return [getattr(tensor, "ds_tensor", tensor).data for tensor in self._tensors.values()]
 
     @contextmanager
     def gathered(self, names: list[str]) -> Iterator[list[Tensor]]:

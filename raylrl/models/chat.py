@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from raylrl.config.models import ModelSettings
+from raylrl.data.messages import split_prefill
 from raylrl.errors import PromptTooLong, UsageError, first_line
 from raylrl.models.files import base_and_adapter
 from raylrl.records import Message
@@ -50,11 +51,12 @@ class Chat:
         self._quotable = re.compile("|".join(map(re.escape, quotable)))
 
     def encode_prompt(self, messages: list[Message]) -> list[int]:
-        """The ids that ask for the next assistant turn."""
+        """The ids that ask for the next assistant turn, and begin it if there is a prefill."""
         if self._raw:
             return self._encode_raw("\n\n".join(message["content"] for message in messages))
         quotes: list[str] = []
-        return self._encode_rendered(self._render([self._quote(it, quotes) for it in messages]), quotes)
+        turns, prefill = split_prefill([self._quote(it, quotes) for it in messages])
+        return self._encode_rendered(self._render(turns) + prefill, quotes)
 
     def encode_reply(self, text: str, *, finished: bool = True) -> list[int]:
         """The ids of a reply that was written rather than sampled."""
@@ -69,7 +71,8 @@ class Chat:
             return self._encode_text("".join(f"\n\n{message['content']}" for message in messages))
         quotes: list[str] = []
         before, after = ([self._quote(it, quotes) for it in part] for part in (history, messages))
-        rendered = self._render([*before, {"role": "assistant", "content": EARLIER_REPLY}, *after])
+        (before, _), (after, prefill) = split_prefill(before), split_prefill(after)
+        rendered = self._render([*before, {"role": "assistant", "content": EARLIER_REPLY}, *after]) + prefill
         ids = self._encode_rendered(rendered.rpartition(EARLIER_REPLY)[2], quotes)
         turn_is_closed = reply_ids[-1] in self.stop_ids and ids[:1] == reply_ids[-1:]
         return ids[1:] if turn_is_closed else ids

@@ -13,6 +13,7 @@ from raylrl.records import derive_seed
 DESCRIPTION_FILES = ["*.json", "*.jinja", "*.model", "*.tiktoken", "merges.txt", "vocab.txt"]
 WEIGHT_FILES = (["*.safetensors"], ["pytorch_model*.bin", "adapter_model.bin"])
 UNWANTED_FILES = ["*/*", "consolidated*"]  # Other runtimes' copies of the same weights.
+EXPORT_MARKER = "raylrl.json"
 
 
 def cache_folder(name: str) -> Path:
@@ -45,6 +46,20 @@ def base_and_adapter(model: ModelSettings, *, weights: bool = True) -> tuple[Pat
             raise UsageError(f"{model.path} is itself an adapter, so {model.adapter} cannot go on top of it.")
         return fetch(base, weights=weights), folder
     return folder, fetch(model.adapter, weights=weights) if model.adapter else None
+
+
+def is_fine_tuned(model: ModelSettings) -> bool:
+    """Whether it has an adapter, or is a model that raylrl has trained."""
+    folder, adapter = base_and_adapter(model, weights=False)
+    return adapter is not None or (folder / EXPORT_MARKER).exists()
+
+
+def is_reward_model(path: str) -> bool:
+    """Whether it is a classifier with one output."""
+    file = fetch(path, weights=False) / "config.json"
+    config = json.loads(file.read_text("utf-8")) if file.exists() else {}
+    is_classifier = any(name.endswith("ForSequenceClassification") for name in config.get("architectures") or [])
+    return is_classifier and (len(config.get("id2label") or []) or config.get("num_labels")) == 1
 
 
 def _is_complete(folder: Path, weights: bool) -> bool:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from filelock import FileLock
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers.pytorch_utils import Conv1D
 
 from raylrl.config.models import Lora, ModelSettings
 from raylrl.models.files import base_and_adapter, cache_folder
@@ -50,13 +51,15 @@ def save_merged(base: Path, adapter: Path, destination: Path) -> None:
     AutoTokenizer.from_pretrained(base).save_pretrained(destination)
 
 
-def load_model(folder: Path, dtype: torch.dtype) -> Any:
+def load_model(
+    folder: Path, dtype: torch.dtype, kind: Any = AutoModelForCausalLM, changes: dict[str, Any] | None = None
+) -> Any:
     """The model without dropout, which would make the learner's log-probs differ from the sampler's."""
-    config = AutoConfig.from_pretrained(folder)
+    config = AutoConfig.from_pretrained(folder, **changes or {})
     for key, value in config.to_dict().items():
         if ("dropout" in key or key.endswith(("pdrop", "layerdrop"))) and isinstance(value, float):
             setattr(config, key, 0.0)
-    model = AutoModelForCausalLM.from_pretrained(folder, config=config, dtype=dtype)
+    model = kind.from_pretrained(folder, config=config, dtype=dtype, ignore_mismatched_sizes=bool(changes))
     for module in model.modules():
         if isinstance(module, torch.nn.Dropout):
             module.p = 0.0
@@ -79,9 +82,18 @@ def add_lora(model: Any, lora: Lora) -> Any:
         target_modules=lora.targets or "all-linear",
         task_type="CAUSAL_LM",
     )
+    if lora.layers:
+        depth = model.config.get_text_config().num_hidden_layers
+        config.layers_to_transform = list(range(max(depth - lora.layers, 0), depth))
+        config.target_modules = lora.targets or _linear_names(model)  # peft takes no layers beside "all-linear".
     peft.inject_adapter_in_model(config, model)
     config.target_modules = sorted({name.rpartition(".")[2] for name in config.target_modules})
     return config
+
+
+def _linear_names(model: Any) -> set[str]:
+    linear = (name for name, it in model.named_modules() if isinstance(it, torch.nn.Linear | Conv1D))
+    return {name.rpartition(".")[2] for name in linear if "." in name}
 
 
 def trained_tensors(model: Any) -> dict[str, torch.nn.Parameter]:

@@ -26,7 +26,8 @@ def policy_figures(name: str, episodes: Sequence[Episode], step: int) -> dict[st
         for reply in episode.replies:
             if reply.model == name and reply.reward is not None:
                 groups[episode.id, reply.group].append(reply.reward)
-    figures: dict[str, float | None] = {**mean_metrics(replies), "reward": None, "loss": None, "logprob_gap": None}
+    figures: dict[str, float | None] = {"reward": None, "loss": None, "logprob_gap": None}
+    figures = mean_metrics(reply.metrics for reply in replies) | figures
     if groups:
         figures["reward"] = fmean(reward for rewards in groups.values() for reward in rewards)
         figures["flat_groups"] = fmean(min(rewards) == max(rewards) for rewards in groups.values())

@@ -1,12 +1,14 @@
 """The run folder: its place, and the files in it. docs/run-folder.md gives the format."""
 
+import hashlib
 import json
 import math
 import os
+import re
 import time
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import yaml
 
@@ -38,7 +40,7 @@ def choose_folder(settings: Settings, task_name: str) -> Path:
 class RunFolder:
     def __init__(self, path: Path, settings: Settings, facts: Mapping[str, Any]) -> None:
         self.path = path
-        self.final = path / "final"
+        self.final, self.stages = path / "final", path / "stages"
         (path / "samples").mkdir(parents=True)
         self.marker = path / "run.json"
         self.marker.write_text(json.dumps({"format": FORMAT, **facts}, indent=1) + "\n", "utf-8")
@@ -48,10 +50,26 @@ class RunFolder:
     def add_metrics(self, figures: Mapping[str, Any]) -> None:
         _append(self.path / "metrics.jsonl", [figures])
 
-    def add_samples(self, step: int, episodes: Sequence[Episode], *, is_eval: bool = False) -> None:
-        file = self.path / "samples" / ("eval" if is_eval else "") / f"step-{step:06}.jsonl"
-        file.parent.mkdir(exist_ok=True)
-        _append(file, (_sample(step, episode, reply) for episode in episodes for reply in episode.replies))
+    def add_samples(self, step: int, episodes: Sequence[Episode], kind: Literal["", "eval", "base"] = "") -> None:
+        samples = (
+            _sample(step, episode, reply) | {"info": {key: self._kept(key, it) for key, it in reply.info.items()}}
+            for episode in episodes
+            for reply in episode.replies
+        )
+        _append(self.path / "samples" / kind / f"step-{step:06}.jsonl", samples)
+
+    def add_pairs(self, pairs: Iterable[tuple[str, str]]) -> None:
+        _append(self.stages / "pairs.jsonl", ({"chosen": chosen, "rejected": rejected} for chosen, rejected in pairs))
+
+    def _kept(self, key: object, value: Any) -> Any:
+        """Bytes go to a file, named by its content, and its path takes their place."""
+        if not isinstance(value, bytes):
+            return value
+        suffix = re.search(r"\.\w{1,8}\Z", str(key), re.ASCII)
+        name = f"samples/files/{hashlib.sha256(value).hexdigest()[:20]}{suffix[0] if suffix else ''}"
+        (self.path / name).parent.mkdir(exist_ok=True)
+        (self.path / name).write_bytes(value)
+        return name
 
 
 def _sample(step: int, episode: Episode, reply: Reply) -> dict[str, Any]:
@@ -71,7 +89,6 @@ def _sample(step: int, episode: Episode, reply: Reply) -> dict[str, Any]:
         "parts": reply.metrics,
         "credit": reply.credit,
         "advantage": reply.advantage,
-        "info": reply.info,
         "versions": reply.versions,
         "verdict": reply.verdict,
         "judge_failure": reply.judge_failure,
@@ -93,5 +110,6 @@ def _plain(value: Any) -> Any:
 
 
 def _append(file: Path, lines: Iterable[Mapping[str, Any]]) -> None:
+    file.parent.mkdir(exist_ok=True)
     with file.open("a", encoding="utf-8") as stream:
         stream.write("".join(map(json_line, lines)))

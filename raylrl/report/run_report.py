@@ -44,7 +44,7 @@ class RunReport:
     def held_back(self, step: int, episodes: Sequence[Episode], cause: str) -> None:
         say(f"Step {step} makes no update, because {cause}.")
         for reply in (it for episode in episodes for it in episode.replies):
-            reply.dropped = "unscored" if reply.reward is None else "judge outage"
+            reply.dropped = reply.dropped or ("unscored" if reply.reward is None else "judge outage")
 
     def step(self, step: int, episodes: Sequence[Episode]) -> None:
         self.folder.add_samples(step, episodes)
@@ -62,13 +62,17 @@ class RunReport:
         self._warn_of_unscored(episodes)
 
     def evaluation(self, step: int, figures: Mapping[str, float | None], episodes: Sequence[Episode]) -> None:
-        self.folder.add_samples(step, episodes, is_eval=True)
+        self.folder.add_samples(step, episodes, "eval")
         self.folder.add_metrics({"step": step, **figures})
-        shown = {
-            name.removeprefix("eval/"): it for name, it in figures.items() if it is not None and name.count("/") == 1
-        }
-        say(f"Evaluation at step {step}: {', '.join(f'{name} {value:.4g}' for name, value in shown.items())}")
+        say(f"Evaluation at step {step}: {_headlines(figures)}")
         self._warn_of_unscored(episodes)
+
+    def base_evaluation(self, figures: Mapping[str, float | None], episodes: Sequence[Episode]) -> None:
+        """Without rewards, which may lack a part until the reward model is trained."""
+        kept = {name.replace("eval/", "base/", 1): it for name, it in figures.items() if "reward" not in name}
+        self.folder.add_samples(0, episodes, "base")
+        self.folder.add_metrics({"warmup_step": 0, **kept})
+        say(f"Evaluation before the warm-up: {_headlines(kept)}")
 
     def _warn_of_no_signal(self, episodes: Sequence[Episode]) -> None:
         has_signal = any(reply.advantage for episode in episodes for reply in episode.replies)
@@ -83,5 +87,11 @@ class RunReport:
         faulty = [it for episode in episodes for it in episode.replies if it.judge_failure or it.reward is None]
         if faulty and not self._has_warned:
             self._has_warned = True
-            cause = faulty[0].judge_failure or "the task set no finite reward"
+            causes = (it for it in (faulty[0].judge_failure, faulty[0].dropped) if it and it != "unscored")
+            cause = next(causes, "the task set no finite reward")
             say(f"Some replies have no verdict or no reward: {cause}. metrics.jsonl counts them from here on.")
+
+
+def _headlines(figures: Mapping[str, float | None]) -> str:
+    shown = {name.split("/")[1]: it for name, it in figures.items() if it is not None and name.count("/") == 1}
+    return ", ".join(f"{name} {value:.4g}" for name, value in shown.items())

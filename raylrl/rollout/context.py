@@ -3,19 +3,16 @@
 import itertools
 import random
 from collections import Counter
-from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 from typing import Any
 
 from raylrl.config.models import Sampling
-from raylrl.data.messages import as_messages
+from raylrl.data.messages import as_messages, split_prefill
 from raylrl.errors import ModelFailure, PromptTooLong, UsageError, did_you_mean
 from raylrl.job import Job
 from raylrl.records import Completion, Message, Reply, Request, derive_seed
+from raylrl.rollout.tools import NamedScorer, Route, RoutedSandbox
 from raylrl.waiting import all_of
-
-# Calls a method of one of a model's replicas: (model, method, arguments, load).
-Route = Callable[[str, str, tuple[Any, ...], int], Awaitable[Any]]
 
 
 class EpisodeContext:
@@ -24,6 +21,7 @@ class EpisodeContext:
         settings = job.settings
         self.group_size = settings.eval.samples if is_eval else settings.batch.group_size
         self.random = random.Random(derive_seed(settings.seed, episode_id))
+        self.sandbox = RoutedSandbox(route)
         self.counts: Counter[str] = Counter()
         self.policy_replies: list[Reply] = []
         self.answers: set[Reply] = set()
@@ -34,7 +32,7 @@ class EpisodeContext:
         self._require(name)
         return NamedModel(name, self)
 
-    def scorer(self, name: str) -> "NamedScorer":
+    def scorer(self, name: str) -> NamedScorer:
         self._require(name)
         if name not in self.job.task.scorers:
             raise UsageError(f'ctx.scorer("{name}") needs "{name}" among the task\'s `scorers`.')
@@ -86,17 +84,6 @@ class EpisodeContext:
             raise UsageError(f'The task uses the model "{name}". Set models.{name}.path or models.{name}.url.{hint}')
 
 
-@dataclass(frozen=True)
-class NamedScorer:
-    name: str
-    route: Route
-
-    async def similarity(self, texts: Sequence[str], references: Sequence[str]) -> list[list[float]]:
-        if not texts or not references:
-            return [[] for _ in texts]
-        return list(await self.route(self.name, "similarity", (list(texts), list(references)), len(texts)))
-
-
 class NamedModel:
     """An alias samples from its target, with its own sampling settings."""
 
@@ -121,8 +108,9 @@ class NamedModel:
         if not self._is_remote:
             added = self._ctx.job.chat(self._target).encode_next_turn(reply.prompt, reply.token_ids, turns)
             ids = reply.prompt_ids + reply.token_ids + added
-        prompt = [*reply.prompt, {"role": "assistant", "content": reply.text}, *turns]
-        return await self._replies(prompt, ids, n, self._sampling(sampling), None, parent=reply.id)
+        return await self._replies(
+            dialogue_after(reply, turns), ids, n, self._sampling(sampling), None, parent=reply.id
+        )
 
     def _sampling(self, changes: dict[str, Any]) -> Sampling:
         job = self._ctx.job
@@ -138,6 +126,7 @@ class NamedModel:
         if pattern and self._name in self._ctx.job.task.policies:
             raise ValueError("a trained model cannot be held to a pattern: the learner would not apply the same mask")
         if self._is_remote:  # One call each, as not every server has `n`.
+            prompt, _ = split_prefill(prompt)  # The protocol has none.
             completions = await all_of(
                 self._ctx.route(self._target, "complete", (prompt, sampling), 1) for _ in range(n)
             )
@@ -165,6 +154,11 @@ class NamedModel:
             versions=completion.versions,
             sampling=sampling,
         )
+
+
+def dialogue_after(reply: Reply, turns: list[Message]) -> list[Message]:
+    history, prefill = split_prefill(reply.prompt)
+    return [*history, {"role": "assistant", "content": prefill + reply.text}, *turns]
 
 
 def as_turns(messages: Sequence[Message] | str) -> list[Message]:

@@ -7,7 +7,8 @@ from typing import Any
 from raylrl.errors import UsageError
 from raylrl.job import Job
 from raylrl.records import Message, Reply
-from raylrl.rollout.context import EpisodeContext, NamedModel, Route, as_turns
+from raylrl.rollout.context import EpisodeContext, NamedModel, as_turns, dialogue_after
+from raylrl.rollout.tools import Route
 
 
 class PlaybackContext(EpisodeContext):
@@ -22,7 +23,8 @@ class PlaybackContext(EpisodeContext):
 
 class PlayedModel(NamedModel):
     def __init__(self, name: str, ctx: PlaybackContext) -> None:
-        self._name, self._ctx, self._unplayed = name, ctx, ctx.unplayed[name]
+        super().__init__(name, ctx)
+        self._unplayed = ctx.unplayed[name]
 
     async def sample(
         self, messages: Sequence[Message] | str, n: int = 1, *, pattern: str | None = None, **sampling: Any
@@ -32,8 +34,7 @@ class PlayedModel(NamedModel):
     async def continue_from(
         self, reply: Reply, messages: Sequence[Message] | str, n: int = 1, **sampling: Any
     ) -> list[Reply]:
-        prompt = [*reply.prompt, {"role": "assistant", "content": reply.text}, *as_turns(messages)]
-        return self._play(prompt, n, parent=reply.id)
+        return self._play(dialogue_after(reply, as_turns(messages)), n, parent=reply.id)
 
     def _play(self, prompt: list[Message], n: int, parent: str | None) -> list[Reply]:
         if n > len(self._unplayed):

@@ -5,10 +5,12 @@ from collections import Counter
 from collections.abc import Collection, Iterable
 from typing import Any, Self
 
+from raylrl.config.models import ModelSettings
 from raylrl.data.rows import Item
 from raylrl.job import Job
 from raylrl.records import Episode, Reply, Row
 from raylrl.rollout.pool import Pool, Service
+from raylrl.rollout.tools import SANDBOX
 from raylrl.waiting import all_of
 
 
@@ -18,7 +20,7 @@ class Rollouts:
     def __init__(self, job: Job, trained: Collection[str] = ()) -> None:
         self._job = job
         settings = job.settings
-        arguments = settings.shared(), tuple(trained), job.task.scorers, job.api_keys()
+        arguments = settings.shared(), tuple(trained), job.task.scorers, job.api_keys(), job.task.reward_model
         self._router = Pool(Service("The router", "raylrl.rollout.router:Router", arguments), 1, settings.timeouts)
         arguments_of_worker = job.spec, self._router.handles[0]
         worker = Service("A rollout worker", "raylrl.rollout.worker:RolloutWorker", arguments_of_worker)
@@ -44,6 +46,15 @@ class Rollouts:
         tokenized = [name for name in targets if settings.models[name].is_hosted and name not in scorers]
         await all_of([self._workers.call_all("load_tokenizers", tokenized), *map(self.replicas, targets)])
 
+    async def open_all(self) -> None:
+        """Starts all that the task says it needs."""
+        task = self._job.task
+        sandbox = [self.replicas(SANDBOX)] if task.uses_sandbox else []
+        await all_of([self.open([*task.policies, *task.frozen_models()]), *sandbox])
+
+    async def replace(self, name: str, model: ModelSettings) -> None:
+        await self._router.call("replace", name, model)
+
     async def replicas(self, name: str) -> list[Any]:
         timeout_s = 2 * self._job.settings.timeouts.start_s  # The pool's own deadline comes first, and says more.
         return list(await self._router.call("open", name, timeout_s=timeout_s))
@@ -56,6 +67,9 @@ class Rollouts:
 
     async def score(self, item: Item, given: dict[str, list[Reply]]) -> dict[str, list[Reply]]:
         return await self._call("score", item, given)
+
+    async def preferences(self, item: Item, episode_id: str) -> list[tuple[str, str]]:
+        return await self._call("preferences", item, episode_id)
 
     async def prepare(self, item: Item) -> tuple[list[Row], Counter[str]]:
         return await self._call("prepare", item)

@@ -7,13 +7,15 @@ from collections.abc import Awaitable, Callable
 from typing import Any
 
 from raylrl.data.rows import Item
-from raylrl.errors import ModelFailure, PromptTooLong, RunError, UsageError
+from raylrl.errors import ModelFailure, PromptTooLong, RunError, SandboxFailure, UsageError
 from raylrl.job import Job
 from raylrl.records import Episode, Reply, Row
 from raylrl.rollout.context import EpisodeContext
 from raylrl.rollout.playback import PlaybackContext
 from raylrl.tasks.loading import TaskSpec, users_traceback
 from raylrl.waiting import within
+
+COSTS_ONE_ROW = (ModelFailure, PromptTooLong, SandboxFailure)
 
 
 class RolloutWorker:
@@ -51,8 +53,17 @@ class RolloutWorker:
         ctx = EpisodeContext(self._job, self._route, f"prepare/{item.id}")
         try:
             return list(await _run(self._task.prepare, item, ctx)), ctx.counts
-        except (ModelFailure, PromptTooLong):
+        except COSTS_ONE_ROW:
             return [], Counter(failed=1)
+
+    async def preferences(self, item: Item, episode_id: str) -> list[tuple[str, str]]:
+        try:
+            pairs = list(await _run(self._task.preferences, item, EpisodeContext(self._job, self._route, episode_id)))
+        except COSTS_ONE_ROW:
+            return []
+        if not all(isinstance(it, list | tuple) and list(map(type, it)) == [str, str] for it in pairs):
+            raise RunError(f"On row {item.id}, preferences returned {pairs!r:.80}; expected (chosen, rejected) texts.")
+        return pairs
 
     async def _route(self, name: str, method: str, arguments: tuple[Any, ...], load: int) -> Any:
         timeouts = self._settings.timeouts
@@ -65,6 +76,11 @@ class RolloutWorker:
         failure = None
         try:
             replies = _checked_replies(await _run(hook, item, ctx), item)
+        except SandboxFailure as error:
+            replies, failure = ctx.policy_replies, str(error)
+            ctx.count("episodes/failed")
+            for reply in replies:
+                reply.reward, reply.judge_failure, reply.dropped = None, None, failure
         except ModelFailure as error:
             replies, failure = ctx.policy_replies, str(error)
             ctx.count("episodes/failed")
@@ -83,7 +99,7 @@ class RolloutWorker:
 async def _run(hook: Callable[..., Awaitable[Any]], item: Item, ctx: EpisodeContext) -> Any:
     try:
         return await hook(item.row, ctx)
-    except (ModelFailure, PromptTooLong):
+    except COSTS_ONE_ROW:
         raise
     except UsageError as error:
         raise UsageError(f"Row {item.id}: {str(error).rstrip('.')}.") from None

@@ -53,10 +53,16 @@ def validated(job: Job, name: str, records: Iterable[Record], *, measure: Callab
     if measure and (skip or not any(it.fault for it in found)):
         # A raw log that is too long may still give shorter rows, which are measured in their turn.
         found = checked(found, lambda row: row if skip and task.is_raw(row) else measure(job, row))
-    good, bad = good_records(found, name, skip=skip)
+    items = [Item(task.row_id(it.value) or it.short_place, it.value) for it in usable(job, found, name)]
+    return Source(name, items, len(found) - len(items))
+
+
+def usable(job: Job, records: list[Record], name: str) -> list[Record]:
+    """The good records. A bad one is an error, unless such are skipped."""
+    good, bad = good_records(records, name, skip=job.settings.data.on_bad_row == "skip")
     if bad:
-        say(f"Skipped {len(bad)} of {len(found)} rows. {describe_faults(bad)}")
-    return Source(name, [Item(task.row_id(it.value) or it.short_place, it.value) for it in good], len(bad))
+        say(f"Skipped {len(bad)} of {len(records)} rows. {describe_faults(bad)}")
+    return good
 
 
 def check_length(job: Job, row: Row) -> Row:

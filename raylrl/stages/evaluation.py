@@ -23,6 +23,10 @@ async def evaluate(
         say(f"This evaluation has no reward, because {outage}.")
         rewards = []  # A mean over only the replies that needed no verdict would mislead.
     figures = job.task.summarize(episodes) | failure_counts(episodes)
+    if len(job.task.policies) > 1 and rewards:
+        for name in job.task.policies:
+            if own := [reward for it in episodes if (reward := _row_reward(it, [name])) is not None]:
+                figures[f"{name}/reward"] = fmean(own)
     headline = {
         "reward": fmean(rewards) if rewards else None,
         "reward_stderr": stdev(rewards) / math.sqrt(len(rewards)) if len(rewards) > 1 else None,

@@ -2,15 +2,14 @@
 
 from collections.abc import Sequence
 from pathlib import Path
+from statistics import fmean
 from typing import Self
 
-from raylrl.algos.schedules import learning_rate
-from raylrl.errors import UsageError
+from raylrl.algos.schedules import adapted_kl_coef, learning_rate
 from raylrl.job import Job
-from raylrl.learner.batching import examples_of
+from raylrl.learner.batching import example_of, examples_of, scored_groups
 from raylrl.learner.group import LearnerGroup
-from raylrl.records import Batch, Episode
-from raylrl.report.folder import RunFolder
+from raylrl.records import Batch, Episode, Reply
 from raylrl.report.progress import say
 from raylrl.rollout.rollouts import Rollouts
 from raylrl.sync.publisher import PROBE_TEXT, Publisher
@@ -22,8 +21,12 @@ class Policy:
 
     def __init__(self, name: str, job: Job) -> None:
         self.name = name
-        self._job, self._model = job, job.settings.models[name]
-        self.learner = LearnerGroup(name, job.settings, job.chat(name).stop_ids)
+        self._kl_coef = job.settings.kl.coef
+        self._adopt(job)
+
+    def _adopt(self, job: Job) -> None:
+        self._job, self._model = job, job.settings.models[self.name]
+        self.learner = LearnerGroup(self.name, job.settings, job.chat(self.name).stop_ids)
 
     async def __aenter__(self) -> Self:
         return self
@@ -46,30 +49,56 @@ class Policy:
         for note in notes:
             say(f"{self.name}: {note}")
 
+    async def close_stage(self, folder: Path, rollouts: Rollouts) -> None:
+        """Exports what is trained so far. An adapter is then merged, which takes a new learner and new engines."""
+        await self.export(folder)
+        if self._model.lora.rank:
+            await self.learner.stop()
+            self._adopt(self._job.with_model(self.name, path=str(folder / self.name), adapter=None))
+            await rollouts.replace(self.name, self._model)
+            await self.start(rollouts)
+
     async def begin_rl(self) -> None:
         await self.learner.call("begin_rl")
         await self.publisher.publish(version=0)
 
     async def learn(self, episodes: Sequence[Episode], step: int, steps: int) -> dict[str, float]:
         """One RL step. With no reply to train on, the weights stay as they are."""
-        model = self._model
-        examples = examples_of(self.name, episodes, self._job.settings)
+        settings, model = self._job.settings, self._model
+        groups = scored_groups(self.name, episodes)
+        kl = await self._kl_for_returns([reply for group in groups for reply in group])
+        examples = examples_of(groups, settings, {reply: self._kl_coef * it for reply, it in kl.items()})
         if not examples:
             return {}
         lr = learning_rate(model.lr, step, steps, schedule=model.lr_schedule, ramp_steps=model.lr_ramp_steps)
-        figures = await self.learner.step(Batch("policy", examples, lr)) | {"lr": lr}
+        figures = await self.learner.step(Batch("policy", list(examples.values()), lr, self._kl_coef)) | {"lr": lr}
+        if settings.algo == "ppo":
+            for reply, advantage in zip(examples, await self.learner.call("advantages"), strict=True):
+                reply.advantage = advantage
+        if kl:
+            figures["kl"] = sum(kl.values()) / sum(len(reply.token_ids) for reply in kl)
+            figures["kl_per_reply"] = fmean(kl.values())
+        if settings.kl.coef:
+            figures["kl_coef"] = self._kl_coef
+            self._adapt_kl(figures["kl_per_reply"], len(examples))
         return {f"{self.name}/{name}": value for name, value in figures.items()}
+
+    async def _kl_for_returns(self, replies: list[Reply]) -> dict[Reply, float]:
+        """Each reply's KL, where that is to be taken from its return before the group's baseline."""
+        settings = self._job.settings
+        if not (replies and settings.kl.coef and settings.kl.in_reward) or settings.algo == "ppo":
+            return {}
+        return dict(zip(replies, await self.learner.reply_kl(list(map(example_of, replies))), strict=True))
+
+    def _adapt_kl(self, kl: float, replies: int) -> None:
+        settings = self._job.settings.kl
+        if settings.target:
+            self._kl_coef = adapted_kl_coef(
+                self._kl_coef, kl, target=settings.target, replies=replies, horizon=settings.horizon
+            )
 
     async def publish(self, version: int) -> dict[str, float]:
         return {f"{self.name}/sync_gap": await self.publisher.publish(version)}
-
-    async def check_can_export(self, folder: RunFolder) -> None:
-        """Otherwise the trained model would be written to a disk that goes away with the learner's node."""
-        if not await self.learner.call("can_see", str(folder.marker)):
-            raise UsageError(
-                f"The learner of {self.name} runs on a node that cannot see {folder.path}. "
-                "Set output, or RAYLRL_STORAGE, to a folder that all nodes share."
-            )
 
     async def export(self, folder: Path) -> None:
         await self.learner.call("export", str(folder / self.name))

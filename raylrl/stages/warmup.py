@@ -1,13 +1,18 @@
 """Supervised steps on the task's demonstrations, before RL."""
 
+import math
+
 import numpy as np
 
 from raylrl.algos.schedules import learning_rate
 from raylrl.data.rows import Item, shuffled_batches
-from raylrl.errors import UsageError
+from raylrl.errors import PromptTooLong, UsageError
 from raylrl.job import Job
+from raylrl.models.files import is_fine_tuned
 from raylrl.records import Batch, Example, Message, derive_seed
+from raylrl.report.progress import say
 from raylrl.report.run_report import RunReport
+from raylrl.rollout.rollouts import Rollouts
 from raylrl.stages.policy import Policy
 from raylrl.waiting import all_of
 
@@ -17,37 +22,63 @@ WarmupStep = dict[str, list[Example]]
 def warmup_steps(job: Job, items: list[Item]) -> list[WarmupStep]:
     """Each step's examples, by policy. They are built before any weights load, so a fault shows at once."""
     warmup = job.settings.warmup
-    if not warmup.steps:
+    pupils = [name for name in job.task.policies if (warmup.steps or warmup.epochs) and _needs_warmup(job, name)]
+    if not pupils:
         return []
     shown = [(item, it) for item in items if (it := job.task.demonstrations(item.row))]
     if not shown:
-        raise UsageError("warmup.steps needs demonstrations, and the task gives none. Set warmup.steps=0.")
-    seed = derive_seed(job.settings.seed, "warm-up")
+        raise UsageError("The warm-up needs demonstrations, and the task gives none. Set warmup.steps=0.")
+    rows = warmup.rows * warmup.steps or math.ceil(warmup.epochs * len(shown))
+    batches = list(shuffled_batches(range(len(shown)), warmup.rows, rows, derive_seed(job.settings.seed, "warm-up")))
+    examples = {
+        (index, name): [_example(job, name, shown[index][0], it) for it in shown[index][1].get(name, [])]
+        for index in sorted({index for batch in batches for index in batch})
+        for name in pupils
+    }
+    if skipped := sum(it is None for each in examples.values() for it in each):
+        say(f"Skipped {skipped} demonstrations that are too long.")
     return [
-        {
-            name: [_example(job, name, item, it) for item, by_policy in batch for it in by_policy.get(name, [])]
-            for name in job.task.policies
-        }
-        for batch in shuffled_batches(shown, warmup.rows, warmup.rows * warmup.steps, seed)
+        {name: [it for index in batch for it in examples[index, name] if it] for name in pupils} for batch in batches
     ]
 
 
-async def warm_up(job: Job, policies: list[Policy], steps: list[WarmupStep], report: RunReport) -> None:
+async def warm_up(
+    job: Job, policies: list[Policy], steps: list[WarmupStep], rollouts: Rollouts, report: RunReport
+) -> None:
     warmup = job.settings.warmup
     for number, examples in enumerate(steps, 1):
         report.progress.phase(f"Warm-up {number}/{len(steps)}")
-        taught = [policy for policy in policies if examples[policy.name]]
+        taught = [policy for policy in policies if examples.get(policy.name)]
         lr = learning_rate(warmup.lr, number, len(steps), schedule=warmup.lr_schedule, ramp_steps=0)
         results = await all_of(it.learner.step(Batch("sft", examples[it.name], lr)) for it in taught)
         pairs = zip(taught, results, strict=True)
         report.warmup_step(number, {f"{it.name}/{key}": value for it, result in pairs for key, value in result.items()})
+    taught = [policy for policy in policies if any(examples.get(policy.name) for examples in steps)]
+    if warmup.separate and taught:
+        report.progress.phase("Saving the warm-up's result")
+        await all_of(policy.close_stage(report.folder.stages / "sft", rollouts) for policy in taught)
+        say(f"The weights after the warm-up are in {report.folder.stages / 'sft'}")
 
 
-def _example(job: Job, name: str, item: Item, conversation: list[Message]) -> Example:
+def _needs_warmup(job: Job, name: str) -> bool:
+    model = job.settings.models[name]
+    if model.warmup is None and is_fine_tuned(model):
+        say(f"{name} is fine-tuned already, so it skips the warm-up. To warm it up, set models.{name}.warmup=true.")
+        return False
+    return model.warmup is not False
+
+
+def _example(job: Job, name: str, item: Item, conversation: list[Message]) -> Example | None:
+    """None if it is too long, and such rows are skipped."""
     chat = job.chat(name)
     if len(conversation) < 2 or conversation[-1]["role"] != "assistant":
         raise UsageError(f"Row {item.id}: a demonstration must be a prompt and then an assistant message.")
     prompt, reply = chat.encode_prompt(conversation[:-1]), chat.encode_reply(conversation[-1]["content"])
-    if len(prompt) + len(reply) > chat.max_length:
-        raise UsageError(f"Row {item.id}: its demonstration exceeds models.{name}.max_model_len ({chat.max_length}).")
-    return Example(np.array(prompt + reply, np.int32), len(prompt))
+    if len(prompt) + len(reply) <= chat.max_length:
+        return Example(np.array(prompt + reply, np.int32), len(prompt))
+    if job.settings.data.on_bad_row == "skip":
+        return None
+    raise PromptTooLong(
+        f"Row {item.id}: its demonstration exceeds models.{name}.max_model_len ({chat.max_length}). "
+        "Fix it, or set data.on_bad_row=skip."
+    )

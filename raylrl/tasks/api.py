@@ -2,14 +2,15 @@
 
 import random
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from statistics import fmean
 from typing import Any, ClassVar, Protocol
 
+from raylrl.config.resolve import read_profile
 from raylrl.config.settings import Settings
 from raylrl.data.messages import as_messages
-from raylrl.records import Episode, Message, Reply, Row
+from raylrl.records import BertScore, Episode, Execution, Message, Reply, Row
 
 
 class Model(Protocol):
@@ -32,6 +33,20 @@ class Scorer(Protocol):
     async def similarity(self, texts: Sequence[str], references: Sequence[str]) -> list[list[float]]:
         """The cosine between each text and each reference."""
 
+    async def score(self, texts: Sequence[str]) -> list[float] | None:
+        """A reward model's raw output for each text. None if it is the task's `reward_model`, and not trained yet."""
+
+    async def bertscore(self, texts: Sequence[str], references: Sequence[str], *, layer: int) -> list[BertScore]:
+        """Each text against the reference at its index, with no IDF and no rescaling. Empty text scores 0."""
+
+
+class Sandbox(Protocol):
+    async def run(self, code: str, files: Mapping[str, str | bytes | Path] | None = None) -> Execution:
+        """Runs Python in a folder that holds only `files`: each is its content, or a `Path` to read it from.
+
+        Raises `SandboxFailure` if the fault is not the program's. Uncaught, that leaves the episode unscored.
+        """
+
 
 class Context(Protocol):
     """One row's access to the run."""
@@ -39,6 +54,9 @@ class Context(Protocol):
     group_size: int
     random: random.Random
     """Seeded by the run and the episode."""
+
+    @property
+    def sandbox(self) -> Sandbox: ...
 
     def model(self, name: str) -> Model: ...
 
@@ -65,9 +83,16 @@ class Task:
     judges: ClassVar[tuple[str, ...]] = ("judge",)
     """Frozen language models, hosted or remote."""
     scorers: ClassVar[tuple[str, ...]] = ()
-    """Encoders."""
+    """Encoders and reward models."""
+    reward_model: ClassVar[str | None] = None
+    """The one of `scorers` that a run trains on `preferences`, unless it is trained already."""
+    uses_sandbox: ClassVar[bool] = False
+    """Starts the sandbox at once, so that a machine that cannot confine programs is refused before any training."""
     prompt_folder: ClassVar[Path | None] = None
     """Each NAME.txt in it becomes `self.prompts[NAME]`, unless the setting `prompts.NAME` names another file."""
+
+    profile_file: ClassVar[Path | None] = None
+    """A YAML file of `defaults`: a section for each profile, over one named `all`."""
 
     settings: Settings
     prompts: Mapping[str, str]
@@ -78,8 +103,11 @@ class Task:
 
     @classmethod
     def defaults(cls, profile: str) -> dict[str, Any]:
-        """Settings that replace the profile's, as nested dictionaries."""
-        return {}
+        """Settings that replace the profile's, as nested dictionaries.
+
+        Under "when", keys such as "algo=ppo" or "command=score" hold settings that apply only then.
+        """
+        return read_profile(cls.profile_file, profile) if cls.profile_file else {}
 
     def notes(self) -> list[str]:
         """What the user should be told at the start, such as a stand-in for the published reward."""
@@ -121,18 +149,22 @@ class Task:
         """For the warm-up: for each policy, conversations whose last message it should learn to write."""
         return {}
 
+    async def preferences(self, row: Row, ctx: Context) -> Sequence[tuple[str, str]]:
+        """For the reward model: (chosen, rejected) texts. The policies are as the warm-up left them."""
+        return []
+
     async def evaluate(self, row: Row, ctx: Context) -> Sequence[Reply]:
         """Like `rollout`, on a held-out row."""
         return await self.rollout(row, ctx)
 
     def summarize(self, results: Sequence[Episode]) -> dict[str, float]:
         """An evaluation's figures, beside the reward. By default, the mean of each of the replies' metrics."""
-        return mean_metrics([reply for episode in results for reply in episode.replies])
+        return mean_metrics(reply.metrics for episode in results for reply in episode.replies)
 
 
-def mean_metrics(replies: Sequence[Reply]) -> dict[str, float]:
+def mean_metrics(measured: Iterable[Mapping[str, float]]) -> dict[str, float]:
     values = defaultdict(list)
-    for reply in replies:
-        for name, value in reply.metrics.items():
+    for metrics in measured:
+        for name, value in metrics.items():
             values[name].append(value)
     return {name: fmean(each) for name, each in values.items()}

@@ -1,11 +1,13 @@
 import pytest
 
-from raylrl.actors.scorer import EncoderScorer
+from raylrl.actors.scorer import ScorerService
+from raylrl.errors import UsageError
+from raylrl.models.files import fetch
 from tests.support.local import job_of
 
 
 async def test_similarity_ranks_by_meaning_ignores_padding_and_reads_to_the_end():
-    scorer = EncoderScorer("encoder", job_of().settings)
+    scorer = ScorerService("encoder", job_of().settings)
     await scorer.start()
     question, filler = "Is your cough dry?", "The weather is fine. " * 110
     ((same, related, unrelated),) = await scorer.similarity([question], [question, "dry cough", "tax law"])
@@ -14,3 +16,24 @@ async def test_similarity_ranks_by_meaning_ignores_padding_and_reads_to_the_end(
         [question], ["dry cough", filler + "dry cough " * 200, filler]
     )
     assert padded == pytest.approx(related, abs=1e-5) and with_ending > without + 0.1
+
+
+async def test_bertscore_agrees_with_the_bert_score_package():
+    import bert_score
+
+    settings = job_of(task="text2chart").settings
+    scorer = ScorerService("encoder", settings)
+    await scorer.start()
+    pairs = [
+        (" A bar chart of sales by month, read from shop.csv.\n", "A red bar chart of the monthly sales in shop.csv."),
+        ("Größe über Zeit: 3.5 µm 📈", "A line plot of size over time."),
+        ("no", "A heatmap."),
+        ("a scatter plot of rain " * 120, "A scatter plot, with rain on one axis."),  # Beyond 512 tokens.
+    ]
+    texts, references = map(list, zip(*pairs, strict=True))
+    expected = bert_score.score(texts, references, model_type=str(fetch(settings.models["encoder"].path)), num_layers=5)
+    found = await scorer.bertscore([*texts, " \n"], [*references, "A heatmap."], layer=5)
+    for name, values in zip(("precision", "recall", "f1"), expected, strict=True):
+        assert [getattr(it, name) for it in found] == pytest.approx([*values.tolist(), 0], abs=1e-4)
+    with pytest.raises(UsageError, match="no reward model"):
+        await scorer.score(texts)

@@ -18,3 +18,9 @@ def test_eps_is_added_to_the_spread():
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 def test_equal_or_lone_rewards_give_no_advantage(rewards, dtype):
     assert group_advantages(torch.tensor(rewards, dtype=dtype), std="sample", eps=1e-6).tolist() == [0] * len(rewards)
+
+
+@pytest.mark.parametrize(("rewards", "expected"), [([0.0, 4.0], 1), ([0.0, 1e-7], 0.05)])
+def test_min_std_is_a_floor_under_the_spread(rewards, expected):
+    advantages = group_advantages(torch.tensor(rewards).double(), std="population", eps=0, min_std=1e-6)
+    assert advantages.tolist() == pytest.approx([-expected, expected])

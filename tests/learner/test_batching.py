@@ -5,10 +5,10 @@ import pytest
 
 from raylrl.config.models import Sampling
 from raylrl.config.settings import Settings
-from raylrl.learner.batching import examples_of
+from raylrl.learner.batching import examples_of, scored_groups
 from raylrl.records import Episode, Reply
 from raylrl.stages.policy import Policy
-from tests.support.local import job_of
+from tests.support.local import PLAIN_TASK, job_of
 
 
 def reply(reward, group="0", finish_reason="stop", model="policy", sampling=None, **fields):
@@ -20,7 +20,8 @@ def reply(reward, group="0", finish_reason="stop", model="policy", sampling=None
 
 def examples(*episodes, **settings):
     settings = Settings(advantage={"std": "none"}, **settings)
-    return examples_of("policy", [Episode(str(n), "row", {}, list(it)) for n, it in enumerate(episodes)], settings)
+    groups = scored_groups("policy", [Episode(str(n), "row", {}, list(it)) for n, it in enumerate(episodes)])
+    return list(examples_of(groups, settings).values())
 
 
 def test_shuffled_unequal_groups_each_centre_on_zero():
@@ -71,3 +72,23 @@ def test_sampled_ids_and_their_distribution_reach_the_learner_unchanged():
 @pytest.mark.parametrize("change", [{"top_p": 0.9}, {"top_k": 5}, {"repetition_penalty": 1.1}, {"temperature": 0}])
 def test_a_truncated_distribution_turns_importance_correction_off(change):
     assert examples([reply(1.0, sampling=Sampling(**change))])[0].sampler_logprobs is None
+
+
+async def test_magrpos_kl_leaves_the_return_before_the_baseline_and_its_coefficient_adapts(llama):
+    class Learner:
+        async def reply_kl(self, examples):
+            return [30.0, 0.0, 0.0]
+
+        async def step(self, batch):
+            self.batch = batch
+            return {}
+
+    words = "algo=magrpo", "kl.coef=0.1", "kl.target=5", "kl.horizon=30"
+    policy = Policy("policy", job_of(f"models.policy.path={llama}", *words, task=PLAIN_TASK))
+    policy.learner, replies = Learner(), [reply(2.0), reply(0.0), reply(1.0)]
+    figures = await policy.learn([Episode("1", "row", {}, replies)], step=1, steps=2)
+    # Returns of -1, 0 and 1, whose population's deviation is the root of 2/3.
+    assert [it.advantage for it in policy.learner.batch.examples] == pytest.approx([-(1.5**0.5), 0, 1.5**0.5])
+    assert (figures["policy/kl_per_reply"], figures["policy/kl"], figures["policy/kl_coef"]) == (10, 5, 0.1)
+    await policy.learn([Episode("2", "row", {}, replies)], step=2, steps=2)
+    assert policy.learner.batch.kl_coef == pytest.approx(0.1 * (1 + 0.2 * 3 / 30))

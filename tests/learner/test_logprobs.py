@@ -30,7 +30,7 @@ def assert_equals_naive(model, examples, budget, prepare=lambda module: None):
     for indices in module.plan(examples, ranks=1, budget=budget)[0]:
         chosen = [examples[index] for index in indices]
         weights = torch.tensor(np.repeat([it.advantage for it in chosen], [it.trained_tokens for it in chosen]))
-        actual, expected = module(module.pack(chosen)), torch.cat([naive_logprobs(model, it) for it in chosen])
+        actual, expected = module(module.pack(chosen))[0], torch.cat([naive_logprobs(model, it) for it in chosen])
         assert gap(actual, expected) < 2e-5
         ((actual + expected) * weights).sum().backward()
     packed, naive = ({name: it.grad for name, it in each.named_parameters()} for each in (module.model, model))
@@ -78,7 +78,7 @@ def test_changing_a_neighbour_changes_no_logprob():
     changed = examples[0].ids.copy()
     changed[-3:-1] += 1
     before, after = (
-        module(module.pack([first, *examples[1:]])) for first in (examples[0], replace(examples[0], ids=changed))
+        module(module.pack([first, *examples[1:]]))[0] for first in (examples[0], replace(examples[0], ids=changed))
     )
     own = examples[0].trained_tokens
     assert gap(before[own:], after[own:]) < 1e-6 < 0.01 < gap(before[:own], after[:own])
@@ -87,7 +87,7 @@ def test_changing_a_neighbour_changes_no_logprob():
 def test_the_final_eos_gets_gradient_when_it_is_also_the_pad_token():
     model = tiny_model(pad_token_id=EOS, tie_word_embeddings=False)
     module = LogProbModel(model, [EOS])
-    module(module.pack([Example(np.array([5, 6, EOS]), 2)])).sum().backward()
+    module(module.pack([Example(np.array([5, 6, EOS]), 2)]))[0].sum().backward()
     assert model.lm_head.weight.grad.norm(dim=1).argmax() == EOS
 
 

@@ -135,7 +135,7 @@ def test_a_thousand_tiny_updates_add_up_in_bf16(tmp_path, zero):
     trainer = trainer_of(folder, "models.policy.dtype=bfloat16", f"models.policy.learner.zero={zero}")
     tree = trainer.model.module.pack([Example(np.array([5, 6]), 1)])
     for _ in range(1000):
-        trainer.model.accumulate(trainer.model.logprobs(tree).sum())
+        trainer.model.accumulate(trainer.model.predict(tree)[0].sum())
         trainer.model.update(5e-7)
     # These weights start at 1, where bf16's spacing is 4e-3. Adam moves each by the rate at every step.
     assert (weights_of(trainer)["model.norm.weight"] - 1).abs().median() == pytest.approx(5e-4, rel=0.1)
@@ -154,7 +154,7 @@ def test_bf16_gradients_accumulate_in_fp32(tmp_path, zero, offload):
     tree, seen = trainer.model.module.pack([Example(np.array([5, 6]), 1)]), []
     for scales in ([1], [1] + [2**-10] * 32):  # In bf16, adding 2^-10 of a number to it changes nothing.
         for scale in scales:
-            trainer.model.accumulate(scale * trainer.model.logprobs(tree).sum())
+            trainer.model.accumulate(scale * trainer.model.predict(tree)[0].sum())
         trainer.model.update(0)
         seen.append(gradients_seen(trainer))
     assert relative_error(seen[1], {name: it * (1 + 2**-5) for name, it in seen[0].items()}) < 1e-5

@@ -11,6 +11,7 @@ import torch
 from raylrl.records import Batch
 from tests.support.learner import (
     SHOW_GRADIENTS,
+    gradients_of,
     gradients_seen,
     naive_gradients,
     relative_error,
@@ -18,6 +19,8 @@ from tests.support.learner import (
     weights_of,
 )
 from tests.support.models import random_groups, tiny_model
+from tests.support.ppo import Critic, naive_ppo, ppo_trainer_of, with_rewards
+from tests.support.reward_model import PAIRS, naive_preference_gradients, reward_trainer_of, save_classifier
 
 LEARNER = "models.policy.learner"
 CASES = {f"zero{stage}": [f"{LEARNER}.zero={stage}"] for stage in range(4)}
@@ -28,6 +31,9 @@ CASES["zero3-releasing"] = [f"{LEARNER}.zero=3", f"{LEARNER}.deepspeed.zero_opti
 CASES["zero3-releasing-checkpointing"] = [*CASES["zero3-releasing"], f"{LEARNER}.gradient_checkpointing=true"]
 # Steps follow each other with different numbers of micro-batches. With one sample, a rank has nothing to do.
 BATCHES = {"nine": random_groups(), "five": random_groups((3, 2), seed=1), "one": random_groups((1,), seed=2)}
+
+
+PPO_CASES = ["zero0", "zero2", "zero3-releasing"]
 
 
 def run_rank(rank, folder, results):
@@ -53,21 +59,30 @@ def run_rank(rank, folder, results):
         trainer = trainer_of(folder, *SHOW_GRADIENTS, f"{LEARNER}.zero={stage}", "models.policy.max_grad_norm=0.01")
         trainer.step(Batch("policy", BATCHES["nine"], lr=0))
         found[stage, "clipped"] = gradients_seen(trainer)
+    for case in PPO_CASES:
+        trainer = ppo_trainer_of(folder, f"{LEARNER}.micro_batch_tokens=25", *CASES[case])
+        for name, examples in BATCHES.items():
+            trainer.step(Batch("policy", with_rewards(examples), lr=0))
+            found[case, "ppo", name] = gradients_seen(trainer), trainer.advantages
+        trainer.step(Batch("sft", BATCHES["five"], lr=0))
+        found[case, "ppo", "warm-up"] = gradients_seen(trainer)
+        trainer = reward_trainer_of(results / "classifier", *CASES[case])
+        found[case, "reward model"] = trainer.step(PAIRS, lr=0), gradients_of(trainer)
     found["size when loaded"] = size_when_loaded(folder)
     torch.save(found, results / f"{rank}.pt")
 
 
 def size_when_loaded(folder):
-    from raylrl.learner import zero
+    from raylrl.learner import policy_model
 
-    sizes, load_model = [], zero.load_model
+    sizes, load_model = [], policy_model.load_model
 
     def load_and_measure(*arguments):
         model = load_model(*arguments)
         sizes.append(sum(it.numel() + it.ds_tensor.numel() for it in model.parameters()))
         return model
 
-    zero.load_model = load_and_measure
+    policy_model.load_model = load_and_measure
     trainer_of(folder, f"{LEARNER}.zero=3")
     return sizes[0]
 
@@ -75,6 +90,7 @@ def size_when_loaded(folder):
 @pytest.fixture(scope="module")
 def found(llama, tmp_path_factory):
     results, root = tmp_path_factory.mktemp("ranks"), Path(__file__).parents[2]
+    save_classifier(llama, results / "classifier")
     ranks = [
         subprocess.Popen(
             [sys.executable, "-m", "tests.learner.test_zero", str(rank), llama, results],
@@ -88,7 +104,7 @@ def found(llama, tmp_path_factory):
     finally:
         for rank in ranks:
             rank.kill()
-    return torch.load(results / "0.pt")
+    return torch.load(results / "0.pt") | {"classifier": results / "classifier"}
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -115,6 +131,28 @@ def test_the_sharded_reference_gives_the_plain_kl_gradient(found, case):
 @pytest.mark.parametrize("case", CASES)
 def test_the_weights_gathered_after_a_probe_are_the_updated_ones(found, case):
     assert relative_error(found[case, "gathered"], found[case, "moved"][1]) == 0
+
+
+@pytest.mark.parametrize("case", PPO_CASES)
+@pytest.mark.parametrize("batch", BATCHES)
+def test_ppo_whitens_over_both_ranks_and_gives_the_plain_gradient(found, case, batch):
+    gradients, advantages = found[case, "ppo", batch]
+    expected, expected_advantages = naive_ppo(Critic(tiny_model()), with_rewards(BATCHES[batch]))
+    assert relative_error(gradients, expected) < 1e-5 and advantages == pytest.approx(expected_advantages, abs=1e-5)
+
+
+@pytest.mark.parametrize("case", PPO_CASES)
+def test_a_warm_up_leaves_the_value_head_alone_and_has_its_own_clip(found, case):
+    gradients = found[case, "ppo", "warm-up"]
+    assert not gradients["value_head.weight"].any()
+    assert torch.nn.utils.get_total_norm(gradients.values()).item() == pytest.approx(0.03, rel=1e-3)
+
+
+@pytest.mark.parametrize("case", PPO_CASES)
+def test_a_reward_model_on_two_ranks_gives_the_plain_gradient(found, case):
+    figures, gradients = found[case, "reward model"]
+    loss, expected = naive_preference_gradients(found["classifier"])
+    assert relative_error(gradients, expected) < 1e-5 and figures["loss"] == pytest.approx(loss, rel=1e-5)
 
 
 @pytest.mark.parametrize("stage", range(4))

@@ -7,7 +7,7 @@ import pytest
 
 from raylrl.data.rows import Item
 from raylrl.errors import RunError, UsageError
-from raylrl.learner.batching import examples_of
+from raylrl.learner.batching import example_of, examples_of, scored_groups
 from raylrl.learner.logprobs import LogProbModel
 from tests.support.judge import Answer
 from tests.support.local import job_of, local_worker, said
@@ -62,9 +62,9 @@ async def test_turns_keep_parity_under_a_history_rewriting_template_and_spare_vo
     assert second.prompt_ids[: len(first.prompt_ids + first.token_ids)] == first.prompt_ids + first.token_ids
     # The sampled ids are not what their text would tokenise to, and they are what the learner gets.
     assert job_of(*words).chat("policy").encode_reply(first.text, finished=False) != first.token_ids
-    module, examples = LogProbModel(model, [EOS]), examples_of("policy", [episode], job_of().settings)
+    module, examples = LogProbModel(model, [EOS]), list(map(example_of, episode.replies))
     tree = module.pack(examples)
-    assert gap(module(tree), np.concatenate([first.logprobs, second.logprobs])) < 1e-4
+    assert gap(module(tree)[0], np.concatenate([first.logprobs, second.logprobs])) < 1e-4
     assert len(tree.input_ids) == len(second.prompt_ids + second.token_ids) - 1
 
 
@@ -79,7 +79,8 @@ async def test_a_timed_out_verdict_leaves_the_baseline_despite_other_reward_part
     episode = await episode_of(body, *words, f"on_judge_failure={mode}")
     assert [it.reward for it in episode.replies] == rewards and "timed out" in episode.replies[1].judge_failure
     if mode == "exclude":
-        assert [it.advantage for it in examples_of("policy", [episode], job_of().settings)] == [0, 0]
+        examples = examples_of(scored_groups("policy", [episode]), job_of().settings)
+        assert [it.advantage for it in examples.values()] == [0, 0]
 
 
 async def test_a_failure_that_the_task_does_not_catch_leaves_the_episode_unscored(episode_of, judge):
@@ -134,3 +135,24 @@ async def test_a_fault_in_a_task_is_named(episode_of, body, kind, message):
 async def test_a_prompt_that_turns_out_too_long_can_be_skipped_and_counted(episode_of):
     episode = await episode_of("await ctx.model('policy').sample('x' * 5000)", "data.on_bad_row=skip")
     assert (episode.replies, episode.counts) == ([], {"rows/skipped": 1})
+
+
+async def test_a_prefill_is_prompt_and_not_reply_and_stays_in_the_dialogue(episode_of, llama):
+    body = """
+        prompt = [*row["messages"], {"role": "prefill", "content": "Well<|end|>"}]
+        (first,) = await ctx.model("policy").sample(prompt)
+        return [first, *await ctx.model("policy").continue_from(first, "go on")]
+    """
+    first, second = (await episode_of(body)).replies
+    chat = job_of(f"models.policy.path={llama}").chat("policy")
+    assert first.prompt_ids == chat.encode_prompt(said("hello")) + chat.encode_reply("Well<|end|>", finished=False)
+    assert second.prompt == said("hello", f"Well<|end|>{first.text}", "go on") and first.prefill == "Well<|end|>"
+
+
+@pytest.mark.parametrize("files", ["{'t.csv': Path('/no/such/fixture.csv')}", "{'../t.csv': 'v'}"])
+async def test_a_fault_of_the_sandbox_is_unscored_even_where_a_judges_is_zero(episode_of, files):
+    body = (
+        f"from pathlib import Path\n{SAMPLE}replies[0].reward = 1\nawait ctx.sandbox.run('', {files})\nreturn replies"
+    )
+    episode = await episode_of(body, "on_judge_failure=zero")
+    assert [it.reward for it in episode.replies] == [None] * 3 and ".csv" in episode.replies[0].dropped

@@ -3,9 +3,7 @@
 import torch
 from deepspeed.utils import safe_get_full_optimizer_state
 
-from raylrl.learner.trainer import Trainer
-from raylrl.learner.zero import ZeroModel
-from raylrl.models.weights import model_folder
+from raylrl.learner.worker import Learner
 from tests.support.local import PLAIN_TASK, job_of
 from tests.support.models import EOS, naive_logprobs
 
@@ -15,18 +13,22 @@ SHOW_GRADIENTS = ("models.policy.betas=[0,0.999]", "models.policy.max_grad_norm=
 
 def trainer_of(folder, *words):
     settings = job_of(f"models.policy.path={folder}", "models.policy.dtype=float32", *words, task=PLAIN_TASK).settings
-    model = settings.models["policy"]
     torch.manual_seed(0)
-    return Trainer(
-        ZeroModel(model_folder(model), model, [EOS], torch.device("cpu")), settings, model.learner.micro_batch_tokens
-    )
+    return Learner("policy", settings, [EOS], torch.device("cpu")).trainer
 
 
 def gradients_seen(trainer):
-    model = trainer.model
+    head = trainer.model.module.value_head
+    return gradients_of(trainer.model, dict(head.named_parameters("value_head")) if head else {})
+
+
+def gradients_of(model, further=None):
+    tensors = model._tensors | (further or {})
     if model._stage == 0:
-        return {name: model._optimizer.state[it]["exp_avg"].clone() for name, it in model._tensors.items()}
-    return {name: safe_get_full_optimizer_state(it, "exp_avg").clone() for name, it in model._tensors.items()}
+        return {name: model._optimizer.state[it]["exp_avg"].clone() for name, it in tensors.items()}
+    if model._stage < 3 and further:  # DeepSpeed links its getters after the first group's step, too soon for a second.
+        model.engine.optimizer._relink_hp_params_optimizer_state()
+    return {name: safe_get_full_optimizer_state(it, "exp_avg").clone() for name, it in tensors.items()}
 
 
 def weights_of(trainer):

@@ -2,19 +2,31 @@
 
 import asyncio
 import json
+import os
 from importlib import import_module
 from pathlib import Path
 from types import SimpleNamespace
 
+import pytest
+
 from raylrl.job import load_job
 from raylrl.rollout.router import Router
 from raylrl.rollout.worker import RolloutWorker
+from raylrl.stages.reward_model import untrained_reward_model
 
 PLAIN_TASK = Path(__file__).parents[2] / "examples/brevity.py"
 
 
-def job_of(*words, task="learn2ask"):
-    return load_job([f"task={task}", *map(str, words)], count_gpus=lambda: 0)
+def job_of(*words, task="learn2ask", command="run"):
+    return load_job([f"task={task}", *map(str, words)], lambda: 0, command)
+
+
+def real_data(name):
+    """A public data file that is not part of the project. The test skips without it."""
+    path = Path(os.environ.get("RAYLRL_REAL_DATA", Path(__file__).parents[3] / "shared/data")) / name
+    if not path.exists():
+        pytest.skip(f"set RAYLRL_REAL_DATA to a folder that holds {name}")
+    return path
 
 
 def local_worker(job):
@@ -29,6 +41,8 @@ def local_worker(job):
         return service
 
     async def call(_, name, method, arguments, load):
+        if name == untrained_reward_model(job):
+            return None
         if name not in services:
             services[name] = asyncio.ensure_future(start(name))
         return await getattr(await services[name], method)(*arguments)

@@ -15,7 +15,7 @@ TEMPLATE = (
 CORPUS = "the patient has a cough and a fever . is it dry or wet ? user assistant system question with that"
 
 
-def tiny_tokenizer():
+def tiny_tokenizer(corpus=CORPUS):
     """Byte-level, with a few merges. It adds BOS itself, and pads with EOS."""
     core = Tokenizer(models.BPE())
     core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
@@ -23,7 +23,7 @@ def tiny_tokenizer():
     trainer = trainers.BpeTrainer(
         vocab_size=320, special_tokens=specials, initial_alphabet=alphabet, show_progress=False
     )
-    core.train_from_iterator([CORPUS], trainer)
+    core.train_from_iterator([corpus], trainer)
     core.post_processor = processors.TemplateProcessing(single="<|begin|> $A", special_tokens=[("<|begin|>", BOS)])
     tokens = {"bos_token": "<|begin|>", "eos_token": "<|end|>", "pad_token": "<|end|>"}
     return PreTrainedTokenizerFast(tokenizer_object=core, chat_template=TEMPLATE, **tokens)
@@ -50,9 +50,9 @@ def tiny_model(kind="llama", **changes):
     return AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **shape | changes)).eval()
 
 
-def save(model, folder):
+def save(model, folder, corpus=CORPUS):
     model.save_pretrained(folder)
-    tiny_tokenizer().save_pretrained(folder)
+    tiny_tokenizer(corpus).save_pretrained(folder)
     return folder
 
 

@@ -1,5 +1,6 @@
 # `all` lies under each profile.
 all:
+  data: {train: ./consultations.jsonl}
   batch: {group_size: 5}
   kl: {coef: 0.001, estimator: k2}
   eval:

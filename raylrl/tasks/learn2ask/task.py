@@ -3,10 +3,8 @@
 import asyncio
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 from raylrl import Context, Episode, Reply, Task
-from raylrl.config.overrides import merge, read_yaml
 from raylrl.data.messages import as_messages, describe
 from raylrl.records import Message, Row, derive_seed
 from raylrl.tasks.learn2ask import judging, preparation, stand_in
@@ -32,6 +30,7 @@ class Learn2Ask(Task):
     settings: Learn2AskSettings
     scorers = ("encoder",)
     prompt_folder = HERE / "prompts"
+    profile_file = HERE / "profiles.yaml"
 
     async def rollout(self, row: Row, ctx: Context) -> list[Reply]:
         replies = await ctx.model("policy").sample(self._prompt(row), n=ctx.group_size)
@@ -72,11 +71,6 @@ class Learn2Ask(Task):
     @property
     def _has_judge(self) -> bool:
         return self.settings.has_model("judge")
-
-    @classmethod
-    def defaults(cls, profile: str) -> dict[str, Any]:
-        profiles = read_yaml(HERE / "profiles.yaml")
-        return merge({"data": {"train": str(HERE / "consultations.jsonl")}}, profiles["all"], profiles[profile])
 
     def frozen_models(self) -> list[str]:
         return ["judge" if self._has_judge else "encoder"]

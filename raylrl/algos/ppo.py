@@ -1,0 +1,52 @@
+"""What PPO adds to the clipped policy loss: a value for each token, and the advantages that follow from it."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+WHITENING_EPS = 1e-8
+
+
+def token_rewards(score: float, kl: Tensor, kl_coef: float) -> Tensor:
+    """The KL penalty on each token of a reply, and its score on the last. kl: [tokens]; returns the same shape."""
+    rewards = -kl_coef * kl
+    rewards[-1] += score
+    return rewards
+
+
+def generalized_advantages(
+    rewards: Sequence[Tensor], values: Sequence[Tensor], *, gamma: float, lam: float
+) -> list[Tensor]:
+    """GAE. Each argument holds a [tokens] tensor for each reply, and nothing has a value after a reply's end."""
+    reward, value = pad_sequence(list(rewards)), pad_sequence(list(values))  # [longest, replies]
+    advantages = reward - value
+    advantages[:-1] += gamma * value[1:]
+    for position in reversed(range(len(advantages) - 1)):
+        advantages[position] += gamma * lam * advantages[position + 1]
+    return [advantages[: len(it), index] for index, it in enumerate(rewards)]
+
+
+def moments(advantages: Tensor) -> Tensor:
+    """The count, sum and sum of squares, which add up over ranks. advantages: [tokens]; returns [3]."""
+    exact = advantages.double()
+    return torch.stack([exact.new_tensor(len(exact)), exact.sum(), exact.square().sum()])
+
+
+def whitened(advantages: Tensor, batch_moments: Tensor) -> Tensor:
+    """With the mean and the sample variance of the whole batch, not of this part of it."""
+    count, total, squares = batch_moments.tolist()
+    variance = max(squares - total**2 / count, 0.0) / max(count - 1, 1)
+    return ((advantages.double() - total / count) / (variance + WHITENING_EPS) ** 0.5).float()
+
+
+def clipped_value_loss(values: Tensor, old_values: Tensor, returns: Tensor, *, clip: float) -> Tensor:
+    """Every tensor is [tokens]."""
+    clipped = old_values + (values - old_values).clamp(-clip, clip)
+    return 0.5 * torch.maximum((values - returns).square(), (clipped - returns).square())
+
+
+def runaway_tokens(ratios: Tensor, lengths: list[int], max_ratio: float) -> Tensor:
+    """True throughout each reply whose mean ratio exceeds `max_ratio`. ratios: [tokens]; returns the same shape."""
+    return torch.cat([(it.mean() > max_ratio).expand(len(it)) for it in ratios.split(lengths)])

@@ -1,0 +1,85 @@
+"""A batch cut into each rank's micro-batches, and what those yield put together again."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from raylrl.algos.losses import Aggregate, token_weights
+from raylrl.learner.packing import Pack
+from raylrl.learner.policy_model import PolicyModel
+from raylrl.records import Example
+
+FILLER = Example(np.zeros(2, np.int64), prompt_length=1)  # Keeps a rank with no work in step, at weight zero.
+
+
+@dataclass
+class MicroBatch:
+    """A pack, and what its loss needs. Every tensor is [trained]."""
+
+    tree: Pack
+    places: list[int]  # Of its examples in the batch. Empty for a filler.
+    lengths: list[int]
+    weights: Tensor
+    advantages: Tensor
+    sampler: Tensor  # NaN where the sampler's log-prob is not comparable with ours.
+    old: Tensor | None = None
+    reference: Tensor | None = None
+    old_values: Tensor | None = None
+    returns: Tensor | None = None
+
+
+def share_of_rank(
+    model: PolicyModel, batch: list[Example], part: range, needed: Sequence[int], aggregate: Aggregate, budget: int
+) -> list[MicroBatch]:
+    """This rank's share of the update on `part` of the batch. What is not `needed` counts only in the weights."""
+    lengths = torch.tensor([batch[place].trained_tokens for place in part])
+    weights = dict(zip(part, token_weights(lengths, aggregate).tolist(), strict=True))
+    plans = model.module.plan([batch[place] for place in needed], ranks=dist.get_world_size(), budget=budget)
+    return [_micro_batch(model, batch, [needed[it] for it in plan], weights) for plan in plans[dist.get_rank()]]
+
+
+def _micro_batch(model: PolicyModel, batch: list[Example], places: list[int], weights: dict[int, float]) -> MicroBatch:
+    examples = [batch[place] for place in places] or [FILLER]
+    lengths = [example.trained_tokens for example in examples]
+    sampler = [
+        np.full(it.trained_tokens, np.nan) if it.sampler_logprobs is None else it.sampler_logprobs for it in examples
+    ]
+    columns = (
+        np.repeat([weights[place] for place in places] or [0.0], lengths),
+        np.repeat([it.advantage for it in examples], lengths),
+        np.concatenate(sampler),
+    )
+    weight, advantage, sampled = (torch.tensor(it, dtype=torch.float32, device=model.device) for it in columns)
+    return MicroBatch(model.module.pack(examples).to(model.device), places, lengths, weight, advantage, sampled)
+
+
+def sum_by_example(everything: list[MicroBatch], by_token: list[Tensor], count: int) -> list[float]:
+    """The sum over each of the batch's `count` examples, whichever rank has it. by_token: [trained] for each."""
+    sums = by_token[0].new_zeros(count)
+    for micro, values in zip(everything, by_token, strict=True):
+        if micro.places:
+            sums[micro.places] = torch.stack([it.sum() for it in values.split(micro.lengths)])
+    dist.all_reduce(sums)
+    return sums.tolist()
+
+
+class Tally:
+    """A step's sums. They stay on the device until it ends. Every rank must add the same names."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._sums: dict[str, Tensor] = defaultdict(lambda: torch.zeros((), device=device))
+
+    def add(self, micro: MicroBatch, **by_token: Tensor) -> None:
+        for name, values in by_token.items():
+            self._sums[name] += values.detach().sum() if micro.places else 0
+
+    def over_ranks(self) -> dict[str, float]:
+        names = sorted(self._sums)
+        totals = torch.stack([self._sums[name] for name in names])
+        dist.all_reduce(totals)
+        return dict(zip(names, totals.tolist(), strict=True))

@@ -1,0 +1,89 @@
+"""A policy under DeepSpeed: its log-probs and values, and its KL reference."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from raylrl.config.models import ModelSettings
+from raylrl.learner.logprobs import LogProbModel
+from raylrl.learner.packing import Pack
+from raylrl.learner.zero import ZeroModel
+from raylrl.models.weights import load_model
+
+
+class PolicyModel(ZeroModel):
+    """With a `value_lr_factor`, it has a value head. That is trained, but is neither sent to engines nor exported."""
+
+    def __init__(
+        self,
+        folder: Path,
+        settings: ModelSettings,
+        stop_ids: list[int],
+        device: torch.device,
+        value_lr_factor: float | None = None,
+    ) -> None:
+        self._stop_ids, self._value_lr_factor = stop_ids, value_lr_factor
+        self._reference: list[Tensor] = []
+        super().__init__(folder, settings, device)
+
+    def _pretrained(self, folder: Path, dtype: torch.dtype) -> Any:
+        return load_model(folder, dtype)
+
+    def _wrapped(self, model: Any) -> nn.Module:
+        for layer in [it for it in model.modules() if hasattr(it, "lora_dropout")]:
+            layer.lora_dropout["default"] = nn.Dropout(0.0)
+        module = LogProbModel(model, self._stop_ids, has_values=self._value_lr_factor is not None)
+        if self.device.type == "cuda" and self.dtype != torch.float32:
+            module.try_kernel(self.device, self.dtype)
+        return module
+
+    def _parameter_groups(self) -> list[dict[str, Any]]:
+        head, groups = self.module.value_head, super()._parameter_groups()
+        return [*groups, {"params": list(head.parameters()), "lr_factor": self._value_lr_factor}] if head else groups
+
+    def predict(self, tree: Pack) -> tuple[Tensor, Tensor | None]:
+        """The targets' log-probs and values, each [trained]."""
+        logprobs, values = self.engine(tree)
+        return logprobs, values
+
+    @contextmanager
+    def adapter_dropout(self, probability: float) -> Iterator[None]:
+        """Only for supervised steps. In RL, dropout would make the learner's log-probs differ from the sampler's."""
+        layers = [it.lora_dropout["default"] for it in self.module.modules() if hasattr(it, "lora_dropout")]
+        for layer in layers:
+            layer.p = probability
+        try:
+            yield
+        finally:
+            for layer in layers:
+                layer.p = 0.0
+
+    def keep_reference(self) -> None:
+        """Keeps the present weights as the KL reference: only the trained tensors, and only this rank's shard."""
+        device = "cpu" if self._settings.learner.offload else self.device
+        self._reference = [shard.to(device, copy=True) for shard in self._shards()]
+
+    @contextmanager
+    def as_reference(self) -> Iterator[None]:
+        """Within this, the model is the reference. Swapping weights needs no second model and no second engine."""
+        self._swap_with_reference()
+        try:
+            yield
+        finally:
+            self._swap_with_reference()
+
+    def _swap_with_reference(self) -> None:
+        self._release_gathered()  # Those copies would keep the other weights alive.
+        for shard, kept in zip(self._shards(), self._reference, strict=True):
+            present = shard.clone()
+            shard.copy_(kept)
+            kept.copy_(present)
+        if self.device.type == "cuda":
+            torch.cuda.synchronize()  # ZeRO-3 gathers on a stream of its own, which would not wait for the copies.
+
+    def _shards(self) -> list[Tensor]:
+        return [getattr(tensor, "ds_tensor", tensor).data for tensor in self._tensors.values()]

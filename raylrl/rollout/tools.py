@@ -1,0 +1,60 @@
+"""What a task's context offers beside language models: scorers and the sandbox."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from raylrl.errors import SandboxFailure
+from raylrl.records import BertScore, Execution
+
+# Calls a method of one of a pool's replicas: (model or SANDBOX, method, arguments, load).
+Route = Callable[[str, str, tuple[Any, ...], int], Awaitable[Any]]
+SANDBOX = "the sandbox"  # Among the pools, which otherwise go by their models' names.
+
+
+@dataclass(frozen=True)
+class NamedScorer:
+    name: str
+    route: Route
+
+    async def similarity(self, texts: Sequence[str], references: Sequence[str]) -> list[list[float]]:
+        if not texts or not references:
+            return [[] for _ in texts]
+        return list(await self.route(self.name, "similarity", (list(texts), list(references)), len(texts)))
+
+    async def score(self, texts: Sequence[str]) -> list[float] | None:
+        return await self.route(self.name, "score", (list(texts),), len(texts)) if texts else []
+
+    async def bertscore(self, texts: Sequence[str], references: Sequence[str], *, layer: int) -> list[BertScore]:
+        if len(texts) != len(references):
+            raise ValueError(f"bertscore needs a reference for each text, not {len(references)} for {len(texts)}")
+        arguments = list(texts), list(references), layer
+        return await self.route(self.name, "bertscore", arguments, len(texts)) if texts else []
+
+
+@dataclass(frozen=True)
+class RoutedSandbox:
+    route: Route
+
+    async def run(self, code: str, files: Mapping[str, str | bytes | Path] | None = None) -> Execution:
+        staged = {_checked_name(name): await _content(it) for name, it in (files or {}).items()}
+        result: Execution = await self.route(SANDBOX, "run", (code, staged), 1)
+        return result
+
+
+def _checked_name(name: str) -> str:
+    path = PurePosixPath(name)
+    if not path.parts or path.is_absolute() or ".." in path.parts:
+        raise SandboxFailure(f"the file {name!r} would lie outside the program's folder")
+    return str(path)
+
+
+async def _content(file: str | bytes | Path) -> bytes:
+    if not isinstance(file, Path):
+        return file.encode() if isinstance(file, str) else file
+    try:
+        return await asyncio.to_thread(file.read_bytes)
+    except OSError as error:
+        raise SandboxFailure(f"the program's file {file} cannot be read: {error.strerror}") from None
