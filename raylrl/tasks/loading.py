@@ -15,7 +15,12 @@ from raylrl.errors import UsageError, did_you_mean
 from raylrl.records import derive_seed
 from raylrl.tasks.api import Task
 
-BUILT_IN = {"learn2ask": "raylrl.tasks.learn2ask.task"}
+BUILT_IN = {
+    "learn2ask": "raylrl.tasks.learn2ask.task",
+    "text2chart": "raylrl.tasks.text2chart.task",
+    "tldr": "raylrl.tasks.writing.tldr",
+    "arxiv": "raylrl.tasks.writing.arxiv",
+}
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from raylrl.config.secrets import without_secrets
 from raylrl.errors import UsageError
 from raylrl.job import load_job
 from raylrl.sync.publisher import can_broadcast
-from tests.support.local import job_of
+from tests.support.local import PLAIN_TASK, job_of
 
 
 @pytest.mark.parametrize(
@@ -131,3 +131,28 @@ def test_stored_settings_hold_no_secret_and_load_again(tmp_path):
     settings = job_of("profile=paper", "train_mode=Rs").settings
     (tmp_path / "config.yaml").write_text(yaml.safe_dump(without_secrets(settings.model_dump(mode="json"))))
     assert job_of(f"config={tmp_path / 'config.yaml'}").settings == settings
+
+
+def test_a_tasks_settings_for_one_algorithm_do_not_apply_under_another():
+    ppo, grpo = (job_of("profile=paper", *words, task="text2chart").settings for words in ([], ["algo=grpo"]))
+    assert (ppo.batch.group_size, ppo.batch.passes, ppo.kl.coef, ppo.kl.target, ppo.kl.estimator) == (
+        1,
+        4,
+        0.2,
+        6,
+        "k1",
+    )
+    assert (grpo.batch.group_size, grpo.batch.passes, grpo.kl.coef, grpo.kl.in_reward) == (4, 1, 0, False)
+
+
+def test_warmup_steps_replace_the_profiles_epochs_and_a_path_its_alias():
+    assert job_of("profile=paper", "warmup.steps=0", task="text2chart").settings.warmup.epochs == 0
+    assert job_of("models.single.path=mine/model", task="tldr").settings.target_of("single") == "single"
+
+
+@pytest.mark.parametrize(("profile", "gpus"), [("gpu", 1), ("paper", 8)])
+def test_a_users_three_policies_share_the_profiles_hardware(tmp_path, profile, gpus):
+    (tmp_path / "three.py").write_text(f"{PLAIN_TASK.read_text()}    policies = ('a', 'b', 'c')\n")
+    settings = job_of(f"profile={profile}", task=tmp_path / "three.py").settings
+    claims = gpus_by_role(settings, "abc", "abc")
+    assert len(claims) == 6 and sum(claims.values()) <= gpus

@@ -1,0 +1,42 @@
+"""Rows in Text2Chart31's layout, and the table that a row's program reads."""
+
+from pathlib import Path, PurePosixPath
+
+from raylrl import Row
+
+TEXT_FIELDS = ("description", "code", "csv-name", "data-table", "data-type", "plot-category")
+PLACEHOLDERS = ("", "none", "nan", "null", "n/a")
+
+
+def validated(row: Row) -> Row:
+    """Only `description` is required. A field with a placeholder in it becomes None."""
+    row = row | {name: row[it] for name in TEXT_FIELDS if name not in row and (it := name.replace("-", "_")) in row}
+    fields = {name: _text(name, row[name]) for name in TEXT_FIELDS if name in row}
+    if fields["description"] is None:
+        raise ValueError("description is empty")
+    name = PurePosixPath(fields.get("csv-name") or "table.csv")
+    if name.is_absolute() or ".." in name.parts or not name.parts:
+        raise ValueError(f'csv-name is "{name}"; expected a name within the folder that the program runs in')
+    if fields.get("data-table") and not fields.get("csv-name") and ".csv" in fields["description"]:
+        raise ValueError("csv-name is missing, so data-table has no file to go in")
+    return row | fields
+
+
+def tables(row: Row, folder: str | None) -> dict[str, str | Path] | None:
+    """The files to stage for the row's programs. None if it needs a table that is nowhere to be had."""
+    name = row.get("csv-name")
+    if name and row.get("data-table"):
+        return {name: row["data-table"]}
+    if not name or not any(name in (row.get(field) or "") for field in ("description", "code")):
+        return {}
+    root = Path(folder).expanduser() if folder else None
+    candidates = [root / Path(str(row.get("id"))).name / name, root / name] if root else []
+    return next(({name: path} for path in candidates if path.is_file()), None)
+
+
+def _text(name: str, value: object) -> str | None:
+    if value is None or value != value:  # pandas saves an empty cell as NaN.
+        return None
+    if not isinstance(value, str):
+        raise ValueError(f"{name} is {value!r:.60}; expected text")
+    return None if value.strip().lower() in PLACEHOLDERS else value

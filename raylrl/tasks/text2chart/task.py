@@ -1,0 +1,159 @@
+"""The coder turns a chart's description into a program, and the describer turns that program back into words."""
+
+import asyncio
+from collections.abc import Sequence
+from pathlib import Path
+
+from raylrl import Context, Episode, Message, Reply, Row, SandboxFailure, Task
+from raylrl.tasks.text2chart import evaluation, rows
+from raylrl.tasks.text2chart.code import continuation, extract_program
+from raylrl.tasks.text2chart.settings import RewardSettings, Text2ChartSettings
+
+HERE = Path(__file__).parent
+SYNTHETIC_ROWS = HERE / "charts.jsonl"
+STDERR_KEPT = 1000
+
+
+class Text2Chart(Task):
+    settings_type = Text2ChartSettings
+    settings: Text2ChartSettings
+    policies = ("coder", "describer")
+    judges = ()
+    scorers = ("reward", "encoder")
+    reward_model = "reward"
+    uses_sandbox = True
+    prompt_folder = HERE / "prompts"
+    profile_file = HERE / "profiles.yaml"
+
+    async def rollout(self, row: Row, ctx: Context) -> list[Reply]:
+        return await self._cycle(row, ctx, must_run=bool(self.settings.reward.execution))
+
+    async def _cycle(self, row: Row, ctx: Context, *, must_run: bool) -> list[Reply]:
+        programs = await self._write(row, ctx, ctx.group_size)
+        descriptions, _ = await asyncio.gather(
+            self._describe(programs, row, ctx), self._reward_programs(programs, row, ctx, must_run)
+        )
+        return [*programs, *descriptions]
+
+    async def _write(self, row: Row, ctx: Context, count: int) -> list[Reply]:
+        programs = await ctx.model("coder").sample(self._prompt("coder", row["description"]), n=count)
+        for reply in programs:
+            reply.info["code"] = extract_program(reply.prefill, reply.text)
+        return programs
+
+    async def _reward_programs(self, programs: list[Reply], row: Row, ctx: Context, must_run: bool) -> None:
+        scores = await ctx.scorer("reward").score([_for_reward_model(it.info["code"]) for it in programs])
+        if must_run:
+            await asyncio.gather(*(self._run(reply, row, ctx) for reply in programs))
+        size = self.settings.reward.execution
+        for index, reply in enumerate(programs):
+            parts = {} if scores is None else {"reward_model": scores[index]}
+            if size and "drew" in reply.metrics:
+                parts["execution_reward"] = size if reply.metrics["drew"] else -size
+            reply.metrics |= parts
+            reply.reward = sum(parts.values()) if parts and (not size or "execution_reward" in parts) else None
+
+    async def _run(self, reply: Reply, row: Row, ctx: Context) -> None:
+        try:
+            tables = rows.tables(row, self.settings.table_folder)
+            if tables is None:
+                raise SandboxFailure(f"the table {row['csv-name']} is in neither data-table nor table_folder")
+            result = await ctx.sandbox.run(reply.info["code"], tables)
+        except SandboxFailure as failure:
+            ctx.count("sandbox/failures")
+            reply.info["status"] = f"not run: {failure}"
+            return
+        reply.metrics |= {"error_ratio": result.status != "ok", "drew": bool(result.figures)}
+        reply.info |= {"status": result.status, "stderr": result.stderr[-STDERR_KEPT:]}
+        if result.figures:
+            reply.info["chart.png"] = result.figures[0]
+
+    async def _describe(self, programs: list[Reply], row: Row, ctx: Context) -> list[Reply]:
+        prompts = (self._prompt("describer", it.info["code"]) for it in programs)
+        descriptions = [it for (it,) in await asyncio.gather(*map(ctx.model("describer").sample, prompts))]
+        reward = self.settings.reward
+        scores = await ctx.scorer("encoder").bertscore(
+            [it.text for it in descriptions], [row["description"]] * len(descriptions), layer=reward.bertscore_layer
+        )
+        for reply, program, score in zip(descriptions, programs, scores, strict=True):
+            reply.parent, reply.group = program.id, program.group  # One reference, so one baseline.
+            reply.metrics |= {"bertscore_recall": score.recall, "bertscore": score.f1}
+            reply.info["reference"] = row["description"]
+            reply.reward = reward.recall_scale * (score.recall - reward.recall_offset)
+        return descriptions
+
+    def _prompt(self, policy: str, text: str) -> list[Message]:
+        request = {"role": "user", "content": f"{self.prompts[policy]}\n\n{text}"}
+        prefill = self.prompts[f"{policy}_prefill"]
+        return [request, {"role": "prefill", "content": prefill}] if prefill else [request]
+
+    def demonstrations(self, row: Row) -> dict[str, list[list[Message]]]:
+        if not row.get("code"):
+            return {}
+        code = extract_program("", row["code"])
+        turns = {
+            "coder": (row["description"], continuation(self.prompts["coder_prefill"], code)),
+            "describer": (code, f" {row['description'].strip()}"),
+        }
+        return {
+            policy: [[*self._prompt(policy, given), {"role": "assistant", "content": wanted}]]
+            for policy, (given, wanted) in turns.items()
+        }
+
+    async def preferences(self, row: Row, ctx: Context) -> list[tuple[str, str]]:
+        if not row.get("code"):
+            return []
+        # In the form that a sample would have, or the order of the imports alone would tell the two apart.
+        prefill = self.prompts["coder_prefill"]
+        reference = extract_program(prefill, continuation(prefill, extract_program("", row["code"])))
+        programs = await self._write(row, ctx, self.settings.pairs_per_row)
+        return [(_for_reward_model(reference), _for_reward_model(it.info["code"])) for it in programs]
+
+    async def evaluate(self, row: Row, ctx: Context) -> list[Reply]:
+        replies = await self._cycle(row, ctx, must_run=True)
+        for reply in replies:
+            if reply.model == "describer":
+                reply.metrics |= evaluation.description_similarities(reply.text, row["description"])
+            elif row.get("code"):
+                reply.metrics |= evaluation.code_similarities(reply.info["code"], extract_program("", row["code"]))
+        return replies
+
+    def summarize(self, results: Sequence[Episode]) -> dict[str, float]:
+        return super().summarize(results) | evaluation.error_ratios(results)
+
+    def validate(self, row: Row) -> Row:
+        return rows.validated(row)
+
+    def first_prompts(self, row: Row) -> dict[str, list[Message]]:
+        return {"coder": self._prompt("coder", row["description"])}
+
+    def conversation_id(self, row: Row) -> str:
+        return str(row["description"])
+
+    def is_raw(self, row: Row) -> bool:
+        return self.settings.data_type is not None and row.get("data-type") != self.settings.data_type
+
+    async def prepare(self, row: Row, ctx: Context) -> list[Row]:
+        if self.is_raw(row):
+            ctx.count("dropped for its data-type")
+        return [] if self.is_raw(row) else [row]
+
+    def preparation_inputs(self) -> object:
+        return self.settings.data_type
+
+    def notes(self) -> list[str]:
+        settings, published, notes = self.settings, RewardSettings().execution, []
+        if settings.data.train == str(SYNTHETIC_ROWS.resolve()) and not settings.replies:
+            notes.append("The rows are small and synthetic. For the published ones, see docs/text2chart.md.")
+        if settings.reward.execution > published:
+            notes.append(
+                f"The reward is eased for a small model: a chart earns ±{settings.reward.execution:g} "
+                f"(reward.execution), where the published code has ±{published:g}."
+            )
+        if settings.eval.sampling.temperature == 1 and not settings.replies:
+            notes.append("Evaluation samples at temperature 1, as training does. The published one uses 0.1.")
+        return notes
+
+
+def _for_reward_model(code: str) -> str:
+    return f"Code:\n{code}\n"

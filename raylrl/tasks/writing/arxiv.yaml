@@ -1,0 +1,22 @@
+extends: profiles.yaml
+
+all:
+  reward:
+    words: &published_words [128, 256]
+    length_ratio: [0.8, 1.3, 1.6, 2.0]
+    vocabulary_ratio: [0.5, 0.7, 1.3, 1.7]
+    jaccard_cap: 0.23
+    transitions_in: both
+
+cpu:
+  data: {train: ./abstracts.jsonl}
+  reward: {words: [16, 256]}
+  when:
+    command=score:
+      reward: {words: *published_words}
+
+gpu:
+  data: &abstracts {train: "OpenMLRL/arXiv_abstract:train[:1100]", eval: "OpenMLRL/arXiv_abstract:val[:1100]"}
+
+paper:
+  data: *abstracts

@@ -1,0 +1,35 @@
+import ast
+from pathlib import Path
+
+import pytest
+
+import raylrl
+from raylrl.actors.placement import gpus_by_role
+from raylrl.tasks.loading import BUILT_IN
+from tests.support.local import job_of
+
+PACKAGE = Path(raylrl.__file__).parent
+
+
+@pytest.mark.parametrize("folder", ["text2chart", "writing"])
+def test_the_task_imports_only_public_names(folder):
+    trees = [ast.parse(file.read_text()) for file in (PACKAGE / "tasks" / folder).glob("*.py")]
+    imports = [it for tree in trees for it in ast.walk(tree) if isinstance(it, ast.Import | ast.ImportFrom)]
+    names = {f"{getattr(it, 'module', '')}.{alias.name}".lstrip(".") for it in imports for alias in it.names}
+    ours = {it for it in names if it.startswith("raylrl") and not it.startswith(f"raylrl.tasks.{folder}.")}
+    assert "raylrl.Task" in ours and ours <= {f"raylrl.{name}" for name in raylrl.__all__}
+
+
+def test_no_code_outside_the_tasks_names_one():
+    files = [it for it in PACKAGE.rglob("*.py") if it.relative_to(PACKAGE).parts[0] != "tasks"]
+    assert not [(file.name, name) for file in files for name in BUILT_IN if name in file.read_text().lower()]
+
+
+@pytest.mark.parametrize(("profile", "gpus"), [("cpu", 0), ("gpu", 1), ("paper", 8)])
+@pytest.mark.parametrize("task", BUILT_IN)
+def test_every_profile_fits_its_hardware_under_every_algorithm(task, profile, gpus):
+    for algo in ("grpo", "ppo", "magrpo"):
+        job = job_of(f"profile={profile}", f"algo={algo}", task=task)
+        settings, policies = job.settings, job.task.policies
+        assert sum(gpus_by_role(settings, [*policies, *job.task.frozen_models()], policies).values()) <= gpus
+        assert algo == "ppo" or settings.batch.group_size > 1

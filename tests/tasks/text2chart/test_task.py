@@ -1,0 +1,114 @@
+import asyncio
+import math
+from pathlib import Path
+
+import pytest
+
+from raylrl.data.rows import Item
+from raylrl.records import Episode, Reply
+from raylrl.tasks.text2chart import evaluation
+from raylrl.tasks.text2chart.task import SYNTHETIC_ROWS
+from tests.support.local import job_of, local_worker, read_lines
+from tests.support.reward_model import plain_scores, save_classifier
+
+ROW = {"id": 7, "description": "A bar chart of v in t.csv.", "csv-name": "t.csv", "data-table": "v\n1\n2\n"}
+DRAWS = "\nplt.bar([0, 1], pd.read_csv('t.csv').v)\n```"
+
+
+@pytest.fixture(scope="module")
+def reward_model(llama, tmp_path_factory):
+    return save_classifier(llama, tmp_path_factory.mktemp("reward"))
+
+
+@pytest.fixture(scope="module")
+def played(reward_model):
+    """Scores given replies, with the same scorers and sandbox for every test."""
+    words = (f"models.reward.path={reward_model}",)
+    router = local_worker(job_of(*words, task="text2chart"))._router
+
+    def score(row, programs, descriptions=None, *more):
+        job = job_of(*words, *more, task="text2chart", command="score")
+        worker, texts = local_worker(job), {"coder": programs, "describer": descriptions or ["x"] * len(programs)}
+        worker._router = router
+        given = {name: [Reply(name, it, "stop") for it in each] for name, each in texts.items()}
+        return runner.run(worker.score(Item("row", job.task.validate(row)), given)).values()
+
+    with asyncio.Runner() as runner:
+        yield score
+
+
+def test_the_coder_gets_the_raw_logit_and_a_tenth_for_a_chart(played, reward_model):
+    programs, _ = played(ROW, [DRAWS, "\nplt.title('Empty')", "\nplt.bar(", "\nimport sys; sys.exit(0)"])
+    logits = plain_scores(reward_model, [f"Code:\n{it.info['code']}\n" for it in programs]).tolist()
+    assert [it.reward - logit for it, logit in zip(programs, logits, strict=True)] == pytest.approx(
+        [0.1, -0.1, -0.1, -0.1], abs=1e-5
+    )
+    assert [it.metrics["error_ratio"] for it in programs] == [0, 0, 1, 0]
+    assert [it.info.get("chart.png", b"")[1:4] for it in programs] == [b"PNG", b"", b"", b""]
+
+
+def test_the_describer_gets_scaled_recall_and_reads_the_extracted_program(played):
+    programs, (same, empty, longer) = played(ROW, [DRAWS] * 3, [ROW["description"], " ", ROW["description"] * 2])
+    assert (same.reward, empty.reward) == pytest.approx((3.5, -6.5), abs=1e-4)
+    assert longer.reward == pytest.approx(10 * (longer.metrics["bertscore_recall"] - 0.65)) and longer.reward < 3.5
+    assert longer.metrics["bertscore_recall"] > longer.metrics["bertscore"]
+    assert same.prompt[0]["content"].endswith(programs[0].info["code"]) and same.prefill == "Description:"
+    assert same.parent == programs[0].id and same.group == empty.group
+
+
+def test_a_missing_table_leaves_the_coder_unscored_unless_nothing_is_run(played, tmp_path):
+    row = ROW | {"data-table": math.nan}
+    (program,), (description,) = played(row, [DRAWS])
+    assert program.reward is None and "t.csv" in program.info["status"] and description.reward is not None
+    ((program,), _) = played(row, [DRAWS], None, "profile=paper")
+    assert program.reward == program.metrics["reward_model"] and "status" not in program.info
+
+    (tmp_path / "7").mkdir()
+    (tmp_path / "7/t.csv").write_text(ROW["data-table"])
+    ((program,), _) = played(row, [DRAWS], None, f"table_folder={tmp_path}")
+    assert program.metrics["drew"]
+
+
+def test_each_kind_of_synthetic_row_draws_its_chart(played):
+    for row in {it["plot-type"]: it for it in read_lines(SYNTHETIC_ROWS)}.values():
+        (conversation,) = job_of(task="text2chart").task.demonstrations(row)["coder"]
+        ((program,), _) = played(row, [conversation[-1]["content"]])
+        assert program.metrics["drew"], program.info
+
+
+@pytest.mark.parametrize(
+    ("change", "fault"),
+    [
+        ({"description": " "}, "is empty"),
+        ({"csv-name": "../t.csv"}, "within the folder"),
+        ({"code": 3}, "expected text"),
+    ],
+)
+def test_a_bad_row_is_refused(change, fault):
+    with pytest.raises(ValueError, match=fault):
+        job_of(task="text2chart").task.validate(ROW | change)
+
+
+async def test_data_type_selects_rows():
+    worker = local_worker(job_of("data_type=long", task="text2chart"))
+    assert [len((await worker.prepare(Item("", ROW | {"data-type": it})))[0]) for it in ("long", "short")] == [1, 0]
+
+
+def test_error_ratios_are_by_category_and_leave_out_what_was_not_run():
+    def episode(category, *errors):
+        replies = [Reply("coder", "", "stop", metrics={} if it is None else {"error_ratio": it}) for it in errors]
+        return Episode("", "", {"plot-category": category}, replies)
+
+    episodes = [episode("3D/volumetric", 1, None), episode("Pairwise", 0, 1), episode("pairwise", 0), episode(None, 0)]
+    assert job_of(task="text2chart").task.summarize(episodes) == pytest.approx(
+        {"error_ratio": 0.4, "error_ratio/3d_volumetric": 1, "error_ratio/pairwise": 1 / 3}
+    )
+
+
+def test_similarities_match_hand_derived_values():
+    found = evaluation.description_similarities("chart bar red", "a red bar chart")
+    assert found == pytest.approx({"rouge_1": 6 / 7, "rouge_l": 2 / 7})
+    code = Path(evaluation.__file__).read_text()
+    assert evaluation.code_similarities(code, code) == pytest.approx({"meteor": 1, "codebleu": 1}, abs=1e-6)
+    # Two of three tokens match, in one chunk: 2/3 * (1 - 0.5 * (1/2) ** 3).
+    assert evaluation.code_similarities("x = 2", "x = 1")["meteor"] == pytest.approx(0.625)

@@ -1,0 +1,76 @@
+import pytest
+
+from raylrl.data.rows import Item
+from raylrl.stages.dataset import check_length, read_source
+from tests.support.local import job_of, local_worker, read_lines, real_data, write_lines
+from tests.support.runs import tiny
+
+
+def tiny_job(llama, task, *words, command="run"):
+    return job_of(*tiny(llama, "agent_0"), *tiny(llama, "agent_1"), *words, task=task, command=command)
+
+
+@pytest.mark.parametrize(
+    ("task", "row", "fault"),
+    [
+        ("tldr", {"prompt": " \nTL;DR: "}, "prompt is empty"),
+        ("tldr", {"text": "hello"}, "prompt is missing"),
+        ("tldr", {"info": {"post": "", "title": "Help"}}, "post is empty"),
+        ("arxiv", {"abstract_text": ["<S> </S>"]}, "is empty"),
+        ("arxiv", {"abstract_text": 7}, "expected text"),
+    ],
+)
+def test_an_empty_source_is_refused(raylrl, tmp_path, task, row, fault):
+    result = raylrl("rows", f"task={task}", f"data.train={write_lines(tmp_path / 'rows.jsonl', [row])}")
+    assert result.status == 2 and "line 1: " in result.err and fault in result.err
+
+
+async def test_raw_abstracts_are_joined_cleaned_and_kept_by_length():
+    job = job_of(task="arxiv")
+    rows = [
+        {"abstract_text": ["<S> so  it\nis </S>", f"<S>{'word ' * (count - 3)}</S>"]} for count in (99, 100, 300, 301)
+    ]
+    found = [await local_worker(job).prepare(Item("row", job.task.validate(row))) for row in rows]
+    assert [len(kept) for kept, _ in found] == [0, 1, 1, 0] and sum(found[0][1].values()) == 1
+    assert found[1][0][0]["abstract_text"] == "so it is" + " word" * 97
+
+
+@pytest.mark.parametrize(
+    ("task", "file", "count"),
+    [("tldr", "reddit_tldr_example", 1), ("tldr", "scitldr_a_dev", 300), ("arxiv", "scitldr_a_dev", 300)],
+)
+async def test_real_posts_and_abstracts_are_read_whole_and_written_about(llama, task, file, count):
+    path, job = real_data(f"collab_writing/{file}.jsonl"), tiny_job(llama, task)
+    items = read_source(job, str(path), measure=check_length).items
+    episode = await local_worker(job).rollout(items[0], "1-0")
+    first = read_lines(path)[0]
+    ending = first["info"]["post"] if "info" in first else first["source"][-1]
+    assert len(items) == count and [it.model for it in episode.replies] == ["agent_0"] * 4 + ["agent_1"] * 4
+    assert all(ending in it.prompt[0]["content"] and it.reward is not None for it in episode.replies)
+
+
+async def test_a_second_turn_shows_each_agent_both_drafts(llama):
+    job = tiny_job(llama, "tldr", "turns=2", "batch.group_size=2")
+    replies = (await local_worker(job).rollout(Item("row", {"prompt": "It {rained}."}), "1-0")).replies
+    by_id = {it.id: it for it in replies}
+    later = [it for it in replies if it.parent]
+    assert len(replies) == 12 and len(later) == 8
+    assert all(f"Your draft:\n\n{by_id[it.parent].text}\n\nYour partner" in it.prompt[0]["content"] for it in later)
+
+
+async def test_eval_gives_the_four_baselines_from_untrained_models(llama, judge):
+    brief, full = "one two three four five six seven eight", " ".join(f"word{n}" for n in range(16))
+
+    def script(request):
+        asked = request["messages"][0]["content"]
+        if "two paragraphs" in asked:
+            return f"{brief}\n\n{full}"
+        return brief if "briefly" in asked else full + " two" * (brief in asked) + " thus" * ("Your draft" in asked)
+
+    judge.script = script
+    job = tiny_job(llama, "tldr", f"models.untrained_0.url={judge.url}", command="eval")
+    episode = await local_worker(job).evaluate(Item("row", {"prompt": "It rained."}), "eval-0")
+    figures = job.task.summarize([episode])
+    expected = {"single": 2, "parallel": 2, "sequential": 2.6, "discussion": 2.76}
+    assert {it: figures[f"baseline/{it}/gated_total_reward"] for it in expected} == pytest.approx(expected)
+    assert figures["gated_total_reward"] == episode.replies[0].reward and not job_of(task="tldr").task.frozen_models()
