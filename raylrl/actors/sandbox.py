@@ -18,6 +18,7 @@ LAUNCH = (
     "import sys; descriptor, unconfined, *sys.path[:] = sys.argv[1:]; from raylrl.sandbox.parent import serve; "
     "serve(int(descriptor), unconfined=unconfined == 'True')"
 )
+TRIAL = "import matplotlib.pyplot as plt; plt.plot([0, 1])"
 ENVIRONMENT = {
     "LANG": "C.UTF-8",
     "MPLBACKEND": "Agg",
@@ -37,12 +38,17 @@ class SandboxService:
         self._slots = asyncio.Semaphore(self._settings.concurrency)
 
     async def start(self) -> None:
-        """Refuses a machine that cannot confine a program."""
+        """Refuses a machine that cannot confine a program, or where every reply would be blamed for our fault."""
         self._launch()
-        answer = await self._ask("", {}, timeout_s=SPARE_S)
-        if isinstance(answer, Execution):
+        answer = await self._ask(TRIAL, {}, timeout_s=SPARE_S)
+        if isinstance(answer, Execution) and answer.figures:
             return
         self.close()
+        if isinstance(answer, Execution):
+            raise UsageError(
+                f"The sandbox cannot draw a trial chart, which ended with status {answer.status}. "
+                f"Check the sandbox.* limits.\n{answer.stderr}"
+            )
         if self._settings.unconfined:
             raise RunError(f"The sandbox cannot run a program: {answer}.")
         raise UsageError(

@@ -5,11 +5,13 @@ Neither needs a privilege or a namespace, so both work in a container. They need
 
 import ctypes
 import errno
+import mmap
 import os
 import socket
 import sys
 import sysconfig
 import termios
+import zoneinfo
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +21,7 @@ ALLOWED = """
     read readv pread64 preadv write writev pwrite64 pwritev lseek close close_range dup dup2 dup3 pipe pipe2 flock
     stat fstat lstat newfstatat statx statfs fstatfs access faccessat faccessat2 readlink readlinkat getdents64 getcwd
     chdir fchdir rename renameat renameat2 unlink unlinkat rmdir ftruncate fsync fdatasync fadvise64 sendfile
-    brk mmap munmap mremap mprotect msync madvise mincore membarrier
+    brk munmap mremap mprotect msync madvise mincore membarrier
     futex set_robust_list set_tid_address rseq sched_yield sched_getaffinity getcpu wait4 waitid exit exit_group
     rt_sigaction rt_sigprocmask rt_sigreturn rt_sigpending rt_sigsuspend rt_sigtimedwait sigaltstack restart_syscall
     clock_gettime clock_getres clock_nanosleep nanosleep gettimeofday time times alarm setitimer getitimer pause
@@ -31,10 +33,7 @@ ALLOWED = """
 IGNORED = ("chmod", "fchmod", "fchmodat", "utimensat", "umask")
 HARMLESS_FCNTLS = (*range(8), 1030)  # Descriptors, flags and locks. F_SETOWN would let a file send signals.
 NEW_NAMESPACE_OR_PARENT = 0x7E028000
-SYSTEM_FILES = """
-    /lib /lib64 /usr/lib /usr/lib64 /usr/local/lib /etc/ld.so.cache /etc/localtime /dev/urandom
-    /usr/share/fonts /usr/local/share/fonts /usr/share/zoneinfo
-""".split()  # noqa: SIM905
+SYSTEM_FILES = ("/lib", "/lib64", "/usr/lib", "/usr/lib64", "/etc/ld.so.cache", "/etc/localtime", "/dev/urandom")
 CAPABILITY_VERSION = 0x20080522
 
 
@@ -43,11 +42,14 @@ class Confinement:
 
     def __init__(self) -> None:
         import py_landlock
+        from matplotlib.font_manager import fontManager
 
         py_landlock.get_abi_version()
         libraries = [it for it in sys.path if Path(it).name in ("site-packages", "dist-packages")]
         interpreter = [sysconfig.get_path("stdlib"), f"{sys.base_prefix}/lib", f"{sys.prefix}/lib"]
-        self._readable = [Path(it) for it in (*libraries, *interpreter, *SYSTEM_FILES) if Path(it).exists()]
+        fonts = {str(Path(font.fname).parent) for font in fontManager.ttflist}
+        readable = *libraries, *interpreter, *fonts, *zoneinfo.TZPATH, *SYSTEM_FILES
+        self._readable = [Path(it) for it in readable if Path(it).exists()]
         self._filter = _system_call_filter()
 
     def apply(self, folder: Path) -> int:
@@ -85,6 +87,7 @@ def _system_call_filter() -> Any:
         # Before Linux 6.2, Landlock lets O_TRUNC empty a file that is opened only to be read.
         for mask, value in ((os.O_TRUNC, 0), (os.O_ACCMODE, os.O_WRONLY), (os.O_ACCMODE, os.O_RDWR)):
             rule(ALLOW, name, Arg(flags, MASKED_EQ, mask, value))
+    rule(ALLOW, "mmap", Arg(3, MASKED_EQ, mmap.MAP_SHARED, 0))  # Shared memory and its files would escape the limits.
     for command in HARMLESS_FCNTLS:
         rule(ALLOW, "fcntl", Arg(1, EQ, command))
     for request in (termios.TCGETS, termios.FIOCLEX, termios.FIONCLEX, termios.FIONBIO, termios.FIONREAD):

@@ -1,6 +1,8 @@
 """Matplotlib figures, as raw pixels. The program's process draws them, and the supervisor decides what they show."""
 
 import io
+import struct
+from collections.abc import Iterator
 from typing import Any, BinaryIO
 
 import matplotlib.pyplot as plt
@@ -9,15 +11,19 @@ from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 from PIL import Image
 
-from raylrl.sandbox.protocol import FIGURE_HEADER, MAX_FIGURE_PIXELS, MAX_FIGURES
-
-MAX_BYTES = MAX_FIGURES * (FIGURE_HEADER.size + 2 * 4 * MAX_FIGURE_PIXELS**2)
+MAX_FIGURES = 4
+MAX_PIXELS = 1000  # On each side.
+SEAL_BYTES = 16
+# The run's seal, the width and the height. Two RGBA images follow: the figure, and the figure without its data.
+HEADER = struct.Struct(f"<{SEAL_BYTES}sHH")
+MAX_BYTES = MAX_FIGURES * (HEADER.size + 2 * 4 * MAX_PIXELS**2)
 
 
 class Camera:
     """In the program's process. It takes each figure when that is saved or shown, and any other at the end."""
 
-    def __init__(self) -> None:
+    def __init__(self, seal: bytes) -> None:
+        self._seal = seal
         self._pictures: dict[Any, bytes] = {}
         save = Figure.savefig
 
@@ -29,7 +35,7 @@ class Camera:
             self._take_open()
             plt.close("all")  # As when a person closes the windows.
 
-        Figure.savefig, plt.show = savefig, show  # type: ignore[assignment, method-assign]
+        Figure.savefig, Figure.show, plt.show = savefig, lambda figure, warn=True: self._take(figure), show
 
     def send(self, pipe: BinaryIO) -> None:
         self._take_open()
@@ -41,42 +47,50 @@ class Camera:
             self._take(plt.figure(number))
 
     def _take(self, figure: Any) -> None:
-        artists = _data_artists(figure)
-        if not artists or (figure not in self._pictures and len(self._pictures) == MAX_FIGURES):
+        if figure not in self._pictures and len(self._pictures) == MAX_FIGURES:
             return
-        dpi, canvas = figure.dpi, FigureCanvasAgg(figure)
-        figure.dpi = min(dpi, (MAX_FIGURE_PIXELS - 1) / max(figure.get_size_inches()))
-        canvas.draw()
-        whole, renderer = np.array(canvas.buffer_rgba()), canvas.get_renderer()
-        renderer.clear()
-        for artist in artists:
-            artist.draw(renderer)
-        header = FIGURE_HEADER.pack(whole.shape[1], whole.shape[0])
-        self._pictures[figure] = header + whole.tobytes() + bytes(canvas.buffer_rgba())
+        dpi, layout = figure.dpi, figure.get_layout_engine()
+        figure.dpi = min(dpi, (MAX_PIXELS - 1) / max(figure.get_size_inches()))
+        whole = bare = _pixels(figure)
+        if artists := [it for it in _data_artists(figure.axes) if it.get_visible()]:
+            figure.set_layout_engine("none")  # Or hiding the data could move the axes.
+            plt.setp(artists, visible=False)
+            bare = _pixels(figure)
+            plt.setp(artists, visible=True)
+            figure.set_layout_engine(layout or "none")
         figure.dpi = dpi
+        if (whole != bare).any():
+            header = HEADER.pack(self._seal, whole.shape[1], whole.shape[0])
+            self._pictures[figure] = header + whole.tobytes() + bare.tobytes()
 
 
-def _data_artists(figure: Any) -> list[Any]:
+def _pixels(figure: Any) -> np.ndarray:
+    canvas = figure.canvas if isinstance(figure.canvas, FigureCanvasAgg) else FigureCanvasAgg(figure)
+    canvas.draw()
+    return np.array(canvas.buffer_rgba())
+
+
+def _data_artists(plots: list[Any]) -> Iterator[Any]:
     """Not axes, titles, legends or colour bars."""
-    plots = [axes for axes in figure.axes if axes.get_visible() and axes.get_label() != "<colorbar>"]
-    kinds = ("lines", "patches", "collections", "images", "tables")
-    return [artist for axes in plots for kind in kinds for artist in getattr(axes, kind)]
+    for axes in (it for it in plots if not hasattr(it, "_colorbar")):
+        for kind in ("lines", "patches", "collections", "images", "tables"):
+            yield from getattr(axes, kind)
+        yield from _data_artists([*axes.child_axes, *getattr(axes, "parasites", [])])
 
 
-def pictures(sent: bytes) -> list[bytes]:
-    """A PNG of each figure whose data has left a mark. `sent` is the program's word, and may be anything."""
+def pictures(sent: bytes, seal: bytes) -> list[bytes]:
+    """A PNG of each figure whose data makes a difference to it. The program can write anything into `sent`."""
     found, start = [], 0
     for _ in range(MAX_FIGURES):
-        if start + FIGURE_HEADER.size > len(sent):
+        if start + HEADER.size > len(sent):
             break
-        width, height = FIGURE_HEADER.unpack_from(sent, start)
-        start, size = start + FIGURE_HEADER.size, 2 * height * width * 4
-        if not size or start + size > len(sent):
+        their_seal, width, height = HEADER.unpack_from(sent, start)
+        start, size = start + HEADER.size, 2 * height * width * 4
+        if their_seal != seal or not size or start + size > len(sent):
             break
-        whole, data = np.frombuffer(sent, np.uint8, size, start).reshape(2, height, width, 4)
+        whole, bare = np.frombuffer(sent, np.uint8, size, start).reshape(2, height, width, 4)
         start += size
-        # Where the data is, the figure must differ from its background: white on white is nothing.
-        if (whole[data[..., 3] > 0] != whole[0, 0]).any():
+        if (whole != bare).any():
             png = io.BytesIO()
             Image.fromarray(whole).save(png, "png", compress_level=1)
             found.append(png.getvalue())

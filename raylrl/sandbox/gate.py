@@ -1,6 +1,6 @@
 """The system calls that a program makes only with its supervisor's leave, by seccomp's user notification.
 
-They are counted here because RLIMIT_NPROC counts all of a user's processes, and none of root's.
+Processes are limited here because RLIMIT_NPROC counts all of a user's processes, and none of root's.
 """
 
 import contextlib
@@ -11,10 +11,10 @@ import os
 import struct
 
 from raylrl.records import Status
+from raylrl.sandbox.usage import Usage
 
 STARTS, SIGNALS, FOLDERS = ("clone", "fork", "vfork"), ("kill", "tgkill"), ("mkdir", "mkdirat")
 GATED = (*STARTS, *SIGNALS, *FOLDERS)
-MAX_FOLDERS = 64
 
 # From linux/seccomp.h.
 RECEIVE, SEND, CONTINUE = 0xC0502100, 0xC0182101, 1
@@ -23,12 +23,12 @@ RESPONSE = struct.Struct("QqiI")
 
 
 class Gate:
-    def __init__(self, listener: int, group: int, processes: int) -> None:
+    def __init__(self, listener: int, group: int, usage: Usage) -> None:
         import pyseccomp
 
-        self.listener, self._group, self._processes = listener, group, processes
+        self.listener, self._group, self._usage = listener, group, usage
         self._names = {pyseccomp.resolve_syscall(pyseccomp.Arch.NATIVE, name): name for name in GATED}
-        self.started = self._folders = 0
+        self.has_let_one_start = False
 
     def answer(self) -> Status | None:
         """Answers one waiting call, or else returns the limit that it would overrun."""
@@ -37,11 +37,10 @@ class Gate:
             fcntl.ioctl(self.listener, RECEIVE, buffer)
             call, _, _, number, _, _, first_argument, *_ = NOTIFICATION.unpack(buffer)
             name = self._names[number]
-            self.started += name in STARTS
-            self._folders += name in FOLDERS
-            if self.started > self._processes:
+            self.has_let_one_start |= name in STARTS
+            if name in STARTS and not self._usage.has_room_for_a_process():
                 return "processes"
-            if self._folders > MAX_FOLDERS:
+            if name in FOLDERS and not self._usage.has_room_for_a_folder():
                 return "file_size"
             is_refused = name in SIGNALS and not self._is_own(ctypes.c_int(first_argument).value)
             verdict = (-errno.EPERM, 0) if is_refused else (0, CONTINUE)

@@ -1,17 +1,23 @@
 """The warm parent. For each connection that the service hands it, it forks a supervisor."""
 
+import contextlib
 import gc
 import os
 import pickle
+import shutil
 import signal
 import socket
+import tempfile
 import traceback
+from pathlib import Path
 from typing import NoReturn
+
+import psutil
 
 from raylrl.sandbox import figures
 from raylrl.sandbox.confinement import Confinement
 from raylrl.sandbox.protocol import Answer
-from raylrl.sandbox.supervisor import supervise
+from raylrl.sandbox.supervisor import folder_prefix, supervise
 
 
 def serve(descriptor: int, *, unconfined: bool) -> None:
@@ -25,7 +31,7 @@ def serve(descriptor: int, *, unconfined: bool) -> None:
     figures.warm_up()
     gc.collect()
     gc.freeze()  # Or each fork's first collection would copy the whole heap.
-    signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # The kernel reaps the supervisors.
+    signal.signal(signal.SIGCHLD, _reap)
     while connections := socket.recv_fds(control, 1, 1)[1]:
         with socket.socket(fileno=connections[0]) as caller:
             if not os.fork():
@@ -33,10 +39,26 @@ def serve(descriptor: int, *, unconfined: bool) -> None:
                 _answer(caller, confinement, obstacle)
 
 
+def _reap(*signal_arguments: object) -> None:
+    """A supervisor that was killed has left its run behind: the processes in its session, and its folder."""
+    with contextlib.suppress(ChildProcessError):
+        while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+            supervisor, status = ended
+            if not os.WIFSIGNALED(status):
+                continue
+            for pid in psutil.pids():
+                with contextlib.suppress(OSError):
+                    if os.getsid(pid) == supervisor:
+                        os.kill(pid, signal.SIGKILL)
+            for folder in Path(tempfile.gettempdir()).glob(f"{folder_prefix(supervisor)}*"):
+                shutil.rmtree(folder, ignore_errors=True)
+
+
 def _answer(caller: socket.socket, confinement: Confinement | None, obstacle: str | None) -> NoReturn:
     answer: Answer
     try:
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+        os.setsid()
         caller.setblocking(True)
         with caller.makefile("rb") as stream:
             order = pickle.load(stream)

@@ -10,6 +10,7 @@ import signal
 import socket
 import sys
 import tempfile
+import threading
 import traceback
 import types
 from pathlib import Path
@@ -30,7 +31,9 @@ SPARE_CPU_S = 5
 SET_PARENT_DEATH_SIGNAL = 1
 
 
-def become(order: Order, folder: Path, confinement: Confinement | None, descriptors: list[int]) -> NoReturn:
+def become(
+    order: Order, folder: Path, confinement: Confinement | None, seal: bytes, descriptors: list[int]
+) -> NoReturn:
     """Call it in a fresh fork. `descriptors` are for standard output, standard error, figures and the handshake."""
     status = 1
     try:
@@ -42,7 +45,7 @@ def become(order: Order, folder: Path, confinement: Confinement | None, descript
             socket.send_fds(handshake, [READY], listeners)
             for listener in listeners:
                 os.close(listener)
-        status = _run(order.code)
+        status = _run(order.code, seal)
     except BaseException:
         traceback.print_exc()
     finally:
@@ -55,7 +58,7 @@ def become(order: Order, folder: Path, confinement: Confinement | None, descript
 
 def _take_over(descriptors: list[int]) -> None:
     """Leaves standard input empty, and no other descriptor of the supervisor's open."""
-    os.setsid()
+    os.setpgid(0, 0)
     wanted = [os.open(os.devnull, os.O_RDONLY), *descriptors]
     spare = max(*wanted, HANDSHAKE) + 1
     moved = [os.dup2(descriptor, spare + place) for place, descriptor in enumerate(wanted)]
@@ -91,9 +94,9 @@ def _limit(order: Order) -> None:
         resource.setrlimit(kind, (limit if hard == resource.RLIM_INFINITY else min(limit, hard),) * 2)
 
 
-def _run(code: str) -> int:
+def _run(code: str, seal: bytes) -> int:
     """The exit status."""
-    camera, pid = Camera(), os.getpid()
+    camera, pid = Camera(seal), os.getpid()
     module = sys.modules["__main__"] = types.ModuleType("__main__")
     module.__file__ = FILE_NAME
     linecache.cache[FILE_NAME] = (len(code), None, code.splitlines(keepends=True), FILE_NAME)
@@ -101,10 +104,15 @@ def _run(code: str) -> int:
         try:
             exec(compile(code, FILE_NAME, "exec"), vars(module))
         except SystemExit as stop:
-            if stop.code:
-                return stop.code % 256 or 1 if isinstance(stop.code, int) else 1
+            if isinstance(stop.code, int) and stop.code:
+                return stop.code % 256 or 1
+            if not isinstance(stop.code, int | None):
+                print(stop.code, file=sys.stderr)
+                return 1
+        threading._shutdown()  # type: ignore[attr-defined]  # Waits for threads and pools, as Python does at its end.
         if os.getpid() == pid:
             camera.send(os.fdopen(FIGURE_PIPE, "wb"))
+        vars(module).clear()  # Which closes the files that the program left open.
     except BaseException as error:
         frames = error.__traceback__.tb_next if error.__traceback__ else None
         traceback.print_exception(type(error), error, frames)

@@ -17,10 +17,10 @@ from raylrl.records import Execution, Status
 from raylrl.sandbox import figures, program
 from raylrl.sandbox.confinement import Confinement
 from raylrl.sandbox.gate import Gate
-from raylrl.sandbox.protocol import MB, OUT_OF_MEMORY_EXIT, Answer, Order
+from raylrl.sandbox.protocol import OUT_OF_MEMORY_EXIT, Answer, Order
+from raylrl.sandbox.usage import Usage, family
 
 CHECK_EVERY_S = 0.02
-MAX_FILES = 256
 READ_BYTES = 2**20
 SET_CHILD_SUBREAPER = 36
 OVERRUNS: dict[int, Status] = {OUT_OF_MEMORY_EXIT: "memory", -signal.SIGXFSZ: "file_size", -signal.SIGXCPU: "timeout"}
@@ -30,7 +30,7 @@ def supervise(order: Order, confinement: Confinement | None, caller: socket.sock
     """Call it in a process of its own. If `caller` closes, the run ends early."""
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(SET_CHILD_SUBREAPER, 1)  # Orphans become ours, so that we can see them end.
-    with tempfile.TemporaryDirectory(prefix="raylrl-sandbox-") as name:
+    with tempfile.TemporaryDirectory(prefix=folder_prefix(os.getpid())) as name:
         folder = Path(name)
         for file, content in order.files.items():
             (folder / file).parent.mkdir(parents=True, exist_ok=True)
@@ -38,14 +38,19 @@ def supervise(order: Order, confinement: Confinement | None, caller: socket.sock
         return _Run(order, folder, confinement).finish(caller)
 
 
+def folder_prefix(supervisor: int) -> str:
+    return f"raylrl-sandbox-{supervisor}-"
+
+
 class _Run:
     def __init__(self, order: Order, folder: Path, confinement: Confinement | None) -> None:
         self._order, self._folder = order, folder
         self._gate: Gate | None = None
+        self._usage, self._seal = Usage(order, folder), os.urandom(figures.SEAL_BYTES)
         pipes, (self._handshake, theirs) = [os.pipe() for _ in range(3)], socket.socketpair()
         self._pid = os.fork()
         if not self._pid:
-            program.become(order, folder, confinement, [*(end for _, end in pipes), theirs.fileno()])
+            program.become(order, folder, confinement, self._seal, [*(end for _, end in pipes), theirs.fileno()])
         theirs.close()
         for _, end in pipes:
             os.close(end)
@@ -57,7 +62,7 @@ class _Run:
         try:
             greeting, listeners, *_ = socket.recv_fds(self._handshake, len(program.READY), 1)
             if listeners:
-                self._gate = Gate(listeners[0], self._pid, self._order.processes)
+                self._gate = Gate(listeners[0], self._pid, self._usage)
             overrun = self._watch(caller)
         finally:
             exit_code = self._end_all()
@@ -68,10 +73,10 @@ class _Run:
         if greeting != program.READY:  # It is sent before the program starts, which so cannot pose as our fault.
             return f"its process could not be set up: {stderr.strip()[-500:] or f'exit status {exit_code}'}"
 
-        overrun = overrun or self._output_overrun() or self._files_overrun() or OVERRUNS.get(exit_code)
+        overrun = overrun or self._output_overrun() or self._usage.files_overrun() or OVERRUNS.get(exit_code)
         if overrun:
             return Execution(overrun, exit_code, stdout, stderr)
-        pictures = [] if exit_code else figures.pictures(bytes(self._figures))
+        pictures = [] if exit_code else figures.pictures(bytes(self._figures), self._seal)
         return Execution("error" if exit_code else "ok", exit_code, stdout, stderr, self._new_files(), pictures)
 
     def _watch(self, caller: socket.socket) -> Status | None:
@@ -94,7 +99,8 @@ class _Run:
             if time.monotonic() > started + self._order.timeout_s:
                 return "timeout"
             if time.monotonic() > next_check:
-                if overrun := self._files_overrun() or self._family_overrun():
+                processes = [process] if self._gate and not self._gate.has_let_one_start else family()
+                if overrun := self._usage.files_overrun() or self._usage.processes_overrun(processes):
                     return overrun
                 next_check = time.monotonic() + CHECK_EVERY_S
         return None
@@ -109,31 +115,6 @@ class _Run:
         is_over = len(self._stdout) + len(self._stderr) > self._order.output_kb * 1024
         return "output" if is_over or len(self._figures) > figures.MAX_BYTES else None
 
-    def _files_overrun(self) -> Status | None:
-        sizes, staged = [], self._order.files
-        try:
-            for path in self._folder.rglob("*"):
-                with contextlib.suppress(FileNotFoundError):
-                    sizes.append(path.lstat().st_size)
-        except FileNotFoundError:  # A folder went away under us. The next check will tell.
-            return None
-        except OSError:  # Nested beyond the longest path.
-            return "file_size"
-        written = sum(sizes) - sum(map(len, staged.values()))
-        return "file_size" if len(sizes) - len(staged) > MAX_FILES or written > self._order.files_mb * MB else None
-
-    def _family_overrun(self) -> Status | None:
-        """The kernel limits each process's memory. This limits their sum."""
-        if self._gate and not self._gate.started:
-            return None
-        family, private = psutil.Process().children(recursive=True), 0
-        for process in family:
-            with contextlib.suppress(psutil.Error):
-                private += process.memory_full_info().uss
-        if len(family) - 1 > self._order.processes:
-            return "processes"
-        return "memory" if private > self._order.memory_mb * MB else None
-
     def _end_all(self) -> int:
         """Returns the first process's exit code, once no process is left."""
         for kill in (os.killpg, os.kill):
@@ -143,7 +124,7 @@ class _Run:
         with contextlib.suppress(ChildProcessError):
             while True:
                 if not os.waitpid(-1, os.WNOHANG)[0]:
-                    for process in psutil.Process().children(recursive=True):  # Unconfined, one can leave the group.
+                    for process in family():  # Unconfined, one can leave the group.
                         with contextlib.suppress(psutil.Error):
                             process.kill()
         return exit_code

@@ -45,9 +45,15 @@ def test_the_sandboxs_tests_pass_for_a_user_without_privileges():
         needed = [Path(it).resolve() for it in (sys.base_prefix, sys.prefix, ROOT)]
         become = ["setpriv", f"--reuid={NOBODY}", f"--regid={NOBODY}", "--clear-groups", "--no-new-privs"]
         tests = [sys.executable, "-B", "-m", "pytest", "-q", "-p", "no:cacheprovider", "tests/sandbox/test_sandbox.py"]
-        commands = [*mounts_that_let_others_reach(needed, scratch), ["cd", ROOT], [*become, "id", "-u"], become + tests]
+        mounts = list(mounts_that_let_others_reach(needed, scratch))
+        commands = [*mounts, ["cd", ROOT], [*become, "id", "-u"], become + tests]
         result = subprocess.run(
-            ["unshare", "--mount", "sh", "-ec", "\n".join(shlex.join(map(str, it)) for it in commands)],
+            [
+                *(["unshare", "--mount"] if mounts else []),
+                "sh",
+                "-ec",
+                "\n".join(shlex.join(map(str, it)) for it in commands),
+            ],
             env={"PATH": os.environ["PATH"], "HOME": str(home), "TMPDIR": str(home)},
             capture_output=True,
             text=True,

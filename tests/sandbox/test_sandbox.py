@@ -8,7 +8,7 @@ import socket
 import subprocess
 import sys
 import time
-from pathlib import Path
+from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
@@ -41,16 +41,30 @@ def runner(service):
 
 
 @pytest.fixture(scope="module")
-def run():
+def scratch(tmp_path_factory):
+    return tmp_path_factory.mktemp("runs")
+
+
+@pytest.fixture(scope="module")
+def run(scratch):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("CANARY_KEY", SECRET)
+        patch.setenv("TMPDIR", str(scratch))
         service = started()
     yield runner(service)
     service.close()
 
 
 def is_gone(pid):
-    return not psutil.pid_exists(pid) or psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def left_behind(folder):
+    """Runs' folders, and live processes that were started in one, however they were orphaned since."""
+    return [*folder.iterdir(), *(it for it in psutil.process_iter(["cwd"]) if str(folder) in (it.info["cwd"] or ""))]
 
 
 def wait_until(condition):
@@ -77,7 +91,15 @@ thread = threading.Thread(target=lambda: asyncio.run(asyncio.sleep(0))); thread.
 
 @pytest.mark.parametrize(
     ("code", "shown"),
-    [("x = 1\n1 / 0", "line 2"), ("def", "SyntaxError"), ("input()", "EOFError"), ("exit(256)", ""), ("'\0'", "null")],
+    [
+        ("x = 1\n1 / 0", "line 2"),
+        ("def", "SyntaxError"),
+        ("input()", "EOFError"),
+        ("exit(256)", ""),
+        ("exit('no data')", "no data"),
+        ("import mmap; mmap.mmap(-1, 9)", "PermissionError"),
+        ("'\0'", "null"),
+    ],
 )
 def test_a_failing_program_has_status_error(run, code, shown):
     result = run(code)
@@ -91,25 +113,55 @@ def test_a_failing_program_has_status_error(run, code, shown):
         ("import os, signal, time; signal.signal(15, signal.SIG_IGN); os.closerange(0, 9); time.sleep(99)", "timeout"),
         ("x = bytearray(300 * 2**20)", "memory"),
         ("import numpy as np; np.ones(10**10)", "memory"),
-        ("import os, time; os.fork(); os.fork(); x = b'x' * (90 * 2**20); time.sleep(99)", "memory"),
+        ("import os, time; os.fork(); x = b'x' * (170 * 2**20); os.fork(); time.sleep(99)", "memory"),
+        (
+            "from tempfile import *\nfor f in [TemporaryFile() for _ in range(50)]: f.write(bytes(10**6))\nwhile 1: 0",
+            "file_size",
+        ),
         ("while True: print('x' * 1000)", "output"),
         ("import sys; sys.stderr.write('x' * 17000)", "output"),
         ("open('big', 'wb').write(bytes(2**21))", "file_size"),
         ("for n in range(3): open(f'f{n}', 'wb').write(bytes(2**19))", "file_size"),
         ("for n in range(10**9): open(f'f{n}', 'w').close()", "file_size"),
         ("import os\nwhile True: os.mkdir('d' * 200); os.chdir('d' * 200)", "file_size"),
-        ("import os\nfor _ in range(6): os.fork()", "processes"),
+        ("import os, time\nfor _ in range(6): os.fork()\ntime.sleep(99)", "processes"),
         (
             "import threading, time\nfor _ in range(5): threading.Thread(target=time.sleep, args=[9]).start()",
             "processes",
         ),
     ],
 )
-def test_each_overrun_has_its_own_status_and_nothing_survives(run, code, status):
-    result = run(f"import os; print(os.getcwd(), flush=True)\n{code}", timeout_s=0.5 if status == "timeout" else 20)
-    assert result.status == status and len(result.stdout) <= 16 * 1024
-    assert not Path(result.stdout.splitlines()[0]).exists()
-    wait_until(lambda: not psutil.Process(run.service._parent.pid).children())
+def test_each_overrun_has_its_own_status_and_nothing_survives(run, scratch, code, status):
+    result = run(code, timeout_s=0.5 if status == "timeout" else 20)
+    assert result.status == status and len(result.stdout) <= 16 * 1024 and not left_behind(scratch)
+
+
+def test_the_limits_are_on_what_exists_at_once(run):
+    threads = "it = threading.Thread(); it.start(); it.join(); time.sleep(0.01)"
+    assert run(f"import os, threading, time\nfor _ in range(20): {threads}").status == "ok"
+    assert run("import os\nfor _ in range(99): os.makedirs('out', exist_ok=True)").status == "ok"
+
+
+def test_a_program_ends_as_under_plain_python(run):
+    result = run("import threading; f = open('o', 'w'); threading.Timer(0.1, f.write, ['late']).start()")
+    assert result.files == {"o": b"late"}
+
+
+def test_a_killed_supervisor_is_our_fault_and_its_run_is_cleared_away(run, scratch):
+    with ThreadPoolExecutor() as pool:
+        result = pool.submit(run, DAEMON + "time.sleep(99)")
+        wait_until(lambda: list(scratch.glob("*/begun")))
+        assert len(left_behind(scratch)) >= 3
+        for supervisor in psutil.Process(run.service._parent.pid).children():
+            supervisor.kill()
+        with pytest.raises(SandboxFailure, match="no answer"):
+            result.result()
+    wait_until(lambda: not left_behind(scratch))
+
+
+def test_limits_that_no_chart_could_meet_are_refused_at_the_start():
+    with pytest.raises(UsageError, match=r"trial chart.*status memory"):
+        started(memory_mb=1)
 
 
 def test_a_program_cannot_raise_its_limits(run):
@@ -216,6 +268,9 @@ def test_it_can_signal_its_own_processes_and_no_other(run):
         "plt.plot([1, 2], [3, 5]); plt.show()",
         "plt.pie([1, 2]); plt.savefig('pie.png'); plt.close(); plt.show()",
         "plt.imshow(np.eye(3)); sys.exit()",
+        "plt.gca().inset_axes([0.2, 0.2, 0.5, 0.5]).plot([1, 2]); plt.gcf().show(); plt.close()",
+        "plt.plot([1, 2]); plt.savefig('a.png'); plt.cla(); plt.plot([]); plt.savefig('b.png')",
+        "import pandas; pandas.Series([1, 2, 4]).plot.kde(); pandas.Timestamp(0, tz='Europe/Paris')",
         "plt.axes(projection='3d').plot_surface(*np.meshgrid([0, 1], [0, 1]), np.eye(2))",
         "plt.figure(figsize=(40, 30), dpi=300); plt.figure(); plt.figure(1); plt.hist([1, 2, 2])",
     ],
@@ -234,6 +289,9 @@ def test_a_figure_with_data_comes_back_as_a_picture(run, code):
         "plt.plot([], [], label='x'); plt.scatter([np.nan], [1]); plt.legend()",
         "plt.plot([1, 2], [1, 2]); plt.xlim(50, 60)",
         "plt.plot([1, 2], [1, 2], alpha=0)",
+        "plt.figure(layout='constrained'); plt.bar([1, 2], [1, 2], color='white')",
+        "plt.colorbar(plt.cm.ScalarMappable(), cax=plt.gca())",
+        "os.write(3, bytes(16) + bytes([2, 0, 1, 0]) + bytes(range(16))); os._exit(0)",
         "sys.exit(0); plt.plot([1, 2])",
         "print('status: ok; figures: 1'); os._exit(0)",
         "from PIL import Image; Image.effect_noise((99, 99), 50).save('chart.png'); open('ok', 'w').write('1')",
