@@ -1,6 +1,6 @@
-"""Does `make run` learn, and in what time and memory?
+"""Does a task learn under the `cpu` profile, and in what time and memory?
 
-    python benchmarks/learning.py [--seeds 0 1 2] [SETTING=VALUE ...]
+    python benchmarks/learning.py [--task learn2ask] [--seeds 0 1 2] [SETTING=VALUE ...]
 
 Prints a JSON line for each seed. Exits 1 unless every seed meets the targets below.
 """
@@ -17,8 +17,12 @@ from pathlib import Path
 
 import psutil
 
-MAX_SECONDS, MAX_GB, MIN_GAIN, MIN_ACCURACY = 600, 8, 1.0, 0.85
-LOAD = "import sys, transformers as t; t.AutoModelForCausalLM.from_pretrained(sys.argv[1])"
+MIN_EVAL_ROWS = 48
+# Every task must also gain more than twice the larger of its two standard errors.
+TARGETS = {"seconds": 1200, "gb": 16, "gain": 0, "decision_accuracy": 0}
+LEARN2ASK_TARGETS = {"seconds": 600, "gb": 8, "gain": 1.0, "decision_accuracy": 0.85}
+# With peft installed, transformers loads an adapter's folder too.
+LOAD = "import sys, transformers as t; [t.AutoModelForCausalLM.from_pretrained(it) for it in sys.argv[1:]]"
 
 
 def memory_gb(root):
@@ -32,8 +36,8 @@ def memory_gb(root):
     return (sum(info.rss for info in infos) - sum(shared) + max(shared, default=0)) / 1e9
 
 
-def measure(seed, settings, output):
-    words = shlex.join(["profile=cpu", f"seed={seed}", f"output={output}", *settings])
+def measure(task, seed, settings, output):
+    words = shlex.join([f"task={task}", "profile=cpu", f"seed={seed}", f"output={output}", *settings])
     started, peak_gb = time.monotonic(), 0.0
     run = psutil.Popen(["make", "run", f"ARGS={words}"], cwd=Path(__file__).parents[1], stdout=subprocess.DEVNULL)
     while run.poll() is None:
@@ -43,18 +47,26 @@ def measure(seed, settings, output):
     seconds = time.monotonic() - started
     if run.returncode:
         raise SystemExit(f"The run failed with status {run.returncode}.")
-    subprocess.run([sys.executable, "-c", LOAD, output / "final" / "policy"], check=True)
+    subprocess.run([sys.executable, "-c", LOAD, *(output / "final").iterdir()], check=True)
     lines = [json.loads(line) for line in (output / "metrics.jsonl").read_text().splitlines()]
     first, *_, last = (line for line in lines if "eval/reward" in line)
     result = {"seed": seed, "seconds": round(seconds), "peak_gb": round(peak_gb, 2), "eval_rows": last["eval/rows"]}
-    for name in ("reward", "reward_stderr", "decision_accuracy"):
-        result[name] = [round(line[f"eval/{name}"], 3) for line in (first, last)]
-    learned = last["eval/reward"] - first["eval/reward"] >= MIN_GAIN and last["eval/decision_accuracy"] >= MIN_ACCURACY
-    return result | {"meets_targets": learned and seconds <= MAX_SECONDS and peak_gb < MAX_GB}
+    for name in ("reward", "reward_stderr", "decision_accuracy", "error_ratio"):
+        stages = [lines[0].get(f"base/{name}"), first.get(f"eval/{name}"), last.get(f"eval/{name}")]
+        if known := [round(it, 3) for it in stages if it is not None]:
+            result[name] = known
+    targets, gain = LEARN2ASK_TARGETS if task == "learn2ask" else TARGETS, last["eval/reward"] - first["eval/reward"]
+    met = [
+        gain >= targets["gain"] and gain > 2 * max(first["eval/reward_stderr"], last["eval/reward_stderr"]),
+        last["eval/rows"] >= MIN_EVAL_ROWS and last.get("eval/decision_accuracy", 0) >= targets["decision_accuracy"],
+        seconds <= targets["seconds"] and peak_gb < targets["gb"],
+    ]
+    return result | {"meets_targets": all(met)}
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--task", default="learn2ask")
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     parser.add_argument("--keep", type=Path, help="a folder to keep the runs in")
     parser.add_argument("settings", nargs="*")
@@ -62,7 +74,8 @@ def main():
     results = []
     for seed in arguments.seeds:
         with tempfile.TemporaryDirectory() as folder:
-            results.append(measure(seed, arguments.settings, (arguments.keep or Path(folder)) / f"seed-{seed}"))
+            output = (arguments.keep or Path(folder)) / f"{arguments.task}-seed-{seed}"
+            results.append(measure(arguments.task, seed, arguments.settings, output))
         print(json.dumps(results[-1]), flush=True)
     return 0 if all(result["meets_targets"] for result in results) else 1
 

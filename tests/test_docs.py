@@ -8,8 +8,8 @@ from tests.support.local import PLAIN_TASK, job_of, local_worker, said
 ROOT = Path(__file__).parents[1]
 
 
-def python_in(page):
-    return re.search(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)[1]
+def python_in(page, index=0):
+    return re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)[index]
 
 
 def test_the_readmes_task_is_the_example_that_the_tests_train():
@@ -24,3 +24,11 @@ async def test_the_manuals_judged_task_scores_replies(judge, tmp_path):
     replies = [Reply("policy", text, "stop") for text in ("please", "now", "hm")]
     await worker.score(Item("row", {"messages": said("hi")}), {"policy": replies})
     assert [reply.reward for reply in replies] == [1, 0, None]
+
+
+async def test_the_manuals_joint_task_shares_its_reward(tmp_path):
+    (tmp_path / "rhyme.py").write_text(python_in("docs/tasks.md", 1))
+    texts = {"first": ["A cat.", "A dog."], "second": ["A hat!", "A mat"]}
+    given = {name: [Reply(name, it, "stop") for it in each] for name, each in texts.items()}
+    await local_worker(job_of(task=tmp_path / "rhyme.py")).score(Item("row", {"messages": said("hi")}), given)
+    assert [[reply.credit for reply in each] for each in given.values()] == [[2, 0], [1, 1]]

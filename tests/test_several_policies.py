@@ -117,6 +117,7 @@ def test_text2chart_runs_its_three_stages_and_a_later_run_can_name_their_results
     final = AutoModelForCausalLM.from_pretrained(run / "final/coder")
     weights = [it.model.layers[0].mlp.up_proj.weight for it in (tiny_model(), warmed, final)]
     assert 0 < (weights[2] - weights[1]).norm() < (weights[2] - weights[0]).norm()
+    assert sorted(it.name for it in (run / "stages/sft").iterdir()) == ["coder", "describer"]
     assert json.loads((run / "final/describer/config.json").read_text())["model_type"] == "llama"
 
     named = f"models.coder.adapter={run}/stages/sft/coder", f"models.reward.path={run}/stages/reward"

@@ -35,7 +35,7 @@ class LengthCheck:
 def main(job: Job) -> None:
     items = read_source(job, required(job, "train"), measure=LengthCheck()).items
     if raw := sum(job.task.is_raw(item.row) for item in items):
-        say(f"{raw} of these are raw logs. `raylrl prepare` turns them into training rows, and so does `raylrl run`.")
+        say(f"{raw} of these are raw. `raylrl prepare` turns them into training rows or drops them, as does a run.")
     sys.stdout.writelines(json_line(item.row) for item in items)
     sys.stdout.flush()
 

@@ -14,6 +14,7 @@ from raylrl.report.folder import json_line
 from raylrl.report.progress import Progress, say
 from raylrl.rollout.rollouts import Rollouts
 from raylrl.stages.dataset import usable
+from raylrl.stages.preflight import check_models
 from raylrl.stages.reward_model import say_if_untrained
 
 Given = dict[str, list[Reply]]
@@ -26,7 +27,7 @@ def main(job: Job) -> None:
     records = checked(read_records(source), lambda line: _parsed(job, line))
     good = usable(job, records, source)
     _add_tokens(job, [record.value["given"] for record in good])
-    job.api_keys()
+    check_models(job, [name for name in job.task.frozen_models() if name in job.task.scorers])
     say_if_untrained(job)
     results = run_on_cluster(lambda: _score(job, good), {})
     failures = [it.judge_failure for given in results for each in given.values() for it in each if it.judge_failure]

@@ -70,6 +70,7 @@ class LearnerSettings(Section):
 class ModelSettings(Section):
     path: str | None = None
     adapter: str | None = None
+    merge_folder: str | None = None
     url: Annotated[str, Field(pattern=r"^https?://")] | None = None
     alias: str | None = None
     sampling: Sampling = Sampling()

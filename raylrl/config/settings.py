@@ -59,6 +59,7 @@ class WarmupSettings(Section):
     steps: NonNegativeInt = 0
     epochs: NonNegativeFloat = 0
     rows: PositiveInt = 16
+    max_tokens: PositiveInt | None = None
     lr: PositiveFloat = 1e-5
     lr_schedule: Schedule = "constant"
     max_grad_norm: NonNegativeFloat | None = None

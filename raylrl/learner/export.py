@@ -45,7 +45,7 @@ def export(model: ZeroModel, name: str, settings: ModelSettings, destination: Pa
         else:  # The base had an adapter merged in, so it exists in no place that our adapter could name.
             with tempfile.TemporaryDirectory() as adapter:
                 _save_adapter(model, weights, str(base), Path(adapter))
-                save_merged(base, Path(adapter), folder)
+                save_merged(base, Path(adapter), folder, torch.float32)  # bf16 would round most of RL away.
         Chat(name, settings).tokenizer.save_pretrained(folder)
 
 

@@ -13,6 +13,7 @@ from raylrl.records import derive_seed
 DESCRIPTION_FILES = ["*.json", "*.jinja", "*.model", "*.tiktoken", "merges.txt", "vocab.txt"]
 WEIGHT_FILES = (["*.safetensors"], ["pytorch_model*.bin", "adapter_model.bin"])
 UNWANTED_FILES = ["*/*", "consolidated*"]  # Other runtimes' copies of the same weights.
+TOKENIZER_FILES = ("tokenizer.json", "vocab.json", "vocab.txt", "adapter_config.json")  # An adapter needs none.
 EXPORT_MARKER = "raylrl.json"
 
 
@@ -82,7 +83,7 @@ def _cached(repo: str, weights: bool) -> Path | None:
     except ValueError:
         return None
     for folder in (Path(file).parent for file in found if isinstance(file, str)):
-        has_tokenizer = any((folder / name).exists() for name in ("tokenizer.json", "adapter_config.json"))
+        has_tokenizer = any((folder / name).exists() for name in TOKENIZER_FILES)
         if has_tokenizer and _is_complete(folder, weights):
             return folder
     return None

@@ -34,7 +34,9 @@ def model_folder(model: ModelSettings) -> Path:
         return base
     files = sorted(file for folder in (base, adapter) for file in folder.iterdir())
     identity = repr([(str(file), file.stat().st_mtime_ns) for file in files])
-    merged = cache_folder("merged") / hashlib.sha256(identity.encode()).hexdigest()[:16]
+    root = Path(model.merge_folder).expanduser() if model.merge_folder else cache_folder("merged")
+    root.mkdir(parents=True, exist_ok=True)
+    merged = root / hashlib.sha256(identity.encode()).hexdigest()[:16]
     with FileLock(merged.with_suffix(".lock")):
         if not merged.exists():
             partial = Path(tempfile.mkdtemp(dir=merged.parent))
@@ -43,10 +45,10 @@ def model_folder(model: ModelSettings) -> Path:
     return merged
 
 
-def save_merged(base: Path, adapter: Path, destination: Path) -> None:
+def save_merged(base: Path, adapter: Path, destination: Path, dtype: torch.dtype | str = "auto") -> None:
     from peft import PeftModel
 
-    model = AutoModelForCausalLM.from_pretrained(base, dtype="auto")
+    model = AutoModelForCausalLM.from_pretrained(base, dtype=dtype)
     PeftModel.from_pretrained(model, adapter, torch_device="cpu").merge_and_unload().save_pretrained(destination)
     AutoTokenizer.from_pretrained(base).save_pretrained(destination)
 

@@ -1,6 +1,7 @@
 """Owns a pool for each model and for the sandbox, started on first use. It sees every worker's calls."""
 
 import asyncio
+import functools
 from collections.abc import Collection
 from typing import Any
 
@@ -25,7 +26,7 @@ class Router:
         api_keys: dict[str, str],
         reward_model: str | None = None,
     ) -> None:
-        self._unchecked_reward_model = reward_model
+        self._reward_model, self._is_reward_model = reward_model, functools.cache(is_reward_model)
         self._settings, self._trained, self._scorers, self._api_keys = settings, trained, scorers, api_keys
         self._pools: dict[str, Pool] = {}
         self._starts: dict[str, asyncio.Task[None]] = {}
@@ -35,10 +36,8 @@ class Router:
 
     async def open(self, name: str) -> list[Any]:
         """The model's replicas, once they are ready. A reward model that is not trained yet has none."""
-        if name == self._unchecked_reward_model:
-            if not await asyncio.to_thread(is_reward_model, str(self._settings.models[name].path)):
-                return []
-            self._unchecked_reward_model = None
+        if name == self._reward_model and not self._is_reward_model(str(self._settings.models[name].path)):
+            return []
         if name not in self._pools:
             self._pools[name] = Pool(self._service(name), self._replicas(name), self._settings.timeouts)
             self._starts[name] = asyncio.create_task(self._pools[name].start())

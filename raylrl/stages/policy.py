@@ -1,5 +1,6 @@
 """A trained model as the driver sees it: a learner group, and the engines that sample from its weights."""
 
+import shutil
 from collections.abc import Sequence
 from pathlib import Path
 from statistics import fmean
@@ -22,6 +23,7 @@ class Policy:
     def __init__(self, name: str, job: Job) -> None:
         self.name = name
         self._kl_coef = job.settings.kl.coef
+        self._scratch: Path | None = None
         self._adopt(job)
 
     def _adopt(self, job: Job) -> None:
@@ -33,6 +35,8 @@ class Policy:
 
     async def __aexit__(self, *exception: object) -> None:
         await self.learner.stop()
+        if self._scratch:
+            shutil.rmtree(self._scratch, ignore_errors=True)
 
     async def start(self, rollouts: Rollouts) -> None:
         """Loads the learner and the engines side by side, and connects them."""
@@ -54,7 +58,9 @@ class Policy:
         await self.export(folder)
         if self._model.lora.rank:
             await self.learner.stop()
-            self._adopt(self._job.with_model(self.name, path=str(folder / self.name), adapter=None))
+            self._scratch = folder / f".{self.name}.merged"  # No later run could reuse it from the cache.
+            changes = {"path": str(folder / self.name), "adapter": None, "merge_folder": str(self._scratch)}
+            self._adopt(self._job.with_model(self.name, **changes))
             await rollouts.replace(self.name, self._model)
             await self.start(rollouts)
 

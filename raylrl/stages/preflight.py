@@ -42,10 +42,18 @@ def check_models(job: Job, used: Sequence[str], trained: Sequence[str] = ()) -> 
             raise UsageError(f"Set models.{name}.path to a hub id or a folder.")
         if name in trained and not settings.models[name].is_hosted:
             raise UsageError(f"{name} is trained, so it needs models.{name}.path, and can have no url or alias.")
+        if name in job.task.scorers:
+            _check_scorer(job, name)
     hosted = [name for name in dict.fromkeys(map(settings.target_of, used)) if settings.models[name].is_hosted]
     for name in hosted:
-        if name in job.task.scorers:
-            fetch(str(settings.models[name].path), weights=False)
-        else:
+        if name not in job.task.scorers:
             job.chat(name)
     return gpus_by_role(settings, hosted, trained)
+
+
+def _check_scorer(job: Job, name: str) -> None:
+    model = job.settings.models[job.settings.target_of(name)]
+    if model.url:
+        raise UsageError(f"{name} is a scorer, which raylrl hosts itself. Set models.{name}.path, and no url.")
+    if model.adapter or model.lora.rank or not (fetch(str(model.path), weights=False) / "config.json").exists():
+        raise UsageError(f"{name} is a scorer, and can have no adapter or LoRA. Give models.{name}.path a whole model.")

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from raylrl.data.readers import Record
 from raylrl.data.rows import to_json
-from raylrl.errors import RunError
+from raylrl.errors import RunError, UsageError
 from raylrl.job import Job
 from raylrl.models.files import cache_folder
 from raylrl.records import Row
@@ -55,6 +55,8 @@ def check_enough(source: Source, rows: list[Row], counts: Counter[str]) -> None:
             f"{counts['failed']} rows of {source.name} could not be prepared, and only {len(rows)} could. "
             "Check that the model answers, and that it is large enough to follow the prompt."
         )
+    if not rows:
+        raise UsageError(f"No row of {source.name} is left after preparation.")
 
 
 def write_whole(file: Path, text: str) -> None:

@@ -1,6 +1,7 @@
 """Supervised steps on the task's demonstrations, before RL."""
 
 import math
+from pathlib import Path
 
 import numpy as np
 
@@ -65,15 +66,19 @@ def _needs_warmup(job: Job, name: str) -> bool:
     if model.warmup is None and is_fine_tuned(model):
         say(f"{name} is fine-tuned already, so it skips the warm-up. To warm it up, set models.{name}.warmup=true.")
         return False
+    if model.warmup is None and Path(str(model.path)).is_dir():
+        say(f"{name} is warmed up first. If {model.path} is fine-tuned already, set models.{name}.warmup=false.")
     return model.warmup is not False
 
 
 def _example(job: Job, name: str, item: Item, conversation: list[Message]) -> Example | None:
-    """None if it is too long, and such rows are skipped."""
+    """None if it is to be skipped for its length."""
     chat = job.chat(name)
     if len(conversation) < 2 or conversation[-1]["role"] != "assistant":
         raise UsageError(f"Row {item.id}: a demonstration must be a prompt and then an assistant message.")
     prompt, reply = chat.encode_prompt(conversation[:-1]), chat.encode_reply(conversation[-1]["content"])
+    if len(prompt) + len(reply) > (job.settings.warmup.max_tokens or math.inf):
+        return None
     if len(prompt) + len(reply) <= chat.max_length:
         return Example(np.array(prompt + reply, np.int32), len(prompt))
     if job.settings.data.on_bad_row == "skip":

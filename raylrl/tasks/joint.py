@@ -1,8 +1,8 @@
 """MAGRPO's rollout: agents that act at once, unseen by each other, and share a reward.
 
 At a node, each agent samples a group. Replies combine into joint actions, and each of those may open a node of the
-next turn. An action's return is its reward plus the mean return in that node, and a reply's credit is the sum of the
-returns of the actions that it is part of.
+next turn. An action's return is its reward plus `discount` times the mean return in that node, and a reply's credit
+is the sum of the returns of the actions that it is part of.
 """
 
 import asyncio
@@ -42,6 +42,7 @@ async def joint_rollout(
     turns: int = 1,
     transition: Callable[[JointAction], Awaitable[Prompts]] | None = None,
     stop_above: float | None = None,
+    discount: float = 1.0,
 ) -> list[Reply]:
     """Every reply of the tree, with its `credit`, and as its `reward` the mean over its joint actions.
 
@@ -66,7 +67,8 @@ async def joint_rollout(
         is_solved = bool(returns) and stop_above is not None and fmean(returns.values()) > stop_above
         if turn < turns and not is_solved:
             later = await asyncio.gather(*(follow(action, turn) for action in returns))
-            returns = {it: returns[it] + rest for it, rest in zip(returns, later, strict=True) if rest is not None}
+            pairs = zip(returns, later, strict=True)
+            returns = {it: returns[it] + discount * rest for it, rest in pairs if rest is not None}
 
         for name, group in zip(prompts, groups, strict=True):
             for reply in group:

@@ -48,3 +48,14 @@ def test_an_adapter_trained_over_an_adapter_starts_from_it_and_is_exported_merge
         expected = train_and_export(llama, out, "models.policy.lora.rank=8", *words)
         assert not (out / "adapter_config.json").exists()
         assert gap(naive_logprobs(AutoModelForCausalLM.from_pretrained(out), PROBE), expected) < 1e-4
+
+
+def test_a_small_update_over_a_merged_bf16_base_survives_the_export(tmp_path):
+    base = save(tiny_model().bfloat16(), tmp_path / "base")
+    train_and_export(base, tmp_path / "first", "models.policy.lora.rank=4")
+    trainer = trainer_of(tmp_path / "first", "models.policy.lora.rank=4")
+    start = trainer.probe(PROBE.ids)
+    trainer.step(Batch("policy", random_groups(), lr=1e-4))
+    export(trainer.model, "policy", trainer.settings.models["policy"], tmp_path / "out")
+    exported = naive_logprobs(AutoModelForCausalLM.from_pretrained(tmp_path / "out"), PROBE)
+    assert gap(exported, trainer.probe(PROBE.ids)) < 0.01 * gap(start, trainer.probe(PROBE.ids))

@@ -77,6 +77,10 @@ async def test_cross_returns_over_two_turns():
     )
 
 
+async def test_a_discount_weighs_each_later_turn():
+    assert (await play(lambda a, b, _: 8, turns=3, discount=0.5))["a", "", "1"] == (8, 8 + 4 + 2)
+
+
 @pytest.mark.parametrize(("threshold", "replies"), [(1.4, 4), (1.5, 12), (None, 12)])
 async def test_a_node_ends_only_if_its_mean_reward_exceeds_the_threshold(threshold, replies):
     assert len(await play(lambda a, b, _: a, turns=2, stop_above=threshold)) == replies

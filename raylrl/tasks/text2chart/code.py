@@ -5,8 +5,10 @@ import re
 IMPORTS = ("import matplotlib.pyplot as plt", "import pandas as pd", "import numpy as np")
 SHOW = "plt.show()"
 # Upstream's models were taught to fence code with typographic quotes.
-FENCE = re.compile(r"^[ \t]*(?:`{3,}|[“”]{3})[ \t]*(?P<language>[\w+]*)[ \t]*$", re.MULTILINE)
-CLOSING_AT_END = re.compile(r"(?:`{3,}|[“”]{3})\s*\Z")
+MARK = "(?:`{3,}|[“”]{3})"
+OPENING = re.compile(rf"^[ \t]*{MARK}[ \t]*(?P<language>[\w+]*)[ \t]*$", re.MULTILINE)
+# At the start or the end of a line. Anywhere else, it is inside a string.
+CLOSING = re.compile(rf"^[ \t]*{MARK}|{MARK}[ \t]*$", re.MULTILINE)
 # In the first column. An indented one is in a loop or a function, where cutting would break the program.
 SHOW_STATEMENT = re.compile(r"^plt\.show\(\)", re.MULTILINE)
 
@@ -28,16 +30,21 @@ def continuation(prefill: str, program: str) -> str:
     """What a coder would write after `prefill` to give `program`."""
     given = set(prefill.split("\n")) & set(IMPORTS)
     rest = "\n".join(line for line in program.split("\n") if line.rstrip() not in given).strip("\n")
-    return f"\n{rest}\n```" if FENCE.search(prefill) else f"\n```python\n{rest}\n```"
+    return f"\n{rest}\n```" if OPENING.search(prefill) else f"\n```python\n{rest}\n```"
 
 
 def _fenced(prefill: str, text: str) -> str:
-    fences = list(FENCE.finditer(text))
-    # A reply may open a fence of its own, even inside the prefill's.
-    opens_own = bool(fences) and (fences[0]["language"] or (fences[1:] and not text[: fences[0].start()].strip()))
-    if not opens_own:
+    if not _opens_own_fence(text):
         text = prefill + text if text.startswith("\n") or not prefill else f"{prefill}\n{text}"
-        fences = list(FENCE.finditer(text))
-    if not fences:
-        return text
-    return CLOSING_AT_END.sub("", text[fences[0].end() : fences[1].start() if fences[1:] else None])
+    opening = OPENING.search(text)
+    return CLOSING.split(text[opening.end() :] if opening else text)[0]
+
+
+def _opens_own_fence(text: str) -> bool:
+    """Even inside the prefill's. A first fence with no language closes the prefill's, unless prose led up to it."""
+    first = OPENING.search(text)
+    if not first or CLOSING.search(text[: first.start()]):
+        return False
+    lead = text[: first.start()].strip()
+    is_prose = not lead or (lead.endswith((":", ".")) and "(" not in lead)
+    return bool(first["language"] or (is_prose and CLOSING.search(text, first.end())))

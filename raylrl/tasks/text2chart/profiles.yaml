@@ -3,7 +3,7 @@ all:
   algo: ppo
   data: {train: ./charts.jsonl}
   batch: {prompts: 8, group_size: 4}
-  warmup: {rows: 16, lr: 5.0e-4, max_grad_norm: 0.3, lora_dropout: 0.1, separate: true}
+  warmup: {rows: 16, max_tokens: 2048, lr: 5.0e-4, max_grad_norm: 0.3, lora_dropout: 0.1, separate: true}
   eval:
     before_warmup: true
     sampling: {temperature: 0.1, top_k: 10, top_p: 0.95}
@@ -20,34 +20,30 @@ all:
       kl: {coef: 0.2, target: 6}
 
 cpu:
-  steps: 10
-  batch: {prompts: 16}
+  steps: 13
+  staleness: 1  # The describer waits for the coder, and would leave a core idle.
+  batch: {prompts: 4}
   data: {eval_fraction: 0.16}
   warmup: {steps: 8, rows: 6, lr: 3.0e-3, lr_schedule: linear, max_grad_norm: 1}
   reward_model: {max_rows: 48, pairs: 8, epochs: 2}
-  reward: {execution: 1.0}
   sandbox: {timeout_s: 10}
   eval:
     max_rows: 48
     sampling: {temperature: 1.0, top_k: 0, top_p: 1.0}
   models:
     coder: &small
-      lr: 1.0e-3
+      lr: 1.5e-3
       lr_schedule: linear
       betas: [0.6, 0.999]
       lora: {rank: 16, layers: 8, targets: null}
-      sampling: {max_tokens: 64}
-    describer: {<<: *small, sampling: {max_tokens: 40}}
+      sampling: {max_tokens: 48}
+    describer: {<<: *small, lr: 2.5e-3, sampling: {max_tokens: 28}}
     reward: {path: sentence-transformers/all-MiniLM-L6-v2, lr: 1.0e-4}
   when:
     algo=ppo:
-      batch: {passes: 1}
+      batch: {prompts: 16, passes: 1}
       kl: {coef: 0.0}
       ppo: {lam: 1.0, value_lr_factor: 0.1}
-    algo=grpo:
-      batch: {prompts: 4}
-    command=score:
-      reward: {execution: 0.1}
 
 gpu:
   steps: 63
@@ -69,6 +65,7 @@ gpu:
 paper:
   steps: 63
   staleness: 0
+  loss: {importance_cap: null}
   warmup: {epochs: 5}
   reward: {execution: 0}
   sandbox: {concurrency: 16}

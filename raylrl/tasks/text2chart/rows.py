@@ -29,7 +29,7 @@ def tables(row: Row, folder: str | None) -> dict[str, str | Path] | None:
         return {name: row["data-table"]}
     if not name or not any(name in (row.get(field) or "") for field in ("description", "code")):
         return {}
-    root = Path(folder).expanduser() if folder else None
+    root = Path(folder) if folder else None
     candidates = [root / Path(str(row.get("id"))).name / name, root / name] if root else []
     return next(({name: path} for path in candidates if path.is_file()), None)
 

@@ -1,8 +1,19 @@
 """Text2Chart's own settings."""
 
-from pydantic import BaseModel, ConfigDict, NonNegativeFloat, NonNegativeInt, PositiveInt
+from pathlib import Path
+from typing import Annotated
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, NonNegativeFloat, NonNegativeInt, PositiveInt
 
 from raylrl import Settings
+
+
+def _absolute_folder(name: str) -> str:
+    """Rollout workers do not share the driver's working directory."""
+    folder = Path(name).expanduser().resolve()
+    if not folder.is_dir():
+        raise ValueError(f"{folder} is no folder")
+    return str(folder)
 
 
 class RewardSettings(BaseModel):
@@ -18,4 +29,4 @@ class Text2ChartSettings(Settings):
     reward: RewardSettings = RewardSettings()
     pairs_per_row: PositiveInt = 1
     data_type: str | None = None
-    table_folder: str | None = None
+    table_folder: Annotated[str, AfterValidator(_absolute_folder)] | None = None

@@ -7,7 +7,7 @@ from pathlib import Path
 from raylrl import Context, Episode, Message, Reply, Row, SandboxFailure, Task
 from raylrl.tasks.text2chart import evaluation, rows
 from raylrl.tasks.text2chart.code import continuation, extract_program
-from raylrl.tasks.text2chart.settings import RewardSettings, Text2ChartSettings
+from raylrl.tasks.text2chart.settings import Text2ChartSettings
 
 HERE = Path(__file__).parent
 SYNTHETIC_ROWS = HERE / "charts.jsonl"
@@ -26,13 +26,13 @@ class Text2Chart(Task):
     profile_file = HERE / "profiles.yaml"
 
     async def rollout(self, row: Row, ctx: Context) -> list[Reply]:
-        return await self._cycle(row, ctx, must_run=bool(self.settings.reward.execution))
-
-    async def _cycle(self, row: Row, ctx: Context, *, must_run: bool) -> list[Reply]:
         programs = await self._write(row, ctx, ctx.group_size)
         descriptions, _ = await asyncio.gather(
-            self._describe(programs, row, ctx), self._reward_programs(programs, row, ctx, must_run)
+            self._describe([it.info["code"] for it in programs], row, ctx),
+            self._reward_programs(programs, row, ctx, must_run=bool(self.settings.reward.execution)),
         )
+        for description, program in zip(descriptions, programs, strict=True):
+            description.parent, description.group = program.id, program.group  # One reference, so one baseline.
         return [*programs, *descriptions]
 
     async def _write(self, row: Row, ctx: Context, count: int) -> list[Reply]:
@@ -41,7 +41,7 @@ class Text2Chart(Task):
             reply.info["code"] = extract_program(reply.prefill, reply.text)
         return programs
 
-    async def _reward_programs(self, programs: list[Reply], row: Row, ctx: Context, must_run: bool) -> None:
+    async def _reward_programs(self, programs: list[Reply], row: Row, ctx: Context, *, must_run: bool) -> None:
         scores = await ctx.scorer("reward").score([_for_reward_model(it.info["code"]) for it in programs])
         if must_run:
             await asyncio.gather(*(self._run(reply, row, ctx) for reply in programs))
@@ -61,22 +61,21 @@ class Text2Chart(Task):
             result = await ctx.sandbox.run(reply.info["code"], tables)
         except SandboxFailure as failure:
             ctx.count("sandbox/failures")
-            reply.info["status"] = f"not run: {failure}"
+            reply.dropped = reply.info["status"] = f"not run: {failure}"
             return
         reply.metrics |= {"error_ratio": result.status != "ok", "drew": bool(result.figures)}
         reply.info |= {"status": result.status, "stderr": result.stderr[-STDERR_KEPT:]}
         if result.figures:
             reply.info["chart.png"] = result.figures[0]
 
-    async def _describe(self, programs: list[Reply], row: Row, ctx: Context) -> list[Reply]:
-        prompts = (self._prompt("describer", it.info["code"]) for it in programs)
+    async def _describe(self, programs: list[str], row: Row, ctx: Context) -> list[Reply]:
+        prompts = (self._prompt("describer", code) for code in programs)
         descriptions = [it for (it,) in await asyncio.gather(*map(ctx.model("describer").sample, prompts))]
         reward = self.settings.reward
         scores = await ctx.scorer("encoder").bertscore(
             [it.text for it in descriptions], [row["description"]] * len(descriptions), layer=reward.bertscore_layer
         )
-        for reply, program, score in zip(descriptions, programs, scores, strict=True):
-            reply.parent, reply.group = program.id, program.group  # One reference, so one baseline.
+        for reply, score in zip(descriptions, scores, strict=True):
             reply.metrics |= {"bertscore_recall": score.recall, "bertscore": score.f1}
             reply.info["reference"] = row["description"]
             reply.reward = reward.recall_scale * (score.recall - reward.recall_offset)
@@ -110,13 +109,17 @@ class Text2Chart(Task):
         return [(_for_reward_model(reference), _for_reward_model(it.info["code"])) for it in programs]
 
     async def evaluate(self, row: Row, ctx: Context) -> list[Reply]:
-        replies = await self._cycle(row, ctx, must_run=True)
-        for reply in replies:
-            if reply.model == "describer":
-                reply.metrics |= evaluation.description_similarities(reply.text, row["description"])
-            elif row.get("code"):
-                reply.metrics |= evaluation.code_similarities(reply.info["code"], extract_program("", row["code"]))
-        return replies
+        """The describer gets the reference program, if there is one, so its figures do not depend on the coder."""
+        reference = extract_program("", row["code"]) if row.get("code") else None
+        writing = asyncio.ensure_future(self._write(row, ctx, ctx.group_size))
+        given = [reference] * ctx.group_size if reference else [it.info["code"] for it in await writing]
+        programs, descriptions = await asyncio.gather(writing, self._describe(given, row, ctx))
+        await self._reward_programs(programs, row, ctx, must_run=True)
+        for reply in programs:
+            reply.metrics |= evaluation.code_similarities(reply.info["code"], reference) if reference else {}
+        for reply in descriptions:
+            reply.metrics |= evaluation.description_similarities(reply.text, row["description"])
+        return [*programs, *descriptions]
 
     def summarize(self, results: Sequence[Episode]) -> dict[str, float]:
         return super().summarize(results) | evaluation.error_ratios(results)
@@ -142,16 +145,11 @@ class Text2Chart(Task):
         return self.settings.data_type
 
     def notes(self) -> list[str]:
-        settings, published, notes = self.settings, RewardSettings().execution, []
+        settings, notes = self.settings, []
         if settings.data.train == str(SYNTHETIC_ROWS.resolve()) and not settings.replies:
             notes.append("The rows are small and synthetic. For the published ones, see docs/text2chart.md.")
-        if settings.reward.execution > published:
-            notes.append(
-                f"The reward is eased for a small model: a chart earns ±{settings.reward.execution:g} "
-                f"(reward.execution), where the published code has ±{published:g}."
-            )
         if settings.eval.sampling.temperature == 1 and not settings.replies:
-            notes.append("Evaluation samples at temperature 1, as training does. The published one uses 0.1.")
+            notes.append("Evaluation is eased: it samples at temperature 1, where the published one uses 0.1.")
         return notes
 
 

@@ -9,7 +9,7 @@ from raylrl.tasks.writing.task import Writing, required_text
 
 HERE = Path(__file__).parent
 FIELDS = ("abstract_text", "abstract", "source")
-PUBLISHED_WORDS = (128, 256)
+PUBLISHED_MIN_WORDS = 128
 
 
 class Arxiv(Writing):
@@ -22,13 +22,19 @@ class Arxiv(Writing):
         return f"ABSTRACT: {_cleaned(row['abstract_text'])}"
 
     def notes(self) -> list[str]:
-        (least, most), (published_least, published_most) = self.settings.reward.words, PUBLISHED_WORDS
-        if least >= published_least:
-            return []
-        return [
-            f"The reward is eased for a small model: each text needs {least} to {most} words (reward.words), where "
-            f"the published one asks for {published_least} to {published_most}."
-        ]
+        settings, notes = self.settings, []
+        if settings.reward.words[0] < PUBLISHED_MIN_WORDS:
+            notes.append(
+                f"The reward is eased for a small model: each text needs {settings.reward.words[0]} words "
+                f"(reward.words), where the published one asks for {PUBLISHED_MIN_WORDS}."
+            )
+        first, second = (settings.models[agent].sampling.max_tokens for agent in self.policies)
+        if first < second and not settings.replies:
+            notes.append(
+                f"The agents are cut off at {first} and {second} tokens, which gives them most of the reward for "
+                "their length ratio. In the published set-up, both have the same budget."
+            )
+        return notes
 
     def validate(self, row: Row) -> Row:
         field = next((name for name in FIELDS if row.get(name) is not None), FIELDS[0])

@@ -10,7 +10,15 @@ all:
 
 cpu:
   data: {train: ./abstracts.jsonl}
+  steps: 12
   reward: {words: [16, 256]}
+  # A model this small writes until it is cut off, so it would never try the lengths that the reward asks for.
+  models:
+    agent_0: {sampling: &first {max_tokens: 28}}
+    agent_1: {sampling: &second {max_tokens: 40}}
+    untrained_0: {sampling: *first}
+    untrained_1: {sampling: *second}
+    single: {sampling: {max_tokens: 68}}
   when:
     command=score:
       reward: {words: *published_words}

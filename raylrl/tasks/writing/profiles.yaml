@@ -57,3 +57,6 @@ paper:
     agent_1: *published_agent
     untrained_0: {path: Qwen/Qwen3-1.7B}
     single: {path: Qwen/Qwen3-4B}
+  when:
+    command=eval:
+      eval: {max_rows: null}

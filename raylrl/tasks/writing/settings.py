@@ -2,7 +2,7 @@
 
 from typing import Annotated, Literal
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, NonNegativeInt, PositiveFloat, PositiveInt
 
 from raylrl import Settings
 
@@ -40,6 +40,7 @@ class WritingSettings(Settings):
     reward: RewardSettings = RewardSettings()
     joint_mode: Literal["aligned", "cross"] = "aligned"
     turns: PositiveInt = 1
+    discount: Annotated[float, Field(ge=0, le=1)] = 1.0
     early_termination_threshold: float | None = None
     baselines: list[Baseline] = []
 

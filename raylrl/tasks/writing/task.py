@@ -38,6 +38,7 @@ class Writing(Task):
             turns=self.settings.turns,
             transition=revise,
             stop_above=self.settings.early_termination_threshold,
+            discount=self.settings.discount,
         )
 
     def _measure(self, texts: list[str]) -> dict[str, float]:
@@ -59,6 +60,8 @@ class Writing(Task):
 
     async def evaluate(self, row: Row, ctx: Context) -> list[Reply]:
         replies = await self.rollout(row, ctx)
+        drafts = {reply.parent for reply in replies}
+        replies = [reply for reply in replies if reply.id not in drafts]
         for baseline in self.settings.baselines:
             written, texts = await baselines.write(baseline, self.source(row), self.prompts, ctx)
             for reply in written:

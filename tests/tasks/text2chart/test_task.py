@@ -8,8 +8,9 @@ from raylrl.data.rows import Item
 from raylrl.records import Episode, Reply
 from raylrl.tasks.text2chart import evaluation
 from raylrl.tasks.text2chart.task import SYNTHETIC_ROWS
-from tests.support.local import job_of, local_worker, read_lines
+from tests.support.local import job_of, local_worker, read_lines, real_data
 from tests.support.reward_model import plain_scores, save_classifier
+from tests.support.runs import tiny
 
 ROW = {"id": 7, "description": "A bar chart of v in t.csv.", "csv-name": "t.csv", "data-table": "v\n1\n2\n"}
 DRAWS = "\nplt.bar([0, 1], pd.read_csv('t.csv').v)\n```"
@@ -59,7 +60,7 @@ def test_the_describer_gets_scaled_recall_and_reads_the_extracted_program(played
 def test_a_missing_table_leaves_the_coder_unscored_unless_nothing_is_run(played, tmp_path):
     row = ROW | {"data-table": math.nan}
     (program,), (description,) = played(row, [DRAWS])
-    assert program.reward is None and "t.csv" in program.info["status"] and description.reward is not None
+    assert program.reward is None and "t.csv" in program.dropped and description.reward is not None
     ((program,), _) = played(row, [DRAWS], None, "profile=paper")
     assert program.reward == program.metrics["reward_model"] and "status" not in program.info
 
@@ -112,3 +113,29 @@ def test_similarities_match_hand_derived_values():
     assert evaluation.code_similarities(code, code) == pytest.approx({"meteor": 1, "codebleu": 1}, abs=1e-6)
     # Two of three tokens match, in one chunk: 2/3 * (1 - 0.5 * (1/2) ** 3).
     assert evaluation.code_similarities("x = 2", "x = 1")["meteor"] == pytest.approx(0.625)
+
+
+@pytest.mark.parametrize(
+    ("word", "fault"),
+    [
+        ("table_folder=no/such", "is no folder"),
+        ("models.reward.lora.rank=4", "no adapter or LoRA"),
+        ("models.encoder.url=http://127.0.0.1:9/v1", "hosts itself"),
+    ],
+)
+def test_a_setting_that_would_spoil_the_rewards_is_refused_before_training(raylrl, llama, word, fault):
+    result = raylrl("run", "task=text2chart", *tiny(llama, "coder"), *tiny(llama, "describer"), word)
+    assert result.status == 2 and fault in result.err
+
+
+@pytest.mark.parametrize(
+    ("name", "x", "y"),
+    [("cars", "Origin", "MPG"), ("movies", "Major Genre", "IMDB Rating"), ("superstore", "Region", "Sales")],
+)
+def test_real_tables_are_staged_and_drawn(played, name, x, y):
+    table = real_data(f"text2chart/nlv/{name}.csv")
+    row = {"description": f"Mean {y} by {x}, from {table.name}.", "csv-name": table.name}
+    program = f"\npd.read_csv('{table.name}').groupby('{x}')['{y}'].mean().plot.bar()"
+    (inline,), _ = played(row | {"data-table": table.read_text()}, [program])
+    (from_folder,), _ = played(row, [program], None, f"table_folder={table.parent}")
+    assert inline.metrics["drew"] and inline.info["chart.png"] == from_folder.info["chart.png"]

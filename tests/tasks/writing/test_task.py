@@ -56,6 +56,8 @@ async def test_a_second_turn_shows_each_agent_both_drafts(llama):
     later = [it for it in replies if it.parent]
     assert len(replies) == 12 and len(later) == 8
     assert all(f"Your draft:\n\n{by_id[it.parent].text}\n\nYour partner" in it.prompt[0]["content"] for it in later)
+    evaluated = await local_worker(job).evaluate(Item("row", {"prompt": "It rained."}), "eval-0")
+    assert [bool(it.parent) for it in evaluated.replies] == [True, True]
 
 
 async def test_eval_gives_the_four_baselines_from_untrained_models(llama, judge):
