@@ -35,7 +35,9 @@ class Camera:
             self._take_open()
             plt.close("all")  # As when a person closes the windows.
 
-        Figure.savefig, Figure.show, plt.show = savefig, lambda figure, warn=True: self._take(figure), show
+        figure_class: Any = Figure
+        figure_class.savefig, figure_class.show = savefig, lambda figure, warn=True: self._take(figure)
+        plt.show = show
 
     def send(self, pipe: BinaryIO) -> None:
         self._take_open()
