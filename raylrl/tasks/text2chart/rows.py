@@ -1,8 +1,10 @@
 """Rows in Text2Chart31's layout, and the table that a row's program reads."""
 
+import codecs
+import contextlib
 from pathlib import Path, PurePosixPath
 
-from raylrl import Row
+from raylrl import Row, SandboxFailure
 
 TEXT_FIELDS = ("description", "code", "csv-name", "data-table", "data-type", "plot-category")
 PLACEHOLDERS = ("", "none", "nan", "null", "n/a")
@@ -22,8 +24,8 @@ def validated(row: Row) -> Row:
     return row | fields
 
 
-def tables(row: Row, folder: str | None) -> dict[str, str | Path] | None:
-    """The files to stage for the row's programs. None if it needs a table that is nowhere to be had."""
+def tables(row: Row, folder: str | None) -> dict[str, str]:
+    """The files to stage for the row's programs. Raises `SandboxFailure` if one is nowhere to be had."""
     name = row.get("csv-name")
     if name and row.get("data-table"):
         return {name: row["data-table"]}
@@ -31,7 +33,20 @@ def tables(row: Row, folder: str | None) -> dict[str, str | Path] | None:
         return {}
     root = Path(folder) if folder else None
     candidates = [root / Path(str(row.get("id"))).name / name, root / name] if root else []
-    return next(({name: path} for path in candidates if path.is_file()), None)
+    for path in candidates:
+        with contextlib.suppress(OSError):
+            return {name: _decoded(path.read_bytes())}
+    raise SandboxFailure(f"the table {name} is neither in data-table nor readable in table_folder")
+
+
+def _decoded(table: bytes) -> str:
+    """Spreadsheets save in several encodings. A program that expects UTF-8 is not to blame for that."""
+    if table.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return table.decode("utf-16", "replace")
+    try:
+        return table.decode("utf-8-sig")
+    except UnicodeDecodeError:
+        return table.decode("cp1252", "replace")
 
 
 def _text(name: str, value: object) -> str | None:

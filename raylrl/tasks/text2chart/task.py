@@ -55,10 +55,7 @@ class Text2Chart(Task):
 
     async def _run(self, reply: Reply, row: Row, ctx: Context) -> None:
         try:
-            tables = rows.tables(row, self.settings.table_folder)
-            if tables is None:
-                raise SandboxFailure(f"the table {row['csv-name']} is in neither data-table nor table_folder")
-            result = await ctx.sandbox.run(reply.info["code"], tables)
+            result = await ctx.sandbox.run(reply.info["code"], rows.tables(row, self.settings.table_folder))
         except SandboxFailure as failure:
             ctx.count("sandbox/failures")
             reply.dropped = reply.info["status"] = f"not run: {failure}"

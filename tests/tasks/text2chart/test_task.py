@@ -7,6 +7,7 @@ import pytest
 from raylrl.data.rows import Item
 from raylrl.records import Episode, Reply
 from raylrl.tasks.text2chart import evaluation
+from raylrl.tasks.text2chart.rows import tables
 from raylrl.tasks.text2chart.task import SYNTHETIC_ROWS
 from tests.support.local import job_of, local_worker, read_lines, real_data
 from tests.support.reward_model import plain_scores, save_classifier
@@ -68,6 +69,12 @@ def test_a_missing_table_leaves_the_coder_unscored_unless_nothing_is_run(played,
     (tmp_path / "7/t.csv").write_text(ROW["data-table"])
     ((program,), _) = played(row, [DRAWS], None, f"table_folder={tmp_path}")
     assert program.metrics["drew"]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+def test_a_table_reaches_the_program_as_utf8_however_it_was_saved(tmp_path, encoding):
+    (tmp_path / "t.csv").write_bytes("café,€\r\n1,2\r\n".encode(encoding))
+    assert tables(ROW | {"data-table": None}, str(tmp_path)) == {"t.csv": "café,€\r\n1,2\r\n"}
 
 
 def test_each_kind_of_synthetic_row_draws_its_chart(played):
@@ -136,6 +143,6 @@ def test_real_tables_are_staged_and_drawn(played, name, x, y):
     table = real_data(f"text2chart/nlv/{name}.csv")
     row = {"description": f"Mean {y} by {x}, from {table.name}.", "csv-name": table.name}
     program = f"\npd.read_csv('{table.name}').groupby('{x}')['{y}'].mean().plot.bar()"
-    (inline,), _ = played(row | {"data-table": table.read_text()}, [program])
+    (inline,), _ = played(row | {"data-table": table.read_text("latin-1")}, [program])
     (from_folder,), _ = played(row, [program], None, f"table_folder={table.parent}")
     assert inline.metrics["drew"] and inline.info["chart.png"] == from_folder.info["chart.png"]
