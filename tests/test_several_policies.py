@@ -1,7 +1,6 @@
 """Whole runs with more than one policy, on the shared cluster."""
 
 import json
-from statistics import fmean
 
 import pytest
 import torch
@@ -11,85 +10,80 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from raylrl.stages.dataset import read_source
 from raylrl.stages.reward_model import untrained_reward_model
 from raylrl.stages.warmup import warmup_steps
-from tests.support.local import job_of, read_lines, write_lines
+from tests.support.local import job_of, read_lines, said, write_lines
 from tests.support.models import save, tiny_model
 from tests.support.runs import lines_of, samples_of, tiny
 
 pytestmark = [pytest.mark.usefixtures("cluster"), pytest.mark.slow]
 
-SIGNALLING_GAME = '''
-import asyncio
-
-from raylrl import Task
+MEETING_GAME = '''
+from raylrl import Task, joint_rollout
 
 
-class Signalling(Task):
-    """Only the speaker sees the coin, and only the listener may call it. They must agree on a code."""
+class Meeting(Task):
+    """Each goes to one of four places, unseen by the other. They win if they meet."""
 
-    policies = ("speaker", "listener")
+    policies = ("left", "right")
 
     async def rollout(self, row, ctx):
-        signals = await ctx.model("speaker").sample(["x" * 9, "ooo"][row["coin"]], n=ctx.group_size)
-        heard = (ctx.model("listener").sample(["no no no", "1234567"][it.token_ids[0] % 2], n=4) for it in signals)
-        groups = await asyncio.gather(*heard)
-        for signal, calls in zip(signals, groups):
-            for call in calls:
-                call.reward = float(call.token_ids[0] % 2 == row["coin"])
-            signal.reward = sum(call.reward for call in calls) / len(calls)
-        replies = signals + [call for calls in groups for call in calls]
+        async def score(action):
+            action.reward = float(len({it.token_ids[0] % 4 for it in action.replies.values()}) == 1)
+
+        replies = await joint_rollout(ctx, dict.fromkeys(self.policies, "is it dry?"), score, joint_mode="cross")
         for reply in replies:
-            reply.info["ids"] = reply.prompt_ids + reply.token_ids
+            reply.info["prompt_ids"] = reply.prompt_ids
         return replies
 '''
 
 
+def prompt_ids(folder):
+    return AutoTokenizer.from_pretrained(folder).apply_chat_template(said("is it dry?"), add_generation_prompt=True)[
+        "input_ids"
+    ]
+
+
+def chances_of_places(folder):
+    logits = AutoModelForCausalLM.from_pretrained(folder)(torch.tensor([prompt_ids(folder)])).logits
+    return logits[0, -1].softmax(-1).view(-1, 4).sum(0)
+
+
 def test_two_policies_with_different_tokenizers_learn_a_game_that_neither_can_win_alone(raylrl, llama, tmp_path):
     other = save(tiny_model("qwen3", vocab_size=280, hidden_size=32), tmp_path / "other", corpus="no no ser ant 1234")
-    (tmp_path / "game.py").write_text(SIGNALLING_GAME)
-    rows, run = write_lines(tmp_path / "rows.jsonl", [{"coin": n % 2, "n": n} for n in range(96)]), tmp_path / "run"
-    folders = {"speaker": llama, "listener": other}
-    words = [it for name, folder in folders.items() for it in (*tiny(folder, name), f"models.{name}.lr=5e-3")]
+    (tmp_path / "game.py").write_text(MEETING_GAME)
+    rows, run = write_lines(tmp_path / "rows.jsonl", [{"round": n} for n in range(96)]), tmp_path / "run"
+    folders = {"left": llama, "right": other}
+    assert prompt_ids(llama) != prompt_ids(other)
+    assert all(
+        chances_of_places(it).max() < 0.4 for it in folders.values()
+    )  # The best that its partner could do alone.
+
+    words = [it for name, folder in folders.items() for it in (*tiny(folder, name), f"models.{name}.lr=1e-2")]
     words += [f"models.{name}.sampling.max_tokens=1" for name in folders]
-    words += ["data.eval_fraction=0.5", "steps=30", "eval.every=30", "batch.prompts=4", "batch.group_size=8"]
+    words += [
+        "algo=magrpo",
+        "data.eval_fraction=0.5",
+        "steps=30",
+        "eval.every=30",
+        "batch.prompts=2",
+        "batch.group_size=32",
+    ]
     result = raylrl("run", f"task={tmp_path / 'game.py'}", f"data.train={rows}", *words, f"output={run}")
     assert result.status == 0, result.err
 
     _, steps, (first, last) = lines_of(run)
-    assert first["eval/reward"] < 0.65 and last["eval/reward"] > 0.9
+    assert first["eval/reward"] < 0.5 and last["eval/reward"] > 0.9
+    assert chances_of_places(run / "final/left") @ chances_of_places(run / "final/right") > 0.9
     for name, folder in folders.items():
         samples = [it for it in samples_of(run / "samples") if it["model"] == name]
-        tokenizer = AutoTokenizer.from_pretrained(folder)
-        for sample in samples[:40]:
-            prompt = tokenizer.apply_chat_template(sample["prompt"], add_generation_prompt=True)["input_ids"]
-            assert sample["info"]["ids"][:-1] == prompt
+        assert {tuple(it["info"]["prompt_ids"]) for it in samples} == {tuple(prompt_ids(folder))}
         for line in steps:
             own = sum(bool(it["advantage"]) for it in samples if it["step"] == line["step"])
             assert line[f"{name}/tokens_trained"] == max(own, 1) and line[f"{name}/logprob_gap"] < 1e-4
-    assert all(fmean(chances) < 0.65 for chances in chances_with_one_trained(run, folders))
-
-
-def chances_with_one_trained(run, folders):
-    def odd(folder, text):
-        prompt = [{"role": "user", "content": text}]
-        ids = AutoTokenizer.from_pretrained(folder).apply_chat_template(prompt, add_generation_prompt=True)["input_ids"]
-        return (
-            AutoModelForCausalLM.from_pretrained(folder)(torch.tensor([ids]))
-            .logits[0, -1]
-            .softmax(-1)[1::2]
-            .sum()
-            .item()
-        )
-
-    for trained in folders:
-        speaker, listener = (run / "final" / name if name == trained else it for name, it in folders.items())
-        calls = [odd(listener, text) for text in ("no no no", "1234567")]
-        heads, tails = (calls[0] + odd(speaker, text) * (calls[1] - calls[0]) for text in ("x" * 9, "ooo"))
-        yield 1 - heads, tails
 
 
 def test_text2chart_runs_its_three_stages_and_a_later_run_can_name_their_results(raylrl, llama, tmp_path):
     run, models = tmp_path / "run", [*tiny(llama, "coder"), *tiny(llama, "describer"), f"models.reward.path={llama}"]
-    words = "steps=2", "warmup.steps=2", "eval.max_rows=2", "batch.prompts=3", "reward_model.max_rows=8"
+    words = "steps=2", "staleness=0", "warmup.steps=2", "eval.max_rows=2", "batch.prompts=3", "reward_model.max_rows=8"
     words = *words, "kl.coef=0.2", "batch.passes=2", "models.describer.lora.rank=0", "reward_model.epochs=1"
     result = raylrl("run", "task=text2chart", *models, *words, f"output={run}")
     assert result.status == 0 and "eased" in result.err, result.err
