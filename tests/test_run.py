@@ -55,6 +55,7 @@ def test_a_users_task_learns_with_overlap_and_eval_reproduces_its_last_figure(ra
     assert json.loads(again.out)["eval/reward"] == pytest.approx(last["eval/reward"], abs=0.005)
 
 
+@pytest.mark.slow
 def test_raw_logs_are_prepared_once_and_a_remote_judges_verdicts_are_trained_on(
     raylrl, llama, judge, tmp_path, monkeypatch
 ):
@@ -91,6 +92,7 @@ def test_raw_logs_are_prepared_once_and_a_remote_judges_verdicts_are_trained_on(
     assert again.status == 0 and "Taken from" in again.err and all("content_score" in str(it) for it in judge.requests)
 
 
+@pytest.mark.slow
 def test_a_dead_judge_changes_no_weights_and_ends_the_run(raylrl, llama, judge, tmp_path):
     judge.script = lambda request: Answer("on fire", status=500)
     words = f"models.judge.url={judge.url}", "models.judge.retries=0", "judge_outage_steps=2", "warmup.steps=0"
