@@ -76,16 +76,13 @@ class RolloutWorker:
         failure = None
         try:
             replies = _checked_replies(await _run(hook, item, ctx), item)
-        except SandboxFailure as error:
-            replies, failure = ctx.policy_replies, str(error)
-            ctx.count("episodes/failed")
-            for reply in replies:
-                reply.reward, reply.judge_failure, reply.dropped = None, None, failure
-        except ModelFailure as error:
+        except (ModelFailure, SandboxFailure) as error:
             replies, failure = ctx.policy_replies, str(error)
             ctx.count("episodes/failed")
             for reply in replies:
                 reply.reward, reply.judge_failure = None, failure
+                if isinstance(error, SandboxFailure):  # Not a judge's, so `on_judge_failure` cannot make it a zero.
+                    reply.judge_failure, reply.dropped = None, failure
         except PromptTooLong as error:
             if self._settings.data.on_bad_row != "skip":
                 raise UsageError(f"Row {item.id}: {error}. Fix it, or set data.on_bad_row=skip.") from None

@@ -18,14 +18,14 @@ async def evaluate(
 ) -> tuple[dict[str, float | None], list[Episode]]:
     """Every evaluation of a run draws the same random numbers, so that their differences come from the weights."""
     episodes = await progress.each("Evaluating", (rollouts.evaluate(it, f"eval-{n}") for n, it in enumerate(items)))
-    rewards = [reward for it in episodes if (reward := _row_reward(it, job.task.policies)) is not None]
+    rewards = _row_rewards(episodes, job.task.policies)
     if outage := OutageWatch(job.settings).cause(episodes):
         say(f"This evaluation has no reward, because {outage}.")
         rewards = []  # A mean over only the replies that needed no verdict would mislead.
     figures = job.task.summarize(episodes) | failure_counts(episodes)
     if len(job.task.policies) > 1 and rewards:
         for name in job.task.policies:
-            if own := [reward for it in episodes if (reward := _row_reward(it, [name])) is not None]:
+            if own := _row_rewards(episodes, [name]):
                 figures[f"{name}/reward"] = fmean(own)
     headline = {
         "reward": fmean(rewards) if rewards else None,
@@ -33,6 +33,10 @@ async def evaluate(
         "rows": len(rewards),
     }
     return {f"eval/{name}": value for name, value in (headline | figures | headline).items()}, episodes
+
+
+def _row_rewards(episodes: Sequence[Episode], policies: Sequence[str]) -> list[float]:
+    return [reward for it in episodes if (reward := _row_reward(it, policies)) is not None]
 
 
 def _row_reward(episode: Episode, policies: Sequence[str]) -> float | None:

@@ -136,7 +136,8 @@ class Text2Chart(Task):
     async def prepare(self, row: Row, ctx: Context) -> list[Row]:
         if self.is_raw(row):
             ctx.count("dropped for its data-type")
-        return [] if self.is_raw(row) else [row]
+            return []
+        return [row]
 
     def preparation_inputs(self) -> object:
         return self.settings.data_type

@@ -1,5 +1,6 @@
 """What the two writing tasks share: two agents each write a text about one source, and share one reward."""
 
+from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Sequence
 from statistics import fmean
@@ -11,15 +12,15 @@ from raylrl.tasks.writing.reward import measure
 from raylrl.tasks.writing.settings import WritingSettings
 
 
-class Writing(Task):
+class Writing(Task, ABC):
     settings_type = WritingSettings
     settings: WritingSettings
     policies = AGENTS
     judges = ("single", *baselines.UNTRAINED)
 
+    @abstractmethod
     def source(self, row: Row) -> str:
         """The text to write about."""
-        raise NotImplementedError
 
     async def rollout(self, row: Row, ctx: Context) -> list[Reply]:
         async def score(action: JointAction) -> None:
