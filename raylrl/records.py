@@ -6,14 +6,17 @@ Request -> engine -> Completion -> task -> Reply, Episode -> advantages -> Examp
 from __future__ import annotations
 
 import hashlib
+import json
 from collections import Counter
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Literal
+from collections.abc import Sequence
+from dataclasses import dataclass, field, fields
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 if TYPE_CHECKING:
     import numpy as np
 
     from raylrl.config.models import Sampling
+    from raylrl.judging.form import Form
 
 Row = dict[str, Any]
 Message = dict[str, str]
@@ -23,6 +26,11 @@ Status = Literal["ok", "error", "timeout", "memory", "output", "file_size", "pro
 def derive_seed(*parts: object) -> int:
     """A 31-bit seed that depends on every part, and is the same in every process."""
     return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=4).digest()) >> 1
+
+
+def digest(value: object) -> str:
+    """A name for a JSON value, the same in every process and release."""
+    return hashlib.blake2b(json.dumps(value, sort_keys=True).encode(), digest_size=16).hexdigest()
 
 
 @dataclass(frozen=True)
@@ -47,6 +55,32 @@ class Completion:
     text: str | None = None
 
 
+@dataclass(frozen=True)
+class Question:
+    """Asks a model, hosted or remote, for `n` answers."""
+
+    messages: list[Message]
+    n: int
+    sampling: Sampling
+    pattern: str | None = None
+    form: Form | None = None
+    key: str | None = None
+    """Set for a verdict. A remote judge's is reused for the same key."""
+
+
+@dataclass(frozen=True)
+class Answers:
+    """What a `Question` got, and what that cost."""
+
+    completions: list[Completion]
+    prompt_tokens: int = 0
+    completion_tokens: int = 0
+    latency_s: float = 0.0
+    is_reused: bool = False
+    notes: Sequence[str] = ()
+    """What the user should be told, once."""
+
+
 @dataclass(eq=False)
 class Reply:
     """One turn of one model. A task reads `text` and sets `reward`."""
@@ -54,7 +88,7 @@ class Reply:
     model: str
     text: str
     finish_reason: str
-    """"stop", or "length" if the reply was cut off."""
+    """"stop", "length" if the reply was cut off, or "refused" from a remote model."""
     id: str = ""
     group: str = ""
     """Replies of one episode, model and group share a baseline. By default, those of one `sample` call."""
@@ -78,6 +112,7 @@ class Reply:
     """For the sample ledger. A value of bytes is kept as a file, whose type is the suffix of its key."""
     verdict: str | None = None
     """The judge's answer, as it was written."""
+    is_verdict_reused: bool = False
     judge_failure: str | None = None
     """Why the judge gave no usable verdict. `on_judge_failure` then decides what becomes of the reward."""
 
@@ -93,6 +128,16 @@ class Reply:
     def prefill(self) -> str:
         """What the reply was made to begin with. `text` is what the model wrote after it."""
         return self.prompt[-1]["content"] if self.prompt and self.prompt[-1]["role"] == "prefill" else ""
+
+    def under(self, messages: Sequence[Message] | str) -> Self:
+        """Moves this reply to another prompt, under which it is judged and trained. Returns it.
+
+        The sampler's log-probs belong to the old prompt, so the learner computes its own, and corrects for nothing.
+        """
+        from raylrl.data.messages import as_turns
+
+        self.prompt, self.prompt_ids, self.logprobs = as_turns(messages), [], []
+        return self
 
 
 @dataclass(frozen=True)
@@ -118,6 +163,35 @@ class BertScore:
 
 
 @dataclass
+class Usage:
+    """How one frozen model served an episode. They add up."""
+
+    calls: int = 0
+    """Answers asked for, less those that were `reused`."""
+    reused: int = 0
+    prompt_tokens: int = 0
+    completion_tokens: int = 0
+    latencies_s: list[float] = field(default_factory=list)
+    failures: Counter[str] = field(default_factory=Counter)
+    votes: Counter[str] = field(default_factory=Counter)
+    judged: list[Reply] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+    def add(self, answers: Answers) -> None:
+        if answers.is_reused:
+            self.reused += len(answers.completions)
+            return
+        self.calls += len(answers.completions)
+        self.prompt_tokens += answers.prompt_tokens
+        self.completion_tokens += answers.completion_tokens
+        self.latencies_s.append(answers.latency_s)
+        self.notes = list(answers.notes)
+
+    def __add__(self, other: Usage) -> Usage:
+        return Usage(*(getattr(self, it.name) + getattr(other, it.name) for it in fields(self)))
+
+
+@dataclass
 class Episode:
     """The replies that a task returned for one row."""
 
@@ -127,9 +201,10 @@ class Episode:
     replies: list[Reply]
     counts: Counter[str] = field(default_factory=Counter)
     answers: int = 0
-    """How often a frozen model answered the task directly, not through `ctx.judge`."""
+    """How often a frozen model answered the task directly, not as a judge."""
     failure: str | None = None
     """The failed call that cut the rollout short."""
+    usage: dict[str, Usage] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -144,7 +219,9 @@ class Example:
     temperature: float = 1.0
     min_tokens: int = 0
     reward: float = 0.0
-    """For PPO, whose learner computes the advantages itself."""
+    """For a learner that computes the advantages itself."""
+    max_tokens: int = 1
+    """The reply's budget."""
 
     @property
     def trained_tokens(self) -> int:

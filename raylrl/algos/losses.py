@@ -9,30 +9,47 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-Aggregate = Literal["token_mean", "sequence_mean", "sequence_sum"]
+Aggregate = Literal["token_mean", "sequence_mean", "sequence_sum", "budget_mean"]
+RatioLevel = Literal["token", "sequence_mean", "sequence"]
 MAX_LOG_RATIO = 20.0  # Keeps exp() finite.
 
 
-def token_weights(lengths: Tensor, aggregate: Aggregate) -> Tensor:
-    """The weight of each token of each sequence. lengths: [sequences]; returns the same shape."""
+def token_weights(lengths: Tensor, aggregate: Aggregate, budgets: Tensor | None = None) -> Tensor:
+    """The weight of each token of each sequence. lengths, budgets: [sequences]; returns the same shape."""
     lengths = lengths.float()
     if aggregate == "token_mean":
         return torch.ones_like(lengths) / lengths.sum()
     if aggregate == "sequence_mean":
         return 1 / (lengths * len(lengths))
+    if aggregate == "budget_mean":
+        assert budgets is not None
+        return torch.ones_like(lengths) / budgets.sum()
     return torch.ones_like(lengths) / len(lengths)
 
 
+def policy_ratios(logprobs: Tensor, old_logprobs: Tensor, lengths: list[int], level: RatioLevel) -> Tensor:
+    """For each token, its own ratio, its sequence's geometric mean of those (GSPO), or their product (RLOO)."""
+    if level == "token":
+        return ratio(logprobs, old_logprobs)
+    parts = (logprobs - old_logprobs).split(lengths)
+    shared = torch.cat([(it.mean() if level == "sequence_mean" else it.sum()).expand(len(it)) for it in parts])
+    return ratio(shared, torch.zeros_like(shared))
+
+
 def clipped_policy_loss(
-    logprobs: Tensor, old_logprobs: Tensor, advantages: Tensor, *, clip: float, dual_clip: float | None
+    ratios: Tensor, advantages: Tensor, *, clip: float, clip_high: float, dual_clip: float | None
 ) -> tuple[Tensor, Tensor]:
     """PPO's clipped loss, and where a clip took the gradient away. `dual_clip` bounds it for negative advantages."""
-    ratios = ratio(logprobs, old_logprobs)
     plain = -advantages * ratios
-    loss = torch.maximum(plain, -advantages * ratios.clamp(1 - clip, 1 + clip))
+    loss = torch.maximum(plain, -advantages * ratios.clamp(1 - clip, 1 + clip_high))
     if dual_clip is not None:
         loss = torch.where(advantages < 0, torch.minimum(loss, -advantages * dual_clip), loss)
     return loss, loss != plain
+
+
+def cispo_loss(logprobs: Tensor, ratios: Tensor, advantages: Tensor, *, clip_high: float) -> tuple[Tensor, Tensor]:
+    """CISPO's loss, and where the ratio is capped. The ratio is only a weight, so every token keeps its gradient."""
+    return -ratios.detach().clamp(max=1 + clip_high) * advantages * logprobs, ratios > 1 + clip_high
 
 
 def importance_weights(old_logprobs: Tensor, sampler_logprobs: Tensor, *, cap: float) -> Tensor:

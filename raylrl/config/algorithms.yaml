@@ -1,6 +1,41 @@
-# What each `algo` changes. It lies over the profile, and under the task's own defaults.
+# What each `algo` changes. A task's defaults lie over its own algorithm, and under any other.
 
 grpo: {}
+
+# No division by a group's spread or a reply's length, each of which biases the gradient.
+dr_grpo:
+  advantage: {std: none}
+  loss: {aggregate: budget_mean, dual_clip: null}
+  kl: {coef: 0.0}
+
+dapo:
+  batch: {minibatches: 4, refills: 9}
+  advantage: &standardized {std: sample, eps: 1.0e-4}
+  overlong: {share: 0.2}
+  loss: {aggregate: token_mean, clip: 0.2, clip_high: 0.28, dual_clip: null}
+  kl: {coef: 0.0}
+
+gspo:
+  batch: {minibatches: 4}
+  advantage: *standardized
+  loss: {aggregate: sequence_mean, ratio: sequence_mean, clip: 3.0e-4, clip_high: 4.0e-4, dual_clip: null}
+  kl: {coef: 0.0}
+
+cispo:
+  batch: {minibatches: 4}
+  advantage: *standardized
+  loss: {aggregate: token_mean, objective: cispo, clip_high: 4.0}
+  kl: {coef: 0.0}
+
+# A reply is one action. Each of its tokens carries the whole ratio, so their mean is the reply's loss.
+rloo:
+  advantage: {baseline: leave_one_out, std: none}
+  loss: {aggregate: sequence_mean, ratio: sequence, dual_clip: null}
+  kl: {coef: 0.05, estimator: k1, in_reward: true}
+
+reinforce_pp:
+  loss: {aggregate: token_mean, dual_clip: null}
+  kl: {coef: 0.01, estimator: k1, in_reward: true}
 
 ppo:
   batch: {passes: 4}

@@ -6,6 +6,8 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, Pos
 
 from raylrl.config.section import PositiveShare, Schedule, Section, Share, ShareBelowOne
 
+START = "@start"  # After a policy's name: that policy as RL began.
+
 
 class Sampling(Section):
     max_tokens: PositiveInt = 1024
@@ -76,6 +78,7 @@ class ModelSettings(Section):
     sampling: Sampling = Sampling()
     chat_template: str | None = None
     chat_template_kwargs: dict[str, Any] = {}
+    attempts: PositiveInt = 3
 
     # A model that we host.
     engine: Literal["vllm", "transformers"] | None = None
@@ -91,6 +94,9 @@ class ModelSettings(Section):
     # A model behind a URL.
     api_key_env: str | None = None
     concurrency: PositiveInt = 32
+    requests_per_minute: PositiveFloat | None = None
+    tokens_per_minute: PositiveFloat | None = None
+    structured_output: Literal["auto", "regex", "json_schema", "none"] = "auto"
     timeout_s: PositiveFloat = 120
     retries: NonNegativeInt = 5
     extra_body: dict[str, Any] = {}

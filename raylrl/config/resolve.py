@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 from pydantic import ValidationError
 
+from raylrl.config.models import START
 from raylrl.config.overrides import Tree, merge, read_yaml
 from raylrl.config.settings import Settings
 from raylrl.errors import UsageError, did_you_mean
@@ -17,6 +18,7 @@ S = TypeVar("S", bound=Settings)
 
 GPUS_NEEDED = {"paper": 8, "gpu": 1, "cpu": 0}
 SOURCES = ("path", "url", "alias")
+SHAPES_REPLIES = ("sampling", "chat_template", "chat_template_kwargs", "dtype", "engine", "max_model_len")
 
 
 def choose_profile(asked: object, count_gpus: Callable[[], float]) -> str:
@@ -33,8 +35,14 @@ def read_profile(file: Path, profile: str) -> Tree:
     sections = read_yaml(file)
     below = read_profile(file.parent / sections["extends"], profile) if "extends" in sections else {}
     layer = reduce(overlay, (sections.get(name) or {} for name in ("all", profile)), below)
-    beside = {key: file.parent / it for key, it in layer.get("data", {}).items() if str(it).startswith("./")}
-    return merge(layer, {"data": {key: str(path.resolve()) for key, path in beside.items()}})
+    return dict(_beside(file, layer))
+
+
+def _beside(file: Path, value: Any) -> Any:
+    """A value that begins with "./" names a file beside this one."""
+    if isinstance(value, dict):
+        return {key: _beside(file, it) for key, it in value.items()}
+    return str((file.parent / value).resolve()) if isinstance(value, str) and value.startswith("./") else value
 
 
 def resolve(
@@ -51,7 +59,8 @@ def resolve(
     base = read_yaml(Path(__file__).with_name("profiles.yaml"))[profile]
     each_model = base.pop("each_model")
     each_policy = _share_of_one(merge(each_model, base.pop("each_policy")), len(policies))
-    algo = str(user.get("algo") or task_layer.get("algo") or "grpo")
+    own_algo = task_layer.get("algo") or "grpo"
+    algo = str(user.get("algo") or own_algo)
     algo_layer = read_yaml(Path(__file__).with_name("algorithms.yaml")).get(algo, {})
     task_layer, cases = _without(task_layer, "when"), task_layer.get("when", {})
     case_layers = [cases.get(case, {}) for case in (f"algo={algo}", f"command={command}")]
@@ -60,13 +69,25 @@ def resolve(
     _check_model_names(asked, declared)
     base["models"] = {name: each_policy if name in policies else each_model for name in [*declared, *asked]}
 
-    tree = reduce(overlay, (algo_layer, task_layer, *case_layers, user), base)
+    # A task's defaults adjust its own algorithm. They must not undo another that the user asks for.
+    defaults = [algo_layer, task_layer] if algo == own_algo else [task_layer, algo_layer]
+    layers = [*defaults, *case_layers, user]
+    tree = reduce(overlay, layers, base)
+    for name in (it for it in policies if it + START in declared):
+        tree = merge(tree, {"models": {name + START: _start_of(name, tree, reduce(overlay, layers))}})
     try:
         settings = schema.model_validate(tree | {"profile": profile})
     except ValidationError as error:
         raise UsageError("\n".join(map(_describe, error.errors()))) from None
     _check_models(settings, policies)
     return settings
+
+
+def _start_of(name: str, tree: Tree, asked: Tree) -> Tree:
+    """A frozen copy of a policy, but for what is `asked` of it. Its hardware is that of any frozen model."""
+    own, policy = _models_in(asked).get(name + START, {}), tree["models"][name]
+    inherited = SHAPES_REPLIES if any(map(own.get, SOURCES)) else (*SHAPES_REPLIES, "path", "adapter")
+    return merge({key: policy[key] for key in inherited if key in policy}, own)
 
 
 def _share_of_one(policy: Tree, policies: int) -> Tree:
@@ -100,6 +121,8 @@ def overlay(below: Tree, layer: Tree) -> Tree:
         below = merge(below, {"warmup": {"steps": 0, "epochs": 0}})
     if isinstance(layer.get("data"), dict) and "train" in layer["data"]:
         below = merge(below, {"data": {"eval": None}})
+    if isinstance(layer.get("data"), dict) and "on_bad_row" in layer["data"]:
+        below = merge(below, {"data": {"on_long_row": None}})
     for name, model in _models_in(layer).items():
         if model.get("url"):  # What a profile would host is not what that server serves.
             below = merge(below, {"models": {name: {"path": None}}})

@@ -4,10 +4,11 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
-from raylrl.config.models import ModelSettings, SamplingChanges
+from raylrl.config.models import START, ModelSettings, SamplingChanges
 from raylrl.config.section import Schedule, Section, Share, ShareBelowOne
 
 Profile = Literal["cpu", "gpu", "paper"]
+Algo = Literal["grpo", "dr_grpo", "dapo", "gspo", "cispo", "rloo", "reinforce_pp", "ppo", "magrpo"]
 
 
 class DataSettings(Section):
@@ -15,6 +16,12 @@ class DataSettings(Section):
     eval: str | None = None
     eval_fraction: ShareBelowOne = 0.1
     on_bad_row: Literal["error", "skip"] = "error"
+    on_long_row: Literal["skip"] | None = None
+    max_prompt_tokens: PositiveInt | None = None
+
+    @property
+    def skips_long_rows(self) -> bool:
+        return "skip" in (self.on_long_row, self.on_bad_row)
 
 
 class BatchSettings(Section):
@@ -22,20 +29,38 @@ class BatchSettings(Section):
     group_size: PositiveInt = 5
     passes: PositiveInt = 1
     minibatches: PositiveInt = 1
+    refills: NonNegativeInt = 0
+    max_empty_steps: PositiveInt = 5
+
+    @model_validator(mode="after")
+    def _can_differ(self) -> Self:
+        if self.refills and self.group_size < 2:
+            raise ValueError("refills drop groups with equal rewards, so group_size must be at least 2")
+        return self
+
+
+class OverlongSettings(Section):
+    share: Share = 0.0
+    penalty: NonNegativeFloat = 1.0
 
 
 class AdvantageSettings(Section):
+    baseline: Literal["mean", "leave_one_out"] = "mean"
     std: Literal["sample", "population", "none"] = "sample"
     eps: NonNegativeFloat = 1e-6
     min_std: NonNegativeFloat = 0.0
 
 
 class LossSettings(Section):
-    aggregate: Literal["token_mean", "sequence_mean", "sequence_sum"] = "token_mean"
+    aggregate: Literal["token_mean", "sequence_mean", "sequence_sum", "budget_mean"] = "token_mean"
+    objective: Literal["clipped", "cispo"] = "clipped"
+    ratio: Literal["token", "sequence_mean", "sequence"] = "token"
     clip: PositiveFloat = 0.2
+    clip_high: PositiveFloat | None = None
     dual_clip: Annotated[float, Field(gt=1)] | None = 3.0
     importance_cap: Annotated[float, Field(ge=1)] | None = 2.0
     mask_truncated: bool = False
+    entropy_coef: float = 0.0
 
 
 class KlSettings(Section):
@@ -135,14 +160,16 @@ class Settings(Section):
     seed: NonNegativeInt = 0
     steps: NonNegativeInt | None = None
     epochs: PositiveFloat | None = None
-    algo: Literal["grpo", "ppo", "magrpo"] = "grpo"
+    algo: Algo = "grpo"
     staleness: NonNegativeInt = 0
     on_judge_failure: Literal["exclude", "zero"] = "exclude"
     judge_outage_steps: PositiveInt = 5
+    verdicts: str | None = None
     replies: str | None = None
     data: DataSettings = DataSettings()
     batch: BatchSettings = BatchSettings()
     advantage: AdvantageSettings = AdvantageSettings()
+    overlong: OverlongSettings = OverlongSettings()
     loss: LossSettings = LossSettings()
     kl: KlSettings = KlSettings()
     ppo: PpoSettings = PpoSettings()
@@ -168,6 +195,16 @@ class Settings(Section):
         if self.kl.estimator == "k1" and not self.kl.in_reward:
             raise ValueError("kl.estimator=k1 needs kl.in_reward=true: as a loss, its expected gradient is zero")
         return self
+
+    @property
+    def has_token_advantages(self) -> bool:
+        """Whether the learner computes them, with no groups."""
+        return self.algo in ("ppo", "reinforce_pp")
+
+    def starts_as(self, policy: str) -> bool:
+        """Whether the task uses `policy@start`, and the user has not made that another model."""
+        start, own = self.models.get(policy + START), self.models[policy]
+        return start is not None and start.is_hosted and (start.path, start.adapter) == (own.path, own.adapter)
 
     def has_model(self, name: str) -> bool:
         """Whether `name` has a path, a URL or an alias."""

@@ -23,8 +23,8 @@ from raylrl.models.weights import model_folder, save_merged
 FORMAT = 1
 
 
-def export(model: ZeroModel, name: str, settings: ModelSettings, destination: Path) -> None:
-    """Every rank calls this, and rank 0 writes."""
+def export(model: ZeroModel, name: str, settings: ModelSettings, destination: Path, **facts: object) -> None:
+    """Every rank calls this, and rank 0 writes. `facts` go into the marker."""
     base = model_folder(settings)
     config = AutoConfig.from_pretrained(base)
     is_exact = model.lora_config or torch.float32 in (model.dtype, config.dtype)
@@ -33,7 +33,7 @@ def export(model: ZeroModel, name: str, settings: ModelSettings, destination: Pa
     if dist.get_rank():
         return
 
-    with written_whole(destination) as folder:
+    with written_whole(destination, **facts) as folder:
         if not model.lora_config:
             save_torch_state_dict(weights, folder)
             config.save_pretrained(folder)
@@ -60,12 +60,12 @@ def whole_weights(model: ZeroModel, dtype: torch.dtype) -> dict[str, Tensor]:
 
 
 @contextmanager
-def written_whole(destination: Path) -> Iterator[Path]:
+def written_whole(destination: Path, **facts: object) -> Iterator[Path]:
     """A folder to write in, which then appears as `destination`, whole or not at all."""
     partial = destination.with_name(f".{destination.name}.partial")
     partial.mkdir(parents=True, exist_ok=True)
     yield partial
-    (partial / EXPORT_MARKER).write_text(json.dumps({"format": FORMAT}) + "\n")
+    (partial / EXPORT_MARKER).write_text(json.dumps({"format": FORMAT, **facts}) + "\n")
     partial.rename(destination)
 
 

@@ -1,4 +1,4 @@
-"""The heads: log-probs of the targets, with only a chunk of the logits in memory at any time; and PPO's values."""
+"""The heads: log-probs and entropies, with only a chunk of the logits in memory at any time; and PPO's values."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -10,6 +10,7 @@ from raylrl.learner.packing import Pack
 from raylrl.models.logits import sampling_logits
 
 LOGITS_PER_CHUNK = {"cpu": 2**23, "cuda": 2**27}
+LOWEST_LOGPROB = -1e4  # In place of -inf, whose product with a probability of zero is NaN.
 
 
 class ChunkedHead(nn.Module):
@@ -20,8 +21,8 @@ class ChunkedHead(nn.Module):
         self.weight = weight
         self.stop_ids = stop_ids
 
-    def forward(self, hidden: Tensor, tree: Pack) -> Tensor:
-        """hidden: [trained, width]; returns [trained]."""
+    def forward(self, hidden: Tensor, tree: Pack) -> tuple[Tensor, Tensor]:
+        """hidden: [trained, width]; returns the targets' log-probs and the entropies, each [trained]."""
         device = hidden.device.type
         dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else self.weight.dtype
         return _TargetLogProbs.apply(hidden.to(dtype), self.weight, tree, self.stop_ids)
@@ -39,6 +40,11 @@ class ValueHead(nn.Module):
         return (hidden.float() * self.weight.float()).sum(-1) + self.bias.float()
 
 
+def entropies_of(logprobs: Tensor) -> Tensor:
+    """logprobs: [rows, vocabulary], in which a masked token's is -inf; returns [rows]."""
+    return -torch.linalg.vecdot(logprobs.exp(), logprobs.clamp(min=LOWEST_LOGPROB))
+
+
 def _chunks(hidden: Tensor, weight: Tensor, tree: Pack, stop_ids: list[int]) -> Iterator[tuple[slice, Tensor]]:
     size = max(LOGITS_PER_CHUNK[hidden.device.type] // len(weight), 1)
     for start in range(0, len(hidden), size):
@@ -50,25 +56,37 @@ class _TargetLogProbs(torch.autograd.Function):
     """The backward pass computes each chunk's logits again instead of keeping them."""
 
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, weight: Tensor, tree: Pack, stop_ids: list[int]) -> Tensor:
-        ctx.save_for_backward(hidden, weight)
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, tree: Pack, stop_ids: list[int]) -> tuple[Tensor, Tensor]:
+        ctx.set_materialize_grads(False)  # Without an entropy bonus, the entropies then cost no backward work.
         ctx.tree, ctx.stop_ids = tree, stop_ids
         # Allocated first: small results that stay alive between the chunks keep the heap from reusing their space.
-        logprobs = hidden.new_empty(len(hidden), dtype=torch.float32)
+        logprobs, entropies = (hidden.new_empty(len(hidden), dtype=torch.float32) for _ in range(2))
         for rows, logits in _chunks(hidden, weight.to(hidden.dtype), tree, stop_ids):
-            logprobs[rows] = logits.log_softmax(-1).gather(1, tree.targets[rows, None])[:, 0]
-        return logprobs
+            everything = logits.log_softmax(-1)
+            logprobs[rows] = everything.gather(1, tree.targets[rows, None])[:, 0]
+            probabilities = torch.exp(everything, out=logits)
+            entropies[rows] = -probabilities.mul_(everything.clamp_(min=LOWEST_LOGPROB)).sum(-1)
+            del logits, everything, probabilities
+        ctx.save_for_backward(hidden, weight, entropies)
+        return logprobs, entropies
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, Tensor | None, None, None]:
-        (hidden, stored_weight), tree = ctx.saved_tensors, ctx.tree
+    def backward(
+        ctx: Any, upstream: Tensor | None, of_entropy: Tensor | None
+    ) -> tuple[Tensor, Tensor | None, None, None]:
+        (hidden, stored_weight, entropies), tree = ctx.saved_tensors, ctx.tree
+        upstream = torch.zeros_like(entropies) if upstream is None else upstream
         weight = stored_weight.to(hidden.dtype)
         hidden_grad = torch.empty_like(hidden)
         weight_grad = torch.zeros_like(weight, dtype=torch.float32) if ctx.needs_input_grad[1] else None
         for rows, logits in _chunks(hidden, weight, tree, ctx.stop_ids):
             # d log p(target) / d logits = (one-hot - softmax) / temperature
             scale = (upstream[rows] / tree.temperatures[rows])[:, None]
-            logit_grad = logits.softmax(-1).mul_(-scale).scatter_add_(1, tree.targets[rows, None], scale)
+            factor = -scale
+            if of_entropy is not None:  # d H / d logits = -softmax * (log-softmax + H) / temperature
+                surprise = logits.log_softmax(-1).clamp_(min=LOWEST_LOGPROB).add_(entropies[rows, None])
+                factor = surprise.mul_(-(of_entropy[rows] / tree.temperatures[rows])[:, None]).sub_(scale)
+            logit_grad = logits.softmax(-1).mul_(factor).scatter_add_(1, tree.targets[rows, None], scale)
             logit_grad = logit_grad.to(hidden.dtype)
             hidden_grad[rows] = logit_grad @ weight
             if weight_grad is not None and hidden.dtype == weight_grad.dtype:

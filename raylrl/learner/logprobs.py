@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from raylrl.learner import packing
 from raylrl.learner.attention import TREE_ATTENTION, Kernel, branch_by_branch, kernel_fault, variable_length
-from raylrl.learner.head import ChunkedHead, ValueHead
+from raylrl.learner.head import ChunkedHead, ValueHead, entropies_of
 from raylrl.learner.packing import Pack
 from raylrl.models.logits import sampling_logits
 from raylrl.records import Example
@@ -66,12 +66,12 @@ class LogProbModel(nn.Module):
     def pack(self, examples: Sequence[Example]) -> Pack:
         return packing.pack(examples, share=self.shares_prefixes)
 
-    def forward(self, tree: Pack) -> tuple[Tensor, Tensor | None]:
-        """[trained] log-probs in fp32, under the sampler's temperature and `min_tokens` mask; and the values."""
-        logprobs, hidden = self._packed(tree) if self.is_packed else self._one_sequence(tree)
-        return logprobs, self.value_head(hidden) if self.value_head else None
+    def forward(self, tree: Pack) -> tuple[Tensor, Tensor, Tensor | None]:
+        """[trained] log-probs and entropies in fp32, under the sampler's temperature and `min_tokens`; and values."""
+        logprobs, entropies, hidden = self._packed(tree) if self.is_packed else self._one_sequence(tree)
+        return logprobs, entropies, self.value_head(hidden) if self.value_head else None
 
-    def _packed(self, tree: Pack) -> tuple[Tensor, Tensor]:
+    def _packed(self, tree: Pack) -> tuple[Tensor, Tensor, Tensor]:
         hidden = self.model.model(
             input_ids=tree.input_ids[None],
             position_ids=tree.position_ids[None],
@@ -79,13 +79,14 @@ class LogProbModel(nn.Module):
             tree=tree,
             kernel=self.kernel,
         ).last_hidden_state[0, tree.read_at]
-        return self.model.lm_head(hidden, tree), hidden
+        return *self.model.lm_head(hidden, tree), hidden
 
-    def _one_sequence(self, tree: Pack) -> tuple[Tensor, Tensor | None]:
+    def _one_sequence(self, tree: Pack) -> tuple[Tensor, Tensor, Tensor | None]:
         trained, has_values = len(tree.targets), self.value_head is not None
         output = self.model(
             input_ids=tree.input_ids[None], use_cache=False, logits_to_keep=trained, output_hidden_states=has_values
         )
         logits = sampling_logits(output.logits[0, -trained:], tree.temperatures, tree.cannot_stop, self.stop_ids)
-        logprobs = logits.log_softmax(-1).gather(1, tree.targets[:, None])[:, 0]
-        return logprobs, output.hidden_states[-1][0, -trained:] if has_values else None
+        everything = logits.log_softmax(-1)
+        logprobs = everything.gather(1, tree.targets[:, None])[:, 0]
+        return logprobs, entropies_of(everything), output.hidden_states[-1][0, -trained:] if has_values else None

@@ -25,6 +25,7 @@ class MicroBatch:
     places: list[int]  # Of its examples in the batch. Empty for a filler.
     lengths: list[int]
     weights: Tensor
+    mean_weight: float  # A token's in a mean over the update's tokens. Zero for a filler.
     advantages: Tensor
     sampler: Tensor  # NaN where the sampler's log-prob is not comparable with ours.
     old: Tensor | None = None
@@ -38,12 +39,16 @@ def share_of_rank(
 ) -> list[MicroBatch]:
     """This rank's share of the update on `part` of the batch. What is not `needed` counts only in the weights."""
     lengths = torch.tensor([batch[place].trained_tokens for place in part])
-    weights = dict(zip(part, token_weights(lengths, aggregate).tolist(), strict=True))
+    budgets = torch.tensor([batch[place].max_tokens for place in part])
+    weights = dict(zip(part, token_weights(lengths, aggregate, budgets).tolist(), strict=True))
     plans = model.module.plan([batch[place] for place in needed], ranks=dist.get_world_size(), budget=budget)
-    return [_micro_batch(model, batch, [needed[it] for it in plan], weights) for plan in plans[dist.get_rank()]]
+    shares = ([needed[it] for it in plan] for plan in plans[dist.get_rank()])
+    return [_micro_batch(model, batch, places, weights, bool(places) / int(lengths.sum())) for places in shares]
 
 
-def _micro_batch(model: PolicyModel, batch: list[Example], places: list[int], weights: dict[int, float]) -> MicroBatch:
+def _micro_batch(
+    model: PolicyModel, batch: list[Example], places: list[int], weights: dict[int, float], mean_weight: float
+) -> MicroBatch:
     examples = [batch[place] for place in places] or [FILLER]
     lengths = [example.trained_tokens for example in examples]
     sampler = [
@@ -55,7 +60,8 @@ def _micro_batch(model: PolicyModel, batch: list[Example], places: list[int], we
         np.concatenate(sampler),
     )
     weight, advantage, sampled = (torch.tensor(it, dtype=torch.float32, device=model.device) for it in columns)
-    return MicroBatch(model.module.pack(examples).to(model.device), places, lengths, weight, advantage, sampled)
+    tree = model.module.pack(examples).to(model.device)
+    return MicroBatch(tree, places, lengths, weight, mean_weight, advantage, sampled)
 
 
 def sum_by_example(everything: list[MicroBatch], by_token: list[Tensor], count: int) -> list[float]:

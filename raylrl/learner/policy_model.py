@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -13,6 +13,14 @@ from raylrl.learner.logprobs import LogProbModel
 from raylrl.learner.packing import Pack
 from raylrl.learner.zero import ZeroModel
 from raylrl.models.weights import load_model
+
+
+class Prediction(NamedTuple):
+    """Every tensor is [trained]."""
+
+    logprobs: Tensor
+    entropies: Tensor
+    values: Tensor | None
 
 
 class PolicyModel(ZeroModel):
@@ -45,10 +53,8 @@ class PolicyModel(ZeroModel):
         head, groups = self.module.value_head, super()._parameter_groups()
         return [*groups, {"params": list(head.parameters()), "lr_factor": self._value_lr_factor}] if head else groups
 
-    def predict(self, tree: Pack) -> tuple[Tensor, Tensor | None]:
-        """The targets' log-probs and values, each [trained]."""
-        logprobs, values = self.engine(tree)
-        return logprobs, values
+    def predict(self, tree: Pack) -> Prediction:
+        return Prediction(*self.engine(tree))
 
     @contextmanager
     def adapter_dropout(self, probability: float) -> Iterator[None]:

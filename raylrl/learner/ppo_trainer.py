@@ -1,4 +1,4 @@
-"""PPO's step. Its advantages depend on the value head, so they are computed here and not by the driver."""
+"""The steps of REINFORCE++ and PPO. Their advantages depend on each token's KL and value, so they are computed here."""
 
 from collections.abc import Sequence
 
@@ -12,7 +12,9 @@ from raylrl.learner.trainer import Trainer
 from raylrl.records import Example
 
 
-class PpoTrainer(Trainer):
+class ReturnTrainer(Trainer):
+    """A token's advantage is its return, less its value if there is a value head, whitened over the step."""
+
     advantages: list[float]
     """For each example of the last step, the mean over its tokens."""
 
@@ -36,8 +38,9 @@ class PpoTrainer(Trainer):
     def _raw_advantages(self, micro: MicroBatch, examples: list[Example], kl_coef: float) -> Tensor:
         """Also keeps the old log-probs and values, and the returns."""
         settings = self.settings
-        micro.old, values = self.model.predict(micro.tree)
-        assert values is not None
+        micro.old, _, values = self.model.predict(micro.tree)
+        lam = 1.0 if values is None else settings.ppo.lam
+        values = torch.zeros_like(micro.old) if values is None else values
         kl = torch.zeros_like(values)
         if settings.kl.coef and settings.kl.in_reward:
             kl = self._kl(micro, micro.old)
@@ -46,21 +49,24 @@ class PpoTrainer(Trainer):
         # On the host, as a loop over positions would be a kernel launch for each.
         rewards = [ppo.token_rewards(*it, kl_coef) for it in zip(scores, kl.cpu().split(micro.lengths), strict=True)]
         by_reply = ppo.generalized_advantages(
-            rewards, values.cpu().split(micro.lengths), gamma=settings.ppo.gamma, lam=settings.ppo.lam
+            rewards, values.cpu().split(micro.lengths), gamma=settings.ppo.gamma, lam=lam
         )
         advantages = torch.cat(by_reply).to(values.device)
         micro.old_values, micro.returns = values, advantages + values
         return advantages
 
+
+class PpoTrainer(ReturnTrainer):
     def _losses(self, micro: MicroBatch, kl_coef: float) -> Tensor:
         settings = self.settings.ppo
-        logprobs, values = self.model.predict(micro.tree)
+        logprobs, _, values = predicted = self.model.predict(micro.tree)
         assert not (values is None or micro.old is None or micro.old_values is None or micro.returns is None)
         value_losses = ppo.clipped_value_loss(values, micro.old_values, micro.returns, clip=settings.value_clip)
         ratios = losses.ratio(logprobs.detach(), micro.old)
         skipped = ppo.runaway_tokens(ratios, micro.lengths, settings.max_ratio or torch.inf)
         self._tally.add(micro, value_loss=value_losses, value=micro.old_values, skipped=skipped)
-        return (self._policy_losses(micro, logprobs, kl_coef) + settings.value_coef * value_losses) * ~skipped
+        policy_losses = self._policy_losses(micro, predicted, kl_coef)
+        return (policy_losses + micro.weights * settings.value_coef * value_losses) * ~skipped
 
     def _rl_figures(self, total: dict[str, float], replies: int) -> dict[str, float]:
         means = {name: total[name] / total["trained"] for name in ("value_loss", "value", "skipped")}

@@ -13,7 +13,7 @@ from raylrl.config.settings import Settings
 from raylrl.errors import RunError
 from raylrl.learner.micro_batches import MicroBatch, Tally, share_of_rank, sum_by_example
 from raylrl.learner.packing import Pack
-from raylrl.learner.policy_model import PolicyModel
+from raylrl.learner.policy_model import PolicyModel, Prediction
 from raylrl.records import Batch, Example
 
 
@@ -53,9 +53,9 @@ class Trainer:
         warmup = self.settings.warmup
         with self.model.adapter_dropout(warmup.lora_dropout):
             for micro in self._micro_batches(batch.examples, range(len(batch.examples)), "token_mean"):
-                logprobs, values = self.model.predict(micro.tree)
+                logprobs, _, values = self.model.predict(micro.tree)
                 # ZeRO expects a gradient for every parameter, so an idle value head gets one of zero.
-                self._accumulate(micro, -logprobs if values is None else 0 * values - logprobs)
+                self._accumulate(micro, micro.weights * (-logprobs if values is None else 0 * values - logprobs))
         norm = self.model.update(batch.lr, warmup.max_grad_norm)
         return self._figures(self._tally.over_ranks(), [norm], passes=1)
 
@@ -76,8 +76,10 @@ class Trainer:
         return self._figures(total, norms, settings.batch.passes) | self._rl_figures(total, len(examples))
 
     def _needed(self, examples: list[Example], part: range) -> Sequence[int]:
-        """Without KL in the loss, a reply with no advantage has no gradient. One stays, for logprob_gap."""
-        return part if self._kl_in_loss else [place for place in part if examples[place].advantage] or part[:1]
+        """Without KL or entropy in the loss, a reply with no advantage has no gradient. One stays, for logprob_gap."""
+        if self._kl_in_loss or self.settings.loss.entropy_coef:
+            return part
+        return [place for place in part if examples[place].advantage] or part[:1]
 
     def _prepare(self, everything: list[MicroBatch], examples: list[Example], kl_coef: float) -> None:
         """The passes that come before any update."""
@@ -94,23 +96,28 @@ class Trainer:
 
     def _frozen_logprobs(self, tree: Pack) -> Tensor:
         with torch.no_grad():
-            return self.model.predict(tree)[0]
+            return self.model.predict(tree).logprobs
 
     def _kl(self, micro: MicroBatch, logprobs: Tensor) -> Tensor:
         assert micro.reference is not None
         return losses.kl_penalty(logprobs, micro.reference, self.settings.kl.estimator)
 
     def _losses(self, micro: MicroBatch, kl_coef: float) -> Tensor:
-        return self._policy_losses(micro, self.model.predict(micro.tree)[0], kl_coef)
+        """Each token's, weighted so that they sum to the update's loss."""
+        return self._policy_losses(micro, self.model.predict(micro.tree), kl_coef)
 
-    def _policy_losses(self, micro: MicroBatch, logprobs: Tensor, kl_coef: float) -> Tensor:
-        loss = self.settings.loss
+    def _policy_losses(self, micro: MicroBatch, predicted: Prediction, kl_coef: float) -> Tensor:
+        loss, logprobs = self.settings.loss, predicted.logprobs
         old = logprobs.detach() if micro.old is None else micro.old
         is_comparable = ~micro.sampler.isnan()
         sampler = torch.where(is_comparable, micro.sampler, old)
-        token_losses, clipped = losses.clipped_policy_loss(
-            logprobs, old, micro.advantages, clip=loss.clip, dual_clip=loss.dual_clip
-        )
+        ratios, clip_high = losses.policy_ratios(logprobs, old, micro.lengths, loss.ratio), loss.clip_high or loss.clip
+        if loss.objective == "cispo":
+            token_losses, clipped = losses.cispo_loss(logprobs, ratios, micro.advantages, clip_high=clip_high)
+        else:
+            token_losses, clipped = losses.clipped_policy_loss(
+                ratios, micro.advantages, clip=loss.clip, clip_high=clip_high, dual_clip=loss.dual_clip
+            )
         if loss.importance_cap is not None:
             token_losses = token_losses * losses.importance_weights(old, sampler, cap=loss.importance_cap)
         if self._kl_in_loss:
@@ -118,10 +125,11 @@ class Trainer:
             token_losses = token_losses + kl_coef * penalty
             self._tally.add(micro, kl=penalty)
         self._tally.add(micro, clipped=clipped, gap=(old - sampler).abs(), compared=is_comparable)
-        return token_losses
+        self._tally.add(micro, entropy=predicted.entropies)
+        bonus = loss.entropy_coef * micro.mean_weight * predicted.entropies if loss.entropy_coef else 0.0
+        return micro.weights * token_losses - bonus
 
-    def _accumulate(self, micro: MicroBatch, token_losses: Tensor) -> None:
-        weighted = token_losses * micro.weights
+    def _accumulate(self, micro: MicroBatch, weighted: Tensor) -> None:
         self.model.accumulate(weighted.sum())
         self._tally.add(
             micro, loss=weighted, trained=torch.ones_like(weighted), computed=torch.ones_like(micro.tree.input_ids)
@@ -141,7 +149,7 @@ class Trainer:
         )
 
     def _rl_figures(self, total: dict[str, float], replies: int) -> dict[str, float]:
-        figures = {"clip_fraction": total["clipped"] / total["trained"]}
+        figures = {"clip_fraction": total["clipped"] / total["trained"], "entropy": total["entropy"] / total["trained"]}
         if "kl" in total:
             figures["kl"] = total["kl"] / total["trained"]
             figures["kl_per_reply"] = total["kl"] / (replies * self.settings.batch.passes)

@@ -18,7 +18,7 @@ from raylrl.config.settings import Settings
 from raylrl.errors import RunError
 from raylrl.learner.export import export
 from raylrl.learner.policy_model import PolicyModel
-from raylrl.learner.ppo_trainer import PpoTrainer
+from raylrl.learner.ppo_trainer import PpoTrainer, ReturnTrainer
 from raylrl.learner.reward_trainer import RewardTrainer
 from raylrl.learner.trainer import Trainer
 from raylrl.models.weights import model_folder
@@ -46,9 +46,8 @@ class Learner(Commands):
         is_ppo = settings.algo == "ppo"
         value_lr_factor = settings.ppo.value_lr_factor if is_ppo else None
         self.model = PolicyModel(model_folder(self.settings), self.settings, stop_ids, device, value_lr_factor)
-        self.trainer = (PpoTrainer if is_ppo else Trainer)(
-            self.model, settings, self.settings.learner.micro_batch_tokens
-        )
+        kind = PpoTrainer if is_ppo else ReturnTrainer if settings.has_token_advantages else Trainer
+        self.trainer = kind(self.model, settings, self.settings.learner.micro_batch_tokens)
         self._channel: Channel | None = None
         self._rendezvous: Rendezvous | None = None
 
@@ -61,7 +60,7 @@ class Learner(Commands):
         return figures
 
     def advantages(self) -> list[float]:
-        assert isinstance(self.trainer, PpoTrainer)
+        assert isinstance(self.trainer, ReturnTrainer)
         return self.trainer.advantages
 
     def reply_kl(self, examples: Any) -> list[float]:
@@ -73,8 +72,8 @@ class Learner(Commands):
     def probe(self, ids: list[int]) -> list[float]:
         return self.trainer.probe(ids)
 
-    def export(self, destination: str) -> None:
-        export(self.model, self.name, self.settings, Path(destination))
+    def export(self, destination: str, start: dict[str, str | None]) -> None:
+        export(self.model, self.name, self.settings, Path(destination), start=start)
 
     def manifest(self, bucket_bytes: int) -> Manifest:
         return Manifest.of(self.model.shapes, self.model.dtype, bucket_bytes)

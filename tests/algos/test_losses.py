@@ -19,7 +19,9 @@ from raylrl.algos.losses import clipped_policy_loss, importance_weights, kl_pena
 )
 def test_clipped_loss_matches_hand_derived_values(ratio, advantage, loss, gradient):
     logprobs = torch.tensor([math.log(ratio)], requires_grad=True)
-    actual, clipped = clipped_policy_loss(logprobs, torch.zeros(1), torch.tensor([advantage]), clip=0.2, dual_clip=3)
+    actual, clipped = clipped_policy_loss(
+        logprobs.exp(), torch.tensor([advantage]), clip=0.2, clip_high=0.2, dual_clip=3
+    )
     actual.backward()
     assert (actual.item(), logprobs.grad.item()) == pytest.approx((loss, gradient))
     assert clipped.item() == (gradient == 0)

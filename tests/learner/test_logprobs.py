@@ -128,7 +128,7 @@ head, hidden = ChunkedHead(torch.nn.Parameter(torch.randn(150_000, 4)), [1]), to
 # Not ru_maxrss, which starts at the peak of the process that started this one.
 peak_mb = lambda: int(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1]) / 1024
 before = peak_mb()
-head(hidden, pack([Example(np.arange(2001), 1)])).sum().backward()
+head(hidden, pack([Example(np.arange(2001), 1)]))[0].sum().backward()
 print(peak_mb() - before)
 """
 

@@ -1,0 +1,114 @@
+"""Each preset, from rewards to the gradient, against TRL's own trainers or hand-derived values."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+from raylrl.config.models import Sampling
+from raylrl.learner.batching import example_of, examples_of, penalize_overlong, scored_groups
+from raylrl.records import Batch, Episode, Example, Reply
+from tests.support.learner import SHOW_GRADIENTS, gradients_seen, relative_error, trainer_of
+from tests.support.local import job_of
+from tests.support.models import naive_logprobs, random_groups, save, tiny_model
+from tests.support.trl_oracle import BUDGET, CASES, GROUP
+
+pytestmark = pytest.mark.usefixtures("process_group")
+TO_MATCH = {
+    "grpo": ["advantage.eps=1e-4", "loss.dual_clip=null"],
+    "dapo": ["overlong.share=0.5"],
+    "dr_grpo+entropy": ["loss.entropy_coef=0.1"],
+}
+
+
+@pytest.fixture(scope="module")
+def oracle(llama, tmp_path_factory):
+    file = tmp_path_factory.mktemp("trl") / "cases.pt"
+    command = ["env", "-u", "LOCAL_RANK", sys.executable, "-m", "tests.support.trl_oracle", llama, file]
+    subprocess.run(command, cwd=Path(__file__).parents[2], check=True)
+    return torch.load(file)
+
+
+def with_reference(trainer, scale):
+    trainer.begin_rl()
+    for tensor in trainer.model._reference:
+        tensor.mul_(scale)
+    return trainer
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_a_preset_gives_trls_advantages_loss_and_gradient(llama, oracle, name):
+    case, algo = oracle[name], name.split("+")[0]
+    words = f"algo={algo}", "batch.minibatches=1", "models.policy.learner.micro_batch_tokens=40"
+    trainer = with_reference(trainer_of(llama, *SHOW_GRADIENTS, *words, *TO_MATCH.get(name, [])), 0.9)
+    settings, sampling = trainer.settings, Sampling(max_tokens=BUDGET, temperature=0.8)
+    replies = [
+        Reply(
+            "policy", "", "stop", group=str(n // GROUP), prompt_ids=prompt, token_ids=ids, sampling=sampling, reward=it
+        )
+        for n, (prompt, ids, it) in enumerate(zip(case["prompts"], case["replies"], case["rewards"], strict=True))
+    ]
+    assert len({len(it.token_ids) for it in replies}) > 3
+    penalize_overlong(replies, settings.overlong)
+    kl = trainer.reply_kl(list(map(example_of, replies))) if settings.kl.coef else []
+    penalties = {reply: settings.kl.coef * it for reply, it in zip(replies, kl, strict=False)}
+    examples = examples_of(scored_groups("policy", [Episode("", "", {}, replies)]), settings, penalties)
+    assert [it.advantage for it in replies] == pytest.approx(case["advantages"], abs=1e-5)
+
+    def take_old_logprobs(everything, *_):
+        for micro in everything:
+            micro.old = torch.cat([case["old"][place] for place in micro.places])
+
+    trainer._prepare = take_old_logprobs
+    figures = trainer.step(Batch("policy", list(examples.values()), lr=0))
+    assert 0 < figures["clip_fraction"] < 1
+    assert figures["loss"] == pytest.approx(case["loss"], abs=1e-5)
+    assert relative_error(gradients_seen(trainer), case["gradients"]) < 1e-5
+    if "entropy" in name:
+        assert figures["entropy"] == pytest.approx(case["entropy"], abs=1e-5)
+
+
+def test_reinforce_pp_whitens_returns_over_the_steps_tokens(llama):
+    # Returns of 1, 1, 1 and 5 have a mean of 2 and a sample deviation of 2.
+    examples = [Example(np.array([4, 5, 6, 1]), 1, reward=1.0), Example(np.array([7, 1]), 1, reward=5.0)]
+    trainer = trainer_of(llama, "algo=reinforce_pp", "kl.coef=0")
+    trainer.step(Batch("policy", examples, lr=0))
+    assert trainer.advantages == pytest.approx([-0.5, 1.5]) and trainer.model.module.value_head is None
+
+
+def test_reinforce_pp_charges_each_token_the_kl_of_those_from_it_on(llama):
+    model, reference = tiny_model(), tiny_model().requires_grad_(False)
+    for tensor in reference.parameters():
+        tensor.mul_(0.9)
+    examples = [Example(it.ids, it.prompt_length, reward=it.advantage) for it in random_groups()]
+    logprobs = [naive_logprobs(model, it) for it in examples]
+    kls = [ours.detach() - naive_logprobs(reference, it) for ours, it in zip(logprobs, examples, strict=True)]
+    returns = torch.tensor(
+        [it.reward - 0.3 * kl[t:].sum() for it, kl in zip(examples, kls, strict=True) for t in range(len(kl))]
+    )
+    (-(returns - returns.mean()) / returns.std() * torch.cat(logprobs)).mean().backward()
+
+    trainer = with_reference(trainer_of(llama, "algo=reinforce_pp", "kl.coef=0.3", *SHOW_GRADIENTS), 0.9)
+    trainer.step(Batch("policy", examples, lr=0))
+    assert relative_error(gradients_seen(trainer), {name: it.grad for name, it in model.named_parameters()}) < 1e-5
+
+
+@pytest.mark.parametrize("kind", ["llama", "gemma"])
+def test_the_entropy_bonus_reaches_replies_with_no_advantage_and_skips_masked_tokens(tmp_path, kind):
+    model, example = tiny_model(kind), Example(np.array([4, 5, 6, 7, 1]), 2, advantage=0.0, min_tokens=2)
+    trainer = trainer_of(save(model, tmp_path), "loss.entropy_coef=0.5", *SHOW_GRADIENTS)
+    logits = model(torch.tensor([[4, 5, 6, 7]])).logits[0, 1:]
+    rows = [torch.cat([it[:1], it[2:]]) for it in logits[:2]] + [logits[2]]
+    entropy = sum(torch.distributions.Categorical(logits=it).entropy() for it in rows) / 3
+    (-0.5 * entropy).backward()
+    assert trainer.step(Batch("policy", [example] * 2, lr=0))["entropy"] == pytest.approx(entropy.item(), rel=1e-5)
+    assert relative_error(gradients_seen(trainer), {name: it.grad for name, it in model.named_parameters()}) < 1e-5
+
+
+def test_a_tasks_defaults_adjust_its_own_algorithm_and_undo_no_other():
+    own, other = job_of(task="rlaif").settings, job_of("algo=dr_grpo", task="rlaif").settings
+    assert (own.advantage.std, own.loss.aggregate) == ("population", "sequence_mean")
+    assert (other.advantage.std, other.loss.aggregate, other.batch.group_size) == ("none", "budget_mean", 2)
