@@ -20,7 +20,11 @@ import psutil
 MIN_EVAL_ROWS = 48
 # Every task must also gain more than twice the larger of its two standard errors.
 TARGETS = {"seconds": 1200, "gb": 16, "gain": 0, "decision_accuracy": 0}
-LEARN2ASK_TARGETS = {"seconds": 600, "gb": 8, "gain": 1.0, "decision_accuracy": 0.85}
+STRICTER = {
+    "learn2ask": {"seconds": 600, "gb": 8, "gain": 1.0, "decision_accuracy": 0.85},
+    "reflection": {"seconds": 900},
+    "rlaif": {"seconds": 900},
+}
 # With peft installed, transformers loads an adapter's folder too.
 LOAD = "import sys, transformers as t; [t.AutoModelForCausalLM.from_pretrained(it) for it in sys.argv[1:]]"
 
@@ -51,11 +55,11 @@ def measure(task, seed, settings, output):
     lines = [json.loads(line) for line in (output / "metrics.jsonl").read_text().splitlines()]
     first, *_, last = (line for line in lines if "eval/reward" in line)
     result = {"seed": seed, "seconds": round(seconds), "peak_gb": round(peak_gb, 2), "eval_rows": last["eval/rows"]}
-    for name in ("reward", "reward_stderr", "decision_accuracy", "error_ratio"):
+    for name in ("reward", "reward_stderr", "decision_accuracy", "error_ratio", "format", "similarity"):
         stages = [lines[0].get(f"base/{name}"), first.get(f"eval/{name}"), last.get(f"eval/{name}")]
         if known := [round(it, 3) for it in stages if it is not None]:
             result[name] = known
-    targets, gain = LEARN2ASK_TARGETS if task == "learn2ask" else TARGETS, last["eval/reward"] - first["eval/reward"]
+    targets, gain = TARGETS | STRICTER.get(task, {}), last["eval/reward"] - first["eval/reward"]
     met = [
         gain >= targets["gain"] and gain > 2 * max(first["eval/reward_stderr"], last["eval/reward_stderr"]),
         last["eval/rows"] >= MIN_EVAL_ROWS and last.get("eval/decision_accuracy", 0) >= targets["decision_accuracy"],

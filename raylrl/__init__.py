@@ -5,7 +5,12 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from raylrl.config.settings import Settings
-    from raylrl.errors import ModelFailure, SandboxFailure
+    from raylrl.data.messages import as_messages
+    from raylrl.data.rows import read_rows
+    from raylrl.errors import ModelFailure, SandboxFailure, SkipRow
+    from raylrl.judging.answers import read_json
+    from raylrl.judging.quoting import quoted
+    from raylrl.judging.rubric import Rubric
     from raylrl.records import Episode, Message, Reply, Row
     from raylrl.tasks.api import Context, Task
     from raylrl.tasks.joint import JointAction, joint_rollout
@@ -18,10 +23,16 @@ __all__ = [
     "ModelFailure",
     "Reply",
     "Row",
+    "Rubric",
     "SandboxFailure",
     "Settings",
+    "SkipRow",
     "Task",
+    "as_messages",
     "joint_rollout",
+    "quoted",
+    "read_json",
+    "read_rows",
 ]
 
 _HOMES = {
@@ -32,10 +43,16 @@ _HOMES = {
     "ModelFailure": "errors",
     "Reply": "records",
     "Row": "records",
+    "Rubric": "judging.rubric",
     "SandboxFailure": "errors",
     "Settings": "config.settings",
+    "SkipRow": "errors",
     "Task": "tasks.api",
+    "as_messages": "data.messages",
     "joint_rollout": "tasks.joint",
+    "quoted": "judging.quoting",
+    "read_json": "judging.answers",
+    "read_rows": "data.rows",
 }
 
 

@@ -15,6 +15,12 @@ class UsageError(RunError):
 class PromptTooLong(UsageError, ValueError):
     """A prompt and its reply budget exceed the model's context."""
 
+    kind = "too_long"
+
+
+class SkipRow(ValueError):
+    """From a task's `validate`: the row is of no use, and is skipped and counted whatever `data.on_bad_row` says."""
+
 
 class SyncError(RunError):
     """An engine's weights are not the learner's."""
@@ -22,6 +28,10 @@ class SyncError(RunError):
 
 class ModelFailure(Exception):
     """One call to a remote model got no answer. The run goes on."""
+
+    def __init__(self, message: str, kind: str = "server") -> None:
+        super().__init__(message)
+        self.kind = kind
 
 
 class SandboxFailure(Exception):

@@ -31,7 +31,13 @@ class Job:
 
     def with_model(self, name: str, **changes: object) -> "Job":
         """The job with other weights for one model, such as those that a stage has trained."""
-        spec = replace(self.spec, settings=merge(self.spec.settings, {"models": {name: changes}}))
+        return self._with({"models": {name: changes}})
+
+    def keeping_verdicts_in(self, run_folder: Path) -> "Job":
+        return self._with({"verdicts": self.settings.verdicts or str(run_folder / "verdicts")})
+
+    def _with(self, changes: Tree) -> "Job":
+        spec = replace(self.spec, settings=merge(self.spec.settings, changes))
         return Job(spec.build(), spec, self._chats)
 
     def api_keys(self) -> dict[str, str]:
@@ -69,6 +75,8 @@ def load_job(arguments: Sequence[str], count_gpus: Callable[[], float], command:
 
 def _with_absolute_paths(user: Tree) -> Tree:
     """Actors do not share the driver's working directory."""
+    if isinstance(user.get("verdicts"), str):
+        user["verdicts"] = str(Path(user["verdicts"]).expanduser().resolve())
     models = user.get("models")
     for model in models.values() if isinstance(models, dict) else ():
         for key in ("path", "adapter", "chat_template") if isinstance(model, dict) and not model.get("url") else ():

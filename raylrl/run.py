@@ -18,6 +18,7 @@ from raylrl.report.progress import Progress, say
 from raylrl.report.run_report import RunReport
 from raylrl.rollout.buffer import Buffer
 from raylrl.rollout.outage import OutageWatch
+from raylrl.rollout.refill import Refill
 from raylrl.rollout.rollouts import Rollouts
 from raylrl.stages.dataset import Dataset, Source, check_length, read_source, required, split
 from raylrl.stages.evaluation import evaluate
@@ -37,7 +38,7 @@ def main(job: Job) -> None:
     sources = [read_source(job, name, measure=check_length) for name in names]
     gpus = check_models(job, [*task.policies, *task.frozen_models()], trained=task.policies)
     check_columns(job, sources[0])
-    run_on_cluster(lambda: train(job, sources, output), gpus)
+    run_on_cluster(lambda: train(job.keeping_verdicts_in(output), sources, output), gpus)
     print(output)
 
 
@@ -77,7 +78,8 @@ async def reinforce(job: Job, data: Dataset, rollouts: Rollouts, policies: list[
 
     report.start_clock()
     batches = shuffled_batches(data.train, settings.batch.prompts, data.rows_to_train, settings.seed)
-    with Buffer(batches, rollouts.rollout, settings.staleness) as buffer:
+    refill = Refill(settings, job.task.policies, data.train, rollouts.rollout)
+    with Buffer(batches, refill.fill, settings.staleness) as buffer:
         for step in range(1, data.steps + 1):
             with report.timed("Sampling and judging", "time/wait_s"):
                 episodes = await buffer.take()
@@ -95,11 +97,13 @@ async def reinforce(job: Job, data: Dataset, rollouts: Rollouts, policies: list[
             report.step(step, episodes)
 
             watch.end_if_lasting(at_last_step=step == data.steps)
+            refill.end_if_fruitless(episodes)
             if is_evaluated:
                 report.evaluation(step, *await evaluate(job, rollouts, data.eval, progress))
 
 
 async def save(policies: list[Policy], report: RunReport) -> None:
+    report.say_usage()
     report.progress.phase("Saving")
     await all_of(policy.export(report.folder.final) for policy in policies)
     say(f"The weights after step {report.steps_done} are in {report.folder.final}")

@@ -10,6 +10,7 @@ from torch import Tensor
 from transformers import DynamicCache, RepetitionPenaltyLogitsProcessor, TopKLogitsWarper, TopPLogitsWarper
 
 from raylrl.actors.kv_cache import DECODE_ATTENTION, BatchCache, Past
+from raylrl.actors.patterns import Matcher
 from raylrl.models.logits import sampling_logits
 from raylrl.models.prefixes import shared_length
 from raylrl.records import Completion, Request
@@ -21,6 +22,7 @@ class Stream:
 
     request: Request
     random: random.Random
+    matcher: Matcher | None = None
     completion: Completion = field(default_factory=lambda: Completion(finish_reason=""))
 
     @property
@@ -130,7 +132,7 @@ class Decoder:
         cannot_stop = [len(it.completion.token_ids) < it.request.sampling.min_tokens for it in streams]
         logits = sampling_logits(logits, temperatures, torch.tensor(cannot_stop, device=device), self.stop_ids)
         for row, stream in enumerate(streams):
-            for processor in _processors(stream.request):
+            for processor in [*filter(None, [stream.matcher]), *_processors(stream.request)]:
                 logits[row] = processor(torch.tensor([stream.ids], device=device), logits[row : row + 1])[0]
         return logits
 

@@ -14,6 +14,7 @@ from torch import Tensor
 from raylrl.actors.decoder import Decoder, Stream
 from raylrl.actors.engine import Engine
 from raylrl.actors.memory import release_freed_memory
+from raylrl.actors.patterns import Patterns
 from raylrl.errors import UsageError
 from raylrl.models.weights import add_lora, load_model, trained_tensors
 from raylrl.records import Completion, Request, derive_seed
@@ -46,6 +47,7 @@ class TransformersEngine(Engine):
             add_lora(model, self.settings.lora)
         self._weights = trained_tensors(model)
         self._decoder = Decoder(model.eval(), self.chat.stop_ids)
+        self._patterns = Patterns(self.chat.tokenizer, len(model.get_input_embeddings().weight), self.chat.stop_ids)
         self._max_streams = self.settings.engine_kwargs.get("max_num_seqs", MAX_STREAMS)
         self._thread = ThreadPoolExecutor(1, initializer=torch.set_num_threads, initargs=(self.threads,))
         self._waiting: deque[_Group] = deque()
@@ -56,6 +58,9 @@ class TransformersEngine(Engine):
 
     async def _generate(self, request: Request) -> list[Completion]:
         streams = [Stream(request, random.Random(derive_seed(request.seed, index))) for index in range(request.n)]
+        if request.pattern:
+            for stream in streams:
+                stream.matcher = self._patterns.matcher(request.pattern)
         group = _Group(streams, asyncio.get_running_loop().create_future())
         self._waiting.append(group)
         if self._loop is None or self._loop.done():

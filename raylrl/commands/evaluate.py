@@ -3,11 +3,13 @@
 import sys
 
 from raylrl.cluster import run_on_cluster
+from raylrl.config.models import START
 from raylrl.errors import RunError, UsageError
 from raylrl.job import Job
+from raylrl.models.files import trained_from
 from raylrl.records import Episode
 from raylrl.report.folder import RunFolder, choose_folder, json_line
-from raylrl.report.progress import Progress
+from raylrl.report.progress import Progress, say
 from raylrl.rollout.rollouts import Rollouts
 from raylrl.stages.dataset import Source, check_length, evaluated_part, hold_out_part, read_source, required
 from raylrl.stages.evaluation import evaluate
@@ -17,8 +19,9 @@ from raylrl.stages.reward_model import say_if_untrained
 
 
 def main(job: Job) -> None:
+    output = choose_folder(job.settings, job.spec.code.name) if job.settings.output else None
+    job = _with_starts(job.keeping_verdicts_in(output) if output else job)
     settings = job.settings
-    output = choose_folder(settings, job.spec.code.name) if settings.output else None
     source = read_source(job, settings.data.eval or required(job, "train"), measure=check_length)
     gpus = check_models(job, [*job.task.policies, *job.task.frozen_models()])
     say_if_untrained(job)
@@ -30,6 +33,17 @@ def main(job: Job) -> None:
     if figures["eval/reward"] is None:
         raise RunError("The evaluation gave no reward.")
     sys.stdout.write(json_line(figures))
+
+
+def _with_starts(job: Job) -> Job:
+    """With no training, NAME@start is the model that NAME was trained from."""
+    for name in filter(job.settings.starts_as, job.task.policies):
+        if start := trained_from(job.settings.models[name]):
+            job = job.with_model(name + START, **start)
+            say(f"{name}{START} is {start['path']}, from which {name} was trained.")
+        else:
+            say(f"{name}{START} is {name} itself. To compare it with another model, set models.{name}{START}.path.")
+    return job
 
 
 async def _evaluate(job: Job, source: Source) -> tuple[dict[str, float | None], list[Episode]]:

@@ -44,6 +44,7 @@ def _surely_fits(job: Job, row: Row) -> bool:
     for name, messages in job.task.first_prompts(row).items():
         model = job.settings.models[name]
         most = sum(len(it["content"].encode()) + TEMPLATE_TOKENS_PER_MESSAGE for it in messages) + TEMPLATE_TOKENS
-        if most + model.sampling.max_tokens > (model.max_model_len or 0):
+        room = (model.max_model_len or 0) - model.sampling.max_tokens
+        if most > min(room, job.settings.data.max_prompt_tokens or room):
             return False
     return True

@@ -1,6 +1,7 @@
 """Conversations, in the layouts that people save them in."""
 
 import json
+from collections.abc import Sequence
 from typing import Any
 
 from raylrl.records import Message
@@ -21,6 +22,11 @@ def as_messages(conversation: Any) -> list[Message]:
     if any(message["role"] == "prefill" for message in messages[:-1]) or messages[0]["role"] == "prefill":
         raise ValueError("a prefill must be the last message, after a prompt")
     return messages
+
+
+def as_turns(messages: Sequence[Message] | str) -> list[Message]:
+    """What a task's code passes as a prompt. Here a string is always one user turn."""
+    return [{"role": "user", "content": messages}] if isinstance(messages, str) else as_messages(messages)
 
 
 def split_prefill(messages: list[Message]) -> tuple[list[Message], str]:

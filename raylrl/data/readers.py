@@ -34,6 +34,8 @@ class Record:
     number: int
     value: Any = None
     fault: str | None = None
+    is_skipped: bool = False
+    """Its fault is one that is never an error."""
 
     @property
     def place(self) -> str:

@@ -8,8 +8,8 @@ from dataclasses import dataclass, replace
 from typing import TypeVar
 
 from raylrl.data.messages import describe
-from raylrl.data.readers import Record
-from raylrl.errors import UsageError
+from raylrl.data.readers import Record, read_records
+from raylrl.errors import SkipRow, UsageError
 from raylrl.records import Row, derive_seed
 
 T = TypeVar("T")
@@ -40,7 +40,7 @@ def _checked(record: Record, check: Callable[[Row], Row]) -> Record:
     except KeyError as error:
         return replace(record, fault=f"{error.args[0]} is missing")
     except ValueError as error:
-        return replace(record, fault=str(error))
+        return replace(record, fault=str(error), is_skipped=isinstance(error, SkipRow))
     except (TypeError, AttributeError, IndexError) as error:
         return replace(record, fault=f"checking it raised {error!r}")
 
@@ -67,9 +67,18 @@ def good_records(records: Sequence[Record], source: str, *, skip: bool) -> tuple
         raise UsageError(f"{source} holds no rows.")
     if not good:
         raise UsageError(f"{describe_faults(bad)} No usable row is left in {source}.")
-    if bad and not skip:
-        raise UsageError(f"{describe_faults(bad)} Fix {'them' if bad[1:] else 'it'}, or set data.on_bad_row=skip.")
+    if not skip and (errors := [it for it in bad if not it.is_skipped]):
+        advice = f"Fix {'them' if errors[1:] else 'it'}, or set data.on_bad_row=skip."
+        raise UsageError(f"{describe_faults(errors)} {advice}")
     return good, bad
+
+
+def read_rows(source: str, check: Callable[[Row], Row] = dict) -> list[Row]:
+    """The rows of anything that `data.train` could name, each through `check`. A bad one is an error with its place."""
+    records = checked(read_records(source), check)
+    if bad := [it for it in records if it.fault]:
+        raise UsageError(describe_faults(bad))
+    return [it.value for it in good_records(records, source, skip=False)[0]]
 
 
 def hold_out(items: Sequence[T], key: Callable[[T], str], fraction: float, seed: int) -> tuple[list[T], list[T]]:

@@ -81,11 +81,11 @@ class Chat:
         known = len(self.tokenizer)  # Embeddings often have spare rows, which a model can sample.
         return str(self.tokenizer.decode([it for it in ids if it < known], skip_special_tokens=True))
 
-    def check_fits(self, prompt_tokens: int, max_tokens: int) -> None:
+    def check_fits(self, prompt_tokens: int, max_tokens: int, alias: str | None = None) -> None:
         if prompt_tokens + max_tokens > self.max_length:
             raise PromptTooLong(
                 f"the prompt is too long: {prompt_tokens} tokens after templating, and {max_tokens} for the reply "
-                f"(models.{self.name}.sampling.max_tokens), exceed the context of {self.max_length} "
+                f"(models.{alias or self.name}.sampling.max_tokens), exceed the context of {self.max_length} "
                 f"(models.{self.name}.max_model_len)"
             )
 

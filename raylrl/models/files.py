@@ -55,6 +55,13 @@ def is_fine_tuned(model: ModelSettings) -> bool:
     return adapter is not None or (folder / EXPORT_MARKER).exists()
 
 
+def trained_from(model: ModelSettings) -> dict[str, str | None] | None:
+    """The `path` and `adapter` from which raylrl trained this model by RL, if it did."""
+    folder, adapter = base_and_adapter(model, weights=False)
+    marker = (adapter or folder) / EXPORT_MARKER
+    return json.loads(marker.read_text("utf-8")).get("start") if marker.exists() else None
+
+
 def is_reward_model(path: str) -> bool:
     """Whether it is a classifier with one output."""
     file = fetch(path, weights=False) / "config.json"

@@ -5,16 +5,16 @@ from collections.abc import Sequence
 from statistics import fmean
 
 from raylrl.records import Episode
+from raylrl.report.usage import usage_figures
 from raylrl.tasks.api import mean_metrics
 
 
-def failure_counts(episodes: Sequence[Episode]) -> dict[str, float]:
+def episode_figures(episodes: Sequence[Episode]) -> dict[str, float]:
     replies = [reply for episode in episodes for reply in episode.replies]
     return {
         "replies/total": len(replies),
         "replies/unscored": sum(it.reward is None for it in replies),
-        "judge/calls": sum(it.verdict is not None or bool(it.judge_failure) for it in replies),
-        "judge/failures": sum(bool(it.judge_failure) for it in replies),
+        **usage_figures(episodes),
         **sum((episode.counts for episode in episodes), Counter[str]()),
     }
 

@@ -1,14 +1,17 @@
 """Takes what each stage of a run found, to the run folder and to the screen."""
 
 import time
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from statistics import fmean
 
-from raylrl.records import Episode
-from raylrl.report.figures import failure_counts, policy_figures
+from raylrl.records import Episode, Reply, Usage
+from raylrl.report.figures import episode_figures, policy_figures
 from raylrl.report.folder import RunFolder
 from raylrl.report.progress import Progress, say
+from raylrl.report.usage import usage_summary
 
 STEPS_WITHOUT_SIGNAL = 5
 
@@ -21,6 +24,7 @@ class RunReport:
         self._steps_without_signal = 0
         self._has_warned = False
         self._figures: dict[str, float] = {}
+        self._usage: dict[str, Usage] = defaultdict(Usage)
         self.start_clock()
 
     def start_clock(self) -> None:
@@ -50,7 +54,7 @@ class RunReport:
         self.folder.add_samples(step, episodes)
         step_s = time.monotonic() - self._last_step_ended
         self.start_clock()
-        figures: dict[str, float | None] = {"step": step, "time/step_s": step_s, **failure_counts(episodes)}
+        figures: dict[str, float | None] = {"step": step, "time/step_s": step_s, **episode_figures(episodes)}
         for name in self._policies:
             figures |= policy_figures(name, episodes, step)
         self.folder.add_metrics({**figures, **self._figures})
@@ -58,6 +62,7 @@ class RunReport:
         rewards = [reward for name in self._policies if (reward := figures[f"{name}/reward"]) is not None]
         self.progress.step(step, self._steps, fmean(rewards) if rewards else None, step_s)
         self.steps_done = step
+        self._add_usage(episodes)
         self._warn_of_no_signal(episodes)
         self._warn_of_unscored(episodes)
 
@@ -65,6 +70,7 @@ class RunReport:
         self.folder.add_samples(step, episodes, "eval")
         self.folder.add_metrics({"step": step, **figures})
         say(f"Evaluation at step {step}: {_headlines(figures)}")
+        self._add_usage(episodes)
         self._warn_of_unscored(episodes)
 
     def base_evaluation(self, figures: Mapping[str, float | None], episodes: Sequence[Episode]) -> None:
@@ -73,6 +79,17 @@ class RunReport:
         self.folder.add_samples(0, episodes, "base")
         self.folder.add_metrics({"warmup_step": 0, **kept})
         say(f"Evaluation before the warm-up: {_headlines(kept)}")
+
+    def say_usage(self) -> None:
+        for name, usage in self._usage.items():
+            say(usage_summary(name, usage))
+
+    def _add_usage(self, episodes: Sequence[Episode]) -> None:
+        for name, usage in (it for episode in episodes for it in episode.usage.items()):
+            notes = [it for it in usage.notes if it not in self._usage[name].notes]
+            self._usage[name] += replace(usage, latencies_s=[], judged=[], notes=notes)
+            for note in notes:
+                say(note)
 
     def _warn_of_no_signal(self, episodes: Sequence[Episode]) -> None:
         has_signal = any(reply.advantage for episode in episodes for reply in episode.replies)
@@ -84,12 +101,17 @@ class RunReport:
             )
 
     def _warn_of_unscored(self, episodes: Sequence[Episode]) -> None:
-        faulty = [it for episode in episodes for it in episode.replies if it.judge_failure or it.reward is None]
+        faulty = [it for episode in episodes for it in episode.replies if _is_faulty(it)]
         if faulty and not self._has_warned:
             self._has_warned = True
             causes = (it for it in (faulty[0].judge_failure, faulty[0].dropped) if it and it != "unscored")
             cause = next(causes, "the task set no finite reward")
             say(f"Some replies have no verdict or no reward: {cause}. metrics.jsonl counts them from here on.")
+
+
+def _is_faulty(reply: Reply) -> bool:
+    """A task may leave a reply unscored for being cut off."""
+    return bool(reply.judge_failure) or (reply.reward is None and reply.dropped != "truncated")
 
 
 def _headlines(figures: Mapping[str, float | None]) -> str:

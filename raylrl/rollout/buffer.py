@@ -19,7 +19,7 @@ class Buffer:
     """A context manager. `batches` gives each step's rows, and is read only as far as the bound admits."""
 
     def __init__(
-        self, batches: Iterable[list[Item]], rollout: Callable[[Item, str], Awaitable[Episode]], staleness: int
+        self, batches: Iterable[list[Item]], rollout: Callable[[Item, str], Awaitable[list[Episode]]], staleness: int
     ) -> None:
         self._batches = enumerate(batches, 1)
         self._rollout = rollout
@@ -41,4 +41,5 @@ class Buffer:
         return await self._admitted.popleft()
 
     async def _roll_out(self, step: int, items: list[Item]) -> list[Episode]:
-        return await all_of(self._rollout(item, f"{step}-{index}") for index, item in enumerate(items))
+        places = await all_of(self._rollout(item, f"{step}-{index}") for index, item in enumerate(items))
+        return [episode for place in places for episode in place]

@@ -30,7 +30,7 @@ class OutageWatch:
             self._cause, self._is_silent = None, False
         elif failures:
             self._cause = f"no usable verdict or answer came: {Counter(failures).most_common(1)[0][0]}"
-            self._is_silent = all(reply.verdict is None for reply in replies)
+            self._is_silent = all(reply.verdict is None or reply.is_verdict_reused for reply in replies)
         elif not self._is_silent:
             self._cause = None
         self._steps_held = self._steps_held + 1 if self._cause else 0
@@ -44,4 +44,5 @@ class OutageWatch:
 
     def _has_verdict(self, reply: Reply) -> bool:
         unreadable_counts = self._settings.on_judge_failure == "zero"
-        return reply.verdict is not None and (unreadable_counts or not reply.judge_failure)
+        is_new = reply.verdict is not None and not reply.is_verdict_reused  # An old one says nothing of the judge now.
+        return is_new and (unreadable_counts or not reply.judge_failure)

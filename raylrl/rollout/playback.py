@@ -4,10 +4,12 @@ from collections import deque
 from collections.abc import Sequence
 from typing import Any
 
+from raylrl.data.messages import as_turns
 from raylrl.errors import UsageError
 from raylrl.job import Job
-from raylrl.records import Message, Reply
-from raylrl.rollout.context import EpisodeContext, NamedModel, as_turns, dialogue_after
+from raylrl.records import Answers, Completion, Message, Reply
+from raylrl.rollout.context import EpisodeContext
+from raylrl.rollout.named_model import NamedModel, dialogue_after
 from raylrl.rollout.tools import Route
 
 
@@ -36,10 +38,16 @@ class PlayedModel(NamedModel):
     ) -> list[Reply]:
         return self._play(dialogue_after(reply, as_turns(messages)), n, parent=reply.id)
 
-    def _play(self, prompt: list[Message], n: int, parent: str | None) -> list[Reply]:
+    async def ask(self, prompt: list[Message], n: int = 1, **how: Any) -> Answers:
+        return Answers([Completion(it.finish_reason, text=it.text) for it in self._next(n)])
+
+    def _next(self, n: int) -> list[Reply]:
         if n > len(self._unplayed):
             raise UsageError(f"the task asks {self._name} for {n} replies, and only {len(self._unplayed)} are left")
-        replies = [self._unplayed.popleft() for _ in range(n)]
+        return [self._unplayed.popleft() for _ in range(n)]
+
+    def _play(self, prompt: list[Message], n: int, parent: str | None) -> list[Reply]:
+        replies = self._next(n)
         for reply in replies:
             reply.prompt, reply.parent = prompt, parent
         return self._ctx.keep(replies)

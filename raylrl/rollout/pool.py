@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import ray
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from raylrl.actors.placement import role_resources
 from raylrl.actors.replica import Replica
@@ -19,13 +20,18 @@ class Service:
     import_path: str
     arguments: tuple[Any, ...]
     gpus: float = 0
+    node: str | None = None
+    """The id of the node that it must run on."""
 
 
 class Pool:
     def __init__(self, service: Service, replicas: int, timeouts: Timeouts) -> None:
         self._service, self._timeouts = service, timeouts
         resources = role_resources(service.gpus)
-        actor = Replica.options(num_cpus=resources["CPU"], num_gpus=resources["GPU"])  # type: ignore[attr-defined]
+        options: dict[str, Any] = {"num_cpus": resources["CPU"], "num_gpus": resources["GPU"]}
+        if service.node:  # A head node often offers no CPUs.
+            options |= {"num_cpus": 0, "scheduling_strategy": NodeAffinitySchedulingStrategy(service.node, soft=False)}
+        actor = Replica.options(**options)  # type: ignore[attr-defined]
         self.handles = [actor.remote(f"{service.role} {index}") for index in range(replicas)]
         self._loads = [0] * replicas
 

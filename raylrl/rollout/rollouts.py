@@ -5,6 +5,8 @@ from collections import Counter
 from collections.abc import Collection, Iterable
 from typing import Any, Self
 
+import ray
+
 from raylrl.config.models import ModelSettings
 from raylrl.data.rows import Item
 from raylrl.job import Job
@@ -19,8 +21,8 @@ class Rollouts:
 
     def __init__(self, job: Job, trained: Collection[str] = ()) -> None:
         self._job = job
-        settings = job.settings
-        arguments = settings.shared(), tuple(trained), job.task.scorers, job.api_keys(), job.task.reward_model
+        settings, home = job.settings, ray.get_runtime_context().get_node_id()
+        arguments = settings.shared(), tuple(trained), job.task.scorers, job.api_keys(), job.task.reward_model, home
         self._router = Pool(Service("The router", "raylrl.rollout.router:Router", arguments), 1, settings.timeouts)
         arguments_of_worker = job.spec, self._router.handles[0]
         worker = Service("A rollout worker", "raylrl.rollout.worker:RolloutWorker", arguments_of_worker)

@@ -25,7 +25,10 @@ class Router:
         scorers: Collection[str],
         api_keys: dict[str, str],
         reward_model: str | None = None,
+        home: str | None = None,
     ) -> None:
+        """`home` is the driver's node, which can see the run folder."""
+        self._home = home
         self._reward_model, self._is_reward_model = reward_model, functools.cache(is_reward_model)
         self._settings, self._trained, self._scorers, self._api_keys = settings, trained, scorers, api_keys
         self._pools: dict[str, Pool] = {}
@@ -65,7 +68,9 @@ class Router:
         settings, model = self._settings, self._settings.models[name]
         if model.url:
             arguments = name, settings, self._api_keys.get(name)
-            return Service(f"The client of {name}", "raylrl.actors.remote:RemoteModel", arguments)
+            return Service(
+                f"The client of {name}", "raylrl.actors.remote.model:RemoteModel", arguments, node=self._home
+            )
         if name in self._scorers:
             return Service(f"The scorer {name}", "raylrl.actors.scorer:ScorerService", (name, settings), model.gpus)
         return Service(

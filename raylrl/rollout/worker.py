@@ -33,8 +33,14 @@ class RolloutWorker:
 
     async def rollout(self, item: Item, episode_id: str) -> Episode:
         episode = await self._episode(self._task.rollout, item, EpisodeContext(self._job, self._route, episode_id))
-        if any(it.model in self._task.policies and not (it.token_ids and it.sampling) for it in episode.replies):
-            raise RunError(f"On row {item.id}, the task returned a reply that no policy sampled, to be trained on.")
+        for reply in (it for it in episode.replies if it.model in self._task.policies):
+            if not (reply.token_ids and reply.sampling):
+                raise RunError(f"On row {item.id}, the task returned a reply that no policy sampled, to be trained on.")
+            if not reply.prompt_ids:  # `under` has moved it.
+                chat = self._job.chat(reply.model)
+                reply.prompt_ids = chat.encode_prompt(reply.prompt)
+                if len(reply.prompt_ids + reply.token_ids) > chat.max_length:
+                    reply.dropped = "too long under its new prompt"
         return episode
 
     async def evaluate(self, item: Item, episode_id: str) -> Episode:
@@ -84,13 +90,13 @@ class RolloutWorker:
                 if isinstance(error, SandboxFailure):  # Not a judge's, so `on_judge_failure` cannot make it a zero.
                     reply.judge_failure, reply.dropped = None, failure
         except PromptTooLong as error:
-            if self._settings.data.on_bad_row != "skip":
+            if not self._settings.data.skips_long_rows:
                 raise UsageError(f"Row {item.id}: {error}. Fix it, or set data.on_bad_row=skip.") from None
             replies = []
             ctx.count("rows/skipped")
         for reply in (it for it in replies if it.judge_failure):
             reply.reward = (reply.reward or 0.0) if self._settings.on_judge_failure == "zero" else None
-        return Episode(ctx.episode_id, item.id, item.row, replies, ctx.counts, len(ctx.answers), failure)
+        return Episode(ctx.episode_id, item.id, item.row, replies, ctx.counts, ctx.answers, failure, dict(ctx.usage))
 
 
 async def _run(hook: Callable[..., Awaitable[Any]], item: Item, ctx: EpisodeContext) -> Any:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from raylrl.data.readers import Record, read_records
 from raylrl.data.rows import Item, checked, describe_faults, good_records, hold_out
-from raylrl.errors import UsageError
+from raylrl.errors import PromptTooLong, SkipRow, UsageError
 from raylrl.job import Job
 from raylrl.records import Row
 from raylrl.report.progress import say
@@ -48,11 +48,19 @@ def read_source(job: Job, name: str, *, measure: Callable[[Job, Row], Row] | Non
 
 def validated(job: Job, name: str, records: Iterable[Record], *, measure: Callable[[Job, Row], Row] | None) -> Source:
     """`measure` checks a row's length. Raises at the first stage that finds a bad row, unless those are skipped."""
-    task, skip = job.task, job.settings.data.on_bad_row == "skip"
+    task, data = job.task, job.settings.data
+
+    def measured(row: Row) -> Row:
+        if not measure or (data.skips_long_rows and task.is_raw(row)):
+            return row  # A raw log that is too long may still give shorter rows, which are measured in their turn.
+        try:
+            return measure(job, row)
+        except PromptTooLong as error:
+            raise SkipRow(str(error)) if data.skips_long_rows else error from None
+
     found = _flag_missing_prompts(job, checked(records, task.validate))
-    if measure and (skip or not any(it.fault for it in found)):
-        # A raw log that is too long may still give shorter rows, which are measured in their turn.
-        found = checked(found, lambda row: row if skip and task.is_raw(row) else measure(job, row))
+    if measure and (data.on_bad_row == "skip" or all(it.is_skipped or not it.fault for it in found)):
+        found = checked(found, measured)
     items = [Item(task.row_id(it.value) or it.short_place, it.value) for it in usable(job, found, name)]
     return Source(name, items, len(found) - len(items))
 
@@ -72,7 +80,10 @@ def check_length(job: Job, row: Row) -> Row:
         if model.is_hosted:
             chat = job.chat(name)
             for_eval = job.settings.eval.sampling.max_tokens if job.settings.eval.every else None
-            chat.check_fits(len(chat.encode_prompt(messages)), max(model.sampling.max_tokens, for_eval or 0))
+            length, limit = len(chat.encode_prompt(messages)), job.settings.data.max_prompt_tokens
+            if limit and length > limit:
+                raise PromptTooLong(f"the prompt is too long: {length} tokens, and data.max_prompt_tokens is {limit}")
+            chat.check_fits(length, max(model.sampling.max_tokens, for_eval or 0))
     return row
 
 

@@ -7,7 +7,7 @@ from statistics import fmean, stdev
 from raylrl.data.rows import Item
 from raylrl.job import Job
 from raylrl.records import Episode
-from raylrl.report.figures import failure_counts
+from raylrl.report.figures import episode_figures
 from raylrl.report.progress import Progress, say
 from raylrl.rollout.outage import OutageWatch
 from raylrl.rollout.rollouts import Rollouts
@@ -22,7 +22,7 @@ async def evaluate(
     if outage := OutageWatch(job.settings).cause(episodes):
         say(f"This evaluation has no reward, because {outage}.")
         rewards = []  # A mean over only the replies that needed no verdict would mislead.
-    figures = job.task.summarize(episodes) | failure_counts(episodes)
+    figures = job.task.summarize(episodes) | episode_figures(episodes)
     if len(job.task.policies) > 1 and rewards:
         for name in job.task.policies:
             if own := _row_rewards(episodes, [name]):

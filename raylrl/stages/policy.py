@@ -7,8 +7,9 @@ from statistics import fmean
 from typing import Self
 
 from raylrl.algos.schedules import adapted_kl_coef, learning_rate
+from raylrl.config.models import START
 from raylrl.job import Job
-from raylrl.learner.batching import example_of, examples_of, scored_groups
+from raylrl.learner.batching import example_of, examples_of, penalize_overlong, scored_groups
 from raylrl.learner.group import LearnerGroup
 from raylrl.records import Batch, Episode, Reply
 from raylrl.report.progress import say
@@ -24,6 +25,7 @@ class Policy:
         self.name = name
         self._kl_coef = job.settings.kl.coef
         self._scratch: Path | None = None
+        self._start = job.settings.models[name].model_dump(include={"path", "adapter"})
         self._adopt(job)
 
     def _adopt(self, job: Job) -> None:
@@ -54,13 +56,16 @@ class Policy:
             say(f"{self.name}: {note}")
 
     async def close_stage(self, folder: Path, rollouts: Rollouts) -> None:
-        """Exports what is trained so far. An adapter is then merged, which takes a new learner and new engines."""
+        """Exports what is trained so far. To merge an adapter then takes a new learner and new engines."""
         await self.export(folder)
-        if self._model.lora.rank:
+        self._start = {"path": str(folder / self.name), "adapter": None}
+        if self._job.settings.starts_as(self.name):
+            start = self.name + START
+            await rollouts.replace(start, self._job.with_model(start, **self._start).settings.models[start])
+        if self._model.lora.rank and self._job.settings.warmup.separate:
             await self.learner.stop()
             self._scratch = folder / f".{self.name}.merged"  # No later run could reuse it from the cache.
-            changes = {"path": str(folder / self.name), "adapter": None, "merge_folder": str(self._scratch)}
-            self._adopt(self._job.with_model(self.name, **changes))
+            self._adopt(self._job.with_model(self.name, **self._start, merge_folder=str(self._scratch)))
             await rollouts.replace(self.name, self._model)
             await self.start(rollouts)
 
@@ -72,13 +77,15 @@ class Policy:
         """One RL step. With no reply to train on, the weights stay as they are."""
         settings, model = self._job.settings, self._model
         groups = scored_groups(self.name, episodes)
-        kl = await self._kl_for_returns([reply for group in groups for reply in group])
+        replies = [reply for group in groups for reply in group]
+        penalize_overlong(replies, settings.overlong)
+        kl = await self._kl_for_returns([it for group in groups if not all(it.dropped for it in group) for it in group])
         examples = examples_of(groups, settings, {reply: self._kl_coef * it for reply, it in kl.items()})
         if not examples:
             return {}
         lr = learning_rate(model.lr, step, steps, schedule=model.lr_schedule, ramp_steps=model.lr_ramp_steps)
         figures = await self.learner.step(Batch("policy", list(examples.values()), lr, self._kl_coef)) | {"lr": lr}
-        if settings.algo == "ppo":
+        if settings.has_token_advantages:
             for reply, advantage in zip(examples, await self.learner.call("advantages"), strict=True):
                 reply.advantage = advantage
         if kl:
@@ -92,7 +99,7 @@ class Policy:
     async def _kl_for_returns(self, replies: list[Reply]) -> dict[Reply, float]:
         """Each reply's KL, where that is to be taken from its return before the group's baseline."""
         settings = self._job.settings
-        if not (replies and settings.kl.coef and settings.kl.in_reward) or settings.algo == "ppo":
+        if not (replies and settings.kl.coef and settings.kl.in_reward) or settings.has_token_advantages:
             return {}
         return dict(zip(replies, await self.learner.reply_kl(list(map(example_of, replies))), strict=True))
 
@@ -107,4 +114,4 @@ class Policy:
         return {f"{self.name}/sync_gap": await self.publisher.publish(version)}
 
     async def export(self, folder: Path) -> None:
-        await self.learner.call("export", str(folder / self.name))
+        await self.learner.call("export", str(folder / self.name), self._start)

@@ -55,9 +55,9 @@ async def warm_up(
         pairs = zip(taught, results, strict=True)
         report.warmup_step(number, {f"{it.name}/{key}": value for it, result in pairs for key, value in result.items()})
     taught = [policy for policy in policies if any(examples.get(policy.name) for examples in steps)]
-    if warmup.separate and taught:
+    if kept := [policy for policy in taught if warmup.separate or job.settings.starts_as(policy.name)]:
         report.progress.phase("Saving the warm-up's result")
-        await all_of(policy.close_stage(report.folder.stages / "sft", rollouts) for policy in taught)
+        await all_of(policy.close_stage(report.folder.stages / "sft", rollouts) for policy in kept)
         say(f"The weights after the warm-up are in {report.folder.stages / 'sft'}")
 
 
@@ -81,7 +81,7 @@ def _example(job: Job, name: str, item: Item, conversation: list[Message]) -> Ex
         return None
     if len(prompt) + len(reply) <= chat.max_length:
         return Example(np.array(prompt + reply, np.int32), len(prompt))
-    if job.settings.data.on_bad_row == "skip":
+    if job.settings.data.skips_long_rows:
         return None
     raise PromptTooLong(
         f"Row {item.id}: its demonstration exceeds models.{name}.max_model_len ({chat.max_length}). "

@@ -2,15 +2,19 @@
 
 import random
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from statistics import fmean
-from typing import Any, ClassVar, Protocol
+from typing import Any, ClassVar, Protocol, TypeVar
 
 from raylrl.config.resolve import read_profile
 from raylrl.config.settings import Settings
 from raylrl.data.messages import as_messages
+from raylrl.judging.quoting import Material
+from raylrl.judging.rubric import Rubric
 from raylrl.records import BertScore, Episode, Execution, Message, Reply, Row
+
+T = TypeVar("T")
 
 
 class Model(Protocol):
@@ -19,8 +23,8 @@ class Model(Protocol):
     ) -> list[Reply]:
         """`n` replies that form one group. Raises `ModelFailure` if a remote model gives no answer.
 
-        `sampling` replaces fields of the model's sampling settings. `pattern` is a regular expression that vLLM
-        holds a frozen model to; other engines and remote models ignore it.
+        `sampling` replaces fields of the model's sampling settings. `pattern` is a regular expression that a frozen
+        model is held to, if we host it or vLLM serves it.
         """
 
     async def continue_from(
@@ -62,13 +66,39 @@ class Context(Protocol):
 
     def scorer(self, name: str) -> Scorer: ...
 
+    async def grade(
+        self,
+        reply: Reply,
+        rubric: Rubric,
+        material: Material | None = None,
+        *,
+        reference: str | None = None,
+        model: str = "judge",
+    ) -> dict[str, float]:
+        """The rubric's scores, which also go into `reply.metrics`. The judge sees `material`, quoted as data.
+
+        That is by default the reply and its prompt. If no attempt gives a verdict, a missing score is 0 and
+        `reply.judge_failure` is set, so that `on_judge_failure` decides what becomes of the reward.
+        """
+
+    async def compare(
+        self, replies: Sequence[Reply], criterion: str, *, votes: int = 3, question: str = ..., model: str = "judge"
+    ) -> list[float]:
+        """Each reply's mean lead over the others, from -0.5 to 0.5, by `votes` judgements of each pair in each order.
+
+        The replies answer one prompt. One that could be compared with no other gets 0, and a `judge_failure`.
+        """
+
     async def judge(
         self, reply: Reply, messages: Sequence[Message], *, pattern: str | None = None, model: str = "judge"
     ) -> str | None:
-        """Asks for a verdict on `reply`, and records it there.
+        """Asks for a verdict on `reply` with a prompt of your own, and records it there.
 
         If there is none, or it is empty or cut off, sets `reply.judge_failure` and returns None.
         """
+
+    async def call(self, function: Callable[..., T], *arguments: Any, timeout_s: float = 30) -> T:
+        """Runs your own code on the main thread of another process. Raises `SandboxFailure` if that must be killed."""
 
     def count(self, name: str) -> None:
         """Adds one to a counter that is reported with the step, or with the prepared rows."""
@@ -81,7 +111,7 @@ class Task:
     policies: ClassVar[tuple[str, ...]] = ("policy",)
     """The trained models."""
     judges: ClassVar[tuple[str, ...]] = ("judge",)
-    """Frozen language models, hosted or remote."""
+    """Frozen language models, hosted or remote. "policy@start" is that policy as RL began."""
     scorers: ClassVar[tuple[str, ...]] = ()
     """Encoders and reward models."""
     reward_model: ClassVar[str | None] = None
@@ -118,7 +148,7 @@ class Task:
         return [name for name in self.settings.models if name not in self.policies and self.settings.has_model(name)]
 
     def validate(self, row: Row) -> Row:
-        """The row as `rollout` wants it. Raises ValueError, or KeyError for a missing field."""
+        """The row as `rollout` wants it. Raises ValueError, KeyError for a missing field, or `SkipRow`."""
         return row | {"messages": as_messages(row["messages"])} if "messages" in row else row
 
     def first_prompts(self, row: Row) -> dict[str, list[Message]]:

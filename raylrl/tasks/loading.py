@@ -11,6 +11,8 @@ from inspect import iscoroutinefunction
 from pathlib import Path
 from typing import Any
 
+import cloudpickle
+
 from raylrl.errors import UsageError, did_you_mean
 from raylrl.records import derive_seed
 from raylrl.tasks.api import Task
@@ -20,6 +22,9 @@ BUILT_IN = {
     "text2chart": "raylrl.tasks.text2chart.task",
     "tldr": "raylrl.tasks.writing.tldr",
     "arxiv": "raylrl.tasks.writing.arxiv",
+    "reflection": "raylrl.tasks.reflection.task",
+    "rlaif": "raylrl.tasks.rlaif.task",
+    "gsm8k": "raylrl.tasks.gsm8k.task",
 }
 
 
@@ -89,6 +94,7 @@ class TaskCode:
         except Exception as error:
             del sys.modules[name]
             raise UsageError(f"{self.location} does not load:\n{users_traceback(error)}") from None
+        cloudpickle.register_pickle_by_value(module)  # For `ctx.call`: no other process can import it.
         return module
 
 

@@ -3,23 +3,17 @@ import socket
 
 import pytest
 
-from raylrl.actors.remote import RemoteModel
 from raylrl.config.models import Sampling
 from raylrl.errors import ModelFailure, RunError, UsageError
-from tests.support.judge import Answer
-from tests.support.local import job_of, said
+from raylrl.records import Question
+from tests.support.judge import Answer, remote
+from tests.support.local import said
 
 AT_ONCE = {"retry-after-ms": 1}
 
 
-async def remote(url, *words, key=None):
-    model = RemoteModel("judge", job_of(f"models.judge.url={url}", *words).settings, key)
-    await model.start()
-    return model
-
-
-def ask(model, **sampling):
-    return model.complete(said("hello"), Sampling(**sampling))
+async def ask(model, **sampling):
+    return (await model.answer(Question(said("hello"), 1, Sampling(**sampling)))).completions[0]
 
 
 async def test_a_request_carries_the_settings_and_only_standard_fields_by_default(judge):

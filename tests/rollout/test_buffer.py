@@ -14,7 +14,7 @@ async def test_lag_reaches_its_bound_but_never_exceeds_it_and_slow_episodes_are_
     async def rollout(item, episode_id):
         started_under = version
         await asyncio.sleep(rng.choice([0, 0, 0.01]))
-        return item, started_under
+        return [(item, started_under)]
 
     batches = [[(step, index) for index in range(4)] for step in range(12)]
     with Buffer(batches, rollout, staleness) as buffer:
@@ -37,6 +37,7 @@ async def test_later_steps_are_sampled_while_the_learner_works_and_end_with_the_
         except asyncio.CancelledError:
             cancelled.append(item)
             raise
+        return []
 
     with Buffer(([step] for step in range(10)), rollout, staleness=2) as buffer:
         await buffer.take()

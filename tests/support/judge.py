@@ -1,16 +1,37 @@
 """A scripted OpenAI-compatible server on loopback."""
 
 import json
+import re
 import threading
 import time
 from contextlib import suppress
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+from raylrl.actors.remote.model import RemoteModel
+from tests.support.local import job_of
+
 
 def verdict(format_score=1.0, content_score=1.0):
     scores = f"<format_score>{format_score}</format_score>\n<content_score>{content_score}</content_score>"
     return f"<think>ok</think>\n{scores}"
+
+
+def sections_of(request):
+    """The quoted material in a request's last user message."""
+    content = [it["content"] for it in request["messages"] if it["role"] == "user"][-1]
+    return dict(re.findall(r"^<(\w+)>\n(.*?)\n</\1>$", content, re.DOTALL | re.MULTILINE))
+
+
+def longer_wins(request):
+    sections = sections_of(request)
+    return r"\boxed{A}" if len(sections["reply_A"]) > len(sections["reply_B"]) else r"\boxed{B}"
+
+
+async def remote(url, *words, key=None):
+    model = RemoteModel("judge", job_of(f"models.judge.url={url}", *words).settings, key)
+    await model.start()
+    return model
 
 
 @dataclass
@@ -21,10 +42,12 @@ class Answer:
     headers: dict = field(default_factory=dict)
     delay_s: float = 0
     body: str | None = None
+    refusal: str | None = None
+    code: str | None = None
 
 
 class ScriptedJudge(ThreadingHTTPServer):
-    """`script` takes a request's JSON, and returns text or an Answer."""
+    """`script` takes a request's JSON, and returns text or an Answer. With `has_n`, it is called for each choice."""
 
     request_queue_size = 128
 
@@ -34,6 +57,7 @@ class ScriptedJudge(ThreadingHTTPServer):
         self.script = lambda request: verdict()
         self.listing_status = 200
         self.models = ["scripted"]
+        self.owner, self.has_n = "someone", False
         self.requests, self.keys, self.times = [], [], []
         self.active = self.most_active = 0
         self.lock = threading.Lock()
@@ -42,7 +66,8 @@ class ScriptedJudge(ThreadingHTTPServer):
 
 class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
-        self.reply(self.server.listing_status, json.dumps({"data": [{"id": name} for name in self.server.models]}), {})
+        listing = [{"id": name, "owned_by": self.server.owner} for name in self.server.models]
+        self.reply(self.server.listing_status, json.dumps({"data": listing}), {})
 
     def do_POST(self):
         server, request = self.server, json.loads(self.rfile.read(int(self.headers["Content-Length"])))
@@ -52,13 +77,17 @@ class Handler(BaseHTTPRequestHandler):
             server.times.append(time.monotonic())
             server.active += 1
             server.most_active = max(server.most_active, server.active)
-            answer = server.script(request)
-        answer = answer if isinstance(answer, Answer) else Answer(answer)
+            scripted = [server.script(request) for _ in range(request.get("n", 1) if server.has_n else 1)]
+        answer, *_ = answers = [it if isinstance(it, Answer) else Answer(it) for it in scripted]
         time.sleep(answer.delay_s)
         with server.lock:
             server.active -= 1
-        choice = {"message": {"role": "assistant", "content": answer.text}, "finish_reason": answer.finish_reason}
-        body = {"choices": [choice]} if answer.status == 200 else {"error": {"message": answer.text}}
+        choices = [
+            {"message": {"content": it.text, "refusal": it.refusal}, "finish_reason": it.finish_reason}
+            for it in answers
+        ]
+        body = {"choices": choices, "usage": {"prompt_tokens": 10, "completion_tokens": 3 * len(choices)}}
+        body = body if answer.status == 200 else {"error": {"message": answer.text, "code": answer.code}}
         self.reply(answer.status, answer.body or json.dumps(body), answer.headers)
 
     def reply(self, status, body, headers):

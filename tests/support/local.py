@@ -10,6 +10,8 @@ from types import SimpleNamespace
 import pytest
 
 from raylrl.job import load_job
+from raylrl.records import Reply
+from raylrl.rollout.context import EpisodeContext
 from raylrl.rollout.router import Router
 from raylrl.rollout.worker import RolloutWorker
 from raylrl.stages.reward_model import untrained_reward_model
@@ -48,6 +50,15 @@ def local_worker(job):
         return await getattr(await services[name], method)(*arguments)
 
     return RolloutWorker(job.spec, SimpleNamespace(call=SimpleNamespace(remote=call)))
+
+
+def context_of(*words):
+    job = job_of(*words, task=PLAIN_TASK)
+    return EpisodeContext(job, local_worker(job)._route, "1-0")
+
+
+def replies_of(*texts):
+    return [Reply("policy", text, "stop", prompt=said("hello")) for text in texts]
 
 
 def write_lines(path, rows):

@@ -1,17 +1,19 @@
 import ast
 from pathlib import Path
+from typing import get_args
 
 import pytest
 
 import raylrl
 from raylrl.actors.placement import gpus_by_role
+from raylrl.config.settings import Algo
 from raylrl.tasks.loading import BUILT_IN
 from tests.support.local import job_of
 
 PACKAGE = Path(raylrl.__file__).parent
 
 
-@pytest.mark.parametrize("folder", ["text2chart", "writing"])
+@pytest.mark.parametrize("folder", ["text2chart", "writing", "reflection", "rlaif", "gsm8k"])
 def test_the_task_imports_only_public_names(folder):
     trees = [ast.parse(file.read_text()) for file in (PACKAGE / "tasks" / folder).glob("*.py")]
     imports = [it for tree in trees for it in ast.walk(tree) if isinstance(it, ast.Import | ast.ImportFrom)]
@@ -28,8 +30,8 @@ def test_no_code_outside_the_tasks_names_one():
 @pytest.mark.parametrize(("profile", "gpus"), [("cpu", 0), ("gpu", 1), ("paper", 8)])
 @pytest.mark.parametrize("task", BUILT_IN)
 def test_every_profile_fits_its_hardware_under_every_algorithm(task, profile, gpus):
-    for algo in ("grpo", "ppo", "magrpo"):
-        job = job_of(f"profile={profile}", f"algo={algo}", task=task)
+    for algo in get_args(Algo):
+        job = job_of(f"profile={profile}", f"algo={algo}", *["preference=Dry."] * (task == "rlaif"), task=task)
         settings, policies = job.settings, job.task.policies
         assert sum(gpus_by_role(settings, [*policies, *job.task.frozen_models()], policies).values()) <= gpus
         assert algo == "ppo" or settings.batch.group_size > 1

@@ -5,10 +5,9 @@ import json
 import re
 from collections.abc import Iterator, Sequence
 
-from raylrl import Context, ModelFailure
+from raylrl import Context, Message, ModelFailure, quoted
 from raylrl.errors import PromptTooLong
-from raylrl.records import Message
-from raylrl.tasks.learn2ask.judging import REASONING, as_data
+from raylrl.judging.answers import without_reasoning
 from raylrl.tasks.learn2ask.settings import Extraction
 
 FIELDS = ("symptom", "symptom nature", "symptom location", "symptom severity", "symptom trigger")
@@ -27,8 +26,7 @@ def later_answers(remaining: Sequence[Message]) -> list[str]:
 
 async def extract(remaining: Sequence[Message], prompt: str, settings: Extraction, ctx: Context) -> list[str] | None:
     """The facts that the judge model finds. None if it failed, which is not the same as finding none."""
-    chat = "\n".join(f"{it['role']}: {as_data(it['content'])}" for it in remaining)
-    messages = [{"role": "system", "content": prompt}, {"role": "user", "content": chat}]
+    messages = [{"role": "system", "content": prompt}, {"role": "user", "content": quoted(remaining)}]
     for _ in range(settings.attempts):
         try:
             (answer,) = await ctx.model("judge").sample(messages, **settings.sampling.given())
@@ -43,7 +41,7 @@ async def extract(remaining: Sequence[Message], prompt: str, settings: Extractio
 
 def parse_items(answer: str) -> list[str] | None:
     """A JSON or Python list of "field: value" strings, without those of other fields or unknown values."""
-    answer = REASONING.sub("", answer)
+    answer = without_reasoning(answer)
     literal = answer[answer.find("[") : answer.rfind("]") + 1]
     for parse in (json.loads, ast.literal_eval):
         try:

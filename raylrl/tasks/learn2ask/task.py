@@ -4,15 +4,17 @@ import asyncio
 from collections.abc import Sequence
 from pathlib import Path
 
-from raylrl import Context, Episode, Reply, Task
-from raylrl.data.messages import as_messages, describe
-from raylrl.records import Message, Row, derive_seed
-from raylrl.tasks.learn2ask import judging, preparation, stand_in
+from raylrl import Context, Episode, Message, Reply, Row, Rubric, Task, as_messages
+from raylrl.data.messages import describe
+from raylrl.records import derive_seed
+from raylrl.tasks.learn2ask import preparation, stand_in
 from raylrl.tasks.learn2ask.evaluation import evaluation_table
 from raylrl.tasks.learn2ask.reward import STOP, Scores, scores_by_rule
 from raylrl.tasks.learn2ask.settings import Learn2AskSettings
 
 HERE = Path(__file__).parent
+SPEAKERS = {"user": "patient", "assistant": "doctor"}
+SCORES = {"format_score": (0, 1), "content_score": (0, 1)}
 LABELS = ("cid", "decision_truth", "info_truth")
 SHAPES_ANSWERS = {"path", "adapter", "url", "extra_body", "chat_template", "chat_template_kwargs", "max_model_len"}
 WARMUP_QUESTIONS = (
@@ -50,13 +52,13 @@ class Learn2Ask(Task):
         return replies
 
     async def _judge(self, reply: Reply, row: Row, ctx: Context) -> Scores:
-        prompt = judging.judge_prompt(self.prompts["judge"], row.get("info_truth"), row["messages"], reply.text)
-        pattern = judging.verdict_pattern(self.settings.models["judge"].sampling.max_tokens)
-        verdict = await ctx.judge(reply, prompt, pattern=pattern)
-        found = judging.parse_verdict(verdict or "")
-        if verdict and (missing := [tag for tag in judging.TAGS if tag not in found]):
-            reply.judge_failure = f"the verdict has no {missing[0]} between 0 and 1"
-        return Scores(1.0, found.get("content_score", 0.0), found.get("format_score", 0.0))
+        turns = [
+            it for it in (*row["messages"], {"role": "assistant", "content": reply.text}) if it["role"] in SPEAKERS
+        ]
+        transcript = [{"role": SPEAKERS[it["role"]], "content": " ".join(it["content"].split())} for it in turns]
+        rubric = Rubric(self.prompts["judge"], SCORES, step=0.5, form="tags")
+        found = await ctx.grade(reply, rubric, transcript, reference=str(row.get("info_truth")))
+        return Scores(1.0, found["content_score"], found["format_score"])
 
     async def _stand_in(self, questions: list[Reply], row: Row, ctx: Context) -> list[Scores]:
         texts = [reply.text for reply in questions]

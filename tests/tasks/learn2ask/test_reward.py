@@ -11,7 +11,7 @@ import pytest
 
 from raylrl.data.rows import Item
 from raylrl.records import Episode, Reply
-from raylrl.tasks.learn2ask import judging, stand_in
+from raylrl.tasks.learn2ask import stand_in
 from raylrl.tasks.learn2ask.evaluation import evaluation_table
 from tests.support.judge import Answer, verdict
 from tests.support.local import job_of, local_worker, read_lines, said, write_lines
@@ -54,7 +54,8 @@ def test_score_reproduces_every_reference_value(raylrl, judge, tmp_path, train_m
             assert line["parts"]["policy"] == [
                 {it: case[it] for it in ("action_score", "content_score", "format_score")}
             ]
-    assert len(judge.requests) == sum(case["judge_calls"] for case in cases if case["response"])
+    first_attempts = [it for it in judge.requests if "could not be used" not in str(it)]
+    assert len(first_attempts) == sum(case["judge_calls"] for case in cases if case["response"])
 
 
 @pytest.mark.parametrize(
@@ -96,17 +97,9 @@ async def test_a_prompt_file_replaces_the_rubric_and_an_absent_reference_shows_a
     await scored(
         ["Wet?"], f"models.judge.url={judge.url}", f"prompts.judge={tmp_path / 'rubric.txt'}", messages=messages
     )
-    assert [it["content"] for it in judge.requests[0]["messages"]] == [
-        "Be strict.\n\nReference: None",
-        "patient: Cough\ndoctor: Dry?\npatient: No\ndoctor: Wet?",
-    ]
-
-
-def test_the_longest_verdict_that_the_pattern_allows_parses_and_fits():
-    longest = verdict(0.5, 1.0).replace("ok", "x" * (200 - judging.FRAME_CHARACTERS))
-    assert re.fullmatch(judging.verdict_pattern(200), longest) and len(longest) < 200
-    assert not re.fullmatch(judging.verdict_pattern(200), longest.replace("x", "xx", 1))
-    assert judging.parse_verdict(longest) == {"format_score": 0.5, "content_score": 1.0}
+    system, user = (it["content"] for it in judge.requests[0]["messages"])
+    assert system.startswith("Be strict.\n\n") and system.endswith("\n\nReference: None")
+    assert user == "patient: Cough\ndoctor: Dry?\npatient: No\ndoctor: Wet?"
 
 
 @pytest.mark.parametrize(

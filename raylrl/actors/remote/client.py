@@ -1,0 +1,175 @@
+"""The calls to an OpenAI-compatible server. Its library retries: with backoff, or for as long as `Retry-After` asks."""
+
+import asyncio
+import re
+import time
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any
+
+import openai
+
+from raylrl.actors.remote.dialect import Dialect
+from raylrl.actors.remote.pace import Quota
+from raylrl.config.models import ModelSettings
+from raylrl.config.secrets import without_password
+from raylrl.errors import ModelFailure, RunError, UsageError
+from raylrl.records import Answers, Completion, Question
+
+MAX_ERROR_LENGTH = 300
+CONNECT_TIMEOUT_S = 10
+BYTES_PER_TOKEN = 4
+NO_CREDIT = re.compile(r"insufficient_quota|spend_limit_exceeded|credit_balance_exhausted|billing_hard_limit")
+TOO_LONG = re.compile(r"context[_ ](length|window)|maximum model length|prompt is too long", re.IGNORECASE)
+FILTERED = re.compile(r"content_filter|content_policy|invalid_prompt")
+FINISH_REASONS = {"length": "length", "content_filter": "refused"}
+
+
+@dataclass
+class _Call:
+    tokens: float
+    sent_at: float = 0.0
+
+
+_call: ContextVar[_Call | None] = ContextVar("call", default=None)
+
+
+class Client:
+    model: str
+
+    def __init__(self, name: str, settings: ModelSettings, api_key: str | None) -> None:
+        self._name, self._settings, self._api_key = name, settings, api_key
+        self._where = f"{name} at {without_password(str(settings.url))}"
+        hooks: Any = {"request": [self._before_each_try], "response": [_after_each_try]}
+        self._api = openai.AsyncOpenAI(
+            base_url=settings.url,
+            api_key=api_key or "none",  # Or it would send $OPENAI_API_KEY, to whichever server this is.
+            timeout=openai.Timeout(settings.timeout_s, connect=CONNECT_TIMEOUT_S),
+            max_retries=settings.retries,
+            http_client=openai.DefaultAsyncHttpxClient(event_hooks=hooks),
+        )
+        self._slots = asyncio.Semaphore(settings.concurrency)
+        self._quota = Quota(settings.requests_per_minute, settings.tokens_per_minute)
+        self._dialect = Dialect(settings)
+        self._fatal: RunError | None = None
+
+    @property
+    def takes_n(self) -> bool:
+        return "n" not in self._dialect.refused
+
+    async def connect(self) -> None:
+        """Finds an unreachable server now, before anything else is paid for."""
+        listing = await self._served_models()
+        served = [it.id for it in listing]
+        if not self._settings.path and len(served) > 1:
+            raise UsageError(f"{self._where} serves {', '.join(served[:10])}. Name one in models.{self._name}.path.")
+        self.model = self._settings.path or next(iter(served), self._name)
+        self._dialect.is_vllm = any(getattr(it, "owned_by", None) == "vllm" for it in listing)
+
+    async def complete(self, question: Question, n: int) -> Answers:
+        """From one to `n` answers."""
+        async with self._slots:
+            while True:  # Each further round follows a refused field, of which there are few.
+                body = self._dialect.body(question, n)
+                try:
+                    return await self._request(body, question)
+                except (openai.BadRequestError, openai.UnprocessableEntityError) as error:
+                    if TOO_LONG.search(_with_code(error)) or not self._dialect.learn(body, str(error), error.param):
+                        raise self._explained(error) from None
+                except (openai.APIError, ValueError) as error:
+                    raise self._explained(error) from None
+
+    async def _served_models(self) -> list[Any]:
+        for retries in (0, self._settings.retries):
+            try:
+                page = await self._api.with_options(max_retries=retries).models.list()
+                return [model for model in page.data if model.id]
+            except openai.AuthenticationError as error:
+                raise self._explained(error) from None
+            except openai.APIConnectionError as error:
+                if type(error.__cause__).__name__ == "ReadTimeout":  # It is there, but busy.
+                    return []
+                cause = str(error.__cause__ or "") or str(error)
+            except Exception:  # It answered, and not every server lists its models.
+                return []
+        raise RunError(f"Cannot reach {self._where}: {cause}. Start the server, or correct models.{self._name}.url.")
+
+    async def _request(self, body: dict[str, Any], question: Question) -> Answers:
+        if self._fatal:
+            raise self._fatal
+        n = body.get("n", 1)
+        # OpenAI counts a request's whole budget against the limit, however little of it is used.
+        prompt_tokens = sum(len(it["content"].encode()) for it in question.messages) / BYTES_PER_TOKEN
+        _call.set(call := _Call(prompt_tokens + n * question.sampling.max_tokens))
+        response = await self._api.chat.completions.create(model=self.model, messages=body["messages"], extra_body=body)
+        completions = _completions(response)[:n]
+        if len(completions) < n:
+            self._dialect.refused.add("n")
+        used = [_count(response, name) for name in ("prompt_tokens", "completion_tokens")]
+        self._quota.tokens.charge(max(sum(used) - call.tokens, 0))
+        notes = [f"{self._where} {note}." for note in self._dialect.notes()]
+        return Answers(completions, used[0], used[1], time.monotonic() - call.sent_at, notes=notes)
+
+    async def _before_each_try(self, request: Any) -> None:
+        """A hook, so that the library's retries keep to the quota too."""
+        if call := _call.get():
+            await self._quota.take(call.tokens)
+            call.sent_at = time.monotonic()
+
+    def _explained(self, error: Exception) -> Exception:
+        """A `RunError` if no later call can do better, and else a `ModelFailure`."""
+        key, status, whole = f"models.{self._name}", getattr(error, "status_code", None), str(error)
+        text = " ".join((whole.replace(self._api_key, "***") if self._api_key else whole).split())[:MAX_ERROR_LENGTH]
+        if status == 402 or (status and NO_CREDIT.search(_with_code(error))):
+            self._fatal = RunError(f"{self._where} has no quota left: {text} Add credit, or raise its spending limit.")
+        elif status in (401, 403):
+            advice = f"Set {key}.api_key_env to the variable that holds a valid key."
+            self._fatal = RunError(f"{self._where} refuses the key: {text} {advice}")
+        elif status == 404:
+            advice = f"Check {key}.path, and that {key}.url ends as the API's, in /v1."
+            self._fatal = RunError(f'{self._where} has no model "{self.model}": {text} {advice}')
+        return self._fatal or ModelFailure(text, _kind(error, status))
+
+
+async def _after_each_try(response: Any) -> None:
+    if response.status_code == 429 and NO_CREDIT.search((await response.aread()).decode(errors="replace")):
+        response.headers["x-should-retry"] = "false"  # It has a rate limit's status, but waiting does not help.
+
+
+def _with_code(error: Exception) -> str:
+    return f"{error} {getattr(error, 'body', '')}"
+
+
+def _kind(error: Exception, status: int | None) -> str:
+    if isinstance(error, openai.APIConnectionError):
+        return "timeout" if isinstance(error, openai.APITimeoutError) else "connection"
+    if status == 429:
+        return "rate_limit"
+    if status is None or status >= 500:
+        return "server"
+    if status == 413 or TOO_LONG.search(_with_code(error)):
+        return "too_long"
+    return "refused" if FILTERED.search(_with_code(error)) else "bad_request"
+
+
+def _completions(response: Any) -> list[Completion]:
+    try:
+        completions = [_completion(it.message.content, it.message.refusal, it.finish_reason) for it in response.choices]
+    except (AttributeError, KeyError, TypeError):
+        completions = []
+    if not completions:
+        raise ValueError("the server's answer is not a chat completion")
+    return completions
+
+
+def _completion(content: Any, refusal: Any, finish_reason: Any) -> Completion:
+    if isinstance(content, list):  # Some reasoning models answer in parts.
+        content = "".join(part["text"] for part in content if part["type"] == "text")
+    if refusal:
+        return Completion("refused", text=str(refusal))
+    return Completion(FINISH_REASONS.get(finish_reason, "stop"), text=content if isinstance(content, str) else "")
+
+
+def _count(response: Any, name: str) -> int:
+    count = getattr(response.usage, name, 0)
+    return count if isinstance(count, int) else 0

@@ -1,0 +1,72 @@
+"""What one server takes in a request. It is learned from the server's own refusals, as model names tell too little."""
+
+import re
+from typing import Any
+
+from raylrl.config.models import ModelSettings
+from raylrl.records import Message, Question
+
+NOT_IN_OPENAI_API = ("min_tokens", "top_k", "repetition_penalty")  # Sent only if set; vLLM and SGLang take them.
+OPTIONAL = ("temperature", "top_p", "n", "response_format", "structured_outputs", *NOT_IN_OPENAI_API)
+REFUSES = re.compile(r"support|unrecogni[sz]ed|unknown|unexpected|unavailable|not (permitted|allowed)|must be", re.I)
+MENTIONS = {
+    "max_tokens": r"max_completion_tokens",
+    "n": r"(?<![\w\\'])n\b|'n'",
+    "response_format": r"response_format|json_schema",
+    "system": r"\bsystem\b",
+}
+CONSEQUENCES = {
+    "max_tokens": "max_completion_tokens is sent in its place",
+    "n": "each answer is a call of its own",
+    "system": "the system message goes at the start of the user's",
+}
+
+
+class Dialect:
+    def __init__(self, settings: ModelSettings) -> None:
+        self._settings = settings
+        self.refused: set[str] = set()
+        self.is_vllm = False
+
+    def body(self, question: Question, n: int) -> dict[str, Any]:
+        """The request, less its model."""
+        sampling = question.sampling
+        limit = "max_completion_tokens" if "max_tokens" in self.refused else "max_tokens"
+        body = {limit: sampling.max_tokens, "temperature": sampling.temperature, "top_p": sampling.top_p}
+        body |= sampling.model_dump(include=set(NOT_IN_OPENAI_API), exclude_defaults=True)
+        body |= {"n": n} if n > 1 else {}
+        body = {name: it for name, it in (body | self._structure(question)).items() if name not in self.refused}
+        messages = _without_system(question.messages) if "system" in self.refused else question.messages
+        return {"messages": messages} | body | self._settings.extra_body
+
+    def learn(self, sent: dict[str, Any], message: str, parameter: str | None) -> bool:
+        """From a request that the server called bad. Returns whether the next one will differ."""
+        if not REFUSES.search(message):
+            return False
+        names = [it for it in ("max_tokens", *OPTIONAL) if it in sent and it not in self._settings.extra_body]
+        names += ["system"] if sent["messages"][0]["role"] == "system" else []
+        named = {it for it in names if re.search(MENTIONS.get(it, rf"\b{it}\b"), message, re.IGNORECASE)}
+        named |= {parameter} if parameter in names and parameter in OPTIONAL else set()
+        self.refused |= named
+        return bool(named)
+
+    def notes(self) -> list[str]:
+        return [f'does not take "{it}", so {CONSEQUENCES.get(it, "it is left out")}' for it in sorted(self.refused)]
+
+    def _structure(self, question: Question) -> dict[str, Any]:
+        choice = self._settings.structured_output
+        takes_patterns = choice == "regex" or (choice == "auto" and self.is_vllm)
+        if question.pattern and takes_patterns and "structured_outputs" not in self.refused:
+            return {"structured_outputs": {"regex": question.pattern}}  # It bounds the length too, unlike a schema.
+        if choice != "none" and question.form and (schema := question.form.schema()):
+            described = {"name": "verdict", "strict": True, "schema": schema}
+            return {"response_format": {"type": "json_schema", "json_schema": described}}
+        return {}
+
+
+def _without_system(messages: list[Message]) -> list[Message]:
+    if messages[0]["role"] != "system":
+        return messages
+    if messages[1:] and messages[1]["role"] == "user":
+        return [{"role": "user", "content": f"{messages[0]['content']}\n\n{messages[1]['content']}"}, *messages[2:]]
+    return [messages[0] | {"role": "user"}, *messages[1:]]

@@ -1,0 +1,168 @@
+"""A context's judging: it asks, asks again, and records on the reply and in the usage what came of it."""
+
+import itertools
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Sequence
+from statistics import fmean
+
+from raylrl.config.settings import Settings
+from raylrl.data.messages import split_prefill
+from raylrl.errors import ModelFailure, PromptTooLong
+from raylrl.judging.form import Form
+from raylrl.judging.quoting import Material
+from raylrl.judging.rubric import Rubric
+from raylrl.judging.votes import QUESTION, Poll, Vote
+from raylrl.records import Answers, Completion, Message, Reply, Usage, digest
+from raylrl.rollout.named_model import NamedModel
+from raylrl.waiting import all_of
+
+VOTE = Vote()
+ASK_AGAIN = "\n\nAn earlier answer could not be used. Be brief, and keep exactly to the form that was asked for."
+
+
+class Judges(ABC):
+    """The part of a context that judges."""
+
+    settings: Settings
+    usage: dict[str, Usage]
+
+    def __init__(self) -> None:
+        self._draws: Counter[object] = Counter()
+
+    @abstractmethod
+    def model(self, name: str) -> NamedModel: ...
+
+    async def grade(
+        self,
+        reply: Reply,
+        rubric: Rubric,
+        material: Material | None = None,
+        *,
+        reference: str | None = None,
+        model: str = "judge",
+    ) -> dict[str, float]:
+        if material is None:
+            material = {"conversation": split_prefill(reply.prompt)[0], "reply": reply.prefill + reply.text}
+        judge, prompt = self._judge_of([reply], model), rubric.prompt(material, reference)
+        key, found, fault = self._key(prompt, reply), {}, None
+        for attempt in range(self.settings.models[model].attempts):
+            asked = [*prompt[:-1], prompt[-1] | {"content": prompt[-1]["content"] + ASK_AGAIN * bool(attempt)}]
+            try:
+                answers = await judge.ask(asked, form=rubric, key=key)
+            except (ModelFailure, PromptTooLong) as error:  # The client has retried already.
+                fault = str(error)
+                break
+            (answer,) = _recorded(answers, [reply])
+            found = rubric.read(answer.text or "") if answer.finish_reason == "stop" else {}
+            fault = self._fault(answer, rubric, model)
+            if not fault or answer.finish_reason == "refused":
+                break
+        reply.judge_failure = reply.judge_failure or fault
+        scores = dict.fromkeys(rubric.scores, 0.0) | found
+        if not fault or self.settings.on_judge_failure == "zero":
+            reply.metrics |= scores
+        return scores
+
+    async def compare(
+        self,
+        replies: Sequence[Reply],
+        criterion: str,
+        *,
+        votes: int = 3,
+        question: str = QUESTION,
+        model: str = "judge",
+    ) -> list[float]:
+        if votes < 1:
+            raise ValueError(f"votes must be at least 1, not {votes}")
+        pairs = list(itertools.combinations(replies, 2))
+        self._judge_of(replies if pairs else [], model)
+        results = await all_of(self._compare_pair(pair, criterion, question, votes, model) for pair in pairs)
+        scores: dict[Reply, list[float]] = {reply: [] for reply in replies}
+        for (first, second), result in zip(pairs, results, strict=True):
+            if not isinstance(result, str):
+                scores[first].append(result)
+                scores[second].append(0.0 - result)
+        for pair, result in zip(pairs, results, strict=True):
+            for reply in (it for it in pair if not scores[it]):
+                reply.judge_failure = reply.judge_failure or str(result)
+        return [fmean(scores[reply] or [0.0]) for reply in replies]
+
+    async def judge(
+        self, reply: Reply, messages: Sequence[Message], *, pattern: str | None = None, model: str = "judge"
+    ) -> str | None:
+        prompt = list(messages)
+        try:
+            answers = await self._judge_of([reply], model).ask(prompt, pattern=pattern, key=self._key(prompt))
+        except (ModelFailure, PromptTooLong) as error:
+            reply.judge_failure = str(error)
+            return None
+        (answer,) = _recorded(answers, [reply])
+        if fault := self._fault(answer, None, model):
+            reply.judge_failure = fault
+        return None if fault else answer.text
+
+    async def _compare_pair(
+        self, pair: tuple[Reply, Reply], criterion: str, question: str, votes: int, model: str
+    ) -> float | str:
+        """The first reply's score, or why there is none."""
+        texts, conversation = [it.prefill + it.text for it in pair], split_prefill(pair[0].prompt)[0]
+        if texts[0] == texts[1]:
+            return 0.0
+        faults: list[str] = []
+
+        async def cast(first: str, second: str) -> list[str | None] | str:
+            budget = self.settings.models[model].sampling.max_tokens
+            prompt = VOTE.prompt(criterion, conversation, first, second, question=question, budget=budget)
+            try:
+                answers = await self.model(model).ask(prompt, votes, form=VOTE, key=self._key(prompt, pair))
+            except (ModelFailure, PromptTooLong) as error:
+                return str(error)
+            read = [(it, self._fault(it, VOTE, model)) for it in _recorded(answers, pair)]
+            faults.extend(fault for _, fault in read if fault)
+            return [None if fault else VOTE.read(it.text or "") for it, fault in read]
+
+        in_order, swapped = await all_of([cast(*texts), cast(*reversed(texts))])
+        if isinstance(in_order, str) or isinstance(swapped, str):  # One order alone would score the judge's bias.
+            return in_order if isinstance(in_order, str) else str(swapped)
+        if not any(in_order + swapped):
+            return faults[0]
+        poll, tally = Poll(in_order, swapped), self.usage[model].votes
+        tally.update(vote or "abstained" for vote in in_order + swapped)
+        if all(poll.margins):
+            tally["orders agreed" if poll.margins[0] * poll.margins[1] > 0 else "orders differed"] += 1
+        pair[0].info.setdefault("votes", []).append({"against": pair[1].id, "as_A": in_order, "as_B": swapped})
+        return poll.score
+
+    def _judge_of(self, replies: Sequence[Reply], model: str) -> NamedModel:
+        judge = self.model(model)
+        self.usage[model].judged += [it for it in replies if it not in self.usage[model].judged]
+        return judge
+
+    def _key(self, prompt: list[Message], subject: object = None) -> str:
+        """Names a verdict for reuse. To ask the same of the same `subject` again is to want a second opinion."""
+        asked = digest(prompt)
+        self._draws[asked, subject] += 1
+        return digest([asked, self._draws[asked, subject]])
+
+    def _fault(self, answer: Completion, form: Form | None, model: str) -> str | None:
+        """Also counts it, by its cause."""
+        text = answer.text or ""
+        if answer.finish_reason == "refused":
+            cause, fault = "refused", "the judge refused to answer"
+        elif answer.finish_reason == "length":
+            cause, fault = "cut_off", f"the verdict was cut off at models.{model}.sampling.max_tokens"
+        elif not text.strip():
+            cause, fault = "empty", "the verdict is empty"
+        elif form and (unreadable := form.fault(text)):
+            cause, fault = "unreadable", unreadable
+        else:
+            return None
+        self.usage[model].failures[cause] += 1
+        return fault
+
+
+def _recorded(answers: Answers, replies: Sequence[Reply]) -> list[Completion]:
+    for reply in replies:
+        reply.verdict, reply.is_verdict_reused = answers.completions[0].text, answers.is_reused
+    return answers.completions

@@ -1,0 +1,153 @@
+"""Grading and comparing, against a scripted judge and a hosted one."""
+
+import asyncio
+import re
+
+import pytest
+
+from raylrl import Episode, Rubric
+from raylrl.config.settings import Settings
+from raylrl.report.usage import usage_figures
+from raylrl.rollout.outage import OutageWatch
+from tests.support.judge import Answer, longer_wins
+from tests.support.local import context_of, replies_of
+
+RUBRIC, GOOD = Rubric("Is it polite?", {"polite": (0, 3)}), '{"reasoning": "ok", "polite": 2}'
+
+
+@pytest.fixture
+def context(judge):
+    return lambda *words: context_of(f"models.judge.url={judge.url}", "models.judge.retries=0", *words)
+
+
+def figures_of(ctx):
+    return {
+        key.removeprefix("judge/"): it for key, it in usage_figures([Episode("", "", {}, [], usage=ctx.usage)]).items()
+    }
+
+
+async def test_a_grade_shows_the_judge_the_prompt_and_the_reply_and_asks_for_the_schema(judge, context):
+    judge.script, (reply,), ctx = lambda request: GOOD, replies_of("please"), context()
+    assert await ctx.grade(reply, RUBRIC) == reply.metrics == {"polite": 2} and reply.verdict == GOOD
+    (request,) = judge.requests
+    assert (
+        request["messages"][1]["content"] == "<conversation>\nuser: hello\n</conversation>\n\n<reply>\nplease\n</reply>"
+    )
+    assert request["response_format"]["json_schema"] == {"name": "verdict", "strict": True, "schema": RUBRIC.schema()}
+    figures = figures_of(ctx)
+    assert [figures[it] for it in ("calls", "prompt_tokens", "completion_tokens", "failures")] == [1, 10, 3, 0]
+    assert 0 < figures["latency_s"] < 5
+
+
+@pytest.mark.parametrize(
+    ("answer", "cause", "calls"),
+    [
+        (Answer(""), "empty", 3),
+        (Answer(None), "empty", 3),
+        (Answer(GOOD, finish_reason="length"), "cut_off", 3),
+        (Answer(None, finish_reason="length"), "cut_off", 3),
+        (Answer('{"polite": NaN}'), "unreadable", 3),
+        (Answer('{"polite": 4}'), "unreadable", 3),
+        (Answer(None, refusal=GOOD), "refused", 1),
+        (Answer(GOOD, finish_reason="content_filter"), "refused", 1),
+        (Answer("flagged", 400, code="invalid_prompt"), "refused", 1),
+        (Answer("too many tokens", 400, code="context_length_exceeded"), "too_long", 1),
+        (Answer("This model's maximum context length is 8 tokens; max_tokens must be less", 400), "too_long", 1),
+        (Answer("slow down", 429), "rate_limit", 1),
+        (Answer("on fire", 500), "server", 1),
+        (Answer("no", 400), "bad_request", 1),
+    ],
+)
+async def test_asking_again_is_bounded_and_failures_are_counted_by_cause(judge, context, answer, cause, calls):
+    judge.script, (reply,), ctx = lambda request: answer, replies_of("please"), context()
+    assert await ctx.grade(reply, RUBRIC) == {"polite": 0} and reply.judge_failure and not reply.metrics
+    assert len(judge.requests) == figures_of(ctx)["calls"] == figures_of(ctx)[f"failures/{cause}"] == calls
+
+
+async def test_a_second_attempt_is_told_to_keep_to_the_form_and_can_succeed(judge, context):
+    judge.script = lambda request: GOOD if "could not be used" in str(request) else "Quite polite."
+    (reply,) = replies_of("please")
+    assert await context().grade(reply, RUBRIC) == {"polite": 2} and not reply.judge_failure
+
+
+async def test_a_restart_buys_no_verdict_again_even_after_a_torn_write(judge, context, tmp_path):
+    answers = iter(["garbage", GOOD, '{"polite": 1}', '{"polite": 0}'])
+    judge.script = lambda request: next(answers)
+
+    async def grades(*texts):
+        ctx = context(f"verdicts={tmp_path}")
+        return [(await ctx.grade(it, RUBRIC))["polite"] for it in replies_of(*texts)], figures_of(ctx)["reused"]
+
+    assert await grades("a", "a") == ([2, 2], 1)
+    with (tmp_path / "judge.jsonl").open("a") as stream:
+        stream.write('{"format": 1, "key": "cut sh')
+    assert await grades("a", "b", "b") == ([2, 1, 1], 2)
+    assert await grades("b", "a") == ([1, 2], 2) and len(judge.requests) == 3
+
+
+async def test_a_verdict_is_not_reused_for_another_judge_or_as_a_second_opinion(judge, context, tmp_path):
+    judge.script, (reply,) = lambda request: GOOD, replies_of("a")
+    for change in ("seed=0", "models.judge.path=other", "models.judge.sampling.temperature=0.1"):
+        await (ctx := context(f"verdicts={tmp_path}", change)).grade(reply, RUBRIC)
+    await ctx.grade(reply, RUBRIC)
+    assert len(judge.requests) == 4
+
+
+async def test_equal_replies_share_one_call_and_a_reused_verdict_hides_no_outage(judge, context, tmp_path):
+    judge.script, ctx = lambda request: GOOD, context(f"verdicts={tmp_path}")
+    await asyncio.gather(*(ctx.grade(it, RUBRIC) for it in replies_of("a", "a")))
+    assert len(judge.requests) == 1
+    judge.script, replies = lambda request: Answer("on fire", 500), replies_of("a", "b")
+    await asyncio.gather(*(ctx.grade(it, RUBRIC) for it in replies))
+    assert replies[0].metrics and "on fire" in OutageWatch(Settings()).cause([Episode("", "", {}, replies)])
+
+
+async def test_an_always_first_judge_gives_ties(judge, context):
+    judge.script, ctx = lambda request: r"\boxed{A}", context()
+    assert await ctx.compare(replies_of("a", "bb", "ccc"), "Long.") == [0, 0, 0]
+    assert [figures_of(ctx)[it] for it in ("calls", "order_agreement", "first_position_rate")] == [18, 0, 1]
+
+
+async def test_a_group_is_ranked_by_all_its_pairs_and_the_report_shows_a_judge_that_likes_length(judge, context):
+    judge.script, ctx, replies = longer_wins, context(), replies_of("bb", "dddd", "a", "ccc")
+    scores = await ctx.compare(replies, "Long.", votes=2)
+    assert scores == pytest.approx([-1 / 6, 0.5, -0.5, 1 / 6])
+    for reply, score in zip(replies, scores, strict=True):
+        reply.reward = score
+    figures = [figures_of(ctx)[it] for it in ("order_agreement", "first_position_rate", "length_reward_correlation")]
+    assert figures == pytest.approx([1, 0.5, 1])
+
+
+async def test_one_order_alone_scores_nothing_and_the_report_shows_that_long_replies_fail(judge, context):
+    judge.script = lambda request: (
+        Answer("no", 500)
+        if "<reply_A>\nlong" in str(request["messages"]).replace("\\n", "\n")
+        else longer_wins(request)
+    )
+    ctx, replies = context(), replies_of("a", "bb", "long enough")
+    assert await ctx.compare(replies, "Long.") == [-0.5, 0.5, 0]
+    assert [bool(it.judge_failure) for it in replies] == [False, False, True]
+    assert figures_of(ctx)["length_failure_correlation"] > 0.9
+
+
+async def test_a_pair_on_which_all_abstain_is_a_failure_and_no_tie(judge, context):
+    judge.script, replies = lambda request: "Both are fine.", replies_of("a", "b")
+    await context().compare(replies, "Long.")
+    assert all("boxed" in it.judge_failure for it in replies) and len(judge.requests) == 6
+
+
+async def test_a_hosted_judge_with_random_weights_is_held_to_the_form(llama):
+    ctx, replies = context_of(f"models.judge.path={llama}", "models.judge.sampling.max_tokens=50"), replies_of(*"abc")
+    await asyncio.gather(ctx.compare(replies, "Long."), *(ctx.grade(it, RUBRIC) for it in replies))
+    assert [figures_of(ctx)[it] for it in ("calls", "failures")] == [21, 0] and figures_of(ctx)[
+        "completion_tokens"
+    ] > 21
+    (answer,) = await ctx.model("judge").sample("hi", pattern="(yes|no)!", temperature=0)
+    assert re.fullmatch("(yes|no)!", answer.text) and answer.finish_reason == "stop"
+
+
+async def test_the_policy_can_judge_by_alias_and_its_verdicts_are_not_replies(llama):
+    words = f"models.policy.path={llama}", "models.judge.alias=policy", "models.judge.sampling.max_tokens=40"
+    ctx, (reply,) = context_of(*words), replies_of("a")
+    await ctx.grade(reply, RUBRIC)
+    assert "polite" in reply.metrics and not ctx.policy_replies
