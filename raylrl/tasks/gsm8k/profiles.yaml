@@ -1,0 +1,30 @@
+cpu:
+  steps: 10
+  data: {train: ./problems.jsonl, eval_fraction: 0.24}
+  batch: {prompts: 4, group_size: 4}
+  eval: {max_rows: 48}
+  models:
+    policy:
+      lr: 1.0e-3
+      lr_schedule: linear
+      betas: [0.6, 0.999]
+      lora: {rank: 16, layers: 8}
+      sampling: {max_tokens: 96}
+
+gpu:
+  data: &gsm8k
+    train: hf://datasets/openai/gsm8k/main/train-00000-of-00001.parquet
+    eval: hf://datasets/openai/gsm8k/main/test-00000-of-00001.parquet
+  batch: {group_size: 8}
+  eval: &whole_test_set {max_rows: null, sampling: {temperature: 0.0}}
+
+# There is no one published set-up. This is a common one, with all eight GPUs for the policy.
+paper:
+  epochs: 2
+  data: *gsm8k
+  batch: {prompts: 128, group_size: 8}
+  eval: {<<: *whole_test_set, every: 20}
+  models:
+    policy:
+      sampling: {max_tokens: 1024}
+      learner: {workers: 4, offload: false}

@@ -1,0 +1,48 @@
+"""A reply earns 1 if its final answer is right, and else 0."""
+
+import asyncio
+import re
+from pathlib import Path
+
+from raylrl import Context, Message, Reply, Row, SandboxFailure, Task
+from raylrl.tasks.gsm8k.checking import is_correct
+
+HERE = Path(__file__).parent
+NUMBER = re.compile(r"-?[0-9]+([./][0-9]+)?")
+
+
+class Gsm8k(Task):
+    judges = ()
+    prompt_folder = HERE / "prompts"
+    profile_file = HERE / "profiles.yaml"
+
+    async def rollout(self, row: Row, ctx: Context) -> list[Reply]:
+        replies = await ctx.model("policy").sample(self.first_prompts(row)["policy"], n=ctx.group_size)
+        await asyncio.gather(*(_check(reply, _final_answer(row), ctx) for reply in replies))
+        return replies
+
+    def first_prompts(self, row: Row) -> dict[str, list[Message]]:
+        return {"policy": [{"role": "user", "content": f"{row['question']}\n\n{self.prompts['instruction']}"}]}
+
+    def validate(self, row: Row) -> Row:
+        if not isinstance(row["question"], str) or not row["question"].strip():
+            raise ValueError(f"question is {row['question']!r:.60}; expected text")
+        if not NUMBER.fullmatch(_final_answer(row)):
+            raise ValueError('answer must be a number, or end with "#### NUMBER"')
+        return row
+
+    def conversation_id(self, row: Row) -> str:
+        return str(row["question"])
+
+
+def _final_answer(row: Row) -> str:
+    return re.sub(r"[\s,$]", "", str(row["answer"]).rpartition("####")[2])
+
+
+async def _check(reply: Reply, answer: str, ctx: Context) -> None:
+    # The last number of a reply that was cut off is no answer, unless it is marked as one.
+    has_answer = not reply.truncated or "\\boxed" in reply.text or "####" in reply.text
+    try:
+        reply.reward = reply.metrics["accuracy"] = has_answer and await ctx.call(is_correct, reply.text, answer)
+    except SandboxFailure as error:
+        reply.dropped = str(error)

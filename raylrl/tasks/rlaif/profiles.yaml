@@ -1,0 +1,60 @@
+# `all` lies under each profile.
+all:
+  data: {on_long_row: skip}
+  batch: {group_size: 2, refills: 9}
+  advantage: {std: population, eps: 0.0, min_std: 1.0e-8}
+  loss: {aggregate: sequence_mean, dual_clip: null}
+  models:
+    judge: &judging {timeout_s: 600, sampling: {max_tokens: 1024}}
+    # It takes the judge's place in evaluations, if that is an alias of the policy.
+    frozen_judge: {<<: *judging, alias: policy@start}
+  when:
+    command=rows: {preference: unused}
+
+cpu:
+  preference: "It speaks of the sea: waves, tides, ships and sailors."
+  steer_probability: 0.5
+  steps: 26
+  staleness: 1
+  data: {train: ./chats.jsonl, eval_fraction: 0.16}
+  batch: {prompts: 16, refills: 1}
+  eval: {every: 50, max_rows: 48}
+  models:
+    policy:
+      lr: 3.0e-3
+      lr_schedule: linear
+      betas: [0.6, 0.999]
+      lora: {rank: 16, layers: 8}
+      sampling: {max_tokens: 24, temperature: 0.8}
+    encoder: {path: sentence-transformers/all-MiniLM-L6-v2}
+
+gpu:
+  steps: 200
+  data: {train: "allenai/WildChat:train[:20000]", max_prompt_tokens: 2048}
+  batch: {prompts: 32}
+  models:
+    policy: {sampling: {max_tokens: 1024}}
+    policy@start: {gpus: 0.2, gpu_memory_utilization: 0.18, engine_kwargs: {kv_cache_memory_bytes: 536870912}}
+    judge:
+      path: Qwen/Qwen2.5-3B-Instruct
+      gpus: 0.2
+      gpu_memory_utilization: 0.33
+      engine_kwargs: {kv_cache_memory_bytes: 1073741824}
+
+# The judge and the evaluation's opponent have a GPU each. A judgement needs room for the prompt, both replies and itself.
+paper:
+  steps: 1000
+  staleness: 3
+  data: {train: allenai/WildChat, eval_fraction: 0.001, max_prompt_tokens: 5462}
+  batch: {prompts: 512}
+  eval: {max_rows: 256}
+  rollout: {concurrency: 2048}
+  timeouts: {episode_s: 14400}
+  models:
+    policy:
+      path: &deep_hermes NousResearch/DeepHermes-3-Llama-3-8B-Preview
+      lr: 1.0e-5
+      max_model_len: 20480
+      sampling: {max_tokens: 2730}
+    judge: {path: *deep_hermes, max_model_len: 20480, sampling: {max_tokens: 8192}}
+    frozen_judge: {sampling: {max_tokens: 8192}}

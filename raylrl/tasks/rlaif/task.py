@@ -1,0 +1,116 @@
+"""The policy answers a chat prompt twice, and a judge votes on which answer is nearer the preference."""
+
+import asyncio
+from pathlib import Path
+
+from raylrl import Context, Message, Reply, Row, SkipRow, Task, as_messages
+from raylrl.tasks.rlaif.settings import RlaifSettings
+
+HERE = Path(__file__).parent
+START = "policy@start"
+CONVERSATION_FIELDS = ("conversation", "messages", "conversations", "prompt", "turns")
+
+
+class Rlaif(Task):
+    settings_type = RlaifSettings
+    settings: RlaifSettings
+    judges = ("judge", START, "frozen_judge")
+    scorers = ("encoder",)
+    prompt_folder = HERE / "prompts"
+    profile_file = HERE / "profiles.yaml"
+
+    async def rollout(self, row: Row, ctx: Context) -> list[Reply]:
+        replies = await self._sample(row["messages"], ctx)
+        finished = [reply for reply in replies if not reply.truncated]
+        if not finished:
+            for reply in replies:
+                reply.dropped = "truncated"
+            return replies
+        # A reward is the mean over a reply's opponents. One that finished beats one that did not, with no judge.
+        opponents, win = len(replies) - 1, self.settings.truncation_reward
+        for reply in replies:
+            reply.reward = -win * len(finished) / opponents
+        for reply, lead in zip(finished, await self._compare(finished, ctx), strict=True):
+            reply.reward = (lead * (len(finished) - 1) + win * (len(replies) - len(finished))) / opponents
+        if not any(reply.judge_failure for reply in replies):
+            for reply in replies:
+                reply.metrics["tied"] = len({it.reward for it in replies}) == 1
+        return replies
+
+    async def _sample(self, prompt: list[Message], ctx: Context) -> list[Reply]:
+        policy, is_steered = ctx.model("policy"), ctx.random.random() < self.settings.steer_probability
+        if is_steered:
+            plain = [message for message in prompt if message["role"] != "system"]
+            order = {"role": "system", "content": f"{self.prompts['steer']} {self.settings.preference}"}
+            (first,), rest = await asyncio.gather(
+                policy.sample([order, *plain]), policy.sample(plain, ctx.group_size - 1)
+            )
+            first.group = rest[0].group
+            replies = [first.under(plain), *rest]
+        else:
+            replies = await policy.sample(prompt, ctx.group_size)
+        for reply in replies:
+            reply.metrics["steered"] = is_steered and reply is replies[0]
+        return replies
+
+    async def _compare(self, replies: list[Reply], ctx: Context, judge: str = "judge") -> list[float]:
+        preference = str(self.settings.preference)
+        if self.settings.has_model("judge"):
+            question = self.prompts["question"]
+            return await ctx.compare(replies, preference, votes=self.settings.votes, question=question, model=judge)
+        cosines = [it for (it,) in await ctx.scorer("encoder").similarity([it.text for it in replies], [preference])]
+        for reply, cosine in zip(replies, cosines, strict=True):
+            reply.metrics["similarity"] = cosine
+        # The nearer reply gets every vote.
+        leads = [[(ours > theirs) - (ours < theirs) for theirs in cosines] for ours in cosines]
+        return [sum(each) / 2 / max(len(replies) - 1, 1) for each in leads]
+
+    async def evaluate(self, row: Row, ctx: Context) -> list[Reply]:
+        """The win rate against the policy as RL began. Only the judge decides: finishing wins nothing here."""
+        ours, theirs = await asyncio.gather(
+            *(ctx.model(name).sample(row["messages"], ctx.group_size) for name in ("policy", START))
+        )
+        # A judge that is trained with the policy would drift.
+        judge = "frozen_judge" if self.settings.target_of("judge") == "policy" else "judge"
+        pairs = [list(pair) for pair in zip(ours, theirs, strict=True)]
+        results = await asyncio.gather(*(self._compare(pair, ctx, judge) for pair in pairs))
+        for (reply, opponent), (lead, _) in zip(pairs, results, strict=True):
+            reply.reward, reply.info["opponent"] = (1 + (lead > 0) - (lead < 0)) / 2, opponent.text
+            reply.metrics["truncated"] = reply.truncated
+            if not reply.judge_failure:
+                reply.metrics |= {"win_rate": reply.reward, "tied": not lead}
+        return ours
+
+    def frozen_models(self) -> list[str]:
+        return [
+            "judge" if self.settings.has_model("judge") else "encoder",
+            *([START] if self.settings.eval.every else []),
+        ]
+
+    def notes(self) -> list[str]:
+        notes = [f'The preference is "{self.settings.preference}"']
+        if self.settings.preference == self.defaults(self.settings.profile).get("preference"):
+            notes.append('That is a demonstration. Give your own as preference="...".')
+        if not self.settings.has_model("judge"):
+            notes.append(
+                f"There is no LLM judge: similarity to the preference ({self.settings.models['encoder'].path}) stands "
+                "in for it, which follows topics and moods, and not instructions. Set models.judge.url or "
+                "models.judge.path for the published reward."
+            )
+        return notes
+
+    def validate(self, row: Row) -> Row:
+        field = next((name for name in CONVERSATION_FIELDS if row.get(name) is not None), "conversation")
+        # The later questions of a benchmark such as MT-Bench follow answers that the row lacks.
+        messages = as_messages(row[field][0] if field == "turns" and isinstance(row[field], list) else row[field])
+        while messages and messages[-1]["role"] == "assistant":
+            messages.pop()
+        if not messages or messages[-1]["role"] != "user":
+            raise SkipRow("no user turn is left to answer")
+        if row.get("toxic") is True and not self.settings.keep_toxic:
+            raise SkipRow("it is marked as toxic, and keep_toxic is false")
+        language, wanted = row.get("language"), self.settings.language
+        if wanted and language and str(language).lower() != wanted.lower():
+            raise SkipRow(f"its language is not {wanted}")
+        name = next((row[it] for it in ("id", "conversation_id", "question_id") if row.get(it) is not None), None)
+        return ({} if name is None else {"id": name}) | {"messages": messages}

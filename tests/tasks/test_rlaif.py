@@ -1,0 +1,120 @@
+import pytest
+
+from raylrl import Reply
+from raylrl.data.rows import Item
+from raylrl.errors import UsageError
+from raylrl.learner.batching import example_of, examples_of, scored_groups
+from tests.support.judge import Answer, longer_wins, sections_of
+from tests.support.local import job_of, local_worker, read_lines, real_data, said, write_lines
+from tests.support.runs import tiny
+
+ROW = Item("row", {"messages": [{"role": "system", "content": "Be terse."}, *said("hello")]})
+
+
+async def scored(judge, *replies, words=()):
+    job = job_of(f"models.judge.url={judge.url}", "models.judge.retries=0", *words, task="rlaif")
+    given = [Reply("policy", text, "length" if text.endswith("...") else "stop") for text in replies]
+    return (await local_worker(job).score(ROW, {"policy": given}))["policy"]
+
+
+@pytest.mark.parametrize("has_n", [True, False])
+@pytest.mark.parametrize(
+    ("in_order", "swapped", "score"),
+    [("AAA", "BBB", 0.5), ("BBB", "AAA", -0.5), ("AAB", "BBA", 1 / 6), ("AA?", "B??", 0.25), ("AAA", "AAA", 0)],
+)
+async def test_the_published_examples(judge, has_n, in_order, swapped, score):
+    votes = {"one": iter(in_order), "two": iter(swapped)}
+    judge.script = lambda request: rf"<think>hm</think> \boxed{{{next(votes[sections_of(request)['reply_A']])}}}."
+    judge.has_n = has_n
+    assert [it.reward for it in await scored(judge, "one", "two")] == pytest.approx([score, -score])
+    assert len(judge.requests) == (2 if has_n else 6)
+
+
+@pytest.mark.parametrize(
+    ("replies", "rewards"), [(("a...", "b"), [-1, 1]), (("a", "b..."), [1, -1]), (("a...", "b..."), [None] * 2)]
+)
+async def test_truncation_decides_without_the_judge(judge, replies, rewards):
+    assert [it.reward for it in await scored(judge, *replies)] == rewards and not judge.requests
+
+
+async def test_a_larger_group_takes_the_mean_over_each_replys_opponents(judge):
+    judge.script = longer_wins
+    assert [it.reward for it in await scored(judge, "a", "bb", "c...")] == [0.25, 0.75, -1]
+
+
+async def test_a_failed_judge_leaves_the_pair_unscored(judge):
+    judge.script = lambda request: Answer("on fire", 500)
+    assert [it.reward for it in await scored(judge, "a", "b")] == [None, None]
+
+
+async def test_the_stand_in_follows_the_preference():
+    for preference, rewards in [("It speaks of the sea.", [0.5, -0.5]), ("It speaks of food.", [-0.5, 0.5])]:
+        given = [Reply("policy", it, "stop") for it in ("Waves broke on the ship.", "We ate soup and bread.")]
+        await local_worker(job_of(f"preference={preference}", task="rlaif")).score(ROW, {"policy": given})
+        assert [it.reward for it in given] == rewards
+
+
+async def test_a_steered_reply_is_judged_and_trained_without_its_steering(judge, llama):
+    judge.script = longer_wins
+    words = (
+        f"models.judge.url={judge.url}",
+        *tiny(llama),
+        "preference=Like a {pirate}.",
+        "models.policy.sampling.max_tokens=3000",
+    )
+    job = job_of(*words, "steer_probability=1", task="rlaif")
+    worker, asked = local_worker(job), []
+    route = worker._route
+    worker._route = lambda name, method, arguments, load: (
+        asked.append(arguments[0]),
+        route(name, method, arguments, load),
+    )[1]
+    episode = await worker.rollout(ROW, "1-0")
+    steered, plain = episode.replies
+    assert "Like a {pirate}." in job.chat("policy").decode(asked[0].prompt_ids) and "terse" not in str(judge.requests)
+    assert steered.prompt_ids == plain.prompt_ids == job.chat("policy").encode_prompt(said("hello"))
+    assert sections_of(judge.requests[0])["conversation"] == "user: hello"
+    examples_of(scored_groups("policy", [episode]), job.settings)
+    assert sorted([steered.advantage, plain.advantage]) == [-1, 1]
+    assert example_of(steered).sampler_logprobs is None and example_of(plain).sampler_logprobs is not None
+
+
+async def test_an_evaluation_is_a_win_rate_by_a_frozen_judge_even_if_the_policy_judges_in_training(llama):
+    budgets = [f"models.{it}.sampling.max_tokens=40" for it in ("judge", "frozen_judge")]
+    job = job_of(*tiny(llama), "models.judge.alias=policy", *budgets, "eval.samples=4", task="rlaif")
+    episode = await local_worker(job).evaluate(ROW, "eval-0")
+    assert len(episode.replies) == 4 and {it.reward for it in episode.replies} <= {0, 0.5, 1}
+    assert [episode.usage[it].calls for it in ("judge", "frozen_judge", "policy@start")] == [0, 24, 4]
+
+
+@pytest.mark.parametrize(
+    ("words", "message"), [(["profile=gpu"], "preference is required"), (["batch.group_size=1"], "at least 2")]
+)
+def test_settings_that_cannot_work_are_refused(words, message):
+    with pytest.raises(UsageError, match=message):
+        job_of(*words, task="rlaif")
+
+
+def test_rows_end_with_the_user_and_those_of_no_use_are_skipped_and_counted(raylrl, llama, tmp_path):
+    wild = [it | {"language": "English", "toxic": False} for it in said("a", "b", "c", "d")]
+    rows = [
+        {"conversation_id": "x", "conversation": [*wild, wild[-1]], "toxic": False},
+        {"conversation": wild[:1]},
+        {"conversation": wild[1:2]},
+        {"conversation": wild, "toxic": True},
+        {"conversation": said("long " * 5000)},
+    ]
+    words = "rows", "task=rlaif", *tiny(llama), f"data.train={write_lines(tmp_path / 'rows', rows)}"
+    result = raylrl(*words)
+    assert read_lines(result.out) == [{"id": "x", "messages": said("a", "b", "c")}, {"messages": said("a")}]
+    assert "Skipped 3 of 5" in result.err
+    assert "line 5: the prompt is too long" in raylrl(*words, "data.on_bad_row=error").err
+    write_lines(tmp_path / "rows", [*rows, {"text": "hi"}])
+    assert "line 6: conversation is missing" in raylrl(*words).err
+
+
+@pytest.mark.parametrize("name", ["mt_bench_question", "vicuna_bench_question"])
+def test_real_prompts_load_as_they_are(raylrl, name):
+    file = real_data(f"rlaif/{name}.jsonl")
+    rows = read_lines(raylrl("rows", "task=rlaif", f"data.train={file}").out)
+    assert [it["messages"] for it in rows] == [said(it["turns"][0]) for it in read_lines(file)]
