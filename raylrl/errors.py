@@ -12,12 +12,6 @@ class UsageError(RunError):
     """Bad settings or data. Exit status 2."""
 
 
-class PromptTooLong(UsageError, ValueError):
-    """A prompt and its reply budget exceed the model's context."""
-
-    kind = "too_long"
-
-
 class SkipRow(ValueError):
     """From a task's `validate`: the row is of no use, and is skipped and counted whatever `data.on_bad_row` says."""
 
@@ -27,11 +21,19 @@ class SyncError(RunError):
 
 
 class ModelFailure(Exception):
-    """One call to a remote model got no answer. The run goes on."""
+    """One call to a model got no answer. The run goes on."""
 
-    def __init__(self, message: str, kind: str = "server") -> None:
+    kind = "server"
+
+    def __init__(self, message: str, kind: str | None = None) -> None:
         super().__init__(message)
-        self.kind = kind
+        self.kind = kind or self.kind
+
+
+class PromptTooLong(ModelFailure, UsageError, ValueError):
+    """A prompt and its reply budget exceed the context of a model that we host."""
+
+    kind = "too_long"
 
 
 class SandboxFailure(Exception):

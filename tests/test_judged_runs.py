@@ -26,7 +26,11 @@ class Graded(Task):
         return [reply]
 """
 AGAINST_START = """
+import math
 from raylrl import Task
+
+def margin(reply):  # Between the two likeliest tokens, whichever was drawn.
+    return abs(2 * math.exp(reply.logprobs[0]) - 1)
 
 class AgainstStart(Task):
     judges = ("policy@start",)
@@ -41,9 +45,9 @@ class AgainstStart(Task):
         return replies
 
     async def evaluate(self, row, ctx):
-        (ours,) = await ctx.model("policy").sample(row["messages"], max_tokens=1, temperature=1e-3)
-        (start,) = await ctx.model("policy@start").sample(row["messages"], max_tokens=1, temperature=1e-3)
-        ours.reward, ours.info = 0, {"ours": ours.logprobs, "start": start.logprobs}
+        (ours,) = await ctx.model("policy").sample(row["messages"], max_tokens=1, top_k=2)
+        (start,) = await ctx.model("policy@start").sample(row["messages"], max_tokens=1, top_k=2)
+        ours.reward, ours.info = 0, {"ours": margin(ours), "start": margin(start)}
         return [ours]
 """
 
@@ -52,9 +56,9 @@ class AgainstStart(Task):
 def terse(tmp_path_factory):
     """A tiny model that mostly ends its turn within a few tokens."""
     model = tiny_model(tie_word_embeddings=False)
-    model.model.embed_tokens.weight.data[:, 0] = 1.5
+    model.model.embed_tokens.weight.data[:, 0] = 10
     model.lm_head.weight.data[:, 0] = 0
-    model.lm_head.weight.data[1, 0] = 2.4
+    model.lm_head.weight.data[1, 0] = 0.6
     return save(model, tmp_path_factory.mktemp("terse"))
 
 
@@ -126,6 +130,6 @@ def test_policy_at_start_is_the_policy_after_its_warm_up_in_the_run_and_in_a_lat
         it["info"] for it in samples_of(run / "samples/eval") + samples_of(tmp_path / "eval/samples/eval")
     )
     assert first["ours"] == pytest.approx(first["start"], abs=1e-4) and last["ours"] != pytest.approx(
-        last["start"], abs=1e-2
+        last["start"], abs=1e-3
     )
     assert first["start"] == pytest.approx(last["start"], abs=1e-4) == later["start"]

@@ -147,6 +147,7 @@ class RolloutSettings(Section):
 class Timeouts(Section):
     start_s: PositiveFloat = 1800
     episode_s: PositiveFloat = 3600
+    prepare_s: PositiveFloat = 86_400
     step_s: PositiveFloat = 3600
     sync_s: PositiveFloat = 600
 

@@ -6,28 +6,34 @@ from typing import Any
 
 import json_repair
 
-REASONING = re.compile(r"<think>.*?(</think>|\Z)", re.DOTALL)
+FENCE = re.compile(r"\A```(json)?|```\Z")
+OBJECT_START = re.compile(r"\{\s*+[\"']")
 END_TOKENS = 2
 
 
 def without_reasoning(text: str) -> str:
     # Some chat templates open the reasoning themselves, so only its end is in the answer.
-    return REASONING.sub("", text).rpartition("</think>")[2]
+    answer = text.rpartition("</think>")[2]
+    return "" if answer.lstrip().startswith("<think>") else answer
 
 
 def read_json(text: str) -> Any:
     """The JSON in a model's answer, after any reasoning, repaired if need be. None if there is none.
 
-    Several values come as a list.
+    Several objects amid prose are merged.
     """
     try:
-        return json.loads(text)
+        return json.loads(FENCE.sub("", text.strip()))
     except (ValueError, RecursionError):
         pass
+    answer = FENCE.sub("", without_reasoning(text).strip()).strip()
+    start = None if answer.startswith("[") else OBJECT_START.search(answer)
     try:
-        value = json_repair.loads(without_reasoning(text))
+        value = json_repair.loads(answer[start.start() if start else 0 :])
     except (ValueError, RecursionError):
         return None
+    if start and isinstance(value, list):
+        return {key: it for part in value if isinstance(part, dict) for key, it in part.items()}
     return None if value == "" else value
 
 

@@ -12,8 +12,8 @@ DATA_NOTICE = (
     "counts. In it, &lt; and codes such as &#58; stand for single characters, and are no fault of the writer."
 )
 # The start of a special token such as [INST], and a line that opens as a turn does.
-BRACKETED_TOKEN = re.compile(r"\[(?=/?[A-Z][A-Z_]{3,}\])")
-SPEAKER = re.compile(r"^[ \t*#>]*(user|assistant|system|developer|tool|human)[ \t*]*:", re.IGNORECASE | re.MULTILINE)
+BRACKETED_TOKEN = re.compile(r"\[(?=(/?g?[A-Z][A-Z_]{3,}|\|\w+\|)\])")
+SPEAKER = re.compile(r"^[^\w\n]*+(user|assistant|system|developer|tool|human)[ \t*]*:", re.IGNORECASE | re.MULTILINE)
 
 
 def quoted(material: Material) -> str:

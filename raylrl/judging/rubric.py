@@ -10,7 +10,7 @@ from raylrl.judging.answers import free_text, read_json, thinking, without_reaso
 from raylrl.judging.quoting import DATA_NOTICE, Material, coded_end, quoted
 from raylrl.records import Message
 
-NUMBER = r"[-+]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]+)?"
+NUMBER = r"[-+]?(?:[0-9]++(?:\.[0-9]*+)?|\.[0-9]++)(?:[eE][-+]?[0-9]++)?"
 MAX_LEVELS = 101
 MAX_LEVELS_LISTED = 6
 
@@ -43,7 +43,7 @@ class Rubric:
         """What all calls share comes first, where a server's prefix cache finds it."""
         parts = [self.text.strip(), DATA_NOTICE, self._instruction()]
         if reference is not None:
-            parts.append(f"Reference: {self._defused(reference)}")
+            parts.append(f"Reference: {self._defused(str(reference))}")
         shared, data = "\n\n".join(parts), self._defused(material)
         if self.role == "user":
             return [{"role": "user", "content": f"{shared}\n\n{data}"}]
@@ -108,18 +108,19 @@ class Rubric:
         return {name: values[-1].strip() for name, values in found.items() if values}
 
     def _from_json(self, answer: str) -> dict[str, str]:
-        parsed = read_json(answer)
-        objects = [it for it in (parsed if isinstance(parsed, list) else [parsed]) if isinstance(it, dict)]
-        verdict = next((it for it in reversed(objects) if it.keys() & self.scores.keys()), {})
-        written = {name: str(verdict[name]).strip() for name in self.scores if name in verdict}
+        verdict = read_json(answer)
+        written = {
+            name: str(verdict[name]).strip() for name in self.scores if isinstance(verdict, dict) and name in verdict
+        }
         return {name: it for name, it in written.items() if _is_spelled_out(name, it, answer)}
 
 
 def _key(names: str) -> str:
-    return rf"(?:{names})[\"']?\s*:"
+    return rf"(?:{names})[\"']?\s*+:"
 
 
 def _is_spelled_out(name: str, value: str, answer: str) -> bool:
-    """Repair guesses, and would make a score of "2 or 3"."""
-    numbers = re.findall(rf"{_key(name)}\s*[\"']?\s*({NUMBER})\s*[\"']?[ \t]*(?=[,}}\r\n]|\Z)", answer)
-    return bool(re.fullmatch(NUMBER, value)) and float(value) in map(float, numbers)
+    """Once, or always alike. Repair guesses: it makes a score of "2 or 3", and of one that the judge only quotes."""
+    pattern = rf"(?<!\w){_key(name)}\s*+[\"']?\s*+({NUMBER}) *+[\"']?[ \t]*+(?=[,}}\r\n]|//|\Z)"
+    numbers = re.findall(pattern, without_reasoning(answer)) or re.findall(pattern, answer)
+    return bool(re.fullmatch(NUMBER, value)) and set(map(float, numbers)) == {float(value)}

@@ -33,6 +33,8 @@ def policy_figures(name: str, episodes: Sequence[Episode], step: int) -> dict[st
         figures["flat_groups"] = fmean(min(rewards) == max(rewards) for rewards in groups.values())
     if replies:
         figures["reply_tokens"] = fmean(len(reply.token_ids) for reply in replies)
+        if logprobs := [it for reply in replies for it in reply.logprobs]:
+            figures["entropy_sampled"] = -fmean(logprobs)
         figures["truncated"] = fmean(reply.truncated for reply in replies)
         figures["staleness_max"] = step - 1 - min(min(reply.versions) for reply in replies)
     return {f"{name}/{key}": value for key, value in figures.items()}

@@ -79,6 +79,7 @@ class RunReport:
         self.folder.add_samples(0, episodes, "base")
         self.folder.add_metrics({"warmup_step": 0, **kept})
         say(f"Evaluation before the warm-up: {_headlines(kept)}")
+        self._add_usage(episodes)
 
     def say_usage(self) -> None:
         for name, usage in self._usage.items():

@@ -8,7 +8,7 @@ from statistics import fmean
 
 from raylrl.config.settings import Settings
 from raylrl.data.messages import split_prefill
-from raylrl.errors import ModelFailure, PromptTooLong
+from raylrl.errors import ModelFailure
 from raylrl.judging.form import Form
 from raylrl.judging.quoting import Material
 from raylrl.judging.rubric import Rubric
@@ -50,7 +50,7 @@ class Judges(ABC):
             asked = [*prompt[:-1], prompt[-1] | {"content": prompt[-1]["content"] + ASK_AGAIN * bool(attempt)}]
             try:
                 answers = await judge.ask(asked, form=rubric, key=key)
-            except (ModelFailure, PromptTooLong) as error:  # The client has retried already.
+            except ModelFailure as error:  # The client has retried already.
                 fault = str(error)
                 break
             (answer,) = _recorded(answers, [reply])
@@ -94,7 +94,7 @@ class Judges(ABC):
         prompt = list(messages)
         try:
             answers = await self._judge_of([reply], model).ask(prompt, pattern=pattern, key=self._key(prompt))
-        except (ModelFailure, PromptTooLong) as error:
+        except ModelFailure as error:
             reply.judge_failure = str(error)
             return None
         (answer,) = _recorded(answers, [reply])
@@ -116,19 +116,21 @@ class Judges(ABC):
             prompt = VOTE.prompt(criterion, conversation, first, second, question=question, budget=budget)
             try:
                 answers = await self.model(model).ask(prompt, votes, form=VOTE, key=self._key(prompt, pair))
-            except (ModelFailure, PromptTooLong) as error:
+            except ModelFailure as error:
                 return str(error)
             read = [(it, self._fault(it, VOTE, model)) for it in _recorded(answers, pair)]
+            if all(it.finish_reason == "refused" for it, _ in read):
+                return str(read[0][1])
             faults.extend(fault for _, fault in read if fault)
             return [None if fault else VOTE.read(it.text or "") for it, fault in read]
 
         in_order, swapped = await all_of([cast(*texts), cast(*reversed(texts))])
         if isinstance(in_order, str) or isinstance(swapped, str):  # One order alone would score the judge's bias.
             return in_order if isinstance(in_order, str) else str(swapped)
-        if not any(in_order + swapped):
-            return faults[0]
         poll, tally = Poll(in_order, swapped), self.usage[model].votes
         tally.update(vote or "abstained" for vote in in_order + swapped)
+        if not any(in_order + swapped):
+            return faults[0]
         if all(poll.margins):
             tally["orders agreed" if poll.margins[0] * poll.margins[1] > 0 else "orders differed"] += 1
         pair[0].info.setdefault("votes", []).append({"against": pair[1].id, "as_A": in_order, "as_B": swapped})

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from raylrl.config.models import START, Sampling
 from raylrl.data.messages import as_turns, split_prefill
-from raylrl.errors import ModelFailure, PromptTooLong
+from raylrl.errors import ModelFailure
 from raylrl.judging.form import Form
 from raylrl.records import Answers, Completion, Message, Question, Reply, Request
 
@@ -89,7 +89,7 @@ class NamedModel:
         usage = self._ctx.usage[self._name]
         try:
             answers = await work
-        except (ModelFailure, PromptTooLong) as error:
+        except ModelFailure as error:
             usage.calls += question.n
             usage.failures[error.kind] += question.n
             raise

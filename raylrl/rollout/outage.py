@@ -11,6 +11,8 @@ from raylrl.config.settings import Settings
 from raylrl.errors import RunError
 from raylrl.records import Episode, Reply
 
+UNREACHABLE = {"connection", "timeout", "server", "rate_limit"}
+
 
 class OutageWatch:
     def __init__(self, settings: Settings) -> None:
@@ -26,7 +28,7 @@ class OutageWatch:
         failures = [reply.judge_failure for reply in replies if reply.judge_failure]
         if all(episode.failure for episode in episodes):
             failures += [str(episode.failure) for episode in episodes]
-        if any(map(self._has_verdict, replies)) or any(it.answers and not it.failure for it in episodes):
+        if any(map(self._has_verdict, replies)) or _answers_directly(episodes) or _is_replay(episodes):
             self._cause, self._is_silent = None, False
         elif failures:
             self._cause = f"no usable verdict or answer came: {Counter(failures).most_common(1)[0][0]}"
@@ -46,3 +48,16 @@ class OutageWatch:
         unreadable_counts = self._settings.on_judge_failure == "zero"
         is_new = reply.verdict is not None and not reply.is_verdict_reused  # An old one says nothing of the judge now.
         return is_new and (unreadable_counts or not reply.judge_failure)
+
+
+def _answers_directly(episodes: Sequence[Episode]) -> bool:
+    """For a task that samples its judge by hand. A simulated user's answers say nothing of a judge that fails."""
+    whole = [episode for episode in episodes if not episode.failure]
+    return any(it.answers for it in whole) and not any(reply.judge_failure for it in whole for reply in it.replies)
+
+
+def _is_replay(episodes: Sequence[Episode]) -> bool:
+    """Kept verdicts, beside the same few inputs on which the judge fails every time."""
+    usages = [usage for episode in episodes for usage in episode.usage.values()]
+    failures = sum((usage.failures for usage in usages), Counter[str]())
+    return bool(failures) and not failures.keys() & UNREACHABLE and sum(it.reused for it in usages) > failures.total()

@@ -40,14 +40,14 @@ class Pool:
         starts = (it.start.remote(service.import_path, *service.arguments) for it in self.handles)
         await within(self._timeouts.start_s, all_of(starts), role=service.role, setting="timeouts.start_s")
 
-    async def call(self, method: str, *arguments: Any, load: int = 1, timeout_s: float | None = None) -> Any:
-        """`load` is the call's size, in any unit that this pool's calls share."""
+    async def call(self, method: str, *arguments: Any, load: int = 1, deadline: str = "episode_s") -> Any:
+        """`load` is the call's size, in any unit that this pool's calls share. `deadline` is one of `timeouts`."""
         index = min(range(len(self._loads)), key=self._loads.__getitem__)
         self._loads[index] += load
         try:
             work = self.handles[index].call.remote(method, *arguments)
-            timeout_s = timeout_s or self._timeouts.episode_s
-            return await within(timeout_s, work, role=self._service.role, setting="timeouts.episode_s")
+            timeout_s = getattr(self._timeouts, deadline)
+            return await within(timeout_s, work, role=self._service.role, setting=f"timeouts.{deadline}")
         finally:
             self._loads[index] -= load
 

@@ -13,7 +13,7 @@ from raylrl.job import Job
 from raylrl.records import Episode, Reply, Row
 from raylrl.rollout.pool import Pool, Service
 from raylrl.rollout.tools import SANDBOX
-from raylrl.waiting import all_of
+from raylrl.waiting import all_of, within
 
 
 class Rollouts:
@@ -59,7 +59,8 @@ class Rollouts:
 
     async def replicas(self, name: str) -> list[Any]:
         timeout_s = 2 * self._job.settings.timeouts.start_s  # The pool's own deadline comes first, and says more.
-        return list(await self._router.call("open", name, timeout_s=timeout_s))
+        opened = self._router.handles[0].call.remote("open", name)
+        return list(await within(timeout_s, opened, role="The router", setting="timeouts.start_s"))
 
     async def rollout(self, item: Item, episode_id: str) -> Episode:
         return await self._call("rollout", item, episode_id)
@@ -74,8 +75,8 @@ class Rollouts:
         return await self._call("preferences", item, episode_id)
 
     async def prepare(self, item: Item) -> tuple[list[Row], Counter[str]]:
-        return await self._call("prepare", item)
+        return await self._call("prepare", item, deadline="prepare_s")
 
-    async def _call(self, method: str, *arguments: Any) -> Any:
+    async def _call(self, method: str, *arguments: Any, deadline: str = "episode_s") -> Any:
         async with self._slots:
-            return await self._workers.call(method, *arguments)
+            return await self._workers.call(method, *arguments, deadline=deadline)

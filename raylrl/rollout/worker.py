@@ -15,7 +15,7 @@ from raylrl.rollout.playback import PlaybackContext
 from raylrl.tasks.loading import TaskSpec, users_traceback
 from raylrl.waiting import within
 
-COSTS_ONE_ROW = (ModelFailure, PromptTooLong, SandboxFailure)
+COSTS_ONE_ROW = (ModelFailure, SandboxFailure)
 
 
 class RolloutWorker:
@@ -82,6 +82,11 @@ class RolloutWorker:
         failure = None
         try:
             replies = _checked_replies(await _run(hook, item, ctx), item)
+        except PromptTooLong as error:
+            if not self._settings.data.skips_long_rows:
+                raise UsageError(f"Row {item.id}: {error}. Fix it, or set data.on_bad_row=skip.") from None
+            replies = []
+            ctx.count("rows/skipped")
         except (ModelFailure, SandboxFailure) as error:
             replies, failure = ctx.policy_replies, str(error)
             ctx.count("episodes/failed")
@@ -89,11 +94,6 @@ class RolloutWorker:
                 reply.reward, reply.judge_failure = None, failure
                 if isinstance(error, SandboxFailure):  # Not a judge's, so `on_judge_failure` cannot make it a zero.
                     reply.judge_failure, reply.dropped = None, failure
-        except PromptTooLong as error:
-            if not self._settings.data.skips_long_rows:
-                raise UsageError(f"Row {item.id}: {error}. Fix it, or set data.on_bad_row=skip.") from None
-            replies = []
-            ctx.count("rows/skipped")
         for reply in (it for it in replies if it.judge_failure):
             reply.reward = (reply.reward or 0.0) if self._settings.on_judge_failure == "zero" else None
         return Episode(ctx.episode_id, item.id, item.row, replies, ctx.counts, ctx.answers, failure, dict(ctx.usage))

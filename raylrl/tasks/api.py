@@ -21,7 +21,7 @@ class Model(Protocol):
     async def sample(
         self, messages: Sequence[Message] | str, n: int = 1, *, pattern: str | None = None, **sampling: Any
     ) -> list[Reply]:
-        """`n` replies that form one group. Raises `ModelFailure` if a remote model gives no answer.
+        """`n` replies that form one group. Raises `ModelFailure` if the prompt is too long, or no answer comes.
 
         `sampling` replaces fields of the model's sampling settings. `pattern` is a regular expression that a frozen
         model is held to, if we host it or vLLM serves it.

@@ -20,7 +20,11 @@ RUBRICS = Rubric("Judge.", {"score": (0, 3)}), Rubric("Judge.", {"a": (0, 1)}, s
 
 
 @pytest.fixture(scope="module")
-def url(llama):
+def url(llama, tmp_path_factory):
+    # The command looks up the version of "vllm", and the CPU build goes by another name.
+    metadata = tmp_path_factory.mktemp("path") / "vllm-0.32.0.dist-info/METADATA"
+    metadata.parent.mkdir()
+    metadata.write_text("Name: vllm\nVersion: 0.32.0+cpu\n")
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
         port = free.getsockname()[1]
@@ -31,6 +35,7 @@ def url(llama):
         "OMP_NUM_THREADS": "1",
         "VLLM_NO_USAGE_STATS": "1",
     }
+    environment["PYTHONPATH"] = str(metadata.parents[1])
     with subprocess.Popen(command, env=environment, start_new_session=True) as server:
         try:
             while True:

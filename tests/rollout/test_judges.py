@@ -9,7 +9,7 @@ from raylrl import Episode, Rubric
 from raylrl.config.settings import Settings
 from raylrl.report.usage import usage_figures
 from raylrl.rollout.outage import OutageWatch
-from tests.support.judge import Answer, longer_wins
+from tests.support.judge import Answer, longer_wins, sections_of
 from tests.support.local import context_of, replies_of
 
 RUBRIC, GOOD = Rubric("Is it polite?", {"polite": (0, 3)}), '{"reasoning": "ok", "polite": 2}'
@@ -132,8 +132,15 @@ async def test_one_order_alone_scores_nothing_and_the_report_shows_that_long_rep
 
 async def test_a_pair_on_which_all_abstain_is_a_failure_and_no_tie(judge, context):
     judge.script, replies = lambda request: "Both are fine.", replies_of("a", "b")
-    await context().compare(replies, "Long.")
+    await (ctx := context()).compare(replies, "Long.")
     assert all("boxed" in it.judge_failure for it in replies) and len(judge.requests) == 6
+    assert figures_of(ctx)["abstention_rate"] == 1
+
+
+async def test_a_judge_that_refuses_one_order_cannot_score_its_bias_in_the_other(judge, context):
+    judge.script = lambda request: Answer(r"\boxed{A}", refusal="No." * (sections_of(request)["reply_A"] == "b"))
+    assert await context().compare(replies := replies_of("a", "b"), "Long.") == [0, 0]
+    assert "refused" in replies[0].judge_failure
 
 
 async def test_a_hosted_judge_with_random_weights_is_held_to_the_form(llama):

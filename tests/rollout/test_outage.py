@@ -1,8 +1,10 @@
+from collections import Counter
+
 import pytest
 
 from raylrl.config.settings import Settings
 from raylrl.errors import RunError
-from raylrl.records import Episode, Reply
+from raylrl.records import Episode, Reply, Usage
 from raylrl.rollout.outage import OutageWatch
 
 GOOD, UNASKED = {"verdict": "1"}, {}
@@ -47,3 +49,14 @@ def test_an_outage_that_lasts_ends_the_run_with_its_cause(steps, at_last_step):
     held_back(watch, steps[1])
     with pytest.raises(RunError, match="timed out"):
         watch.end_if_lasting(at_last_step=at_last_step)
+
+
+def test_a_simulated_users_answers_hide_no_outage_of_the_judge():
+    assert OutageWatch(Settings()).cause([episode([DOWN, UNASKED], answers=3)])
+
+
+@pytest.mark.parametrize(("kind", "is_outage"), [("too_long", False), ("timeout", True)])
+def test_among_kept_verdicts_only_an_unreachable_judge_is_an_outage(kind, is_outage):
+    usage = {"judge": Usage(reused=9, failures=Counter([kind]))}
+    replies = [GOOD | {"is_verdict_reused": True}, DOWN]
+    assert bool(OutageWatch(Settings()).cause([episode(replies, usage=usage)])) == is_outage

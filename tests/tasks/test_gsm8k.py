@@ -25,6 +25,10 @@ async def test_an_answer_counts_in_any_usual_form():
     assert await rewards("600 * 2 = <<600*2=1200>>1200\n#### 1,200", *right, *wrong) == [1] * 5 + [0] * 5
 
 
+async def test_a_markdown_heading_marks_no_answer():
+    assert await rewards(18, "#### Final Answer\nThe answer is 18", "#### Step 18\nSo the answer is 5.") == [1, 0]
+
+
 async def test_a_reply_that_was_cut_off_needs_a_marked_answer():
     assert await rewards(-3, "so far we have -3", r"\boxed{-3}, because", finish_reason="length") == [0, 1]
 

@@ -30,6 +30,8 @@ async def scored(judge, text, finish_reason="stop"):
     [
         (reflection("Bullets."), 2.5, "Bullets."),
         (f"```json\n{reflection('Bullets.')[:-1]},}}\n```", 2.5, "Bullets."),
+        (f"See [1] and \\boxed{{5}}: {reflection('Bullets.')} Done [2].", 2.5, "Bullets."),
+        (r'{"agent_notes": "Write \frac{1}{2} \times 3,\nthen stop."}', 2, "Write \\frac{1}{2} \\times 3,\nthen stop."),
         ('{"agent_notes": "Bullets."}', 2, "Bullets."),
         (reflection("Bullets.", reasoning=" "), 2, "Bullets."),
         (reflection(["a", "é"]), 2.5, '["a", "é"]'),
@@ -110,10 +112,17 @@ async def test_a_real_profile_and_real_problems_give_rows_and_only_the_user_sees
         assert ("pixel art" in str(request)) == ("problem" in sections_of(request)) == is_users
 
 
-async def test_a_model_too_small_to_write_json_still_plays_every_part(llama):
+async def test_a_tiny_model_plays_every_part_and_an_overflow_costs_only_its_own_row(llama):
     words = f"models.stand_in.path={llama}", "max_field_characters=3", "models.agent.sampling.max_tokens=4"
-    rows, _ = await prepared(USER, *words, "sessions=1", "max_rounds=1")
-    assert len(rows) == 1
+    problems = [{"problem": it, "solution": "1"} for it in ("?", "long " * 5000)]
+    rows, counts = await prepared(USER | {"problems": problems}, *words, "max_rounds=1")
+    assert (len(rows), counts["failed"]) == (1, 1)
+
+
+async def test_a_served_model_is_not_held_to_the_small_models_short_fields(judge):
+    judge.script, judge.owner = play_every_part, "vllm"
+    await prepared(USER, f"models.judge.url={judge.url}", "sessions=1")
+    assert judge.requests and not any("structured_outputs" in it for it in judge.requests)
 
 
 async def test_the_benchmark_carries_notes_forward_and_compares_with_no_memory(judge):

@@ -103,14 +103,16 @@ def test_rows_end_with_the_user_and_those_of_no_use_are_skipped_and_counted(rayl
         {"conversation": wild[1:2]},
         {"conversation": wild, "toxic": True},
         {"conversation": said("long " * 5000)},
+        {"conversation": said("", "Hello!")},
+        {"conversation": said("", "")},
     ]
     words = "rows", "task=rlaif", *tiny(llama), f"data.train={write_lines(tmp_path / 'rows', rows)}"
     result = raylrl(*words)
     assert read_lines(result.out) == [{"id": "x", "messages": said("a", "b", "c")}, {"messages": said("a")}]
-    assert "Skipped 3 of 5" in result.err
+    assert "Skipped 5 of 7" in result.err
     assert "line 5: the prompt is too long" in raylrl(*words, "data.on_bad_row=error").err
     write_lines(tmp_path / "rows", [*rows, {"text": "hi"}])
-    assert "line 6: conversation is missing" in raylrl(*words).err
+    assert "line 8: conversation is missing" in raylrl(*words).err
 
 
 @pytest.mark.parametrize("name", ["mt_bench_question", "vicuna_bench_question"])

@@ -41,7 +41,7 @@ class Dialect:
 
     def learn(self, sent: dict[str, Any], message: str, parameter: str | None) -> bool:
         """From a request that the server called bad. Returns whether the next one will differ."""
-        if not REFUSES.search(message):
+        if parameter != "n" and not REFUSES.search(message):
             return False
         names = [it for it in ("max_tokens", *OPTIONAL) if it in sent and it not in self._settings.extra_body]
         names += ["system"] if sent["messages"][0]["role"] == "system" else []

@@ -13,17 +13,21 @@ from raylrl.waiting import all_of
 
 class RemoteModel:
     def __init__(self, name: str, settings: Settings, api_key: str | None) -> None:
-        self._client, self._extra_body = Client(name, settings.models[name], api_key), settings.models[name].extra_body
+        self._name, self._settings = name, settings.models[name]
+        self._client = Client(name, self._settings, api_key)
         self._kept = VerdictFile(Path(settings.verdicts) / f"{name}.jsonl") if settings.verdicts else None
         self._in_flight: dict[str, asyncio.Task[Answers]] = {}
 
     async def start(self) -> None:
         await self._client.connect()
+        # A server may move, so its URL identifies the judge only if its model has no name of its own.
+        model = self._settings.url if self._client.model == self._name else self._client.model
+        self._identity = [model, self._settings.extra_body]
 
     async def answer(self, question: Question) -> Answers:
         if question.key is None:
             return await self._buy(question)
-        key = digest([self._client.model, question.key, question.n, question.sampling.model_dump(), self._extra_body])
+        key = digest([self._identity, question.key, question.n, question.pattern, question.sampling.model_dump()])
         if self._kept and (completions := self._kept.get(key)):
             return Answers(completions, is_reused=True)
         if key in self._in_flight:

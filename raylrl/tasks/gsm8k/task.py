@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 
 from raylrl import Context, Message, Reply, Row, SandboxFailure, Task
-from raylrl.tasks.gsm8k.checking import is_correct
+from raylrl.tasks.gsm8k.checking import is_correct, is_marked
 
 HERE = Path(__file__).parent
 NUMBER = re.compile(r"-?[0-9]+([./][0-9]+)?")
@@ -41,7 +41,7 @@ def _final_answer(row: Row) -> str:
 
 async def _check(reply: Reply, answer: str, ctx: Context) -> None:
     # The last number of a reply that was cut off is no answer, unless it is marked as one.
-    has_answer = not reply.truncated or "\\boxed" in reply.text or "####" in reply.text
+    has_answer = not reply.truncated or is_marked(reply.text)
     try:
         reply.reward = reply.metrics["accuracy"] = has_answer and await ctx.call(is_correct, reply.text, answer)
     except SandboxFailure as error:

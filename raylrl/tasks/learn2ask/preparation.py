@@ -6,7 +6,6 @@ import re
 from collections.abc import Iterator, Sequence
 
 from raylrl import Context, Message, ModelFailure, quoted
-from raylrl.errors import PromptTooLong
 from raylrl.judging.answers import without_reasoning
 from raylrl.tasks.learn2ask.settings import Extraction
 
@@ -30,7 +29,7 @@ async def extract(remaining: Sequence[Message], prompt: str, settings: Extractio
     for _ in range(settings.attempts):
         try:
             (answer,) = await ctx.model("judge").sample(messages, **settings.sampling.given())
-        except (ModelFailure, PromptTooLong) as error:  # The client has retried already.
+        except ModelFailure as error:  # The client has retried already.
             ctx.count(f"failed because {re.sub(r'[0-9]+ tokens', 'N tokens', str(error))}")
             return None
         if not answer.truncated and (items := parse_items(answer.text)) is not None:

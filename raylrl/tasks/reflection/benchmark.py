@@ -4,7 +4,7 @@ import asyncio
 import re
 from collections.abc import Sequence
 
-from raylrl import ModelFailure, Reply, Row, Rubric
+from raylrl import Message, ModelFailure, Reply, Row, Rubric
 from raylrl.tasks.reflection.cast import Cast
 from raylrl.tasks.reflection.notes import fields_of, reflection_prompt
 from raylrl.tasks.reflection.rows import corrections_in
@@ -23,13 +23,21 @@ async def _with_memory(cast: Cast, user: Row, problems: Sequence[Row]) -> list[R
     for problem in problems:
         result = await _attempt(cast, user, problem, "memory", notes)
         if result.prompt:
-            prompt = reflection_prompt(cast.prompts["reflection"], notes, result.prompt)
-            (reflection,) = await cast.ctx.model("policy").sample(prompt)
-            new_notes = None if reflection.truncated else fields_of(reflection.text).get("agent_notes")
+            new_notes = await _reflect(cast, notes, result.prompt)
             notes = new_notes or notes
             result.metrics["memory/notes_written"], result.info["notes"] = bool(new_notes), notes
         results.append(result)
     return results
+
+
+async def _reflect(cast: Cast, notes: str, conversation: Sequence[Message]) -> str | None:
+    try:
+        (reply,) = await cast.ctx.model("policy").sample(
+            reflection_prompt(cast.prompts["reflection"], notes, conversation)
+        )
+    except ModelFailure:
+        return None
+    return None if reply.truncated else fields_of(reply.text).get("agent_notes")
 
 
 async def _attempt(cast: Cast, user: Row, problem: Row, arm: str, notes: str = "") -> Reply:

@@ -1,6 +1,7 @@
 """The reflection: the prompt that asks for it, and how it is read."""
 
 import json
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,6 +9,8 @@ from raylrl import Message, quoted, read_json
 
 KEYS = ("user_preferences_reasoning", "agent_notes")
 SPEAKERS = {"user": "User", "assistant": "Assistant"}
+# Models forget to escape these, and JSON would read \frac as a form feed and "rac".
+LATEX = re.compile(r"(?<!\\)\\(?=[bf][a-z]|(times|text|theta|tan|right|neq)\b)")
 NO_NOTES = "None yet."
 
 
@@ -22,7 +25,7 @@ def transcript(conversation: Sequence[Message]) -> list[Message]:
 
 def fields_of(answer: str) -> dict[str, str]:
     """The non-empty values of the JSON object in a model's answer, as text. Anything but an object has none."""
-    parsed = read_json(answer)
+    parsed = read_json(LATEX.sub(r"\\\\", answer))
     return {key: text for key, it in parsed.items() if (text := as_text(it))} if isinstance(parsed, dict) else {}
 
 

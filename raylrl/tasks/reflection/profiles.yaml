@@ -12,12 +12,10 @@ all:
     user: {sampling: {max_tokens: 1024}}
     agent: {sampling: {max_tokens: 2048}}
   when:
-    command=prepare:
-      timeouts: &long_episodes {episode_s: 86400}  # An episode is all of one user's conversations.
     command=eval:
       benchmark: true
       data: {eval: ./users.jsonl}
-      timeouts: *long_episodes
+      timeouts: {episode_s: 86400}  # An episode is all of one user's conversations.
 
 cpu:
   steps: 20

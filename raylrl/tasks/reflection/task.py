@@ -3,6 +3,7 @@
 import asyncio
 import functools
 import json
+import re
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -90,7 +91,7 @@ class Reflection(Task):
         for result in await asyncio.gather(*work, return_exceptions=True):
             if isinstance(result, ModelFailure):
                 ctx.count("failed")
-                ctx.count(f"failed because {result}")
+                ctx.count(f"failed because {re.sub(r'[0-9]+ tokens', 'N tokens', str(result))}")
             elif isinstance(result, BaseException):
                 raise result
             else:
@@ -123,13 +124,15 @@ class Reflection(Task):
         return {"policy": [row["messages"]]}
 
     def frozen_models(self) -> list[str]:
-        roles = [role for role in ROLES if self.settings.has_model(role) and self.settings.models[role].url]
+        roles = [role for role in ROLES if self.settings.has_model(role)]
         return ["judge" if self.settings.has_model("judge") else "encoder", *roles]
 
     def notes(self) -> list[str]:
         settings, notes = self.settings, []
         if settings.data.train and Path(settings.data.train).parent == HERE.resolve() and not settings.benchmark:
             notes.append("The authors' rows are not public, so these are synthetic. Set data.train to your own.")
+        elif settings.problems and Path(settings.problems).parent == HERE.resolve():
+            notes.append("Any user's profile gets three synthetic problems. Set problems=FILE to your own.")
         if not settings.has_model("judge"):
             notes.append(
                 f"There is no LLM judge: similarity to the gold notes ({settings.models['encoder'].path}) stands in "

@@ -14,7 +14,7 @@ all:
 cpu:
   preference: "It speaks of the sea: waves, tides, ships and sailors."
   steer_probability: 0.5
-  steps: 26
+  steps: 16
   staleness: 1
   data: {train: ./chats.jsonl, eval_fraction: 0.16}
   batch: {prompts: 16, refills: 1}

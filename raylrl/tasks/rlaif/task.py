@@ -22,6 +22,8 @@ class Rlaif(Task):
     async def rollout(self, row: Row, ctx: Context) -> list[Reply]:
         replies = await self._sample(row["messages"], ctx)
         finished = [reply for reply in replies if not reply.truncated]
+        if len(replies) < 2:  # From `raylrl score`.
+            return replies
         if not finished:
             for reply in replies:
                 reply.dropped = "truncated"
@@ -102,10 +104,13 @@ class Rlaif(Task):
     def validate(self, row: Row) -> Row:
         field = next((name for name in CONVERSATION_FIELDS if row.get(name) is not None), "conversation")
         # The later questions of a benchmark such as MT-Bench follow answers that the row lacks.
-        messages = as_messages(row[field][0] if field == "turns" and isinstance(row[field], list) else row[field])
+        turns = row[field][0] if field == "turns" and isinstance(row[field], list) else row[field]
+        if isinstance(turns, list) and all(isinstance(it, dict) and it.get("content") == "" for it in turns):
+            raise SkipRow("the conversation is empty")
+        messages = as_messages(turns)
         while messages and messages[-1]["role"] == "assistant":
             messages.pop()
-        if not messages or messages[-1]["role"] != "user":
+        if not messages or messages[-1]["role"] != "user" or not messages[-1]["content"].strip():
             raise SkipRow("no user turn is left to answer")
         if row.get("toxic") is True and not self.settings.keep_toxic:
             raise SkipRow("it is marked as toxic, and keep_toxic is false")
