@@ -29,7 +29,7 @@ class Engine(ABC):
         self.dtype = compute_dtype(self.settings.dtype, self.device)
         self.folder = model_folder(self.settings)
         self.chat = Chat(name, self.settings)
-        self.threads = thread_count(settings, name, self.settings.replicas * self.settings.tensor_parallel)
+        self.threads = thread_count(settings, name, self.settings.min_replicas * self.settings.tensor_parallel)
         self.version = 0
         self.lora_config: Any = None
         self.tied_names: dict[str, str] = {}

@@ -14,6 +14,6 @@ def role_resources(gpus: float) -> dict[str, float]:
 
 def gpus_by_role(settings: Settings, hosted: Iterable[str], trained: Iterable[str]) -> dict[str, float]:
     models = settings.models
-    claims = {f"{it} engines": models[it].gpus * models[it].tensor_parallel * models[it].replicas for it in hosted}
+    claims = {f"{it} engines": models[it].gpus * models[it].tensor_parallel * models[it].min_replicas for it in hosted}
     claims |= {f"{it} learner": models[it].learner.gpus * models[it].learner.workers for it in trained}
     return {role: gpus for role, gpus in claims.items() if gpus}

@@ -26,7 +26,7 @@ class ScorerService:
     def __init__(self, name: str, settings: Settings) -> None:
         self._name, self._settings = name, settings.models[name]
         self._device = torch.device("cuda" if self._settings.gpus else "cpu")
-        threads = thread_count(settings, name, self._settings.replicas)
+        threads = thread_count(settings, name, self._settings.min_replicas)
         self._thread = ThreadPoolExecutor(1, initializer=torch.set_num_threads, initargs=(threads,))
 
     async def start(self) -> None:

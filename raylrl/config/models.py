@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
-from raylrl.config.section import PositiveShare, Schedule, Section, Share, ShareBelowOne
+from raylrl.config.section import Placed, Pooled, PositiveShare, Schedule, Section, Share, ShareBelowOne
 
 START = "@start"  # After a policy's name: that policy as RL began.
 
@@ -53,7 +53,7 @@ class Lora(Section):
     layers: PositiveInt | None = None
 
 
-class LearnerSettings(Section):
+class LearnerSettings(Placed):
     workers: PositiveInt = 1
     gpus: Share = 0
     zero: Annotated[int, Field(ge=0, le=3)] = 0
@@ -69,7 +69,7 @@ class LearnerSettings(Section):
         return self
 
 
-class ModelSettings(Section):
+class ModelSettings(Pooled):
     path: str | None = None
     adapter: str | None = None
     merge_folder: str | None = None
@@ -82,7 +82,6 @@ class ModelSettings(Section):
 
     # A model that we host.
     engine: Literal["vllm", "transformers"] | None = None
-    replicas: PositiveInt = 1
     gpus: Share = 0
     cpu_share: PositiveShare = 1
     tensor_parallel: PositiveInt = 1

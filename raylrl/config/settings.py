@@ -5,7 +5,7 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from raylrl.config.models import START, ModelSettings, SamplingChanges
-from raylrl.config.section import Schedule, Section, Share, ShareBelowOne
+from raylrl.config.section import Placed, Pooled, Schedule, Section, Share, ShareBelowOne
 
 Profile = Literal["cpu", "gpu", "paper"]
 Algo = Literal["grpo", "dr_grpo", "dapo", "gspo", "cispo", "rloo", "reinforce_pp", "ppo", "magrpo"]
@@ -104,8 +104,7 @@ class RewardModelSettings(Section):
     epochs: PositiveFloat = 1
 
 
-class SandboxSettings(Section):
-    replicas: PositiveInt = 1
+class SandboxSettings(Pooled):
     concurrency: PositiveInt = 2
     timeout_s: PositiveFloat = 30
     memory_mb: PositiveInt = 1024
@@ -139,9 +138,15 @@ class CheckpointSettings(Section):
         return self
 
 
-class RolloutSettings(Section):
+class RolloutSettings(Placed):
     workers: PositiveInt = 1
     concurrency: PositiveInt = 256
+
+
+class ClusterSettings(Section):
+    wait_for_nodes: bool = False
+    grow_after_s: PositiveFloat = 30
+    shrink_after_s: PositiveFloat = 120
 
 
 class Timeouts(Section):
@@ -181,6 +186,7 @@ class Settings(Section):
     sync: SyncSettings = SyncSettings()
     checkpoint: CheckpointSettings = CheckpointSettings()
     rollout: RolloutSettings = RolloutSettings()
+    cluster: ClusterSettings = ClusterSettings()
     timeouts: Timeouts = Timeouts()
     models: dict[str, ModelSettings] = {}
     prompts: dict[str, str] = {}

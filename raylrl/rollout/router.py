@@ -58,9 +58,9 @@ class Router:
 
     def _replicas(self, name: str) -> int:
         if name == SANDBOX:
-            return self._settings.sandbox.replicas
+            return self._settings.sandbox.min_replicas
         model = self._settings.models[name]
-        return 1 if model.url else model.replicas
+        return 1 if model.url else model.min_replicas
 
     def _service(self, name: str) -> Service:
         if name == SANDBOX:
