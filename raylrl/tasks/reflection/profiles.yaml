@@ -18,14 +18,14 @@ all:
       timeouts: {episode_s: 86400}  # An episode is all of one user's conversations.
 
 cpu:
-  steps: 20
+  steps: 18
   max_rounds: 3
   max_field_characters: 80
   data: {eval_fraction: 0.16}
-  batch: {prompts: 4}
+  batch: {prompts: 8}
   advantage: {std: none}
-  warmup: {steps: 24, rows: 6, lr: 3.0e-3}
-  eval: {max_rows: 48}
+  warmup: {steps: 22, rows: 6, lr: 3.0e-3}
+  eval: {every: 50, max_rows: 48}
   models:
     policy:
       lr: 1.0e-3
