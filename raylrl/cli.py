@@ -10,6 +10,7 @@ from raylrl.errors import RunError, UsageError, did_you_mean
 
 COMMANDS = {
     "run": ("raylrl.run", "task=NAME", "train"),
+    "check": ("raylrl.commands.check", "task=NAME [--smoke]", "find what would fail, and size the roles"),
     "rows": ("raylrl.commands.rows", "task=NAME data.train=FILE", "print the validated rows"),
     "prepare": ("raylrl.commands.prepare", "task=NAME data.train=RAW output=FILE", "turn raw logs into rows"),
     "score": ("raylrl.commands.score", "task=NAME replies=FILE", "reward given replies"),
@@ -23,11 +24,15 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if not words or {"-h", "--help"} & set(words):
         print(_usage(), file=sys.stdout if words else sys.stderr)
         return 0 if words else 2
+    if not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")  # A job's log is plain lines.
     signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell starts background jobs with it ignored.
     try:
         _dispatch(words[0], words[1:])
     except RunError as error:
-        print(f"raylrl: {error}", file=sys.stderr)
+        from raylrl.cluster.jobs import missing_upload_hint
+
+        print(f"raylrl: {error}{missing_upload_hint(str(error))}", file=sys.stderr)
         return 2 if isinstance(error, UsageError) else 1
     except KeyboardInterrupt:
         print("raylrl: interrupted.", file=sys.stderr)
@@ -39,17 +44,19 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _dispatch(command: str, words: list[str]) -> None:
-    from raylrl.cluster import cluster_gpus, local_gpus
+    from raylrl.cluster.connection import cluster_gpus, local_gpus
+    from raylrl.commands.check_options import CheckOptions, take_options
     from raylrl.job import load_job
     from raylrl.report.progress import say
 
     if command not in COMMANDS:
         raise UsageError(f'Unknown command "{command}". {did_you_mean(command, COMMANDS)}')
-    job = load_job(words, local_gpus if command == "rows" else cluster_gpus, command)
+    options, words = take_options(words) if command == "check" else (CheckOptions(), words)
+    job = load_job(words, lambda: options.gpus or (local_gpus if command == "rows" else cluster_gpus)(), command)
     say(f"Task {job.spec.code.name}, profile {job.settings.profile}.")
     for note in job.task.notes() if command != "rows" else []:
         say(note)
-    import_module(COMMANDS[command][0]).main(job)
+    import_module(COMMANDS[command][0]).main(job, *[options] * (command == "check"))
 
 
 def _usage() -> str:

@@ -10,6 +10,7 @@ from raylrl.config.resolve import choose_profile, overlay, resolve
 from raylrl.config.settings import Settings
 from raylrl.errors import UsageError
 from raylrl.models.chat import Chat
+from raylrl.storage import is_url
 from raylrl.tasks.api import Task
 from raylrl.tasks.loading import BUILT_IN, TaskCode, TaskSpec, read_prompts
 
@@ -18,6 +19,8 @@ from raylrl.tasks.loading import BUILT_IN, TaskCode, TaskSpec, read_prompts
 class Job:
     task: Task
     spec: TaskSpec
+    asked: Tree = field(default_factory=dict)
+    """The user's own settings, from the file and the words."""
     _chats: dict[str, Chat] = field(default_factory=dict)
 
     @property
@@ -31,14 +34,14 @@ class Job:
 
     def with_model(self, name: str, **changes: object) -> "Job":
         """The job with other weights for one model, such as those that a stage has trained."""
-        return self._with({"models": {name: changes}})
+        return self.changed({"models": {name: changes}})
 
     def keeping_verdicts_in(self, run_folder: Path) -> "Job":
-        return self._with({"verdicts": self.settings.verdicts or str(run_folder / "verdicts")})
+        return self.changed({"verdicts": self.settings.verdicts or str(run_folder / "verdicts")})
 
-    def _with(self, changes: Tree) -> "Job":
+    def changed(self, changes: Tree) -> "Job":
         spec = replace(self.spec, settings=merge(self.spec.settings, changes))
-        return Job(spec.build(), spec, self._chats)
+        return Job(spec.build(), spec, self.asked, self._chats)
 
     def api_keys(self) -> dict[str, str]:
         """Each remote model's key. They are read here, and go only to the actor that makes the calls."""
@@ -70,12 +73,14 @@ def load_job(arguments: Sequence[str], count_gpus: Callable[[], float], command:
     defaults, others = task_type.defaults(profile), (*task_type.judges, *task_type.scorers)
     settings = resolve(schema, profile, defaults, user, command=command, policies=task_type.policies, others=others)
     spec = TaskSpec(code, settings.model_dump(), read_prompts(task_type, settings.prompts))
-    return Job(spec.build(), spec)
+    return Job(spec.build(), spec, user)
 
 
 def _with_absolute_paths(user: Tree) -> Tree:
     """Actors do not share the driver's working directory."""
     if isinstance(user.get("verdicts"), str):
+        if is_url(user["verdicts"]):
+            raise UsageError("verdicts must be a folder on the driver's node, and no URL.")
         user["verdicts"] = str(Path(user["verdicts"]).expanduser().resolve())
     models = user.get("models")
     for model in models.values() if isinstance(models, dict) else ():

@@ -7,23 +7,25 @@ rows -> task.rollout -> episodes -> buffer -> learners -> weights, by version ->
 
 import sys
 from contextlib import AsyncExitStack
-from pathlib import Path
 
-from raylrl.cluster import run_on_cluster
+from raylrl.cluster.claims import Claim
+from raylrl.cluster.connection import run_on_cluster
 from raylrl.data.rows import shuffled_batches
 from raylrl.errors import RunError
 from raylrl.job import Job
-from raylrl.report.folder import RunFolder, choose_folder
+from raylrl.report.folder import RunFolder
+from raylrl.report.output import Output
 from raylrl.report.progress import Progress, say
 from raylrl.report.run_report import RunReport
 from raylrl.rollout.buffer import Buffer
 from raylrl.rollout.outage import OutageWatch
 from raylrl.rollout.refill import Refill
 from raylrl.rollout.rollouts import Rollouts
-from raylrl.stages.dataset import Dataset, Source, check_length, read_source, required, split
+from raylrl.stages.dataset import Dataset, Source, read_sources, split
 from raylrl.stages.evaluation import evaluate
+from raylrl.stages.placement import place
 from raylrl.stages.policy import Policy
-from raylrl.stages.preflight import check_columns, check_models
+from raylrl.stages.preflight import check_columns, check_run_models
 from raylrl.stages.preparation import prepared
 from raylrl.stages.reward_model import train_reward_model
 from raylrl.stages.warmup import warm_up, warmup_steps
@@ -32,30 +34,31 @@ from raylrl.waiting import all_of
 
 def main(job: Job) -> None:
     """Checks all that needs no weights, then trains. Prints the run folder."""
-    settings, task = job.settings, job.task
-    output = choose_folder(settings, job.spec.code.name)
-    names = [required(job, "train"), *([settings.data.eval] if settings.data.eval and settings.eval.every else [])]
-    sources = [read_source(job, name, measure=check_length) for name in names]
-    gpus = check_models(job, [*task.policies, *task.frozen_models()], trained=task.policies)
+    output, sources, claims = Output(job.settings, job.spec.code.name), read_sources(job), check_run_models(job)
     check_columns(job, sources[0])
-    run_on_cluster(lambda: train(job.keeping_verdicts_in(output), sources, output), gpus)
-    print(output)
+    job = job.keeping_verdicts_in(output.local)
+    with output.kept_up_to_date():
+        run_on_cluster(lambda: train(job, sources, claims, output), job.settings, claims)
+    print(output.place)
 
 
-async def train(job: Job, sources: list[Source], output: Path) -> None:
+async def train(job: Job, sources: list[Source], claims: list[Claim], output: Output) -> None:
     async with AsyncExitStack() as stack:
         progress = stack.enter_context(Progress())
+        await output.check_seen_by_all_nodes()
         rollouts = await stack.enter_async_context(Rollouts(job, trained=job.task.policies))
         data = split(job, *[await prepared(job, rollouts, source, progress) for source in sources])
         demonstrations = warmup_steps(job, data.train)
 
-        progress.phase("Loading models")
         policies = [await stack.enter_async_context(Policy(name, job)) for name in job.task.policies]
+        await place(job, claims, rollouts, policies)
+        await output.check_seen_by_all_nodes()  # Those that have come since.
+        progress.phase("Loading models")
         await all_of([rollouts.open_all(), *(policy.start(rollouts) for policy in policies)])
 
-        say(f"Writing to {output}")
-        report = RunReport(RunFolder(output, job.settings, data.counts()), progress, job.task.policies, data.steps)
-        await all_of(policy.learner.check_can_write(report.folder.marker) for policy in policies)
+        say(f"Writing to {output.place}")
+        folder = RunFolder(output.local, job.settings, data.counts(), output.place)
+        report = RunReport(folder, progress, job.task.policies, data.steps)
         if data.eval and demonstrations and job.settings.eval.before_warmup:
             await all_of(policy.publish(0) for policy in policies)
             report.base_evaluation(*await evaluate(job, rollouts, data.eval, progress))
@@ -63,7 +66,8 @@ async def train(job: Job, sources: list[Source], output: Path) -> None:
         await all_of(policy.begin_rl() for policy in policies)
         await train_reward_model(job, data.train, rollouts, report)
         try:
-            await reinforce(job, data, rollouts, policies, report)
+            with rollouts.scaling:
+                await reinforce(job, data, rollouts, policies, report)
         except RunError:
             if report.steps_done and all(policy.learner.is_idle for policy in policies):
                 await save(policies, report)  # The fault is not the learners', and their work need not be lost.
@@ -81,18 +85,19 @@ async def reinforce(job: Job, data: Dataset, rollouts: Rollouts, policies: list[
     refill = Refill(settings, job.task.policies, data.train, rollouts.rollout)
     with Buffer(batches, refill.fill, settings.staleness) as buffer:
         for step in range(1, data.steps + 1):
+            report.add([rollouts.scaling.step_begins(steps_left=data.steps - step + 1)])
             with report.timed("Sampling and judging", "time/wait_s"):
                 episodes = await buffer.take()
 
             if outage := watch.cause(episodes):
                 report.held_back(step, episodes, outage)
             else:
-                with report.timed("Learning", "time/learn_s"):
+                with report.timed("Learning", "time/learn_s"), rollouts.scaling.learning():
                     report.add(await all_of(policy.learn(episodes, step, data.steps) for policy in policies))
 
             is_evaluated = bool(data.eval) and (step % settings.eval.every == 0 or step == data.steps)
-            if is_evaluated or step % settings.sync.every == 0:
-                with report.timed("Sending weights", "time/sync_s"):
+            if is_evaluated or step % settings.sync.every == 0 or await rollouts.wants_sync():
+                with report.timed("Sending weights", "time/sync_s"), rollouts.scaling.learning():
                     report.add(await all_of(policy.publish(step) for policy in policies))
             report.step(step, episodes)
 

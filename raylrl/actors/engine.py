@@ -16,10 +16,7 @@ from raylrl.models.chat import Chat
 from raylrl.models.weights import Shapes, add_lora, compute_dtype, empty_model, model_folder, tied_names, trained_shapes
 from raylrl.records import Completion, Request
 from raylrl.sync.buckets import unflatten
-from raylrl.sync.manifest import Manifest
-
-# The mean gap to the learner's log-probs that rounding cannot explain. Typical gaps are 1e-5 and 0.04.
-MAX_MEAN_GAP = {torch.float32: 1e-3, torch.bfloat16: 0.2}
+from raylrl.sync.manifest import MAX_MEAN_GAP, Manifest
 
 
 class Engine(ABC):
@@ -67,7 +64,7 @@ class Engine(ABC):
 
     async def verify(self, ids: list[int], expected: list[float], max_gap: float | None) -> float:
         gap = fmean(abs(ours - theirs) for ours, theirs in zip(await self.logprobs(ids), expected, strict=True))
-        max_gap = max_gap or MAX_MEAN_GAP[self.dtype]
+        max_gap = max_gap or MAX_MEAN_GAP[str(self.dtype).removeprefix("torch.")]
         if not gap <= max_gap:
             raise SyncError(
                 f"its log-probs differ from the learner's by {gap:.3g} on average, and sync.max_gap is {max_gap:g}"

@@ -1,5 +1,6 @@
 """The one Ray actor class. It hosts a service: an engine, a scorer, a remote model or a rollout worker."""
 
+import os
 from importlib import import_module
 from typing import Any
 
@@ -19,7 +20,11 @@ class Replica:
     def __repr__(self) -> str:
         return getattr(self, "_label", "Replica")
 
-    async def start(self, service: str, *arguments: Any) -> None:
+    async def node(self) -> str:
+        return str(ray.get_runtime_context().get_node_id())
+
+    async def start(self, service: str, keys: dict[str, str], *arguments: Any) -> None:
+        os.environ.update(keys)
         module, _, name = service.partition(":")
         self._service = getattr(import_module(module), name)(*arguments)
         await self._service.start()

@@ -51,6 +51,7 @@ class TransformersEngine(Engine):
         self._max_streams = self.settings.engine_kwargs.get("max_num_seqs", MAX_STREAMS)
         self._thread = ThreadPoolExecutor(1, initializer=torch.set_num_threads, initargs=(self.threads,))
         self._waiting: deque[_Group] = deque()
+        self._channel: Channel | None = None
         self._loop: asyncio.Task[None] | None = None
 
     async def _on_model_thread(self, work: Callable[..., T], *arguments: Any) -> T:
@@ -112,10 +113,15 @@ class TransformersEngine(Engine):
 
     async def join_channel(self, address: tuple[str, int], first_rank: int, size: int, timeout_s: float) -> None:
         device = torch.device(self.device)
+        if self._channel:
+            self._channel.close()
         self._channel = await self._on_model_thread(Channel, address, first_rank, size, device, timeout_s)
 
     async def _load(self, version: int, manifest: Manifest, tensors: Iterator[tuple[str, Tensor]] | None) -> None:
-        await self._on_model_thread(self._copy_in, version, tensors or self._channel.receive(manifest))
+        if tensors is None:
+            assert self._channel is not None
+            tensors = self._channel.receive(manifest)
+        await self._on_model_thread(self._copy_in, version, tensors)
 
     def _copy_in(self, version: int, tensors: Iterator[tuple[str, Tensor]]) -> None:
         for name, tensor in tensors:

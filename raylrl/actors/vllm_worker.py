@@ -12,6 +12,8 @@ from raylrl.sync.manifest import Manifest
 
 class WeightReceiver:
     def raylrl_join(self: Any, address: list[Any], first_rank: int, size: int, timeout_s: float) -> None:
+        if hasattr(self, "raylrl_channel"):
+            self.raylrl_channel.close()
         self.raylrl_channel = Channel(address, first_rank + self.rank, size, self.device, timeout_s)
 
     def raylrl_receive(self: Any, dtype: str, buckets: list[Any], tied_names: dict[str, str]) -> None:

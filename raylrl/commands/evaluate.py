@@ -1,35 +1,40 @@
 """`raylrl eval`: a model's figures on the held-out rows, without training."""
 
 import sys
+from contextlib import nullcontext
 
-from raylrl.cluster import run_on_cluster
+from raylrl.cluster.claims import Claim
+from raylrl.cluster.connection import run_on_cluster
 from raylrl.config.models import START
 from raylrl.errors import RunError, UsageError
 from raylrl.job import Job
 from raylrl.models.files import trained_from
 from raylrl.records import Episode
-from raylrl.report.folder import RunFolder, choose_folder, json_line
+from raylrl.report.folder import RunFolder, json_line
+from raylrl.report.output import Output
 from raylrl.report.progress import Progress, say
 from raylrl.rollout.rollouts import Rollouts
 from raylrl.stages.dataset import Source, check_length, evaluated_part, hold_out_part, read_source, required
 from raylrl.stages.evaluation import evaluate
+from raylrl.stages.placement import place
 from raylrl.stages.preflight import check_models
 from raylrl.stages.preparation import prepared
 from raylrl.stages.reward_model import say_if_untrained
 
 
 def main(job: Job) -> None:
-    output = choose_folder(job.settings, job.spec.code.name) if job.settings.output else None
-    job = _with_starts(job.keeping_verdicts_in(output) if output else job)
+    output = Output(job.settings, job.spec.code.name) if job.settings.output else None
+    job = _with_starts(job.keeping_verdicts_in(output.local) if output else job)
     settings = job.settings
     source = read_source(job, settings.data.eval or required(job, "train"), measure=check_length)
-    gpus = check_models(job, [*job.task.policies, *job.task.frozen_models()])
+    claims = check_models(job, [*job.task.policies, *job.task.frozen_models()])
     say_if_untrained(job)
-    figures, episodes = run_on_cluster(lambda: _evaluate(job, source), gpus)
-    if output:
-        folder = RunFolder(output, settings, {"rows_eval": len(episodes), "rows_skipped": source.skipped})
-        folder.add_metrics({"step": 0, **figures})
-        folder.add_samples(0, episodes, "eval")
+    with output.kept_up_to_date() if output else nullcontext():
+        figures, episodes = run_on_cluster(lambda: _evaluate(job, source, claims), settings, claims)
+        if output:
+            folder = RunFolder(output.local, settings, {"rows_eval": len(episodes), "rows_skipped": source.skipped})
+            folder.add_metrics({"step": 0, **figures})
+            folder.add_samples(0, episodes, "eval")
     if figures["eval/reward"] is None:
         raise RunError("The evaluation gave no reward.")
     sys.stdout.write(json_line(figures))
@@ -46,7 +51,7 @@ def _with_starts(job: Job) -> Job:
     return job
 
 
-async def _evaluate(job: Job, source: Source) -> tuple[dict[str, float | None], list[Episode]]:
+async def _evaluate(job: Job, source: Source, claims: list[Claim]) -> tuple[dict[str, float | None], list[Episode]]:
     with Progress() as progress:
         async with Rollouts(job) as rollouts:
             items = (await prepared(job, rollouts, source, progress)).items
@@ -54,6 +59,8 @@ async def _evaluate(job: Job, source: Source) -> tuple[dict[str, float | None], 
                 _, items = hold_out_part(job, items)
             if not items:
                 raise UsageError(f"No row of {source.name} is held out. To evaluate on it, name it in data.eval.")
+            await place(job, claims, rollouts)
             progress.phase("Loading models")
             await rollouts.open_all()
-            return await evaluate(job, rollouts, evaluated_part(job, items), progress)
+            with rollouts.scaling:
+                return await evaluate(job, rollouts, evaluated_part(job, items), progress)

@@ -1,32 +1,34 @@
 """`raylrl prepare`: raw logs to training rows, in a JSONL file or on standard output."""
 
-import os
 import sys
 from collections import Counter
+from collections.abc import Callable
 from pathlib import Path
 
-from raylrl.cluster import run_on_cluster
+from raylrl.cluster.connection import run_on_cluster
 from raylrl.data.rows import to_json
 from raylrl.errors import UsageError
 from raylrl.job import Job
 from raylrl.records import Row
+from raylrl.report.output import lasting_path
 from raylrl.report.progress import Progress, say
 from raylrl.rollout.rollouts import Rollouts
 from raylrl.stages.dataset import Source, read_source, required
 from raylrl.stages.preflight import check_models
 from raylrl.stages.preparation import check_enough, prepare_rows, write_whole
+from raylrl.storage import Bucket, is_url
 
 
 def main(job: Job) -> None:
     source = read_source(job, required(job, "train"), measure=None)
-    output = _output_file(job.settings.output, source.name) if job.settings.output else None
-    gpus = check_models(job, [name for name in job.task.frozen_models() if name not in job.task.scorers])
-    rows, counts = run_on_cluster(lambda: _prepare(job, source), gpus)
+    write = _writer(job.settings.output, source.name) if job.settings.output else None
+    claims = check_models(job, [name for name in job.task.frozen_models() if name not in job.task.scorers])
+    rows, counts = run_on_cluster(lambda: _prepare(job, source), job.settings, claims)
     check_enough(source, rows, counts)
     text = "".join(to_json(row) + "\n" for row in rows)
-    if output:
-        write_whole(output, text)
-        say(f"Wrote {output}")
+    if write:
+        write(text)
+        say(f"Wrote {job.settings.output}")
     else:
         sys.stdout.write(text)
 
@@ -37,16 +39,15 @@ async def _prepare(job: Job, source: Source) -> tuple[list[Row], Counter[str]]:
             return await prepare_rows(job, rollouts, source, progress)
 
 
-def _output_file(output: str, source: str) -> Path:
-    path = Path(output).expanduser().resolve()
+def _writer(output: str, source: str) -> Callable[[str], None]:
+    """Checks the place now, before any model is paid for."""
+    if output == source or Path(output).expanduser().resolve() == Path(source).expanduser().resolve():
+        raise UsageError(f"output={output} is the raw file itself. Name another, so that the logs are kept.")
+    if is_url(output):
+        Bucket(output).check_writable()
+        return lambda text: Bucket(output).write("", text.encode())
+    path = lasting_path(output)
     if path.is_dir():
         raise UsageError(f"output={output} is a folder. Name the JSONL file to write.")
-    if path == Path(source).expanduser().resolve():
-        raise UsageError(f"output={output} is the raw file itself. Name another, so that the logs are kept.")
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise UsageError(f"output={output} cannot be made: {error.strerror}.") from None
-    if not os.access(path.parent, os.W_OK):
-        raise UsageError(f"output={output} cannot be made: you cannot write to {path.parent}.")
-    return path
+    path.parent.mkdir(parents=True, exist_ok=True)
+    return lambda text: write_whole(path, text)

@@ -3,7 +3,7 @@
 import sys
 from typing import Any
 
-from raylrl.cluster import run_on_cluster
+from raylrl.cluster.connection import run_on_cluster
 from raylrl.data.messages import describe
 from raylrl.data.readers import Record, read_records
 from raylrl.data.rows import Item, checked
@@ -29,7 +29,7 @@ def main(job: Job) -> None:
     _add_tokens(job, [record.value["given"] for record in good])
     check_models(job, [name for name in job.task.frozen_models() if name in job.task.scorers])
     say_if_untrained(job)
-    results = run_on_cluster(lambda: _score(job, good), {})
+    results = run_on_cluster(lambda: _score(job, good), job.settings, [])
     failures = [it.judge_failure for given in results for each in given.values() for it in each if it.judge_failure]
     if failures:
         say(f"The judge failed on {len(failures)} replies. The first cause: {failures[0]}.")

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from raylrl.errors import UsageError, first_line
+from raylrl.storage import Bucket, is_url
 
 SUFFIXES = (".json", ".jsonl", ".ndjson", ".parquet", ".gz")
 TABLE_SUFFIXES = (".csv", ".tsv", ".xlsx", ".xls")
@@ -54,6 +55,8 @@ def read_records(source: str) -> Iterator[Record]:
         return _read_file(path, source)
     if match := HUB_FILE.fullmatch(source):
         return _read_file(_download(match["repo"], match["file"]), source)
+    if is_url(source):
+        return _read_content(Bucket(source).read(), "", source)
     looks_local = path.suffix.lower() in (*SUFFIXES, *TABLE_SUFFIXES) or path.parent.is_dir()
     if not looks_local and (match := HUB_DATASET.fullmatch(source)):
         return _read_hub_dataset(source, match["repo"], match["split"] or "train")
@@ -70,14 +73,20 @@ def _read_folder(folder: Path) -> Iterator[Record]:
 
 def _read_file(path: Path, source: str) -> Iterator[Record]:
     try:
-        content = path.read_bytes()
+        return _read_content(path.read_bytes(), path.suffix, source)
+    except OSError as error:
+        raise UsageError(f"Cannot read {source}: {first_line(error)}.") from None
+
+
+def _read_content(content: bytes, suffix: str, source: str) -> Iterator[Record]:
+    try:
         if content.startswith(b"\x1f\x8b"):
             content = gzip.decompress(content)
     except (OSError, EOFError, zlib.error) as error:
         raise UsageError(f"Cannot read {source}: {first_line(error)}.") from None
     if content.startswith(b"PAR1"):
         return _read_parquet(content, source)
-    if path.suffix.lower() in TABLE_SUFFIXES and not content.lstrip().startswith((b"{", b"[")):
+    if suffix.lower() in TABLE_SUFFIXES and not content.lstrip().startswith((b"{", b"[")):
         raise UsageError(f"{source} is a spreadsheet. Save it as JSON, JSONL or Parquet.")
     encoding = next((name for mark, name in BYTE_ORDER_MARKS.items() if content.startswith(mark)), "utf-8-sig")
     try:  # Bad UTF-8 is kept as lone surrogates, so that only its own line is refused.

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import socket
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -15,15 +16,17 @@ from torch import Tensor
 from transformers import AutoConfig
 
 from raylrl.config.models import ModelSettings
+from raylrl.errors import RunError, UsageError
 from raylrl.learner.zero import ZeroModel
 from raylrl.models.chat import Chat
-from raylrl.models.files import EXPORT_MARKER, base_and_adapter
+from raylrl.models.files import EXPORT_MARKER, base_and_adapter, cache_folder
 from raylrl.models.weights import model_folder, save_merged
+from raylrl.storage import Bucket, is_url
 
 FORMAT = 1
 
 
-def export(model: ZeroModel, name: str, settings: ModelSettings, destination: Path, **facts: object) -> None:
+def export(model: ZeroModel, name: str, settings: ModelSettings, destination: str | Path, **facts: object) -> None:
     """Every rank calls this, and rank 0 writes. `facts` go into the marker."""
     base = model_folder(settings)
     config = AutoConfig.from_pretrained(base)
@@ -60,13 +63,26 @@ def whole_weights(model: ZeroModel, dtype: torch.dtype) -> dict[str, Tensor]:
 
 
 @contextmanager
-def written_whole(destination: Path, **facts: object) -> Iterator[Path]:
+def written_whole(destination: str | Path, **facts: object) -> Iterator[Path]:
     """A folder to write in, which then appears as `destination`, whole or not at all."""
-    partial = destination.with_name(f".{destination.name}.partial")
-    partial.mkdir(parents=True, exist_ok=True)
+    if is_url(destination):
+        partial = Path(tempfile.mkdtemp(dir=cache_folder("exports")))
+    else:
+        partial = Path(destination).with_name(f".{Path(destination).name}.partial")
+        partial.mkdir(parents=True, exist_ok=True)
     yield partial
     (partial / EXPORT_MARKER).write_text(json.dumps({"format": FORMAT, **facts}) + "\n")
-    partial.rename(destination)
+    if not is_url(destination):
+        partial.rename(destination)
+        return
+    try:
+        bucket = Bucket(str(destination))
+        # A bucket cannot rename. The config goes last, as nothing loads without it.
+        for file in sorted(partial.iterdir(), key=lambda it: it.name in ("config.json", "adapter_config.json")):
+            bucket.upload(file.name, file)
+    except UsageError as error:
+        raise RunError(f"{error} The model is in {partial}, on {socket.gethostname()}.") from None
+    shutil.rmtree(partial)
 
 
 def _save_adapter(model: ZeroModel, weights: dict[str, Tensor], base: str, folder: Path) -> None:

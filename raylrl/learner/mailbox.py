@@ -16,9 +16,15 @@ class Mailbox:
         self._commands: list[asyncio.Queue[Command]] = [asyncio.Queue() for _ in range(workers)]
         self._answers: asyncio.Queue[tuple[int, Any]] = asyncio.Queue()
         self._handles: list[Any] = []
+        self._all_enrolled = asyncio.Event()
 
     async def enrol(self, handle: Any) -> None:
         self._handles.append(handle)
+        if len(self._handles) == len(self._commands):
+            self._all_enrolled.set()
+
+    async def enrolled(self) -> None:
+        await self._all_enrolled.wait()
 
     async def handles(self) -> list[Any]:
         """The workers' actors, so that the driver can end a group that is busy or hung."""

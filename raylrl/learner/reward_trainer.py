@@ -59,7 +59,7 @@ class RewardTrainer(ZeroModel):
         loss_sum, accuracy = sums.tolist()
         return finite(loss=loss_sum, accuracy=accuracy, grad_norm=self.update(lr))
 
-    def export(self, destination: Path) -> None:
+    def export(self, destination: str | Path) -> None:
         weights, model = whole_weights(self, torch.float32), self.module.model
         if dist.get_rank() == 0:
             with written_whole(destination) as folder:

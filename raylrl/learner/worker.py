@@ -1,9 +1,9 @@
 """What each Ray Train worker runs: load the model, then do what the mailbox says."""
 
+import os
 import traceback
 from collections.abc import Callable, Iterator
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import ray
@@ -33,8 +33,8 @@ class Commands:
     def notes(self) -> list[str]:
         return []
 
-    def can_see(self, file: str) -> bool:
-        return Path(file).exists()
+    def node(self) -> str:
+        return str(ray.get_runtime_context().get_node_id())
 
 
 class Learner(Commands):
@@ -73,7 +73,7 @@ class Learner(Commands):
         return self.trainer.probe(ids)
 
     def export(self, destination: str, start: dict[str, str | None]) -> None:
-        export(self.model, self.name, self.settings, Path(destination), start=start)
+        export(self.model, self.name, self.settings, destination, start=start)
 
     def manifest(self, bucket_bytes: int) -> Manifest:
         return Manifest.of(self.model.shapes, self.model.dtype, bucket_bytes)
@@ -85,6 +85,8 @@ class Learner(Commands):
         return self._rendezvous.address
 
     def join_channel(self, size: int, timeout_s: float) -> None:
+        if self._channel:
+            self._channel.close()
         if self._rendezvous:
             self._channel = Channel(self._rendezvous.address, 0, size, self.model.device, timeout_s)
 
@@ -116,11 +118,12 @@ class RewardLearner(Commands):
         self.step = self._trainer.step
 
     def export(self, destination: str) -> None:
-        self._trainer.export(Path(destination))
+        self._trainer.export(destination)
 
 
-def serve(mailbox: Any, name: str, settings: Settings, stop_ids: list[int] | None) -> None:
+def serve(mailbox: Any, name: str, settings: Settings, stop_ids: list[int] | None, keys: dict[str, str]) -> None:
     """Without `stop_ids`, the model is a reward model."""
+    os.environ.update(keys)
     ray.get(mailbox.enrol.remote(ray.get_runtime_context().current_actor))
     torch.set_num_threads(thread_count(settings, name, settings.models[name].learner.workers))
     torch.manual_seed(settings.seed)  # New adapters and heads start alike on every rank.

@@ -1,14 +1,17 @@
-"""Finds a model's files: a folder, or a hub repository that each node downloads once."""
+"""Finds a model's files: a folder, or a hub repository or a bucket that each node downloads once."""
 
 import json
 import os
+import socket
+from fnmatch import fnmatch
 from pathlib import Path
 
 from filelock import FileLock
 
 from raylrl.config.models import ModelSettings
 from raylrl.errors import UsageError, first_line
-from raylrl.records import derive_seed
+from raylrl.records import derive_seed, digest
+from raylrl.storage import Bucket, is_url
 
 DESCRIPTION_FILES = ["*.json", "*.jinja", "*.model", "*.tiktoken", "merges.txt", "vocab.txt"]
 WEIGHT_FILES = (["*.safetensors"], ["pytorch_model*.bin", "adapter_model.bin"])
@@ -26,13 +29,13 @@ def cache_folder(name: str) -> Path:
 
 def fetch(path: str, *, weights: bool = True) -> Path:
     """The local folder for a folder or hub id. It needs no network once the files are cached."""
-    local = Path(path).expanduser()
+    local = _from_bucket(path, weights) if is_url(path) else Path(path).expanduser()
     if local.is_dir():
         if not _is_complete(local, weights):
             raise UsageError(f"{path} is not a model's folder: it lacks config.json{' or weights' * weights}.")
         return local.resolve()
     if path.startswith((".", "/", "~")):
-        raise UsageError(f"{path}: no such model folder.")
+        raise UsageError(f"{path}: no such model folder on {socket.gethostname()}.")
     with FileLock(cache_folder("locks") / f"{derive_seed(path)}.lock"):
         return _cached(path, weights) or _download(path, weights)
 
@@ -80,6 +83,18 @@ def _is_complete(folder: Path, weights: bool) -> bool:
             return True
     whole = ("model.safetensors", "pytorch_model.bin", "adapter_model.safetensors", "adapter_model.bin")
     return any((folder / name).exists() for name in whole)
+
+
+def _from_bucket(url: str, weights: bool) -> Path:
+    bucket = Bucket(url)
+    files = {name: (it.size, it.mtime_ns) for name, it in bucket.listing().items() if it.is_file}
+    folder = cache_folder(f"buckets/{digest([url, files])}")
+    with FileLock(folder.with_suffix(".lock")):
+        for name in files:
+            is_wanted = weights or any(fnmatch(name, pattern) for pattern in DESCRIPTION_FILES)
+            if is_wanted and not (folder / name).exists():
+                bucket.download(name, folder / name)
+    return folder
 
 
 def _cached(repo: str, weights: bool) -> Path | None:

@@ -1,11 +1,9 @@
-"""The run folder: its place, and the files in it. docs/run-folder.md gives the format."""
+"""The run folder: the files in it. docs/run-folder.md gives the format."""
 
 import hashlib
 import json
 import math
-import os
 import re
-import time
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
@@ -14,36 +12,19 @@ import yaml
 
 from raylrl.config.secrets import without_secrets
 from raylrl.config.settings import Settings
-from raylrl.errors import UsageError
 from raylrl.records import Episode, Reply
+from raylrl.storage import within
 
 FORMAT = 1
 
 
-def choose_folder(settings: Settings, task_name: str) -> Path:
-    """Where the run will go. Nothing is made yet, and nothing that is there will be overwritten."""
-    output = settings.output
-    if not output:
-        storage = os.environ.get("RAYLRL_STORAGE") or "~/raylrl-runs"
-        output = f"{storage}/{task_name}-{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(2).hex()}"
-    if "://" in output:
-        raise UsageError(f"output={output} is a URL. Give a folder that every node can write to.")
-    path = Path(output).expanduser().resolve()
-    if path.exists() and (not path.is_dir() or any(path.iterdir())):
-        raise UsageError(f"output={output} already exists and is not an empty folder. Choose another.")
-    nearest = next(it for it in (path, *path.parents) if it.exists())
-    if not nearest.is_dir() or not os.access(nearest, os.W_OK):
-        raise UsageError(f"output={output} cannot be made: {nearest} is not a folder that you can write to.")
-    return path
-
-
 class RunFolder:
-    def __init__(self, path: Path, settings: Settings, facts: Mapping[str, Any]) -> None:
+    def __init__(self, path: Path, settings: Settings, facts: Mapping[str, Any], place: str | None = None) -> None:
+        """The driver writes in `path`. Learners write in `place`, which differs if that is a bucket."""
         self.path = path
-        self.final, self.stages = path / "final", path / "stages"
+        self.final, self.stages = within(place or path, "final"), within(place or path, "stages")
         (path / "samples").mkdir(parents=True)
-        self.marker = path / "run.json"
-        self.marker.write_text(json.dumps({"format": FORMAT, **facts}, indent=1) + "\n", "utf-8")
+        (path / "run.json").write_text(json.dumps({"format": FORMAT, **facts}, indent=1) + "\n", "utf-8")
         config = without_secrets(settings.model_dump(mode="json"))
         (path / "config.yaml").write_text(yaml.safe_dump(config, sort_keys=False, allow_unicode=True), "utf-8")
 
@@ -59,7 +40,9 @@ class RunFolder:
         _append(self.path / "samples" / kind / f"step-{step:06}.jsonl", samples)
 
     def add_pairs(self, pairs: Iterable[tuple[str, str]]) -> None:
-        _append(self.stages / "pairs.jsonl", ({"chosen": chosen, "rejected": rejected} for chosen, rejected in pairs))
+        _append(
+            self.path / "stages/pairs.jsonl", ({"chosen": chosen, "rejected": rejected} for chosen, rejected in pairs)
+        )
 
     def _kept(self, key: object, value: Any) -> Any:
         """Bytes go to a file, named by its content, and its path takes their place."""

@@ -11,6 +11,7 @@ from raylrl.records import Episode, Reply, Usage
 from raylrl.report.figures import episode_figures, policy_figures
 from raylrl.report.folder import RunFolder
 from raylrl.report.progress import Progress, say
+from raylrl.report.prometheus import RunMetrics
 from raylrl.report.usage import usage_summary
 
 STEPS_WITHOUT_SIGNAL = 5
@@ -25,6 +26,7 @@ class RunReport:
         self._has_warned = False
         self._figures: dict[str, float] = {}
         self._usage: dict[str, Usage] = defaultdict(Usage)
+        self._prometheus = RunMetrics()
         self.start_clock()
 
     def start_clock(self) -> None:
@@ -32,6 +34,9 @@ class RunReport:
 
     def warmup_step(self, number: int, figures: Mapping[str, float]) -> None:
         self.folder.add_metrics({"warmup_step": number, **figures})
+
+    def reward_model_step(self, number: int, figures: Mapping[str, float]) -> None:
+        self.folder.add_metrics({"reward_model_step": number, **figures})
 
     @contextmanager
     def timed(self, phase: str, figure: str) -> Iterator[None]:
@@ -58,6 +63,7 @@ class RunReport:
         for name in self._policies:
             figures |= policy_figures(name, episodes, step)
         self.folder.add_metrics({**figures, **self._figures})
+        self._prometheus.show({**figures, **self._figures})
         self._figures = {}
         rewards = [reward for name in self._policies if (reward := figures[f"{name}/reward"]) is not None]
         self.progress.step(step, self._steps, fmean(rewards) if rewards else None, step_s)
@@ -69,6 +75,7 @@ class RunReport:
     def evaluation(self, step: int, figures: Mapping[str, float | None], episodes: Sequence[Episode]) -> None:
         self.folder.add_samples(step, episodes, "eval")
         self.folder.add_metrics({"step": step, **figures})
+        self._prometheus.show(figures)
         say(f"Evaluation at step {step}: {_headlines(figures)}")
         self._add_usage(episodes)
         self._warn_of_unscored(episodes)

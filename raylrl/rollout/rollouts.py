@@ -2,17 +2,19 @@
 
 import asyncio
 from collections import Counter
-from collections.abc import Collection, Iterable
+from collections.abc import AsyncIterator, Collection, Iterable
+from contextlib import asynccontextmanager
 from typing import Any, Self
 
-import ray
-
+from raylrl.cluster.claims import SANDBOX, rollout_claim
+from raylrl.cluster.keys import keys_for_models
 from raylrl.config.models import ModelSettings
 from raylrl.data.rows import Item
 from raylrl.job import Job
 from raylrl.records import Episode, Reply, Row
 from raylrl.rollout.pool import Pool, Service
-from raylrl.rollout.tools import SANDBOX
+from raylrl.rollout.scaling import Scaling
+from raylrl.rollout.services import Services
 from raylrl.waiting import all_of, within
 
 
@@ -21,12 +23,18 @@ class Rollouts:
 
     def __init__(self, job: Job, trained: Collection[str] = ()) -> None:
         self._job = job
-        settings, home = job.settings, ray.get_runtime_context().get_node_id()
-        arguments = settings.shared(), tuple(trained), job.task.scorers, job.api_keys(), job.task.reward_model, home
-        self._router = Pool(Service("The router", "raylrl.rollout.router:Router", arguments), 1, settings.timeouts)
-        arguments_of_worker = job.spec, self._router.handles[0]
-        worker = Service("A rollout worker", "raylrl.rollout.worker:RolloutWorker", arguments_of_worker)
+        settings, keys = job.settings, keys_for_models(job.settings)
+        arguments = (
+            settings.shared(),
+            Services(tuple(trained), job.task.scorers, job.api_keys(), keys),
+            job.task.reward_model,
+        )
+        router = Service("The router", "raylrl.rollout.router:Router", arguments, keys=keys)
+        self._router = Pool(router, 1, settings.timeouts)
+        path, claim = "raylrl.rollout.worker:RolloutWorker", rollout_claim(settings)
+        worker = Service("A rollout worker", path, (job.spec, self._router.handles[0]), claim, keys)
         self._workers = Pool(worker, settings.rollout.workers, settings.timeouts)
+        self.scaling = Scaling(settings, self._router)
         self._slots = asyncio.Semaphore(settings.rollout.concurrency)
 
     async def __aenter__(self) -> Self:
@@ -57,10 +65,28 @@ class Rollouts:
     async def replace(self, name: str, model: ModelSettings) -> None:
         await self._router.call("replace", name, model)
 
+    async def running(self) -> Collection[str]:
+        return list(await self._router.call("read"))
+
+    async def place(self, name: str) -> None:
+        await self._starting("place", name)
+
     async def replicas(self, name: str) -> list[Any]:
-        timeout_s = 2 * self._job.settings.timeouts.start_s  # The pool's own deadline comes first, and says more.
-        opened = self._router.handles[0].call.remote("open", name)
-        return list(await within(timeout_s, opened, role="The router", setting="timeouts.start_s"))
+        return list(await self._starting("open", name))
+
+    async def wants_sync(self) -> bool:
+        """Whether an engine of a policy waits to join, or to leave."""
+        return bool(await self._router.call("wants_sync"))
+
+    @asynccontextmanager
+    async def syncing(self, name: str) -> AsyncIterator[list[Any]]:
+        """The engines that are to get new weights. Once they have, newcomers serve and leavers go."""
+        yield await self._router.call("begin_sync", name)
+        await self._router.call("end_sync", name)
+
+    async def greet(self, name: str) -> str | None:
+        """Why the model does not answer, if it does not."""
+        return await self._call("greet", name)
 
     async def rollout(self, item: Item, episode_id: str) -> Episode:
         return await self._call("rollout", item, episode_id)
@@ -80,3 +106,8 @@ class Rollouts:
     async def _call(self, method: str, *arguments: Any, deadline: str = "episode_s") -> Any:
         async with self._slots:
             return await self._workers.call(method, *arguments, deadline=deadline)
+
+    async def _starting(self, method: str, name: str) -> Any:
+        timeout_s = 2 * self._job.settings.timeouts.start_s  # The pool's own deadline comes first, and says more.
+        work = self._router.handles[0].call.remote(method, name)
+        return await within(timeout_s, work, role="The router", setting="timeouts.start_s")

@@ -2,53 +2,50 @@
 
 import asyncio
 import functools
-from collections.abc import Collection
+import time
 from typing import Any
 
 from raylrl.config.models import ModelSettings
 from raylrl.config.settings import Settings
 from raylrl.models.files import is_reward_model
-from raylrl.rollout.pool import Pool, Service
-from raylrl.rollout.tools import SANDBOX
+from raylrl.report.prometheus import PoolMetrics
+from raylrl.rollout.elastic_pool import ElasticPool, Reading
+from raylrl.rollout.services import Services
 
-ENGINES = {
-    "vllm": "raylrl.actors.vllm_engine:VllmEngine",
-    "transformers": "raylrl.actors.transformers_engine:TransformersEngine",
-}
+PUBLISH_EVERY_S = 2
 
 
 class Router:
-    def __init__(
-        self,
-        settings: Settings,
-        trained: Collection[str],
-        scorers: Collection[str],
-        api_keys: dict[str, str],
-        reward_model: str | None = None,
-        home: str | None = None,
-    ) -> None:
-        """`home` is the driver's node, which can see the run folder."""
-        self._home = home
+    def __init__(self, settings: Settings, services: Services, reward_model: str | None = None) -> None:
+        self._settings, self._services = settings, services
         self._reward_model, self._is_reward_model = reward_model, functools.cache(is_reward_model)
-        self._settings, self._trained, self._scorers, self._api_keys = settings, trained, scorers, api_keys
-        self._pools: dict[str, Pool] = {}
+        self._pools: dict[str, ElasticPool] = {}
         self._starts: dict[str, asyncio.Task[None]] = {}
+        self._metrics = PoolMetrics()
 
     async def start(self) -> None:
-        pass
+        self._publisher = asyncio.create_task(self._publish())
+
+    async def place(self, name: str) -> None:
+        """Returns once the model's replicas have their nodes. They go on to load."""
+        if pool := self._pool(name):
+            await pool.place()
 
     async def open(self, name: str) -> list[Any]:
         """The model's replicas, once they are ready. A reward model that is not trained yet has none."""
-        if name == self._reward_model and not self._is_reward_model(str(self._settings.models[name].path)):
+        if not (pool := self._pool(name)):
             return []
-        if name not in self._pools:
-            self._pools[name] = Pool(self._service(name), self._replicas(name), self._settings.timeouts)
-            self._starts[name] = asyncio.create_task(self._pools[name].start())
         await asyncio.shield(self._starts[name])
-        return self._pools[name].handles
+        return pool.handles
 
     async def call(self, name: str, method: str, arguments: tuple[Any, ...], load: int) -> Any:
-        return await self._pools[name].call(method, *arguments, load=load) if await self.open(name) else None
+        if not await self.open(name):
+            return None
+        started, slots = time.monotonic(), arguments[0].n if method == "generate" else 1
+        try:
+            return await self._pools[name].serve(method, arguments, load=load, slots=slots)
+        finally:
+            self._metrics.add_call(name, time.monotonic() - started)
 
     async def replace(self, name: str, model: ModelSettings) -> None:
         """Between stages, with no call in flight: the model's next replicas start from other weights."""
@@ -56,26 +53,36 @@ class Router:
         if name in self._pools:
             self._pools.pop(name).stop()
 
-    def _replicas(self, name: str) -> int:
-        if name == SANDBOX:
-            return self._settings.sandbox.min_replicas
-        model = self._settings.models[name]
-        return 1 if model.url else model.min_replicas
+    async def read(self) -> dict[str, Reading]:
+        return {name: pool.read() for name, pool in self._pools.items() if self._starts[name].done()}
 
-    def _service(self, name: str) -> Service:
-        if name == SANDBOX:
-            return Service("The sandbox", "raylrl.actors.sandbox:SandboxService", (self._settings,))
-        settings, model = self._settings, self._settings.models[name]
-        if model.url:
-            arguments = name, settings, self._api_keys.get(name)
-            return Service(
-                f"The client of {name}", "raylrl.actors.remote.model:RemoteModel", arguments, node=self._home
+    async def resize(self, name: str, replicas: int) -> None:
+        self._pools[name].resize(replicas)
+
+    async def wants_sync(self) -> bool:
+        return any(self._pools[name].wants_sync for name in self._services.trained)
+
+    async def begin_sync(self, name: str) -> list[Any]:
+        return self._pools[name].begin_sync()
+
+    async def end_sync(self, name: str) -> None:
+        self._pools[name].end_sync()
+
+    def _pool(self, name: str) -> ElasticPool | None:
+        if name == self._reward_model and not self._is_reward_model(str(self._settings.models[name].path)):
+            return None
+        if name not in self._pools:
+            service = self._services.of(name, self._settings)
+            self._pools[name] = ElasticPool(
+                service, service.claim.count if service.claim else 1, self._settings.timeouts
             )
-        if name in self._scorers:
-            return Service(f"The scorer {name}", "raylrl.actors.scorer:ScorerService", (name, settings), model.gpus)
-        return Service(
-            role=f"The {model.engine_name} engine of {name}",
-            import_path=ENGINES[model.engine_name],
-            arguments=(name, settings, name in self._trained),
-            gpus=model.gpus * model.tensor_parallel,
-        )
+            self._starts[name] = asyncio.create_task(self._pools[name].start())
+        return self._pools[name]
+
+    async def _publish(self) -> None:
+        while True:
+            for name, reading in (await self.read()).items():
+                self._metrics.show(
+                    name, serving=reading.serving, coming=reading.coming, demand=self._pools[name].demand
+                )
+            await asyncio.sleep(PUBLISH_EVERY_S)

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Any
 
+from raylrl.cluster.claims import SANDBOX
 from raylrl.errors import SandboxFailure
 from raylrl.records import BertScore, Execution
 
 # Calls a method of one of a pool's replicas: (model or SANDBOX, method, arguments, load).
 Route = Callable[[str, str, tuple[Any, ...], int], Awaitable[Any]]
-SANDBOX = "the sandbox"  # Among the pools, which otherwise go by their models' names.
 
 
 @dataclass(frozen=True)

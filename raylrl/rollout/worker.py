@@ -71,6 +71,17 @@ class RolloutWorker:
             raise RunError(f"On row {item.id}, preferences returned {pairs!r:.80}; expected (chosen, rejected) texts.")
         return pairs
 
+    async def greet(self, name: str) -> str | None:
+        try:
+            await (
+                EpisodeContext(self._job, self._route, "check")
+                .model(name)
+                .sample("Hello.", max_tokens=16, min_tokens=0)
+            )
+        except ModelFailure as error:
+            return str(error)
+        return None
+
     async def _route(self, name: str, method: str, arguments: tuple[Any, ...], load: int) -> Any:
         timeouts = self._settings.timeouts
         work = self._router.call.remote("call", name, method, arguments, load)

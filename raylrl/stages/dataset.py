@@ -42,6 +42,13 @@ def required(job: Job, key: str) -> str:
     return str(source)
 
 
+def read_sources(job: Job) -> list[Source]:
+    """A run's: `data.train`, and `data.eval` if it is used."""
+    settings = job.settings
+    names = [required(job, "train"), *([settings.data.eval] if settings.data.eval and settings.eval.every else [])]
+    return [read_source(job, name, measure=check_length) for name in names]
+
+
 def read_source(job: Job, name: str, *, measure: Callable[[Job, Row], Row] | None) -> Source:
     return validated(job, name, read_records(name), measure=measure)
 

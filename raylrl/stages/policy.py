@@ -2,7 +2,6 @@
 
 import shutil
 from collections.abc import Sequence
-from pathlib import Path
 from statistics import fmean
 from typing import Self
 
@@ -14,6 +13,7 @@ from raylrl.learner.group import LearnerGroup
 from raylrl.records import Batch, Episode, Reply
 from raylrl.report.progress import say
 from raylrl.rollout.rollouts import Rollouts
+from raylrl.storage import is_url, within
 from raylrl.sync.publisher import PROBE_TEXT, Publisher
 from raylrl.waiting import all_of
 
@@ -24,7 +24,7 @@ class Policy:
     def __init__(self, name: str, job: Job) -> None:
         self.name = name
         self._kl_coef = job.settings.kl.coef
-        self._scratch: Path | None = None
+        self._scratch: str | None = None
         self._start = job.settings.models[name].model_dump(include={"path", "adapter"})
         self._adopt(job)
 
@@ -45,8 +45,9 @@ class Policy:
         notes, engines = await all_of([self.learner.start(), rollouts.replicas(self.name)])
         chat = self._job.chat(self.name)
         probe = chat.encode_reply(PROBE_TEXT, finished=False)[: chat.max_length - 1]
-        self.publisher = Publisher(self.name, self._job.settings, self.learner, engines, probe)
-        await self.publisher.connect()
+        self.publisher = Publisher(self.name, self._job.settings, self.learner, probe)
+        self._rollouts = rollouts
+        await self.publisher.connect(engines)
         if not self._model.sampling.matches_learner:
             notes.append(
                 "With top_p, top_k, a penalty or temperature 0, the sampler and the learner differ by design, "
@@ -55,23 +56,24 @@ class Policy:
         for note in notes:
             say(f"{self.name}: {note}")
 
-    async def close_stage(self, folder: Path, rollouts: Rollouts) -> None:
+    async def close_stage(self, folder: str, rollouts: Rollouts) -> None:
         """Exports what is trained so far. To merge an adapter then takes a new learner and new engines."""
         await self.export(folder)
-        self._start = {"path": str(folder / self.name), "adapter": None}
+        self._start = {"path": within(folder, self.name), "adapter": None}
         if self._job.settings.starts_as(self.name):
             start = self.name + START
             await rollouts.replace(start, self._job.with_model(start, **self._start).settings.models[start])
         if self._model.lora.rank and self._job.settings.warmup.separate:
             await self.learner.stop()
-            self._scratch = folder / f".{self.name}.merged"  # No later run could reuse it from the cache.
-            self._adopt(self._job.with_model(self.name, **self._start, merge_folder=str(self._scratch)))
+            # No later run could reuse it from the cache.
+            self._scratch = None if is_url(folder) else within(folder, f".{self.name}.merged")
+            self._adopt(self._job.with_model(self.name, **self._start, merge_folder=self._scratch))
             await rollouts.replace(self.name, self._model)
             await self.start(rollouts)
 
     async def begin_rl(self) -> None:
         await self.learner.call("begin_rl")
-        await self.publisher.publish(version=0)
+        await self.publish(version=0)
 
     async def learn(self, episodes: Sequence[Episode], step: int, steps: int) -> dict[str, float]:
         """One RL step. With no reply to train on, the weights stay as they are."""
@@ -111,7 +113,9 @@ class Policy:
             )
 
     async def publish(self, version: int) -> dict[str, float]:
-        return {f"{self.name}/sync_gap": await self.publisher.publish(version)}
+        async with self._rollouts.syncing(self.name) as engines:
+            await self.publisher.connect(engines)
+            return {f"{self.name}/sync_gap": await self.publisher.publish(version)}
 
-    async def export(self, folder: Path) -> None:
-        await self.learner.call("export", str(folder / self.name), self._start)
+    async def export(self, folder: str) -> None:
+        await self.learner.call("export", within(folder, self.name), self._start)

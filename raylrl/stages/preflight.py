@@ -3,12 +3,13 @@
 import copy
 from collections.abc import Sequence
 
-from raylrl.actors.placement import gpus_by_role
+from raylrl.cluster.claims import SANDBOX, Claim, learner_claim, pool_claim, rollout_claim, total_gpus
 from raylrl.errors import RunError, UsageError
 from raylrl.job import Job
 from raylrl.models.files import fetch
 from raylrl.rollout.context import EpisodeContext
 from raylrl.stages.dataset import Source
+from raylrl.stages.reward_model import untrained_reward_model
 
 
 def check_columns(job: Job, source: Source) -> None:
@@ -33,8 +34,16 @@ async def _no_route(*call: object) -> None:
     raise RunError("no model has been started")
 
 
-def check_models(job: Job, used: Sequence[str], trained: Sequence[str] = ()) -> dict[str, float]:
-    """Finds each model's config and tokenizer, but no weights. Returns the GPUs that each role needs."""
+def check_run_models(job: Job) -> list[Claim]:
+    claims = check_models(job, [*job.task.policies, *job.task.frozen_models()], trained=job.task.policies)
+    if name := untrained_reward_model(job):  # It is trained and then served, so the larger of the two counts.
+        larger = max(learner_claim(job.settings, name), pool_claim(job.settings, name), key=lambda it: total_gpus([it]))
+        claims = [larger if claim.pool == name else claim for claim in claims]
+    return claims
+
+
+def check_models(job: Job, used: Sequence[str], trained: Sequence[str] = ()) -> list[Claim]:
+    """Finds each model's config and tokenizer, but no weights. Returns what the roles need."""
     settings = job.settings
     job.api_keys()
     for name in used:
@@ -48,7 +57,14 @@ def check_models(job: Job, used: Sequence[str], trained: Sequence[str] = ()) -> 
     for name in hosted:
         if name not in job.task.scorers:
             job.chat(name)
-    return gpus_by_role(settings, hosted, trained)
+    return claims_of(job, used, trained)
+
+
+def claims_of(job: Job, used: Sequence[str], trained: Sequence[str]) -> list[Claim]:
+    settings = job.settings
+    pools = [name for name in dict.fromkeys(map(settings.target_of, used)) if settings.models[name].is_hosted]
+    claims = [pool_claim(settings, name) for name in pools + [SANDBOX] * job.task.uses_sandbox]
+    return claims + [learner_claim(settings, name) for name in trained] + list(filter(None, [rollout_claim(settings)]))
 
 
 def _check_scorer(job: Job, name: str) -> None:

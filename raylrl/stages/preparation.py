@@ -23,7 +23,8 @@ MAX_FAILED_SHARE = 0.1  # More suggests an outage, whose gaps should not be kept
 async def prepare_rows(
     job: Job, rollouts: Rollouts, source: Source, progress: Progress
 ) -> tuple[list[Row], Counter[str]]:
-    results = await progress.each(f"Preparing {source.name}", map(rollouts.prepare, source.items))
+    with rollouts.scaling:
+        results = await progress.each(f"Preparing {source.name}", map(rollouts.prepare, source.items))
     rows = [row for prepared, _ in results for row in prepared]
     counts = sum((each for _, each in results), Counter[str]())
     say(_summary(source, rows, counts))

@@ -14,6 +14,7 @@ from raylrl.records import derive_seed
 from raylrl.report.progress import say
 from raylrl.report.run_report import RunReport
 from raylrl.rollout.rollouts import Rollouts
+from raylrl.storage import within
 from raylrl.waiting import all_of
 
 
@@ -37,11 +38,10 @@ async def train_reward_model(job: Job, items: list[Item], rollouts: Rollouts, re
     settings, model = job.settings.reward_model, job.settings.models[name]
     seed = derive_seed(job.settings.seed, "reward model")
     rows = random.Random(seed).sample(items, min(settings.max_rows or len(items), len(items)))
-    learner, destination = LearnerGroup(name, job.settings, stop_ids=None), report.folder.stages / name
+    learner, destination = LearnerGroup(name, job.settings, stop_ids=None), within(report.folder.stages, name)
     try:
         sampling = (rollouts.preferences(item, f"pairs-{number}") for number, item in enumerate(rows))
         found: Any = (await all_of([report.progress.each("Building pairs", sampling), learner.start()]))[0]
-        await learner.check_can_write(report.folder.marker)
         pairs = [(chosen, rejected) for each in found for chosen, rejected in each if chosen != rejected]
         if not pairs:
             raise RunError(
@@ -54,10 +54,10 @@ async def train_reward_model(job: Job, items: list[Item], rollouts: Rollouts, re
             report.progress.phase(f"Reward model {step}/{len(batches)}")
             lr = learning_rate(model.lr, step, len(batches), schedule=model.lr_schedule, ramp_steps=model.lr_ramp_steps)
             figures = await learner.call("step", batch, lr)
-            report.folder.add_metrics({"reward_model_step": step, **{f"{name}/{k}": v for k, v in figures.items()}})
-        await learner.call("export", str(destination))
+            report.reward_model_step(step, {f"{name}/{key}": it for key, it in figures.items()})
+        await learner.call("export", destination)
     finally:
         await learner.stop()
     say(f"The reward model, trained on {len(pairs)} pairs, is in {destination}")
-    await rollouts.replace(name, job.with_model(name, path=str(destination)).settings.models[name])
+    await rollouts.replace(name, job.with_model(name, path=destination).settings.models[name])
     await rollouts.open([name])

@@ -15,6 +15,7 @@ from raylrl.report.progress import say
 from raylrl.report.run_report import RunReport
 from raylrl.rollout.rollouts import Rollouts
 from raylrl.stages.policy import Policy
+from raylrl.storage import within
 from raylrl.waiting import all_of
 
 WarmupStep = dict[str, list[Example]]
@@ -56,9 +57,10 @@ async def warm_up(
         report.warmup_step(number, {f"{it.name}/{key}": value for it, result in pairs for key, value in result.items()})
     taught = [policy for policy in policies if any(examples.get(policy.name) for examples in steps)]
     if kept := [policy for policy in taught if warmup.separate or job.settings.starts_as(policy.name)]:
+        folder = within(report.folder.stages, "sft")
         report.progress.phase("Saving the warm-up's result")
-        await all_of(policy.close_stage(report.folder.stages / "sft", rollouts) for policy in kept)
-        say(f"The weights after the warm-up are in {report.folder.stages / 'sft'}")
+        await all_of(policy.close_stage(folder, rollouts) for policy in kept)
+        say(f"The weights after the warm-up are in {folder}")
 
 
 def _needs_warmup(job: Job, name: str) -> bool:

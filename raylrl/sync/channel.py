@@ -49,6 +49,12 @@ class Channel:
         else:
             self._group = dist.ProcessGroupGloo(store, rank, size, timeout)
 
+    def close(self) -> None:
+        """Between syncs. It waits for no other member."""
+        if self._device.type == "cuda":
+            self._group.abort()
+        self._group = None
+
     def broadcast(self, flat: Tensor) -> Tensor:
         options = dist.BroadcastOptions()
         options.rootRank = 0

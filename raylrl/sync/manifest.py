@@ -14,12 +14,19 @@ if TYPE_CHECKING:  # A manifest passes through the mailbox, which is spared the 
 
 Bucket = Sequence[tuple[str, Sequence[int]]]
 MAX_NAMES_SHOWN = 5
+# The mean gap to the learner's log-probs that rounding cannot explain. Typical gaps are 1e-5 and 0.04.
+MAX_MEAN_GAP = {"float32": 1e-3, "bfloat16": 0.2}
+ELEMENT_BYTES = {"float32": 4, "bfloat16": 2}
 
 
 @dataclass(frozen=True)
 class Manifest:
     dtype: str
     buckets: list[Bucket]
+
+    @property
+    def bytes(self) -> int:
+        return ELEMENT_BYTES[self.dtype] * sum(math.prod(shape) for bucket in self.buckets for _, shape in bucket)
 
     @staticmethod
     def of(shapes: Mapping[str, Sequence[int]], dtype: torch.dtype, bucket_bytes: int) -> Manifest:

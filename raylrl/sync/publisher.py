@@ -5,6 +5,7 @@ send     by broadcast, or through Ray's object store
 verify   each engine scores a fixed text, and serves again only if its log-probs are the learner's
 """
 
+import time
 from collections.abc import Sequence
 from typing import Any, Protocol
 
@@ -27,12 +28,18 @@ def can_broadcast(model: ModelSettings) -> bool:
 
 
 class Publisher:
-    def __init__(self, name: str, settings: Settings, learner: Sender, engines: Sequence[Any], probe: list[int]):
-        self._name, self._settings, self._learner, self._engines, self._probe = name, settings, learner, engines, probe
+    def __init__(self, name: str, settings: Settings, learner: Sender, probe: list[int]):
+        self._name, self._settings, self._learner, self._probe = name, settings, learner, probe
+        self._engines: list[Any] = []
         self._model = settings.models[name]
         self.manifest: Manifest
+        self.send_s = 0.0
 
-    async def connect(self) -> None:
+    async def connect(self, engines: Sequence[Any]) -> None:
+        """Between syncs. If these are other engines than before, the broadcast's group is built anew."""
+        if list(engines) == self._engines:
+            return
+        self._engines = list(engines)
         self.manifest = await self._ask_learner("manifest", int(self._settings.sync.bucket_mb * 2**20))
         if not can_broadcast(self._model):
             return
@@ -48,11 +55,13 @@ class Publisher:
         """Gives every engine the learner's weights. Returns the largest mean gap between their log-probs."""
         expected = await self._ask_learner("probe", self._probe)
         await self._ask_engines("check", self.manifest)
+        started = time.monotonic()
         if can_broadcast(self._model):
             receive = self._ask_engines("receive", version, self.manifest, None)
             await all_of([self._ask_learner("broadcast", self.manifest), receive])
         else:
             await self._ask_engines("receive", version, self.manifest, await self._ask_learner("put", self.manifest))
+        self.send_s = time.monotonic() - started
         return max(await self._ask_engines("verify", self._probe, expected, self._settings.sync.max_gap))
 
     async def _ask_learner(self, command: str, *arguments: Any) -> Any:

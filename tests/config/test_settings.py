@@ -1,7 +1,7 @@
 import pytest
 import yaml
-
 from raylrl.actors.placement import gpus_by_role
+
 from raylrl.config.secrets import without_secrets
 from raylrl.errors import UsageError
 from raylrl.job import load_job

@@ -16,13 +16,13 @@ pytestmark = pytest.mark.usefixtures("cluster")
 
 
 async def test_calls_go_to_the_least_loaded_and_every_wait_ends_with_a_name():
-    pool = Pool(Service("The sleeper", "tests.support.sleeper:Sleeper", ()), 2, Timeouts())
+    pool = Pool(Service("The sleeper", "tests.support.sleeper:Sleeper", ()), 2, Timeouts(sync_s=0.1))
     try:
         await pool.start()
         heavy, *light = await asyncio.gather(*(pool.call("sleep", 0.2, load=load) for load in (10, 3, 3, 3)))
         assert len(set(light)) == 1 and heavy not in light
         with pytest.raises(RunError, match=r"The sleeper did not finish within 0.1 s"):
-            await pool.call("sleep", 30, timeout_s=0.1)
+            await pool.call("sleep", 30, deadline="sync_s")
         ray.kill(pool.handles[0])
         with pytest.raises(RunError, match="The sleeper died"):
             await pool.call("sleep", 30)

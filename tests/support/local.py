@@ -12,7 +12,7 @@ import pytest
 from raylrl.job import load_job
 from raylrl.records import Reply
 from raylrl.rollout.context import EpisodeContext
-from raylrl.rollout.router import Router
+from raylrl.rollout.services import Services
 from raylrl.rollout.worker import RolloutWorker
 from raylrl.stages.reward_model import untrained_reward_model
 
@@ -33,10 +33,10 @@ def real_data(name):
 
 def local_worker(job):
     """A rollout worker whose models are frozen, and start on first use."""
-    router, services = Router(job.settings, (), job.task.scorers, job.api_keys()), {}
+    recipes, services = Services((), job.task.scorers, job.api_keys()), {}
 
     async def start(name):
-        recipe = router._service(name)
+        recipe = recipes.of(name, job.settings)
         module, _, class_name = recipe.import_path.partition(":")
         service = getattr(import_module(module), class_name)(*recipe.arguments)
         await service.start()

@@ -5,8 +5,9 @@ from typing import get_args
 import pytest
 
 import raylrl
-from raylrl.actors.placement import gpus_by_role
+from raylrl.cluster.claims import total_gpus
 from raylrl.config.settings import Algo
+from raylrl.stages.preflight import claims_of
 from raylrl.tasks.loading import BUILT_IN
 from tests.support.local import job_of
 
@@ -33,5 +34,5 @@ def test_every_profile_fits_its_hardware_under_every_algorithm(task, profile, gp
     for algo in get_args(Algo):
         job = job_of(f"profile={profile}", f"algo={algo}", *["preference=Dry."] * (task == "rlaif"), task=task)
         settings, policies = job.settings, job.task.policies
-        assert sum(gpus_by_role(settings, [*policies, *job.task.frozen_models()], policies).values()) <= gpus
+        assert total_gpus(claims_of(job, [*policies, *job.task.frozen_models()], policies)) <= gpus
         assert algo == "ppo" or settings.batch.group_size > 1

@@ -7,11 +7,15 @@ import os
 import shutil
 import signal
 import subprocess
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Sequence
 from typing import Any, TypeVar
 
 import psutil
 
+from raylrl.cluster.claims import Claim, total_gpus
+from raylrl.cluster.nodes import Inventory, inventory, live_nodes
+from raylrl.cluster.room import check_fit
+from raylrl.config.settings import Settings
 from raylrl.errors import RunError, UsageError, first_line
 
 T = TypeVar("T")
@@ -29,22 +33,38 @@ def local_gpus() -> float:
     return count if visible is None else min(count, len([it for it in visible.split(",") if it not in ("", "-1")]))
 
 
+def local_gpu_memory_gb() -> float | None:
+    if not local_gpus():
+        return None
+    command = ["nvidia-smi", "--query-gpu=memory.total", "--format=csv,noheader,nounits"]
+    listing = subprocess.run(command, capture_output=True, text=True, timeout=60, check=False).stdout
+    return min((int(mib) * 2**20 / 1e9 for mib in listing.split() if mib.isdigit()), default=None)
+
+
 def cluster_gpus() -> float:
-    import ray
-
-    return ray.cluster_resources().get("GPU", 0) if _attach() else local_gpus()
-
-
-def run_on_cluster(work: Callable[[], Coroutine[Any, Any, T]], gpus_by_role: dict[str, float]) -> T:
-    """Runs `work` with Ray connected. A cluster that we start ends with it, however it ends."""
-    import ray
-
-    if _attach():
-        return _run(work)
-    if sum(gpus_by_role.values()) > local_gpus() + 1e-6:
-        claims = ", ".join(f"{role} {gpus:g}" for role, gpus in gpus_by_role.items())
+    """With those that its autoscaler could bring, or a GPU cluster that has scaled to zero would pass for a laptop."""
+    if not is_attached():
+        return local_gpus()
+    nodes = inventory()
+    if not nodes.is_whole:
         raise UsageError(
-            f"These settings need more GPUs ({claims}) than this machine's {local_gpus():g}. "
+            "This cluster autoscales, and its node types cannot be read, so its GPUs cannot be counted. "
+            "Set profile=cpu, gpu or paper, or $RAYLRL_PROFILE."
+        )
+    return nodes.most("GPU")
+
+
+def run_on_cluster(work: Callable[[], Coroutine[Any, Any, T]], settings: Settings, claims: Sequence[Claim]) -> T:
+    """Runs `work` with Ray connected, if `claims` can ever fit. A cluster that we start always ends with it."""
+    import ray
+
+    if is_attached():
+        check_fit(claims, inventory(), settings)
+        return _run(work)
+    if total_gpus(claims) > local_gpus():
+        listed = ", ".join(f"{it.role} {total_gpus([it]):g}" for it in claims if it.gpus)
+        raise UsageError(
+            f"These settings need more GPUs ({listed}) than this machine's {local_gpus():g}. "
             "Choose a smaller profile (profile=gpu or profile=cpu), or submit the job to a cluster."
         )
     before = set(psutil.Process().children(recursive=True))
@@ -53,6 +73,7 @@ def run_on_cluster(work: Callable[[], Coroutine[Any, Any, T]], gpus_by_role: dic
         # Each role is a process, and Ray warns when those outnumber this fourfold. Its default is the core count.
         os.environ.setdefault("RAY_worker_maximum_startup_concurrency", str(max(os.cpu_count() or 1, 8)))
         ray.init(address="local", include_dashboard=False, **QUIET)
+        check_fit(claims, Inventory(live_nodes()), settings)
         return _run(work)
     finally:
         interrupt = signal.signal(signal.SIGINT, signal.SIG_IGN)  # A second Ctrl-C would strand the processes.
@@ -62,7 +83,8 @@ def run_on_cluster(work: Callable[[], Coroutine[Any, Any, T]], gpus_by_role: dic
         signal.signal(signal.SIGINT, interrupt)
 
 
-def _attach() -> bool:
+def is_attached() -> bool:
+    """Connects to the cluster that is running, if there is one."""
     import ray
     from ray._private.utils import read_ray_address
 

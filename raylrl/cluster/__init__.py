@@ -1,0 +1,1 @@
+"""The Ray cluster: connecting to it, what it has, and where each role goes."""

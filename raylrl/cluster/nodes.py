@@ -1,0 +1,103 @@
+"""The nodes that a cluster has, and those that its autoscaler could bring.
+
+Ray does not publish its autoscaler's node types, so they are read where the autoscaler itself reads them.
+"""
+
+import os
+from collections import Counter
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import psutil
+import yaml
+
+ASK_TIMEOUT_S = 60
+MAX_NODES = 1000  # KubeRay's default limit is two billion.
+HEAD = "node:__internal_head__"
+
+
+@dataclass(frozen=True)
+class Node:
+    resources: dict[str, float]
+    labels: dict[str, str] = field(default_factory=dict)
+    id: str | None = None
+    """None for one that could be started."""
+
+
+@dataclass(frozen=True)
+class Inventory:
+    nodes: list[Node]
+    may_start: int = 0
+    """How many of those that are not up, whatever their types."""
+    is_whole: bool = True
+    """False if an autoscaler could bring nodes of which nothing is known."""
+
+    def most(self, resource: str) -> float:
+        further = sorted((node.resources.get(resource, 0) for node in self.nodes if not node.id), reverse=True)
+        return sum(node.resources.get(resource, 0) for node in self.nodes if node.id) + sum(further[: self.may_start])
+
+
+def free_room() -> Inventory:
+    """What no job holds, on the nodes that are up."""
+    return Inventory(live_nodes(only_free=True))
+
+
+def live_nodes(*, only_free: bool = False) -> list[Node]:
+    import ray
+    from ray._private.state import available_resources_per_node
+
+    free = available_resources_per_node() if only_free else {}
+    return [
+        Node(free.get(it["NodeID"], {}) if only_free else it["Resources"], it["Labels"], it["NodeID"])
+        for it in ray.nodes()
+        if it["Alive"]
+    ]
+
+
+def inventory() -> Inventory:
+    import ray
+    from ray.autoscaler.v2.sdk import get_cluster_resource_state
+
+    live, context = live_nodes(), ray.get_runtime_context()
+    session = context.get_session_name()
+    if any(node.id == context.get_node_id() and HEAD in node.resources for node in live):
+        config = autoscaler_config(session)
+    else:
+        on_head = ray.remote(num_cpus=0, resources={HEAD: 0.001})(autoscaler_config)
+        config = ray.get(on_head.remote(session), timeout=ASK_TIMEOUT_S)
+    if config is None:
+        return Inventory(live)
+    ids = {node.id for node in live}
+    states = get_cluster_resource_state(context.gcs_client).node_states
+    return with_node_types(live, Counter(it.ray_node_type_name for it in states if it.node_id.hex() in ids), config)
+
+
+def with_node_types(live: list[Node], running: Counter[str], config: dict[str, Any]) -> Inventory:
+    head, kinds = config.get("head_node_type"), config.get("available_node_types", {})
+    may_start = min(config.get("max_workers", MAX_NODES), MAX_NODES) - sum(n for it, n in running.items() if it != head)
+    further = [
+        Node({name: float(amount) for name, amount in kind.get("resources", {}).items()}, kind.get("labels") or {})
+        for name, kind in kinds.items()
+        if name != head
+        for _ in range(min(kind.get("max_workers", MAX_NODES) - running[name], may_start))
+    ]
+    return Inventory(live + further, may_start, is_whole=bool(config) and all(node.resources for node in further))
+
+
+def autoscaler_config(session: str) -> dict[str, Any] | None:
+    """On the head. None if there is no autoscaler, and empty if there is one whose settings cannot be read."""
+    try:
+        if "--no-monitor" in os.environ.get("KUBERAY_GEN_RAY_START_CMD", ""):  # It runs in a container of its own.
+            from ray.autoscaler._private.kuberay.autoscaling_config import AutoscalingConfigProducer
+
+            return dict(
+                AutoscalingConfigProducer(os.environ["RAY_CLUSTER_NAME"], os.environ["RAY_CLUSTER_NAMESPACE"])()
+            )
+        for process in psutil.process_iter(["cmdline"]):
+            options = dict(word.partition("=")[::2] for word in process.info["cmdline"] or [])
+            if session in options.get("--logs-dir", "") and (file := options.get("--autoscaling-config")):
+                return dict(yaml.safe_load((Path(process.cwd()) / Path(file).expanduser()).read_text("utf-8")))
+    except Exception:  # Kubernetes, YAML and the file system share no base class.
+        return {}
+    return None
