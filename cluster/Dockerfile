@@ -1,0 +1,20 @@
+# One image for the head and the workers. From the repository's root:
+#   docker build -f cluster/Dockerfile -t registry.example.com/raylrl:0.1.0 .
+# The "devel" base has the compilers that DeepSpeed and vLLM call at run time.
+FROM nvidia/cuda:13.0.2-devel-ubuntu24.04
+
+# libseccomp2 is for the sandbox, ssh and rsync for `ray up`, and wget for KubeRay's probes.
+RUN apt-get update \
+    && DEBIAN_FRONTEND=noninteractive apt-get install --yes --no-install-recommends \
+        ca-certificates libseccomp2 openssh-client python3-dev python3-venv rsync wget \
+    && rm -rf /var/lib/apt/lists/* \
+    && python3 -m venv /opt/venv
+ENV PATH=/opt/venv/bin:$PATH PIP_NO_CACHE_DIR=1
+
+# With these, a head that `ray up` started can add nodes on AWS and GCP.
+RUN pip install boto3 cryptography google-api-python-client
+
+COPY . /opt/raylrl
+RUN cd /opt/raylrl && pip install ".[gpu]" && rm -rf build raylrl.egg-info
+
+WORKDIR /workspace
