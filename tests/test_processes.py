@@ -4,8 +4,6 @@ import os
 import secrets
 import signal
 import subprocess
-import sys
-import time
 from contextlib import suppress
 from pathlib import Path
 
@@ -13,9 +11,9 @@ import psutil
 import pytest
 
 from tests.support.local import read_lines
+from tests.support.processes import BIN, wait_until
 
 pytestmark = pytest.mark.slow
-BIN = Path(sys.executable).parent
 
 
 def marked(mark):
@@ -26,13 +24,6 @@ def marked(mark):
         if has_mark and process.info["status"] != psutil.STATUS_ZOMBIE:
             found.append(process)
     return found
-
-
-def wait_until(condition, process, timeout_s=300):
-    deadline = time.monotonic() + timeout_s
-    while not condition():
-        assert process.poll() is None and time.monotonic() < deadline
-        time.sleep(0.2)
 
 
 @pytest.fixture

@@ -15,7 +15,7 @@ def shortfall(claims: Sequence[Claim], inventory: Inventory) -> str | None:
     rooms = [_Room(node) for node in inventory.nodes]
     may_start = inventory.may_start
     for claim in sorted(claims, key=lambda it: it.rank):
-        suitable = [room for room in rooms if _suits(room.node, claim)]
+        suitable = [room for room in rooms if room.node.resources.get("CPU") and _suits(room.node, claim)]
         for placed in range(claim.count):
             holding = [it for it in suitable if (it.is_up or may_start > 0) and it.holds(claim)]
             room = min(holding, key=_Room.preference, default=None)
@@ -72,7 +72,7 @@ def _matches(value: str | None, selector: str) -> bool:
 
 def _cause(claim: Claim, claims: Sequence[Claim], suitable: list[Node], inventory: Inventory) -> str:
     if not suitable:
-        return "no node has that accelerator or those labels"
+        return "no node has that accelerator or those labels" if claim.is_choosy else "no node has a CPU to spare"
     for name in ("GPU", "CPU"):
         if (most := max(node.resources.get(name, 0) for node in suitable)) < claim.resources.get(name, 0):
             return f"the most {name}s on any {'such ' * claim.is_choosy}node is {most:g}"

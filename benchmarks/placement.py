@@ -1,0 +1,89 @@
+"""Is each `paper` profile, and each large example at its most replicas, placed as it is configured?
+
+    scripts/loopback python benchmarks/placement.py [TASK or FILE.yaml ...]
+
+Ray's autoscaler brings nodes of 8 logical GPUs, from none. The roles load no model. Prints a JSON line for each case,
+and fails if a role has other GPUs or nodes than it asked for, or if a GPU is claimed twice.
+"""
+
+import asyncio
+import json
+import os
+import sys
+import time
+from collections import Counter
+from pathlib import Path
+from types import SimpleNamespace
+
+ROOT = Path(__file__).parents[1]
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+sys.path.insert(0, str(ROOT))
+
+from raylrl.tasks.loading import BUILT_IN  # noqa: E402
+from tests.support.processes import local_cluster  # noqa: E402
+
+
+async def placed(case):
+    from raylrl.cluster.connection import cluster_gpus
+    from raylrl.cluster.nodes import inventory
+    from raylrl.cluster.room import check_fit
+    from raylrl.job import load_job
+    from raylrl.rollout import rollouts as module
+    from raylrl.stages.placement import place
+    from raylrl.stages.preflight import claims_of
+    from tests.support.placement import EmptyLearner, EmptyServices
+
+    words = [f"config={case}" if case.endswith(".yaml") else f"task={case}", *["preference=Dry."] * (case == "rlaif")]
+    job = load_job(words, cluster_gpus)
+    assert job.settings.profile == "paper"
+    job = job.changed({"models": {name: {"replicas": it.max_replicas} for name, it in job.settings.models.items()}})
+    job.task.reward_model, module.Services = None, EmptyServices
+    claims = claims_of(job, [*job.task.policies, *job.task.frozen_models()], job.task.policies)
+    check_fit(claims, inventory(), job.settings)
+    learners = {name: EmptyLearner(name, job.settings, []) for name in job.task.policies}
+    try:
+        async with module.Rollouts(job) as rollouts:
+            await place(
+                job, claims, rollouts, [SimpleNamespace(name=name, learner=it) for name, it in learners.items()]
+            )
+
+            async def whereabouts(claim):
+                if claim.pool:
+                    return await asyncio.gather(
+                        *(it.call.remote("where") for it in await rollouts.replicas(claim.pool))
+                    )
+                await learners[claim.learner].start()
+                return await learners[claim.learner].where()
+
+            return verified(claims, await asyncio.gather(*map(whereabouts, claims)))
+    finally:
+        await asyncio.gather(*(it.stop() for it in learners.values()))
+
+
+def verified(claims, found):
+    from raylrl.cluster.nodes import live_nodes
+
+    labels = {node.id: node.labels for node in live_nodes()}
+    for claim, processes in zip(claims, found, strict=True):
+        assert [len(it["gpus"]) for it in processes] == [claim.gpus] * claim.count, claim
+        assert all(claim.labels.items() <= labels[it["node"]].items() for it in processes), claim
+        assert all(it["group"] for it in processes) or not (claim.learner or claim.gpus > 1), claim
+    users = Counter((it["node"], gpu) for processes in found for it in processes for gpu in it["gpus"])
+    assert set(users.values()) == {1}, users
+    return {"gpus": len(users), "nodes": len({node for node, _ in users})}
+
+
+def main(cases):
+    with local_cluster("--nodes=8", "--gpus=8", "--cpus=10", "--idle-s=600", "--metrics-port=8466") as environment:
+        os.environ.update(environment)
+        for case in cases or [*BUILT_IN, *(str(ROOT / f"cluster/{it}.yaml") for it in ("7b-16gpu", "32b-64gpu"))]:
+            started = time.monotonic()
+            result = asyncio.run(placed(case))
+            print(
+                json.dumps({"case": Path(case).name, **result, "seconds": round(time.monotonic() - started)}),
+                flush=True,
+            )
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])

@@ -1,0 +1,116 @@
+from collections import Counter
+
+import pytest
+
+from raylrl.cluster import nodes
+from raylrl.cluster.claims import learner_claim, pool_claim
+from raylrl.cluster.fit import shortfall
+from raylrl.cluster.nodes import Inventory, Node, with_node_types
+from raylrl.errors import UsageError
+from raylrl.stages.preflight import claims_of
+from tests.support.local import job_of
+
+HEAD = Node({}, id="head")
+
+
+def up(gpus, cpus=32, accelerator=None, **labels):
+    return Node(
+        {"GPU": gpus, "CPU": cpus} | ({f"accelerator_type:{accelerator}": 1} if accelerator else {}), labels, "id"
+    )
+
+
+def lack(nodes, *words, profile="paper"):
+    job = job_of(f"profile={profile}", *words)
+    claims = claims_of(job, ["policy", *job.task.frozen_models()], ["policy"])
+    return shortfall(claims, nodes if isinstance(nodes, Inventory) else Inventory([HEAD, *nodes]))
+
+
+def autoscaled(limit=9, running=(), **kinds):
+    types = {name: {"resources": it, "max_workers": 2, "labels": {"kind": name}} for name, it in kinds.items()}
+    config = {"max_workers": limit, "head_node_type": "head", "available_node_types": types | {"head": {}}}
+    return with_node_types([HEAD, *(up(8) for _ in running)], Counter(["head", *running]), config)
+
+
+@pytest.mark.parametrize("nodes", [[up(8)], [up(3), up(3), up(2)], [up(1)] * 6 + [up(2)]])
+def test_the_paper_profile_fits_eight_gpus_if_two_share_a_node(nodes):
+    assert lack(nodes) is None
+
+
+@pytest.mark.parametrize(
+    ("nodes", "words", "message"),
+    [
+        (
+            [up(1)] * 16,
+            [],
+            "judge engines (1 x 2 CPU, 2 GPU) has room for 0 of its 1 processes: the most GPUs on any node is 1",
+        ),
+        (
+            [up(7)],
+            [],
+            "policy engines (4 x 1 CPU, 1 GPU) has room for 3 of its 4 processes: all roles together need 8 GPUs",
+        ),
+        ([up(8, cpus=6)], [], "and 8 CPUs, and the cluster has at most 8 GPUs and 6 CPUs. See models.policy"),
+        (
+            [up(8, cpus=8)] * 4,
+            ["models.policy.learner.cpus=9"],
+            "the most CPUs on any node is 8. See models.policy.learner",
+        ),
+        ([up(8, accelerator="L4")], ["models.judge.accelerator=H100"], "accelerator H100) has room for 0"),
+        (
+            [up(8, kind="spot")],
+            ["models.policy.learner.labels.kind=!spot"],
+            "no node has that accelerator or those labels",
+        ),
+        ([up(8)], ["rollout.cpus=20"], "rollout workers (2 x 20 CPU) has room for 1"),
+    ],
+)
+def test_a_request_that_cannot_fit_names_its_role_and_the_shortfall(nodes, words, message):
+    assert message in lack(nodes, *words)
+
+
+def test_a_choosy_role_gets_its_node_before_one_that_could_go_anywhere():
+    assert lack([up(2, kind="a"), up(6, kind="b")], "models.policy.learner.labels.kind=in(a, c)") is None
+
+
+def test_a_share_of_a_gpu_lies_within_one_gpu():
+    shares = [f"models.{it}=0.6" for it in ("policy.gpus", "policy.learner.gpus", "judge.gpus")]
+    assert lack([up(1)], profile="gpu") is None and lack([up(3)], *shares, profile="gpu") is None
+    assert lack([up(2)], *shares, profile="gpu")
+
+
+def test_only_the_least_of_an_elastic_pool_must_fit():
+    assert lack([up(8)], "models.policy.replicas=[4,400]") is None
+
+
+@pytest.mark.parametrize("replicas", ["0", "[0,2]", "[3,2]", "[1,2,3]", "1.5", "many"])
+def test_a_range_of_replicas_must_rise_from_one(replicas):
+    with pytest.raises(UsageError, match=r"models.policy.replicas: .* neither a count"):
+        job_of(f"models.policy.replicas={replicas}")
+
+
+def test_nodes_that_the_autoscaler_could_bring_count_up_to_both_of_its_limits():
+    node = {"GPU": 4, "CPU": 8}
+    assert [autoscaled(limit, a=node, b=node).most("GPU") for limit in (1, 3, 9)] == [4, 12, 16]
+    assert autoscaled(running=["a"], a=node).most("GPU") == 8 + 4
+    assert lack(autoscaled(2, a=node, b=node), "models.judge.labels.kind=b", "models.judge.accelerator=H100") is None
+    assert "at most 4 GPUs" in lack(autoscaled(1, a=node, b=node))
+
+
+def test_an_autoscaler_whose_node_types_are_unknown_is_no_laptop(monkeypatch):
+    from raylrl.cluster import connection
+
+    assert not autoscaled(a={}).is_whole
+    monkeypatch.setenv("KUBERAY_GEN_RAY_START_CMD", "ray start --head --no-monitor")
+    monkeypatch.delenv("RAY_CLUSTER_NAME", raising=False)
+    monkeypatch.setattr(connection, "is_attached", lambda: True)
+    monkeypatch.setattr(
+        connection, "inventory", lambda: with_node_types([HEAD], Counter(), nodes.autoscaler_config(""))
+    )
+    with pytest.raises(UsageError, match="Set profile="):
+        connection.cluster_gpus()
+
+
+def test_a_role_claims_a_cpu_for_each_gpu_and_all_gpus_of_a_tensor_parallel_engine_at_once():
+    settings = job_of("profile=paper", "models.policy.learner.accelerator=H100").settings
+    assert pool_claim(settings, "judge").resources == {"CPU": 2, "GPU": 2}
+    assert learner_claim(settings, "policy").resources == {"CPU": 1, "GPU": 1, "accelerator_type:H100": 0.001}

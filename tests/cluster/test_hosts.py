@@ -1,0 +1,45 @@
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+from tests.support.hosts import SECRET
+from tests.support.models import tiny_model
+from tests.support.processes import ROOT
+from tests.support.runs import lines_of
+
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.timeout(1200),
+    pytest.mark.skipif(not (shutil.which("weed") and shutil.which("ip")), reason="needs SeaweedFS and iproute2"),
+]
+
+
+def test_a_job_trains_across_three_hosts_that_share_only_a_bucket(llama, tmp_path):
+    command = [ROOT / "scripts/loopback", sys.executable, "-m", "tests.support.hosts", tmp_path, llama]
+    subprocess.run(command, cwd=ROOT, env=os.environ | {"HOSTS_DISK": f"{os.environ['RAY_TMPDIR']}/d"}, check=True)
+    seen, run = json.loads((tmp_path / "seen.json").read_text()), tmp_path / "bucket/first"
+
+    assert seen["node_local"]["status"] and "Not every node can see" in seen["node_local"]["log"]
+    assert "Loading models" not in seen["node_local"]["log"]
+    assert seen["no_bucket"]["status"] and "FAULT storage" in seen["no_bucket"]["log"]
+    assert seen["again"]["status"] and "already exists" in seen["again"]["log"]
+    assert [seen[it]["status"] for it in ("smoke", "run", "eval")] == [0, 0, 0]
+    assert re.search(r"by broadcast, among 2 nodes, at \S+ GB/s.*restarted", seen["smoke"]["log"], re.DOTALL)
+
+    _, steps, evaluations = lines_of(run)
+    assert len(steps) == 3 and max(line["policy/logprob_gap"] for line in steps) < 1e-4
+    trained = AutoModelForCausalLM.from_pretrained(run / "final/policy").state_dict()
+    assert not torch.equal(trained["lm_head.weight"], tiny_model().state_dict()["lm_head.weight"])
+    again = json.loads(re.search(r'\{"eval/.*', seen["eval"]["log"])[0])
+    assert again["eval/reward"] == pytest.approx(evaluations[-1]["eval/reward"], abs=0.005)
+
+    assert not any(seen["leaks"] + seen["routes"]) and SECRET not in str(seen)
+    files = [it for it in (tmp_path / "bucket").rglob("*") if it.is_file()]
+    assert not any(SECRET.encode() in it.read_bytes() or "probe" in it.name for it in files)

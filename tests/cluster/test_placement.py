@@ -1,0 +1,14 @@
+import json
+import subprocess
+import sys
+
+import pytest
+
+from tests.support.processes import ROOT
+
+
+@pytest.mark.slow
+def test_a_paper_profile_and_a_large_example_are_placed_on_a_gpu_cluster_scaled_to_zero():
+    command = [sys.executable, ROOT / "benchmarks/placement.py", "learn2ask", ROOT / "cluster/7b-16gpu.yaml"]
+    lines = subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout.splitlines()
+    assert [(it["gpus"], it["nodes"]) for it in map(json.loads, lines)] == [(8, 1), (16, 2)]

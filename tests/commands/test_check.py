@@ -1,0 +1,116 @@
+import json
+import re
+import socket
+
+import pytest
+import yaml
+
+from raylrl.cluster.claims import total_gpus
+from raylrl.job import load_job
+from raylrl.stages.preflight import check_run_models
+from tests.support.judge import Answer, longer_wins, verdict
+from tests.support.local import PLAIN_TASK, said, write_lines
+from tests.support.models import save, tiny_model
+from tests.support.reflection import play_every_part
+from tests.support.runs import tiny
+
+pytestmark = pytest.mark.usefixtures("cluster")
+
+
+@pytest.fixture
+def check(raylrl, llama):
+    return lambda *words, task="learn2ask": raylrl("check", f"task={task}", *tiny(llama), *words)
+
+
+def faults(result):
+    return dict(re.findall(r"^FAULT (\w+): (.*)", result.out, re.MULTILINE))
+
+
+@pytest.mark.parametrize(
+    ("task", "script", "calls"),
+    [("learn2ask", lambda request: verdict(), 1), ("reflection", play_every_part, 1), ("rlaif", longer_wins, 2)],
+)
+def test_a_sound_job_passes_with_one_verdict_in_the_tasks_own_form_and_leaves_nothing(
+    check, judge, tmp_path, task, script, calls
+):
+    judge.script, judge.has_n = script, True
+    result = check(f"models.judge.url={judge.url}", f"output={tmp_path / 'run'}", task=task)
+    assert result.status == 0 and "was parsed" in result.out and "policy learner, about" in result.out
+    assert len(judge.requests) == calls and not list(tmp_path.iterdir())
+
+
+def test_every_fault_is_listed_at_once(check, tmp_path):
+    rows = write_lines(tmp_path / "rows", [{"messages": "a"}, {"messages": said("long " * 5000), "cid": 1}])
+    result = check(f"data.train={rows}", f"output={tmp_path}", "models.policy.learner.cpus=3")
+    found = faults(result)
+    assert result.status == 2 and found.keys() == {"rows", "storage", "placement"}
+    assert "line 2: the prompt is too long" in found["rows"] and "already exists" in found["storage"]
+    assert "policy learner (1 x 3 CPU) has room for 0" in found["placement"] and "too long" in result.err
+
+
+@pytest.mark.parametrize(
+    ("answer", "message"),
+    [
+        (Answer("Looks fine."), "no format_score"),
+        (Answer("bad key", 401), "api_key_env"),
+        (Answer("no", 402), "no quota"),
+    ],
+)
+def test_a_judge_that_gives_no_verdict_is_a_fault(check, judge, answer, message):
+    judge.script = lambda request: answer
+    result = check(f"models.judge.url={judge.url}")
+    assert result.status == 1 and message in faults(result)["judge"]
+
+
+def test_an_unreachable_judge_and_a_missing_key_are_faults(check):
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))
+        words = f"models.judge.url=http://127.0.0.1:{unused.getsockname()[1]}/v1", "models.judge.retries=0"
+        assert "Cannot reach" in faults(check(*words))["judge"]
+    assert faults(check(*words, "models.judge.api_key_env=ABSENT")).keys() == {"credentials"}
+
+
+def test_a_missing_model_and_a_sandbox_that_cannot_run_programs_are_faults(check, tmp_path):
+    assert "no such model folder" in faults(check(f"models.judge.path={tmp_path}/absent"))["models"]
+    (tmp_path / "mine.py").write_text(PLAIN_TASK.read_text() + "    uses_sandbox = True\n")
+    rows = write_lines(tmp_path / "rows", [{"messages": "a"}])
+    assert (
+        "trial chart"
+        in faults(check(f"data.train={rows}", "sandbox.memory_mb=1", task=tmp_path / "mine.py"))["sandbox"]
+    )
+
+
+@pytest.fixture
+def large(tmp_path):
+    """Qwen2.5-7B's shape, over the tiny model's files."""
+    folder = save(tiny_model("qwen2"), tmp_path / "large")
+    shape = {"hidden_size": 3584, "intermediate_size": 18944, "num_hidden_layers": 28, "num_attention_heads": 28}
+    shape |= {"num_key_value_heads": 4, "head_dim": 128, "vocab_size": 152064, "layer_types": None}
+    (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | shape))
+    rows = write_lines(tmp_path / "rows", [{"messages": "a"}])
+    return "task=examples/brevity.py", f"models.policy.path={folder}", f"data.train={rows}"
+
+
+def test_a_role_too_large_for_its_gpu_is_a_fault(raylrl, large):
+    found = faults(
+        raylrl("check", *large, "profile=paper", "models.policy.learner={zero: 0, offload: false}", "gpu_memory_gb=80")
+    )
+    assert "policy learner" in found["memory"]
+
+
+def test_a_plan_is_a_runnable_file_and_replaces_no_other(raylrl, large, tmp_path):
+    file = tmp_path / "plan.yaml"
+    result = raylrl("check", *large, "gpus=64", "gpu_memory_gb=80", "seed=7", f"plan={file}")
+    assert result.status == 0 and str(file) in result.out
+    job = load_job([f"config={file}"], lambda: 0)
+    assert (job.settings.profile, job.settings.seed, total_gpus(check_run_models(job))) == ("paper", 7, 64)
+    assert not faults(raylrl("check", f"config={file}", "gpu_memory_gb=80")).keys() - {"placement"}
+    assert (
+        "holds other settings" in faults(raylrl("check", *large, "gpus=16", "gpu_memory_gb=80", f"plan={file}"))["plan"]
+    )
+    assert yaml.safe_load(file.read_text())["seed"] == 7
+
+
+@pytest.mark.parametrize("words", [["gpus=8"], ["gpus=none", "gpu_memory_gb=80"]])
+def test_hardware_that_makes_no_sense_is_refused(check, words):
+    assert check(*words).status == 2

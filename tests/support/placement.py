@@ -1,0 +1,50 @@
+"""A job's real placement, with roles that load no model and only say where they are."""
+
+from dataclasses import dataclass, replace
+
+import ray
+
+from raylrl.learner.group import LearnerGroup
+from raylrl.rollout.services import Services
+
+
+class Whereabouts:
+    async def start(self):
+        pass
+
+    async def where(self):
+        return where()
+
+
+def where():
+    context = ray.get_runtime_context()
+    return {
+        "node": context.get_node_id(),
+        "gpus": context.get_accelerator_ids()["GPU"],
+        "group": context.get_placement_group_id(),
+    }
+
+
+@dataclass(frozen=True)
+class EmptyServices(Services):
+    def of(self, name, settings):
+        return replace(super().of(name, settings), import_path="tests.support.placement:Whereabouts", arguments=())
+
+
+class EmptyLearner(LearnerGroup):
+    """Ray Train's own placement, without the NCCL group that logical GPUs could not form."""
+
+    def _trainer(self, storage):
+        from ray.train import RunConfig
+        from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
+
+        mailbox = self._mailbox
+
+        def loop():
+            ray.get(mailbox.enrol.remote(ray.get_runtime_context().current_actor))
+            ray.get(mailbox.exchange.remote(ray.train.get_context().get_world_rank(), []))
+
+        return DataParallelTrainer(loop, scaling_config=self._scaling(), run_config=RunConfig(storage_path=storage))
+
+    async def where(self):
+        return [await it.__ray_call__.remote(lambda _: where()) for it in await self._mailbox.handles.remote()]
