@@ -57,6 +57,7 @@ async def train(job: Job, sources: list[Source], claims: list[Claim], output: Ou
         await all_of([rollouts.open_all(), *(policy.start(rollouts) for policy in policies)])
 
         say(f"Writing to {output.place}")
+        stack.callback(output.begin_last_upload)
         folder = RunFolder(output.local, job.settings, data.counts(), output.place)
         report = RunReport(folder, progress, job.task.policies, data.steps)
         if data.eval and demonstrations and job.settings.eval.before_warmup:

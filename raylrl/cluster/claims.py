@@ -23,6 +23,8 @@ class Claim:
     count: int = 1
     pool: str | None = None
     learner: str | None = None
+    alternative: "Claim | None" = None
+    """A role that runs before or after this one, and never beside it."""
 
     @property
     def gpus(self) -> float:
@@ -31,11 +33,6 @@ class Claim:
     @property
     def is_choosy(self) -> bool:
         return bool(self.labels or self.resources.keys() - {"CPU", "GPU"})
-
-    @property
-    def rank(self) -> tuple[bool, float, bool]:
-        """Lower goes first, while it can still find its kind of node, or GPUs that are free side by side."""
-        return not self.is_choosy, -self.gpus, not self.learner
 
     @property
     def goes_early(self) -> bool:

@@ -14,9 +14,10 @@ import psutil
 
 from raylrl.cluster.claims import Claim, total_gpus
 from raylrl.cluster.nodes import Inventory, inventory, live_nodes
-from raylrl.cluster.room import check_fit
+from raylrl.cluster.room import check_fit, wait_for_room
 from raylrl.config.settings import Settings
 from raylrl.errors import RunError, UsageError, first_line
+from raylrl.report.progress import say
 
 T = TypeVar("T")
 QUIET: dict[str, Any] = {"log_to_driver": False, "logging_level": logging.ERROR}
@@ -58,9 +59,13 @@ def run_on_cluster(work: Callable[[], Coroutine[Any, Any, T]], settings: Setting
     """Runs `work` with Ray connected, if `claims` can ever fit. A cluster that we start always ends with it."""
     import ray
 
+    async def once_workers_have_room() -> T:
+        await wait_for_room([it for it in claims if not (it.pool or it.learner)], settings.timeouts.start_s, say)
+        return await work()
+
     if is_attached():
         check_fit(claims, inventory(), settings)
-        return _run(work)
+        return _run(once_workers_have_room)
     if total_gpus(claims) > local_gpus():
         listed = ", ".join(f"{it.role} {total_gpus([it]):g}" for it in claims if it.gpus)
         raise UsageError(

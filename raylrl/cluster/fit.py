@@ -10,12 +10,17 @@ SLACK = 1e-6
 SELECTOR = re.compile(r"(?P<negated>!?)(?:in\((?P<choices>.*)\)|(?P<one>.*))")
 
 
+def hardest_first(claims: Sequence[Claim], inventory: Inventory) -> list[Claim]:
+    """By the number of nodes that suit a role, and then by the GPUs that it needs side by side."""
+    return sorted(claims, key=lambda it: (sum(_suits(node, it) for node in inventory.nodes), -it.gpus, not it.learner))
+
+
 def shortfall(claims: Sequence[Claim], inventory: Inventory) -> str | None:
     """The first role that finds no room, and why. None if all do."""
     rooms = [_Room(node) for node in inventory.nodes]
     may_start = inventory.may_start
-    for claim in sorted(claims, key=lambda it: it.rank):
-        suitable = [room for room in rooms if room.node.resources.get("CPU") and _suits(room.node, claim)]
+    for claim in hardest_first(claims, inventory):
+        suitable = [room for room in rooms if _suits(room.node, claim)]
         for placed in range(claim.count):
             holding = [it for it in suitable if (it.is_up or may_start > 0) and it.holds(claim)]
             room = min(holding, key=_Room.preference, default=None)
@@ -54,12 +59,9 @@ class _Room:
 
 
 def _suits(node: Node, claim: Claim) -> bool:
-    if claim.resources.keys() - {"CPU", "GPU"} - node.resources.keys():
-        # Ray finds a node's accelerator when it starts, so one that is not up may yet have it.
-        may_have_it = node.id is None and "GPU" in node.resources and not any(":" in it for it in node.resources)
-        if not may_have_it:
-            return False
-    return all(_matches(node.labels.get(name), selector) for name, selector in claim.labels.items())
+    """The autoscaler starts a node only for what its type declares, so that is all that counts."""
+    has_kinds = claim.resources.keys() - {"GPU"} <= {name for name, amount in node.resources.items() if amount}
+    return has_kinds and all(_matches(node.labels.get(name), selector) for name, selector in claim.labels.items())
 
 
 def _matches(value: str | None, selector: str) -> bool:
@@ -72,7 +74,11 @@ def _matches(value: str | None, selector: str) -> bool:
 
 def _cause(claim: Claim, claims: Sequence[Claim], suitable: list[Node], inventory: Inventory) -> str:
     if not suitable:
-        return "no node has that accelerator or those labels" if claim.is_choosy else "no node has a CPU to spare"
+        return (
+            "no node has that accelerator or those labels, and no node type declares them"
+            if claim.is_choosy
+            else "no node has a CPU to spare"
+        )
     for name in ("GPU", "CPU"):
         if (most := max(node.resources.get(name, 0) for node in suitable)) < claim.resources.get(name, 0):
             return f"the most {name}s on any {'such ' * claim.is_choosy}node is {most:g}"

@@ -14,11 +14,14 @@ POLL_S = 0.5
 FIRST_WORD_S, LATER_WORDS_S = 2, 60
 
 
-def check_fit(claims: Sequence[Claim], inventory: Inventory, settings: Settings) -> None:
-    if inventory.is_whole and not settings.cluster.wait_for_nodes and (lack := shortfall(claims, inventory)):
+def check_fit(claims: Sequence[Claim], inventory: Inventory, settings: Settings) -> bool:
+    """Returns whether they are known to fit. Raises if they are known not to."""
+    lack = shortfall(claims, inventory) or shortfall([it.alternative or it for it in claims], inventory)
+    if lack and inventory.is_whole and not settings.cluster.wait_for_nodes:
         raise UsageError(
             f"{lack}, or choose a smaller profile. If further nodes are yet to join, set cluster.wait_for_nodes=true."
         )
+    return not lack
 
 
 async def wait_for_room(claims: Sequence[Claim], timeout_s: float, say: Callable[[str], None]) -> None:

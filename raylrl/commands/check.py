@@ -11,6 +11,7 @@ from raylrl.cluster.nodes import free_room, inventory
 from raylrl.cluster.room import check_fit
 from raylrl.commands.check_options import CheckOptions
 from raylrl.commands.plan import planned, report_memory
+from raylrl.config.settings import RolloutSettings
 from raylrl.data.rows import Item
 from raylrl.errors import RunError, UsageError
 from raylrl.job import Job
@@ -85,11 +86,12 @@ async def _on_cluster(
     with found.about("placement"):
         if options.gpus and not options.smoke:
             found.untried(f"the plan claims {total_gpus(claims):g} GPUs, on a cluster other than this")
-        elif nodes.is_whole:
-            check_fit(claims, nodes, settings)
+        elif check_fit(claims, nodes, settings):
             found.passed(f"there is room for {'; '.join(map(str, claims))}")
         else:
-            found.untried("the autoscaler's node types cannot be read, so a run will wait for what it needs")
+            found.untried("the nodes that are known have no room, so a run will wait for others")
+    if not options.smoke or found.faults:
+        job = job.changed({"rollout": RolloutSettings()})  # Beside us, where they need no node.
 
     async with AsyncExitStack() as stack:
         rollouts = await stack.enter_async_context(Rollouts(job, trained=job.task.policies))
@@ -103,7 +105,7 @@ async def _on_cluster(
         if output:
             with found.about("storage"):
                 await output.check_seen_by_all_nodes()
-                found.passed("every node that is up can see it")
+                found.passed("every node that is up can read it and write to it")
         await _try_services(job, rollouts, found, items, is_up)
         for policy in policies if is_up else []:
             with found.about("smoke"):

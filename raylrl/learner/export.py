@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 from huggingface_hub import save_torch_state_dict
 from safetensors.torch import save_file
+from tenacity import retry, retry_if_exception_type, stop_after_delay, wait_exponential
 from torch import Tensor
 from transformers import AutoConfig
 
@@ -24,6 +25,10 @@ from raylrl.models.weights import model_folder, save_merged
 from raylrl.storage import Bucket, is_url
 
 FORMAT = 1
+# For five minutes, as the node that holds the model may be released soon after.
+_patiently = retry(
+    retry=retry_if_exception_type(UsageError), wait=wait_exponential(max=60), stop=stop_after_delay(300), reraise=True
+)
 
 
 def export(model: ZeroModel, name: str, settings: ModelSettings, destination: str | Path, **facts: object) -> None:
@@ -79,7 +84,7 @@ def written_whole(destination: str | Path, **facts: object) -> Iterator[Path]:
         bucket = Bucket(str(destination))
         # A bucket cannot rename. The config goes last, as nothing loads without it.
         for file in sorted(partial.iterdir(), key=lambda it: it.name in ("config.json", "adapter_config.json")):
-            bucket.upload(file.name, file)
+            _patiently(bucket.upload)(file.name, file)
     except UsageError as error:
         raise RunError(f"{error} The model is in {partial}, on {socket.gethostname()}.") from None
     shutil.rmtree(partial)

@@ -33,6 +33,7 @@ class Output:
         asked = settings.output or within(storage, stamp)
         self._settings, self._bucket = settings, Bucket(asked) if is_url(asked) else None
         self._uploaded: dict[Path, int] = {}
+        self._ended = threading.Event()
         self._nodes_checked: set[str | None] = set()
         if self._bucket:
             self.place, self.local = asked, cache_folder("runs") / stamp
@@ -58,12 +59,12 @@ class Output:
         if not nodes:
             return
         with self._probe() as probe:
-            ask, keys = ray.remote(num_cpus=0)(_fault_in_reading), keys_for_models(self._settings)
+            ask, keys = ray.remote(num_cpus=0)(_fault_on_node), keys_for_models(self._settings)
             work = all_of(ask.options(label_selector={"ray.io/node-id": it.id}).remote(probe, keys) for it in nodes)
             timeout_s = self._settings.timeouts.start_s
             faults = await in_time(timeout_s, work, role="A node's check of output", setting="timeouts.start_s")
         if fault := next(filter(None, faults), None):
-            raise UsageError(f"Not every node can see {self.place}: {fault} {SHARE_IT}")
+            raise UsageError(f"Not every node can use {self.place}: {fault} {SHARE_IT}")
         self._nodes_checked.update(it.id for it in nodes)
 
     @contextlib.contextmanager
@@ -72,28 +73,37 @@ class Output:
         if not self._bucket:
             yield
             return
-        ended = threading.Event()
-        uploader = threading.Thread(target=self._upload_until, args=(ended,), daemon=True)
+        uploader = threading.Thread(target=self._upload_until_ended, daemon=True)
         uploader.start()
+        has_succeeded = False
         try:
             yield
+            has_succeeded = True
         finally:
-            ended.set()
+            self.begin_last_upload()
             uploader.join()
             try:
                 self._upload(everything=True)
+                shutil.rmtree(self.local, ignore_errors=True)
             except UsageError as error:
-                raise RunError(f"{error} The run's logs are in {self.local}, on {socket.gethostname()}.") from None
-            shutil.rmtree(self.local, ignore_errors=True)
+                message = f"{error} The run's logs are in {self.local}, on {socket.gethostname()}."
+                if has_succeeded:
+                    raise RunError(message) from None
+                say(message)  # The run's own error matters more.
 
-    def _upload_until(self, ended: threading.Event) -> None:
-        is_failing = False
-        while not ended.wait(UPLOAD_EVERY_S):
+    def begin_last_upload(self) -> None:
+        """Before the roles are stopped: `ray job stop` leaves three seconds, which stopping them may use up."""
+        self._ended.set()
+
+    def _upload_until_ended(self) -> None:
+        is_failing = is_last = False
+        while not is_last:
+            is_last = self._ended.wait(UPLOAD_EVERY_S)
             try:
-                self._upload(everything=False)
+                self._upload(everything=is_last)
                 is_failing = False
             except UsageError as error:
-                if not is_failing:
+                if not (is_failing or is_last):
                     say(f"{error} The run goes on, and will try again.")
                 is_failing = True
 
@@ -132,15 +142,22 @@ def _nearest(path: Path) -> Path:
     return next(it for it in (path, *path.parents) if it.exists())
 
 
-def _fault_in_reading(probe: str, keys: dict[str, str]) -> str | None:
+def _fault_on_node(probe: str, keys: dict[str, str]) -> str | None:
     import ray
 
     os.environ.update(keys)
     node = f"the node at {ray.util.get_node_ip_address()}"
     try:
-        Bucket(probe).read() if is_url(probe) else Path(probe).read_bytes()
+        if is_url(probe):
+            Bucket(probe).read()
+            Bucket(probe).check_writable()
+        else:
+            Path(probe).stat()
+            tempfile.TemporaryFile(dir=Path(probe).parent).close()
     except UsageError as error:
         return f"{node} says: {error}"
-    except OSError:
+    except FileNotFoundError:
         return f"{node} does not find a file that the driver wrote there."
+    except OSError as error:
+        return f"{node} cannot write there: {error.strerror}."
     return None

@@ -12,11 +12,13 @@ import time
 from dataclasses import dataclass, replace
 from typing import Any
 
+from ray.exceptions import RayError
+
 from raylrl.config.settings import Timeouts
 from raylrl.errors import RunError, first_line
 from raylrl.rollout.pool import Member, Pool, Service
 
-DRAIN_POLL_S = 0.1
+DRAIN_POLL_S, PING_S = 0.1, 30
 
 
 @dataclass
@@ -41,7 +43,7 @@ class Reading:
 class ElasticPool(Pool):
     def __init__(self, service: Service, replicas: int, timeouts: Timeouts) -> None:
         super().__init__(service, replicas, timeouts)
-        self.demand = 0
+        self.least, self.demand = replicas, 0
         self._reading, self._read_at = Reading(), time.monotonic()
         self._chores: dict[Member, asyncio.Task[None]] = {}
         self._in_sync: list[Member] = []
@@ -88,8 +90,14 @@ class ElasticPool(Pool):
     def wants_sync(self) -> bool:
         return set(self._in_state("loaded", "serving")) != set(self._in_sync)
 
-    def begin_sync(self) -> list[Any]:
-        """The engines that are to get the next weights."""
+    async def begin_sync(self) -> list[Any]:
+        """The engines that are to get the next weights. A newcomer that has died since it loaded is left out."""
+        for member in self._in_state("loaded"):
+            try:
+                await asyncio.wait_for(member.handle.node.remote(), PING_S)
+            except (RayError, TimeoutError):
+                self._reading.failure, member.state = "It was lost before it got its weights.", "leaving"
+                self._dismiss(member)
         self._next_sync = self._in_state("loaded", "serving")
         self._in_sync = list(dict.fromkeys(self._in_sync + self._next_sync))
         return [member.handle for member in self._next_sync]

@@ -65,8 +65,13 @@ class Rollouts:
     async def replace(self, name: str, model: ModelSettings) -> None:
         await self._router.call("replace", name, model)
 
-    async def running(self) -> Collection[str]:
-        return list(await self._router.call("read"))
+    async def shrink_to_least(self) -> list[str]:
+        """Returns the pools that are running."""
+        return list(await self._router.call("shrink_to_least"))
+
+    async def stop(self, name: str) -> None:
+        """With no call in flight. It starts again on its next use."""
+        await self._router.call("stop", name)
 
     async def place(self, name: str) -> None:
         await self._starting("place", name)

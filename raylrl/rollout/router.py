@@ -50,8 +50,16 @@ class Router:
     async def replace(self, name: str, model: ModelSettings) -> None:
         """Between stages, with no call in flight: the model's next replicas start from other weights."""
         self._settings = self._settings.model_copy(update={"models": self._settings.models | {name: model}})
+        await self.stop(name)
+
+    async def stop(self, name: str) -> None:
         if name in self._pools:
             self._pools.pop(name).stop()
+
+    async def shrink_to_least(self) -> list[str]:
+        for pool in self._pools.values():
+            pool.resize(pool.least)
+        return list(self._pools)
 
     async def read(self) -> dict[str, Reading]:
         return {name: pool.read() for name, pool in self._pools.items() if self._starts[name].done()}
@@ -63,7 +71,7 @@ class Router:
         return any(self._pools[name].wants_sync for name in self._services.trained)
 
     async def begin_sync(self, name: str) -> list[Any]:
-        return self._pools[name].begin_sync()
+        return await self._pools[name].begin_sync()
 
     async def end_sync(self, name: str) -> None:
         self._pools[name].end_sync()

@@ -2,8 +2,9 @@
 
 import copy
 from collections.abc import Sequence
+from dataclasses import replace
 
-from raylrl.cluster.claims import SANDBOX, Claim, learner_claim, pool_claim, rollout_claim, total_gpus
+from raylrl.cluster.claims import SANDBOX, Claim, learner_claim, pool_claim, rollout_claim
 from raylrl.errors import RunError, UsageError
 from raylrl.job import Job
 from raylrl.models.files import fetch
@@ -36,9 +37,9 @@ async def _no_route(*call: object) -> None:
 
 def check_run_models(job: Job) -> list[Claim]:
     claims = check_models(job, [*job.task.policies, *job.task.frozen_models()], trained=job.task.policies)
-    if name := untrained_reward_model(job):  # It is trained and then served, so the larger of the two counts.
-        larger = max(learner_claim(job.settings, name), pool_claim(job.settings, name), key=lambda it: total_gpus([it]))
-        claims = [larger if claim.pool == name else claim for claim in claims]
+    if name := untrained_reward_model(job):  # It is trained and then served, not both at once.
+        learner = replace(learner_claim(job.settings, name), alternative=pool_claim(job.settings, name))
+        claims = [learner if claim.pool == name else claim for claim in claims]
     return claims
 
 

@@ -5,6 +5,8 @@ import random
 from typing import Any
 
 from raylrl.algos.schedules import learning_rate
+from raylrl.cluster.claims import learner_claim, pool_claim
+from raylrl.cluster.room import wait_for_room
 from raylrl.data.rows import Item, shuffled_batches
 from raylrl.errors import RunError
 from raylrl.job import Job
@@ -39,6 +41,7 @@ async def train_reward_model(job: Job, items: list[Item], rollouts: Rollouts, re
     seed = derive_seed(job.settings.seed, "reward model")
     rows = random.Random(seed).sample(items, min(settings.max_rows or len(items), len(items)))
     learner, destination = LearnerGroup(name, job.settings, stop_ids=None), within(report.folder.stages, name)
+    await wait_for_room([learner_claim(job.settings, name)], job.settings.timeouts.start_s, say)
     try:
         sampling = (rollouts.preferences(item, f"pairs-{number}") for number, item in enumerate(rows))
         found: Any = (await all_of([report.progress.each("Building pairs", sampling), learner.start()]))[0]
@@ -60,4 +63,5 @@ async def train_reward_model(job: Job, items: list[Item], rollouts: Rollouts, re
         await learner.stop()
     say(f"The reward model, trained on {len(pairs)} pairs, is in {destination}")
     await rollouts.replace(name, job.with_model(name, path=destination).settings.models[name])
+    await wait_for_room([pool_claim(job.settings, name)], job.settings.timeouts.start_s, say)
     await rollouts.open([name])

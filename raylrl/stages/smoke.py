@@ -42,7 +42,7 @@ async def smoke(job: Job, policy: Policy, rollouts: Rollouts, items: Sequence[It
     yield f"{name}: sampled log-probs are within {gap:.2g} of the learner's, on average"
 
     started = time.monotonic()
-    await rollouts.replace(name, model)
+    await rollouts.stop(name)
     await rollouts.replicas(name)
     await policy.publish(1)
     gap = await _parity(job, policy, rollouts)

@@ -6,8 +6,9 @@ from raylrl.cluster import nodes
 from raylrl.cluster.claims import learner_claim, pool_claim
 from raylrl.cluster.fit import shortfall
 from raylrl.cluster.nodes import Inventory, Node, with_node_types
+from raylrl.cluster.room import check_fit
 from raylrl.errors import UsageError
-from raylrl.stages.preflight import claims_of
+from raylrl.stages.preflight import check_run_models, claims_of
 from tests.support.local import job_of
 
 HEAD = Node({}, id="head")
@@ -72,6 +73,19 @@ def test_a_choosy_role_gets_its_node_before_one_that_could_go_anywhere():
     assert lack([up(2, kind="a"), up(6, kind="b")], "models.policy.learner.labels.kind=in(a, c)") is None
 
 
+def test_the_role_that_fewer_nodes_suit_goes_first_however_wide_the_other():
+    nodes = [up(2, accelerator="H100", kind="a"), up(6, accelerator="H100", kind="b")]
+    assert lack(nodes, "models.judge.accelerator=H100", "models.policy.learner.labels.kind=a") is None
+
+
+@pytest.mark.parametrize("role", ["reward", "reward.learner"])
+def test_a_reward_model_must_fit_both_as_it_learns_and_as_it_serves(llama, role):
+    words = [f"models.{it}.path={llama}" for it in ("coder", "describer", "reward", "encoder")]
+    job = job_of(*words, f"models.{role}.labels.kind=a", task="text2chart")
+    with pytest.raises(UsageError, match=f"See models.{role},"):
+        check_fit(check_run_models(job), Inventory([up(0)]), job.settings)
+
+
 def test_a_share_of_a_gpu_lies_within_one_gpu():
     shares = [f"models.{it}=0.6" for it in ("policy.gpus", "policy.learner.gpus", "judge.gpus")]
     assert lack([up(1)], profile="gpu") is None and lack([up(3)], *shares, profile="gpu") is None
@@ -92,7 +106,8 @@ def test_nodes_that_the_autoscaler_could_bring_count_up_to_both_of_its_limits():
     node = {"GPU": 4, "CPU": 8}
     assert [autoscaled(limit, a=node, b=node).most("GPU") for limit in (1, 3, 9)] == [4, 12, 16]
     assert autoscaled(running=["a"], a=node).most("GPU") == 8 + 4
-    assert lack(autoscaled(2, a=node, b=node), "models.judge.labels.kind=b", "models.judge.accelerator=H100") is None
+    assert lack(autoscaled(2, a=node, b=node), "models.judge.labels.kind=b") is None
+    assert "no node type declares" in lack(autoscaled(a=node, b=node), "models.judge.accelerator=H100")
     assert "at most 4 GPUs" in lack(autoscaled(1, a=node, b=node))
 
 

@@ -26,7 +26,7 @@ def test_a_job_trains_across_three_hosts_that_share_only_a_bucket(llama, tmp_pat
     subprocess.run(command, cwd=ROOT, env=os.environ | {"HOSTS_DISK": f"{os.environ['RAY_TMPDIR']}/d"}, check=True)
     seen, run = json.loads((tmp_path / "seen.json").read_text()), tmp_path / "bucket/first"
 
-    assert seen["node_local"]["status"] and "Not every node can see" in seen["node_local"]["log"]
+    assert seen["node_local"]["status"] and "Not every node can use" in seen["node_local"]["log"]
     assert "Loading models" not in seen["node_local"]["log"]
     assert seen["no_bucket"]["status"] and "FAULT storage" in seen["no_bucket"]["log"]
     assert seen["again"]["status"] and "already exists" in seen["again"]["log"]

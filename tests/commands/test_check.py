@@ -39,6 +39,11 @@ def test_a_sound_job_passes_with_one_verdict_in_the_tasks_own_form_and_leaves_no
     assert len(judge.requests) == calls and not list(tmp_path.iterdir())
 
 
+def test_room_that_is_yet_to_come_is_neither_promised_nor_waited_for(check):
+    result = check("rollout.labels.kind=later", "cluster.wait_for_nodes=true")
+    assert result.status == 0 and "-     placement" in result.out and "there is room" not in result.out
+
+
 def test_every_fault_is_listed_at_once(check, tmp_path):
     rows = write_lines(tmp_path / "rows", [{"messages": "a"}, {"messages": said("long " * 5000), "cid": 1}])
     result = check(f"data.train={rows}", f"output={tmp_path}", "models.policy.learner.cpus=3")

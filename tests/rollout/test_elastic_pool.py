@@ -4,6 +4,7 @@ from contextlib import asynccontextmanager
 
 import psutil
 import pytest
+import ray
 
 from raylrl.cluster.claims import Claim
 from raylrl.config.settings import Timeouts
@@ -52,19 +53,25 @@ async def test_a_pool_serves_while_it_grows_and_a_leaver_drains_first():
 
 async def test_an_engine_joins_and_leaves_only_through_a_sync():
     async with started(needs_weights=True) as pool:
-        assert len(pool.begin_sync()) == 1
+        assert len(await pool.begin_sync()) == 1
         pool.end_sync()
         pool.resize(2)
         await until(lambda: pool.wants_sync)
-        assert len(pool.begin_sync()) == 2 and len(set(await two_calls(pool, 0.1))) == 1
+        assert len(await pool.begin_sync()) == 2 and len(set(await two_calls(pool, 0.1))) == 1
         pool.end_sync()
         both = set(await two_calls(pool, 0.1))
         assert len(both) == 2 and not pool.wants_sync
         pool.resize(1)
         await asyncio.sleep(0.5)
-        assert all(map(psutil.pid_exists, both)) and pool.wants_sync and len(pool.begin_sync()) == 1
+        assert all(map(psutil.pid_exists, both)) and pool.wants_sync and len(await pool.begin_sync()) == 1
         pool.end_sync()
         await until(lambda: sum(map(psutil.pid_exists, both)) == 1)
+
+        pool.resize(2)
+        await until(lambda: pool.wants_sync)
+        ray.kill(pool._members[-1].handle)
+        await asyncio.sleep(0.5)
+        assert len(await pool.begin_sync()) == 1 and "lost" in pool.read().failure
 
 
 async def test_a_newcomer_that_finds_no_room_costs_the_run_nothing():

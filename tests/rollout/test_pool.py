@@ -3,12 +3,16 @@ import asyncio
 import pytest
 import ray
 
+from raylrl.cluster.claims import learner_claim, pool_claim
+from raylrl.cluster.fit import shortfall
+from raylrl.cluster.nodes import free_room
 from raylrl.config.settings import Timeouts
 from raylrl.data.rows import Item
 from raylrl.errors import RunError
 from raylrl.records import Reply
 from raylrl.rollout.pool import Pool, Service
 from raylrl.rollout.rollouts import Rollouts
+from raylrl.stages.placement import place
 from tests.support.judge import Answer, verdict
 from tests.support.local import job_of, said
 
@@ -39,3 +43,15 @@ async def test_four_workers_respect_one_limit(judge):
             *(rollouts.score(item, {"policy": [Reply("policy", "Dry?", "stop")]}) for _ in range(24))
         )
     assert [it["policy"][0].reward for it in scored] == [4] * 24 and judge.most_active == 3
+
+
+async def test_a_pool_that_grew_for_preparation_gives_its_room_back_to_the_learner(llama):
+    job = job_of(f"models.judge.path={llama}", "models.judge.replicas=[1,2]", "models.judge.cpus=0.9")
+    job = job.changed({"models": {"policy": {"learner": {"cpus": 1}}}, "timeouts": {"start_s": 120}})
+    async with Rollouts(job) as rollouts:
+        await rollouts.place("judge")
+        await rollouts._router.call("resize", "judge", 2)
+        while not shortfall([learner_claim(job.settings, "policy")], free_room()):
+            await asyncio.sleep(0.1)
+        await place(job, [pool_claim(job.settings, "judge"), learner_claim(job.settings, "policy")], rollouts)
+        assert len(await rollouts.replicas("judge")) == 1
