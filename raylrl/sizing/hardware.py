@@ -1,0 +1,27 @@
+"""What a role's memory owes to the kind of device that it runs on."""
+
+from raylrl.models.weights import compute_dtype
+from raylrl.sizing.roles import Role
+
+GB = 2**30  # As GPUs are sold: an "80 GB" card has about 80 of these.
+FP32 = 4
+
+# Python and the libraries, or a CUDA context with its workspaces. vLLM adds its processes, or its CUDA graphs.
+# Only the first is measured.
+CPU_RUNTIME_GB, CPU_VLLM_RUNTIME_GB = 0.7, 2.0
+GPU_RUNTIME_GB, GPU_VLLM_RUNTIME_GB = 1.0, 1.5
+
+
+def runtime_bytes(role: Role) -> float:
+    if role.gpus:
+        return GB * (GPU_VLLM_RUNTIME_GB if role.is_vllm else GPU_RUNTIME_GB)
+    return GB * (CPU_VLLM_RUNTIME_GB if role.is_vllm else CPU_RUNTIME_GB)
+
+
+def element_bytes(role: Role) -> int:
+    """Of its arithmetic. A GPU is taken to have bf16, and a CPU to be like this one."""
+    if role.model.dtype == "auto" and role.kind == "scorer":
+        return FP32
+    if role.model.dtype == "auto" and role.gpus:
+        return 2
+    return compute_dtype(role.model.dtype, "cpu").itemsize

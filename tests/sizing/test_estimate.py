@@ -1,0 +1,186 @@
+import numpy as np
+import pytest
+import torch
+
+from raylrl.errors import UsageError
+from raylrl.learner.logprobs import LogProbModel
+from raylrl.models.weights import add_lora, load_model
+from raylrl.records import Example
+from raylrl.sizing import learner
+from raylrl.sizing.activations import layer_bytes_per_token
+from raylrl.sizing.estimate import estimate, misfits
+from raylrl.sizing.roles import roles_of
+from tests.sizing.shapes import GB, one_policy, two_policies, with_reward_model
+from tests.support.models import EOS, save, tiny_model
+
+# Qwen2.5-7B. A layer has q and o, k and v, their three biases, three feed-forward maps and two norms.
+LAYER = 2 * 3584 * 3584 + 2 * 3584 * 512 + (3584 + 2 * 512) + 3 * 3584 * 18944 + 2 * 3584
+P = 28 * LAYER + 2 * 152064 * 3584 + 3584
+ADAPTER_LAYER = 16 * (2 * (3584 + 3584) + 2 * (3584 + 512) + 3 * (3584 + 18944))
+CONTEXT_CACHE = 8192 * 28 * 2 * 512 * 2
+STATE = "weights", "gradients", "optimiser", "reference"
+
+
+def bytes_of(job, role, *parts):
+    found = next(it.parts for it in estimate(job) if it.role == role)
+    return pytest.approx([found.get(part, 0) * GB for part in parts])
+
+
+def faults(job, gpu_memory_gb=80):
+    return misfits(job, estimate(job), gpu_memory_gb)
+
+
+@pytest.mark.parametrize(
+    ("words", "per_parameter"),
+    [
+        (["learner.zero=0"], [4, 4, 8, 4]),
+        (["learner.zero=1"], [2, 4 + 2, 12 / 4, 2]),
+        (["learner.zero=2"], [2, 4 / 4, 12 / 4, 2]),
+        (["learner.zero=3"], [2 / 4, 4 / 4, 12 / 4, 2 / 4]),
+        (["learner.zero=3", "dtype=float32"], [4 / 4, 4 / 4, 12 / 4, 4 / 4]),
+        (["learner.zero=3", "/kl.coef=0"], [2 / 4, 4 / 4, 12 / 4, 0]),
+        (["learner.zero=2", "learner.offload=true"], [2, 0, 0, 0]),
+        (["learner.zero=3", "learner.offload=true"], [2 / 4, 0, 0, 0]),
+    ],
+)
+def test_each_stage_shards_its_own_part_of_the_state(folders, words, per_parameter):
+    assert P == 7_615_616_512  # The published size.
+    job = one_policy(folders["7B"], "learner.workers=4", "learner.offload=false", "/kl.coef=0.1", *words)
+    assert [P * it for it in per_parameter] == bytes_of(job, "policy learner", *STATE)
+
+
+@pytest.mark.parametrize("layers", [28, 8])
+def test_lora_keeps_state_and_a_reference_only_for_the_adapter(folders, layers):
+    job = one_policy(folders["7B"], f"lora.layers={layers}", "/kl.coef=0.1", profile="gpu")
+    adapter = layers * ADAPTER_LAYER
+    assert [2 * P + 4 * adapter, 4 * adapter, 8 * adapter, 4 * adapter] == bytes_of(job, "policy learner", *STATE)
+
+
+@pytest.mark.parametrize(("budget", "tokens"), [(16384, 16384), (1024, 8192)])
+def test_activations_follow_the_budget_or_the_longest_sequence(folders, budget, tokens):
+    # Norms in fp32 and bf16; queries and outputs; five copies of keys and values; gating; the linear maps' inputs.
+    layer = 2 * 3584 * 6 + 2 * (2 * 3584 + 5 * 2 * 512 + 3 * 18944 + (3 * 3584 + 18944))
+    for checkpointing, per_token in {"false": 29 * layer, "true": 28 * 3584 * 2 + 2 * layer}.items():
+        words = f"learner.micro_batch_tokens={budget}", f"learner.gradient_checkpointing={checkpointing}"
+        assert [tokens * per_token] == bytes_of(one_policy(folders["7B"], *words), "policy learner", "activations")
+
+
+@pytest.mark.parametrize("words", [[], ["dtype=bfloat16"], ["lora.rank=4"], ["dtype=bfloat16", "lora.rank=4"]])
+def test_a_layer_is_counted_as_what_autograd_saves(tmp_path, words):
+    def saved_bytes(layers):
+        model = tiny_model(num_hidden_layers=layers, intermediate_size=256, head_dim=16)
+        job = one_policy(save(model, tmp_path / str(layers)), "dtype=float32", *words, profile="cpu")
+        role = roles_of(job._with({"batch": {"group_size": 1}, "models": {"policy": {"learner": {"zero": 2}}}}))[0]
+        model = load_model(tmp_path / str(layers), getattr(torch, role.model.dtype))
+        if role.model.lora.rank:
+            add_lora(model, role.model.lora)
+        module, sizes = LogProbModel(model, [EOS]), {}
+
+        def note(tensor):
+            sizes[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+            return tensor
+
+        with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+            outputs = module(module.pack([Example(np.arange(3, 104), prompt_length=1)]))
+        assert outputs[0].requires_grad
+        weights = {it.untyped_storage().data_ptr() for it in model.parameters()}
+        return sum(size for address, size in sizes.items() if address not in weights), role
+
+    (two, _), (three, role) = saved_bytes(2), saved_bytes(3)
+    assert layer_bytes_per_token(role) == pytest.approx((three - two) / 100, rel=0.1)
+
+
+def test_only_adapted_layers_keep_activations(folders):
+    words = "learner.gradient_checkpointing=false", "lora.layers=8"
+    some, every = (estimate(one_policy(folders["7B"], *it, profile="gpu"))[0] for it in (words, words[:1]))
+    assert some.parts["activations"] / every.parts["activations"] == pytest.approx((8 + 1) / (28 + 1))
+
+
+def test_the_head_holds_a_chunk_of_logits_unless_the_model_cannot_be_packed(folders):
+    assert bytes_of(one_policy(folders["7B"]), "policy learner", "head") == [2**27 * 12 + 152064 * 3584 * 6]
+    assert bytes_of(one_policy(folders["gpt2"], profile="gpu"), "policy learner", "head") == [512 * 50257 * 24]
+
+
+def test_the_cpu_bucket_is_the_learners():
+    from raylrl.learner.zero import CPU_BUCKET_ELEMENTS
+
+    assert learner.CPU_BUCKET == CPU_BUCKET_ELEMENTS
+
+
+@pytest.mark.parametrize(
+    ("words", "expected"),
+    [
+        ([], [2 * P, CONTEXT_CACHE]),
+        (["tensor_parallel=2"], [P, CONTEXT_CACHE / 2]),
+        (["engine_kwargs.kv_cache_memory_bytes=5000000000"], [2 * P, 5e9]),
+        (["max_model_len=null"], [2 * P, 4 * CONTEXT_CACHE]),
+        (["engine=transformers", "engine_kwargs.max_num_seqs=10"], [2 * P, 2 * 10 * CONTEXT_CACHE]),
+    ],
+)
+def test_an_engine_holds_weights_and_its_least_cache(folders, words, expected):
+    assert expected == bytes_of(one_policy(folders["7B"], *words), "policy engines", "weights", "cache")
+
+
+def test_a_quantised_judge_is_counted_at_its_bits(folders):
+    job, embeddings = one_policy(folders["7B"], f"/models.judge.path={folders['32B-AWQ']}"), 2 * 152064 * 5120
+    assert [(32_763_876_352 - embeddings) / 2 + 2 * embeddings] == bytes_of(job, "judge engines", "weights")
+
+
+def test_aliases_and_urls_add_no_role(folders):
+    for word in ("/models.judge.alias=policy", "/models.judge.url=http://127.0.0.1:1/v1"):
+        assert [it.role for it in estimate(one_policy(folders["7B"], word))] == ["policy learner", "policy engines"]
+
+
+def test_scorers_and_the_reward_models_learner_are_roles(folders):
+    job = with_reward_model(folders, "7B")
+    assert [it.role for it in estimate(job)][4:] == ["reward learner", "reward scorer", "encoder scorer"]
+    assert bytes_of(job, "encoder scorer", "weights") == [4 * 66_362_880]  # DistilBERT, in fp32 even on a GPU.
+
+
+def test_roles_on_the_cpu_have_no_gpu_to_overflow(folders):
+    job = one_policy(folders["32B"], profile="cpu")
+    assert [it.gpus for it in estimate(job)] == [0, 0]
+    assert faults(job, 1) == []
+
+
+def test_a_config_that_cannot_be_built_is_a_usage_error(tmp_path):
+    (tmp_path / "config.json").write_text('{"model_type": "unheard_of"}')
+    with pytest.raises(UsageError, match="Cannot size"):
+        estimate(one_policy(tmp_path))
+
+
+def test_the_profiles_fit_the_gpus_that_they_are_for(folders):
+    judge = f"/models.judge.path={folders['32B']}", "/models.judge.tensor_parallel=2"
+    assert faults(one_policy(folders["7B"], *judge)) == []
+    assert faults(one_policy(folders["1.5B"], profile="gpu"), 24) == []
+
+
+def test_each_learner_that_is_too_large_is_told_what_to_change(folders):
+    first, second = faults(two_policies(folders["7B"]))
+    assert first.startswith("The agent_0 learner would need")
+    assert "models.agent_1.learner.zero=3" in second
+    assert "gradient_checkpointing" not in second  # It is on already.
+
+
+def test_vllm_must_fit_its_utilization(folders):
+    (fault,) = faults(one_policy(folders["7B"], "gpu_memory_utilization=0.2"))
+    assert "models.policy.gpu_memory_utilization allows 16.0" in fault
+
+
+def test_a_fixed_cache_must_hold_one_sequence(folders):
+    (fault,) = faults(one_policy(folders["7B"], f"engine_kwargs.kv_cache_memory_bytes={CONTEXT_CACHE // 2}"))
+    assert f"kv_cache_memory_bytes to {CONTEXT_CACHE}" in fault
+
+
+def test_roles_that_share_a_gpu_must_fit_together(folders):
+    job = one_policy(folders["7B"], profile="gpu")
+    (fault,) = faults(job, 32)
+    assert f"{sum(it.gb for it in estimate(job)):.1f} GB of its 32" in fault
+    assert faults(job._with({"models": {"policy": {"gpus": 0.8}}}), 32) == []  # Now they are on two GPUs.
+
+
+def test_vllm_without_a_fixed_cache_takes_all_its_utilization_from_its_neighbours(folders):
+    words = "engine_kwargs.kv_cache_memory_bytes=null", "gpu_memory_utilization=0.95"
+    (fault,) = faults(one_policy(folders["1.5B"], *words, profile="gpu"))
+    assert "policy engines 76.0" in fault
+    assert "lower models.policy.gpu_memory_utilization" in fault
