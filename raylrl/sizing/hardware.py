@@ -6,16 +6,16 @@ from raylrl.sizing.roles import Role
 GB = 2**30  # As GPUs are sold: an "80 GB" card has about 80 of these.
 FP32 = 4
 
-# Python and the libraries, or a CUDA context with its workspaces. vLLM adds its processes, or its CUDA graphs.
-# Only the first is measured.
-CPU_RUNTIME_GB, CPU_VLLM_RUNTIME_GB = 0.7, 2.0
-GPU_RUNTIME_GB, GPU_VLLM_RUNTIME_GB = 1.0, 1.5
+# Python, the libraries and the heap's gaps. Fitted by benchmarks/memory.py.
+CPU_RUNTIME_GB = {"learner": 1.0, "engines": 0.55, "scorer": 0.55}
+# Allowances: for a CUDA context with its workspaces, and for vLLM's further processes or its CUDA graphs.
+GPU_RUNTIME_GB, GPU_VLLM_RUNTIME_GB, CPU_VLLM_RUNTIME_GB = 1.0, 1.5, 2.0
 
 
 def runtime_bytes(role: Role) -> float:
     if role.gpus:
         return GB * (GPU_VLLM_RUNTIME_GB if role.is_vllm else GPU_RUNTIME_GB)
-    return GB * (CPU_VLLM_RUNTIME_GB if role.is_vllm else CPU_RUNTIME_GB)
+    return GB * (CPU_VLLM_RUNTIME_GB if role.is_vllm else CPU_RUNTIME_GB[role.kind])
 
 
 def element_bytes(role: Role) -> int:
