@@ -1,7 +1,10 @@
 """Config-only folders with the shapes of published models, and jobs that use them."""
 
 import json
+from dataclasses import replace
 
+from raylrl.config.overrides import merge
+from raylrl.job import Job
 from tests.support.local import PLAIN_TASK, job_of
 
 GB = 2**30
@@ -40,3 +43,8 @@ def with_reward_model(folders, size, *words, profile="paper"):
     paths = {"coder": size, "describer": size, "reward": "encoder", "encoder": "encoder"}
     words = [*(f"models.{name}.path={folders[it]}" for name, it in paths.items()), *words]
     return job_of(f"profile={profile}", *words, task="text2chart")
+
+
+def with_changes(job, changes):
+    spec = replace(job.spec, settings=merge(job.spec.settings, changes))
+    return Job(spec.build(), spec)

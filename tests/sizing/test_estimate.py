@@ -10,7 +10,7 @@ from raylrl.sizing import learner
 from raylrl.sizing.activations import layer_bytes_per_token
 from raylrl.sizing.estimate import estimate, misfits
 from raylrl.sizing.roles import roles_of
-from tests.sizing.shapes import GB, one_policy, two_policies, with_reward_model
+from tests.sizing.shapes import GB, one_policy, two_policies, with_changes, with_reward_model
 from tests.support.models import EOS, save, tiny_model
 
 # Qwen2.5-7B. A layer has q and o, k and v, their three biases, three feed-forward maps and two norms.
@@ -70,7 +70,9 @@ def test_a_layer_is_counted_as_what_autograd_saves(tmp_path, words):
     def saved_bytes(layers):
         model = tiny_model(num_hidden_layers=layers, intermediate_size=256, head_dim=16)
         job = one_policy(save(model, tmp_path / str(layers)), "dtype=float32", *words, profile="cpu")
-        role = roles_of(job._with({"batch": {"group_size": 1}, "models": {"policy": {"learner": {"zero": 2}}}}))[0]
+        role = roles_of(
+            with_changes(job, {"batch": {"group_size": 1}, "models": {"policy": {"learner": {"zero": 2}}}})
+        )[0]
         model = load_model(tmp_path / str(layers), getattr(torch, role.model.dtype))
         if role.model.lora.rank:
             add_lora(model, role.model.lora)
@@ -176,7 +178,7 @@ def test_roles_that_share_a_gpu_must_fit_together(folders):
     job = one_policy(folders["7B"], profile="gpu")
     (fault,) = faults(job, 32)
     assert f"{sum(it.gb for it in estimate(job)):.1f} GB of its 32" in fault
-    assert faults(job._with({"models": {"policy": {"gpus": 0.8}}}), 32) == []  # Now they are on two GPUs.
+    assert faults(with_changes(job, {"models": {"policy": {"gpus": 0.8}}}), 32) == []  # Now they are on two GPUs.
 
 
 def test_vllm_without_a_fixed_cache_takes_all_its_utilization_from_its_neighbours(folders):

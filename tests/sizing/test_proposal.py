@@ -5,12 +5,12 @@ from raylrl.errors import UsageError
 from raylrl.job import load_job
 from raylrl.sizing.estimate import estimate, misfits
 from raylrl.sizing.proposal import propose
-from tests.sizing.shapes import one_policy, two_policies, with_reward_model
+from tests.sizing.shapes import one_policy, two_policies, with_changes, with_reward_model
 
 
 def proposed(job, gpus, gpu_memory_gb=80, **options):
     """The models' settings under the proposal, which must fit."""
-    changed = job._with(propose(job, gpus, gpu_memory_gb, **options))
+    changed = with_changes(job, propose(job, gpus, gpu_memory_gb, **options))
     assert misfits(changed, estimate(changed), gpu_memory_gb) == []
     assert all(0 < it.gpus <= 1 and it.gb <= 0.85 * gpu_memory_gb for it in estimate(changed))
     assert claimed(changed) <= gpus
@@ -42,7 +42,7 @@ def with_judge(folders, policy, judge, *words):
 def test_a_proposal_fits_and_loads_from_a_file(folders, tmp_path, build, size, gpus, gpu_memory_gb, profile):
     job = build(folders[size], profile=profile)
     models = proposed(job, gpus, gpu_memory_gb)
-    tree = job._with(propose(job, gpus, gpu_memory_gb)).settings.model_dump(mode="json")
+    tree = with_changes(job, propose(job, gpus, gpu_memory_gb)).settings.model_dump(mode="json")
     (tmp_path / "proposal.yaml").write_text(yaml.safe_dump(tree))
     assert load_job([f"config={tmp_path / 'proposal.yaml'}"], lambda: 0).settings.models == models
 
