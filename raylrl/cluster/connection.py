@@ -39,7 +39,7 @@ def local_gpu_memory_gb() -> float | None:
         return None
     command = ["nvidia-smi", "--query-gpu=memory.total", "--format=csv,noheader,nounits"]
     listing = subprocess.run(command, capture_output=True, text=True, timeout=60, check=False).stdout
-    return min((int(mib) * 2**20 / 1e9 for mib in listing.split() if mib.isdigit()), default=None)
+    return min((int(mib) / 1024 for mib in listing.split() if mib.isdigit()), default=None)
 
 
 def cluster_gpus() -> float:

@@ -40,7 +40,7 @@ async def test_four_workers_respect_one_limit(judge):
     item = Item("row", job.task.validate({"messages": said("cough")}))
     async with Rollouts(job) as rollouts:
         scored = await asyncio.gather(
-            *(rollouts.score(item, {"policy": [Reply("policy", "Dry?", "stop")]}) for _ in range(24))
+            *(rollouts.score(item, {"policy": [Reply("policy", f"Dry {n}?", "stop")]}) for n in range(24))
         )
     assert [it["policy"][0].reward for it in scored] == [4] * 24 and judge.most_active == 3
 
