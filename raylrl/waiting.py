@@ -1,6 +1,7 @@
 """Waiting on other processes: with a deadline, and with errors that name the role."""
 
 import asyncio
+import re
 from collections.abc import Awaitable, Iterable
 from typing import TypeVar
 
@@ -9,6 +10,7 @@ from ray.exceptions import RayError, RayTaskError
 from raylrl.errors import ModelFailure, RunError, SandboxFailure
 
 T = TypeVar("T")
+COLOUR = re.compile(r"\x1b\[[0-9;]*m")  # Ray colours its errors, whatever they are written to.
 
 
 async def within(timeout_s: float, work: Awaitable[T], *, role: str, setting: str) -> T:
@@ -19,7 +21,7 @@ async def within(timeout_s: float, work: Awaitable[T], *, role: str, setting: st
     except RayTaskError as error:
         if isinstance(error.cause, RunError | ModelFailure | SandboxFailure):
             raise error.cause from None
-        raise RunError(f"{role} failed:\n{error}") from None
+        raise RunError(f"{role} failed:\n{COLOUR.sub('', str(error))}") from None
     except RayError as error:
         raise RunError(f"{role} died. Check its node for lack of memory, and Ray's logs.\n{error}") from None
     except TimeoutError:

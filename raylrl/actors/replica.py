@@ -6,6 +6,8 @@ from typing import Any
 
 import ray
 
+from raylrl.cluster.jobs import leave_uploaded_folder
+
 MAX_CALLS_AT_ONCE = 100_000  # Requests that wait for weights must never crowd out the sync that brings them.
 
 
@@ -25,6 +27,7 @@ class Replica:
 
     async def start(self, service: str, keys: dict[str, str], *arguments: Any) -> None:
         os.environ.update(keys)
+        leave_uploaded_folder()
         module, _, name = service.partition(":")
         self._service = getattr(import_module(module), name)(*arguments)
         await self._service.start()

@@ -1,7 +1,10 @@
 """What differs under `ray job submit`: the working directory is a copy, which goes away with the job."""
 
+import contextlib
 import os
 import re
+import sys
+import tempfile
 from pathlib import Path
 
 import psutil
@@ -13,12 +16,29 @@ MISSING = re.compile(r"no such (file|model folder)|is no folder", re.IGNORECASE)
 def missing_upload_hint(message: str) -> str:
     if not MISSING.search(message) or "RAY_JOB_CONFIG_JSON_ENV_VAR" not in os.environ:
         return ""
-    if UPLOADED in Path.cwd().parts:
+    if "working_dir" in os.environ["RAY_JOB_CONFIG_JSON_ENV_VAR"]:
         return (
             " This job sees only what `--working-dir` uploaded, which leaves out all that .gitignore, .rayignore or "
             "`excludes` matches. Keep large files in a shared folder or a bucket."
         )
     return " This job runs on the cluster, and has none of your files. Submit it with `--working-dir .`"
+
+
+def uploaded_folder() -> str | None:
+    """The job's working directory on this node, if it has one."""
+    return next((it for it in sys.path if Path(it).parent.name == "working_dir_files"), None)
+
+
+def leave_uploaded_folder() -> None:
+    """Nodes that share Ray's temporary folder each unpack it anew, and imports can fail in a removed one."""
+    if uploaded_folder():
+        os.chdir(tempfile.gettempdir())
+
+
+def enter(folder: str | None) -> None:
+    if folder:
+        with contextlib.suppress(FileNotFoundError):
+            os.chdir(folder)
 
 
 def why_it_would_vanish(path: Path) -> str | None:

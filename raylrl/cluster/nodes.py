@@ -69,7 +69,7 @@ def inventory() -> Inventory:
     if config is None:
         return Inventory(live)
     ids = {node.id for node in live}
-    states = get_cluster_resource_state(context.gcs_client).node_states
+    states = get_cluster_resource_state(ray._private.worker.global_worker.gcs_client).node_states
     return with_node_types(live, Counter(it.ray_node_type_name for it in states if it.node_id.hex() in ids), config)
 
 

@@ -15,7 +15,7 @@ from raylrl.rollout.elastic_pool import Reading
 
 # Shares of a span.
 GROW_IDLE, GROW_QUEUED = 0.15, 0.25
-SHRINK_TIGHT, SHRINK_IDLE, SHRINK_BUSY = 0.1, 0.05, 0.7
+SHRINK_TIGHT, SHRINK_IDLE, SHRINK_BUSY, MOSTLY_IDLE = 0.1, 0.05, 0.7, 0.2
 NEARLY_THE_WORST = 0.8
 PAYBACK = 2  # A replica is worth starting, and is kept, for this many times its start-up.
 
@@ -88,8 +88,8 @@ class Scaler:
         busy_with_fewer = _share("busy_s", name, then, now) * pool.serving / (pool.serving - 1)
         if _idle(then, now) < SHRINK_IDLE and busy_with_fewer < SHRINK_BUSY:
             return Resize(name, pool.serving - 1, "fewer would keep the learner busy")
-        if any(_share("queued_s", it, then, now) > SHRINK_BUSY for it in now.pools) and busy_with_fewer < GROW_QUEUED:
-            return Resize(name, pool.serving - 1, "another pool is the bottleneck")
+        if busy_with_fewer < MOSTLY_IDLE:
+            return Resize(name, pool.serving - 1, "the bottleneck is elsewhere")
         return None
 
 

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Awaitable, Callable
 from typing import Any
 
+from raylrl.cluster.jobs import enter, leave_uploaded_folder, uploaded_folder
 from raylrl.data.rows import Item
 from raylrl.errors import ModelFailure, PromptTooLong, RunError, SandboxFailure, UsageError
 from raylrl.job import Job
@@ -20,6 +21,8 @@ COSTS_ONE_ROW = (ModelFailure, SandboxFailure)
 
 class RolloutWorker:
     def __init__(self, spec: TaskSpec, router: Any) -> None:
+        self._folder = uploaded_folder()  # A task's own code may name files relative to it.
+        enter(self._folder)
         self._job = Job(spec.build(), spec)
         self._task, self._settings = self._job.task, self._job.settings
         self._router = router
@@ -28,6 +31,7 @@ class RolloutWorker:
         pass
 
     async def load_tokenizers(self, names: list[str]) -> None:
+        leave_uploaded_folder()
         for name in names:
             await asyncio.to_thread(self._job.chat, name)
 
@@ -58,13 +62,15 @@ class RolloutWorker:
     async def prepare(self, item: Item) -> tuple[list[Row], Counter[str]]:
         ctx = EpisodeContext(self._job, self._route, f"prepare/{item.id}")
         try:
-            return list(await _run(self._task.prepare, item, ctx)), ctx.counts
+            return list(await self._run(self._task.prepare, item, ctx)), ctx.counts
         except COSTS_ONE_ROW:
             return [], Counter(failed=1)
 
     async def preferences(self, item: Item, episode_id: str) -> list[tuple[str, str]]:
         try:
-            pairs = list(await _run(self._task.preferences, item, EpisodeContext(self._job, self._route, episode_id)))
+            pairs = list(
+                await self._run(self._task.preferences, item, EpisodeContext(self._job, self._route, episode_id))
+            )
         except COSTS_ONE_ROW:
             return []
         if not all(isinstance(it, list | tuple) and list(map(type, it)) == [str, str] for it in pairs):
@@ -92,7 +98,7 @@ class RolloutWorker:
     async def _episode(self, hook: Callable[..., Awaitable[Any]], item: Item, ctx: EpisodeContext) -> Episode:
         failure = None
         try:
-            replies = _checked_replies(await _run(hook, item, ctx), item)
+            replies = _checked_replies(await self._run(hook, item, ctx), item)
         except PromptTooLong as error:
             if not self._settings.data.skips_long_rows:
                 raise UsageError(f"Row {item.id}: {error}. Fix it, or set data.on_bad_row=skip.") from None
@@ -109,18 +115,18 @@ class RolloutWorker:
             reply.reward = (reply.reward or 0.0) if self._settings.on_judge_failure == "zero" else None
         return Episode(ctx.episode_id, item.id, item.row, replies, ctx.counts, ctx.answers, failure, dict(ctx.usage))
 
-
-async def _run(hook: Callable[..., Awaitable[Any]], item: Item, ctx: EpisodeContext) -> Any:
-    try:
-        return await hook(item.row, ctx)
-    except COSTS_ONE_ROW:
-        raise
-    except UsageError as error:
-        raise UsageError(f"Row {item.id}: {str(error).rstrip('.')}.") from None
-    except RunError:
-        raise
-    except Exception as error:
-        raise RunError(f"The task's {hook.__name__} failed on row {item.id}:\n{users_traceback(error)}") from None
+    async def _run(self, hook: Callable[..., Awaitable[Any]], item: Item, ctx: EpisodeContext) -> Any:
+        enter(self._folder)
+        try:
+            return await hook(item.row, ctx)
+        except COSTS_ONE_ROW:
+            raise
+        except UsageError as error:
+            raise UsageError(f"Row {item.id}: {str(error).rstrip('.')}.") from None
+        except RunError:
+            raise
+        except Exception as error:
+            raise RunError(f"The task's {hook.__name__} failed on row {item.id}:\n{users_traceback(error)}") from None
 
 
 def _checked_replies(returned: Any, item: Item) -> list[Reply]:

@@ -27,7 +27,7 @@ class Loaded(Task):
         if loaded:
             await ctx.model(loaded).sample("work", n=4, min_tokens=100, max_tokens=100)
         else:
-            await asyncio.sleep(1)
+            await asyncio.sleep(4)
         for reply in replies:
             reply.reward = reward(reply)
         return replies
@@ -52,9 +52,10 @@ def workers_up(environment):
 
 
 @contextmanager
-def submitted(environment, folder, *words):
+def submitted(environment, folder, *words, ignored=""):
     """Gives the submitting process and a reader of the job's log. The job is stopped on the way out."""
     (work := folder / "work").mkdir()
+    (work / ".gitignore").write_text(ignored)
     (work / "mine.py").write_text(TASK)
     (work / "neighbour.py").write_text("def reward(reply):\n    return len(reply.text)\n")
     write_lines(work / "rows.jsonl", [{"messages": f"question {n}"} for n in range(2000)])
@@ -117,6 +118,11 @@ def test_a_slow_hosted_judge_grows_its_own_pool_and_not_the_engines(environment,
         steps_so_far = len(lines_of(tmp_path / "run")[1])
         wait_until(lambda: len(lines_of(tmp_path / "run")[1]) > steps_so_far + 5, job)
         assert "Replicas of policy" not in log()
+
+
+def test_a_file_that_git_ignores_is_not_uploaded_and_the_job_says_so(environment, tmp_path):
+    with submitted(environment, tmp_path, ignored="rows.jsonl") as (job, log):
+        assert job.wait(120) and "rows.jsonl: no such file" in log() and ".gitignore" in log().partition("no such")[2]
 
 
 def test_what_the_autoscaler_could_never_bring_is_refused_and_starts_no_node(environment, llama, tmp_path):

@@ -14,7 +14,7 @@ from raylrl.storage import within
 def in_a_job(tmp_path, monkeypatch):
     (folder := tmp_path / "runtime_resources/working_dir_files/_ray_pkg_0").mkdir(parents=True)
     monkeypatch.chdir(folder)
-    monkeypatch.setenv("RAY_JOB_CONFIG_JSON_ENV_VAR", "{}")
+    monkeypatch.setenv("RAY_JOB_CONFIG_JSON_ENV_VAR", '{"runtime_env": {"working_dir": "gcs://_ray_pkg_0.zip"}}')
 
 
 @pytest.mark.usefixtures("in_a_job")

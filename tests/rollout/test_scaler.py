@@ -80,3 +80,8 @@ def test_a_pool_that_outruns_a_busy_learner_shrinks_though_its_bursts_queue():
 def test_a_node_that_never_comes_is_asked_for_once_and_given_up_with_the_load():
     changes = play(lambda second, _: ({"policy": 9 * (second < 500)}, False), 1000, has_nodes=False)
     assert sizes(changes) == [("policy", 2), ("policy", 1)]
+
+
+def test_a_pool_shrinks_when_the_learner_waits_for_something_else():
+    changes = play(lambda second, _: ({"policy": 9 * (second % 100 < 12)}, False), 1000, size=4, step_s=100)
+    assert [size for name, size in sizes(changes) if name == "policy"] == [3, 2]
