@@ -7,6 +7,7 @@ import socket
 import subprocess
 import sys
 
+from raylrl.config.section import Pooled
 from raylrl.config.settings import Settings
 from raylrl.errors import RunError, SandboxFailure, UsageError
 from raylrl.models.files import cache_folder
@@ -86,7 +87,7 @@ class SandboxService:
             )
 
     async def _ask(self, code: str, files: dict[str, bytes], timeout_s: float) -> Answer:
-        limits = self._settings.model_dump(exclude={"replicas", "concurrency", "timeout_s"})
+        limits = self._settings.model_dump(exclude={*Pooled.model_fields, "concurrency", "timeout_s"})
         ours, theirs = socket.socketpair()
         reader, writer = await asyncio.open_connection(sock=ours)
         try:

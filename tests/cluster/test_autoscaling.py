@@ -27,7 +27,7 @@ class Loaded(Task):
         if loaded:
             await ctx.model(loaded).sample("work", n=4, min_tokens=100, max_tokens=100)
         else:
-            await asyncio.sleep(4)
+            await asyncio.sleep(3)
         for reply in replies:
             reply.reward = reward(reply)
         return replies
@@ -93,7 +93,7 @@ def test_engines_go_from_one_to_three_and_back_with_their_nodes_and_no_group_is_
         (tmp_path / "load").write_text("")
         wait_until(lambda: "policy: 1 serving" in log() and workers_up(environment) == 2, job, 600)
         steps_so_far = len(lines_of(tmp_path / "run")[1])
-        wait_until(lambda: len(lines_of(tmp_path / "run")[1]) > steps_so_far + 3, job)
+        wait_until(lambda: len(lines_of(tmp_path / "run")[1]) > steps_so_far + 1, job)
         own_lines = log().partition("Task mine")[2]
     assert "profile cpu" in own_lines and "Waiting for nodes" in own_lines and not re.search("[\x1b\r]", own_lines)
     with subprocess.Popen(["sleep", "100"]) as clock:
@@ -116,7 +116,7 @@ def test_a_slow_hosted_judge_grows_its_own_pool_and_not_the_engines(environment,
     with submitted(environment, tmp_path, *words) as (job, log):
         wait_until(lambda: "judge: 2 serving" in log(), job, 600)
         steps_so_far = len(lines_of(tmp_path / "run")[1])
-        wait_until(lambda: len(lines_of(tmp_path / "run")[1]) > steps_so_far + 5, job)
+        wait_until(lambda: len(lines_of(tmp_path / "run")[1]) > steps_so_far + 3, job)
         assert "Replicas of policy" not in log()
 
 

@@ -28,7 +28,7 @@ def test_a_job_trains_across_three_hosts_that_share_only_a_bucket(llama, tmp_pat
 
     assert seen["node_local"]["status"] and "Not every node can use" in seen["node_local"]["log"]
     assert "Loading models" not in seen["node_local"]["log"]
-    assert seen["no_bucket"]["status"] and "FAULT storage" in seen["no_bucket"]["log"]
+    assert seen["wrong_key"]["status"] and "FAULT storage" in seen["wrong_key"]["log"]
     assert seen["again"]["status"] and "already exists" in seen["again"]["log"]
     assert [seen[it]["status"] for it in ("smoke", "run", "eval")] == [0, 0, 0]
     assert re.search(r"by broadcast, among 2 nodes, at \S+ GB/s.*restarted", seen["smoke"]["log"], re.DOTALL)

@@ -101,13 +101,13 @@ def main(folder, model):
     words += ["task=brevity.py", "data.train=questions.jsonl", "steps=3", "models.policy.labels.kind=head"]
     words += [f"models.policy.learner.{it}" for it in ("workers=2", "cpus=1", "zero=3")]
 
-    def submit(command, *more):
+    def submit(command, *more, before=()):
         start = [BIN / "ray", "job", "submit", "--address=http://127.0.0.1:8265", f"--working-dir={ROOT / 'examples'}"]
-        return head.run(*start, "--", "python", "-m", "raylrl", command, *words, *more)
+        return head.run(*start, "--", *before, "python", "-m", "raylrl", command, *words, *more)
 
     seen = {
         "node_local": submit("run", f"output={disk}/run"),
-        "no_bucket": submit("check", "output=s3://absent/run"),
+        "wrong_key": submit("check", "output=s3://runs/first", before=["env", "AWS_SECRET_ACCESS_KEY=wrong"]),
         "smoke": submit("check", "--smoke", "output=s3://runs/first"),
         "run": submit("run", "output=s3://runs/first"),
         "again": submit("run", "output=s3://runs/first"),

@@ -40,7 +40,10 @@ class Rlaif(Task):
         return replies
 
     async def _sample(self, prompt: list[Message], ctx: Context) -> list[Reply]:
-        policy, is_steered = ctx.model("policy"), ctx.random.random() < self.settings.steer_probability
+        policy, is_steered = (
+            ctx.model("policy"),
+            ctx.random.random() < self.settings.steer_probability and ctx.group_size > 1,
+        )
         if is_steered:
             plain = [message for message in prompt if message["role"] != "system"]
             order = {"role": "system", "content": f"{self.prompts['steer']} {self.settings.preference}"}
