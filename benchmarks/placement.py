@@ -24,7 +24,7 @@ from tests.support.processes import local_cluster  # noqa: E402
 
 
 async def placed(case):
-    from raylrl.cluster.connection import cluster_gpus
+    from raylrl.cluster.connection import cluster_gpus, is_attached
     from raylrl.cluster.nodes import inventory
     from raylrl.cluster.room import check_fit
     from raylrl.job import load_job
@@ -34,6 +34,7 @@ async def placed(case):
     from tests.support.placement import EmptyLearner, EmptyServices
 
     words = [f"config={case}" if case.endswith(".yaml") else f"task={case}", *["preference=Dry."] * (case == "rlaif")]
+    assert is_attached()
     job = load_job(words, cluster_gpus)
     assert job.settings.profile == "paper"
     job = job.changed({"models": {name: {"replicas": it.max_replicas} for name, it in job.settings.models.items()}})

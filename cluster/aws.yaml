@@ -64,7 +64,8 @@ worker_setup_commands: []
 head_start_ray_commands:
   - ray stop
   - >-
-    RAY_enable_autoscaler_v2=1 ray start --head --port=6379 --dashboard-host=127.0.0.1 --metrics-export-port=8080
+    RAY_enable_autoscaler_v2=1 RAY_worker_maximum_startup_concurrency=8
+    ray start --head --port=6379 --dashboard-host=127.0.0.1 --metrics-export-port=8080
     --autoscaling-config=~/ray_bootstrap_config.yaml
 worker_start_ray_commands:
   - ray stop

@@ -117,6 +117,7 @@ def head_environment(flags: argparse.Namespace, token: Path) -> dict[str, str]:
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # On Linux too, this gives every node the loopback address.
         "RAY_enable_autoscaler_v2": "1",
         "RAY_FAKE_CLUSTER": "1",
+        "RAY_worker_maximum_startup_concurrency": "8",  # Or Ray warns of each actor on a head with no CPUs.
         "RAY_CLOUD_INSTANCE_ID": HEAD_ID,
         "RAY_OVERRIDE_NODE_ID_FOR_TESTING": HEAD_ID,
         "AUTOSCALER_UPDATE_INTERVAL_S": "1",

@@ -24,8 +24,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if not words or {"-h", "--help"} & set(words):
         print(_usage(), file=sys.stdout if words else sys.stderr)
         return 0 if words else 2
-    if not sys.stderr.isatty():
-        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")  # A job's log is plain lines.
+    if not sys.stderr.isatty():  # A job's log is plain lines.
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+        os.environ.setdefault("RAY_COLOR_PREFIX", "0")
     signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell starts background jobs with it ignored.
     try:
         _dispatch(words[0], words[1:])

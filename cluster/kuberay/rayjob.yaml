@@ -33,6 +33,7 @@ spec:
                 - {name: metrics, containerPort: 8080}
               env:
                 - {name: RAYLRL_PROFILE, value: paper}
+                - {name: RAY_worker_maximum_startup_concurrency, value: "8"}  # The default follows its CPUs.
                 - {name: RAYLRL_STORAGE, value: "s3://my-bucket/raylrl"}
                 # With these two, the driver reads which nodes the autoscaler can add.
                 - name: RAY_CLUSTER_NAME

@@ -3,6 +3,7 @@ import pytest
 import torch
 
 from raylrl.errors import UsageError
+from raylrl.job import load_job
 from raylrl.learner.logprobs import LogProbModel
 from raylrl.models.weights import add_lora, load_model
 from raylrl.records import Example
@@ -12,6 +13,7 @@ from raylrl.sizing.estimate import estimate, misfits
 from raylrl.sizing.roles import roles_of
 from tests.sizing.shapes import GB, one_policy, two_policies, with_changes, with_reward_model
 from tests.support.models import EOS, save, tiny_model
+from tests.support.processes import ROOT
 
 # Qwen2.5-7B. A layer has q and o, k and v, their three biases, three feed-forward maps and two norms.
 LAYER = 2 * 3584 * 3584 + 2 * 3584 * 512 + (3584 + 2 * 512) + 3 * 3584 * 18944 + 2 * 3584
@@ -186,3 +188,10 @@ def test_vllm_without_a_fixed_cache_takes_all_its_utilization_from_its_neighbour
     (fault,) = faults(one_policy(folders["1.5B"], *words, profile="gpu"))
     assert "policy engines 76.0" in fault
     assert "lower models.policy.gpu_memory_utilization" in fault
+
+
+@pytest.mark.parametrize(("file", "size"), [("7b-16gpu", "7B"), ("32b-64gpu", "32B")])
+def test_the_large_examples_fit_their_gpus(folders, file, size):
+    models = f"models.policy.path={folders[size]}", f"models.judge.path={folders['32B']}"
+    job = load_job([f"config={ROOT}/cluster/{file}.yaml", *models], lambda: 0)
+    assert len(estimate(job)) == 3 and misfits(job, estimate(job), 80) == []
