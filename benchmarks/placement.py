@@ -12,6 +12,8 @@ import os
 import sys
 import time
 from collections import Counter
+from contextlib import ExitStack
+from importlib import import_module
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -75,8 +77,12 @@ def verified(claims, found):
 
 
 def main(cases):
-    with local_cluster("--nodes=8", "--gpus=8", "--cpus=10", "--idle-s=600", "--metrics-port=8466") as environment:
+    with (
+        local_cluster("--nodes=8", "--gpus=8", "--cpus=10", "--idle-s=600", "--metrics-port=8466") as environment,
+        ExitStack() as stack,
+    ):
         os.environ.update(environment)
+        stack.callback(import_module("ray").shutdown)  # Or an error would wait for a cluster that has gone.
         for case in cases or [*BUILT_IN, *(str(ROOT / f"cluster/{it}.yaml") for it in ("7b-16gpu", "32b-64gpu"))]:
             started = time.monotonic()
             result = asyncio.run(placed(case))

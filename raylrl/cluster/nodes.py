@@ -68,14 +68,15 @@ def inventory() -> Inventory:
         config = ray.get(on_head.remote(session), timeout=ASK_TIMEOUT_S)
     if config is None:
         return Inventory(live)
-    ids = {node.id for node in live}
+    ids = {node.id for node in live if HEAD not in node.resources}
     states = get_cluster_resource_state(ray._private.worker.global_worker.gcs_client).node_states
     return with_node_types(live, Counter(it.ray_node_type_name for it in states if it.node_id.hex() in ids), config)
 
 
 def with_node_types(live: list[Node], running: Counter[str], config: dict[str, Any]) -> Inventory:
+    """`running` counts the workers that are up, by their type."""
     head, kinds = config.get("head_node_type"), config.get("available_node_types", {})
-    may_start = min(config.get("max_workers", MAX_NODES), MAX_NODES) - sum(n for it, n in running.items() if it != head)
+    may_start = min(config.get("max_workers", MAX_NODES), MAX_NODES) - running.total()
     further = [
         Node({name: float(amount) for name, amount in kind.get("resources", {}).items()}, kind.get("labels") or {})
         for name, kind in kinds.items()

@@ -126,5 +126,5 @@ def test_a_file_that_git_ignores_is_not_uploaded_and_the_job_says_so(environment
 
 
 def test_what_the_autoscaler_could_never_bring_is_refused_and_starts_no_node(environment, llama, tmp_path):
-    with submitted(environment, tmp_path, *tiny(llama), "models.policy.learner.cpus=2") as (job, log):
-        assert job.wait(120) and "policy learner (1 x 2 CPU) has room for 0" in log() and "Waiting" not in log()
+    with submitted(environment, tmp_path, *tiny(llama), "models.policy.learner={cpus: 1, workers: 5}") as (job, log):
+        assert job.wait(120) and "policy learner (5 x 1 CPU) has room for 4" in log() and "Waiting" not in log()

@@ -29,7 +29,7 @@ def lack(nodes, *words, profile="paper"):
 def autoscaled(limit=9, running=(), **kinds):
     types = {name: {"resources": it, "max_workers": 2, "labels": {"kind": name}} for name, it in kinds.items()}
     config = {"max_workers": limit, "head_node_type": "head", "available_node_types": types | {"head": {}}}
-    return with_node_types([HEAD, *(up(8) for _ in running)], Counter(["head", *running]), config)
+    return with_node_types([HEAD, *(up(8) for _ in running)], Counter(running), config)
 
 
 @pytest.mark.parametrize("nodes", [[up(8)], [up(3), up(3), up(2)], [up(1)] * 6 + [up(2)]])
