@@ -45,11 +45,20 @@ def entropies_of(logprobs: Tensor) -> Tensor:
     return -torch.linalg.vecdot(logprobs.exp(), logprobs.clamp(min=LOWEST_LOGPROB))
 
 
-def _chunks(hidden: Tensor, weight: Tensor, tree: Pack, stop_ids: list[int]) -> Iterator[tuple[slice, Tensor]]:
-    size = max(LOGITS_PER_CHUNK[hidden.device.type] // len(weight), 1)
+def _chunks(hidden: Tensor, weight: Tensor, tree: Pack, stop_ids: list[int]) -> Iterator[tuple[slice, Tensor, Tensor]]:
+    """Each chunk's rows, log-probs and probabilities, which the caller may overwrite.
+
+    All chunks share their buffers. New ones for each would fragment the heap, by several times their size.
+    """
+    size = min(max(LOGITS_PER_CHUNK[hidden.device.type] // len(weight), 1), len(hidden))
+    first, second = hidden.new_empty((2, size, len(weight)), dtype=torch.float32)
+    products = first if hidden.dtype == first.dtype else hidden.new_empty(first.shape)
     for start in range(0, len(hidden), size):
-        rows = slice(start, start + size)
-        yield rows, sampling_logits(hidden[rows] @ weight.T, tree.temperatures[rows], tree.cannot_stop[rows], stop_ids)
+        rows, count = slice(start, start + size), min(size, len(hidden) - start)
+        logits = torch.mm(hidden[rows], weight.T, out=products[:count])
+        logits = sampling_logits(logits, tree.temperatures[rows], tree.cannot_stop[rows], stop_ids, out=first[:count])
+        logprobs = torch.log_softmax(logits, -1, out=second[:count])
+        yield rows, logprobs, torch.exp(logprobs, out=logits)
 
 
 class _TargetLogProbs(torch.autograd.Function):
@@ -59,16 +68,12 @@ class _TargetLogProbs(torch.autograd.Function):
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, tree: Pack, stop_ids: list[int]) -> tuple[Tensor, Tensor]:
         ctx.set_materialize_grads(False)  # Without an entropy bonus, the entropies then cost no backward work.
         ctx.tree, ctx.stop_ids = tree, stop_ids
-        # Allocated first: small results that stay alive between the chunks keep the heap from reusing their space.
-        logprobs, entropies = (hidden.new_empty(len(hidden), dtype=torch.float32) for _ in range(2))
-        for rows, logits in _chunks(hidden, weight.to(hidden.dtype), tree, stop_ids):
-            everything = logits.log_softmax(-1)
-            logprobs[rows] = everything.gather(1, tree.targets[rows, None])[:, 0]
-            probabilities = torch.exp(everything, out=logits)
-            entropies[rows] = -probabilities.mul_(everything.clamp_(min=LOWEST_LOGPROB)).sum(-1)
-            del logits, everything, probabilities
+        chosen, entropies = (hidden.new_empty(len(hidden), dtype=torch.float32) for _ in range(2))
+        for rows, logprobs, probabilities in _chunks(hidden, weight.to(hidden.dtype), tree, stop_ids):
+            chosen[rows] = logprobs.gather(1, tree.targets[rows, None])[:, 0]
+            entropies[rows] = -probabilities.mul_(logprobs.clamp_(min=LOWEST_LOGPROB)).sum(-1)
         ctx.save_for_backward(hidden, weight, entropies)
-        return logprobs, entropies
+        return chosen, entropies
 
     @staticmethod
     def backward(
@@ -79,19 +84,17 @@ class _TargetLogProbs(torch.autograd.Function):
         weight = stored_weight.to(hidden.dtype)
         hidden_grad = torch.empty_like(hidden)
         weight_grad = torch.zeros_like(weight, dtype=torch.float32) if ctx.needs_input_grad[1] else None
-        for rows, logits in _chunks(hidden, weight, tree, ctx.stop_ids):
+        for rows, logprobs, probabilities in _chunks(hidden, weight, tree, ctx.stop_ids):
             # d log p(target) / d logits = (one-hot - softmax) / temperature
             scale = (upstream[rows] / tree.temperatures[rows])[:, None]
             factor = -scale
             if of_entropy is not None:  # d H / d logits = -softmax * (log-softmax + H) / temperature
-                surprise = logits.log_softmax(-1).clamp_(min=LOWEST_LOGPROB).add_(entropies[rows, None])
+                surprise = logprobs.clamp_(min=LOWEST_LOGPROB).add_(entropies[rows, None])
                 factor = surprise.mul_(-(of_entropy[rows] / tree.temperatures[rows])[:, None]).sub_(scale)
-            logit_grad = logits.softmax(-1).mul_(factor).scatter_add_(1, tree.targets[rows, None], scale)
-            logit_grad = logit_grad.to(hidden.dtype)
+            logit_grad = probabilities.mul_(factor).scatter_add_(1, tree.targets[rows, None], scale).to(hidden.dtype)
             hidden_grad[rows] = logit_grad @ weight
             if weight_grad is not None and hidden.dtype == weight_grad.dtype:
                 weight_grad.addmm_(logit_grad.T, hidden[rows])
             elif weight_grad is not None:
                 weight_grad += logit_grad.T @ hidden[rows]
-            del logits, logit_grad  # Or they would last while the next chunk is computed.
         return hidden_grad, None if weight_grad is None else weight_grad.to(stored_weight.dtype), None, None

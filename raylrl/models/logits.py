@@ -4,8 +4,10 @@ import torch
 from torch import Tensor
 
 
-def sampling_logits(logits: Tensor, temperatures: Tensor, cannot_stop: Tensor, stop_ids: list[int]) -> Tensor:
+def sampling_logits(
+    logits: Tensor, temperatures: Tensor, cannot_stop: Tensor, stop_ids: list[int], out: Tensor | None = None
+) -> Tensor:
     """Tempered, in fp32, and with `min_tokens` applied. logits: [rows, vocabulary]; the other tensors: [rows]."""
-    logits = logits.float() / temperatures[:, None]
+    logits = torch.div(logits, temperatures[:, None].float(), out=out)
     logits[:, stop_ids] = logits[:, stop_ids].masked_fill(cannot_stop[:, None], -torch.inf)
     return logits

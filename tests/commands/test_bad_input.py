@@ -7,7 +7,7 @@ import sys
 import pytest
 import ray
 
-from raylrl.cluster import cluster_gpus
+from raylrl.cluster.connection import cluster_gpus
 from tests.support.local import job_of, read_lines, said, write_lines
 
 GOOD = json.dumps({"messages": said("cough"), "decision_truth": "stop"})

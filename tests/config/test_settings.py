@@ -1,12 +1,17 @@
 import pytest
 import yaml
-from raylrl.actors.placement import gpus_by_role
 
+from raylrl.cluster.claims import learner_claim, pool_claim, total_gpus
 from raylrl.config.secrets import without_secrets
 from raylrl.errors import UsageError
 from raylrl.job import load_job
 from raylrl.sync.publisher import can_broadcast
 from tests.support.local import PLAIN_TASK, job_of
+
+
+def gpus_by_role(settings, hosted, trained):
+    claims = [*(pool_claim(settings, it) for it in hosted), *(learner_claim(settings, it) for it in trained)]
+    return {it.role: total_gpus([it]) for it in claims}
 
 
 @pytest.mark.parametrize(
