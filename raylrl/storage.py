@@ -12,6 +12,7 @@ from raylrl.config.secrets import without_password
 from raylrl.errors import UsageError, first_line
 
 SCHEMES = ("s3", "gs")
+PROBE = ".probe-"
 CHUNK_BYTES = 2**24
 
 
@@ -23,6 +24,11 @@ def within(place: str | Path, *names: str) -> str:
     """A path or a URL below `place`. A URL keeps its options, which follow the "?"."""
     base, mark, options = str(place).partition("?") if is_url(place) else (str(place), "", "")
     return "/".join([base.rstrip("/"), *names]) + mark + options
+
+
+def parent_of(url: str) -> str:
+    base, mark, options = url.partition("?")
+    return base.rstrip("/").rpartition("/")[0] + mark + options
 
 
 class Bucket:
@@ -45,7 +51,7 @@ class Bucket:
 
         with self._explained("list"):
             found = self._system.get_file_info(FileSelector(self._root, allow_not_found=True))
-        return {it.path.removeprefix(f"{self._root}/"): it for it in found}
+        return {it.path.removeprefix(f"{self._root}/"): it for it in found if not it.base_name.startswith(PROBE)}
 
     def read(self, name: str = "") -> bytes:
         with self._explained("read"), self._system.open_input_stream(self._path(name), compression=None) as stream:
@@ -76,16 +82,14 @@ class Bucket:
 
     @contextmanager
     def probe(self) -> Iterator[str]:
-        """The URL of an empty object beside this place, for as long as the context lasts."""
-        base, mark, options = self.url.partition("?")
-        name = f"{'' if '/' in self._root else '/'}.probe-{os.urandom(4).hex()}"
-        with self._explained("write to"):
-            self._system.open_output_stream(self._root + name).close()
+        """The name of an empty object in this place, for as long as the context lasts."""
+        name = f"{PROBE}{os.urandom(4).hex()}"
+        self.write(name, b"")
         try:
-            yield base.rstrip("/") + name + mark + options
+            yield name
         finally:
             with suppress(OSError):  # A key that may only add objects still serves.
-                self._system.delete_file(self._root + name)
+                self._system.delete_file(self._path(name))
 
     def check_writable(self) -> None:
         with self.probe():

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import AsyncExitStack, contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 
 from raylrl.cluster.claims import SANDBOX, Claim, pool_claim, total_gpus
 from raylrl.cluster.connection import is_attached, run_on_cluster
@@ -72,7 +73,7 @@ def main(job: Job, options: CheckOptions) -> None:
             report_memory(job, options, found.passed)
         with found.about("placement"):  # For a machine of our own, this is where it is refused.
             elsewhere = bool(options.gpus) and not options.smoke
-            work = lambda: _on_cluster(job, options, found, items, claims, output)  # noqa: E731
+            work = partial(_on_cluster, job, options, found, items, claims, output)
             run_on_cluster(work, job.settings, [] if elsewhere or is_attached() else claims)
     if found.faults:
         kind = UsageError if all(isinstance(it, UsageError) for it in found.faults.values()) else RunError

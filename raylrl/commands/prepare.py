@@ -16,7 +16,7 @@ from raylrl.rollout.rollouts import Rollouts
 from raylrl.stages.dataset import Source, read_source, required
 from raylrl.stages.preflight import check_models
 from raylrl.stages.preparation import check_enough, prepare_rows, write_whole
-from raylrl.storage import Bucket, is_url
+from raylrl.storage import Bucket, is_url, parent_of
 
 
 def main(job: Job) -> None:
@@ -44,7 +44,7 @@ def _writer(output: str, source: str) -> Callable[[str], None]:
     if output == source or Path(output).expanduser().resolve() == Path(source).expanduser().resolve():
         raise UsageError(f"output={output} is the raw file itself. Name another, so that the logs are kept.")
     if is_url(output):
-        Bucket(output).check_writable()
+        Bucket(parent_of(output)).check_writable()
         return lambda text: Bucket(output).write("", text.encode())
     path = lasting_path(output)
     if path.is_dir():

@@ -17,7 +17,7 @@ from raylrl.config.settings import Settings
 from raylrl.errors import RunError, UsageError
 from raylrl.models.files import cache_folder
 from raylrl.report.progress import say
-from raylrl.storage import Bucket, is_url, within
+from raylrl.storage import PROBE, Bucket, is_url, parent_of, within
 
 UPLOAD_EVERY_S = 10
 SMALL_BYTES, GROWTH = 2**23, 1.1  # An object cannot be appended to, so a large file goes up only once it has grown.
@@ -51,8 +51,7 @@ class Output:
         """Or a trained model would go to a disk that goes away with its node. Each node is asked once."""
         import ray
 
-        from raylrl.waiting import all_of
-        from raylrl.waiting import within as in_time
+        from raylrl import waiting
 
         self._nodes_checked.add(ray.get_runtime_context().get_node_id())
         nodes = [it for it in live_nodes() if it.id not in self._nodes_checked and it.resources.get("CPU")]
@@ -60,9 +59,9 @@ class Output:
             return
         with self._probe() as probe:
             ask, keys = ray.remote(num_cpus=0)(_fault_on_node), keys_for_models(self._settings)
-            work = all_of(ask.options(label_selector={"ray.io/node-id": it.id}).remote(probe, keys) for it in nodes)
-            timeout_s = self._settings.timeouts.start_s
-            faults = await in_time(timeout_s, work, role="A node's check of output", setting="timeouts.start_s")
+            asked = [ask.options(label_selector={"ray.io/node-id": it.id}).remote(probe, keys) for it in nodes]
+            timeout_s, role = self._settings.timeouts.start_s, "A node's check of output"
+            faults = await waiting.within(timeout_s, waiting.all_of(asked), role=role, setting="timeouts.start_s")
         if fault := next(filter(None, faults), None):
             raise UsageError(f"Not every node can use {self.place}: {fault} {SHARE_IT}")
         self._nodes_checked.update(it.id for it in nodes)
@@ -120,10 +119,10 @@ class Output:
     def _probe(self) -> Iterator[str]:
         """A file beside the run's own, for as long as the context lasts."""
         if self._bucket:
-            with self._bucket.probe() as url:
-                yield url
+            with self._bucket.probe() as name:
+                yield within(self.place, name)
         else:
-            with tempfile.NamedTemporaryFile(dir=_nearest(self.local), prefix=".probe-") as file:
+            with tempfile.NamedTemporaryFile(dir=_nearest(self.local), prefix=PROBE) as file:
                 yield file.name
 
 
@@ -150,7 +149,7 @@ def _fault_on_node(probe: str, keys: dict[str, str]) -> str | None:
     try:
         if is_url(probe):
             Bucket(probe).read()
-            Bucket(probe).check_writable()
+            Bucket(parent_of(probe)).check_writable()
         else:
             Path(probe).stat()
             tempfile.TemporaryFile(dir=Path(probe).parent).close()

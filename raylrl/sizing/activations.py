@@ -5,7 +5,7 @@ from raylrl.learner.packing import MAX_KEYS_PER_TOKEN
 from raylrl.sizing.hardware import FP32, element_bytes
 from raylrl.sizing.roles import Role
 
-CHUNK_BYTES_PER_LOGIT = 3 * FP32  # The logits, tempered, and their softmax.
+CHUNK_BYTES_PER_LOGIT = 3 * FP32  # Two buffers, and in bf16 the products and their gradient.
 UNCHUNKED_BYTES_PER_LOGIT = 6 * FP32  # Autograd also keeps the entropy's two factors, and makes a gradient.
 
 

@@ -10,6 +10,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from tests.support.hosts import SECRET
+from tests.support.local import read_lines
 from tests.support.models import tiny_model
 from tests.support.processes import ROOT
 from tests.support.runs import lines_of
@@ -32,6 +33,8 @@ def test_a_job_trains_across_three_hosts_that_share_only_a_bucket(llama, tmp_pat
     assert seen["again"]["status"] and "already exists" in seen["again"]["log"]
     assert [seen[it]["status"] for it in ("smoke", "run", "eval")] == [0, 0, 0]
     assert re.search(r"by broadcast, among 2 nodes, at \S+ GB/s.*restarted", seen["smoke"]["log"], re.DOTALL)
+
+    assert seen["rows"]["log"].count('{"messages"') == len(read_lines(ROOT / "examples/questions.jsonl"))
 
     _, steps, evaluations = lines_of(run)
     assert len(steps) == 3 and max(line["policy/logprob_gap"] for line in steps) < 1e-4

@@ -112,6 +112,8 @@ def main(folder, model):
         "run": submit("run", "output=s3://runs/first"),
         "again": submit("run", "output=s3://runs/first"),
         "eval": submit("eval", "models.policy.path=s3://runs/first/final/policy"),
+        "prepare": submit("prepare", "output=s3://runs/rows/all.jsonl"),
+        "rows": submit("rows", "data.train=s3://runs/rows/all.jsonl"),
         "leaks": [host.run("grep", "-rlI", SECRET, disk)["log"] for host in (head, *workers)],
         "routes": [host.run("ip", "route", "show", "default")["log"] for host in (head, *workers)],
     }
