@@ -1,7 +1,7 @@
 """Errors whose message is the whole story: they are shown without a traceback."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 
 class RunError(Exception):
@@ -14,6 +14,37 @@ class UsageError(RunError):
 
 class SkipRow(ValueError):
     """From a task's `validate`: the row is of no use, and is skipped and counted whatever `data.on_bad_row` says."""
+
+
+class StorageError(UsageError):
+    """A folder or a bucket cannot be read or written, perhaps only for now."""
+
+
+class DamagedCheckpoint(RunError):
+    """Its message follows the checkpoint's name."""
+
+
+class RoleLost(RunError):
+    """A process died, hung or failed. The run can start again from its last checkpoint."""
+
+    nodes: Sequence[str] = ()
+    """Where it ran, if that is known."""
+
+
+class ReplicaLost(RunError):
+    """A call was cut short by the loss of a pool's replica, which is being replaced."""
+
+
+class Overdue(RoleLost):
+    """A deadline passed."""
+
+
+class TaskError(RunError):
+    """A task's own code raised an exception on a row."""
+
+
+class ChannelBroken(RunError):
+    """A broadcast failed, and left the learner well."""
 
 
 class SyncError(RunError):

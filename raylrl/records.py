@@ -237,3 +237,5 @@ class Batch:
     lr: float
     kl_coef: float | None = None
     """None takes `kl.coef`."""
+    step: int = 0
+    """Its number in its stage, which seeds any dropout."""

@@ -1,19 +1,24 @@
-"""Files in a bucket, at s3:// and gs:// URLs, through pyarrow. Keys come from the environment."""
+"""Files in a folder, or in a bucket at an s3:// or gs:// URL, through pyarrow. Keys come from the environment."""
 
 import os
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 from urllib.parse import unquote, urlsplit
 
+from tenacity import retry, retry_if_exception_type, stop_after_delay, wait_exponential
+
 from raylrl.config.secrets import without_password
-from raylrl.errors import UsageError, first_line
+from raylrl.errors import StorageError, UsageError, first_line
 
 SCHEMES = ("s3", "gs")
 PROBE = ".probe-"
 CHUNK_BYTES = 2**24
+patiently = retry(
+    retry=retry_if_exception_type(StorageError), wait=wait_exponential(max=60), stop=stop_after_delay(300), reraise=True
+)
 
 
 def is_url(place: str | Path) -> bool:
@@ -29,6 +34,85 @@ def within(place: str | Path, *names: str) -> str:
 def parent_of(url: str) -> str:
     base, mark, options = url.partition("?")
     return base.rstrip("/").rpartition("/")[0] + mark + options
+
+
+class Store(Protocol):
+    """The files below one place, by their relative names. Every failure is a `StorageError`."""
+
+    def sizes(self, folder: str = "") -> dict[str, int]:
+        """Of every file below `folder`, by its name within that."""
+
+    def has(self, name: str) -> bool: ...
+
+    def read(self, name: str) -> bytes: ...
+
+    def write(self, name: str, content: bytes) -> None:
+        """It appears whole or not at all, and outlasts a crash of this machine."""
+
+    def remove(self, *names: str) -> None:
+        """Files, in this order. One that is not there is no fault."""
+
+
+def store_at(place: str | Path) -> Store:
+    return Bucket(str(place)) if is_url(place) else Folder(Path(place))
+
+
+class Folder:
+    def __init__(self, path: Path) -> None:
+        self._path = path
+
+    def sizes(self, folder: str = "") -> dict[str, int]:
+        found, root = {}, self._path / folder
+        with self.explained("list"):
+            for file in (Path(parent, name) for parent, _, names in os.walk(root) for name in names):
+                with suppress(FileNotFoundError):  # A live run has pruned it since.
+                    found[file.relative_to(root).as_posix()] = file.stat().st_size
+        return found
+
+    def has(self, name: str) -> bool:
+        with self.explained("read"):
+            return (self._path / name).exists()
+
+    def read(self, name: str) -> bytes:
+        with self.explained("read"):
+            return (self._path / name).read_bytes()
+
+    def write(self, name: str, content: bytes) -> None:
+        file = self._path / name
+        partial = file.with_name(f".{file.name}.partial")
+        with self.explained("write to"):
+            file.parent.mkdir(parents=True, exist_ok=True)
+            try:
+                partial.write_bytes(content)
+                flush_to_disk(partial)
+                partial.replace(file)
+            finally:
+                partial.unlink(missing_ok=True)
+            with suppress(OSError):  # Some file systems cannot flush a folder.
+                flush_to_disk(file.parent)
+
+    def remove(self, *names: str) -> None:
+        with self.explained("remove from"):
+            for name in names:
+                (self._path / name).unlink(missing_ok=True)
+                with suppress(OSError):  # As in a bucket, a folder ends with its last file.
+                    for folder in Path(name).parents[:-1]:
+                        (self._path / folder).rmdir()
+
+    @contextmanager
+    def explained(self, action: str) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise StorageError(f"Cannot {action} {self._path}: {error.strerror}.") from None
+
+
+def flush_to_disk(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
 
 
 class Bucket:
@@ -52,6 +136,25 @@ class Bucket:
         with self._explained("list"):
             found = self._system.get_file_info(FileSelector(self._root, allow_not_found=True))
         return {it.path.removeprefix(f"{self._root}/"): it for it in found if not it.base_name.startswith(PROBE)}
+
+    def sizes(self, folder: str = "") -> dict[str, int]:
+        from pyarrow.fs import FileSelector
+
+        root = self._path(folder)
+        with self._explained("list"):
+            found = self._system.get_file_info(FileSelector(root, allow_not_found=True, recursive=True))
+        return {it.path.removeprefix(f"{root}/"): it.size for it in found if it.is_file}
+
+    def has(self, name: str) -> bool:
+        from pyarrow.fs import FileType
+
+        with self._explained("read"):
+            return bool(self._system.get_file_info(self._path(name)).type != FileType.NotFound)
+
+    def remove(self, *names: str) -> None:
+        for name in names:
+            with self._explained("remove from"), suppress(FileNotFoundError):
+                self._system.delete_file(self._path(name))
 
     def read(self, name: str = "") -> bytes:
         with self._explained("read"), self._system.open_input_stream(self._path(name), compression=None) as stream:
@@ -106,4 +209,4 @@ class Bucket:
             yield
         except (OSError, ArrowException) as error:
             advice = "Check that the bucket exists, and that the environment has keys for it."
-            raise UsageError(f"Cannot {action} {self.url}: {first_line(error).rstrip('.')}. {advice}") from None
+            raise StorageError(f"Cannot {action} {self.url}: {first_line(error).rstrip('.')}. {advice}") from None

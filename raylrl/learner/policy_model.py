@@ -1,4 +1,4 @@
-"""A policy under DeepSpeed: its log-probs and values, and its KL reference."""
+"""A policy under DeepSpeed: its log-probs and values, and those of its KL reference."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -35,7 +35,6 @@ class PolicyModel(ZeroModel):
         value_lr_factor: float | None = None,
     ) -> None:
         self._stop_ids, self._value_lr_factor = stop_ids, value_lr_factor
-        self._reference: list[Tensor] = []
         super().__init__(folder, settings, device)
 
     def _pretrained(self, folder: Path, dtype: torch.dtype) -> Any:
@@ -53,6 +52,10 @@ class PolicyModel(ZeroModel):
         head, groups = self.module.value_head, super()._parameter_groups()
         return [*groups, {"params": list(head.parameters()), "lr_factor": self._value_lr_factor}] if head else groups
 
+    def _optimized(self) -> dict[str, Any]:
+        head = self.module.value_head
+        return super()._optimized() | (dict(head.named_parameters("value_head")) if head else {})
+
     def predict(self, tree: Pack) -> Prediction:
         return Prediction(*self.engine(tree))
 
@@ -67,11 +70,6 @@ class PolicyModel(ZeroModel):
         finally:
             for layer in layers:
                 layer.p = 0.0
-
-    def keep_reference(self) -> None:
-        """Keeps the present weights as the KL reference: only the trained tensors, and only this rank's shard."""
-        device = "cpu" if self._settings.learner.offload else self.device
-        self._reference = [shard.to(device, copy=True) for shard in self._shards()]
 
     @contextmanager
     def as_reference(self) -> Iterator[None]:
@@ -90,6 +88,3 @@ class PolicyModel(ZeroModel):
             kept.copy_(present)
         if self.device.type == "cuda":
             torch.cuda.synchronize()  # ZeRO-3 gathers on a stream of its own, which would not wait for the copies.
-
-    def _shards(self) -> list[Tensor]:
-        return [getattr(tensor, "ds_tensor", tensor).data for tensor in self._tensors.values()]

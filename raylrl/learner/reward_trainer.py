@@ -10,10 +10,11 @@ from torch import Tensor, nn
 
 from raylrl.algos.losses import preference_loss
 from raylrl.config.models import ModelSettings
-from raylrl.learner.export import whole_weights, written_whole
-from raylrl.learner.trainer import finite
+from raylrl.learner.export import whole_weights
+from raylrl.learner.trainer import update_figures
 from raylrl.learner.zero import ZeroModel
 from raylrl.models.classifier import Tokens, load_classifier, scores_of
+from raylrl.models.export import written_whole
 from raylrl.models.files import fetch
 
 Pair = tuple[str, str]
@@ -57,7 +58,7 @@ class RewardTrainer(ZeroModel):
             sums += torch.stack([loss.detach(), (chosen > rejected).sum() * weight])
         dist.all_reduce(sums)
         loss_sum, accuracy = sums.tolist()
-        return finite(loss=loss_sum, accuracy=accuracy, grad_norm=self.update(lr))
+        return {"loss": loss_sum, "accuracy": accuracy, **update_figures([self.update(lr)])}
 
     def export(self, destination: str | Path) -> None:
         weights, model = whole_weights(self, torch.float32), self.module.model

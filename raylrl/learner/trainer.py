@@ -6,15 +6,15 @@ from itertools import pairwise
 
 import numpy as np
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from raylrl.algos import losses
 from raylrl.config.settings import Settings
-from raylrl.errors import RunError
 from raylrl.learner.micro_batches import MicroBatch, Tally, share_of_rank, sum_by_example
 from raylrl.learner.packing import Pack
 from raylrl.learner.policy_model import PolicyModel, Prediction
-from raylrl.records import Batch, Example
+from raylrl.records import Batch, Example, derive_seed
 
 
 class Trainer:
@@ -51,6 +51,7 @@ class Trainer:
 
     def _imitate(self, batch: Batch) -> dict[str, float]:
         warmup = self.settings.warmup
+        torch.manual_seed(derive_seed(self.settings.seed, "dropout", batch.step, dist.get_rank()))
         with self.model.adapter_dropout(warmup.lora_dropout):
             for micro in self._micro_batches(batch.examples, range(len(batch.examples)), "token_mean"):
                 logprobs, _, values = self.model.predict(micro.tree)
@@ -141,12 +142,8 @@ class Trainer:
         return share_of_rank(self.model, examples, part, needed or part, aggregate, self.micro_batch_tokens)
 
     def _figures(self, total: dict[str, float], norms: list[float], passes: int) -> dict[str, float]:
-        return finite(
-            loss=total["loss"] / len(norms),
-            grad_norm=sum(norms) / len(norms),
-            tokens_trained=total["trained"] / passes,
-            tokens_computed=total["computed"] / passes,
-        )
+        tokens = {"tokens_trained": total["trained"] / passes, "tokens_computed": total["computed"] / passes}
+        return {"loss": total["loss"] / len(norms), **update_figures(norms), **tokens}
 
     def _rl_figures(self, total: dict[str, float], replies: int) -> dict[str, float]:
         figures = {"clip_fraction": total["clipped"] / total["trained"], "entropy": total["entropy"] / total["trained"]}
@@ -158,10 +155,8 @@ class Trainer:
         return figures
 
 
-def finite(**figures: float) -> dict[str, float]:
-    if not all(map(math.isfinite, figures.values())):
-        raise RunError("The loss or its gradient is not finite. Lower the learning rate, or check the rewards.")
-    return figures
+def update_figures(norms: list[float]) -> dict[str, float]:
+    return {"grad_norm": sum(norms) / len(norms), "nonfinite_updates": sum(not math.isfinite(it) for it in norms)}
 
 
 def _split(count: int, parts: int) -> list[range]:

@@ -1,10 +1,11 @@
-"""A model under DeepSpeed: its precision, its shards and its optimiser."""
+"""A model under DeepSpeed: its precision, its shards, its optimiser and its KL reference."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import deepspeed
 import torch
@@ -13,6 +14,7 @@ from deepspeed.utils import safe_get_full_fp32_param
 from torch import Tensor, nn
 from transformers.integrations.deepspeed import HfDeepSpeedConfig, unset_hf_deepspeed_config
 
+from raylrl.checkpoints.parts import Slice
 from raylrl.config.models import ModelSettings
 from raylrl.config.overrides import merge
 from raylrl.models.weights import add_lora, compute_dtype, trained_shapes, trained_tensors
@@ -43,6 +45,19 @@ def deepspeed_config(model: ModelSettings, dtype: torch.dtype, device: str) -> d
     return merge(config, learner.deepspeed)
 
 
+class Fragment(NamedTuple):
+    """The run of a tensor's master weights that this rank has, within `holder`: one of the optimiser's parameters."""
+
+    name: str
+    start: int
+    length: int
+    holder: Tensor
+    offset: int
+
+    def slice_of(self, like_holder: Tensor) -> Slice:
+        return Slice(self.name, self.start, like_holder.data.view(-1)[self.offset : self.offset + self.length])
+
+
 class ZeroModel(ABC):
     """Every rank of the default process group must make the same calls, in the same order."""
 
@@ -54,7 +69,7 @@ class ZeroModel(ABC):
         self.dtype = compute_dtype(settings.dtype, device.type)
         self._settings = settings
         config = deepspeed_config(settings, self.dtype, device.type)
-        self._stage = config["zero_optimization"]["stage"]
+        self.stage = config["zero_optimization"]["stage"]
 
         model = self._load(folder, config)
         self.shapes = trained_shapes(model)
@@ -65,8 +80,9 @@ class ZeroModel(ABC):
         )
         self.engine, *_ = deepspeed.initialize(model=self.module, optimizer=self._optimizer, config=config)
         self._grad_norm = 0.0
-        self._usual_clip = self._clip = config["gradient_clipping"] if self._stage else settings.max_grad_norm
-        if self._stage == 0:
+        self._reference: list[Tensor] = []
+        self._usual_clip = self._clip = config["gradient_clipping"] if self.stage else settings.max_grad_norm
+        if self.stage == 0:
             self._optimizer.register_step_pre_hook(self._clip_gradients)
             self.engine.enable_backward_allreduce = dist.get_world_size() > 1
 
@@ -82,13 +98,14 @@ class ZeroModel(ABC):
 
     def _load(self, folder: Path, config: dict[str, Any]) -> Any:
         lora = self._settings.lora
-        is_master_copy = self._stage == 0 and not lora.rank
+        is_master_copy = self.stage == 0 and not lora.rank
         sharding = HfDeepSpeedConfig(config)  # While this lives, transformers loads straight into ZeRO-3 shards.
         model = self._pretrained(folder, torch.float32 if is_master_copy else self.dtype)
         unset_hf_deepspeed_config()
         del sharding
-        self.lora_config = add_lora(model, lora) if lora.rank else None
-        if self._stage == 0:
+        if lora.rank:
+            add_lora(model, lora)
+        if self.stage == 0:
             for tensor in trained_tensors(model).values():
                 tensor.data = tensor.data.float()
         if self._settings.learner.gradient_checkpointing:
@@ -100,21 +117,28 @@ class ZeroModel(ABC):
         self.engine.backward(loss * dist.get_world_size(), scale_wrt_gas=False)  # DeepSpeed averages over ranks.
 
     def update(self, lr: float, max_grad_norm: float | None = None) -> float:
-        """Applies the accumulated gradient. Returns its norm before clipping."""
+        """Applies the accumulated gradient. Returns its norm before clipping.
+
+        If that is not finite, every rank skips the update, as all of them have the same norm.
+        """
         for group in self._optimizer.param_groups:
             group["lr"] = lr * group["lr_factor"]
         self._clip = self._usual_clip if max_grad_norm is None else max_grad_norm
-        if self._stage:
+        if self.stage:
             self.engine.optimizer.clip_grad = self._clip
         self.engine.step()
-        return float(self.engine.get_global_grad_norm() or 0.0) if self._stage else self._grad_norm
+        if not self.stage:
+            return self._grad_norm
+        return math.inf if self.engine.optimizer.overflow else float(self.engine.get_global_grad_norm() or 0.0)
 
     def _clip_gradients(self, *hook_arguments: Any) -> None:
         # DeepSpeed can clip at stage 0, but then does not tell the norm.
         tensors = [tensor for group in self._optimizer.param_groups for tensor in group["params"]]
         norm = torch.nn.utils.get_total_norm([it.grad for it in tensors if it.grad is not None], foreach=True)
         self._grad_norm = norm.item()
-        if 0 < self._clip < self._grad_norm:
+        if not math.isfinite(self._grad_norm):
+            self._optimizer.zero_grad()  # AdamW passes over a tensor that has no gradient.
+        elif 0 < self._clip < self._grad_norm:
             torch.nn.utils.clip_grads_with_norm_(tensors, self._clip, norm, foreach=True)
 
     def reset_optimizer(self) -> None:
@@ -123,7 +147,7 @@ class ZeroModel(ABC):
                 value.zero_()
 
     def _release_gathered(self) -> None:
-        if self._stage == 3:
+        if self.stage == 3:
             self.engine.optimizer.empty_partition_cache()
 
     @contextmanager
@@ -131,10 +155,72 @@ class ZeroModel(ABC):
         """The named tensors, whole. They are valid only within the context."""
         self._release_gathered()  # A forward pass alone leaves prefetches in flight, for a backward that never comes.
         tensors = [self._tensors[name] for name in names]
-        with deepspeed.zero.GatheredParameters(tensors, enabled=self._stage == 3):
+        with deepspeed.zero.GatheredParameters(tensors, enabled=self.stage == 3):
             yield [tensor.data for tensor in tensors]
 
     def master_weight(self, name: str) -> Tensor:
         """The whole tensor in fp32, with the small updates that bf16 has rounded away."""
         tensor = self._tensors[name]
-        return safe_get_full_fp32_param(tensor) if self._stage else tensor.data
+        return safe_get_full_fp32_param(tensor) if self.stage else tensor.data
+
+    def fragments(self) -> list[Fragment]:
+        """Of every tensor that is trained, a value head included."""
+        found = []
+        for name, tensor in self._optimized().items():
+            if self.stage == 0:
+                found.append(Fragment(name, 0, tensor.numel(), tensor, 0))
+            elif self.stage == 3:
+                optimizer = self.engine.optimizer
+                group, offset, _ = optimizer.grad_position[optimizer.get_param_id(tensor)]
+                found.append(Fragment(name, *_span(tensor), optimizer.fp32_partitioned_groups_flat[group], offset))
+            elif mapping := tensor._hp_mapping:
+                (holder,) = self._optimizer.param_groups[mapping.param_group_index]["params"]
+                own = mapping.lp_fragment_address
+                found.append(Fragment(name, own.start, own.numel, holder, mapping.hp_fragment_address.start))
+        return found
+
+    def _optimized(self) -> dict[str, Any]:
+        return dict(self._tensors)
+
+    def updates_of(self, fragment: Fragment) -> int:
+        return int(self._optimizer.state.get(fragment.holder, {}).get("step", 0))
+
+    def adam_state(self, fragment: Fragment) -> dict[str, Tensor]:
+        """Its holder's. AdamW itself makes that only in its first update."""
+        holder = fragment.holder
+        if not (state := self._optimizer.state[holder]):
+            state["step"] = torch.zeros((), device=holder.device)
+            state["exp_avg"], state["exp_avg_sq"] = torch.zeros_like(holder), torch.zeros_like(holder)
+        return dict(state)
+
+    def adopt_master_weights(self) -> None:
+        """After a change to them that was no update."""
+        if self.stage == 3:
+            self._release_gathered()
+            tensors = self._optimized()
+            for it in self.fragments():
+                tensors[it.name].ds_tensor.data[: it.length] = it.slice_of(it.holder).values
+        elif self.stage:
+            self.engine.optimizer.update_lp_params()
+
+    def keep_reference(self) -> None:
+        """Keeps the present weights as the KL reference: only the trained tensors, and only this rank's shard."""
+        device = "cpu" if self._settings.learner.offload else self.device
+        self._reference = [shard.to(device, copy=True) for shard in self._shards()]
+
+    def reference_slices(self) -> list[Slice]:
+        """Empty if none is kept."""
+        spans = ((name, *_span(tensor)) for name, tensor in self._tensors.items())
+        pairs = zip(spans, self._reference, strict=False)
+        return [Slice(name, start, kept.view(-1)[:length]) for (name, start, length), kept in pairs]
+
+    def _shards(self) -> list[Tensor]:
+        return [getattr(tensor, "ds_tensor", tensor).data for tensor in self._tensors.values()]
+
+
+def _span(tensor: Any) -> tuple[int, int]:
+    """The first element of this rank's shard, and how many it has before any padding. Only ZeRO-3 shards."""
+    if not hasattr(tensor, "ds_tensor"):
+        return 0, tensor.numel()
+    start = dist.get_rank() * tensor.ds_tensor.ds_numel
+    return start, max(min(tensor.ds_tensor.ds_numel, tensor.ds_numel - start), 0)

@@ -6,7 +6,6 @@ import pytest
 import torch
 from deepspeed.comm.torch import build_shm_op
 
-from raylrl.errors import RunError
 from raylrl.records import Batch, Example
 from tests.support.learner import (
     SHOW_GRADIENTS,
@@ -172,11 +171,6 @@ def test_lora_training_and_syncs_leave_the_bf16_base_bit_identical(llama):
             assert {it.dtype for it in tensors} == {torch.float32}
     assert all(it.dtype == torch.bfloat16 and torch.equal(it, before[name]) for name, it in frozen.items())
     assert gap(trainer.probe(PROBE), start) > 0.1
-
-
-def test_a_loss_that_is_not_finite_is_named(llama):
-    with pytest.raises(RunError, match="not finite"):
-        trainer_of(llama).step(Batch("policy", [replace(random_groups()[0], advantage=float("inf"))], lr=0))
 
 
 def test_deepspeed_compiles_no_op(llama):

@@ -1,0 +1,76 @@
+"""One rank's part in saving and restoring a model with its optimiser. No tensor is gathered for either."""
+
+from collections.abc import Callable, Iterable, Iterator
+from itertools import chain
+
+import psutil
+import torch
+import torch.distributed as dist
+
+from raylrl.checkpoints import parts
+from raylrl.checkpoints.manifest import Kind, Part, SavedModel
+from raylrl.checkpoints.parts import Slice
+from raylrl.learner.zero import ZeroModel
+from raylrl.storage import store_at
+
+MOMENTS: tuple[Kind, ...] = ("exp_avg", "exp_avg_sq")
+MEMORY_SHARE = 0.5  # Of what the node has free, for the copies of all its ranks.
+
+
+def snapshot(model: ZeroModel, place: str, *, ranks_here: int = 1) -> Callable[[], SavedModel]:
+    """Copies this rank's share to host memory. The function that it returns writes that, in any thread.
+
+    If the copy would not fit, the writing is done now.
+    """
+    moving = [it for it in model.fragments() if model.updates_of(it)]
+    slices: dict[Kind, list[Slice]] = {"weights": [it.slice_of(it.holder) for it in model.fragments()]}
+    slices |= {kind: [it.slice_of(model.adam_state(it)[kind]) for it in moving] for kind in MOMENTS}
+    slices = {kind: _own(each, is_shared=model.stage == 0) for kind, each in slices.items()}
+    slices["reference"] = _own(model.reference_slices(), is_shared=model.stage < 3)
+    saved = SavedModel(
+        dtype=str(model.dtype).removeprefix("torch."),
+        shapes=model.shapes,
+        updates={it.name: model.updates_of(it) for it in moving},
+        parts=[],
+    )
+    files = chain.from_iterable(parts.encoded(kind, dist.get_rank(), each) for kind, each in slices.items())
+
+    def write(files: Iterable[tuple[Part, bytes]]) -> SavedModel:
+        store = store_at(place)
+        return saved.but(parts=[parts.write(store, *it) for it in files])
+
+    size = sum(it.values.nbytes for each in slices.values() for it in each)
+    if size * ranks_here > MEMORY_SHARE * psutil.virtual_memory().available:
+        written = write(files)
+        return lambda: written
+    copied = list(files)
+    return lambda: write(_released(copied))
+
+
+@torch.no_grad()
+def restore(model: ZeroModel, place: str, saved: SavedModel, *, with_reference: bool = False) -> None:
+    store, fragments = store_at(place), model.fragments()
+    parts.fill(store, saved.parts, "weights", [it.slice_of(it.holder) for it in fragments])
+    moving = [it for it in fragments if it.name in saved.updates]
+    for fragment in moving:
+        model.adam_state(fragment)["step"].fill_(saved.updates[fragment.name])
+    for kind in MOMENTS:
+        parts.fill(store, saved.parts, kind, [it.slice_of(model.adam_state(it)[kind]) for it in moving])
+    if with_reference:
+        model.keep_reference()
+        parts.fill(store, saved.parts, "reference", model.reference_slices())
+    model.adopt_master_weights()
+
+
+def _own(slices: list[Slice], *, is_shared: bool) -> list[Slice]:
+    """Of tensors that every rank has whole, each writes an equal run."""
+    if not is_shared:
+        return slices
+    rank, ranks = dist.get_rank(), dist.get_world_size()
+    bounds = ((it, len(it.values) * rank // ranks, len(it.values) * (rank + 1) // ranks) for it in slices)
+    return [Slice(it.name, low, it.values[low:high]) for it, low, high in bounds]
+
+
+def _released(files: list[tuple[Part, bytes]]) -> Iterator[tuple[Part, bytes]]:
+    while files:
+        yield files.pop(0)

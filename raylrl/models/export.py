@@ -1,0 +1,104 @@
+"""Writes trained weights as a folder that plain transformers or peft loads."""
+
+import json
+import shutil
+import socket
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from huggingface_hub import save_torch_state_dict
+from safetensors import SafetensorError
+from safetensors.torch import save_file
+from torch import Tensor
+from transformers import AutoConfig
+
+from raylrl.config.models import ModelSettings
+from raylrl.errors import RunError, StorageError, first_line
+from raylrl.models.chat import Chat
+from raylrl.models.files import EXPORT_MARKER, base_and_adapter, cache_folder
+from raylrl.models.weights import add_lora, empty_model, model_folder, save_merged
+from raylrl.storage import Bucket, is_url, patiently
+
+FORMAT = 1
+CONFIGS = ("config.json", "adapter_config.json")
+
+
+def export_dtype(settings: ModelSettings, computed_in: torch.dtype) -> torch.dtype:
+    stored_in = AutoConfig.from_pretrained(model_folder(settings)).dtype
+    return torch.float32 if settings.lora.rank or torch.float32 in (computed_in, stored_in) else computed_in
+
+
+def write_model(
+    weights: dict[str, Tensor], name: str, settings: ModelSettings, destination: str | Path, **facts: object
+) -> None:
+    """`weights` are the trained tensors, in `export_dtype`. `facts` go into the marker."""
+    base = model_folder(settings)
+    with written_whole(destination, **facts) as folder:
+        if not settings.lora.rank:
+            config = AutoConfig.from_pretrained(base)
+            config.dtype = next(iter(weights.values())).dtype
+            save_torch_state_dict(weights, folder)
+            config.save_pretrained(folder)
+            if (base / "generation_config.json").exists():
+                shutil.copyfile(base / "generation_config.json", folder / "generation_config.json")
+        elif base_and_adapter(settings)[1] is None:
+            is_local = Path(str(settings.path)).expanduser().is_dir()
+            _save_adapter(settings, weights, str(base if is_local else settings.path), folder)
+        else:  # The base had an adapter merged in, so it exists in no place that our adapter could name.
+            with tempfile.TemporaryDirectory() as adapter:
+                _save_adapter(settings, weights, str(base), Path(adapter))
+                save_merged(base, Path(adapter), folder, torch.float32)  # bf16 would round most of RL away.
+        Chat(name, settings).tokenizer.save_pretrained(folder)
+
+
+@contextmanager
+def written_whole(destination: str | Path, **facts: object) -> Iterator[Path]:
+    """A folder to write in, which then appears as `destination`, whole or not at all, in place of an earlier one."""
+    if is_url(destination):
+        partial = Path(tempfile.mkdtemp(dir=cache_folder("exports")))
+    else:
+        partial = Path(destination).with_name(f".{Path(destination).name}.partial")
+    try:
+        shutil.rmtree(partial, ignore_errors=True)
+        partial.mkdir(parents=True)
+        yield partial
+        (partial / EXPORT_MARKER).write_text(json.dumps({"format": FORMAT, **facts}) + "\n")
+        if not is_url(destination):
+            _replace(Path(destination), partial)
+            return
+    except (OSError, SafetensorError) as error:
+        shutil.rmtree(partial, ignore_errors=True)
+        raise StorageError(f"Cannot write {destination}: {first_line(error)}.") from None
+    try:
+        patiently(_upload)(partial, str(destination))
+    except StorageError as error:
+        raise RunError(f"{error} The model is in {partial}, on {socket.gethostname()}.") from None
+    shutil.rmtree(partial)
+
+
+def _replace(destination: Path, folder: Path) -> None:
+    earlier = destination.with_name(f".{destination.name}.earlier")
+    shutil.rmtree(earlier, ignore_errors=True)
+    if destination.exists():
+        destination.rename(earlier)
+    folder.rename(destination)
+    shutil.rmtree(earlier, ignore_errors=True)
+
+
+def _upload(folder: Path, url: str) -> None:
+    """A bucket cannot rename. Nothing loads without a config, so an earlier one goes first, and ours comes last."""
+    bucket = Bucket(url)
+    bucket.remove(*sorted(bucket.sizes(), key=lambda name: name not in CONFIGS))
+    for file in sorted(folder.iterdir(), key=lambda it: it.name in CONFIGS):
+        patiently(bucket.upload)(file.name, file)
+
+
+def _save_adapter(settings: ModelSettings, weights: dict[str, Tensor], base: str, folder: Path) -> None:
+    config: Any = add_lora(empty_model(model_folder(settings)), settings.lora)
+    config.base_model_name_or_path = base
+    config.save_pretrained(folder)
+    save_file(weights, folder / "adapter_model.safetensors", metadata={"format": "pt"})

@@ -1,0 +1,1 @@
+"""What keeps a run alive, and what ends it in good order."""
