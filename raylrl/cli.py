@@ -15,6 +15,7 @@ COMMANDS = {
     "prepare": ("raylrl.commands.prepare", "task=NAME data.train=RAW output=FILE", "turn raw logs into rows"),
     "score": ("raylrl.commands.score", "task=NAME replies=FILE", "reward given replies"),
     "eval": ("raylrl.commands.evaluate", "task=NAME", "evaluate a model without training"),
+    "export": ("raylrl.commands.export", "RUN_DIR step=N", "write a standard model from a checkpoint"),
 }
 
 
@@ -52,6 +53,9 @@ def _dispatch(command: str, words: list[str]) -> None:
 
     if command not in COMMANDS:
         raise UsageError(f'Unknown command "{command}". {did_you_mean(command, COMMANDS)}')
+    if command == "export":  # It needs no task.
+        import_module(COMMANDS[command][0]).main(words)
+        return
     options, words = take_options(words) if command == "check" else (CheckOptions(), words)
     job = load_job(words, lambda: options.gpus or (local_gpus if command == "rows" else cluster_gpus)(), command)
     say(f"Task {job.spec.code.name}, profile {job.settings.profile}.")
@@ -64,6 +68,6 @@ def _usage() -> str:
     from raylrl.tasks.loading import BUILT_IN
 
     lines = [f"  raylrl {f'{name} {words}':<48}{purpose}" for name, (_, words, purpose) in COMMANDS.items()]
-    settings = "Every command takes key=value settings and config=FILE.yaml."
+    settings = "A command with a task takes key=value settings and config=FILE.yaml."
     tasks = f"A task is one of {', '.join(BUILT_IN)}, or ./your_file.py."
     return "\n".join(["Usage:", *lines, "", settings, tasks])

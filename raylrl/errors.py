@@ -3,6 +3,8 @@
 import difflib
 from collections.abc import Iterable, Sequence
 
+UNREACHABLE = {"connection", "timeout", "server", "rate_limit"}  # The kinds of `ModelFailure` that an outage gives.
+
 
 class RunError(Exception):
     """The run cannot go on. Exit status 1."""
@@ -27,24 +29,45 @@ class DamagedCheckpoint(RunError):
 class RoleLost(RunError):
     """A process died, hung or failed. The run can start again from its last checkpoint."""
 
+    role = ""
     nodes: Sequence[str] = ()
     """Where it ran, if that is known."""
-
-
-class ReplicaLost(RunError):
-    """A call was cut short by the loss of a pool's replica, which is being replaced."""
 
 
 class Overdue(RoleLost):
     """A deadline passed."""
 
 
-class TaskError(RunError):
+class RoleFailed(RoleLost):
+    """It raised an exception that nobody foresaw."""
+
+
+class NodeDraining(RoleLost):
+    """A learner's node is about to go."""
+
+
+class BudgetSpent(RunError):
+    """The run stops, and that is no failure."""
+
+
+class ReplicaLost(RunError):
+    """A call was cut short by the loss of a pool's replica, which is being replaced."""
+
+
+class CallFailed(RunError):
+    """A call raised an exception or passed its deadline, in a replica that is well."""
+
+
+class TaskError(CallFailed):
     """A task's own code raised an exception on a row."""
 
 
 class ChannelBroken(RunError):
     """A broadcast failed, and left the learner well."""
+
+
+class EnginesLost(RoleLost):
+    """Some engines failed in a sync, and are being replaced. The others can be synced again."""
 
 
 class SyncError(RunError):
@@ -76,6 +99,11 @@ def did_you_mean(name: str, known: Iterable[str]) -> str:
     names = sorted(known)
     nearest = difflib.get_close_matches(name, names, n=1)
     return f"Did you mean {nearest[0]}?" if nearest else f"Choose from: {', '.join(names) or 'nothing'}."
+
+
+def first_sentence(error: BaseException) -> str:
+    """Of one of our own errors: what happened, without the advice."""
+    return first_line(error).partition(". ")[0].rstrip(":.") + "."
 
 
 def first_line(error: BaseException) -> str:

@@ -10,6 +10,7 @@ from raylrl.config.resolve import choose_profile, overlay, resolve
 from raylrl.config.settings import Settings
 from raylrl.errors import UsageError
 from raylrl.models.chat import Chat
+from raylrl.report.folder import stored_settings
 from raylrl.storage import is_url
 from raylrl.tasks.api import Task
 from raylrl.tasks.loading import BUILT_IN, TaskCode, TaskSpec, read_prompts
@@ -21,6 +22,7 @@ class Job:
     spec: TaskSpec
     asked: Tree = field(default_factory=dict)
     """The user's own settings, from the file and the words."""
+    words: Sequence[str] = ()
     _chats: dict[str, Chat] = field(default_factory=dict)
 
     @property
@@ -41,7 +43,7 @@ class Job:
 
     def changed(self, changes: Tree) -> "Job":
         spec = replace(self.spec, settings=merge(self.spec.settings, changes))
-        return Job(spec.build(), spec, self.asked, self._chats)
+        return Job(spec.build(), spec, self.asked, self.words, self._chats)
 
     def api_keys(self) -> dict[str, str]:
         """Each remote model's key. They are read here, and go only to the actor that makes the calls."""
@@ -69,11 +71,12 @@ def load_job(arguments: Sequence[str], count_gpus: Callable[[], float], command:
     check_keys(from_file, schema)
     user = _with_absolute_paths(overlay(from_file, parse_words(words, schema)))
 
-    profile = choose_profile(user.get("profile"), count_gpus)
+    resumed = stored_settings(user["output"]) if command in ("run", "check") and user.get("output") else {}
+    profile = choose_profile(user.get("profile") or resumed.get("profile"), count_gpus)
     defaults, others = task_type.defaults(profile), (*task_type.judges, *task_type.scorers)
     settings = resolve(schema, profile, defaults, user, command=command, policies=task_type.policies, others=others)
     spec = TaskSpec(code, settings.model_dump(), read_prompts(task_type, settings.prompts))
-    return Job(spec.build(), spec, user)
+    return Job(spec.build(), spec, user, arguments)
 
 
 def _with_absolute_paths(user: Tree) -> Tree:

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 Row = dict[str, Any]
 Message = dict[str, str]
 Status = Literal["ok", "error", "timeout", "memory", "output", "file_size", "processes"]
+SET_ASIDE = "rows/set_aside"  # Among the counts of an episode whose row kept failing.
 
 
 def derive_seed(*parts: object) -> int:

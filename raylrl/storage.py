@@ -42,6 +42,9 @@ class Store(Protocol):
     def sizes(self, folder: str = "") -> dict[str, int]:
         """Of every file below `folder`, by its name within that."""
 
+    def names(self) -> list[str]:
+        """Of the files and folders at its top."""
+
     def has(self, name: str) -> bool: ...
 
     def read(self, name: str) -> bytes: ...
@@ -69,6 +72,10 @@ class Folder:
                     found[file.relative_to(root).as_posix()] = file.stat().st_size
         return found
 
+    def names(self) -> list[str]:
+        with self.explained("list"):
+            return [it.name for it in self._path.iterdir()] if self._path.exists() else []
+
     def has(self, name: str) -> bool:
         with self.explained("read"):
             return (self._path / name).exists()
@@ -79,15 +86,9 @@ class Folder:
 
     def write(self, name: str, content: bytes) -> None:
         file = self._path / name
-        partial = file.with_name(f".{file.name}.partial")
         with self.explained("write to"):
             file.parent.mkdir(parents=True, exist_ok=True)
-            try:
-                partial.write_bytes(content)
-                flush_to_disk(partial)
-                partial.replace(file)
-            finally:
-                partial.unlink(missing_ok=True)
+            write_whole(file, content, flush=True)
             with suppress(OSError):  # Some file systems cannot flush a folder.
                 flush_to_disk(file.parent)
 
@@ -105,6 +106,17 @@ class Folder:
             yield
         except OSError as error:
             raise StorageError(f"Cannot {action} {self._path}: {error.strerror}.") from None
+
+
+def write_whole(file: Path, content: bytes, *, flush: bool = False) -> None:
+    partial = file.with_name(f".{file.name}.{os.getpid()}")
+    try:
+        partial.write_bytes(content)
+        if flush:
+            flush_to_disk(partial)
+        partial.replace(file)
+    finally:
+        partial.unlink(missing_ok=True)
 
 
 def flush_to_disk(path: Path) -> None:
@@ -144,6 +156,9 @@ class Bucket:
         with self._explained("list"):
             found = self._system.get_file_info(FileSelector(root, allow_not_found=True, recursive=True))
         return {it.path.removeprefix(f"{root}/"): it.size for it in found if it.is_file}
+
+    def names(self) -> list[str]:
+        return list(self.listing())
 
     def has(self, name: str) -> bool:
         from pyarrow.fs import FileType

@@ -1,34 +1,74 @@
-"""Waiting on other processes: with a deadline, and with errors that name the role."""
+"""Waiting on other processes: with a deadline, and with errors that name the role, the request and the node."""
 
 import asyncio
 import re
-from collections.abc import Awaitable, Iterable
+import time
+from collections.abc import Awaitable, Iterable, Sequence
+from dataclasses import dataclass, field
 from typing import TypeVar
 
 from ray.exceptions import RayError, RayTaskError
 
-from raylrl.errors import ModelFailure, RunError, SandboxFailure
+from raylrl.cluster.losses import node_name
+from raylrl.errors import ModelFailure, Overdue, RoleFailed, RoleLost, RunError, SandboxFailure
 
 T = TypeVar("T")
 COLOUR = re.compile(r"\x1b\[[0-9;]*m")  # Ray colours its errors, whatever they are written to.
+MAX_NODES_SHOWN = 4
 
 
-async def within(timeout_s: float, work: Awaitable[T], *, role: str, setting: str) -> T:
+@dataclass(eq=False)
+class Wait:
+    role: str
+    request: str = ""
+    nodes: Sequence[str] = ()
+    since: float = field(default_factory=time.monotonic)
+
+    @property
+    def where(self) -> str:
+        names = ", ".join(map(node_name, self.nodes[:MAX_NODES_SHOWN]))
+        details = [self.request, names and f"on {names}{', ...' * (len(self.nodes) > MAX_NODES_SHOWN)}"]
+        return f" ({', '.join(filter(None, details))})" if any(details) else ""
+
+    def ended_by(self, kind: type[RoleLost], what: str, advice: str) -> RoleLost:
+        error = kind(f"{self.role} {what}{self.where}{advice}")
+        error.role, error.nodes = self.role, self.nodes
+        return error
+
+    def death(self, detail: object) -> RoleLost:
+        return self.ended_by(RoleLost, "died", f". Check its node for lack of memory, and Ray's logs.\n{detail}")
+
+
+_waits: dict[Wait, None] = {}
+
+
+async def within(
+    timeout_s: float, work: Awaitable[T], *, role: str, setting: str, request: str = "", nodes: Sequence[str] = ()
+) -> T:
     """The result of `work`, which `role` is doing. `setting` is the one that gives the deadline."""
+    _waits[wait := Wait(role, request, nodes)] = None
     try:
         async with asyncio.timeout(timeout_s):
             return await work
     except RayTaskError as error:
         if isinstance(error.cause, RunError | ModelFailure | SandboxFailure):
             raise error.cause from None
-        raise RunError(f"{role} failed:\n{COLOUR.sub('', str(error))}") from None
+        raise wait.ended_by(RoleFailed, "failed", f":\n{COLOUR.sub('', str(error))}") from None
     except RayError as error:
-        raise RunError(f"{role} died. Check its node for lack of memory, and Ray's logs.\n{error}") from None
+        raise wait.death(error) from None
     except TimeoutError:
-        raise RunError(
-            f"{role} did not finish within {timeout_s:g} s. If it is only slow, raise {setting}. "
-            "If it never started, `ray status` shows what the cluster lacks."
-        ) from None
+        advice = f". If it is only slow, raise {setting}. If it never started, `ray status` shows what is lacking."
+        raise wait.ended_by(Overdue, f"did not finish within {timeout_s:g} s", advice) from None
+    finally:
+        del _waits[wait]
+
+
+def stalls(longer_than_s: float) -> list[str]:
+    """This process's oldest request to each role, if it is so old."""
+    oldest: dict[str, Wait] = {}
+    for wait in (it for it in _waits if it.request and time.monotonic() - it.since > longer_than_s):
+        oldest.setdefault(wait.role, wait)
+    return [f"{it.role} has not answered for {time.monotonic() - it.since:.0f} s{it.where}." for it in oldest.values()]
 
 
 async def all_of(work: Iterable[Awaitable[T]]) -> list[T]:
@@ -39,3 +79,15 @@ async def all_of(work: Iterable[Awaitable[T]]) -> list[T]:
     finally:
         for future in futures:
             future.cancel()
+
+
+async def first_of(work: Iterable[Awaitable[T]]) -> T:
+    """The result or the error of whichever ends first. The rest are cancelled, and have unwound when this returns."""
+    futures = [asyncio.ensure_future(item) for item in work]
+    try:
+        await asyncio.wait(futures, return_when=asyncio.FIRST_COMPLETED)
+        return next(it for it in futures if it.done()).result()
+    finally:
+        for future in futures:
+            future.cancel()
+        await asyncio.gather(*futures, return_exceptions=True)

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from statistics import fmean, stdev
 
 import pytest
@@ -17,8 +18,8 @@ from tests.support.runs import lines_of, samples_of, tiny
 pytestmark = pytest.mark.usefixtures("cluster")
 
 
-def is_unchanged(run):
-    final = AutoModelForCausalLM.from_pretrained(run / "final/policy").state_dict()
+def is_unchanged(folder):
+    final = AutoModelForCausalLM.from_pretrained(folder).state_dict()
     return all(torch.equal(tensor, final[name]) for name, tensor in tiny_model().state_dict().items())
 
 
@@ -93,17 +94,24 @@ def test_raw_logs_are_prepared_once_and_a_remote_judges_verdicts_are_trained_on(
 
 
 @pytest.mark.slow
-def test_a_dead_judge_changes_no_weights_and_ends_the_run(raylrl, llama, judge, tmp_path):
+def test_a_dead_or_useless_judge_changes_no_weights_and_ends_the_run(raylrl, llama, judge, tmp_path):
     judge.script = lambda request: Answer("on fire", status=500)
-    words = f"models.judge.url={judge.url}", "models.judge.retries=0", "judge_outage_steps=2", "warmup.steps=0"
+    words = f"models.judge.url={judge.url}", "models.judge.retries=0", "judge_outage_s=2", "warmup.steps=0"
     # Weight decay would move the weights in any optimiser step, even one without a gradient.
     words = *words, "models.policy.weight_decay=1", "eval.every=0"
     result = raylrl("run", "task=learn2ask", *tiny(llama), *words, f"output={tmp_path}")
-    assert result.status == 1 and "on fire" in result.err and is_unchanged(tmp_path)
+    assert result.status == 1 and re.search(r"judge has been down for 2 s.*on fire", result.err)
+    assert not (tmp_path / "metrics.jsonl").exists() and is_unchanged(raylrl("export", tmp_path).out.strip())
+
+    judge.script = lambda request: "I would rather not say."  # It is up again, and of no more use.
+    result = raylrl("run", "task=learn2ask", *tiny(llama), *words, "judge_outage_steps=2", f"output={tmp_path}")
+    assert result.status == 1 and "The last 2 steps made no update" in result.err
+    assert raylrl("export", tmp_path).out.endswith("step-000000/policy\n")
+    assert is_unchanged(tmp_path / "exports/step-000000/policy")
     steps = lines_of(tmp_path)[1]
     assert {sample["dropped"] for sample in samples_of(tmp_path / "samples")} == {"unscored", "judge outage"}
     assert len(steps) == 2 and all(
-        0 < it["judge/failures"] == it["replies/unscored"] < it["replies/total"] for it in steps
+        0 < it["judge/failures"] / 3 == it["replies/unscored"] < it["replies/total"] for it in steps
     )
 
 

@@ -27,6 +27,7 @@ class Engine(ABC):
         self.folder = model_folder(self.settings)
         self.chat = Chat(name, self.settings)
         self.threads = thread_count(settings, name, self.settings.min_replicas * self.settings.tensor_parallel)
+        self.is_deterministic = settings.deterministic
         self.version = 0
         self.lora_config: Any = None
         self.tied_names: dict[str, str] = {}
@@ -48,6 +49,10 @@ class Engine(ABC):
         while not self._serving.is_set():
             await self._serving.wait()
         return await self._generate(request)
+
+    async def health(self) -> None:
+        if self._serving.is_set():  # A sync may wait on another engine, and has a deadline of its own.
+            await self._respond()
 
     async def check(self, manifest: Manifest) -> None:
         """Begins a sync. New requests wait from here until `verify` passes."""
@@ -81,6 +86,10 @@ class Engine(ABC):
     @abstractmethod
     async def logprobs(self, ids: list[int]) -> list[float]:
         """The log-prob of each token of `ids` after the first."""
+
+    @abstractmethod
+    async def _respond(self) -> None:
+        """Returns once whatever runs the model has shown that it still does."""
 
     @abstractmethod
     async def _generate(self, request: Request) -> list[Completion]: ...

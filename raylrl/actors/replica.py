@@ -32,5 +32,9 @@ class Replica:
         self._service = getattr(import_module(module), name)(*arguments)
         await self._service.start()
 
+    async def health(self) -> str | None:
+        """Raises or hangs unless the service is well. It may tell of a trouble that is not its own."""
+        return await self._service.health() if hasattr(self._service, "health") else None
+
     async def call(self, method: str, *arguments: Any) -> Any:
         return await getattr(self._service, method)(*arguments)

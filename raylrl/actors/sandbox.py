@@ -20,6 +20,7 @@ LAUNCH = (
     "serve(int(descriptor), unconfined=unconfined == 'True')"
 )
 TRIAL = "import matplotlib.pyplot as plt; plt.plot([0, 1])"
+NO_ANSWER = "its process gave no answer"
 ENVIRONMENT = {
     "LANG": "C.UTF-8",
     "MPLBACKEND": "Agg",
@@ -41,7 +42,7 @@ class SandboxService:
     async def start(self) -> None:
         """Refuses a machine that cannot confine a program, or where every reply would be blamed for our fault."""
         self._launch()
-        answer = await self._ask(TRIAL, {}, timeout_s=SPARE_S)
+        answer = await self._ask(TRIAL, {}, timeout_s=SPARE_S) or NO_ANSWER
         if isinstance(answer, Execution) and answer.figures:
             return
         self.close()
@@ -59,10 +60,14 @@ class SandboxService:
 
     async def run(self, code: str, files: dict[str, bytes]) -> Execution:
         async with self._slots:
-            if self._parent.poll() is not None:
-                self.close()
-                self._launch()
+            parent = self._parent
             answer = await self._ask(code, files, self._settings.timeout_s)
+            if answer is None:
+                if parent is self._parent:
+                    parent.kill()
+                    self.close()
+                    self._launch()
+                answer = await self._ask(code, files, self._settings.timeout_s) or NO_ANSWER
         if isinstance(answer, str):
             raise SandboxFailure(f"the sandbox could not run the program: {answer}")
         return answer
@@ -86,7 +91,9 @@ class SandboxService:
                 start_new_session=True,  # Ctrl-C is for the driver, which then ends us in order.
             )
 
-    async def _ask(self, code: str, files: dict[str, bytes], timeout_s: float) -> Answer:
+    async def _ask(self, code: str, files: dict[str, bytes], timeout_s: float) -> Answer | None:
+        """None if the parent has died or hung."""
+        parent = self._parent
         limits = self._settings.model_dump(exclude={*Pooled.model_fields, "concurrency", "timeout_s"})
         ours, theirs = socket.socketpair()
         reader, writer = await asyncio.open_connection(sock=ours)
@@ -98,6 +105,8 @@ class SandboxService:
                 answer: Answer = pickle.loads(await reader.read())
             return answer
         except (OSError, EOFError, pickle.UnpicklingError) as error:
-            return f"its process gave no answer ({type(error).__name__})"
+            if isinstance(error, TimeoutError | BrokenPipeError) or parent.poll() is not None:
+                return None
+            return f"{NO_ANSWER} ({type(error).__name__})"
         finally:
             writer.close()

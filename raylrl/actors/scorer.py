@@ -1,15 +1,11 @@
 """Hosts a text encoder, or a reward model."""
 
-import asyncio
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar
-
 import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 from transformers import AutoModel
 
+from raylrl.actors.model_thread import ModelThread
 from raylrl.actors.threads import thread_count
 from raylrl.config.settings import Settings
 from raylrl.errors import UsageError
@@ -18,7 +14,6 @@ from raylrl.models.files import fetch, is_reward_model
 from raylrl.models.weights import compute_dtype
 from raylrl.records import BertScore
 
-T = TypeVar("T")
 TEXTS_PER_PASS = 32
 
 
@@ -26,8 +21,7 @@ class ScorerService:
     def __init__(self, name: str, settings: Settings) -> None:
         self._name, self._settings = name, settings.models[name]
         self._device = torch.device("cuda" if self._settings.gpus else "cpu")
-        threads = thread_count(settings, name, self._settings.min_replicas)
-        self._thread = ThreadPoolExecutor(1, initializer=torch.set_num_threads, initargs=(threads,))
+        self._threads = thread_count(settings, name, self._settings.min_replicas)
 
     async def start(self) -> None:
         folder, dtype = fetch(str(self._settings.path)), self._settings.dtype
@@ -40,26 +34,27 @@ class ScorerService:
             self._encoder = self._classifier.base_model
         else:
             self._encoder = AutoModel.from_pretrained(folder, dtype=precision).to(self._device)
+        self._thread = ModelThread(self._encoder, self._threads)
+
+    async def health(self) -> None:
+        await self._thread.respond()
 
     async def similarity(self, texts: list[str], references: list[str]) -> list[list[float]]:
         """The cosine between each text and each reference."""
-        vectors = await self._on_model_thread(self._embed, texts + references)
+        vectors = await self._thread.run(self._embed, texts + references)
         return (vectors[: len(texts)] @ vectors[len(texts) :].T).tolist()
 
     async def score(self, texts: list[str]) -> list[float]:
         if self._classifier is None:
             raise UsageError(f"models.{self._name}.path is no reward model: it needs a classifier with one output")
-        return await self._on_model_thread(self._scores, texts)
+        return await self._thread.run(self._scores, texts)
 
     async def bertscore(self, texts: list[str], references: list[str], layer: int) -> list[BertScore]:
         depth = self._encoder.config.num_hidden_layers
         if not 0 <= layer <= depth:
             raise UsageError(f"BERTScore asks for layer {layer}, and models.{self._name}.path has {depth}")
-        tokens = await self._on_model_thread(self._token_vectors, list(dict.fromkeys(texts + references)), layer)
+        tokens = await self._thread.run(self._token_vectors, list(dict.fromkeys(texts + references)), layer)
         return [_greedy_match(*tokens[text], *tokens[other]) for text, other in zip(texts, references, strict=True)]
-
-    async def _on_model_thread(self, work: Callable[..., T], *arguments: Any) -> T:
-        return await asyncio.get_running_loop().run_in_executor(self._thread, torch.no_grad()(work), *arguments)
 
     def _passes(self, sequences: list[list[int]]) -> list[dict[str, Tensor]]:
         starts = range(0, len(sequences), TEXTS_PER_PASS)

@@ -3,10 +3,8 @@
 import asyncio
 import random
 from collections import deque
-from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -14,6 +12,7 @@ from torch import Tensor
 from raylrl.actors.decoder import Decoder, Stream
 from raylrl.actors.engine import Engine
 from raylrl.actors.memory import release_freed_memory
+from raylrl.actors.model_thread import ModelThread
 from raylrl.actors.patterns import Patterns
 from raylrl.errors import UsageError
 from raylrl.models.weights import add_lora, load_model, trained_tensors
@@ -21,7 +20,6 @@ from raylrl.records import Completion, Request, derive_seed
 from raylrl.sync.channel import Channel
 from raylrl.sync.manifest import Manifest
 
-T = TypeVar("T")
 MAX_STREAMS = 64
 GATHER_S = 0.03  # A step's requests arrive within moments of each other, and are cheaper to prefill together.
 ATTENTION_LAYERS = {"full_attention", "sliding_attention"}
@@ -48,14 +46,15 @@ class TransformersEngine(Engine):
         self._weights = trained_tensors(model)
         self._decoder = Decoder(model.eval(), self.chat.stop_ids)
         self._patterns = Patterns(self.chat.tokenizer, len(model.get_input_embeddings().weight), self.chat.stop_ids)
-        self._max_streams = self.settings.engine_kwargs.get("max_num_seqs", MAX_STREAMS)
-        self._thread = ThreadPoolExecutor(1, initializer=torch.set_num_threads, initargs=(self.threads,))
+        # Rounding depends on what else is in the batch. With room for one stream, each group runs alone.
+        self._max_streams = 1 if self.is_deterministic else self.settings.engine_kwargs.get("max_num_seqs", MAX_STREAMS)
+        self._thread = ModelThread(model, self.threads)
         self._waiting: deque[_Group] = deque()
         self._channel: Channel | None = None
         self._loop: asyncio.Task[None] | None = None
 
-    async def _on_model_thread(self, work: Callable[..., T], *arguments: Any) -> T:
-        return await asyncio.get_running_loop().run_in_executor(self._thread, work, *arguments)
+    async def _respond(self) -> None:
+        await self._thread.respond()
 
     async def _generate(self, request: Request) -> list[Completion]:
         streams = [Stream(request, random.Random(derive_seed(request.seed, index))) for index in range(request.n)]
@@ -79,8 +78,8 @@ class TransformersEngine(Engine):
             active += admitted
             try:
                 if admitted:
-                    await self._on_model_thread(self._decoder.admit, [group.streams for group in admitted])
-                await self._on_model_thread(self._decoder.step)
+                    await self._thread.run(self._decoder.admit, [group.streams for group in admitted])
+                await self._thread.run(self._decoder.step)
             except Exception as error:  # The batch is lost; its callers hear why.
                 self._decoder.clear()
                 for group in active:
@@ -103,7 +102,7 @@ class TransformersEngine(Engine):
         return taken
 
     async def logprobs(self, ids: list[int]) -> list[float]:
-        return await self._on_model_thread(self._logprobs, ids)
+        return await self._thread.run(self._logprobs, ids)
 
     @torch.inference_mode()
     def _logprobs(self, ids: list[int]) -> list[float]:
@@ -115,13 +114,13 @@ class TransformersEngine(Engine):
         device = torch.device(self.device)
         if self._channel:
             self._channel.close()
-        self._channel = await self._on_model_thread(Channel, address, first_rank, size, device, timeout_s)
+        self._channel = await self._thread.run(Channel, address, first_rank, size, device, timeout_s)
 
     async def _load(self, version: int, manifest: Manifest, tensors: Iterator[tuple[str, Tensor]] | None) -> None:
         if tensors is None:
             assert self._channel is not None
             tensors = self._channel.receive(manifest)
-        await self._on_model_thread(self._copy_in, version, tensors)
+        await self._thread.run(self._copy_in, version, tensors)
 
     def _copy_in(self, version: int, tensors: Iterator[tuple[str, Tensor]]) -> None:
         for name, tensor in tensors:

@@ -26,6 +26,8 @@ class VllmEngine(Engine):
     async def start(self) -> None:
         # vLLM forks by default, which neither Ray's threads nor CUDA survive.
         os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "spawn")
+        if self.device == "cuda" and self.is_deterministic:
+            os.environ.setdefault("VLLM_BATCH_INVARIANT", "1")
         if self.device == "cpu":
             os.environ["OMP_NUM_THREADS"] = str(self.threads)
             # We share out the threads, so vLLM need not bind them, nor start a further process to do so.
@@ -66,11 +68,17 @@ class VllmEngine(Engine):
             arguments["gpu_memory_utilization"] = self.settings.gpu_memory_utilization
         else:
             arguments |= {"enforce_eager": True, "kv_cache_memory_bytes": CPU_KV_CACHE_BYTES}
+        if self.is_deterministic:  # Rounding depends on what is cached, and without batch invariance on the batch.
+            arguments |= {"enable_prefix_caching": False} | ({"max_num_seqs": 1} if self.device == "cpu" else {})
         if self.lora_config:
             rank = next((it for it in LORA_RANKS if it >= self.settings.lora.rank), self.settings.lora.rank)
             # Two slots, so that replies in flight under the last adapter do not hold up new ones.
             arguments |= {"enable_lora": True, "max_lora_rank": rank, "max_loras": 2, "max_cpu_loras": MAX_ADAPTERS}
         return arguments
+
+    async def _respond(self) -> None:
+        await self._llm.check_health()
+        await self._llm.is_sleeping()  # Its core answers between two steps.
 
     async def _generate(self, request: Request) -> list[Completion]:
         from vllm.sampling_params import StructuredOutputsParams

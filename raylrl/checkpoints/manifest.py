@@ -59,17 +59,13 @@ class RunState(Stored):
     """The steps done in that stage."""
     rows_trained: int = 0
     """The first so many of the seeded order. Rows that were only issued are issued again."""
-    evaluated: int | None = None
-    """The RL step that was evaluated last."""
-    best: tuple[int, float] | None = None
-    """The step with the highest `eval/reward`, and that reward."""
-    exported: int | None = None
-    """The step that final/ holds."""
+    is_evaluated: bool = False
+    reward: float | None = None
+    """This step's `eval/reward`."""
     kl_coefs: dict[str, float] = {}
     first_entropies: dict[str, float] = {}
     staged: list[str] = []
     """The policies whose warm-up is in stages/sft."""
-    metric_lines: int = 0
     spent: Spent = Spent()
 
     @property
@@ -82,8 +78,10 @@ class Manifest(Stored):
     state: RunState
     settings: dict[str, Any]
     inputs: dict[str, str]
-    """A digest of the rows and of each prompt, by setting."""
+    """By setting: the task's name, and a digest of the rows and of each prompt that the user gave."""
+    policies: list[str]
     models: dict[str, SavedModel]
+    """Every policy, and a reward model while it trains."""
 
     @staticmethod
     def parse(content: bytes, place: str) -> "Manifest":

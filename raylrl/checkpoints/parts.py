@@ -51,8 +51,8 @@ def fill(store: Store, parts: Sequence[Part], kind: Kind, targets: Iterable[Slic
                     tensors = tensors or _read(store, part)
                     target.values[low - target.start : high - target.start] = tensors[name][low - start : high - start]
                     missing[name] -= high - low
-    if name := next((name for name, count in missing.items() if count), None):
-        raise DamagedCheckpoint(f"it lacks the {kind} of {name}")
+    if lacking := [name for name, count in missing.items() if count]:
+        raise DamagedCheckpoint(f"it lacks the {kind} of {lacking[0]}")
 
 
 def _read(store: Store, part: Part) -> dict[str, Tensor]:

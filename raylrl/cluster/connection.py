@@ -110,8 +110,12 @@ def is_attached() -> bool:
 
 
 def _run(work: Callable[[], Coroutine[Any, Any, T]]) -> T:
-    # Ray's own handler exits on the spot. This one unwinds as Ctrl-C does.
-    previous = signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
+    def unwind(*handler_arguments: object) -> None:
+        """As Ctrl-C does, where Ray's own handler would exit on the spot. A repeat must not cut the saving short."""
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        signal.raise_signal(signal.SIGINT)
+
+    previous = signal.signal(signal.SIGTERM, unwind)
     try:
         return asyncio.run(work())
     finally:

@@ -47,11 +47,13 @@ def live_nodes(*, only_free: bool = False) -> list[Node]:
     import ray
     from ray._private.state import available_resources_per_node
 
-    free = available_resources_per_node() if only_free else {}
+    from raylrl.cluster.losses import draining_nodes
+
+    free, leaving = available_resources_per_node() if only_free else {}, draining_nodes()
     return [
         Node(free.get(it["NodeID"], {}) if only_free else it["Resources"], it["Labels"], it["NodeID"])
         for it in ray.nodes()
-        if it["Alive"]
+        if it["Alive"] and it["NodeID"] not in leaving
     ]
 
 

@@ -19,6 +19,7 @@ from raylrl.job import Job
 from raylrl.report.output import Output
 from raylrl.rollout.rollouts import Rollouts
 from raylrl.stages.dataset import read_sources
+from raylrl.stages.history import History
 from raylrl.stages.judge_trial import try_judge, try_model
 from raylrl.stages.placement import place
 from raylrl.stages.policy import Policy
@@ -62,8 +63,12 @@ def main(job: Job, options: CheckOptions) -> None:
         items = train.items
         found.passed("; ".join(f"{len(it.items)} in {it.name}, and {it.skipped} skipped" for it in sources))
     with found.about("storage"):
-        output = Output(job.settings, job.spec.code.name)
-        found.passed(f"{output.place} is free, and can be written")
+        output = Output(job.settings, job.spec.code.name, may_resume=True)
+        if items:
+            (history := History(job, output, sources)).read()
+        found.passed(
+            f"{output.place} can be written" + (f", and a run starts from {history.reached()}" if items else "")
+        )
     if "credentials" not in found.faults:
         with found.about("models"):
             claims = check_run_models(job)

@@ -32,9 +32,11 @@ def main(job: Job) -> None:
     with output.kept_up_to_date() if output else nullcontext():
         figures, episodes = run_on_cluster(lambda: _evaluate(job, source, claims), settings, claims)
         if output:
-            folder = RunFolder(output.local, settings, {"rows_eval": len(episodes), "rows_skipped": source.skipped})
+            folder = RunFolder(output.local)
+            folder.describe(settings, {"rows_eval": len(episodes), "rows_skipped": source.skipped})
             folder.add_metrics({"step": 0, **figures})
             folder.add_samples(0, episodes, "eval")
+            folder.write_backlog()
     if figures["eval/reward"] is None:
         raise RunError("The evaluation gave no reward.")
     sys.stdout.write(json_line(figures))

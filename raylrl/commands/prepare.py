@@ -15,8 +15,8 @@ from raylrl.report.progress import Progress, say
 from raylrl.rollout.rollouts import Rollouts
 from raylrl.stages.dataset import Source, read_source, required
 from raylrl.stages.preflight import check_models
-from raylrl.stages.preparation import check_enough, prepare_rows, write_whole
-from raylrl.storage import Bucket, is_url, parent_of
+from raylrl.stages.preparation import check_enough, prepare_rows
+from raylrl.storage import Bucket, is_url, parent_of, write_whole
 
 
 def main(job: Job) -> None:
@@ -41,7 +41,7 @@ async def _prepare(job: Job, source: Source) -> tuple[list[Row], Counter[str]]:
 
 def _writer(output: str, source: str) -> Callable[[str], None]:
     """Checks the place now, before any model is paid for."""
-    if output == source or Path(output).expanduser().resolve() == Path(source).expanduser().resolve():
+    if Path(output).expanduser().resolve() == Path(source).expanduser().resolve():
         raise UsageError(f"output={output} is the raw file itself. Name another, so that the logs are kept.")
     if is_url(output):
         Bucket(parent_of(output)).check_writable()
@@ -50,4 +50,4 @@ def _writer(output: str, source: str) -> Callable[[str], None]:
     if path.is_dir():
         raise UsageError(f"output={output} is a folder. Name the JSONL file to write.")
     path.parent.mkdir(parents=True, exist_ok=True)
-    return lambda text: write_whole(path, text)
+    return lambda text: write_whole(path, text.encode())

@@ -6,6 +6,7 @@ cpu:
   steps: 30
   eval: {every: 15, max_rows: 64}
   warmup: {lr: 1.0e-4}
+  checkpoint: {every: 15}
   sync: {bucket_mb: 32}
   rollout: {concurrency: 64}
   each_model: {max_model_len: 4096}

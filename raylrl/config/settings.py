@@ -129,13 +129,27 @@ class SyncSettings(Section):
 
 
 class CheckpointSettings(Section):
-    every: NonNegativeInt = 0
+    every: NonNegativeInt = 20
+    keep: PositiveInt = 2
 
-    @model_validator(mode="after")
-    def _off(self) -> Self:
-        if self.every:
-            raise ValueError("this version writes no checkpoints, only final/; leave checkpoint.every at 0")
-        return self
+
+class RecoverySettings(Section):
+    retries: NonNegativeInt = 3
+    node_retries: NonNegativeInt = 20
+    max_set_aside: Share = 0.1
+
+
+class GuardSettings(Section):
+    warn_steps: PositiveInt = 5
+    stop_steps: NonNegativeInt = 25
+    max_logprob_gap: PositiveFloat | None = 0.2
+    min_entropy_share: Share = 0.02
+
+
+class BudgetSettings(Section):
+    hours: PositiveFloat | None = None
+    gpu_hours: PositiveFloat | None = None
+    judge_tokens: PositiveInt | None = None
 
 
 class RolloutSettings(Placed):
@@ -155,6 +169,9 @@ class Timeouts(Section):
     prepare_s: PositiveFloat = 86_400
     step_s: PositiveFloat = 3600
     sync_s: PositiveFloat = 600
+    health_s: PositiveFloat = 300
+    stall_s: PositiveFloat = 600
+    storage_s: PositiveFloat = 1800
 
 
 class Settings(Section):
@@ -169,6 +186,8 @@ class Settings(Section):
     algo: Algo = "grpo"
     staleness: NonNegativeInt = 0
     on_judge_failure: Literal["exclude", "zero"] = "exclude"
+    deterministic: bool = False
+    judge_outage_s: PositiveFloat = 1800
     judge_outage_steps: PositiveInt = 5
     verdicts: str | None = None
     replies: str | None = None
@@ -185,6 +204,9 @@ class Settings(Section):
     eval: EvalSettings = EvalSettings()
     sync: SyncSettings = SyncSettings()
     checkpoint: CheckpointSettings = CheckpointSettings()
+    recovery: RecoverySettings = RecoverySettings()
+    guards: GuardSettings = GuardSettings()
+    budget: BudgetSettings = BudgetSettings()
     rollout: RolloutSettings = RolloutSettings()
     cluster: ClusterSettings = ClusterSettings()
     timeouts: Timeouts = Timeouts()
@@ -212,6 +234,10 @@ class Settings(Section):
         """Whether the task uses `policy@start`, and the user has not made that another model."""
         start, own = self.models.get(policy + START), self.models[policy]
         return start is not None and start.is_hosted and (start.path, start.adapter) == (own.path, own.adapter)
+
+    def merges_warmup(self, policy: str) -> bool:
+        """Whether the warm-up's adapter is merged into the base, over which RL trains another."""
+        return bool(self.models[policy].lora.rank and self.warmup.separate)
 
     def has_model(self, name: str) -> bool:
         """Whether `name` has a path, a URL or an alias."""

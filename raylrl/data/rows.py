@@ -91,9 +91,9 @@ def hold_out(items: Sequence[T], key: Callable[[T], str], fraction: float, seed:
     return [item for item, it in pairs if it not in held], [item for item, it in pairs if it in held]
 
 
-def shuffled_batches(items: Sequence[T], size: int, total: int, seed: int) -> Iterator[list[T]]:
-    """`total` items in lists of `size`, going through a fresh shuffle in each epoch."""
+def shuffled_batches(items: Sequence[T], size: int, total: int, seed: int, *, skip: int = 0) -> Iterator[list[T]]:
+    """`total` items, less the first `skip`, in lists of `size`, going through a fresh shuffle in each epoch."""
     epochs = (random.Random(derive_seed(seed, "epoch", n)).sample(items, len(items)) for n in itertools.count())
-    stream = itertools.islice(itertools.chain.from_iterable(epochs), total)
+    stream = itertools.islice(itertools.chain.from_iterable(epochs), skip, total)
     while batch := list(itertools.islice(stream, size)):
         yield batch

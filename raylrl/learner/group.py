@@ -8,20 +8,22 @@ import tempfile
 import threading
 import uuid
 from concurrent.futures import Future
-from typing import Any
+from functools import partial
+from typing import Any, Self
 
 import ray
 from ray.exceptions import RayError
 
+from raylrl.checkpoints.manifest import SavedModel
 from raylrl.cluster.claims import learner_claim
 from raylrl.cluster.keys import keys_for_models
 from raylrl.config.settings import Settings
-from raylrl.errors import RunError
-from raylrl.learner.mailbox import Mailbox
+from raylrl.errors import DamagedCheckpoint, RoleFailed, RoleLost, RunError
+from raylrl.learner.mailbox import MILD, Mailbox
 from raylrl.records import Batch, Example
-from raylrl.waiting import within
+from raylrl.waiting import Wait, all_of, first_of, within
 
-STOP_TIMEOUT_S = 10
+STOP_TIMEOUT_S, HEALTH_EVERY_S = 10, 1
 
 
 class LearnerGroup:
@@ -32,18 +34,41 @@ class LearnerGroup:
         self._mailbox: Any = None
         self._fit: Future[None] = Future()
         self._failure: BaseException | None = None
+        self._workers: dict[Any, str] = {}
+        self._loss: asyncio.Task[RoleLost] | None = None
         self.is_idle = False
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self.stop()
+
+    @property
+    def nodes(self) -> list[str]:
+        return list(dict.fromkeys(self._workers.values()))
+
+    @property
+    def gpus(self) -> float:
+        return len(self._workers) * self._settings.models[self._name].learner.gpus
+
+    @property
+    def loss(self) -> RoleLost | None:
+        """Set once a worker has died or hung, even if nothing is waiting for it."""
+        return self._loss.result() if self._loss and self._loss.done() else None
 
     async def place(self) -> None:
         """Returns once every worker has its node. They go on to load."""
         self._launch()
-        placed = self._unless_it_dies(self._mailbox.enrolled.remote())
-        await within(self._settings.timeouts.start_s, placed, role=self.role, setting="timeouts.start_s")
+        self._workers = await self._wait(self._mailbox.enrolled.remote(), "start_s", "waiting for nodes")
 
     async def start(self) -> list[str]:
         """Returns the learner's notes once every worker has loaded the model."""
-        self._launch()
-        return list(await self._answer("start_s"))
+        await self.place()
+        try:
+            return list(await self._answer("start_s", "loading"))
+        except RoleFailed as error:  # Another try would only load as much again, and fail alike.
+            raise RunError(str(error)) from None
 
     def _launch(self) -> None:
         if self._mailbox is not None:
@@ -55,6 +80,7 @@ class LearnerGroup:
         self._mailbox = mailbox.remote(self._settings.models[self._name].learner.workers)
         self._fit.set_running_or_notify_cancel()
         threading.Thread(target=self._run_fit, name=f"fit-{self._name}", daemon=True).start()
+        self._loss = asyncio.create_task(first_of([self._death(), self._hang()]))
 
     async def step(self, batch: Batch) -> dict[str, float]:
         return dict(await self.call("step", ray.put(batch)))
@@ -62,53 +88,69 @@ class LearnerGroup:
     async def reply_kl(self, examples: list[Example]) -> list[float]:
         return list(await self.call("reply_kl", ray.put(examples)))
 
+    async def saved(self) -> SavedModel:
+        """Once after each `save` command: what the workers have written in the background, beside later commands."""
+        outcomes = await self._wait(self._mailbox.outcomes.remote(), "storage_s", "writing a checkpoint")
+        return SavedModel.joined([self._unless_failed(it, "save") for it in outcomes])
+
     async def call(self, command: str, *arguments: Any, deadline: str = "step_s") -> Any:
         """Runs a method of `worker.Learner` on every rank. `deadline` names one of the `timeouts` settings."""
         self.is_idle = False
         self._mailbox.send.remote((command, arguments))
-        return await self._answer(deadline)
+        return await self._answer(deadline, command)
 
     async def stop(self) -> None:
-        if self._mailbox is None:
+        if self._mailbox is None or self._loss is None:
             return
-        with contextlib.suppress(TimeoutError, RayError):  # What is left ends with the driver.
-            await asyncio.wait_for(self._end_workers(), STOP_TIMEOUT_S)
-        ray.kill(self._mailbox)
+        is_well, workers = self.is_idle and not self.loss, list(self._workers)
+        self._loss.cancel()
+        self._loss, self._workers = None, {}
+        with contextlib.suppress(TimeoutError, RayError):
+            async with asyncio.timeout(STOP_TIMEOUT_S):
+                workers = workers or await self._mailbox.handles.remote()
+                if is_well:
+                    await self._mailbox.send.remote(("stop", ()))
+                    await asyncio.wait([self._fit_ended()])
+        for handle in [*workers, self._mailbox]:
+            ray.kill(handle)
         self._mailbox = None
+        if workers:  # Until then, Ray Train holds their GPUs.
+            await asyncio.wait([self._fit_ended()], timeout=STOP_TIMEOUT_S)
 
-    async def _end_workers(self) -> None:
-        if self.is_idle:
-            self._mailbox.send.remote(("stop", ()))
-        else:
-            handles = await self._mailbox.handles.remote()
-            for handle in handles:
-                ray.kill(handle)
-            if not handles:
-                return
-        await asyncio.wait([self._fit_ended()])
+    async def _answer(self, deadline: str, request: str) -> Any:
+        answer = await self._wait(self._mailbox.answer.remote(), deadline, request)
+        self.is_idle = isinstance(answer, MILD) or not isinstance(answer, Exception)
+        return self._unless_failed(answer, request)
 
-    async def _answer(self, deadline: str) -> Any:
-        timeout_s = getattr(self._settings.timeouts, deadline)
-        work = self._unless_it_dies(self._mailbox.answer.remote())
-        answer = await within(timeout_s, work, role=self.role, setting=f"timeouts.{deadline}")
+    def _unless_failed(self, answer: Any, request: str) -> Any:
         if isinstance(answer, RunError):
-            raise type(answer)(f"{self.role}: {answer}")
-        if isinstance(answer, Exception):
-            raise RunError(f"{self.role} failed:\n{answer}")
-        self.is_idle = True
+            raise type(answer)(answer if isinstance(answer, DamagedCheckpoint) else f"{self.role}: {answer}")
+        if isinstance(answer, Exception):  # It may be only what the others saw of one worker's death.
+            raise Wait(self.role, request, self.nodes).ended_by(RoleFailed, "failed", f":\n{answer}")
         return answer
 
-    async def _unless_it_dies(self, call: Any) -> Any:
-        # A call to the mailbox does not fail when a worker dies, but fit() does.
-        answer, ended = asyncio.ensure_future(call), self._fit_ended()
+    async def _wait(self, call: Any, deadline: str, request: str) -> Any:
+        async def lost() -> None:  # A call to the mailbox does not fail when a worker dies.
+            assert self._loss is not None
+            raise await asyncio.shield(self._loss)
+
+        timeout_s, setting = getattr(self._settings.timeouts, deadline), f"timeouts.{deadline}"
+        work = first_of([call, lost()])
+        return await within(timeout_s, work, role=self.role, setting=setting, request=request, nodes=self.nodes)
+
+    async def _death(self) -> RoleLost:
+        await self._fit_ended()
+        return Wait(self.role, nodes=self.nodes).death(self._failure)
+
+    async def _hang(self) -> RoleLost:
+        check = partial(within, self._settings.timeouts.health_s, role=self.role, setting="timeouts.health_s")
         try:
-            await asyncio.wait([answer, ended], return_when=asyncio.FIRST_COMPLETED)
-            if answer.done():
-                return answer.result()
-            raise RunError(f"{self.role} died. Check its node for lack of memory, and Ray's logs.\n{self._failure}")
-        finally:
-            answer.cancel()
-            ended.cancel()
+            while True:
+                await asyncio.sleep(HEALTH_EVERY_S)
+                pings = ((handle.__ray_ready__.remote(), node) for handle, node in self._workers.items())
+                await all_of(check(ping, request="a health check", nodes=[node]) for ping, node in pings)
+        except RoleLost as error:
+            return error
 
     def _fit_ended(self) -> asyncio.Future[None]:
         return asyncio.wrap_future(self._fit)
@@ -143,7 +185,7 @@ class LearnerGroup:
             run_config=RunConfig(
                 name=f"{self._name}-{uuid.uuid4().hex[:8]}",
                 storage_path=storage,  # Ray Train wants one; nothing of ours goes there.
-                failure_config=FailureConfig(max_failures=0),
+                failure_config=FailureConfig(max_failures=0, max_preemption_failures=0),  # The driver alone restarts.
             ),
         )
 

@@ -5,7 +5,10 @@ from typing import Any
 
 import ray
 
+from raylrl.errors import ChannelBroken, StorageError
+
 Command = tuple[str, tuple[Any, ...]]
+MILD = (ChannelBroken, StorageError)  # After these, no rank is left waiting for another.
 
 
 @ray.remote(num_cpus=0)
@@ -15,20 +18,23 @@ class Mailbox:
     def __init__(self, workers: int) -> None:
         self._commands: list[asyncio.Queue[Command]] = [asyncio.Queue() for _ in range(workers)]
         self._answers: asyncio.Queue[tuple[int, Any]] = asyncio.Queue()
-        self._handles: list[Any] = []
+        self._outcomes: asyncio.Queue[Any] = asyncio.Queue()
+        self._workers: dict[Any, str] = {}
         self._all_enrolled = asyncio.Event()
 
-    async def enrol(self, handle: Any) -> None:
-        self._handles.append(handle)
-        if len(self._handles) == len(self._commands):
+    async def enrol(self, handle: Any, node: str) -> None:
+        self._workers[handle] = node
+        if len(self._workers) == len(self._commands):
             self._all_enrolled.set()
 
-    async def enrolled(self) -> None:
+    async def enrolled(self) -> dict[Any, str]:
+        """The workers' actors, and their nodes."""
         await self._all_enrolled.wait()
+        return self._workers
 
     async def handles(self) -> list[Any]:
         """The workers' actors, so that the driver can end a group that is busy or hung."""
-        return self._handles
+        return list(self._workers)
 
     async def exchange(self, rank: int, answer: Any) -> Command:
         """A worker hands in its answer, and waits for the next command."""
@@ -44,7 +50,14 @@ class Mailbox:
         answers: dict[int, Any] = {}
         while len(answers) < len(self._commands):
             rank, answer = await self._answers.get()
-            if isinstance(answer, Exception):
+            if isinstance(answer, Exception) and not isinstance(answer, MILD):
                 return answer
             answers[rank] = answer
-        return answers[0]
+        return next((it for it in answers.values() if isinstance(it, Exception)), answers[0])
+
+    async def hand_in(self, outcome: Any) -> None:
+        """What came of a worker's work in the background."""
+        self._outcomes.put_nowait(outcome)
+
+    async def outcomes(self) -> list[Any]:
+        return [await self._outcomes.get() for _ in self._commands]

@@ -1,6 +1,7 @@
 """One rank's part in saving and restoring a model with its optimiser. No tensor is gathered for either."""
 
 from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future
 from itertools import chain
 
 import psutil
@@ -10,6 +11,7 @@ import torch.distributed as dist
 from raylrl.checkpoints import parts
 from raylrl.checkpoints.manifest import Kind, Part, SavedModel
 from raylrl.checkpoints.parts import Slice
+from raylrl.errors import StorageError
 from raylrl.learner.zero import ZeroModel
 from raylrl.storage import store_at
 
@@ -41,8 +43,12 @@ def snapshot(model: ZeroModel, place: str, *, ranks_here: int = 1) -> Callable[[
 
     size = sum(it.values.nbytes for each in slices.values() for it in each)
     if size * ranks_here > MEMORY_SHARE * psutil.virtual_memory().available:
-        written = write(files)
-        return lambda: written
+        outcome = Future[SavedModel]()
+        try:
+            outcome.set_result(write(files))
+        except StorageError as error:
+            outcome.set_exception(error)
+        return outcome.result
     copied = list(files)
     return lambda: write(_released(copied))
 

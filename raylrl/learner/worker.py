@@ -1,6 +1,7 @@
 """What each Ray Train worker runs: load the model, then do what the mailbox says."""
 
 import os
+import threading
 import traceback
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -14,13 +15,16 @@ import torch.distributed as dist
 
 from raylrl.actors.memory import release_freed_memory
 from raylrl.actors.threads import thread_count
+from raylrl.checkpoints.manifest import SavedModel
 from raylrl.config.settings import Settings
-from raylrl.errors import RunError
+from raylrl.errors import ChannelBroken, RunError, StorageError, first_line
 from raylrl.learner.export import export
 from raylrl.learner.policy_model import PolicyModel
 from raylrl.learner.ppo_trainer import PpoTrainer, ReturnTrainer
 from raylrl.learner.reward_trainer import RewardTrainer
+from raylrl.learner.snapshot import restore, snapshot
 from raylrl.learner.trainer import Trainer
+from raylrl.learner.zero import ZeroModel
 from raylrl.models.weights import model_folder
 from raylrl.sync.buckets import flatten
 from raylrl.sync.channel import Channel, Rendezvous
@@ -30,15 +34,29 @@ from raylrl.sync.manifest import Bucket, Manifest
 class Commands:
     """Every rank gets each command, and the driver sees rank 0's answer."""
 
+    model: ZeroModel
+
     def notes(self) -> list[str]:
         return []
 
     def node(self) -> str:
         return str(ray.get_runtime_context().get_node_id())
 
+    def save(self, place: str) -> Callable[[], SavedModel]:
+        return snapshot(self.model, place, ranks_here=ray.train.get_context().get_local_world_size())
+
+    def restore(self, place: str, saved: SavedModel, with_reference: bool) -> None:
+        try:
+            restore(self.model, place, saved, with_reference=with_reference)
+        except StorageError as error:  # The other ranks may be waiting for this one.
+            raise RunError(str(error)) from None
+        release_freed_memory()
+
 
 class Learner(Commands):
     """A policy's."""
+
+    model: PolicyModel
 
     def __init__(self, name: str, settings: Settings, stop_ids: list[int], device: torch.device) -> None:
         self.name = name
@@ -72,8 +90,8 @@ class Learner(Commands):
     def probe(self, ids: list[int]) -> list[float]:
         return self.trainer.probe(ids)
 
-    def export(self, destination: str, start: dict[str, str | None]) -> None:
-        export(self.model, self.name, self.settings, destination, start=start)
+    def export(self, destination: str, facts: dict[str, object]) -> None:
+        export(self.model, self.name, self.settings, destination, **facts)
 
     def manifest(self, bucket_bytes: int) -> Manifest:
         return Manifest.of(self.model.shapes, self.model.dtype, bucket_bytes)
@@ -85,15 +103,29 @@ class Learner(Commands):
         return self._rendezvous.address
 
     def join_channel(self, size: int, timeout_s: float) -> None:
-        if self._channel:
-            self._channel.close()
+        self._close_channel()
         if self._rendezvous:
-            self._channel = Channel(self._rendezvous.address, 0, size, self.model.device, timeout_s)
+            try:
+                self._channel = Channel(self._rendezvous.address, 0, size, self.model.device, timeout_s)
+            except RuntimeError as error:
+                raise ChannelBroken(f"not every engine joined its broadcast: {first_line(error)}") from None
 
     def broadcast(self, manifest: Manifest) -> None:
-        for flat in self._buckets(manifest):
-            assert self._channel is not None
-            self._channel.broadcast(flat)
+        fault = None
+        for flat in self._buckets(manifest):  # To the end, whatever happens, as the other ranks gather with us.
+            try:
+                if self._channel:
+                    self._channel.broadcast(flat)
+            except RuntimeError as error:
+                fault = first_line(error)
+                self._close_channel()
+        if fault:
+            raise ChannelBroken(f"its broadcast broke off: {fault}")
+
+    def _close_channel(self) -> None:
+        if self._channel:
+            self._channel.close()
+        self._channel = None
 
     def put(self, manifest: Manifest) -> list[Any]:
         """The buckets, in Ray's object store."""
@@ -114,17 +146,18 @@ class RewardLearner(Commands):
     """A reward model's."""
 
     def __init__(self, name: str, settings: Settings, device: torch.device) -> None:
-        self._trainer = RewardTrainer(settings.models[name], device)
-        self.step = self._trainer.step
-
-    def export(self, destination: str) -> None:
-        self._trainer.export(destination)
+        self.model = trainer = RewardTrainer(settings.models[name], device)
+        self.step, self.export = trainer.step, trainer.export
 
 
 def serve(mailbox: Any, name: str, settings: Settings, stop_ids: list[int] | None, keys: dict[str, str]) -> None:
     """Without `stop_ids`, the model is a reward model."""
     os.environ.update(keys)
-    ray.get(mailbox.enrol.remote(ray.get_runtime_context().current_actor))
+    context = ray.get_runtime_context()
+    ray.get(mailbox.enrol.remote(context.current_actor, context.get_node_id()))
+    if settings.deterministic:
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+        torch.use_deterministic_algorithms(True)
     torch.set_num_threads(thread_count(settings, name, settings.models[name].learner.workers))
     torch.manual_seed(settings.seed)  # New adapters and heads start alike on every rank.
     device = ray.train.torch.get_device()
@@ -138,6 +171,14 @@ def serve(mailbox: Any, name: str, settings: Settings, stop_ids: list[int] | Non
         if command == "stop":
             return
         answer = _attempt(partial(getattr(learner, command), *arguments))
+        if callable(answer):  # The command goes on in the background.
+            threading.Thread(target=_finish, args=(mailbox, answer), daemon=True).start()
+            answer = None
+
+
+def _finish(mailbox: Any, work: Callable[[], Any]) -> None:
+    mailbox.hand_in.remote(_attempt(work))
+    release_freed_memory()
 
 
 def _attempt(work: Callable[[], Any]) -> Any:

@@ -24,7 +24,7 @@ from raylrl.models.weights import add_lora, empty_model, model_folder, save_merg
 from raylrl.storage import Bucket, is_url, patiently
 
 FORMAT = 1
-CONFIGS = ("config.json", "adapter_config.json")
+UPLOAD_LAST = {"config.json": 1, "adapter_config.json": 1, EXPORT_MARKER: 2}
 
 
 def export_dtype(settings: ModelSettings, computed_in: torch.dtype) -> torch.dtype:
@@ -92,8 +92,8 @@ def _replace(destination: Path, folder: Path) -> None:
 def _upload(folder: Path, url: str) -> None:
     """A bucket cannot rename. Nothing loads without a config, so an earlier one goes first, and ours comes last."""
     bucket = Bucket(url)
-    bucket.remove(*sorted(bucket.sizes(), key=lambda name: name not in CONFIGS))
-    for file in sorted(folder.iterdir(), key=lambda it: it.name in CONFIGS):
+    bucket.remove(*sorted(bucket.sizes(), key=lambda name: -UPLOAD_LAST.get(name, 0)))
+    for file in sorted(folder.iterdir(), key=lambda it: UPLOAD_LAST.get(it.name, 0)):
         patiently(bucket.upload)(file.name, file)
 
 

@@ -3,33 +3,44 @@
 import hashlib
 import json
 import math
+import os
 import re
+from collections import deque
 from collections.abc import Iterable, Mapping, Sequence
-from pathlib import Path
+from contextlib import suppress
+from pathlib import Path, PurePosixPath
 from typing import Any, Literal
 
 import yaml
 
 from raylrl.config.secrets import without_secrets
 from raylrl.config.settings import Settings
-from raylrl.records import Episode, Reply
-from raylrl.storage import within
+from raylrl.errors import StorageError, UsageError
+from raylrl.records import SET_ASIDE, Episode, Reply
+from raylrl.storage import Folder, flush_to_disk, is_url, store_at, within, write_whole
 
 FORMAT = 1
+METRICS, PAIRS, SETTINGS = "metrics.jsonl", "stages/pairs.jsonl", "config.yaml"
+PREPARED = ("rows/train.json", "rows/eval.json")
 
 
 class RunFolder:
-    def __init__(self, path: Path, settings: Settings, facts: Mapping[str, Any], place: str | None = None) -> None:
+    """What the disk does not take now stays in a backlog, and is written in its order later."""
+
+    def __init__(self, path: Path, place: str | None = None) -> None:
         """The driver writes in `path`. Learners write in `place`, which differs if that is a bucket."""
         self.path = path
         self.final, self.stages = within(place or path, "final"), within(place or path, "stages")
-        (path / "samples").mkdir(parents=True)
-        (path / "run.json").write_text(json.dumps({"format": FORMAT, **facts}, indent=1) + "\n", "utf-8")
+        self._backlog: deque[tuple[str, bytes]] = deque()
+        self._unflushed: set[Path] = set()
+
+    def describe(self, settings: Settings, facts: Mapping[str, Any]) -> None:
         config = without_secrets(settings.model_dump(mode="json"))
-        (path / "config.yaml").write_text(yaml.safe_dump(config, sort_keys=False, allow_unicode=True), "utf-8")
+        self.add("run.json", json.dumps({"format": FORMAT, **facts}, indent=1) + "\n")
+        self.add(SETTINGS, yaml.safe_dump(config, sort_keys=False, allow_unicode=True))
 
     def add_metrics(self, figures: Mapping[str, Any]) -> None:
-        _append(self.path / "metrics.jsonl", [figures])
+        self.add(METRICS, json_line(figures))
 
     def add_samples(self, step: int, episodes: Sequence[Episode], kind: Literal["", "eval", "base"] = "") -> None:
         samples = (
@@ -37,12 +48,41 @@ class RunFolder:
             for episode in episodes
             for reply in episode.replies
         )
-        _append(self.path / "samples" / kind / f"step-{step:06}.jsonl", samples)
+        folder, file = PurePosixPath("samples", kind), f"step-{step:06}.jsonl"
+        self.add(str(folder / file), "".join(map(json_line, samples)))
+        if failed := [it for it in episodes if it.counts[SET_ASIDE]]:
+            lines = ({"step": step, "row_id": it.row_id, "episode_id": it.id, "cause": it.failure} for it in failed)
+            self.add(str(folder / "set-aside" / file), "".join(map(json_line, lines)))
 
     def add_pairs(self, pairs: Iterable[tuple[str, str]]) -> None:
-        _append(
-            self.path / "stages/pairs.jsonl", ({"chosen": chosen, "rejected": rejected} for chosen, rejected in pairs)
-        )
+        self.add(PAIRS, "".join(json_line({"chosen": chosen, "rejected": rejected}) for chosen, rejected in pairs))
+
+    def pairs(self) -> list[tuple[str, str]]:
+        """Empty until they are added."""
+        lines = (self.path / PAIRS).read_bytes().splitlines() if (self.path / PAIRS).exists() else []
+        return [(it["chosen"], it["rejected"]) for it in map(json.loads, lines)]
+
+    def add(self, name: str, content: str | bytes) -> None:
+        """The metrics are appended to. Any other file appears whole."""
+        self._backlog.append((name, content.encode() if isinstance(content, str) else content))
+        with suppress(StorageError):
+            self.write_backlog()
+
+    def write_backlog(self) -> None:
+        while self._backlog:
+            name, content = self._backlog[0]
+            with Folder(self.path).explained("write to"):
+                (file := self.path / name).parent.mkdir(parents=True, exist_ok=True)
+                (_append if name == METRICS else write_whole)(file, content)
+            self._backlog.popleft()
+            self._unflushed.add(file)
+
+    def flush(self) -> None:
+        """From any thread. What has been written then outlasts a crash of this machine."""
+        for file in self._unflushed.copy():
+            self._unflushed.discard(file)
+            with Folder(self.path).explained("write to"), suppress(FileNotFoundError):
+                flush_to_disk(file)
 
     def _kept(self, key: object, value: Any) -> Any:
         """Bytes go to a file, named by its content, and its path takes their place."""
@@ -50,9 +90,17 @@ class RunFolder:
             return value
         suffix = re.search(r"\.\w{1,8}\Z", str(key), re.ASCII)
         name = f"samples/files/{hashlib.sha256(value).hexdigest()[:20]}{suffix[0] if suffix else ''}"
-        (self.path / name).parent.mkdir(exist_ok=True)
-        (self.path / name).write_bytes(value)
+        self.add(name, value)
         return name
+
+
+def stored_settings(output: str) -> dict[str, Any]:
+    """Those of the run in `output`. Empty if there is none."""
+    with suppress(UsageError, yaml.YAMLError):
+        store = store_at(output if is_url(output) else Path(output).expanduser())
+        if store.has("run.json") and isinstance(settings := yaml.safe_load(store.read(SETTINGS)), dict):
+            return settings
+    return {}
 
 
 def _sample(step: int, episode: Episode, reply: Reply) -> dict[str, Any]:
@@ -92,7 +140,12 @@ def _plain(value: Any) -> Any:
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
-def _append(file: Path, lines: Iterable[Mapping[str, Any]]) -> None:
-    file.parent.mkdir(exist_ok=True)
-    with file.open("a", encoding="utf-8") as stream:
-        stream.write("".join(map(json_line, lines)))
+def _append(file: Path, content: bytes) -> None:
+    """All of it or none."""
+    size = file.stat().st_size if file.exists() else 0
+    try:
+        with file.open("ab") as stream:
+            stream.write(content)
+    except OSError:
+        os.truncate(file, size)
+        raise

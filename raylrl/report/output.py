@@ -2,50 +2,52 @@
 
 import contextlib
 import os
-import shutil
-import socket
 import tempfile
-import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
+from raylrl.checkpoints.manifest import RunState
+from raylrl.checkpoints.shelf import Shelf
 from raylrl.cluster.jobs import why_it_would_vanish
 from raylrl.cluster.keys import keys_for_models
 from raylrl.cluster.nodes import live_nodes
 from raylrl.config.settings import Settings
-from raylrl.errors import RunError, UsageError
+from raylrl.errors import UsageError
 from raylrl.models.files import cache_folder
-from raylrl.report.progress import say
-from raylrl.storage import PROBE, Bucket, is_url, parent_of, within
+from raylrl.report import lease
+from raylrl.report.folder import METRICS, PAIRS, PREPARED, RunFolder
+from raylrl.report.mirror import Mirror
+from raylrl.report.rollback import cut_metrics, remove_later_files
+from raylrl.storage import PROBE, Bucket, Folder, Store, is_url, parent_of, within
 
-UPLOAD_EVERY_S = 10
-SMALL_BYTES, GROWTH = 2**23, 1.1  # An object cannot be appended to, so a large file goes up only once it has grown.
 SHARE_IT = "Set output, or RAYLRL_STORAGE, to a folder that all nodes share, or to an s3:// or gs:// URL."
 
 
 class Output:
-    """Making one checks the place, and leaves nothing there. Nothing that is there will be overwritten."""
+    """Making one checks the place, and leaves nothing there. It must be empty, or hold a run to resume."""
 
-    def __init__(self, settings: Settings, task_name: str) -> None:
+    def __init__(self, settings: Settings, task_name: str, *, may_resume: bool = False) -> None:
         storage = os.environ.get("RAYLRL_STORAGE") or "~/raylrl-runs"
         stamp = f"{task_name}-{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(2).hex()}"
         asked = settings.output or within(storage, stamp)
         self._settings, self._bucket = settings, Bucket(asked) if is_url(asked) else None
-        self._uploaded: dict[Path, int] = {}
-        self._ended = threading.Event()
+        self._mirror: Mirror | None = None
         self._nodes_checked: set[str | None] = set()
         if self._bucket:
             self.place, self.local = asked, cache_folder("runs") / stamp
-            is_taken = bool(self._bucket.listing())
         else:
             self.local = lasting_path(asked)
             self.place = str(self.local)
-            is_taken = self.local.exists() and (not self.local.is_dir() or any(self.local.iterdir()))
-        if is_taken:
-            raise UsageError(f"output={asked} already exists and is not an empty folder. Choose another.")
+        self.store: Store = self._bucket or Folder(self.local)
+        if self.local.is_file() or (self.store.names() and not (may_resume and self._holds_a_run())):
+            what = "neither an empty folder nor a run of raylrl" if may_resume else "not an empty folder"
+            raise UsageError(f"output={asked} already exists and is {what}. Choose another.")
         if self._bucket:
             self._bucket.check_writable()
+
+    def _holds_a_run(self) -> bool:
+        return any(lease.FILE in it for it in self.store.names()) or bool(Shelf(self.place).names())
 
     async def check_seen_by_all_nodes(self) -> None:
         """Or a trained model would go to a disk that goes away with its node. Each node is asked once."""
@@ -67,53 +69,32 @@ class Output:
         self._nodes_checked.update(it.id for it in nodes)
 
     @contextlib.contextmanager
-    def kept_up_to_date(self) -> Iterator[None]:
-        """A bucket gets the driver's files in the background. If that fails for a while, training goes on."""
+    def kept_up_to_date(self, is_ours: Callable[[], bool] = lambda: True) -> Iterator[None]:
+        """For a bucket: fetches what a resumed run reads or adds to, and then uploads in the background."""
         if not self._bucket:
             yield
             return
-        uploader = threading.Thread(target=self._upload_until_ended, daemon=True)
-        uploader.start()
-        has_succeeded = False
-        try:
+        self._mirror = Mirror(self._bucket, self.local, is_ours)
+        self._mirror.fetch(METRICS, PAIRS, *PREPARED, *(f"verdicts/{it}" for it in self._bucket.sizes("verdicts")))
+        with self._mirror.kept_up_to_date():
             yield
-            has_succeeded = True
-        finally:
-            self.begin_last_upload()
-            uploader.join()
-            try:
-                self._upload(everything=True)
-                shutil.rmtree(self.local, ignore_errors=True)
-            except UsageError as error:
-                message = f"{error} The run's logs are in {self.local}, on {socket.gethostname()}."
-                if has_succeeded:
-                    raise RunError(message) from None
-                say(message)  # The run's own error matters more.
 
     def begin_last_upload(self) -> None:
-        """Before the roles are stopped: `ray job stop` leaves three seconds, which stopping them may use up."""
-        self._ended.set()
+        if self._mirror:
+            self._mirror.begin_last_upload()
 
-    def _upload_until_ended(self) -> None:
-        is_failing = is_last = False
-        while not is_last:
-            is_last = self._ended.wait(UPLOAD_EVERY_S)
-            try:
-                self._upload(everything=is_last)
-                is_failing = False
-            except UsageError as error:
-                if not (is_failing or is_last):
-                    say(f"{error} The run goes on, and will try again.")
-                is_failing = True
+    def make_lasting(self, folder: RunFolder) -> None:
+        """All that the driver has written so far."""
+        folder.flush()
+        if self._mirror:
+            self._mirror.upload()
 
-    def _upload(self, *, everything: bool) -> None:
-        """The driver's files only grow, so their sizes tell what has changed."""
-        assert self._bucket is not None
-        for file in (it for it in self.local.rglob("*") if it.is_file()):
-            size, sent = file.stat().st_size, self._uploaded.get(file, -1)
-            if size != sent and (everything or size < SMALL_BYTES or size > GROWTH * sent):
-                self._bucket.upload(file.relative_to(self.local).as_posix(), file)
-                self._uploaded[file] = size
+    def roll_back(self, state: RunState) -> None:
+        with self._mirror.lock if self._mirror else contextlib.nullcontext(), Folder(self.local).explained("write to"):
+            cut_metrics(self.local, state)
+            remove_later_files(Folder(self.local), state)
+            if self._bucket:
+                remove_later_files(self._bucket, state)
 
     @contextlib.contextmanager
     def _probe(self) -> Iterator[str]:

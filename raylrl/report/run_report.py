@@ -14,15 +14,12 @@ from raylrl.report.progress import Progress, say
 from raylrl.report.prometheus import RunMetrics
 from raylrl.report.usage import usage_summary
 
-STEPS_WITHOUT_SIGNAL = 5
-
 
 class RunReport:
-    def __init__(self, folder: RunFolder, progress: Progress, policies: Sequence[str], steps: int) -> None:
+    def __init__(self, folder: RunFolder, progress: Progress, policies: Sequence[str]) -> None:
         self.folder, self.progress = folder, progress
-        self._policies, self._steps = policies, steps
-        self.steps_done = 0
-        self._steps_without_signal = 0
+        self._policies = policies
+        self.steps = self.steps_done = 0
         self._has_warned = False
         self._figures: dict[str, float] = {}
         self._usage: dict[str, Usage] = defaultdict(Usage)
@@ -55,22 +52,22 @@ class RunReport:
         for reply in (it for episode in episodes for it in episode.replies):
             reply.dropped = reply.dropped or ("unscored" if reply.reward is None else "judge outage")
 
-    def step(self, step: int, episodes: Sequence[Episode]) -> None:
+    def step(self, step: int, episodes: Sequence[Episode]) -> dict[str, float | None]:
         self.folder.add_samples(step, episodes)
         step_s = time.monotonic() - self._last_step_ended
         self.start_clock()
         figures: dict[str, float | None] = {"step": step, "time/step_s": step_s, **episode_figures(episodes)}
         for name in self._policies:
             figures |= policy_figures(name, episodes, step)
-        self.folder.add_metrics({**figures, **self._figures})
-        self._prometheus.show({**figures, **self._figures})
-        self._figures = {}
+        figures, self._figures = {**figures, **self._figures}, {}
+        self.folder.add_metrics(figures)
+        self._prometheus.show(figures)
         rewards = [reward for name in self._policies if (reward := figures[f"{name}/reward"]) is not None]
-        self.progress.step(step, self._steps, fmean(rewards) if rewards else None, step_s)
+        self.progress.step(step, self.steps, fmean(rewards) if rewards else None, step_s)
         self.steps_done = step
         self._add_usage(episodes)
-        self._warn_of_no_signal(episodes)
         self._warn_of_unscored(episodes)
+        return figures
 
     def evaluation(self, step: int, figures: Mapping[str, float | None], episodes: Sequence[Episode]) -> None:
         self.folder.add_samples(step, episodes, "eval")
@@ -98,15 +95,6 @@ class RunReport:
             self._usage[name] += replace(usage, latencies_s=[], judged=[], notes=notes)
             for note in notes:
                 say(note)
-
-    def _warn_of_no_signal(self, episodes: Sequence[Episode]) -> None:
-        has_signal = any(reply.advantage for episode in episodes for reply in episode.replies)
-        self._steps_without_signal = 0 if has_signal else self._steps_without_signal + 1
-        if self._steps_without_signal == min(STEPS_WITHOUT_SIGNAL, self._steps):
-            say(
-                f"No reply has had an advantage for {self._steps_without_signal} steps, so rewards teach nothing. "
-                "A group needs at least two scored replies, with different rewards."
-            )
 
     def _warn_of_unscored(self, episodes: Sequence[Episode]) -> None:
         faulty = [it for episode in episodes for it in episode.replies if _is_faulty(it)]

@@ -12,13 +12,13 @@ import time
 from dataclasses import dataclass, replace
 from typing import Any
 
-from ray.exceptions import RayError
+from raylrl.config.settings import Settings
+from raylrl.errors import RunError
+from raylrl.rollout.member import Member, Service
+from raylrl.rollout.pool import Pool
+from raylrl.waiting import all_of
 
-from raylrl.config.settings import Timeouts
-from raylrl.errors import RunError, first_line
-from raylrl.rollout.pool import Member, Pool, Service
-
-DRAIN_POLL_S, PING_S = 0.1, 30
+DRAIN_POLL_S = 0.1
 
 
 @dataclass
@@ -29,8 +29,8 @@ class Reading:
     coming: int = 0
     start_s: float = 0.0
     """How long the latest replica took to start, with any wait for its node."""
-    failure: str | None = None
-    """Of the latest newcomer."""
+    has_failed: bool = False
+    """Whether the latest newcomer did."""
     busy_s: float = 0.0
     queued_s: float = 0.0
     """With more work than its slots."""
@@ -41,11 +41,10 @@ class Reading:
 
 
 class ElasticPool(Pool):
-    def __init__(self, service: Service, replicas: int, timeouts: Timeouts) -> None:
-        super().__init__(service, replicas, timeouts)
+    def __init__(self, service: Service, replicas: int, settings: Settings) -> None:
+        super().__init__(service, replicas, settings)
         self.least, self.demand = replicas, 0
         self._reading, self._read_at = Reading(), time.monotonic()
-        self._chores: dict[Member, asyncio.Task[None]] = {}
         self._in_sync: list[Member] = []
         self._next_sync: list[Member] = []
 
@@ -54,11 +53,11 @@ class ElasticPool(Pool):
         await super().start()
         self._reading.start_s = time.monotonic() - started
 
-    async def serve(self, method: str, arguments: tuple[Any, ...], *, load: int, slots: int) -> Any:
+    async def serve(self, method: str, arguments: tuple[Any, ...], *, load: int, slots: int, request: str = "") -> Any:
         self.read()
         self.demand += slots
         try:
-            return await self.call(method, *arguments, load=load)
+            return await self.call(method, *arguments, load=load, request=request)
         finally:
             self.read()
             self.demand -= slots
@@ -79,60 +78,54 @@ class ElasticPool(Pool):
         self.read()
         staying = self._in_state("starting", "loaded", "serving")
         for _ in range(replicas - len(staying)):
-            self._members.append(member := replace(self._new_member(), state="starting"))
-            self._chores[member] = asyncio.create_task(self._welcome(member))
+            member = self._add(retries=None)
+            self._assign(member, self._welcome(member))
         for member in sorted(staying, key=lambda it: it.state != "serving")[replicas:]:
             member.state = "leaving"
             if member not in self._in_sync:
-                self._dismiss(member)
+                self._assign(member, self._drain(member))
 
     @property
     def wants_sync(self) -> bool:
-        return set(self._in_state("loaded", "serving")) != set(self._in_sync)
+        """Whether an engine waits to join, or to leave."""
+        return bool(self._in_state("loaded")) or any(it.state == "leaving" for it in self._in_sync)
 
-    async def begin_sync(self) -> list[Any]:
-        """The engines that are to get the next weights. A newcomer that has died since it loaded is left out."""
-        for member in self._in_state("loaded"):
-            try:
-                await asyncio.wait_for(member.handle.node.remote(), PING_S)
-            except (RayError, TimeoutError):
-                self._reading.failure, member.state = "It was lost before it got its weights.", "leaving"
-                self._dismiss(member)
+    async def begin_sync(self) -> list[tuple[Any, str | None]]:
+        """The engines that are to get the next weights, with their nodes. One that has died is left out."""
+        await all_of(map(self._ping, self._in_state("loaded", "serving")))
         self._next_sync = self._in_state("loaded", "serving")
         self._in_sync = list(dict.fromkeys(self._in_sync + self._next_sync))
-        return [member.handle for member in self._next_sync]
+        return [(member.handle, member.node) for member in self._next_sync]
 
     def end_sync(self) -> None:
         """Says that all of those have been verified."""
         self.read()
         for member in self._in_sync:
             if member not in self._next_sync:
-                self._dismiss(member)
+                self._assign(member, self._drain(member))
             elif member.state == "loaded":
                 member.state = "serving"
         self._in_sync = self._next_sync
 
-    def stop(self) -> None:
-        for chore in self._chores.values():
-            chore.cancel()
-        super().stop()
+    def evict(self, handle: Any, cause: RunError) -> None:
+        """An engine whose sync failed may hold half of the new weights."""
+        for member in [it for it in self._members if it.handle == handle]:
+            self.lose(member, cause)
 
-    async def _welcome(self, member: Member) -> None:
-        started = time.monotonic()
+    async def _ping(self, member: Member) -> None:
         try:
-            await self._start(member)
-        except RunError as error:  # The run goes on with the replicas that it has.
-            self._reading.failure = first_line(error)
-            self._end(member)
-            return
-        self.read()
-        self._reading.start_s, self._reading.failure = time.monotonic() - started, None
-        member.state = "loaded" if self._service.needs_weights else "serving"
+            await member.place("health_s")
+        except RunError as error:
+            self.lose(member, error)
 
-    def _dismiss(self, member: Member) -> None:
-        if member in self._chores:
-            self._chores[member].cancel()
-        self._chores[member] = asyncio.create_task(self._drain(member))
+    def _admit(self, member: Member) -> None:
+        self.read()
+        self._reading.start_s, self._reading.has_failed = time.monotonic() - member.began, False
+        super()._admit(member)
+
+    def _give_up(self, member: Member, cause: RunError) -> None:
+        self._reading.has_failed = True
+        super()._give_up(member, cause)
 
     async def _drain(self, member: Member) -> None:
         while member.calls:
@@ -140,6 +133,7 @@ class ElasticPool(Pool):
         self._end(member)
 
     def _end(self, member: Member) -> None:
-        member.end()
-        self._members.remove(member)
-        del self._chores[member]
+        self.read()
+        self._in_sync = [it for it in self._in_sync if it is not member]
+        self._next_sync = [it for it in self._next_sync if it is not member]
+        super()._end(member)

@@ -1,6 +1,6 @@
-"""Holds back updates while the judge gives no verdicts.
+"""Holds back updates while the judge is up, and yet gives no usable verdicts.
 
-Replies that need no verdict are still scored in an outage. Training on those alone would teach the model to avoid
+Replies that need no verdict are still scored then. Training on those alone would teach the model to avoid
 the judge.
 """
 
@@ -8,10 +8,8 @@ from collections import Counter
 from collections.abc import Sequence
 
 from raylrl.config.settings import Settings
-from raylrl.errors import RunError
+from raylrl.errors import UNREACHABLE, RunError
 from raylrl.records import Episode, Reply
-
-UNREACHABLE = {"connection", "timeout", "server", "rate_limit"}
 
 
 class OutageWatch:

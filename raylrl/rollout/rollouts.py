@@ -1,40 +1,51 @@
 """The driver's hold on the rollout side: workers that run the task, and the router to its models."""
 
 import asyncio
+import time
 from collections import Counter
-from collections.abc import AsyncIterator, Collection, Iterable
-from contextlib import asynccontextmanager
+from collections.abc import Collection, Iterable
 from typing import Any, Self
 
 from raylrl.cluster.claims import SANDBOX, rollout_claim
 from raylrl.cluster.keys import keys_for_models
 from raylrl.config.models import ModelSettings
 from raylrl.data.rows import Item
+from raylrl.errors import RunError
 from raylrl.job import Job
 from raylrl.records import Episode, Reply, Row
-from raylrl.rollout.pool import Pool, Service
+from raylrl.rollout.attempts import Attempts
+from raylrl.rollout.member import Member, Service
+from raylrl.rollout.pool import Pool
+from raylrl.rollout.router import Status
 from raylrl.rollout.scaling import Scaling
 from raylrl.rollout.services import Services
-from raylrl.waiting import all_of, within
+from raylrl.waiting import all_of
 
 
 class Rollouts:
-    """An async context manager. The engines of `trained` models serve only weights that a learner has sent."""
+    """An async context manager. The engines of `trained` models serve only weights that a learner has sent.
 
-    def __init__(self, job: Job, trained: Collection[str] = ()) -> None:
-        self._job = job
+    If it `is_training`, calls wait out a judge's outage, and a row that keeps failing is set aside.
+    """
+
+    def __init__(self, job: Job, trained: Collection[str] = (), *, is_training: bool = False) -> None:
+        self._job, self._is_training = job, is_training
         settings, keys = job.settings, keys_for_models(job.settings)
         arguments = (
             settings.shared(),
-            Services(tuple(trained), job.task.scorers, job.api_keys(), keys),
+            Services(tuple(trained), job.task.scorers, job.api_keys(), keys, is_training),
             job.task.reward_model,
         )
         router = Service("The router", "raylrl.rollout.router:Router", arguments, keys=keys)
-        self._router = Pool(router, 1, settings.timeouts)
+        # Its pools' own deadlines come first, and say more.
+        self._router = Member(
+            router, 0, settings.timeouts.model_copy(update={"start_s": 2 * settings.timeouts.start_s})
+        )
         path, claim = "raylrl.rollout.worker:RolloutWorker", rollout_claim(settings)
-        worker = Service("A rollout worker", path, (job.spec, self._router.handles[0]), claim, keys)
-        self._workers = Pool(worker, settings.rollout.workers, settings.timeouts)
-        self.scaling = Scaling(settings, self._router)
+        worker = Service("A rollout worker", path, (job.spec, self._router.handle), claim, keys)
+        self._workers = Pool(worker, settings.rollout.workers, settings, tries=1)
+        self._attempts = Attempts(settings.recovery)
+        self.scaling = Scaling(settings, self.ask_router)
         self._slots = asyncio.Semaphore(settings.rollout.concurrency)
 
     async def __aenter__(self) -> Self:
@@ -47,7 +58,17 @@ class Rollouts:
 
     async def __aexit__(self, *exception: object) -> None:
         self._workers.stop()
-        self._router.stop()  # Its pools end with it, as it owns them.
+        self._router.end()  # Its pools end with it, as it owns them.
+
+    async def ask_router(self, method: str, *arguments: Any, deadline: str = "episode_s") -> Any:
+        return await self._router.call(method, arguments, load=0, deadline=deadline, request="")
+
+    async def status(self) -> Status:
+        status: Status = await self.ask_router("status", deadline="health_s")
+        status.news, self._workers.news = status.news + self._workers.news, []
+        if status.troubles:
+            self._attempts.troubled_at = time.monotonic()
+        return status
 
     async def open(self, names: Iterable[str]) -> None:
         """Starts models now, side by side, instead of on first use."""
@@ -63,41 +84,45 @@ class Rollouts:
         await all_of([self.open([*task.policies, *task.frozen_models()]), *sandbox])
 
     async def replace(self, name: str, model: ModelSettings) -> None:
-        await self._router.call("replace", name, model)
+        await self.ask_router("replace", name, model)
 
     async def shrink_to_least(self) -> list[str]:
         """Returns the pools that are running."""
-        return list(await self._router.call("shrink_to_least"))
+        return list(await self.ask_router("shrink_to_least"))
 
     async def stop(self, name: str) -> None:
         """With no call in flight. It starts again on its next use."""
-        await self._router.call("stop", name)
+        await self.ask_router("stop", name)
 
     async def place(self, name: str) -> None:
-        await self._starting("place", name)
+        await self.ask_router("place", name, deadline="start_s")
 
     async def replicas(self, name: str) -> list[Any]:
-        return list(await self._starting("open", name))
+        return list(await self.ask_router("open", name, deadline="start_s"))
 
-    async def wants_sync(self) -> bool:
-        """Whether an engine of a policy waits to join, or to leave."""
-        return bool(await self._router.call("wants_sync"))
+    async def unsynced(self) -> list[str]:
+        return list(await self.ask_router("unsynced"))
 
-    @asynccontextmanager
-    async def syncing(self, name: str) -> AsyncIterator[list[Any]]:
-        """The engines that are to get new weights. Once they have, newcomers serve and leavers go."""
-        yield await self._router.call("begin_sync", name)
-        await self._router.call("end_sync", name)
+    async def begin_sync(self, name: str) -> dict[Any, str]:
+        """The engines that are to get new weights, and their nodes."""
+        return dict(await self.ask_router("begin_sync", name))
+
+    async def end_sync(self, name: str) -> None:
+        """Newcomers now serve, and leavers go."""
+        await self.ask_router("end_sync", name)
+
+    async def evict(self, name: str, engine: Any, cause: RunError) -> None:
+        await self.ask_router("evict", name, engine, cause)
 
     async def greet(self, name: str) -> str | None:
         """Why the model does not answer, if it does not."""
-        return await self._call("greet", name)
+        return await self._workers.call("greet", name)
 
     async def rollout(self, item: Item, episode_id: str) -> Episode:
-        return await self._call("rollout", item, episode_id)
+        return await self._episode("rollout", item, episode_id)
 
     async def evaluate(self, item: Item, episode_id: str) -> Episode:
-        return await self._call("evaluate", item, episode_id)
+        return await self._episode("evaluate", item, episode_id)
 
     async def score(self, item: Item, given: dict[str, list[Reply]]) -> dict[str, list[Reply]]:
         return await self._call("score", item, given)
@@ -108,11 +133,14 @@ class Rollouts:
     async def prepare(self, item: Item) -> tuple[list[Row], Counter[str]]:
         return await self._call("prepare", item, deadline="prepare_s")
 
-    async def _call(self, method: str, *arguments: Any, deadline: str = "episode_s") -> Any:
-        async with self._slots:
-            return await self._workers.call(method, *arguments, deadline=deadline)
+    async def _episode(self, method: str, item: Item, episode_id: str) -> Episode:
+        work = self._call(method, item, episode_id)
+        return await (self._attempts.unless_set_aside(work, item, episode_id) if self._is_training else work)
 
-    async def _starting(self, method: str, name: str) -> Any:
-        timeout_s = 2 * self._job.settings.timeouts.start_s  # The pool's own deadline comes first, and says more.
-        work = self._router.handles[0].call.remote(method, name)
-        return await within(timeout_s, work, role="The router", setting="timeouts.start_s")
+    async def _call(self, method: str, item: Item, *arguments: Any, deadline: str = "episode_s") -> Any:
+        async def attempt() -> Any:
+            request = f"{method} of row {item.id}"
+            return await self._workers.call(method, item, *arguments, deadline=deadline, request=request)
+
+        async with self._slots:
+            return await self._attempts.until_done(attempt)

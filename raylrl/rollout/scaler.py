@@ -50,7 +50,7 @@ class Scaler:
                 self._changed_at[name] = now.at_s
             growth_s = max(self._settings.grow_after_s, last_step_s)
             patience_s = max(self._settings.shrink_after_s, PAYBACK * pool.start_s, 2 * max(last_step_s, this_step_s))
-            then = self._snapshot(name, patience_s if pool.failure else growth_s)
+            then = self._snapshot(name, patience_s if pool.has_failed else growth_s)
             resize = self._growth(name, then, now) if then and left_s > PAYBACK * pool.start_s else None
             if not resize and (then := self._snapshot(name, patience_s)):
                 resize = self._shrinkage(name, then, now)

@@ -3,14 +3,13 @@
 import asyncio
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
-from typing import Self
+from typing import Any, Self
 
 from raylrl.cluster.claims import SANDBOX
 from raylrl.config.settings import Settings
 from raylrl.report.progress import say
-from raylrl.rollout.pool import Pool
 from raylrl.rollout.scaler import Scaler, Snapshot
 
 READINGS_PER_SPAN = 10
@@ -19,12 +18,12 @@ READINGS_PER_SPAN = 10
 class Scaling:
     """A context manager. Pools change size only within it, so that newcomers take no room from a role yet to start."""
 
-    def __init__(self, settings: Settings, router: Pool) -> None:
+    def __init__(self, settings: Settings, ask_router: Callable[..., Awaitable[Any]]) -> None:
         pooled = {name: it for name, it in settings.models.items() if it.is_hosted} | {SANDBOX: settings.sandbox}
         self._bounds = {
             n: (it.min_replicas, it.max_replicas) for n, it in pooled.items() if it.min_replicas < it.max_replicas
         }
-        self._settings, self._router = settings.cluster, router
+        self._settings, self._ask_router = settings.cluster, ask_router
         self._learned_s, self._learning_since = 0.0, math.inf
         self._last_step_s, self._step_began, self._left_s = 0.0, math.inf, math.inf
         self._sizes: dict[str, int] = {}
@@ -50,21 +49,18 @@ class Scaling:
         return {f"{'sandbox' if name == SANDBOX else name}/replicas": size for name, size in self._sizes.items()}
 
     async def _watch(self) -> None:
-        scaler, failures = Scaler(self._settings, self._bounds), set[str]()
+        scaler = Scaler(self._settings, self._bounds)
         while self._bounds:
-            pools = await self._router.call("read")
+            pools = await self._ask_router("read")
             for name in pools.keys() & self._bounds.keys():
                 if self._sizes.setdefault(name, pools[name].serving) != pools[name].serving:
                     say(f"Replicas of {name}: {pools[name].serving} serving.")
                     self._sizes[name] = pools[name].serving
-                if (failure := pools[name].failure) and failure not in failures:
-                    say(f"A further replica of {name} did not start, and the run goes on without it. {failure}")
-                    failures.add(failure)
             now = Snapshot(time.monotonic(), self._learned_s + _since(self._learning_since), pools)
             times = {"last_step_s": self._last_step_s, "this_step_s": _since(self._step_began), "left_s": self._left_s}
             for resize in scaler.decide(now, **times):
                 say(f"Replicas of {resize.pool}: going to {resize.replicas}, as {resize.reason}.")
-                await self._router.call("resize", resize.pool, resize.replicas)
+                await self._ask_router("resize", resize.pool, resize.replicas)
             await asyncio.sleep(self._settings.grow_after_s / READINGS_PER_SPAN)
 
 

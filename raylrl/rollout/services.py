@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from raylrl.cluster.claims import SANDBOX, pool_claim
 from raylrl.config.settings import Settings
-from raylrl.rollout.pool import Service
+from raylrl.rollout.member import Service
 
 ENGINES = {
     "vllm": "raylrl.actors.vllm_engine:VllmEngine",
@@ -21,6 +21,7 @@ class Services:
     scorers: Collection[str] = ()
     api_keys: dict[str, str] = field(default_factory=dict, repr=False)
     keys_for_models: dict[str, str] = field(default_factory=dict, repr=False)
+    waits_out_outages: bool = False
 
     def of(self, name: str, settings: Settings) -> Service:
         claim, keys = pool_claim(settings, name), self.keys_for_models
@@ -29,7 +30,8 @@ class Services:
             return Service("The sandbox", path, (settings,), claim, slots=settings.sandbox.concurrency)
         model = settings.models[name]
         if model.url:  # It stays beside the driver, as it writes verdicts into the run folder.
-            path, arguments = "raylrl.actors.remote.model:RemoteModel", (name, settings, self.api_keys.get(name))
+            path = "raylrl.actors.remote.model:RemoteModel"
+            arguments = name, settings, self.api_keys.get(name), self.waits_out_outages
             return Service(f"The client of {name}", path, arguments, slots=model.concurrency)
         if name in self.scorers:
             path = "raylrl.actors.scorer:ScorerService"

@@ -4,15 +4,17 @@ import asyncio
 import math
 from collections import Counter
 from collections.abc import Awaitable, Callable
+from contextlib import nullcontext
 from typing import Any
 
 from raylrl.cluster.jobs import enter, leave_uploaded_folder, uploaded_folder
 from raylrl.data.rows import Item
-from raylrl.errors import ModelFailure, PromptTooLong, RunError, SandboxFailure, UsageError
+from raylrl.errors import ModelFailure, PromptTooLong, RunError, SandboxFailure, TaskError, UsageError
 from raylrl.job import Job
 from raylrl.records import Episode, Reply, Row
 from raylrl.rollout.context import EpisodeContext
 from raylrl.rollout.playback import PlaybackContext
+from raylrl.rollout.tools import Route
 from raylrl.tasks.loading import TaskSpec, users_traceback
 from raylrl.waiting import within
 
@@ -36,7 +38,7 @@ class RolloutWorker:
             await asyncio.to_thread(self._job.chat, name)
 
     async def rollout(self, item: Item, episode_id: str) -> Episode:
-        episode = await self._episode(self._task.rollout, item, EpisodeContext(self._job, self._route, episode_id))
+        episode = await self._episode(self._task.rollout, item, self._context(episode_id))
         for reply in (it for it in episode.replies if it.model in self._task.policies):
             if not (reply.token_ids and reply.sampling):
                 raise RunError(f"On row {item.id}, the task returned a reply that no policy sampled, to be trained on.")
@@ -48,19 +50,18 @@ class RolloutWorker:
         return episode
 
     async def evaluate(self, item: Item, episode_id: str) -> Episode:
-        ctx = EpisodeContext(self._job, self._route, episode_id, is_eval=True)
-        return await self._episode(self._task.evaluate, item, ctx)
+        return await self._episode(self._task.evaluate, item, self._context(episode_id, is_eval=True))
 
     async def score(self, item: Item, given: dict[str, list[Reply]]) -> dict[str, list[Reply]]:
         """`given`, as the task's rollout leaves it."""
-        ctx = PlaybackContext(self._job, self._route, item.id, given)
+        ctx = PlaybackContext(self._job, self._route(item.id), item.id, given)
         returned = set((await self._episode(self._task.rollout, item, ctx)).replies)
         for reply in (it for replies in given.values() for it in replies if it not in returned):
             reply.reward = None
         return given
 
     async def prepare(self, item: Item) -> tuple[list[Row], Counter[str]]:
-        ctx = EpisodeContext(self._job, self._route, f"prepare/{item.id}")
+        ctx = self._context(f"prepare/{item.id}")
         try:
             return list(await self._run(self._task.prepare, item, ctx)), ctx.counts
         except COSTS_ONE_ROW:
@@ -68,9 +69,7 @@ class RolloutWorker:
 
     async def preferences(self, item: Item, episode_id: str) -> list[tuple[str, str]]:
         try:
-            pairs = list(
-                await self._run(self._task.preferences, item, EpisodeContext(self._job, self._route, episode_id))
-            )
+            pairs = list(await self._run(self._task.preferences, item, self._context(episode_id)))
         except COSTS_ONE_ROW:
             return []
         if not all(isinstance(it, list | tuple) and list(map(type, it)) == [str, str] for it in pairs):
@@ -79,21 +78,25 @@ class RolloutWorker:
 
     async def greet(self, name: str) -> str | None:
         try:
-            await (
-                EpisodeContext(self._job, self._route, "check")
-                .model(name)
-                .sample("Hello.", max_tokens=16, min_tokens=0)
-            )
+            await self._context("check").model(name).sample("Hello.", max_tokens=16, min_tokens=0)
         except ModelFailure as error:
             return str(error)
         return None
 
-    async def _route(self, name: str, method: str, arguments: tuple[Any, ...], load: int) -> Any:
-        timeouts = self._settings.timeouts
-        work = self._router.call.remote("call", name, method, arguments, load)
-        return await within(
-            timeouts.start_s + timeouts.episode_s, work, role="The router", setting="timeouts.episode_s"
-        )
+    def _context(self, episode_id: str, *, is_eval: bool = False) -> EpisodeContext:
+        return EpisodeContext(self._job, self._route(episode_id), episode_id, is_eval=is_eval)
+
+    def _route(self, episode_id: str) -> Route:
+        timeout_s = self._settings.timeouts.start_s + self._settings.timeouts.episode_s
+        # One at a time, an episode's calls return in the order that its code made them.
+        turn = asyncio.Lock() if self._settings.deterministic else nullcontext()
+
+        async def route(name: str, method: str, arguments: tuple[Any, ...], load: int) -> Any:
+            async with turn:
+                work = self._router.call.remote("call", name, method, arguments, load, f"episode {episode_id}")
+                return await within(timeout_s, work, role="The router", setting="timeouts.episode_s")
+
+        return route
 
     async def _episode(self, hook: Callable[..., Awaitable[Any]], item: Item, ctx: EpisodeContext) -> Episode:
         failure = None
@@ -126,7 +129,7 @@ class RolloutWorker:
         except RunError:
             raise
         except Exception as error:
-            raise RunError(f"The task's {hook.__name__} failed on row {item.id}:\n{users_traceback(error)}") from None
+            raise TaskError(f"The task's {hook.__name__} failed on row {item.id}:\n{users_traceback(error)}") from None
 
 
 def _checked_replies(returned: Any, item: Item) -> list[Reply]:

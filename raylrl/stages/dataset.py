@@ -1,12 +1,15 @@
 """A job's rows: read, validated, measured after templating, and split. No weights load here."""
 
+import hashlib
 import math
 import random
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
+from raylrl.checkpoints.manifest import RunState
+from raylrl.config.settings import Settings
 from raylrl.data.readers import Record, read_records
-from raylrl.data.rows import Item, checked, describe_faults, good_records, hold_out
+from raylrl.data.rows import Item, checked, describe_faults, good_records, hold_out, to_json
 from raylrl.errors import PromptTooLong, SkipRow, UsageError
 from raylrl.job import Job
 from raylrl.records import Row
@@ -20,6 +23,8 @@ class Source:
     name: str
     items: list[Item]
     skipped: int = 0
+    digest: str = ""
+    """Of the values as they were read, wherever from, and of how many were valid."""
 
 
 @dataclass(frozen=True)
@@ -33,6 +38,21 @@ class Dataset:
 
     def counts(self) -> dict[str, int]:
         return {"rows_train": len(self.train), "rows_eval": len(self.eval), "rows_skipped": self.skipped}
+
+    def is_evaluated(self, step: int, settings: Settings) -> bool:
+        return bool(self.eval) and (step % settings.eval.every == 0 or step == self.steps)
+
+    def resumed(self, state: RunState, settings: Settings) -> "Dataset":
+        """A run that is extended may have had a short batch, at what was then its end."""
+        if state.stage != "step":
+            return self
+        size, rows = settings.batch.prompts, self.rows_to_train
+        if settings.steps is not None:
+            rows = state.rows_trained + (settings.steps - state.step) * size
+        steps = state.step + math.ceil((rows - state.rows_trained) / size)
+        if rows < state.rows_trained:
+            raise UsageError(f"These epochs give {rows} rows, and this run has trained on {state.rows_trained}.")
+        return replace(self, rows_to_train=rows, steps=steps)
 
 
 def required(job: Job, key: str) -> str:
@@ -50,7 +70,15 @@ def read_sources(job: Job) -> list[Source]:
 
 
 def read_source(job: Job, name: str, *, measure: Callable[[Job, Row], Row] | None) -> Source:
-    return validated(job, name, read_records(name), measure=measure)
+    content = hashlib.sha256()
+
+    def digested() -> Iterator[Record]:
+        for record in read_records(name):
+            content.update(to_json(record.value).encode(errors="replace"))
+            yield record
+
+    source = validated(job, name, digested(), measure=measure)
+    return replace(source, digest=f"{content.hexdigest()[:32]}-{len(source.items)}")
 
 
 def validated(job: Job, name: str, records: Iterable[Record], *, measure: Callable[[Job, Row], Row] | None) -> Source:

@@ -1,16 +1,21 @@
 """A trained model as the driver sees it: a learner group, and the engines that sample from its weights."""
 
+import math
 import shutil
 from collections.abc import Sequence
+from contextlib import suppress
+from functools import partial
 from statistics import fmean
 from typing import Self
 
 from raylrl.algos.schedules import adapted_kl_coef, learning_rate
 from raylrl.config.models import START
+from raylrl.errors import EnginesLost
 from raylrl.job import Job
 from raylrl.learner.batching import example_of, examples_of, penalize_overlong, scored_groups
 from raylrl.learner.group import LearnerGroup
 from raylrl.records import Batch, Episode, Reply
+from raylrl.recovery.retries import until_stored
 from raylrl.report.progress import say
 from raylrl.rollout.rollouts import Rollouts
 from raylrl.storage import is_url, within
@@ -23,7 +28,9 @@ class Policy:
 
     def __init__(self, name: str, job: Job) -> None:
         self.name = name
-        self._kl_coef = job.settings.kl.coef
+        self.kl_coef = job.settings.kl.coef
+        self.version: int | None = None
+        """The RL steps that the learner's weights have had. None until the engines are first to get them."""
         self._scratch: str | None = None
         self._start = job.settings.models[name].model_dump(include={"path", "adapter"})
         self._adopt(job)
@@ -42,12 +49,14 @@ class Policy:
 
     async def start(self, rollouts: Rollouts) -> None:
         """Loads the learner and the engines side by side, and connects them."""
-        notes, engines = await all_of([self.learner.start(), rollouts.replicas(self.name)])
+        notes, _ = await all_of([self.learner.start(), rollouts.replicas(self.name)])
         chat = self._job.chat(self.name)
         probe = chat.encode_reply(PROBE_TEXT, finished=False)[: chat.max_length - 1]
-        self.publisher = Publisher(self.name, self._job.settings, self.learner, probe)
+        self.publisher = Publisher(
+            self.name, self._job.settings, self.learner, probe, partial(rollouts.evict, self.name)
+        )
         self._rollouts = rollouts
-        await self.publisher.connect(engines)
+        await self.publisher.connect(await rollouts.begin_sync(self.name))
         if not self._model.sampling.matches_learner:
             notes.append(
                 "With top_p, top_k, a penalty or temperature 0, the sampler and the learner differ by design, "
@@ -56,20 +65,26 @@ class Policy:
         for note in notes:
             say(f"{self.name}: {note}")
 
-    async def close_stage(self, folder: str, rollouts: Rollouts) -> None:
+    async def close_stage(self, folder: str) -> None:
         """Exports what is trained so far. To merge an adapter then takes a new learner and new engines."""
         await self.export(folder)
+        if await self.build_on(folder, self._rollouts):
+            await self.start(self._rollouts)
+
+    async def build_on(self, folder: str, rollouts: Rollouts) -> bool:
+        """Makes the export in `folder` the start of RL. Returns whether the learner and the engines are new."""
         self._start = {"path": within(folder, self.name), "adapter": None}
         if self._job.settings.starts_as(self.name):
             start = self.name + START
             await rollouts.replace(start, self._job.with_model(start, **self._start).settings.models[start])
-        if self._model.lora.rank and self._job.settings.warmup.separate:
-            await self.learner.stop()
-            # No later run could reuse it from the cache.
-            self._scratch = None if is_url(folder) else within(folder, f".{self.name}.merged")
-            self._adopt(self._job.with_model(self.name, **self._start, merge_folder=self._scratch))
-            await rollouts.replace(self.name, self._model)
-            await self.start(rollouts)
+        if not self._job.settings.merges_warmup(self.name):
+            return False
+        await self.learner.stop()
+        # No later run could reuse it from the cache.
+        self._scratch = None if is_url(folder) else within(folder, f".{self.name}.merged")
+        self._adopt(self._job.with_model(self.name, **self._start, merge_folder=self._scratch))
+        await rollouts.replace(self.name, self._model)
+        return True
 
     async def begin_rl(self) -> None:
         await self.learner.call("begin_rl")
@@ -77,16 +92,16 @@ class Policy:
 
     async def learn(self, episodes: Sequence[Episode], step: int, steps: int) -> dict[str, float]:
         """One RL step. With no reply to train on, the weights stay as they are."""
-        settings, model = self._job.settings, self._model
+        settings, model, self.version = self._job.settings, self._model, step
         groups = scored_groups(self.name, episodes)
         replies = [reply for group in groups for reply in group]
         penalize_overlong(replies, settings.overlong)
         kl = await self._kl_for_returns([it for group in groups if not all(it.dropped for it in group) for it in group])
-        examples = examples_of(groups, settings, {reply: self._kl_coef * it for reply, it in kl.items()})
+        examples = examples_of(groups, settings, {reply: self.kl_coef * it for reply, it in kl.items()})
         if not examples:
             return {}
         lr = learning_rate(model.lr, step, steps, schedule=model.lr_schedule, ramp_steps=model.lr_ramp_steps)
-        figures = await self.learner.step(Batch("policy", list(examples.values()), lr, self._kl_coef)) | {"lr": lr}
+        figures = await self.learner.step(Batch("policy", list(examples.values()), lr, self.kl_coef)) | {"lr": lr}
         if settings.has_token_advantages:
             for reply, advantage in zip(examples, await self.learner.call("advantages"), strict=True):
                 reply.advantage = advantage
@@ -94,7 +109,7 @@ class Policy:
             figures["kl"] = sum(kl.values()) / sum(len(reply.token_ids) for reply in kl)
             figures["kl_per_reply"] = fmean(kl.values())
         if settings.kl.coef:
-            figures["kl_coef"] = self._kl_coef
+            figures["kl_coef"] = self.kl_coef
             self._adapt_kl(figures["kl_per_reply"], len(examples))
         return {f"{self.name}/{name}": value for name, value in figures.items()}
 
@@ -107,15 +122,22 @@ class Policy:
 
     def _adapt_kl(self, kl: float, replies: int) -> None:
         settings = self._job.settings.kl
-        if settings.target:
-            self._kl_coef = adapted_kl_coef(
-                self._kl_coef, kl, target=settings.target, replies=replies, horizon=settings.horizon
+        if settings.target and math.isfinite(kl):
+            self.kl_coef = adapted_kl_coef(
+                self.kl_coef, kl, target=settings.target, replies=replies, horizon=settings.horizon
             )
 
     async def publish(self, version: int) -> dict[str, float]:
-        async with self._rollouts.syncing(self.name) as engines:
-            await self.publisher.connect(engines)
-            return {f"{self.name}/sync_gap": await self.publisher.publish(version)}
+        """To the engines that are up. One that is being replaced gets its weights when it has loaded."""
+        self.version = version
+        while engines := await self._rollouts.begin_sync(self.name):
+            with suppress(EnginesLost):
+                await self.publisher.connect(engines)
+                gap = await self.publisher.publish(version)
+                await self._rollouts.end_sync(self.name)
+                return {f"{self.name}/sync_gap": gap}
+        return {}
 
-    async def export(self, folder: str) -> None:
-        await self.learner.call("export", within(folder, self.name), self._start)
+    async def export(self, folder: str, **facts: object) -> None:
+        export = partial(self.learner.call, "export", within(folder, self.name), {"start": self._start, **facts})
+        await until_stored(export, self._job.settings.timeouts.storage_s)

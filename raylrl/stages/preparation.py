@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import os
 from collections import Counter
 from pathlib import Path
 
@@ -12,9 +11,12 @@ from raylrl.errors import RunError, UsageError
 from raylrl.job import Job
 from raylrl.models.files import cache_folder
 from raylrl.records import Row
+from raylrl.report.folder import PREPARED
 from raylrl.report.progress import Progress, say
 from raylrl.rollout.rollouts import Rollouts
 from raylrl.stages.dataset import Source, check_length, validated
+from raylrl.stages.training import Training
+from raylrl.storage import write_whole
 
 CACHE_FORMAT = 1
 MAX_FAILED_SHARE = 0.1  # More suggests an outage, whose gaps should not be kept for later runs.
@@ -32,17 +34,51 @@ async def prepare_rows(
 
 
 async def prepared(job: Job, rollouts: Rollouts, source: Source, progress: Progress) -> Source:
-    if not any(job.task.is_raw(item.row) for item in source.items):
-        return source
-    file = _cache_file(job, source)
-    if file.exists():
-        stored = json.loads(file.read_text("utf-8"))
-        rows, counts = stored["rows"], Counter(stored["counts"])
-        say(f"{_summary(source, rows, counts)} Taken from {file}.")
-    else:
-        rows, counts = await prepare_rows(job, rollouts, source, progress)
-        if counts["failed"] <= MAX_FAILED_SHARE * len(rows):
-            write_whole(file, to_json({"format": CACHE_FORMAT, "counts": counts, "rows": rows}))
+    return _checked(job, source, *await _cached(job, rollouts, source, progress)) if _is_raw(job, source) else source
+
+
+async def kept_in_run(run: Training, sources: list[Source]) -> list[Source]:
+    """Prepared, and kept in the run's folder: on resuming, a model might prepare other rows."""
+    job, folder, found = run.job, run.report.folder, []
+    for name, source in zip(PREPARED, sources, strict=False):
+        if not _is_raw(job, source):
+            found.append(source)
+        elif not run.history.last:
+            rows, counts = await _cached(job, run.rollouts, source, run.report.progress)
+            found.append(_checked(job, source, rows, counts))
+            folder.add(name, _stored(rows, counts))
+        elif (folder.path / name).exists():
+            found.append(_checked(job, source, *_read(folder.path / name, source)))
+        else:
+            raise UsageError(f"The run cannot resume without its prepared rows, and {name} is missing.")
+    return found
+
+
+def _is_raw(job: Job, source: Source) -> bool:
+    return any(job.task.is_raw(item.row) for item in source.items)
+
+
+async def _cached(job: Job, rollouts: Rollouts, source: Source, progress: Progress) -> tuple[list[Row], Counter[str]]:
+    if (file := _cache_file(job, source)).exists():
+        return _read(file, source)
+    rows, counts = await prepare_rows(job, rollouts, source, progress)
+    if counts["failed"] <= MAX_FAILED_SHARE * len(rows):
+        write_whole(file, _stored(rows, counts))
+    return rows, counts
+
+
+def _stored(rows: list[Row], counts: Counter[str]) -> bytes:
+    return to_json({"format": CACHE_FORMAT, "counts": counts, "rows": rows}).encode()
+
+
+def _read(file: Path, source: Source) -> tuple[list[Row], Counter[str]]:
+    stored = json.loads(file.read_text("utf-8"))
+    rows, counts = stored["rows"], Counter(stored["counts"])
+    say(f"{_summary(source, rows, counts)} Taken from {file}.")
+    return rows, counts
+
+
+def _checked(job: Job, source: Source, rows: list[Row], counts: Counter[str]) -> Source:
     check_enough(source, rows, counts)
     name = f"{source.name} (prepared)"
     records = (Record(name, "row", number, row) for number, row in enumerate(rows, 1))
@@ -58,12 +94,6 @@ def check_enough(source: Source, rows: list[Row], counts: Counter[str]) -> None:
         )
     if not rows:
         raise UsageError(f"No row of {source.name} is left after preparation.")
-
-
-def write_whole(file: Path, text: str) -> None:
-    partial = file.with_name(f".{file.name}.{os.getpid()}")
-    partial.write_text(text, "utf-8")
-    partial.replace(file)
 
 
 def _summary(source: Source, rows: list[Row], counts: Counter[str]) -> str:

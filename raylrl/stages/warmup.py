@@ -12,9 +12,10 @@ from raylrl.job import Job
 from raylrl.models.files import is_fine_tuned
 from raylrl.records import Batch, Example, Message, derive_seed
 from raylrl.report.progress import say
-from raylrl.report.run_report import RunReport
-from raylrl.rollout.rollouts import Rollouts
+from raylrl.stages.evaluation import evaluate
 from raylrl.stages.policy import Policy
+from raylrl.stages.reward_model import untrained_reward_model
+from raylrl.stages.training import Training
 from raylrl.storage import within
 from raylrl.waiting import all_of
 
@@ -44,23 +45,40 @@ def warmup_steps(job: Job, items: list[Item]) -> list[WarmupStep]:
     ]
 
 
-async def warm_up(
-    job: Job, policies: list[Policy], steps: list[WarmupStep], rollouts: Rollouts, report: RunReport
-) -> None:
-    warmup = job.settings.warmup
-    for number, examples in enumerate(steps, 1):
+async def warm_up(run: Training, steps: list[WarmupStep], held_out: list[Item]) -> None:
+    """Leaves the policies ready for RL, even if there are no `steps`."""
+    settings, checkpoints, report = run.job.settings, run.checkpoints, run.report
+    if held_out and steps and settings.eval.before_warmup and not checkpoints.state.step:
+        async with checkpoints.turn:
+            await all_of(policy.publish(0) for policy in run.policies)
+        report.base_evaluation(*await evaluate(run.job, run.rollouts, held_out, report.progress))
+    for number in range(checkpoints.state.step + 1, len(steps) + 1):
         report.progress.phase(f"Warm-up {number}/{len(steps)}")
-        taught = [policy for policy in policies if examples.get(policy.name)]
-        lr = learning_rate(warmup.lr, number, len(steps), schedule=warmup.lr_schedule, ramp_steps=0)
-        results = await all_of(it.learner.step(Batch("sft", examples[it.name], lr)) for it in taught)
-        pairs = zip(taught, results, strict=True)
-        report.warmup_step(number, {f"{it.name}/{key}": value for it, result in pairs for key, value in result.items()})
-    taught = [policy for policy in policies if any(examples.get(policy.name) for examples in steps)]
-    if kept := [policy for policy in taught if warmup.separate or job.settings.starts_as(policy.name)]:
-        folder = within(report.folder.stages, "sft")
-        report.progress.phase("Saving the warm-up's result")
-        await all_of(policy.close_stage(folder, rollouts) for policy in kept)
-        say(f"The weights after the warm-up are in {folder}")
+        lr = learning_rate(settings.warmup.lr, number, len(steps), schedule=settings.warmup.lr_schedule, ramp_steps=0)
+        batches = {
+            it: Batch("sft", each, lr, step=number) for it in run.policies if (each := steps[number - 1].get(it.name))
+        }
+        async with checkpoints.step():
+            results = zip(batches, await all_of(it.learner.step(batch) for it, batch in batches.items()), strict=True)
+            figures = {f"{it.name}/{key}": value for it, result in results for key, value in result.items()}
+            report.warmup_step(number, figures)
+            checkpoints.advance(step=number)
+        run.guards.check(figures, steps=len(steps))
+    await _close(run, [policy for policy in run.policies if any(examples.get(policy.name) for examples in steps)])
+
+
+async def _close(run: Training, taught: list[Policy]) -> None:
+    settings, folder = run.job.settings, within(run.report.folder.stages, "sft")
+    kept = [policy for policy in taught if settings.warmup.separate or settings.starts_as(policy.name)]
+    async with run.checkpoints.step():
+        if kept:
+            run.report.progress.phase("Saving the warm-up's result")
+            await run.checkpoints.settle()  # A learner may be replaced, and must first have written its shards.
+            await all_of(policy.close_stage(folder) for policy in kept)
+            say(f"The weights after the warm-up are in {folder}")
+        await all_of(policy.begin_rl() for policy in run.policies)
+        stage = "reward_model" if untrained_reward_model(run.job) else "step"
+        run.checkpoints.advance(stage=stage, step=0, staged=[policy.name for policy in kept])
 
 
 def _needs_warmup(job: Job, name: str) -> bool:

@@ -40,17 +40,17 @@ class Channel:
     def __init__(self, address: Sequence[Any], rank: int, size: int, device: torch.device, timeout_s: float) -> None:
         timeout = timedelta(seconds=timeout_s)
         store = dist.PrefixStore("weights", dist.TCPStore(address[0], address[1], timeout=timeout))
-        self._device = device
+        self._device, self._timeout = device, timeout
         self._group: Any
         if device.type == "cuda":
             options = dist.ProcessGroupNCCL.Options()
-            options._timeout = timeout
+            options._timeout = 2 * timeout  # Its watchdog ends the process, so our own wait gives up first.
             self._group = dist.ProcessGroupNCCL(store, rank, size, options)
         else:
             self._group = dist.ProcessGroupGloo(store, rank, size, timeout)
 
     def close(self) -> None:
-        """Between syncs. It waits for no other member."""
+        """It waits for no other member."""
         if self._device.type == "cuda":
             self._group.abort()
         self._group = None
@@ -58,7 +58,7 @@ class Channel:
     def broadcast(self, flat: Tensor) -> Tensor:
         options = dist.BroadcastOptions()
         options.rootRank = 0
-        self._group.broadcast([flat], options).wait()
+        self._group.broadcast([flat], options).wait(self._timeout)
         return flat
 
     def receive(self, manifest: Manifest) -> Iterator[tuple[str, Tensor]]:

@@ -3,19 +3,24 @@
 check    each engine stops admitting requests, and compares the manifest's names and shapes with its own
 send     by broadcast, or through Ray's object store
 verify   each engine scores a fixed text, and serves again only if its log-probs are the learner's
+
+An engine that fails in any of these is evicted, to be replaced.
 """
 
+import asyncio
 import time
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
 from typing import Any, Protocol
 
 from raylrl.config.models import ModelSettings
 from raylrl.config.settings import Settings
-from raylrl.errors import SyncError
+from raylrl.errors import ChannelBroken, EnginesLost, RoleLost, RunError, SyncError
 from raylrl.sync.manifest import Manifest
-from raylrl.waiting import all_of, within
+from raylrl.waiting import within
 
 PROBE_TEXT = "The rain had stopped by noon, so we walked to the market and bought 3 kilos of apples. Was that enough?"
+Evict = Callable[[Any, RunError], Awaitable[None]]
 
 
 class Sender(Protocol):
@@ -28,28 +33,27 @@ def can_broadcast(model: ModelSettings) -> bool:
 
 
 class Publisher:
-    def __init__(self, name: str, settings: Settings, learner: Sender, probe: list[int]):
-        self._name, self._settings, self._learner, self._probe = name, settings, learner, probe
-        self._engines: list[Any] = []
+    def __init__(self, name: str, settings: Settings, learner: Sender, probe: list[int], evict: Evict):
+        self._name, self._settings, self._learner, self._probe, self._evict = name, settings, learner, probe, evict
+        self._engines: dict[Any, str] = {}
         self._model = settings.models[name]
         self.manifest: Manifest
         self.send_s = 0.0
 
-    async def connect(self, engines: Sequence[Any]) -> None:
+    async def connect(self, engines: dict[Any, str]) -> None:
         """Between syncs. If these are other engines than before, the broadcast's group is built anew."""
-        if list(engines) == self._engines:
+        if engines == self._engines:
             return
-        self._engines = list(engines)
+        self._engines = engines
         self.manifest = await self._ask_learner("manifest", int(self._settings.sync.bucket_mb * 2**20))
         if not can_broadcast(self._model):
             return
-        timeout_s, width = self._settings.timeouts.sync_s, self._model.tensor_parallel
+        # It gives up before the driver would give up on the learner.
+        timeout_s, width = self._settings.timeouts.sync_s / 2, self._model.tensor_parallel
         address = await self._ask_learner("host_channel", timeout_s)
-        size = 1 + len(self._engines) * width
-        joins = [
-            self._ask(i, "join_channel", address, 1 + i * width, size, timeout_s) for i in range(len(self._engines))
-        ]
-        await all_of([self._ask_learner("join_channel", size, timeout_s), *joins])
+        size = 1 + len(engines) * width
+        joins = [self._ask(it, "join_channel", address, 1 + i * width, size, timeout_s) for i, it in enumerate(engines)]
+        await self._together(self._ask_learner("join_channel", size, timeout_s), joins)
 
     async def publish(self, version: int) -> float:
         """Gives every engine the learner's weights. Returns the largest mean gap between their log-probs."""
@@ -57,8 +61,8 @@ class Publisher:
         await self._ask_engines("check", self.manifest)
         started = time.monotonic()
         if can_broadcast(self._model):
-            receive = self._ask_engines("receive", version, self.manifest, None)
-            await all_of([self._ask_learner("broadcast", self.manifest), receive])
+            receipts = [self._ask(it, "receive", version, self.manifest, None) for it in self._engines]
+            await self._together(self._ask_learner("broadcast", self.manifest), receipts)
         else:
             await self._ask_engines("receive", version, self.manifest, await self._ask_learner("put", self.manifest))
         self.send_s = time.monotonic() - started
@@ -68,12 +72,43 @@ class Publisher:
         return await self._learner.call(command, *arguments, deadline="sync_s")
 
     async def _ask_engines(self, method: str, *arguments: Any) -> list[Any]:
-        return await all_of(self._ask(index, method, *arguments) for index in range(len(self._engines)))
+        asked = (self._ask(engine, method, *arguments) for engine in self._engines)
+        answers = await asyncio.gather(*asked, return_exceptions=True)
+        faults = {engine: it for engine, it in zip(self._engines, answers, strict=True) if isinstance(it, RunError)}
+        if all(isinstance(it, SyncError) for it in answers):  # Then the fault is in what they were sent.
+            raise answers[0]
+        if faults:
+            await self._drop(faults)
+            raise EnginesLost(str(next(iter(faults.values()))))
+        return answers
 
-    async def _ask(self, index: int, method: str, *arguments: Any) -> Any:
-        role = f"Engine {index} of {self._name}"
-        work = self._engines[index].call.remote(method, *arguments)
+    async def _together(self, sending: Awaitable[Any], receiving: Sequence[Awaitable[Any]]) -> None:
+        """If one fails, the rest would wait for it. Ending the engines that are not through frees the learner too."""
+        sender, *receivers = futures = [asyncio.ensure_future(it) for it in (sending, *receiving)]
         try:
-            return await within(self._settings.timeouts.sync_s, work, role=role, setting="timeouts.sync_s")
+            await asyncio.wait(futures, return_when=asyncio.FIRST_EXCEPTION)
+            faults = [it for future in (*receivers, sender) if future.done() and (it := future.exception())]
+            if not faults:
+                return
+            cause, pairs = RunError(str(faults[0])), zip(self._engines, receivers, strict=True)
+            stuck = [engine for engine, it in pairs if not it.done() or it.exception()]
+            await self._drop(dict.fromkeys(stuck, cause))
+            with suppress(ChannelBroken):
+                await sender
+            raise EnginesLost(str(cause)) if stuck else RoleLost(str(cause))
+        finally:
+            for future in futures:
+                if not future.cancel() and not future.cancelled():
+                    future.exception()  # Marks it as seen.
+
+    async def _drop(self, causes: dict[Any, RunError]) -> None:
+        for engine, cause in causes.items():
+            await self._evict(engine, cause)
+
+    async def _ask(self, engine: Any, method: str, *arguments: Any) -> Any:
+        role, timeout_s = f"An engine of {self._name}", self._settings.timeouts.sync_s
+        work, request, nodes = engine.call.remote(method, *arguments), f"{method} in a sync", [self._engines[engine]]
+        try:
+            return await within(timeout_s, work, role=role, setting="timeouts.sync_s", request=request, nodes=nodes)
         except SyncError as error:
             raise SyncError(f"{role} refuses the weight sync: {error}.") from None

@@ -79,5 +79,6 @@ def test_adapters_in_the_last_layers_have_dropout_in_the_warm_up_only(llama):
     trainer = trainer_of(llama, "models.policy.lora.rank=4", "models.policy.lora.layers=1", "warmup.lora_dropout=0.5")
     assert len(trainer.model.shapes) == 14 and all(".layers.1." in name for name in trainer.model.shapes)
     trainer.step(Batch("sft", EXAMPLES, lr=0.1))
-    assert len({trainer.step(Batch("sft", EXAMPLES, lr=0))["loss"] for _ in range(2)}) == 2
+    first, second, again = (trainer.step(Batch("sft", EXAMPLES, lr=0, step=step))["loss"] for step in (1, 2, 1))
+    assert first == again != second
     assert trainer.probe([3, 4, 5]) == trainer.probe([3, 4, 5])

@@ -7,19 +7,19 @@ import pytest
 import ray
 
 from raylrl.cluster.claims import Claim
-from raylrl.config.settings import Timeouts
+from raylrl.config.settings import Settings, Timeouts
 from raylrl.rollout.elastic_pool import ElasticPool
-from raylrl.rollout.pool import Service
+from raylrl.rollout.member import Service
 
 pytestmark = pytest.mark.usefixtures("cluster")
 
 
 @asynccontextmanager
 async def started(start_s=60, **fields):
-    pool = ElasticPool(Service("The sleeper", "tests.support.sleeper:Sleeper", (), **fields), 1, Timeouts())
+    pool = ElasticPool(Service("The sleeper", "tests.support.sleeper:Sleeper", (), **fields), 1, Settings())
     try:
         await pool.start()
-        pool._timeouts = Timeouts(start_s=start_s)
+        pool._settings = Settings(timeouts=Timeouts(start_s=start_s))
         yield pool
     finally:
         pool.stop()
@@ -71,11 +71,11 @@ async def test_an_engine_joins_and_leaves_only_through_a_sync():
         await until(lambda: pool.wants_sync)
         ray.kill(pool._members[-1].handle)
         await asyncio.sleep(0.5)
-        assert len(await pool.begin_sync()) == 1 and "lost" in pool.read().failure
+        assert len(await pool.begin_sync()) == 1 and "goes on without that replica" in pool.news[0]
 
 
 async def test_a_newcomer_that_finds_no_room_costs_the_run_nothing():
     async with started(start_s=1, claim=Claim("sleepers", "", {"CPU": 1.5})) as pool:
         pool.resize(2)
-        await until(lambda: pool.read().failure)
+        await until(lambda: pool.read().has_failed)
         assert (pool.read().serving, pool.read().coming) == (1, 0) and await two_calls(pool, 0)

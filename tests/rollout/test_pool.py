@@ -1,37 +1,74 @@
 import asyncio
+from contextlib import asynccontextmanager
 
+import psutil
 import pytest
 import ray
 
 from raylrl.cluster.claims import learner_claim, pool_claim
 from raylrl.cluster.fit import shortfall
 from raylrl.cluster.nodes import free_room
-from raylrl.config.settings import Timeouts
+from raylrl.config.settings import Settings
 from raylrl.data.rows import Item
-from raylrl.errors import RunError
+from raylrl.errors import CallFailed, ReplicaLost, RunError
 from raylrl.records import Reply
-from raylrl.rollout.pool import Pool, Service
+from raylrl.rollout.member import Service
+from raylrl.rollout.pool import Pool
 from raylrl.rollout.rollouts import Rollouts
 from raylrl.stages.placement import place
+from raylrl.waiting import stalls
 from tests.support.judge import Answer, verdict
 from tests.support.local import job_of, said
 
 pytestmark = pytest.mark.usefixtures("cluster")
 
 
-async def test_calls_go_to_the_least_loaded_and_every_wait_ends_with_a_name():
-    pool = Pool(Service("The sleeper", "tests.support.sleeper:Sleeper", ()), 2, Timeouts(sync_s=0.1))
+@asynccontextmanager
+async def sleepers(count, *arguments, **settings):
+    pool = Pool(Service("The sleeper", "tests.support.sleeper:Sleeper", arguments), count, Settings(**settings))
     try:
         await pool.start()
-        heavy, *light = await asyncio.gather(*(pool.call("sleep", 0.2, load=load) for load in (10, 3, 3, 3)))
-        assert len(set(light)) == 1 and heavy not in light
-        with pytest.raises(RunError, match=r"The sleeper did not finish within 0.1 s"):
-            await pool.call("sleep", 30, deadline="sync_s")
-        ray.kill(pool.handles[0])
-        with pytest.raises(RunError, match="The sleeper died"):
-            await pool.call("sleep", 30)
+        yield pool
     finally:
         pool.stop()
+
+
+async def test_calls_go_to_the_least_loaded_and_every_wait_names_its_role_request_and_node():
+    where = f"(a nap, on node {ray.get_runtime_context().get_node_id()[:8]} at {ray.util.get_node_ip_address()})"
+    async with sleepers(2, timeouts={"sync_s": 1}) as pool:
+        heavy, *light = await asyncio.gather(*(pool.call("sleep", 0.2, load=load) for load in (10, 3, 3, 3)))
+        assert len(set(light)) == 1 and heavy not in light
+        call = asyncio.ensure_future(pool.call("sleep", 30, deadline="sync_s", request="a nap"))
+        await asyncio.sleep(0.7)
+        assert stalls(0.5) == [f"The sleeper has not answered for 1 s {where}."] and not stalls(5)
+        with pytest.raises(CallFailed) as caught:
+            await call
+        assert f"The sleeper did not finish within 1 s {where}" in str(caught.value)
+        with pytest.raises(CallFailed, match="TypeError"):
+            await pool.call("sleep", "long")
+        assert not pool.news and not stalls(0)
+
+
+async def test_a_dead_or_frozen_replica_is_replaced_and_its_call_is_made_again():
+    async with sleepers(1, timeouts={"health_s": 2}) as pool:
+        for fault, sign in ((psutil.Process.kill, "died"), (psutil.Process.suspend, "a health check")):
+            process, call = psutil.Process(await pool.call("sleep", 0)), asyncio.ensure_future(pool.call("sleep", 0.5))
+            await asyncio.sleep(0.1)
+            fault(process)
+            assert await call != process.pid and sign in pool.news[-2] and len(pool.handles) == 1
+        await asyncio.to_thread(process.wait, 20)
+        with pytest.raises(ReplicaLost, match="The sleeper died"):
+            await pool.call("crash")
+        assert "".join(pool.news).count("It is being replaced") == 4
+
+
+async def test_replacements_that_never_start_end_with_their_cause(tmp_path):
+    async with sleepers(1, tmp_path / "broken", recovery={"retries": 1}) as pool:
+        (tmp_path / "broken").touch()
+        ray.kill(pool.handles[0])
+        with pytest.raises(RunError, match=r"(?s)recovery\.retries are spent.*fallen off the bus"):
+            await pool.call("sleep", 0)
+        assert not pool._members
 
 
 async def test_four_workers_respect_one_limit(judge):
@@ -50,7 +87,7 @@ async def test_a_pool_that_grew_for_preparation_gives_its_room_back_to_the_learn
     job = job.changed({"models": {"policy": {"learner": {"cpus": 1}}}, "timeouts": {"start_s": 120}})
     async with Rollouts(job) as rollouts:
         await rollouts.place("judge")
-        await rollouts._router.call("resize", "judge", 2)
+        await rollouts.ask_router("resize", "judge", 2)
         while not shortfall([learner_claim(job.settings, "policy")], free_room()):
             await asyncio.sleep(0.1)
         await place(job, [pool_claim(job.settings, "judge"), learner_claim(job.settings, "policy")], rollouts)

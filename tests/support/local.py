@@ -42,7 +42,7 @@ def local_worker(job):
         await service.start()
         return service
 
-    async def call(_, name, method, arguments, load):
+    async def call(_, name, method, arguments, load, request):
         if name == untrained_reward_model(job):
             return None
         if name not in services:
@@ -54,7 +54,7 @@ def local_worker(job):
 
 def context_of(*words):
     job = job_of(*words, task=PLAIN_TASK)
-    return EpisodeContext(job, local_worker(job)._route, "1-0")
+    return EpisodeContext(job, local_worker(job)._route("1-0"), "1-0")
 
 
 def replies_of(*texts):

@@ -96,9 +96,7 @@ async def test_two_engines_follow_two_zero3_workers_with_tied_embeddings(tmp_pat
         await assert_parity_after_every_sync(policy, engines)
         await assert_tempered_parity(policy, engines[1])
         await assert_a_reply_in_flight_outlasts_a_sync(policy, engines[0], version=2)
-        await policy._rollouts._router.call(
-            "resize", "policy", 1
-        )  # The broadcast is built anew for the one that stays.
+        await policy._rollouts.ask_router("resize", "policy", 1)  # The broadcast is built anew for the one that stays.
         await policy.publish(4)
         await assert_parity_after_every_sync(policy, engines[:1], first=4)
         await assert_a_withheld_tensor_fails_by_name(policy, engines[0])

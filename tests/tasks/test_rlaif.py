@@ -64,11 +64,8 @@ async def test_a_steered_reply_is_judged_and_trained_without_its_steering(judge,
     )
     job = job_of(*words, "steer_probability=1", task="rlaif")
     worker, asked = local_worker(job), []
-    route = worker._route
-    worker._route = lambda name, method, arguments, load: (
-        asked.append(arguments[0]),
-        route(name, method, arguments, load),
-    )[1]
+    route = worker._route("1-0")
+    worker._route = lambda episode_id: lambda *call: (asked.append(call[2][0]), route(*call))[1]
     episode = await worker.rollout(ROW, "1-0")
     steered, plain = episode.replies
     assert "Like a {pirate}." in job.chat("policy").decode(asked[0].prompt_ids) and "terse" not in str(judge.requests)

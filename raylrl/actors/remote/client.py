@@ -5,13 +5,15 @@ import re
 import time
 from contextvars import ContextVar
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import openai
 
 from raylrl.actors.remote.dialect import Dialect
 from raylrl.actors.remote.pace import Quota
-from raylrl.config.models import ModelSettings
+from raylrl.actors.remote.patience import Patience
+from raylrl.config.models import ModelSettings, Sampling
 from raylrl.config.secrets import without_password
 from raylrl.errors import ModelFailure, RunError, UsageError
 from raylrl.records import Answers, Completion, Question
@@ -23,6 +25,7 @@ NO_CREDIT = re.compile(r"insufficient_quota|spend_limit_exceeded|credit_balance_
 TOO_LONG = re.compile(r"context[_ ](length|window)|maximum model length|prompt is too long", re.IGNORECASE)
 FILTERED = re.compile(r"content_filter|content_policy|invalid_prompt")
 FINISH_REASONS = {"length": "length", "content_filter": "refused"}
+GREETING = Question([{"role": "user", "content": "Hello."}], 1, Sampling(max_tokens=16))
 
 
 @dataclass
@@ -37,7 +40,7 @@ _call: ContextVar[_Call | None] = ContextVar("call", default=None)
 class Client:
     model: str
 
-    def __init__(self, name: str, settings: ModelSettings, api_key: str | None) -> None:
+    def __init__(self, name: str, settings: ModelSettings, api_key: str | None, *, is_patient: bool = False) -> None:
         self._name, self._settings, self._api_key = name, settings, api_key
         self._where = f"{name} at {without_password(str(settings.url))}"
         hooks: Any = {"request": [self._before_each_try], "response": [_after_each_try]}
@@ -52,6 +55,7 @@ class Client:
         self._quota = Quota(settings.requests_per_minute, settings.tokens_per_minute)
         self._dialect = Dialect(settings)
         self._fatal: RunError | None = None
+        self.patience = Patience(partial(self._complete, GREETING, 1)) if is_patient else None
 
     @property
     def takes_n(self) -> bool:
@@ -68,16 +72,20 @@ class Client:
 
     async def complete(self, question: Question, n: int) -> Answers:
         """From one to `n` answers."""
-        async with self._slots:
-            while True:  # Each further round follows a refused field, of which there are few.
-                body = self._dialect.body(question, n)
-                try:
-                    return await self._request(body, question)
-                except (openai.BadRequestError, openai.UnprocessableEntityError) as error:
-                    if TOO_LONG.search(_with_code(error)) or not self._dialect.learn(body, str(error), error.param):
-                        raise self._explained(error) from None
-                except (openai.APIError, ValueError) as error:
+        async with self._slots:  # Calls that wait out an outage keep their slots, and so hold back the rest.
+            call = partial(self._complete, question, n)
+            return await (self.patience.see_through(call) if self.patience else call())
+
+    async def _complete(self, question: Question, n: int) -> Answers:
+        while True:  # Each further round follows a refused field, of which there are few.
+            body = self._dialect.body(question, n)
+            try:
+                return await self._request(body, question)
+            except (openai.BadRequestError, openai.UnprocessableEntityError) as error:
+                if TOO_LONG.search(_with_code(error)) or not self._dialect.learn(body, str(error), error.param):
                     raise self._explained(error) from None
+            except (openai.APIError, ValueError) as error:
+                raise self._explained(error) from None
 
     async def _served_models(self) -> list[Any]:
         for retries in (0, self._settings.retries):

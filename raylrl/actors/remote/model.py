@@ -12,9 +12,9 @@ from raylrl.waiting import all_of
 
 
 class RemoteModel:
-    def __init__(self, name: str, settings: Settings, api_key: str | None) -> None:
+    def __init__(self, name: str, settings: Settings, api_key: str | None, is_patient: bool = False) -> None:
         self._name, self._settings = name, settings.models[name]
-        self._client = Client(name, self._settings, api_key)
+        self._client = Client(name, self._settings, api_key, is_patient=is_patient)
         self._kept = VerdictFile(Path(settings.verdicts) / f"{name}.jsonl") if settings.verdicts else None
         self._in_flight: dict[str, asyncio.Task[Answers]] = {}
 
@@ -23,6 +23,9 @@ class RemoteModel:
         # A server may move, so its URL identifies the judge only if its model has no name of its own.
         model = self._settings.url if self._client.model == self._name else self._client.model
         self._identity = [model, self._settings.extra_body]
+
+    async def health(self) -> str | None:
+        return self._client.patience.outage if self._client.patience else None
 
     async def answer(self, question: Question) -> Answers:
         if question.key is None:

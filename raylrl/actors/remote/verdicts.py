@@ -1,5 +1,6 @@
 """Verdicts that have been paid for, in a file that only grows. Memory holds just where each one is."""
 
+import errno
 import json
 from pathlib import Path
 
@@ -34,10 +35,12 @@ class VerdictFile:
             self._path.parent.mkdir(parents=True, exist_ok=True)
             with self._path.open("ab+", buffering=0) as stream:  # One write, so that another run's cannot split it.
                 is_open_ended = stream.tell() and stream.seek(-1, 2) >= 0 and stream.read(1) != b"\n"
-                stream.write(b"\n" + line if is_open_ended else line)
-                self._offsets[key] = stream.tell() - len(line)
+                content = b"\n" + line if is_open_ended else line
+                if stream.write(content) == len(content):
+                    self._offsets[key] = stream.tell() - len(line)
         except OSError as error:
-            raise RunError(f"Cannot keep a verdict in {self._path}: {error.strerror}.") from None
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT):  # A full disk costs only the verdict's reuse.
+                raise RunError(f"Cannot keep a verdict in {self._path}: {error.strerror}.") from None
 
     def _index(self) -> None:
         with self._path.open("rb") as stream:

@@ -1,0 +1,62 @@
+"""Which settings may differ when a run resumes: where it runs, for how long, and how hard it is pushed."""
+
+from collections.abc import Iterator
+from fnmatch import fnmatchcase
+from typing import Any
+
+from raylrl.checkpoints.manifest import Manifest
+from raylrl.errors import UsageError
+
+OF_A_RUN = (
+    "steps epochs staleness deterministic on_judge_failure judge_outage_* batch.group_size batch.passes "
+    "batch.minibatches batch.refills batch.max_empty_steps advantage.* overlong.* loss.* kl.* ppo.* sandbox.* eval.* "
+    "sync.* checkpoint.* recovery.* guards.* budget.* rollout.* cluster.* timeouts.*"
+)
+OF_A_MODEL = (
+    "sampling.* attempts replicas cpus accelerator labels* engine engine_kwargs* gpus cpu_share tensor_parallel dtype "
+    "max_model_len gpu_memory_utilization merge_folder url api_key_env concurrency *_per_minute structured_output "
+    "timeout_s retries lr lr_* betas weight_decay max_grad_norm learner.*"
+)
+MAY_CHANGE = [*OF_A_RUN.split(), *(f"models.*.{it}" for it in OF_A_MODEL.split())]
+# Files move from job to job. What they hold is compared, as the manifest's `inputs`.
+PATHS = ("output", "verdicts", "task", "data.train", "data.eval", "prompts.*")
+# With each of these at 0, there are no held-out rows, no checkpoints, and no KL reference.
+STAYS_ON, STAYS_OFF = ("eval.every", "checkpoint.every"), ("eval.every", "kl.coef")
+
+
+def allowed_changes(manifest: Manifest, settings: dict[str, Any], inputs: dict[str, str]) -> list[str]:
+    """Describes each. Raises if there is one that is not allowed."""
+    allowed, refused = list[str](), list[str]()
+    for key, before, now in _differences(manifest.settings, settings):
+        if not _matches(key, PATHS):
+            is_switched = (key in STAYS_ON and not now) or (key in STAYS_OFF and not before)
+            is_allowed = _matches(key, MAY_CHANGE) and not is_switched
+            (allowed if is_allowed else refused).append(f"{key} was {_shown(before)}, and is now {_shown(now)}")
+    for key in (it for it in manifest.inputs | inputs if manifest.inputs.get(it) != inputs.get(it)):
+        what = f"was {manifest.inputs[key]}" if key == "task" else "does not give what it gave before"
+        refused.append(f"{key} {what}")
+    if refused:
+        raise UsageError(
+            f"This output holds a run that cannot resume with these settings: {'; '.join(refused)}. "
+            "Give it the settings in its config.yaml, or choose another output."
+        )
+    return allowed
+
+
+def _differences(before: dict[str, Any], now: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any, Any]]:
+    """A setting that only one release has is no difference. An entry of a table that the user fills is one."""
+    is_table = prefix == "models." or prefix.endswith(("_kwargs.", "extra_body.", "labels.", "deepspeed."))
+    for name in before | now if is_table else (it for it in before if it in now):
+        old, new = before.get(name), now.get(name)
+        if isinstance(old, dict) and isinstance(new, dict):
+            yield from _differences(old, new, f"{prefix}{name}.")
+        elif old != new:
+            yield f"{prefix}{name}", old, new
+
+
+def _matches(key: str, patterns: tuple[str, ...] | list[str]) -> bool:
+    return any(fnmatchcase(key, it) for it in patterns)
+
+
+def _shown(value: Any) -> str:
+    return "unset" if value is None else "set" if isinstance(value, dict) else str(value)

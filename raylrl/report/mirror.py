@@ -1,0 +1,80 @@
+"""For an output in a bucket: the driver writes its own files in a local folder, which a thread uploads."""
+
+import shutil
+import socket
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from raylrl.errors import RunError, StorageError
+from raylrl.report.progress import say
+from raylrl.storage import Bucket
+
+UPLOAD_EVERY_S = 10
+SMALL_BYTES, GROWTH = 2**23, 1.1  # An object cannot be appended to, so a large file goes up only once it has grown.
+
+
+class Mirror:
+    def __init__(self, bucket: Bucket, local: Path, is_ours: Callable[[], bool]) -> None:
+        self._bucket, self._local, self._is_ours = bucket, local, is_ours
+        self._uploaded: dict[Path, tuple[int, int]] = {}
+        self._ended = threading.Event()
+        self.lock = threading.Lock()
+
+    def fetch(self, *names: str) -> None:
+        """Those of these files that the bucket has."""
+        with self.lock:
+            for name in filter(self._bucket.has, names):
+                (file := self._local / name).parent.mkdir(parents=True, exist_ok=True)
+                self._bucket.download(name, file)
+                self._uploaded[file] = _stamp(file)
+
+    def upload(self, *, everything: bool = True) -> None:
+        with self.lock:
+            for file in (it for it in self._local.rglob("[!.]*") if it.is_file() and self._is_ours()):
+                stamp, sent = _stamp(file), self._uploaded.get(file, (-1, 0))
+                if stamp != sent and (everything or not SMALL_BYTES <= sent[0] <= stamp[0] <= GROWTH * sent[0]):
+                    self._bucket.upload(file.relative_to(self._local).as_posix(), file)
+                    self._uploaded[file] = stamp
+
+    @contextmanager
+    def kept_up_to_date(self) -> Iterator[None]:
+        """If an upload fails for a while, training goes on."""
+        uploader = threading.Thread(target=self._upload_until_ended, daemon=True)
+        uploader.start()
+        has_succeeded = False
+        try:
+            yield
+            has_succeeded = True
+        finally:
+            self.begin_last_upload()
+            uploader.join()
+            try:
+                self.upload()
+                shutil.rmtree(self._local, ignore_errors=True)
+            except StorageError as error:
+                message = f"{error} The run's logs are in {self._local}, on {socket.gethostname()}."
+                if has_succeeded:
+                    raise RunError(message) from None
+                say(message)  # The run's own error matters more.
+
+    def begin_last_upload(self) -> None:
+        self._ended.set()
+
+    def _upload_until_ended(self) -> None:
+        is_failing = is_last = False
+        while not is_last:
+            is_last = self._ended.wait(UPLOAD_EVERY_S)
+            try:
+                self.upload(everything=is_last)
+                is_failing = False
+            except StorageError as error:
+                if not (is_failing or is_last):
+                    say(f"{error} The run goes on, and will try again.")
+                is_failing = True
+
+
+def _stamp(file: Path) -> tuple[int, int]:
+    status = file.stat()
+    return status.st_size, status.st_mtime_ns

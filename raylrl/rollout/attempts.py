@@ -1,0 +1,69 @@
+"""Tries a row again when its process is lost or its code fails, and sets aside one that keeps failing.
+
+A row that crashes a process takes every other row in that process with it. So a row's last attempt runs alone, and the
+one before in a small crowd: the others then pass, and the blame falls on the right one.
+"""
+
+import asyncio
+import time
+from collections import Counter
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import AsyncExitStack, asynccontextmanager
+from typing import TypeVar
+
+from raylrl.config.settings import RecoverySettings
+from raylrl.data.rows import Item
+from raylrl.errors import CallFailed, ReplicaLost, RunError, TaskError
+from raylrl.records import SET_ASIDE, Episode
+from raylrl.report.progress import say
+
+T = TypeVar("T")
+CROWD = 16
+
+
+class Attempts:
+    def __init__(self, settings: RecoverySettings) -> None:
+        self._settings = settings
+        self._crowd, self._alone = asyncio.Semaphore(CROWD), asyncio.Lock()
+        self._begun = self._set_aside = 0
+        self.troubled_at = -1.0
+        """When a pool last answered no calls. An attempt that had to wait for that is not held against its row."""
+
+    async def until_done(self, attempt: Callable[[], Awaitable[T]]) -> T:
+        losses, has_failed = 0, False
+        while True:
+            began = time.monotonic()
+            try:
+                async with self._company(losses):
+                    return await attempt()
+            except ReplicaLost:
+                losses += 1
+                if losses > self._settings.retries:
+                    raise
+            except CallFailed as error:
+                if isinstance(error, TaskError) or self.troubled_at < began:
+                    if has_failed or not self._settings.retries:  # With the same seed, a third would fare no better.
+                        raise
+                    has_failed = True
+
+    async def unless_set_aside(self, work: Awaitable[Episode], item: Item, episode_id: str) -> Episode:
+        self._begun += 1
+        try:
+            return await work
+        except (ReplicaLost, CallFailed) as error:
+            self._set_aside += 1
+            if self._set_aside > max(self._settings.retries, self._settings.max_set_aside * self._begun):
+                count = f"{self._set_aside} of {self._begun} rows kept failing, beyond recovery.max_set_aside."
+                raise RunError(f"{count} {error}") from None
+            say(f"Row {item.id} keeps failing, and is set aside. {error}")
+            return Episode(episode_id, item.id, item.row, [], Counter([SET_ASIDE]), failure=str(error))
+
+    @asynccontextmanager
+    async def _company(self, losses: int) -> AsyncIterator[None]:
+        left = self._settings.retries - losses
+        async with AsyncExitStack() as stack:
+            if losses and not left:
+                await stack.enter_async_context(self._alone)
+            for _ in range({0: CROWD, 1: 1}.get(left, 0) if losses else 0):
+                await stack.enter_async_context(self._crowd)
+            yield

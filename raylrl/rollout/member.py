@@ -1,0 +1,96 @@
+"""One replica of a service: how it is placed, started, called and ended."""
+
+import asyncio
+import time
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import ray
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+from raylrl.actors.replica import Replica
+from raylrl.cluster.claims import Claim
+from raylrl.cluster.losses import is_node_lost
+from raylrl.config.settings import Timeouts
+from raylrl.errors import Overdue
+from raylrl.recovery.retries import Retries
+from raylrl.waiting import within
+
+State = Literal["starting", "loaded", "serving", "leaving", "ended"]
+
+
+@dataclass(frozen=True)
+class Service:
+    """How to start one replica."""
+
+    role: str
+    import_path: str
+    arguments: tuple[Any, ...] = field(repr=False)
+    claim: Claim | None = None
+    """Without one, it runs on its owner's node and claims nothing: a head often offers no CPUs."""
+    keys: dict[str, str] = field(default_factory=dict, repr=False)
+    slots: int = 1
+    """The sequences, programs or calls that it works on at once."""
+    needs_weights: bool = False
+
+
+class Member:
+    def __init__(self, service: Service, number: int, timeouts: Timeouts, state: State = "serving") -> None:
+        self.service, self.timeouts, self.state = service, timeouts, state
+        self.load = self.calls = 0
+        self.node: str | None = None
+        self.trouble: str | None = None
+        """What it said at its last health check, such as that its server is down."""
+        self.retries: Retries | None = None
+        """For its successors, if it is lost before it has served. Without any, it has no successor."""
+        self.began, self._group = time.monotonic(), None
+        self._is_node_lost: asyncio.Task[bool] | None = None
+        self.handle = Replica.options(**self._options()).remote(f"{service.role} {number}")  # type: ignore[attr-defined]
+
+    async def place(self, deadline: str = "start_s") -> None:
+        self.node = await self._ask(self.handle.node.remote(), deadline, "" if self.node else "waiting for a node")
+
+    async def start(self) -> None:
+        await self.place()
+        service = self.service
+        work = self.handle.start.remote(service.import_path, service.keys, *service.arguments)
+        await self._ask(work, "start_s", "loading")
+
+    async def call(self, method: str, arguments: tuple[Any, ...], *, load: int, deadline: str, request: str) -> Any:
+        self.load, self.calls = self.load + load, self.calls + 1
+        work = self.handle.call.remote(method, *arguments)
+        try:
+            return await self._ask(work, deadline, request)
+        except Overdue:
+            ray.cancel(work)
+            raise
+        finally:
+            self.load, self.calls = self.load - load, self.calls - 1
+
+    async def check_health(self) -> None:
+        self.trouble = await self._ask(self.handle.health.remote(), "health_s", "a health check")
+
+    async def went_with_its_node(self) -> bool:
+        self._is_node_lost = self._is_node_lost or asyncio.create_task(is_node_lost(self.node))
+        return await asyncio.shield(self._is_node_lost)
+
+    def end(self) -> None:
+        self.state = "ended"
+        ray.kill(self.handle)
+        if self._group:
+            ray.util.remove_placement_group(self._group)
+
+    async def _ask(self, work: Any, deadline: str, request: str = "") -> Any:
+        role, nodes, timeout_s = self.service.role, [self.node] if self.node else [], getattr(self.timeouts, deadline)
+        return await within(timeout_s, work, role=role, setting=f"timeouts.{deadline}", request=request, nodes=nodes)
+
+    def _options(self) -> dict[str, Any]:
+        if (claim := self.service.claim) is None:
+            return {"num_cpus": 0, "label_selector": {"ray.io/node-id": ray.get_runtime_context().get_node_id()}}
+        others = {name: it for name, it in claim.resources.items() if name not in ("CPU", "GPU")}
+        options = {"num_cpus": claim.resources["CPU"], "num_gpus": claim.gpus, "resources": others}
+        if claim.gpus <= 1:
+            return options | {"label_selector": claim.labels}
+        # Its tensor-parallel workers are its children, and share this one bundle.
+        self._group = ray.util.placement_group([claim.resources], "STRICT_PACK", bundle_label_selector=[claim.labels])
+        return options | {"scheduling_strategy": PlacementGroupSchedulingStrategy(self._group, 0)}
