@@ -18,7 +18,7 @@ OF_A_MODEL = (
     "timeout_s retries lr lr_* betas weight_decay max_grad_norm learner.*"
 )
 MAY_CHANGE = [*OF_A_RUN.split(), *(f"models.*.{it}" for it in OF_A_MODEL.split())]
-# Files move from job to job. What they hold is compared, as the manifest's `inputs`.
+# Files move from job to job. What they hold is compared, as the manifest's `inputs`. So is a model that is on disk.
 PATHS = ("output", "verdicts", "task", "data.train", "data.eval", "prompts.*")
 # With each of these at 0, there are no held-out rows, no checkpoints, and no KL reference.
 STAYS_ON, STAYS_OFF = ("eval.every", "checkpoint.every"), ("eval.every", "kl.coef")
@@ -28,7 +28,7 @@ def allowed_changes(manifest: Manifest, settings: dict[str, Any], inputs: dict[s
     """Describes each. Raises if there is one that is not allowed."""
     allowed, refused = list[str](), list[str]()
     for key, before, now in _differences(manifest.settings, settings):
-        if not _matches(key, PATHS):
+        if not (_matches(key, PATHS) or (key in manifest.inputs and key in inputs)):
             is_switched = (key in STAYS_ON and not now) or (key in STAYS_OFF and not before)
             is_allowed = _matches(key, MAY_CHANGE) and not is_switched
             (allowed if is_allowed else refused).append(f"{key} was {_shown(before)}, and is now {_shown(now)}")

@@ -78,7 +78,7 @@ class Manifest(Stored):
     state: RunState
     settings: dict[str, Any]
     inputs: dict[str, str]
-    """By setting: the task's name, and a digest of the rows and of each prompt that the user gave."""
+    """By setting: the task's name, and a digest of the rows, and of each prompt, template and model on disk."""
     policies: list[str]
     models: dict[str, SavedModel]
     """Every policy, and a reward model while it trains."""

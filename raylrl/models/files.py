@@ -1,5 +1,6 @@
 """Finds a model's files: a folder, or a hub repository or a bucket that each node downloads once."""
 
+import hashlib
 import json
 import os
 import socket
@@ -18,6 +19,7 @@ WEIGHT_FILES = (["*.safetensors"], ["pytorch_model*.bin", "adapter_model.bin"])
 UNWANTED_FILES = ["*/*", "consolidated*"]  # Other runtimes' copies of the same weights.
 TOKENIZER_FILES = ("tokenizer.json", "vocab.json", "vocab.txt", "adapter_config.json")  # An adapter needs none.
 EXPORT_MARKER = "raylrl.json"
+SAMPLED_BYTES, SAMPLES = 2**12, 64
 
 
 def cache_folder(name: str) -> Path:
@@ -71,6 +73,22 @@ def is_reward_model(path: str) -> bool:
     config = json.loads(file.read_text("utf-8")) if file.exists() else {}
     is_classifier = any(name.endswith("ForSequenceClassification") for name in config.get("architectures") or [])
     return is_classifier and (len(config.get("id2label") or []) or config.get("num_labels")) == 1
+
+
+def fingerprint(path: str | None) -> str | None:
+    """Tells one file, or one folder's weights, from another, wherever they lie. None for what is not on this disk."""
+    if not path or not os.path.exists(local := os.path.expanduser(path)):
+        return None
+    if os.path.isfile(local):
+        return hashlib.sha256(Path(local).read_bytes()).hexdigest()
+    found = hashlib.sha256()
+    for file in sorted(it for kind in WEIGHT_FILES for pattern in kind for it in Path(local).glob(pattern)):
+        size = file.stat().st_size
+        with file.open("rb") as stream:  # Reading all of a large model would take minutes.
+            for number in range(1, SAMPLES + 1):
+                stream.seek(max(size * number // SAMPLES - SAMPLED_BYTES, 0))
+                found.update(stream.read(SAMPLED_BYTES))
+    return found.hexdigest()
 
 
 def _is_complete(folder: Path, weights: bool) -> bool:

@@ -10,6 +10,7 @@ from raylrl.checkpoints.shelf import Shelf
 from raylrl.config.secrets import without_secrets, word_without_secrets
 from raylrl.errors import DamagedCheckpoint, RunError, StorageError, UsageError
 from raylrl.job import Job
+from raylrl.models.files import fingerprint
 from raylrl.records import digest
 from raylrl.recovery.budget import Budget
 from raylrl.report.folder import RunFolder, stored_settings
@@ -28,6 +29,9 @@ class History:
         self._inputs = {"task": job.spec.code.name}
         self._inputs |= {key: it.digest for key, it in zip(("data.train", "data.eval"), sources, strict=False)}
         self._inputs |= {f"prompts.{name}": digest(job.spec.prompts[name]) for name in job.settings.prompts}
+        for name, model in (it for it in job.settings.models.items() if it[1].is_hosted):
+            found = {key: fingerprint(getattr(model, key)) for key in ("path", "adapter", "chat_template")}
+            self._inputs |= {f"models.{name}.{key}": it for key, it in found.items() if it}
         self._damaged: dict[str, str] = {}
         self.last: Manifest | None = None
         self.best_reward: float | None = None

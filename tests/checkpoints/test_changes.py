@@ -1,0 +1,64 @@
+import shutil
+
+import pytest
+
+from raylrl.checkpoints.manifest import RunState
+from raylrl.errors import UsageError
+from raylrl.stages.dataset import read_sources
+from tests.support.checkpoints import history_of
+from tests.support.local import PLAIN_TASK, job_of, write_lines
+from tests.support.models import save, tiny_model
+
+
+@pytest.fixture
+def resume(llama, tmp_path):
+    """Resumes a run that has made four steps, and gives the changes that it tells of."""
+    rows = write_lines(tmp_path / "rows.jsonl", [{"messages": f"question {n}"} for n in range(4)])
+    own = {"output": tmp_path / "run", "data.train": rows, "models.policy.path": llama, "steps": 8}
+
+    def read(changes):
+        job = job_of(*(f"{key}={it}" for key, it in (own | changes).items()), task=PLAIN_TASK)
+        return history_of(job, read_sources(job))
+
+    history = read({})
+    history.shelf.commit(history.manifest(RunState(stage="step", step=4)))
+    return lambda changes: read(changes).changes
+
+
+def test_where_and_how_long_a_run_trains_may_change(resume):
+    assert resume({}) == []
+    assert resume({"steps": 12, "models.policy.learner.workers": 3}) == [
+        "steps was 8, and is now 12",
+        "models.policy.learner.workers was 1, and is now 3",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [
+        ("seed", 1),
+        ("algo", "ppo"),
+        ("batch.prompts", 3),
+        ("models.policy.lora.rank", 4),
+        ("data.eval_fraction", 0.5),
+        ("kl.coef", 0.1),
+        ("checkpoint.every", 0),
+        ("steps", 3),
+    ],
+)
+def test_a_setting_that_cannot_change_is_refused_by_name(resume, key, value):
+    with pytest.raises(UsageError, match=rf"{key} (was|is) "):
+        resume({key: value})
+
+
+def test_rows_and_models_may_move_but_not_change(resume, llama, tmp_path):
+    moved = {"models.policy.path": shutil.copytree(llama, tmp_path / "moved")}
+    moved["data.train"] = shutil.copy(tmp_path / "rows.jsonl", tmp_path / "moved.jsonl")
+    assert resume(moved) == []
+
+    model = tiny_model()
+    model.model.layers[0].mlp.up_proj.weight.data *= 2
+    save(model, tmp_path / "moved")
+    write_lines(tmp_path / "moved.jsonl", [{"messages": f"question {n}"} for n in (0, 1, 3, 2)])
+    with pytest.raises(UsageError, match=r"data\.train does not give.*models\.policy\.path does not give"):
+        resume(moved)
