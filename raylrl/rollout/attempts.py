@@ -26,6 +26,7 @@ class Attempts:
         self._settings = settings
         self._crowd, self._alone = asyncio.Semaphore(CROWD), asyncio.Lock()
         self._begun = self._set_aside = 0
+        self._has_told = False
         self.troubled_at = -1.0
         """When a pool last answered no calls. An attempt that had to wait for that is not held against its row."""
 
@@ -45,6 +46,9 @@ class Attempts:
                     if has_failed or not self._settings.retries:  # With the same seed, a third would fare no better.
                         raise
                     has_failed = True
+                    if not self._has_told:  # Or a fault that comes and goes would never be seen.
+                        self._has_told = True
+                        say(f"A row that fails is tried once more. The first to fail: {error}")
 
     async def unless_set_aside(self, work: Awaitable[Episode], item: Item, episode_id: str) -> Episode:
         self._begun += 1

@@ -63,3 +63,10 @@ def test_storage_keys_travel_only_if_a_bucket_is_used(monkeypatch):
     assert keys_for_models(Settings()) == {"HF_TOKEN": "hf_token"}
     keys = keys_for_models(Settings(output="s3://b/run"))
     assert "AWS_SECRET_ACCESS_KEY" in keys and "OPENAI_API_KEY" not in keys
+
+
+def test_a_folder_that_is_not_ours_is_left_as_it_was(raylrl, tmp_path):
+    (tmp_path / "metrics.jsonl").write_text("someone else's")
+    result = raylrl("run", "task=learn2ask", f"output={tmp_path}")
+    assert result.status == 2 and "neither an empty folder nor a run of raylrl" in result.err
+    assert {it.name: it.read_text() for it in tmp_path.iterdir()} == {"metrics.jsonl": "someone else's"}

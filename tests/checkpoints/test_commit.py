@@ -1,0 +1,149 @@
+import asyncio
+import itertools
+import os
+import shutil
+import threading
+
+import pytest
+
+from raylrl.checkpoints.shelf import Shelf
+from raylrl.errors import DamagedCheckpoint, StorageError, UsageError
+from raylrl.records import Batch
+from raylrl.report.folder import RunFolder
+from raylrl.storage import Folder
+from tests.support.checkpoints import LocalLearner, checkpointer_of, history_of
+from tests.support.learner import relative_error, trainer_of, weights_of
+from tests.support.local import job_of, read_lines
+from tests.support.models import random_groups
+
+pytestmark = pytest.mark.usefixtures("process_group")
+POLICIES = ("agent_0", "agent_1")
+
+
+@pytest.fixture(scope="module")
+def trainers(llama):
+    return {name: trainer_of(llama) for name in POLICIES}
+
+
+class Run:
+    def __init__(self, output, trainers, keep=1):
+        words = f"output={output}", "checkpoint.every=1", f"checkpoint.keep={keep}", "kl.coef=0"
+        self.history, self.trainers = history_of(job_of(*words, task="tldr")), trainers
+        self.checkpoints, self.folder = checkpointer_of(self.history, trainers)
+
+    async def resume(self):
+        self.history.roll_back()
+        for name in POLICIES:
+            await self.checkpoints.restore(name)
+        return self
+
+    async def step(self, *, settle=True):
+        number = self.checkpoints.state.step + 1
+        async with self.checkpoints.step():
+            for seed, trainer in enumerate(self.trainers.values(), 2 * number):
+                trainer.step(Batch("policy", random_groups(seed=seed), lr=1e-2))
+            self.folder.add_metrics({"step": number, "time/step_s": 0})
+            self.checkpoints.advance(stage="step", step=number)
+        if settle:
+            await self.checkpoints.settle()
+        return self.weights()
+
+    def weights(self):
+        return {(name, key): it for name in POLICIES for key, it in weights_of(self.trainers[name]).items()}
+
+
+def break_the_disk(monkeypatch, at, *, for_good):
+    """Returns the names of the operations that have failed."""
+    count, failed, write, remove, flush = itertools.count(), [], Folder.write, Folder.remove, RunFolder.flush
+
+    def chance(name):
+        if next(count) == at or (failed and for_good):
+            failed.append(name)
+            raise StorageError("Input/output error.")
+
+    def remove_each(store, *names):
+        for name in names:
+            chance(f"remove {name}")
+            remove(store, name)
+
+    monkeypatch.setattr(Folder, "write", lambda store, name, content: chance(name) or write(store, name, content))
+    monkeypatch.setattr(Folder, "remove", remove_each)
+    monkeypatch.setattr(RunFolder, "flush", lambda folder: chance("logs") or flush(folder))
+    return failed
+
+
+@pytest.mark.parametrize("for_good", [False, True], ids=["once", "as in a crash"])
+async def test_a_failure_at_any_write_leaves_one_whole_step_of_every_policy(trainers, tmp_path, monkeypatch, for_good):
+    first, reached = await Run(tmp_path / "first", trainers).step(), {}
+    for at in itertools.count():
+        output = shutil.copytree(tmp_path / "first", tmp_path / str(at))
+        run = await Run(output, trainers).resume()
+        with monkeypatch.context() as patch:
+            failed = break_the_disk(patch, at, for_good=for_good)
+            second = await run.step()
+        if not failed:
+            break
+        run = await Run(output, trainers).resume()
+        reached[at, failed[0]] = step = run.history.state.step
+        assert relative_error(run.weights(), {1: first, 2: second}[step]) == 0 < relative_error(first, second)
+        assert [it["step"] for it in read_lines(output / "metrics.jsonl")] == [1, 2][:step]
+        await run.step()
+        assert [it.name for it in (output / "checkpoints").iterdir()] == [f"step-{step + 1:06}"]
+    shards = [f"{kind}-0-0.safetensors" for kind in ("weights", "exp_avg", "exp_avg_sq")] * 2
+    assert [name for (_, name), step in reached.items() if step == 1] == [
+        *shards,
+        "logs",
+        "step-000002/checkpoint.json",
+    ]
+    assert [name.split("/")[0] for (_, name), step in reached.items() if step == 2] == ["remove step-000001"] * 7
+
+
+@pytest.mark.parametrize(
+    ("file", "damage", "cause"),
+    [
+        ("agent_1/exp_avg-0-0.safetensors", lambda file: os.truncate(file, 100), "has 100 of its"),
+        ("agent_0/weights-0-0.safetensors", os.unlink, "is missing"),
+        ("checkpoint.json", lambda file: os.truncate(file, 100), "cannot be read"),
+    ],
+)
+async def test_a_damaged_checkpoint_is_passed_over_by_name(trainers, tmp_path, capsys, file, damage, cause):
+    run = Run(tmp_path, trainers, keep=2)
+    first, _ = await run.step(), await run.step()
+    damage(tmp_path / "checkpoints/step-000002" / file)
+    assert relative_error((await Run(tmp_path, trainers).resume()).weights(), first) == 0
+    assert f"{file} {cause}" in capsys.readouterr().err
+
+    damage(tmp_path / "checkpoints/step-000001" / file)
+    with pytest.raises(UsageError, match=r"step-000001 is damaged.*has no other"):
+        Run(tmp_path, trainers)
+
+
+async def test_a_flipped_bit_shows_on_loading_and_the_checkpoint_before_takes_its_place(trainers, tmp_path):
+    run = Run(tmp_path, trainers, keep=2)
+    first, _ = await run.step(), await run.step()
+    file = tmp_path / "checkpoints/step-000002/agent_1/weights-0-0.safetensors"
+    file.write_bytes(file.read_bytes()[:-1] + bytes([file.read_bytes()[-1] ^ 1]))
+    with pytest.raises(DamagedCheckpoint, match="checksum") as caught:
+        await (run := Run(tmp_path, trainers)).resume()
+    run.history.pass_over(caught.value)
+    assert relative_error((await run.resume()).weights(), first) == 0
+
+
+async def test_pruning_keeps_the_last_few_and_the_best(trainers, tmp_path):
+    run = Run(tmp_path, trainers, keep=2)
+    for reward in (0.1, 0.9, None, 0.3, 0.9, None):
+        await run.step()
+        await run.checkpoints.evaluated(reward)
+        await run.checkpoints.settle()
+    shelf = Shelf(str(tmp_path))
+    assert shelf.names() == [f"step-00000{n}" for n in (2, 5, 6)] and shelf.best() == ("step-000002", 0.9)
+
+
+async def test_training_goes_on_while_a_slow_store_takes_a_checkpoint(trainers, tmp_path, monkeypatch):
+    is_open, run = threading.Event(), Run(tmp_path, trainers, keep=9)
+    monkeypatch.setattr(LocalLearner, "saved", lambda it: asyncio.to_thread(lambda: is_open.wait(20) and it._write()))
+    first, *_ = [await run.step(settle=False) for _ in range(3)]
+    assert run.history.shelf.names() == []
+    is_open.set()
+    await run.checkpoints.settle()
+    assert relative_error((await Run(tmp_path, trainers).resume()).weights(), first) == 0
