@@ -45,7 +45,7 @@ def main(job: Job) -> None:
 async def train(run: Training, sources: list[Source], claims: list[Claim]) -> None:
     job, state = run.job, run.checkpoints.state
     data = split(job, *await kept_in_run(run, sources)).resumed(state, job.settings)
-    if state.stage == "step" and state.step == data.steps and run.is_exported():
+    if state.stage == "step" and state.step == data.steps and run.history.is_exported():
         say(f"This run has made its {data.steps} steps. More steps or epochs would extend it.")
         return
     demonstrations = warmup_steps(job, data.train) if state.stage == "warmup" else []
@@ -86,15 +86,16 @@ async def reinforce(run: Training, data: Dataset) -> None:
                     with report.timed("Learning", "time/learn_s"), rollouts.scaling.learning():
                         report.add(await all_of(policy.learn(episodes, step, data.steps) for policy in policies))
 
-                # A resumed run's engines start from the checkpoint's weights, so this run's get those too.
-                if step % settings.sync.every == 0 or data.is_evaluated(step, settings) or checkpoints.is_due(step):
-                    with report.timed("Sending weights", "time/sync_s"), rollouts.scaling.learning():
-                        report.add(await all_of(policy.publish(step) for policy in policies))
-                figures = report.step(step, episodes)
-                if not outage:  # Or else a resumed run issues these rows again.
-                    checkpoints.advance(
-                        step=step, rows_trained=rows, first_entropies=run.guards.note_entropies(figures)
-                    )
+                try:
+                    # A resumed run's engines start from the checkpoint's weights, so this run's get those too.
+                    if step % settings.sync.every == 0 or data.is_evaluated(step, settings) or checkpoints.is_due(step):
+                        with report.timed("Sending weights", "time/sync_s"), rollouts.scaling.learning():
+                            report.add(await all_of(policy.publish(step) for policy in policies))
+                finally:  # The update is made, and a failed sync must not cost it.
+                    figures = report.step(step, episodes)
+                    if not outage:  # Or else a resumed run issues these rows again.
+                        entropies = run.guards.note_entropies(figures)
+                        checkpoints.advance(step=step, rows_trained=rows, first_entropies=entropies)
 
             watch.end_if_lasting(at_last_step=step == data.steps)
             refill.end_if_fruitless(episodes)

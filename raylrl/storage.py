@@ -67,7 +67,9 @@ class Folder:
     def sizes(self, folder: str = "") -> dict[str, int]:
         found, root = {}, self._path / folder
         with self.explained("list"):
-            for file in (Path(parent, name) for parent, _, names in os.walk(root) for name in names):
+            for file in (
+                Path(parent, name) for parent, _, names in os.walk(root, onerror=_unless_gone) for name in names
+            ):
                 with suppress(FileNotFoundError):  # A live run has pruned it since.
                     found[file.relative_to(root).as_posix()] = file.stat().st_size
         return found
@@ -106,6 +108,12 @@ class Folder:
             yield
         except OSError as error:
             raise StorageError(f"Cannot {action} {self._path}: {error.strerror}.") from None
+
+
+def _unless_gone(error: OSError) -> None:
+    """A folder that cannot be listed must not pass for an empty one."""
+    if not isinstance(error, FileNotFoundError | NotADirectoryError):
+        raise error
 
 
 def write_whole(file: Path, content: bytes, *, flush: bool = False) -> None:

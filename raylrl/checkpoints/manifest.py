@@ -59,6 +59,8 @@ class RunState(Stored):
     """The steps done in that stage."""
     rows_trained: int = 0
     """The first so many of the seeded order. Rows that were only issued are issued again."""
+    layout: str = ""
+    """A digest of which rows that order runs over."""
     is_evaluated: bool = False
     reward: float | None = None
     """This step's `eval/reward`."""

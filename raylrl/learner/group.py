@@ -18,7 +18,7 @@ from raylrl.checkpoints.manifest import SavedModel
 from raylrl.cluster.claims import learner_claim
 from raylrl.cluster.keys import keys_for_models
 from raylrl.config.settings import Settings
-from raylrl.errors import DamagedCheckpoint, RoleFailed, RoleLost, RunError
+from raylrl.errors import DamagedCheckpoint, Overdue, RoleFailed, RoleLost, RunError
 from raylrl.learner.mailbox import MILD, Mailbox
 from raylrl.records import Batch, Example
 from raylrl.waiting import Wait, all_of, first_of, within
@@ -75,12 +75,15 @@ class LearnerGroup:
             return
         # Ray Train withdraws its placement group after a minute by default, which is less than a node's boot.
         os.environ.setdefault("RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S", str(self._settings.timeouts.start_s))
+        os.environ.setdefault("RAY_TRAIN_ENABLE_PREEMPTION_WATCHER", "0")  # The driver watches, and saves first.
+        os.environ.setdefault("RAY_TRAIN_HEALTH_CHECK_INTERVAL_S", "0.5")  # A stop or a restart waits for this poll.
         beside_us = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
         mailbox = Mailbox.options(label_selector=beside_us)  # type: ignore[attr-defined]
         self._mailbox = mailbox.remote(self._settings.models[self._name].learner.workers)
         self._fit.set_running_or_notify_cancel()
         threading.Thread(target=self._run_fit, name=f"fit-{self._name}", daemon=True).start()
-        self._loss = asyncio.create_task(first_of([self._death(), self._hang()]))
+        self._stuck = asyncio.Future[RoleLost]()
+        self._loss = asyncio.create_task(first_of([self._death(), self._hang(), self._stuck]))
 
     async def step(self, batch: Batch) -> dict[str, float]:
         return dict(await self.call("step", ray.put(batch)))
@@ -90,7 +93,12 @@ class LearnerGroup:
 
     async def saved(self) -> SavedModel:
         """Once after each `save` command: what the workers have written in the background, beside later commands."""
-        outcomes = await self._wait(self._mailbox.outcomes.remote(), "storage_s", "writing a checkpoint")
+        try:
+            outcomes = await self._wait(self._mailbox.outcomes.remote(), "storage_s", "writing a checkpoint")
+        except Overdue as error:  # It counts as hung, or its late outcomes would pass for the next checkpoint's.
+            if not self._stuck.done():
+                self._stuck.set_result(error)
+            raise
         return SavedModel.joined([self._unless_failed(it, "save") for it in outcomes])
 
     async def call(self, command: str, *arguments: Any, deadline: str = "step_s") -> Any:

@@ -1,10 +1,10 @@
 """One rank's part in saving and restoring a model with its optimiser. No tensor is gathered for either."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
 from itertools import chain
 
-import psutil
 import torch
 import torch.distributed as dist
 
@@ -16,13 +16,13 @@ from raylrl.learner.zero import ZeroModel
 from raylrl.storage import store_at
 
 MOMENTS: tuple[Kind, ...] = ("exp_avg", "exp_avg_sq")
-MEMORY_SHARE = 0.5  # Of what the node has free, for the copies of all its ranks.
+MEMORY_SHARE = 0.5
 
 
-def snapshot(model: ZeroModel, place: str, *, ranks_here: int = 1) -> Callable[[], SavedModel]:
+def snapshot(model: ZeroModel, place: str, *, free_bytes: float = math.inf) -> Callable[[], SavedModel]:
     """Copies this rank's share to host memory. The function that it returns writes that, in any thread.
 
-    If the copy would not fit, the writing is done now.
+    If the copy would take too much of the `free_bytes` that this rank may use, the writing is done now.
     """
     moving = [it for it in model.fragments() if model.updates_of(it)]
     slices: dict[Kind, list[Slice]] = {"weights": [it.slice_of(it.holder) for it in model.fragments()]}
@@ -42,7 +42,7 @@ def snapshot(model: ZeroModel, place: str, *, ranks_here: int = 1) -> Callable[[
         return saved.but(parts=[parts.write(store, *it) for it in files])
 
     size = sum(it.values.nbytes for each in slices.values() for it in each)
-    if size * ranks_here > MEMORY_SHARE * psutil.virtual_memory().available:
+    if size > MEMORY_SHARE * free_bytes:
         outcome = Future[SavedModel]()
         try:
             outcome.set_result(write(files))

@@ -12,6 +12,7 @@ import ray.train
 import ray.train.torch
 import torch
 import torch.distributed as dist
+from ray._private.utils import estimate_available_memory
 
 from raylrl.actors.memory import release_freed_memory
 from raylrl.actors.threads import thread_count
@@ -42,8 +43,10 @@ class Commands:
     def node(self) -> str:
         return str(ray.get_runtime_context().get_node_id())
 
-    def save(self, place: str) -> Callable[[], SavedModel]:
-        return snapshot(self.model, place, ranks_here=ray.train.get_context().get_local_world_size())
+    def save(self, place: str, learners: int) -> Callable[[], SavedModel]:
+        """All of the run's `learners` save at once, perhaps on this node. Ray knows of a container's limit."""
+        ranks_here = learners * ray.train.get_context().get_local_world_size()
+        return snapshot(self.model, place, free_bytes=estimate_available_memory() / ranks_here)
 
     def restore(self, place: str, saved: SavedModel, with_reference: bool) -> None:
         try:

@@ -77,12 +77,12 @@ def is_reward_model(path: str) -> bool:
 
 def fingerprint(path: str | None) -> str | None:
     """Tells one file, or one folder's weights, from another, wherever they lie. None for what is not on this disk."""
-    if not path or not os.path.exists(local := os.path.expanduser(path)):
+    if not path or not os.path.exists(local := Path(path).expanduser()):  # noqa: PTH110 (any text may be here)
         return None
-    if os.path.isfile(local):
-        return hashlib.sha256(Path(local).read_bytes()).hexdigest()
+    if local.is_file():
+        return hashlib.sha256(local.read_bytes()).hexdigest()
     found = hashlib.sha256()
-    for file in sorted(it for kind in WEIGHT_FILES for pattern in kind for it in Path(local).glob(pattern)):
+    for file in sorted(it for kind in WEIGHT_FILES for pattern in kind for it in local.glob(pattern)):
         size = file.stat().st_size
         with file.open("rb") as stream:  # Reading all of a large model would take minutes.
             for number in range(1, SAMPLES + 1):

@@ -1,13 +1,14 @@
 """Starts every role again from the last checkpoint, when one is lost that cannot be replaced alone."""
 
 import asyncio
+import shlex
 from collections.abc import Callable, Coroutine
 from typing import Any
 
 from raylrl.cluster.losses import is_node_lost
 from raylrl.errors import BudgetSpent, DamagedCheckpoint, NodeDraining, RoleLost, RunError, first_sentence
 from raylrl.job import Job
-from raylrl.recovery.retries import Retries, until_stored
+from raylrl.recovery.retries import Retries
 from raylrl.recovery.supervisor import Supervisor
 from raylrl.report.progress import Progress, say
 from raylrl.stages.history import History
@@ -36,19 +37,25 @@ async def see_through(job: Job, history: History, stages: Stages) -> None:
                     setting = "recovery.node_retries" if is_lost else "recovery.retries"
                     raise RunError(f"The run does not get past {reached}, and {setting} are spent. {error}") from None
                 say(f"{first_sentence(error)} All roles start again from {reached}.")
-        say(overrun)
+        _say_spent(overrun, history)
+
+
+def _say_spent(overrun: str, history: History) -> None:
+    say(overrun)
+    if history.last and not history.is_exported():
+        say(f"For the weights of {history.reached()}: raylrl export {shlex.quote(history.output.place)}")
 
 
 async def _attempt(job: Job, history: History, stages: Stages, progress: Progress) -> None:
-    await until_stored(lambda: asyncio.to_thread(history.roll_back), job.settings.timeouts.storage_s)
     async with training(job, history, progress) as run:
         try:
             await Supervisor(run).watch_over(stages(run))
         except BudgetSpent as cause:
             await run.finish()
-            say(str(cause))
-        except RunError:
-            if not job.settings.checkpoint.every and run.checkpoints.can_save and run.report.steps_done:
+            _say_spent(str(cause), history)
+        except Exception as cause:
+            is_over = not (isinstance(cause, RoleLost) and job.settings.checkpoint.every)
+            if is_over and run.checkpoints.is_unsaved and run.checkpoints.can_save and run.report.steps_done:
                 await run.export()  # Or the learners' work would be lost.
             raise
         except asyncio.CancelledError:  # `ray job stop` leaves three seconds, which stopping the roles may use up.

@@ -31,7 +31,7 @@ class Supervisor:
         try:
             await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
             next(it for it in tasks if it.done()).result()
-        except (RunError, asyncio.CancelledError) as cause:  # The second is Ctrl-C or SIGTERM.
+        except (Exception, asyncio.CancelledError) as cause:  # The second is Ctrl-C or SIGTERM.
             async with self._run.checkpoints.turn if self._is_worth_a_wait(cause) else nullcontext():
                 await _cancel(tasks)
                 await self._run.checkpoints.save_what_can_be()
@@ -44,7 +44,7 @@ class Supervisor:
         """Whether the step in hand, if there is one, should be finished."""
         if not self._run.is_loaded or (isinstance(cause, RoleLost) and not isinstance(cause, NodeDraining)):
             return False
-        if isinstance(cause, RunError):
+        if isinstance(cause, Exception):
             return True
         if self._settings.checkpoint.every:
             say("Saving, after any step in hand. Ctrl-C stops at once.")

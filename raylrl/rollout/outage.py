@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 from raylrl.config.settings import Settings
 from raylrl.errors import UNREACHABLE, RunError
-from raylrl.records import Episode, Reply
+from raylrl.records import SET_ASIDE, Episode, Reply
 
 
 class OutageWatch:
@@ -22,6 +22,7 @@ class OutageWatch:
 
     def cause(self, episodes: Sequence[Episode]) -> str | None:
         """Why these episodes must not be trained on, if they must not. Call it once for each step."""
+        episodes = [it for it in episodes if not it.counts[SET_ASIDE]]
         replies = [reply for episode in episodes for reply in episode.replies]
         failures = [reply.judge_failure for reply in replies if reply.judge_failure]
         if all(episode.failure for episode in episodes):
@@ -30,7 +31,8 @@ class OutageWatch:
             self._cause, self._is_silent = None, False
         elif failures:
             self._cause = f"no usable verdict or answer came: {Counter(failures).most_common(1)[0][0]}"
-            self._is_silent = all(reply.verdict is None or reply.is_verdict_reused for reply in replies)
+            was_asked = any(it.usage for it in episodes) or any(it.judge_failure for it in replies)
+            self._is_silent = was_asked and all(reply.verdict is None or reply.is_verdict_reused for reply in replies)
         elif not self._is_silent:
             self._cause = None
         self._steps_held = self._steps_held + 1 if self._cause else 0

@@ -40,6 +40,11 @@ class Pool:
         serving = self._in_state("serving")
         return serving[0].trouble if serving else "it is being replaced"
 
+    def check_alive(self) -> None:
+        """Raises if no replica is left, and none will come."""
+        if self._failure and not self._in_state("starting", "loaded", "serving"):
+            raise self._failure
+
     async def place(self) -> None:
         """Returns once each replica has its node."""
         await all_of(member.place() for member in self._in_state("serving"))
@@ -97,8 +102,7 @@ class Pool:
 
     async def _least_loaded(self) -> Member:
         while not (serving := self._in_state("serving")):
-            if self._failure and not self._in_state("starting", "loaded"):
-                raise self._failure
+            self.check_alive()
             await asyncio.sleep(POLL_S)
         return min(serving, key=lambda it: it.load)
 

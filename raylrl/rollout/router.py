@@ -75,6 +75,7 @@ class Router:
         status, self._judge_tokens = Status(unsynced=await self.unsynced(), judge_tokens=self._judge_tokens), 0
         status.stalls = stalls(self._settings.timeouts.stall_s)
         for name, pool in self._pools.items():
+            pool.check_alive()  # The driver may be waiting for it with no call in flight.
             status.news, pool.news = status.news + pool.news, []
             status.troubles |= {name: pool.trouble} if pool.trouble else {}
             status.gpus += pool.gpus

@@ -5,6 +5,7 @@ beside later steps   the ranks write; the logs are flushed; the manifest commits
 """
 
 import asyncio
+import time
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager, suppress
 from typing import Any
@@ -32,6 +33,7 @@ class Checkpointer:
         """Whether the learners hold what `state` says. Not so while they load, or after a step has broken off."""
         self._writing: asyncio.Task[None] | None = None
         self._fault: RunError | None = None
+        self._failing_since = 0.0
         self._is_owed = False
         self._copied = history.state.name if history.last else None
         """The checkpoint that was last written, or is being written."""
@@ -43,6 +45,10 @@ class Checkpointer:
     @property
     def can_save(self) -> bool:
         return self.has_work and all(it.is_idle and not it.loss for it in self.learners.values())
+
+    @property
+    def is_unsaved(self) -> bool:
+        return self._history.last is None or self._history.state.name != self.state.name
 
     async def restore(self, name: str) -> None:
         """Gives a learner that has just started what the last checkpoint has for it, if anything."""
@@ -59,15 +65,17 @@ class Checkpointer:
         """For work that changes the learners. Within it, `advance` says how far that has taken the run."""
         await self.write_logs()
         async with self.turn:
-            before, had_work, self.has_work = self.state, self.has_work, False
+            await self._wait_if_long_unsaved()
+            before, had_work, self.has_work = self._period(), self.has_work, False
             yield
-            self.has_work = had_work or self.state != before
-            self._is_owed |= self.state.name != before.name and self.is_due(self.state.step)
+            self.has_work |= had_work
+            self._is_owed |= self._period() != before
             # A slow store delays the next checkpoint, not training, unless the checkpoints' steps are to repeat.
             if self._is_owed and (self._settings.deterministic or not self._writing or self._writing.done()):
                 await self.commit()
 
     def advance(self, **changes: Any) -> None:
+        self.has_work = True
         kl_coefs = {policy.name: policy.kl_coef for policy in self._policies}
         self.state = self.state.but(**{"is_evaluated": False, "reward": None, "kl_coefs": kl_coefs} | changes)
 
@@ -89,7 +97,8 @@ class Checkpointer:
         await self.settle()
         with suppress(StorageError):
             await asyncio.to_thread(self._history.lease.confirm)
-        await all_of(it.call("save", self._shelf.folder_of(name, model)) for model, it in self.learners.items())
+        places = {it: self._shelf.folder_of(name, model) for model, it in self.learners.items()}
+        await all_of(it.call("save", place, len(places)) for it, place in places.items())
         self._is_owed, self._copied = False, name
         self._writing = asyncio.create_task(self._write(manifest, self.learners))
 
@@ -123,15 +132,30 @@ class Checkpointer:
 
         await until_stored(write, self._settings.timeouts.storage_s)
 
+    def _period(self) -> tuple[str, int]:
+        """Each new one is owed a checkpoint, even if its first step made no update."""
+        return self.state.stage, self.state.step // (self._settings.checkpoint.every or 1)
+
+    async def _wait_if_long_unsaved(self) -> None:
+        """Training on would only add to what a crash loses."""
+        timeout_s = self._settings.timeouts.storage_s
+        if isinstance(self._fault, StorageError) and time.monotonic() - self._failing_since > timeout_s:
+            await until_stored(self.save, timeout_s)
+
+    def _note_fault(self, name: str, error: RunError) -> None:
+        if not self._fault:
+            self._failing_since = time.monotonic()
+            say(f"Checkpoint {name} was not written. {first_sentence(error)}")
+        self._fault = error
+
     async def _write(self, manifest: Manifest, learners: dict[str, LearnerGroup]) -> None:
         try:
             # All to their ends, or a slow rank would go on writing into what is cleared below.
             saved = await asyncio.gather(*(it.saved() for it in learners.values()), return_exceptions=True)
             await self._commit(manifest, {name: _unless_failed(it) for name, it in zip(learners, saved, strict=True)})
         except RunError as error:
-            if not self._fault:
-                say(f"Checkpoint {manifest.state.name} was not written. {first_sentence(error)}")
-            self._fault, self._is_owed, self._copied = error, True, None
+            self._note_fault(manifest.state.name, error)
+            self._is_owed, self._copied = True, None
             with suppress(RunError):
                 await asyncio.to_thread(self._history.clear_unfinished)
 
@@ -142,7 +166,7 @@ class Checkpointer:
             try:
                 await self._commit(manifest, last.models)
             except RunError as error:
-                self._fault = error
+                self._note_fault(manifest.state.name, error)
 
     async def _commit(self, manifest: Manifest, models: dict[str, SavedModel]) -> None:
         self._folder.write_backlog()

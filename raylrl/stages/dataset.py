@@ -12,7 +12,7 @@ from raylrl.data.readers import Record, read_records
 from raylrl.data.rows import Item, checked, describe_faults, good_records, hold_out, to_json
 from raylrl.errors import PromptTooLong, SkipRow, UsageError
 from raylrl.job import Job
-from raylrl.records import Row
+from raylrl.records import Row, digest
 from raylrl.report.progress import say
 
 
@@ -35,6 +35,8 @@ class Dataset:
     rows_to_train: int
     """Over all epochs."""
     steps: int
+    layout: str
+    """A digest of where the rows to train on lie among the valid ones."""
 
     def counts(self) -> dict[str, int]:
         return {"rows_train": len(self.train), "rows_eval": len(self.eval), "rows_skipped": self.skipped}
@@ -44,6 +46,11 @@ class Dataset:
 
     def resumed(self, state: RunState, settings: Settings) -> "Dataset":
         """A run that is extended may have had a short batch, at what was then its end."""
+        if state.layout not in ("", self.layout):
+            raise UsageError(
+                "This run cannot resume, as other rows are now skipped or held out. Give it back its max_model_len, "
+                "its sampling.max_tokens and its task's conversation_id, or choose another output."
+            )
         if state.stage != "step":
             return self
         size, rows = settings.batch.prompts, self.rows_to_train
@@ -132,7 +139,9 @@ def split(job: Job, train: Source, held_out: Source | None = None) -> Dataset:
     rows = math.ceil((settings.epochs or 1) * len(kept)) if settings.steps is None else settings.steps * size
     skipped = train.skipped + (held_out.skipped if held_out else 0)
     say(f"Rows: {len(kept)} to train on, {len(held)} to evaluate on, {skipped} skipped.")
-    return Dataset(kept, held, skipped, rows, math.ceil(rows / size))
+    trained = set(map(id, kept))
+    layout = digest([id(it) in trained for it in train.items])
+    return Dataset(kept, held, skipped, rows, math.ceil(rows / size), layout)
 
 
 def hold_out_part(job: Job, items: list[Item]) -> tuple[list[Item], list[Item]]:

@@ -1,5 +1,6 @@
 """What a run's output already holds, and what it adds to that. It lasts across restarts of the roles."""
 
+import json
 import shlex
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -8,9 +9,9 @@ from raylrl.checkpoints.changes import allowed_changes
 from raylrl.checkpoints.manifest import Manifest, RunState
 from raylrl.checkpoints.shelf import Shelf
 from raylrl.config.secrets import without_secrets, word_without_secrets
-from raylrl.errors import DamagedCheckpoint, RunError, StorageError, UsageError
+from raylrl.errors import DamagedCheckpoint, StorageError, UsageError
 from raylrl.job import Job
-from raylrl.models.files import fingerprint
+from raylrl.models.files import EXPORT_MARKER, fingerprint
 from raylrl.records import digest
 from raylrl.recovery.budget import Budget
 from raylrl.report.folder import RunFolder, stored_settings
@@ -35,7 +36,6 @@ class History:
         self._damaged: dict[str, str] = {}
         self.last: Manifest | None = None
         self.best_reward: float | None = None
-        self._has_begun = False
 
     @property
     def state(self) -> RunState:
@@ -43,6 +43,11 @@ class History:
 
     def reached(self) -> str:
         return f"checkpoint {self.state.name}" if self.last else "the beginning"
+
+    def is_exported(self) -> bool:
+        """Whether final/ holds the last checkpoint's weights."""
+        store, markers = self.output.store, [f"final/{name}/{EXPORT_MARKER}" for name in self._policies]
+        return all(store.has(it) and json.loads(store.read(it)).get("step") == self.state.step for it in markers)
 
     def read(self) -> list[str]:
         """Finds the last checkpoint, and changes nothing. Returns how the settings differ from its own."""
@@ -70,18 +75,18 @@ class History:
                     say(f"Resuming from {self.reached()}.{''.join(f' {it}.' for it in changes)}")
                 with self.output.kept_up_to_date(is_ours=lambda: not self.lease.is_lost):
                     yield
-        except (RunError, KeyboardInterrupt):
-            if self.last and self._has_begun:
+        except (Exception, KeyboardInterrupt) as cause:
+            if self.last and not isinstance(cause, UsageError):
                 self.say_how_to_resume()
             raise
         finally:
             self.lease.remove_if_alone()
 
     def roll_back(self) -> None:
-        """To the last checkpoint."""
-        self._has_begun = True
+        """To the last checkpoint, once that has loaded: until then, a later one may be the better."""
         self.lease.confirm()
         self.shelf.clear_after(self.state.name if self.last else None)
+        self._damaged.clear()
         self.output.roll_back(self.state)
         self.best_reward = (self.shelf.best() or (None, None))[1]
 
@@ -89,7 +94,6 @@ class History:
         """The last checkpoint did not load."""
         self._damaged[self.state.name] = str(error)
         self.read()
-        self._damaged.clear()
 
     def manifest(self, state: RunState) -> Manifest:
         """Without its models, which are yet to be written."""

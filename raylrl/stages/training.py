@@ -1,14 +1,12 @@
 """A run's roles, from their start to their end or their loss."""
 
 import asyncio
-import json
 from collections.abc import AsyncIterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass, field
 
 from raylrl.cluster.claims import Claim
 from raylrl.job import Job
-from raylrl.models.files import EXPORT_MARKER
 from raylrl.recovery.guards import Guards
 from raylrl.recovery.retries import until_stored
 from raylrl.report.folder import RunFolder
@@ -56,6 +54,7 @@ class Training:
         self.report.progress.phase("Loading models")
         async with self.checkpoints.turn:
             await all_of([self.rollouts.open_all(), *map(self._load_policy, self.policies)])
+            await until_stored(lambda: asyncio.to_thread(self.history.roll_back), self.job.settings.timeouts.storage_s)
             self.checkpoints.has_work, self.is_loaded = self.history.last is not None, True
 
     def begin(self, data: Dataset) -> None:
@@ -64,6 +63,7 @@ class Training:
             self.history.say_how_to_resume()
         self.report.folder.describe(self.job.settings, data.counts())
         self.report.steps = data.steps
+        self.checkpoints.state = self.checkpoints.state.but(layout=data.layout)
 
     async def _load_policy(self, policy: Policy) -> None:
         await policy.start(self.rollouts)
@@ -74,13 +74,6 @@ class Training:
     async def serve_trained(self, reward_model: str) -> None:
         job = self.job.with_model(reward_model, path=within(self.report.folder.stages, reward_model))
         await self.rollouts.replace(reward_model, job.settings.models[reward_model])
-
-    def is_exported(self) -> bool:
-        """Whether final/ holds the last checkpoint's weights."""
-        store, markers = self.history.output.store, [f"final/{it.name}/{EXPORT_MARKER}" for it in self.policies]
-        return all(
-            store.has(it) and json.loads(store.read(it)).get("step") == self.history.state.step for it in markers
-        )
 
     async def export(self) -> None:
         step, final = self.checkpoints.state.step, self.report.folder.final

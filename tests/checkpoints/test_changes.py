@@ -3,8 +3,9 @@ import shutil
 import pytest
 
 from raylrl.checkpoints.manifest import RunState
+from raylrl.data.rows import Item
 from raylrl.errors import UsageError
-from raylrl.stages.dataset import read_sources
+from raylrl.stages.dataset import Source, read_sources, split
 from tests.support.checkpoints import history_of
 from tests.support.local import PLAIN_TASK, job_of, write_lines
 from tests.support.models import save, tiny_model
@@ -62,3 +63,11 @@ def test_rows_and_models_may_move_but_not_change(resume, llama, tmp_path):
     write_lines(tmp_path / "moved.jsonl", [{"messages": f"question {n}"} for n in (0, 1, 3, 2)])
     with pytest.raises(UsageError, match=r"data\.train does not give.*models\.policy\.path does not give"):
         resume(moved)
+
+
+def test_a_resume_that_would_shuffle_other_rows_is_refused():
+    job, items = job_of(task=PLAIN_TASK), [Item(str(n), {"messages": str(n)}) for n in range(20)]
+    state = RunState(stage="step", step=1, rows_trained=8, layout=split(job, Source("", items)).layout)
+    assert split(job, Source("moved", items)).resumed(state, job.settings).steps == 30
+    with pytest.raises(UsageError, match="other rows are now skipped or held out"):
+        split(job, Source("", items[1:])).resumed(state, job.settings)

@@ -3,11 +3,12 @@ import itertools
 import os
 import shutil
 import threading
+from contextlib import suppress
 
 import pytest
 
 from raylrl.checkpoints.shelf import Shelf
-from raylrl.errors import DamagedCheckpoint, StorageError, UsageError
+from raylrl.errors import DamagedCheckpoint, RunError, StorageError, UsageError
 from raylrl.records import Batch
 from raylrl.report.folder import RunFolder
 from raylrl.storage import Folder
@@ -26,15 +27,15 @@ def trainers(llama):
 
 
 class Run:
-    def __init__(self, output, trainers, keep=1):
-        words = f"output={output}", "checkpoint.every=1", f"checkpoint.keep={keep}", "kl.coef=0"
+    def __init__(self, output, trainers, *words, keep=1):
+        words = f"output={output}", "checkpoint.every=1", f"checkpoint.keep={keep}", "kl.coef=0", *words
         self.history, self.trainers = history_of(job_of(*words, task="tldr")), trainers
         self.checkpoints, self.folder = checkpointer_of(self.history, trainers)
 
     async def resume(self):
-        self.history.roll_back()
         for name in POLICIES:
             await self.checkpoints.restore(name)
+        self.history.roll_back()
         return self
 
     async def step(self, *, settle=True):
@@ -127,6 +128,45 @@ async def test_a_flipped_bit_shows_on_loading_and_the_checkpoint_before_takes_it
         await (run := Run(tmp_path, trainers)).resume()
     run.history.pass_over(caught.value)
     assert relative_error((await run.resume()).weights(), first) == 0
+
+
+async def test_nothing_is_removed_when_no_checkpoint_loads(trainers, tmp_path):
+    run = Run(tmp_path, trainers, keep=2)
+    await run.step(), await run.step()
+    run.history.pass_over(DamagedCheckpoint("it lacks the weights of a renamed tensor"))
+    with pytest.raises(UsageError, match="has no other"):
+        run.history.pass_over(DamagedCheckpoint("so does this"))
+    assert run.history.shelf.names() == ["step-000001", "step-000002"]
+
+
+async def test_training_does_not_go_on_for_ever_while_checkpoints_fail(trainers, tmp_path, monkeypatch):
+    run = Run(tmp_path, trainers, "timeouts.storage_s=0.5")
+    break_the_disk(monkeypatch, 0, for_good=True)
+    await run.step(), await run.step()
+    await asyncio.sleep(0.5)
+    with pytest.raises(RunError, match="Input/output error"):
+        await run.step()
+    assert run.checkpoints.state.step == 2 and run.checkpoints.can_save and run.checkpoints.is_unsaved
+
+
+async def test_a_step_that_fails_after_its_update_is_saved_and_one_that_fails_within_it_is_not(trainers, tmp_path):
+    checkpoints = Run(tmp_path, trainers).checkpoints
+    for has_advanced in (True, False):
+        with suppress(RunError):
+            async with checkpoints.step():
+                if has_advanced:
+                    checkpoints.advance(stage="step", step=1)
+                raise RunError("The sync failed.")
+        assert checkpoints.can_save == has_advanced
+
+
+async def test_a_checkpoint_whose_step_made_no_update_follows_the_next_step(trainers, tmp_path):
+    run = Run(tmp_path, trainers, "checkpoint.every=3", keep=9)
+    for step in (0, 1, 2, 4, 5):
+        async with run.checkpoints.step():
+            run.checkpoints.advance(stage="step", step=step)
+        await run.checkpoints.settle()
+    assert run.history.shelf.names() == ["step-000000", "step-000004"]
 
 
 async def test_pruning_keeps_the_last_few_and_the_best(trainers, tmp_path):

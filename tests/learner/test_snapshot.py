@@ -13,7 +13,6 @@ import torch
 from raylrl.checkpoints import parts
 from raylrl.checkpoints.manifest import SavedModel
 from raylrl.errors import DamagedCheckpoint
-from raylrl.learner import snapshot as module
 from raylrl.learner.snapshot import restore, snapshot
 from raylrl.records import Batch
 from tests.support.learner import relative_error, trainer_of, weights_of
@@ -105,6 +104,7 @@ def found(llama, tmp_path_factory):
 
 @pytest.mark.parametrize("workers", [1, 3])
 @pytest.mark.parametrize("case", [*CASES, "zero3 as zero1", "zero0 as zero3"])
+@pytest.mark.slow
 def test_saved_on_two_workers_the_next_update_is_the_same_on_another_number(found, case, workers):
     error = relative_error(found[f"{workers}-0"][case], found["2-0"][case.split()[0]])
     print(f"relative error {error:.2g}")
@@ -112,16 +112,19 @@ def test_saved_on_two_workers_the_next_update_is_the_same_on_another_number(foun
 
 
 @pytest.mark.parametrize("workers", [1, 3])
+@pytest.mark.slow
 def test_without_its_moments_the_next_update_is_another(found, workers):
     assert relative_error(found[f"{workers}-0"]["no moments"], found["2-0"]["zero3"]) > 0.1
 
 
 @pytest.mark.parametrize("case", CASES | BF16)
+@pytest.mark.slow
 def test_on_the_same_workers_the_next_update_is_the_same_bit_for_bit(found, case):
     assert relative_error(found["2-0"][case, "again"], found["2-0"][case]) == 0
 
 
 @pytest.mark.parametrize("case", CASES | BF16)
+@pytest.mark.slow
 def test_a_step_that_is_not_finite_leaves_no_trace_on_any_rank(found, case):
     for rank in (found["2-0"], found["2-1"]):
         count, update = rank[case, "skipped"]
@@ -129,15 +132,14 @@ def test_a_step_that_is_not_finite_leaves_no_trace_on_any_rank(found, case):
 
 
 @pytest.mark.usefixtures("process_group")
-@pytest.mark.parametrize("memory_share", [0.5, 0])
-def test_a_snapshot_is_of_its_moment_and_keeps_what_bf16_rounds_away(llama, tmp_path, monkeypatch, memory_share):
-    monkeypatch.setattr(module, "MEMORY_SHARE", memory_share)
+@pytest.mark.parametrize("free_bytes", [1e9, 1e6])
+def test_a_snapshot_is_of_its_moment_and_keeps_what_bf16_rounds_away(llama, tmp_path, monkeypatch, free_bytes):
     monkeypatch.setattr(parts, "PART_BYTES", 50_000)
     words = "models.policy.dtype=bfloat16", f"{LEARNER}.zero=2"
     trainer, other = trainer_of(llama, *words), trainer_of(llama, *words)
     trainer.step(Batch("policy", random_groups(), lr=5e-7))
-    write, weights = snapshot(trainer.model, str(tmp_path)), weights_of(trainer)
-    assert any(tmp_path.iterdir()) == (memory_share == 0) and relative_error(weights_of(other), weights) > 0
+    write, weights = snapshot(trainer.model, str(tmp_path), free_bytes=free_bytes), weights_of(trainer)
+    assert any(tmp_path.iterdir()) == (free_bytes < 1e9) and relative_error(weights_of(other), weights) > 0
     trainer.step(Batch("policy", random_groups(), lr=1e-2))
     restore(other.model, str(tmp_path), saved := write())
     assert relative_error(weights_of(other), weights) == 0

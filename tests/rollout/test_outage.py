@@ -4,7 +4,7 @@ import pytest
 
 from raylrl.config.settings import Settings
 from raylrl.errors import RunError
-from raylrl.records import Episode, Reply, Usage
+from raylrl.records import SET_ASIDE, Episode, Reply, Usage
 from raylrl.rollout.outage import OutageWatch
 
 GOOD, UNASKED = {"verdict": "1"}, {}
@@ -49,6 +49,12 @@ def test_an_outage_that_lasts_ends_the_run_with_its_cause(steps, at_last_step):
     held_back(watch, steps[1])
     with pytest.raises(RunError, match="timed out"):
         watch.end_if_lasting(at_last_step=at_last_step)
+
+
+def test_a_step_that_fails_for_no_judges_fault_holds_back_no_later_one():
+    watch = OutageWatch(Settings())
+    assert not watch.cause([episode([], failure="KeyError", counts=Counter([SET_ASIDE]))])
+    assert watch.cause([episode([UNASKED], failure="the sandbox is full")]) and held_back(watch, [UNASKED]) == [False]
 
 
 def test_a_simulated_users_answers_hide_no_outage_of_the_judge():

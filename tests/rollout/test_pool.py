@@ -68,7 +68,8 @@ async def test_replacements_that_never_start_end_with_their_cause(tmp_path):
         ray.kill(pool.handles[0])
         with pytest.raises(RunError, match=r"(?s)recovery\.retries are spent.*fallen off the bus"):
             await pool.call("sleep", 0)
-        assert not pool._members
+        with pytest.raises(RunError, match="fallen off the bus"):  # As the driver learns of it, with no call.
+            pool.check_alive()
 
 
 async def test_four_workers_respect_one_limit(judge):

@@ -19,11 +19,11 @@ class LocalLearner:
     def __init__(self, trainer):
         self.trainer = trainer
 
-    async def call(self, command, place, saved=None, with_reference=False, deadline=None):
+    async def call(self, command, place, *arguments, deadline=None):
         if command == "save":
             self._write = snapshot(self.trainer.model, place)
         else:
-            restore(self.trainer.model, place, saved, with_reference=with_reference)
+            restore(self.trainer.model, place, arguments[0], with_reference=arguments[1])
 
     async def saved(self):
         return self._write()

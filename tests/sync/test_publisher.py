@@ -1,19 +1,23 @@
 """Real learner groups and real engines, on Ray."""
 
 import asyncio
+import os
 from contextlib import asynccontextmanager
 from dataclasses import replace
 
 import numpy as np
+import psutil
 import pytest
 import ray
 
 from raylrl.config.models import Sampling
-from raylrl.errors import RunError, SyncError
+from raylrl.config.settings import Timeouts
+from raylrl.errors import RoleLost, RunError, SyncError
 from raylrl.records import Batch, Example, Request
 from raylrl.rollout.rollouts import Rollouts
 from raylrl.stages.policy import Policy
 from raylrl.sync import publisher
+from tests.support.commands import is_alive
 from tests.support.local import job_of
 from tests.support.models import random_groups, save, tiny_model
 
@@ -87,6 +91,30 @@ async def assert_a_withheld_tensor_fails_by_name(policy, engine):
     assert ray.wait([asked], timeout=1) == ([], [asked])
 
 
+async def assert_its_death_is_named(learner):
+    ray.kill((await learner._mailbox.handles.remote())[0])
+    with pytest.raises(RunError, match="The learner of policy died"):
+        await learner.call("begin_rl")
+
+
+async def assert_an_overdue_write_counts_as_a_hang(learner):
+    learner._settings = learner._settings.model_copy(update={"timeouts": Timeouts(storage_s=0.1)})
+    for ask in (learner.saved, lambda: learner.call("begin_rl")):
+        with pytest.raises(RoleLost, match="writing a checkpoint"):
+            await ask()
+        await asyncio.sleep(0.1)
+
+
+async def assert_its_children_die_with_it(engine):
+    actor = psutil.Process(await engine.__ray_call__.remote(lambda replica: os.getpid()))
+    children = actor.children(recursive=True)
+    assert len(children) >= 3
+    actor.kill()
+    async with asyncio.timeout(30):
+        while any(map(is_alive, children)):
+            await asyncio.sleep(0.1)
+
+
 @pytest.mark.parametrize("engine", [(), pytest.param(VLLM, marks=pytest.mark.vllm)], ids=["transformers", "vllm"])
 async def test_two_engines_follow_two_zero3_workers_with_tied_embeddings(tmp_path, engine):
     model = tiny_model()
@@ -104,13 +132,11 @@ async def test_two_engines_follow_two_zero3_workers_with_tied_embeddings(tmp_pat
 
 @pytest.mark.parametrize("engine", [(), pytest.param(VLLM, marks=pytest.mark.vllm)], ids=["transformers", "vllm"])
 @pytest.mark.slow
-async def test_an_engine_follows_an_adapter_and_a_dead_learner_is_named(llama, engine):
+async def test_an_engine_follows_an_adapter_and_a_lost_learner_is_named(llama, engine):
     async with started(llama, "lora.rank=4", "lora.alpha=8", "learner.zero=3", *engine) as (policy, engines):
         await assert_parity_after_every_sync(policy, engines)
         await assert_a_withheld_tensor_fails_by_name(policy, engines[0])
-        ray.kill((await policy.learner._mailbox.handles.remote())[0])
-        with pytest.raises(RunError, match="The learner of policy died"):
-            await policy.learner.call("begin_rl")
+        await (assert_an_overdue_write_counts_as_a_hang if engine else assert_its_death_is_named)(policy.learner)
 
 
 @pytest.mark.vllm
@@ -122,3 +148,4 @@ async def test_a_tensor_parallel_engine_follows_in_bf16_by_broadcast_and_through
         await assert_parity_after_every_sync(policy, engines, **bounds)
         monkeypatch.setattr(publisher, "can_broadcast", lambda model: False)  # As when roles share a GPU.
         await assert_parity_after_every_sync(policy, engines, first=2, **bounds)
+        await assert_its_children_die_with_it(engines[0])
