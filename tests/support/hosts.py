@@ -105,12 +105,14 @@ def main(folder, model):
         start = [BIN / "ray", "job", "submit", "--address=http://127.0.0.1:8265", f"--working-dir={ROOT / 'examples'}"]
         return head.run(*start, "--", *before, "python", "-m", "raylrl", command, *words, *more)
 
+    with_keys = "env", *(f"{name}={it}" for name, it in KEYS.items())
     seen = {
         "node_local": submit("run", f"output={disk}/run"),
         "wrong_key": submit("check", "output=s3://runs/first", before=["env", "AWS_SECRET_ACCESS_KEY=wrong"]),
         "smoke": submit("check", "--smoke", "output=s3://runs/first"),
         "run": submit("run", "output=s3://runs/first"),
-        "again": submit("run", "output=s3://runs/first"),
+        "extended": submit("run", "output=s3://runs/first", "steps=5", "models.policy.learner.workers=1"),
+        "export": head.run(*with_keys, BIN / "raylrl", "export", "s3://runs/first", "step=5"),
         "eval": submit("eval", "models.policy.path=s3://runs/first/final/policy"),
         "prepare": submit("prepare", "output=s3://runs/rows/all.jsonl"),
         "rows": submit("rows", "data.train=s3://runs/rows/all.jsonl"),
