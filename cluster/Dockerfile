@@ -10,6 +10,8 @@ RUN apt-get update \
     && rm -rf /var/lib/apt/lists/* \
     && python3 -m venv /opt/venv
 ENV PATH=/opt/venv/bin:$PATH PIP_NO_CACHE_DIR=1
+# Time to save a checkpoint after `ray job stop`. Ray's own default is 3 s.
+ENV RAY_JOB_STOP_WAIT_TIME_S=300
 
 # With these, a head that `ray up` started can add nodes on AWS and GCP.
 RUN pip install boto3 cryptography google-api-python-client

@@ -9,7 +9,8 @@
 #SBATCH --exclusive
 #SBATCH --mem=0
 #SBATCH --time=24:00:00
-#SBATCH --no-requeue
+#SBATCH --requeue
+#SBATCH --open-mode=append
 set -euo pipefail
 
 : "${SLURM_JOB_ID:?Submit this script with sbatch.}"
@@ -21,6 +22,7 @@ on_demand_nodes="${ON_DEMAND_NODES:-$(((${#nodes[@]} + 1) / 2))}"
 
 unset RAY_ADDRESS RAY_AUTH_TOKEN
 export RAY_API_SERVER_ADDRESS=http://127.0.0.1:8265 RAY_TMPDIR="/tmp/ray-$SLURM_JOB_ID"
+export RAY_JOB_STOP_WAIT_TIME_S=300  # Time to save a checkpoint after `ray job stop`.
 export RAY_AUTH_MODE=token RAY_AUTH_TOKEN_PATH="$HOME/.ray/slurm-$SLURM_JOB_ID.token"
 
 children=()
@@ -58,6 +60,7 @@ for ((index = 1; index < ${#nodes[@]}; index++)); do
     start_node "$index" --address="${nodes[0]}:6379"
 done
 
+# A requeued job keeps its id, and so resumes its output.
 # In the background, because bash runs no trap until a foreground command ends.
 ray job submit -- python -m raylrl.run cluster.wait_for_nodes=true \
     "output=$RAYLRL_STORAGE/$SLURM_JOB_NAME-$SLURM_JOB_ID" "$@" &

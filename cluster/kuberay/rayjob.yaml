@@ -7,7 +7,7 @@ metadata:
 spec:
   entrypoint: >-
     python -m raylrl.run config=/opt/raylrl/cluster/7b-16gpu.yaml output=s3://my-bucket/raylrl/learn2ask-7b
-  backoffLimit: 0  # A second try would find its output used.
+  backoffLimit: 2  # After the loss of the head, a new cluster resumes the run.
   shutdownAfterJobFinishes: true
   ttlSecondsAfterFinished: 60
   rayClusterSpec:
