@@ -60,8 +60,7 @@ class Output:
         if not nodes:
             return
         with self._probe() as probe:
-            ask, keys = ray.remote(num_cpus=0)(_fault_on_node), keys_for_models(self._settings)
-            asked = [ask.options(label_selector={"ray.io/node-id": it.id}).remote(probe, keys) for it in nodes]
+            asked = [_ask(it.id, probe, keys_for_models(self._settings)) for it in nodes]
             timeout_s, role = self._settings.timeouts.start_s, "A node's check of output"
             faults = await waiting.within(timeout_s, waiting.all_of(asked), role=role, setting="timeouts.start_s")
         if fault := next(filter(None, faults), None):
@@ -75,7 +74,8 @@ class Output:
             yield
             return
         self._mirror = Mirror(self._bucket, self.local, is_ours)
-        self._mirror.fetch(METRICS, PAIRS, *PREPARED, *(f"verdicts/{it}" for it in self._bucket.sizes("verdicts")))
+        verdicts = (f"verdicts/{it}" for it in self._bucket.sizes("verdicts"))
+        self._mirror.fetch(METRICS, PAIRS, *PREPARED, *verdicts)
         with self._mirror.kept_up_to_date():
             yield
 
@@ -120,6 +120,16 @@ def lasting_path(output: str) -> Path:
 
 def _nearest(path: Path) -> Path:
     return next(it for it in (path, *path.parents) if it.exists())
+
+
+async def _ask(node: str | None, probe: str, keys: dict[str, str]) -> str | None:
+    import ray
+    from ray.exceptions import TaskUnschedulableError
+
+    there = ray.remote(num_cpus=0, label_selector={"ray.io/node-id": node})(_fault_on_node)
+    with contextlib.suppress(TaskUnschedulableError):  # The node has gone, as an idle one may at any moment.
+        return await there.remote(probe, keys)
+    return None
 
 
 def _fault_on_node(probe: str, keys: dict[str, str]) -> str | None:

@@ -1,9 +1,11 @@
 from types import SimpleNamespace
 
 import pytest
+import ray
 
 from raylrl.cluster import jobs
 from raylrl.cluster.keys import keys_for_models
+from raylrl.cluster.nodes import Node
 from raylrl.config.settings import Settings
 from raylrl.errors import UsageError
 from raylrl.report.output import Output
@@ -70,3 +72,11 @@ def test_a_folder_that_is_not_ours_is_left_as_it_was(raylrl, tmp_path):
     result = raylrl("run", "task=learn2ask", f"output={tmp_path}")
     assert result.status == 2 and "neither an empty folder nor a run of raylrl" in result.err
     assert {it.name: it.read_text() for it in tmp_path.iterdir()} == {"metrics.jsonl": "someone else's"}
+
+
+@pytest.mark.usefixtures("cluster")
+async def test_a_node_that_has_just_gone_does_not_fail_the_check_of_the_output(tmp_path, monkeypatch):
+    gone = Node({"CPU": 1}, id=ray.NodeID.from_random().hex())
+    monkeypatch.setattr("raylrl.report.output.live_nodes", lambda: [gone])
+    await Output(Settings(output=str(tmp_path / "run")), "task").check_seen_by_all_nodes()
+    assert not list(tmp_path.iterdir())
