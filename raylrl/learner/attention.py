@@ -1,17 +1,15 @@
 """Attention over a packed tree. Each branch gathers its sequence's keys and values; no mask spans the pack."""
 
 from collections.abc import Callable
-from itertools import accumulate
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.attention.bias import causal_lower_right
-from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
 from raylrl.learner.packing import Pack, pack
+from raylrl.models.causal_attention import causal_attention
 from raylrl.records import Example
 
 TREE_ATTENTION = "raylrl_tree"
@@ -22,27 +20,16 @@ Kernel = Callable[[Tensor, Tensor, Tensor, Pack, float | None], Tensor]
 
 
 def branch_by_branch(query: Tensor, key: Tensor, value: Tensor, tree: Pack, scale: float | None) -> Tensor:
-    """One SDPA call for each branch. Runs on any device and in any dtype."""
-    if query.is_cuda:  # The one CUDA kernel that takes fp32 has no grouped heads.
-        key, value = (it.repeat_interleave(query.shape[1] // key.shape[1], dim=1) for it in (key, value))
-    outputs = []
+    """Runs on any device and in any dtype."""
     splits = query.split(tree.branch_lengths), key.split(tree.key_lengths), value.split(tree.key_lengths)
-    for branch in zip(*splits, strict=True):
-        q, k, v = (it.transpose(0, 1)[None] for it in branch)
-        mask = causal_lower_right(q.shape[2], k.shape[2])
-        output = scaled_dot_product_attention(q, k, v, mask, scale=scale, enable_gqa=q.shape[1] != k.shape[1])
-        outputs.append(output[0].transpose(0, 1))
-    return torch.cat(outputs)
+    return torch.cat([causal_attention(q, k, v, scale) for q, k, v in zip(*splits, strict=True)])
 
 
 def variable_length(query: Tensor, key: Tensor, value: Tensor, tree: Pack, scale: float | None) -> Tensor:
     """One FlashAttention call for the pack. It aligns a causal mask to the last key, as a branch needs."""
     from torch.nn.attention.varlen import varlen_attn
 
-    query_starts, key_starts = (
-        torch.tensor([0, *accumulate(lengths)], dtype=torch.int32).to(query.device, non_blocking=True)
-        for lengths in (tree.branch_lengths, tree.key_lengths)
-    )
+    query_starts, key_starts = tree.starts
     longest = max(tree.branch_lengths), max(tree.key_lengths)
     output = varlen_attn(
         query, key, value, query_starts, key_starts, *longest, scale=scale, window_size=(-1, 0), enable_gqa=True
@@ -65,10 +52,10 @@ def tree_attention(
 ) -> tuple[Tensor, None]:
     """In transformers' convention: [1, heads, tokens, dim] in, and [1, tokens, heads, dim] out."""
     dtype = value.dtype  # Under autocast, rotary embeddings hand back queries and keys in fp32.
-    query = query[0].transpose(0, 1).to(dtype)
-    # Gathered in fp32, as a shared token's gradient is a sum over many branches.
-    key, value = (it[0].transpose(0, 1).float().index_select(0, tree.key_index).to(dtype) for it in (key, value))
-    return kernel(query, key, value, tree, scaling)[None], None
+    query, key, value = (it.squeeze(0).transpose(0, 1) for it in (query, key, value))
+    if len(tree.key_index) > len(key):  # Gathered in fp32, as a shared token's gradient is a sum over many branches.
+        key, value = (it.float().index_select(0, tree.key_index) for it in (key, value))
+    return kernel(query.to(dtype), key.to(dtype), value.to(dtype), tree, scaling)[None], None
 
 
 def kernel_fault(kernel: Kernel, config: Any, device: torch.device, dtype: torch.dtype) -> str | None:
@@ -85,12 +72,17 @@ def kernel_fault(kernel: Kernel, config: Any, device: torch.device, dtype: torch
 
     def outcome(candidate: Kernel) -> list[Tensor]:
         output, _ = tree_attention(None, inputs[0], inputs[1], inputs[2], None, tree=tree, kernel=candidate)
-        return [it.float() for it in (output, *torch.autograd.grad(output, inputs, upstream.transpose(1, 2)))]
+        return [output, *torch.autograd.grad(output, inputs, upstream.transpose(1, 2))]
 
     try:
-        pairs = list(zip(outcome(kernel), outcome(_explicit), strict=True))
+        return mismatch(outcome(kernel), outcome(_explicit))
     except (RuntimeError, ValueError) as error:
         return str(error)
+
+
+def mismatch(fast: list[Tensor], naive: list[Tensor]) -> str | None:
+    """None if rounding explains how each tensor differs from its naive one."""
+    pairs = [(actual.float(), expected.float()) for actual, expected in zip(fast, naive, strict=True)]
     worst = torch.stack([(actual - expected).norm() / expected.norm() for actual, expected in pairs]).max().item()
     return None if worst <= MAX_RELATIVE_ERROR else f"it is off by {worst:.0%}"
 

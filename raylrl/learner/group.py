@@ -14,11 +14,13 @@ from typing import Any, Self
 import ray
 from ray.exceptions import RayError
 
+from raylrl.actors.memory import KEEP_FREED_MEMORY
 from raylrl.checkpoints.manifest import SavedModel
 from raylrl.cluster.claims import learner_claim
 from raylrl.cluster.keys import keys_for_models
 from raylrl.config.settings import Settings
 from raylrl.errors import DamagedCheckpoint, Overdue, RoleFailed, RoleLost, RunError
+from raylrl.imports import quick_imports
 from raylrl.learner.mailbox import MILD, Mailbox
 from raylrl.records import Batch, Example
 from raylrl.waiting import Wait, all_of, first_of, within
@@ -172,8 +174,9 @@ class LearnerGroup:
         self._fit.set_result(None)
 
     def _trainer(self, storage: str) -> Any:
-        from ray.train import FailureConfig, RunConfig
-        from ray.train.torch import TorchConfig, TorchTrainer
+        with quick_imports():
+            from ray.train import FailureConfig, RunConfig
+            from ray.train.torch import TorchConfig, TorchTrainer
 
         logging.getLogger("ray.train").setLevel(logging.CRITICAL)  # Its errors reach the user through ours.
         learner = self._settings.models[self._name].learner
@@ -182,7 +185,8 @@ class LearnerGroup:
         def loop() -> None:
             if not learner.gpus:
                 os.environ["DS_ACCELERATOR"] = "cpu"  # DeepSpeed chooses its device when it is imported.
-            from raylrl.learner.worker import serve
+            with quick_imports():
+                from raylrl.learner.worker import serve
 
             serve(*arguments)
 
@@ -193,6 +197,7 @@ class LearnerGroup:
             run_config=RunConfig(
                 name=f"{self._name}-{uuid.uuid4().hex[:8]}",
                 storage_path=storage,  # Ray Train wants one; nothing of ours goes there.
+                worker_runtime_env={} if learner.gpus else {"env_vars": KEEP_FREED_MEMORY},
                 failure_config=FailureConfig(max_failures=0, max_preemption_failures=0),  # The driver alone restarts.
             ),
         )

@@ -1,16 +1,57 @@
-"""The heads: log-probs and entropies, with only a chunk of the logits in memory at any time; and PPO's values."""
+"""The heads: log-probs and entropies, with only a chunk of the logits in memory at any time; and PPO's values.
 
-from collections.abc import Iterator
-from typing import Any
+A chunk is a part of the vocabulary, for all rows. So each row of the weight's gradient is written once.
+"""
+
+from collections.abc import Callable, Iterator
+from itertools import pairwise
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from raylrl.learner.packing import Pack
-from raylrl.models.logits import sampling_logits
 
-LOGITS_PER_CHUNK = {"cpu": 2**23, "cuda": 2**27}
+LOGITS_PER_CHUNK = {"cpu": 2**19, "cuda": 2**27}  # On a CPU, a chunk stays in its cache.
+MIN_COLUMNS = 128
 LOWEST_LOGPROB = -1e4  # In place of -inf, whose product with a probability of zero is NaN.
+MASKED_LOGIT = -1e30  # Likewise.
+
+
+class Chunk(NamedTuple):
+    products: Tensor  # [trained, columns]
+    temperatures: Tensor  # [trained, 1]
+    banned: Tensor | None  # [trained, columns] Where `min_tokens` masks a stop token, if it has one.
+    targets: Tensor  # [trained, 1] Each target's column, or any column if it is in another chunk.
+    has_target: Tensor  # [trained, 1]
+
+    def logits(self) -> Tensor:
+        """As `sampling_logits` gives them."""
+        logits = self.products.to(torch.float32, copy=True).div_(self.temperatures)
+        return logits if self.banned is None else logits.masked_fill_(self.banned, MASKED_LOGIT)
+
+
+def summarize(chunk: Chunk) -> Tensor:
+    """[4, trained]: the target's logit, the highest logit, and for x = logit - highest, sum(e^x) and sum(x e^x)."""
+    logits = chunk.logits()
+    chosen, highest = logits.gather(1, chunk.targets) * chunk.has_target, logits.amax(1, keepdim=True)
+    masses = logits.sub_(highest).exp()
+    return torch.stack([chosen[:, 0], highest[:, 0], masses.sum(1), logits.mul_(masses).sum(1)])
+
+
+def differentiate(
+    chunk: Chunk, totals: Tensor, entropies: Tensor, of_logprob: Tensor, of_entropy: Tensor | None
+) -> Tensor:
+    """The gradient of the chunk's products. The other tensors are [trained, 1]; `totals` are the log-sum-exps."""
+    logprobs, scale = chunk.logits().sub_(totals), of_logprob / chunk.temperatures
+    if of_entropy is None:  # d log p(target) / d logits = one-hot - softmax
+        gradient = logprobs.exp_().mul_(-scale)
+    else:  # d H / d logits = -softmax * (log-softmax + H)
+        gradient = logprobs.exp()
+        gradient *= (
+            logprobs.clamp_(min=LOWEST_LOGPROB).add_(entropies).mul_(-of_entropy / chunk.temperatures).sub_(scale)
+        )
+    return gradient.scatter_add_(1, chunk.targets, scale * chunk.has_target).to(chunk.products.dtype)
 
 
 class ChunkedHead(nn.Module):
@@ -20,12 +61,15 @@ class ChunkedHead(nn.Module):
         super().__init__()
         self.weight = weight
         self.stop_ids = stop_ids
+        self.summarize: Callable[..., Tensor] = summarize
+        self.differentiate: Callable[..., Tensor] = differentiate
 
     def forward(self, hidden: Tensor, tree: Pack) -> tuple[Tensor, Tensor]:
         """hidden: [trained, width]; returns the targets' log-probs and the entropies, each [trained]."""
         device = hidden.device.type
         dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else self.weight.dtype
-        return _TargetLogProbs.apply(hidden.to(dtype), self.weight, tree, self.stop_ids)
+        with torch.autocast(device, enabled=False):
+            return _TargetLogProbs.apply(hidden.to(dtype), self.weight, tree, self)
 
 
 class ValueHead(nn.Module):
@@ -45,56 +89,51 @@ def entropies_of(logprobs: Tensor) -> Tensor:
     return -torch.linalg.vecdot(logprobs.exp(), logprobs.clamp(min=LOWEST_LOGPROB))
 
 
-def _chunks(hidden: Tensor, weight: Tensor, tree: Pack, stop_ids: list[int]) -> Iterator[tuple[slice, Tensor, Tensor]]:
-    """Each chunk's rows, log-probs and probabilities, which the caller may overwrite.
-
-    All chunks share their buffers. New ones for each would fragment the heap, by several times their size.
-    """
-    size = min(max(LOGITS_PER_CHUNK[hidden.device.type] // len(weight), 1), len(hidden))
-    first, second = hidden.new_empty((2, size, len(weight)), dtype=torch.float32)
-    products = first if hidden.dtype == first.dtype else hidden.new_empty(first.shape)
-    for start in range(0, len(hidden), size):
-        rows, count = slice(start, start + size), min(size, len(hidden) - start)
-        logits = torch.mm(hidden[rows], weight.T, out=products[:count])
-        logits = sampling_logits(logits, tree.temperatures[rows], tree.cannot_stop[rows], stop_ids, out=first[:count])
-        logprobs = torch.log_softmax(logits, -1, out=second[:count])
-        yield rows, logprobs, torch.exp(logprobs, out=logits)
+def _chunks(hidden: Tensor, weight: Tensor, tree: Pack, stop_ids: list[int]) -> Iterator[tuple[slice, Tensor, Chunk]]:
+    """Each chunk with its columns, and their rows of the weight in the dtype of `hidden`."""
+    size = max(LOGITS_PER_CHUNK[hidden.device.type] // len(hidden) // MIN_COLUMNS, 1) * MIN_COLUMNS
+    for start, end in pairwise([*range(0, len(weight), size), len(weight)]):
+        part, banned = weight[start:end].to(hidden.dtype), None
+        if stops := [it - start for it in stop_ids if start <= it < end]:
+            banned = hidden.new_zeros((len(hidden), end - start), dtype=torch.bool)
+            for column in stops:
+                banned[:, column] = tree.cannot_stop
+        offsets = tree.targets[:, None] - start
+        targets = offsets.clamp(0, end - start - 1)
+        yield (
+            slice(start, end),
+            part,
+            Chunk(hidden @ part.T, tree.temperatures[:, None], banned, targets, targets == offsets),
+        )
 
 
 class _TargetLogProbs(torch.autograd.Function):
     """The backward pass computes each chunk's logits again instead of keeping them."""
 
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, weight: Tensor, tree: Pack, stop_ids: list[int]) -> tuple[Tensor, Tensor]:
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, tree: Pack, head: ChunkedHead) -> tuple[Tensor, Tensor]:
         ctx.set_materialize_grads(False)  # Without an entropy bonus, the entropies then cost no backward work.
-        ctx.tree, ctx.stop_ids = tree, stop_ids
-        chosen, entropies = (hidden.new_empty(len(hidden), dtype=torch.float32) for _ in range(2))
-        for rows, logprobs, probabilities in _chunks(hidden, weight.to(hidden.dtype), tree, stop_ids):
-            chosen[rows] = logprobs.gather(1, tree.targets[rows, None])[:, 0]
-            entropies[rows] = -probabilities.mul_(logprobs.clamp_(min=LOWEST_LOGPROB)).sum(-1)
-        ctx.save_for_backward(hidden, weight, entropies)
-        return chosen, entropies
+        ctx.tree, ctx.head = tree, head
+        summaries = [head.summarize(chunk) for _, _, chunk in _chunks(hidden.detach(), weight, tree, head.stop_ids)]
+        chosen, highests, masses, moments = torch.stack(summaries, dim=1)
+        below = highests - (highest := highests.amax(0))
+        mass, moment = ((below.exp() * it).sum(0) for it in (masses, moments + below * masses))
+        entropies = mass.log() - moment / mass
+        ctx.save_for_backward(hidden, weight, highest + mass.log(), entropies)
+        return chosen.sum(0) - highest - mass.log(), entropies
 
     @staticmethod
     def backward(
-        ctx: Any, upstream: Tensor | None, of_entropy: Tensor | None
+        ctx: Any, of_logprob: Tensor | None, of_entropy: Tensor | None
     ) -> tuple[Tensor, Tensor | None, None, None]:
-        (hidden, stored_weight, entropies), tree = ctx.saved_tensors, ctx.tree
-        upstream = torch.zeros_like(entropies) if upstream is None else upstream
-        weight = stored_weight.to(hidden.dtype)
-        hidden_grad = torch.empty_like(hidden)
-        weight_grad = torch.zeros_like(weight, dtype=torch.float32) if ctx.needs_input_grad[1] else None
-        for rows, logprobs, probabilities in _chunks(hidden, weight, tree, ctx.stop_ids):
-            # d log p(target) / d logits = (one-hot - softmax) / temperature
-            scale = (upstream[rows] / tree.temperatures[rows])[:, None]
-            factor = -scale
-            if of_entropy is not None:  # d H / d logits = -softmax * (log-softmax + H) / temperature
-                surprise = logprobs.clamp_(min=LOWEST_LOGPROB).add_(entropies[rows, None])
-                factor = surprise.mul_(-(of_entropy[rows] / tree.temperatures[rows])[:, None]).sub_(scale)
-            logit_grad = probabilities.mul_(factor).scatter_add_(1, tree.targets[rows, None], scale).to(hidden.dtype)
-            hidden_grad[rows] = logit_grad @ weight
-            if weight_grad is not None and hidden.dtype == weight_grad.dtype:
-                weight_grad.addmm_(logit_grad.T, hidden[rows])
-            elif weight_grad is not None:
-                weight_grad += logit_grad.T @ hidden[rows]
-        return hidden_grad, None if weight_grad is None else weight_grad.to(stored_weight.dtype), None, None
+        hidden, weight, totals, entropies = ctx.saved_tensors
+        of_logprob = torch.zeros_like(entropies) if of_logprob is None else of_logprob
+        by_row = [None if it is None else it.detach()[:, None] for it in (totals, entropies, of_logprob, of_entropy)]
+        hidden_grad = torch.zeros_like(hidden, dtype=torch.float32)
+        weight_grad = torch.empty_like(weight) if ctx.needs_input_grad[1] else None
+        for columns, part, chunk in _chunks(hidden, weight, ctx.tree, ctx.head.stop_ids):
+            logit_grad = ctx.head.differentiate(chunk, *by_row)
+            hidden_grad += logit_grad @ part
+            if weight_grad is not None:
+                weight_grad[columns] = logit_grad.T @ hidden
+        return hidden_grad.to(hidden.dtype), weight_grad, None, None

@@ -8,28 +8,18 @@ from torch import Tensor, nn
 
 from raylrl.learner import packing
 from raylrl.learner.attention import TREE_ATTENTION, Kernel, branch_by_branch, kernel_fault, variable_length
+from raylrl.learner.compiled_head import Compiler, compile_head
 from raylrl.learner.head import ChunkedHead, ValueHead, entropies_of
 from raylrl.learner.packing import Pack
+from raylrl.models.families import sharing_obstacle
 from raylrl.models.logits import sampling_logits
 from raylrl.records import Example
-
-# In these, tokens meet only in plain causal attention, and the logits are a plain projection.
-PACKABLE = ("llama", "mistral", "qwen2", "qwen3")
 
 
 def packing_obstacle(model: Any) -> str | None:
     """Why `model` cannot be packed as a tree, or None."""
-    config = model.config
-    if config.model_type not in PACKABLE:
-        return f"tree packing serves {', '.join(PACKABLE)}, and this is {config.model_type}"
-    layer_types = getattr(config, "layer_types", None)
-    if "sliding_attention" in layer_types if layer_types else getattr(config, "sliding_window", None):
-        return "it has sliding-window attention"
-    if config.rope_parameters["rope_type"] in ("dynamic", "longrope"):
-        return "its rotary embedding depends on the sequence's length"
-    if type(model.lm_head) is not nn.Linear:
-        return "its output head has an adapter"
-    return None
+    has_adapted_head = type(model.get_output_embeddings()) is not nn.Linear
+    return sharing_obstacle(model.config) or ("its output head has an adapter" if has_adapted_head else None)
 
 
 class LogProbModel(nn.Module):
@@ -59,6 +49,12 @@ class LogProbModel(nn.Module):
             self.notes.append(f"The fast attention kernel failed its check, so packs share no prompts: {fault}.")
         else:
             self.kernel = kernel
+
+    def try_compiled_head(self, device: torch.device, dtype: torch.dtype, compiler: Compiler | None = None) -> None:
+        # A compiler picks among kernels by timing them, so two runs may round differently.
+        is_wanted = self.is_packed and not torch.are_deterministic_algorithms_enabled()
+        if is_wanted and (fault := compile_head(self.model.lm_head, device, dtype, compiler)):
+            self.notes.append(f"The compiled head failed its check, so it runs uncompiled, which is slower: {fault}.")
 
     def plan(self, examples: Sequence[Example], *, ranks: int, budget: int) -> list[list[list[int]]]:
         return packing.plan(examples, ranks=ranks, budget=budget if self.is_packed else 0, share=self.shares_prefixes)

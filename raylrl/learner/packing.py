@@ -12,7 +12,7 @@ This covers a group's prompt, a system prompt that groups share, identical repli
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
@@ -33,6 +33,7 @@ class Pack:
     position_ids: Tensor  # [tokens]
     branch_lengths: list[int]  # These sum to tokens.
     key_lengths: list[int]  # For each branch, the length of its whole sequence. These sum to keys.
+    starts: Tensor  # [2, branches + 1] The running sums of both, in int32.
     key_index: Tensor  # [keys] Where each branch's sequence is stored.
     read_at: Tensor  # [trained] The token whose hidden state predicts each target, example by example.
     targets: Tensor  # [trained]
@@ -84,11 +85,13 @@ def pack(examples: Sequence[Example], *, share: bool = True) -> Pack:
             branches.append(ids[shared:])
             positions.append(np.arange(shared, len(ids)))
             paths.append(path)
+    lengths = [[len(it) for it in each] for each in (branches, paths)]
     return Pack(
         input_ids=_joined(branches).long(),
         position_ids=_joined(positions),
-        branch_lengths=[len(branch) for branch in branches],
-        key_lengths=[len(path) for path in paths],
+        branch_lengths=lengths[0],
+        key_lengths=lengths[1],
+        starts=torch.tensor([[0, *accumulate(it)] for it in lengths], dtype=torch.int32),
         key_index=_joined(paths),
         read_at=_joined(read_at),
         targets=_joined([it.ids[it.prompt_length :] for it in examples]).long(),

@@ -46,6 +46,7 @@ class PolicyModel(ZeroModel):
         module = LogProbModel(model, self._stop_ids, has_values=self._value_lr_factor is not None)
         if self.device.type == "cuda" and self.dtype != torch.float32:
             module.try_kernel(self.device, self.dtype)
+            module.try_compiled_head(self.device, self.dtype)
         return module
 
     def _parameter_groups(self) -> list[dict[str, Any]]:

@@ -3,6 +3,7 @@
 import os
 import threading
 import traceback
+from collections import deque
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
@@ -76,9 +77,7 @@ class Learner(Commands):
         return self.model.module.notes
 
     def step(self, batch: Any) -> dict[str, float]:
-        figures = self.trainer.step(ray.get(batch))
-        release_freed_memory()
-        return figures
+        return self.trainer.step(ray.get(batch))
 
     def advantages(self) -> list[float]:
         assert isinstance(self.trainer, ReturnTrainer)
@@ -89,6 +88,7 @@ class Learner(Commands):
 
     def begin_rl(self) -> None:
         self.trainer.begin_rl()
+        release_freed_memory()
 
     def probe(self, ids: list[int]) -> list[float]:
         return self.trainer.probe(ids)
@@ -114,16 +114,15 @@ class Learner(Commands):
                 raise ChannelBroken(f"not every engine joined its broadcast: {first_line(error)}") from None
 
     def broadcast(self, manifest: Manifest) -> None:
-        fault = None
-        for flat in self._buckets(manifest):  # To the end, whatever happens, as the other ranks gather with us.
-            try:
-                if self._channel:
-                    self._channel.broadcast(flat)
-            except RuntimeError as error:
-                fault = first_line(error)
-                self._close_channel()
-        if fault:
-            raise ChannelBroken(f"its broadcast broke off: {fault}")
+        buckets = self._buckets(manifest)
+        try:
+            if self._channel:
+                self._channel.send(buckets)
+        except ChannelBroken:
+            self._close_channel()
+            raise
+        finally:
+            deque(buckets, maxlen=0)  # To the end, whatever happens, as the other ranks gather with us.
 
     def _close_channel(self) -> None:
         if self._channel:

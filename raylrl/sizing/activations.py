@@ -51,8 +51,7 @@ def head_bytes(role: Role) -> int:
     if not shape.is_packed:
         return min(tokens, role.model.sampling.max_tokens) * shape.vocabulary * UNCHUNKED_BYTES_PER_LOGIT
     logits = min(tokens * shape.vocabulary, LOGITS_PER_CHUNK["cuda" if role.gpus else "cpu"])
-    size = element_bytes(role)
-    gradient = 0 if shape.frozen else shape.vocabulary * shape.hidden * (FP32 + (size if size < FP32 else 0))
+    gradient = 0 if shape.frozen else shape.vocabulary * shape.hidden * _residual_bytes(role)
     return logits * CHUNK_BYTES_PER_LOGIT + gradient
 
 

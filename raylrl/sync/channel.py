@@ -5,14 +5,16 @@ The process group stands alone, so the default groups of DeepSpeed and vLLM are 
 
 import math
 import socket
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from datetime import timedelta
+from itertools import chain
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from raylrl.errors import ChannelBroken, first_line
 from raylrl.sync.buckets import unflatten
 from raylrl.sync.manifest import Manifest
 
@@ -55,14 +57,29 @@ class Channel:
             self._group.abort()
         self._group = None
 
-    def broadcast(self, flat: Tensor) -> Tensor:
+    def send(self, flats: Iterable[Tensor]) -> None:
+        """Each bucket travels while the next is being made, so two are alive at a time."""
+        travelling = None
+        for flat in chain(flats, [None]):
+            try:
+                if travelling is not None:
+                    travelling.wait(self._timeout)
+                travelling = None if flat is None else self.broadcast(flat)
+            except RuntimeError as error:
+                raise ChannelBroken(f"its broadcast broke off: {first_line(error)}") from None
+
+    def broadcast(self, flat: Tensor) -> Any:
+        """Begins one, to be waited for."""
         options = dist.BroadcastOptions()
         options.rootRank = 0
-        self._group.broadcast([flat], options).wait(self._timeout)
+        return self._group.broadcast([flat], options)
+
+    def _received(self, elements: int, dtype: torch.dtype) -> Tensor:
+        # A new buffer for each bucket: vLLM keeps a tensor until the rest of its fused layer arrives.
+        flat = torch.empty(elements, dtype=dtype, device=self._device)
+        self.broadcast(flat).wait(self._timeout)
         return flat
 
     def receive(self, manifest: Manifest) -> Iterator[tuple[str, Tensor]]:
-        # A new buffer for each bucket: vLLM keeps a tensor until the rest of its fused layer arrives.
         sizes = (sum(math.prod(shape) for _, shape in bucket) for bucket in manifest.buckets)
-        dtype = getattr(torch, manifest.dtype)
-        return unflatten(manifest, (self.broadcast(torch.empty(it, dtype=dtype, device=self._device)) for it in sizes))
+        return unflatten(manifest, (self._received(it, getattr(torch, manifest.dtype)) for it in sizes))

@@ -2,13 +2,15 @@ import copy
 import subprocess
 import sys
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
 import torch
 
 from raylrl.learner import attention, head
-from raylrl.learner.logprobs import PACKABLE, LogProbModel
+from raylrl.learner.logprobs import LogProbModel
+from raylrl.models.families import PACKABLE
 from raylrl.records import Example
 from tests.support.learner import relative_error
 from tests.support.models import EOS, gap, naive_logprobs, random_groups, tiny_model
@@ -114,6 +116,26 @@ def test_a_wrong_or_unavailable_kernel_is_refused_and_training_stays_right(kerne
         tiny_model(), awkward_examples(), 1000, lambda it: it.try_kernel(CPU, torch.float32, kernel)
     )
     assert not module.shares_prefixes and "failed its check" in module.notes[0]
+
+
+def test_a_traced_head_is_adopted_and_stays_right(monkeypatch):
+    monkeypatch.setitem(head.LOGITS_PER_CHUNK, "cpu", 5 * 384)
+    compiler = partial(torch.compile, backend="eager", dynamic=True, fullgraph=True)
+    examples = awkward_examples(temperature=0.6, min_tokens=2)
+    module = assert_equals_naive(
+        tiny_model(), examples, 1000, lambda it: it.try_compiled_head(CPU, torch.float32, compiler)
+    )
+    assert module.model.lm_head.summarize is not head.summarize and not module.notes
+
+
+@pytest.mark.parametrize("change", [{"banned": None}, {"temperatures": 1.0}, {"products": None}])
+def test_a_wrong_or_failing_compiled_head_is_refused(change):
+    def compiler(function):
+        return lambda chunk, *others: function(chunk._replace(**change) if others else chunk, *others)
+
+    module = LogProbModel(tiny_model(), [EOS])
+    module.try_compiled_head(CPU, torch.bfloat16, compiler)
+    assert module.model.lm_head.differentiate is head.differentiate and "failed its check" in module.notes[0]
 
 
 HEAD_MEMORY = """

@@ -79,6 +79,7 @@ async def assert_a_reply_in_flight_outlasts_a_sync(policy, engine, version):
     await asyncio.sleep(0.1)
     await policy.publish(version + 1)
     assert [(len(it.token_ids), it.versions) for (it,) in await in_flight] == [(200, [version, version + 1])] * 2
+    assert all(it.version_starts[0] == 0 < it.version_starts[1] < 200 for (it,) in await in_flight)
 
 
 async def assert_a_withheld_tensor_fails_by_name(policy, engine):
