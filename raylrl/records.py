@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 Row = dict[str, Any]
 Message = dict[str, str]
 Status = Literal["ok", "error", "timeout", "memory", "output", "file_size", "processes"]
+BusySpans = dict[str, dict[int, list[tuple[float, float]]]]  # By pool and replica: starts and ends, since the epoch.
 SET_ASIDE = "rows/set_aside"  # Among the counts of an episode whose row kept failing.
 
 
@@ -53,6 +54,7 @@ class Completion:
     token_ids: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
     versions: list[int] = field(default_factory=list)
+    version_starts: list[int] = field(default_factory=list)
     text: str | None = None
 
 
@@ -102,6 +104,8 @@ class Reply:
     """The sampler's log-prob of each token."""
     versions: list[int] = field(default_factory=list)
     """The weight versions that sampled it, oldest first. Version v has had v RL steps."""
+    version_starts: list[int] = field(default_factory=list, kw_only=True)
+    """For each of those, the first token that it sampled."""
     sampling: Sampling | None = None
 
     reward: float | None = None

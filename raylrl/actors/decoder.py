@@ -11,6 +11,8 @@ from transformers import DynamicCache, RepetitionPenaltyLogitsProcessor, TopKLog
 
 from raylrl.actors.kv_cache import DECODE_ATTENTION, BatchCache, Past
 from raylrl.actors.patterns import Matcher
+from raylrl.actors.shared_cache import SHARED_ATTENTION, SharedCache
+from raylrl.models.families import sharing_obstacle
 from raylrl.models.logits import sampling_logits
 from raylrl.models.prefixes import shared_length
 from raylrl.records import Completion, Request
@@ -47,29 +49,31 @@ class Decoder:
     """Not thread-safe. `version` is recorded with each token."""
 
     def __init__(self, model: Any, stop_ids: list[int]) -> None:
-        if model.config._attn_implementation == "sdpa" and model._can_set_attn_implementation():
+        self._new_cache = BatchCache if sharing_obstacle(model.config) else SharedCache
+        if self._new_cache is SharedCache:
+            model.set_attn_implementation(SHARED_ATTENTION)
+        elif model.config._attn_implementation == "sdpa" and model._can_set_attn_implementation():
             model.set_attn_implementation(DECODE_ATTENTION)
         self.model = model
         self.stop_ids = stop_ids
         self.version = 0
         self.running: list[Stream] = []
-        self._cache: BatchCache | None = None
+        self._cache = self._new_cache()
 
     @torch.inference_mode()
     def admit(self, groups: Sequence[Sequence[Stream]]) -> None:
         """Prefills each group's prompt once, samples first tokens, and adds the unfinished streams to the batch."""
-        cache = self._cache
-        pasts = [cache.past_of(row, it.cached_length) for row, it in enumerate(self.running)] if cache else []
-        prefill, previous = DynamicCache(), list[int]()
+        prefill, previous, added = DynamicCache(), list[int](), []
         for group in sorted(groups, key=lambda group: group[0].request.prompt_ids):
             prompt = group[0].request.prompt_ids
             logits, past = self._prefill(prompt, previous, prefill)
             previous = prompt
             self._sample(group, logits.expand(len(group), -1))
-            unfinished = [stream for stream in group if not stream.is_finished]
-            self.running += unfinished
-            pasts += [past] * len(unfinished)
-        self._cache = BatchCache(pasts, max(it.tokens_left for it in self.running)) if pasts else None
+            if unfinished := [stream for stream in group if not stream.is_finished]:
+                self.running += unfinished
+                added.append((past, len(unfinished)))
+        if added:
+            self._cache.add(added, room=max(it.tokens_left for it in self.running))
 
     def _prefill(self, prompt: list[int], previous: list[int], cache: Any) -> tuple[Tensor, Past]:
         """`cache` holds `previous`. What the two share, such as a system prompt, is not computed again."""
@@ -83,16 +87,14 @@ class Decoder:
     @torch.inference_mode()
     def step(self) -> None:
         """Adds a token to each running stream, and drops those that finish."""
-        if self._cache is None:
+        if not self.running:
             return
-        device, width = self.model.device, self._cache.get_seq_length() + 1
+        device = self.model.device
         positions = torch.tensor([[stream.cached_length] for stream in self.running], device=device)
         output = self.model(
             input_ids=torch.tensor([stream.completion.token_ids[-1:] for stream in self.running], device=device),
             position_ids=positions,
-            attention_mask=torch.arange(width, device=device) >= width - 1 - positions,
-            past_key_values=self._cache,
-            use_cache=True,
+            **self._cache.inputs(positions),
         )
         self._sample(self.running, output.logits[:, -1])
         if all(stream.is_finished for stream in self.running):
@@ -104,7 +106,7 @@ class Decoder:
                 self.running.pop()
 
     def clear(self) -> None:
-        self.running, self._cache = [], None
+        self.running, self._cache = [], self._new_cache()
 
     def _sample(self, streams: Sequence[Stream], logits: Tensor) -> None:
         """logits: [streams, vocabulary]."""
@@ -119,10 +121,11 @@ class Decoder:
         chosen = zip(streams, tokens[:, 0].tolist(), logprobs.gather(1, tokens)[:, 0].tolist(), strict=True)
         for stream, token, logprob in chosen:
             completion = stream.completion
-            completion.token_ids.append(token)
-            completion.logprobs.append(logprob)
             if self.version not in completion.versions:
                 completion.versions.append(self.version)
+                completion.version_starts.append(len(completion.token_ids))
+            completion.token_ids.append(token)
+            completion.logprobs.append(logprob)
             if token in self.stop_ids or not stream.tokens_left:
                 completion.finish_reason = "stop" if token in self.stop_ids else "length"
 

@@ -1,8 +1,9 @@
-"""Keys and values for a batch of sequences that are being decoded. Rows are aligned at their ends."""
+"""Keys and values for a batch of any model that is being decoded. Each row is whole, and aligned at its end."""
 
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface, AttentionMaskInterface
@@ -42,18 +43,33 @@ class _Layer(DynamicLayer):
         self._show(len(self.keys) - 1, self.keys.shape[2])
 
 
-class BatchCache(Cache):
-    def __init__(self, pasts: Sequence[Past], room: int) -> None:
-        """`room` is how many tokens may still be added to each row."""
-        super().__init__(layers=[_Layer(layer, room) for layer in zip(*pasts, strict=True)])
+class BatchCache:
+    def __init__(self) -> None:
+        self._layers: list[_Layer] = []
+        self._lengths: list[int] = []
 
-    def past_of(self, row: int, length: int) -> Past:
-        return [(layer.keys[row, :, -length:], layer.values[row, :, -length:]) for layer in self.layers]
+    def add(self, groups: Sequence[tuple[Past, int]], room: int) -> None:
+        """Each group's prompt, and its number of rows. `room` is how many tokens any row may still get."""
+        pasts = [
+            [(layer.keys[row, :, -length:], layer.values[row, :, -length:]) for layer in self._layers]
+            for row, length in enumerate(self._lengths)
+        ]
+        pasts += [past for past, rows in groups for _ in range(rows)]
+        self._layers = [_Layer(layer, room) for layer in zip(*pasts, strict=True)]
+        self._lengths = [past[0][0].shape[1] for past in pasts]
+
+    def inputs(self, positions: Tensor) -> dict[str, Any]:
+        """The model's arguments for one more token in each row. positions: [rows, 1]."""
+        width, self._lengths = self._layers[0].keys.shape[2] + 1, [it + 1 for it in self._lengths]
+        mask = torch.arange(width, device=positions.device) >= width - 1 - positions
+        return {"attention_mask": mask, "past_key_values": Cache(layers=self._layers), "use_cache": True}
 
     def drop(self, row: int) -> None:
         """The last row takes the dropped one's place."""
-        for layer in self.layers:
+        for layer in self._layers:
             layer.drop(row)
+        self._lengths[row] = self._lengths[-1]
+        self._lengths.pop()
 
 
 def _decode_attention(module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any, **options: Any) -> Any:

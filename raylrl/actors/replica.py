@@ -7,6 +7,7 @@ from typing import Any
 import ray
 
 from raylrl.cluster.jobs import leave_uploaded_folder
+from raylrl.imports import quick_imports
 
 MAX_CALLS_AT_ONCE = 100_000  # Requests that wait for weights must never crowd out the sync that brings them.
 
@@ -29,7 +30,8 @@ class Replica:
         os.environ.update(keys)
         leave_uploaded_folder()
         module, _, name = service.partition(":")
-        self._service = getattr(import_module(module), name)(*arguments)
+        with quick_imports():
+            self._service = getattr(import_module(module), name)(*arguments)
         await self._service.start()
 
     async def health(self) -> str | None:

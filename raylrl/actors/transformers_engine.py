@@ -13,8 +13,10 @@ from raylrl.actors.decoder import Decoder, Stream
 from raylrl.actors.engine import Engine
 from raylrl.actors.memory import release_freed_memory
 from raylrl.actors.model_thread import ModelThread
+from raylrl.actors.packed_linear import pack_linears
 from raylrl.actors.patterns import Patterns
 from raylrl.errors import UsageError
+from raylrl.models.families import sharing_obstacle
 from raylrl.models.weights import add_lora, load_model, trained_tensors
 from raylrl.records import Completion, Request, derive_seed
 from raylrl.sync.channel import Channel
@@ -43,6 +45,7 @@ class TransformersEngine(Engine):
             )
         if self.lora_config:
             add_lora(model, self.settings.lora)
+        self._packed = {} if sharing_obstacle(model.config) else pack_linears(model)
         self._weights = trained_tensors(model)
         self._decoder = Decoder(model.eval(), self.chat.stop_ids)
         self._patterns = Patterns(self.chat.tokenizer, len(model.get_input_embeddings().weight), self.chat.stop_ids)
@@ -124,5 +127,8 @@ class TransformersEngine(Engine):
 
     def _copy_in(self, version: int, tensors: Iterator[tuple[str, Tensor]]) -> None:
         for name, tensor in tensors:
-            self._weights[name].data.copy_(tensor)
+            if name in self._packed:
+                self._packed[name].load(tensor)
+            if name in self._weights or name not in self._packed:  # A tied embedding is in both.
+                self._weights[name].data.copy_(tensor)
         self._decoder.version = version

@@ -98,15 +98,18 @@ class VllmEngine(Engine):
                 finish_reason=choice.finish_reason,
                 token_ids=list(choice.token_ids),
                 logprobs=[it[token].logprob for token, it in zip(choice.token_ids, choice.logprobs, strict=True)],
-                versions=self._versions(choice, version),
+                versions=list(starts := self._version_starts(choice, version)),
+                version_starts=list(starts.values()),
             )
             for choice in sorted(output.outputs, key=lambda choice: choice.index)
         ]
         return completions * (request.n // len(completions))
 
-    def _versions(self, choice: Any, at_start: int) -> list[int]:
+    def _version_starts(self, choice: Any, at_start: int) -> dict[int, int]:
+        """The first token of each version, oldest first."""
         spans = [] if self.lora_config else choice.weight_versions or []  # A request keeps the adapter it began with.
-        return sorted({int(span.version) for span in spans if span.version.isdigit()}) or [at_start]
+        starts = {int(span.version): span.start for span in reversed(spans) if span.version.isdigit()}
+        return dict(sorted(starts.items())) or {at_start: 0}
 
     async def logprobs(self, ids: list[int]) -> list[float]:
         output = await self._run(ids, max_tokens=1, prompt_logprobs=0)

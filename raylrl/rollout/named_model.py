@@ -73,6 +73,7 @@ class NamedModel:
                 token_ids=it.token_ids,
                 logprobs=it.logprobs,
                 versions=it.versions,
+                version_starts=it.version_starts,
                 sampling=question.sampling,
             )
             for it in (await self._answers(replace(question, messages=prompt), ids)).completions

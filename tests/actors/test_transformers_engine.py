@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 
+from raylrl.actors.shared_cache import ROOM_TOKENS
 from raylrl.actors.transformers_engine import TransformersEngine
 from raylrl.config.models import Sampling
 from raylrl.errors import SyncError
@@ -75,6 +76,23 @@ async def test_logprobs_equal_naive_ones_as_uneven_requests_come_and_go(tmp_path
     ]
     for each, completions in zip(asked, await asyncio.gather(*map(engine.generate, asked)), strict=True):
         assert len(completions) == 3 and worst_gap(model, each, completions) < 1e-4
+
+
+@pytest.mark.parametrize(("dtype", "bound"), [("float32", 1e-4), ("bfloat16", 0.15)])
+async def test_groups_that_join_long_replies_and_lose_rows_one_by_one_keep_their_logprobs(tmp_path, dtype, bound):
+    model = tiny_model()
+    engine = await engine_of(save(model, tmp_path), f"models.policy.dtype={dtype}")
+    engine._decoder.stop_ids = list(range(0, len(model.lm_head.weight), 25))  # So that rows end at random.
+    shapes, asked, work = shapes_seen(engine), [], []
+    for number, (prompt, rows) in enumerate([(PROMPT[:4], 9), (PROMPT, 2), (PROMPT[5:], 5), ([7], 1)]):
+        asked.append(request(prompt, rows, seed=number, max_tokens=2 * ROOM_TOKENS + 5))
+        work.append(asyncio.ensure_future(engine.generate(asked[-1])))
+        while len(shapes) < 6 * (number + 1) and not work[-1].done():
+            await asyncio.sleep(0)
+    groups = await asyncio.gather(*work)
+    lengths = {len(it.token_ids) for group in groups for it in group}
+    assert len(lengths) > 8 and max(lengths) > ROOM_TOKENS and max(rows for rows, _ in shapes) > 9
+    assert max(worst_gap(model, *it) for it in zip(asked, groups, strict=True)) < bound
 
 
 async def test_requests_share_a_batch_prompts_are_prefilled_once_and_finished_rows_leave(llama):
@@ -153,8 +171,11 @@ async def test_a_reply_in_flight_outlasts_a_sync_and_keeps_its_earlier_logprobs(
     await send(engine, newer, version=1)
     await verify(engine, newer)
     (completion,) = await in_flight
-    start = Example(np.array(PROMPT + completion.token_ids[:3]), len(PROMPT), min_tokens=60)
-    assert completion.versions == [0, 1] and gap(naive_logprobs(older, start), completion.logprobs[:3]) < 1e-4
+    under_older = naive_logprobs(older, Example(np.array(PROMPT + completion.token_ids), len(PROMPT), min_tokens=60))
+    first, switch = completion.version_starts
+    assert completion.versions == [0, 1] and first == 0 and switch >= 3
+    assert gap(under_older[:switch], completion.logprobs[:switch]) < 1e-4
+    assert gap(under_older[switch], completion.logprobs[switch]) > 1e-2
 
 
 async def test_a_failed_batch_tells_its_callers_and_the_engine_goes_on(llama):
