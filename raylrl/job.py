@@ -34,6 +34,10 @@ class Job:
             self._chats[name] = Chat(name, self.settings.models[name])
         return self._chats[name]
 
+    def adopt_chats(self, chats: dict[str, Chat]) -> None:
+        """From another process. To load one here would import torch."""
+        self._chats |= chats
+
     def with_model(self, name: str, **changes: object) -> "Job":
         """The job with other weights for one model, such as those that a stage has trained."""
         return self.changed({"models": {name: changes}})

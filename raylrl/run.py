@@ -91,6 +91,7 @@ async def reinforce(run: Training, data: Dataset) -> None:
                     if step % settings.sync.every == 0 or data.is_evaluated(step, settings) or checkpoints.is_due(step):
                         with report.timed("Sending weights", "time/sync_s"), rollouts.scaling.learning():
                             report.add(await all_of(policy.publish(step) for policy in policies))
+                    report.add_busy_spans(await rollouts.busy_spans())
                 finally:  # The update is made, and a failed sync must not cost it.
                     figures = report.step(step, episodes)
                     if not outage:  # Or else a resumed run issues these rows again.

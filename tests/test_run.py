@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM
 from tests.support.judge import Answer, verdict
 from tests.support.local import read_lines, real_data, said, write_lines
 from tests.support.models import tiny_model
-from tests.support.runs import lines_of, samples_of, tiny
+from tests.support.runs import events_in, lines_of, samples_of, tiny
 
 pytestmark = pytest.mark.usefixtures("cluster")
 
@@ -30,7 +30,7 @@ def test_a_users_task_learns_with_overlap_and_eval_reproduces_its_last_figure(ra
     )
     data = "task=examples/brevity.py", f"data.train={rows}", "data.eval_fraction=0.5"
     words = "steps=20", "staleness=1", "sync.every=2", "models.policy.lr=1e-2", "kl.coef=0.01", "eval.every=8"
-    result = raylrl("run", *data, *tiny(llama), *words, f"output={run}")
+    result = raylrl("run", *data, *tiny(llama), *words, "timeline=true", f"output={run}")
     assert (result.status, result.out) == (0, f"{run}\n") and "step 20/20" in result.err
 
     _, steps, evaluations = lines_of(run)
@@ -41,6 +41,11 @@ def test_a_users_task_learns_with_overlap_and_eval_reproduces_its_last_figure(ra
     assert max(line["policy/staleness_max"] for line in steps) == 2
     assert steps[0]["policy/logprob_gap"] < 1e-4 < steps[1]["policy/logprob_gap"]
     assert steps[0]["policy/kl"] == 0 < steps[1]["policy/kl"]
+
+    events = events_in(run / "timeline.json")
+    learning_s = {it["args"]["step"]: it["dur"] / 1e6 for it in events if it["name"] == "Learning"}
+    assert learning_s == pytest.approx({line["step"]: line["time/learn_s"] for line in steps}, abs=0.1)
+    assert any(it["tid"] == "policy 0" for it in events) and min(line["time/idle/policy"] for line in steps) < 1
 
     trained, held_out = samples_of(run / "samples"), read_lines(run / "samples/eval/step-000000.jsonl")
     rewards = [sample["reward"] for sample in held_out]

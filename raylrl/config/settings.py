@@ -187,6 +187,7 @@ class Settings(Section):
     staleness: NonNegativeInt = 0
     on_judge_failure: Literal["exclude", "zero"] = "exclude"
     deterministic: bool = False
+    timeline: bool = False
     judge_outage_s: PositiveFloat = 1800
     judge_outage_steps: PositiveInt = 5
     verdicts: str | None = None

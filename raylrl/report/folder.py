@@ -17,10 +17,12 @@ from raylrl.config.secrets import without_secrets
 from raylrl.config.settings import Settings
 from raylrl.errors import StorageError, UsageError
 from raylrl.records import SET_ASIDE, Episode, Reply
+from raylrl.report.timeline import OPENING
 from raylrl.storage import Folder, flush_to_disk, is_url, store_at, within, write_whole
 
 FORMAT = 1
 METRICS, PAIRS, SETTINGS = "metrics.jsonl", "stages/pairs.jsonl", "config.yaml"
+TIMELINE = "timeline.json"
 PREPARED = ("rows/train.json", "rows/eval.json")
 
 
@@ -41,6 +43,11 @@ class RunFolder:
 
     def add_metrics(self, figures: Mapping[str, Any]) -> None:
         self.add(METRICS, json_line(figures))
+
+    def add_events(self, events: Iterable[str]) -> None:
+        is_begun = (self.path / TIMELINE).exists() and (self.path / TIMELINE).stat().st_size
+        is_begun = is_begun or any(name == TIMELINE for name, _ in self._backlog)
+        self.add(TIMELINE, ("" if is_begun else OPENING) + "".join(events))
 
     def add_samples(self, step: int, episodes: Sequence[Episode], kind: Literal["", "eval", "base"] = "") -> None:
         samples = (
@@ -63,7 +70,7 @@ class RunFolder:
         return [(it["chosen"], it["rejected"]) for it in map(json.loads, lines)]
 
     def add(self, name: str, content: str | bytes) -> None:
-        """The metrics are appended to. Any other file appears whole."""
+        """The metrics and the timeline are appended to. Any other file appears whole."""
         self._backlog.append((name, content.encode() if isinstance(content, str) else content))
         with suppress(StorageError):
             self.write_backlog()
@@ -73,7 +80,7 @@ class RunFolder:
             name, content = self._backlog[0]
             with Folder(self.path).explained("write to"):
                 (file := self.path / name).parent.mkdir(parents=True, exist_ok=True)
-                (_append if name == METRICS else write_whole)(file, content)
+                (_append if name in (METRICS, TIMELINE) else write_whole)(file, content)
             self._backlog.popleft()
             self._unflushed.add(file)
 
@@ -121,6 +128,7 @@ def _sample(step: int, episode: Episode, reply: Reply) -> dict[str, Any]:
         "credit": reply.credit,
         "advantage": reply.advantage,
         "versions": reply.versions,
+        "version_starts": reply.version_starts,
         "verdict": reply.verdict,
         "judge_failure": reply.judge_failure,
         "dropped": reply.dropped,

@@ -16,7 +16,7 @@ from raylrl.config.settings import Settings
 from raylrl.errors import UsageError
 from raylrl.models.files import cache_folder
 from raylrl.report import lease
-from raylrl.report.folder import METRICS, PAIRS, PREPARED, RunFolder
+from raylrl.report.folder import METRICS, PAIRS, PREPARED, TIMELINE, RunFolder
 from raylrl.report.mirror import Mirror
 from raylrl.report.rollback import cut_metrics, remove_later_files
 from raylrl.storage import PROBE, Bucket, Folder, Store, is_url, parent_of, within
@@ -75,7 +75,7 @@ class Output:
             return
         self._mirror = Mirror(self._bucket, self.local, is_ours)
         verdicts = (f"verdicts/{it}" for it in self._bucket.sizes("verdicts"))
-        self._mirror.fetch(METRICS, PAIRS, *PREPARED, *verdicts)
+        self._mirror.fetch(METRICS, TIMELINE, PAIRS, *PREPARED, *verdicts)
         with self._mirror.kept_up_to_date():
             yield
 

@@ -7,18 +7,20 @@ from contextlib import contextmanager
 from dataclasses import replace
 from statistics import fmean
 
-from raylrl.records import Episode, Reply, Usage
+from raylrl.records import BusySpans, Episode, Reply, Usage
 from raylrl.report.figures import episode_figures, policy_figures
 from raylrl.report.folder import RunFolder
 from raylrl.report.progress import Progress, say
 from raylrl.report.prometheus import RunMetrics
+from raylrl.report.timeline import event, idle_figures, replica_events
 from raylrl.report.usage import usage_summary
 
 
 class RunReport:
-    def __init__(self, folder: RunFolder, progress: Progress, policies: Sequence[str]) -> None:
+    def __init__(self, folder: RunFolder, progress: Progress, policies: Sequence[str], has_timeline: bool) -> None:
         self.folder, self.progress = folder, progress
-        self._policies = policies
+        self._policies, self._has_timeline = policies, has_timeline
+        self._phases: list[tuple[str, float, float]] = []
         self.steps = self.steps_done = 0
         self._has_warned = False
         self._figures: dict[str, float] = {}
@@ -27,7 +29,7 @@ class RunReport:
         self.start_clock()
 
     def start_clock(self) -> None:
-        self._last_step_ended = time.monotonic()
+        self._last_step_ended, self._spans_taken_at = time.monotonic(), time.time()
 
     def warmup_step(self, number: int, figures: Mapping[str, float]) -> None:
         self.folder.add_metrics({"warmup_step": number, **figures})
@@ -39,9 +41,16 @@ class RunReport:
     def timed(self, phase: str, figure: str) -> Iterator[None]:
         """Shows a phase of the step in hand, and adds its duration to that step's figures."""
         self.progress.phase(phase, is_routine=True)
-        started = time.monotonic()
+        started, since_epoch = time.monotonic(), time.time()
         yield
         self._figures[figure] = time.monotonic() - started
+        self._phases.append((phase, since_epoch, time.time()))
+
+    def add_busy_spans(self, busy: BusySpans) -> None:
+        began, self._spans_taken_at = self._spans_taken_at, time.time()
+        self._figures |= idle_figures(busy, began, self._spans_taken_at)
+        if self._has_timeline:
+            self.folder.add_events(replica_events(busy))
 
     def add(self, figures: Iterable[Mapping[str, float]]) -> None:
         for each in figures:
@@ -54,8 +63,11 @@ class RunReport:
 
     def step(self, step: int, episodes: Sequence[Episode]) -> dict[str, float | None]:
         self.folder.add_samples(step, episodes)
+        phases, self._phases = self._phases, []
+        if self._has_timeline:
+            self.folder.add_events(event("driver", "steps", *phase, step=step) for phase in phases)
         step_s = time.monotonic() - self._last_step_ended
-        self.start_clock()
+        self._last_step_ended += step_s
         figures: dict[str, float | None] = {"step": step, "time/step_s": step_s, **episode_figures(episodes)}
         for name in self._policies:
             figures |= policy_figures(name, episodes, step)

@@ -128,7 +128,7 @@ class ElasticPool(Pool):
         super()._give_up(member, cause)
 
     async def _drain(self, member: Member) -> None:
-        while member.calls:
+        while member.activity.calls:
             await asyncio.sleep(DRAIN_POLL_S)
         self._end(member)
 

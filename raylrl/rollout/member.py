@@ -14,6 +14,7 @@ from raylrl.cluster.losses import is_node_lost
 from raylrl.config.settings import Timeouts
 from raylrl.errors import Overdue
 from raylrl.recovery.retries import Retries
+from raylrl.rollout.activity import Activity
 from raylrl.waiting import within
 
 State = Literal["starting", "loaded", "serving", "leaving", "ended"]
@@ -37,7 +38,7 @@ class Service:
 class Member:
     def __init__(self, service: Service, number: int, timeouts: Timeouts, state: State = "serving") -> None:
         self.service, self.timeouts, self.state = service, timeouts, state
-        self.load = self.calls = 0
+        self.number, self.load, self.activity = number, 0, Activity()
         self.node: str | None = None
         self.trouble: str | None = None
         """What it said at its last health check, such as that its server is down."""
@@ -57,15 +58,16 @@ class Member:
         await self._ask(work, "start_s", "loading")
 
     async def call(self, method: str, arguments: tuple[Any, ...], *, load: int, deadline: str, request: str) -> Any:
-        self.load, self.calls = self.load + load, self.calls + 1
+        self.load += load
         work = self.handle.call.remote(method, *arguments)
         try:
-            return await self._ask(work, deadline, request)
+            with self.activity:
+                return await self._ask(work, deadline, request)
         except Overdue:
             ray.cancel(work)
             raise
         finally:
-            self.load, self.calls = self.load - load, self.calls - 1
+            self.load -= load
 
     async def check_health(self) -> None:
         self.trouble = await self._ask(self.handle.health.remote(), "health_s", "a health check")

@@ -40,6 +40,10 @@ class Pool:
         serving = self._in_state("serving")
         return serving[0].trouble if serving else "it is being replaced"
 
+    def busy_spans(self) -> dict[int, list[tuple[float, float]]]:
+        """Each replica's, since it was last asked."""
+        return {member.number: member.activity.take() for member in self._in_state("serving", "leaving")}
+
     def check_alive(self) -> None:
         """Raises if no replica is left, and none will come."""
         if self._failure and not self._in_state("starting", "loaded", "serving"):

@@ -1,6 +1,7 @@
 """The driver's hold on the rollout side: workers that run the task, and the router to its models."""
 
 import asyncio
+import pickle
 import time
 from collections import Counter
 from collections.abc import Collection, Iterable
@@ -12,7 +13,7 @@ from raylrl.config.models import ModelSettings
 from raylrl.data.rows import Item
 from raylrl.errors import RunError
 from raylrl.job import Job
-from raylrl.records import Episode, Reply, Row
+from raylrl.records import BusySpans, Episode, Reply, Row
 from raylrl.rollout.attempts import Attempts
 from raylrl.rollout.member import Member, Service
 from raylrl.rollout.pool import Pool
@@ -70,12 +71,18 @@ class Rollouts:
             self._attempts.troubled_at = time.monotonic()
         return status
 
+    async def busy_spans(self) -> BusySpans:
+        """Since it was last asked."""
+        self._workers.busy_spans()  # They mostly wait for the pools, so theirs say nothing, and must not pile up.
+        return dict(await self.ask_router("busy_spans"))
+
     async def open(self, names: Iterable[str]) -> None:
         """Starts models now, side by side, instead of on first use."""
         settings, scorers = self._job.settings, self._job.task.scorers
         targets = list(dict.fromkeys(map(settings.target_of, names)))
         tokenized = [name for name in targets if settings.models[name].is_hosted and name not in scorers]
-        await all_of([self._workers.call_all("load_tokenizers", tokenized), *map(self.replicas, targets)])
+        chats = pickle.dumps({name: self._job.chat(name) for name in tokenized})
+        await all_of([self._workers.call_all("adopt_chats", chats), *map(self.replicas, targets)])
 
     async def open_all(self) -> None:
         """Starts all that the task says it needs."""

@@ -6,10 +6,12 @@ import time
 from dataclasses import dataclass, field
 from typing import Any
 
+from raylrl.cluster.claims import SANDBOX
 from raylrl.config.models import START, ModelSettings
 from raylrl.config.settings import Settings
 from raylrl.errors import RunError
 from raylrl.models.files import is_reward_model
+from raylrl.records import BusySpans
 from raylrl.report.prometheus import PoolMetrics
 from raylrl.rollout.elastic_pool import ElasticPool, Reading
 from raylrl.rollout.services import Services
@@ -80,6 +82,9 @@ class Router:
             status.troubles |= {name: pool.trouble} if pool.trouble else {}
             status.gpus += pool.gpus
         return status
+
+    async def busy_spans(self) -> BusySpans:
+        return {"sandbox" if name == SANDBOX else name: pool.busy_spans() for name, pool in self._pools.items()}
 
     async def replace(self, name: str, model: ModelSettings) -> None:
         """Between stages, with no call in flight: the model's next replicas start from other weights."""

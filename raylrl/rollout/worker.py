@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+import pickle
 from collections import Counter
 from collections.abc import Awaitable, Callable
 from contextlib import nullcontext
@@ -32,10 +33,9 @@ class RolloutWorker:
     async def start(self) -> None:
         pass
 
-    async def load_tokenizers(self, names: list[str]) -> None:
+    async def adopt_chats(self, pickled: bytes) -> None:
         leave_uploaded_folder()
-        for name in names:
-            await asyncio.to_thread(self._job.chat, name)
+        self._job.adopt_chats(await asyncio.to_thread(pickle.loads, pickled))
 
     async def rollout(self, item: Item, episode_id: str) -> Episode:
         episode = await self._episode(self._task.rollout, item, self._context(episode_id))

@@ -102,10 +102,8 @@ async def training(job: Job, history: History, progress: Progress) -> AsyncItera
         policies = [await stack.enter_async_context(Policy(name, job)) for name in job.task.policies]
         folder = RunFolder(output.local, output.place)
         checkpoints = Checkpointer(history, folder, policies)
-        report, guards = (
-            RunReport(folder, progress, job.task.policies),
-            Guards(job.settings, history.state.first_entropies),
-        )
+        report = RunReport(folder, progress, job.task.policies, job.settings.timeline)
+        guards = Guards(job.settings, history.state.first_entropies)
         run = Training(job, history, rollouts, policies, report, checkpoints, guards, stack)
         run.judges_are_up.set()
         yield run

@@ -1,5 +1,7 @@
 """Settings for whole runs on tiny models, and readers of what those runs write."""
 
+import json
+
 from tests.support.local import read_lines
 
 
@@ -11,6 +13,10 @@ def tiny(folder, name="policy"):
 def lines_of(run):
     lines = read_lines(run / "metrics.jsonl")
     return [[line for line in lines if key in line] for key in ("warmup_step", "time/step_s", "eval/reward")]
+
+
+def events_in(timeline):
+    return json.loads(timeline.read_text().rstrip(",\n") + "]")
 
 
 def samples_of(folder):

@@ -1,0 +1,34 @@
+import pytest
+
+from raylrl.report.folder import RunFolder
+from raylrl.report.timeline import event, idle_figures
+from raylrl.rollout.activity import Activity
+from tests.support.runs import events_in
+
+
+def test_calls_that_overlap_are_one_span_and_an_open_span_is_cut_where_it_is_taken(monkeypatch):
+    now, activity = [1.0], Activity()
+    monkeypatch.setattr("raylrl.rollout.activity.time.time", lambda: now[0])
+    with activity:
+        now[0] = 2.0
+        with activity:
+            now[0] = 3.0
+        now[0] = 4.0
+    now[0] = 6.0
+    with activity:
+        now[0] = 7.0
+        assert activity.take() == [(1, 4), (6, 7)]
+        now[0] = 9.0
+    assert activity.take() == [(7, 9)] and activity.take() == []
+
+
+def test_idle_is_the_share_of_all_replicas_time_within_the_step():
+    busy = {"policy": {0: [(5.0, 8.0), (9.0, 12.0), (15.0, 18.0)], 1: []}, "judge": {}}
+    assert idle_figures(busy, 10, 20) == {"time/idle/policy": pytest.approx(1 - 5 / 20)}
+
+
+def test_a_resumed_run_adds_to_its_timeline_and_names_stay_text(tmp_path):
+    for start in (1, 2):
+        RunFolder(tmp_path, str(tmp_path)).add_events([event('pool "a"', "a 0", "Busy", start, start + 0.5)])
+    found = [(it["pid"], it["ts"], it["dur"]) for it in events_in(tmp_path / "timeline.json")]
+    assert found == [('pool "a"', 1_000_000, 500_000), ('pool "a"', 2_000_000, 500_000)]
