@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from importlib import import_module
 
 from raylrl.errors import RunError, UsageError, did_you_mean
+from raylrl.imports import quick_imports
 
 COMMANDS = {
     "run": ("raylrl.run", "task=NAME", "train"),
@@ -61,7 +62,9 @@ def _dispatch(command: str, words: list[str]) -> None:
     say(f"Task {job.spec.code.name}, profile {job.settings.profile}.")
     for note in job.task.notes() if command != "rows" else []:
         say(note)
-    import_module(COMMANDS[command][0]).main(job, *[options] * (command == "check"))
+    with quick_imports():
+        module = import_module(COMMANDS[command][0])
+    module.main(job, *[options] * (command == "check"))
 
 
 def _usage() -> str:

@@ -8,6 +8,7 @@ from typing import Any
 from raylrl.config.models import ModelSettings
 from raylrl.data.messages import split_prefill
 from raylrl.errors import PromptTooLong, UsageError, first_line
+from raylrl.imports import quick_imports
 from raylrl.models.files import base_and_adapter
 from raylrl.records import Message
 
@@ -20,7 +21,8 @@ class Chat:
     """The tokenizer, chat template, stop tokens and context length of one hosted model."""
 
     def __init__(self, name: str, model: ModelSettings) -> None:
-        from transformers import AutoTokenizer
+        with quick_imports():
+            from transformers import AutoTokenizer
 
         self.name = name
         folder, _ = base_and_adapter(model, weights=False)
@@ -28,7 +30,7 @@ class Chat:
             self.tokenizer = AutoTokenizer.from_pretrained(folder)
         except Exception as error:
             raise UsageError(f"Cannot load the tokenizer of {model.path}: {first_line(error)}") from None
-        self._template_kwargs = model.chat_template_kwargs
+        self._known, self._template_kwargs = len(self.tokenizer), model.chat_template_kwargs
         self._raw = model.chat_template == "none"
         if model.chat_template and not self._raw:
             self.tokenizer.chat_template = _read_template(name, model.chat_template)
@@ -78,8 +80,9 @@ class Chat:
         return ids[1:] if turn_is_closed else ids
 
     def decode(self, ids: list[int]) -> str:
-        known = len(self.tokenizer)  # Embeddings often have spare rows, which a model can sample.
-        return str(self.tokenizer.decode([it for it in ids if it < known], skip_special_tokens=True))
+        if max(ids, default=0) >= self._known:  # Embeddings often have spare rows, which a model can sample.
+            ids = [it for it in ids if it < self._known]
+        return str(self.tokenizer.decode(ids, skip_special_tokens=True))
 
     def check_fits(self, prompt_tokens: int, max_tokens: int, alias: str | None = None) -> None:
         if prompt_tokens + max_tokens > self.max_length:
