@@ -40,17 +40,22 @@ def memory_gb(root):
     return (sum(info.rss for info in infos) - sum(shared) + max(shared, default=0)) / 1e9
 
 
-def measure(task, seed, settings, output):
-    words = shlex.join([f"task={task}", "profile=cpu", f"seed={seed}", f"output={output}", *settings])
-    started, peak_gb = time.monotonic(), 0.0
-    run = psutil.Popen(["make", "run", f"ARGS={words}"], cwd=Path(__file__).parents[1], stdout=subprocess.DEVNULL)
+def peak_memory_gb(command):
+    """Runs it to its end, in the project's root."""
+    run, peak_gb = psutil.Popen(command, cwd=Path(__file__).parents[1], stdout=subprocess.DEVNULL), 0.0
     while run.poll() is None:
         peak_gb = max(peak_gb, memory_gb(run))
         with contextlib.suppress(psutil.TimeoutExpired):
             run.wait(0.5)
-    seconds = time.monotonic() - started
     if run.returncode:
         raise SystemExit(f"The run failed with status {run.returncode}.")
+    return peak_gb
+
+
+def measure(task, seed, settings, output):
+    words = shlex.join([f"task={task}", "profile=cpu", f"seed={seed}", f"output={output}", *settings])
+    started, peak_gb = time.monotonic(), peak_memory_gb(["make", "run", f"ARGS={words}"])
+    seconds = time.monotonic() - started
     subprocess.run([sys.executable, "-c", LOAD, *(output / "final").iterdir()], check=True)
     lines = [json.loads(line) for line in (output / "metrics.jsonl").read_text().splitlines()]
     first, *_, last = (line for line in lines if "eval/reward" in line)

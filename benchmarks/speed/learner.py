@@ -1,0 +1,87 @@
+"""The learner's packing, attention, head and loss, on a random model that is built from its shape alone.
+
+    python -m benchmarks.speed.learner [--shape Qwen3-0.6B] [--work PROMPTS GROUP PROMPT_TOKENS NEW_TOKENS] [--budget N]
+
+It needs only torch and transformers, so plain AdamW stands where DeepSpeed would, with ZeRO 0's precision. It takes a
+GPU if there is one. Prints a JSON line without prefix sharing, and one with it.
+"""
+
+import argparse
+import json
+import time
+from statistics import median
+
+import numpy as np
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from benchmarks.speed.arithmetic import forward_flops, matmul_peak
+from raylrl.algos.losses import clipped_policy_loss
+from raylrl.learner.logprobs import LogProbModel
+from raylrl.records import Example
+
+KEYS = "hidden_size intermediate_size num_hidden_layers num_attention_heads num_key_value_heads head_dim vocab_size"
+SHAPES = {
+    "tiny": ("llama", 64, 96, 2, 4, 2, 16, 384),
+    "SmolLM2-135M": ("llama", 576, 1536, 30, 9, 3, 64, 49152),
+    "Qwen3-0.6B": ("qwen3", 1024, 3072, 28, 16, 8, 128, 151936),
+}
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+
+
+def measure(steps, shape="SmolLM2-135M", work=(4, 5, 400, 32), budget=768):
+    kind, *sizes = SHAPES[shape]
+    config = AutoConfig.for_model(kind, **dict(zip(KEYS.split(), sizes, strict=True)), tie_word_embeddings=True)
+    dtype = torch.bfloat16 if DEVICE == "cuda" or torch.cpu._is_avx512_bf16_supported() else torch.float32
+    with torch.device(DEVICE):
+        module = LogProbModel(AutoModelForCausalLM.from_config(config), stop_ids=[0]).train()
+    if DEVICE == "cuda":
+        module.try_kernel(torch.device(DEVICE), dtype)
+        module.try_compiled_head(torch.device(DEVICE), dtype)
+    assert not module.notes, module.notes
+    optimizer, peak = torch.optim.AdamW(module.parameters(), lr=1e-6, fused=True), matmul_peak(dtype, DEVICE)
+    prompts, group_size, prompt_tokens, new_tokens = work
+    for is_shared in (False, True):
+        module.shares_prefixes, groups = is_shared, group_size if is_shared else 1
+        seconds = [_step(module, optimizer, _examples(config, *work), budget, dtype) for _ in range(steps + 1)][1:]
+        lengths = {"prompt_tokens": prompt_tokens, "new_tokens": new_tokens}
+        flops = 3 * forward_flops(config, prompts=prompts * group_size // groups, group_size=groups, **lengths)
+        tokens, step_s = prompts * group_size * (prompt_tokens + new_tokens), median(seconds)
+        times = {"median_s": step_s, "fastest_s": min(seconds), "slowest_s": max(seconds)}
+        rates = {"sequence_tokens_per_s": tokens / step_s, "mfu": flops / step_s / peak}
+        yield {"shape": shape, "device": DEVICE, "shared": is_shared, **times, **rates}
+
+
+def _examples(config, prompts, group_size, prompt_tokens, new_tokens):
+    rng = np.random.default_rng()
+    heads = rng.integers(1, config.vocab_size, (prompts, prompt_tokens)).repeat(group_size, axis=0)
+    sequences = np.concatenate([heads, rng.integers(1, config.vocab_size, (len(heads), new_tokens))], axis=1)
+    return [Example(ids, prompt_tokens) for ids in sequences]
+
+
+def _step(module, optimizer, examples, budget, dtype):
+    started, trained = time.perf_counter(), sum(it.trained_tokens for it in examples)
+    for places in module.plan(examples, ranks=1, budget=budget)[0]:
+        tree = module.pack([examples[it] for it in places]).to(torch.device(DEVICE))
+        with torch.autocast(DEVICE, dtype, enabled=dtype != torch.float32):
+            logprobs = module(tree)[0]
+        ratios, advantages = (logprobs - logprobs.detach()).exp(), torch.randn_like(logprobs)
+        losses, _ = clipped_policy_loss(ratios, advantages, clip=0.2, clip_high=0.2, dual_clip=3.0)
+        (losses.sum() / trained).backward()
+    norm = torch.nn.utils.clip_grad_norm_(module.parameters(), 1.0, foreach=True)
+    optimizer.step()
+    optimizer.zero_grad()
+    assert norm.item() > 0
+    if DEVICE == "cuda":
+        torch.cuda.synchronize()
+    return time.perf_counter() - started
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--shape", choices=SHAPES, default=argparse.SUPPRESS)
+    parser.add_argument("--work", type=int, nargs=4, default=argparse.SUPPRESS)
+    parser.add_argument("--budget", type=int, default=argparse.SUPPRESS, help="tokens in a micro-batch")
+    parser.add_argument("--steps", type=int, default=3)
+    for row in measure(**vars(parser.parse_args())):
+        print(json.dumps(row), flush=True)

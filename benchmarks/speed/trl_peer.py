@@ -1,0 +1,56 @@
+"""A peer: TRL's GRPOTrainer. Its one argument is a JSON object, from `Bench.peer`.
+
+With an `lr`, it learns examples/brevity.py's reward. Otherwise replies have a fixed length and random rewards.
+Its weights are in the dtype of the arithmetic, which in bf16 spares it the fp32 master copy that raylrl keeps.
+"""
+
+import json
+import random
+import sys
+import tempfile
+import time
+from pathlib import Path
+from statistics import fmean
+from types import SimpleNamespace
+
+from datasets import Dataset
+from transformers import TrainerCallback
+from trl import GRPOConfig, GRPOTrainer
+
+asked = SimpleNamespace(**{"lr": None} | json.loads(sys.argv[1]))
+rows = [{"prompt": json.loads(line)["messages"]} for line in Path(asked.rows).read_text().splitlines()]
+steps = []
+
+
+class Stopwatch(TrainerCallback):
+    def on_train_begin(self, *arguments, **others):
+        self.read_at = time.monotonic()
+
+    def on_step_end(self, *arguments, **others):
+        steps[-1]["time/step_s"] = time.monotonic() - self.read_at
+        self.read_at += steps[-1]["time/step_s"]
+
+
+def reward(completions, completion_ids, **columns):
+    assert asked.lr or {len(it) for it in completion_ids} == {asked.new_tokens}
+    rewards = [-len(it[0]["content"]) / 100 if asked.lr else random.random() for it in completions]
+    steps.append({"policy/reward": fmean(rewards)})
+    return rewards
+
+
+work = {"num_generations": asked.group_size, "max_completion_length": asked.new_tokens, "beta": 0.0}
+work |= {"per_device_train_batch_size": asked.group_size, "gradient_accumulation_steps": asked.prompts}
+if asked.lr:
+    work |= {"learning_rate": asked.lr, "lr_scheduler_type": "constant"}
+else:
+    work |= {"generation_kwargs": {"min_new_tokens": asked.new_tokens}}
+speed = {
+    "bf16": asked.dtype == "bfloat16",
+    "model_init_kwargs": {"dtype": asked.dtype},
+    "gradient_checkpointing": False,
+}
+quiet = {"report_to": [], "save_strategy": "no", "logging_strategy": "no", "disable_tqdm": True}
+with tempfile.TemporaryDirectory() as folder:
+    config = GRPOConfig(folder, use_cpu=True, max_steps=len(rows) // asked.prompts, **work, **speed, **quiet)
+    GRPOTrainer(asked.model, reward, config, Dataset.from_list(rows), callbacks=[Stopwatch()]).train()
+Path(asked.result).write_text(json.dumps(steps))

@@ -1,0 +1,53 @@
+import json
+import subprocess
+import sys
+
+import pytest
+import torch
+from torch.utils.flop_counter import FlopCounterMode
+
+from benchmarks.speed.arithmetic import forward_flops
+from benchmarks.speed.bench import ROOT, Bench, Run
+from benchmarks.speed.work import Work
+from tests.support.models import tiny_model
+
+BARE_MACHINE = """
+import runpy, sys
+sys.modules.update(dict.fromkeys(["ray", "deepspeed", "vllm", "pydantic", "omegaconf", "datasets", "matplotlib"]))
+runpy.run_module("benchmarks.speed.learner", run_name="__main__")
+"""
+
+
+def test_the_learners_benchmark_needs_neither_ray_nor_deepspeed_nor_a_models_files():
+    words = "--shape", "tiny", "--work", "2", "3", "20", "4", "--steps", "1"
+    printed = subprocess.check_output([sys.executable, "-c", BARE_MACHINE, *words], cwd=ROOT)
+    rows = [json.loads(line) for line in printed.splitlines()]
+    assert [row["shared"] for row in rows] == [False, True]
+    assert all(row["sequence_tokens_per_s"] * row["median_s"] == pytest.approx(2 * 3 * 24) for row in rows)
+
+
+def test_the_arithmetic_of_a_pass_is_what_torch_counts_less_the_masked_half_of_attention():
+    model, tokens = tiny_model(), 24
+    model.set_attn_implementation("eager")
+    with FlopCounterMode(display=False) as counter:
+        model(torch.arange(tokens)[None], logits_to_keep=4)
+    attention = model.model.layers[0].self_attn
+    masked = len(model.model.layers) * 2 * attention.q_proj.out_features * tokens**2
+    ours = forward_flops(model.config, prompts=1, group_size=1, prompt_tokens=20, new_tokens=4)
+    assert ours == pytest.approx(counter.get_total_flops() - masked, rel=1e-3)
+
+
+def test_steps_that_fill_or_drain_the_pipeline_do_not_count(monkeypatch, tmp_path):
+    def run(rows, *words):
+        return Run(list(range(1, int(dict(it.split("=") for it in words)["steps"]) + 1)), 0)
+
+    bench = Bench(1, tmp_path, [], [1])
+    bench.chat, bench.run = None, run
+    monkeypatch.setattr(Work, "rows", lambda *arguments: [])
+    assert bench.timed(Work(1, 2, 3, 4), 3, staleness=2).steps == [4, 5, 6]
+
+
+def test_idle_shares_are_weighted_by_each_steps_time():
+    keys = "time/step_s", "time/learn_s", "time/idle/judge"
+    run = Run([dict(zip(keys, it, strict=True)) for it in [(9, 1, 0.0), (1, 1, 1.0)]], 0)
+    assert run.idle() == pytest.approx({"judge_idle": 0.1, "learner_idle": 0.8})
