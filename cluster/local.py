@@ -23,7 +23,7 @@ from pathlib import Path
 import psutil
 
 HOST = "127.0.0.1"
-PROVIDER = "ray.autoscaler._private.fake_multi_node.node_provider.FakeMultiNodeProvider"
+PROVIDER = "raylrl.cluster.local_nodes.LocalNodes"
 HEAD_ID, HEAD_TYPE = "f" * 51 + "00000", "ray.head.default"  # As the provider knows the head.
 OBJECT_STORE_BYTES = 500_000_000  # By default, each node would take 30% of the machine's memory.
 START_TIMEOUT_S, STOP_TIMEOUT_S, POLL_S = 180, 20, 0.2

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.commands import descendants
 from tests.support.local import write_lines
 from tests.support.processes import BIN, local_cluster, wait_until
 from tests.support.runs import lines_of, samples_of, tiny
@@ -117,7 +118,11 @@ def test_a_slow_hosted_judge_grows_its_own_pool_and_not_the_engines(environment,
         wait_until(lambda: "judge: 2 serving" in log(), job, 600)
         steps_so_far = len(lines_of(tmp_path / "run")[1])
         wait_until(lambda: len(lines_of(tmp_path / "run")[1]) > steps_so_far + 3, job)
-        assert "Replicas of policy" not in log()
+        assert "Replicas of policy" not in log() and "start again" not in log()
+        in_a_removed_folder = subprocess.run(
+            ["find", *(f"/proc/{it}/cwd" for it in descendants()), "-lname", "* (deleted)"], capture_output=True
+        )
+        assert not in_a_removed_folder.stdout
 
 
 def test_a_file_that_git_ignores_is_not_uploaded_and_the_job_says_so(environment, tmp_path):

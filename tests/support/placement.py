@@ -41,7 +41,8 @@ class EmptyLearner(LearnerGroup):
         mailbox = self._mailbox
 
         def loop():
-            ray.get(mailbox.enrol.remote(ray.get_runtime_context().current_actor))
+            context = ray.get_runtime_context()
+            ray.get(mailbox.enrol.remote(context.current_actor, context.get_node_id()))
             ray.get(mailbox.exchange.remote(ray.train.get_context().get_world_rank(), []))
 
         return DataParallelTrainer(loop, scaling_config=self._scaling(), run_config=RunConfig(storage_path=storage))
