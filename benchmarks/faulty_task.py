@@ -1,8 +1,8 @@
 """The task of benchmarks/faults.py: each episode uses every role that the run has."""
 
-import gc
 import itertools
 import os
+import traceback
 from pathlib import Path
 
 from raylrl import Rubric, Task
@@ -20,7 +20,8 @@ class Lean(Task):
         """Only a process of the run can reach its engines, and only from inside can the moment be hit."""
         if (request := Path(self.settings.data.train).with_name("arm")).exists():
             request.unlink()
-            worker = next(it for it in gc.get_objects() if type(it).__name__ == "RolloutWorker")
+            callers = (frame.f_locals.get("self") for frame, _ in traceback.walk_stack(None))
+            worker = next(it for it in callers if type(it).__name__ == "RolloutWorker")
             engines = await worker._router.call.remote("open", "policy")
             await engines[0].__ray_call__.remote(death_in_the_next_broadcast())
 
