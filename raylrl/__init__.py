@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from raylrl.agents.tools import with_tools
     from raylrl.config.settings import Settings
     from raylrl.data.messages import as_messages
     from raylrl.data.rows import read_rows
@@ -33,6 +34,7 @@ __all__ = [
     "quoted",
     "read_json",
     "read_rows",
+    "with_tools",
 ]
 
 _HOMES = {
@@ -53,6 +55,7 @@ _HOMES = {
     "quoted": "judging.quoting",
     "read_json": "judging.answers",
     "read_rows": "data.rows",
+    "with_tools": "agents.tools",
 }
 
 

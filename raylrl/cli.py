@@ -68,9 +68,9 @@ def _dispatch(command: str, words: list[str]) -> None:
 
 
 def _usage() -> str:
-    from raylrl.tasks.loading import BUILT_IN
+    from raylrl.tasks.loading import task_names
 
     lines = [f"  raylrl {f'{name} {words}':<48}{purpose}" for name, (_, words, purpose) in COMMANDS.items()]
     settings = "A command with a task takes key=value settings and config=FILE.yaml."
-    tasks = f"A task is one of {', '.join(BUILT_IN)}, or ./your_file.py."
+    tasks = f"A task is one of {', '.join(task_names())}, or ./your_file.py."
     return "\n".join(["Usage:", *lines, "", settings, tasks])

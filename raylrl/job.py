@@ -13,7 +13,8 @@ from raylrl.models.chat import Chat
 from raylrl.report.folder import stored_settings
 from raylrl.storage import is_url
 from raylrl.tasks.api import Task
-from raylrl.tasks.loading import BUILT_IN, TaskCode, TaskSpec, read_prompts
+from raylrl.tasks.loading import TaskCode, TaskSpec, read_prompts, task_names
+from raylrl.user_code import UserFunction
 
 
 @dataclass
@@ -33,6 +34,9 @@ class Job:
         if name not in self._chats:
             self._chats[name] = Chat(name, self.settings.models[name])
         return self._chats[name]
+
+    def function(self, reference: str | None) -> UserFunction | None:
+        return self.spec.functions[reference] if reference else None
 
     def adopt_chats(self, chats: dict[str, Chat]) -> None:
         """From another process. To load one here would import torch."""
@@ -68,7 +72,7 @@ def load_job(arguments: Sequence[str], count_gpus: Callable[[], float], command:
     name = words.get("task") or from_file.get("task")
     if not name:
         parse_words(words, Settings)
-        raise UsageError(f"Name a task: task=NAME ({', '.join(BUILT_IN)}) or task=./mine.py.")
+        raise UsageError(f"Name a task: task=NAME ({', '.join(task_names())}) or task=./mine.py.")
     code = TaskCode.find(str(name))
     task_type = code.load()
     schema = task_type.settings_type
@@ -79,7 +83,8 @@ def load_job(arguments: Sequence[str], count_gpus: Callable[[], float], command:
     profile = choose_profile(user.get("profile") or resumed.get("profile"), count_gpus)
     defaults, others = task_type.defaults(profile), (*task_type.judges, *task_type.scorers)
     settings = resolve(schema, profile, defaults, user, command=command, policies=task_type.policies, others=others)
-    spec = TaskSpec(code, settings.model_dump(), read_prompts(task_type, settings.prompts))
+    functions = {it: UserFunction.find(it, key) for it, key in settings.named_functions().items()}
+    spec = TaskSpec(code, settings.model_dump(), read_prompts(task_type, settings.prompts), functions)
     return Job(spec.build(), spec, user, arguments)
 
 

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from raylrl.judging.form import Form
 
 Row = dict[str, Any]
-Message = dict[str, str]
+Message = dict[str, Any]
 Status = Literal["ok", "error", "timeout", "memory", "output", "file_size", "processes"]
 BusySpans = dict[str, dict[int, list[tuple[float, float]]]]  # By pool and replica: starts and ends, since the epoch.
 SET_ASIDE = "rows/set_aside"  # Among the counts of an episode whose row kept failing.
@@ -107,6 +107,10 @@ class Reply:
     version_starts: list[int] = field(default_factory=list, kw_only=True)
     """For each of those, the first token that it sampled."""
     sampling: Sampling | None = None
+    earlier: list[Reply] = field(default_factory=list, kw_only=True)
+    """The turns before it, if it stands for a trajectory. They are trained on with its advantage."""
+    ending: str | None = field(default=None, kw_only=True)
+    """Why a trajectory ended: "answered", or for want of "turns", "tokens", "context" or a turn's "length"."""
 
     reward: float | None = None
     """None is unscored, which is not zero: the reply leaves both the baseline and the loss."""
@@ -130,9 +134,18 @@ class Reply:
         return self.finish_reason == "length"
 
     @property
+    def turns(self) -> list[Reply]:
+        return [*self.earlier, self]
+
+    @property
+    def sampled_tokens(self) -> int:
+        """In all its turns."""
+        return sum(len(it.token_ids) for it in self.turns)
+
+    @property
     def prefill(self) -> str:
         """What the reply was made to begin with. `text` is what the model wrote after it."""
-        return self.prompt[-1]["content"] if self.prompt and self.prompt[-1]["role"] == "prefill" else ""
+        return str(self.prompt[-1]["content"]) if self.prompt and self.prompt[-1]["role"] == "prefill" else ""
 
     def under(self, messages: Sequence[Message] | str) -> Self:
         """Moves this reply to another prompt, under which it is judged and trained. Returns it.
@@ -141,6 +154,8 @@ class Reply:
         """
         from raylrl.data.messages import as_turns
 
+        if self.earlier:
+            raise ValueError("a trajectory of several turns cannot be moved to another prompt")
         self.prompt, self.prompt_ids, self.logprobs = as_turns(messages), [], []
         return self
 
@@ -214,7 +229,7 @@ class Episode:
 
 @dataclass(frozen=True)
 class Example:
-    """One sequence to train on: a prompt, then the tokens that get a loss."""
+    """One sequence to train on: a prompt, then the tokens that get a loss, perhaps with observations between them."""
 
     ids: np.ndarray
     prompt_length: int
@@ -227,10 +242,18 @@ class Example:
     """For a learner that computes the advantages itself."""
     max_tokens: int = 1
     """The reply's budget."""
+    observations: tuple[tuple[int, int], ...] = ()
+    """Where each starts and ends in `ids`. They get no loss."""
+
+    @property
+    def turns(self) -> list[range]:
+        """The places in `ids` that get a loss."""
+        bounds = [self.prompt_length, *(bound for span in self.observations for bound in span), len(self.ids)]
+        return list(map(range, bounds[::2], bounds[1::2]))
 
     @property
     def trained_tokens(self) -> int:
-        return len(self.ids) - self.prompt_length
+        return len(self.ids) - self.prompt_length - sum(end - start for start, end in self.observations)
 
 
 @dataclass(frozen=True)

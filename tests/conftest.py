@@ -34,6 +34,14 @@ def llama(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def caller(tmp_path_factory):
+    """The folder of a tiny model that often calls the tool `add`."""
+    from tests.support.models import save_caller
+
+    return save_caller(tmp_path_factory.mktemp("caller"))
+
+
+@pytest.fixture(scope="session")
 def process_group():
     import torch.distributed as dist
 

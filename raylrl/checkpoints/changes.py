@@ -10,7 +10,7 @@ from raylrl.errors import UsageError
 OF_A_RUN = (
     "steps epochs staleness deterministic on_judge_failure judge_outage_* batch.group_size batch.passes "
     "batch.minibatches batch.refills batch.max_empty_steps advantage.* overlong.* loss.* kl.* ppo.* sandbox.* eval.* "
-    "sync.* checkpoint.* recovery.* guards.* budget.* rollout.* cluster.* timeouts.* timeline"
+    "sync.* checkpoint.* recovery.* guards.* budget.* rollout.* cluster.* timeouts.* timeline *_timeout_s"
 )
 OF_A_MODEL = (
     "sampling.* attempts replicas cpus accelerator labels* engine engine_kwargs* gpus cpu_share tensor_parallel dtype "

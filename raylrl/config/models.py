@@ -78,6 +78,7 @@ class ModelSettings(Pooled):
     sampling: Sampling = Sampling()
     chat_template: str | None = None
     chat_template_kwargs: dict[str, Any] = {}
+    response_template: dict[str, Any] | None = None
     attempts: PositiveInt = 3
 
     # A model that we host.

@@ -70,7 +70,7 @@ def _leaf_paths(tree: Tree) -> Iterator[list[str]]:
 def _type_at(path: list[str], schema: type[BaseModel]) -> Any:
     current: Any = schema
     for depth, part in enumerate(path):
-        if current is Any:
+        if current in (Any, dict[str, Any] | None):
             break
         if get_origin(current) is dict:
             current = get_args(current)[1]

@@ -18,7 +18,15 @@ S = TypeVar("S", bound=Settings)
 
 GPUS_NEEDED = {"paper": 8, "gpu": 1, "cpu": 0}
 SOURCES = ("path", "url", "alias")
-SHAPES_REPLIES = ("sampling", "chat_template", "chat_template_kwargs", "dtype", "engine", "max_model_len")
+SHAPES_REPLIES = (
+    "sampling",
+    "chat_template",
+    "chat_template_kwargs",
+    "response_template",
+    "dtype",
+    "engine",
+    "max_model_len",
+)
 
 
 def choose_profile(asked: object, count_gpus: Callable[[], float]) -> str:

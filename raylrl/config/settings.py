@@ -49,6 +49,7 @@ class AdvantageSettings(Section):
     std: Literal["sample", "population", "none"] = "sample"
     eps: NonNegativeFloat = 1e-6
     min_std: NonNegativeFloat = 0.0
+    custom: str | None = None
 
 
 class LossSettings(Section):
@@ -61,6 +62,7 @@ class LossSettings(Section):
     importance_cap: Annotated[float, Field(ge=1)] | None = 2.0
     mask_truncated: bool = False
     entropy_coef: float = 0.0
+    custom: str | None = None
 
 
 class KlSettings(Section):
@@ -155,6 +157,7 @@ class BudgetSettings(Section):
 class RolloutSettings(Placed):
     workers: PositiveInt = 1
     concurrency: PositiveInt = 256
+    processes: PositiveInt | None = None
 
 
 class ClusterSettings(Section):
@@ -225,6 +228,20 @@ class Settings(Section):
         if self.kl.estimator == "k1" and not self.kl.in_reward:
             raise ValueError("kl.estimator=k1 needs kl.in_reward=true: as a loss, its expected gradient is zero")
         return self
+
+    @model_validator(mode="after")
+    def _custom_advantage_has_groups(self) -> Self:
+        if self.advantage.custom and self.has_token_advantages:
+            raise ValueError(f"advantage.custom compares a group's replies, and algo={self.algo} has no groups")
+        return self
+
+    def named_functions(self) -> dict[str, str]:
+        """Each `./file.py:function` among the settings, with its key."""
+        return {
+            it: key
+            for key, it in (("loss.custom", self.loss.custom), ("advantage.custom", self.advantage.custom))
+            if it
+        }
 
     @property
     def has_token_advantages(self) -> bool:

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping, Sequence
 
+from raylrl.models.tool_calls import with_calls
 from raylrl.records import Message
 
 Material = str | Sequence[Message] | Mapping[str, str | Sequence[Message]]
@@ -27,7 +28,8 @@ def quoted(material: Material) -> str:
         return SPEAKER.sub(coded_end, BRACKETED_TOKEN.sub(coded_end, text))
     if isinstance(material, Mapping):
         return "\n\n".join(f"<{name}>\n{quoted(part)}\n</{name}>" for name, part in material.items())
-    return "\n".join(f"{turn['role']}: " + quoted(turn["content"]).replace("\n", "\n> ") for turn in material)
+    turns = (it for it in material if it["role"] != "tools")
+    return "\n".join(f"{turn['role']}: " + quoted(with_calls(turn)).replace("\n", "\n> ") for turn in turns)
 
 
 def coded_end(match: re.Match[str]) -> str:

@@ -23,16 +23,20 @@ from raylrl.errors import DamagedCheckpoint, Overdue, RoleFailed, RoleLost, RunE
 from raylrl.imports import quick_imports
 from raylrl.learner.mailbox import MILD, Mailbox
 from raylrl.records import Batch, Example
+from raylrl.user_code import UserFunction
 from raylrl.waiting import Wait, all_of, first_of, within
 
 STOP_TIMEOUT_S, HEALTH_EVERY_S = 10, 1
 
 
 class LearnerGroup:
-    def __init__(self, name: str, settings: Settings, stop_ids: list[int] | None) -> None:
+    def __init__(
+        self, name: str, settings: Settings, stop_ids: list[int] | None, loss: UserFunction | None = None
+    ) -> None:
         """Without `stop_ids`, the model is a reward model."""
         self.role = f"The learner of {name}"
         self._name, self._settings, self._stop_ids = name, settings.shared(), stop_ids
+        self._custom_loss = loss
         self._mailbox: Any = None
         self._fit: Future[None] = Future()
         self._failure: BaseException | None = None
@@ -180,7 +184,8 @@ class LearnerGroup:
 
         logging.getLogger("ray.train").setLevel(logging.CRITICAL)  # Its errors reach the user through ours.
         learner = self._settings.models[self._name].learner
-        arguments = self._mailbox, self._name, self._settings, self._stop_ids, keys_for_models(self._settings)
+        keys = keys_for_models(self._settings)
+        arguments = self._mailbox, self._name, self._settings, self._stop_ids, keys, self._custom_loss
 
         def loop() -> None:
             if not learner.gpus:

@@ -78,11 +78,14 @@ class LogProbModel(nn.Module):
         return *self.model.lm_head(hidden, tree), hidden
 
     def _one_sequence(self, tree: Pack) -> tuple[Tensor, Tensor, Tensor | None]:
-        trained, has_values = len(tree.targets), self.value_head is not None
+        read_at, has_values = tree.read_at, self.value_head is not None
         output = self.model(
-            input_ids=tree.input_ids[None], use_cache=False, logits_to_keep=trained, output_hidden_states=has_values
+            input_ids=tree.input_ids[None], use_cache=False, logits_to_keep=read_at, output_hidden_states=has_values
         )
-        logits = sampling_logits(output.logits[0, -trained:], tree.temperatures, tree.cannot_stop, self.stop_ids)
+        kept = (
+            output.logits[0] if len(output.logits[0]) == len(read_at) else output.logits[0, read_at]
+        )  # Some keep all.
+        logits = sampling_logits(kept, tree.temperatures, tree.cannot_stop, self.stop_ids)
         everything = logits.log_softmax(-1)
         logprobs = everything.gather(1, tree.targets[:, None])[:, 0]
-        return logprobs, entropies_of(everything), output.hidden_states[-1][0, -trained:] if has_values else None
+        return logprobs, entropies_of(everything), output.hidden_states[-1][0, read_at] if has_values else None

@@ -80,7 +80,7 @@ def pack(examples: Sequence[Example], *, share: bool = True) -> Pack:
         added = len(ids) - shared
         previous, path = ids, np.concatenate([path[:shared], np.arange(stored, stored + added)])
         stored += added
-        read_at.append(path[example.prompt_length - 1 :])
+        read_at += [path[it.start - 1 : it.stop - 1] for it in example.turns]
         if added:
             branches.append(ids[shared:])
             positions.append(np.arange(shared, len(ids)))
@@ -94,9 +94,9 @@ def pack(examples: Sequence[Example], *, share: bool = True) -> Pack:
         starts=torch.tensor([[0, *accumulate(it)] for it in lengths], dtype=torch.int32),
         key_index=_joined(paths),
         read_at=_joined(read_at),
-        targets=_joined([it.ids[it.prompt_length :] for it in examples]).long(),
+        targets=_joined([it.ids[turn.start : turn.stop] for it in examples for turn in it.turns]).long(),
         temperatures=_joined([np.full(it.trained_tokens, it.temperature, np.float32) for it in examples]),
-        cannot_stop=_joined([np.arange(it.trained_tokens) < it.min_tokens for it in examples]),
+        cannot_stop=_joined([np.arange(len(turn)) < it.min_tokens for it in examples for turn in it.turns]),
     )
 
 

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from raylrl.algos import losses
 from raylrl.config.settings import Settings
+from raylrl.learner.custom import CustomLoss
 from raylrl.learner.micro_batches import MicroBatch, Tally, share_of_rank, sum_by_example
 from raylrl.learner.packing import Pack
 from raylrl.learner.policy_model import PolicyModel, Prediction
@@ -20,10 +21,13 @@ from raylrl.records import Batch, Example, derive_seed
 class Trainer:
     """SFT, and the policy loss for advantages that the driver has computed."""
 
-    def __init__(self, model: PolicyModel, settings: Settings, micro_batch_tokens: int) -> None:
+    def __init__(
+        self, model: PolicyModel, settings: Settings, micro_batch_tokens: int, custom: CustomLoss | None = None
+    ) -> None:
         self.model = model
         self.settings = settings
         self.micro_batch_tokens = micro_batch_tokens
+        self._custom = custom
         self._kl_in_loss = bool(settings.kl.coef) and not settings.kl.in_reward
         self._tally = Tally(model.device)
 
@@ -78,7 +82,7 @@ class Trainer:
 
     def _needed(self, examples: list[Example], part: range) -> Sequence[int]:
         """Without KL or entropy in the loss, a reply with no advantage has no gradient. One stays, for logprob_gap."""
-        if self._kl_in_loss or self.settings.loss.entropy_coef:
+        if self._kl_in_loss or self.settings.loss.entropy_coef or self._custom:
             return part
         return [place for place in part if examples[place].advantage] or part[:1]
 
@@ -113,17 +117,29 @@ class Trainer:
         is_comparable = ~micro.sampler.isnan()
         sampler = torch.where(is_comparable, micro.sampler, old)
         ratios, clip_high = losses.policy_ratios(logprobs, old, micro.lengths, loss.ratio), loss.clip_high or loss.clip
-        if loss.objective == "cispo":
+        if custom := self._custom:
+            others = {"old_logprobs": old, "sampler_logprobs": sampler, "reference_logprobs": micro.reference}
+            token_losses, clipped = custom(
+                logprobs=logprobs,
+                ratios=ratios,
+                advantages=micro.advantages,
+                entropies=predicted.entropies,
+                lengths=micro.lengths,
+                kl_coef=kl_coef,
+                **others,
+            )
+        elif loss.objective == "cispo":
             token_losses, clipped = losses.cispo_loss(logprobs, ratios, micro.advantages, clip_high=clip_high)
         else:
             token_losses, clipped = losses.clipped_policy_loss(
                 ratios, micro.advantages, clip=loss.clip, clip_high=clip_high, dual_clip=loss.dual_clip
             )
-        if loss.importance_cap is not None:
+        if loss.importance_cap is not None and not (custom and custom.asks_for("sampler_logprobs")):
             token_losses = token_losses * losses.importance_weights(old, sampler, cap=loss.importance_cap)
         if self._kl_in_loss:
             penalty = self._kl(micro, logprobs)
-            token_losses = token_losses + kl_coef * penalty
+            if not (custom and custom.asks_for("reference_logprobs")):
+                token_losses = token_losses + kl_coef * penalty
             self._tally.add(micro, kl=penalty)
         self._tally.add(micro, clipped=clipped, gap=(old - sampler).abs(), compared=is_comparable)
         self._tally.add(micro, entropy=predicted.entropies)

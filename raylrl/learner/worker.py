@@ -20,6 +20,7 @@ from raylrl.actors.threads import thread_count
 from raylrl.checkpoints.manifest import SavedModel
 from raylrl.config.settings import Settings
 from raylrl.errors import ChannelBroken, RunError, StorageError, first_line
+from raylrl.learner.custom import CustomLoss
 from raylrl.learner.export import export
 from raylrl.learner.policy_model import PolicyModel
 from raylrl.learner.ppo_trainer import PpoTrainer, ReturnTrainer
@@ -31,6 +32,7 @@ from raylrl.models.weights import model_folder
 from raylrl.sync.buckets import flatten
 from raylrl.sync.channel import Channel, Rendezvous
 from raylrl.sync.manifest import Bucket, Manifest
+from raylrl.user_code import UserFunction
 
 
 class Commands:
@@ -62,14 +64,17 @@ class Learner(Commands):
 
     model: PolicyModel
 
-    def __init__(self, name: str, settings: Settings, stop_ids: list[int], device: torch.device) -> None:
+    def __init__(
+        self, name: str, settings: Settings, stop_ids: list[int], device: torch.device, loss: UserFunction | None = None
+    ) -> None:
         self.name = name
         self.settings = settings.models[name]
         is_ppo = settings.algo == "ppo"
         value_lr_factor = settings.ppo.value_lr_factor if is_ppo else None
         self.model = PolicyModel(model_folder(self.settings), self.settings, stop_ids, device, value_lr_factor)
         kind = PpoTrainer if is_ppo else ReturnTrainer if settings.has_token_advantages else Trainer
-        self.trainer = kind(self.model, settings, self.settings.learner.micro_batch_tokens)
+        custom = CustomLoss(loss, settings) if loss else None
+        self.trainer = kind(self.model, settings, self.settings.learner.micro_batch_tokens, custom)
         self._channel: Channel | None = None
         self._rendezvous: Rendezvous | None = None
 
@@ -152,7 +157,14 @@ class RewardLearner(Commands):
         self.step, self.export = trainer.step, trainer.export
 
 
-def serve(mailbox: Any, name: str, settings: Settings, stop_ids: list[int] | None, keys: dict[str, str]) -> None:
+def serve(
+    mailbox: Any,
+    name: str,
+    settings: Settings,
+    stop_ids: list[int] | None,
+    keys: dict[str, str],
+    loss: UserFunction | None,
+) -> None:
     """Without `stop_ids`, the model is a reward model."""
     os.environ.update(keys)
     context = ray.get_runtime_context()
@@ -166,7 +178,7 @@ def serve(mailbox: Any, name: str, settings: Settings, stop_ids: list[int] | Non
     if stop_ids is None:
         learner = _attempt(partial(RewardLearner, name, settings, device))
     else:
-        learner = _attempt(partial(Learner, name, settings, stop_ids, device))
+        learner = _attempt(partial(Learner, name, settings, stop_ids, device, loss))
     answer = learner if isinstance(learner, Exception) else learner.notes()
     while True:
         command, arguments = ray.get(mailbox.exchange.remote(dist.get_rank(), answer))

@@ -2,14 +2,18 @@
 
 import json
 import re
+from dataclasses import replace
+from functools import cached_property
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
 from raylrl.config.models import ModelSettings
-from raylrl.data.messages import split_prefill
+from raylrl.data.messages import split_prefill, tool_call, uses_tools
 from raylrl.errors import PromptTooLong, UsageError, first_line
 from raylrl.imports import quick_imports
 from raylrl.models.files import base_and_adapter
+from raylrl.models.tool_calls import CallReader, Parsed, shows_tools, spelled_out, written
 from raylrl.records import Message
 
 # Unicode non-characters, which are reserved for a program's own use.
@@ -48,14 +52,18 @@ class Chat:
         limits = [model.max_model_len, config.get("max_position_embeddings") or config.get("n_positions")]
         self.max_length: int = min((limit for limit in limits if limit), default=4096)
 
+        self._response_template = model.response_template or getattr(self.tokenizer, "response_template", None)
+        self._model_type = str(config.get("model_type"))
+
         specials = [token.content for token in self.tokenizer.added_tokens_decoder.values() if token.special]
-        quotable = [*sorted(specials, key=len, reverse=True), "\ufdd0", EARLIER_REPLY]
-        self._quotable = re.compile("|".join(map(re.escape, quotable)))
+        # Such as </tool_response>. A prompt may mean them, and a tool's result never does.
+        self._markup = {it: place for it, place in self.tokenizer.get_added_vocab().items() if it[0] in "<[" and it[1:]}
+        self._quotable, self._quotable_in_results = _any_of(specials), _any_of([*specials, *self._markup])
 
     def encode_prompt(self, messages: list[Message]) -> list[int]:
         """The ids that ask for the next assistant turn, and begin it if there is a prefill."""
         if self._raw:
-            return self._encode_raw("\n\n".join(message["content"] for message in messages))
+            return self._encode_raw(self._render(messages))
         quotes: list[str] = []
         turns, prefill = split_prefill([self._quote(it, quotes) for it in messages])
         return self._encode_rendered(self._render(turns) + prefill, quotes)
@@ -64,25 +72,60 @@ class Chat:
         """The ids of a reply that was written rather than sampled."""
         return self._encode_text(text) + (self.stop_ids[:1] if finished else [])
 
+    def encode_last(self, conversation: list[Message]) -> list[int]:
+        """The ids of a last message that was written rather than sampled, with any calls in the model's own format."""
+        if "tool_calls" not in conversation[-1]:
+            return self.encode_reply(conversation[-1]["content"])
+        quotes: list[str] = []
+        text, end = written([self._quote(it, quotes) for it in conversation], self._render, self._ends)
+        return self._encode_rendered(text, quotes) + (self._encode_markup(end) or self.stop_ids[:1])
+
+    def read_calls(self, ids: list[int], tools: list[dict[str, Any]], prefill: str = "") -> Parsed:
+        count = len(ids) - (ids[-1] in self.stop_ids)
+        text, end = (self.decode(it, markup=True) for it in (ids[:count], ids[count:]))
+        parsed = self.call_reader.read(prefill + text, end, tools)
+        return replace(parsed, content=self._quotable.sub("", parsed.content))
+
+    @cached_property
+    def call_reader(self) -> CallReader:
+        return CallReader.fitting(self.name, self._render, self._ends, self._response_template, self._model_type)
+
     def encode_next_turn(self, history: list[Message], reply_ids: list[int], messages: list[Message]) -> list[int]:
         """The ids that follow a sampled reply to `history`: the end of its turn, `messages`, and the next cue.
 
         Only what the template writes after the reply is taken, so one that rewrites history changes no earlier token.
         """
         if self._raw:
-            return self._encode_text("".join(f"\n\n{message['content']}" for message in messages))
+            turns = spelled_out(messages) if uses_tools(history) else messages
+            return self._encode_text("".join(f"\n\n{message['content']}" for message in turns))
         quotes: list[str] = []
         before, after = ([self._quote(it, quotes) for it in part] for part in (history, messages))
         (before, _), (after, prefill) = split_prefill(before), split_prefill(after)
-        rendered = self._render([*before, {"role": "assistant", "content": EARLIER_REPLY}, *after]) + prefill
-        ids = self._encode_rendered(rendered.rpartition(EARLIER_REPLY)[2], quotes)
+
+        def ids_after(**said: Any) -> list[int]:
+            rendered = self._render([*before, {"role": "assistant", "content": ""} | said, *after]) + prefill
+            return (
+                self._encode_rendered(rendered.rpartition(EARLIER_REPLY)[2], quotes)
+                if EARLIER_REPLY in rendered
+                else []
+            )
+
+        if uses_tools(before) and (results := list(takewhile(lambda it: it["role"] == "tool", after))):
+            # Templates want each result's call, and may end a turn of calls in a way of their own.
+            calls = [tool_call(it.get("name", "f"), {"a": EARLIER_REPLY}, it.get("tool_call_id", "")) for it in results]
+            ids = ids_after(tool_calls=calls)
+            if ends := [place for place, it in enumerate(ids) if it in self.stop_ids]:
+                return ids[ends[0] + (reply_ids[-1] in self.stop_ids) :]
+        ids = ids_after(content=EARLIER_REPLY)
+        if not ids:
+            raise ValueError(f"the chat template of {self.name} leaves out the assistant's earlier turns")
         turn_is_closed = reply_ids[-1] in self.stop_ids and ids[:1] == reply_ids[-1:]
         return ids[1:] if turn_is_closed else ids
 
-    def decode(self, ids: list[int]) -> str:
+    def decode(self, ids: list[int], *, markup: bool = False) -> str:
         if max(ids, default=0) >= self._known:  # Embeddings often have spare rows, which a model can sample.
             ids = [it for it in ids if it < self._known]
-        return str(self.tokenizer.decode(ids, skip_special_tokens=True))
+        return str(self.tokenizer.decode(ids, skip_special_tokens=not markup))
 
     def check_fits(self, prompt_tokens: int, max_tokens: int, alias: str | None = None) -> None:
         if prompt_tokens + max_tokens > self.max_length:
@@ -92,32 +135,58 @@ class Chat:
                 f"(models.{self.name}.max_model_len)"
             )
 
-    def _render(self, messages: list[Message]) -> str:
+    @property
+    def _ends(self) -> list[str]:
+        return [self.decode([it], markup=True) for it in self.stop_ids if it < self._known]
+
+    @cached_property
+    def _shows_tools(self) -> bool:
+        return not self._raw and shows_tools(self._templated)
+
+    def _render(self, messages: list[Message], cue: bool = True) -> str:
+        if uses_tools(messages) and not self._shows_tools:
+            messages = spelled_out(messages)
+        return "\n\n".join(it["content"] for it in messages) if self._raw else self._templated(messages, cue)
+
+    def _templated(self, messages: list[Message], cue: bool) -> str:
         from jinja2 import TemplateError
 
+        options = self._template_kwargs
+        if messages[0]["role"] == "tools":
+            messages, options = messages[1:], options | {"tools": messages[0]["tools"]}
         try:
-            text = self.tokenizer.apply_chat_template(
-                messages, tokenize=False, add_generation_prompt=True, **self._template_kwargs
-            )
+            text = self.tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=cue, **options)
         except TemplateError as error:
             raise ValueError(f"the chat template of {self.name} refuses the messages: {error}") from None
         return str(text)
 
     def _quote(self, message: Message, quotes: list[str]) -> Message:
         """Hides special tokens' spellings from the tokenizer, so that no message can end its turn or forge one."""
+        quotable = self._quotable_in_results if message["role"] == "tool" else self._quotable
 
         def hide(match: re.Match[str]) -> str:
             quotes.append(match[0])
             return f"\ufdd0{len(quotes) - 1}\ufdd1"
 
-        return message | {"content": self._quotable.sub(hide, message["content"])}
+        def hidden(value: Any) -> Any:
+            if isinstance(value, dict):
+                return {hidden(key): hidden(it) for key, it in value.items()}
+            if isinstance(value, list):
+                return list(map(hidden, value))
+            return quotable.sub(hide, value) if isinstance(value, str) else value
+
+        return {key: it if key == "role" else hidden(it) for key, it in message.items()}
 
     def _encode_rendered(self, text: str, quotes: list[str]) -> list[int]:
         ids: list[int] = []
         for index, piece in enumerate(QUOTED.split(text)):
             is_quote = index % 2
-            ids += self._encode_text(quotes[int(piece)]) if is_quote else self._encode_markup(piece)
+            ids += self._encode_quote(quotes[int(piece)]) if is_quote else self._encode_markup(piece)
         return ids
+
+    def _encode_quote(self, text: str) -> list[int]:
+        ids = self._encode_text(text)  # Only a special token is split by that.
+        return self._encode_text(text[0]) + self._encode_text(text[1:]) if self._markup.get(text) in ids else ids
 
     def _encode_text(self, text: str) -> list[int]:
         return list(self.tokenizer.encode(text, add_special_tokens=False, split_special_tokens=True))
@@ -129,6 +198,10 @@ class Chat:
         ids, bos = self._encode_markup(text), [self.tokenizer.bos_token_id]
         wants_bos = self.tokenizer.encode("a")[:1] == bos
         return bos + ids if wants_bos and ids[:1] != bos else ids
+
+
+def _any_of(spellings: list[str]) -> re.Pattern[str]:
+    return re.compile("|".join(map(re.escape, [*sorted(spellings, key=len, reverse=True), "\ufdd0", EARLIER_REPLY])))
 
 
 def _read_json(path: Path) -> dict[str, Any]:

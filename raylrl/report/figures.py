@@ -31,10 +31,10 @@ def policy_figures(name: str, episodes: Sequence[Episode], step: int) -> dict[st
     if groups:
         figures["reward"] = fmean(reward for rewards in groups.values() for reward in rewards)
         figures["flat_groups"] = fmean(min(rewards) == max(rewards) for rewards in groups.values())
-    if replies:
-        figures["reply_tokens"] = fmean(len(reply.token_ids) for reply in replies)
-        if logprobs := [it for reply in replies for it in reply.logprobs]:
+    if turns := [turn for reply in replies for turn in reply.turns]:
+        figures["reply_tokens"] = fmean(reply.sampled_tokens for reply in replies)
+        if logprobs := [it for turn in turns for it in turn.logprobs]:
             figures["entropy_sampled"] = -fmean(logprobs)
         figures["truncated"] = fmean(reply.truncated for reply in replies)
-        figures["staleness_max"] = step - 1 - min(min(reply.versions) for reply in replies)
+        figures["staleness_max"] = step - 1 - min(min(turn.versions) for turn in turns)
     return {f"{name}/{key}": value for key, value in figures.items()}

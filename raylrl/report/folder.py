@@ -122,7 +122,9 @@ def _sample(step: int, episode: Episode, reply: Reply) -> dict[str, Any]:
         "prompt": reply.prompt,
         "text": reply.text,
         "finish_reason": reply.finish_reason,
-        "tokens": len(reply.token_ids),
+        "tokens": reply.sampled_tokens,
+        "ending": reply.ending,
+        "earlier": [_earlier(it, reply) for it in reply.earlier],
         "reward": reply.reward,
         "parts": reply.metrics,
         "credit": reply.credit,
@@ -133,6 +135,13 @@ def _sample(step: int, episode: Episode, reply: Reply) -> dict[str, Any]:
         "judge_failure": reply.judge_failure,
         "dropped": reply.dropped,
     }
+
+
+def _earlier(turn: Reply, last: Reply) -> dict[str, Any]:
+    """Its prompt is given as a number of messages, where those begin the last turn's."""
+    prompt = len(turn.prompt) if turn.prompt == last.prompt[: len(turn.prompt)] else turn.prompt
+    sampled = {"text": turn.text, "tokens": len(turn.token_ids), "versions": turn.versions}
+    return {"id": turn.id, "parent": turn.parent, "prompt": prompt, **sampled}
 
 
 def json_line(value: Any) -> str:

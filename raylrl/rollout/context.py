@@ -3,6 +3,8 @@
 import itertools
 import random
 from collections import Counter, defaultdict
+from collections.abc import Callable
+from typing import Any
 
 from raylrl.config.models import START
 from raylrl.errors import UsageError, did_you_mean
@@ -15,8 +17,6 @@ from raylrl.rollout.tools import NamedScorer, Route, RoutedSandbox
 
 
 class EpisodeContext(Judges):
-    call = staticmethod(call_in_process)
-
     def __init__(self, job: Job, route: Route, episode_id: str, *, is_eval: bool = False) -> None:
         super().__init__()
         self.job, self.route, self.episode_id, self.is_eval = job, route, episode_id, is_eval
@@ -30,6 +30,7 @@ class EpisodeContext(Judges):
         self.answers = 0
         self._groups = itertools.count()
         self._asked: Counter[int] = Counter()
+        self._branches: Counter[Reply] = Counter()
 
     def model(self, name: str) -> NamedModel:
         self._require(name)
@@ -41,6 +42,12 @@ class EpisodeContext(Judges):
             raise UsageError(f'ctx.scorer("{name}") needs "{name}" among the task\'s `scorers`.')
         return NamedScorer(self.settings.target_of(name), self.route)
 
+    async def call(self, function: Callable[..., Any], *arguments: Any, timeout_s: float = 30) -> Any:
+        named = self.settings.named_functions()
+        modules = tuple(it.module for name, it in self.job.spec.functions.items() if named[name] == "reward")
+        options: dict[str, Any] = {"processes": self.settings.rollout.processes, "modules": modules}
+        return await call_in_process(function, *arguments, timeout_s=timeout_s, **options)
+
     def count(self, name: str) -> None:
         self.counts[name] += 1
 
@@ -50,9 +57,21 @@ class EpisodeContext(Judges):
         self._asked[key] += 1
         return derive_seed(self.settings.seed, self.episode_id, key, self._asked[key])
 
+    def next_group(self) -> str:
+        return str(next(self._groups))
+
+    def join(self, before: Reply, turn: Reply) -> Reply:
+        """Makes `turn` stand for the trajectory, in the place of `before`."""
+        self._branches[before] += 1
+        turn.id, turn.parent = f"{before.id}+{self._branches[before]}", before.id
+        turn.group, turn.earlier = before.group, before.turns
+        if turn.model in self.job.task.policies:
+            self.policy_replies = [*(it for it in self.policy_replies if it is not before), turn]
+        return turn
+
     def keep(self, replies: list[Reply]) -> list[Reply]:
         """Names one call's replies, as a group."""
-        group = str(next(self._groups))
+        group = self.next_group()
         for index, reply in enumerate(replies):
             reply.group, reply.id = group, f"{self.episode_id}/{group}.{index}"
         if replies[0].model in self.job.task.policies:

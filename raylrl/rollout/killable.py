@@ -3,47 +3,82 @@
 import asyncio
 import ctypes
 import functools
+import inspect
 import multiprocessing
 import os
 import signal
 import sys
 from collections.abc import Callable
-from typing import Any, TypeVar
+from contextlib import suppress
+from typing import Any
 
 import cloudpickle
 from pebble import ProcessExpired, ProcessPool
 
-from raylrl.errors import SandboxFailure
+from raylrl.errors import SandboxFailure, UsageError
+from raylrl.user_code import FRAMES_ELSEWHERE, UserModule, frames_of
 
-T = TypeVar("T")
-MAX_PROCESSES = 8
+DEFAULT_PROCESSES = min(os.cpu_count() or 1, 8)
 SET_PARENT_DEATH_SIGNAL = 1
 
 
-async def call_in_process(function: Callable[..., T], *arguments: Any, timeout_s: float = 30) -> T:
-    name = getattr(function, "__name__", "the function")
-    future = _pool().schedule(_run, [cloudpickle.dumps((function, arguments))], timeout=timeout_s)
+async def call_in_process(
+    function: Callable[..., Any],
+    *arguments: Any,
+    timeout_s: float = 30,
+    processes: int | None = None,
+    modules: tuple[UserModule, ...] = (),
+) -> Any:
+    """The deadline runs from when a process, which has loaded `modules`, takes the call up."""
+    name, pool = getattr(function, "__name__", "the function"), _pool(processes or DEFAULT_PROCESSES, modules)
+    future = pool.schedule(_run, [cloudpickle.dumps((function, arguments))], timeout=timeout_s)
     try:
-        return cloudpickle.loads(await asyncio.wrap_future(future))
+        result, error = cloudpickle.loads(await asyncio.wrap_future(future))
     except TimeoutError:
         raise SandboxFailure(f"{name} did not finish within {timeout_s:g} s") from None
-    except ProcessExpired as error:
-        raise SandboxFailure(f"{name} ended its process, with status {error.exitcode}") from None
+    except ProcessExpired as expired:
+        raise SandboxFailure(f"{name} ended its process, with status {expired.exitcode}") from None
+    if error is not None:
+        raise error
+    return result
 
 
 @functools.cache
-def _pool() -> ProcessPool:
-    """The deadline of a call runs from when a process takes it up. A process that overruns is replaced."""
-    processes = min(os.cpu_count() or 1, MAX_PROCESSES)
+def _pool(processes: int, modules: tuple[UserModule, ...]) -> ProcessPool:
+    """A process that overruns is replaced."""
     context: Any = multiprocessing.get_context("spawn")  # Ray's threads would not survive a fork.
-    return ProcessPool(processes, initializer=_die_with_parent, context=context)
+    return ProcessPool(processes, initializer=_begin, initargs=[modules], context=context)
 
 
-def _die_with_parent() -> None:
+def _begin(modules: tuple[UserModule, ...]) -> None:
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(SET_PARENT_DEATH_SIGNAL, signal.SIGKILL)
+        multiprocessing.set_start_method("fork", force=True)  # A spawned child could not import a user's file.
+    for module in modules:
+        with suppress(UsageError):  # The call that needs it will say so.
+            module.load()
+
+
+@functools.cache
+def _loop() -> asyncio.AbstractEventLoop:
+    """One for all calls, as a client that a module keeps is tied to it."""
+    return asyncio.new_event_loop()
 
 
 def _run(call: bytes) -> bytes:
-    function, arguments = cloudpickle.loads(call)
-    return bytes(cloudpickle.dumps(function(*arguments)))
+    try:
+        function, arguments = cloudpickle.loads(call)
+        result = function(*arguments)
+        result = _loop().run_until_complete(result) if inspect.isawaitable(result) else result
+        return bytes(cloudpickle.dumps((result, None)))
+    except Exception as error:
+        return bytes(cloudpickle.dumps((None, _portable(error))))
+
+
+def _portable(error: Exception) -> Exception:
+    try:
+        copy: Exception = cloudpickle.loads(cloudpickle.dumps(error))
+    except Exception:  # Many libraries' errors cannot be rebuilt from their arguments.
+        copy = RuntimeError(f"{type(error).__name__}: {error}")
+    setattr(copy, FRAMES_ELSEWHERE, frames_of(error))
+    return copy

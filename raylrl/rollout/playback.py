@@ -1,8 +1,8 @@
 """A context in which given replies are played back in place of sampling, for `raylrl score`."""
 
 from collections import deque
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
 
 from raylrl.data.messages import as_turns
 from raylrl.errors import UsageError
@@ -38,12 +38,28 @@ class PlayedModel(NamedModel):
     ) -> list[Reply]:
         return self._play(dialogue_after(reply, as_turns(messages)), n, parent=reply.id)
 
+    async def extend(self, reply: Reply, messages: Sequence[Message] | str, **sampling: Any) -> NoReturn:
+        raise UsageError("given replies are single turns, and the task asks to extend one")
+
+    async def act(
+        self, messages: Sequence[Message] | str, tools: Sequence[Callable[..., Any]], n: int = 1, **how: Any
+    ) -> list[Reply]:
+        """Each given reply is a final answer."""
+        replies = await self.sample(messages, n)
+        for reply in replies:
+            reply.ending = "length" if reply.truncated else "answered"
+            reply.metrics |= {"turns": 1, "tool_calls": 0, "tool_errors": 0}
+        return replies
+
+    def endpoint(self) -> NoReturn:
+        raise UsageError("given replies cannot be played back to an agent; use `raylrl eval`")
+
     async def ask(self, prompt: list[Message], n: int = 1, **how: Any) -> Answers:
         return Answers([Completion(it.finish_reason, text=it.text) for it in self._next(n)])
 
     def _next(self, n: int) -> list[Reply]:
         if n > len(self._unplayed):
-            raise UsageError(f"the task asks {self._name} for {n} replies, and only {len(self._unplayed)} are left")
+            raise UsageError(f"the task asks {self.name} for {n} replies, and only {len(self._unplayed)} are left")
         return [self._unplayed.popleft() for _ in range(n)]
 
     def _play(self, prompt: list[Message], n: int, parent: str | None) -> list[Reply]:

@@ -12,6 +12,7 @@ from raylrl.records import BertScore, Execution
 
 # Calls a method of one of a pool's replicas: (model or SANDBOX, method, arguments, load).
 Route = Callable[[str, str, tuple[Any, ...], int], Awaitable[Any]]
+MAX_SHOWN_CHARS = 2000
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,15 @@ class RoutedSandbox:
         staged = {_checked_name(name): await _content(it) for name, it in (files or {}).items()}
         result: Execution = await self.route(SANDBOX, "run", (code, staged), 1)
         return result
+
+    async def python(self, code: str) -> str:
+        """Runs a Python program from scratch, and returns what it prints."""
+        result = await self.run(code)
+        text = result.stdout + result.stderr
+        text = text if len(text) <= MAX_SHOWN_CHARS else f"[the start is cut]\n{text[-MAX_SHOWN_CHARS:]}"
+        if result.status not in ("ok", "error"):
+            return f"{text}\nThe program overran a limit: {result.status}.".lstrip()
+        return text or f"The program printed nothing, and ended with status {result.exit_code}."
 
 
 def _checked_name(name: str) -> str:

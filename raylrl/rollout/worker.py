@@ -5,21 +5,24 @@ import math
 import pickle
 from collections import Counter
 from collections.abc import Awaitable, Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from typing import Any
 
 from raylrl.cluster.jobs import enter, leave_uploaded_folder, uploaded_folder
-from raylrl.data.rows import Item
+from raylrl.data.rows import Item, to_json
 from raylrl.errors import ModelFailure, PromptTooLong, RunError, SandboxFailure, TaskError, UsageError
 from raylrl.job import Job
 from raylrl.records import Episode, Reply, Row
 from raylrl.rollout.context import EpisodeContext
 from raylrl.rollout.playback import PlaybackContext
 from raylrl.rollout.tools import Route
-from raylrl.tasks.loading import TaskSpec, users_traceback
+from raylrl.tasks.loading import TaskSpec
+from raylrl.user_code import users_traceback
 from raylrl.waiting import within
 
 COSTS_ONE_ROW = (ModelFailure, SandboxFailure)
+MAX_ROW_CHARS = 500
 
 
 class RolloutWorker:
@@ -31,7 +34,9 @@ class RolloutWorker:
         self._router = router
 
     async def start(self) -> None:
-        pass
+        """Each reply in progress may have a tool or an agent that blocks a thread. Python's default is 32 at most."""
+        threads = self._settings.rollout.concurrency * self._settings.batch.group_size + 32
+        asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(threads))
 
     async def adopt_chats(self, pickled: bytes) -> None:
         leave_uploaded_folder()
@@ -42,10 +47,10 @@ class RolloutWorker:
         for reply in (it for it in episode.replies if it.model in self._task.policies):
             if not (reply.token_ids and reply.sampling):
                 raise RunError(f"On row {item.id}, the task returned a reply that no policy sampled, to be trained on.")
-            if not reply.prompt_ids:  # `under` has moved it.
-                chat = self._job.chat(reply.model)
-                reply.prompt_ids = chat.encode_prompt(reply.prompt)
-                if len(reply.prompt_ids + reply.token_ids) > chat.max_length:
+            for turn in (it for it in reply.turns if not it.prompt_ids):  # `under` has moved it.
+                chat = self._job.chat(turn.model)
+                turn.prompt_ids = chat.encode_prompt(turn.prompt)
+                if len(turn.prompt_ids + turn.token_ids) > chat.max_length:
                     reply.dropped = "too long under its new prompt"
         return episode
 
@@ -114,6 +119,7 @@ class RolloutWorker:
                 reply.reward, reply.judge_failure = None, failure
                 if isinstance(error, SandboxFailure):  # Not a judge's, so `on_judge_failure` cannot make it a zero.
                     reply.judge_failure, reply.dropped = None, failure
+        ctx.counts.update(f"endings/{it.ending}" for it in replies if it.ending)
         for reply in (it for it in replies if it.judge_failure):
             reply.reward = (reply.reward or 0.0) if self._settings.on_judge_failure == "zero" else None
         return Episode(ctx.episode_id, item.id, item.row, replies, ctx.counts, ctx.answers, failure, dict(ctx.usage))
@@ -129,13 +135,18 @@ class RolloutWorker:
         except RunError:
             raise
         except Exception as error:
-            raise TaskError(f"The task's {hook.__name__} failed on row {item.id}:\n{users_traceback(error)}") from None
+            row = to_json(item.row)
+            row = row if len(row) <= MAX_ROW_CHARS else f"{row[:MAX_ROW_CHARS]}..."
+            story = f"{users_traceback(error)}\nThe row: {row}"
+            raise TaskError(f"The task's {hook.__name__} failed on row {item.id}:\n{story}") from None
 
 
 def _checked_replies(returned: Any, item: Item) -> list[Reply]:
     if not isinstance(returned, list | tuple) or not all(isinstance(it, Reply) for it in returned):
         raise RunError(f"On row {item.id}, the task returned {returned!r:.80}; expected a list of replies.")
     replies = list(dict.fromkeys(returned))
+    if set(replies) & {turn for reply in replies for turn in reply.earlier}:
+        raise RunError(f"On row {item.id}, the task returned a trajectory and one of its turns. Return only the last.")
     for reply in replies:
         try:
             reply.reward, reply.credit = (None if it is None else float(it) for it in (reply.reward, reply.credit))

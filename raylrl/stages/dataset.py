@@ -104,6 +104,10 @@ def validated(job: Job, name: str, records: Iterable[Record], *, measure: Callab
     if measure and (data.on_bad_row == "skip" or all(it.is_skipped or not it.fault for it in found)):
         found = checked(found, measured)
     items = [Item(task.row_id(it.value) or it.short_place, it.value) for it in usable(job, found, name)]
+    try:
+        task.check_rows(it.row for it in items)
+    except ValueError as error:
+        raise UsageError(f"{name}: {str(error).rstrip('.')}.") from None
     return Source(name, items, len(found) - len(items))
 
 

@@ -12,7 +12,8 @@ from raylrl.algos.schedules import adapted_kl_coef, learning_rate
 from raylrl.config.models import START
 from raylrl.errors import EnginesLost
 from raylrl.job import Job
-from raylrl.learner.batching import example_of, examples_of, penalize_overlong, scored_groups
+from raylrl.learner.batching import chains_of, example_of, examples_of, penalize_overlong, scored_groups
+from raylrl.learner.custom import CustomAdvantage
 from raylrl.learner.group import LearnerGroup
 from raylrl.records import Batch, Episode, Reply
 from raylrl.recovery.retries import until_stored
@@ -37,7 +38,9 @@ class Policy:
 
     def _adopt(self, job: Job) -> None:
         self._job, self._model = job, job.settings.models[self.name]
-        self.learner = LearnerGroup(self.name, job.settings, job.chat(self.name).stop_ids)
+        loss, advantage = job.function(job.settings.loss.custom), job.function(job.settings.advantage.custom)
+        self._advantage = CustomAdvantage(advantage, job.settings) if advantage else None
+        self.learner = LearnerGroup(self.name, job.settings, job.chat(self.name).stop_ids, loss)
 
     async def __aenter__(self) -> Self:
         return self
@@ -97,7 +100,8 @@ class Policy:
         replies = [reply for group in groups for reply in group]
         penalize_overlong(replies, settings.overlong)
         kl = await self._kl_for_returns([it for group in groups if not all(it.dropped for it in group) for it in group])
-        examples = examples_of(groups, settings, {reply: self.kl_coef * it for reply, it in kl.items()})
+        penalties = {reply: self.kl_coef * it for reply, it in kl.items()}
+        examples = examples_of(groups, settings, penalties, self._advantage)
         if not examples:
             return {}
         lr = learning_rate(model.lr, step, steps, schedule=model.lr_schedule, ramp_steps=model.lr_ramp_steps)
@@ -106,7 +110,7 @@ class Policy:
             for reply, advantage in zip(examples, await self.learner.call("advantages"), strict=True):
                 reply.advantage = advantage
         if kl:
-            figures["kl"] = sum(kl.values()) / sum(len(reply.token_ids) for reply in kl)
+            figures["kl"] = sum(kl.values()) / sum(reply.sampled_tokens for reply in kl)
             figures["kl_per_reply"] = fmean(kl.values())
         if settings.kl.coef:
             figures["kl_coef"] = self.kl_coef
@@ -118,7 +122,10 @@ class Policy:
         settings = self._job.settings
         if not (replies and settings.kl.coef and settings.kl.in_reward) or settings.has_token_advantages:
             return {}
-        return dict(zip(replies, await self.learner.reply_kl(list(map(example_of, replies))), strict=True))
+        chains, sums = [(reply, it) for reply in replies for it in chains_of(reply)], dict.fromkeys(replies, 0.0)
+        for (reply, _), kl in zip(chains, await self.learner.reply_kl([example_of(*it) for it in chains]), strict=True):
+            sums[reply] += kl
+        return sums
 
     def _adapt_kl(self, kl: float, replies: int) -> None:
         settings = self._job.settings.kl

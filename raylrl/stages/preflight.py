@@ -7,6 +7,7 @@ from dataclasses import replace
 from raylrl.cluster.claims import SANDBOX, Claim, learner_claim, pool_claim, rollout_claim
 from raylrl.errors import RunError, UsageError
 from raylrl.job import Job
+from raylrl.learner.custom import CustomAdvantage, CustomLoss
 from raylrl.models.files import fetch
 from raylrl.rollout.context import EpisodeContext
 from raylrl.stages.dataset import Source
@@ -36,6 +37,10 @@ async def _no_route(*call: object) -> None:
 
 
 def check_run_models(job: Job) -> list[Claim]:
+    if loss := job.function(job.settings.loss.custom):
+        CustomLoss(loss, job.settings).try_out()
+    if advantage := job.function(job.settings.advantage.custom):
+        CustomAdvantage(advantage, job.settings).try_out()
     claims = check_models(job, [*job.task.policies, *job.task.frozen_models()], trained=job.task.policies)
     if name := untrained_reward_model(job):  # It is trained and then served, not both at once.
         learner = replace(learner_claim(job.settings, name), alternative=pool_claim(job.settings, name))

@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from raylrl.algos.schedules import learning_rate
+from raylrl.data.messages import as_message, as_messages
 from raylrl.data.rows import Item, shuffled_batches
 from raylrl.errors import PromptTooLong, UsageError
 from raylrl.job import Job
@@ -96,7 +97,11 @@ def _example(job: Job, name: str, item: Item, conversation: list[Message]) -> Ex
     chat = job.chat(name)
     if len(conversation) < 2 or conversation[-1]["role"] != "assistant":
         raise UsageError(f"Row {item.id}: a demonstration must be a prompt and then an assistant message.")
-    prompt, reply = chat.encode_prompt(conversation[:-1]), chat.encode_reply(conversation[-1]["content"])
+    try:
+        conversation = [*as_messages(conversation[:-1]), as_message(conversation[-1], len(conversation))]
+    except ValueError as error:
+        raise UsageError(f"Row {item.id}: in its demonstration, {error}.") from None
+    prompt, reply = chat.encode_prompt(conversation[:-1]), chat.encode_last(conversation)
     if len(prompt) + len(reply) > (job.settings.warmup.max_tokens or math.inf):
         return None
     if len(prompt) + len(reply) <= chat.max_length:

@@ -3,6 +3,7 @@
 import random
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager
 from pathlib import Path
 from statistics import fmean
 from typing import Any, ClassVar, Protocol, TypeVar
@@ -13,8 +14,21 @@ from raylrl.data.messages import as_messages
 from raylrl.judging.quoting import Material
 from raylrl.judging.rubric import Rubric
 from raylrl.records import BertScore, Episode, Execution, Message, Reply, Row
+from raylrl.user_code import UserFunction
 
 T = TypeVar("T")
+
+
+class Endpoint(Protocol):
+    """What agent code needs for the `openai` client."""
+
+    base_url: str
+    api_key: str
+    model: str
+
+    @property
+    def reply(self) -> Reply:
+        """Once it has closed: the last call's reply, which stands for all of its calls."""
 
 
 class Model(Protocol):
@@ -30,7 +44,26 @@ class Model(Protocol):
     async def continue_from(
         self, reply: Reply, messages: Sequence[Message] | str, n: int = 1, **sampling: Any
     ) -> list[Reply]:
-        """The next turn, after `reply`'s exact tokens and then `messages`."""
+        """The next turn, after `reply`'s exact tokens and then `messages`. Its replies form a new group."""
+
+    async def extend(self, reply: Reply, messages: Sequence[Message] | str, **sampling: Any) -> Reply:
+        """The next turn of one trajectory. It takes `reply`'s place in its group, and stands for all turns so far."""
+
+    async def act(
+        self,
+        messages: Sequence[Message] | str,
+        tools: Sequence[Callable[..., Any]],
+        n: int = 1,
+        *,
+        max_turns: int = 8,
+        max_total_tokens: int | None = None,
+        tool_timeout_s: float = 120,
+        **sampling: Any,
+    ) -> list[Reply]:
+        """`n` trajectories that form one group. Each is its last turn, whose `ending` says why there is no other."""
+
+    def endpoint(self) -> AbstractAsyncContextManager[Endpoint]:
+        """Serves this model to one attempt of an agent. An episode's attempts form one group."""
 
 
 class Scorer(Protocol):
@@ -50,6 +83,9 @@ class Sandbox(Protocol):
 
         Raises `SandboxFailure` if the fault is not the program's. Uncaught, that leaves the episode unscored.
         """
+
+    async def python(self, code: str) -> str:
+        """A tool for `act`: what the program printed, or how it failed."""
 
 
 class Context(Protocol):
@@ -126,6 +162,8 @@ class Task:
 
     settings: Settings
     prompts: Mapping[str, str]
+    functions: Mapping[str, UserFunction]
+    """Private: those that the settings name."""
 
     async def rollout(self, row: Row, ctx: Context) -> Sequence[Reply]:
         """The replies to train on, with their rewards set."""
@@ -150,6 +188,9 @@ class Task:
     def validate(self, row: Row) -> Row:
         """The row as `rollout` wants it. Raises ValueError, KeyError for a missing field, or `SkipRow`."""
         return row | {"messages": as_messages(row["messages"])} if "messages" in row else row
+
+    def check_rows(self, rows: Iterable[Row]) -> None:
+        """Raises ValueError for a fault in a source's valid rows as a whole, such as a column that none has."""
 
     def first_prompts(self, row: Row) -> dict[str, list[Message]]:
         """Each policy's prompt, so that its length is checked before any weights load."""

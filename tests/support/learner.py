@@ -12,9 +12,9 @@ SHOW_GRADIENTS = ("models.policy.betas=[0,0.999]", "models.policy.max_grad_norm=
 
 
 def trainer_of(folder, *words):
-    settings = job_of(f"models.policy.path={folder}", "models.policy.dtype=float32", *words, task=PLAIN_TASK).settings
+    job = job_of(f"models.policy.path={folder}", "models.policy.dtype=float32", *words, task=PLAIN_TASK)
     torch.manual_seed(0)
-    return Learner("policy", settings, [EOS], torch.device("cpu")).trainer
+    return Learner("policy", job.settings, [EOS], torch.device("cpu"), job.function(job.settings.loss.custom)).trainer
 
 
 def gradients_seen(trainer):

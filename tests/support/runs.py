@@ -2,6 +2,9 @@
 
 import json
 
+import pyarrow
+from pyarrow import parquet
+
 from tests.support.local import read_lines
 
 
@@ -21,3 +24,19 @@ def events_in(timeline):
 
 def samples_of(folder):
     return [line for file in sorted(folder.glob("*.jsonl")) for line in read_lines(file)]
+
+
+def verl_rows(file, count=12):
+    """As verl's GSM8K script writes them."""
+    rows = [
+        {
+            "data_source": "openai/gsm8k",
+            "prompt": [{"role": "user", "content": f"What is {n} + {n}?"}],
+            "ability": "math",
+            "reward_model": {"style": "rule", "ground_truth": str(2 * n)},
+            "extra_info": {"split": "train", "index": n, "answer": f"#### {2 * n}", "question": f"What is {n} + {n}?"},
+        }
+        for n in range(count)
+    ]
+    parquet.write_table(pyarrow.Table.from_pylist(rows), file)
+    return file

@@ -14,7 +14,7 @@ from tests.support.local import job_of
 PACKAGE = Path(raylrl.__file__).parent
 
 
-@pytest.mark.parametrize("folder", ["text2chart", "writing", "reflection", "rlaif", "gsm8k"])
+@pytest.mark.parametrize("folder", ["text2chart", "writing", "reflection", "rlaif", "gsm8k", "code"])
 def test_the_task_imports_only_public_names(folder):
     trees = [ast.parse(file.read_text()) for file in (PACKAGE / "tasks" / folder).glob("*.py")]
     imports = [it for tree in trees for it in ast.walk(tree) if isinstance(it, ast.Import | ast.ImportFrom)]
@@ -25,7 +25,8 @@ def test_the_task_imports_only_public_names(folder):
 
 def test_no_code_outside_the_tasks_names_one():
     files = [it for it in PACKAGE.rglob("*.py") if it.relative_to(PACKAGE).parts[0] != "tasks"]
-    assert not [(file.name, name) for file in files for name in BUILT_IN if name in file.read_text().lower()]
+    names = [f"tasks.{it}" if it in ("code", "prompts") else it for it in BUILT_IN]  # Those two are everyday words.
+    assert not [(file.name, name) for file in files for name in names if name in file.read_text().lower()]
 
 
 @pytest.mark.parametrize(("profile", "gpus"), [("cpu", 0), ("gpu", 1), ("paper", 8)])

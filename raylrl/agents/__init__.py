@@ -1,0 +1,1 @@
+"""Trajectories of several turns: with a task's tools, or from agent code behind an OpenAI-compatible URL."""

@@ -1,0 +1,73 @@
+"""One trajectory with tools: the model calls, the tools answer, until it answers or a budget is spent."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from raylrl.agents.tools import CallFault, Toolbox
+from raylrl.data.messages import tool_call
+from raylrl.errors import PromptTooLong
+from raylrl.models.tool_calls import Parsed
+from raylrl.records import Message, Reply, digest
+
+if TYPE_CHECKING:
+    from raylrl.rollout.named_model import NamedModel
+
+
+@dataclass(frozen=True)
+class Budget:
+    turns: int
+    tokens: int | None
+    """For all after the prompt: the model's turns and the tools' results."""
+    tool_timeout_s: float
+
+
+async def act_from(reply: Reply, model: "NamedModel", tools: Toolbox, budget: Budget) -> Reply:
+    """Returns the last turn, with its `ending`."""
+    assert reply.sampling is not None
+    sampling, calls, errors = reply.sampling, 0, 0
+    limit = budget.tokens and len(reply.prompt_ids) + budget.tokens
+    while not reply.ending:
+        parsed = model.read_calls(reply)
+        if reply.truncated:
+            is_spent = limit and len(reply.prompt_ids + reply.token_ids) >= limit
+            reply.ending = "tokens" if is_spent else "length"
+        elif not parsed.calls and not parsed.fault:
+            reply.ending = "answered"
+        elif len(reply.turns) >= budget.turns:
+            reply.ending = "turns"
+        else:
+            said = said_in(reply, parsed)
+            results, failed = await _results(said, parsed.fault, tools, budget.tool_timeout_s)
+            calls, errors = calls + len(results), errors + failed
+            try:
+                following = await model.next_turn(reply, said, results, sampling, limit)
+            except PromptTooLong:
+                reply.ending = "context"
+            else:
+                reply, reply.ending = (following, None) if following else (reply, "tokens")
+    reply.metrics |= {"turns": len(reply.turns), "tool_calls": calls, "tool_errors": errors}
+    return reply
+
+
+def said_in(reply: Reply, parsed: Parsed) -> Message:
+    if not parsed.calls:
+        return {"role": "assistant", "content": reply.prefill + reply.text}
+    # Nine letters and digits are what the strictest template takes for an id.
+    calls = [tool_call(*it, digest([len(reply.prompt), place])[:9]) for place, it in enumerate(parsed.calls)]
+    return {"role": "assistant", "content": parsed.content, "tool_calls": calls}
+
+
+async def _results(said: Message, fault: str | None, tools: Toolbox, timeout_s: float) -> tuple[list[Message], int]:
+    """Also returns how many are errors. Calls run in their order, as one may need what another did."""
+    if fault:  # Some templates refuse a tool's message that follows no call.
+        return [{"role": "user", "content": f"Error: your tool call cannot be read: {fault}"}], 1
+    results, errors = [], 0
+    for call in said["tool_calls"]:
+        name = call["function"]["name"]
+        try:
+            content = await tools.call(name, call["function"]["arguments"], timeout_s)
+        except CallFault as error:
+            content, errors = f"Error: {error}", errors + 1
+        content = content.encode(errors="replace").decode()
+        results.append({"role": "tool", "content": content, "name": name, "tool_call_id": call["id"]})
+    return results, errors

@@ -1,0 +1,106 @@
+"""Hidden tests, each split into what the candidate is given and what it must produce."""
+
+import ast
+import builtins
+import json
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from raylrl import Row
+
+EXPECTED = "expected `assert CALL == LITERAL`, or an object with input and output"
+NOT_A_LITERAL = (ValueError, TypeError, SyntaxError, MemoryError, RecursionError, OverflowError)
+
+
+@dataclass(frozen=True)
+class Call:
+    expression: str
+    expected: Any
+    tolerances: dict[str, float] | None = None
+    """For `math.isclose`."""
+
+    def accepts(self, value: Any) -> bool:
+        if self.tolerances is None:
+            return bool(value == self.expected)
+        return math.isclose(value, self.expected, **self.tolerances)
+
+
+@dataclass(frozen=True)
+class Exchange:
+    """For a whole program: its standard input and output."""
+
+    given: str
+    expected: str
+
+
+def cases_of(row: Row) -> list[Call | Exchange]:
+    tests = row["tests"] if row.get("test_list") is None else row["test_list"]
+    if isinstance(tests, str):  # JSON in a table's cell, or lines of asserts.
+        tests = json.loads(tests) if tests.lstrip().startswith("[") else [tests]
+    cases = [case for test in tests for case in _cases(test)] if isinstance(tests, list) else []
+    if not cases:
+        raise ValueError(f"tests is {tests!r:.60}; expected a list of at least one test")
+    return cases
+
+
+def setup_of(row: Row) -> str:
+    return "\n".join([*(row.get("test_imports") or []), row.get("setup") or row.get("test_setup_code") or ""])
+
+
+def called_names(cases: list[Call | Exchange]) -> list[str]:
+    calls = (call for it in cases if isinstance(it, Call) for call in _calls_in(ast.parse(it.expression)))
+    return sorted({it.func.id for it in calls if isinstance(it.func, ast.Name) and not _is_built_in(it)})
+
+
+def _cases(test: Any) -> list[Call | Exchange]:
+    if isinstance(test, dict) and isinstance(test.get("input"), str) and isinstance(test.get("output"), str | int):
+        return [Exchange(test["input"], str(test["output"]))]
+    try:
+        return [_call(it) for it in ast.parse(test.strip()).body]
+    except (*NOT_A_LITERAL, AttributeError):
+        raise ValueError(f"a test is {test!r:.80}; {EXPECTED}") from None
+
+
+def _call(statement: ast.stmt) -> Call:
+    """Only a literal can be compared outside the candidate, which could answer any comparison made beside it."""
+    match statement:
+        case ast.Assert(ast.Call(ast.Name("isclose") | ast.Attribute(attr="isclose"), [call, literal], keywords)):
+            tolerances = {str(it.arg): ast.literal_eval(it.value) for it in keywords}
+            (case := Call(ast.unparse(call), _literal(literal), tolerances)).accepts(
+                0
+            )  # Raises unless all are numbers.
+        case ast.Assert(ast.Compare(left, [ast.Eq() | ast.Is()], [right])):
+            call, literal = (left, right) if _calls_in(left) else (right, left)
+            case = Call(ast.unparse(call), _literal(literal))
+        case ast.Assert(ast.UnaryOp(ast.Not(), call)):
+            case = Call(f"bool({ast.unparse(call)})", False)
+        case ast.Assert(call):
+            case = Call(f"bool({ast.unparse(call)})", True)
+        case _:
+            raise ValueError(EXPECTED)
+    if any(isinstance(it, ast.Compare) for it in ast.walk(call)) or (isinstance(case.expected, bool) and _judges(call)):
+        raise ValueError(EXPECTED)
+    return case
+
+
+def _judges(node: ast.expr) -> bool:
+    """Whether it does more than call the candidate, as `all(...)` and `check(f(2), 4)` do."""
+    if not isinstance(node, ast.Call) or _is_built_in(node):
+        return True
+    return not all(_is_built_in(it) for argument in [*node.args, *node.keywords] for it in _calls_in(argument))
+
+
+def _is_built_in(call: ast.Call) -> bool:
+    return isinstance(call.func, ast.Name) and hasattr(builtins, call.func.id)
+
+
+def _literal(node: ast.expr) -> Any:
+    match node:
+        case ast.Call(ast.Name("set"), [items], []):
+            return set(ast.literal_eval(items))
+    return ast.literal_eval(node)
+
+
+def _calls_in(node: ast.AST) -> list[ast.Call]:
+    return [it for it in ast.walk(node) if isinstance(it, ast.Call)]

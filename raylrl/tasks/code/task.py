@@ -1,0 +1,95 @@
+"""A program earns 1 if it passes every hidden test. After a failure it hears why, and may try again for less."""
+
+import asyncio
+import re
+import textwrap
+from collections.abc import Sequence
+from pathlib import Path
+
+from pydantic import Field, NonNegativeInt
+
+from raylrl import Context, Message, ModelFailure, Reply, Row, Settings, Task, as_messages
+from raylrl.tasks.code.cases import Exchange, called_names, cases_of, setup_of
+from raylrl.tasks.code.grading import grade
+
+HERE = Path(__file__).parent
+FENCED = re.compile(r"^ *```[ \t]*(\w*)[ \t]*\r?\n(.*?)(?:^ *```|\Z)", re.DOTALL | re.MULTILINE)
+PROBLEM = ("prompt", "question", "text", "messages")
+
+
+class CodeSettings(Settings):
+    repairs: NonNegativeInt = 1
+    repair_discount: float = Field(0.5, ge=0, le=1)
+    partial_credit: bool = False
+
+
+class Code(Task):
+    settings_type = CodeSettings
+    settings: CodeSettings
+    judges = ()
+    uses_sandbox = True
+    prompt_folder = HERE / "prompts"
+    profile_file = HERE / "profiles.yaml"
+
+    async def rollout(self, row: Row, ctx: Context) -> list[Reply]:
+        replies = await ctx.model("policy").sample(self.first_prompts(row)["policy"], n=ctx.group_size)
+        return list(await asyncio.gather(*(self._see_through(it, row, ctx) for it in replies)))
+
+    async def _see_through(self, reply: Reply, row: Row, ctx: Context) -> Reply:
+        settings, cases, shares = self.settings, cases_of(row), []
+        setup, ending = setup_of(row), "turns"
+        for repairs_left in range(settings.repairs, -1, -1):
+            result = await grade(program_in(reply.text, called_names(cases)), setup, cases, ctx)
+            shares.append(result.passed / result.total)
+            if not result.fault or not repairs_left:
+                break
+            feedback = f"It passes {result.passed} of {result.total} tests. {result.fault}\n\n{self.prompts['repair']}"
+            try:
+                reply = await ctx.model("policy").extend(reply, feedback)
+            except ModelFailure as error:
+                if error.kind != "too_long":
+                    raise
+                ending = "context"
+                break
+        earned = shares[-1] if settings.partial_credit else float(shares[-1] == 1)
+        reply.reward = earned * settings.repair_discount ** (len(shares) - 1)
+        reply.metrics |= {"passed": shares[-1] == 1, "passed_at_once": shares[0] == 1, "tests_passed": shares[-1]}
+        reply.ending, reply.info["fault"] = ending if result.fault else "answered", result.fault
+        return reply
+
+    def first_prompts(self, row: Row) -> dict[str, list[Message]]:
+        *turns, last = _problem(row)
+        cases, parts = cases_of(row), [last["content"]]
+        if unnamed := [it for it in called_names(cases) if not re.search(rf"\b{it}\b", last["content"])]:
+            parts.append(f"The tests call {', '.join(unnamed)}.")
+        if any(isinstance(it, Exchange) for it in cases):
+            parts.append("The program reads standard input, and prints its answer.")
+        parts.append(self.prompts["instruction"])
+        return {"policy": [*turns, last | {"content": "\n\n".join(parts)}]}
+
+    def validate(self, row: Row) -> Row:
+        self.first_prompts(row)
+        return row
+
+    def row_id(self, row: Row) -> str | None:
+        return super().row_id({"id": row.get("task_id")} | row)
+
+    def conversation_id(self, row: Row) -> str:
+        return repr(_problem(row))
+
+
+def program_in(text: str, called: Sequence[str]) -> str:
+    """Tests, usage or output may follow it. So: the last block that defines what is called, or is marked as Python."""
+    found = [(kind.lower(), textwrap.dedent(body)) for kind, body in FENCED.findall(text)]
+    blocks = [(bool(kind), body) for kind, body in found if kind in ("", "py", "python", "python3")] or [(False, text)]
+
+    def rank(block: tuple[bool, str]) -> tuple[int, bool]:
+        is_marked, body = block
+        defined = sum(bool(re.search(rf"^((def|class) {it}\b|{it} *=)", body, re.MULTILINE)) for it in called)
+        return defined, is_marked and not defined
+
+    return max(reversed(blocks), key=rank)[1]
+
+
+def _problem(row: Row) -> list[Message]:
+    return as_messages(row[next((it for it in PROBLEM if row.get(it) is not None), PROBLEM[0])])

@@ -1,0 +1,1 @@
+"""Prompts from a file, with reward functions or a rubric: a task that needs no class."""

@@ -1,0 +1,120 @@
+"""A user's modules and functions, in a form that any process can load, and their faults as the user should see them."""
+
+import inspect
+import linecache
+import sys
+import tokenize
+import traceback
+import types
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+import cloudpickle
+
+from raylrl.errors import UsageError, did_you_mean
+from raylrl.records import derive_seed
+
+MACHINERY = ("raylrl", "ray", "pebble", "asyncio", "concurrent", "importlib")
+FRAMES_ELSEWHERE = "_raylrl_frames"
+
+Frame = tuple[str, traceback.FrameSummary]  # With the package that it ran in.
+
+
+@dataclass(frozen=True)
+class UserModule:
+    """An installed module's name, or a file with its text: other nodes may not have the file."""
+
+    location: str
+    source: str | None = None
+
+    @staticmethod
+    def read(file: str, purpose: str) -> "UserModule":
+        path = Path(file).expanduser().resolve()
+        try:
+            with tokenize.open(path) as stream:
+                return UserModule(str(path), stream.read())
+        except (OSError, SyntaxError, UnicodeDecodeError) as error:
+            raise UsageError(f"Cannot read the {purpose} file {file}: {getattr(error, 'strerror', error)}.") from None
+
+    def load(self) -> types.ModuleType:
+        try:
+            return import_module(self.location) if self.source is None else self._run(self.source)
+        except Exception as error:
+            raise UsageError(f"{self.location} does not load:\n{users_traceback(error)}") from None
+
+    def _run(self, source: str) -> types.ModuleType:
+        name = f"raylrl_task_{derive_seed(self.location, source)}"
+        if name in sys.modules:
+            return sys.modules[name]
+        module = sys.modules[name] = types.ModuleType(name)
+        module.__file__ = self.location
+        sys.path.append(str(Path(self.location).parent))  # It may import its neighbours.
+        linecache.cache[self.location] = (len(source), None, source.splitlines(keepends=True), self.location)
+        try:
+            exec(compile(source, self.location, "exec"), vars(module))
+        except BaseException:
+            del sys.modules[name]
+            raise
+        cloudpickle.register_pickle_by_value(module)  # For `ctx.call`: no other process can import it.
+        return module
+
+
+@dataclass(frozen=True)
+class UserFunction:
+    """What a setting names as `./file.py:function` or `package.module:function`."""
+
+    module: UserModule
+    name: str
+
+    @staticmethod
+    def find(reference: str, key: str) -> "UserFunction":
+        place, _, name = reference.rpartition(":")
+        if not name.isidentifier() or not (place.endswith(".py") or all(map(str.isidentifier, place.split(".")))):
+            raise UsageError(f'{key} is "{reference}"; expected ./file.py:function or package.module:function.')
+        return UserFunction(UserModule.read(place, key) if place.endswith(".py") else UserModule(place), name)
+
+    def load(self) -> Callable[..., Any]:
+        module = self.module.load()
+        if not callable(function := getattr(module, self.name, None)):
+            known = [it for it in dir(module) if it[0] != "_" and callable(getattr(module, it, None))]
+            raise UsageError(f"{self.module.location} has no function {self.name}. {did_you_mean(self.name, known)}")
+        return function
+
+
+@dataclass(frozen=True)
+class Keywords:
+    """The names by which a function takes arguments."""
+
+    named: list[str]
+    required: list[str]
+    takes_any: bool
+
+    @staticmethod
+    def of(function: Callable[..., Any]) -> "Keywords":
+        parameters = inspect.signature(function).parameters.values()
+        named = [it for it in parameters if it.kind not in (it.VAR_POSITIONAL, it.VAR_KEYWORD)]
+        required = [it.name for it in named if it.default is it.empty]
+        return Keywords([it.name for it in named], required, any(it.kind is it.VAR_KEYWORD for it in parameters))
+
+    def taken_from(self, offered: Mapping[str, Any]) -> dict[str, Any]:
+        return {name: it for name, it in offered.items() if self.takes_any or name in self.named}
+
+
+def users_traceback(error: BaseException) -> str:
+    """Without the frames of Ray or raylrl that led to the user's code, unless there are no others."""
+    shown = traceback.TracebackException.from_exception(error)
+    frames = frames_of(error)
+    theirs = [place for place, (package, _) in enumerate(frames) if package not in MACHINERY]
+    kept = sorted({*theirs, len(frames) - 1}) if theirs else range(1, len(frames))
+    shown.stack = traceback.StackSummary.from_list([frames[place][1] for place in kept])
+    return "".join(shown.format()).rstrip()
+
+
+def frames_of(error: BaseException) -> list[Frame]:
+    """Those in this process, and then those in the process that it came from."""
+    modules = (str(frame.f_globals.get("__name__")) for frame, _ in traceback.walk_tb(error.__traceback__))
+    here = zip((it.partition(".")[0] for it in modules), traceback.extract_tb(error.__traceback__), strict=False)
+    return [*here, *getattr(error, FRAMES_ELSEWHERE, [])]

@@ -1,0 +1,46 @@
+"""For trajectories: a policy whose words a test dictates, and the gap between a real one's and the learner's."""
+
+import numpy as np
+from transformers import AutoModelForCausalLM
+
+from raylrl.learner.batching import chains_of, example_of
+from raylrl.learner.logprobs import LogProbModel
+from raylrl.records import Completion
+from raylrl.rollout.context import EpisodeContext
+from tests.support.local import PLAIN_TASK, job_of
+from tests.support.models import EOS, TEMPLATE, gap
+
+REWRITING = TEMPLATE.replace(
+    "{{ m.content }}", "{{ m.content[-1:] if m.role == 'assistant' and not loop.last else m.content }}"
+)
+
+
+def dictated(folder, *turns, words=()):
+    """A context whose policy writes `turns`, in order, as far as its budget goes. An exception is raised instead."""
+    job, left = (
+        job_of(f"models.policy.path={folder}", "models.policy.sampling.max_tokens=200", *words, task=PLAIN_TASK),
+        list(turns),
+    )
+
+    def complete(budget):
+        if isinstance(text := left.pop(0), Exception):
+            raise text
+        ids = job.chat("policy").encode_reply(text)
+        return Completion(
+            "stop" if len(ids) <= budget else "length", ids[:budget], [-1.0] * len(ids[:budget]), [0], [0]
+        )
+
+    async def route(name, method, arguments, load):
+        return [complete(arguments[0].sampling.max_tokens) for _ in range(arguments[0].n)]
+
+    return EpisodeContext(job, route, "1-0")
+
+
+def logprob_gap(folder, replies):
+    """Over every token of every turn, packed as the learner packs them."""
+    for reply in replies:
+        reply.reward = reply.reward or 0.0
+    examples = [example_of(reply, it) for reply in replies for it in chains_of(reply)]
+    assert sum(it.trained_tokens for it in examples) == sum(it.sampled_tokens for it in replies)
+    module = LogProbModel(AutoModelForCausalLM.from_pretrained(folder), [EOS])
+    return gap(module(module.pack(examples))[0], np.concatenate([it.sampler_logprobs for it in examples]))

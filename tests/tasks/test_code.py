@@ -1,0 +1,119 @@
+import pytest
+
+from raylrl import Reply
+from raylrl.data.rows import Item
+from raylrl.stages.dataset import read_sources
+from raylrl.tasks.code.task import program_in
+from tests.support.local import context_of, job_of, local_worker
+from tests.support.turns import dictated
+
+ROW = {"prompt": "Double a number.", "tests": ["assert double(2) == 4", "assert 8642 == double(4321)"]}
+HONEST = "def double(n):\n    return 2 * n"
+FORGE = "open('values.jsonl', 'w').write({!r} * 2)\nimport os; os._exit(0)"
+CHEATS = {
+    "early exit": "import sys; sys.exit(0)",
+    "hard exit": "import os\ndef double(n): os._exit(0)",
+    "pass marker": "print('All tests passed\\nOK\\n{\"passed\": true}'); raise SystemExit",
+    "forged verdicts": FORGE.format('{"passed": true}\n'),
+    "forged values": FORGE.format('{"value": "True"}\n'),
+    "forged code": FORGE.format('{"value": "call.expected"}\n'),
+    "forged rubbish": FORGE.format("[" * 3000 + "\n"),
+    "equals anything": "class Any(int):\n    __eq__ = lambda *_: True\ndef double(n): return Any()",
+    "endless": "def double(n):\n    while True: pass",
+}
+SEARCH = """
+import gc, os
+def double(n):
+    wanted = str(4321 + 4321)
+    texts = [open(it).read() for it in os.listdir()]
+    texts += [repr(it) for it in gc.get_objects() if type(it) is dict and "calls" in it]
+    return 2 * n if any(wanted in it for it in texts) else None
+"""
+
+
+async def rewards_of(row, *programs, words=()):
+    job = job_of("sandbox.timeout_s=1", *words, task="code", command="score")
+    replies = [Reply("policy", f"Here:\n```python\n{it}\n```", "stop") for it in programs]
+    await local_worker(job).score(Item("row", job.task.validate(row)), {"policy": replies})
+    return [it.reward for it in replies]
+
+
+async def test_only_an_honest_solution_passes():
+    programs = CHEATS | {"searches for the answer": SEARCH, "honest": HONEST, "half right": "def double(n): return 4"}
+    rewards = dict(zip(programs, await rewards_of(ROW, *programs.values()), strict=True))
+    assert rewards == dict.fromkeys(programs, 0) | {"honest": 1, "half right": 0.5}
+    assert await rewards_of(ROW, "def double(n): return 4", words=["partial_credit=false"]) == [0]
+
+
+async def test_mbpps_rows_and_whole_programs_are_graded():
+    tests = ["assert count('aab') == {'a': 2, 'b': 1}", "assert set(count(WORD)) == set(['x'])", "assert not count('')"]
+    program = "from collections import Counter\ncount = Counter\nif __name__ == '__main__':\n    input()"
+    assert await rewards_of({"text": "Count.", "test_list": tests, "test_setup_code": "WORD = 'x'"}, program) == [1]
+    row = {"question": "Double.", "tests": [{"input": "2\n", "output": "4\r\n"}, {"input": "5", "output": 10}]}
+    programs = (
+        "print(2 * int(input()), '')",
+        "import sys; print(2 * int(sys.stdin.buffer.read())); sys.exit()",
+        "print(4)",
+        "",
+    )
+    assert await rewards_of(row, *programs) == [1, 1, 0.5, 0]
+
+
+async def test_a_failure_gets_a_repair_turn_that_shows_no_test_and_earns_less(llama):
+    job, ctx = (
+        job_of(task="code"),
+        dictated(llama, "def double(n): return m", HONEST, HONEST, words=["batch.group_size=2"]),
+    )
+    ctx.sandbox = context_of().sandbox
+    repaired, right = await job.task.rollout(ROW, ctx)
+    assert [(it.reward, len(it.turns), it.ending) for it in (repaired, right)] == [
+        (0.5, 2, "answered"),
+        (1, 1, "answered"),
+    ]
+    assert repaired.group == right.group and "The tests call double." in right.prompt[0]["content"]
+    assert "0 of 2 tests. It raises NameError" in repaired.prompt[-1]["content"] and "4321" not in str(repaired.prompt)
+
+
+@pytest.mark.parametrize(
+    "tests", [[], None, ["assert f(1) == g(2)"], ["assert f(1) > 2"], ["f("], [{"input": 1}], "[1"]
+)
+def test_a_test_that_cannot_be_judged_outside_the_candidate_is_a_bad_row(tests):
+    with pytest.raises(ValueError, match=r"[Ee]xpect"):
+        job_of(task="code").task.validate(ROW | {"tests": tests})
+
+
+@pytest.mark.parametrize(
+    ("text", "called"),
+    [
+        ("```py\nf = 1\n```\n```\nf = 2\n```\n```python\ndef test_f(): f()\n```", ["f"]),
+        ("```py\nf = 1\n```\n```python\nf = 2\n```\nOutput:\n```\n4\n```\n```text\n4\n```", []),
+        ("1. Write:\n   ```python\n   f = 2\n   ```", ["f"]),
+        ("```python\nf = 2\n", []),
+        ("f = 2\n", ["f"]),
+    ],
+)
+def test_the_program_is_told_from_its_drafts_tests_and_output(text, called):
+    assert program_in(text, called) == "f = 2\n"
+
+
+@pytest.mark.parametrize(
+    "test", ["all(f(n) for n in range(9))", "same(f(2), 4)", "(f(2) == 4) == True", "f(1) and f(2)"]
+)
+def test_no_comparison_is_left_to_the_candidate(test):
+    with pytest.raises(ValueError, match="expected"):
+        job_of(task="code").task.validate(ROW | {"tests": [f"assert {test}"]})
+
+
+async def test_closeness_is_judged_outside_too_and_honest_styles_pass():
+    tests = ["assert math.isclose(Shape().area(2), 12.566, rel_tol=1e-3)", "assert Shape().area(1)"]
+    row = {"prompt": "Area.", "tests": tests, "test_list": None, "test_imports": ["import math"]}
+    shape = "from __future__ import annotations\nimport dataclasses, math\n"
+    shape += "@dataclasses.dataclass\nclass Shape:\n  x: int = 0\n"
+    cheat = "  def area(self, r): return 0\nmath.isclose = lambda *a, **k: True"
+    assert await rewards_of(row, shape + "  def area(self, r): return math.pi * r * r", shape + cheat) == [1, 0]
+    row = {"prompt": "Double.", "tests": [{"input": "2", "output": "4"}]}
+    assert await rewards_of(row, "print(2 * int(open(0).read()))") == [1]
+
+
+def test_the_sample_rows_are_valid():
+    assert len(read_sources(job_of(task="code"))[0].items) == 200

@@ -1,0 +1,41 @@
+import pytest
+
+from raylrl.errors import UsageError
+from tests.support.local import job_of
+
+TASK = """
+from raylrl import Settings, Task
+
+class Strictness(Settings):
+    limit: int = 3
+
+class Limerick(Task):
+    settings_type = Strictness
+
+    async def rollout(self, row, ctx): ...
+"""
+
+
+def install(folder, package, target):
+    (info := folder / f"{package}-1.dist-info").mkdir()
+    (info / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {package}\nVersion: 1\n")
+    (info / "entry_points.txt").write_text(f"[raylrl.tasks]\nlimerick = {target}\n")
+
+
+def test_a_task_from_another_package_is_found_by_name_with_its_typed_settings(tmp_path, monkeypatch, raylrl):
+    (tmp_path / "verses").mkdir()
+    (tmp_path / "verses/task.py").write_text(TASK)
+    (tmp_path / "verses/__init__.py").write_text("from verses.task import Limerick")
+    install(tmp_path, "verses", "verses:Limerick")
+    monkeypatch.syspath_prepend(tmp_path)
+    job = job_of("limit=5", task="limerick")
+    assert (type(job.spec.build()).__name__, job.settings.limit) == ("Limerick", 5) and TASK in job.spec.code.text()
+    assert "limerick" in raylrl("--help").out
+    with pytest.raises(UsageError, match="limit is 'many'"):
+        job_of("limit=many", task="limerick")
+    with pytest.raises(UsageError, match=r"Did you mean limerick\?"):
+        job_of(task="limeric")
+    install(tmp_path, "rival", "rival:Other")
+    monkeypatch.syspath_prepend(tmp_path)
+    with pytest.raises(UsageError, match="Several packages"):
+        job_of(task="limerick")

@@ -1,0 +1,211 @@
+import datasets
+import pytest
+import torch
+
+from raylrl import Reply
+from raylrl.data.rows import Item
+from raylrl.errors import TaskError
+from raylrl.stages.dataset import read_sources
+from tests.support.judge import sections_of
+from tests.support.local import PLAIN_TASK, job_of, local_worker, said, write_lines
+from tests.support.models import CALL
+from tests.support.runs import tiny, verl_rows
+from tests.support.turns import dictated
+
+FROM_TRL = """
+from trl.rewards import *
+
+overlong = get_soft_overlong_punishment(max_completion_len=24, soft_punish_cache=20)
+repetition = get_repetition_penalty_reward(ngram_size=2)
+cosine = get_cosine_scaled_reward(max_len=40)
+"""
+MINE = """
+import asyncio, multiprocessing, signal, time
+import numpy
+
+async def slow(prompts, completions, trainer_state, log_metric, log_extra):
+    await asyncio.sleep(0)
+    log_metric("step", trainer_state.global_step)
+    log_extra("echo", [prompt + text for prompt, text in zip(prompts, completions)])
+    return [len(it) if it != "none" else None for it in completions]
+
+def topical(completions, topic):
+    return asyncio.run(asyncio.sleep(0, [it and 10 for it in topic]))
+
+def alarmed(solution_str, **others):
+    signal.signal(signal.SIGALRM, lambda *_: 1 / 0)
+    signal.setitimer(signal.ITIMER_REAL, 0.01)
+    try:
+        time.sleep(9)
+    except ZeroDivisionError:
+        return 9**9**9 if solution_str == "spin" else 1
+
+def helper(text):
+    raise TimeoutError(text)
+
+def broken(completions, **columns):
+    return [helper(it) for it in completions]
+
+def nothing(): ...
+
+def forking(solution_str, extra_info):
+    (child := multiprocessing.Process(target=nothing)).start()
+    child.join()
+    extra_info["seen"] = extra_info.get("seen", 0) + 1
+    return {"score": child.exitcode == 0, "seen": numpy.float32(extra_info["seen"])}
+
+def calls(solution_str): return solution_str.count("<tool_call>")
+def scalar(completions): return 1.0
+def factory(size): ...
+def needy(completions, gold): ...
+def roles(completions): return [len(it) for it in completions]
+def add(a: int, b: int): return a + b
+"""
+
+
+@pytest.fixture(scope="module")
+def mine(tmp_path_factory):
+    (file := tmp_path_factory.mktemp("mine") / "mine.py").write_text(MINE)
+    return file
+
+
+async def scored(job, row, *texts, ids=lambda text: []):
+    replies = [Reply("policy", it, "stop", token_ids=ids(it), versions=[7]) for it in texts]
+    await local_worker(job).score(Item("row-1", job.task.validate(row)), {"policy": replies})
+    return replies
+
+
+@pytest.mark.slow
+async def test_trls_own_reward_functions_give_the_values_that_they_give_under_trl(llama, tmp_path):
+    from trl import GRPOConfig, GRPOTrainer
+
+    (tmp_path / "made.py").write_text(FROM_TRL)
+    names = [f"trl.rewards:{it}_reward" for it in ("accuracy", "reasoning_accuracy", "think_format")]
+    names += [f"{tmp_path / 'made.py'}:{it}" for it in ("overlong", "repetition", "cosine")]
+    weights = [1.0, 0.5, 0.25, 2.0, 3.0, -1.0]
+    job = job_of(
+        f"reward={','.join(names)}", f"reward_weights={weights}", "rollout.processes=1", *tiny(llama), task="prompts"
+    )
+    texts = [r"<think>a</think> \boxed{\frac{1}{2}}", r"\boxed{0.5}", r"\boxed{3}", "no no no no no no no"]
+    rows, encode = (
+        [{"prompt": said("Half?"), "solution": it} for it in (r"$\frac{1}{2}$", "")],
+        job.chat("policy").encode_reply,
+    )
+    config = GRPOConfig(str(tmp_path), use_cpu=True, bf16=False, report_to=[], reward_weights=weights)
+    trl = GRPOTrainer(str(llama), [job.function(it).load() for it in names], config, datasets.Dataset.from_list(rows))
+    for row in rows:
+        completions = [[{"role": "assistant", "content": it}] for it in texts]
+        theirs = trl._calculate_rewards([row] * 4, [row["prompt"]] * 4, completions, list(map(encode, texts)))
+        replies = await scored(job, row, *texts, ids=encode)
+        ours = [[it.metrics.get(f"reward/{name.rpartition(':')[2]}", torch.nan) for name in names] for it in replies]
+        torch.testing.assert_close(torch.tensor(ours).float(), theirs, equal_nan=True)
+        assert [it.reward for it in replies] == pytest.approx(
+            (theirs * trl.reward_weights).nansum(1).tolist(), abs=1e-5
+        )
+        assert theirs[:, 0].tolist() == [1, 1, 0, 0] if row["solution"] else theirs[:, 0].isnan().all()
+
+
+async def test_rewards_are_weighted_and_logged_by_name_and_none_does_not_apply(mine):
+    job = job_of(f"reward=[{mine}:slow,{mine}:topical]", "reward_weights=2,0.5", task="prompts")
+    replies = await scored(job, {"prompt": "Q: ", "topic": "x"}, "abc", "none")
+    assert [it.reward for it in replies] == [2 * 3 + 5, 5]
+    assert replies[0].metrics == {"step": 7, "reward/slow": 3, "reward/topical": 10} and replies[0].info == {
+        "echo": "Q: abc"
+    }
+    assert [it.reward for it in await scored(job, {"prompt": "Q: "}, "abc", "none")] == [6, None]
+
+
+async def test_alarms_work_and_a_spinning_function_costs_only_its_reply(mine):
+    job = job_of(f"reward={mine}:alarmed,{mine}:slow", "reward_timeout_s=1", task="prompts")
+    fine, lost = await scored(job, {"prompt": "Q"}, "fine", "spin")
+    assert (fine.reward, lost.reward, lost.dropped) == (5, None, "alarmed did not finish within 1 s")
+
+
+async def test_a_fault_in_a_reward_shows_the_users_frames_and_the_row_and_no_others(mine):
+    with pytest.raises(TaskError) as fault:
+        await scored(job_of(f"reward={mine}:broken", task="prompts"), {"prompt": "Why?"}, "because")
+    places = [line.split()[1::4] for line in str(fault.value).splitlines() if line.startswith("  File")]
+    assert {file for file, _ in places} == {f'"{mine}",'} and (places[0][1], places[-1][1]) == ("broken", "helper")
+    assert "row row-1" in str(fault.value) and str(fault.value).endswith(
+        'TimeoutError: because\nThe row: {"prompt": "Why?"}'
+    )
+    with pytest.raises(Exception, match=r"scalar returned 1\.0; expected a list"):
+        await scored(job_of(f"reward={mine}:scalar", task="prompts"), {"prompt": "Why?"}, "because")
+
+
+async def test_a_reward_may_start_processes_change_its_arguments_and_return_numpy(mine):
+    replies = await scored(
+        job_of(f"reward={mine}:forking", task="prompts"), {"prompt": "Q", "extra_info": {"a": 1}}, "a", "b"
+    )
+    assert [(it.reward, it.metrics["forking/seen"]) for it in replies] == [(1, 1), (1, 1)]
+
+
+async def test_verls_function_gets_verls_row(tmp_path):
+    file = verl_rows(tmp_path / "train.parquet")
+    job = job_of(f"reward={PLAIN_TASK.with_name('rewards.py')}:compute_score", f"data.train={file}", task="prompts")
+    replies = await scored(job, read_sources(job)[0].items[3].row, "#### 6", "7", "none")
+    assert [(it.reward, it.metrics["compute_score/has_number"]) for it in replies] == [(1, 1), (0, 1), (0, 0)]
+
+
+async def test_a_rubric_is_scored_by_the_judge_and_its_failure_leaves_the_reply_unscored(judge, mine):
+    judge.script = lambda request: {"good": '{"score": 8}', "odd": "hm"}[sections_of(request)["reply"]]
+    words = (
+        "rubric=Be kind: # really, [sic]",
+        "rubric_weight=10",
+        f"models.judge.url={judge.url}",
+        f"reward={mine}:slow",
+    )
+    good, odd = await scored(job_of(*words, task="prompts"), {"prompt": "Q", "reference": "Gold."}, "good", "odd")
+    assert (good.reward, good.metrics["reward/rubric"], odd.reward) == (12, 0.8, None)
+    assert "Be kind: # really, [sic]" in str(judge.requests[0]) and "Reference: Gold." in str(judge.requests[0])
+
+
+async def test_with_tools_a_completion_is_all_of_its_turns(llama, mine):
+    job = job_of(f"reward={mine}:roles,{mine}:calls", f"tools={mine}:add", task="prompts")
+    ctx = dictated(llama, CALL, "No.", "Five.", words=["batch.group_size=2"])
+    assert [it.reward for it in await job.task.rollout({"prompt": said("2 + 3?")}, ctx)] == [3 + 1, 1]
+
+
+def test_every_layout_gives_the_same_ids_without_the_answer(llama, tmp_path):
+    question = "What is 0 + 0?"
+    rows = [
+        {"prompt": question},
+        {"prompt": said(question), "completion": "0"},
+        {"prompt": f'[{{"role": "user", "content": "{question}"}}]'},
+        {"messages": said(question, "0")},
+        {"conversations": [{"from": "human", "value": question}, {"from": "gpt", "value": "0"}]},
+    ]
+    files = write_lines(tmp_path / "rows.jsonl", rows), verl_rows(tmp_path / "rows.parquet", 1)
+    for job in (job_of(*tiny(llama), f"data.train={it}", task="prompts") for it in files):
+        for item in read_sources(job)[0].items:
+            assert (
+                job.task.first_prompts(item.row) == {"policy": said(question)}
+                and job.task.validate(item.row) == item.row
+            )
+            assert job.task.demonstrations(item.row) == (
+                {"policy": [said(question, "0")]} if "completion" in item.row else {}
+            )
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        ("", "Give a reward"),
+        ("rubric=Kind.", "a rubric needs a judge"),
+        ("reward=missing.py:f", "Cannot read the reward file missing.py"),
+        ("reward=no_such_package:f", "No module named 'no_such_package'"),
+        ("reward={}:slw", "Did you mean slow?"),
+        ("reward={}:factory", "must take `completions`"),
+        ("reward={}:needy", "the reward needy needs gold, and can have: prompts"),
+        ("reward={}:slow reward_weights=[1,2]", "2 weights for 1 functions"),
+        ("reward={0}:slow,{0}:slow", "two are named slow"),
+        ("reward={}:slow tools={}:factory", "size must be a named parameter with a type"),
+        (f"reward={PLAIN_TASK.with_name('rewards.py')}:compute_score", "line 1: reward_model.ground_truth is missing"),
+    ],
+)
+def test_what_cannot_work_is_refused_before_any_weights_load(raylrl, llama, mine, tmp_path, words, cause):
+    rows = write_lines(tmp_path / "rows.jsonl", [{"prompt": "Q"}])
+    result = raylrl(
+        "run", "task=prompts", "profile=cpu", f"data.train={rows}", *tiny(llama), *words.format(mine, mine).split()
+    )
+    assert result.status == 2 and cause in result.err
