@@ -101,6 +101,7 @@ def test_rlaif_trains_on_real_prompts_with_ties_refilled_and_reports_its_judge(r
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_reflection_goes_from_profiles_through_a_warm_up_to_rl_and_its_benchmark_runs(raylrl, judge, tmp_path):
     judge.script = play_every_part
     base, run = save(tiny_model(), tmp_path / "base", corpus=reflection("Use bullets.")), tmp_path / "run"
@@ -119,6 +120,7 @@ def test_reflection_goes_from_profiles_through_a_warm_up_to_rl_and_its_benchmark
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_policy_at_start_is_the_policy_after_its_warm_up_in_the_run_and_in_a_later_eval(raylrl, llama, tmp_path):
     (tmp_path / "mine.py").write_text(AGAINST_START)
     rows, run = write_lines(tmp_path / "rows", [{"messages": f"a {n}"} for n in range(10)]), tmp_path / "run"

@@ -38,6 +38,7 @@ def environment():
 
 
 @pytest.mark.vllm  # Its engine has processes of its own, which Ray knows nothing of.
+@pytest.mark.long
 def test_ctrl_c_ends_cleanly_and_leaves_no_process(llama, tmp_path, environment):
     words = "task=examples/brevity.py", "data.train=examples/questions.jsonl", "steps=10000", "eval.every=0"
     words = *words, f"models.policy.path={llama}", "models.policy.engine=vllm", f"output={tmp_path}"
@@ -53,6 +54,7 @@ def test_ctrl_c_ends_cleanly_and_leaves_no_process(llama, tmp_path, environment)
     assert not marked(environment["RAY_TMPDIR"]) and read_lines(tmp_path / "metrics.jsonl")[0]["step"] == 1
 
 
+@pytest.mark.long
 def test_the_job_command_trains_on_a_two_core_head_node(llama, tmp_path, environment):
     (tmp_path / "token").write_text(secrets.token_hex(32))
     environment |= {"RAY_AUTH_TOKEN_PATH": str(tmp_path / "token"), "RAYLRL_STORAGE": str(tmp_path / "runs")}

@@ -62,6 +62,7 @@ def test_a_users_task_learns_with_overlap_and_eval_reproduces_its_last_figure(ra
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_raw_logs_are_prepared_once_and_a_remote_judges_verdicts_are_trained_on(
     raylrl, llama, judge, tmp_path, monkeypatch
 ):
@@ -121,6 +122,7 @@ def test_a_dead_or_useless_judge_changes_no_weights_and_ends_the_run(raylrl, lla
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_real_dialogues_are_prepared_and_train_with_none_skipped(raylrl, llama, tmp_path):
     logs, rows, run = real_data("learn2ask/mts_dialog_raw.jsonl"), tmp_path / "rows.jsonl", tmp_path / "run"
     result = raylrl("prepare", "task=learn2ask", f"data.train={logs}", f"output={rows}")

@@ -47,6 +47,7 @@ def chances_of_places(folder):
     return logits[0, -1].softmax(-1).view(-1, 4).sum(0)
 
 
+@pytest.mark.long
 def test_two_policies_with_different_tokenizers_learn_a_game_that_neither_can_win_alone(raylrl, llama, tmp_path):
     other = save(tiny_model("qwen3", vocab_size=280, hidden_size=32), tmp_path / "other", corpus="no no ser ant 1234")
     (tmp_path / "game.py").write_text(MEETING_GAME)
@@ -81,6 +82,7 @@ def test_two_policies_with_different_tokenizers_learn_a_game_that_neither_can_wi
             assert line[f"{name}/tokens_trained"] == max(own, 1) and line[f"{name}/logprob_gap"] < 1e-4
 
 
+@pytest.mark.long
 def test_text2chart_runs_its_three_stages_and_a_later_run_can_name_their_results(raylrl, llama, tmp_path):
     run, models = tmp_path / "run", [*tiny(llama, "coder"), *tiny(llama, "describer"), f"models.reward.path={llama}"]
     words = "steps=2", "staleness=0", "warmup.steps=2", "eval.max_rows=2", "batch.prompts=3", "reward_model.max_rows=8"

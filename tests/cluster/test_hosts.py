@@ -22,6 +22,7 @@ pytestmark = [
 ]
 
 
+@pytest.mark.long
 def test_a_job_trains_and_resumes_across_three_hosts_that_share_only_a_bucket(llama, tmp_path):
     command = [ROOT / "scripts/loopback", sys.executable, "-m", "tests.support.hosts", tmp_path, llama]
     subprocess.run(command, cwd=ROOT, env=os.environ | {"HOSTS_DISK": f"{os.environ['RAY_TMPDIR']}/d"}, check=True)

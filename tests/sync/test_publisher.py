@@ -116,7 +116,7 @@ async def assert_its_children_die_with_it(engine):
             await asyncio.sleep(0.1)
 
 
-@pytest.mark.parametrize("engine", [(), pytest.param(VLLM, marks=pytest.mark.vllm)], ids=["transformers", "vllm"])
+@pytest.mark.parametrize("engine", [(), pytest.param(VLLM, marks=[pytest.mark.vllm, pytest.mark.long])], ids=["transformers", "vllm"])
 async def test_two_engines_follow_two_zero3_workers_with_tied_embeddings(tmp_path, engine):
     model = tiny_model()
     model.generation_config.update(do_sample=True, top_k=2, temperature=0.1, repetition_penalty=2.0)
@@ -141,6 +141,7 @@ async def test_an_engine_follows_an_adapter_and_a_lost_learner_is_named(llama, e
 
 
 @pytest.mark.vllm
+@pytest.mark.long
 async def test_a_tensor_parallel_engine_follows_in_bf16_by_broadcast_and_through_the_object_store(
     tmp_path, monkeypatch
 ):
