@@ -116,7 +116,9 @@ async def assert_its_children_die_with_it(engine):
             await asyncio.sleep(0.1)
 
 
-@pytest.mark.parametrize("engine", [(), pytest.param(VLLM, marks=[pytest.mark.vllm, pytest.mark.long])], ids=["transformers", "vllm"])
+@pytest.mark.parametrize(
+    "engine", [(), pytest.param(VLLM, marks=[pytest.mark.vllm, pytest.mark.long])], ids=["transformers", "vllm"]
+)
 async def test_two_engines_follow_two_zero3_workers_with_tied_embeddings(tmp_path, engine):
     model = tiny_model()
     model.generation_config.update(do_sample=True, top_k=2, temperature=0.1, repetition_penalty=2.0)
