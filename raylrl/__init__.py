@@ -6,13 +6,13 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from raylrl.agents.tools import with_tools
     from raylrl.config.settings import Settings
-    from raylrl.data.messages import as_messages
     from raylrl.data.rows import read_rows
     from raylrl.errors import ModelFailure, SandboxFailure, SkipRow
     from raylrl.judging.answers import read_json
     from raylrl.judging.quoting import quoted
     from raylrl.judging.rubric import Rubric
-    from raylrl.records import Episode, Message, Reply, Row
+    from raylrl.messages import Message, as_messages
+    from raylrl.records import Episode, Reply, Row
     from raylrl.tasks.api import Context, Task
     from raylrl.tasks.joint import JointAction, joint_rollout
 
@@ -41,7 +41,7 @@ _HOMES = {
     "Context": "tasks.api",
     "Episode": "records",
     "JointAction": "tasks.joint",
-    "Message": "records",
+    "Message": "messages",
     "ModelFailure": "errors",
     "Reply": "records",
     "Row": "records",
@@ -50,7 +50,7 @@ _HOMES = {
     "Settings": "config.settings",
     "SkipRow": "errors",
     "Task": "tasks.api",
-    "as_messages": "data.messages",
+    "as_messages": "messages",
     "joint_rollout": "tasks.joint",
     "quoted": "judging.quoting",
     "read_json": "judging.answers",

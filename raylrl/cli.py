@@ -49,8 +49,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
 def _dispatch(command: str, words: list[str]) -> None:
     from raylrl.cluster.connection import cluster_gpus, local_gpus
     from raylrl.commands.check_options import CheckOptions, take_options
+    from raylrl.console import say
     from raylrl.job import load_job
-    from raylrl.report.progress import say
 
     if command not in COMMANDS:
         raise UsageError(f'Unknown command "{command}". {did_you_mean(command, COMMANDS)}')

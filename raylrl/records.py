@@ -12,6 +12,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, fields
 from typing import TYPE_CHECKING, Any, Literal, Self
 
+from raylrl.messages import Message, as_turns
+
 if TYPE_CHECKING:
     import numpy as np
 
@@ -19,7 +21,6 @@ if TYPE_CHECKING:
     from raylrl.judging.form import Form
 
 Row = dict[str, Any]
-Message = dict[str, Any]
 Status = Literal["ok", "error", "timeout", "memory", "output", "file_size", "processes"]
 BusySpans = dict[str, dict[int, list[tuple[float, float]]]]  # By pool and replica: starts and ends, since the epoch.
 SET_ASIDE = "rows/set_aside"  # Among the counts of an episode whose row kept failing.
@@ -152,8 +153,6 @@ class Reply:
 
         The sampler's log-probs belong to the old prompt, so the learner computes its own, and corrects for nothing.
         """
-        from raylrl.data.messages import as_turns
-
         if self.earlier:
             raise ValueError("a trajectory of several turns cannot be moved to another prompt")
         self.prompt, self.prompt_ids, self.logprobs = as_turns(messages), [], []

@@ -11,11 +11,10 @@ import sys
 
 from raylrl.cluster.claims import Claim
 from raylrl.cluster.connection import run_on_cluster
+from raylrl.console import say
 from raylrl.data.rows import shuffled_batches
 from raylrl.job import Job
-from raylrl.recovery.restarts import see_through
 from raylrl.report.output import Output
-from raylrl.report.progress import say
 from raylrl.rollout.buffer import Buffer
 from raylrl.rollout.outage import OutageWatch
 from raylrl.rollout.refill import Refill
@@ -24,6 +23,7 @@ from raylrl.stages.evaluation import evaluate
 from raylrl.stages.history import History
 from raylrl.stages.preflight import check_columns, check_run_models
 from raylrl.stages.preparation import kept_in_run
+from raylrl.stages.restarts import see_through
 from raylrl.stages.reward_model import train_reward_model
 from raylrl.stages.training import Training
 from raylrl.stages.warmup import warm_up, warmup_steps

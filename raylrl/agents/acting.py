@@ -4,10 +4,10 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from raylrl.agents.tools import CallFault, Toolbox
-from raylrl.data.messages import tool_call
 from raylrl.errors import PromptTooLong
+from raylrl.messages import Message, tool_call
 from raylrl.models.tool_calls import Parsed
-from raylrl.records import Message, Reply, digest
+from raylrl.records import Reply, digest
 
 if TYPE_CHECKING:
     from raylrl.rollout.named_model import NamedModel

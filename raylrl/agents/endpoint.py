@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, Any, Self
 from raylrl.agents.acting import said_in
 from raylrl.agents.protocol import ChatRequest, Json, Refusal, completion
 from raylrl.errors import ModelFailure, PromptTooLong
+from raylrl.messages import Message
 from raylrl.models.chat import Chat
-from raylrl.records import Message, Reply
+from raylrl.records import Reply
 
 if TYPE_CHECKING:
     from raylrl.rollout.named_model import NamedModel

@@ -7,8 +7,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, PositiveInt, ValidationError
 
-from raylrl.data.messages import as_messages
-from raylrl.records import Message
+from raylrl.messages import Message, as_messages
 
 Json = dict[str, Any]
 

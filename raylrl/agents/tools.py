@@ -9,9 +9,8 @@ from typing import Any
 from pydantic import ConfigDict, Field, PydanticUserError, ValidationError, create_model
 from pydantic.json_schema import GenerateJsonSchema
 
-from raylrl.data.messages import as_turns
 from raylrl.errors import ModelFailure, RunError, SandboxFailure, UsageError, did_you_mean, first_line
-from raylrl.records import Message
+from raylrl.messages import Message, as_turns
 
 Functions = Sequence[Callable[..., Any]]
 

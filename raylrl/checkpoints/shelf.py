@@ -3,8 +3,8 @@
 from collections import defaultdict
 
 from raylrl.checkpoints.manifest import FILE, Manifest, position_of
+from raylrl.console import say
 from raylrl.errors import DamagedCheckpoint, UsageError
-from raylrl.report.progress import say
 from raylrl.storage import store_at, within
 
 

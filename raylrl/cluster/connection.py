@@ -16,8 +16,8 @@ from raylrl.cluster.claims import Claim, total_gpus
 from raylrl.cluster.nodes import Inventory, inventory, live_nodes
 from raylrl.cluster.room import check_fit, wait_for_room
 from raylrl.config.settings import Settings
+from raylrl.console import say
 from raylrl.errors import RunError, UsageError, first_line
-from raylrl.report.progress import say
 
 T = TypeVar("T")
 QUIET: dict[str, Any] = {"log_to_driver": False, "logging_level": logging.ERROR}

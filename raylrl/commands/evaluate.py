@@ -6,13 +6,14 @@ from contextlib import nullcontext
 from raylrl.cluster.claims import Claim
 from raylrl.cluster.connection import run_on_cluster
 from raylrl.config.models import START
+from raylrl.console import say
 from raylrl.errors import RunError, UsageError
 from raylrl.job import Job
 from raylrl.models.files import trained_from
 from raylrl.records import Episode
 from raylrl.report.folder import RunFolder, json_line
 from raylrl.report.output import Output
-from raylrl.report.progress import Progress, say
+from raylrl.report.progress import Progress
 from raylrl.rollout.rollouts import Rollouts
 from raylrl.stages.dataset import Source, check_length, evaluated_part, hold_out_part, read_source, required
 from raylrl.stages.evaluation import evaluate

@@ -8,8 +8,8 @@ from raylrl.checkpoints.manifest import Manifest, name_of
 from raylrl.checkpoints.shelf import Shelf
 from raylrl.config.models import ModelSettings
 from raylrl.config.overrides import split_words
+from raylrl.console import say
 from raylrl.errors import DamagedCheckpoint, UsageError, did_you_mean
-from raylrl.report.progress import say
 from raylrl.storage import is_url, store_at, within
 
 OPTIONS = ("step", "output")

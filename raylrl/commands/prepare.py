@@ -6,12 +6,13 @@ from collections.abc import Callable
 from pathlib import Path
 
 from raylrl.cluster.connection import run_on_cluster
+from raylrl.console import say
 from raylrl.data.rows import to_json
 from raylrl.errors import UsageError
 from raylrl.job import Job
 from raylrl.records import Row
 from raylrl.report.output import lasting_path
-from raylrl.report.progress import Progress, say
+from raylrl.report.progress import Progress
 from raylrl.rollout.rollouts import Rollouts
 from raylrl.stages.dataset import Source, read_source, required
 from raylrl.stages.preflight import check_models

@@ -2,11 +2,11 @@
 
 import sys
 
+from raylrl.console import say
 from raylrl.errors import PromptTooLong, UsageError
 from raylrl.job import Job
 from raylrl.records import Row
 from raylrl.report.folder import json_line
-from raylrl.report.progress import say
 from raylrl.stages.dataset import check_length, read_source, required
 
 TEMPLATE_TOKENS = 200  # More than a chat template adds, in all and for each message.

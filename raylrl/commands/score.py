@@ -4,14 +4,15 @@ import sys
 from typing import Any
 
 from raylrl.cluster.connection import run_on_cluster
-from raylrl.data.messages import describe
+from raylrl.console import say
 from raylrl.data.readers import Record, read_records
 from raylrl.data.rows import Item, checked
 from raylrl.errors import UsageError, did_you_mean
 from raylrl.job import Job
+from raylrl.messages import describe
 from raylrl.records import Reply, Row
 from raylrl.report.folder import json_line
-from raylrl.report.progress import Progress, say
+from raylrl.report.progress import Progress
 from raylrl.rollout.rollouts import Rollouts
 from raylrl.stages.dataset import usable
 from raylrl.stages.preflight import check_models

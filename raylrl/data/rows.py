@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
-from raylrl.data.messages import describe
 from raylrl.data.readers import Record, read_records
 from raylrl.errors import SkipRow, UsageError
+from raylrl.messages import describe
 from raylrl.records import Row, derive_seed
 
 T = TypeVar("T")

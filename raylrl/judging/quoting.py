@@ -3,8 +3,8 @@
 import re
 from collections.abc import Mapping, Sequence
 
+from raylrl.messages import Message
 from raylrl.models.tool_calls import with_calls
-from raylrl.records import Message
 
 Material = str | Sequence[Message] | Mapping[str, str | Sequence[Message]]
 

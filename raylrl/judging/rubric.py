@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from raylrl.judging.answers import free_text, read_json, thinking, without_reasoning
 from raylrl.judging.quoting import DATA_NOTICE, Material, coded_end, quoted
-from raylrl.records import Message
+from raylrl.messages import Message
 
 NUMBER = r"[-+]?(?:[0-9]++(?:\.[0-9]*+)?|\.[0-9]++)(?:[eE][-+]?[0-9]++)?"
 MAX_LEVELS = 101

@@ -7,7 +7,7 @@ from typing import Any
 
 from raylrl.judging.answers import thinking, without_reasoning
 from raylrl.judging.quoting import DATA_NOTICE, coded_end, quoted
-from raylrl.records import Message
+from raylrl.messages import Message
 
 BOX = re.compile(r"\\boxed\s*\{")
 DECORATION = re.compile(r"\\[a-z]+|[\s{}$*().]")  # As in \text{A} or **A**.

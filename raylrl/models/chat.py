@@ -9,12 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from raylrl.config.models import ModelSettings
-from raylrl.data.messages import split_prefill, tool_call, uses_tools
 from raylrl.errors import PromptTooLong, UsageError, first_line
 from raylrl.imports import quick_imports
+from raylrl.messages import Message, split_prefill, tool_call, uses_tools
 from raylrl.models.files import base_and_adapter
 from raylrl.models.tool_calls import CallReader, Parsed, shows_tools, spelled_out, written
-from raylrl.records import Message
 
 # Unicode non-characters, which are reserved for a program's own use.
 QUOTED = re.compile("\ufdd0(\\d+)\ufdd1")

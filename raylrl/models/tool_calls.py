@@ -8,9 +8,8 @@ from itertools import groupby, takewhile
 from types import SimpleNamespace
 from typing import Any
 
-from raylrl.data.messages import tool_call
 from raylrl.errors import UsageError, first_line
-from raylrl.records import Message
+from raylrl.messages import Message, tool_call
 
 Template = dict[str, Any]
 Render = Callable[[list[Message], bool], str]  # The flag adds the cue for a reply.

@@ -4,9 +4,9 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 
 from raylrl.config.settings import Settings
+from raylrl.console import say
 from raylrl.errors import RunError
 from raylrl.records import Episode
-from raylrl.report.progress import say
 
 Figures = Mapping[str, float | None]
 

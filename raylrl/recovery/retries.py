@@ -6,8 +6,8 @@ from typing import Any
 
 from tenacity import AsyncRetrying, retry_if_exception_type, stop_after_delay, wait_exponential
 
+from raylrl.console import say
 from raylrl.errors import RunError, StorageError
-from raylrl.report.progress import say
 
 
 @dataclass

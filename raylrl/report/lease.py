@@ -15,8 +15,8 @@ from pathlib import Path
 from pydantic import ValidationError
 
 from raylrl.checkpoints.manifest import Spent, Stored
+from raylrl.console import say
 from raylrl.errors import RunError, UsageError
-from raylrl.report.progress import say
 from raylrl.storage import store_at
 
 FILE = "raylrl-lock.json"

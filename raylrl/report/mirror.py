@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from raylrl.console import say
 from raylrl.errors import RunError, StorageError
-from raylrl.report.progress import say
 from raylrl.storage import Bucket
 
 UPLOAD_EVERY_S = 10

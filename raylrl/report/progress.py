@@ -10,12 +10,10 @@ from typing import Self, TypeVar
 from rich import progress as widgets
 from rich.console import Console
 
+from raylrl.console import say
+
 T = TypeVar("T")
 STEPS_AVERAGED = 20
-
-
-def say(text: str) -> None:
-    print(text, file=sys.stderr, flush=True)
 
 
 class Progress:

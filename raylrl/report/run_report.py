@@ -7,10 +7,11 @@ from contextlib import contextmanager
 from dataclasses import replace
 from statistics import fmean
 
+from raylrl.console import say
 from raylrl.records import BusySpans, Episode, Reply, Usage
 from raylrl.report.figures import episode_figures, policy_figures
 from raylrl.report.folder import RunFolder
-from raylrl.report.progress import Progress, say
+from raylrl.report.progress import Progress
 from raylrl.report.prometheus import RunMetrics
 from raylrl.report.timeline import event, idle_figures, replica_events
 from raylrl.report.usage import usage_summary

@@ -12,10 +12,10 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from typing import TypeVar
 
 from raylrl.config.settings import RecoverySettings
+from raylrl.console import say
 from raylrl.data.rows import Item
 from raylrl.errors import CallFailed, ReplicaLost, RunError, TaskError
 from raylrl.records import SET_ASIDE, Episode
-from raylrl.report.progress import say
 
 T = TypeVar("T")
 CROWD = 16

@@ -7,13 +7,13 @@ from collections.abc import Sequence
 from statistics import fmean
 
 from raylrl.config.settings import Settings
-from raylrl.data.messages import split_prefill
 from raylrl.errors import ModelFailure
 from raylrl.judging.form import Form
 from raylrl.judging.quoting import Material
 from raylrl.judging.rubric import Rubric
 from raylrl.judging.votes import QUESTION, Poll, Vote
-from raylrl.records import Answers, Completion, Message, Reply, Usage, digest
+from raylrl.messages import Message, split_prefill
+from raylrl.records import Answers, Completion, Reply, Usage, digest
 from raylrl.rollout.named_model import NamedModel
 from raylrl.waiting import all_of
 

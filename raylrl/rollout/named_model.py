@@ -9,11 +9,11 @@ from raylrl.agents.acting import Budget, act_from
 from raylrl.agents.endpoint import OpenEndpoint
 from raylrl.agents.tools import Toolbox
 from raylrl.config.models import START, Sampling
-from raylrl.data.messages import as_turns, split_prefill, uses_tools
 from raylrl.errors import ModelFailure, UsageError
 from raylrl.judging.form import Form
+from raylrl.messages import Message, as_turns, split_prefill, uses_tools
 from raylrl.models.tool_calls import Parsed
-from raylrl.records import Answers, Completion, Message, Question, Reply, Request
+from raylrl.records import Answers, Completion, Question, Reply, Request
 from raylrl.waiting import all_of
 
 if TYPE_CHECKING:

@@ -4,10 +4,10 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
-from raylrl.data.messages import as_turns
 from raylrl.errors import UsageError
 from raylrl.job import Job
-from raylrl.records import Answers, Completion, Message, Reply
+from raylrl.messages import Message, as_turns
+from raylrl.records import Answers, Completion, Reply
 from raylrl.rollout.context import EpisodeContext
 from raylrl.rollout.named_model import NamedModel, dialogue_after
 from raylrl.rollout.tools import Route

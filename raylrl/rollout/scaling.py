@@ -9,7 +9,7 @@ from typing import Any, Self
 
 from raylrl.cluster.claims import SANDBOX
 from raylrl.config.settings import Settings
-from raylrl.report.progress import say
+from raylrl.console import say
 from raylrl.rollout.scaler import Scaler, Snapshot
 
 READINGS_PER_SPAN = 10

@@ -11,11 +11,11 @@ from contextlib import asynccontextmanager, suppress
 from typing import Any
 
 from raylrl.checkpoints.manifest import Manifest, SavedModel
+from raylrl.console import say
 from raylrl.errors import RunError, StorageError, first_sentence
 from raylrl.learner.group import LearnerGroup
 from raylrl.recovery.retries import until_stored
 from raylrl.report.folder import RunFolder
-from raylrl.report.progress import say
 from raylrl.stages.history import History
 from raylrl.stages.policy import Policy
 from raylrl.waiting import all_of

@@ -8,12 +8,12 @@ from dataclasses import dataclass, replace
 
 from raylrl.checkpoints.manifest import RunState
 from raylrl.config.settings import Settings
+from raylrl.console import say
 from raylrl.data.readers import Record, read_records
 from raylrl.data.rows import Item, checked, describe_faults, good_records, hold_out, to_json
 from raylrl.errors import PromptTooLong, SkipRow, UsageError
 from raylrl.job import Job
 from raylrl.records import Row, digest
-from raylrl.report.progress import say
 
 
 @dataclass(frozen=True)

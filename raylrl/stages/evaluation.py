@@ -4,11 +4,12 @@ import math
 from collections.abc import Sequence
 from statistics import fmean, stdev
 
+from raylrl.console import say
 from raylrl.data.rows import Item
 from raylrl.job import Job
 from raylrl.records import Episode
 from raylrl.report.figures import episode_figures
-from raylrl.report.progress import Progress, say
+from raylrl.report.progress import Progress
 from raylrl.rollout.outage import OutageWatch
 from raylrl.rollout.rollouts import Rollouts
 

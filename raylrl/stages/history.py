@@ -9,6 +9,7 @@ from raylrl.checkpoints.changes import allowed_changes
 from raylrl.checkpoints.manifest import Manifest, RunState
 from raylrl.checkpoints.shelf import Shelf
 from raylrl.config.secrets import without_secrets, word_without_secrets
+from raylrl.console import say
 from raylrl.errors import DamagedCheckpoint, StorageError, UsageError
 from raylrl.job import Job
 from raylrl.models.files import EXPORT_MARKER, fingerprint
@@ -17,7 +18,6 @@ from raylrl.recovery.budget import Budget
 from raylrl.report.folder import RunFolder, stored_settings
 from raylrl.report.lease import Lease
 from raylrl.report.output import Output
-from raylrl.report.progress import say
 from raylrl.stages.dataset import Source
 
 

@@ -6,8 +6,8 @@ from raylrl.cluster.claims import Claim
 from raylrl.cluster.fit import hardest_first
 from raylrl.cluster.nodes import Inventory, live_nodes
 from raylrl.cluster.room import wait_for_room
+from raylrl.console import say
 from raylrl.job import Job
-from raylrl.report.progress import say
 from raylrl.rollout.rollouts import Rollouts
 from raylrl.stages.policy import Policy
 

@@ -10,6 +10,7 @@ from typing import Self
 
 from raylrl.algos.schedules import adapted_kl_coef, learning_rate
 from raylrl.config.models import START
+from raylrl.console import say
 from raylrl.errors import EnginesLost
 from raylrl.job import Job
 from raylrl.learner.batching import chains_of, example_of, examples_of, penalize_overlong, scored_groups
@@ -17,7 +18,6 @@ from raylrl.learner.custom import CustomAdvantage
 from raylrl.learner.group import LearnerGroup
 from raylrl.records import Batch, Episode, Reply
 from raylrl.recovery.retries import until_stored
-from raylrl.report.progress import say
 from raylrl.rollout.rollouts import Rollouts
 from raylrl.storage import is_url, within
 from raylrl.sync.publisher import PROBE_TEXT, Publisher

@@ -5,6 +5,7 @@ import json
 from collections import Counter
 from pathlib import Path
 
+from raylrl.console import say
 from raylrl.data.readers import Record
 from raylrl.data.rows import to_json
 from raylrl.errors import RunError, UsageError
@@ -12,7 +13,7 @@ from raylrl.job import Job
 from raylrl.models.files import cache_folder
 from raylrl.records import Row
 from raylrl.report.folder import PREPARED
-from raylrl.report.progress import Progress, say
+from raylrl.report.progress import Progress
 from raylrl.rollout.rollouts import Rollouts
 from raylrl.stages.dataset import Source, check_length, validated
 from raylrl.stages.training import Training

@@ -7,6 +7,7 @@ from typing import Any
 from raylrl.algos.schedules import learning_rate
 from raylrl.cluster.claims import learner_claim, pool_claim
 from raylrl.cluster.room import wait_for_room
+from raylrl.console import say
 from raylrl.data.rows import Item, shuffled_batches
 from raylrl.errors import RunError
 from raylrl.job import Job
@@ -14,7 +15,6 @@ from raylrl.learner.group import LearnerGroup
 from raylrl.models.files import is_reward_model
 from raylrl.records import derive_seed
 from raylrl.recovery.retries import until_stored
-from raylrl.report.progress import say
 from raylrl.stages.training import Training
 from raylrl.storage import within
 from raylrl.waiting import all_of

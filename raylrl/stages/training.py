@@ -6,11 +6,12 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass, field
 
 from raylrl.cluster.claims import Claim
+from raylrl.console import say
 from raylrl.job import Job
 from raylrl.recovery.guards import Guards
 from raylrl.recovery.retries import until_stored
 from raylrl.report.folder import RunFolder
-from raylrl.report.progress import Progress, say
+from raylrl.report.progress import Progress
 from raylrl.report.run_report import RunReport
 from raylrl.rollout.rollouts import Rollouts
 from raylrl.stages.checkpointer import Checkpointer

@@ -6,13 +6,13 @@ from pathlib import Path
 import numpy as np
 
 from raylrl.algos.schedules import learning_rate
-from raylrl.data.messages import as_message, as_messages
+from raylrl.console import say
 from raylrl.data.rows import Item, shuffled_batches
 from raylrl.errors import PromptTooLong, UsageError
 from raylrl.job import Job
+from raylrl.messages import Message, as_message, as_messages
 from raylrl.models.files import is_fine_tuned
-from raylrl.records import Batch, Example, Message, derive_seed
-from raylrl.report.progress import say
+from raylrl.records import Batch, Example, derive_seed
 from raylrl.stages.evaluation import evaluate
 from raylrl.stages.policy import Policy
 from raylrl.stages.reward_model import untrained_reward_model

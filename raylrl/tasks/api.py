@@ -10,10 +10,10 @@ from typing import Any, ClassVar, Protocol, TypeVar
 
 from raylrl.config.resolve import read_profile
 from raylrl.config.settings import Settings
-from raylrl.data.messages import as_messages
 from raylrl.judging.quoting import Material
 from raylrl.judging.rubric import Rubric
-from raylrl.records import BertScore, Episode, Execution, Message, Reply, Row
+from raylrl.messages import Message, as_messages
+from raylrl.records import BertScore, Episode, Execution, Reply, Row
 from raylrl.user_code import UserFunction
 
 T = TypeVar("T")

@@ -12,7 +12,8 @@ from dataclasses import dataclass, field
 from statistics import fmean
 from typing import Literal
 
-from raylrl.records import Message, Reply
+from raylrl.messages import Message
+from raylrl.records import Reply
 from raylrl.tasks.api import Context, mean_metrics
 
 Prompts = Mapping[str, Sequence[Message] | str]

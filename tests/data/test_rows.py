@@ -2,8 +2,8 @@ import json
 
 import pytest
 
-from raylrl.data.messages import as_messages
 from raylrl.data.rows import hold_out, shuffled_batches
+from raylrl.messages import as_messages
 from tests.support.local import said
 
 

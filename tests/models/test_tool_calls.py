@@ -7,8 +7,8 @@ import pytest
 
 from raylrl import with_tools
 from raylrl.config.models import ModelSettings
-from raylrl.data.messages import tool_call
 from raylrl.errors import UsageError
+from raylrl.messages import tool_call
 from raylrl.models.chat import Chat
 from tests.support.local import PLAIN_TASK, job_of
 from tests.support.models import tiny_tokenizer

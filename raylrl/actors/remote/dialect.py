@@ -4,7 +4,8 @@ import re
 from typing import Any
 
 from raylrl.config.models import ModelSettings
-from raylrl.records import Message, Question
+from raylrl.messages import Message
+from raylrl.records import Question
 
 NOT_IN_OPENAI_API = ("min_tokens", "top_k", "repetition_penalty")  # Sent only if set; vLLM and SGLang take them.
 OPTIONAL = ("temperature", "top_p", "n", "response_format", "structured_outputs", *NOT_IN_OPENAI_API)

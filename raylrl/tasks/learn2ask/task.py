@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from raylrl import Context, Episode, Message, Reply, Row, Rubric, Task, as_messages
-from raylrl.data.messages import describe
+from raylrl.messages import describe
 from raylrl.records import derive_seed
 from raylrl.tasks.learn2ask import preparation, stand_in
 from raylrl.tasks.learn2ask.evaluation import evaluation_table

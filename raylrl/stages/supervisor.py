@@ -8,8 +8,8 @@ from contextlib import nullcontext
 from typing import Any
 
 from raylrl.cluster.losses import draining_nodes, node_name
+from raylrl.console import say
 from raylrl.errors import BudgetSpent, NodeDraining, RoleLost, RunError
-from raylrl.report.progress import say
 from raylrl.rollout.router import Status
 from raylrl.stages.training import Training
 from raylrl.waiting import stalls

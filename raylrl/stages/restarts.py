@@ -6,12 +6,13 @@ from collections.abc import Callable, Coroutine
 from typing import Any
 
 from raylrl.cluster.losses import is_node_lost
+from raylrl.console import say
 from raylrl.errors import BudgetSpent, DamagedCheckpoint, NodeDraining, RoleLost, RunError, first_sentence
 from raylrl.job import Job
 from raylrl.recovery.retries import Retries
-from raylrl.recovery.supervisor import Supervisor
-from raylrl.report.progress import Progress, say
+from raylrl.report.progress import Progress
 from raylrl.stages.history import History
+from raylrl.stages.supervisor import Supervisor
 from raylrl.stages.training import Training, training
 from raylrl.waiting import all_of
 

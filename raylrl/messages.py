@@ -4,8 +4,7 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
-from raylrl.records import Message
-
+Message = dict[str, Any]
 ROLES = {"system": "system", "user": "user", "human": "user", "assistant": "assistant", "gpt": "assistant"}
 ROLES |= {"tool": "tool", "developer": "system", "prefill": "prefill", "tools": "tools"}
 
