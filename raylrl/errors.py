@@ -14,6 +14,10 @@ class UsageError(RunError):
     """Bad settings or data. Exit status 2."""
 
 
+class CannotPlayBack(UsageError):
+    """The task asks for more than the given replies can stand for."""
+
+
 class SkipRow(ValueError):
     """From a task's `validate`: the row is of no use, and is skipped and counted whatever `data.on_bad_row` says."""
 

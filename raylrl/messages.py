@@ -1,18 +1,24 @@
 """Conversations, in the layouts that people save them in."""
 
+import ast
 import json
+import re
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
 Message = dict[str, Any]
 ROLES = {"system": "system", "user": "user", "human": "user", "assistant": "assistant", "gpt": "assistant"}
 ROLES |= {"tool": "tool", "developer": "system", "prefill": "prefill", "tools": "tools"}
+ROLES |= {"model": "assistant", "chatgpt": "assistant", "observation": "tool"}
+LIST_ITEM = re.compile(r"""('(?:[^'\\\n]|\\.)*+'?|"(?:[^"\\\n]|\\.)*+"?|\})(\s+(?=['"{]))?""")
+CONVERSATION_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](role|from|content|value)["']\s*:""", re.IGNORECASE)
 
 
 def as_messages(conversation: Any) -> list[Message]:
     """A list of {role, content}. A plain string is one user turn. Raises ValueError, saying what is wrong."""
     if isinstance(conversation, str):
-        conversation = _embedded_list(conversation) or [{"role": "user", "content": conversation}]
+        conversation = _embedded_turns(conversation) or [{"role": "user", "content": conversation}]
     if not isinstance(conversation, list | tuple):
         raise ValueError(f"messages is {describe(conversation)}; expected a list of messages, or a string")
     messages = [as_message(message, number) for number, message in enumerate(conversation, 1)]
@@ -24,9 +30,7 @@ def as_messages(conversation: Any) -> list[Message]:
         raise ValueError("the tools must be the first message")
     names = {call["id"]: call["function"]["name"] for it in messages for call in it.get("tool_calls", [])}
     for result in (it for it in messages if it.get("tool_call_id") in names):
-        result.setdefault(
-            "name", names[result["tool_call_id"]]
-        )  # OpenAI's results have none, and templates may want it.
+        result.setdefault("name", names[result["tool_call_id"]])  # OpenAI's have none, and templates may want it.
     return messages
 
 
@@ -49,24 +53,45 @@ def uses_tools(messages: Sequence[Message]) -> bool:
     return any(it["role"] == "tools" or "tool_calls" in it for it in messages)
 
 
-def describe(value: Any) -> str:
+def describe(value: Any, limit: int = 60) -> str:
     """A value as it would stand in the file, cut short for an error message."""
     text = json.dumps(value, default=str, ensure_ascii=False)
-    return text if len(text) <= 60 else f"{text[:57]}..."
+    return text if len(text) <= limit else f"{text[: limit - 3]}..."
 
 
-def _embedded_list(text: str) -> list[Any] | None:
-    """Tables often hold a conversation as JSON in a cell."""
-    try:
-        value = json.loads(text) if text.lstrip().startswith("[") else None
-    except (ValueError, RecursionError):
+def embedded_value(text: str) -> list[Any] | dict[str, Any] | None:
+    """The list or object in a table's cell: as JSON, or as pandas writes one, which is Python's or NumPy's form."""
+    if not (text := text.strip()).startswith(("[", "{")):
         return None
-    return value if value and all(isinstance(it, dict) and ("role" in it or "from" in it) for it in value) else None
+    try:
+        try:
+            return json.loads(text, strict=False)  # A cell may have line breaks as they were typed.
+        except json.JSONDecodeError:
+            with warnings.catch_warnings(action="ignore"):
+                value = ast.literal_eval(_with_commas(text))
+            return json.loads(json.dumps(value)) if isinstance(value, list | dict) else None
+    except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
+        return None
+
+
+def _with_commas(text: str) -> str:
+    """NumPy writes none between a list's items, and Python would join its strings into one."""
+    return LIST_ITEM.sub(lambda it: it[1] + "," * bool(it[2]), text)
+
+
+def _embedded_turns(text: str) -> list[Any] | None:
+    value = embedded_value(text)
+    if value is None and CONVERSATION_AS_TEXT.match(text):
+        raise ValueError(f"messages is {describe(text)}, which begins as a conversation, and is cut short or broken")
+    keys = [{key.strip().lower() for key in it} if isinstance(it, dict) else set() for it in value or ()]
+    return value if isinstance(value, list) and keys and all(it & {"role", "from"} for it in keys) else None
 
 
 def as_message(message: Any, number: int) -> Message:
     if not isinstance(message, dict):
         raise ValueError(f"message {number} is {describe(message)}; expected an object with role and content")
+    if "role" not in message or "content" not in message:
+        message = {str(key).strip().lower(): it for key, it in message.items()}
     role, content = message.get("role", message.get("from")), message.get("content", message.get("value"))
     known_role = ROLES.get(str(role).strip().lower())
     if known_role is None:

@@ -1,142 +1,107 @@
-"""Reads records from JSON, JSONL and Parquet files, folders of them, and the hub. The content decides the format."""
+"""Records from all that a `data.*` setting can name: files, folders, globs, buckets and the hub."""
 
-import codecs
-import gzip
-import io
-import json
+import glob
+import os
 import re
-import zlib
-from collections.abc import Iterator
-from dataclasses import dataclass
+import tempfile
+from collections.abc import Iterable, Iterator
+from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import Any
 
+from raylrl.console import say
+from raylrl.data.columns import Columns
+from raylrl.data.formats import BATCH_ROWS, read_file
+from raylrl.data.record import HELD_OUT, Record, numbered
 from raylrl.errors import UsageError, first_line
-from raylrl.storage import Bucket, is_url
+from raylrl.storage import Bucket, Folder, is_url, within
 
-SUFFIXES = (".json", ".jsonl", ".ndjson", ".parquet", ".gz")
-TABLE_SUFFIXES = (".csv", ".tsv", ".xlsx", ".xls")
+SUFFIXES = (".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".xlsx", ".xlsm", ".xls", ".ods", ".parquet", ".arrow", ".gz")
+NOT_ROWS = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json")
 HUB_FILE = re.compile(r"hf://datasets/(?P<repo>[^/]+/[^/]+)/(?P<file>.+)")
-HUB_DATASET = re.compile(r"(?P<repo>\w[\w.-]*/[\w.-]+)(?::(?P<split>.+))?")
-BYTE_ORDER_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
+HUB_DATASET = re.compile(r"(?P<repo>\w[\w.-]*/[\w.-]+)(?:/(?P<subset>[\w.-]+))?(?::(?P<split>.+))?")
+SHEET = re.compile(r"(?P<file>.+\.(?:xls[xm]?|ods)):(?P<sheet>.+)", re.IGNORECASE)
 
 
-@dataclass(frozen=True)
-class Record:
-    """A value and where it came from, or the reason that it could not be read."""
-
-    source: str
-    unit: str
-    number: int
-    value: Any = None
-    fault: str | None = None
-    is_skipped: bool = False
-    """Its fault is one that is never an error."""
-
-    @property
-    def place(self) -> str:
-        return f"{self.source}, {self.unit} {self.number}"
-
-    @property
-    def short_place(self) -> str:
-        return f"{Path(self.source).name}:{self.number}"
+def read_records(source: str, columns: Columns | None = None) -> Iterator[Record]:
+    """`columns` helps to find a table's header. The names in the records are the file's own."""
+    try:
+        return _read(source, columns or Columns())
+    except OSError as error:
+        raise UsageError(f"Cannot read {source}: {error.strerror}.") from None
 
 
-def read_records(source: str) -> Iterator[Record]:
-    path = Path(source).expanduser()
-    if path.is_dir():
-        return _read_folder(path)
-    if path.exists():
-        return _read_file(path, source)
-    if match := HUB_FILE.fullmatch(source):
-        return _read_file(_download(match["repo"], match["file"]), source)
+def _read(source: str, columns: Columns) -> Iterator[Record]:
+    path = Path(os.path.expanduser(source))  # noqa: PTH111 (pathlib's raises for an unknown user)
     if is_url(source):
-        return _read_content(Bucket(source).read(), "", source)
-    looks_local = path.suffix.lower() in (*SUFFIXES, *TABLE_SUFFIXES) or path.parent.is_dir()
+        if match := HUB_FILE.fullmatch(source):
+            return _read_path(_download(match["repo"], match["file"]), source, columns)
+        return _read_bucket(source, columns)
+    if path.is_dir():
+        return _read_paths([path / it for it in _data_files(Folder(path).sizes(), source)], columns)
+    if path.exists():
+        return _read_path(path, source, columns)
+    if (match := SHEET.fullmatch(str(path))) and Path(match["file"]).is_file():
+        return _read_path(Path(match["file"]), source, columns, match["sheet"])
+    if files := _matches(str(path)) or _matches(str(path).replace("[", "[[]")):
+        return _read_paths(files, columns)
+    looks_local = path.suffix.lower() in SUFFIXES or Path(source.partition("/")[0]).is_dir()
     if not looks_local and (match := HUB_DATASET.fullmatch(source)):
-        return _read_hub_dataset(source, match["repo"], match["split"] or "train")
+        return _read_hub_dataset(source, match["repo"], match["subset"], match["split"] or "train")
     raise UsageError(f"{source}: no such file or folder (the working directory is {Path.cwd()}).")
 
 
-def _read_folder(folder: Path) -> Iterator[Record]:
-    files = sorted(it for it in folder.iterdir() if it.suffix.lower() in SUFFIXES and not it.name.startswith("."))
+def _matches(pattern: str) -> list[Path]:
+    found = map(Path, glob.glob(pattern, recursive=True))  # noqa: PTH207
+    return sorted(it for it in found if it.is_file() and _is_shown(it.name))
+
+
+def _is_shown(name: str) -> bool:
+    """Hidden files, an editor's locks and a writer's markers are not rows."""
+    return not any(it.startswith((".", "~$", "_")) or it in NOT_ROWS for it in name.split("/"))
+
+
+def _data_files(names: Iterable[str], folder: str) -> list[str]:
+    files = sorted(it for it in names if _is_shown(it) and it.lower().endswith(SUFFIXES))
     if not files:
-        raise UsageError(f"{folder} holds no JSON, JSONL or Parquet file.")
+        raise UsageError(f"{folder} holds no JSON, JSONL, CSV, TSV, Excel or Parquet file.")
+    training = next((it for it in files if "train" in it.lower() and not HELD_OUT.search(it)), None)
+    if training and (held_out := next(filter(HELD_OUT.search, files), None)):
+        raise UsageError(
+            f"{folder} holds several splits, such as {training} and {held_out}. Name one split's files, or all, "
+            f"with a pattern such as {within(folder, '*train*')}."
+        )
+    return files
+
+
+def _read_paths(files: list[Path], columns: Columns) -> Iterator[Record]:
+    if len(files) > 1:
+        say(f"Reading {len(files)} files, from {files[0]} to {files[-1]}.")
     for file in files:
-        yield from _read_file(file, str(file))
+        yield from _read_path(file, str(file), columns)
 
 
-def _read_file(path: Path, source: str) -> Iterator[Record]:
+def _read_path(path: Path, source: str, columns: Columns, sheet: str | None = None) -> Iterator[Record]:
     try:
-        return _read_content(path.read_bytes(), path.suffix, source)
+        file = path.open("rb")
     except OSError as error:
-        raise UsageError(f"Cannot read {source}: {first_line(error)}.") from None
+        raise UsageError(f"Cannot read {source}: {error.strerror}.") from None
+    with file:
+        yield from read_file(file, source, columns, sheet)
 
 
-def _read_content(content: bytes, suffix: str, source: str) -> Iterator[Record]:
-    try:
-        if content.startswith(b"\x1f\x8b"):
-            content = gzip.decompress(content)
-    except (OSError, EOFError, zlib.error) as error:
-        raise UsageError(f"Cannot read {source}: {first_line(error)}.") from None
-    if content.startswith(b"PAR1"):
-        return _read_parquet(content, source)
-    if suffix.lower() in TABLE_SUFFIXES and not content.lstrip().startswith((b"{", b"[")):
-        raise UsageError(f"{source} is a spreadsheet. Save it as JSON, JSONL or Parquet.")
-    encoding = next((name for mark, name in BYTE_ORDER_MARKS.items() if content.startswith(mark)), "utf-8-sig")
-    try:  # Bad UTF-8 is kept as lone surrogates, so that only its own line is refused.
-        return _read_json(content.decode(encoding, "surrogateescape"), source)
-    except UnicodeDecodeError as error:
-        raise UsageError(f"{source} is not valid {encoding}: {error.reason} at byte {error.start}.") from None
-
-
-def _read_parquet(content: bytes, source: str) -> Iterator[Record]:
-    import pyarrow
-    import pyarrow.parquet
-
-    try:
-        rows = pyarrow.parquet.ParquetFile(io.BytesIO(content)).read().to_pylist()
-    except (pyarrow.ArrowException, OSError) as error:
-        raise UsageError(f"{source} is a damaged Parquet file: {first_line(error)}") from None
-    return (Record(source, "row", number, row) for number, row in enumerate(rows, 1))
-
-
-def _read_json(text: str, source: str) -> Iterator[Record]:
-    text = text.replace("\r\n", "\n").replace("\r", "\n")
-    # Not splitlines(): JSON strings may hold U+2028 and its kin as they are.
-    lines = [(number, line.lstrip("\ufeff")) for number, line in enumerate(text.split("\n"), 1) if line.strip()]
-    if lines and (lines[0][1].lstrip().startswith("[") or lines[0][1].strip() == "{"):
-        return _read_documents(text, source)
-    return (_read_line(line, source, number) for number, line in lines)
-
-
-def _read_line(line: str, source: str, number: int) -> Record:
-    try:
-        return Record(source, "line", number, json.loads(line))
-    except json.JSONDecodeError as error:
-        return Record(source, "line", number, fault=f"not valid JSON ({error.msg}, column {error.colno})")
-    except (RecursionError, ValueError) as error:
-        return Record(source, "line", number, fault=f"not readable as JSON ({first_line(error)})")
-
-
-def _read_documents(text: str, source: str) -> Iterator[Record]:
-    """An array of rows, or indented objects one after another. A fault here leaves no way to find the next row."""
-    rows, position = [], 0
-    while start := re.compile(r"\S").search(text, position):
-        try:
-            document, position = json.JSONDecoder().raw_decode(text, start.start())
-        except json.JSONDecodeError as error:
-            fault = f"not valid JSON ({error.msg}, column {error.colno})"
-            raise UsageError(f"{source}, line {error.lineno}: {fault}.") from None
-        except (RecursionError, ValueError) as error:
-            raise UsageError(f"{source} is not readable as JSON: {first_line(error)}.") from None
-        rows += document if isinstance(document, list) else [document]
-    return (Record(source, "row", number, row) for number, row in enumerate(rows, 1))
+def _read_bucket(url: str, columns: Columns) -> Iterator[Record]:
+    place, mark, options = url.partition("?")
+    root = place.partition("*")[0].rpartition("/")[0] if "*" in place else place
+    bucket, pattern = Bucket(root + mark + options), place.removeprefix(f"{root}/").replace("[", "[[]")
+    if "*" in place:
+        at_its_depth = (it for it in bucket.sizes() if "**" in pattern or it.count("/") == pattern.count("/"))
+        names = sorted(it for it in at_its_depth if fnmatchcase(it, pattern.replace("**/", "*")) and _is_shown(it))
+    else:
+        names = _data_files(bucket.sizes(), url) if bucket.is_folder() else [""]
+    for name in names:
+        with tempfile.TemporaryDirectory() as folder:
+            bucket.download(name, copy := Path(folder, "rows"))
+            yield from _read_path(copy, within(root, name) if name else root, columns)
 
 
 def _download(repo: str, file: str) -> Path:
@@ -148,11 +113,12 @@ def _download(repo: str, file: str) -> Path:
         raise UsageError(f"Cannot fetch {file} from the hub data set {repo}: {first_line(error)}") from None
 
 
-def _read_hub_dataset(source: str, repo: str, split: str) -> Iterator[Record]:
+def _read_hub_dataset(source: str, repo: str, subset: str | None, split: str) -> Iterator[Record]:
     import datasets
 
     try:
-        rows = datasets.load_dataset(repo, split=split)
+        rows = datasets.load_dataset(repo, *filter(None, [subset]), split=split)
     except Exception as error:
         raise UsageError(f"{source} is no local file, nor a hub data set that loads: {first_line(error)}") from None
-    return (Record(source, "row", number, row) for number, row in enumerate(rows, 1))
+    # Undecoded, as a picture's object would differ in each process, and so would the rows' digest.
+    return numbered(source, (row for table in rows.with_format("arrow").iter(BATCH_ROWS) for row in table.to_pylist()))

@@ -9,11 +9,17 @@ from dataclasses import dataclass, replace
 from raylrl.checkpoints.manifest import RunState
 from raylrl.config.settings import Settings
 from raylrl.console import say
-from raylrl.data.readers import Record, read_records
-from raylrl.data.rows import Item, checked, describe_faults, good_records, hold_out, to_json
+from raylrl.data.checks import Tally, checked, sound, to_json
+from raylrl.data.columns import Columns
+from raylrl.data.items import Item, Mapped, Part
+from raylrl.data.order import hold_out
+from raylrl.data.readers import read_records
+from raylrl.data.record import Record
 from raylrl.errors import PromptTooLong, SkipRow, UsageError
 from raylrl.job import Job
 from raylrl.records import Row, digest
+
+Measure = Callable[[Job, Row], Row]
 
 
 @dataclass(frozen=True)
@@ -21,7 +27,7 @@ class Source:
     """The valid rows of one `data.*` setting."""
 
     name: str
-    items: list[Item]
+    items: Sequence[Item]
     skipped: int = 0
     digest: str = ""
     """Of the values as they were read, wherever from, and of how many were valid."""
@@ -29,8 +35,8 @@ class Source:
 
 @dataclass(frozen=True)
 class Dataset:
-    train: list[Item]
-    eval: list[Item]
+    train: Sequence[Item]
+    eval: Sequence[Item]
     skipped: int
     rows_to_train: int
     """Over all epochs."""
@@ -43,6 +49,11 @@ class Dataset:
 
     def is_evaluated(self, step: int, settings: Settings) -> bool:
         return bool(self.eval) and (step % settings.eval.every == 0 or step == self.steps)
+
+    def is_finished(self, state: RunState, settings: Settings) -> bool:
+        """A budget may have run out in the last evaluation."""
+        is_at_end = state.stage == "step" and state.step == self.steps
+        return is_at_end and (state.is_evaluated or not self.is_evaluated(state.step, settings))
 
     def resumed(self, state: RunState, settings: Settings) -> "Dataset":
         """A run that is extended may have had a short batch, at what was then its end."""
@@ -76,47 +87,46 @@ def read_sources(job: Job) -> list[Source]:
     return [read_source(job, name, measure=check_length) for name in names]
 
 
-def read_source(job: Job, name: str, *, measure: Callable[[Job, Row], Row] | None) -> Source:
-    content = hashlib.sha256()
+def read_source(job: Job, name: str, *, measure: Measure | None) -> Source:
+    content, columns = hashlib.sha256(), Columns(job.task.columns, job.settings.data.columns)
 
     def digested() -> Iterator[Record]:
-        for record in read_records(name):
+        for record in map(sound, read_records(name, columns)):
             content.update(to_json(record.value).encode(errors="replace"))
-            yield record
+            yield checked(record, columns.applied)
 
     source = validated(job, name, digested(), measure=measure)
     return replace(source, digest=f"{content.hexdigest()[:32]}-{len(source.items)}")
 
 
-def validated(job: Job, name: str, records: Iterable[Record], *, measure: Callable[[Job, Row], Row] | None) -> Source:
+def validated(job: Job, name: str, records: Iterable[Record], *, measure: Measure | None) -> Source:
     """`measure` checks a row's length. Raises at the first stage that finds a bad row, unless those are skipped."""
-    task, data = job.task, job.settings.data
+    task, data, tally = job.task, job.settings.data, Tally()
+    valid = Mapped(tally.good(checked(it, task.validate) for it in records))
+    # A task that does not validate its rows still needs a prompt in each, if it needs one in any.
+    needs_prompt = any(checked(it, task.first_prompts).value for it in valid)
+    is_refused = bool(tally.errors) and data.on_bad_row == "error"  # Then no tokenizer need load.
 
-    def measured(row: Row) -> Row:
-        if not measure or (data.skips_long_rows and task.is_raw(row)):
+    def fitting(row: Row) -> Row:
+        if needs_prompt and not task.first_prompts(row):
+            raise KeyError("messages")
+        if not measure or is_refused:
+            return row
+        if data.skips_long_rows and task.is_raw(row):
             return row  # A raw log that is too long may still give shorter rows, which are measured in their turn.
         try:
             return measure(job, row)
         except PromptTooLong as error:
             raise SkipRow(str(error)) if data.skips_long_rows else error from None
 
-    found = _flag_missing_prompts(job, checked(records, task.validate))
-    if measure and (data.on_bad_row == "skip" or all(it.is_skipped or not it.fault for it in found)):
-        found = checked(found, measured)
-    items = [Item(task.row_id(it.value) or it.short_place, it.value) for it in usable(job, found, name)]
+    usable = filter(tally.passes, (checked(it, fitting) for it in valid))
+    items = Mapped(Item(task.row_id(it.value) or it.short_place, it.value) for it in usable)
+    tally.conclude(name, skips=data.on_bad_row == "skip")
     try:
         task.check_rows(it.row for it in items)
     except ValueError as error:
         raise UsageError(f"{name}: {str(error).rstrip('.')}.") from None
-    return Source(name, items, len(found) - len(items))
-
-
-def usable(job: Job, records: list[Record], name: str) -> list[Record]:
-    """The good records. A bad one is an error, unless such are skipped."""
-    good, bad = good_records(records, name, skip=job.settings.data.on_bad_row == "skip")
-    if bad:
-        say(f"Skipped {len(bad)} of {len(records)} rows. {describe_faults(bad)}")
-    return good
+    return Source(name, items, len(tally.bad))
 
 
 def check_length(job: Job, row: Row) -> Row:
@@ -135,20 +145,21 @@ def check_length(job: Job, row: Row) -> Row:
 
 def split(job: Job, train: Source, held_out: Source | None = None) -> Dataset:
     settings = job.settings
-    kept, held = train.items, held_out.items if held_out else []
+    kept, held = Part(train.items, range(len(train.items))), held_out.items if held_out else []
     if held_out is None and settings.eval.every:
-        kept, held = hold_out_part(job, kept)
+        kept, held = hold_out_part(job, train.items)
     held = evaluated_part(job, held)
     size = settings.batch.prompts
     rows = math.ceil((settings.epochs or 1) * len(kept)) if settings.steps is None else settings.steps * size
     skipped = train.skipped + (held_out.skipped if held_out else 0)
     say(f"Rows: {len(kept)} to train on, {len(held)} to evaluate on, {skipped} skipped.")
-    trained = set(map(id, kept))
-    layout = digest([id(it) in trained for it in train.items])
-    return Dataset(kept, held, skipped, rows, math.ceil(rows / size), layout)
+    is_trained = [False] * len(train.items)
+    for place in kept.places:
+        is_trained[place] = True
+    return Dataset(kept, held, skipped, rows, math.ceil(rows / size), digest(is_trained))
 
 
-def hold_out_part(job: Job, items: list[Item]) -> tuple[list[Item], list[Item]]:
+def hold_out_part(job: Job, items: Sequence[Item]) -> tuple[Part[Item], Part[Item]]:
     settings = job.settings
     return hold_out(items, lambda item: job.task.conversation_id(item.row), settings.data.eval_fraction, settings.seed)
 
@@ -158,12 +169,3 @@ def evaluated_part(job: Job, items: Sequence[Item]) -> list[Item]:
     if limit < len(items):
         say(f"Evaluation takes {limit} of {len(items)} held-out rows (eval.max_rows).")
     return [items[index] for index in sorted(random.Random(job.settings.seed).sample(range(len(items)), limit))]
-
-
-def _flag_missing_prompts(job: Job, records: list[Record]) -> list[Record]:
-    """A task that does not validate its rows still needs a prompt in each, if it needs one in any."""
-    has_prompt = [bool(it.fault or job.task.first_prompts(it.value)) for it in records]
-    if not any(has and not it.fault for has, it in zip(has_prompt, records, strict=True)):
-        return records
-    pairs = zip(has_prompt, records, strict=True)
-    return [it if has else replace(it, fault="messages is missing") for has, it in pairs]

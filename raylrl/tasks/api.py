@@ -154,6 +154,8 @@ class Task:
     """The one of `scorers` that a run trains on `preferences`, unless it is trained already."""
     uses_sandbox: ClassVar[bool] = False
     """Starts the sandbox at once, so that a machine that cannot confine programs is refused before any training."""
+    columns: Sequence[str] = ()
+    """Those that it reads. A file may have them in any letter case, and with spaces or hyphens for underscores."""
     prompt_folder: ClassVar[Path | None] = None
     """Each NAME.txt in it becomes `self.prompts[NAME]`, unless the setting `prompts.NAME` names another file."""
 
@@ -214,7 +216,7 @@ class Task:
 
     def preparation_inputs(self) -> object:
         """All that `prepare` depends on, other than the rows and the task's code. It keys the cache."""
-        return self.settings.model_dump(exclude={"output"}), dict(self.prompts)
+        return self.settings.model_dump(exclude={"output", "verdicts", "wandb"}), dict(self.prompts)
 
     def demonstrations(self, row: Row) -> dict[str, list[list[Message]]]:
         """For the warm-up: for each policy, conversations whose last message it should learn to write."""

@@ -4,23 +4,30 @@ from dataclasses import dataclass
 from importlib.metadata import entry_points
 from inspect import iscoroutinefunction
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from raylrl.errors import UsageError, did_you_mean
 from raylrl.tasks.api import Task
 from raylrl.user_code import UserFunction, UserModule
 
 ENTRY_POINTS = "raylrl.tasks"
+
+
+class BuiltIn(NamedTuple):
+    module: str
+    purpose: str
+
+
 BUILT_IN = {
-    "learn2ask": "raylrl.tasks.learn2ask.task",
-    "text2chart": "raylrl.tasks.text2chart.task",
-    "tldr": "raylrl.tasks.writing.tldr",
-    "arxiv": "raylrl.tasks.writing.arxiv",
-    "reflection": "raylrl.tasks.reflection.task",
-    "rlaif": "raylrl.tasks.rlaif.task",
-    "gsm8k": "raylrl.tasks.gsm8k.task",
-    "code": "raylrl.tasks.code.task",
-    "prompts": "raylrl.tasks.prompts.task",
+    "learn2ask": BuiltIn("learn2ask.task", "what to ask a patient next, and when to stop"),
+    "text2chart": BuiltIn("text2chart.task", "a coder draws charts, and a describer reads its programs"),
+    "tldr": BuiltIn("writing.tldr", "two agents summarise a post together"),
+    "arxiv": BuiltIn("writing.arxiv", "two agents expand an abstract together"),
+    "reflection": BuiltIn("reflection.task", "notes on a user's preferences, from session to session"),
+    "rlaif": BuiltIn("rlaif.task", "a style in plain words, by a pairwise judge"),
+    "gsm8k": BuiltIn("gsm8k.task", "word problems with checked answers"),
+    "code": BuiltIn("code.task", "programs graded by hidden tests"),
+    "prompts": BuiltIn("prompts.task", "your own rows, with reward functions or a rubric"),
 }
 
 
@@ -37,7 +44,7 @@ class TaskCode:
     @staticmethod
     def find(task: str) -> "TaskCode":
         if task in BUILT_IN:
-            return TaskCode(task, UserModule(BUILT_IN[task]))
+            return TaskCode(task, UserModule(f"raylrl.tasks.{BUILT_IN[task].module}"))
         file, _, class_name = task.rpartition(":") if ".py:" in task else (task, "", "")
         if file.endswith(".py"):
             module = UserModule.read(file, "task")

@@ -57,9 +57,8 @@ def test_a_broken_line_is_located_and_the_rest_are_read(tmp_path):
         ("rows.json", b"[" * 100_000, "not readable as JSON"),
         ("rows.parquet", b"PAR1 cut short", "damaged Parquet"),
         ("rows.jsonl.gz", gzip.compress(LINES.encode())[:-9], "Cannot read"),
-        ("rows.csv", b"a,b\n1,2", "Save it as JSON"),
     ],
-    ids=range(5),
+    ids=range(4),
 )
 def test_an_unreadable_file_is_named_with_its_cause(tmp_path, name, content, message):
     (tmp_path / name).write_bytes(content)

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from raylrl.data.rows import hold_out, shuffled_batches
+from raylrl.data.order import hold_out, shuffled_batches
 from raylrl.messages import as_messages
 from tests.support.local import said
 
@@ -43,7 +43,7 @@ def test_a_bad_conversation_is_described(conversation, fault):
 def test_whole_conversations_are_held_out_by_seed_not_by_order():
     def held(items, seed):
         kept, out = hold_out(items, lambda item: str(item // 3), 0.2, seed)
-        assert sorted(kept + out) == sorted(items) and not {it // 3 for it in kept} & {it // 3 for it in out}
+        assert sorted([*kept, *out]) == sorted(items) and not {it // 3 for it in kept} & {it // 3 for it in out}
         return set(out)
 
     items = list(range(150))

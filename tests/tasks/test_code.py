@@ -1,8 +1,9 @@
 import pytest
 
 from raylrl import Reply
-from raylrl.data.rows import Item
+from raylrl.data.items import Item
 from raylrl.stages.dataset import read_sources
+from raylrl.tasks.code.cases import setup_of
 from raylrl.tasks.code.task import program_in
 from tests.support.local import context_of, job_of, local_worker
 from tests.support.turns import dictated
@@ -117,3 +118,7 @@ async def test_closeness_is_judged_outside_too_and_honest_styles_pass():
 
 def test_the_sample_rows_are_valid():
     assert len(read_sources(job_of(task="code"))[0].items) == 200
+
+
+def test_imports_may_be_one_text():
+    assert setup_of({"test_imports": "import math"}) == setup_of({"test_imports": ["import math"]}) == "import math\n"

@@ -1,7 +1,7 @@
 import pytest
 
 from raylrl import Reply
-from raylrl.data.rows import Item
+from raylrl.data.items import Item
 from tests.support.local import job_of, local_worker, read_lines, real_data, write_lines
 
 

@@ -3,7 +3,7 @@ import pytest
 import torch
 
 from raylrl import Reply
-from raylrl.data.rows import Item
+from raylrl.data.items import Item
 from raylrl.errors import TaskError
 from raylrl.stages.dataset import read_sources
 from tests.support.judge import sections_of

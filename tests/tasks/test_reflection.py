@@ -3,7 +3,7 @@ import json
 import pytest
 
 from raylrl import Reply
-from raylrl.data.rows import Item
+from raylrl.data.items import Item
 from tests.support.judge import Answer, sections_of
 from tests.support.local import job_of, local_worker, read_lines, real_data, said, write_lines
 from tests.support.reflection import play_every_part, reflection

@@ -1,7 +1,7 @@
 import pytest
 
 from raylrl import Reply
-from raylrl.data.rows import Item
+from raylrl.data.items import Item
 from raylrl.errors import UsageError
 from raylrl.learner.batching import example_of, examples_of, scored_groups
 from tests.support.judge import Answer, longer_wins, sections_of

@@ -45,7 +45,10 @@ def cases_of(row: Row) -> list[Call | Exchange]:
 
 
 def setup_of(row: Row) -> str:
-    return "\n".join([*(row.get("test_imports") or []), row.get("setup") or row.get("test_setup_code") or ""])
+    imports = row.get("test_imports") or []
+    return "\n".join(
+        [*([imports] if isinstance(imports, str) else imports), row.get("setup") or row.get("test_setup_code") or ""]
+    )
 
 
 def called_names(cases: list[Call | Exchange]) -> list[str]:

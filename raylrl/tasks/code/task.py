@@ -19,8 +19,11 @@ PROBLEM = ("prompt", "question", "text", "messages")
 
 class CodeSettings(Settings):
     repairs: NonNegativeInt = 1
+    """Further turns after a failure."""
     repair_discount: float = Field(0.5, ge=0, le=1)
+    """Multiplies the reward, for each repair."""
     partial_credit: bool = False
+    """The reward is the share of tests passed, and not 1 for all and else 0."""
 
 
 class Code(Task):
@@ -28,6 +31,7 @@ class Code(Task):
     settings: CodeSettings
     judges = ()
     uses_sandbox = True
+    columns = (*PROBLEM, "task_id", "tests", "test_list", "test_imports", "setup", "test_setup_code")
     prompt_folder = HERE / "prompts"
     profile_file = HERE / "profiles.yaml"
 
@@ -69,6 +73,7 @@ class Code(Task):
 
     def validate(self, row: Row) -> Row:
         self.first_prompts(row)
+        setup_of(row)
         return row
 
     def row_id(self, row: Row) -> str | None:

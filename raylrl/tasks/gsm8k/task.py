@@ -15,6 +15,7 @@ class Gsm8k(Task):
     judges = ()
     prompt_folder = HERE / "prompts"
     profile_file = HERE / "profiles.yaml"
+    columns = ("question", "answer")
 
     async def rollout(self, row: Row, ctx: Context) -> list[Reply]:
         replies = await ctx.model("policy").sample(self.first_prompts(row)["policy"], n=ctx.group_size)

@@ -31,6 +31,7 @@ class Learn2Ask(Task):
     settings_type = Learn2AskSettings
     settings: Learn2AskSettings
     scorers = ("encoder",)
+    columns = (*LABELS, "diagn")
     prompt_folder = HERE / "prompts"
     profile_file = HERE / "profiles.yaml"
 
@@ -102,6 +103,8 @@ class Learn2Ask(Task):
             info = ", ".join(info)
         if not isinstance(info, str | None):
             raise ValueError(f"info_truth is {describe(info)}; expected text")
+        if label == "stop" and "info_truth" in row:  # A table cannot tell its empty text from none.
+            info = info or ""
         return row | {"decision_truth": label, "info_truth": info}
 
     def first_prompts(self, row: Row) -> dict[str, list[Message]]:

@@ -7,6 +7,7 @@ from typing import Any
 from raylrl import Message, Row, as_messages
 
 CONVERSATIONS = ("messages", "conversations")
+COLUMNS = ("prompt", "completion", "reference", "reward_model", "extra_info", "data_source", "ground_truth")
 
 
 def normalised(row: Row) -> Row:

@@ -1,28 +1,30 @@
-"""docs/tasks.md explains these."""
+"""The settings of `task=prompts`."""
 
-from typing import Annotated, Any, Self
+from typing import Annotated, Self
 
 from pydantic import BeforeValidator, PositiveFloat, PositiveInt, model_validator
 
 from raylrl import Settings
-
-
-def _listed(value: Any) -> Any:
-    """One value, or several with commas between, needs no brackets."""
-    if isinstance(value, str):
-        return [it.strip() for it in value.split(",")]
-    return [] if value is None else value if isinstance(value, list | tuple) else [value]
+from raylrl.config.section import listed
 
 
 class PromptsSettings(Settings):
-    reward: Annotated[list[str], BeforeValidator(_listed)] = []
-    reward_weights: Annotated[list[float], BeforeValidator(_listed)] = []
+    reward: Annotated[list[str], BeforeValidator(listed)] = []
+    """./file.py:function or package.module:function, with TRL's or verl's signature. Commas part several."""
+    reward_weights: Annotated[list[float], BeforeValidator(listed)] = []
+    """One for each function. Unset: 1 for each."""
     reward_timeout_s: PositiveFloat = 60
+    """For a group. The function's process is then killed."""
     rubric: str | None = None
+    """What a good reply is like, in plain words, for the judge to score."""
     rubric_weight: float = 1.0
-    tools: Annotated[list[str], BeforeValidator(_listed)] = []
+    """The weight of the judge's score, which is from 0 to 1."""
+    tools: Annotated[list[str], BeforeValidator(listed)] = []
+    """Functions that the policy may call, named as in reward."""
     max_turns: PositiveInt = 8
+    """With tools: the most turns in a trajectory."""
     max_total_tokens: PositiveInt | None = None
+    """With tools: the most tokens in its turns and results together."""
 
     @model_validator(mode="after")
     def _complete(self) -> Self:

@@ -1,13 +1,13 @@
 """A reply earns the weighted sum of the reward functions that apply to it, and of the judge's score by a rubric."""
 
 import asyncio
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import cached_property
 
 from raylrl import Context, Message, Reply, Row, Rubric, SandboxFailure, Task, as_messages, with_tools
 from raylrl.errors import UsageError
 from raylrl.tasks.prompts.rewards import FROM_TRL, FROM_VERL, RewardFunction, Score, Written, is_verls
-from raylrl.tasks.prompts.rows import ground_truth, normalised, prompt_of
+from raylrl.tasks.prompts.rows import COLUMNS, ground_truth, normalised, prompt_of
 from raylrl.tasks.prompts.settings import PromptsSettings
 from raylrl.user_code import Keywords
 
@@ -77,6 +77,8 @@ class Prompts(Task):
         row = normalised(row)
         if any("ground_truth" in it.required and is_verls(it) for it in self._keywords) and ground_truth(row) is None:
             raise KeyError("reward_model.ground_truth")
+        if self.settings.warmup.steps or self.settings.warmup.epochs:
+            self.demonstrations(row)
         return row
 
     def check_rows(self, rows: Iterable[Row]) -> None:
@@ -90,6 +92,10 @@ class Prompts(Task):
     @cached_property
     def _keywords(self) -> list[Keywords]:
         return [it.keywords() for it in self._rewards]
+
+    @cached_property
+    def columns(self) -> Sequence[str]:  # type: ignore[override]
+        return [*COLUMNS, *(name for it in self._keywords for name in it.named if name not in FROM_TRL)]
 
     @cached_property
     def _offer(self) -> list[Message]:

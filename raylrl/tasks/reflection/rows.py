@@ -7,6 +7,8 @@ from raylrl import Row, as_messages
 from raylrl.tasks.reflection.notes import as_text, fields_of, is_true
 
 CORRECTIONS = "responses_that_enforce_preferences"
+LOG_COLUMNS = ("conversation", "full_conversation_log", "generated_conversations")
+COLUMNS = (CORRECTIONS, *LOG_COLUMNS, "i", "persona", "preferences", "problems")
 
 
 def kind_of(row: Row) -> Literal["training", "log", "logs", "profile"]:

@@ -29,6 +29,7 @@ class Reflection(Task):
     scorers = ("encoder",)
     prompt_folder = HERE / "prompts"
     profile_file = HERE / "profiles.yaml"
+    columns = rows.COLUMNS
 
     async def rollout(self, row: Row, ctx: Context) -> list[Reply]:
         replies = await ctx.model("policy").sample(row["messages"][:-1], n=ctx.group_size)
@@ -70,7 +71,7 @@ class Reflection(Task):
     def _problems(self) -> list[Row]:
         if not self.settings.problems:
             raise ValueError("a user's profile needs problems. Set problems=FILE")
-        return read_rows(self.settings.problems, rows.problem)
+        return read_rows(self.settings.problems, rows.problem, ("problem", "solution"))
 
     def is_raw(self, row: Row) -> bool:
         return rows.kind_of(row) not in (("training", "profile") if self.settings.benchmark else ("training",))

@@ -9,12 +9,17 @@ from raylrl import Settings
 
 class RlaifSettings(Settings):
     preference: str | None = None
+    """Required: the style that you want, in plain words."""
     steer_probability: Annotated[float, Field(ge=0, le=1)] = 0.05
+    """How often the first reply is sampled under an order to follow the preference."""
     votes: PositiveInt = 3
-    """In each order."""
+    """Judgements of each pair, in each order."""
     truncation_reward: NonNegativeFloat = 1.0
+    """What a whole reply wins over one that is cut off, with no judge."""
     keep_toxic: bool = False
+    """Keeps the rows that are marked as toxic."""
     language: str | None = None
+    """Skips the rows that are marked as in another language."""
 
     @model_validator(mode="after")
     def _can_compare(self) -> Self:

@@ -18,6 +18,7 @@ class Rlaif(Task):
     scorers = ("encoder",)
     prompt_folder = HERE / "prompts"
     profile_file = HERE / "profiles.yaml"
+    columns = (*CONVERSATION_FIELDS, "toxic", "language")
 
     async def rollout(self, row: Row, ctx: Context) -> list[Reply]:
         replies = await self._sample(row["messages"], ctx)

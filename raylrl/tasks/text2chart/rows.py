@@ -12,7 +12,6 @@ PLACEHOLDERS = ("", "none", "nan", "null", "n/a")
 
 def validated(row: Row) -> Row:
     """Only `description` is required. A field with a placeholder in it becomes None."""
-    row = row | {name: row[it] for name in TEXT_FIELDS if name not in row and (it := name.replace("-", "_")) in row}
     fields = {name: _text(name, row[name]) for name in TEXT_FIELDS if name in row}
     if fields["description"] is None:
         raise ValueError("description is empty")

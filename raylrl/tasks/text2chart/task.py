@@ -16,6 +16,7 @@ STDERR_KEPT = 1000
 
 class Text2Chart(Task):
     settings_type = Text2ChartSettings
+    columns = (*rows.TEXT_FIELDS, "plot-type")
     settings: Text2ChartSettings
     policies = ("coder", "describer")
     judges = ()

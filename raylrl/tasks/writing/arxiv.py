@@ -17,6 +17,7 @@ class Arxiv(Writing):
     settings: ArxivSettings
     prompt_folder = HERE / "prompts" / "arxiv"
     profile_file = HERE / "arxiv.yaml"
+    columns = (*FIELDS, "article_id", "paper_id")
 
     def source(self, row: Row) -> str:
         return f"ABSTRACT: {_cleaned(row['abstract_text'])}"

@@ -27,23 +27,37 @@ class RewardSettings(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
     words: WordRange = (8, 256)
+    """The range that both texts' word counts must be in."""
     length_ratio: Band = (1.1, 1.6, 3.2, 5.0)
+    """The band for the second text's characters over the first's."""
     vocabulary_ratio: Band = (1.3, 2.0, None, None)
+    """The band for the same in distinct words."""
     jaccard_cap: PositiveFloat = 0.03
+    """The overlap of words that earns all of its reward."""
     transitions_in: Literal["second", "both"] = "second"
+    """Which texts are searched for transition words."""
     whole_words: bool = False
+    """Transitions match as whole words, and not as substrings."""
     scale: float = 1.0
+    """Multiplies the reward."""
     shift: float = 0.0
+    """Is then added to it."""
 
 
 class WritingSettings(Settings):
     reward: RewardSettings = RewardSettings()
     joint_mode: Literal["aligned", "cross"] = "aligned"
+    """Pairs the agents' replies of equal index, or each with each."""
     turns: PositiveInt = 1
+    """In a further turn, each agent sees both drafts and writes its part again."""
     discount: Annotated[float, Field(ge=0, le=1)] = 1.0
+    """The weight of the next turn's return."""
     early_termination_threshold: float | None = None
+    """A node whose mean reward exceeds it gets no further turn."""
     baselines: list[Baseline] = []
+    """The untrained set-ups that an evaluation also scores."""
 
 
 class ArxivSettings(WritingSettings):
     abstract_words: WordRange = (100, 300)
+    """Raw abstracts whose word count is outside this range are dropped."""

@@ -12,6 +12,7 @@ SECTIONS = {"subreddit": "SUBREDDIT: r/", "title": "TITLE: ", "post": "POST: "}
 class Tldr(Writing):
     prompt_folder = HERE / "prompts" / "tldr"
     profile_file = HERE / "tldr.yaml"
+    columns = ("prompt", "source", "info", *SECTIONS)
 
     def source(self, row: Row) -> str:
         return _without_cue(row["prompt"])

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from raylrl.data.rows import Item
+from raylrl.data.items import Item
 from raylrl.tasks.learn2ask.preparation import parse_items
 from tests.support.judge import Answer
 from tests.support.local import job_of, local_worker, said

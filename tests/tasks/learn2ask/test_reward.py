@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from raylrl.data.rows import Item
+from raylrl.data.items import Item
 from raylrl.records import Episode, Reply
 from raylrl.tasks.learn2ask import stand_in
 from raylrl.tasks.learn2ask.evaluation import evaluation_table

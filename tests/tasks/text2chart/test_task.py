@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from raylrl.data.rows import Item
+from raylrl.data.items import Item
 from raylrl.records import Episode, Reply
 from raylrl.tasks.text2chart import evaluation
 from raylrl.tasks.text2chart.rows import tables

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from raylrl.data.rows import Item
+from raylrl.data.items import Item
 from raylrl.records import Reply
 from raylrl.tasks.writing.reward import measure
 from raylrl.tasks.writing.settings import RewardSettings

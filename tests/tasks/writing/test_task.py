@@ -1,6 +1,6 @@
 import pytest
 
-from raylrl.data.rows import Item
+from raylrl.data.items import Item
 from raylrl.stages.dataset import check_length, read_source
 from tests.support.local import job_of, local_worker, read_lines, real_data, write_lines
 from tests.support.runs import tiny

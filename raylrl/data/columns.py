@@ -1,0 +1,59 @@
+"""A row's column names, from however they were typed to how the task knows them."""
+
+import re
+from collections.abc import Iterable, Mapping
+from functools import lru_cache
+
+from raylrl.errors import did_you_mean
+from raylrl.records import Row
+
+COMMON = ("messages", "id", "session_id")
+SHAREGPT = "conversations"
+
+
+def plain(name: str) -> str:
+    return re.sub(r"[\s_\-\ufeff\u200b]+", "", name).casefold()
+
+
+def _is_system(turn: object) -> bool:
+    return isinstance(turn, dict) and turn.get("from", turn.get("role")) == "system"
+
+
+class Columns:
+    def __init__(self, declared: Iterable[str] = (), mapped: Mapping[str, str] | None = None) -> None:
+        """`mapped` gives the file's name for each of the task's. A column that it names is not kept twice."""
+        own, self._mapped = {plain(it): it for it in declared}, dict(mapped or {})
+        self._known = {plain(it): it for it in COMMON} | {SHAREGPT: "messages"} | own
+        self._keeps_originals = not own  # A task that declares none may read any of them as the file has it.
+        self._renamed = lru_cache(256)(self._renamed_from)
+
+    def count_in(self, names: Iterable[str]) -> int:
+        return len(set(map(plain, names)) & {*self._known, *map(plain, self._mapped.values())})
+
+    def applied(self, row: Row) -> Row:
+        """Raises ValueError if a mapped column is missing, or two names mean the same."""
+        if isinstance(turns := row.get(SHAREGPT), list) and row.get("system") and not any(map(_is_system, turns)):
+            row = row | {SHAREGPT: [{"from": "system", "value": row["system"]}, *turns]}
+        return {ours: row[theirs] for ours, theirs in self._renamed(tuple(row))}
+
+    def _renamed_from(self, names: tuple[str, ...]) -> list[tuple[str, str]]:
+        mapped = {ours: self._find(ours, theirs, names) for ours, theirs in self._mapped.items()}
+        found: dict[str, str] = {}
+        for name in (it for it in names if it not in mapped.values()):
+            ours = self._known.get(plain(name), name.strip())
+            if ours != name and ours in names:  # The exact name wins.
+                ours = name
+            if ours in found and ours not in mapped:
+                raise ValueError(f'"{found[ours]}" and "{name}" both mean {ours}. Choose one with data.columns.{ours}')
+            found[ours] = name
+            if self._keeps_originals:
+                found.setdefault(name.strip(), name)
+        return list((found | mapped).items())
+
+    @staticmethod
+    def _find(ours: str, theirs: str, names: tuple[str, ...]) -> str:
+        if theirs in names:
+            return theirs
+        if (name := next((it for it in names if plain(it) == plain(theirs)), None)) is None:
+            raise ValueError(f'data.columns.{ours} is "{theirs}", which the row lacks. {did_you_mean(theirs, names)}')
+        return name

@@ -1,0 +1,117 @@
+"""Records from one file. Its content decides the format, never its name."""
+
+import codecs
+import gzip
+import io
+import shutil
+import tempfile
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import IO, TextIO
+
+from raylrl.console import say
+from raylrl.data.columns import Columns
+from raylrl.data.json_rows import is_json, read_json
+from raylrl.data.record import Record, numbered
+from raylrl.data.tables import read_delimited, read_workbook
+from raylrl.errors import UsageError, first_line
+
+COLUMNAR = {b"PAR1": "Parquet", b"\xff\xff\xff\xff": "Arrow"}  # The second is from `Dataset.save_to_disk`.
+GZIP, WORKBOOKS = b"\x1f\x8b", (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
+BYTE_ORDER_MARKS = {
+    codecs.BOM_UTF32_LE: "utf-32",
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+    codecs.BOM_UTF8: "utf-8-sig",
+}
+HEAD_BYTES, BATCH_ROWS, STRAY_NULS = 2**20, 512, 2
+
+
+def read_file(file: IO[bytes], source: str, columns: Columns, sheet: str | None = None) -> Iterator[Record]:
+    try:
+        with _plain_and_seekable(file) as content:
+            start = content.read(HEAD_BYTES)
+            content.seek(0)
+            if start[:4] in COLUMNAR:
+                yield from _read_columnar(content, source, COLUMNAR[start[:4]])
+            elif start.startswith(WORKBOOKS):
+                yield from read_workbook(content, source, columns, sheet)
+            else:
+                yield from _read_text(content, start, source, columns)
+    except UnicodeError as error:
+        raise UsageError(f"{source} is not valid text: {first_line(error)}. Save it as UTF-8.") from None
+    except (OSError, EOFError, zlib.error) as error:
+        raise UsageError(f"Cannot read {source}: {first_line(error)}.") from None
+
+
+@contextmanager
+def _plain_and_seekable(file: IO[bytes]) -> Iterator[IO[bytes]]:
+    if not file.seekable():  # A pipe.
+        with tempfile.TemporaryFile() as copy:
+            shutil.copyfileobj(file, copy)
+            with _plain_and_seekable(copy) as content:
+                yield content
+        return
+    file.seek(0)
+    is_gzip = file.read(len(GZIP)) == GZIP
+    file.seek(0)
+    yield gzip.GzipFile(fileobj=file, mode="rb") if is_gzip else file  # type: ignore[misc]
+
+
+def _read_columnar(file: IO[bytes], source: str, kind: str) -> Iterator[Record]:
+    import pyarrow
+    import pyarrow.parquet
+
+    try:
+        if kind == "Parquet":
+            batches = pyarrow.parquet.ParquetFile(file, pre_buffer=False).iter_batches(BATCH_ROWS, use_threads=False)
+        else:
+            batches = pyarrow.ipc.open_stream(file)
+        yield from numbered(source, (row for batch in batches for row in batch.to_pylist()))
+    except (pyarrow.ArrowException, OSError, ValueError, OverflowError) as error:
+        raise UsageError(f"{source} is a damaged {kind} file: {first_line(error)}") from None
+
+
+def _read_text(file: IO[bytes], start: bytes, source: str, columns: Columns) -> Iterator[Record]:
+    encoding = next((name for mark, name in BYTE_ORDER_MARKS.items() if start.startswith(mark)), None)
+    encoding = encoding or _unmarked_encoding(file, start, source)
+
+    @contextmanager
+    def opened() -> Iterator[TextIO]:
+        """Bad UTF-8 is kept as lone surrogates, so that only its own row is refused."""
+        file.seek(0)
+        text = io.TextIOWrapper(file, encoding, "surrogateescape")
+        try:
+            yield text
+        finally:
+            if not text.closed:
+                text.detach()
+
+    with opened() as text:
+        head = text.read(HEAD_BYTES)
+    if head[:1000].count("\0") > STRAY_NULS:
+        raise UsageError(f"{source} is not JSON, JSONL, CSV, TSV, Excel or Parquet, nor one of those in gzip.")
+    if is_json(head):
+        with opened() as text:
+            yield from read_json(text, head, source)
+    else:
+        yield from read_delimited(opened, head, source, columns)
+
+
+def _unmarked_encoding(file: IO[bytes], start: bytes, source: str) -> str:
+    """UTF-8, unless the first text that is not ASCII has no character that is valid in it."""
+    if 0 in start[:2] and any(start[:2]):
+        return "utf-16-le" if start[0] else "utf-16-be"
+    blocks = iter(lambda: file.read(HEAD_BYTES) + file.readline(HEAD_BYTES), b"")
+    block = next((it for it in blocks if not it.isascii()), b"")
+    if not block or not block.decode(errors="ignore").isascii() or is_json(start.decode(errors="ignore")):
+        return "utf-8"
+    from charset_normalizer import from_bytes
+
+    # Most code pages fit a few accented letters equally well, and Excel's is by far the likeliest.
+    if not (match := from_bytes(block, cp_isolation=["cp1252"]).best() or from_bytes(block).best()):
+        return "utf-8"
+    say(f"{source} is not UTF-8, and is read as {match.encoding}. If its letters look wrong, save it as UTF-8.")
+    return match.encoding

@@ -1,0 +1,163 @@
+"""Records from delimited text and from workbooks: finds the delimiter, the sheet and the header."""
+
+import csv
+import io
+import re
+from collections import Counter, deque
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager
+from itertools import count, islice
+from statistics import fmean
+from typing import IO, Any, NamedTuple, TextIO
+
+from raylrl.console import say
+from raylrl.data.cells import Column, from_workbook
+from raylrl.data.columns import Columns, plain
+from raylrl.data.record import MAX_ROW_CHARACTERS, TOO_LARGE, Record
+from raylrl.errors import UsageError, first_line
+
+DELIMITERS = "\x1f,;\t|"  # The first wins a tie, and stands for none: a single column.
+DECLARED_DELIMITER = re.compile(r'"?sep=(.)"?\n', re.IGNORECASE)
+FENCE = re.compile(r"```\w*")
+MAX_TITLE_ROWS, ROWS_SAMPLED, MAX_NAME_CHARACTERS = 12, 50, 200
+
+
+class Line(NamedTuple):
+    number: int
+    cells: list[str]
+    """Without the empty ones at its end."""
+    width: int
+    """With them."""
+
+
+def read_delimited(
+    opened: Callable[[], AbstractContextManager[TextIO]], head: str, source: str, columns: Columns
+) -> Iterator[Record]:
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
+    declared = DECLARED_DELIMITER.match(head)
+    delimiter = declared[1] if declared else max(DELIMITERS, key=lambda it: _fit(head, it, columns))
+    sample = _sample_of(head, delimiter=delimiter)
+    later_names = _header(sample, columns).cells[1:] if sample else []
+    # Only a file that was typed as "a, b" loses its cells' leading spaces.
+    dialect = {
+        "delimiter": delimiter,
+        "skipinitialspace": bool(later_names) and all(it[:1] == " " for it in later_names),
+    }
+
+    def lines() -> Iterator[Line]:
+        with opened() as text:
+            yield from (it for it in _split(text, dialect, source) if not (declared and it.number == 1))
+
+    if delimiter == "\t":  # Scripts join cells with tabs, and quote none.
+        try:
+            deque(lines(), maxlen=0)
+        except UsageError:
+            dialect["quoting"] = csv.QUOTE_NONE
+            if len({it.width for it in lines()}) > 1:
+                raise
+    return _records(lines, source, "line", columns)
+
+
+def read_workbook(file: IO[bytes], source: str, columns: Columns, sheet: str | None) -> Iterator[Record]:
+    from python_calamine import CalamineWorkbook
+
+    try:
+        book = CalamineWorkbook.from_filelike(file)
+        sheets = {it: book.get_sheet_by_name(it).to_python(skip_empty_area=False) for it in book.sheet_names}
+    except BaseException as error:  # A Rust panic is no Exception.
+        if isinstance(error, KeyboardInterrupt | SystemExit):
+            raise
+        raise UsageError(f"{source} is no workbook that can be read: {first_line(error)}.") from None
+
+    def lines(name: str) -> Iterator[Line]:
+        found = (_line(number, map(from_workbook, row)) for number, row in enumerate(sheets[name], 1))
+        return (it for it in found if it.cells)
+
+    headers = {name: _header(sample, columns) for name in sheets if (sample := _sample(lines(name)))}
+    likely = [name for name, it in headers.items() if columns.count_in(it.cells)] or list(headers)
+    if sheet not in sheets and (sheet or len(likely) > 1):
+        raise UsageError(f"{source} has the sheets {', '.join(headers)}. Name one after a colon: FILE:{likely[0]}.")
+    return _records(lambda: lines(sheet or likely[0]), source, "row", columns) if likely else iter(())
+
+
+def _line(number: int, cells: Iterable[str]) -> Line:
+    kept = list(cells)
+    width = len(kept)
+    while kept and not kept[-1].strip():
+        kept.pop()
+    return Line(number, kept, width)
+
+
+def _split(text: TextIO, dialect: dict[str, Any], source: str) -> Iterator[Line]:
+    bounded = iter(lambda: text.readline(MAX_ROW_CHARACTERS + 1), "")
+    reader, number = csv.reader(bounded, strict=True, **dialect), 1
+    try:
+        for cells in reader:
+            if sum(map(len, cells)) + len(cells) > MAX_ROW_CHARACTERS:
+                raise csv.Error("limit")
+            if (line := _line(number, cells)).cells and not (line.width == 1 and FENCE.fullmatch(cells[0])):
+                yield line
+            number = reader.line_num + 1
+    except csv.Error as error:
+        fault = 'a quoted cell does not end where it should. A quote within a cell is written twice: ""'
+        raise UsageError(f"{source}, line {number}: {TOO_LARGE if 'limit' in str(error) else fault}.") from None
+
+
+def _differs(cell: str, name: str) -> bool:
+    return len(cell) > MAX_NAME_CHARACTERS or plain(cell) != name
+
+
+def _sample(lines: Iterator[Line]) -> list[Line]:
+    return list(islice(lines, ROWS_SAMPLED))
+
+
+def _sample_of(head: str, **dialect: Any) -> list[Line]:
+    return _sample(it for it in map(_line, count(), csv.reader(io.StringIO(head), **dialect)) if it.cells)
+
+
+def _fit(head: str, delimiter: str, columns: Columns) -> tuple[int, int]:
+    """How well a delimiter explains the start of a file: the task's columns that it finds, then a regular width."""
+    if not (sample := _sample_of(head, delimiter=delimiter, skipinitialspace=True)):
+        return 0, 0
+    header = _header(sample, columns)
+    body = [it for it in sample if it.number > header.number] or [header]
+    is_regular = fmean(it.width > 1 and len(it.cells) <= header.width for it in body) > 0.5
+    return columns.count_in(header.cells), header.width if is_regular and header.width > 1 else 0
+
+
+def _header(sample: list[Line], columns: Columns) -> Line:
+    """The line with most of the task's columns. Failing that, the first that is as wide as most: a title is not."""
+    top = sample[:MAX_TITLE_ROWS]
+    named = max(top, key=lambda it: (columns.count_in(it.cells), len(it.cells)))
+    if columns.count_in(named.cells):
+        return named
+    usual = max(Counter(len(it.cells) for it in sample).items(), key=lambda it: it[::-1])[0]
+    return next((it for it in top if len(it.cells) >= usual), top[0])
+
+
+def _records(lines: Callable[[], Iterator[Line]], source: str, unit: str, columns: Columns) -> Iterator[Record]:
+    if not (sample := _sample(lines())):
+        return
+    header = _header(sample, columns)
+    names = [it.strip() for it in header.cells] + [""] * (header.width - len(header.cells))
+    if twice := next((name for name, times in Counter(names).items() if name and times > 1), None):
+        raise UsageError(f'{source}, {unit} {header.number}: two columns are named "{twice}". Rename one.')
+    table, spelled = [Column(is_typed=unit == "row") for _ in names], list(map(plain, header.cells))
+
+    def body() -> Iterator[Line]:
+        """Files that were joined repeat their header."""
+        below = (it for it in lines() if it.number > header.number)
+        return (it for it in below if len(it.cells) != len(spelled) or any(map(_differs, it.cells, spelled)))
+
+    for line in (it for it in body() if len(it.cells) <= len(names)):
+        for column, cell in zip(table, line.cells, strict=False):
+            column.see(cell, line.number)
+    for name, column in (it for it in zip(names, table, strict=True) if it[0] and it[1].spoilt_at):
+        say(f'{source}: all of the column "{name}" is read as text, because its cell in {unit} {column.spoilt_at} is.')
+    for number, cells, _ in body():
+        if len(cells) > len(names):
+            fault = f"it has {len(cells)} cells, and the header has {len(names)}. Quote a cell that holds a delimiter"
+            yield Record(source, unit, number, fault=fault)
+        else:
+            values = zip(names, table, cells + [""] * (len(names) - len(cells)), strict=True)
+            yield Record(source, unit, number, {name: column.value(cell) for name, column, cell in values if name})

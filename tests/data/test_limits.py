@@ -1,0 +1,44 @@
+import json
+import tracemalloc
+
+import pytest
+
+from raylrl import read_rows
+from raylrl.data import checks, json_rows, tables
+from raylrl.errors import UsageError
+from raylrl.stages.dataset import read_source, split
+from tests.support.local import job_of, write_lines
+
+
+@pytest.mark.parametrize("layout", ['{"id": "%s"}\n', '[\n{"id": "%s"}]', "id\n%s\n", 'id\n"%s"\n'])
+def test_a_row_over_the_limit_is_refused(tmp_path, monkeypatch, layout):
+    for module in (checks, json_rows, tables):
+        monkeypatch.setattr(module, "MAX_ROW_CHARACTERS", 1000)
+    monkeypatch.setattr(json_rows, "CHUNK_CHARACTERS", 64)
+    (file := tmp_path / "rows").write_text(layout % ("x" * 900))
+    assert read_rows(str(file)) == [{"id": "x" * 900}]
+    file.write_text(layout % ("x" * 1100))
+    with pytest.raises(UsageError, match=r"line \d: the row has over"):
+        read_rows(str(file))
+
+
+@pytest.mark.parametrize("depth", [100, 100_000])
+def test_a_row_that_is_nested_too_deep_is_refused(tmp_path, depth):
+    (file := tmp_path / "rows").write_text(f'{{"a": {"[" * 99}{"]" * 99}}}\n{{"a": {"[" * depth}{"]" * depth}}}\n')
+    with pytest.raises(UsageError, match=r"line 2: .*nested over 100 deep"):
+        read_rows(str(file))
+
+
+@pytest.mark.parametrize("as_array", [False, True])
+def test_the_rows_are_not_held_in_memory(tmp_path, as_array):
+    rows = [{"question": f"{n} {'x' * 20_000}", "answer": n} for n in range(2000)]
+    file, job = write_lines(tmp_path / "rows", rows), job_of(task="gsm8k")
+    if as_array:
+        file.write_text(json.dumps(rows))
+    tracemalloc.start()
+    try:
+        data = split(job, read_source(job, str(file), measure=None))
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak < file.stat().st_size / 4 and data.train[-1].row in rows and len(data.train) > 1000

@@ -1,0 +1,119 @@
+"""Any input gives a value or a clear error. The examples are seeded, so every run tries the same ones."""
+
+import csv
+import gzip
+import io
+import json
+from contextlib import suppress
+from unittest.mock import patch
+
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from raylrl import Rubric, as_messages, read_json
+from raylrl.config.listing import listing
+from raylrl.config.settings import Settings
+from raylrl.data import json_rows
+from raylrl.data.checks import sound
+from raylrl.data.columns import Columns
+from raylrl.data.formats import read_file
+from raylrl.errors import UsageError
+from raylrl.job import Choices
+from raylrl.judging.votes import Vote
+
+seeded = settings(derandomize=True, database=None, deadline=None, max_examples=200)
+values = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text(),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.text(max_size=5), inner, max_size=3),
+    max_leaves=6,
+)
+KEYS = [it.key for it in listing(Settings, {"models": {"policy": {}}}) if it.key != "task"]
+KEYS += ["models", *sorted({it.rpartition(".")[0] for it in KEYS} - {""})]
+
+
+def made_of(*pieces):
+    return st.lists(st.sampled_from(pieces) | st.text(max_size=2), max_size=25).map("".join)
+
+
+def read(content):
+    return [sound(it) for it in read_file(io.BytesIO(content), "rows", Columns())]
+
+
+@seeded
+@given(
+    st.sampled_from([b"", b"", b"PAR1", b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\x1f\x8b", b"\xff\xfe", b"\xef\xbb\xbf"]),
+    st.binary() | made_of(*'{}[]",;:\t\r\n\0 1', '{"id": ', "messages", "sep=", '"data": ').map(str.encode),
+)
+def test_any_bytes_give_records_or_an_error_that_names_the_file(start, rest):
+    try:
+        assert all(it.fault or isinstance(it.value, dict) for it in read(start + rest))
+    except UsageError as error:
+        assert "rows" in str(error)
+
+
+@seeded
+@given(
+    st.lists(st.fixed_dictionaries({"id": st.integers(), "value": values}), min_size=1, max_size=4),
+    st.sampled_from([None, 2]),
+    st.sampled_from(["utf-8", "utf-8-sig", "utf-16"]),
+    st.tuples(st.booleans(), st.booleans(), st.booleans()),
+    st.integers(1, 40),
+)
+def test_json_gives_back_its_rows_however_it_is_saved(rows, indent, encoding, ways, chunk):
+    as_array, as_ascii, is_zipped = ways
+    text = "\r\n".join(json.dumps(it, indent=indent, ensure_ascii=as_ascii) for it in ([rows] if as_array else rows))
+    with patch.object(json_rows, "CHUNK_CHARACTERS", chunk):
+        assert [it.value for it in read((gzip.compress if is_zipped else bytes)(text.encode(encoding)))] == rows
+
+
+@seeded
+@given(st.lists(made_of(*'",;\t|\n{[ '), min_size=1, max_size=4), st.sampled_from(",;\t|"))
+def test_a_table_gives_back_its_texts(texts, delimiter):
+    rows = [{"id": number, "messages": "a" + it.replace("\r", "").replace("\0", "")} for number, it in enumerate(texts)]
+    writer = csv.DictWriter(text := io.StringIO(), ["id", "messages"], delimiter=delimiter)
+    writer.writeheader()
+    writer.writerows(rows)
+    assert [it.value for it in read(text.getvalue().encode())] == rows
+
+
+@seeded
+@given(
+    values
+    | made_of("[{", "}]", "'role': ", '"content": ', "'user'", ", ", "\\")
+    | st.lists(
+        st.fixed_dictionaries(
+            {"role": st.sampled_from(["user", "assistant", "tool", "tools"])},
+            optional=dict.fromkeys(["content", "tool_calls", "tool_call_id"], values),
+        )
+    )
+)
+def test_any_conversation_gives_messages_or_a_value_error(conversation):
+    with suppress(ValueError):
+        assert all(isinstance(it["content"], str) and it["role"] for it in as_messages(conversation))
+
+
+@settings(seeded, max_examples=150)
+@given(
+    st.sampled_from(KEYS) | made_of(".", "models", "data"),
+    values.map(json.dumps) | made_of(*"[]{}:,'!&*-1", "${", "null"),
+)
+def test_any_override_gives_settings_or_a_usage_error(key, text):
+    try:
+        assert isinstance(Choices.read(["task=gsm8k", f"{key}={text}"]).settings("cpu", "run"), Settings)
+    except UsageError as error:
+        assert str(error).strip()
+
+
+@seeded
+@given(
+    made_of(
+        *'{}[]":,\n', '"good"', "good", "<good>", "</good>", "<think>", "</think>", "```", "\\boxed{", "A", "2", "9e999"
+    )
+    | st.dictionaries(st.sampled_from(["good", "reasoning"]), values).map(json.dumps)
+)
+def test_any_answer_gives_a_verdict_in_range_or_its_fault(answer):
+    read_json(answer)
+    for rubric in (Rubric("Judge.", {"good": (0, 3)}, form=it) for it in ("json", "tags")):
+        scores = rubric.read(answer)
+        assert 0 <= scores.get("good", 0) <= 3 and bool(scores) != bool(rubric.fault(answer))
+    assert Vote().read(answer) in ((None,) if Vote().fault(answer) else ("A", "B"))
