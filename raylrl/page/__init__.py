@@ -1,0 +1,1 @@
+"""report.html: one self-contained page, made from what a run folder holds."""
