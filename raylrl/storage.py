@@ -31,6 +31,14 @@ def within(place: str | Path, *names: str) -> str:
     return "/".join([base.rstrip("/"), *names]) + mark + options
 
 
+def absolute(place: str) -> str:
+    return place if is_url(place) else str(Path(place).expanduser().resolve())
+
+
+def last_name(place: str) -> str:
+    return (place.partition("?")[0] if is_url(place) else place).rstrip("/").rpartition("/")[2]
+
+
 def parent_of(url: str) -> str:
     base, mark, options = url.partition("?")
     return base.rstrip("/").rpartition("/")[0] + mark + options
@@ -173,6 +181,12 @@ class Bucket:
 
         with self._explained("read"):
             return bool(self._system.get_file_info(self._path(name)).type != FileType.NotFound)
+
+    def is_folder(self) -> bool:
+        from pyarrow.fs import FileType
+
+        with self._explained("read"):
+            return bool(self._system.get_file_info(self._root).type == FileType.Directory)
 
     def remove(self, *names: str) -> None:
         for name in names:

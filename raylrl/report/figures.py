@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from statistics import fmean
 
 from raylrl.records import Episode
-from raylrl.report.usage import usage_figures
+from raylrl.report.usage import length_reward_correlation, usage_figures
 from raylrl.tasks.api import mean_metrics
 
 
@@ -31,6 +31,8 @@ def policy_figures(name: str, episodes: Sequence[Episode], step: int) -> dict[st
     if groups:
         figures["reward"] = fmean(reward for rewards in groups.values() for reward in rewards)
         figures["flat_groups"] = fmean(min(rewards) == max(rewards) for rewards in groups.values())
+        own = ([it for it in episode.replies if it.model == name] for episode in episodes)
+        figures["length_reward_correlation"] = length_reward_correlation(own)
     if turns := [turn for reply in replies for turn in reply.turns]:
         figures["reply_tokens"] = fmean(reply.sampled_tokens for reply in replies)
         if logprobs := [it for turn in turns for it in turn.logprobs]:

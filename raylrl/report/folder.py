@@ -18,7 +18,7 @@ from raylrl.config.settings import Settings
 from raylrl.errors import StorageError, UsageError
 from raylrl.records import SET_ASIDE, Episode, Reply
 from raylrl.report.timeline import OPENING
-from raylrl.storage import Folder, flush_to_disk, is_url, store_at, within, write_whole
+from raylrl.storage import Folder, absolute, flush_to_disk, store_at, within, write_whole
 
 FORMAT = 1
 METRICS, PAIRS, SETTINGS = "metrics.jsonl", "stages/pairs.jsonl", "config.yaml"
@@ -38,6 +38,8 @@ class RunFolder:
 
     def describe(self, settings: Settings, facts: Mapping[str, Any]) -> None:
         config = without_secrets(settings.model_dump(mode="json"))
+        if settings.verdicts == str(self.path / "verdicts"):  # A run made from this file keeps its own.
+            config["verdicts"] = None
         self.add("run.json", json.dumps({"format": FORMAT, **facts}, indent=1) + "\n")
         self.add(SETTINGS, yaml.safe_dump(config, sort_keys=False, allow_unicode=True))
 
@@ -55,11 +57,10 @@ class RunFolder:
             for episode in episodes
             for reply in episode.replies
         )
-        folder, file = PurePosixPath("samples", kind), f"step-{step:06}.jsonl"
-        self.add(str(folder / file), "".join(map(json_line, samples)))
+        self.add(samples_file(step, kind), "".join(map(json_line, samples)))
         if failed := [it for it in episodes if it.counts[SET_ASIDE]]:
             lines = ({"step": step, "row_id": it.row_id, "episode_id": it.id, "cause": it.failure} for it in failed)
-            self.add(str(folder / "set-aside" / file), "".join(map(json_line, lines)))
+            self.add(samples_file(step, kind, "set-aside"), "".join(map(json_line, lines)))
 
     def add_pairs(self, pairs: Iterable[tuple[str, str]]) -> None:
         self.add(PAIRS, "".join(json_line({"chosen": chosen, "rejected": rejected}) for chosen, rejected in pairs))
@@ -101,10 +102,14 @@ class RunFolder:
         return name
 
 
+def samples_file(step: int, *folders: str) -> str:
+    return str(PurePosixPath("samples", *folders, f"step-{step:06}.jsonl"))
+
+
 def stored_settings(output: str) -> dict[str, Any]:
     """Those of the run in `output`. Empty if there is none."""
     with suppress(UsageError, yaml.YAMLError):
-        store = store_at(output if is_url(output) else Path(output).expanduser())
+        store = store_at(absolute(output))
         if store.has("run.json") and isinstance(settings := yaml.safe_load(store.read(SETTINGS)), dict):
             return settings
     return {}

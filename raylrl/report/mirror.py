@@ -30,9 +30,11 @@ class Mirror:
                 self._bucket.download(name, file)
                 self._uploaded[file] = _stamp(file)
 
-    def upload(self, *, everything: bool = True) -> None:
+    def upload(self, *, everything: bool = True, but: str = "") -> None:
         with self.lock:
-            for file in (it for it in self._local.rglob("[!.]*") if it.is_file() and self._is_ours()):
+            for file in (
+                it for it in self._local.rglob("[!.]*") if it.name != but and it.is_file() and self._is_ours()
+            ):
                 stamp, sent = _stamp(file), self._uploaded.get(file, (-1, 0))
                 if stamp != sent and (everything or not SMALL_BYTES <= sent[0] <= stamp[0] <= GROWTH * sent[0]):
                     self._bucket.upload(file.relative_to(self._local).as_posix(), file)

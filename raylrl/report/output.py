@@ -15,11 +15,12 @@ from raylrl.cluster.nodes import live_nodes
 from raylrl.config.settings import Settings
 from raylrl.errors import UsageError
 from raylrl.models.files import cache_folder
-from raylrl.report import lease
+from raylrl.page.keeper import PAGE, PageKeeper
+from raylrl.report import lease, tracker
 from raylrl.report.folder import METRICS, PAIRS, PREPARED, TIMELINE, RunFolder
 from raylrl.report.mirror import Mirror
 from raylrl.report.rollback import cut_metrics, remove_later_files
-from raylrl.storage import PROBE, Bucket, Folder, Store, is_url, parent_of, within
+from raylrl.storage import PROBE, Bucket, Folder, Store, is_url, last_name, parent_of, within
 
 SHARE_IT = "Set output, or RAYLRL_STORAGE, to a folder that all nodes share, or to an s3:// or gs:// URL."
 
@@ -40,6 +41,7 @@ class Output:
             self.local = lasting_path(asked)
             self.place = str(self.local)
         self.store: Store = self._bucket or Folder(self.local)
+        self._page = PageKeeper(last_name(self.place), self.local, [Folder(self.local), *filter(None, [self._bucket])])
         if self.local.is_file() or (self.store.names() and not (may_resume and self._holds_a_run())):
             what = "neither an empty folder nor a run of raylrl" if may_resume else "not an empty folder"
             raise UsageError(f"output={asked} already exists and is {what}. Choose another.")
@@ -69,14 +71,15 @@ class Output:
 
     @contextlib.contextmanager
     def kept_up_to_date(self, is_ours: Callable[[], bool] = lambda: True) -> Iterator[None]:
-        """For a bucket: fetches what a resumed run reads or adds to, and then uploads in the background."""
-        if not self._bucket:
-            yield
-            return
-        self._mirror = Mirror(self._bucket, self.local, is_ours)
-        verdicts = (f"verdicts/{it}" for it in self._bucket.sizes("verdicts"))
-        self._mirror.fetch(METRICS, TIMELINE, PAIRS, *PREPARED, *verdicts)
-        with self._mirror.kept_up_to_date():
+        """The page, Weights & Biases and any bucket follow the local folder, in the background."""
+        with contextlib.ExitStack() as followers:
+            if self._bucket:
+                self._mirror = Mirror(self._bucket, self.local, is_ours)
+                verdicts = (f"verdicts/{it}" for it in self._bucket.sizes("verdicts"))
+                self._mirror.fetch(METRICS, TIMELINE, PAIRS, tracker.STATE, *PREPARED, *verdicts)
+                followers.enter_context(self._mirror.kept_up_to_date())
+            followers.enter_context(tracker.tracked(self._settings.wandb, self.local, last_name(self.place)))
+            followers.enter_context(self._page.kept_up_to_date(is_ours))
             yield
 
     def begin_last_upload(self) -> None:
@@ -84,10 +87,10 @@ class Output:
             self._mirror.begin_last_upload()
 
     def make_lasting(self, folder: RunFolder) -> None:
-        """All that the driver has written so far."""
+        """All that the driver has written so far, but for the page, which is large and can be made again."""
         folder.flush()
         if self._mirror:
-            self._mirror.upload()
+            self._mirror.upload(but=PAGE)
 
     def roll_back(self, state: RunState) -> None:
         with self._mirror.lock if self._mirror else contextlib.nullcontext(), Folder(self.local).explained("write to"):
@@ -95,6 +98,7 @@ class Output:
             remove_later_files(Folder(self.local), state)
             if self._bucket:
                 remove_later_files(self._bucket, state)
+        self._page.forget()
 
     @contextlib.contextmanager
     def _probe(self) -> Iterator[str]:

@@ -28,9 +28,13 @@ def _figures(usages: list[Usage]) -> dict[str, float | None]:
         "order_agreement": _share(votes["orders agreed"], votes["orders differed"]),
         "first_position_rate": _share(votes["A"], votes["B"]),
         "abstention_rate": _share(votes["abstained"], votes["A"] + votes["B"]),
-        "length_reward_correlation": _correlation([pair for it in usages for pair in _within_groups(it.judged)]),
+        "length_reward_correlation": length_reward_correlation(it.judged for it in usages),
         "length_failure_correlation": _correlation(failures),
     }
+
+
+def length_reward_correlation(episodes: Iterable[Iterable[Reply]]) -> float | None:
+    return _correlation([pair for replies in episodes for pair in _within_groups(replies)])
 
 
 def _within_groups(replies: Iterable[Reply]) -> list[tuple[float, float]]:
