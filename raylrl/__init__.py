@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from raylrl.agents.tools import with_tools
     from raylrl.config.settings import Settings
-    from raylrl.data.rows import read_rows
+    from raylrl.data.checks import read_rows
     from raylrl.errors import ModelFailure, SandboxFailure, SkipRow
     from raylrl.judging.answers import read_json
     from raylrl.judging.quoting import quoted
@@ -54,7 +54,7 @@ _HOMES = {
     "joint_rollout": "tasks.joint",
     "quoted": "judging.quoting",
     "read_json": "judging.answers",
-    "read_rows": "data.rows",
+    "read_rows": "data.checks",
     "with_tools": "agents.tools",
 }
 

@@ -5,7 +5,9 @@ import signal
 import sys
 from collections.abc import Sequence
 from importlib import import_module
+from importlib.metadata import version
 
+from raylrl.console import only_results, say
 from raylrl.errors import RunError, UsageError, did_you_mean
 from raylrl.imports import quick_imports
 
@@ -17,21 +19,30 @@ COMMANDS = {
     "score": ("raylrl.commands.score", "task=NAME replies=FILE", "reward given replies"),
     "eval": ("raylrl.commands.evaluate", "task=NAME", "evaluate a model without training"),
     "export": ("raylrl.commands.export", "RUN_DIR step=N", "write a standard model from a checkpoint"),
+    "view": ("raylrl.commands.view", "RUN_DIR [RUN_DIR ...]", "open a run's page, or compare runs"),
 }
+WITHOUT_A_TASK = ("export", "view")
+HELP = {"-h", "--help"}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Returns the exit status: 0 done, 2 bad settings or data, 1 anything else."""
     words = list(sys.argv[1:] if arguments is None else arguments)
-    if not words or {"-h", "--help"} & set(words):
-        print(_usage(), file=sys.stdout if words else sys.stderr)
-        return 0 if words else 2
+    if not words:
+        print(_usage(), file=sys.stderr)
+        return 2
     if not sys.stderr.isatty():  # A job's log is plain lines.
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
         os.environ.setdefault("RAY_COLOR_PREFIX", "0")
     signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell starts background jobs with it ignored.
     try:
-        _dispatch(words[0], words[1:])
+        if "--version" in words:
+            print(f"raylrl {version('raylrl')}")
+        elif HELP & set(words) or words[0] == "help":
+            print(_help([it for it in words if "=" in it]))
+        else:
+            with only_results():
+                _dispatch(words[0], words[1:])
     except RunError as error:
         from raylrl.cluster.jobs import missing_upload_hint
 
@@ -42,19 +53,18 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 1
     except BrokenPipeError:  # As after `| head`. Python would complain again when it flushes at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 0 if words[0] == "rows" else 1
+        return 0 if words[0] == "rows" or HELP & set(words) else 1
     return 0
 
 
 def _dispatch(command: str, words: list[str]) -> None:
     from raylrl.cluster.connection import cluster_gpus, local_gpus
     from raylrl.commands.check_options import CheckOptions, take_options
-    from raylrl.console import say
     from raylrl.job import load_job
 
     if command not in COMMANDS:
         raise UsageError(f'Unknown command "{command}". {did_you_mean(command, COMMANDS)}')
-    if command == "export":  # It needs no task.
+    if command in WITHOUT_A_TASK:
         import_module(COMMANDS[command][0]).main(words)
         return
     options, words = take_options(words) if command == "check" else (CheckOptions(), words)
@@ -64,13 +74,27 @@ def _dispatch(command: str, words: list[str]) -> None:
         say(note)
     with quick_imports():
         module = import_module(COMMANDS[command][0])
-    module.main(job, *[options] * (command == "check"))
+    if command == "check":
+        module.main(job, options)
+    else:
+        module.main(job)
+
+
+def _help(words: list[str]) -> str:
+    if not any(it.removeprefix("--").startswith(("task=", "config=")) for it in words):
+        return _usage()
+    from raylrl.commands.check_options import take_options
+    from raylrl.commands.help import task_help
+
+    return task_help(take_options(words)[1])
 
 
 def _usage() -> str:
-    from raylrl.tasks.loading import task_names
+    from raylrl.tasks.loading import BUILT_IN, task_names
 
-    lines = [f"  raylrl {f'{name} {words}':<48}{purpose}" for name, (_, words, purpose) in COMMANDS.items()]
+    commands = [f"  raylrl {f'{name} {words}':<48}{purpose}" for name, (_, words, purpose) in COMMANDS.items()]
+    tasks = {name: BUILT_IN[name].purpose if name in BUILT_IN else "from another package" for name in task_names()}
+    listed = [f"  {name:<14}{purpose}" for name, purpose in (tasks | {"./file.py": "your own"}).items()]
     settings = "A command with a task takes key=value settings and config=FILE.yaml."
-    tasks = f"A task is one of {', '.join(task_names())}, or ./your_file.py."
-    return "\n".join(["Usage:", *lines, "", settings, tasks])
+    more = "`raylrl run task=NAME --help` lists that task's settings, and `raylrl --version` gives the version."
+    return "\n".join(["Usage:", *commands, "", "Tasks:", *listed, "", settings, more])

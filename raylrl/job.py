@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from raylrl.config.overrides import Tree, check_keys, merge, parse_words, read_yaml, split_words
-from raylrl.config.resolve import choose_profile, overlay, resolve
+from raylrl.config.resolve import GPUS_NEEDED, largest_profile, layered, named_profile, overlay, resolve
 from raylrl.config.settings import Settings
 from raylrl.errors import UsageError
 from raylrl.models.chat import Chat
@@ -65,26 +65,60 @@ class Job:
         return keys
 
 
-def load_job(arguments: Sequence[str], count_gpus: Callable[[], float], command: str = "run") -> Job:
-    """`count_gpus` is called only if nothing else chooses the profile."""
-    words = split_words(arguments)
-    from_file = read_yaml(words.pop("config")) if "config" in words else {}
-    name = words.get("task") or from_file.get("task")
-    if not name:
-        parse_words(words, Settings)
-        raise UsageError(f"Name a task: task=NAME ({', '.join(task_names())}) or task=./mine.py.")
-    code = TaskCode.find(str(name))
-    task_type = code.load()
-    schema = task_type.settings_type
-    check_keys(from_file, schema)
-    user = _with_absolute_paths(overlay(from_file, parse_words(words, schema)))
+@dataclass(frozen=True)
+class Choices:
+    """A task, and the user's own settings for it, whose keys are checked."""
 
-    resumed = stored_settings(user["output"]) if command in ("run", "check") and user.get("output") else {}
-    profile = choose_profile(user.get("profile") or resumed.get("profile"), count_gpus)
-    defaults, others = task_type.defaults(profile), (*task_type.judges, *task_type.scorers)
-    settings = resolve(schema, profile, defaults, user, command=command, policies=task_type.policies, others=others)
+    code: TaskCode
+    task_type: type[Task]
+    asked: Tree
+
+    @staticmethod
+    def read(arguments: Sequence[str]) -> "Choices":
+        words = split_words(arguments)
+        from_file = read_yaml(words.pop("config")) if "config" in words else {}
+        name = words.get("task") or from_file.get("task")
+        if not name:
+            parse_words(words, Settings)
+            raise UsageError(f"Name a task: task=NAME ({', '.join(task_names())}) or task=./mine.py.")
+        code = TaskCode.find(str(name))
+        task_type = code.load()
+        check_keys(from_file, task_type.settings_type)
+        asked = overlay(from_file, parse_words(words, task_type.settings_type))
+        return Choices(code, task_type, _with_absolute_paths(asked))
+
+    def layered(self, profile: str, command: str) -> Tree:
+        """Over the profile's and the task's defaults. The values are yet to be checked."""
+        task = self.task_type
+        others = (*task.judges, *task.scorers)
+        return layered(profile, task.defaults(profile), self.asked, command, policies=task.policies, others=others)
+
+    def settings(self, profile: str, command: str) -> Settings:
+        return resolve(self.task_type.settings_type, self.layered(profile, command), self.task_type.policies)
+
+    def check_under_any_profile(self, command: str) -> None:
+        faults = []
+        for profile in reversed(GPUS_NEEDED):
+            try:
+                self.settings(profile, command)
+                return
+            except UsageError as error:
+                faults.append(error)
+        if len(set(map(str, faults))) == 1:
+            raise faults[0]
+
+
+def load_job(arguments: Sequence[str], count_gpus: Callable[[], float], command: str = "run") -> Job:
+    """`count_gpus` is called only if nothing else chooses the profile. It may be slow, so mistakes are shown first."""
+    choices = Choices.read(arguments)
+    user, output = choices.asked, choices.asked.get("output")
+    resumed = stored_settings(output) if command in ("run", "check") and isinstance(output, str) and output else {}
+    if not (profile := named_profile(user.get("profile") or resumed.get("profile"))):
+        choices.check_under_any_profile(command)
+        profile = largest_profile(count_gpus())
+    settings = choices.settings(profile, command)
     functions = {it: UserFunction.find(it, key) for it, key in settings.named_functions().items()}
-    spec = TaskSpec(code, settings.model_dump(), read_prompts(task_type, settings.prompts), functions)
+    spec = TaskSpec(choices.code, settings.model_dump(), read_prompts(choices.task_type, settings.prompts), functions)
     return Job(spec.build(), spec, user, arguments)
 
 

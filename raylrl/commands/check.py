@@ -1,6 +1,6 @@
 """`raylrl check`: what would fail, found before GPUs are paid for. It goes on after a fault, to list them all."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import AsyncExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
@@ -13,7 +13,8 @@ from raylrl.cluster.room import check_fit
 from raylrl.commands.check_options import CheckOptions
 from raylrl.commands.plan import planned, report_memory
 from raylrl.config.settings import RolloutSettings
-from raylrl.data.rows import Item
+from raylrl.console import put_results
+from raylrl.data.items import Item
 from raylrl.errors import RunError, UsageError
 from raylrl.job import Job
 from raylrl.report.output import Output
@@ -25,6 +26,7 @@ from raylrl.stages.placement import place
 from raylrl.stages.policy import Policy
 from raylrl.stages.preflight import check_columns, check_run_models
 from raylrl.stages.smoke import smoke
+from raylrl.stages.warmup import warmup_steps
 from raylrl.waiting import all_of
 
 
@@ -40,17 +42,18 @@ class Findings:
             yield
         except RunError as error:
             self.faults[topic] = error
-            print(f"FAULT {topic}: {error}", flush=True)
+            put_results([f"FAULT {topic}: {error}"])
 
     def passed(self, text: str) -> None:
-        print(f"ok    {self._topic}: {text}", flush=True)
+        put_results([f"ok    {self._topic}: {text}"])
 
     def untried(self, text: str) -> None:
-        print(f"-     {self._topic}: {text}", flush=True)
+        put_results([f"-     {self._topic}: {text}"])
 
 
 def main(job: Job, options: CheckOptions) -> None:
-    found, items, claims, output = Findings(), list[Item](), list[Claim](), None
+    items: Sequence[Item] = []
+    found, claims, output = Findings(), list[Claim](), None
     if options.gpus:
         with found.about("plan"):
             job, file = planned(job, options)
@@ -73,6 +76,10 @@ def main(job: Job, options: CheckOptions) -> None:
         with found.about("models"):
             claims = check_run_models(job)
             found.passed("each one's config and tokenizer load")
+    if claims and items and not any(job.task.is_raw(it.row) for it in items):
+        with found.about("warm-up"):
+            if steps := warmup_steps(job, items):
+                found.passed(f"its demonstrations give {len(steps)} steps")
     if claims:
         with found.about("memory"):
             report_memory(job, options, found.passed)
@@ -86,7 +93,7 @@ def main(job: Job, options: CheckOptions) -> None:
 
 
 async def _on_cluster(
-    job: Job, options: CheckOptions, found: Findings, items: list[Item], claims: list[Claim], output: Output | None
+    job: Job, options: CheckOptions, found: Findings, items: Sequence[Item], claims: list[Claim], output: Output | None
 ) -> None:
     settings, nodes = job.settings, inventory()
     with found.about("placement"):
@@ -119,7 +126,7 @@ async def _on_cluster(
                     found.passed(line)
 
 
-async def _try_services(job: Job, rollouts: Rollouts, found: Findings, items: list[Item], is_up: bool) -> None:
+async def _try_services(job: Job, rollouts: Rollouts, found: Findings, items: Sequence[Item], is_up: bool) -> None:
     """Unless all is up, only those that cost no GPU and no new node."""
     settings, task = job.settings, job.task
     for name in (it for it in task.frozen_models() if it == "judge" or settings.models[settings.target_of(it)].url):

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from pydantic import PositiveFloat, PositiveInt, ValidationError
 
+from raylrl.config.resolve import describe_fault
 from raylrl.config.section import Section
 from raylrl.errors import UsageError
 
@@ -22,10 +23,7 @@ def take_options(words: Sequence[str]) -> tuple[CheckOptions, list[str]]:
     try:
         options = CheckOptions.model_validate({key: it for key, _, it in pairs if key in CheckOptions.model_fields})
     except ValidationError as error:
-        fault = error.errors()[0]
-        raise UsageError(
-            f"{fault['loc'][0]} is {fault['input']!r}; {fault['msg'].replace('Input', 'it', 1)}."
-        ) from None
+        raise UsageError(describe_fault(error.errors()[0])) from None
     if options.gpus and not options.gpu_memory_gb:
         raise UsageError("A plan needs the size of a GPU too, such as gpu_memory_gb=80.")
     return options, [

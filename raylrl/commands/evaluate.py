@@ -1,12 +1,11 @@
 """`raylrl eval`: a model's figures on the held-out rows, without training."""
 
-import sys
 from contextlib import nullcontext
 
 from raylrl.cluster.claims import Claim
 from raylrl.cluster.connection import run_on_cluster
 from raylrl.config.models import START
-from raylrl.console import say
+from raylrl.console import put_results, say
 from raylrl.errors import RunError, UsageError
 from raylrl.job import Job
 from raylrl.models.files import trained_from
@@ -40,7 +39,7 @@ def main(job: Job) -> None:
             folder.write_backlog()
     if figures["eval/reward"] is None:
         raise RunError("The evaluation gave no reward.")
-    sys.stdout.write(json_line(figures))
+    put_results([json_line(figures)])
 
 
 def _with_starts(job: Job) -> Job:

@@ -2,15 +2,14 @@
 
 import math
 from collections.abc import Sequence
-from pathlib import Path
 
 from raylrl.checkpoints.manifest import Manifest, name_of
 from raylrl.checkpoints.shelf import Shelf
 from raylrl.config.models import ModelSettings
 from raylrl.config.overrides import split_words
-from raylrl.console import say
+from raylrl.console import put_results, say
 from raylrl.errors import DamagedCheckpoint, UsageError, did_you_mean
-from raylrl.storage import is_url, store_at, within
+from raylrl.storage import absolute, store_at, within
 
 OPTIONS = ("step", "output")
 SHAPES_AN_EXPORT = ("path", "adapter", "lora", "chat_template", "chat_template_kwargs")
@@ -20,12 +19,12 @@ def main(words: Sequence[str]) -> None:
     """Prints each model's folder."""
     if not words or words[0].partition("=")[0] in OPTIONS:
         raise UsageError("Name a run: raylrl export RUN_DIR step=N, where N may be best or last.")
-    run, options = _absolute(words[0]), split_words(words[1:])
+    run, options = absolute(words[0]), split_words(words[1:])
     if unknown := next((it for it in options if it not in OPTIONS), None):
         raise UsageError(f"export takes no {unknown}. {did_you_mean(unknown, OPTIONS)}")
     shelf = Shelf(run)
     name = _chosen(shelf, options.get("step", "last"))
-    output = _absolute(options["output"]) if options.get("output") else within(run, "exports", name)
+    output = absolute(options["output"]) if options.get("output") else within(run, "exports", name)
     try:
         manifest = shelf.open(name)
         policies = manifest.policies
@@ -34,7 +33,7 @@ def main(words: Sequence[str]) -> None:
         say(f"Exporting checkpoint {name}.")
         for policy in policies:
             _export(run, manifest, policy, within(output, policy))
-            print(within(output, policy))
+            put_results([within(output, policy)])
     except DamagedCheckpoint as error:
         raise UsageError(f"Checkpoint {name} is damaged: {error}. Choose another step.") from None
 
@@ -73,7 +72,3 @@ def _export(run: str, manifest: Manifest, name: str, destination: str) -> None:
     fill(store, saved.parts, "weights", [Slice(key, 0, it) for key, it in flat.items()])
     weights = {key: it.view(saved.shapes[key]) for key, it in flat.items()}
     write_model(weights, name, settings, destination, start=start, step=state.step if state.stage == "step" else 0)
-
-
-def _absolute(place: str) -> str:
-    return place if is_url(place) else str(Path(place).expanduser().resolve())

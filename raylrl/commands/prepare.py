@@ -1,13 +1,12 @@
 """`raylrl prepare`: raw logs to training rows, in a JSONL file or on standard output."""
 
-import sys
 from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
 
 from raylrl.cluster.connection import run_on_cluster
-from raylrl.console import say
-from raylrl.data.rows import to_json
+from raylrl.console import put_results, say
+from raylrl.data.checks import to_json
 from raylrl.errors import UsageError
 from raylrl.job import Job
 from raylrl.records import Row
@@ -26,12 +25,12 @@ def main(job: Job) -> None:
     claims = check_models(job, [name for name in job.task.frozen_models() if name not in job.task.scorers])
     rows, counts = run_on_cluster(lambda: _prepare(job, source), job.settings, claims)
     check_enough(source, rows, counts)
-    text = "".join(to_json(row) + "\n" for row in rows)
+    text = "".join(to_json(row) + "\n" for row in rows).encode(errors="replace").decode()
     if write:
         write(text)
         say(f"Wrote {job.settings.output}")
     else:
-        sys.stdout.write(text)
+        put_results([text])
 
 
 async def _prepare(job: Job, source: Source) -> tuple[list[Row], Counter[str]]:

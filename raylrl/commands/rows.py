@@ -1,8 +1,6 @@
 """`raylrl rows`: the validated rows, as JSON lines. It starts no Ray and loads no weights."""
 
-import sys
-
-from raylrl.console import say
+from raylrl.console import put_results, say
 from raylrl.errors import PromptTooLong, UsageError
 from raylrl.job import Job
 from raylrl.records import Row
@@ -36,8 +34,7 @@ def main(job: Job) -> None:
     items = read_source(job, required(job, "train"), measure=LengthCheck()).items
     if raw := sum(job.task.is_raw(item.row) for item in items):
         say(f"{raw} of these are raw. `raylrl prepare` turns them into training rows or drops them, as does a run.")
-    sys.stdout.writelines(json_line(item.row) for item in items)
-    sys.stdout.flush()
+    put_results(json_line(item.row) for item in items)
 
 
 def _surely_fits(job: Job, row: Row) -> bool:

@@ -1,12 +1,14 @@
 """`raylrl score`: the task's own rollout, with given replies played back in place of sampling."""
 
-import sys
 from typing import Any
 
 from raylrl.cluster.connection import run_on_cluster
-from raylrl.console import say
-from raylrl.data.readers import Record, read_records
-from raylrl.data.rows import Item, checked
+from raylrl.console import put_results, say
+from raylrl.data.checks import Tally, checked, sound
+from raylrl.data.columns import Columns
+from raylrl.data.items import Item
+from raylrl.data.readers import read_records
+from raylrl.data.record import Record
 from raylrl.errors import UsageError, did_you_mean
 from raylrl.job import Job
 from raylrl.messages import describe
@@ -14,7 +16,6 @@ from raylrl.records import Reply, Row
 from raylrl.report.folder import json_line
 from raylrl.report.progress import Progress
 from raylrl.rollout.rollouts import Rollouts
-from raylrl.stages.dataset import usable
 from raylrl.stages.preflight import check_models
 from raylrl.stages.reward_model import say_if_untrained
 
@@ -25,8 +26,11 @@ def main(job: Job) -> None:
     source = job.settings.replies
     if not source:
         raise UsageError('Set replies=FILE. Each line is a row plus "replies": {"policy": ["text", ...]}.')
-    records = checked(read_records(source), lambda line: _parsed(job, line))
-    good = usable(job, records, source)
+    columns, tally = Columns(job.task.columns, job.settings.data.columns), Tally()
+    lines = map(sound, read_records(source, columns))
+    records = [checked(it, lambda line: _parsed(job, columns.applied(line))) for it in lines]
+    good = list(tally.good(records))
+    tally.conclude(source, skips=job.settings.data.on_bad_row == "skip")
     _add_tokens(job, [record.value["given"] for record in good])
     check_models(job, [name for name in job.task.frozen_models() if name in job.task.scorers])
     say_if_untrained(job)
@@ -36,9 +40,7 @@ def main(job: Job) -> None:
         say(f"The judge failed on {len(failures)} replies. The first cause: {failures[0]}.")
     scored = iter(results)
     # A skipped row keeps its line, so that output and input still pair up.
-    sys.stdout.writelines(
-        json_line({"rewards": {}, "skipped": it.fault} if it.fault else _line(next(scored))) for it in records
-    )
+    put_results(json_line({"rewards": {}, "skipped": it.fault} if it.fault else _line(next(scored))) for it in records)
 
 
 async def _score(job: Job, records: list[Record]) -> list[Given]:

@@ -1,4 +1,4 @@
-"""The settings under `models.NAME`. docs/settings.md explains them."""
+"""The settings under `models.NAME`."""
 
 from typing import Annotated, Any, Literal, Self
 
@@ -11,11 +11,17 @@ START = "@start"  # After a policy's name: that policy as RL began.
 
 class Sampling(Section):
     max_tokens: PositiveInt = 1024
+    """The most tokens in a reply."""
     min_tokens: NonNegativeInt = 0
+    """Stop tokens are masked until a reply is this long."""
     temperature: NonNegativeFloat = 1.0
+    """0 is greedy."""
     top_p: PositiveShare = 1.0
+    """Below 1, importance correction is off."""
     top_k: NonNegativeInt = 0
+    """0 keeps all tokens. Otherwise importance correction is off."""
     repetition_penalty: PositiveFloat = 1.0
+    """Unless it is 1, importance correction is off."""
 
     @model_validator(mode="after")
     def _ordered(self) -> Self:
@@ -36,11 +42,17 @@ class SamplingChanges(Section):
     """Fields of `Sampling` to replace; the rest stay as the model has them."""
 
     max_tokens: PositiveInt | None = None
+    """Replaces the model's sampling.max_tokens."""
     min_tokens: NonNegativeInt | None = None
+    """Replaces the model's sampling.min_tokens."""
     temperature: NonNegativeFloat | None = None
+    """Replaces the model's sampling.temperature."""
     top_p: PositiveShare | None = None
+    """Replaces the model's sampling.top_p."""
     top_k: NonNegativeInt | None = None
+    """Replaces the model's sampling.top_k."""
     repetition_penalty: PositiveFloat | None = None
+    """Replaces the model's sampling.repetition_penalty."""
 
     def given(self) -> dict[str, Any]:
         return self.model_dump(exclude_none=True)
@@ -48,19 +60,30 @@ class SamplingChanges(Section):
 
 class Lora(Section):
     rank: NonNegativeInt = 0
+    """0 trains all weights."""
     alpha: PositiveFloat | None = None
+    """Unset: the rank."""
     targets: list[str] | None = None
+    """The modules to adapt. Unset: all linear layers."""
     layers: PositiveInt | None = None
+    """Adapts only this many of the last layers, where the backward pass then ends."""
 
 
 class LearnerSettings(Placed):
     workers: PositiveInt = 1
+    """Data-parallel processes."""
     gpus: Share = 0
+    """The share of a GPU for each worker."""
     zero: Annotated[int, Field(ge=0, le=3)] = 0
+    """DeepSpeed's ZeRO stage."""
     offload: bool = False
+    """Keeps the optimiser and the KL reference in host memory."""
     gradient_checkpointing: bool = False
+    """Computes activations again in the backward pass, to save memory."""
     micro_batch_tokens: PositiveInt = 8192
+    """A pack's budget. It changes memory and speed, not the gradient."""
     deepspeed: dict[str, Any] = {}
+    """Merged into DeepSpeed's config."""
 
     @model_validator(mode="after")
     def _offload_needs_zero(self) -> Self:
@@ -71,44 +94,76 @@ class LearnerSettings(Placed):
 
 class ModelSettings(Pooled):
     path: str | None = None
+    """A hub id, folder or bucket URL of a model or a PEFT adapter. With url, its name at that server."""
     adapter: str | None = None
+    """A PEFT adapter to merge into path first."""
     merge_folder: str | None = None
+    """Where the merged copy is kept. Unset: under $RAYLRL_CACHE."""
     url: Annotated[str, Field(pattern=r"^https?://")] | None = None
+    """The base URL of an OpenAI-compatible server that serves it."""
     alias: str | None = None
+    """Another model's name, whose engines then serve this one. Its own sampling applies."""
     sampling: Sampling = Sampling()
     chat_template: str | None = None
+    """A Jinja file or text in place of the model's own. "none" sends raw text."""
     chat_template_kwargs: dict[str, Any] = {}
+    """Variables for the chat template, such as enable_thinking."""
     response_template: dict[str, Any] | None = None
+    """How transformers reads its tool calls. Unset: the model's own, or a known one."""
     attempts: PositiveInt = 3
+    """How often a judge is asked for a verdict that can be read."""
 
     # A model that we host.
     engine: Literal["vllm", "transformers"] | None = None
+    """Unset: vllm on GPUs, else transformers."""
     gpus: Share = 0
+    """The share of a GPU for each engine process."""
     cpu_share: PositiveShare = 1
+    """The share of a node's cores that its engine and its learner compute on."""
     tensor_parallel: PositiveInt = 1
+    """GPUs for each replica."""
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
+    """Of the engine and the learner. auto is bfloat16 where the hardware has it, and float32 for a scorer."""
     max_model_len: PositiveInt | None = None
+    """The most tokens in a prompt and its reply. Never more than the model's own."""
     gpu_memory_utilization: PositiveShare = 0.85
+    """vLLM's share of its GPU's memory."""
     engine_kwargs: dict[str, Any] = {}
+    """Given to vLLM as they are. The transformers engine reads only max_num_seqs (64)."""
 
     # A model behind a URL.
     api_key_env: str | None = None
+    """With url: the environment variable that holds the key."""
     concurrency: PositiveInt = 32
+    """With url: calls at once, over all workers."""
     requests_per_minute: PositiveFloat | None = None
+    """With url: calls, retries included, are spaced evenly to keep within this."""
     tokens_per_minute: PositiveFloat | None = None
+    """With url: the same for prompts plus reply budgets."""
     structured_output: Literal["auto", "regex", "json_schema", "none"] = "auto"
+    """With url: how the server is held to a verdict's form."""
     timeout_s: PositiveFloat = 120
+    """With url: the deadline of one call."""
     retries: NonNegativeInt = 5
+    """With url: further tries of a call that fails."""
     extra_body: dict[str, Any] = {}
+    """With url: added to each request."""
 
     # A trained model.
     warmup: bool | None = None
+    """Whether it takes part in the warm-up. Unset: yes, unless it has an adapter or raylrl exported it."""
     lr: NonNegativeFloat = 1e-6
+    """AdamW's peak learning rate."""
     lr_schedule: Schedule = "constant"
+    """How the learning rate falls over the run."""
     lr_ramp_steps: NonNegativeInt = 0
+    """Steps over which the learning rate first rises."""
     betas: tuple[ShareBelowOne, ShareBelowOne] = (0.9, 0.999)
+    """AdamW's decay rates."""
     weight_decay: NonNegativeFloat = 0.0
+    """AdamW's."""
     max_grad_norm: NonNegativeFloat = 1.0
+    """Gradients are clipped to this norm. 0 turns that off."""
     lora: Lora = Lora()
     learner: LearnerSettings = LearnerSettings()
 

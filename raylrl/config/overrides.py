@@ -74,7 +74,7 @@ def _type_at(path: list[str], schema: type[BaseModel]) -> Any:
             break
         if get_origin(current) is dict:
             current = get_args(current)[1]
-        elif _is_section(current) and part in current.model_fields:
+        elif is_section(current) and part in current.model_fields:
             current = current.model_fields[part].annotation
         else:
             known = _all_keys(schema, model=path[1] if path[0] == "models" and depth > 1 else "policy")
@@ -98,14 +98,14 @@ def _all_keys(schema: type[BaseModel], model: str, prefix: str = "") -> list[str
     for name, field in schema.model_fields.items():
         inner: Any = field.annotation
         keys.append(prefix + name)
-        if get_origin(inner) is dict and _is_section(get_args(inner)[1]):
+        if get_origin(inner) is dict and is_section(get_args(inner)[1]):
             keys += _all_keys(get_args(inner)[1], model, f"{prefix}{name}.{model}.")
-        elif _is_section(inner):
+        elif is_section(inner):
             keys += _all_keys(inner, model, f"{prefix}{name}.")
     return keys
 
 
-def _is_section(annotation: Any) -> bool:
+def is_section(annotation: Any) -> bool:
     return isinstance(annotation, type) and issubclass(annotation, BaseModel)
 
 

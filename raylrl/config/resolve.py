@@ -2,7 +2,7 @@
 
 import difflib
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import reduce
 from pathlib import Path
 from typing import Any, TypeVar
@@ -29,14 +29,15 @@ SHAPES_REPLIES = (
 )
 
 
-def choose_profile(asked: object, count_gpus: Callable[[], float]) -> str:
-    profile = asked or os.environ.get("RAYLRL_PROFILE")
-    if not profile:
-        gpus = count_gpus()
-        return next(name for name, needed in GPUS_NEEDED.items() if gpus >= needed)
-    if str(profile) not in GPUS_NEEDED:
-        raise UsageError(f'Unknown profile "{profile}". {did_you_mean(str(profile), GPUS_NEEDED)}')
-    return str(profile)
+def named_profile(asked: object) -> str | None:
+    profile = str(asked or os.environ.get("RAYLRL_PROFILE") or "")
+    if profile and profile not in GPUS_NEEDED:
+        raise UsageError(f'Unknown profile "{profile}". {did_you_mean(profile, GPUS_NEEDED)}')
+    return profile or None
+
+
+def largest_profile(gpus: float) -> str:
+    return next(name for name, needed in GPUS_NEEDED.items() if gpus >= needed)
 
 
 def read_profile(file: Path, profile: str) -> Tree:
@@ -53,16 +54,9 @@ def _beside(file: Path, value: Any) -> Any:
     return str((file.parent / value).resolve()) if isinstance(value, str) and value.startswith("./") else value
 
 
-def resolve(
-    schema: type[S],
-    profile: str,
-    task_layer: Tree,
-    user: Tree,
-    *,
-    command: str,
-    policies: Sequence[str],
-    others: Sequence[str],
-) -> S:
+def layered(
+    profile: str, task_layer: Tree, user: Tree, command: str, *, policies: Sequence[str], others: Sequence[str]
+) -> Tree:
     """`policies` and `others` are the trained and the frozen models that the task names."""
     base = read_yaml(Path(__file__).with_name("profiles.yaml"))[profile]
     each_model = base.pop("each_model")
@@ -83,10 +77,14 @@ def resolve(
     tree = reduce(overlay, layers, base)
     for name in (it for it in policies if it + START in declared):
         tree = merge(tree, {"models": {name + START: _start_of(name, tree, reduce(overlay, layers))}})
+    return tree | {"profile": profile}
+
+
+def resolve(schema: type[S], tree: Tree, policies: Sequence[str]) -> S:
     try:
-        settings = schema.model_validate(tree | {"profile": profile})
+        settings = schema.model_validate(tree)
     except ValidationError as error:
-        raise UsageError("\n".join(map(_describe, error.errors()))) from None
+        raise UsageError("\n".join(map(describe_fault, error.errors()))) from None
     _check_models(settings, policies)
     return settings
 
@@ -132,7 +130,8 @@ def overlay(below: Tree, layer: Tree) -> Tree:
     if isinstance(layer.get("data"), dict) and "on_bad_row" in layer["data"]:
         below = merge(below, {"data": {"on_long_row": None}})
     for name, model in _models_in(layer).items():
-        if model.get("url"):  # What a profile would host is not what that server serves.
+        if model.get("url") and not _models_in(below).get(name, {}).get("url"):
+            # What a profile would host is not what that server serves.
             below = merge(below, {"models": {name: {"path": None}}})
         if model.get("url") or model.get("path"):
             below = merge(below, {"models": {name: {"alias": None}}})
@@ -151,7 +150,7 @@ def _check_model_names(asked: Tree, declared: list[str]) -> None:
             raise UsageError(f"Unknown model models.{name}. {did_you_mean(f'models.{name}', known)}")
 
 
-def _describe(fault: Any) -> str:
+def describe_fault(fault: Any) -> str:
     key = ".".join(map(str, fault["loc"]))
     if fault["type"] == "value_error":
         return f"{key or 'Settings'}: {fault['ctx']['error']}."

@@ -2,12 +2,19 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, NonNegativeFloat, field_validator
+from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, field_validator
 
 Schedule = Literal["constant", "linear", "cosine"]
 Share = Annotated[float, Field(ge=0, le=1)]
 PositiveShare = Annotated[float, Field(gt=0, le=1)]
 ShareBelowOne = Annotated[float, Field(ge=0, lt=1)]
+
+
+def listed(value: Any) -> Any:
+    """One value, or several with commas between, needs no brackets."""
+    if isinstance(value, str):
+        return [it.strip() for it in value.split(",")]
+    return [] if value is None else value if isinstance(value, list | tuple) else [value]
 
 
 class Section(BaseModel):
@@ -17,15 +24,19 @@ class Section(BaseModel):
 class Placed(Section):
     """Where each of a role's processes may run."""
 
-    cpus: NonNegativeFloat | None = None
+    cpus: PositiveFloat | None = None
+    """CPUs reserved for each process. Unset: one for each GPU, or 0.1."""
     accelerator: str | None = None
+    """Ray's name for the type of GPU to run on, such as H100."""
     labels: dict[str, str] = {}
+    """Node labels to run on, in Ray's selector syntax."""
 
 
 class Pooled(Placed):
     """A role with replicas: a count, or the least and the most."""
 
     replicas: int | tuple[int, int] = 1
+    """A count, or [min,max] for a pool that grows and shrinks with its queue."""
 
     @field_validator("replicas", mode="before")
     @classmethod

@@ -1,11 +1,19 @@
-"""A run's settings, with their types and defaults. docs/settings.md explains them."""
+"""A run's settings, with their types, defaults and meanings. `--help` and docs/settings.md are made from these."""
 
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from pydantic import (
+    BeforeValidator,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    model_validator,
+)
 
 from raylrl.config.models import START, ModelSettings, SamplingChanges
-from raylrl.config.section import Placed, Pooled, Schedule, Section, Share, ShareBelowOne
+from raylrl.config.section import Placed, Pooled, Schedule, Section, Share, ShareBelowOne, listed
 
 Profile = Literal["cpu", "gpu", "paper"]
 Algo = Literal["grpo", "dr_grpo", "dapo", "gspo", "cispo", "rloo", "reinforce_pp", "ppo", "magrpo"]
@@ -13,11 +21,19 @@ Algo = Literal["grpo", "dr_grpo", "dapo", "gspo", "cispo", "rloo", "reinforce_pp
 
 class DataSettings(Section):
     train: str | None = None
+    """A file, folder, glob, bucket URL or hub data set."""
     eval: str | None = None
+    """The same, to evaluate on. Unset: a part of data.train."""
+    columns: dict[str, str] = {}
+    """The file's name for each of the task's columns, as in data.columns.messages=dialogue."""
     eval_fraction: ShareBelowOne = 0.1
+    """The share of data.train's conversations that is held out, without data.eval."""
     on_bad_row: Literal["error", "skip"] = "error"
+    """skip passes over bad rows, and counts them. Setting it unsets a task's on_long_row."""
     on_long_row: Literal["skip"] | None = None
+    """skip passes over only the rows that are too long."""
     max_prompt_tokens: PositiveInt | None = None
+    """A limit on a prompt, beside that of max_model_len."""
 
     @property
     def skips_long_rows(self) -> bool:
@@ -26,11 +42,17 @@ class DataSettings(Section):
 
 class BatchSettings(Section):
     prompts: PositiveInt = 8
+    """Rows in a step."""
     group_size: PositiveInt = 5
+    """Replies to a row."""
     passes: PositiveInt = 1
+    """Passes over a step's batch."""
     minibatches: PositiveInt = 1
+    """Updates in a pass."""
     refills: NonNegativeInt = 0
+    """How often a row whose rewards are all equal is replaced by another."""
     max_empty_steps: PositiveInt = 5
+    """With refills, the run ends after this many steps in a row with no group left."""
 
     @model_validator(mode="after")
     def _can_differ(self) -> Self:
@@ -41,57 +63,94 @@ class BatchSettings(Section):
 
 class OverlongSettings(Section):
     share: Share = 0.0
+    """A penalty rises from 0 over this last share of max_tokens."""
     penalty: NonNegativeFloat = 1.0
+    """Its size at max_tokens."""
 
 
 class AdvantageSettings(Section):
     baseline: Literal["mean", "leave_one_out"] = "mean"
+    """The mean of a reply's group, or of the others in it."""
     std: Literal["sample", "population", "none"] = "sample"
+    """The spread of the group's rewards that an advantage is divided by."""
     eps: NonNegativeFloat = 1e-6
+    """Added to that spread."""
     min_std: NonNegativeFloat = 0.0
+    """The least that spread is taken to be."""
     custom: str | None = None
+    """./file.py:function, in place of the built-in advantage."""
 
 
 class LossSettings(Section):
     aggregate: Literal["token_mean", "sequence_mean", "sequence_sum", "budget_mean"] = "token_mean"
+    """How token losses become one, always over the whole update. budget_mean divides by replies x max_tokens."""
     objective: Literal["clipped", "cispo"] = "clipped"
+    """PPO's clipped objective, or CISPO's capped weights."""
     ratio: Literal["token", "sequence_mean", "sequence"] = "token"
+    """Each token's own, or its reply's geometric mean or product."""
     clip: PositiveFloat = 0.2
+    """How far below 1 the ratio is clipped."""
     clip_high: PositiveFloat | None = None
+    """How far above 1. Unset: as clip."""
     dual_clip: Annotated[float, Field(gt=1)] | None = 3.0
+    """Caps the ratio where the advantage is negative."""
     importance_cap: Annotated[float, Field(ge=1)] | None = 2.0
+    """Caps the correction for a stale or differently rounded sampler. null turns the correction off."""
     mask_truncated: bool = False
+    """A reply that was cut off leaves the loss, and stays in its group's baseline."""
     entropy_coef: float = 0.0
+    """A bonus on the mean entropy."""
     custom: str | None = None
+    """./file.py:function, in place of the built-in loss."""
 
 
 class KlSettings(Section):
     coef: NonNegativeFloat = 0.0
+    """The weight of the KL to the policy as RL began. At 0, no reference is kept."""
     estimator: Literal["k1", "k2", "k3"] = "k2"
+    """k1 needs in_reward."""
     in_reward: bool = False
+    """Takes the penalty from the reward, and does not add it to the loss."""
     target: PositiveFloat | None = None
+    """The coefficient adapts to hold a reply's summed KL near this."""
     horizon: PositiveInt = 10_000
+    """The replies over which it adapts."""
 
 
 class PpoSettings(Section):
     gamma: Share = 1.0
+    """GAE's discount."""
     lam: Share = 0.95
+    """GAE's lambda."""
     value_coef: NonNegativeFloat = 0.1
+    """The weight of the value loss."""
     value_clip: PositiveFloat = 0.2
+    """How far a value may move from the old one."""
     value_lr_factor: PositiveFloat = 1.0
+    """The value head's learning rate over the policy's."""
     max_ratio: Annotated[float, Field(gt=1)] | None = 10.0
+    """A reply whose mean ratio exceeds it sits that update out."""
 
 
 class WarmupSettings(Section):
     steps: NonNegativeInt = 0
+    """Supervised steps before RL."""
     epochs: NonNegativeFloat = 0
+    """Or passes over the demonstrations."""
     rows: PositiveInt = 16
+    """Rows in each step."""
     max_tokens: PositiveInt | None = None
+    """Longer demonstrations are skipped and counted."""
     lr: PositiveFloat = 1e-5
+    """The peak learning rate."""
     lr_schedule: Schedule = "constant"
+    """How it falls."""
     max_grad_norm: NonNegativeFloat | None = None
+    """Unset: the model's."""
     lora_dropout: ShareBelowOne = 0.0
+    """For adapters, in the warm-up alone."""
     separate: bool = False
+    """Writes the result to stages/sft. An adapter is then merged, and RL trains a new one."""
 
     @model_validator(mode="after")
     def _one_length(self) -> Self:
@@ -102,99 +161,176 @@ class WarmupSettings(Section):
 
 class RewardModelSettings(Section):
     max_rows: PositiveInt | None = None
+    """Rows to build pairs from. Unset: all."""
     pairs: PositiveInt = 16
+    """Pairs in a step. The optimiser's settings are the model's own."""
     epochs: PositiveFloat = 1
+    """Passes over the pairs."""
 
 
 class SandboxSettings(Pooled):
     concurrency: PositiveInt = 2
+    """Programs at once in each replica."""
     timeout_s: PositiveFloat = 30
+    """A program's wall time."""
     memory_mb: PositiveInt = 1024
+    """A program's memory."""
     output_kb: PositiveInt = 256
+    """Its standard output and error together."""
     files_mb: PositiveFloat = 32
+    """All that it writes."""
     processes: NonNegativeInt = 16
+    """Its further processes and threads at once."""
     unconfined: bool = False
+    """Runs programs where they cannot be confined, with your files and your network in reach."""
 
 
 class EvalSettings(Section):
     every: NonNegativeInt = 50
+    """Steps between evaluations. 0 turns them off. Otherwise step 0 and the last step are evaluated too."""
     samples: PositiveInt = 1
+    """Replies to each held-out row."""
     max_rows: PositiveInt | None = None
+    """Unset: all held-out rows."""
     before_warmup: bool = False
+    """Evaluates the untrained policies too."""
     sampling: SamplingChanges = SamplingChanges()
 
 
 class SyncSettings(Section):
     every: PositiveInt = 1
+    """Steps between sending weights to the engines."""
     bucket_mb: PositiveFloat = 256
+    """The size of each part of a broadcast."""
     max_gap: PositiveFloat | None = None
+    """An engine serves only if its mean log-prob gap is within this. Unset: 0.001 in fp32, and 0.2 in bf16."""
 
 
 class CheckpointSettings(Section):
     every: NonNegativeInt = 20
+    """Steps between checkpoints, in every stage. 0 turns them off, and with them resuming and restarts."""
     keep: PositiveInt = 2
+    """The last so many are kept, and the best by evaluation."""
 
 
 class RecoverySettings(Section):
     retries: NonNegativeInt = 3
+    """Restarts without a new checkpoint in between, and replacements in a row that never serve."""
     node_retries: NonNegativeInt = 20
+    """The same for lost nodes, counted apart."""
     max_set_aside: Share = 0.1
+    """The run ends if a larger share of rows keeps failing."""
 
 
 class GuardSettings(Section):
     warn_steps: PositiveInt = 5
+    """A sign of trouble that lasts this many steps gives a warning."""
     stop_steps: NonNegativeInt = 25
+    """One that lasts this many ends the run. 0 never does."""
     max_logprob_gap: PositiveFloat | None = 0.2
+    """A larger gap between sampler and learner is such a sign."""
     min_entropy_share: Share = 0.02
+    """So is an entropy below this share of its first value."""
 
 
 class BudgetSettings(Section):
     hours: PositiveFloat | None = None
+    """The run saves and ends after this long, over all its starts."""
     gpu_hours: PositiveFloat | None = None
+    """Or once its roles have held GPUs for this long."""
     judge_tokens: PositiveInt | None = None
+    """Or once its frozen LLMs have read and written this many tokens."""
 
 
 class RolloutSettings(Placed):
     workers: PositiveInt = 1
+    """Actors that run the task's code."""
     concurrency: PositiveInt = 256
+    """Episodes in progress at once."""
     processes: PositiveInt | None = None
+    """Each worker's processes for ctx.call and reward functions. Unset: the cores, up to 8."""
 
 
 class ClusterSettings(Section):
     wait_for_nodes: bool = False
+    """Waits for room, in place of refusing a cluster that is too small."""
     grow_after_s: PositiveFloat = 30
+    """An elastic pool is watched for this long before it grows."""
     shrink_after_s: PositiveFloat = 120
+    """And for this long before it shrinks."""
 
 
 class Timeouts(Section):
     start_s: PositiveFloat = 1800
+    """For a role to be placed and loaded."""
     episode_s: PositiveFloat = 3600
+    """For one row's rollout."""
     prepare_s: PositiveFloat = 86_400
+    """For one row's preparation."""
     step_s: PositiveFloat = 3600
+    """For a learner's step."""
     sync_s: PositiveFloat = 600
+    """For sending weights."""
     health_s: PositiveFloat = 300
+    """A role that is silent for this long is replaced."""
     stall_s: PositiveFloat = 600
+    """After a wait this long, the run says what it waits for."""
     storage_s: PositiveFloat = 1800
+    """For a full disk or a failing bucket to recover."""
+
+
+class WandbSettings(Section):
+    project: str | None = None
+    """Setting this, entity, name or tags turns Weights & Biases on. Unset: $WANDB_PROJECT, or raylrl."""
+    entity: str | None = None
+    """The user or team. Unset: $WANDB_ENTITY, or your default."""
+    name: str | None = None
+    """Unset: $WANDB_NAME, or the run folder's."""
+    tags: Annotated[list[Annotated[str, BeforeValidator(str)]], BeforeValidator(listed)] = []
+    """With commas between."""
+    samples_every: NonNegativeInt = 25
+    """Steps between tables of samples. Each evaluation has one too. 0 sends no text."""
+    finish_s: PositiveFloat = 60
+    """How long a run that has ended waits for the last upload."""
+
+    @property
+    def is_on(self) -> bool:
+        return bool(self.project or self.entity or self.name or self.tags)
 
 
 class Settings(Section):
     """A run's settings. A task subclasses this to add its own, which then sit at top level."""
 
     task: str = ""
+    """A task's name, or ./file.py."""
     profile: Profile = "cpu"
+    """The hardware that defaults are for. Unset: $RAYLRL_PROFILE, or the largest that the cluster's GPUs fit."""
     output: str | None = None
+    """A new or empty folder or bucket URL, or a run to resume. Unset: under $RAYLRL_STORAGE or ~/raylrl-runs."""
     seed: NonNegativeInt = 0
+    """Of the split, the order of rows, sampling and dropout."""
     steps: NonNegativeInt | None = None
+    """RL steps in all."""
     epochs: PositiveFloat | None = None
+    """Or passes over the rows."""
     algo: Algo = "grpo"
+    """A set of defaults for batch, advantage, loss and kl."""
     staleness: NonNegativeInt = 0
+    """Steps by which sampling runs ahead. A reply lags by at most staleness + sync.every - 1."""
     on_judge_failure: Literal["exclude", "zero"] = "exclude"
+    """A reply with no verdict leaves the baseline and the loss, or its missing scores count as zero."""
     deterministic: bool = False
+    """Fixes batches and their order, so that a run repeats bit for bit. It costs speed."""
     timeline: bool = False
+    """Writes timeline.json, for Perfetto."""
     judge_outage_s: PositiveFloat = 1800
+    """How long episodes wait for a judge that is down."""
     judge_outage_steps: PositiveInt = 5
+    """The run ends after this many steps in a row with no usable verdict."""
     verdicts: str | None = None
+    """A folder of a remote judge's verdicts to reuse. Unset: the run's own."""
     replies: str | None = None
+    """For `raylrl score`: the file of rows with replies."""
     data: DataSettings = DataSettings()
     batch: BatchSettings = BatchSettings()
     advantage: AdvantageSettings = AdvantageSettings()
@@ -214,8 +350,10 @@ class Settings(Section):
     rollout: RolloutSettings = RolloutSettings()
     cluster: ClusterSettings = ClusterSettings()
     timeouts: Timeouts = Timeouts()
+    wandb: WandbSettings = WandbSettings()
     models: dict[str, ModelSettings] = {}
     prompts: dict[str, str] = {}
+    """A file for each of the task's prompts that it replaces, as in prompts.judge=FILE."""
 
     @model_validator(mode="after")
     def _one_length(self) -> Self:

@@ -124,3 +124,9 @@ def test_rows_and_the_package_import_neither_ray_nor_torch():
     script = "import sys; from raylrl import Task, cli; cli.main(['rows', 'task=learn2ask']); "
     script += "sys.exit(bool({'ray', 'torch'} & set(sys.modules)))"
     assert len(subprocess.check_output([sys.executable, "-c", script]).splitlines()) > 500
+
+
+def test_a_completion_that_the_warm_up_could_not_use_is_a_bad_row(raylrl, tmp_path):
+    rows = write_lines(tmp_path / "rows.jsonl", [{"prompt": "a", "completion": ["b"]}])
+    words = "rows", "task=prompts", f"data.train={rows}"
+    assert raylrl(*words).status == 0 and "rows.jsonl, line 1: message 1" in raylrl(*words, "warmup.steps=1").err

@@ -119,3 +119,9 @@ def test_a_plan_is_a_runnable_file_and_replaces_no_other(raylrl, large, tmp_path
 @pytest.mark.parametrize("words", [["gpus=8"], ["gpus=none", "gpu_memory_gb=80"]])
 def test_hardware_that_makes_no_sense_is_refused(check, words):
     assert check(*words).status == 2
+
+
+def test_a_warm_up_without_demonstrations_is_a_fault_and_an_agent_with_a_judge_is_none(check, judge):
+    words = f"models.judge.url={judge.url}", f"data.train={PLAIN_TASK.with_name('sums.jsonl')}", "warmup.steps=1"
+    result = check(*words, task=PLAIN_TASK.with_name("agent.py"))
+    assert re.findall("^FAULT (.*?):", result.out, re.MULTILINE) == ["warm-up"] and judge.requests

@@ -5,6 +5,7 @@ from raylrl.cluster.claims import learner_claim, pool_claim, total_gpus
 from raylrl.config.secrets import without_secrets
 from raylrl.errors import UsageError
 from raylrl.job import load_job
+from raylrl.report.folder import RunFolder
 from raylrl.sync.publisher import can_broadcast
 from tests.support.local import PLAIN_TASK, job_of
 
@@ -161,3 +162,15 @@ def test_a_users_three_policies_share_the_profiles_hardware(tmp_path, profile, g
     settings = job_of(f"profile={profile}", task=tmp_path / "three.py").settings
     claims = gpus_by_role(settings, "abc", "abc")
     assert len(claims) == 6 and sum(claims.values()) <= gpus
+
+
+def test_a_new_url_keeps_the_name_that_a_users_file_gave_the_model(tmp_path):
+    (file := tmp_path / "mine.yaml").write_text("models: {judge: {url: 'http://127.0.0.1:1', path: large}}")
+    assert job_of(f"config={file}", "models.judge.url=http://127.0.0.1:2").settings.models["judge"].path == "large"
+
+
+def test_where_a_run_writes_is_no_key_of_its_preparation_and_stays_out_of_its_config(tmp_path):
+    first, second = (job_of(task="gsm8k").keeping_verdicts_in(tmp_path / it) for it in "ab")
+    assert first.task.preparation_inputs() == second.task.preparation_inputs()
+    RunFolder(tmp_path / "a").describe(first.settings, {})
+    assert job_of(f"config={tmp_path / 'a/config.yaml'}", task="gsm8k").settings.verdicts is None

@@ -1,0 +1,36 @@
+"""Prints docs/settings.md, from the settings' types: python scripts/settings_page.py > docs/settings.md"""
+
+from raylrl.config.listing import listing
+from raylrl.config.settings import Settings
+from raylrl.tasks.loading import BUILT_IN, TaskCode
+
+OPENING = """# Settings
+
+<!-- Made by scripts/settings_page.py from the settings' types. Change those, and run it again. -->
+
+Later layers win: the defaults below, the profile, the algorithm's, the task's own, `config=FILE.yaml`, then `key=value`
+words. If you choose another `algo` than the task's, its layer goes over the task's. `null` unsets a value.
+`raylrl run task=NAME --help` shows the result, as does a run's `config.yaml`.
+
+`profile` is `cpu`, `gpu` (one GPU, shared by fractions, with LoRA) or `paper` (eight GPUs). The GPUs that an autoscaler
+could bring count too. The values are in [`raylrl/config/profiles.yaml`](../raylrl/config/profiles.yaml), and in
+each task's folder. Several policies share out a profile's cores, GPU fractions, replicas and workers.
+"""
+
+
+def table(title, settings):
+    rows = "".join(f"| `{it.key}` | `{it.value or 'null'}` | {it.meaning} |\n" for it in settings)
+    return f"\n## {title}\n\n| Key | Default | Meaning |\n|---|---|---|\n{rows}" if rows else ""
+
+
+def page():
+    models = [it for it in listing(Settings, {"models": {"NAME": {}}}) if it.key.startswith("models.")]
+    text = OPENING + table("The run", listing(Settings, {})) + table("Models", models)
+    for task in BUILT_IN:
+        settings = listing(TaskCode.find(task).load().settings_type, {})
+        text += table(f"task={task}", (it for it in settings if it.key.partition(".")[0] not in Settings.model_fields))
+    return text
+
+
+if __name__ == "__main__":
+    print(page(), end="")
