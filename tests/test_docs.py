@@ -1,8 +1,9 @@
 import re
+import runpy
 from pathlib import Path
 
 from raylrl.config.overrides import parse_words
-from raylrl.data.rows import Item
+from raylrl.data.items import Item
 from raylrl.records import Reply
 from raylrl.tasks.prompts.settings import PromptsSettings
 from tests.support.judge import sections_of
@@ -79,3 +80,7 @@ async def test_the_manuals_joint_task_shares_its_reward():
     given = {name: [Reply(name, it, "stop") for it in each] for name, each in texts.items()}
     await local_worker(job_of(task=ROOT / "examples/rhyme.py")).score(Item("row", {"messages": said("hi")}), given)
     assert [[reply.credit for reply in each] for each in given.values()] == [[2, 0], [1, 1]]
+
+
+def test_the_settings_page_is_what_the_types_give():
+    assert (ROOT / "docs/settings.md").read_text() == runpy.run_path(str(ROOT / "scripts/settings_page.py"))["page"]()

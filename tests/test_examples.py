@@ -54,7 +54,8 @@ def test_verls_parquet_trains_on_its_reward_trls_and_a_rubric_with_a_custom_loss
 @pytest.mark.parametrize("example", ["calculator.py", "agent.py", "library_agent.py"])
 def test_trajectories_train_on_all_their_turns(train, caller, tmp_path, example):
     rows = write_lines(tmp_path / "rows.jsonl", [{"prompt": f"{n} plus 3?", "answer": "3"} for n in range(9)])
-    words = ["warmup.steps=1", "warmup.rows=2", "kl={coef: 0.1, in_reward: true}"] * (example == "calculator.py")
+    # A random model never gets a sum right, so the length penalty gives the calculator its signal.
+    words = ["warmup.steps=1", "warmup.rows=2", "overlong.share=1"] * (example == "calculator.py")
     steps, samples = train(f"task={EXAMPLES / example}", f"data.train={rows}", *tiny(caller), *words)
     assert any(it["earlier"] for it in samples) and all(it["ending"] for it in samples) and len(samples) == 16
     assert sum(it["policy/grad_norm"] for it in steps) > 0

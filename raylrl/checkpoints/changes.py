@@ -10,7 +10,7 @@ from raylrl.errors import UsageError
 OF_A_RUN = (
     "steps epochs staleness deterministic on_judge_failure judge_outage_* batch.group_size batch.passes "
     "batch.minibatches batch.refills batch.max_empty_steps advantage.* overlong.* loss.* kl.* ppo.* sandbox.* eval.* "
-    "sync.* checkpoint.* recovery.* guards.* budget.* rollout.* cluster.* timeouts.* timeline *_timeout_s"
+    "sync.* checkpoint.* recovery.* guards.* budget.* rollout.* cluster.* timeouts.* timeline wandb.* *_timeout_s"
 )
 OF_A_MODEL = (
     "sampling.* attempts replicas cpus accelerator labels* engine engine_kwargs* gpus cpu_share tensor_parallel dtype "
@@ -45,7 +45,9 @@ def allowed_changes(manifest: Manifest, settings: dict[str, Any], inputs: dict[s
 
 def _differences(before: dict[str, Any], now: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any, Any]]:
     """A setting that only one release has is no difference. An entry of a table that the user fills is one."""
-    is_table = prefix == "models." or prefix.endswith(("_kwargs.", "extra_body.", "labels.", "deepspeed."))
+    is_table = prefix == "models." or prefix.endswith(
+        ("_kwargs.", "extra_body.", "labels.", "data.columns.", "deepspeed.")
+    )
     for name in before | now if is_table else (it for it in before if it in now):
         old, new = before.get(name), now.get(name)
         if isinstance(old, dict) and isinstance(new, dict):

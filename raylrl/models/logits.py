@@ -4,10 +4,8 @@ import torch
 from torch import Tensor
 
 
-def sampling_logits(
-    logits: Tensor, temperatures: Tensor, cannot_stop: Tensor, stop_ids: list[int], out: Tensor | None = None
-) -> Tensor:
+def sampling_logits(logits: Tensor, temperatures: Tensor, cannot_stop: Tensor, stop_ids: list[int]) -> Tensor:
     """Tempered, in fp32, and with `min_tokens` applied. logits: [rows, vocabulary]; the other tensors: [rows]."""
-    logits = torch.div(logits, temperatures[:, None].float(), out=out)
+    logits = logits / temperatures[:, None].float()
     logits[:, stop_ids] = logits[:, stop_ids].masked_fill(cannot_stop[:, None], -torch.inf)
     return logits

@@ -4,7 +4,8 @@ import json
 import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import groupby, takewhile
+from itertools import groupby
+from os.path import commonprefix
 from types import SimpleNamespace
 from typing import Any
 
@@ -63,7 +64,7 @@ class CallReader:
     def fitting(name: str, render: Render, ends: Sequence[str], own: Template | None, model_type: str) -> "CallReader":
         """The first that reads back a call which the model's own chat template has written."""
         asked = render(_ASKED, True)
-        cue = asked[len(_shared(asked, render(_ASKED, False))) :]
+        cue = asked[len(commonprefix([asked, render(_ASKED, False)])) :]
         text, end = written([*_ASKED, {"role": "assistant", "content": "", "tool_calls": [_CALL]}], render, ends)
         opening = found[0] if (found := OPENING.search(text)) else None
         for template in map(_keeping_all_text, _candidates(own, model_type)):
@@ -103,7 +104,7 @@ def shows_tools(render: Render) -> bool:
 def written(conversation: list[Message], render: Render, ends: Sequence[str]) -> tuple[str, str]:
     """The last message as the model would write it, and the stop token after it."""
     before, whole = render(conversation[:-1], True), render(conversation, False)
-    shared = before if whole.startswith(before) else _shared(before, whole).rpartition("\n")[0] + "\n"
+    shared = before if whole.startswith(before) else commonprefix([before, whole]).rpartition("\n")[0] + "\n"
     text = whole[len(shared) :]
     place, end = min(((text.index(it), it) for it in ends if it in text), default=(len(text), ""))
     return text[:place], end
@@ -128,10 +129,6 @@ def spelled_out(messages: list[Message]) -> list[Message]:
 def with_calls(message: Message) -> str:
     calls = (json.dumps(it["function"], ensure_ascii=False) for it in message.get("tool_calls", []))
     return str(message["content"] + "".join(f"<tool_call>{it}</tool_call>" for it in calls))
-
-
-def _shared(first: str, second: str) -> str:
-    return "".join(it for it, _ in takewhile(lambda pair: pair[0] == pair[1], zip(first, second, strict=False)))
 
 
 def _candidates(own: Template | None, model_type: str) -> Iterator[Template]:

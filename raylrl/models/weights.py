@@ -11,6 +11,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from transformers.pytorch_utils import Conv1D
 
 from raylrl.config.models import Lora, ModelSettings
+from raylrl.errors import UsageError, first_line
 from raylrl.models.files import base_and_adapter, cache_folder
 
 Shapes = dict[str, tuple[int, ...]]
@@ -88,7 +89,10 @@ def add_lora(model: Any, lora: Lora) -> Any:
         depth = model.config.get_text_config().num_hidden_layers
         config.layers_to_transform = list(range(max(depth - lora.layers, 0), depth))
         config.target_modules = lora.targets or _linear_names(model)  # peft takes no layers beside "all-linear".
-    peft.inject_adapter_in_model(config, model)
+    try:
+        peft.inject_adapter_in_model(config, model)
+    except ValueError as error:
+        raise UsageError(f"lora.targets does not fit this model: {first_line(error)}") from None
     config.target_modules = sorted({name.rpartition(".")[2] for name in config.target_modules})
     return config
 

@@ -51,7 +51,7 @@ class Guards:
             entropy, first = figures.get(f"{name}/entropy_sampled"), self.first_entropies.get(name, 0)
             if entropy is not None and entropy < self._guards.min_entropy_share * first:
                 yield (
-                    f"the entropy of {name} has been collapsed",
+                    f"the entropy of {name} has stayed collapsed",
                     f"It is {entropy:.3g}, and began at {first:.3g}, so the model no longer explores. Lower the "
                     "learning rate, or raise kl.coef or loss.entropy_coef.",
                 )

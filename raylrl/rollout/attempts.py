@@ -13,7 +13,7 @@ from typing import TypeVar
 
 from raylrl.config.settings import RecoverySettings
 from raylrl.console import say
-from raylrl.data.rows import Item
+from raylrl.data.items import Item
 from raylrl.errors import CallFailed, ReplicaLost, RunError, TaskError
 from raylrl.records import SET_ASIDE, Episode
 
@@ -68,6 +68,7 @@ class Attempts:
         async with AsyncExitStack() as stack:
             if losses and not left:
                 await stack.enter_async_context(self._alone)
-            for _ in range({0: CROWD, 1: 1}.get(left, 0) if losses else 0):
+            places_in_the_crowd = {0: CROWD, 1: 1}.get(left, 0) if losses else 0
+            for _ in range(places_in_the_crowd):
                 await stack.enter_async_context(self._crowd)
             yield

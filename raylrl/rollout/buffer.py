@@ -12,7 +12,7 @@ from collections import deque
 from collections.abc import Awaitable, Callable, Iterable
 from typing import Self
 
-from raylrl.data.rows import Item
+from raylrl.data.items import Item
 from raylrl.records import Episode
 from raylrl.waiting import all_of
 

@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
-from raylrl.errors import UsageError
+from raylrl.errors import CannotPlayBack
 from raylrl.job import Job
 from raylrl.messages import Message, as_turns
 from raylrl.records import Answers, Completion, Reply
@@ -39,7 +39,7 @@ class PlayedModel(NamedModel):
         return self._play(dialogue_after(reply, as_turns(messages)), n, parent=reply.id)
 
     async def extend(self, reply: Reply, messages: Sequence[Message] | str, **sampling: Any) -> NoReturn:
-        raise UsageError("given replies are single turns, and the task asks to extend one")
+        raise CannotPlayBack("given replies are single turns, and the task asks to extend one")
 
     async def act(
         self, messages: Sequence[Message] | str, tools: Sequence[Callable[..., Any]], n: int = 1, **how: Any
@@ -52,14 +52,14 @@ class PlayedModel(NamedModel):
         return replies
 
     def endpoint(self) -> NoReturn:
-        raise UsageError("given replies cannot be played back to an agent; use `raylrl eval`")
+        raise CannotPlayBack("given replies cannot be played back to an agent; use `raylrl eval`")
 
     async def ask(self, prompt: list[Message], n: int = 1, **how: Any) -> Answers:
         return Answers([Completion(it.finish_reason, text=it.text) for it in self._next(n)])
 
     def _next(self, n: int) -> list[Reply]:
         if n > len(self._unplayed):
-            raise UsageError(f"the task asks {self.name} for {n} replies, and only {len(self._unplayed)} are left")
+            raise CannotPlayBack(f"the task asks {self.name} for {n} replies, and only {len(self._unplayed)} are left")
         return [self._unplayed.popleft() for _ in range(n)]
 
     def _play(self, prompt: list[Message], n: int, parent: str | None) -> list[Reply]:

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Awaitable, Callable, Collection, Sequence
 
 from raylrl.config.settings import Settings
-from raylrl.data.rows import Item
+from raylrl.data.items import Item
 from raylrl.errors import RunError
 from raylrl.records import Episode, derive_seed
 

@@ -10,7 +10,7 @@ from typing import Any, Self
 from raylrl.cluster.claims import SANDBOX, rollout_claim
 from raylrl.cluster.keys import keys_for_models
 from raylrl.config.models import ModelSettings
-from raylrl.data.rows import Item
+from raylrl.data.items import Item
 from raylrl.errors import RunError
 from raylrl.job import Job
 from raylrl.records import BusySpans, Episode, Reply, Row

@@ -10,8 +10,9 @@ from contextlib import nullcontext
 from typing import Any
 
 from raylrl.cluster.jobs import enter, leave_uploaded_folder, uploaded_folder
-from raylrl.data.rows import Item, to_json
-from raylrl.errors import ModelFailure, PromptTooLong, RunError, SandboxFailure, TaskError, UsageError
+from raylrl.data.checks import to_json
+from raylrl.data.items import Item
+from raylrl.errors import CannotPlayBack, ModelFailure, PromptTooLong, RunError, SandboxFailure, TaskError, UsageError
 from raylrl.job import Job
 from raylrl.records import Episode, Reply, Row
 from raylrl.rollout.context import EpisodeContext
@@ -131,7 +132,8 @@ class RolloutWorker:
         except COSTS_ONE_ROW:
             raise
         except UsageError as error:
-            raise UsageError(f"Row {item.id}: {str(error).rstrip('.')}.") from None
+            kind = CannotPlayBack if isinstance(error, CannotPlayBack) else UsageError
+            raise kind(f"Row {item.id}: {str(error).rstrip('.')}.") from None
         except RunError:
             raise
         except Exception as error:

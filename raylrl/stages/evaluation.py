@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from statistics import fmean, stdev
 
 from raylrl.console import say
-from raylrl.data.rows import Item
+from raylrl.data.items import Item
+from raylrl.errors import UsageError
 from raylrl.job import Job
 from raylrl.records import Episode
 from raylrl.report.figures import episode_figures
@@ -23,7 +24,7 @@ async def evaluate(
     if outage := OutageWatch(job.settings).cause(episodes):
         say(f"This evaluation has no reward, because {outage}.")
         rewards = []  # A mean over only the replies that needed no verdict would mislead.
-    figures = job.task.summarize(episodes) | episode_figures(episodes)
+    figures = _summary(job, episodes) | episode_figures(episodes)
     if len(job.task.policies) > 1 and rewards:
         for name in job.task.policies:
             if own := _row_rewards(episodes, [name]):
@@ -34,6 +35,16 @@ async def evaluate(
         "rows": len(rewards),
     }
     return {f"eval/{name}": value for name, value in (headline | figures | headline).items()}, episodes
+
+
+def _summary(job: Job, episodes: Sequence[Episode]) -> dict[str, float]:
+    figures = {}
+    for name, value in job.task.summarize(episodes).items():
+        try:
+            figures[name] = math.nan if value is None else float(value)
+        except (TypeError, ValueError):
+            raise UsageError(f"The task's summarize gives {name}={value!r:.60}; expected a number.") from None
+    return figures
 
 
 def _row_rewards(episodes: Sequence[Episode], policies: Sequence[str]) -> list[float]:

@@ -1,9 +1,10 @@
 """One real call to each judge, before any training."""
 
 from collections.abc import Sequence
+from itertools import islice
 
-from raylrl.data.rows import Item
-from raylrl.errors import RunError, UsageError
+from raylrl.data.items import Item
+from raylrl.errors import CannotPlayBack, RunError
 from raylrl.job import Job
 from raylrl.records import Reply
 from raylrl.rollout.rollouts import Rollouts
@@ -14,14 +15,12 @@ STOCK_REPLIES = ("Could you tell me more about that?", "I see. What would you li
 
 async def try_judge(job: Job, rollouts: Rollouts, items: Sequence[Item]) -> str:
     """Through the task's own rollout, so that its own prompt is sent and its own parser reads the verdict."""
-    rows = [item for item in items if not job.task.is_raw(item.row)][:ROWS_TRIED]
+    rows = list(islice((item for item in items if not job.task.is_raw(item.row)), ROWS_TRIED))
     for item, size in ((item, size) for item in rows for size in (1, 2)):  # A pairwise judge needs two.
         given = {name: [Reply(name, it, "stop") for it in _texts(job, item, name)[:size]] for name in job.task.policies}
         try:
             replies = [reply for each in (await rollouts.score(item, given)).values() for reply in each]
-        except UsageError as error:
-            if "are left" not in str(error):  # Or else the task only wants more turns than these.
-                raise
+        except CannotPlayBack:
             break
         if failure := next((it.judge_failure for it in replies if it.judge_failure), None):
             raise RunError(f"The judge gave no verdict on a trial reply to row {item.id}: {failure.rstrip('.')}.")

@@ -59,8 +59,7 @@ def check_models(job: Job, used: Sequence[str], trained: Sequence[str] = ()) -> 
             raise UsageError(f"{name} is trained, so it needs models.{name}.path, and can have no url or alias.")
         if name in job.task.scorers:
             _check_scorer(job, name)
-    hosted = [name for name in dict.fromkeys(map(settings.target_of, used)) if settings.models[name].is_hosted]
-    for name in hosted:
+    for name in _hosted(job, used):
         if name not in job.task.scorers:
             job.chat(name)
     return claims_of(job, used, trained)
@@ -68,9 +67,13 @@ def check_models(job: Job, used: Sequence[str], trained: Sequence[str] = ()) -> 
 
 def claims_of(job: Job, used: Sequence[str], trained: Sequence[str]) -> list[Claim]:
     settings = job.settings
-    pools = [name for name in dict.fromkeys(map(settings.target_of, used)) if settings.models[name].is_hosted]
-    claims = [pool_claim(settings, name) for name in pools + [SANDBOX] * job.task.uses_sandbox]
+    pools = _hosted(job, used) + ([SANDBOX] if job.task.uses_sandbox else [])
+    claims = [pool_claim(settings, name) for name in pools]
     return claims + [learner_claim(settings, name) for name in trained] + list(filter(None, [rollout_claim(settings)]))
+
+
+def _hosted(job: Job, used: Sequence[str]) -> list[str]:
+    return [it for it in dict.fromkeys(map(job.settings.target_of, used)) if job.settings.models[it].is_hosted]
 
 
 def _check_scorer(job: Job, name: str) -> None:

@@ -6,8 +6,8 @@ from collections import Counter
 from pathlib import Path
 
 from raylrl.console import say
-from raylrl.data.readers import Record
-from raylrl.data.rows import to_json
+from raylrl.data.checks import sound, to_json
+from raylrl.data.record import numbered
 from raylrl.errors import RunError, UsageError
 from raylrl.job import Job
 from raylrl.models.files import cache_folder
@@ -69,7 +69,8 @@ async def _cached(job: Job, rollouts: Rollouts, source: Source, progress: Progre
 
 
 def _stored(rows: list[Row], counts: Counter[str]) -> bytes:
-    return to_json({"format": CACHE_FORMAT, "counts": counts, "rows": rows}).encode()
+    """A model's JSON may hold half a character, which must not cost all the rows."""
+    return to_json({"format": CACHE_FORMAT, "counts": counts, "rows": rows}).encode(errors="replace")
 
 
 def _read(file: Path, source: Source) -> tuple[list[Row], Counter[str]]:
@@ -82,7 +83,7 @@ def _read(file: Path, source: Source) -> tuple[list[Row], Counter[str]]:
 def _checked(job: Job, source: Source, rows: list[Row], counts: Counter[str]) -> Source:
     check_enough(source, rows, counts)
     name = f"{source.name} (prepared)"
-    records = (Record(name, "row", number, row) for number, row in enumerate(rows, 1))
+    records = map(sound, numbered(name, rows))
     result = validated(job, name, records, measure=check_length)
     return Source(source.name, result.items, source.skipped + result.skipped)
 

@@ -2,13 +2,15 @@
 
 import math
 import random
+from collections.abc import Sequence
 from typing import Any
 
 from raylrl.algos.schedules import learning_rate
 from raylrl.cluster.claims import learner_claim, pool_claim
 from raylrl.cluster.room import wait_for_room
 from raylrl.console import say
-from raylrl.data.rows import Item, shuffled_batches
+from raylrl.data.items import Item
+from raylrl.data.order import shuffled_batches
 from raylrl.errors import RunError
 from raylrl.job import Job
 from raylrl.learner.group import LearnerGroup
@@ -33,7 +35,7 @@ def say_if_untrained(job: Job) -> None:
         say(f"models.{name}.path is no trained reward model, so rewards go without its score. A run writes one.")
 
 
-async def train_reward_model(run: Training, items: list[Item]) -> None:
+async def train_reward_model(run: Training, items: Sequence[Item]) -> None:
     job, checkpoints, report = run.job, run.checkpoints, run.report
     name, start_s = str(job.task.reward_model), job.settings.timeouts.start_s
     settings, model = job.settings.reward_model, job.settings.models[name]
@@ -68,7 +70,7 @@ async def train_reward_model(run: Training, items: list[Item]) -> None:
     await run.rollouts.open([name])
 
 
-async def _pairs(run: Training, rows: list[Item], name: str) -> list[tuple[str, str]]:
+async def _pairs(run: Training, rows: Sequence[Item], name: str) -> list[tuple[str, str]]:
     if pairs := run.report.folder.pairs():
         return pairs
     sampling = (run.rollouts.preferences(item, f"pairs-{number}") for number, item in enumerate(rows))

@@ -8,7 +8,7 @@ from statistics import fmean
 import numpy as np
 
 from raylrl.config.models import Sampling
-from raylrl.data.rows import Item
+from raylrl.data.items import Item
 from raylrl.errors import RunError
 from raylrl.job import Job
 from raylrl.records import Batch, Example, Request
@@ -52,7 +52,7 @@ async def smoke(job: Job, policy: Policy, rollouts: Rollouts, items: Sequence[It
 def _largest_examples(job: Job, name: str, items: Sequence[Item]) -> list[Example]:
     """The longest prompt with replies of the whole budget: enough to fill two micro-batches on every worker."""
     model, chat = job.settings.models[name], job.chat(name)
-    prompts = [it for item in items if (it := job.task.first_prompts(item.row).get(name))]
+    prompts = (it for item in items if (it := job.task.first_prompts(item.row).get(name)))
     longest = max(prompts, key=lambda prompt: sum(len(it["content"]) for it in prompt), default=None)
     reply = min(model.sampling.max_tokens, chat.max_length - 1)
     prompt = min(len(chat.encode_prompt(longest)) if longest else chat.max_length, chat.max_length - reply)

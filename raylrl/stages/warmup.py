@@ -1,13 +1,15 @@
 """Supervised steps on the task's demonstrations, before RL."""
 
 import math
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 
 from raylrl.algos.schedules import learning_rate
 from raylrl.console import say
-from raylrl.data.rows import Item, shuffled_batches
+from raylrl.data.items import Item, Mapped
+from raylrl.data.order import shuffled_batches
 from raylrl.errors import PromptTooLong, UsageError
 from raylrl.job import Job
 from raylrl.messages import Message, as_message, as_messages
@@ -23,13 +25,13 @@ from raylrl.waiting import all_of
 WarmupStep = dict[str, list[Example]]
 
 
-def warmup_steps(job: Job, items: list[Item]) -> list[WarmupStep]:
+def warmup_steps(job: Job, items: Sequence[Item]) -> list[WarmupStep]:
     """Each step's examples, by policy. They are built before any weights load, so a fault shows at once."""
     warmup = job.settings.warmup
     pupils = [name for name in job.task.policies if (warmup.steps or warmup.epochs) and _needs_warmup(job, name)]
     if not pupils:
         return []
-    shown = [(item, it) for item in items if (it := job.task.demonstrations(item.row))]
+    shown = Mapped((item, it) for item in items if (it := job.task.demonstrations(item.row)))
     if not shown:
         raise UsageError("The warm-up needs demonstrations, and the task gives none. Set warmup.steps=0.")
     rows = warmup.rows * warmup.steps or math.ceil(warmup.epochs * len(shown))
@@ -46,7 +48,7 @@ def warmup_steps(job: Job, items: list[Item]) -> list[WarmupStep]:
     ]
 
 
-async def warm_up(run: Training, steps: list[WarmupStep], held_out: list[Item]) -> None:
+async def warm_up(run: Training, steps: list[WarmupStep], held_out: Sequence[Item]) -> None:
     """Leaves the policies ready for RL, even if there are no `steps`."""
     settings, checkpoints, report = run.job.settings, run.checkpoints, run.report
     if held_out and steps and settings.eval.before_warmup and not checkpoints.state.step:

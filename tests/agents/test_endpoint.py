@@ -7,7 +7,7 @@ import pytest
 
 from raylrl import ModelFailure
 from raylrl.config.settings import OverlongSettings
-from raylrl.data.rows import Item
+from raylrl.data.items import Item
 from raylrl.errors import CallFailed
 from raylrl.learner.batching import chains_of, penalize_overlong
 from tests.support.local import PLAIN_TASK, job_of, local_worker, said

@@ -3,7 +3,7 @@ import shutil
 import pytest
 
 from raylrl.checkpoints.manifest import RunState
-from raylrl.data.rows import Item
+from raylrl.data.items import Item
 from raylrl.errors import UsageError
 from raylrl.stages.dataset import Source, read_sources, split
 from tests.support.checkpoints import history_of
@@ -71,3 +71,10 @@ def test_a_resume_that_would_shuffle_other_rows_is_refused():
     assert split(job, Source("moved", items)).resumed(state, job.settings).steps == 30
     with pytest.raises(UsageError, match="other rows are now skipped or held out"):
         split(job, Source("", items[1:])).resumed(state, job.settings)
+
+
+def test_a_run_is_not_finished_until_its_last_evaluation_is():
+    job = job_of("steps=2")
+    data = split(job, Source("", [Item(str(n), {"session_id": n}) for n in range(20)]))
+    states = [RunState(stage="step", step=step, is_evaluated=it) for step, it in ((1, True), (2, False), (2, True))]
+    assert [data.is_finished(it, job.settings) for it in states] == [False, False, True]

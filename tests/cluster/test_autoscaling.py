@@ -112,6 +112,7 @@ def test_engines_go_from_one_to_three_and_back_with_their_nodes_and_no_group_is_
     assert max(line.get("policy/sync_gap", 0) for line in steps) < 1e-4
 
 
+@pytest.mark.long
 def test_a_slow_hosted_judge_grows_its_own_pool_and_not_the_engines(environment, llama, tmp_path):
     (tmp_path / "load").write_text("judge")
     words = *elastic(llama, "policy", 3), *elastic(llama, "judge", 2), "models.policy.cpus=0.5"

@@ -8,6 +8,7 @@ from tests.support.processes import ROOT
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_a_paper_profile_and_a_large_example_are_placed_on_a_gpu_cluster_scaled_to_zero():
     command = [sys.executable, ROOT / "benchmarks/placement.py", "learn2ask", ROOT / "cluster/7b-16gpu.yaml"]
     lines = subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout.splitlines()

@@ -3,7 +3,10 @@ import pytest
 from peft import AutoPeftModelForCausalLM
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from raylrl.config.models import Lora
+from raylrl.errors import UsageError
 from raylrl.learner.export import export
+from raylrl.models.weights import add_lora
 from raylrl.records import Batch, Example
 from tests.support.learner import trainer_of
 from tests.support.models import TEMPLATE, gap, naive_logprobs, random_groups, save, tiny_model
@@ -59,3 +62,8 @@ def test_a_small_update_over_a_merged_bf16_base_survives_the_export(tmp_path):
     export(trainer.model, "policy", trainer.settings.models["policy"], tmp_path / "out")
     exported = naive_logprobs(AutoModelForCausalLM.from_pretrained(tmp_path / "out"), PROBE)
     assert gap(exported, trainer.probe(PROBE.ids)) < 0.01 * gap(start, trainer.probe(PROBE.ids))
+
+
+def test_lora_targets_that_the_model_lacks_are_a_usage_error():
+    with pytest.raises(UsageError, match=r"lora.targets does not fit this model.*q_prj"):
+        add_lora(tiny_model(), Lora(rank=2, targets=["q_prj"]))

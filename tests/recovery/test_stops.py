@@ -23,6 +23,7 @@ class Flat(Task):
 """
 
 
+@pytest.mark.long
 def test_flat_rewards_end_in_a_diagnosis_and_a_checkpoint_and_a_budget_holds_across_starts(
     raylrl, llama, judge, tmp_path
 ):

@@ -3,7 +3,7 @@ import asyncio
 import pytest
 
 from raylrl.config.settings import RecoverySettings
-from raylrl.data.rows import Item
+from raylrl.data.items import Item
 from raylrl.errors import ReplicaLost, RunError, TaskError
 from raylrl.records import SET_ASIDE, Episode
 from raylrl.rollout.attempts import Attempts

@@ -7,7 +7,7 @@ import psutil
 import pytest
 
 from raylrl import Reply, SandboxFailure
-from raylrl.data.rows import Item
+from raylrl.data.items import Item
 from raylrl.rollout.killable import call_in_process
 from tests.support.local import job_of, local_worker
 

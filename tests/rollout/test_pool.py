@@ -9,7 +9,7 @@ from raylrl.cluster.claims import learner_claim, pool_claim
 from raylrl.cluster.fit import shortfall
 from raylrl.cluster.nodes import free_room
 from raylrl.config.settings import Settings
-from raylrl.data.rows import Item
+from raylrl.data.items import Item
 from raylrl.errors import CallFailed, ReplicaLost, RunError
 from raylrl.records import Reply
 from raylrl.rollout.member import Service

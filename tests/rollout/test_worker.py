@@ -5,7 +5,7 @@ import textwrap
 import numpy as np
 import pytest
 
-from raylrl.data.rows import Item
+from raylrl.data.items import Item
 from raylrl.errors import RunError, UsageError
 from raylrl.learner.batching import example_of, examples_of, scored_groups
 from raylrl.learner.logprobs import LogProbModel

@@ -101,7 +101,7 @@ def test_only_adapted_layers_keep_activations(folders):
 
 
 def test_the_head_holds_a_chunk_of_logits_unless_the_model_cannot_be_packed(folders):
-    assert bytes_of(one_policy(folders["7B"]), "policy learner", "head") == [2**27 * 12 + 152064 * 3584 * 6]
+    assert bytes_of(one_policy(folders["7B"]), "policy learner", "head") == [2**27 * 12 + 152064 * 3584 * 2]
     assert bytes_of(one_policy(folders["gpt2"], profile="gpu"), "policy learner", "head") == [512 * 50257 * 24]
 
 

@@ -3,7 +3,7 @@ from types import SimpleNamespace
 import pytest
 
 from raylrl.errors import RoleLost, RunError
-from raylrl.recovery import restarts
+from raylrl.stages import restarts
 from raylrl.waiting import Wait
 from tests.support.local import job_of
 
