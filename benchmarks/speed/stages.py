@@ -9,7 +9,8 @@ from unittest.mock import patch
 from benchmarks.speed.bench import spread
 from benchmarks.speed.work import Work
 from raylrl import cli
-from raylrl.data.rows import Item, shuffled_batches
+from raylrl.data.items import Item
+from raylrl.data.order import shuffled_batches
 from raylrl.waiting import all_of
 from tests.support.judge import ScriptedJudge
 
