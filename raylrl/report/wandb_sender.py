@@ -77,7 +77,7 @@ class Sender:
 
         self._remember()  # First, or a crash would leave a run there that no resume finds.
         given = self._settings.model_dump(include={"project", "entity", "name", "tags"}, exclude_defaults=True)
-        unset = {"project": "raylrl", "name": self._name, "dir": str(cache_folder("wandb"))}
+        unset: dict[str, Any] = {"project": "raylrl", "name": self._name, "dir": str(cache_folder("wandb"))}
         options = {key: it for key, it in unset.items() if not os.environ.get(f"WANDB_{key.upper()}")} | given
         # The command line may hold a secret, and this process's machine is not the one that trains.
         quiet = wandb.Settings(silent=True, console="off", x_disable_meta=True, x_disable_stats=True, disable_git=True)
