@@ -11,5 +11,6 @@ function make(tagAndClasses, ...children) {
 }
 
 const number = (value) => (typeof value === "number" ? String(Number(value.toPrecision(3))) : String(value));
+const counted = (count, noun, plural = `${noun}s`) => `${count.toLocaleString("en")} ${Number(count) === 1 ? noun : plural}`;
 const asText = (value) => (typeof value === "string" ? value : JSON.stringify(value, null, 1));
 const sum = (values) => values.reduce((total, it) => total + it, 0);

@@ -2,14 +2,14 @@ function summary(run) {
   const { task, profile, algo } = run.settings;
   const [steps, seconds] = run.series.rl["time/step_s"] ?? [[], []];
   const minutes = sum(seconds) / 60;
-  const time = minutes > 120 ? `${number(minutes / 60)} hours` : `${number(minutes)} minutes`;
+  const time = minutes > 120 ? `${number(minutes / 60)} hours` : counted(number(minutes), "minute");
   const [evaluated, rewards] = run.series.rl["eval/reward"] ?? [[], []];
   const errors = run.series.rl["eval/reward_stderr"]?.[1] ?? [];
   const at = (index) =>
     `${number(rewards.at(index))}${errors.length ? ` ± ${number(errors.at(index))}` : ""} at step ${evaluated.at(index)}`;
   return [
     make("h1", run.name),
-    make("p.faint", `Task ${task}, ${algo}, profile ${profile}: ${steps.at(-1) ?? 0} RL steps in ${time}.`),
+    make("p.faint", `Task ${task}, ${algo}, profile ${profile}: ${counted(steps.at(-1) ?? 0, "RL step")} in ${time}.`),
     rewards.length > 0 && make("p", "Held-out reward: ", rewards.length > 1 && `${at(0)}, and `, make("b", at(-1)), "."),
   ];
 }

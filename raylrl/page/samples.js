@@ -33,7 +33,7 @@ function promptOf(sample) {
   const [messages] = promptAndTurns(sample);
   const shownFrom = Math.max(messages.findLastIndex((it) => it.role === "user"), 0);
   const before = messages.slice(0, shownFrom);
-  const title = `${before.length} earlier message${before.length > 1 ? "s" : ""}`;
+  const title = counted(before.length, "earlier message");
   return [before.length > 0 && folded(title, before.map(turn)), ...messages.slice(shownFrom).map(turn)];
 }
 
@@ -52,7 +52,7 @@ function reply(sample, { title, isMatch = true } = {}) {
       title && make("b", title),
       make("b", reward === null ? "unscored" : `reward ${number(reward)}`),
       typeof advantage === "number" && make(`span.${sign}`, `advantage ${advantage > 0 ? "+" : ""}${number(advantage)}`),
-      make("span", `${sample.tokens} tokens`),
+      make("span", counted(sample.tokens, "token")),
       sample.ending && make("span", `ending: ${sample.ending}`),
       faults.filter(Boolean).map((it) => make("span.bad", it))),
     promptAndTurns(sample)[1].map(turn),
@@ -127,8 +127,8 @@ function showPairs(run) {
 
 function showGroups(run) {
   const filters = Object.fromEntries(new FormData(find("#filters")));
-  const count = sum(run.chunks.filter((it) => it.kind === filters.kind).map((it) => it.replies)).toLocaleString("en");
+  const count = sum(run.chunks.filter((it) => it.kind === filters.kind).map((it) => it.replies));
   const thinned = run.stride > 1 ? ` To stay small, this page holds one step in ${run.stride}; samples/ has all.` : "";
-  find("#found").textContent = `From ${count} replies, the latest first.${thinned}`;
+  find("#found").textContent = `From ${counted(count, "reply", "replies")}, the latest first.${thinned}`;
   return list(find("#groups"), find("#more-groups"), groups(run, filters), GROUPS_AT_ONCE, "No reply passes these filters.");
 }

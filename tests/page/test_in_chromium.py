@@ -63,6 +63,7 @@ def test_samples_are_filtered_by_step_reward_and_text_and_stay_text(browser, ray
         assert page.locator("#groups .unmatched .written").all_text_contents() == ["a"]
         assert filtered(page, text="absent") == [] and page.title() == "first · raylrl"
         assert page.locator("#pairs .written").all_text_contents() == ["before", "after"]
+        assert "1 token" in page.locator("#groups span").all_text_contents()
 
 
 def test_charts_hold_the_figures_and_concerns_are_said(browser, raylrl, run):
