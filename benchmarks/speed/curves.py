@@ -27,10 +27,11 @@ def measure(bench):
 def _runs(bench):
     rows = list(islice(cycle(map(json.loads, QUESTIONS.read_text().splitlines())), STEPS * PROMPTS))
     words = [f"batch.prompts={PROMPTS}", f"batch.group_size={GROUP_SIZE}", f"steps={STEPS}", f"models.policy.lr={LR}"]
-    words += [f"models.policy.sampling.max_tokens={NEW_TOKENS}"]
+    # In fp32 like TRL: a weight's bf16 copy stands still until many such small updates have added up.
+    words += [f"models.policy.sampling.max_tokens={NEW_TOKENS}", "models.policy.dtype=float32"]
     for staleness in (0, 1, 2):
         yield f"staleness {staleness}", bench.run(rows, *words, f"staleness={staleness}", task=TASK)
-    if not bench.gpus():  # In fp32, as bf16 weights would round its updates away.
+    if not bench.gpus():
         work = {"prompts": PROMPTS, "group_size": GROUP_SIZE, "new_tokens": NEW_TOKENS}
         yield "TRL", bench.peer("trl_peer.py", rows, dtype="float32", lr=LR, **work)
 
