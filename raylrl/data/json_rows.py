@@ -14,6 +14,7 @@ OPENING = re.compile(r"""[\s\ufeff]*(\{\s*(["'}]|\Z)|\[\s*([\[\]{"]|\Z))""")
 WHOLE_LINE = re.compile(r'^\ufeff?\{\s*"[^"\n]+"\s*:.*\},?\s*$', re.MULTILINE)
 SPREAD_OUT = re.compile(r"""[\s\ufeff]*(\[|\{[ \t]*\n|\{.*[,\[{][ \t]*\n(?![\s\ufeff]*(\{"|\Z)))""")
 ASIDE = re.compile(r"[\s\ufeff]*(```|//|#).*\n?")  # A comment, or the fence around a chat's answer.
+NAMED_AS_LINES = re.compile(r"\.(jsonl|ndjson)(\.gz)?$", re.IGNORECASE)
 CONTENT = re.compile(r"[^\s\ufeff]")
 CHUNK_CHARACTERS = 2**20
 TOO_LONG = f"{TOO_LARGE}. If it is a whole data set, save it with a row on each line"
@@ -58,6 +59,8 @@ def _rows_within(whole: dict[str, Any], source: str) -> list[Any] | None:
             )
         return lists[named[0]]
     if whole and len(lists) == len(whole) and not tables and len({len(it) for it in lists.values()}) == 1:
+        if NAMED_AS_LINES.search(source):  # One row of lists looks the same, so only the name can tell.
+            return None
         return [dict(zip(whole, it, strict=True)) for it in zip(*whole.values(), strict=True)]
     index: Any = next(iter(whole.values()), {})
     if all(isinstance(it, dict) and it.keys() == index.keys() for it in whole.values()) and "".join(index).isdigit():

@@ -104,6 +104,13 @@ def test_a_column_has_a_type_only_if_all_its_cells_do(saved, cells, values):
     assert [(type(it["value"]), it["value"]) for it in rows] == [(type(it), it) for it in values]
 
 
+@pytest.mark.parametrize(
+    ("name", "rows"), [("a.JSONL", [{"text": ["b", "c"]}]), ("a.json", [{"text": "b"}, {"text": "c"}])]
+)
+def test_the_name_tells_one_row_of_lists_from_a_table_by_column(saved, name, rows):
+    assert list(read_rows(saved('{"text": ["b", "c"]}\n', name))) == rows
+
+
 def test_a_workbook_keeps_its_own_types(saved):
     rows = read_rows(saved(workbook(rows=[["text", "mixed"], ["42", 2.0], ["7", "n/a"]])))
     assert json.dumps(rows) == '[{"text": "42", "mixed": 2}, {"text": "7", "mixed": "n/a"}]'
