@@ -62,6 +62,7 @@ def terse(tmp_path_factory):
     return save(model, tmp_path_factory.mktemp("terse"))
 
 
+@pytest.mark.slow
 def test_four_workers_share_one_quota_and_a_second_command_buys_nothing(raylrl, judge, llama, tmp_path):
     judge.script = lambda request: '{"score": 1}'
     (tmp_path / "graded.py").write_text(GRADED)

@@ -18,6 +18,7 @@ async def test_similarity_ranks_by_meaning_ignores_padding_and_reads_to_the_end(
     assert padded == pytest.approx(related, abs=1e-5) and with_ending > without + 0.1
 
 
+@pytest.mark.slow
 async def test_bertscore_agrees_with_the_bert_score_package():
     import bert_score
 

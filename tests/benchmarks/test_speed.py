@@ -18,6 +18,7 @@ runpy.run_module("benchmarks.speed.learner", run_name="__main__")
 """
 
 
+@pytest.mark.slow
 def test_the_learners_benchmark_needs_neither_ray_nor_deepspeed_nor_a_models_files():
     words = "--shape", "tiny", "--work", "2", "3", "20", "4", "--steps", "1"
     printed = subprocess.check_output([sys.executable, "-c", BARE_MACHINE, *words], cwd=ROOT)

@@ -49,6 +49,7 @@ async def test_calls_go_to_the_least_loaded_and_every_wait_names_its_role_reques
         assert not pool.news and not stalls(0)
 
 
+@pytest.mark.slow
 async def test_a_dead_or_frozen_replica_is_replaced_and_its_call_is_made_again():
     async with sleepers(1, timeouts={"health_s": 2}) as pool:
         for fault, sign in ((psutil.Process.kill, "died"), (psutil.Process.suspend, "a health check")):
@@ -72,6 +73,7 @@ async def test_replacements_that_never_start_end_with_their_cause(tmp_path):
             pool.check_alive()
 
 
+@pytest.mark.slow
 async def test_four_workers_respect_one_limit(judge):
     judge.script = lambda request: Answer(verdict(), delay_s=0.1)
     job = job_of(f"models.judge.url={judge.url}", "models.judge.concurrency=3", "rollout.workers=4")
@@ -83,6 +85,7 @@ async def test_four_workers_respect_one_limit(judge):
     assert [it["policy"][0].reward for it in scored] == [4] * 24 and judge.most_active == 3
 
 
+@pytest.mark.slow
 async def test_a_pool_that_grew_for_preparation_gives_its_room_back_to_the_learner(llama):
     job = job_of(f"models.judge.path={llama}", "models.judge.replicas=[1,2]", "models.judge.cpus=0.9")
     job = job.changed({"models": {"policy": {"learner": {"cpus": 1}}}, "timeouts": {"start_s": 120}})

@@ -116,6 +116,7 @@ async def assert_its_children_die_with_it(engine):
             await asyncio.sleep(0.1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "engine", [(), pytest.param(VLLM, marks=[pytest.mark.vllm, pytest.mark.long])], ids=["transformers", "vllm"]
 )
