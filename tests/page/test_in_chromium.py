@@ -57,13 +57,13 @@ def test_samples_are_filtered_by_step_reward_and_text_and_stay_text(browser, ray
             "5",
         ]
         assert page.evaluate("() => [...document.images].map((it) => it.naturalWidth)") == [7, 7]
+        assert "1 token" in page.locator("#groups span").all_text_contents()
         assert filtered(page, firstStep=2, lastStep=2) == [HOSTILE, "c"]
         assert filtered(page, least=0.5, most=2) == ["It is 5.", "c", "Needle too"]
         assert filtered(page, text="needle") == ["Needle too"]
         assert page.locator("#groups .unmatched .written").all_text_contents() == ["a"]
         assert filtered(page, text="absent") == [] and page.title() == "first · raylrl"
         assert page.locator("#pairs .written").all_text_contents() == ["before", "after"]
-        assert "1 token" in page.locator("#groups span").all_text_contents()
 
 
 def test_charts_hold_the_figures_and_concerns_are_said(browser, raylrl, run):
