@@ -1,6 +1,7 @@
 """Does the page of a run with 100,000 samples open within 3 s? scripts/loopback python -m benchmarks.page
 
-It has opened once its first chart and its first samples are drawn. The search is for a text that no sample has.
+It has opened once its first chart and its first samples are drawn. It has loaded once the whole file is read.
+The search is for a text that no sample has.
 """
 
 import json
@@ -20,10 +21,12 @@ def timed(browser, file):
     with opened(browser, file) as page:
         page.wait_for_selector("#learning .scatterlayer .trace", state="attached")
         shown = time.monotonic()
+        page.wait_for_load_state()
+        loaded = time.monotonic()
         assert page.inner_text("#found") == "From 100,000 replies, the latest first."
         page.fill("#filters [name=text]", "quixotic")
         assert "No reply" in settled(page).inner_text("#groups")
-        return shown - started, time.monotonic() - shown
+        return shown - started, loaded - started, time.monotonic() - loaded
 
 
 with tempfile.TemporaryDirectory() as folder:
@@ -34,7 +37,8 @@ with tempfile.TemporaryDirectory() as folder:
         file.write_bytes(document([run]))
         writing_s.append(round(time.monotonic() - began, 1))
     with chromium() as it:
-        opening_s, search_s = zip(*(timed(it, file) for _ in range(3)), strict=True)
-    figures = {"open_s": [round(it, 2) for it in opening_s], "search_s": round(median(search_s), 1)}
+        opening_s, loading_s, search_s = zip(*(timed(it, file) for _ in range(3)), strict=True)
+    figures = {"open_s": [round(it, 2) for it in opening_s], "load_s": round(median(loading_s), 1)}
+    figures["search_s"] = round(median(search_s), 1)
     print(json.dumps({"page_mb": round(file.stat().st_size / 1e6), "write_and_rewrite_s": writing_s, **figures}))
 sys.exit(median(opening_s) > 3)

@@ -1,8 +1,15 @@
 const GROUPS_AT_ONCE = 10;
 const PAIRS_AT_ONCE = 3;
 
-async function samplesOf(chunk) {
-  const text = atob(chunk.content);
+// The browser may still be reading the file. An element is whole once something follows it.
+async function contentOf(run, { kind, step }) {
+  const element = () => document.getElementById(`${runs.indexOf(run)}-${kind}-${step}`);
+  while (!element()?.nextSibling && document.readyState === "loading") await new Promise((resume) => setTimeout(resume, 10));
+  return element().content.textContent;
+}
+
+async function samplesOf(run, chunk) {
+  const text = atob(await contentOf(run, chunk));
   const bytes = new Uint8Array(text.length);
   for (let index = 0; index < text.length; index++) bytes[index] = text.charCodeAt(index);
   const stream = new Blob([bytes]).stream().pipeThrough(new DecompressionStream("gzip"));
@@ -74,7 +81,7 @@ async function* pairs(run) {
   const evaluations = run.chunks.filter((it) => it.kind !== "train");
   const chunks = [...new Set([evaluations[0], evaluations.find((it) => it.kind === "eval"), evaluations.at(-1)])].filter(Boolean);
   const titles = chunks.map((it) => (it.kind === "base" ? "before the warm-up" : `step ${it.step}`));
-  const byRow = await Promise.all(chunks.map(async (it) => grouped(await samplesOf(it), "episode_id", "row_id", "model")));
+  const byRow = await Promise.all(chunks.map(async (it) => grouped(await samplesOf(run, it), "episode_id", "row_id", "model")));
   for (const [row, samples] of byRow[0] ?? []) {
     const found = byRow.map((it, index) => it.has(row) && reply(it.get(row)[0], { title: titles[index] }));
     yield group(samples, [], found);
@@ -92,7 +99,7 @@ async function* groups(run, filters) {
     (!wanted || texts(it).some((text) => text?.toLowerCase().includes(wanted)));
   for (const chunk of run.chunks.toReversed()) {
     if (chunk.kind !== filters.kind || !within(chunk.step, "firstStep", "lastStep")) continue;
-    for (const samples of grouped(await samplesOf(chunk), "episode_id", "model", "group").values()) {
+    for (const samples of grouped(await samplesOf(run, chunk), "episode_id", "model", "group").values()) {
       if (!samples.some(isMatch)) continue;
       const best = samples.toSorted((a, b) => (b.reward ?? -Number.MAX_VALUE) - (a.reward ?? -Number.MAX_VALUE));
       yield group(samples, [`step ${chunk.step}`], best.map((it) => reply(it, { isMatch: isMatch(it) })));

@@ -19,8 +19,8 @@ HEALTHY = {"policy/reward": 1, "policy/truncated": 0.1, "judge/calls": 40, "judg
 
 
 def texts_on(page):
-    (run,) = json.loads(re.search(r'"application/json">(.*?)</script>', page.read_text())[1])["runs"]
-    lines = (gzip.decompress(base64.b64decode(it["content"])).splitlines()[1:] for it in run["chunks"])
+    chunks = re.findall(r'<template id="0-\w+-\d+">(.*?)</template>', page.read_text())
+    lines = (gzip.decompress(base64.b64decode(it)).splitlines()[1:] for it in chunks)
     return [json.loads(line)["text"] for each in lines for line in each]
 
 
@@ -78,6 +78,15 @@ def test_the_page_follows_a_run_and_its_rollback(tmp_path, monkeypatch):
         output.roll_back(RunState(stage="step"))
         add_step(folder, 1, [episode_of("1-0", "q", ["kept"], [0])])
     assert texts_on(page) == ["kept"]
+
+
+def test_the_samples_that_are_shown_first_come_first_in_the_file(raylrl, tmp_path):
+    folder = new_run(tmp_path)
+    for step in (1, 2):
+        add_step(folder, step, [episode_of(f"{step}-0", "q", [f"step {step}"], [0])])
+    folder.add_samples(0, [episode_of("eval-0", "q", ["held out"], [0])], "eval")
+    assert raylrl("view", tmp_path, f"output={tmp_path / 'page.html'}").status == 0
+    assert texts_on(tmp_path / "page.html") == ["held out", "step 2", "step 1"]
 
 
 def test_a_page_that_cannot_be_written_is_no_fault(tmp_path, capsys):

@@ -56,7 +56,7 @@ def chromium():
 
 
 def settled(page):
-    page.wait_for_function("() => ['groups', 'pairs'].every((it) => document.getElementById(it).ariaBusy === 'false')")
+    page.wait_for_function("() => ['groups', 'pairs'].every((it) => document.getElementById(it)?.ariaBusy === 'false')")
     return page
 
 
@@ -68,7 +68,7 @@ def opened(browser, file):
         page.on("console", lambda message: message.type == "error" and faults.append(message.text))
         page.on("pageerror", faults.append)
         page.on("request", lambda it: it.url.startswith((file.as_uri(), "data:", "blob:")) or faults.append(it.url))
-        page.goto(file.as_uri())
+        page.goto(file.as_uri(), wait_until="commit")
         try:
             yield settled(page)
         finally:
