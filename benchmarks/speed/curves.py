@@ -33,6 +33,7 @@ def _runs(bench):
         yield f"staleness {staleness}", bench.run(rows, *words, f"staleness={staleness}", task=TASK)
     if not bench.gpus():
         work = {"prompts": PROMPTS, "group_size": GROUP_SIZE, "new_tokens": NEW_TOKENS}
+        work["seed"] = bench.job().settings.seed
         yield "TRL", bench.peer("trl_peer.py", rows, dtype="float32", lr=LR, **work)
 
 

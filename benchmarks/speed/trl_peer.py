@@ -41,7 +41,7 @@ def reward(completions, completion_ids, **columns):
 work = {"num_generations": asked.group_size, "max_completion_length": asked.new_tokens, "beta": 0.0}
 work |= {"per_device_train_batch_size": asked.group_size, "gradient_accumulation_steps": asked.prompts}
 if asked.lr:
-    work |= {"learning_rate": asked.lr, "lr_scheduler_type": "constant"}
+    work |= {"learning_rate": asked.lr, "lr_scheduler_type": "constant", "seed": asked.seed}
 else:
     work |= {"generation_kwargs": {"min_new_tokens": asked.new_tokens}}
 speed = {
