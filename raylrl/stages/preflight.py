@@ -1,10 +1,13 @@
 """The cheap checks on a job's models and rows, made before Ray starts."""
 
+import asyncio
 import copy
+import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 
 from raylrl.cluster.claims import SANDBOX, Claim, learner_claim, pool_claim, rollout_claim
+from raylrl.data.items import Item
 from raylrl.errors import RunError, UsageError
 from raylrl.job import Job
 from raylrl.learner.custom import CustomAdvantage, CustomLoss
@@ -17,9 +20,15 @@ from raylrl.stages.reward_model import untrained_reward_model
 def check_columns(job: Job, source: Source) -> None:
     """If the task says nothing about its rows, tries its rollout on the first, as far as the first call to a model."""
     task, item = job.task, source.items[0]
-    if task.first_prompts(item.row) or task.is_raw(item.row):
-        return
-    rollout = task.rollout(copy.deepcopy(item.row), EpisodeContext(job, _no_route, "check"))
+    if not (task.first_prompts(item.row) or task.is_raw(item.row)):
+        asyncio.set_event_loop(None)  # Or asyncio.gather would make one, and leave tasks on it.
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "coroutine .* was never awaited")  # This check abandons them.
+            _begin_rollout(job, item)
+
+
+def _begin_rollout(job: Job, item: Item) -> None:
+    rollout = job.task.rollout(copy.deepcopy(item.row), EpisodeContext(job, _no_route, "check"))
     try:
         rollout.send(None)
     except KeyError as error:

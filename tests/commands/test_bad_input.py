@@ -1,5 +1,7 @@
 """Bad input exits 2 with its cause. Ray cannot start in these tests, so no weights can have loaded."""
 
+import asyncio
+import gc
 import json
 import subprocess
 import sys
@@ -8,6 +10,9 @@ import pytest
 import ray
 
 from raylrl.cluster.connection import cluster_gpus
+from raylrl.commands.rows import LengthCheck
+from raylrl.stages.dataset import read_source
+from raylrl.stages.preflight import check_columns
 from tests.support.local import job_of, read_lines, said, write_lines
 
 GOOD = json.dumps({"messages": said("cough"), "decision_truth": "stop"})
@@ -93,6 +98,15 @@ def test_a_column_that_a_users_task_reads_and_no_row_has_is_named(raylrl, llama,
     file = write_lines(tmp_path / "rows.jsonl", [{"prompt": "a"}])
     result = raylrl("run", "task=examples/brevity.py", f"data.train={file}", f"models.policy.path={llama}")
     assert result.status == 2 and 'reads "messages", and row rows.jsonl:1 has only: prompt' in result.err
+
+
+def test_the_check_of_columns_leaves_no_warning_about_a_tasks_coroutines(tmp_path, recwarn):
+    file = write_lines(tmp_path / "rows.jsonl", [{"prompt": "a", "answer": "1"}])
+    job = job_of(f"data.train={file}", task="examples/agent.py")
+    check_columns(job, read_source(job, file, measure=LengthCheck()))
+    asyncio.run(asyncio.sleep(0))
+    gc.collect()
+    assert not [it for it in recwarn if "never awaited" in str(it.message)]
 
 
 def test_a_job_servers_address_is_explained(raylrl, monkeypatch):
