@@ -71,5 +71,6 @@ def opened(browser, file):
         page.goto(file.as_uri(), wait_until="commit")
         try:
             yield settled(page)
+            page.wait_for_load_state()  # A fault may come from the part that is read last.
         finally:
             assert not faults, faults
