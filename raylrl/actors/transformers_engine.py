@@ -22,7 +22,6 @@ from raylrl.records import Completion, Request, derive_seed
 from raylrl.sync.channel import Channel
 from raylrl.sync.manifest import Manifest
 
-MAX_STREAMS = 64
 GATHER_S = 0.03  # A step's requests arrive within moments of each other, and are cheaper to prefill together.
 ATTENTION_LAYERS = {"full_attention", "sliding_attention"}
 
@@ -50,7 +49,7 @@ class TransformersEngine(Engine):
         self._decoder = Decoder(model.eval(), self.chat.stop_ids)
         self._patterns = Patterns(self.chat.tokenizer, len(model.get_input_embeddings().weight), self.chat.stop_ids)
         # Rounding depends on what else is in the batch. With room for one stream, each group runs alone.
-        self._max_streams = 1 if self.is_deterministic else self.settings.engine_kwargs.get("max_num_seqs", MAX_STREAMS)
+        self._max_streams = 1 if self.is_deterministic else self.settings.sequences_at_once
         self._thread = ModelThread(model, self.threads)
         self._waiting: deque[_Group] = deque()
         self._channel: Channel | None = None

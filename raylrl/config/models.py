@@ -7,6 +7,7 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, Pos
 from raylrl.config.section import Placed, Pooled, PositiveShare, Schedule, Section, Share, ShareBelowOne
 
 START = "@start"  # After a policy's name: that policy as RL began.
+SEQUENCES_AT_ONCE = {"vllm": 128, "transformers": 64}  # The first is the default of vLLM's AsyncLLM.
 
 
 class Sampling(Section):
@@ -178,3 +179,7 @@ class ModelSettings(Pooled):
     @property
     def engine_name(self) -> str:
         return self.engine or ("vllm" if self.gpus else "transformers")
+
+    @property
+    def sequences_at_once(self) -> int:
+        return self.engine_kwargs.get("max_num_seqs") or SEQUENCES_AT_ONCE[self.engine_name]

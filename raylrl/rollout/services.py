@@ -11,7 +11,6 @@ ENGINES = {
     "vllm": "raylrl.actors.vllm_engine:VllmEngine",
     "transformers": "raylrl.actors.transformers_engine:TransformersEngine",
 }
-SEQUENCES_AT_ONCE = {"vllm": 256, "transformers": 64}
 SCORER_SLOTS = 2  # One call at work, and one ready to follow it.
 
 
@@ -42,6 +41,6 @@ class Services:
             arguments=(name, settings, name in self.trained),
             claim=claim,
             keys=keys,
-            slots=model.engine_kwargs.get("max_num_seqs", SEQUENCES_AT_ONCE[model.engine_name]),
+            slots=model.sequences_at_once,
             needs_weights=name in self.trained,
         )

@@ -1,21 +1,19 @@
 """The bytes of one engine or scorer. Under tensor parallelism, of one of an engine's GPUs."""
 
 from raylrl.actors.scorer import TEXTS_PER_PASS
-from raylrl.actors.transformers_engine import MAX_STREAMS
 from raylrl.actors.vllm_engine import CPU_KV_CACHE_BYTES
 from raylrl.sizing.hardware import FP32, element_bytes, runtime_bytes
 from raylrl.sizing.roles import Role
 
-VLLM_BATCHED_TOKENS, VLLM_SEQUENCES = 2048, 128  # AsyncLLM's defaults.
+VLLM_BATCHED_TOKENS = 2048  # AsyncLLM's default.
 VLLM_ADAPTERS = 2
 SAMPLING_BYTES_PER_LOGIT = 4 * FP32  # The logits, their log-softmax, its exponential, and a sum or a sort.
 
 
 def engine_bytes(role: Role) -> dict[str, float]:
-    options = role.model.engine_kwargs
-    streams = options.get("max_num_seqs") or (VLLM_SEQUENCES if role.is_vllm else MAX_STREAMS)
+    streams = role.model.sequences_at_once
     if role.is_vllm:
-        tokens = options.get("max_num_batched_tokens") or VLLM_BATCHED_TOKENS
+        tokens = role.model.engine_kwargs.get("max_num_batched_tokens") or VLLM_BATCHED_TOKENS
         cache = fixed_cache_bytes(role) or context_cache_bytes(role)
     else:  # It prefills one prompt at a time. To admit one, it copies the batch's cache.
         tokens, cache = role.context, 2 * streams * context_cache_bytes(role)
