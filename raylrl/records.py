@@ -159,6 +159,12 @@ class Reply:
         return self
 
 
+def return_of(scored: Reply) -> float:
+    """What its advantage is computed from."""
+    assert scored.reward is not None
+    return scored.reward if scored.credit is None else scored.credit
+
+
 @dataclass(frozen=True)
 class Execution:
     """How a program ended in the sandbox. After an overrun, it has neither files nor figures."""

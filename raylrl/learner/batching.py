@@ -10,7 +10,7 @@ import torch
 from raylrl.algos.advantages import group_advantages, overlong_penalty
 from raylrl.config.settings import OverlongSettings, Settings
 from raylrl.learner.custom import CustomAdvantage
-from raylrl.records import Episode, Example, Reply
+from raylrl.records import Episode, Example, Reply, return_of
 
 
 def scored_groups(model: str, episodes: Sequence[Episode]) -> list[list[Reply]]:
@@ -31,7 +31,7 @@ def penalize_overlong(replies: Sequence[Reply], settings: OverlongSettings) -> N
         budgets = ((len(it.token_ids), it.sampling.max_tokens) for it in reply.turns if it.sampling)
         depth = max(overlong_penalty(*it, share=settings.share) for it in budgets)
         reply.metrics["overlong_penalty"] = settings.penalty * depth
-        reply.credit = _return(reply) - settings.penalty * depth
+        reply.credit = return_of(reply) - settings.penalty * depth
 
 
 def examples_of(
@@ -43,7 +43,9 @@ def examples_of(
     """By their last turns. Also sets each reply's `advantage`, unless the learner will, or why it is `dropped`."""
     for group in groups:
         if not settings.has_token_advantages and not all(it.dropped for it in group):
-            returns = torch.tensor([_return(it) - (penalties or {}).get(it, 0.0) for it in group], dtype=torch.float64)
+            returns = torch.tensor(
+                [return_of(it) - (penalties or {}).get(it, 0.0) for it in group], dtype=torch.float64
+            )
             if custom:
                 advantages = custom(returns, torch.tensor([it.sampled_tokens for it in group]))
             else:
@@ -81,7 +83,7 @@ def example_of(reply: Reply, chain: Sequence[Reply] = ()) -> Example:
         sampler_logprobs=np.array(logprobs, np.float32) if logprobs and sampling.matches_learner else None,
         temperature=sampling.temperature or 1.0,
         min_tokens=sampling.min_tokens,
-        reward=_return(reply),
+        reward=return_of(reply),
         max_tokens=sampling.max_tokens,
         observations=tuple((len(a.prompt_ids) + len(a.token_ids), len(b.prompt_ids)) for a, b in pairwise(turns)),
     )
@@ -95,8 +97,3 @@ def _follows(turn: Reply, before: Reply) -> bool:
 def _distribution(turn: Reply) -> object:
     assert turn.sampling is not None
     return turn.sampling.temperature, turn.sampling.min_tokens, turn.sampling.matches_learner, bool(turn.logprobs)
-
-
-def _return(reply: Reply) -> float:
-    assert reply.reward is not None
-    return reply.reward if reply.credit is None else reply.credit

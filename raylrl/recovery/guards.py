@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from raylrl.config.settings import Settings
 from raylrl.console import say
 from raylrl.errors import RunError
-from raylrl.records import Episode
+from raylrl.records import Episode, return_of
 
 Figures = Mapping[str, float | None]
 
@@ -67,7 +67,7 @@ class Guards:
         first: dict[object, float] = {}
         for episode, reply in ((it, reply) for it in episodes for reply in it.replies if reply.reward is not None):
             peers = reply.model if self._settings.has_token_advantages else (episode.id, reply.model, reply.group)
-            value = (reply.reward or 0.0) if reply.credit is None else reply.credit
+            value = return_of(reply)
             if first.setdefault(peers, value) != value:
                 return True
         return self._settings.has_token_advantages and sum(len(it.replies) for it in episodes) == len(first) > 0

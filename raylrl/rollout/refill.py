@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable, Collection, Sequence
 from raylrl.config.settings import Settings
 from raylrl.data.items import Item
 from raylrl.errors import RunError
-from raylrl.records import Episode, derive_seed
+from raylrl.records import Episode, derive_seed, return_of
 
 FLAT = "equal rewards"
 
@@ -51,7 +51,7 @@ class Refill:
         for reply in (it for it in episode.replies if it.model in self._policies and it.reward is not None):
             groups[reply.model, reply.group].append(reply)
         for group in groups.values():
-            if len({it.reward if it.credit is None else it.credit for it in group}) == 1:
+            if len({return_of(it) for it in group}) == 1:
                 for reply in group:
                     reply.dropped = reply.dropped or FLAT
         return not self._is_useful(episode) and not _has_failed(episode)
