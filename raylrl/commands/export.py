@@ -9,6 +9,7 @@ from raylrl.config.models import ModelSettings
 from raylrl.config.overrides import split_words
 from raylrl.console import put_results, say
 from raylrl.errors import DamagedCheckpoint, UsageError, did_you_mean
+from raylrl.report.folder import WARMED_UP
 from raylrl.storage import absolute, store_at, within
 
 OPTIONS = ("step", "output")
@@ -63,7 +64,7 @@ def _export(run: str, manifest: Manifest, name: str, destination: str) -> None:
     settings = ModelSettings.model_validate({key: stored[key] for key in SHAPES_AN_EXPORT})
     start = settings.model_dump(include={"path", "adapter"})
     if name in state.staged:
-        start = {"path": within(run, "stages/sft", name), "adapter": None}
+        start = {"path": within(run, WARMED_UP, name), "adapter": None}
         if settings.lora.rank and manifest.settings["warmup"]["separate"]:
             settings = settings.model_copy(update=start)
     dtype = export_dtype(settings, getattr(torch, saved.dtype))

@@ -22,7 +22,7 @@ from raylrl.storage import Folder, absolute, flush_to_disk, store_at, within, wr
 
 FORMAT = 1
 METRICS, PAIRS, SETTINGS = "metrics.jsonl", "stages/pairs.jsonl", "config.yaml"
-TIMELINE = "timeline.json"
+TIMELINE, WARMED_UP = "timeline.json", "stages/sft"
 PREPARED = ("rows/train.json", "rows/eval.json")
 
 
@@ -33,6 +33,7 @@ class RunFolder:
         """The driver writes in `path`. Learners write in `place`, which differs if that is a bucket."""
         self.path = path
         self.final, self.stages = within(place or path, "final"), within(place or path, "stages")
+        self.warmed_up = within(place or path, WARMED_UP)
         self._backlog: deque[tuple[str, bytes]] = deque()
         self._unflushed: set[Path] = set()
 

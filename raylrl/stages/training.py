@@ -40,10 +40,10 @@ class Training:
 
     async def load(self, claims: Sequence[Claim]) -> None:
         """Places every role and loads its model, as the last checkpoint left them."""
-        state, stages, output = self.checkpoints.state, self.report.folder.stages, self.history.output
+        state, output = self.checkpoints.state, self.history.output
         for policy in self.policies:
             if policy.name in state.staged:
-                await policy.build_on(within(stages, "sft"), self.rollouts)
+                await policy.build_on(self.report.folder.warmed_up, self.rollouts)
             if self.job.settings.kl.target:
                 policy.kl_coef = state.kl_coefs.get(policy.name) or policy.kl_coef
         if state.stage == "step":

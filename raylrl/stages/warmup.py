@@ -19,7 +19,6 @@ from raylrl.stages.evaluation import evaluate
 from raylrl.stages.policy import Policy
 from raylrl.stages.reward_model import untrained_reward_model
 from raylrl.stages.training import Training
-from raylrl.storage import within
 from raylrl.waiting import all_of
 
 WarmupStep = dict[str, list[Example]]
@@ -71,7 +70,7 @@ async def warm_up(run: Training, steps: list[WarmupStep], held_out: Sequence[Ite
 
 
 async def _close(run: Training, taught: list[Policy]) -> None:
-    settings, folder = run.job.settings, within(run.report.folder.stages, "sft")
+    settings, folder = run.job.settings, run.report.folder.warmed_up
     kept = [policy for policy in taught if settings.warmup.separate or settings.starts_as(policy.name)]
     async with run.checkpoints.step():
         if kept:
