@@ -13,7 +13,9 @@ from raylrl.records import Reply, Usage, derive_seed
 from raylrl.rollout.judges import Judges
 from raylrl.rollout.killable import call_in_process
 from raylrl.rollout.named_model import NamedModel
-from raylrl.rollout.tools import NamedScorer, Route, RoutedSandbox
+from raylrl.rollout.named_scorer import NamedScorer
+from raylrl.rollout.route import Route
+from raylrl.rollout.routed_sandbox import RoutedSandbox
 
 
 class EpisodeContext(Judges):

@@ -10,7 +10,7 @@ from raylrl.messages import Message, as_turns
 from raylrl.records import Answers, Completion, Reply
 from raylrl.rollout.context import EpisodeContext
 from raylrl.rollout.named_model import NamedModel, dialogue_after
-from raylrl.rollout.tools import Route
+from raylrl.rollout.route import Route
 
 
 class PlaybackContext(EpisodeContext):

@@ -17,7 +17,7 @@ from raylrl.job import Job
 from raylrl.records import Episode, Reply, Row
 from raylrl.rollout.context import EpisodeContext
 from raylrl.rollout.playback import PlaybackContext
-from raylrl.rollout.tools import Route
+from raylrl.rollout.route import Route
 from raylrl.tasks.loading import TaskSpec
 from raylrl.user_code import users_traceback
 from raylrl.waiting import within

@@ -1,38 +1,16 @@
-"""What a task's context offers beside language models: scorers and the sandbox."""
+"""The sandbox, as a task's context offers it."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
-from typing import Any
 
 from raylrl.cluster.claims import SANDBOX
 from raylrl.errors import SandboxFailure
-from raylrl.records import BertScore, Execution
+from raylrl.records import Execution
+from raylrl.rollout.route import Route
 
-# Calls a method of one of a pool's replicas: (model or SANDBOX, method, arguments, load).
-Route = Callable[[str, str, tuple[Any, ...], int], Awaitable[Any]]
 MAX_SHOWN_CHARS = 2000
-
-
-@dataclass(frozen=True)
-class NamedScorer:
-    name: str
-    route: Route
-
-    async def similarity(self, texts: Sequence[str], references: Sequence[str]) -> list[list[float]]:
-        if not texts or not references:
-            return [[] for _ in texts]
-        return list(await self.route(self.name, "similarity", (list(texts), list(references)), len(texts)))
-
-    async def score(self, texts: Sequence[str]) -> list[float] | None:
-        return await self.route(self.name, "score", (list(texts),), len(texts)) if texts else []
-
-    async def bertscore(self, texts: Sequence[str], references: Sequence[str], *, layer: int) -> list[BertScore]:
-        if len(texts) != len(references):
-            raise ValueError(f"bertscore needs a reference for each text, not {len(references)} for {len(texts)}")
-        arguments = list(texts), list(references), layer
-        return await self.route(self.name, "bertscore", arguments, len(texts)) if texts else []
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,27 @@
+"""A scorer, as a task's context offers it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from raylrl.records import BertScore
+from raylrl.rollout.route import Route
+
+
+@dataclass(frozen=True)
+class NamedScorer:
+    name: str
+    route: Route
+
+    async def similarity(self, texts: Sequence[str], references: Sequence[str]) -> list[list[float]]:
+        if not texts or not references:
+            return [[] for _ in texts]
+        return list(await self.route(self.name, "similarity", (list(texts), list(references)), len(texts)))
+
+    async def score(self, texts: Sequence[str]) -> list[float] | None:
+        return await self.route(self.name, "score", (list(texts),), len(texts)) if texts else []
+
+    async def bertscore(self, texts: Sequence[str], references: Sequence[str], *, layer: int) -> list[BertScore]:
+        if len(texts) != len(references):
+            raise ValueError(f"bertscore needs a reference for each text, not {len(references)} for {len(texts)}")
+        arguments = list(texts), list(references), layer
+        return await self.route(self.name, "bertscore", arguments, len(texts)) if texts else []
