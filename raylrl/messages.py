@@ -3,6 +3,7 @@
 import ast
 import json
 import re
+import unicodedata
 import warnings
 from collections.abc import Sequence
 from typing import Any
@@ -87,13 +88,18 @@ def _embedded_turns(text: str) -> list[Any] | None:
     return value if isinstance(value, list) and keys and all(it & {"role", "from"} for it in keys) else None
 
 
+def as_label(value: object) -> str:
+    """Whatever its letter case and stray spaces, or the full-width letters of an East Asian keyboard."""
+    return unicodedata.normalize("NFKC", str(value)).strip().lower()
+
+
 def as_message(message: Any, number: int) -> Message:
     if not isinstance(message, dict):
         raise ValueError(f"message {number} is {describe(message)}; expected an object with role and content")
     if "role" not in message or "content" not in message:
         message = {str(key).strip().lower(): it for key, it in message.items()}
     role, content = message.get("role", message.get("from")), message.get("content", message.get("value"))
-    known_role = ROLES.get(str(role).strip().lower())
+    known_role = ROLES.get(as_label(role))
     if known_role is None:
         raise ValueError(f'message {number} has role {describe(role)}; expected "system", "user" or "assistant"')
     if isinstance(content, list) and all(isinstance(it, dict) and isinstance(it.get("text"), str) for it in content):

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from raylrl import Context, Episode, Message, Reply, Row, Rubric, Task, as_messages
-from raylrl.messages import describe
+from raylrl.messages import as_label, describe
 from raylrl.records import derive_seed
 from raylrl.tasks.learn2ask import preparation, stand_in
 from raylrl.tasks.learn2ask.evaluation import evaluation_table
@@ -96,7 +96,7 @@ class Learn2Ask(Task):
         if self.is_raw(row) and not is_plain_text:
             return row
         decision, info = row.get("decision_truth"), row.get("info_truth")
-        label = "continue" if decision is None else str(decision).strip().lower()
+        label = "continue" if decision is None else as_label(decision)
         if label not in ("continue", "stop"):
             raise ValueError(f'decision_truth is {describe(decision)}; expected "continue" or "stop"')
         if isinstance(info, list) and all(isinstance(item, str) for item in info):
