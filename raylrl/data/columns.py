@@ -7,7 +7,8 @@ from functools import lru_cache
 from raylrl.errors import did_you_mean
 from raylrl.records import Row
 
-COMMON = ("messages", "id", "session_id")
+IDS = ("id", "session_id")
+COMMON = ("messages", *IDS)
 SHAREGPT = "conversations"
 
 
@@ -34,7 +35,9 @@ class Columns:
         """Raises ValueError if a mapped column is missing, or two names mean the same."""
         if isinstance(turns := row.get(SHAREGPT), list) and row.get("system") and not any(map(_is_system, turns)):
             row = row | {SHAREGPT: [{"from": "system", "value": row["system"]}, *turns]}
-        return {ours: row[theirs] for ours, theirs in self._renamed(tuple(row))}
+        row = {ours: row[theirs] for ours, theirs in self._renamed(tuple(row))}
+        # pandas saves 12 as 12.0 once its column has a gap.
+        return row | {name: int(it) for name in IDS if isinstance(it := row.get(name), float) and it.is_integer()}
 
     def _renamed_from(self, names: tuple[str, ...]) -> list[tuple[str, str]]:
         mapped = {ours: self._find(ours, theirs, names) for ours, theirs in self._mapped.items()}

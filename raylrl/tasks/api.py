@@ -204,7 +204,7 @@ class Task:
 
     def conversation_id(self, row: Row) -> str:
         """Rows with the same id are held out together."""
-        return repr(row["session_id"] if row.get("session_id") is not None else row.get("messages", row))
+        return repr(row.get("messages", row)) if row.get("session_id") is None else str(row["session_id"])
 
     def is_raw(self, row: Row) -> bool:
         """If any row is raw, `run` and `eval` put its whole source through `prepare` first."""

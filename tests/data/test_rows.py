@@ -2,9 +2,13 @@ import json
 
 import pytest
 
+from raylrl.data.columns import Columns
 from raylrl.data.order import hold_out, shuffled_batches
 from raylrl.messages import as_messages
-from tests.support.local import said
+from tests.support.local import job_of, said
+from tests.support.processes import ROOT
+
+REWARD = ROOT / "examples/rewards.py:correct"
 
 
 @pytest.mark.parametrize(
@@ -13,6 +17,7 @@ from tests.support.local import said
         [{"role": " User", "content": "a", "toxic": False}, {"role": "ASSISTANT", "content": "b"}],
         [{"from": "human", "value": "a"}, {"from": "gpt", "value": "b"}],
         [{"role": "user", "content": [{"type": "text", "text": "a"}]}, {"role": "assistant", "content": "b"}],
+        [{"role": "\uff55\uff53\uff45\uff52", "content": "a"}, {"role": "assistant", "content": "b"}],
         json.dumps(said("a", "b")),
     ],
 )
@@ -49,6 +54,13 @@ def test_whole_conversations_are_held_out_by_seed_not_by_order():
     items = list(range(150))
     assert len(held(items, 0)) == 30 and held(items, 0) == held(items[::-1], 0) != held(items, 1)
     assert held([0, 1, 2], 0) == set()
+
+
+@pytest.mark.parametrize("words", [["task=learn2ask"], ["task=rlaif"], ["task=prompts", f"reward={REWARD}"]])
+def test_a_session_is_the_same_however_its_number_was_saved(words):
+    task = job_of(*words).task
+    rows = [Columns(task.columns).applied({"session_id": it}) for it in (12, 12.0, "12", 12.5)]
+    assert [task.conversation_id(it) for it in rows] == ["12", "12", "12", "12.5"]
 
 
 def test_each_epoch_covers_each_row_once_in_a_new_order():

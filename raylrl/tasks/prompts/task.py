@@ -105,7 +105,7 @@ class Prompts(Task):
         return {"policy": self._offer + prompt_of(row)}
 
     def conversation_id(self, row: Row) -> str:
-        return repr(row["prompt"] if row.get("session_id") is None else row["session_id"])
+        return repr(row["prompt"]) if row.get("session_id") is None else super().conversation_id(row)
 
     def demonstrations(self, row: Row) -> dict[str, list[list[Message]]]:
         if not (completion := row.get("completion")):
