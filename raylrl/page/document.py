@@ -16,6 +16,7 @@ from raylrl.storage import Store
 
 HERE = Path(__file__).parent
 SCRIPTS = ("dom.js", "charts.js", "samples.js", "main.js")
+LIBRARY = "plotly/plotly-basic.min.js"  # The plotly package has only the full bundle, which is slow to start.
 
 
 class ShownRun:
@@ -40,14 +41,12 @@ class ShownRun:
 
 
 def document(runs: Sequence[ShownRun]) -> bytes:
-    from plotly.offline import get_plotlyjs
-
     shown, ledgers = zip(*(it.facts_and_chunks() for it in runs), strict=True)
     facts = {"written": time.strftime("%Y-%m-%d %H:%M:%S %Z"), "runs": shown}
     page = Template(_own("page.html")).substitute(
         style=_own("page.css"),
         facts=json.dumps(facts, default=str).replace("<", "\\u003c"),  # No text can end the element that holds it.
-        library=get_plotlyjs(),
+        library=_own(LIBRARY),
         script="\n".join(map(_own, SCRIPTS)),
         chunks="\n".join(_elements(ledgers)),
     )
