@@ -92,6 +92,7 @@ function drawHealth() {
     ["Staleness, in steps", "staleness_max", fromZero],
     ["Groups with equal rewards", "flat_groups", share],
     ["Correlation of length and reward", "length_reward_correlation", { yaxis: { range: [-1.05, 1.05] } }],
+    ["Critic's loss", "value_loss", fromZero],
     ["Gradient norm", "grad_norm", fromZero],
   ]) chart(place, title, matching(`${POLICY}/${figure}`), { layout });
   const lost = matching(`${POLICY}/failures|replies/unscored|rows/set_aside`);

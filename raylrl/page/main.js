@@ -1,8 +1,9 @@
 function summary(run) {
   const { task, profile, algo } = run.settings;
   const [steps, seconds] = run.series.rl["time/step_s"] ?? [[], []];
-  const minutes = sum(seconds) / 60;
-  const time = minutes > 120 ? `${number(minutes / 60)} hours` : counted(number(minutes), "minute");
+  const total = sum(seconds);
+  const [unit, size] = total > 7200 ? ["hour", 3600] : total > 120 ? ["minute", 60] : ["second", 1];
+  const time = counted(number(total / size), unit);
   const [evaluated, rewards] = run.series.rl["eval/reward"] ?? [[], []];
   const errors = run.series.rl["eval/reward_stderr"]?.[1] ?? [];
   const at = (index) =>

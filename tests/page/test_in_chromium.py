@@ -73,6 +73,7 @@ def test_charts_hold_the_figures_and_concerns_are_said(browser, raylrl, run):
         )
         assert drawn == [[[0, 3], [0, 3]], [[1, 2, 3], [0.5, 3.5, 1]]]
         assert HOSTILE in page.locator("figcaption").all_text_contents()
+        assert "3 RL steps in 12 seconds." in page.inner_text("body")
         assert "Reward follows length" in page.inner_text("#concerns")
         busy = page.locator("figure", has_text="Busy and idle")
         busy.scroll_into_view_if_needed()
