@@ -27,12 +27,12 @@ LIMITS = {
 MAX_LOST_SHARE, MIN_ENTROPY_SHARE = 0.05, 0.1
 
 
-def concerns(curves: dict[str, Curve], *, has_groups: bool) -> Iterator[str]:
-    recent = {key: fmean(values[-RECENT_STEPS:]) for key, (_, values) in curves.items() if not key.startswith("eval/")}
+def concerns(curves: dict[str, Curve]) -> Iterator[str]:
+    recent = {key: _recent_mean(values) for key, (_, values) in curves.items() if not key.startswith("eval/")}
     for key, value in recent.items():
         name, _, figure = key.partition("/")
         is_policy = f"{name}/reward" in recent
-        if is_policy and figure in LIMITS and value > LIMITS[figure][0] and (has_groups or figure != "flat_groups"):
+        if is_policy and figure in LIMITS and value > LIMITS[figure][0]:
             yield LIMITS[figure][1].format(name=name, value=value)
         if figure == "entropy_sampled" and value < MIN_ENTROPY_SHARE * (first := curves[key][1][0]):
             yield f"The entropy of {name} has fallen from {first:.2g} to {value:.2g}, so it hardly explores."
@@ -41,6 +41,11 @@ def concerns(curves: dict[str, Curve], *, has_groups: bool) -> Iterator[str]:
     if (unscored := recent.get("replies/unscored", 0)) > MAX_LOST_SHARE * (total := recent.get("replies/total", 1)):
         yield f"{unscored / total:.0%} of the replies have no reward, and are not trained on."
     yield from _fall(curves)
+
+
+def _recent_mean(values: list[float]) -> float:
+    """Leaves out the first half of a short run, so that a fault which training has cured raises no concern."""
+    return fmean(values[len(values) // 2 :][-RECENT_STEPS:])
 
 
 def _fall(curves: dict[str, Curve]) -> Iterator[str]:

@@ -27,13 +27,12 @@ class ShownRun:
         has_metrics = any(it.has("metrics.jsonl") for it in self._stores)
         series = read_series(read_first(self._stores, "metrics.jsonl") if has_metrics else b"")
         settings = yaml.safe_load(read_first(self._stores, "config.yaml"))
-        has_groups = settings["batch"]["group_size"] > 1
         chunks = self._ledger.chunks()
         facts = {
             "name": self._name,
             "settings": settings,
             "series": series,
-            "concerns": list(concerns(series["rl"], has_groups=has_groups)),
+            "concerns": list(concerns(series["rl"])),
             "chunks": [{"kind": it.kind, "step": it.step, "replies": it.replies} for it in chunks],
             "stride": self._ledger.stride,
         }

@@ -30,7 +30,8 @@ def policy_figures(name: str, episodes: Sequence[Episode], step: int) -> dict[st
     figures = mean_metrics(reply.metrics for reply in replies) | figures
     if groups:
         figures["reward"] = fmean(reward for rewards in groups.values() for reward in rewards)
-        figures["flat_groups"] = fmean(min(rewards) == max(rewards) for rewards in groups.values())
+        if compared := [rewards for rewards in groups.values() if len(rewards) > 1]:
+            figures["flat_groups"] = fmean(min(rewards) == max(rewards) for rewards in compared)
         own = ([it for it in episode.replies if it.model == name] for episode in episodes)
         figures["length_reward_correlation"] = length_reward_correlation(own)
     if turns := [turn for reply in replies for turn in reply.turns]:

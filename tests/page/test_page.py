@@ -11,6 +11,7 @@ from raylrl.page import keeper
 from raylrl.page.concerns import concerns
 from raylrl.page.ledger import Ledger
 from raylrl.page.series import read_series
+from raylrl.report.figures import policy_figures
 from raylrl.report.output import Output
 from raylrl.storage import Folder
 from tests.support.page import add_step, episode_of, new_run, wordy_run
@@ -35,6 +36,7 @@ def test_a_line_that_is_cut_short_or_not_ours_is_passed_over():
         ({}, None),
         ({"policy/length_reward_correlation": [0.7]}, "Reward follows length for policy"),
         ({"policy/truncated": [0.9] * 99 + [0] * 20}, None),
+        ({"policy/truncated": [0.7] * 5 + [0.1] * 5}, None),
         ({"policy/truncated": [0.4]}, "40% of the replies of policy are cut off"),
         ({"policy/entropy_sampled": [2] + [0.1] * 20}, "fallen from 2 to 0.1"),
         ({"judge/failures": [8]}, "judge fails 8.0 times"),
@@ -45,8 +47,14 @@ def test_a_line_that_is_cut_short_or_not_ours_is_passed_over():
 )
 def test_a_concern_is_raised_only_by_its_sign(figures, words):
     values = {key: [it] for key, it in HEALTHY.items()} | figures
-    found = list(concerns({key: (list(range(len(it))), it) for key, it in values.items()}, has_groups=True))
+    found = list(concerns({key: (list(range(len(it))), it) for key, it in values.items()}))
     assert len(found) == bool(words) and all(words in it for it in found)
+
+
+def test_a_lone_reply_is_no_group_with_equal_rewards():
+    lone, flat, varied = (episode_of(str(it), "q", ["a"] * len(it), it) for it in ([1], [1, 1], [0, 1]))
+    assert "policy/flat_groups" not in policy_figures("policy", [lone], 1)
+    assert policy_figures("policy", [lone, flat, varied], 1)["policy/flat_groups"] == 0.5
 
 
 def test_a_long_runs_samples_are_thinned_evenly_and_keep_their_ends(tmp_path):
