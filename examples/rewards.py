@@ -1,6 +1,7 @@
-"""Reward functions, as TRL and verl would call them.
+r"""Reward functions, as TRL and verl would call them.
 
-raylrl run task=prompts data.train=examples/sums.jsonl reward=examples/rewards.py:correct,examples/rewards.py:brief
+raylrl run task=prompts data.train=examples/small_sums.jsonl \
+    reward=examples/rewards.py:correct,examples/rewards.py:brief
 """
 
 import re

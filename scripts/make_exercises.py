@@ -1,5 +1,6 @@
 """Writes the synthetic rows of task=code, and those of the examples that do sums."""
 
+import itertools
 import json
 import random
 from pathlib import Path
@@ -48,6 +49,18 @@ def sums(rng):
         yield {"prompt": rng.choice(QUESTIONS[kind]).format(a, b), "answer": str(a + b if kind == "sum" else a * b)}
 
 
+def small_sums(rng):
+    """Easy enough that a small model gets some right without a tool, and so has something to learn from."""
+    for a, b in itertools.product(range(1, 13), repeat=2):
+        yield {"prompt": rng.choice(QUESTIONS["sum"]).format(a, b), "answer": str(a + b)}
+
+
+FILES = {
+    "raylrl/tasks/code/problems.jsonl": exercises,
+    "examples/sums.jsonl": sums,
+    "examples/small_sums.jsonl": small_sums,
+}
+
 if __name__ == "__main__":
-    for file, rows in (("raylrl/tasks/code/problems.jsonl", exercises), ("examples/sums.jsonl", sums)):
+    for file, rows in FILES.items():
         (ROOT / file).write_text("".join(json.dumps(it) + "\n" for it in rows(random.Random(0))))

@@ -34,7 +34,7 @@ async def test_the_guides_code_is_that_of_the_examples_but_for_its_last_task_whi
 
 async def test_the_readmes_reward_function_scores_its_rows():
     job = job_of(f"reward={ROOT / 'examples/rewards.py'}:correct", task="prompts")
-    row = read_lines(ROOT / "examples/sums.jsonl")[0]
+    row = read_lines(ROOT / "examples/small_sums.jsonl")[0]
     replies = [Reply("policy", text, "stop") for text in (f"It is {row['answer']}.", "It is 1.")]
     await local_worker(job).score(Item("row", job.task.validate(row)), {"policy": replies})
     assert [reply.reward for reply in replies] == [1, 0]
