@@ -50,7 +50,13 @@ def base_and_adapter(model: ModelSettings, *, weights: bool = True) -> tuple[Pat
         base = json.loads((folder / "adapter_config.json").read_text())["base_model_name_or_path"]
         if model.adapter:
             raise UsageError(f"{model.path} is itself an adapter, so {model.adapter} cannot go on top of it.")
-        return fetch(base, weights=weights), folder
+        try:
+            return fetch(base, weights=weights), folder
+        except UsageError as error:
+            raise type(error)(
+                f"{model.path} is an adapter, and its base model does not load. {error} "
+                "If that has moved, give it as the model's path, and this folder as its adapter."
+            ) from error
     return folder, fetch(model.adapter, weights=weights) if model.adapter else None
 
 
