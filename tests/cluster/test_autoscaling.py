@@ -116,7 +116,8 @@ def test_engines_go_from_one_to_three_and_back_with_their_nodes_and_no_group_is_
 def test_a_slow_hosted_judge_grows_its_own_pool_and_not_the_engines(environment, llama, tmp_path):
     (tmp_path / "load").write_text("judge")
     words = *elastic(llama, "policy", 3), *elastic(llama, "judge", 2), "models.policy.cpus=0.5"
-    with submitted(environment, tmp_path, *words) as (job, log):
+    # The default span: on two cores, a node that starts stalls the engine for seconds, which would fill a short one.
+    with submitted(environment, tmp_path, *words, "cluster.grow_after_s=30") as (job, log):
         wait_until(lambda: "judge: 2 serving" in log(), job, 600)
         steps_so_far = len(lines_of(tmp_path / "run")[1])
         wait_until(lambda: len(lines_of(tmp_path / "run")[1]) > steps_so_far + 3, job)
