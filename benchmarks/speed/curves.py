@@ -24,17 +24,23 @@ def measure(bench):
         yield {"system": system, **ends, "seconds": sum(run.seconds())}
 
 
+def questions():
+    return list(islice(cycle(map(json.loads, QUESTIONS.read_text().splitlines())), STEPS * PROMPTS))
+
+
+def train(bench, *words):
+    own = [f"batch.prompts={PROMPTS}", f"batch.group_size={GROUP_SIZE}", f"steps={STEPS}", f"models.policy.lr={LR}"]
+    return bench.run(questions(), *own, f"models.policy.sampling.max_tokens={NEW_TOKENS}", *words, task=TASK)
+
+
 def _runs(bench):
-    rows = list(islice(cycle(map(json.loads, QUESTIONS.read_text().splitlines())), STEPS * PROMPTS))
-    words = [f"batch.prompts={PROMPTS}", f"batch.group_size={GROUP_SIZE}", f"steps={STEPS}", f"models.policy.lr={LR}"]
-    # In fp32 like TRL: a weight's bf16 copy stands still until many such small updates have added up.
-    words += [f"models.policy.sampling.max_tokens={NEW_TOKENS}", "models.policy.dtype=float32"]
+    # In fp32, as TRL keeps no master weights on a CPU, and would round most of each update away.
     for staleness in (0, 1, 2):
-        yield f"staleness {staleness}", bench.run(rows, *words, f"staleness={staleness}", task=TASK)
+        yield f"staleness {staleness}", train(bench, "models.policy.dtype=float32", f"staleness={staleness}")
     if not bench.gpus():
         work = {"prompts": PROMPTS, "group_size": GROUP_SIZE, "new_tokens": NEW_TOKENS}
         work["seed"] = bench.job().settings.seed
-        yield "TRL", bench.peer("trl_peer.py", rows, dtype="float32", lr=LR, **work)
+        yield "TRL", bench.peer("trl_peer.py", questions(), dtype="float32", lr=LR, **work)
 
 
 def plot(curves, file):

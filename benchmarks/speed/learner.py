@@ -18,6 +18,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from benchmarks.speed.arithmetic import forward_flops, matmul_peak
 from raylrl.algos.losses import clipped_policy_loss
 from raylrl.learner.logprobs import LogProbModel
+from raylrl.learner.master_weights import MasterWeights
 from raylrl.records import Example
 
 KEYS = "hidden_size intermediate_size num_hidden_layers num_attention_heads num_key_value_heads head_dim vocab_size"
@@ -40,10 +41,11 @@ def measure(steps, shape="SmolLM2-135M", work=(4, 5, 400, 32), budget=768):
         module.try_compiled_head(torch.device(DEVICE), dtype)
     assert not module.notes, module.notes
     optimizer, peak = torch.optim.AdamW(module.parameters(), lr=1e-6, fused=True), matmul_peak(dtype, DEVICE)
+    masters = MasterWeights(optimizer, dtype)
     prompts, group_size, prompt_tokens, new_tokens = work
     for is_shared in (False, True):
         module.shares_prefixes, groups = is_shared, group_size if is_shared else 1
-        seconds = [_step(module, optimizer, _examples(config, *work), budget, dtype) for _ in range(steps + 1)][1:]
+        seconds = [_step(module, optimizer, masters, _examples(config, *work), budget) for _ in range(steps + 1)][1:]
         lengths = {"prompt_tokens": prompt_tokens, "new_tokens": new_tokens}
         flops = 3 * forward_flops(config, prompts=prompts * group_size // groups, group_size=groups, **lengths)
         tokens, step_s = prompts * group_size * (prompt_tokens + new_tokens), median(seconds)
@@ -59,19 +61,18 @@ def _examples(config, prompts, group_size, prompt_tokens, new_tokens):
     return [Example(ids, prompt_tokens) for ids in sequences]
 
 
-def _step(module, optimizer, examples, budget, dtype):
+def _step(module, optimizer, masters, examples, budget):
     started, trained = time.perf_counter(), sum(it.trained_tokens for it in examples)
     for places in module.plan(examples, ranks=1, budget=budget)[0]:
         tree = module.pack([examples[it] for it in places]).to(torch.device(DEVICE))
-        with torch.autocast(DEVICE, dtype, enabled=dtype != torch.float32):
-            logprobs = module(tree)[0]
+        logprobs = module(tree)[0]
         ratios, advantages = (logprobs - logprobs.detach()).exp(), torch.randn_like(logprobs)
         losses, _ = clipped_policy_loss(ratios, advantages, clip=0.2, clip_high=0.2, dual_clip=3.0)
         (losses.sum() / trained).backward()
-    norm = torch.nn.utils.clip_grad_norm_(module.parameters(), 1.0, foreach=True)
+    masters.max_norm = 1.0
     optimizer.step()
-    optimizer.zero_grad()
-    assert norm.item() > 0
+    module.zero_grad()
+    assert masters.grad_norm > 0
     if DEVICE == "cuda":
         torch.cuda.synchronize()
     return time.perf_counter() - started

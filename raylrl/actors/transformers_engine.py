@@ -17,6 +17,7 @@ from raylrl.actors.packed_linear import pack_linears
 from raylrl.actors.patterns import Patterns
 from raylrl.errors import UsageError
 from raylrl.models.families import sharing_obstacle
+from raylrl.models.logits import use_fp32_head
 from raylrl.models.weights import add_lora, load_model, trained_tensors
 from raylrl.records import Completion, Request, derive_seed
 from raylrl.sync.channel import Channel
@@ -44,6 +45,7 @@ class TransformersEngine(Engine):
             )
         if self.lora_config:
             add_lora(model, self.settings.lora)
+        use_fp32_head(model)
         self._packed = {} if sharing_obstacle(model.config) else pack_linears(model)
         self._weights = trained_tensors(model)
         self._decoder = Decoder(model.eval(), self.chat.stop_ids)

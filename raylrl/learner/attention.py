@@ -51,11 +51,11 @@ def tree_attention(
     **unused: Any,
 ) -> tuple[Tensor, None]:
     """In transformers' convention: [1, heads, tokens, dim] in, and [1, tokens, heads, dim] out."""
-    dtype = value.dtype  # Under autocast, rotary embeddings hand back queries and keys in fp32.
+    dtype = value.dtype
     query, key, value = (it.squeeze(0).transpose(0, 1) for it in (query, key, value))
     if len(tree.key_index) > len(key):  # Gathered in fp32, as a shared token's gradient is a sum over many branches.
         key, value = (it.float().index_select(0, tree.key_index) for it in (key, value))
-    return kernel(query.to(dtype), key.to(dtype), value.to(dtype), tree, scaling)[None], None
+    return kernel(query, key.to(dtype), value.to(dtype), tree, scaling)[None], None
 
 
 def kernel_fault(kernel: Kernel, config: Any, device: torch.device, dtype: torch.dtype) -> str | None:

@@ -37,7 +37,8 @@ def compile_head(
         gradients = [torch.autograd.grad(it, inputs, retain_graph=True) for it in (plain, with_bonus)]
         return [logprobs, entropies, *gradients[0], *gradients[1]]
 
-    whole = sampling_logits(inputs[0] @ inputs[1].T, tree.temperatures, tree.cannot_stop, [STOP]).log_softmax(-1)
+    logits = inputs[0].float() @ inputs[1].float().T
+    whole = sampling_logits(logits, tree.temperatures, tree.cannot_stop, [STOP]).log_softmax(-1)
     expected = outcome(whole.gather(1, tree.targets[:, None])[:, 0], entropies_of(whole))
     try:
         candidate.summarize, candidate.differentiate = compiler(summarize), compiler(differentiate)

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from raylrl.learner.packing import Pack
+from raylrl.models.logits import fp32_logits
 
 LOGITS_PER_CHUNK = {"cpu": 2**19, "cuda": 2**27}  # On a CPU, a chunk stays in its cache.
 MIN_COLUMNS = 128
@@ -19,7 +20,7 @@ MASKED_LOGIT = -1e30  # Likewise.
 
 
 class Chunk(NamedTuple):
-    products: Tensor  # [trained, columns]
+    products: Tensor  # [trained, columns] In fp32.
     temperatures: Tensor  # [trained, 1]
     banned: Tensor | None  # [trained, columns] Where `min_tokens` masks a stop token, if it has one.
     targets: Tensor  # [trained, 1] Each target's column, or any column if it is in another chunk.
@@ -27,7 +28,7 @@ class Chunk(NamedTuple):
 
     def logits(self) -> Tensor:
         """As `sampling_logits` gives them."""
-        logits = self.products.to(torch.float32, copy=True).div_(self.temperatures)
+        logits = self.products / self.temperatures
         return logits if self.banned is None else logits.masked_fill_(self.banned, MASKED_LOGIT)
 
 
@@ -40,7 +41,7 @@ def summarize(chunk: Chunk) -> Tensor:
 
 
 def differentiate(
-    chunk: Chunk, totals: Tensor, entropies: Tensor, of_logprob: Tensor, of_entropy: Tensor | None
+    chunk: Chunk, dtype: torch.dtype, totals: Tensor, entropies: Tensor, of_logprob: Tensor, of_entropy: Tensor | None
 ) -> Tensor:
     """The gradient of the chunk's products. The other tensors are [trained, 1]; `totals` are the log-sum-exps."""
     logprobs, scale = chunk.logits().sub_(totals), of_logprob / chunk.temperatures
@@ -51,7 +52,7 @@ def differentiate(
         gradient *= (
             logprobs.clamp_(min=LOWEST_LOGPROB).add_(entropies).mul_(-of_entropy / chunk.temperatures).sub_(scale)
         )
-    return gradient.scatter_add_(1, chunk.targets, scale * chunk.has_target).to(chunk.products.dtype)
+    return gradient.scatter_add_(1, chunk.targets, scale * chunk.has_target).to(dtype)
 
 
 class ChunkedHead(nn.Module):
@@ -66,10 +67,7 @@ class ChunkedHead(nn.Module):
 
     def forward(self, hidden: Tensor, tree: Pack) -> tuple[Tensor, Tensor]:
         """hidden: [trained, width]; returns the targets' log-probs and the entropies, each [trained]."""
-        device = hidden.device.type
-        dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else self.weight.dtype
-        with torch.autocast(device, enabled=False):
-            return _TargetLogProbs.apply(hidden.to(dtype), self.weight, tree, self)
+        return _TargetLogProbs.apply(hidden, self.weight, tree, self)
 
 
 class ValueHead(nn.Module):
@@ -80,7 +78,7 @@ class ValueHead(nn.Module):
         self.weight, self.bias = nn.Parameter(torch.zeros(width)), nn.Parameter(torch.zeros(1))
 
     def forward(self, hidden: Tensor) -> Tensor:
-        """hidden: [trained, width]; returns [trained] in fp32. Autocast leaves these operations alone."""
+        """hidden: [trained, width]; returns [trained] in fp32."""
         return (hidden.float() * self.weight.float()).sum(-1) + self.bias.float()
 
 
@@ -90,10 +88,10 @@ def entropies_of(logprobs: Tensor) -> Tensor:
 
 
 def _chunks(hidden: Tensor, weight: Tensor, tree: Pack, stop_ids: list[int]) -> Iterator[tuple[slice, Tensor, Chunk]]:
-    """Each chunk with its columns, and their rows of the weight in the dtype of `hidden`."""
+    """Each chunk with its columns, and their rows of the weight."""
     size = max(LOGITS_PER_CHUNK[hidden.device.type] // len(hidden) // MIN_COLUMNS, 1) * MIN_COLUMNS
     for start, end in pairwise([*range(0, len(weight), size), len(weight)]):
-        part, banned = weight[start:end].to(hidden.dtype), None
+        part, banned = weight[start:end], None
         if stops := [it - start for it in stop_ids if start <= it < end]:
             banned = hidden.new_zeros((len(hidden), end - start), dtype=torch.bool)
             for column in stops:
@@ -103,7 +101,7 @@ def _chunks(hidden: Tensor, weight: Tensor, tree: Pack, stop_ids: list[int]) -> 
         yield (
             slice(start, end),
             part,
-            Chunk(hidden @ part.T, tree.temperatures[:, None], banned, targets, targets == offsets),
+            Chunk(fp32_logits(hidden, part), tree.temperatures[:, None], banned, targets, targets == offsets),
         )
 
 
@@ -132,7 +130,7 @@ class _TargetLogProbs(torch.autograd.Function):
         hidden_grad = torch.zeros_like(hidden, dtype=torch.float32)
         weight_grad = torch.empty_like(weight) if ctx.needs_input_grad[1] else None
         for columns, part, chunk in _chunks(hidden, weight, ctx.tree, ctx.head.stop_ids):
-            logit_grad = ctx.head.differentiate(chunk, *by_row)
+            logit_grad = ctx.head.differentiate(chunk, hidden.dtype, *by_row)
             hidden_grad += logit_grad @ part
             if weight_grad is not None:
                 weight_grad[columns] = logit_grad.T @ hidden

@@ -12,7 +12,7 @@ from raylrl.learner.compiled_head import Compiler, compile_head
 from raylrl.learner.head import ChunkedHead, ValueHead, entropies_of
 from raylrl.learner.packing import Pack
 from raylrl.models.families import sharing_obstacle
-from raylrl.models.logits import sampling_logits
+from raylrl.models.logits import sampling_logits, use_fp32_head
 from raylrl.records import Example
 
 
@@ -36,6 +36,7 @@ class LogProbModel(nn.Module):
         self.is_packed = self.shares_prefixes = obstacle is None
         if obstacle:
             self.notes.append(f"The learner falls back to one sequence at a time, which is slower: {obstacle}.")
+            use_fp32_head(model)
         else:
             model.set_attn_implementation(TREE_ATTENTION)
             model.lm_head = ChunkedHead(model.lm_head.weight, stop_ids)

@@ -17,7 +17,11 @@ from transformers.integrations.deepspeed import HfDeepSpeedConfig, unset_hf_deep
 from raylrl.checkpoints.parts import Slice
 from raylrl.config.models import ModelSettings
 from raylrl.config.overrides import merge
-from raylrl.models.weights import add_lora, compute_dtype, trained_shapes, trained_tensors
+from raylrl.learner.dither import dither_
+from raylrl.learner.master_weights import MasterWeights
+from raylrl.models.files import fingerprint
+from raylrl.models.weights import add_lora, compute_dtype, stored_dtype, trained_shapes, trained_tensors
+from raylrl.records import derive_seed
 
 CPU_BUCKET_ELEMENTS = 2**24  # DeepSpeed's default is 5e8: more memory than a small model itself.
 
@@ -34,14 +38,12 @@ def deepspeed_config(model: ModelSettings, dtype: torch.dtype, device: str) -> d
         "zero_optimization": zero,
         "train_micro_batch_size_per_gpu": 1,
         "managed_gradient_accumulation": False,  # The number of micro-batches varies.
-        "gradient_clipping": model.max_grad_norm if learner.zero else 0.0,  # See _clip_gradients.
+        "gradient_clipping": model.max_grad_norm if learner.zero else 0.0,  # At stage 0, MasterWeights clips.
         "communication_data_type": "fp32",
         "zero_force_ds_cpu_optimizer": False,  # torch's fused AdamW needs no compiler.
     }
-    if dtype == torch.bfloat16 and learner.zero:
+    if dtype == torch.bfloat16 and learner.zero:  # At stage 0, DeepSpeed's bf16 mode cannot accumulate in fp32.
         config |= {"bf16": {"enabled": True}, "data_types": {"grad_accum_dtype": "fp32"}}
-    elif dtype == torch.bfloat16:  # At stage 0, DeepSpeed's bf16 mode cannot accumulate in fp32.
-        config["torch_autocast"] = {"enabled": True, "dtype": "bfloat16", "lower_precision_safe_modules": []}
     return merge(config, learner.deepspeed)
 
 
@@ -79,12 +81,15 @@ class ZeroModel(ABC):
             self._parameter_groups(), betas=settings.betas, weight_decay=settings.weight_decay, fused=True
         )
         self.engine, *_ = deepspeed.initialize(model=self.module, optimizer=self._optimizer, config=config)
-        self._grad_norm = 0.0
         self._reference: list[Tensor] = []
-        self._usual_clip = self._clip = config["gradient_clipping"] if self.stage else settings.max_grad_norm
+        self._usual_clip = config["gradient_clipping"] if self.stage else settings.max_grad_norm
         if self.stage == 0:
-            self._optimizer.register_step_pre_hook(self._clip_gradients)
+            self._masters = MasterWeights(self._optimizer, self.dtype)
             self.engine.enable_backward_allreduce = dist.get_world_size() > 1
+        if self.dtype == torch.bfloat16:
+            base = fingerprint(str(folder))  # A model that is trained again gets other offsets than the first time.
+            for it in self.fragments():
+                dither_(it.slice_of(it.holder).values, it.start, derive_seed(base, it.name))
 
     @abstractmethod
     def _pretrained(self, folder: Path, dtype: torch.dtype) -> Any: ...
@@ -98,16 +103,13 @@ class ZeroModel(ABC):
 
     def _load(self, folder: Path, config: dict[str, Any]) -> Any:
         lora = self._settings.lora
-        is_master_copy = self.stage == 0 and not lora.rank
+        is_master_copy = self.stage == 0 and not lora.rank and stored_dtype(folder) == torch.float32
         sharding = HfDeepSpeedConfig(config)  # While this lives, transformers loads straight into ZeRO-3 shards.
         model = self._pretrained(folder, torch.float32 if is_master_copy else self.dtype)
         unset_hf_deepspeed_config()
         del sharding
         if lora.rank:
             add_lora(model, lora)
-        if self.stage == 0:
-            for tensor in trained_tensors(model).values():
-                tensor.data = tensor.data.float()
         if self._settings.learner.gradient_checkpointing:
             model.gradient_checkpointing_enable({"use_reentrant": False})
         return model
@@ -123,23 +125,16 @@ class ZeroModel(ABC):
         """
         for group in self._optimizer.param_groups:
             group["lr"] = lr * group["lr_factor"]
-        self._clip = self._usual_clip if max_grad_norm is None else max_grad_norm
-        if self.stage:
-            self.engine.optimizer.clip_grad = self._clip
+        clip = self._usual_clip if max_grad_norm is None else max_grad_norm
+        if self.stage == 0:
+            self._masters.max_norm = clip
+            if self.engine.enable_backward_allreduce:
+                self._masters.fill_in_gradients()
+            self.engine.step()
+            return self._masters.grad_norm
+        self.engine.optimizer.clip_grad = clip
         self.engine.step()
-        if not self.stage:
-            return self._grad_norm
         return math.inf if self.engine.optimizer.overflow else float(self.engine.get_global_grad_norm() or 0.0)
-
-    def _clip_gradients(self, *hook_arguments: Any) -> None:
-        # DeepSpeed can clip at stage 0, but then does not tell the norm.
-        tensors = [tensor for group in self._optimizer.param_groups for tensor in group["params"]]
-        norm = torch.nn.utils.get_total_norm([it.grad for it in tensors if it.grad is not None], foreach=True)
-        self._grad_norm = norm.item()
-        if not math.isfinite(self._grad_norm):
-            self._optimizer.zero_grad()  # AdamW passes over a tensor that has no gradient.
-        elif 0 < self._clip < self._grad_norm:
-            torch.nn.utils.clip_grads_with_norm_(tensors, self._clip, norm, foreach=True)
 
     def reset_optimizer(self) -> None:
         for state in self._optimizer.state.values():
@@ -161,14 +156,14 @@ class ZeroModel(ABC):
     def master_weight(self, name: str) -> Tensor:
         """The whole tensor in fp32, with the small updates that bf16 has rounded away."""
         tensor = self._tensors[name]
-        return safe_get_full_fp32_param(tensor) if self.stage else tensor.data
+        return safe_get_full_fp32_param(tensor) if self.stage else self._masters[tensor]
 
     def fragments(self) -> list[Fragment]:
         """Of every tensor that is trained, a value head included."""
         found = []
         for name, tensor in self._optimized().items():
             if self.stage == 0:
-                found.append(Fragment(name, 0, tensor.numel(), tensor, 0))
+                found.append(Fragment(name, 0, tensor.numel(), self._masters[tensor], 0))
             elif self.stage == 3:
                 optimizer = self.engine.optimizer
                 group, offset, _ = optimizer.grad_position[optimizer.get_param_id(tensor)]
@@ -202,6 +197,8 @@ class ZeroModel(ABC):
                 tensors[it.name].ds_tensor.data[: it.length] = it.slice_of(it.holder).values
         elif self.stage:
             self.engine.optimizer.update_lp_params()
+        else:
+            self._masters.copy_to_model()
 
     def keep_reference(self) -> None:
         """Keeps the present weights as the KL reference: only the trained tensors, and only this rank's shard."""

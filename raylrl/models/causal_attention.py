@@ -29,8 +29,7 @@ def causal_attention(query: Tensor, key: Tensor, value: Tensor, scale: float | N
 
 
 def by_blocks(query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-    with torch.autocast("cpu", enabled=False):
-        return _ByBlocks.apply(query, key, value, scale)
+    return _ByBlocks.apply(query, key, value, scale)
 
 
 class _ByBlocks(torch.autograd.Function):

@@ -20,7 +20,7 @@ from raylrl.config.models import ModelSettings
 from raylrl.errors import RunError, StorageError, first_line
 from raylrl.models.chat import Chat
 from raylrl.models.files import EXPORT_MARKER, base_and_adapter, cache_folder
-from raylrl.models.weights import add_lora, empty_model, model_folder, save_merged
+from raylrl.models.weights import add_lora, empty_model, model_folder, save_merged, stored_dtype
 from raylrl.storage import Bucket, is_url, patiently
 
 FORMAT = 1
@@ -28,7 +28,7 @@ UPLOAD_LAST = {"config.json": 1, "adapter_config.json": 1, EXPORT_MARKER: 2}
 
 
 def export_dtype(settings: ModelSettings, computed_in: torch.dtype) -> torch.dtype:
-    stored_in = AutoConfig.from_pretrained(model_folder(settings)).dtype
+    stored_in = stored_dtype(model_folder(settings))
     return torch.float32 if settings.lora.rank or torch.float32 in (computed_in, stored_in) else computed_in
 
 

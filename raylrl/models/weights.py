@@ -28,6 +28,11 @@ def compute_dtype(setting: str, device: str) -> torch.dtype:
     return torch.bfloat16 if is_fast else torch.float32
 
 
+def stored_dtype(folder: Path) -> torch.dtype | None:
+    """As the model's config states it."""
+    return AutoConfig.from_pretrained(folder).dtype
+
+
 def model_folder(model: ModelSettings) -> Path:
     """A folder of full weights, with the model's adapter, if it has one, merged in once per node."""
     base, adapter = base_and_adapter(model)

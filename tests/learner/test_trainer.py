@@ -132,12 +132,12 @@ def test_rl_forgets_the_warm_ups_momentum(llama, zero):
 def test_a_thousand_tiny_updates_add_up_in_bf16(tmp_path, zero):
     folder = save(tiny_model(num_hidden_layers=0), tmp_path)
     trainer = trainer_of(folder, "models.policy.dtype=bfloat16", f"models.policy.learner.zero={zero}")
-    tree = trainer.model.module.pack([Example(np.array([5, 6]), 1)])
+    tree, before = trainer.model.module.pack([Example(np.array([5, 6]), 1)]), weights_of(trainer)["model.norm.weight"]
     for _ in range(1000):
         trainer.model.accumulate(trainer.model.predict(tree)[0].sum())
         trainer.model.update(5e-7)
     # These weights start at 1, where bf16's spacing is 4e-3. Adam moves each by the rate at every step.
-    assert (weights_of(trainer)["model.norm.weight"] - 1).abs().median() == pytest.approx(5e-4, rel=0.1)
+    assert (weights_of(trainer)["model.norm.weight"] - before).abs().median() == pytest.approx(5e-4, rel=0.1)
 
 
 @pytest.mark.parametrize(
@@ -168,7 +168,8 @@ def test_lora_training_and_syncs_leave_the_bf16_base_bit_identical(llama):
         if sync % 25 == 0:
             trainer.step(Batch("policy", random_groups(sizes=[2]), lr=1e-2))
         with trainer.model.gathered(list(trainer.model.shapes)) as tensors:
-            assert {it.dtype for it in tensors} == {torch.float32}
+            assert all(map(torch.equal, tensors, (it.bfloat16() for it in weights_of(trainer).values())))
+    assert {it.dtype for it in weights_of(trainer).values()} == {torch.float32}
     assert all(it.dtype == torch.bfloat16 and torch.equal(it, before[name]) for name, it in frozen.items())
     assert gap(trainer.probe(PROBE), start) > 0.1
 

@@ -25,7 +25,7 @@ def gradients_seen(trainer):
 def gradients_of(model, further=None):
     tensors = model._tensors | (further or {})
     if model.stage == 0:
-        return {name: model._optimizer.state[it]["exp_avg"].clone() for name, it in tensors.items()}
+        return {name: model._optimizer.state[model._masters[it]]["exp_avg"].clone() for name, it in tensors.items()}
     if model.stage < 3 and further:  # DeepSpeed links its getters after the first group's step, too soon for a second.
         model.engine.optimizer._relink_hp_params_optimizer_state()
     return {name: safe_get_full_optimizer_state(it, "exp_avg").clone() for name, it in tensors.items()}
