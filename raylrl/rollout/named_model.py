@@ -10,6 +10,7 @@ from raylrl.agents.endpoint import OpenEndpoint
 from raylrl.agents.tools import Toolbox
 from raylrl.config.models import START, Sampling
 from raylrl.errors import ModelFailure, UsageError
+from raylrl.judging.constrained import whole_verdicts
 from raylrl.judging.form import Form
 from raylrl.messages import Message, as_turns, split_prefill, uses_tools
 from raylrl.models.tool_calls import Parsed
@@ -160,7 +161,7 @@ class NamedModel:
         work = (
             self._ctx.route(self._target, "answer", (question,), 1)
             if self._is_remote
-            else self._run(question, ids, salt)
+            else whole_verdicts(question, lambda asked: self._run(asked, ids, salt))
         )
         if self._is_policy:
             return await work

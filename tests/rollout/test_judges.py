@@ -1,6 +1,7 @@
 """Grading and comparing, against a scripted judge and a hosted one."""
 
 import asyncio
+import itertools
 import re
 
 import pytest
@@ -11,6 +12,7 @@ from raylrl.report.usage import usage_figures
 from raylrl.rollout.outage import OutageWatch
 from tests.support.judge import Answer, longer_wins, sections_of
 from tests.support.local import context_of, replies_of
+from tests.support.models import save, tiny_model, tiny_tokenizer
 
 RUBRIC, GOOD = Rubric("Is it polite?", {"polite": (0, 3)}), '{"reasoning": "ok", "polite": 2}'
 
@@ -151,6 +153,29 @@ async def test_a_hosted_judge_with_random_weights_is_held_to_the_form(llama):
     ] > 21
     (answer,) = await ctx.model("judge").sample("hi", pattern="(yes|no)!", temperature=0)
     assert re.fullmatch("(yes|no)!", answer.text) and answer.finish_reason == "stop"
+
+
+async def test_vllm_gets_no_long_bound_and_a_verdict_that_is_cut_off_is_asked_for_briefly(judge, context):
+    def script(request):
+        is_open = "]*" in request["structured_outputs"]["regex"]
+        return Answer("<think>and so", finish_reason="length") if is_open and next(rambles) else r"\boxed{A}"
+
+    judge.script, judge.owner, judge.has_n, rambles = script, "vllm", True, itertools.cycle([True, False, False])
+    await (ctx := context()).compare(replies_of("a", "b"), "Long.")
+    patterns = [
+        (it.get("n", 1), re.findall(r"\{0,(\d+)\}", it["structured_outputs"]["regex"])) for it in judge.requests
+    ]
+    assert sorted(patterns) == [(1, ["229"]), (1, ["229"]), (3, []), (3, [])]
+    assert [figures_of(ctx)[it] for it in ("failures", "completion_tokens")] == [0, 3 * 8]
+
+
+async def test_a_hosted_judge_that_never_ends_its_reasoning_still_gives_a_verdict(tmp_path):
+    model = tiny_model(tie_word_embeddings=False)
+    model.model.embed_tokens.weight.data[:, 0] = 12  # So that one feature acts as the head's bias.
+    model.lm_head.weight.data[tiny_tokenizer().convert_tokens_to_ids("x"), 0] = 10
+    ctx = context_of(f"models.judge.path={save(model, tmp_path)}", "models.judge.sampling.max_tokens=260")
+    await ctx.grade(reply := replies_of("a")[0], RUBRIC)
+    assert "polite" in reply.metrics and not reply.judge_failure and figures_of(ctx)["completion_tokens"] > 260 + 200
 
 
 async def test_the_policy_can_judge_by_alias_and_its_verdicts_are_not_replies(llama):

@@ -61,6 +61,10 @@ class Client:
     def takes_n(self) -> bool:
         return "n" not in self._dialect.refused
 
+    @property
+    def takes_patterns(self) -> bool:
+        return self._dialect.takes_patterns
+
     async def connect(self) -> None:
         """Finds an unreachable server now, before anything else is paid for."""
         listing = await self._served_models()

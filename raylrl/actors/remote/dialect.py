@@ -29,6 +29,11 @@ class Dialect:
         self.refused: set[str] = set()
         self.is_vllm = False
 
+    @property
+    def takes_patterns(self) -> bool:
+        choice = self._settings.structured_output
+        return (choice == "regex" or (choice == "auto" and self.is_vllm)) and "structured_outputs" not in self.refused
+
     def body(self, question: Question, n: int) -> dict[str, Any]:
         """The request, less its model."""
         sampling = question.sampling
@@ -55,11 +60,9 @@ class Dialect:
         return [f'does not take "{it}", so {CONSEQUENCES.get(it, "it is left out")}' for it in sorted(self.refused)]
 
     def _structure(self, question: Question) -> dict[str, Any]:
-        choice = self._settings.structured_output
-        takes_patterns = choice == "regex" or (choice == "auto" and self.is_vllm)
-        if question.pattern and takes_patterns and "structured_outputs" not in self.refused:
-            return {"structured_outputs": {"regex": question.pattern}}  # It bounds the length too, unlike a schema.
-        if choice != "none" and question.form and (schema := question.form.schema()):
+        if question.pattern and self.takes_patterns:
+            return {"structured_outputs": {"regex": question.pattern}}  # It can bound the length, unlike a schema.
+        if self._settings.structured_output != "none" and question.form and (schema := question.form.schema()):
             described = {"name": "verdict", "strict": True, "schema": schema}
             return {"response_format": {"type": "json_schema", "json_schema": described}}
         return {}

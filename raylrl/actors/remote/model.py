@@ -7,6 +7,7 @@ from pathlib import Path
 from raylrl.actors.remote.client import Client
 from raylrl.actors.remote.verdicts import VerdictFile
 from raylrl.config.settings import Settings
+from raylrl.judging.constrained import whole_verdicts
 from raylrl.records import Answers, Completion, Question, digest
 from raylrl.waiting import all_of
 
@@ -40,7 +41,9 @@ class RemoteModel:
 
     async def _buy_and_keep(self, question: Question, key: str) -> Answers:
         try:
-            answers = await self._buy(question)
+            answers = await (
+                whole_verdicts(question, self._buy) if self._client.takes_patterns else self._buy(question)
+            )
         finally:
             del self._in_flight[key]
         if self._kept and any(_is_verdict(it, question) for it in answers.completions):
