@@ -23,8 +23,10 @@ def generalized_advantages(
     reward, value = pad_sequence(list(rewards)), pad_sequence(list(values))  # [longest, replies]
     advantages = reward - value
     advantages[:-1] += gamma * value[1:]
-    for position in reversed(range(len(advantages) - 1)):
-        advantages[position] += gamma * lam * advantages[position + 1]
+    span = 1
+    while span < len(advantages):  # Each round doubles the span of later tokens that a token has summed.
+        advantages[:-span] += (gamma * lam) ** span * advantages[span:]
+        span *= 2
     return [advantages[: len(it), index] for index, it in enumerate(rewards)]
 
 

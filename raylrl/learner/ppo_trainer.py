@@ -46,12 +46,9 @@ class ReturnTrainer(Trainer):
             kl = self._kl(micro, micro.old)
             self._tally.add(micro, kl=kl * settings.batch.passes)  # The figures are means over the passes.
         scores = [examples[place].reward for place in micro.places] or [0.0]
-        # On the host, as a loop over positions would be a kernel launch for each.
-        rewards = [ppo.token_rewards(*it, kl_coef) for it in zip(scores, kl.cpu().split(micro.lengths), strict=True)]
-        by_reply = ppo.generalized_advantages(
-            rewards, values.cpu().split(micro.lengths), gamma=settings.ppo.gamma, lam=lam
-        )
-        advantages = torch.cat(by_reply).to(values.device)
+        rewards = [ppo.token_rewards(*it, kl_coef) for it in zip(scores, kl.split(micro.lengths), strict=True)]
+        by_reply = ppo.generalized_advantages(rewards, values.split(micro.lengths), gamma=settings.ppo.gamma, lam=lam)
+        advantages = torch.cat(by_reply)
         micro.old_values, micro.returns = values, advantages + values
         return advantages
 
