@@ -9,6 +9,20 @@ RUN apt-get update \
         ca-certificates libseccomp2 openssh-client python3-dev python3-venv rsync wget \
     && rm -rf /var/lib/apt/lists/* \
     && python3 -m venv /opt/venv
+
+# Without these, NCCL takes plain TCP between nodes: the verbs libraries for InfiniBand and RoCE, and AWS's installer
+# for libfabric and NCCL's EFA plug-in. The kernel modules are the host's.
+ARG EFA_VERSION=latest
+RUN apt-get update \
+    && DEBIAN_FRONTEND=noninteractive apt-get install --yes --no-install-recommends \
+        ibverbs-providers ibverbs-utils libibverbs1 librdmacm1 pciutils \
+    && wget -qO- "https://efa-installer.amazonaws.com/aws-efa-installer-${EFA_VERSION}.tar.gz" | tar xz -C /tmp \
+    && cd /tmp/aws-efa-installer \
+    && DEBIAN_FRONTEND=noninteractive ./efa_installer.sh --yes --skip-kmod --skip-limit-conf --no-verify \
+    && ldconfig \
+    && rm -rf /tmp/aws-efa-installer /var/lib/apt/lists/*
+ENV LD_LIBRARY_PATH=/opt/amazon/ofi-nccl/lib:/opt/amazon/efa/lib:$LD_LIBRARY_PATH
+
 ENV PATH=/opt/venv/bin:$PATH PIP_NO_CACHE_DIR=1
 # Time to save a checkpoint after `ray job stop`. Ray's own default is 3 s.
 ENV RAY_JOB_STOP_WAIT_TIME_S=300
