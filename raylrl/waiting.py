@@ -3,7 +3,8 @@
 import asyncio
 import re
 import time
-from collections.abc import Awaitable, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import TypeVar
 
@@ -15,6 +16,8 @@ from raylrl.errors import ModelFailure, Overdue, RoleFailed, RoleLost, RunError,
 T = TypeVar("T")
 COLOUR = re.compile(r"\x1b\[[0-9;]*m")  # Ray colours its errors, whatever they are written to.
 MAX_NODES_SHOWN = 4
+LOOKS_PER_DEADLINE = 8
+Progress = Callable[[], Awaitable[object]]
 
 
 @dataclass(eq=False)
@@ -43,12 +46,24 @@ _waits: dict[Wait, None] = {}
 
 
 async def within(
-    timeout_s: float, work: Awaitable[T], *, role: str, setting: str, request: str = "", nodes: Sequence[str] = ()
+    timeout_s: float,
+    work: Awaitable[T],
+    *,
+    role: str,
+    setting: str,
+    request: str = "",
+    nodes: Sequence[str] = (),
+    progress: Progress | None = None,
 ) -> T:
-    """The result of `work`, which `role` is doing. `setting` is the one that gives the deadline."""
+    """The result of `work`, which `role` is doing. `setting` is the one that gives the deadline.
+
+    The deadline starts anew whenever `progress` gives another answer than before.
+    """
     _waits[wait := Wait(role, request, nodes)] = None
+    renewal = None
     try:
-        async with asyncio.timeout(timeout_s):
+        async with asyncio.timeout(timeout_s) as deadline:
+            renewal = asyncio.create_task(_renew(deadline, timeout_s, progress)) if progress else None
             return await work
     except RayTaskError as error:
         if isinstance(error.cause, RunError | ModelFailure | SandboxFailure):
@@ -58,9 +73,22 @@ async def within(
         raise wait.death(error) from None
     except TimeoutError:
         advice = f". If it is only slow, raise {setting}. If it never started, `ray status` shows what is lacking."
-        raise wait.ended_by(Overdue, f"did not finish within {timeout_s:g} s", advice) from None
+        what = f"made no progress for {timeout_s:g} s" if progress else f"did not finish within {timeout_s:g} s"
+        raise wait.ended_by(Overdue, what, advice) from None
     finally:
         del _waits[wait]
+        if renewal:
+            renewal.cancel()
+
+
+async def _renew(deadline: asyncio.Timeout, timeout_s: float, progress: Progress) -> None:
+    seen: object = None
+    with suppress(RayError):  # The work itself then fails, and says why.
+        while True:
+            await asyncio.sleep(timeout_s / LOOKS_PER_DEADLINE)
+            if (now := await progress()) != seen and not deadline.expired():
+                seen = now
+                deadline.reschedule(asyncio.get_running_loop().time() + timeout_s)
 
 
 def stalls(longer_than_s: float) -> list[str]:

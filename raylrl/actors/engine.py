@@ -16,7 +16,7 @@ from raylrl.models.chat import Chat
 from raylrl.models.weights import Shapes, add_lora, compute_dtype, empty_model, model_folder, tied_names, trained_shapes
 from raylrl.records import Completion, Request
 from raylrl.sync.buckets import unflatten
-from raylrl.sync.manifest import MAX_MEAN_GAP, Manifest
+from raylrl.sync.manifest import MAX_MEAN_GAP, Expected, Manifest, some_of
 
 
 class Engine(ABC):
@@ -28,7 +28,7 @@ class Engine(ABC):
         self.chat = Chat(name, self.settings)
         self.threads = thread_count(settings, name, self.settings.min_replicas * self.settings.tensor_parallel)
         self.is_deterministic = settings.deterministic
-        self.version = 0
+        self.is_trained, self.version = is_trained, 0
         self.lora_config: Any = None
         self.tied_names: dict[str, str] = {}
         self._expected: Shapes = {}
@@ -67,8 +67,11 @@ class Engine(ABC):
         await self._load(version, manifest, tensors)
         self.version = version
 
-    async def verify(self, ids: list[int], expected: list[float], max_gap: float | None) -> float:
-        gap = fmean(abs(ours - theirs) for ours, theirs in zip(await self.logprobs(ids), expected, strict=True))
+    async def verify(self, expected: Expected, max_gap: float | None) -> float:
+        if stale := await self._stale_tensors(expected):
+            raise SyncError(f"it does not hold the learner's {some_of(stale)}")
+        pairs = zip(await self.logprobs(expected.ids), expected.logprobs, strict=True)
+        gap = fmean(abs(ours - theirs) for ours, theirs in pairs)
         max_gap = max_gap or MAX_MEAN_GAP[str(self.dtype).removeprefix("torch.")]
         if not gap <= max_gap:
             raise SyncError(
@@ -86,6 +89,10 @@ class Engine(ABC):
     @abstractmethod
     async def logprobs(self, ids: list[int]) -> list[float]:
         """The log-prob of each token of `ids` after the first."""
+
+    @abstractmethod
+    async def _stale_tensors(self, expected: Expected) -> list[str]:
+        """Those whose checksums show that the last load missed them."""
 
     @abstractmethod
     async def _respond(self) -> None:

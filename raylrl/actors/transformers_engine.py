@@ -21,7 +21,8 @@ from raylrl.models.logits import use_fp32_head
 from raylrl.models.weights import add_lora, load_model, trained_tensors
 from raylrl.records import Completion, Request, derive_seed
 from raylrl.sync.channel import Channel
-from raylrl.sync.manifest import Manifest
+from raylrl.sync.checksums import checksum
+from raylrl.sync.manifest import Expected, Manifest
 
 GATHER_S = 0.03  # A step's requests arrive within moments of each other, and are cheaper to prefill together.
 ATTENTION_LAYERS = {"full_attention", "sliding_attention"}
@@ -113,6 +114,18 @@ class TransformersEngine(Engine):
         tokens = torch.tensor(ids, device=self.device)
         logits = self._decoder.model(input_ids=tokens[None, :-1], use_cache=False).logits[0]
         return logits.float().log_softmax(-1).gather(1, tokens[1:, None])[:, 0].tolist()
+
+    async def _stale_tensors(self, expected: Expected) -> list[str]:
+        return await self._thread.run(
+            lambda: [it for it, own in self._held() if checksum(own) != expected.checksums[it]]
+        )
+
+    def _held(self) -> Iterator[tuple[str, Tensor]]:
+        """Every copy of each trained tensor."""
+        yield from self._weights.items()
+        yield from (
+            (name, it.weight.to_dense().to(self.dtype)) for name, it in self._packed.items() if name in self._expected
+        )
 
     async def join_channel(self, address: tuple[str, int], first_rank: int, size: int, timeout_s: float) -> None:
         device = torch.device(self.device)

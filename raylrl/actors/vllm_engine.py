@@ -1,24 +1,31 @@
 """vLLM's AsyncLLM as an engine."""
 
 import os
+import socket
 import tempfile
 import uuid
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
 from raylrl.actors.engine import Engine
+from raylrl.actors.vllm_errors import ErrorLog
 from raylrl.config.overrides import merge
-from raylrl.errors import UsageError
+from raylrl.errors import ModelFailure, RunError, UsageError
 from raylrl.records import Completion, Request
-from raylrl.sync.manifest import Manifest
+from raylrl.sync.checksums import checksum
+from raylrl.sync.manifest import Checksums, Expected, Manifest
+from raylrl.sync.publisher import can_broadcast
 
 LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # vLLM's choices for max_lora_rank.
 CPU_KV_CACHE_BYTES = 2**30
+NO_DEADLINE_S = 7 * 86_400
+NCCL_THAT_UNPINS = (2, 29, 7)
 MAX_ADAPTERS = 1024  # So that vLLM never evicts one and looks for its folder again. We remove the unused ones.
 
 
@@ -28,11 +35,15 @@ class VllmEngine(Engine):
         os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "spawn")
         if self.device == "cuda" and self.is_deterministic:
             os.environ.setdefault("VLLM_BATCH_INVARIANT", "1")
+            if self.is_trained and can_broadcast(self.settings) and torch.cuda.nccl.version() < NCCL_THAT_UNPINS:
+                raise UsageError("With deterministic=true, vLLM needs NCCL 2.29.7 or later, or a sync would hang.")
         if self.device == "cpu":
             os.environ["OMP_NUM_THREADS"] = str(self.threads)
             # We share out the threads, so vLLM need not bind them, nor start a further process to do so.
             os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", "nobind")
             os.environ.setdefault("VLLM_ENABLE_V1_MULTIPROCESSING", "0")
+        os.environ.setdefault("VLLM_ENGINE_READY_TIMEOUT_S", str(NO_DEADLINE_S))  # timeouts.start_s takes its place.
+        self._errors = ErrorLog()
         try:
             from vllm import AsyncEngineArgs
             from vllm.v1.engine.async_llm import AsyncLLM
@@ -45,10 +56,16 @@ class VllmEngine(Engine):
             arguments = AsyncEngineArgs(**merge(self._arguments(), self.settings.engine_kwargs))
         except TypeError as error:
             raise UsageError(f"vLLM refuses models.{self.chat.name}.engine_kwargs: {error}") from None
-        self._llm = AsyncLLM.from_engine_args(arguments)
+        try:
+            self._llm = AsyncLLM.from_engine_args(arguments)
+        except Exception as error:
+            cause = self._errors.cause() or f"{type(error).__name__}: {error}"
+            raise RunError(f"vLLM cannot start models.{self.chat.name}, on {socket.gethostname()}. {cause}") from None
         self._loads = 0  # Not the version, which is 0 both before and after a warm-up.
         self._adapters: dict[int, Any] = {}
         self._in_flight: Counter[int] = Counter()
+        self._sent: Checksums = {}
+        self._held = await self._shard_checksums() if self.is_trained and not self.lora_config else {}
 
     def _arguments(self) -> dict[str, Any]:
         arguments: dict[str, Any] = {
@@ -70,6 +87,8 @@ class VllmEngine(Engine):
             arguments |= {"enforce_eager": True, "kv_cache_memory_bytes": CPU_KV_CACHE_BYTES}
         if self.is_deterministic:  # Rounding depends on what is cached, and without batch invariance on the batch.
             arguments |= {"enable_prefix_caching": False} | ({"max_num_seqs": 1} if self.device == "cpu" else {})
+        if self.is_trained:
+            arguments["hf_overrides"] = {"head_dtype": "float32"}  # As the learner computes it.
         if self.lora_config:
             rank = next((it for it in LORA_RANKS if it >= self.settings.lora.rank), self.settings.lora.rank)
             # Two slots, so that replies in flight under the last adapter do not hold up new ones.
@@ -93,11 +112,14 @@ class VllmEngine(Engine):
             structured_outputs=StructuredOutputsParams(regex=request.pattern) if request.pattern else None,
             **sampling.model_dump(),
         )
+        if failed := next((it for it in output.outputs if it.finish_reason not in ("stop", "length")), None):
+            cause = "its pattern may not have compiled in time" if request.pattern else "its engine's log says why"
+            raise ModelFailure(f'vLLM ended a request to {self.chat.name} with "{failed.finish_reason}": {cause}')
         completions = [
             Completion(
                 finish_reason=choice.finish_reason,
                 token_ids=list(choice.token_ids),
-                logprobs=[it[token].logprob for token, it in zip(choice.token_ids, choice.logprobs, strict=True)],
+                logprobs=_of_own_tokens(choice.logprobs),
                 versions=list(starts := self._version_starts(choice, version)),
                 version_starts=list(starts.values()),
             )
@@ -113,7 +135,25 @@ class VllmEngine(Engine):
 
     async def logprobs(self, ids: list[int]) -> list[float]:
         output = await self._run(ids, max_tokens=1, prompt_logprobs=0)
-        return [it[token].logprob for token, it in zip(ids[1:], output.prompt_logprobs[1:], strict=True)]
+        return _of_own_tokens(output.prompt_logprobs)
+
+    async def _stale_tensors(self, expected: Expected) -> list[str]:
+        """vLLM shards, fuses and pads its tensors, so each must only have changed if the learner's has."""
+        if self.lora_config:
+            is_loaded = self._loads in await self._llm.list_loras()
+            return [name for name, it in expected.checksums.items() if not is_loaded or self._sent.get(name) != it]
+        sent_before, held_before = self._sent or expected.at_start, self._held
+        self._sent, self._held = expected.checksums, await self._shard_checksums()
+        return [
+            name
+            for name, held in self._held.items()
+            if self._sent.get(sent_as := self.tied_names.get(name, name)) != sent_before.get(sent_as)
+            and held == held_before.get(name)
+        ]
+
+    async def _shard_checksums(self) -> Checksums:
+        by_worker = await self._llm.collective_rpc("raylrl_checksums")
+        return {name: hash(tuple(it.get(name, 0) for it in by_worker)) for name in by_worker[0]}
 
     async def _run(self, prompt_ids: list[int], **parameters: Any) -> Any:
         from vllm.sampling_params import RequestOutputKind, SamplingParams
@@ -121,7 +161,8 @@ class VllmEngine(Engine):
         load = self._loads
         # The salt keeps one load's cached prefixes from another's requests, with no reset that could be refused.
         prompt = {"prompt_token_ids": prompt_ids, "cache_salt": f"load-{load}"}
-        sampling = SamplingParams(detokenize=False, output_kind=RequestOutputKind.FINAL_ONLY, **parameters)
+        parameters |= {"detokenize": False, "flat_logprobs": True, "output_kind": RequestOutputKind.FINAL_ONLY}
+        sampling = SamplingParams(**parameters)
         self._in_flight[load] += 1
         try:
             stream = self._llm.generate(prompt, sampling, uuid.uuid4().hex, lora_request=self._adapters.get(load))
@@ -156,12 +197,21 @@ class VllmEngine(Engine):
             await self._llm.remove_lora(self._adapters.pop(unused).lora_int_id)
         with tempfile.TemporaryDirectory(prefix="raylrl-adapter-") as folder:
             self.lora_config.save_pretrained(folder)
-            _save(tensors, Path(folder) / "adapter_model.safetensors")
+            adapter = dict(tensors)
+            _save(adapter.items(), Path(folder) / "adapter_model.safetensors")
             self._adapters[self._loads] = LoRARequest(f"load-{self._loads}", self._loads, folder)
             await self._llm.add_lora(self._adapters[self._loads])
+        self._sent = {name: checksum(tensor) for name, tensor in adapter.items()}
 
 
-def _save(tensors: Iterator[tuple[str, Tensor]], file: Path) -> list[str]:
+def _of_own_tokens(flat: Any) -> list[float]:
+    """From vLLM's flat log-probs, where each place's own token comes first. A prompt's first place has none."""
+    return [
+        flat.logprobs[start] for start, end in zip(flat.start_indices, flat.end_indices, strict=True) if start < end
+    ]
+
+
+def _save(tensors: Iterable[tuple[str, Tensor]], file: Path) -> list[str]:
     separate = {name: tensor.clone() for name, tensor in tensors}
     save_file(separate, file)
     return list(separate)

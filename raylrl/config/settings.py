@@ -262,13 +262,13 @@ class ClusterSettings(Section):
 
 class Timeouts(Section):
     start_s: PositiveFloat = 1800
-    """For a role to be placed and loaded."""
+    """For a role to get its node, and then for a sign of work as it downloads, loads and compiles."""
     episode_s: PositiveFloat = 3600
-    """For one row's rollout."""
+    """For a rollout that neither ends nor calls a model, and for a replica that answers none of its calls."""
     prepare_s: PositiveFloat = 86_400
-    """For one row's preparation."""
+    """The same for one row's preparation."""
     step_s: PositiveFloat = 3600
-    """For a learner's step."""
+    """For a learner to get through a micro-batch or an update."""
     sync_s: PositiveFloat = 600
     """For sending weights."""
     health_s: PositiveFloat = 300

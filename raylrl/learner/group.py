@@ -22,6 +22,7 @@ from raylrl.config.settings import Settings
 from raylrl.errors import DamagedCheckpoint, Overdue, RoleFailed, RoleLost, RunError
 from raylrl.imports import quick_imports
 from raylrl.learner.mailbox import MILD, Mailbox
+from raylrl.liveness import signs_of_work
 from raylrl.records import Batch, Example
 from raylrl.user_code import UserFunction
 from raylrl.waiting import Wait, all_of, first_of, within
@@ -150,7 +151,14 @@ class LearnerGroup:
 
         timeout_s, setting = getattr(self._settings.timeouts, deadline), f"timeouts.{deadline}"
         work = first_of([call, lost()])
-        return await within(timeout_s, work, role=self.role, setting=setting, request=request, nodes=self.nodes)
+        progress = self._progress if self._workers else None
+        return await within(
+            timeout_s, work, role=self.role, setting=setting, request=request, nodes=self.nodes, progress=progress
+        )
+
+    async def _progress(self) -> object:
+        """Any worker's, as the others may be waiting for it."""
+        return await all_of(it.__ray_call__.remote(lambda worker: signs_of_work()) for it in self._workers)
 
     async def _death(self) -> RoleLost:
         await self._fit_ended()

@@ -58,7 +58,7 @@ class PolicyModel(ZeroModel):
         return super()._optimized() | (dict(head.named_parameters("value_head")) if head else {})
 
     def predict(self, tree: Pack) -> Prediction:
-        return Prediction(*self.engine(tree))
+        return Prediction(*self.forward(tree))
 
     @contextmanager
     def adapter_dropout(self, probability: float) -> Iterator[None]:
@@ -85,7 +85,7 @@ class PolicyModel(ZeroModel):
         self._release_gathered()  # Those copies would keep the other weights alive.
         for shard, kept in zip(self._shards(), self._reference, strict=True):
             present = shard.clone()
-            shard.copy_(kept)
-            kept.copy_(present)
+            shard.copy_(kept, non_blocking=True)
+            kept.copy_(present, non_blocking=True)
         if self.device.type == "cuda":
             torch.cuda.synchronize()  # ZeRO-3 gathers on a stream of its own, which would not wait for the copies.

@@ -52,7 +52,7 @@ class RewardTrainer(ZeroModel):
             ours = ids[start + dist.get_rank() : start + size * dist.get_world_size() : dist.get_world_size()]
             weight = 1 / len(pairs) if ours else 0.0  # A rank with no pair left keeps in step, at weight zero.
             inputs = self._tokens.padded([it for pair in ours or ids[:1] for it in pair], self.device)
-            chosen, rejected = self.engine(inputs).view(-1, 2).unbind(1)
+            chosen, rejected = self.forward(inputs).view(-1, 2).unbind(1)
             loss = preference_loss(chosen, rejected).sum() * weight
             self.accumulate(loss)
             sums += torch.stack([loss.detach(), (chosen > rejected).sum() * weight])

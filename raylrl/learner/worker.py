@@ -6,6 +6,7 @@ import traceback
 from collections import deque
 from collections.abc import Callable, Iterator
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import ray
@@ -29,9 +30,11 @@ from raylrl.learner.snapshot import restore, snapshot
 from raylrl.learner.trainer import Trainer
 from raylrl.learner.zero import ZeroModel
 from raylrl.models.weights import model_folder
+from raylrl.sync import nccl
 from raylrl.sync.buckets import flatten
 from raylrl.sync.channel import Channel, Rendezvous
-from raylrl.sync.manifest import Bucket, Manifest
+from raylrl.sync.checksums import checksum
+from raylrl.sync.manifest import Bucket, Checksums, Expected, Manifest
 from raylrl.user_code import UserFunction
 
 
@@ -43,8 +46,8 @@ class Commands:
     def notes(self) -> list[str]:
         return []
 
-    def node(self) -> str:
-        return str(ray.get_runtime_context().get_node_id())
+    def run(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        return function(self, *arguments)
 
     def save(self, place: str, learners: int) -> Callable[[], SavedModel]:
         """All of the run's `learners` save at once, perhaps on this node. Ray knows of a container's limit."""
@@ -75,8 +78,10 @@ class Learner(Commands):
         kind = PpoTrainer if is_ppo else ReturnTrainer if settings.has_token_advantages else Trainer
         custom = CustomLoss(loss, settings) if loss else None
         self.trainer = kind(self.model, settings, self.settings.learner.micro_batch_tokens, custom)
-        self._channel: Channel | None = None
+        self.channel: Channel | None = None
         self._rendezvous: Rendezvous | None = None
+        self._bucket_bytes = int(settings.sync.bucket_mb * 2**20)
+        self._checksums_at_start = self.checksums()
 
     def notes(self) -> list[str]:
         return self.model.module.notes
@@ -98,11 +103,22 @@ class Learner(Commands):
     def probe(self, ids: list[int]) -> list[float]:
         return self.trainer.probe(ids)
 
+    def checksums(self) -> Checksums:
+        """Only rank 0 computes them."""
+        found: Checksums = {}
+        for names in ([name for name, _ in bucket] for bucket in self.manifest().buckets):
+            with self.model.gathered(names) as tensors:
+                found.update(zip(names, map(checksum, tensors), strict=True) if dist.get_rank() == 0 else ())
+        return found
+
+    def expected(self, ids: list[int]) -> Expected:
+        return Expected(ids, self.probe(ids), self.checksums(), self._checksums_at_start)
+
     def export(self, destination: str, facts: dict[str, object]) -> None:
         export(self.model, self.name, self.settings, destination, **facts)
 
-    def manifest(self, bucket_bytes: int) -> Manifest:
-        return Manifest.of(self.model.shapes, self.model.dtype, bucket_bytes)
+    def manifest(self) -> Manifest:
+        return Manifest.of(self.model.shapes, self.model.dtype, self._bucket_bytes)
 
     def host_channel(self, timeout_s: float) -> tuple[str, int] | None:
         if dist.get_rank():
@@ -110,19 +126,21 @@ class Learner(Commands):
         self._rendezvous = Rendezvous(ray.util.get_node_ip_address(), timeout_s)
         return self._rendezvous.address
 
-    def join_channel(self, size: int, timeout_s: float) -> None:
+    def join_channel(self, size: int, timeout_s: float) -> str | None:
+        """Returns the transport."""
         self._close_channel()
         if self._rendezvous:
             try:
-                self._channel = Channel(self._rendezvous.address, 0, size, self.model.device, timeout_s)
+                self.channel = Channel(self._rendezvous.address, 0, size, self.model.device, timeout_s)
             except RuntimeError as error:
                 raise ChannelBroken(f"not every engine joined its broadcast: {first_line(error)}") from None
+        return self.channel.transport if self.channel else None
 
     def broadcast(self, manifest: Manifest) -> None:
         buckets = self._buckets(manifest)
         try:
-            if self._channel:
-                self._channel.send(buckets)
+            if self.channel:
+                self.channel.send(buckets)
         except ChannelBroken:
             self._close_channel()
             raise
@@ -130,9 +148,9 @@ class Learner(Commands):
             deque(buckets, maxlen=0)  # To the end, whatever happens, as the other ranks gather with us.
 
     def _close_channel(self) -> None:
-        if self._channel:
-            self._channel.close()
-        self._channel = None
+        if self.channel:
+            self.channel.close()
+        self.channel = None
 
     def put(self, manifest: Manifest) -> list[Any]:
         """The buckets, in Ray's object store."""
@@ -172,9 +190,12 @@ def serve(
     if settings.deterministic:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         torch.use_deterministic_algorithms(True)
-    torch.set_num_threads(thread_count(settings, name, settings.models[name].learner.workers))
+    torch.set_num_threads(thread_count(settings, name, ray.train.get_context().get_local_world_size()))
     torch.manual_seed(settings.seed)  # New adapters and heads start alike on every rank.
     device = ray.train.torch.get_device()
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+        nccl.keep_log(Path(context.get_temp_dir(), context.get_session_name(), "logs"))
     if stop_ids is None:
         learner = _attempt(partial(RewardLearner, name, settings, device))
     else:

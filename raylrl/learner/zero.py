@@ -1,6 +1,7 @@
 """A model under DeepSpeed: its precision, its shards, its optimiser and its KL reference."""
 
 import math
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -19,6 +20,7 @@ from raylrl.config.models import ModelSettings
 from raylrl.config.overrides import merge
 from raylrl.learner.dither import dither_
 from raylrl.learner.master_weights import MasterWeights
+from raylrl.liveness import tick
 from raylrl.models.files import fingerprint
 from raylrl.models.weights import add_lora, compute_dtype, stored_dtype, trained_shapes, trained_tensors
 from raylrl.records import derive_seed
@@ -26,7 +28,7 @@ from raylrl.records import derive_seed
 CPU_BUCKET_ELEMENTS = 2**24  # DeepSpeed's default is 5e8: more memory than a small model itself.
 
 
-def deepspeed_config(model: ModelSettings, dtype: torch.dtype, device: str) -> dict[str, Any]:
+def deepspeed_config(model: ModelSettings, dtype: torch.dtype, device: str, *, spans_nodes: bool) -> dict[str, Any]:
     """Master weights and accumulated gradients are fp32 at every stage."""
     learner = model.learner
     zero: dict[str, Any] = {"stage": learner.zero}
@@ -44,6 +46,8 @@ def deepspeed_config(model: ModelSettings, dtype: torch.dtype, device: str) -> d
     }
     if dtype == torch.bfloat16 and learner.zero:  # At stage 0, DeepSpeed's bf16 mode cannot accumulate in fp32.
         config |= {"bf16": {"enabled": True}, "data_types": {"grad_accum_dtype": "fp32"}}
+        if spans_nodes and learner.zero > 1:  # Each micro-batch's gradient crosses the network, and is bf16 already.
+            config["communication_data_type"] = "bf16"
     return merge(config, learner.deepspeed)
 
 
@@ -66,11 +70,15 @@ class ZeroModel(ABC):
     def __init__(self, folder: Path, settings: ModelSettings, device: torch.device) -> None:
         # Otherwise DeepSpeed compiles a shared-memory op on CPUs, and fails where there is no compiler.
         deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+        if device.type == "cuda":
+            # DeepSpeed takes this for its GPU's index. Ray lists GPU "10" before "2", but ranks its worker after.
+            os.environ["LOCAL_RANK"] = str(device.index or 0)
         deepspeed.init_distributed(dist.get_backend())
         self.device = device
         self.dtype = compute_dtype(settings.dtype, device.type)
         self._settings = settings
-        config = deepspeed_config(settings, self.dtype, device.type)
+        spans_nodes = int(os.environ.get("LOCAL_WORLD_SIZE", dist.get_world_size())) < dist.get_world_size()
+        config = deepspeed_config(settings, self.dtype, device.type, spans_nodes=spans_nodes)
         self.stage = config["zero_optimization"]["stage"]
 
         model = self._load(folder, config)
@@ -113,6 +121,16 @@ class ZeroModel(ABC):
         if self._settings.learner.gradient_checkpointing:
             model.gradient_checkpointing_enable({"use_reentrant": False})
         return model
+
+    def forward(self, inputs: Any) -> Any:
+        tick()
+        outputs = self.engine(inputs)
+        if self.stage == 3 and not torch.is_grad_enabled():
+            # ZeRO-3 prefetches by a trace of one pass. It would drop a trace without a backward pass in every step.
+            coordinator = self.engine.optimizer.parameter_offload.get_param_coordinator()
+            if coordinator.is_record_trace():
+                coordinator._invalidate_trace()
+        return outputs
 
     def accumulate(self, loss: Tensor) -> None:
         """Adds the gradient of this rank's share of the batch's loss."""
@@ -202,8 +220,10 @@ class ZeroModel(ABC):
 
     def keep_reference(self) -> None:
         """Keeps the present weights as the KL reference: only the trained tensors, and only this rank's shard."""
-        device = "cpu" if self._settings.learner.offload else self.device
-        self._reference = [shard.to(device, copy=True) for shard in self._shards()]
+        # Each step swaps it in and out, and a GPU copies pinned memory without a detour through a buffer.
+        is_offloaded = self._settings.learner.offload and self.device.type == "cuda"
+        place: dict[str, Any] = {"device": "cpu", "pin_memory": True} if is_offloaded else {}
+        self._reference = [torch.empty_like(shard, **place).copy_(shard) for shard in self._shards()]
 
     def reference_slices(self) -> list[Slice]:
         """Empty if none is kept."""

@@ -7,10 +7,9 @@ import socket
 from fnmatch import fnmatch
 from pathlib import Path
 
-from filelock import FileLock
-
 from raylrl.config.models import ModelSettings
 from raylrl.errors import UsageError, first_line
+from raylrl.liveness import locked
 from raylrl.records import derive_seed, digest
 from raylrl.storage import Bucket, is_url
 
@@ -38,7 +37,7 @@ def fetch(path: str, *, weights: bool = True) -> Path:
         return local.resolve()
     if path.startswith((".", "/", "~")):
         raise UsageError(f"{path}: no such model folder on {socket.gethostname()}.")
-    with FileLock(cache_folder("locks") / f"{derive_seed(path)}.lock"):
+    with locked(cache_folder("locks") / f"{derive_seed(path)}.lock"):
         return _cached(path, weights) or _download(path, weights)
 
 
@@ -113,7 +112,7 @@ def _from_bucket(url: str, weights: bool) -> Path:
     bucket = Bucket(url)
     files = {name: (it.size, it.mtime_ns) for name, it in bucket.listing().items() if it.is_file}
     folder = cache_folder(f"buckets/{digest([url, files])}")
-    with FileLock(folder.with_suffix(".lock")):
+    with locked(folder.with_suffix(".lock")):
         for name in files:
             is_wanted = weights or any(fnmatch(name, pattern) for pattern in DESCRIPTION_FILES)
             if is_wanted and not (folder / name).exists():

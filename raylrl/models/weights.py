@@ -6,12 +6,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from filelock import FileLock
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from transformers.pytorch_utils import Conv1D
 
 from raylrl.config.models import Lora, ModelSettings
 from raylrl.errors import UsageError, first_line
+from raylrl.liveness import locked
 from raylrl.models.files import base_and_adapter, cache_folder
 
 Shapes = dict[str, tuple[int, ...]]
@@ -43,7 +43,7 @@ def model_folder(model: ModelSettings) -> Path:
     root = Path(model.merge_folder).expanduser() if model.merge_folder else cache_folder("merged")
     root.mkdir(parents=True, exist_ok=True)
     merged = root / hashlib.sha256(identity.encode()).hexdigest()[:16]
-    with FileLock(merged.with_suffix(".lock")):
+    with locked(merged.with_suffix(".lock")):
         if not merged.exists():
             partial = Path(tempfile.mkdtemp(dir=merged.parent))
             save_merged(base, adapter, partial)

@@ -12,12 +12,13 @@ from raylrl.actors.replica import Replica
 from raylrl.cluster.claims import Claim
 from raylrl.cluster.losses import is_node_lost
 from raylrl.config.settings import Timeouts
-from raylrl.errors import Overdue
+from raylrl.errors import Overdue, RoleFailed, RunError
 from raylrl.recovery.retries import Retries
 from raylrl.rollout.activity import Activity
-from raylrl.waiting import within
+from raylrl.waiting import Progress, within
 
 State = Literal["starting", "loaded", "serving", "leaving", "ended"]
+OF_WORK = ("start_s", "episode_s", "prepare_s")  # Work takes as long as it takes, so these deadlines time silence.
 
 
 @dataclass(frozen=True)
@@ -55,14 +56,19 @@ class Member:
         await self.place()
         service = self.service
         work = self.handle.start.remote(service.import_path, service.keys, *service.arguments)
-        await self._ask(work, "start_s", "loading")
+        try:
+            await self._ask(work, "start_s", "loading", self.handle.loading_progress.remote)
+        except RoleFailed as error:  # Restarting the run would only load as much again, and fail alike.
+            raise RunError(str(error)) from None
 
     async def call(self, method: str, arguments: tuple[Any, ...], *, load: int, deadline: str, request: str) -> Any:
         self.load += load
         work = self.handle.call.remote(method, *arguments)
         try:
             with self.activity:
-                return await self._ask(work, deadline, request)
+                return await self._ask(
+                    work, deadline, request, self.handle.progress.remote if deadline in OF_WORK else None
+                )
         except Overdue:
             ray.cancel(work)
             raise
@@ -82,9 +88,11 @@ class Member:
         if self._group:
             ray.util.remove_placement_group(self._group)
 
-    async def _ask(self, work: Any, deadline: str, request: str = "") -> Any:
+    async def _ask(self, work: Any, deadline: str, request: str = "", progress: Progress | None = None) -> Any:
         role, nodes, timeout_s = self.service.role, [self.node] if self.node else [], getattr(self.timeouts, deadline)
-        return await within(timeout_s, work, role=role, setting=f"timeouts.{deadline}", request=request, nodes=nodes)
+        return await within(
+            timeout_s, work, role=role, setting=f"timeouts.{deadline}", request=request, nodes=nodes, progress=progress
+        )
 
     def _options(self) -> dict[str, Any]:
         if (claim := self.service.claim) is None:

@@ -38,10 +38,7 @@ class Rollouts:
             job.task.reward_model,
         )
         router = Service("The router", "raylrl.rollout.router:Router", arguments, keys=keys)
-        # Its pools' own deadlines come first, and say more.
-        self._router = Member(
-            router, 0, settings.timeouts.model_copy(update={"start_s": 2 * settings.timeouts.start_s})
-        )
+        self._router = Member(router, 0, settings.timeouts)
         path, claim = "raylrl.rollout.worker:RolloutWorker", rollout_claim(settings)
         worker = Service("A rollout worker", path, (job.spec, self._router.handle), claim, keys)
         self._workers = Pool(worker, settings.rollout.workers, settings, tries=1)

@@ -46,6 +46,10 @@ class Router:
     async def start(self) -> None:
         self._publisher = asyncio.create_task(self._publish())
 
+    def progress(self) -> float:
+        """It only waits for its pools, whose own deadlines say more. So it is at work for as long as it answers."""
+        return time.monotonic()
+
     async def place(self, name: str) -> None:
         """Returns once the model's replicas have their nodes. They go on to load."""
         if pool := self._pool(name):

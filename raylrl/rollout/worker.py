@@ -3,10 +3,12 @@
 import asyncio
 import math
 import pickle
+import time
 from collections import Counter
 from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 from raylrl.cluster.jobs import enter, leave_uploaded_folder, uploaded_folder
@@ -33,11 +35,16 @@ class RolloutWorker:
         self._job = Job(spec.build(), spec)
         self._task, self._settings = self._job.task, self._job.settings
         self._router = router
+        self._calls_begun = self._calls_ended = 0
 
     async def start(self) -> None:
         """Each reply in progress may have a tool or an agent that blocks a thread. Python's default is 32 at most."""
         threads = self._settings.rollout.concurrency * self._settings.batch.group_size + 32
         asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(threads))
+
+    def progress(self) -> float:
+        """Time that an episode spends waiting for a model is timed by that model's pool."""
+        return time.monotonic() if self._calls_begun > self._calls_ended else self._calls_ended
 
     async def adopt_chats(self, pickled: bytes) -> None:
         leave_uploaded_folder()
@@ -93,14 +100,18 @@ class RolloutWorker:
         return EpisodeContext(self._job, self._route(episode_id), episode_id, is_eval=is_eval)
 
     def _route(self, episode_id: str) -> Route:
-        timeout_s = self._settings.timeouts.start_s + self._settings.timeouts.episode_s
+        wait = partial(within, self._settings.timeouts.episode_s, role="The router", setting="timeouts.episode_s")
         # One at a time, an episode's calls return in the order that its code made them.
         turn = asyncio.Lock() if self._settings.deterministic else nullcontext()
 
         async def route(name: str, method: str, arguments: tuple[Any, ...], load: int) -> Any:
             async with turn:
                 work = self._router.call.remote("call", name, method, arguments, load, f"episode {episode_id}")
-                return await within(timeout_s, work, role="The router", setting="timeouts.episode_s")
+                self._calls_begun += 1
+                try:
+                    return await wait(work, progress=lambda: self._router.progress.remote())
+                finally:
+                    self._calls_ended += 1
 
         return route
 

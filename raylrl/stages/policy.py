@@ -33,6 +33,7 @@ class Policy:
         self.version: int | None = None
         """The RL steps that the learner's weights have had. None until the engines are first to get them."""
         self._scratch: str | None = None
+        self._has_told_of_sync = False
         self._start = job.settings.models[name].model_dump(include={"path", "adapter"})
         self._adopt(job)
 
@@ -142,6 +143,9 @@ class Policy:
                 await self.publisher.connect(engines)
                 gap = await self.publisher.publish(version)
                 await self._rollouts.end_sync(self.name)
+                if not self._has_told_of_sync:
+                    self._has_told_of_sync = True
+                    say(f"{self.name}: {self.publisher.describe()}.")
                 return {f"{self.name}/sync_gap": gap}
         return {}
 

@@ -15,8 +15,8 @@ from raylrl.records import Batch, Example, Request
 from raylrl.rollout.rollouts import Rollouts
 from raylrl.stages.policy import Policy
 from raylrl.sync.manifest import MAX_MEAN_GAP
-from raylrl.sync.publisher import PROBE_TEXT, can_broadcast
-from raylrl.waiting import all_of, within
+from raylrl.sync.publisher import PROBE_TEXT
+from raylrl.waiting import within
 
 SAMPLED_TOKENS = 16
 ORDINARY_IDS = (3, 256)  # Every vocabulary has them.
@@ -33,19 +33,15 @@ async def smoke(job: Job, policy: Policy, rollouts: Rollouts, items: Sequence[It
     yield f"{name}: a step on {len(examples)} sequences of {len(examples[0].ids)} tokens took {seconds:.1f} s"
 
     await policy.publish(1)
-    engines, manifest = await rollouts.replicas(name), policy.publisher.manifest
-    nodes = {*await all_of(it.node.remote() for it in engines), await policy.learner.call("node")}
-    way = "by broadcast" if can_broadcast(model) else "through the object store"
-    size = f"{manifest.bytes / 1e9:.3g} GB went to {len(engines)} engines {way}, among {len(nodes)} nodes"
-    yield f"{name}: {size}, at {manifest.bytes / 1e9 / policy.publisher.send_s:.3g} GB/s"
-    gap = await _parity(job, policy, rollouts)
+    yield f"{name}: {policy.publisher.describe()}"
+    gap = await parity(job, policy, rollouts)
     yield f"{name}: sampled log-probs are within {gap:.2g} of the learner's, on average"
 
     started = time.monotonic()
     await rollouts.stop(name)
     await rollouts.replicas(name)
     await policy.publish(1)
-    gap = await _parity(job, policy, rollouts)
+    gap = await parity(job, policy, rollouts)
     yield f"{name}: the engines restarted in {time.monotonic() - started:.0f} s, and are again within {gap:.2g}"
 
 
@@ -62,7 +58,7 @@ def _largest_examples(job: Job, name: str, items: Sequence[Item]) -> list[Exampl
     return [Example(ids, prompt, (-1.0) ** n, reward=n % 2, max_tokens=reply) for n, ids in enumerate(sequences)]
 
 
-async def _parity(job: Job, policy: Policy, rollouts: Rollouts) -> float:
+async def parity(job: Job, policy: Policy, rollouts: Rollouts) -> float:
     """The largest of the engines' mean gaps. A sync verifies a prefill, and this verifies decoding."""
     ids = job.chat(policy.name).encode_reply(PROBE_TEXT, finished=False)[:SAMPLED_TOKENS]
     request, gaps = Request(ids, 4, Sampling(max_tokens=SAMPLED_TOKENS), seed=0), []

@@ -7,7 +7,6 @@ import math
 import socket
 from collections.abc import Iterable, Iterator, Sequence
 from datetime import timedelta
-from itertools import chain
 from typing import Any
 
 import torch
@@ -15,6 +14,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from raylrl.errors import ChannelBroken, first_line
+from raylrl.sync import nccl
 from raylrl.sync.buckets import unflatten
 from raylrl.sync.manifest import Manifest
 
@@ -43,13 +43,21 @@ class Channel:
         timeout = timedelta(seconds=timeout_s)
         store = dist.PrefixStore("weights", dist.TCPStore(address[0], address[1], timeout=timeout))
         self._device, self._timeout = device, timeout
+        # NCCL would wait without end for a member that never comes, and the store gives up in time.
+        store.set(f"here-{rank}", "")
+        store.wait([f"here-{it}" for it in range(size)])
         self._group: Any
         if device.type == "cuda":
-            options = dist.ProcessGroupNCCL.Options()
-            options._timeout = 2 * timeout  # Its watchdog ends the process, so our own wait gives up first.
-            self._group = dist.ProcessGroupNCCL(store, rank, size, options)
+            self._group = nccl.connected_group(store, rank, size, device, timeout)
         else:
             self._group = dist.ProcessGroupGloo(store, rank, size, timeout)
+        self.broadcast(torch.zeros(1, device=device))  # NCCL makes its links only when they are first used.
+
+    @property
+    def transport(self) -> str:
+        if self._device.type != "cuda":
+            return "gloo"
+        return f"NCCL ({', '.join(links)})" if (links := nccl.links()) else "NCCL"
 
     def close(self) -> None:
         """It waits for no other member."""
@@ -58,26 +66,22 @@ class Channel:
         self._group = None
 
     def send(self, flats: Iterable[Tensor]) -> None:
-        """Each bucket travels while the next is being made, so two are alive at a time."""
-        travelling = None
-        for flat in chain(flats, [None]):
+        """Each bucket arrives before the next is made: on a GPU, a gather would hang behind a broken broadcast."""
+        for flat in flats:
             try:
-                if travelling is not None:
-                    travelling.wait(self._timeout)
-                travelling = None if flat is None else self.broadcast(flat)
+                self.broadcast(flat)
             except RuntimeError as error:
                 raise ChannelBroken(f"its broadcast broke off: {first_line(error)}") from None
 
-    def broadcast(self, flat: Tensor) -> Any:
-        """Begins one, to be waited for."""
+    def broadcast(self, flat: Tensor) -> None:
         options = dist.BroadcastOptions()
         options.rootRank = 0
-        return self._group.broadcast([flat], options)
+        self._group.broadcast([flat], options).wait(self._timeout)
 
     def _received(self, elements: int, dtype: torch.dtype) -> Tensor:
         # A new buffer for each bucket: vLLM keeps a tensor until the rest of its fused layer arrives.
         flat = torch.empty(elements, dtype=dtype, device=self._device)
-        self.broadcast(flat).wait(self._timeout)
+        self.broadcast(flat)
         return flat
 
     def receive(self, manifest: Manifest) -> Iterator[tuple[str, Tensor]]:

@@ -13,10 +13,23 @@ if TYPE_CHECKING:  # A manifest passes through the mailbox, which is spared the 
     import torch
 
 Bucket = Sequence[tuple[str, Sequence[int]]]
+Checksums = dict[str, int]
 MAX_NAMES_SHOWN = 5
 # The mean gap to the learner's log-probs that rounding cannot explain. Typical gaps are 1e-5 and 0.04.
 MAX_MEAN_GAP = {"float32": 1e-3, "bfloat16": 0.2}
 ELEMENT_BYTES = {"float32": 4, "bfloat16": 2}
+
+
+@dataclass(frozen=True)
+class Expected:
+    """What the learner says of its weights, for an engine to verify its own against."""
+
+    ids: list[int]
+    logprobs: list[float]
+    """Of each token of `ids` after the first."""
+    checksums: Checksums
+    at_start: Checksums
+    """Those of the model's files, which a new engine has loaded."""
 
 
 @dataclass(frozen=True)
@@ -54,5 +67,9 @@ class Manifest:
         }
         for fault, names in faults.items():
             if names:
-                more = f" and {len(names) - MAX_NAMES_SHOWN} more" if len(names) > MAX_NAMES_SHOWN else ""
-                raise SyncError(f"the update {fault} {', '.join(names[:MAX_NAMES_SHOWN])}{more}")
+                raise SyncError(f"the update {fault} {some_of(names)}")
+
+
+def some_of(names: Sequence[str]) -> str:
+    more = f" and {len(names) - MAX_NAMES_SHOWN} more" if len(names) > MAX_NAMES_SHOWN else ""
+    return f"{', '.join(names[:MAX_NAMES_SHOWN])}{more}"

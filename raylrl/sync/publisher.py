@@ -2,7 +2,7 @@
 
 check    each engine stops admitting requests, and compares the manifest's names and shapes with its own
 send     by broadcast, or through Ray's object store
-verify   each engine scores a fixed text, and serves again only if its log-probs are the learner's
+verify   each engine serves again only if its checksums, and its log-probs on a fixed text, are the learner's
 
 An engine that fails in any of these is evicted, to be replaced.
 """
@@ -20,16 +20,22 @@ from raylrl.sync.manifest import Manifest
 from raylrl.waiting import within
 
 PROBE_TEXT = "The rain had stopped by noon, so we walked to the market and bought 3 kilos of apples. Was that enough?"
+NCCL_OVER_TCP = "NET/Socket"
 Evict = Callable[[Any, RunError], Awaitable[None]]
 
 
 class Sender(Protocol):
+    @property
+    def nodes(self) -> list[str]: ...
+
     async def call(self, command: str, *arguments: Any, deadline: str = ...) -> Any: ...
 
 
 def can_broadcast(model: ModelSettings) -> bool:
     """NCCL refuses two members on one GPU, and no backend joins a GPU to a CPU. Adapters are too small to gain."""
-    return not model.lora.rank and model.gpus == model.learner.gpus and model.gpus in (0, 1)
+    if model.lora.rank or bool(model.gpus) != bool(model.learner.gpus):
+        return False
+    return model.gpus in (0, 1) or (model.learner.gpus == 1 and model.max_replicas == 1)
 
 
 class Publisher:
@@ -37,36 +43,45 @@ class Publisher:
         self._name, self._settings, self._learner, self._probe, self._evict = name, settings, learner, probe, evict
         self._engines: dict[Any, str] = {}
         self._model = settings.models[name]
+        self.broadcasts = can_broadcast(self._model)
         self.manifest: Manifest
-        self.send_s = 0.0
+        self._transport, self._send_s = "", 0.0
+
+    def describe(self) -> str:
+        """The last sync. Its time includes gathering the weights and loading them."""
+        gb, nodes = self.manifest.bytes / 1e9, len({*self._engines.values(), *self._learner.nodes})
+        way = f"by broadcast over {self._transport}" if self.broadcasts else "through Ray's object store"
+        text = f"{gb:.3g} GB went to {len(self._engines)} engines {way}, among {nodes} nodes"
+        advice = ". NCCL uses plain TCP between nodes. If they have InfiniBand or EFA, see cluster/README.md"
+        return f"{text}, at {gb / self._send_s:.3g} GB/s{advice * (NCCL_OVER_TCP in self._transport)}"
 
     async def connect(self, engines: dict[Any, str]) -> None:
         """Between syncs. If these are other engines than before, the broadcast's group is built anew."""
         if engines == self._engines:
             return
         self._engines = engines
-        self.manifest = await self._ask_learner("manifest", int(self._settings.sync.bucket_mb * 2**20))
-        if not can_broadcast(self._model):
+        self.manifest = await self._ask_learner("manifest")
+        if not self.broadcasts:
             return
         # It gives up before the driver would give up on the learner.
         timeout_s, width = self._settings.timeouts.sync_s / 2, self._model.tensor_parallel
         address = await self._ask_learner("host_channel", timeout_s)
         size = 1 + len(engines) * width
         joins = [self._ask(it, "join_channel", address, 1 + i * width, size, timeout_s) for i, it in enumerate(engines)]
-        await self._together(self._ask_learner("join_channel", size, timeout_s), joins)
+        self._transport = await self._together(self._ask_learner("join_channel", size, timeout_s), joins)
 
     async def publish(self, version: int) -> float:
         """Gives every engine the learner's weights. Returns the largest mean gap between their log-probs."""
-        expected = await self._ask_learner("probe", self._probe)
+        expected = await self._ask_learner("expected", self._probe)
         await self._ask_engines("check", self.manifest)
         started = time.monotonic()
-        if can_broadcast(self._model):
+        if self.broadcasts:
             receipts = [self._ask(it, "receive", version, self.manifest, None) for it in self._engines]
             await self._together(self._ask_learner("broadcast", self.manifest), receipts)
         else:
             await self._ask_engines("receive", version, self.manifest, await self._ask_learner("put", self.manifest))
-        self.send_s = time.monotonic() - started
-        return max(await self._ask_engines("verify", self._probe, expected, self._settings.sync.max_gap))
+        self._send_s = time.monotonic() - started
+        return max(await self._ask_engines("verify", expected, self._settings.sync.max_gap))
 
     async def _ask_learner(self, command: str, *arguments: Any) -> Any:
         return await self._learner.call(command, *arguments, deadline="sync_s")
@@ -82,14 +97,17 @@ class Publisher:
             raise EnginesLost(str(next(iter(faults.values()))))
         return answers
 
-    async def _together(self, sending: Awaitable[Any], receiving: Sequence[Awaitable[Any]]) -> None:
-        """If one fails, the rest would wait for it. Ending the engines that are not through frees the learner too."""
+    async def _together(self, sending: Awaitable[Any], receiving: Sequence[Awaitable[Any]]) -> Any:
+        """The sender's answer.
+
+        If one fails, the rest would wait for it. Ending the engines that are not through frees the learner too.
+        """
         sender, *receivers = futures = [asyncio.ensure_future(it) for it in (sending, *receiving)]
         try:
             await asyncio.wait(futures, return_when=asyncio.FIRST_EXCEPTION)
             faults = [it for future in (*receivers, sender) if future.done() and (it := future.exception())]
             if not faults:
-                return
+                return sender.result()
             cause, pairs = RunError(str(faults[0])), zip(self._engines, receivers, strict=True)
             stuck = [engine for engine, it in pairs if not it.done() or it.exception()]
             await self._drop(dict.fromkeys(stuck, cause))

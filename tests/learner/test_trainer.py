@@ -1,4 +1,5 @@
 import copy
+import os
 from dataclasses import replace
 
 import numpy as np
@@ -6,6 +7,8 @@ import pytest
 import torch
 from deepspeed.comm.torch import build_shm_op
 
+from raylrl.config.models import ModelSettings
+from raylrl.learner.policy_model import PolicyModel
 from raylrl.records import Batch, Example
 from tests.support.learner import (
     SHOW_GRADIENTS,
@@ -172,6 +175,27 @@ def test_lora_training_and_syncs_leave_the_bf16_base_bit_identical(llama):
     assert {it.dtype for it in weights_of(trainer).values()} == {torch.float32}
     assert all(it.dtype == torch.bfloat16 and torch.equal(it, before[name]) for name, it in frozen.items())
     assert gap(trainer.probe(PROBE), start) > 0.1
+
+
+def test_zero3_keeps_its_prefetch_trace_through_reference_passes_and_probes(llama):
+    trainer = trainer_of(llama, "models.policy.learner.zero=3", "kl.coef=0.1")
+    coordinator, kept = trainer.model.engine.optimizer.parameter_offload.get_param_coordinator(), []
+    trainer.begin_rl()
+    for _ in range(5):
+        trainer.probe(PROBE)
+        trainer.step(Batch("policy", random_groups(sizes=[2]), lr=1e-3))
+        kept.append(coordinator.is_complete_trace())
+    assert kept[1:] == [True] * 4
+
+
+def test_deepspeed_is_told_the_index_of_the_workers_own_gpu(llama, monkeypatch):
+    def stop(backend):
+        raise InterruptedError(os.environ["LOCAL_RANK"])
+
+    monkeypatch.setenv("LOCAL_RANK", "2")  # Of the workers on GPUs 8, 9 and 10, which Ray lists as "10,8,9".
+    monkeypatch.setattr("deepspeed.init_distributed", stop)
+    with pytest.raises(InterruptedError, match="0"):
+        PolicyModel(llama, ModelSettings(), [], torch.device("cuda:0"))
 
 
 def test_deepspeed_compiles_no_op(llama):

@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -59,6 +60,11 @@ def run_rank(rank, folder, results):
         trainer = trainer_of(folder, *SHOW_GRADIENTS, f"{LEARNER}.zero={stage}", "models.policy.max_grad_norm=0.01")
         trainer.step(Batch("policy", BATCHES["nine"], lr=0))
         found[stage, "clipped"] = gradients_seen(trainer)
+    for stage in (2, 3):
+        with mock.patch.dict(os.environ, LOCAL_WORLD_SIZE="1"):  # As if each rank had a node to itself.
+            trainer = trainer_of(folder, *SHOW_GRADIENTS, f"{LEARNER}.zero={stage}", "models.policy.dtype=bfloat16")
+        trainer.step(Batch("policy", BATCHES["nine"], lr=0))
+        found[stage, "across nodes"] = gradients_seen(trainer)
     for case in PPO_CASES:
         trainer = ppo_trainer_of(folder, f"{LEARNER}.micro_batch_tokens=25", *CASES[case])
         for name, examples in BATCHES.items():
@@ -158,6 +164,11 @@ def test_a_reward_model_on_two_ranks_gives_the_plain_gradient(found, case):
 @pytest.mark.parametrize("stage", range(4))
 def test_bf16_gradients_are_the_plain_ones_but_for_rounding(found, stage):
     assert 1e-4 < relative_error(found[stage, "bf16"], naive_gradients(tiny_model(), BATCHES["nine"])) < 0.05
+
+
+@pytest.mark.parametrize("stage", [2, 3])
+def test_across_nodes_gradients_travel_in_bf16_at_the_cost_of_one_more_rounding(found, stage):
+    assert 0 < relative_error(found[stage, "across nodes"], found[stage, "bf16"]) < 2**-8
 
 
 @pytest.mark.parametrize("stage", range(4))

@@ -8,11 +8,11 @@ import ray
 from raylrl.cluster.claims import learner_claim, pool_claim
 from raylrl.cluster.fit import shortfall
 from raylrl.cluster.nodes import free_room
-from raylrl.config.settings import Settings
+from raylrl.config.settings import Settings, Timeouts
 from raylrl.data.items import Item
-from raylrl.errors import CallFailed, ReplicaLost, RunError
+from raylrl.errors import CallFailed, Overdue, ReplicaLost, RoleLost, RunError
 from raylrl.records import Reply
-from raylrl.rollout.member import Service
+from raylrl.rollout.member import Member, Service
 from raylrl.rollout.pool import Pool
 from raylrl.rollout.rollouts import Rollouts
 from raylrl.stages.placement import place
@@ -47,6 +47,47 @@ async def test_calls_go_to_the_least_loaded_and_every_wait_names_its_role_reques
         with pytest.raises(CallFailed, match="TypeError"):
             await pool.call("sleep", "long")
         assert not pool.news and not stalls(0)
+
+
+async def test_time_in_a_moving_queue_does_not_count_and_silence_does():
+    async with sleepers(1, timeouts={"episode_s": 1}) as pool:
+        assert len(await asyncio.gather(*(pool.call("queue", 0.2) for _ in range(12)))) == 12
+        with pytest.raises(CallFailed, match=r"made no progress for 1 s.*timeouts\.episode_s"):
+            await pool.call("queue", 30)
+
+
+@pytest.mark.slow
+async def test_a_download_may_outlast_the_start_deadline_and_a_hung_start_may_not():
+    async def start(bytes_each_time):
+        service = Service("The loader", "tests.support.sleeper:Loader", (6, bytes_each_time))
+        member = Member(service, 0, Timeouts())
+        try:
+            await member.place()
+            member.timeouts = Timeouts(start_s=1.5)
+            await member.start()
+        finally:
+            member.end()
+
+    await start(2**24)
+    with pytest.raises(Overdue, match=r"made no progress for 1.5 s \(loading"):
+        await start(0)
+
+
+@pytest.mark.slow
+async def test_an_episode_is_not_charged_for_its_wait_for_a_busy_judge(judge):
+    judge.script = lambda request: Answer(verdict(), delay_s=0.5)
+    job = job_of(f"models.judge.url={judge.url}", "models.judge.concurrency=1", "timeouts.episode_s=2")
+    item = Item("row", job.task.validate({"messages": said("cough")}))
+    async with Rollouts(job) as rollouts:
+        scored = await rollouts.score(item, {"policy": [Reply("policy", f"Dry {n}?", "stop") for n in range(12)]})
+    assert [it.reward for it in scored["policy"]] == [4] * 12 and len(judge.requests) == 12
+
+
+async def test_a_first_start_that_fails_is_no_reason_to_restart_the_run(tmp_path):
+    with pytest.raises(RunError, match="fallen off the bus") as caught:
+        async with sleepers(1, tmp_path):
+            pass
+    assert not isinstance(caught.value, RoleLost)
 
 
 @pytest.mark.slow

@@ -2,16 +2,21 @@
 
 import asyncio
 import os
+import time
 from pathlib import Path
 
 
 class Sleeper:
     def __init__(self, obstacle=None):
-        self._obstacle = obstacle
+        self._obstacle, self._turn = obstacle, asyncio.Lock()
 
     async def start(self):
         if self._obstacle and Path(self._obstacle).exists():
             raise OSError("the card has fallen off the bus")
+
+    async def queue(self, seconds):
+        async with self._turn:
+            return await self.sleep(seconds)
 
     async def crash(self):
         os._exit(1)
@@ -19,3 +24,15 @@ class Sleeper:
     async def sleep(self, seconds):
         await asyncio.sleep(seconds)
         return os.getpid()
+
+
+class Loader:
+    """It blocks its actor as a model's loading does, and downloads all the while or not at all."""
+
+    def __init__(self, seconds, bytes_each_time):
+        self._seconds, self._piece = seconds, bytes(bytes_each_time)
+
+    async def start(self):
+        for _ in range(10 * self._seconds):
+            Path(os.devnull).write_bytes(self._piece)
+            time.sleep(0.1)

@@ -16,7 +16,6 @@ from raylrl.errors import RoleLost, RunError, SyncError
 from raylrl.records import Batch, Example, Request
 from raylrl.rollout.rollouts import Rollouts
 from raylrl.stages.policy import Policy
-from raylrl.sync import publisher
 from tests.support.commands import is_alive
 from tests.support.local import job_of
 from tests.support.models import random_groups, save, tiny_model
@@ -92,6 +91,17 @@ async def assert_a_withheld_tensor_fails_by_name(policy, engine):
     assert ray.wait([asked], timeout=1) == ([], [asked])
 
 
+async def assert_one_missed_update_is_refused(policy, engine):
+    async def lose_it(version, manifest, tensors):
+        pass
+
+    await engine.__ray_call__.remote(lambda replica: setattr(replica._service, "_load", lose_it))
+    policy.publisher.broadcasts = False
+    await policy.learner.step(Batch("policy", random_groups(), lr=5e-7))
+    with pytest.raises(SyncError, match="does not hold the learner's"):
+        await policy.publish(9)
+
+
 async def assert_its_death_is_named(learner):
     ray.kill((await learner._mailbox.handles.remote())[0])
     with pytest.raises(RunError, match="The learner of policy died"):
@@ -145,12 +155,11 @@ async def test_an_engine_follows_an_adapter_and_a_lost_learner_is_named(llama, e
 
 @pytest.mark.vllm
 @pytest.mark.long
-async def test_a_tensor_parallel_engine_follows_in_bf16_by_broadcast_and_through_the_object_store(
-    tmp_path, monkeypatch
-):
+async def test_a_tensor_parallel_engine_follows_in_bf16_by_broadcast_and_through_the_object_store(tmp_path):
     folder, bounds = save(tiny_model(tie_word_embeddings=False), tmp_path), {"max_gap": 0.1, "mean_gap": 0.03}
     async with started(folder, "dtype=bfloat16", "tensor_parallel=2", "learner.zero=2", *VLLM) as (policy, engines):
         await assert_parity_after_every_sync(policy, engines, **bounds)
-        monkeypatch.setattr(publisher, "can_broadcast", lambda model: False)  # As when roles share a GPU.
+        policy.publisher.broadcasts = False  # As when roles share a GPU.
         await assert_parity_after_every_sync(policy, engines, first=2, **bounds)
+        await assert_one_missed_update_is_refused(policy, engines[0])
         await assert_its_children_die_with_it(engines[0])

@@ -1,0 +1,48 @@
+"""How vLLM's failures reach the user."""
+
+import os
+from types import SimpleNamespace
+
+import pytest
+
+from raylrl.actors.vllm_engine import VllmEngine
+from raylrl.config.models import Sampling
+from raylrl.errors import ModelFailure
+from raylrl.records import Request
+from tests.support.local import PLAIN_TASK, job_of, write_lines
+from tests.support.runs import tiny
+
+pytestmark = pytest.mark.vllm
+
+
+@pytest.mark.usefixtures("cluster")
+def test_an_engine_that_cannot_start_shows_its_own_error_once(raylrl, llama, tmp_path):
+    rows = write_lines(tmp_path / "rows.jsonl", [{"messages": f"question {n}"} for n in range(8)])
+    words = "models.policy.engine=vllm", "models.policy.engine_kwargs.kv_cache_memory_bytes=1000000"
+    result = raylrl("run", f"task={PLAIN_TASK}", f"data.train={rows}", *tiny(llama), *words)
+    assert result.status == 1 and result.err.count("vLLM cannot start models.policy") == 1, result.err
+    assert "larger than the available KV cache memory" in result.err and "start again" not in result.err
+
+
+async def test_a_request_that_vllm_ends_with_an_error_is_a_failure_and_no_empty_reply(llama):
+    async def run(prompt_ids, **parameters):
+        return SimpleNamespace(outputs=[SimpleNamespace(finish_reason="error", token_ids=[], index=0)])
+
+    engine = VllmEngine("policy", job_of(*tiny(llama)).settings, is_trained=False)
+    engine._run = run
+    with pytest.raises(ModelFailure, match='to policy with "error"'):
+        await engine.generate(Request([3, 4], 1, Sampling(), seed=0))
+
+
+def test_a_worker_joins_the_broadcast_without_the_nccl_settings_that_vllm_pinned(monkeypatch):
+    from vllm.utils import nccl
+
+    from raylrl.actors import vllm_worker
+
+    monkeypatch.setattr(os, "environ", {})
+    monkeypatch.setattr(nccl, "_unpinned_env", None)
+    monkeypatch.setattr(nccl, "_nccl_has_no_cache", lambda: True)
+    monkeypatch.setattr(vllm_worker, "Channel", lambda *arguments: dict(os.environ))
+    nccl.pin_nccl_env({"NCCL_MAX_NCHANNELS": "1"})
+    vllm_worker.WeightReceiver.raylrl_join(worker := SimpleNamespace(rank=0, device=None), [], 1, 2, 1)
+    assert "NCCL_MAX_NCHANNELS" in os.environ.keys() - worker.raylrl_channel.keys()

@@ -1,0 +1,52 @@
+"""An engine's check after a sync, in bf16, with the learner and the engine in this process."""
+
+import asyncio
+
+import pytest
+import torch
+
+from raylrl.actors.transformers_engine import TransformersEngine
+from raylrl.errors import SyncError
+from raylrl.learner.worker import Learner
+from raylrl.records import Batch
+from raylrl.sync.checksums import CHUNK, checksum
+from tests.support.local import PLAIN_TASK, job_of
+from tests.support.models import EOS, random_groups, save, tiny_model
+
+pytestmark = pytest.mark.usefixtures("process_group")
+PROBE = list(range(10, 40))
+
+
+@pytest.mark.parametrize("words", [[], ["learner.zero=3"], ["lora.rank=4"]], ids=["zero0", "zero3", "lora"])
+async def test_one_missed_update_at_the_papers_rate_is_refused_by_name(tmp_path, words):
+    words = f"path={save(tiny_model().bfloat16(), tmp_path)}", "dtype=bfloat16", *words
+    settings = job_of(*(f"models.policy.{it}" for it in words), task=PLAIN_TASK).settings
+    learner, engine = (
+        Learner("policy", settings, [EOS], torch.device("cpu")),
+        TransformersEngine("policy", settings, True),
+    )
+    await engine.start()
+
+    async def send():
+        stored = [asyncio.sleep(0, it.view(torch.uint8).numpy()) for it in learner._buckets(learner.manifest())]
+        await engine.receive(0, learner.manifest(), stored)
+
+    await send()
+    await engine.verify(learner.expected(PROBE), None)
+    learner.trainer.step(Batch("policy", random_groups(), lr=5e-7))
+    with pytest.raises(SyncError, match=r"does not hold the learner's .*model\..* more"):
+        await engine.verify(learner.expected(PROBE), None)
+    await send()
+    assert await engine.verify(learner.expected(PROBE), None) < 0.03
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_a_checksum_sees_a_step_up_beside_a_step_down_anywhere(dtype):
+    weights = torch.randn(CHUNK + 9).to(dtype)
+    found = {checksum(weights), checksum(weights.clone())}
+    for up, down in ((0, 2), (2, 0), (3, -1), (0, CHUNK)):
+        bits = weights.clone().view(torch.int16)
+        bits[up] += 1
+        bits[down] -= 1
+        found.add(checksum(bits.view(dtype)))
+    assert len(found) == 5
