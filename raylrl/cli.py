@@ -20,8 +20,9 @@ COMMANDS = {
     "eval": ("raylrl.commands.evaluate", "task=NAME", "evaluate a model without training"),
     "export": ("raylrl.commands.export", "RUN_DIR step=N", "write a standard model from a checkpoint"),
     "view": ("raylrl.commands.view", "RUN_DIR [RUN_DIR ...]", "open a run's page, or compare runs"),
+    "selftest": ("raylrl.selftest.command", "", "prove this machine or cluster, on tiny models"),
 }
-WITHOUT_A_TASK = ("export", "view")
+WITHOUT_A_TASK = ("export", "view", "selftest")
 HELP = {"-h", "--help"}
 
 

@@ -1,0 +1,78 @@
+"""Can each of `raylrl selftest`'s checks fail? It runs them on copies of raylrl with a line broken.
+
+    python -m benchmarks.planted_faults [NUMBER ...]
+
+Prints each check that a fault was planted for, and what it said. Exits 1 unless all of those failed.
+"""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+ROOT = Path(__file__).parents[1]
+# Each fault is a file, a piece of its text, and what takes that piece's place.
+WRONG_KEYS = (
+    "models/causal_attention.py",
+    "by_blocks(query, key, value, scale or",
+    "by_blocks(query, key.flip(0), value, scale or",
+)
+NO_TEMPERATURE = "learner/head.py", "of_logprob / chunk.temperatures", "of_logprob"
+UNSCALED_LOSS = "learner/zero.py", "loss * dist.get_world_size()", "loss * 0.8 * dist.get_world_size()"
+NO_MOMENTS = "learner/snapshot.py", "for it in fragments if it.name in saved.updates]", "for it in fragments if False]"
+WRONG_POSITIONS = "actors/decoder.py", "position_ids=positions,", "position_ids=positions * 0,"
+WRONG_LOGPROBS = "actors/vllm_engine.py", "_of_own_tokens(choice.logprobs)", "_of_own_tokens(choice.logprobs)[::-1]"
+# It spares the first sync, which the checks before it need.
+BROADCAST_GARBLED = (
+    "learner/worker.py",
+    "send(buckets)",
+    "send(it.roll(self.model.engine.global_steps) for it in buckets)",
+)
+STORE_GARBLED = "learner/worker.py", "ray.put(flat.cpu()", "ray.put(flat.cpu().roll(1)"
+LEARNER_DIES = (
+    "learner/worker.py",
+    "        except ChannelBroken:\n",
+    "        except ChannelBroken:\n            os._exit(1)\n",
+)
+NO_ADVANTAGES = "learner/micro_batches.py", "[it.advantage for it in examples]", "[0.0 for it in examples]"
+ZERO = [f"ZeRO {stage}" for stage in range(4)]
+# The groups to run, their faults, and the checks that must fail. An engine's checks stop at their first failure.
+TRIALS = [
+    ("learner", [WRONG_KEYS, NO_TEMPERATURE], ["attention kernel", "chunked head", "compiled head"]),
+    ("learner", [UNSCALED_LOSS, NO_MOMENTS], [*ZERO, "save and resume"]),
+    ("transformers,vllm", [WRONG_POSITIONS, WRONG_LOGPROBS], ["transformers: sampling", "vllm: sampling"]),
+    ("transformers,vllm", [BROADCAST_GARBLED], ["transformers: broadcast", "vllm: broadcast"]),
+    ("transformers,vllm", [STORE_GARBLED], ["transformers: object store", "vllm: object store"]),
+    ("transformers,learn2ask", [LEARNER_DIES, NO_ADVANTAGES], ["transformers: killed engine", "Learn2Ask"]),
+]
+ON_A_CPU_TOO = "selftest/checks.py", "(True,)) if bed.gpus else", "(True,)) if True else"
+
+
+def outcomes(groups, faults):
+    with tempfile.TemporaryDirectory() as folder:
+        package = shutil.copytree(ROOT / "raylrl", Path(folder, "raylrl"))
+        for file, old, new in faults:
+            text = (package / file).read_text()
+            assert text.count(old) == 1, f"{file} no longer has {old!r}"
+            (package / file).write_text(text.replace(old, new))
+        command = [sys.executable, "-m", "raylrl", "selftest", f"only={groups}"]
+        run = subprocess.run(command, cwd=folder, env=os.environ | {"PYTHONPATH": folder}, stdout=sys.stderr)
+        rows = json.loads(Path(folder, "raylrl-selftest.json").read_text())["checks"]
+        assert run.returncode == any(it["status"] == "failed" for it in rows)
+        return {it["check"]: it for it in rows}
+
+
+def main():
+    rows = []
+    for groups, faults, checks in [TRIALS[int(it)] for it in sys.argv[1:]] or TRIALS:
+        found = outcomes(groups, [*faults, *[ON_A_CPU_TOO] * ("compiled head" in checks)])
+        rows += (planted := [found[it] for it in checks])
+        print(*map(json.dumps, planted), sep="\n", flush=True)
+    return 0 if all(it["status"] == "failed" for it in rows) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

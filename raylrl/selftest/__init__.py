@@ -1,0 +1,1 @@
+"""`raylrl selftest`: each part that depends on the hardware, against a plain computation, on a tiny model."""

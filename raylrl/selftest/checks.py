@@ -1,0 +1,131 @@
+"""The checks of the learner and of each engine, in groups that share their roles."""
+
+import asyncio
+import json
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from functools import partial
+from importlib import import_module
+from typing import Any
+
+from raylrl.cluster.claims import learner_claim, pool_claim
+from raylrl.cluster.nodes import Node
+from raylrl.errors import RunError
+from raylrl.job import Job
+from raylrl.learner.group import LearnerGroup
+from raylrl.records import Batch
+from raylrl.rollout.rollouts import Rollouts
+from raylrl.selftest.results import Check, Mismatch, Results
+from raylrl.selftest.testbed import SHARED_GPU, Testbed
+from raylrl.selftest.tiny import EOS, random_groups
+from raylrl.stages.policy import Policy
+from raylrl.stages.smoke import parity
+
+REPLACEMENT_S, POLL_S = 300, 0.2
+LARGE_LR = 2e-2  # One step at this rate takes the tiny model far from where it was.
+
+
+async def check_learner(bed: Testbed, results: Results) -> None:
+    words = [f"models.policy.learner.workers={1 if bed.gpus == 1 else 2}"]
+    nodes = bed.two_nodes()
+    cores = sorted(it.resources.get("CPU", 0) for it in nodes)
+    if (
+        nodes and (over_half := cores[1] // 2 + 1) <= cores[0]
+    ):  # Ray Train uses one node, unless two workers overfill it.
+        words += [f"models.policy.learner.cpus={over_half}", _on("models.policy.learner", *nodes)]
+    job = bed.job("transformers", min(bed.gpus, 1), *words)
+
+    @asynccontextmanager
+    async def learner() -> AsyncIterator[LearnerGroup]:
+        await bed.make_room([learner_claim(job.settings, "policy")])
+        async with LearnerGroup("policy", job.settings, [EOS]) as group:
+            await group.start()
+            yield group
+
+    async def in_workers(function: str, arguments: tuple[Any, ...], group: LearnerGroup) -> str:
+        passed, found = await group.call("run", _in_learner(function), job.settings.shared(), *arguments)
+        if not passed:
+            raise Mismatch(found)
+        return f"{found}{', across two nodes' * (len(group.nodes) > 1)}"
+
+    checks: dict[str, Check[LearnerGroup]] = {
+        "attention kernel": partial(in_workers, "attention", ()),
+        "chunked head": partial(in_workers, "head", (False,)),
+        "compiled head": partial(in_workers, "head", (True,)) if bed.gpus else "only a learner on a GPU compiles it",
+        **{f"ZeRO {stage}": partial(in_workers, "zero_stage", (stage,)) for stage in range(4)},
+        "save and resume": partial(in_workers, "save_and_resume", (str(bed.folder / "checkpoint"),)),
+    }
+    await results.add_all(learner(), checks)
+
+
+@dataclass
+class _Roles:
+    job: Job
+    rollouts: Rollouts
+    policy: Policy
+    version: int = 0
+
+    async def sampling(self) -> str:
+        return f"its log-probs are within {await parity(self.job, self.policy, self.rollouts):.1g} of the learner's"
+
+    async def sync(self, *, broadcasts: bool) -> str:
+        self.policy.publisher.broadcasts = broadcasts
+        if not await self._train_and_publish():
+            raise RunError(f"the engine was lost in the sync. {' '.join((await self.rollouts.status()).news)}")
+        return f"{self.policy.publisher.describe()}; {await self.sampling()}"
+
+    async def killed_engine(self) -> str:
+        self.policy.publisher.broadcasts = True
+        (engine,) = await self.rollouts.replicas("policy")
+        await self.policy.learner.call("run", _in_learner("kill_in_next_broadcast"), engine)
+        if await self._train_and_publish():
+            raise RunError("the sync passed, though its engine was killed")
+        async with asyncio.timeout(REPLACEMENT_S):
+            while not (await self.rollouts.status()).unsynced:
+                await asyncio.sleep(POLL_S)
+        if not await self.policy.publish(self.version):
+            raise RunError("the replacement did not get its weights")
+        return f"the learner went on, and the engine was replaced; {await self.sampling()}"
+
+    async def _train_and_publish(self) -> bool:
+        self.version += 1
+        await self.policy.learner.step(Batch("policy", random_groups(seed=self.version), LARGE_LR))
+        return bool(await self.policy.publish(self.version))
+
+
+async def check_engine(engine: str, bed: Testbed, results: Results) -> None:
+    words = ["models.policy.learner.zero=3", f"models.policy.learner.workers={2 if bed.gpus > 2 else 1}"]
+    if nodes := bed.two_nodes():
+        words = [words[0], _on("models.policy.learner", nodes[0]), _on("models.policy", nodes[1])]
+    job = bed.job(engine, SHARED_GPU if bed.gpus == 1 else min(bed.gpus, 1), *words)
+
+    @asynccontextmanager
+    async def roles() -> AsyncIterator[_Roles]:
+        await bed.make_room([pool_claim(job.settings, "policy"), learner_claim(job.settings, "policy")])
+        async with Rollouts(job, trained=["policy"]) as rollouts, Policy("policy", job) as policy:
+            await policy.start(rollouts)
+            await policy.begin_rl()
+            yield _Roles(job, rollouts, policy)
+
+    no_nccl = "NCCL needs two GPUs" if bed.gpus == 1 else None
+    checks: dict[str, Check[_Roles]] = {
+        f"{engine}: sampling": _Roles.sampling,
+        f"{engine}: broadcast": no_nccl or partial(_Roles.sync, broadcasts=True),
+        f"{engine}: object store": partial(_Roles.sync, broadcasts=False),
+    }
+    if engine == bed.usual_engine:
+        checks[f"{engine}: killed engine"] = no_nccl or _Roles.killed_engine
+    if engine == "vllm" and bed.why_no_vllm:
+        checks = dict.fromkeys(checks, bed.why_no_vllm)
+    await results.add_all(roles(), checks)
+
+
+def _on(role: str, *nodes: Node) -> str:
+    selector = f"in({','.join(str(it.id) for it in nodes)})"
+    return f"{role}.labels={json.dumps({'ray.io/node-id': selector})}"
+
+
+def _in_learner(name: str) -> Callable[..., Any]:
+    """Only the workers import that module, as it loads DeepSpeed, which looks for a GPU."""
+    return lambda *arguments: getattr(import_module("raylrl.selftest.in_learner"), name)(*arguments)

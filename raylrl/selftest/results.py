@@ -1,0 +1,59 @@
+"""What each check came to."""
+
+import time
+from collections.abc import Awaitable, Callable, Mapping
+from contextlib import AbstractAsyncContextManager
+from dataclasses import dataclass, field
+from typing import Literal, TypeVar
+
+from raylrl.console import put_results
+from raylrl.errors import RunError
+
+T = TypeVar("T")
+Status = Literal["passed", "failed", "not run"]
+Check = Callable[[T], Awaitable[str]] | str
+"""A function of its roles that returns what it found, or else the reason why it cannot run here."""
+
+
+class Mismatch(RunError):
+    """A check failed, and left its roles fit for the next one."""
+
+
+@dataclass(frozen=True)
+class Result:
+    check: str
+    status: Status
+    detail: str
+    seconds: float
+
+
+@dataclass
+class Results:
+    rows: list[Result] = field(default_factory=list)
+    _since: float = field(default_factory=time.monotonic)
+
+    def add(self, check: str, status: Status, detail: str) -> None:
+        self.rows.append(Result(check, status, detail, round(time.monotonic() - self._since, 1)))
+        self._since = time.monotonic()
+        put_results([f"{status:<9}{check:<30}{detail.strip()}"])
+
+    async def add_all(self, roles: AbstractAsyncContextManager[T], checks: Mapping[str, Check[T]]) -> None:
+        """The checks share `roles`. If those do not start, the first check fails with that cause."""
+        waiting = {name: it for name, it in checks.items() if not isinstance(it, str)}
+        try:
+            if waiting:
+                async with roles as started:
+                    for name, check in list(waiting.items()):
+                        try:
+                            self.add(name, "passed", await check(started))
+                        except Mismatch as error:
+                            self.add(name, "failed", str(error))
+                        del waiting[name]
+        except Exception as error:
+            failed, *later = waiting or [f"stopping after {list(checks)[-1]}"]
+            self.add(failed, "failed", str(error) if isinstance(error, RunError) else repr(error))
+            for name in later:
+                self.add(name, "not run", f"its roles ended when {failed} failed")
+        for name, reason in checks.items():
+            if isinstance(reason, str):
+                self.add(name, "not run", reason)

@@ -1,0 +1,76 @@
+"""A few steps of Learn2Ask by the real command, with an adapter, a hosted judge and the task's own rows."""
+
+import asyncio
+import json
+import os
+import sys
+from contextlib import nullcontext
+
+import ray
+
+from raylrl.cluster.nodes import live_nodes
+from raylrl.errors import RunError
+from raylrl.job import load_job
+from raylrl.selftest.results import Check, Results
+from raylrl.selftest.testbed import MAX_GAP, SHARED_GPU, Testbed
+from raylrl.stages.preflight import run_claims
+from raylrl.storage import store_at, within
+
+STEPS, RUN_S, SHOWN_LINES = 3, 420, 15
+SETTINGS = (
+    f"steps={STEPS} staleness=1 warmup.steps=1 kl.coef=0.01 batch.prompts=4 batch.group_size=4 eval.every=0 "
+    "models.policy.lora.rank=4 models.policy.lr=1e-2 models.policy.sampling.max_tokens=8 "
+    "models.judge.sampling.max_tokens=90"
+)
+
+
+async def check_learn2ask(bed: Testbed, results: Results) -> None:
+    engine, gpus = bed.usual_engine, SHARED_GPU if bed.gpus else 0
+    words = [*bed.words(engine, gpus), *bed.model_words("judge", engine, gpus), *SETTINGS.split()]
+
+    async def check(_: None) -> str:
+        await bed.make_room(run_claims(load_job(words, lambda: bed.gpus)))
+        return _judged(await _train([*words, f"output={within(storage or str(bed.folder), bed.folder.name)}"]), bed)
+
+    storage = os.environ.get("RAYLRL_STORAGE")
+    is_on_one_node = len(live_nodes()) == 1 and any("GPU" in it.resources for it in live_nodes()) == bool(bed.gpus)
+    no_storage = "on several nodes, it needs a shared folder or a bucket in $RAYLRL_STORAGE"
+    checks: dict[str, Check[None]] = {"Learn2Ask": check if storage or is_on_one_node else no_storage}
+    await results.add_all(nullcontext(), checks)
+
+
+async def _train(words: list[str]) -> str:
+    """Returns the run's folder."""
+    environment = os.environ | {"RAY_ADDRESS": ray.get_runtime_context().gcs_address}
+    pipes = {"stdout": asyncio.subprocess.PIPE, "stderr": asyncio.subprocess.PIPE}
+    run = await asyncio.create_subprocess_exec(sys.executable, "-m", "raylrl.run", *words, env=environment, **pipes)
+    ending = asyncio.get_running_loop().call_later(RUN_S, run.kill)
+    try:
+        out, err = await run.communicate()
+    finally:
+        ending.cancel()
+        if run.returncode is None:
+            run.kill()
+    if run.returncode:
+        last_lines = err.decode(errors="replace").splitlines()[-SHOWN_LINES:]
+        raise RunError("\n".join([f"the run ended with status {run.returncode}:", *last_lines]))
+    return out.decode().splitlines()[-1]
+
+
+def _judged(folder: str, bed: Testbed) -> str:
+    store = store_at(folder)
+    steps = [it for line in store.read("metrics.jsonl").splitlines() if "time/step_s" in (it := json.loads(line))]
+    verdicts = sum(it["judge/calls"] for it in steps)
+    # Only the first step's replies are sure to come from the weights that train on them.
+    gap, norms = steps[0].get("policy/logprob_gap"), [it.get("policy/grad_norm") for it in steps]
+    faults = {
+        f"it made {len(steps)} of {STEPS} steps": len(steps) != STEPS,
+        "the judge gave no verdict, or one that did not parse": not verdicts
+        or any(it["judge/failures"] for it in steps),
+        f"its gradients' norms were {norms}": not any(norms) or any(it.get("policy/nonfinite_updates") for it in steps),
+        f"the sampler's log-probs were {gap} from the learner's": gap is None or not gap <= MAX_GAP[bed.dtype],
+        "it exported no adapter": not store.has("final/policy/adapter_model.safetensors"),
+    }
+    if found := [text for text, is_so in faults.items() if is_so]:
+        raise RunError(f"{'; '.join(found)}")
+    return f"{STEPS} steps with LoRA and {verdicts} verdicts; its log-probs were within {gap:.1g} of the learner's"

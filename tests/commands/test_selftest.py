@@ -1,0 +1,68 @@
+import json
+import os
+import subprocess
+import sys
+from contextlib import asynccontextmanager, nullcontext
+
+import pytest
+
+from benchmarks import planted_faults
+from raylrl.errors import RunError
+from raylrl.selftest.results import Mismatch, Results
+
+
+@pytest.mark.vllm
+@pytest.mark.timeout(1200)
+def test_every_check_that_a_cpu_allows_passes_with_no_download_and_no_wandb(tmp_path):
+    (tmp_path / "wandb.py").write_text("raise ModuleNotFoundError('wandb')")
+    environment = os.environ | {"HF_HOME": str(tmp_path / "empty"), "PYTHONPATH": str(tmp_path)}
+    command = [sys.executable, "-m", "raylrl", "selftest"]
+    run = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
+    assert run.returncode == 0, run.stdout + run.stderr
+    report = json.loads((tmp_path / "raylrl-selftest.json").read_text())
+    assert [it["check"] for it in report["checks"] if it["status"] != "passed"] == ["compiled head"]
+    assert {it["check"] for it in report["checks"]} == {it for *_, checks in planted_faults.TRIALS for it in checks}
+    assert len(run.stdout.splitlines()) == len(report["checks"]) and report["versions"]["ray"] and report["nodes"]
+
+
+def test_every_planted_fault_still_has_its_line():
+    for file, old, _ in (it for _, faults, _ in planted_faults.TRIALS for it in faults):
+        assert (planted_faults.ROOT / "raylrl" / file).read_text().count(old) == 1, (file, old)
+
+
+async def test_a_mismatch_fails_one_check_and_a_broken_role_ends_its_group():
+    def raising(error):
+        async def check(roles):
+            raise error
+
+        return check
+
+    @asynccontextmanager
+    async def never_up():
+        raise RunError("no CUDA")
+        yield
+
+    results, checks = (
+        Results(),
+        {"a": raising(Mismatch("off")), "b": raising(OSError("gone")), "c": None, "d": "no GPU"},
+    )
+    await results.add_all(nullcontext(), checks)
+    await results.add_all(never_up(), {"e": None})
+    await results.add_all(never_up(), {"f": "no vLLM"})
+    assert [(it.check, it.status, it.detail) for it in results.rows] == [
+        ("a", "failed", "off"),
+        ("b", "failed", "OSError('gone')"),
+        ("c", "not run", "its roles ended when b failed"),
+        ("d", "not run", "no GPU"),
+        ("e", "failed", "no CUDA"),
+        ("f", "not run", "no vLLM"),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("word", "message"),
+    [("only=vlm", "Did you mean vllm?"), ("ouput=a", "Did you mean output?"), ("output=/", "a file")],
+)
+def test_a_bad_word_is_named_before_anything_starts(raylrl, word, message):
+    result = raylrl("selftest", word)
+    assert result.status == 2 and message in result.err
