@@ -1,9 +1,10 @@
-"""Is each `paper` profile, and each large example at its most replicas, placed as it is configured?
+"""Is each `paper` profile, and each large example at its most replicas, placed as it is planned?
 
     scripts/loopback python benchmarks/placement.py [TASK or FILE.yaml ...]
 
-Ray's autoscaler brings nodes of 8 logical GPUs, from none. The roles load no model. Prints a JSON line for each case,
-and fails if a role has other GPUs or nodes than it asked for, or if a GPU is claimed twice.
+Ray's autoscaler brings nodes of 8 logical GPUs, from none. The roles load no model, and the plan reads the
+configs in tests/sizing/shapes.py. Prints a JSON line for each case, and fails if a role has other GPUs or
+nodes than it asked for, or if a GPU is claimed twice.
 """
 
 import asyncio
@@ -15,6 +16,7 @@ from collections import Counter
 from contextlib import ExitStack
 from importlib import import_module
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from types import SimpleNamespace
 
 ROOT = Path(__file__).parents[1]
@@ -26,20 +28,23 @@ from raylrl.tasks.loading import BUILT_IN  # noqa: E402
 from tests.support.processes import local_cluster  # noqa: E402
 
 
-async def placed(case):
+async def placed(case, folders):
     from raylrl.cluster.connection import cluster_gpus, is_attached
     from raylrl.cluster.nodes import inventory
     from raylrl.cluster.room import check_fit
     from raylrl.job import load_job
     from raylrl.rollout import rollouts as module
+    from raylrl.sizing.fitting import fitted
     from raylrl.stages.placement import place
     from raylrl.stages.preflight import claims_of
+    from tests.sizing.shapes import own_models
     from tests.support.placement import EmptyLearner, EmptyServices
 
-    words = [f"config={case}" if case.endswith(".yaml") else f"task={case}", *["preference=Dry."] * (case == "rlaif")]
+    words = own_models(folders, f"config={case}" if case.endswith(".yaml") else f"task={case}", "profile=paper")
     assert is_attached()
-    job = load_job(words, cluster_gpus)
-    assert job.settings.profile == "paper"
+    job = fitted(
+        load_job([*words, "gpu_memory_gb=80", "host_memory_gb=1024"], cluster_gpus)
+    )  # Logical GPUs have no size.
     job = job.changed({"models": {name: {"replicas": it.max_replicas} for name, it in job.settings.models.items()}})
     job.task.reward_model, module.Services = None, EmptyServices
     claims = claims_of(job, [*job.task.policies, *job.task.frozen_models()], job.task.policies)
@@ -84,10 +89,11 @@ def main(cases):
         ExitStack() as stack,
     ):
         os.environ.update(environment)
+        folders = import_module("tests.sizing.shapes").write_folders(Path(stack.enter_context(TemporaryDirectory())))
         stack.callback(import_module("ray").shutdown)  # Or an error would wait for a cluster that has gone.
         for case in cases or [*BUILT_IN, *(str(ROOT / f"cluster/{it}.yaml") for it in ("7b-16gpu", "32b-64gpu"))]:
             started = time.monotonic()
-            result = asyncio.run(placed(case))
+            result = asyncio.run(placed(case, folders))
             put_results([json.dumps({"case": Path(case).name, **result, "seconds": round(time.monotonic() - started)})])
 
 

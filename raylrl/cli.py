@@ -68,7 +68,7 @@ def _dispatch(command: str, words: list[str]) -> None:
         import_module(COMMANDS[command][0]).main(words)
         return
     options, words = take_options(words) if command == "check" else (CheckOptions(), words)
-    job = load_job(words, lambda: options.gpus or (local_gpus if command == "rows" else cluster_gpus)(), command)
+    job = load_job(words, local_gpus if command == "rows" else cluster_gpus, command)
     say(f"Task {job.spec.code.name}, profile {job.settings.profile}.")
     for note in job.task.notes() if command != "rows" else []:
         say(note)

@@ -5,8 +5,18 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from raylrl.config.models import START
 from raylrl.config.overrides import Tree, check_keys, merge, parse_words, read_yaml, split_words
-from raylrl.config.resolve import GPUS_NEEDED, largest_profile, layered, named_profile, overlay, resolve
+from raylrl.config.resolve import (
+    GPUS_NEEDED,
+    SOURCES,
+    largest_profile,
+    layered,
+    named_profile,
+    overlay,
+    pinned_models,
+    resolve,
+)
 from raylrl.config.settings import Settings
 from raylrl.errors import UsageError
 from raylrl.models.chat import Chat
@@ -16,6 +26,8 @@ from raylrl.tasks.api import Task
 from raylrl.tasks.loading import TaskCode, TaskSpec, read_prompts, task_names
 from raylrl.user_code import UserFunction
 
+HARDWARE_WORDS = ("gpus", "gpus_per_node", "gpu_memory_gb", "host_memory_gb")  # Short for cluster.gpus, and so on.
+
 
 @dataclass
 class Job:
@@ -24,6 +36,8 @@ class Job:
     asked: Tree = field(default_factory=dict)
     """The user's own settings, from the file and the words."""
     words: Sequence[str] = ()
+    pinned: Tree = field(default_factory=dict)
+    """By model, the settings that the user or the task gave, and that a plan must therefore keep."""
     _chats: dict[str, Chat] = field(default_factory=dict)
 
     @property
@@ -51,7 +65,7 @@ class Job:
 
     def changed(self, changes: Tree) -> "Job":
         spec = replace(self.spec, settings=merge(self.spec.settings, changes))
-        return Job(spec.build(), spec, self.asked, self.words, self._chats)
+        return Job(spec.build(), spec, self.asked, self.words, self.pinned, self._chats)
 
     def api_keys(self) -> dict[str, str]:
         """Each remote model's key. They are read here, and go only to the actor that makes the calls."""
@@ -79,12 +93,12 @@ class Choices:
         from_file = read_yaml(words.pop("config")) if "config" in words else {}
         name = words.get("task") or from_file.get("task")
         if not name:
-            parse_words(words, Settings)
+            _parsed(words, Settings)
             raise UsageError(f"Name a task: task=NAME ({', '.join(task_names())}) or task=./mine.py.")
         code = TaskCode.find(str(name))
         task_type = code.load()
         check_keys(from_file, task_type.settings_type)
-        asked = overlay(from_file, parse_words(words, task_type.settings_type))
+        asked = overlay(from_file, _parsed(words, task_type.settings_type))
         return Choices(code, task_type, _with_absolute_paths(asked))
 
     def layered(self, profile: str, command: str) -> Tree:
@@ -115,11 +129,33 @@ def load_job(arguments: Sequence[str], count_gpus: Callable[[], float], command:
     resumed = stored_settings(output) if command in ("run", "check") and isinstance(output, str) and output else {}
     if not (profile := named_profile(user.get("profile") or resumed.get("profile"))):
         choices.check_under_any_profile(command)
-        profile = largest_profile(count_gpus())
+        cluster = user.get("cluster")
+        declared = cluster.get("gpus") if isinstance(cluster, dict) else None
+        profile = largest_profile(declared if isinstance(declared, int) else count_gpus())
     settings = choices.settings(profile, command)
+    if profile != "cpu" and (kept := _kept_models(resumed, settings, user)):
+        settings = replace(choices, asked=merge({"models": kept}, user)).settings(profile, command)
     functions = {it: UserFunction.find(it, key) for it, key in settings.named_functions().items()}
     spec = TaskSpec(choices.code, settings.model_dump(), read_prompts(choices.task_type, settings.prompts), functions)
-    return Job(spec.build(), spec, user, arguments)
+    return Job(spec.build(), spec, user, arguments, pinned_models(choices.task_type.defaults(profile), user, command))
+
+
+def _parsed(words: dict[str, str], schema: type[Settings]) -> Tree:
+    short = set(HARDWARE_WORDS) - schema.model_fields.keys()  # A task's own setting keeps its name.
+    return parse_words({f"cluster.{key}" if key in short else key: it for key, it in words.items()}, schema)
+
+
+def _kept_models(stored: Tree, settings: Settings, user: Tree) -> Tree:
+    """A GPU profile's models and contexts follow what fits a card, release by release. A run keeps its own."""
+    kept = {}
+    for name, before in stored.get("models", {}).items():
+        is_named = any(map(user.get("models", {}).get(name, {}).get, SOURCES))
+        was_hosted = before.get("path") and not (before.get("url") or before.get("alias"))
+        is_hosted = name in settings.models and settings.models[name].is_hosted
+        if was_hosted and is_hosted and not name.endswith(START):  # A policy's start follows that policy.
+            keys = ("max_model_len",) if is_named else ("max_model_len", "path")
+            kept[name] = {key: before.get(key) for key in keys}
+    return kept
 
 
 def _with_absolute_paths(user: Tree) -> Tree:

@@ -15,9 +15,10 @@ from raylrl.cluster.connection import run_on_cluster
 from raylrl.console import put_results, say
 from raylrl.job import Job
 from raylrl.report.output import Output
+from raylrl.sizing.fitting import fitted
 from raylrl.stages.dataset import Dataset, Source, read_sources, split
 from raylrl.stages.history import History
-from raylrl.stages.preflight import check_columns, check_run_models
+from raylrl.stages.preflight import check_columns, check_run_models, run_claims
 from raylrl.stages.preparation import kept_in_run
 from raylrl.stages.restarts import see_through
 from raylrl.stages.reward_model import train_reward_model
@@ -27,12 +28,13 @@ from raylrl.stages.warmup import warm_up, warmup_steps
 
 
 def main(job: Job) -> None:
-    """Checks all that needs no weights, then trains. Prints the run folder."""
+    """Checks all that needs no weights, sizes the roles for the GPUs, then trains. Prints the run folder."""
     output = Output(job.settings, job.spec.code.name, may_resume=True)
-    sources, claims = read_sources(job), check_run_models(job)
+    sources = read_sources(job)
+    check_run_models(job)
     check_columns(job, sources[0])
-    job = job.keeping_verdicts_in(output.local)
-    history = History(job, output, sources)
+    job = fitted(job).keeping_verdicts_in(output.local)
+    history, claims = History(job, output, sources), run_claims(job)
     stages = partial(train, sources=sources, claims=claims)
     with history.held():
         run_on_cluster(partial(see_through, job, history, stages), job.settings, claims)

@@ -12,7 +12,8 @@ from statistics import fmean, median
 from benchmarks.learning import peak_memory_gb
 from raylrl.cluster.claims import total_gpus
 from raylrl.job import load_job
-from raylrl.stages.preflight import check_run_models
+from raylrl.sizing.fitting import fitted
+from raylrl.stages.preflight import run_claims
 
 ROOT = Path(__file__).parents[2]
 RANDOM_REWARD = ROOT / "benchmarks/random_reward.py"
@@ -55,7 +56,7 @@ class Bench:
         return self.job().chat("policy")
 
     def gpus(self, *words):
-        return total_gpus(check_run_models(self.job(*words)))
+        return total_gpus(run_claims(fitted(self.job(*words))))
 
     def rates(self, run, *words):
         """Only tokens that got a loss count. A machine without GPUs is one device."""

@@ -4,14 +4,13 @@ import asyncio
 import contextlib
 import logging
 import os
-import shutil
 import signal
-import subprocess
 from collections.abc import Callable, Coroutine, Sequence
 from typing import Any, TypeVar
 
 import psutil
 
+from raylrl.cluster.cards import local_cards_gb
 from raylrl.cluster.claims import Claim, total_gpus
 from raylrl.cluster.nodes import Inventory, inventory, live_nodes
 from raylrl.cluster.room import check_fit, wait_for_room
@@ -25,21 +24,7 @@ EXIT_TIMEOUT_S = 3
 
 
 def local_gpus() -> float:
-    """Starts neither Ray nor CUDA."""
-    if not shutil.which("nvidia-smi"):
-        return 0
-    listing = subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True, timeout=60, check=False).stdout
-    count = sum(line.startswith("GPU ") for line in listing.splitlines())
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    return count if visible is None else min(count, len([it for it in visible.split(",") if it not in ("", "-1")]))
-
-
-def local_gpu_memory_gb() -> float | None:
-    if not local_gpus():
-        return None
-    command = ["nvidia-smi", "--query-gpu=memory.total", "--format=csv,noheader,nounits"]
-    listing = subprocess.run(command, capture_output=True, text=True, timeout=60, check=False).stdout
-    return min((int(mib) / 1024 for mib in listing.split() if mib.isdigit()), default=None)
+    return len(local_cards_gb())
 
 
 def cluster_gpus() -> float:
@@ -70,7 +55,7 @@ def run_on_cluster(work: Callable[[], Coroutine[Any, Any, T]], settings: Setting
         listed = ", ".join(f"{it.role} {total_gpus([it]):g}" for it in claims if it.gpus)
         raise UsageError(
             f"These settings need more GPUs ({listed}) than this machine's {local_gpus():g}. "
-            "Choose a smaller profile (profile=gpu or profile=cpu), or submit the job to a cluster."
+            "Leave out gpus= to plan for this machine, choose profile=cpu, or submit the job to a cluster."
         )
     before = set(psutil.Process().children(recursive=True))
     try:

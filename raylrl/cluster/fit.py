@@ -12,7 +12,7 @@ SELECTOR = re.compile(r"(?P<negated>!?)(?:in\((?P<choices>.*)\)|(?P<one>.*))")
 
 def hardest_first(claims: Sequence[Claim], inventory: Inventory) -> list[Claim]:
     """By the number of nodes that suit a role, and then by the GPUs that it needs side by side."""
-    return sorted(claims, key=lambda it: (sum(_suits(node, it) for node in inventory.nodes), -it.gpus, not it.learner))
+    return sorted(claims, key=lambda it: (sum(suits(node, it) for node in inventory.nodes), -it.gpus, not it.learner))
 
 
 def shortfall(claims: Sequence[Claim], inventory: Inventory) -> str | None:
@@ -20,7 +20,7 @@ def shortfall(claims: Sequence[Claim], inventory: Inventory) -> str | None:
     rooms = [_Room(node) for node in inventory.nodes]
     may_start = inventory.may_start
     for claim in hardest_first(claims, inventory):
-        suitable = [room for room in rooms if _suits(room.node, claim)]
+        suitable = [room for room in rooms if suits(room.node, claim)]
         for placed in range(claim.count):
             holding = [it for it in suitable if (it.is_up or may_start > 0) and it.holds(claim)]
             room = min(holding, key=_Room.preference, default=None)
@@ -58,7 +58,7 @@ class _Room:
         return [index for index, free in enumerate(self.gpus) if free + SLACK >= min(claim.gpus, 1)]
 
 
-def _suits(node: Node, claim: Claim) -> bool:
+def suits(node: Node, claim: Claim) -> bool:
     """The autoscaler starts a node only for what its type declares, so that is all that counts."""
     has_kinds = claim.resources.keys() - {"GPU"} <= {name for name, amount in node.resources.items() if amount}
     return has_kinds and all(_matches(node.labels.get(name), selector) for name, selector in claim.labels.items())

@@ -23,6 +23,13 @@ class Node:
     labels: dict[str, str] = field(default_factory=dict)
     id: str | None = None
     """None for one that could be started."""
+    card_gb: float | None = None
+    """The memory of its smallest GPU, where that has been found out."""
+    host_gb: float | None = None
+
+    @property
+    def gpus(self) -> int:
+        return int(self.resources.get("GPU", 0))
 
 
 @dataclass(frozen=True)

@@ -24,7 +24,7 @@ from raylrl.stages.history import History
 from raylrl.stages.judge_trial import try_judge, try_model
 from raylrl.stages.placement import place
 from raylrl.stages.policy import Policy
-from raylrl.stages.preflight import check_columns, check_run_models
+from raylrl.stages.preflight import check_columns, check_run_models, run_claims
 from raylrl.stages.smoke import smoke
 from raylrl.stages.warmup import warmup_steps
 from raylrl.waiting import all_of
@@ -54,10 +54,6 @@ class Findings:
 def main(job: Job, options: CheckOptions) -> None:
     items: Sequence[Item] = []
     found, claims, output = Findings(), list[Claim](), None
-    if options.gpus:
-        with found.about("plan"):
-            job, file = planned(job, options)
-            found.passed(f"run it with `raylrl run config={file}`")
     with found.about("credentials"):
         found.passed(f"each of {len(job.api_keys())} key variables is set")
     with found.about("rows"):
@@ -74,17 +70,24 @@ def main(job: Job, options: CheckOptions) -> None:
         )
     if "credentials" not in found.faults:
         with found.about("models"):
-            claims = check_run_models(job)
+            check_run_models(job)
+            claims = run_claims(job)
             found.passed("each one's config and tokenizer load")
     if claims and items and not any(job.task.is_raw(it.row) for it in items):
         with found.about("warm-up"):
             if steps := warmup_steps(job, items):
                 found.passed(f"its demonstrations give {len(steps)} steps")
     if claims:
-        with found.about("memory"):
-            report_memory(job, options, found.passed)
+        with found.about("plan"):
+            job = planned(job, options, found.passed)
+            claims = run_claims(job)
+        if "plan" in found.faults:  # Without their sizes, roles on GPUs have nothing to place.
+            claims = [it for it in claims if not it.gpus]
+        else:
+            with found.about("memory"):
+                report_memory(job, found.passed)
         with found.about("placement"):  # For a machine of our own, this is where it is refused.
-            elsewhere = bool(options.gpus) and not options.smoke
+            elsewhere = options.is_for_elsewhere(job.settings.cluster)
             work = partial(_on_cluster, job, options, found, items, claims, output)
             run_on_cluster(work, job.settings, [] if elsewhere or is_attached() else claims)
     if found.faults:
@@ -97,7 +100,10 @@ async def _on_cluster(
 ) -> None:
     settings, nodes = job.settings, inventory()
     with found.about("placement"):
-        if options.gpus and not options.smoke:
+        if "plan" in found.faults:
+            check_fit(claims, nodes, settings)
+            found.untried("the roles on GPUs have no plan")
+        elif options.is_for_elsewhere(settings.cluster):
             found.untried(f"the plan claims {total_gpus(claims):g} GPUs, on a cluster other than this")
         elif check_fit(claims, nodes, settings):
             found.passed(f"there is room for {'; '.join(map(str, claims))}")

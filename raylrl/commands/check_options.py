@@ -1,20 +1,22 @@
-"""The words that only `raylrl check` takes. They describe the hardware, and are no settings of a run."""
+"""The words that only `raylrl check` takes. They are no settings of a run."""
 
 from collections.abc import Sequence
 
-from pydantic import PositiveFloat, PositiveInt, ValidationError
+from pydantic import ValidationError
 
 from raylrl.config.resolve import describe_fault
 from raylrl.config.section import Section
+from raylrl.config.settings import ClusterSettings
 from raylrl.errors import UsageError
 
 
 class CheckOptions(Section):
     smoke: bool = False
-    gpus: PositiveInt | None = None
-    gpus_per_node: PositiveInt = 8
-    gpu_memory_gb: PositiveFloat | None = None
     plan: str | None = None
+
+    def is_for_elsewhere(self, cluster: ClusterSettings) -> bool:
+        """Whether the GPUs are only described, and need not be here."""
+        return cluster.describes_gpus and not self.smoke
 
 
 def take_options(words: Sequence[str]) -> tuple[CheckOptions, list[str]]:
@@ -24,8 +26,6 @@ def take_options(words: Sequence[str]) -> tuple[CheckOptions, list[str]]:
         options = CheckOptions.model_validate({key: it for key, _, it in pairs if key in CheckOptions.model_fields})
     except ValidationError as error:
         raise UsageError(describe_fault(error.errors()[0])) from None
-    if options.gpus and not options.gpu_memory_gb:
-        raise UsageError("A plan needs the size of a GPU too, such as gpu_memory_gb=80.")
     return options, [
         word for word, (key, _, _) in zip(words, pairs, strict=True) if key not in CheckOptions.model_fields
     ]

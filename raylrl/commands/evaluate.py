@@ -14,10 +14,11 @@ from raylrl.report.folder import RunFolder, json_line
 from raylrl.report.output import Output
 from raylrl.report.progress import Progress
 from raylrl.rollout.rollouts import Rollouts
+from raylrl.sizing.fitting import fitted
 from raylrl.stages.dataset import Source, check_length, evaluated_part, hold_out_part, read_source, required
 from raylrl.stages.evaluation import evaluate
 from raylrl.stages.placement import place
-from raylrl.stages.preflight import check_models
+from raylrl.stages.preflight import check_models, claims_of
 from raylrl.stages.preparation import prepared
 from raylrl.stages.reward_model import say_if_untrained
 
@@ -25,9 +26,10 @@ from raylrl.stages.reward_model import say_if_untrained
 def main(job: Job) -> None:
     output = Output(job.settings, job.spec.code.name) if job.settings.output else None
     job = _with_starts(job.keeping_verdicts_in(output.local) if output else job)
-    settings = job.settings
-    source = read_source(job, settings.data.eval or required(job, "train"), measure=check_length)
-    claims = check_models(job, [*job.task.policies, *job.task.frozen_models()])
+    source = read_source(job, job.settings.data.eval or required(job, "train"), measure=check_length)
+    check_models(job, used := [*job.task.policies, *job.task.frozen_models()])
+    job = fitted(job, used)
+    settings, claims = job.settings, claims_of(job, used)
     say_if_untrained(job)
     with output.kept_up_to_date() if output else nullcontext():
         figures, episodes = run_on_cluster(lambda: _evaluate(job, source, claims), settings, claims)

@@ -35,6 +35,8 @@ def task_help(words: Sequence[str]) -> str:
         changed = [it for it in own if it.value != plain[it.key] or it.key.endswith((".path", ".url"))]
         sections[f"The model {name}, which has all the same settings. These differ from their usual values"] = changed
     heading = f"The settings of task {choices.code.name}, under profile={profile}. Give others as key=value."
+    if profile != "cpu":
+        heading += " The sizes of roles on GPUs come from a plan, unless you set them. `raylrl check` shows it."
     return "\n\n".join([heading, *(f"{title}:\n{_lines(found)}" for title, found in sections.items() if found)])
 
 

@@ -13,8 +13,9 @@ from raylrl.records import Row
 from raylrl.report.output import lasting_path
 from raylrl.report.progress import Progress
 from raylrl.rollout.rollouts import Rollouts
+from raylrl.sizing.fitting import fitted
 from raylrl.stages.dataset import Source, read_source, required
-from raylrl.stages.preflight import check_models
+from raylrl.stages.preflight import check_models, claims_of
 from raylrl.stages.preparation import check_enough, prepare_rows
 from raylrl.storage import Bucket, is_url, parent_of, write_whole
 
@@ -22,8 +23,9 @@ from raylrl.storage import Bucket, is_url, parent_of, write_whole
 def main(job: Job) -> None:
     source = read_source(job, required(job, "train"), measure=None)
     write = _writer(job.settings.output, source.name) if job.settings.output else None
-    claims = check_models(job, [name for name in job.task.frozen_models() if name not in job.task.scorers])
-    rows, counts = run_on_cluster(lambda: _prepare(job, source), job.settings, claims)
+    check_models(job, used := [name for name in job.task.frozen_models() if name not in job.task.scorers])
+    job = fitted(job, used)
+    rows, counts = run_on_cluster(lambda: _prepare(job, source), job.settings, claims_of(job, used))
     check_enough(source, rows, counts)
     text = "".join(to_json(row) + "\n" for row in rows).encode(errors="replace").decode()
     if write:

@@ -3,6 +3,7 @@
 from typing import Any
 
 from raylrl.cluster.connection import run_on_cluster
+from raylrl.config.models import START
 from raylrl.console import put_results, say
 from raylrl.data.checks import Tally, checked, sound
 from raylrl.data.columns import Columns
@@ -16,6 +17,7 @@ from raylrl.records import Reply, Row
 from raylrl.report.folder import json_line
 from raylrl.report.progress import Progress
 from raylrl.rollout.rollouts import Rollouts
+from raylrl.sizing.fitting import fitted
 from raylrl.stages.preflight import check_models
 from raylrl.stages.reward_model import say_if_untrained
 
@@ -34,6 +36,10 @@ def main(job: Job) -> None:
     _add_tokens(job, [record.value["given"] for record in good])
     check_models(job, [name for name in job.task.frozen_models() if name in job.task.scorers])
     say_if_untrained(job)
+    # A model for which a line has no replies samples its own, if the task calls it. Only evaluations call NAME@start.
+    played = [name for name in job.settings.models if all(name in record.value["given"] for record in good)]
+    used = [name for name in (*job.task.policies, *job.task.frozen_models()) if name not in played]
+    job = fitted(job, [name for name in used if job.settings.has_model(name) and not name.endswith(START)])
     results = run_on_cluster(lambda: _score(job, good), job.settings, [])
     failures = [it.judge_failure for given in results for each in given.values() for it in each if it.judge_failure]
     if failures:

@@ -74,7 +74,7 @@ class LearnerSettings(Placed):
     workers: PositiveInt = 1
     """Data-parallel processes."""
     gpus: Share = 0
-    """The share of a GPU for each worker."""
+    """The share of a GPU for each worker. 0 keeps it on CPUs."""
     zero: Annotated[int, Field(ge=0, le=3)] = 0
     """DeepSpeed's ZeRO stage."""
     offload: bool = False
@@ -118,7 +118,7 @@ class ModelSettings(Pooled):
     engine: Literal["vllm", "transformers"] | None = None
     """Unset: vllm on GPUs, else transformers."""
     gpus: Share = 0
-    """The share of a GPU for each engine process."""
+    """The share of a GPU for each engine process. 0 keeps it on CPUs."""
     cpu_share: PositiveShare = 1
     """The share of a node's cores that its engine and its learner compute on."""
     tensor_parallel: PositiveInt = 1

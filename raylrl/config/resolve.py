@@ -60,24 +60,37 @@ def layered(
     """`policies` and `others` are the trained and the frozen models that the task names."""
     base = read_yaml(Path(__file__).with_name("profiles.yaml"))[profile]
     each_model = base.pop("each_model")
-    each_policy = _share_of_one(merge(each_model, base.pop("each_policy")), len(policies))
-    own_algo = task_layer.get("algo") or "grpo"
-    algo = str(user.get("algo") or own_algo)
-    algo_layer = read_yaml(Path(__file__).with_name("algorithms.yaml")).get(algo, {})
-    task_layer, cases = _without(task_layer, "when"), task_layer.get("when", {})
-    case_layers = [cases.get(case, {}) for case in (f"algo={algo}", f"command={command}")]
+    each_policy = merge(each_model, base.pop("each_policy"), {"cpu_share": 1 / len(policies)})
     asked = _models_in(user)
     declared = [*policies, *others, *_models_in(task_layer)]
     _check_model_names(asked, declared)
     base["models"] = {name: each_policy if name in policies else each_model for name in [*declared, *asked]}
 
-    # A task's defaults adjust its own algorithm. They must not undo another that the user asks for.
-    defaults = [algo_layer, task_layer] if algo == own_algo else [task_layer, algo_layer]
-    layers = [*defaults, *case_layers, user]
+    layers = _over_the_profile(task_layer, user, command)
     tree = reduce(overlay, layers, base)
     for name in (it for it in policies if it + START in declared):
         tree = merge(tree, {"models": {name + START: _start_of(name, tree, reduce(overlay, layers))}})
+    for model in tree["models"].values():
+        learner = model.get("learner")
+        if isinstance(learner, dict) and learner.get("gpus") and learner.get("offload") is True:
+            learner.setdefault("zero", 3)  # Offload needs a stage, and this is the one that a plan would choose.
     return tree | {"profile": profile}
+
+
+def pinned_models(task_layer: Tree, user: Tree, command: str) -> Tree:
+    """What the task and the user set for each model. A plan chooses only sizes that are not among these."""
+    return _models_in(reduce(overlay, _over_the_profile(task_layer, user, command)))
+
+
+def _over_the_profile(task_layer: Tree, user: Tree, command: str) -> list[Tree]:
+    own_algo = task_layer.get("algo") or "grpo"
+    algo = str(user.get("algo") or own_algo)
+    algo_layer = read_yaml(Path(__file__).with_name("algorithms.yaml")).get(algo, {})
+    task_layer, cases = _without(task_layer, "when"), task_layer.get("when", {})
+    case_layers = [cases.get(case, {}) for case in (f"algo={algo}", f"command={command}")]
+    # A task's defaults adjust its own algorithm. They must not undo another that the user asks for.
+    defaults = [algo_layer, task_layer] if algo == own_algo else [task_layer, algo_layer]
+    return [*defaults, *case_layers, user]
 
 
 def resolve(schema: type[S], tree: Tree, policies: Sequence[str]) -> S:
@@ -94,18 +107,6 @@ def _start_of(name: str, tree: Tree, asked: Tree) -> Tree:
     own, policy = _models_in(asked).get(name + START, {}), tree["models"][name]
     inherited = SHAPES_REPLIES if any(map(own.get, SOURCES)) else (*SHAPES_REPLIES, "path", "adapter")
     return merge({key: policy[key] for key in inherited if key in policy}, own)
-
-
-def _share_of_one(policy: Tree, policies: int) -> Tree:
-    """A profile's hardware is for all policies together."""
-    share: Tree = {"cpu_share": 1 / policies}
-    if 0 < policy.get("gpus", 0) < 1:
-        share |= {key: round(policy[key] / policies, 3) for key in ("gpus", "gpu_memory_utilization")}
-        share["learner"] = {"gpus": round(policy["learner"]["gpus"] / policies, 3)}
-    elif policy.get("gpus"):
-        share["replicas"] = max(policy["replicas"] // policies, 1)
-        share["learner"] = {"workers": max(policy["learner"]["workers"] // policies, 1)}
-    return merge(policy, share)
 
 
 def _without(tree: Tree, key: str) -> Tree:

@@ -252,12 +252,25 @@ class RolloutSettings(Placed):
 
 
 class ClusterSettings(Section):
+    gpus: PositiveInt | None = None
+    """The GPUs to plan for. Unset: those that are up, or the profile's if an autoscaler must start them."""
+    gpu_memory_gb: PositiveFloat | None = None
+    """The memory of each. Unset: what the cards report."""
+    gpus_per_node: PositiveInt | None = None
+    """For nodes that are declared, or yet to come. Unset: 8, or as on those that are up."""
+    host_memory_gb: PositiveFloat | None = None
+    """A GPU node's own memory, which limits offload. Unset: what the nodes report."""
     wait_for_nodes: bool = False
     """Waits for room, in place of refusing a cluster that is too small."""
     grow_after_s: PositiveFloat = 30
     """An elastic pool is watched for this long before it grows."""
     shrink_after_s: PositiveFloat = 120
     """And for this long before it shrinks."""
+
+    @property
+    def describes_gpus(self) -> bool:
+        """Whether a plan can be made without looking at any."""
+        return bool(self.gpus and self.gpu_memory_gb)
 
 
 class Timeouts(Section):

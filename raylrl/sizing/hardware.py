@@ -1,9 +1,9 @@
 """What a role's memory owes to the kind of device that it runs on."""
 
+from raylrl.cluster.cards import GB
 from raylrl.models.weights import compute_dtype
 from raylrl.sizing.roles import Role
 
-GB = 2**30  # As GPUs are sold: an "80 GB" card has about 80 of these.
 FP32 = 4
 
 # Python, the libraries and the heap's gaps. Fitted by benchmarks/memory.py.

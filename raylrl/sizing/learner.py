@@ -9,6 +9,9 @@ CPU_BUCKET = 2**24
 GPU_BUCKET = 5 * 10**8
 MAX_GATHERED = 10**9
 SUB_GROUP = 10**9
+# Master weights, their gradient and Adam's moments, in fp32. Then, at stage 3, the fp32 sum of the micro-batches'
+# gradients, and below it that sum and a copy of the weights, both in bf16.
+OFFLOADED_BYTES = 5 * FP32
 
 
 def learner_bytes(role: Role) -> dict[str, float]:
@@ -23,6 +26,14 @@ def learner_bytes(role: Role) -> dict[str, float]:
     update = {"buffers": _update_buffers(role)}
     peak = max(backward, update, key=lambda parts: sum(parts.values()))
     return resident | peak | {"runtime": runtime_bytes(role)}
+
+
+def host_bytes(role: Role) -> float:
+    """What one worker offloads."""
+    if not _is_offloaded(role):
+        return 0
+    reference = _trained_weights(role) if role.is_policy and role.settings.kl.coef else 0
+    return OFFLOADED_BYTES * role.shape.trained / role.model.learner.workers + reference
 
 
 def _trained_weights(role: Role) -> float:

@@ -1,72 +1,170 @@
-"""The ways to run one role, cheapest first. Each is a tree of changes to its model's settings."""
+"""The sizes of one role, within a given amount of a GPU's memory. None of them overrides a pinned setting."""
 
 import math
-from collections.abc import Iterator
-from itertools import product
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
-from raylrl.config.overrides import Tree, merge
+from raylrl.cluster.cards import GB, smallest
+from raylrl.cluster.hardware import Hardware
+from raylrl.errors import UsageError
 from raylrl.sizing.estimate import estimate_of
-from raylrl.sizing.hardware import GB
+from raylrl.sizing.hardware import runtime_bytes
+from raylrl.sizing.learner import host_bytes
 from raylrl.sizing.roles import Role
-from raylrl.sizing.serving import context_cache_bytes
+from raylrl.sizing.serving import fixed_cache_bytes, least_cache_bytes, token_cache_bytes
+from raylrl.sizing.work import typical_tokens
 
+# The share of a GPU that a plan fills, and those that it goes up to if nothing else fits. The rest is for
+# fragmentation, and for the estimate's error.
+FILLS = (0.85, 0.9, 0.95)
+MAX_UTILIZATION = 0.9  # vLLM wants its share to be free at its start, when CUDA contexts already hold some of the GPU.
+HOST_FILL = 0.9
+# ZeRO stage, checkpointing and offload, cheapest first. Stage 3 gathers every layer for every micro-batch, which is
+# taken to cost more than checkpointing. Offload costs most, and below stage 3 it would sum the gradients in bf16.
+LEARNER_MODES = (
+    *((zero, checkpointing, False) for checkpointing in (False, True) for zero in range(3)),
+    *((3, checkpointing, offload) for offload in (False, True) for checkpointing in (False, True)),
+)
 TOKEN_BUDGETS = (16384, 8192, 4096, 2048, 1024)
 CACHED_CONTEXTS = 8  # With room for fewer sequences of full length, an engine spends its time waiting for cache.
-USABLE = 0.85  # The rest of a GPU is for fragmentation, and for the estimate's error.
+# max_num_seqs and max_num_batched_tokens. The first is what vLLM itself takes for offline work on an H100.
+BATCHES = ((1024, 16384), (512, 16384), (256, 8192), (128, 8192), (64, 4096), (32, 2048), (16, 2048), (8, 2048))
+ELASTIC_SEQUENCES = 128  # A pool grows only once work queues for its slots, which more of them would hide.
+TRANSFORMERS_STREAMS = (64, 32, 16, 8, 4, 2, 1)
 
 
-def need_gb(role: Role, changes: Tree) -> float:
-    return estimate_of(role.changed(changes)).gb
+@dataclass(frozen=True)
+class Room:
+    """What a role can count on, on any of the nodes that suit it."""
+
+    card_gb: float
+    gpus_per_node: int
+    host_gb: float
+    """What it may offload to one node. Infinite if that is unknown."""
 
 
-def learner_options(workers: int) -> Iterator[Tree]:
-    """Offload costs the most time, then checkpointing, then each ZeRO stage, then a smaller budget."""
-    for offload, checkpointing, zero, tokens in product((False, True), (False, True), range(4), TOKEN_BUDGETS):
-        # Only offload gives a lone worker a reason to shard, and offload needs a stage.
-        if zero > 0 if offload else (zero == 0 or workers > 1):
-            yield learner_changes(workers, zero, offload, checkpointing, tokens)
+def rooms_of(roles: Sequence[Role], hardware: Hardware) -> dict[str, Room]:
+    """Policies share a node's host memory by their sizes, as Ray may put all of their learners on it."""
+    rooms, trained = {}, sum(it.shape.trained for it in roles if it.kind == "learner" and it.is_policy)
+    for role in roles:
+        nodes = hardware.nodes_for(role.claim)
+        if not (card_gb := smallest([it.card_gb for it in nodes])):
+            raise UsageError(
+                f"Cannot learn how much memory the GPUs for the {role} have, from nvidia-smi or from Ray's "
+                "accelerator type. Give it in GB, such as gpu_memory_gb=80."
+            )
+        host_gb = min(it.host_gb or math.inf for it in nodes) * HOST_FILL
+        share = role.shape.trained / trained if role.is_policy and trained else 1
+        rooms[str(role)] = Room(card_gb, max(it.gpus for it in nodes), host_gb * share)
+    return rooms
 
 
-def learner_changes(workers: int, zero: int, offload: bool, checkpointing: bool, tokens: int) -> Tree:
-    learner = {"gpus": 1, "workers": workers, "zero": zero, "offload": offload}
-    return {"learner": learner | {"gradient_checkpointing": checkpointing, "micro_batch_tokens": tokens}}
+def taken_gb(role: Role, room: Room) -> float:
+    """vLLM fills `gpu_memory_utilization` with cache. Given a cache's size, it takes only what it needs."""
+    return room.card_gb * utilization(role) if role.is_vllm and not fixed_cache_bytes(role) else estimate_of(role).gb
 
 
-def widths(role: Role, gpus: int, gpus_per_node: int) -> list[int]:
+def utilization(role: Role) -> float:
+    return float(role.model.engine_kwargs.get("gpu_memory_utilization") or role.model.gpu_memory_utilization)
+
+
+def has_pinned_utilization(role: Role) -> bool:
+    return "gpu_memory_utilization" in role.pinned | role.pinned.get("engine_kwargs", {})
+
+
+def has_pinned_memory(role: Role) -> bool:
+    """Whether its settings already say how much memory vLLM is to take."""
+    return role.is_vllm and bool(fixed_cache_bytes(role) or has_pinned_utilization(role))
+
+
+def offloaded_gb(role: Role, room: Room) -> float:
+    """On the node that has most of its workers."""
+    return host_bytes(role) * min(role.processes, room.gpus_per_node) / GB if role.kind == "learner" else 0
+
+
+def learner_options(role: Role, *, only_lean: bool = False) -> Iterator[Role]:
+    """Cheapest first. With `only_lean`, just those that take the least memory for their stage and offload."""
+    budgets = TOKEN_BUDGETS[-1:] if only_lean else TOKEN_BUDGETS
+    for zero, checkpointing, offload in LEARNER_MODES:
+        # Only offload gives a lone worker a reason to shard.
+        if (offload or zero == 0 or role.processes > 1) and (checkpointing or not only_lean):
+            option = role.sized(zero=zero, offload=offload, gradient_checkpointing=checkpointing)
+            if option.model.learner.zero or not option.model.learner.offload:
+                yield from (option.sized(micro_batch_tokens=it) for it in budgets)
+
+
+def widths(role: Role, room: Room, hardware: Hardware) -> list[int]:
     """The tensor parallelism that a replica could have. Over several nodes, it must leave no GPU of one stranded."""
-    if not role.changed({"gpus": 1}).is_vllm:
-        return [1]
+    if not role.is_vllm or "tensor_parallel" in role.pinned:
+        return [role.width]
     heads, key_heads = role.shape.heads, role.shape.key_heads
     return [
         width
-        for width in range(1, min(gpus, gpus_per_node) + 1)
+        for width in range(1, min(hardware.gpus, room.gpus_per_node) + 1)
         if heads % width == 0
         and (key_heads % width == 0 or width % key_heads == 0)
-        and (gpus <= gpus_per_node or gpus_per_node % width == 0)
+        and (hardware.gpus <= room.gpus_per_node or room.gpus_per_node % width == 0)
     ]
 
 
-def replica_changes(role: Role, width: int, replicas: int) -> Tree:
-    """On whole GPUs. A pool that is elastic stays so, up to `replicas`."""
-    is_elastic = role.model.min_replicas < min(role.model.max_replicas, replicas)
-    changes: Tree = {"gpus": 1, "replicas": [role.model.min_replicas, replicas] if is_elastic else replicas}
+def needed_gb(role: Role, contexts: int = 1) -> float:
+    """By an engine or a scorer with its smallest batch, and with cache for `contexts` sequences of full length."""
+    lean = _batch_options(role)[-1]
+    if not role.is_vllm or fixed_cache_bytes(role):
+        return estimate_of(lean).gb
+    return _beside_cache_gb(lean) + contexts * least_cache_bytes(role) / GB
+
+
+def least_gb(role: Role, room: Room, contexts: int = 1) -> float:
+    """What it then takes. Under a pinned utilization vLLM takes all of that, and if that is too little, no GB do."""
+    needed = needed_gb(role, contexts)
+    if not role.is_vllm or fixed_cache_bytes(role) or not has_pinned_utilization(role):
+        return needed
+    return allowed if needed <= (allowed := room.card_gb * utilization(role)) else math.inf
+
+
+def serving_within(role: Role, room: Room, budget_gb: float, *, is_shared: bool) -> Role:
+    """The largest batch that fits `budget_gb`, which is at least `least_gb`. vLLM's cache gets all that is left."""
+    options = _batch_options(role)
+    if not role.is_vllm:
+        return next((it for it in options if estimate_of(it).gb <= budget_gb), options[-1])
+    fixed = fixed_cache_bytes(role)
+    if has_pinned_utilization(role) and not fixed:
+        budget_gb = room.card_gb * utilization(role)
+    for option in options:
+        left = (budget_gb - _beside_cache_gb(option)) * GB
+        batch = option.model.sequences_at_once * typical_tokens(role) * token_cache_bytes(role)
+        if max(batch, least_cache_bytes(role)) <= (fixed or left) <= left:
+            break
+    if not is_shared:  # vLLM measures what it needs itself, CUDA graphs included, and gives the cache the rest.
+        return option.sized(gpu_memory_utilization=round(budget_gb / room.card_gb, 2))
+    # Beside other processes that measurement would count their memory too, so the cache gets a fixed size.
+    option = option.sized(engine_kwargs={"kv_cache_memory_bytes": max(int(left), least_cache_bytes(role))})
+    # Even so, vLLM refuses to start unless this share is free.
+    taken = estimate_of(option).gb - runtime_bytes(role) / GB if fixed_cache_bytes(option) else budget_gb
+    return option.sized(gpu_memory_utilization=math.ceil(100 * taken / room.card_gb) / 100)
+
+
+def cache_gb(role: Role, room: Room) -> float:
+    return taken_gb(role, room) - _beside_cache_gb(role)
+
+
+def _beside_cache_gb(role: Role) -> float:
+    found = estimate_of(role)
+    return found.gb - found.parts["cache"]
+
+
+def _batch_options(role: Role) -> list[Role]:
+    """Largest first."""
     if role.kind == "scorer":
-        return changes
-    changes["tensor_parallel"] = width
-    if not role.changed(changes).is_vllm:
-        return changes
-    if role.model.engine_kwargs.get("kv_cache_memory_bytes"):
-        changes["engine_kwargs"] = {"kv_cache_memory_bytes": None}
-    return merge(changes, utilization_changes(role, USABLE))
-
-
-def cache_gb(role: Role, changes: Tree, contexts: int) -> float:
-    """What it takes to hold `contexts` sequences, beyond the one that the estimate counts."""
-    changed = role.changed(changes)
-    return (contexts - 1) * context_cache_bytes(changed) / GB if changed.is_vllm else 0.0
-
-
-def utilization_changes(role: Role, share: float) -> Tree:
-    changes = {"gpu_memory_utilization": math.ceil(round(share * 100, 6)) / 100}
-    is_overridden = "gpu_memory_utilization" in role.model.engine_kwargs
-    return {**changes, "engine_kwargs": changes} if is_overridden else changes
+        return [role]
+    if not role.is_vllm:
+        return [role.sized(engine_kwargs={"max_num_seqs": it}) for it in TRANSFORMERS_STREAMS]
+    own, is_elastic = role.pinned.get("engine_kwargs", {}), role.model.min_replicas < role.model.max_replicas
+    # vLLM refuses a batch of more sequences than tokens.
+    most = min(own.get("max_num_batched_tokens") or math.inf, ELASTIC_SEQUENCES if is_elastic else math.inf)
+    least = own.get("max_num_seqs") or 0
+    return [
+        role.sized(engine_kwargs={"max_num_seqs": min(sequences, most), "max_num_batched_tokens": max(tokens, least)})
+        for sequences, tokens in BATCHES
+    ]

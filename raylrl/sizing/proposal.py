@@ -1,151 +1,172 @@
-"""Shares a number of GPUs among a job's roles, and picks the cheapest settings under which each fits."""
+"""Shares GPUs among a job's roles, and picks the cheapest sizes under which each fits."""
 
-from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import combinations, product
 
-from raylrl.config.models import START
-from raylrl.config.overrides import Tree, merge
-from raylrl.errors import UsageError
-from raylrl.job import Job
-from raylrl.sizing.options import CACHED_CONTEXTS, USABLE, cache_gb, learner_options, need_gb, replica_changes, widths
-from raylrl.sizing.roles import Role, roles_of
-from raylrl.sizing.sharing import shared_options
+from raylrl.cluster.claims import Claim
+from raylrl.cluster.hardware import Hardware
+from raylrl.sizing.estimate import estimate_of
+from raylrl.sizing.options import (
+    CACHED_CONTEXTS,
+    FILLS,
+    MAX_UTILIZATION,
+    Room,
+    has_pinned_memory,
+    learner_options,
+    least_gb,
+    offloaded_gb,
+    rooms_of,
+    serving_within,
+    widths,
+)
+from raylrl.sizing.roles import Role, place_of
+from raylrl.sizing.sharing import may_share, must_share, shared
 
-POLICY_WEIGHT, JUDGE_WEIGHT = 3, 2  # Of eight GPUs: three to learn on, three to sample on, and two to judge on.
+# From ample to least: the full sequences in an engine's cache, and the share of a GPU to fill.
+TIERS = ((CACHED_CONTEXTS, FILLS[0]), (1, FILLS[0]), (1, FILLS[-1]))
 
-
-@dataclass(frozen=True)
-class _Hardware:
-    gpus: int
-    memory_gb: float
-    gpus_per_node: int
-
-    @property
-    def usable_gb(self) -> float:
-        return USABLE * self.memory_gb
-
-
-def propose(job: Job, gpus: int, gpu_memory_gb: float, gpus_per_node: int = 8) -> Tree:
-    """Settings to lay over the job's. They claim at most `gpus`, with every pool at its largest."""
-    if gpus < 1 or gpus_per_node < 1 or not gpu_memory_gb > 0:
-        raise UsageError("A proposal needs gpus and gpus_per_node of at least 1, and gpu_memory_gb above 0.")
-    hardware, roles = _Hardware(gpus, gpu_memory_gb, gpus_per_node), roles_of(job)
-    models = _on_whole_gpus(roles, gpus, hardware)
-    # Over several nodes, Ray could put each fraction on a GPU of its own.
-    if models is None and gpus <= gpus_per_node:
-        models = _with_one_shared(roles, hardware)
-    if models is None:
-        raise UsageError(_shortfall(roles, hardware))
-    return {"models": models}
+Counts = dict[str, int]
+"""Workers or replicas, by role."""
 
 
-def _with_one_shared(roles: list[Role], hardware: _Hardware) -> Tree | None:
-    """Some models share one GPU: as few policies as will do, then as few others, then the smallest."""
-    sizes = {role.name: role.shape.parameters for role in roles}
-    policies = {role.name for role in roles if role.is_policy}
-    subsets = [set(it) for count in range(1, len(sizes) + 1) for it in combinations(sizes, count)]
-    for names in sorted(subsets, key=lambda it: (len(it & policies), len(it), sum(sizes[name] for name in it))):
-        sharing, alone = [it for it in roles if it.name in names], [it for it in roles if it.name not in names]
-        # LoRA for only some of the policies would favour the others.
-        options = shared_options(sharing, hardware.memory_gb, may_adapt=policies <= names)
-        shared = next((changes for changes, needs in options if sum(needs.values()) <= hardware.usable_gb), None)
-        if shared and (whole := _on_whole_gpus(alone, hardware.gpus - 1, hardware)) is not None:
-            return merge(whole, shared)
-    return None
+@dataclass
+class Planner:
+    roles: list[Role]
+    """Those on GPUs."""
+    work: Mapping[str, float]
+    hardware: Hardware
+    others: Sequence[Claim] = ()
+    """Of the roles without a GPU, which need room on the same nodes."""
+    unplaced: str | None = None
+    """Why the first proposal that the GPUs could hold found no room on the nodes."""
 
+    @cached_property
+    def rooms(self) -> dict[str, Room]:
+        return rooms_of(self.roles, self.hardware)
 
-def _on_whole_gpus(roles: list[Role], gpus: int, hardware: _Hardware) -> Tree | None:
-    for contexts in (CACHED_CONTEXTS, 1):
-        least = [_least_gpus(role, contexts, hardware) for role in roles]
-        if all(least) and _claimed(roles, least) <= gpus:
-            given = _with_spare_gpus(roles, least, gpus)
-            each = zip(roles, least, given, strict=True)
-            return merge(*({role.name: _changes(role, width, count, hardware)} for role, width, count in each))
-    return None
+    @cached_property
+    def least(self) -> list[dict[str, Role | None]]:
+        """For each tier, each role on the fewest whole GPUs. One that misses a tier is as in the next that it meets."""
+        found: list[dict[str, Role | None]] = [{str(it): None for it in self.roles}]
+        for contexts, fill in reversed(TIERS):
+            found.append({str(it): self._least(it, contexts, fill) or found[-1][str(it)] for it in self.roles})
+        return found[:0:-1]
 
+    def propose(self) -> list[Role] | None:
+        """The roles with all their sizes. None if they do not fit."""
+        for fill, sharing in product(FILLS, self.sharing_choices()):
+            if not (on_shared := shared(sharing, self.rooms, fill)):
+                continue
+            (sharing, cards), names = on_shared, set(map(str, sharing))
+            for least in self.least:
+                alone = [it for name, it in least.items() if it and name not in names]
+                if len(alone) + len(names) < len(least) or claimed(alone) + cards > self.hardware.gpus:
+                    continue
+                if lack := self._shortfall([*alone, *sharing], {}):
+                    self.unplaced = self.unplaced or lack
+                    continue
+                sized = {str(it): it for it in (*self._with_spare_gpus(alone, sharing, cards), *sharing)}
+                return [sized[str(it)] for it in self.roles]
+        return None
 
-def _least_gpus(role: Role, contexts: int, hardware: _Hardware) -> int:
-    """For a learner's group, or for one replica. 0 if no number will do."""
-    if role.kind == "learner":
-        return next((it for it in range(1, hardware.gpus + 1) if _cheapest_learner(role, it, hardware)), 0)
-    for wanted, width in product((contexts, 1), widths(role, hardware.gpus, hardware.gpus_per_node)):
-        changes = replica_changes(role, width, replicas=1)
-        if need_gb(role, changes) + cache_gb(role, changes, wanted) <= hardware.usable_gb:
-            return width
-    return 0
+    def sharing_choices(self) -> Iterator[list[Role]]:
+        """Who shares a GPU: as few as will do, and of those the least busy. A policy's roles stay alike if they can.
 
+        Engines take weights by broadcast only if both they and their learner have whole GPUs.
+        """
+        forced = [it for it in self.roles if must_share(it)]
+        free = [it for it in self.roles if may_share(it) and not must_share(it)]
+        places = list(dict.fromkeys(map(place_of, free)))
+        # Over several nodes, Ray could put each fraction on a GPU of its own, and leave none whole.
+        sizes = range(len(places) + 1) if self.hardware.is_one_node else sorted({0, len(places)})
 
-def _cheapest_learner(role: Role, workers: int, hardware: _Hardware) -> Tree | None:
-    return next((it for it in learner_options(workers) if need_gb(role, it) <= hardware.usable_gb), None)
+        def cost(roles: list[Role]) -> tuple[int, int, float]:
+            of_policies = [it.name for it in roles if it.is_policy]
+            split = sum(of_policies.count(it) == 1 for it in of_policies)
+            return split, len(of_policies), sum(self.work[str(it)] for it in roles)
 
+        for size in sizes:
+            choices = (forced + [it for it in free if place_of(it) in some] for some in combinations(places, size))
+            for roles in sorted(choices, key=cost):
+                whole = {place_of(it) for it in self.roles} - set(map(place_of, roles))
+                if len(whole) + bool(roles) <= self.hardware.gpus:
+                    yield roles
 
-def _changes(role: Role, least: int, given: int, hardware: _Hardware) -> Tree:
-    if role.kind != "learner":
-        return replica_changes(role, least, given // least)
-    return next(filter(None, (_cheapest_learner(role, it, hardware) for it in range(given, 0, -1))))
-
-
-def _claimed(roles: Sequence[Role], counts: Sequence[int]) -> int:
-    """A reward model's learner ends before its scorer starts, so they can have the same GPUs."""
-    by_model: Counter[str] = Counter()
-    for role, count in zip(roles, counts, strict=True):
-        by_model[role.name] = by_model[role.name] + count if role.is_policy else max(by_model[role.name], count)
-    return by_model.total()
-
-
-def _with_spare_gpus(roles: list[Role], least: list[int], gpus: int) -> list[int]:
-    """A worker or a replica at a time, to the role that is furthest below its weight."""
-    given, weights = list(least), [_weight(role, roles) for role in roles]
-    steps = [1 if role.kind == "learner" else width for role, width in zip(roles, least, strict=True)]
-    while True:
-        spare = gpus - _claimed(roles, given)
-        takers = [
-            place
-            for place, role in enumerate(roles)
-            if weights[place] and steps[place] <= spare and given[place] // steps[place] < _most_processes(role)
-        ]
-        if not takers:
-            return given
-        place = min(takers, key=lambda it: (given[it] + steps[it] / 2) / weights[it])
-        given[place] += steps[place]
-
-
-def _weight(role: Role, roles: Sequence[Role]) -> float:
-    """Scorers, reward models and a policy's frozen start have little to do, and keep the least that they need."""
-    if role.is_policy:
-        return POLICY_WEIGHT / len({it.name for it in roles if it.is_policy})
-    judges = [it.name for it in roles if it.kind == "engines" and not it.is_policy and not it.name.endswith(START)]
-    return JUDGE_WEIGHT / len(judges) if role.name in judges else 0
-
-
-def _most_processes(role: Role) -> int:
-    """Any more would idle: a worker needs a reply to learn from, and a policy's group stays on one engine."""
-    batch, steps_in_flight = role.settings.batch, role.settings.staleness + 1
-    if role.kind == "learner":
-        return batch.prompts * batch.group_size // batch.minibatches
-    return batch.prompts * steps_in_flight * (1 if role.is_policy else batch.group_size)
-
-
-def _shortfall(roles: list[Role], hardware: _Hardware) -> str:
-    room = f"{hardware.usable_gb:.1f} GB of a GPU's {hardware.memory_gb:g} that a proposal may fill"
-    advice = "Use more or larger GPUs, smaller models, a lower max_model_len, or a url for a frozen model."
-    least = [_least_gpus(role, 1, hardware) for role in roles]
-    for role in (role for role, count in zip(roles, least, strict=True) if not count):
+    def _least(self, role: Role, contexts: int, fill: float) -> Role | None:
+        role, room = role.sized(gpus=1), self.rooms[str(role)]
         if role.kind == "learner":
-            options = list(learner_options(hardware.gpus))
-        else:
-            options = [replica_changes(role, it, 1) for it in widths(role, hardware.gpus, hardware.gpus_per_node)]
-        gb = min(need_gb(role, it) for it in options)
-        excess = gb - hardware.usable_gb
-        return f"The {role} would need {gb:.1f} GB at the least, {excess:.1f} more than the {room}. {advice}"
-    claims = ", ".join(f"{role} {count}" for role, count in zip(roles, least, strict=True))
-    missing = _claimed(roles, least) - hardware.gpus
-    whole = f"The roles need {_claimed(roles, least)} GPUs ({claims}), {missing} more than the {hardware.gpus} given."
-    if hardware.gpus > 1:
-        return f"{whole} {advice}"
-    *_, (_, needs) = shared_options(roles, hardware.memory_gb, may_adapt=True)
-    total, parts = sum(needs.values()), ", ".join(f"{role} {gb:.1f}" for role, gb in needs.items())
-    excess = total - hardware.usable_gb
-    return f"{whole} Sharing one, they need {total:.1f} GB ({parts}), {excess:.1f} more than the {room}. {advice}"
+            counts = [role.processes] if "workers" in role.pinned else range(1, self.hardware.gpus + 1)
+            if not any(self._learner(role.sized(workers=it), fill, only_lean=True) for it in (counts[0], counts[-1])):
+                return None
+            groups = (role.sized(workers=it) for it in counts)
+            return next(it for it in groups if self._learner(it, fill, only_lean=True))
+        options = [role.sized(tensor_parallel=it) if role.is_vllm else role for it in widths(role, room, self.hardware)]
+        return next((it for it in options if least_gb(it, room, contexts) <= budget_gb(it, room, fill)), None)
+
+    def _learner(self, role: Role, fill: float, *, only_lean: bool = False) -> Role | None:
+        room, options = self.rooms[str(role)], learner_options(role, only_lean=only_lean)
+        fitting = (it for it in options if estimate_of(it).gb <= fill * room.card_gb)
+        return next((it for it in fitting if offloaded_gb(it, room) <= room.host_gb), None)
+
+    def _sized(self, role: Role, count: int) -> Role:
+        if role.kind == "learner":
+            # More workers need not fit where fewer do: at stage 0, the second adds a buffer.
+            choices = product(FILLS, range(count, role.processes - 1, -1))
+            return next(filter(None, (self._learner(role.sized(workers=it), fill) for fill, it in choices)))
+        role, room = role.sized(replicas=count), self.rooms[str(role)]
+        fill = next(it for it in FILLS if least_gb(role, room) <= budget_gb(role, room, it))
+        return serving_within(role, room, min(fill, MAX_UTILIZATION) * room.card_gb, is_shared=False)
+
+    def _with_spare_gpus(self, alone: list[Role], sharing: list[Role], cards: int) -> list[Role]:
+        """Nodes may not hold all that their GPUs add up to. Checking that at every step is slow, so it comes second."""
+        gpus = self.hardware.gpus - cards
+        counts = self._grown(alone, gpus, None)
+        if self._shortfall([*alone, *sharing], counts):
+            counts = self._grown(alone, gpus, sharing)
+        return [self._sized(it, counts[str(it)]) for it in alone]
+
+    def _grown(self, roles: list[Role], gpus: int, beside: list[Role] | None) -> Counts:
+        """A worker or a replica at a time, to the role with the most work for each of its GPUs."""
+        counts, spare = {str(it): it.processes for it in roles}, gpus - claimed(roles)
+        takers = [it for it in roles if self.work[str(it)]]
+        while takers:
+            role = max(takers, key=lambda it: self.work[str(it)] / (counts[str(it)] * it.width))
+            more = counts | {str(role): counts[str(role)] + 1}
+            is_open = role.width <= spare and more[str(role)] <= self._most_processes(role)
+            if is_open and (beside is None or not self._shortfall([*roles, *beside], more)):
+                counts, spare = more, spare - role.width
+            else:
+                takers = [it for it in takers if it is not role]
+        return counts
+
+    def _most_processes(self, role: Role) -> int:
+        """Any more would idle: a worker needs a reply to learn from, and a policy's group stays on one engine."""
+        settings, batch = role.settings, role.settings.batch
+        if role.kind == "learner":
+            return role.processes if "workers" in role.pinned else batch.prompts * batch.group_size // batch.minibatches
+        if "replicas" in role.pinned:  # What an elastic pool is given stays free for it to grow into.
+            return role.model.max_replicas
+        episodes = settings.rollout.concurrency
+        if any(it.is_policy for it in self.roles):
+            episodes = min(episodes, batch.prompts * (settings.staleness + 1))
+        return episodes * (1 if role.is_policy else batch.group_size)
+
+    def _shortfall(self, roles: Sequence[Role], counts: Counts) -> str | None:
+        at_once = {place_of(it): it for it in sorted(roles, key=lambda it: it.gpus * it.processes)}
+        claims = [replace(it.claim, count=counts.get(str(it), it.processes)) for it in at_once.values()]
+        return self.hardware.shortfall([*claims, *self.others])
+
+
+def claimed(roles: Sequence[Role]) -> int:
+    """The GPUs of roles that have whole ones."""
+    by_place = {place_of(it): it.processes * it.width for it in sorted(roles, key=lambda it: it.processes * it.width)}
+    return sum(by_place.values())
+
+
+def budget_gb(role: Role, room: Room, fill: float) -> float:
+    """For an engine or a scorer with a GPU to itself."""
+    if has_pinned_memory(role):  # The user's own figure may go closer to the brim than a plan would.
+        return room.card_gb * (1 if fill == FILLS[-1] else fill)
+    return room.card_gb * (min(fill, MAX_UTILIZATION) if role.is_vllm else fill)

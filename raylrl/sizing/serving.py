@@ -1,5 +1,7 @@
 """The bytes of one engine or scorer. Under tensor parallelism, of one of an engine's GPUs."""
 
+import math
+
 from raylrl.actors.scorer import TEXTS_PER_PASS
 from raylrl.actors.vllm_engine import CPU_KV_CACHE_BYTES
 from raylrl.sizing.hardware import FP32, element_bytes, runtime_bytes
@@ -7,6 +9,7 @@ from raylrl.sizing.roles import Role
 
 VLLM_BATCHED_TOKENS = 2048  # AsyncLLM's default.
 VLLM_ADAPTERS = 2
+VLLM_BLOCK_TOKENS = 16
 SAMPLING_BYTES_PER_LOGIT = 4 * FP32  # The logits, their log-softmax, its exponential, and a sum or a sort.
 
 
@@ -39,11 +42,20 @@ def scorer_bytes(role: Role) -> dict[str, float]:
 
 
 def context_cache_bytes(role: Role) -> int:
-    """The keys and values of one sequence of full length. GPUs that outnumber the key heads hold copies of them."""
+    return token_cache_bytes(role) * role.context
+
+
+def least_cache_bytes(role: Role) -> int:
+    """With less, vLLM refuses to start: whole blocks for one sequence of full length, and one that it keeps back."""
+    return token_cache_bytes(role) * VLLM_BLOCK_TOKENS * (math.ceil(role.context / VLLM_BLOCK_TOKENS) + 1)
+
+
+def token_cache_bytes(role: Role) -> int:
+    """One token's keys and values. GPUs that outnumber the key heads hold copies of them."""
     shape, options = role.shape, role.model.engine_kwargs if role.is_vllm else {}
     size = 1 if str(options.get("kv_cache_dtype")).startswith("fp8") else element_bytes(role)
     key_heads = max(shape.key_heads // role.model.tensor_parallel, 1)
-    return 2 * shape.layers * key_heads * shape.head_dim * size * role.context
+    return 2 * shape.layers * key_heads * shape.head_dim * size
 
 
 def fixed_cache_bytes(role: Role) -> int | None:

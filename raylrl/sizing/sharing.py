@@ -1,64 +1,135 @@
-"""Puts several roles on one GPU, by fractions, as the `gpu` profile does."""
+"""Puts several roles on one GPU, by fractions."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import product
 
-from raylrl.config.overrides import Tree, merge
-from raylrl.sizing.options import CACHED_CONTEXTS, learner_changes, need_gb, utilization_changes
-from raylrl.sizing.roles import Role
-from raylrl.sizing.serving import context_cache_bytes
+from raylrl.cluster.fit import SLACK
+from raylrl.sizing.estimate import estimate_of
+from raylrl.sizing.options import (
+    CACHED_CONTEXTS,
+    Room,
+    has_pinned_memory,
+    least_gb,
+    offloaded_gb,
+    serving_within,
+    taken_gb,
+)
+from raylrl.sizing.roles import Role, place_of
+from raylrl.sizing.serving import token_cache_bytes
 
-LORA_RANK = 16
-# From ample to least: whether learners checkpoint, their token budget, and the sequences in an engine's cache.
+# From ample to least: whether learners checkpoint, their token budget, and the full sequences in an engine's cache.
 LEVELS = (
     (False, 8192, CACHED_CONTEXTS),
     (True, 8192, CACHED_CONTEXTS),
     (True, 4096, 4),
-    (True, 2048, 2),
+    (True, 4096, 2),
+    (True, 2048, 1),
     (True, 1024, 1),
 )
+LEAST_FRACTION = 0.001
+ROOM_FOR_OTHERS = 0.05  # A GPU of which pinned fractions leave less is full.
+
+Card = list[Role]
+"""The processes on one GPU, a role as often as it has one there."""
 
 
-def shared_options(
-    roles: Sequence[Role], gpu_memory_gb: float, *, may_adapt: bool
-) -> Iterator[tuple[Tree, dict[str, float]]]:
-    """Changes by model, cheapest first, each with the GB of the roles that are there at the same time."""
-    adaptable = {it.name for it in roles if it.is_policy and not it.model.lora.rank}
-    # LoRA changes what is trained, so it comes last.
-    for adapted, level in product([set(), adaptable] if may_adapt and adaptable else [set()], LEVELS):
-        models: Tree = {name: {"lora": {"rank": LORA_RANK}} for name in sorted(adapted)}
-        models = merge(models, *({role.name: _changes(role, *level)} for role in roles))
-        needs = {str(role): need_gb(role, models[role.name]) for role in roles}
-        places = {str(role): _place(role, roles, needs) for role in roles}
-        at_once = {place: needs[place] for place in places.values()}
+def must_share(role: Role) -> bool:
+    return role.gpus < 1
+
+
+def may_share(role: Role) -> bool:
+    """NCCL refuses two workers of a learner, or two parts of an engine, on one GPU."""
+    is_spread = role.width > 1 or (role.kind == "learner" and role.processes > 1)
+    return must_share(role) or not ("gpus" in role.pinned or is_spread)
+
+
+def shared(roles: Sequence[Role], rooms: Mapping[str, Room], fill: float) -> tuple[list[Role], int] | None:
+    """The roles with their sizes and fractions, and the GPUs that they lie on. None if they overfill one."""
+    for sized, needs in shared_options(roles, rooms):
+        cards = packed(sized, needs)
+        if all(sum(needs[str(it)] for it in card) <= fill * card_gb(card, rooms) for card in cards):
+            return _with_fractions(_with_caches(sized, needs, cards, rooms, fill), needs, cards), len(cards)
+    return None
+
+
+def shared_options(roles: Sequence[Role], rooms: Mapping[str, Room]) -> Iterator[tuple[list[Role], dict[str, float]]]:
+    """Cheapest first, each with the GB that a process of each role needs. Offload comes last."""
+    for offload, (checkpointing, tokens, contexts) in product((False, True), LEVELS):
+        sized, needs = [], {}
         for role in roles:
-            share = max(math.floor(1000 * needs[places[str(role)]] / sum(at_once.values())), 1) / 1000
-            models = merge(models, {role.name: _claim(role, share, needs[str(role)] / gpu_memory_gb)})
-        yield models, at_once
+            room = rooms[str(role)]
+            if role.kind == "learner":
+                role = _learner(role, room, offload).sized(
+                    gradient_checkpointing=checkpointing, micro_batch_tokens=tokens
+                )
+            needs[str(role)] = estimate_of(role).gb if role.kind == "learner" else least_gb(role, room, contexts)
+            sized.append(role)
+        if all(offloaded_gb(it, rooms[str(it)]) <= rooms[str(it)].host_gb for it in sized):
+            yield sized, needs
 
 
-def _changes(role: Role, checkpointing: bool, tokens: int, contexts: int) -> Tree:
-    if role.kind == "learner":
-        return learner_changes(workers=1, zero=0, offload=False, checkpointing=checkpointing, tokens=tokens)
-    changes: Tree = {"gpus": 1, "replicas": 1, "tensor_parallel": 1}
-    alone = role.changed(changes)
-    if alone.is_vllm:  # Left to itself, vLLM would count its neighbours' memory as its own.
-        # One sequence's worth exactly is too little, as vLLM keeps a block back.
-        changes["engine_kwargs"] = {"kv_cache_memory_bytes": math.ceil((contexts + 0.25) * context_cache_bytes(alone))}
-    return changes
+def packed(roles: Sequence[Role], needs: Mapping[str, float]) -> list[Card]:
+    """Each pinned fraction goes to the first GPU that has it free, and all other roles to the emptiest."""
+    largest = {place_of(it): it for it in sorted(roles, key=lambda it: needs[str(it)])}
+    processes = [it for it in roles if largest[place_of(it)] is it for _ in range(it.processes)]
+    cards: list[Card] = []
+    for role in filter(must_share, processes):
+        if home := next((it for it in cards if _pinned_fraction(it) + role.gpus <= 1 + SLACK), None):
+            home.append(role)
+        else:
+            cards.append([role])
+    if others := [it for it in processes if not must_share(it)]:
+        if all(_pinned_fraction(it) > 1 - ROOM_FOR_OTHERS for it in cards):
+            cards.append([])
+        min(cards, key=_pinned_fraction).extend(others)
+    return cards
 
 
-def _place(role: Role, roles: Sequence[Role], needs: dict[str, float]) -> str:
-    """The role whose need sets this one's fraction. A reward model's learner and scorer take turns in one place."""
-    if role.is_policy:
-        return str(role)
-    return max((str(it) for it in roles if it.name == role.name), key=needs.__getitem__)
+def card_gb(card: Card, rooms: Mapping[str, Room]) -> float:
+    return min(rooms[str(it)].card_gb for it in card)
 
 
-def _claim(role: Role, share: float, memory_share: float) -> Tree:
-    if role.kind == "learner":
-        return {"learner": {"gpus": share}}
-    is_vllm = role.changed({"gpus": share}).is_vllm
-    # At its start, vLLM wants this much to be free, even with a cache of a fixed size.
-    return {"gpus": share} | (utilization_changes(role, min(memory_share, 1)) if is_vllm else {})
+def _learner(role: Role, room: Room, may_offload: bool) -> Role:
+    offloaded = role.sized(offload=True, zero=3)
+    if role.pinned.get("offload"):
+        return offloaded
+    kept = role.sized(offload=False, zero=0)
+    is_possible = offloaded.model.learner.zero and offloaded_gb(offloaded, room) <= room.host_gb
+    return offloaded if may_offload and is_possible and estimate_of(offloaded).gb < estimate_of(kept).gb else kept
+
+
+def _pinned_fraction(card: Card) -> float:
+    return sum(it.gpus for it in card if must_share(it))
+
+
+def _with_caches(
+    roles: Sequence[Role], needs: dict[str, float], cards: list[Card], rooms: Mapping[str, Room], fill: float
+) -> list[Role]:
+    """Gives a GPU's spare memory to its engines, for as many tokens each, and updates `needs` to match."""
+    waiting = sorted((it for it in roles if it.kind == "engines"), key=lambda it: not has_pinned_memory(it))
+    sized = {}
+    while waiting:
+        weights = {str(it): token_cache_bytes(it) for it in waiting}
+        role, extras = waiting.pop(0), []
+        for card in (it for it in cards if str(role) in map(str, it)):
+            # What pinned fractions leave unclaimed may go to another job, or to a pool that grows.
+            claimed = _pinned_fraction(card) if all(map(must_share, card)) else 1
+            spare = claimed * fill * card_gb(card, rooms) - sum(needs[str(it)] for it in card)
+            extras.append(max(spare, 0) * weights[str(role)] / sum(weights.get(str(it), 0) for it in card))
+        room = rooms[str(role)]
+        sized[str(role)] = serving_within(role, room, needs[str(role)] + min(extras), is_shared=True)
+        needs[str(role)] = taken_gb(sized[str(role)], room)
+    return [sized.get(str(it), it) for it in roles]
+
+
+def _with_fractions(roles: Sequence[Role], needs: Mapping[str, float], cards: list[Card]) -> list[Role]:
+    """Ray counts fractions and enforces none. They follow memory, so that Ray's view of a GPU means something."""
+    fractions = {}
+    for card in cards:
+        free, left = [it for it in card if not must_share(it)], 1 - _pinned_fraction(card)
+        for role in free:
+            exact = (left - LEAST_FRACTION * len(free)) * needs[str(role)] / sum(needs[str(it)] for it in free)
+            fractions[place_of(role)] = round(math.ceil(exact / LEAST_FRACTION) * LEAST_FRACTION, 3)
+    fractions = {place_of(it): it.gpus for it in roles if must_share(it)} | fractions
+    return [it.sized(gpus=fractions[place_of(it)]) for it in roles]

@@ -45,20 +45,24 @@ async def _no_route(*call: object) -> None:
     raise RunError("no model has been started")
 
 
-def check_run_models(job: Job) -> list[Claim]:
+def check_run_models(job: Job) -> None:
     if loss := job.function(job.settings.loss.custom):
         CustomLoss(loss, job.settings).try_out()
     if advantage := job.function(job.settings.advantage.custom):
         CustomAdvantage(advantage, job.settings).try_out()
-    claims = check_models(job, [*job.task.policies, *job.task.frozen_models()], trained=job.task.policies)
+    check_models(job, [*job.task.policies, *job.task.frozen_models()], trained=job.task.policies)
+
+
+def run_claims(job: Job) -> list[Claim]:
+    claims = claims_of(job, [*job.task.policies, *job.task.frozen_models()], trained=job.task.policies)
     if name := untrained_reward_model(job):  # It is trained and then served, not both at once.
         learner = replace(learner_claim(job.settings, name), alternative=pool_claim(job.settings, name))
         claims = [learner if claim.pool == name else claim for claim in claims]
     return claims
 
 
-def check_models(job: Job, used: Sequence[str], trained: Sequence[str] = ()) -> list[Claim]:
-    """Finds each model's config and tokenizer, but no weights. Returns what the roles need."""
+def check_models(job: Job, used: Sequence[str], trained: Sequence[str] = ()) -> None:
+    """Finds each model's config and tokenizer, but no weights."""
     settings = job.settings
     job.api_keys()
     for name in used:
@@ -71,10 +75,9 @@ def check_models(job: Job, used: Sequence[str], trained: Sequence[str] = ()) -> 
     for name in _hosted(job, used):
         if name not in job.task.scorers:
             job.chat(name)
-    return claims_of(job, used, trained)
 
 
-def claims_of(job: Job, used: Sequence[str], trained: Sequence[str]) -> list[Claim]:
+def claims_of(job: Job, used: Sequence[str], trained: Sequence[str] = ()) -> list[Claim]:
     settings = job.settings
     pools = _hosted(job, used) + ([SANDBOX] if job.task.uses_sandbox else [])
     claims = [pool_claim(settings, name) for name in pools]

@@ -5,6 +5,8 @@ import pytest
 from raylrl.checkpoints.manifest import RunState
 from raylrl.data.items import Item
 from raylrl.errors import UsageError
+from raylrl.report.folder import RunFolder
+from raylrl.sizing.fitting import fitted
 from raylrl.stages.dataset import Source, read_sources, split
 from tests.support.checkpoints import history_of
 from tests.support.local import PLAIN_TASK, job_of, write_lines
@@ -78,3 +80,18 @@ def test_a_run_is_not_finished_until_its_last_evaluation_is():
     data = split(job, Source("", [Item(str(n), {"session_id": n}) for n in range(20)]))
     states = [RunState(stage="step", step=step, is_evaluated=it) for step, it in ((1, True), (2, False), (2, True))]
     assert [data.is_finished(it, job.settings) for it in states] == [False, False, True]
+
+
+def test_a_run_resumes_under_a_new_plan_and_keeps_the_models_and_contexts_that_its_profile_gave_it(llama, tmp_path):
+    rows = write_lines(tmp_path / "rows.jsonl", [{"messages": f"question {n}"} for n in range(4)])
+    words = f"output={tmp_path / 'run'}", f"data.train={rows}", "gpu_memory_gb=80"
+    first = fitted(job_of(*words, "gpus=1", f"models.policy={{path: {llama}, max_model_len: 999}}", task=PLAIN_TASK))
+    history = history_of(first, read_sources(first))
+    history.shelf.commit(history.manifest(RunState(stage="step", step=4)))
+    RunFolder(tmp_path / "run").describe(first.settings, {})
+
+    second = fitted(job_of(*words, "gpus=8", task=PLAIN_TASK))
+    policy, changes = second.settings.models["policy"], history_of(second, read_sources(second)).changes
+    assert (second.settings.profile, policy.path, policy.max_model_len) == ("gpu", str(llama), 999)
+    assert policy.learner.workers + policy.replicas == 8 and "kv_cache_memory_bytes" not in policy.engine_kwargs
+    assert any(it.startswith("models.policy.learner.workers was 1") for it in changes)

@@ -8,10 +8,14 @@ from raylrl.cluster.fit import shortfall
 from raylrl.cluster.nodes import Inventory, Node, with_node_types
 from raylrl.cluster.room import check_fit
 from raylrl.errors import UsageError
-from raylrl.stages.preflight import check_run_models, claims_of
+from raylrl.stages.preflight import claims_of, run_claims
 from tests.support.local import job_of
 
 HEAD = Node({}, id="head")
+SIZES = {
+    "paper": ["models.policy.replicas=4", "models.policy.learner.workers=2", "models.judge.tensor_parallel=2"],
+    "gpu": [f"models.{it}.gpus=0.3" for it in ("policy", "policy.learner", "judge")],
+}
 
 
 def up(gpus, cpus=32, accelerator=None, **labels):
@@ -21,7 +25,7 @@ def up(gpus, cpus=32, accelerator=None, **labels):
 
 
 def lack(nodes, *words, profile="paper"):
-    job = job_of(f"profile={profile}", *words)
+    job = job_of(f"profile={profile}", *SIZES[profile], *words)
     claims = claims_of(job, ["policy", *job.task.frozen_models()], ["policy"])
     return shortfall(claims, nodes if isinstance(nodes, Inventory) else Inventory([HEAD, *nodes]))
 
@@ -33,7 +37,7 @@ def autoscaled(limit=9, running=(), **kinds):
 
 
 @pytest.mark.parametrize("nodes", [[up(8)], [up(3), up(3), up(2)], [up(1)] * 6 + [up(2)]])
-def test_the_paper_profile_fits_eight_gpus_if_two_share_a_node(nodes):
+def test_eight_gpus_hold_a_tensor_parallel_judge_if_two_share_a_node(nodes):
     assert lack(nodes) is None
 
 
@@ -83,7 +87,7 @@ def test_a_reward_model_must_fit_both_as_it_learns_and_as_it_serves(llama, role)
     words = [f"models.{it}.path={llama}" for it in ("coder", "describer", "reward", "encoder")]
     job = job_of(*words, f"models.{role}.labels.kind=a", task="text2chart")
     with pytest.raises(UsageError, match=f"See models.{role},"):
-        check_fit(check_run_models(job), Inventory([up(0)]), job.settings)
+        check_fit(run_claims(job), Inventory([up(0)]), job.settings)
 
 
 def test_a_share_of_a_gpu_lies_within_one_gpu():
@@ -126,6 +130,6 @@ def test_an_autoscaler_whose_node_types_are_unknown_is_no_laptop(monkeypatch):
 
 
 def test_a_role_claims_a_cpu_for_each_gpu_and_all_gpus_of_a_tensor_parallel_engine_at_once():
-    settings = job_of("profile=paper", "models.policy.learner.accelerator=H100").settings
+    settings = job_of("profile=paper", *SIZES["paper"], "models.policy.learner.accelerator=H100").settings
     assert pool_claim(settings, "judge").resources == {"CPU": 2, "GPU": 2}
     assert learner_claim(settings, "policy").resources == {"CPU": 1, "GPU": 1, "accelerator_type:H100": 0.001}

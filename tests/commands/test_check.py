@@ -7,9 +7,10 @@ import yaml
 
 from raylrl.cluster.claims import total_gpus
 from raylrl.job import load_job
-from raylrl.stages.preflight import check_run_models
+from raylrl.stages.preflight import run_claims
+from tests.sizing.shapes import HARDWARE, QWEN3_POLICIES, TASKS, own_models, write_folders
 from tests.support.judge import Answer, longer_wins, verdict
-from tests.support.local import PLAIN_TASK, said, write_lines
+from tests.support.local import PLAIN_TASK, job_of, said, write_lines
 from tests.support.models import save, tiny_model
 from tests.support.reflection import play_every_part
 from tests.support.runs import tiny
@@ -100,7 +101,7 @@ def test_a_role_too_large_for_its_gpu_is_a_fault(raylrl, large):
     found = faults(
         raylrl("check", *large, "profile=paper", "models.policy.learner={zero: 0, offload: false}", "gpu_memory_gb=80")
     )
-    assert "policy learner" in found["memory"]
+    assert "policy learner" in found["plan"] and "models.policy.learner.zero" in found["plan"]
 
 
 def test_a_plan_is_a_runnable_file_and_replaces_no_other(raylrl, large, tmp_path):
@@ -108,12 +109,57 @@ def test_a_plan_is_a_runnable_file_and_replaces_no_other(raylrl, large, tmp_path
     result = raylrl("check", *large, "gpus=64", "gpu_memory_gb=80", "seed=7", f"plan={file}")
     assert result.status == 0 and str(file) in result.out
     job = load_job([f"config={file}"], lambda: 0)
-    assert (job.settings.profile, job.settings.seed, total_gpus(check_run_models(job))) == ("paper", 7, 64)
+    assert (job.settings.profile, job.settings.seed, total_gpus(run_claims(job))) == ("paper", 7, 64)
     assert not faults(raylrl("check", f"config={file}", "gpu_memory_gb=80")).keys() - {"placement"}
     assert (
         "holds other settings" in faults(raylrl("check", *large, "gpus=16", "gpu_memory_gb=80", f"plan={file}"))["plan"]
     )
     assert yaml.safe_load(file.read_text())["seed"] == 7
+
+
+def outcome(text):
+    """The plan's table, or else the refusal."""
+    table = re.search(r"Plan, by estimate.*\n(  .*\n)+", text)
+    return table[0] if table else re.search(r"raylrl: (?:plan: )?(.*)", text)[1]
+
+
+def agreed(raylrl, tmp_path, words, gpus, gpu_memory_gb):
+    """Neither command gets as far as weights, as these GPUs are only declared."""
+    words = *words, f"gpus={gpus}", f"gpu_memory_gb={gpu_memory_gb}"
+    check, run = raylrl("check", *words, f"plan={tmp_path}/{gpus}-{gpu_memory_gb}.yaml"), raylrl("run", *words)
+    text = outcome(run.err)
+    assert run.status == 2 and text in check.out
+    assert text.startswith("Plan") or re.search(r"would need [\d.]+ GB.* more than .* models\.\S+\.\w+", text)
+    return text
+
+
+def test_run_and_check_give_the_same_plan_and_the_same_refusal(raylrl, large, tmp_path):
+    assert "for 8 of 8 x 80 GB" in agreed(raylrl, tmp_path, large, 8, 80)
+    assert "The policy learner would need" in agreed(raylrl, tmp_path, large, 1, 16)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", [*TASKS, *QWEN3_POLICIES])
+def test_run_and_check_agree_on_every_model_and_hardware(raylrl, tmp_path_factory, tmp_path, case):
+    folders = write_folders(tmp_path_factory.mktemp("shapes"))
+    task, policy = (case, []) if case in TASKS else ("gsm8k", [f"models.policy.path={case}"])
+    own = job_of(*["preference=Dry."] * (task == "rlaif"), task=task).settings.data  # Rows that need no download.
+    rows = [f"data.train={own.train}", "data.on_bad_row=skip"]
+    for gpus, gpu_memory_gb in HARDWARE:
+        words = own_models(folders, f"task={task}", f"gpus={gpus}", *policy, *rows)
+        assert agreed(raylrl, tmp_path, words, gpus, gpu_memory_gb).startswith("Plan") or (policy and gpus == 1)
+
+
+@pytest.mark.parametrize("command", ["eval", "score"])
+def test_a_command_that_trains_nothing_plans_only_the_roles_that_it_starts(raylrl, llama, tmp_path, command):
+    line = {"messages": said("a"), "decision_truth": "stop", "info_truth": "", "cid": 1}
+    rows = write_lines(tmp_path / "rows", [line | {"replies": {"policy": ["b"]}}])
+    words = f"models.judge.path={llama}", f"data.train={rows}", f"data.eval={rows}", f"replies={rows}"
+    # vLLM could not start with this cache, so the plan's refusal names each engine that it has planned.
+    small = (f"models.{it}.engine_kwargs.kv_cache_memory_bytes=1" for it in ("policy", "judge"))
+    result = raylrl(command, "task=learn2ask", *tiny(llama), *words, *small, "gpus=1", "gpu_memory_gb=24")
+    assert result.status == 2 and "The judge engines would have" in result.err
+    assert ("The policy engines would have" in result.err) == (command == "eval")
 
 
 @pytest.mark.parametrize("words", [["gpus=8"], ["gpus=none", "gpu_memory_gb=80"]])

@@ -1,18 +1,11 @@
 import pytest
 import yaml
 
-from raylrl.cluster.claims import learner_claim, pool_claim, total_gpus
 from raylrl.config.secrets import without_secrets
 from raylrl.errors import UsageError
 from raylrl.job import load_job
 from raylrl.report.folder import RunFolder
-from raylrl.sync.publisher import can_broadcast
 from tests.support.local import PLAIN_TASK, job_of
-
-
-def gpus_by_role(settings, hosted, trained):
-    claims = [*(pool_claim(settings, it) for it in hosted), *(learner_claim(settings, it) for it in trained)]
-    return {it.role: total_gpus([it]) for it in claims}
 
 
 @pytest.mark.parametrize(
@@ -121,14 +114,6 @@ def test_the_paper_profile_is_the_published_set_up():
         "max_tokens": 512,
     }
     assert (settings.eval.samples, settings.warmup.steps, policy.engine_name) == (3, 0, "vllm")
-    claims = gpus_by_role(settings, ["policy", "judge"], ["policy"])
-    assert claims == {"policy engines": 4, "judge engines": 2, "policy learner": 2} and can_broadcast(policy)
-
-
-def test_the_gpu_profile_fits_one_gpu_and_does_not_broadcast_on_it():
-    settings = job_of("profile=gpu", "models.policy.lora.rank=0").settings
-    assert sum(gpus_by_role(settings, ["policy", "judge"], ["policy"]).values()) <= 1
-    assert not can_broadcast(settings.models["policy"])
 
 
 def test_stored_settings_hold_no_secret_and_load_again(tmp_path):
@@ -156,12 +141,13 @@ def test_warmup_steps_replace_the_profiles_epochs_and_a_path_its_alias():
     assert job_of("models.single.path=mine/model", task="tldr").settings.target_of("single") == "single"
 
 
-@pytest.mark.parametrize(("profile", "gpus"), [("gpu", 1), ("paper", 8)])
-def test_a_users_three_policies_share_the_profiles_hardware(tmp_path, profile, gpus):
-    (tmp_path / "three.py").write_text(f"{PLAIN_TASK.read_text()}    policies = ('a', 'b', 'c')\n")
-    settings = job_of(f"profile={profile}", task=tmp_path / "three.py").settings
-    claims = gpus_by_role(settings, "abc", "abc")
-    assert len(claims) == 6 and sum(claims.values()) <= gpus
+def test_hardware_is_declared_in_short_words_unless_the_task_has_a_setting_of_that_name(tmp_path):
+    settings = job_of("gpus=8", "gpu_memory_gb=40").settings
+    assert (settings.profile, settings.cluster.gpus, settings.cluster.gpu_memory_gb) == ("paper", 8, 40)
+    own = "    settings_type = type('Own', (Settings,), {'__annotations__': {'gpus': int}, 'gpus': 0})\n"
+    (tmp_path / "own.py").write_text(f"from raylrl import Settings\n{PLAIN_TASK.read_text()}{own}")
+    settings = job_of("gpus=8", task=tmp_path / "own.py").settings
+    assert (settings.profile, settings.cluster.gpus, settings.gpus) == ("cpu", None, 8)
 
 
 def test_a_new_url_keeps_the_name_that_a_users_file_gave_the_model(tmp_path):

@@ -1,11 +1,12 @@
 """Config-only folders with the shapes of published models, and jobs that use them."""
 
 import json
-from dataclasses import replace
+import shutil
 
-from raylrl.config.overrides import merge
-from raylrl.job import Job
+from raylrl.job import load_job
+from raylrl.tasks.loading import BUILT_IN
 from tests.support.local import PLAIN_TASK, job_of
+from tests.support.models import tiny_tokenizer
 
 GB = 2**30
 QWEN = {"model_type": "qwen2", "vocab_size": 152064, "max_position_embeddings": 32768, "tie_word_embeddings": False}
@@ -21,10 +22,52 @@ CONFIGS["1.5B"] |= {"vocab_size": 151936, "tie_word_embeddings": True}
 CONFIGS["32B-AWQ"] = CONFIGS["32B"] | {"quantization_config": {"quant_method": "awq", "bits": 4}}
 
 
+def shaped(family, *dimensions, tied=False):
+    return family | dict(zip(DIMENSIONS, dimensions, strict=True)) | {"tie_word_embeddings": tied}
+
+
+SMALL_QWEN = QWEN | {"vocab_size": 151936}
+QWEN3 = {"model_type": "qwen3", "vocab_size": 151936, "max_position_embeddings": 40960, "head_dim": 128}
+LLAMA = {"model_type": "llama", "vocab_size": 128256, "max_position_embeddings": 131072}
+OPT = {"model_type": "opt", "vocab_size": 50272, "max_position_embeddings": 2048}
+OPT_DIMENSIONS = "hidden_size", "ffn_dim", "num_hidden_layers", "num_attention_heads", "word_embed_proj_dim"
+# Every model that a GPU profile names, by its hub id.
+CONFIGS |= {
+    "Qwen/Qwen2.5-0.5B-Instruct": shaped(SMALL_QWEN, 896, 4864, 24, 14, 2, tied=True),
+    "Qwen/Qwen2.5-Coder-0.5B-Instruct": shaped(SMALL_QWEN, 896, 4864, 24, 14, 2, tied=True),
+    "Qwen/Qwen2.5-1.5B-Instruct": CONFIGS["1.5B"],
+    "Qwen/Qwen2.5-3B-Instruct": shaped(SMALL_QWEN, 2048, 11008, 36, 16, 2, tied=True),
+    "Qwen/Qwen2.5-7B-Instruct": CONFIGS["7B"],
+    "Qwen/Qwen2.5-32B-Instruct": CONFIGS["32B"],
+    "Qwen/Qwen3-0.6B": shaped(QWEN3, 1024, 3072, 28, 16, 8, tied=True),
+    "Qwen/Qwen3-1.7B": shaped(QWEN3, 2048, 6144, 28, 16, 8, tied=True),
+    "Qwen/Qwen3-4B": shaped(QWEN3, 2560, 9728, 36, 32, 8, tied=True),
+    "Qwen/Qwen3-4B-Instruct-2507": shaped(
+        QWEN3 | {"max_position_embeddings": 262144}, 2560, 9728, 36, 32, 8, tied=True
+    ),
+    "Qwen/Qwen3-8B": shaped(QWEN3, 4096, 12288, 36, 32, 8),
+    "Qwen/Qwen3-32B": shaped(QWEN3, 5120, 25600, 64, 64, 8),
+    "meta-llama/Meta-Llama-3-8B-Instruct": shaped(LLAMA | {"max_position_embeddings": 8192}, 4096, 14336, 32, 32, 8),
+    "meta-llama/Llama-3.1-8B-Instruct": shaped(LLAMA, 4096, 14336, 32, 32, 8),
+    "meta-llama/Llama-3.3-70B-Instruct": shaped(LLAMA, 8192, 28672, 80, 64, 8),
+    "NousResearch/DeepHermes-3-Llama-3-8B-Preview": shaped(LLAMA, 4096, 14336, 32, 32, 8),
+    "facebook/opt-125m": OPT | dict(zip(OPT_DIMENSIONS, (768, 3072, 12, 12, 768), strict=True)),
+    "facebook/opt-350m": OPT | dict(zip(OPT_DIMENSIONS, (1024, 4096, 24, 16, 512), strict=True)),
+    "distilbert/distilbert-base-uncased": CONFIGS["encoder"],
+}
+QWEN3_POLICIES = ["Qwen/Qwen3-0.6B", "Qwen/Qwen3-8B", "Qwen/Qwen3-32B"]
+TASKS = [it for it in BUILT_IN if it != "prompts"]  # That one has no rows or rewards of its own.
+HARDWARE = [(1, 24), (1, 80), (8, 80), (64, 80)]
+ARCHITECTURES = {"qwen2": "Qwen2ForCausalLM", "qwen3": "Qwen3ForCausalLM", "llama": "LlamaForCausalLM"}
+
+
 def write_folders(root):
+    """Each has a tiny tokenizer too, which is all that a command reads before it plans."""
+    tiny_tokenizer().save_pretrained(root / "tokenizer")
     for name, config in CONFIGS.items():
-        (root / name).mkdir()
-        (root / name / "config.json").write_text(json.dumps(config))
+        shutil.copytree(root / "tokenizer", root / name)
+        named = {"architectures": [it]} if (it := ARCHITECTURES.get(config["model_type"])) else {}
+        (root / name / "config.json").write_text(json.dumps(config | named))
     return {name: root / name for name in CONFIGS}
 
 
@@ -45,6 +88,12 @@ def with_reward_model(folders, size, *words, profile="paper"):
     return job_of(f"profile={profile}", *words, task="text2chart")
 
 
-def with_changes(job, changes):
-    spec = replace(job.spec, settings=merge(job.spec.settings, changes))
-    return Job(spec.build(), spec)
+def own_models(folders, *words):
+    """`words`, and those that put a folder in place of each hub model that they come to."""
+    job = load_job(words := [*words, *["preference=Dry."] * ("task=rlaif" in words)], lambda: 0)
+    paths = {name: it.path for name, it in job.settings.models.items() if it.is_hosted and it.path in folders}
+    return [*words, *(f"models.{name}.path={folders[it]}" for name, it in paths.items())]
+
+
+def on(job, gpus, gpu_memory_gb=80, **cluster):
+    return job.changed({"cluster": {"gpus": gpus, "gpu_memory_gb": gpu_memory_gb, **cluster}})

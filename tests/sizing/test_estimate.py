@@ -3,17 +3,16 @@ import pytest
 import torch
 
 from raylrl.errors import UsageError
-from raylrl.job import load_job
 from raylrl.learner.logprobs import LogProbModel
 from raylrl.models.weights import add_lora, load_model
 from raylrl.records import Example
 from raylrl.sizing import learner
 from raylrl.sizing.activations import layer_bytes_per_token
-from raylrl.sizing.estimate import estimate, misfits
+from raylrl.sizing.estimate import estimate
+from raylrl.sizing.fitting import plan_for
 from raylrl.sizing.roles import roles_of
-from tests.sizing.shapes import GB, one_policy, two_policies, with_changes, with_reward_model
+from tests.sizing.shapes import GB, one_policy, with_reward_model
 from tests.support.models import EOS, save, tiny_model
-from tests.support.processes import ROOT
 
 # Qwen2.5-7B. A layer has q and o, k and v, their three biases, three feed-forward maps and two norms.
 LAYER = 2 * 3584 * 3584 + 2 * 3584 * 512 + (3584 + 2 * 512) + 3 * 3584 * 18944 + 2 * 3584
@@ -26,10 +25,6 @@ STATE = "weights", "gradients", "optimiser", "reference"
 def bytes_of(job, role, *parts):
     found = next(it.parts for it in estimate(job) if it.role == role)
     return pytest.approx([found.get(part, 0) * GB for part in parts])
-
-
-def faults(job, gpu_memory_gb=80):
-    return misfits(job, estimate(job), gpu_memory_gb)
 
 
 @pytest.mark.parametrize(
@@ -47,7 +42,7 @@ def faults(job, gpu_memory_gb=80):
 )
 def test_each_stage_shards_its_own_part_of_the_state(folders, words, per_parameter):
     assert P == 7_615_616_512  # The published size.
-    job = one_policy(folders["7B"], "learner.workers=4", "learner.offload=false", "/kl.coef=0.1", *words)
+    job = one_policy(folders["7B"], "learner.workers=4", "/kl.coef=0.1", *words)
     assert [P * it for it in per_parameter] == bytes_of(job, "policy learner", *STATE)
 
 
@@ -63,7 +58,11 @@ def test_activations_follow_the_budget_or_the_longest_sequence(folders, budget, 
     # Norms in fp32 and bf16; queries and outputs; five copies of keys and values; gating; the linear maps' inputs.
     layer = 2 * 3584 * 6 + 2 * (2 * 3584 + 5 * 2 * 512 + 3 * 18944 + (3 * 3584 + 18944))
     for checkpointing, per_token in {"false": 29 * layer, "true": 28 * 3584 * 2 + 2 * layer}.items():
-        words = f"learner.micro_batch_tokens={budget}", f"learner.gradient_checkpointing={checkpointing}"
+        words = (
+            f"learner.micro_batch_tokens={budget}",
+            f"learner.gradient_checkpointing={checkpointing}",
+            "learner.zero=3",
+        )
         assert [tokens * per_token] == bytes_of(one_policy(folders["7B"], *words), "policy learner", "activations")
 
 
@@ -72,9 +71,7 @@ def test_a_layer_is_counted_as_what_autograd_saves(tmp_path, words):
     def saved_bytes(layers):
         model = tiny_model(num_hidden_layers=layers, intermediate_size=256, head_dim=16)
         job = one_policy(save(model, tmp_path / str(layers)), "dtype=float32", *words, profile="cpu")
-        role = roles_of(
-            with_changes(job, {"batch": {"group_size": 1}, "models": {"policy": {"learner": {"zero": 2}}}})
-        )[0]
+        role = roles_of(job.changed({"batch": {"group_size": 1}, "models": {"policy": {"learner": {"zero": 2}}}}))[0]
         model = load_model(tmp_path / str(layers), getattr(torch, role.model.dtype))
         if role.model.lora.rank:
             add_lora(model, role.model.lora)
@@ -101,7 +98,9 @@ def test_only_adapted_layers_keep_activations(folders):
 
 
 def test_the_head_holds_a_chunk_of_logits_unless_the_model_cannot_be_packed(folders):
-    assert bytes_of(one_policy(folders["7B"]), "policy learner", "head") == [2**27 * 12 + 152064 * 3584 * 2]
+    assert bytes_of(one_policy(folders["7B"], "learner.zero=3"), "policy learner", "head") == [
+        2**27 * 12 + 152064 * 3584 * 2
+    ]
     assert bytes_of(one_policy(folders["gpt2"], profile="gpu"), "policy learner", "head") == [512 * 50257 * 24]
 
 
@@ -144,7 +143,7 @@ def test_scorers_and_the_reward_models_learner_are_roles(folders):
 def test_roles_on_the_cpu_have_no_gpu_to_overflow(folders):
     job = one_policy(folders["32B"], profile="cpu")
     assert [it.gpus for it in estimate(job)] == [0, 0]
-    assert faults(job, 1) == []
+    assert plan_for(job) is None
 
 
 def test_a_config_that_cannot_be_built_is_a_usage_error(tmp_path):
@@ -153,45 +152,7 @@ def test_a_config_that_cannot_be_built_is_a_usage_error(tmp_path):
         estimate(one_policy(tmp_path))
 
 
-def test_the_profiles_fit_the_gpus_that_they_are_for(folders):
-    judge = f"/models.judge.path={folders['32B']}", "/models.judge.tensor_parallel=2"
-    assert faults(one_policy(folders["7B"], *judge)) == []
-    assert faults(one_policy(folders["1.5B"], profile="gpu"), 24) == []
-
-
-def test_each_learner_that_is_too_large_is_told_what_to_change(folders):
-    first, second = faults(two_policies(folders["7B"]))
-    assert first.startswith("The agent_0 learner would need")
-    assert "models.agent_1.learner.zero=3" in second
-    assert "gradient_checkpointing" not in second  # It is on already.
-
-
-def test_vllm_must_fit_its_utilization(folders):
-    (fault,) = faults(one_policy(folders["7B"], "gpu_memory_utilization=0.2"))
-    assert "models.policy.gpu_memory_utilization allows 16.0" in fault
-
-
-def test_a_fixed_cache_must_hold_one_sequence(folders):
-    (fault,) = faults(one_policy(folders["7B"], f"engine_kwargs.kv_cache_memory_bytes={CONTEXT_CACHE // 2}"))
-    assert f"kv_cache_memory_bytes to {CONTEXT_CACHE}" in fault
-
-
-def test_roles_that_share_a_gpu_must_fit_together(folders):
-    job = one_policy(folders["7B"], profile="gpu")
-    (fault,) = faults(job, 32)
-    assert f"{sum(it.gb for it in estimate(job)):.1f} GB of its 32" in fault
-    assert faults(with_changes(job, {"models": {"policy": {"gpus": 0.8}}}), 32) == []  # Now they are on two GPUs.
-
-
-def test_vllm_without_a_fixed_cache_takes_all_its_utilization_from_its_neighbours(folders):
-    words = "engine_kwargs.kv_cache_memory_bytes=null", "gpu_memory_utilization=0.95"
-    (fault,) = faults(one_policy(folders["1.5B"], *words, profile="gpu"))
-    assert "policy engines 76.0" in fault
-    assert "lower models.policy.gpu_memory_utilization" in fault
-
-
-@pytest.mark.parametrize(("file", "size"), [("7b-16gpu", "7B"), ("32b-64gpu", "32B")])
-def test_the_large_examples_fit_their_gpus(folders, file, size):
-    models = f"models.policy.path={folders[size]}", f"models.judge.path={folders['32B']}"
-    job = load_job([f"config={ROOT}/cluster/{file}.yaml", *models], lambda: 0)
-    assert len(estimate(job)) == 3 and misfits(job, estimate(job), 80) == []
+@pytest.mark.parametrize(("zero", "reference"), [(2, 2), (3, 2 / 4)])
+def test_offload_takes_twenty_bytes_of_host_memory_for_a_trained_parameter_and_the_reference(folders, zero, reference):
+    words = f"learner={{workers: 4, zero: {zero}, offload: true}}", "/kl.coef=0.1"
+    assert learner.host_bytes(roles_of(one_policy(folders["7B"], *words))[0]) == pytest.approx(P * (20 / 4 + reference))

@@ -1,119 +1,311 @@
+import re
+from functools import cache
+
 import pytest
 import yaml
 
+from raylrl.cluster.claims import total_gpus
+from raylrl.config.overrides import merge
 from raylrl.errors import UsageError
 from raylrl.job import load_job
-from raylrl.sizing.estimate import estimate, misfits
-from raylrl.sizing.proposal import propose
-from tests.sizing.shapes import one_policy, two_policies, with_changes, with_reward_model
-
-
-def proposed(job, gpus, gpu_memory_gb=80, **options):
-    """The models' settings under the proposal, which must fit."""
-    changed = with_changes(job, propose(job, gpus, gpu_memory_gb, **options))
-    assert misfits(changed, estimate(changed), gpu_memory_gb) == []
-    assert all(0 < it.gpus <= 1 and it.gb <= 0.85 * gpu_memory_gb for it in estimate(changed))
-    assert claimed(changed) <= gpus
-    return changed.settings.models
-
-
-def claimed(job):
-    models, total = job.settings.models, 0.0
-    for name in {job.settings.target_of(it) for it in [*job.task.policies, *job.task.frozen_models()]}:
-        serving = models[name].gpus * models[name].tensor_parallel * models[name].max_replicas
-        learning = models[name].learner.gpus * models[name].learner.workers
-        if name in job.task.policies:
-            total += serving + learning
-        else:
-            total += max(serving, learning) if name == job.task.reward_model else serving
-    return round(total, 6)
-
-
-def with_judge(folders, policy, judge, *words):
-    return one_policy(folders[policy], f"/models.judge.path={folders[judge]}", *words)
-
-
-@pytest.mark.parametrize("build", [one_policy, two_policies])
-@pytest.mark.parametrize(
-    ("size", "gpus", "gpu_memory_gb"),
-    [("1.5B", 1, 40), ("7B", 1, 141), *((size, gpus, 80) for size in ("7B", "32B") for gpus in (8, 16, 64))],
+from raylrl.sizing.estimate import estimate_of
+from raylrl.sizing.fitting import plan_for
+from raylrl.sizing.roles import roles_of
+from raylrl.stages.preflight import run_claims
+from raylrl.sync.publisher import can_broadcast
+from tests.sizing.shapes import (
+    GB,
+    HARDWARE,
+    QWEN3_POLICIES,
+    TASKS,
+    on,
+    one_policy,
+    own_models,
+    two_policies,
+    with_reward_model,
 )
-@pytest.mark.parametrize("profile", ["cpu", "gpu", "paper"])
-def test_a_proposal_fits_and_loads_from_a_file(folders, tmp_path, build, size, gpus, gpu_memory_gb, profile):
-    job = build(folders[size], profile=profile)
-    models = proposed(job, gpus, gpu_memory_gb)
-    tree = with_changes(job, propose(job, gpus, gpu_memory_gb)).settings.model_dump(mode="json")
-    (tmp_path / "proposal.yaml").write_text(yaml.safe_dump(tree))
-    assert load_job([f"config={tmp_path / 'proposal.yaml'}"], lambda: 0).settings.models == models
+from tests.support.local import PLAIN_TASK, job_of
+from tests.support.processes import ROOT
+
+SIZES = {"gpus", "replicas", "tensor_parallel", "gpu_memory_utilization", "engine_kwargs", "learner"}
 
 
-@pytest.mark.parametrize("gpus", [1, 2, 3, 5, 8, 16, 64])
-def test_scorers_and_a_reward_model_are_given_room(folders, gpus):
-    proposed(with_reward_model(folders, "1.5B"), gpus)
+def planned(job, gpus, gpu_memory_gb=80, **cluster):
+    """The job under its plan, which must fit, keep what is pinned, and change nothing but sizes."""
+    job = on(job, gpus, gpu_memory_gb, **cluster)
+    changes = plan_for(job).changes
+    fitted = job.changed(changes)
+    assert all(it.keys() <= SIZES for it in changes["models"].values())
+    assert merge(changes["models"], job.pinned) == merge(job.pinned, changes["models"])
+    assert total_gpus(run_claims(fitted)) <= gpus
+    assert all(gb <= 0.95 * gpu_memory_gb + 1e-6 for gb in loads(fitted, gpu_memory_gb))
+    for role in (it for it in roles_of(fitted) if it.is_vllm):
+        one_sequence = 2 * role.shape.layers * max(role.shape.key_heads // role.width, 1) * role.shape.head_dim * 2
+        parts = estimate_of(role).parts
+        rest = role.model.gpu_memory_utilization * gpu_memory_gb - sum(parts.values()) + parts["cache"]
+        assert (role.model.engine_kwargs.get("kv_cache_memory_bytes") or rest * GB) > one_sequence * role.context
+    return fitted
 
 
-def test_eight_gpus_go_three_to_learn_three_to_sample_and_two_to_judge(folders):
-    models = proposed(with_judge(folders, "7B", "32B"), 8)
-    assert (models["policy"].learner.workers, models["policy"].replicas) == (3, 3)
-    # 61 GB of weights and eight contexts of 2 GB do not fit in 68.
-    assert (models["judge"].tensor_parallel, models["judge"].replicas) == (2, 1)
+def loads(job, gpu_memory_gb):
+    """The GB on each GPU that a role has to itself, and on the one that the others share."""
+    whole, shared = [], {}
+    for role in (it for it in roles_of(job) if it.gpus):
+        is_filling = role.is_vllm and not role.model.engine_kwargs.get("kv_cache_memory_bytes")
+        gb = role.model.gpu_memory_utilization * gpu_memory_gb if is_filling else estimate_of(role).gb
+        if role.gpus == 1:
+            whole.append(gb)
+        else:  # A reward model's learner and scorer take turns.
+            place = str(role) if role.is_policy else role.name
+            shared[place] = max(shared.get(place, 0), gb * role.processes)
+    return whole + [sum(shared.values())] * bool(shared)
+
+
+def models_of(*arguments, **cluster):
+    return planned(*arguments, **cluster).settings.models
+
+
+def with_judge(folders, policy, judge, *words, profile="paper"):
+    return one_policy(folders[policy], f"/models.judge.path={folders[judge]}", *words, profile=profile)
+
+
+def refusal(job, gpus, gpu_memory_gb=80, **cluster):
+    with pytest.raises(UsageError) as raised:
+        plan_for(on(job, gpus, gpu_memory_gb, **cluster))
+    return str(raised.value)
+
+
+@pytest.fixture(scope="module")
+def own(folders):
+    return cache(lambda *words: load_job(own_models(folders, *words), lambda: 0))
+
+
+def cases(own, case):
+    """A task with its own models, or a policy, on each hardware under the profile that it would choose."""
+    words = [f"task={case}"] if case in TASKS else ["task=gsm8k", f"models.policy.path={case}"]
+    return [(own(*words, f"profile={'gpu' if gpus < 8 else 'paper'}"), gpus, gb) for gpus, gb in HARDWARE]
+
+
+def test_the_shapes_are_the_published_models(folders):
+    billions = {"Qwen/Qwen3-0.6B": 0.6, "Qwen/Qwen3-8B": 8.2, "Qwen/Qwen3-32B": 32.8}
+    job = one_policy(folders["7B"])
+    for name, size in billions.items():
+        assert round(roles_of(job.with_model("policy", path=str(folders[name])))[0].shape.parameters / 1e9, 1) == size
+
+
+@pytest.mark.parametrize("case", [*TASKS, *QWEN3_POLICIES])
+def test_every_model_gets_a_plan_that_uses_its_cards_or_a_refusal_that_names_a_setting(own, case):
+    too_large = {("Qwen/Qwen3-8B", 1, 24), ("Qwen/Qwen3-32B", 1, 24), ("Qwen/Qwen3-32B", 1, 80)}
+    # Steps of one row, or of eight replies, cannot occupy 64 GPUs.
+    occupied = {("tldr", 64): 10, ("arxiv", 64): 10, ("text2chart", 64): 34}
+    for job, gpus, gb in cases(own, case):
+        if (case, gpus, gb) in too_large:
+            named = r"The policy learner would need [\d.]+ GB.*, [\d.]+ more than .* models\.policy\.max_model_len"
+            assert re.match(named, refusal(job, gpus, gb))
+            continue
+        fitted = planned(job, gpus, gb)
+        assert total_gpus(run_claims(fitted)) == pytest.approx(occupied.get((case, gpus), gpus), abs=0.01)
+        engines = [it.model for it in roles_of(fitted) if it.is_vllm]
+        if gpus == 1:
+            assert loads(fitted, gb)[0] >= 0.84 * gb
+        else:
+            assert all(it.gpu_memory_utilization >= 0.85 and it.sequences_at_once >= 128 for it in engines)
+            assert all(can_broadcast(it) or it.lora.rank for it in map(fitted.settings.models.get, job.task.policies))
+
+
+@pytest.mark.parametrize("task", TASKS)
+def test_each_gpu_profile_fits_a_card_that_is_sold_as_24_gb(own, task):
+    job = own(f"task={task}", "profile=gpu")
+    models = models_of(job, 1, 22.49, host_memory_gb=16)  # As nvidia-smi reports an L4.
+    assert not any(can_broadcast(models[it]) or models[it].learner.offload for it in job.task.policies)
+
+
+@pytest.mark.vllm
+@pytest.mark.parametrize("case", [*TASKS, *QWEN3_POLICIES])
+def test_vllm_accepts_the_planned_arguments(own, case, monkeypatch):
+    from vllm import AsyncEngineArgs
+
+    from raylrl.actors import engine
+    from raylrl.actors.vllm_engine import VllmEngine
+    from raylrl.models.files import fetch
+
+    monkeypatch.setattr(engine, "model_folder", lambda model: fetch(model.path, weights=False))
+    accepted = 0
+    for job, gpus, gb in cases(own, case):
+        if case in QWEN3_POLICIES[1:] and (gpus, gb) in [(1, 24), *[(1, 80)] * case.endswith("32B")]:
+            continue
+        fitted = planned(job, gpus, gb)
+        for role in (it for it in roles_of(fitted) if it.is_vllm):
+            settings, sizes = fitted.with_model(role.name, dtype="bfloat16").settings, role.model.engine_kwargs
+            arguments = merge(VllmEngine(role.name, settings, role.is_policy)._arguments(), sizes)
+            config = AsyncEngineArgs(**arguments).create_engine_config()
+            scheduler, cache_config = config.scheduler_config, config.cache_config
+            assert scheduler.max_num_seqs == sizes["max_num_seqs"]
+            assert scheduler.max_num_batched_tokens == sizes["max_num_batched_tokens"]
+            assert cache_config.gpu_memory_utilization == role.model.gpu_memory_utilization
+            assert cache_config.kv_cache_memory_bytes == sizes.get("kv_cache_memory_bytes")
+            assert config.parallel_config.tensor_parallel_size == role.width
+            accepted += 1
+    assert accepted >= 2
+
+
+def test_gpus_follow_the_work_so_a_large_judge_gets_most(own):
+    policy, judge = map(models_of(own("task=learn2ask", "profile=paper"), 8).get, ("policy", "judge"))
+    # 61 GB of weights and eight contexts of 2 GB do not fit in 68, so a replica takes two GPUs.
+    assert (policy.learner.workers, policy.replicas, judge.replicas, judge.tensor_parallel) == (1, 1, 3, 2)
+
+
+def test_a_judge_behind_a_url_leaves_all_gpus_to_the_policy(folders):
+    policy = models_of(one_policy(folders["7B"], "/models.judge.url=http://127.0.0.1:1"), 8)["policy"]
+    assert policy.learner.workers + policy.replicas == 8
+
+
+@pytest.mark.parametrize("gpus", [1, 2, 3, 5, 8])
+def test_scorers_and_a_reward_model_are_given_room_and_no_gpu_is_left_idle(folders, gpus):
+    assert total_gpus(run_claims(planned(with_reward_model(folders, "1.5B"), gpus))) > gpus - 0.01
 
 
 @pytest.mark.parametrize(
-    ("size", "gpus", "zero", "offload"),
+    ("size", "workers", "zero", "offload"),
     [
-        ("1.5B", 8, 0, False),  # 16 bytes a parameter are 23 GB.
-        ("7B", 8, 2, False),  # Over four workers: 11 bytes at stage 1 are 78 GB, and 6 at stage 2 are 43.
-        ("32B", 64, 3, False),  # The weights alone are 61 GB.
-        ("32B", 16, 3, True),  # Over eight workers, 18 bytes a parameter are 69 GB.
+        ("1.5B", 4, 0, False),  # 16 bytes a parameter are 23 GB.
+        ("7B", 4, 2, False),  # Over four workers: 11 bytes at stage 1 are 78 GB, and 6 at stage 2 are 43.
+        ("32B", 32, 3, False),  # The weights alone are 61 GB.
+        ("32B", 8, 3, True),  # Over eight workers, 18 bytes a parameter are 69 GB.
     ],
 )
-def test_the_learner_shards_no_more_than_it_must(folders, size, gpus, zero, offload):
-    learner = proposed(one_policy(folders[size]), gpus)["policy"].learner
-    assert (learner.workers, learner.zero, learner.offload) == (gpus // 2, zero, offload)
+def test_the_learner_shards_no_more_than_it_must(folders, size, workers, zero, offload):
+    learner = models_of(one_policy(folders[size], f"learner.workers={workers}"), 64)["policy"].learner
+    assert (learner.workers, learner.zero, learner.offload) == (workers, zero, offload)
+
+
+def test_offload_is_planned_only_where_the_host_can_hold_it(own, folders):
+    job = own("task=learn2ask", "profile=paper")  # 22 bytes for each of 7.6 billion parameters are 156 GB.
+    assert models_of(job, 8, host_memory_gb=180)["policy"].learner.offload
+    learner = models_of(job, 8, host_memory_gb=170)["policy"].learner
+    assert not learner.offload and learner.workers > 1
+    message = refusal(one_policy(folders["7B"], "learner.offload=true"), 8, host_memory_gb=100)
+    assert "models.policy.learner.offload, the policy learner would need 141.9 GB of a node's host memory" in message
+    assert "host memory" in refusal(one_policy(folders["7B"]), 1, host_memory_gb=100)
 
 
 def test_an_engine_splits_by_a_divisor_of_its_heads_within_a_node(folders):
     job = with_judge(folders, "1.5B", "32B")
     # Over four, weights and eight contexts are 19 GB, beside 2 of the rest. Five divides 40 heads, but not 8 key heads.
-    assert proposed(job, 16, 24)["judge"].tensor_parallel == 8
-    with pytest.raises(UsageError, match="The judge engines would need"):
-        propose(job, 16, 24, gpus_per_node=3)
-
-
-def test_lora_is_added_only_if_all_weights_do_not_fit_a_shared_gpu(folders):
-    assert proposed(one_policy(folders["1.5B"]), 1)["policy"].lora.rank == 0
-    policy = proposed(one_policy(folders["7B"]), 1)["policy"]
-    assert policy.lora.rank == 16
-    assert policy.engine_kwargs["kv_cache_memory_bytes"] > 0
+    assert models_of(job, 16, 24)["judge"].tensor_parallel == 8
+    assert re.match("The judge engines would need.*models.judge.url", refusal(job, 16, 24, gpus_per_node=3))
 
 
 def test_a_large_judge_keeps_a_gpu_while_the_policy_shares_the_other(folders):
-    models = proposed(with_judge(folders, "7B", "32B"), 2)
-    assert models["judge"].gpus == 1
-    assert models["policy"].gpus < 1
+    models = models_of(with_judge(folders, "7B", "32B", profile="gpu"), 2)
+    assert models["judge"].gpus == 1 and models["policy"].gpus < 1
 
 
-def test_whole_gpus_drop_the_cache_limit_of_a_shared_one(folders):
-    policy = proposed(one_policy(folders["7B"], profile="gpu"), 8)["policy"]
-    assert (policy.engine_kwargs["kv_cache_memory_bytes"], policy.gpu_memory_utilization) == (None, 0.85)
+def test_an_engine_that_is_given_a_whole_gpu_gets_a_learner_that_can_broadcast_to_it(folders):
+    job = one_policy(folders["1.5B"], "gpus=1", "lora.rank=0", profile="gpu")
+    assert can_broadcast(models_of(job, 2)["policy"])
+    assert re.search(r"1 more than the 1 that there are.* unset models\.policy\.gpus", refusal(job, 1))
 
 
-def test_an_elastic_pool_stays_elastic(folders):
-    assert proposed(one_policy(folders["7B"], "replicas=[1,100]"), 16)["policy"].replicas == (1, 8)
+@pytest.mark.parametrize(
+    ("word", "gpus"),
+    [
+        ("replicas=[2,8]", 8),
+        ("replicas=2", 1),
+        ("learner.workers=6", 8),
+        ("learner.offload=true", 8),
+        ("learner.offload=true", 1),
+        ("learner.zero=1", 1),
+        ("learner.gpus=0.4", 1),
+        ("learner.gpus=0", 1),
+        ("gpus=0", 2),
+        ("gpus=0.25", 1),
+        ("gpus=0.25", 4),
+        ("tensor_parallel=2", 8),
+        ("engine=transformers", 1),
+        ("gpu_memory_utilization=0.3", 1),
+        ("gpu_memory_utilization=0.3", 8),
+        ("engine_kwargs.kv_cache_memory_bytes=2000000000", 1),
+        ("engine_kwargs.max_num_seqs=20000", 64),
+        ("engine_kwargs.max_num_batched_tokens=100", 8),
+        ("labels.kind=spot", 8),
+    ],
+)
+def test_one_pinned_size_is_kept_and_the_rest_is_planned_around_it(folders, word, gpus):
+    job = with_judge(folders, "1.5B", "1.5B", word, profile="gpu")
+    fitted = planned(job, gpus)
+    models = fitted.settings.model_dump(mode="json")["models"]
+    assert merge(models, job.asked["models"]) == models
+    for sizes in (it.model.engine_kwargs for it in roles_of(fitted) if it.is_vllm):
+        assert sizes["max_num_seqs"] <= sizes["max_num_batched_tokens"]
+    assert total_gpus(run_claims(fitted)) > gpus - 1 or word == "replicas=[2,8]"
+
+
+def test_an_elastic_pool_keeps_room_to_grow_and_few_enough_slots_for_work_to_queue(folders):
+    policy = models_of(one_policy(folders["7B"], "replicas=[1,100]"), 16)["policy"]
+    assert policy.replicas == (1, 100) and policy.learner.workers < 15 and policy.sequences_at_once == 128
+
+
+def test_a_users_task_pins_sizes_and_its_policies_and_later_models_all_get_room(folders, tmp_path):
+    code = "    policies = ('a', 'b', 'c')\n    frozen_models = lambda self: []\n"
+    code += "    defaults = classmethod(lambda cls, profile: {'models': {'b': {'learner': {'zero': 1}}}})\n"
+    (tmp_path / "three.py").write_text(PLAIN_TASK.read_text() + code)
+    paths = (f"models.{it}.path={folders['1.5B']}" for it in ("a", "b", "c", "judge"))
+    models = models_of(job_of("profile=gpu", *paths, task=tmp_path / "three.py"), 1)
+    assert [models[it].learner.zero for it in "abc"] == [0, 1, 0]
+    assert 0.99 < sum(models[it].gpus + models[it].learner.gpus for it in "abc") + models["judge"].gpus <= 1
+
+
+def test_fractions_and_caches_that_are_all_pinned_stay_and_must_fit_together(folders):
+    engine = "gpus=0.3", "gpu_memory_utilization=0.2", "engine_kwargs={kv_cache_memory_bytes: 1073741824}"
+    job = one_policy(folders["7B"], *engine, "learner.gpus=0.3", profile="gpu")
+    assert total_gpus(run_claims(planned(job, 8))) == 0.6
+    assert re.match(r"Roles that share a GPU would need .* \(policy learner .*, policy engines ", refusal(job, 8, 32))
+    apart = one_policy(folders["7B"], *engine, "learner.gpus=0.8", profile="gpu")
+    assert plan_for(on(apart, 2, 32))
+
+
+@pytest.mark.parametrize(("gpus", "profile"), [(1, "gpu"), (8, "paper")])
+def test_a_runs_stored_settings_are_planned_as_they_are(own, tmp_path, gpus, profile):
+    settings = planned(own("task=learn2ask", f"profile={profile}"), gpus).settings
+    (tmp_path / "config.yaml").write_text(yaml.safe_dump(settings.model_dump(mode="json")))
+    assert planned(load_job([f"config={tmp_path / 'config.yaml'}"], lambda: 0), gpus).settings == settings
+
+
+@pytest.mark.parametrize(("file", "gpus", "workers"), [("7b-16gpu", 16, 8), ("32b-64gpu", 64, 32)])
+def test_the_large_examples_fit_their_gpus(own, file, gpus, workers):
+    learner = models_of(own(f"config={ROOT}/cluster/{file}.yaml"), gpus)["policy"].learner
+    assert (learner.workers, learner.zero, learner.offload) == (workers, 3, False)
 
 
 def test_no_role_gets_more_processes_than_a_batch_can_occupy(folders):
-    policy = proposed(one_policy(folders["1.5B"], "/batch.prompts=2", "/staleness=0"), 64)["policy"]
+    policy = models_of(one_policy(folders["1.5B"], "/batch.prompts=2", "/staleness=0"), 64)["policy"]
     assert (policy.learner.workers, policy.replicas) == (2 * 5, 2)
 
 
-def test_what_cannot_fit_names_the_role_and_the_shortfall(folders):
-    with pytest.raises(UsageError, match=r"The policy learner would need \d+\.\d GB at the least, \d+\.\d more"):
-        propose(one_policy(folders["32B"]), 1, 80)
-    with pytest.raises(UsageError, match=r"need 6 GPUs \(agent_0 learner 2, .*\), 2 more than the 4 given"):
-        propose(two_policies(folders["32B"]), 4, 80)
-    with pytest.raises(UsageError, match=r"Sharing one, they need .* GB \(agent_0 learner "):
-        propose(two_policies(folders["7B"]), 1, 80)
-    with pytest.raises(UsageError, match="at least 1"):
-        propose(one_policy(folders["7B"]), 0, 80)
+def test_a_command_that_trains_nothing_gives_all_gpus_to_its_engines(folders):
+    (role,) = plan_for(on(one_policy(folders["7B"]), 8), ["policy"]).roles
+    assert (str(role), role.processes) == ("policy engines", 8)
+
+
+def test_what_cannot_fit_names_the_role_the_shortfall_and_the_setting(folders):
+    message = refusal(one_policy(folders["32B"]), 1)
+    assert re.match(r"The policy learner would need \d+\.\d GB at the least, \d+\.\d more.*policy\.lora\.rank", message)
+    message = refusal(two_policies(folders["32B"]), 4)
+    assert re.match(r"The roles need 6 GPUs \(agent_0 learner 2, .*\), 2 more than the 4 .*\.lora\.rank", message)
+    message = refusal(two_policies(folders["7B"]), 1)
+    assert re.search(r"share a GPU would need .* GB \(agent_0 learner .* more than .*\.lora\.rank", message)
+
+
+@pytest.mark.parametrize(
+    ("word", "message"),
+    [
+        ("learner.zero=0", "leave models.policy.learner.zero to the plan"),
+        ("gpu_memory_utilization=0.02", "the 1.6 that models.policy.gpu_memory_utilization allows"),
+        # vLLM wants blocks of 16 tokens for one sequence, and one more.
+        (f"engine_kwargs.kv_cache_memory_bytes={8192 * 57344}", f"raise it to {(8192 + 16) * 57344}"),
+        ("replicas=8", "lower or unset models.policy.replicas"),
+    ],
+)
+def test_a_pinned_size_that_cannot_work_is_named(folders, word, message):
+    assert message in refusal(one_policy(folders["7B"], word), 8)

@@ -5,7 +5,6 @@ from typing import get_args
 import pytest
 
 import raylrl
-from raylrl.cluster.claims import total_gpus
 from raylrl.config.settings import Algo
 from raylrl.stages.preflight import claims_of
 from raylrl.tasks.loading import BUILT_IN
@@ -29,11 +28,12 @@ def test_no_code_outside_the_tasks_names_one():
     assert not [(file.name, name) for file in files for name in names if name in file.read_text().lower()]
 
 
-@pytest.mark.parametrize(("profile", "gpus"), [("cpu", 0), ("gpu", 1), ("paper", 8)])
+@pytest.mark.parametrize("profile", ["cpu", "gpu", "paper"])
 @pytest.mark.parametrize("task", BUILT_IN)
-def test_every_profile_fits_its_hardware_under_every_algorithm(task, profile, gpus):
+def test_every_profile_puts_its_roles_on_its_kind_of_device_under_every_algorithm(task, profile):
     for algo in get_args(Algo):
         job = job_of(f"profile={profile}", f"algo={algo}", *["preference=Dry."] * (task == "rlaif"), task=task)
         settings, policies = job.settings, job.task.policies
-        assert total_gpus(claims_of(job, [*policies, *job.task.frozen_models()], policies)) <= gpus
+        claims = claims_of(job, [*policies, *job.task.frozen_models()], policies)
+        assert {it.gpus > 0 for it in claims if it.setting.startswith("models.")} == {profile != "cpu"}
         assert algo == "ppo" or settings.batch.group_size > 1

@@ -29,6 +29,3 @@ paper:
   epochs: 8
   batch: {group_size: 8}
   sandbox: {replicas: 4, concurrency: 8}
-  models:
-    policy:
-      learner: {workers: 4, offload: false}

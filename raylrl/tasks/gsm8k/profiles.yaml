@@ -18,7 +18,7 @@ gpu:
   batch: {group_size: 8}
   eval: &whole_test_set {max_rows: null, sampling: {temperature: 0.0}}
 
-# There is no one published set-up. This is a common one, with all eight GPUs for the policy.
+# There is no one published set-up. This is a common one.
 paper:
   epochs: 2
   data: *gsm8k
@@ -27,4 +27,3 @@ paper:
   models:
     policy:
       sampling: {max_tokens: 1024}
-      learner: {workers: 4, offload: false}

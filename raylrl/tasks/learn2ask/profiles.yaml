@@ -38,8 +38,9 @@ gpu:
   warmup: {steps: 8, lr: 1.0e-4}
   models:
     policy:
+      max_model_len: 3072
       sampling: {max_tokens: 128}
-    judge: {path: Qwen/Qwen3-4B-Instruct-2507, chat_template_kwargs: {enable_thinking: false}}
+    judge: {path: Qwen/Qwen3-4B-Instruct-2507, max_model_len: 4096, chat_template_kwargs: {enable_thinking: false}}
 
 paper:
   epochs: 4
@@ -54,4 +55,4 @@ paper:
       path: Qwen/Qwen2.5-7B-Instruct
       lr: 5.0e-7
       sampling: {temperature: 1.0, max_tokens: 1024}
-    judge: {path: Qwen/Qwen2.5-32B-Instruct, tensor_parallel: 2}
+    judge: {path: Qwen/Qwen2.5-32B-Instruct}

@@ -43,15 +43,13 @@ gpu:
   steps: 200
   warmup: {epochs: 1, lr: 1.0e-4}
   models:
-    policy: {max_model_len: 32768, sampling: {max_tokens: 1024}}
-    judge:
-      path: Qwen/Qwen3-4B-Instruct-2507
-      max_model_len: 26624
-      chat_template_kwargs: {enable_thinking: false}
-      gpu_memory_utilization: 0.55
-      engine_kwargs: {kv_cache_memory_bytes: 4294967296}
+    policy: {path: Qwen/Qwen2.5-0.5B-Instruct, max_model_len: 4096, sampling: {max_tokens: 1024}}
+    judge: {path: Qwen/Qwen3-4B-Instruct-2507, max_model_len: 26624, chat_template_kwargs: {enable_thinking: false}}
+  when:
+    command=eval:  # The policy plays whole conversations, and no learner needs room for them.
+      models: {policy: {max_model_len: 32768}}
 
-# The judge takes four GPUs, and the policy two to sample on and two to learn on. The SFT recipe is our own.
+# The SFT recipe is our own.
 paper:
   steps: 2000
   staleness: 0
@@ -60,7 +58,6 @@ paper:
     policy:
       path: meta-llama/Llama-3.1-8B-Instruct
       lr: 5.0e-6
-      replicas: 2
       max_model_len: 32768
       sampling: {max_tokens: 1024}
-    judge: {path: meta-llama/Llama-3.3-70B-Instruct, tensor_parallel: 4, max_model_len: 32768}
+    judge: {path: meta-llama/Llama-3.3-70B-Instruct, max_model_len: 32768}

@@ -33,15 +33,10 @@ gpu:
   data: {train: "allenai/WildChat:train[:20000]", max_prompt_tokens: 2048}
   batch: {prompts: 32}
   models:
-    policy: {sampling: {max_tokens: 1024}}
-    policy@start: {gpus: 0.2, gpu_memory_utilization: 0.18, engine_kwargs: {kv_cache_memory_bytes: 536870912}}
-    judge:
-      path: Qwen/Qwen2.5-3B-Instruct
-      gpus: 0.2
-      gpu_memory_utilization: 0.33
-      engine_kwargs: {kv_cache_memory_bytes: 1073741824}
+    policy: {path: Qwen/Qwen2.5-0.5B-Instruct, sampling: {max_tokens: 1024}}
+    judge: {path: Qwen/Qwen2.5-3B-Instruct}
 
-# The judge and the evaluation's opponent have a GPU each. A judgement needs room for the prompt, both replies and itself.
+# A judgement needs room for the prompt, both replies and itself.
 paper:
   steps: 1000
   staleness: 3

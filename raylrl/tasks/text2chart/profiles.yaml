@@ -52,16 +52,13 @@ gpu:
   sandbox: {concurrency: 4}
   models:
     coder: &medium
-      path: Qwen/Qwen2.5-Coder-1.5B-Instruct
+      path: Qwen/Qwen2.5-Coder-0.5B-Instruct
       lr: 1.41e-5
       max_model_len: 4096
-      gpu_memory_utilization: 0.2
       sampling: {max_tokens: 1024}
     describer: *medium
-    reward: {path: facebook/opt-125m, gpus: 0.1, learner: {gpus: 0.1, micro_batch_tokens: 2048}}
-    encoder: {gpus: 0.1}
+    reward: {path: facebook/opt-125m}
 
-# Each policy has a GPU to sample on and two to learn on. The two scorers have one each.
 paper:
   steps: 63
   staleness: 0
@@ -74,7 +71,5 @@ paper:
       path: meta-llama/Meta-Llama-3-8B-Instruct
       lr: 1.41e-5
       max_model_len: 4096
-      replicas: 1
       sampling: {max_tokens: 1024}
-      learner: {workers: 2, zero: 2, offload: false}
     describer: *published

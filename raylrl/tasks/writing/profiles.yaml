@@ -37,12 +37,11 @@ gpu:
   batch: {prompts: 8}
   eval: {every: 20, max_rows: 64}
   models:
-    agent_0: &adapted_agent {path: Qwen/Qwen3-1.7B, max_model_len: 4096}
+    agent_0: &adapted_agent {path: Qwen/Qwen3-0.6B, max_model_len: 4096}
     agent_1: *adapted_agent
-    untrained_0: {path: Qwen/Qwen3-1.7B, gpus: 0.2, gpu_memory_utilization: 0.2}
+    untrained_0: {path: Qwen/Qwen3-0.6B, max_model_len: 4096}
     single: {alias: untrained_0}
 
-# Each agent has a GPU to sample on and one to learn on. The baselines take two more.
 paper:
   epochs: 2
   staleness: 0
@@ -52,8 +51,6 @@ paper:
     agent_0: &published_agent
       path: Qwen/Qwen3-1.7B
       lr: 5.0e-6
-      replicas: 1
-      learner: {workers: 1, zero: 0, offload: false}
     agent_1: *published_agent
     untrained_0: {path: Qwen/Qwen3-1.7B}
     single: {path: Qwen/Qwen3-4B}

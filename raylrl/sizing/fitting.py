@@ -1,0 +1,37 @@
+"""How every command that hosts models gets its job sized for the GPUs at hand."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from raylrl.console import say
+from raylrl.imports import quick_imports
+from raylrl.job import Job
+
+if TYPE_CHECKING:
+    from raylrl.sizing.plan import Plan
+
+
+def fitted(job: Job, used: Sequence[str] | None = None) -> Job:
+    """The job under its plan, which is shown. `used` is as for `plan_for`."""
+    if not (plan := plan_for(job, used)):
+        return job
+    say("\n".join(plan.table()))
+    if job.settings.cluster.gpu_memory_gb:
+        plan.check_against_found_gpus()
+    return job.changed(plan.changes)
+
+
+def plan_for(job: Job, used: Sequence[str] | None = None) -> "Plan | None":
+    """For a command that only serves the models `used`, or else for a run. None if no role is on a GPU."""
+    settings, task, is_training = job.settings, job.task, used is None
+    used = [*task.policies, *task.frozen_models()] if used is None else list(used)
+    # Ours list every model that a task calls. A user's own list may leave some to start on first use.
+    if not type(task).frozen_models.__module__.startswith("raylrl."):
+        used += [it for it in settings.models if it not in (*used, *task.policies) and settings.has_model(it)]
+    trained = [*task.policies, task.reward_model] if is_training else []
+    models = {it: settings.models[it] for it in map(settings.target_of, used) if settings.models[it].is_hosted}
+    if not any(it.gpus or (name in trained and it.learner.gpus) for name, it in models.items()):
+        return None
+    with quick_imports():  # It takes seconds to import, which a job without GPUs is spared.
+        from raylrl.sizing.plan import make_plan
+    return make_plan(job, used, is_training=is_training)
