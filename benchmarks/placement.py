@@ -27,10 +27,12 @@ from raylrl.console import only_results, put_results  # noqa: E402
 from raylrl.tasks.loading import BUILT_IN  # noqa: E402
 from tests.support.processes import local_cluster  # noqa: E402
 
+RELEASE_S = 60
+
 
 async def placed(case, folders):
     from raylrl.cluster.connection import cluster_gpus, is_attached
-    from raylrl.cluster.nodes import inventory
+    from raylrl.cluster.nodes import Inventory, free_room, inventory, live_nodes
     from raylrl.cluster.room import check_fit
     from raylrl.job import load_job
     from raylrl.rollout import rollouts as module
@@ -42,6 +44,9 @@ async def placed(case, folders):
 
     words = own_models(folders, f"config={case}" if case.endswith(".yaml") else f"task={case}", "profile=paper")
     assert is_attached()
+    async with asyncio.timeout(RELEASE_S):  # Or the plan would take the last case's GPUs for another job's.
+        while free_room().most("GPU") < Inventory(live_nodes()).most("GPU"):
+            await asyncio.sleep(0.5)
     job = fitted(
         load_job([*words, "gpu_memory_gb=80", "host_memory_gb=1024"], cluster_gpus)
     )  # Logical GPUs have no size.
@@ -64,7 +69,9 @@ async def placed(case, folders):
                 await learners[claim.learner].start()
                 return await learners[claim.learner].where()
 
-            return verified(claims, await asyncio.gather(*map(whereabouts, claims)))
+            result = verified(claims, await asyncio.gather(*map(whereabouts, claims)))
+            await asyncio.gather(*(rollouts.stop(it.pool) for it in claims if it.pool))
+            return result
     finally:
         await asyncio.gather(*(it.stop() for it in learners.values()))
 

@@ -1,5 +1,7 @@
 """Why roles do not fit their GPUs: the role, the shortfall, and the settings that could close it."""
 
+import math
+
 from raylrl.cluster.cards import GB
 from raylrl.sizing.estimate import estimate_of
 from raylrl.sizing.options import (
@@ -34,7 +36,8 @@ def cache_fault(role: Role) -> str | None:
 def host_fault(role: Role, room: Room) -> str | None:
     if (gb := offloaded_gb(role, room)) <= room.host_gb:
         return None
-    less = f"set models.{role.name}.lora.rank" if role.is_policy else f"choose a smaller models.{role.name}.path"
+    may_adapt = role.is_policy and not role.shape.frozen
+    less = f"set models.{role.name}.lora.rank" if may_adapt else f"choose a smaller models.{role.name}.path"
     return (
         f"With {role.key}.offload, the {role} would need {gb:.1f} GB of a node's host memory, {gb - room.host_gb:.1f} "
         f"more than the {room.host_gb:.1f} that it may fill. Use nodes with more memory, or GPUs enough for "
@@ -56,8 +59,10 @@ def refusal(planner: Planner) -> str:
     if crowded and claimed(alone) < gpus and all(map(must_share, sharing)):
         return crowded
     listed = ", ".join(f"{it} {it.processes * it.width * it.gpus:g}" for it in roles)
-    needed = claimed([it for it in roles if not must_share(it)])
-    needed += len(packed([it for it in roles if must_share(it)], dict.fromkeys(least, 0.0)))
+    fractions, sizes = [it for it in roles if must_share(it)], dict.fromkeys(least, 0.0)
+    needed = claimed([it for it in roles if not must_share(it)]) + len(packed(fractions, sizes))
+    if fractions and not crowded and (together := claimed(alone) + len(packed(sharing, sizes))) > gpus:
+        needed = together  # Memory is no obstacle. The pinned fractions are.
     count = f"The roles need {needed} GPUs ({listed}), {needed - gpus} more than the {gpus} that there are."
     if crowded and claimed(alone) < gpus == 1:
         return f"{count} {crowded}"
@@ -97,7 +102,7 @@ def _leanest_gb(role: Role) -> float:
 
 def _crowded(sharing: list[Role], planner: Planner) -> str | None:
     """The most overfilled GPU, when all that may share one do so with their leanest sizes."""
-    options = list(shared_options(sharing, planner.rooms))
+    options = [it for it in shared_options(sharing, planner.rooms) if math.inf not in it[1].values()]
     if not sharing or not options:
         return None
     roles, needs = min(options, key=lambda it: sum(it[1].values()))
@@ -117,7 +122,6 @@ def _advice(role: Role) -> str:
     """First the pinned sizes that cost memory, and then the changes to what is learned, which no plan makes."""
     key, model, learner = f"models.{role.name}", role.model, role.model.learner
     costly = {
-        "gpus": must_share(role),
         "zero": learner.zero < 3,
         "offload": not learner.offload and not role.shape.frozen,
         "gradient_checkpointing": not learner.gradient_checkpointing,

@@ -54,7 +54,7 @@ def shared(roles: Sequence[Role], rooms: Mapping[str, Room], fill: float) -> tup
 
 
 def shared_options(roles: Sequence[Role], rooms: Mapping[str, Room]) -> Iterator[tuple[list[Role], dict[str, float]]]:
-    """Cheapest first, each with the GB that a process of each role needs. Offload comes last."""
+    """Cheapest first, each with the GB that a process needs in each role's place. Offload comes last."""
     for offload, (checkpointing, tokens, contexts) in product((False, True), LEVELS):
         sized, needs = [], {}
         for role in roles:
@@ -66,12 +66,15 @@ def shared_options(roles: Sequence[Role], rooms: Mapping[str, Room]) -> Iterator
             needs[str(role)] = estimate_of(role).gb if role.kind == "learner" else least_gb(role, room, contexts)
             sized.append(role)
         if all(offloaded_gb(it, rooms[str(it)]) <= rooms[str(it)].host_gb for it in sized):
-            yield sized, needs
+            by_place = {place_of(it): needs[str(it)] for it in sorted(sized, key=lambda it: needs[str(it)])}
+            yield sized, {str(it): by_place[place_of(it)] for it in sized}
 
 
 def packed(roles: Sequence[Role], needs: Mapping[str, float]) -> list[Card]:
     """Each pinned fraction goes to the first GPU that has it free, and all other roles to the emptiest."""
-    largest = {place_of(it): it for it in sorted(roles, key=lambda it: needs[str(it)])}
+    largest = {
+        place_of(it): it for it in sorted(roles, key=lambda it: (it.gpus if must_share(it) else 0, needs[str(it)]))
+    }
     processes = [it for it in roles if largest[place_of(it)] is it for _ in range(it.processes)]
     cards: list[Card] = []
     for role in filter(must_share, processes):

@@ -139,6 +139,7 @@ def test_run_and_check_give_the_same_plan_and_the_same_refusal(raylrl, large, tm
 
 
 @pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize("case", [*TASKS, *QWEN3_POLICIES])
 def test_run_and_check_agree_on_every_model_and_hardware(raylrl, tmp_path_factory, tmp_path, case):
     folders = write_folders(tmp_path_factory.mktemp("shapes"))

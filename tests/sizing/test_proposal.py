@@ -241,6 +241,17 @@ def test_one_pinned_size_is_kept_and_the_rest_is_planned_around_it(folders, word
     assert total_gpus(run_claims(fitted)) > gpus - 1 or word == "replicas=[2,8]"
 
 
+@pytest.mark.parametrize("role", ["reward", "reward.learner"])
+def test_a_reward_models_pinned_fraction_is_kept_free_while_it_learns_and_while_it_serves(folders, role):
+    claims = run_claims(planned(with_reward_model(folders, "1.5B", f"models.{role}.gpus=0.5", profile="gpu"), 1))
+    assert 0.99 < total_gpus(claims) == total_gpus(it.alternative or it for it in claims) <= 1
+
+
+def test_pinned_fractions_that_exceed_the_gpus_are_named(folders):
+    job = with_judge(folders, "1.5B", "1.5B", "gpus=0.6", "/models.judge.gpus=0.6", profile="gpu")
+    assert re.match(r"The roles need 2 GPUs .* unset models\.policy\.gpus or models\.judge\.gpus", refusal(job, 1))
+
+
 def test_an_elastic_pool_keeps_room_to_grow_and_few_enough_slots_for_work_to_queue(folders):
     policy = models_of(one_policy(folders["7B"], "replicas=[1,100]"), 16)["policy"]
     assert policy.replicas == (1, 100) and policy.learner.workers < 15 and policy.sequences_at_once == 128
