@@ -12,9 +12,11 @@ Later layers win: the defaults below, the profile, the algorithm's, the task's o
 words. If you choose another `algo` than the task's, its layer goes over the task's. `null` unsets a value.
 `raylrl run task=NAME --help` shows the result, as does a run's `config.yaml`.
 
-`profile` is `cpu`, `gpu` (one GPU, shared by fractions, with LoRA) or `paper` (eight GPUs). The GPUs that an autoscaler
-could bring count too. The values are in [`raylrl/config/profiles.yaml`](../raylrl/config/profiles.yaml), and in
-each task's folder. Several policies share out a profile's cores, GPU fractions, replicas and workers.
+`profile` is `cpu`, `gpu` (LoRA, with models that fit one GPU of 24 GB) or `paper` (all weights, with models that fit
+eight of 80 GB). The GPUs that an autoscaler could bring count too. The values are in
+[`raylrl/config/profiles.yaml`](../raylrl/config/profiles.yaml), and in each task's folder. For a role on GPUs, the
+[sizes](memory.md#what-the-plan-chooses) that you and the task leave unset come from a plan, and not from the
+defaults below.
 """
 
 
