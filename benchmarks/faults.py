@@ -24,10 +24,10 @@ import psutil
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
+from raylrl.selftest.tiny import save, tiny_model
 from tests.support.commands import Command, command_line, descendants, is_alive, live_actors
 from tests.support.judge import Answer, ScriptedJudge
 from tests.support.local import write_lines
-from tests.support.models import save, tiny_model
 from tests.support.processes import local_cluster
 from tests.support.runs import lines_of, samples_of, tiny
 

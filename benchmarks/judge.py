@@ -15,9 +15,9 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
+from raylrl.selftest.tiny import save, tiny_model
 from tests.support.judge import Answer, ScriptedJudge
 from tests.support.local import write_lines
-from tests.support.models import save, tiny_model
 
 CALL_S, SLOTS, TARGET = 2, 64, 0.8
 

@@ -69,9 +69,7 @@ async def placed(case, folders):
                 await learners[claim.learner].start()
                 return await learners[claim.learner].where()
 
-            result = verified(claims, await asyncio.gather(*map(whereabouts, claims)))
-            await asyncio.gather(*(rollouts.stop(it.pool) for it in claims if it.pool))
-            return result
+            return verified(claims, await asyncio.gather(*map(whereabouts, claims)))
     finally:
         await asyncio.gather(*(it.stop() for it in learners.values()))
 
@@ -83,7 +81,7 @@ def verified(claims, found):
     for claim, processes in zip(claims, found, strict=True):
         assert [len(it["gpus"]) for it in processes] == [claim.gpus] * claim.count, claim
         assert all(claim.labels.items() <= labels[it["node"]].items() for it in processes), claim
-        assert all(it["group"] for it in processes) or not (claim.learner or claim.gpus > 1), claim
+        assert all(bool(it["group"]) == bool(claim.learner) for it in processes), claim
     users = Counter((it["node"], gpu) for processes in found for it in processes for gpu in it["gpus"])
     assert set(users.values()) == {1}, users
     return {"gpus": len(users), "nodes": len({node for node, _ in users})}

@@ -14,10 +14,10 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
+from raylrl.selftest.tiny import save, tiny_model
 from tests.support.commands import Command
 from tests.support.judge import Answer, ScriptedJudge, verdict
 from tests.support.local import read_lines, said, write_lines
-from tests.support.models import save, tiny_model
 from tests.support.processes import local_cluster
 from tests.support.runs import lines_of, samples_of, tiny
 

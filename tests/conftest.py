@@ -28,7 +28,7 @@ def pytest_pyfunc_call(pyfuncitem):
 @pytest.fixture(scope="session")
 def llama(tmp_path_factory):
     """The folder of a tiny Llama with tied embeddings."""
-    from tests.support.models import save, tiny_model
+    from raylrl.selftest.tiny import save, tiny_model
 
     return save(tiny_model(), tmp_path_factory.mktemp("llama"))
 

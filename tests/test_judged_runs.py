@@ -6,9 +6,9 @@ from itertools import pairwise
 
 import pytest
 
+from raylrl.selftest.tiny import save, tiny_model
 from tests.support.judge import longer_wins
 from tests.support.local import read_lines, real_data, write_lines
-from tests.support.models import save, tiny_model
 from tests.support.reflection import play_every_part, reflection
 from tests.support.runs import lines_of, samples_of, tiny
 

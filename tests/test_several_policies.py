@@ -7,11 +7,11 @@ import torch
 from peft import AutoPeftModelForCausalLM
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from raylrl.selftest.tiny import save, tiny_model
 from raylrl.stages.dataset import read_source
 from raylrl.stages.reward_model import untrained_reward_model
 from raylrl.stages.warmup import warmup_steps
 from tests.support.local import job_of, read_lines, said, write_lines
-from tests.support.models import save, tiny_model
 from tests.support.runs import lines_of, samples_of, tiny
 
 pytestmark = [pytest.mark.usefixtures("cluster"), pytest.mark.slow]

@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import ray
-from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from raylrl.actors.replica import Replica
 from raylrl.cluster.claims import Claim
@@ -45,7 +44,7 @@ class Member:
         """What it said at its last health check, such as that its server is down."""
         self.retries: Retries | None = None
         """For its successors, if it is lost before it has served. Without any, it has no successor."""
-        self.began, self._group = time.monotonic(), None
+        self.began = time.monotonic()
         self._is_node_lost: asyncio.Task[bool] | None = None
         self.handle = Replica.options(**self._options()).remote(f"{service.role} {number}")  # type: ignore[attr-defined]
 
@@ -85,8 +84,6 @@ class Member:
     def end(self) -> None:
         self.state = "ended"
         ray.kill(self.handle)
-        if self._group:
-            ray.util.remove_placement_group(self._group)
 
     async def _ask(self, work: Any, deadline: str, request: str = "", progress: Progress | None = None) -> Any:
         role, nodes, timeout_s = self.service.role, [self.node] if self.node else [], getattr(self.timeouts, deadline)
@@ -98,9 +95,6 @@ class Member:
         if (claim := self.service.claim) is None:
             return {"num_cpus": 0, "label_selector": {"ray.io/node-id": ray.get_runtime_context().get_node_id()}}
         others = {name: it for name, it in claim.resources.items() if name not in ("CPU", "GPU")}
-        options = {"num_cpus": claim.resources["CPU"], "num_gpus": claim.gpus, "resources": others}
-        if claim.gpus <= 1:
-            return options | {"label_selector": claim.labels}
-        # Its tensor-parallel workers are its children, and share this one bundle.
-        self._group = ray.util.placement_group([claim.resources], "STRICT_PACK", bundle_label_selector=[claim.labels])
-        return options | {"scheduling_strategy": PlacementGroupSchedulingStrategy(self._group, 0)}
+        # Tensor-parallel workers are its children, and use its GPUs. A placement group would outlive a killed router.
+        gpus, cpus = claim.gpus, claim.resources["CPU"]
+        return {"num_cpus": cpus, "num_gpus": gpus, "resources": others, "label_selector": claim.labels}

@@ -127,5 +127,5 @@ def _on(role: str, *nodes: Node) -> str:
 
 
 def _in_learner(name: str) -> Callable[..., Any]:
-    """Only the workers import that module, as it loads DeepSpeed, which looks for a GPU."""
+    """By name, so that the mailbox that carries it need not import torch and DeepSpeed."""
     return lambda *arguments: getattr(import_module("raylrl.selftest.in_learner"), name)(*arguments)

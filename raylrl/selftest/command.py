@@ -5,7 +5,7 @@ import platform
 import shutil
 import tempfile
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
@@ -24,7 +24,7 @@ from raylrl.selftest.results import Results
 from raylrl.selftest.testbed import Testbed, describe_node, on_every_node, version_of
 from raylrl.selftest.whole_run import check_learn2ask
 
-GROUPS = {
+GROUPS: dict[str, Callable[[Testbed, Results], Awaitable[None]]] = {
     "learner": check_learner,
     "transformers": partial(check_engine, "transformers"),
     "vllm": partial(check_engine, "vllm"),

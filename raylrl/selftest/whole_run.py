@@ -4,6 +4,7 @@ import asyncio
 import json
 import os
 import sys
+from asyncio.subprocess import PIPE
 from contextlib import nullcontext
 
 import ray
@@ -42,8 +43,8 @@ async def check_learn2ask(bed: Testbed, results: Results) -> None:
 async def _train(words: list[str]) -> str:
     """Returns the run's folder."""
     environment = os.environ | {"RAY_ADDRESS": ray.get_runtime_context().gcs_address}
-    pipes = {"stdout": asyncio.subprocess.PIPE, "stderr": asyncio.subprocess.PIPE}
-    run = await asyncio.create_subprocess_exec(sys.executable, "-m", "raylrl.run", *words, env=environment, **pipes)
+    command = sys.executable, "-m", "raylrl.run", *words
+    run = await asyncio.create_subprocess_exec(*command, env=environment, stdout=PIPE, stderr=PIPE)
     ending = asyncio.get_running_loop().call_later(RUN_S, run.kill)
     try:
         out, err = await run.communicate()
@@ -72,5 +73,5 @@ def _judged(folder: str, bed: Testbed) -> str:
         "it exported no adapter": not store.has("final/policy/adapter_model.safetensors"),
     }
     if found := [text for text, is_so in faults.items() if is_so]:
-        raise RunError(f"{'; '.join(found)}")
+        raise RunError("; ".join(found))
     return f"{STEPS} steps with LoRA and {verdicts} verdicts; its log-probs were within {gap:.1g} of the learner's"

@@ -5,7 +5,7 @@ from raylrl.learner.packing import MAX_KEYS_PER_TOKEN
 from raylrl.sizing.hardware import FP32, element_bytes
 from raylrl.sizing.roles import Role
 
-CHUNK_BYTES_PER_LOGIT = 3 * FP32  # Two buffers, and in bf16 the products and their gradient.
+CHUNK_BYTES_PER_LOGIT = 3 * FP32  # The products, and two buffers.
 UNCHUNKED_BYTES_PER_LOGIT = 6 * FP32  # Autograd also keeps the entropy's two factors, and makes a gradient.
 
 
@@ -17,27 +17,23 @@ def micro_batch_tokens(role: Role) -> int:
     return max(budget, role.context) if role.shape.is_packed else role.context
 
 
-def uses_autocast(role: Role) -> bool:
-    return role.model.learner.zero == 0 and element_bytes(role) < FP32
-
-
 def layer_bytes_per_token(role: Role) -> int:
     """What autograd saves in one Llama-like layer. Other families are taken to save as much."""
     shape, size = role.shape, element_bytes(role)
-    norms = 2 * shape.hidden * (FP32 + (0 if shape.frozen else _residual_bytes(role)))
+    norms = 2 * shape.hidden * (FP32 + (0 if shape.frozen else size))
     keys_per_token = min(role.settings.batch.group_size, MAX_KEYS_PER_TOKEN) if shape.is_packed else 1
     attention = 2 * shape.queries + 2 * shape.keys * keys_per_token
     gating = 3 * shape.feed_forward
-    # A trained linear map keeps its input. Maps with the same input share it, unless autocast gives each a copy.
+    # A trained linear map keeps its input. Maps with the same input share it.
     distinct_inputs = 2 * shape.hidden + shape.queries + shape.feed_forward
-    inputs = shape.trained_inputs if uses_autocast(role) else min(shape.trained_inputs, distinct_inputs)
+    inputs = min(shape.trained_inputs, distinct_inputs)
     return norms + size * (attention + gating + inputs)
 
 
 def activation_bytes(role: Role) -> int:
     shape, layer = role.shape, layer_bytes_per_token(role)
     if role.model.learner.gradient_checkpointing:  # Every layer's input, and one layer computed again.
-        saved = shape.layers * shape.hidden * _residual_bytes(role) + layer
+        saved = shape.layers * shape.hidden * element_bytes(role) + layer
     else:
         saved = shape.trained_layers * layer
     return micro_batch_tokens(role) * (saved + layer)  # The last is for the gradients that flow through a layer.
@@ -51,10 +47,5 @@ def head_bytes(role: Role) -> int:
     if not shape.is_packed:
         return min(tokens, role.model.sampling.max_tokens) * shape.vocabulary * UNCHUNKED_BYTES_PER_LOGIT
     logits = min(tokens * shape.vocabulary, LOGITS_PER_CHUNK["cuda" if role.gpus else "cpu"])
-    gradient = 0 if shape.frozen else shape.vocabulary * shape.hidden * _residual_bytes(role)
+    gradient = 0 if shape.frozen else shape.vocabulary * shape.hidden * element_bytes(role)
     return logits * CHUNK_BYTES_PER_LOGIT + gradient
-
-
-def _residual_bytes(role: Role) -> int:
-    """At ZeRO 0, trained embeddings are fp32, and so then is the stream between the layers."""
-    return FP32 if role.model.learner.zero == 0 and not role.shape.frozen else element_bytes(role)

@@ -1,6 +1,6 @@
 """The bytes of one learner worker, as raylrl/learner/zero.py sets DeepSpeed up."""
 
-from raylrl.sizing.activations import activation_bytes, head_bytes, uses_autocast
+from raylrl.sizing.activations import activation_bytes, head_bytes
 from raylrl.sizing.hardware import FP32, element_bytes, runtime_bytes
 from raylrl.sizing.roles import Role
 
@@ -38,8 +38,6 @@ def host_bytes(role: Role) -> float:
 
 def _trained_weights(role: Role) -> float:
     learner = role.model.learner
-    if learner.zero == 0:
-        return FP32 * role.shape.trained
     return element_bytes(role) * role.shape.trained / (learner.workers if learner.zero == 3 else 1)
 
 
@@ -64,12 +62,14 @@ def _gradients(role: Role) -> float:
     stage, size = role.model.learner.zero, element_bytes(role)
     if stage == 1:  # Whole. In bf16, autograd's own stay allocated beside their fp32 sum.
         return role.shape.trained * (FP32 + (size if size < FP32 else 0))
+    if stage == 2 and size < FP32:  # Even with offload, DeepSpeed keeps their fp32 sum on the GPU.
+        return FP32 * role.shape.trained / role.model.learner.workers
     return FP32 * _shard(role)
 
 
 def _optimiser(role: Role) -> float:
-    """Adam's two moments, and from ZeRO 1 up the master weights."""
-    return FP32 * _shard(role) * (3 if role.model.learner.zero else 2)
+    """Adam's two moments, and the master weights, unless those are the model's own."""
+    return FP32 * _shard(role) * (3 if role.model.learner.zero or element_bytes(role) < FP32 else 2)
 
 
 def _reference(role: Role) -> float:
@@ -78,8 +78,6 @@ def _reference(role: Role) -> float:
 
 def _backward_buffers(role: Role) -> float:
     shape, stage, size = role.shape, role.model.learner.zero, element_bytes(role)
-    if uses_autocast(role):  # The trained weights in bf16.
-        return size * shape.trained
     if stage < 2:
         return 0
     bucket = _tuned(role, "reduce_bucket_size", GPU_BUCKET if role.gpus else CPU_BUCKET)

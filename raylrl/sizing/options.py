@@ -20,7 +20,7 @@ FILLS = (0.85, 0.9, 0.95)
 MAX_UTILIZATION = 0.9  # vLLM wants its share to be free at its start, when CUDA contexts already hold some of the GPU.
 HOST_FILL = 0.9
 # ZeRO stage, checkpointing and offload, cheapest first. Stage 3 gathers every layer for every micro-batch, which is
-# taken to cost more than checkpointing. Offload costs most, and below stage 3 it would sum the gradients in bf16.
+# taken to cost more than checkpointing. Offload costs most, and only at stage 3 do the gradients leave the GPU.
 LEARNER_MODES = (
     *((zero, checkpointing, False) for checkpointing in (False, True) for zero in range(3)),
     *((3, checkpointing, offload) for offload in (False, True) for checkpointing in (False, True)),

@@ -51,7 +51,7 @@ class Publisher:
         """The last sync. Its time includes gathering the weights and loading them."""
         gb, nodes = self.manifest.bytes / 1e9, len({*self._engines.values(), *self._learner.nodes})
         way = f"by broadcast over {self._transport}" if self.broadcasts else "through Ray's object store"
-        text = f"{gb:.3g} GB went to {len(self._engines)} engines {way}, among {nodes} nodes"
+        text = f"{gb:.3g} GB went to {_counted(len(self._engines), 'engine')} {way}, on {_counted(nodes, 'node')}"
         advice = ". NCCL uses plain TCP between nodes. If they have InfiniBand or EFA, see cluster/README.md"
         return f"{text}, at {gb / self._send_s:.3g} GB/s{advice * (NCCL_OVER_TCP in self._transport)}"
 
@@ -130,3 +130,7 @@ class Publisher:
             return await within(timeout_s, work, role=role, setting="timeouts.sync_s", request=request, nodes=nodes)
         except SyncError as error:
             raise SyncError(f"{role} refuses the weight sync: {error}.") from None
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'s' * (count != 1)}"

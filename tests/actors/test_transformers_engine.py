@@ -9,10 +9,11 @@ from raylrl.actors.transformers_engine import TransformersEngine
 from raylrl.config.models import Sampling
 from raylrl.errors import SyncError
 from raylrl.records import Example, Request
+from raylrl.selftest.tiny import EOS, naive_logprobs, save, tiny_model
 from raylrl.sync.buckets import flatten
 from raylrl.sync.manifest import Manifest
 from tests.support.local import job_of
-from tests.support.models import EOS, gap, naive_logprobs, save, tiny_model
+from tests.support.models import gap
 
 PROMPT = list(range(10, 30))
 

@@ -6,11 +6,11 @@ from raylrl.checkpoints.manifest import RunState
 from raylrl.data.items import Item
 from raylrl.errors import UsageError
 from raylrl.report.folder import RunFolder
+from raylrl.selftest.tiny import save, tiny_model
 from raylrl.sizing.fitting import fitted
 from raylrl.stages.dataset import Source, read_sources, split
 from tests.support.checkpoints import history_of
 from tests.support.local import PLAIN_TASK, job_of, write_lines
-from tests.support.models import save, tiny_model
 
 
 @pytest.fixture

@@ -11,11 +11,11 @@ from raylrl.checkpoints.shelf import Shelf
 from raylrl.errors import DamagedCheckpoint, RunError, StorageError, UsageError
 from raylrl.records import Batch
 from raylrl.report.folder import RunFolder
+from raylrl.selftest.tiny import random_groups
 from raylrl.storage import Folder
 from tests.support.checkpoints import LocalLearner, checkpointer_of, history_of
 from tests.support.learner import relative_error, trainer_of, weights_of
 from tests.support.local import job_of, read_lines
-from tests.support.models import random_groups
 
 pytestmark = pytest.mark.usefixtures("process_group")
 POLICIES = ("agent_0", "agent_1")

@@ -9,9 +9,9 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
+from raylrl.selftest.tiny import tiny_model
 from tests.support.hosts import SECRET
 from tests.support.local import read_lines
-from tests.support.models import tiny_model
 from tests.support.processes import ROOT
 from tests.support.runs import lines_of, samples_of
 
@@ -33,7 +33,7 @@ def test_a_job_trains_and_resumes_across_three_hosts_that_share_only_a_bucket(ll
     assert seen["wrong_key"]["status"] and "FAULT storage" in seen["wrong_key"]["log"]
     assert [seen[it]["status"] for it in ("smoke", "run", "extended", "export", "eval")] == [0] * 5
     assert "Resuming from checkpoint step-000003" in seen["extended"]["log"]
-    assert re.search(r"by broadcast over gloo, among 2 nodes, at \S+ GB/s.*restarted", seen["smoke"]["log"], re.DOTALL)
+    assert re.search(r"by broadcast over gloo, on 2 nodes, at \S+ GB/s.*restarted", seen["smoke"]["log"], re.DOTALL)
 
     assert seen["rows"]["log"].count('{"messages"') == len(read_lines(ROOT / "examples/questions.jsonl"))
 

@@ -7,11 +7,11 @@ import yaml
 
 from raylrl.cluster.claims import total_gpus
 from raylrl.job import load_job
+from raylrl.selftest.tiny import save, tiny_model
 from raylrl.stages.preflight import run_claims
 from tests.sizing.shapes import HARDWARE, QWEN3_POLICIES, TASKS, own_models, write_folders
 from tests.support.judge import Answer, longer_wins, verdict
 from tests.support.local import PLAIN_TASK, job_of, said, write_lines
-from tests.support.models import save, tiny_model
 from tests.support.reflection import play_every_part
 from tests.support.runs import tiny
 

@@ -9,8 +9,9 @@ from raylrl.learner import zero
 from raylrl.learner.dither import dither_
 from raylrl.learner.export import export
 from raylrl.records import Batch, Example
+from raylrl.selftest.tiny import naive_logprobs, random_groups, save, tiny_model
 from tests.support.learner import trainer_of, weights_of
-from tests.support.models import gap, naive_logprobs, random_groups, save, tiny_model
+from tests.support.models import gap
 
 pytestmark = pytest.mark.usefixtures("process_group")
 BF16, PAPERS_LR = "models.policy.dtype=bfloat16", 5e-7

@@ -8,9 +8,9 @@ from raylrl.config.models import Sampling
 from raylrl.learner.batching import examples_of
 from raylrl.learner.custom import CustomAdvantage
 from raylrl.records import Batch, Reply
+from raylrl.selftest.tiny import random_groups, tiny_model
 from tests.support.learner import SHOW_GRADIENTS, gradients_seen, naive_gradients, relative_error, trainer_of
 from tests.support.local import PLAIN_TASK, job_of
-from tests.support.models import random_groups, tiny_model
 
 EXAMPLE = PLAIN_TASK.with_name("custom_loss.py")
 MINE = """

@@ -8,8 +8,9 @@ from raylrl.errors import UsageError
 from raylrl.learner.export import export
 from raylrl.models.weights import add_lora
 from raylrl.records import Batch, Example
+from raylrl.selftest.tiny import TEMPLATE, naive_logprobs, random_groups, save, tiny_model
 from tests.support.learner import trainer_of
-from tests.support.models import TEMPLATE, gap, naive_logprobs, random_groups, save, tiny_model
+from tests.support.models import gap
 
 pytestmark = pytest.mark.usefixtures("process_group")
 PROBE = Example(np.arange(3, 20), 1)

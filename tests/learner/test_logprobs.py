@@ -12,8 +12,9 @@ from raylrl.learner import attention, head
 from raylrl.learner.logprobs import LogProbModel
 from raylrl.models.families import PACKABLE
 from raylrl.records import Example
+from raylrl.selftest.tiny import EOS, naive_logprobs, random_groups, tiny_model
 from tests.support.learner import relative_error
-from tests.support.models import EOS, gap, naive_logprobs, random_groups, tiny_model
+from tests.support.models import gap
 
 CPU = torch.device("cpu")
 

@@ -3,7 +3,7 @@ import pytest
 
 from raylrl.learner.packing import pack, plan
 from raylrl.records import Example
-from tests.support.models import random_groups
+from raylrl.selftest.tiny import random_groups
 
 
 def group(prompt_length, reply_length, size):

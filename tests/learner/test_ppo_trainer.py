@@ -2,8 +2,8 @@ import pytest
 import torch
 
 from raylrl.records import Batch
+from raylrl.selftest.tiny import naive_logprobs, random_groups, save, tiny_model
 from tests.support.learner import gradients_seen, relative_error, trainer_of, weights_of
-from tests.support.models import naive_logprobs, random_groups, save, tiny_model
 from tests.support.ppo import Critic, naive_ppo, naive_ppo_loss, naive_targets, ppo_trainer_of, with_rewards
 
 pytestmark = pytest.mark.usefixtures("process_group")

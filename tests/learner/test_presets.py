@@ -11,9 +11,9 @@ import torch
 from raylrl.config.models import Sampling
 from raylrl.learner.batching import example_of, examples_of, penalize_overlong, scored_groups
 from raylrl.records import Batch, Episode, Example, Reply
+from raylrl.selftest.tiny import naive_logprobs, random_groups, save, tiny_model
 from tests.support.learner import SHOW_GRADIENTS, gradients_seen, relative_error, trainer_of
 from tests.support.local import job_of
-from tests.support.models import naive_logprobs, random_groups, save, tiny_model
 from tests.support.trl_oracle import BUDGET, CASES, GROUP
 
 pytestmark = pytest.mark.usefixtures("process_group")

@@ -15,8 +15,8 @@ from raylrl.checkpoints.manifest import SavedModel
 from raylrl.errors import DamagedCheckpoint
 from raylrl.learner.snapshot import restore, snapshot
 from raylrl.records import Batch
+from raylrl.selftest.tiny import random_groups
 from tests.support.learner import relative_error, trainer_of, weights_of
-from tests.support.models import random_groups
 from tests.support.ppo import with_rewards
 
 LEARNER = "models.policy.learner"

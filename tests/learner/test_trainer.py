@@ -10,6 +10,7 @@ from deepspeed.comm.torch import build_shm_op
 from raylrl.config.models import ModelSettings
 from raylrl.learner.policy_model import PolicyModel
 from raylrl.records import Batch, Example
+from raylrl.selftest.tiny import naive_logprobs, random_groups, save, tiny_model
 from tests.support.learner import (
     SHOW_GRADIENTS,
     gradients_seen,
@@ -18,7 +19,7 @@ from tests.support.learner import (
     trainer_of,
     weights_of,
 )
-from tests.support.models import gap, naive_logprobs, random_groups, save, tiny_model
+from tests.support.models import gap
 
 pytestmark = pytest.mark.usefixtures("process_group")
 PROBE = list(range(3, 20))

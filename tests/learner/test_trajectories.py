@@ -5,8 +5,9 @@ import pytest
 
 from raylrl.learner.logprobs import LogProbModel
 from raylrl.records import Batch, Example
+from raylrl.selftest.tiny import EOS, naive_logprobs, tiny_model
 from tests.support.learner import SHOW_GRADIENTS, gradients_seen, naive_gradients, relative_error, trainer_of
-from tests.support.models import EOS, gap, naive_logprobs, tiny_model
+from tests.support.models import gap
 
 IDS = np.random.default_rng(0).integers(3, 300, 30)
 WHOLE = Example(IDS, 5, advantage=0.7, min_tokens=2, observations=((9, 15), (18, 26)))

@@ -10,6 +10,7 @@ import pytest
 import torch
 
 from raylrl.records import Batch
+from raylrl.selftest.tiny import random_groups, tiny_model
 from tests.support.learner import (
     SHOW_GRADIENTS,
     gradients_of,
@@ -19,7 +20,6 @@ from tests.support.learner import (
     trainer_of,
     weights_of,
 )
-from tests.support.models import random_groups, tiny_model
 from tests.support.ppo import Critic, naive_ppo, ppo_trainer_of, with_rewards
 from tests.support.reward_model import PAIRS, naive_preference_gradients, reward_trainer_of, save_classifier
 

@@ -3,8 +3,8 @@ import pytest
 from raylrl.config.models import ModelSettings
 from raylrl.errors import PromptTooLong, UsageError
 from raylrl.models.chat import Chat
+from raylrl.selftest.tiny import BOS, EOS, VOCABULARY, save, tiny_model
 from tests.support.local import said
-from tests.support.models import BOS, EOS, VOCABULARY, save, tiny_model
 
 TURN = 2
 

@@ -4,7 +4,7 @@ from peft import LoraConfig, get_peft_model
 from raylrl.config.models import ModelSettings
 from raylrl.errors import UsageError
 from raylrl.models.files import base_and_adapter
-from tests.support.models import save, tiny_model
+from raylrl.selftest.tiny import save, tiny_model
 
 
 def test_an_adapter_whose_base_has_moved_says_so_and_its_advice_works(tmp_path):

@@ -10,8 +10,8 @@ from raylrl.config.models import ModelSettings
 from raylrl.errors import UsageError
 from raylrl.messages import tool_call
 from raylrl.models.chat import Chat
+from raylrl.selftest.tiny import tiny_tokenizer
 from tests.support.local import PLAIN_TASK, job_of
-from tests.support.models import tiny_tokenizer
 
 QWEN = ["<|im_end|>"], ["<|im_start|>"]
 FAMILIES = {  # Their stop tokens, and their other special ones.

@@ -10,9 +10,9 @@ from raylrl import Episode, Rubric
 from raylrl.config.settings import Settings
 from raylrl.report.usage import usage_figures
 from raylrl.rollout.outage import OutageWatch
+from raylrl.selftest.tiny import save, tiny_model, tiny_tokenizer
 from tests.support.judge import Answer, longer_wins, sections_of
 from tests.support.local import context_of, replies_of
-from tests.support.models import save, tiny_model, tiny_tokenizer
 
 RUBRIC, GOOD = Rubric("Is it polite?", {"polite": (0, 3)}), '{"reasoning": "ok", "polite": 2}'
 

@@ -9,9 +9,10 @@ from raylrl.data.items import Item
 from raylrl.errors import RunError, UsageError
 from raylrl.learner.batching import example_of, examples_of, scored_groups
 from raylrl.learner.logprobs import LogProbModel
+from raylrl.selftest.tiny import EOS, TEMPLATE, save, tiny_model
 from tests.support.judge import Answer
 from tests.support.local import job_of, local_worker, said
-from tests.support.models import EOS, TEMPLATE, gap, save, tiny_model
+from tests.support.models import gap
 
 SAMPLE = "replies = await ctx.model('policy').sample(row['messages'], n=3)\n"
 

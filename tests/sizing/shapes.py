@@ -4,9 +4,9 @@ import json
 import shutil
 
 from raylrl.job import load_job
+from raylrl.selftest.tiny import tiny_tokenizer
 from raylrl.tasks.loading import BUILT_IN
 from tests.support.local import PLAIN_TASK, job_of
-from tests.support.models import tiny_tokenizer
 
 GB = 2**30
 QWEN = {"model_type": "qwen2", "vocab_size": 152064, "max_position_embeddings": 32768, "tie_word_embeddings": False}

@@ -6,13 +6,13 @@ from raylrl.errors import UsageError
 from raylrl.learner.logprobs import LogProbModel
 from raylrl.models.weights import add_lora, load_model
 from raylrl.records import Example
+from raylrl.selftest.tiny import EOS, save, tiny_model
 from raylrl.sizing import learner
 from raylrl.sizing.activations import layer_bytes_per_token
 from raylrl.sizing.estimate import estimate
 from raylrl.sizing.fitting import plan_for
 from raylrl.sizing.roles import roles_of
 from tests.sizing.shapes import GB, one_policy, with_reward_model
-from tests.support.models import EOS, save, tiny_model
 
 # Qwen2.5-7B. A layer has q and o, k and v, their three biases, three feed-forward maps and two norms.
 LAYER = 2 * 3584 * 3584 + 2 * 3584 * 512 + (3584 + 2 * 512) + 3 * 3584 * 18944 + 2 * 3584
@@ -30,13 +30,13 @@ def bytes_of(job, role, *parts):
 @pytest.mark.parametrize(
     ("words", "per_parameter"),
     [
-        (["learner.zero=0"], [4, 4, 8, 4]),
+        (["learner.zero=0"], [2, 4, 12, 2]),
         (["learner.zero=1"], [2, 4 + 2, 12 / 4, 2]),
         (["learner.zero=2"], [2, 4 / 4, 12 / 4, 2]),
         (["learner.zero=3"], [2 / 4, 4 / 4, 12 / 4, 2 / 4]),
         (["learner.zero=3", "dtype=float32"], [4 / 4, 4 / 4, 12 / 4, 4 / 4]),
         (["learner.zero=3", "/kl.coef=0"], [2 / 4, 4 / 4, 12 / 4, 0]),
-        (["learner.zero=2", "learner.offload=true"], [2, 0, 0, 0]),
+        (["learner.zero=2", "learner.offload=true"], [2, 4 / 4, 0, 0]),
         (["learner.zero=3", "learner.offload=true"], [2 / 4, 0, 0, 0]),
     ],
 )
@@ -50,7 +50,7 @@ def test_each_stage_shards_its_own_part_of_the_state(folders, words, per_paramet
 def test_lora_keeps_state_and_a_reference_only_for_the_adapter(folders, layers):
     job = one_policy(folders["7B"], f"lora.layers={layers}", "/kl.coef=0.1", profile="gpu")
     adapter = layers * ADAPTER_LAYER
-    assert [2 * P + 4 * adapter, 4 * adapter, 8 * adapter, 4 * adapter] == bytes_of(job, "policy learner", *STATE)
+    assert [2 * P + 2 * adapter, 4 * adapter, 12 * adapter, 2 * adapter] == bytes_of(job, "policy learner", *STATE)
 
 
 @pytest.mark.parametrize(("budget", "tokens"), [(16384, 16384), (1024, 8192)])

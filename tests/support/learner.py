@@ -4,8 +4,8 @@ import torch
 from deepspeed.utils import safe_get_full_optimizer_state
 
 from raylrl.learner.worker import Learner
+from raylrl.selftest.tiny import EOS, naive_logprobs
 from tests.support.local import PLAIN_TASK, job_of
-from tests.support.models import EOS, naive_logprobs
 
 # With no momentum and no clipping, Adam's first moment is the very gradient that it was given.
 SHOW_GRADIENTS = ("models.policy.betas=[0,0.999]", "models.policy.max_grad_norm=0")

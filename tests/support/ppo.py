@@ -5,8 +5,8 @@ from dataclasses import replace
 import numpy as np
 import torch
 
+from raylrl.selftest.tiny import naive_logprobs
 from tests.support.learner import SHOW_GRADIENTS, trainer_of
-from tests.support.models import naive_logprobs
 
 GAMMA, LAMBDA, VALUE_COEF = 0.9, 0.8, 0.3
 VALUE_WEIGHT = torch.linspace(-0.1, 0.1, 64)

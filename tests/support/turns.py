@@ -7,8 +7,9 @@ from raylrl.learner.batching import chains_of, example_of
 from raylrl.learner.logprobs import LogProbModel
 from raylrl.records import Completion
 from raylrl.rollout.context import EpisodeContext
+from raylrl.selftest.tiny import EOS, TEMPLATE
 from tests.support.local import PLAIN_TASK, job_of
-from tests.support.models import EOS, TEMPLATE, gap
+from tests.support.models import gap
 
 REWRITING = TEMPLATE.replace(
     "{{ m.content }}", "{{ m.content[-1:] if m.role == 'assistant' and not loop.last else m.content }}"

@@ -15,10 +15,10 @@ from raylrl.config.settings import Timeouts
 from raylrl.errors import RoleLost, RunError, SyncError
 from raylrl.records import Batch, Example, Request
 from raylrl.rollout.rollouts import Rollouts
+from raylrl.selftest.tiny import random_groups, save, tiny_model
 from raylrl.stages.policy import Policy
 from tests.support.commands import is_alive
 from tests.support.local import job_of
-from tests.support.models import random_groups, save, tiny_model
 
 pytestmark = pytest.mark.usefixtures("cluster")
 PROMPT = list(range(10, 290))  # Longer than a block of vLLM's prefix cache, so that a stale one would be used.

@@ -9,9 +9,9 @@ from raylrl.actors.transformers_engine import TransformersEngine
 from raylrl.errors import SyncError
 from raylrl.learner.worker import Learner
 from raylrl.records import Batch
+from raylrl.selftest.tiny import EOS, random_groups, save, tiny_model
 from raylrl.sync.checksums import CHUNK, checksum
 from tests.support.local import PLAIN_TASK, job_of
-from tests.support.models import EOS, random_groups, save, tiny_model
 
 pytestmark = pytest.mark.usefixtures("process_group")
 PROBE = list(range(10, 40))

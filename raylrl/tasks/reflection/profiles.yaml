@@ -15,7 +15,6 @@ all:
     command=eval:
       benchmark: true
       data: {eval: ./users.jsonl}
-      timeouts: {episode_s: 86400}  # An episode is all of one user's conversations.
 
 cpu:
   steps: 18

@@ -44,7 +44,6 @@ paper:
   batch: {prompts: 512}
   eval: {max_rows: 256}
   rollout: {concurrency: 2048}
-  timeouts: {episode_s: 14400}
   models:
     policy:
       path: &deep_hermes NousResearch/DeepHermes-3-Llama-3-8B-Preview
