@@ -1,6 +1,8 @@
 """Attention over a packed tree. Each branch gathers its sequence's keys and values; no mask spans the pack."""
 
 from collections.abc import Callable
+from functools import cache
+from inspect import signature
 from typing import Any
 
 import numpy as np
@@ -31,11 +33,18 @@ def variable_length(query: Tensor, key: Tensor, value: Tensor, tree: Pack, scale
 
     query_starts, key_starts = tree.starts
     longest = max(tree.branch_lengths), max(tree.key_lengths)
+    # The kernel always takes grouped heads. GPU images with torch 2.11 have no argument to say so.
+    grouped: dict[str, Any] = {"enable_gqa": True} if _names_grouping(varlen_attn) else {}
     output = varlen_attn(
-        query, key, value, query_starts, key_starts, *longest, scale=scale, window_size=(-1, 0), enable_gqa=True
+        query, key, value, query_starts, key_starts, *longest, scale=scale, window_size=(-1, 0), **grouped
     )
     assert isinstance(output, Tensor)
     return output
+
+
+@cache
+def _names_grouping(kernel: Callable[..., Any]) -> bool:
+    return "enable_gqa" in signature(kernel).parameters
 
 
 def tree_attention(
@@ -76,7 +85,7 @@ def kernel_fault(kernel: Kernel, config: Any, device: torch.device, dtype: torch
 
     try:
         return mismatch(outcome(kernel), outcome(_explicit))
-    except (RuntimeError, ValueError) as error:
+    except (RuntimeError, ValueError, TypeError) as error:
         return str(error)
 
 

@@ -25,9 +25,15 @@ SETTINGS = (
 )
 
 
+def words_for(bed: Testbed, engine: str) -> list[str]:
+    """All roles share one GPU, as under the `gpu` profile."""
+    gpus = SHARED_GPU if bed.gpus else 0
+    pinned = "models.policy.replicas=1", "models.judge.replicas=1", "models.policy.learner.workers=1"
+    return [*bed.words(engine, gpus), *bed.model_words("judge", engine, gpus), *pinned, *SETTINGS.split()]
+
+
 async def check_learn2ask(bed: Testbed, results: Results) -> None:
-    engine, gpus = bed.usual_engine, SHARED_GPU if bed.gpus else 0
-    words = [*bed.words(engine, gpus), *bed.model_words("judge", engine, gpus), *SETTINGS.split()]
+    words = words_for(bed, bed.usual_engine)
 
     async def check(_: None) -> str:
         await bed.make_room(run_claims(load_job(words, lambda: bed.gpus)))

@@ -7,8 +7,13 @@ from contextlib import asynccontextmanager, nullcontext
 import pytest
 
 from benchmarks import planted_faults
+from raylrl.cluster.claims import total_gpus
 from raylrl.errors import RunError
+from raylrl.job import load_job
+from raylrl.selftest import testbed, whole_run
 from raylrl.selftest.results import Mismatch, Results
+from raylrl.sizing.fitting import fitted
+from raylrl.stages.preflight import run_claims
 
 
 @pytest.mark.vllm
@@ -66,3 +71,12 @@ async def test_a_mismatch_fails_one_check_and_a_broken_role_ends_its_group():
 def test_a_bad_word_is_named_before_anything_starts(raylrl, word, message):
     result = raylrl("selftest", word)
     assert result.status == 2 and message in result.err
+
+
+@pytest.mark.parametrize("gpus", [1, 8])
+@pytest.mark.parametrize("engine", ["vllm", "transformers"])
+def test_its_learn2ask_run_fits_one_small_gpu(tmp_path, gpus, engine):
+    bed = testbed.Testbed(tmp_path, gpus)
+    bed.write_model()
+    job = fitted(load_job([*whole_run.words_for(bed, engine), f"gpus={gpus}", "gpu_memory_gb=15"], lambda: gpus))
+    assert total_gpus(run_claims(job)) == pytest.approx(0.9) and job.settings.models["judge"].engine == engine
