@@ -50,7 +50,7 @@ def test_the_migration_table_names_settings_that_exist():
 
 
 def test_every_link_between_pages_leads_to_its_heading():
-    for page in [ROOT / "README.md", ROOT / "cluster/README.md", *(ROOT / "docs").glob("*.md")]:
+    for page in [*ROOT.glob("*.md"), ROOT / "cluster/README.md", *(ROOT / "docs").glob("*.md")]:
         for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
             target = page.parent / file if file else page
             assert target.exists(), (page.name, file)
