@@ -1,5 +1,6 @@
 """Tells a process that is slow from one that hangs, so that a deadline can time silence and not work."""
 
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -9,14 +10,18 @@ from filelock import FileLock, Timeout
 
 NOISE_BYTES = 2**24  # An idle Ray worker reads, writes and grows a little too.
 LOCK_POLL_S = 1
+STORAGE = "storage"
 
-_ticks = 0
+_ticks: Counter[str] = Counter()
 
 
-def tick() -> None:
-    """Says that a piece of work is done, where that leaves no trace in the host's memory or files."""
-    global _ticks
-    _ticks += 1
+def tick(work: str) -> None:
+    """Says that a piece of this `work` is done, where that leaves no trace in the host's memory or files."""
+    _ticks[work] += 1
+
+
+def ticks(work: str) -> int:
+    return _ticks[work]
 
 
 def signs_of_work() -> object:
@@ -29,7 +34,7 @@ def signs_of_work() -> object:
         with suppress(psutil.Error, AttributeError):  # It may have ended, and macOS counts no input or output.
             size += process.memory_info().rss
             moved += process.io_counters().read_chars + process.io_counters().write_chars
-    return _ticks, {it.pid for it in processes}, size // NOISE_BYTES, moved // NOISE_BYTES
+    return _ticks.total(), {it.pid for it in processes}, size // NOISE_BYTES, moved // NOISE_BYTES
 
 
 @contextmanager
@@ -39,7 +44,7 @@ def locked(path: Path) -> Iterator[None]:
     while not lock.is_locked:
         with suppress(Timeout):
             lock.acquire(LOCK_POLL_S)
-        tick()
+        tick("lock")
     try:
         yield
     finally:

@@ -128,7 +128,7 @@ class TransformersEngine(Engine):
         )
 
     async def join_channel(self, address: tuple[str, int], first_rank: int, size: int, timeout_s: float) -> None:
-        device = torch.device(self.device)
+        device = self._decoder.model.device  # With its index, under which NCCL keeps the connection.
         if self._channel:
             self._channel.close()
         self._channel = await self._thread.run(Channel, address, first_rank, size, device, timeout_s)

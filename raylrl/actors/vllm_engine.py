@@ -87,7 +87,9 @@ class VllmEngine(Engine):
             arguments |= {"enforce_eager": True, "kv_cache_memory_bytes": CPU_KV_CACHE_BYTES}
         if self.is_deterministic:  # Rounding depends on what is cached, and without batch invariance on the batch.
             arguments |= {"enable_prefix_caching": False} | ({"max_num_seqs": 1} if self.device == "cpu" else {})
-        if self.is_trained:
+        # On Ampere and Ada, vLLM has no fp32 head whose rounding is independent of the batch.
+        would_vary = self.is_deterministic and self.device == "cuda" and torch.cuda.get_device_capability()[0] == 8
+        if self.is_trained and not would_vary:
             arguments["hf_overrides"] = {"head_dtype": "float32"}  # As the learner computes it.
         if self.lora_config:
             rank = next((it for it in LORA_RANKS if it >= self.settings.lora.rank), self.settings.lora.rank)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from raylrl.checkpoints.manifest import Kind, Part
 from raylrl.errors import DamagedCheckpoint
-from raylrl.liveness import tick
+from raylrl.liveness import STORAGE, tick
 from raylrl.storage import Store, patiently
 
 PART_BYTES = 2**27
@@ -34,7 +34,7 @@ def encoded(kind: Kind, rank: int, slices: Iterable[Slice]) -> Iterator[tuple[Pa
 
 def write(store: Store, part: Part, content: bytes) -> Part:
     store.write(part.file, content)
-    tick()
+    tick(STORAGE)
     return part.model_copy(update={"crc32": zlib.crc32(content)})
 
 
@@ -59,7 +59,7 @@ def fill(store: Store, parts: Sequence[Part], kind: Kind, targets: Iterable[Slic
 
 def _read(store: Store, part: Part) -> dict[str, Tensor]:
     content = patiently(store.read)(part.file)
-    tick()
+    tick(STORAGE)
     if zlib.crc32(content) != part.crc32:
         raise DamagedCheckpoint(f"{part.file} does not match its checksum")
     return load(content)

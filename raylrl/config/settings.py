@@ -277,7 +277,7 @@ class Timeouts(Section):
     start_s: PositiveFloat = 1800
     """For a role to get its node, and then for a sign of work as it downloads, loads and compiles."""
     episode_s: PositiveFloat = 3600
-    """For a rollout that neither ends nor calls a model, and for a replica that answers none of its calls."""
+    """For a worker none of whose rollouts ends or calls a model, and for a replica that answers no call."""
     prepare_s: PositiveFloat = 86_400
     """The same for one row's preparation."""
     step_s: PositiveFloat = 3600

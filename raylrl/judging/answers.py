@@ -37,13 +37,11 @@ def read_json(text: str) -> Any:
     return None if value == "" else value
 
 
-def free_text(characters: str, frame: str, max_tokens: int | None) -> str:
+def free_text(characters: str, frame: str, max_tokens: int) -> str:
     """A pattern for reasoning that fits in `max_tokens` beside `frame`, even at one character to a token."""
-    if max_tokens is None:
-        return f"{characters}*"
     return f"{characters}{{0,{max(max_tokens - len(frame) - END_TOKENS, 0)}}}"
 
 
-def thinking(ending: str, max_tokens: int | None) -> str:
+def thinking(ending: str, max_tokens: int) -> str:
     """A pattern for reasoning in its tags, which leaves room for `ending`."""
     return "<think>" + free_text(r"[\n -;=-~]", f"<think></think>{ending}", max_tokens) + "</think>"

@@ -4,8 +4,8 @@ from typing import Any, Protocol
 
 
 class Form(Protocol):
-    def pattern(self, max_tokens: int | None) -> str:
-        """A regular expression. Every text that matches it is a verdict, and fits in `max_tokens` if that is given."""
+    def pattern(self, max_tokens: int) -> str:
+        """A regular expression. Every text that matches it is a verdict, and fits in `max_tokens`."""
 
     def schema(self) -> dict[str, Any] | None:
         """A JSON schema, if the verdict is JSON."""

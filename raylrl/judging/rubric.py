@@ -60,7 +60,7 @@ class Rubric:
         missing = ((name, *ends) for name, ends in self.scores.items() if name not in found)
         return next((f"the verdict has no {name} between {low:g} and {high:g}" for name, low, high in missing), None)
 
-    def pattern(self, max_tokens: int | None) -> str:
+    def pattern(self, max_tokens: int) -> str:
         choices = {name: f"({'|'.join(map(re.escape, self._levels(name)))})" for name in self.scores}
         ending = self._ending({name: max(self._levels(name), key=len) for name in self.scores})
         if self.form == "tags":

@@ -44,7 +44,7 @@ class Vote:
     def fault(self, answer: str) -> str | None:
         return None if self.read(answer) else "the verdict has no \\boxed{A} or \\boxed{B}"
 
-    def pattern(self, max_tokens: int | None) -> str:
+    def pattern(self, max_tokens: int) -> str:
         return thinking("\n\\boxed{A}", max_tokens) + r"\n\\boxed\{[AB]\}"
 
     def schema(self) -> dict[str, Any] | None:

@@ -7,6 +7,7 @@ import os
 import tempfile
 import threading
 import uuid
+from collections.abc import Callable
 from concurrent.futures import Future
 from functools import partial
 from typing import Any, Self
@@ -22,7 +23,7 @@ from raylrl.config.settings import Settings
 from raylrl.errors import DamagedCheckpoint, Overdue, RoleFailed, RoleLost, RunError
 from raylrl.imports import quick_imports
 from raylrl.learner.mailbox import MILD, Mailbox
-from raylrl.liveness import signs_of_work
+from raylrl.liveness import STORAGE, signs_of_work, ticks
 from raylrl.records import Batch, Example
 from raylrl.user_code import UserFunction
 from raylrl.waiting import Wait, all_of, first_of, within
@@ -151,14 +152,16 @@ class LearnerGroup:
 
         timeout_s, setting = getattr(self._settings.timeouts, deadline), f"timeouts.{deadline}"
         work = first_of([call, lost()])
-        progress = self._progress if self._workers else None
+        # A checkpoint is written beside later steps, whose work must not pass for its own.
+        sign = partial(ticks, STORAGE) if deadline == "storage_s" else signs_of_work
+        progress = partial(self._progress, sign) if self._workers else None
         return await within(
             timeout_s, work, role=self.role, setting=setting, request=request, nodes=self.nodes, progress=progress
         )
 
-    async def _progress(self) -> object:
+    async def _progress(self, sign: Callable[[], object]) -> object:
         """Any worker's, as the others may be waiting for it."""
-        return await all_of(it.__ray_call__.remote(lambda worker: signs_of_work()) for it in self._workers)
+        return await all_of(it.__ray_call__.remote(lambda worker: sign()) for it in self._workers)
 
     async def _death(self) -> RoleLost:
         await self._fit_ended()

@@ -123,7 +123,7 @@ class ZeroModel(ABC):
         return model
 
     def forward(self, inputs: Any) -> Any:
-        tick()
+        tick("forward")
         outputs = self.engine(inputs)
         if self.stage == 3 and not torch.is_grad_enabled():
             # ZeRO-3 prefetches by a trace of one pass. It would drop a trace without a backward pass in every step.

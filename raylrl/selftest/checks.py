@@ -16,7 +16,7 @@ from raylrl.job import Job
 from raylrl.learner.group import LearnerGroup
 from raylrl.records import Batch
 from raylrl.rollout.rollouts import Rollouts
-from raylrl.selftest.results import Check, Mismatch, Results
+from raylrl.selftest.results import Check, Outcome, Results
 from raylrl.selftest.testbed import SHARED_GPU, Testbed
 from raylrl.selftest.tiny import EOS, random_groups
 from raylrl.stages.policy import Policy
@@ -43,11 +43,9 @@ async def check_learner(bed: Testbed, results: Results) -> None:
             await group.start()
             yield group
 
-    async def in_workers(function: str, arguments: tuple[Any, ...], group: LearnerGroup) -> str:
-        passed, found = await group.call("run", _in_learner(function), job.settings.shared(), *arguments)
-        if not passed:
-            raise Mismatch(found)
-        return f"{found}{', across two nodes' * (len(group.nodes) > 1)}"
+    async def in_workers(function: str, arguments: tuple[Any, ...], group: LearnerGroup) -> Outcome:
+        status, found = await group.call("run", _in_learner(function), job.settings.shared(), *arguments)
+        return status, f"{found}{', across two nodes' * (len(group.nodes) > 1)}"
 
     checks: dict[str, Check[LearnerGroup]] = {
         "attention kernel": partial(in_workers, "attention", ()),

@@ -11,12 +11,12 @@ from raylrl.errors import RunError
 
 T = TypeVar("T")
 Status = Literal["passed", "failed", "not run"]
-Check = Callable[[T], Awaitable[str]] | str
-"""A function of its roles that returns what it found, or else the reason why it cannot run here."""
+Outcome = tuple[Status, str]
+Check = Callable[[T], Awaitable[Outcome | str]] | str
+"""A function of its roles, or else the reason why it cannot run here.
 
-
-class Mismatch(RunError):
-    """A check failed, and left its roles fit for the next one."""
+The function returns what it found if it passes, or any other outcome that leaves the roles fit for the next check.
+"""
 
 
 @dataclass(frozen=True)
@@ -44,10 +44,9 @@ class Results:
             if waiting:
                 async with roles as started:
                     for name, check in list(waiting.items()):
-                        try:
-                            self.add(name, "passed", await check(started))
-                        except Mismatch as error:
-                            self.add(name, "failed", str(error))
+                        found = await check(started)
+                        outcome: Outcome = ("passed", found) if isinstance(found, str) else found
+                        self.add(name, *outcome)
                         del waiting[name]
         except Exception as error:
             failed, *later = waiting or [f"stopping after {list(checks)[-1]}"]

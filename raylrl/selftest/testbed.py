@@ -22,8 +22,6 @@ from raylrl.selftest.tiny import save, tiny_model
 from raylrl.waiting import all_of
 
 NODE_BOOT_S, ANSWER_S = 1800, 120
-# The mean gaps between sampler and learner that rounding explains in the tiny model. A stale engine's is above 0.3.
-MAX_GAP = {"float32": 1e-4, "bfloat16": 0.05}
 DEADLINES = "timeouts.start_s=240", "timeouts.step_s=120", "timeouts.sync_s=90", "timeouts.episode_s=120"
 SHARED_GPU = 0.3
 
@@ -41,7 +39,12 @@ class Testbed:
     @property
     def dtype(self) -> str:
         """What a run would compute in on a GPU, and on a CPU what allows the tightest comparison."""
-        return "bfloat16" if self.gpus else "float32"
+        return "auto" if self.gpus else "float32"
+
+    @property
+    def max_gap(self) -> float:
+        """The mean gap between sampler and learner that rounding explains in the tiny model."""
+        return 0.05 if self.gpus else 1e-4
 
     @property
     def why_no_vllm(self) -> str | None:
@@ -66,7 +69,7 @@ class Testbed:
 
     def words(self, engine: str, gpus: float) -> list[str]:
         """For Learn2Ask's policy, with this share of a GPU for its engine and for each of its learner's workers."""
-        run = "task=learn2ask", "profile=cpu", f"sync.max_gap={MAX_GAP[self.dtype]}", "sync.bucket_mb=0.03", *DEADLINES
+        run = "task=learn2ask", "profile=cpu", f"sync.max_gap={self.max_gap}", "sync.bucket_mb=0.03", *DEADLINES
         return [*run, *self.model_words("policy", engine, gpus), f"models.policy.learner.gpus={gpus}"]
 
     def job(self, engine: str, gpus: float, *words: str) -> Job:

@@ -13,7 +13,7 @@ from raylrl.cluster.nodes import live_nodes
 from raylrl.errors import RunError
 from raylrl.job import load_job
 from raylrl.selftest.results import Check, Results
-from raylrl.selftest.testbed import MAX_GAP, SHARED_GPU, Testbed
+from raylrl.selftest.testbed import SHARED_GPU, Testbed
 from raylrl.stages.preflight import run_claims
 from raylrl.storage import store_at, within
 
@@ -75,7 +75,7 @@ def _judged(folder: str, bed: Testbed) -> str:
         "the judge gave no verdict, or one that did not parse": not verdicts
         or any(it["judge/failures"] for it in steps),
         f"its gradients' norms were {norms}": not any(norms) or any(it.get("policy/nonfinite_updates") for it in steps),
-        f"the sampler's log-probs were {gap} from the learner's": gap is None or not gap <= MAX_GAP[bed.dtype],
+        f"the sampler's log-probs were {gap} from the learner's": gap is None or not gap <= bed.max_gap,
         "it exported no adapter": not store.has("final/policy/adapter_model.safetensors"),
     }
     if found := [text for text, is_so in faults.items() if is_so]:

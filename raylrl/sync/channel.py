@@ -47,17 +47,14 @@ class Channel:
         store.set(f"here-{rank}", "")
         store.wait([f"here-{it}" for it in range(size)])
         self._group: Any
+        earlier = nccl.read_log()  # It tells of the learner's own group too.
         if device.type == "cuda":
             self._group = nccl.connected_group(store, rank, size, device, timeout)
         else:
             self._group = dist.ProcessGroupGloo(store, rank, size, timeout)
         self.broadcast(torch.zeros(1, device=device))  # NCCL makes its links only when they are first used.
-
-    @property
-    def transport(self) -> str:
-        if self._device.type != "cuda":
-            return "gloo"
-        return f"NCCL ({', '.join(links)})" if (links := nccl.links()) else "NCCL"
+        links = ", ".join(nccl.links_in(nccl.read_log()[len(earlier) :]))
+        self.transport = "gloo" if device.type == "cpu" else f"NCCL ({links})" if links else "NCCL"
 
     def close(self) -> None:
         """It waits for no other member."""

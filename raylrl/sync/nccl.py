@@ -16,6 +16,7 @@ LINK = re.compile(r" via (NET/[A-Za-z ]*[A-Za-z]|P2P|SHM)")
 
 
 def connected_group(store: Any, rank: int, size: int, device: torch.device, timeout: timedelta) -> Any:
+    assert device.index is not None, "torch would connect a second time, for the device that the tensors name"
     options = dist.ProcessGroupNCCL.Options()
     options._timeout = timeout
     with patch.dict(os.environ, FAILURES_RAISE):  # Each group reads them as it is made, so no other is affected.
@@ -30,7 +31,11 @@ def keep_log(folder: Path) -> None:
         os.environ.update(NCCL_DEBUG="INFO", NCCL_DEBUG_FILE=str(folder / f"nccl-{os.getpid()}.log"))
 
 
-def links() -> list[str]:
-    """The kinds that this process has made so far, such as P2P, NET/IB or NET/Socket. Empty if no log tells."""
+def read_log() -> str:
     file = Path(os.environ.get("NCCL_DEBUG_FILE", ""))
-    return sorted(set(LINK.findall(file.read_text(errors="replace")))) if file.is_file() else []
+    return file.read_text(errors="replace") if file.is_file() else ""
+
+
+def links_in(log: str) -> list[str]:
+    """Their kinds, such as P2P, NET/IB or NET/Socket."""
+    return sorted(set(LINK.findall(log)))

@@ -11,7 +11,7 @@ from raylrl.cluster.claims import total_gpus
 from raylrl.errors import RunError
 from raylrl.job import load_job
 from raylrl.selftest import testbed, whole_run
-from raylrl.selftest.results import Mismatch, Results
+from raylrl.selftest.results import Results
 from raylrl.sizing.fitting import fitted
 from raylrl.stages.preflight import run_claims
 
@@ -36,11 +36,11 @@ def test_every_planted_fault_still_has_its_line():
 
 
 async def test_a_mismatch_fails_one_check_and_a_broken_role_ends_its_group():
-    def raising(error):
-        async def check(roles):
-            raise error
+    async def mismatch(roles):
+        return "failed", "off"
 
-        return check
+    async def broken(roles):
+        raise OSError("gone")
 
     @asynccontextmanager
     async def never_up():
@@ -49,7 +49,7 @@ async def test_a_mismatch_fails_one_check_and_a_broken_role_ends_its_group():
 
     results, checks = (
         Results(),
-        {"a": raising(Mismatch("off")), "b": raising(OSError("gone")), "c": None, "d": "no GPU"},
+        {"a": mismatch, "b": broken, "c": None, "d": "no GPU"},
     )
     await results.add_all(nullcontext(), checks)
     await results.add_all(never_up(), {"e": None})
@@ -66,7 +66,12 @@ async def test_a_mismatch_fails_one_check_and_a_broken_role_ends_its_group():
 
 @pytest.mark.parametrize(
     ("word", "message"),
-    [("only=vlm", "Did you mean vllm?"), ("ouput=a", "Did you mean output?"), ("output=/", "a file")],
+    [
+        ("only=vlm", "Did you mean vllm?"),
+        ("ouput=a", "Did you mean output?"),
+        ("output=/", "a file"),
+        ("gpus=some", "a count"),
+    ],
 )
 def test_a_bad_word_is_named_before_anything_starts(raylrl, word, message):
     result = raylrl("selftest", word)

@@ -165,7 +165,7 @@ async def test_vllm_gets_no_long_bound_and_a_verdict_that_is_cut_off_is_asked_fo
     patterns = [
         (it.get("n", 1), re.findall(r"\{0,(\d+)\}", it["structured_outputs"]["regex"])) for it in judge.requests
     ]
-    assert sorted(patterns) == [(1, ["229"]), (1, ["229"]), (3, []), (3, [])]
+    assert sorted(patterns) == [(1, ["32"]), (1, ["32"]), (3, []), (3, [])]
     assert [figures_of(ctx)[it] for it in ("failures", "completion_tokens")] == [0, 3 * 8]
 
 
@@ -173,9 +173,9 @@ async def test_a_hosted_judge_that_never_ends_its_reasoning_still_gives_a_verdic
     model = tiny_model(tie_word_embeddings=False)
     model.model.embed_tokens.weight.data[:, 0] = 12  # So that one feature acts as the head's bias.
     model.lm_head.weight.data[tiny_tokenizer().convert_tokens_to_ids("x"), 0] = 10
-    ctx = context_of(f"models.judge.path={save(model, tmp_path)}", "models.judge.sampling.max_tokens=260")
+    ctx = context_of(f"models.judge.path={save(model, tmp_path)}", "models.judge.sampling.max_tokens=100")
     await ctx.grade(reply := replies_of("a")[0], RUBRIC)
-    assert "polite" in reply.metrics and not reply.judge_failure and figures_of(ctx)["completion_tokens"] > 260 + 200
+    assert "polite" in reply.metrics and not reply.judge_failure and figures_of(ctx)["completion_tokens"] > 100 + 32
 
 
 async def test_the_policy_can_judge_by_alias_and_its_verdicts_are_not_replies(llama):

@@ -66,11 +66,11 @@ def test_the_nccl_group_connects_at_once_and_its_failures_spare_the_process(monk
 def test_the_links_are_read_from_nccls_log_unless_the_user_has_a_log_of_their_own(tmp_path, monkeypatch):
     monkeypatch.setattr(os, "environ", {"NCCL_DEBUG": "WARN"})
     nccl.keep_log(tmp_path)
-    assert nccl.links() == [] and os.environ == {"NCCL_DEBUG": "WARN"}
+    assert nccl.read_log() == "" and os.environ == {"NCCL_DEBUG": "WARN"}
     os.environ.clear()
     nccl.keep_log(tmp_path)
     (tmp_path / f"nccl-{os.getpid()}.log").write_text(LOG)
-    assert nccl.links() == ["NET/AWS Libfabric", "NET/Socket", "P2P"]
+    assert nccl.links_in(nccl.read_log()) == ["NET/AWS Libfabric", "NET/Socket", "P2P"]
 
 
 @pytest.mark.parametrize(

@@ -109,11 +109,14 @@ async def assert_its_death_is_named(learner):
 
 
 async def assert_an_overdue_write_counts_as_a_hang(learner):
-    learner._settings = learner._settings.model_copy(update={"timeouts": Timeouts(storage_s=0.1)})
-    for ask in (learner.saved, lambda: learner.call("begin_rl")):
-        with pytest.raises(RoleLost, match="writing a checkpoint"):
-            await ask()
-        await asyncio.sleep(0.1)
+    learner._settings = learner._settings.model_copy(update={"timeouts": Timeouts(storage_s=2)})
+    writing = asyncio.ensure_future(learner.saved())
+    with pytest.raises(RoleLost, match="writing a checkpoint"):
+        async with asyncio.timeout(60):
+            while True:  # Training goes on beside the write, and must not pass for its progress.
+                await learner.call("probe", PROMPT)
+    with pytest.raises(RoleLost, match="writing a checkpoint"):
+        await writing
 
 
 async def assert_its_children_die_with_it(engine):
