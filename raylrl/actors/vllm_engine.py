@@ -85,6 +85,8 @@ class VllmEngine(Engine):
             arguments["gpu_memory_utilization"] = self.settings.gpu_memory_utilization
         else:
             arguments |= {"enforce_eager": True, "kv_cache_memory_bytes": CPU_KV_CACHE_BYTES}
+            # After part of a seeded request's prompt, vLLM rewinds its generator, and a CPU's cannot be rewound.
+            arguments["enable_chunked_prefill"] = False
         if self.is_deterministic:  # Rounding depends on what is cached, and without batch invariance on the batch.
             arguments |= {"enable_prefix_caching": False} | ({"max_num_seqs": 1} if self.device == "cpu" else {})
         # On Ampere and Ada, vLLM has no fp32 head whose rounding is independent of the batch.

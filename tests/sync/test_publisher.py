@@ -91,6 +91,12 @@ async def assert_a_withheld_tensor_fails_by_name(policy, engine):
     assert ray.wait([asked], timeout=1) == ([], [asked])
 
 
+async def assert_more_prompts_than_fit_a_batch_are_answered(engine):
+    requests = (Request([first, *PROMPT, *PROMPT[:200]], 1, Sampling(max_tokens=1), seed=0) for first in range(3, 27))
+    answers = await asyncio.gather(*(engine.call.remote("generate", it) for it in requests))
+    assert [len(it.token_ids) for (it,) in answers] == [1] * 24
+
+
 async def assert_one_missed_update_is_refused(policy, engine):
     async def lose_it(version, manifest, tensors):
         pass
@@ -152,6 +158,7 @@ async def test_two_engines_follow_two_zero3_workers_with_tied_embeddings(tmp_pat
 async def test_an_engine_follows_an_adapter_and_a_lost_learner_is_named(llama, engine):
     async with started(llama, "lora.rank=4", "lora.alpha=8", "learner.zero=3", *engine) as (policy, engines):
         await assert_parity_after_every_sync(policy, engines)
+        await assert_more_prompts_than_fit_a_batch_are_answered(engines[0])
         await assert_a_withheld_tensor_fails_by_name(policy, engines[0])
         await (assert_an_overdue_write_counts_as_a_hang if engine else assert_its_death_is_named)(policy.learner)
 
