@@ -5,6 +5,7 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from raylrl.checkpoints.manifest import Manifest
+from raylrl.config.secrets import MASK, without_secrets
 from raylrl.errors import UsageError
 
 OF_A_RUN = (
@@ -27,7 +28,7 @@ STAYS_ON, STAYS_OFF = ("eval.every", "checkpoint.every"), ("eval.every", "kl.coe
 def allowed_changes(manifest: Manifest, settings: dict[str, Any], inputs: dict[str, str]) -> list[str]:
     """Describes each. Raises if there is one that is not allowed."""
     allowed, refused = list[str](), list[str]()
-    for key, before, now in _differences(manifest.settings, settings):
+    for key, before, now in _differences(without_secrets(manifest.settings), settings):
         if not (_matches(key, PATHS) or (key in manifest.inputs and key in inputs)):
             is_switched = (key in STAYS_ON and not now) or (key in STAYS_OFF and not before)
             is_allowed = _matches(key, MAY_CHANGE) and not is_switched
@@ -52,7 +53,7 @@ def _differences(before: dict[str, Any], now: dict[str, Any], prefix: str = "") 
         old, new = before.get(name), now.get(name)
         if isinstance(old, dict) and isinstance(new, dict):
             yield from _differences(old, new, f"{prefix}{name}.")
-        elif old != new:
+        elif old not in (new, MASK):  # What was masked when it was stored cannot be compared.
             yield f"{prefix}{name}", old, new
 
 

@@ -301,8 +301,8 @@ class WandbSettings(Section):
     """Unset: $WANDB_NAME, or the run folder's."""
     tags: Annotated[list[Annotated[str, BeforeValidator(str)]], BeforeValidator(listed)] = []
     """With commas between."""
-    samples_every: NonNegativeInt = 25
-    """Steps between tables of samples. Each evaluation has one too. 0 sends no text."""
+    samples_every: NonNegativeInt = 0
+    """Steps between tables of prompts and replies. Each evaluation then has one too. 0 sends no text."""
     finish_s: PositiveFloat = 60
     """How long a run that has ended waits for the last upload."""
 

@@ -2,7 +2,8 @@ import shutil
 
 import pytest
 
-from raylrl.checkpoints.manifest import RunState
+from raylrl.checkpoints.changes import allowed_changes
+from raylrl.checkpoints.manifest import Manifest, RunState
 from raylrl.data.items import Item
 from raylrl.errors import UsageError
 from raylrl.report.folder import RunFolder
@@ -95,3 +96,15 @@ def test_a_run_resumes_under_a_new_plan_and_keeps_the_models_and_contexts_that_i
     assert (second.settings.profile, policy.path, policy.max_model_len) == ("gpu", str(llama), 999)
     assert policy.learner.workers + policy.replicas == 8 and "kv_cache_memory_bytes" not in policy.engine_kwargs
     assert any(it.startswith("models.policy.learner.workers was 1") for it in changes)
+
+
+def test_a_run_whose_settings_were_masked_by_other_rules_resumes():
+    def settings(eos_token, key):
+        return {
+            "models": {
+                "judge": {"chat_template_kwargs": {"eos_token": eos_token}, "extra_body": {"in": [{"api_key": key}]}}
+            }
+        }
+
+    stored = Manifest(state=RunState(), settings=settings("***", "hunter2"), inputs={}, policies=[], models={})
+    assert allowed_changes(stored, settings("</s>", "***"), {}) == []

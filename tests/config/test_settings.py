@@ -1,7 +1,7 @@
 import pytest
 import yaml
 
-from raylrl.config.secrets import without_secrets
+from raylrl.config.secrets import without_secrets, word_without_secrets
 from raylrl.errors import UsageError
 from raylrl.job import load_job
 from raylrl.report.folder import RunFolder
@@ -114,6 +114,23 @@ def test_the_paper_profile_is_the_published_set_up():
         "max_tokens": 512,
     }
     assert (settings.eval.samples, settings.warmup.steps, policy.engine_name) == (3, 0, "vllm")
+
+
+@pytest.mark.parametrize(
+    "word",
+    [
+        "models.judge.url=https://host/v1?api-version=2&key=hunter2",
+        "models.judge.extra_body.sources=[{api_key: hunter2}]",
+        "models.judge.extra_body.mirrors=['https://me:hunter2@host']",
+        "models.judge.extra_body.headers={x-auth-token: hunter2}",
+    ],
+)
+def test_a_secret_in_a_query_or_a_list_is_masked_and_a_tokenizers_token_is_none(word):
+    stored = without_secrets(job_of(word, "models.policy.chat_template_kwargs.eos_token=</s>").settings.model_dump())
+    assert "hunter2" not in str(stored) + word_without_secrets(word) and ("api-version=2" in str(stored)) == (
+        "?" in word
+    )
+    assert stored["models"]["policy"]["chat_template_kwargs"] == {"eos_token": "</s>"}
 
 
 def test_stored_settings_hold_no_secret_and_load_again(tmp_path):

@@ -36,9 +36,17 @@ def values_of(items):
     return {it.key or ".".join(it.nested_key): json.loads(it.value_json) for it in items}
 
 
+def test_no_text_leaves_the_machine_unless_it_is_asked_for(tmp_path, monkeypatch):
+    monkeypatch.setenv("WANDB_MODE", "offline")
+    with tracked(WandbSettings(project="trial"), tmp_path / "run", "first"):
+        add_step(new_run(tmp_path / "run"), 1, [episode_of("1-0", "q", ["my diagnosis"], [1])])
+    sent = b"".join(it.read_bytes() for it in tmp_path.glob("wandb/**/*") if it.is_file())
+    assert b"policy/reward" in sent and b"my diagnosis" not in sent
+
+
 def test_an_offline_run_holds_the_metrics_settings_and_tables_once_across_a_resume(tmp_path, monkeypatch):
     monkeypatch.setenv("WANDB_MODE", "offline")
-    settings = WandbSettings(project="trial", tags="a,b")
+    settings = WandbSettings(project="trial", tags="a,b", samples_every=25)
     secret = {"judge": {"extra_body": {"api_key": "hunter2"}}}
     with tracked(settings, tmp_path / "run", "first"):
         folder = new_run(tmp_path / "run", seed=7, models=secret)
