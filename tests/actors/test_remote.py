@@ -3,7 +3,8 @@ import socket
 
 import pytest
 
-from raylrl.config.models import Sampling
+from raylrl.actors.remote.client import Client
+from raylrl.config.models import ModelSettings, Sampling
 from raylrl.errors import ModelFailure, RunError, UsageError
 from raylrl.records import Question
 from tests.support.judge import Answer, remote
@@ -20,7 +21,7 @@ async def test_a_request_carries_the_settings_and_only_standard_fields_by_defaul
     model = await remote(judge.url, "models.judge.path=big", "models.judge.extra_body.seed=3", key="k")
     await ask(model, temperature=0.5, max_tokens=9)
     await ask(model, repetition_penalty=1.1)
-    expected = {"model": "big", "messages": said("hello"), "temperature": 0.5, "top_p": 1, "max_tokens": 9, "seed": 3}
+    expected = {"model": "big", "messages": said("hello"), "temperature": 0.5, "max_tokens": 9, "seed": 3}
     assert judge.requests[0] == expected and judge.requests[1]["repetition_penalty"] == 1.1
     assert judge.keys[0] == "Bearer k"
 
@@ -65,9 +66,44 @@ async def test_a_refusal_stops_at_once_and_shows_no_key(judge, status, advice):
 
 @pytest.mark.parametrize("body", ["<html>busy</html>", "{}", '{"choices": []}', '{"choices": [{}]}', "[1]"])
 async def test_an_answer_that_is_no_completion_is_a_failure(judge, body):
-    judge.script = lambda request: Answer(body=body)
+    judge.script = lambda request: Answer(body=body, headers=AT_ONCE)
     with pytest.raises(ModelFailure):
         await ask(await remote(judge.url))
+    assert len(judge.requests) == 6
+
+
+@pytest.mark.parametrize("ending", ["error", "abort"])
+async def test_a_verdict_that_the_server_broke_off_is_asked_for_again(judge, ending):
+    answers = iter([Answer('{"score":1', finish_reason=ending, headers=AT_ONCE), '{"score":10}'])
+    judge.script = lambda request: next(answers)
+    assert (await ask(await remote(judge.url))).text == '{"score":10}'
+
+
+async def test_moderation_refuses_one_reply_and_not_the_key(judge):
+    answers = iter([Answer("This model requires moderation. Your input was flagged.", 403), "fine"])
+    judge.script, model = lambda request: next(answers), await remote(judge.url)
+    with pytest.raises(ModelFailure) as failure:
+        await ask(model)
+    assert failure.value.kind == "refused" and (await ask(model)).text == "fine"
+
+
+async def test_the_deadline_bounds_a_call_whose_answer_trickles(judge):
+    judge.script = lambda request: Answer("fine", trickle_s=0.1)
+    model = await remote(judge.url, "models.judge.timeout_s=0.5", "models.judge.retries=0")
+    with pytest.raises(ModelFailure) as failure:
+        await asyncio.wait_for(ask(model), 5)
+    assert failure.value.kind == "timeout"
+
+
+async def test_a_urls_query_is_kept_and_openais_own_variables_stay_home(judge, monkeypatch):
+    for name, value in {"ORG_ID": "private", "PROJECT_ID": "private", "CUSTOM_HEADERS": "X-Key: private"}.items():
+        monkeypatch.setenv(f"OPENAI_{name}", value)
+    await ask(await remote(f"{judge.url}?api-version=2026-01-01"))
+    assert [path for path, _ in judge.seen] == [
+        f"/v1/{it}?api-version=2026-01-01" for it in ("models", "chat/completions")
+    ]
+    assert "private" not in str(judge.seen)
+    assert Client("judge", ModelSettings(url="https://api.openai.com/v1"), "k")._api.organization == "private"
 
 
 async def test_a_refused_key_is_found_at_the_start_and_a_server_that_lists_no_models_is_fine(judge):

@@ -49,12 +49,40 @@ async def test_a_reasoning_models_parameters_are_learned_from_its_refusals(judge
         ("repetition_penalty", "Unrecognized request argument supplied: repetition_penalty"),
         ("n", "'n' : number must be at most 1"),
         ("n", "Invalid n value (currently only n = 1 is supported)"),
+        ("n", "Multiple candidates is not enabled for this model"),
+        ("n", "Only one candidate can be specified in the current model"),
     ],
 )
 async def test_a_field_that_the_server_refuses_is_left_out(judge, field, message):
     judge.script = lambda request: Answer(message, 400) if field in request else "fine"
     question = replace(QUESTION, n=3, sampling=Sampling(repetition_penalty=1.1))
     assert [it.text for it in (await (await remote(judge.url)).answer(question)).completions] == ["fine"] * 3
+
+
+async def test_a_server_that_answers_as_claude_does_can_judge(judge):
+    def script(request):
+        if {"temperature", "top_p"} <= request.keys():
+            return Answer(
+                "`temperature` and `top_p` cannot both be specified for this model. Please use only one.", 400
+            )
+        return Answer("", finish_reason="refusal") if request["messages"] == said("harm") else "fine"
+
+    judge.script, judge.listing_status = script, 401
+    model = await remote(judge.url, "models.judge.path=claude")
+    for sampling in (Sampling(temperature=0.7), Sampling(temperature=0.7, top_p=0.9)):
+        assert (await model.answer(replace(QUESTION, sampling=sampling))).completions[0].text == "fine"
+        assert judge.requests[-1]["temperature"] == 0.7
+    assert len(judge.requests) == 4  # The key's trial, and one refusal of top_p.
+    assert (await model.answer(Question(said("harm"), 1, Sampling()))).completions[0].finish_reason == "refused"
+    judge.script = lambda request: Answer("bad key", 401)
+    with pytest.raises(RunError, match="api_key_env"):
+        await remote(judge.url, "models.judge.path=claude")
+
+
+async def test_null_removes_a_field_and_vllm_is_left_no_default_to_fill_in(judge):
+    judge.owner = "vllm"
+    await (await remote(judge.url, "models.judge.extra_body.temperature=null")).answer(QUESTION)
+    assert "temperature" not in judge.requests[0] and judge.requests[0]["top_p"] == 1
 
 
 async def test_a_field_of_the_users_own_is_never_left_out(judge):
@@ -87,7 +115,14 @@ async def test_structured_output_is_asked_for_as_the_server_offers_it(judge, own
     assert judge.requests[0].keys() & {"structured_outputs", "response_format"} == fields
 
 
-@pytest.mark.parametrize("answer", [Answer("no credit", 429, code="insufficient_quota"), Answer("no credit", 402)])
+@pytest.mark.parametrize(
+    "answer",
+    [
+        Answer("no credit", 429, code="insufficient_quota"),
+        Answer("no credit", 402),
+        Answer("Your credit balance is too low", 400),
+    ],
+)
 async def test_an_exhausted_quota_stops_at_once(judge, answer):
     judge.script, model = lambda request: answer, await remote(judge.url, "models.judge.concurrency=1")
     errors = await asyncio.gather(*(model.answer(QUESTION) for _ in range(3)), return_exceptions=True)

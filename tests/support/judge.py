@@ -41,6 +41,7 @@ class Answer:
     finish_reason: str = "stop"
     headers: dict = field(default_factory=dict)
     delay_s: float = 0
+    trickle_s: float = 0
     body: str | None = None
     refusal: str | None = None
     code: str | None = None
@@ -58,7 +59,7 @@ class ScriptedJudge(ThreadingHTTPServer):
         self.listing_status = 200
         self.models = ["scripted"]
         self.owner, self.has_n = "someone", False
-        self.requests, self.keys, self.times = [], [], []
+        self.requests, self.keys, self.times, self.seen = [], [], [], []
         self.active = self.most_active = 0
         self.lock = threading.Lock()
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
@@ -88,15 +89,18 @@ class Handler(BaseHTTPRequestHandler):
         ]
         body = {"choices": choices, "usage": {"prompt_tokens": 10, "completion_tokens": 3 * len(choices)}}
         body = body if answer.status == 200 else {"error": {"message": answer.text, "code": answer.code}}
-        self.reply(answer.status, answer.body or json.dumps(body), answer.headers)
+        self.reply(answer.status, answer.body or json.dumps(body), answer.headers, answer.trickle_s)
 
-    def reply(self, status, body, headers):
+    def reply(self, status, body, headers, trickle_s=0):
+        self.server.seen.append((self.path, dict(self.headers)))
         with suppress(ConnectionError):  # The client may have timed out.
             self.send_response(status)
             for name, value in {"Content-Type": "application/json", "Content-Length": len(body), **headers}.items():
                 self.send_header(name, str(value))
             self.end_headers()
-            self.wfile.write(body.encode())
+            for piece in body if trickle_s else [body]:
+                self.wfile.write(piece.encode())
+                time.sleep(trickle_s)
 
     def log_message(self, *arguments):
         pass

@@ -1,18 +1,21 @@
 """The calls to an OpenAI-compatible server. Its library retries: with backoff, or for as long as `Retry-After` asks."""
 
 import asyncio
+import os
 import re
 import time
-from contextvars import ContextVar
-from dataclasses import dataclass
+from contextlib import suppress
 from functools import partial
 from typing import Any
+from unittest.mock import patch
+from urllib.parse import parse_qsl, urlsplit
 
 import openai
 
 from raylrl.actors.remote.dialect import Dialect
 from raylrl.actors.remote.pace import Quota
 from raylrl.actors.remote.patience import Patience
+from raylrl.actors.remote.transport import NO_CREDIT, Call, Transport, current_call
 from raylrl.config.models import ModelSettings, Sampling
 from raylrl.config.secrets import without_password
 from raylrl.errors import ModelFailure, RunError, UsageError
@@ -21,20 +24,10 @@ from raylrl.records import Answers, Completion, Question
 MAX_ERROR_LENGTH = 300
 CONNECT_TIMEOUT_S = 10
 BYTES_PER_TOKEN = 4
-NO_CREDIT = re.compile(r"insufficient_quota|spend_limit_exceeded|credit_balance_exhausted|billing_hard_limit")
 TOO_LONG = re.compile(r"context[_ ](length|window)|maximum model length|prompt is too long", re.IGNORECASE)
-FILTERED = re.compile(r"content_filter|content_policy|invalid_prompt")
-FINISH_REASONS = {"length": "length", "content_filter": "refused"}
+FILTERED = re.compile(r"content_filter|content_policy|invalid_prompt|moderation|flagged", re.IGNORECASE)
+FINISH_REASONS = {"length": "length", "content_filter": "refused", "refusal": "refused"}
 GREETING = Question([{"role": "user", "content": "Hello."}], 1, Sampling(max_tokens=16))
-
-
-@dataclass
-class _Call:
-    tokens: float
-    sent_at: float = 0.0
-
-
-_call: ContextVar[_Call | None] = ContextVar("call", default=None)
 
 
 class Client:
@@ -43,19 +36,28 @@ class Client:
     def __init__(self, name: str, settings: ModelSettings, api_key: str | None, *, is_patient: bool = False) -> None:
         self._name, self._settings, self._api_key = name, settings, api_key
         self._where = f"{name} at {without_password(str(settings.url))}"
-        hooks: Any = {"request": [self._before_each_try], "response": [_after_each_try]}
-        self._api = openai.AsyncOpenAI(
-            base_url=settings.url,
-            api_key=api_key or "none",  # Or it would send $OPENAI_API_KEY, to whichever server this is.
-            timeout=openai.Timeout(settings.timeout_s, connect=CONNECT_TIMEOUT_S),
-            max_retries=settings.retries,
-            http_client=openai.DefaultAsyncHttpxClient(event_hooks=hooks),
-        )
         self._slots = asyncio.Semaphore(settings.concurrency)
         self._quota = Quota(settings.requests_per_minute, settings.tokens_per_minute)
+        transport = Transport(self._quota, settings.timeout_s)
+        self._api, self._api_without_retries = (self._open(transport, it) for it in (settings.retries, 0))
         self._dialect = Dialect(settings)
         self._fatal: RunError | None = None
         self.patience = Patience(partial(self._complete, GREETING, 1)) if is_patient else None
+
+    def _open(self, transport: Transport, retries: int) -> openai.AsyncOpenAI:
+        url = urlsplit(str(self._settings.url))
+        # The library sends what its variables name, such as an organisation and headers, to whichever server this is.
+        is_openai = (url.hostname or "").endswith(".openai.com")
+        environment = {name: it for name, it in os.environ.items() if is_openai or not name.startswith("OPENAI_")}
+        with patch.dict(os.environ, environment, clear=True):
+            return openai.AsyncOpenAI(
+                base_url=url._replace(query="").geturl(),
+                default_query=dict(parse_qsl(url.query)),
+                api_key=self._api_key or "none",
+                timeout=openai.Timeout(self._settings.timeout_s, connect=CONNECT_TIMEOUT_S),
+                max_retries=retries,
+                http_client=transport,
+            )
 
     @property
     def takes_n(self) -> bool:
@@ -92,12 +94,17 @@ class Client:
                 raise self._explained(error) from None
 
     async def _served_models(self) -> list[Any]:
-        for retries in (0, self._settings.retries):
+        for api in (self._api_without_retries, self._api):
             try:
-                page = await self._api.with_options(max_retries=retries).models.list()
+                page = await api.models.list()
                 return [model for model in page.data if model.id]
             except openai.AuthenticationError as error:
-                raise self._explained(error) from None
+                if not self._settings.path:
+                    raise self._explained(error) from None
+                self.model = self._settings.path
+                with suppress(ModelFailure):  # Anthropic's listing wants the key in another header than its chat does.
+                    await self._complete(GREETING, 1)
+                return []
             except openai.APIConnectionError as error:
                 if type(error.__cause__).__name__ == "ReadTimeout":  # It is there, but busy.
                     return []
@@ -112,7 +119,7 @@ class Client:
         n = body.get("n", 1)
         # OpenAI counts a request's whole budget against the limit, however little of it is used.
         prompt_tokens = sum(len(it["content"].encode()) for it in question.messages) / BYTES_PER_TOKEN
-        _call.set(call := _Call(prompt_tokens + n * question.sampling.max_tokens))
+        current_call.set(call := Call(prompt_tokens + n * question.sampling.max_tokens))
         response = await self._api.chat.completions.create(model=self.model, messages=body["messages"], extra_body=body)
         completions = _completions(response)[:n]
         if len(completions) < n:
@@ -122,30 +129,19 @@ class Client:
         notes = [f"{self._where} {note}." for note in self._dialect.notes()]
         return Answers(completions, used[0], used[1], time.monotonic() - call.sent_at, notes=notes)
 
-    async def _before_each_try(self, request: Any) -> None:
-        """A hook, so that the library's retries keep to the quota too."""
-        if call := _call.get():
-            await self._quota.take(call.tokens)
-            call.sent_at = time.monotonic()
-
     def _explained(self, error: Exception) -> Exception:
         """A `RunError` if no later call can do better, and else a `ModelFailure`."""
         key, status, whole = f"models.{self._name}", getattr(error, "status_code", None), str(error)
         text = " ".join((whole.replace(self._api_key, "***") if self._api_key else whole).split())[:MAX_ERROR_LENGTH]
         if status == 402 or (status and NO_CREDIT.search(_with_code(error))):
             self._fatal = RunError(f"{self._where} has no quota left: {text} Add credit, or raise its spending limit.")
-        elif status in (401, 403):
+        elif status == 401 or (status == 403 and not FILTERED.search(_with_code(error))):
             advice = f"Set {key}.api_key_env to the variable that holds a valid key."
             self._fatal = RunError(f"{self._where} refuses the key: {text} {advice}")
         elif status == 404:
             advice = f"Check {key}.path, and that {key}.url ends as the API's, in /v1."
             self._fatal = RunError(f'{self._where} has no model "{self.model}": {text} {advice}')
         return self._fatal or ModelFailure(text, _kind(error, status))
-
-
-async def _after_each_try(response: Any) -> None:
-    if response.status_code == 429 and NO_CREDIT.search((await response.aread()).decode(errors="replace")):
-        response.headers["x-should-retry"] = "false"  # It has a rate limit's status, but waiting does not help.
 
 
 def _with_code(error: Exception) -> str:

@@ -9,10 +9,15 @@ from raylrl.records import Question
 
 NOT_IN_OPENAI_API = ("min_tokens", "top_k", "repetition_penalty")  # Sent only if set; vLLM and SGLang take them.
 OPTIONAL = ("temperature", "top_p", "n", "response_format", "structured_outputs", *NOT_IN_OPENAI_API)
-REFUSES = re.compile(r"support|unrecogni[sz]ed|unknown|unexpected|unavailable|not (permitted|allowed)|must be", re.I)
+REFUSES = re.compile(
+    r"support|unrecogni[sz]ed|unknown|unexpected|unavailable|deprecated"
+    r"|not (permitted|allowed|enabled)|must be|only one",
+    re.IGNORECASE,
+)
+ONE_OF_TWO = re.compile(r"both|together", re.IGNORECASE)
 MENTIONS = {
     "max_tokens": r"max_completion_tokens",
-    "n": r"(?<![\w\\'])n\b|'n'",
+    "n": r"(?<![\w\\'])n\b|'n'|candidate",
     "response_format": r"response_format|json_schema",
     "system": r"\bsystem\b",
 }
@@ -38,12 +43,17 @@ class Dialect:
         """The request, less its model."""
         sampling = question.sampling
         limit = "max_completion_tokens" if "max_tokens" in self.refused else "max_tokens"
-        body = {limit: sampling.max_tokens, "temperature": sampling.temperature, "top_p": sampling.top_p}
-        body |= sampling.model_dump(include=set(NOT_IN_OPENAI_API), exclude_defaults=True)
+        body = {limit: sampling.max_tokens} | sampling.model_dump(exclude={"max_tokens"}, exclude_defaults=True)
+        if self.is_vllm:  # It would fill these in from the checkpoint's own defaults.
+            body |= {"temperature": sampling.temperature, "top_p": sampling.top_p}
         body |= {"n": n} if n > 1 else {}
         body = {name: it for name, it in (body | self._structure(question)).items() if name not in self.refused}
         messages = _without_system(question.messages) if "system" in self.refused else question.messages
-        return {"messages": messages} | body | self._settings.extra_body
+        return {
+            name: it
+            for name, it in ({"messages": messages} | body | self._settings.extra_body).items()
+            if it is not None
+        }
 
     def learn(self, sent: dict[str, Any], message: str, parameter: str | None) -> bool:
         """From a request that the server called bad. Returns whether the next one will differ."""
@@ -53,6 +63,8 @@ class Dialect:
         names += ["system"] if sent["messages"][0]["role"] == "system" else []
         named = {it for it in names if re.search(MENTIONS.get(it, rf"\b{it}\b"), message, re.IGNORECASE)}
         named |= {parameter} if parameter in names and parameter in OPTIONAL else set()
+        if {"temperature", "top_p"} <= named and ONE_OF_TWO.search(message):
+            named.remove("temperature")
         self.refused |= named
         return bool(named)
 
