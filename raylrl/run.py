@@ -43,7 +43,7 @@ def main(job: Job) -> None:
 
 async def train(run: Training, sources: list[Source], claims: list[Claim]) -> None:
     job, state = run.job, run.checkpoints.state
-    data = split(job, *await kept_in_run(run, sources)).resumed(state, job.settings)
+    data = split(job, *await kept_in_run(run, sources), layout=state.layout).resumed(state, job.settings)
     if data.is_finished(state, job.settings) and run.history.is_exported():
         say(f"This run has made its {data.steps} steps. More steps or epochs would extend it.")
         return

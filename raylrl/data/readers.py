@@ -64,11 +64,11 @@ def _data_files(names: Iterable[str], folder: str) -> list[str]:
     files = sorted(it for it in names if _is_shown(it) and it.lower().endswith(SUFFIXES))
     if not files:
         raise UsageError(f"{folder} holds no JSON, JSONL, CSV, TSV, Excel or Parquet file.")
-    training = next((it for it in files if "train" in it.lower() and not HELD_OUT.search(it)), None)
+    training = next((it for it in files if not HELD_OUT.search(it)), None)
     if training and (held_out := next(filter(HELD_OUT.search, files), None)):
         raise UsageError(
             f"{folder} holds several splits, such as {training} and {held_out}. Name one split's files, or all, "
-            f"with a pattern such as {within(folder, '*train*')}."
+            f"with a pattern such as {within(folder, '*train*' if 'train' in training else training)}."
         )
     return files
 

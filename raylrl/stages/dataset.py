@@ -143,11 +143,15 @@ def check_length(job: Job, row: Row) -> Row:
     return row
 
 
-def split(job: Job, train: Source, held_out: Source | None = None) -> Dataset:
+def split(job: Job, train: Source, held_out: Source | None = None, *, layout: str = "") -> Dataset:
+    """`layout` is that of a run that resumes."""
     settings = job.settings
     kept, held = Part(train.items, range(len(train.items))), held_out.items if held_out else []
     if held_out is None and settings.eval.every:
         kept, held = hold_out_part(job, train.items)
+    # A run that began on every row goes on with them. To name one source twice is to ask for just that.
+    if held_out and held_out.name != train.name and layout != digest([True] * len(train.items)):
+        kept = _without_evaluated(job, train, held_out)
     held = evaluated_part(job, held)
     size = settings.batch.prompts
     rows = math.ceil((settings.epochs or 1) * len(kept)) if settings.steps is None else settings.steps * size
@@ -157,6 +161,24 @@ def split(job: Job, train: Source, held_out: Source | None = None) -> Dataset:
     for place in kept.places:
         is_trained[place] = True
     return Dataset(kept, held, skipped, rows, math.ceil(rows / size), digest(is_trained))
+
+
+def _without_evaluated(job: Job, train: Source, held_out: Source) -> Part[Item]:
+    """Rows are the same if they ask the same, whatever their ids and other columns."""
+
+    def key(item: Item) -> str:
+        return digest(job.task.first_prompts(item.row) or to_json(item.row))
+
+    evaluated = set(map(key, held_out.items))
+    kept = Part(train.items, (place for place, item in enumerate(train.items) if key(item) not in evaluated))
+    if not kept:
+        raise UsageError(
+            f"Every row of {train.name} is in {held_out.name} too, so none is left to train on. "
+            "Unset data.eval to hold a part out, or give it the very name of data.train to evaluate on trained rows."
+        )
+    if len(kept) < len(train.items):
+        say(f"{len(train.items) - len(kept)} rows of {train.name} are in {held_out.name} too, and are not trained on.")
+    return kept
 
 
 def hold_out_part(job: Job, items: Sequence[Item]) -> tuple[Part[Item], Part[Item]]:

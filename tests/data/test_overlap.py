@@ -1,0 +1,41 @@
+"""No row that is evaluated on is trained on."""
+
+import pytest
+
+from raylrl.data.readers import read_records
+from raylrl.errors import UsageError
+from raylrl.records import digest
+from raylrl.stages.dataset import read_sources, split
+from tests.support.local import job_of, write_lines
+from tests.support.runs import tiny
+
+
+@pytest.fixture
+def split_of(llama, tmp_path):
+    def run(train, held_out, **options):
+        files = {
+            key: write_lines(tmp_path / name, [{"cid": f"{name}_{it}", "messages": f"question {it}"} for it in rows])
+            for key, (name, rows) in {"train": train, "eval": held_out}.items()
+        }
+        job = job_of(*tiny(llama), *(f"data.{key}={it}" for key, it in files.items()))
+        return [it.id for it in split(job, *read_sources(job), **options).train]
+
+    return run
+
+
+def test_a_prompt_that_is_in_both_is_not_trained_on_whatever_its_id(split_of):
+    assert split_of(("a", [1, 2, 3]), ("b", [2, 4])) == ["a_1", "a_3"]
+    with pytest.raises(UsageError, match="none is left to train on"):
+        split_of(("a", [1, 2]), ("b", [2, 1]))
+
+
+def test_a_run_that_began_on_every_row_and_a_source_named_twice_keep_them_all(split_of):
+    assert split_of(("a", [1, 2]), ("b", [2]), layout=digest([True, True])) == ["a_1", "a_2"]
+    assert split_of(("a", [1, 2]), ("a", [1, 2])) == ["a_1", "a_2"]
+
+
+def test_a_folder_with_a_test_file_beside_any_other_is_refused(tmp_path):
+    for name in ("data.jsonl", "test.jsonl"):
+        write_lines(tmp_path / name, [{"messages": "a"}])
+    with pytest.raises(UsageError, match=r"several splits, such as data\.jsonl and test\.jsonl"):
+        list(read_records(str(tmp_path)))
