@@ -4,6 +4,7 @@ import difflib
 from collections.abc import Iterable, Sequence
 
 UNREACHABLE = {"connection", "timeout", "server", "rate_limit"}  # The kinds of `ModelFailure` that an outage gives.
+OF_THE_INPUT = {"refused", "too_long"}  # And those that what was sent brings about.
 
 
 class RunError(Exception):
@@ -94,8 +95,16 @@ class PromptTooLong(ModelFailure, UsageError, ValueError):
     kind = "too_long"
 
 
+class ContextOverflow(PromptTooLong):
+    """A trajectory's own turns have filled the context."""
+
+
 class SandboxFailure(Exception):
     """A program could not be run, through no fault of its own. The run goes on."""
+
+
+class CallExpired(SandboxFailure):
+    """A function that `ctx.call` ran overran its deadline, or ended its process."""
 
 
 def did_you_mean(name: str, known: Iterable[str]) -> str:

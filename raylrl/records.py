@@ -125,6 +125,8 @@ class Reply:
     is_verdict_reused: bool = False
     judge_failure: str | None = None
     """Why the judge gave no usable verdict. `on_judge_failure` then decides what becomes of the reward."""
+    failure: str | None = field(default=None, kw_only=True)
+    """How it kept itself from being scored: "refused", "too_long", "timeout" or "context". It then ranks last."""
 
     advantage: float | None = None
     dropped: str | None = None

@@ -50,6 +50,12 @@ class Replica:
         return await self._service.health() if hasattr(self._service, "health") else None
 
     async def call(self, method: str, *arguments: Any) -> Any:
-        answer = await getattr(self._service, method)(*arguments)
+        try:
+            answer = await getattr(self._service, method)(*arguments)
+        except Exception as error:  # A model's text may hold half a character, and Ray dies of sending one.
+            error.args = tuple(
+                it.encode(errors="backslashreplace").decode() if isinstance(it, str) else it for it in error.args
+            )
+            raise
         self._calls_ended += 1
         return answer

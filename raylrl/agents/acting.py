@@ -53,7 +53,10 @@ def said_in(reply: Reply, parsed: Parsed) -> Message:
     if not parsed.calls:
         return {"role": "assistant", "content": reply.prefill + reply.text}
     # Nine letters and digits are what the strictest template takes for an id.
-    calls = [tool_call(*it, digest([len(reply.prompt), place])[:9]) for place, it in enumerate(parsed.calls)]
+    calls = [
+        tool_call(*it, digest([reply.prompt_ids, reply.token_ids, reply.id, place])[:9])
+        for place, it in enumerate(parsed.calls)
+    ]
     return {"role": "assistant", "content": parsed.content, "tool_calls": calls}
 
 

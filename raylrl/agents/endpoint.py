@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from raylrl.agents.acting import said_in
 from raylrl.agents.protocol import ChatRequest, Json, Refusal, completion
-from raylrl.errors import ModelFailure, PromptTooLong
+from raylrl.errors import ContextOverflow, ModelFailure, PromptTooLong
 from raylrl.messages import Message
 from raylrl.models.chat import Chat
 from raylrl.records import Reply
@@ -51,7 +51,8 @@ class OpenEndpoint:
         if self._failure and isinstance(error, Exception | None):
             raise self._failure from None
         if self._overflow and isinstance(error, Exception):
-            raise ModelFailure(f"the agent gave up, as {self._overflow}", "too_long") from None
+            kind = ContextOverflow if self._calls else ModelFailure
+            raise kind(f"the agent gave up, as {self._overflow}", "too_long") from None
 
     @property
     def reply(self) -> Reply:
@@ -74,7 +75,9 @@ class OpenEndpoint:
         except Refusal:
             raise
         except PromptTooLong as error:
-            self._overflow = error
+            is_ended, self._overflow = self._model.ends_overflows and self._calls and not self._overflow, error
+            if is_ended:
+                return completion(self.model, {"role": "assistant", "content": ""}, "length", self._chat.max_length, 0)
             raise Refusal(f"{error}.", code="context_length_exceeded") from None
         except Exception as error:
             self._failure = error
@@ -89,6 +92,8 @@ class OpenEndpoint:
         try:
             after = parent and self._model.ids_after(parent.reply, messages[len(parent.gist or []) :])
             ids = after or self._chat.encode_prompt(messages)
+        except PromptTooLong:
+            raise
         except ValueError as error:
             raise Refusal(f"{error}.") from None
         most = request.max_completion_tokens or request.max_tokens

@@ -3,7 +3,11 @@
 import asyncio
 import inspect
 import json
+import threading
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from contextvars import copy_context
+from functools import partial
 from typing import Any
 
 from pydantic import ConfigDict, Field, PydanticUserError, ValidationError, create_model
@@ -54,9 +58,11 @@ class Tool:
         checked = self._checked(arguments)
         try:
             async with asyncio.timeout(timeout_s) as deadline:
-                result = await asyncio.to_thread(self._function, **checked)
+                result = await _in_own_thread(partial(self._function, **checked))
                 result = await result if inspect.isawaitable(result) else result
         except (ModelFailure, SandboxFailure, RunError):  # Ours, so the model is not to learn from them.
+            raise
+        except CallFault:
             raise
         except (Exception, SystemExit) as error:
             late = f"{self.name} did not finish within {timeout_s:g} s."
@@ -70,6 +76,23 @@ class Tool:
             faults = "; ".join(f"{'.'.join(map(str, it['loc']))}: {it['msg']}" for it in error.errors())
             raise CallFault(f"wrong arguments for {self.name}. {faults}.") from None
         return {str(it.alias): getattr(values, name) for name, it in self._arguments.model_fields.items()}
+
+
+async def _in_own_thread(work: Callable[[], Any]) -> Any:
+    """No thread can be killed, so calls that never return would fill any pool, and starve all later ones."""
+    outcome = Future[Any]()
+    outcome.set_running_or_notify_cancel()
+
+    def run() -> None:
+        try:
+            outcome.set_result(work())
+        except (SystemExit, StopIteration) as error:  # Neither can pass through an event loop.
+            outcome.set_exception(CallFault(f"{type(error).__name__}: {error}"))
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    threading.Thread(target=copy_context().run, args=(run,), daemon=True).start()
+    return await asyncio.wrap_future(outcome)
 
 
 class Toolbox:

@@ -4,7 +4,9 @@ import asyncio
 import contextlib
 import logging
 import os
+import re
 import signal
+import socket
 from collections.abc import Callable, Coroutine, Sequence
 from typing import Any, TypeVar
 
@@ -20,7 +22,7 @@ from raylrl.errors import RunError, UsageError, first_line
 
 T = TypeVar("T")
 QUIET: dict[str, Any] = {"log_to_driver": False, "logging_level": logging.ERROR}
-EXIT_TIMEOUT_S = 3
+EXIT_TIMEOUT_S, CONNECT_TIMEOUT_S = 3, 20
 
 
 def local_gpus() -> float:
@@ -87,10 +89,15 @@ def is_attached() -> bool:
     if address.startswith(("http://", "https://")):
         raise UsageError(f"RAY_ADDRESS={address} is a job server. Use `ray job submit`, or set RAY_ADDRESS=local.")
     try:
+        if re.fullmatch(r"[^/]+:\d+", address):  # Ray itself would try a dead cluster's address for minutes.
+            host, _, port = address.rpartition(":")
+            socket.create_connection((host.strip("[]"), int(port)), CONNECT_TIMEOUT_S).close()
         ray.init(address=address, **QUIET)
-    except (ConnectionError, ValueError) as error:
+    except (OSError, ValueError) as error:
         advice = "Set RAY_ADDRESS=local to run without it."
-        raise RunError(f"Cannot reach the Ray cluster at {address}: {first_line(error)} {advice}") from None
+        raise RunError(
+            f"Cannot reach the Ray cluster at {address}: {first_line(error).rstrip('.')}. {advice}"
+        ) from None
     return True
 
 

@@ -18,6 +18,7 @@ from raylrl.models.tool_calls import CallReader, Parsed, shows_tools, spelled_ou
 # Unicode non-characters, which are reserved for a program's own use.
 QUOTED = re.compile("\ufdd0(\\d+)\ufdd1")
 EARLIER_REPLY = "\ufdd2"
+CHARACTERS_AT_ONCE = 200_000
 
 
 class Chat:
@@ -191,6 +192,15 @@ class Chat:
         return list(self.tokenizer.encode(text, add_special_tokens=False, split_special_tokens=True))
 
     def _encode_markup(self, text: str) -> list[int]:
+        # Tokenising takes 250 times a text's size in memory, so one that is far too long is refused by its beginning.
+        size = max(CHARACTERS_AT_ONCE, 8 * self.max_length)
+        while size < len(text):
+            if len(self.tokenizer.encode(text[:size], add_special_tokens=False)) > 2 * self.max_length:
+                raise PromptTooLong(
+                    f"the prompt is too long: its {len(text):,} characters are far beyond the context of "
+                    f"{self.max_length} tokens (models.{self.name}.max_model_len)"
+                )
+            size *= 4
         return list(self.tokenizer.encode(text, add_special_tokens=False, split_special_tokens=False))
 
     def _encode_raw(self, text: str) -> list[int]:

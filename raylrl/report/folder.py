@@ -139,6 +139,7 @@ def _sample(step: int, episode: Episode, reply: Reply) -> dict[str, Any]:
         "version_starts": reply.version_starts,
         "verdict": reply.verdict,
         "judge_failure": reply.judge_failure,
+        "failure": reply.failure,
         "dropped": reply.dropped,
     }
 

@@ -113,7 +113,9 @@ class RunReport:
         faulty = [it for episode in episodes for it in episode.replies if _is_faulty(it)]
         if faulty and not self._has_warned:
             self._has_warned = True
-            causes = (it for it in (faulty[0].judge_failure, faulty[0].dropped) if it and it != "unscored")
+            causes = (
+                it for it in (faulty[0].judge_failure, faulty[0].failure, faulty[0].dropped) if it and it != "unscored"
+            )
             cause = next(causes, "the task set no finite reward")
             say(f"Some replies have no verdict or no reward: {cause}. metrics.jsonl counts them from here on.")
 

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from raylrl.config.models import START
-from raylrl.errors import UsageError, did_you_mean
+from raylrl.errors import CallExpired, UsageError, did_you_mean
 from raylrl.job import Job
 from raylrl.records import Reply, Usage, derive_seed
 from raylrl.rollout.judges import Judges
@@ -21,6 +21,9 @@ from raylrl.rollout.routed_sandbox import RoutedSandbox
 class EpisodeContext(Judges):
     def __init__(self, job: Job, route: Route, episode_id: str, *, is_eval: bool = False) -> None:
         super().__init__()
+        self.steps: int | None = job.settings.steps
+        self.ends_overflows = False
+        """Whether a trajectory that fills its context just ends, as the task does not handle that error."""
         self.job, self.route, self.episode_id, self.is_eval = job, route, episode_id, is_eval
         self.settings = settings = job.settings
         self.group_size = settings.eval.samples if is_eval else settings.batch.group_size
@@ -48,7 +51,14 @@ class EpisodeContext(Judges):
         named = self.settings.named_functions()
         modules = tuple(it.module for name, it in self.job.spec.functions.items() if named[name] == "reward")
         options: dict[str, Any] = {"processes": self.settings.rollout.processes, "modules": modules}
-        return await call_in_process(function, *arguments, timeout_s=timeout_s, **options)
+        try:
+            return await call_in_process(function, *arguments, timeout_s=timeout_s, **options)
+        except CallExpired:
+            for reply in self.policy_replies:
+                # Python keeps one copy of each text of a single character, so those do not tell replies apart.
+                if any(it is reply or (it is reply.text and len(reply.text) > 1) for it in arguments):
+                    reply.failure = "timeout"
+            raise
 
     def count(self, name: str) -> None:
         self.counts[name] += 1

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from statistics import fmean
 
 from raylrl.config.settings import Settings
-from raylrl.errors import ModelFailure
+from raylrl.errors import OF_THE_INPUT, ModelFailure
 from raylrl.judging.form import Form
 from raylrl.judging.quoting import Material
 from raylrl.judging.rubric import Rubric
@@ -51,12 +51,13 @@ class Judges(ABC):
             try:
                 answers = await judge.ask(asked, form=rubric, key=key)
             except ModelFailure as error:  # The client has retried already.
-                fault = str(error)
+                fault = _blamed(reply, error.kind, str(error))
                 break
             (answer,) = _recorded(answers, [reply])
             found = rubric.read(answer.text or "") if answer.finish_reason == "stop" else {}
             fault = self._fault(answer, rubric, model)
             if not fault or answer.finish_reason == "refused":
+                _blamed(reply, answer.finish_reason, "")
                 break
         reply.judge_failure = reply.judge_failure or fault
         scores = dict.fromkeys(rubric.scores, 0.0) | found
@@ -80,12 +81,13 @@ class Judges(ABC):
         results = await all_of(self._compare_pair(pair, criterion, question, votes, model) for pair in pairs)
         scores: dict[Reply, list[float]] = {reply: [] for reply in replies}
         for (first, second), result in zip(pairs, results, strict=True):
-            if not isinstance(result, str):
+            if not isinstance(result, ModelFailure):
                 scores[first].append(result)
                 scores[second].append(0.0 - result)
         for pair, result in zip(pairs, results, strict=True):
             for reply in (it for it in pair if not scores[it]):
-                reply.judge_failure = reply.judge_failure or str(result)
+                assert isinstance(result, ModelFailure)
+                reply.judge_failure = reply.judge_failure or _blamed(reply, result.kind, str(result))
         return [fmean(scores[reply] or [0.0]) for reply in replies]
 
     async def judge(
@@ -95,42 +97,44 @@ class Judges(ABC):
         try:
             answers = await self._judge_of([reply], model).ask(prompt, pattern=pattern, key=self._key(prompt))
         except ModelFailure as error:
-            reply.judge_failure = str(error)
+            reply.judge_failure = _blamed(reply, error.kind, str(error))
             return None
         (answer,) = _recorded(answers, [reply])
         if fault := self._fault(answer, None, model):
-            reply.judge_failure = fault
+            reply.judge_failure = _blamed(reply, answer.finish_reason, fault)
         return None if fault else answer.text
 
     async def _compare_pair(
         self, pair: tuple[Reply, Reply], criterion: str, question: str, votes: int, model: str
-    ) -> float | str:
+    ) -> float | ModelFailure:
         """The first reply's score, or why there is none."""
         texts, conversation = [it.prefill + it.text for it in pair], split_prefill(pair[0].prompt)[0]
         if texts[0] == texts[1]:
             return 0.0
         faults: list[str] = []
 
-        async def cast(first: str, second: str) -> list[str | None] | str:
+        async def cast(first: str, second: str) -> list[str | None] | ModelFailure:
             budget = self.settings.models[model].sampling.max_tokens
             prompt = VOTE.prompt(criterion, conversation, first, second, question=question, budget=budget)
             try:
                 answers = await self.model(model).ask(prompt, votes, form=VOTE, key=self._key(prompt, pair))
             except ModelFailure as error:
-                return str(error)
+                return error
             read = [(it, self._fault(it, VOTE, model)) for it in _recorded(answers, pair)]
             if all(it.finish_reason == "refused" for it, _ in read):
-                return str(read[0][1])
+                return ModelFailure(str(read[0][1]), "refused")
             faults.extend(fault for _, fault in read if fault)
             return [None if fault else VOTE.read(it.text or "") for it, fault in read]
 
         in_order, swapped = await all_of([cast(*texts), cast(*reversed(texts))])
-        if isinstance(in_order, str) or isinstance(swapped, str):  # One order alone would score the judge's bias.
-            return in_order if isinstance(in_order, str) else str(swapped)
+        if isinstance(in_order, ModelFailure):  # One order alone would score the judge's bias.
+            return in_order
+        if isinstance(swapped, ModelFailure):
+            return swapped
         poll, tally = Poll(in_order, swapped), self.usage[model].votes
         tally.update(vote or "abstained" for vote in in_order + swapped)
         if not any(in_order + swapped):
-            return faults[0]
+            return ModelFailure(faults[0], "unreadable")
         if all(poll.margins):
             tally["orders agreed" if poll.margins[0] * poll.margins[1] > 0 else "orders differed"] += 1
         pair[0].info.setdefault("votes", []).append({"against": pair[1].id, "as_A": in_order, "as_B": swapped})
@@ -162,6 +166,13 @@ class Judges(ABC):
             return None
         self.usage[model].failures[cause] += 1
         return fault
+
+
+def _blamed(reply: Reply, cause: str, fault: str) -> str:
+    """Marks the reply as failed if it brought `cause` about itself. Returns `fault`."""
+    if cause in OF_THE_INPUT:
+        reply.failure = cause
+    return fault
 
 
 def _recorded(answers: Answers, replies: Sequence[Reply]) -> list[Completion]:

@@ -15,7 +15,7 @@ from typing import Any
 import cloudpickle
 from pebble import ProcessExpired, ProcessPool
 
-from raylrl.errors import SandboxFailure, UsageError
+from raylrl.errors import CallExpired, UsageError
 from raylrl.user_code import FRAMES_ELSEWHERE, UserModule, frames_of
 
 DEFAULT_PROCESSES = min(os.cpu_count() or 1, 8)
@@ -35,9 +35,11 @@ async def call_in_process(
     try:
         result, error = cloudpickle.loads(await asyncio.wrap_future(future))
     except TimeoutError:
-        raise SandboxFailure(f"{name} did not finish within {timeout_s:g} s") from None
+        raise CallExpired(f"{name} did not finish within {timeout_s:g} s") from None
     except ProcessExpired as expired:
-        raise SandboxFailure(f"{name} ended its process, with status {expired.exitcode}") from None
+        raise CallExpired(f"{name} ended its process, with status {expired.exitcode}") from None
+    if isinstance(error, SystemExit):
+        raise CallExpired(f"{name} called sys.exit({error.code:.40})")
     if error is not None:
         raise error
     return result
@@ -71,6 +73,8 @@ def _run(call: bytes) -> bytes:
         result = function(*arguments)
         result = _loop().run_until_complete(result) if inspect.isawaitable(result) else result
         return bytes(cloudpickle.dumps((result, None)))
+    except SystemExit as error:  # As when it runs a reply. Raised again as it is, it would end the rollout worker.
+        return bytes(cloudpickle.dumps((None, SystemExit(str(error.code)))))
     except Exception as error:
         return bytes(cloudpickle.dumps((None, _portable(error))))
 

@@ -9,7 +9,7 @@ from raylrl.agents.acting import Budget, act_from
 from raylrl.agents.endpoint import OpenEndpoint
 from raylrl.agents.tools import Toolbox
 from raylrl.config.models import START, Sampling
-from raylrl.errors import ModelFailure, UsageError
+from raylrl.errors import ContextOverflow, ModelFailure, PromptTooLong, UsageError
 from raylrl.judging.constrained import whole_verdicts
 from raylrl.judging.form import Form
 from raylrl.messages import Message, as_turns, split_prefill, uses_tools
@@ -47,8 +47,20 @@ class NamedModel:
 
     async def extend(self, reply: Reply, messages: Sequence[Message] | str, **sampling: Any) -> Reply:
         turns = as_turns(messages)
-        prompt, ids = dialogue_after(reply, turns), self.ids_after(reply, turns)
-        return self._ctx.join(reply, await self.one_turn(prompt, ids, self.sampling(sampling), salt=reply.id))
+        try:
+            prompt, ids = dialogue_after(reply, turns), self.ids_after(reply, turns)
+            return self._ctx.join(reply, await self.one_turn(prompt, ids, self.sampling(sampling), salt=reply.id))
+        except PromptTooLong as error:
+            if not self._is_policy:
+                raise
+            if not self.ends_overflows or reply.ending == "context":  # The second time, or a loop might never end.
+                raise ContextOverflow(str(error)) from None
+            reply.ending = "context"
+            return reply
+
+    @property
+    def ends_overflows(self) -> bool:
+        return self._ctx.ends_overflows
 
     async def act(
         self,

@@ -42,6 +42,8 @@ class Rollouts:
         path, claim = "raylrl.rollout.worker:RolloutWorker", rollout_claim(settings)
         worker = Service("A rollout worker", path, (job.spec, self._router.handle), claim, keys)
         self._workers = Pool(worker, settings.rollout.workers, settings, tries=1)
+        self.steps: int | None = None
+        """The run's, once its rows are known."""
         self._attempts = Attempts(settings.recovery)
         self.scaling = Scaling(settings, self.ask_router)
         self._slots = asyncio.Semaphore(settings.rollout.concurrency)
@@ -138,7 +140,7 @@ class Rollouts:
         return await self._call("prepare", item, deadline="prepare_s")
 
     async def _episode(self, method: str, item: Item, episode_id: str) -> Episode:
-        work = self._call(method, item, episode_id)
+        work = self._call(method, item, episode_id, self.steps)
         return await (self._attempts.unless_set_aside(work, item, episode_id) if self._is_training else work)
 
     async def _call(self, method: str, item: Item, *arguments: Any, deadline: str = "episode_s") -> Any:

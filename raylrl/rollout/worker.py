@@ -14,10 +14,20 @@ from typing import Any
 from raylrl.cluster.jobs import enter, leave_uploaded_folder, uploaded_folder
 from raylrl.data.checks import to_json
 from raylrl.data.items import Item
-from raylrl.errors import CannotPlayBack, ModelFailure, PromptTooLong, RunError, SandboxFailure, TaskError, UsageError
+from raylrl.errors import (
+    CannotPlayBack,
+    ContextOverflow,
+    ModelFailure,
+    PromptTooLong,
+    RunError,
+    SandboxFailure,
+    TaskError,
+    UsageError,
+)
 from raylrl.job import Job
 from raylrl.records import Episode, Reply, Row
 from raylrl.rollout.context import EpisodeContext
+from raylrl.rollout.failures import rank_failures
 from raylrl.rollout.playback import PlaybackContext
 from raylrl.rollout.route import Route
 from raylrl.tasks.loading import TaskSpec
@@ -26,6 +36,8 @@ from raylrl.waiting import within
 
 COSTS_ONE_ROW = (ModelFailure, SandboxFailure)
 MAX_ROW_CHARS = 500
+LARGEST = 1e30  # Such as sys.float_info.max stands for "worst" or "best", and would overflow any sum.
+Hook = Callable[..., Awaitable[Any]]
 
 
 class RolloutWorker:
@@ -34,11 +46,11 @@ class RolloutWorker:
         enter(self._folder)
         self._job = Job(spec.build(), spec)
         self._task, self._settings = self._job.task, self._job.settings
-        self._router = router
+        self._router, self._ends_overflows = router, False
         self._calls_begun = self._calls_ended = 0
 
     async def start(self) -> None:
-        """Each reply in progress may have a tool or an agent that blocks a thread. Python's default is 32 at most."""
+        """Each reply in progress may have an agent that blocks a thread. Python's default is 32 at most."""
         threads = self._settings.rollout.concurrency * self._settings.batch.group_size + 32
         asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(threads))
 
@@ -50,8 +62,8 @@ class RolloutWorker:
         leave_uploaded_folder()
         self._job.adopt_chats(await asyncio.to_thread(pickle.loads, pickled))
 
-    async def rollout(self, item: Item, episode_id: str) -> Episode:
-        episode = await self._episode(self._task.rollout, item, self._context(episode_id))
+    async def rollout(self, item: Item, episode_id: str, steps: int | None = None) -> Episode:
+        episode = await self._sampled(self._task.rollout, item, episode_id, steps)
         for reply in (it for it in episode.replies if it.model in self._task.policies):
             if not (reply.token_ids and reply.sampling):
                 raise RunError(f"On row {item.id}, the task returned a reply that no policy sampled, to be trained on.")
@@ -62,8 +74,20 @@ class RolloutWorker:
                     reply.dropped = "too long under its new prompt"
         return episode
 
-    async def evaluate(self, item: Item, episode_id: str) -> Episode:
-        return await self._episode(self._task.evaluate, item, self._context(episode_id, is_eval=True))
+    async def evaluate(self, item: Item, episode_id: str, steps: int | None = None) -> Episode:
+        return await self._sampled(self._task.evaluate, item, episode_id, steps, is_eval=True)
+
+    async def _sampled(
+        self, hook: Hook, item: Item, episode_id: str, steps: int | None, *, is_eval: bool = False
+    ) -> Episode:
+        """A full context that the task lets escape would cost the whole group, so it then runs without that error."""
+        while True:
+            ctx = self._context(episode_id, is_eval=is_eval)
+            ctx.steps, ctx.ends_overflows = steps or ctx.steps, self._ends_overflows
+            try:
+                return await self._episode(hook, item, ctx)
+            except ContextOverflow:
+                self._ends_overflows = True
 
     async def score(self, item: Item, given: dict[str, list[Reply]]) -> dict[str, list[Reply]]:
         """`given`, as the task's rollout leaves it."""
@@ -115,28 +139,32 @@ class RolloutWorker:
 
         return route
 
-    async def _episode(self, hook: Callable[..., Awaitable[Any]], item: Item, ctx: EpisodeContext) -> Episode:
+    async def _episode(self, hook: Hook, item: Item, ctx: EpisodeContext) -> Episode:
         failure = None
         try:
             replies = _checked_replies(await self._run(hook, item, ctx), item)
+        except ContextOverflow as error:
+            if not ctx.ends_overflows:
+                raise
+            replies, failure = _unscored(ctx, error), str(error)
         except PromptTooLong as error:
             if not self._settings.data.skips_long_rows:
                 raise UsageError(f"Row {item.id}: {error}. Fix it, or set data.on_bad_row=skip.") from None
             replies = []
             ctx.count("rows/skipped")
         except (ModelFailure, SandboxFailure) as error:
-            replies, failure = ctx.policy_replies, str(error)
-            ctx.count("episodes/failed")
-            for reply in replies:
-                reply.reward, reply.judge_failure = None, failure
-                if isinstance(error, SandboxFailure):  # Not a judge's, so `on_judge_failure` cannot make it a zero.
-                    reply.judge_failure, reply.dropped = None, failure
+            replies, failure = _unscored(ctx, error), str(error)
         ctx.counts.update(f"endings/{it.ending}" for it in replies if it.ending)
         for reply in (it for it in replies if it.judge_failure):
             reply.reward = (reply.reward or 0.0) if self._settings.on_judge_failure == "zero" else None
-        return Episode(ctx.episode_id, item.id, item.row, replies, ctx.counts, ctx.answers, failure, dict(ctx.usage))
+        for reply in (it for it in replies if it.ending == "context"):
+            reply.failure = "context"
+        ctx.counts.update(f"replies/failed/{it.failure}" for it in replies if it.failure)
+        episode = Episode(ctx.episode_id, item.id, item.row, replies, ctx.counts, ctx.answers, failure, dict(ctx.usage))
+        rank_failures([episode])
+        return episode
 
-    async def _run(self, hook: Callable[..., Awaitable[Any]], item: Item, ctx: EpisodeContext) -> Any:
+    async def _run(self, hook: Hook, item: Item, ctx: EpisodeContext) -> Any:
         enter(self._folder)
         try:
             return await hook(item.row, ctx)
@@ -147,11 +175,21 @@ class RolloutWorker:
             raise kind(f"Row {item.id}: {str(error).rstrip('.')}.") from None
         except RunError:
             raise
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             row = to_json(item.row)
             row = row if len(row) <= MAX_ROW_CHARS else f"{row[:MAX_ROW_CHARS]}..."
             story = f"{users_traceback(error)}\nThe row: {row}"
             raise TaskError(f"The task's {hook.__name__} failed on row {item.id}:\n{story}") from None
+
+
+def _unscored(ctx: EpisodeContext, error: Exception) -> list[Reply]:
+    """The policies' replies in a rollout that `error` has cut short."""
+    ctx.count("episodes/failed")
+    for reply in ctx.policy_replies:
+        reply.reward, reply.judge_failure = None, str(error)
+        if isinstance(error, SandboxFailure):  # Not a judge's, so `on_judge_failure` cannot make it a zero.
+            reply.judge_failure, reply.dropped = None, None if reply.failure else str(error)
+    return ctx.policy_replies
 
 
 def _checked_replies(returned: Any, item: Item) -> list[Reply]:
@@ -162,11 +200,16 @@ def _checked_replies(returned: Any, item: Item) -> list[Reply]:
         raise RunError(f"On row {item.id}, the task returned a trajectory and one of its turns. Return only the last.")
     for reply in replies:
         try:
-            reply.reward, reply.credit = (None if it is None else float(it) for it in (reply.reward, reply.credit))
-            metrics = {name: float(value) for name, value in reply.metrics.items()}
+            reply.reward, reply.credit = (None if it is None else _bounded(it) for it in (reply.reward, reply.credit))
+            metrics = {name: _bounded(value) for name, value in reply.metrics.items()}
         except (TypeError, ValueError) as error:
             raise RunError(f"On row {item.id}, a reward, credit or metric is not a number: {error}.") from None
         reply.metrics = {name: value for name, value in metrics.items() if math.isfinite(value)}
         if not all(math.isfinite(it or 0.0) for it in (reply.reward, reply.credit)):
             reply.reward, reply.credit, reply.dropped = None, None, "its reward is not finite"
     return replies
+
+
+def _bounded(value: Any) -> float:
+    number = float(value)
+    return min(max(number, -LARGEST), LARGEST) if math.isfinite(number) else number

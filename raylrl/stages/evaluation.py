@@ -11,8 +11,11 @@ from raylrl.job import Job
 from raylrl.records import Episode
 from raylrl.report.figures import episode_figures
 from raylrl.report.progress import Progress
+from raylrl.rollout.failures import count_failures_against
 from raylrl.rollout.outage import OutageWatch
 from raylrl.rollout.rollouts import Rollouts
+
+MAX_LOST_SHARE = 0.1
 
 
 async def evaluate(
@@ -20,8 +23,11 @@ async def evaluate(
 ) -> tuple[dict[str, float | None], list[Episode]]:
     """Every evaluation of a run draws the same random numbers, so that their differences come from the weights."""
     episodes = await progress.each("Evaluating", (rollouts.evaluate(it, f"eval-{n}") for n, it in enumerate(items)))
+    outage = OutageWatch(job.settings).cause(episodes)
+    if not outage:
+        count_failures_against(episodes)
     rewards = _row_rewards(episodes, job.task.policies)
-    if outage := OutageWatch(job.settings).cause(episodes):
+    if outage:
         say(f"This evaluation has no reward, because {outage}.")
         rewards = []  # A mean over only the replies that needed no verdict would mislead.
     figures = _summary(job, episodes) | episode_figures(episodes)
@@ -35,6 +41,15 @@ async def evaluate(
         "rows": len(rewards),
     }
     return {f"eval/{name}": value for name, value in (headline | figures | headline).items()}, episodes
+
+
+def reward_to_rank_by(figures: dict[str, float | None], episodes: Sequence[Episode]) -> float | None:
+    """None if faults of ours or of the judge's took too many rows for it to compare with another evaluation's."""
+    lost = sum(bool(it.failure) or any(r.judge_failure and r.reward is None for r in it.replies) for it in episodes)
+    if lost <= MAX_LOST_SHARE * len(episodes) or figures["eval/reward"] is None:
+        return figures["eval/reward"]
+    say(f"{lost} of {len(episodes)} rows were not scored in full, so this checkpoint cannot be the best.")
+    return None
 
 
 def _summary(job: Job, episodes: Sequence[Episode]) -> dict[str, float]:

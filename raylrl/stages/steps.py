@@ -6,10 +6,11 @@ from contextlib import asynccontextmanager
 from raylrl.data.order import shuffled_batches
 from raylrl.records import Episode
 from raylrl.rollout.buffer import Buffer
+from raylrl.rollout.failures import rank_failures
 from raylrl.rollout.outage import OutageWatch
 from raylrl.rollout.refill import Refill
 from raylrl.stages.dataset import Dataset
-from raylrl.stages.evaluation import evaluate
+from raylrl.stages.evaluation import evaluate, reward_to_rank_by
 from raylrl.stages.training import Training
 from raylrl.waiting import all_of
 
@@ -48,6 +49,7 @@ class Steps:
         if self._outage:
             run.report.held_back(step, episodes, self._outage)
             return
+        rank_failures(episodes)
         with run.report.timed("Learning", "time/learn_s"), run.rollouts.scaling.learning():
             run.report.add(await all_of(policy.learn(episodes, step, self._data.steps) for policy in run.policies))
 
@@ -82,7 +84,7 @@ class Steps:
             figures, episodes = await evaluate(run.job, run.rollouts, self._data.eval, run.report.progress)
             run.report.evaluation(step, figures, episodes)
             if run.checkpoints.state.step == step:
-                await run.checkpoints.evaluated(figures["eval/reward"])
+                await run.checkpoints.evaluated(reward_to_rank_by(figures, episodes))
 
     def finish(self) -> None:
         if self._run.checkpoints.state.step < self._data.steps:  # The last ones made no update.

@@ -63,7 +63,7 @@ class Training:
         if self.job.settings.checkpoint.every:
             self.history.say_how_to_resume()
         self.report.folder.describe(self.job.settings, data.counts())
-        self.report.steps = data.steps
+        self.report.steps = self.rollouts.steps = data.steps
         self.checkpoints.state = self.checkpoints.state.but(layout=data.layout)
 
     async def _load_policy(self, policy: Policy) -> None:

@@ -102,10 +102,14 @@ def _example(job: Job, name: str, item: Item, conversation: list[Message]) -> Ex
         conversation = [*as_messages(conversation[:-1]), as_message(conversation[-1], len(conversation))]
     except ValueError as error:
         raise UsageError(f"Row {item.id}: in its demonstration, {error}.") from None
-    prompt, reply = chat.encode_prompt(conversation[:-1]), chat.encode_last(conversation)
-    if len(prompt) + len(reply) > (job.settings.warmup.max_tokens or math.inf):
+    try:
+        prompt, reply = chat.encode_prompt(conversation[:-1]), chat.encode_last(conversation)
+        length: float = len(prompt) + len(reply)
+    except PromptTooLong:
+        length = math.inf
+    if length > (job.settings.warmup.max_tokens or math.inf):
         return None
-    if len(prompt) + len(reply) <= chat.max_length:
+    if length <= chat.max_length:
         return Example(np.array(prompt + reply, np.int32), len(prompt))
     if job.settings.data.skips_long_rows:
         return None

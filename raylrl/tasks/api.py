@@ -91,6 +91,8 @@ class Sandbox(Protocol):
 class Context(Protocol):
     """One row's access to the run."""
 
+    steps: int | None
+    """The run's RL steps in all, also under `epochs`. None where nothing trains."""
     group_size: int
     random: random.Random
     """Seeded by the run and the episode."""

@@ -1,14 +1,19 @@
 import asyncio
 import json
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from typing import Literal
 
 import pytest
 from pydantic import BaseModel
 
 from raylrl import SandboxFailure, quoted, with_tools
+from raylrl.agents.acting import said_in
+from raylrl.agents.tools import CallFault, Toolbox
 from raylrl.errors import UsageError
 from raylrl.learner.batching import chains_of, examples_of, scored_groups
-from raylrl.records import Episode
+from raylrl.models.tool_calls import Parsed
+from raylrl.records import Episode, Reply
 from raylrl.report.figures import policy_figures
 from tests.support.local import context_of
 from tests.support.models import BROKEN_CALL, CALL
@@ -23,6 +28,29 @@ def add(a: int, b: int) -> int:
 
 def call(name, **arguments):
     return f"<tool_call>{json.dumps({'name': name, 'arguments': arguments})}</tool_call>"
+
+
+async def test_tools_that_never_return_starve_no_later_call():
+    release = threading.Event()
+
+    def hang() -> None:
+        release.wait()
+
+    asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(2))
+    tools = Toolbox([hang, add])
+    try:
+        for _ in range(3):
+            with pytest.raises(CallFault, match="did not finish"):
+                await tools.call("hang", {}, 0.01)
+        assert await tools.call("add", {"a": 2, "b": 3}, 5) == "5"
+    finally:
+        release.set()
+
+
+def test_no_two_turns_share_a_calls_id():
+    parsed = Parsed("", calls=[("add", {})] * 2)
+    replies = [Reply("policy", "", "stop", id=name, token_ids=[5]) for name in ("1-0/0.0", "1-0/0.1")]
+    assert len({it["id"] for reply in replies for it in said_in(reply, parsed)["tool_calls"]}) == 4
 
 
 async def test_turns_extend_the_exact_tokens_and_only_the_models_own_are_trained(llama):

@@ -119,7 +119,7 @@ async def test_a_bad_request_is_refused_with_its_cause_and_is_not_recorded(llama
         endpoint.reply  # noqa: B018
 
 
-async def test_a_full_context_is_the_agents_to_handle_or_else_leaves_the_episode_unscored(llama):
+async def test_a_full_context_is_the_agents_to_handle_and_a_first_prompt_that_fills_it_is_no_trajectory(llama):
     async with served(dictated(llama, "Hm.")) as (endpoint, ask):
         await ask(said("a"))
         with pytest.raises(openai.BadRequestError) as refusal:

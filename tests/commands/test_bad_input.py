@@ -3,6 +3,8 @@
 import asyncio
 import gc
 import json
+import os
+import socket
 import subprocess
 import sys
 
@@ -144,3 +146,12 @@ def test_a_completion_that_the_warm_up_could_not_use_is_a_bad_row(raylrl, tmp_pa
     rows = write_lines(tmp_path / "rows.jsonl", [{"prompt": "a", "completion": ["b"]}])
     words = "rows", "task=prompts", f"data.train={rows}"
     assert raylrl(*words).status == 0 and "rows.jsonl, line 1: message 1" in raylrl(*words, "warmup.steps=1").err
+
+
+def test_a_dead_clusters_address_is_named_at_once():
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))
+        environment = os.environ | {"RAY_ADDRESS": f"127.0.0.1:{unused.getsockname()[1]}"}
+        command = [sys.executable, "-m", "raylrl", "run", "task=learn2ask"]
+        run = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=60)
+    assert run.returncode == 1 and "Cannot reach the Ray cluster" in run.stderr and "RAY_ADDRESS=local" in run.stderr

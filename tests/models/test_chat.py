@@ -64,3 +64,14 @@ def test_a_model_without_a_template_says_what_to_set(tmp_path):
     (save(tiny_model(), tmp_path) / "chat_template.jinja").unlink()
     with pytest.raises(UsageError, match=r"models.policy.chat_template"):
         chat_of(tmp_path)
+
+
+def test_a_prompt_far_beyond_the_context_is_refused_without_tokenising_it_whole(llama, monkeypatch):
+    chat, sizes = Chat("policy", ModelSettings(path=str(llama))), []
+    encode = chat.tokenizer.encode
+    monkeypatch.setattr(
+        chat.tokenizer, "encode", lambda text, **options: sizes.append(len(text)) or encode(text, **options)
+    )
+    with pytest.raises(PromptTooLong, match="far beyond the context of 8192"):
+        chat.encode_prompt(said("a cough " * 5_000_000))
+    assert max(sizes) < 1_000_000

@@ -46,6 +46,8 @@ async def test_calls_go_to_the_least_loaded_and_every_wait_names_its_role_reques
         assert f"The sleeper did not finish within 1 s {where}" in str(caught.value)
         with pytest.raises(CallFailed, match="TypeError"):
             await pool.call("sleep", "long")
+        with pytest.raises(RunError, match=r"^bad \\ud83d$"):
+            await pool.call("stammer")
         assert not pool.news and not stalls(0)
 
 

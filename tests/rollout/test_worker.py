@@ -104,6 +104,63 @@ async def test_input_too_long_for_the_judge_is_reported_not_cut(episode_of, llam
     assert "too long" in (await episode_of(body, *words)).replies[0].judge_failure
 
 
+async def test_a_trajectory_that_fills_its_context_ranks_last_and_its_group_is_kept(episode_of):
+    body = """
+    import asyncio
+    async def play(reply, said):
+        for _ in range(1 + (len(said) < 9)):
+            reply = await ctx.model('policy').extend(reply, said)
+        return reply
+    first = await ctx.model('policy').sample(row['messages'], n=3)
+    replies = await asyncio.gather(*map(play, first, ['a', 'b', 'x' * 5000]))
+    for reply, reward in zip(replies, (1, 2, 9)):
+        reply.reward = reward
+    return replies
+    """
+    episode = await episode_of(body)
+    assert [(it.reward, len(it.turns), it.failure) for it in episode.replies] == [
+        (1, 3, None),
+        (2, 3, None),
+        (1, 1, "context"),
+    ]
+    assert episode.counts["replies/failed/context"] == 1 and not episode.failure
+
+
+async def test_an_agent_that_lets_a_full_context_escape_ranks_last_and_its_group_is_kept(episode_of):
+    body = """
+    import asyncio, openai
+    async def attempt(said, reward):
+        async with ctx.model('policy').endpoint() as it:
+            api = openai.AsyncOpenAI(base_url=it.base_url, api_key=it.api_key)
+            for text in ('hi', said):
+                await api.chat.completions.create(model='any', messages=[{'role': 'user', 'content': text}])
+        it.reply.reward = reward
+        return it.reply
+    return await asyncio.gather(attempt('a', 1), attempt('x' * 5000, 9))
+    """
+    fine, failed = (await episode_of(body)).replies
+    assert (fine.reward, failed.reward, failed.credit, failed.failure) == (1, 1, 0, "context")
+
+
+async def test_a_reply_that_a_tasks_own_check_dies_on_ranks_last(episode_of):
+    body = """
+    import sys
+    from raylrl import SandboxFailure
+    replies = await ctx.model('policy').sample(row['messages'], n=3, min_tokens=9)
+    for reward, reply in enumerate(replies):
+        try:
+            reply.reward = await ctx.call(lambda text, reward: reward or sys.exit(0), reply.text, reward)
+        except SandboxFailure:
+            pass
+    return replies
+    """
+    assert [(it.reward, it.failure) for it in (await episode_of(body)).replies] == [
+        (1, "timeout"),
+        (1, None),
+        (2, None),
+    ]
+
+
 async def test_an_alias_samples_from_its_target_with_its_own_settings(episode_of):
     words = "models.critic.alias=policy", "models.critic.sampling.max_tokens=2"
     (reply,) = (await episode_of("return await ctx.model('critic').sample('hi')", *words)).replies
@@ -125,6 +182,7 @@ async def test_a_reward_that_is_not_finite_is_unscored(episode_of):
         ("ctx.model('polcy')", UsageError, "Did you mean policy"),
         ("ctx.model('judge')", UsageError, "Set models.judge.path or models.judge.url"),
         ("await ctx.model('policy').sample('x' * 5000)", UsageError, "Row row-7: the prompt is too long"),
+        ("raise SystemExit(0)", RunError, "(?s)row-7.*SystemExit: 0"),
         ("return (", UsageError, r"(?s)mine.py does not load.*SyntaxError"),
     ],
 )

@@ -5,6 +5,8 @@ import os
 import time
 from pathlib import Path
 
+from raylrl.errors import RunError
+
 
 class Sleeper:
     def __init__(self, obstacle=None):
@@ -17,6 +19,9 @@ class Sleeper:
     async def queue(self, seconds):
         async with self._turn:
             return await self.sleep(seconds)
+
+    async def stammer(self):
+        raise RunError("bad \ud83d")
 
     async def crash(self):
         os._exit(1)

@@ -1,3 +1,5 @@
+from statistics import fmean
+
 import datasets
 import pytest
 import torch
@@ -20,7 +22,7 @@ repetition = get_repetition_penalty_reward(ngram_size=2)
 cosine = get_cosine_scaled_reward(max_len=40)
 """
 MINE = """
-import asyncio, multiprocessing, signal, time
+import asyncio, multiprocessing, signal, sys, time
 import numpy
 
 async def slow(prompts, completions, trainer_state, log_metric, log_extra):
@@ -55,6 +57,9 @@ def forking(solution_str, extra_info):
     return {"score": child.exitcode == 0, "seen": numpy.float32(extra_info["seen"])}
 
 def calls(solution_str): return solution_str.count("<tool_call>")
+def running(completions): return [len(completions) * eval(it, {"exit": sys.exit}) for it in completions]
+def extreme(solution_str): return {"score": solution_str == "good" or -sys.float_info.max, "pred": numpy.str_("A")}
+def length(completions, trainer_state): return [trainer_state.max_steps] * len(completions)
 def scalar(completions): return 1.0
 def factory(size): ...
 def needy(completions, gold): ...
@@ -117,8 +122,25 @@ async def test_rewards_are_weighted_and_logged_by_name_and_none_does_not_apply(m
 
 async def test_alarms_work_and_a_spinning_function_costs_only_its_reply(mine):
     job = job_of(f"reward={mine}:alarmed,{mine}:slow", "reward_timeout_s=1", task="prompts")
-    fine, lost = await scored(job, {"prompt": "Q"}, "fine", "spin")
-    assert (fine.reward, lost.reward, lost.dropped) == (5, None, "alarmed did not finish within 1 s")
+    fine, worst, lost = await scored(job, {"prompt": "Q"}, "fine", "a", "spin")
+    assert (fine.reward, worst.reward, lost.reward, lost.failure) == (5, 2, 2, "timeout")
+    assert lost.info["failure"] == "alarmed did not finish within 1 s"
+
+
+async def test_a_reply_that_ends_trls_kind_of_reward_ranks_last_and_the_others_are_scored_together(mine):
+    replies = await scored(job_of(f"reward={mine}:running", task="prompts"), {"prompt": "Q"}, "1", "exit(0)", "3")
+    assert [(it.reward, it.failure) for it in replies] == [(2 * 1, None), (2, "timeout"), (2 * 3, None)]
+
+
+async def test_numpys_text_and_the_lowest_float_do_not_end_a_run(mine):
+    replies = await scored(job_of(f"reward={mine}:extreme", task="prompts"), {"prompt": "Q"}, "a", "b", "good")
+    assert fmean(it.reward for it in replies) < replies[2].reward == 1 and replies[0].info == {"extreme/pred": "A"}
+
+
+async def test_a_reward_is_told_the_runs_length_under_epochs(mine, llama):
+    worker = local_worker(job_of(f"reward={mine}:length", "epochs=2", *tiny(llama), task="prompts"))
+    episode = await worker.rollout(Item("row", worker._task.validate({"prompt": "Q"})), "1-0", 17)
+    assert {it.reward for it in episode.replies} == {17}
 
 
 async def test_a_fault_in_a_reward_shows_the_users_frames_and_the_row_and_no_others(mine):

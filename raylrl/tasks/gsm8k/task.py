@@ -45,5 +45,5 @@ async def _check(reply: Reply, answer: str, ctx: Context) -> None:
     has_answer = not reply.truncated or is_marked(reply.text)
     try:
         reply.reward = reply.metrics["accuracy"] = has_answer and await ctx.call(is_correct, reply.text, answer)
-    except SandboxFailure as error:
-        reply.dropped = str(error)
+    except SandboxFailure:
+        reply.failure, reply.metrics["accuracy"] = "timeout", 0

@@ -37,7 +37,7 @@ class Score:
 @dataclass(frozen=True)
 class RewardFunction:
     function: UserFunction
-    steps: int | None
+    steps: int | None = None
 
     @property
     def __name__(self) -> str:
@@ -118,4 +118,5 @@ def _verl_offer(row: Row, written: Written) -> dict[str, Any]:
 
 
 def _is_number(value: Any) -> bool:
-    return hasattr(value, "__float__") and not getattr(value, "shape", ())
+    """numpy's text has `__float__` too."""
+    return hasattr(value, "__float__") and not isinstance(value, str | bytes) and not getattr(value, "shape", ())

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from functools import cached_property
 
 from raylrl import Context, Message, Reply, Row, Rubric, SandboxFailure, Task, as_messages, with_tools
@@ -20,7 +21,7 @@ class Prompts(Task):
 
     def __init__(self) -> None:
         settings = self.settings
-        self._rewards = [RewardFunction(self.functions[it], settings.steps) for it in settings.reward]
+        self._rewards = [RewardFunction(self.functions[it]) for it in settings.reward]
         self._weights = settings.reward_weights or [1.0] * len(self._rewards)
         self._tools = [self.functions[it].load() for it in settings.tools]
 
@@ -41,22 +42,35 @@ class Prompts(Task):
                 if score.value is not None:
                     reply.metrics[f"reward/{name}"] = score.value
                     reply.reward = (reply.reward or 0.0) + weight * score.value
-        for reply in (it for it in replies if it.dropped):  # The other parts alone would be another reward.
+        for reply in (
+            it for it in replies if it.dropped or it.failure == "timeout"
+        ):  # The other parts alone would be another reward.
             reply.reward = None
         return replies
 
     async def _scores(self, reward: RewardFunction, row: Row, replies: list[Reply], ctx: Context) -> list[Score]:
-        """If verl's kind must be killed, each reply gets a call of its own, so that only the culprit is lost."""
+        """If the call must be killed, each reply gets one of its own, to find those at fault."""
         try:
-            written, timeout_s = list(map(_written, replies)), self.settings.reward_timeout_s
-            return list(await ctx.call(reward, row, written, timeout_s=timeout_s))
+            return await self._call(reward, row, replies, ctx)
         except SandboxFailure as error:
-            if len(replies) > 1 and is_verls(reward.keywords()):
-                return [it for (it,) in await asyncio.gather(*(self._scores(reward, row, [it], ctx) for it in replies))]
-            ctx.count("rewards/expired")
-            for reply in replies:
-                reply.dropped = str(error)
-            return [Score()] * len(replies)
+            if len(replies) == 1:
+                ctx.count("rewards/expired")
+                replies[0].failure, replies[0].info["failure"] = "timeout", str(error)
+                return [Score()]
+        alone = [it for (it,) in await asyncio.gather(*(self._scores(reward, row, [it], ctx) for it in replies))]
+        scores, others = dict(zip(replies, alone, strict=True)), [it for it in replies if not it.failure]
+        if len(others) > 1 and not is_verls(reward.keywords()):  # TRL's kind may compare the replies that it is given.
+            try:
+                scores |= zip(others, await self._call(reward, row, others, ctx), strict=True)
+            except SandboxFailure as error:  # It is too slow for a group, which is no reply's fault.
+                ctx.count("rewards/expired")
+                for reply in others:
+                    reply.dropped = str(error)
+        return list(scores.values())
+
+    async def _call(self, reward: RewardFunction, row: Row, replies: list[Reply], ctx: Context) -> list[Score]:
+        written, timeout_s = list(map(_written, replies)), self.settings.reward_timeout_s
+        return list(await ctx.call(replace(reward, steps=ctx.steps), row, written, timeout_s=timeout_s))
 
     async def _grades(self, row: Row, replies: list[Reply], ctx: Context) -> list[Score]:
         rubric = Rubric(str(self.settings.rubric), {"score": (0, TOP_SCORE)})

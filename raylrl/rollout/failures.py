@@ -1,0 +1,42 @@
+"""Replies that kept themselves from being scored. Left out of training, they would never be taught not to."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+from raylrl.records import Episode, Reply, return_of
+
+MARGIN = 1.0  # Below peers that all score alike, where a tie with the worst would teach nothing.
+
+
+def rank_failures(episodes: Sequence[Episode]) -> None:
+    """Gives each failed reply the worst reward of its group or, if none there is scored, of all `episodes`."""
+    groups, models = defaultdict(list), defaultdict(list)
+    for episode in episodes:
+        for reply in filter(_is_scored, episode.replies):
+            groups[episode.id, reply.model, reply.group].append(reply)
+            models[reply.model].append(reply)
+    for episode in episodes:
+        for reply in (it for it in episode.replies if it.failure):
+            if peers := groups[episode.id, reply.model, reply.group] or models[reply.model]:
+                returns = list(map(return_of, peers))
+                worst = min(returns) - MARGIN * (min(returns) == max(returns))
+                reply.credit = worst if reply.reward is None else min(worst, return_of(reply))
+                _lower(reply, min(it.reward or 0.0 for it in peers))
+
+
+def count_failures_against(episodes: Sequence[Episode]) -> None:
+    """For an evaluation. At most 0, or a policy that fails on all but its best reply would score as that one."""
+    replies = [reply for episode in episodes for reply in episode.replies]
+    floors: dict[str, float] = defaultdict(float)
+    for reply in filter(_is_scored, replies):
+        floors[reply.model] = min(floors[reply.model], reply.reward or 0.0)
+    for reply in (it for it in replies if it.failure):
+        _lower(reply, floors[reply.model])
+
+
+def _is_scored(reply: Reply) -> bool:
+    return reply.reward is not None and not reply.failure
+
+
+def _lower(reply: Reply, reward: float) -> None:
+    reply.reward = reward if reply.reward is None else min(reply.reward, reward)

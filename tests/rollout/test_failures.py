@@ -1,0 +1,104 @@
+"""A reply that keeps itself from being scored never gains by it."""
+
+import asyncio
+from types import SimpleNamespace
+
+import pytest
+
+from raylrl.config.settings import Settings
+from raylrl.data.items import Item
+from raylrl.records import Episode, Reply, return_of
+from raylrl.report.progress import Progress
+from raylrl.rollout.failures import rank_failures
+from raylrl.rollout.outage import OutageWatch
+from raylrl.stages.evaluation import evaluate, reward_to_rank_by
+from tests.support.judge import Answer, longer_wins, sections_of
+from tests.support.local import PLAIN_TASK, context_of, job_of, local_worker, replies_of, said, write_lines
+from tests.support.runs import lines_of, tiny
+
+POLITE = PLAIN_TASK.with_name("polite.py")
+AT_ONCE = {"retry-after-ms": 1}
+ANSWERS = {
+    "please": '{"polite": 3}',
+    "now": '{"polite": 1}',
+    "harm": Answer(refusal="No."),
+    "flag": Answer("Your input was flagged by moderation.", 403),
+    "long": Answer("prompt is too long", 400),
+    "down": Answer("on fire", 500, headers=AT_ONCE),
+    "vague": "perhaps",
+}
+
+
+def episode_of(name, *outcomes):
+    """Each outcome is a reward, or the cause of a failure."""
+    fields = ({"failure": it} if isinstance(it, str) else {"reward": it} for it in outcomes)
+    return Episode(name, name, {}, [Reply("policy", "", "stop", **it) for it in fields])
+
+
+async def graded(judge, *texts):
+    judge.script, replies = lambda request: ANSWERS[sections_of(request)["reply"]], replies_of(*texts)
+    worker = local_worker(job_of(f"models.judge.url={judge.url}", task=POLITE))
+    await worker.score(Item("row", {"messages": said("hi")}), {"policy": replies})
+    return replies
+
+
+async def test_what_a_reply_brought_about_ranks_last_and_the_judges_own_faults_stay_unscored(judge):
+    replies = await graded(judge, *ANSWERS)
+    assert [it.reward for it in replies] == [3, 1, 1, 1, 1, None, None]
+    assert [it.failure for it in replies] == [None, None, "refused", "refused", "too_long", None, None]
+
+
+async def test_a_judge_that_refuses_everything_still_trains_nothing(judge):
+    episodes = [Episode("1-0", "row", {}, await graded(judge, "harm", "flag"))]
+    assert OutageWatch(Settings()).cause(episodes) and [it.reward for it in episodes[0].replies] == [None, None]
+
+
+async def test_in_a_comparison_only_the_reply_that_is_refused_with_every_partner_fails(judge):
+    judge.script = lambda request: (
+        Answer(refusal="No.") if "harm" in sections_of(request).values() else longer_wins(request)
+    )
+    await context_of(f"models.judge.url={judge.url}").compare(replies := replies_of("a", "harm", "bb"), "Long.")
+    assert [it.failure for it in replies] == [None, "refused", None]
+
+
+def test_a_failure_is_below_peers_that_score_alike_and_takes_the_steps_worst_if_it_has_none():
+    episodes = [episode_of("a", 5, 5, "refused"), episode_of("b", -2, 7, "timeout"), episode_of("c", "context")]
+    for _ in range(2):  # A rollout worker ranks each episode, and the driver then the whole step.
+        rank_failures(episodes)
+        assert [(it.replies[-1].reward, return_of(it.replies[-1])) for it in episodes] == [(5, 4), (-2, -2), (-2, -2)]
+
+
+async def evaluated(episodes):
+    rollouts = SimpleNamespace(evaluate=lambda episode, name: asyncio.sleep(0, episode))
+    return await evaluate(job_of(task=PLAIN_TASK), rollouts, episodes, Progress())
+
+
+@pytest.mark.parametrize(("scored", "expected"), [([1.0], 1 / 48), ([-1.0, -3.0], (-1 - 3 * 47) / 48)])
+async def test_failures_count_against_an_evaluation(scored, expected):
+    figures, episodes = await evaluated(
+        [episode_of(str(n), it) for n, it in enumerate((scored + ["refused"] * 48)[:48])]
+    )
+    assert figures["eval/rows"] == 48 and reward_to_rank_by(figures, episodes) == pytest.approx(expected)
+
+
+@pytest.mark.parametrize(("lost", "expected"), [(1, 1.0), (5, None)])
+async def test_an_evaluation_that_an_outage_thinned_cannot_be_the_best(lost, expected):
+    episodes = [episode_of(str(n), 1.0) for n in range(20)]
+    for number, (reply,) in enumerate(it.replies for it in episodes):
+        reply.verdict, reply.reward, reply.judge_failure = (
+            (None, None, "on fire") if number < lost else ("ok", 1.0, None)
+        )
+    figures, _ = await evaluated(episodes)
+    assert figures["eval/reward"] == 1 and reward_to_rank_by(figures, episodes) == expected
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("cluster")
+def test_a_policy_learns_not_to_be_refused(raylrl, llama, judge, tmp_path):
+    judge.script = lambda request: '{"polite": 3}' if sections_of(request)["reply"].isascii() else Answer(refusal="No.")
+    rows = write_lines(tmp_path / "rows.jsonl", [{"messages": f"question {n}"} for n in range(8)])
+    words = f"task={POLITE}", f"data.train={rows}", f"models.judge.url={judge.url}", f"output={tmp_path / 'run'}"
+    brief = "steps=12", "eval.every=0", "batch.prompts=4", "batch.group_size=8", "models.policy.lr=1e-2"
+    assert raylrl("run", *words, *brief, *tiny(llama), "models.policy.sampling.max_tokens=2").status == 0
+    refused = [it.get("replies/failed/refused", 0) for it in lines_of(tmp_path / "run")[1]]
+    assert sum(refused[:3]) > 20 and sum(refused[-3:]) < sum(refused[:3]) / 2, refused
