@@ -1,5 +1,6 @@
 """The process that runs a program. Once the program starts, nothing that this process says is trusted."""
 
+import atexit
 import ctypes
 import linecache
 import math
@@ -13,6 +14,7 @@ import tempfile
 import threading
 import traceback
 import types
+from contextlib import suppress
 from pathlib import Path
 from typing import NoReturn
 
@@ -50,8 +52,9 @@ def become(
         traceback.print_exc()
     finally:
         try:
-            sys.stdout.flush()
-            sys.stderr.flush()
+            for stream in (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__):
+                with suppress(ValueError, AttributeError):  # The program may have closed, detached or replaced it.
+                    stream.flush()  # type: ignore[union-attr]
         finally:
             os._exit(status)
 
@@ -100,6 +103,10 @@ def _run(code: str, seal: bytes) -> int:
     module = sys.modules["__main__"] = types.ModuleType("__main__")
     module.__file__ = FILE_NAME
     linecache.cache[FILE_NAME] = (len(code), None, code.splitlines(keepends=True), FILE_NAME)
+    atexit._clear()  # Those are the supervisor's.
+    # The supervisor's streams remember its log file as seekable, which the pipes now in its place are not.
+    sys.stdout = sys.__stdout__ = open(1, "w", closefd=False)  # type: ignore[misc] # noqa: SIM115
+    sys.stderr = sys.__stderr__ = open(2, "w", 1, errors="backslashreplace", closefd=False)  # type: ignore[misc] # noqa: SIM115
     try:
         try:
             exec(compile(code, FILE_NAME, "exec"), vars(module))
@@ -110,6 +117,7 @@ def _run(code: str, seal: bytes) -> int:
                 print(stop.code, file=sys.stderr)
                 return 1
         threading._shutdown()  # type: ignore[attr-defined]  # Waits for threads and pools, as Python does at its end.
+        atexit._run_exitfuncs()
         if os.getpid() == pid:
             camera.send(os.fdopen(FIGURE_PIPE, "wb"))
         vars(module).clear()  # Which closes the files that the program left open.

@@ -122,3 +122,39 @@ def test_the_sample_rows_are_valid():
 
 def test_imports_may_be_one_text():
     assert setup_of({"test_imports": "import math"}) == setup_of({"test_imports": ["import math"]}) == "import math\n"
+
+
+async def test_contest_habits_pass_as_they_do_under_plain_python():
+    programs = (
+        "import io, sys\nsys.stdout = io.TextIOWrapper(sys.stdout.buffer)\nprint(2 * int(input()))",
+        "import atexit, io, sys\nsys.stdout = kept = io.StringIO()\nprint(2 * int(input()))\n"
+        "atexit.register(lambda: sys.__stdout__.write(kept.getvalue()))",
+        "import os\nassert os.path.isfile(__file__)\nprint(2 * int(input()))",
+        "import os, sys\nif os.path.exists('input.txt'):\n    sys.stdout = open('out', 'w')\nprint(2 * int(input()))",
+    )
+    assert await rewards_of({"prompt": "Double.", "tests": [{"input": "2", "output": "4"}]}, *programs) == [1] * 4
+
+
+@pytest.mark.parametrize(
+    ("test", "passes", "fails"),
+    [
+        ("f(1) == 2.5", "Decimal('2.5')", "Decimal('2.6')"),
+        ("f(1) == [2]", "[Fraction(4, 2)]", "[Fraction(5, 2)]"),
+        ("f(1) == 0.1", "0.1", "Decimal('0.1')"),
+        ("math.isclose(f(1), 0.1)", "Decimal('0.1')", "'0.1'"),
+        ("f(1) is True", "True", "1"),
+    ],
+)
+async def test_a_value_passes_if_the_assertion_holds_under_plain_python(test, passes, fails):
+    program = "from decimal import Decimal\nfrom fractions import Fraction\ndef f(n): return "
+    assert await rewards_of({"prompt": "f", "tests": [f"assert {test}"]}, program + passes, program + fails) == [1, 0]
+
+
+def test_a_row_that_nothing_can_pass_is_bad_and_a_function_with_a_built_in_name_is_named():
+    task = job_of("sandbox.output_kb=1", task="code").task
+    with pytest.raises(ValueError, match=r"sandbox\.output_kb"):
+        task.validate({"prompt": "Print.", "tests": [{"input": "", "output": "1" * 1025}]})
+    (asked,) = task.first_prompts({"prompt": "The sum of the common divisors.", "tests": ["assert sum(10, 15) == 6"]})[
+        "policy"
+    ]
+    assert "The tests call sum." in asked["content"]

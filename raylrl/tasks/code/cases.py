@@ -20,6 +20,11 @@ class Call:
     tolerances: dict[str, float] | None = None
     """For `math.isclose`."""
 
+    @property
+    def to_evaluate(self) -> str:
+        """`isclose` takes any real number, such as a Decimal that equals no float. So does `fsum`, which gives one."""
+        return self.expression if self.tolerances is None else f"__import__('math').fsum([{self.expression}])"
+
     def accepts(self, value: Any) -> bool:
         if self.tolerances is None:
             return bool(value == self.expected)
@@ -52,8 +57,12 @@ def setup_of(row: Row) -> str:
 
 
 def called_names(cases: list[Call | Exchange]) -> list[str]:
-    calls = (call for it in cases if isinstance(it, Call) for call in _calls_in(ast.parse(it.expression)))
-    return sorted({it.func.id for it in calls if isinstance(it.func, ast.Name) and not _is_built_in(it)})
+    names = set()
+    for calls in (_calls_in(ast.parse(it.expression)) for it in cases if isinstance(it, Call)):
+        # A test that calls only built-in names means the innermost to be the candidate's own.
+        own = [it for it in calls if not _is_built_in(it)] or calls[-1:]
+        names |= {it.func.id for it in own if isinstance(it.func, ast.Name)}
+    return sorted(names)
 
 
 def _cases(test: Any) -> list[Call | Exchange]:
@@ -73,6 +82,8 @@ def _call(statement: ast.stmt) -> Call:
             (case := Call(ast.unparse(call), _literal(literal), tolerances)).accepts(
                 0
             )  # Raises unless all are numbers.
+        case ast.Assert(ast.Compare(call, [ast.Is()], [ast.Constant(True | False | None as constant)])):
+            case = Call(f"({ast.unparse(call)}) is {constant}", True)
         case ast.Assert(ast.Compare(left, [ast.Eq() | ast.Is()], [right])):
             call, literal = (left, right) if _calls_in(left) else (right, left)
             case = Call(ast.unparse(call), _literal(literal))

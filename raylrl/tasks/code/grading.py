@@ -33,7 +33,7 @@ async def grade(program: str, setup: str, cases: list[Call | Exchange], ctx: Con
 
 
 async def _calls(program: str, setup: str, calls: list[Call], ctx: Context) -> list[str | None]:
-    order = json.dumps({"setup": setup, "calls": [it.expression for it in calls]})
+    order = json.dumps({"setup": setup, "calls": [it.to_evaluate for it in calls]})
     run = await ctx.sandbox.run(HARNESS, {"solution.py": program, "order.json": order})
     lines = run.files.get("values.jsonl", b"").split(b"\n", len(calls))[:-1]
     faults = [_fault(line, call) for line, call in zip(lines, calls, strict=False)]
@@ -41,7 +41,7 @@ async def _calls(program: str, setup: str, calls: list[Call], ctx: Context) -> l
 
 
 async def _exchange(program: str, case: Exchange, ctx: Context) -> list[str | None]:
-    files = {"solution.py": program, "order.json": '{"input": true}', "input.txt": case.given}
+    files = {"solution.py": program, "order.json": json.dumps({"input": case.given})}
     run = await ctx.sandbox.run(HARNESS, files)
     return [_ending(run) or (None if _lines(run.stdout) == _lines(case.expected) else WRONG)]
 

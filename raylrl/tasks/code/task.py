@@ -1,6 +1,7 @@
 """A program earns 1 if it passes every hidden test. After a failure it hears why, and may try again for less."""
 
 import asyncio
+import builtins
 import re
 import textwrap
 from collections.abc import Sequence
@@ -64,7 +65,7 @@ class Code(Task):
     def first_prompts(self, row: Row) -> dict[str, list[Message]]:
         *turns, last = _problem(row)
         cases, parts = cases_of(row), [last["content"]]
-        if unnamed := [it for it in called_names(cases) if not re.search(rf"\b{it}\b", last["content"])]:
+        if unnamed := [it for it in called_names(cases) if not _is_named(it, last["content"])]:
             parts.append(f"The tests call {', '.join(unnamed)}.")
         if any(isinstance(it, Exchange) for it in cases):
             parts.append("The program reads standard input, and prints its answer.")
@@ -74,6 +75,9 @@ class Code(Task):
     def validate(self, row: Row) -> Row:
         self.first_prompts(row)
         setup_of(row)
+        limit_kb = self.settings.sandbox.output_kb
+        if any(len(it.expected.strip().encode()) > 1024 * limit_kb for it in cases_of(row) if isinstance(it, Exchange)):
+            raise ValueError(f"a test expects more output than sandbox.output_kb ({limit_kb}) lets a program print")
         return row
 
     def row_id(self, row: Row) -> str | None:
@@ -94,6 +98,11 @@ def program_in(text: str, called: Sequence[str]) -> str:
         return defined, is_marked and not defined
 
     return max(reversed(blocks), key=rank)[1]
+
+
+def _is_named(function: str, problem: str) -> bool:
+    """A built-in name, such as sum, may stand there as a plain word."""
+    return bool(re.search(rf"\b{function}\b", problem)) and not hasattr(builtins, function)
 
 
 def _problem(row: Row) -> list[Message]:
