@@ -45,6 +45,15 @@ def split_prefill(messages: list[Message]) -> tuple[list[Message], str]:
     return (messages[:-1], messages[-1]["content"]) if messages[-1]["role"] == "prefill" else (messages, "")
 
 
+def without_system(messages: list[Message]) -> list[Message]:
+    """For a model that has no system role."""
+    if messages[0]["role"] != "system":
+        return messages
+    if messages[1:] and messages[1]["role"] == "user":
+        return [{"role": "user", "content": f"{messages[0]['content']}\n\n{messages[1]['content']}"}, *messages[2:]]
+    return [messages[0] | {"role": "user"}, *messages[1:]]
+
+
 def tool_call(name: str, arguments: dict[str, Any], call_id: str) -> dict[str, Any]:
     """An entry of a message's `tool_calls`, as chat templates take it."""
     return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
@@ -103,12 +112,14 @@ def as_message(message: Any, number: int) -> Message:
     if known_role is None:
         raise ValueError(f'message {number} has role {describe(role)}; expected "system", "user" or "assistant"')
     if isinstance(content, list) and all(isinstance(it, dict) and isinstance(it.get("text"), str) for it in content):
-        content = "".join(part["text"] for part in content)
+        content = "\n".join(part["text"] for part in content)
     calls = message.get("tool_calls") if known_role == "assistant" else None
     content = "" if content is None and calls else content
     if not isinstance(content, str):
         raise ValueError(f"message {number} has content {describe(content)}; expected text")
-    kept = {"tool": ("name", "tool_call_id"), "tools": ("tools",)}.get(known_role, ())
+    kept = {"tool": ("name", "tool_call_id"), "tools": ("tools",), "assistant": ("reasoning_content",)}.get(
+        known_role, ()
+    )
     further = {key: message[key] for key in kept if isinstance(message.get(key), list if key == "tools" else str)}
     if known_role == "tools" and "tools" not in further:
         raise ValueError(f'message {number} has role "tools", and no list of them')

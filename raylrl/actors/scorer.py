@@ -1,5 +1,7 @@
 """Hosts a text encoder, or a reward model."""
 
+from functools import cached_property
+
 import torch
 from torch import Tensor
 from torch.nn.functional import normalize
@@ -9,6 +11,8 @@ from raylrl.actors.model_thread import ModelThread
 from raylrl.actors.threads import thread_count
 from raylrl.config.settings import Settings
 from raylrl.errors import UsageError
+from raylrl.messages import Message
+from raylrl.models.chat import Chat
 from raylrl.models.classifier import Tokens, load_classifier, scores_of
 from raylrl.models.files import fetch, is_reward_model
 from raylrl.models.weights import compute_dtype
@@ -44,7 +48,7 @@ class ScorerService:
         vectors = await self._thread.run(self._embed, texts + references)
         return (vectors[: len(texts)] @ vectors[len(texts) :].T).tolist()
 
-    async def score(self, texts: list[str]) -> list[float]:
+    async def score(self, texts: list[str | list[Message]]) -> list[float]:
         if self._classifier is None:
             raise UsageError(f"models.{self._name}.path is no reward model: it needs a classifier with one output")
         return await self._thread.run(self._scores, texts)
@@ -60,8 +64,19 @@ class ScorerService:
         starts = range(0, len(sequences), TEXTS_PER_PASS)
         return [self._tokens.padded(sequences[start : start + TEXTS_PER_PASS], self._device) for start in starts]
 
-    def _scores(self, texts: list[str]) -> list[float]:
-        return torch.cat([scores_of(self._classifier, it) for it in self._passes(self._tokens.encode(texts))]).tolist()
+    def _scores(self, texts: list[str | list[Message]]) -> list[float]:
+        ids = [self._tokens.encode([it])[0] if isinstance(it, str) else self._conversation(it) for it in texts]
+        return torch.cat([scores_of(self._classifier, it) for it in self._passes(ids)]).tolist()
+
+    def _conversation(self, messages: list[Message]) -> list[int]:
+        """Its score is read at its last token, so it cannot be cut."""
+        ids = self._chat.encode_conversation(messages)
+        self._chat.check_fits(len(ids), 0)
+        return ids
+
+    @cached_property
+    def _chat(self) -> Chat:
+        return Chat(self._name, self._settings)
 
     def _embed(self, texts: list[str]) -> Tensor:
         """Mean-pooled unit vectors, [texts, width]. A long text is read in several windows, never cut."""

@@ -11,8 +11,9 @@ from typing import Any
 from raylrl.config.models import ModelSettings
 from raylrl.errors import PromptTooLong, UsageError, first_line
 from raylrl.imports import quick_imports
-from raylrl.messages import Message, split_prefill, tool_call, uses_tools
-from raylrl.models.files import base_and_adapter
+from raylrl.messages import Message, split_prefill, tool_call, uses_tools, without_system
+from raylrl.models.files import base_and_adapter, tokenizer_folder
+from raylrl.models.reasoning import CHANNEL_TOKENS, with_think_tags, written_answer
 from raylrl.models.tool_calls import CallReader, Parsed, shows_tools, spelled_out, written
 
 # Unicode non-characters, which are reserved for a program's own use.
@@ -29,9 +30,9 @@ class Chat:
             from transformers import AutoTokenizer
 
         self.name = name
-        folder, _ = base_and_adapter(model, weights=False)
+        folder, adapter = base_and_adapter(model, weights=False)
         try:
-            self.tokenizer = AutoTokenizer.from_pretrained(folder)
+            self.tokenizer = AutoTokenizer.from_pretrained(tokenizer_folder(folder, adapter))
         except Exception as error:
             raise UsageError(f"Cannot load the tokenizer of {model.path}: {first_line(error)}") from None
         self._known, self._template_kwargs = len(self.tokenizer), model.chat_template_kwargs
@@ -48,7 +49,7 @@ class Chat:
         config |= config.get("text_config") or {}
         ends = (generation or config).get("eos_token_id")
         ends = [self.tokenizer.eos_token_id, *(ends if isinstance(ends, list) else [ends])]
-        self.stop_ids: list[int] = list(dict.fromkeys(end for end in ends if end is not None))
+        self.stop_ids: list[int] = list(dict.fromkeys(it for it in [self._end_of_turn(), *ends] if it is not None))
         limits = [model.max_model_len, config.get("max_position_embeddings") or config.get("n_positions")]
         self.max_length: int = min((limit for limit in limits if limit), default=4096)
 
@@ -58,7 +59,21 @@ class Chat:
         specials = [token.content for token in self.tokenizer.added_tokens_decoder.values() if token.special]
         # Such as </tool_response>. A prompt may mean them, and a tool's result never does.
         self._markup = {it: place for it, place in self.tokenizer.get_added_vocab().items() if it[0] in "<[" and it[1:]}
+        self._channels = {self._markup[it] for it in CHANNEL_TOKENS if it in self._markup}
         self._quotable, self._quotable_in_results = _any_of(specials), _any_of([*specials, *self._markup])
+
+    def _end_of_turn(self) -> int | None:
+        """The special token with which the template ends a reply. A tuned base model's configs do not list it."""
+        if self._raw:
+            return None
+        exchange = [{"role": "user", "content": "a"}, {"role": "assistant", "content": EARLIER_REPLY}]
+        try:
+            _, has_reply, after = self._templated(exchange, cue=False).rpartition(EARLIER_REPLY)
+        except ValueError:
+            return None
+        first = self.tokenizer.encode(after.lstrip(), add_special_tokens=False)[:1] if has_reply else []
+        token = self.tokenizer.added_tokens_decoder.get(first[0]) if first else None
+        return first[0] if token and token.special else None
 
     def encode_prompt(self, messages: list[Message]) -> list[int]:
         """The ids that ask for the next assistant turn, and begin it if there is a prefill."""
@@ -68,16 +83,22 @@ class Chat:
         turns, prefill = split_prefill([self._quote(it, quotes) for it in messages])
         return self._encode_rendered(self._render(turns) + prefill, quotes)
 
+    def encode_conversation(self, messages: list[Message]) -> list[int]:
+        """The ids of all of it, with no cue for a further turn."""
+        quotes: list[str] = []
+        return self._encode_rendered(self._render([self._quote(it, quotes) for it in messages], cue=False), quotes)
+
     def encode_reply(self, text: str, *, finished: bool = True) -> list[int]:
         """The ids of a reply that was written rather than sampled."""
         return self._encode_text(text) + (self.stop_ids[:1] if finished else [])
 
     def encode_last(self, conversation: list[Message]) -> list[int]:
-        """The ids of a last message that was written rather than sampled, with any calls in the model's own format."""
-        if "tool_calls" not in conversation[-1]:
+        """The ids of a last message that was written rather than sampled, as the template writes that turn."""
+        if "tool_calls" not in conversation[-1] and (self._raw or conversation[-2]["role"] == "prefill"):
             return self.encode_reply(conversation[-1]["content"])
         quotes: list[str] = []
-        text, end = written([self._quote(it, quotes) for it in conversation], self._render, self._ends)
+        write = written if "tool_calls" in conversation[-1] else written_answer
+        text, end = write([self._quote(it, quotes) for it in conversation], self._render, self._ends)
         return self._encode_rendered(text, quotes) + (self._encode_markup(end) or self.stop_ids[:1])
 
     def read_calls(self, ids: list[int], tools: list[dict[str, Any]], prefill: str = "") -> Parsed:
@@ -125,6 +146,8 @@ class Chat:
     def decode(self, ids: list[int], *, markup: bool = False) -> str:
         if max(ids, default=0) >= self._known:  # Embeddings often have spare rows, which a model can sample.
             ids = [it for it in ids if it < self._known]
+        if not markup and self._channels and not self._channels.isdisjoint(ids):
+            return self._quotable.sub("", with_think_tags(self.decode(ids, markup=True)))
         return str(self.tokenizer.decode(ids, skip_special_tokens=not markup))
 
     def check_fits(self, prompt_tokens: int, max_tokens: int, alias: str | None = None) -> None:
@@ -151,12 +174,16 @@ class Chat:
     def _templated(self, messages: list[Message], cue: bool) -> str:
         from jinja2 import TemplateError
 
-        options = self._template_kwargs
-        if messages[0]["role"] == "tools":
-            messages, options = messages[1:], options | {"tools": messages[0]["tools"]}
+        offer = messages[: messages[0]["role"] == "tools"]
+        messages, options = (
+            messages[len(offer) :],
+            self._template_kwargs | ({"tools": offer[0]["tools"]} if offer else {}),
+        )
         try:
             text = self.tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=cue, **options)
         except TemplateError as error:
+            if messages[0]["role"] == "system" and "system" in str(error).lower():  # Gemma 2 has no such role.
+                return self._templated([*offer, *without_system(messages)], cue)
             raise ValueError(f"the chat template of {self.name} refuses the messages: {error}") from None
         return str(text)
 

@@ -59,6 +59,11 @@ def base_and_adapter(model: ModelSettings, *, weights: bool = True) -> tuple[Pat
     return folder, fetch(model.adapter, weights=weights) if model.adapter else None
 
 
+def tokenizer_folder(base: Path, adapter: Path | None) -> Path:
+    """An adapter that was saved with a tokenizer was trained with it: its template, its end and any added token."""
+    return adapter if adapter and (adapter / "tokenizer_config.json").exists() else base
+
+
 def is_fine_tuned(model: ModelSettings) -> bool:
     """Whether it has an adapter, or is a model that raylrl has trained."""
     folder, adapter = base_and_adapter(model, weights=False)

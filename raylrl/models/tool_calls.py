@@ -105,7 +105,11 @@ def written(conversation: list[Message], render: Render, ends: Sequence[str]) ->
     """The last message as the model would write it, and the stop token after it."""
     before, whole = render(conversation[:-1], True), render(conversation, False)
     shared = before if whole.startswith(before) else commonprefix([before, whole]).rpartition("\n")[0] + "\n"
-    text = whole[len(shared) :]
+    return up_to_end(whole[len(shared) :], ends)
+
+
+def up_to_end(text: str, ends: Sequence[str]) -> tuple[str, str]:
+    """What comes before the first stop token, and that token."""
     place, end = min(((text.index(it), it) for it in ends if it in text), default=(len(text), ""))
     return text[:place], end
 

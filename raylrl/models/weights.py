@@ -1,6 +1,7 @@
 """Loads a language model with transformers, and names its tensors, the same way for engines and learners."""
 
 import hashlib
+import re
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -12,9 +13,10 @@ from transformers.pytorch_utils import Conv1D
 from raylrl.config.models import Lora, ModelSettings
 from raylrl.errors import UsageError, first_line
 from raylrl.liveness import locked
-from raylrl.models.files import base_and_adapter, cache_folder
+from raylrl.models.files import base_and_adapter, cache_folder, tokenizer_folder
 
 Shapes = dict[str, tuple[int, ...]]
+EMBEDDING = re.compile(r"\.(embed_tokens|wte|lm_head)(\.base_layer)?\.weight$")
 
 
 def compute_dtype(setting: str, device: str) -> torch.dtype:
@@ -52,11 +54,16 @@ def model_folder(model: ModelSettings) -> Path:
 
 
 def save_merged(base: Path, adapter: Path, destination: Path, dtype: torch.dtype | str = "auto") -> None:
-    from peft import PeftModel
+    from peft import PeftModel, load_peft_weights
 
     model = AutoModelForCausalLM.from_pretrained(base, dtype=dtype)
+    # An adapter that added tokens holds whole embeddings, of the size that they had in its training.
+    saved = load_peft_weights(str(adapter), device="cpu")
+    embeddings = (it for name, it in saved.items() if EMBEDDING.search(name))
+    if rows := max(map(len, embeddings), default=0):
+        model.resize_token_embeddings(rows, mean_resizing=False)
     PeftModel.from_pretrained(model, adapter, torch_device="cpu").merge_and_unload().save_pretrained(destination)
-    AutoTokenizer.from_pretrained(base).save_pretrained(destination)
+    AutoTokenizer.from_pretrained(tokenizer_folder(base, adapter)).save_pretrained(destination)
 
 
 def load_model(

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from raylrl.messages import Message, as_messages
 from raylrl.records import BertScore
 from raylrl.rollout.route import Route
 
@@ -17,8 +18,9 @@ class NamedScorer:
             return [[] for _ in texts]
         return list(await self.route(self.name, "similarity", (list(texts), list(references)), len(texts)))
 
-    async def score(self, texts: Sequence[str]) -> list[float] | None:
-        return await self.route(self.name, "score", (list(texts),), len(texts)) if texts else []
+    async def score(self, texts: Sequence[str | Sequence[Message]]) -> list[float] | None:
+        given = [it if isinstance(it, str) else as_messages(it) for it in texts]
+        return await self.route(self.name, "score", (given,), len(given)) if given else []
 
     async def bertscore(self, texts: Sequence[str], references: Sequence[str], *, layer: int) -> list[BertScore]:
         if len(texts) != len(references):

@@ -70,8 +70,11 @@ class Scorer(Protocol):
     async def similarity(self, texts: Sequence[str], references: Sequence[str]) -> list[list[float]]:
         """The cosine between each text and each reference."""
 
-    async def score(self, texts: Sequence[str]) -> list[float] | None:
-        """A reward model's raw output for each text. None if it is the task's `reward_model`, and not trained yet."""
+    async def score(self, texts: Sequence[str | Sequence[Message]]) -> list[float] | None:
+        """A reward model's raw output for each text, or for each conversation under its own chat template.
+
+        None if it is the task's `reward_model`, and not trained yet.
+        """
 
     async def bertscore(self, texts: Sequence[str], references: Sequence[str], *, layer: int) -> list[BertScore]:
         """Each text against the reference at its index, with no IDF and no rescaling. Empty text scores 0."""

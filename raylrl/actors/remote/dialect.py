@@ -4,7 +4,7 @@ import re
 from typing import Any
 
 from raylrl.config.models import ModelSettings
-from raylrl.messages import Message
+from raylrl.messages import without_system
 from raylrl.records import Question
 
 NOT_IN_OPENAI_API = ("min_tokens", "top_k", "repetition_penalty")  # Sent only if set; vLLM and SGLang take them.
@@ -48,7 +48,7 @@ class Dialect:
             body |= {"temperature": sampling.temperature, "top_p": sampling.top_p}
         body |= {"n": n} if n > 1 else {}
         body = {name: it for name, it in (body | self._structure(question)).items() if name not in self.refused}
-        messages = _without_system(question.messages) if "system" in self.refused else question.messages
+        messages = without_system(question.messages) if "system" in self.refused else question.messages
         return {
             name: it
             for name, it in ({"messages": messages} | body | self._settings.extra_body).items()
@@ -78,11 +78,3 @@ class Dialect:
             described = {"name": "verdict", "strict": True, "schema": schema}
             return {"response_format": {"type": "json_schema", "json_schema": described}}
         return {}
-
-
-def _without_system(messages: list[Message]) -> list[Message]:
-    if messages[0]["role"] != "system":
-        return messages
-    if messages[1:] and messages[1]["role"] == "user":
-        return [{"role": "user", "content": f"{messages[0]['content']}\n\n{messages[1]['content']}"}, *messages[2:]]
-    return [messages[0] | {"role": "user"}, *messages[1:]]

@@ -1,0 +1,125 @@
+"""The chat template is the one authority on a turn's tokens. These are real templates, which TRL ships."""
+
+import json
+from importlib.resources import files
+
+import peft
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+from raylrl.config.models import ModelSettings
+from raylrl.messages import as_messages
+from raylrl.models.chat import Chat
+from raylrl.models.weights import model_folder
+from raylrl.selftest.tiny import save, tiny_model, tiny_tokenizer
+from tests.support.local import said
+
+CHATML, HARMONY = ["<|im_start|>", "<|im_end|>"], ["<|start|>", "<|channel|>", "<|message|>", "<|return|>"]
+SPECIAL = {
+    "gptoss": HARMONY,
+    "gemma": ["<start_of_turn>", "<end_of_turn>"],
+    "gemma3": ["<start_of_turn>", "<end_of_turn>"],
+    "gemma4": ["<|turn>", "<turn|>", "<|channel>", "<channel|>"],
+    "llama3": ["<|start_header_id|>", "<|end_header_id|>", "<|eot_id|>"],
+    "phi3": ["<|user|>", "<|assistant|>"],
+}
+PLAIN, REASONED, INLINE = (
+    {"content": "5"},
+    {"content": "5", "reasoning_content": "why"},
+    {"content": "<think>why</think>5"},
+)
+
+
+def chat_of(folder, family):
+    """Its configs list only the end of text, as a tuned base model's do."""
+    tokenizer = tiny_tokenizer()
+    tokenizer.add_tokens([*SPECIAL.get(family, CHATML), "<|endoftext|>"], special_tokens=True)
+    tokenizer.eos_token = "<|endoftext|>"
+    tokenizer.chat_template = (files("trl") / f"chat_templates/{family}.jinja").read_text()
+    tokenizer.save_pretrained(folder)
+    (folder / "config.json").write_text(json.dumps({"model_type": "llama"}))
+    return Chat("policy", ModelSettings(path=str(folder)))
+
+
+@pytest.mark.parametrize(
+    ("family", "reply", "taught"),
+    [
+        ("qwen2_5", PLAIN, "5<|im_end|>"),
+        ("qwen2_5", INLINE, "<think>why</think>5<|im_end|>"),
+        ("qwen3", REASONED, "<think>\nwhy\n</think>\n\n5<|im_end|>"),
+        ("qwen3_5_think", REASONED, "why\n</think>\n\n5<|im_end|>"),
+        ("qwen3_5_think", INLINE, "why\n</think>\n\n5<|im_end|>"),
+        ("qwen3_5_think", PLAIN, "\n</think>\n\n5<|im_end|>"),
+        ("qwen3_5_nothink", PLAIN, "5<|im_end|>"),
+        ("gptoss", PLAIN, "<|channel|>final<|message|>5<|return|>"),
+        (
+            "gptoss",
+            REASONED,
+            "<|channel|>analysis<|message|>why<|end|><|start|>assistant<|channel|>final<|message|>5<|return|>",
+        ),
+        ("gemma3", PLAIN, "5<end_of_turn>"),
+        ("llama3", PLAIN, "5<|eot_id|>"),
+        ("phi3", PLAIN, "5<|end|>"),
+    ],
+)
+def test_a_demonstration_is_the_turn_as_the_template_writes_it_and_its_end_stops_sampling(
+    tmp_path, family, reply, taught
+):
+    chat = chat_of(tmp_path, family)
+    ids = chat.encode_last(as_messages([*said("2+3?"), {"role": "assistant", **reply}]))
+    assert chat.decode(ids, markup=True) == taught and [it in chat.stop_ids for it in ids].index(True) == len(ids) - 1
+
+
+@pytest.mark.parametrize("reply", [REASONED, INLINE])
+def test_reasoning_that_the_cue_opens_is_closed_once_though_the_template_strips_it(tmp_path, reply):
+    chat, conversation = chat_of(tmp_path, "deepseek_r1_distill"), [*said("2+3?"), {"role": "assistant", **reply}]
+    whole = chat.decode(chat.encode_prompt(conversation[:-1]) + chat.encode_last(conversation))
+    assert whole.endswith("<think>\nwhy\n</think>\n\n5") and whole.count("<think>") == 1
+
+
+@pytest.mark.parametrize(
+    ("family", "sampled", "text"),
+    [
+        (
+            "gptoss",
+            "<|channel|>analysis<|message|>Maybe 41.<|end|><|start|>assistant<|channel|>final<|message|>42<|return|>",
+            "<think>Maybe 41.</think>42",
+        ),
+        ("gptoss", "<|channel|>analysis<|message|>Maybe 41", "<think>Maybe 41"),
+        ("gptoss", "<|channel|>final<|message|>42<|return|>", "42"),
+        ("gemma4", "<|channel>thought\nMaybe 41.<channel|>42<turn|>", "<think>Maybe 41.</think>42"),
+    ],
+)
+def test_reasoning_in_a_channel_is_kept_apart_from_the_answer(tmp_path, family, sampled, text):
+    chat = chat_of(tmp_path, family)
+    assert chat.decode(chat.tokenizer.encode(sampled, add_special_tokens=False)) == text
+
+
+def test_a_template_with_no_system_role_gets_that_text_in_the_users_turn(tmp_path):
+    chat = chat_of(tmp_path, "gemma")
+    assert chat.encode_prompt([{"role": "system", "content": "Judge."}, *said("a")]) == chat.encode_prompt(
+        said("Judge.\n\na")
+    )
+
+
+def test_a_conversation_to_be_scored_has_transformers_own_tokens(tmp_path):
+    chat = chat_of(tmp_path, "qwen2_5")
+    assert chat.encode_conversation(said("a", "b")) == chat.tokenizer.apply_chat_template(said("a", "b"))["input_ids"]
+
+
+def test_an_adapter_that_added_a_token_is_merged_as_peft_has_it_with_its_own_tokenizer(tmp_path):
+    base, tokenizer = save(tiny_model(tie_word_embeddings=False), tmp_path / "base"), tiny_tokenizer()
+    tokenizer.add_special_tokens({"eos_token": "<|done|>"})
+    tokenizer.chat_template = "{% for it in messages %}{{ it.content }}{{ eos_token }}{% endfor %}"
+    model = AutoModelForCausalLM.from_pretrained(base)
+    model.resize_token_embeddings(385)
+    theirs = peft.get_peft_model(model, peft.LoraConfig(r=2, target_modules=["q_proj"], init_lora_weights=False))
+    theirs.save_pretrained(tmp_path / "adapter")
+    tokenizer.save_pretrained(tmp_path / "adapter")
+    settings, ids = ModelSettings(path=str(tmp_path / "adapter")), torch.tensor([[3, 384, 7]])
+    torch.testing.assert_close(
+        AutoModelForCausalLM.from_pretrained(model_folder(settings))(ids).logits, theirs(ids).logits
+    )
+    chat = Chat("policy", settings)
+    assert chat.encode_prompt(said("a"))[-1] == chat.stop_ids[0] == tokenizer.eos_token_id
