@@ -50,14 +50,14 @@ def test_a_users_task_learns_with_overlap_and_eval_reproduces_its_last_figure(ra
     trained, held_out = samples_of(run / "samples"), read_lines(run / "samples/eval/step-000000.jsonl")
     rewards = [sample["reward"] for sample in held_out]
     assert (first["eval/reward"], first["eval/reward_stderr"]) == pytest.approx(
-        (fmean(rewards), stdev(rewards) / math.sqrt(50))
+        (fmean(rewards), stdev(rewards) / math.sqrt(len(rewards)))
     )
     assert len(trained) == 20 * 8 * 5 and not {it["row_id"] for it in trained} & {it["row_id"] for it in held_out}
     assert all(sample["reward"] == -len(sample["text"]) / 100 for sample in trained)
     assert steps[0]["policy/reward"] == pytest.approx(fmean(it["reward"] for it in trained if it["step"] == 1))
     assert yaml.safe_load((run / "config.yaml").read_text())["staleness"] == 1
 
-    again = raylrl("eval", *data, *tiny(run / "final/policy"))
+    again = raylrl("eval", *data[:2], *tiny(run / "final/policy"))  # It holds out the run's share, unasked.
     assert json.loads(again.out)["eval/reward"] == pytest.approx(last["eval/reward"], abs=0.005)
 
 

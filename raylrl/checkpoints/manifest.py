@@ -61,6 +61,8 @@ class RunState(Stored):
     """The first so many of the seeded order. Rows that were only issued are issued again."""
     layout: str = ""
     """A digest of which rows that order runs over."""
+    split: dict[str, Any] | None = None
+    """How rows were held out, for an export to record."""
     is_evaluated: bool = False
     reward: float | None = None
     """This step's `eval/reward`."""

@@ -6,9 +6,10 @@ from raylrl.cluster.claims import Claim
 from raylrl.cluster.connection import run_on_cluster
 from raylrl.config.models import START
 from raylrl.console import put_results, say
+from raylrl.data.order import Split
 from raylrl.errors import RunError, UsageError
 from raylrl.job import Job
-from raylrl.models.files import trained_from
+from raylrl.models.files import export_facts
 from raylrl.records import Episode
 from raylrl.report.folder import RunFolder, json_line
 from raylrl.report.output import Output
@@ -47,7 +48,7 @@ def main(job: Job) -> None:
 def _with_starts(job: Job) -> Job:
     """With no training, NAME@start is the model that NAME was trained from."""
     for name in filter(job.settings.starts_as, job.task.policies):
-        if start := trained_from(job.settings.models[name]):
+        if start := export_facts(job.settings.models[name]).get("start"):
             job = job.with_model(name + START, **start)
             say(f"{name}{START} is {start['path']}, from which {name} was trained.")
         else:
@@ -55,12 +56,24 @@ def _with_starts(job: Job) -> Job:
     return job
 
 
+def _split(job: Job) -> Split:
+    """That of the run which trained the policy, as any other may hold out rows that it was trained on."""
+    settings = job.settings
+    for model in (settings.models[name] for name in job.task.policies):
+        facts = export_facts(model) if model.is_hosted else {}
+        if facts and "split" not in facts:  # 0.1.0 did not record it.
+            return Split(fraction=settings.data.eval_fraction, seed=settings.seed)
+        if facts.get("split"):
+            return Split(fraction=facts["split"]["fraction"], seed=facts["split"]["seed"])
+    return Split(fraction=settings.data.eval_fraction, seed=None)
+
+
 async def _evaluate(job: Job, source: Source, claims: list[Claim]) -> tuple[dict[str, float | None], list[Episode]]:
     with Progress() as progress:
         async with Rollouts(job) as rollouts:
             items = (await prepared(job, rollouts, source, progress)).items
             if not job.settings.data.eval:  # The rows that `run` would hold out.
-                _, items = hold_out_part(job, items)
+                _, items = hold_out_part(job, items, _split(job))
             if not items:
                 raise UsageError(f"No row of {source.name} is held out. To evaluate on it, name it in data.eval.")
             await place(job, claims, rollouts)

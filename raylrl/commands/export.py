@@ -72,4 +72,6 @@ def _export(run: str, manifest: Manifest, name: str, destination: str) -> None:
     store = store_at(Shelf(run).folder_of(state.name, name))
     fill(store, saved.parts, "weights", [Slice(key, 0, it) for key, it in flat.items()])
     weights = {key: it.view(saved.shapes[key]) for key, it in flat.items()}
-    write_model(weights, name, settings, destination, start=start, step=state.step if state.stage == "step" else 0)
+    split = state.split or {"fraction": manifest.settings["data"]["eval_fraction"], "seed": manifest.settings["seed"]}
+    step = state.step if state.stage == "step" else 0
+    write_model(weights, name, settings, destination, start=start, step=step, split=split)

@@ -3,22 +3,34 @@
 import itertools
 import random
 from array import array
+from bisect import bisect_left
 from collections.abc import Callable, Iterator, Sequence
-from typing import TypeVar
+from typing import TypedDict, TypeVar
 
 from raylrl.data.items import Part
 from raylrl.records import derive_seed
 
 T = TypeVar("T")
+SEEDS = 2**31  # As many as derive_seed gives.
 
 
-def hold_out(items: Sequence[T], key: Callable[[T], str], fraction: float, seed: int) -> tuple[Part[T], Part[T]]:
-    """Splits into (kept, held out). Items with one key stay together, and at least one key is kept."""
-    ranks = array("Q", (derive_seed(seed, "hold out", it) << 32 | derive_seed(it) for it in map(key, items)))
+class Split(TypedDict):
+    """Checkpoints and exports store it."""
+
+    fraction: float
+    seed: int | None
+    """Only runs of 0.1.0 have one. They held out an exact count of keys, in a seeded order."""
+
+
+def hold_out(items: Sequence[T], key: Callable[[T], str], split: Split) -> tuple[Part[T], Part[T]]:
+    """Splits into (kept, held out) by each item's key alone, unless that would leave a side empty."""
+    fraction, seed = split["fraction"], split["seed"]
+    ranks = array("Q", (derive_seed(seed, "hold out", it) * 2**32 + derive_seed(it) for it in map(key, items)))
     distinct = sorted(set(ranks))
-    count = min(max(round(fraction * len(distinct)), 1), len(distinct) - 1) if fraction else 0
-    kept = (place for place, rank in enumerate(ranks) if rank >= distinct[count])
-    held = (place for place, rank in enumerate(ranks) if rank < distinct[count])
+    count = bisect_left(distinct, fraction * SEEDS * 2**32) if seed is None else round(fraction * len(distinct))
+    first_kept = distinct[min(max(count, 1), len(distinct) - 1) if fraction else 0]
+    kept = (place for place, rank in enumerate(ranks) if rank >= first_kept)
+    held = (place for place, rank in enumerate(ranks) if rank < first_kept)
     return Part(items, kept), Part(items, held)
 
 

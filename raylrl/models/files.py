@@ -6,6 +6,7 @@ import os
 import socket
 from fnmatch import fnmatch
 from pathlib import Path
+from typing import Any
 
 from raylrl.config.models import ModelSettings
 from raylrl.errors import UsageError, first_line
@@ -70,11 +71,11 @@ def is_fine_tuned(model: ModelSettings) -> bool:
     return adapter is not None or (folder / EXPORT_MARKER).exists()
 
 
-def trained_from(model: ModelSettings) -> dict[str, str | None] | None:
-    """The `path` and `adapter` from which raylrl trained this model by RL, if it did."""
+def export_facts(model: ModelSettings) -> dict[str, Any]:
+    """Empty unless raylrl trained it. `start` is the `path` and `adapter` that RL began with, and `split` its run's."""
     folder, adapter = base_and_adapter(model, weights=False)
     marker = (adapter or folder) / EXPORT_MARKER
-    return json.loads(marker.read_text("utf-8")).get("start") if marker.exists() else None
+    return json.loads(marker.read_text("utf-8")) if marker.exists() else {}
 
 
 def is_reward_model(path: str) -> bool:

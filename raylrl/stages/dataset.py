@@ -12,7 +12,7 @@ from raylrl.console import say
 from raylrl.data.checks import Tally, checked, sound, to_json
 from raylrl.data.columns import Columns
 from raylrl.data.items import Item, Mapped, Part
-from raylrl.data.order import hold_out
+from raylrl.data.order import Split, hold_out
 from raylrl.data.readers import read_records
 from raylrl.data.record import Record
 from raylrl.errors import PromptTooLong, SkipRow, UsageError
@@ -43,6 +43,8 @@ class Dataset:
     steps: int
     layout: str
     """A digest of where the rows to train on lie among the valid ones."""
+    split: Split | None = None
+    """How `eval` was taken from the rows to train on, if it was."""
 
     def counts(self) -> dict[str, int]:
         return {"rows_train": len(self.train), "rows_eval": len(self.eval), "rows_skipped": self.skipped}
@@ -147,8 +149,13 @@ def split(job: Job, train: Source, held_out: Source | None = None, *, layout: st
     """`layout` is that of a run that resumes."""
     settings = job.settings
     kept, held = Part(train.items, range(len(train.items))), held_out.items if held_out else []
+    rule = None
     if held_out is None and settings.eval.every:
-        kept, held = hold_out_part(job, train.items)
+        for seed in (None, settings.seed):  # The second is for a run that 0.1.0 began.
+            rule = Split(fraction=settings.data.eval_fraction, seed=seed)
+            kept, held = hold_out_part(job, train.items, rule)
+            if layout in ("", _layout(kept, train)):
+                break
     # A run that began on every row goes on with them. To name one source twice is to ask for just that.
     if held_out and held_out.name != train.name and layout != digest([True] * len(train.items)):
         kept = _without_evaluated(job, train, held_out)
@@ -157,10 +164,14 @@ def split(job: Job, train: Source, held_out: Source | None = None, *, layout: st
     rows = math.ceil((settings.epochs or 1) * len(kept)) if settings.steps is None else settings.steps * size
     skipped = train.skipped + (held_out.skipped if held_out else 0)
     say(f"Rows: {len(kept)} to train on, {len(held)} to evaluate on, {skipped} skipped.")
+    return Dataset(kept, held, skipped, rows, math.ceil(rows / size), _layout(kept, train), rule)
+
+
+def _layout(kept: Part[Item], train: Source) -> str:
     is_trained = [False] * len(train.items)
     for place in kept.places:
         is_trained[place] = True
-    return Dataset(kept, held, skipped, rows, math.ceil(rows / size), digest(is_trained))
+    return digest(is_trained)
 
 
 def _without_evaluated(job: Job, train: Source, held_out: Source) -> Part[Item]:
@@ -181,9 +192,8 @@ def _without_evaluated(job: Job, train: Source, held_out: Source) -> Part[Item]:
     return kept
 
 
-def hold_out_part(job: Job, items: Sequence[Item]) -> tuple[Part[Item], Part[Item]]:
-    settings = job.settings
-    return hold_out(items, lambda item: job.task.conversation_id(item.row), settings.data.eval_fraction, settings.seed)
+def hold_out_part(job: Job, items: Sequence[Item], rule: Split) -> tuple[Part[Item], Part[Item]]:
+    return hold_out(items, lambda item: job.task.conversation_id(item.row), rule)
 
 
 def evaluated_part(job: Job, items: Sequence[Item]) -> list[Item]:

@@ -11,6 +11,7 @@ from typing import Self
 from raylrl.algos.schedules import adapted_kl_coef, learning_rate
 from raylrl.config.models import START
 from raylrl.console import say
+from raylrl.data.order import Split
 from raylrl.errors import EnginesLost
 from raylrl.job import Job
 from raylrl.learner.batching import chains_of, example_of, examples_of, penalize_overlong, scored_groups
@@ -32,6 +33,7 @@ class Policy:
         self.kl_coef = job.settings.kl.coef
         self.version: int | None = None
         """The RL steps that the learner's weights have had. None until the engines are first to get them."""
+        self.split: Split | None = None
         self._scratch: str | None = None
         self._has_told_of_sync = False
         self._start = job.settings.models[name].model_dump(include={"path", "adapter"})
@@ -150,5 +152,6 @@ class Policy:
         return {}
 
     async def export(self, folder: str, **facts: object) -> None:
-        export = partial(self.learner.call, "export", within(folder, self.name), {"start": self._start, **facts})
+        facts |= {"start": self._start, "split": self.split}
+        export = partial(self.learner.call, "export", within(folder, self.name), facts)
         await until_stored(export, self._job.settings.timeouts.storage_s)

@@ -64,7 +64,9 @@ class Training:
             self.history.say_how_to_resume()
         self.report.folder.describe(self.job.settings, data.counts())
         self.report.steps = self.rollouts.steps = data.steps
-        self.checkpoints.state = self.checkpoints.state.but(layout=data.layout)
+        self.checkpoints.state = self.checkpoints.state.but(layout=data.layout, split=data.split)
+        for policy in self.policies:
+            policy.split = data.split
 
     async def _load_policy(self, policy: Policy) -> None:
         await policy.start(self.rollouts)

@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
-from raylrl.stages.dataset import read_sources
+from raylrl.stages.dataset import read_sources, split
 from tests.support.checkpoints import checkpointer_of, history_of
 from tests.support.learner import relative_error, trainer_of, weights_of
 from tests.support.local import PLAIN_TASK, job_of
@@ -63,6 +63,15 @@ def test_an_export_that_cannot_be_made_says_why(raylrl, words, message):
 def test_a_later_format_asks_for_a_later_release(raylrl):
     (LAST / "checkpoint.json").write_text('{"format": 99}')
     assert "is in format 99. Open it with a newer raylrl" in raylrl("export", "run").err
+
+
+def test_it_resumes_with_the_rows_that_it_held_out():
+    job = job_of("config=run/config.yaml", "steps=3", task=PLAIN_TASK)
+    state = history_of(job, sources := read_sources(job)).state
+    data = split(job, *sources, layout=state.layout).resumed(state, job.settings)
+    assert (
+        [it.id for it in data.eval] == ["rows.jsonl:4", "rows.jsonl:5"] != [it.id for it in split(job, *sources).eval]
+    )
 
 
 @pytest.mark.usefixtures("process_group")

@@ -39,3 +39,10 @@ def test_a_folder_with_a_test_file_beside_any_other_is_refused(tmp_path):
         write_lines(tmp_path / name, [{"messages": "a"}])
     with pytest.raises(UsageError, match=r"several splits, such as data\.jsonl and test\.jsonl"):
         list(read_records(str(tmp_path)))
+
+
+def test_the_seed_moves_no_row_across_the_split(llama, tmp_path):
+    rows = write_lines(tmp_path / "rows", [{"messages": f"question {it}"} for it in range(100)])
+    jobs = [job_of(*tiny(llama), f"data.train={rows}", f"seed={seed}") for seed in (0, 1)]
+    first, second = ([it.id for it in split(job, *read_sources(job)).eval] for job in jobs)
+    assert first == second and len(first) > 5

@@ -45,15 +45,15 @@ def test_a_bad_conversation_is_described(conversation, fault):
         as_messages(conversation)
 
 
-def test_whole_conversations_are_held_out_by_seed_not_by_order():
-    def held(items, seed):
-        kept, out = hold_out(items, lambda item: str(item // 3), 0.2, seed)
+def test_whole_conversations_are_held_out_whatever_their_order_and_whatever_is_appended():
+    def held(items):
+        kept, out = hold_out(items, lambda item: str(item // 3), {"fraction": 0.2, "seed": None})
         assert sorted([*kept, *out]) == sorted(items) and not {it // 3 for it in kept} & {it // 3 for it in out}
         return set(out)
 
-    items = list(range(150))
-    assert len(held(items, 0)) == 30 and held(items, 0) == held(items[::-1], 0) != held(items, 1)
-    assert held([0, 1, 2], 0) == set()
+    items, many = list(range(150)), held(range(30_000))
+    assert held(items) == held(items[::-1]) == many & set(items) and len(many) == pytest.approx(6000, rel=0.05)
+    assert held([0, 1, 2]) == set() and len(held([0, 3])) == 1
 
 
 @pytest.mark.parametrize("words", [["task=learn2ask"], ["task=rlaif"], ["task=prompts", f"reward={REWARD}"]])
