@@ -68,6 +68,8 @@ class RunState(Stored):
     """This step's `eval/reward`."""
     kl_coefs: dict[str, float] = {}
     first_entropies: dict[str, float] = {}
+    streaks: dict[str, int] = {}
+    """For how many steps each of the guards' signs has shown. A healthy run has none."""
     staged: list[str] = []
     """The policies whose warm-up is in stages/sft."""
     spent: Spent = Spent()

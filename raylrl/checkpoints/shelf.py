@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 
-from raylrl.checkpoints.manifest import FILE, Manifest, position_of
+from raylrl.checkpoints.manifest import FILE, Manifest, RunState, position_of
 from raylrl.console import say
 from raylrl.errors import DamagedCheckpoint, UsageError
 from raylrl.storage import store_at, within
@@ -12,7 +12,7 @@ class Shelf:
     def __init__(self, run: str) -> None:
         self.place = within(run, "checkpoints")
         self._store = store_at(self.place)
-        self._rewards: dict[str, float | None] = {}
+        self._states: dict[str, RunState | None] = {}
 
     def names(self) -> list[str]:
         """Those that were committed, oldest first."""
@@ -47,20 +47,24 @@ class Shelf:
 
     def best(self) -> tuple[str, float] | None:
         """The one with the highest `eval/reward`, and that reward. Of equals, the earliest."""
-        rewards = ((name, self._reward_of(name)) for name in self.names())
+        rewards = ((name, it.reward) for name in self.names() if (it := self._state_of(name)))
         return max(((name, it) for name, it in rewards if it is not None), key=lambda it: it[1], default=None)
+
+    def last_healthy(self) -> str | None:
+        """The last one that no guard had a sign against."""
+        return next((name for name in reversed(self.names()) if (it := self._state_of(name)) and not it.streaks), None)
 
     def folder_of(self, name: str, model: str) -> str:
         return within(self.place, name, model)
 
     def commit(self, manifest: Manifest) -> None:
         self._store.write(f"{manifest.state.name}/{FILE}", manifest.model_dump_json().encode())
-        self._rewards[manifest.state.name] = manifest.state.reward
+        self._states[manifest.state.name] = manifest.state
 
     def prune(self, keep: int) -> None:
-        """Leaves the last so many, and the best."""
+        """Leaves the last so many, the best, and the last healthy one, which a run that collapses must go back to."""
         best = self.best()
-        self._remove_all_but([*self.names()[-keep:], *([best[0]] if best else [])])
+        self._remove_all_but([*self.names()[-keep:], *filter(None, [best and best[0], self.last_healthy()])])
 
     def clear_after(self, name: str | None) -> None:
         """Removes the unfinished ones, and any that come after `name`."""
@@ -74,7 +78,7 @@ class Shelf:
         for name, files in self._files().items():
             if name not in kept:  # The manifest goes first, so that a half-removed one counts as unfinished.
                 self._store.remove(*(f"{name}/{file}" for file in sorted(files, key=lambda it: it != FILE)))
-                self._rewards.pop(name, None)
+                self._states.pop(name, None)
 
     def _files(self) -> dict[str, list[str]]:
         found = defaultdict(list)
@@ -89,10 +93,10 @@ class Shelf:
             raise DamagedCheckpoint(f"it was written as {manifest.state.name}, and must have that name")
         return manifest
 
-    def _reward_of(self, name: str) -> float | None:
-        if name not in self._rewards:
+    def _state_of(self, name: str) -> RunState | None:
+        if name not in self._states:
             try:
-                self._rewards[name] = self.open(name).state.reward
+                self._states[name] = self.open(name).state
             except DamagedCheckpoint:
-                self._rewards[name] = None
-        return self._rewards[name]
+                self._states[name] = None
+        return self._states[name]

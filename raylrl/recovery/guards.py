@@ -12,21 +12,25 @@ Figures = Mapping[str, float | None]
 
 
 class Guards:
-    def __init__(self, settings: Settings, first_entropies: Mapping[str, float]) -> None:
+    def __init__(self, settings: Settings, first_entropies: Mapping[str, float], streaks: Mapping[str, int]) -> None:
         self._settings, self._guards = settings, settings.guards
         self.first_entropies = dict(first_entropies)
-        self._streaks: Counter[str] = Counter()
+        self._streaks: Counter[str] = Counter(streaks)
 
     def check(self, figures: Figures, episodes: Sequence[Episode] = (), *, steps: int) -> None:
         """Call it once for each step of any stage, which has `steps` in all."""
         signs = dict(self._signs(figures, episodes))
-        self._streaks = Counter({sign: self._streaks[sign] + 1 for sign in signs})
+        self._streaks = Counter(self.streaks_after(figures, episodes))
         for sign, count in self._streaks.items():
-            if count == self._guards.stop_steps:
+            if 0 < self._guards.stop_steps <= count:
                 advice = "To go on regardless, set guards.stop_steps=0."
                 raise RunError(f"For {count} steps, {sign}. {signs[sign]} {advice}")
             if count == min(self._guards.warn_steps, steps):
                 say(f"For {count} steps, {sign}. {signs[sign]}")
+
+    def streaks_after(self, figures: Figures, episodes: Sequence[Episode]) -> dict[str, int]:
+        """For how many steps in a row each sign has shown, with this one."""
+        return {sign: self._streaks[sign] + 1 for sign, _ in self._signs(figures, episodes)}
 
     def note_entropies(self, figures: Figures) -> dict[str, float]:
         found = {name: it for name in self._settings.models if (it := figures.get(f"{name}/entropy_sampled"))}

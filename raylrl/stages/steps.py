@@ -4,6 +4,7 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
 from raylrl.data.order import shuffled_batches
+from raylrl.errors import RunError
 from raylrl.records import Episode
 from raylrl.rollout.buffer import Buffer
 from raylrl.rollout.failures import rank_failures
@@ -71,12 +72,18 @@ class Steps:
             self._figures = run.report.step(step, episodes)
             if not self._outage:  # Or else a resumed run issues these rows again.
                 entropies = run.guards.note_entropies(self._figures)
-                run.checkpoints.advance(step=step, rows_trained=self._rows, first_entropies=entropies)
+                streaks = run.guards.streaks_after(self._figures, episodes)
+                run.checkpoints.advance(step=step, rows_trained=self._rows, first_entropies=entropies, streaks=streaks)
 
     def end_if_stuck(self, episodes: list[Episode], step: int) -> None:
         self._watch.end_if_lasting(at_last_step=step == self._data.steps)
         self._refill.end_if_fruitless(episodes)
-        self._run.guards.check(self._figures, episodes, steps=self._data.steps)
+        try:
+            self._run.guards.check(self._figures, episodes, steps=self._data.steps)
+        except RunError as error:
+            if name := self._run.history.shelf.last_healthy():
+                raise RunError(f"{error} Checkpoint {name}, from before any such sign, is kept.") from None
+            raise
 
     async def evaluate_if_due(self, step: int) -> None:
         run, state = self._run, self._run.checkpoints.state

@@ -106,7 +106,7 @@ async def training(job: Job, history: History, progress: Progress) -> AsyncItera
         folder = RunFolder(output.local, output.place)
         checkpoints = Checkpointer(history, folder, policies)
         report = RunReport(folder, progress, job.task.policies, job.settings.timeline)
-        guards = Guards(job.settings, history.state.first_entropies)
+        guards = Guards(job.settings, history.state.first_entropies, history.state.streaks)
         run = Training(job, history, rollouts, policies, report, checkpoints, guards, stack)
         run.judges_are_up.set()
         yield run
