@@ -4,10 +4,9 @@ import re
 from collections.abc import Sequence
 
 from raylrl.messages import Message
-from raylrl.models.tool_calls import Render, up_to_end
+from raylrl.models.tool_calls import OPENS_THINKING, Render, up_to_end
 
 THINKING = re.compile(r"\s*<think>(.*?)</think>(.*)", re.DOTALL)
-OPENS_THINKING = re.compile(r"<think>\s*\Z")
 CHANNEL_TOKENS = ("<|channel|>", "<|channel>")  # gpt-oss's and Gemma 4's.
 CHANNEL_OF_REASONING = re.compile(
     r"<\|channel\|>analysis<\|message\|>(?P<harmony>.*?)(?P<end><\|end\|>|\Z)"

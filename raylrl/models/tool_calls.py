@@ -11,30 +11,13 @@ from typing import Any
 
 from raylrl.errors import UsageError, first_line
 from raylrl.messages import Message, tool_call
+from raylrl.models.call_formats import FORMATS, python_calls
 
 Template = dict[str, Any]
 Render = Callable[[list[Message], bool], str]  # The flag adds the cue for a reply.
 
-_ANCHOR = {"start_anchor_pattern": r"(?s)\A.*?(?=<think>|\Z)"}
-_PROSE = {"thinking": {"open": "<think>", "close": "</think>", "content": "text"}, "content": {"content": "text"}}
-_JSON = {"repeats": True, "content": "json"}
-TAGGED = _ANCHOR | {"fields": _PROSE | {"tool_calls": _JSON | {"open": "<tool_call>", "close": "</tool_call>"}}}
-_BARE_CALL = {
-    "open_pattern": r'\{\s*(?:"type":\s*"function",\s*)?"name":\s*"(?P<name>[^"]+)",\s*"(?:parameters|arguments)":',
-    "close_pattern": r"\}\s*(?:<\|eo[tm]_id\|>\s*)?\Z",
-    "transform": {"name": "{name}", "arguments": "{content}"},
-}
-BARE = _ANCHOR | {"fields": _PROSE | {"tool_calls": _JSON | _BARE_CALL}}  # Llama 3's.
-_ELEMENTS = {
-    "open_pattern": r"<tool_call>\s*<function=(?P<name>[^>\n]+)>",
-    "close_pattern": r"</function>\s*</tool_call>",
-    "repeats": True,
-    "content": "xml-inline",
-    # Only one line break on each side is markup. transformers' own template would strip a value's indent too.
-    "content_args": {"tag_pattern": r"<parameter=(?P<key>[^>\n]+)>\n?(?P<value>.*?)\n?</parameter>"},
-    "transform": {"function": {"name": "{name}", "arguments": "{content}"}},
-}
-XML = _ANCHOR | {"fields": _PROSE | {"tool_calls": _ELEMENTS}}  # Qwen3-Coder's and Qwen3.5's.
+OPENS_THINKING = re.compile(r"<think>\s*\Z")
+NO_THINKING = re.compile(r"\A\s*(<think>\s*)?</think>")
 OPENING = re.compile(r'<[^<>\s]*tool[^<>\s]*>|\[TOOL\w*\]|\{"name":', re.IGNORECASE)
 
 _PARAMETERS = {"type": "object", "properties": {"word": {"type": "string", "description": "Any."}}}
@@ -87,8 +70,9 @@ class CallReader:
 
         try:
             message = parse_response(text, self.template, prefix=self.cue, tools=tools)
-            calls = [_name_and_arguments(it) for it in message.get("tool_calls", [])]
-        except (ValueError, TypeError, KeyError, RecursionError) as error:
+            in_python = (call for it in message.get("python_calls", []) for call in python_calls(it))
+            calls = [_name_and_arguments(it) for it in (*message.get("tool_calls", []), *in_python)]
+        except (ValueError, TypeError, KeyError, SyntaxError, RecursionError, MemoryError) as error:
             return Parsed(text, fault=first_line(error.__cause__ or error)[:200])
         if self.opening and self.opening in (message.get("content") or ""):
             return Parsed(text, fault="it is not in the format that was asked for")
@@ -104,6 +88,11 @@ def shows_tools(render: Render) -> bool:
 def written(conversation: list[Message], render: Render, ends: Sequence[str]) -> tuple[str, str]:
     """The last message as the model would write it, and the stop token after it."""
     before, whole = render(conversation[:-1], True), render(conversation, False)
+    if not whole.startswith(before) and (opened := OPENS_THINKING.search(before)):
+        # The template writes a past turn without the reasoning that its cue opens, and a reply must close that.
+        start = before[: opened.start()]
+        if whole.startswith(start):
+            return up_to_end("</think>" + NO_THINKING.sub("", whole[len(start) :]), ends)
     shared = before if whole.startswith(before) else commonprefix([before, whole]).rpartition("\n")[0] + "\n"
     return up_to_end(whole[len(shared) :], ends)
 
@@ -136,7 +125,7 @@ def with_calls(message: Message) -> str:
 
 
 def _candidates(own: Template | None, model_type: str) -> Iterator[Template]:
-    yield from filter(None, [own, TAGGED, XML, BARE])
+    yield from filter(None, [own, *FORMATS])
     from transformers.cli.serving.utils import get_response_template  # Last, as it imports torch.
 
     models = (SimpleNamespace(config=SimpleNamespace(model_type=it)) for it in (model_type, "gemma4"))
