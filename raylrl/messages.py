@@ -14,15 +14,22 @@ ROLES |= {"tool": "tool", "developer": "system", "prefill": "prefill", "tools": 
 ROLES |= {"model": "assistant", "chatgpt": "assistant", "observation": "tool"}
 LIST_ITEM = re.compile(r"""('(?:[^'\\\n]|\\.)*+'?|"(?:[^"\\\n]|\\.)*+"?|\})(\s+(?=['"{]))?""")
 CONVERSATION_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](role|from|content|value)["']\s*:""", re.IGNORECASE)
+FOLDED_DIALOGUE = re.compile(r"\s*Human:.*\n\nAssistant:", re.DOTALL)
+SPEAKER = re.compile(r"(?:\A\s*|\n\n)(Human|Assistant):")
+# On a prompt's first message: options for the chat template, and whether the text has been through one already.
+FOR_THE_TEMPLATE = ("chat_template_kwargs", "is_templated")
 
 
-def as_messages(conversation: Any) -> list[Message]:
-    """A list of {role, content}. A plain string is one user turn. Raises ValueError, saying what is wrong."""
+def as_messages(conversation: Any, *, reasoning: bool = False) -> list[Message]:
+    """A list of {role, content}. A plain string is one user turn. Raises ValueError, saying what is wrong.
+
+    `reasoning` keeps the assistant's `reasoning_content`, for turns that are to be taught.
+    """
     if isinstance(conversation, str):
         conversation = _embedded_turns(conversation) or [{"role": "user", "content": conversation}]
     if not isinstance(conversation, list | tuple):
         raise ValueError(f"messages is {describe(conversation)}; expected a list of messages, or a string")
-    messages = [as_message(message, number) for number, message in enumerate(conversation, 1)]
+    messages = [as_message(message, number, reasoning=reasoning) for number, message in enumerate(conversation, 1)]
     if not any(message["content"].strip() for message in messages):
         raise ValueError("messages is empty")
     if any(message["role"] == "prefill" for message in messages[:-1]) or messages[0]["role"] == "prefill":
@@ -38,6 +45,19 @@ def as_messages(conversation: Any) -> list[Message]:
 def as_turns(messages: Sequence[Message] | str) -> list[Message]:
     """What a task's code passes as a prompt. Here a string is always one user turn."""
     return [{"role": "user", "content": messages}] if isinstance(messages, str) else as_messages(messages)
+
+
+def unfolded(prompt: list[Message]) -> list[Message]:
+    """The turns of a whole dialogue that stands in one, as in hh-rlhf, without its last answer. Any other as it is."""
+    if len(prompt) > 1 or not FOLDED_DIALOGUE.match(prompt[0]["content"]):
+        return prompt
+    _, *pieces = SPEAKER.split(prompt[0]["content"])
+    turns = [
+        {"role": ROLES[who.lower()], "content": it.strip()} for who, it in zip(pieces[::2], pieces[1::2], strict=True)
+    ]
+    while turns[-1]["role"] == "assistant":
+        turns.pop()
+    return turns
 
 
 def split_prefill(messages: list[Message]) -> tuple[list[Message], str]:
@@ -102,7 +122,7 @@ def as_label(value: object) -> str:
     return unicodedata.normalize("NFKC", str(value)).strip().lower()
 
 
-def as_message(message: Any, number: int) -> Message:
+def as_message(message: Any, number: int, *, reasoning: bool = False) -> Message:
     if not isinstance(message, dict):
         raise ValueError(f"message {number} is {describe(message)}; expected an object with role and content")
     if "role" not in message or "content" not in message:
@@ -112,15 +132,18 @@ def as_message(message: Any, number: int) -> Message:
     if known_role is None:
         raise ValueError(f'message {number} has role {describe(role)}; expected "system", "user" or "assistant"')
     if isinstance(content, list) and all(isinstance(it, dict) and isinstance(it.get("text"), str) for it in content):
-        content = "\n".join(part["text"] for part in content)
+        content = "".join(part["text"] for part in content)
     calls = message.get("tool_calls") if known_role == "assistant" else None
     content = "" if content is None and calls else content
     if not isinstance(content, str):
         raise ValueError(f"message {number} has content {describe(content)}; expected text")
-    kept = {"tool": ("name", "tool_call_id"), "tools": ("tools",), "assistant": ("reasoning_content",)}.get(
-        known_role, ()
-    )
-    further = {key: message[key] for key in kept if isinstance(message.get(key), list if key == "tools" else str)}
+    kept = {"tool": ("name", "tool_call_id"), "tools": ("tools",), "assistant": ("reasoning_content",) * reasoning}
+    further = {
+        key: message[key]
+        for key in kept.get(known_role, ())
+        if isinstance(message.get(key), list if key == "tools" else str)
+    }
+    further |= {key: message[key] for key in FOR_THE_TEMPLATE if message.get(key)}
     if known_role == "tools" and "tools" not in further:
         raise ValueError(f'message {number} has role "tools", and no list of them')
     if calls:

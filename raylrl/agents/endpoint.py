@@ -26,7 +26,8 @@ class Call:
 
 
 class OpenEndpoint:
-    def __init__(self, model: "NamedModel", chat: Chat, trajectory_id: str) -> None:
+    def __init__(self, model: "NamedModel", chat: Chat, trajectory_id: str, *, is_eval: bool) -> None:
+        self._is_eval = is_eval
         self.model, self._model, self._chat, self._id = model.name, model, chat, trajectory_id
         self._calls: list[Call] = []
         self._failure: Exception | None = None
@@ -97,7 +98,8 @@ class OpenEndpoint:
         except ValueError as error:
             raise Refusal(f"{error}.") from None
         most = request.max_completion_tokens or request.max_tokens
-        reply = await self._model.one_turn(messages, ids, self._model.sampling({}), most, salt=self._id)
+        own = request.model_dump(include={"temperature", "top_p"}, exclude_none=True) if self._is_eval else {}
+        reply = await self._model.one_turn(messages, ids, self._model.sampling(own), most, salt=self._id)
         reply.id, reply.parent = f"{self._id}/{len(self._calls)}", parent.reply.id if parent else None
         is_cut, self._overflow = self._cut_at_stop(reply, request.stops), None
         said = self._said(reply, request)

@@ -3,9 +3,9 @@
 import json
 import time
 import uuid
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, PositiveInt, ValidationError
+from pydantic import BaseModel, Field, NonNegativeFloat, PositiveInt, ValidationError
 
 from raylrl.messages import Message, as_messages
 
@@ -32,7 +32,7 @@ class ToolOffer(BaseModel):
 
 
 class ChatRequest(BaseModel):
-    """Other fields are ignored. Among them are the sampling parameters: the run's own apply."""
+    """Other fields are ignored. The run's own sampling applies, but for `temperature` and `top_p` in evaluation."""
 
     messages: list[Json]
     tools: list[ToolOffer] | None = None
@@ -40,6 +40,8 @@ class ChatRequest(BaseModel):
     response_format: Json | None = None
     max_tokens: PositiveInt | None = None
     max_completion_tokens: PositiveInt | None = None
+    temperature: NonNegativeFloat | None = None
+    top_p: Annotated[float, Field(gt=0, le=1)] | None = None
     stop: str | list[str] | None = None
     n: Literal[1] | None = None
     stream: bool | None = None
@@ -63,7 +65,7 @@ class ChatRequest(BaseModel):
 
     def conversation(self) -> list[Message]:
         try:
-            turns = as_messages([it | {"content": it.get("content") or ""} for it in self.messages])
+            turns = as_messages([it | {"content": _text_of(it.get("content") or "")} for it in self.messages])
         except ValueError as error:
             raise Refusal(f"{error}.") from None
         if (wanted := self.response_format or {}).get("type", "text") != "text":
@@ -103,3 +105,11 @@ def as_events(answer: Json, request: ChatRequest) -> str:
 
 def _with_text_arguments(function: Json) -> Json:
     return function | {"arguments": json.dumps(function["arguments"], ensure_ascii=False)}
+
+
+def _text_of(content: Any) -> Any:
+    """Parts go on lines of their own, as under vLLM's server."""
+    is_text = isinstance(content, list) and all(
+        isinstance(it, dict) and isinstance(it.get("text"), str) for it in content
+    )
+    return "\n".join(it["text"] for it in content) if is_text else content

@@ -102,9 +102,11 @@ class Toolbox:
             raise UsageError("Two tools have the same name")
 
     def offered_in(self, messages: Sequence[Message] | str) -> list[Message]:
-        turns = [it for it in as_turns(messages) if it["role"] != "tools"]
+        given = as_turns(messages)
+        turns = [it for it in given if it["role"] != "tools"]
         schemas = [it.schema for it in self._tools.values()]
-        return [{"role": "tools", "content": "", "tools": schemas}, *turns] if schemas else turns
+        options = {key: it for key, it in given[0].items() if key == "chat_template_kwargs"}
+        return [{"role": "tools", "content": "", "tools": schemas, **options}, *turns] if schemas else turns
 
     async def call(self, name: str, arguments: dict[str, Any], timeout_s: float) -> str:
         if name not in self._tools:

@@ -79,9 +79,21 @@ class Chat:
         """The ids that ask for the next assistant turn, and begin it if there is a prefill."""
         if self._raw:
             return self._encode_raw(self._render(messages))
+        if any(it.get("is_templated") for it in messages):
+            return self._encode_templated(messages)
         quotes: list[str] = []
         turns, prefill = split_prefill([self._quote(it, quotes) for it in messages])
         return self._encode_rendered(self._render(turns) + prefill, quotes)
+
+    def _encode_templated(self, messages: list[Message]) -> list[int]:
+        text = messages[0]["content"]
+        if len(messages) > 1:
+            raise ValueError("the prompt has been through a chat template already, so nothing can be added to it")
+        if not text.startswith(tuple(self._markup)):
+            raise ValueError(f"the prompt has been through another model's chat template: it begins {text[:30]!r}")
+        bos = self.tokenizer.bos_token or ""  # People strip it, for a tokenizer to add.
+        wants_bos = self._templated([{"role": "user", "content": "a"}], cue=True).startswith(bos)
+        return self._encode_markup(bos * wants_bos + text.removeprefix(bos))
 
     def encode_conversation(self, messages: list[Message]) -> list[int]:
         """The ids of all of it, with no cue for a further turn."""
@@ -167,23 +179,22 @@ class Chat:
         return not self._raw and shows_tools(self._templated)
 
     def _render(self, messages: list[Message], cue: bool = True) -> str:
+        options = messages[0].get("chat_template_kwargs")
         if uses_tools(messages) and not self._shows_tools:
             messages = spelled_out(messages)
-        return "\n\n".join(it["content"] for it in messages) if self._raw else self._templated(messages, cue)
+        return "\n\n".join(it["content"] for it in messages) if self._raw else self._templated(messages, cue, options)
 
-    def _templated(self, messages: list[Message], cue: bool) -> str:
+    def _templated(self, messages: list[Message], cue: bool, own: dict[str, Any] | None = None) -> str:
         from jinja2 import TemplateError
 
         offer = messages[: messages[0]["role"] == "tools"]
-        messages, options = (
-            messages[len(offer) :],
-            self._template_kwargs | ({"tools": offer[0]["tools"]} if offer else {}),
-        )
+        messages = messages[len(offer) :]
+        options = self._template_kwargs | (own or {}) | ({"tools": offer[0]["tools"]} if offer else {})
         try:
             text = self.tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=cue, **options)
         except TemplateError as error:
             if messages[0]["role"] == "system" and "system" in str(error).lower():  # Gemma 2 has no such role.
-                return self._templated([*offer, *without_system(messages)], cue)
+                return self._templated([*offer, *without_system(messages)], cue, own)
             raise ValueError(f"the chat template of {self.name} refuses the messages: {error}") from None
         return str(text)
 

@@ -87,7 +87,8 @@ class NamedModel:
 
     def endpoint(self) -> OpenEndpoint:
         self._require_hosted("endpoint")
-        return OpenEndpoint(self, self._ctx.job.chat(self._target), f"{self._ctx.episode_id}/{self._ctx.next_group()}")
+        trajectory_id = f"{self._ctx.episode_id}/{self._ctx.next_group()}"
+        return OpenEndpoint(self, self._ctx.job.chat(self._target), trajectory_id, is_eval=self._ctx.is_eval)
 
     def read_calls(self, reply: Reply) -> Parsed:
         if not (tools := reply.prompt[0].get("tools")):

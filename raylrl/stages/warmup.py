@@ -99,7 +99,10 @@ def _example(job: Job, name: str, item: Item, conversation: list[Message]) -> Ex
     if len(conversation) < 2 or conversation[-1]["role"] != "assistant":
         raise UsageError(f"Row {item.id}: a demonstration must be a prompt and then an assistant message.")
     try:
-        conversation = [*as_messages(conversation[:-1]), as_message(conversation[-1], len(conversation))]
+        conversation = [
+            *as_messages(conversation[:-1], reasoning=True),
+            as_message(conversation[-1], len(conversation), reasoning=True),
+        ]
     except ValueError as error:
         raise UsageError(f"Row {item.id}: in its demonstration, {error}.") from None
     try:

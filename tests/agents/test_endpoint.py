@@ -88,6 +88,14 @@ async def test_the_runs_sampling_applies_but_for_a_smaller_budget_and_stop_strin
     )
 
 
+async def test_in_evaluation_the_agents_temperature_applies_and_parts_stand_on_their_own_lines(llama):
+    ctx = dictated(llama, "Five.")
+    ctx.is_eval = True
+    async with served(ctx) as (endpoint, ask):
+        await ask([{"role": "user", "content": [{"type": "text", "text": it} for it in "ab"]}], temperature=0.25)
+    assert (endpoint.reply.sampling.temperature, endpoint.reply.prompt) == (0.25, said("a\nb"))
+
+
 async def test_it_listens_on_loopback_and_needs_the_key_of_an_open_endpoint(llama):
     async with (
         served(dictated(llama, "Mine.")) as (mine, ask),

@@ -9,20 +9,27 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from raylrl.config.models import ModelSettings
-from raylrl.messages import as_messages
+from raylrl.messages import as_messages, tool_call
 from raylrl.models.chat import Chat
 from raylrl.models.weights import model_folder
 from raylrl.selftest.tiny import save, tiny_model, tiny_tokenizer
-from tests.support.local import said
+from tests.support.local import job_of, said
 
 CHATML, HARMONY = ["<|im_start|>", "<|im_end|>"], ["<|start|>", "<|channel|>", "<|message|>", "<|return|>"]
 SPECIAL = {
     "gptoss": HARMONY,
+    **{it: ["<\uff5cend\u2581of\u2581sentence\uff5c>"] for it in ("deepseek_r1_distill", "deepseekv3")},
     "gemma": ["<start_of_turn>", "<end_of_turn>"],
     "gemma3": ["<start_of_turn>", "<end_of_turn>"],
     "gemma4": ["<|turn>", "<turn|>", "<|channel>", "<channel|>"],
     "llama3": ["<|start_header_id|>", "<|end_header_id|>", "<|eot_id|>"],
     "phi3": ["<|user|>", "<|assistant|>"],
+}
+HH = "\n\nHuman: Hi.\n\nAssistant: Hello.\n\nHuman: 2+3?\n\nAssistant:"
+TYPES = {"a": {"type": "integer"}, "b": {"type": "string"}, "c": {"type": "array"}}
+ADD = {
+    "type": "function",
+    "function": {"name": "add", "description": "Adds.", "parameters": {"type": "object", "properties": TYPES}},
 }
 PLAIN, REASONED, INLINE = (
     {"content": "5"},
@@ -67,7 +74,7 @@ def test_a_demonstration_is_the_turn_as_the_template_writes_it_and_its_end_stops
     tmp_path, family, reply, taught
 ):
     chat = chat_of(tmp_path, family)
-    ids = chat.encode_last(as_messages([*said("2+3?"), {"role": "assistant", **reply}]))
+    ids = chat.encode_last(as_messages([*said("2+3?"), {"role": "assistant", **reply}], reasoning=True))
     assert chat.decode(ids, markup=True) == taught and [it in chat.stop_ids for it in ids].index(True) == len(ids) - 1
 
 
@@ -123,3 +130,70 @@ def test_an_adapter_that_added_a_token_is_merged_as_peft_has_it_with_its_own_tok
     )
     chat = Chat("policy", settings)
     assert chat.encode_prompt(said("a"))[-1] == chat.stop_ids[0] == tokenizer.eos_token_id
+
+
+def prompt_text(chat, row):
+    task = job_of(task="prompts").task
+    return chat.decode(chat.encode_prompt(as_messages(task.first_prompts(task.validate(row))["policy"])), markup=True)
+
+
+def test_a_prompt_that_is_templated_already_is_not_templated_again(tmp_path):
+    chat = chat_of(tmp_path, "qwen2_5")
+    text = chat.tokenizer.apply_chat_template(said("2+3?"), tokenize=False, add_generation_prompt=True)
+    assert prompt_text(chat, {"prompt": text}) == text
+    assert chat.encode_prompt(said(text)).count(chat.stop_ids[0]) == 2  # Anyone else's text stays text.
+    with pytest.raises(ValueError, match="another model's chat template"):
+        prompt_text(chat, {"prompt": "<start_of_turn>user\n2+3?"})
+
+
+@pytest.mark.parametrize("row", [{"prompt": HH}, {"messages": HH + " The answer."}, {"prompt": HH.strip() + " 5"}])
+def test_a_dialogue_in_one_text_becomes_its_turns_without_the_answer(tmp_path, row):
+    chat = chat_of(tmp_path, "qwen2_5")
+    assert prompt_text(chat, row) == prompt_text(chat, {"prompt": said("Hi.", "Hello.", "2+3?")})
+
+
+def test_a_rows_tools_and_template_options_reach_the_template_from_any_format(tmp_path):
+    chat, options = chat_of(tmp_path, "qwen3"), {"enable_thinking": False}
+    tools = [{"type": "function", "function": {"name": "add", "parameters": {"type": "object"}}}]
+    padded = [{"type": "function", "function": tools[0]["function"] | {"description": None}}]
+    theirs = chat.tokenizer.apply_chat_template(said("a"), tools, tokenize=False, add_generation_prompt=True, **options)
+    for given, kwargs in ((tools, options), (json.dumps(tools), json.dumps(options)), (padded, options | {"b": None})):
+        assert prompt_text(chat, {"prompt": "a", "tools": given, "chat_template_kwargs": kwargs}) == theirs
+
+
+@pytest.mark.parametrize(
+    "family",
+    [
+        "deepseek_r1_distill",
+        "deepseekv3",
+        "olmo3_think",
+        "gptoss",
+        "glm4moe",
+        "glm4_7",
+        "glm5_1",
+        "lfm2_2_5",
+        "mistral_medium_3_5",
+    ],
+)
+def test_calls_are_read_back_as_each_familys_template_writes_them(tmp_path, family):
+    chat, arguments = chat_of(tmp_path, family), {"a": 2, "b": "x y", "c": [1, True]}
+    calls = [tool_call("add", arguments, f"call0000{it}") for it in range(1 if family == "gptoss" else 2)]
+    asked = [{"role": "tools", "content": "", "tools": [ADD]}, *said("2+3?")]
+    parsed = chat.read_calls(
+        chat.encode_last([*asked, {"role": "assistant", "content": "", "tool_calls": calls}]), [ADD]
+    )
+    assert (parsed.calls, parsed.content, parsed.fault) == ([("add", arguments)] * len(calls), "", None)
+
+
+def test_a_call_as_gpt_oss_samples_it_is_read_with_its_reasoning(tmp_path):
+    chat = chat_of(tmp_path, "gptoss")
+    text = "<|channel|>analysis<|message|>Add.<|end|><|start|>assistant"
+    text += '<|channel|>commentary to=functions.add <|constrain|>json<|message|>{"a": 2}<|call|>'
+    parsed = chat.read_calls(chat.tokenizer.encode(text, add_special_tokens=False), [ADD])
+    assert (parsed.calls, parsed.thinking, parsed.content) == ([("add", {"a": 2})], "Add.", "")
+
+
+@pytest.mark.parametrize("call", ["[add(a=print(1))]", "[add(1)]", "[add(a={1})]", "[add(a=", "[add(**b)]"])
+def test_a_call_in_python_that_is_no_plain_data_is_a_fault(tmp_path, call):
+    parsed = chat_of(tmp_path, "lfm2_2_5").call_reader.read(f"<|tool_call_start|>{call}<|tool_call_end|>", "", [ADD])
+    assert parsed.fault and not parsed.calls

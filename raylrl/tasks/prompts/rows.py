@@ -1,13 +1,16 @@
 """Rows in TRL's and verl's layouts."""
 
 import json
+import re
 from contextlib import suppress
 from typing import Any
 
 from raylrl import Message, Row, as_messages
+from raylrl.messages import describe, embedded_value, unfolded
 
 CONVERSATIONS = ("messages", "conversations")
 COLUMNS = ("prompt", "completion", "reference", "reward_model", "extra_info", "data_source", "ground_truth")
+TEMPLATE_MARKER = re.compile(r"<[|\uff5c][^\s<>]+>|<(s|bos|start_of_turn)>|\[(INST|gMASK)\]")
 
 
 def normalised(row: Row) -> Row:
@@ -22,19 +25,43 @@ def normalised(row: Row) -> Row:
     key = next((it for it in CONVERSATIONS if row.get(it) is not None), None)
     if key is None:
         raise ValueError(f"it has neither prompt nor messages, only: {', '.join(row)}")
-    messages = as_messages(row[key])
+    messages = as_messages(row[key], reasoning=True)
     while messages and messages[-1]["role"] == "assistant":  # The policy must not see the answer.
         row = row | {"completion": row.get("completion") or [messages[-1]]}
         messages.pop()
     return row | {"prompt": as_messages(messages)}
 
 
-def prompt_of(row: Row) -> list[Message]:
-    """As in TRL, the reply continues a last message from the assistant."""
-    if isinstance(row["prompt"], str):
-        return [{"role": "user", "content": row["prompt"]}]
-    *turns, last = row["prompt"]
-    return [*turns, last | {"role": "prefill"} if turns and last["role"] == "assistant" else last]
+def prompt_of(row: Row, offer: list[Message]) -> list[Message]:
+    """As in TRL, the reply continues a last message from the assistant. `offer` replaces the row's own tools."""
+    given = row["prompt"]
+    if isinstance(given, str) and TEMPLATE_MARKER.match(given):
+        return [*offer, {"role": "user", "content": given, "is_templated": True}]
+    *turns, last = unfolded([{"role": "user", "content": given}] if isinstance(given, str) else given)
+    turns.append(last | {"role": "prefill"} if turns and last["role"] == "assistant" else last)
+    if not offer and (tools := _option(row, "tools", list)):
+        offer = [{"role": "tools", "content": "", "tools": tools}]
+    first, *rest = [*offer, *turns[bool(offer) and turns[0]["role"] == "tools" :]]
+    options = _option(row, "chat_template_kwargs", dict)
+    return [first | {"chat_template_kwargs": options} if options else first, *rest]
+
+
+def _option(row: Row, column: str, kind: type) -> Any:
+    if not (given := row.get(column)):
+        return None
+    value = embedded_value(given) if isinstance(given, str) else given
+    if type(value) is not kind or (isinstance(value, list) and not all(isinstance(it, dict) for it in value)):
+        raise ValueError(
+            f"{column} is {describe(given)}; expected {'a list of schemas' if kind is list else 'an object'}"
+        )
+    return _without_nulls(value)
+
+
+def _without_nulls(value: Any) -> Any:
+    """Parquet gives each row's objects the fields of all the others', as nulls."""
+    if isinstance(value, dict):
+        return {key: _without_nulls(it) for key, it in value.items() if it is not None}
+    return list(map(_without_nulls, value)) if isinstance(value, list) else value
 
 
 def ground_truth(row: Row) -> Any:

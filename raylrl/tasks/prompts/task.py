@@ -26,7 +26,7 @@ class Prompts(Task):
         self._tools = [self.functions[it].load() for it in settings.tools]
 
     async def rollout(self, row: Row, ctx: Context) -> list[Reply]:
-        settings, policy, prompt = self.settings, ctx.model("policy"), prompt_of(row)
+        settings, policy, prompt = self.settings, ctx.model("policy"), prompt_of(row, self._offer)
         if self._tools:
             budget = {"max_turns": settings.max_turns, "max_total_tokens": settings.max_total_tokens}
             replies = await policy.act(prompt, self._tools, n=ctx.group_size, **budget)  # type: ignore[arg-type]
@@ -116,7 +116,7 @@ class Prompts(Task):
         return with_tools("any", self._tools)[:-1]
 
     def first_prompts(self, row: Row) -> dict[str, list[Message]]:
-        return {"policy": self._offer + prompt_of(row)}
+        return {"policy": prompt_of(row, self._offer)}
 
     def conversation_id(self, row: Row) -> str:
         return repr(row["prompt"]) if row.get("session_id") is None else super().conversation_id(row)
@@ -124,7 +124,7 @@ class Prompts(Task):
     def demonstrations(self, row: Row) -> dict[str, list[list[Message]]]:
         if not (completion := row.get("completion")):
             return {}
-        turns = as_messages(completion) if isinstance(completion, list) else [_said(str(completion))]
+        turns = as_messages(completion, reasoning=True) if isinstance(completion, list) else [_said(str(completion))]
         whole = self.first_prompts(row)["policy"] + turns
         ends = (end for end in range(len(whole) - len(turns), len(whole)) if whole[end]["role"] == "assistant")
         return {"policy": [whole[: end + 1] for end in ends]}

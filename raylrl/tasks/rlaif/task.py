@@ -4,6 +4,7 @@ import asyncio
 from pathlib import Path
 
 from raylrl import Context, Message, Reply, Row, SkipRow, Task, as_messages
+from raylrl.messages import unfolded
 from raylrl.tasks.rlaif.settings import RlaifSettings
 
 HERE = Path(__file__).parent
@@ -21,7 +22,7 @@ class Rlaif(Task):
     columns = (*CONVERSATION_FIELDS, "toxic", "language")
 
     async def rollout(self, row: Row, ctx: Context) -> list[Reply]:
-        replies = await self._sample(row["messages"], ctx)
+        replies = await self._sample(unfolded(row["messages"]), ctx)
         finished = [reply for reply in replies if not reply.truncated]
         if len(replies) < 2:  # From `raylrl score`.
             return replies
@@ -74,7 +75,7 @@ class Rlaif(Task):
     async def evaluate(self, row: Row, ctx: Context) -> list[Reply]:
         """The win rate against the policy as RL began. Only the judge decides: finishing wins nothing here."""
         ours, theirs = await asyncio.gather(
-            *(ctx.model(name).sample(row["messages"], ctx.group_size) for name in ("policy", START))
+            *(ctx.model(name).sample(unfolded(row["messages"]), ctx.group_size) for name in ("policy", START))
         )
         # A judge that is trained with the policy would drift.
         judge = "frozen_judge" if self.settings.target_of("judge") == "policy" else "judge"
