@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from raylrl.agents.acting import said_in
 from raylrl.agents.protocol import ChatRequest, Json, Refusal, completion
-from raylrl.errors import ModelFailure, PromptTooLong
+from raylrl.errors import ContextOverflow, ModelFailure, PromptTooLong
 from raylrl.messages import Message
 from raylrl.models.chat import Chat
 from raylrl.records import Reply
@@ -26,7 +26,8 @@ class Call:
 
 
 class OpenEndpoint:
-    def __init__(self, model: "NamedModel", chat: Chat, trajectory_id: str) -> None:
+    def __init__(self, model: "NamedModel", chat: Chat, trajectory_id: str, *, is_eval: bool) -> None:
+        self._is_eval = is_eval
         self.model, self._model, self._chat, self._id = model.name, model, chat, trajectory_id
         self._calls: list[Call] = []
         self._failure: Exception | None = None
@@ -51,7 +52,8 @@ class OpenEndpoint:
         if self._failure and isinstance(error, Exception | None):
             raise self._failure from None
         if self._overflow and isinstance(error, Exception):
-            raise ModelFailure(f"the agent gave up, as {self._overflow}", "too_long") from None
+            kind = ContextOverflow if self._calls else ModelFailure
+            raise kind(f"the agent gave up, as {self._overflow}", "too_long") from None
 
     @property
     def reply(self) -> Reply:
@@ -74,7 +76,9 @@ class OpenEndpoint:
         except Refusal:
             raise
         except PromptTooLong as error:
-            self._overflow = error
+            is_ended, self._overflow = self._model.ends_overflows and self._calls and not self._overflow, error
+            if is_ended:
+                return completion(self.model, {"role": "assistant", "content": ""}, "length", self._chat.max_length, 0)
             raise Refusal(f"{error}.", code="context_length_exceeded") from None
         except Exception as error:
             self._failure = error
@@ -89,10 +93,13 @@ class OpenEndpoint:
         try:
             after = parent and self._model.ids_after(parent.reply, messages[len(parent.gist or []) :])
             ids = after or self._chat.encode_prompt(messages)
+        except PromptTooLong:
+            raise
         except ValueError as error:
             raise Refusal(f"{error}.") from None
         most = request.max_completion_tokens or request.max_tokens
-        reply = await self._model.one_turn(messages, ids, self._model.sampling({}), most, salt=self._id)
+        own = request.model_dump(include={"temperature", "top_p"}, exclude_none=True) if self._is_eval else {}
+        reply = await self._model.one_turn(messages, ids, self._model.sampling(own), most, salt=self._id)
         reply.id, reply.parent = f"{self._id}/{len(self._calls)}", parent.reply.id if parent else None
         is_cut, self._overflow = self._cut_at_stop(reply, request.stops), None
         said = self._said(reply, request)

@@ -3,7 +3,11 @@
 import asyncio
 import inspect
 import json
+import threading
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from contextvars import copy_context
+from functools import partial
 from typing import Any
 
 from pydantic import ConfigDict, Field, PydanticUserError, ValidationError, create_model
@@ -54,9 +58,11 @@ class Tool:
         checked = self._checked(arguments)
         try:
             async with asyncio.timeout(timeout_s) as deadline:
-                result = await asyncio.to_thread(self._function, **checked)
+                result = await _in_own_thread(partial(self._function, **checked))
                 result = await result if inspect.isawaitable(result) else result
         except (ModelFailure, SandboxFailure, RunError):  # Ours, so the model is not to learn from them.
+            raise
+        except CallFault:
             raise
         except (Exception, SystemExit) as error:
             late = f"{self.name} did not finish within {timeout_s:g} s."
@@ -72,6 +78,23 @@ class Tool:
         return {str(it.alias): getattr(values, name) for name, it in self._arguments.model_fields.items()}
 
 
+async def _in_own_thread(work: Callable[[], Any]) -> Any:
+    """No thread can be killed, so calls that never return would fill any pool, and starve all later ones."""
+    outcome = Future[Any]()
+    outcome.set_running_or_notify_cancel()
+
+    def run() -> None:
+        try:
+            outcome.set_result(work())
+        except (SystemExit, StopIteration) as error:  # Neither can pass through an event loop.
+            outcome.set_exception(CallFault(f"{type(error).__name__}: {error}"))
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    threading.Thread(target=copy_context().run, args=(run,), daemon=True).start()
+    return await asyncio.wrap_future(outcome)
+
+
 class Toolbox:
     def __init__(self, functions: Functions) -> None:
         self._tools = {it.name: it for it in map(Tool, functions)}
@@ -79,9 +102,11 @@ class Toolbox:
             raise UsageError("Two tools have the same name")
 
     def offered_in(self, messages: Sequence[Message] | str) -> list[Message]:
-        turns = [it for it in as_turns(messages) if it["role"] != "tools"]
+        given = as_turns(messages)
+        turns = [it for it in given if it["role"] != "tools"]
         schemas = [it.schema for it in self._tools.values()]
-        return [{"role": "tools", "content": "", "tools": schemas}, *turns] if schemas else turns
+        options = {key: it for key, it in given[0].items() if key == "chat_template_kwargs"}
+        return [{"role": "tools", "content": "", "tools": schemas, **options}, *turns] if schemas else turns
 
     async def call(self, name: str, arguments: dict[str, Any], timeout_s: float) -> str:
         if name not in self._tools:

@@ -61,11 +61,15 @@ class RunState(Stored):
     """The first so many of the seeded order. Rows that were only issued are issued again."""
     layout: str = ""
     """A digest of which rows that order runs over."""
+    split: dict[str, Any] | None = None
+    """How rows were held out, for an export to record."""
     is_evaluated: bool = False
     reward: float | None = None
     """This step's `eval/reward`."""
     kl_coefs: dict[str, float] = {}
     first_entropies: dict[str, float] = {}
+    streaks: dict[str, int] = {}
+    """For how many steps each of the guards' signs has shown. A healthy run has none."""
     staged: list[str] = []
     """The policies whose warm-up is in stages/sft."""
     spent: Spent = Spent()

@@ -4,12 +4,14 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
 from raylrl.data.order import shuffled_batches
+from raylrl.errors import RunError
 from raylrl.records import Episode
 from raylrl.rollout.buffer import Buffer
+from raylrl.rollout.failures import rank_failures
 from raylrl.rollout.outage import OutageWatch
 from raylrl.rollout.refill import Refill
 from raylrl.stages.dataset import Dataset
-from raylrl.stages.evaluation import evaluate
+from raylrl.stages.evaluation import evaluate, reward_to_rank_by
 from raylrl.stages.training import Training
 from raylrl.waiting import all_of
 
@@ -48,6 +50,7 @@ class Steps:
         if self._outage:
             run.report.held_back(step, episodes, self._outage)
             return
+        rank_failures(episodes)
         with run.report.timed("Learning", "time/learn_s"), run.rollouts.scaling.learning():
             run.report.add(await all_of(policy.learn(episodes, step, self._data.steps) for policy in run.policies))
 
@@ -69,12 +72,18 @@ class Steps:
             self._figures = run.report.step(step, episodes)
             if not self._outage:  # Or else a resumed run issues these rows again.
                 entropies = run.guards.note_entropies(self._figures)
-                run.checkpoints.advance(step=step, rows_trained=self._rows, first_entropies=entropies)
+                streaks = run.guards.streaks_after(self._figures, episodes)
+                run.checkpoints.advance(step=step, rows_trained=self._rows, first_entropies=entropies, streaks=streaks)
 
     def end_if_stuck(self, episodes: list[Episode], step: int) -> None:
         self._watch.end_if_lasting(at_last_step=step == self._data.steps)
         self._refill.end_if_fruitless(episodes)
-        self._run.guards.check(self._figures, episodes, steps=self._data.steps)
+        try:
+            self._run.guards.check(self._figures, episodes, steps=self._data.steps)
+        except RunError as error:
+            if name := self._run.history.shelf.last_healthy():
+                raise RunError(f"{error} Checkpoint {name}, from before any such sign, is kept.") from None
+            raise
 
     async def evaluate_if_due(self, step: int) -> None:
         run, state = self._run, self._run.checkpoints.state
@@ -82,7 +91,7 @@ class Steps:
             figures, episodes = await evaluate(run.job, run.rollouts, self._data.eval, run.report.progress)
             run.report.evaluation(step, figures, episodes)
             if run.checkpoints.state.step == step:
-                await run.checkpoints.evaluated(figures["eval/reward"])
+                await run.checkpoints.evaluated(reward_to_rank_by(figures, episodes))
 
     def finish(self) -> None:
         if self._run.checkpoints.state.step < self._data.steps:  # The last ones made no update.

@@ -63,8 +63,10 @@ class Training:
         if self.job.settings.checkpoint.every:
             self.history.say_how_to_resume()
         self.report.folder.describe(self.job.settings, data.counts())
-        self.report.steps = data.steps
-        self.checkpoints.state = self.checkpoints.state.but(layout=data.layout)
+        self.report.steps = self.rollouts.steps = data.steps
+        self.checkpoints.state = self.checkpoints.state.but(layout=data.layout, split=data.split)
+        for policy in self.policies:
+            policy.split = data.split
 
     async def _load_policy(self, policy: Policy) -> None:
         await policy.start(self.rollouts)
@@ -104,7 +106,7 @@ async def training(job: Job, history: History, progress: Progress) -> AsyncItera
         folder = RunFolder(output.local, output.place)
         checkpoints = Checkpointer(history, folder, policies)
         report = RunReport(folder, progress, job.task.policies, job.settings.timeline)
-        guards = Guards(job.settings, history.state.first_entropies)
+        guards = Guards(job.settings, history.state.first_entropies, history.state.streaks)
         run = Training(job, history, rollouts, policies, report, checkpoints, guards, stack)
         run.judges_are_up.set()
         yield run

@@ -99,13 +99,20 @@ def _example(job: Job, name: str, item: Item, conversation: list[Message]) -> Ex
     if len(conversation) < 2 or conversation[-1]["role"] != "assistant":
         raise UsageError(f"Row {item.id}: a demonstration must be a prompt and then an assistant message.")
     try:
-        conversation = [*as_messages(conversation[:-1]), as_message(conversation[-1], len(conversation))]
+        conversation = [
+            *as_messages(conversation[:-1], reasoning=True),
+            as_message(conversation[-1], len(conversation), reasoning=True),
+        ]
     except ValueError as error:
         raise UsageError(f"Row {item.id}: in its demonstration, {error}.") from None
-    prompt, reply = chat.encode_prompt(conversation[:-1]), chat.encode_last(conversation)
-    if len(prompt) + len(reply) > (job.settings.warmup.max_tokens or math.inf):
+    try:
+        prompt, reply = chat.encode_prompt(conversation[:-1]), chat.encode_last(conversation)
+        length: float = len(prompt) + len(reply)
+    except PromptTooLong:
+        length = math.inf
+    if length > (job.settings.warmup.max_tokens or math.inf):
         return None
-    if len(prompt) + len(reply) <= chat.max_length:
+    if length <= chat.max_length:
         return Example(np.array(prompt + reply, np.int32), len(prompt))
     if job.settings.data.skips_long_rows:
         return None
