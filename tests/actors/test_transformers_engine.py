@@ -11,7 +11,8 @@ from raylrl.errors import SyncError
 from raylrl.records import Example, Request
 from raylrl.selftest.tiny import EOS, naive_logprobs, save, tiny_model
 from raylrl.sync.buckets import flatten
-from raylrl.sync.manifest import Manifest
+from raylrl.sync.checksums import checksum
+from raylrl.sync.manifest import Expected, Manifest
 from tests.support.local import job_of
 from tests.support.models import gap
 
@@ -61,8 +62,9 @@ async def send(engine, model, version):
     await engine.receive(version, manifest, [asyncio.sleep(0, flat) for flat in flats])
 
 
-async def verify(engine, model):
-    await engine.verify(PROMPT, naive_logprobs(model, Example(np.array(PROMPT), 1)).tolist(), None)
+async def verify(engine, model, sent=None):
+    sums = {name: checksum(it.data) for name, it in (sent or model).named_parameters()}
+    await engine.verify(Expected(PROMPT, naive_logprobs(model, Example(np.array(PROMPT), 1)).tolist(), sums, {}), None)
 
 
 @pytest.mark.parametrize(
@@ -150,9 +152,9 @@ async def test_the_checkpoints_generation_defaults_change_nothing(llama, tmp_pat
 async def test_an_engine_serves_only_verified_weights(llama):
     engine, newer = await engine_of(llama, trained=True), tiny_model(initializer_range=0.2)
     waiting = asyncio.ensure_future(engine.generate(request()))
-    await send(engine, tiny_model(), version=0)
+    await send(engine, older := tiny_model(), version=0)
     with pytest.raises(SyncError, match="log-probs differ"):
-        await verify(engine, newer)
+        await verify(engine, newer, sent=older)
     await asyncio.sleep(0.3)
     assert not waiting.done()
     await send(engine, newer, version=1)
