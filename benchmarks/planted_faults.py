@@ -46,7 +46,7 @@ TRIALS = [
     ("transformers,vllm", [WRONG_POSITIONS, WRONG_LOGPROBS], ["transformers: sampling", "vllm: sampling"]),
     ("transformers,vllm", [BROADCAST_GARBLED], ["transformers: broadcast", "vllm: broadcast"]),
     ("transformers,vllm", [STORE_GARBLED], ["transformers: object store", "vllm: object store"]),
-    ("transformers,learn2ask", [LEARNER_DIES, NO_ADVANTAGES], ["transformers: killed engine", "Learn2Ask"]),
+    ("transformers,run", [LEARNER_DIES, NO_ADVANTAGES], ["transformers: killed engine", "whole run"]),
 ]
 ON_A_CPU_TOO = "selftest/checks.py", "(True,)) if bed.gpus else", "(True,)) if True else"
 

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from raylrl.judging.answers import read_json
     from raylrl.judging.quoting import quoted
     from raylrl.judging.rubric import Rubric
-    from raylrl.messages import Message, as_messages
+    from raylrl.messages import Message, as_messages, unfolded
     from raylrl.records import Episode, Reply, Row
     from raylrl.tasks.api import Context, Task
     from raylrl.tasks.joint import JointAction, joint_rollout
@@ -34,6 +34,7 @@ __all__ = [
     "quoted",
     "read_json",
     "read_rows",
+    "unfolded",
     "with_tools",
 ]
 
@@ -55,6 +56,7 @@ _HOMES = {
     "quoted": "judging.quoting",
     "read_json": "judging.answers",
     "read_rows": "data.checks",
+    "unfolded": "messages",
     "with_tools": "agents.tools",
 }
 

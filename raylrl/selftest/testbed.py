@@ -19,6 +19,7 @@ from raylrl.cluster.room import wait_for_room
 from raylrl.console import say
 from raylrl.job import Job, load_job
 from raylrl.selftest.tiny import save, tiny_model
+from raylrl.tasks.loading import MAIN_TASK
 from raylrl.waiting import all_of
 
 NODE_BOOT_S, ANSWER_S = 1800, 120
@@ -68,8 +69,8 @@ class Testbed:
         return [f"models.{name}.{it}" for it in words]
 
     def words(self, engine: str, gpus: float) -> list[str]:
-        """For Learn2Ask's policy, with this share of a GPU for its engine and for each of its learner's workers."""
-        run = "task=learn2ask", "profile=cpu", f"sync.max_gap={self.max_gap}", "sync.bucket_mb=0.03", *DEADLINES
+        """For the main task's policy, with this share of a GPU for its engine and for each of its learner's workers."""
+        run = f"task={MAIN_TASK}", "profile=cpu", f"sync.max_gap={self.max_gap}", "sync.bucket_mb=0.03", *DEADLINES
         return [*run, *self.model_words("policy", engine, gpus), f"models.policy.learner.gpus={gpus}"]
 
     def job(self, engine: str, gpus: float, *words: str) -> Job:

@@ -1,4 +1,4 @@
-"""A few steps of Learn2Ask by the real command, with an adapter, a hosted judge and the task's own rows."""
+"""A few steps of the main task by the real command, with an adapter, a hosted judge and the task's own rows."""
 
 import asyncio
 import json
@@ -32,7 +32,7 @@ def words_for(bed: Testbed, engine: str) -> list[str]:
     return [*bed.words(engine, gpus), *bed.model_words("judge", engine, gpus), *pinned, *SETTINGS.split()]
 
 
-async def check_learn2ask(bed: Testbed, results: Results) -> None:
+async def check_whole_run(bed: Testbed, results: Results) -> None:
     words = words_for(bed, bed.usual_engine)
 
     async def check(_: None) -> str:
@@ -42,7 +42,7 @@ async def check_learn2ask(bed: Testbed, results: Results) -> None:
     storage = os.environ.get("RAYLRL_STORAGE")
     is_on_one_node = len(live_nodes()) == 1 and any("GPU" in it.resources for it in live_nodes()) == bool(bed.gpus)
     no_storage = "on several nodes, it needs a shared folder or a bucket in $RAYLRL_STORAGE"
-    checks: dict[str, Check[None]] = {"Learn2Ask": check if storage or is_on_one_node else no_storage}
+    checks: dict[str, Check[None]] = {"whole run": check if storage or is_on_one_node else no_storage}
     await results.add_all(nullcontext(), checks)
 
 

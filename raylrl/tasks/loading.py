@@ -30,6 +30,8 @@ BUILT_IN = {
     "prompts": BuiltIn("prompts.task", "your own rows, with reward functions or a rubric"),
 }
 
+MAIN_TASK = "learn2ask"  # The self-test trains it.
+
 
 def task_names() -> list[str]:
     return list(dict.fromkeys([*BUILT_IN, *sorted(entry_points(group=ENTRY_POINTS).names)]))

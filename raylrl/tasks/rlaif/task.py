@@ -3,8 +3,7 @@
 import asyncio
 from pathlib import Path
 
-from raylrl import Context, Message, Reply, Row, SkipRow, Task, as_messages
-from raylrl.messages import unfolded
+from raylrl import Context, Message, Reply, Row, SkipRow, Task, as_messages, unfolded
 from raylrl.tasks.rlaif.settings import RlaifSettings
 
 HERE = Path(__file__).parent
