@@ -129,7 +129,9 @@ def _header(sample: list[Line], columns: Columns) -> Line:
     """The line with most of the task's columns. Failing that, the first that is as wide as most: a title is not."""
     top = sample[:MAX_TITLE_ROWS]
     named = max(top, key=lambda it: (columns.count_in(it.cells), len(it.cells)))
-    if columns.count_in(named.cells):
+    # Below a line that could be the header, one such name is as likely a cell, such as the language code "id".
+    is_below_one = any(len(it.cells) >= len(named.cells) > 1 for it in top[: top.index(named)])
+    if columns.count_in(named.cells) > is_below_one:
         return named
     usual = max(Counter(len(it.cells) for it in sample).items(), key=lambda it: it[::-1])[0]
     return next((it for it in top if len(it.cells) >= usual), top[0])

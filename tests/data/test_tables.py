@@ -189,3 +189,9 @@ def test_folders_and_globs_are_read_in_order_and_splits_are_not_mixed(saved, tmp
     with pytest.raises(UsageError, match=r"several splits, such as train-1.csv and test set.csv"):
         read_rows(str(tmp_path))
     assert read_rows(f"{tmp_path}/*.csv") == [{"id": 9}, {"id": 0}]
+
+
+@pytest.mark.parametrize("cell", ["id", "messages"])
+def test_a_row_that_holds_a_columns_name_is_not_taken_for_the_header(saved, cell):
+    rows = read_rows(saved(f"text,lang\nhello,en\nhalo,{cell}\nhola,es\n"))
+    assert [it["text"] for it in rows] == ["hello", "halo", "hola"]
