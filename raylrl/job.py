@@ -133,8 +133,10 @@ def load_job(arguments: Sequence[str], count_gpus: Callable[[], float], command:
         declared = cluster.get("gpus") if isinstance(cluster, dict) else None
         profile = largest_profile(declared if isinstance(declared, int) else count_gpus())
     settings = choices.settings(profile, command)
-    if profile != "cpu" and (kept := _kept_models(resumed, settings, user)):
-        settings = replace(choices, asked=merge({"models": kept}, user)).settings(profile, command)
+    if resumed:
+        kept = {"data": {"typed_cells": resumed.get("data", {}).get("typed_cells", True)}}  # 0.1.0 always typed them.
+        kept |= {"models": _kept_models(resumed, settings, user)} if profile != "cpu" else {}
+        settings = replace(choices, asked=merge(kept, user)).settings(profile, command)
     functions = {it: UserFunction.find(it, key) for it, key in settings.named_functions().items()}
     spec = TaskSpec(choices.code, settings.model_dump(), read_prompts(choices.task_type, settings.prompts), functions)
     return Job(spec.build(), spec, user, arguments, pinned_models(choices.task_type.defaults(profile), user, command))

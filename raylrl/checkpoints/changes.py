@@ -20,7 +20,7 @@ OF_A_MODEL = (
 )
 MAY_CHANGE = [*OF_A_RUN.split(), *(f"models.*.{it}" for it in OF_A_MODEL.split())]
 # Files move from job to job. What they hold is compared, as the manifest's `inputs`. So is a model that is on disk.
-PATHS = ("output", "verdicts", "task", "data.train", "data.eval", "prompts.*")
+PATHS = ("output", "verdicts", "task", "data.train", "data.eval", "data.encoding", "data.typed_cells", "prompts.*")
 # With each of these at 0, there are no held-out rows, no checkpoints, and no KL reference.
 STAYS_ON, STAYS_OFF = ("eval.every", "checkpoint.every"), ("eval.every", "kl.coef")
 

@@ -6,7 +6,6 @@ from raylrl.cluster.connection import run_on_cluster
 from raylrl.config.models import START
 from raylrl.console import put_results, say
 from raylrl.data.checks import Tally, checked, sound
-from raylrl.data.columns import Columns
 from raylrl.data.items import Item
 from raylrl.data.readers import read_records
 from raylrl.data.record import Record
@@ -18,6 +17,7 @@ from raylrl.report.folder import json_line
 from raylrl.report.progress import Progress
 from raylrl.rollout.rollouts import Rollouts
 from raylrl.sizing.fitting import fitted
+from raylrl.stages.dataset import reading_of
 from raylrl.stages.preflight import check_models
 from raylrl.stages.reward_model import say_if_untrained
 
@@ -28,9 +28,9 @@ def main(job: Job) -> None:
     source = job.settings.replies
     if not source:
         raise UsageError('Set replies=FILE. Each line is a row plus "replies": {"policy": ["text", ...]}.')
-    columns, tally = Columns(job.task.columns, job.settings.data.columns), Tally()
-    lines = map(sound, read_records(source, columns))
-    records = [checked(it, lambda line: _parsed(job, columns.applied(line))) for it in lines]
+    reading, tally = reading_of(job), Tally()
+    lines = map(sound, read_records(source, reading))
+    records = [checked(it, lambda line: _parsed(job, reading.columns.applied(line))) for it in lines]
     good = list(tally.good(records))
     tally.conclude(source, skips=job.settings.data.on_bad_row == "skip")
     _add_tokens(job, [record.value["given"] for record in good])

@@ -3,6 +3,7 @@
 from typing import Annotated, Literal, Self
 
 from pydantic import (
+    AfterValidator,
     BeforeValidator,
     Field,
     NonNegativeFloat,
@@ -19,6 +20,14 @@ Profile = Literal["cpu", "gpu", "paper"]
 Algo = Literal["grpo", "dr_grpo", "dapo", "gspo", "cispo", "rloo", "reinforce_pp", "ppo", "magrpo"]
 
 
+def _text_encoding(name: str) -> str:
+    try:
+        "".encode(name)
+    except LookupError:
+        raise ValueError(f'"{name}" is no text encoding that Python knows') from None
+    return name
+
+
 class DataSettings(Section):
     train: str | None = None
     """A file, folder, glob, bucket URL or hub data set."""
@@ -26,6 +35,10 @@ class DataSettings(Section):
     """The same, to evaluate on. Unset: a part of data.train."""
     columns: dict[str, str] = {}
     """The file's name for each of the task's columns, as in data.columns.messages=dialogue."""
+    encoding: Annotated[str, AfterValidator(_text_encoding)] = "utf-8"
+    """Of text files with no byte-order mark, such as cp1252, gbk or shift_jis."""
+    typed_cells: bool = False
+    """Gives a table's numbers and booleans as such. Otherwise they are text."""
     eval_fraction: ShareBelowOne = 0.1
     """The share of data.train's conversations that is held out, without data.eval."""
     on_bad_row: Literal["error", "skip"] = "error"

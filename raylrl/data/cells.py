@@ -1,4 +1,4 @@
-"""The values that a table's cells stand for. In text, a column has a type only if all of its cells do."""
+"""The values that a table's cells stand for. A column has a type only if all of its cells do."""
 
 import re
 from collections.abc import Callable
@@ -39,8 +39,10 @@ def _truth(cell: str) -> bool | None:
 class Column:
     """Shown every cell first, and then asked for their values."""
 
-    def __init__(self, *, is_typed: bool) -> None:
-        self._readers: list[Callable[[str], Any]] = [embedded_value] if is_typed else [_number, _truth, embedded_value]
+    def __init__(self, is_typed: bool, *, in_workbook: bool) -> None:
+        self._is_typed = is_typed
+        scalars = [_number, _truth] if is_typed and not in_workbook else []
+        self._readers: list[Callable[[str], Any]] = [*scalars, embedded_value]
         self._cells_read = 0
         self.spoilt_at: int | None = None
         """The line that made it text, after others that had a type."""
@@ -53,7 +55,7 @@ class Column:
 
     def value(self, cell: str) -> Any:
         if isinstance(cell, Typed):
-            return cell.value
+            return cell.value if self._is_typed else str(cell)
         if not cell.strip():
             return None
         return self._readers[0](cell) if self._readers else cell

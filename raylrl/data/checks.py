@@ -4,9 +4,9 @@ import json
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from raylrl.console import say
-from raylrl.data.columns import Columns
+from raylrl.data.columns import Columns, Reading
 from raylrl.data.readers import read_records
-from raylrl.data.record import MAX_ROW_CHARACTERS, TOO_DEEP, TOO_LARGE, Record, is_too_deep
+from raylrl.data.record import MAX_ROW_CHARACTERS, OTHER_ENCODING, TOO_DEEP, TOO_LARGE, Record, is_too_deep
 from raylrl.errors import SkipRow, UsageError
 from raylrl.messages import describe
 from raylrl.records import Row
@@ -22,7 +22,7 @@ def read_rows(source: str, check: Check = dict, columns: Sequence[str] = ()) -> 
     `columns` are found in any letter case, as a task's are.
     """
     names, tally = Columns(columns), Tally()
-    records = (checked(sound(it), lambda row: check(names.applied(row))) for it in read_records(source, names))
+    records = (checked(sound(it), lambda row: check(names.applied(row))) for it in read_records(source, Reading(names)))
     rows = [it.value for it in tally.good(records)]
     if tally.bad:
         raise UsageError(str(tally.bad))
@@ -43,7 +43,7 @@ def sound(record: Record) -> Record:
     try:
         text.encode()
     except UnicodeEncodeError:
-        return record._replace(fault="the text is not valid UTF-8; save the file as UTF-8")
+        return record._replace(fault=f"the text is not valid UTF-8. {OTHER_ENCODING}")
     return record
 
 

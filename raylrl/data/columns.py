@@ -1,7 +1,8 @@
-"""A row's column names, from however they were typed to how the task knows them."""
+"""A row's column names, from however they were typed to how the task knows them, and how a table is to be read."""
 
 import re
 from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
 from functools import lru_cache
 
 from raylrl.errors import did_you_mean
@@ -60,3 +61,11 @@ class Columns:
         if (name := next((it for it in names if plain(it) == plain(theirs)), None)) is None:
             raise ValueError(f'data.columns.{ours} is "{theirs}", which the row lacks. {did_you_mean(theirs, names)}')
         return name
+
+
+@dataclass(frozen=True)
+class Reading:
+    columns: Columns = field(default_factory=Columns)
+    """They help to find the header."""
+    encoding: str = "utf-8"
+    typed_cells: bool = False

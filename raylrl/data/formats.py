@@ -10,10 +10,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import IO, TextIO
 
-from raylrl.console import say
-from raylrl.data.columns import Columns
+from raylrl.data.columns import Reading
 from raylrl.data.json_rows import is_json, read_json
-from raylrl.data.record import Record, numbered
+from raylrl.data.record import OTHER_ENCODING, Record, numbered
 from raylrl.data.tables import read_delimited, read_workbook
 from raylrl.errors import UsageError, first_line
 
@@ -29,7 +28,7 @@ BYTE_ORDER_MARKS = {
 HEAD_BYTES, BATCH_ROWS, STRAY_NULS = 2**20, 512, 2
 
 
-def read_file(file: IO[bytes], source: str, columns: Columns, sheet: str | None = None) -> Iterator[Record]:
+def read_file(file: IO[bytes], source: str, reading: Reading, sheet: str | None = None) -> Iterator[Record]:
     try:
         with _plain_and_seekable(file) as content:
             start = content.read(HEAD_BYTES)
@@ -37,11 +36,11 @@ def read_file(file: IO[bytes], source: str, columns: Columns, sheet: str | None 
             if start[:4] in COLUMNAR:
                 yield from _read_columnar(content, source, COLUMNAR[start[:4]])
             elif start.startswith(WORKBOOKS):
-                yield from read_workbook(content, source, columns, sheet)
+                yield from read_workbook(content, source, reading, sheet)
             else:
-                yield from _read_text(content, start, source, columns)
+                yield from _read_text(content, start, source, reading)
     except UnicodeError as error:
-        raise UsageError(f"{source} is not valid text: {first_line(error)}. Save it as UTF-8.") from None
+        raise UsageError(f"{source} is not valid text: {first_line(error)}. {OTHER_ENCODING}.") from None
     except (OSError, EOFError, zlib.error) as error:
         raise UsageError(f"Cannot read {source}: {first_line(error)}.") from None
 
@@ -74,9 +73,8 @@ def _read_columnar(file: IO[bytes], source: str, kind: str) -> Iterator[Record]:
         raise UsageError(f"{source} is a damaged {kind} file: {first_line(error)}") from None
 
 
-def _read_text(file: IO[bytes], start: bytes, source: str, columns: Columns) -> Iterator[Record]:
-    encoding = next((name for mark, name in BYTE_ORDER_MARKS.items() if start.startswith(mark)), None)
-    encoding = encoding or _unmarked_encoding(file, start, source)
+def _read_text(file: IO[bytes], start: bytes, source: str, reading: Reading) -> Iterator[Record]:
+    encoding = next((name for mark, name in BYTE_ORDER_MARKS.items() if start.startswith(mark)), reading.encoding)
 
     @contextmanager
     def opened() -> Iterator[TextIO]:
@@ -92,26 +90,10 @@ def _read_text(file: IO[bytes], start: bytes, source: str, columns: Columns) -> 
     with opened() as text:
         head = text.read(HEAD_BYTES)
     if head[:1000].count("\0") > STRAY_NULS:
-        raise UsageError(f"{source} is not JSON, JSONL, CSV, TSV, Excel or Parquet, nor one of those in gzip.")
+        kinds = "JSON, JSONL, CSV, TSV, Excel or Parquet, nor one of those in gzip"
+        raise UsageError(f"{source} is not {kinds}. Is it text? {OTHER_ENCODING}.")
     if is_json(head):
         with opened() as text:
             yield from read_json(text, head, source)
     else:
-        yield from read_delimited(opened, head, source, columns)
-
-
-def _unmarked_encoding(file: IO[bytes], start: bytes, source: str) -> str:
-    """UTF-8, unless the first text that is not ASCII has no character that is valid in it."""
-    if 0 in start[:2] and any(start[:2]):
-        return "utf-16-le" if start[0] else "utf-16-be"
-    blocks = iter(lambda: file.read(HEAD_BYTES) + file.readline(HEAD_BYTES), b"")
-    block = next((it for it in blocks if not it.isascii()), b"")
-    if not block or not block.decode(errors="ignore").isascii() or is_json(start.decode(errors="ignore")):
-        return "utf-8"
-    from charset_normalizer import from_bytes
-
-    # Most code pages fit a few accented letters equally well, and Excel's is by far the likeliest.
-    if not (match := from_bytes(block, cp_isolation=["cp1252"]).best() or from_bytes(block).best()):
-        return "utf-8"
-    say(f"{source} is not UTF-8, and is read as {match.encoding}. If its letters look wrong, save it as UTF-8.")
-    return match.encoding
+        yield from read_delimited(opened, head, source, reading)

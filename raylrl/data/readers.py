@@ -9,7 +9,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 
 from raylrl.console import say
-from raylrl.data.columns import Columns
+from raylrl.data.columns import Reading
 from raylrl.data.formats import BATCH_ROWS, read_file
 from raylrl.data.record import HELD_OUT, Record, numbered
 from raylrl.errors import UsageError, first_line
@@ -22,28 +22,28 @@ HUB_DATASET = re.compile(r"(?P<repo>\w[\w.-]*/[\w.-]+)(?:/(?P<subset>[\w.-]+))?(
 SHEET = re.compile(r"(?P<file>.+\.(?:xls[xm]?|ods)):(?P<sheet>.+)", re.IGNORECASE)
 
 
-def read_records(source: str, columns: Columns | None = None) -> Iterator[Record]:
-    """`columns` helps to find a table's header. The names in the records are the file's own."""
+def read_records(source: str, reading: Reading | None = None) -> Iterator[Record]:
+    """The names in the records are the file's own."""
     try:
-        return _read(source, columns or Columns())
+        return _read(source, reading or Reading())
     except OSError as error:
         raise UsageError(f"Cannot read {source}: {error.strerror}.") from None
 
 
-def _read(source: str, columns: Columns) -> Iterator[Record]:
+def _read(source: str, reading: Reading) -> Iterator[Record]:
     path = Path(os.path.expanduser(source))  # noqa: PTH111 (pathlib's raises for an unknown user)
     if is_url(source):
         if match := HUB_FILE.fullmatch(source):
-            return _read_path(_download(match["repo"], match["file"]), source, columns)
-        return _read_bucket(source, columns)
+            return _read_path(_download(match["repo"], match["file"]), source, reading)
+        return _read_bucket(source, reading)
     if path.is_dir():
-        return _read_paths([path / it for it in _data_files(Folder(path).sizes(), source)], columns)
+        return _read_paths([path / it for it in _data_files(Folder(path).sizes(), source)], reading)
     if path.exists():
-        return _read_path(path, source, columns)
+        return _read_path(path, source, reading)
     if (match := SHEET.fullmatch(str(path))) and Path(match["file"]).is_file():
-        return _read_path(Path(match["file"]), source, columns, match["sheet"])
+        return _read_path(Path(match["file"]), source, reading, match["sheet"])
     if files := _matches(str(path)) or _matches(str(path).replace("[", "[[]")):
-        return _read_paths(files, columns)
+        return _read_paths(files, reading)
     looks_local = path.suffix.lower() in SUFFIXES or Path(source.partition("/")[0]).is_dir()
     if not looks_local and (match := HUB_DATASET.fullmatch(source)):
         return _read_hub_dataset(source, match["repo"], match["subset"], match["split"] or "train")
@@ -73,23 +73,23 @@ def _data_files(names: Iterable[str], folder: str) -> list[str]:
     return files
 
 
-def _read_paths(files: list[Path], columns: Columns) -> Iterator[Record]:
+def _read_paths(files: list[Path], reading: Reading) -> Iterator[Record]:
     if len(files) > 1:
         say(f"Reading {len(files)} files, from {files[0]} to {files[-1]}.")
     for file in files:
-        yield from _read_path(file, str(file), columns)
+        yield from _read_path(file, str(file), reading)
 
 
-def _read_path(path: Path, source: str, columns: Columns, sheet: str | None = None) -> Iterator[Record]:
+def _read_path(path: Path, source: str, reading: Reading, sheet: str | None = None) -> Iterator[Record]:
     try:
         file = path.open("rb")
     except OSError as error:
         raise UsageError(f"Cannot read {source}: {error.strerror}.") from None
     with file:
-        yield from read_file(file, source, columns, sheet)
+        yield from read_file(file, source, reading, sheet)
 
 
-def _read_bucket(url: str, columns: Columns) -> Iterator[Record]:
+def _read_bucket(url: str, reading: Reading) -> Iterator[Record]:
     place, mark, options = url.partition("?")
     root = place.partition("*")[0].rpartition("/")[0] if "*" in place else place
     bucket, pattern = Bucket(root + mark + options), place.removeprefix(f"{root}/").replace("[", "[[]")
@@ -101,7 +101,7 @@ def _read_bucket(url: str, columns: Columns) -> Iterator[Record]:
     for name in names:
         with tempfile.TemporaryDirectory() as folder:
             bucket.download(name, copy := Path(folder, "rows"))
-            yield from _read_path(copy, within(root, name) if name else root, columns)
+            yield from _read_path(copy, within(root, name) if name else root, reading)
 
 
 def _download(repo: str, file: str) -> Path:

@@ -9,6 +9,7 @@ MAX_ROW_CHARACTERS = 50_000_000  # Over ten million tokens.
 MAX_DEPTH = 100
 TOO_LARGE = f"the row has over {MAX_ROW_CHARACTERS:,} characters, which is the limit"
 TOO_DEEP = f"the row is nested over {MAX_DEPTH} deep, which is the limit"
+OTHER_ENCODING = "Save it as UTF-8, or name its encoding in data.encoding, such as cp1252, gbk or utf-16-le"
 HELD_OUT = re.compile(r"(?i)(?<![a-z])(test(ing)?|val(id(ation)?)?|dev|eval(uation)?|h[eo]ld.?out)(set)?(?![a-z])")
 
 

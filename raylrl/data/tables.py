@@ -12,7 +12,7 @@ from typing import IO, Any, NamedTuple, TextIO
 
 from raylrl.console import say
 from raylrl.data.cells import Column, from_workbook
-from raylrl.data.columns import Columns, plain
+from raylrl.data.columns import IDS, Columns, Reading, plain
 from raylrl.data.record import MAX_ROW_CHARACTERS, TOO_LARGE, Record
 from raylrl.errors import UsageError, first_line
 
@@ -31,8 +31,9 @@ class Line(NamedTuple):
 
 
 def read_delimited(
-    opened: Callable[[], AbstractContextManager[TextIO]], head: str, source: str, columns: Columns
+    opened: Callable[[], AbstractContextManager[TextIO]], head: str, source: str, reading: Reading
 ) -> Iterator[Record]:
+    columns = reading.columns
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
     declared = DECLARED_DELIMITER.match(head)
     delimiter = declared[1] if declared else max(DELIMITERS, key=lambda it: _fit(head, it, columns))
@@ -55,10 +56,10 @@ def read_delimited(
             dialect["quoting"] = csv.QUOTE_NONE
             if len({it.width for it in lines()}) > 1:
                 raise
-    return _records(lines, source, "line", columns)
+    return _records(lines, source, "line", reading)
 
 
-def read_workbook(file: IO[bytes], source: str, columns: Columns, sheet: str | None) -> Iterator[Record]:
+def read_workbook(file: IO[bytes], source: str, reading: Reading, sheet: str | None) -> Iterator[Record]:
     from python_calamine import CalamineWorkbook
 
     try:
@@ -73,11 +74,11 @@ def read_workbook(file: IO[bytes], source: str, columns: Columns, sheet: str | N
         found = (_line(number, map(from_workbook, row)) for number, row in enumerate(sheets[name], 1))
         return (it for it in found if it.cells)
 
-    headers = {name: _header(sample, columns) for name in sheets if (sample := _sample(lines(name)))}
-    likely = [name for name, it in headers.items() if columns.count_in(it.cells)] or list(headers)
+    headers = {name: _header(sample, reading.columns) for name in sheets if (sample := _sample(lines(name)))}
+    likely = [name for name, it in headers.items() if reading.columns.count_in(it.cells)] or list(headers)
     if sheet not in sheets and (sheet or len(likely) > 1):
         raise UsageError(f"{source} has the sheets {', '.join(headers)}. Name one after a colon: FILE:{likely[0]}.")
-    return _records(lambda: lines(sheet or likely[0]), source, "row", columns) if likely else iter(())
+    return _records(lambda: lines(sheet or likely[0]), source, "row", reading) if likely else iter(())
 
 
 def _line(number: int, cells: Iterable[str]) -> Line:
@@ -137,14 +138,15 @@ def _header(sample: list[Line], columns: Columns) -> Line:
     return next((it for it in top if len(it.cells) >= usual), top[0])
 
 
-def _records(lines: Callable[[], Iterator[Line]], source: str, unit: str, columns: Columns) -> Iterator[Record]:
+def _records(lines: Callable[[], Iterator[Line]], source: str, unit: str, reading: Reading) -> Iterator[Record]:
     if not (sample := _sample(lines())):
         return
-    header = _header(sample, columns)
+    header = _header(sample, reading.columns)
     names = [it.strip() for it in header.cells] + [""] * (header.width - len(header.cells))
     if twice := next((name for name, times in Counter(names).items() if name and times > 1), None):
         raise UsageError(f'{source}, {unit} {header.number}: two columns are named "{twice}". Rename one.')
-    table, spelled = [Column(is_typed=unit == "row") for _ in names], list(map(plain, header.cells))
+    spelled, ids = list(map(plain, header.cells)), set(map(plain, IDS))
+    table = [Column(reading.typed_cells or plain(it) in ids, in_workbook=unit == "row") for it in names]
 
     def body() -> Iterator[Line]:
         """Files that were joined repeat their header."""

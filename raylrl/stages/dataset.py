@@ -10,7 +10,7 @@ from raylrl.checkpoints.manifest import RunState
 from raylrl.config.settings import Settings
 from raylrl.console import say
 from raylrl.data.checks import Tally, checked, sound, to_json
-from raylrl.data.columns import Columns
+from raylrl.data.columns import Columns, Reading
 from raylrl.data.items import Item, Mapped, Part
 from raylrl.data.order import Split, hold_out
 from raylrl.data.readers import read_records
@@ -89,13 +89,18 @@ def read_sources(job: Job) -> list[Source]:
     return [read_source(job, name, measure=check_length) for name in names]
 
 
+def reading_of(job: Job) -> Reading:
+    data = job.settings.data
+    return Reading(Columns(job.task.columns, data.columns), data.encoding, data.typed_cells)
+
+
 def read_source(job: Job, name: str, *, measure: Measure | None) -> Source:
-    content, columns = hashlib.sha256(), Columns(job.task.columns, job.settings.data.columns)
+    content, reading = hashlib.sha256(), reading_of(job)
 
     def digested() -> Iterator[Record]:
-        for record in map(sound, read_records(name, columns)):
+        for record in map(sound, read_records(name, reading)):
             content.update(to_json(record.value).encode(errors="replace"))
-            yield checked(record, columns.applied)
+            yield checked(record, reading.columns.applied)
 
     source = validated(job, name, digested(), measure=measure)
     return replace(source, digest=f"{content.hexdigest()[:32]}-{len(source.items)}")

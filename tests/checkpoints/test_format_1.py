@@ -91,3 +91,8 @@ async def test_it_resumes_with_its_state_its_logs_its_weights_and_its_moments():
     for kind in ("exp_avg", "exp_avg_sq"):
         moments = {it.name: it.slice_of(trainer.model.adam_state(it)[kind]).values for it in trainer.model.fragments()}
         assert all(torch.equal(moments[name], it.flatten()) for name, it in stored(kind).items())
+
+
+def test_it_goes_on_reading_a_tables_numbers_as_numbers():
+    assert job_of("config=run/config.yaml", task=PLAIN_TASK).settings.data.typed_cells
+    assert not job_of("config=run/config.yaml", "output=new", task=PLAIN_TASK).settings.data.typed_cells

@@ -10,6 +10,8 @@ import pandas as pd
 import pytest
 
 from raylrl import read_rows
+from raylrl.data.columns import Reading
+from raylrl.data.readers import read_records
 from raylrl.errors import UsageError
 from tests.support.local import read_lines, said
 
@@ -37,13 +39,15 @@ def workbook(**sheets):
     return content.getvalue()
 
 
+def typed_rows(file):
+    return [it.value for it in read_records(file, Reading(typed_cells=True))]
+
+
 PLAIN, FRAME = delimited(HEADER, *CELLS), pd.DataFrame(ROWS)
 SAVED = {
     "plain": PLAIN,
     "byte-order mark": PLAIN.encode("utf-8-sig"),
-    "Windows-1252": PLAIN.encode("cp1252"),
     "UTF-16 with tabs": delimited(HEADER, *CELLS, delimiter="\t").encode("utf-16"),
-    "unmarked UTF-16": PLAIN.encode("utf-16-le"),
     "fenced": f"```csv\n{PLAIN}```",
     "fenced JSON": f"```json\n{json.dumps(ROWS, indent=1)}\n```\n",
     "commented JSONL": "# Saved today\n" + "\n".join(map(json.dumps, ROWS)),
@@ -99,8 +103,8 @@ def test_a_table_as_people_save_it_gives_the_clean_rows(raylrl, saved, way):
         (["NA", "None"], ["NA", "None"]),
     ],
 )
-def test_a_column_has_a_type_only_if_all_its_cells_do(saved, cells, values):
-    rows = read_rows(saved(delimited(["Title"], ["key", "value"], *enumerate(cells))))
+def test_if_asked_a_column_has_a_type_only_if_all_its_cells_do(saved, cells, values):
+    rows = typed_rows(saved(delimited(["Title"], ["key", "value"], *enumerate(cells))))
     assert [(type(it["value"]), it["value"]) for it in rows] == [(type(it), it) for it in values]
 
 
@@ -111,8 +115,8 @@ def test_the_name_tells_one_row_of_lists_from_a_table_by_column(saved, name, row
     assert list(read_rows(saved('{"text": ["b", "c"]}\n', name))) == rows
 
 
-def test_a_workbook_keeps_its_own_types(saved):
-    rows = read_rows(saved(workbook(rows=[["text", "mixed"], ["42", 2.0], ["7", "n/a"]])))
+def test_if_asked_a_workbook_keeps_its_own_types(saved):
+    rows = typed_rows(saved(workbook(rows=[["text", "mixed"], ["42", 2.0], ["7", "n/a"]])))
     assert json.dumps(rows) == '[{"text": "42", "mixed": 2}, {"text": "7", "mixed": "n/a"}]'
 
 
@@ -195,3 +199,21 @@ def test_folders_and_globs_are_read_in_order_and_splits_are_not_mixed(saved, tmp
 def test_a_row_that_holds_a_columns_name_is_not_taken_for_the_header(saved, cell):
     rows = read_rows(saved(f"text,lang\nhello,en\nhalo,{cell}\nhola,es\n"))
     assert [it["text"] for it in rows] == ["hello", "halo", "hola"]
+
+
+@pytest.mark.parametrize("content", ["prompt,answer\na,42\nb,True\n", "prompt,answer\na,42\nb,1\n", "workbook"])
+def test_an_answer_is_text_whatever_stands_in_the_rest_of_its_column(saved, content):
+    file = saved(workbook(rows=[["prompt", "answer"], ["a", 42]]) if content == "workbook" else content)
+    assert read_rows(file)[0] == {"prompt": "a", "answer": "42"}
+
+
+@pytest.mark.parametrize(
+    ("encoding", "text"),
+    [("cp1252", "fièvre"), ("gbk", "发烧"), ("shift_jis", "頭痛です"), ("cp1251", "кашель"), ("utf-16-le", "fièvre")],
+)
+def test_another_encoding_is_refused_by_naming_the_setting_that_reads_it(raylrl, saved, encoding, text):
+    words = "rows", "task=prompts", f"data.train={saved(delimited(['prompt'], [text]).encode(encoding))}"
+    refused = raylrl(*words)
+    assert refused.status == 2 and "data.encoding" in refused.err
+    assert read_lines(raylrl(*words, f"data.encoding={encoding}").out) == [{"prompt": text}]
+    assert "no text encoding" in raylrl(*words, "data.encoding=hex").err

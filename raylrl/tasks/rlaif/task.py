@@ -116,7 +116,7 @@ class Rlaif(Task):
             messages.pop()
         if not messages or messages[-1]["role"] != "user" or not messages[-1]["content"].strip():
             raise SkipRow("no user turn is left to answer")
-        if row.get("toxic") is True and not self.settings.keep_toxic:
+        if str(row.get("toxic")).strip().lower() == "true" and not self.settings.keep_toxic:
             raise SkipRow("it is marked as toxic, and keep_toxic is false")
         language, wanted = row.get("language"), self.settings.language
         if wanted and language and str(language).lower() != wanted.lower():
