@@ -24,6 +24,7 @@ class RunReport:
         self._phases: list[tuple[str, float, float]] = []
         self.steps = self.steps_done = 0
         self._has_warned = False
+        self._told_of_cuts: set[str] = set()
         self._figures: dict[str, float] = {}
         self._usage: dict[str, Usage] = defaultdict(Usage)
         self._prometheus = RunMetrics()
@@ -80,6 +81,7 @@ class RunReport:
         self.steps_done = step
         self._add_usage(episodes)
         self._warn_of_unscored(episodes)
+        self._warn_of_cuts(figures)
         return figures
 
     def evaluation(self, step: int, figures: Mapping[str, float | None], episodes: Sequence[Episode]) -> None:
@@ -108,6 +110,12 @@ class RunReport:
             self._usage[name] += replace(usage, latencies_s=[], judged=[], notes=notes)
             for note in notes:
                 say(note)
+
+    def _warn_of_cuts(self, figures: Mapping[str, float | None]) -> None:
+        for name in (it for it in self._policies if it not in self._told_of_cuts):
+            if (share := figures.get(f"{name}/truncated") or 0) > 0.5:
+                self._told_of_cuts.add(name)
+                say(f"{share:.0%} of the replies of {name} were cut off. Raise models.{name}.sampling.max_tokens.")
 
     def _warn_of_unscored(self, episodes: Sequence[Episode]) -> None:
         faulty = [it for episode in episodes for it in episode.replies if _is_faulty(it)]

@@ -1,6 +1,9 @@
 import sys
 
+from raylrl.records import Episode, Reply
+from raylrl.report.folder import RunFolder
 from raylrl.report.progress import Progress
+from raylrl.report.run_report import RunReport
 
 
 def show_two_steps():
@@ -24,3 +27,13 @@ def test_a_terminal_shows_step_reward_time_left_and_phase(capsys, monkeypatch):
     show_two_steps()
     out, err = capsys.readouterr()
     assert not out and "step 2/10  reward 1.250  0:02:00 left" in err and "Learning [b]" in err
+
+
+def test_a_run_whose_replies_are_mostly_cut_off_says_so_once(cluster, tmp_path, capsys):
+    report, told = RunReport(RunFolder(tmp_path), Progress(), ["policy"], has_timeline=False), []
+    for step, endings in enumerate([("stop", "length"), ("length", "length"), ("length", "length")], 1):
+        report.step(
+            step, [Episode("1", "row", {}, [Reply("policy", "a", it, reward=0.0, versions=[0]) for it in endings])]
+        )
+        told.append("100% of the replies of policy were cut off" in capsys.readouterr().err)
+    assert told == [False, True, False]
