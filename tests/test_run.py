@@ -87,8 +87,8 @@ def test_raw_logs_are_prepared_once_and_a_remote_judges_verdicts_are_trained_on(
     assert any(sample["advantage"] for sample in judged) and all(line["policy/grad_norm"] > 0 for line in steps)
     assert json.loads((run / "run.json").read_text()) == {
         "format": 1,
-        "rows_train": 16,
-        "rows_eval": 4,
+        "rows_train": 18,
+        "rows_eval": 2,
         "rows_skipped": 1,
     }
     assert set(judge.keys) == {"Bearer sk-canary"}
