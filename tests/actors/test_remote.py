@@ -4,6 +4,7 @@ import socket
 import pytest
 
 from raylrl.actors.remote.client import Client
+from raylrl.actors.remote.dialect import Dialect
 from raylrl.config.models import ModelSettings, Sampling
 from raylrl.errors import ModelFailure, RunError, UsageError
 from raylrl.records import Question
@@ -119,3 +120,8 @@ async def test_an_unreachable_server_is_found_at_the_start():
         unused.bind(("127.0.0.1", 0))
         with pytest.raises(RunError, match=r"Cannot reach judge at http://\*\*\*@127"):
             await remote(f"http://me:secret@127.0.0.1:{unused.getsockname()[1]}/v1", "models.judge.retries=0")
+
+
+def test_what_is_meant_for_our_own_chat_template_is_not_sent():
+    asked = Question([{"role": "user", "content": "a", "chat_template_kwargs": {"b": 1}}], 1, Sampling())
+    assert Dialect(ModelSettings(url="http://localhost/v1")).body(asked, 1)["messages"] == said("a")

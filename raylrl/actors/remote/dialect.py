@@ -4,7 +4,7 @@ import re
 from typing import Any
 
 from raylrl.config.models import ModelSettings
-from raylrl.messages import without_system
+from raylrl.messages import FOR_THE_TEMPLATE, without_system
 from raylrl.records import Question
 
 NOT_IN_OPENAI_API = ("min_tokens", "top_k", "repetition_penalty")  # Sent only if set; vLLM and SGLang take them.
@@ -48,7 +48,8 @@ class Dialect:
             body |= {"temperature": sampling.temperature, "top_p": sampling.top_p}
         body |= {"n": n} if n > 1 else {}
         body = {name: it for name, it in (body | self._structure(question)).items() if name not in self.refused}
-        messages = without_system(question.messages) if "system" in self.refused else question.messages
+        messages = [{key: it[key] for key in it if key not in FOR_THE_TEMPLATE} for it in question.messages]
+        messages = without_system(messages) if "system" in self.refused else messages
         return {
             name: it
             for name, it in ({"messages": messages} | body | self._settings.extra_body).items()
