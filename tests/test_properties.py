@@ -15,7 +15,7 @@ from raylrl.config.listing import listing
 from raylrl.config.settings import Settings
 from raylrl.data import json_rows
 from raylrl.data.checks import sound
-from raylrl.data.columns import Columns
+from raylrl.data.columns import Reading
 from raylrl.data.formats import read_file
 from raylrl.errors import UsageError
 from raylrl.job import Choices
@@ -36,7 +36,7 @@ def made_of(*pieces):
 
 
 def read(content):
-    return [sound(it) for it in read_file(io.BytesIO(content), "rows", Columns())]
+    return [sound(it) for it in read_file(io.BytesIO(content), "rows", Reading())]
 
 
 @seeded
