@@ -122,6 +122,13 @@ def as_label(value: object) -> str:
     return unicodedata.normalize("NFKC", str(value)).strip().lower()
 
 
+def joined_parts(content: Any, between: str) -> Any:
+    """A list of text parts as one text. Any other content as it is."""
+    if isinstance(content, list) and all(isinstance(it, dict) and isinstance(it.get("text"), str) for it in content):
+        return between.join(part["text"] for part in content)
+    return content
+
+
 def as_message(message: Any, number: int, *, reasoning: bool = False) -> Message:
     if not isinstance(message, dict):
         raise ValueError(f"message {number} is {describe(message)}; expected an object with role and content")
@@ -131,8 +138,7 @@ def as_message(message: Any, number: int, *, reasoning: bool = False) -> Message
     known_role = ROLES.get(as_label(role))
     if known_role is None:
         raise ValueError(f'message {number} has role {describe(role)}; expected "system", "user" or "assistant"')
-    if isinstance(content, list) and all(isinstance(it, dict) and isinstance(it.get("text"), str) for it in content):
-        content = "".join(part["text"] for part in content)
+    content = joined_parts(content, "")
     calls = message.get("tool_calls") if known_role == "assistant" else None
     content = "" if content is None and calls else content
     if not isinstance(content, str):

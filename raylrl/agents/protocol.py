@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, Field, NonNegativeFloat, PositiveInt, ValidationError
 
-from raylrl.messages import Message, as_messages
+from raylrl.messages import Message, as_messages, joined_parts
 
 Json = dict[str, Any]
 
@@ -65,7 +65,8 @@ class ChatRequest(BaseModel):
 
     def conversation(self) -> list[Message]:
         try:
-            turns = as_messages([it | {"content": _text_of(it.get("content") or "")} for it in self.messages])
+            # Parts go on lines of their own, as under vLLM's server.
+            turns = as_messages([it | {"content": joined_parts(it.get("content") or "", "\n")} for it in self.messages])
         except ValueError as error:
             raise Refusal(f"{error}.") from None
         if (wanted := self.response_format or {}).get("type", "text") != "text":
@@ -105,11 +106,3 @@ def as_events(answer: Json, request: ChatRequest) -> str:
 
 def _with_text_arguments(function: Json) -> Json:
     return function | {"arguments": json.dumps(function["arguments"], ensure_ascii=False)}
-
-
-def _text_of(content: Any) -> Any:
-    """Parts go on lines of their own, as under vLLM's server."""
-    is_text = isinstance(content, list) and all(
-        isinstance(it, dict) and isinstance(it.get("text"), str) for it in content
-    )
-    return "\n".join(it["text"] for it in content) if is_text else content
