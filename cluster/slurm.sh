@@ -9,6 +9,7 @@
 #SBATCH --exclusive
 #SBATCH --mem=0
 #SBATCH --time=24:00:00
+#SBATCH --signal=B:USR1@600
 #SBATCH --requeue
 #SBATCH --open-mode=append
 set -euo pipefail
@@ -25,6 +26,7 @@ export RAY_API_SERVER_ADDRESS=http://127.0.0.1:8265 RAY_TMPDIR="/tmp/ray-$SLURM_
 export RAY_JOB_STOP_WAIT_TIME_S=300  # Time to save a checkpoint after `ray job stop`.
 export RAY_AUTH_MODE=token RAY_AUTH_TOKEN_PATH="$HOME/.ray/slurm-$SLURM_JOB_ID.token"
 
+submission="raylrl-$SLURM_JOB_ID"
 children=()
 finish() {
     # When an srun ends, Slurm ends its step, and with it that node's Ray.
@@ -60,9 +62,27 @@ for ((index = 1; index < ${#nodes[@]}; index++)); do
     start_node "$index" --address="${nodes[0]}:6379"
 done
 
+# Ten minutes before the time limit, the run saves, and the job goes back into the queue.
+out_of_time=false
+trap 'out_of_time=true; ray job stop "$submission"' USR1
+
 # A requeued job keeps its id, and so resumes its output.
 # In the background, because bash runs no trap until a foreground command ends.
-ray job submit -- python -m raylrl.run cluster.wait_for_nodes=true \
+ray job submit --submission-id="$submission" -- python -m raylrl.run cluster.wait_for_nodes=true \
     "output=$RAYLRL_STORAGE/$SLURM_JOB_NAME-$SLURM_JOB_ID" "$@" &
 children+=($!)
-wait $!
+if wait $! && ! $out_of_time; then exit 0; fi
+
+if ! $out_of_time; then
+    # raylrl's own statuses are final: it has said why it stopped. A signal, or a head that is gone, is a crash.
+    status=$(python -c 'import sys; from ray.job_submission import JobSubmissionClient as Client
+print(Client().get_job_info(sys.argv[1]).driver_exit_code)' "$submission" || true)
+    if [[ $status == [12] ]]; then exit "$status"; fi
+    crashes="$HOME/.ray/slurm-$SLURM_JOB_ID.crashes"
+    echo "$status" >>"$crashes"
+    if (($(wc -l <"$crashes") > ${MAX_CRASHES:-3})); then
+        echo "The run has crashed more than ${MAX_CRASHES:-3} times (MAX_CRASHES), and is not queued again." >&2
+        exit 1
+    fi
+fi
+scontrol requeue "$SLURM_JOB_ID"
