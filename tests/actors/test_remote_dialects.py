@@ -1,6 +1,8 @@
 """Servers that take less than the whole protocol, and the quota."""
 
 import asyncio
+import json
+from contextlib import nullcontext
 from dataclasses import replace
 from itertools import pairwise
 
@@ -139,3 +141,17 @@ async def test_calls_and_their_retries_keep_to_the_quota(judge, limit):
     await asyncio.gather(*(model.answer(question) for _ in range(4)))
     gaps = [later - earlier for earlier, later in pairwise(judge.times[1:])]
     assert len(gaps) == 6 and sum(gaps) > 6 * 0.2 - 0.15
+
+
+@pytest.mark.parametrize(("limit", "words", "is_cut"), [(2048, 2100, True), (3000, 9000, True), (4096, 2048, False)])
+async def test_a_prompt_that_the_server_has_cut_gets_no_verdict(judge, limit, words, is_cut):
+    def as_ollama(request):
+        read = min(len(request["messages"][-1]["content"].split()), limit)
+        return Answer(body=json.dumps({"choices": [{"message": {"content": "3"}}], "usage": {"prompt_tokens": read}}))
+
+    judge.script, model = as_ollama, await remote(judge.url)
+    for _ in range(2):
+        with pytest.raises(ModelFailure, match=f"read only {limit} tokens") if is_cut else nullcontext() as caught:
+            await model.answer(Question(said("the " * words), 1, Sampling()))
+        assert not is_cut or caught.value.kind == "too_long"
+    assert len(judge.requests) == 3  # The count is checked once.

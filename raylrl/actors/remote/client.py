@@ -7,7 +7,6 @@ import time
 from contextlib import suppress
 from functools import partial
 from typing import Any
-from unittest.mock import patch
 from urllib.parse import parse_qsl, urlsplit
 
 import openai
@@ -24,6 +23,7 @@ from raylrl.records import Answers, Completion, Question
 MAX_ERROR_LENGTH = 300
 CONNECT_TIMEOUT_S = 10
 BYTES_PER_TOKEN = 4
+CONTEXT_STEP, FILLER_TOKENS = 512, 64  # People choose contexts that are multiples of the first.
 TOO_LONG = re.compile(r"context[_ ](length|window)|maximum model length|prompt is too long", re.IGNORECASE)
 FILTERED = re.compile(r"content_filter|content_policy|invalid_prompt|moderation|flagged", re.IGNORECASE)
 FINISH_REASONS = {"length": "length", "content_filter": "refused", "refusal": "refused"}
@@ -42,14 +42,17 @@ class Client:
         self._api, self._api_without_retries = (self._open(transport, it) for it in (settings.retries, 0))
         self._dialect = Dialect(settings)
         self._fatal: RunError | None = None
+        self._is_limit: dict[int, bool] = {}
         self.patience = Patience(partial(self._complete, GREETING, 1)) if is_patient else None
 
     def _open(self, transport: Transport, retries: int) -> openai.AsyncOpenAI:
         url = urlsplit(str(self._settings.url))
         # The library sends what its variables name, such as an organisation and headers, to whichever server this is.
         is_openai = (url.hostname or "").endswith(".openai.com")
-        environment = {name: it for name, it in os.environ.items() if is_openai or not name.startswith("OPENAI_")}
-        with patch.dict(os.environ, environment, clear=True):
+        hidden = {
+            name: os.environ.pop(name) for name in list(os.environ) if name.startswith("OPENAI_") and not is_openai
+        }
+        try:
             return openai.AsyncOpenAI(
                 base_url=url._replace(query="").geturl(),
                 default_query=dict(parse_qsl(url.query)),
@@ -58,6 +61,8 @@ class Client:
                 max_retries=retries,
                 http_client=transport,
             )
+        finally:
+            os.environ.update(hidden)
 
     @property
     def takes_n(self) -> bool:
@@ -126,8 +131,30 @@ class Client:
             self._dialect.refused.add("n")
         used = [_count(response, name) for name in ("prompt_tokens", "completion_tokens")]
         self._quota.tokens.charge(max(sum(used) - call.tokens, 0))
+        if await self._was_cut(body, used[0], prompt_tokens):
+            raise ModelFailure(
+                f"{self._where} read only {used[0]} tokens of the prompt, and dropped the rest. "
+                "Give it a longer context, as with OLLAMA_CONTEXT_LENGTH",
+                "too_long",
+            )
         notes = [f"{self._where} {note}." for note in self._dialect.notes()]
         return Answers(completions, used[0], used[1], time.monotonic() - call.sent_at, notes=notes)
+
+    async def _was_cut(self, body: dict[str, Any], counted: int, estimated: float) -> bool:
+        """Ollama cuts a long prompt without a word. If a count suggests that, a longer prompt must count for more."""
+        is_round = abs(counted - round(counted / CONTEXT_STEP) * CONTEXT_STEP) <= 4
+        if counted < 1000 or not (is_round or estimated > 1.5 * counted):
+            return False
+        if counted not in self._is_limit:
+            *earlier, last = body["messages"]
+            longer = body | {"messages": [*earlier, last | {"content": last["content"] + " and" * FILLER_TOKENS}]}
+            longer |= {name: 16 for name in ("max_tokens", "max_completion_tokens") if name in body}
+            try:
+                response = await self._api.chat.completions.create(model=self.model, messages=[], extra_body=longer)
+            except openai.APIError:  # A server that refuses a long prompt does not cut one.
+                return False
+            self._is_limit[counted] = _count(response, "prompt_tokens") < counted + FILLER_TOKENS / 2
+        return self._is_limit[counted]
 
     def _explained(self, error: Exception) -> Exception:
         """A `RunError` if no later call can do better, and else a `ModelFailure`."""
