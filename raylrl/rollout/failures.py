@@ -8,6 +8,19 @@ from raylrl.records import Episode, Reply, return_of
 MARGIN = 1.0  # Below peers that all score alike, where a tie with the worst would teach nothing.
 
 
+def score_cut_short_groups(episodes: Sequence[Episode]) -> None:
+    """A timeout that the task does not catch leaves its whole group unscored, and so nothing to rank the culprit below.
+
+    The others get the step's worst reward. Only their lead over the culprit counts, as groups have their own baselines.
+    """
+    scored = [reply for episode in episodes for reply in filter(_is_scored, episode.replies)]
+    for episode in (it for it in episodes if it.failure):
+        groups = {(it.model, it.group) for it in episode.replies if it.failure == "timeout"}
+        for reply in (it for it in episode.replies if it.dropped == episode.failure and (it.model, it.group) in groups):
+            if rewards := [it.reward or 0.0 for it in scored if it.model == reply.model]:
+                reply.reward, reply.credit, reply.dropped = min(rewards), None, None
+
+
 def rank_failures(episodes: Sequence[Episode]) -> None:
     """Gives each failed reply the worst reward of its group or, if none there is scored, of all `episodes`."""
     groups, models = defaultdict(list), defaultdict(list)

@@ -7,7 +7,7 @@ from raylrl.data.order import shuffled_batches
 from raylrl.errors import RunError
 from raylrl.records import Episode
 from raylrl.rollout.buffer import Buffer
-from raylrl.rollout.failures import rank_failures
+from raylrl.rollout.failures import rank_failures, score_cut_short_groups
 from raylrl.rollout.outage import OutageWatch
 from raylrl.rollout.refill import Refill
 from raylrl.stages.dataset import Dataset
@@ -50,6 +50,8 @@ class Steps:
         if self._outage:
             run.report.held_back(step, episodes, self._outage)
             return
+        if not self._settings.has_token_advantages:
+            score_cut_short_groups(episodes)
         rank_failures(episodes)
         with run.report.timed("Learning", "time/learn_s"), run.rollouts.scaling.learning():
             run.report.add(await all_of(policy.learn(episodes, step, self._data.steps) for policy in run.policies))

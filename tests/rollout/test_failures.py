@@ -9,7 +9,7 @@ from raylrl.config.settings import Settings
 from raylrl.data.items import Item
 from raylrl.records import Episode, Reply, return_of
 from raylrl.report.progress import Progress
-from raylrl.rollout.failures import rank_failures
+from raylrl.rollout.failures import rank_failures, score_cut_short_groups
 from raylrl.rollout.outage import OutageWatch
 from raylrl.stages.evaluation import evaluate, reward_to_rank_by
 from tests.support.judge import Answer, longer_wins, sections_of
@@ -68,6 +68,14 @@ def test_a_failure_is_below_peers_that_score_alike_and_takes_the_steps_worst_if_
         assert [(it.replies[-1].reward, return_of(it.replies[-1])) for it in episodes] == [(5, 4), (-2, -2), (-2, -2)]
 
 
+def test_a_timeout_that_the_task_did_not_catch_still_ranks_below_its_group():
+    episodes = [episode_of("a", -2, 7), episode_of("b", None, "timeout")]
+    episodes[1].failure = episodes[1].replies[0].dropped = "check did not finish"
+    score_cut_short_groups(episodes)
+    rank_failures(episodes)
+    assert [(it.reward, return_of(it), it.dropped) for it in episodes[1].replies] == [(-2, -2, None), (-2, -3, None)]
+
+
 async def evaluated(episodes):
     rollouts = SimpleNamespace(evaluate=lambda episode, name: asyncio.sleep(0, episode))
     return await evaluate(job_of(task=PLAIN_TASK), rollouts, episodes, Progress())
@@ -102,3 +110,43 @@ def test_a_policy_learns_not_to_be_refused(raylrl, llama, judge, tmp_path):
     assert raylrl("run", *words, *brief, *tiny(llama), "models.policy.sampling.max_tokens=2").status == 0
     refused = [it.get("replies/failed/refused", 0) for it in lines_of(tmp_path / "run")[1]]
     assert sum(refused[:3]) > 20 and sum(refused[-3:]) < sum(refused[:3]) / 2, refused
+
+
+ESCAPING = """
+import time
+from raylrl import Task
+
+def check(reply):
+    time.sleep(0 if reply.token_ids[0] % 4 else 60)
+
+class TimesOut(Task):
+    async def rollout(self, row, ctx):
+        replies = await ctx.model("policy").sample(row["messages"], n=ctx.group_size)
+        for reply in replies:
+            await ctx.call(check, reply, timeout_s=0.2)
+            reply.reward = 1
+        return replies
+
+class Overflows(Task):
+    async def rollout(self, row, ctx):
+        replies = await ctx.model("policy").sample(row["messages"], n=ctx.group_size)
+        replies = [await ctx.model("policy").extend(it, "and" if it.token_ids[0] % 2 else "x " * 500) for it in replies]
+        for reply in replies:
+            reply.reward = 1
+        return replies
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.long
+@pytest.mark.usefixtures("cluster")
+@pytest.mark.parametrize(("task", "cause"), [("TimesOut", "timeout"), ("Overflows", "context")])
+def test_a_policy_learns_to_fail_less_though_the_task_catches_nothing(raylrl, llama, tmp_path, task, cause):
+    (tmp_path / "mine.py").write_text(ESCAPING)
+    rows = write_lines(tmp_path / "rows.jsonl", [{"messages": f"question {n}"} for n in range(8)])
+    words = f"task={tmp_path / 'mine.py'}:{task}", f"data.train={rows}", f"output={tmp_path / 'run'}", *tiny(llama)
+    brief = "steps=14", "eval.every=0", "batch.prompts=8", "batch.group_size=4", "models.policy.lr=1e-2"
+    result = raylrl("run", *words, *brief, "models.policy.sampling.max_tokens=1", "models.policy.max_model_len=128")
+    assert result.status == 0, result.err
+    failed = [it.get(f"replies/failed/{cause}", 0) for it in lines_of(tmp_path / "run")[1]]
+    assert sum(failed[:3]) > 8 and sum(failed[-3:]) < sum(failed[:3]) / 2, failed
