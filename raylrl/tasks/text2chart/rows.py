@@ -23,7 +23,7 @@ def validated(row: Row) -> Row:
     return row | fields
 
 
-def tables(row: Row, folder: str | None) -> dict[str, str]:
+def tables(row: Row, folder: str | None, encoding: str = "utf-8") -> dict[str, str]:
     """The files to stage for the row's programs. Raises `SandboxFailure` if one is nowhere to be had."""
     name = row.get("csv-name")
     if name and row.get("data-table"):
@@ -34,18 +34,18 @@ def tables(row: Row, folder: str | None) -> dict[str, str]:
     candidates = [root / Path(str(row.get("id"))).name / name, root / name] if root else []
     for path in candidates:
         with contextlib.suppress(OSError):
-            return {name: _decoded(path.read_bytes())}
+            return {name: _decoded(path, encoding)}
     raise SandboxFailure(f"the table {name} is neither in data-table nor readable in table_folder")
 
 
-def _decoded(table: bytes) -> str:
-    """Spreadsheets save in several encodings. A program that expects UTF-8 is not to blame for that."""
-    if table.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return table.decode("utf-16", "replace")
+def _decoded(table: Path, encoding: str) -> str:
+    """Programs expect UTF-8, and are not to blame for how a spreadsheet saved their table."""
+    content = table.read_bytes()
+    marks = {codecs.BOM_UTF8: "utf-8-sig", codecs.BOM_UTF16_LE: "utf-16", codecs.BOM_UTF16_BE: "utf-16"}
     try:
-        return table.decode("utf-8-sig")
+        return content.decode(next((name for mark, name in marks.items() if content.startswith(mark)), encoding))
     except UnicodeDecodeError:
-        return table.decode("cp1252", "replace")
+        raise SandboxFailure(f"{table} is not {encoding} text. Save it as UTF-8, or set data.encoding") from None
 
 
 def _text(name: str, value: object) -> str | None:

@@ -56,7 +56,9 @@ class Text2Chart(Task):
 
     async def _run(self, reply: Reply, row: Row, ctx: Context) -> None:
         try:
-            result = await ctx.sandbox.run(reply.info["code"], rows.tables(row, self.settings.table_folder))
+            result = await ctx.sandbox.run(
+                reply.info["code"], rows.tables(row, self.settings.table_folder, self.settings.data.encoding)
+            )
         except SandboxFailure as failure:
             ctx.count("sandbox/failures")
             reply.dropped = reply.info["status"] = f"not run: {failure}"

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 
+from raylrl import SandboxFailure
 from raylrl.data.items import Item
 from raylrl.records import Episode, Reply
 from raylrl.tasks.text2chart import evaluation
@@ -74,7 +75,11 @@ def test_a_missing_table_leaves_the_coder_unscored_unless_nothing_is_run(played,
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
 def test_a_table_reaches_the_program_as_utf8_however_it_was_saved(tmp_path, encoding):
     (tmp_path / "t.csv").write_bytes("café,€\r\n1,2\r\n".encode(encoding))
-    assert tables(ROW | {"data-table": None}, str(tmp_path)) == {"t.csv": "café,€\r\n1,2\r\n"}
+    row = ROW | {"data-table": None}
+    assert tables(row, str(tmp_path), "utf-8" if encoding == "utf-8" else "cp1252") == {"t.csv": "café,€\r\n1,2\r\n"}
+    if encoding == "cp1252":  # Nothing in the file tells it from cp1251 or GBK.
+        with pytest.raises(SandboxFailure, match=r"t\.csv is not utf-8 text.*data\.encoding"):
+            tables(row, str(tmp_path))
 
 
 def test_each_kind_of_synthetic_row_draws_its_chart(played):
