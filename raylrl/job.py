@@ -26,6 +26,7 @@ from raylrl.tasks.api import Task
 from raylrl.tasks.loading import TaskCode, TaskSpec, read_prompts, task_names
 from raylrl.user_code import UserFunction
 
+READING_OF_0_1_0 = {"typed_cells": True, "skip_totals": False, "revisions": {}}  # It stored none of these.
 HARDWARE_WORDS = ("gpus", "gpus_per_node", "gpu_memory_gb", "host_memory_gb")  # Short for cluster.gpus, and so on.
 
 
@@ -134,8 +135,7 @@ def load_job(arguments: Sequence[str], count_gpus: Callable[[], float], command:
         profile = largest_profile(declared if isinstance(declared, int) else count_gpus())
     settings = choices.settings(profile, command)
     if resumed:
-        kept = {"data": {"typed_cells": resumed.get("data", {}).get("typed_cells", True)}}  # 0.1.0 always typed them.
-        kept |= {"models": _kept_models(resumed, settings, user)} if profile != "cpu" else {}
+        kept = _kept_settings(resumed, settings, user)
         settings = replace(choices, asked=merge(kept, user)).settings(profile, command)
     functions = {it: UserFunction.find(it, key) for it, key in settings.named_functions().items()}
     spec = TaskSpec(choices.code, settings.model_dump(), read_prompts(choices.task_type, settings.prompts), functions)
@@ -147,17 +147,22 @@ def _parsed(words: dict[str, str], schema: type[Settings]) -> Tree:
     return parse_words({f"cluster.{key}" if key in short else key: it for key, it in words.items()}, schema)
 
 
-def _kept_models(stored: Tree, settings: Settings, user: Tree) -> Tree:
-    """A GPU profile's models and contexts follow what fits a card, release by release. A run keeps its own."""
-    kept = {}
+def _kept_settings(stored: Tree, settings: Settings, user: Tree) -> Tree:
+    """A resumed run keeps how its rows were read, and its hub commits.
+
+    It also keeps its models and contexts under a GPU profile, as those follow what fits a card, release by release.
+    """
+    data = READING_OF_0_1_0 | stored.get("data", {})
+    models = {}
     for name, before in stored.get("models", {}).items():
         is_named = any(map(user.get("models", {}).get(name, {}).get, SOURCES))
         was_hosted = before.get("path") and not (before.get("url") or before.get("alias"))
-        is_hosted = name in settings.models and settings.models[name].is_hosted
-        if was_hosted and is_hosted and not name.endswith(START):  # A policy's start follows that policy.
-            keys = ("max_model_len",) if is_named else ("max_model_len", "path")
-            kept[name] = {key: before.get(key) for key in keys}
-    return kept
+        if was_hosted and name in settings.models and settings.models[name].is_hosted:
+            models[name] = {"revisions": before.get("revisions", {})}
+            if settings.profile != "cpu" and not name.endswith(START):  # A policy's start follows that policy.
+                keys = ("max_model_len",) if is_named else ("max_model_len", "path")
+                models[name] |= {key: before.get(key) for key in keys}
+    return {"data": {key: data[key] for key in READING_OF_0_1_0}, "models": models}
 
 
 def _with_absolute_paths(user: Tree) -> Tree:

@@ -18,9 +18,11 @@ from raylrl.report.output import Output
 from raylrl.sizing.fitting import fitted
 from raylrl.stages.dataset import Dataset, Source, read_sources, split
 from raylrl.stages.history import History
+from raylrl.stages.judge_trial import try_remote_models
 from raylrl.stages.preflight import check_columns, check_run_models, run_claims
 from raylrl.stages.preparation import kept_in_run
 from raylrl.stages.restarts import see_through
+from raylrl.stages.revisions import pin_data, pin_models
 from raylrl.stages.reward_model import train_reward_model
 from raylrl.stages.steps import Steps
 from raylrl.stages.training import Training
@@ -30,10 +32,10 @@ from raylrl.stages.warmup import warm_up, warmup_steps
 def main(job: Job) -> None:
     """Checks all that needs no weights, sizes the roles for the GPUs, then trains. Prints the run folder."""
     output = Output(job.settings, job.spec.code.name, may_resume=True)
-    sources = read_sources(job)
+    sources = read_sources(job := pin_data(job))
     check_run_models(job)
     check_columns(job, sources[0])
-    job = fitted(job).keeping_verdicts_in(output.local)
+    job = fitted(pin_models(job)).keeping_verdicts_in(output.local)
     history, claims = History(job, output, sources), run_claims(job)
     stages = partial(train, sources=sources, claims=claims)
     with history.held():
@@ -48,6 +50,8 @@ async def train(run: Training, sources: list[Source], claims: list[Claim]) -> No
         say(f"This run has made its {data.steps} steps. More steps or epochs would extend it.")
         return
     demonstrations = warmup_steps(job, data.train) if state.stage == "warmup" else []
+    if not run.history.last:
+        await try_remote_models(job, run.rollouts, data.train)
     await run.load(claims)
     run.begin(data)
 

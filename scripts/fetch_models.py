@@ -11,6 +11,6 @@ try:
     for task in BUILT_IN:
         for model in load_job([f"task={task}", "profile=cpu"], count_gpus=lambda: 0).settings.models.values():
             if model.is_hosted:
-                fetch(model.path)
+                fetch(model.path, model.revisions)
 except UsageError as error:
     sys.exit(str(error))

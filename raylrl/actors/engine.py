@@ -13,7 +13,8 @@ from raylrl.actors.threads import thread_count
 from raylrl.config.settings import Settings
 from raylrl.errors import SyncError
 from raylrl.models.chat import Chat
-from raylrl.models.weights import Shapes, add_lora, compute_dtype, empty_model, model_folder, tied_names, trained_shapes
+from raylrl.models.merge import model_folder
+from raylrl.models.weights import Shapes, add_lora, compute_dtype, empty_model, tied_names, trained_shapes
 from raylrl.records import Completion, Request
 from raylrl.sync.buckets import unflatten
 from raylrl.sync.manifest import MAX_MEAN_GAP, Expected, Manifest, some_of

@@ -28,12 +28,12 @@ class ScorerService:
         self._threads = thread_count(settings, name, self._settings.min_replicas)
 
     async def start(self) -> None:
-        folder, dtype = fetch(str(self._settings.path)), self._settings.dtype
+        folder, dtype = fetch(str(self._settings.path), self._settings.revisions), self._settings.dtype
         self._tokens = Tokens(folder, self._settings.max_model_len)
         # Scores that differ in the third digit still rank replies, so only an explicit dtype lowers the precision.
         precision = torch.float32 if dtype == "auto" else compute_dtype(dtype, self._device.type)
         self._classifier = None
-        if is_reward_model(str(folder)):
+        if is_reward_model(self._settings):
             self._classifier = load_classifier(folder, precision, self._tokens.pad_id).to(self._device)
             self._encoder = self._classifier.base_model
         else:

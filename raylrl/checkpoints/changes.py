@@ -20,7 +20,17 @@ OF_A_MODEL = (
 )
 MAY_CHANGE = [*OF_A_RUN.split(), *(f"models.*.{it}" for it in OF_A_MODEL.split())]
 # Files move from job to job. What they hold is compared, as the manifest's `inputs`. So is a model that is on disk.
-PATHS = ("output", "verdicts", "task", "data.train", "data.eval", "data.encoding", "data.typed_cells", "prompts.*")
+PATHS = (
+    "output",
+    "verdicts",
+    "task",
+    "data.train",
+    "data.eval",
+    "data.encoding",
+    "data.typed_cells",
+    "data.skip_totals",
+    "prompts.*",
+)
 # With each of these at 0, there are no held-out rows, no checkpoints, and no KL reference.
 STAYS_ON, STAYS_OFF = ("eval.every", "checkpoint.every"), ("eval.every", "kl.coef")
 
@@ -47,7 +57,7 @@ def allowed_changes(manifest: Manifest, settings: dict[str, Any], inputs: dict[s
 def _differences(before: dict[str, Any], now: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any, Any]]:
     """A setting that only one release has is no difference. An entry of a table that the user fills is one."""
     is_table = prefix == "models." or prefix.endswith(
-        ("_kwargs.", "extra_body.", "labels.", "data.columns.", "deepspeed.")
+        ("_kwargs.", "extra_body.", "labels.", "data.columns.", "deepspeed.", "special_tokens.")
     )
     for name in before | now if is_table else (it for it in before if it in now):
         old, new = before.get(name), now.get(name)

@@ -13,7 +13,16 @@ from raylrl.report.folder import WARMED_UP
 from raylrl.storage import absolute, store_at, within
 
 OPTIONS = ("step", "output")
-SHAPES_AN_EXPORT = ("path", "adapter", "lora", "chat_template", "chat_template_kwargs")
+SHAPES_AN_EXPORT = {
+    "path",
+    "adapter",
+    "revisions",
+    "special_tokens",
+    "dtype",
+    "lora",
+    "chat_template",
+    "chat_template_kwargs",
+}
 
 
 def main(words: Sequence[str]) -> None:
@@ -61,7 +70,7 @@ def _export(run: str, manifest: Manifest, name: str, destination: str) -> None:
     from raylrl.models.export import export_dtype, write_model
 
     state, saved, stored = manifest.state, manifest.models[name], manifest.settings["models"][name]
-    settings = ModelSettings.model_validate({key: stored[key] for key in SHAPES_AN_EXPORT})
+    settings = ModelSettings.model_validate({key: stored[key] for key in SHAPES_AN_EXPORT & stored.keys()})
     start = settings.model_dump(include={"path", "adapter"})
     if name in state.staged:
         start = {"path": within(run, WARMED_UP, name), "adapter": None}
@@ -72,6 +81,8 @@ def _export(run: str, manifest: Manifest, name: str, destination: str) -> None:
     store = store_at(Shelf(run).folder_of(state.name, name))
     fill(store, saved.parts, "weights", [Slice(key, 0, it) for key, it in flat.items()])
     weights = {key: it.view(saved.shapes[key]) for key, it in flat.items()}
-    split = state.split or {"fraction": manifest.settings["data"]["eval_fraction"], "seed": manifest.settings["seed"]}
+    split = state.split
+    if "split" not in state.model_fields_set:  # 0.1.0 recorded none, and held rows out by its seed.
+        split = {"fraction": manifest.settings["data"]["eval_fraction"], "seed": manifest.settings["seed"]}
     step = state.step if state.stage == "step" else 0
     write_model(weights, name, settings, destination, start=start, step=step, split=split)

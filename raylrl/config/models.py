@@ -98,6 +98,10 @@ class ModelSettings(Pooled):
     """A hub id, folder or bucket URL of a model or a PEFT adapter. With url, its name at that server."""
     adapter: str | None = None
     """A PEFT adapter to merge into path first."""
+    revisions: dict[str, str] = {}
+    """The branch, tag or commit of each hub repository that it loads. A run keeps the commits that it began with."""
+    special_tokens: dict[str, str] = {}
+    """Added to the tokenizer, as in special_tokens.pad_token=<pad>. The embeddings grow if they lack a row for one."""
     merge_folder: str | None = None
     """Where the merged copy is kept. Unset: under $RAYLRL_CACHE."""
     url: Annotated[str, Field(pattern=r"^https?://")] | None = None

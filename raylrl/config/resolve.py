@@ -23,6 +23,8 @@ SHAPES_REPLIES = (
     "chat_template",
     "chat_template_kwargs",
     "response_template",
+    "special_tokens",
+    "revisions",
     "dtype",
     "engine",
     "max_model_len",

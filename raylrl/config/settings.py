@@ -35,10 +35,14 @@ class DataSettings(Section):
     """The same, to evaluate on. Unset: a part of data.train."""
     columns: dict[str, str] = {}
     """The file's name for each of the task's columns, as in data.columns.messages=dialogue."""
+    revisions: dict[str, str] = {}
+    """The branch, tag or commit of each hub data set. A run keeps the commits that it began with."""
     encoding: Annotated[str, AfterValidator(_text_encoding)] = "utf-8"
     """Of text files with no byte-order mark, such as cp1252, gbk or shift_jis."""
     typed_cells: bool = False
     """Gives a table's numbers and booleans as such. Otherwise they are text."""
+    skip_totals: bool = True
+    """Skips a table's last row if it holds only a word such as Total, and numbers."""
     eval_fraction: ShareBelowOne = 0.1
     """The share of data.train's conversations that is held out, without data.eval."""
     on_bad_row: Literal["error", "skip"] = "error"
@@ -334,7 +338,7 @@ class Settings(Section):
     output: str | None = None
     """A new or empty folder or bucket URL, or a run to resume. Unset: under $RAYLRL_STORAGE or ~/raylrl-runs."""
     seed: NonNegativeInt = 0
-    """Of the split, the order of rows, sampling and dropout."""
+    """Of the order of rows, sampling and dropout."""
     steps: NonNegativeInt | None = None
     """RL steps in all."""
     epochs: PositiveFloat | None = None

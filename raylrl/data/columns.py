@@ -69,3 +69,5 @@ class Reading:
     """They help to find the header."""
     encoding: str = "utf-8"
     typed_cells: bool = False
+    skip_totals: bool = True
+    revisions: Mapping[str, str] = field(default_factory=dict)

@@ -8,7 +8,8 @@ import tempfile
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import IO, TextIO
+from pathlib import Path
+from typing import IO, Any, TextIO
 
 from raylrl.data.columns import Reading
 from raylrl.data.json_rows import is_json, read_json
@@ -28,9 +29,16 @@ BYTE_ORDER_MARKS = {
 HEAD_BYTES, BATCH_ROWS, STRAY_NULS = 2**20, 512, 2
 
 
-def read_file(file: IO[bytes], source: str, reading: Reading, sheet: str | None = None) -> Iterator[Record]:
+def read_file(path: Path, source: str, reading: Reading, sheet: str | None = None) -> Iterator[Record]:
     try:
-        with _plain_and_seekable(file) as content:
+        with path.open("rb") as file, tempfile.TemporaryFile() as copy:
+            content: Any = file
+            if not file.seekable():  # A pipe.
+                shutil.copyfileobj(file, content := copy)
+            content.seek(0)
+            is_gzip = content.read(len(GZIP)) == GZIP
+            content.seek(0)
+            content = gzip.GzipFile(fileobj=content, mode="rb") if is_gzip else content
             start = content.read(HEAD_BYTES)
             content.seek(0)
             if start[:4] in COLUMNAR:
@@ -42,21 +50,7 @@ def read_file(file: IO[bytes], source: str, reading: Reading, sheet: str | None 
     except UnicodeError as error:
         raise UsageError(f"{source} is not valid text: {first_line(error)}. {OTHER_ENCODING}.") from None
     except (OSError, EOFError, zlib.error) as error:
-        raise UsageError(f"Cannot read {source}: {first_line(error)}.") from None
-
-
-@contextmanager
-def _plain_and_seekable(file: IO[bytes]) -> Iterator[IO[bytes]]:
-    if not file.seekable():  # A pipe.
-        with tempfile.TemporaryFile() as copy:
-            shutil.copyfileobj(file, copy)
-            with _plain_and_seekable(copy) as content:
-                yield content
-        return
-    file.seek(0)
-    is_gzip = file.read(len(GZIP)) == GZIP
-    file.seek(0)
-    yield gzip.GzipFile(fileobj=file, mode="rb") if is_gzip else file  # type: ignore[misc]
+        raise UsageError(f"Cannot read {source}: {getattr(error, 'strerror', None) or first_line(error)}.") from None
 
 
 def _read_columnar(file: IO[bytes], source: str, kind: str) -> Iterator[Record]:

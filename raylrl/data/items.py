@@ -4,9 +4,8 @@ import mmap
 import pickle
 import tempfile
 from array import array
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, Generic, TypeVar
 
 import cloudpickle
@@ -30,12 +29,16 @@ class Mapped(Sequence[T], Generic[T]):
 
     def __init__(self, values: Iterable[T]) -> None:
         self._bounds = array("Q", [0])
-        with _with_room(partial(tempfile.TemporaryFile, buffering=0)) as file:  # Unbuffered, so closing cannot fail.
-            for value in values:
-                self._bounds.append(self._bounds[-1] + len(content := cloudpickle.dumps(value)))
-                while content:
-                    content = content[_with_room(partial(file.write, content)) :]
-            self._content = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if self else b""
+        try:
+            with tempfile.TemporaryFile() as file:
+                for value in values:
+                    self._bounds.append(self._bounds[-1] + file.write(cloudpickle.dumps(value)))
+                file.flush()
+                self._content = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if self else b""
+        except OSError as error:
+            raise UsageError(
+                f"Cannot keep the rows in a temporary file: {error}. Check that TMPDIR has room."
+            ) from None
 
     def __len__(self) -> int:
         return len(self._bounds) - 1
@@ -44,15 +47,6 @@ class Mapped(Sequence[T], Generic[T]):
         if isinstance(place := range(len(self))[index], range):
             return Part(self, place)
         return pickle.loads(self._content[self._bounds[place] : self._bounds[place + 1]])
-
-
-def _with_room(action: Callable[[], T]) -> T:
-    try:
-        return action()
-    except OSError as error:
-        raise UsageError(
-            f"Cannot keep the rows in a temporary file: {error}. Set TMPDIR to a folder with room."
-        ) from None
 
 
 class Part(Sequence[T], Generic[T]):

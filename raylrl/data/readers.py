@@ -4,7 +4,7 @@ import glob
 import os
 import re
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from fnmatch import fnmatchcase
 from pathlib import Path
 
@@ -34,20 +34,26 @@ def _read(source: str, reading: Reading) -> Iterator[Record]:
     path = Path(os.path.expanduser(source))  # noqa: PTH111 (pathlib's raises for an unknown user)
     if is_url(source):
         if match := HUB_FILE.fullmatch(source):
-            return _read_path(_download(match["repo"], match["file"]), source, reading)
+            return read_file(_download(match["repo"], match["file"], reading.revisions), source, reading)
         return _read_bucket(source, reading)
     if path.is_dir():
         return _read_paths([path / it for it in _data_files(Folder(path).sizes(), source)], reading)
     if path.exists():
-        return _read_path(path, source, reading)
+        return read_file(path, source, reading)
     if (match := SHEET.fullmatch(str(path))) and Path(match["file"]).is_file():
-        return _read_path(Path(match["file"]), source, reading, match["sheet"])
+        return read_file(Path(match["file"]), source, reading, match["sheet"])
     if files := _matches(str(path)) or _matches(str(path).replace("[", "[[]")):
         return _read_paths(files, reading)
-    looks_local = path.suffix.lower() in SUFFIXES or Path(source.partition("/")[0]).is_dir()
-    if not looks_local and (match := HUB_DATASET.fullmatch(source)):
-        return _read_hub_dataset(source, match["repo"], match["subset"], match["split"] or "train")
+    if hub_repo(source):
+        return _read_hub_dataset(source, reading.revisions)
     raise UsageError(f"{source}: no such file or folder (the working directory is {Path.cwd()}).")
+
+
+def hub_repo(source: str) -> str | None:
+    """The hub data set that `source` names, if any."""
+    looks_local = Path(source).suffix.lower() in SUFFIXES or Path(source.partition("/")[0]).is_dir()
+    match = HUB_FILE.fullmatch(source) or (not looks_local and HUB_DATASET.fullmatch(source))
+    return match["repo"] if match else None
 
 
 def _matches(pattern: str) -> list[Path]:
@@ -77,16 +83,7 @@ def _read_paths(files: list[Path], reading: Reading) -> Iterator[Record]:
     if len(files) > 1:
         say(f"Reading {len(files)} files, from {files[0]} to {files[-1]}.")
     for file in files:
-        yield from _read_path(file, str(file), reading)
-
-
-def _read_path(path: Path, source: str, reading: Reading, sheet: str | None = None) -> Iterator[Record]:
-    try:
-        file = path.open("rb")
-    except OSError as error:
-        raise UsageError(f"Cannot read {source}: {error.strerror}.") from None
-    with file:
-        yield from read_file(file, source, reading, sheet)
+        yield from read_file(file, str(file), reading)
 
 
 def _read_bucket(url: str, reading: Reading) -> Iterator[Record]:
@@ -101,23 +98,26 @@ def _read_bucket(url: str, reading: Reading) -> Iterator[Record]:
     for name in names:
         with tempfile.TemporaryDirectory() as folder:
             bucket.download(name, copy := Path(folder, "rows"))
-            yield from _read_path(copy, within(root, name) if name else root, reading)
+            yield from read_file(copy, within(root, name) if name else root, reading)
 
 
-def _download(repo: str, file: str) -> Path:
+def _download(repo: str, file: str, revisions: Mapping[str, str]) -> Path:
     from huggingface_hub import hf_hub_download
 
     try:
-        return Path(hf_hub_download(repo, file, repo_type="dataset"))
+        return Path(hf_hub_download(repo, file, repo_type="dataset", revision=revisions.get(repo)))
     except Exception as error:  # The hub's client raises many unrelated types.
         raise UsageError(f"Cannot fetch {file} from the hub data set {repo}: {first_line(error)}") from None
 
 
-def _read_hub_dataset(source: str, repo: str, subset: str | None, split: str) -> Iterator[Record]:
+def _read_hub_dataset(source: str, revisions: Mapping[str, str]) -> Iterator[Record]:
     import datasets
 
+    repo, subset, split = HUB_DATASET.findall(source)[0]
     try:
-        rows = datasets.load_dataset(repo, *filter(None, [subset]), split=split)
+        rows = datasets.load_dataset(
+            repo, *filter(None, [subset]), split=split or "train", revision=revisions.get(repo)
+        )
     except Exception as error:
         raise UsageError(f"{source} is no local file, nor a hub data set that loads: {first_line(error)}") from None
     # Undecoded, as a picture's object would differ in each process, and so would the rows' digest.

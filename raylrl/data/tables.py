@@ -18,6 +18,7 @@ from raylrl.errors import UsageError, first_line
 
 DELIMITERS = "\x1f,;\t|"  # The first wins a tie, and stands for none: a single column.
 DECLARED_DELIMITER = re.compile(r'"?sep=(.)"?\n', re.IGNORECASE)
+TOTALS = re.compile(r"\W*((grand|sub)\W?)?(totals?|sum)[\W\d_]*", re.IGNORECASE)
 FENCE = re.compile(r"```\w*")
 MAX_TITLE_ROWS, ROWS_SAMPLED, MAX_NAME_CHARACTERS = 12, 50, 200
 
@@ -33,17 +34,13 @@ class Line(NamedTuple):
 def read_delimited(
     opened: Callable[[], AbstractContextManager[TextIO]], head: str, source: str, reading: Reading
 ) -> Iterator[Record]:
-    columns = reading.columns
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
     declared = DECLARED_DELIMITER.match(head)
-    delimiter = declared[1] if declared else max(DELIMITERS, key=lambda it: _fit(head, it, columns))
+    delimiter = declared[1] if declared else max(DELIMITERS, key=lambda it: _fit(head, it, reading.columns))
     sample = _sample_of(head, delimiter=delimiter)
-    later_names = _header(sample, columns).cells[1:] if sample else []
+    later_names = _header(sample, reading.columns).cells[1:] if sample else []
     # Only a file that was typed as "a, b" loses its cells' leading spaces.
-    dialect = {
-        "delimiter": delimiter,
-        "skipinitialspace": bool(later_names) and all(it[:1] == " " for it in later_names),
-    }
+    dialect = {"delimiter": delimiter, "skipinitialspace": {it[:1] for it in later_names} == {" "}}
 
     def lines() -> Iterator[Line]:
         with opened() as text:
@@ -104,10 +101,6 @@ def _split(text: TextIO, dialect: dict[str, Any], source: str) -> Iterator[Line]
         raise UsageError(f"{source}, line {number}: {TOO_LARGE if 'limit' in str(error) else fault}.") from None
 
 
-def _differs(cell: str, name: str) -> bool:
-    return len(cell) > MAX_NAME_CHARACTERS or plain(cell) != name
-
-
 def _sample(lines: Iterator[Line]) -> list[Line]:
     return list(islice(lines, ROWS_SAMPLED))
 
@@ -148,10 +141,14 @@ def _records(lines: Callable[[], Iterator[Line]], source: str, unit: str, readin
     spelled, ids = list(map(plain, header.cells)), set(map(plain, IDS))
     table = [Column(reading.typed_cells or plain(it) in ids, in_workbook=unit == "row") for it in names]
 
+    (last,) = deque(lines(), maxlen=1)
+    if has_totals := reading.skip_totals and last != header and TOTALS.fullmatch(" ".join(last.cells)):
+        say(f"{source}, {unit} {last.number} is left out, as a spreadsheet's totals. data.skip_totals=false keeps it.")
+
     def body() -> Iterator[Line]:
         """Files that were joined repeat their header."""
-        below = (it for it in lines() if it.number > header.number)
-        return (it for it in below if len(it.cells) != len(spelled) or any(map(_differs, it.cells, spelled)))
+        below = (it for it in lines() if it.number > header.number and not (has_totals and it == last))
+        return (it for it in below if [plain(cell[:MAX_NAME_CHARACTERS]) for cell in it.cells] != spelled)
 
     for line in (it for it in body() if len(it.cells) <= len(names)):
         for column, cell in zip(table, line.cells, strict=False):

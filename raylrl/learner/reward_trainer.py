@@ -33,7 +33,7 @@ class RewardTrainer(ZeroModel):
     """Every rank sees all pairs, and computes its own share."""
 
     def __init__(self, settings: ModelSettings, device: torch.device) -> None:
-        folder = fetch(str(settings.path))
+        folder = fetch(str(settings.path), settings.revisions)
         self._tokens = Tokens(folder, settings.max_model_len)
         super().__init__(folder, settings, device)
 

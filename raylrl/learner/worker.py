@@ -29,7 +29,7 @@ from raylrl.learner.reward_trainer import RewardTrainer
 from raylrl.learner.snapshot import restore, snapshot
 from raylrl.learner.trainer import Trainer
 from raylrl.learner.zero import ZeroModel
-from raylrl.models.weights import model_folder
+from raylrl.models.merge import model_folder
 from raylrl.sync import nccl
 from raylrl.sync.buckets import flatten
 from raylrl.sync.channel import Channel, Rendezvous

@@ -9,10 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from raylrl.config.models import ModelSettings
-from raylrl.errors import PromptTooLong, UsageError, first_line
-from raylrl.imports import quick_imports
+from raylrl.errors import PromptTooLong, UsageError
 from raylrl.messages import Message, split_prefill, tool_call, uses_tools, without_system
-from raylrl.models.files import base_and_adapter, tokenizer_folder
+from raylrl.models.files import base_and_adapter, load_tokenizer
 from raylrl.models.reasoning import CHANNEL_TOKENS, with_think_tags, written_answer
 from raylrl.models.tool_calls import CallReader, Parsed, shows_tools, spelled_out, written
 
@@ -26,15 +25,8 @@ class Chat:
     """The tokenizer, chat template, stop tokens and context length of one hosted model."""
 
     def __init__(self, name: str, model: ModelSettings) -> None:
-        with quick_imports():
-            from transformers import AutoTokenizer
-
-        self.name = name
-        folder, adapter = base_and_adapter(model, weights=False)
-        try:
-            self.tokenizer = AutoTokenizer.from_pretrained(tokenizer_folder(folder, adapter))
-        except Exception as error:
-            raise UsageError(f"Cannot load the tokenizer of {model.path}: {first_line(error)}") from None
+        self.name, self.tokenizer = name, load_tokenizer(model)
+        folder, _ = base_and_adapter(model, weights=False)
         self._known, self._template_kwargs = len(self.tokenizer), model.chat_template_kwargs
         self._raw = model.chat_template == "none"
         if model.chat_template and not self._raw:

@@ -20,7 +20,8 @@ from raylrl.config.models import ModelSettings
 from raylrl.errors import RunError, StorageError, first_line
 from raylrl.models.chat import Chat
 from raylrl.models.files import EXPORT_MARKER, base_and_adapter, cache_folder
-from raylrl.models.weights import add_lora, empty_model, model_folder, save_merged, stored_dtype
+from raylrl.models.merge import model_folder, save_merged
+from raylrl.models.weights import add_lora, empty_model, stored_dtype
 from raylrl.storage import Bucket, is_url, patiently
 
 FORMAT = 1
@@ -36,7 +37,7 @@ def write_model(
     weights: dict[str, Tensor], name: str, settings: ModelSettings, destination: str | Path, **facts: object
 ) -> None:
     """`weights` are the trained tensors, in `export_dtype`. `facts` go into the marker."""
-    base = model_folder(settings)
+    base, tokenizer = model_folder(settings), Chat(name, settings).tokenizer
     with written_whole(destination, **facts) as folder:
         if not settings.lora.rank:
             config = AutoConfig.from_pretrained(base)
@@ -45,14 +46,14 @@ def write_model(
             config.save_pretrained(folder)
             if (base / "generation_config.json").exists():
                 shutil.copyfile(base / "generation_config.json", folder / "generation_config.json")
-        elif base_and_adapter(settings)[1] is None:
+        elif base == base_and_adapter(settings)[0]:
             is_local = Path(str(settings.path)).expanduser().is_dir()
             _save_adapter(settings, weights, str(base if is_local else settings.path), folder)
-        else:  # The base had an adapter merged in, so it exists in no place that our adapter could name.
+        else:  # The base had an adapter or new tokens merged in, so it exists in no place that our adapter could name.
             with tempfile.TemporaryDirectory() as adapter:
                 _save_adapter(settings, weights, str(base), Path(adapter))
-                save_merged(base, Path(adapter), folder, torch.float32)  # bf16 would round most of RL away.
-        Chat(name, settings).tokenizer.save_pretrained(folder)
+                save_merged(base, Path(adapter), tokenizer, folder, "float32")  # bf16 would round most of RL away.
+        tokenizer.save_pretrained(folder)
 
 
 @contextmanager
@@ -99,6 +100,6 @@ def _upload(folder: Path, url: str) -> None:
 
 def _save_adapter(settings: ModelSettings, weights: dict[str, Tensor], base: str, folder: Path) -> None:
     config: Any = add_lora(empty_model(model_folder(settings)), settings.lora)
-    config.base_model_name_or_path = base
+    config.base_model_name_or_path, config.revision = base, settings.revisions.get(base)
     config.save_pretrained(folder)
     save_file(weights, folder / "adapter_model.safetensors", metadata={"format": "pt"})

@@ -4,12 +4,14 @@ import hashlib
 import json
 import os
 import socket
+from collections.abc import Mapping
 from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
 from raylrl.config.models import ModelSettings
-from raylrl.errors import UsageError, first_line
+from raylrl.errors import UsageError, did_you_mean, first_line
+from raylrl.imports import quick_imports
 from raylrl.liveness import locked
 from raylrl.records import derive_seed, digest
 from raylrl.storage import Bucket, is_url
@@ -29,7 +31,7 @@ def cache_folder(name: str) -> Path:
     return folder
 
 
-def fetch(path: str, *, weights: bool = True) -> Path:
+def fetch(path: str, revisions: Mapping[str, str], *, weights: bool = True) -> Path:
     """The local folder for a folder or hub id. It needs no network once the files are cached."""
     local = _from_bucket(path, weights) if is_url(path) else Path(path).expanduser()
     if local.is_dir():
@@ -39,30 +41,61 @@ def fetch(path: str, *, weights: bool = True) -> Path:
     if path.startswith((".", "/", "~")):
         raise UsageError(f"{path}: no such model folder on {socket.gethostname()}.")
     with locked(cache_folder("locks") / f"{derive_seed(path)}.lock"):
-        return _cached(path, weights) or _download(path, weights)
+        return _cached(path, revisions.get(path), weights) or _download(path, revisions.get(path), weights)
 
 
 def base_and_adapter(model: ModelSettings, *, weights: bool = True) -> tuple[Path, Path | None]:
     """The folders of the base model and of the adapter to merge into it. `path` may itself name an adapter."""
     assert model.path is not None
-    folder = fetch(model.path, weights=weights)
+    folder = fetch(model.path, model.revisions, weights=weights)
     if not (folder / "config.json").exists():
-        base = json.loads((folder / "adapter_config.json").read_text())["base_model_name_or_path"]
+        base, revisions = _base_of(folder, model)
         if model.adapter:
             raise UsageError(f"{model.path} is itself an adapter, so {model.adapter} cannot go on top of it.")
         try:
-            return fetch(base, weights=weights), folder
+            return fetch(base, revisions, weights=weights), folder
         except UsageError as error:
             raise type(error)(
                 f"{model.path} is an adapter, and its base model does not load. {error} "
                 "If that has moved, give it as the model's path, and this folder as its adapter."
             ) from error
-    return folder, fetch(model.adapter, weights=weights) if model.adapter else None
+    return folder, fetch(model.adapter, model.revisions, weights=weights) if model.adapter else None
 
 
-def tokenizer_folder(base: Path, adapter: Path | None) -> Path:
+def _base_of(adapter: Path, model: ModelSettings) -> tuple[str, dict[str, str]]:
+    """The base that an adapter names, and the revisions to fetch it by."""
+    config = json.loads((adapter / "adapter_config.json").read_text("utf-8"))
+    base = config["base_model_name_or_path"]
+    return base, ({base: config["revision"]} if config.get("revision") else {}) | model.revisions
+
+
+def hub_commits(model: ModelSettings) -> dict[str, str]:
+    """The commit that each of its hub repositories stands at here. The hub's cache names a folder by its commit."""
+    base, adapter = base_and_adapter(model, weights=False)
+    if adapter and not model.adapter:
+        folders = {str(model.path): adapter, _base_of(adapter, model)[0]: base}
+    else:
+        folders = {str(model.path): base} | ({model.adapter: adapter} if model.adapter and adapter else {})
+    return {repo: it.name for repo, it in folders.items() if not (is_url(repo) or Path(repo).expanduser().is_dir())}
+
+
+def load_tokenizer(model: ModelSettings) -> Any:
     """An adapter that was saved with a tokenizer was trained with it: its template, its end and any added token."""
-    return adapter if adapter and (adapter / "tokenizer_config.json").exists() else base
+    with quick_imports():
+        from transformers import AutoTokenizer
+
+    base, adapter = base_and_adapter(model, weights=False)
+    try:
+        folder = adapter if adapter and (adapter / "tokenizer_config.json").exists() else base
+        tokenizer = AutoTokenizer.from_pretrained(folder)
+    except Exception as error:
+        raise UsageError(f"Cannot load the tokenizer of {model.path}: {first_line(error)}") from None
+    if unknown := next((it for it in model.special_tokens if it not in tokenizer.SPECIAL_TOKENS_ATTRIBUTES), None):
+        raise UsageError(
+            f"special_tokens has no {unknown}. {did_you_mean(unknown, tokenizer.SPECIAL_TOKENS_ATTRIBUTES)}"
+        )
+    tokenizer.add_special_tokens(dict(model.special_tokens))
+    return tokenizer
 
 
 def is_fine_tuned(model: ModelSettings) -> bool:
@@ -78,9 +111,9 @@ def export_facts(model: ModelSettings) -> dict[str, Any]:
     return json.loads(marker.read_text("utf-8")) if marker.exists() else {}
 
 
-def is_reward_model(path: str) -> bool:
+def is_reward_model(model: ModelSettings) -> bool:
     """Whether it is a classifier with one output."""
-    file = fetch(path, weights=False) / "config.json"
+    file = fetch(str(model.path), model.revisions, weights=False) / "config.json"
     config = json.loads(file.read_text("utf-8")) if file.exists() else {}
     is_classifier = any(name.endswith("ForSequenceClassification") for name in config.get("architectures") or [])
     return is_classifier and (len(config.get("id2label") or []) or config.get("num_labels")) == 1
@@ -126,11 +159,13 @@ def _from_bucket(url: str, weights: bool) -> Path:
     return folder
 
 
-def _cached(repo: str, weights: bool) -> Path | None:
+def _cached(repo: str, revision: str | None, weights: bool) -> Path | None:
     from huggingface_hub import try_to_load_from_cache
 
     try:
-        found = [try_to_load_from_cache(repo, name) for name in ("config.json", "adapter_config.json")]
+        found = [
+            try_to_load_from_cache(repo, name, revision=revision) for name in ("config.json", "adapter_config.json")
+        ]
     except ValueError:
         return None
     for folder in (Path(file).parent for file in found if isinstance(file, str)):
@@ -140,13 +175,15 @@ def _cached(repo: str, weights: bool) -> Path | None:
     return None
 
 
-def _download(repo: str, weights: bool) -> Path:
+def _download(repo: str, revision: str | None, weights: bool) -> Path:
     from huggingface_hub import snapshot_download
 
     # The small files come first, so that complete weights mean a complete model.
     for patterns in [DESCRIPTION_FILES, *(WEIGHT_FILES if weights else ())]:
         try:
-            folder = Path(snapshot_download(repo, allow_patterns=patterns, ignore_patterns=UNWANTED_FILES))
+            folder = Path(
+                snapshot_download(repo, revision=revision, allow_patterns=patterns, ignore_patterns=UNWANTED_FILES)
+            )
         except Exception as error:  # The hub's client raises many unrelated types.
             raise UsageError(f"{repo} is no folder, nor a hub model that loads: {first_line(error)}") from None
         if _is_complete(folder, weights):

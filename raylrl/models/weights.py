@@ -1,22 +1,16 @@
 """Loads a language model with transformers, and names its tensors, the same way for engines and learners."""
 
-import hashlib
-import re
-import tempfile
 from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.pytorch_utils import Conv1D
 
-from raylrl.config.models import Lora, ModelSettings
+from raylrl.config.models import Lora
 from raylrl.errors import UsageError, first_line
-from raylrl.liveness import locked
-from raylrl.models.files import base_and_adapter, cache_folder, tokenizer_folder
 
 Shapes = dict[str, tuple[int, ...]]
-EMBEDDING = re.compile(r"\.(embed_tokens|wte|lm_head)(\.base_layer)?\.weight$")
 
 
 def compute_dtype(setting: str, device: str) -> torch.dtype:
@@ -33,37 +27,6 @@ def compute_dtype(setting: str, device: str) -> torch.dtype:
 def stored_dtype(folder: Path) -> torch.dtype | None:
     """As the model's config states it."""
     return AutoConfig.from_pretrained(folder).dtype
-
-
-def model_folder(model: ModelSettings) -> Path:
-    """A folder of full weights, with the model's adapter, if it has one, merged in once per node."""
-    base, adapter = base_and_adapter(model)
-    if adapter is None:
-        return base
-    files = sorted(file for folder in (base, adapter) for file in folder.iterdir())
-    identity = repr([(str(file), file.stat().st_mtime_ns) for file in files])
-    root = Path(model.merge_folder).expanduser() if model.merge_folder else cache_folder("merged")
-    root.mkdir(parents=True, exist_ok=True)
-    merged = root / hashlib.sha256(identity.encode()).hexdigest()[:16]
-    with locked(merged.with_suffix(".lock")):
-        if not merged.exists():
-            partial = Path(tempfile.mkdtemp(dir=merged.parent))
-            save_merged(base, adapter, partial)
-            partial.rename(merged)
-    return merged
-
-
-def save_merged(base: Path, adapter: Path, destination: Path, dtype: torch.dtype | str = "auto") -> None:
-    from peft import PeftModel, load_peft_weights
-
-    model = AutoModelForCausalLM.from_pretrained(base, dtype=dtype)
-    # An adapter that added tokens holds whole embeddings, of the size that they had in its training.
-    saved = load_peft_weights(str(adapter), device="cpu")
-    embeddings = (it for name, it in saved.items() if EMBEDDING.search(name))
-    if rows := max(map(len, embeddings), default=0):
-        model.resize_token_embeddings(rows, mean_resizing=False)
-    PeftModel.from_pretrained(model, adapter, torch_device="cpu").merge_and_unload().save_pretrained(destination)
-    AutoTokenizer.from_pretrained(tokenizer_folder(base, adapter)).save_pretrained(destination)
 
 
 def load_model(

@@ -1,7 +1,6 @@
 """Owns a pool for each model and for the sandbox, started on first use. It sees every worker's calls."""
 
 import asyncio
-import functools
 import time
 from dataclasses import dataclass, field
 from typing import Any
@@ -37,7 +36,7 @@ class Status:
 class Router:
     def __init__(self, settings: Settings, services: Services, reward_model: str | None = None) -> None:
         self._settings, self._services = settings, services
-        self._reward_model, self._is_reward_model = reward_model, functools.cache(is_reward_model)
+        self._reward_model = reward_model
         self._pools: dict[str, ElasticPool] = {}
         self._starts: dict[str, asyncio.Task[None]] = {}
         self._metrics = PoolMetrics()
@@ -123,7 +122,7 @@ class Router:
         self._pools[name].end_sync()
 
     def _pool(self, name: str) -> ElasticPool | None:
-        if name == self._reward_model and not self._is_reward_model(str(self._settings.models[name].path)):
+        if name == self._reward_model and name not in self._pools and not is_reward_model(self._settings.models[name]):
             return None
         if name not in self._pools:
             service = self._services.of(name, self._settings)

@@ -91,7 +91,9 @@ def read_sources(job: Job) -> list[Source]:
 
 def reading_of(job: Job) -> Reading:
     data = job.settings.data
-    return Reading(Columns(job.task.columns, data.columns), data.encoding, data.typed_cells)
+    return Reading(
+        Columns(job.task.columns, data.columns), data.encoding, data.typed_cells, data.skip_totals, data.revisions
+    )
 
 
 def read_source(job: Job, name: str, *, measure: Measure | None) -> Source:

@@ -11,7 +11,7 @@ from raylrl.data.items import Item
 from raylrl.errors import RunError, UsageError
 from raylrl.job import Job
 from raylrl.learner.custom import CustomAdvantage, CustomLoss
-from raylrl.models.files import fetch
+from raylrl.models.files import base_and_adapter
 from raylrl.rollout.context import EpisodeContext
 from raylrl.stages.dataset import Source
 from raylrl.stages.reward_model import untrained_reward_model
@@ -92,5 +92,7 @@ def _check_scorer(job: Job, name: str) -> None:
     model = job.settings.models[job.settings.target_of(name)]
     if model.url:
         raise UsageError(f"{name} is a scorer, which raylrl hosts itself. Set models.{name}.path, and no url.")
-    if model.adapter or model.lora.rank or not (fetch(str(model.path), weights=False) / "config.json").exists():
-        raise UsageError(f"{name} is a scorer, and can have no adapter or LoRA. Give models.{name}.path a whole model.")
+    if model.lora.rank or model.special_tokens or base_and_adapter(model, weights=False)[1]:
+        raise UsageError(
+            f"{name} is a scorer, and can have no adapter, LoRA or new token. Give models.{name}.path a whole model."
+        )

@@ -26,7 +26,7 @@ def untrained_reward_model(job: Job) -> str | None:
     """Its name, unless the task has none or the user has named one that is trained."""
     name = job.task.reward_model
     model = job.settings.models[name] if name else None
-    return name if model and model.is_hosted and not is_reward_model(str(model.path)) else None
+    return name if model and model.is_hosted and not is_reward_model(model) else None
 
 
 def say_if_untrained(job: Job) -> None:

@@ -32,7 +32,9 @@ async def test_bertscore_agrees_with_the_bert_score_package():
         ("a scatter plot of rain " * 120, "A scatter plot, with rain on one axis."),  # Beyond 512 tokens.
     ]
     texts, references = map(list, zip(*pairs, strict=True))
-    expected = bert_score.score(texts, references, model_type=str(fetch(settings.models["encoder"].path)), num_layers=5)
+    expected = bert_score.score(
+        texts, references, model_type=str(fetch(settings.models["encoder"].path, {})), num_layers=5
+    )
     found = await scorer.bertscore([*texts, " \n"], [*references, "A heatmap."], layer=5)
     for name, values in zip(("precision", "recall", "f1"), expected, strict=True):
         assert [getattr(it, name) for it in found] == pytest.approx([*values.tolist(), 0], abs=1e-4)

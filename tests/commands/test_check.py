@@ -1,5 +1,6 @@
 import json
 import re
+import shutil
 import socket
 
 import pytest
@@ -172,3 +173,18 @@ def test_a_warm_up_without_demonstrations_is_a_fault_and_an_agent_with_a_judge_i
     words = f"models.judge.url={judge.url}", f"data.train={PLAIN_TASK.with_name('sums.jsonl')}", "warmup.steps=1"
     result = check(*words, task=PLAIN_TASK.with_name("agent.py"))
     assert re.findall("^FAULT (.*?):", result.out, re.MULTILINE) == ["warm-up"] and judge.requests
+
+
+@pytest.mark.parametrize("works", [True, False])
+def test_the_judge_is_tried_on_raw_logs_too(check, judge, tmp_path, works):
+    logs = write_lines(tmp_path / "logs", [{"session_id": n, "messages": said("a", "b", "c", "d")} for n in range(4)])
+    judge.script = lambda request: f'{verdict()}\n["symptom: cough"]' if works else "lorem ipsum"
+    result = check(f"models.judge.url={judge.url}", f"data.train={logs}")
+    assert "was parsed" in result.out if works else "the answer is no list" in faults(result)["judge"]
+
+
+def test_a_run_finds_a_judge_that_cannot_work_before_it_loads_a_model(raylrl, judge, llama, tmp_path):
+    judge.script, policy = lambda request: "lorem ipsum", shutil.copytree(llama, tmp_path / "policy")
+    (policy / "model.safetensors").write_text("These could not be loaded.")
+    result = raylrl("run", "task=learn2ask", *tiny(policy), f"models.judge.url={judge.url}")
+    assert result.status == 1 and "no verdict on a trial reply" in result.err

@@ -89,7 +89,9 @@ def test_a_hub_data_set_is_loaded_by_split(tmp_path, monkeypatch):
     (tmp_path / "someone/logs/test.jsonl").write_text(LINES)
     load = datasets.load_dataset  # A folder stands in for the hub's copy of the repository.
     monkeypatch.setattr(
-        datasets, "load_dataset", lambda repo, split: load(str(tmp_path / repo), split=split, cache_dir=tmp_path)
+        datasets,
+        "load_dataset",
+        lambda repo, split, revision: load(str(tmp_path / repo), split=split, cache_dir=tmp_path),
     )
     assert values("someone/logs:test[1:]") == ROWS[1:]
     with pytest.raises(UsageError, match='Unknown split "train"'):

@@ -217,3 +217,13 @@ def test_another_encoding_is_refused_by_naming_the_setting_that_reads_it(raylrl,
     assert refused.status == 2 and "data.encoding" in refused.err
     assert read_lines(raylrl(*words, f"data.encoding={encoding}").out) == [{"prompt": text}]
     assert "no text encoding" in raylrl(*words, "data.encoding=hex").err
+
+
+@pytest.mark.parametrize("totals", [["Total", "49"], ["Grand total:", "1,049.5"], ["", "SUM"]])
+def test_a_spreadsheets_last_row_of_totals_is_no_prompt(raylrl, saved, totals):
+    rows = [["prompt", "answer"], ["Total", "7"], ["Total of 40 and 2?", "42"]]
+    for content in (delimited(*rows, totals), workbook(rows=[*rows, totals]), delimited(*rows)):
+        result = raylrl("rows", "task=prompts", f"data.train={saved(content)}")
+        assert [it["prompt"] for it in read_lines(result.out)] == ["Total", "Total of 40 and 2?"]
+    kept = raylrl("rows", "task=prompts", f"data.train={saved(delimited(*rows[:2]))}", "data.skip_totals=false")
+    assert read_lines(kept.out) == [{"prompt": "Total", "answer": "7"}]

@@ -1,10 +1,15 @@
+import huggingface_hub.constants
 import pytest
 from peft import LoraConfig, get_peft_model
 
 from raylrl.config.models import ModelSettings
 from raylrl.errors import UsageError
 from raylrl.models.files import base_and_adapter
+from raylrl.report.folder import RunFolder
 from raylrl.selftest.tiny import save, tiny_model
+from raylrl.stages.dataset import read_sources
+from raylrl.stages.revisions import pin_data, pin_models
+from tests.support.local import PLAIN_TASK, job_of, write_lines
 
 
 def test_an_adapter_whose_base_has_moved_says_so_and_its_advice_works(tmp_path):
@@ -16,3 +21,29 @@ def test_an_adapter_whose_base_has_moved_says_so_and_its_advice_works(tmp_path):
     with pytest.raises(UsageError, match=r"adapter is an adapter, and its base .*base: no such model folder"):
         base_and_adapter(ModelSettings(path=str(adapter)))
     assert base_and_adapter(ModelSettings(path=str(moved), adapter=str(adapter))) == (moved, adapter)
+
+
+def test_a_resumed_run_keeps_the_hub_commits_that_it_began_with(tmp_path, monkeypatch):
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+
+    def publish(commit):
+        model, rows = (tmp_path / f"{kind}--someone--thing" for kind in ("models", "datasets"))
+        for repo in (model, rows):
+            for folder in ("refs", f"snapshots/{commit}"):
+                (repo / folder).mkdir(parents=True, exist_ok=True)
+            (repo / "refs/main").write_text(commit)
+        save(tiny_model(), model / "snapshots" / commit)
+        write_lines(rows / "snapshots" / commit / "rows.jsonl", [{"messages": commit}])
+
+    def loaded(output):
+        words = "models.policy.path=someone/thing", "data.train=hf://datasets/someone/thing/rows.jsonl"
+        job = pin_models(pin_data(job_of(*words, f"output={output}", task=PLAIN_TASK)))
+        RunFolder(output).describe(job.settings, {})
+        (item,) = read_sources(job)[0].items
+        return base_and_adapter(job.settings.models["policy"])[0].name, item.row["messages"][0]["content"]
+
+    publish("a" * 40)
+    assert loaded(tmp_path / "run") == ("a" * 40, "a" * 40)
+    publish("b" * 40)
+    assert loaded(tmp_path / "run") == ("a" * 40, "a" * 40) and loaded(tmp_path / "new") == ("b" * 40, "b" * 40)

@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM
 from raylrl.config.models import ModelSettings
 from raylrl.messages import as_messages, tool_call
 from raylrl.models.chat import Chat
-from raylrl.models.weights import model_folder
+from raylrl.models.merge import model_folder
 from raylrl.selftest.tiny import save, tiny_model, tiny_tokenizer
 from tests.support.local import job_of, said
 

@@ -129,7 +129,7 @@ def test_vllm_accepts_the_planned_arguments(own, case, monkeypatch):
     from raylrl.actors.vllm_engine import VllmEngine
     from raylrl.models.files import fetch
 
-    monkeypatch.setattr(engine, "model_folder", lambda model: fetch(model.path, weights=False))
+    monkeypatch.setattr(engine, "model_folder", lambda model: fetch(model.path, {}, weights=False))
     accepted = 0
     for job, gpus, gb in cases(own, case):
         if case in QWEN3_POLICIES[1:] and (gpus, gb) in [(1, 24), *[(1, 80)] * case.endswith("32B")]:

@@ -1,0 +1,114 @@
+"""Makes one folder of full weights out of a base model, an adapter and any added tokens."""
+
+import hashlib
+import re
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from raylrl.config.models import ModelSettings
+from raylrl.errors import UsageError, first_line
+from raylrl.liveness import locked
+from raylrl.models.files import base_and_adapter, cache_folder, load_tokenizer
+
+EMBEDDING = re.compile(r"\.(embed_tokens|wte|lm_head)(\.base_layer)?\.weight$")
+PROBE_TEXT = "A short text, on which two models that are the same give the same probabilities."
+MAX_GAP_FP32, MAX_GAP_HALF = 1e-3, 0.2
+
+
+def model_folder(model: ModelSettings) -> Path:
+    """A folder of full weights. A model with an adapter or new tokens is merged once on each node."""
+    base, adapter = base_and_adapter(model)
+    rows = AutoConfig.from_pretrained(base).get_text_config().vocab_size if model.special_tokens else None
+    if adapter is None and (rows is None or len(load_tokenizer(model)) <= rows):
+        return base
+    dtype = "float32" if model.dtype == "float32" else "auto"
+    files = sorted(file for folder in filter(None, (base, adapter)) for file in folder.iterdir())
+    identity = repr([dtype, model.special_tokens, *((str(file), file.stat().st_mtime_ns) for file in files)])
+    root = Path(model.merge_folder).expanduser() if model.merge_folder else cache_folder("merged")
+    root.mkdir(parents=True, exist_ok=True)
+    merged = root / hashlib.sha256(identity.encode()).hexdigest()[:16]
+    with locked(merged.with_suffix(".lock")):
+        if not merged.exists():
+            with tempfile.TemporaryDirectory(dir=root) as scratch:
+                save_merged(base, adapter, load_tokenizer(model), partial := Path(scratch, "model"), dtype)
+                partial.rename(merged)
+    return merged
+
+
+@torch.no_grad()
+def save_merged(base: Path, adapter: Path | None, tokenizer: Any, destination: Path, dtype: str) -> None:
+    """Raises unless the saved model then computes what peft computes with the adapter unmerged."""
+    from peft import PeftModel, load_peft_weights
+
+    model = AutoModelForCausalLM.from_pretrained(base, dtype=dtype)
+    saved = load_peft_weights(str(adapter), device="cpu") if adapter else {}
+    # An adapter that added tokens holds whole embeddings, of the size that they had in its training.
+    rows = max((len(it) for name, it in saved.items() if EMBEDDING.search(name)), default=0)
+    _resize(model, rows or max(len(tokenizer), len(model.get_input_embeddings().weight)))
+    ids = tokenizer(PROBE_TEXT, return_tensors="pt")["input_ids"]
+    if adapter:
+        try:
+            adapted = PeftModel.from_pretrained(model, adapter, torch_device="cpu")
+            expected, model = _logprobs(adapted, ids), _merged(adapted)
+        except (RuntimeError, ValueError, AttributeError) as error:
+            raise UsageError(
+                f"{adapter} cannot be merged into {base}: {first_line(error)} Check that this is its base, and that "
+                "the model's special_tokens has any token that it was trained with."
+            ) from None
+        del adapted
+    _resize(model, max(len(tokenizer), len(model.get_input_embeddings().weight)))
+    model.save_pretrained(destination)
+    tokenizer.save_pretrained(destination)
+    limit = MAX_GAP_FP32 if model.dtype == torch.float32 else MAX_GAP_HALF
+    del model
+    if adapter:
+        gap = (_logprobs(AutoModelForCausalLM.from_pretrained(destination, dtype=dtype), ids) - expected).abs().mean()
+        if not gap <= limit:
+            raise UsageError(
+                f"Once merged into {base}, {adapter} gives log-probs that are {gap:.3g} from peft's on average. "
+                "This kind of adapter cannot be merged. Give a whole model as the path."
+            )
+
+
+def _resize(model: Any, rows: int) -> None:
+    """New rows get the mean of the old, so that every node makes the same, and no new token is likely."""
+    known = len(model.get_input_embeddings().weight)
+    if rows != known:
+        model.resize_token_embeddings(rows, mean_resizing=False)
+        for layer in (model.get_input_embeddings(), model.get_output_embeddings()):
+            layer.weight[known:] = layer.weight[:known].mean(0)
+
+
+def _merged(adapted: Any) -> Any:
+    """A layer at a time in fp32. An update from RL is far below bf16's spacing, so plain rounding would erase it."""
+    from peft.tuners.tuners_utils import BaseTunerLayer
+
+    model, generator = adapted.get_base_model(), torch.Generator().manual_seed(0)
+    ends = model.get_input_embeddings(), model.get_output_embeddings()
+    if any(type(it).__module__.startswith("peft") for it in ends):  # A change to one must not reach the other.
+        head = getattr(ends[1], "base_layer", ends[1])
+        if "weight" in head._parameters:
+            head.weight = torch.nn.Parameter(head.weight.clone())
+        model.config.tie_word_embeddings = False
+    for layer in [it for it in model.modules() if isinstance(it, BaseTunerLayer)]:
+        if layer.get_base_layer().weight.dtype == torch.bfloat16:
+            layer.float().merge()
+            for tensor in layer.get_base_layer().parameters():
+                tensor.data = _rounded_without_bias(tensor.data, generator)
+    return adapted.merge_and_unload()
+
+
+def _rounded_without_bias(values: Tensor, generator: torch.Generator) -> Tensor:
+    """From fp32 to one of the two nearest bf16 values, which is the upper half of its bits, and right on average."""
+    noise = torch.randint(2**16, values.shape, generator=generator, dtype=torch.int32)
+    return ((values.view(torch.int32) + noise) & -(2**16)).view(torch.float32).bfloat16()
+
+
+def _logprobs(model: Any, ids: Tensor) -> Tensor:
+    """ids: [1, tokens]; returns [tokens - 1]."""
+    return model(input_ids=ids).logits[0, :-1].float().log_softmax(-1).gather(1, ids[0, 1:, None])[:, 0]
