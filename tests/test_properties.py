@@ -4,7 +4,9 @@ import csv
 import gzip
 import io
 import json
+import tempfile
 from contextlib import suppress
+from pathlib import Path
 from unittest.mock import patch
 
 from hypothesis import given, settings
@@ -36,7 +38,9 @@ def made_of(*pieces):
 
 
 def read(content):
-    return [sound(it) for it in read_file(io.BytesIO(content), "rows", Reading())]
+    with tempfile.NamedTemporaryFile() as file:
+        Path(file.name).write_bytes(content)
+        return [sound(it) for it in read_file(Path(file.name), "rows", Reading())]
 
 
 @seeded

@@ -131,7 +131,7 @@ def test_similarities_match_hand_derived_values():
     ("word", "fault"),
     [
         ("table_folder=no/such", "is no folder"),
-        ("models.reward.lora.rank=4", "no adapter or LoRA"),
+        ("models.reward.lora.rank=4", "no adapter, LoRA or new token"),
         ("models.encoder.url=http://127.0.0.1:9/v1", "hosts itself"),
     ],
 )
