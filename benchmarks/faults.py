@@ -24,7 +24,7 @@ import psutil
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
-from raylrl.selftest.tiny import save, tiny_model
+from raylrl.commands.selftest.tiny import save, tiny_model
 from tests.support.commands import Command, command_line, descendants, is_alive, live_actors
 from tests.support.judge import Answer, ScriptedJudge
 from tests.support.local import write_lines
@@ -40,7 +40,6 @@ ROLES = {
     "sandbox": "The sandbox",
     "rollout worker": "A rollout worker",
     "judge's client": "The client of judge",
-    "router": "The router",
     "learner": "RayTrainWorker",
 }
 COSTS_NO_PROCESS = ("judge fails", "judge hangs", "disk full")

@@ -2,7 +2,6 @@
 
 import itertools
 import os
-import traceback
 from pathlib import Path
 
 from raylrl import Rubric, Task
@@ -10,20 +9,17 @@ from raylrl import Rubric, Task
 
 class Lean(Task):
     async def rollout(self, row, ctx):
-        await self.arm_an_engine_if_asked()
+        await self.arm_an_engine_if_asked(ctx)
         replies = await ctx.model("policy").sample(row["messages"], n=ctx.group_size)
         for reply in replies:
             reply.reward = (await ctx.grade(reply, Rubric("Judge.", {"score": (0, 3)})))["score"]
         return replies
 
-    async def arm_an_engine_if_asked(self):
+    async def arm_an_engine_if_asked(self, ctx):
         """Only a process of the run can reach its engines, and only from inside can the moment be hit."""
         if (request := Path(self.settings.data.train).with_name("arm")).exists():
             request.unlink()
-            callers = (frame.f_locals.get("self") for frame, _ in traceback.walk_stack(None))
-            worker = next(it for it in callers if type(it).__name__ == "RolloutWorker")
-            engines = await worker._router.call.remote("open", "policy")
-            await engines[0].__ray_call__.remote(death_in_the_next_broadcast())
+            await ctx.pools._roster["policy"][0].actor.__ray_call__.remote(death_in_the_next_broadcast())
 
 
 class EveryRole(Lean):

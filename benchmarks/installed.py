@@ -15,7 +15,7 @@ import time
 import venv
 from pathlib import Path
 
-from raylrl.selftest.tiny import save, tiny_model
+from raylrl.commands.selftest.tiny import save, tiny_model
 from raylrl.tasks.loading import BUILT_IN, TaskCode
 from tests.support.processes import ROOT
 from tests.support.runs import lines_of, tiny

@@ -15,7 +15,7 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
-from raylrl.selftest.tiny import save, tiny_model
+from raylrl.commands.selftest.tiny import save, tiny_model
 from tests.support.judge import Answer, ScriptedJudge
 from tests.support.local import write_lines
 

@@ -14,7 +14,7 @@ from pathlib import Path
 
 import numpy as np
 
-from raylrl.job import load_job
+from raylrl.commands.arguments import load_job
 from raylrl.records import Batch, Example, Request
 
 HERE = Path(__file__).parent
@@ -64,7 +64,7 @@ def learn(job, tokens):
     import torch
     import torch.distributed as dist
 
-    from raylrl.actors.memory import release_freed_memory
+    from raylrl.actors.cpu import release_freed_memory
     from raylrl.learner.worker import Learner
 
     torch.set_num_threads(1)
@@ -83,7 +83,7 @@ async def sample(job, tokens):
     """Two groups fill the batch. One ends early, and a third takes its place, for which the cache is copied."""
     import ray  # noqa: F401 (an actor's process has it loaded)
 
-    from raylrl.actors.transformers_engine import TransformersEngine
+    from raylrl.actors.transformers.engine import TransformersEngine
 
     model = job.settings.models["policy"]
     engine = TransformersEngine("policy", job.settings, is_trained=True)
@@ -112,7 +112,7 @@ def measured_gb(case):
 
 
 def estimated_gb(case):
-    from raylrl.sizing.estimate import estimate
+    from raylrl.sizing.memory import estimate
 
     return next(it.gb for it in estimate(job_of(case)) if it.role == f"policy {CASES[case][0]}")
 

@@ -11,8 +11,8 @@ import time
 from pathlib import Path
 from statistics import median
 
-from raylrl.page.document import ShownRun, document
-from raylrl.storage import Folder
+from raylrl.filesystem import Store
+from raylrl.report.page.document import RunView, document
 from tests.support.page import chromium, opened, settled, wordy_run
 
 
@@ -30,7 +30,7 @@ def timed(browser, file):
 
 
 with tempfile.TemporaryDirectory() as folder:
-    run, file = ShownRun("wordy", [Folder(wordy_run(Path(folder), steps=500, groups=40).path)]), Path(folder, "a.html")
+    run, file = RunView("wordy", [Store(wordy_run(Path(folder), steps=500, groups=40).path)]), Path(folder, "a.html")
     writing_s = []
     for _ in range(2):
         began = time.monotonic()

@@ -17,7 +17,6 @@ from contextlib import ExitStack
 from importlib import import_module
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from types import SimpleNamespace
 
 ROOT = Path(__file__).parents[1]
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
@@ -31,57 +30,55 @@ RELEASE_S = 60
 
 
 async def placed(case, folders):
+
     from raylrl.cluster.connection import cluster_gpus, is_attached
     from raylrl.cluster.nodes import Inventory, free_room, inventory, live_nodes
-    from raylrl.cluster.room import check_fit
-    from raylrl.job import load_job
+    from raylrl.cluster.placement import check_fit
+    from raylrl.cluster.resources import job_resources
+    from raylrl.commands.arguments import load_job
     from raylrl.rollout import rollouts as module
-    from raylrl.sizing.fitting import fitted
-    from raylrl.stages.placement import place
-    from raylrl.stages.preflight import claims_of
+    from raylrl.sizing.fitting import fit_to_gpus
     from tests.sizing.shapes import own_models
-    from tests.support.placement import EmptyLearner, EmptyServices
+    from tests.support.placement import EmptyLearner, EmptyPools
 
     words = own_models(folders, f"config={case}" if case.endswith(".yaml") else f"task={case}", "profile=paper")
     assert is_attached()
     async with asyncio.timeout(RELEASE_S):  # Or the plan would take the last case's GPUs for another job's.
         while free_room().most("GPU") < Inventory(live_nodes()).most("GPU"):
             await asyncio.sleep(0.5)
-    job = fitted(
+    job = fit_to_gpus(
         load_job([*words, "gpu_memory_gb=80", "host_memory_gb=1024"], cluster_gpus)
     )  # Logical GPUs have no size.
     job = job.changed({"models": {name: {"replicas": it.max_replicas} for name, it in job.settings.models.items()}})
-    job.task.reward_model, module.Services = None, EmptyServices
-    claims = claims_of(job, [*job.task.policies, *job.task.frozen_models()], job.task.policies)
-    check_fit(claims, inventory(), job.settings)
+    job.task.reward_model, module.ModelPools = None, EmptyPools
+    resources = job_resources(job, job.used_models(), job.task.policies)
+    check_fit(resources, inventory(), job.settings)
     learners = {name: EmptyLearner(name, job.settings, []) for name in job.task.policies}
     try:
         async with module.Rollouts(job) as rollouts:
-            await place(
-                job, claims, rollouts, [SimpleNamespace(name=name, learner=it) for name, it in learners.items()]
-            )
+            await rollouts.place(resources, {name: it.place for name, it in learners.items()})
 
-            async def whereabouts(claim):
-                if claim.pool:
+            async def whereabouts(required):
+                if required.pool:
                     return await asyncio.gather(
-                        *(it.call.remote("where") for it in await rollouts.replicas(claim.pool))
+                        *(it.stub("start_s").where() for it in await rollouts.start(required.pool))
                     )
-                await learners[claim.learner].start()
-                return await learners[claim.learner].where()
+                await learners[required.learner].start()
+                return await learners[required.learner].where()
 
-            return verified(claims, await asyncio.gather(*map(whereabouts, claims)))
+            return verified(resources, await asyncio.gather(*map(whereabouts, resources)))
     finally:
         await asyncio.gather(*(it.stop() for it in learners.values()))
 
 
-def verified(claims, found):
+def verified(resources, found):
     from raylrl.cluster.nodes import live_nodes
 
     labels = {node.id: node.labels for node in live_nodes()}
-    for claim, processes in zip(claims, found, strict=True):
-        assert [len(it["gpus"]) for it in processes] == [claim.gpus] * claim.count, claim
-        assert all(claim.labels.items() <= labels[it["node"]].items() for it in processes), claim
-        assert all(bool(it["group"]) == bool(claim.learner) for it in processes), claim
+    for required, processes in zip(resources, found, strict=True):
+        assert [len(it["gpus"]) for it in processes] == [required.gpus] * required.count, required
+        assert all(required.labels.items() <= labels[it["node"]].items() for it in processes), required
+        assert all(bool(it["group"]) == bool(required.learner) for it in processes), required
     users = Counter((it["node"], gpu) for processes in found for it in processes for gpu in it["gpus"])
     assert set(users.values()) == {1}, users
     return {"gpus": len(users), "nodes": len({node for node, _ in users})}

@@ -23,7 +23,7 @@ WRONG_KEYS = (
 NO_TEMPERATURE = "learner/head.py", "of_logprob / chunk.temperatures", "of_logprob"
 UNSCALED_LOSS = "learner/zero.py", "loss * dist.get_world_size()", "loss * 0.8 * dist.get_world_size()"
 NO_MOMENTS = "learner/snapshot.py", "for it in fragments if it.name in saved.updates]", "for it in fragments if False]"
-WRONG_POSITIONS = "actors/decoder.py", "position_ids=positions,", "position_ids=positions * 0,"
+WRONG_POSITIONS = "actors/transformers/decoder.py", "position_ids=positions,", "position_ids=positions * 0,"
 WRONG_LOGPROBS = "actors/vllm_engine.py", "_of_own_tokens(choice.logprobs)", "_of_own_tokens(choice.logprobs)[::-1]"
 # It spares the first sync, which the checks before it need.
 BROADCAST_GARBLED = (
@@ -48,7 +48,7 @@ TRIALS = [
     ("transformers,vllm", [STORE_GARBLED], ["transformers: object store", "vllm: object store"]),
     ("transformers,run", [LEARNER_DIES, NO_ADVANTAGES], ["transformers: killed engine", "whole run"]),
 ]
-ON_A_CPU_TOO = "selftest/checks.py", "(True,)) if bed.gpus else", "(True,)) if True else"
+ON_A_CPU_TOO = "commands/selftest/checks.py", "(True,)) if testbed.gpus else", "(True,)) if True else"
 
 
 def outcomes(groups, faults):

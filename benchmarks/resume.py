@@ -14,7 +14,7 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
-from raylrl.selftest.tiny import save, tiny_model
+from raylrl.commands.selftest.tiny import save, tiny_model
 from tests.support.commands import Command
 from tests.support.judge import Answer, ScriptedJudge, verdict
 from tests.support.local import read_lines, said, write_lines

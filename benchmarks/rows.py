@@ -15,10 +15,10 @@ from pathlib import Path
 
 import psutil
 
+from raylrl.commands.arguments import load_job
 from raylrl.commands.rows import LengthCheck
-from raylrl.data.order import shuffled_batches
-from raylrl.job import load_job
-from raylrl.stages.dataset import read_source, split
+from raylrl.data.items import shuffled_batches
+from raylrl.training.dataset import read_source, split
 
 JOB = load_job(["task=learn2ask", "profile=cpu"], lambda: 0)
 

@@ -19,7 +19,7 @@ import psutil
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
-from raylrl.selftest.tiny import save, tiny_model
+from raylrl.commands.selftest.tiny import save, tiny_model
 from tests.support.commands import Command, descendants, live_actors, state_of
 from tests.support.local import PLAIN_TASK, write_lines
 from tests.support.processes import local_cluster

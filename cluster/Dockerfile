@@ -31,6 +31,6 @@ ENV RAY_JOB_STOP_WAIT_TIME_S=300
 RUN pip install boto3 cryptography google-api-python-client
 
 COPY . /opt/raylrl
-RUN cd /opt/raylrl && pip install ".[gpu]" && rm -rf build raylrl.egg-info
+RUN cd /opt/raylrl && pip install ".[gpu,tasks]" && rm -rf build raylrl.egg-info
 
 WORKDIR /workspace

@@ -4,65 +4,43 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from raylrl.agents.tools import with_tools
+    from raylrl.config.models import SamplingChanges
+    from raylrl.config.section import CommaList, Encoding, Section
     from raylrl.config.settings import Settings
     from raylrl.data.checks import read_rows
-    from raylrl.errors import ModelFailure, SandboxFailure, SkipRow
-    from raylrl.judging.answers import read_json
-    from raylrl.judging.quoting import quoted
-    from raylrl.judging.rubric import Rubric
-    from raylrl.messages import Message, as_messages, unfolded
-    from raylrl.records import Episode, Reply, Row
+    from raylrl.errors import ModelFailure, SandboxFailure, SkipRow, UsageError
+    from raylrl.messages import Message, as_label, as_messages, describe, embedded_value, unfolded
+    from raylrl.records import Episode, Reply, Row, derive_seed
     from raylrl.tasks.api import Context, Task
     from raylrl.tasks.joint import JointAction, joint_rollout
+    from raylrl.tasks.quoting import quoted
+    from raylrl.tasks.rubric import Rubric
+    from raylrl.tasks.tools import with_tools
+    from raylrl.tasks.user_code import Keywords, UserFunction
+    from raylrl.tasks.verdicts import read_json, without_reasoning
 
-__all__ = [
-    "Context",
-    "Episode",
-    "JointAction",
-    "Message",
-    "ModelFailure",
-    "Reply",
-    "Row",
-    "Rubric",
-    "SandboxFailure",
-    "Settings",
-    "SkipRow",
-    "Task",
-    "as_messages",
-    "joint_rollout",
-    "quoted",
-    "read_json",
-    "read_rows",
-    "unfolded",
-    "with_tools",
-]
-
-_HOMES = {
-    "Context": "tasks.api",
-    "Episode": "records",
-    "JointAction": "tasks.joint",
-    "Message": "messages",
-    "ModelFailure": "errors",
-    "Reply": "records",
-    "Row": "records",
-    "Rubric": "judging.rubric",
-    "SandboxFailure": "errors",
-    "Settings": "config.settings",
-    "SkipRow": "errors",
-    "Task": "tasks.api",
-    "as_messages": "messages",
-    "joint_rollout": "tasks.joint",
-    "quoted": "judging.quoting",
-    "read_json": "judging.answers",
-    "read_rows": "data.checks",
-    "unfolded": "messages",
-    "with_tools": "agents.tools",
+_EXPORTS = {
+    "config.models": ["SamplingChanges"],
+    "config.section": ["CommaList", "Encoding", "Section"],
+    "config.settings": ["Settings"],
+    "data.checks": ["read_rows"],
+    "errors": ["ModelFailure", "SandboxFailure", "SkipRow", "UsageError"],
+    "messages": ["Message", "as_label", "as_messages", "describe", "embedded_value", "unfolded"],
+    "records": ["Episode", "Reply", "Row", "derive_seed"],
+    "tasks.api": ["Context", "Task"],
+    "tasks.joint": ["JointAction", "joint_rollout"],
+    "tasks.quoting": ["quoted"],
+    "tasks.rubric": ["Rubric"],
+    "tasks.tools": ["with_tools"],
+    "tasks.user_code": ["Keywords", "UserFunction"],
+    "tasks.verdicts": ["read_json", "without_reasoning"],
 }
+__all__ = sorted(name for names in _EXPORTS.values() for name in names)
 
 
 def __getattr__(name: str) -> Any:
     # Lazy, so that the learner's tensor code imports on a machine that has only torch and transformers.
-    if name not in _HOMES:
-        raise AttributeError(f"module 'raylrl' has no attribute {name!r}")
-    return getattr(import_module(f"raylrl.{_HOMES[name]}"), name)
+    for module, names in _EXPORTS.items():
+        if name in names:
+            return getattr(import_module(f"raylrl.{module}"), name)
+    raise AttributeError(f"module 'raylrl' has no attribute {name!r}")

@@ -1,3 +1,3 @@
-from raylrl.cli import main
+from raylrl.commands.cli import main
 
 raise SystemExit(main())

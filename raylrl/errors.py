@@ -3,8 +3,13 @@
 import difflib
 from collections.abc import Iterable, Sequence
 
-UNREACHABLE = {"connection", "timeout", "server", "rate_limit"}  # The kinds of `ModelFailure` that an outage gives.
-OF_THE_INPUT = {"refused", "too_long"}  # And those that what was sent brings about.
+CAUSED_BY_OUTAGE = {
+    "connection",
+    "timeout",
+    "server",
+    "rate_limit",
+}  # The kinds of `ModelFailure` that an outage gives.
+CAUSED_BY_INPUT = {"refused", "too_long"}  # The kinds that the text which was sent can cause.
 
 
 class RunError(Exception):
@@ -28,10 +33,10 @@ class StorageError(UsageError):
 
 
 class DamagedCheckpoint(RunError):
-    """Its message follows the checkpoint's name."""
+    """A checkpoint cannot be loaded. The message is a clause that goes after "Checkpoint NAME is damaged:"."""
 
 
-class RoleLost(RunError):
+class RoleFailure(RunError):
     """A process died, hung or failed. The run can start again from its last checkpoint."""
 
     role = ""
@@ -39,28 +44,32 @@ class RoleLost(RunError):
     """Where it ran, if that is known."""
 
 
-class Overdue(RoleLost):
-    """A deadline passed."""
+class RoleTimeout(RoleFailure):
+    """A role did not answer within its deadline."""
 
 
-class RoleFailed(RoleLost):
-    """It raised an exception that nobody foresaw."""
+class RoleException(RoleFailure):
+    """A role raised an exception that is none of ours."""
 
 
-class NodeDraining(RoleLost):
+class NodeDraining(RoleFailure):
     """A learner's node is about to go."""
 
 
 class BudgetSpent(RunError):
-    """The run stops, and that is no failure."""
+    """One of the `budget.*` limits is reached. The run saves, and ends with status 0."""
 
 
-class ReplicaLost(RunError):
-    """A call was cut short by the loss of a pool's replica, which is being replaced."""
+class ReplicaFailure(RunError):
+    """A call was cut short because a pool's replica failed. That replica is being replaced."""
+
+
+class ReplicaLeaving(RunError):
+    """A replica that its pool no longer needs has refused a new request, which goes to another."""
 
 
 class CallFailed(RunError):
-    """A call raised an exception or passed its deadline, in a replica that is well."""
+    """A call raised an exception or passed its deadline, in a replica that is healthy."""
 
 
 class TaskError(CallFailed):
@@ -68,10 +77,10 @@ class TaskError(CallFailed):
 
 
 class ChannelBroken(RunError):
-    """A broadcast failed, and left the learner well."""
+    """A broadcast failed, and left the learner healthy."""
 
 
-class EnginesLost(RoleLost):
+class EngineFailure(RoleFailure):
     """Some engines failed in a sync, and are being replaced. The others can be synced again."""
 
 
@@ -115,7 +124,7 @@ def did_you_mean(name: str, known: Iterable[str]) -> str:
 
 
 def first_sentence(error: BaseException) -> str:
-    """Of one of our own errors: what happened, without the advice."""
+    """Our own errors say what happened in their first sentence, and give advice after it."""
     return first_line(error).partition(". ")[0].rstrip(":.") + "."
 
 

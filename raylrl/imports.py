@@ -1,14 +1,23 @@
-"""Large imports, which are most of what a role does when it starts."""
+"""Imports that need care: large ones, which are most of a role's start-up, and those of optional packages."""
 
 import atexit
 import gc
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from importlib.util import find_spec
+
+from raylrl.errors import UsageError
 
 LARGE_IMPORT_MODULES = 100
 
 atexit.register(gc.unfreeze)  # Or extensions report their objects as leaked.
+
+
+def require_extra(extra: str, modules: Iterable[str], needed_by: str) -> None:
+    """Raises unless each of `modules`, which pip installs with raylrl[`extra`], can be imported."""
+    if missing := [it for it in modules if not find_spec(it)]:
+        raise UsageError(f"{needed_by} needs {', '.join(missing)}. In raylrl's folder, run: pip install '.[{extra}]'")
 
 
 @contextmanager

@@ -24,7 +24,7 @@ def ticks(work: str) -> int:
     return _ticks[work]
 
 
-def signs_of_work() -> object:
+def process_activity() -> object:
     """It changes while this process or a child downloads, loads or compiles.
 
     Processor time does not count, as a process that waits for a lost peer in NCCL or CUDA spins.

@@ -1,4 +1,4 @@
-"""All that crosses between stages.
+"""The records that pass between processes.
 
 Request -> engine -> Completion -> task -> Reply, Episode -> advantages -> Example, Batch -> learner
 """
@@ -10,7 +10,7 @@ import json
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field, fields
-from typing import TYPE_CHECKING, Any, Literal, Self
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol, Self
 
 from raylrl.messages import Message, as_turns
 
@@ -18,12 +18,13 @@ if TYPE_CHECKING:
     import numpy as np
 
     from raylrl.config.models import Sampling
-    from raylrl.judging.form import Form
 
 Row = dict[str, Any]
 Status = Literal["ok", "error", "timeout", "memory", "output", "file_size", "processes"]
-BusySpans = dict[str, dict[int, list[tuple[float, float]]]]  # By pool and replica: starts and ends, since the epoch.
-SET_ASIDE = "rows/set_aside"  # Among the counts of an episode whose row kept failing.
+Metrics = dict[str, float | None]
+Span = tuple[float, float]  # A start and an end, in seconds since the epoch.
+BusySpans = dict[str, dict[int, list[Span]]]  # By pool, and by replica number.
+SET_ASIDE = "rows/set_aside"  # This key in an episode's counts marks a row that kept failing.
 
 
 def derive_seed(*parts: object) -> int:
@@ -60,21 +61,21 @@ class Completion:
 
 
 @dataclass(frozen=True)
-class Question:
-    """Asks a model, hosted or remote, for `n` answers."""
+class ChatQuery:
+    """Asks a model, hosted or remote, for `n` answers to messages."""
 
     messages: list[Message]
     n: int
     sampling: Sampling
     pattern: str | None = None
-    form: Form | None = None
+    form: VerdictFormat | None = None
     key: str | None = None
     """Set for a verdict. A remote judge's is reused for the same key."""
 
 
 @dataclass(frozen=True)
-class Answers:
-    """What a `Question` got, and what that cost."""
+class ChatResult:
+    """What a `ChatQuery` got, and what that cost."""
 
     completions: list[Completion]
     prompt_tokens: int = 0
@@ -119,7 +120,7 @@ class Reply:
     """If set, replaces `reward` in the advantage."""
     metrics: dict[str, float] = field(default_factory=dict)
     info: dict[str, Any] = field(default_factory=dict)
-    """For the sample ledger. A value of bytes is kept as a file, whose type is the suffix of its key."""
+    """Goes into the sample files. A value of bytes is kept as a file, whose type is the suffix of its key."""
     verdict: str | None = None
     """The judge's answer, as it was written."""
     is_verdict_reused: bool = False
@@ -142,7 +143,7 @@ class Reply:
 
     @property
     def sampled_tokens(self) -> int:
-        """In all its turns."""
+        """Over all of its turns."""
         return sum(len(it.token_ids) for it in self.turns)
 
     @property
@@ -162,7 +163,7 @@ class Reply:
 
 
 def return_of(scored: Reply) -> float:
-    """What its advantage is computed from."""
+    """The number that a reply's advantage is computed from."""
     assert scored.reward is not None
     return scored.reward if scored.credit is None else scored.credit
 
@@ -191,7 +192,7 @@ class BertScore:
 
 @dataclass
 class Usage:
-    """How one frozen model served an episode. They add up."""
+    """How one frozen model served an episode. Two of these can be added."""
 
     calls: int = 0
     """Answers asked for, less those that were `reused`."""
@@ -204,7 +205,7 @@ class Usage:
     judged: list[Reply] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
-    def add(self, answers: Answers) -> None:
+    def add(self, answers: ChatResult) -> None:
         if answers.is_reused:
             self.reused += len(answers.completions)
             return
@@ -234,6 +235,23 @@ class Episode:
     usage: dict[str, Usage] = field(default_factory=dict)
 
 
+class TokenScores(NamedTuple):
+    """A learner's forward pass over one example. Each array is [trained tokens], and zeros if it does not apply."""
+
+    logprobs: np.ndarray
+    reference_logprobs: np.ndarray
+    values: np.ndarray
+
+
+class TokenTargets(NamedTuple):
+    """Each array is [trained tokens]. The old ones are from before the step's first update."""
+
+    advantages: np.ndarray
+    old_logprobs: np.ndarray
+    old_values: np.ndarray
+    returns: np.ndarray
+
+
 @dataclass(frozen=True)
 class Example:
     """One sequence to train on: a prompt, then the tokens that get a loss, perhaps with observations between them."""
@@ -246,11 +264,13 @@ class Example:
     temperature: float = 1.0
     min_tokens: int = 0
     reward: float = 0.0
-    """For a learner that computes the advantages itself."""
+    """The return from which PPO and REINFORCE++ compute `targets`."""
     max_tokens: int = 1
-    """The reply's budget."""
+    """The most tokens that the reply was allowed."""
     observations: tuple[tuple[int, int], ...] = ()
     """Where each starts and ends in `ids`. They get no loss."""
+    targets: TokenTargets | None = None
+    """For PPO and REINFORCE++, whose advantages differ from token to token."""
 
     @property
     def turns(self) -> list[range]:
@@ -274,3 +294,18 @@ class Batch:
     """None takes `kl.coef`."""
     step: int = 0
     """Its number in its stage, which seeds any dropout."""
+    metrics: dict[str, float] = field(default_factory=dict)
+    """What was measured in making it, such as a KL that went into the rewards."""
+
+
+class VerdictFormat(Protocol):
+    """The shape that a judge's answer must have, such as a rubric's JSON or a vote's box."""
+
+    def pattern(self, max_tokens: int) -> str:
+        """A regular expression. Every text that matches it is a verdict, and fits in `max_tokens`."""
+
+    def schema(self) -> dict[str, Any] | None:
+        """A JSON schema, if the verdict is JSON."""
+
+    def fault(self, answer: str) -> str | None:
+        """Why `answer` is no verdict, or None."""

@@ -1,32 +1,32 @@
 """`python -m raylrl.run task=NAME`: the training run, from top to bottom.
 
-warm-up, then a reward model, if the task has them; then in each step:
-
-rows -> task.rollout -> episodes -> buffer -> learners -> weights, by version -> engines
-
-Each stage goes on from the last checkpoint. A first start, a resume and a restart after a lost role are one path.
+Each stage goes on from the last checkpoint, so a first start, a resume and a restart after a failure are one path.
 """
 
 import sys
 from functools import partial
 
-from raylrl.cluster.claims import Claim
 from raylrl.cluster.connection import run_on_cluster
+from raylrl.cluster.resources import run_resources
 from raylrl.console import put_results, say
-from raylrl.job import Job
-from raylrl.report.output import Output
-from raylrl.sizing.fitting import fitted
-from raylrl.stages.dataset import Dataset, Source, read_sources, split
-from raylrl.stages.history import History
-from raylrl.stages.judge_trial import try_remote_models
-from raylrl.stages.preflight import check_columns, check_run_models, run_claims
-from raylrl.stages.preparation import kept_in_run
-from raylrl.stages.restarts import see_through
-from raylrl.stages.revisions import pin_data, pin_models
-from raylrl.stages.reward_model import train_reward_model
-from raylrl.stages.steps import Steps
-from raylrl.stages.training import Training
-from raylrl.stages.warmup import warm_up, warmup_steps
+from raylrl.report.report import Report, publishing
+from raylrl.rollout.buffer import Buffer
+from raylrl.rollout.rollouts import Rollouts
+from raylrl.sizing.fitting import fit_to_gpus
+from raylrl.store.output import Output
+from raylrl.store.run import Run
+from raylrl.tasks.job import Job
+from raylrl.training.batches import make_batches
+from raylrl.training.dataset import Dataset, Source, read_sources
+from raylrl.training.evaluation import evaluate, reward_to_rank_by
+from raylrl.training.guards import Guards
+from raylrl.training.judge_trial import try_remote_models
+from raylrl.training.policies import Policies
+from raylrl.training.preflight import check_columns, check_run_models, pin_data, pin_models
+from raylrl.training.preparation import prepare_dataset
+from raylrl.training.restarts import run_with_restarts
+from raylrl.training.reward_model import train_reward_model
+from raylrl.training.warmup import warm_up, warmup_steps
 
 
 def main(job: Job) -> None:
@@ -35,51 +35,74 @@ def main(job: Job) -> None:
     sources = read_sources(job := pin_data(job))
     check_run_models(job)
     check_columns(job, sources[0])
-    job = fitted(pin_models(job)).keeping_verdicts_in(output.local)
-    history, claims = History(job, output, sources), run_claims(job)
-    stages = partial(train, sources=sources, claims=claims)
-    with history.held():
-        run_on_cluster(partial(see_through, job, history, stages), job.settings, claims)
+    job = fit_to_gpus(pin_models(job)).with_verdicts_in(output.local)
+    run = Run(job, output, [it.digest for it in sources])
+    with run.locked(), publishing(output):
+        run_on_cluster(partial(run_with_restarts, run, partial(train, sources)), job.settings, run_resources(job))
     put_results([output.place])
 
 
-async def train(run: Training, sources: list[Source], claims: list[Claim]) -> None:
-    job, state = run.job, run.checkpoints.state
-    data = split(job, *await kept_in_run(run, sources), layout=state.layout).resumed(state, job.settings)
-    if data.is_finished(state, job.settings) and run.history.is_exported():
+async def train(sources: list[Source], run: Run, rollouts: Rollouts, policies: Policies, report: Report) -> None:
+    data = await prepare_dataset(run, sources, rollouts, report.progress)
+    if data.is_finished(run.state) and run.is_exported():
         say(f"This run has made its {data.steps} steps. More steps or epochs would extend it.")
         return
-    demonstrations = warmup_steps(job, data.train) if state.stage == "warmup" else []
-    if not run.history.last:
-        await try_remote_models(job, run.rollouts, data.train)
-    await run.load(claims)
-    run.begin(data)
-
-    if state.stage == "warmup":
-        await warm_up(run, demonstrations, data.eval)
-    if run.checkpoints.state.stage == "reward_model":
-        await train_reward_model(run, data.train)
-    with run.rollouts.scaling:
-        await reinforce(run, data)
-    await run.finish()
+    demonstrations = warmup_steps(run.job, data.train) if run.state.stage == "warmup" else []
+    if not run.last_checkpoint:
+        await try_remote_models(run.job, rollouts, data.train)
+    await policies.start(data)
+    if run.state.stage == "warmup":
+        await warm_up(run, demonstrations, data.eval, rollouts, policies, report)
+    if run.state.stage == "reward_model":
+        await train_reward_model(run, data.train, rollouts, policies, report)
+    await train_rl(run, data, rollouts, policies, report)
+    await policies.finish()
 
 
-async def reinforce(run: Training, data: Dataset) -> None:
-    steps = Steps(run, data)
-    await steps.evaluate_if_due(steps.done)
-    with steps.buffer() as buffer:  # It samples ahead, within the staleness bound.
-        for step in range(steps.done + 1, data.steps + 1):
-            episodes = await steps.take(buffer, step)
-            async with run.checkpoints.step():
-                await steps.learn(episodes, step)
-                async with steps.recorded(episodes, step):
-                    await steps.publish_if_due(step)
-            steps.end_if_stuck(episodes, step)
-            await steps.evaluate_if_due(step)
-    steps.finish()
+async def train_rl(run: Run, data: Dataset, rollouts: Rollouts, policies: Policies, report: Report) -> None:
+    checkpointer, guards = policies.checkpointer, Guards(run.settings, run.state, data.steps, run.checkpoints)
+
+    async def evaluate_at(step: int) -> None:
+        metrics, episodes = await evaluate(run.job, rollouts, data.eval, report.progress)
+        report.log_eval(step, metrics, episodes)
+        await checkpointer.save_evaluation(step, reward_to_rank_by(metrics, episodes))
+
+    with rollouts.scaling, Buffer(rollouts, data.train, data.rows_to_train, run.state) as buffer:
+        if data.eval_due(run.state.step) and not run.state.is_evaluated:
+            await evaluate_at(run.state.step)
+        report.start_clock()
+        for step in range(run.state.step + 1, data.steps + 1):
+            metrics = rollouts.scaling.begin_step(steps_left=data.steps - step + 1)
+            with report.timed("wait"):
+                episodes = await buffer.take()  # Sampled and scored by the task, up to `staleness` steps ahead.
+            async with policies.updating():
+                if buffer.outage:
+                    report.log_outage(step, episodes, buffer.outage)
+                else:
+                    with report.timed("learn"):
+                        batches = await make_batches(episodes, policies, step, data.steps)  # With their advantages.
+                        metrics |= await policies.train(batches, step)
+                try:
+                    if run.sync_due(step) or data.eval_due(step):
+                        with report.timed("sync"):
+                            metrics |= await policies.sync_weights(step)
+                    metrics |= report.idle_metrics(await rollouts.busy_spans())
+                finally:  # The update is made, and a sync that fails must not cost it.
+                    guards.update(report.log_step(step, metrics, episodes), episodes)
+                    if not buffer.outage:  # After an outage, a resumed run samples these rows again.
+                        run.advance(
+                            step=step, rows_trained=buffer.rows_taken, kl_coefs=policies.kl_coefs, **guards.state
+                        )
+            await checkpointer.save_if_due()
+            buffer.check(episodes)
+            guards.check()
+            if data.eval_due(step):
+                await evaluate_at(step)
+        if run.state.step < data.steps:  # The last steps made no update.
+            run.advance(step=data.steps, rows_trained=buffer.rows_taken, is_evaluated=True)
 
 
 if __name__ == "__main__":
-    from raylrl import cli
+    from raylrl.commands import cli
 
     sys.exit(cli.main(["run", *sys.argv[1:]]))

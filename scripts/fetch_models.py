@@ -2,8 +2,8 @@
 
 import sys
 
+from raylrl.commands.arguments import load_job
 from raylrl.errors import UsageError
-from raylrl.job import load_job
 from raylrl.models.files import fetch
 from raylrl.tasks.loading import BUILT_IN
 

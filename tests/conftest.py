@@ -28,7 +28,7 @@ def pytest_pyfunc_call(pyfuncitem):
 @pytest.fixture(scope="session")
 def llama(tmp_path_factory):
     """The folder of a tiny Llama with tied embeddings."""
-    from raylrl.selftest.tiny import save, tiny_model
+    from raylrl.commands.selftest.tiny import save, tiny_model
 
     return save(tiny_model(), tmp_path_factory.mktemp("llama"))
 
@@ -80,7 +80,7 @@ class Result:
 @pytest.fixture
 def raylrl(capsys):
     """Runs the command in this process."""
-    from raylrl.cli import main
+    from raylrl.commands.cli import main
 
     def run(*words):
         capsys.readouterr()

@@ -5,7 +5,7 @@ from pathlib import Path
 from raylrl.config.overrides import parse_words
 from raylrl.data.items import Item
 from raylrl.records import Reply
-from raylrl.tasks.prompts.settings import PromptsSettings
+from raylrl.tasks.prompts.task import PromptsSettings
 from tests.support.judge import sections_of
 from tests.support.local import PLAIN_TASK, job_of, local_worker, read_lines, said
 

@@ -6,7 +6,7 @@ from itertools import pairwise
 
 import pytest
 
-from raylrl.selftest.tiny import save, tiny_model
+from raylrl.commands.selftest.tiny import save, tiny_model
 from tests.support.judge import longer_wins
 from tests.support.local import read_lines, real_data, write_lines
 from tests.support.reflection import play_every_part, reflection
@@ -116,8 +116,8 @@ def test_reflection_goes_from_profiles_through_a_warm_up_to_rl_and_its_benchmark
     assert steps[0]["policy/format"] > 0 and steps[0]["replies/unscored"] == 0
 
     trained = f"models.policy.path={run / 'final/policy'}", f"models.agent.url={judge.url}"
-    figures = json.loads(raylrl("eval", *words, *trained, "eval.sampling.temperature=0").out)
-    assert (figures["eval/no_memory/user_effort"], figures["eval/memory/user_effort"]) == pytest.approx((1, 1 / 3))
+    metrics = json.loads(raylrl("eval", *words, *trained, "eval.sampling.temperature=0").out)
+    assert (metrics["eval/no_memory/user_effort"], metrics["eval/memory/user_effort"]) == pytest.approx((1, 1 / 3))
 
 
 @pytest.mark.slow

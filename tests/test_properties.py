@@ -13,15 +13,15 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from raylrl import Rubric, as_messages, read_json
+from raylrl.commands.arguments import TaskArguments
 from raylrl.config.listing import listing
 from raylrl.config.settings import Settings
 from raylrl.data import json_rows
-from raylrl.data.checks import sound
-from raylrl.data.columns import Reading
+from raylrl.data.checks import well_formed
+from raylrl.data.columns import ReadOptions
 from raylrl.data.formats import read_file
 from raylrl.errors import UsageError
-from raylrl.job import Choices
-from raylrl.judging.votes import Vote
+from raylrl.tasks.votes import Vote
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=200)
 values = st.recursive(
@@ -40,7 +40,7 @@ def made_of(*pieces):
 def read(content):
     with tempfile.NamedTemporaryFile() as file:
         Path(file.name).write_bytes(content)
-        return [sound(it) for it in read_file(Path(file.name), "rows", Reading())]
+        return [well_formed(it) for it in read_file(Path(file.name), "rows", ReadOptions())]
 
 
 @seeded
@@ -103,7 +103,7 @@ def test_any_conversation_gives_messages_or_a_value_error(conversation):
 )
 def test_any_override_gives_settings_or_a_usage_error(key, text):
     try:
-        assert isinstance(Choices.read(["task=gsm8k", f"{key}={text}"]).settings("cpu", "run"), Settings)
+        assert isinstance(TaskArguments.read(["task=gsm8k", f"{key}={text}"]).settings("cpu", "run"), Settings)
     except UsageError as error:
         assert str(error).strip()
 

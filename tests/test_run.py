@@ -10,7 +10,7 @@ import torch
 import yaml
 from transformers import AutoModelForCausalLM
 
-from raylrl.selftest.tiny import tiny_model
+from raylrl.commands.selftest.tiny import tiny_model
 from tests.support.judge import Answer, verdict
 from tests.support.local import read_lines, real_data, said, write_lines
 from tests.support.runs import events_in, lines_of, samples_of, tiny

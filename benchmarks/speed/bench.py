@@ -10,10 +10,9 @@ from pathlib import Path
 from statistics import fmean, median
 
 from benchmarks.learning import peak_memory_gb
-from raylrl.cluster.claims import total_gpus
-from raylrl.job import load_job
-from raylrl.sizing.fitting import fitted
-from raylrl.stages.preflight import run_claims
+from raylrl.cluster.resources import run_resources, total_gpus
+from raylrl.commands.arguments import load_job
+from raylrl.sizing.fitting import fit_to_gpus
 
 ROOT = Path(__file__).parents[2]
 RANDOM_REWARD = ROOT / "benchmarks/random_reward.py"
@@ -56,7 +55,7 @@ class Bench:
         return self.job().chat("policy")
 
     def gpus(self, *words):
-        return total_gpus(run_claims(fitted(self.job(*words))))
+        return total_gpus(run_resources(fit_to_gpus(self.job(*words))))
 
     def rates(self, run, *words):
         """Only tokens that got a loss count. A machine without GPUs is one device."""

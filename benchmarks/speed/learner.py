@@ -18,7 +18,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from benchmarks.speed.arithmetic import forward_flops, matmul_peak
 from raylrl.algos.losses import clipped_policy_loss
 from raylrl.learner.logprobs import LogProbModel
-from raylrl.learner.master_weights import MasterWeights
+from raylrl.learner.precision import MasterWeights
 from raylrl.records import Example
 
 KEYS = "hidden_size intermediate_size num_hidden_layers num_attention_heads num_key_value_heads head_dim vocab_size"

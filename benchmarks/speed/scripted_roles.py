@@ -6,7 +6,7 @@ import random
 import ray
 
 from raylrl.records import Completion
-from raylrl.sync.manifest import Manifest
+from raylrl.sync.layout import WeightLayout
 
 
 class ScriptedEngine:
@@ -28,7 +28,7 @@ class ScriptedEngine:
             Completion("length", self._tokens[it : it + count], [-1.5] * count, [self._version], [0]) for it in starts
         ]
 
-    async def receive(self, version, manifest, stored):
+    async def receive(self, version, layout, stored):
         self._version = version
 
     async def verify(self, *arguments):
@@ -44,8 +44,8 @@ class ScriptedEngine:
 class ScriptedWorker:
     def serve(self, mailbox):
         context, answer = ray.get_runtime_context(), []
-        ray.get(mailbox.enrol.remote(context.current_actor, context.get_node_id()))
+        ray.get(mailbox.register.remote(context.current_actor, context.get_node_id()))
         while (command := ray.get(mailbox.exchange.remote(0, answer)))[0] != "stop":
-            answer = Manifest("float32", []) if command[0] == "manifest" else None
+            answer = WeightLayout("float32", []) if command[0] == "layout" else None
             if command[0] == "step":
                 answer = {"tokens_trained": sum(it.trained_tokens for it in ray.get(command[1][0]).examples)}

@@ -7,14 +7,14 @@ from unittest.mock import patch
 import ray
 
 from benchmarks.speed.scripted_roles import ScriptedWorker
-from raylrl import cli
+from raylrl.commands import cli
 from raylrl.learner.group import LearnerGroup
-from raylrl.rollout.services import Services
+from raylrl.rollout.model_pools import ModelPools
 
 
-class ScriptedServices(Services):
-    def of(self, name, settings):
-        return replace(super().of(name, settings), import_path="benchmarks.speed.scripted_roles:ScriptedEngine")
+class ScriptedPools(ModelPools):
+    def service(self, name):
+        return replace(super().service(name), import_path="benchmarks.speed.scripted_roles:ScriptedEngine")
 
 
 def fit(group):
@@ -26,5 +26,5 @@ def fit(group):
 
 
 if __name__ == "__main__":
-    with patch("raylrl.rollout.rollouts.Services", ScriptedServices), patch.object(LearnerGroup, "_run_fit", fit):
+    with patch("raylrl.rollout.rollouts.ModelPools", ScriptedPools), patch.object(LearnerGroup, "_run_fit", fit):
         sys.exit(cli.main())

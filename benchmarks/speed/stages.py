@@ -8,10 +8,10 @@ from unittest.mock import patch
 
 from benchmarks.speed.bench import spread
 from benchmarks.speed.work import Work
-from raylrl import cli
-from raylrl.data.items import Item
-from raylrl.data.order import shuffled_batches
-from raylrl.waiting import all_of
+from raylrl.cluster.waiting import gather_or_cancel
+from raylrl.commands import cli
+from raylrl.data.items import Item, shuffled_batches
+from raylrl.training.batches import make_batches
 from tests.support.judge import ScriptedJudge
 
 WORK, TASK = Work(4, 5, 400, 32), Path(__file__).with_name("stage_task.py")
@@ -28,37 +28,42 @@ def measure(bench, work=WORK):
         yield {"stage": stage, **spread(run.seconds(stage)), "replies_per_s": work.replies / median(run.seconds(stage))}
 
 
-async def in_turns(run, data):
+async def in_turns(run, data, rollouts, policies, report):
     """Stands in for the loop of `raylrl.run`."""
-    (policy,), checkpoints = run.policies, run.checkpoints
-    batches = shuffled_batches(data.train, run.job.settings.batch.prompts, data.rows_to_train, seed=0)
+
+    async def learn(episodes, step):
+        await policies.train(await make_batches(episodes, policies, step, data.steps), step)
+
+    batches = shuffled_batches(data.train, run.settings.batch.prompts, data.rows_to_train, seed=0)
     for step, items in enumerate(batches, 1):
-        figures = {"step": step}
-        episodes = await _timed(figures, "sampling", _episodes(run, items, "sampling", step))
+        metrics = {"step": step}
+        episodes = await _timed(metrics, "sampling", _episodes(rollouts, items, "sampling", step))
         for stage in ("judging", "sandbox"):
-            await _timed(figures, stage, _episodes(run, items, stage, step))
-        async with checkpoints.turn:
-            await _timed(figures, "learner", policy.learn(episodes, step, data.steps))
-            await _timed(figures, "sync", policy.publish(step))
-            checkpoints.advance(step=step)
-            await _timed(figures, "checkpoint_pause", checkpoints.commit())
-            await _timed(figures, "checkpoint_write", checkpoints.settle())
-        run.report.folder.add_metrics(figures)
+            await _timed(metrics, stage, _episodes(rollouts, items, stage, step))
+        async with policies.checkpointer.lock:
+            await _timed(metrics, "learner", learn(episodes, step))
+            await _timed(metrics, "sync", policies.sync_weights(step))
+            run.advance(step=step)
+            await _timed(metrics, "checkpoint_pause", policies.checkpointer.begin_save())
+            await _timed(metrics, "checkpoint_write", policies.checkpointer.written())
+        run.folder.add_metrics(metrics)
 
 
-async def _episodes(run, items, stage, step):
+async def _episodes(rollouts, items, stage, step):
     staged = [Item(it.id, it.row | {"stage": stage}) for it in items]
-    episodes = await all_of(run.rollouts.rollout(it, f"{stage}-{step}-{index}") for index, it in enumerate(staged))
+    episodes = await gather_or_cancel(
+        rollouts.rollout(it, f"{stage}-{step}-{index}") for index, it in enumerate(staged)
+    )
     assert not any(it.failure for it in episodes), [it.failure for it in episodes]
     return episodes
 
 
-async def _timed(figures, stage, work):
+async def _timed(metrics, stage, work):
     started, result = time.monotonic(), await work
-    figures[f"time/{stage}_s"] = time.monotonic() - started
+    metrics[f"time/{stage}_s"] = time.monotonic() - started
     return result
 
 
 if __name__ == "__main__":
-    with patch("raylrl.run.reinforce", in_turns):
+    with patch("raylrl.run.train_rl", in_turns):
         sys.exit(cli.main())

@@ -9,15 +9,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from raylrl.actors.threads import thread_count
+from raylrl.actors.cpu import thread_count
 from raylrl.config.settings import Settings
 from raylrl.errors import SyncError
 from raylrl.models.chat import Chat
 from raylrl.models.merge import model_folder
 from raylrl.models.weights import Shapes, add_lora, compute_dtype, empty_model, tied_names, trained_shapes
 from raylrl.records import Completion, Request
-from raylrl.sync.buckets import unflatten
-from raylrl.sync.manifest import MAX_MEAN_GAP, Expected, Manifest, some_of
+from raylrl.sync.layout import MAX_MEAN_GAP, WeightLayout, WeightProbe, some_of
+from raylrl.sync.tensors import unflatten
 
 
 class Engine(ABC):
@@ -40,7 +40,7 @@ class Engine(ABC):
             self._serving.set()
 
     def _learn_what_to_expect(self) -> None:
-        """From the model's own config, so that a fault in the learner's list cannot hide."""
+        """The trained tensors' names and shapes come from the model's config, as a check on the learner's list."""
         model = empty_model(self.folder)
         if self.settings.lora.rank:
             self.lora_config = add_lora(model, self.settings.lora)
@@ -55,20 +55,20 @@ class Engine(ABC):
         if self._serving.is_set():  # A sync may wait on another engine, and has a deadline of its own.
             await self._respond()
 
-    async def check(self, manifest: Manifest) -> None:
+    async def check(self, layout: WeightLayout) -> None:
         """Begins a sync. New requests wait from here until `verify` passes."""
         self._serving.clear()
-        manifest.check_covers(self._expected)
+        layout.check_covers(self._expected)
 
-    async def receive(self, version: int, manifest: Manifest, stored: list[Any] | None) -> None:
+    async def receive(self, version: int, layout: WeightLayout, stored: list[Any] | None) -> None:
         """Loads weights from the channel, or from `stored` references. Requests in flight keep their caches."""
         tensors = None
         if stored is not None:
-            tensors = unflatten(manifest, map(torch.tensor, await asyncio.gather(*stored)))
-        await self._load(version, manifest, tensors)
+            tensors = unflatten(layout, map(torch.tensor, await asyncio.gather(*stored)))
+        await self._load(version, layout, tensors)
         self.version = version
 
-    async def verify(self, expected: Expected, max_gap: float | None) -> float:
+    async def verify(self, expected: WeightProbe, max_gap: float | None) -> float:
         if stale := await self._stale_tensors(expected):
             raise SyncError(f"it does not hold the learner's {some_of(stale)}")
         pairs = zip(await self.logprobs(expected.ids), expected.logprobs, strict=True)
@@ -92,8 +92,8 @@ class Engine(ABC):
         """The log-prob of each token of `ids` after the first."""
 
     @abstractmethod
-    async def _stale_tensors(self, expected: Expected) -> list[str]:
-        """Those whose checksums show that the last load missed them."""
+    async def _stale_tensors(self, expected: WeightProbe) -> list[str]:
+        """The tensors whose checksums show that the last load missed them."""
 
     @abstractmethod
     async def _respond(self) -> None:
@@ -103,5 +103,5 @@ class Engine(ABC):
     async def _generate(self, request: Request) -> list[Completion]: ...
 
     @abstractmethod
-    async def _load(self, version: int, manifest: Manifest, tensors: Iterator[tuple[str, Tensor]] | None) -> None:
+    async def _load(self, version: int, layout: WeightLayout, tensors: Iterator[tuple[str, Tensor]] | None) -> None:
         """`tensors` is None if they come through the channel."""

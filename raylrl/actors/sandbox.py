@@ -10,9 +10,10 @@ import sys
 from raylrl.config.section import Pooled
 from raylrl.config.settings import Settings
 from raylrl.errors import RunError, SandboxFailure, UsageError
+from raylrl.imports import require_extra
 from raylrl.models.files import cache_folder
 from raylrl.records import Execution
-from raylrl.sandbox.protocol import Answer, Order
+from raylrl.sandbox.protocol import SANDBOX_MODULES, Answer, Program
 
 SPARE_S = 120  # Beyond a program's own limit: for the parent's imports, staging and clean-up.
 LAUNCH = (
@@ -41,6 +42,7 @@ class SandboxService:
 
     async def start(self) -> None:
         """Refuses a machine that cannot confine a program, or where every reply would be blamed for our fault."""
+        require_extra("sandbox", SANDBOX_MODULES, "The sandbox")
         self._launch()
         answer = await self._ask(TRIAL, {}, timeout_s=SPARE_S) or NO_ANSWER
         if isinstance(answer, Execution) and answer.figures:
@@ -100,7 +102,7 @@ class SandboxService:
         try:
             with theirs:
                 socket.send_fds(self._control, [b"."], [theirs.fileno()])
-            writer.write(pickle.dumps(Order(code, files, timeout_s, **limits)))
+            writer.write(pickle.dumps(Program(code, files, timeout_s, **limits)))
             async with asyncio.timeout(timeout_s + SPARE_S):
                 answer: Answer = pickle.loads(await reader.read())
             return answer

@@ -7,8 +7,8 @@ from torch import Tensor
 from torch.nn.functional import normalize
 from transformers import AutoModel
 
+from raylrl.actors.cpu import thread_count
 from raylrl.actors.model_thread import ModelThread
-from raylrl.actors.threads import thread_count
 from raylrl.config.settings import Settings
 from raylrl.errors import UsageError
 from raylrl.messages import Message

@@ -1,6 +1,8 @@
 """vLLM's AsyncLLM as an engine."""
 
+import json
 import os
+import re
 import socket
 import tempfile
 import uuid
@@ -14,19 +16,54 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from raylrl.actors.engine import Engine
-from raylrl.actors.vllm_errors import ErrorLog
 from raylrl.config.overrides import merge
 from raylrl.errors import ModelFailure, RunError, UsageError
 from raylrl.records import Completion, Request
-from raylrl.sync.checksums import checksum
-from raylrl.sync.manifest import Checksums, Expected, Manifest
-from raylrl.sync.publisher import can_broadcast
+from raylrl.sync.layout import Checksums, WeightLayout, WeightProbe
+from raylrl.sync.tensors import checksum
+from raylrl.sync.weight_sync import can_broadcast
 
+SEPARATOR = "\x1e"
+EXCEPTION = re.compile(r"^[A-Za-z_][\w.]*(Error|Exception)\b.*", re.MULTILINE)
 LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # vLLM's choices for max_lora_rank.
 CPU_KV_CACHE_BYTES = 2**30
 NO_DEADLINE_S = 7 * 86_400
 NCCL_THAT_UNPINS = (2, 29, 7)
 MAX_ADAPTERS = 1024  # So that vLLM never evicts one and looks for its folder again. We remove the unused ones.
+
+
+class ErrorLog:
+    """Tells why vLLM did not start. Its core and its workers are processes of their own, which only log the cause.
+
+    Make this before vLLM is imported. Those processes then write their errors here too, beside Ray's logs.
+    """
+
+    def __init__(self) -> None:
+        self._folder = tempfile.TemporaryDirectory(prefix="raylrl-vllm-")
+        self._file, config = Path(self._folder.name, "errors.log"), Path(self._folder.name, "logging.json")
+        self._file.touch()
+        to_file = {"class": "logging.FileHandler", "filename": str(self._file), "level": "ERROR", "formatter": "bare"}
+        to_ray = {"class": "logging.StreamHandler", "stream": "ext://sys.stdout", "formatter": "dated"}
+        level = os.environ.get("VLLM_LOGGING_LEVEL", "INFO").upper()
+        settings = {
+            "version": 1,
+            "disable_existing_loggers": False,
+            "formatters": {
+                "bare": {"format": f"{SEPARATOR}%(message)s"},
+                "dated": {"format": "%(processName)s %(levelname)s %(asctime)s %(name)s: %(message)s"},
+            },
+            "handlers": {"file": to_file, "ray": to_ray},
+            "loggers": {"vllm": {"handlers": ["file", "ray"], "level": level, "propagate": False}},
+        }
+        config.write_text(json.dumps(settings))
+        os.environ.setdefault("VLLM_LOGGING_CONFIG_PATH", str(config))
+
+    def cause(self) -> str | None:
+        """The exception of the first process that failed to start. The others fail only because it did."""
+        for record in self._file.read_text(errors="replace").split(SEPARATOR):
+            if "failed to start" in record.partition("\n")[0] and (found := list(EXCEPTION.finditer(record))):
+                return record[found[-1].start() :].strip()
+        return None
 
 
 class VllmEngine(Engine):
@@ -141,7 +178,7 @@ class VllmEngine(Engine):
         output = await self._run(ids, max_tokens=1, prompt_logprobs=0)
         return _of_own_tokens(output.prompt_logprobs)
 
-    async def _stale_tensors(self, expected: Expected) -> list[str]:
+    async def _stale_tensors(self, expected: WeightProbe) -> list[str]:
         """vLLM shards, fuses and pads its tensors, so each must only have changed if the learner's has."""
         if self.lora_config:
             is_loaded = self._loads in await self._llm.list_loras()
@@ -177,7 +214,7 @@ class VllmEngine(Engine):
     async def join_channel(self, address: tuple[str, int], first_rank: int, size: int, timeout_s: float) -> None:
         await self._llm.collective_rpc("raylrl_join", args=(address, first_rank, size, timeout_s))
 
-    async def _load(self, version: int, manifest: Manifest, tensors: Iterator[tuple[str, Tensor]] | None) -> None:
+    async def _load(self, version: int, layout: WeightLayout, tensors: Iterator[tuple[str, Tensor]] | None) -> None:
         self._loads += 1
         if self.lora_config:
             assert tensors is not None
@@ -185,7 +222,7 @@ class VllmEngine(Engine):
             return
         await self._llm.pause_generation(mode="keep", clear_cache=False)
         if tensors is None:
-            await self._llm.collective_rpc("raylrl_receive", args=(manifest.dtype, manifest.buckets, self.tied_names))
+            await self._llm.collective_rpc("raylrl_receive", args=(layout.dtype, layout.buckets, self.tied_names))
         else:  # vLLM's workers are no Ray workers, and cannot read the object store.
             with tempfile.TemporaryDirectory(prefix="raylrl-weights-") as folder:
                 file = Path(folder) / "model.safetensors"

@@ -8,8 +8,8 @@ from torch import Tensor
 from vllm.utils.nccl import unpinned_nccl_env
 
 from raylrl.sync.channel import Channel
-from raylrl.sync.checksums import checksum
-from raylrl.sync.manifest import Checksums, Manifest
+from raylrl.sync.layout import Checksums, WeightLayout
+from raylrl.sync.tensors import checksum
 
 
 class WeightReceiver:
@@ -21,7 +21,7 @@ class WeightReceiver:
             self.raylrl_channel = Channel(address, first_rank + self.rank, size, self.device, timeout_s)
 
     def raylrl_receive(self: Any, dtype: str, buckets: list[Any], tied_names: dict[str, str]) -> None:
-        tensors = self.raylrl_channel.receive(Manifest(dtype, buckets))
+        tensors = self.raylrl_channel.receive(WeightLayout(dtype, buckets))
         self.reload_weights(weights_iterator=_under_every_name(tensors, tied_names))
 
     def raylrl_load(self: Any, file: str, order: list[str], tied_names: dict[str, str]) -> None:
@@ -30,7 +30,7 @@ class WeightReceiver:
         self.reload_weights(weights_iterator=_under_every_name(in_order, tied_names))
 
     def raylrl_checksums(self: Any) -> Checksums:
-        """Of this worker's shards, by the checkpoint's names. Each part of a fused tensor stands for all of it.
+        """Checksums of this worker's shards, by the checkpoint's names. A fused tensor's goes under each part's.
 
         A tensor is left out if vLLM has moved it out of sight, as it does with linear layers on a CPU.
         """

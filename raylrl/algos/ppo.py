@@ -30,17 +30,11 @@ def generalized_advantages(
     return [advantages[: len(it), index] for index, it in enumerate(rewards)]
 
 
-def moments(advantages: Tensor) -> Tensor:
-    """The count, sum and sum of squares, which add up over ranks. advantages: [tokens]; returns [3]."""
+def whitened(advantages: Tensor) -> Tensor:
+    """With a mean of 0 and a sample variance of 1. advantages: [tokens], of the whole batch; returns the same shape."""
     exact = advantages.double()
-    return torch.stack([exact.new_tensor(len(exact)), exact.sum(), exact.square().sum()])
-
-
-def whitened(advantages: Tensor, batch_moments: Tensor) -> Tensor:
-    """With the mean and the sample variance of the whole batch, not of this part of it."""
-    count, total, squares = batch_moments.tolist()
-    variance = max(squares - total**2 / count, 0.0) / max(count - 1, 1)
-    return ((advantages.double() - total / count) / (variance + WHITENING_EPS) ** 0.5).float()
+    variance = exact.var().item() if len(exact) > 1 else 0.0
+    return ((exact - exact.mean()) / (variance + WHITENING_EPS) ** 0.5).float()
 
 
 def clipped_value_loss(values: Tensor, old_values: Tensor, returns: Tensor, *, clip: float) -> Tensor:

@@ -12,12 +12,11 @@ from typing import Any, TypeVar
 
 import psutil
 
-from raylrl.cluster.cards import local_cards_gb
-from raylrl.cluster.claims import Claim, total_gpus
+from raylrl.cluster.gpu_memory import local_cards_gb
 from raylrl.cluster.nodes import Inventory, inventory, live_nodes
-from raylrl.cluster.room import check_fit, wait_for_room
+from raylrl.cluster.placement import check_fit, wait_for_room
+from raylrl.cluster.resources import Resources, total_gpus
 from raylrl.config.settings import Settings
-from raylrl.console import say
 from raylrl.errors import RunError, UsageError, first_line
 
 T = TypeVar("T")
@@ -30,7 +29,7 @@ def local_gpus() -> float:
 
 
 def cluster_gpus() -> float:
-    """With those that its autoscaler could bring, or a GPU cluster that has scaled to zero would pass for a laptop."""
+    """Includes GPUs that an autoscaler could bring, or a cluster that has scaled to zero would pass for a laptop."""
     if not is_attached():
         return local_gpus()
     nodes = inventory()
@@ -42,19 +41,19 @@ def cluster_gpus() -> float:
     return nodes.most("GPU")
 
 
-def run_on_cluster(work: Callable[[], Coroutine[Any, Any, T]], settings: Settings, claims: Sequence[Claim]) -> T:
+def run_on_cluster(work: Callable[[], Coroutine[Any, Any, T]], settings: Settings, resources: Sequence[Resources]) -> T:
     """Runs `work` with Ray connected, if `claims` can ever fit. A cluster that we start always ends with it."""
     import ray
 
     async def once_workers_have_room() -> T:
-        await wait_for_room([it for it in claims if not (it.pool or it.learner)], settings.timeouts.start_s, say)
+        await wait_for_room([it for it in resources if not (it.pool or it.learner)], settings.timeouts.start_s)
         return await work()
 
     if is_attached():
-        check_fit(claims, inventory(), settings)
+        check_fit(resources, inventory(), settings)
         return _run(once_workers_have_room)
-    if total_gpus(claims) > local_gpus():
-        listed = ", ".join(f"{it.role} {total_gpus([it]):g}" for it in claims if it.gpus)
+    if total_gpus(resources) > local_gpus():
+        listed = ", ".join(f"{it.role} {total_gpus([it]):g}" for it in resources if it.gpus)
         raise UsageError(
             f"These settings need more GPUs ({listed}) than this machine's {local_gpus():g}. "
             "Leave out gpus= to plan for this machine, choose profile=cpu, or submit the job to a cluster."
@@ -65,7 +64,7 @@ def run_on_cluster(work: Callable[[], Coroutine[Any, Any, T]], settings: Setting
         # Each role is a process, and Ray warns when those outnumber this fourfold. Its default is the core count.
         os.environ.setdefault("RAY_worker_maximum_startup_concurrency", str(max(os.cpu_count() or 1, 8)))
         ray.init(address="local", include_dashboard=False, **QUIET)
-        check_fit(claims, Inventory(live_nodes()), settings)
+        check_fit(resources, Inventory(live_nodes()), settings)
         return _run(work)
     finally:
         interrupt = signal.signal(signal.SIGINT, signal.SIG_IGN)  # A second Ctrl-C would strand the processes.

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from raylrl.cluster.cards import host_gb, local_cards_gb, smallest, with_sizes
-from raylrl.cluster.claims import Claim, total_gpus
 from raylrl.cluster.connection import is_attached
-from raylrl.cluster.fit import shortfall, suits
+from raylrl.cluster.gpu_memory import host_gb, local_cards_gb, smallest, with_sizes
 from raylrl.cluster.nodes import Inventory, Node, free_room, inventory
+from raylrl.cluster.placement import shortfall, suits
+from raylrl.cluster.resources import Resources, total_gpus
 from raylrl.config.resolve import GPUS_NEEDED
 from raylrl.config.settings import ClusterSettings, Settings
 from raylrl.errors import UsageError
@@ -35,18 +35,18 @@ class Hardware:
         up = sum(bool(it.id) for it in self.gpu_nodes)
         return up + min(len(self.gpu_nodes) - up, self.inventory.may_start) == 1
 
-    def nodes_for(self, claim: Claim) -> list[Node]:
-        """Those that Ray may put it on. If there is none, all, so that `shortfall` is the one to say why."""
-        return [it for it in self.gpu_nodes if self.is_cluster and suits(it, claim)] or self.gpu_nodes
+    def nodes_for(self, role: Resources) -> list[Node]:
+        """The nodes that Ray may put the role on. If there is none, all, so that `shortfall` is the one to say why."""
+        return [it for it in self.gpu_nodes if self.is_cluster and suits(it, role)] or self.gpu_nodes
 
-    def shortfall(self, claims: Sequence[Claim]) -> str | None:
+    def shortfall(self, resources: Sequence[Resources]) -> str | None:
         if not self.is_cluster:
-            claims = [replace(it, resources={"CPU": 0, "GPU": it.gpus}, labels={}) for it in claims if it.gpus]
-        return shortfall(claims, self.inventory)
+            resources = [replace(it, bundle={"CPU": 0, "GPU": it.gpus}, labels={}) for it in resources if it.gpus]
+        return shortfall(resources, self.inventory)
 
 
-def hardware_choices(settings: Settings, claims: Sequence[Claim]) -> list[Hardware]:
-    """From the cheapest to the largest. A plan takes the first that it fits. `claims` are for the error messages."""
+def hardware_choices(settings: Settings, resources: Sequence[Resources]) -> list[Hardware]:
+    """From the cheapest to the largest. A plan takes the first that it fits. `resources` are for the error messages."""
     declared = settings.cluster
     if declared.describes_gpus:  # Nothing is looked up, so that these words give one plan wherever they are typed.
         return [_alike(declared.gpus or 0, Node({"GPU": USUAL_GPUS_PER_NODE}), declared)]
@@ -56,7 +56,7 @@ def hardware_choices(settings: Settings, claims: Sequence[Claim]) -> list[Hardwa
     if not is_all_known or (not found.gpus and declared.gpu_memory_gb):
         return _with_unseen_nodes(found, wanted, declared)
     if not found.gpus or found.gpus < (declared.gpus or 0):
-        raise UsageError(_too_few(found, declared, claims))
+        raise UsageError(_too_few(found, declared, resources))
     whole = replace(found.inventory, nodes=[_as_declared(it, declared) for it in found.inventory.nodes])
     inventories = [whole]
     if found.is_cluster and (idle := _idle_part(whole)) != whole and idle.most("GPU") >= wanted:
@@ -69,7 +69,7 @@ def hardware_choices(settings: Settings, claims: Sequence[Claim]) -> list[Hardwa
 
 
 def found_hardware() -> Hardware:
-    """With all the nodes that an autoscaler could bring."""
+    """This machine or the attached cluster, with all the nodes that an autoscaler could bring."""
     if is_attached():
         nodes = with_sizes(inventory())
         return Hardware(nodes, int(nodes.most("GPU")), is_cluster=True)
@@ -120,11 +120,11 @@ def _as_declared(node: Node, declared: ClusterSettings) -> Node:
     return replace(node, card_gb=card_gb, host_gb=node_gb)
 
 
-def _too_few(found: Hardware, declared: ClusterSettings, claims: Sequence[Claim]) -> str:
+def _too_few(found: Hardware, declared: ClusterSettings, resources: Sequence[Resources]) -> str:
     has = f"this {'cluster' if found.is_cluster else 'machine'} has {found.gpus or 'none'}"
     if declared.gpus:
         return f"cluster.gpus is {declared.gpus}, and {has}. To plan for others, give their size: gpu_memory_gb=80."
-    listed = ", ".join(f"{it.role} {total_gpus([it]):g}" for it in claims if it.gpus)
+    listed = ", ".join(f"{it.role} {total_gpus([it]):g}" for it in resources if it.gpus)
     return (
         f"These settings need GPUs ({listed}), and {has}. Choose profile=cpu, or submit the job to a cluster with "
         "GPUs. To see a plan for those, add such words as gpus=8 gpu_memory_gb=80 to `raylrl check`."

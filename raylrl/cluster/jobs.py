@@ -1,4 +1,4 @@
-"""What differs under `ray job submit`: the working directory is a copy, which goes away with the job."""
+"""What a job's processes need from its driver: the uploaded working directory, and credentials."""
 
 import contextlib
 import os
@@ -9,8 +9,14 @@ from pathlib import Path
 
 import psutil
 
+from raylrl.config.settings import Settings
+from raylrl.filesystem import is_url
+
 UPLOADED = "runtime_resources"
 MISSING = re.compile(r"no such (file|model folder)|is no folder", re.IGNORECASE)
+FOR_THE_HUB = ("HF_TOKEN",)
+FOR_STORAGE = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
+FINDS_STORAGE = ("AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3", "AWS_REGION", "AWS_DEFAULT_REGION")
 
 
 def missing_upload_hint(message: str) -> str:
@@ -50,3 +56,11 @@ def why_it_would_vanish(path: Path) -> str | None:
         if mount and mount.fstype in ("overlay", "tmpfs"):
             return "it lies in the pod's own file system, which ends with the pod"
     return None
+
+
+def keys_for_models(settings: Settings) -> dict[str, str]:
+    """The credentials for actors that read or write models. They go as arguments: the dashboard shows runtime envs."""
+    places = [settings.output or os.environ.get("RAYLRL_STORAGE")]
+    places += [it for model in settings.models.values() for it in (model.path, model.adapter)]
+    names = (*FOR_THE_HUB, *(FOR_STORAGE + FINDS_STORAGE if any(is_url(it or "") for it in places) else ()))
+    return {name: os.environ[name] for name in names if os.environ.get(name)}

@@ -3,6 +3,7 @@
 Ray does not publish its autoscaler's node types, so they are read where the autoscaler itself reads them.
 """
 
+import asyncio
 import os
 from collections import Counter
 from dataclasses import dataclass, field
@@ -10,11 +11,39 @@ from pathlib import Path
 from typing import Any
 
 import psutil
+import ray
 import yaml
+from ray.exceptions import RayError
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+ANSWER_S = 60
 ASK_TIMEOUT_S = 60
 MAX_NODES = 1000  # KubeRay's default limit is two billion.
 HEAD = "node:__internal_head__"
+
+
+async def is_node_lost(node: str | None) -> bool:
+    """Tries to run a task on the node, as a process's peers see it die well before Ray declares its node dead."""
+    if node in (None, ray.get_runtime_context().get_node_id()):
+        return False
+    there = NodeAffinitySchedulingStrategy(node, soft=False)
+    try:
+        await asyncio.wait_for(ray.remote(num_cpus=0, scheduling_strategy=there)(lambda: None).remote(), ANSWER_S)
+    except (RayError, TimeoutError):
+        return True
+    return False
+
+
+def draining_nodes() -> set[str]:
+    """The nodes that have had notice, as of a spot pre-emption. Ray places nothing new on them."""
+    from ray._private.state import state
+
+    return set(state.get_draining_nodes())
+
+
+def node_name(node: str) -> str:
+    address = next((it["NodeManagerAddress"] for it in ray.nodes() if it["NodeID"] == node), "an unknown address")
+    return f"node {node[:8]} at {address}"
 
 
 @dataclass(frozen=True)
@@ -36,7 +65,7 @@ class Node:
 class Inventory:
     nodes: list[Node]
     may_start: int = 0
-    """How many of those that are not up, whatever their types."""
+    """How many of the nodes that are not up may be started, whatever their types."""
     is_whole: bool = True
     """False if an autoscaler could bring nodes of which nothing is known."""
 
@@ -53,8 +82,6 @@ def free_room() -> Inventory:
 def live_nodes(*, only_free: bool = False) -> list[Node]:
     import ray
     from ray._private.state import available_resources_per_node
-
-    from raylrl.cluster.losses import draining_nodes
 
     free, leaving = available_resources_per_node() if only_free else {}, draining_nodes()
     return [
@@ -96,7 +123,7 @@ def with_node_types(live: list[Node], running: Counter[str], config: dict[str, A
 
 
 def autoscaler_config(session: str) -> dict[str, Any] | None:
-    """On the head. None if there is no autoscaler, and empty if there is one whose settings cannot be read."""
+    """Run it on the head node. None if there is no autoscaler, and empty if its settings cannot be read."""
     try:
         if "--no-monitor" in os.environ.get("KUBERAY_GEN_RAY_START_CMD", ""):  # It runs in a container of its own.
             from ray.autoscaler._private.kuberay.autoscaling_config import AutoscalingConfigProducer

@@ -1,33 +1,70 @@
 """`raylrl check`: what would fail, found before GPUs are paid for. It goes on after a fault, to list them all."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AsyncExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
+from pathlib import Path
 
-from raylrl.cluster.claims import SANDBOX, Claim, pool_claim, total_gpus
+import yaml
+
 from raylrl.cluster.connection import is_attached, run_on_cluster
-from raylrl.cluster.fit import shortfall
 from raylrl.cluster.nodes import free_room, inventory
-from raylrl.cluster.room import check_fit
-from raylrl.commands.check_options import CheckOptions
-from raylrl.commands.plan import planned, report_memory
+from raylrl.cluster.placement import check_fit, shortfall
+from raylrl.cluster.resources import SANDBOX, Resources, pool_resources, run_resources, total_gpus
+from raylrl.cluster.waiting import gather_or_cancel
+from raylrl.commands.arguments import CheckOptions
+from raylrl.commands.smoke import smoke
+from raylrl.config.overrides import Tree, merge
+from raylrl.config.secrets import without_secrets
 from raylrl.config.settings import RolloutSettings
 from raylrl.console import put_results
 from raylrl.data.items import Item
 from raylrl.errors import RunError, UsageError
-from raylrl.job import Job
-from raylrl.report.output import Output
 from raylrl.rollout.rollouts import Rollouts
-from raylrl.stages.dataset import read_sources
-from raylrl.stages.history import History
-from raylrl.stages.judge_trial import try_judge, try_model
-from raylrl.stages.placement import place
-from raylrl.stages.policy import Policy
-from raylrl.stages.preflight import check_columns, check_run_models, run_claims
-from raylrl.stages.smoke import smoke
-from raylrl.stages.warmup import warmup_steps
-from raylrl.waiting import all_of
+from raylrl.sizing.fitting import plan_for
+from raylrl.sizing.memory import estimate
+from raylrl.store.output import Output
+from raylrl.store.run import Run
+from raylrl.tasks.job import Job
+from raylrl.training.dataset import read_sources
+from raylrl.training.judge_trial import try_judge, try_model
+from raylrl.training.policy import Policy
+from raylrl.training.preflight import check_columns, check_run_models
+from raylrl.training.warmup import warmup_steps
+
+
+def planned(job: Job, options: CheckOptions, show: Callable[[str], None]) -> Job:
+    cluster = job.settings.cluster
+    if not (plan := plan_for(job)):
+        show("no role is on a GPU")
+        return job
+    show("\n".join(plan.table()))
+    if cluster.gpu_memory_gb and not options.is_for_elsewhere(cluster):
+        plan.check_against_found_gpus()
+    if cluster.gpus or options.plan:
+        file = Path(options.plan or f"{job.spec.code.name}-{cluster.gpus}gpu.yaml").expanduser()
+        _write(file, merge(job.asked, {"profile": job.settings.profile}, plan.changes), plan.gpus)
+        show(f"to keep these sizes, run `raylrl run config={file}`")
+    return job.changed(plan.changes)
+
+
+def report_memory(job: Job, show: Callable[[str], None]) -> None:
+    for it in estimate(job):
+        parts = ", ".join(f"{name} {gb:.1f}" for name, gb in it.parts.items() if gb >= 0.05)
+        show(f"{it.role}, about {it.gb:.1f} GB {'on each GPU' if it.gpus else 'in each process'} ({parts})")
+
+
+def _write(file: Path, settings: Tree, gpus: int) -> None:
+    settings.get("cluster", {}).pop("gpus", None)  # The sizes now say how many, and the real nodes can be asked.
+    text = f"# For {gpus} GPUs, by an estimate of each role's memory.\n"
+    text += yaml.safe_dump(without_secrets(settings), sort_keys=False, allow_unicode=True)
+    try:
+        if file.exists() and file.read_text("utf-8") != text:
+            raise UsageError(f"{file} exists, and holds other settings. Name another file in plan=FILE.")
+        file.write_text(text, "utf-8")
+    except (OSError, UnicodeDecodeError) as error:
+        raise UsageError(f"Cannot write {file}: {getattr(error, 'strerror', error)}.") from None
 
 
 @dataclass
@@ -53,7 +90,7 @@ class Findings:
 
 def main(job: Job, options: CheckOptions) -> None:
     items: Sequence[Item] = []
-    found, claims, output = Findings(), list[Claim](), None
+    found, resources, output = Findings(), list[Resources](), None
     with found.about("credentials"):
         found.passed(f"each of {len(job.api_keys())} key variables is set")
     with found.about("rows"):
@@ -64,61 +101,66 @@ def main(job: Job, options: CheckOptions) -> None:
     with found.about("storage"):
         output = Output(job.settings, job.spec.code.name, may_resume=True)
         if items:
-            (history := History(job, output, sources)).read()
+            (run := Run(job, output, [it.digest for it in sources])).find_checkpoint()
         found.passed(
-            f"{output.place} can be written" + (f", and a run starts from {history.reached()}" if items else "")
+            f"{output.place} can be written" + (f", and a run starts from {run.resume_point()}" if items else "")
         )
     if "credentials" not in found.faults:
         with found.about("models"):
             check_run_models(job)
-            claims = run_claims(job)
+            resources = run_resources(job)
             found.passed("each one's config and tokenizer load")
-    if claims and items and not any(job.task.is_raw(it.row) for it in items):
+    if resources and items and not any(job.task.is_raw(it.row) for it in items):
         with found.about("warm-up"):
             if steps := warmup_steps(job, items):
                 found.passed(f"its demonstrations give {len(steps)} steps")
-    if claims:
+    if resources:
         with found.about("plan"):
             job = planned(job, options, found.passed)
-            claims = run_claims(job)
+            resources = run_resources(job)
         if "plan" in found.faults:  # Without their sizes, roles on GPUs have nothing to place.
-            claims = [it for it in claims if not it.gpus]
+            resources = [it for it in resources if not it.gpus]
         else:
             with found.about("memory"):
                 report_memory(job, found.passed)
         with found.about("placement"):  # For a machine of our own, this is where it is refused.
             elsewhere = options.is_for_elsewhere(job.settings.cluster)
-            work = partial(_on_cluster, job, options, found, items, claims, output)
-            run_on_cluster(work, job.settings, [] if elsewhere or is_attached() else claims)
+            work = partial(_on_cluster, job, options, found, items, resources, output)
+            run_on_cluster(work, job.settings, [] if elsewhere or is_attached() else resources)
     if found.faults:
         kind = UsageError if all(isinstance(it, UsageError) for it in found.faults.values()) else RunError
         raise kind("\n".join(f"{topic}: {error}" for topic, error in found.faults.items()))
 
 
 async def _on_cluster(
-    job: Job, options: CheckOptions, found: Findings, items: Sequence[Item], claims: list[Claim], output: Output | None
+    job: Job,
+    options: CheckOptions,
+    found: Findings,
+    items: Sequence[Item],
+    resources: list[Resources],
+    output: Output | None,
 ) -> None:
     settings, nodes = job.settings, inventory()
     with found.about("placement"):
         if "plan" in found.faults:
-            check_fit(claims, nodes, settings)
+            check_fit(resources, nodes, settings)
             found.untried("the roles on GPUs have no plan")
         elif options.is_for_elsewhere(settings.cluster):
-            found.untried(f"the plan claims {total_gpus(claims):g} GPUs, on a cluster other than this")
-        elif check_fit(claims, nodes, settings):
-            found.passed(f"there is room for {'; '.join(map(str, claims))}")
+            found.untried(f"the plan claims {total_gpus(resources):g} GPUs, on a cluster other than this")
+        elif check_fit(resources, nodes, settings):
+            found.passed(f"there is room for {'; '.join(map(str, resources))}")
         else:
             found.untried("the nodes that are known have no room, so a run will wait for others")
     if not options.smoke or found.faults:
-        job = job.changed({"rollout": RolloutSettings()})  # Beside us, where they need no node.
+        job = job.changed({"rollout": RolloutSettings()})  # On the driver's node, where they need no other.
 
     async with AsyncExitStack() as stack:
         rollouts = await stack.enter_async_context(Rollouts(job, trained=job.task.policies))
-        policies = [await stack.enter_async_context(Policy(it, job)) for it in job.task.policies if options.smoke]
+        policies = [await stack.enter_async_context(Policy(it, rollouts)) for it in job.task.policies if options.smoke]
         if options.smoke and not found.faults:
             with found.about("start"):
-                await place(job, claims, rollouts, policies)
-                await all_of([rollouts.open_all(), *(policy.start(rollouts) for policy in policies)])
+                await rollouts.place(resources, {it.name: it.learner.place for it in policies})
+                await gather_or_cancel([rollouts.start_all(), *(policy.start() for policy in policies)])
                 found.passed("every role has loaded")
         is_up = options.smoke and not found.faults
         if output:
@@ -133,7 +175,7 @@ async def _on_cluster(
 
 
 async def _try_services(job: Job, rollouts: Rollouts, found: Findings, items: Sequence[Item], is_up: bool) -> None:
-    """Unless all is up, only those that cost no GPU and no new node."""
+    """Tries the judges and the sandbox. Unless every role `is_up`, only those that cost no GPU and no new node."""
     settings, task = job.settings, job.task
     for name in (it for it in task.frozen_models() if it == "judge" or settings.models[settings.target_of(it)].url):
         target = settings.target_of(name)
@@ -147,12 +189,12 @@ async def _try_services(job: Job, rollouts: Rollouts, found: Findings, items: Se
     if task.uses_sandbox:
         with found.about("sandbox"):
             if is_up or _is_free(SANDBOX, job):
-                await rollouts.replicas(SANDBOX)
+                await rollouts.start(SANDBOX)
                 found.passed("it ran a trial program" + (" unconfined" if settings.sandbox.unconfined else ""))
             else:
                 found.untried("it would need a node, which `check --smoke` takes")
 
 
 def _is_free(pool: str, job: Job) -> bool:
-    claim = pool_claim(job.settings, pool)
-    return pool not in job.task.policies and not claim.gpus and not shortfall([claim], free_room())
+    required = pool_resources(job.settings, pool)
+    return pool not in job.task.policies and not required.gpus and not shortfall([required], free_room())

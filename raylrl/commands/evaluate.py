@@ -1,48 +1,51 @@
-"""`raylrl eval`: a model's figures on the held-out rows, without training."""
+"""`raylrl eval`: a model's metrics on the held-out rows, without training."""
 
-from contextlib import nullcontext
+from contextlib import ExitStack
 
-from raylrl.cluster.claims import Claim
 from raylrl.cluster.connection import run_on_cluster
+from raylrl.cluster.resources import Resources, job_resources
 from raylrl.config.models import START
 from raylrl.console import put_results, say
-from raylrl.data.order import Split
+from raylrl.data.items import Split
 from raylrl.errors import RunError, UsageError
-from raylrl.job import Job
 from raylrl.models.files import export_facts
 from raylrl.records import Episode
-from raylrl.report.folder import RunFolder, json_line
-from raylrl.report.output import Output
 from raylrl.report.progress import Progress
+from raylrl.report.report import publishing
 from raylrl.rollout.rollouts import Rollouts
-from raylrl.sizing.fitting import fitted
-from raylrl.stages.dataset import Source, check_length, evaluated_part, hold_out_part, read_source, required
-from raylrl.stages.evaluation import evaluate
-from raylrl.stages.placement import place
-from raylrl.stages.preflight import check_models, claims_of
-from raylrl.stages.preparation import prepared
-from raylrl.stages.reward_model import say_if_untrained
+from raylrl.sizing.fitting import fit_to_gpus
+from raylrl.store.folder import RunFolder, json_line
+from raylrl.store.output import Output
+from raylrl.tasks.job import Job
+from raylrl.training.dataset import Source, check_length, evaluated_part, hold_out_part, read_source, required_source
+from raylrl.training.evaluation import evaluate
+from raylrl.training.preflight import check_models
+from raylrl.training.preparation import prepared
+from raylrl.training.reward_model import say_if_untrained
 
 
 def main(job: Job) -> None:
     output = Output(job.settings, job.spec.code.name) if job.settings.output else None
-    job = _with_starts(job.keeping_verdicts_in(output.local) if output else job)
-    source = read_source(job, job.settings.data.eval or required(job, "train"), measure=check_length)
-    check_models(job, used := [*job.task.policies, *job.task.frozen_models()])
-    job = fitted(job, used)
-    settings, claims = job.settings, claims_of(job, used)
+    job = _with_starts(job.with_verdicts_in(output.local) if output else job)
+    source = read_source(job, job.settings.data.eval or required_source(job, "train"), measure=check_length)
+    check_models(job, used := job.used_models())
+    job = fit_to_gpus(job, used)
+    settings, resources = job.settings, job_resources(job, used)
     say_if_untrained(job)
-    with output.kept_up_to_date() if output else nullcontext():
-        figures, episodes = run_on_cluster(lambda: _evaluate(job, source, claims), settings, claims)
+    with ExitStack() as stack:
+        if output:
+            stack.enter_context(output.mirrored())
+            stack.enter_context(publishing(output))
+        metrics, episodes = run_on_cluster(lambda: _evaluate(job, source, resources), settings, resources)
         if output:
             folder = RunFolder(output.local)
-            folder.describe(settings, {"rows_eval": len(episodes), "rows_skipped": source.skipped})
-            folder.add_metrics({"step": 0, **figures})
+            folder.write_settings(settings, {"rows_eval": len(episodes), "rows_skipped": source.skipped})
+            folder.add_metrics({"step": 0, **metrics})
             folder.add_samples(0, episodes, "eval")
             folder.write_backlog()
-    if figures["eval/reward"] is None:
+    if metrics["eval/reward"] is None:
         raise RunError("The evaluation gave no reward.")
-    put_results([json_line(figures)])
+    put_results([json_line(metrics)])
 
 
 def _with_starts(job: Job) -> Job:
@@ -57,7 +60,7 @@ def _with_starts(job: Job) -> Job:
 
 
 def _split(job: Job) -> Split:
-    """That of the run which trained the policy, as any other may hold out rows that it was trained on."""
+    """The split of the run which trained the policy, as any other may hold out rows that it was trained on."""
     settings = job.settings
     for model in (settings.models[name] for name in job.task.policies):
         facts = export_facts(model) if model.is_hosted else {}
@@ -68,7 +71,9 @@ def _split(job: Job) -> Split:
     return Split(fraction=settings.data.eval_fraction, seed=None)
 
 
-async def _evaluate(job: Job, source: Source, claims: list[Claim]) -> tuple[dict[str, float | None], list[Episode]]:
+async def _evaluate(
+    job: Job, source: Source, resources: list[Resources]
+) -> tuple[dict[str, float | None], list[Episode]]:
     with Progress() as progress:
         async with Rollouts(job) as rollouts:
             items = (await prepared(job, rollouts, source, progress)).items
@@ -76,8 +81,8 @@ async def _evaluate(job: Job, source: Source, claims: list[Claim]) -> tuple[dict
                 _, items = hold_out_part(job, items, _split(job))
             if not items:
                 raise UsageError(f"No row of {source.name} is held out. To evaluate on it, name it in data.eval.")
-            await place(job, claims, rollouts)
+            await rollouts.place(resources)
             progress.phase("Loading models")
-            await rollouts.open_all()
+            await rollouts.start_all()
             with rollouts.scaling:
                 return await evaluate(job, rollouts, evaluated_part(job, items), progress)

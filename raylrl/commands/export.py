@@ -3,14 +3,13 @@
 import math
 from collections.abc import Sequence
 
-from raylrl.checkpoints.manifest import Manifest, name_of
-from raylrl.checkpoints.shelf import Shelf
 from raylrl.config.models import ModelSettings
 from raylrl.config.overrides import split_words
 from raylrl.console import put_results, say
 from raylrl.errors import DamagedCheckpoint, UsageError, did_you_mean
-from raylrl.report.folder import WARMED_UP
-from raylrl.storage import absolute, store_at, within
+from raylrl.filesystem import Store, absolute, join_path
+from raylrl.store.checkpoints import Checkpoint, CheckpointStore, name_of
+from raylrl.store.folder import WARMED_UP
 
 OPTIONS = ("step", "output")
 SHAPES_AN_EXPORT = {
@@ -32,30 +31,30 @@ def main(words: Sequence[str]) -> None:
     run, options = absolute(words[0]), split_words(words[1:])
     if unknown := next((it for it in options if it not in OPTIONS), None):
         raise UsageError(f"export takes no {unknown}. {did_you_mean(unknown, OPTIONS)}")
-    shelf = Shelf(run)
-    name = _chosen(shelf, options.get("step", "last"))
-    output = absolute(options["output"]) if options.get("output") else within(run, "exports", name)
+    checkpoints = CheckpointStore(run)
+    name = _chosen(checkpoints, options.get("step", "last"))
+    output = absolute(options["output"]) if options.get("output") else join_path(run, "exports", name)
     try:
-        manifest = shelf.open(name)
-        policies = manifest.policies
-        if taken := next((it for it in policies if options.get("output") and store_at(output).sizes(it)), None):
-            raise UsageError(f"{within(output, taken)} already exists. Choose another output.")
+        checkpoint = checkpoints.open(name)
+        policies = checkpoint.policies
+        if taken := next((it for it in policies if options.get("output") and Store(output).sizes(it)), None):
+            raise UsageError(f"{join_path(output, taken)} already exists. Choose another output.")
         say(f"Exporting checkpoint {name}.")
         for policy in policies:
-            _export(run, manifest, policy, within(output, policy))
-            put_results([within(output, policy)])
+            _export(run, checkpoint, policy, join_path(output, policy))
+            put_results([join_path(output, policy)])
     except DamagedCheckpoint as error:
         raise UsageError(f"Checkpoint {name} is damaged: {error}. Choose another step.") from None
 
 
-def _chosen(shelf: Shelf, step: str) -> str:
-    if not (names := shelf.names()):
-        raise UsageError(f"{shelf.place} holds no checkpoint.")
-    if step == "last" and (last := shelf.latest()):
+def _chosen(checkpoints: CheckpointStore, step: str) -> str:
+    if not (names := checkpoints.names()):
+        raise UsageError(f"{checkpoints.place} holds no checkpoint.")
+    if step == "last" and (last := checkpoints.latest()):
         return last.state.name
     if step == "best":
-        if not (best := shelf.best()):
-            raise UsageError(f"No checkpoint in {shelf.place} was evaluated, so none is the best.")
+        if not (best := checkpoints.best()):
+            raise UsageError(f"No checkpoint in {checkpoints.place} was evaluated, so none is the best.")
         return best[0]
     if (name := name_of("step", int(step)) if step.isdecimal() else step) not in names:
         kept = [str(int(it.removeprefix("step-"))) if it.startswith("step-") else it for it in names]
@@ -63,26 +62,26 @@ def _chosen(shelf: Shelf, step: str) -> str:
     return name
 
 
-def _export(run: str, manifest: Manifest, name: str, destination: str) -> None:
+def _export(run: str, checkpoint: Checkpoint, name: str, destination: str) -> None:
     import torch
 
-    from raylrl.checkpoints.parts import Slice, fill
     from raylrl.models.export import export_dtype, write_model
+    from raylrl.store.shards import Slice, fill
 
-    state, saved, stored = manifest.state, manifest.models[name], manifest.settings["models"][name]
+    state, saved, stored = checkpoint.state, checkpoint.models[name], checkpoint.settings["models"][name]
     settings = ModelSettings.model_validate({key: stored[key] for key in SHAPES_AN_EXPORT & stored.keys()})
     start = settings.model_dump(include={"path", "adapter"})
     if name in state.staged:
-        start = {"path": within(run, WARMED_UP, name), "adapter": None}
-        if settings.lora.rank and manifest.settings["warmup"]["separate"]:
+        start = {"path": join_path(run, WARMED_UP, name), "adapter": None}
+        if settings.lora.rank and checkpoint.settings["warmup"]["separate"]:
             settings = settings.model_copy(update=start)
     dtype = export_dtype(settings, getattr(torch, saved.dtype))
     flat = {key: torch.empty(math.prod(shape), dtype=dtype) for key, shape in saved.shapes.items()}
-    store = store_at(Shelf(run).folder_of(state.name, name))
+    store = Store(CheckpointStore(run).folder_of(state.name, name))
     fill(store, saved.parts, "weights", [Slice(key, 0, it) for key, it in flat.items()])
     weights = {key: it.view(saved.shapes[key]) for key, it in flat.items()}
     split = state.split
     if "split" not in state.model_fields_set:  # 0.1.0 recorded none, and held rows out by its seed.
-        split = {"fraction": manifest.settings["data"]["eval_fraction"], "seed": manifest.settings["seed"]}
+        split = {"fraction": checkpoint.settings["data"]["eval_fraction"], "seed": checkpoint.settings["seed"]}
     step = state.step if state.stage == "step" else 0
     write_model(weights, name, settings, destination, start=start, step=step, split=split)

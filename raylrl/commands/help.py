@@ -4,11 +4,11 @@ import shutil
 import textwrap
 from collections.abc import Iterable, Sequence
 
+from raylrl.commands.arguments import TaskArguments
 from raylrl.config.listing import Setting, listing
 from raylrl.config.resolve import named_profile
 from raylrl.config.secrets import without_secrets
 from raylrl.config.settings import Settings
-from raylrl.job import Choices
 from raylrl.tasks.loading import read_prompts
 
 KEY_WIDTH, MIN_WIDTH = 46, 100
@@ -16,9 +16,9 @@ KEY_WIDTH, MIN_WIDTH = 46, 100
 
 def task_help(words: Sequence[str]) -> str:
     """It asks no cluster for its GPUs, and needs no required setting."""
-    choices = Choices.read(words)
-    task, profile = choices.task_type, named_profile(choices.asked.get("profile")) or "cpu"
-    values = without_secrets(choices.layered(profile, "run"))
+    given = TaskArguments.read(words)
+    task, profile = given.task_type, named_profile(given.asked.get("profile")) or "cpu"
+    values = without_secrets(given.layered(profile, "run"))
     policy, *others = dict.fromkeys([*task.policies, *values["models"]])
     settings = list(listing(task.settings_type, values))
     plain = {it.key: it.value for it in listing(Settings, {"models": dict.fromkeys(others, {})})}  # noqa: RUF024
@@ -34,7 +34,7 @@ def task_help(words: Sequence[str]) -> str:
         own = (it for it in settings if it.key.startswith(f"models.{name}."))
         changed = [it for it in own if it.value != plain[it.key] or it.key.endswith((".path", ".url"))]
         sections[f"The model {name}, which has all the same settings. These differ from their usual values"] = changed
-    heading = f"The settings of task {choices.code.name}, under profile={profile}. Give others as key=value."
+    heading = f"The settings of task {given.code.name}, under profile={profile}. Give others as key=value."
     if profile != "cpu":
         heading += " The sizes of roles on GPUs come from a plan, unless you set them. `raylrl check` shows it."
     return "\n\n".join([heading, *(f"{title}:\n{_lines(found)}" for title, found in sections.items() if found)])

@@ -5,27 +5,28 @@ from collections.abc import Callable
 from pathlib import Path
 
 from raylrl.cluster.connection import run_on_cluster
+from raylrl.cluster.resources import job_resources
 from raylrl.console import put_results, say
 from raylrl.data.checks import to_json
 from raylrl.errors import UsageError
-from raylrl.job import Job
+from raylrl.filesystem import Store, is_url, parent_of, write_whole
 from raylrl.records import Row
-from raylrl.report.output import lasting_path
 from raylrl.report.progress import Progress
 from raylrl.rollout.rollouts import Rollouts
-from raylrl.sizing.fitting import fitted
-from raylrl.stages.dataset import Source, read_source, required
-from raylrl.stages.preflight import check_models, claims_of
-from raylrl.stages.preparation import check_enough, prepare_rows
-from raylrl.storage import Bucket, is_url, parent_of, write_whole
+from raylrl.sizing.fitting import fit_to_gpus
+from raylrl.store.output import lasting_path
+from raylrl.tasks.job import Job
+from raylrl.training.dataset import Source, read_source, required_source
+from raylrl.training.preflight import check_models
+from raylrl.training.preparation import check_enough, prepare_rows
 
 
 def main(job: Job) -> None:
-    source = read_source(job, required(job, "train"), measure=None)
+    source = read_source(job, required_source(job, "train"), measure=None)
     write = _writer(job.settings.output, source.name) if job.settings.output else None
     check_models(job, used := [name for name in job.task.frozen_models() if name not in job.task.scorers])
-    job = fitted(job, used)
-    rows, counts = run_on_cluster(lambda: _prepare(job, source), job.settings, claims_of(job, used))
+    job = fit_to_gpus(job, used)
+    rows, counts = run_on_cluster(lambda: _prepare(job, source), job.settings, job_resources(job, used))
     check_enough(source, rows, counts)
     text = "".join(to_json(row) + "\n" for row in rows).encode(errors="replace").decode()
     if write:
@@ -46,8 +47,8 @@ def _writer(output: str, source: str) -> Callable[[str], None]:
     if Path(output).expanduser().resolve() == Path(source).expanduser().resolve():
         raise UsageError(f"output={output} is the raw file itself. Name another, so that the logs are kept.")
     if is_url(output):
-        Bucket(parent_of(output)).check_writable()
-        return lambda text: Bucket(output).write("", text.encode())
+        Store(parent_of(output)).check_writable()
+        return lambda text: Store(output).write("", text.encode())
     path = lasting_path(output)
     if path.is_dir():
         raise UsageError(f"output={output} is a folder. Name the JSONL file to write.")

@@ -2,10 +2,10 @@
 
 from raylrl.console import put_results, say
 from raylrl.errors import PromptTooLong, UsageError
-from raylrl.job import Job
 from raylrl.records import Row
-from raylrl.report.folder import json_line
-from raylrl.stages.dataset import check_length, read_source, required
+from raylrl.store.folder import json_line
+from raylrl.tasks.job import Job
+from raylrl.training.dataset import check_length, read_source, required_source
 
 TEMPLATE_TOKENS = 200  # More than a chat template adds, in all and for each message.
 TEMPLATE_TOKENS_PER_MESSAGE = 16
@@ -31,7 +31,7 @@ class LengthCheck:
 
 
 def main(job: Job) -> None:
-    items = read_source(job, required(job, "train"), measure=LengthCheck()).items
+    items = read_source(job, required_source(job, "train"), measure=LengthCheck()).items
     if raw := sum(job.task.is_raw(item.row) for item in items):
         say(f"{raw} of these are raw. `raylrl prepare` turns them into training rows or drops them, as does a run.")
     put_results(json_line(item.row) for item in items)

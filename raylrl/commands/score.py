@@ -5,21 +5,21 @@ from typing import Any
 from raylrl.cluster.connection import run_on_cluster
 from raylrl.config.models import START
 from raylrl.console import put_results, say
-from raylrl.data.checks import Tally, checked, sound
+from raylrl.data.checks import RowCounts, checked, well_formed
 from raylrl.data.items import Item
 from raylrl.data.readers import read_records
 from raylrl.data.record import Record
 from raylrl.errors import UsageError, did_you_mean
-from raylrl.job import Job
 from raylrl.messages import describe
 from raylrl.records import Reply, Row
-from raylrl.report.folder import json_line
 from raylrl.report.progress import Progress
 from raylrl.rollout.rollouts import Rollouts
-from raylrl.sizing.fitting import fitted
-from raylrl.stages.dataset import reading_of
-from raylrl.stages.preflight import check_models
-from raylrl.stages.reward_model import say_if_untrained
+from raylrl.sizing.fitting import fit_to_gpus
+from raylrl.store.folder import json_line
+from raylrl.tasks.job import Job
+from raylrl.training.dataset import read_options
+from raylrl.training.preflight import check_models
+from raylrl.training.reward_model import say_if_untrained
 
 Given = dict[str, list[Reply]]
 
@@ -28,18 +28,18 @@ def main(job: Job) -> None:
     source = job.settings.replies
     if not source:
         raise UsageError('Set replies=FILE. Each line is a row plus "replies": {"policy": ["text", ...]}.')
-    reading, tally = reading_of(job), Tally()
-    lines = map(sound, read_records(source, reading))
-    records = [checked(it, lambda line: _parsed(job, reading.columns.applied(line))) for it in lines]
-    good = list(tally.good(records))
-    tally.conclude(source, skips=job.settings.data.on_bad_row == "skip")
+    options, counts = read_options(job), RowCounts()
+    lines = map(well_formed, read_records(source, options))
+    records = [checked(it, lambda line: _parsed(job, options.columns.applied(line))) for it in lines]
+    good = list(counts.good(records))
+    counts.conclude(source, skips=job.settings.data.on_bad_row == "skip")
     _add_tokens(job, [record.value["given"] for record in good])
     check_models(job, [name for name in job.task.frozen_models() if name in job.task.scorers])
     say_if_untrained(job)
     # A model for which a line has no replies samples its own, if the task calls it. Only evaluations call NAME@start.
     played = [name for name in job.settings.models if all(name in record.value["given"] for record in good)]
     used = [name for name in (*job.task.policies, *job.task.frozen_models()) if name not in played]
-    job = fitted(job, [name for name in used if job.settings.has_model(name) and not name.endswith(START)])
+    job = fit_to_gpus(job, [name for name in used if job.settings.has_model(name) and not name.endswith(START)])
     results = run_on_cluster(lambda: _score(job, good), job.settings, [])
     failures = [it.judge_failure for given in results for each in given.values() for it in each if it.judge_failure]
     if failures:

@@ -8,13 +8,12 @@ from pathlib import Path
 
 from raylrl.console import put_results
 from raylrl.errors import UsageError
+from raylrl.filesystem import Store, absolute, is_url, last_name, storage_errors, write_whole
 from raylrl.models.files import cache_folder
-from raylrl.page.document import ShownRun, document
-from raylrl.page.keeper import PAGE
-from raylrl.page.ledger import MAX_BYTES
 from raylrl.records import digest
-from raylrl.report.folder import stored_settings
-from raylrl.storage import Folder, absolute, is_url, last_name, store_at, write_whole
+from raylrl.report.page.document import RunView, document
+from raylrl.report.page.samples import MAX_BYTES
+from raylrl.store.folder import PAGE, stored_settings
 
 
 def main(words: Sequence[str]) -> None:
@@ -29,9 +28,9 @@ def main(words: Sequence[str]) -> None:
         raise UsageError(f"output={outputs[-1]} must be a file on this machine whose name ends in .html.")
     names = list(map(last_name, places))
     names = names if len(set(names)) == len(names) else places
-    runs = [ShownRun(name, [store_at(it)], MAX_BYTES // len(places)) for name, it in zip(names, places, strict=True)]
+    runs = [RunView(name, [Store(it)], MAX_BYTES // len(places)) for name, it in zip(names, places, strict=True)]
     file = Path(absolute(outputs[-1])) if outputs else _usual_file(places)
-    with Folder(file.parent).explained("write to"):
+    with storage_errors("write to", file.parent):
         file.parent.mkdir(parents=True, exist_ok=True)
         write_whole(file, document(runs))
     put_results([str(file)])

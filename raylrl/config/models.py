@@ -35,6 +35,11 @@ class Sampling(Section):
         """Whether the learner's log-probs describe the distribution that this draws from."""
         return self.temperature > 0 and self.top_p == 1 and self.top_k == 0 and self.repetition_penalty == 1
 
+    def capped(self, max_tokens: int | None) -> "Sampling":
+        if max_tokens is None or max_tokens >= self.max_tokens:
+            return self
+        return self.changed({"max_tokens": max_tokens, "min_tokens": min(self.min_tokens, max_tokens)})
+
     def changed(self, changes: dict[str, Any]) -> "Sampling":
         return Sampling(**self.model_dump() | changes) if changes else self
 
@@ -166,7 +171,7 @@ class ModelSettings(Pooled):
     betas: tuple[ShareBelowOne, ShareBelowOne] = (0.9, 0.999)
     """AdamW's decay rates."""
     weight_decay: NonNegativeFloat = 0.0
-    """AdamW's."""
+    """AdamW's weight decay."""
     max_grad_norm: NonNegativeFloat = 1.0
     """Gradients are clipped to this norm. 0 turns that off."""
     lora: Lora = Lora()

@@ -1,9 +1,10 @@
 """What all groups of settings have in common."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, field_validator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, PositiveFloat, field_validator
 
+T = TypeVar("T")
 Schedule = Literal["constant", "linear", "cosine"]
 Share = Annotated[float, Field(ge=0, le=1)]
 PositiveShare = Annotated[float, Field(gt=0, le=1)]
@@ -17,7 +18,21 @@ def listed(value: Any) -> Any:
     return [] if value is None else value if isinstance(value, list | tuple) else [value]
 
 
+def _text_encoding(name: str) -> str:
+    try:
+        "".encode(name)
+    except LookupError:
+        raise ValueError(f'"{name}" is no text encoding that Python knows') from None
+    return name
+
+
+Encoding = Annotated[str, AfterValidator(_text_encoding)]
+CommaList = Annotated[list[T], BeforeValidator(listed)]
+
+
 class Section(BaseModel):
+    """A group of settings. It refuses unknown names, and cannot be changed."""
+
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, defer_build=True)
 
 

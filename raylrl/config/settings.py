@@ -3,7 +3,6 @@
 from typing import Annotated, Literal, Self
 
 from pydantic import (
-    AfterValidator,
     BeforeValidator,
     Field,
     NonNegativeFloat,
@@ -14,18 +13,10 @@ from pydantic import (
 )
 
 from raylrl.config.models import START, ModelSettings, SamplingChanges
-from raylrl.config.section import Placed, Pooled, Schedule, Section, Share, ShareBelowOne, listed
+from raylrl.config.section import CommaList, Encoding, Placed, Pooled, Schedule, Section, Share, ShareBelowOne
 
 Profile = Literal["cpu", "gpu", "paper"]
 Algo = Literal["grpo", "dr_grpo", "dapo", "gspo", "cispo", "rloo", "reinforce_pp", "ppo", "magrpo"]
-
-
-def _text_encoding(name: str) -> str:
-    try:
-        "".encode(name)
-    except LookupError:
-        raise ValueError(f'"{name}" is no text encoding that Python knows') from None
-    return name
 
 
 class DataSettings(Section):
@@ -37,7 +28,7 @@ class DataSettings(Section):
     """The file's name for each of the task's columns, as in data.columns.messages=dialogue."""
     revisions: dict[str, str] = {}
     """The branch, tag or commit of each hub data set. A run keeps the commits that it began with."""
-    encoding: Annotated[str, AfterValidator(_text_encoding)] = "utf-8"
+    encoding: Encoding = "utf-8"
     """Of text files with no byte-order mark, such as cp1252, gbk or shift_jis."""
     typed_cells: bool = False
     """Gives a table's numbers and booleans as such. Otherwise they are text."""
@@ -227,7 +218,7 @@ class CheckpointSettings(Section):
     every: NonNegativeInt = 20
     """Steps between checkpoints, in every stage. 0 turns them off, and with them resuming and restarts."""
     keep: PositiveInt = 2
-    """The last so many are kept, and the best by evaluation."""
+    """This many of the latest are kept, and the best by evaluation."""
 
 
 class RecoverySettings(Section):
@@ -316,7 +307,7 @@ class WandbSettings(Section):
     """The user or team. Unset: $WANDB_ENTITY, or your default."""
     name: str | None = None
     """Unset: $WANDB_NAME, or the run folder's."""
-    tags: Annotated[list[Annotated[str, BeforeValidator(str)]], BeforeValidator(listed)] = []
+    tags: CommaList[Annotated[str, BeforeValidator(str)]] = []
     """With commas between."""
     samples_every: NonNegativeInt = 0
     """Steps between tables of prompts and replies. Each evaluation then has one too. 0 sends no text."""

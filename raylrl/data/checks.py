@@ -4,7 +4,7 @@ import json
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from raylrl.console import say
-from raylrl.data.columns import Columns, Reading
+from raylrl.data.columns import Columns, ReadOptions
 from raylrl.data.readers import read_records
 from raylrl.data.record import MAX_ROW_CHARACTERS, OTHER_ENCODING, TOO_DEEP, TOO_LARGE, Record, is_too_deep
 from raylrl.errors import SkipRow, UsageError
@@ -21,17 +21,20 @@ def read_rows(source: str, check: Check = dict, columns: Sequence[str] = ()) -> 
 
     `columns` are found in any letter case, as a task's are.
     """
-    names, tally = Columns(columns), Tally()
-    records = (checked(sound(it), lambda row: check(names.applied(row))) for it in read_records(source, Reading(names)))
-    rows = [it.value for it in tally.good(records)]
-    if tally.bad:
-        raise UsageError(str(tally.bad))
-    tally.conclude(source, skips=False)
+    names, counts = Columns(columns), RowCounts()
+    records = (
+        checked(well_formed(it), lambda row: check(names.applied(row)))
+        for it in read_records(source, ReadOptions(names))
+    )
+    rows = [it.value for it in counts.good(records)]
+    if counts.bad:
+        raise UsageError(str(counts.bad))
+    counts.conclude(source, skips=False)
     return rows
 
 
-def sound(record: Record) -> Record:
-    """With a fault, unless it is an object of valid text within the limits."""
+def well_formed(record: Record) -> Record:
+    """The record, with a fault added unless it is an object of valid text within the limits."""
     if record.fault:
         return record
     if not isinstance(record.value, dict):
@@ -48,7 +51,7 @@ def sound(record: Record) -> Record:
 
 
 def checked(record: Record, check: Check) -> Record:
-    """With the row that `check` returns, or with the fault that it raises."""
+    """The record with the row that `check` returns, or with the fault that it raises."""
     if record.fault:
         return record
     try:
@@ -87,7 +90,7 @@ class Faults:
         return text
 
 
-class Tally:
+class RowCounts:
     """Counts a source's records as they pass."""
 
     def __init__(self) -> None:

@@ -64,9 +64,9 @@ class Columns:
 
 
 @dataclass(frozen=True)
-class Reading:
+class ReadOptions:
     columns: Columns = field(default_factory=Columns)
-    """They help to find the header."""
+    """Their names help to find a table's header."""
     encoding: str = "utf-8"
     typed_cells: bool = False
     skip_totals: bool = True

@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any, TextIO
 
-from raylrl.data.columns import Reading
+from raylrl.data.columns import ReadOptions
 from raylrl.data.json_rows import is_json, read_json
 from raylrl.data.record import OTHER_ENCODING, Record, numbered
 from raylrl.data.tables import read_delimited, read_workbook
@@ -29,7 +29,7 @@ BYTE_ORDER_MARKS = {
 HEAD_BYTES, BATCH_ROWS, STRAY_NULS = 2**20, 512, 2
 
 
-def read_file(path: Path, source: str, reading: Reading, sheet: str | None = None) -> Iterator[Record]:
+def read_file(path: Path, source: str, options: ReadOptions, sheet: str | None = None) -> Iterator[Record]:
     try:
         with path.open("rb") as file, tempfile.TemporaryFile() as copy:
             content: Any = file
@@ -44,9 +44,9 @@ def read_file(path: Path, source: str, reading: Reading, sheet: str | None = Non
             if start[:4] in COLUMNAR:
                 yield from _read_columnar(content, source, COLUMNAR[start[:4]])
             elif start.startswith(WORKBOOKS):
-                yield from read_workbook(content, source, reading, sheet)
+                yield from read_workbook(content, source, options, sheet)
             else:
-                yield from _read_text(content, start, source, reading)
+                yield from _read_text(content, start, source, options)
     except UnicodeError as error:
         raise UsageError(f"{source} is not valid text: {first_line(error)}. {OTHER_ENCODING}.") from None
     except (OSError, EOFError, zlib.error) as error:
@@ -67,8 +67,8 @@ def _read_columnar(file: IO[bytes], source: str, kind: str) -> Iterator[Record]:
         raise UsageError(f"{source} is a damaged {kind} file: {first_line(error)}") from None
 
 
-def _read_text(file: IO[bytes], start: bytes, source: str, reading: Reading) -> Iterator[Record]:
-    encoding = next((name for mark, name in BYTE_ORDER_MARKS.items() if start.startswith(mark)), reading.encoding)
+def _read_text(file: IO[bytes], start: bytes, source: str, options: ReadOptions) -> Iterator[Record]:
+    encoding = next((name for mark, name in BYTE_ORDER_MARKS.items() if start.startswith(mark)), options.encoding)
 
     @contextmanager
     def opened() -> Iterator[TextIO]:
@@ -90,4 +90,4 @@ def _read_text(file: IO[bytes], start: bytes, source: str, reading: Reading) -> 
         with opened() as text:
             yield from read_json(text, head, source)
     else:
-        yield from read_delimited(opened, head, source, reading)
+        yield from read_delimited(opened, head, source, options)

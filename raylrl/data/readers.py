@@ -9,11 +9,11 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 
 from raylrl.console import say
-from raylrl.data.columns import Reading
+from raylrl.data.columns import ReadOptions
 from raylrl.data.formats import BATCH_ROWS, read_file
 from raylrl.data.record import HELD_OUT, Record, numbered
 from raylrl.errors import UsageError, first_line
-from raylrl.storage import Bucket, Folder, is_url, within
+from raylrl.filesystem import Store, is_url, join_path
 
 SUFFIXES = (".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".xlsx", ".xlsm", ".xls", ".ods", ".parquet", ".arrow", ".gz")
 NOT_ROWS = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json")
@@ -22,22 +22,22 @@ HUB_DATASET = re.compile(r"(?P<repo>\w[\w.-]*/[\w.-]+)(?:/(?P<subset>[\w.-]+))?(
 SHEET = re.compile(r"(?P<file>.+\.(?:xls[xm]?|ods)):(?P<sheet>.+)", re.IGNORECASE)
 
 
-def read_records(source: str, reading: Reading | None = None) -> Iterator[Record]:
+def read_records(source: str, reading: ReadOptions | None = None) -> Iterator[Record]:
     """The names in the records are the file's own."""
     try:
-        return _read(source, reading or Reading())
+        return _read(source, reading or ReadOptions())
     except OSError as error:
         raise UsageError(f"Cannot read {source}: {error.strerror}.") from None
 
 
-def _read(source: str, reading: Reading) -> Iterator[Record]:
+def _read(source: str, reading: ReadOptions) -> Iterator[Record]:
     path = Path(os.path.expanduser(source))  # noqa: PTH111 (pathlib's raises for an unknown user)
     if is_url(source):
         if match := HUB_FILE.fullmatch(source):
             return read_file(_download(match["repo"], match["file"], reading.revisions), source, reading)
         return _read_bucket(source, reading)
     if path.is_dir():
-        return _read_paths([path / it for it in _data_files(Folder(path).sizes(), source)], reading)
+        return _read_paths([path / it for it in _data_files(Store(path).sizes(), source)], reading)
     if path.exists():
         return read_file(path, source, reading)
     if (match := SHEET.fullmatch(str(path))) and Path(match["file"]).is_file():
@@ -74,22 +74,22 @@ def _data_files(names: Iterable[str], folder: str) -> list[str]:
     if training and (held_out := next(filter(HELD_OUT.search, files), None)):
         raise UsageError(
             f"{folder} holds several splits, such as {training} and {held_out}. Name one split's files, or all, "
-            f"with a pattern such as {within(folder, '*train*' if 'train' in training else training)}."
+            f"with a pattern such as {join_path(folder, '*train*' if 'train' in training else training)}."
         )
     return files
 
 
-def _read_paths(files: list[Path], reading: Reading) -> Iterator[Record]:
+def _read_paths(files: list[Path], reading: ReadOptions) -> Iterator[Record]:
     if len(files) > 1:
         say(f"Reading {len(files)} files, from {files[0]} to {files[-1]}.")
     for file in files:
         yield from read_file(file, str(file), reading)
 
 
-def _read_bucket(url: str, reading: Reading) -> Iterator[Record]:
+def _read_bucket(url: str, reading: ReadOptions) -> Iterator[Record]:
     place, mark, options = url.partition("?")
     root = place.partition("*")[0].rpartition("/")[0] if "*" in place else place
-    bucket, pattern = Bucket(root + mark + options), place.removeprefix(f"{root}/").replace("[", "[[]")
+    bucket, pattern = Store(root + mark + options), place.removeprefix(f"{root}/").replace("[", "[[]")
     if "*" in place:
         at_its_depth = (it for it in bucket.sizes() if "**" in pattern or it.count("/") == pattern.count("/"))
         names = sorted(it for it in at_its_depth if fnmatchcase(it, pattern.replace("**/", "*")) and _is_shown(it))
@@ -98,7 +98,7 @@ def _read_bucket(url: str, reading: Reading) -> Iterator[Record]:
     for name in names:
         with tempfile.TemporaryDirectory() as folder:
             bucket.download(name, copy := Path(folder, "rows"))
-            yield from read_file(copy, within(root, name) if name else root, reading)
+            yield from read_file(copy, join_path(root, name) if name else root, reading)
 
 
 def _download(repo: str, file: str, revisions: Mapping[str, str]) -> Path:

@@ -11,16 +11,69 @@ from statistics import fmean
 from typing import IO, Any, NamedTuple, TextIO
 
 from raylrl.console import say
-from raylrl.data.cells import Column, from_workbook
-from raylrl.data.columns import IDS, Columns, Reading, plain
+from raylrl.data.columns import IDS, Columns, ReadOptions, plain
 from raylrl.data.record import MAX_ROW_CHARACTERS, TOO_LARGE, Record
 from raylrl.errors import UsageError, first_line
+from raylrl.messages import embedded_value
 
+# Not "007", "+1" or "1.50", whose spelling a number would lose.
+NUMBER = re.compile(r"-?(0|[1-9]\d{0,17})(\.(0|\d{0,17}[1-9]))?(e-\d\d)?", re.ASCII)
+TRUTHS = {"true": True, "false": False}
 DELIMITERS = "\x1f,;\t|"  # The first wins a tie, and stands for none: a single column.
 DECLARED_DELIMITER = re.compile(r'"?sep=(.)"?\n', re.IGNORECASE)
 TOTALS = re.compile(r"\W*((grand|sub)\W?)?(totals?|sum)[\W\d_]*", re.IGNORECASE)
 FENCE = re.compile(r"```\w*")
 MAX_TITLE_ROWS, ROWS_SAMPLED, MAX_NAME_CHARACTERS = 12, 50, 200
+
+
+class Typed(str):
+    """A workbook's number or boolean, which is its spelling too."""
+
+    value: float
+
+
+def from_workbook(value: Any) -> str:
+    if not isinstance(value, int | float):
+        return str(value).replace("\r\n", "\n")
+    value = int(value) if isinstance(value, float) and value.is_integer() else value  # It has only floats.
+    cell = Typed(value)
+    cell.value = value
+    return cell
+
+
+def _number(cell: str) -> float | None:
+    if not NUMBER.fullmatch(cell := cell.strip()):
+        return None
+    return int(cell) if cell.lstrip("-").isdigit() else float(cell)
+
+
+def _truth(cell: str) -> bool | None:
+    return TRUTHS.get(cell.strip().lower())
+
+
+class Column:
+    """Shown every cell first, and then asked for their values."""
+
+    def __init__(self, is_typed: bool, *, in_workbook: bool) -> None:
+        self._is_typed = is_typed
+        scalars = [_number, _truth] if is_typed and not in_workbook else []
+        self._readers: list[Callable[[str], Any]] = [*scalars, embedded_value]
+        self._cells_read = 0
+        self.spoilt_at: int | None = None
+        """The line that made it text, after others that had a type."""
+
+    def see(self, cell: str, line: int) -> None:
+        if self._readers and cell.strip():
+            self._readers = [read for read in self._readers if read(cell) is not None]
+            self.spoilt_at = line if self._cells_read and not self._readers else None
+            self._cells_read += 1
+
+    def value(self, cell: str) -> Any:
+        if isinstance(cell, Typed):
+            return cell.value if self._is_typed else str(cell)
+        if not cell.strip():
+            return None
+        return self._readers[0](cell) if self._readers else cell
 
 
 class Line(NamedTuple):
@@ -32,13 +85,13 @@ class Line(NamedTuple):
 
 
 def read_delimited(
-    opened: Callable[[], AbstractContextManager[TextIO]], head: str, source: str, reading: Reading
+    opened: Callable[[], AbstractContextManager[TextIO]], head: str, source: str, options: ReadOptions
 ) -> Iterator[Record]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
     declared = DECLARED_DELIMITER.match(head)
-    delimiter = declared[1] if declared else max(DELIMITERS, key=lambda it: _fit(head, it, reading.columns))
+    delimiter = declared[1] if declared else max(DELIMITERS, key=lambda it: _fit(head, it, options.columns))
     sample = _sample_of(head, delimiter=delimiter)
-    later_names = _header(sample, reading.columns).cells[1:] if sample else []
+    later_names = _header(sample, options.columns).cells[1:] if sample else []
     # Only a file that was typed as "a, b" loses its cells' leading spaces.
     dialect = {"delimiter": delimiter, "skipinitialspace": {it[:1] for it in later_names} == {" "}}
 
@@ -53,10 +106,10 @@ def read_delimited(
             dialect["quoting"] = csv.QUOTE_NONE
             if len({it.width for it in lines()}) > 1:
                 raise
-    return _records(lines, source, "line", reading)
+    return _records(lines, source, "line", options)
 
 
-def read_workbook(file: IO[bytes], source: str, reading: Reading, sheet: str | None) -> Iterator[Record]:
+def read_workbook(file: IO[bytes], source: str, options: ReadOptions, sheet: str | None) -> Iterator[Record]:
     from python_calamine import CalamineWorkbook
 
     try:
@@ -71,11 +124,11 @@ def read_workbook(file: IO[bytes], source: str, reading: Reading, sheet: str | N
         found = (_line(number, map(from_workbook, row)) for number, row in enumerate(sheets[name], 1))
         return (it for it in found if it.cells)
 
-    headers = {name: _header(sample, reading.columns) for name in sheets if (sample := _sample(lines(name)))}
-    likely = [name for name, it in headers.items() if reading.columns.count_in(it.cells)] or list(headers)
+    headers = {name: _header(sample, options.columns) for name in sheets if (sample := _sample(lines(name)))}
+    likely = [name for name, it in headers.items() if options.columns.count_in(it.cells)] or list(headers)
     if sheet not in sheets and (sheet or len(likely) > 1):
         raise UsageError(f"{source} has the sheets {', '.join(headers)}. Name one after a colon: FILE:{likely[0]}.")
-    return _records(lambda: lines(sheet or likely[0]), source, "row", reading) if likely else iter(())
+    return _records(lambda: lines(sheet or likely[0]), source, "row", options) if likely else iter(())
 
 
 def _line(number: int, cells: Iterable[str]) -> Line:
@@ -131,18 +184,18 @@ def _header(sample: list[Line], columns: Columns) -> Line:
     return next((it for it in top if len(it.cells) >= usual), top[0])
 
 
-def _records(lines: Callable[[], Iterator[Line]], source: str, unit: str, reading: Reading) -> Iterator[Record]:
+def _records(lines: Callable[[], Iterator[Line]], source: str, unit: str, options: ReadOptions) -> Iterator[Record]:
     if not (sample := _sample(lines())):
         return
-    header = _header(sample, reading.columns)
+    header = _header(sample, options.columns)
     names = [it.strip() for it in header.cells] + [""] * (header.width - len(header.cells))
     if twice := next((name for name, times in Counter(names).items() if name and times > 1), None):
         raise UsageError(f'{source}, {unit} {header.number}: two columns are named "{twice}". Rename one.')
     spelled, ids = list(map(plain, header.cells)), set(map(plain, IDS))
-    table = [Column(reading.typed_cells or plain(it) in ids, in_workbook=unit == "row") for it in names]
+    table = [Column(options.typed_cells or plain(it) in ids, in_workbook=unit == "row") for it in names]
 
     (last,) = deque(lines(), maxlen=1)
-    if has_totals := reading.skip_totals and last != header and TOTALS.fullmatch(" ".join(last.cells)):
+    if has_totals := options.skip_totals and last != header and TOTALS.fullmatch(" ".join(last.cells)):
         say(f"{source}, {unit} {last.number} is left out, as a spreadsheet's totals. data.skip_totals=false keeps it.")
 
     def body() -> Iterator[Line]:

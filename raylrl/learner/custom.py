@@ -8,7 +8,7 @@ from torch import Tensor
 
 from raylrl.config.settings import Settings
 from raylrl.errors import UsageError
-from raylrl.user_code import Keywords, UserFunction, users_traceback
+from raylrl.tasks.user_code import Keywords, UserFunction, users_traceback
 
 LOSS_TENSORS = ("logprobs", "old_logprobs", "ratios", "advantages", "sampler_logprobs", "entropies")
 
@@ -44,7 +44,7 @@ class CustomAdvantage(_Custom):
         self._settings = settings.advantage.model_dump(exclude={"custom"})
 
     def __call__(self, rewards: Tensor, lengths: Tensor) -> Tensor:
-        """For one group. Each tensor is [replies]."""
+        """One group's advantages. Each tensor is [replies]."""
         result = self._one_each(
             self._call({"rewards": rewards, "lengths": lengths, **self._settings}), rewards, "reply"
         )

@@ -1,4 +1,4 @@
-"""The driver's hold on one model's learner: a Ray Train `fit()` in a background thread, commanded by mailbox."""
+"""The driver's handle on one model's learner: a Ray Train `fit()` in a background thread, commanded by mailbox."""
 
 import asyncio
 import contextlib
@@ -15,20 +15,20 @@ from typing import Any, Self
 import ray
 from ray.exceptions import RayError
 
-from raylrl.actors.memory import KEEP_FREED_MEMORY
-from raylrl.checkpoints.manifest import SavedModel
-from raylrl.cluster.claims import learner_claim
-from raylrl.cluster.keys import keys_for_models
+from raylrl.actors.cpu import KEEP_FREED_MEMORY
+from raylrl.cluster.jobs import keys_for_models
+from raylrl.cluster.resources import learner_resources
+from raylrl.cluster.waiting import Wait, gather_or_cancel, race, until_unhealthy, with_deadline
 from raylrl.config.settings import Settings
-from raylrl.errors import DamagedCheckpoint, Overdue, RoleFailed, RoleLost, RunError
+from raylrl.errors import DamagedCheckpoint, RoleException, RoleTimeout, RunError
 from raylrl.imports import quick_imports
-from raylrl.learner.mailbox import MILD, Mailbox
-from raylrl.liveness import STORAGE, signs_of_work, ticks
-from raylrl.records import Batch, Example
-from raylrl.user_code import UserFunction
-from raylrl.waiting import Wait, all_of, first_of, within
+from raylrl.learner.mailbox import RECOVERABLE, Mailbox
+from raylrl.liveness import STORAGE, process_activity, ticks
+from raylrl.records import Batch, Example, TokenScores
+from raylrl.store.checkpoints import SavedModel
+from raylrl.tasks.user_code import UserFunction
 
-STOP_TIMEOUT_S, HEALTH_EVERY_S = 10, 1
+STOP_TIMEOUT_S = 10
 
 
 class LearnerGroup:
@@ -41,9 +41,9 @@ class LearnerGroup:
         self._custom_loss = loss
         self._mailbox: Any = None
         self._fit: Future[None] = Future()
-        self._failure: BaseException | None = None
+        self._fit_error: BaseException | None = None
         self._workers: dict[Any, str] = {}
-        self._loss: asyncio.Task[RoleLost] | None = None
+        self._failure: asyncio.Task[RunError] | None = None
         self.is_idle = False
 
     async def __aenter__(self) -> Self:
@@ -61,21 +61,26 @@ class LearnerGroup:
         return len(self._workers) * self._settings.models[self._name].learner.gpus
 
     @property
-    def loss(self) -> RoleLost | None:
+    def failure(self) -> RunError | None:
         """Set once a worker has died or hung, even if nothing is waiting for it."""
-        return self._loss.result() if self._loss and self._loss.done() else None
+        return self._failure.result() if self._failure and self._failure.done() else None
+
+    @property
+    def is_ready(self) -> bool:
+        """Whether it is healthy, and no command is in progress."""
+        return self.is_idle and not self.failure
 
     async def place(self) -> None:
         """Returns once every worker has its node. They go on to load."""
         self._launch()
-        self._workers = await self._wait(self._mailbox.enrolled.remote(), "start_s", "waiting for nodes")
+        self._workers = await self._wait(self._mailbox.registered.remote(), "start_s", "waiting for nodes")
 
     async def start(self) -> list[str]:
         """Returns the learner's notes once every worker has loaded the model."""
         await self.place()
         try:
             return list(await self._answer("start_s", "loading"))
-        except RoleFailed as error:  # Another try would only load as much again, and fail alike.
+        except RoleException as error:  # Another try would only load as much again, and fail alike.
             raise RunError(str(error)) from None
 
     def _launch(self) -> None:
@@ -90,20 +95,28 @@ class LearnerGroup:
         self._mailbox = mailbox.remote(self._settings.models[self._name].learner.workers)
         self._fit.set_running_or_notify_cancel()
         threading.Thread(target=self._run_fit, name=f"fit-{self._name}", daemon=True).start()
-        self._stuck = asyncio.Future[RoleLost]()
-        self._loss = asyncio.create_task(first_of([self._death(), self._hang(), self._stuck]))
+        self._stuck = asyncio.Future[RunError]()
+        self._failure = asyncio.create_task(race([self._death(), self._hang(), self._stuck]))
 
     async def step(self, batch: Batch) -> dict[str, float]:
         return dict(await self.call("step", ray.put(batch)))
 
-    async def reply_kl(self, examples: list[Example]) -> list[float]:
-        return list(await self.call("reply_kl", ray.put(examples)))
+    async def score(self, examples: list[Example], *, minibatches: int, with_reference: bool) -> list[TokenScores]:
+        """A forward pass over `examples`, packed as a step with that many `minibatches` would pack them."""
+        return list(await self.call("score", ray.put(examples), minibatches, with_reference))
+
+    async def restore(self, place: str, saved: SavedModel, with_reference: bool) -> None:
+        await self.call("restore", place, saved, with_reference, deadline="start_s")
+
+    async def save(self, place: str, learners: int) -> None:
+        """Returns once each rank has copied its shard. `learners` is how many groups save at this moment."""
+        await self.call("save", place, learners)
 
     async def saved(self) -> SavedModel:
-        """Once after each `save` command: what the workers have written in the background, beside later commands."""
+        """Call it once after each `save`. Waits for the workers to write, which they do beside later commands."""
         try:
             outcomes = await self._wait(self._mailbox.outcomes.remote(), "storage_s", "writing a checkpoint")
-        except Overdue as error:  # It counts as hung, or its late outcomes would pass for the next checkpoint's.
+        except RoleTimeout as error:  # It counts as hung, or its late outcomes would pass for the next checkpoint's.
             if not self._stuck.done():
                 self._stuck.set_result(error)
             raise
@@ -116,15 +129,15 @@ class LearnerGroup:
         return await self._answer(deadline, command)
 
     async def stop(self) -> None:
-        if self._mailbox is None or self._loss is None:
+        if self._mailbox is None or self._failure is None:
             return
-        is_well, workers = self.is_idle and not self.loss, list(self._workers)
-        self._loss.cancel()
-        self._loss, self._workers = None, {}
+        is_ready, workers = self.is_ready, list(self._workers)
+        self._failure.cancel()
+        self._failure, self._workers = None, {}
         with contextlib.suppress(TimeoutError, RayError):
             async with asyncio.timeout(STOP_TIMEOUT_S):
                 workers = workers or await self._mailbox.handles.remote()
-                if is_well:
+                if is_ready:
                     await self._mailbox.send.remote(("stop", ()))
                     await asyncio.wait([self._fit_ended()])
         for handle in [*workers, self._mailbox]:
@@ -135,47 +148,45 @@ class LearnerGroup:
 
     async def _answer(self, deadline: str, request: str) -> Any:
         answer = await self._wait(self._mailbox.answer.remote(), deadline, request)
-        self.is_idle = isinstance(answer, MILD) or not isinstance(answer, Exception)
+        self.is_idle = isinstance(answer, RECOVERABLE) or not isinstance(answer, Exception)
         return self._unless_failed(answer, request)
 
     def _unless_failed(self, answer: Any, request: str) -> Any:
         if isinstance(answer, RunError):
             raise type(answer)(answer if isinstance(answer, DamagedCheckpoint) else f"{self.role}: {answer}")
         if isinstance(answer, Exception):  # It may be only what the others saw of one worker's death.
-            raise Wait(self.role, request, self.nodes).ended_by(RoleFailed, "failed", f":\n{answer}")
+            raise Wait(self.role, request, self.nodes).failure(RoleException, "failed", f":\n{answer}")
         return answer
 
     async def _wait(self, call: Any, deadline: str, request: str) -> Any:
-        async def lost() -> None:  # A call to the mailbox does not fail when a worker dies.
-            assert self._loss is not None
-            raise await asyncio.shield(self._loss)
+        async def failed() -> None:  # A call to the mailbox does not fail when a worker dies.
+            assert self._failure is not None
+            raise await asyncio.shield(self._failure)
 
         timeout_s, setting = getattr(self._settings.timeouts, deadline), f"timeouts.{deadline}"
-        work = first_of([call, lost()])
+        work = race([call, failed()])
         # A checkpoint is written beside later steps, whose work must not pass for its own.
-        sign = partial(ticks, STORAGE) if deadline == "storage_s" else signs_of_work
+        sign = partial(ticks, STORAGE) if deadline == "storage_s" else process_activity
         progress = partial(self._progress, sign) if self._workers else None
-        return await within(
+        return await with_deadline(
             timeout_s, work, role=self.role, setting=setting, request=request, nodes=self.nodes, progress=progress
         )
 
     async def _progress(self, sign: Callable[[], object]) -> object:
-        """Any worker's, as the others may be waiting for it."""
-        return await all_of(it.__ray_call__.remote(lambda worker: sign()) for it in self._workers)
+        """Progress in any worker counts, as the others may be waiting for that one."""
+        return await gather_or_cancel(it.__ray_call__.remote(lambda worker: sign()) for it in self._workers)
 
-    async def _death(self) -> RoleLost:
+    async def _death(self) -> RunError:
         await self._fit_ended()
-        return Wait(self.role, nodes=self.nodes).death(self._failure)
+        return Wait(self.role, nodes=self.nodes).death(self._fit_error)
 
-    async def _hang(self) -> RoleLost:
-        check = partial(within, self._settings.timeouts.health_s, role=self.role, setting="timeouts.health_s")
-        try:
-            while True:
-                await asyncio.sleep(HEALTH_EVERY_S)
-                pings = ((handle.__ray_ready__.remote(), node) for handle, node in self._workers.items())
-                await all_of(check(ping, request="a health check", nodes=[node]) for ping, node in pings)
-        except RoleLost as error:
-            return error
+    async def _hang(self) -> RunError:
+        return await until_unhealthy(self._check_health)
+
+    async def _check_health(self) -> None:
+        check = partial(with_deadline, self._settings.timeouts.health_s, role=self.role, setting="timeouts.health_s")
+        pings = ((handle.__ray_ready__.remote(), node) for handle, node in self._workers.items())
+        await gather_or_cancel(check(ping, request="a health check", nodes=[node]) for ping, node in pings)
 
     def _fit_ended(self) -> asyncio.Future[None]:
         return asyncio.wrap_future(self._fit)
@@ -185,7 +196,7 @@ class LearnerGroup:
             with tempfile.TemporaryDirectory(prefix="raylrl-train-") as storage:
                 self._trainer(storage).fit()
         except BaseException as error:
-            self._failure = error
+            self._fit_error = error
         self._fit.set_result(None)
 
     def _trainer(self, storage: str) -> Any:
@@ -222,10 +233,10 @@ class LearnerGroup:
         """Ray Train makes this into one placement group, packed onto as few nodes as it can."""
         from ray.train import ScalingConfig
 
-        claim = learner_claim(self._settings, self._name)
+        required = learner_resources(self._settings, self._name)
         return ScalingConfig(
-            num_workers=claim.count,
-            use_gpu=claim.gpus > 0,
-            resources_per_worker=claim.resources,
-            label_selector=claim.labels or None,
+            num_workers=required.count,
+            use_gpu=required.gpus > 0,
+            resources_per_worker=required.bundle,
+            label_selector=required.labels or None,
         )

@@ -16,7 +16,7 @@ from raylrl.models.logits import fp32_logits
 LOGITS_PER_CHUNK = {"cpu": 2**19, "cuda": 2**27}  # On a CPU, a chunk stays in its cache.
 MIN_COLUMNS = 128
 LOWEST_LOGPROB = -1e4  # In place of -inf, whose product with a probability of zero is NaN.
-MASKED_LOGIT = -1e30  # Likewise.
+MASKED_LOGIT = -1e30  # In place of -inf, for the same reason.
 
 
 class Chunk(NamedTuple):
@@ -27,7 +27,7 @@ class Chunk(NamedTuple):
     has_target: Tensor  # [trained, 1]
 
     def logits(self) -> Tensor:
-        """As `sampling_logits` gives them."""
+        """Tempered and masked, as `sampling_logits` does it."""
         logits = self.products / self.temperatures
         return logits if self.banned is None else logits.masked_fill_(self.banned, MASKED_LOGIT)
 

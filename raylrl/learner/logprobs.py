@@ -11,8 +11,8 @@ from raylrl.learner.attention import TREE_ATTENTION, Kernel, branch_by_branch, k
 from raylrl.learner.compiled_head import Compiler, compile_head
 from raylrl.learner.head import ChunkedHead, ValueHead, entropies_of
 from raylrl.learner.packing import Pack
-from raylrl.models.families import sharing_obstacle
 from raylrl.models.logits import sampling_logits, use_fp32_head
+from raylrl.models.prefix_sharing import sharing_obstacle
 from raylrl.records import Example
 
 

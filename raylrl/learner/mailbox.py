@@ -8,7 +8,7 @@ import ray
 from raylrl.errors import ChannelBroken, StorageError
 
 Command = tuple[str, tuple[Any, ...]]
-MILD = (ChannelBroken, StorageError)  # After these, no rank is left waiting for another.
+RECOVERABLE = (ChannelBroken, StorageError)  # After these, no rank is left waiting for another.
 
 
 @ray.remote(num_cpus=0)
@@ -20,16 +20,16 @@ class Mailbox:
         self._answers: asyncio.Queue[tuple[int, Any]] = asyncio.Queue()
         self._outcomes: asyncio.Queue[Any] = asyncio.Queue()
         self._workers: dict[Any, str] = {}
-        self._all_enrolled = asyncio.Event()
+        self._all_registered = asyncio.Event()
 
-    async def enrol(self, handle: Any, node: str) -> None:
+    async def register(self, handle: Any, node: str) -> None:
         self._workers[handle] = node
         if len(self._workers) == len(self._commands):
-            self._all_enrolled.set()
+            self._all_registered.set()
 
-    async def enrolled(self) -> dict[Any, str]:
+    async def registered(self) -> dict[Any, str]:
         """The workers' actors, and their nodes."""
-        await self._all_enrolled.wait()
+        await self._all_registered.wait()
         return self._workers
 
     async def handles(self) -> list[Any]:
@@ -37,7 +37,7 @@ class Mailbox:
         return list(self._workers)
 
     async def exchange(self, rank: int, answer: Any) -> Command:
-        """A worker hands in its answer, and waits for the next command."""
+        """A worker gives its answer, and waits for the next command."""
         self._answers.put_nowait((rank, answer))
         return await self._commands[rank].get()
 
@@ -50,13 +50,13 @@ class Mailbox:
         answers: dict[int, Any] = {}
         while len(answers) < len(self._commands):
             rank, answer = await self._answers.get()
-            if isinstance(answer, Exception) and not isinstance(answer, MILD):
+            if isinstance(answer, Exception) and not isinstance(answer, RECOVERABLE):
                 return answer
             answers[rank] = answer
         return next((it for it in answers.values() if isinstance(it, Exception)), answers[0])
 
-    async def hand_in(self, outcome: Any) -> None:
-        """What came of a worker's work in the background."""
+    async def post_outcome(self, outcome: Any) -> None:
+        """A worker reports the result of a command that went on in the background, such as writing a checkpoint."""
         self._outcomes.put_nowait(outcome)
 
     async def outcomes(self) -> list[Any]:

@@ -25,7 +25,7 @@ class MicroBatch:
     places: list[int]  # Of its examples in the batch. Empty for a filler.
     lengths: list[int]
     weights: Tensor
-    mean_weight: float  # A token's in a mean over the update's tokens. Zero for a filler.
+    mean_weight: float  # A token's weight in a mean over the update's tokens. Zero for a filler.
     advantages: Tensor
     sampler: Tensor  # NaN where the sampler's log-prob is not comparable with ours.
     old: Tensor | None = None
@@ -61,20 +61,26 @@ def _micro_batch(
     )
     weight, advantage, sampled = (torch.tensor(it, dtype=torch.float32, device=model.device) for it in columns)
     tree = model.module.pack(examples).to(model.device)
-    return MicroBatch(tree, places, lengths, weight, mean_weight, advantage, sampled)
+    micro = MicroBatch(tree, places, lengths, weight, mean_weight, advantage, sampled)
+    if batch[0].targets:
+        joined = np.concatenate([it.targets or np.zeros((4, 1), np.float32) for it in examples], axis=1)
+        micro.advantages, micro.old, micro.old_values, micro.returns = torch.tensor(joined, device=model.device)
+    return micro
 
 
-def sum_by_example(everything: list[MicroBatch], by_token: list[Tensor], count: int) -> list[float]:
-    """The sum over each of the batch's `count` examples, whichever rank has it. by_token: [trained] for each."""
-    sums = by_token[0].new_zeros(count)
-    for micro, values in zip(everything, by_token, strict=True):
-        if micro.places:
-            sums[micro.places] = torch.stack([it.sum() for it in values.split(micro.lengths)])
-    dist.all_reduce(sums)
-    return sums.tolist()
+def by_example(micro_batches: list[MicroBatch], values: list[Tensor], examples: list[Example]) -> list[np.ndarray]:
+    """Puts every rank's per-token values back in the batch's order. values: [kinds, trained] for each micro-batch."""
+    lengths = [example.trained_tokens for example in examples]
+    whole = values[0].new_zeros(len(values[0]), sum(lengths))
+    slots = whole.split(lengths, dim=1)
+    for micro, of_micro in zip(micro_batches, values, strict=True):
+        for place, own in zip(micro.places, of_micro.split(micro.lengths, dim=1), strict=False):
+            slots[place].copy_(own)
+    dist.all_reduce(whole)
+    return np.split(whole.cpu().numpy(), np.cumsum(lengths)[:-1], axis=1)
 
 
-class Tally:
+class MetricSums:
     """A step's sums. They stay on the device until it ends. Every rank must add the same names."""
 
     def __init__(self, device: torch.device) -> None:

@@ -19,7 +19,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from raylrl.models.prefixes import shared_length
+from raylrl.models.prefix_sharing import shared_length
 from raylrl.records import Example
 
 MAX_KEYS_PER_TOKEN = 8  # Each branch gathers its own copy of the keys; this bounds that memory by the token budget.

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 
 from raylrl.algos.losses import preference_loss
 from raylrl.config.models import ModelSettings
-from raylrl.learner.export import whole_weights
-from raylrl.learner.trainer import update_figures
+from raylrl.learner.snapshot import whole_weights
+from raylrl.learner.trainer import update_metrics
 from raylrl.learner.zero import ZeroModel
 from raylrl.models.classifier import Tokens, load_classifier, scores_of
 from raylrl.models.export import written_whole
@@ -44,7 +44,7 @@ class RewardTrainer(ZeroModel):
         return _Scores(model)
 
     def step(self, pairs: list[Pair], lr: float) -> dict[str, float]:
-        """The figures are from before the update, so in a first epoch they are on pairs that it has not seen."""
+        """The metrics are from before the update, so in a first epoch they are on pairs that it has not seen."""
         ids = [self._tokens.encode(list(pair)) for pair in pairs]
         size = max(self._settings.learner.micro_batch_tokens // (2 * max(len(it) for pair in ids for it in pair)), 1)
         sums = torch.zeros(2, device=self.device)
@@ -58,7 +58,7 @@ class RewardTrainer(ZeroModel):
             sums += torch.stack([loss.detach(), (chosen > rejected).sum() * weight])
         dist.all_reduce(sums)
         loss_sum, accuracy = sums.tolist()
-        return {"loss": loss_sum, "accuracy": accuracy, **update_figures([self.update(lr)])}
+        return {"loss": loss_sum, "accuracy": accuracy, **update_metrics([self.update(lr)])}
 
     def export(self, destination: str | Path) -> None:
         weights, model = whole_weights(self, torch.float32), self.module.model

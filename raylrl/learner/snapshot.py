@@ -1,19 +1,23 @@
-"""One rank's part in saving and restoring a model with its optimiser. No tensor is gathered for either."""
+"""One rank's part in saving and restoring a model with its optimiser, and in exporting its weights."""
 
 import math
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
 from itertools import chain
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 
-from raylrl.checkpoints import parts
-from raylrl.checkpoints.manifest import Kind, Part, SavedModel
-from raylrl.checkpoints.parts import Slice
+from raylrl.config.models import ModelSettings
 from raylrl.errors import StorageError
+from raylrl.filesystem import Store
 from raylrl.learner.zero import ZeroModel
-from raylrl.storage import store_at
+from raylrl.models.export import export_dtype, write_model
+from raylrl.store import shards
+from raylrl.store.checkpoints import Kind, SavedModel, Shard
+from raylrl.store.shards import Slice
 
 MOMENTS: tuple[Kind, ...] = ("exp_avg", "exp_avg_sq")
 MEMORY_SHARE = 0.5
@@ -35,11 +39,11 @@ def snapshot(model: ZeroModel, place: str, *, free_bytes: float = math.inf) -> C
         updates={it.name: model.updates_of(it) for it in moving},
         parts=[],
     )
-    files = chain.from_iterable(parts.encoded(kind, dist.get_rank(), each) for kind, each in slices.items())
+    files = chain.from_iterable(shards.encoded(kind, dist.get_rank(), each) for kind, each in slices.items())
 
-    def write(files: Iterable[tuple[Part, bytes]]) -> SavedModel:
-        store = store_at(place)
-        return saved.but(parts=[parts.write(store, *it) for it in files])
+    def write(files: Iterable[tuple[Shard, bytes]]) -> SavedModel:
+        store = Store(place)
+        return saved.replace(parts=[shards.write(store, *it) for it in files])
 
     size = sum(it.values.nbytes for each in slices.values() for it in each)
     if size > MEMORY_SHARE * free_bytes:
@@ -55,21 +59,21 @@ def snapshot(model: ZeroModel, place: str, *, free_bytes: float = math.inf) -> C
 
 @torch.no_grad()
 def restore(model: ZeroModel, place: str, saved: SavedModel, *, with_reference: bool = False) -> None:
-    store, fragments = store_at(place), model.fragments()
-    parts.fill(store, saved.parts, "weights", [it.slice_of(it.holder) for it in fragments])
+    store, fragments = Store(place), model.fragments()
+    shards.fill(store, saved.parts, "weights", [it.slice_of(it.holder) for it in fragments])
     moving = [it for it in fragments if it.name in saved.updates]
     for fragment in moving:
         model.adam_state(fragment)["step"].fill_(saved.updates[fragment.name])
     for kind in MOMENTS:
-        parts.fill(store, saved.parts, kind, [it.slice_of(model.adam_state(it)[kind]) for it in moving])
+        shards.fill(store, saved.parts, kind, [it.slice_of(model.adam_state(it)[kind]) for it in moving])
     if with_reference:
         model.keep_reference()
-        parts.fill(store, saved.parts, "reference", model.reference_slices())
+        shards.fill(store, saved.parts, "reference", model.reference_slices())
     model.adopt_master_weights()
 
 
 def _own(slices: list[Slice], *, is_shared: bool) -> list[Slice]:
-    """Of tensors that every rank has whole, each writes an equal run."""
+    """The slices that this rank writes. If every rank has the whole tensors, each takes an equal part of them."""
     if not is_shared:
         return slices
     rank, ranks = dist.get_rank(), dist.get_world_size()
@@ -77,6 +81,22 @@ def _own(slices: list[Slice], *, is_shared: bool) -> list[Slice]:
     return [Slice(it.name, low, it.values[low:high]) for it, low, high in bounds]
 
 
-def _released(files: list[tuple[Part, bytes]]) -> Iterator[tuple[Part, bytes]]:
+def _released(files: list[tuple[Shard, bytes]]) -> Iterator[tuple[Shard, bytes]]:
     while files:
         yield files.pop(0)
+
+
+def export(model: ZeroModel, name: str, settings: ModelSettings, destination: str | Path, **facts: object) -> None:
+    """Every rank calls it, as the weights must be gathered, and only rank 0 writes."""
+    weights = whole_weights(model, export_dtype(settings, model.dtype))
+    if dist.get_rank() == 0:
+        write_model(weights, name, settings, destination, **facts)
+
+
+def whole_weights(model: ZeroModel, dtype: torch.dtype) -> dict[str, Tensor]:
+    weights = {}
+    for name in model.shapes:
+        whole = model.master_weight(name)
+        if dist.get_rank() == 0:
+            weights[name] = whole.to("cpu", dtype, copy=True)
+    return weights

@@ -9,17 +9,17 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from raylrl.algos import losses
+from raylrl.algos import losses, ppo
 from raylrl.config.settings import Settings
 from raylrl.learner.custom import CustomLoss
-from raylrl.learner.micro_batches import MicroBatch, Tally, share_of_rank, sum_by_example
+from raylrl.learner.micro_batches import MetricSums, MicroBatch, by_example, share_of_rank
 from raylrl.learner.packing import Pack
 from raylrl.learner.policy_model import PolicyModel, Prediction
-from raylrl.records import Batch, Example, derive_seed
+from raylrl.records import Batch, Example, TokenScores, derive_seed
 
 
 class Trainer:
-    """SFT, and the policy loss for advantages that the driver has computed."""
+    """SFT and RL steps. The advantages come with the batch, and `_policy_losses` chooses the loss."""
 
     def __init__(
         self, model: PolicyModel, settings: Settings, micro_batch_tokens: int, custom: CustomLoss | None = None
@@ -29,7 +29,7 @@ class Trainer:
         self.micro_batch_tokens = micro_batch_tokens
         self._custom = custom
         self._kl_in_loss = bool(settings.kl.coef) and not settings.kl.in_reward
-        self._tally = Tally(model.device)
+        self._sums = MetricSums(model.device)
 
     def begin_rl(self) -> None:
         """Anchors KL to the present weights, and forgets the warm-up's momentum."""
@@ -38,22 +38,29 @@ class Trainer:
             self.model.keep_reference()
 
     def step(self, batch: Batch) -> dict[str, float]:
-        self._tally = Tally(self.model.device)
-        return self._imitate(batch) if batch.objective == "sft" else self._reinforce(batch)
+        self._sums = MetricSums(self.model.device)
+        return self._sft_step(batch) if batch.objective == "sft" else self._rl_step(batch)
 
     def probe(self, ids: list[int]) -> list[float]:
         """The log-prob of each token of `ids` after the first."""
         tree = self.model.module.pack([Example(np.array(ids), prompt_length=1)])
         return self._frozen_logprobs(tree.to(self.model.device)).tolist()
 
-    def reply_kl(self, examples: list[Example]) -> list[float]:
-        """Each example's KL to the reference, summed over its tokens."""
-        everything = self._micro_batches(examples, range(len(examples)), "token_mean")
-        self._add_references(everything)
-        sums = [self._kl(micro, self._frozen_logprobs(micro.tree)) for micro in everything]
-        return sum_by_example(everything, sums, len(examples))
+    @torch.no_grad()
+    def score(self, examples: list[Example], minibatches: int, with_reference: bool) -> list[TokenScores]:
+        """Packed as the step will be, so that the log-probs round alike and its first update has ratios of 1."""
+        parts = _split(len(examples), minibatches)
+        micro_batches = [micro for part in parts for micro in self._micro_batches(examples, part, "token_mean")]
+        if with_reference:
+            self._add_references(micro_batches)
+        scores = []
+        for micro in micro_batches:
+            logprobs, _, values = self.model.predict(micro.tree)
+            rows = (torch.zeros_like(logprobs) if it is None else it for it in (logprobs, micro.reference, values))
+            scores.append(torch.stack(list(rows)))
+        return [TokenScores(*it) for it in by_example(micro_batches, scores, examples)]
 
-    def _imitate(self, batch: Batch) -> dict[str, float]:
+    def _sft_step(self, batch: Batch) -> dict[str, float]:
         warmup = self.settings.warmup
         torch.manual_seed(derive_seed(self.settings.seed, "dropout", batch.step, dist.get_rank()))
         with self.model.adapter_dropout(warmup.lora_dropout):
@@ -62,54 +69,62 @@ class Trainer:
                 # ZeRO expects a gradient for every parameter, so an idle value head gets one of zero.
                 self._accumulate(micro, micro.weights * (-logprobs if values is None else 0 * values - logprobs))
         norm = self.model.update(batch.lr, warmup.max_grad_norm)
-        return self._figures(self._tally.over_ranks(), [norm], passes=1)
+        return self._metrics(self._sums.over_ranks(), [norm], passes=1)
 
-    def _reinforce(self, batch: Batch) -> dict[str, float]:
+    def _rl_step(self, batch: Batch) -> dict[str, float]:
         settings, examples = self.settings, batch.examples
         kl_coef = settings.kl.coef if batch.kl_coef is None else batch.kl_coef
         parts = _split(len(examples), settings.batch.minibatches)
         updates = [
             self._micro_batches(examples, it, settings.loss.aggregate, self._needed(examples, it)) for it in parts
         ]
-        self._prepare([micro for update in updates for micro in update], examples, kl_coef)
+        self._prepare([micro for update in updates for micro in update], examples)
         norms = []
         for update in updates * settings.batch.passes:
             for micro in update:
                 self._accumulate(micro, self._losses(micro, kl_coef))
             norms.append(self.model.update(batch.lr))
-        total = self._tally.over_ranks()
-        return self._figures(total, norms, settings.batch.passes) | self._rl_figures(total, len(examples))
+        total = self._sums.over_ranks()
+        return self._metrics(total, norms, settings.batch.passes) | self._rl_metrics(total, len(examples))
 
     def _needed(self, examples: list[Example], part: range) -> Sequence[int]:
         """Without KL or entropy in the loss, a reply with no advantage has no gradient. One stays, for logprob_gap."""
-        if self._kl_in_loss or self.settings.loss.entropy_coef or self._custom:
+        if self._kl_in_loss or self.settings.loss.entropy_coef or self._custom or examples[0].targets:
             return part
         return [place for place in part if examples[place].advantage] or part[:1]
 
-    def _prepare(self, everything: list[MicroBatch], examples: list[Example], kl_coef: float) -> None:
+    def _prepare(self, micro_batches: list[MicroBatch], examples: list[Example]) -> None:
         """The passes that come before any update."""
         if self._kl_in_loss:
-            self._add_references(everything)
-        if self.settings.batch.passes * min(self.settings.batch.minibatches, len(examples)) > 1:
-            for micro in everything:  # With one update, the old log-probs are the present ones.
+            self._add_references(micro_batches)
+        updates = self.settings.batch.passes * min(self.settings.batch.minibatches, len(examples))
+        if updates > 1 and not examples[0].targets:
+            for micro in micro_batches:  # With one update, the old log-probs are the present ones.
                 micro.old = self._frozen_logprobs(micro.tree)
 
-    def _add_references(self, everything: list[MicroBatch]) -> None:
+    def _add_references(self, micro_batches: list[MicroBatch]) -> None:
         with self.model.as_reference():
-            for micro in everything:
+            for micro in micro_batches:
                 micro.reference = self._frozen_logprobs(micro.tree)
 
     def _frozen_logprobs(self, tree: Pack) -> Tensor:
         with torch.no_grad():
             return self.model.predict(tree).logprobs
 
-    def _kl(self, micro: MicroBatch, logprobs: Tensor) -> Tensor:
-        assert micro.reference is not None
-        return losses.kl_penalty(logprobs, micro.reference, self.settings.kl.estimator)
-
     def _losses(self, micro: MicroBatch, kl_coef: float) -> Tensor:
-        """Each token's, weighted so that they sum to the update's loss."""
-        return self._policy_losses(micro, self.model.predict(micro.tree), kl_coef)
+        """Each token's loss, weighted so that they sum to the update's. Under PPO, that includes the value loss."""
+        predicted, settings = self.model.predict(micro.tree), self.settings.ppo
+        policy_losses = self._policy_losses(micro, predicted, kl_coef)
+        if predicted.values is None:
+            return policy_losses
+        assert not (micro.old is None or micro.old_values is None or micro.returns is None)
+        value_losses = ppo.clipped_value_loss(
+            predicted.values, micro.old_values, micro.returns, clip=settings.value_clip
+        )
+        ratios = losses.ratio(predicted.logprobs.detach(), micro.old)
+        skipped = ppo.runaway_tokens(ratios, micro.lengths, settings.max_ratio or torch.inf)
+        self._sums.add(micro, value_loss=value_losses, value=micro.old_values, skipped=skipped)
+        return (policy_losses + micro.weights * settings.value_coef * value_losses) * ~skipped
 
     def _policy_losses(self, micro: MicroBatch, predicted: Prediction, kl_coef: float) -> Tensor:
         loss, logprobs = self.settings.loss, predicted.logprobs
@@ -137,18 +152,19 @@ class Trainer:
         if loss.importance_cap is not None and not (custom and custom.asks_for("sampler_logprobs")):
             token_losses = token_losses * losses.importance_weights(old, sampler, cap=loss.importance_cap)
         if self._kl_in_loss:
-            penalty = self._kl(micro, logprobs)
+            assert micro.reference is not None
+            penalty = losses.kl_penalty(logprobs, micro.reference, self.settings.kl.estimator)
             if not (custom and custom.asks_for("reference_logprobs")):
                 token_losses = token_losses + kl_coef * penalty
-            self._tally.add(micro, kl=penalty)
-        self._tally.add(micro, clipped=clipped, gap=(old - sampler).abs(), compared=is_comparable)
-        self._tally.add(micro, entropy=predicted.entropies)
+            self._sums.add(micro, kl=penalty)
+        self._sums.add(micro, clipped=clipped, gap=(old - sampler).abs(), compared=is_comparable)
+        self._sums.add(micro, entropy=predicted.entropies)
         bonus = loss.entropy_coef * micro.mean_weight * predicted.entropies if loss.entropy_coef else 0.0
         return micro.weights * token_losses - bonus
 
     def _accumulate(self, micro: MicroBatch, weighted: Tensor) -> None:
         self.model.accumulate(weighted.sum())
-        self._tally.add(
+        self._sums.add(
             micro, loss=weighted, trained=torch.ones_like(weighted), computed=torch.ones_like(micro.tree.input_ids)
         )
 
@@ -157,21 +173,24 @@ class Trainer:
     ) -> list[MicroBatch]:
         return share_of_rank(self.model, examples, part, needed or part, aggregate, self.micro_batch_tokens)
 
-    def _figures(self, total: dict[str, float], norms: list[float], passes: int) -> dict[str, float]:
+    def _metrics(self, total: dict[str, float], norms: list[float], passes: int) -> dict[str, float]:
         tokens = {"tokens_trained": total["trained"] / passes, "tokens_computed": total["computed"] / passes}
-        return {"loss": total["loss"] / len(norms), **update_figures(norms), **tokens}
+        return {"loss": total["loss"] / len(norms), **update_metrics(norms), **tokens}
 
-    def _rl_figures(self, total: dict[str, float], replies: int) -> dict[str, float]:
-        figures = {"clip_fraction": total["clipped"] / total["trained"], "entropy": total["entropy"] / total["trained"]}
+    def _rl_metrics(self, total: dict[str, float], replies: int) -> dict[str, float]:
+        metrics = {"clip_fraction": total["clipped"] / total["trained"], "entropy": total["entropy"] / total["trained"]}
         if "kl" in total:
-            figures["kl"] = total["kl"] / total["trained"]
-            figures["kl_per_reply"] = total["kl"] / (replies * self.settings.batch.passes)
+            metrics["kl"] = total["kl"] / total["trained"]
+            metrics["kl_per_reply"] = total["kl"] / (replies * self.settings.batch.passes)
+        metrics |= {
+            name: total[name] / total["trained"] for name in ("value_loss", "value", "skipped") if name in total
+        }
         if total["compared"]:
-            figures["logprob_gap"] = total["gap"] / total["compared"]
-        return figures
+            metrics["logprob_gap"] = total["gap"] / total["compared"]
+        return metrics
 
 
-def update_figures(norms: list[float]) -> dict[str, float]:
+def update_metrics(norms: list[float]) -> dict[str, float]:
     return {"grad_norm": sum(norms) / len(norms), "nonfinite_updates": sum(not math.isfinite(it) for it in norms)}
 
 

@@ -16,26 +16,22 @@ import torch
 import torch.distributed as dist
 from ray._private.utils import estimate_available_memory
 
-from raylrl.actors.memory import release_freed_memory
-from raylrl.actors.threads import thread_count
-from raylrl.checkpoints.manifest import SavedModel
+from raylrl.actors.cpu import release_freed_memory, thread_count
 from raylrl.config.settings import Settings
 from raylrl.errors import ChannelBroken, RunError, StorageError, first_line
 from raylrl.learner.custom import CustomLoss
-from raylrl.learner.export import export
 from raylrl.learner.policy_model import PolicyModel
-from raylrl.learner.ppo_trainer import PpoTrainer, ReturnTrainer
 from raylrl.learner.reward_trainer import RewardTrainer
-from raylrl.learner.snapshot import restore, snapshot
+from raylrl.learner.snapshot import export, restore, snapshot
 from raylrl.learner.trainer import Trainer
 from raylrl.learner.zero import ZeroModel
 from raylrl.models.merge import model_folder
-from raylrl.sync import nccl
-from raylrl.sync.buckets import flatten
-from raylrl.sync.channel import Channel, Rendezvous
-from raylrl.sync.checksums import checksum
-from raylrl.sync.manifest import Bucket, Checksums, Expected, Manifest
-from raylrl.user_code import UserFunction
+from raylrl.records import TokenScores
+from raylrl.store.checkpoints import SavedModel
+from raylrl.sync.channel import Channel, Rendezvous, keep_nccl_log
+from raylrl.sync.layout import BucketShapes, Checksums, WeightLayout, WeightProbe
+from raylrl.sync.tensors import checksum, flatten
+from raylrl.tasks.user_code import UserFunction
 
 
 class Commands:
@@ -63,7 +59,7 @@ class Commands:
 
 
 class Learner(Commands):
-    """A policy's."""
+    """The commands of a policy's learner."""
 
     model: PolicyModel
 
@@ -75,9 +71,8 @@ class Learner(Commands):
         is_ppo = settings.algo == "ppo"
         value_lr_factor = settings.ppo.value_lr_factor if is_ppo else None
         self.model = PolicyModel(model_folder(self.settings), self.settings, stop_ids, device, value_lr_factor)
-        kind = PpoTrainer if is_ppo else ReturnTrainer if settings.has_token_advantages else Trainer
         custom = CustomLoss(loss, settings) if loss else None
-        self.trainer = kind(self.model, settings, self.settings.learner.micro_batch_tokens, custom)
+        self.trainer = Trainer(self.model, settings, self.settings.learner.micro_batch_tokens, custom)
         self.channel: Channel | None = None
         self._rendezvous: Rendezvous | None = None
         self._bucket_bytes = int(settings.sync.bucket_mb * 2**20)
@@ -89,12 +84,8 @@ class Learner(Commands):
     def step(self, batch: Any) -> dict[str, float]:
         return self.trainer.step(ray.get(batch))
 
-    def advantages(self) -> list[float]:
-        assert isinstance(self.trainer, ReturnTrainer)
-        return self.trainer.advantages
-
-    def reply_kl(self, examples: Any) -> list[float]:
-        return self.trainer.reply_kl(ray.get(examples))
+    def score(self, examples: Any, minibatches: int, with_reference: bool) -> list[TokenScores]:
+        return self.trainer.score(ray.get(examples), minibatches, with_reference)
 
     def begin_rl(self) -> None:
         self.trainer.begin_rl()
@@ -104,21 +95,21 @@ class Learner(Commands):
         return self.trainer.probe(ids)
 
     def checksums(self) -> Checksums:
-        """Only rank 0 computes them."""
+        """A checksum of each trained tensor. Every rank helps to gather, and only rank 0 gets them."""
         found: Checksums = {}
-        for names in ([name for name, _ in bucket] for bucket in self.manifest().buckets):
+        for names in ([name for name, _ in bucket] for bucket in self.layout().buckets):
             with self.model.gathered(names) as tensors:
                 found.update(zip(names, map(checksum, tensors), strict=True) if dist.get_rank() == 0 else ())
         return found
 
-    def expected(self, ids: list[int]) -> Expected:
-        return Expected(ids, self.probe(ids), self.checksums(), self._checksums_at_start)
+    def expected(self, ids: list[int]) -> WeightProbe:
+        return WeightProbe(ids, self.probe(ids), self.checksums(), self._checksums_at_start)
 
     def export(self, destination: str, facts: dict[str, object]) -> None:
         export(self.model, self.name, self.settings, destination, **facts)
 
-    def manifest(self) -> Manifest:
-        return Manifest.of(self.model.shapes, self.model.dtype, self._bucket_bytes)
+    def layout(self) -> WeightLayout:
+        return WeightLayout.of(self.model.shapes, self.model.dtype, self._bucket_bytes)
 
     def host_channel(self, timeout_s: float) -> tuple[str, int] | None:
         if dist.get_rank():
@@ -136,8 +127,8 @@ class Learner(Commands):
                 raise ChannelBroken(f"not every engine joined its broadcast: {first_line(error)}") from None
         return self.channel.transport if self.channel else None
 
-    def broadcast(self, manifest: Manifest) -> None:
-        buckets = self._buckets(manifest)
+    def broadcast(self, layout: WeightLayout) -> None:
+        buckets = self._buckets(layout)
         try:
             if self.channel:
                 self.channel.send(buckets)
@@ -152,23 +143,23 @@ class Learner(Commands):
             self.channel.close()
         self.channel = None
 
-    def put(self, manifest: Manifest) -> list[Any]:
+    def put(self, layout: WeightLayout) -> list[Any]:
         """The buckets, in Ray's object store."""
-        return [ray.put(flat.cpu().view(torch.uint8).numpy()) for flat in self._buckets(manifest)]
+        return [ray.put(flat.cpu().view(torch.uint8).numpy()) for flat in self._buckets(layout)]
 
-    def _buckets(self, manifest: Manifest) -> Iterator[torch.Tensor]:
+    def _buckets(self, layout: WeightLayout) -> Iterator[torch.Tensor]:
         """Every rank takes part in gathering; only rank 0 gets the buckets."""
-        for bucket in manifest.buckets:
-            if (flat := self._gather(bucket, manifest.dtype)) is not None:
+        for bucket in layout.buckets:
+            if (flat := self._gather(bucket, layout.dtype)) is not None:
                 yield flat
 
-    def _gather(self, bucket: Bucket, dtype: str) -> torch.Tensor | None:
+    def _gather(self, bucket: BucketShapes, dtype: str) -> torch.Tensor | None:
         with self.model.gathered([name for name, _ in bucket]) as tensors:
             return flatten(tensors, dtype) if dist.get_rank() == 0 else None
 
 
 class RewardLearner(Commands):
-    """A reward model's."""
+    """The commands of a reward model's learner."""
 
     def __init__(self, name: str, settings: Settings, device: torch.device) -> None:
         self.model = trainer = RewardTrainer(settings.models[name], device)
@@ -186,7 +177,7 @@ def serve(
     """Without `stop_ids`, the model is a reward model."""
     os.environ.update(keys)
     context = ray.get_runtime_context()
-    ray.get(mailbox.enrol.remote(context.current_actor, context.get_node_id()))
+    ray.get(mailbox.register.remote(context.current_actor, context.get_node_id()))
     if settings.deterministic:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         torch.use_deterministic_algorithms(True)
@@ -195,7 +186,7 @@ def serve(
     device = ray.train.torch.get_device()
     if device.type == "cuda":
         torch.cuda.set_device(device)
-        nccl.keep_log(Path(context.get_temp_dir(), context.get_session_name(), "logs"))
+        keep_nccl_log(Path(context.get_temp_dir(), context.get_session_name(), "logs"))
     if stop_ids is None:
         learner = _attempt(partial(RewardLearner, name, settings, device))
     else:
@@ -212,7 +203,7 @@ def serve(
 
 
 def _finish(mailbox: Any, work: Callable[[], Any]) -> None:
-    mailbox.hand_in.remote(_attempt(work))
+    mailbox.post_outcome.remote(_attempt(work))
     release_freed_memory()
 
 

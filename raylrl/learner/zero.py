@@ -15,15 +15,14 @@ from deepspeed.utils import safe_get_full_fp32_param
 from torch import Tensor, nn
 from transformers.integrations.deepspeed import HfDeepSpeedConfig, unset_hf_deepspeed_config
 
-from raylrl.checkpoints.parts import Slice
 from raylrl.config.models import ModelSettings
 from raylrl.config.overrides import merge
-from raylrl.learner.dither import dither_
-from raylrl.learner.master_weights import MasterWeights
+from raylrl.learner.precision import MasterWeights, dither_
 from raylrl.liveness import tick
 from raylrl.models.files import fingerprint
 from raylrl.models.weights import add_lora, compute_dtype, stored_dtype, trained_shapes, trained_tensors
 from raylrl.records import derive_seed
+from raylrl.store.shards import Slice
 
 CPU_BUCKET_ELEMENTS = 2**24  # DeepSpeed's default is 5e8: more memory than a small model itself.
 
@@ -177,7 +176,7 @@ class ZeroModel(ABC):
         return safe_get_full_fp32_param(tensor) if self.stage else self._masters[tensor]
 
     def fragments(self) -> list[Fragment]:
-        """Of every tensor that is trained, a value head included."""
+        """This rank's part of every tensor that is trained, a value head included."""
         found = []
         for name, tensor in self._optimized().items():
             if self.stage == 0:
@@ -199,7 +198,7 @@ class ZeroModel(ABC):
         return int(self._optimizer.state.get(fragment.holder, {}).get("step", 0))
 
     def adam_state(self, fragment: Fragment) -> dict[str, Tensor]:
-        """Its holder's. AdamW itself makes that only in its first update."""
+        """Adam's state for the fragment's holder. It is made if need be, as AdamW makes it only in its first update."""
         holder = fragment.holder
         if not (state := self._optimizer.state[holder]):
             state["step"] = torch.zeros((), device=holder.device)
@@ -207,7 +206,7 @@ class ZeroModel(ABC):
         return dict(state)
 
     def adopt_master_weights(self) -> None:
-        """After a change to them that was no update."""
+        """Copies the master weights into the model, after something other than an update has changed them."""
         if self.stage == 3:
             self._release_gathered()
             tensors = self._optimized()
@@ -226,7 +225,7 @@ class ZeroModel(ABC):
         self._reference = [torch.empty_like(shard, **place).copy_(shard) for shard in self._shards()]
 
     def reference_slices(self) -> list[Slice]:
-        """Empty if none is kept."""
+        """This rank's part of the KL reference. Empty if none is kept."""
         spans = ((name, *_span(tensor)) for name, tensor in self._tensors.items())
         pairs = zip(spans, self._reference, strict=False)
         return [Slice(name, start, kept.view(-1)[:length]) for (name, start, length), kept in pairs]

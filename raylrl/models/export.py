@@ -18,11 +18,11 @@ from transformers import AutoConfig
 
 from raylrl.config.models import ModelSettings
 from raylrl.errors import RunError, StorageError, first_line
+from raylrl.filesystem import Store, is_url, retry_storage
 from raylrl.models.chat import Chat
 from raylrl.models.files import EXPORT_MARKER, base_and_adapter, cache_folder
 from raylrl.models.merge import model_folder, save_merged
 from raylrl.models.weights import add_lora, empty_model, stored_dtype
-from raylrl.storage import Bucket, is_url, patiently
 
 FORMAT = 1
 UPLOAD_LAST = {"config.json": 1, "adapter_config.json": 1, EXPORT_MARKER: 2}
@@ -75,7 +75,7 @@ def written_whole(destination: str | Path, **facts: object) -> Iterator[Path]:
         shutil.rmtree(partial, ignore_errors=True)
         raise StorageError(f"Cannot write {destination}: {first_line(error)}.") from None
     try:
-        patiently(_upload)(partial, str(destination))
+        retry_storage(_upload)(partial, str(destination))
     except StorageError as error:
         raise RunError(f"{error} The model is in {partial}, on {socket.gethostname()}.") from None
     shutil.rmtree(partial)
@@ -92,10 +92,10 @@ def _replace(destination: Path, folder: Path) -> None:
 
 def _upload(folder: Path, url: str) -> None:
     """A bucket cannot rename. Nothing loads without a config, so an earlier one goes first, and ours comes last."""
-    bucket = Bucket(url)
+    bucket = Store(url)
     bucket.remove(*sorted(bucket.sizes(), key=lambda name: -UPLOAD_LAST.get(name, 0)))
     for file in sorted(folder.iterdir(), key=lambda it: UPLOAD_LAST.get(it.name, 0)):
-        patiently(bucket.upload)(file.name, file)
+        retry_storage(bucket.upload)(file.name, file)
 
 
 def _save_adapter(settings: ModelSettings, weights: dict[str, Tensor], base: str, folder: Path) -> None:

@@ -11,10 +11,10 @@ from typing import Any
 
 from raylrl.config.models import ModelSettings
 from raylrl.errors import UsageError, did_you_mean, first_line
+from raylrl.filesystem import Store, is_url
 from raylrl.imports import quick_imports
 from raylrl.liveness import locked
 from raylrl.records import derive_seed, digest
-from raylrl.storage import Bucket, is_url
 
 DESCRIPTION_FILES = ["*.json", "*.jinja", "*.model", "*.tiktoken", "merges.txt", "vocab.txt"]
 WEIGHT_FILES = (["*.safetensors"], ["pytorch_model*.bin", "adapter_model.bin"])
@@ -148,7 +148,7 @@ def _is_complete(folder: Path, weights: bool) -> bool:
 
 
 def _from_bucket(url: str, weights: bool) -> Path:
-    bucket = Bucket(url)
+    bucket = Store(url)
     files = {name: (it.size, it.mtime_ns) for name, it in bucket.listing().items() if it.is_file}
     folder = cache_folder(f"buckets/{digest([url, files])}")
     with locked(folder.with_suffix(".lock")):

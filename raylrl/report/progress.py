@@ -61,7 +61,7 @@ class Progress:
 
     async def each(self, phase: str, work: Iterable[Awaitable[T]]) -> list[T]:
         """Awaits all of `work` at once, and shows how much is done."""
-        from raylrl.waiting import all_of
+        from raylrl.cluster.waiting import gather_or_cancel
 
         pending, done = list(work), 0
         self.phase(phase)
@@ -73,7 +73,7 @@ class Progress:
             self.phase(f"{phase} {done}/{len(pending)}", is_routine=True)
             return result
 
-        return await all_of(map(counted, pending))
+        return await gather_or_cancel(map(counted, pending))
 
 
 def _clock(seconds: float) -> str:

@@ -1,4 +1,4 @@
-"""Figures for Prometheus, which scrapes them from Ray's metrics port with the prefix "ray_"."""
+"""Metrics for Prometheus, which scrapes them from Ray's metrics port with the prefix "ray_"."""
 
 from collections.abc import Mapping
 
@@ -24,8 +24,8 @@ class PoolMetrics:
         for name, value in values.items():
             self._gauges[name].set(value, {"ray_job": self._job, "pool": pool})
 
-    def add_call(self, pool: str, seconds: float) -> None:
-        self._calls.inc(1, {"ray_job": self._job, "pool": pool})
+    def add_calls(self, pool: str, calls: int, seconds: float) -> None:
+        self._calls.inc(calls, {"ray_job": self._job, "pool": pool})
         self._seconds.inc(max(seconds, 1e-9), {"ray_job": self._job, "pool": pool})
 
 
@@ -34,7 +34,7 @@ class RunMetrics:
         self._gauge = Gauge("raylrl_figure", "The latest value of a figure in metrics.jsonl.", ("ray_job", "figure"))
         self._job = ray.get_runtime_context().get_job_id()
 
-    def show(self, figures: Mapping[str, float | None]) -> None:
-        for name, value in figures.items():
+    def show(self, metrics: Mapping[str, float | None]) -> None:
+        for name, value in metrics.items():
             if value is not None:
                 self._gauge.set(value, {"ray_job": self._job, "figure": name})

@@ -4,52 +4,120 @@ The rows of step s start once step s - 1 - staleness is done and its weights, if
 lags the learner by at most staleness + sync.every - 1 steps. The learner waits for the slowest episode of its step:
 dropping late ones would favour short replies. With staleness=0, this is synchronous training.
 
-In lockstep, the learner also waits for the later steps' episodes, so that no reply depends on when new weights came.
+With deterministic=true it also waits for later steps' episodes, so that no reply depends on when new weights came.
 """
 
 import asyncio
-from collections import deque
-from collections.abc import Awaitable, Callable, Iterable
+from collections import defaultdict, deque
+from collections.abc import Awaitable, Callable, Collection, Sequence
 from typing import Self
 
-from raylrl.data.items import Item
-from raylrl.records import Episode
-from raylrl.waiting import all_of
+from raylrl.cluster.waiting import gather_or_cancel
+from raylrl.config.settings import Settings
+from raylrl.data.items import Item, shuffled_batches
+from raylrl.errors import RunError
+from raylrl.records import Episode, derive_seed, return_of
+from raylrl.rollout.rollouts import Rollouts
+from raylrl.store.checkpoints import RunState
+
+FLAT = "equal rewards"
 
 
-class Buffer:
-    """A context manager. `batches` gives each step's rows, and is read only as far as the bound admits."""
+class Refill:
+    """Dynamic sampling: groups with equal rewards are dropped, and other rows take their places, up to a bound."""
 
     def __init__(
         self,
-        batches: Iterable[list[Item]],
-        rollout: Callable[[Item, str], Awaitable[list[Episode]]],
-        staleness: int,
-        *,
-        done: int = 0,
-        in_lockstep: bool = False,
+        settings: Settings,
+        policies: Collection[str],
+        items: Sequence[Item],
+        rollout: Callable[[Item, str], Awaitable[Episode]],
     ) -> None:
-        self._batches, self._in_lockstep = enumerate(batches, done + 1), in_lockstep
-        self._rollout = rollout
-        self._staleness = staleness
-        self._admitted: deque[asyncio.Task[list[Episode]]] = deque()
+        self._settings, self._policies, self._items, self._rollout = settings, policies, items, rollout
+        self._empty_steps = 0
+
+    async def fill(self, item: Item, place: str) -> list[Episode]:
+        """All episodes of one place in a batch. Further rows are drawn by the seed, beside the epoch's order."""
+        episodes, bound = [await self._rollout(item, place)], self._settings.batch.refills
+        while bound and self._drop_flat(episodes[-1]) and len(episodes) <= bound:
+            name = f"{place}+{len(episodes)}"
+            spare = self._items[derive_seed(self._settings.seed, "refill", name) % len(self._items)]
+            episodes.append(await self._rollout(spare, name))
+            episodes[-1].counts["rows/refilled"] += 1
+        return episodes
+
+    def check_not_starved(self, episodes: Sequence[Episode]) -> None:
+        """Call it once for each step."""
+        batch = self._settings.batch
+        is_empty = batch.refills and not any(self._is_useful(it) or _has_failed(it) for it in episodes)
+        self._empty_steps = self._empty_steps + 1 if is_empty else 0
+        if self._empty_steps >= batch.max_empty_steps:
+            causes = sorted({reply.dropped or "unscored" for it in episodes for reply in it.replies}) or ["no replies"]
+            raise RunError(
+                f"For {self._empty_steps} steps, no group had different rewards, though each place in the batch tried "
+                f"{batch.refills + 1} rows ({', '.join(causes)}). The rows are too easy or too hard for the policy, "
+                "or the reward cannot tell its replies apart. To go on regardless, raise batch.max_empty_steps."
+            )
+
+    def _drop_flat(self, episode: Episode) -> bool:
+        """Returns whether another row should take its place. A failing judge is not asked for more."""
+        groups = defaultdict(list)
+        for reply in (it for it in episode.replies if it.model in self._policies and it.reward is not None):
+            groups[reply.model, reply.group].append(reply)
+        for group in groups.values():
+            if len({return_of(it) for it in group}) == 1:
+                for reply in group:
+                    reply.dropped = reply.dropped or FLAT
+        return not self._is_useful(episode) and not _has_failed(episode)
+
+    def _is_useful(self, episode: Episode) -> bool:
+        return any(it.model in self._policies and it.reward is not None and not it.dropped for it in episode.replies)
+
+
+def _has_failed(episode: Episode) -> bool:
+    return bool(episode.failure) or any(reply.judge_failure for reply in episode.replies)
+
+
+class Buffer:
+    """A context manager that gives each step's episodes, from where `state` says that the run stands."""
+
+    def __init__(self, rollouts: Rollouts, items: Sequence[Item], rows_in_all: int, state: RunState) -> None:
+        """`rows_in_all` counts the rows to train on over all epochs."""
+        self._settings = settings = rollouts.job.settings
+        self._outages, self._rows_in_all = rollouts.outages, rows_in_all
+        self._refill = Refill(settings, rollouts.job.task.policies, items, rollouts.rollout)
+        batches = shuffled_batches(items, settings.batch.prompts, rows_in_all, settings.seed, skip=state.rows_trained)
+        self._batches = enumerate(batches, state.step + 1)
+        self._in_flight: deque[asyncio.Task[list[Episode]]] = deque()
+        self.rows_taken = state.rows_trained
+        self.outage: str | None = None
+        """Why the episodes that were taken last must not be trained on, if they must not."""
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        for task in self._admitted:
+        for task in self._in_flight:
             if not task.cancel() and not task.cancelled():
                 task.exception()  # Marks it as seen. The run is already ending, for this cause or another.
 
     async def take(self) -> list[Episode]:
         """The next step's episodes. Calling it says that all earlier steps are done."""
-        while len(self._admitted) <= self._staleness and (batch := next(self._batches, None)):
-            self._admitted.append(asyncio.create_task(self._roll_out(*batch)))
-        if self._in_lockstep:
-            await all_of(self._admitted)
-        return await self._admitted.popleft()
+        while len(self._in_flight) <= self._settings.staleness and (batch := next(self._batches, None)):
+            self._in_flight.append(asyncio.create_task(self._roll_out(*batch)))
+        if self._settings.deterministic:
+            await gather_or_cancel(self._in_flight)
+        episodes = await self._in_flight.popleft()
+        await self._outages.until_judges_are_up()
+        self.outage = self._outages.cause(episodes)
+        self.rows_taken = min(self.rows_taken + self._settings.batch.prompts, self._rows_in_all)
+        return episodes
+
+    def check(self, episodes: Sequence[Episode]) -> None:
+        """Call it after each step. Raises if an outage, or a lack of groups with different rewards, has lasted."""
+        self._outages.check_not_lasting(at_last_step=self.rows_taken == self._rows_in_all)
+        self._refill.check_not_starved(episodes)
 
     async def _roll_out(self, step: int, items: list[Item]) -> list[Episode]:
-        places = await all_of(self._rollout(item, f"{step}-{index}") for index, item in enumerate(items))
-        return [episode for place in places for episode in place]
+        slots = await gather_or_cancel(self._refill.fill(item, f"{step}-{index}") for index, item in enumerate(items))
+        return [episode for slot in slots for episode in slot]

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from raylrl.records import Episode, Reply, return_of
 
-MARGIN = 1.0  # Below peers that all score alike, where a tie with the worst would teach nothing.
+MARGIN = 1.0  # How far a failure ranks below peers that all score alike, as a tie would teach nothing.
 
 
 def score_cut_short_groups(episodes: Sequence[Episode]) -> None:
@@ -38,7 +38,7 @@ def rank_failures(episodes: Sequence[Episode]) -> None:
 
 
 def count_failures_against(episodes: Sequence[Episode]) -> None:
-    """For an evaluation. At most 0, or a policy that fails on all but its best reply would score as that one."""
+    """In an evaluation, a failed reply gets the worst reward and at most 0, or failing could raise the mean."""
     replies = [reply for episode in episodes for reply in episode.replies]
     floors: dict[str, float] = defaultdict(float)
     for reply in filter(_is_scored, replies):

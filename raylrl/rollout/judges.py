@@ -6,32 +6,31 @@ from collections import Counter
 from collections.abc import Sequence
 from statistics import fmean
 
-from raylrl.config.settings import Settings
-from raylrl.errors import OF_THE_INPUT, ModelFailure
-from raylrl.judging.form import Form
-from raylrl.judging.quoting import Material
-from raylrl.judging.rubric import Rubric
-from raylrl.judging.votes import QUESTION, Poll, Vote
+from raylrl.cluster.waiting import gather_or_cancel
+from raylrl.errors import CAUSED_BY_INPUT, ModelFailure
 from raylrl.messages import Message, split_prefill
-from raylrl.records import Answers, Completion, Reply, Usage, digest
-from raylrl.rollout.named_model import NamedModel
-from raylrl.waiting import all_of
+from raylrl.records import ChatResult, Completion, Reply, VerdictFormat, digest
+from raylrl.rollout.episode import EpisodeState
+from raylrl.rollout.pool_client import PoolClient
+from raylrl.rollout.sampler import Sampler
+from raylrl.tasks.job import Job
+from raylrl.tasks.quoting import Material
+from raylrl.tasks.rubric import Rubric
+from raylrl.tasks.votes import QUESTION, Poll, Vote
 
 VOTE = Vote()
 ASK_AGAIN = "\n\nAn earlier answer could not be used. Be brief, and keep exactly to the form that was asked for."
 
 
-class Judges(ABC):
-    """The part of a context that judges."""
+class Judging(EpisodeState, ABC):
+    """The part of a context that judges. `raylrl.tasks.api.Context` documents the public methods."""
 
-    settings: Settings
-    usage: dict[str, Usage]
-
-    def __init__(self) -> None:
+    def __init__(self, job: Job, pools: PoolClient, episode_id: str, *, is_eval: bool = False) -> None:
+        super().__init__(job, pools, episode_id, is_eval=is_eval)
         self._draws: Counter[object] = Counter()
 
     @abstractmethod
-    def model(self, name: str) -> NamedModel: ...
+    def model(self, name: str) -> Sampler: ...
 
     async def grade(
         self,
@@ -49,7 +48,7 @@ class Judges(ABC):
         for attempt in range(self.settings.models[model].attempts):
             asked = [*prompt[:-1], prompt[-1] | {"content": prompt[-1]["content"] + ASK_AGAIN * bool(attempt)}]
             try:
-                answers = await judge.ask(asked, form=rubric, key=key)
+                answers = await judge.verdicts(asked, form=rubric, key=key)
             except ModelFailure as error:  # The client has retried already.
                 fault = _blamed(reply, error.kind, str(error))
                 break
@@ -78,7 +77,7 @@ class Judges(ABC):
             raise ValueError(f"votes must be at least 1, not {votes}")
         pairs = list(itertools.combinations(replies, 2))
         self._judge_of(replies if pairs else [], model)
-        results = await all_of(self._compare_pair(pair, criterion, question, votes, model) for pair in pairs)
+        results = await gather_or_cancel(self._compare_pair(pair, criterion, question, votes, model) for pair in pairs)
         scores: dict[Reply, list[float]] = {reply: [] for reply in replies}
         for (first, second), result in zip(pairs, results, strict=True):
             if not isinstance(result, ModelFailure):
@@ -95,7 +94,7 @@ class Judges(ABC):
     ) -> str | None:
         prompt = list(messages)
         try:
-            answers = await self._judge_of([reply], model).ask(prompt, pattern=pattern, key=self._key(prompt))
+            answers = await self._judge_of([reply], model).verdicts(prompt, pattern=pattern, key=self._key(prompt))
         except ModelFailure as error:
             reply.judge_failure = _blamed(reply, error.kind, str(error))
             return None
@@ -117,7 +116,7 @@ class Judges(ABC):
             budget = self.settings.models[model].sampling.max_tokens
             prompt = VOTE.prompt(criterion, conversation, first, second, question=question, budget=budget)
             try:
-                answers = await self.model(model).ask(prompt, votes, form=VOTE, key=self._key(prompt, pair))
+                answers = await self.model(model).verdicts(prompt, votes, form=VOTE, key=self._key(prompt, pair))
             except ModelFailure as error:
                 return error
             read = [(it, self._fault(it, VOTE, model)) for it in _recorded(answers, pair)]
@@ -126,21 +125,21 @@ class Judges(ABC):
             faults.extend(fault for _, fault in read if fault)
             return [None if fault else VOTE.read(it.text or "") for it, fault in read]
 
-        in_order, swapped = await all_of([cast(*texts), cast(*reversed(texts))])
+        in_order, swapped = await gather_or_cancel([cast(*texts), cast(*reversed(texts))])
         if isinstance(in_order, ModelFailure):  # One order alone would score the judge's bias.
             return in_order
         if isinstance(swapped, ModelFailure):
             return swapped
-        poll, tally = Poll(in_order, swapped), self.usage[model].votes
-        tally.update(vote or "abstained" for vote in in_order + swapped)
+        poll, counts = Poll(in_order, swapped), self.usage[model].votes
+        counts.update(vote or "abstained" for vote in in_order + swapped)
         if not any(in_order + swapped):
             return ModelFailure(faults[0], "unreadable")
         if all(poll.margins):
-            tally["orders agreed" if poll.margins[0] * poll.margins[1] > 0 else "orders differed"] += 1
+            counts["orders agreed" if poll.margins[0] * poll.margins[1] > 0 else "orders differed"] += 1
         pair[0].info.setdefault("votes", []).append({"against": pair[1].id, "as_A": in_order, "as_B": swapped})
         return poll.score
 
-    def _judge_of(self, replies: Sequence[Reply], model: str) -> NamedModel:
+    def _judge_of(self, replies: Sequence[Reply], model: str) -> Sampler:
         judge = self.model(model)
         self.usage[model].judged += [it for it in replies if it not in self.usage[model].judged]
         return judge
@@ -151,8 +150,8 @@ class Judges(ABC):
         self._draws[asked, subject] += 1
         return digest([asked, self._draws[asked, subject]])
 
-    def _fault(self, answer: Completion, form: Form | None, model: str) -> str | None:
-        """Also counts it, by its cause."""
+    def _fault(self, answer: Completion, form: VerdictFormat | None, model: str) -> str | None:
+        """Why the answer is no verdict, or None. A fault is also counted in the usage, by its cause."""
         text = answer.text or ""
         if answer.finish_reason == "refused":
             cause, fault = "refused", "the judge refused to answer"
@@ -170,12 +169,12 @@ class Judges(ABC):
 
 def _blamed(reply: Reply, cause: str, fault: str) -> str:
     """Marks the reply as failed if it brought `cause` about itself. Returns `fault`."""
-    if cause in OF_THE_INPUT:
+    if cause in CAUSED_BY_INPUT:
         reply.failure = cause
     return fault
 
 
-def _recorded(answers: Answers, replies: Sequence[Reply]) -> list[Completion]:
+def _recorded(answers: ChatResult, replies: Sequence[Reply]) -> list[Completion]:
     for reply in replies:
         reply.verdict, reply.is_verdict_reused = answers.completions[0].text, answers.is_reused
     return answers.completions

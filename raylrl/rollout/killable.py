@@ -16,7 +16,7 @@ import cloudpickle
 from pebble import ProcessExpired, ProcessPool
 
 from raylrl.errors import CallExpired, UsageError
-from raylrl.user_code import FRAMES_ELSEWHERE, UserModule, frames_of
+from raylrl.tasks.user_code import FRAMES_ELSEWHERE, UserModule, frames_of
 
 DEFAULT_PROCESSES = min(os.cpu_count() or 1, 8)
 SET_PARENT_DEATH_SIGNAL = 1

@@ -1,14 +1,19 @@
-"""Holds back updates while the judge is up, and yet gives no usable verdicts.
+"""What the driver does while a judge gives no verdicts. An outage must train nothing.
 
-Replies that need no verdict are still scored then. Training on those alone would teach the model to avoid
-the judge.
+If the judge is down, its client holds the calls (`raylrl.actors.remote.retry`), and the next step waits. If it is up
+and its verdicts are of no use, steps make no update: training only on the replies that need no verdict would teach the
+model to avoid the judge. Either ends the run if it lasts.
 """
 
+import asyncio
+import math
+import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from raylrl.config.settings import Settings
-from raylrl.errors import UNREACHABLE, RunError
+from raylrl.console import say
+from raylrl.errors import CAUSED_BY_OUTAGE, RunError
 from raylrl.records import SET_ASIDE, Episode, Reply
 
 
@@ -19,6 +24,28 @@ class OutageWatch:
         self._is_silent = False  # The judge did not answer at all. That lasts until it does.
         self._steps_held = 0
         self._has_trained = False
+        self._down_since: dict[str, float] = {}
+        self._judges_are_up = asyncio.Event()
+        self._judges_are_up.set()
+        self.last_seen_at = -math.inf
+        """When any pool was last seen to answer no request."""
+
+    def observe(self, outages: Mapping[str, str], policies: Collection[str]) -> None:
+        """`outages` has the cause for each pool that is down now. Raises if a remote judge has been for too long."""
+        models, limit_s, now = self._settings.models, self._settings.judge_outage_s, time.monotonic()
+        self.last_seen_at = now if outages else self.last_seen_at
+        down = {name: it for name, it in outages.items() if name in models and name not in policies}
+        for name in self._down_since.keys() - down.keys():
+            say(f"{name} answers again, after {now - self._down_since.pop(name):.0f} s.")
+        for name, cause in down.items():
+            if name not in self._down_since:
+                say(f"{name} is down: {cause.rstrip('.')}. Episodes wait, and no step is taken.")
+            if now - self._down_since.setdefault(name, now) > limit_s and models[name].url:
+                raise RunError(f"{name} has been down for {limit_s:g} s (judge_outage_s): {cause.rstrip('.')}.")
+        (self._judges_are_up.clear if down else self._judges_are_up.set)()
+
+    async def until_judges_are_up(self) -> None:
+        await self._judges_are_up.wait()
 
     def cause(self, episodes: Sequence[Episode]) -> str | None:
         """Why these episodes must not be trained on, if they must not. Call it once for each step."""
@@ -39,7 +66,7 @@ class OutageWatch:
         self._has_trained |= not self._cause
         return self._cause
 
-    def end_if_lasting(self, *, at_last_step: bool) -> None:
+    def check_not_lasting(self, *, at_last_step: bool) -> None:
         ends_in_outage = at_last_step and (self._is_silent or not self._has_trained)
         if self._steps_held >= self._settings.judge_outage_steps or ends_in_outage:
             raise RunError(f"The last {self._steps_held} steps made no update, because {self._cause}.")
@@ -51,13 +78,15 @@ class OutageWatch:
 
 
 def _answers_directly(episodes: Sequence[Episode]) -> bool:
-    """For a task that samples its judge by hand. A simulated user's answers say nothing of a judge that fails."""
+    """Whether a judge that the task samples directly has answered. A simulated user's answers do not hide failures."""
     whole = [episode for episode in episodes if not episode.failure]
     return any(it.answers for it in whole) and not any(reply.judge_failure for it in whole for reply in it.replies)
 
 
 def _is_replay(episodes: Sequence[Episode]) -> bool:
-    """Kept verdicts, beside the same few inputs on which the judge fails every time."""
+    """Whether the step mostly reused stored verdicts, and failed only on inputs that the judge never could answer."""
     usages = [usage for episode in episodes for usage in episode.usage.values()]
     failures = sum((usage.failures for usage in usages), Counter[str]())
-    return bool(failures) and not failures.keys() & UNREACHABLE and sum(it.reused for it in usages) > failures.total()
+    return (
+        bool(failures) and not failures.keys() & CAUSED_BY_OUTAGE and sum(it.reused for it in usages) > failures.total()
+    )

@@ -5,25 +5,25 @@ from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 from raylrl.errors import CannotPlayBack
-from raylrl.job import Job
 from raylrl.messages import Message, as_turns
-from raylrl.records import Answers, Completion, Reply
-from raylrl.rollout.context import EpisodeContext
-from raylrl.rollout.named_model import NamedModel, dialogue_after
-from raylrl.rollout.route import Route
+from raylrl.records import ChatResult, Completion, Reply
+from raylrl.rollout.context import EpisodeContext, ModelClient
+from raylrl.rollout.pool_client import PoolClient
+from raylrl.rollout.sampler import dialogue_after
+from raylrl.tasks.job import Job
 
 
 class PlaybackContext(EpisodeContext):
-    def __init__(self, job: Job, route: Route, episode_id: str, given: dict[str, list[Reply]]) -> None:
-        super().__init__(job, route, episode_id)
+    def __init__(self, job: Job, pools: PoolClient, episode_id: str, given: dict[str, list[Reply]]) -> None:
+        super().__init__(job, pools, episode_id)
         self.unplayed = {name: deque(replies) for name, replies in given.items()}
         self.group_size = next(len(given[name]) for name in job.task.policies if name in given)
 
-    def model(self, name: str) -> NamedModel:
+    def model(self, name: str) -> ModelClient:
         return PlayedModel(name, self) if name in self.unplayed else super().model(name)
 
 
-class PlayedModel(NamedModel):
+class PlayedModel(ModelClient):
     def __init__(self, name: str, ctx: PlaybackContext) -> None:
         super().__init__(name, ctx)
         self._unplayed = ctx.unplayed[name]
@@ -54,8 +54,8 @@ class PlayedModel(NamedModel):
     def endpoint(self) -> NoReturn:
         raise CannotPlayBack("given replies cannot be played back to an agent; use `raylrl eval`")
 
-    async def ask(self, prompt: list[Message], n: int = 1, **how: Any) -> Answers:
-        return Answers([Completion(it.finish_reason, text=it.text) for it in self._next(n)])
+    async def verdicts(self, prompt: list[Message], n: int = 1, **how: Any) -> ChatResult:
+        return ChatResult([Completion(it.finish_reason, text=it.text) for it in self._next(n)])
 
     def _next(self, n: int) -> list[Reply]:
         if n > len(self._unplayed):
@@ -66,4 +66,4 @@ class PlayedModel(NamedModel):
         replies = self._next(n)
         for reply in replies:
             reply.prompt, reply.parent = prompt, parent
-        return self._ctx.keep(replies)
+        return self.episode.add_group(replies)

@@ -1,26 +1,36 @@
-"""The driver's hold on the rollout side: workers that run the task, and the router to its models."""
+"""The driver's handle on the rollout side: the workers that run the task, and the pools of the models that it calls."""
 
 import asyncio
+import itertools
 import pickle
-import time
-from collections import Counter
-from collections.abc import Collection, Iterable
-from typing import Any, Self
+from collections import Counter, defaultdict
+from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
+from contextlib import suppress
+from typing import Any, Self, cast
 
-from raylrl.cluster.claims import SANDBOX, rollout_claim
-from raylrl.cluster.keys import keys_for_models
+from raylrl.cluster.balancer import Balancer
+from raylrl.cluster.jobs import keys_for_models
+from raylrl.cluster.nodes import Inventory, live_nodes
+from raylrl.cluster.placement import hardest_first, wait_for_room
+from raylrl.cluster.pool import Pool
+from raylrl.cluster.replica import Replica, Service, Stub
+from raylrl.cluster.resources import SANDBOX, Resources, pool_label, worker_resources
+from raylrl.cluster.scaling import Scaling
+from raylrl.cluster.waiting import gather_or_cancel
 from raylrl.config.models import ModelSettings
 from raylrl.data.items import Item
 from raylrl.errors import RunError
-from raylrl.job import Job
 from raylrl.records import BusySpans, Episode, Reply, Row
-from raylrl.rollout.attempts import Attempts
-from raylrl.rollout.member import Member, Service
-from raylrl.rollout.pool import Pool
-from raylrl.rollout.router import Status
-from raylrl.rollout.scaling import Scaling
-from raylrl.rollout.services import Services
-from raylrl.waiting import all_of
+from raylrl.report.prometheus import PoolMetrics
+from raylrl.rollout.model_pools import ModelPools
+from raylrl.rollout.outage import OutageWatch
+from raylrl.rollout.pool_client import Roster, WorkerReport
+from raylrl.rollout.row_retries import RowRetries
+from raylrl.rollout.worker import RolloutWorker
+from raylrl.tasks.job import Job
+
+EXCHANGE_EVERY_S = 0.2
+EXCHANGE_WAIT_S = 0.5  # A worker whose task blocks its event loop must not hold up the driver.
 
 
 class Rollouts:
@@ -30,123 +40,200 @@ class Rollouts:
     """
 
     def __init__(self, job: Job, trained: Collection[str] = (), *, is_training: bool = False) -> None:
-        self._job, self._is_training = job, is_training
-        settings, keys = job.settings, keys_for_models(job.settings)
-        arguments = (
-            settings.shared(),
-            Services(tuple(trained), job.task.scorers, job.api_keys(), keys, is_training),
-            job.task.reward_model,
-        )
-        router = Service("The router", "raylrl.rollout.router:Router", arguments, keys=keys)
-        self._router = Member(router, 0, settings.timeouts)
-        path, claim = "raylrl.rollout.worker:RolloutWorker", rollout_claim(settings)
-        worker = Service("A rollout worker", path, (job.spec, self._router.handle), claim, keys)
-        self._workers = Pool(worker, settings.rollout.workers, settings, tries=1)
+        self.job, self._is_training = job, is_training
+        self.pools = ModelPools(job, trained, waits_out_outages=is_training)
+        self.scaling = Scaling(job.settings, self.pools.running)
+        self.outages = OutageWatch(job.settings)
         self.steps: int | None = None
-        """The run's, once its rows are known."""
-        self._attempts = Attempts(settings.recovery)
-        self.scaling = Scaling(settings, self.ask_router)
-        self._slots = asyncio.Semaphore(settings.rollout.concurrency)
+        """The run's RL steps in all, for `ctx.steps`, once its rows are known."""
+        self._retries = RowRetries(job.settings.recovery, self.outages)
+        self._slots = asyncio.Semaphore(job.settings.rollout.concurrency)
+        self._reports: dict[Replica, WorkerReport] = {}
+        self._rosters_sent: dict[Replica, Roster] = {}
+        self._roster_versions = itertools.count()
+        self._exchanges: set[asyncio.Task[None]] = set()
+        self._busy: BusySpans = defaultdict(lambda: defaultdict(list))
+        self._judge_tokens = 0
+        self._prometheus = PoolMetrics()
 
     async def __aenter__(self) -> Self:
+        settings, path = self.job.settings, "raylrl.rollout.worker:RolloutWorker"
+        service = Service(
+            "A rollout worker", path, (self.job.spec,), worker_resources(settings), keys_for_models(settings)
+        )
+        self._workers = Pool(service, settings.rollout.workers, settings)
+        self._balancer = Balancer(self._workers.serving, self._workers.fail, settings, tries=1)
+        self._exchanging = asyncio.create_task(self._keep_exchanging())
         try:
-            await all_of([self._router.start(), self._workers.start()])
+            await self._workers.started()
         except BaseException:
             await self.__aexit__()
             raise
         return self
 
     async def __aexit__(self, *exception: object) -> None:
+        for task in (self._exchanging, *self._exchanges):
+            task.cancel()
         self._workers.stop()
-        self._router.end()  # Its pools end with it, as it owns them.
+        for name in list(self.pools.running):
+            self.pools.stop(name)
 
-    async def ask_router(self, method: str, *arguments: Any, deadline: str = "episode_s") -> Any:
-        return await self._router.call(method, arguments, load=0, deadline=deadline, request="")
-
-    async def status(self) -> Status:
-        status: Status = await self.ask_router("status", deadline="health_s")
-        status.news, self._workers.news = status.news + self._workers.news, []
-        if status.troubles:
-            self._attempts.troubled_at = time.monotonic()
-        return status
-
-    async def busy_spans(self) -> BusySpans:
-        """Since it was last asked."""
-        self._workers.busy_spans()  # They mostly wait for the pools, so theirs say nothing, and must not pile up.
-        return dict(await self.ask_router("busy_spans"))
-
-    async def open(self, names: Iterable[str]) -> None:
-        """Starts models now, side by side, instead of on first use."""
-        settings, scorers = self._job.settings, self._job.task.scorers
-        targets = list(dict.fromkeys(map(settings.target_of, names)))
-        tokenized = [name for name in targets if settings.models[name].is_hosted and name not in scorers]
-        chats = pickle.dumps({name: self._job.chat(name) for name in tokenized})
-        await all_of([self._workers.call_all("adopt_chats", chats), *map(self.replicas, targets)])
-
-    async def open_all(self) -> None:
-        """Starts all that the task says it needs."""
-        task = self._job.task
-        sandbox = [self.replicas(SANDBOX)] if task.uses_sandbox else []
-        await all_of([self.open([*task.policies, *task.frozen_models()]), *sandbox])
-
-    async def replace(self, name: str, model: ModelSettings) -> None:
-        await self.ask_router("replace", name, model)
-
-    async def shrink_to_least(self) -> list[str]:
-        """Returns the pools that are running."""
-        return list(await self.ask_router("shrink_to_least"))
-
-    async def stop(self, name: str) -> None:
-        """With no call in flight. It starts again on its next use."""
-        await self.ask_router("stop", name)
-
-    async def place(self, name: str) -> None:
-        await self.ask_router("place", name, deadline="start_s")
-
-    async def replicas(self, name: str) -> list[Any]:
-        return list(await self.ask_router("open", name, deadline="start_s"))
-
-    async def unsynced(self) -> list[str]:
-        return list(await self.ask_router("unsynced"))
-
-    async def begin_sync(self, name: str) -> dict[Any, str]:
-        """The engines that are to get new weights, and their nodes."""
-        return dict(await self.ask_router("begin_sync", name))
-
-    async def end_sync(self, name: str) -> None:
-        """Newcomers now serve, and leavers go."""
-        await self.ask_router("end_sync", name)
-
-    async def evict(self, name: str, engine: Any, cause: RunError) -> None:
-        await self.ask_router("evict", name, engine, cause)
-
-    async def greet(self, name: str) -> str | None:
-        """Why the model does not answer, if it does not."""
-        return await self._workers.call("greet", name)
+    # The task's methods, each on one row in a worker.
 
     async def rollout(self, item: Item, episode_id: str) -> Episode:
-        return await self._episode("rollout", item, episode_id)
+        return await self._episode(self._worker(item).rollout(item, episode_id, self.steps), item, episode_id)
 
     async def evaluate(self, item: Item, episode_id: str) -> Episode:
-        return await self._episode("evaluate", item, episode_id)
+        return await self._episode(self._worker(item).evaluate(item, episode_id, self.steps), item, episode_id)
 
     async def score(self, item: Item, given: dict[str, list[Reply]]) -> dict[str, list[Reply]]:
-        return await self._call("score", item, given)
+        return await self._worker(item).score(item, given)
 
     async def preferences(self, item: Item, episode_id: str) -> list[tuple[str, str]]:
-        return await self._call("preferences", item, episode_id)
+        return await self._worker(item).preferences(item, episode_id)
 
     async def prepare(self, item: Item) -> tuple[list[Row], Counter[str]]:
-        return await self._call("prepare", item, deadline="prepare_s")
+        return await self._worker(item, deadline="prepare_s").prepare(item)
 
-    async def _episode(self, method: str, item: Item, episode_id: str) -> Episode:
-        work = self._call(method, item, episode_id, self.steps)
-        return await (self._attempts.unless_set_aside(work, item, episode_id) if self._is_training else work)
+    async def greet(self, name: str) -> str | None:
+        """Sends the model a trial prompt. Returns why it does not answer, if it does not."""
+        return await cast(RolloutWorker, Stub(self._balancer.call)).greet(name)
 
-    async def _call(self, method: str, item: Item, *arguments: Any, deadline: str = "episode_s") -> Any:
-        async def attempt() -> Any:
+    def _worker(self, item: Item, deadline: str = "episode_s") -> RolloutWorker:
+        """Its methods run on the least loaded worker, and again if that fails."""
+
+        async def send(method: str, arguments: tuple[Any, ...]) -> Any:
             request = f"{method} of row {item.id}"
-            return await self._workers.call(method, item, *arguments, deadline=deadline, request=request)
+            async with self._slots:
+                return await self._retries.until_done(
+                    lambda: self._balancer.call(method, arguments, deadline=deadline, request=request)
+                )
 
-        async with self._slots:
-            return await self._attempts.until_done(attempt)
+        return cast(RolloutWorker, Stub(send))
+
+    async def _episode(self, work: Awaitable[Episode], item: Item, episode_id: str) -> Episode:
+        return await (self._retries.unless_set_aside(work, item, episode_id) if self._is_training else work)
+
+    # Starting and stopping models.
+
+    async def place(
+        self, resources: Sequence[Resources], learners: Mapping[str, Callable[[], Awaitable[None]]] | None = None
+    ) -> None:
+        """Gets every role its nodes, the hardest to place first. `learners` has each learner group's own `place`.
+
+        Left to race, a role that could go anywhere would take the only node that suits another.
+        """
+        running = self.pools.running  # Preparing the rows may have started some, before there was a learner.
+        for pool in running.values():
+            pool.resize(pool.min_size)
+        if any(it.is_selective and it.pool not in running for it in resources):
+            for name in [it.pool for it in resources if it.pool and not it.is_selective]:
+                await self.stop(name)
+        waiting = [it for it in resources if it.learner or (it.pool and it.pool not in running)]
+        await wait_for_room(waiting, self.job.settings.timeouts.start_s)
+        if sum("CPU" in node.resources for node in live_nodes()) < 2:
+            return
+        for role in hardest_first([it for it in waiting if it.goes_early], Inventory(live_nodes())):
+            if role.pool and (placed := self.pools.get(role.pool)):
+                await placed.placed()
+            elif learners and role.learner and role.learner in learners:
+                await learners[role.learner]()
+
+    async def start(self, name: str) -> list[Replica]:
+        """Starts one pool now, and not on first use. Returns its replicas once they have loaded."""
+        replicas = await pool.started() if (pool := self.pools.get(name)) else []
+        await self._exchange()
+        return replicas
+
+    async def start_all(self) -> None:
+        """Starts all that the task says it needs, side by side."""
+        job, settings = self.job, self.job.settings
+        targets = list(dict.fromkeys(map(settings.target_of, job.used_models())))
+        tokenized = [name for name in targets if settings.models[name].is_hosted and name not in job.task.scorers]
+        chats = pickle.dumps({name: job.chat(name) for name in tokenized})
+        workers: list[RolloutWorker] = [it.stub("start_s") for it in self._workers.serving()]
+        pools = map(self.start, targets + [SANDBOX] * job.task.uses_sandbox)
+        await gather_or_cancel([*(it.adopt_chats(chats) for it in workers), *pools])
+
+    async def stop(self, name: str) -> None:
+        """Call it with no request in flight. The pool starts again on its next use."""
+        self.pools.stop(name)
+        await self._exchange()
+
+    async def set_model(self, name: str, model: ModelSettings) -> None:
+        """Between stages, with no request in flight: the model's next replicas start from other weights."""
+        self.pools.set_model(name, model)
+        await self._exchange()
+
+    # What the workers report.
+
+    def check(self) -> None:
+        """Raises if a pool has no replica left, or if a judge has been down for too long. Call it regularly."""
+        for pool in self.pools.running.values():
+            pool.serving()
+        if self._exchanging.done():
+            self._exchanging.result()
+        outages = {name: pool.outage for name, pool in self.pools.running.items() if pool.outage}
+        self.outages.observe(outages, self.job.task.policies)
+
+    @property
+    def gpus(self) -> float:
+        return sum(pool.gpus for pool in self.pools.running.values())
+
+    def stalls(self) -> list[str]:
+        return list(dict.fromkeys(line for report in self._reports.values() for line in report.stalls))
+
+    def take_judge_tokens(self) -> int:
+        """The tokens that frozen models have read and written since the last call of this method."""
+        tokens, self._judge_tokens = self._judge_tokens, 0
+        return tokens
+
+    async def busy_spans(self) -> BusySpans:
+        """When each replica had a request in flight from any worker, since the last call of this method."""
+        self._balancer.busy_spans()  # Workers mostly wait for the pools, so theirs are only cleared.
+        await self._exchange(with_busy_spans=True)
+        busy, self._busy = self._busy, defaultdict(lambda: defaultdict(list))
+        return {
+            pool_label(name): {it.number: busy[name][it.number] for it in pool.in_state("serving", "leaving")}
+            for name, pool in self.pools.running.items()
+        }
+
+    async def _keep_exchanging(self) -> None:
+        while True:
+            await self._exchange()
+            for name, pool in self.pools.running.items():
+                stats = pool.stats()
+                self._prometheus.show(name, serving=stats.serving, coming=stats.coming, demand=pool.demand)
+            await asyncio.sleep(EXCHANGE_EVERY_S)
+
+    async def _exchange(self, *, with_busy_spans: bool = False) -> None:
+        """Tells each worker who serves, and acts on the reports that come back."""
+        workers = self._workers.in_state("serving")
+        self._reports = {it: self._reports.get(it, WorkerReport()) for it in workers}
+        self._rosters_sent = {it: self._rosters_sent.get(it, {}) for it in workers}
+        if tasks := [asyncio.create_task(self._exchange_with(it, with_busy_spans)) for it in workers]:
+            self._exchanges = {it for it in self._exchanges if not it.done()} | set(tasks)
+            for task in (await asyncio.wait(tasks, timeout=EXCHANGE_WAIT_S))[0]:
+                task.result()
+        demand = sum((it.demand for it in self._reports.values()), Counter[str]())
+        for name in {*demand, *self.pools.running}:
+            if pool := self.pools.get(name):
+                pool.set_demand(demand[name])
+
+    async def _exchange_with(self, replica: Replica, with_busy_spans: bool) -> None:
+        worker: RolloutWorker = replica.stub("health_s")
+        roster = self.pools.roster()
+        changed = None if roster == self._rosters_sent.get(replica) else roster
+        with suppress(RunError):  # The worker's health check deals with its failure.
+            self._rosters_sent[replica] = roster
+            self._reports[replica] = report = await worker.exchange(
+                next(self._roster_versions), changed, with_busy_spans
+            )
+            self._judge_tokens += report.judge_tokens
+            for name, actor, cause in (it for it in report.failures if it[0] in self.pools.running):
+                self.pools.running[name].fail(actor, cause)
+            for name, calls in report.calls.items():
+                self._prometheus.add_calls(name, calls, report.call_seconds[name])
+            for name, by_replica in report.busy.items():
+                for number, spans in by_replica.items():
+                    self._busy[name][number] += spans

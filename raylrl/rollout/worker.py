@@ -3,12 +3,9 @@
 import asyncio
 import math
 import pickle
-import time
 from collections import Counter
 from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import nullcontext
-from functools import partial
 from typing import Any
 
 from raylrl.cluster.jobs import enter, leave_uploaded_folder, uploaded_folder
@@ -24,30 +21,28 @@ from raylrl.errors import (
     TaskError,
     UsageError,
 )
-from raylrl.job import Job
 from raylrl.records import Episode, Reply, Row
 from raylrl.rollout.context import EpisodeContext
 from raylrl.rollout.failures import rank_failures
 from raylrl.rollout.playback import PlaybackContext
-from raylrl.rollout.route import Route
+from raylrl.rollout.pool_client import PoolClient, Roster, WorkerReport
+from raylrl.tasks.job import Job
 from raylrl.tasks.loading import TaskSpec
-from raylrl.user_code import users_traceback
-from raylrl.waiting import within
+from raylrl.tasks.user_code import users_traceback
 
-COSTS_ONE_ROW = (ModelFailure, SandboxFailure)
+COSTS_ONE_ROW = (ModelFailure, SandboxFailure)  # If the task lets one of these escape, the run goes on.
 MAX_ROW_CHARS = 500
-LARGEST = 1e30  # Such as sys.float_info.max stands for "worst" or "best", and would overflow any sum.
+LARGEST = 1e30  # Rewards are clamped to this. Some use sys.float_info.max for "best", which would overflow any sum.
 Hook = Callable[..., Awaitable[Any]]
 
 
 class RolloutWorker:
-    def __init__(self, spec: TaskSpec, router: Any) -> None:
+    def __init__(self, spec: TaskSpec) -> None:
         self._folder = uploaded_folder()  # A task's own code may name files relative to it.
         enter(self._folder)
         self._job = Job(spec.build(), spec)
         self._task, self._settings = self._job.task, self._job.settings
-        self._router, self._ends_overflows = router, False
-        self._calls_begun = self._calls_ended = 0
+        self.pools, self._ends_overflows = PoolClient(self._settings), False
 
     async def start(self) -> None:
         """Each reply in progress may have an agent that blocks a thread. Python's default is 32 at most."""
@@ -55,8 +50,10 @@ class RolloutWorker:
         asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(threads))
 
     def progress(self) -> float:
-        """Time that an episode spends waiting for a model is timed by that model's pool."""
-        return time.monotonic() if self._calls_begun > self._calls_ended else self._calls_ended
+        return self.pools.progress()
+
+    async def exchange(self, version: int, roster: Roster | None, with_busy_spans: bool) -> WorkerReport:
+        return self.pools.exchange(version, roster, with_busy_spans)
 
     async def adopt_chats(self, pickled: bytes) -> None:
         leave_uploaded_folder()
@@ -80,7 +77,7 @@ class RolloutWorker:
     async def _sampled(
         self, hook: Hook, item: Item, episode_id: str, steps: int | None, *, is_eval: bool = False
     ) -> Episode:
-        """A full context that the task lets escape would cost the whole group, so it then runs without that error."""
+        """If the task lets a `ContextOverflow` escape, its rollout runs again, with full trajectories just ending."""
         while True:
             ctx = self._context(episode_id, is_eval=is_eval)
             ctx.steps, ctx.ends_overflows = steps or ctx.steps, self._ends_overflows
@@ -90,8 +87,8 @@ class RolloutWorker:
                 self._ends_overflows = True
 
     async def score(self, item: Item, given: dict[str, list[Reply]]) -> dict[str, list[Reply]]:
-        """`given`, as the task's rollout leaves it."""
-        ctx = PlaybackContext(self._job, self._route(item.id), item.id, given)
+        """Runs the task's rollout with the `given` replies in place of sampled ones, and returns them scored."""
+        ctx = PlaybackContext(self._job, self.pools, item.id, given)
         returned = set((await self._episode(self._task.rollout, item, ctx)).replies)
         for reply in (it for replies in given.values() for it in replies if it not in returned):
             reply.reward = None
@@ -121,23 +118,7 @@ class RolloutWorker:
         return None
 
     def _context(self, episode_id: str, *, is_eval: bool = False) -> EpisodeContext:
-        return EpisodeContext(self._job, self._route(episode_id), episode_id, is_eval=is_eval)
-
-    def _route(self, episode_id: str) -> Route:
-        wait = partial(within, self._settings.timeouts.episode_s, role="The router", setting="timeouts.episode_s")
-        # One at a time, an episode's calls return in the order that its code made them.
-        turn = asyncio.Lock() if self._settings.deterministic else nullcontext()
-
-        async def route(name: str, method: str, arguments: tuple[Any, ...], load: int) -> Any:
-            async with turn:
-                work = self._router.call.remote("call", name, method, arguments, load, f"episode {episode_id}")
-                self._calls_begun += 1
-                try:
-                    return await wait(work, progress=lambda: self._router.progress.remote())
-                finally:
-                    self._calls_ended += 1
-
-        return route
+        return EpisodeContext(self._job, self.pools, episode_id, is_eval=is_eval)
 
     async def _episode(self, hook: Hook, item: Item, ctx: EpisodeContext) -> Episode:
         failure = None

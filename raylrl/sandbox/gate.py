@@ -11,7 +11,7 @@ import os
 import struct
 
 from raylrl.records import Status
-from raylrl.sandbox.usage import Usage
+from raylrl.sandbox.monitor import ResourceMonitor
 
 STARTS, SIGNALS, FOLDERS = ("clone", "fork", "vfork"), ("kill", "tgkill"), ("mkdir", "mkdirat")
 GATED = (*STARTS, *SIGNALS, *FOLDERS)
@@ -23,7 +23,7 @@ RESPONSE = struct.Struct("QqiI")
 
 
 class Gate:
-    def __init__(self, listener: int, group: int, usage: Usage) -> None:
+    def __init__(self, listener: int, group: int, usage: ResourceMonitor) -> None:
         import pyseccomp
 
         self.listener, self._group, self._usage = listener, group, usage

@@ -23,7 +23,7 @@ import psutil
 
 from raylrl.sandbox.confinement import Confinement
 from raylrl.sandbox.figures import Camera
-from raylrl.sandbox.protocol import MB, OUT_OF_MEMORY_EXIT, Order
+from raylrl.sandbox.protocol import MB, OUT_OF_MEMORY_EXIT, Program
 
 READY = b"ready"
 FILE_NAME = "program.py"
@@ -34,7 +34,7 @@ SET_PARENT_DEATH_SIGNAL = 1
 
 
 def become(
-    order: Order, folder: Path, confinement: Confinement | None, seal: bytes, descriptors: list[int]
+    order: Program, folder: Path, confinement: Confinement | None, seal: bytes, descriptors: list[int]
 ) -> NoReturn:
     """Call it in a fresh fork. `descriptors` are for standard output, standard error, figures and the handshake."""
     status = 1
@@ -82,7 +82,7 @@ def _enter(folder: Path) -> None:
     np.random.seed(0)
 
 
-def _limit(order: Order) -> None:
+def _limit(order: Program) -> None:
     signal.signal(signal.SIGXFSZ, signal.SIG_DFL)  # Python ignores it, and the supervisor would not hear.
     limits = {
         resource.RLIMIT_FSIZE: int(order.files_mb * MB),

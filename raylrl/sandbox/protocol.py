@@ -4,12 +4,13 @@ from dataclasses import dataclass
 
 from raylrl.records import Execution
 
+SANDBOX_MODULES = ("matplotlib", "scipy")  # Of raylrl[sandbox]. Programs use them, and every figure is checked.
 MB = 2**20
 OUT_OF_MEMORY_EXIT = 121
 
 
 @dataclass(frozen=True)
-class Order:
+class Program:
     """One run. The fields after `files` are the `sandbox.*` settings of the same names."""
 
     code: str

@@ -17,8 +17,8 @@ from raylrl.records import Execution, Status
 from raylrl.sandbox import figures, program
 from raylrl.sandbox.confinement import Confinement
 from raylrl.sandbox.gate import Gate
-from raylrl.sandbox.protocol import OUT_OF_MEMORY_EXIT, Answer, Order
-from raylrl.sandbox.usage import Usage, family
+from raylrl.sandbox.monitor import ResourceMonitor, family
+from raylrl.sandbox.protocol import OUT_OF_MEMORY_EXIT, Answer, Program
 
 CHECK_EVERY_S = 0.02
 READ_BYTES = 2**20
@@ -26,7 +26,7 @@ SET_CHILD_SUBREAPER = 36
 OVERRUNS: dict[int, Status] = {OUT_OF_MEMORY_EXIT: "memory", -signal.SIGXFSZ: "file_size", -signal.SIGXCPU: "timeout"}
 
 
-def supervise(order: Order, confinement: Confinement | None, caller: socket.socket) -> Answer:
+def supervise(order: Program, confinement: Confinement | None, caller: socket.socket) -> Answer:
     """Call it in a process of its own. If `caller` closes, the run ends early."""
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(SET_CHILD_SUBREAPER, 1)  # Orphans become ours, so that we can see them end.
@@ -43,10 +43,10 @@ def folder_prefix(supervisor: int) -> str:
 
 
 class _Run:
-    def __init__(self, order: Order, folder: Path, confinement: Confinement | None) -> None:
+    def __init__(self, order: Program, folder: Path, confinement: Confinement | None) -> None:
         self._order, self._folder = order, folder
         self._gate: Gate | None = None
-        self._usage, self._seal = Usage(order, folder), os.urandom(figures.SEAL_BYTES)
+        self._usage, self._seal = ResourceMonitor(order, folder), os.urandom(figures.SEAL_BYTES)
         pipes, (self._handshake, theirs) = [os.pipe() for _ in range(3)], socket.socketpair()
         self._pid = os.fork()
         if not self._pid:
@@ -56,7 +56,7 @@ class _Run:
             os.close(end)
         self._received = {start: bytearray() for start, _ in pipes}
         self._open = set(self._received)
-        self._stdout, self._stderr, self._figures = self._received.values()
+        self._stdout, self._stderr, self._metrics = self._received.values()
 
     def finish(self, caller: socket.socket) -> Answer:
         try:
@@ -76,7 +76,7 @@ class _Run:
         overrun = overrun or self._output_overrun() or self._usage.files_overrun() or OVERRUNS.get(exit_code)
         if overrun:
             return Execution(overrun, exit_code, stdout, stderr)
-        pictures = [] if exit_code else figures.pictures(bytes(self._figures), self._seal)
+        pictures = [] if exit_code else figures.pictures(bytes(self._metrics), self._seal)
         return Execution("error" if exit_code else "ok", exit_code, stdout, stderr, self._new_files(), pictures)
 
     def _watch(self, caller: socket.socket) -> Status | None:
@@ -113,7 +113,7 @@ class _Run:
 
     def _output_overrun(self) -> Status | None:
         is_over = len(self._stdout) + len(self._stderr) > self._order.output_kb * 1024
-        return "output" if is_over or len(self._figures) > figures.MAX_BYTES else None
+        return "output" if is_over or len(self._metrics) > figures.MAX_BYTES else None
 
     def _end_all(self) -> int:
         """Returns the first process's exit code, once no process is left."""

@@ -5,13 +5,13 @@ from typing import TYPE_CHECKING
 
 from raylrl.console import say
 from raylrl.imports import quick_imports
-from raylrl.job import Job
+from raylrl.tasks.job import Job
 
 if TYPE_CHECKING:
     from raylrl.sizing.plan import Plan
 
 
-def fitted(job: Job, used: Sequence[str] | None = None) -> Job:
+def fit_to_gpus(job: Job, used: Sequence[str] | None = None) -> Job:
     """The job under its plan, which is shown. `used` is as for `plan_for`."""
     if not (plan := plan_for(job, used)):
         return job

@@ -4,14 +4,18 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from raylrl.cluster.cards import GB, smallest
+from raylrl.cluster.gpu_memory import GB, smallest
 from raylrl.cluster.hardware import Hardware
 from raylrl.errors import UsageError
-from raylrl.sizing.estimate import estimate_of
-from raylrl.sizing.hardware import runtime_bytes
-from raylrl.sizing.learner import host_bytes
+from raylrl.sizing.memory import (
+    estimate_of,
+    fixed_cache_bytes,
+    host_bytes,
+    least_cache_bytes,
+    runtime_bytes,
+    token_cache_bytes,
+)
 from raylrl.sizing.roles import Role
-from raylrl.sizing.serving import fixed_cache_bytes, least_cache_bytes, token_cache_bytes
 from raylrl.sizing.work import typical_tokens
 
 # The share of a GPU that a plan fills, and those that it goes up to if nothing else fits. The rest is for
@@ -34,7 +38,7 @@ TRANSFORMERS_STREAMS = (64, 32, 16, 8, 4, 2, 1)
 
 
 @dataclass(frozen=True)
-class Room:
+class Capacity:
     """What a role can count on, on any of the nodes that suit it."""
 
     card_gb: float
@@ -43,11 +47,11 @@ class Room:
     """What it may offload to one node. Infinite if that is unknown."""
 
 
-def rooms_of(roles: Sequence[Role], hardware: Hardware) -> dict[str, Room]:
+def capacities_of(roles: Sequence[Role], hardware: Hardware) -> dict[str, Capacity]:
     """Policies share a node's host memory by their sizes, as Ray may put all of their learners on it."""
-    rooms, trained = {}, sum(it.shape.trained for it in roles if it.kind == "learner" and it.is_policy)
+    capacities, trained = {}, sum(it.shape.trained for it in roles if it.kind == "learner" and it.is_policy)
     for role in roles:
-        nodes = hardware.nodes_for(role.claim)
+        nodes = hardware.nodes_for(role.resources)
         if not (card_gb := smallest([it.card_gb for it in nodes])):
             raise UsageError(
                 f"Cannot learn how much memory the GPUs for the {role} have, from nvidia-smi or from Ray's "
@@ -55,13 +59,15 @@ def rooms_of(roles: Sequence[Role], hardware: Hardware) -> dict[str, Room]:
             )
         host_gb = min(it.host_gb or math.inf for it in nodes) * HOST_FILL
         share = role.shape.trained / trained if role.is_policy and trained else 1
-        rooms[str(role)] = Room(card_gb, max(it.gpus for it in nodes), host_gb * share)
-    return rooms
+        capacities[str(role)] = Capacity(card_gb, max(it.gpus for it in nodes), host_gb * share)
+    return capacities
 
 
-def taken_gb(role: Role, room: Room) -> float:
+def taken_gb(role: Role, capacity: Capacity) -> float:
     """vLLM fills `gpu_memory_utilization` with cache. Given a cache's size, it takes only what it needs."""
-    return room.card_gb * utilization(role) if role.is_vllm and not fixed_cache_bytes(role) else estimate_of(role).gb
+    return (
+        capacity.card_gb * utilization(role) if role.is_vllm and not fixed_cache_bytes(role) else estimate_of(role).gb
+    )
 
 
 def utilization(role: Role) -> float:
@@ -77,9 +83,9 @@ def has_pinned_memory(role: Role) -> bool:
     return role.is_vllm and bool(fixed_cache_bytes(role) or has_pinned_utilization(role))
 
 
-def offloaded_gb(role: Role, room: Room) -> float:
-    """On the node that has most of its workers."""
-    return host_bytes(role) * min(role.processes, room.gpus_per_node) / GB if role.kind == "learner" else 0
+def offloaded_gb(role: Role, capacity: Capacity) -> float:
+    """The host memory that a learner offloads to the node that has most of its workers."""
+    return host_bytes(role) * min(role.processes, capacity.gpus_per_node) / GB if role.kind == "learner" else 0
 
 
 def learner_options(role: Role, *, only_lean: bool = False) -> Iterator[Role]:
@@ -93,60 +99,60 @@ def learner_options(role: Role, *, only_lean: bool = False) -> Iterator[Role]:
                 yield from (option.sized(micro_batch_tokens=it) for it in budgets)
 
 
-def widths(role: Role, room: Room, hardware: Hardware) -> list[int]:
+def widths(role: Role, capacity: Capacity, hardware: Hardware) -> list[int]:
     """The tensor parallelism that a replica could have. Over several nodes, it must leave no GPU of one stranded."""
     if not role.is_vllm or "tensor_parallel" in role.pinned:
         return [role.width]
     heads, key_heads = role.shape.heads, role.shape.key_heads
     return [
         width
-        for width in range(1, min(hardware.gpus, room.gpus_per_node) + 1)
+        for width in range(1, min(hardware.gpus, capacity.gpus_per_node) + 1)
         if heads % width == 0
         and (key_heads % width == 0 or width % key_heads == 0)
-        and (hardware.gpus <= room.gpus_per_node or room.gpus_per_node % width == 0)
+        and (hardware.gpus <= capacity.gpus_per_node or capacity.gpus_per_node % width == 0)
     ]
 
 
 def needed_gb(role: Role, contexts: int = 1) -> float:
-    """By an engine or a scorer with its smallest batch, and with cache for `contexts` sequences of full length."""
+    """What an engine or a scorer needs with its smallest batch, and cache for `contexts` full sequences."""
     lean = _batch_options(role)[-1]
     if not role.is_vllm or fixed_cache_bytes(role):
         return estimate_of(lean).gb
     return _beside_cache_gb(lean) + contexts * least_cache_bytes(role) / GB
 
 
-def least_gb(role: Role, room: Room, contexts: int = 1) -> float:
-    """What it then takes. Under a pinned utilization vLLM takes all of that, and if that is too little, no GB do."""
+def least_gb(role: Role, capacity: Capacity, contexts: int = 1) -> float:
+    """Like `needed_gb`, but vLLM takes all of a utilization that the user set. Infinite if that is too little."""
     needed = needed_gb(role, contexts)
     if not role.is_vllm or fixed_cache_bytes(role) or not has_pinned_utilization(role):
         return needed
-    return allowed if needed <= (allowed := room.card_gb * utilization(role)) else math.inf
+    return allowed if needed <= (allowed := capacity.card_gb * utilization(role)) else math.inf
 
 
-def serving_within(role: Role, room: Room, budget_gb: float, *, is_shared: bool) -> Role:
+def serving_within(role: Role, capacity: Capacity, budget_gb: float, *, is_shared: bool) -> Role:
     """The largest batch that fits `budget_gb`, which is at least `least_gb`. vLLM's cache gets all that is left."""
     options = _batch_options(role)
     if not role.is_vllm:
         return next((it for it in options if estimate_of(it).gb <= budget_gb), options[-1])
     fixed = fixed_cache_bytes(role)
     if has_pinned_utilization(role) and not fixed:
-        budget_gb = room.card_gb * utilization(role)
+        budget_gb = capacity.card_gb * utilization(role)
     for option in options:
         left = (budget_gb - _beside_cache_gb(option)) * GB
         batch = option.model.sequences_at_once * typical_tokens(role) * token_cache_bytes(role)
         if max(batch, least_cache_bytes(role)) <= (fixed or left) <= left:
             break
     if not is_shared:  # vLLM measures what it needs itself, CUDA graphs included, and gives the cache the rest.
-        return option.sized(gpu_memory_utilization=round(budget_gb / room.card_gb, 2))
+        return option.sized(gpu_memory_utilization=round(budget_gb / capacity.card_gb, 2))
     # Beside other processes that measurement would count their memory too, so the cache gets a fixed size.
     option = option.sized(engine_kwargs={"kv_cache_memory_bytes": max(int(left), least_cache_bytes(role))})
     # Even so, vLLM refuses to start unless this share is free.
     taken = estimate_of(option).gb - runtime_bytes(role) / GB if fixed_cache_bytes(option) else budget_gb
-    return option.sized(gpu_memory_utilization=math.ceil(100 * taken / room.card_gb) / 100)
+    return option.sized(gpu_memory_utilization=math.ceil(100 * taken / capacity.card_gb) / 100)
 
 
-def cache_gb(role: Role, room: Room) -> float:
-    return taken_gb(role, room) - _beside_cache_gb(role)
+def cache_gb(role: Role, capacity: Capacity) -> float:
+    return taken_gb(role, capacity) - _beside_cache_gb(role)
 
 
 def _beside_cache_gb(role: Role) -> float:

@@ -5,19 +5,19 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import combinations, product
 
-from raylrl.cluster.claims import Claim
 from raylrl.cluster.hardware import Hardware
-from raylrl.sizing.estimate import estimate_of
+from raylrl.cluster.resources import Resources
+from raylrl.sizing.memory import estimate_of
 from raylrl.sizing.options import (
     CACHED_CONTEXTS,
     FILLS,
     MAX_UTILIZATION,
-    Room,
+    Capacity,
+    capacities_of,
     has_pinned_memory,
     learner_options,
     least_gb,
     offloaded_gb,
-    rooms_of,
     serving_within,
     widths,
 )
@@ -34,17 +34,17 @@ Counts = dict[str, int]
 @dataclass
 class Planner:
     roles: list[Role]
-    """Those on GPUs."""
+    """The roles on GPUs."""
     work: Mapping[str, float]
     hardware: Hardware
-    others: Sequence[Claim] = ()
-    """Of the roles without a GPU, which need room on the same nodes."""
+    others: Sequence[Resources] = ()
+    """The resources of the roles without a GPU, which need room on the same nodes."""
     unplaced: str | None = None
     """Why the first proposal that the GPUs could hold found no room on the nodes."""
 
     @cached_property
-    def rooms(self) -> dict[str, Room]:
-        return rooms_of(self.roles, self.hardware)
+    def capacities(self) -> dict[str, Capacity]:
+        return capacities_of(self.roles, self.hardware)
 
     @cached_property
     def least(self) -> list[dict[str, Role | None]]:
@@ -57,7 +57,7 @@ class Planner:
     def propose(self) -> list[Role] | None:
         """The roles with all their sizes. None if they do not fit."""
         for fill, sharing in product(FILLS, self.sharing_choices()):
-            if not (on_shared := shared(sharing, self.rooms, fill)):
+            if not (on_shared := shared(sharing, self.capacities, fill)):
                 continue
             (sharing, cards), names = on_shared, set(map(str, sharing))
             for least in self.least:
@@ -95,29 +95,31 @@ class Planner:
                     yield roles
 
     def _least(self, role: Role, contexts: int, fill: float) -> Role | None:
-        role, room = role.sized(gpus=1), self.rooms[str(role)]
+        role, capacity = role.sized(gpus=1), self.capacities[str(role)]
         if role.kind == "learner":
             counts = [role.processes] if "workers" in role.pinned else range(1, self.hardware.gpus + 1)
             if not any(self._learner(role.sized(workers=it), fill, only_lean=True) for it in (counts[0], counts[-1])):
                 return None
             groups = (role.sized(workers=it) for it in counts)
             return next(it for it in groups if self._learner(it, fill, only_lean=True))
-        options = [role.sized(tensor_parallel=it) if role.is_vllm else role for it in widths(role, room, self.hardware)]
-        return next((it for it in options if least_gb(it, room, contexts) <= budget_gb(it, room, fill)), None)
+        options = [
+            role.sized(tensor_parallel=it) if role.is_vllm else role for it in widths(role, capacity, self.hardware)
+        ]
+        return next((it for it in options if least_gb(it, capacity, contexts) <= budget_gb(it, capacity, fill)), None)
 
     def _learner(self, role: Role, fill: float, *, only_lean: bool = False) -> Role | None:
-        room, options = self.rooms[str(role)], learner_options(role, only_lean=only_lean)
-        fitting = (it for it in options if estimate_of(it).gb <= fill * room.card_gb)
-        return next((it for it in fitting if offloaded_gb(it, room) <= room.host_gb), None)
+        capacity, options = self.capacities[str(role)], learner_options(role, only_lean=only_lean)
+        fitting = (it for it in options if estimate_of(it).gb <= fill * capacity.card_gb)
+        return next((it for it in fitting if offloaded_gb(it, capacity) <= capacity.host_gb), None)
 
     def _sized(self, role: Role, count: int) -> Role:
         if role.kind == "learner":
             # More workers need not fit where fewer do: at stage 0, the second adds a buffer.
             choices = product(FILLS, range(count, role.processes - 1, -1))
             return next(filter(None, (self._learner(role.sized(workers=it), fill) for fill, it in choices)))
-        role, room = role.sized(replicas=count), self.rooms[str(role)]
-        fill = next(it for it in FILLS if least_gb(role, room) <= budget_gb(role, room, it))
-        return serving_within(role, room, min(fill, MAX_UTILIZATION) * room.card_gb, is_shared=False)
+        role, capacity = role.sized(replicas=count), self.capacities[str(role)]
+        fill = next(it for it in FILLS if least_gb(role, capacity) <= budget_gb(role, capacity, it))
+        return serving_within(role, capacity, min(fill, MAX_UTILIZATION) * capacity.card_gb, is_shared=False)
 
     def _with_spare_gpus(self, alone: list[Role], sharing: list[Role], cards: int) -> list[Role]:
         """Nodes may not hold all that their GPUs add up to. Checking that at every step is slow, so it comes second."""
@@ -155,8 +157,8 @@ class Planner:
 
     def _shortfall(self, roles: Sequence[Role], counts: Counts) -> str | None:
         at_once = {place_of(it): it for it in sorted(roles, key=lambda it: it.gpus * it.processes)}
-        claims = [replace(it.claim, count=counts.get(str(it), it.processes)) for it in at_once.values()]
-        return self.hardware.shortfall([*claims, *self.others])
+        resources = [replace(it.resources, count=counts.get(str(it), it.processes)) for it in at_once.values()]
+        return self.hardware.shortfall([*resources, *self.others])
 
 
 def claimed(roles: Sequence[Role]) -> int:
@@ -165,8 +167,8 @@ def claimed(roles: Sequence[Role]) -> int:
     return sum(by_place.values())
 
 
-def budget_gb(role: Role, room: Room, fill: float) -> float:
+def budget_gb(role: Role, capacity: Capacity, fill: float) -> float:
     """For an engine or a scorer with a GPU to itself."""
     if has_pinned_memory(role):  # The user's own figure may go closer to the brim than a plan would.
-        return room.card_gb * (1 if fill == FILLS[-1] else fill)
-    return room.card_gb * (min(fill, MAX_UTILIZATION) if role.is_vllm else fill)
+        return capacity.card_gb * (1 if fill == FILLS[-1] else fill)
+    return capacity.card_gb * (min(fill, MAX_UTILIZATION) if role.is_vllm else fill)

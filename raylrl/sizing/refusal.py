@@ -2,11 +2,11 @@
 
 import math
 
-from raylrl.cluster.cards import GB
-from raylrl.sizing.estimate import estimate_of
+from raylrl.cluster.gpu_memory import GB
+from raylrl.sizing.memory import estimate_of, fixed_cache_bytes, least_cache_bytes
 from raylrl.sizing.options import (
     FILLS,
-    Room,
+    Capacity,
     has_pinned_utilization,
     learner_options,
     needed_gb,
@@ -16,7 +16,6 @@ from raylrl.sizing.options import (
 )
 from raylrl.sizing.proposal import Planner, budget_gb, claimed
 from raylrl.sizing.roles import Role
-from raylrl.sizing.serving import fixed_cache_bytes, least_cache_bytes
 from raylrl.sizing.sharing import card_gb, may_share, must_share, packed, shared_options
 
 PLACEMENT_KEYS = ("gpus", "workers", "replicas", "tensor_parallel")
@@ -33,20 +32,20 @@ def cache_fault(role: Role) -> str | None:
     )
 
 
-def host_fault(role: Role, room: Room) -> str | None:
-    if (gb := offloaded_gb(role, room)) <= room.host_gb:
+def host_fault(role: Role, capacity: Capacity) -> str | None:
+    if (gb := offloaded_gb(role, capacity)) <= capacity.host_gb:
         return None
     may_adapt = role.is_policy and not role.shape.frozen
     less = f"set models.{role.name}.lora.rank" if may_adapt else f"choose a smaller models.{role.name}.path"
     return (
-        f"With {role.key}.offload, the {role} would need {gb:.1f} GB of a node's host memory, {gb - room.host_gb:.1f} "
-        f"more than the {room.host_gb:.1f} that it may fill. Use nodes with more memory, or GPUs enough for "
-        f"{role.key}.offload=false, or {less}."
+        f"With {role.key}.offload, the {role} would need {gb:.1f} GB of a node's host memory, "
+        f"{gb - capacity.host_gb:.1f} more than the {capacity.host_gb:.1f} that it may fill. Use nodes with more "
+        f"memory, or GPUs enough for {role.key}.offload=false, or {less}."
     )
 
 
 def refusal(planner: Planner) -> str:
-    """For a planner that has no proposal."""
+    """The error message for a planner that has no proposal."""
     least, gpus = planner.least[-1], planner.hardware.gpus
     if unfit := [it for it in planner.roles if not least[str(it)]]:
         return " ".join(_too_large(it.sized(gpus=1), planner) for it in unfit)
@@ -74,22 +73,22 @@ def refusal(planner: Planner) -> str:
 
 
 def _too_large(role: Role, planner: Planner) -> str:
-    room = planner.rooms[str(role)]
+    capacity = planner.capacities[str(role)]
     if role.kind == "learner":
-        role, allowed = role.sized(workers=planner.hardware.gpus), FILLS[-1] * room.card_gb
+        role, allowed = role.sized(workers=planner.hardware.gpus), FILLS[-1] * capacity.card_gb
         fitting = [it for it in learner_options(role, only_lean=True) if estimate_of(it).gb <= allowed]
         if fitting:
-            return str(host_fault(min(fitting, key=lambda it: offloaded_gb(it, room)), room))
+            return str(host_fault(min(fitting, key=lambda it: offloaded_gb(it, capacity)), capacity))
     else:
-        role = role.sized(tensor_parallel=widths(role, room, planner.hardware)[-1])
-        allowed = budget_gb(role, room, FILLS[-1])
+        role = role.sized(tensor_parallel=widths(role, capacity, planner.hardware)[-1])
+        allowed = budget_gb(role, capacity, FILLS[-1])
     gb, limit = _leanest_gb(role), "a plan may fill"
     if role.is_vllm and has_pinned_utilization(role) and not fixed_cache_bytes(role):
-        allowed, limit = room.card_gb * utilization(role), f"{role.key}.gpu_memory_utilization allows"
+        allowed, limit = capacity.card_gb * utilization(role), f"{role.key}.gpu_memory_utilization allows"
     spread = role.processes if role.kind == "learner" else role.width
     return (
         f"The {role} would need {gb:.1f} GB at the least{f' on each of {spread} GPUs' * (spread > 1)}, "
-        f"{gb - allowed:.1f} more than the {allowed:.1f} that {limit} of a GPU's {room.card_gb:.3g}. "
+        f"{gb - allowed:.1f} more than the {allowed:.1f} that {limit} of a GPU's {capacity.card_gb:.3g}. "
         f"Use more or larger GPUs, or {_advice(role)}."
     )
 
@@ -102,12 +101,12 @@ def _leanest_gb(role: Role) -> float:
 
 def _crowded(sharing: list[Role], planner: Planner) -> str | None:
     """The most overfilled GPU, when all that may share one do so with their leanest sizes."""
-    options = [it for it in shared_options(sharing, planner.rooms) if math.inf not in it[1].values()]
+    options = [it for it in shared_options(sharing, planner.capacities) if math.inf not in it[1].values()]
     if not sharing or not options:
         return None
     roles, needs = min(options, key=lambda it: sum(it[1].values()))
     card = max(packed(roles, needs), key=lambda each: sum(needs[str(it)] for it in each))
-    total, size = sum(needs[str(it)] for it in card), card_gb(card, planner.rooms)
+    total, size = sum(needs[str(it)] for it in card), card_gb(card, planner.capacities)
     if total <= FILLS[-1] * size:
         return None
     largest, parts = max(card, key=lambda it: needs[str(it)]), ", ".join(f"{it} {needs[str(it)]:.1f}" for it in card)

@@ -4,25 +4,24 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
-from raylrl.cluster.claims import Claim, learner_claim, pool_claim
+from raylrl.cluster.resources import Resources, learner_resources, pool_resources
 from raylrl.config.models import ModelSettings
 from raylrl.config.overrides import Tree, merge
 from raylrl.config.settings import Settings
 from raylrl.errors import UsageError
-from raylrl.job import Job
-from raylrl.sizing.shape import Shape, shape_of
-from raylrl.stages.reward_model import untrained_reward_model
+from raylrl.sizing.shape import ModelShape, shape_of
+from raylrl.tasks.job import Job
 
 Kind = Literal["learner", "engines", "scorer"]
 
 
 @dataclass(frozen=True)
 class Role:
-    name: str  # The model's.
+    name: str  # The model's name.
     kind: Kind
     model: ModelSettings
     settings: Settings
-    shape: Shape
+    shape: ModelShape
     is_policy: bool = False
     """Whether this job trains it by RL."""
     pinned: Tree = field(default_factory=dict)
@@ -53,9 +52,9 @@ class Role:
         return self.model.learner.workers if self.kind == "learner" else self.model.min_replicas
 
     @property
-    def claim(self) -> Claim:
+    def resources(self) -> Resources:
         settings = self.settings.model_copy(update={"models": {self.name: self.model}})
-        return (learner_claim if self.kind == "learner" else pool_claim)(settings, self.name)
+        return (learner_resources if self.kind == "learner" else pool_resources)(settings, self.name)
 
     @property
     def is_vllm(self) -> bool:
@@ -78,8 +77,8 @@ class Role:
 
 
 def roles_of(job: Job) -> list[Role]:
-    """Those that a run starts."""
-    return roles_for(job, [*job.task.policies, *job.task.frozen_models()], is_training=True)
+    """The roles that a training run starts."""
+    return roles_for(job, job.used_models(), is_training=True)
 
 
 def roles_for(job: Job, used: Sequence[str], *, is_training: bool) -> list[Role]:
@@ -89,7 +88,7 @@ def roles_for(job: Job, used: Sequence[str], *, is_training: bool) -> list[Role]
     for name in used:
         if not settings.has_model(name) or (name in policies and not settings.models[name].is_hosted):
             raise UsageError(f"Set models.{name}.path to a hub id or a folder.")
-    trained = [*policies, untrained_reward_model(job)] if is_training else []
+    trained = [*policies, job.untrained_reward_model()] if is_training else []
     roles = []
     for name in (it for it in dict.fromkeys(map(settings.target_of, used)) if settings.models[it].is_hosted):
         model, is_policy, pinned = settings.models[name], name in policies, job.pinned.get(name, {})

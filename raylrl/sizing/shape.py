@@ -17,7 +17,7 @@ from raylrl.models.weights import add_lora, empty_model
 
 
 @dataclass(frozen=True)
-class Shape:
+class ModelShape:
     """All are counts of elements, not of bytes."""
 
     parameters: int  # With the adapter's. A tied tensor counts once.
@@ -49,7 +49,7 @@ class Shape:
         return self.key_heads * self.head_dim
 
 
-def shape_of(model: ModelSettings, *, is_language_model: bool, adapted: bool) -> Shape:
+def shape_of(model: ModelSettings, *, is_language_model: bool, adapted: bool) -> ModelShape:
     """`model.lora` counts only if `adapted`. `model.adapter` is merged into the weights, so it adds nothing."""
     folder, _ = base_and_adapter(model, weights=False)
     try:
@@ -59,7 +59,7 @@ def shape_of(model: ModelSettings, *, is_language_model: bool, adapted: bool) ->
 
 
 @cache
-def _read(folder: Path, is_language_model: bool, lora_json: str) -> Shape:
+def _read(folder: Path, is_language_model: bool, lora_json: str) -> ModelShape:
     lora = Lora.model_validate_json(lora_json)
     with torch.device("meta"):
         model = empty_model(folder) if is_language_model else AutoModel.from_config(AutoConfig.from_pretrained(folder))
@@ -69,7 +69,7 @@ def _read(folder: Path, is_language_model: bool, lora_json: str) -> Shape:
     config = model.config.get_text_config()
     layers, hidden, heads = config.num_hidden_layers, config.hidden_size, config.num_attention_heads
     trained_layers = min(lora.layers, layers) if lora.rank and lora.layers else layers
-    return Shape(
+    return ModelShape(
         parameters=sum(it.numel() for it in model.parameters()),
         trained=sum(it.numel() for it in model.parameters() if it.requires_grad),
         embeddings=sum(weight.numel() for weight in {it.weight for it in ends}),

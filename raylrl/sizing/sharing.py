@@ -4,11 +4,11 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import product
 
-from raylrl.cluster.fit import SLACK
-from raylrl.sizing.estimate import estimate_of
+from raylrl.cluster.placement import SLACK
+from raylrl.sizing.memory import estimate_of, token_cache_bytes
 from raylrl.sizing.options import (
     CACHED_CONTEXTS,
-    Room,
+    Capacity,
     has_pinned_memory,
     least_gb,
     offloaded_gb,
@@ -16,7 +16,6 @@ from raylrl.sizing.options import (
     taken_gb,
 )
 from raylrl.sizing.roles import Role, place_of
-from raylrl.sizing.serving import token_cache_bytes
 
 # From ample to least: whether learners checkpoint, their token budget, and the full sequences in an engine's cache.
 LEVELS = (
@@ -44,28 +43,30 @@ def may_share(role: Role) -> bool:
     return must_share(role) or not ("gpus" in role.pinned or is_spread)
 
 
-def shared(roles: Sequence[Role], rooms: Mapping[str, Room], fill: float) -> tuple[list[Role], int] | None:
+def shared(roles: Sequence[Role], capacities: Mapping[str, Capacity], fill: float) -> tuple[list[Role], int] | None:
     """The roles with their sizes and fractions, and the GPUs that they lie on. None if they overfill one."""
-    for sized, needs in shared_options(roles, rooms):
+    for sized, needs in shared_options(roles, capacities):
         cards = packed(sized, needs)
-        if all(sum(needs[str(it)] for it in card) <= fill * card_gb(card, rooms) for card in cards):
-            return _with_fractions(_with_caches(sized, needs, cards, rooms, fill), needs, cards), len(cards)
+        if all(sum(needs[str(it)] for it in card) <= fill * card_gb(card, capacities) for card in cards):
+            return _with_fractions(_with_caches(sized, needs, cards, capacities, fill), needs, cards), len(cards)
     return None
 
 
-def shared_options(roles: Sequence[Role], rooms: Mapping[str, Room]) -> Iterator[tuple[list[Role], dict[str, float]]]:
+def shared_options(
+    roles: Sequence[Role], capacities: Mapping[str, Capacity]
+) -> Iterator[tuple[list[Role], dict[str, float]]]:
     """Cheapest first, each with the GB that a process needs in each role's place. Offload comes last."""
     for offload, (checkpointing, tokens, contexts) in product((False, True), LEVELS):
         sized, needs = [], {}
         for role in roles:
-            room = rooms[str(role)]
+            capacity = capacities[str(role)]
             if role.kind == "learner":
-                role = _learner(role, room, offload).sized(
+                role = _learner(role, capacity, offload).sized(
                     gradient_checkpointing=checkpointing, micro_batch_tokens=tokens
                 )
-            needs[str(role)] = estimate_of(role).gb if role.kind == "learner" else least_gb(role, room, contexts)
+            needs[str(role)] = estimate_of(role).gb if role.kind == "learner" else least_gb(role, capacity, contexts)
             sized.append(role)
-        if all(offloaded_gb(it, rooms[str(it)]) <= rooms[str(it)].host_gb for it in sized):
+        if all(offloaded_gb(it, capacities[str(it)]) <= capacities[str(it)].host_gb for it in sized):
             by_place = {place_of(it): needs[str(it)] for it in sorted(sized, key=lambda it: needs[str(it)])}
             yield sized, {str(it): by_place[place_of(it)] for it in sized}
 
@@ -89,16 +90,16 @@ def packed(roles: Sequence[Role], needs: Mapping[str, float]) -> list[Card]:
     return cards
 
 
-def card_gb(card: Card, rooms: Mapping[str, Room]) -> float:
-    return min(rooms[str(it)].card_gb for it in card)
+def card_gb(card: Card, capacities: Mapping[str, Capacity]) -> float:
+    return min(capacities[str(it)].card_gb for it in card)
 
 
-def _learner(role: Role, room: Room, may_offload: bool) -> Role:
+def _learner(role: Role, capacity: Capacity, may_offload: bool) -> Role:
     offloaded = role.sized(offload=True, zero=3)
     if role.pinned.get("offload"):
         return offloaded
     kept = role.sized(offload=False, zero=0)
-    is_possible = offloaded.model.learner.zero and offloaded_gb(offloaded, room) <= room.host_gb
+    is_possible = offloaded.model.learner.zero and offloaded_gb(offloaded, capacity) <= capacity.host_gb
     return offloaded if may_offload and is_possible and estimate_of(offloaded).gb < estimate_of(kept).gb else kept
 
 
@@ -107,7 +108,7 @@ def _pinned_fraction(card: Card) -> float:
 
 
 def _with_caches(
-    roles: Sequence[Role], needs: dict[str, float], cards: list[Card], rooms: Mapping[str, Room], fill: float
+    roles: Sequence[Role], needs: dict[str, float], cards: list[Card], capacities: Mapping[str, Capacity], fill: float
 ) -> list[Role]:
     """Gives a GPU's spare memory to its engines, for as many tokens each, and updates `needs` to match."""
     waiting = sorted((it for it in roles if it.kind == "engines"), key=lambda it: not has_pinned_memory(it))
@@ -118,11 +119,11 @@ def _with_caches(
         for card in (it for it in cards if str(role) in map(str, it)):
             # What pinned fractions leave unclaimed may go to another job, or to a pool that grows.
             claimed = _pinned_fraction(card) if all(map(must_share, card)) else 1
-            spare = claimed * fill * card_gb(card, rooms) - sum(needs[str(it)] for it in card)
+            spare = claimed * fill * card_gb(card, capacities) - sum(needs[str(it)] for it in card)
             extras.append(max(spare, 0) * weights[str(role)] / sum(weights.get(str(it), 0) for it in card))
-        room = rooms[str(role)]
-        sized[str(role)] = serving_within(role, room, needs[str(role)] + min(extras), is_shared=True)
-        needs[str(role)] = taken_gb(sized[str(role)], room)
+        capacity = capacities[str(role)]
+        sized[str(role)] = serving_within(role, capacity, needs[str(role)] + min(extras), is_shared=True)
+        needs[str(role)] = taken_gb(sized[str(role)], capacity)
     return [sized.get(str(it), it) for it in roles]
 
 

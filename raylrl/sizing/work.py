@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from raylrl.config.models import START
 from raylrl.config.settings import Settings
-from raylrl.job import Job
 from raylrl.sizing.roles import Role
+from raylrl.tasks.job import Job
 
 PROMPT_TOKENS = 500
 REPLY_SHARE = 0.25  # Of sampling.max_tokens.

@@ -4,19 +4,52 @@ The process group stands alone, so the default groups of DeepSpeed and vLLM are 
 """
 
 import math
+import os
+import re
 import socket
 from collections.abc import Iterable, Iterator, Sequence
 from datetime import timedelta
+from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from raylrl.errors import ChannelBroken, first_line
-from raylrl.sync import nccl
-from raylrl.sync.buckets import unflatten
-from raylrl.sync.manifest import Manifest
+from raylrl.sync.layout import WeightLayout
+from raylrl.sync.tensors import unflatten
+
+# Ray Train has torch's watchdog end the process on any NCCL error. With these, the waiting thread gets an exception.
+FAILURES_RAISE = {"TORCH_NCCL_BLOCKING_WAIT": "1", "TORCH_NCCL_ASYNC_ERROR_HANDLING": "0"}
+LINK = re.compile(r" via (NET/[A-Za-z ]*[A-Za-z]|P2P|SHM)")
+
+
+def connected_nccl_group(store: Any, rank: int, size: int, device: torch.device, timeout: timedelta) -> Any:
+    assert device.index is not None, "torch would connect a second time, for the device that the tensors name"
+    options = dist.ProcessGroupNCCL.Options()
+    options._timeout = timeout
+    with patch.dict(os.environ, FAILURES_RAISE):  # Each group reads them as it is made, so no other is affected.
+        group = dist.ProcessGroupNCCL(store, rank, size, options)
+    group.eager_connect_single_device(device)
+    return group
+
+
+def keep_nccl_log(folder: Path) -> None:
+    """Call it before this process first uses NCCL, which names its links only in its log. A user's own log is kept."""
+    if "NCCL_DEBUG_FILE" not in os.environ and os.environ.get("NCCL_DEBUG", "").upper() in ("", "VERSION"):
+        os.environ.update(NCCL_DEBUG="INFO", NCCL_DEBUG_FILE=str(folder / f"nccl-{os.getpid()}.log"))
+
+
+def read_nccl_log() -> str:
+    file = Path(os.environ.get("NCCL_DEBUG_FILE", ""))
+    return file.read_text(errors="replace") if file.is_file() else ""
+
+
+def links_in(log: str) -> list[str]:
+    """The kinds of link that NCCL's log tells of, such as P2P, NET/IB or NET/Socket."""
+    return sorted(set(LINK.findall(log)))
 
 
 class Rendezvous:
@@ -47,17 +80,17 @@ class Channel:
         store.set(f"here-{rank}", "")
         store.wait([f"here-{it}" for it in range(size)])
         self._group: Any
-        earlier = nccl.read_log()  # It tells of the learner's own group too.
+        earlier = read_nccl_log()  # It tells of the learner's own group too.
         if device.type == "cuda":
-            self._group = nccl.connected_group(store, rank, size, device, timeout)
+            self._group = connected_nccl_group(store, rank, size, device, timeout)
         else:
             self._group = dist.ProcessGroupGloo(store, rank, size, timeout)
         self.broadcast(torch.zeros(1, device=device))  # NCCL makes its links only when they are first used.
-        links = ", ".join(nccl.links_in(nccl.read_log()[len(earlier) :]))
+        links = ", ".join(links_in(read_nccl_log()[len(earlier) :]))
         self.transport = "gloo" if device.type == "cpu" else f"NCCL ({links})" if links else "NCCL"
 
     def close(self) -> None:
-        """It waits for no other member."""
+        """Closing does not wait for the other members, which may be dead."""
         if self._device.type == "cuda":
             self._group.abort()
         self._group = None
@@ -81,6 +114,6 @@ class Channel:
         self.broadcast(flat)
         return flat
 
-    def receive(self, manifest: Manifest) -> Iterator[tuple[str, Tensor]]:
-        sizes = (sum(math.prod(shape) for _, shape in bucket) for bucket in manifest.buckets)
-        return unflatten(manifest, (self._received(it, getattr(torch, manifest.dtype)) for it in sizes))
+    def receive(self, layout: WeightLayout) -> Iterator[tuple[str, Tensor]]:
+        sizes = (sum(math.prod(shape) for _, shape in bucket) for bucket in layout.buckets)
+        return unflatten(layout, (self._received(it, getattr(torch, layout.dtype)) for it in sizes))

@@ -10,11 +10,11 @@ from typing import Any, ClassVar, Protocol, TypeVar
 
 from raylrl.config.resolve import read_profile
 from raylrl.config.settings import Settings
-from raylrl.judging.quoting import Material
-from raylrl.judging.rubric import Rubric
 from raylrl.messages import Message, as_messages
 from raylrl.records import BertScore, Episode, Execution, Reply, Row
-from raylrl.user_code import UserFunction
+from raylrl.tasks.quoting import Material
+from raylrl.tasks.rubric import Rubric
+from raylrl.tasks.user_code import UserFunction
 
 T = TypeVar("T")
 
@@ -170,7 +170,7 @@ class Task:
     settings: Settings
     prompts: Mapping[str, str]
     functions: Mapping[str, UserFunction]
-    """Private: those that the settings name."""
+    """The functions that `Settings.named_functions` lists, by their `./file.py:function` text."""
 
     async def rollout(self, row: Row, ctx: Context) -> Sequence[Reply]:
         """The replies to train on, with their rewards set."""
@@ -236,7 +236,7 @@ class Task:
         return await self.rollout(row, ctx)
 
     def summarize(self, results: Sequence[Episode]) -> dict[str, float]:
-        """An evaluation's figures, beside the reward. By default, the mean of each of the replies' metrics."""
+        """An evaluation's metrics, beside the reward. By default, the mean of each of the replies' metrics."""
         return mean_metrics(reply.metrics for episode in results for reply in episode.replies)
 
 

@@ -7,8 +7,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from raylrl.errors import UsageError, did_you_mean
+from raylrl.imports import require_extra
+from raylrl.sandbox.protocol import SANDBOX_MODULES
 from raylrl.tasks.api import Task
-from raylrl.user_code import UserFunction, UserModule
+from raylrl.tasks.user_code import UserFunction, UserModule
 
 ENTRY_POINTS = "raylrl.tasks"
 
@@ -16,16 +18,22 @@ ENTRY_POINTS = "raylrl.tasks"
 class BuiltIn(NamedTuple):
     module: str
     purpose: str
+    needs: tuple[str, ...] = ()
+    """The modules that only the extra of the task's name installs."""
 
 
 BUILT_IN = {
     "learn2ask": BuiltIn("learn2ask.task", "what to ask a patient next, and when to stop"),
-    "text2chart": BuiltIn("text2chart.task", "a coder draws charts, and a describer reads its programs"),
+    "text2chart": BuiltIn(
+        "text2chart.task",
+        "a coder draws charts, and a describer reads its programs",
+        ("codebleu", "nltk", "rouge_score", "tree_sitter_python"),
+    ),
     "tldr": BuiltIn("writing.tldr", "two agents summarise a post together"),
     "arxiv": BuiltIn("writing.arxiv", "two agents expand an abstract together"),
     "reflection": BuiltIn("reflection.task", "notes on a user's preferences, from session to session"),
     "rlaif": BuiltIn("rlaif.task", "a style in plain words, by a pairwise judge"),
-    "gsm8k": BuiltIn("gsm8k.task", "word problems with checked answers"),
+    "gsm8k": BuiltIn("gsm8k.task", "word problems with checked answers", ("math_verify",)),
     "code": BuiltIn("code.task", "programs graded by hidden tests"),
     "prompts": BuiltIn("prompts.task", "your own rows, with reward functions or a rubric"),
 }
@@ -60,6 +68,12 @@ class TaskCode:
             raise UsageError(f'Several packages offer the task "{task}": {", ".join(offered)}. Uninstall all but one.')
         (entry,) = offered.values()
         return TaskCode(task, UserModule(entry.module), entry.attr)
+
+    def check_installed(self) -> None:
+        if self.module.source is None and self.name in BUILT_IN:
+            require_extra(self.name, BUILT_IN[self.name].needs, f"task={self.name}")
+        if self.load().uses_sandbox:
+            require_extra("sandbox", SANDBOX_MODULES, "The sandbox")
 
     def text(self) -> str:
         """The task's code: a user's file, or every module in an installed task's package."""

@@ -7,7 +7,7 @@ from raylrl.actors.remote.client import Client
 from raylrl.actors.remote.dialect import Dialect
 from raylrl.config.models import ModelSettings, Sampling
 from raylrl.errors import ModelFailure, RunError, UsageError
-from raylrl.records import Question
+from raylrl.records import ChatQuery
 from tests.support.judge import Answer, remote
 from tests.support.local import said
 
@@ -15,7 +15,7 @@ AT_ONCE = {"retry-after-ms": 1}
 
 
 async def ask(model, **sampling):
-    return (await model.answer(Question(said("hello"), 1, Sampling(**sampling)))).completions[0]
+    return (await model.answer(ChatQuery(said("hello"), 1, Sampling(**sampling)))).completions[0]
 
 
 async def test_a_request_carries_the_settings_and_only_standard_fields_by_default(judge):
@@ -123,5 +123,5 @@ async def test_an_unreachable_server_is_found_at_the_start():
 
 
 def test_what_is_meant_for_our_own_chat_template_is_not_sent():
-    asked = Question([{"role": "user", "content": "a", "chat_template_kwargs": {"b": 1}}], 1, Sampling())
+    asked = ChatQuery([{"role": "user", "content": "a", "chat_template_kwargs": {"b": 1}}], 1, Sampling())
     assert Dialect(ModelSettings(url="http://localhost/v1")).body(asked, 1)["messages"] == said("a")

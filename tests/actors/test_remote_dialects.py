@@ -11,12 +11,12 @@ import pytest
 from raylrl import Rubric
 from raylrl.config.models import Sampling
 from raylrl.errors import ModelFailure, RunError
-from raylrl.records import Question
+from raylrl.records import ChatQuery
 from tests.support.judge import Answer, remote
 from tests.support.local import said
 
 RUBRIC = Rubric("Judge.", {"score": (0, 3)})
-QUESTION = Question(RUBRIC.prompt("a"), 1, Sampling(temperature=0.5, max_tokens=50), RUBRIC.pattern(50), RUBRIC)
+QUESTION = ChatQuery(RUBRIC.prompt("a"), 1, Sampling(temperature=0.5, max_tokens=50), RUBRIC.pattern(50), RUBRIC)
 
 
 async def test_a_reasoning_models_parameters_are_learned_from_its_refusals(judge):
@@ -75,7 +75,7 @@ async def test_a_server_that_answers_as_claude_does_can_judge(judge):
         assert (await model.answer(replace(QUESTION, sampling=sampling))).completions[0].text == "fine"
         assert judge.requests[-1]["temperature"] == 0.7
     assert len(judge.requests) == 4  # The key's trial, and one refusal of top_p.
-    assert (await model.answer(Question(said("harm"), 1, Sampling()))).completions[0].finish_reason == "refused"
+    assert (await model.answer(ChatQuery(said("harm"), 1, Sampling()))).completions[0].finish_reason == "refused"
     judge.script = lambda request: Answer("bad key", 401)
     with pytest.raises(RunError, match="api_key_env"):
         await remote(judge.url, "models.judge.path=claude")
@@ -137,7 +137,7 @@ async def test_calls_and_their_retries_keep_to_the_quota(judge, limit):
         Answer("busy", 503, headers={"retry-after-ms": 1}) if len(judge.requests) < 4 else "fine"
     )
     model = await remote(judge.url, f"models.judge.{limit}")
-    await model.answer(question := Question(said("x" * 200), 1, Sampling(max_tokens=50)))  # 50 + 50 tokens: 0.2 s.
+    await model.answer(question := ChatQuery(said("x" * 200), 1, Sampling(max_tokens=50)))  # 50 + 50 tokens: 0.2 s.
     await asyncio.gather(*(model.answer(question) for _ in range(4)))
     gaps = [later - earlier for earlier, later in pairwise(judge.times[1:])]
     assert len(gaps) == 6 and sum(gaps) > 6 * 0.2 - 0.15
@@ -152,6 +152,6 @@ async def test_a_prompt_that_the_server_has_cut_gets_no_verdict(judge, limit, wo
     judge.script, model = as_ollama, await remote(judge.url)
     for _ in range(2):
         with pytest.raises(ModelFailure, match=f"read only {limit} tokens") if is_cut else nullcontext() as caught:
-            await model.answer(Question(said("the " * words), 1, Sampling()))
+            await model.answer(ChatQuery(said("the " * words), 1, Sampling()))
         assert not is_cut or caught.value.kind == "too_long"
     assert len(judge.requests) == 3  # The count is checked once.

@@ -4,15 +4,14 @@ import numpy as np
 import pytest
 import torch
 
-from raylrl.actors.shared_cache import ROOM_TOKENS
-from raylrl.actors.transformers_engine import TransformersEngine
+from raylrl.actors.transformers.engine import TransformersEngine
+from raylrl.actors.transformers.shared_cache import ROOM_TOKENS
+from raylrl.commands.selftest.tiny import EOS, naive_logprobs, save, tiny_model
 from raylrl.config.models import Sampling
 from raylrl.errors import SyncError
 from raylrl.records import Example, Request
-from raylrl.selftest.tiny import EOS, naive_logprobs, save, tiny_model
-from raylrl.sync.buckets import flatten
-from raylrl.sync.checksums import checksum
-from raylrl.sync.manifest import Expected, Manifest
+from raylrl.sync.layout import WeightLayout, WeightProbe
+from raylrl.sync.tensors import checksum, flatten
 from tests.support.local import job_of
 from tests.support.models import gap
 
@@ -56,15 +55,17 @@ def eager_to_stop():
 
 async def send(engine, model, version):
     tensors = dict(model.named_parameters())
-    manifest = Manifest.of({name: it.shape for name, it in tensors.items()}, torch.float32, 20_000)
-    flats = [flatten([tensors[name].data for name, _ in bucket], "float32").numpy() for bucket in manifest.buckets]
-    await engine.check(manifest)
-    await engine.receive(version, manifest, [asyncio.sleep(0, flat) for flat in flats])
+    layout = WeightLayout.of({name: it.shape for name, it in tensors.items()}, torch.float32, 20_000)
+    flats = [flatten([tensors[name].data for name, _ in bucket], "float32").numpy() for bucket in layout.buckets]
+    await engine.check(layout)
+    await engine.receive(version, layout, [asyncio.sleep(0, flat) for flat in flats])
 
 
 async def verify(engine, model, sent=None):
     sums = {name: checksum(it.data) for name, it in (sent or model).named_parameters()}
-    await engine.verify(Expected(PROMPT, naive_logprobs(model, Example(np.array(PROMPT), 1)).tolist(), sums, {}), None)
+    await engine.verify(
+        WeightProbe(PROMPT, naive_logprobs(model, Example(np.array(PROMPT), 1)).tolist(), sums, {}), None
+    )
 
 
 @pytest.mark.parametrize(

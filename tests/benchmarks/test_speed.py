@@ -9,7 +9,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from benchmarks.speed.arithmetic import forward_flops
 from benchmarks.speed.bench import ROOT, Bench, Run
 from benchmarks.speed.work import Work
-from raylrl.selftest.tiny import tiny_model
+from raylrl.commands.selftest.tiny import tiny_model
 
 BARE_MACHINE = """
 import runpy, sys

@@ -18,8 +18,8 @@ import yaml
 from ray.autoscaler._private.kuberay.autoscaling_config import _derive_autoscaling_config_from_ray_cr
 from ray.autoscaler._private.util import prepare_config
 
+from raylrl.commands.arguments import load_job
 from raylrl.errors import UsageError
-from raylrl.job import load_job
 
 CLUSTER = Path(__file__).parents[2] / "cluster"
 LAUNCHERS = ["aws.yaml", "gcp.yaml"]

@@ -3,12 +3,10 @@ from collections import Counter
 import pytest
 
 from raylrl.cluster import nodes
-from raylrl.cluster.claims import learner_claim, pool_claim
-from raylrl.cluster.fit import shortfall
 from raylrl.cluster.nodes import Inventory, Node, with_node_types
-from raylrl.cluster.room import check_fit
+from raylrl.cluster.placement import check_fit, shortfall
+from raylrl.cluster.resources import job_resources, learner_resources, pool_resources, run_resources
 from raylrl.errors import UsageError
-from raylrl.stages.preflight import claims_of, run_claims
 from tests.support.local import job_of
 
 HEAD = Node({}, id="head")
@@ -26,8 +24,8 @@ def up(gpus, cpus=32, accelerator=None, **labels):
 
 def lack(nodes, *words, profile="paper"):
     job = job_of(f"profile={profile}", *SIZES[profile], *words)
-    claims = claims_of(job, ["policy", *job.task.frozen_models()], ["policy"])
-    return shortfall(claims, nodes if isinstance(nodes, Inventory) else Inventory([HEAD, *nodes]))
+    resources = job_resources(job, ["policy", *job.task.frozen_models()], ["policy"])
+    return shortfall(resources, nodes if isinstance(nodes, Inventory) else Inventory([HEAD, *nodes]))
 
 
 def autoscaled(limit=9, running=(), **kinds):
@@ -87,7 +85,7 @@ def test_a_reward_model_must_fit_both_as_it_learns_and_as_it_serves(llama, role)
     words = [f"models.{it}.path={llama}" for it in ("coder", "describer", "reward", "encoder")]
     job = job_of(*words, f"models.{role}.labels.kind=a", task="text2chart")
     with pytest.raises(UsageError, match=f"See models.{role},"):
-        check_fit(run_claims(job), Inventory([up(0)]), job.settings)
+        check_fit(run_resources(job), Inventory([up(0)]), job.settings)
 
 
 def test_a_share_of_a_gpu_lies_within_one_gpu():
@@ -131,5 +129,5 @@ def test_an_autoscaler_whose_node_types_are_unknown_is_no_laptop(monkeypatch):
 
 def test_a_role_claims_a_cpu_for_each_gpu_and_all_gpus_of_a_tensor_parallel_engine_at_once():
     settings = job_of("profile=paper", *SIZES["paper"], "models.policy.learner.accelerator=H100").settings
-    assert pool_claim(settings, "judge").resources == {"CPU": 2, "GPU": 2}
-    assert learner_claim(settings, "policy").resources == {"CPU": 1, "GPU": 1, "accelerator_type:H100": 0.001}
+    assert pool_resources(settings, "judge").resources == {"CPU": 2, "GPU": 2}
+    assert learner_resources(settings, "policy").resources == {"CPU": 1, "GPU": 1, "accelerator_type:H100": 0.001}

@@ -7,12 +7,12 @@ from dataclasses import replace
 
 import pytest
 
-from raylrl.cluster import cards, hardware
-from raylrl.cluster.claims import total_gpus
+from raylrl.cluster import gpu_memory as cards
+from raylrl.cluster import hardware
 from raylrl.cluster.nodes import Inventory, Node, with_node_types
+from raylrl.cluster.resources import run_resources, total_gpus
 from raylrl.errors import UsageError
-from raylrl.sizing.fitting import fitted
-from raylrl.stages.preflight import run_claims
+from raylrl.sizing.fitting import fit_to_gpus
 from tests.sizing.shapes import one_policy, write_folders
 
 H100 = {"GPU": 8, "CPU": 64, "accelerator_type:H100": 1}
@@ -50,7 +50,7 @@ def ray_cluster(monkeypatch):
 
 
 def gpus_of(job):
-    return total_gpus(run_claims(fitted(job)))
+    return total_gpus(run_resources(fit_to_gpus(job)))
 
 
 @pytest.mark.usefixtures("nvidia_smi")
@@ -80,12 +80,12 @@ def test_a_machine_is_planned_for_its_smallest_card_and_a_declared_size_must_be_
     assert gpus_of(job.changed({"cluster": {"gpus": 1}})) == pytest.approx(1, abs=0.01)
     assert gpus_of(job.changed({"cluster": {"gpu_memory_gb": 24}})) == 2
     with pytest.raises(UsageError, match=r"gpu_memory_gb is 80, and the policy learner may get a GPU of 22\.5"):
-        fitted(job.changed({"cluster": {"gpus": 2, "gpu_memory_gb": 80}}))
+        fit_to_gpus(job.changed({"cluster": {"gpus": 2, "gpu_memory_gb": 80}}))
     with pytest.raises(UsageError, match=r"cluster\.gpus is 3, and this machine has 2"):
-        fitted(job.changed({"cluster": {"gpus": 3}}))
+        fit_to_gpus(job.changed({"cluster": {"gpus": 3}}))
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "2")
     with pytest.raises(UsageError, match=r"Cannot learn how much memory .* gpu_memory_gb="):
-        fitted(job)
+        fit_to_gpus(job)
 
 
 def test_an_autoscaler_starts_the_profiles_gpus_or_the_least_that_fit_or_those_asked_for(folders, ray_cluster):
@@ -109,18 +109,18 @@ def test_all_gpus_that_are_up_are_used_but_not_those_of_another_job(folders, ray
 
 def test_a_role_is_sized_for_the_nodes_that_suit_it_and_stays_within_them(folders, ray_cluster):
     ray_cluster(Node(H100 | {"GPU": 2}, {"kind": "large"}), Node({"GPU": 8, "CPU": 7}, card_gb=22.5))
-    policy = fitted(one_policy(folders["1.5B"], "learner.labels.kind=large")).settings.models["policy"]
+    policy = fit_to_gpus(one_policy(folders["1.5B"], "learner.labels.kind=large")).settings.models["policy"]
     # Seven CPUs leave room for seven engines.
     assert (policy.learner.workers, policy.learner.zero, policy.replicas) == (2, 0, 7)
     with pytest.raises(UsageError, match=r"no node has that accelerator or those labels.*See models\.policy"):
-        fitted(one_policy(folders["1.5B"], "labels.kind=absent"))
+        fit_to_gpus(one_policy(folders["1.5B"], "labels.kind=absent"))
 
 
 def test_a_type_of_two_sizes_takes_that_of_a_node_that_is_up_or_must_be_declared(folders, ray_cluster):
     a100, job = {"GPU": 4, "CPU": 64, "accelerator_type:A100": 1}, one_policy(folders["7B"])
     ray_cluster(a=a100)
     with pytest.raises(UsageError, match="such as gpu_memory_gb=80"):
-        fitted(job)
+        fit_to_gpus(job)
     assert gpus_of(job.changed({"cluster": {"gpu_memory_gb": 80}})) == 8
     ray_cluster(Node(a100, card_gb=80), a=a100)
     assert gpus_of(job) == 8
@@ -130,7 +130,7 @@ def test_nodes_that_are_yet_to_join_are_taken_to_be_like_those_that_have(folders
     ray_cluster(Node(H100))
     job = one_policy(folders["7B"], "learner.workers=8")
     with pytest.raises(UsageError, match="1 more than the 8 that there are"):
-        fitted(job)
+        fit_to_gpus(job)
     assert gpus_of(job.changed({"cluster": {"wait_for_nodes": True}})) == 16
 
 
@@ -138,7 +138,7 @@ def test_offload_on_declared_gpus_is_refused_if_the_real_hosts_are_too_small(fol
     ray_cluster(a=H100 | {"memory": 100 * 2**30})
     job = one_policy(folders["7B"], "learner.workers=1", "/gpus=8", "/gpu_memory_gb=80")
     with pytest.raises(UsageError, match=r"141\.9 GB of a node's host memory, 51\.9 more"):
-        fitted(job)
+        fit_to_gpus(job)
 
 
 @pytest.mark.slow

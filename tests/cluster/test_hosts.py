@@ -9,7 +9,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from raylrl.selftest.tiny import tiny_model
+from raylrl.commands.selftest.tiny import tiny_model
 from tests.support.hosts import SECRET
 from tests.support.local import read_lines
 from tests.support.processes import ROOT

@@ -13,8 +13,8 @@ import ray
 
 from raylrl.cluster.connection import cluster_gpus
 from raylrl.commands.rows import LengthCheck
-from raylrl.stages.dataset import read_source
-from raylrl.stages.preflight import check_columns
+from raylrl.training.dataset import read_source
+from raylrl.training.preflight import check_columns
 from tests.support.local import job_of, read_lines, said, write_lines
 
 GOOD = json.dumps({"messages": said("cough"), "decision_truth": "stop"})

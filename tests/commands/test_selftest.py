@@ -7,13 +7,12 @@ from contextlib import asynccontextmanager, nullcontext
 import pytest
 
 from benchmarks import planted_faults
-from raylrl.cluster.claims import total_gpus
+from raylrl.cluster.resources import run_resources, total_gpus
+from raylrl.commands.arguments import load_job
+from raylrl.commands.selftest import testbed, whole_run
+from raylrl.commands.selftest.results import Results
 from raylrl.errors import RunError
-from raylrl.job import load_job
-from raylrl.selftest import testbed, whole_run
-from raylrl.selftest.results import Results
-from raylrl.sizing.fitting import fitted
-from raylrl.stages.preflight import run_claims
+from raylrl.sizing.fitting import fit_to_gpus
 
 
 @pytest.mark.vllm
@@ -83,5 +82,5 @@ def test_a_bad_word_is_named_before_anything_starts(raylrl, word, message):
 def test_its_learn2ask_run_fits_one_small_gpu(tmp_path, gpus, engine):
     bed = testbed.Testbed(tmp_path, gpus)
     bed.write_model()
-    job = fitted(load_job([*whole_run.words_for(bed, engine), f"gpus={gpus}", "gpu_memory_gb=15"], lambda: gpus))
-    assert total_gpus(run_claims(job)) == pytest.approx(0.9) and job.settings.models["judge"].engine == engine
+    job = fit_to_gpus(load_job([*whole_run.words_for(bed, engine), f"gpus={gpus}", "gpu_memory_gb=15"], lambda: gpus))
+    assert total_gpus(run_resources(job)) == pytest.approx(0.9) and job.settings.models["judge"].engine == engine

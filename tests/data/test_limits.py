@@ -6,7 +6,7 @@ import pytest
 from raylrl import read_rows
 from raylrl.data import checks, json_rows, tables
 from raylrl.errors import UsageError
-from raylrl.stages.dataset import read_source, split
+from raylrl.training.dataset import read_source, split
 from tests.support.local import job_of, write_lines
 
 

@@ -3,7 +3,7 @@ import json
 import pytest
 
 from raylrl.data.columns import Columns
-from raylrl.data.order import hold_out, shuffled_batches
+from raylrl.data.items import hold_out, shuffled_batches
 from raylrl.messages import as_messages
 from tests.support.local import job_of, said
 from tests.support.processes import ROOT

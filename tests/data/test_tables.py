@@ -10,7 +10,7 @@ import pandas as pd
 import pytest
 
 from raylrl import read_rows
-from raylrl.data.columns import Reading
+from raylrl.data.columns import ReadOptions
 from raylrl.data.readers import read_records
 from raylrl.errors import UsageError
 from tests.support.local import read_lines, said
@@ -40,7 +40,7 @@ def workbook(**sheets):
 
 
 def typed_rows(file):
-    return [it.value for it in read_records(file, Reading(typed_cells=True))]
+    return [it.value for it in read_records(file, ReadOptions(typed_cells=True))]
 
 
 PLAIN, FRAME = delimited(HEADER, *CELLS), pd.DataFrame(ROWS)

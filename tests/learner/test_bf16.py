@@ -5,11 +5,11 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from raylrl.commands.selftest.tiny import naive_logprobs, random_groups, save, tiny_model
 from raylrl.learner import zero
-from raylrl.learner.dither import dither_
-from raylrl.learner.export import export
+from raylrl.learner.precision import dither_
+from raylrl.learner.snapshot import export
 from raylrl.records import Batch, Example
-from raylrl.selftest.tiny import naive_logprobs, random_groups, save, tiny_model
 from tests.support.learner import trainer_of, weights_of
 from tests.support.models import gap
 

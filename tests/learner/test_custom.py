@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 import torch
 
+from raylrl.commands.selftest.tiny import random_groups, tiny_model
 from raylrl.config.models import Sampling
-from raylrl.learner.batching import examples_of
 from raylrl.learner.custom import CustomAdvantage
 from raylrl.records import Batch, Reply
-from raylrl.selftest.tiny import random_groups, tiny_model
+from raylrl.training.batches import examples_of
 from tests.support.learner import SHOW_GRADIENTS, gradients_seen, naive_gradients, relative_error, trainer_of
 from tests.support.local import PLAIN_TASK, job_of
 
@@ -42,20 +42,20 @@ def second_gradient(llama, *words):
     trainer.begin_rl()
     examples = [replace(it, sampler_logprobs=np.full(it.trained_tokens, -6.5, np.float32)) for it in random_groups()]
     trainer.step(Batch("sft", examples, 1e-3))
-    figures = trainer.step(Batch("policy", examples, 1e-3))
-    return gradients_seen(trainer), figures
+    metrics = trainer.step(Batch("policy", examples, 1e-3))
+    return gradients_seen(trainer), metrics
 
 
 @pytest.mark.parametrize("words", [["loss.aggregate=sequence_mean"], ["batch.passes=2", "loss.dual_clip=null"]])
 def test_grpo_as_a_custom_loss_gives_the_built_in_gradient(process_group, llama, words):
     expected, built_in = second_gradient(llama, *words)
-    actual, figures = second_gradient(llama, *words, f"loss.custom={EXAMPLE}:loss")
-    assert relative_error(actual, expected) < 1e-5 and figures["tokens_computed"] == built_in["tokens_computed"]
+    actual, metrics = second_gradient(llama, *words, f"loss.custom={EXAMPLE}:loss")
+    assert relative_error(actual, expected) < 1e-5 and metrics["tokens_computed"] == built_in["tokens_computed"]
 
 
 def test_a_loss_that_names_the_reference_and_the_sampler_applies_each_alone(process_group, llama, mine):
-    actual, figures = second_gradient(llama, f"loss.custom={mine}:everything")
-    assert relative_error(actual, second_gradient(llama)[0]) < 1e-5 and figures["kl"] > 0.01
+    actual, metrics = second_gradient(llama, f"loss.custom={mine}:everything")
+    assert relative_error(actual, second_gradient(llama)[0]) < 1e-5 and metrics["kl"] > 0.01
 
 
 def test_a_custom_loss_is_normalised_over_the_whole_batch_and_sees_replies_with_no_advantage(

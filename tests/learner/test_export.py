@@ -3,12 +3,12 @@ import pytest
 from peft import AutoPeftModelForCausalLM
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from raylrl.commands.selftest.tiny import TEMPLATE, naive_logprobs, random_groups, save, tiny_model
 from raylrl.config.models import Lora
 from raylrl.errors import UsageError
-from raylrl.learner.export import export
+from raylrl.learner.snapshot import export
 from raylrl.models.weights import add_lora
 from raylrl.records import Batch, Example
-from raylrl.selftest.tiny import TEMPLATE, naive_logprobs, random_groups, save, tiny_model
 from tests.support.learner import trainer_of
 from tests.support.models import gap
 

@@ -8,11 +8,11 @@ import numpy as np
 import pytest
 import torch
 
+from raylrl.commands.selftest.tiny import EOS, naive_logprobs, random_groups, tiny_model
 from raylrl.learner import attention, head
 from raylrl.learner.logprobs import LogProbModel
-from raylrl.models.families import PACKABLE
+from raylrl.models.prefix_sharing import PACKABLE
 from raylrl.records import Example
-from raylrl.selftest.tiny import EOS, naive_logprobs, random_groups, tiny_model
 from tests.support.learner import relative_error
 from tests.support.models import gap
 

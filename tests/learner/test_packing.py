@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
 
+from raylrl.commands.selftest.tiny import random_groups
 from raylrl.learner.packing import pack, plan
 from raylrl.records import Example
-from raylrl.selftest.tiny import random_groups
 
 
 def group(prompt_length, reply_length, size):

@@ -8,11 +8,11 @@ import numpy as np
 import pytest
 import torch
 
+from raylrl.commands.selftest.tiny import naive_logprobs, random_groups, save, tiny_model
 from raylrl.config.models import Sampling
-from raylrl.learner.batching import example_of, examples_of, penalize_overlong, scored_groups
 from raylrl.records import Batch, Episode, Example, Reply
-from raylrl.selftest.tiny import naive_logprobs, random_groups, save, tiny_model
-from tests.support.learner import SHOW_GRADIENTS, gradients_seen, relative_error, trainer_of
+from raylrl.training.batches import example_of, examples_of, penalize_overlong, scored_groups
+from tests.support.learner import SHOW_GRADIENTS, gradients_seen, relative_error, reply_kls, trainer_of, with_targets
 from tests.support.local import job_of
 from tests.support.trl_oracle import BUDGET, CASES, GROUP
 
@@ -53,7 +53,7 @@ def test_a_preset_gives_trls_advantages_loss_and_gradient(llama, oracle, name):
     ]
     assert len({len(it.token_ids) for it in replies}) > 3
     penalize_overlong(replies, settings.overlong)
-    kl = trainer.reply_kl(list(map(example_of, replies))) if settings.kl.coef else []
+    kl = reply_kls(trainer, list(map(example_of, replies))) if settings.kl.coef else []
     penalties = {reply: settings.kl.coef * it for reply, it in zip(replies, kl, strict=False)}
     examples = examples_of(scored_groups("policy", [Episode("", "", {}, replies)]), settings, penalties)
     assert [it.advantage for it in replies] == pytest.approx(case["advantages"], abs=1e-5)
@@ -63,20 +63,20 @@ def test_a_preset_gives_trls_advantages_loss_and_gradient(llama, oracle, name):
             micro.old = torch.cat([case["old"][place] for place in micro.places])
 
     trainer._prepare = take_old_logprobs
-    figures = trainer.step(Batch("policy", list(examples.values()), lr=0))
-    assert 0 < figures["clip_fraction"] < 1
-    assert figures["loss"] == pytest.approx(case["loss"], abs=1e-5)
+    metrics = trainer.step(Batch("policy", list(examples.values()), lr=0))
+    assert 0 < metrics["clip_fraction"] < 1
+    assert metrics["loss"] == pytest.approx(case["loss"], abs=1e-5)
     assert relative_error(gradients_seen(trainer), case["gradients"]) < 1e-5
     if "entropy" in name:
-        assert figures["entropy"] == pytest.approx(case["entropy"], abs=1e-5)
+        assert metrics["entropy"] == pytest.approx(case["entropy"], abs=1e-5)
 
 
 def test_reinforce_pp_whitens_returns_over_the_steps_tokens(llama):
     # Returns of 1, 1, 1 and 5 have a mean of 2 and a sample deviation of 2.
     examples = [Example(np.array([4, 5, 6, 1]), 1, reward=1.0), Example(np.array([7, 1]), 1, reward=5.0)]
     trainer = trainer_of(llama, "algo=reinforce_pp", "kl.coef=0")
-    trainer.step(Batch("policy", examples, lr=0))
-    assert trainer.advantages == pytest.approx([-0.5, 1.5]) and trainer.model.module.value_head is None
+    advantages = [it.advantage for it in with_targets(trainer, examples)]
+    assert advantages == pytest.approx([-0.5, 1.5]) and trainer.model.module.value_head is None
 
 
 def test_reinforce_pp_charges_each_token_the_kl_of_those_from_it_on(llama):
@@ -92,7 +92,7 @@ def test_reinforce_pp_charges_each_token_the_kl_of_those_from_it_on(llama):
     (-(returns - returns.mean()) / returns.std() * torch.cat(logprobs)).mean().backward()
 
     trainer = with_reference(trainer_of(llama, "algo=reinforce_pp", "kl.coef=0.3", *SHOW_GRADIENTS), 0.9)
-    trainer.step(Batch("policy", examples, lr=0))
+    trainer.step(Batch("policy", with_targets(trainer, examples), lr=0))
     assert relative_error(gradients_seen(trainer), {name: it.grad for name, it in model.named_parameters()}) < 1e-5
 
 

@@ -10,13 +10,13 @@ from pathlib import Path
 import pytest
 import torch
 
-from raylrl.checkpoints import parts
-from raylrl.checkpoints.manifest import SavedModel
+from raylrl.commands.selftest.tiny import random_groups
 from raylrl.errors import DamagedCheckpoint
 from raylrl.learner.snapshot import restore, snapshot
 from raylrl.records import Batch
-from raylrl.selftest.tiny import random_groups
-from tests.support.learner import relative_error, trainer_of, weights_of
+from raylrl.store import shards
+from raylrl.store.checkpoints import SavedModel
+from tests.support.learner import relative_error, trainer_of, weights_of, with_targets
 from tests.support.ppo import with_rewards
 
 LEARNER = "models.policy.learner"
@@ -29,7 +29,9 @@ BF16 = {f"zero{stage}-bf16": [*CASES[f"zero{stage}"], "models.policy.dtype=bfloa
 
 def step(trainer, number, **changes):
     examples = with_rewards(random_groups(seed=number))
-    return trainer.step(Batch("policy", [replace(examples[0], **changes), *examples[1:]], lr=1e-3))
+    return trainer.step(
+        Batch("policy", with_targets(trainer, [replace(examples[0], **changes), *examples[1:]]), lr=1e-3)
+    )
 
 
 def everything_of(trainer):
@@ -85,7 +87,7 @@ def resume(folder, results):
 
     found = {case: update(case, words) for case, words in CASES.items()}
     found["zero3 as zero1"], found["zero0 as zero3"] = update("zero3", CASES["zero1"]), update("zero0", CASES["zero3"])
-    return found | {"no moments": update("zero3", CASES["zero3"], lambda saved: saved.but(updates={}))}
+    return found | {"no moments": update("zero3", CASES["zero3"], lambda saved: saved.replace(updates={}))}
 
 
 def run_rank(rank, size, folder, results):
@@ -134,7 +136,7 @@ def test_a_step_that_is_not_finite_leaves_no_trace_on_any_rank(found, case):
 @pytest.mark.usefixtures("process_group")
 @pytest.mark.parametrize("free_bytes", [1e9, 1e6])
 def test_a_snapshot_is_of_its_moment_and_keeps_what_bf16_rounds_away(llama, tmp_path, monkeypatch, free_bytes):
-    monkeypatch.setattr(parts, "PART_BYTES", 50_000)
+    monkeypatch.setattr(shards, "PART_BYTES", 50_000)
     words = "models.policy.dtype=bfloat16", f"{LEARNER}.zero=2"
     trainer, other = trainer_of(llama, *words), trainer_of(llama, *words)
     trainer.step(Batch("policy", random_groups(), lr=5e-7))
@@ -145,7 +147,7 @@ def test_a_snapshot_is_of_its_moment_and_keeps_what_bf16_rounds_away(llama, tmp_
     assert relative_error(weights_of(other), weights) == 0
 
     with pytest.raises(DamagedCheckpoint, match=r"lacks the weights of model\.embed_tokens"):
-        restore(other.model, str(tmp_path), saved.but(parts=saved.parts[1:]))
+        restore(other.model, str(tmp_path), saved.replace(parts=saved.parts[1:]))
     file = tmp_path / saved.parts[-1].file
     file.write_bytes(file.read_bytes()[:-4] + b"flip")
     with pytest.raises(DamagedCheckpoint, match=f"{file.name} does not match"):

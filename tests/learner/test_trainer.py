@@ -7,10 +7,10 @@ import pytest
 import torch
 from deepspeed.comm.torch import build_shm_op
 
+from raylrl.commands.selftest.tiny import naive_logprobs, random_groups, save, tiny_model
 from raylrl.config.models import ModelSettings
 from raylrl.learner.policy_model import PolicyModel
 from raylrl.records import Batch, Example
-from raylrl.selftest.tiny import naive_logprobs, random_groups, save, tiny_model
 from tests.support.learner import (
     SHOW_GRADIENTS,
     gradients_seen,
@@ -70,8 +70,8 @@ def test_updates_equal_plain_adamw_with_clipping_and_several_passes(llama):
 
     words = "batch.passes=2", "batch.minibatches=2", "loss.dual_clip=null", "models.policy.weight_decay=0.1"
     trainer = trainer_of(llama, *words)
-    figures = trainer.step(Batch("policy", examples, lr=3e-3))
-    assert figures["clip_fraction"] > 0.1 and figures["grad_norm"] > 1
+    metrics = trainer.step(Batch("policy", examples, lr=3e-3))
+    assert metrics["clip_fraction"] > 0.1 and metrics["grad_norm"] > 1
     assert relative_error(weights_of(trainer), dict(model.named_parameters())) < 1e-4
 
 
@@ -91,8 +91,8 @@ def test_dropout_in_the_config_is_off(tmp_path):
     for kind, dropout in [("llama", {"attention_dropout": 0.5}), ("gpt2", {"resid_pdrop": 0.5, "attn_pdrop": 0.5})]:
         model = tiny_model(kind, **dropout)
         trainer = trainer_of(save(model, tmp_path / kind), "batch.passes=2")
-        figures = trainer.step(Batch("policy", as_sampled(model, random_groups()), lr=0))
-        assert figures["logprob_gap"] < 1e-5 and figures["clip_fraction"] == 0
+        metrics = trainer.step(Batch("policy", as_sampled(model, random_groups()), lr=0))
+        assert metrics["logprob_gap"] < 1e-5 and metrics["clip_fraction"] == 0
 
 
 @pytest.mark.parametrize("rank", [0, 4])

@@ -3,10 +3,17 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from raylrl.commands.selftest.tiny import EOS, naive_logprobs, tiny_model
 from raylrl.learner.logprobs import LogProbModel
 from raylrl.records import Batch, Example
-from raylrl.selftest.tiny import EOS, naive_logprobs, tiny_model
-from tests.support.learner import SHOW_GRADIENTS, gradients_seen, naive_gradients, relative_error, trainer_of
+from tests.support.learner import (
+    SHOW_GRADIENTS,
+    gradients_seen,
+    naive_gradients,
+    relative_error,
+    trainer_of,
+    with_targets,
+)
 from tests.support.models import gap
 
 IDS = np.random.default_rng(0).integers(3, 300, 30)
@@ -34,6 +41,6 @@ def test_an_observation_changes_no_actions_return(process_group, llama):
     found = []
     for example in (WHOLE, Example(IDS[:16], 5)):
         trainer = trainer_of(llama, "algo=reinforce_pp", "kl.coef=0", "ppo.gamma=0.8")
-        trainer.step(Batch("policy", [replace(example, reward=1.0), Example(IDS[:9], 5, reward=0.5)], 1e-3))
-        found.append(trainer.advantages)
+        examples = with_targets(trainer, [replace(example, reward=1.0), Example(IDS[:9], 5, reward=0.5)])
+        found.append([it.advantage for it in examples])
     assert found[0] == pytest.approx(found[1]) and found[0][0] != 0

@@ -9,8 +9,8 @@ from unittest import mock
 import pytest
 import torch
 
+from raylrl.commands.selftest.tiny import random_groups, tiny_model
 from raylrl.records import Batch
-from raylrl.selftest.tiny import random_groups, tiny_model
 from tests.support.learner import (
     SHOW_GRADIENTS,
     gradients_of,
@@ -19,6 +19,7 @@ from tests.support.learner import (
     relative_error,
     trainer_of,
     weights_of,
+    with_targets,
 )
 from tests.support.ppo import Critic, naive_ppo, ppo_trainer_of, with_rewards
 from tests.support.reward_model import PAIRS, naive_preference_gradients, reward_trainer_of, save_classifier
@@ -44,8 +45,8 @@ def run_rank(rank, folder, results):
         trainer = trainer_of(folder, *SHOW_GRADIENTS, f"{LEARNER}.micro_batch_tokens=25", "kl.coef=0.5", *words)
         trainer.begin_rl()
         for name, examples in BATCHES.items():
-            figures = trainer.step(Batch("policy", examples, lr=0))
-            found[case, name] = gradients_seen(trainer), figures
+            metrics = trainer.step(Batch("policy", examples, lr=0))
+            found[case, name] = gradients_seen(trainer), metrics
         trainer.step(Batch("policy", BATCHES["nine"], lr=1e-2))
         trainer.probe([3, 4, 5])
         with trainer.model.gathered(list(trainer.model.shapes)) as tensors:
@@ -68,8 +69,8 @@ def run_rank(rank, folder, results):
     for case in PPO_CASES:
         trainer = ppo_trainer_of(folder, f"{LEARNER}.micro_batch_tokens=25", *CASES[case])
         for name, examples in BATCHES.items():
-            trainer.step(Batch("policy", with_rewards(examples), lr=0))
-            found[case, "ppo", name] = gradients_seen(trainer), trainer.advantages
+            trainer.step(Batch("policy", targeted := with_targets(trainer, with_rewards(examples)), lr=0))
+            found[case, "ppo", name] = gradients_seen(trainer), [it.advantage for it in targeted]
         trainer.step(Batch("sft", BATCHES["five"], lr=0))
         found[case, "ppo", "warm-up"] = gradients_seen(trainer)
         trainer = reward_trainer_of(results / "classifier", *CASES[case])
@@ -116,11 +117,11 @@ def found(llama, tmp_path_factory):
 @pytest.mark.parametrize("case", CASES)
 @pytest.mark.parametrize("batch", BATCHES)
 def test_two_ranks_give_the_plain_gradient_at_every_stage(found, case, batch):
-    gradients, figures = found[case, batch]
+    gradients, metrics = found[case, batch]
     expected = naive_gradients(tiny_model(), BATCHES[batch])
     assert relative_error(gradients, expected) < 1e-5
-    assert figures["grad_norm"] == pytest.approx(torch.nn.utils.get_total_norm(expected.values()).item(), rel=1e-4)
-    assert figures["tokens_trained"] == sum(it.trained_tokens for it in BATCHES[batch])
+    assert metrics["grad_norm"] == pytest.approx(torch.nn.utils.get_total_norm(expected.values()).item(), rel=1e-4)
+    assert metrics["tokens_trained"] == sum(it.trained_tokens for it in BATCHES[batch])
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -156,9 +157,9 @@ def test_a_warm_up_leaves_the_value_head_alone_and_has_its_own_clip(found, case)
 
 @pytest.mark.parametrize("case", PPO_CASES)
 def test_a_reward_model_on_two_ranks_gives_the_plain_gradient(found, case):
-    figures, gradients = found[case, "reward model"]
+    metrics, gradients = found[case, "reward model"]
     loss, expected = naive_preference_gradients(found["classifier"])
-    assert relative_error(gradients, expected) < 1e-5 and figures["loss"] == pytest.approx(loss, rel=1e-5)
+    assert relative_error(gradients, expected) < 1e-5 and metrics["loss"] == pytest.approx(loss, rel=1e-5)
 
 
 @pytest.mark.parametrize("stage", range(4))

@@ -1,9 +1,9 @@
 import pytest
 
+from raylrl.commands.selftest.tiny import BOS, EOS, VOCABULARY, save, tiny_model
 from raylrl.config.models import ModelSettings
 from raylrl.errors import PromptTooLong, UsageError
 from raylrl.models.chat import Chat
-from raylrl.selftest.tiny import BOS, EOS, VOCABULARY, save, tiny_model
 from tests.support.local import said
 
 TURN = 2

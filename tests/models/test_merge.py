@@ -5,11 +5,11 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
+from raylrl.commands.selftest.tiny import save, tiny_model
 from raylrl.config.models import ModelSettings
 from raylrl.errors import UsageError
 from raylrl.models import merge
 from raylrl.models.chat import Chat
-from raylrl.selftest.tiny import save, tiny_model
 
 IDS = torch.arange(3, 40)[None]
 

@@ -2,13 +2,13 @@ import huggingface_hub.constants
 import pytest
 from peft import LoraConfig, get_peft_model
 
+from raylrl.commands.selftest.tiny import save, tiny_model
 from raylrl.config.models import ModelSettings
 from raylrl.errors import UsageError
 from raylrl.models.files import base_and_adapter
-from raylrl.report.folder import RunFolder
-from raylrl.selftest.tiny import save, tiny_model
-from raylrl.stages.dataset import read_sources
-from raylrl.stages.revisions import pin_data, pin_models
+from raylrl.store.folder import RunFolder
+from raylrl.training.dataset import read_sources
+from raylrl.training.preflight import pin_data, pin_models
 from tests.support.local import PLAIN_TASK, job_of, write_lines
 
 
@@ -39,7 +39,7 @@ def test_a_resumed_run_keeps_the_hub_commits_that_it_began_with(tmp_path, monkey
     def loaded(output):
         words = "models.policy.path=someone/thing", "data.train=hf://datasets/someone/thing/rows.jsonl"
         job = pin_models(pin_data(job_of(*words, f"output={output}", task=PLAIN_TASK)))
-        RunFolder(output).describe(job.settings, {})
+        RunFolder(output).write_settings(job.settings, {})
         (item,) = read_sources(job)[0].items
         return base_and_adapter(job.settings.models["policy"])[0].name, item.row["messages"][0]["content"]
 

@@ -6,11 +6,11 @@ from importlib.resources import files
 import pytest
 
 from raylrl import with_tools
+from raylrl.commands.selftest.tiny import tiny_tokenizer
 from raylrl.config.models import ModelSettings
 from raylrl.errors import UsageError
 from raylrl.messages import tool_call
 from raylrl.models.chat import Chat
-from raylrl.selftest.tiny import tiny_tokenizer
 from tests.support.local import PLAIN_TASK, job_of
 
 QWEN = ["<|im_end|>"], ["<|im_start|>"]

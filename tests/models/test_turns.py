@@ -8,11 +8,11 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
+from raylrl.commands.selftest.tiny import save, tiny_model, tiny_tokenizer
 from raylrl.config.models import ModelSettings
 from raylrl.messages import as_messages, tool_call
 from raylrl.models.chat import Chat
 from raylrl.models.merge import model_folder
-from raylrl.selftest.tiny import save, tiny_model, tiny_tokenizer
 from tests.support.local import job_of, said
 
 CHATML, HARMONY = ["<|im_start|>", "<|im_end|>"], ["<|start|>", "<|channel|>", "<|message|>", "<|return|>"]

@@ -1,9 +1,10 @@
 import sys
 
 from raylrl.records import Episode, Reply
-from raylrl.report.folder import RunFolder
 from raylrl.report.progress import Progress
-from raylrl.report.run_report import RunReport
+from raylrl.report.report import Report
+from tests.support.checkpoints import run_of
+from tests.support.local import job_of
 
 
 def show_two_steps():
@@ -30,10 +31,10 @@ def test_a_terminal_shows_step_reward_time_left_and_phase(capsys, monkeypatch):
 
 
 def test_a_run_whose_replies_are_mostly_cut_off_says_so_once(cluster, tmp_path, capsys):
-    report, told = RunReport(RunFolder(tmp_path), Progress(), ["policy"], has_timeline=False), []
+    report, told = Report(run_of(job_of(f"output={tmp_path}")), Progress()), []
     for step, endings in enumerate([("stop", "length"), ("length", "length"), ("length", "length")], 1):
-        report.step(
-            step, [Episode("1", "row", {}, [Reply("policy", "a", it, reward=0.0, versions=[0]) for it in endings])]
+        report.log_step(
+            step, {}, [Episode("1", "row", {}, [Reply("policy", "a", it, reward=0.0, versions=[0]) for it in endings])]
         )
         told.append("100% of the replies of policy were cut off" in capsys.readouterr().err)
     assert told == [False, True, False]

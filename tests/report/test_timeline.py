@@ -1,14 +1,14 @@
 import pytest
 
-from raylrl.report.folder import RunFolder
-from raylrl.report.timeline import event, idle_figures
-from raylrl.rollout.activity import Activity
+from raylrl.cluster.balancer import BusyTime
+from raylrl.report.timeline import event, idle_metrics
+from raylrl.store.folder import RunFolder
 from tests.support.runs import events_in
 
 
 def test_calls_that_overlap_are_one_span_and_an_open_span_is_cut_where_it_is_taken(monkeypatch):
-    now, activity = [1.0], Activity()
-    monkeypatch.setattr("raylrl.rollout.activity.time.time", lambda: now[0])
+    now, activity = [1.0], BusyTime()
+    monkeypatch.setattr("raylrl.cluster.balancer.time.time", lambda: now[0])
     with activity:
         now[0] = 2.0
         with activity:
@@ -23,8 +23,8 @@ def test_calls_that_overlap_are_one_span_and_an_open_span_is_cut_where_it_is_tak
 
 
 def test_idle_is_the_share_of_all_replicas_time_within_the_step():
-    busy = {"policy": {0: [(5.0, 8.0), (9.0, 12.0), (15.0, 18.0)], 1: []}, "judge": {}}
-    assert idle_figures(busy, 10, 20) == {"time/idle/policy": pytest.approx(1 - 5 / 20)}
+    busy = {"policy": {0: [(5.0, 8.0), (9.0, 12.0), (15.0, 17.0), (16.0, 18.0)], 1: []}, "judge": {}}
+    assert idle_metrics(busy, 10, 20) == {"time/idle/policy": pytest.approx(1 - 5 / 20)}
 
 
 def test_a_resumed_run_adds_to_its_timeline_and_names_stay_text(tmp_path):

@@ -1,9 +1,32 @@
 import asyncio
 import random
+from types import SimpleNamespace
 
 import pytest
 
+from raylrl import Episode, Reply
+from raylrl.errors import RunError
 from raylrl.rollout.buffer import Buffer
+from raylrl.rollout.outage import OutageWatch
+from raylrl.store.checkpoints import RunState
+from tests.support.local import job_of
+
+
+def buffer_of(rollout, rows, *words):
+    job = job_of(*words)
+    return Buffer(
+        SimpleNamespace(job=job, rollout=rollout, outages=OutageWatch(job.settings)), range(100), rows, RunState()
+    )
+
+
+def scripted(rewards, *words, **fields):
+    """One row in a step, whose groups get these rewards in turn."""
+    script = iter(rewards)
+
+    async def rollout(item, name):
+        return Episode(name, item, {}, [Reply("policy", "", "stop", reward=it, **fields) for it in next(script)])
+
+    return buffer_of(rollout, 9, "batch={prompts: 1, refills: 3, max_empty_steps: 2}", *words)
 
 
 @pytest.mark.parametrize("staleness", [0, 1, 3])
@@ -12,34 +35,55 @@ async def test_lag_reaches_its_bound_but_never_exceeds_it_and_slow_episodes_are_
     rng, version, lags = random.Random(0), 0, []
 
     async def rollout(item, episode_id):
-        started_under = version
+        episode = Episode(episode_id, item, {"started_under": version}, [Reply("policy", "", "stop")])
         await asyncio.sleep(rng.choice([0, 0, 0.01]))
-        return [(item, started_under)]
+        return episode
 
-    batches = [[(step, index) for index in range(4)] for step in range(12)]
-    with Buffer(batches, rollout, staleness) as buffer:
-        for step, batch in enumerate(batches, 1):
+    with buffer_of(rollout, 48, "batch.prompts=4", f"staleness={staleness}") as buffer:
+        for step in range(1, 13):
             episodes = await buffer.take()
-            assert [item for item, _ in episodes] == batch
-            lags += [step - 1 - started_under for _, started_under in episodes]
+            assert [it.id for it in episodes] == [f"{step}-{index}" for index in range(4)]
+            lags += [step - 1 - it.row["started_under"] for it in episodes]
             await asyncio.sleep(0.001)
             version = step if step % sync_every == 0 else version
-    assert max(lags) == staleness + sync_every - 1
+    assert max(lags) == staleness + sync_every - 1 and buffer.rows_taken == 48
 
 
 async def test_later_steps_are_sampled_while_the_learner_works_and_end_with_the_buffer():
     started, cancelled = [], []
 
     async def rollout(item, episode_id):
-        started.append(item)
+        started.append(episode_id)
         try:
-            await asyncio.sleep(item * 100)
+            await asyncio.sleep(0 if episode_id == "1-0" else 100)
         except asyncio.CancelledError:
-            cancelled.append(item)
+            cancelled.append(episode_id)
             raise
-        return []
+        return Episode(episode_id, item, {}, [])
 
-    with Buffer(([step] for step in range(10)), rollout, staleness=2) as buffer:
+    with buffer_of(rollout, 10, "batch.prompts=1", "staleness=2") as buffer:
         await buffer.take()
     await asyncio.sleep(0.01)
-    assert (started, cancelled) == ([0, 1, 2], [1, 2])
+    assert (started, cancelled) == (["1-0", "2-0", "3-0"], ["2-0", "3-0"])
+
+
+async def test_flat_groups_are_dropped_and_replaced_by_the_same_rows_every_time():
+    runs = [await scripted([(1, 1), (None, None), (0, 1)]).take() for _ in range(2)]
+    assert [[it.dropped for it in episode.replies] for episode in runs[0]][::2] == [["equal rewards"] * 2, [None] * 2]
+    assert [it.row_id for it in runs[0]] == [it.row_id for it in runs[1]] and len({it.row_id for it in runs[0]}) == 3
+    assert [it.counts["rows/refilled"] for it in runs[0]] == [0, 1, 1]
+
+
+async def test_without_refills_a_flat_group_stays_and_a_failing_judge_is_not_asked_for_more():
+    (episode,) = await scripted([(1, 1)], "batch.refills=0").take()
+    assert not episode.replies[0].dropped
+    buffer = scripted([(None, None)], judge_failure="down")
+    assert len(await buffer.take()) == 1 and "down" in buffer.outage
+
+
+async def test_constant_rewards_end_with_a_diagnosis():
+    buffer = scripted([(1, 1)] * 4 + [(0, 1)] + [(1, 1)] * 8)
+    for _ in range(3):
+        buffer.check(await buffer.take())
+    with pytest.raises(RunError, match=r"For 2 steps.*tried 4 rows \(equal rewards\)"):
+        buffer.check(await buffer.take())

@@ -11,7 +11,7 @@ from raylrl.records import Episode, Reply, return_of
 from raylrl.report.progress import Progress
 from raylrl.rollout.failures import rank_failures, score_cut_short_groups
 from raylrl.rollout.outage import OutageWatch
-from raylrl.stages.evaluation import evaluate, reward_to_rank_by
+from raylrl.training.evaluation import evaluate, reward_to_rank_by
 from tests.support.judge import Answer, longer_wins, sections_of
 from tests.support.local import PLAIN_TASK, context_of, job_of, local_worker, replies_of, said, write_lines
 from tests.support.runs import lines_of, tiny
@@ -83,10 +83,10 @@ async def evaluated(episodes):
 
 @pytest.mark.parametrize(("scored", "expected"), [([1.0], 1 / 48), ([-1.0, -3.0], (-1 - 3 * 47) / 48)])
 async def test_failures_count_against_an_evaluation(scored, expected):
-    figures, episodes = await evaluated(
+    metrics, episodes = await evaluated(
         [episode_of(str(n), it) for n, it in enumerate((scored + ["refused"] * 48)[:48])]
     )
-    assert figures["eval/rows"] == 48 and reward_to_rank_by(figures, episodes) == pytest.approx(expected)
+    assert metrics["eval/rows"] == 48 and reward_to_rank_by(metrics, episodes) == pytest.approx(expected)
 
 
 @pytest.mark.parametrize(("lost", "expected"), [(1, 1.0), (5, None)])
@@ -96,8 +96,8 @@ async def test_an_evaluation_that_an_outage_thinned_cannot_be_the_best(lost, exp
         reply.verdict, reply.reward, reply.judge_failure = (
             (None, None, "on fire") if number < lost else ("ok", 1.0, None)
         )
-    figures, _ = await evaluated(episodes)
-    assert figures["eval/reward"] == 1 and reward_to_rank_by(figures, episodes) == expected
+    metrics, _ = await evaluated(episodes)
+    assert metrics["eval/reward"] == 1 and reward_to_rank_by(metrics, episodes) == expected
 
 
 @pytest.mark.slow

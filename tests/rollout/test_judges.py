@@ -7,10 +7,10 @@ import re
 import pytest
 
 from raylrl import Episode, Rubric
+from raylrl.commands.selftest.tiny import save, tiny_model, tiny_tokenizer
 from raylrl.config.settings import Settings
-from raylrl.report.usage import usage_figures
+from raylrl.report.metrics import usage_metrics
 from raylrl.rollout.outage import OutageWatch
-from raylrl.selftest.tiny import save, tiny_model, tiny_tokenizer
 from tests.support.judge import Answer, longer_wins, sections_of
 from tests.support.local import context_of, replies_of
 
@@ -22,9 +22,9 @@ def context(judge):
     return lambda *words: context_of(f"models.judge.url={judge.url}", "models.judge.retries=0", *words)
 
 
-def figures_of(ctx):
+def metrics_of(ctx):
     return {
-        key.removeprefix("judge/"): it for key, it in usage_figures([Episode("", "", {}, [], usage=ctx.usage)]).items()
+        key.removeprefix("judge/"): it for key, it in usage_metrics([Episode("", "", {}, [], usage=ctx.usage)]).items()
     }
 
 
@@ -36,9 +36,9 @@ async def test_a_grade_shows_the_judge_the_prompt_and_the_reply_and_asks_for_the
         request["messages"][1]["content"] == "<conversation>\nuser: hello\n</conversation>\n\n<reply>\nplease\n</reply>"
     )
     assert request["response_format"]["json_schema"] == {"name": "verdict", "strict": True, "schema": RUBRIC.schema()}
-    figures = figures_of(ctx)
-    assert [figures[it] for it in ("calls", "prompt_tokens", "completion_tokens", "failures")] == [1, 10, 3, 0]
-    assert 0 < figures["latency_s"] < 5
+    metrics = metrics_of(ctx)
+    assert [metrics[it] for it in ("calls", "prompt_tokens", "completion_tokens", "failures")] == [1, 10, 3, 0]
+    assert 0 < metrics["latency_s"] < 5
 
 
 @pytest.mark.parametrize(
@@ -63,7 +63,7 @@ async def test_a_grade_shows_the_judge_the_prompt_and_the_reply_and_asks_for_the
 async def test_asking_again_is_bounded_and_failures_are_counted_by_cause(judge, context, answer, cause, calls):
     judge.script, (reply,), ctx = lambda request: answer, replies_of("please"), context()
     assert await ctx.grade(reply, RUBRIC) == {"polite": 0} and reply.judge_failure and not reply.metrics
-    assert len(judge.requests) == figures_of(ctx)["calls"] == figures_of(ctx)[f"failures/{cause}"] == calls
+    assert len(judge.requests) == metrics_of(ctx)["calls"] == metrics_of(ctx)[f"failures/{cause}"] == calls
 
 
 async def test_a_second_attempt_is_told_to_keep_to_the_form_and_can_succeed(judge, context):
@@ -78,7 +78,7 @@ async def test_a_restart_buys_no_verdict_again_even_after_a_torn_write(judge, co
 
     async def grades(*texts):
         ctx = context(f"verdicts={tmp_path}")
-        return [(await ctx.grade(it, RUBRIC))["polite"] for it in replies_of(*texts)], figures_of(ctx)["reused"]
+        return [(await ctx.grade(it, RUBRIC))["polite"] for it in replies_of(*texts)], metrics_of(ctx)["reused"]
 
     assert await grades("a", "a") == ([2, 2], 1)
     with (tmp_path / "judge.jsonl").open("a") as stream:
@@ -107,7 +107,7 @@ async def test_equal_replies_share_one_call_and_a_reused_verdict_hides_no_outage
 async def test_an_always_first_judge_gives_ties(judge, context):
     judge.script, ctx = lambda request: r"\boxed{A}", context()
     assert await ctx.compare(replies_of("a", "bb", "ccc"), "Long.") == [0, 0, 0]
-    assert [figures_of(ctx)[it] for it in ("calls", "order_agreement", "first_position_rate")] == [18, 0, 1]
+    assert [metrics_of(ctx)[it] for it in ("calls", "order_agreement", "first_position_rate")] == [18, 0, 1]
 
 
 async def test_a_group_is_ranked_by_all_its_pairs_and_the_report_shows_a_judge_that_likes_length(judge, context):
@@ -116,8 +116,8 @@ async def test_a_group_is_ranked_by_all_its_pairs_and_the_report_shows_a_judge_t
     assert scores == pytest.approx([-1 / 6, 0.5, -0.5, 1 / 6])
     for reply, score in zip(replies, scores, strict=True):
         reply.reward = score
-    figures = [figures_of(ctx)[it] for it in ("order_agreement", "first_position_rate", "length_reward_correlation")]
-    assert figures == pytest.approx([1, 0.5, 1])
+    metrics = [metrics_of(ctx)[it] for it in ("order_agreement", "first_position_rate", "length_reward_correlation")]
+    assert metrics == pytest.approx([1, 0.5, 1])
 
 
 async def test_one_order_alone_scores_nothing_and_the_report_shows_that_long_replies_fail(judge, context):
@@ -129,14 +129,14 @@ async def test_one_order_alone_scores_nothing_and_the_report_shows_that_long_rep
     ctx, replies = context(), replies_of("a", "bb", "long enough")
     assert await ctx.compare(replies, "Long.") == [-0.5, 0.5, 0]
     assert [bool(it.judge_failure) for it in replies] == [False, False, True]
-    assert figures_of(ctx)["length_failure_correlation"] > 0.9
+    assert metrics_of(ctx)["length_failure_correlation"] > 0.9
 
 
 async def test_a_pair_on_which_all_abstain_is_a_failure_and_no_tie(judge, context):
     judge.script, replies = lambda request: "Both are fine.", replies_of("a", "b")
     await (ctx := context()).compare(replies, "Long.")
     assert all("boxed" in it.judge_failure for it in replies) and len(judge.requests) == 6
-    assert figures_of(ctx)["abstention_rate"] == 1
+    assert metrics_of(ctx)["abstention_rate"] == 1
 
 
 async def test_a_judge_that_refuses_one_order_cannot_score_its_bias_in_the_other(judge, context):
@@ -148,7 +148,7 @@ async def test_a_judge_that_refuses_one_order_cannot_score_its_bias_in_the_other
 async def test_a_hosted_judge_with_random_weights_is_held_to_the_form(llama):
     ctx, replies = context_of(f"models.judge.path={llama}", "models.judge.sampling.max_tokens=50"), replies_of(*"abc")
     await asyncio.gather(ctx.compare(replies, "Long."), *(ctx.grade(it, RUBRIC) for it in replies))
-    assert [figures_of(ctx)[it] for it in ("calls", "failures")] == [21, 0] and figures_of(ctx)[
+    assert [metrics_of(ctx)[it] for it in ("calls", "failures")] == [21, 0] and metrics_of(ctx)[
         "completion_tokens"
     ] > 21
     (answer,) = await ctx.model("judge").sample("hi", pattern="(yes|no)!", temperature=0)
@@ -166,7 +166,7 @@ async def test_vllm_gets_no_long_bound_and_a_verdict_that_is_cut_off_is_asked_fo
         (it.get("n", 1), re.findall(r"\{0,(\d+)\}", it["structured_outputs"]["regex"])) for it in judge.requests
     ]
     assert sorted(patterns) == [(1, ["32"]), (1, ["32"]), (3, []), (3, [])]
-    assert [figures_of(ctx)[it] for it in ("failures", "completion_tokens")] == [0, 3 * 8]
+    assert [metrics_of(ctx)[it] for it in ("failures", "completion_tokens")] == [0, 3 * 8]
 
 
 async def test_a_hosted_judge_that_never_ends_its_reasoning_still_gives_a_verdict(tmp_path):
@@ -175,7 +175,7 @@ async def test_a_hosted_judge_that_never_ends_its_reasoning_still_gives_a_verdic
     model.lm_head.weight.data[tiny_tokenizer().convert_tokens_to_ids("x"), 0] = 10
     ctx = context_of(f"models.judge.path={save(model, tmp_path)}", "models.judge.sampling.max_tokens=100")
     await ctx.grade(reply := replies_of("a")[0], RUBRIC)
-    assert "polite" in reply.metrics and not reply.judge_failure and figures_of(ctx)["completion_tokens"] > 100 + 32
+    assert "polite" in reply.metrics and not reply.judge_failure and metrics_of(ctx)["completion_tokens"] > 100 + 32
 
 
 async def test_the_policy_can_judge_by_alias_and_its_verdicts_are_not_replies(llama):

@@ -3,8 +3,8 @@
 import json
 import shutil
 
-from raylrl.job import load_job
-from raylrl.selftest.tiny import tiny_tokenizer
+from raylrl.commands.arguments import load_job
+from raylrl.commands.selftest.tiny import tiny_tokenizer
 from raylrl.tasks.loading import BUILT_IN
 from tests.support.local import PLAIN_TASK, job_of
 

@@ -2,15 +2,14 @@ import numpy as np
 import pytest
 import torch
 
+from raylrl.commands.selftest.tiny import EOS, save, tiny_model
 from raylrl.errors import UsageError
 from raylrl.learner.logprobs import LogProbModel
 from raylrl.models.weights import add_lora, load_model
 from raylrl.records import Example
-from raylrl.selftest.tiny import EOS, save, tiny_model
-from raylrl.sizing import learner
-from raylrl.sizing.activations import layer_bytes_per_token
-from raylrl.sizing.estimate import estimate
+from raylrl.sizing import memory
 from raylrl.sizing.fitting import plan_for
+from raylrl.sizing.memory import estimate, layer_bytes_per_token
 from raylrl.sizing.roles import roles_of
 from tests.sizing.shapes import GB, one_policy, with_reward_model
 
@@ -107,7 +106,7 @@ def test_the_head_holds_a_chunk_of_logits_unless_the_model_cannot_be_packed(fold
 def test_the_cpu_bucket_is_the_learners():
     from raylrl.learner.zero import CPU_BUCKET_ELEMENTS
 
-    assert learner.CPU_BUCKET == CPU_BUCKET_ELEMENTS
+    assert memory.CPU_BUCKET == CPU_BUCKET_ELEMENTS
 
 
 @pytest.mark.parametrize(
@@ -155,4 +154,4 @@ def test_a_config_that_cannot_be_built_is_a_usage_error(tmp_path):
 @pytest.mark.parametrize(("zero", "reference"), [(2, 2), (3, 2 / 4)])
 def test_offload_takes_twenty_bytes_of_host_memory_for_a_trained_parameter_and_the_reference(folders, zero, reference):
     words = f"learner={{workers: 4, zero: {zero}, offload: true}}", "/kl.coef=0.1"
-    assert learner.host_bytes(roles_of(one_policy(folders["7B"], *words))[0]) == pytest.approx(P * (20 / 4 + reference))
+    assert memory.host_bytes(roles_of(one_policy(folders["7B"], *words))[0]) == pytest.approx(P * (20 / 4 + reference))

@@ -4,15 +4,14 @@ from functools import cache
 import pytest
 import yaml
 
-from raylrl.cluster.claims import total_gpus
+from raylrl.cluster.resources import run_resources, total_gpus
+from raylrl.commands.arguments import load_job
 from raylrl.config.overrides import merge
 from raylrl.errors import UsageError
-from raylrl.job import load_job
-from raylrl.sizing.estimate import estimate_of
 from raylrl.sizing.fitting import plan_for
+from raylrl.sizing.memory import estimate_of
 from raylrl.sizing.roles import roles_of
-from raylrl.stages.preflight import run_claims
-from raylrl.sync.publisher import can_broadcast
+from raylrl.sync.weight_sync import can_broadcast
 from tests.sizing.shapes import (
     GB,
     HARDWARE,
@@ -34,17 +33,17 @@ def planned(job, gpus, gpu_memory_gb=80, **cluster):
     """The job under its plan, which must fit, keep what is pinned, and change nothing but sizes."""
     job = on(job, gpus, gpu_memory_gb, **cluster)
     changes = plan_for(job).changes
-    fitted = job.changed(changes)
+    fit_to_gpus = job.changed(changes)
     assert all(it.keys() <= SIZES for it in changes["models"].values())
     assert merge(changes["models"], job.pinned) == merge(job.pinned, changes["models"])
-    assert total_gpus(run_claims(fitted)) <= gpus
-    assert all(gb <= 0.95 * gpu_memory_gb + 1e-6 for gb in loads(fitted, gpu_memory_gb))
-    for role in (it for it in roles_of(fitted) if it.is_vllm):
+    assert total_gpus(run_resources(fit_to_gpus)) <= gpus
+    assert all(gb <= 0.95 * gpu_memory_gb + 1e-6 for gb in loads(fit_to_gpus, gpu_memory_gb))
+    for role in (it for it in roles_of(fit_to_gpus) if it.is_vllm):
         one_sequence = 2 * role.shape.layers * max(role.shape.key_heads // role.width, 1) * role.shape.head_dim * 2
         parts = estimate_of(role).parts
         rest = role.model.gpu_memory_utilization * gpu_memory_gb - sum(parts.values()) + parts["cache"]
         assert (role.model.engine_kwargs.get("kv_cache_memory_bytes") or rest * GB) > one_sequence * role.context
-    return fitted
+    return fit_to_gpus
 
 
 def loads(job, gpu_memory_gb):
@@ -103,14 +102,16 @@ def test_every_model_gets_a_plan_that_uses_its_cards_or_a_refusal_that_names_a_s
             named = r"The policy learner would need [\d.]+ GB.*, [\d.]+ more than .* models\.policy\.max_model_len"
             assert re.match(named, refusal(job, gpus, gb))
             continue
-        fitted = planned(job, gpus, gb)
-        assert total_gpus(run_claims(fitted)) == pytest.approx(occupied.get((case, gpus), gpus), abs=0.01)
-        engines = [it.model for it in roles_of(fitted) if it.is_vllm]
+        fit_to_gpus = planned(job, gpus, gb)
+        assert total_gpus(run_resources(fit_to_gpus)) == pytest.approx(occupied.get((case, gpus), gpus), abs=0.01)
+        engines = [it.model for it in roles_of(fit_to_gpus) if it.is_vllm]
         if gpus == 1:
-            assert loads(fitted, gb)[0] >= 0.84 * gb
+            assert loads(fit_to_gpus, gb)[0] >= 0.84 * gb
         else:
             assert all(it.gpu_memory_utilization >= 0.85 and it.sequences_at_once >= 128 for it in engines)
-            assert all(can_broadcast(it) or it.lora.rank for it in map(fitted.settings.models.get, job.task.policies))
+            assert all(
+                can_broadcast(it) or it.lora.rank for it in map(fit_to_gpus.settings.models.get, job.task.policies)
+            )
 
 
 @pytest.mark.parametrize("task", TASKS)
@@ -134,9 +135,9 @@ def test_vllm_accepts_the_planned_arguments(own, case, monkeypatch):
     for job, gpus, gb in cases(own, case):
         if case in QWEN3_POLICIES[1:] and (gpus, gb) in [(1, 24), *[(1, 80)] * case.endswith("32B")]:
             continue
-        fitted = planned(job, gpus, gb)
-        for role in (it for it in roles_of(fitted) if it.is_vllm):
-            settings, sizes = fitted.with_model(role.name, dtype="bfloat16").settings, role.model.engine_kwargs
+        fit_to_gpus = planned(job, gpus, gb)
+        for role in (it for it in roles_of(fit_to_gpus) if it.is_vllm):
+            settings, sizes = fit_to_gpus.with_model(role.name, dtype="bfloat16").settings, role.model.engine_kwargs
             arguments = merge(VllmEngine(role.name, settings, role.is_policy)._arguments(), sizes)
             config = AsyncEngineArgs(**arguments).create_engine_config()
             scheduler, cache_config = config.scheduler_config, config.cache_config
@@ -162,7 +163,7 @@ def test_a_judge_behind_a_url_leaves_all_gpus_to_the_policy(folders):
 
 @pytest.mark.parametrize("gpus", [1, 2, 3, 5, 8])
 def test_scorers_and_a_reward_model_are_given_room_and_no_gpu_is_left_idle(folders, gpus):
-    assert total_gpus(run_claims(planned(with_reward_model(folders, "1.5B"), gpus))) > gpus - 0.01
+    assert total_gpus(run_resources(planned(with_reward_model(folders, "1.5B"), gpus))) > gpus - 0.01
 
 
 @pytest.mark.parametrize(
@@ -233,18 +234,18 @@ def test_an_engine_that_is_given_a_whole_gpu_gets_a_learner_that_can_broadcast_t
 )
 def test_one_pinned_size_is_kept_and_the_rest_is_planned_around_it(folders, word, gpus):
     job = with_judge(folders, "1.5B", "1.5B", word, profile="gpu")
-    fitted = planned(job, gpus)
-    models = fitted.settings.model_dump(mode="json")["models"]
+    fit_to_gpus = planned(job, gpus)
+    models = fit_to_gpus.settings.model_dump(mode="json")["models"]
     assert merge(models, job.asked["models"]) == models
-    for sizes in (it.model.engine_kwargs for it in roles_of(fitted) if it.is_vllm):
+    for sizes in (it.model.engine_kwargs for it in roles_of(fit_to_gpus) if it.is_vllm):
         assert sizes["max_num_seqs"] <= sizes["max_num_batched_tokens"]
-    assert total_gpus(run_claims(fitted)) > gpus - 1 or word == "replicas=[2,8]"
+    assert total_gpus(run_resources(fit_to_gpus)) > gpus - 1 or word == "replicas=[2,8]"
 
 
 @pytest.mark.parametrize("role", ["reward", "reward.learner"])
 def test_a_reward_models_pinned_fraction_is_kept_free_while_it_learns_and_while_it_serves(folders, role):
-    claims = run_claims(planned(with_reward_model(folders, "1.5B", f"models.{role}.gpus=0.5", profile="gpu"), 1))
-    assert 0.99 < total_gpus(claims) == total_gpus(it.alternative or it for it in claims) <= 1
+    resources = run_resources(planned(with_reward_model(folders, "1.5B", f"models.{role}.gpus=0.5", profile="gpu"), 1))
+    assert 0.99 < total_gpus(resources) == total_gpus(it.alternative or it for it in resources) <= 1
 
 
 def test_pinned_fractions_that_exceed_the_gpus_are_named(folders):
@@ -270,7 +271,7 @@ def test_a_users_task_pins_sizes_and_its_policies_and_later_models_all_get_room(
 def test_fractions_and_caches_that_are_all_pinned_stay_and_must_fit_together(folders):
     engine = "gpus=0.3", "gpu_memory_utilization=0.2", "engine_kwargs={kv_cache_memory_bytes: 1073741824}"
     job = one_policy(folders["7B"], *engine, "learner.gpus=0.3", profile="gpu")
-    assert total_gpus(run_claims(planned(job, 8))) == 0.6
+    assert total_gpus(run_resources(planned(job, 8))) == 0.6
     assert re.match(r"Roles that share a GPU would need .* \(policy learner .*, policy engines ", refusal(job, 8, 32))
     apart = one_policy(folders["7B"], *engine, "learner.gpus=0.8", profile="gpu")
     assert plan_for(on(apart, 2, 32))

@@ -3,8 +3,9 @@
 import torch
 from deepspeed.utils import safe_get_full_optimizer_state
 
+from raylrl.commands.selftest.tiny import EOS, naive_logprobs
 from raylrl.learner.worker import Learner
-from raylrl.selftest.tiny import EOS, naive_logprobs
+from raylrl.training.batches import add_token_targets, token_kl
 from tests.support.local import PLAIN_TASK, job_of
 
 # With no momentum and no clipping, Adam's first moment is the very gradient that it was given.
@@ -15,6 +16,17 @@ def trainer_of(folder, *words):
     job = job_of(f"models.policy.path={folder}", "models.policy.dtype=float32", *words, task=PLAIN_TASK)
     torch.manual_seed(0)
     return Learner("policy", job.settings, [EOS], torch.device("cpu"), job.function(job.settings.loss.custom)).trainer
+
+
+def with_targets(trainer, examples, kl_coef=None):
+    """The examples as the driver hands them over under PPO and REINFORCE++."""
+    settings = trainer.settings
+    scores = trainer.score(examples, settings.batch.minibatches, with_reference=bool(settings.kl.coef))
+    return add_token_targets(examples, scores, settings, settings.kl.coef if kl_coef is None else kl_coef)
+
+
+def reply_kls(trainer, examples):
+    return [token_kl(it, trainer.settings).sum().item() for it in trainer.score(examples, 1, with_reference=True)]
 
 
 def gradients_seen(trainer):

@@ -5,16 +5,15 @@ import json
 import os
 from importlib import import_module
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 
-from raylrl.job import load_job
+from raylrl.commands.arguments import load_job
 from raylrl.records import Reply
 from raylrl.rollout.context import EpisodeContext
-from raylrl.rollout.services import Services
+from raylrl.rollout.model_pools import ModelPools
+from raylrl.rollout.pool_client import PoolClient
 from raylrl.rollout.worker import RolloutWorker
-from raylrl.stages.reward_model import untrained_reward_model
 
 PLAIN_TASK = Path(__file__).parents[2] / "examples/brevity.py"
 
@@ -31,30 +30,38 @@ def real_data(name):
     return path
 
 
-def local_worker(job):
-    """A rollout worker whose models are frozen, and start on first use."""
-    recipes, services = Services((), job.task.scorers, job.api_keys()), {}
+class LocalPools(PoolClient):
+    """Each service is frozen, lives in this process, and starts on first use."""
 
-    async def start(name):
-        recipe = recipes.of(name, job.settings)
+    def __init__(self, job):
+        super().__init__(job.settings)
+        self._job, self._services, self.sent = job, {}, []
+
+    async def call(self, pool, method, arguments, **routing):
+        self.sent.append(arguments)
+        if pool == self._job.untrained_reward_model():
+            return None
+        if pool not in self._services:
+            self._services[pool] = asyncio.ensure_future(self._start(pool))
+        return await getattr(await self._services[pool], method)(*arguments)
+
+    async def _start(self, pool):
+        recipe = ModelPools(self._job).service(pool)
         module, _, class_name = recipe.import_path.partition(":")
         service = getattr(import_module(module), class_name)(*recipe.arguments)
         await service.start()
         return service
 
-    async def call(_, name, method, arguments, load, request):
-        if name == untrained_reward_model(job):
-            return None
-        if name not in services:
-            services[name] = asyncio.ensure_future(start(name))
-        return await getattr(await services[name], method)(*arguments)
 
-    return RolloutWorker(job.spec, SimpleNamespace(call=SimpleNamespace(remote=call)))
+def local_worker(job):
+    worker = RolloutWorker(job.spec)
+    worker.pools = LocalPools(job)
+    return worker
 
 
 def context_of(*words):
     job = job_of(*words, task=PLAIN_TASK)
-    return EpisodeContext(job, local_worker(job)._route("1-0"), "1-0")
+    return EpisodeContext(job, LocalPools(job), "1-0")
 
 
 def replies_of(*texts):

@@ -2,7 +2,7 @@
 
 import torch
 
-from raylrl.selftest.tiny import EOS, tiny_model, tiny_tokenizer
+from raylrl.commands.selftest.tiny import EOS, tiny_model, tiny_tokenizer
 
 CALL = '<tool_call>{"name": "add", "arguments": {"a": 2, "b": 3}}</tool_call>'
 BROKEN_CALL = '<tool_call>{"name": "add", "arguments": {"a": 2,</tool_call>'

@@ -6,8 +6,8 @@ from contextlib import contextmanager
 
 from raylrl.config.settings import Settings
 from raylrl.records import Episode, Reply
-from raylrl.report.figures import episode_figures, policy_figures
-from raylrl.report.folder import RunFolder
+from raylrl.report.metrics import episode_metrics, policy_metrics
+from raylrl.store.folder import RunFolder
 from tests.support.local import said
 
 QUIET = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
@@ -25,11 +25,11 @@ def episode_of(name, question, texts, rewards, **fields):
 def add_step(folder, step, episodes):
     times = {"time/step_s": 4, "time/learn_s": 1, "time/wait_s": 3, "time/idle/policy": 0.5}
     folder.add_samples(step, episodes)
-    folder.add_metrics({"step": step, **times, **episode_figures(episodes), **policy_figures("policy", episodes, step)})
+    folder.add_metrics({"step": step, **times, **episode_metrics(episodes), **policy_metrics("policy", episodes, step)})
 
 
 def new_run(path, **settings):
-    (folder := RunFolder(path)).describe(Settings(task="made", **settings), {})
+    (folder := RunFolder(path)).write_settings(Settings(task="made", **settings), {})
     return folder
 
 

@@ -1,11 +1,11 @@
 """A job's real placement, with roles that load no model and only say where they are."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import ray
 
 from raylrl.learner.group import LearnerGroup
-from raylrl.rollout.services import Services
+from raylrl.rollout.model_pools import ModelPools
 
 
 class Whereabouts:
@@ -25,10 +25,9 @@ def where():
     }
 
 
-@dataclass(frozen=True)
-class EmptyServices(Services):
-    def of(self, name, settings):
-        return replace(super().of(name, settings), import_path="tests.support.placement:Whereabouts", arguments=())
+class EmptyPools(ModelPools):
+    def service(self, name):
+        return replace(super().service(name), import_path="tests.support.placement:Whereabouts", arguments=())
 
 
 class EmptyLearner(LearnerGroup):
@@ -42,7 +41,7 @@ class EmptyLearner(LearnerGroup):
 
         def loop():
             context = ray.get_runtime_context()
-            ray.get(mailbox.enrol.remote(context.current_actor, context.get_node_id()))
+            ray.get(mailbox.register.remote(context.current_actor, context.get_node_id()))
             ray.get(mailbox.exchange.remote(ray.train.get_context().get_world_rank(), []))
 
         return DataParallelTrainer(loop, scaling_config=self._scaling(), run_config=RunConfig(storage_path=storage))

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from raylrl.selftest.tiny import naive_logprobs
+from raylrl.commands.selftest.tiny import naive_logprobs
 from tests.support.learner import SHOW_GRADIENTS, trainer_of
 
 GAMMA, LAMBDA, VALUE_COEF = 0.9, 0.8, 0.3

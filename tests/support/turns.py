@@ -3,11 +3,12 @@
 import numpy as np
 from transformers import AutoModelForCausalLM
 
-from raylrl.learner.batching import chains_of, example_of
+from raylrl.commands.selftest.tiny import EOS, TEMPLATE
 from raylrl.learner.logprobs import LogProbModel
 from raylrl.records import Completion
 from raylrl.rollout.context import EpisodeContext
-from raylrl.selftest.tiny import EOS, TEMPLATE
+from raylrl.rollout.pool_client import PoolClient
+from raylrl.training.batches import chains_of, example_of
 from tests.support.local import PLAIN_TASK, job_of
 from tests.support.models import gap
 
@@ -31,10 +32,11 @@ def dictated(folder, *turns, words=()):
             "stop" if len(ids) <= budget else "length", ids[:budget], [-1.0] * len(ids[:budget]), [0], [0]
         )
 
-    async def route(name, method, arguments, load):
-        return [complete(arguments[0].sampling.max_tokens) for _ in range(arguments[0].n)]
+    class Dictation(PoolClient):
+        async def call(self, pool, method, arguments, **routing):
+            return [complete(arguments[0].sampling.max_tokens) for _ in range(arguments[0].n)]
 
-    return EpisodeContext(job, route, "1-0")
+    return EpisodeContext(job, Dictation(job.settings), "1-0")
 
 
 def logprob_gap(folder, replies):

@@ -10,9 +10,9 @@ import torch
 
 from raylrl.config.models import ModelSettings
 from raylrl.errors import ChannelBroken
-from raylrl.sync import nccl
+from raylrl.sync import channel
 from raylrl.sync.channel import Channel, Rendezvous
-from raylrl.sync.publisher import can_broadcast
+from raylrl.sync.weight_sync import can_broadcast
 
 CPU = torch.device("cpu")
 LOG = """
@@ -40,7 +40,7 @@ def test_no_bucket_is_gathered_behind_a_broadcast_that_broke():
 
 
 def test_nccl_is_not_entered_while_a_member_is_missing(monkeypatch):
-    monkeypatch.setattr(nccl, "connected_group", lambda *arguments: pytest.fail("it would wait without end"))
+    monkeypatch.setattr(channel, "connected_nccl_group", lambda *arguments: pytest.fail("it would wait without end"))
     rendezvous = Rendezvous("127.0.0.1", 10)
     with pytest.raises(RuntimeError, match="timeout"):
         Channel(rendezvous.address, 0, 2, torch.device("cuda"), 0.2)
@@ -58,19 +58,19 @@ def test_the_nccl_group_connects_at_once_and_its_failures_spare_the_process(monk
 
     monkeypatch.setattr(torch.distributed, "ProcessGroupNCCL", Group, raising=False)
     monkeypatch.setenv("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1")  # As Ray Train sets it.
-    group = nccl.connected_group(None, 0, 2, torch.device("cuda:3"), timedelta(seconds=1))
+    group = channel.connected_nccl_group(None, 0, 2, torch.device("cuda:3"), timedelta(seconds=1))
     assert group.connected_to.index == 3 and os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] == "1"
     assert [group.environment[f"TORCH_NCCL_{it}"] for it in ("ASYNC_ERROR_HANDLING", "BLOCKING_WAIT")] == ["0", "1"]
 
 
 def test_the_links_are_read_from_nccls_log_unless_the_user_has_a_log_of_their_own(tmp_path, monkeypatch):
     monkeypatch.setattr(os, "environ", {"NCCL_DEBUG": "WARN"})
-    nccl.keep_log(tmp_path)
-    assert nccl.read_log() == "" and os.environ == {"NCCL_DEBUG": "WARN"}
+    channel.keep_nccl_log(tmp_path)
+    assert channel.read_nccl_log() == "" and os.environ == {"NCCL_DEBUG": "WARN"}
     os.environ.clear()
-    nccl.keep_log(tmp_path)
+    channel.keep_nccl_log(tmp_path)
     (tmp_path / f"nccl-{os.getpid()}.log").write_text(LOG)
-    assert nccl.links_in(nccl.read_log()) == ["NET/AWS Libfabric", "NET/Socket", "P2P"]
+    assert channel.links_in(channel.read_nccl_log()) == ["NET/AWS Libfabric", "NET/Socket", "P2P"]
 
 
 @pytest.mark.parametrize(

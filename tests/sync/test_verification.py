@@ -5,12 +5,12 @@ import asyncio
 import pytest
 import torch
 
-from raylrl.actors.transformers_engine import TransformersEngine
+from raylrl.actors.transformers.engine import TransformersEngine
+from raylrl.commands.selftest.tiny import EOS, random_groups, save, tiny_model
 from raylrl.errors import SyncError
 from raylrl.learner.worker import Learner
 from raylrl.records import Batch
-from raylrl.selftest.tiny import EOS, random_groups, save, tiny_model
-from raylrl.sync.checksums import CHUNK, checksum
+from raylrl.sync.tensors import CHUNK, checksum
 from tests.support.local import PLAIN_TASK, job_of
 
 pytestmark = pytest.mark.usefixtures("process_group")
@@ -28,8 +28,8 @@ async def test_one_missed_update_at_the_papers_rate_is_refused_by_name(tmp_path,
     await engine.start()
 
     async def send():
-        stored = [asyncio.sleep(0, it.view(torch.uint8).numpy()) for it in learner._buckets(learner.manifest())]
-        await engine.receive(0, learner.manifest(), stored)
+        stored = [asyncio.sleep(0, it.view(torch.uint8).numpy()) for it in learner._buckets(learner.layout())]
+        await engine.receive(0, learner.layout(), stored)
 
     await send()
     await engine.verify(learner.expected(PROBE), None)

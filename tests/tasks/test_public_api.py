@@ -1,19 +1,23 @@
 import ast
+import sys
+import tomllib
 from pathlib import Path
 from typing import get_args
 
 import pytest
 
 import raylrl
+from raylrl.cluster.resources import job_resources
 from raylrl.config.settings import Algo
-from raylrl.stages.preflight import claims_of
 from raylrl.tasks.loading import BUILT_IN
 from tests.support.local import job_of
 
 PACKAGE = Path(raylrl.__file__).parent
 
 
-@pytest.mark.parametrize("folder", ["text2chart", "writing", "reflection", "rlaif", "gsm8k", "code"])
+@pytest.mark.parametrize(
+    "folder", ["text2chart", "writing", "reflection", "rlaif", "gsm8k", "code", "learn2ask", "prompts"]
+)
 def test_the_task_imports_only_public_names(folder):
     trees = [ast.parse(file.read_text()) for file in (PACKAGE / "tasks" / folder).glob("*.py")]
     imports = [it for tree in trees for it in ast.walk(tree) if isinstance(it, ast.Import | ast.ImportFrom)]
@@ -34,6 +38,18 @@ def test_every_profile_puts_its_roles_on_its_kind_of_device_under_every_algorith
     for algo in get_args(Algo):
         job = job_of(f"profile={profile}", f"algo={algo}", *["preference=Dry."] * (task == "rlaif"), task=task)
         settings, policies = job.settings, job.task.policies
-        claims = claims_of(job, [*policies, *job.task.frozen_models()], policies)
-        assert {it.gpus > 0 for it in claims if it.setting.startswith("models.")} == {profile != "cpu"}
+        resources = job_resources(job, [*policies, *job.task.frozen_models()], policies)
+        assert {it.gpus > 0 for it in resources if it.setting.startswith("models.")} == {profile != "cpu"}
         assert algo == "ppo" or settings.batch.group_size > 1
+
+
+@pytest.mark.parametrize(
+    ("task", "module", "extra"),
+    [("text2chart", "codebleu", "text2chart"), ("gsm8k", "math_verify", "gsm8k"), ("code", "matplotlib", "sandbox")],
+)
+def test_a_task_that_lacks_its_extra_gives_the_install_command(monkeypatch, request, task, module, extra):
+    monkeypatch.setitem(sys.modules, module, None)
+    result = request.getfixturevalue("raylrl")("run", f"task={task}")
+    assert result.status == 2 and f"needs {module}." in result.err and f"pip install '.[{extra}]'" in result.err
+    extras = tomllib.loads((PACKAGE.parent / "pyproject.toml").read_text())["project"]["optional-dependencies"]
+    assert any(it.startswith(module.replace("_", "-")) for it in extras[extra])

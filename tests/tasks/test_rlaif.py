@@ -3,7 +3,7 @@ import pytest
 from raylrl import Reply
 from raylrl.data.items import Item
 from raylrl.errors import UsageError
-from raylrl.learner.batching import example_of, examples_of, scored_groups
+from raylrl.training.batches import example_of, examples_of, scored_groups
 from tests.support.judge import Answer, longer_wins, sections_of
 from tests.support.local import job_of, local_worker, read_lines, real_data, said, write_lines
 from tests.support.runs import tiny
@@ -63,12 +63,12 @@ async def test_a_steered_reply_is_judged_and_trained_without_its_steering(judge,
         "models.policy.sampling.max_tokens=3000",
     )
     job = job_of(*words, "steer_probability=1", task="rlaif")
-    worker, asked = local_worker(job), []
-    route = worker._route("1-0")
-    worker._route = lambda episode_id: lambda *call: (asked.append(call[2][0]), route(*call))[1]
+    worker = local_worker(job)
     episode = await worker.rollout(ROW, "1-0")
     steered, plain = episode.replies
-    assert "Like a {pirate}." in job.chat("policy").decode(asked[0].prompt_ids) and "terse" not in str(judge.requests)
+    assert "Like a {pirate}." in job.chat("policy").decode(worker.pools.sent[0][0].prompt_ids) and "terse" not in str(
+        judge.requests
+    )
     assert steered.prompt_ids == plain.prompt_ids == job.chat("policy").encode_prompt(said("hello"))
     assert sections_of(judge.requests[0])["conversation"] == "user: hello"
     examples_of(scored_groups("policy", [episode]), job.settings)

@@ -12,13 +12,12 @@ from urllib.parse import parse_qsl, urlsplit
 import openai
 
 from raylrl.actors.remote.dialect import Dialect
-from raylrl.actors.remote.pace import Quota
-from raylrl.actors.remote.patience import Patience
-from raylrl.actors.remote.transport import NO_CREDIT, Call, Transport, current_call
+from raylrl.actors.remote.retry import RetryPolicy
+from raylrl.actors.remote.transport import NO_CREDIT, Call, Quota, Transport, current_call
 from raylrl.config.models import ModelSettings, Sampling
 from raylrl.config.secrets import without_password
 from raylrl.errors import ModelFailure, RunError, UsageError
-from raylrl.records import Answers, Completion, Question
+from raylrl.records import ChatQuery, ChatResult, Completion
 
 MAX_ERROR_LENGTH = 300
 CONNECT_TIMEOUT_S = 10
@@ -27,13 +26,15 @@ CONTEXT_STEP, FILLER_TOKENS = 512, 64  # People choose contexts that are multipl
 TOO_LONG = re.compile(r"context[_ ](length|window)|maximum model length|prompt is too long", re.IGNORECASE)
 FILTERED = re.compile(r"content_filter|content_policy|invalid_prompt|moderation|flagged", re.IGNORECASE)
 FINISH_REASONS = {"length": "length", "content_filter": "refused", "refusal": "refused"}
-GREETING = Question([{"role": "user", "content": "Hello."}], 1, Sampling(max_tokens=16))
+GREETING = ChatQuery([{"role": "user", "content": "Hello."}], 1, Sampling(max_tokens=16))
 
 
 class Client:
     model: str
 
-    def __init__(self, name: str, settings: ModelSettings, api_key: str | None, *, is_patient: bool = False) -> None:
+    def __init__(
+        self, name: str, settings: ModelSettings, api_key: str | None, *, waits_out_outages: bool = False
+    ) -> None:
         self._name, self._settings, self._api_key = name, settings, api_key
         self._where = f"{name} at {without_password(str(settings.url))}"
         self._slots = asyncio.Semaphore(settings.concurrency)
@@ -43,7 +44,7 @@ class Client:
         self._dialect = Dialect(settings)
         self._fatal: RunError | None = None
         self._is_limit: dict[int, bool] = {}
-        self.patience = Patience(partial(self._complete, GREETING, 1)) if is_patient else None
+        self.retry_policy = RetryPolicy(partial(self._complete, GREETING, 1)) if waits_out_outages else None
 
     def _open(self, transport: Transport, retries: int) -> openai.AsyncOpenAI:
         url = urlsplit(str(self._settings.url))
@@ -81,17 +82,17 @@ class Client:
         self.model = self._settings.path or next(iter(served), self._name)
         self._dialect.is_vllm = any(getattr(it, "owned_by", None) == "vllm" for it in listing)
 
-    async def complete(self, question: Question, n: int) -> Answers:
-        """From one to `n` answers."""
+    async def complete(self, query: ChatQuery, n: int) -> ChatResult:
+        """Returns from one to `n` answers, as not every server takes `n`."""
         async with self._slots:  # Calls that wait out an outage keep their slots, and so hold back the rest.
-            call = partial(self._complete, question, n)
-            return await (self.patience.see_through(call) if self.patience else call())
+            call = partial(self._complete, query, n)
+            return await (self.retry_policy.call(call) if self.retry_policy else call())
 
-    async def _complete(self, question: Question, n: int) -> Answers:
+    async def _complete(self, query: ChatQuery, n: int) -> ChatResult:
         while True:  # Each further round follows a refused field, of which there are few.
-            body = self._dialect.body(question, n)
+            body = self._dialect.body(query, n)
             try:
-                return await self._request(body, question)
+                return await self._request(body, query)
             except (openai.BadRequestError, openai.UnprocessableEntityError) as error:
                 if TOO_LONG.search(_with_code(error)) or not self._dialect.learn(body, str(error), error.param):
                     raise self._explained(error) from None
@@ -118,13 +119,13 @@ class Client:
                 return []
         raise RunError(f"Cannot reach {self._where}: {cause}. Start the server, or correct models.{self._name}.url.")
 
-    async def _request(self, body: dict[str, Any], question: Question) -> Answers:
+    async def _request(self, body: dict[str, Any], query: ChatQuery) -> ChatResult:
         if self._fatal:
             raise self._fatal
         n = body.get("n", 1)
         # OpenAI counts a request's whole budget against the limit, however little of it is used.
-        prompt_tokens = sum(len(it["content"].encode()) for it in question.messages) / BYTES_PER_TOKEN
-        current_call.set(call := Call(prompt_tokens + n * question.sampling.max_tokens))
+        prompt_tokens = sum(len(it["content"].encode()) for it in query.messages) / BYTES_PER_TOKEN
+        current_call.set(call := Call(prompt_tokens + n * query.sampling.max_tokens))
         response = await self._api.chat.completions.create(model=self.model, messages=body["messages"], extra_body=body)
         completions = _completions(response)[:n]
         if len(completions) < n:
@@ -138,7 +139,7 @@ class Client:
                 "too_long",
             )
         notes = [f"{self._where} {note}." for note in self._dialect.notes()]
-        return Answers(completions, used[0], used[1], time.monotonic() - call.sent_at, notes=notes)
+        return ChatResult(completions, used[0], used[1], time.monotonic() - call.sent_at, notes=notes)
 
     async def _was_cut(self, body: dict[str, Any], counted: int, estimated: float) -> bool:
         """Ollama cuts a long prompt without a word. If a count suggests that, a longer prompt must count for more."""

@@ -5,7 +5,7 @@ from typing import Any
 
 from raylrl.config.models import ModelSettings
 from raylrl.messages import FOR_THE_TEMPLATE, without_system
-from raylrl.records import Question
+from raylrl.records import ChatQuery
 
 NOT_IN_OPENAI_API = ("min_tokens", "top_k", "repetition_penalty")  # Sent only if set; vLLM and SGLang take them.
 OPTIONAL = ("temperature", "top_p", "n", "response_format", "structured_outputs", *NOT_IN_OPENAI_API)
@@ -39,16 +39,16 @@ class Dialect:
         choice = self._settings.structured_output
         return (choice == "regex" or (choice == "auto" and self.is_vllm)) and "structured_outputs" not in self.refused
 
-    def body(self, question: Question, n: int) -> dict[str, Any]:
+    def body(self, query: ChatQuery, n: int) -> dict[str, Any]:
         """The request, less its model."""
-        sampling = question.sampling
+        sampling = query.sampling
         limit = "max_completion_tokens" if "max_tokens" in self.refused else "max_tokens"
         body = {limit: sampling.max_tokens} | sampling.model_dump(exclude={"max_tokens"}, exclude_defaults=True)
         if self.is_vllm:  # It would fill these in from the checkpoint's own defaults.
             body |= {"temperature": sampling.temperature, "top_p": sampling.top_p}
         body |= {"n": n} if n > 1 else {}
-        body = {name: it for name, it in (body | self._structure(question)).items() if name not in self.refused}
-        messages = [{key: it[key] for key in it if key not in FOR_THE_TEMPLATE} for it in question.messages]
+        body = {name: it for name, it in (body | self._structure(query)).items() if name not in self.refused}
+        messages = [{key: it[key] for key in it if key not in FOR_THE_TEMPLATE} for it in query.messages]
         messages = without_system(messages) if "system" in self.refused else messages
         return {
             name: it
@@ -57,7 +57,7 @@ class Dialect:
         }
 
     def learn(self, sent: dict[str, Any], message: str, parameter: str | None) -> bool:
-        """From a request that the server called bad. Returns whether the next one will differ."""
+        """Learns from a request that the server refused as bad. Returns whether the next one will differ."""
         if parameter != "n" and not REFUSES.search(message):
             return False
         names = [it for it in ("max_tokens", *OPTIONAL) if it in sent and it not in self._settings.extra_body]
@@ -72,10 +72,10 @@ class Dialect:
     def notes(self) -> list[str]:
         return [f'does not take "{it}", so {CONSEQUENCES.get(it, "it is left out")}' for it in sorted(self.refused)]
 
-    def _structure(self, question: Question) -> dict[str, Any]:
-        if question.pattern and self.takes_patterns:
-            return {"structured_outputs": {"regex": question.pattern}}  # It can bound the length, unlike a schema.
-        if self._settings.structured_output != "none" and question.form and (schema := question.form.schema()):
+    def _structure(self, query: ChatQuery) -> dict[str, Any]:
+        if query.pattern and self.takes_patterns:
+            return {"structured_outputs": {"regex": query.pattern}}  # It can bound the length, unlike a schema.
+        if self._settings.structured_output != "none" and query.form and (schema := query.form.schema()):
             described = {"name": "verdict", "strict": True, "schema": schema}
             return {"response_format": {"type": "json_schema", "json_schema": described}}
         return {}

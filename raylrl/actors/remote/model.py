@@ -1,23 +1,77 @@
 """A remote model as a service. All workers' calls pass through one of these, and so share its limits and verdicts."""
 
 import asyncio
+import errno
+import json
 from dataclasses import replace
 from pathlib import Path
 
 from raylrl.actors.remote.client import Client
-from raylrl.actors.remote.verdicts import VerdictFile
+from raylrl.cluster.waiting import gather_or_cancel
 from raylrl.config.settings import Settings
-from raylrl.judging.constrained import whole_verdicts
-from raylrl.records import Answers, Completion, Question, digest
-from raylrl.waiting import all_of
+from raylrl.errors import RunError, UsageError
+from raylrl.records import ChatQuery, ChatResult, Completion, digest
+from raylrl.tasks.verdicts import complete_verdicts
+
+VERDICTS_FORMAT = 1
+
+
+class VerdictFile:
+    """Verdicts that have been paid for, in a file that only grows. Memory holds just where each one is."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._offsets: dict[str, int] = {}
+        try:
+            self._index()
+        except FileNotFoundError:
+            pass
+        except OSError as error:
+            raise UsageError(f"Cannot read the verdicts in {path}: {error.strerror}.") from None
+
+    def get(self, key: str) -> list[Completion] | None:
+        if key not in self._offsets:
+            return None
+        with self._path.open("rb") as stream:
+            stream.seek(self._offsets[key])
+            return [Completion(it["finish_reason"], text=it["text"]) for it in json.loads(stream.readline())["answers"]]
+
+    def add(self, key: str, completions: list[Completion]) -> None:
+        answers = [{"text": it.text, "finish_reason": it.finish_reason} for it in completions]
+        line = json.dumps({"format": VERDICTS_FORMAT, "key": key, "answers": answers}).encode() + b"\n"
+        try:
+            self._path.parent.mkdir(parents=True, exist_ok=True)
+            with self._path.open("ab+", buffering=0) as stream:  # One write, so that another run's cannot split it.
+                is_open_ended = stream.tell() and stream.seek(-1, 2) >= 0 and stream.read(1) != b"\n"
+                content = b"\n" + line if is_open_ended else line
+                if stream.write(content) == len(content):
+                    self._offsets[key] = stream.tell() - len(line)
+        except OSError as error:
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT):  # A full disk costs only the verdict's reuse.
+                raise RunError(f"Cannot keep a verdict in {self._path}: {error.strerror}.") from None
+
+    def _index(self) -> None:
+        with self._path.open("rb") as stream:
+            offset = 0
+            for line in stream:
+                try:
+                    entry = json.loads(line)
+                    version, key = entry["format"], entry["key"]
+                except (ValueError, KeyError, TypeError):  # A crash cut it short. The judge is asked again.
+                    pass
+                else:
+                    if version != VERDICTS_FORMAT:
+                        raise UsageError(f"{self._path} is in format {version}. Read it with a newer raylrl.")
+                    self._offsets[key] = offset
+                offset += len(line)
 
 
 class RemoteModel:
-    def __init__(self, name: str, settings: Settings, api_key: str | None, is_patient: bool = False) -> None:
+    def __init__(self, name: str, settings: Settings, api_key: str | None, waits_out_outages: bool = False) -> None:
         self._name, self._settings = name, settings.models[name]
-        self._client = Client(name, self._settings, api_key, is_patient=is_patient)
-        self._kept = VerdictFile(Path(settings.verdicts) / f"{name}.jsonl") if settings.verdicts else None
-        self._in_flight: dict[str, asyncio.Task[Answers]] = {}
+        self._client = Client(name, self._settings, api_key, waits_out_outages=waits_out_outages)
+        self._stored = VerdictFile(Path(settings.verdicts) / f"{name}.jsonl") if settings.verdicts else None
+        self._in_flight: dict[str, asyncio.Task[ChatResult]] = {}
 
     async def start(self) -> None:
         await self._client.connect()
@@ -26,38 +80,38 @@ class RemoteModel:
         self._identity = [model, self._settings.extra_body]
 
     async def health(self) -> str | None:
-        return self._client.patience.outage if self._client.patience else None
+        return self._client.retry_policy.outage if self._client.retry_policy else None
 
-    async def answer(self, question: Question) -> Answers:
-        if question.key is None:
-            return await self._buy(question)
-        key = digest([self._identity, question.key, question.n, question.pattern, question.sampling.model_dump()])
-        if self._kept and (completions := self._kept.get(key)):
-            return Answers(completions, is_reused=True)
+    async def answer(self, query: ChatQuery) -> ChatResult:
+        if query.key is None:
+            return await self._request(query)
+        key = digest([self._identity, query.key, query.n, query.pattern, query.sampling.model_dump()])
+        if self._stored and (completions := self._stored.get(key)):
+            return ChatResult(completions, is_reused=True)
         if key in self._in_flight:
-            return Answers((await asyncio.shield(self._in_flight[key])).completions, is_reused=True)
-        self._in_flight[key] = asyncio.create_task(self._buy_and_keep(question, key))
+            return ChatResult((await asyncio.shield(self._in_flight[key])).completions, is_reused=True)
+        self._in_flight[key] = asyncio.create_task(self._request_and_store(query, key))
         return await asyncio.shield(self._in_flight[key])
 
-    async def _buy_and_keep(self, question: Question, key: str) -> Answers:
+    async def _request_and_store(self, query: ChatQuery, key: str) -> ChatResult:
         try:
             answers = await (
-                whole_verdicts(question, self._buy) if self._client.takes_patterns else self._buy(question)
+                complete_verdicts(query, self._request) if self._client.takes_patterns else self._request(query)
             )
         finally:
             del self._in_flight[key]
-        if self._kept and any(_is_verdict(it, question) for it in answers.completions):
-            self._kept.add(key, answers.completions)
+        if self._stored and any(_is_verdict(it, query) for it in answers.completions):
+            self._stored.add(key, answers.completions)
         return answers
 
-    async def _buy(self, question: Question) -> Answers:
-        if question.n > 1 and not question.sampling.temperature:  # They would be alike, and vLLM refuses the request.
-            one = await self._client.complete(question, 1)
-            return replace(one, completions=one.completions * question.n)
-        first = [await self._client.complete(question, question.n)] if self._client.takes_n else []
-        missing = question.n - sum(len(it.completions) for it in first)
-        parts = first + await all_of(self._client.complete(question, 1) for _ in range(missing))
-        return Answers(
+    async def _request(self, query: ChatQuery) -> ChatResult:
+        if query.n > 1 and not query.sampling.temperature:  # They would be alike, and vLLM refuses the request.
+            one = await self._client.complete(query, 1)
+            return replace(one, completions=one.completions * query.n)
+        first = [await self._client.complete(query, query.n)] if self._client.takes_n else []
+        missing = query.n - sum(len(it.completions) for it in first)
+        parts = first + await gather_or_cancel(self._client.complete(query, 1) for _ in range(missing))
+        return ChatResult(
             completions=[it for part in parts for it in part.completions],
             prompt_tokens=sum(it.prompt_tokens for it in parts),
             completion_tokens=sum(it.completion_tokens for it in parts),
@@ -66,6 +120,6 @@ class RemoteModel:
         )
 
 
-def _is_verdict(completion: Completion, question: Question) -> bool:
+def _is_verdict(completion: Completion, query: ChatQuery) -> bool:
     text = (completion.text or "").strip()
-    return completion.finish_reason == "stop" and bool(text) and not (question.form and question.form.fault(text))
+    return completion.finish_reason == "stop" and bool(text) and not (query.form and query.form.fault(text))

@@ -10,13 +10,41 @@ from typing import Any
 import httpx2
 import openai
 
-from raylrl.actors.remote.pace import Quota
-
 NO_CREDIT = re.compile(
     r"insufficient_quota|spend_limit_exceeded|credit_balance_exhausted|billing_hard_limit|credit balance is too low"
 )
 BROKEN_ENDINGS = ("error", "abort")
 BAD_GATEWAY = 502
+
+
+class RateLimit:
+    """A limit per minute, kept by spacing calls evenly: servers enforce it over seconds, so a burst would fail."""
+
+    def __init__(self, per_minute: float | None) -> None:
+        self._seconds_each = 60 / per_minute if per_minute else 0.0
+        self._free_at = 0.0
+
+    @property
+    def wait_s(self) -> float:
+        return self._free_at - time.monotonic()
+
+    def charge(self, amount: float) -> None:
+        self._free_at = max(self._free_at, time.monotonic()) + amount * self._seconds_each
+
+
+class Quota:
+    """Requests and tokens per minute. Callers go in the order in which they came."""
+
+    def __init__(self, requests_per_minute: float | None, tokens_per_minute: float | None) -> None:
+        self.requests, self.tokens = RateLimit(requests_per_minute), RateLimit(tokens_per_minute)
+        self._queue = asyncio.Lock()
+
+    async def take(self, tokens: float) -> None:
+        async with self._queue:
+            while (wait_s := max(self.requests.wait_s, self.tokens.wait_s)) > 0:
+                await asyncio.sleep(wait_s)
+            self.requests.charge(1)
+            self.tokens.charge(tokens)
 
 
 @dataclass

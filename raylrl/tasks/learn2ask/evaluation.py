@@ -1,4 +1,4 @@
-"""The published evaluation table. Each figure is a mean over samples."""
+"""The published evaluation table. Each metric is a mean over samples."""
 
 from collections.abc import Sequence
 from statistics import fmean
@@ -8,7 +8,7 @@ from raylrl.tasks.learn2ask.reward import Scores
 
 
 def evaluation_table(results: Sequence[Episode]) -> dict[str, float]:
-    """Decisions need no judge, so they count even where it failed. A figure with no samples is left out."""
+    """Decisions need no judge, so they count even where it failed. A metric with no samples is left out."""
     samples = [(episode.row["decision_truth"], reply.metrics) for episode in results for reply in episode.replies]
     scored = [
         (truth, Scores(parts["action_score"], parts["content_score"], parts["format_score"]))

@@ -5,8 +5,7 @@ import json
 import re
 from collections.abc import Iterator, Sequence
 
-from raylrl import Context, Message, ModelFailure, quoted
-from raylrl.judging.answers import without_reasoning
+from raylrl import Context, Message, ModelFailure, quoted, without_reasoning
 from raylrl.tasks.learn2ask.settings import Extraction
 
 FIELDS = ("symptom", "symptom nature", "symptom location", "symptom severity", "symptom trigger")

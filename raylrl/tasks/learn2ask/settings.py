@@ -4,9 +4,7 @@ from typing import Literal
 
 from pydantic import PositiveInt
 
-from raylrl import Settings
-from raylrl.config.models import SamplingChanges
-from raylrl.config.section import Section
+from raylrl import SamplingChanges, Section, Settings
 
 TrainMode = Literal["Ra+Rs", "Ra", "Rs"]
 FusionMode = Literal["default", "sum"]

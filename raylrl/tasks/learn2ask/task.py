@@ -4,12 +4,10 @@ import asyncio
 from collections.abc import Sequence
 from pathlib import Path
 
-from raylrl import Context, Episode, Message, Reply, Row, Rubric, Task, as_messages
-from raylrl.messages import as_label, describe
-from raylrl.records import derive_seed
-from raylrl.tasks.learn2ask import preparation, stand_in
+from raylrl import Context, Episode, Message, Reply, Row, Rubric, Task, as_label, as_messages, derive_seed, describe
+from raylrl.tasks.learn2ask import preparation
 from raylrl.tasks.learn2ask.evaluation import evaluation_table
-from raylrl.tasks.learn2ask.reward import STOP, Scores, scores_by_rule
+from raylrl.tasks.learn2ask.reward import STOP, Scores, content_score, format_score, reference_items, scores_by_rule
 from raylrl.tasks.learn2ask.settings import Learn2AskSettings
 
 HERE = Path(__file__).parent
@@ -63,9 +61,9 @@ class Learn2Ask(Task):
 
     async def _stand_in(self, questions: list[Reply], row: Row, ctx: Context) -> list[Scores]:
         texts = [reply.text for reply in questions]
-        similarities = await ctx.scorer("encoder").similarity(texts, stand_in.reference_items(row.get("info_truth")))
+        similarities = await ctx.scorer("encoder").similarity(texts, reference_items(row.get("info_truth")))
         pairs = zip(similarities, texts, strict=True)
-        return [Scores(1.0, stand_in.content_score(each), stand_in.format_score(text)) for each, text in pairs]
+        return [Scores(1.0, content_score(each), format_score(text)) for each, text in pairs]
 
     def _prompt(self, row: Row) -> list[Message]:
         names = ["policy"] if self.settings.train_mode == "Ra" else ["policy", "stop_rule"]

@@ -8,10 +8,8 @@ from dataclasses import dataclass, field
 from types import SimpleNamespace
 from typing import Any
 
-from raylrl import Message, Row
-from raylrl.errors import UsageError
+from raylrl import Keywords, Message, Row, UsageError, UserFunction
 from raylrl.tasks.prompts.rows import ground_truth
-from raylrl.user_code import Keywords, UserFunction
 
 FROM_TRL = ("prompts", "completions", "completion_ids", "trainer_state", "log_extra", "log_metric")
 FROM_VERL = ("solution_str", "data_source", "ground_truth", "extra_info")

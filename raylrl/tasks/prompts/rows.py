@@ -5,8 +5,7 @@ import re
 from contextlib import suppress
 from typing import Any
 
-from raylrl import Message, Row, as_messages
-from raylrl.messages import describe, embedded_value, unfolded
+from raylrl import Message, Row, as_messages, describe, embedded_value, unfolded
 
 CONVERSATIONS = ("messages", "conversations")
 COLUMNS = ("prompt", "completion", "reference", "reward_model", "extra_info", "data_source", "ground_truth")

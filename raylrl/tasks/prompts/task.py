@@ -4,15 +4,62 @@ import asyncio
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import cached_property
+from typing import Self
 
-from raylrl import Context, Message, Reply, Row, Rubric, SandboxFailure, Task, as_messages, with_tools
-from raylrl.errors import UsageError
+from pydantic import PositiveFloat, PositiveInt, model_validator
+
+from raylrl import (
+    CommaList,
+    Context,
+    Keywords,
+    Message,
+    Reply,
+    Row,
+    Rubric,
+    SandboxFailure,
+    Settings,
+    Task,
+    UsageError,
+    as_messages,
+    with_tools,
+)
 from raylrl.tasks.prompts.rewards import FROM_TRL, FROM_VERL, RewardFunction, Score, Written, is_verls
 from raylrl.tasks.prompts.rows import COLUMNS, ground_truth, normalised, prompt_of
-from raylrl.tasks.prompts.settings import PromptsSettings
-from raylrl.user_code import Keywords
 
 TOP_SCORE = 10
+
+
+class PromptsSettings(Settings):
+    reward: CommaList[str] = []
+    """./file.py:function or package.module:function, with TRL's or verl's signature. Commas part several."""
+    reward_weights: CommaList[float] = []
+    """One for each function. Unset: 1 for each."""
+    reward_timeout_s: PositiveFloat = 60
+    """For a group. The function's process is then killed."""
+    rubric: str | None = None
+    """What a good reply is like, in plain words, for the judge to score."""
+    rubric_weight: float = 1.0
+    """The weight of the judge's score, which is from 0 to 1."""
+    tools: CommaList[str] = []
+    """Functions that the policy may call, named as in reward."""
+    max_turns: PositiveInt = 8
+    """With tools: the most turns in a trajectory."""
+    max_total_tokens: PositiveInt | None = None
+    """With tools: the most tokens in its turns and results together."""
+
+    @model_validator(mode="after")
+    def _complete(self) -> Self:
+        if self.reward_weights and len(self.reward_weights) != len(self.reward):
+            raise ValueError(f"reward_weights has {len(self.reward_weights)} weights for {len(self.reward)} functions")
+        names = [it.rpartition(":")[2] for it in self.reward] + ["rubric"] * bool(self.rubric)
+        if twice := next((it for it in names if names.count(it) > 1), None):
+            raise ValueError(f"each reward is logged by its name, and two are named {twice}")
+        if self.rubric and not self.has_model("judge"):
+            raise ValueError("a rubric needs a judge. Set models.judge.url or models.judge.path")
+        return self
+
+    def named_functions(self) -> dict[str, str]:
+        return dict.fromkeys(self.reward, "reward") | dict.fromkeys(self.tools, "tools") | super().named_functions()
 
 
 class Prompts(Task):

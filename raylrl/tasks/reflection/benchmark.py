@@ -5,10 +5,9 @@ import re
 from collections.abc import Sequence
 
 from raylrl import Message, ModelFailure, Reply, Row, Rubric
-from raylrl.tasks.reflection.cast import Cast
 from raylrl.tasks.reflection.notes import fields_of, reflection_prompt
 from raylrl.tasks.reflection.rows import corrections_in
-from raylrl.tasks.reflection.simulation import Session, converse
+from raylrl.tasks.reflection.simulation import Cast, Session, converse
 
 
 async def run_benchmark(cast: Cast, user: Row, problems: Sequence[Row]) -> list[Reply]:

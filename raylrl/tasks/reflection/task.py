@@ -10,10 +10,9 @@ from pathlib import Path
 from raylrl import Context, Message, ModelFailure, Reply, Row, Rubric, Task, read_rows
 from raylrl.tasks.reflection import rows
 from raylrl.tasks.reflection.benchmark import run_benchmark
-from raylrl.tasks.reflection.cast import Cast, player_of
 from raylrl.tasks.reflection.notes import KEYS, fields_of, reflection_prompt
 from raylrl.tasks.reflection.settings import ReflectionSettings
-from raylrl.tasks.reflection.simulation import converse
+from raylrl.tasks.reflection.simulation import Cast, converse, player_of
 
 HERE = Path(__file__).parent
 ROLES = ("teacher", "user", "agent")

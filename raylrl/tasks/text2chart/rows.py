@@ -45,7 +45,7 @@ def _decoded(table: Path, encoding: str) -> str:
     try:
         return content.decode(next((name for mark, name in marks.items() if content.startswith(mark)), encoding))
     except UnicodeDecodeError:
-        raise SandboxFailure(f"{table} is not {encoding} text. Save it as UTF-8, or set data.encoding") from None
+        raise SandboxFailure(f"{table} is not {encoding} text. Save it as UTF-8, or set table_encoding") from None
 
 
 def _text(name: str, value: object) -> str | None:

@@ -3,15 +3,50 @@
 import asyncio
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Annotated
 
-from raylrl import Context, Episode, Message, Reply, Row, SandboxFailure, Task
+from pydantic import AfterValidator, BaseModel, ConfigDict, NonNegativeFloat, NonNegativeInt, PositiveInt
+
+from raylrl import Context, Encoding, Episode, Message, Reply, Row, SandboxFailure, Settings, Task
 from raylrl.tasks.text2chart import evaluation, rows
 from raylrl.tasks.text2chart.code import continuation, extract_program
-from raylrl.tasks.text2chart.settings import Text2ChartSettings
 
 HERE = Path(__file__).parent
 SYNTHETIC_ROWS = HERE / "charts.jsonl"
 STDERR_KEPT = 1000
+
+
+def _absolute_folder(name: str) -> str:
+    """Rollout workers do not share the driver's working directory."""
+    folder = Path(name).expanduser().resolve()
+    if not folder.is_dir():
+        raise ValueError(f"{folder} is no folder")
+    return str(folder)
+
+
+class RewardSettings(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+    execution: NonNegativeFloat = 0.1
+    """Added if the program draws a figure with data on it, and else taken away."""
+    recall_scale: float = 10.0
+    """The describer earns this times its BERTScore recall, less the offset."""
+    recall_offset: float = 0.65
+    """That offset."""
+    bertscore_layer: NonNegativeInt = 5
+    """The encoder's layer that BERTScore reads."""
+
+
+class Text2ChartSettings(Settings):
+    reward: RewardSettings = RewardSettings()
+    pairs_per_row: PositiveInt = 1
+    """Sampled programs that the reward model learns to rank below each reference."""
+    data_type: str | None = None
+    """Keeps only the rows of this data-type."""
+    table_folder: Annotated[str, AfterValidator(_absolute_folder)] | None = None
+    """Where a row's table is looked for, if the row does not hold it."""
+    table_encoding: Encoding = "utf-8"
+    """Of the tables in that folder that have no byte-order mark, such as cp1252."""
 
 
 class Text2Chart(Task):
@@ -57,7 +92,7 @@ class Text2Chart(Task):
     async def _run(self, reply: Reply, row: Row, ctx: Context) -> None:
         try:
             result = await ctx.sandbox.run(
-                reply.info["code"], rows.tables(row, self.settings.table_folder, self.settings.data.encoding)
+                reply.info["code"], rows.tables(row, self.settings.table_folder, self.settings.table_encoding)
             )
         except SandboxFailure as failure:
             ctx.count("sandbox/failures")

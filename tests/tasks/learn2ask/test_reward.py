@@ -11,8 +11,8 @@ import pytest
 
 from raylrl.data.items import Item
 from raylrl.records import Episode, Reply
-from raylrl.tasks.learn2ask import stand_in
 from raylrl.tasks.learn2ask.evaluation import evaluation_table
+from raylrl.tasks.learn2ask.reward import format_score
 from tests.support.judge import Answer, verdict
 from tests.support.local import job_of, local_worker, read_lines, said, write_lines
 
@@ -106,7 +106,7 @@ async def test_a_prompt_file_replaces_the_rubric_and_an_absent_reference_shows_a
     ("text", "score"), [("Dry or wet?", 1), ("Dry??", 1), ("Dry? Wet?", 0.5), ("A? B? C?", 0), ("Rest.", 0), ("?", 0)]
 )
 def test_the_stand_in_counts_questions(text, score):
-    assert stand_in.format_score(text) == score
+    assert format_score(text) == score
 
 
 async def test_the_stand_in_ranks_a_question_on_target_above_an_unrelated_one():

@@ -27,12 +27,12 @@ def reward_model(llama, tmp_path_factory):
 def played(reward_model):
     """Scores given replies, with the same scorers and sandbox for every test."""
     words = (f"models.reward.path={reward_model}",)
-    router = local_worker(job_of(*words, task="text2chart"))._router
+    pools = local_worker(job_of(*words, task="text2chart")).pools
 
     def score(row, programs, descriptions=None, *more):
         job = job_of(*words, *more, task="text2chart", command="score")
         worker, texts = local_worker(job), {"coder": programs, "describer": descriptions or ["x"] * len(programs)}
-        worker._router = router
+        worker.pools = pools
         given = {name: [Reply(name, it, "stop") for it in each] for name, each in texts.items()}
         return runner.run(worker.score(Item("row", job.task.validate(row)), given)).values()
 
@@ -78,7 +78,7 @@ def test_a_table_reaches_the_program_as_utf8_however_it_was_saved(tmp_path, enco
     row = ROW | {"data-table": None}
     assert tables(row, str(tmp_path), "utf-8" if encoding == "utf-8" else "cp1252") == {"t.csv": "café,€\r\n1,2\r\n"}
     if encoding == "cp1252":  # Nothing in the file tells it from cp1251 or GBK.
-        with pytest.raises(SandboxFailure, match=r"t\.csv is not utf-8 text.*data\.encoding"):
+        with pytest.raises(SandboxFailure, match=r"t\.csv is not utf-8 text.*table_encoding"):
             tables(row, str(tmp_path))
 
 
@@ -149,5 +149,5 @@ def test_real_tables_are_staged_and_drawn(played, name, x, y):
     row = {"description": f"Mean {y} by {x}, from {table.name}.", "csv-name": table.name}
     program = f"\npd.read_csv('{table.name}').groupby('{x}')['{y}'].mean().plot.bar()"
     (inline,), _ = played(row | {"data-table": table.read_text("latin-1")}, [program])
-    (from_folder,), _ = played(row, [program], None, f"table_folder={table.parent}")
+    (from_folder,), _ = played(row, [program], None, f"table_folder={table.parent}", "table_encoding=latin-1")
     assert inline.metrics["drew"] and inline.info["chart.png"] == from_folder.info["chart.png"]

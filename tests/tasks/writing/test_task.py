@@ -1,7 +1,7 @@
 import pytest
 
 from raylrl.data.items import Item
-from raylrl.stages.dataset import check_length, read_source
+from raylrl.training.dataset import check_length, read_source
 from tests.support.local import job_of, local_worker, read_lines, real_data, write_lines
 from tests.support.runs import tiny
 
@@ -72,7 +72,7 @@ async def test_eval_gives_the_four_baselines_from_untrained_models(llama, judge)
     judge.script = script
     job = tiny_job(llama, "tldr", f"models.untrained_0.url={judge.url}", command="eval")
     episode = await local_worker(job).evaluate(Item("row", {"prompt": "It rained."}), "eval-0")
-    figures = job.task.summarize([episode])
+    metrics = job.task.summarize([episode])
     expected = {"single": 2, "parallel": 2, "sequential": 2.6, "discussion": 2.76}
-    assert {it: figures[f"baseline/{it}/gated_total_reward"] for it in expected} == pytest.approx(expected)
-    assert figures["gated_total_reward"] == episode.replies[0].reward and not job_of(task="tldr").task.frozen_models()
+    assert {it: metrics[f"baseline/{it}/gated_total_reward"] for it in expected} == pytest.approx(expected)
+    assert metrics["gated_total_reward"] == episode.replies[0].reward and not job_of(task="tldr").task.frozen_models()

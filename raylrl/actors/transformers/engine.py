@@ -1,0 +1,156 @@
+"""A transformers model as an engine: the default without a GPU."""
+
+import asyncio
+import random
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from raylrl.actors.cpu import release_freed_memory
+from raylrl.actors.engine import Engine
+from raylrl.actors.model_thread import ModelThread
+from raylrl.actors.transformers.decoder import Decoder, Patterns, Stream
+from raylrl.actors.transformers.packed_linear import pack_linears
+from raylrl.errors import UsageError
+from raylrl.models.logits import use_fp32_head
+from raylrl.models.prefix_sharing import sharing_obstacle
+from raylrl.models.weights import add_lora, load_model, trained_tensors
+from raylrl.records import Completion, Request, derive_seed
+from raylrl.sync.channel import Channel
+from raylrl.sync.layout import WeightLayout, WeightProbe
+from raylrl.sync.tensors import checksum
+
+GATHER_S = 0.03  # A step's requests arrive within moments of each other, and are cheaper to prefill together.
+ATTENTION_LAYERS = {"full_attention", "sliding_attention"}
+
+
+@dataclass(eq=False)
+class _Group:
+    streams: list[Stream]
+    done: asyncio.Future[None]
+
+
+class TransformersEngine(Engine):
+    """One thread does all work on the model, so new weights arrive between two tokens."""
+
+    async def start(self) -> None:
+        model = load_model(self.folder, self.dtype).to(self.device)
+        if others := set(getattr(model.config, "layer_types", None) or []) - ATTENTION_LAYERS:
+            raise UsageError(
+                f"The transformers engine cannot run {', '.join(sorted(others))} layers. "
+                f"Set models.{self.chat.name}.engine=vllm."
+            )
+        if self.lora_config:
+            add_lora(model, self.settings.lora)
+        use_fp32_head(model)
+        self._packed = {} if sharing_obstacle(model.config) else pack_linears(model)
+        self._weights = trained_tensors(model)
+        self._decoder = Decoder(model.eval(), self.chat.stop_ids)
+        self._patterns = Patterns(self.chat.tokenizer, len(model.get_input_embeddings().weight), self.chat.stop_ids)
+        # Rounding depends on what else is in the batch. With room for one stream, each group runs alone.
+        self._max_streams = 1 if self.is_deterministic else self.settings.sequences_at_once
+        self._thread = ModelThread(model, self.threads)
+        self._waiting: deque[_Group] = deque()
+        self._channel: Channel | None = None
+        self._loop: asyncio.Task[None] | None = None
+
+    async def _respond(self) -> None:
+        await self._thread.respond()
+
+    async def _generate(self, request: Request) -> list[Completion]:
+        streams = [Stream(request, random.Random(derive_seed(request.seed, index))) for index in range(request.n)]
+        if request.pattern:
+            for stream in streams:
+                stream.matcher = self._patterns.matcher(request.pattern)
+        group = _Group(streams, asyncio.get_running_loop().create_future())
+        self._waiting.append(group)
+        if self._loop is None or self._loop.done():
+            self._loop = asyncio.create_task(self._decode())
+        try:
+            await group.done
+        except asyncio.CancelledError:  # The decoder drops finished streams at its next token.
+            for stream in streams:
+                stream.completion.finish_reason = "abort"
+            if group in self._waiting:
+                self._waiting.remove(group)
+            raise
+        return [stream.completion for stream in streams]
+
+    async def _decode(self) -> None:
+        await asyncio.sleep(GATHER_S)
+        active: list[_Group] = []
+        while active or self._waiting:
+            if not active:
+                await self._serving.wait()
+            admitted = self._take_waiting() if self._serving.is_set() else []
+            active += admitted
+            try:
+                if admitted:
+                    await self._thread.run(self._decoder.admit, [group.streams for group in admitted])
+                await self._thread.run(self._decoder.step)
+            except Exception as error:  # The batch is lost; its callers hear why.
+                self._decoder.clear()
+                for group in active:
+                    if not group.done.done():
+                        group.done.set_exception(error)
+            for group in active:
+                if not group.done.done() and all(stream.is_finished for stream in group.streams):
+                    group.done.set_result(None)
+            active = [group for group in active if not group.done.done()]
+            if not active:
+                self._decoder.clear()  # It still holds any streams that were cancelled during this token.
+        release_freed_memory()
+
+    def _take_waiting(self) -> list[_Group]:
+        running = len(self._decoder.running)
+        if running > self._max_streams // 2:  # Admitting copies the cache, so it waits for room worth the copy.
+            return []
+        taken: list[_Group] = []
+        while self._waiting and (not running or running + len(self._waiting[0].streams) <= self._max_streams):
+            taken.append(self._waiting.popleft())
+            running += len(taken[-1].streams)
+        return taken
+
+    async def logprobs(self, ids: list[int]) -> list[float]:
+        return await self._thread.run(self._logprobs, ids)
+
+    @torch.inference_mode()
+    def _logprobs(self, ids: list[int]) -> list[float]:
+        tokens = torch.tensor(ids, device=self.device)
+        logits = self._decoder.model(input_ids=tokens[None, :-1], use_cache=False).logits[0]
+        return logits.float().log_softmax(-1).gather(1, tokens[1:, None])[:, 0].tolist()
+
+    async def _stale_tensors(self, expected: WeightProbe) -> list[str]:
+        return await self._thread.run(
+            lambda: [it for it, own in self._held() if checksum(own) != expected.checksums[it]]
+        )
+
+    def _held(self) -> Iterator[tuple[str, Tensor]]:
+        """Every copy of each trained tensor."""
+        yield from self._weights.items()
+        yield from (
+            (name, it.weight.to_dense().to(self.dtype)) for name, it in self._packed.items() if name in self._expected
+        )
+
+    async def join_channel(self, address: tuple[str, int], first_rank: int, size: int, timeout_s: float) -> None:
+        device = self._decoder.model.device  # With its index, under which NCCL keeps the connection.
+        if self._channel:
+            self._channel.close()
+        self._channel = await self._thread.run(Channel, address, first_rank, size, device, timeout_s)
+
+    async def _load(self, version: int, layout: WeightLayout, tensors: Iterator[tuple[str, Tensor]] | None) -> None:
+        if tensors is None:
+            assert self._channel is not None
+            tensors = self._channel.receive(layout)
+        await self._thread.run(self._copy_in, version, tensors)
+
+    def _copy_in(self, version: int, tensors: Iterator[tuple[str, Tensor]]) -> None:
+        for name, tensor in tensors:
+            if name in self._packed:
+                self._packed[name].load(tensor)
+            if name in self._weights or name not in self._packed:  # A tied embedding is in both.
+                self._weights[name].data.copy_(tensor)
+        self._decoder.version = version

@@ -1,0 +1,179 @@
+"""One replica of a service: the Ray actor that hosts it, and the handle by which any process calls it."""
+
+import asyncio
+import os
+import time
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field
+from importlib import import_module
+from typing import Any, Literal
+
+import ray
+
+from raylrl.cluster.jobs import leave_uploaded_folder
+from raylrl.cluster.resources import Resources
+from raylrl.cluster.waiting import ProgressProbe, RetryBudget, with_deadline
+from raylrl.config.settings import Timeouts
+from raylrl.errors import ReplicaLeaving, RoleException, RunError
+from raylrl.imports import quick_imports
+from raylrl.liveness import process_activity
+
+MAX_CALLS_AT_ONCE = 100_000  # Requests that wait for weights must never crowd out the sync that brings them.
+DRAIN_POLL_S = 0.1
+State = Literal["starting", "loaded", "serving", "leaving", "ended"]
+
+
+@dataclass(frozen=True)
+class Service:
+    """How to start one replica of an engine, a scorer, the sandbox, a remote model's client or a rollout worker."""
+
+    role: str
+    """Its name in messages."""
+    import_path: str
+    """`module:Class`, so that whoever starts it need not import torch or vLLM. The class has an async `start`."""
+    arguments: tuple[Any, ...] = field(repr=False)
+    resources: Resources | None = None
+    """Without any, it runs on the driver's node and reserves nothing: a head node often offers no CPUs."""
+    environment: dict[str, str] = field(default_factory=dict, repr=False)
+    slots: int = 1
+    """The sequences, programs or calls that it works on at once."""
+    needs_weights: bool = False
+    """Whether it may serve only weights that a learner has sent."""
+
+
+@ray.remote(max_concurrency=MAX_CALLS_AT_ONCE, concurrency_groups={"beside_loading": 1})
+class ServiceActor:
+    """The one Ray actor class that hosts a service."""
+
+    def __init__(self, label: str) -> None:
+        self._label = label
+        self._service: Any = None
+        self._requests_begun = self._requests_ended = self._requests_answered = 0
+        self._is_leaving = False
+
+    def __repr__(self) -> str:
+        return getattr(self, "_label", "ServiceActor")
+
+    async def node(self) -> str:
+        return str(ray.get_runtime_context().get_node_id())
+
+    async def start(self, import_path: str, environment: dict[str, str], *arguments: Any) -> None:
+        os.environ.update(environment)
+        leave_uploaded_folder()
+        module, _, name = import_path.partition(":")
+        with quick_imports():
+            self._service = getattr(import_module(module), name)(*arguments)
+        await self._service.start()
+
+    @ray.method(concurrency_group="beside_loading")
+    async def loading_progress(self) -> object:
+        """This runs on a thread of its own, as loading a model blocks the actor's main one."""
+        return process_activity()
+
+    async def progress(self) -> object:
+        """The value changes while requests are being answered, or while the service waits for another role."""
+        return self._requests_answered, self._service.progress() if hasattr(self._service, "progress") else None
+
+    async def health(self) -> str | None:
+        """Raises or hangs if the service is broken. A healthy client of a server that is down returns the cause."""
+        return await self._service.health() if hasattr(self._service, "health") else None
+
+    async def call(self, method: str, *arguments: Any) -> Any:
+        """For the driver's commands, such as the parts of a weight sync."""
+        try:
+            return await getattr(self._service, method)(*arguments)
+        except Exception as error:  # A model's text may hold half a character, and Ray dies of sending one.
+            error.args = tuple(
+                it.encode(errors="backslashreplace").decode() if isinstance(it, str) else it for it in error.args
+            )
+            raise
+
+    async def serve(self, method: str, *arguments: Any) -> Any:
+        """For requests. A leaving engine gets no more weights, so it refuses a caller that has yet to hear of that."""
+        if self._is_leaving:
+            raise ReplicaLeaving
+        self._requests_begun += 1
+        try:
+            answer = await self.call(method, *arguments)
+        finally:
+            self._requests_ended += 1
+        self._requests_answered += 1
+        return answer
+
+    async def drain(self) -> None:
+        """Refuses new requests, and returns once those in flight have ended."""
+        self._is_leaving = True
+        while self._requests_begun > self._requests_ended:
+            await asyncio.sleep(DRAIN_POLL_S)
+
+
+class Stub:
+    """Stands for a service in another process. Each call of one of its methods is one RPC.
+
+    Annotate it with the service's class, so that readers and mypy can follow the call.
+    """
+
+    def __init__(self, send: Callable[[str, tuple[Any, ...]], Awaitable[Any]]) -> None:
+        self._send = send
+
+    def __getattr__(self, method: str) -> Callable[..., Awaitable[Any]]:
+        return lambda *arguments: self._send(method, arguments)
+
+
+class Replica:
+    """A handle on one `ServiceActor`. Its `Pool` makes it, and sends copies to the processes that call it."""
+
+    def __init__(self, service: Service, number: int, timeouts: Timeouts) -> None:
+        self.role, self.number, self.timeouts = service.role, number, timeouts
+        self.state: State = "starting"
+        self.node: str | None = None
+        self.outage: str | None = None
+        """Why the server behind it was down at its last health check, if it was."""
+        self.retries: RetryBudget | None = None
+        """How often it may be replaced if it fails before it has served. None for one that only added capacity."""
+        self.launched_at = time.monotonic()
+        options = _actor_options(service.resources)
+        self.actor = ServiceActor.options(**options).remote(f"{service.role} {number}")  # type: ignore[attr-defined]
+
+    async def place(self, deadline: str = "start_s") -> None:
+        """Returns once Ray has given it a node."""
+        self.node = await self.wait(self.actor.node.remote(), deadline, "" if self.node else "waiting for a node")
+
+    async def start(self, service: Service) -> None:
+        await self.place()
+        work = self.actor.start.remote(service.import_path, service.environment, *service.arguments)
+        try:
+            await self.wait(work, "start_s", "loading", self.actor.loading_progress.remote)
+        except RoleException as error:  # Restarting the run would only load as much again, and fail alike.
+            raise RunError(str(error)) from None
+
+    def stub(self, deadline: str) -> Any:
+        """Its service, for the driver's commands."""
+        return Stub(lambda method, arguments: self.wait(self.actor.call.remote(method, *arguments), deadline))
+
+    async def check_health(self) -> None:
+        self.outage = await self.wait(self.actor.health.remote(), "health_s", "a health check")
+
+    async def wait(self, work: Any, deadline: str, request: str = "", progress: ProgressProbe | None = None) -> Any:
+        """The result of a call to its actor. `deadline` names one of the `timeouts` settings."""
+        timeout_s, setting, nodes = (
+            getattr(self.timeouts, deadline),
+            f"timeouts.{deadline}",
+            [self.node] if self.node else [],
+        )
+        return await with_deadline(
+            timeout_s, work, role=self.role, setting=setting, request=request, nodes=nodes, progress=progress
+        )
+
+    def stop(self) -> None:
+        self.state = "ended"
+        ray.kill(self.actor)
+
+
+def _actor_options(resources: Resources | None) -> dict[str, Any]:
+    if resources is None:
+        return {"num_cpus": 0, "label_selector": {"ray.io/node-id": ray.get_runtime_context().get_node_id()}}
+    others = {name: it for name, it in resources.bundle.items() if name not in ("CPU", "GPU")}
+    # Tensor-parallel workers are the actor's child processes and use its GPUs, so it needs no placement group.
+    counts = {"num_cpus": resources.bundle["CPU"], "num_gpus": resources.gpus}
+    return counts | {"resources": others, "label_selector": resources.labels}

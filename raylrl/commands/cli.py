@@ -1,0 +1,102 @@
+"""The `raylrl` command. Results go to standard output; progress and errors to standard error."""
+
+import os
+import signal
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+from importlib.metadata import version
+
+from raylrl.console import only_results, say
+from raylrl.errors import RunError, UsageError, did_you_mean
+from raylrl.imports import quick_imports
+
+COMMANDS = {
+    "run": ("raylrl.run", "task=NAME", "train"),
+    "check": ("raylrl.commands.check", "task=NAME [--smoke]", "find what would fail, and size the roles"),
+    "rows": ("raylrl.commands.rows", "task=NAME data.train=FILE", "print the validated rows"),
+    "prepare": ("raylrl.commands.prepare", "task=NAME data.train=RAW output=FILE", "turn raw logs into rows"),
+    "score": ("raylrl.commands.score", "task=NAME replies=FILE", "reward given replies"),
+    "eval": ("raylrl.commands.evaluate", "task=NAME", "evaluate a model without training"),
+    "export": ("raylrl.commands.export", "RUN_DIR step=N", "write a standard model from a checkpoint"),
+    "view": ("raylrl.commands.view", "RUN_DIR [RUN_DIR ...]", "open a run's page, or compare runs"),
+    "selftest": ("raylrl.commands.selftest.command", "", "prove this machine or cluster, on tiny models"),
+}
+WITHOUT_A_TASK = ("export", "view", "selftest")
+HELP = {"-h", "--help"}
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Returns the exit status: 0 done, 2 bad settings or data, 1 anything else."""
+    words = list(sys.argv[1:] if arguments is None else arguments)
+    if not words:
+        print(_usage(), file=sys.stderr)
+        return 2
+    if not sys.stderr.isatty():  # A job's log is plain lines.
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+        os.environ.setdefault("RAY_COLOR_PREFIX", "0")
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell starts background jobs with it ignored.
+    try:
+        if "--version" in words:
+            print(f"raylrl {version('raylrl')}")
+        elif HELP & set(words) or words[0] == "help":
+            print(_help([it for it in words if "=" in it]))
+        else:
+            with only_results():
+                _dispatch(words[0], words[1:])
+    except RunError as error:
+        from raylrl.cluster.jobs import missing_upload_hint
+
+        print(f"raylrl: {error}{missing_upload_hint(str(error))}", file=sys.stderr)
+        return 2 if isinstance(error, UsageError) else 1
+    except KeyboardInterrupt:
+        print("raylrl: interrupted.", file=sys.stderr)
+        return 1
+    except BrokenPipeError:  # As after `| head`. Python would complain again when it flushes at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 0 if words[0] == "rows" or HELP & set(words) else 1
+    return 0
+
+
+def _dispatch(command: str, words: list[str]) -> None:
+    from raylrl.cluster.connection import cluster_gpus, local_gpus
+    from raylrl.commands.arguments import CheckOptions, load_job, take_options
+
+    if command not in COMMANDS:
+        raise UsageError(f'Unknown command "{command}". {did_you_mean(command, COMMANDS)}')
+    if command in WITHOUT_A_TASK:
+        import_module(COMMANDS[command][0]).main(words)
+        return
+    options, words = take_options(words) if command == "check" else (CheckOptions(), words)
+    job = load_job(words, local_gpus if command == "rows" else cluster_gpus, command)
+    say(f"Task {job.spec.code.name}, profile {job.settings.profile}.")
+    if command != "rows":
+        job.spec.code.check_installed()
+        for note in job.task.notes():
+            say(note)
+    with quick_imports():
+        module = import_module(COMMANDS[command][0])
+    if command == "check":
+        module.main(job, options)
+    else:
+        module.main(job)
+
+
+def _help(words: list[str]) -> str:
+    if not any(it.removeprefix("--").startswith(("task=", "config=")) for it in words):
+        return _usage()
+    from raylrl.commands.arguments import take_options
+    from raylrl.commands.help import task_help
+
+    return task_help(take_options(words)[1])
+
+
+def _usage() -> str:
+    from raylrl.tasks.loading import BUILT_IN, task_names
+
+    commands = [f"  raylrl {f'{name} {words}':<48}{purpose}" for name, (_, words, purpose) in COMMANDS.items()]
+    tasks = {name: BUILT_IN[name].purpose if name in BUILT_IN else "from another package" for name in task_names()}
+    listed = [f"  {name:<14}{purpose}" for name, purpose in (tasks | {"./file.py": "your own"}).items()]
+    settings = "A command with a task takes key=value settings and config=FILE.yaml."
+    more = "`raylrl run task=NAME --help` lists that task's settings, and `raylrl --version` gives the version."
+    return "\n".join(["Usage:", *commands, "", "Tasks:", *listed, "", settings, more])

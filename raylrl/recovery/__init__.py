@@ -1,1 +1,0 @@
-"""What keeps a run alive, and what ends it in good order."""

@@ -1,0 +1,135 @@
+"""One attempt of a user's own agent: each of its calls is sampled, recorded, and joined to the one that it extends."""
+
+import asyncio
+from bisect import bisect_left
+from dataclasses import dataclass
+from typing import Any, Self
+
+from raylrl.errors import ContextOverflow, ModelFailure, PromptTooLong
+from raylrl.messages import Message
+from raylrl.records import Reply
+from raylrl.rollout.openai_api import ApiError, ChatRequest, Json, Session, completion, shared_server
+from raylrl.rollout.sampler import Sampler
+from raylrl.rollout.tool_loop import as_assistant_message
+
+GROUP = "endpoint"
+
+
+@dataclass(frozen=True)
+class RecordedCall:
+    reply: Reply
+    keys: list[Any] | None
+    """Its request and its answer, as `_match_key` gives them. None if the agent saw only a part of the tokens."""
+
+
+class OpenEndpoint:
+    def __init__(self, model: Sampler, trajectory_id: str) -> None:
+        self._is_eval = model.episode.is_eval
+        self.model, self._model, self._chat, self._id = model.name, model, model.chat, trajectory_id
+        self._calls: list[RecordedCall] = []
+        self._failure: Exception | None = None
+        self._overflow: PromptTooLong | None = None
+        self._answering: set[asyncio.Task[Any]] = set()
+        self._is_open = False
+
+    async def __aenter__(self) -> Self:
+
+        self._server, self._is_open = shared_server(), True
+        self.base_url = self._server.base_url
+        self.api_key = self._server.admit(Session(self.model, self._complete, asyncio.get_running_loop()))
+        return self
+
+    async def __aexit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        """A failure of ours is raised as itself, whatever the agent made of it."""
+        self._server.revoke(self.api_key)
+        self._is_open = False
+        for task in self._answering:
+            task.cancel()
+        if self._failure and isinstance(error, Exception | None):
+            raise self._failure from None
+        if self._overflow and isinstance(error, Exception):
+            kind = ContextOverflow if self._calls else ModelFailure
+            raise kind(f"the agent gave up, as {self._overflow}", "too_long") from None
+
+    @property
+    def reply(self) -> Reply:
+        if self._is_open:
+            raise ValueError("read an endpoint's reply after its `async with` block")
+        if not self._calls:
+            raise self._overflow or ValueError("the agent made no call to the endpoint; give it base_url and api_key")
+        *earlier, last = (it.reply for it in self._calls)
+        last.earlier, last.group, last.metrics["turns"] = earlier, GROUP, len(self._calls)
+        last.ending = "context" if self._overflow else "length" if last.truncated else "answered"
+        return last
+
+    async def _complete(self, request: ChatRequest) -> Json:
+        if not self._is_open:
+            raise ApiError("This endpoint has closed.", 401, "invalid_api_key")
+        self._answering.add(task := asyncio.create_task(self._answer(request)))
+        task.add_done_callback(self._answering.discard)
+        try:
+            return await task
+        except ApiError:
+            raise
+        except PromptTooLong as error:
+            is_ended, self._overflow = self._model.episode.ends_overflows and self._calls and not self._overflow, error
+            if is_ended:
+                return completion(self.model, {"role": "assistant", "content": ""}, "length", self._chat.max_length, 0)
+            raise ApiError(f"{error}.", code="context_length_exceeded") from None
+        except Exception as error:
+            self._failure = error
+            raise ApiError(str(error), 500, "server_error") from None
+
+    async def _answer(self, request: ChatRequest) -> Json:
+        messages = request.conversation()
+        keys, parent = list(map(_match_key, messages)), None
+        for call in self._calls:
+            if call.keys and len(call.keys) < len(keys) and keys[: len(call.keys)] == call.keys:
+                parent = call if parent is None or len(call.keys) >= len(parent.keys or []) else parent
+        try:
+            after = parent and self._model.ids_after(parent.reply, messages[len(parent.keys or []) :])
+            ids = after or self._chat.encode_prompt(messages)
+        except PromptTooLong:
+            raise
+        except ValueError as error:
+            raise ApiError(f"{error}.") from None
+        max_tokens = request.max_completion_tokens or request.max_tokens
+        own = request.model_dump(include={"temperature", "top_p"}, exclude_none=True) if self._is_eval else {}
+        reply = await self._model.one_turn(messages, ids, self._model.sampling(own), max_tokens, salt=self._id)
+        reply.id, reply.parent = f"{self._id}/{len(self._calls)}", parent.reply.id if parent else None
+        is_cut, self._overflow = self._cut_at_stop(reply, request.stops), None
+        said = self._said(reply, request)
+        self._calls.append(RecordedCall(reply, None if is_cut else [*keys, _match_key(said)]))
+        return completion(self.model, said, reply.finish_reason, len(ids), len(reply.token_ids))
+
+    def _said(self, reply: Reply, request: ChatRequest) -> Message:
+        if request.reads_calls and not reply.truncated and (parsed := self._model.read_calls(reply)).calls:
+            said, thinking = as_assistant_message(reply, parsed), parsed.thinking
+            for stop in request.stops:
+                said["content"] = said["content"].partition(stop)[0]
+        else:
+            thinking, end, answer = reply.text.rpartition("</think>")
+            said = {"role": "assistant", "content": answer.lstrip() if end else answer}
+        return said | {"reasoning_content": thinking.removeprefix("<think>").strip()} if thinking else said
+
+    def _cut_at_stop(self, reply: Reply, stops: list[str]) -> bool:
+        """Leaves the reply as it would be had the engine stopped at the token that completed the string."""
+        if not any(it in reply.text for it in stops):
+            return False
+
+        def has_stop(count: int) -> bool:
+            return any(it in self._chat.decode(reply.token_ids[:count]) for it in stops)
+
+        count = bisect_left(range(len(reply.token_ids) + 1), True, key=has_stop)
+        reply.token_ids, reply.logprobs, reply.finish_reason = reply.token_ids[:count], reply.logprobs[:count], "stop"
+        kept = bisect_left(reply.version_starts, count)
+        reply.versions, reply.version_starts = reply.versions[:kept], reply.version_starts[:kept]
+        text = self._chat.decode(reply.token_ids)
+        reply.text = text[: min(text.index(it) for it in stops if it in text)]
+        return True
+
+
+def _match_key(message: Message) -> Any:
+    """What identifies a message that an agent sends back. Clients trim text, and rewrite a call's id and JSON."""
+    calls = [it["function"] for it in message.get("tool_calls", [])]
+    return message["role"], message["content"].strip(), calls, message.get("tools")

@@ -1,0 +1,73 @@
+"""What one episode has done so far: its replies, its seeds, and its use of each model."""
+
+import asyncio
+import itertools
+from collections import Counter, defaultdict
+from contextlib import nullcontext
+from typing import Any
+
+from raylrl.cluster.balancer import Affinity
+from raylrl.cluster.replica import Stub
+from raylrl.config.models import START
+from raylrl.records import Reply, Usage, derive_seed
+from raylrl.rollout.pool_client import PoolClient
+from raylrl.tasks.job import Job
+
+
+class EpisodeState:
+    def __init__(self, job: Job, pools: PoolClient, episode_id: str, *, is_eval: bool = False) -> None:
+        self.job, self.settings, self.pools = job, job.settings, pools
+        self.episode_id, self.is_eval = episode_id, is_eval
+        self.ends_overflows = False
+        """Whether a trajectory that fills its context just ends, as the task does not handle that error."""
+        self.counts: Counter[str] = Counter()
+        self.usage: dict[str, Usage] = defaultdict(Usage, {"judge": Usage()} if job.settings.has_model("judge") else {})
+        self.policy_replies: list[Reply] = []
+        self.answers = 0
+        self._groups = itertools.count()
+        self._asked: Counter[int] = Counter()
+        self._branches: Counter[Reply] = Counter()
+        self._affinities: dict[str, Affinity] = defaultdict(Affinity)
+        # One at a time, an episode's calls return in the order that its code made them.
+        self._call_lock = asyncio.Lock() if job.settings.deterministic else nullcontext()
+
+    def service(self, pool: str, *, load: int = 1, slots: int = 1, is_sticky: bool = False) -> Any:
+        """A stub for the pool's service. Sticky requests all go to one replica, which has their prefix cached."""
+
+        async def send(method: str, arguments: tuple[Any, ...]) -> Any:
+            affinity, request = self._affinities[pool] if is_sticky else None, f"{method} for episode {self.episode_id}"
+            async with self._call_lock:
+                return await self.pools.call(
+                    pool, method, arguments, load=load, slots=slots, affinity=affinity, request=request
+                )
+
+        return Stub(send)
+
+    def next_seed(self, *call: object) -> int:
+        """The seed depends on what is asked, not on the order in which a task's concurrent calls happen to run."""
+        key = derive_seed(*call)
+        self._asked[key] += 1
+        return derive_seed(self.settings.seed, self.episode_id, key, self._asked[key])
+
+    def next_group(self) -> str:
+        return str(next(self._groups))
+
+    def add_group(self, replies: list[Reply]) -> list[Reply]:
+        """Gives one call's replies their ids and a group of their own. Returns them."""
+        group = self.next_group()
+        for index, reply in enumerate(replies):
+            reply.group, reply.id = group, f"{self.episode_id}/{group}.{index}"
+        if replies[0].model in self.job.task.policies:
+            self.policy_replies += replies
+        elif not replies[0].model.endswith(START):
+            self.answers += len(replies)
+        return replies
+
+    def add_turn(self, before: Reply, turn: Reply) -> Reply:
+        """Makes `turn` stand for the trajectory, in the place of `before`. Returns it."""
+        self._branches[before] += 1
+        turn.id, turn.parent = f"{before.id}+{self._branches[before]}", before.id
+        turn.group, turn.earlier = before.group, before.turns
+        if turn.model in self.job.task.policies:
+            self.policy_replies = [*(it for it in self.policy_replies if it is not before), turn]
+        return turn

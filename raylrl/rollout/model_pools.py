@@ -1,0 +1,82 @@
+"""The driver's pools: one for each model that a task calls, and one for the sandbox. Each starts on first use."""
+
+from collections.abc import Collection
+
+from raylrl.cluster.jobs import keys_for_models
+from raylrl.cluster.pool import Pool
+from raylrl.cluster.replica import Service
+from raylrl.cluster.resources import SANDBOX, pool_resources
+from raylrl.config.models import ModelSettings
+from raylrl.models.files import is_reward_model
+from raylrl.rollout.pool_client import Roster
+from raylrl.tasks.job import Job
+
+ENGINES = {  # By the setting models.NAME.engine. Each is a subclass of raylrl.actors.engine.Engine.
+    "vllm": "raylrl.actors.vllm_engine:VllmEngine",
+    "transformers": "raylrl.actors.transformers.engine:TransformersEngine",
+}
+SCORER_SLOTS = 2  # One call at work, and one ready to follow it.
+
+
+class ModelPools:
+    def __init__(self, job: Job, trained: Collection[str] = (), *, waits_out_outages: bool = False) -> None:
+        """The engines of `trained` models serve only weights that a learner has sent."""
+        self._task, self._settings, self._api_keys = job.task, job.settings.shared(), job.api_keys()
+        self._trained, self._waits_out_outages = trained, waits_out_outages
+        self._untrained: set[str] = set()
+        self.running: dict[str, Pool] = {}
+
+    def get(self, name: str) -> Pool | None:
+        """Starts the pool if it is not running. A reward model that is not trained yet has none."""
+        if name in self.running or name in self._untrained:
+            return self.running.get(name)
+        if name == self._task.reward_model and not is_reward_model(self._settings.models[name]):
+            self._untrained.add(name)
+            return None
+        service = self.service(name)
+        self.running[name] = Pool(service, service.resources.count if service.resources else 1, self._settings)
+        return self.running[name]
+
+    def stop(self, name: str) -> None:
+        """It starts again on its next use."""
+        self._untrained.discard(name)
+        if name in self.running:
+            self.running.pop(name).stop()
+
+    def set_model(self, name: str, model: ModelSettings) -> None:
+        """Stops the pool, whose next replicas then start from `model`."""
+        self._settings = self._settings.model_copy(update={"models": self._settings.models | {name: model}})
+        self.stop(name)
+
+    def roster(self) -> Roster:
+        roster: Roster = dict.fromkeys(self._untrained)
+        for name, pool in self.running.items():
+            try:
+                roster[name] = pool.serving()
+            except Exception as error:  # The workers that wait for this pool raise it in their turn.
+                roster[name] = error
+        return roster
+
+    def service(self, name: str) -> Service:
+        settings = self._settings
+        resources, keys = pool_resources(settings, name), keys_for_models(settings)
+        if name == SANDBOX:
+            path = "raylrl.actors.sandbox:SandboxService"
+            return Service("The sandbox", path, (settings,), resources, slots=settings.sandbox.concurrency)
+        model = settings.models[name]
+        if model.url:  # It stays on the driver's node, as it writes verdicts into the run folder.
+            path = "raylrl.actors.remote.model:RemoteModel"
+            arguments = name, settings, self._api_keys.get(name), self._waits_out_outages
+            return Service(f"The client of {name}", path, arguments, slots=model.concurrency)
+        if name in self._task.scorers:
+            path = "raylrl.actors.scorer:ScorerService"
+            return Service(f"The scorer {name}", path, (name, settings), resources, keys, SCORER_SLOTS)
+        return Service(
+            role=f"The {model.engine_name} engine of {name}",
+            import_path=ENGINES[model.engine_name],
+            arguments=(name, settings, name in self._trained),
+            resources=resources,
+            environment=keys,
+            slots=model.sequences_at_once,
+            needs_weights=name in self._trained,
+        )

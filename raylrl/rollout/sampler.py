@@ -1,0 +1,184 @@
+"""Sampling from one model within an episode: messages go in, and replies come out with their exact tokens."""
+
+import time
+from collections.abc import Awaitable, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+from raylrl.config.models import START, Sampling
+from raylrl.errors import ContextOverflow, ModelFailure, PromptTooLong, UsageError
+from raylrl.messages import Message, as_turns, split_prefill, uses_tools
+from raylrl.models.chat import Chat
+from raylrl.models.tool_calls import Parsed
+from raylrl.records import ChatQuery, ChatResult, Reply, Request, VerdictFormat
+from raylrl.rollout.episode import EpisodeState
+from raylrl.tasks.verdicts import complete_verdicts
+
+if TYPE_CHECKING:  # A rollout worker must not import torch.
+    from raylrl.actors.engine import Engine
+    from raylrl.actors.remote.model import RemoteModel
+
+
+class Sampler:
+    """`raylrl.tasks.api.Model` documents the public methods. An alias uses its target, with its own settings."""
+
+    def __init__(self, name: str, episode: EpisodeState) -> None:
+        self.name, self.episode = name, episode
+        self._target = episode.settings.target_of(name)
+        self._is_remote = bool(episode.settings.models[self._target].url)
+        self._is_policy = name in episode.job.task.policies
+
+    @property
+    def chat(self) -> Chat:
+        return self.episode.job.chat(self._target)
+
+    async def sample(
+        self, messages: Sequence[Message] | str, n: int = 1, *, pattern: str | None = None, **sampling: Any
+    ) -> list[Reply]:
+        if pattern and self._is_policy and not self.episode.is_eval:
+            raise ValueError("a trained model cannot be held to a pattern: the learner would not apply the same mask")
+        prompt = as_turns(messages)
+        query = ChatQuery(prompt, n, self.sampling(sampling), pattern)
+        return self.episode.add_group(await self._replies(query, self._encoded(prompt)))
+
+    async def continue_from(
+        self, reply: Reply, messages: Sequence[Message] | str, n: int = 1, **sampling: Any
+    ) -> list[Reply]:
+        turns = as_turns(messages)
+        query = ChatQuery(dialogue_after(reply, turns), n, self.sampling(sampling))
+        return self.episode.add_group(await self._replies(query, self.ids_after(reply, turns), parent=reply.id))
+
+    async def extend(self, reply: Reply, messages: Sequence[Message] | str, **sampling: Any) -> Reply:
+        turns = as_turns(messages)
+        try:
+            prompt, ids = dialogue_after(reply, turns), self.ids_after(reply, turns)
+            return self.episode.add_turn(
+                reply, await self.one_turn(prompt, ids, self.sampling(sampling), salt=reply.id)
+            )
+        except PromptTooLong as error:
+            if not self._is_policy:
+                raise
+            # A second overflow always raises, or a task that extends in a loop might never end.
+            if not self.episode.ends_overflows or reply.ending == "context":
+                raise ContextOverflow(str(error)) from None
+            reply.ending = "context"
+            return reply
+
+    async def one_turn(
+        self, prompt: list[Message], ids: list[int], sampling: Sampling, max_tokens: int | None = None, salt: str = ""
+    ) -> Reply:
+        """A reply in no group yet. `salt` names its trajectory, so that its seed does not depend on which is first."""
+        (reply,) = await self._replies(ChatQuery(prompt, 1, sampling.capped(max_tokens)), ids, salt=salt)
+        reply.sampling = sampling  # The loss and the overlong penalty go by the run's limit, not by what was left.
+        return reply
+
+    async def verdicts(
+        self,
+        prompt: list[Message],
+        n: int = 1,
+        *,
+        key: str,
+        form: VerdictFormat | None = None,
+        pattern: str | None = None,
+    ) -> ChatResult:
+        """A judge's answers, which are text and are never trained on, even if the judge is the policy."""
+        sampling, ids = self.sampling({}), self._encoded(prompt)
+        query = ChatQuery(prompt, n, sampling, form.pattern(sampling.max_tokens) if form else pattern, form, key)
+        work = (
+            self._ask_remote(query) if self._is_remote else complete_verdicts(query, lambda it: self._generate(it, ids))
+        )
+        return await self._with_usage(work, n)
+
+    def sampling(self, changes: dict[str, Any]) -> Sampling:
+        """The model's sampling settings, with those of an evaluation over them, and `changes` over those."""
+        job = self.episode.job
+        is_evaluated = self.episode.is_eval and self.name.removesuffix(START) in job.task.policies
+        for_eval = job.settings.eval.sampling.given() if is_evaluated else {}
+        return job.settings.models[self.name].sampling.changed(for_eval | changes)
+
+    def ids_after(self, reply: Reply, turns: list[Message]) -> list[int]:
+        """The prompt of the next turn: the reply's own prompt and tokens, and then `turns`."""
+        if reply.model != self._target:
+            raise ValueError(f"{self.name} cannot continue from the tokens of {reply.model}")
+        if self._is_remote:
+            return []
+        added = self.chat.encode_next_turn(reply.prompt, reply.token_ids, turns)
+        return (reply.prompt_ids or self._encoded(reply.prompt)) + reply.token_ids + added
+
+    def read_calls(self, reply: Reply) -> Parsed:
+        if not (tools := reply.prompt[0].get("tools")):
+            return Parsed(reply.text)
+        return self.chat.read_calls(reply.token_ids, tools, reply.prefill)
+
+    def require_hosted(self, method: str) -> None:
+        if self._is_remote:
+            raise UsageError(f"`{method}` needs a model that raylrl hosts, and {self.name} has a url")
+
+    def _encoded(self, prompt: list[Message]) -> list[int]:
+        return [] if self._is_remote else self.chat.encode_prompt(prompt)
+
+    async def _replies(
+        self, query: ChatQuery, ids: list[int], *, parent: str | None = None, salt: str = ""
+    ) -> list[Reply]:
+        if query.n < 1:
+            raise ValueError(f"n must be at least 1, not {query.n}")
+        if uses_tools(query.messages):
+            self.require_hosted("tools")
+        if self._is_remote:  # OpenAI's API has no prefill.
+            query = replace(query, messages=split_prefill(query.messages)[0])
+        work = self._ask_remote(query) if self._is_remote else self._generate(query, ids, salt)
+        return [
+            Reply(
+                model=self._target,
+                text=it.text or "",
+                finish_reason=it.finish_reason,
+                parent=parent,
+                prompt=query.messages,
+                prompt_ids=ids,
+                token_ids=it.token_ids,
+                logprobs=it.logprobs,
+                versions=it.versions,
+                version_starts=it.version_starts,
+                sampling=query.sampling,
+            )
+            for it in (await self._with_usage(work, query.n)).completions
+        ]
+
+    async def _generate(self, query: ChatQuery, ids: list[int], salt: str = "") -> ChatResult:
+        """One RPC to an engine. An episode's replies all come from one engine, and its verdicts from any."""
+        episode, n, sampling = self.episode, query.n, query.sampling
+        self.chat.check_fits(len(ids), sampling.max_tokens, self.name)
+        load, started = len(ids) + n * sampling.max_tokens, time.time()
+        engine: Engine = episode.service(self._target, load=load, slots=n, is_sticky=query.key is None)
+        sampled = await engine.generate(
+            Request(ids, n, sampling, episode.next_seed(self.name + salt, ids), query.pattern)
+        )
+        tokens = sum(len(it.token_ids) for it in sampled)
+        if self._target.removesuffix(START) not in episode.job.task.policies:
+            episode.pools.count_judge_tokens(len(ids) + tokens)
+        completions = [replace(it, text=self.chat.decode(it.token_ids)) for it in sampled]
+        return ChatResult(completions, len(ids), tokens, time.time() - started)
+
+    async def _ask_remote(self, query: ChatQuery) -> ChatResult:
+        model: RemoteModel = self.episode.service(self._target)
+        result = await model.answer(query)
+        self.episode.pools.count_judge_tokens(result.prompt_tokens + result.completion_tokens)
+        return result
+
+    async def _with_usage(self, work: Awaitable[ChatResult], n: int) -> ChatResult:
+        """Adds a frozen model's call to the episode's usage, whether it answers or fails."""
+        if self._is_policy:
+            return await work
+        usage = self.episode.usage[self.name]
+        try:
+            result = await work
+        except ModelFailure as error:
+            usage.calls += n
+            usage.failures[error.kind] += n
+            raise
+        usage.add(result)
+        return result
+
+
+def dialogue_after(reply: Reply, turns: list[Message]) -> list[Message]:
+    return [*split_prefill(reply.prompt)[0], {"role": "assistant", "content": reply.prefill + reply.text}, *turns]

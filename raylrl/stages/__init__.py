@@ -1,1 +1,0 @@
-"""The parts of a run around the RL loop."""

@@ -1,0 +1,75 @@
+"""Which settings may differ when a run resumes: where it runs, for how long, and how hard it is pushed."""
+
+from collections.abc import Iterator
+from fnmatch import fnmatchcase
+from typing import Any
+
+from raylrl.config.secrets import MASK, without_secrets
+from raylrl.errors import UsageError
+from raylrl.store.checkpoints import Checkpoint
+
+RUN_SETTINGS = (
+    "steps epochs staleness deterministic on_judge_failure judge_outage_* batch.group_size batch.passes "
+    "batch.minibatches batch.refills batch.max_empty_steps advantage.* overlong.* loss.* kl.* ppo.* sandbox.* eval.* "
+    "sync.* checkpoint.* recovery.* guards.* budget.* rollout.* cluster.* timeouts.* timeline wandb.* *_timeout_s"
+)
+MODEL_SETTINGS = (
+    "sampling.* attempts replicas cpus accelerator labels* engine engine_kwargs* gpus cpu_share tensor_parallel dtype "
+    "max_model_len gpu_memory_utilization merge_folder url api_key_env concurrency *_per_minute structured_output "
+    "timeout_s retries lr lr_* betas weight_decay max_grad_norm learner.*"
+)
+MAY_CHANGE = [*RUN_SETTINGS.split(), *(f"models.*.{it}" for it in MODEL_SETTINGS.split())]
+# Files move from job to job. What they hold is compared, as the checkpoint's `inputs`. So is a model that is on disk.
+PATHS = (
+    "output",
+    "verdicts",
+    "task",
+    "data.train",
+    "data.eval",
+    "data.encoding",
+    "data.typed_cells",
+    "data.skip_totals",
+    "prompts.*",
+)
+# With each of these at 0, there are no held-out rows, no checkpoints, and no KL reference.
+STAYS_ON, STAYS_OFF = ("eval.every", "checkpoint.every"), ("eval.every", "kl.coef")
+
+
+def allowed_changes(checkpoint: Checkpoint, settings: dict[str, Any], inputs: dict[str, str]) -> list[str]:
+    """A phrase for each setting that has changed. Raises if one of them may not."""
+    allowed, refused = list[str](), list[str]()
+    for key, before, now in _differences(without_secrets(checkpoint.settings), settings):
+        if not (_matches(key, PATHS) or (key in checkpoint.inputs and key in inputs)):
+            is_switched = (key in STAYS_ON and not now) or (key in STAYS_OFF and not before)
+            is_allowed = _matches(key, MAY_CHANGE) and not is_switched
+            (allowed if is_allowed else refused).append(f"{key} was {_shown(before)}, and is now {_shown(now)}")
+    for key in (it for it in checkpoint.inputs | inputs if checkpoint.inputs.get(it) != inputs.get(it)):
+        what = f"was {checkpoint.inputs[key]}" if key == "task" else "does not give what it gave before"
+        refused.append(f"{key} {what}")
+    if refused:
+        raise UsageError(
+            f"This output holds a run that cannot resume with these settings: {'; '.join(refused)}. "
+            "Give it the settings in its config.yaml, or choose another output."
+        )
+    return allowed
+
+
+def _differences(before: dict[str, Any], now: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any, Any]]:
+    """A setting that only one release has is no difference. An entry of a table that the user fills is one."""
+    is_table = prefix == "models." or prefix.endswith(
+        ("_kwargs.", "extra_body.", "labels.", "data.columns.", "deepspeed.", "special_tokens.")
+    )
+    for name in before | now if is_table else (it for it in before if it in now):
+        old, new = before.get(name), now.get(name)
+        if isinstance(old, dict) and isinstance(new, dict):
+            yield from _differences(old, new, f"{prefix}{name}.")
+        elif old not in (new, MASK):  # What was masked when it was stored cannot be compared.
+            yield f"{prefix}{name}", old, new
+
+
+def _matches(key: str, patterns: tuple[str, ...] | list[str]) -> bool:
+    return any(fnmatchcase(key, it) for it in patterns)
+
+
+def _shown(value: Any) -> str:
+    return "unset" if value is None else "set" if isinstance(value, dict) else str(value)

@@ -1,0 +1,176 @@
+"""The run folder: the files in it. docs/run-folder.md gives the format."""
+
+import hashlib
+import json
+import math
+import os
+import re
+from collections import deque
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path, PurePosixPath
+from typing import Any, Literal
+
+import yaml
+
+from raylrl.config.secrets import without_secrets
+from raylrl.config.settings import Settings
+from raylrl.errors import StorageError, UsageError
+from raylrl.filesystem import Store, absolute, flush_to_disk, join_path, storage_errors, write_whole
+from raylrl.records import SET_ASIDE, Episode, Reply
+
+FORMAT = 1
+METRICS, PAIRS, SETTINGS = "metrics.jsonl", "stages/pairs.jsonl", "config.yaml"
+TIMELINE, WARMED_UP = "timeline.json", "stages/sft"
+PAGE, WANDB_STATE = "report.html", "wandb.json"
+TIMELINE_OPENING = "[\n"  # The trace format allows a list that is never closed, so a run can append to it.
+PREPARED = ("rows/train.json", "rows/eval.json")
+
+
+class RunFolder:
+    """What the disk does not take now stays in a backlog, and is written in its order later."""
+
+    def __init__(self, path: Path, place: str | None = None) -> None:
+        """The driver writes in `path`. Learners write in `place`, which differs if that is a bucket."""
+        self.path = path
+        self.final, self.stages = join_path(place or path, "final"), join_path(place or path, "stages")
+        self.warmed_up = join_path(place or path, WARMED_UP)
+        self._backlog: deque[tuple[str, bytes]] = deque()
+        self._unflushed: set[Path] = set()
+
+    def write_settings(self, settings: Settings, facts: Mapping[str, Any]) -> None:
+        config = without_secrets(settings.model_dump(mode="json"))
+        if settings.verdicts == str(self.path / "verdicts"):  # A run made from this file keeps its own.
+            config["verdicts"] = None
+        self.add("run.json", json.dumps({"format": FORMAT, **facts}, indent=1) + "\n")
+        self.add(SETTINGS, yaml.safe_dump(config, sort_keys=False, allow_unicode=True))
+
+    def add_metrics(self, metrics: Mapping[str, Any]) -> None:
+        self.add(METRICS, json_line(metrics))
+
+    def add_events(self, events: Iterable[str]) -> None:
+        is_begun = (self.path / TIMELINE).exists() and (self.path / TIMELINE).stat().st_size
+        is_begun = is_begun or any(name == TIMELINE for name, _ in self._backlog)
+        self.add(TIMELINE, ("" if is_begun else TIMELINE_OPENING) + "".join(events))
+
+    def add_samples(self, step: int, episodes: Sequence[Episode], kind: Literal["", "eval", "base"] = "") -> None:
+        samples = (
+            _sample(step, episode, reply) | {"info": {key: self._kept(key, it) for key, it in reply.info.items()}}
+            for episode in episodes
+            for reply in episode.replies
+        )
+        self.add(samples_file(step, kind), "".join(map(json_line, samples)))
+        if failed := [it for it in episodes if it.counts[SET_ASIDE]]:
+            lines = ({"step": step, "row_id": it.row_id, "episode_id": it.id, "cause": it.failure} for it in failed)
+            self.add(samples_file(step, kind, "set-aside"), "".join(map(json_line, lines)))
+
+    def add_pairs(self, pairs: Iterable[tuple[str, str]]) -> None:
+        self.add(PAIRS, "".join(json_line({"chosen": chosen, "rejected": rejected}) for chosen, rejected in pairs))
+
+    def pairs(self) -> list[tuple[str, str]]:
+        """The reward model's training pairs. Empty until they are added."""
+        lines = (self.path / PAIRS).read_bytes().splitlines() if (self.path / PAIRS).exists() else []
+        return [(it["chosen"], it["rejected"]) for it in map(json.loads, lines)]
+
+    def add(self, name: str, content: str | bytes) -> None:
+        """The metrics and the timeline are appended to. Any other file appears whole."""
+        self._backlog.append((name, content.encode() if isinstance(content, str) else content))
+        with suppress(StorageError):
+            self.write_backlog()
+
+    def write_backlog(self) -> None:
+        while self._backlog:
+            name, content = self._backlog[0]
+            with storage_errors("write to", self.path):
+                (file := self.path / name).parent.mkdir(parents=True, exist_ok=True)
+                (_append if name in (METRICS, TIMELINE) else write_whole)(file, content)
+            self._backlog.popleft()
+            self._unflushed.add(file)
+
+    def flush(self) -> None:
+        """What has been written then outlasts a crash of this machine. Any thread may call it."""
+        for file in self._unflushed.copy():
+            self._unflushed.discard(file)
+            with storage_errors("write to", self.path), suppress(FileNotFoundError):
+                flush_to_disk(file)
+
+    def _kept(self, key: object, value: Any) -> Any:
+        """Bytes go to a file, named by its content, and its path takes their place."""
+        if not isinstance(value, bytes):
+            return value
+        suffix = re.search(r"\.\w{1,8}\Z", str(key), re.ASCII)
+        name = f"samples/files/{hashlib.sha256(value).hexdigest()[:20]}{suffix[0] if suffix else ''}"
+        self.add(name, value)
+        return name
+
+
+def samples_file(step: int, *folders: str) -> str:
+    return str(PurePosixPath("samples", *folders, f"step-{step:06}.jsonl"))
+
+
+def stored_settings(output: str) -> dict[str, Any]:
+    """The settings of the run in `output`. Empty if there is none."""
+    with suppress(UsageError, yaml.YAMLError):
+        store = Store(absolute(output))
+        if store.has("run.json") and isinstance(settings := yaml.safe_load(store.read(SETTINGS)), dict):
+            return settings
+    return {}
+
+
+def _sample(step: int, episode: Episode, reply: Reply) -> dict[str, Any]:
+    return {
+        "step": step,
+        "row_id": episode.row_id,
+        "episode_id": episode.id,
+        "id": reply.id,
+        "model": reply.model,
+        "group": reply.group,
+        "parent": reply.parent,
+        "prompt": reply.prompt,
+        "text": reply.text,
+        "finish_reason": reply.finish_reason,
+        "tokens": reply.sampled_tokens,
+        "ending": reply.ending,
+        "earlier": [_earlier(it, reply) for it in reply.earlier],
+        "reward": reply.reward,
+        "parts": reply.metrics,
+        "credit": reply.credit,
+        "advantage": reply.advantage,
+        "versions": reply.versions,
+        "version_starts": reply.version_starts,
+        "verdict": reply.verdict,
+        "judge_failure": reply.judge_failure,
+        "failure": reply.failure,
+        "dropped": reply.dropped,
+    }
+
+
+def _earlier(turn: Reply, last: Reply) -> dict[str, Any]:
+    """Its prompt is given as a number of messages, where those begin the last turn's."""
+    prompt = len(turn.prompt) if turn.prompt == last.prompt[: len(turn.prompt)] else turn.prompt
+    sampled = {"text": turn.text, "tokens": len(turn.token_ids), "versions": turn.versions}
+    return {"id": turn.id, "parent": turn.parent, "prompt": prompt, **sampled}
+
+
+def json_line(value: Any) -> str:
+    """Strict JSON, which has no NaN. It is ASCII, so no reader splits a line at a Unicode separator."""
+    return json.dumps(_plain(value), default=str) + "\n"
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {str(key): _plain(it) for key, it in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(it) for it in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def _append(file: Path, content: bytes) -> None:
+    """Appends all of `content`, or none of it."""
+    size = file.stat().st_size if file.exists() else 0
+    try:
+        with file.open("ab") as stream:
+            stream.write(content)
+    except OSError:
+        os.truncate(file, size)
+        raise

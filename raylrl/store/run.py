@@ -1,0 +1,150 @@
+"""A run: its folder, its lock, its checkpoints, and how far it has come. It outlasts restarts of the roles."""
+
+import json
+import shlex
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from raylrl.config.secrets import without_secrets, word_without_secrets
+from raylrl.console import say
+from raylrl.errors import DamagedCheckpoint, StorageError, UsageError
+from raylrl.models.files import EXPORT_MARKER, fingerprint
+from raylrl.records import digest
+from raylrl.store.budget import Budget
+from raylrl.store.changes import allowed_changes
+from raylrl.store.checkpoints import Checkpoint, CheckpointStore, RunState, Spent
+from raylrl.store.folder import METRICS, RunFolder, stored_settings
+from raylrl.store.lock import RunLock
+from raylrl.store.output import Output
+from raylrl.tasks.job import Job
+
+
+class Run:
+    def __init__(self, job: Job, output: Output, data_digests: Sequence[str] = ()) -> None:
+        """`data_digests` are of `data.train` and of any `data.eval`. Making a run reads and writes nothing."""
+        self.job, self.settings, self.output = job, job.settings, output
+        self.checkpoints, self.lock = CheckpointStore(output.place), RunLock(output.place)
+        self.budget = Budget(job.settings.budget, Spent())
+        self.last_checkpoint: Checkpoint | None = None
+        self.best_reward: float | None = None
+        self._stored_settings = without_secrets(job.settings.model_dump(mode="json"))
+        self._inputs = _input_digests(job, data_digests)
+        self._damaged: dict[str, str] = {}
+        self.rewind()
+
+    def rewind(self) -> None:
+        """Forgets what has happened since the last checkpoint. `roll_back` later does the same for the files."""
+        self.state = self.last_checkpoint.state if self.last_checkpoint else RunState()
+        self.folder = RunFolder(self.output.local, self.output.place)
+
+    def advance(self, **changes: Any) -> None:
+        """Records that a step is done. `changes` are fields of `RunState`."""
+        self.state = self.state.replace(**{"is_evaluated": False, "reward": None} | changes)
+
+    def sync_due(self, step: int) -> bool:
+        """A resumed run's engines start from the checkpoint's weights, so this run's engines get those too."""
+        return any(every and step % every == 0 for every in (self.settings.sync.every, self.settings.checkpoint.every))
+
+    @property
+    def is_saved(self) -> bool:
+        return bool(self.last_checkpoint and self.last_checkpoint.state.name == self.state.name)
+
+    def resume_point(self) -> str:
+        return f"checkpoint {self.last_checkpoint.state.name}" if self.last_checkpoint else "the beginning"
+
+    def is_exported(self) -> bool:
+        """Whether final/ holds the last checkpoint's weights."""
+        store, markers = self.output.store, [f"final/{name}/{EXPORT_MARKER}" for name in self.job.task.policies]
+        step = self.last_checkpoint.state.step if self.last_checkpoint else 0
+        return all(store.has(it) and json.loads(store.read(it)).get("step") == step for it in markers)
+
+    def find_checkpoint(self) -> list[str]:
+        """Rewinds to the last whole checkpoint, and changes no file. Returns how the settings differ from its own."""
+        self.last_checkpoint = last = self.checkpoints.latest(self._damaged)
+        self.rewind()
+        if last is None:
+            if self.output.store.sizes("final") or self._has_trained_unsaved():
+                raise UsageError(f"{self.output.place} already exists, with no checkpoint to resume. Choose another.")
+            return []
+        steps = self.settings.steps
+        if last.state.stage == "step" and steps is not None and steps < last.state.step:
+            raise UsageError(
+                f"steps is {steps}, and this run has made {last.state.step}. `raylrl export` gives a kept step."
+            )
+        return allowed_changes(last, self._stored_settings, self._inputs)
+
+    def skip_damaged_checkpoint(self, error: DamagedCheckpoint) -> None:
+        """The last checkpoint did not load, so the one before takes its place."""
+        assert self.last_checkpoint is not None
+        self._damaged[self.last_checkpoint.state.name] = str(error)
+        self.find_checkpoint()
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Keeps any other run out of the output, and finds where this one resumes."""
+        self.budget = Budget(self.settings.budget, self.lock.acquire())
+        try:
+            with self.lock.renewed(lambda: self.budget.spent()):
+                changes = self.find_checkpoint()
+                self.budget = Budget(self.settings.budget, self.budget.spent(), self.state.spent)
+                if self.last_checkpoint:
+                    say(f"Resuming from {self.resume_point()}.{''.join(f' {it}.' for it in changes)}")
+                with self.output.mirrored(may_write=lambda: not self.lock.is_lost):
+                    yield
+        except (Exception, KeyboardInterrupt) as cause:
+            if self.last_checkpoint and not isinstance(cause, UsageError):
+                self.say_how_to_resume()
+            raise
+        finally:
+            self.lock.remove_if_alone()
+
+    def roll_back(self) -> None:
+        """Deletes what was written after the last checkpoint. Call it only once that checkpoint has loaded."""
+        self.lock.confirm()
+        self.checkpoints.clear_after(self.last_checkpoint.state.name if self.last_checkpoint else None)
+        self._damaged.clear()
+        self.output.roll_back(self.state)
+        self.best_reward = (self.checkpoints.best() or (None, None))[1]
+
+    def new_checkpoint(self) -> Checkpoint:
+        """Of the present state. Its models are added once the learners have written them."""
+        state, policies = self.state.replace(spent=self.budget.spent()), list(self.job.task.policies)
+        return Checkpoint(
+            state=state, settings=self._stored_settings, inputs=self._inputs, policies=policies, models={}
+        )
+
+    def commit(self, checkpoint: Checkpoint) -> None:
+        """Call it once the shards are written. The logs are flushed first, so it is never ahead of them."""
+        self.lock.confirm()
+        self.output.flush(self.folder)
+        self.checkpoints.commit(checkpoint)
+        self.last_checkpoint = checkpoint
+        try:
+            self.best_reward = (self.checkpoints.best() or (None, None))[1]
+            self.checkpoints.prune(self.settings.checkpoint.keep)
+        except StorageError as error:
+            say(f"Older checkpoints were not pruned. {error}")
+
+    def clear_unfinished(self) -> None:
+        self.lock.confirm()
+        self.checkpoints.clear_unfinished()
+
+    def say_how_to_resume(self) -> None:
+        words = [it for it in self.job.words if not it.removeprefix("--").startswith("output=")]
+        command = shlex.join(["raylrl", "run", *map(word_without_secrets, words), f"output={self.output.place}"])
+        say(f"To resume: {command}")
+
+    def _has_trained_unsaved(self) -> bool:
+        earlier = stored_settings(self.output.place).get("checkpoint", {})
+        return earlier.get("every") == 0 and self.output.store.has(METRICS)
+
+
+def _input_digests(job: Job, data_digests: Sequence[str]) -> dict[str, str]:
+    """By setting, a digest of what it names. Files may move between starts, and their content may not change."""
+    inputs = {"task": job.spec.code.name} | dict(zip(("data.train", "data.eval"), data_digests, strict=False))
+    inputs |= {f"prompts.{name}": digest(job.spec.prompts[name]) for name in job.settings.prompts}
+    for name, model in (it for it in job.settings.models.items() if it[1].is_hosted):
+        found = {key: fingerprint(getattr(model, key)) for key in ("path", "adapter", "chat_template")}
+        inputs |= {f"models.{name}.{key}": it for key, it in found.items() if it}
+    return inputs

@@ -1,0 +1,1 @@
+"""The driver's side of a run: its policies, stages, batches, evaluation and restarts."""

@@ -1,0 +1,198 @@
+"""Turns a step's episodes into a `Batch` for each policy. Every advantage is computed here, on the driver.
+
+Most algorithms compare the replies of a group. PPO and REINFORCE++ give each token an advantage of its own instead.
+Where an advantage needs log-probs or values, the learner first makes a forward pass, `LearnerGroup.score`.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from itertools import pairwise
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from raylrl.algos import ppo
+from raylrl.algos.advantages import group_advantages, overlong_penalty
+from raylrl.algos.losses import kl_penalty
+from raylrl.algos.schedules import learning_rate
+from raylrl.cluster.waiting import gather_or_cancel
+from raylrl.config.settings import OverlongSettings, Settings
+from raylrl.learner.custom import CustomAdvantage
+from raylrl.records import Batch, Episode, Example, Reply, TokenScores, TokenTargets, return_of
+from raylrl.rollout.failures import rank_failures, score_cut_short_groups
+from raylrl.training.policy import Policy
+
+
+async def make_batches(
+    episodes: Sequence[Episode], policies: Iterable[Policy], step: int, steps: int
+) -> dict[str, Batch]:
+    """By policy. One with no reply to train on gets no batch. Also sets each reply's `advantage` or `dropped`."""
+    policies = list(policies)
+    if not policies[0].job.settings.has_token_advantages:
+        score_cut_short_groups(episodes)
+    rank_failures(episodes)
+    batches = await gather_or_cancel(_make_batch(episodes, policy, step, steps) for policy in policies)
+    return {policy.name: batch for policy, batch in zip(policies, batches, strict=True) if batch.examples}
+
+
+async def _make_batch(episodes: Sequence[Episode], policy: Policy, step: int, steps: int) -> Batch:
+    settings, groups = policy.job.settings, scored_groups(policy.name, episodes)
+    penalize_overlong([reply for group in groups for reply in group], settings.overlong)
+    with_advantages = _with_token_advantages if settings.has_token_advantages else _with_group_advantages
+    examples, metrics = await with_advantages(groups, policy)
+    model = settings.models[policy.name]
+    lr = learning_rate(model.lr, step, steps, schedule=model.lr_schedule, ramp_steps=model.lr_ramp_steps)
+    metrics |= {"lr": lr} | ({"kl_coef": policy.kl_coef} if settings.kl.coef else {})
+    return Batch("policy", examples, lr, policy.kl_coef, metrics=metrics)
+
+
+async def _with_group_advantages(groups: list[list[Reply]], policy: Policy) -> tuple[list[Example], dict[str, float]]:
+    """With kl.in_reward, each reply's KL is taken from its return before the group's baseline is."""
+    settings, custom = policy.job.settings, policy.job.function(policy.job.settings.advantage.custom)
+    replies = [reply for group in groups if not all(it.dropped for it in group) for reply in group]
+    kls, metrics = dict.fromkeys(replies, 0.0), {}
+    if replies and settings.kl.coef and settings.kl.in_reward:
+        chains = [(reply, chain) for reply in replies for chain in chains_of(reply)]
+        scores = await policy.learner.score([example_of(*it) for it in chains], minibatches=1, with_reference=True)
+        for (reply, _), score in zip(chains, scores, strict=True):
+            kls[reply] += token_kl(score, settings).sum().item()
+        metrics = _kl_metrics(sum(kls.values()), sum(it.sampled_tokens for it in replies), len(replies))
+    penalties = {reply: policy.kl_coef * kl for reply, kl in kls.items()}
+    return list(
+        examples_of(groups, settings, penalties, CustomAdvantage(custom, settings) if custom else None).values()
+    ), metrics
+
+
+async def _with_token_advantages(groups: list[list[Reply]], policy: Policy) -> tuple[list[Example], dict[str, float]]:
+    settings, has_kl = policy.job.settings, bool(policy.job.settings.kl.coef and policy.job.settings.kl.in_reward)
+    if not (by_reply := examples_of(groups, settings)):
+        return [], {}
+    examples = list(by_reply.values())
+    scores = await policy.learner.score(examples, minibatches=settings.batch.minibatches, with_reference=has_kl)
+    examples = add_token_targets(examples, scores, settings, policy.kl_coef)
+    for reply, example in zip(by_reply, examples, strict=True):
+        reply.advantage = example.advantage
+    if not has_kl:
+        return examples, {}
+    kl = sum(token_kl(it, settings).sum().item() for it in scores)
+    return examples, _kl_metrics(kl, sum(it.trained_tokens for it in examples), len(examples))
+
+
+def add_token_targets(
+    examples: list[Example], scores: list[TokenScores], settings: Settings, kl_coef: float
+) -> list[Example]:
+    """A token's advantage is its return, less its value if there is a value head, whitened over the whole step."""
+    rewards = [
+        ppo.token_rewards(it.reward, token_kl(own, settings), kl_coef) for it, own in zip(examples, scores, strict=True)
+    ]
+    values, lam = [torch.tensor(it.values) for it in scores], settings.ppo.lam if settings.algo == "ppo" else 1.0
+    raw = ppo.generalized_advantages(rewards, values, gamma=settings.ppo.gamma, lam=lam)
+    whitened = ppo.whitened(torch.cat(raw)).split([len(it) for it in raw])
+    return [
+        replace(
+            example,
+            advantage=advantages.mean().item(),
+            targets=TokenTargets(advantages.numpy(), own.logprobs, own.values, unwhitened.numpy() + own.values),
+        )
+        for example, own, unwhitened, advantages in zip(examples, scores, raw, whitened, strict=True)
+    ]
+
+
+def token_kl(scores: TokenScores, settings: Settings) -> Tensor:
+    """The KL that goes into each token's reward: [trained tokens], and zeros if the KL is in the loss or off."""
+    logprobs = torch.tensor(scores.logprobs)
+    if not (settings.kl.coef and settings.kl.in_reward):
+        return torch.zeros_like(logprobs)
+    return kl_penalty(logprobs, torch.tensor(scores.reference_logprobs), settings.kl.estimator)
+
+
+def _kl_metrics(total: float, tokens: int, replies: int) -> dict[str, float]:
+    return {"kl": total / tokens, "kl_per_reply": total / replies}
+
+
+def scored_groups(model: str, episodes: Sequence[Episode]) -> list[list[Reply]]:
+    """The model's replies, by the baseline that they share. The unscored ones are marked as `dropped`."""
+    groups = defaultdict(list)
+    for index, episode in enumerate(episodes):
+        for reply in (it for it in episode.replies if it.model == model):
+            if reply.reward is None:
+                reply.dropped = reply.dropped or "unscored"
+            else:
+                groups[index, reply.group].append(reply)
+    return list(groups.values())
+
+
+def penalize_overlong(replies: Sequence[Reply], settings: OverlongSettings) -> None:
+    """The penalty goes into each reply's `credit`, so that its reward stays the task's."""
+    for reply in replies if settings.share else []:
+        budgets = ((len(it.token_ids), it.sampling.max_tokens) for it in reply.turns if it.sampling)
+        depth = max(overlong_penalty(*it, share=settings.share) for it in budgets)
+        reply.metrics["overlong_penalty"] = settings.penalty * depth
+        reply.credit = return_of(reply) - settings.penalty * depth
+
+
+def examples_of(
+    groups: list[list[Reply]],
+    settings: Settings,
+    penalties: Mapping[Reply, float] | None = None,
+    custom: CustomAdvantage | None = None,
+) -> dict[Reply, Example]:
+    """The sequences to train on, each keyed by its last turn. Under a group algorithm, also sets each `advantage`."""
+    for group in groups:
+        if not settings.has_token_advantages and not all(it.dropped for it in group):
+            returns = torch.tensor(
+                [return_of(it) - (penalties or {}).get(it, 0.0) for it in group], dtype=torch.float64
+            )
+            if custom:
+                advantages = custom(returns, torch.tensor([it.sampled_tokens for it in group]))
+            else:
+                advantages = group_advantages(returns, **settings.advantage.model_dump(exclude={"custom"}))
+            for reply, advantage in zip(group, advantages.tolist(), strict=True):
+                reply.advantage = advantage
+        for reply in group:
+            if reply.truncated and settings.loss.mask_truncated:
+                reply.dropped = "truncated"
+    kept = (reply for group in groups for reply in group if not reply.dropped)
+    return {chain[-1]: example_of(reply, chain) for reply in kept for chain in chains_of(reply)}
+
+
+def chains_of(reply: Reply) -> list[list[Reply]]:
+    """Sorts a trajectory's turns into sequences: a turn joins the latest chain whose exact tokens it continues."""
+    chains: list[list[Reply]] = []
+    for turn in reply.turns:
+        chain = next((it for it in reversed(chains) if _follows(turn, it[-1])), None)
+        if chain is None:
+            chains.append(chain := [])
+        chain.append(turn)
+    return chains
+
+
+def example_of(reply: Reply, chain: Sequence[Reply] = ()) -> Example:
+    """The example for one of the reply's chains, or else for its own turn."""
+    turns = chain or [reply]
+    sampling = turns[0].sampling
+    assert sampling is not None
+    logprobs = [it for turn in turns for it in turn.logprobs]
+    return Example(
+        ids=np.array(turns[-1].prompt_ids + turns[-1].token_ids, np.int32),
+        prompt_length=len(turns[0].prompt_ids),
+        advantage=reply.advantage or 0.0,
+        sampler_logprobs=np.array(logprobs, np.float32) if logprobs and sampling.matches_learner else None,
+        temperature=sampling.temperature or 1.0,
+        min_tokens=sampling.min_tokens,
+        reward=return_of(reply),
+        max_tokens=sampling.max_tokens,
+        observations=tuple((len(a.prompt_ids) + len(a.token_ids), len(b.prompt_ids)) for a, b in pairwise(turns)),
+    )
+
+
+def _follows(turn: Reply, before: Reply) -> bool:
+    ids = before.prompt_ids + before.token_ids
+    return turn.prompt_ids[: len(ids)] == ids and _distribution(turn) == _distribution(before)
+
+
+def _distribution(turn: Reply) -> object:
+    assert turn.sampling is not None
+    return turn.sampling.temperature, turn.sampling.min_tokens, turn.sampling.matches_learner, bool(turn.logprobs)

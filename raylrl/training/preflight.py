@@ -1,0 +1,97 @@
+"""What is settled before Ray starts: the cheap checks on a job's models and rows, and its hub commits."""
+
+import asyncio
+import copy
+import warnings
+from collections.abc import Sequence
+from contextlib import suppress
+
+from raylrl.data.items import Item
+from raylrl.data.readers import hub_repo
+from raylrl.errors import UsageError
+from raylrl.learner.custom import CustomAdvantage, CustomLoss
+from raylrl.models.files import base_and_adapter, hub_commits
+from raylrl.rollout.context import EpisodeContext
+from raylrl.rollout.pool_client import PoolClient
+from raylrl.tasks.job import Job
+from raylrl.training.dataset import Source
+
+
+def check_columns(job: Job, source: Source) -> None:
+    """If the task says nothing about its rows, tries its rollout on the first, as far as the first call to a model."""
+    task, item = job.task, source.items[0]
+    if not (task.first_prompts(item.row) or task.is_raw(item.row)):
+        asyncio.set_event_loop(None)  # Or asyncio.gather would make one, and leave tasks on it.
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "coroutine .* was never awaited")  # This check abandons them.
+            _begin_rollout(job, item)
+
+
+def _begin_rollout(job: Job, item: Item) -> None:
+    rollout = job.task.rollout(copy.deepcopy(item.row), EpisodeContext(job, PoolClient(job.settings), "check"))
+    try:
+        rollout.send(None)
+    except KeyError as error:
+        if error.args and isinstance(error.args[0], str) and error.args[0] not in item.row:
+            columns = ", ".join(item.row)
+            raise UsageError(f'The task reads "{error.args[0]}", and row {item.id} has only: {columns}.') from None
+    except Exception:  # Without models or an event loop, any other failure may be this check's own doing.
+        return
+    finally:
+        rollout.close()
+
+
+def check_run_models(job: Job) -> None:
+    if loss := job.function(job.settings.loss.custom):
+        CustomLoss(loss, job.settings).try_out()
+    if advantage := job.function(job.settings.advantage.custom):
+        CustomAdvantage(advantage, job.settings).try_out()
+    check_models(job, job.used_models(), trained=job.task.policies)
+
+
+def check_models(job: Job, used: Sequence[str], trained: Sequence[str] = ()) -> None:
+    """Finds each model's config and tokenizer, but no weights."""
+    settings = job.settings
+    job.api_keys()
+    for name in used:
+        if not settings.has_model(name):
+            raise UsageError(f"Set models.{name}.path to a hub id or a folder.")
+        if name in trained and not settings.models[name].is_hosted:
+            raise UsageError(f"{name} is trained, so it needs models.{name}.path, and can have no url or alias.")
+        if name in job.task.scorers:
+            _check_scorer(job, name)
+    for name in job.hosted(used):
+        if name not in job.task.scorers:
+            job.chat(name)
+
+
+def _check_scorer(job: Job, name: str) -> None:
+    model = job.settings.models[job.settings.target_of(name)]
+    if model.url:
+        raise UsageError(f"{name} is a scorer, which raylrl hosts itself. Set models.{name}.path, and no url.")
+    if model.lora.rank or model.special_tokens or base_and_adapter(model, weights=False)[1]:
+        raise UsageError(
+            f"{name} is a scorer, and can have no adapter, LoRA or new token. Give models.{name}.path a whole model."
+        )
+
+
+def pin_data(job: Job) -> Job:
+    """Fixes each hub data set at a commit, so that every resume gets the same files."""
+    data, commits = job.settings.data, {}
+    for repo in filter(None, map(hub_repo, filter(None, [data.train, data.eval]))):
+        from huggingface_hub import HfApi
+
+        with suppress(Exception):  # Its reader says what is wrong, or finds a copy in the datasets library's cache.
+            commits[repo] = (
+                HfApi().resolve_revision(repo, repo_type="dataset", revision=data.revisions.get(repo)).resolved
+            )
+    return job.changed({"data": {"revisions": commits}}) if commits else job
+
+
+def pin_models(job: Job) -> Job:
+    """Fixes each hub model at a commit, so that every node and every resume gets the same files."""
+    used = map(job.settings.target_of, job.used_models())
+    models = {name: job.settings.models[name] for name in used}
+    return job.changed(
+        {"models": {name: {"revisions": hub_commits(it)} for name, it in models.items() if it.is_hosted}}
+    )

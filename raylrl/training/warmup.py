@@ -1,0 +1,125 @@
+"""Supervised steps on the task's demonstrations, before RL."""
+
+import math
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from raylrl.algos.schedules import learning_rate
+from raylrl.cluster.waiting import gather_or_cancel
+from raylrl.console import say
+from raylrl.data.items import Item, MappedList, shuffled_batches
+from raylrl.errors import PromptTooLong, UsageError
+from raylrl.messages import Message, as_message, as_messages
+from raylrl.models.files import is_fine_tuned
+from raylrl.records import Batch, Example, derive_seed
+from raylrl.report.report import Report
+from raylrl.rollout.rollouts import Rollouts
+from raylrl.store.run import Run
+from raylrl.tasks.job import Job
+from raylrl.training.evaluation import evaluate
+from raylrl.training.policies import Policies
+from raylrl.training.policy import Policy
+from raylrl.training.supervised import train_supervised
+
+WarmupStep = dict[str, list[Example]]
+
+
+def warmup_steps(job: Job, items: Sequence[Item]) -> list[WarmupStep]:
+    """Each step's examples, by policy. They are built before any weights load, so a fault shows at once."""
+    warmup = job.settings.warmup
+    policies = [name for name in job.task.policies if (warmup.steps or warmup.epochs) and _needs_warmup(job, name)]
+    if not policies:
+        return []
+    shown = MappedList((item, it) for item in items if (it := job.task.demonstrations(item.row)))
+    if not shown:
+        raise UsageError("The warm-up needs demonstrations, and the task gives none. Set warmup.steps=0.")
+    rows = warmup.rows * warmup.steps or math.ceil(warmup.epochs * len(shown))
+    batches = list(shuffled_batches(range(len(shown)), warmup.rows, rows, derive_seed(job.settings.seed, "warm-up")))
+    examples = {
+        (index, name): [_example(job, name, shown[index][0], it) for it in shown[index][1].get(name, [])]
+        for index in sorted({index for batch in batches for index in batch})
+        for name in policies
+    }
+    if skipped := sum(it is None for each in examples.values() for it in each):
+        say(f"Skipped {skipped} demonstrations that are too long.")
+    return [
+        {name: [it for index in batch for it in examples[index, name] if it] for name in policies} for batch in batches
+    ]
+
+
+async def warm_up(
+    run: Run, steps: list[WarmupStep], held_out: Sequence[Item], rollouts: Rollouts, policies: Policies, report: Report
+) -> None:
+    """Leaves the policies ready for RL, even if there are no `steps`."""
+    settings, checkpointer = run.settings, policies.checkpointer
+    if held_out and steps and settings.eval.before_warmup and not run.state.step:
+        async with checkpointer.lock:
+            await policies.sync_weights(0)
+        report.log_base_eval(*await evaluate(run.job, rollouts, held_out, report.progress))
+
+    async def sft_step(step: int) -> dict[str, float]:
+        lr = learning_rate(settings.warmup.lr, step, len(steps), schedule=settings.warmup.lr_schedule, ramp_steps=0)
+        return await policies.train(
+            {name: Batch("sft", it, lr, step=step) for name, it in steps[step - 1].items() if it}
+        )
+
+    await train_supervised("Warm-up", len(steps), sft_step, run, checkpointer, report)
+    trained = [policy for policy in policies if any(examples.get(policy.name) for examples in steps)]
+    exported = [policy for policy in trained if settings.warmup.separate or settings.starts_as(policy.name)]
+    async with checkpointer.step():
+        if exported:
+            report.progress.phase("Saving the warm-up's result")
+            await checkpointer.written()  # A learner may be replaced, and must first have written its shards.
+            await gather_or_cancel(_export_as_start(policy, run) for policy in exported)
+            say(f"The weights after the warm-up are in {run.folder.warmed_up}")
+        await gather_or_cancel(policy.begin_rl() for policy in policies)
+        stage = "reward_model" if run.job.untrained_reward_model() else "step"
+        run.advance(stage=stage, step=0, staged=[policy.name for policy in exported], kl_coefs=policies.kl_coefs)
+    await checkpointer.save_if_due()
+
+
+async def _export_as_start(policy: Policy, run: Run) -> None:
+    await policy.export(run.folder.warmed_up, split=run.state.split)
+    if await policy.start_rl_from(run.folder.warmed_up):
+        await policy.start()
+
+
+def _needs_warmup(job: Job, name: str) -> bool:
+    model = job.settings.models[name]
+    if model.warmup is None and is_fine_tuned(model):
+        say(f"{name} is fine-tuned already, so it skips the warm-up. To warm it up, set models.{name}.warmup=true.")
+        return False
+    if model.warmup is None and Path(str(model.path)).is_dir():
+        say(f"{name} is warmed up first. If {model.path} is fine-tuned already, set models.{name}.warmup=false.")
+    return model.warmup is not False
+
+
+def _example(job: Job, name: str, item: Item, conversation: list[Message]) -> Example | None:
+    """None if it is to be skipped for its length."""
+    chat = job.chat(name)
+    if len(conversation) < 2 or conversation[-1]["role"] != "assistant":
+        raise UsageError(f"Row {item.id}: a demonstration must be a prompt and then an assistant message.")
+    try:
+        conversation = [
+            *as_messages(conversation[:-1], reasoning=True),
+            as_message(conversation[-1], len(conversation), reasoning=True),
+        ]
+    except ValueError as error:
+        raise UsageError(f"Row {item.id}: in its demonstration, {error}.") from None
+    try:
+        prompt, reply = chat.encode_prompt(conversation[:-1]), chat.encode_last(conversation)
+        length: float = len(prompt) + len(reply)
+    except PromptTooLong:
+        length = math.inf
+    if length > (job.settings.warmup.max_tokens or math.inf):
+        return None
+    if length <= chat.max_length:
+        return Example(np.array(prompt + reply, np.int32), len(prompt))
+    if job.settings.data.skips_long_rows:
+        return None
+    raise PromptTooLong(
+        f"Row {item.id}: its demonstration exceeds models.{name}.max_model_len ({chat.max_length}). "
+        "Fix it, or set data.on_bad_row=skip."
+    )

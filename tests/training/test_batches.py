@@ -1,0 +1,111 @@
+import random
+from statistics import fmean
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from raylrl.config.models import Sampling
+from raylrl.config.settings import Settings
+from raylrl.records import Episode, Reply, TokenScores
+from raylrl.training.batches import examples_of, make_batches, scored_groups
+from raylrl.training.policy import Policy
+from tests.support.local import PLAIN_TASK, job_of
+
+
+def reply(reward, group="0", finish_reason="stop", model="policy", sampling=None, **fields):
+    tokens = {"prompt_ids": [4, 5], "token_ids": [6, 1], "logprobs": [-1.0, -2.0]}
+    return Reply(
+        model, "", finish_reason, group=group, reward=reward, sampling=sampling or Sampling(), **tokens | fields
+    )
+
+
+def policy_of(llama, learner, *words):
+    policy = Policy("policy", SimpleNamespace(job=job_of(f"models.policy.path={llama}", *words, task=PLAIN_TASK)))
+    policy.learner = learner
+    return policy
+
+
+def examples(*episodes, **settings):
+    settings = Settings(advantage={"std": "none"}, **settings)
+    groups = scored_groups("policy", [Episode(str(n), "row", {}, list(it)) for n, it in enumerate(episodes)])
+    return list(examples_of(groups, settings).values())
+
+
+def test_shuffled_unequal_groups_each_centre_on_zero():
+    rng = random.Random(0)
+    groups = [[reply(rng.random() + 10 * size, str(size % 2)) for _ in range(size)] for size in (2, 3, 4, 7)]
+    episodes = [rng.sample(first + second, len(first + second)) for first, second in (groups[:2], groups[2:])]
+    examples(*episodes)
+    for group in groups:
+        assert [it.advantage for it in group] == pytest.approx(
+            [it.reward - fmean(r.reward for r in group) for it in group]
+        )
+
+
+def test_an_unscored_reply_leaves_baseline_and_loss():
+    replies = [reply(1.0), reply(None), reply(3.0)]
+    assert [it.advantage for it in examples(replies)] == [-1, 1]
+    assert (replies[1].advantage, replies[1].dropped) == (None, "unscored")
+
+
+def test_another_models_replies_are_left_alone():
+    assert [it.advantage for it in examples([reply(1.0), reply(3.0), reply(50.0, model="judge")])] == [-1, 1]
+
+
+def test_credit_replaces_the_reward():
+    assert [it.advantage for it in examples([reply(1.0, credit=4.0), reply(3.0, credit=0.0)])] == [2, -2]
+
+
+def test_truncation_comes_from_the_finish_reason_not_the_last_token():
+    replies = [reply(0.0, finish_reason="length"), reply(2.0, token_ids=[6, 7])]
+    assert [it.ids.tolist() for it in examples(replies, loss={"mask_truncated": True})] == [[4, 5, 6, 7]]
+    assert replies[0].dropped == "truncated"
+
+
+async def test_a_fully_masked_batch_skips_its_update(llama):
+    policy = policy_of(llama, None, "loss.mask_truncated=true")  # Any call to its learner would fail.
+    replies = [reply(0.0, finish_reason="length"), reply(1.0, finish_reason="length"), reply(None)]
+    assert await make_batches([Episode("1", "row", {}, replies)], [policy], step=1, steps=1) == {}
+    assert [it.dropped for it in replies] == ["truncated", "truncated", "unscored"]
+
+
+def test_sampled_ids_and_their_distribution_reach_the_learner_unchanged():
+    (example,) = examples([reply(1.0, sampling=Sampling(temperature=0.6, min_tokens=1))])
+    assert (example.ids.tolist(), example.prompt_length) == ([4, 5, 6, 1], 2)
+    assert (example.sampler_logprobs.tolist(), example.temperature, example.min_tokens) == ([-1, -2], 0.6, 1)
+
+
+@pytest.mark.parametrize("change", [{"top_p": 0.9}, {"top_k": 5}, {"repetition_penalty": 1.1}, {"temperature": 0}])
+def test_a_truncated_distribution_turns_importance_correction_off(change):
+    assert examples([reply(1.0, sampling=Sampling(**change))])[0].sampler_logprobs is None
+
+
+class Learner:
+    """The first reply's two tokens have a KL of 15 each, by the estimator k1, and the others' have none."""
+
+    async def score(self, examples, **how):
+        zeros = np.zeros(2, np.float32)
+        return [TokenScores(zeros + kl, zeros, zeros) for kl in (15, 0, 0)]
+
+    async def step(self, batch):
+        return {}
+
+
+async def test_magrpos_kl_leaves_the_return_before_the_baseline_and_its_coefficient_adapts(llama):
+    policy = policy_of(llama, Learner(), "algo=magrpo", "kl={coef: 0.1, target: 5, horizon: 30, estimator: k1}")
+    episodes = [Episode("1", "row", {}, [reply(2.0), reply(0.0), reply(1.0)])]
+    batch = (await make_batches(episodes, [policy], step=1, steps=2))["policy"]
+    # Returns of -1, 0 and 1, whose population's deviation is the root of 2/3.
+    assert [it.advantage for it in batch.examples] == pytest.approx([-(1.5**0.5), 0, 1.5**0.5])
+    metrics = await policy.train(batch)
+    assert (metrics["policy/kl_per_reply"], metrics["policy/kl"], metrics["policy/kl_coef"]) == (10, 5, 0.1)
+    batch = (await make_batches(episodes, [policy], step=2, steps=2))["policy"]
+    assert batch.kl_coef == pytest.approx(0.1 * (1 + 0.2 * 3 / 30))
+
+
+async def test_ppo_reports_the_kl_that_it_charged_and_each_replys_mean_advantage(llama):
+    policy, replies = policy_of(llama, Learner(), "algo=ppo", "kl.coef=0.1"), [reply(1.0) for _ in range(3)]
+    batch = (await make_batches([Episode("1", "row", {}, replies)], [policy], step=1, steps=1))["policy"]
+    assert (batch.metrics["kl_per_reply"], batch.metrics["kl"]) == (10, 5)
+    assert replies[0].advantage < 0 < replies[1].advantage == pytest.approx(-replies[0].advantage / 2)
