@@ -23,7 +23,7 @@ def python_in(page):
 async def test_the_guides_code_is_that_of_the_examples_but_for_its_last_task_which_runs(tmp_path):
     *quoted, last = blocks_in("docs/tasks.md")
     examples = "".join(it.read_text() for it in (ROOT / "examples").glob("*.py"))
-    assert len(quoted) == 6 and not [it for it in quoted if it not in examples]
+    assert len(quoted) == 5 and not [it for it in quoted if it not in examples]
     (tmp_path / "short.py").write_text(last)
     replies = [Reply("policy", text, "stop") for text in ("four", "fives")]
     await local_worker(job_of("limit=4", task=tmp_path / "short.py")).score(

@@ -21,6 +21,15 @@ from raylrl.sync.tensors import unflatten
 
 
 class Engine(ABC):
+    """To add an engine, implement the abstract methods below, as `transformers/engine.py` does. Then register it:
+
+    - its import path in `ENGINES` of `raylrl.rollout.model_pools`;
+    - its name in `ModelSettings.engine` and `SEQUENCES_AT_ONCE` of `raylrl.config.models`.
+
+    The memory plan counts any engine but vLLM as it does the transformers one: see `raylrl.sizing.memory.engine_bytes`.
+    A weight sync calls `check`, `receive` and `verify`, in that order. `_generate` must stop when it is cancelled.
+    """
+
     def __init__(self, name: str, settings: Settings, is_trained: bool) -> None:
         self.settings = settings.models[name]
         self.device = "cuda" if self.settings.gpus else "cpu"
@@ -82,10 +91,12 @@ class Engine(ABC):
         return gap
 
     @abstractmethod
-    async def start(self) -> None: ...
+    async def start(self) -> None:
+        """Loads the model from `self.folder`."""
 
     @abstractmethod
-    async def join_channel(self, address: tuple[str, int], first_rank: int, size: int, timeout_s: float) -> None: ...
+    async def join_channel(self, address: tuple[str, int], first_rank: int, size: int, timeout_s: float) -> None:
+        """Joins the learner's `Channel` for weight broadcasts, with one rank for each of the engine's GPUs."""
 
     @abstractmethod
     async def logprobs(self, ids: list[int]) -> list[float]:
@@ -100,8 +111,9 @@ class Engine(ABC):
         """Returns once whatever runs the model has shown that it still does."""
 
     @abstractmethod
-    async def _generate(self, request: Request) -> list[Completion]: ...
+    async def _generate(self, request: Request) -> list[Completion]:
+        """`request.n` completions, with each token's log-prob and the weight versions that sampled them."""
 
     @abstractmethod
     async def _load(self, version: int, layout: WeightLayout, tensors: Iterator[tuple[str, Tensor]] | None) -> None:
-        """`tensors` is None if they come through the channel."""
+        """Loads new weights. `tensors` is None if they come through the channel."""

@@ -37,7 +37,7 @@ class Supervisor:
             raise
         finally:
             await _cancel(tasks)
-            self._run.budget.add(gpus=0)
+            self._run.budget.add(gpus=0, judge_tokens=self._rollouts.take_judge_tokens())
 
     def _should_finish_step(self, cause: BaseException) -> bool:
         """Whether a step in progress is waited for before the run stops. After a role's failure it might never end."""

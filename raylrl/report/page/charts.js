@@ -12,7 +12,7 @@ const matching = (pattern, stage = "rl") => keysOf(stage).filter((key) => new Re
 // Plotly reads some tags in a label.
 const label = (text) => text.replaceAll("&", "&amp;").replaceAll("<", "&lt;").replaceAll(">", "&gt;");
 
-// With several runs, colour tells the run, and dashes tell the figure.
+// With several runs, colour tells the run, and dashes tell the metric.
 function curves(keys, stage, nameOf) {
   return runs.flatMap((run, runIndex) =>
     keys.flatMap((key, keyIndex) => {
@@ -83,7 +83,7 @@ function drawHealth() {
   const place = find("#health .charts");
   const fromZero = { yaxis: { rangemode: "tozero" } };
   const share = { yaxis: { range: [-0.03, 1.03], tickformat: ".0%" } };
-  for (const [title, figure, layout] of [
+  for (const [title, metric, layout] of [
     ["KL to the start of RL", "kl", fromZero],
     ["Entropy", "entropy_sampled", fromZero],
     ["Tokens in a reply", "reply_tokens", fromZero],
@@ -94,7 +94,7 @@ function drawHealth() {
     ["Correlation of length and reward", "length_reward_correlation", { yaxis: { range: [-1.05, 1.05] } }],
     ["Critic's loss", "value_loss", fromZero],
     ["Gradient norm", "grad_norm", fromZero],
-  ]) chart(place, title, matching(`${POLICY}/${figure}`), { layout });
+  ]) chart(place, title, matching(`${POLICY}/${metric}`), { layout });
   const lost = matching(`${POLICY}/failures|replies/unscored|rows/set_aside`);
   chart(place, "Judge failures and unscored replies", lost, { nameOf: (key) => key, layout: fromZero });
 }
@@ -136,12 +136,12 @@ function drawTime() {
   if (!replicas.length) place.after(make("p.faint", "No pool is elastic, so the numbers of replicas are as set."));
 }
 
-function offerAnyFigure() {
-  const choice = find("#figure");
-  const figures = Object.keys(runs[0].series).flatMap((stage) => keysOf(stage).sort().map((key) => [stage, key]));
-  choice.append(make("option", ""), ...figures.map(([stage, key]) => make("option", stage === "rl" ? key : `${stage}: ${key}`)));
+function offerAnyMetric() {
+  const choice = find("#metric");
+  const metrics = Object.keys(runs[0].series).flatMap((stage) => keysOf(stage).sort().map((key) => [stage, key]));
+  choice.append(make("option", ""), ...metrics.map(([stage, key]) => make("option", stage === "rl" ? key : `${stage}: ${key}`)));
   choice.onchange = () => {
-    const [stage, key] = figures[choice.selectedIndex - 1] ?? [];
+    const [stage, key] = metrics[choice.selectedIndex - 1] ?? [];
     if (key) chart(find("#settings .charts"), choice.value, [key], { stage, isWide: true });
   };
 }

@@ -52,7 +52,7 @@ if (!runs[0].chunks.some((it) => it.kind === "train")) find("#filters").elements
 drawLearning();
 drawHealth();
 drawTime();
-offerAnyFigure();
+offerAnyMetric();
 showConcerns();
 showSettings();
 await showSamples();
