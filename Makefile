@@ -19,7 +19,7 @@ lint: setup
 	$(BIN)/lint-imports --no-cache
 
 test: lint
-	$(ISOLATED) $(BIN)/pytest -m "not vllm and not slow" $(ARGS)
+	$(ISOLATED) $(BIN)/pytest -m "not vllm and not slow" -n 2 --dist loadgroup $(ARGS)
 
 test-all: lint .venv/vllm-installed
 	$(ISOLATED) $(BIN)/pytest $(ARGS)

@@ -109,7 +109,7 @@ class ContextOverflow(PromptTooLong):
 
 
 class SandboxFailure(Exception):
-    """A program could not be run, through no fault of its own. The run goes on."""
+    """The sandbox could not run a program, or a function in `ctx.call` did not finish. The run goes on."""
 
 
 class CallExpired(SandboxFailure):

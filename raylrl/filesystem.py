@@ -101,10 +101,22 @@ def flush_to_disk(path: Path) -> None:
         os.close(descriptor)
 
 
+def _local_sizes(root: Path) -> Iterator[tuple[str, int]]:
+    """Linked folders are not entered, or pruning a checkpoint that was moved and linked would delete the moved one."""
+
+    def raise_unless_gone(error: OSError) -> None:
+        if not isinstance(error, FileNotFoundError | NotADirectoryError):
+            raise error
+
+    for file in (Path(parent, name) for parent, _, names in os.walk(root, onerror=raise_unless_gone) for name in names):
+        with suppress(FileNotFoundError):  # A live run has pruned it since.
+            yield file.relative_to(root).as_posix(), file.stat().st_size
+
+
 class Store:
     """The files at and below one path or URL, by their relative names. Every failure is a `StorageError`.
 
-    It adds to pyarrow what that lacks on a local disk: writes that are atomic and synced, as a bucket's are.
+    It adds what pyarrow lacks on a local disk: atomic, synced writes, and a listing that does not follow links.
     """
 
     def __init__(self, place: str | Path) -> None:
@@ -128,7 +140,10 @@ class Store:
         return {name: it for name, it in self._list("", recursive=False).items() if not name.startswith(PROBE)}
 
     def sizes(self, folder: str = "") -> dict[str, int]:
-        """Of every file below `folder`, by its name within that."""
+        """The size of every file below `folder`, by its name within that."""
+        if self._is_local:
+            with storage_errors("list", self.place):
+                return dict(_local_sizes(Path(self._path(folder))))
         return {name: it.size for name, it in self._list(folder, recursive=True).items() if it.is_file}
 
     def has(self, name: str) -> bool:

@@ -46,6 +46,7 @@ class Request:
     sampling: Sampling
     seed: int
     pattern: str | None = None
+    """A regular expression, for constrained decoding."""
 
 
 @dataclass
@@ -68,7 +69,8 @@ class ChatQuery:
     n: int
     sampling: Sampling
     pattern: str | None = None
-    form: VerdictFormat | None = None
+    """A regular expression, for constrained decoding."""
+    verdict_format: VerdictFormat | None = None
     key: str | None = None
     """Set for a verdict. A remote judge's is reused for the same key."""
 
@@ -88,7 +90,7 @@ class ChatResult:
 
 @dataclass(eq=False)
 class Reply:
-    """One turn of one model. A task reads `text` and sets `reward`."""
+    """One completion or, with `earlier`, a trajectory's last turn. A task reads `text` and sets `reward`."""
 
     model: str
     text: str
@@ -117,7 +119,7 @@ class Reply:
     reward: float | None = None
     """None is unscored, which is not zero: the reply leaves both the baseline and the loss."""
     credit: float | None = None
-    """If set, replaces `reward` in the advantage."""
+    """The reward to train on, if that differs from the logged `reward`, as after a length penalty."""
     metrics: dict[str, float] = field(default_factory=dict)
     info: dict[str, Any] = field(default_factory=dict)
     """Goes into the sample files. A value of bytes is kept as a file, whose type is the suffix of its key."""
@@ -235,7 +237,7 @@ class Episode:
     usage: dict[str, Usage] = field(default_factory=dict)
 
 
-class TokenScores(NamedTuple):
+class ForwardOutput(NamedTuple):
     """A learner's forward pass over one example. Each array is [trained tokens], and zeros if it does not apply."""
 
     logprobs: np.ndarray
@@ -274,7 +276,7 @@ class Example:
 
     @property
     def turns(self) -> list[range]:
-        """The places in `ids` that get a loss."""
+        """The positions in `ids` that get a loss."""
         bounds = [self.prompt_length, *(bound for span in self.observations for bound in span), len(self.ids)]
         return list(map(range, bounds[::2], bounds[1::2]))
 
@@ -293,7 +295,7 @@ class Batch:
     kl_coef: float | None = None
     """None takes `kl.coef`."""
     step: int = 0
-    """Its number in its stage, which seeds any dropout."""
+    """The SFT step, which seeds LoRA's dropout. Unused in RL."""
     metrics: dict[str, float] = field(default_factory=dict)
     """What was measured in making it, such as a KL that went into the rewards."""
 

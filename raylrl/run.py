@@ -22,17 +22,18 @@ from raylrl.training.evaluation import evaluate, reward_to_rank_by
 from raylrl.training.guards import Guards
 from raylrl.training.judge_trial import try_remote_models
 from raylrl.training.policies import Policies
-from raylrl.training.preflight import check_columns, check_run_models, pin_data, pin_models
+from raylrl.training.preflight import check_columns, check_custom_functions, check_run_models, pin_data, pin_models
 from raylrl.training.preparation import prepare_dataset
 from raylrl.training.restarts import run_with_restarts
 from raylrl.training.reward_model import train_reward_model
-from raylrl.training.warmup import warm_up, warmup_steps
+from raylrl.training.warmup import sft_batches, warm_up
 
 
 def main(job: Job) -> None:
     """Checks all that needs no weights, sizes the roles for the GPUs, then trains. Prints the run folder."""
     output = Output(job.settings, job.spec.code.name, may_resume=True)
     sources = read_sources(job := pin_data(job))
+    check_custom_functions(job)
     check_run_models(job)
     check_columns(job, sources[0])
     job = fit_to_gpus(pin_models(job)).with_verdicts_in(output.local)
@@ -47,7 +48,7 @@ async def train(sources: list[Source], run: Run, rollouts: Rollouts, policies: P
     if data.is_finished(run.state) and run.is_exported():
         say(f"This run has made its {data.steps} steps. More steps or epochs would extend it.")
         return
-    demonstrations = warmup_steps(run.job, data.train) if run.state.stage == "warmup" else []
+    demonstrations = sft_batches(run.job, data.train) if run.state.stage == "warmup" else []
     if not run.last_checkpoint:
         await try_remote_models(run.job, rollouts, data.train)
     await policies.start(data)

@@ -12,10 +12,19 @@ SCRATCH = tempfile.mkdtemp(prefix="raylrl-")
 os.environ.update(DS_ACCELERATOR="cpu", CUDA_VISIBLE_DEVICES="", RAY_ADDRESS="local", RAYLRL_CACHE=f"{SCRATCH}/cache")
 os.environ.update(RAYLRL_STORAGE=f"{SCRATCH}/runs", RAY_TMPDIR=SCRATCH, HF_HUB_DISABLE_PROGRESS_BARS="1")
 os.environ.pop("RAYLRL_PROFILE", None)
+if "PYTEST_XDIST_WORKER" in os.environ:  # The processes share the cores, and tiny models gain nothing from threads.
+    os.environ["OMP_NUM_THREADS"] = "1"
 
 
 def pytest_unconfigure():
     shutil.rmtree(SCRATCH, ignore_errors=True)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Under xdist one process runs every test that needs Ray, so there is one cluster. Other files are kept whole."""
+    for item in items:
+        item.add_marker(pytest.mark.xdist_group("ray" if "cluster" in item.fixturenames else item.location[0]))
 
 
 def pytest_pyfunc_call(pyfuncitem):

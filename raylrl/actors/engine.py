@@ -21,13 +21,14 @@ from raylrl.sync.tensors import unflatten
 
 
 class Engine(ABC):
-    """To add an engine, implement the abstract methods below, as `transformers/engine.py` does. Then register it:
+    """To add an engine, implement the abstract methods below. Then register it:
 
     - its import path in `ENGINES` of `raylrl.rollout.model_pools`;
     - its name in `ModelSettings.engine` and `SEQUENCES_AT_ONCE` of `raylrl.config.models`.
 
     The memory plan counts any engine but vLLM as it does the transformers one: see `raylrl.sizing.memory.engine_bytes`.
-    A weight sync calls `check`, `receive` and `verify`, in that order. `_generate` must stop when it is cancelled.
+    `tensor_parallel` is refused for any engine but vLLM, in `raylrl.config.resolve`. A weight sync calls `join_channel`
+    if the engines have changed, and then `check`, `receive` and `verify`. `_generate` must stop when it is cancelled.
     """
 
     def __init__(self, name: str, settings: Settings, is_trained: bool) -> None:
@@ -112,8 +113,13 @@ class Engine(ABC):
 
     @abstractmethod
     async def _generate(self, request: Request) -> list[Completion]:
-        """`request.n` completions, with each token's log-prob and the weight versions that sampled them."""
+        """`request.n` completions, seeded by `request.seed`, and held to the regular expression `request.pattern`.
+
+        Log-probs are those after temperature and masks, as the learner computes them. A completion ends with one of
+        `self.chat.stop_ids`, which it keeps, and "stop" as its `finish_reason`, or else with "length". Its `versions`
+        and `version_starts` tell from which token on each value of `self.version` sampled it.
+        """
 
     @abstractmethod
     async def _load(self, version: int, layout: WeightLayout, tensors: Iterator[tuple[str, Tensor]] | None) -> None:
-        """Loads new weights. `tensors` is None if they come through the channel."""
+        """Loads new weights (under LoRA, only the adapter's). `tensors` is None if they come through the channel."""

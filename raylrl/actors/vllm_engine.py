@@ -168,11 +168,11 @@ class VllmEngine(Engine):
         ]
         return completions * (request.n // len(completions))
 
-    def _version_starts(self, choice: Any, at_start: int) -> dict[int, int]:
+    def _version_starts(self, choice: Any, first_version: int) -> dict[int, int]:
         """The first token of each version, oldest first."""
         spans = [] if self.lora_config else choice.weight_versions or []  # A request keeps the adapter it began with.
         starts = {int(span.version): span.start for span in reversed(spans) if span.version.isdigit()}
-        return dict(sorted(starts.items())) or {at_start: 0}
+        return dict(sorted(starts.items())) or {first_version: 0}
 
     async def logprobs(self, ids: list[int]) -> list[float]:
         output = await self._run(ids, max_tokens=1, prompt_logprobs=0)
@@ -183,7 +183,7 @@ class VllmEngine(Engine):
         if self.lora_config:
             is_loaded = self._loads in await self._llm.list_loras()
             return [name for name, it in expected.checksums.items() if not is_loaded or self._sent.get(name) != it]
-        sent_before, held_before = self._sent or expected.at_start, self._held
+        sent_before, held_before = self._sent or expected.initial_checksums, self._held
         self._sent, self._held = expected.checksums, await self._shard_checksums()
         return [
             name

@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 WHITENING_EPS = 1e-8
+REPLIES_AT_ONCE = 64  # GAE pads replies to the longest, which for a whole batch could take gigabytes.
 
 
 def token_rewards(score: float, kl: Tensor, kl_coef: float) -> Tensor:
@@ -20,6 +21,11 @@ def generalized_advantages(
     rewards: Sequence[Tensor], values: Sequence[Tensor], *, gamma: float, lam: float
 ) -> list[Tensor]:
     """GAE. Each argument holds a [tokens] tensor for each reply, and nothing has a value after a reply's end."""
+    if len(rewards) > REPLIES_AT_ONCE:
+        parts = (slice(start, start + REPLIES_AT_ONCE) for start in range(0, len(rewards), REPLIES_AT_ONCE))
+        return [
+            it for part in parts for it in generalized_advantages(rewards[part], values[part], gamma=gamma, lam=lam)
+        ]
     reward, value = pad_sequence(list(rewards)), pad_sequence(list(values))  # [longest, replies]
     advantages = reward - value
     advantages[:-1] += gamma * value[1:]

@@ -69,7 +69,10 @@ class Balancer:
         *,
         tries: int = 2,
     ) -> None:
-        """`serving` and `report_failure` lead to the pool's `serving` and `fail`. A request may see `tries` die."""
+        """`serving` and `report_failure` lead to the pool's `serving` and `fail`.
+
+        A request fails once `tries` replicas have died under it.
+        """
         self._serving, self._report_failure, self._settings, self._tries = serving, report_failure, settings, tries
         self._loads: Counter[Any] = Counter()
         self._busy: dict[int, BusyTime] = defaultdict(BusyTime)
@@ -87,7 +90,7 @@ class Balancer:
         *,
         load: int = 1,
         affinity: Affinity | None = None,
-        deadline: str = "episode_s",
+        timeout_key: str = "episode_s",
         request: str = "",
     ) -> Any:
         """`load` is the request's size, in any unit that the pool's requests share. `request` names it in errors."""
@@ -95,7 +98,7 @@ class Balancer:
         while True:
             replica = await self._choose(affinity or Affinity())
             try:
-                return await self._send(replica, method, arguments, load, deadline, request)
+                return await self._send(replica, method, arguments, load, timeout_key, request)
             except ReplicaLeaving:
                 self._avoided.add(replica.actor)
             except RoleFailure as error:
@@ -118,13 +121,13 @@ class Balancer:
         return chosen
 
     async def _send(
-        self, replica: Replica, method: str, arguments: tuple[Any, ...], load: int, deadline: str, request: str
+        self, replica: Replica, method: str, arguments: tuple[Any, ...], load: int, timeout_key: str, request: str
     ) -> Any:
         work = replica.actor.serve.remote(method, *arguments)
         self._loads[replica.actor] += load
         try:
             with self._busy[replica.number]:
-                return await replica.wait(work, deadline, request, replica.actor.progress.remote)
+                return await replica.wait(work, timeout_key, request, replica.actor.progress.remote)
         except (RoleTimeout, asyncio.CancelledError):  # Or the replica would go on working for nobody.
             ray.cancel(work)
             raise

@@ -58,7 +58,7 @@ def why_it_would_vanish(path: Path) -> str | None:
     return None
 
 
-def keys_for_models(settings: Settings) -> dict[str, str]:
+def model_credentials(settings: Settings) -> dict[str, str]:
     """The credentials for actors that read or write models. They go as arguments: the dashboard shows runtime envs."""
     places = [settings.output or os.environ.get("RAYLRL_STORAGE")]
     places += [it for model in settings.models.values() for it in (model.path, model.adapter)]

@@ -11,10 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import psutil
-import ray
 import yaml
-from ray.exceptions import RayError
-from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 ANSWER_S = 60
 ASK_TIMEOUT_S = 60
@@ -24,6 +21,10 @@ HEAD = "node:__internal_head__"
 
 async def is_node_lost(node: str | None) -> bool:
     """Tries to run a task on the node, as a process's peers see it die well before Ray declares its node dead."""
+    import ray
+    from ray.exceptions import RayError
+    from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
     if node in (None, ray.get_runtime_context().get_node_id()):
         return False
     there = NodeAffinitySchedulingStrategy(node, soft=False)
@@ -35,13 +36,15 @@ async def is_node_lost(node: str | None) -> bool:
 
 
 def draining_nodes() -> set[str]:
-    """The nodes that have had notice, as of a spot pre-emption. Ray places nothing new on them."""
+    """The nodes that are about to go, as in a spot preemption. Ray places nothing new on them."""
     from ray._private.state import state
 
     return set(state.get_draining_nodes())
 
 
 def node_name(node: str) -> str:
+    import ray
+
     address = next((it["NodeManagerAddress"] for it in ray.nodes() if it["NodeID"] == node), "an unknown address")
     return f"node {node[:8]} at {address}"
 

@@ -2,9 +2,9 @@
 
     starting ──▶ loaded ──▶ serving ──▶ leaving ──▶ ended
 
-A replica that dies or fails its health check is replaced. A frozen model's replica passes straight through `loaded`.
-A policy's new engine serves only after a sync has verified its weights. One that leaves ends only after a sync has
-rebuilt the broadcast without it, as an NCCL group breaks if a member vanishes.
+A replica that dies or fails its health check is replaced. Only a policy's engine that joins later waits in `loaded`,
+until a sync has verified its weights. One that leaves ends only after a sync has rebuilt the broadcast without it, as
+an NCCL group breaks if a member vanishes.
 """
 
 import asyncio
@@ -14,8 +14,6 @@ from collections.abc import Coroutine
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
-
-from ray.exceptions import RayError
 
 from raylrl.cluster.nodes import is_node_lost
 from raylrl.cluster.replica import Replica, Service
@@ -174,7 +172,7 @@ class Pool:
         self._in_broadcast = self._being_synced
 
     async def _start(self, replicas: list[Replica]) -> None:
-        """The first replicas are not replaced if they fail, as the cause is then in the settings or the model."""
+        """A first replica that fails to start is not replaced, as the cause is then in the settings or the model."""
         try:
             await gather_or_cancel(replica.start(self._service) for replica in replicas)
         except Exception as error:
@@ -228,8 +226,8 @@ class Pool:
 
     async def _leave(self, replica: Replica) -> None:
         if replica in self._drains:
-            with suppress(RayError):
-                await self._drains[replica]
+            with suppress(RunError):  # One that has died or frozen is ended all the same.
+                await replica.wait(self._drains[replica], "episode_s", progress=replica.actor.progress.remote)
             await asyncio.sleep(LEAVING_GRACE_S)
         self._end(replica)
 

@@ -82,7 +82,7 @@ class ServiceActor:
         """For the driver's commands, such as the parts of a weight sync."""
         try:
             return await getattr(self._service, method)(*arguments)
-        except Exception as error:  # A model's text may hold half a character, and Ray dies of sending one.
+        except Exception as error:  # A model's text may hold a lone surrogate, and Ray dies of sending one.
             error.args = tuple(
                 it.encode(errors="backslashreplace").decode() if isinstance(it, str) else it for it in error.args
             )
@@ -135,9 +135,9 @@ class Replica:
         options = _actor_options(service.resources)
         self.actor = ServiceActor.options(**options).remote(f"{service.role} {number}")  # type: ignore[attr-defined]
 
-    async def place(self, deadline: str = "start_s") -> None:
+    async def place(self, timeout_key: str = "start_s") -> None:
         """Returns once Ray has given it a node."""
-        self.node = await self.wait(self.actor.node.remote(), deadline, "" if self.node else "waiting for a node")
+        self.node = await self.wait(self.actor.node.remote(), timeout_key, "" if self.node else "waiting for a node")
 
     async def start(self, service: Service) -> None:
         await self.place()
@@ -147,18 +147,18 @@ class Replica:
         except RoleException as error:  # Restarting the run would only load as much again, and fail alike.
             raise RunError(str(error)) from None
 
-    def stub(self, deadline: str) -> Any:
+    def stub(self, timeout_key: str) -> Any:
         """Its service, for the driver's commands."""
-        return Stub(lambda method, arguments: self.wait(self.actor.call.remote(method, *arguments), deadline))
+        return Stub(lambda method, arguments: self.wait(self.actor.call.remote(method, *arguments), timeout_key))
 
     async def check_health(self) -> None:
         self.outage = await self.wait(self.actor.health.remote(), "health_s", "a health check")
 
-    async def wait(self, work: Any, deadline: str, request: str = "", progress: ProgressProbe | None = None) -> Any:
-        """The result of a call to its actor. `deadline` names one of the `timeouts` settings."""
+    async def wait(self, work: Any, timeout_key: str, request: str = "", progress: ProgressProbe | None = None) -> Any:
+        """The result of a call to its actor. `timeout_key` names one of the `timeouts` settings."""
         timeout_s, setting, nodes = (
-            getattr(self.timeouts, deadline),
-            f"timeouts.{deadline}",
+            getattr(self.timeouts, timeout_key),
+            f"timeouts.{timeout_key}",
             [self.node] if self.node else [],
         )
         return await with_deadline(

@@ -7,7 +7,7 @@ from raylrl.config.section import Placed
 from raylrl.config.settings import Settings
 from raylrl.tasks.job import Job
 
-# Roles without a GPU take turns on the same cores, so they claim a token share, and all fit a two-core node.
+# Roles without a GPU take turns on the same cores, so they reserve a nominal share, and all fit a two-core node.
 CPUS_PER_ROLE = 0.1
 ACCELERATOR_SHARE = 0.001  # How Ray itself asks for a type of accelerator.
 SANDBOX = "the sandbox"  # The sandbox's pool. Other pools have their models' names, in which a space is unlikely.

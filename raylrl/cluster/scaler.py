@@ -13,10 +13,16 @@ from dataclasses import dataclass
 from raylrl.cluster.pool import PoolStats
 from raylrl.config.settings import ClusterSettings
 
-# Thresholds, each a share of the time span that is looked at.
-GROW_IDLE, GROW_QUEUED = 0.15, 0.25
-SHRINK_TIGHT, SHRINK_IDLE, SHRINK_BUSY, MOSTLY_IDLE = 0.1, 0.05, 0.7, 0.2
-NEARLY_THE_WORST = 0.8
+# Each threshold is a share of the time span that is looked at.
+GROW_IDLE = 0.15  # A pool grows only if the learners were idle for more than this,
+GROW_QUEUED = 0.25  # and work queued in it for more than this,
+NEARLY_THE_WORST = 0.8  # and for at least this share of the longest queueing in any pool.
+SHRINK_TIGHT = 0.1  # It shrinks if one replica fewer would have queued for less than this;
+SHRINK_IDLE, SHRINK_BUSY = (
+    0.05,
+    0.7,
+)  # or if the learners idled less, and fewer replicas would be less busy, than these;
+MOSTLY_IDLE = 0.2  # or if fewer would be less busy than this.
 PAYBACK = 2  # A replica is worth starting, and is kept, for this many times its start-up.
 
 
@@ -35,7 +41,7 @@ class Resize:
     reason: str
 
 
-class Scaler:
+class ScalingPolicy:
     def __init__(self, settings: ClusterSettings, bounds: Mapping[str, tuple[int, int]]) -> None:
         self._settings, self._bounds = settings, bounds
         self._history: deque[Snapshot] = deque(maxlen=100_000)

@@ -1,4 +1,4 @@
-"""The driver's loop that reads the pools' load, tells the `Scaler` how busy the learners are, and resizes the pools."""
+"""The driver's loop that reads the load of the pools and learners, and resizes the pools as `ScalingPolicy` says."""
 
 import asyncio
 import math
@@ -9,14 +9,14 @@ from typing import Self
 
 from raylrl.cluster.pool import Pool
 from raylrl.cluster.resources import SANDBOX, pool_label
-from raylrl.cluster.scaler import Scaler, Snapshot
+from raylrl.cluster.scaler import ScalingPolicy, Snapshot
 from raylrl.config.settings import Settings
 from raylrl.console import say
 
 READINGS_PER_SPAN = 10
 
 
-class Scaling:
+class Autoscaler:
     """A context manager. Pools change size only within it, so that newcomers take no room from a role yet to start."""
 
     def __init__(self, settings: Settings, pools: Mapping[str, Pool]) -> None:
@@ -51,7 +51,7 @@ class Scaling:
         return {f"{pool_label(name)}/replicas": size for name, size in self._sizes.items()}
 
     async def _watch(self) -> None:
-        scaler = Scaler(self._settings, self._bounds)
+        scaler = ScalingPolicy(self._settings, self._bounds)
         while self._bounds:
             pools = {name: pool.stats() for name, pool in self._pools.items() if pool.is_started}
             for name in pools.keys() & self._bounds.keys():

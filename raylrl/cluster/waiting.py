@@ -8,6 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import TypeVar
 
+import ray
 from ray.exceptions import RayError, RayTaskError
 
 from raylrl.cluster.nodes import node_name
@@ -75,6 +76,8 @@ async def with_deadline(
     except RayError as error:
         raise wait.death(error) from None
     except TimeoutError:
+        if isinstance(work, ray.ObjectRef) and ray.wait([work], timeout=0)[0]:  # Only this event loop was held up.
+            return await with_deadline(timeout_s, work, role=role, setting=setting, request=request, nodes=nodes)
         advice = f". If it is only slow, raise {setting}. If it never started, `ray status` shows what is lacking."
         what = f"made no progress for {timeout_s:g} s" if progress else f"did not finish within {timeout_s:g} s"
         raise wait.failure(RoleTimeout, what, advice) from None

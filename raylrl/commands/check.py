@@ -30,8 +30,8 @@ from raylrl.tasks.job import Job
 from raylrl.training.dataset import read_sources
 from raylrl.training.judge_trial import try_judge, try_model
 from raylrl.training.policy import Policy
-from raylrl.training.preflight import check_columns, check_run_models
-from raylrl.training.warmup import warmup_steps
+from raylrl.training.preflight import check_columns, check_custom_functions, check_run_models
+from raylrl.training.warmup import sft_batches
 
 
 def planned(job: Job, options: CheckOptions, show: Callable[[str], None]) -> Job:
@@ -107,12 +107,13 @@ def main(job: Job, options: CheckOptions) -> None:
         )
     if "credentials" not in found.faults:
         with found.about("models"):
+            check_custom_functions(job)
             check_run_models(job)
             resources = run_resources(job)
             found.passed("each one's config and tokenizer load")
     if resources and items and not any(job.task.is_raw(it.row) for it in items):
         with found.about("warm-up"):
-            if steps := warmup_steps(job, items):
+            if steps := sft_batches(job, items):
                 found.passed(f"its demonstrations give {len(steps)} steps")
     if resources:
         with found.about("plan"):

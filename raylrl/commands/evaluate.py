@@ -8,7 +8,7 @@ from raylrl.config.models import START
 from raylrl.console import put_results, say
 from raylrl.data.items import Split
 from raylrl.errors import RunError, UsageError
-from raylrl.models.files import export_facts
+from raylrl.models.files import export_metadata
 from raylrl.records import Episode
 from raylrl.report.progress import Progress
 from raylrl.report.report import publishing
@@ -51,7 +51,7 @@ def main(job: Job) -> None:
 def _with_starts(job: Job) -> Job:
     """With no training, NAME@start is the model that NAME was trained from."""
     for name in filter(job.settings.starts_as, job.task.policies):
-        if start := export_facts(job.settings.models[name]).get("start"):
+        if start := export_metadata(job.settings.models[name]).get("start"):
             job = job.with_model(name + START, **start)
             say(f"{name}{START} is {start['path']}, from which {name} was trained.")
         else:
@@ -63,11 +63,11 @@ def _split(job: Job) -> Split:
     """The split of the run which trained the policy, as any other may hold out rows that it was trained on."""
     settings = job.settings
     for model in (settings.models[name] for name in job.task.policies):
-        facts = export_facts(model) if model.is_hosted else {}
-        if facts and "split" not in facts:  # 0.1.0 did not record it.
+        metadata = export_metadata(model) if model.is_hosted else {}
+        if metadata and "split" not in metadata:  # 0.1.0 did not record it.
             return Split(fraction=settings.data.eval_fraction, seed=settings.seed)
-        if facts.get("split"):
-            return Split(fraction=facts["split"]["fraction"], seed=facts["split"]["seed"])
+        if metadata.get("split"):
+            return Split(fraction=metadata["split"]["fraction"], seed=metadata["split"]["seed"])
     return Split(fraction=settings.data.eval_fraction, seed=None)
 
 

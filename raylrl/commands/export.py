@@ -8,7 +8,7 @@ from raylrl.config.overrides import split_words
 from raylrl.console import put_results, say
 from raylrl.errors import DamagedCheckpoint, UsageError, did_you_mean
 from raylrl.filesystem import Store, absolute, join_path
-from raylrl.store.checkpoints import Checkpoint, CheckpointStore, name_of
+from raylrl.store.checkpoints import RL, Checkpoint, CheckpointStore, name_of
 from raylrl.store.folder import WARMED_UP
 
 OPTIONS = ("step", "output")
@@ -56,7 +56,7 @@ def _chosen(checkpoints: CheckpointStore, step: str) -> str:
         if not (best := checkpoints.best()):
             raise UsageError(f"No checkpoint in {checkpoints.place} was evaluated, so none is the best.")
         return best[0]
-    if (name := name_of("step", int(step)) if step.isdecimal() else step) not in names:
+    if (name := name_of(RL, int(step)) if step.isdecimal() else step) not in names:
         kept = [str(int(it.removeprefix("step-"))) if it.startswith("step-") else it for it in names]
         raise UsageError(f"There is no checkpoint for step={step}. Choose from: {', '.join(kept)}, best, last.")
     return name
@@ -83,5 +83,5 @@ def _export(run: str, checkpoint: Checkpoint, name: str, destination: str) -> No
     split = state.split
     if "split" not in state.model_fields_set:  # 0.1.0 recorded none, and held rows out by its seed.
         split = {"fraction": checkpoint.settings["data"]["eval_fraction"], "seed": checkpoint.settings["seed"]}
-    step = state.step if state.stage == "step" else 0
+    step = state.step if state.stage == RL else 0
     write_model(weights, name, settings, destination, start=start, step=step, split=split)

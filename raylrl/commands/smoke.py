@@ -28,8 +28,10 @@ async def smoke(job: Job, policy: Policy, rollouts: Rollouts, items: Sequence[It
     await policy.begin_rl()
     examples, started = _largest_examples(job, name, items), time.monotonic()
     if job.settings.has_token_advantages:
-        scores = await policy.learner.score(examples, minibatches=job.settings.batch.minibatches, with_reference=False)
-        examples, started = add_token_targets(examples, scores, job.settings, kl_coef=0), time.monotonic()
+        outputs = await policy.learner.compute_logprobs(
+            examples, minibatches=job.settings.batch.minibatches, with_reference=False
+        )
+        examples, started = add_token_targets(examples, outputs, job.settings, kl_coef=0), time.monotonic()
     for _ in range(2):  # The optimiser's state exists only from the second.
         await policy.learner.step(Batch("policy", examples, model.lr))
     seconds = (time.monotonic() - started) / 2

@@ -404,7 +404,7 @@ class Settings(Section):
 
     @property
     def has_token_advantages(self) -> bool:
-        """Whether the learner computes them, with no groups."""
+        """Whether each token has its own advantage, as under PPO and REINFORCE++, with no group baseline."""
         return self.algo in ("ppo", "reinforce_pp")
 
     def starts_as(self, policy: str) -> bool:

@@ -16,7 +16,7 @@ import ray
 from ray.exceptions import RayError
 
 from raylrl.actors.cpu import KEEP_FREED_MEMORY
-from raylrl.cluster.jobs import keys_for_models
+from raylrl.cluster.jobs import model_credentials
 from raylrl.cluster.resources import learner_resources
 from raylrl.cluster.waiting import Wait, gather_or_cancel, race, until_unhealthy, with_deadline
 from raylrl.config.settings import Settings
@@ -24,7 +24,7 @@ from raylrl.errors import DamagedCheckpoint, RoleException, RoleTimeout, RunErro
 from raylrl.imports import quick_imports
 from raylrl.learner.mailbox import RECOVERABLE, Mailbox
 from raylrl.liveness import STORAGE, process_activity, ticks
-from raylrl.records import Batch, Example, TokenScores
+from raylrl.records import Batch, Example, ForwardOutput
 from raylrl.store.checkpoints import SavedModel
 from raylrl.tasks.user_code import UserFunction
 
@@ -101,12 +101,14 @@ class LearnerGroup:
     async def step(self, batch: Batch) -> dict[str, float]:
         return dict(await self.call("step", ray.put(batch)))
 
-    async def score(self, examples: list[Example], *, minibatches: int, with_reference: bool) -> list[TokenScores]:
+    async def compute_logprobs(
+        self, examples: list[Example], *, minibatches: int, with_reference: bool
+    ) -> list[ForwardOutput]:
         """A forward pass over `examples`, packed as a step with that many `minibatches` would pack them."""
-        return list(await self.call("score", ray.put(examples), minibatches, with_reference))
+        return list(await self.call("compute_logprobs", ray.put(examples), minibatches, with_reference))
 
     async def restore(self, place: str, saved: SavedModel, with_reference: bool) -> None:
-        await self.call("restore", place, saved, with_reference, deadline="start_s")
+        await self.call("restore", place, saved, with_reference, timeout_key="start_s")
 
     async def save(self, place: str, learners: int) -> None:
         """Returns once each rank has copied its shard. `learners` is how many groups save at this moment."""
@@ -122,11 +124,11 @@ class LearnerGroup:
             raise
         return SavedModel.joined([self._unless_failed(it, "save") for it in outcomes])
 
-    async def call(self, command: str, *arguments: Any, deadline: str = "step_s") -> Any:
-        """Runs a method of `worker.Learner` on every rank. `deadline` names one of the `timeouts` settings."""
+    async def call(self, command: str, *arguments: Any, timeout_key: str = "step_s") -> Any:
+        """Runs a method of `worker.Learner` or `RewardLearner` on every rank. `timeout_key` is a key of `timeouts`."""
         self.is_idle = False
         self._mailbox.send.remote((command, arguments))
-        return await self._answer(deadline, command)
+        return await self._answer(timeout_key, command)
 
     async def stop(self) -> None:
         if self._mailbox is None or self._failure is None:
@@ -146,8 +148,8 @@ class LearnerGroup:
         if workers:  # Until then, Ray Train holds their GPUs.
             await asyncio.wait([self._fit_ended()], timeout=STOP_TIMEOUT_S)
 
-    async def _answer(self, deadline: str, request: str) -> Any:
-        answer = await self._wait(self._mailbox.answer.remote(), deadline, request)
+    async def _answer(self, timeout_key: str, request: str) -> Any:
+        answer = await self._wait(self._mailbox.answer.remote(), timeout_key, request)
         self.is_idle = isinstance(answer, RECOVERABLE) or not isinstance(answer, Exception)
         return self._unless_failed(answer, request)
 
@@ -158,15 +160,15 @@ class LearnerGroup:
             raise Wait(self.role, request, self.nodes).failure(RoleException, "failed", f":\n{answer}")
         return answer
 
-    async def _wait(self, call: Any, deadline: str, request: str) -> Any:
+    async def _wait(self, call: Any, timeout_key: str, request: str) -> Any:
         async def failed() -> None:  # A call to the mailbox does not fail when a worker dies.
             assert self._failure is not None
             raise await asyncio.shield(self._failure)
 
-        timeout_s, setting = getattr(self._settings.timeouts, deadline), f"timeouts.{deadline}"
+        timeout_s, setting = getattr(self._settings.timeouts, timeout_key), f"timeouts.{timeout_key}"
         work = race([call, failed()])
         # A checkpoint is written beside later steps, whose work must not pass for its own.
-        sign = partial(ticks, STORAGE) if deadline == "storage_s" else process_activity
+        sign = partial(ticks, STORAGE) if timeout_key == "storage_s" else process_activity
         progress = partial(self._progress, sign) if self._workers else None
         return await with_deadline(
             timeout_s, work, role=self.role, setting=setting, request=request, nodes=self.nodes, progress=progress
@@ -206,8 +208,8 @@ class LearnerGroup:
 
         logging.getLogger("ray.train").setLevel(logging.CRITICAL)  # Its errors reach the user through ours.
         learner = self._settings.models[self._name].learner
-        keys = keys_for_models(self._settings)
-        arguments = self._mailbox, self._name, self._settings, self._stop_ids, keys, self._custom_loss
+        credentials = model_credentials(self._settings)
+        arguments = self._mailbox, self._name, self._settings, self._stop_ids, credentials, self._custom_loss
 
         def loop() -> None:
             if not learner.gpus:

@@ -21,50 +21,52 @@ FILLER = Example(np.zeros(2, np.int64), prompt_length=1)  # Keeps a rank with no
 class MicroBatch:
     """A pack, and what its loss needs. Every tensor is [trained]."""
 
-    tree: Pack
-    places: list[int]  # Of its examples in the batch. Empty for a filler.
+    pack: Pack
+    indices: list[int]  # Of its examples in the batch. Empty for a filler.
     lengths: list[int]
     weights: Tensor
     mean_weight: float  # A token's weight in a mean over the update's tokens. Zero for a filler.
     advantages: Tensor
-    sampler: Tensor  # NaN where the sampler's log-prob is not comparable with ours.
-    old: Tensor | None = None
-    reference: Tensor | None = None
+    sampler_logprobs: Tensor  # NaN where the sampler's log-prob is not comparable with ours.
+    old_logprobs: Tensor | None = None
+    reference_logprobs: Tensor | None = None
     old_values: Tensor | None = None
     returns: Tensor | None = None
 
 
 def share_of_rank(
-    model: PolicyModel, batch: list[Example], part: range, needed: Sequence[int], aggregate: Aggregate, budget: int
+    model: PolicyModel, batch: list[Example], minibatch: range, needed: Sequence[int], aggregate: Aggregate, budget: int
 ) -> list[MicroBatch]:
-    """This rank's share of the update on `part` of the batch. What is not `needed` counts only in the weights."""
-    lengths = torch.tensor([batch[place].trained_tokens for place in part])
-    budgets = torch.tensor([batch[place].max_tokens for place in part])
-    weights = dict(zip(part, token_weights(lengths, aggregate, budgets).tolist(), strict=True))
-    plans = model.module.plan([batch[place] for place in needed], ranks=dist.get_world_size(), budget=budget)
+    """This rank's share of the update on one `minibatch`. What is not `needed` counts only in the weights."""
+    lengths = torch.tensor([batch[index].trained_tokens for index in minibatch])
+    budgets = torch.tensor([batch[index].max_tokens for index in minibatch])
+    weights = dict(zip(minibatch, token_weights(lengths, aggregate, budgets).tolist(), strict=True))
+    plans = model.module.plan([batch[index] for index in needed], ranks=dist.get_world_size(), budget=budget)
     shares = ([needed[it] for it in plan] for plan in plans[dist.get_rank()])
-    return [_micro_batch(model, batch, places, weights, bool(places) / int(lengths.sum())) for places in shares]
+    return [_micro_batch(model, batch, indices, weights, bool(indices) / int(lengths.sum())) for indices in shares]
 
 
 def _micro_batch(
-    model: PolicyModel, batch: list[Example], places: list[int], weights: dict[int, float], mean_weight: float
+    model: PolicyModel, batch: list[Example], indices: list[int], weights: dict[int, float], mean_weight: float
 ) -> MicroBatch:
-    examples = [batch[place] for place in places] or [FILLER]
+    examples = [batch[index] for index in indices] or [FILLER]
     lengths = [example.trained_tokens for example in examples]
     sampler = [
         np.full(it.trained_tokens, np.nan) if it.sampler_logprobs is None else it.sampler_logprobs for it in examples
     ]
     columns = (
-        np.repeat([weights[place] for place in places] or [0.0], lengths),
+        np.repeat([weights[index] for index in indices] or [0.0], lengths),
         np.repeat([it.advantage for it in examples], lengths),
         np.concatenate(sampler),
     )
     weight, advantage, sampled = (torch.tensor(it, dtype=torch.float32, device=model.device) for it in columns)
     tree = model.module.pack(examples).to(model.device)
-    micro = MicroBatch(tree, places, lengths, weight, mean_weight, advantage, sampled)
+    micro = MicroBatch(tree, indices, lengths, weight, mean_weight, advantage, sampled)
     if batch[0].targets:
         joined = np.concatenate([it.targets or np.zeros((4, 1), np.float32) for it in examples], axis=1)
-        micro.advantages, micro.old, micro.old_values, micro.returns = torch.tensor(joined, device=model.device)
+        micro.advantages, micro.old_logprobs, micro.old_values, micro.returns = torch.tensor(
+            joined, device=model.device
+        )
     return micro
 
 
@@ -74,8 +76,8 @@ def by_example(micro_batches: list[MicroBatch], values: list[Tensor], examples: 
     whole = values[0].new_zeros(len(values[0]), sum(lengths))
     slots = whole.split(lengths, dim=1)
     for micro, of_micro in zip(micro_batches, values, strict=True):
-        for place, own in zip(micro.places, of_micro.split(micro.lengths, dim=1), strict=False):
-            slots[place].copy_(own)
+        for index, own in zip(micro.indices, of_micro.split(micro.lengths, dim=1), strict=False):
+            slots[index].copy_(own)
     dist.all_reduce(whole)
     return np.split(whole.cpu().numpy(), np.cumsum(lengths)[:-1], axis=1)
 
@@ -88,7 +90,7 @@ class MetricSums:
 
     def add(self, micro: MicroBatch, **by_token: Tensor) -> None:
         for name, values in by_token.items():
-            self._sums[name] += values.detach().sum() if micro.places else 0
+            self._sums[name] += values.detach().sum() if micro.indices else 0
 
     def over_ranks(self) -> dict[str, float]:
         names = sorted(self._sums)

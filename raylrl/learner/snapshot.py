@@ -86,11 +86,11 @@ def _released(files: list[tuple[Shard, bytes]]) -> Iterator[tuple[Shard, bytes]]
         yield files.pop(0)
 
 
-def export(model: ZeroModel, name: str, settings: ModelSettings, destination: str | Path, **facts: object) -> None:
+def export(model: ZeroModel, name: str, settings: ModelSettings, destination: str | Path, **metadata: object) -> None:
     """Every rank calls it, as the weights must be gathered, and only rank 0 writes."""
     weights = whole_weights(model, export_dtype(settings, model.dtype))
     if dist.get_rank() == 0:
-        write_model(weights, name, settings, destination, **facts)
+        write_model(weights, name, settings, destination, **metadata)
 
 
 def whole_weights(model: ZeroModel, dtype: torch.dtype) -> dict[str, Tensor]:

@@ -15,7 +15,7 @@ from raylrl.learner.custom import CustomLoss
 from raylrl.learner.micro_batches import MetricSums, MicroBatch, by_example, share_of_rank
 from raylrl.learner.packing import Pack
 from raylrl.learner.policy_model import PolicyModel, Prediction
-from raylrl.records import Batch, Example, TokenScores, derive_seed
+from raylrl.records import Batch, Example, ForwardOutput, derive_seed
 
 
 class Trainer:
@@ -39,33 +39,37 @@ class Trainer:
 
     def step(self, batch: Batch) -> dict[str, float]:
         self._sums = MetricSums(self.model.device)
-        return self._sft_step(batch) if batch.objective == "sft" else self._rl_step(batch)
+        return {"sft": self._sft_step, "policy": self._rl_step}[batch.objective](batch)
 
     def probe(self, ids: list[int]) -> list[float]:
         """The log-prob of each token of `ids` after the first."""
-        tree = self.model.module.pack([Example(np.array(ids), prompt_length=1)])
-        return self._frozen_logprobs(tree.to(self.model.device)).tolist()
+        pack = self.model.module.pack([Example(np.array(ids), prompt_length=1)])
+        return self._frozen_logprobs(pack.to(self.model.device)).tolist()
 
     @torch.no_grad()
-    def score(self, examples: list[Example], minibatches: int, with_reference: bool) -> list[TokenScores]:
+    def compute_logprobs(self, examples: list[Example], minibatches: int, with_reference: bool) -> list[ForwardOutput]:
         """Packed as the step will be, so that the log-probs round alike and its first update has ratios of 1."""
-        parts = _split(len(examples), minibatches)
-        micro_batches = [micro for part in parts for micro in self._micro_batches(examples, part, "token_mean")]
+        ranges = _minibatch_ranges(len(examples), minibatches)
+        micro_batches = [
+            micro for minibatch in ranges for micro in self._micro_batches(examples, minibatch, "token_mean")
+        ]
         if with_reference:
             self._add_references(micro_batches)
-        scores = []
+        outputs = []
         for micro in micro_batches:
-            logprobs, _, values = self.model.predict(micro.tree)
-            rows = (torch.zeros_like(logprobs) if it is None else it for it in (logprobs, micro.reference, values))
-            scores.append(torch.stack(list(rows)))
-        return [TokenScores(*it) for it in by_example(micro_batches, scores, examples)]
+            logprobs, _, values = self.model.predict(micro.pack)
+            rows = (
+                torch.zeros_like(logprobs) if it is None else it for it in (logprobs, micro.reference_logprobs, values)
+            )
+            outputs.append(torch.stack(list(rows)))
+        return [ForwardOutput(*it) for it in by_example(micro_batches, outputs, examples)]
 
     def _sft_step(self, batch: Batch) -> dict[str, float]:
         warmup = self.settings.warmup
         torch.manual_seed(derive_seed(self.settings.seed, "dropout", batch.step, dist.get_rank()))
         with self.model.adapter_dropout(warmup.lora_dropout):
             for micro in self._micro_batches(batch.examples, range(len(batch.examples)), "token_mean"):
-                logprobs, _, values = self.model.predict(micro.tree)
+                logprobs, _, values = self.model.predict(micro.pack)
                 # ZeRO expects a gradient for every parameter, so an idle value head gets one of zero.
                 self._accumulate(micro, micro.weights * (-logprobs if values is None else 0 * values - logprobs))
         norm = self.model.update(batch.lr, warmup.max_grad_norm)
@@ -74,9 +78,9 @@ class Trainer:
     def _rl_step(self, batch: Batch) -> dict[str, float]:
         settings, examples = self.settings, batch.examples
         kl_coef = settings.kl.coef if batch.kl_coef is None else batch.kl_coef
-        parts = _split(len(examples), settings.batch.minibatches)
+        ranges = _minibatch_ranges(len(examples), settings.batch.minibatches)
         updates = [
-            self._micro_batches(examples, it, settings.loss.aggregate, self._needed(examples, it)) for it in parts
+            self._micro_batches(examples, it, settings.loss.aggregate, self._needed(examples, it)) for it in ranges
         ]
         self._prepare([micro for update in updates for micro in update], examples)
         norms = []
@@ -87,11 +91,11 @@ class Trainer:
         total = self._sums.over_ranks()
         return self._metrics(total, norms, settings.batch.passes) | self._rl_metrics(total, len(examples))
 
-    def _needed(self, examples: list[Example], part: range) -> Sequence[int]:
-        """Without KL or entropy in the loss, a reply with no advantage has no gradient. One stays, for logprob_gap."""
+    def _needed(self, examples: list[Example], minibatch: range) -> Sequence[int]:
+        """Skips replies with zero advantage unless the loss gives them a gradient. One always stays, for metrics."""
         if self._kl_in_loss or self.settings.loss.entropy_coef or self._custom or examples[0].targets:
-            return part
-        return [place for place in part if examples[place].advantage] or part[:1]
+            return minibatch
+        return [index for index in minibatch if examples[index].advantage] or minibatch[:1]
 
     def _prepare(self, micro_batches: list[MicroBatch], examples: list[Example]) -> None:
         """The passes that come before any update."""
@@ -100,40 +104,46 @@ class Trainer:
         updates = self.settings.batch.passes * min(self.settings.batch.minibatches, len(examples))
         if updates > 1 and not examples[0].targets:
             for micro in micro_batches:  # With one update, the old log-probs are the present ones.
-                micro.old = self._frozen_logprobs(micro.tree)
+                micro.old_logprobs = self._frozen_logprobs(micro.pack)
 
     def _add_references(self, micro_batches: list[MicroBatch]) -> None:
         with self.model.as_reference():
             for micro in micro_batches:
-                micro.reference = self._frozen_logprobs(micro.tree)
+                micro.reference_logprobs = self._frozen_logprobs(micro.pack)
 
-    def _frozen_logprobs(self, tree: Pack) -> Tensor:
+    def _frozen_logprobs(self, pack: Pack) -> Tensor:
         with torch.no_grad():
-            return self.model.predict(tree).logprobs
+            return self.model.predict(pack).logprobs
 
     def _losses(self, micro: MicroBatch, kl_coef: float) -> Tensor:
         """Each token's loss, weighted so that they sum to the update's. Under PPO, that includes the value loss."""
-        predicted, settings = self.model.predict(micro.tree), self.settings.ppo
+        predicted, settings = self.model.predict(micro.pack), self.settings.ppo
         policy_losses = self._policy_losses(micro, predicted, kl_coef)
         if predicted.values is None:
             return policy_losses
-        assert not (micro.old is None or micro.old_values is None or micro.returns is None)
+        assert not (micro.old_logprobs is None or micro.old_values is None or micro.returns is None)
         value_losses = ppo.clipped_value_loss(
             predicted.values, micro.old_values, micro.returns, clip=settings.value_clip
         )
-        ratios = losses.ratio(predicted.logprobs.detach(), micro.old)
+        ratios = losses.ratio(predicted.logprobs.detach(), micro.old_logprobs)
         skipped = ppo.runaway_tokens(ratios, micro.lengths, settings.max_ratio or torch.inf)
         self._sums.add(micro, value_loss=value_losses, value=micro.old_values, skipped=skipped)
         return (policy_losses + micro.weights * settings.value_coef * value_losses) * ~skipped
 
     def _policy_losses(self, micro: MicroBatch, predicted: Prediction, kl_coef: float) -> Tensor:
+        """An objective gives each token's loss, and whether it was clipped. Importance weights, KL and entropy follow.
+
+        To add one, add its branch here and its name to `LossSettings.objective`. If it has a gradient at zero
+        advantage, exempt it in `_needed`. To log a per-token value, pass it to `self._sums.add`, in every call, and
+        divide its total in `_rl_metrics`.
+        """
         loss, logprobs = self.settings.loss, predicted.logprobs
-        old = logprobs.detach() if micro.old is None else micro.old
-        is_comparable = ~micro.sampler.isnan()
-        sampler = torch.where(is_comparable, micro.sampler, old)
+        old = logprobs.detach() if micro.old_logprobs is None else micro.old_logprobs
+        is_comparable = ~micro.sampler_logprobs.isnan()
+        sampler = torch.where(is_comparable, micro.sampler_logprobs, old)
         ratios, clip_high = losses.policy_ratios(logprobs, old, micro.lengths, loss.ratio), loss.clip_high or loss.clip
         if custom := self._custom:
-            others = {"old_logprobs": old, "sampler_logprobs": sampler, "reference_logprobs": micro.reference}
+            others = {"old_logprobs": old, "sampler_logprobs": sampler, "reference_logprobs": micro.reference_logprobs}
             token_losses, clipped = custom(
                 logprobs=logprobs,
                 ratios=ratios,
@@ -152,8 +162,8 @@ class Trainer:
         if loss.importance_cap is not None and not (custom and custom.asks_for("sampler_logprobs")):
             token_losses = token_losses * losses.importance_weights(old, sampler, cap=loss.importance_cap)
         if self._kl_in_loss:
-            assert micro.reference is not None
-            penalty = losses.kl_penalty(logprobs, micro.reference, self.settings.kl.estimator)
+            assert micro.reference_logprobs is not None
+            penalty = losses.kl_penalty(logprobs, micro.reference_logprobs, self.settings.kl.estimator)
             if not (custom and custom.asks_for("reference_logprobs")):
                 token_losses = token_losses + kl_coef * penalty
             self._sums.add(micro, kl=penalty)
@@ -165,19 +175,24 @@ class Trainer:
     def _accumulate(self, micro: MicroBatch, weighted: Tensor) -> None:
         self.model.accumulate(weighted.sum())
         self._sums.add(
-            micro, loss=weighted, trained=torch.ones_like(weighted), computed=torch.ones_like(micro.tree.input_ids)
+            micro, loss=weighted, trained=torch.ones_like(weighted), computed=torch.ones_like(micro.pack.input_ids)
         )
 
     def _micro_batches(
-        self, examples: list[Example], part: range, aggregate: losses.Aggregate, needed: Sequence[int] | None = None
+        self,
+        examples: list[Example],
+        minibatch: range,
+        aggregate: losses.Aggregate,
+        needed: Sequence[int] | None = None,
     ) -> list[MicroBatch]:
-        return share_of_rank(self.model, examples, part, needed or part, aggregate, self.micro_batch_tokens)
+        return share_of_rank(self.model, examples, minibatch, needed or minibatch, aggregate, self.micro_batch_tokens)
 
     def _metrics(self, total: dict[str, float], norms: list[float], passes: int) -> dict[str, float]:
         tokens = {"tokens_trained": total["trained"] / passes, "tokens_computed": total["computed"] / passes}
         return {"loss": total["loss"] / len(norms), **update_metrics(norms), **tokens}
 
     def _rl_metrics(self, total: dict[str, float], replies: int) -> dict[str, float]:
+        """`total` has each name that `self._sums.add` was given, summed over the step's tokens on all ranks."""
         metrics = {"clip_fraction": total["clipped"] / total["trained"], "entropy": total["entropy"] / total["trained"]}
         if "kl" in total:
             metrics["kl"] = total["kl"] / total["trained"]
@@ -194,7 +209,7 @@ def update_metrics(norms: list[float]) -> dict[str, float]:
     return {"grad_norm": sum(norms) / len(norms), "nonfinite_updates": sum(not math.isfinite(it) for it in norms)}
 
 
-def _split(count: int, parts: int) -> list[range]:
+def _minibatch_ranges(count: int, parts: int) -> list[range]:
     """Runs of neighbours, so that groups mostly stay whole and keep sharing their prompts."""
     bounds = [count * part // parts for part in range(parts + 1)]
     return [range(start, end) for start, end in pairwise(bounds) if start < end]

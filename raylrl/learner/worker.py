@@ -26,7 +26,7 @@ from raylrl.learner.snapshot import export, restore, snapshot
 from raylrl.learner.trainer import Trainer
 from raylrl.learner.zero import ZeroModel
 from raylrl.models.merge import model_folder
-from raylrl.records import TokenScores
+from raylrl.records import ForwardOutput
 from raylrl.store.checkpoints import SavedModel
 from raylrl.sync.channel import Channel, Rendezvous, keep_nccl_log
 from raylrl.sync.layout import BucketShapes, Checksums, WeightLayout, WeightProbe
@@ -76,7 +76,7 @@ class Learner(Commands):
         self.channel: Channel | None = None
         self._rendezvous: Rendezvous | None = None
         self._bucket_bytes = int(settings.sync.bucket_mb * 2**20)
-        self._checksums_at_start = self.checksums()
+        self._initial_checksums = self.checksums()
 
     def notes(self) -> list[str]:
         return self.model.module.notes
@@ -84,8 +84,9 @@ class Learner(Commands):
     def step(self, batch: Any) -> dict[str, float]:
         return self.trainer.step(ray.get(batch))
 
-    def score(self, examples: Any, minibatches: int, with_reference: bool) -> list[TokenScores]:
-        return self.trainer.score(ray.get(examples), minibatches, with_reference)
+    def compute_logprobs(self, examples: Any, minibatches: int, with_reference: bool) -> list[ForwardOutput]:
+        outputs = self.trainer.compute_logprobs(ray.get(examples), minibatches, with_reference)
+        return outputs if dist.get_rank() == 0 else []  # Every rank has all of them, and one copy is enough to send.
 
     def begin_rl(self) -> None:
         self.trainer.begin_rl()
@@ -102,11 +103,11 @@ class Learner(Commands):
                 found.update(zip(names, map(checksum, tensors), strict=True) if dist.get_rank() == 0 else ())
         return found
 
-    def expected(self, ids: list[int]) -> WeightProbe:
-        return WeightProbe(ids, self.probe(ids), self.checksums(), self._checksums_at_start)
+    def weight_probe(self, ids: list[int]) -> WeightProbe:
+        return WeightProbe(ids, self.probe(ids), self.checksums(), self._initial_checksums)
 
-    def export(self, destination: str, facts: dict[str, object]) -> None:
-        export(self.model, self.name, self.settings, destination, **facts)
+    def export(self, destination: str, metadata: dict[str, object]) -> None:
+        export(self.model, self.name, self.settings, destination, **metadata)
 
     def layout(self) -> WeightLayout:
         return WeightLayout.of(self.model.shapes, self.model.dtype, self._bucket_bytes)
@@ -171,11 +172,11 @@ def serve(
     name: str,
     settings: Settings,
     stop_ids: list[int] | None,
-    keys: dict[str, str],
+    credentials: dict[str, str],
     loss: UserFunction | None,
 ) -> None:
     """Without `stop_ids`, the model is a reward model."""
-    os.environ.update(keys)
+    os.environ.update(credentials)
     context = ray.get_runtime_context()
     ray.get(mailbox.register.remote(context.current_actor, context.get_node_id()))
     if settings.deterministic:

@@ -34,11 +34,11 @@ def export_dtype(settings: ModelSettings, computed_in: torch.dtype) -> torch.dty
 
 
 def write_model(
-    weights: dict[str, Tensor], name: str, settings: ModelSettings, destination: str | Path, **facts: object
+    weights: dict[str, Tensor], name: str, settings: ModelSettings, destination: str | Path, **metadata: object
 ) -> None:
-    """`weights` are the trained tensors, in `export_dtype`. `facts` go into the marker."""
+    """`weights` are the trained tensors, in `export_dtype`. `metadata` go into the marker."""
     base, tokenizer = model_folder(settings), Chat(name, settings).tokenizer
-    with written_whole(destination, **facts) as folder:
+    with written_whole(destination, **metadata) as folder:
         if not settings.lora.rank:
             config = AutoConfig.from_pretrained(base)
             config.dtype = next(iter(weights.values())).dtype
@@ -57,7 +57,7 @@ def write_model(
 
 
 @contextmanager
-def written_whole(destination: str | Path, **facts: object) -> Iterator[Path]:
+def written_whole(destination: str | Path, **metadata: object) -> Iterator[Path]:
     """A folder to write in, which then appears as `destination`, whole or not at all, in place of an earlier one."""
     if is_url(destination):
         partial = Path(tempfile.mkdtemp(dir=cache_folder("exports")))
@@ -67,7 +67,7 @@ def written_whole(destination: str | Path, **facts: object) -> Iterator[Path]:
         shutil.rmtree(partial, ignore_errors=True)
         partial.mkdir(parents=True)
         yield partial
-        (partial / EXPORT_MARKER).write_text(json.dumps({"format": FORMAT, **facts}) + "\n")
+        (partial / EXPORT_MARKER).write_text(json.dumps({"format": FORMAT, **metadata}) + "\n")
         if not is_url(destination):
             _replace(Path(destination), partial)
             return

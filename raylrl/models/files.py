@@ -104,7 +104,7 @@ def is_fine_tuned(model: ModelSettings) -> bool:
     return adapter is not None or (folder / EXPORT_MARKER).exists()
 
 
-def export_facts(model: ModelSettings) -> dict[str, Any]:
+def export_metadata(model: ModelSettings) -> dict[str, Any]:
     """Empty unless raylrl trained it. `start` is the `path` and `adapter` that RL began with, and `split` its run's."""
     folder, adapter = base_and_adapter(model, weights=False)
     marker = (adapter or folder) / EXPORT_MARKER

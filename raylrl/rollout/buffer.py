@@ -36,11 +36,11 @@ class Refill:
         self._settings, self._policies, self._items, self._rollout = settings, policies, items, rollout
         self._empty_steps = 0
 
-    async def fill(self, item: Item, place: str) -> list[Episode]:
-        """All episodes of one place in a batch. Further rows are drawn by the seed, beside the epoch's order."""
-        episodes, bound = [await self._rollout(item, place)], self._settings.batch.refills
+    async def fill(self, item: Item, slot: str) -> list[Episode]:
+        """The episodes of one slot in a batch, refills included. Those are drawn by seed, outside the epoch's order."""
+        episodes, bound = [await self._rollout(item, slot)], self._settings.batch.refills
         while bound and self._drop_flat(episodes[-1]) and len(episodes) <= bound:
-            name = f"{place}+{len(episodes)}"
+            name = f"{slot}+{len(episodes)}"
             spare = self._items[derive_seed(self._settings.seed, "refill", name) % len(self._items)]
             episodes.append(await self._rollout(spare, name))
             episodes[-1].counts["rows/refilled"] += 1
@@ -54,7 +54,7 @@ class Refill:
         if self._empty_steps >= batch.max_empty_steps:
             causes = sorted({reply.dropped or "unscored" for it in episodes for reply in it.replies}) or ["no replies"]
             raise RunError(
-                f"For {self._empty_steps} steps, no group had different rewards, though each place in the batch tried "
+                f"For {self._empty_steps} steps, no group had different rewards, though each slot in the batch tried "
                 f"{batch.refills + 1} rows ({', '.join(causes)}). The rows are too easy or too hard for the policy, "
                 "or the reward cannot tell its replies apart. To go on regardless, raise batch.max_empty_steps."
             )
@@ -109,7 +109,7 @@ class Buffer:
             await gather_or_cancel(self._in_flight)
         episodes = await self._in_flight.popleft()
         await self._outages.until_judges_are_up()
-        self.outage = self._outages.cause(episodes)
+        self.outage = self._outages.record_step(episodes)
         self.rows_taken = min(self.rows_taken + self._settings.batch.prompts, self._rows_in_all)
         return episodes
 

@@ -36,10 +36,7 @@ class EpisodeContext(Judging):
         self.steps: int | None = job.settings.steps
         self.group_size = job.settings.eval.samples if is_eval else job.settings.batch.group_size
         self.random = random.Random(derive_seed(job.settings.seed, episode_id))
-
-    @property
-    def sandbox(self) -> "SandboxClient":
-        return SandboxClient(self)
+        self.sandbox = SandboxClient(self)
 
     def model(self, name: str) -> "ModelClient":
         self._require(name)

@@ -72,7 +72,10 @@ class OpenEndpoint:
         except ApiError:
             raise
         except PromptTooLong as error:
-            is_ended, self._overflow = self._model.episode.ends_overflows and self._calls and not self._overflow, error
+            is_ended, self._overflow = (
+                self._model.episode.truncates_on_overflow and self._calls and not self._overflow,
+                error,
+            )
             if is_ended:
                 return completion(self.model, {"role": "assistant", "content": ""}, "length", self._chat.max_length, 0)
             raise ApiError(f"{error}.", code="context_length_exceeded") from None

@@ -18,7 +18,7 @@ class EpisodeState:
     def __init__(self, job: Job, pools: PoolClient, episode_id: str, *, is_eval: bool = False) -> None:
         self.job, self.settings, self.pools = job, job.settings, pools
         self.episode_id, self.is_eval = episode_id, is_eval
-        self.ends_overflows = False
+        self.truncates_on_overflow = False
         """Whether a trajectory that fills its context just ends, as the task does not handle that error."""
         self.counts: Counter[str] = Counter()
         self.usage: dict[str, Usage] = defaultdict(Usage, {"judge": Usage()} if job.settings.has_model("judge") else {})

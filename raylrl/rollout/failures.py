@@ -1,4 +1,4 @@
-"""Replies that kept themselves from being scored. Left out of training, they would never be taught not to."""
+"""Penalises replies that caused their own scoring failure. If dropped, they would never be trained against."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -22,7 +22,10 @@ def score_cut_short_groups(episodes: Sequence[Episode]) -> None:
 
 
 def rank_failures(episodes: Sequence[Episode]) -> None:
-    """Gives each failed reply the worst reward of its group or, if none there is scored, of all `episodes`."""
+    """Gives each failed reply the worst reward of its group or, if none there is scored, of all `episodes`.
+
+    Its `credit`, which is what trains, is `MARGIN` lower still if those peers all tie.
+    """
     groups, models = defaultdict(list), defaultdict(list)
     for episode in episodes:
         for reply in filter(_is_scored, episode.replies):

@@ -48,7 +48,7 @@ class Judging(EpisodeState, ABC):
         for attempt in range(self.settings.models[model].attempts):
             asked = [*prompt[:-1], prompt[-1] | {"content": prompt[-1]["content"] + ASK_AGAIN * bool(attempt)}]
             try:
-                answers = await judge.verdicts(asked, form=rubric, key=key)
+                answers = await judge.verdicts(asked, verdict_format=rubric, key=key)
             except ModelFailure as error:  # The client has retried already.
                 fault = _blamed(reply, error.kind, str(error))
                 break
@@ -116,7 +116,9 @@ class Judging(EpisodeState, ABC):
             budget = self.settings.models[model].sampling.max_tokens
             prompt = VOTE.prompt(criterion, conversation, first, second, question=question, budget=budget)
             try:
-                answers = await self.model(model).verdicts(prompt, votes, form=VOTE, key=self._key(prompt, pair))
+                answers = await self.model(model).verdicts(
+                    prompt, votes, verdict_format=VOTE, key=self._key(prompt, pair)
+                )
             except ModelFailure as error:
                 return error
             read = [(it, self._fault(it, VOTE, model)) for it in _recorded(answers, pair)]
@@ -150,7 +152,7 @@ class Judging(EpisodeState, ABC):
         self._draws[asked, subject] += 1
         return digest([asked, self._draws[asked, subject]])
 
-    def _fault(self, answer: Completion, form: VerdictFormat | None, model: str) -> str | None:
+    def _fault(self, answer: Completion, verdict_format: VerdictFormat | None, model: str) -> str | None:
         """Why the answer is no verdict, or None. A fault is also counted in the usage, by its cause."""
         text = answer.text or ""
         if answer.finish_reason == "refused":
@@ -159,7 +161,7 @@ class Judging(EpisodeState, ABC):
             cause, fault = "cut_off", f"the verdict was cut off at models.{model}.sampling.max_tokens"
         elif not text.strip():
             cause, fault = "empty", "the verdict is empty"
-        elif form and (unreadable := form.fault(text)):
+        elif verdict_format and (unreadable := verdict_format.fault(text)):
             cause, fault = "unreadable", unreadable
         else:
             return None

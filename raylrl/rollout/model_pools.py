@@ -1,12 +1,14 @@
 """The driver's pools: one for each model that a task calls, and one for the sandbox. Each starts on first use."""
 
+from collections import Counter
 from collections.abc import Collection
 
-from raylrl.cluster.jobs import keys_for_models
+from raylrl.cluster.jobs import model_credentials
 from raylrl.cluster.pool import Pool
 from raylrl.cluster.replica import Service
 from raylrl.cluster.resources import SANDBOX, pool_resources
 from raylrl.config.models import ModelSettings
+from raylrl.errors import RunError
 from raylrl.models.files import is_reward_model
 from raylrl.rollout.pool_client import Roster
 from raylrl.tasks.job import Job
@@ -24,6 +26,7 @@ class ModelPools:
         self._task, self._settings, self._api_keys = job.task, job.settings.shared(), job.api_keys()
         self._trained, self._waits_out_outages = trained, waits_out_outages
         self._untrained: set[str] = set()
+        self._errors: dict[str, Exception] = {}
         self.running: dict[str, Pool] = {}
 
     def get(self, name: str) -> Pool | None:
@@ -37,9 +40,19 @@ class ModelPools:
         self.running[name] = Pool(service, service.resources.count if service.resources else 1, self._settings)
         return self.running[name]
 
+    def set_demand(self, demand: Counter[str]) -> None:
+        """Tells each pool its load, and starts any that a worker waits for. That worker gets the error if it cannot."""
+        for name in {*demand, *self.running} - self._errors.keys():
+            try:
+                if pool := self.get(name):
+                    pool.set_demand(demand[name])
+            except Exception as error:
+                self._errors[name] = error if isinstance(error, RunError) else RunError(f"Cannot start {name}: {error}")
+
     def stop(self, name: str) -> None:
         """It starts again on its next use."""
         self._untrained.discard(name)
+        self._errors.pop(name, None)
         if name in self.running:
             self.running.pop(name).stop()
 
@@ -49,7 +62,7 @@ class ModelPools:
         self.stop(name)
 
     def roster(self) -> Roster:
-        roster: Roster = dict.fromkeys(self._untrained)
+        roster: Roster = {**dict.fromkeys(self._untrained), **self._errors}
         for name, pool in self.running.items():
             try:
                 roster[name] = pool.serving()
@@ -59,7 +72,7 @@ class ModelPools:
 
     def service(self, name: str) -> Service:
         settings = self._settings
-        resources, keys = pool_resources(settings, name), keys_for_models(settings)
+        resources, credentials = pool_resources(settings, name), model_credentials(settings)
         if name == SANDBOX:
             path = "raylrl.actors.sandbox:SandboxService"
             return Service("The sandbox", path, (settings,), resources, slots=settings.sandbox.concurrency)
@@ -70,13 +83,13 @@ class ModelPools:
             return Service(f"The client of {name}", path, arguments, slots=model.concurrency)
         if name in self._task.scorers:
             path = "raylrl.actors.scorer:ScorerService"
-            return Service(f"The scorer {name}", path, (name, settings), resources, keys, SCORER_SLOTS)
+            return Service(f"The scorer {name}", path, (name, settings), resources, credentials, SCORER_SLOTS)
         return Service(
             role=f"The {model.engine_name} engine of {name}",
             import_path=ENGINES[model.engine_name],
             arguments=(name, settings, name in self._trained),
             resources=resources,
-            environment=keys,
+            environment=credentials,
             slots=model.sequences_at_once,
             needs_weights=name in self._trained,
         )

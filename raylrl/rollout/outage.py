@@ -47,8 +47,8 @@ class OutageWatch:
     async def until_judges_are_up(self) -> None:
         await self._judges_are_up.wait()
 
-    def cause(self, episodes: Sequence[Episode]) -> str | None:
-        """Why these episodes must not be trained on, if they must not. Call it once for each step."""
+    def record_step(self, episodes: Sequence[Episode]) -> str | None:
+        """Call it once for each step. Returns why its episodes must not be trained on, if they must not."""
         episodes = [it for it in episodes if not it.counts[SET_ASIDE]]
         replies = [reply for episode in episodes for reply in episode.replies]
         failures = [reply.judge_failure for reply in replies if reply.judge_failure]

@@ -1,6 +1,6 @@
 """A rollout worker's view of the pools. It calls their replicas directly, so a request is one RPC.
 
-Several times a second the driver sends the worker a `Roster`, and gets a `WorkerReport` back. That is how a worker
+In each heartbeat the driver sends the worker a `Roster`, and gets a `WorkerReport` back. That is how a worker
 learns who serves, and how a pool learns that it is needed, how busy it is, and that a replica has failed.
 """
 
@@ -50,7 +50,7 @@ class PoolClient:
         """The value changes all the while that a request is in flight, as each has a deadline of its own."""
         return time.monotonic() if self._demand.total() else self._calls_ended
 
-    def exchange(self, version: int, roster: Roster | None, with_busy_spans: bool) -> WorkerReport:
+    def heartbeat(self, version: int, roster: Roster | None, with_busy_spans: bool) -> WorkerReport:
         """`roster` is None if it has not changed. Its version tells a late one from a newer."""
         if roster is not None and version > self._roster_version:
             self._roster, self._roster_version = roster, version

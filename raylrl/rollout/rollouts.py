@@ -9,13 +9,13 @@ from contextlib import suppress
 from typing import Any, Self, cast
 
 from raylrl.cluster.balancer import Balancer
-from raylrl.cluster.jobs import keys_for_models
+from raylrl.cluster.jobs import model_credentials
 from raylrl.cluster.nodes import Inventory, live_nodes
 from raylrl.cluster.placement import hardest_first, wait_for_room
 from raylrl.cluster.pool import Pool
 from raylrl.cluster.replica import Replica, Service, Stub
 from raylrl.cluster.resources import SANDBOX, Resources, pool_label, worker_resources
-from raylrl.cluster.scaling import Scaling
+from raylrl.cluster.scaling import Autoscaler
 from raylrl.cluster.waiting import gather_or_cancel
 from raylrl.config.models import ModelSettings
 from raylrl.data.items import Item
@@ -29,8 +29,8 @@ from raylrl.rollout.row_retries import RowRetries
 from raylrl.rollout.worker import RolloutWorker
 from raylrl.tasks.job import Job
 
-EXCHANGE_EVERY_S = 0.2
-EXCHANGE_WAIT_S = 0.5  # A worker whose task blocks its event loop must not hold up the driver.
+HEARTBEAT_EVERY_S = 0.2
+HEARTBEAT_WAIT_S = 0.5  # A worker whose task blocks its event loop must not hold up the driver.
 
 
 class Rollouts:
@@ -42,16 +42,16 @@ class Rollouts:
     def __init__(self, job: Job, trained: Collection[str] = (), *, is_training: bool = False) -> None:
         self.job, self._is_training = job, is_training
         self.pools = ModelPools(job, trained, waits_out_outages=is_training)
-        self.scaling = Scaling(job.settings, self.pools.running)
+        self.scaling = Autoscaler(job.settings, self.pools.running)
         self.outages = OutageWatch(job.settings)
         self.steps: int | None = None
         """The run's RL steps in all, for `ctx.steps`, once its rows are known."""
         self._retries = RowRetries(job.settings.recovery, self.outages)
         self._slots = asyncio.Semaphore(job.settings.rollout.concurrency)
         self._reports: dict[Replica, WorkerReport] = {}
-        self._rosters_sent: dict[Replica, Roster] = {}
+        self._rosters_sent: dict[Replica, Roster | None] = {}
         self._roster_versions = itertools.count()
-        self._exchanges: set[asyncio.Task[None]] = set()
+        self._heartbeats: set[asyncio.Task[None]] = set()
         self._busy: BusySpans = defaultdict(lambda: defaultdict(list))
         self._judge_tokens = 0
         self._prometheus = PoolMetrics()
@@ -59,11 +59,11 @@ class Rollouts:
     async def __aenter__(self) -> Self:
         settings, path = self.job.settings, "raylrl.rollout.worker:RolloutWorker"
         service = Service(
-            "A rollout worker", path, (self.job.spec,), worker_resources(settings), keys_for_models(settings)
+            "A rollout worker", path, (self.job.spec,), worker_resources(settings), model_credentials(settings)
         )
         self._workers = Pool(service, settings.rollout.workers, settings)
         self._balancer = Balancer(self._workers.serving, self._workers.fail, settings, tries=1)
-        self._exchanging = asyncio.create_task(self._keep_exchanging())
+        self._beating = asyncio.create_task(self._keep_beating())
         try:
             await self._workers.started()
         except BaseException:
@@ -72,7 +72,7 @@ class Rollouts:
         return self
 
     async def __aexit__(self, *exception: object) -> None:
-        for task in (self._exchanging, *self._exchanges):
+        for task in (self._beating, *self._heartbeats):
             task.cancel()
         self._workers.stop()
         for name in list(self.pools.running):
@@ -93,20 +93,20 @@ class Rollouts:
         return await self._worker(item).preferences(item, episode_id)
 
     async def prepare(self, item: Item) -> tuple[list[Row], Counter[str]]:
-        return await self._worker(item, deadline="prepare_s").prepare(item)
+        return await self._worker(item, timeout_key="prepare_s").prepare(item)
 
-    async def greet(self, name: str) -> str | None:
+    async def ping_model(self, name: str) -> str | None:
         """Sends the model a trial prompt. Returns why it does not answer, if it does not."""
-        return await cast(RolloutWorker, Stub(self._balancer.call)).greet(name)
+        return await cast(RolloutWorker, Stub(self._balancer.call)).ping_model(name)
 
-    def _worker(self, item: Item, deadline: str = "episode_s") -> RolloutWorker:
+    def _worker(self, item: Item, timeout_key: str = "episode_s") -> RolloutWorker:
         """Its methods run on the least loaded worker, and again if that fails."""
 
         async def send(method: str, arguments: tuple[Any, ...]) -> Any:
             request = f"{method} of row {item.id}"
             async with self._slots:
                 return await self._retries.until_done(
-                    lambda: self._balancer.call(method, arguments, deadline=deadline, request=request)
+                    lambda: self._balancer.call(method, arguments, timeout_key=timeout_key, request=request)
                 )
 
         return cast(RolloutWorker, Stub(send))
@@ -142,7 +142,7 @@ class Rollouts:
     async def start(self, name: str) -> list[Replica]:
         """Starts one pool now, and not on first use. Returns its replicas once they have loaded."""
         replicas = await pool.started() if (pool := self.pools.get(name)) else []
-        await self._exchange()
+        await self._heartbeat()
         return replicas
 
     async def start_all(self) -> None:
@@ -158,12 +158,12 @@ class Rollouts:
     async def stop(self, name: str) -> None:
         """Call it with no request in flight. The pool starts again on its next use."""
         self.pools.stop(name)
-        await self._exchange()
+        await self._heartbeat()
 
     async def set_model(self, name: str, model: ModelSettings) -> None:
         """Between stages, with no request in flight: the model's next replicas start from other weights."""
         self.pools.set_model(name, model)
-        await self._exchange()
+        await self._heartbeat()
 
     # What the workers report.
 
@@ -171,8 +171,8 @@ class Rollouts:
         """Raises if a pool has no replica left, or if a judge has been down for too long. Call it regularly."""
         for pool in self.pools.running.values():
             pool.serving()
-        if self._exchanging.done():
-            self._exchanging.result()
+        if self._beating.done():
+            self._beating.result()
         outages = {name: pool.outage for name, pool in self.pools.running.items() if pool.outage}
         self.outages.observe(outages, self.job.task.policies)
 
@@ -190,50 +190,60 @@ class Rollouts:
 
     async def busy_spans(self) -> BusySpans:
         """When each replica had a request in flight from any worker, since the last call of this method."""
-        self._balancer.busy_spans()  # Workers mostly wait for the pools, so theirs are only cleared.
-        await self._exchange(with_busy_spans=True)
+        self._balancer.busy_spans()  # Discards the rollout workers' own spans, which say nothing.
+        await self._heartbeat(with_busy_spans=True)
         busy, self._busy = self._busy, defaultdict(lambda: defaultdict(list))
         return {
             pool_label(name): {it.number: busy[name][it.number] for it in pool.in_state("serving", "leaving")}
             for name, pool in self.pools.running.items()
         }
 
-    async def _keep_exchanging(self) -> None:
+    async def _keep_beating(self) -> None:
         while True:
-            await self._exchange()
+            await self._heartbeat()
             for name, pool in self.pools.running.items():
                 stats = pool.stats()
                 self._prometheus.show(name, serving=stats.serving, coming=stats.coming, demand=pool.demand)
-            await asyncio.sleep(EXCHANGE_EVERY_S)
+            await asyncio.sleep(HEARTBEAT_EVERY_S)
 
-    async def _exchange(self, *, with_busy_spans: bool = False) -> None:
+    async def _heartbeat(self, *, with_busy_spans: bool = False) -> None:
         """Tells each worker who serves, and acts on the reports that come back."""
         workers = self._workers.in_state("serving")
         self._reports = {it: self._reports.get(it, WorkerReport()) for it in workers}
-        self._rosters_sent = {it: self._rosters_sent.get(it, {}) for it in workers}
-        if tasks := [asyncio.create_task(self._exchange_with(it, with_busy_spans)) for it in workers]:
-            self._exchanges = {it for it in self._exchanges if not it.done()} | set(tasks)
-            for task in (await asyncio.wait(tasks, timeout=EXCHANGE_WAIT_S))[0]:
+        self._rosters_sent = {it: self._rosters_sent.get(it) for it in workers}
+        models, running = self.job.settings.models, self.pools.running
+        clients = [
+            it for name in running if name in models and models[name].url for it in running[name].in_state("serving")
+        ]
+        work = [*(self._heartbeat_with(it, with_busy_spans) for it in workers), *map(self._count_tokens_of, clients)]
+        if tasks := list(map(asyncio.create_task, work)):
+            self._heartbeats = {it for it in self._heartbeats if not it.done()} | set(tasks)
+            for task in (await asyncio.wait(tasks, timeout=HEARTBEAT_WAIT_S))[0]:
                 task.result()
-        demand = sum((it.demand for it in self._reports.values()), Counter[str]())
-        for name in {*demand, *self.pools.running}:
-            if pool := self.pools.get(name):
-                pool.set_demand(demand[name])
+        self.pools.set_demand(sum((it.demand for it in self._reports.values()), Counter[str]()))
 
-    async def _exchange_with(self, replica: Replica, with_busy_spans: bool) -> None:
+    async def _heartbeat_with(self, replica: Replica, with_busy_spans: bool) -> None:
         worker: RolloutWorker = replica.stub("health_s")
         roster = self.pools.roster()
         changed = None if roster == self._rosters_sent.get(replica) else roster
-        with suppress(RunError):  # The worker's health check deals with its failure.
-            self._rosters_sent[replica] = roster
-            self._reports[replica] = report = await worker.exchange(
-                next(self._roster_versions), changed, with_busy_spans
-            )
-            self._judge_tokens += report.judge_tokens
-            for name, actor, cause in (it for it in report.failures if it[0] in self.pools.running):
-                self.pools.running[name].fail(actor, cause)
-            for name, calls in report.calls.items():
-                self._prometheus.add_calls(name, calls, report.call_seconds[name])
-            for name, by_replica in report.busy.items():
-                for number, spans in by_replica.items():
-                    self._busy[name][number] += spans
+        self._rosters_sent[replica] = roster
+        try:
+            report = await worker.heartbeat(next(self._roster_versions), changed, with_busy_spans)
+        except RunError:  # Its health check deals with a failure. If it was only unreachable, it gets the roster again.
+            self._rosters_sent[replica] = None
+            return
+        self._reports[replica] = report
+        self._judge_tokens += report.judge_tokens
+        for name, actor, cause in (it for it in report.failures if it[0] in self.pools.running):
+            self.pools.running[name].fail(actor, cause)
+        for name, calls in report.calls.items():
+            self._prometheus.add_calls(name, calls, report.call_seconds[name])
+        for name, by_replica in report.busy.items():
+            for number, spans in by_replica.items():
+                self._busy[name][number] += spans
+
+    async def _count_tokens_of(self, client: Replica) -> None:
+        """A remote model's client counts its own, as a call is billed even if the worker that made it has died."""
+        with suppress(RunError):
+            tokens = await client.stub("health_s").take_tokens()
+            self._judge_tokens += tokens

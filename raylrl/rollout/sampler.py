@@ -59,7 +59,7 @@ class Sampler:
             if not self._is_policy:
                 raise
             # A second overflow always raises, or a task that extends in a loop might never end.
-            if not self.episode.ends_overflows or reply.ending == "context":
+            if not self.episode.truncates_on_overflow or reply.ending == "context":
                 raise ContextOverflow(str(error)) from None
             reply.ending = "context"
             return reply
@@ -78,12 +78,19 @@ class Sampler:
         n: int = 1,
         *,
         key: str,
-        form: VerdictFormat | None = None,
+        verdict_format: VerdictFormat | None = None,
         pattern: str | None = None,
     ) -> ChatResult:
         """A judge's answers, which are text and are never trained on, even if the judge is the policy."""
         sampling, ids = self.sampling({}), self._encoded(prompt)
-        query = ChatQuery(prompt, n, sampling, form.pattern(sampling.max_tokens) if form else pattern, form, key)
+        query = ChatQuery(
+            prompt,
+            n,
+            sampling,
+            verdict_format.pattern(sampling.max_tokens) if verdict_format else pattern,
+            verdict_format,
+            key,
+        )
         work = (
             self._ask_remote(query) if self._is_remote else complete_verdicts(query, lambda it: self._generate(it, ids))
         )
@@ -161,9 +168,7 @@ class Sampler:
 
     async def _ask_remote(self, query: ChatQuery) -> ChatResult:
         model: RemoteModel = self.episode.service(self._target)
-        result = await model.answer(query)
-        self.episode.pools.count_judge_tokens(result.prompt_tokens + result.completion_tokens)
-        return result
+        return await model.answer(query)
 
     async def _with_usage(self, work: Awaitable[ChatResult], n: int) -> ChatResult:
         """Adds a frozen model's call to the episode's usage, whether it answers or fails."""

@@ -42,7 +42,7 @@ class RolloutWorker:
         enter(self._folder)
         self._job = Job(spec.build(), spec)
         self._task, self._settings = self._job.task, self._job.settings
-        self.pools, self._ends_overflows = PoolClient(self._settings), False
+        self.pools, self._truncates_on_overflow = PoolClient(self._settings), False
 
     async def start(self) -> None:
         """Each reply in progress may have an agent that blocks a thread. Python's default is 32 at most."""
@@ -52,8 +52,8 @@ class RolloutWorker:
     def progress(self) -> float:
         return self.pools.progress()
 
-    async def exchange(self, version: int, roster: Roster | None, with_busy_spans: bool) -> WorkerReport:
-        return self.pools.exchange(version, roster, with_busy_spans)
+    async def heartbeat(self, version: int, roster: Roster | None, with_busy_spans: bool) -> WorkerReport:
+        return self.pools.heartbeat(version, roster, with_busy_spans)
 
     async def adopt_chats(self, pickled: bytes) -> None:
         leave_uploaded_folder()
@@ -64,7 +64,7 @@ class RolloutWorker:
         for reply in (it for it in episode.replies if it.model in self._task.policies):
             if not (reply.token_ids and reply.sampling):
                 raise RunError(f"On row {item.id}, the task returned a reply that no policy sampled, to be trained on.")
-            for turn in (it for it in reply.turns if not it.prompt_ids):  # `under` has moved it.
+            for turn in (it for it in reply.turns if not it.prompt_ids):  # Reply.under() replaced its prompt.
                 chat = self._job.chat(turn.model)
                 turn.prompt_ids = chat.encode_prompt(turn.prompt)
                 if len(turn.prompt_ids + turn.token_ids) > chat.max_length:
@@ -77,14 +77,14 @@ class RolloutWorker:
     async def _sampled(
         self, hook: Hook, item: Item, episode_id: str, steps: int | None, *, is_eval: bool = False
     ) -> Episode:
-        """If the task lets a `ContextOverflow` escape, its rollout runs again, with full trajectories just ending."""
+        """After an uncaught `ContextOverflow`, runs the row again. From then on, this worker truncates trajectories."""
         while True:
             ctx = self._context(episode_id, is_eval=is_eval)
-            ctx.steps, ctx.ends_overflows = steps or ctx.steps, self._ends_overflows
+            ctx.steps, ctx.truncates_on_overflow = steps or ctx.steps, self._truncates_on_overflow
             try:
                 return await self._episode(hook, item, ctx)
             except ContextOverflow:
-                self._ends_overflows = True
+                self._truncates_on_overflow = True
 
     async def score(self, item: Item, given: dict[str, list[Reply]]) -> dict[str, list[Reply]]:
         """Runs the task's rollout with the `given` replies in place of sampled ones, and returns them scored."""
@@ -110,7 +110,7 @@ class RolloutWorker:
             raise RunError(f"On row {item.id}, preferences returned {pairs!r:.80}; expected (chosen, rejected) texts.")
         return pairs
 
-    async def greet(self, name: str) -> str | None:
+    async def ping_model(self, name: str) -> str | None:
         try:
             await self._context("check").model(name).sample("Hello.", max_tokens=16, min_tokens=0)
         except ModelFailure as error:
@@ -125,7 +125,7 @@ class RolloutWorker:
         try:
             replies = _checked_replies(await self._run(hook, item, ctx), item)
         except ContextOverflow as error:
-            if not ctx.ends_overflows:
+            if not ctx.truncates_on_overflow:
                 raise
             replies, failure = _unscored(ctx, error), str(error)
         except PromptTooLong as error:

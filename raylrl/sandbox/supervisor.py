@@ -56,7 +56,7 @@ class _Run:
             os.close(end)
         self._received = {start: bytearray() for start, _ in pipes}
         self._open = set(self._received)
-        self._stdout, self._stderr, self._metrics = self._received.values()
+        self._stdout, self._stderr, self._figures = self._received.values()
 
     def finish(self, caller: socket.socket) -> Answer:
         try:
@@ -76,7 +76,7 @@ class _Run:
         overrun = overrun or self._output_overrun() or self._usage.files_overrun() or OVERRUNS.get(exit_code)
         if overrun:
             return Execution(overrun, exit_code, stdout, stderr)
-        pictures = [] if exit_code else figures.pictures(bytes(self._metrics), self._seal)
+        pictures = [] if exit_code else figures.pictures(bytes(self._figures), self._seal)
         return Execution("error" if exit_code else "ok", exit_code, stdout, stderr, self._new_files(), pictures)
 
     def _watch(self, caller: socket.socket) -> Status | None:
@@ -113,7 +113,7 @@ class _Run:
 
     def _output_overrun(self) -> Status | None:
         is_over = len(self._stdout) + len(self._stderr) > self._order.output_kb * 1024
-        return "output" if is_over or len(self._metrics) > figures.MAX_BYTES else None
+        return "output" if is_over or len(self._figures) > figures.MAX_BYTES else None
 
     def _end_all(self) -> int:
         """Returns the first process's exit code, once no process is left."""

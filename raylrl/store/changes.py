@@ -31,8 +31,9 @@ PATHS = (
     "data.skip_totals",
     "prompts.*",
 )
-# With each of these at 0, there are no held-out rows, no checkpoints, and no KL reference.
-STAYS_ON, STAYS_OFF = ("eval.every", "checkpoint.every"), ("eval.every", "kl.coef")
+# A resume may change these, but not the first ones to 0, nor the second ones from 0. At 0, a run has no held-out rows,
+# no checkpoints, or no KL reference.
+CANNOT_TURN_OFF, CANNOT_TURN_ON = ("eval.every", "checkpoint.every"), ("eval.every", "kl.coef")
 
 
 def allowed_changes(checkpoint: Checkpoint, settings: dict[str, Any], inputs: dict[str, str]) -> list[str]:
@@ -40,7 +41,7 @@ def allowed_changes(checkpoint: Checkpoint, settings: dict[str, Any], inputs: di
     allowed, refused = list[str](), list[str]()
     for key, before, now in _differences(without_secrets(checkpoint.settings), settings):
         if not (_matches(key, PATHS) or (key in checkpoint.inputs and key in inputs)):
-            is_switched = (key in STAYS_ON and not now) or (key in STAYS_OFF and not before)
+            is_switched = (key in CANNOT_TURN_OFF and not now) or (key in CANNOT_TURN_ON and not before)
             is_allowed = _matches(key, MAY_CHANGE) and not is_switched
             (allowed if is_allowed else refused).append(f"{key} was {_shown(before)}, and is now {_shown(now)}")
     for key in (it for it in checkpoint.inputs | inputs if checkpoint.inputs.get(it) != inputs.get(it)):

@@ -2,7 +2,7 @@
 
 import json
 from collections import defaultdict
-from typing import Any, Literal, Self
+from typing import Any, Final, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
@@ -14,9 +14,10 @@ FORMAT = 1
 CHECKPOINT_FILE = "checkpoint.json"
 Stage = Literal["warmup", "reward_model", "step"]
 Kind = Literal["weights", "exp_avg", "exp_avg_sq", "reference"]
-# The stages in the order that they run, each with the key that numbers its steps in metrics.jsonl. "step" is RL.
+# The stages in the order that they run, each with the key that numbers its steps in metrics.jsonl.
 STEP_KEYS: dict[Stage, str] = {"warmup": "warmup_step", "reward_model": "reward_model_step", "step": "step"}
 STAGES = list(STEP_KEYS)
+RL: Final = "step"
 
 
 class Stored(BaseModel):
@@ -69,7 +70,7 @@ class RunState(Stored):
     rows_trained: int = 0
     """How many rows of the seeded order are trained on. Later ones that were in flight are sampled again."""
     layout: str = ""
-    """A digest of which rows that order runs over."""
+    """A digest of which valid rows are in the training split."""
     split: dict[str, Any] | None = None
     """How rows were held out, for an export to record."""
     is_evaluated: bool = False

@@ -38,11 +38,11 @@ class RunFolder:
         self._backlog: deque[tuple[str, bytes]] = deque()
         self._unflushed: set[Path] = set()
 
-    def write_settings(self, settings: Settings, facts: Mapping[str, Any]) -> None:
+    def write_settings(self, settings: Settings, metadata: Mapping[str, Any]) -> None:
         config = without_secrets(settings.model_dump(mode="json"))
         if settings.verdicts == str(self.path / "verdicts"):  # A run made from this file keeps its own.
             config["verdicts"] = None
-        self.add("run.json", json.dumps({"format": FORMAT, **facts}, indent=1) + "\n")
+        self.add("run.json", json.dumps({"format": FORMAT, **metadata}, indent=1) + "\n")
         self.add(SETTINGS, yaml.safe_dump(config, sort_keys=False, allow_unicode=True))
 
     def add_metrics(self, metrics: Mapping[str, Any]) -> None:

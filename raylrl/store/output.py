@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from raylrl.cluster.jobs import keys_for_models, why_it_would_vanish
+from raylrl.cluster.jobs import model_credentials, why_it_would_vanish
 from raylrl.cluster.nodes import live_nodes
 from raylrl.cluster.waiting import gather_or_cancel, with_deadline
 from raylrl.config.settings import Settings
@@ -62,7 +62,7 @@ class Output:
         if not nodes:
             return
         with self._probe() as probe:
-            asked = [_ask(it.id, probe, keys_for_models(self.settings)) for it in nodes]
+            asked = [_ask(it.id, probe, model_credentials(self.settings)) for it in nodes]
             timeout_s, role = self.settings.timeouts.start_s, "A node's check of output"
             faults = await with_deadline(timeout_s, gather_or_cancel(asked), role=role, setting="timeouts.start_s")
         if fault := next(filter(None, faults), None):
@@ -124,20 +124,20 @@ def _nearest(path: Path) -> Path:
     return next(it for it in (path, *path.parents) if it.exists())
 
 
-async def _ask(node: str | None, probe: str, keys: dict[str, str]) -> str | None:
+async def _ask(node: str | None, probe: str, credentials: dict[str, str]) -> str | None:
     import ray
     from ray.exceptions import TaskUnschedulableError
 
     there = ray.remote(num_cpus=0, label_selector={"ray.io/node-id": node})(_fault_on_node)
     with contextlib.suppress(TaskUnschedulableError):  # The node has gone, as an idle one may at any moment.
-        return await there.remote(probe, keys)
+        return await there.remote(probe, credentials)
     return None
 
 
-def _fault_on_node(probe: str, keys: dict[str, str]) -> str | None:
+def _fault_on_node(probe: str, credentials: dict[str, str]) -> str | None:
     import ray
 
-    os.environ.update(keys)
+    os.environ.update(credentials)
     node = f"the node at {ray.util.get_node_ip_address()}"
     try:
         if is_url(probe):

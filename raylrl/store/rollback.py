@@ -6,7 +6,7 @@ import re
 from pathlib import Path
 
 from raylrl.filesystem import Store
-from raylrl.store.checkpoints import STAGES, STEP_KEYS, RunState
+from raylrl.store.checkpoints import RL, STAGES, STEP_KEYS, RunState
 from raylrl.store.folder import METRICS, PAIRS
 
 Moment = tuple[int, int, bool]  # The stage, the step, and whether it is the evaluation after that step.
@@ -38,7 +38,7 @@ def _moment_of(state: RunState) -> Moment:
 def _moment_of_file(name: str) -> Moment:
     if not (match := SAMPLE_FILE.fullmatch(name)):
         return -1, 0, False
-    return STAGES.index("warmup" if match["kind"] == "base" else "step"), int(match["step"]), bool(match["kind"])
+    return STAGES.index("warmup" if match["kind"] == "base" else RL), int(match["step"]), bool(match["kind"])
 
 
 def _moment_of_line(line: bytes) -> Moment:
@@ -46,6 +46,6 @@ def _moment_of_line(line: bytes) -> Moment:
         metrics = json.loads(line)
         stage = next(it for it, key in STEP_KEYS.items() if key in metrics)
         step = int(metrics[STEP_KEYS[stage]])
-        return STAGES.index(stage), step, "time/step_s" not in metrics if stage == "step" else step == 0
+        return STAGES.index(stage), step, "time/step_s" not in metrics if stage == RL else step == 0
     except (ValueError, TypeError, StopIteration):  # It is not ours, so it stays.
         return -1, 0, False

@@ -13,7 +13,7 @@ from raylrl.models.files import EXPORT_MARKER, fingerprint
 from raylrl.records import digest
 from raylrl.store.budget import Budget
 from raylrl.store.changes import allowed_changes
-from raylrl.store.checkpoints import Checkpoint, CheckpointStore, RunState, Spent
+from raylrl.store.checkpoints import RL, STAGES, Checkpoint, CheckpointStore, RunState, Spent, Stage
 from raylrl.store.folder import METRICS, RunFolder, stored_settings
 from raylrl.store.lock import RunLock
 from raylrl.store.output import Output
@@ -39,11 +39,20 @@ class Run:
         self.folder = RunFolder(self.output.local, self.output.place)
 
     def advance(self, **changes: Any) -> None:
-        """Records that a step is done. `changes` are fields of `RunState`."""
+        """Applies `changes` to `RunState` once a step is done, and clears `is_evaluated` and `reward` unless given."""
         self.state = self.state.replace(**{"is_evaluated": False, "reward": None} | changes)
 
+    def end_stage(self, **changes: Any) -> None:
+        """Advances to step 0 of the next stage that this job has."""
+        skipped = [] if self.job.untrained_reward_model() else ["reward_model"]
+        later = STAGES[STAGES.index(self.state.stage) + 1 :]
+        self.advance(stage=next(it for it in later if it not in skipped), step=0, **changes)
+
+    def is_past(self, stage: Stage) -> bool:
+        return STAGES.index(self.state.stage) > STAGES.index(stage)
+
     def sync_due(self, step: int) -> bool:
-        """A resumed run's engines start from the checkpoint's weights, so this run's engines get those too."""
+        """Checkpoint steps sync too, so that a resumed run and an unbroken one sample from the same weights."""
         return any(every and step % every == 0 for every in (self.settings.sync.every, self.settings.checkpoint.every))
 
     @property
@@ -68,7 +77,7 @@ class Run:
                 raise UsageError(f"{self.output.place} already exists, with no checkpoint to resume. Choose another.")
             return []
         steps = self.settings.steps
-        if last.state.stage == "step" and steps is not None and steps < last.state.step:
+        if last.state.stage == RL and steps is not None and steps < last.state.step:
             raise UsageError(
                 f"steps is {steps}, and this run has made {last.state.step}. `raylrl export` gives a kept step."
             )

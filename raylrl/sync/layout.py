@@ -28,7 +28,7 @@ class WeightProbe:
     logprobs: list[float]
     """Of each token of `ids` after the first."""
     checksums: Checksums
-    at_start: Checksums
+    initial_checksums: Checksums
     """The checksums of the model's files, which a new engine has loaded."""
 
 

@@ -4,7 +4,7 @@ check    each engine stops admitting requests, and compares the layout's names a
 send     by broadcast, or through Ray's object store
 verify   each engine serves again only if its checksums, and its log-probs on a fixed text, are the learner's
 
-An engine that fails in any of these is evicted, to be replaced.
+An engine that fails in any of these is replaced. If all of them reject the weights, the run ends.
 """
 
 import asyncio
@@ -27,7 +27,7 @@ class Sender(Protocol):
     @property
     def nodes(self) -> list[str]: ...
 
-    async def call(self, command: str, *arguments: Any, deadline: str = ...) -> Any: ...
+    async def call(self, command: str, *arguments: Any, timeout_key: str = ...) -> Any: ...
 
 
 def can_broadcast(model: ModelSettings) -> bool:
@@ -73,8 +73,8 @@ class WeightSync:
         self._transport = await self._together(self._ask_learner("join_channel", size, timeout_s), joins)
 
     async def send(self, version: int) -> float:
-        """Gives every engine the learner's weights. Returns the largest mean gap between their log-probs."""
-        expected = await self._ask_learner("expected", self._probe)
+        """Gives every engine the learner's weights. Returns the worst engine's mean log-prob gap to the learner."""
+        expected = await self._ask_learner("weight_probe", self._probe)
         await self._ask_engines("check", self.layout)
         started = time.monotonic()
         if self.broadcasts:
@@ -86,7 +86,7 @@ class WeightSync:
         return max(await self._ask_engines("verify", expected, self._settings.sync.max_gap))
 
     async def _ask_learner(self, command: str, *arguments: Any) -> Any:
-        return await self._learner.call(command, *arguments, deadline="sync_s")
+        return await self._learner.call(command, *arguments, timeout_key="sync_s")
 
     async def _ask_engines(self, method: str, *arguments: Any) -> list[Any]:
         asked = (self._ask(engine, method, *arguments) for engine in self._engines)

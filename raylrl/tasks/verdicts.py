@@ -60,7 +60,7 @@ async def complete_verdicts(query: ChatQuery, ask: Callable[[ChatQuery], Awaitab
     bound. From about a hundred, that takes longer than it allows. So a judge first reasons without a bound, which also
     makes each token cheaper, and is held to a short one only if it was cut off.
     """
-    bound = BOUND.search(query.pattern or "") if query.form else None
+    bound = BOUND.search(query.pattern or "") if query.verdict_format else None
     if bound is None or int(bound[1]) <= BRIEF_CHARACTERS:
         return await ask(query)
     unbounded, brief = (BOUND.sub(it, bound.string) for it in ("*", f"{{0,{BRIEF_CHARACTERS}}}"))

@@ -1,7 +1,7 @@
 """Turns a step's episodes into a `Batch` for each policy. Every advantage is computed here, on the driver.
 
 Most algorithms compare the replies of a group. PPO and REINFORCE++ give each token an advantage of its own instead.
-Where an advantage needs log-probs or values, the learner first makes a forward pass, `LearnerGroup.score`.
+Where an advantage needs log-probs or values, the learner first makes a forward pass, `LearnerGroup.compute_logprobs`.
 """
 
 from collections import defaultdict
@@ -20,7 +20,7 @@ from raylrl.algos.schedules import learning_rate
 from raylrl.cluster.waiting import gather_or_cancel
 from raylrl.config.settings import OverlongSettings, Settings
 from raylrl.learner.custom import CustomAdvantage
-from raylrl.records import Batch, Episode, Example, Reply, TokenScores, TokenTargets, return_of
+from raylrl.records import Batch, Episode, Example, ForwardOutput, Reply, TokenTargets, return_of
 from raylrl.rollout.failures import rank_failures, score_cut_short_groups
 from raylrl.training.policy import Policy
 
@@ -49,20 +49,21 @@ async def _make_batch(episodes: Sequence[Episode], policy: Policy, step: int, st
 
 
 async def _with_group_advantages(groups: list[list[Reply]], policy: Policy) -> tuple[list[Example], dict[str, float]]:
-    """With kl.in_reward, each reply's KL is taken from its return before the group's baseline is."""
+    """With kl.in_reward, each reply's KL penalty is subtracted from its reward before the group's baseline."""
     settings, custom = policy.job.settings, policy.job.function(policy.job.settings.advantage.custom)
     replies = [reply for group in groups if not all(it.dropped for it in group) for reply in group]
     kls, metrics = dict.fromkeys(replies, 0.0), {}
     if replies and settings.kl.coef and settings.kl.in_reward:
         chains = [(reply, chain) for reply in replies for chain in chains_of(reply)]
-        scores = await policy.learner.score([example_of(*it) for it in chains], minibatches=1, with_reference=True)
-        for (reply, _), score in zip(chains, scores, strict=True):
-            kls[reply] += token_kl(score, settings).sum().item()
+        outputs = await policy.learner.compute_logprobs(
+            [example_of(*it) for it in chains], minibatches=1, with_reference=True
+        )
+        for (reply, _), output in zip(chains, outputs, strict=True):
+            kls[reply] += token_kl(output, settings).sum().item()
         metrics = _kl_metrics(sum(kls.values()), sum(it.sampled_tokens for it in replies), len(replies))
     penalties = {reply: policy.kl_coef * kl for reply, kl in kls.items()}
-    return list(
-        examples_of(groups, settings, penalties, CustomAdvantage(custom, settings) if custom else None).values()
-    ), metrics
+    set_group_advantages(groups, settings, penalties, CustomAdvantage(custom, settings) if custom else None)
+    return list(examples_of(groups, settings).values()), metrics
 
 
 async def _with_token_advantages(groups: list[list[Reply]], policy: Policy) -> tuple[list[Example], dict[str, float]]:
@@ -70,24 +71,27 @@ async def _with_token_advantages(groups: list[list[Reply]], policy: Policy) -> t
     if not (by_reply := examples_of(groups, settings)):
         return [], {}
     examples = list(by_reply.values())
-    scores = await policy.learner.score(examples, minibatches=settings.batch.minibatches, with_reference=has_kl)
-    examples = add_token_targets(examples, scores, settings, policy.kl_coef)
+    outputs = await policy.learner.compute_logprobs(
+        examples, minibatches=settings.batch.minibatches, with_reference=has_kl
+    )
+    examples = add_token_targets(examples, outputs, settings, policy.kl_coef)
     for reply, example in zip(by_reply, examples, strict=True):
         reply.advantage = example.advantage
     if not has_kl:
         return examples, {}
-    kl = sum(token_kl(it, settings).sum().item() for it in scores)
+    kl = sum(token_kl(it, settings).sum().item() for it in outputs)
     return examples, _kl_metrics(kl, sum(it.trained_tokens for it in examples), len(examples))
 
 
 def add_token_targets(
-    examples: list[Example], scores: list[TokenScores], settings: Settings, kl_coef: float
+    examples: list[Example], outputs: list[ForwardOutput], settings: Settings, kl_coef: float
 ) -> list[Example]:
-    """A token's advantage is its return, less its value if there is a value head, whitened over the whole step."""
+    """GAE over per-token rewards, whitened over the whole step. REINFORCE++ has no values, and a lambda of 1."""
     rewards = [
-        ppo.token_rewards(it.reward, token_kl(own, settings), kl_coef) for it, own in zip(examples, scores, strict=True)
+        ppo.token_rewards(it.reward, token_kl(own, settings), kl_coef)
+        for it, own in zip(examples, outputs, strict=True)
     ]
-    values, lam = [torch.tensor(it.values) for it in scores], settings.ppo.lam if settings.algo == "ppo" else 1.0
+    values, lam = [torch.tensor(it.values) for it in outputs], settings.ppo.lam if settings.algo == "ppo" else 1.0
     raw = ppo.generalized_advantages(rewards, values, gamma=settings.ppo.gamma, lam=lam)
     whitened = ppo.whitened(torch.cat(raw)).split([len(it) for it in raw])
     return [
@@ -96,16 +100,16 @@ def add_token_targets(
             advantage=advantages.mean().item(),
             targets=TokenTargets(advantages.numpy(), own.logprobs, own.values, unwhitened.numpy() + own.values),
         )
-        for example, own, unwhitened, advantages in zip(examples, scores, raw, whitened, strict=True)
+        for example, own, unwhitened, advantages in zip(examples, outputs, raw, whitened, strict=True)
     ]
 
 
-def token_kl(scores: TokenScores, settings: Settings) -> Tensor:
+def token_kl(outputs: ForwardOutput, settings: Settings) -> Tensor:
     """The KL that goes into each token's reward: [trained tokens], and zeros if the KL is in the loss or off."""
-    logprobs = torch.tensor(scores.logprobs)
+    logprobs = torch.tensor(outputs.logprobs)
     if not (settings.kl.coef and settings.kl.in_reward):
         return torch.zeros_like(logprobs)
-    return kl_penalty(logprobs, torch.tensor(scores.reference_logprobs), settings.kl.estimator)
+    return kl_penalty(logprobs, torch.tensor(outputs.reference_logprobs), settings.kl.estimator)
 
 
 def _kl_metrics(total: float, tokens: int, replies: int) -> dict[str, float]:
@@ -133,33 +137,33 @@ def penalize_overlong(replies: Sequence[Reply], settings: OverlongSettings) -> N
         reply.credit = return_of(reply) - settings.penalty * depth
 
 
-def examples_of(
+def set_group_advantages(
     groups: list[list[Reply]],
     settings: Settings,
     penalties: Mapping[Reply, float] | None = None,
     custom: CustomAdvantage | None = None,
-) -> dict[Reply, Example]:
-    """The sequences to train on, each keyed by its last turn. Under a group algorithm, also sets each `advantage`."""
-    for group in groups:
-        if not settings.has_token_advantages and not all(it.dropped for it in group):
-            returns = torch.tensor(
-                [return_of(it) - (penalties or {}).get(it, 0.0) for it in group], dtype=torch.float64
-            )
-            if custom:
-                advantages = custom(returns, torch.tensor([it.sampled_tokens for it in group]))
-            else:
-                advantages = group_advantages(returns, **settings.advantage.model_dump(exclude={"custom"}))
-            for reply, advantage in zip(group, advantages.tolist(), strict=True):
-                reply.advantage = advantage
-        for reply in group:
-            if reply.truncated and settings.loss.mask_truncated:
-                reply.dropped = "truncated"
-    kept = (reply for group in groups for reply in group if not reply.dropped)
-    return {chain[-1]: example_of(reply, chain) for reply in kept for chain in chains_of(reply)}
+) -> None:
+    """Sets each reply's `advantage` within its group, as GRPO and its relatives do. `penalties` lower the rewards."""
+    for group in (it for it in groups if not all(reply.dropped for reply in it)):
+        returns = torch.tensor([return_of(it) - (penalties or {}).get(it, 0.0) for it in group], dtype=torch.float64)
+        if custom:
+            advantages = custom(returns, torch.tensor([it.sampled_tokens for it in group]))
+        else:
+            advantages = group_advantages(returns, **settings.advantage.model_dump(exclude={"custom"}))
+        for reply, advantage in zip(group, advantages.tolist(), strict=True):
+            reply.advantage = advantage
+
+
+def examples_of(groups: list[list[Reply]], settings: Settings) -> dict[Reply, Example]:
+    """The sequences to train on, each keyed by its last turn."""
+    replies = [reply for group in groups for reply in group]
+    for reply in (it for it in replies if it.truncated and settings.loss.mask_truncated):
+        reply.dropped = "truncated"
+    return {chain[-1]: example_of(it, chain) for it in replies if not it.dropped for chain in chains_of(it)}
 
 
 def chains_of(reply: Reply) -> list[list[Reply]]:
-    """Sorts a trajectory's turns into sequences: a turn joins the latest chain whose exact tokens it continues."""
+    """Merges a trajectory's turns into training sequences: a turn joins the latest that is its exact token prefix."""
     chains: list[list[Reply]] = []
     for turn in reply.turns:
         chain = next((it for it in reversed(chains) if _follows(turn, it[-1])), None)

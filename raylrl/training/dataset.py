@@ -15,7 +15,7 @@ from raylrl.data.readers import read_records
 from raylrl.data.record import Record
 from raylrl.errors import PromptTooLong, SkipRow, UsageError
 from raylrl.records import Row, digest
-from raylrl.store.checkpoints import RunState
+from raylrl.store.checkpoints import RL, RunState
 from raylrl.tasks.job import Job
 
 Measure = Callable[[Job, Row], Row]
@@ -41,8 +41,8 @@ class Dataset:
     """Over all epochs."""
     steps: int
     eval_every: int
-    layout: str
-    """A digest of where the rows to train on lie among the valid ones."""
+    split_digest: str
+    """A digest of which valid rows are in the training split. A checkpoint stores it as `layout`."""
     split: Split | None = None
     """How `eval` was taken from the rows to train on, if it was."""
 
@@ -54,17 +54,17 @@ class Dataset:
 
     def is_finished(self, state: RunState) -> bool:
         """The last evaluation counts too, as a budget may have run out in it."""
-        is_at_end = state.stage == "step" and state.step == self.steps
+        is_at_end = state.stage == RL and state.step == self.steps
         return is_at_end and (state.is_evaluated or not self.eval_due(state.step))
 
     def resumed(self, state: RunState, settings: Settings) -> "Dataset":
         """With the steps counted on from `state`: a run that is extended may have ended on a short batch."""
-        if state.layout not in ("", self.layout):
+        if state.layout not in ("", self.split_digest):
             raise UsageError(
                 "This run cannot resume, as other rows are now skipped or held out. Give it back its max_model_len, "
                 "its sampling.max_tokens and its task's conversation_id, or choose another output."
             )
-        if state.stage != "step":
+        if state.stage != RL:
             return self
         size, rows = settings.batch.prompts, self.rows_to_train
         if settings.steps is not None:
@@ -155,8 +155,8 @@ def check_length(job: Job, row: Row) -> Row:
     return row
 
 
-def split(job: Job, train: Source, held_out: Source | None = None, *, layout: str = "") -> Dataset:
-    """`layout` is that of a run that resumes."""
+def split(job: Job, train: Source, held_out: Source | None = None, *, split_digest: str = "") -> Dataset:
+    """`split_digest` is that of a run that resumes."""
     settings = job.settings
     kept, held = Subset(train.items, range(len(train.items))), held_out.items if held_out else []
     rule = None
@@ -164,20 +164,22 @@ def split(job: Job, train: Source, held_out: Source | None = None, *, layout: st
         for seed in (None, settings.seed):  # The second is for a run that 0.1.0 began.
             rule = Split(fraction=settings.data.eval_fraction, seed=seed)
             kept, held = hold_out_part(job, train.items, rule)
-            if layout in ("", _layout(kept, train)):
+            if split_digest in ("", _split_digest(kept, train)):
                 break
-    # A run that began on every row goes on with them. To name one source twice is to ask for just that.
-    if held_out and held_out.name != train.name and layout != digest([True] * len(train.items)):
+    # Evaluated rows stay in training only if data.eval is data.train, or if the resumed run began with them.
+    if held_out and held_out.name != train.name and split_digest != digest([True] * len(train.items)):
         kept = _without_evaluated(job, train, held_out)
     held = evaluated_part(job, held)
     size = settings.batch.prompts
     rows = math.ceil((settings.epochs or 1) * len(kept)) if settings.steps is None else settings.steps * size
     skipped = train.skipped + (held_out.skipped if held_out else 0)
     say(f"Rows: {len(kept)} to train on, {len(held)} to evaluate on, {skipped} skipped.")
-    return Dataset(kept, held, skipped, rows, math.ceil(rows / size), settings.eval.every, _layout(kept, train), rule)
+    return Dataset(
+        kept, held, skipped, rows, math.ceil(rows / size), settings.eval.every, _split_digest(kept, train), rule
+    )
 
 
-def _layout(kept: Subset[Item], train: Source) -> str:
+def _split_digest(kept: Subset[Item], train: Source) -> str:
     is_trained = [False] * len(train.items)
     for place in kept.places:
         is_trained[place] = True

@@ -23,7 +23,7 @@ async def evaluate(
 ) -> tuple[dict[str, float | None], list[Episode]]:
     """Every evaluation of a run draws the same random numbers, so that their differences come from the weights."""
     episodes = await progress.each("Evaluating", (rollouts.evaluate(it, f"eval-{n}") for n, it in enumerate(items)))
-    outage = OutageWatch(job.settings).cause(episodes)
+    outage = OutageWatch(job.settings).record_step(episodes)
     if not outage:
         count_failures_against(episodes)
     rewards = _row_rewards(episodes, job.task.policies)

@@ -1,4 +1,4 @@
-"""One real call to each judge, before any training."""
+"""Trial calls to judges and other frozen models, so that one that can never work is found before any training."""
 
 from collections import Counter
 from collections.abc import AsyncIterator, Sequence
@@ -66,7 +66,7 @@ async def _judged(job: Job, rollouts: Rollouts, item: Item) -> list[Reply]:
 
 
 async def try_model(name: str, rollouts: Rollouts) -> str:
-    if failure := await rollouts.greet(name):
+    if failure := await rollouts.ping_model(name):
         raise RunError(f"{name} does not answer: {failure.rstrip('.')}.")
     return "it answers"
 

@@ -14,6 +14,7 @@ from raylrl.records import Batch
 from raylrl.report.report import Report
 from raylrl.rollout.rollouts import Rollouts
 from raylrl.store.checkpointer import Checkpointer
+from raylrl.store.checkpoints import RL
 from raylrl.store.run import Run
 from raylrl.training.dataset import Dataset
 from raylrl.training.policy import Policy
@@ -50,14 +51,14 @@ class Policies:
         return {policy.name: policy.learner for policy in self} | self.reward_learners
 
     async def start(self, data: Dataset) -> None:
-        """Places every role and loads its model, as the last checkpoint left them. Then takes the logs back to that."""
+        """Places the roles, restores the last checkpoint, and deletes what was logged after it."""
         run, rollouts, resources = self._run, self._rollouts, run_resources(self._run.job)
         for policy in self:
             if policy.name in run.state.staged:
                 await policy.start_rl_from(run.folder.warmed_up)
             if run.settings.kl.target:
                 policy.kl_coef = run.state.kl_coefs.get(policy.name) or policy.kl_coef
-        if run.state.stage == "step" and (reward_model := run.job.untrained_reward_model()):  # This run has trained it.
+        if run.is_past("reward_model") and (reward_model := run.job.untrained_reward_model()):
             await self.serve_reward_model(reward_model)
             resources = [it.alternative or it for it in resources]
         await rollouts.place(resources, {policy.name: policy.learner.place for policy in self})
@@ -67,7 +68,7 @@ class Policies:
             await gather_or_cancel([rollouts.start_all(), *map(self._start_policy, self)])
             await retry_until_stored(lambda: asyncio.to_thread(run.roll_back), run.settings.timeouts.storage_s)
             self.checkpointer.matches_state, self.is_started = run.last_checkpoint is not None, True
-        run.state = run.state.replace(layout=data.layout, split=data.split)
+        run.state = run.state.replace(layout=data.split_digest, split=data.split)
         self._report.begin(data.steps, data.counts())
         rollouts.steps = data.steps
 
@@ -75,7 +76,11 @@ class Policies:
         await policy.start()
         await self.checkpointer.restore(policy.name)
         if (state := self._run.state).stage != "warmup":
-            await policy.sync_weights(state.step if state.stage == "step" else 0)
+            await policy.sync_weights(state.step if state.stage == RL else 0)
+
+    async def begin_rl(self) -> None:
+        """Makes the present weights the KL reference and version 0 on the engines, and resets the optimisers."""
+        await gather_or_cancel(policy.begin_rl() for policy in self)
 
     @asynccontextmanager
     async def updating(self) -> AsyncIterator[None]:
@@ -85,7 +90,7 @@ class Policies:
                 yield
 
     async def train(self, batches: Mapping[str, Batch], version: int | None = None) -> dict[str, float]:
-        """One step of each learner. A policy without a batch keeps its weights. In RL, all then are of `version`."""
+        """One step of each learner that has a batch. In RL, `version` becomes every policy's weight version."""
         for policy in self if version is not None else ():
             policy.version = version
         return _merged(await gather_or_cancel(self._by_name[name].train(it) for name, it in batches.items()))
@@ -115,7 +120,7 @@ class Policies:
         await checkpointer.write_logs()
         async with checkpointer.lock:
             await checkpointer.begin_save()
-            if checkpointer.matches_state and self._run.state.stage == "step":
+            if checkpointer.matches_state and self._run.state.stage == RL:
                 await self.export()
             await retry_until_stored(checkpointer.save, self._run.settings.timeouts.storage_s)
 

@@ -92,9 +92,9 @@ class Policy:
                 return {f"{self.name}/sync_gap": gap}
         return {}
 
-    async def export(self, folder: str, **facts: object) -> None:
-        """Writes a standard model to `folder`/NAME. `facts` go into its raylrl.json."""
-        export = partial(self.learner.call, "export", join_path(folder, self.name), facts | {"start": self._start})
+    async def export(self, folder: str, **metadata: object) -> None:
+        """Writes a standard model to `folder`/NAME. `metadata` go into its raylrl.json."""
+        export = partial(self.learner.call, "export", join_path(folder, self.name), metadata | {"start": self._start})
         await retry_until_stored(export, self.job.settings.timeouts.storage_s)
 
     async def start_rl_from(self, folder: str) -> bool:

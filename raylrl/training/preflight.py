@@ -42,11 +42,15 @@ def _begin_rollout(job: Job, item: Item) -> None:
 
 
 def check_run_models(job: Job) -> None:
+    check_models(job, job.used_models(), trained=job.task.policies)
+
+
+def check_custom_functions(job: Job) -> None:
+    """Calls a user's own loss and advantage once, on made-up tensors."""
     if loss := job.function(job.settings.loss.custom):
         CustomLoss(loss, job.settings).try_out()
     if advantage := job.function(job.settings.advantage.custom):
         CustomAdvantage(advantage, job.settings).try_out()
-    check_models(job, job.used_models(), trained=job.task.policies)
 
 
 def check_models(job: Job, used: Sequence[str], trained: Sequence[str] = ()) -> None:

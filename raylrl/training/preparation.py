@@ -52,7 +52,7 @@ async def prepare_dataset(run: Run, sources: list[Source], rollouts: Rollouts, p
             found.append(_checked(job, source, *_read(folder.path / name, source)))
         else:
             raise UsageError(f"The run cannot resume without its prepared rows, and {name} is missing.")
-    return split(job, *found, layout=run.state.layout).resumed(run.state, job.settings)
+    return split(job, *found, split_digest=run.state.layout).resumed(run.state, job.settings)
 
 
 def _is_raw(job: Job, source: Source) -> bool:
@@ -69,7 +69,7 @@ async def _cached(job: Job, rollouts: Rollouts, source: Source, progress: Progre
 
 
 def _stored(rows: list[Row], counts: Counter[str]) -> bytes:
-    """A model's JSON may hold half a character, which must not cost all the rows."""
+    """A model's JSON may hold a lone surrogate, which must not cost all the rows."""
     return to_json({"format": CACHE_FORMAT, "counts": counts, "rows": rows}).encode(errors="replace")
 
 

@@ -53,7 +53,7 @@ async def train_reward_model(
         await retry_until_stored(lambda: learner.call("export", destination), run.settings.timeouts.storage_s)
         await checkpointer.written()
         await policies.reward_learners.pop(name).stop()
-        run.advance(stage="step", step=0)
+        run.end_stage()
     await checkpointer.save_if_due()
     say(f"The reward model, trained on {len(pairs)} pairs, is in {destination}")
     await policies.serve_reward_model(name)

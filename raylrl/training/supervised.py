@@ -1,7 +1,24 @@
 """The step loop of every stage before RL.
 
-To add a stage: name it in `Stage` and `STEP_KEYS` of `raylrl.store.checkpoints`, write its function over this loop as
-`warmup.py` does, and call that in `raylrl.run.train`. The stage before it ends with `run.advance(stage=..., step=0)`.
+To add a stage, such as DPO, between the warm-up and RL:
+
+1. Add its name, with no hyphen, to `Stage` and at its turn in `STEP_KEYS`, both in `raylrl.store.checkpoints`. Logs,
+   checkpoints and resumes follow from that. If only some jobs have it, skip it for the others in `Run.end_stage`.
+2. In `raylrl.run.train`, at its turn, write `if run.state.stage == "dpo":`, and under that call:
+
+       async def train_dpo(run, policies, report):
+           async def take_step(step):
+               return await policies.train({"policy": Batch("dpo", examples_of_step(step), lr)})
+
+           await train_supervised("DPO", steps, take_step, run, policies.checkpointer, report)
+           async with policies.checkpointer.step():
+               await policies.begin_rl()  # Or RL would start from the warm-up's KL reference, and its engines.
+               run.end_stage()
+           await policies.checkpointer.save_if_due()
+
+3. A new loss needs a name in `Batch.objective`, and a method in the table of `Trainer.step`.
+
+The warm-up always comes first, even with no steps.
 """
 
 from collections.abc import Awaitable, Callable

@@ -91,7 +91,7 @@ class Supervisor:
         """A node drains after notice of a pre-emption. Others may follow it, so the run takes a checkpoint."""
         draining = draining_nodes() if self._run.settings.checkpoint.every else set()
         if leaving := draining & learner_nodes:
-            raise NodeDraining(f"A learner's {node_name(min(leaving))} has had notice.")
+            raise NodeDraining(f"A learner's {node_name(min(leaving))} is about to be preempted.")
         self._wants_checkpoint |= bool(draining - self._draining)
         self._draining = draining
 

@@ -1,4 +1,4 @@
-"""Supervised steps on the task's demonstrations, before RL."""
+"""The warm-up: SFT on the task's demonstrations, before RL. The learning rate's own warm-up is `lr_ramp_steps`."""
 
 import math
 from collections.abc import Sequence
@@ -23,10 +23,10 @@ from raylrl.training.policies import Policies
 from raylrl.training.policy import Policy
 from raylrl.training.supervised import train_supervised
 
-WarmupStep = dict[str, list[Example]]
+SftBatch = dict[str, list[Example]]
 
 
-def warmup_steps(job: Job, items: Sequence[Item]) -> list[WarmupStep]:
+def sft_batches(job: Job, items: Sequence[Item]) -> list[SftBatch]:
     """Each step's examples, by policy. They are built before any weights load, so a fault shows at once."""
     warmup = job.settings.warmup
     policies = [name for name in job.task.policies if (warmup.steps or warmup.epochs) and _needs_warmup(job, name)]
@@ -50,7 +50,7 @@ def warmup_steps(job: Job, items: Sequence[Item]) -> list[WarmupStep]:
 
 
 async def warm_up(
-    run: Run, steps: list[WarmupStep], held_out: Sequence[Item], rollouts: Rollouts, policies: Policies, report: Report
+    run: Run, steps: list[SftBatch], held_out: Sequence[Item], rollouts: Rollouts, policies: Policies, report: Report
 ) -> None:
     """Leaves the policies ready for RL, even if there are no `steps`."""
     settings, checkpointer = run.settings, policies.checkpointer
@@ -74,9 +74,8 @@ async def warm_up(
             await checkpointer.written()  # A learner may be replaced, and must first have written its shards.
             await gather_or_cancel(_export_as_start(policy, run) for policy in exported)
             say(f"The weights after the warm-up are in {run.folder.warmed_up}")
-        await gather_or_cancel(policy.begin_rl() for policy in policies)
-        stage = "reward_model" if run.job.untrained_reward_model() else "step"
-        run.advance(stage=stage, step=0, staged=[policy.name for policy in exported], kl_coefs=policies.kl_coefs)
+        await policies.begin_rl()
+        run.end_stage(staged=[policy.name for policy in exported], kl_coefs=policies.kl_coefs)
     await checkpointer.save_if_due()
 
 

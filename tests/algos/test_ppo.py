@@ -25,14 +25,13 @@ def test_with_lambda_one_advantage_plus_value_is_the_discounted_return():
 
 
 def test_whitening_uses_the_whole_batchs_mean_and_sample_variance():
-    parts = T([1.0, 2]), T([6.0])  # Mean 3, variance (4 + 1 + 9) / 2.
-    moments = sum(map(ppo.moments, parts))
-    assert ppo.whitened(parts[0], moments).tolist() == pytest.approx([-2 / 7**0.5, -1 / 7**0.5])
+    advantages = T([1.0, 2, 6])  # Mean 3, variance (4 + 1 + 9) / 2.
+    assert ppo.whitened(advantages).tolist() == pytest.approx([-2 / 7**0.5, -1 / 7**0.5, 3 / 7**0.5])
 
 
 @pytest.mark.parametrize("advantages", [[0.35] * 8, [5.0]])
 def test_equal_or_lone_advantages_whiten_to_zero(advantages):
-    assert ppo.whitened(T(advantages), ppo.moments(T(advantages))).abs().max() < 1e-6
+    assert ppo.whitened(T(advantages)).abs().max() < 1e-6
 
 
 def test_the_value_loss_takes_the_worse_of_the_plain_and_the_clipped_value():
@@ -53,3 +52,10 @@ def test_the_kl_controller_matches_hand_derived_values(kl, expected):
 
 def test_the_preference_loss_matches_hand_derived_values():
     assert preference_loss(T([0.0, 2, -500]), T([0.0, 1, 500])).tolist() == pytest.approx([0.693147, 0.313262, 1000])
+
+
+def test_a_large_batchs_advantages_are_those_of_each_reply_alone():
+    rewards, values = ([torch.randn(1 + n % 7) for n in range(150)] for _ in range(2))
+    together = ppo.generalized_advantages(rewards, values, gamma=0.9, lam=0.8)
+    alone = [ppo.generalized_advantages([r], [v], gamma=0.9, lam=0.8)[0] for r, v in zip(rewards, values, strict=True)]
+    assert torch.equal(torch.cat(together), torch.cat(alone))

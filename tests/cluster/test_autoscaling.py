@@ -80,7 +80,6 @@ def elastic(llama, name, most):
     return [*tiny(llama, name), *(f"models.{name}.{it}" for it in words)]
 
 
-@pytest.mark.long
 def test_engines_go_from_one_to_three_and_back_with_their_nodes_and_no_group_is_lost(environment, llama, tmp_path):
     (tmp_path / "load").write_text("policy")
     assert workers_up(environment) == 0

@@ -129,5 +129,5 @@ def test_an_autoscaler_whose_node_types_are_unknown_is_no_laptop(monkeypatch):
 
 def test_a_role_claims_a_cpu_for_each_gpu_and_all_gpus_of_a_tensor_parallel_engine_at_once():
     settings = job_of("profile=paper", *SIZES["paper"], "models.policy.learner.accelerator=H100").settings
-    assert pool_resources(settings, "judge").resources == {"CPU": 2, "GPU": 2}
-    assert learner_resources(settings, "policy").resources == {"CPU": 1, "GPU": 1, "accelerator_type:H100": 0.001}
+    assert pool_resources(settings, "judge").bundle == {"CPU": 2, "GPU": 2}
+    assert learner_resources(settings, "policy").bundle == {"CPU": 1, "GPU": 1, "accelerator_type:H100": 0.001}

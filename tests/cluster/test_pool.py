@@ -50,7 +50,7 @@ async def test_calls_go_to_the_least_loaded_and_every_wait_names_its_role_reques
         assert len(set(light)) == 1 and heavy not in light
         affinity = Affinity()
         assert len(set(await asyncio.gather(*(call("sleep", 0.1, affinity=affinity) for _ in range(4))))) == 1
-        waiting = asyncio.ensure_future(call("sleep", 30, deadline="sync_s", request="a nap"))
+        waiting = asyncio.ensure_future(call("sleep", 30, timeout_key="sync_s", request="a nap"))
         await asyncio.sleep(0.7)
         assert stalls(0.5) == [f"The sleeper has not answered for 1 s {where}."] and not stalls(5)
         with pytest.raises(CallFailed) as caught:
@@ -66,6 +66,10 @@ async def test_calls_go_to_the_least_loaded_and_every_wait_names_its_role_reques
 async def test_time_in_a_moving_queue_does_not_count_and_silence_does():
     async with sleepers(1, timeouts={"episode_s": 1}) as (_, call):
         assert len(await asyncio.gather(*(call("queue", 0.2) for _ in range(8)))) == 8
+        answered = asyncio.ensure_future(call("queue", 0))
+        await asyncio.sleep(0)
+        time.sleep(1.2)  # A caller whose own event loop is held up does not blame the replica.
+        assert await answered
         with pytest.raises(CallFailed, match=r"made no progress for 1 s.*timeouts\.episode_s"):
             await call("queue", 30)
 

@@ -3,13 +3,13 @@
 from dataclasses import replace
 
 from raylrl.cluster.pool import PoolStats
-from raylrl.cluster.scaler import Scaler, Snapshot
+from raylrl.cluster.scaler import ScalingPolicy, Snapshot
 from raylrl.config.settings import ClusterSettings
 
 
 def play(load, seconds, *, start_s=10, size=1, step_s=10, left_s=1e9, has_nodes=True):
     """`load(second, sizes)` gives the replicas that each pool's work would fill, and whether the learner has work."""
-    scaler = Scaler(ClusterSettings(), {"policy": (1, 4), "judge": (1, 4)})
+    scaler = ScalingPolicy(ClusterSettings(), {"policy": (1, 4), "judge": (1, 4)})
     pools = {name: PoolStats(serving=size, start_s=start_s) for name in ("policy", "judge")}
     learning_s, arrivals, changes = 0, {}, []
     for second in range(seconds):

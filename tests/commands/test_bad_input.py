@@ -137,7 +137,9 @@ def test_prepare_never_overwrites_its_input(raylrl, tmp_path):
 
 
 def test_rows_and_the_package_import_neither_ray_nor_torch():
-    script = "import sys; from raylrl import Task, cli; cli.main(['rows', 'task=learn2ask']); "
+    script = (
+        "import sys; from raylrl import Task; from raylrl.commands import cli; cli.main(['rows', 'task=learn2ask']); "
+    )
     script += "sys.exit(bool({'ray', 'torch'} & set(sys.modules)))"
     assert len(subprocess.check_output([sys.executable, "-c", script]).splitlines()) > 500
 

@@ -12,7 +12,7 @@ from tests.support.processes import ROOT
 
 QUICK = """
 import sys
-from raylrl.cli import main
+from raylrl.commands.cli import main
 statuses = [main(it.split()) for it in ("--help", "run task=text2chart --help", "run task=tldr steps=x", "run stpes=1")]
 sys.exit(str([statuses, sorted({"ray", "torch", "transformers", "numpy", "pyarrow"} & set(sys.modules))]))
 """

@@ -30,7 +30,7 @@ def test_a_prompt_that_is_in_both_is_not_trained_on_whatever_its_id(split_of):
 
 
 def test_a_run_that_began_on_every_row_and_a_source_named_twice_keep_them_all(split_of):
-    assert split_of(("a", [1, 2]), ("b", [2]), layout=digest([True, True])) == ["a_1", "a_2"]
+    assert split_of(("a", [1, 2]), ("b", [2]), split_digest=digest([True, True])) == ["a_1", "a_2"]
     assert split_of(("a", [1, 2]), ("a", [1, 2])) == ["a_1", "a_2"]
 
 

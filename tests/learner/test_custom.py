@@ -8,7 +8,7 @@ from raylrl.commands.selftest.tiny import random_groups, tiny_model
 from raylrl.config.models import Sampling
 from raylrl.learner.custom import CustomAdvantage
 from raylrl.records import Batch, Reply
-from raylrl.training.batches import examples_of
+from tests.support.batches import examples_of
 from tests.support.learner import SHOW_GRADIENTS, gradients_seen, naive_gradients, relative_error, trainer_of
 from tests.support.local import PLAIN_TASK, job_of
 

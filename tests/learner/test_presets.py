@@ -11,7 +11,8 @@ import torch
 from raylrl.commands.selftest.tiny import naive_logprobs, random_groups, save, tiny_model
 from raylrl.config.models import Sampling
 from raylrl.records import Batch, Episode, Example, Reply
-from raylrl.training.batches import example_of, examples_of, penalize_overlong, scored_groups
+from raylrl.training.batches import example_of, penalize_overlong, scored_groups
+from tests.support.batches import examples_of
 from tests.support.learner import SHOW_GRADIENTS, gradients_seen, relative_error, reply_kls, trainer_of, with_targets
 from tests.support.local import job_of
 from tests.support.trl_oracle import BUDGET, CASES, GROUP
@@ -60,7 +61,7 @@ def test_a_preset_gives_trls_advantages_loss_and_gradient(llama, oracle, name):
 
     def take_old_logprobs(everything, *_):
         for micro in everything:
-            micro.old = torch.cat([case["old"][place] for place in micro.places])
+            micro.old_logprobs = torch.cat([case["old"][place] for place in micro.indices])
 
     trainer._prepare = take_old_logprobs
     metrics = trainer.step(Batch("policy", list(examples.values()), lr=0))

@@ -136,7 +136,7 @@ def test_a_step_that_is_not_finite_leaves_no_trace_on_any_rank(found, case):
 @pytest.mark.usefixtures("process_group")
 @pytest.mark.parametrize("free_bytes", [1e9, 1e6])
 def test_a_snapshot_is_of_its_moment_and_keeps_what_bf16_rounds_away(llama, tmp_path, monkeypatch, free_bytes):
-    monkeypatch.setattr(shards, "PART_BYTES", 50_000)
+    monkeypatch.setattr(shards, "SHARD_BYTES", 50_000)
     words = "models.policy.dtype=bfloat16", f"{LEARNER}.zero=2"
     trainer, other = trainer_of(llama, *words), trainer_of(llama, *words)
     trainer.step(Batch("policy", random_groups(), lr=5e-7))

@@ -50,7 +50,7 @@ async def test_what_a_reply_brought_about_ranks_last_and_the_judges_own_faults_s
 
 async def test_a_judge_that_refuses_everything_still_trains_nothing(judge):
     episodes = [Episode("1-0", "row", {}, await graded(judge, "harm", "flag"))]
-    assert OutageWatch(Settings()).cause(episodes) and [it.reward for it in episodes[0].replies] == [None, None]
+    assert OutageWatch(Settings()).record_step(episodes) and [it.reward for it in episodes[0].replies] == [None, None]
 
 
 async def test_in_a_comparison_only_the_reply_that_is_refused_with_every_partner_fails(judge):

@@ -101,7 +101,7 @@ async def test_equal_replies_share_one_call_and_a_reused_verdict_hides_no_outage
     assert len(judge.requests) == 1
     judge.script, replies = lambda request: Answer("on fire", 500), replies_of("a", "b")
     await asyncio.gather(*(ctx.grade(it, RUBRIC) for it in replies))
-    assert replies[0].metrics and "on fire" in OutageWatch(Settings()).cause([Episode("", "", {}, replies)])
+    assert replies[0].metrics and "on fire" in OutageWatch(Settings()).record_step([Episode("", "", {}, replies)])
 
 
 async def test_an_always_first_judge_gives_ties(judge, context):

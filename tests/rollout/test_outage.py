@@ -16,7 +16,7 @@ def episode(replies, **fields):
 
 
 def held_back(watch, *steps):
-    return [watch.cause([episode(replies)]) is not None for replies in steps]
+    return [watch.record_step([episode(replies)]) is not None for replies in steps]
 
 
 def test_an_outage_holds_back_even_replies_that_needed_no_verdict_until_the_judge_returns():
@@ -34,11 +34,11 @@ def test_scoring_failures_as_zero_does_not_train_through_an_outage():
 
 def test_one_failure_of_a_judge_that_the_task_calls_by_hand_is_no_outage():
     failed, watch = episode([DOWN], failure="timed out"), OutageWatch(Settings())
-    assert watch.cause([failed]) and not watch.cause([failed, episode([UNASKED], answers=1)])
+    assert watch.record_step([failed]) and not watch.record_step([failed, episode([UNASKED], answers=1)])
 
 
 def test_episodes_that_all_fail_before_any_reply_are_an_outage():
-    assert "overloaded" in OutageWatch(Settings()).cause([episode([], failure="overloaded")])
+    assert "overloaded" in OutageWatch(Settings()).record_step([episode([], failure="overloaded")])
 
 
 @pytest.mark.parametrize(("steps", "at_last_step"), [([[DOWN], [DOWN]], False), ([[GOOD], [DOWN]], True)])
@@ -53,16 +53,18 @@ def test_an_outage_that_lasts_ends_the_run_with_its_cause(steps, at_last_step):
 
 def test_a_step_that_fails_for_no_judges_fault_holds_back_no_later_one():
     watch = OutageWatch(Settings())
-    assert not watch.cause([episode([], failure="KeyError", counts=Counter([SET_ASIDE]))])
-    assert watch.cause([episode([UNASKED], failure="the sandbox is full")]) and held_back(watch, [UNASKED]) == [False]
+    assert not watch.record_step([episode([], failure="KeyError", counts=Counter([SET_ASIDE]))])
+    assert watch.record_step([episode([UNASKED], failure="the sandbox is full")]) and held_back(watch, [UNASKED]) == [
+        False
+    ]
 
 
 def test_a_simulated_users_answers_hide_no_outage_of_the_judge():
-    assert OutageWatch(Settings()).cause([episode([DOWN, UNASKED], answers=3)])
+    assert OutageWatch(Settings()).record_step([episode([DOWN, UNASKED], answers=3)])
 
 
 @pytest.mark.parametrize(("kind", "is_outage"), [("too_long", False), ("timeout", True)])
 def test_among_kept_verdicts_only_an_unreachable_judge_is_an_outage(kind, is_outage):
     usage = {"judge": Usage(reused=9, failures=Counter([kind]))}
     replies = [GOOD | {"is_verdict_reused": True}, DOWN]
-    assert bool(OutageWatch(Settings()).cause([episode(replies, usage=usage)])) == is_outage
+    assert bool(OutageWatch(Settings()).record_step([episode(replies, usage=usage)])) == is_outage

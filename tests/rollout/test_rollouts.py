@@ -9,6 +9,7 @@ from raylrl.cluster.nodes import free_room
 from raylrl.cluster.placement import shortfall
 from raylrl.cluster.resources import learner_resources, pool_resources
 from raylrl.data.items import Item
+from raylrl.errors import RunError
 from raylrl.rollout.rollouts import Rollouts
 from tests.support.judge import Answer, verdict
 from tests.support.local import job_of, said
@@ -83,3 +84,9 @@ async def test_a_pool_that_grew_for_preparation_gives_its_room_back_to_the_learn
             await asyncio.sleep(0.1)
         await rollouts.place([pool_resources(job.settings, "judge"), learner_resources(job.settings, "policy")])
         assert len(await rollouts.start("judge")) == 1
+
+
+async def test_a_model_that_cannot_start_on_first_use_fails_its_caller(llama):
+    async with Rollouts(job_of(*tiny(llama, "judge"), "models.judge.labels={zone: us east}")) as rollouts:
+        with pytest.raises(RunError, match=r"Cannot start judge.*us east"):
+            await asyncio.wait_for(rollouts.ping_model("judge"), 60)

@@ -14,7 +14,8 @@ from raylrl.records import Episode, Reply
 from raylrl.report.metrics import policy_metrics
 from raylrl.rollout.tool_loop import as_assistant_message
 from raylrl.tasks.tools import CallFault, Toolbox
-from raylrl.training.batches import chains_of, examples_of, scored_groups
+from raylrl.training.batches import chains_of, scored_groups
+from tests.support.batches import examples_of
 from tests.support.local import context_of
 from tests.support.models import BROKEN_CALL, CALL
 from tests.support.runs import tiny

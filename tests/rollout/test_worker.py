@@ -9,7 +9,8 @@ from raylrl.commands.selftest.tiny import EOS, TEMPLATE, save, tiny_model
 from raylrl.data.items import Item
 from raylrl.errors import RunError, UsageError
 from raylrl.learner.logprobs import LogProbModel
-from raylrl.training.batches import example_of, examples_of, scored_groups
+from raylrl.training.batches import example_of, scored_groups
+from tests.support.batches import examples_of
 from tests.support.judge import Answer
 from tests.support.local import job_of, local_worker, said
 from tests.support.models import gap

@@ -71,7 +71,7 @@ def test_rows_and_models_may_move_but_not_change(resume, llama, tmp_path):
 
 def test_a_resume_that_would_shuffle_other_rows_is_refused():
     job, items = job_of(task=PLAIN_TASK), [Item(str(n), {"messages": str(n)}) for n in range(20)]
-    state = RunState(stage="step", step=1, rows_trained=8, layout=split(job, Source("", items)).layout)
+    state = RunState(stage="step", step=1, rows_trained=8, layout=split(job, Source("", items)).split_digest)
     assert split(job, Source("moved", items)).resumed(state, job.settings).steps == 30
     with pytest.raises(UsageError, match="other rows are now skipped or held out"):
         split(job, Source("", items[1:])).resumed(state, job.settings)

@@ -189,3 +189,12 @@ async def test_training_goes_on_while_a_slow_store_takes_a_checkpoint(trainers, 
     is_open.set()
     await training.checkpointer.written()
     assert relative_error((await Training(tmp_path, trainers).resume()).weights(), first) == 0
+
+
+async def test_pruning_leaves_a_checkpoint_that_was_moved_away_and_linked(trainers, tmp_path):
+    training, link = Training(tmp_path / "run", trainers), tmp_path / "run/checkpoints/step-000001"
+    await training.step()
+    link.symlink_to(archive := link.rename(tmp_path / "archive"))
+    kept = sorted(archive.rglob("*"))
+    await training.step()
+    assert sorted(archive.rglob("*")) == kept

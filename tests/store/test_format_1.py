@@ -68,7 +68,7 @@ def test_a_later_format_asks_for_a_later_release(raylrl):
 def test_it_resumes_with_the_rows_that_it_held_out():
     job = job_of("config=run/config.yaml", "steps=3", task=PLAIN_TASK)
     state = run_of(job, sources := read_sources(job)).state
-    data = split(job, *sources, layout=state.layout).resumed(state, job.settings)
+    data = split(job, *sources, split_digest=state.layout).resumed(state, job.settings)
     assert (
         [it.id for it in data.eval] == ["rows.jsonl:4", "rows.jsonl:5"] != [it.id for it in split(job, *sources).eval]
     )

@@ -4,7 +4,7 @@ import pytest
 import ray
 
 from raylrl.cluster import jobs
-from raylrl.cluster.jobs import keys_for_models
+from raylrl.cluster.jobs import model_credentials
 from raylrl.cluster.nodes import Node
 from raylrl.config.settings import Settings
 from raylrl.errors import UsageError
@@ -62,8 +62,8 @@ def test_a_name_goes_before_a_urls_options():
 def test_storage_keys_travel_only_if_a_bucket_is_used(monkeypatch):
     for name in ("HF_TOKEN", "AWS_SECRET_ACCESS_KEY", "OPENAI_API_KEY"):
         monkeypatch.setenv(name, name.lower())
-    assert keys_for_models(Settings()) == {"HF_TOKEN": "hf_token"}
-    keys = keys_for_models(Settings(output="s3://b/run"))
+    assert model_credentials(Settings()) == {"HF_TOKEN": "hf_token"}
+    keys = model_credentials(Settings(output="s3://b/run"))
     assert "AWS_SECRET_ACCESS_KEY" in keys and "OPENAI_API_KEY" not in keys
 
 

@@ -21,12 +21,14 @@ def trainer_of(folder, *words):
 def with_targets(trainer, examples, kl_coef=None):
     """The examples as the driver hands them over under PPO and REINFORCE++."""
     settings = trainer.settings
-    scores = trainer.score(examples, settings.batch.minibatches, with_reference=bool(settings.kl.coef))
+    scores = trainer.compute_logprobs(examples, settings.batch.minibatches, with_reference=bool(settings.kl.coef))
     return add_token_targets(examples, scores, settings, settings.kl.coef if kl_coef is None else kl_coef)
 
 
 def reply_kls(trainer, examples):
-    return [token_kl(it, trainer.settings).sum().item() for it in trainer.score(examples, 1, with_reference=True)]
+    return [
+        token_kl(it, trainer.settings).sum().item() for it in trainer.compute_logprobs(examples, 1, with_reference=True)
+    ]
 
 
 def gradients_seen(trainer):

@@ -32,12 +32,12 @@ async def test_one_missed_update_at_the_papers_rate_is_refused_by_name(tmp_path,
         await engine.receive(0, learner.layout(), stored)
 
     await send()
-    await engine.verify(learner.expected(PROBE), None)
+    await engine.verify(learner.weight_probe(PROBE), None)
     learner.trainer.step(Batch("policy", random_groups(), lr=5e-7))
     with pytest.raises(SyncError, match=r"does not hold the learner's .*model\..* more"):
-        await engine.verify(learner.expected(PROBE), None)
+        await engine.verify(learner.weight_probe(PROBE), None)
     await send()
-    assert await engine.verify(learner.expected(PROBE), None) < 0.03
+    assert await engine.verify(learner.weight_probe(PROBE), None) < 0.03
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])

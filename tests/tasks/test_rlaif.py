@@ -3,7 +3,8 @@ import pytest
 from raylrl import Reply
 from raylrl.data.items import Item
 from raylrl.errors import UsageError
-from raylrl.training.batches import example_of, examples_of, scored_groups
+from raylrl.training.batches import example_of, scored_groups
+from tests.support.batches import examples_of
 from tests.support.judge import Answer, longer_wins, sections_of
 from tests.support.local import job_of, local_worker, read_lines, real_data, said, write_lines
 from tests.support.runs import tiny

@@ -7,9 +7,10 @@ import pytest
 
 from raylrl.config.models import Sampling
 from raylrl.config.settings import Settings
-from raylrl.records import Episode, Reply, TokenScores
-from raylrl.training.batches import examples_of, make_batches, scored_groups
+from raylrl.records import Episode, ForwardOutput, Reply
+from raylrl.training.batches import make_batches, scored_groups
 from raylrl.training.policy import Policy
+from tests.support.batches import examples_of
 from tests.support.local import PLAIN_TASK, job_of
 
 
@@ -84,9 +85,9 @@ def test_a_truncated_distribution_turns_importance_correction_off(change):
 class Learner:
     """The first reply's two tokens have a KL of 15 each, by the estimator k1, and the others' have none."""
 
-    async def score(self, examples, **how):
+    async def compute_logprobs(self, examples, **how):
         zeros = np.zeros(2, np.float32)
-        return [TokenScores(zeros + kl, zeros, zeros) for kl in (15, 0, 0)]
+        return [ForwardOutput(zeros + kl, zeros, zeros) for kl in (15, 0, 0)]
 
     async def step(self, batch):
         return {}

@@ -75,7 +75,11 @@ class Dialect:
     def _structure(self, query: ChatQuery) -> dict[str, Any]:
         if query.pattern and self.takes_patterns:
             return {"structured_outputs": {"regex": query.pattern}}  # It can bound the length, unlike a schema.
-        if self._settings.structured_output != "none" and query.form and (schema := query.form.schema()):
+        if (
+            self._settings.structured_output != "none"
+            and query.verdict_format
+            and (schema := query.verdict_format.schema())
+        ):
             described = {"name": "verdict", "strict": True, "schema": schema}
             return {"response_format": {"type": "json_schema", "json_schema": described}}
         return {}

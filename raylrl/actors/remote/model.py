@@ -71,6 +71,7 @@ class RemoteModel:
         self._name, self._settings = name, settings.models[name]
         self._client = Client(name, self._settings, api_key, waits_out_outages=waits_out_outages)
         self._stored = VerdictFile(Path(settings.verdicts) / f"{name}.jsonl") if settings.verdicts else None
+        self._tokens = 0
         self._in_flight: dict[str, asyncio.Task[ChatResult]] = {}
 
     async def start(self) -> None:
@@ -81,6 +82,11 @@ class RemoteModel:
 
     async def health(self) -> str | None:
         return self._client.retry_policy.outage if self._client.retry_policy else None
+
+    async def take_tokens(self) -> int:
+        """The tokens that the server has read and written since the last call of this method."""
+        tokens, self._tokens = self._tokens, 0
+        return tokens
 
     async def answer(self, query: ChatQuery) -> ChatResult:
         if query.key is None:
@@ -106,11 +112,11 @@ class RemoteModel:
 
     async def _request(self, query: ChatQuery) -> ChatResult:
         if query.n > 1 and not query.sampling.temperature:  # They would be alike, and vLLM refuses the request.
-            one = await self._client.complete(query, 1)
+            one = await self._complete(query, 1)
             return replace(one, completions=one.completions * query.n)
-        first = [await self._client.complete(query, query.n)] if self._client.takes_n else []
+        first = [await self._complete(query, query.n)] if self._client.takes_n else []
         missing = query.n - sum(len(it.completions) for it in first)
-        parts = first + await gather_or_cancel(self._client.complete(query, 1) for _ in range(missing))
+        parts = first + await gather_or_cancel(self._complete(query, 1) for _ in range(missing))
         return ChatResult(
             completions=[it for part in parts for it in part.completions],
             prompt_tokens=sum(it.prompt_tokens for it in parts),
@@ -119,7 +125,16 @@ class RemoteModel:
             notes=parts[-1].notes,
         )
 
+    async def _complete(self, query: ChatQuery, n: int) -> ChatResult:
+        result = await self._client.complete(query, n)
+        self._tokens += result.prompt_tokens + result.completion_tokens
+        return result
+
 
 def _is_verdict(completion: Completion, query: ChatQuery) -> bool:
     text = (completion.text or "").strip()
-    return completion.finish_reason == "stop" and bool(text) and not (query.form and query.form.fault(text))
+    return (
+        completion.finish_reason == "stop"
+        and bool(text)
+        and not (query.verdict_format and query.verdict_format.fault(text))
+    )

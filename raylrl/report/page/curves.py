@@ -7,11 +7,11 @@ from collections.abc import Iterator
 from contextlib import suppress
 from statistics import fmean
 
-from raylrl.store.checkpoints import STEP_KEYS
+from raylrl.store.checkpoints import RL, STEP_KEYS
 
 Curve = tuple[list[int], list[float]]  # Steps, and the metric at each.
 Series = dict[str, dict[str, Curve]]  # By stage, then by metric.
-SECTIONS = {key: "rl" if stage == "step" else stage for stage, key in STEP_KEYS.items()}  # By the key of a line.
+SECTIONS = {key: "rl" if stage == RL else stage for stage, key in STEP_KEYS.items()}  # By the key of a line.
 RECENT_STEPS = 20
 # A metric's last name, the recent mean above which it is a concern, and the words for that.
 LIMITS = {
