@@ -22,7 +22,7 @@ ROOT = Path(__file__).parents[1]
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
 sys.path.insert(0, str(ROOT))
 
-from raylrl.console import only_results, put_results  # noqa: E402
+from raylrl.console import only_results, print_results  # noqa: E402
 from raylrl.tasks.loading import BUILT_IN  # noqa: E402
 from tests.support.processes import local_cluster  # noqa: E402
 
@@ -96,7 +96,9 @@ def main(cases):
         for case in cases or [*BUILT_IN, *(str(ROOT / f"cluster/{it}.yaml") for it in ("7b-16gpu", "32b-64gpu"))]:
             started = time.monotonic()
             result = asyncio.run(placed(case, folders))
-            put_results([json.dumps({"case": Path(case).name, **result, "seconds": round(time.monotonic() - started)})])
+            print_results(
+                [json.dumps({"case": Path(case).name, **result, "seconds": round(time.monotonic() - started)})]
+            )
 
 
 if __name__ == "__main__":

@@ -12,7 +12,7 @@ def say(text: str) -> None:
     print(text, file=sys.stderr, flush=True)
 
 
-def put_results(lines: Iterable[str]) -> None:
+def print_results(lines: Iterable[str]) -> None:
     output = _real_outputs[0] if _real_outputs else sys.stdout
     output.writelines(it.removesuffix("\n") + "\n" for it in lines)
     output.flush()

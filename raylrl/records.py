@@ -112,7 +112,7 @@ class Reply:
     """For each of those, the first token that it sampled."""
     sampling: Sampling | None = None
     earlier: list[Reply] = field(default_factory=list, kw_only=True)
-    """The turns before it, if it stands for a trajectory. They are trained on with its advantage."""
+    """The turns before it, if it is the last of a trajectory. They are trained on with its advantage."""
     ending: str | None = field(default=None, kw_only=True)
     """Why a trajectory ended: "answered", or for want of "turns", "tokens", "context" or a turn's "length"."""
 
@@ -129,7 +129,7 @@ class Reply:
     judge_failure: str | None = None
     """Why the judge gave no usable verdict. `on_judge_failure` then decides what becomes of the reward."""
     failure: str | None = field(default=None, kw_only=True)
-    """How it kept itself from being scored: "refused", "too_long", "timeout" or "context". It then ranks last."""
+    """Why it has no score, by its own fault: "refused", "too_long", "timeout" or "context". It then ranks last."""
 
     advantage: float | None = None
     dropped: str | None = None
@@ -164,7 +164,7 @@ class Reply:
         return self
 
 
-def return_of(scored: Reply) -> float:
+def training_reward(scored: Reply) -> float:
     """The number that a reply's advantage is computed from."""
     assert scored.reward is not None
     return scored.reward if scored.credit is None else scored.credit
@@ -172,7 +172,7 @@ def return_of(scored: Reply) -> float:
 
 @dataclass(frozen=True)
 class Execution:
-    """How a program ended in the sandbox. After an overrun, it has neither files nor figures."""
+    """How a program ended in the sandbox. If it exceeded a limit, it has neither files nor figures."""
 
     status: Status
     exit_code: int
@@ -204,6 +204,7 @@ class Usage:
     latencies_s: list[float] = field(default_factory=list)
     failures: Counter[str] = field(default_factory=Counter)
     votes: Counter[str] = field(default_factory=Counter)
+    """Of a pairwise judge, by "A", "B", "abstained", "orders agreed" and "orders differed"."""
     judged: list[Reply] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
@@ -266,13 +267,17 @@ class Example:
     temperature: float = 1.0
     min_tokens: int = 0
     reward: float = 0.0
-    """The return from which PPO and REINFORCE++ compute `targets`."""
+    """The reply's training reward, from which PPO and REINFORCE++ compute `targets`."""
     max_tokens: int = 1
     """The most tokens that the reply was allowed."""
     observations: tuple[tuple[int, int], ...] = ()
     """Where each starts and ends in `ids`. They get no loss."""
     targets: TokenTargets | None = None
     """For PPO and REINFORCE++, whose advantages differ from token to token."""
+
+    @property
+    def has_token_advantages(self) -> bool:
+        return self.targets is not None
 
     @property
     def turns(self) -> list[range]:

@@ -8,7 +8,7 @@ from functools import partial
 
 from raylrl.cluster.connection import run_on_cluster
 from raylrl.cluster.resources import run_resources
-from raylrl.console import put_results, say
+from raylrl.console import print_results, say
 from raylrl.report.report import Report, publishing
 from raylrl.rollout.buffer import Buffer
 from raylrl.rollout.rollouts import Rollouts
@@ -32,15 +32,15 @@ from raylrl.training.warmup import sft_batches, warm_up
 def main(job: Job) -> None:
     """Checks all that needs no weights, sizes the roles for the GPUs, then trains. Prints the run folder."""
     output = Output(job.settings, job.spec.code.name, may_resume=True)
-    sources = read_sources(job := pin_data(job))
+    sources = read_sources(job := pin_data(job))  # The training rows, then any of `data.eval`.
     check_custom_functions(job)
     check_run_models(job)
     check_columns(job, sources[0])
-    job = fit_to_gpus(pin_models(job)).with_verdicts_in(output.local)
+    job = fit_to_gpus(pin_models(job)).with_verdict_cache_in(output.local)
     run = Run(job, output, [it.digest for it in sources])
     with run.locked(), publishing(output):
         run_on_cluster(partial(run_with_restarts, run, partial(train, sources)), job.settings, run_resources(job))
-    put_results([output.place])
+    print_results([output.place])
 
 
 async def train(sources: list[Source], run: Run, rollouts: Rollouts, policies: Policies, report: Report) -> None:
@@ -77,8 +77,8 @@ async def train_rl(run: Run, data: Dataset, rollouts: Rollouts, policies: Polici
             with report.timed("wait"):
                 episodes = await buffer.take()  # Sampled and scored by the task, up to `staleness` steps ahead.
             async with policies.updating():
-                if buffer.outage:
-                    report.log_outage(step, episodes, buffer.outage)
+                if buffer.judge_outage:
+                    report.log_outage(step, episodes, buffer.judge_outage)
                 else:
                     with report.timed("learn"):
                         batches = await make_batches(episodes, policies, step, data.steps)  # With their advantages.
@@ -90,7 +90,7 @@ async def train_rl(run: Run, data: Dataset, rollouts: Rollouts, policies: Polici
                     metrics |= report.idle_metrics(await rollouts.busy_spans())
                 finally:  # The update is made, and a sync that fails must not cost it.
                     guards.update(report.log_step(step, metrics, episodes), episodes)
-                    if not buffer.outage:  # After an outage, a resumed run samples these rows again.
+                    if not buffer.judge_outage:  # After an outage, a resumed run samples these rows again.
                         run.advance(
                             step=step, rows_trained=buffer.rows_taken, kl_coefs=policies.kl_coefs, **guards.state
                         )
@@ -99,7 +99,7 @@ async def train_rl(run: Run, data: Dataset, rollouts: Rollouts, policies: Polici
             guards.check()
             if data.eval_due(step):
                 await evaluate_at(step)
-        if run.state.step < data.steps:  # The last steps made no update.
+        if run.state.step < data.steps:  # A judge's outage skipped the last steps. A resume must not repeat them.
             run.advance(step=data.steps, rows_trained=buffer.rows_taken, is_evaluated=True)
 
 

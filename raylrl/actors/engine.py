@@ -21,14 +21,13 @@ from raylrl.sync.tensors import unflatten
 
 
 class Engine(ABC):
-    """To add an engine, implement the abstract methods below. Then register it:
+    """To add an engine, implement the abstract methods below, whose docstrings are the whole contract. Register it:
 
     - its import path in `ENGINES` of `raylrl.rollout.model_pools`;
     - its name in `ModelSettings.engine` and `SEQUENCES_AT_ONCE` of `raylrl.config.models`.
 
-    The memory plan counts any engine but vLLM as it does the transformers one: see `raylrl.sizing.memory.engine_bytes`.
-    `tensor_parallel` is refused for any engine but vLLM, in `raylrl.config.resolve`. A weight sync calls `join_channel`
-    if the engines have changed, and then `check`, `receive` and `verify`. `_generate` must stop when it is cancelled.
+    The memory plan counts any engine but vLLM as it does the transformers one, and refuses it `tensor_parallel`. A
+    weight sync calls `join_channel` if the engines have changed, and then `begin_sync`, `receive` and `verify`.
     """
 
     def __init__(self, name: str, settings: Settings, is_trained: bool) -> None:
@@ -63,10 +62,10 @@ class Engine(ABC):
 
     async def health(self) -> None:
         if self._serving.is_set():  # A sync may wait on another engine, and has a deadline of its own.
-            await self._respond()
+            await self._ping()
 
-    async def check(self, layout: WeightLayout) -> None:
-        """Begins a sync. New requests wait from here until `verify` passes."""
+    async def begin_sync(self, layout: WeightLayout) -> None:
+        """New requests wait from here until `verify` passes."""
         self._serving.clear()
         layout.check_covers(self._expected)
 
@@ -97,7 +96,10 @@ class Engine(ABC):
 
     @abstractmethod
     async def join_channel(self, address: tuple[str, int], first_rank: int, size: int, timeout_s: float) -> None:
-        """Joins the learner's `Channel` for weight broadcasts, with one rank for each of the engine's GPUs."""
+        """Each of its processes keeps a `raylrl.sync.channel.Channel(address, rank, size, device, timeout_s)`.
+
+        Their ranks count up from `first_rank`. Making a channel blocks, so do it off the event loop.
+        """
 
     @abstractmethod
     async def logprobs(self, ids: list[int]) -> list[float]:
@@ -105,21 +107,27 @@ class Engine(ABC):
 
     @abstractmethod
     async def _stale_tensors(self, expected: WeightProbe) -> list[str]:
-        """The tensors whose checksums show that the last load missed them."""
+        """The names of the tensors whose `raylrl.sync.tensors.checksum` is not that in `expected.checksums`."""
 
     @abstractmethod
-    async def _respond(self) -> None:
-        """Returns once whatever runs the model has shown that it still does."""
+    async def _ping(self) -> None:
+        """Returns once the inference backend answers a health check."""
 
     @abstractmethod
     async def _generate(self, request: Request) -> list[Completion]:
-        """`request.n` completions, seeded by `request.seed`, and held to the regular expression `request.pattern`.
+        """`request.n` completions of `request.prompt_ids`, seeded by `request.seed`. Cancelling it must stop them.
 
-        Log-probs are those after temperature and masks, as the learner computes them. A completion ends with one of
-        `self.chat.stop_ids`, which it keeps, and "stop" as its `finish_reason`, or else with "length". Its `versions`
-        and `version_starts` tell from which token on each value of `self.version` sampled it.
+        They match the regular expression `request.pattern`, if there is one, and honour `request.sampling`: max_tokens,
+        min_tokens, temperature, top_p, top_k and repetition_penalty. Each `Completion` has:
+
+        - `token_ids`, and their `logprobs` after temperature and masks, as the learner computes them;
+        - `finish_reason`: "stop" if it ends with one of `self.chat.stop_ids`, which it keeps, and else "length";
+        - `versions` and `version_starts`: `self.version` was `versions[i]` from token `version_starts[i]` on.
         """
 
     @abstractmethod
     async def _load(self, version: int, layout: WeightLayout, tensors: Iterator[tuple[str, Tensor]] | None) -> None:
-        """Loads new weights (under LoRA, only the adapter's). `tensors` is None if they come through the channel."""
+        """Loads new weights by name: under LoRA, only the adapter's.
+
+        If `tensors` is None, each process reads them from its channel's `receive(layout)`, which blocks.
+        """

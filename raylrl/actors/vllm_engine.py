@@ -136,7 +136,7 @@ class VllmEngine(Engine):
             arguments |= {"enable_lora": True, "max_lora_rank": rank, "max_loras": 2, "max_cpu_loras": MAX_ADAPTERS}
         return arguments
 
-    async def _respond(self) -> None:
+    async def _ping(self) -> None:
         await self._llm.check_health()
         await self._llm.is_sleeping()  # Its core answers between two steps.
 

@@ -42,7 +42,7 @@ class PoolStats:
     """With more work than its replicas have slots for."""
     tight_s: float = 0.0
     """With more work than one replica fewer would have slots for."""
-    needed_s: float = 0.0
+    needed_replica_s: float = 0.0
     """The integral over time of the number of replicas that would leave nothing queued."""
 
 
@@ -59,7 +59,7 @@ class Pool:
         self._being_synced: list[Replica] = []
         self._stats, self._stats_at = PoolStats(), time.monotonic()
         self._error: Exception | None = None
-        first = [self._launch(retries=None) for _ in range(size)]
+        first = [self._launch(retries=None) for _ in range(size)]  # With no retries: see `_start`.
         self._starting = asyncio.create_task(self._start(first))
 
     @property
@@ -90,7 +90,7 @@ class Pool:
     async def placed(self) -> None:
         """Returns once each replica has its node. They go on to load."""
         try:
-            await gather_or_cancel(replica.place() for replica in self._replicas)
+            await gather_or_cancel(replica.wait_for_node() for replica in self._replicas)
         finally:
             self.serving()  # If one failed to load and so ended the others, that is the cause to raise.
 
@@ -146,7 +146,7 @@ class Pool:
         stats.busy_s += elapsed_s * (needed > 0)
         stats.queued_s += elapsed_s * (needed > stats.serving)
         stats.tight_s += elapsed_s * (needed > stats.serving - 1)
-        stats.needed_s += elapsed_s * needed
+        stats.needed_replica_s += elapsed_s * needed
         return replace(stats)
 
     @property
@@ -220,7 +220,7 @@ class Pool:
 
     async def _ping(self, replica: Replica) -> None:
         try:
-            await replica.place("health_s")
+            await replica.wait_for_node("health_s")
         except RunError as error:
             self.fail(replica.actor, error)
 

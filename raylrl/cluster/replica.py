@@ -135,12 +135,12 @@ class Replica:
         options = _actor_options(service.resources)
         self.actor = ServiceActor.options(**options).remote(f"{service.role} {number}")  # type: ignore[attr-defined]
 
-    async def place(self, timeout_key: str = "start_s") -> None:
-        """Returns once Ray has given it a node."""
+    async def wait_for_node(self, timeout_key: str = "start_s") -> None:
+        """Returns once its actor answers with its node, which needs no loaded model."""
         self.node = await self.wait(self.actor.node.remote(), timeout_key, "" if self.node else "waiting for a node")
 
     async def start(self, service: Service) -> None:
-        await self.place()
+        await self.wait_for_node()
         work = self.actor.start.remote(service.import_path, service.environment, *service.arguments)
         try:
             await self.wait(work, "start_s", "loading", self.actor.loading_progress.remote)

@@ -18,7 +18,7 @@ from raylrl.commands.smoke import smoke
 from raylrl.config.overrides import Tree, merge
 from raylrl.config.secrets import without_secrets
 from raylrl.config.settings import RolloutSettings
-from raylrl.console import put_results
+from raylrl.console import print_results
 from raylrl.data.items import Item
 from raylrl.errors import RunError, UsageError
 from raylrl.rollout.rollouts import Rollouts
@@ -79,13 +79,13 @@ class Findings:
             yield
         except RunError as error:
             self.faults[topic] = error
-            put_results([f"FAULT {topic}: {error}"])
+            print_results([f"FAULT {topic}: {error}"])
 
     def passed(self, text: str) -> None:
-        put_results([f"ok    {self._topic}: {text}"])
+        print_results([f"ok    {self._topic}: {text}"])
 
     def untried(self, text: str) -> None:
-        put_results([f"-     {self._topic}: {text}"])
+        print_results([f"-     {self._topic}: {text}"])
 
 
 def main(job: Job, options: CheckOptions) -> None:

@@ -5,7 +5,7 @@ from contextlib import ExitStack
 from raylrl.cluster.connection import run_on_cluster
 from raylrl.cluster.resources import Resources, job_resources
 from raylrl.config.models import START
-from raylrl.console import put_results, say
+from raylrl.console import print_results, say
 from raylrl.data.items import Split
 from raylrl.errors import RunError, UsageError
 from raylrl.models.files import export_metadata
@@ -26,7 +26,7 @@ from raylrl.training.reward_model import say_if_untrained
 
 def main(job: Job) -> None:
     output = Output(job.settings, job.spec.code.name) if job.settings.output else None
-    job = _with_starts(job.with_verdicts_in(output.local) if output else job)
+    job = _with_starts(job.with_verdict_cache_in(output.local) if output else job)
     source = read_source(job, job.settings.data.eval or required_source(job, "train"), measure=check_length)
     check_models(job, used := job.used_models())
     job = fit_to_gpus(job, used)
@@ -45,12 +45,12 @@ def main(job: Job) -> None:
             folder.write_backlog()
     if metrics["eval/reward"] is None:
         raise RunError("The evaluation gave no reward.")
-    put_results([json_line(metrics)])
+    print_results([json_line(metrics)])
 
 
 def _with_starts(job: Job) -> Job:
     """With no training, NAME@start is the model that NAME was trained from."""
-    for name in filter(job.settings.starts_as, job.task.policies):
+    for name in filter(job.settings.uses_start_model, job.task.policies):
         if start := export_metadata(job.settings.models[name]).get("start"):
             job = job.with_model(name + START, **start)
             say(f"{name}{START} is {start['path']}, from which {name} was trained.")

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from raylrl.config.models import ModelSettings
 from raylrl.config.overrides import split_words
-from raylrl.console import put_results, say
+from raylrl.console import print_results, say
 from raylrl.errors import DamagedCheckpoint, UsageError, did_you_mean
 from raylrl.filesystem import Store, absolute, join_path
 from raylrl.store.checkpoints import RL, Checkpoint, CheckpointStore, name_of
@@ -42,7 +42,7 @@ def main(words: Sequence[str]) -> None:
         say(f"Exporting checkpoint {name}.")
         for policy in policies:
             _export(run, checkpoint, policy, join_path(output, policy))
-            put_results([join_path(output, policy)])
+            print_results([join_path(output, policy)])
     except DamagedCheckpoint as error:
         raise UsageError(f"Checkpoint {name} is damaged: {error}. Choose another step.") from None
 

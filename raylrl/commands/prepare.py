@@ -6,7 +6,7 @@ from pathlib import Path
 
 from raylrl.cluster.connection import run_on_cluster
 from raylrl.cluster.resources import job_resources
-from raylrl.console import put_results, say
+from raylrl.console import print_results, say
 from raylrl.data.checks import to_json
 from raylrl.errors import UsageError
 from raylrl.filesystem import Store, is_url, parent_of, write_whole
@@ -33,7 +33,7 @@ def main(job: Job) -> None:
         write(text)
         say(f"Wrote {job.settings.output}")
     else:
-        put_results([text])
+        print_results([text])
 
 
 async def _prepare(job: Job, source: Source) -> tuple[list[Row], Counter[str]]:

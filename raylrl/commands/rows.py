@@ -1,6 +1,6 @@
 """`raylrl rows`: the validated rows, as JSON lines. It starts no Ray and loads no weights."""
 
-from raylrl.console import put_results, say
+from raylrl.console import print_results, say
 from raylrl.errors import PromptTooLong, UsageError
 from raylrl.records import Row
 from raylrl.store.folder import json_line
@@ -34,7 +34,7 @@ def main(job: Job) -> None:
     items = read_source(job, required_source(job, "train"), measure=LengthCheck()).items
     if raw := sum(job.task.is_raw(item.row) for item in items):
         say(f"{raw} of these are raw. `raylrl prepare` turns them into training rows or drops them, as does a run.")
-    put_results(json_line(item.row) for item in items)
+    print_results(json_line(item.row) for item in items)
 
 
 def _surely_fits(job: Job, row: Row) -> bool:

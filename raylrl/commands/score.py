@@ -4,7 +4,7 @@ from typing import Any
 
 from raylrl.cluster.connection import run_on_cluster
 from raylrl.config.models import START
-from raylrl.console import put_results, say
+from raylrl.console import print_results, say
 from raylrl.data.checks import RowCounts, checked, well_formed
 from raylrl.data.items import Item
 from raylrl.data.readers import read_records
@@ -46,7 +46,9 @@ def main(job: Job) -> None:
         say(f"The judge failed on {len(failures)} replies. The first cause: {failures[0]}.")
     scored = iter(results)
     # A skipped row keeps its line, so that output and input still pair up.
-    put_results(json_line({"rewards": {}, "skipped": it.fault} if it.fault else _line(next(scored))) for it in records)
+    print_results(
+        json_line({"rewards": {}, "skipped": it.fault} if it.fault else _line(next(scored))) for it in records
+    )
 
 
 async def _score(job: Job, records: list[Record]) -> list[Given]:

@@ -6,7 +6,7 @@ import webbrowser
 from collections.abc import Sequence
 from pathlib import Path
 
-from raylrl.console import put_results
+from raylrl.console import print_results
 from raylrl.errors import UsageError
 from raylrl.filesystem import Store, absolute, is_url, last_name, storage_errors, write_whole
 from raylrl.models.files import cache_folder
@@ -33,7 +33,7 @@ def main(words: Sequence[str]) -> None:
     with storage_errors("write to", file.parent):
         file.parent.mkdir(parents=True, exist_ok=True)
         write_whole(file, document(runs))
-    put_results([str(file)])
+    print_results([str(file)])
     if not outputs and _has_screen():
         webbrowser.open(file.as_uri())
 

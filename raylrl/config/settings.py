@@ -407,7 +407,7 @@ class Settings(Section):
         """Whether each token has its own advantage, as under PPO and REINFORCE++, with no group baseline."""
         return self.algo in ("ppo", "reinforce_pp")
 
-    def starts_as(self, policy: str) -> bool:
+    def uses_start_model(self, policy: str) -> bool:
         """Whether the task uses `policy@start`, and the user has not made that another model."""
         start, own = self.models.get(policy + START), self.models[policy]
         return start is not None and start.is_hosted and (start.path, start.adapter) == (own.path, own.adapter)

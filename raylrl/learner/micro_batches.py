@@ -62,7 +62,7 @@ def _micro_batch(
     weight, advantage, sampled = (torch.tensor(it, dtype=torch.float32, device=model.device) for it in columns)
     tree = model.module.pack(examples).to(model.device)
     micro = MicroBatch(tree, indices, lengths, weight, mean_weight, advantage, sampled)
-    if batch[0].targets:
+    if batch[0].has_token_advantages:
         joined = np.concatenate([it.targets or np.zeros((4, 1), np.float32) for it in examples], axis=1)
         micro.advantages, micro.old_logprobs, micro.old_values, micro.returns = torch.tensor(
             joined, device=model.device

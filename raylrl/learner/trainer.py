@@ -93,7 +93,7 @@ class Trainer:
 
     def _needed(self, examples: list[Example], minibatch: range) -> Sequence[int]:
         """Skips replies with zero advantage unless the loss gives them a gradient. One always stays, for metrics."""
-        if self._kl_in_loss or self.settings.loss.entropy_coef or self._custom or examples[0].targets:
+        if self._kl_in_loss or self.settings.loss.entropy_coef or self._custom or examples[0].has_token_advantages:
             return minibatch
         return [index for index in minibatch if examples[index].advantage] or minibatch[:1]
 
@@ -102,7 +102,7 @@ class Trainer:
         if self._kl_in_loss:
             self._add_references(micro_batches)
         updates = self.settings.batch.passes * min(self.settings.batch.minibatches, len(examples))
-        if updates > 1 and not examples[0].targets:
+        if updates > 1 and not examples[0].has_token_advantages:
             for micro in micro_batches:  # With one update, the old log-probs are the present ones.
                 micro.old_logprobs = self._frozen_logprobs(micro.pack)
 
@@ -126,16 +126,16 @@ class Trainer:
             predicted.values, micro.old_values, micro.returns, clip=settings.value_clip
         )
         ratios = losses.ratio(predicted.logprobs.detach(), micro.old_logprobs)
-        skipped = ppo.runaway_tokens(ratios, micro.lengths, settings.max_ratio or torch.inf)
-        self._sums.add(micro, value_loss=value_losses, value=micro.old_values, skipped=skipped)
-        return (policy_losses + micro.weights * settings.value_coef * value_losses) * ~skipped
+        is_runaway = ppo.runaway_tokens(ratios, micro.lengths, settings.max_ratio or torch.inf)
+        self._sums.add(micro, value_loss=value_losses, value=micro.old_values, skipped=is_runaway)
+        return (policy_losses + micro.weights * settings.value_coef * value_losses) * ~is_runaway
 
     def _policy_losses(self, micro: MicroBatch, predicted: Prediction, kl_coef: float) -> Tensor:
         """An objective gives each token's loss, and whether it was clipped. Importance weights, KL and entropy follow.
 
-        To add one, add its branch here and its name to `LossSettings.objective`. If it has a gradient at zero
-        advantage, exempt it in `_needed`. To log a per-token value, pass it to `self._sums.add`, in every call, and
-        divide its total in `_rl_metrics`.
+        To add one, add its branch here and its name to `LossSettings.objective` in `raylrl.config.settings`. If it has
+        a gradient at zero advantage, exempt it in `_needed`. To log a per-token value, pass it to `self._sums.add` for
+        every micro-batch, and in `_rl_metrics` divide its total by `total["trained"]`, the tokens that got a loss.
         """
         loss, logprobs = self.settings.loss, predicted.logprobs
         old = logprobs.detach() if micro.old_logprobs is None else micro.old_logprobs

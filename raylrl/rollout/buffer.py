@@ -16,7 +16,7 @@ from raylrl.cluster.waiting import gather_or_cancel
 from raylrl.config.settings import Settings
 from raylrl.data.items import Item, shuffled_batches
 from raylrl.errors import RunError
-from raylrl.records import Episode, derive_seed, return_of
+from raylrl.records import Episode, derive_seed, training_reward
 from raylrl.rollout.rollouts import Rollouts
 from raylrl.store.checkpoints import RunState
 
@@ -65,7 +65,7 @@ class Refill:
         for reply in (it for it in episode.replies if it.model in self._policies and it.reward is not None):
             groups[reply.model, reply.group].append(reply)
         for group in groups.values():
-            if len({return_of(it) for it in group}) == 1:
+            if len({training_reward(it) for it in group}) == 1:
                 for reply in group:
                     reply.dropped = reply.dropped or FLAT
         return not self._is_useful(episode) and not _has_failed(episode)
@@ -90,7 +90,7 @@ class Buffer:
         self._batches = enumerate(batches, state.step + 1)
         self._in_flight: deque[asyncio.Task[list[Episode]]] = deque()
         self.rows_taken = state.rows_trained
-        self.outage: str | None = None
+        self.judge_outage: str | None = None
         """Why the episodes that were taken last must not be trained on, if they must not."""
 
     def __enter__(self) -> Self:
@@ -109,7 +109,7 @@ class Buffer:
             await gather_or_cancel(self._in_flight)
         episodes = await self._in_flight.popleft()
         await self._outages.until_judges_are_up()
-        self.outage = self._outages.record_step(episodes)
+        self.judge_outage = self._outages.record_step(episodes)
         self.rows_taken = min(self.rows_taken + self._settings.batch.prompts, self._rows_in_all)
         return episodes
 

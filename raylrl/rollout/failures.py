@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Sequence
 
-from raylrl.records import Episode, Reply, return_of
+from raylrl.records import Episode, Reply, training_reward
 
 MARGIN = 1.0  # How far a failure ranks below peers that all score alike, as a tie would teach nothing.
 
@@ -34,9 +34,9 @@ def rank_failures(episodes: Sequence[Episode]) -> None:
     for episode in episodes:
         for reply in (it for it in episode.replies if it.failure):
             if peers := groups[episode.id, reply.model, reply.group] or models[reply.model]:
-                returns = list(map(return_of, peers))
+                returns = list(map(training_reward, peers))
                 worst = min(returns) - MARGIN * (min(returns) == max(returns))
-                reply.credit = worst if reply.reward is None else min(worst, return_of(reply))
+                reply.credit = worst if reply.reward is None else min(worst, training_reward(reply))
                 _lower(reply, min(it.reward or 0.0 for it in peers))
 
 

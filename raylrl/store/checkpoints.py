@@ -17,7 +17,7 @@ Kind = Literal["weights", "exp_avg", "exp_avg_sq", "reference"]
 # The stages in the order that they run, each with the key that numbers its steps in metrics.jsonl.
 STEP_KEYS: dict[Stage, str] = {"warmup": "warmup_step", "reward_model": "reward_model_step", "step": "step"}
 STAGES = list(STEP_KEYS)
-RL: Final = "step"
+RL: Final = "step"  # The RL stage is stored under this name.
 
 
 class Stored(BaseModel):
@@ -70,7 +70,7 @@ class RunState(Stored):
     rows_trained: int = 0
     """How many rows of the seeded order are trained on. Later ones that were in flight are sampled again."""
     layout: str = ""
-    """A digest of which valid rows are in the training split."""
+    """The split's digest: of which valid rows are in the training split."""
     split: dict[str, Any] | None = None
     """How rows were held out, for an export to record."""
     is_evaluated: bool = False
@@ -81,7 +81,7 @@ class RunState(Stored):
     streaks: dict[str, int] = {}
     """For how many steps in a row each guard has fired. A healthy run has none."""
     staged: list[str] = []
-    """The policies whose warm-up is in stages/sft."""
+    """The policies whose weights after the warm-up were exported to stages/sft."""
     spent: Spent = Spent()
 
     @property

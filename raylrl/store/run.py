@@ -73,7 +73,7 @@ class Run:
         self.last_checkpoint = last = self.checkpoints.latest(self._damaged)
         self.rewind()
         if last is None:
-            if self.output.store.sizes("final") or self._has_trained_unsaved():
+            if self.output.store.sizes("final") or self._ran_with_checkpoints_off():
                 raise UsageError(f"{self.output.place} already exists, with no checkpoint to resume. Choose another.")
             return []
         steps = self.settings.steps
@@ -144,7 +144,7 @@ class Run:
         command = shlex.join(["raylrl", "run", *map(word_without_secrets, words), f"output={self.output.place}"])
         say(f"To resume: {command}")
 
-    def _has_trained_unsaved(self) -> bool:
+    def _ran_with_checkpoints_off(self) -> bool:
         earlier = stored_settings(self.output.place).get("checkpoint", {})
         return earlier.get("every") == 0 and self.output.store.has(METRICS)
 

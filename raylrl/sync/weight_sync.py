@@ -1,6 +1,6 @@
 """The driver's side of a weight sync.
 
-check    each engine stops admitting requests, and compares the layout's names and shapes with its own
+begin    each engine stops admitting requests, and compares the layout's names and shapes with its own
 send     by broadcast, or through Ray's object store
 verify   each engine serves again only if its checksums, and its log-probs on a fixed text, are the learner's
 
@@ -75,7 +75,7 @@ class WeightSync:
     async def send(self, version: int) -> float:
         """Gives every engine the learner's weights. Returns the worst engine's mean log-prob gap to the learner."""
         expected = await self._ask_learner("weight_probe", self._probe)
-        await self._ask_engines("check", self.layout)
+        await self._ask_engines("begin_sync", self.layout)
         started = time.monotonic()
         if self.broadcasts:
             receipts = [self._ask(it, "receive", version, self.layout, None) for it in self._engines]

@@ -28,7 +28,7 @@ class Endpoint(Protocol):
 
     @property
     def reply(self) -> Reply:
-        """Once it has closed: the last call's reply, which stands for all of its calls."""
+        """Once it has closed: the last call's reply, whose reward applies to all of its calls."""
 
 
 class Model(Protocol):
@@ -47,7 +47,7 @@ class Model(Protocol):
         """The next turn, after `reply`'s exact tokens and then `messages`. Its replies form a new group."""
 
     async def extend(self, reply: Reply, messages: Sequence[Message] | str, **sampling: Any) -> Reply:
-        """The next turn of one trajectory. It takes `reply`'s place in its group, and stands for all turns so far."""
+        """The next turn of one trajectory. It replaces `reply` in its group, and its reward applies to every turn."""
 
     async def act(
         self,
@@ -185,7 +185,7 @@ class Task:
         return read_profile(cls.profile_file, profile) if cls.profile_file else {}
 
     def notes(self) -> list[str]:
-        """What the user should be told at the start, such as a stand-in for the published reward."""
+        """What the user should be told at the start, such as that its reward differs from the paper's."""
         return []
 
     def frozen_models(self) -> list[str]:
@@ -216,7 +216,7 @@ class Task:
         return False
 
     async def prepare(self, row: Row, ctx: Context) -> list[Row]:
-        """The training rows that a raw row gives. Count what could not be prepared as "failed"."""
+        """The training rows that a raw row gives. Call `ctx.count("failed")` for each that cannot be made."""
         return [row]
 
     def preparation_inputs(self) -> object:

@@ -60,7 +60,7 @@ class Job:
         """The job with other weights for one model, such as those that a stage has trained."""
         return self.changed({"models": {name: changes}})
 
-    def with_verdicts_in(self, run_folder: Path) -> "Job":
+    def with_verdict_cache_in(self, run_folder: Path) -> "Job":
         return self.changed({"verdicts": self.settings.verdicts or str(run_folder / "verdicts")})
 
     def changed(self, changes: Tree) -> "Job":

@@ -20,7 +20,7 @@ from raylrl.algos.schedules import learning_rate
 from raylrl.cluster.waiting import gather_or_cancel
 from raylrl.config.settings import OverlongSettings, Settings
 from raylrl.learner.custom import CustomAdvantage
-from raylrl.records import Batch, Episode, Example, ForwardOutput, Reply, TokenTargets, return_of
+from raylrl.records import Batch, Episode, Example, ForwardOutput, Reply, TokenTargets, training_reward
 from raylrl.rollout.failures import rank_failures, score_cut_short_groups
 from raylrl.training.policy import Policy
 
@@ -132,9 +132,9 @@ def penalize_overlong(replies: Sequence[Reply], settings: OverlongSettings) -> N
     """The penalty goes into each reply's `credit`, so that its reward stays the task's."""
     for reply in replies if settings.share else []:
         budgets = ((len(it.token_ids), it.sampling.max_tokens) for it in reply.turns if it.sampling)
-        depth = max(overlong_penalty(*it, share=settings.share) for it in budgets)
-        reply.metrics["overlong_penalty"] = settings.penalty * depth
-        reply.credit = return_of(reply) - settings.penalty * depth
+        penalty = settings.penalty * max(overlong_penalty(*it, share=settings.share) for it in budgets)
+        reply.metrics["overlong_penalty"] = penalty
+        reply.credit = training_reward(reply) - penalty
 
 
 def set_group_advantages(
@@ -145,7 +145,9 @@ def set_group_advantages(
 ) -> None:
     """Sets each reply's `advantage` within its group, as GRPO and its relatives do. `penalties` lower the rewards."""
     for group in (it for it in groups if not all(reply.dropped for reply in it)):
-        returns = torch.tensor([return_of(it) - (penalties or {}).get(it, 0.0) for it in group], dtype=torch.float64)
+        returns = torch.tensor(
+            [training_reward(it) - (penalties or {}).get(it, 0.0) for it in group], dtype=torch.float64
+        )
         if custom:
             advantages = custom(returns, torch.tensor([it.sampled_tokens for it in group]))
         else:
@@ -186,7 +188,7 @@ def example_of(reply: Reply, chain: Sequence[Reply] = ()) -> Example:
         sampler_logprobs=np.array(logprobs, np.float32) if logprobs and sampling.matches_learner else None,
         temperature=sampling.temperature or 1.0,
         min_tokens=sampling.min_tokens,
-        reward=return_of(reply),
+        reward=training_reward(reply),
         max_tokens=sampling.max_tokens,
         observations=tuple((len(a.prompt_ids) + len(a.token_ids), len(b.prompt_ids)) for a, b in pairwise(turns)),
     )

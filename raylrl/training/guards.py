@@ -6,7 +6,7 @@ from typing import Any
 from raylrl.config.settings import Settings
 from raylrl.console import say
 from raylrl.errors import RunError
-from raylrl.records import Episode, return_of
+from raylrl.records import Episode, training_reward
 from raylrl.store.checkpoints import CheckpointStore, RunState
 
 
@@ -77,7 +77,7 @@ class Guards:
         first: dict[object, float] = {}
         for episode, reply in ((it, reply) for it in episodes for reply in it.replies if reply.reward is not None):
             peers = reply.model if self._settings.has_token_advantages else (episode.id, reply.model, reply.group)
-            value = return_of(reply)
+            value = training_reward(reply)
             if first.setdefault(peers, value) != value:
                 return True
         return self._settings.has_token_advantages and sum(len(it.replies) for it in episodes) == len(first) > 0

@@ -103,7 +103,7 @@ class Policy:
         Returns whether it merged the warm-up's adapter. The learner and the engines are then new, and not started.
         """
         self._start = {"path": join_path(folder, self.name), "adapter": None}
-        if self.job.settings.starts_as(self.name):
+        if self.job.settings.uses_start_model(self.name):
             start = self.name + START
             await self._rollouts.set_model(start, self.job.with_model(start, **self._start).settings.models[start])
         if not self.job.settings.merges_warmup(self.name):

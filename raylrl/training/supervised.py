@@ -1,24 +1,30 @@
 """The step loop of every stage before RL.
 
-To add a stage, such as DPO, between the warm-up and RL:
+To add a stage between the warm-up and RL, here one called "rft":
 
 1. Add its name, with no hyphen, to `Stage` and at its turn in `STEP_KEYS`, both in `raylrl.store.checkpoints`. Logs,
    checkpoints and resumes follow from that. If only some jobs have it, skip it for the others in `Run.end_stage`.
-2. In `raylrl.run.train`, at its turn, write `if run.state.stage == "dpo":`, and under that call:
+2. In `raylrl.run.train`, before `train_rl`, write `if run.state.stage == "rft": await train_rft(...)`:
 
-       async def train_dpo(run, policies, report):
-           async def take_step(step):
-               return await policies.train({"policy": Batch("dpo", examples_of_step(step), lr)})
+       async def train_rft(run, steps: list[list[tuple[list[Message], str]]], policies, report):
+           chat = run.job.chat("policy")
 
-           await train_supervised("DPO", steps, take_step, run, policies.checkpointer, report)
+           async def take_step(step):  # From 1. A step's examples must depend on its number alone, for a resume.
+               ids = [(chat.encode_prompt(prompt), chat.encode_reply(reply)) for prompt, reply in steps[step - 1]]
+               examples = [Example(np.array(prompt + reply), len(prompt)) for prompt, reply in ids]
+               return await policies.train({"policy": Batch("sft", examples, lr=1e-5, step=step)})
+
+           await train_supervised("RFT", len(steps), take_step, run, policies.checkpointer, report)
            async with policies.checkpointer.step():
-               await policies.begin_rl()  # Or RL would start from the warm-up's KL reference, and its engines.
+               await policies.begin_rl()  # Every stage ends so: it resets Adam and the KL reference, and syncs engines.
                run.end_stage()
            await policies.checkpointer.save_if_due()
 
-3. A new loss needs a name in `Batch.objective`, and a method in the table of `Trainer.step`.
+3. For a loss other than SFT's, add a name to `Batch.objective` and a method to the table in `Trainer.step`, modelled on
+   `Trainer._sft_step`. Examples may land on different ranks, so a loss over pairs, such as DPO's, first gets all their
+   log-probs from `Trainer.compute_logprobs`. That has the reference's too, if `kl.coef` is above 0.
 
-The warm-up always comes first, even with no steps.
+The warm-up always comes first, even with no steps. `NAME@start` is the policy after the warm-up.
 """
 
 from collections.abc import Awaitable, Callable

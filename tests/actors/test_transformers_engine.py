@@ -57,7 +57,7 @@ async def send(engine, model, version):
     tensors = dict(model.named_parameters())
     layout = WeightLayout.of({name: it.shape for name, it in tensors.items()}, torch.float32, 20_000)
     flats = [flatten([tensors[name].data for name, _ in bucket], "float32").numpy() for bucket in layout.buckets]
-    await engine.check(layout)
+    await engine.begin_sync(layout)
     await engine.receive(version, layout, [asyncio.sleep(0, flat) for flat in flats])
 
 

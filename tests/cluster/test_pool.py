@@ -80,7 +80,7 @@ async def test_a_download_may_outlast_the_start_deadline_and_a_hung_start_may_no
         service = Service("The loader", "tests.support.sleeper:Loader", (6, bytes_each_time))
         replica = Replica(service, 0, Timeouts())
         try:
-            await replica.place()
+            await replica.wait_for_node()
             replica.timeouts = Timeouts(start_s=1.5)
             await replica.start(service)
         finally:

@@ -19,7 +19,7 @@ def play(load, seconds, *, start_s=10, size=1, step_s=10, left_s=1e9, has_nodes=
             if has_nodes and arrivals.get(name) == second:
                 pool.serving, pool.coming = pool.serving + pool.coming, 0
             need = needs.get(name, 0)
-            pool.busy_s, pool.needed_s = pool.busy_s + (need > 0), pool.needed_s + need
+            pool.busy_s, pool.needed_replica_s = pool.busy_s + (need > 0), pool.needed_replica_s + need
             pool.queued_s, pool.tight_s = (
                 pool.queued_s + (need > pool.serving),
                 pool.tight_s + (need > pool.serving - 1),

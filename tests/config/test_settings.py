@@ -173,7 +173,7 @@ def test_a_new_url_keeps_the_name_that_a_users_file_gave_the_model(tmp_path):
 
 
 def test_where_a_run_writes_is_no_key_of_its_preparation_and_stays_out_of_its_config(tmp_path):
-    first, second = (job_of(task="gsm8k").with_verdicts_in(tmp_path / it) for it in "ab")
+    first, second = (job_of(task="gsm8k").with_verdict_cache_in(tmp_path / it) for it in "ab")
     assert first.task.preparation_inputs() == second.task.preparation_inputs()
     RunFolder(tmp_path / "a").write_settings(first.settings, {})
     assert job_of(f"config={tmp_path / 'a/config.yaml'}", task="gsm8k").settings.verdicts is None

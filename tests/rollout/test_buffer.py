@@ -78,7 +78,7 @@ async def test_without_refills_a_flat_group_stays_and_a_failing_judge_is_not_ask
     (episode,) = await scripted([(1, 1)], "batch.refills=0").take()
     assert not episode.replies[0].dropped
     buffer = scripted([(None, None)], judge_failure="down")
-    assert len(await buffer.take()) == 1 and "down" in buffer.outage
+    assert len(await buffer.take()) == 1 and "down" in buffer.judge_outage
 
 
 async def test_constant_rewards_end_with_a_diagnosis():

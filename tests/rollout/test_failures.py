@@ -7,7 +7,7 @@ import pytest
 
 from raylrl.config.settings import Settings
 from raylrl.data.items import Item
-from raylrl.records import Episode, Reply, return_of
+from raylrl.records import Episode, Reply, training_reward
 from raylrl.report.progress import Progress
 from raylrl.rollout.failures import rank_failures, score_cut_short_groups
 from raylrl.rollout.outage import OutageWatch
@@ -65,7 +65,11 @@ def test_a_failure_is_below_peers_that_score_alike_and_takes_the_steps_worst_if_
     episodes = [episode_of("a", 5, 5, "refused"), episode_of("b", -2, 7, "timeout"), episode_of("c", "context")]
     for _ in range(2):  # A rollout worker ranks each episode, and the driver then the whole step.
         rank_failures(episodes)
-        assert [(it.replies[-1].reward, return_of(it.replies[-1])) for it in episodes] == [(5, 4), (-2, -2), (-2, -2)]
+        assert [(it.replies[-1].reward, training_reward(it.replies[-1])) for it in episodes] == [
+            (5, 4),
+            (-2, -2),
+            (-2, -2),
+        ]
 
 
 def test_a_timeout_that_the_task_did_not_catch_still_ranks_below_its_group():
@@ -73,7 +77,10 @@ def test_a_timeout_that_the_task_did_not_catch_still_ranks_below_its_group():
     episodes[1].failure = episodes[1].replies[0].dropped = "check did not finish"
     score_cut_short_groups(episodes)
     rank_failures(episodes)
-    assert [(it.reward, return_of(it), it.dropped) for it in episodes[1].replies] == [(-2, -2, None), (-2, -3, None)]
+    assert [(it.reward, training_reward(it), it.dropped) for it in episodes[1].replies] == [
+        (-2, -2, None),
+        (-2, -3, None),
+    ]
 
 
 async def evaluated(episodes):

@@ -57,7 +57,7 @@ class TransformersEngine(Engine):
         self._channel: Channel | None = None
         self._loop: asyncio.Task[None] | None = None
 
-    async def _respond(self) -> None:
+    async def _ping(self) -> None:
         await self._thread.respond()
 
     async def _generate(self, request: Request) -> list[Completion]:

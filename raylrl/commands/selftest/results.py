@@ -6,7 +6,7 @@ from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, field
 from typing import Literal, TypeVar
 
-from raylrl.console import put_results
+from raylrl.console import print_results
 from raylrl.errors import RunError
 
 T = TypeVar("T")
@@ -35,7 +35,7 @@ class Results:
     def add(self, check: str, status: CheckStatus, detail: str) -> None:
         self.rows.append(Result(check, status, detail, round(time.monotonic() - self._since, 1)))
         self._since = time.monotonic()
-        put_results([f"{status:<9}{check:<30}{detail.strip()}"])
+        print_results([f"{status:<9}{check:<30}{detail.strip()}"])
 
     async def add_all(self, roles: AbstractAsyncContextManager[T], checks: Mapping[str, Check[T]]) -> None:
         """The checks share `roles`. If those do not start, the first check fails with that cause."""
