@@ -42,8 +42,9 @@ async def test_a_trajectory_stays_on_one_engine_and_a_cancelled_one_stops_genera
         await rollouts.rollout(Item("short", {"tokens": 2}), "1-0")
         assert await of_engines(lambda actor: actor._requests_begun) == [0, 1 + 3]  # One RPC for each call.
         assert sorted(map(bool, (await rollouts.busy_spans())["policy"].values())) == [False, True]
-        long = asyncio.ensure_future(rollouts.rollout(Item("long", {"tokens": 8000}), "1-1"))
+        long = asyncio.ensure_future(rollouts.rollout(Item("long", {"tokens": 4000}), "1-1"))
         while await of_engines(lambda actor: len(actor._service._decoder.running)) != [0, 3]:
+            assert not long.done()
             await asyncio.sleep(0.05)
         long.cancel()
         await asyncio.sleep(2)
