@@ -70,11 +70,11 @@ def learn(job, tokens):
     torch.set_num_threads(1)
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     learner = Learner("policy", job.settings, job.chat("policy").stop_ids, torch.device("cpu"))
-    learner.begin_rl()
+    learner.reset_optimizer_and_reference()
     rng = np.random.default_rng(0)
     for count in (1, 2):
         examples = [example for _ in range(count) for example in full_micro_batch(rng, tokens)]
-        assert learner.trainer.step(Batch("policy", examples, 1e-6))["tokens_computed"] == count * tokens
+        assert learner.trainer.step(Batch("rl", examples, 1e-6))["tokens_computed"] == count * tokens
         release_freed_memory()
     dist.destroy_process_group()
 

@@ -294,7 +294,7 @@ class Example:
 class Batch:
     """One model's work for one step."""
 
-    objective: Literal["sft", "policy"]
+    kind: Literal["sft", "rl"]
     examples: list[Example]
     lr: float
     kl_coef: float | None = None

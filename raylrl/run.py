@@ -30,17 +30,18 @@ from raylrl.training.warmup import sft_batches, warm_up
 
 
 def main(job: Job) -> None:
-    """Checks all that needs no weights, sizes the roles for the GPUs, then trains. Prints the run folder."""
+    """Runs each check that needs no model weights, sizes the roles for the GPUs, trains, and prints the run folder."""
     output = Output(job.settings, job.spec.code.name, may_resume=True)
     sources = read_sources(job := pin_data(job))  # The training rows, then any of `data.eval`.
     check_custom_functions(job)
     check_run_models(job)
     check_columns(job, sources[0])
-    job = fit_to_gpus(pin_models(job)).with_verdict_cache_in(output.local)
+    job = fit_to_gpus(pin_models(job)).with_verdict_cache_in(output.local_folder)
     run = Run(job, output, [it.digest for it in sources])
     with run.locked(), publishing(output):
+        # For each attempt, `run_with_restarts` starts the rollouts and the policies anew, and hands them to `train`.
         run_on_cluster(partial(run_with_restarts, run, partial(train, sources)), job.settings, run_resources(job))
-    print_results([output.place])
+    print_results([output.destination])
 
 
 async def train(sources: list[Source], run: Run, rollouts: Rollouts, policies: Policies, report: Report) -> None:
@@ -73,7 +74,7 @@ async def train_rl(run: Run, data: Dataset, rollouts: Rollouts, policies: Polici
             await evaluate_at(run.state.step)
         report.start_clock()
         for step in range(run.state.step + 1, data.steps + 1):
-            metrics = rollouts.scaling.begin_step(steps_left=data.steps - step + 1)
+            metrics = rollouts.scaling.begin_step(steps_left=data.steps - step + 1)  # The pools' replica counts.
             with report.timed("wait"):
                 episodes = await buffer.take()  # Sampled and scored by the task, up to `staleness` steps ahead.
             async with policies.updating():
@@ -88,18 +89,18 @@ async def train_rl(run: Run, data: Dataset, rollouts: Rollouts, policies: Polici
                         with report.timed("sync"):
                             metrics |= await policies.sync_weights(step)
                     metrics |= report.idle_metrics(await rollouts.busy_spans())
-                finally:  # The update is made, and a sync that fails must not cost it.
+                finally:  # The weights have changed, so the step is recorded even if the sync fails.
                     guards.update(report.log_step(step, metrics, episodes), episodes)
-                    if not buffer.judge_outage:  # After an outage, a resumed run samples these rows again.
+                    if not buffer.judge_outage:  # A run that stops during an outage resumes from before it.
                         run.advance(
                             step=step, rows_trained=buffer.rows_taken, kl_coefs=policies.kl_coefs, **guards.state
                         )
             await checkpointer.save_if_due()
-            buffer.check(episodes)
+            buffer.raise_if_stalled(episodes)
             guards.check()
             if data.eval_due(step):
                 await evaluate_at(step)
-        if run.state.step < data.steps:  # A judge's outage skipped the last steps. A resume must not repeat them.
+        if run.state.step < data.steps:  # An outage took the last steps, but was too short to stop the run: it is over.
             run.advance(step=data.steps, rows_trained=buffer.rows_taken, is_evaluated=True)
 
 

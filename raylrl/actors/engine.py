@@ -24,7 +24,8 @@ class Engine(ABC):
     """To add an engine, implement the abstract methods below, whose docstrings are the whole contract. Register it:
 
     - its import path in `ENGINES` of `raylrl.rollout.model_pools`;
-    - its name in `ModelSettings.engine` and `SEQUENCES_AT_ONCE` of `raylrl.config.models`.
+    - its name in `ModelSettings.engine` and `SEQUENCES_AT_ONCE` of `raylrl.config.models`. Then regenerate
+      docs/settings.md.
 
     The memory plan counts any engine but vLLM as it does the transformers one, and refuses it `tensor_parallel`. A
     weight sync calls `join_channel` if the engines have changed, and then `begin_sync`, `receive` and `verify`.
@@ -39,7 +40,7 @@ class Engine(ABC):
         self.threads = thread_count(settings, name, self.settings.min_replicas * self.settings.tensor_parallel)
         self.is_deterministic = settings.deterministic
         self.is_trained, self.version = is_trained, 0
-        self.lora_config: Any = None
+        self.lora_config: Any = None  # Under LoRA, the PEFT config of the adapter that `_load` gets.
         self.tied_names: dict[str, str] = {}
         self._expected: Shapes = {}
         self._serving = asyncio.Event()
@@ -70,7 +71,10 @@ class Engine(ABC):
         layout.check_covers(self._expected)
 
     async def receive(self, version: int, layout: WeightLayout, stored: list[Any] | None) -> None:
-        """Loads weights from the channel, or from `stored` references. Requests in flight keep their caches."""
+        """Loads new weights. Requests in flight keep their caches.
+
+        `stored` has a Ray object reference for each bucket. If it is None, the learner broadcasts them.
+        """
         tensors = None
         if stored is not None:
             tensors = unflatten(layout, map(torch.tensor, await asyncio.gather(*stored)))

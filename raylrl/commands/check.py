@@ -103,7 +103,7 @@ def main(job: Job, options: CheckOptions) -> None:
         if items:
             (run := Run(job, output, [it.digest for it in sources])).find_checkpoint()
         found.passed(
-            f"{output.place} can be written" + (f", and a run starts from {run.resume_point()}" if items else "")
+            f"{output.destination} can be written" + (f", and a run starts from {run.resume_point()}" if items else "")
         )
     if "credentials" not in found.faults:
         with found.about("models"):

@@ -26,7 +26,7 @@ from raylrl.training.reward_model import say_if_untrained
 
 def main(job: Job) -> None:
     output = Output(job.settings, job.spec.code.name) if job.settings.output else None
-    job = _with_starts(job.with_verdict_cache_in(output.local) if output else job)
+    job = _with_starts(job.with_verdict_cache_in(output.local_folder) if output else job)
     source = read_source(job, job.settings.data.eval or required_source(job, "train"), measure=check_length)
     check_models(job, used := job.used_models())
     job = fit_to_gpus(job, used)
@@ -38,7 +38,7 @@ def main(job: Job) -> None:
             stack.enter_context(publishing(output))
         metrics, episodes = run_on_cluster(lambda: _evaluate(job, source, resources), settings, resources)
         if output:
-            folder = RunFolder(output.local)
+            folder = RunFolder(output.local_folder)
             folder.write_settings(settings, {"rows_eval": len(episodes), "rows_skipped": source.skipped})
             folder.add_metrics({"step": 0, **metrics})
             folder.add_samples(0, episodes, "eval")

@@ -25,7 +25,7 @@ ORDINARY_IDS = (3, 256)  # Every vocabulary has them.
 async def smoke(job: Job, policy: Policy, rollouts: Rollouts, items: Sequence[Item]) -> AsyncIterator[str]:
     """Says what each part found. The policy's learner and engines are up."""
     name, model = policy.name, job.settings.models[policy.name]
-    await policy.begin_rl()
+    await policy.reset_optimizer_and_reference()
     examples, started = _largest_examples(job, name, items), time.monotonic()
     if job.settings.has_token_advantages:
         outputs = await policy.learner.compute_logprobs(
@@ -33,7 +33,7 @@ async def smoke(job: Job, policy: Policy, rollouts: Rollouts, items: Sequence[It
         )
         examples, started = add_token_targets(examples, outputs, job.settings, kl_coef=0), time.monotonic()
     for _ in range(2):  # The optimiser's state exists only from the second.
-        await policy.learner.step(Batch("policy", examples, model.lr))
+        await policy.learner.step(Batch("rl", examples, model.lr))
     seconds = (time.monotonic() - started) / 2
     yield f"{name}: a step on {len(examples)} sequences of {len(examples[0].ids)} tokens took {seconds:.1f} s"
 

@@ -31,15 +31,15 @@ class Trainer:
         self._kl_in_loss = bool(settings.kl.coef) and not settings.kl.in_reward
         self._sums = MetricSums(model.device)
 
-    def begin_rl(self) -> None:
-        """Anchors KL to the present weights, and forgets the warm-up's momentum."""
+    def reset_optimizer_and_reference(self) -> None:
+        """Anchors KL to the present weights, and forgets the last stage's momentum."""
         self.model.reset_optimizer()
         if self.settings.kl.coef:
             self.model.keep_reference()
 
     def step(self, batch: Batch) -> dict[str, float]:
         self._sums = MetricSums(self.model.device)
-        return {"sft": self._sft_step, "policy": self._rl_step}[batch.objective](batch)
+        return {"sft": self._sft_step, "rl": self._rl_step}[batch.kind](batch)
 
     def probe(self, ids: list[int]) -> list[float]:
         """The log-prob of each token of `ids` after the first."""
@@ -127,20 +127,23 @@ class Trainer:
         )
         ratios = losses.ratio(predicted.logprobs.detach(), micro.old_logprobs)
         is_runaway = ppo.runaway_tokens(ratios, micro.lengths, settings.max_ratio or torch.inf)
+        # The metric `skipped` is the share of tokens whose ratio ran beyond `ppo.max_ratio`.
         self._sums.add(micro, value_loss=value_losses, value=micro.old_values, skipped=is_runaway)
         return (policy_losses + micro.weights * settings.value_coef * value_losses) * ~is_runaway
 
     def _policy_losses(self, micro: MicroBatch, predicted: Prediction, kl_coef: float) -> Tensor:
         """An objective gives each token's loss, and whether it was clipped. Importance weights, KL and entropy follow.
 
-        To add one, add its branch here and its name to `LossSettings.objective` in `raylrl.config.settings`. If it has
-        a gradient at zero advantage, exempt it in `_needed`. To log a per-token value, pass it to `self._sums.add` for
-        every micro-batch, and in `_rl_metrics` divide its total by `total["trained"]`, the tokens that got a loss.
+        To add one, add its branch here and its name to `LossSettings.objective` in `raylrl.config.settings`, and
+        regenerate docs/settings.md. If it has a gradient at zero advantage, exempt it in `_needed`.
+
+        To log a per-token value, pass it to `self._sums.add` for every micro-batch, and in `_rl_metrics` divide its
+        total by `total["trained"]`, the tokens that got a loss.
         """
         loss, logprobs = self.settings.loss, predicted.logprobs
         old = logprobs.detach() if micro.old_logprobs is None else micro.old_logprobs
-        is_comparable = ~micro.sampler_logprobs.isnan()
-        sampler = torch.where(is_comparable, micro.sampler_logprobs, old)
+        has_sampler_logprob = ~micro.sampler_logprobs.isnan()
+        sampler = torch.where(has_sampler_logprob, micro.sampler_logprobs, old)
         ratios, clip_high = losses.policy_ratios(logprobs, old, micro.lengths, loss.ratio), loss.clip_high or loss.clip
         if custom := self._custom:
             others = {"old_logprobs": old, "sampler_logprobs": sampler, "reference_logprobs": micro.reference_logprobs}
@@ -167,7 +170,7 @@ class Trainer:
             if not (custom and custom.asks_for("reference_logprobs")):
                 token_losses = token_losses + kl_coef * penalty
             self._sums.add(micro, kl=penalty)
-        self._sums.add(micro, clipped=clipped, gap=(old - sampler).abs(), compared=is_comparable)
+        self._sums.add(micro, clipped=clipped, sampler_gap=(old - sampler).abs(), sampled=has_sampler_logprob)
         self._sums.add(micro, entropy=predicted.entropies)
         bonus = loss.entropy_coef * micro.mean_weight * predicted.entropies if loss.entropy_coef else 0.0
         return micro.weights * token_losses - bonus
@@ -200,8 +203,8 @@ class Trainer:
         metrics |= {
             name: total[name] / total["trained"] for name in ("value_loss", "value", "skipped") if name in total
         }
-        if total["compared"]:
-            metrics["logprob_gap"] = total["gap"] / total["compared"]
+        if total["sampled"]:
+            metrics["logprob_gap"] = total["sampler_gap"] / total["sampled"]
         return metrics
 
 

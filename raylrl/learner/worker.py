@@ -88,8 +88,8 @@ class Learner(Commands):
         outputs = self.trainer.compute_logprobs(ray.get(examples), minibatches, with_reference)
         return outputs if dist.get_rank() == 0 else []  # Every rank has all of them, and one copy is enough to send.
 
-    def begin_rl(self) -> None:
-        self.trainer.begin_rl()
+    def reset_optimizer_and_reference(self) -> None:
+        self.trainer.reset_optimizer_and_reference()
         release_freed_memory()
 
     def probe(self, ids: list[int]) -> list[float]:

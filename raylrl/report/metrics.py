@@ -32,6 +32,7 @@ def policy_metrics(name: str, episodes: Sequence[Episode], step: int) -> dict[st
     if groups:
         metrics["reward"] = fmean(reward for rewards in groups.values() for reward in rewards)
         if compared := [rewards for rewards in groups.values() if len(rewards) > 1]:
+            # The share of groups whose rewards are all equal, and which so teach nothing.
             metrics["flat_groups"] = fmean(min(rewards) == max(rewards) for rewards in compared)
         own = ([it for it in episode.replies if it.model == name] for episode in episodes)
         metrics["length_reward_correlation"] = length_reward_correlation(own)
@@ -46,11 +47,11 @@ def policy_metrics(name: str, episodes: Sequence[Episode], step: int) -> dict[st
 
 def usage_metrics(episodes: Sequence[Episode]) -> dict[str, float]:
     names = dict.fromkeys(name for episode in episodes for name in episode.usage)
-    each = {name: _metrics([it.usage[name] for it in episodes if name in it.usage]) for name in names}
+    each = {name: _usage_of_model([it.usage[name] for it in episodes if name in it.usage]) for name in names}
     return {f"{name}/{key}": it for name, metrics in each.items() for key, it in metrics.items() if it is not None}
 
 
-def _metrics(usages: list[Usage]) -> dict[str, float | None]:
+def _usage_of_model(usages: list[Usage]) -> dict[str, float | None]:
     total = sum(usages, Usage())
     votes, latencies = total.votes, total.latencies_s
     failures = [(len(it.text), bool(it.judge_failure)) for it in total.judged]

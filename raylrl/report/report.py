@@ -26,7 +26,10 @@ PHASES = {"wait": "Sampling and judging", "learn": "Learning", "sync": "Sending 
 @contextmanager
 def publishing(output: Output) -> Iterator[None]:
     """report.html and Weights & Biases follow the run folder in the background, for as long as this lasts."""
-    with tracked(output.settings.wandb, output.local, last_name(output.place)), PageWriter(output).running():
+    with (
+        tracked(output.settings.wandb, output.local_folder, last_name(output.destination)),
+        PageWriter(output).running(),
+    ):
         yield
 
 
@@ -47,7 +50,7 @@ class Report:
 
     def begin(self, steps: int, row_counts: Mapping[str, int]) -> None:
         self._steps = steps
-        say(f"Writing to {self._run.output.place}")
+        say(f"Writing to {self._run.output.destination}")
         if self._run.settings.checkpoint.every:
             self._run.say_how_to_resume()
         self._folder.write_settings(self._run.settings, row_counts)

@@ -113,7 +113,7 @@ class Buffer:
         self.rows_taken = min(self.rows_taken + self._settings.batch.prompts, self._rows_in_all)
         return episodes
 
-    def check(self, episodes: Sequence[Episode]) -> None:
+    def raise_if_stalled(self, episodes: Sequence[Episode]) -> None:
         """Call it after each step. Raises if an outage, or a lack of groups with different rewards, has lasted."""
         self._outages.check_not_lasting(at_last_step=self.rows_taken == self._rows_in_all)
         self._refill.check_not_starved(episodes)

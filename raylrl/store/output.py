@@ -34,24 +34,24 @@ class Output:
         self._mirror: Mirror | None = None
         self._nodes_checked: set[str | None] = set()
         if self._bucket:
-            self.place, self.local = asked, cache_folder("runs") / stamp
+            self.destination, self.local_folder = asked, cache_folder("runs") / stamp
         else:
-            self.local = lasting_path(asked)
-            self.place = str(self.local)
-        self.store: Store = self._bucket or Store(self.local)
-        self.stores = [Store(self.local), *filter(None, [self._bucket])]
+            self.local_folder = lasting_path(asked)
+            self.destination = str(self.local_folder)
+        self.store: Store = self._bucket or Store(self.local_folder)
+        self.stores = [Store(self.local_folder), *filter(None, [self._bucket])]
         """Where a file of this run may lie, the nearest first."""
         self.may_write: Callable[[], bool] = lambda: True
         """False once another run has taken the output over."""
         self.rollbacks = 0
-        if self.local.is_file() or (self.store.listing() and not (may_resume and self._holds_a_run())):
+        if self.local_folder.is_file() or (self.store.listing() and not (may_resume and self._holds_a_run())):
             what = "neither an empty folder nor a run of raylrl" if may_resume else "not an empty folder"
             raise UsageError(f"output={asked} already exists and is {what}. Choose another.")
         if self._bucket:
             self._bucket.check_writable()
 
     def _holds_a_run(self) -> bool:
-        return any(LOCK_FILE in it for it in self.store.listing()) or bool(CheckpointStore(self.place).names())
+        return any(LOCK_FILE in it for it in self.store.listing()) or bool(CheckpointStore(self.destination).names())
 
     async def check_seen_by_all_nodes(self) -> None:
         """Raises unless every node can use the output, as a model must not go to a disk that ends with its node."""
@@ -66,7 +66,7 @@ class Output:
             timeout_s, role = self.settings.timeouts.start_s, "A node's check of output"
             faults = await with_deadline(timeout_s, gather_or_cancel(asked), role=role, setting="timeouts.start_s")
         if fault := next(filter(None, faults), None):
-            raise UsageError(f"Not every node can use {self.place}: {fault} {SHARE_IT}")
+            raise UsageError(f"Not every node can use {self.destination}: {fault} {SHARE_IT}")
         self._nodes_checked.update(it.id for it in nodes)
 
     @contextlib.contextmanager
@@ -74,7 +74,7 @@ class Output:
         """If the output is a bucket, it follows the local folder in the background for as long as this lasts."""
         self.may_write = may_write
         if self._bucket:
-            self._mirror = Mirror(self._bucket, self.local, may_write)
+            self._mirror = Mirror(self._bucket, self.local_folder, may_write)
             verdicts = (f"verdicts/{it}" for it in self._bucket.sizes("verdicts"))
             self._mirror.fetch(METRICS, TIMELINE, PAIRS, WANDB_STATE, *PREPARED, *verdicts)
         with self._mirror.uploading() if self._mirror else contextlib.nullcontext():
@@ -91,9 +91,12 @@ class Output:
             self._mirror.upload(skipped=PAGE)
 
     def roll_back(self, state: RunState) -> None:
-        with self._mirror.lock if self._mirror else contextlib.nullcontext(), storage_errors("write to", self.local):
-            cut_metrics(self.local, state)
-            remove_later_files(Store(self.local), state)
+        with (
+            self._mirror.lock if self._mirror else contextlib.nullcontext(),
+            storage_errors("write to", self.local_folder),
+        ):
+            cut_metrics(self.local_folder, state)
+            remove_later_files(Store(self.local_folder), state)
             if self._bucket:
                 remove_later_files(self._bucket, state)
         self.rollbacks += 1
@@ -103,9 +106,9 @@ class Output:
         """A file beside the run's own, for as long as the context lasts."""
         if self._bucket:
             with self._bucket.probe() as name:
-                yield join_path(self.place, name)
+                yield join_path(self.destination, name)
         else:
-            with tempfile.NamedTemporaryFile(dir=_nearest(self.local), prefix=PROBE) as file:
+            with tempfile.NamedTemporaryFile(dir=_nearest(self.local_folder), prefix=PROBE) as file:
                 yield file.name
 
 

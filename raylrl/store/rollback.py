@@ -15,7 +15,7 @@ SAMPLE_FILE = re.compile(r"(?:(?P<kind>eval|base)/)?(?:set-aside/)?step-(?P<step
 
 def remove_later_files(store: Store, state: RunState) -> None:
     later = [f"samples/{name}" for name in store.sizes("samples") if _moment_of_file(name) > _moment_of(state)]
-    store.remove(*later, *[PAIRS] * (state.stage == "warmup"))
+    store.remove(*later, *[PAIRS] * (STAGES.index(state.stage) < STAGES.index("reward_model")))
 
 
 def cut_metrics(folder: Path, state: RunState) -> None:

@@ -24,7 +24,7 @@ class Run:
     def __init__(self, job: Job, output: Output, data_digests: Sequence[str] = ()) -> None:
         """`data_digests` are of `data.train` and of any `data.eval`. Making a run reads and writes nothing."""
         self.job, self.settings, self.output = job, job.settings, output
-        self.checkpoints, self.lock = CheckpointStore(output.place), RunLock(output.place)
+        self.checkpoints, self.lock = CheckpointStore(output.destination), RunLock(output.destination)
         self.budget = Budget(job.settings.budget, Spent())
         self.last_checkpoint: Checkpoint | None = None
         self.best_reward: float | None = None
@@ -36,7 +36,7 @@ class Run:
     def rewind(self) -> None:
         """Forgets what has happened since the last checkpoint. `roll_back` later does the same for the files."""
         self.state = self.last_checkpoint.state if self.last_checkpoint else RunState()
-        self.folder = RunFolder(self.output.local, self.output.place)
+        self.folder = RunFolder(self.output.local_folder, self.output.destination)
 
     def advance(self, **changes: Any) -> None:
         """Applies `changes` to `RunState` once a step is done, and clears `is_evaluated` and `reward` unless given."""
@@ -74,7 +74,9 @@ class Run:
         self.rewind()
         if last is None:
             if self.output.store.sizes("final") or self._ran_with_checkpoints_off():
-                raise UsageError(f"{self.output.place} already exists, with no checkpoint to resume. Choose another.")
+                raise UsageError(
+                    f"{self.output.destination} already exists, with no checkpoint to resume. Choose another."
+                )
             return []
         steps = self.settings.steps
         if last.state.stage == RL and steps is not None and steps < last.state.step:
@@ -141,11 +143,11 @@ class Run:
 
     def say_how_to_resume(self) -> None:
         words = [it for it in self.job.words if not it.removeprefix("--").startswith("output=")]
-        command = shlex.join(["raylrl", "run", *map(word_without_secrets, words), f"output={self.output.place}"])
+        command = shlex.join(["raylrl", "run", *map(word_without_secrets, words), f"output={self.output.destination}"])
         say(f"To resume: {command}")
 
     def _ran_with_checkpoints_off(self) -> bool:
-        earlier = stored_settings(self.output.place).get("checkpoint", {})
+        earlier = stored_settings(self.output.destination).get("checkpoint", {})
         return earlier.get("every") == 0 and self.output.store.has(METRICS)
 
 

@@ -45,7 +45,7 @@ async def _make_batch(episodes: Sequence[Episode], policy: Policy, step: int, st
     model = settings.models[policy.name]
     lr = learning_rate(model.lr, step, steps, schedule=model.lr_schedule, ramp_steps=model.lr_ramp_steps)
     metrics |= {"lr": lr} | ({"kl_coef": policy.kl_coef} if settings.kl.coef else {})
-    return Batch("policy", examples, lr, policy.kl_coef, metrics=metrics)
+    return Batch("rl", examples, lr, policy.kl_coef, metrics=metrics)
 
 
 async def _with_group_advantages(groups: list[list[Reply]], policy: Policy) -> tuple[list[Example], dict[str, float]]:

@@ -78,9 +78,9 @@ class Policies:
         if (state := self._run.state).stage != "warmup":
             await policy.sync_weights(state.step if state.stage == RL else 0)
 
-    async def begin_rl(self) -> None:
+    async def reset_optimizer_and_reference(self) -> None:
         """Makes the present weights the KL reference and version 0 on the engines, and resets the optimisers."""
-        await gather_or_cancel(policy.begin_rl() for policy in self)
+        await gather_or_cancel(policy.reset_optimizer_and_reference() for policy in self)
 
     @asynccontextmanager
     async def updating(self) -> AsyncIterator[None]:

@@ -65,14 +65,14 @@ class Policy:
         for note in notes:
             say(f"{self.name}: {note}")
 
-    async def begin_rl(self) -> None:
-        await self.learner.call("begin_rl")
+    async def reset_optimizer_and_reference(self) -> None:
+        await self.learner.call("reset_optimizer_and_reference")
         await self.sync_weights(version=0)
 
     async def train(self, batch: Batch) -> dict[str, float]:
         """One step of the learner. Returns its metrics, each under the model's name."""
         metrics, kl = await self.learner.step(batch) | batch.metrics, self.job.settings.kl
-        if batch.objective == "policy" and kl.target and math.isfinite(metrics.get("kl_per_reply", math.nan)):
+        if batch.kind == "rl" and kl.target and math.isfinite(metrics.get("kl_per_reply", math.nan)):
             self.kl_coef = adapted_kl_coef(
                 self.kl_coef, metrics["kl_per_reply"], target=kl.target, replies=len(batch.examples), horizon=kl.horizon
             )

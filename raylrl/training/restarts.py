@@ -68,4 +68,4 @@ async def _attempt(run: Run, train: Train, progress: Progress) -> None:
 def _say_budget_is_spent(overrun: str, run: Run) -> None:
     say(overrun)
     if run.last_checkpoint and not run.is_exported():
-        say(f"For the weights of {run.resume_point()}: raylrl export {shlex.quote(run.output.place)}")
+        say(f"For the weights of {run.resume_point()}: raylrl export {shlex.quote(run.output.destination)}")

@@ -4,7 +4,7 @@ To add a stage between the warm-up and RL, here one called "rft":
 
 1. Add its name, with no hyphen, to `Stage` and at its turn in `STEP_KEYS`, both in `raylrl.store.checkpoints`. Logs,
    checkpoints and resumes follow from that. If only some jobs have it, skip it for the others in `Run.end_stage`.
-2. In `raylrl.run.train`, before `train_rl`, write `if run.state.stage == "rft": await train_rft(...)`:
+2. In `raylrl.run.train`, at the same turn, write `if run.state.stage == "rft": await train_rft(...)`:
 
        async def train_rft(run, steps: list[list[tuple[list[Message], str]]], policies, report):
            chat = run.job.chat("policy")
@@ -16,13 +16,15 @@ To add a stage between the warm-up and RL, here one called "rft":
 
            await train_supervised("RFT", len(steps), take_step, run, policies.checkpointer, report)
            async with policies.checkpointer.step():
-               await policies.begin_rl()  # Every stage ends so: it resets Adam and the KL reference, and syncs engines.
+               await policies.reset_optimizer_and_reference()  # After any stage that trains a policy. It also syncs.
                run.end_stage()
            await policies.checkpointer.save_if_due()
 
-3. For a loss other than SFT's, add a name to `Batch.objective` and a method to the table in `Trainer.step`, modelled on
-   `Trainer._sft_step`. Examples may land on different ranks, so a loss over pairs, such as DPO's, first gets all their
-   log-probs from `Trainer.compute_logprobs`. That has the reference's too, if `kl.coef` is above 0.
+3. An "sft" batch takes `warmup.lora_dropout` and `warmup.max_grad_norm`. For another loss, add a name to `Batch.kind`
+   and a method to the table in `Trainer.step`, modelled on `Trainer._sft_step`. A loss over pairs, such as DPO's, can
+   list each pair's examples side by side. They may land on different ranks, so it first gets all their log-probs from
+   `Trainer.compute_logprobs`, and with `with_reference=True` the reference's, which exists if `kl.coef` is above 0.
+4. The page offers its metrics in a menu. To chart one at once, add a line beside the warm-up's in `page/charts.js`.
 
 The warm-up always comes first, even with no steps. `NAME@start` is the policy after the warm-up.
 """

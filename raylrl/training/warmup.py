@@ -74,7 +74,7 @@ async def warm_up(
             await checkpointer.written()  # A learner may be replaced, and must first have written its shards.
             await gather_or_cancel(_export_as_start(policy, run) for policy in exported)
             say(f"The weights after the warm-up are in {run.folder.warmed_up}")
-        await policies.begin_rl()
+        await policies.reset_optimizer_and_reference()
         run.end_stage(staged=[policy.name for policy in exported], kl_coefs=policies.kl_coefs)
     await checkpointer.save_if_due()
 

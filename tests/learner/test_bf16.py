@@ -39,7 +39,7 @@ def gain_in_ten_steps(base, *words):
 
     before = objective()
     for _ in range(10):
-        trainer.step(Batch("policy", examples, lr=PAPERS_LR))
+        trainer.step(Batch("rl", examples, lr=PAPERS_LR))
     return objective() - before
 
 
@@ -60,10 +60,10 @@ def test_step_0_is_the_base_and_an_export_is_what_was_served(base, tmp_path, sta
         trainer_of(base, BF16, f"models.policy.learner.zero={stage}"),
         load_file(base / "model.safetensors"),
     )
-    trainer.step(Batch("policy", random_groups(), lr=0))
+    trainer.step(Batch("rl", random_groups(), lr=0))
     torch.testing.assert_close(served(trainer), stored, rtol=0, atol=0)
     torch.testing.assert_close(weights_of(trainer), weights_of(trainer_of(base, BF16)), rtol=0, atol=0)
-    trainer.step(Batch("policy", random_groups(), lr=PAPERS_LR))
+    trainer.step(Batch("rl", random_groups(), lr=PAPERS_LR))
     export(trainer.model, "policy", trainer.settings.models["policy"], tmp_path / "out")
     exported = load_file(tmp_path / "out/model.safetensors")
     torch.testing.assert_close(exported, served(trainer), rtol=0, atol=0)

@@ -39,10 +39,10 @@ def mine(tmp_path):
 def second_gradient(llama, *words):
     """Of a step that starts away from the reference."""
     trainer = trainer_of(llama, *SHOW_GRADIENTS, "kl.coef=0.3", *words)
-    trainer.begin_rl()
+    trainer.reset_optimizer_and_reference()
     examples = [replace(it, sampler_logprobs=np.full(it.trained_tokens, -6.5, np.float32)) for it in random_groups()]
     trainer.step(Batch("sft", examples, 1e-3))
-    metrics = trainer.step(Batch("policy", examples, 1e-3))
+    metrics = trainer.step(Batch("rl", examples, 1e-3))
     return gradients_seen(trainer), metrics
 
 
@@ -64,7 +64,7 @@ def test_a_custom_loss_is_normalised_over_the_whole_batch_and_sees_replies_with_
     trainer = trainer_of(
         llama, *SHOW_GRADIENTS, f"loss.custom={mine}:imitation", "models.policy.learner.micro_batch_tokens=20"
     )
-    trainer.step(Batch("policy", [replace(it, advantage=0.0) for it in random_groups()], 1e-3))
+    trainer.step(Batch("rl", [replace(it, advantage=0.0) for it in random_groups()], 1e-3))
     expected = naive_gradients(tiny_model(), [replace(it, advantage=1.0) for it in random_groups()])
     assert relative_error(gradients_seen(trainer), expected) < 1e-5
 

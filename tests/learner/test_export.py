@@ -19,7 +19,7 @@ PROBE = Example(np.arange(3, 20), 1)
 def train_and_export(folder, destination, *words):
     trainer = trainer_of(folder, *words)
     start = trainer.probe(PROBE.ids)
-    trainer.step(Batch("policy", random_groups(), lr=3e-2))
+    trainer.step(Batch("rl", random_groups(), lr=3e-2))
     export(trainer.model, "policy", trainer.settings.models["policy"], destination)
     assert gap(trainer.probe(PROBE.ids), start) > 0.1
     return trainer.probe(PROBE.ids)
@@ -59,7 +59,7 @@ def test_a_small_update_over_a_merged_bf16_base_survives_the_export(tmp_path):
     train_and_export(base, tmp_path / "first", "models.policy.lora.rank=4")
     trainer = trainer_of(tmp_path / "first", "models.policy.lora.rank=4")
     start = trainer.probe(PROBE.ids)
-    trainer.step(Batch("policy", random_groups(), lr=1e-4))
+    trainer.step(Batch("rl", random_groups(), lr=1e-4))
     export(trainer.model, "policy", trainer.settings.models["policy"], tmp_path / "out")
     exported = naive_logprobs(AutoModelForCausalLM.from_pretrained(tmp_path / "out"), PROBE)
     assert gap(exported, trainer.probe(PROBE.ids)) < 0.01 * gap(start, trainer.probe(PROBE.ids))

@@ -20,9 +20,9 @@ def critic_like(trainer):
 @pytest.mark.parametrize("budget", [1, 1000])
 def test_the_gradient_is_the_plain_one_with_the_batchs_kl_coefficient_in_the_rewards(llama, budget):
     trainer = ppo_trainer_of(llama, f"models.policy.learner.micro_batch_tokens={budget}")
-    trainer.step(Batch("policy", with_targets(trainer, EXAMPLES), lr=1e-2))
+    trainer.step(Batch("rl", with_targets(trainer, EXAMPLES), lr=1e-2))
     moved = critic_like(trainer)
-    trainer.step(Batch("policy", with_targets(trainer, EXAMPLES, kl_coef=0.7), lr=0))
+    trainer.step(Batch("rl", with_targets(trainer, EXAMPLES, kl_coef=0.7), lr=0))
     assert relative_error(gradients_seen(trainer), naive_ppo(moved, EXAMPLES, tiny_model(), 0.7)[0]) < 1e-4
     assert relative_error(gradients_seen(trainer), naive_ppo(moved, EXAMPLES)[0]) > 0.1
     sums = [(naive_logprobs(moved.model, it) - naive_logprobs(tiny_model(), it)).sum().item() for it in EXAMPLES]
@@ -31,7 +31,7 @@ def test_the_gradient_is_the_plain_one_with_the_batchs_kl_coefficient_in_the_rew
 
 def test_an_architecture_that_is_not_packed_has_the_same_values(tmp_path):
     trainer = ppo_trainer_of(save(tiny_model("mistral", sliding_window=5), tmp_path))
-    trainer.step(Batch("policy", with_targets(trainer, EXAMPLES), lr=0))
+    trainer.step(Batch("rl", with_targets(trainer, EXAMPLES), lr=0))
     expected, _ = naive_ppo(Critic(tiny_model("mistral", sliding_window=5)), EXAMPLES)
     assert not trainer.model.module.is_packed and relative_error(gradients_seen(trainer), expected) < 1e-5
 
@@ -49,7 +49,7 @@ def test_epochs_of_minibatches_end_at_the_weights_of_a_plain_loop(llama):
     trainer = ppo_trainer_of(
         llama, "batch.passes=3", "batch.minibatches=2", "ppo.value_lr_factor=3", "ppo.max_ratio=null"
     )
-    metrics = trainer.step(Batch("policy", with_targets(trainer, EXAMPLES), lr=3e-3))
+    metrics = trainer.step(Batch("rl", with_targets(trainer, EXAMPLES), lr=3e-3))
     start = Critic(tiny_model()).tensors()
     ours, plain = (
         {name: it - start[name] for name, it in each.tensors().items()} for each in (critic_like(trainer), critic)
@@ -60,7 +60,7 @@ def test_epochs_of_minibatches_end_at_the_weights_of_a_plain_loop(llama):
 
 def test_a_reply_whose_ratio_has_run_away_gives_no_gradient(llama):
     trainer = ppo_trainer_of(llama, "batch.passes=2", "ppo.max_ratio=1.0001")
-    metrics = trainer.step(Batch("policy", with_targets(trainer, EXAMPLES[:1]), lr=1e-2))
+    metrics = trainer.step(Batch("rl", with_targets(trainer, EXAMPLES[:1]), lr=1e-2))
     assert metrics["skipped"] == 0.5 and not any(it.any() for it in gradients_seen(trainer).values())
 
 
@@ -69,9 +69,9 @@ def test_a_reply_whose_ratio_has_run_away_gives_no_gradient(llama):
 )
 def test_the_value_head_learns_the_return_and_is_not_sent_to_engines(llama, words):
     trainer = trainer_of(llama, "algo=ppo", "kl.coef=0", "ppo.lam=1", "batch.passes=1", *words)
-    trainer.begin_rl()
+    trainer.reset_optimizer_and_reference()
     first, *_, last = (
-        trainer.step(Batch("policy", with_targets(trainer, EXAMPLES), lr=3e-3))["value_loss"] for _ in range(12)
+        trainer.step(Batch("rl", with_targets(trainer, EXAMPLES), lr=3e-3))["value_loss"] for _ in range(12)
     )
     assert last < 0.8 * first and not any("value" in name for name in trainer.model.shapes)
 

@@ -34,7 +34,7 @@ def oracle(llama, tmp_path_factory):
 
 
 def with_reference(trainer, scale):
-    trainer.begin_rl()
+    trainer.reset_optimizer_and_reference()
     for tensor in trainer.model._reference:
         tensor.mul_(scale)
     return trainer
@@ -64,7 +64,7 @@ def test_a_preset_gives_trls_advantages_loss_and_gradient(llama, oracle, name):
             micro.old_logprobs = torch.cat([case["old"][place] for place in micro.indices])
 
     trainer._prepare = take_old_logprobs
-    metrics = trainer.step(Batch("policy", list(examples.values()), lr=0))
+    metrics = trainer.step(Batch("rl", list(examples.values()), lr=0))
     assert 0 < metrics["clip_fraction"] < 1
     assert metrics["loss"] == pytest.approx(case["loss"], abs=1e-5)
     assert relative_error(gradients_seen(trainer), case["gradients"]) < 1e-5
@@ -93,7 +93,7 @@ def test_reinforce_pp_charges_each_token_the_kl_of_those_from_it_on(llama):
     (-(returns - returns.mean()) / returns.std() * torch.cat(logprobs)).mean().backward()
 
     trainer = with_reference(trainer_of(llama, "algo=reinforce_pp", "kl.coef=0.3", *SHOW_GRADIENTS), 0.9)
-    trainer.step(Batch("policy", with_targets(trainer, examples), lr=0))
+    trainer.step(Batch("rl", with_targets(trainer, examples), lr=0))
     assert relative_error(gradients_seen(trainer), {name: it.grad for name, it in model.named_parameters()}) < 1e-5
 
 
@@ -105,7 +105,7 @@ def test_the_entropy_bonus_reaches_replies_with_no_advantage_and_skips_masked_to
     rows = [torch.cat([it[:1], it[2:]]) for it in logits[:2]] + [logits[2]]
     entropy = sum(torch.distributions.Categorical(logits=it).entropy() for it in rows) / 3
     (-0.5 * entropy).backward()
-    assert trainer.step(Batch("policy", [example] * 2, lr=0))["entropy"] == pytest.approx(entropy.item(), rel=1e-5)
+    assert trainer.step(Batch("rl", [example] * 2, lr=0))["entropy"] == pytest.approx(entropy.item(), rel=1e-5)
     assert relative_error(gradients_seen(trainer), {name: it.grad for name, it in model.named_parameters()}) < 1e-5
 
 

@@ -29,9 +29,7 @@ BF16 = {f"zero{stage}-bf16": [*CASES[f"zero{stage}"], "models.policy.dtype=bfloa
 
 def step(trainer, number, **changes):
     examples = with_rewards(random_groups(seed=number))
-    return trainer.step(
-        Batch("policy", with_targets(trainer, [replace(examples[0], **changes), *examples[1:]]), lr=1e-3)
-    )
+    return trainer.step(Batch("rl", with_targets(trainer, [replace(examples[0], **changes), *examples[1:]]), lr=1e-3))
 
 
 def everything_of(trainer):
@@ -65,7 +63,7 @@ def save_on_two(folder, results):
     found = {}
     for case, words in (CASES | BF16).items():
         trainer = trainer_of(folder, *words)
-        trainer.begin_rl()
+        trainer.reset_optimizer_and_reference()
         step(trainer, 1), step(trainer, 2)
         saved = saved_by_all(trainer, results / case)
         (results / f"{case}-{torch.distributed.get_rank()}.json").write_text(saved.model_dump_json())
@@ -76,7 +74,7 @@ def save_on_two(folder, results):
         found[case, "skipped"] = step(trainer, 9, reward=float("nan"))["nonfinite_updates"], next_update(trainer)
     trainer = trainer_of(folder, f"{LEARNER}.micro_batch_tokens=25", "models.policy.weight_decay=1")
     before, examples = weights_of(trainer), random_groups()
-    trainer.step(Batch("policy", [replace(examples[0], advantage=float("inf")), *examples[1:]], lr=1e-2))
+    trainer.step(Batch("rl", [replace(examples[0], advantage=float("inf")), *examples[1:]], lr=1e-2))
     return found | {"one bad reply": relative_error(weights_of(trainer), before)}
 
 
@@ -139,10 +137,10 @@ def test_a_snapshot_is_of_its_moment_and_keeps_what_bf16_rounds_away(llama, tmp_
     monkeypatch.setattr(shards, "SHARD_BYTES", 50_000)
     words = "models.policy.dtype=bfloat16", f"{LEARNER}.zero=2"
     trainer, other = trainer_of(llama, *words), trainer_of(llama, *words)
-    trainer.step(Batch("policy", random_groups(), lr=5e-7))
+    trainer.step(Batch("rl", random_groups(), lr=5e-7))
     write, weights = snapshot(trainer.model, str(tmp_path), free_bytes=free_bytes), weights_of(trainer)
     assert any(tmp_path.iterdir()) == (free_bytes < 1e9) and relative_error(weights_of(other), weights) > 0
-    trainer.step(Batch("policy", random_groups(), lr=1e-2))
+    trainer.step(Batch("rl", random_groups(), lr=1e-2))
     restore(other.model, str(tmp_path), saved := write())
     assert relative_error(weights_of(other), weights) == 0
 

@@ -46,7 +46,7 @@ def test_gradient_equals_plain_grpo_for_any_micro_batch_size(llama, aggregate, b
     examples[2] = replace(examples[2], advantage=0.0)
     words = f"loss.aggregate={aggregate}", f"models.policy.learner.micro_batch_tokens={budget}"
     trainer = trainer_of(llama, *SHOW_GRADIENTS, *words)
-    trainer.step(Batch("policy", examples, lr=0))
+    trainer.step(Batch("rl", examples, lr=0))
     assert relative_error(gradients_seen(trainer), naive_gradients(model, examples, aggregate=aggregate)) < 1e-5
 
 
@@ -70,7 +70,7 @@ def test_updates_equal_plain_adamw_with_clipping_and_several_passes(llama):
 
     words = "batch.passes=2", "batch.minibatches=2", "loss.dual_clip=null", "models.policy.weight_decay=0.1"
     trainer = trainer_of(llama, *words)
-    metrics = trainer.step(Batch("policy", examples, lr=3e-3))
+    metrics = trainer.step(Batch("rl", examples, lr=3e-3))
     assert metrics["clip_fraction"] > 0.1 and metrics["grad_norm"] > 1
     assert relative_error(weights_of(trainer), dict(model.named_parameters())) < 1e-4
 
@@ -81,9 +81,9 @@ def test_updates_equal_plain_adamw_with_clipping_and_several_passes(llama):
 )
 def test_needless_passes_are_skipped(llama, words, passes):
     trainer = trainer_of(llama, *words)
-    trainer.begin_rl()
+    trainer.reset_optimizer_and_reference()
     seen = count_passes(trainer)
-    trainer.step(Batch("policy", random_groups(), lr=1e-3))
+    trainer.step(Batch("rl", random_groups(), lr=1e-3))
     assert seen == passes
 
 
@@ -91,7 +91,7 @@ def test_dropout_in_the_config_is_off(tmp_path):
     for kind, dropout in [("llama", {"attention_dropout": 0.5}), ("gpt2", {"resid_pdrop": 0.5, "attn_pdrop": 0.5})]:
         model = tiny_model(kind, **dropout)
         trainer = trainer_of(save(model, tmp_path / kind), "batch.passes=2")
-        metrics = trainer.step(Batch("policy", as_sampled(model, random_groups()), lr=0))
+        metrics = trainer.step(Batch("rl", as_sampled(model, random_groups()), lr=0))
         assert metrics["logprob_gap"] < 1e-5 and metrics["clip_fraction"] == 0
 
 
@@ -101,9 +101,9 @@ def test_kl_is_anchored_to_the_policy_after_its_warm_up(llama, rank, zero):
     trainer = trainer_of(llama, "kl.coef=0.5", f"models.policy.lora.rank={rank}", f"models.policy.learner.zero={zero}")
     examples, original = random_groups(), trainer.probe(PROBE)
     trainer.step(Batch("sft", examples, lr=1e-2))
-    trainer.begin_rl()
+    trainer.reset_optimizer_and_reference()
     start = trainer.probe(PROBE)
-    first, second = (trainer.step(Batch("policy", examples, lr=1e-2))["kl"] for _ in range(2))
+    first, second = (trainer.step(Batch("rl", examples, lr=1e-2))["kl"] for _ in range(2))
     assert first == 0 and second > 1e-3 and gap(original, start) > 0.01
     with trainer.model.as_reference():
         assert trainer.probe(PROBE) == start
@@ -112,12 +112,12 @@ def test_kl_is_anchored_to_the_policy_after_its_warm_up(llama, rank, zero):
 def test_kl_gradient_equals_the_plain_one(llama):
     reference, examples = tiny_model(), random_groups()
     trainer = trainer_of(llama, *SHOW_GRADIENTS, "kl.coef=0.5")
-    trainer.begin_rl()
-    trainer.step(Batch("policy", examples, lr=1e-2))
+    trainer.reset_optimizer_and_reference()
+    trainer.step(Batch("rl", examples, lr=1e-2))
     moved = copy.deepcopy(reference)
     moved.load_state_dict(weights_of(trainer), strict=False)
     examples[0] = replace(examples[0], advantage=0.0)
-    trainer.step(Batch("policy", examples, lr=0))
+    trainer.step(Batch("rl", examples, lr=0))
     expected = naive_gradients(moved, examples, reference=reference, kl_coef=0.5)
     assert relative_error(gradients_seen(trainer), expected) < 1e-5
 
@@ -126,9 +126,9 @@ def test_kl_gradient_equals_the_plain_one(llama):
 def test_rl_forgets_the_warm_ups_momentum(llama, zero):
     trainer, examples = trainer_of(llama, f"models.policy.learner.zero={zero}"), random_groups()
     trainer.step(Batch("sft", examples, lr=1e-3))
-    trainer.begin_rl()
+    trainer.reset_optimizer_and_reference()
     before = weights_of(trainer)
-    trainer.step(Batch("policy", [replace(it, advantage=0.0) for it in examples], lr=1e-3))
+    trainer.step(Batch("rl", [replace(it, advantage=0.0) for it in examples], lr=1e-3))
     assert relative_error(weights_of(trainer), before) == 0
 
 
@@ -167,10 +167,10 @@ def test_lora_training_and_syncs_leave_the_bf16_base_bit_identical(llama):
     trainer = trainer_of(llama, "models.policy.dtype=bfloat16", "models.policy.lora.rank=4", "kl.coef=0.1")
     frozen = {name: it for name, it in trainer.model.module.named_parameters() if not it.requires_grad}
     before, start = copy.deepcopy(frozen), trainer.probe(PROBE)
-    trainer.begin_rl()
+    trainer.reset_optimizer_and_reference()
     for sync in range(100):
         if sync % 25 == 0:
-            trainer.step(Batch("policy", random_groups(sizes=[2]), lr=1e-2))
+            trainer.step(Batch("rl", random_groups(sizes=[2]), lr=1e-2))
         with trainer.model.gathered(list(trainer.model.shapes)) as tensors:
             assert all(map(torch.equal, tensors, (it.bfloat16() for it in weights_of(trainer).values())))
     assert {it.dtype for it in weights_of(trainer).values()} == {torch.float32}
@@ -181,10 +181,10 @@ def test_lora_training_and_syncs_leave_the_bf16_base_bit_identical(llama):
 def test_zero3_keeps_its_prefetch_trace_through_reference_passes_and_probes(llama):
     trainer = trainer_of(llama, "models.policy.learner.zero=3", "kl.coef=0.1")
     coordinator, kept = trainer.model.engine.optimizer.parameter_offload.get_param_coordinator(), []
-    trainer.begin_rl()
+    trainer.reset_optimizer_and_reference()
     for _ in range(5):
         trainer.probe(PROBE)
-        trainer.step(Batch("policy", random_groups(sizes=[2]), lr=1e-3))
+        trainer.step(Batch("rl", random_groups(sizes=[2]), lr=1e-3))
         kept.append(coordinator.is_complete_trace())
     assert kept[1:] == [True] * 4
 

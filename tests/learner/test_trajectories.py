@@ -32,7 +32,7 @@ def test_a_trajectory_is_computed_once_and_gives_its_turns_log_probs(kind):
 
 def test_observations_get_no_gradient_and_a_trajectory_is_one_sequence(process_group, llama):
     trainer, other = trainer_of(llama, *SHOW_GRADIENTS, "loss.aggregate=sequence_sum"), Example(IDS[::-1].copy(), 20)
-    assert trainer.step(Batch("policy", [WHOLE, other], 1e-3))["tokens_trained"] == 11 + 10
+    assert trainer.step(Batch("rl", [WHOLE, other], 1e-3))["tokens_trained"] == 11 + 10
     by_turn = naive_gradients(tiny_model(), [*TURNS, other], aggregate="sequence_sum")
     assert relative_error(gradients_seen(trainer), {name: it * 4 / 2 for name, it in by_turn.items()}) < 1e-5
 

@@ -43,33 +43,33 @@ def run_rank(rank, folder, results):
     found = {}
     for case, words in CASES.items():
         trainer = trainer_of(folder, *SHOW_GRADIENTS, f"{LEARNER}.micro_batch_tokens=25", "kl.coef=0.5", *words)
-        trainer.begin_rl()
+        trainer.reset_optimizer_and_reference()
         for name, examples in BATCHES.items():
-            metrics = trainer.step(Batch("policy", examples, lr=0))
+            metrics = trainer.step(Batch("rl", examples, lr=0))
             found[case, name] = gradients_seen(trainer), metrics
-        trainer.step(Batch("policy", BATCHES["nine"], lr=1e-2))
+        trainer.step(Batch("rl", BATCHES["nine"], lr=1e-2))
         trainer.probe([3, 4, 5])
         with trainer.model.gathered(list(trainer.model.shapes)) as tensors:
             found[case, "gathered"] = dict(zip(trainer.model.shapes, map(torch.clone, tensors), strict=True))
-        trainer.step(Batch("policy", BATCHES["five"], lr=0))
+        trainer.step(Batch("rl", BATCHES["five"], lr=0))
         found[case, "moved"] = gradients_seen(trainer), weights_of(trainer)
         found[case, "reference size"] = sum(it.numel() for it in trainer.model._reference)
     for stage in range(4):
         trainer = trainer_of(folder, *SHOW_GRADIENTS, f"{LEARNER}.zero={stage}", "models.policy.dtype=bfloat16")
-        trainer.step(Batch("policy", BATCHES["nine"], lr=0))
+        trainer.step(Batch("rl", BATCHES["nine"], lr=0))
         found[stage, "bf16"] = gradients_seen(trainer)
         trainer = trainer_of(folder, *SHOW_GRADIENTS, f"{LEARNER}.zero={stage}", "models.policy.max_grad_norm=0.01")
-        trainer.step(Batch("policy", BATCHES["nine"], lr=0))
+        trainer.step(Batch("rl", BATCHES["nine"], lr=0))
         found[stage, "clipped"] = gradients_seen(trainer)
     for stage in (2, 3):
         with mock.patch.dict(os.environ, LOCAL_WORLD_SIZE="1"):  # As if each rank had a node to itself.
             trainer = trainer_of(folder, *SHOW_GRADIENTS, f"{LEARNER}.zero={stage}", "models.policy.dtype=bfloat16")
-        trainer.step(Batch("policy", BATCHES["nine"], lr=0))
+        trainer.step(Batch("rl", BATCHES["nine"], lr=0))
         found[stage, "across nodes"] = gradients_seen(trainer)
     for case in PPO_CASES:
         trainer = ppo_trainer_of(folder, f"{LEARNER}.micro_batch_tokens=25", *CASES[case])
         for name, examples in BATCHES.items():
-            trainer.step(Batch("policy", targeted := with_targets(trainer, with_rewards(examples)), lr=0))
+            trainer.step(Batch("rl", targeted := with_targets(trainer, with_rewards(examples)), lr=0))
             found[case, "ppo", name] = gradients_seen(trainer), [it.advantage for it in targeted]
         trainer.step(Batch("sft", BATCHES["five"], lr=0))
         found[case, "ppo", "warm-up"] = gradients_seen(trainer)

@@ -84,6 +84,6 @@ async def test_without_refills_a_flat_group_stays_and_a_failing_judge_is_not_ask
 async def test_constant_rewards_end_with_a_diagnosis():
     buffer = scripted([(1, 1)] * 4 + [(0, 1)] + [(1, 1)] * 8)
     for _ in range(3):
-        buffer.check(await buffer.take())
+        buffer.raise_if_stalled(await buffer.take())
     with pytest.raises(RunError, match=r"For 2 steps.*tried 4 rows \(equal rewards\)"):
-        buffer.check(await buffer.take())
+        buffer.raise_if_stalled(await buffer.take())

@@ -42,7 +42,7 @@ class Training:
         number = self.run.state.step + 1
         async with self.checkpointer.step():
             for seed, trainer in enumerate(self.trainers.values(), 2 * number):
-                trainer.step(Batch("policy", random_groups(seed=seed), lr=1e-2))
+                trainer.step(Batch("rl", random_groups(seed=seed), lr=1e-2))
             self.run.folder.add_metrics({"step": number, "time/step_s": 0})
             self.run.advance(stage="step", step=number)
         await self.checkpointer.save_if_due()

@@ -40,7 +40,7 @@ def test_a_pods_own_disk_is_refused_and_a_volume_is_not(tmp_path, monkeypatch):
     mounts[1].mountpoint = str(mounts[1].mountpoint)
     monkeypatch.setattr(jobs.psutil, "disk_partitions", lambda all: mounts)
     monkeypatch.setenv("KUBERAY_GEN_RAY_START_CMD", "ray start")
-    assert Output(Settings(output=str(tmp_path / "nfs/run")), "task").place
+    assert Output(Settings(output=str(tmp_path / "nfs/run")), "task").destination
     with pytest.raises(UsageError, match="ends with the pod"):
         Output(Settings(output=str(tmp_path / "run")), "task")
 

@@ -28,7 +28,7 @@ def ppo_trainer_of(folder, *words):
         trainer = trainer_of(folder, "algo=ppo", "batch.passes=1", "kl.coef=0.2", *ppo, *SHOW_GRADIENTS, *words)
     finally:
         head.ValueHead.__init__ = begin
-    trainer.begin_rl()
+    trainer.reset_optimizer_and_reference()
     return trainer
 
 

@@ -33,7 +33,7 @@ async def test_one_missed_update_at_the_papers_rate_is_refused_by_name(tmp_path,
 
     await send()
     await engine.verify(learner.weight_probe(PROBE), None)
-    learner.trainer.step(Batch("policy", random_groups(), lr=5e-7))
+    learner.trainer.step(Batch("rl", random_groups(), lr=5e-7))
     with pytest.raises(SyncError, match=r"does not hold the learner's .*model\..* more"):
         await engine.verify(learner.weight_probe(PROBE), None)
     await send()

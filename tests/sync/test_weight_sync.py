@@ -32,7 +32,7 @@ async def started(folder, *words):
     job = job_of(*model, "sync.bucket_mb=0.03")  # Small enough to part the pieces of vLLM's fused layers.
     async with Rollouts(job, trained=["policy"]) as rollouts, Policy("policy", rollouts) as policy:
         await policy.start()
-        await policy.begin_rl()
+        await policy.reset_optimizer_and_reference()
         yield policy, [it.actor for it in policy.engines.serving()]
 
 
@@ -50,7 +50,7 @@ async def gaps_to_learner(policy, engine, version):
 async def assert_parity_after_every_sync(policy, engines, *, max_gap=1e-4, mean_gap=1e-4, first=0):
     for version in range(first, first + 3):
         if version > first:
-            await policy.learner.step(Batch("policy", random_groups(seed=version), lr=2e-2))
+            await policy.learner.step(Batch("rl", random_groups(seed=version), lr=2e-2))
             assert (await gaps_to_learner(policy, engines[0], version - 1)).mean() > 4 * mean_gap
             await policy.sync_weights(version)
         for engine in engines:
@@ -69,7 +69,7 @@ async def assert_tempered_parity(policy, engine):
         examples = [
             Example(np.array(PROMPT + it.token_ids), len(PROMPT), 1.0, np.array(it.logprobs), **fields) for it in first
         ]
-        assert (await policy.learner.step(Batch("policy", examples, lr=0)))["logprob_gap"] < 2e-5
+        assert (await policy.learner.step(Batch("rl", examples, lr=0)))["logprob_gap"] < 2e-5
 
 
 async def assert_a_reply_in_flight_outlasts_a_sync(policy, engine, version):
@@ -103,7 +103,7 @@ async def assert_one_missed_update_is_refused(policy, engine):
 
     await engine.__ray_call__.remote(lambda replica: setattr(replica._service, "_load", lose_it))
     policy.sync.broadcasts = False
-    await policy.learner.step(Batch("policy", random_groups(), lr=5e-7))
+    await policy.learner.step(Batch("rl", random_groups(), lr=5e-7))
     with pytest.raises(SyncError, match="does not hold the learner's"):
         await policy.sync_weights(9)
 
@@ -111,7 +111,7 @@ async def assert_one_missed_update_is_refused(policy, engine):
 async def assert_its_death_is_named(learner):
     ray.kill((await learner._mailbox.handles.remote())[0])
     with pytest.raises(RunError, match="The learner of policy died"):
-        await learner.call("begin_rl")
+        await learner.call("reset_optimizer_and_reference")
 
 
 async def assert_an_overdue_write_counts_as_a_hang(learner):

@@ -87,7 +87,7 @@ class _Roles:
 
     async def _train_and_sync(self) -> bool:
         self.version += 1
-        await self.policy.learner.step(Batch("policy", random_groups(seed=self.version), LARGE_LR))
+        await self.policy.learner.step(Batch("rl", random_groups(seed=self.version), LARGE_LR))
         return bool(await self.policy.sync_weights(self.version))
 
 
@@ -102,7 +102,7 @@ async def check_engine(engine: str, testbed: Testbed, results: Results) -> None:
         await testbed.make_room([pool_resources(job.settings, "policy"), learner_resources(job.settings, "policy")])
         async with Rollouts(job, trained=["policy"]) as rollouts, Policy("policy", rollouts) as policy:
             await policy.start()
-            await policy.begin_rl()
+            await policy.reset_optimizer_and_reference()
             yield _Roles(policy)
 
     no_nccl = "NCCL needs two GPUs" if testbed.gpus == 1 else None

@@ -51,7 +51,7 @@ def zero_stage(learner: Learner, settings: Settings, stage: int) -> Outcome:
     usual = "bfloat16" if _has_bf16(learner) else "float32"
     for dtype, offload in dict.fromkeys([("float32", False), (usual, False), (usual, stage > 0)]):
         other = _another(learner, settings, dtype, zero=stage, offload=offload)
-        other.trainer.step(Batch("policy", examples, lr=0))
+        other.trainer.step(Batch("rl", examples, lr=0))
         error = _relative_error(other, expected)
         found.append((error <= MAX_GRADIENT_ERROR[dtype], f"{error:.1g} in {dtype}{' with offload' * offload}"))
     where = f"on {dist.get_world_size()} workers over {dist.get_backend()}"
@@ -63,13 +63,13 @@ def save_and_resume(learner: Learner, settings: Settings, place: str) -> Outcome
     """At ZeRO 3 each rank reads only what it wrote, so the nodes need share no folder."""
     dtype = "bfloat16" if _has_bf16(learner) else "float32"
     unbroken, resumed = (_another(learner, settings, dtype, zero=3) for _ in range(2))
-    unbroken.trainer.step(Batch("policy", random_groups(), lr=1e-2))
+    unbroken.trainer.step(Batch("rl", random_groups(), lr=1e-2))
     of_ranks: list[Any] = [None] * dist.get_world_size()
     dist.all_gather_object(of_ranks, snapshot(unbroken.model, place)())
     restore(resumed.model, place, SavedModel.joined(of_ranks), with_reference=True)
     before = _masters(unbroken)
     for it in (unbroken, resumed):
-        it.trainer.step(Batch("policy", random_groups(seed=1), lr=1e-2))
+        it.trainer.step(Batch("rl", random_groups(seed=1), lr=1e-2))
     error = _ratio_of_norms(_masters(resumed) - _masters(unbroken), _masters(unbroken) - before, learner)
     # A GPU sums gradients in an order that varies, and Adam magnifies that where they are near zero.
     limit = 0.05 if learner.model.device.type == "cuda" else 0
@@ -106,7 +106,7 @@ def _another(learner: Learner, settings: Settings, dtype: str, **sharding: Any) 
     changes = {"policy": own | {"learner": sharding | {"micro_batch_tokens": MICRO_BATCH_TOKENS}}}
     changed = Settings.model_validate(merge(settings.model_dump(), {"models": changes, "kl": {"coef": 0.1}}))
     other = Learner("policy", changed, [EOS], learner.model.device)
-    other.begin_rl()
+    other.reset_optimizer_and_reference()
     return other
 
 

@@ -74,13 +74,13 @@ class PageWriter:
     """Rewrites a run's page from a thread. A page that cannot be written never stops a run."""
 
     def __init__(self, output: Output) -> None:
-        self._output, self._local, self._ended = output, output.local, threading.Event()
+        self._output, self._local, self._ended = output, output.local_folder, threading.Event()
         self._run, self._rollbacks = self._new_view(), output.rollbacks
         self._shown: tuple[int, int] | None = None
         self._has_warned = False
 
     def _new_view(self) -> RunView:
-        return RunView(last_name(self._output.place), self._output.stores)
+        return RunView(last_name(self._output.destination), self._output.stores)
 
     @contextmanager
     def running(self) -> Iterator[None]:
