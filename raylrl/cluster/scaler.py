@@ -18,10 +18,8 @@ GROW_IDLE = 0.15  # A pool grows only if the learners were idle for more than th
 GROW_QUEUED = 0.25  # and work queued in it for more than this,
 NEARLY_THE_WORST = 0.8  # and for at least this share of the longest queueing in any pool.
 SHRINK_TIGHT = 0.1  # It shrinks if one replica fewer would have queued for less than this;
-SHRINK_IDLE, SHRINK_BUSY = (
-    0.05,
-    0.7,
-)  # or if the learners idled less, and fewer replicas would be less busy, than these;
+SHRINK_IDLE = 0.05  # or if the learners were idle for less than this,
+SHRINK_BUSY = 0.7  # while fewer replicas would be less busy than this;
 MOSTLY_IDLE = 0.2  # or if fewer would be less busy than this.
 PAYBACK = 2  # A replica is worth starting, and is kept, for this many times its start-up.
 
@@ -80,7 +78,7 @@ class ScalingPolicy:
         is_bottleneck = queued[name] > max(GROW_QUEUED, NEARLY_THE_WORST * max(queued.values()))
         if pool.coming or pool.serving >= most or idle < GROW_IDLE or not is_bottleneck:
             return None
-        needed = math.ceil(_share("needed_s", name, then, now) / _share("busy_s", name, then, now))
+        needed = math.ceil(_share("needed_replica_s", name, then, now) / _share("busy_s", name, then, now))
         replicas = min(max(needed, pool.serving + 1), 2 * pool.serving, most)
         return Resize(name, replicas, f"work queued for {queued[name]:.0%} of the time")
 
