@@ -4,6 +4,9 @@ EXTRAS := dev$(shell nvidia-smi -L 2>/dev/null | grep -q GPU && echo ,gpu)
 # Where Linux allows it, tests run in a network namespace that has only loopback.
 ISOLATED := $(shell scripts/loopback true 2>/dev/null && echo scripts/loopback)
 
+# Tests start hundreds of processes, each of which would otherwise compile raylrl again.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: run setup lint test test-all
 
 run: setup

@@ -23,6 +23,7 @@ def is_unchanged(folder):
     return all(torch.equal(tensor, final[name]) for name, tensor in tiny_model().state_dict().items())
 
 
+@pytest.mark.slow
 def test_a_users_task_learns_with_overlap_and_eval_reproduces_its_last_figure(raylrl, llama, tmp_path):
     run, rows = (
         tmp_path / "run",
