@@ -17,13 +17,13 @@ ROOT = Path(__file__).parents[1]
 # Each fault is a file, a piece of its text, and what takes that piece's place.
 WRONG_KEYS = (
     "models/causal_attention.py",
-    "by_blocks(query, key, value, scale or",
-    "by_blocks(query, key.flip(0), value, scale or",
+    "by_blocks(query, key, value, scoring.scale",
+    "by_blocks(query, key.flip(0), value, scoring.scale",
 )
 NO_TEMPERATURE = "learner/head.py", "of_logprob / chunk.temperatures", "of_logprob"
 UNSCALED_LOSS = "learner/zero.py", "loss * dist.get_world_size()", "loss * 0.8 * dist.get_world_size()"
 NO_MOMENTS = "learner/snapshot.py", "for it in fragments if it.name in saved.updates]", "for it in fragments if False]"
-WRONG_POSITIONS = "actors/transformers/decoder.py", "position_ids=positions,", "position_ids=positions * 0,"
+WRONG_POSITIONS = "actors/transformers/shared_cache.py", "position_ids=positions,", "position_ids=positions * 0,"
 WRONG_LOGPROBS = "actors/vllm_engine.py", "_of_own_tokens(choice.logprobs)", "_of_own_tokens(choice.logprobs)[::-1]"
 # It spares the first sync, which the checks before it need.
 BROADCAST_GARBLED = (

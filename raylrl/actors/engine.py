@@ -14,7 +14,7 @@ from raylrl.config.settings import Settings
 from raylrl.errors import SyncError
 from raylrl.models.chat import Chat
 from raylrl.models.merge import model_folder
-from raylrl.models.weights import Shapes, add_lora, compute_dtype, empty_model, tied_names, trained_shapes
+from raylrl.models.weights import Shapes, choose_trained, compute_dtype, empty_model, tied_names, trained_shapes
 from raylrl.records import Completion, Request
 from raylrl.sync.layout import MAX_MEAN_GAP, WeightLayout, WeightProbe, some_of
 from raylrl.sync.tensors import unflatten
@@ -52,8 +52,7 @@ class Engine(ABC):
     def _learn_what_to_expect(self) -> None:
         """The trained tensors' names and shapes come from the model's config, as a check on the learner's list."""
         model = empty_model(self.folder)
-        if self.settings.lora.rank:
-            self.lora_config = add_lora(model, self.settings.lora)
+        self.lora_config = choose_trained(model, self.settings)
         self._expected, self.tied_names = trained_shapes(model), tied_names(model)
 
     async def generate(self, request: Request) -> list[Completion]:

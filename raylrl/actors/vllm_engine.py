@@ -14,10 +14,14 @@ from typing import Any
 import torch
 from safetensors.torch import save_file
 from torch import Tensor
+from transformers import AutoConfig
 
 from raylrl.actors.engine import Engine
 from raylrl.config.overrides import merge
 from raylrl.errors import ModelFailure, RunError, UsageError
+from raylrl.models.architecture import Architecture
+from raylrl.models.merge import int4_folder
+from raylrl.models.weights import empty_model
 from raylrl.records import Completion, Request
 from raylrl.sync.layout import Checksums, WeightLayout, WeightProbe
 from raylrl.sync.tensors import checksum
@@ -104,9 +108,13 @@ class VllmEngine(Engine):
         self._sent: Checksums = {}
         self._held = await self._shard_checksums() if self.is_trained and not self.lora_config else {}
 
+    def stop(self) -> None:
+        """Ends vLLM's own processes. Under Ray, they end with the actor."""
+        self._llm.shutdown()
+
     def _arguments(self) -> dict[str, Any]:
         arguments: dict[str, Any] = {
-            "model": str(self.folder),
+            "model": str(int4_folder(self.settings) if self.settings.quantization == "int4" else self.folder),
             "dtype": str(self.dtype).removeprefix("torch."),
             "max_model_len": self.chat.max_length,
             "tensor_parallel_size": self.settings.tensor_parallel,
@@ -116,6 +124,8 @@ class VllmEngine(Engine):
             "disable_log_stats": True,
             "worker_extension_cls": "raylrl.actors.vllm_worker.WeightReceiver",
         }
+        if (config := AutoConfig.from_pretrained(self.folder)).get_text_config() is not config:
+            arguments["language_model_only"] = True  # It then loads no vision tower.
         if self.settings.tensor_parallel > 1:
             arguments["distributed_executor_backend"] = "mp"  # This actor already holds the GPUs.
         if self.device == "cuda":
@@ -124,6 +134,8 @@ class VllmEngine(Engine):
             arguments |= {"enforce_eager": True, "kv_cache_memory_bytes": CPU_KV_CACHE_BYTES}
             # After part of a seeded request's prompt, vLLM rewinds its generator, and a CPU's cannot be rewound.
             arguments["enable_chunked_prefill"] = False
+            if Architecture.of(empty_model(self.folder)).recurrent_layers:  # Their state is cached only between chunks.
+                arguments["enable_prefix_caching"] = False
         if self.is_deterministic:  # Rounding depends on what is cached, and without batch invariance on the batch.
             arguments |= {"enable_prefix_caching": False} | ({"max_num_seqs": 1} if self.device == "cpu" else {})
         # On Ampere and Ada, vLLM has no fp32 head whose rounding is independent of the batch.
@@ -185,12 +197,9 @@ class VllmEngine(Engine):
             return [name for name, it in expected.checksums.items() if not is_loaded or self._sent.get(name) != it]
         sent_before, held_before = self._sent or expected.initial_checksums, self._held
         self._sent, self._held = expected.checksums, await self._shard_checksums()
-        return [
-            name
-            for name, held in self._held.items()
-            if self._sent.get(sent_as := self.tied_names.get(name, name)) != sent_before.get(sent_as)
-            and held == held_before.get(name)
-        ]
+        changed = {_short_name(name) for name, it in self._sent.items() if it != sent_before.get(name)}
+        changed |= {_short_name(alias) for alias, name in self.tied_names.items() if _short_name(name) in changed}
+        return [name for name, it in self._held.items() if _short_name(name) in changed and it == held_before.get(name)]
 
     async def _shard_checksums(self) -> Checksums:
         by_worker = await self._llm.collective_rpc("raylrl_checksums")
@@ -222,12 +231,12 @@ class VllmEngine(Engine):
             return
         await self._llm.pause_generation(mode="keep", clear_cache=False)
         if tensors is None:
-            await self._llm.collective_rpc("raylrl_receive", args=(layout.dtype, layout.buckets, self.tied_names))
+            await self._llm.collective_rpc("raylrl_receive", args=(layout.dtype, layout.buckets))
         else:  # vLLM's workers are no Ray workers, and cannot read the object store.
             with tempfile.TemporaryDirectory(prefix="raylrl-weights-") as folder:
                 file = Path(folder) / "model.safetensors"
                 order = _save(tensors, file)
-                await self._llm.collective_rpc("raylrl_load", args=(str(file), order, self.tied_names))
+                await self._llm.collective_rpc("raylrl_load", args=(str(file), order))
         await self._llm.update_weight_version(str(version))
         await self._llm.resume_generation()
 
@@ -243,6 +252,12 @@ class VllmEngine(Engine):
             self._adapters[self._loads] = LoRARequest(f"load-{self._loads}", self._loads, folder)
             await self._llm.add_lora(self._adapters[self._loads])
         self._sent = {name: checksum(tensor) for name, tensor in adapter.items()}
+
+
+def _short_name(name: str) -> str:
+    """What vLLM's name of a tensor and transformers' have in common: its layer, its module, and its own name."""
+    layer = re.search(r"\.\d+\.", name)
+    return name[layer.start() :] if layer else ".".join(name.split(".")[-2:])
 
 
 def _of_own_tokens(flat: Any) -> list[float]:

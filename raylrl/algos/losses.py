@@ -57,6 +57,12 @@ def importance_weights(old_logprobs: Tensor, sampler_logprobs: Tensor, *, cap: f
     return ratio(old_logprobs, sampler_logprobs).clamp(max=cap)
 
 
+def outside_band(old_logprobs: Tensor, sampler_logprobs: Tensor, *, low: float, high: float) -> Tensor:
+    """Where learner and sampler disagree too much to correct for, as when they route a token to other experts."""
+    ratios = ratio(old_logprobs, sampler_logprobs)
+    return (ratios < low) | (ratios > high)
+
+
 def kl_penalty(logprobs: Tensor, reference_logprobs: Tensor, estimator: Literal["k1", "k2", "k3"]) -> Tensor:
     """An estimate of KL(policy || reference) from the sampled token."""
     log_ratio = reference_logprobs - logprobs

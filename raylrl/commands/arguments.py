@@ -7,7 +7,7 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
-from raylrl.config.models import START
+from raylrl.config.models import MODEL_OPTIONS_OF_0_1_0, START
 from raylrl.config.overrides import Tree, check_keys, merge, parse_words, read_yaml, split_words
 from raylrl.config.resolve import (
     GPUS_NEEDED,
@@ -106,7 +106,7 @@ def _parsed(words: dict[str, str], schema: type[Settings]) -> Tree:
 
 
 def _kept_settings(stored: Tree, settings: Settings, user: Tree) -> Tree:
-    """A resumed run keeps how its rows were read, and its hub commits.
+    """A resumed run keeps how its rows were read, which tensors it trains, and its hub commits.
 
     It also keeps its models and contexts under a GPU profile, as those follow what fits a card, release by release.
     """
@@ -117,6 +117,7 @@ def _kept_settings(stored: Tree, settings: Settings, user: Tree) -> Tree:
         was_hosted = before.get("path") and not (before.get("url") or before.get("alias"))
         if was_hosted and name in settings.models and settings.models[name].is_hosted:
             models[name] = {"revisions": before.get("revisions", {})}
+            models[name] |= {key: before.get(key, it) for key, it in MODEL_OPTIONS_OF_0_1_0.items()}
             if settings.profile != "cpu" and not name.endswith(START):  # A policy's start follows that policy.
                 keys = ("max_model_len",) if is_named else ("max_model_len", "path")
                 models[name] |= {key: before.get(key) for key in keys}

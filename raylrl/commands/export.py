@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from raylrl.config.models import ModelSettings
+from raylrl.config.models import MODEL_OPTIONS_OF_0_1_0, ModelSettings
 from raylrl.config.overrides import split_words
 from raylrl.console import print_results, say
 from raylrl.errors import DamagedCheckpoint, UsageError, did_you_mean
@@ -19,6 +19,8 @@ SHAPES_AN_EXPORT = {
     "special_tokens",
     "dtype",
     "lora",
+    "train_routers",
+    "quantization",
     "chat_template",
     "chat_template_kwargs",
 }
@@ -69,6 +71,7 @@ def _export(run: str, checkpoint: Checkpoint, name: str, destination: str) -> No
     from raylrl.store.shards import Slice, fill
 
     state, saved, stored = checkpoint.state, checkpoint.models[name], checkpoint.settings["models"][name]
+    stored = MODEL_OPTIONS_OF_0_1_0 | stored
     settings = ModelSettings.model_validate({key: stored[key] for key in SHAPES_AN_EXPORT & stored.keys()})
     start = settings.model_dump(include={"path", "adapter"})
     if name in state.staged:
@@ -79,7 +82,7 @@ def _export(run: str, checkpoint: Checkpoint, name: str, destination: str) -> No
     flat = {key: torch.empty(math.prod(shape), dtype=dtype) for key, shape in saved.shapes.items()}
     store = Store(CheckpointStore(run).folder_of(state.name, name))
     fill(store, saved.parts, "weights", [Slice(key, 0, it) for key, it in flat.items()])
-    weights = {key: it.view(saved.shapes[key]) for key, it in flat.items()}
+    weights = {key: flat.pop(key).view(shape) for key, shape in saved.shapes.items()}
     split = state.split
     if "split" not in state.model_fields_set:  # 0.1.0 recorded none, and held rows out by its seed.
         split = {"fraction": checkpoint.settings["data"]["eval_fraction"], "seed": checkpoint.settings["seed"]}

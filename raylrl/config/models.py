@@ -8,6 +8,7 @@ from raylrl.config.section import Placed, Pooled, PositiveShare, Schedule, Secti
 
 START = "@start"  # After a policy's name: that policy as RL began.
 SEQUENCES_AT_ONCE = {"vllm": 128, "transformers": 64}  # The first is the default of vLLM's AsyncLLM.
+MODEL_OPTIONS_OF_0_1_0 = {"train_routers": True}  # What a run has whose stored settings lack them.
 
 
 class Sampling(Section):
@@ -70,7 +71,7 @@ class Lora(Section):
     alpha: PositiveFloat | None = None
     """Unset: the rank."""
     targets: list[str] | None = None
-    """The modules to adapt. Unset: all linear layers."""
+    """The modules to adapt. Unset: all linear layers but a mixture's routers and routed experts."""
     layers: PositiveInt | None = None
     """Adapts only this many of the last layers, where the backward pass then ends."""
 
@@ -108,7 +109,7 @@ class ModelSettings(Pooled):
     special_tokens: dict[str, str] = {}
     """Added to the tokenizer, as in special_tokens.pad_token=<pad>. The embeddings grow if they lack a row for one."""
     merge_folder: str | None = None
-    """Where the merged copy is kept. Unset: under $RAYLRL_CACHE."""
+    """Where a merged or converted copy is kept. Unset: under $RAYLRL_CACHE."""
     url: Annotated[str, Field(pattern=r"^https?://")] | None = None
     """The base URL of an OpenAI-compatible server that serves it."""
     alias: str | None = None
@@ -134,6 +135,8 @@ class ModelSettings(Pooled):
     """GPUs for each replica."""
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     """Of the engine and the learner. auto is bfloat16 where the hardware has it, and float32 for a scorer."""
+    quantization: Literal["none", "int4"] | None = None
+    """Unset: as its files are. none makes FP8 or MXFP4 files bf16. int4 holds it in 4 bits, as for QLoRA."""
     max_model_len: PositiveInt | None = None
     """The most tokens in a prompt and its reply. Never more than the model's own."""
     gpu_memory_utilization: PositiveShare = 0.85
@@ -174,6 +177,8 @@ class ModelSettings(Pooled):
     """AdamW's weight decay."""
     max_grad_norm: NonNegativeFloat = 1.0
     """Gradients are clipped to this norm. 0 turns that off."""
+    train_routers: bool = False
+    """Trains a mixture's routers too. With LoRA, peft then adapts both routers and routed experts."""
     lora: Lora = Lora()
     learner: LearnerSettings = LearnerSettings()
 

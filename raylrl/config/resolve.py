@@ -26,6 +26,7 @@ SHAPES_REPLIES = (
     "special_tokens",
     "revisions",
     "dtype",
+    "quantization",
     "engine",
     "max_model_len",
 )
@@ -96,12 +97,15 @@ def _over_the_profile(task_layer: Tree, user: Tree, command: str) -> list[Tree]:
 
 
 def resolve(schema: type[S], tree: Tree, policies: Sequence[str]) -> S:
+    _check_models(settings := validated(schema, tree), policies)
+    return settings
+
+
+def validated(schema: type[S], tree: Tree) -> S:
     try:
-        settings = schema.model_validate(tree)
+        return schema.model_validate(tree)
     except ValidationError as error:
         raise UsageError("\n".join(map(describe_fault, error.errors()))) from None
-    _check_models(settings, policies)
-    return settings
 
 
 def _start_of(name: str, tree: Tree, asked: Tree) -> Tree:

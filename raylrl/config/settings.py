@@ -104,6 +104,8 @@ class LossSettings(Section):
     """Caps the ratio where the advantage is negative."""
     importance_cap: Annotated[float, Field(ge=1)] | None = 2.0
     """Caps the correction for a stale or differently rounded sampler. null turns the correction off."""
+    importance_band: tuple[Annotated[float, Field(ge=0, lt=1)], Annotated[float, Field(gt=1)]] | None = None
+    """A token leaves the loss if its learner-to-sampler ratio is outside this. [0.5,5] keeps mixtures stable."""
     mask_truncated: bool = False
     """A reply that was cut off leaves the loss, and stays in its group's baseline."""
     entropy_coef: float = 0.0

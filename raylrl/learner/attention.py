@@ -1,7 +1,7 @@
 """Attention over a packed tree. Each branch gathers its sequence's keys and values; no mask spans the pack."""
 
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from inspect import signature
 from typing import Any
 
@@ -10,33 +10,49 @@ import torch
 from torch import Tensor
 from transformers import AttentionInterface
 
+from raylrl.errors import first_line
 from raylrl.learner.packing import Pack, pack
-from raylrl.models.causal_attention import causal_attention
+from raylrl.models.architecture import AttentionLayer
+from raylrl.models.causal_attention import Scoring, as_wide_as, causal_attention, explicit_attention
 from raylrl.records import Example
 
 TREE_ATTENTION = "raylrl_tree"
 MAX_RELATIVE_ERROR = 0.05  # Rounding in bf16 gives under 0.01. Attending to the wrong keys gives about 1.
+MAX_FLASH_HEAD_DIM = 256
 
 # query: [tokens, heads, dim]; key and value: [keys, key heads, dim], already gathered. Returns the query's shape.
-Kernel = Callable[[Tensor, Tensor, Tensor, Pack, float | None], Tensor]
+Kernel = Callable[[Tensor, Tensor, Tensor, Pack, Scoring], Tensor]
 
 
-def branch_by_branch(query: Tensor, key: Tensor, value: Tensor, tree: Pack, scale: float | None) -> Tensor:
+def branch_by_branch(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    tree: Pack,
+    scoring: Scoring,
+    attend: Callable[..., Tensor] = causal_attention,
+) -> Tensor:
     """Runs on any device and in any dtype."""
     splits = query.split(tree.branch_lengths), key.split(tree.key_lengths), value.split(tree.key_lengths)
-    return torch.cat([causal_attention(q, k, v, scale) for q, k, v in zip(*splits, strict=True)])
+    return torch.cat([attend(q, k, v, scoring) for q, k, v in zip(*splits, strict=True)])
 
 
-def variable_length(query: Tensor, key: Tensor, value: Tensor, tree: Pack, scale: float | None) -> Tensor:
-    """One FlashAttention call for the pack. It aligns a causal mask to the last key, as a branch needs."""
+def fused(query: Tensor, key: Tensor, value: Tensor, tree: Pack, scoring: Scoring) -> Tensor:
+    """One kernel for the pack, on CUDA. FlashAttention has windows, but no soft cap, sinks or very large heads."""
+    fits_flash = not scoring.softcap and scoring.sinks is None and query.shape[-1] <= MAX_FLASH_HEAD_DIM
+    return (variable_length if fits_flash else flex)(query, key, value, tree, scoring)
+
+
+def variable_length(query: Tensor, key: Tensor, value: Tensor, tree: Pack, scoring: Scoring) -> Tensor:
+    """FlashAttention aligns its causal mask and its window to the last key, as a branch needs."""
     from torch.nn.attention.varlen import varlen_attn
 
     query_starts, key_starts = tree.starts
-    longest = max(tree.branch_lengths), max(tree.key_lengths)
+    longest, window = (max(tree.branch_lengths), max(tree.key_lengths)), (scoring.window or 0) - 1
     # The kernel always takes grouped heads. GPU images with torch 2.11 have no argument to say so.
     grouped: dict[str, Any] = {"enable_gqa": True} if _names_grouping(varlen_attn) else {}
     output = varlen_attn(
-        query, key, value, query_starts, key_starts, *longest, scale=scale, window_size=(-1, 0), **grouped
+        query, key, value, query_starts, key_starts, *longest, scale=scoring.scale, window_size=(window, 0), **grouped
     )
     assert isinstance(output, Tensor)
     return output
@@ -45,6 +61,41 @@ def variable_length(query: Tensor, key: Tensor, value: Tensor, tree: Pack, scale
 @cache
 def _names_grouping(kernel: Callable[..., Any]) -> bool:
     return "enable_gqa" in signature(kernel).parameters
+
+
+def flex(query: Tensor, key: Tensor, value: Tensor, tree: Pack, scoring: Scoring) -> Tensor:
+    """FlexAttention. Each query sees one run of the gathered keys, so its blocks of other keys are skipped."""
+    from torch.nn.attention.flex_attention import AuxRequest, create_block_mask, flex_attention
+
+    compiled = _compiled if query.is_cuda else lambda function: function  # A CPU only checks the arithmetic.
+    if scoring.window not in tree.block_masks:
+        branches = torch.repeat_interleave(tree.starts[0].diff(), output_size=len(query))
+        own = tree.starts[1][branches] + tree.position_ids
+        first = own - tree.position_ids.clamp(max=(scoring.window or len(key)) - 1)
+        tree.block_masks[scoring.window] = compiled(create_block_mask)(
+            lambda batch, head, q, k: (first[q] <= k) & (k <= own[q]), None, None, len(query), len(key), query.device
+        )
+    output, sums = compiled(flex_attention)(
+        *(it.transpose(0, 1)[None] for it in (query, key, value)),
+        score_mod=_capped(scoring.softcap) if scoring.softcap else None,
+        block_mask=tree.block_masks[scoring.window],
+        scale=scoring.scale,
+        enable_gqa=True,
+        return_aux=AuxRequest(lse=True),
+    )
+    if scoring.sinks is not None:  # A sink only adds to the softmax's denominator.
+        output = output * (sums.lse - scoring.sinks[:, None]).sigmoid()[..., None].to(output.dtype)
+    return output[0].transpose(0, 1)
+
+
+@cache
+def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    return torch.compile(function, dynamic=True)
+
+
+@cache
+def _capped(softcap: float) -> Callable[..., Tensor]:
+    return lambda score, *place: softcap * (score / softcap).tanh()
 
 
 def tree_attention(
@@ -56,37 +107,45 @@ def tree_attention(
     *,
     tree: Pack,
     kernel: Kernel,
-    scaling: float | None = None,
-    **unused: Any,
+    **options: Any,
 ) -> tuple[Tensor, None]:
     """In transformers' convention: [1, heads, tokens, dim] in, and [1, tokens, heads, dim] out."""
-    dtype = value.dtype
-    query, key, value = (it.squeeze(0).transpose(0, 1) for it in (query, key, value))
+    dtype, width, scoring = value.dtype, value.shape[-1], Scoring.of(query, options)
+    query, key, value = (it.squeeze(0).transpose(0, 1) for it in (query, key, as_wide_as(key, value)))
     if len(tree.key_index) > len(key):  # Gathered in fp32, as a shared token's gradient is a sum over many branches.
         key, value = (it.float().index_select(0, tree.key_index) for it in (key, value))
-    return kernel(query, key.to(dtype), value.to(dtype), tree, scaling)[None], None
+    return kernel(query, key.to(dtype), value.to(dtype), tree, scoring)[None, ..., :width], None
 
 
-def kernel_fault(kernel: Kernel, config: Any, device: torch.device, dtype: torch.dtype) -> str | None:
+def trial_examples() -> list[Example]:
+    """A small tree: three replies to one prompt, a reply that forks from another's first token, and another prompt."""
+    sequences = [[*range(3, 43), *range(100 * branch, 100 * branch + 9 * branch)] for branch in (1, 2, 3)]
+    sequences += [[*sequences[-1][:41], 7, 8, 9], [*range(50, 91), 5]]
+    return [Example(np.array(ids), prompt_length=40) for ids in sequences]
+
+
+def kernel_fault(kernel: Kernel, layer: AttentionLayer, device: torch.device, dtype: torch.dtype) -> str | None:
     """Tries `kernel` on a small tree against explicit softmax attention, gradients included. None if they agree."""
-    sequences = [[*range(40), *range(100 * branch, 100 * branch + 9 * branch)] for branch in (1, 2, 3)]
-    tree = pack([Example(np.array(ids), prompt_length=40) for ids in sequences]).to(device)
-    heads, tokens = config.num_attention_heads, len(tree.input_ids)
-    dim = getattr(config, "head_dim", None) or config.hidden_size // heads
-    generator = torch.Generator().manual_seed(0)
-    *inputs, upstream = (
-        torch.randn(1, count, tokens, dim, generator=generator).to(device, dtype).requires_grad_()
-        for count in (heads, config.num_key_value_heads, config.num_key_value_heads, heads)
+    tree, generator = pack(trial_examples()).to(device), torch.Generator().manual_seed(0)
+    upstream, *inputs = (
+        torch.randn(1, count, len(tree.input_ids), layer.head_dim, generator=generator)
+        .to(device, dtype)
+        .requires_grad_()
+        for count in (layer.heads, layer.heads, layer.key_heads, layer.key_heads)
     )
+    options: dict[str, Any] = {"sliding_window": layer.window and 13, "softcap": layer.softcap and 1.0}
+    if layer.has_sinks:
+        options["s_aux"] = torch.linspace(1, 4, layer.heads).to(device, dtype).requires_grad_()
+        inputs.append(options["s_aux"])
 
     def outcome(candidate: Kernel) -> list[Tensor]:
-        output, _ = tree_attention(None, inputs[0], inputs[1], inputs[2], None, tree=tree, kernel=candidate)
+        output, _ = tree_attention(None, inputs[0], inputs[1], inputs[2], None, tree=tree, kernel=candidate, **options)
         return [output, *torch.autograd.grad(output, inputs, upstream.transpose(1, 2))]
 
     try:
-        return mismatch(outcome(kernel), outcome(_explicit))
-    except (RuntimeError, ValueError, TypeError) as error:
-        return str(error)
+        return mismatch(outcome(kernel), outcome(partial(branch_by_branch, attend=explicit_attention)))
+    except Exception as error:  # A machine without a compiler fails in many ways.
+        return first_line(error)
 
 
 def mismatch(fast: list[Tensor], naive: list[Tensor]) -> str | None:
@@ -94,17 +153,6 @@ def mismatch(fast: list[Tensor], naive: list[Tensor]) -> str | None:
     pairs = [(actual.float(), expected.float()) for actual, expected in zip(fast, naive, strict=True)]
     worst = torch.stack([(actual - expected).norm() / expected.norm() for actual, expected in pairs]).max().item()
     return None if worst <= MAX_RELATIVE_ERROR else f"it is off by {worst:.0%}"
-
-
-def _explicit(query: Tensor, key: Tensor, value: Tensor, tree: Pack, scale: float | None) -> Tensor:
-    key, value = (it.float().repeat_interleave(query.shape[1] // key.shape[1], dim=1) for it in (key, value))
-    outputs = []
-    splits = query.float().split(tree.branch_lengths), key.split(tree.key_lengths), value.split(tree.key_lengths)
-    for q, k, v in zip(*splits, strict=True):
-        scores = torch.einsum("qhd,khd->hqk", q, k) * (scale or q.shape[-1] ** -0.5)
-        future = torch.ones_like(scores, dtype=torch.bool).triu(len(k) - len(q) + 1)
-        outputs.append(torch.einsum("hqk,khd->qhd", scores.masked_fill(future, -torch.inf).softmax(-1), v))
-    return torch.cat(outputs).to(query.dtype)
 
 
 AttentionInterface.register(TREE_ATTENTION, tree_attention)

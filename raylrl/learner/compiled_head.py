@@ -27,7 +27,7 @@ def compile_head(
     hidden, weight, upstream = (
         torch.randn(shape, generator=generator).to(device) for shape in [(ROWS, WIDTH), (VOCABULARY, WIDTH), (2, ROWS)]
     )
-    candidate = ChunkedHead(nn.Parameter((weight / 4).to(dtype)), [STOP])
+    candidate = ChunkedHead(nn.Parameter((weight / 4).to(dtype)), [STOP], softcap=head.softcap and 3.0)
     candidate.weight.data[STOP] = hidden[:2].sum(0)  # Likely enough for its mask to matter.
     inputs: list[Any] = [hidden.to(dtype).requires_grad_(), candidate.weight]
     tree = pack([Example(STOP + 9 * np.arange(ROWS + 1), 1, temperature=0.7, min_tokens=ROWS // 2)]).to(device)
@@ -38,6 +38,8 @@ def compile_head(
         return [logprobs, entropies, *gradients[0], *gradients[1]]
 
     logits = inputs[0].float() @ inputs[1].float().T
+    if candidate.softcap:
+        logits = candidate.softcap * (logits / candidate.softcap).tanh()
     whole = sampling_logits(logits, tree.temperatures, tree.cannot_stop, [STOP]).log_softmax(-1)
     expected = outcome(whole.gather(1, tree.targets[:, None])[:, 0], entropies_of(whole))
     try:

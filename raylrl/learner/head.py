@@ -20,15 +20,17 @@ MASKED_LOGIT = -1e30  # In place of -inf, for the same reason.
 
 
 class Chunk(NamedTuple):
-    products: Tensor  # [trained, columns] In fp32.
+    products: Tensor  # [trained, columns] In fp32, with the head's bias and scale.
     temperatures: Tensor  # [trained, 1]
     banned: Tensor | None  # [trained, columns] Where `min_tokens` masks a stop token, if it has one.
     targets: Tensor  # [trained, 1] Each target's column, or any column if it is in another chunk.
     has_target: Tensor  # [trained, 1]
+    softcap: float | None
 
     def logits(self) -> Tensor:
-        """Tempered and masked, as `sampling_logits` does it."""
-        logits = self.products / self.temperatures
+        """Capped, tempered and masked, as `sampling_logits` does it."""
+        capped = self.softcap * (self.products / self.softcap).tanh_() if self.softcap else self.products
+        logits = capped / self.temperatures
         return logits if self.banned is None else logits.masked_fill_(self.banned, MASKED_LOGIT)
 
 
@@ -52,22 +54,32 @@ def differentiate(
         gradient *= (
             logprobs.clamp_(min=LOWEST_LOGPROB).add_(entropies).mul_(-of_entropy / chunk.temperatures).sub_(scale)
         )
-    return gradient.scatter_add_(1, chunk.targets, scale * chunk.has_target).to(dtype)
+    gradient.scatter_add_(1, chunk.targets, scale * chunk.has_target)
+    if chunk.softcap:
+        gradient *= 1 - (chunk.products / chunk.softcap).tanh_().square_()
+    return gradient.to(dtype)
 
 
 class ChunkedHead(nn.Module):
     """Stands in for `lm_head`. It is one module call for any number of chunks, so ZeRO-3 ranks stay in step."""
 
-    def __init__(self, weight: nn.Parameter, stop_ids: list[int]) -> None:
+    def __init__(
+        self,
+        weight: nn.Parameter,
+        stop_ids: list[int],
+        bias: nn.Parameter | None = None,
+        scale: float = 1,
+        softcap: float | None = None,
+    ) -> None:
         super().__init__()
-        self.weight = weight
-        self.stop_ids = stop_ids
+        self.weight, self.bias = weight, bias
+        self.stop_ids, self.scale, self.softcap = stop_ids, scale, softcap
         self.summarize: Callable[..., Tensor] = summarize
         self.differentiate: Callable[..., Tensor] = differentiate
 
     def forward(self, hidden: Tensor, tree: Pack) -> tuple[Tensor, Tensor]:
         """hidden: [trained, width]; returns the targets' log-probs and the entropies, each [trained]."""
-        return _TargetLogProbs.apply(hidden, self.weight, tree, self)
+        return _TargetLogProbs.apply(hidden, self.weight, self.bias, tree, self)
 
 
 class ValueHead(nn.Module):
@@ -87,51 +99,62 @@ def entropies_of(logprobs: Tensor) -> Tensor:
     return -torch.linalg.vecdot(logprobs.exp(), logprobs.clamp(min=LOWEST_LOGPROB))
 
 
-def _chunks(hidden: Tensor, weight: Tensor, tree: Pack, stop_ids: list[int]) -> Iterator[tuple[slice, Tensor, Chunk]]:
+def _chunks(
+    hidden: Tensor, weight: Tensor, bias: Tensor | None, tree: Pack, head: ChunkedHead
+) -> Iterator[tuple[slice, Tensor, Chunk]]:
     """Each chunk with its columns, and their rows of the weight."""
     size = max(LOGITS_PER_CHUNK[hidden.device.type] // len(hidden) // MIN_COLUMNS, 1) * MIN_COLUMNS
     for start, end in pairwise([*range(0, len(weight), size), len(weight)]):
         part, banned = weight[start:end], None
-        if stops := [it - start for it in stop_ids if start <= it < end]:
+        if stops := [it - start for it in head.stop_ids if start <= it < end]:
             banned = hidden.new_zeros((len(hidden), end - start), dtype=torch.bool)
             for column in stops:
                 banned[:, column] = tree.cannot_stop
         offsets = tree.targets[:, None] - start
         targets = offsets.clamp(0, end - start - 1)
-        yield (
-            slice(start, end),
-            part,
-            Chunk(fp32_logits(hidden, part), tree.temperatures[:, None], banned, targets, targets == offsets),
-        )
+        products = fp32_logits(hidden, part)
+        if bias is not None:
+            products += bias[start:end]
+        if head.scale != 1:
+            products *= head.scale
+        chunk = Chunk(products, tree.temperatures[:, None], banned, targets, targets == offsets, head.softcap)
+        yield slice(start, end), part, chunk
 
 
 class _TargetLogProbs(torch.autograd.Function):
     """The backward pass computes each chunk's logits again instead of keeping them."""
 
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, weight: Tensor, tree: Pack, head: ChunkedHead) -> tuple[Tensor, Tensor]:
+    def forward(
+        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, tree: Pack, head: ChunkedHead
+    ) -> tuple[Tensor, Tensor]:
         ctx.set_materialize_grads(False)  # Without an entropy bonus, the entropies then cost no backward work.
         ctx.tree, ctx.head = tree, head
-        summaries = [head.summarize(chunk) for _, _, chunk in _chunks(hidden.detach(), weight, tree, head.stop_ids)]
+        summaries = [head.summarize(chunk) for _, _, chunk in _chunks(hidden.detach(), weight, bias, tree, head)]
         chosen, highests, masses, moments = torch.stack(summaries, dim=1)
         below = highests - (highest := highests.amax(0))
         mass, moment = ((below.exp() * it).sum(0) for it in (masses, moments + below * masses))
         entropies = mass.log() - moment / mass
-        ctx.save_for_backward(hidden, weight, highest + mass.log(), entropies)
+        ctx.save_for_backward(hidden, weight, bias, highest + mass.log(), entropies)
         return chosen.sum(0) - highest - mass.log(), entropies
 
     @staticmethod
     def backward(
         ctx: Any, of_logprob: Tensor | None, of_entropy: Tensor | None
-    ) -> tuple[Tensor, Tensor | None, None, None]:
-        hidden, weight, totals, entropies = ctx.saved_tensors
+    ) -> tuple[Tensor, Tensor | None, Tensor | None, None, None]:
+        hidden, weight, bias, totals, entropies = ctx.saved_tensors
         of_logprob = torch.zeros_like(entropies) if of_logprob is None else of_logprob
         by_row = [None if it is None else it.detach()[:, None] for it in (totals, entropies, of_logprob, of_entropy)]
         hidden_grad = torch.zeros_like(hidden, dtype=torch.float32)
         weight_grad = torch.empty_like(weight) if ctx.needs_input_grad[1] else None
-        for columns, part, chunk in _chunks(hidden, weight, ctx.tree, ctx.head.stop_ids):
+        bias_grad = torch.empty_like(bias) if ctx.needs_input_grad[2] else None
+        for columns, part, chunk in _chunks(hidden, weight, bias, ctx.tree, ctx.head):
             logit_grad = ctx.head.differentiate(chunk, hidden.dtype, *by_row)
+            if ctx.head.scale != 1:
+                logit_grad *= ctx.head.scale
             hidden_grad += logit_grad @ part
             if weight_grad is not None:
                 weight_grad[columns] = logit_grad.T @ hidden
-        return hidden_grad.to(hidden.dtype), weight_grad, None, None
+            if bias_grad is not None:
+                bias_grad[columns] = logit_grad.sum(0)
+        return hidden_grad.to(hidden.dtype), weight_grad, bias_grad, None, None

@@ -11,7 +11,7 @@ This covers a group's prompt, a system prompt that groups share, identical repli
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -35,10 +35,12 @@ class Pack:
     key_lengths: list[int]  # For each branch, the length of its whole sequence. These sum to keys.
     starts: Tensor  # [2, branches + 1] The running sums of both, in int32.
     key_index: Tensor  # [keys] Where each branch's sequence is stored.
+    forks: list[int]  # For each branch, where the prefix that it continues ends among the stored tokens. 0 for none.
     read_at: Tensor  # [trained] The token whose hidden state predicts each target, example by example.
     targets: Tensor  # [trained]
     temperatures: Tensor  # [trained]
     cannot_stop: Tensor  # [trained] True where `min_tokens` masked the stop tokens.
+    block_masks: dict[int | None, Any] = field(default_factory=dict)  # FlexAttention's, by window, for all layers.
 
     def to(self, device: torch.device) -> "Pack":
         moved: dict[str, Any] = {name: it.to(device) for name, it in vars(self).items() if isinstance(it, Tensor)}
@@ -93,6 +95,7 @@ def pack(examples: Sequence[Example], *, share: bool = True) -> Pack:
         key_lengths=lengths[1],
         starts=torch.tensor([[0, *accumulate(it)] for it in lengths], dtype=torch.int32),
         key_index=_joined(paths),
+        forks=[int(path[own[0] - 1]) + 1 if own[0] else 0 for path, own in zip(paths, positions, strict=True)],
         read_at=_joined(read_at),
         targets=_joined([it.ids[turn.start : turn.stop] for it in examples for turn in it.turns]).long(),
         temperatures=_joined([np.full(it.trained_tokens, it.temperature, np.float32) for it in examples]),

@@ -9,10 +9,11 @@ import torch
 from torch import Tensor, nn
 
 from raylrl.config.models import ModelSettings
-from raylrl.learner.logprobs import LogProbModel
+from raylrl.learner.logprobs import FastPaths, LogProbModel
 from raylrl.learner.packing import Pack
 from raylrl.learner.zero import ZeroModel
-from raylrl.models.weights import load_model
+from raylrl.models.quantization import quantize_in_place
+from raylrl.models.weights import choose_trained, load_model, without_towers
 
 
 class Prediction(NamedTuple):
@@ -38,12 +39,18 @@ class PolicyModel(ZeroModel):
         super().__init__(folder, settings, device)
 
     def _pretrained(self, folder: Path, dtype: torch.dtype) -> Any:
-        return load_model(folder, dtype)
+        return without_towers(load_model(folder, dtype))
+
+    def _choose_trained(self, model: Any) -> None:
+        choose_trained(model, self._settings)
+        if self._settings.quantization == "int4":
+            quantize_in_place(model, self.device)
 
     def _wrapped(self, model: Any) -> nn.Module:
         for layer in [it for it in model.modules() if hasattr(it, "lora_dropout")]:
             layer.lora_dropout["default"] = nn.Dropout(0.0)
-        module = LogProbModel(model, self._stop_ids, has_values=self._value_lr_factor is not None)
+        paths = FastPaths.of(model, self._settings.max_model_len)
+        module = LogProbModel(model, self._stop_ids, paths, has_values=self._value_lr_factor is not None)
         if self.device.type == "cuda" and self.dtype != torch.float32:
             module.try_kernel(self.device, self.dtype)
             module.try_compiled_head(self.device, self.dtype)

@@ -40,6 +40,9 @@ class RewardTrainer(ZeroModel):
     def _pretrained(self, folder: Path, dtype: torch.dtype) -> Any:
         return load_classifier(folder, dtype, self._tokens.pad_id)
 
+    def _choose_trained(self, model: Any) -> None:
+        """All of it is trained. No sampler has to agree with its routers."""
+
     def _wrapped(self, model: Any) -> nn.Module:
         return _Scores(model)
 
@@ -64,7 +67,9 @@ class RewardTrainer(ZeroModel):
         weights, model = whole_weights(self, torch.float32), self.module.model
         if dist.get_rank() == 0:
             with written_whole(destination) as folder:
-                save_torch_state_dict(weights, folder)
+                saved = model.state_dict().keys()
+                buffers = {name: it.cpu() for name, it in model.named_buffers() if name in saved}
+                save_torch_state_dict(weights | buffers, folder)
                 model.config.architectures, model.config.dtype = [type(model).__name__], torch.float32
                 model.config.save_pretrained(folder)
                 self._tokens.tokenizer.save_pretrained(folder)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from contextlib import nullcontext
 from itertools import pairwise
 
 import numpy as np
@@ -12,6 +13,7 @@ from torch import Tensor
 from raylrl.algos import losses, ppo
 from raylrl.config.settings import Settings
 from raylrl.learner.custom import CustomLoss
+from raylrl.learner.expert_load import ExpertLoad
 from raylrl.learner.micro_batches import MetricSums, MicroBatch, by_example, share_of_rank
 from raylrl.learner.packing import Pack
 from raylrl.learner.policy_model import PolicyModel, Prediction
@@ -30,6 +32,7 @@ class Trainer:
         self._custom = custom
         self._kl_in_loss = bool(settings.kl.coef) and not settings.kl.in_reward
         self._sums = MetricSums(model.device)
+        self._expert_load = ExpertLoad(model.module.model, model.module.architecture, model.device)
 
     def reset_optimizer_and_reference(self) -> None:
         """Anchors KL to the present weights, and forgets the last stage's momentum."""
@@ -89,7 +92,8 @@ class Trainer:
                 self._accumulate(micro, self._losses(micro, kl_coef))
             norms.append(self.model.update(batch.lr))
         total = self._sums.over_ranks()
-        return self._metrics(total, norms, settings.batch.passes) | self._rl_metrics(total, len(examples))
+        metrics = self._metrics(total, norms, settings.batch.passes) | self._rl_metrics(total, len(examples))
+        return metrics | self._expert_load.take_metrics()
 
     def _needed(self, examples: list[Example], minibatch: range) -> Sequence[int]:
         """Skips replies with zero advantage unless the loss gives them a gradient. One always stays, for metrics."""
@@ -117,7 +121,8 @@ class Trainer:
 
     def _losses(self, micro: MicroBatch, kl_coef: float) -> Tensor:
         """Each token's loss, weighted so that they sum to the update's. Under PPO, that includes the value loss."""
-        predicted, settings = self.model.predict(micro.pack), self.settings.ppo
+        with self._expert_load.counting() if micro.indices else nullcontext():
+            predicted, settings = self.model.predict(micro.pack), self.settings.ppo
         policy_losses = self._policy_losses(micro, predicted, kl_coef)
         if predicted.values is None:
             return policy_losses
@@ -164,6 +169,11 @@ class Trainer:
             )
         if loss.importance_cap is not None and not (custom and custom.asks_for("sampler_logprobs")):
             token_losses = token_losses * losses.importance_weights(old, sampler, cap=loss.importance_cap)
+        low, high = loss.importance_band or (0, math.inf)
+        is_masked = losses.outside_band(old, sampler, low=low, high=high)
+        is_capped = losses.outside_band(old, sampler, low=0, high=loss.importance_cap or math.inf) & ~is_masked
+        token_losses = token_losses * ~is_masked
+        self._sums.add(micro, importance_capped=is_capped, importance_masked=is_masked)
         if self._kl_in_loss:
             assert micro.reference_logprobs is not None
             penalty = losses.kl_penalty(logprobs, micro.reference_logprobs, self.settings.kl.estimator)
@@ -205,6 +215,7 @@ class Trainer:
         }
         if total["sampled"]:
             metrics["logprob_gap"] = total["sampler_gap"] / total["sampled"]
+            metrics |= {name: total[name] / total["sampled"] for name in ("importance_capped", "importance_masked")}
         return metrics
 
 

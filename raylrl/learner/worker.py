@@ -129,7 +129,7 @@ class Learner(Commands):
         return self.channel.transport if self.channel else None
 
     def broadcast(self, layout: WeightLayout) -> None:
-        buckets = self._buckets(layout)
+        buckets = self.buckets(layout)
         try:
             if self.channel:
                 self.channel.send(buckets)
@@ -146,9 +146,9 @@ class Learner(Commands):
 
     def put(self, layout: WeightLayout) -> list[Any]:
         """The buckets, in Ray's object store."""
-        return [ray.put(flat.cpu().view(torch.uint8).numpy()) for flat in self._buckets(layout)]
+        return [ray.put(flat.cpu().view(torch.uint8).numpy()) for flat in self.buckets(layout)]
 
-    def _buckets(self, layout: WeightLayout) -> Iterator[torch.Tensor]:
+    def buckets(self, layout: WeightLayout) -> Iterator[torch.Tensor]:
         """Every rank takes part in gathering; only rank 0 gets the buckets."""
         for bucket in layout.buckets:
             if (flat := self._gather(bucket, layout.dtype)) is not None:

@@ -20,7 +20,7 @@ from raylrl.config.overrides import merge
 from raylrl.learner.precision import MasterWeights, dither_
 from raylrl.liveness import tick
 from raylrl.models.files import fingerprint
-from raylrl.models.weights import add_lora, compute_dtype, stored_dtype, trained_shapes, trained_tensors
+from raylrl.models.weights import compute_dtype, stored_dtype, trained_shapes, trained_tensors
 from raylrl.records import derive_seed
 from raylrl.store.shards import Slice
 
@@ -102,6 +102,10 @@ class ZeroModel(ABC):
     def _pretrained(self, folder: Path, dtype: torch.dtype) -> Any: ...
 
     @abstractmethod
+    def _choose_trained(self, model: Any) -> None:
+        """Freezes what is not to be trained."""
+
+    @abstractmethod
     def _wrapped(self, model: Any) -> nn.Module:
         """The module that `engine` calls."""
 
@@ -115,9 +119,11 @@ class ZeroModel(ABC):
         model = self._pretrained(folder, torch.float32 if is_master_copy else self.dtype)
         unset_hf_deepspeed_config()
         del sharding
-        if lora.rank:
-            add_lora(model, lora)
-        if self._settings.learner.gradient_checkpointing:
+        self._choose_trained(model)
+        for tensor in model.parameters() if is_master_copy else ():
+            tensor.data = tensor.data if tensor.requires_grad else tensor.data.to(self.dtype)
+        # Without checkpointing, autograd would keep each of a 4-bit model's weights unpacked for the backward pass.
+        if self._settings.learner.gradient_checkpointing or self._settings.quantization == "int4":
             model.gradient_checkpointing_enable({"use_reentrant": False})
         return model
 

@@ -7,7 +7,6 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 import torch
 from huggingface_hub import save_torch_state_dict
@@ -20,9 +19,10 @@ from raylrl.config.models import ModelSettings
 from raylrl.errors import RunError, StorageError, first_line
 from raylrl.filesystem import Store, is_url, retry_storage
 from raylrl.models.chat import Chat
-from raylrl.models.files import EXPORT_MARKER, base_and_adapter, cache_folder
-from raylrl.models.merge import model_folder, save_merged
-from raylrl.models.weights import add_lora, empty_model, stored_dtype
+from raylrl.models.files import EXPORT_MARKER, base_and_adapter, cache_folder, copy_side_files
+from raylrl.models.merge import model_folder, needs_merge, save_merged
+from raylrl.models.weight_files import WeightFiles
+from raylrl.models.weights import choose_trained, empty_model, stored_dtype
 
 FORMAT = 1
 UPLOAD_LAST = {"config.json": 1, "adapter_config.json": 1, EXPORT_MARKER: 2}
@@ -36,19 +36,22 @@ def export_dtype(settings: ModelSettings, computed_in: torch.dtype) -> torch.dty
 def write_model(
     weights: dict[str, Tensor], name: str, settings: ModelSettings, destination: str | Path, **metadata: object
 ) -> None:
-    """`weights` are the trained tensors, in `export_dtype`. `metadata` go into the marker."""
+    """`weights` are the trained tensors, in `export_dtype`, and are used up. `metadata` go into the marker."""
     base, tokenizer = model_folder(settings), Chat(name, settings).tokenizer
     with written_whole(destination, **metadata) as folder:
         if not settings.lora.rank:
             config = AutoConfig.from_pretrained(base)
-            config.dtype = next(iter(weights.values())).dtype
-            save_torch_state_dict(weights, folder)
+            config.dtype = config.get_text_config().dtype = next(iter(weights.values())).dtype
+            # An expert is a view of its layer's tensor, and a file holds no views. Popping frees each when copied.
+            stored = WeightFiles(base).updated((name, weights.pop(name)) for name in list(weights))
+            save_torch_state_dict(
+                {name: it.clone(memory_format=torch.contiguous_format) for name, it in stored}, folder
+            )
             config.save_pretrained(folder)
-            if (base / "generation_config.json").exists():
-                shutil.copyfile(base / "generation_config.json", folder / "generation_config.json")
-        elif base == base_and_adapter(settings)[0]:
+            copy_side_files(base, folder)
+        elif not needs_merge(settings):
             is_local = Path(str(settings.path)).expanduser().is_dir()
-            _save_adapter(settings, weights, str(base if is_local else settings.path), folder)
+            _save_adapter(settings, weights, str(base_and_adapter(settings)[0] if is_local else settings.path), folder)
         else:  # The base had an adapter or new tokens merged in, so it exists in no place that our adapter could name.
             with tempfile.TemporaryDirectory() as adapter:
                 _save_adapter(settings, weights, str(base), Path(adapter))
@@ -99,7 +102,7 @@ def _upload(folder: Path, url: str) -> None:
 
 
 def _save_adapter(settings: ModelSettings, weights: dict[str, Tensor], base: str, folder: Path) -> None:
-    config: Any = add_lora(empty_model(model_folder(settings)), settings.lora)
+    config = choose_trained(empty_model(model_folder(settings)), settings)
     config.base_model_name_or_path, config.revision = base, settings.revisions.get(base)
     config.save_pretrained(folder)
     save_file(weights, folder / "adapter_model.safetensors", metadata={"format": "pt"})

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import shutil
 import socket
 from collections.abc import Mapping
 from fnmatch import fnmatch
@@ -90,6 +91,8 @@ def load_tokenizer(model: ModelSettings) -> Any:
         tokenizer = AutoTokenizer.from_pretrained(folder)
     except Exception as error:
         raise UsageError(f"Cannot load the tokenizer of {model.path}: {first_line(error)}") from None
+    if not tokenizer.chat_template and (of_processor := folder / "chat_template.json").exists():
+        tokenizer.chat_template = json.loads(of_processor.read_text("utf-8"))["chat_template"]
     if unknown := next((it for it in model.special_tokens if it not in tokenizer.SPECIAL_TOKENS_ATTRIBUTES), None):
         raise UsageError(
             f"special_tokens has no {unknown}. {did_you_mean(unknown, tokenizer.SPECIAL_TOKENS_ATTRIBUTES)}"
@@ -133,6 +136,29 @@ def fingerprint(path: str | None) -> str | None:
                 stream.seek(max(size * number // SAMPLES - SAMPLED_BYTES, 0))
                 found.update(stream.read(SAMPLED_BYTES))
     return found.hexdigest()
+
+
+def weight_files(folder: Path) -> list[Path]:
+    """The files that transformers loads, in its order of preference. A folder may also hold other runtimes' copies."""
+    for name in ("model.safetensors", "pytorch_model.bin"):
+        if (folder / name).exists():
+            return [folder / name]
+        if (index := folder / f"{name}.index.json").exists():
+            return sorted({folder / it for it in json.loads(index.read_text("utf-8"))["weight_map"].values()})
+    raise UsageError(f"{folder} holds no weights.")
+
+
+def copy_side_files(source: Path, destination: Path) -> None:
+    """The sampling defaults and any processor's settings, which neither a config nor a tokenizer saves."""
+    for file in (*source.glob("generation_config.json"), *source.glob("*processor_config.json")):
+        shutil.copyfile(file, destination / file.name)
+
+
+def stored_quantization(model: ModelSettings) -> str | None:
+    """The method by which its files are quantised, if they are."""
+    config = json.loads((base_and_adapter(model, weights=False)[0] / "config.json").read_text("utf-8"))
+    scheme = config.get("quantization_config")
+    return scheme.get("quant_method", "bitsandbytes") if scheme else None
 
 
 def _is_complete(folder: Path, weights: bool) -> bool:

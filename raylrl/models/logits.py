@@ -30,6 +30,12 @@ def _head_forward(head: nn.Linear, hidden: Tensor) -> Tensor:
     return logits if head.bias is None else logits + head.bias
 
 
+def plain_logprobs(model: Any, ids: Tensor) -> Tensor:
+    """By the model's own forward pass. ids: [tokens]; returns [tokens - 1], for each token after the first."""
+    logits = model(input_ids=ids[None, :-1], use_cache=False).logits[0]
+    return logits.float().log_softmax(-1).gather(1, ids[1:, None])[:, 0]
+
+
 def sampling_logits(logits: Tensor, temperatures: Tensor, cannot_stop: Tensor, stop_ids: list[int]) -> Tensor:
     """Tempered, in fp32, and with `min_tokens` applied. logits: [rows, vocabulary]; the other tensors: [rows]."""
     logits = logits / temperatures[:, None].float()

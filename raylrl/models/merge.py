@@ -1,43 +1,115 @@
-"""Makes one folder of full weights out of a base model, an adapter and any added tokens."""
+"""Makes one folder of weights out of a base model, an adapter and any added tokens, quantised or not as asked."""
 
 import hashlib
+import json
 import re
 import tempfile
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
+from huggingface_hub import save_torch_state_dict
 from torch import Tensor
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, FineGrainedFP8Config, Mxfp4Config
 
 from raylrl.config.models import ModelSettings
 from raylrl.errors import UsageError, first_line
 from raylrl.liveness import locked
-from raylrl.models.files import base_and_adapter, cache_folder, load_tokenizer
+from raylrl.models.files import base_and_adapter, cache_folder, copy_side_files, load_tokenizer, stored_quantization
+from raylrl.models.logits import plain_logprobs
+from raylrl.models.quantization import VLLM_SCHEME, quantizable, quantize
+from raylrl.models.weight_files import WeightFiles
+from raylrl.models.weights import empty_model, load_model
 
 EMBEDDING = re.compile(r"\.(embed_tokens|wte|lm_head)(\.base_layer)?\.weight$")
 PROBE_TEXT = "A short text, on which two models that are the same give the same probabilities."
 MAX_GAP_FP32, MAX_GAP_HALF = 1e-3, 0.2
+DEQUANTIZERS = {"fp8": FineGrainedFP8Config, "mxfp4": Mxfp4Config}
 
 
 def model_folder(model: ModelSettings) -> Path:
-    """A folder of full weights. A model with an adapter or new tokens is merged once on each node."""
+    """A folder of full weights. A model that must be dequantised or merged is so once on each node."""
     base, adapter = base_and_adapter(model)
-    rows = AutoConfig.from_pretrained(base).get_text_config().vocab_size if model.special_tokens else None
-    if adapter is None and (rows is None or len(load_tokenizer(model)) <= rows):
+    if model.quantization and (method := stored_quantization(model)):
+        base = _made_once(model, "dequantized", [base], partial(_save_dequantized, model, base, method))
+    if not needs_merge(model):
         return base
     dtype = "float32" if model.dtype == "float32" else "auto"
-    files = sorted(file for folder in filter(None, (base, adapter)) for file in folder.iterdir())
-    identity = repr([dtype, model.special_tokens, *((str(file), file.stat().st_mtime_ns) for file in files)])
+    return _made_once(
+        model,
+        [dtype, model.special_tokens],
+        [base, adapter],
+        lambda it: save_merged(base, adapter, load_tokenizer(model), it, dtype),
+    )
+
+
+def needs_merge(model: ModelSettings) -> bool:
+    """Whether it has an adapter, or more tokens than its embeddings have rows."""
+    base, adapter = base_and_adapter(model, weights=False)
+    rows = AutoConfig.from_pretrained(base).get_text_config().vocab_size if model.special_tokens else None
+    return adapter is not None or (rows is not None and len(load_tokenizer(model)) > rows)
+
+
+def int4_folder(model: ModelSettings) -> Path:
+    """`model_folder` in 4 bits, for vLLM."""
+    whole = model_folder(model)
+    return _made_once(model, "int4", [whole], partial(_save_int4, model, whole))
+
+
+def _made_once(model: ModelSettings, recipe: object, sources: list[Path | None], save: Callable[[Path], None]) -> Path:
+    files = sorted(file for folder in filter(None, sources) for file in folder.iterdir())
+    identity = repr([recipe, *((str(file), file.stat().st_mtime_ns) for file in files)])
     root = Path(model.merge_folder).expanduser() if model.merge_folder else cache_folder("merged")
     root.mkdir(parents=True, exist_ok=True)
-    merged = root / hashlib.sha256(identity.encode()).hexdigest()[:16]
-    with locked(merged.with_suffix(".lock")):
-        if not merged.exists():
+    made = root / hashlib.sha256(identity.encode()).hexdigest()[:16]
+    with locked(made.with_suffix(".lock")):
+        if not made.exists():
             with tempfile.TemporaryDirectory(dir=root) as scratch:
-                save_merged(base, adapter, load_tokenizer(model), partial := Path(scratch, "model"), dtype)
-                partial.rename(merged)
-    return merged
+                (unfinished := Path(scratch, "model")).mkdir()
+                save(unfinished)
+                unfinished.rename(made)
+    return made
+
+
+def _save_dequantized(model: ModelSettings, base: Path, method: str, destination: Path) -> None:
+    whole = load_model(base, torch.bfloat16, quantization_config=DEQUANTIZERS[method](dequantize=True))
+    whole._weight_conversions = None  # Or saving would try to undo the dequantisation too.
+    whole.save_pretrained(destination)
+    load_tokenizer(model).save_pretrained(destination)
+    copy_side_files(base, destination)
+
+
+def _save_int4(model: ModelSettings, whole: Path, destination: Path) -> None:
+    files, chosen, tensors, ignored = WeightFiles(whole), set(quantizable(empty_model(whole))), {}, ["lm_head"]
+    for name, tensor in files.updated([]):
+        if files.loaded_as.get(name) not in chosen:
+            tensors[name] = tensor
+            ignored += [name.removesuffix(".weight")] if tensor.ndim == 2 else []
+        elif tensor.ndim == 2:
+            packed, scales = quantize(tensor)
+            tensors |= {
+                f"{name}_packed": packed.view(torch.int32),
+                f"{name}_scale": scales,
+                f"{name}_shape": torch.tensor(tensor.shape),
+            }
+        else:
+            raise UsageError(
+                f"{model.path} stores its experts fused, and vLLM reads no such tensor in 4 bits. "
+                "Unset its quantization, or set its engine to transformers."
+            )
+    save_torch_state_dict(tensors, destination)
+    config = json.loads((whole / "config.json").read_text("utf-8"))
+    config["quantization_config"] = {
+        "quant_method": "compressed-tensors",
+        "format": "pack-quantized",
+        "config_groups": {"group_0": {"targets": ["Linear"], "weights": VLLM_SCHEME}},
+        "ignore": ignored,
+    }
+    (destination / "config.json").write_text(json.dumps(config, indent=2), "utf-8")
+    load_tokenizer(model).save_pretrained(destination)
+    copy_side_files(whole, destination)
 
 
 @torch.no_grad()
@@ -45,16 +117,18 @@ def save_merged(base: Path, adapter: Path | None, tokenizer: Any, destination: P
     """Raises unless the saved model then computes what peft computes with the adapter unmerged."""
     from peft import PeftModel, load_peft_weights
 
-    model = AutoModelForCausalLM.from_pretrained(base, dtype=dtype)
     saved = load_peft_weights(str(adapter), device="cpu") if adapter else {}
+    # An adapter for a vision model may have been trained on its text model alone, whose tensors have other names.
+    is_of_text_model = saved and not any("language_model." in it for it in saved)
+    model = load_model(base, dtype, AutoModelForCausalLM if is_of_text_model else None)
     # An adapter that added tokens holds whole embeddings, of the size that they had in its training.
     rows = max((len(it) for name, it in saved.items() if EMBEDDING.search(name)), default=0)
     _resize(model, rows or max(len(tokenizer), len(model.get_input_embeddings().weight)))
-    ids = tokenizer(PROBE_TEXT, return_tensors="pt")["input_ids"]
+    ids = tokenizer(PROBE_TEXT, return_tensors="pt")["input_ids"][0]
     if adapter:
         try:
             adapted = PeftModel.from_pretrained(model, adapter, torch_device="cpu")
-            expected, model = _logprobs(adapted, ids), _merged(adapted)
+            expected, model = plain_logprobs(adapted, ids), _merged(adapted)
         except (RuntimeError, ValueError, AttributeError) as error:
             raise UsageError(
                 f"{adapter} cannot be merged into {base}: {first_line(error)} Check that this is its base, and that "
@@ -64,10 +138,11 @@ def save_merged(base: Path, adapter: Path | None, tokenizer: Any, destination: P
     _resize(model, max(len(tokenizer), len(model.get_input_embeddings().weight)))
     model.save_pretrained(destination)
     tokenizer.save_pretrained(destination)
+    copy_side_files(base, destination)
     limit = MAX_GAP_FP32 if model.dtype == torch.float32 else MAX_GAP_HALF
     del model
     if adapter:
-        gap = (_logprobs(AutoModelForCausalLM.from_pretrained(destination, dtype=dtype), ids) - expected).abs().mean()
+        gap = (plain_logprobs(load_model(destination, dtype), ids) - expected).abs().mean()
         if not gap <= limit:
             raise UsageError(
                 f"Once merged into {base}, {adapter} gives log-probs that are {gap:.3g} from peft's on average. "
@@ -107,8 +182,3 @@ def _rounded_without_bias(values: Tensor, generator: torch.Generator) -> Tensor:
     """From fp32 to one of the two nearest bf16 values, which is the upper half of its bits, and right on average."""
     noise = torch.randint(2**16, values.shape, generator=generator, dtype=torch.int32)
     return ((values.view(torch.int32) + noise) & -(2**16)).view(torch.float32).bfloat16()
-
-
-def _logprobs(model: Any, ids: Tensor) -> Tensor:
-    """ids: [1, tokens]; returns [tokens - 1]."""
-    return model(input_ids=ids).logits[0, :-1].float().log_softmax(-1).gather(1, ids[0, 1:, None])[:, 0]

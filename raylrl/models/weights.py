@@ -1,16 +1,29 @@
 """Loads a language model with transformers, and names its tensors, the same way for engines and learners."""
 
+from __future__ import annotations
+
+import re
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+)
 from transformers.pytorch_utils import Conv1D
 
-from raylrl.config.models import Lora
 from raylrl.errors import UsageError, first_line
+from raylrl.models.architecture import Architecture, first_of, is_within
+
+if TYPE_CHECKING:  # The learner's benchmark runs on machines that have only torch and transformers.
+    from raylrl.config.models import Lora, ModelSettings
 
 Shapes = dict[str, tuple[int, ...]]
+NOISE = re.compile(r"dropout|pdrop$|layerdrop$|jitter_noise$")
 
 
 def compute_dtype(setting: str, device: str) -> torch.dtype:
@@ -29,52 +42,96 @@ def stored_dtype(folder: Path) -> torch.dtype | None:
     return AutoConfig.from_pretrained(folder).dtype
 
 
+def auto_class(config: Any) -> Any:
+    """A text model that was published inside a vision one is loaded as that, so that it keeps its tensors' names."""
+    with_vision = MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING.get(type(config), None)
+    is_named = with_vision and with_vision.__name__ in (config.architectures or [])
+    is_vision = is_named or (with_vision and type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING)
+    return AutoModelForImageTextToText if is_vision else AutoModelForCausalLM
+
+
 def load_model(
-    folder: Path, dtype: torch.dtype, kind: Any = AutoModelForCausalLM, changes: dict[str, Any] | None = None
+    folder: Path, dtype: torch.dtype | str, kind: Any = None, changes: dict[str, Any] | None = None, **options: Any
 ) -> Any:
-    """The model without dropout, which would make the learner's log-probs differ from the sampler's."""
+    """The whole model, without dropout. `changes` go into its config, and `options` to `from_pretrained`."""
     config = AutoConfig.from_pretrained(folder, **changes or {})
-    for key, value in config.to_dict().items():
-        if ("dropout" in key or key.endswith(("pdrop", "layerdrop"))) and isinstance(value, float):
-            setattr(config, key, 0.0)
-    model = kind.from_pretrained(folder, config=config, dtype=dtype, ignore_mismatched_sizes=bool(changes))
+    if first_of(config.get_text_config(), "attn_logit_softcapping"):
+        options["attn_implementation"] = "eager"  # SDPA would drop the cap without a word.
+    model = (kind or auto_class(config)).from_pretrained(
+        folder, config=config, dtype=dtype, ignore_mismatched_sizes=bool(changes), **options
+    )
+    return without_dropout(model)
+
+
+def without_dropout(model: Any) -> Any:
+    """Dropout would make the learner's log-probs differ from the sampler's. So would a router's jitter."""
     for module in model.modules():
         if isinstance(module, torch.nn.Dropout):
             module.p = 0.0
+        for holder in (module, vars(module).get("config", module)):
+            vars(holder).update(
+                {key: 0.0 for key, it in vars(holder).items() if type(it) is float and NOISE.search(key)}
+            )
     return model
 
 
-def empty_model(folder: Path) -> Any:
+def without_towers(model: Any) -> Any:
+    """Frees the parts for pictures or sound. An export takes them from the model's files."""
+    for name in Architecture.of(model).towers:
+        model.set_submodule(name, torch.nn.Identity())
+    return model
+
+
+def empty_model(folder: Path, *, with_towers: bool = False) -> Any:
     """The model's structure, with no memory behind its tensors."""
+    config = AutoConfig.from_pretrained(folder)
     with torch.device("meta"):
-        return AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(folder))
+        model = auto_class(config).from_config(config)
+    return model if with_towers else without_towers(model)
 
 
-def add_lora(model: Any, lora: Lora) -> Any:
+def choose_trained(model: Any, settings: ModelSettings) -> Any:
+    """Freezes all that training leaves alone, and adds any adapters in place. Returns their PEFT config, or None."""
+    if settings.lora.rank:
+        return add_lora(model, settings.lora, adapts_routers=settings.train_routers)
+    for name in () if settings.train_routers else Architecture.of(model).routers:
+        model.get_submodule(name).requires_grad_(False)
+    return None
+
+
+def add_lora(model: Any, lora: Lora, *, adapts_routers: bool = False) -> Any:
     """Adds adapters in place and freezes the rest. Returns their PEFT config."""
     import peft
 
-    config = peft.LoraConfig(
-        r=lora.rank,
-        lora_alpha=lora.alpha or lora.rank,
-        target_modules=lora.targets or "all-linear",
-        task_type="CAUSAL_LM",
-    )
-    if lora.layers:
-        depth = model.config.get_text_config().num_hidden_layers
-        config.layers_to_transform = list(range(max(depth - lora.layers, 0), depth))
-        config.target_modules = lora.targets or _linear_names(model)  # peft takes no layers beside "all-linear".
+    architecture, depth = Architecture.of(model), model.config.get_text_config().num_hidden_layers
+    layers = list(range(max(depth - lora.layers, 0), depth)) if lora.layers else None
+    config = peft.LoraConfig(r=lora.rank, lora_alpha=lora.alpha or lora.rank, task_type="CAUSAL_LM")
+    linear = [name for name, it in model.named_modules() if isinstance(it, torch.nn.Linear | Conv1D) and "." in name]
+    # By a short name, peft would also adapt routers and routed experts, and whoever loads the export a tower.
+    paths = []
+    if not lora.targets and architecture.experts and not adapts_routers:
+        paths = [it for it in linear if not is_within(it, architecture.routers)]
+        paths = [it for it in paths if not layers or any(f".{layer}." in it for layer in layers)]
+        config.target_modules = set(paths)
+    elif layers:  # peft takes no layers beside "all-linear".
+        config.layers_to_transform = layers
+        config.target_modules = set(lora.targets or (it.rpartition(".")[2] for it in linear))
+    else:
+        config.target_modules = set(lora.targets) if lora.targets else "all-linear"
     try:
         peft.inject_adapter_in_model(config, model)
     except ValueError as error:
         raise UsageError(f"lora.targets does not fit this model: {first_line(error)}") from None
-    config.target_modules = sorted({name.rpartition(".")[2] for name in config.target_modules})
+    if paths or architecture.towers:
+        config.layers_to_transform = layers if config.target_parameters else None
+        config.target_modules = [
+            name
+            for name, it in model.named_modules()
+            if isinstance(it, peft.tuners.lora.LoraLayer) and not isinstance(it, peft.tuners.lora.ParamWrapper)
+        ]
+    else:
+        config.target_modules = sorted({name.rpartition(".")[2] for name in config.target_modules})
     return config
-
-
-def _linear_names(model: Any) -> set[str]:
-    linear = (name for name, it in model.named_modules() if isinstance(it, torch.nn.Linear | Conv1D))
-    return {name.rpartition(".")[2] for name in linear if "." in name}
 
 
 def trained_tensors(model: Any) -> dict[str, torch.nn.Parameter]:

@@ -29,6 +29,8 @@ SUB_GROUP = 10**9
 # Master weights, their gradient and Adam's moments, in fp32. Then, at stage 3, the fp32 sum of the micro-batches'
 # gradients, and below it that sum and a copy of the weights, both in bf16.
 OFFLOADED_BYTES = 5 * FP32
+# In plain torch, the delta rule saves about this many hidden widths for a token, and two states for a chunk.
+RECURRENT_WIDTHS, RECURRENT_CHUNK = 20, 64
 VLLM_BATCHED_TOKENS = 2048  # AsyncLLM's default.
 VLLM_ADAPTERS = 2
 VLLM_BLOCK_TOKENS = 16
@@ -59,16 +61,21 @@ def micro_batch_tokens(role: Role) -> int:
 
 
 def layer_bytes_per_token(role: Role) -> int:
-    """What autograd saves in one Llama-like layer. Other families are taken to save as much."""
-    shape, size = role.shape, element_bytes(role)
-    norms = 2 * shape.hidden * (FP32 + (0 if shape.frozen else size))
+    """What autograd saves in one layer: the mean over a hybrid's two kinds."""
+    shape, size, architecture = role.shape, element_bytes(role), role.shape.architecture
+    norms = 2 * shape.hidden * (FP32 + (0 if shape.is_adapted else size))
     keys_per_token = min(role.settings.batch.group_size, MAX_KEYS_PER_TOKEN) if shape.is_packed else 1
-    attention = 2 * shape.queries + 2 * shape.keys * keys_per_token
-    gating = 3 * shape.feed_forward
+    attention = sum(2 * it.head_dim * (it.heads + it.key_heads * keys_per_token) for it in architecture.attention)
+    recurrent = FP32 * (
+        RECURRENT_WIDTHS * shape.hidden * architecture.recurrent_layers
+        + 2 * architecture.recurrent_state / RECURRENT_CHUNK
+    )
+    # Each expert that a token visits gets a copy of it, and gives an output that is then weighted.
+    gating = 3 * shape.feed_forward + (2 * shape.hidden * architecture.experts_per_token if architecture.experts else 0)
     # A trained linear map keeps its input. Maps with the same input share it.
-    distinct_inputs = 2 * shape.hidden + shape.queries + shape.feed_forward
-    inputs = min(shape.trained_inputs, distinct_inputs)
-    return norms + size * (attention + gating + inputs)
+    distinct_inputs = 2 * shape.hidden + shape.widest.heads * shape.widest.head_dim + shape.feed_forward
+    inputs = min(shape.trained_inputs, distinct_inputs) if shape.is_adapted else distinct_inputs
+    return int(norms + (size * attention + recurrent) / shape.layers + size * (gating + inputs))
 
 
 def activation_bytes(role: Role) -> int:
@@ -85,10 +92,10 @@ def head_bytes(role: Role) -> int:
     if not role.is_policy:
         return 0
     shape, tokens = role.shape, micro_batch_tokens(role)
-    if not shape.is_packed:
+    if not shape.chunks_head:
         return min(tokens, role.model.sampling.max_tokens) * shape.vocabulary * UNCHUNKED_BYTES_PER_LOGIT
     logits = min(tokens * shape.vocabulary, LOGITS_PER_CHUNK["cuda" if role.gpus else "cpu"])
-    gradient = 0 if shape.frozen else shape.vocabulary * shape.hidden * element_bytes(role)
+    gradient = 0 if shape.is_adapted else shape.vocabulary * shape.hidden * element_bytes(role)
     return logits * CHUNK_BYTES_PER_LOGIT + gradient
 
 
@@ -121,7 +128,7 @@ def _trained_weights(role: Role) -> float:
 
 def _weights(role: Role) -> float:
     learner = role.model.learner
-    frozen = element_bytes(role) * role.shape.frozen / (learner.workers if learner.zero == 3 else 1)
+    frozen = _held_bytes(role, role.shape.frozen) / (learner.workers if learner.zero == 3 else 1)
     return frozen + _trained_weights(role)
 
 
@@ -156,6 +163,8 @@ def _reference(role: Role) -> float:
 
 def _backward_buffers(role: Role) -> float:
     shape, stage, size = role.shape, role.model.learner.zero, element_bytes(role)
+    if shape.quantized:  # One layer's weights, unpacked, and the steps on the way to that.
+        return 2 * size * shape.quantized / shape.layers
     if stage < 2:
         return 0
     bucket = _tuned(role, "reduce_bucket_size", GPU_BUCKET if role.gpus else CPU_BUCKET)
@@ -200,7 +209,8 @@ def scorer_bytes(role: Role) -> dict[str, float]:
     """A call is taken to hold a group's texts and as many references."""
     shape, size = role.shape, element_bytes(role)
     tokens = min(2 * role.settings.batch.group_size, TEXTS_PER_PASS) * role.context
-    kept = shape.layers * max(shape.hidden, 2 * shape.keys)  # BERTScore's hidden states, or a decoder's cache.
+    # BERTScore's hidden states, or a decoder's cache.
+    kept = shape.layers * max(shape.hidden, 2 * shape.widest.key_heads * shape.widest.head_dim)
     return {
         "weights": size * shape.parameters,
         "activations": _forward_bytes(role, tokens) + size * tokens * kept,
@@ -209,20 +219,31 @@ def scorer_bytes(role: Role) -> dict[str, float]:
 
 
 def context_cache_bytes(role: Role) -> int:
-    return token_cache_bytes(role) * role.context
+    return sequence_cache_bytes(role, role.context)
 
 
 def least_cache_bytes(role: Role) -> int:
-    """With less, vLLM refuses to start: whole blocks for one sequence of full length, and one that it keeps back."""
-    return token_cache_bytes(role) * VLLM_BLOCK_TOKENS * (math.ceil(role.context / VLLM_BLOCK_TOKENS) + 1)
+    """With less, vLLM refuses to start: whole blocks for one sequence of full length, and one that it keeps back.
+
+    While it prefills, a window also holds a batch's tokens. A hybrid's blocks are as large as its recurrent state.
+    """
+    tokens = VLLM_BLOCK_TOKENS * (math.ceil(role.context / VLLM_BLOCK_TOKENS) + 1)
+    batch = role.model.engine_kwargs.get("max_num_batched_tokens") or VLLM_BATCHED_TOKENS
+    return sequence_cache_bytes(role, tokens, batch + VLLM_BLOCK_TOKENS) + 3 * sequence_cache_bytes(role, 0)
 
 
-def token_cache_bytes(role: Role) -> int:
-    """One token's keys and values. GPUs that outnumber the key heads hold copies of them."""
-    shape, options = role.shape, role.model.engine_kwargs if role.is_vllm else {}
-    size = 1 if str(options.get("kv_cache_dtype")).startswith("fp8") else element_bytes(role)
-    key_heads = max(shape.key_heads // role.model.tensor_parallel, 1)
-    return 2 * shape.layers * key_heads * shape.head_dim * size
+def sequence_cache_bytes(role: Role, tokens: float, beyond_window: int = 0) -> int:
+    """One sequence's keys, values and recurrent state. GPUs that outnumber the key heads hold copies of them.
+
+    Only vLLM forgets what has left a window, and keeps latent attention's keys compressed.
+    """
+    architecture, options = role.shape.architecture, role.model.engine_kwargs if role.is_vllm else {}
+    size, parts = 1 if str(options.get("kv_cache_dtype")).startswith("fp8") else element_bytes(role), role.width
+    elements = 0.0
+    for layer in architecture.attention:
+        kept = min(tokens, layer.window + beyond_window) if layer.window and role.is_vllm else tokens
+        elements += kept * ((role.is_vllm and layer.latent) or 2 * max(layer.key_heads // parts, 1) * layer.head_dim)
+    return int(size * elements + FP32 * architecture.recurrent_state / parts)
 
 
 def fixed_cache_bytes(role: Role) -> int | None:
@@ -231,11 +252,15 @@ def fixed_cache_bytes(role: Role) -> int | None:
 
 
 def _engine_weights(role: Role) -> float:
-    shape, size = role.shape, element_bytes(role)
-    adapter = shape.trained if shape.frozen else 0
-    layers = shape.parameters - adapter - shape.embeddings
-    whole = layers * (shape.quantized_bits / 8 if shape.quantized_bits else size) + shape.embeddings * size
-    return whole / role.model.tensor_parallel + adapter * size * (VLLM_ADAPTERS if role.is_vllm else 1)
+    adapter = role.shape.trained if role.shape.is_adapted else 0
+    base = _held_bytes(role, role.shape.parameters - adapter) / role.model.tensor_parallel
+    return base + adapter * element_bytes(role) * (VLLM_ADAPTERS if role.is_vllm else 1)
+
+
+def _held_bytes(role: Role, parameters: int) -> float:
+    """Of so many parameters, among which are all the quantised ones."""
+    shape = role.shape
+    return element_bytes(role) * (parameters - shape.quantized) + shape.quantized * shape.quantized_bits / 8
 
 
 def _forward_bytes(role: Role, tokens: int) -> float:
@@ -246,10 +271,10 @@ def _forward_bytes(role: Role, tokens: int) -> float:
 
 def _sync_bucket(role: Role) -> float:
     """New weights arrive a bucket at a time, and no tensor is split between buckets."""
-    if not role.is_policy or role.shape.frozen:
+    if not role.is_policy or role.shape.is_adapted:
         return 0
     shape, size = role.shape, element_bytes(role)
-    return min(max(role.settings.sync.bucket_mb * 2**20, size * shape.vocabulary * shape.hidden), size * shape.trained)
+    return min(max(role.settings.sync.bucket_mb * 2**20, size * shape.largest), size * shape.trained)
 
 
 PARTS_IN_BYTES = {"learner": learner_bytes, "engines": engine_bytes, "scorer": scorer_bytes}

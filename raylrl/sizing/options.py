@@ -13,7 +13,7 @@ from raylrl.sizing.memory import (
     host_bytes,
     least_cache_bytes,
     runtime_bytes,
-    token_cache_bytes,
+    sequence_cache_bytes,
 )
 from raylrl.sizing.roles import Role
 from raylrl.sizing.work import typical_tokens
@@ -92,6 +92,8 @@ def learner_options(role: Role, *, only_lean: bool = False) -> Iterator[Role]:
     """Cheapest first. With `only_lean`, just those that take the least memory for their stage and offload."""
     budgets = TOKEN_BUDGETS[-1:] if only_lean else TOKEN_BUDGETS
     for zero, checkpointing, offload in LEARNER_MODES:
+        if role.model.quantization == "int4" and (zero == 3 or not checkpointing):
+            continue
         # Only offload gives a lone worker a reason to shard.
         if (offload or zero == 0 or role.processes > 1) and (checkpointing or not only_lean):
             option = role.sized(zero=zero, offload=offload, gradient_checkpointing=checkpointing)
@@ -103,7 +105,7 @@ def widths(role: Role, capacity: Capacity, hardware: Hardware) -> list[int]:
     """The tensor parallelism that a replica could have. Over several nodes, it must leave no GPU of one stranded."""
     if not role.is_vllm or "tensor_parallel" in role.pinned:
         return [role.width]
-    heads, key_heads = role.shape.heads, role.shape.key_heads
+    heads, key_heads = role.shape.widest.heads, role.shape.widest.key_heads
     return [
         width
         for width in range(1, min(hardware.gpus, capacity.gpus_per_node) + 1)
@@ -139,7 +141,7 @@ def serving_within(role: Role, capacity: Capacity, budget_gb: float, *, is_share
         budget_gb = capacity.card_gb * utilization(role)
     for option in options:
         left = (budget_gb - _beside_cache_gb(option)) * GB
-        batch = option.model.sequences_at_once * typical_tokens(role) * token_cache_bytes(role)
+        batch = option.model.sequences_at_once * sequence_cache_bytes(role, typical_tokens(role))
         if max(batch, least_cache_bytes(role)) <= (fixed or left) <= left:
             break
     if not is_shared:  # vLLM measures what it needs itself, CUDA graphs included, and gives the cache the rest.

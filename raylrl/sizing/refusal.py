@@ -35,7 +35,7 @@ def cache_fault(role: Role) -> str | None:
 def host_fault(role: Role, capacity: Capacity) -> str | None:
     if (gb := offloaded_gb(role, capacity)) <= capacity.host_gb:
         return None
-    may_adapt = role.is_policy and not role.shape.frozen
+    may_adapt = role.is_policy and not role.shape.is_adapted
     less = f"set models.{role.name}.lora.rank" if may_adapt else f"choose a smaller models.{role.name}.path"
     return (
         f"With {role.key}.offload, the {role} would need {gb:.1f} GB of a node's host memory, "
@@ -122,7 +122,7 @@ def _advice(role: Role) -> str:
     key, model, learner = f"models.{role.name}", role.model, role.model.learner
     costly = {
         "zero": learner.zero < 3,
-        "offload": not learner.offload and not role.shape.frozen,
+        "offload": not learner.offload and not role.shape.is_adapted,
         "gradient_checkpointing": not learner.gradient_checkpointing,
         "micro_batch_tokens": learner.micro_batch_tokens > role.context,
         "workers": True,
@@ -134,7 +134,8 @@ def _advice(role: Role) -> str:
     pins += [f"engine_kwargs.{it}" for it in sizes if role.pinned.get("engine_kwargs", {}).get(it)]
     changes = {
         f"leave {' and '.join(f'{role.key}.{it}' for it in pins)} to the plan": bool(pins),
-        f"set {key}.lora.rank": role.kind == "learner" and role.is_policy and not role.shape.frozen,
+        f"set {key}.lora.rank": role.kind == "learner" and role.is_policy and not role.shape.is_adapted,
+        f"set {key}.quantization=int4": role.shape.is_adapted and not model.quantization,
         f"set {key}.dtype=bfloat16": model.dtype == "float32" or (role.kind, model.dtype) == ("scorer", "auto"),
         f"lower {key}.max_model_len": True,
         f"choose a smaller {key}.path": True,

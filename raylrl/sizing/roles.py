@@ -63,7 +63,7 @@ class Role:
     @property
     def context(self) -> int:
         """The longest sequence that it may be given, in tokens."""
-        limits = self.model.max_model_len, self.shape.max_positions
+        limits = self.model.max_model_len, self.shape.architecture.max_positions
         return min((limit for limit in limits if limit), default=4096)
 
     def sized(self, **sizes: Any) -> "Role":
@@ -92,7 +92,7 @@ def roles_for(job: Job, used: Sequence[str], *, is_training: bool) -> list[Role]
     roles = []
     for name in (it for it in dict.fromkeys(map(settings.target_of, used)) if settings.models[it].is_hosted):
         model, is_policy, pinned = settings.models[name], name in policies, job.pinned.get(name, {})
-        shape = shape_of(model, is_language_model=name not in task.scorers, adapted=is_policy)
+        shape = shape_of(model, is_language_model=name not in task.scorers, is_policy=is_policy)
         if name in trained:
             roles.append(Role(name, "learner", model, settings, shape, is_policy, pinned.get("learner", {})))
         kind: Kind = "scorer" if name in task.scorers else "engines"

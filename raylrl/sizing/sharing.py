@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import product
 
 from raylrl.cluster.placement import SLACK
-from raylrl.sizing.memory import estimate_of, token_cache_bytes
+from raylrl.sizing.memory import context_cache_bytes, estimate_of
 from raylrl.sizing.options import (
     CACHED_CONTEXTS,
     Capacity,
@@ -114,7 +114,7 @@ def _with_caches(
     waiting = sorted((it for it in roles if it.kind == "engines"), key=lambda it: not has_pinned_memory(it))
     sized = {}
     while waiting:
-        weights = {str(it): token_cache_bytes(it) for it in waiting}
+        weights = {str(it): context_cache_bytes(it) / it.context for it in waiting}
         role, extras = waiting.pop(0), []
         for card in (it for it in cards if str(role) in map(str, it)):
             # What pinned fractions leave unclaimed may go to another job, or to a pool that grows.

@@ -36,7 +36,7 @@ def work_of(job: Job, roles: Sequence[Role], used: Sequence[str]) -> dict[str, f
         served = {it for it in used if settings.target_of(it) == role.name and not it.endswith(START)}
         return FORWARD_FLOPS * sum(map(engine_tokens, served)) if role.kind == "engines" else 0
 
-    return {str(role): role.shape.parameters * flops_per_parameter(role) for role in roles}
+    return {str(role): role.shape.active * flops_per_parameter(role) for role in roles}
 
 
 def _reply_tokens(settings: Settings, name: str) -> float:

@@ -6,11 +6,13 @@ import warnings
 from collections.abc import Sequence
 from contextlib import suppress
 
+from raylrl.config.models import ModelSettings
 from raylrl.data.items import Item
 from raylrl.data.readers import hub_repo
 from raylrl.errors import UsageError
 from raylrl.learner.custom import CustomAdvantage, CustomLoss
-from raylrl.models.files import base_and_adapter, hub_commits
+from raylrl.models.files import base_and_adapter, hub_commits, stored_quantization
+from raylrl.models.merge import DEQUANTIZERS
 from raylrl.rollout.context import EpisodeContext
 from raylrl.rollout.pool_client import PoolClient
 from raylrl.tasks.job import Job
@@ -67,6 +69,23 @@ def check_models(job: Job, used: Sequence[str], trained: Sequence[str] = ()) -> 
     for name in job.hosted(used):
         if name not in job.task.scorers:
             job.chat(name)
+            _check_quantization(settings.models[settings.target_of(name)], name, is_trained=name in trained)
+
+
+def _check_quantization(model: ModelSettings, name: str, *, is_trained: bool) -> None:
+    key, method = f"models.{name}", stored_quantization(model)
+    if method and (is_trained or model.quantization) and method not in DEQUANTIZERS:
+        raise UsageError(
+            f"{model.path} is quantised by {method}, which cannot be trained or converted. Give {key}.path the model "
+            f"that it was made from. With {key}.quantization=int4 and LoRA, that trains in 4 bits."
+        )
+    if method and is_trained and not model.quantization:
+        raise UsageError(
+            f"{model.path} is stored in {method.upper()}, which cannot be trained as it is. "
+            f"Set {key}.quantization=none to train a bf16 copy of it, or int4 for LoRA over a 4-bit one."
+        )
+    if is_trained and model.quantization == "int4" and (not model.lora.rank or model.learner.zero == 3):
+        raise UsageError(f"A model in 4 bits is frozen and not sharded. Set {key}.lora.rank, and no learner.zero=3.")
 
 
 def _check_scorer(job: Job, name: str) -> None:

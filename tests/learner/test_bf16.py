@@ -7,6 +7,7 @@ from safetensors.torch import load_file
 
 from raylrl.commands.selftest.tiny import naive_logprobs, random_groups, save, tiny_model
 from raylrl.learner import zero
+from raylrl.learner.logprobs import FastPaths
 from raylrl.learner.precision import dither_
 from raylrl.learner.snapshot import export
 from raylrl.records import Batch, Example
@@ -90,12 +91,13 @@ def test_a_base_with_low_bits_of_its_own_keeps_them(llama):
     )
 
 
-@pytest.mark.parametrize("kind", ["llama", "olmo2"], ids=["packed", "unpacked"])
-def test_large_logits_are_not_rounded(tmp_path, kind):
-    model = tiny_model(kind, num_hidden_layers=0, initializer_range=1.0, tie_word_embeddings=False).bfloat16()
+@pytest.mark.parametrize("paths", [FastPaths(), FastPaths("no packing", "no chunks")], ids=["packed", "unpacked"])
+def test_large_logits_are_not_rounded(tmp_path, monkeypatch, paths):
+    monkeypatch.setattr(FastPaths, "of", lambda *_: paths)
+    model = tiny_model(num_hidden_layers=0, initializer_range=1.0, tie_word_embeddings=False).bfloat16()
     ids = np.arange(3, 60)
     logits = model.model(torch.tensor(ids)[None, :-1]).last_hidden_state[0].double() @ model.lm_head.weight.double().T
     expected = logits.log_softmax(-1).gather(1, torch.tensor(ids)[1:, None])[:, 0]
     trainer = trainer_of(save(model, tmp_path), BF16)
-    assert trainer.model.module.is_packed == (kind == "llama")
+    assert trainer.model.module.is_packed == (not paths.no_packing)
     assert gap(trainer.probe(ids), expected) < 1e-4 < 0.03 < gap(naive_logprobs(model, Example(ids, 1)), expected)

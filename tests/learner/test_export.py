@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 from peft import AutoPeftModelForCausalLM
+from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from raylrl.commands.selftest.tiny import TEMPLATE, naive_logprobs, random_groups, save, tiny_model
@@ -10,7 +11,7 @@ from raylrl.learner.snapshot import export
 from raylrl.models.weights import add_lora
 from raylrl.records import Batch, Example
 from tests.support.learner import trainer_of
-from tests.support.models import gap
+from tests.support.models import gap, twin_of
 
 pytestmark = pytest.mark.usefixtures("process_group")
 PROBE = Example(np.arange(3, 20), 1)
@@ -63,6 +64,15 @@ def test_a_small_update_over_a_merged_bf16_base_survives_the_export(tmp_path):
     export(trainer.model, "policy", trainer.settings.models["policy"], tmp_path / "out")
     exported = naive_logprobs(AutoModelForCausalLM.from_pretrained(tmp_path / "out"), PROBE)
     assert gap(exported, trainer.probe(PROBE.ids)) < 0.01 * gap(start, trainer.probe(PROBE.ids))
+
+
+def test_a_text_model_is_exported_inside_its_vision_model_with_the_tower_and_the_processor_as_they_were(tmp_path):
+    base = save(twin_of("Gemma 3"), tmp_path / "base")
+    (base / "preprocessor_config.json").write_text(processor := '{"size": {"height": 896, "width": 896}}')
+    train_and_export(base, tmp_path / "out")
+    before, after = (load_file(it / "model.safetensors") for it in (base, tmp_path / "out"))
+    assert before.keys() == after.keys() and (tmp_path / "out/preprocessor_config.json").read_text() == processor
+    assert all(before[it].equal(after[it]) != ("language_model" in it) for it in before)
 
 
 def test_lora_targets_that_the_model_lacks_are_a_usage_error():

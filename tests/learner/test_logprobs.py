@@ -1,8 +1,9 @@
 import copy
+import inspect
 import subprocess
 import sys
 from dataclasses import replace
-from functools import partial
+from functools import partial, wraps
 
 import numpy as np
 import pytest
@@ -10,11 +11,10 @@ import torch
 
 from raylrl.commands.selftest.tiny import EOS, naive_logprobs, random_groups, tiny_model
 from raylrl.learner import attention, head
-from raylrl.learner.logprobs import LogProbModel
-from raylrl.models.prefix_sharing import PACKABLE
+from raylrl.learner.logprobs import FastPaths, LogProbModel, errors_against_plain
 from raylrl.records import Example
 from tests.support.learner import relative_error
-from tests.support.models import gap
+from tests.support.models import gap, leaky_model, twin_of
 
 CPU = torch.device("cpu")
 
@@ -41,7 +41,7 @@ def assert_equals_naive(model, examples, budget, prepare=lambda module: None):
     return module
 
 
-@pytest.mark.parametrize("kind", PACKABLE)
+@pytest.mark.parametrize("kind", ["llama", "qwen2", "gpt2"])
 @pytest.mark.parametrize(("tied", "budget"), [(True, 1000), (False, 30)])
 def test_tree_logprobs_and_gradients_equal_naive_ones(kind, tied, budget):
     model = tiny_model(kind, tie_word_embeddings=tied, sliding_window=None)
@@ -62,18 +62,74 @@ def test_gradient_checkpointing_changes_nothing():
     assert_equals_naive(tiny_model(), awkward_examples(), 1000, checkpoint)
 
 
-@pytest.mark.parametrize(
-    ("kind", "changes", "reason"),
-    [
-        ("gpt2", {}, "this is gpt2"),
-        ("gemma2", {"final_logit_softcapping": 1.0}, "this is gemma2"),
-        ("mistral", {"sliding_window": 4}, "sliding-window"),
-        ("qwen2", {"use_sliding_window": True, "sliding_window": 4, "max_window_layers": 1}, "sliding-window"),
-    ],
-)
-def test_an_architecture_that_cannot_be_packed_falls_back_and_says_so(kind, changes, reason):
-    module = assert_equals_naive(tiny_model(kind, **changes), awkward_examples(temperature=0.6, min_tokens=2), 1000)
-    assert "falls back" in module.notes[0] and reason in module.notes[0]
+@pytest.mark.parametrize("family", ["Mistral", "Gemma 2", "gpt-oss", "DeepSeek-V3", "Qwen3-Next", "LFM2", "Granite"])
+def test_windows_soft_caps_sinks_experts_recurrence_and_scaled_heads_are_packed_exactly(family):
+    def checkpoint(module):
+        module.train().model.gradient_checkpointing_enable({"use_reentrant": False})
+
+    module = assert_equals_naive(twin_of(family), awkward_examples(temperature=0.6, min_tokens=2), 1000, checkpoint)
+    assert module.shares_prefixes and not module.notes
+
+
+def test_a_model_that_leaks_between_branches_is_caught_and_trains_right_with_a_chunked_head(monkeypatch):
+    model = leaky_model(monkeypatch)
+    assert errors_against_plain(model, FastPaths())[0] > 0.1
+    module = assert_equals_naive(model, awkward_examples(temperature=0.6, min_tokens=2), 1000)
+    assert "one sequence at a time with a chunked head" in module.notes[0] and "was off by" in module.notes[0]
+
+
+def test_a_model_that_changes_its_logits_in_its_own_way_keeps_its_own_head(monkeypatch):
+    model = tiny_model("arcee")
+    own = type(model).forward
+
+    def forward(*arguments, **options):
+        output = own(*arguments, **options)
+        output.logits = output.logits.sin()
+        return output
+
+    monkeypatch.setattr(type(model), "forward", forward)
+    module = assert_equals_naive(model, awkward_examples(temperature=0.6, min_tokens=2), 1000)
+    assert "an unchunked head" in module.notes[0]
+
+
+@pytest.mark.parametrize(("max_length", "is_packed"), [(128, True), (129, False), (None, False)])
+def test_prompts_are_shared_only_below_the_length_at_which_rotary_embeddings_change(max_length, is_packed):
+    factors = {"short_factor": [1.0] * 16, "long_factor": [2.0] * 16}
+    rope = {"rope_type": "longrope", "original_max_position_embeddings": 128, **factors}
+    model = tiny_model("phi3", rope_parameters=rope, original_max_position_embeddings=128, hidden_size=128)
+    assert (FastPaths.of(model, max_length).no_packing is None) == is_packed
+
+
+@torch.no_grad()  # On a CPU, FlexAttention has no backward pass.
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
+@pytest.mark.parametrize("family", ["Gemma 2", "gpt-oss"])
+def test_flex_attention_gives_the_plain_logprobs(family):
+    model, examples = twin_of(family), awkward_examples()
+    module = LogProbModel(copy.deepcopy(model), [EOS])
+    module.kernel = attention.fused
+    assert gap(module(module.pack(examples))[0], torch.cat([naive_logprobs(model, it) for it in examples])) < 2e-5
+
+
+@pytest.mark.parametrize(("family", "forgotten"), [("Mistral", "window"), ("Gemma 2", "softcap"), ("gpt-oss", "sinks")])
+def test_a_kernel_that_forgets_an_argument_is_refused(family, forgotten):
+    def kernel(query, key, value, tree, scoring):
+        return attention.branch_by_branch(query, key, value, tree, scoring._replace(**{forgotten: None}))
+
+    module = LogProbModel(twin_of(family), [EOS])
+    module.try_kernel(CPU, torch.float32, kernel)
+    assert not module.shares_prefixes and "failed its check" in module.notes[0]
+
+
+def test_a_wrong_recurrent_kernel_is_refused_and_plain_torch_takes_its_place(monkeypatch):
+    model = twin_of("Qwen3-Next")
+    module, source = LogProbModel(copy.deepcopy(model), [EOS]), sys.modules[type(model).__module__]
+    right = inspect.unwrap(source.torch_chunk_gated_delta_rule)
+    forgetful = wraps(right)(lambda *tensors, **options: right(*tensors, **options | {"initial_state": None}))
+    monkeypatch.setattr(source, "torch_chunk_gated_delta_rule", forgetful)
+    module.try_kernel(CPU, torch.float32, attention.branch_by_branch)
+    examples = awkward_examples()
+    assert "recurrent layers' kernels failed" in module.notes[0] and module.shares_prefixes
+    assert gap(module(module.pack(examples))[0], torch.cat([naive_logprobs(model, it) for it in examples])) < 2e-5
 
 
 def test_changing_a_neighbour_changes_no_logprob():
@@ -103,12 +159,12 @@ def test_a_right_kernel_is_adopted():
     assert module.kernel is kernel and module.shares_prefixes and not module.notes
 
 
-def wrong_gradient(query, key, value, tree, scale):
-    return attention.branch_by_branch(query, key.detach() + 0 * key, value, tree, scale)
+def wrong_gradient(query, key, value, tree, scoring):
+    return attention.branch_by_branch(query, key.detach() + 0 * key, value, tree, scoring)
 
 
-def wrong_keys(query, key, value, tree, scale):
-    return attention.branch_by_branch(query, key.roll(1, 0), value, tree, scale)
+def wrong_keys(query, key, value, tree, scoring):
+    return attention.branch_by_branch(query, key.roll(1, 0), value, tree, scoring)
 
 
 @pytest.mark.parametrize("kernel", [wrong_gradient, wrong_keys, attention.variable_length])

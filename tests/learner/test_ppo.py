@@ -4,6 +4,7 @@ import torch
 from raylrl.commands.selftest.tiny import naive_logprobs, random_groups, save, tiny_model
 from raylrl.records import Batch
 from tests.support.learner import gradients_seen, relative_error, reply_kls, trainer_of, weights_of, with_targets
+from tests.support.models import leaky_model
 from tests.support.ppo import Critic, naive_ppo, naive_ppo_loss, naive_targets, ppo_trainer_of, with_rewards
 
 pytestmark = pytest.mark.usefixtures("process_group")
@@ -29,10 +30,10 @@ def test_the_gradient_is_the_plain_one_with_the_batchs_kl_coefficient_in_the_rew
     assert reply_kls(trainer, EXAMPLES) == pytest.approx(sums, abs=1e-4)
 
 
-def test_an_architecture_that_is_not_packed_has_the_same_values(tmp_path):
-    trainer = ppo_trainer_of(save(tiny_model("mistral", sliding_window=5), tmp_path))
+def test_an_architecture_that_is_not_packed_has_the_same_values(tmp_path, monkeypatch):
+    trainer = ppo_trainer_of(save(model := leaky_model(monkeypatch), tmp_path))
     trainer.step(Batch("rl", with_targets(trainer, EXAMPLES), lr=0))
-    expected, _ = naive_ppo(Critic(tiny_model("mistral", sliding_window=5)), EXAMPLES)
+    expected, _ = naive_ppo(Critic(model), EXAMPLES)
     assert not trainer.model.module.is_packed and relative_error(gradients_seen(trainer), expected) < 1e-5
 
 

@@ -1,16 +1,19 @@
 """Two real ranks. One pair of processes runs every case, as starting them costs more than the cases do."""
 
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 
-from raylrl.commands.selftest.tiny import random_groups, tiny_model
-from raylrl.records import Batch
+from raylrl.commands.selftest.tiny import random_groups, save, tiny_model
+from raylrl.models.weights import without_towers
+from raylrl.records import Batch, Example
 from tests.support.learner import (
     SHOW_GRADIENTS,
     gradients_of,
@@ -21,9 +24,11 @@ from tests.support.learner import (
     weights_of,
     with_targets,
 )
+from tests.support.models import twin_of
 from tests.support.ppo import Critic, naive_ppo, ppo_trainer_of, with_rewards
 from tests.support.reward_model import PAIRS, naive_preference_gradients, reward_trainer_of, save_classifier
 
+pytestmark = pytest.mark.slow
 LEARNER = "models.policy.learner"
 CASES = {f"zero{stage}": [f"{LEARNER}.zero={stage}"] for stage in range(4)}
 CASES |= {f"zero{stage}-offload": [f"{LEARNER}.zero={stage}", f"{LEARNER}.offload=true"] for stage in (1, 2, 3)}
@@ -36,6 +41,11 @@ BATCHES = {"nine": random_groups(), "five": random_groups((3, 2), seed=1), "one"
 
 
 PPO_CASES = ["zero0", "zero2", "zero3-releasing"]
+ROUTER = re.compile(r"\.(gate|shared_expert_gate|router)\.")
+FAMILY_CASES = [("Qwen3-MoE", it) for it in ("zero0", "zero1", "zero2", "zero3-releasing")]
+FAMILY_CASES += [("Qwen3.5-MoE", "zero3-releasing-checkpointing"), ("gpt-oss", "zero3-releasing")]
+# In the second, each rank has two tokens, which reach at most four of a layer's eight experts.
+FAMILY_BATCHES = {"five": BATCHES["five"], "short": [Example(np.array([it, 7, 9]), 1, it - 5.5) for it in (5, 6)]}
 
 
 def run_rank(rank, folder, results):
@@ -75,6 +85,11 @@ def run_rank(rank, folder, results):
         found[case, "ppo", "warm-up"] = gradients_seen(trainer)
         trainer = reward_trainer_of(results / "classifier", *CASES[case])
         found[case, "reward model"] = trainer.step(PAIRS, lr=0), gradients_of(trainer)
+    for family, case in FAMILY_CASES:
+        trainer = trainer_of(results / family, *SHOW_GRADIENTS, f"{LEARNER}.micro_batch_tokens=60", *CASES[case])
+        for name, examples in FAMILY_BATCHES.items():
+            metrics = trainer.step(Batch("rl", examples, lr=0))
+            found[family, case, name] = gradients_seen(trainer), metrics
     found["size when loaded"] = size_when_loaded(folder)
     torch.save(found, results / f"{rank}.pt")
 
@@ -98,6 +113,8 @@ def size_when_loaded(folder):
 def found(llama, tmp_path_factory):
     results, root = tmp_path_factory.mktemp("ranks"), Path(__file__).parents[2]
     save_classifier(llama, results / "classifier")
+    for family in dict(FAMILY_CASES):
+        save(twin_of(family), results / family)
     ranks = [
         subprocess.Popen(
             [sys.executable, "-m", "tests.learner.test_zero", str(rank), llama, results],
@@ -122,6 +139,16 @@ def test_two_ranks_give_the_plain_gradient_at_every_stage(found, case, batch):
     assert relative_error(gradients, expected) < 1e-5
     assert metrics["grad_norm"] == pytest.approx(torch.nn.utils.get_total_norm(expected.values()).item(), rel=1e-4)
     assert metrics["tokens_trained"] == sum(it.trained_tokens for it in BATCHES[batch])
+
+
+@pytest.mark.parametrize(("family", "case"), FAMILY_CASES)
+def test_mixtures_give_the_plain_gradient_with_frozen_routers_also_when_a_rank_misses_an_expert(found, family, case):
+    model = without_towers(twin_of(family))
+    for name, examples in FAMILY_BATCHES.items():
+        gradients, metrics = found[family, case, name]
+        expected = {key: it for key, it in naive_gradients(model, examples).items() if not ROUTER.search(key)}
+        assert relative_error(gradients, expected) < 1e-4
+    assert metrics["experts_idle"] > 0 and metrics["expert_load_max"] > 1
 
 
 @pytest.mark.parametrize("case", CASES)

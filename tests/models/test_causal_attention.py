@@ -1,17 +1,26 @@
 import pytest
 import torch
 
-from raylrl.models.causal_attention import QUERIES_PER_BLOCK, by_blocks, causal_attention
+from raylrl.models.causal_attention import QUERIES_PER_BLOCK, Scoring, by_blocks, causal_attention
 
 
-def naive(query, key, value, scale):
+def naive(query, key, value, scale, window=None, softcap=None, sinks=None):
     key, value = (it.repeat_interleave(query.shape[1] // key.shape[1], dim=1) for it in (key, value))
     is_future = torch.ones(len(query), len(key), dtype=torch.bool).triu(len(key) - len(query) + 1)
-    weights = (torch.einsum("qhd,khd->hqk", query, key) * scale).masked_fill(is_future, -torch.inf).softmax(-1)
+    is_forgotten = torch.ones_like(is_future).tril(len(key) - len(query) - (window or len(key)))
+    scores = torch.einsum("qhd,khd->hqk", query, key) * scale
+    scores = softcap * (scores / softcap).tanh() if softcap else scores
+    scores = scores.masked_fill(is_future | is_forgotten, -torch.inf)
+    total = scores.logsumexp(-1, keepdim=True)
+    weights = (scores - (total if sinks is None else total.logaddexp(sinks[:, None, None]))).exp()
     return torch.einsum("hqk,khd->qhd", weights, value)
 
 
-def errors(fast, queries, keys, key_heads, dtype, offset=0):
+def usual(query, key, value, scale, **scoring):
+    return causal_attention(query, key, value, Scoring(scale, **scoring))
+
+
+def errors(fast, queries, keys, key_heads, dtype, offset=0, **scoring):
     """Of the output, and of the gradients of the query, the key and the value."""
     torch.manual_seed(0)
     shapes = (queries, 6, 32), (queries, 6, 32), (keys, key_heads, 32), (keys, key_heads, 32)
@@ -19,12 +28,12 @@ def errors(fast, queries, keys, key_heads, dtype, offset=0):
     outcomes = []
     for attend, precision in ((fast, dtype), (naive, torch.float64)):
         leaves = [it.to(precision).clone().requires_grad_() for it in inputs]
-        output = attend(*leaves, 0.25)
+        output = attend(*leaves, 0.25, **scoring)
         outcomes.append([output, *torch.autograd.grad(output, leaves, upstream.to(precision))])
     return [((ours - exact).norm() / exact.norm()).item() for ours, exact in zip(*outcomes, strict=True)]
 
 
-@pytest.mark.parametrize("fast", [causal_attention, by_blocks])
+@pytest.mark.parametrize("fast", [usual, by_blocks])
 @pytest.mark.parametrize("key_heads", [1, 2, 6])
 @pytest.mark.parametrize(
     ("queries", "earlier"), [(1, 5), (7, 0), (QUERIES_PER_BLOCK + 1, 0), (2 * QUERIES_PER_BLOCK + 9, 31)]
@@ -33,7 +42,13 @@ def test_outputs_and_gradients_equal_naive_ones(queries, earlier, key_heads, fas
     assert max(errors(fast, queries, queries + earlier, key_heads, torch.float32)) < 1e-5
 
 
+@pytest.mark.parametrize("scoring", [{"window": 1}, {"window": 50}, {"softcap": 1.5}, {"sinks": torch.arange(6.0)}])
+def test_windows_soft_caps_and_sinks_hold_across_blocks(scoring):
+    output, _, _, value = found = errors(usual, 2 * QUERIES_PER_BLOCK + 9, 300, 2, torch.float32, **scoring)
+    assert max([output, value] if scoring.get("window") == 1 else found) < 1e-5  # A lone key's score has no gradient.
+
+
 def test_large_scores_lose_nothing_in_bf16():
     """Scores near 200, as key biases give them. Rounded as they are, they would be off by up to a half."""
-    output, _, _, value = errors(causal_attention, 150, 170, 2, torch.bfloat16, offset=5)
+    output, _, _, value = errors(usual, 150, 170, 2, torch.bfloat16, offset=5)
     assert output < 0.01 and value < 0.01

@@ -55,6 +55,10 @@ CONFIGS |= {
     "facebook/opt-350m": OPT | dict(zip(OPT_DIMENSIONS, (1024, 4096, 24, 16, 512), strict=True)),
     "distilbert/distilbert-base-uncased": CONFIGS["encoder"],
 }
+MIXTURE = {"model_type": "qwen3_moe", "num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768}
+CONFIGS["30B-A3B"] = shaped(QWEN3 | MIXTURE, 2048, 6144, 48, 32, 4)
+# transformers' defaults for these are gpt-oss-120b, DeepSeek-V3 and Qwen3-Next-80B.
+CONFIGS |= {it: {"model_type": it} for it in ("gpt_oss", "deepseek_v3", "qwen3_next")}
 QWEN3_POLICIES = ["Qwen/Qwen3-0.6B", "Qwen/Qwen3-8B", "Qwen/Qwen3-32B"]
 TASKS = [it for it in BUILT_IN if it != "prompts"]  # That one has no rows or rewards of its own.
 HARDWARE = [(1, 24), (1, 80), (8, 80), (64, 80)]

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -11,7 +13,7 @@ from raylrl.sizing import memory
 from raylrl.sizing.fitting import plan_for
 from raylrl.sizing.memory import estimate, layer_bytes_per_token
 from raylrl.sizing.roles import roles_of
-from tests.sizing.shapes import GB, one_policy, with_reward_model
+from tests.sizing.shapes import GB, on, one_policy, with_reward_model
 
 # Qwen2.5-7B. A layer has q and o, k and v, their three biases, three feed-forward maps and two norms.
 LAYER = 2 * 3584 * 3584 + 2 * 3584 * 512 + (3584 + 2 * 512) + 3 * 3584 * 18944 + 2 * 3584
@@ -96,11 +98,12 @@ def test_only_adapted_layers_keep_activations(folders):
     assert some.parts["activations"] / every.parts["activations"] == pytest.approx((8 + 1) / (28 + 1))
 
 
-def test_the_head_holds_a_chunk_of_logits_unless_the_model_cannot_be_packed(folders):
+def test_the_head_holds_a_chunk_of_logits_unless_it_cannot_be_chunked(folders):
     assert bytes_of(one_policy(folders["7B"], "learner.zero=3"), "policy learner", "head") == [
         2**27 * 12 + 152064 * 3584 * 2
     ]
-    assert bytes_of(one_policy(folders["gpt2"], profile="gpu"), "policy learner", "head") == [512 * 50257 * 24]
+    role = roles_of(one_policy(folders["gpt2"], profile="gpu"))[0]
+    assert memory.head_bytes(replace(role, shape=replace(role.shape, chunks_head=False))) == 512 * 50257 * 24
 
 
 def test_the_cpu_bucket_is_the_learners():
@@ -121,6 +124,28 @@ def test_the_cpu_bucket_is_the_learners():
 )
 def test_an_engine_holds_weights_and_its_least_cache(folders, words, expected):
     assert expected == bytes_of(one_policy(folders["7B"], *words), "policy engines", "weights", "cache")
+
+
+@pytest.mark.parametrize(
+    ("model", "cache"),
+    [
+        ("gpt_oss", 18 * (8192 + 128) * 2 * 8 * 64 * 2),  # Every other layer has a window.
+        ("deepseek_v3", 61 * 4096 * (512 + 64) * 2),
+        ("qwen3_next", 12 * 8192 * 2 * 2 * 256 * 2 + 36 * (32 * 128 * 128 + 4 * 8192) * 4),
+    ],
+)
+def test_windows_latent_keys_and_recurrent_state_are_cached_as_they_are(folders, model, cache):
+    assert bytes_of(one_policy(folders[model]), "policy engines", "cache") == [cache]
+
+
+def test_a_mixture_has_its_published_sizes_and_trains_on_one_card_only_in_4_bits(folders):
+    job = one_policy(folders["30B-A3B"], profile="gpu")
+    shape = roles_of(one_policy(folders["30B-A3B"]))[0].shape
+    assert (shape.parameters, shape.active) == pytest.approx((30.5e9, 3.3e9), rel=0.02)
+    assert shape.frozen == 48 * 128 * 2048  # The routers.
+    with pytest.raises(UsageError, match=r"quantization=int4"):
+        plan_for(on(job, 1))
+    assert plan_for(on(job.changed({"models": {"policy": {"quantization": "int4"}}}), 1))
 
 
 def test_a_quantised_judge_is_counted_at_its_bits(folders):

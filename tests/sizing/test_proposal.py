@@ -39,7 +39,8 @@ def planned(job, gpus, gpu_memory_gb=80, **cluster):
     assert total_gpus(run_resources(fit_to_gpus)) <= gpus
     assert all(gb <= 0.95 * gpu_memory_gb + 1e-6 for gb in loads(fit_to_gpus, gpu_memory_gb))
     for role in (it for it in roles_of(fit_to_gpus) if it.is_vllm):
-        one_sequence = 2 * role.shape.layers * max(role.shape.key_heads // role.width, 1) * role.shape.head_dim * 2
+        layer = role.shape.widest
+        one_sequence = 2 * role.shape.layers * max(layer.key_heads // role.width, 1) * layer.head_dim * 2
         parts = estimate_of(role).parts
         rest = role.model.gpu_memory_utilization * gpu_memory_gb - sum(parts.values()) + parts["cache"]
         assert (role.model.engine_kwargs.get("kv_cache_memory_bytes") or rest * GB) > one_sequence * role.context

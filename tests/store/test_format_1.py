@@ -93,6 +93,11 @@ async def test_it_resumes_with_its_state_its_logs_its_weights_and_its_moments():
         assert all(torch.equal(moments[name], it.flatten()) for name, it in stored(kind).items())
 
 
+def test_it_goes_on_training_any_routers():
+    assert job_of("config=run/config.yaml", task=PLAIN_TASK).settings.models["policy"].train_routers
+    assert not job_of("config=run/config.yaml", "output=new", task=PLAIN_TASK).settings.models["policy"].train_routers
+
+
 def test_it_goes_on_reading_a_tables_numbers_as_numbers():
     assert job_of("config=run/config.yaml", task=PLAIN_TASK).settings.data.typed_cells
     assert not job_of("config=run/config.yaml", "output=new", task=PLAIN_TASK).settings.data.typed_cells

@@ -2,7 +2,9 @@
 
 import torch
 
+from benchmarks.families import config_of
 from raylrl.commands.selftest.tiny import EOS, tiny_model, tiny_tokenizer
+from raylrl.models.twin import random_model, twin_config
 
 CALL = '<tool_call>{"name": "add", "arguments": {"a": 2, "b": 3}}</tool_call>'
 BROKEN_CALL = '<tool_call>{"name": "add", "arguments": {"a": 2,</tool_call>'
@@ -20,6 +22,22 @@ def save_caller(folder):
     model.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return folder
+
+
+def twin_of(family, **changes):
+    """A tiny random model of a family in `benchmarks.families`. Its window, if it has one, is 8 tokens."""
+    config = twin_config(config_of(family))
+    config.get_text_config().update(changes)
+    return random_model(config)
+
+
+def leaky_model(monkeypatch):
+    """Its feed-forward layers also read the token before, which in a pack may be another branch's."""
+    from transformers.models.helium.modeling_helium import HeliumMLP
+
+    own = HeliumMLP.forward
+    monkeypatch.setattr(HeliumMLP, "forward", lambda self, x: own(self, x + torch.nn.functional.pad(x, (0, 0, 1, -1))))
+    return tiny_model("helium", head_dim=16)
 
 
 def gap(first, second):

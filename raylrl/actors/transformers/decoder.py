@@ -2,19 +2,18 @@
 
 import functools
 import random
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import DynamicCache, RepetitionPenaltyLogitsProcessor, TopKLogitsWarper, TopPLogitsWarper
+from transformers import RepetitionPenaltyLogitsProcessor, TopKLogitsWarper, TopPLogitsWarper
 
-from raylrl.actors.transformers.kv_cache import DECODE_ATTENTION, BatchCache, Past
-from raylrl.actors.transformers.shared_cache import SHARED_ATTENTION, SharedCache
+from raylrl.actors.transformers.plain_cache import PlainCache
+from raylrl.actors.transformers.shared_cache import SharedCache
 from raylrl.errors import UsageError
 from raylrl.models.logits import sampling_logits
-from raylrl.models.prefix_sharing import shared_length, sharing_obstacle
 from raylrl.records import Completion, Request
 
 
@@ -84,41 +83,23 @@ class Stream:
 class Decoder:
     """Not thread-safe. `version` is recorded with each token."""
 
-    def __init__(self, model: Any, stop_ids: list[int]) -> None:
-        self._new_cache = BatchCache if sharing_obstacle(model.config) else SharedCache
-        if self._new_cache is SharedCache:
-            model.set_attn_implementation(SHARED_ATTENTION)
-        elif model.config._attn_implementation == "sdpa" and model._can_set_attn_implementation():
-            model.set_attn_implementation(DECODE_ATTENTION)
-        self.model = model
-        self.stop_ids = stop_ids
+    def __init__(self, model: Any, stop_ids: list[int], new_cache: Callable[[Any], SharedCache | PlainCache]) -> None:
+        self.model, self.stop_ids, self._new_cache = model, stop_ids, new_cache
         self.version = 0
         self.running: list[Stream] = []
-        self._cache = self._new_cache()
+        self._cache = new_cache(model)
 
     @torch.inference_mode()
     def admit(self, groups: Sequence[Sequence[Stream]]) -> None:
         """Prefills each group's prompt once, samples first tokens, and adds the unfinished streams to the batch."""
-        prefill, previous, added = DynamicCache(), list[int](), []
+        added: list[Any] = []
         for group in sorted(groups, key=lambda group: group[0].request.prompt_ids):
-            prompt = group[0].request.prompt_ids
-            logits, past = self._prefill(prompt, previous, prefill)
-            previous = prompt
+            logits, prompt = self._cache.prefill(group[0].request.prompt_ids)
             self._sample(group, logits.expand(len(group), -1))
             if unfinished := [stream for stream in group if not stream.is_finished]:
                 self.running += unfinished
-                added.append((past, len(unfinished)))
-        if added:
-            self._cache.add(added, room=max(it.tokens_left for it in self.running))
-
-    def _prefill(self, prompt: list[int], previous: list[int], cache: Any) -> tuple[Tensor, Past]:
-        """`cache` holds `previous`. What the two share, such as a system prompt, is not computed again."""
-        shared = shared_length(previous, prompt[:-1])
-        if shared < len(previous):
-            cache.crop(shared - len(previous))
-        ids = torch.tensor([prompt[shared:]], device=self.model.device)
-        logits = self.model(input_ids=ids, past_key_values=cache, use_cache=True, logits_to_keep=1).logits
-        return logits[:, -1], [(layer.keys[0], layer.values[0]) for layer in cache.layers]
+                added.append((prompt, len(unfinished)))
+        self._cache.add(added)
 
     @torch.inference_mode()
     def step(self) -> None:
@@ -127,12 +108,8 @@ class Decoder:
             return
         device = self.model.device
         positions = torch.tensor([[stream.cached_length] for stream in self.running], device=device)
-        output = self.model(
-            input_ids=torch.tensor([stream.completion.token_ids[-1:] for stream in self.running], device=device),
-            position_ids=positions,
-            **self._cache.inputs(positions),
-        )
-        self._sample(self.running, output.logits[:, -1])
+        tokens = torch.tensor([stream.completion.token_ids[-1:] for stream in self.running], device=device)
+        self._sample(self.running, self._cache.step(tokens, positions))
         if all(stream.is_finished for stream in self.running):
             self.clear()
         for row in reversed(range(len(self.running))):
@@ -142,7 +119,7 @@ class Decoder:
                 self.running.pop()
 
     def clear(self) -> None:
-        self.running, self._cache = [], self._new_cache()
+        self.running, self._cache = [], self._new_cache(self.model)
 
     def _sample(self, streams: Sequence[Stream], logits: Tensor) -> None:
         """logits: [streams, vocabulary]."""

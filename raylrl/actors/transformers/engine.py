@@ -12,19 +12,17 @@ from torch import Tensor
 from raylrl.actors.cpu import release_freed_memory
 from raylrl.actors.engine import Engine
 from raylrl.actors.model_thread import ModelThread
-from raylrl.actors.transformers.decoder import Decoder, Patterns, Stream
-from raylrl.actors.transformers.packed_linear import pack_linears
-from raylrl.errors import UsageError
-from raylrl.models.logits import use_fp32_head
-from raylrl.models.prefix_sharing import sharing_obstacle
-from raylrl.models.weights import add_lora, load_model, trained_tensors
+from raylrl.actors.transformers.decoder import Patterns, Stream
+from raylrl.actors.transformers.decoding_path import DecodingPath
+from raylrl.models.logits import plain_logprobs
+from raylrl.models.quantization import quantize_in_place
+from raylrl.models.weights import choose_trained, load_model, trained_tensors, without_towers
 from raylrl.records import Completion, Request, derive_seed
 from raylrl.sync.channel import Channel
 from raylrl.sync.layout import WeightLayout, WeightProbe
 from raylrl.sync.tensors import checksum
 
 GATHER_S = 0.03  # A step's requests arrive within moments of each other, and are cheaper to prefill together.
-ATTENTION_LAYERS = {"full_attention", "sliding_attention"}
 
 
 @dataclass(eq=False)
@@ -37,18 +35,14 @@ class TransformersEngine(Engine):
     """One thread does all work on the model, so new weights arrive between two tokens."""
 
     async def start(self) -> None:
-        model = load_model(self.folder, self.dtype).to(self.device)
-        if others := set(getattr(model.config, "layer_types", None) or []) - ATTENTION_LAYERS:
-            raise UsageError(
-                f"The transformers engine cannot run {', '.join(sorted(others))} layers. "
-                f"Set models.{self.chat.name}.engine=vllm."
-            )
-        if self.lora_config:
-            add_lora(model, self.settings.lora)
-        use_fp32_head(model)
-        self._packed = {} if sharing_obstacle(model.config) else pack_linears(model)
+        model = without_towers(load_model(self.folder, self.dtype))
+        path = DecodingPath.of(model, self.chat.max_length)
+        if self.is_trained:
+            choose_trained(model, self.settings)
+        if self.settings.quantization == "int4":
+            quantize_in_place(model, self.device)
+        self._decoder, self._packed = path.prepare(model.to(self.device).eval(), self.chat.stop_ids)
         self._weights = trained_tensors(model)
-        self._decoder = Decoder(model.eval(), self.chat.stop_ids)
         self._patterns = Patterns(self.chat.tokenizer, len(model.get_input_embeddings().weight), self.chat.stop_ids)
         # Rounding depends on what else is in the batch. With room for one stream, each group runs alone.
         self._max_streams = 1 if self.is_deterministic else self.settings.sequences_at_once
@@ -119,9 +113,7 @@ class TransformersEngine(Engine):
 
     @torch.inference_mode()
     def _logprobs(self, ids: list[int]) -> list[float]:
-        tokens = torch.tensor(ids, device=self.device)
-        logits = self._decoder.model(input_ids=tokens[None, :-1], use_cache=False).logits[0]
-        return logits.float().log_softmax(-1).gather(1, tokens[1:, None])[:, 0].tolist()
+        return plain_logprobs(self._decoder.model, torch.tensor(ids, device=self.device)).tolist()
 
     async def _stale_tensors(self, expected: WeightProbe) -> list[str]:
         return await self._thread.run(
@@ -130,7 +122,7 @@ class TransformersEngine(Engine):
 
     def _held(self) -> Iterator[tuple[str, Tensor]]:
         """Every copy of each trained tensor."""
-        yield from self._weights.items()
+        yield from ((name, it.to(self.dtype)) for name, it in self._weights.items())  # transformers keeps some in fp32.
         yield from (
             (name, it.weight.to_dense().to(self.dtype)) for name, it in self._packed.items() if name in self._expected
         )

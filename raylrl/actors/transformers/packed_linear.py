@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from raylrl.models.architecture import Architecture, is_within
+
 TYPICAL_ROWS = 16
 
 
@@ -30,10 +32,12 @@ def pack_linears(model: Any) -> dict[str, PackedLinear]:
     if not (model.device.type == "cpu" and platform.machine() == "x86_64" and torch.backends.mkldnn.is_available()):
         return {}
     first_names, packed = {id(tensor): name for name, tensor in model.named_parameters()}, {}
-    head = list(model.get_output_embeddings().modules())
+    head, routers = list(model.get_output_embeddings().modules()), Architecture.of(model).routers
     for path in [path for path, it in model.named_modules() if type(it) is nn.Linear and ".lora_" not in path]:
         linear = model.get_submodule(path)
         dtype = torch.float32 if linear in head else linear.weight.dtype
+        if is_within(path, routers):  # Some mixtures read their router's weight themselves.
+            continue
         if dtype == torch.float32 or torch.ops.mkldnn._is_mkldnn_bf16_supported():
             packed[first_names[id(linear.weight)]] = replacement = PackedLinear(linear, dtype)
             model.set_submodule(path, replacement)

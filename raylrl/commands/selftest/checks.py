@@ -12,7 +12,7 @@ from typing import Any
 from raylrl.cluster.nodes import Node
 from raylrl.cluster.resources import learner_resources, pool_resources
 from raylrl.commands.selftest.results import Check, Outcome, Results
-from raylrl.commands.selftest.testbed import SHARED_GPU, Testbed
+from raylrl.commands.selftest.testbed import SHARED_GPU, Testbed, why_no_vllm
 from raylrl.commands.selftest.tiny import EOS, random_groups
 from raylrl.commands.smoke import parity
 from raylrl.errors import RunError
@@ -113,8 +113,8 @@ async def check_engine(engine: str, testbed: Testbed, results: Results) -> None:
     }
     if engine == testbed.usual_engine:
         checks[f"{engine}: killed engine"] = no_nccl or _Roles.killed_engine
-    if engine == "vllm" and testbed.why_no_vllm:
-        checks = dict.fromkeys(checks, testbed.why_no_vllm)
+    if engine == "vllm" and (reason := why_no_vllm(testbed.gpus)):
+        checks = dict.fromkeys(checks, reason)
     await results.add_all(roles(), checks)
 
 

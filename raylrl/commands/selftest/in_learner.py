@@ -1,19 +1,20 @@
 """The checks that run inside a learner's workers, on every rank."""
 
 import time
+from dataclasses import replace
 from typing import Any
 
 import ray
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoModelForCausalLM
 
-from raylrl.commands.selftest.results import Outcome
+from raylrl.commands.selftest.results import Outcome, outcome
 from raylrl.commands.selftest.tiny import EOS, naive_logprobs, random_groups
 from raylrl.config.overrides import merge
 from raylrl.config.settings import Settings
-from raylrl.learner.attention import branch_by_branch, kernel_fault, variable_length
+from raylrl.learner.attention import branch_by_branch, fused, kernel_fault
 from raylrl.learner.compiled_head import compile_head
 from raylrl.learner.head import ChunkedHead
 from raylrl.learner.snapshot import restore, snapshot
@@ -29,10 +30,14 @@ MICRO_BATCH_TOKENS = 40  # So that a step has several.
 def attention(learner: Learner, settings: Settings) -> Outcome:
     if not _has_bf16(learner):
         return NO_BF16
-    device, config = learner.model.device, AutoConfig.from_pretrained(settings.models["policy"].path)
-    kernel = variable_length if device.type == "cuda" else branch_by_branch
-    fault = kernel_fault(kernel, config, device, torch.bfloat16)
-    return _outcome(not fault, fault or f"{kernel.__name__} and its gradients match explicit attention, in bf16")
+    device, plain = learner.model.device, learner.model.module.architecture.attention[0]
+    kernel = fused if device.type == "cuda" else branch_by_branch
+    kinds = plain, replace(plain, window=1), replace(plain, window=1, softcap=1), replace(plain, has_sinks=True)
+    fault = next(filter(None, (kernel_fault(kernel, it, device, torch.bfloat16) for it in kinds)), None)
+    return outcome(
+        not fault,
+        fault or f"{kernel.__name__} and its gradients match explicit attention in bf16, with windows, caps and sinks",
+    )
 
 
 def head(learner: Learner, settings: Settings, is_compiled: bool) -> Outcome:
@@ -40,7 +45,7 @@ def head(learner: Learner, settings: Settings, is_compiled: bool) -> Outcome:
         return NO_BF16
     compiler = None if is_compiled else lambda function: function
     fault = compile_head(ChunkedHead(torch.nn.Parameter(), []), learner.model.device, torch.bfloat16, compiler)
-    return _outcome(not fault, fault or "it and its gradients match a plain log-softmax, in bf16")
+    return outcome(not fault, fault or "it and its gradients match a plain log-softmax, in bf16")
 
 
 def zero_stage(learner: Learner, settings: Settings, stage: int) -> Outcome:
@@ -56,7 +61,7 @@ def zero_stage(learner: Learner, settings: Settings, stage: int) -> Outcome:
         found.append((error <= MAX_GRADIENT_ERROR[dtype], f"{error:.1g} in {dtype}{' with offload' * offload}"))
     where = f"on {dist.get_world_size()} workers over {dist.get_backend()}"
     errors = ", ".join(text for _, text in found)
-    return _outcome(all(it for it, _ in found), f"{where}, the gradient is off by {errors}")
+    return outcome(all(it for it, _ in found), f"{where}, the gradient is off by {errors}")
 
 
 def save_and_resume(learner: Learner, settings: Settings, place: str) -> Outcome:
@@ -73,7 +78,7 @@ def save_and_resume(learner: Learner, settings: Settings, place: str) -> Outcome
     error = _ratio_of_norms(_masters(resumed) - _masters(unbroken), _masters(unbroken) - before, learner)
     # A GPU sums gradients in an order that varies, and Adam magnifies that where they are near zero.
     limit = 0.05 if learner.model.device.type == "cuda" else 0
-    return _outcome(error <= limit, f"the next update is off an unbroken learner's by {error:.1g}")
+    return outcome(error <= limit, f"the next update is off an unbroken learner's by {error:.1g}")
 
 
 def kill_in_next_broadcast(learner: Learner, engine: Any) -> None:
@@ -89,10 +94,6 @@ def kill_in_next_broadcast(learner: Learner, engine: Any) -> None:
             send(flat)
 
         channel.broadcast = broadcast  # type: ignore[method-assign]
-
-
-def _outcome(has_passed: bool, found: str) -> Outcome:
-    return "passed" if has_passed else "failed", found
 
 
 def _has_bf16(learner: Learner) -> bool:

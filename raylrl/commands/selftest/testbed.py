@@ -48,15 +48,8 @@ class Testbed:
         return 0.05 if self.gpus else 1e-4
 
     @property
-    def why_no_vllm(self) -> str | None:
-        if not util.find_spec("vllm"):
-            return "vLLM is not installed"
-        is_for_cpus = "cpu" in (version_of("vllm") or "cpu")  # Another CPU build goes by a name of its own.
-        return None if is_for_cpus != bool(self.gpus) else "this build of vLLM is for other hardware"
-
-    @property
     def usual_engine(self) -> str:
-        return "vllm" if self.gpus and not self.why_no_vllm else "transformers"
+        return "vllm" if self.gpus and not why_no_vllm(self.gpus) else "transformers"
 
     def write_model(self) -> None:
         """Stored in bf16, as published models are. Every attention kernel takes heads of this size."""
@@ -92,6 +85,13 @@ async def on_every_node(function: Callable[..., Any], *arguments: Any) -> list[A
     places = (NodeAffinitySchedulingStrategy(it.id, soft=False) for it in live_nodes())
     calls = gather_or_cancel(task.options(scheduling_strategy=it).remote(*arguments) for it in places)
     return await asyncio.wait_for(calls, ANSWER_S)
+
+
+def why_no_vllm(gpus: int) -> str | None:
+    if not util.find_spec("vllm"):
+        return "vLLM is not installed"
+    is_for_cpus = "cpu" in (version_of("vllm") or "cpu")  # Another CPU build goes by a name of its own.
+    return None if is_for_cpus != bool(gpus) else "this build of vLLM is for other hardware"
 
 
 def version_of(package: str) -> str | None:

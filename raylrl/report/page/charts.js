@@ -2,6 +2,7 @@ const COLOURS = ["#2f6fdb", "#e07b18", "#1f9d6b", "#c23f7a", "#8358d6", "#9a8a16
 const DASHES = ["solid", "dot", "dash", "dashdot"];
 const NOT_A_PART = new RegExp(
   "^(reward|loss|grad_norm|lr|kl(_per_reply|_coef)?|clip_fraction|entropy(_sampled)?|value(_loss)?|skipped|" +
+    "importance_(capped|masked)|expert_load_max|experts_idle|" +
     "(logprob|sync)_gap|staleness_max|reply_tokens|truncated|flat_groups|tokens_(trained|computed)|" +
     "nonfinite_updates|replicas|length_reward_correlation)$",
 );

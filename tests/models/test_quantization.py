@@ -1,0 +1,132 @@
+import json
+
+import numpy as np
+import pytest
+import torch
+from peft import PeftModel
+from safetensors.torch import load_file, save_file
+
+from raylrl.actors.transformers.engine import TransformersEngine
+from raylrl.actors.vllm_engine import VllmEngine
+from raylrl.commands.selftest.tiny import naive_logprobs, random_groups, save, tiny_model
+from raylrl.errors import UsageError
+from raylrl.learner.snapshot import export
+from raylrl.models.merge import model_folder
+from raylrl.models.quantization import Dequantize, quantizable, quantize
+from raylrl.models.weights import load_model
+from raylrl.records import Batch, Example
+from raylrl.training.preflight import check_run_models
+from tests.support.learner import SHOW_GRADIENTS, gradients_seen, relative_error, trainer_of
+from tests.support.local import PLAIN_TASK, job_of
+from tests.support.models import gap, twin_of
+
+pytestmark = pytest.mark.usefixtures("process_group")
+INT4, LORA = "models.policy.quantization=int4", "models.policy.lora.rank=4"
+PROBE = Example(np.arange(3, 20), 1)
+
+
+def job_for(folder, *words):
+    return job_of(f"models.policy.path={folder}", "models.policy.dtype=float32", *words, task=PLAIN_TASK)
+
+
+def restored(weight):
+    packed, scales = quantize(weight)
+    return Dequantize(scales, torch.float32)(packed)
+
+
+def stored_as(folder, tensors, **scheme):
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | {"quantization_config": scheme}))
+    return folder
+
+
+def test_each_weight_is_within_half_a_step_of_its_groups_scale():
+    weight = torch.randn(3, 64, 128, generator=torch.Generator().manual_seed(0)) * torch.logspace(-4, 2, 64)[:, None]
+    weight[0, 0] = 0
+    half_step = weight.unflatten(-1, (4, 32)).abs().amax(-1).repeat_interleave(32, -1) / 15
+    assert ((restored(weight) - weight).abs() <= 1.07 * half_step).all()  # The scale is rounded to bf16.
+    assert sum(it.nbytes for it in quantize(weight)) * 8 / weight.numel() == 4.5
+
+
+@pytest.mark.parametrize(("family", "zero"), [("Qwen3", 0), ("Qwen3-MoE", 2)])
+async def test_lora_over_4_bits_is_lora_over_the_rounded_model_in_the_learner_and_the_engine(tmp_path, family, zero):
+    whole = save(model := twin_of(family), tmp_path / "whole")
+    unrounded, names = naive_logprobs(model, PROBE), quantizable(model)
+    for tensor in map(model.get_parameter, names):
+        tensor.data = restored(tensor.data)
+    words = *SHOW_GRADIENTS, LORA, f"models.policy.learner.zero={zero}"
+    ours, plain = trainer_of(whole, *words, INT4), trainer_of(save(model, tmp_path / "rounded"), *words)
+    await (engine := TransformersEngine("policy", job_for(whole, LORA, INT4).settings, True)).start()
+    assert gap(await engine.logprobs(PROBE.ids.tolist()), ours.probe(PROBE.ids)) < 1e-4
+    assert gap(unrounded, ours.probe(PROBE.ids)) > 0.01 and any("experts" in it for it in names) == ("MoE" in family)
+    for trainer in (ours, plain, ours, plain):
+        trainer.step(Batch("rl", random_groups(), lr=1e-2))
+    assert relative_error(gradients_seen(ours), gradients_seen(plain)) < 1e-4
+    export(ours.model, "policy", ours.settings.models["policy"], tmp_path / "out")
+    assert gap(naive_logprobs(PeftModel.from_pretrained(model, tmp_path / "out"), PROBE), ours.probe(PROBE.ids)) < 1e-4
+
+
+@pytest.mark.vllm
+@pytest.mark.long
+async def test_vllm_holds_the_same_4_bits_as_the_learner(tmp_path):
+    whole, ids = save(model := twin_of("Qwen3").bfloat16(), tmp_path), PROBE.ids.tolist()
+    words = INT4, "models.policy.engine=vllm", "models.policy.dtype=bfloat16", "models.policy.max_model_len=256"
+    await (engine := VllmEngine("policy", job_for(whole, *words).settings, False)).start()
+    try:
+        served = torch.tensor(await engine.logprobs(ids))
+    finally:
+        engine.stop()
+    learned = torch.tensor(trainer_of(whole, INT4, LORA).probe(ids))
+    assert (served - learned).abs().mean() < (served - naive_logprobs(model, PROBE)).abs().mean() / 3
+
+
+def test_an_fp8_checkpoint_trains_as_a_bf16_copy(tmp_path):
+    folder = save(tiny_model("qwen3", hidden_size=128, intermediate_size=256).bfloat16(), tmp_path / "fp8")
+    tensors, expected = load_file(folder / "model.safetensors"), {}
+    for name in [it for it in tensors if it.endswith("_proj.weight")]:
+        scales = 2.0 ** -torch.randint(6, 9, [-(-it // 128) for it in tensors[name].shape])
+        of_weights = torch.kron(scales, torch.ones(128, 128))[: len(tensors[name])]
+        tensors |= {name: (tensors[name] / of_weights).to(torch.float8_e4m3fn), f"{name}_scale_inv": scales}
+        expected[name] = tensors[name].float() * of_weights
+    stored_as(folder, tensors, quant_method="fp8", activation_scheme="dynamic", weight_block_size=[128, 128])
+    assert_trains_from(folder, expected, tmp_path / "out")
+
+
+def test_an_mxfp4_checkpoint_trains_as_a_bf16_copy(tmp_path):
+    folder = save(twin_of("gpt-oss").bfloat16(), tmp_path / "mxfp4")
+    tensors, expected = load_file(folder / "model.safetensors"), {}
+    magnitudes = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])  # E2M1, from the OCP's specification.
+    for name in [it for it in tensors if it.endswith("_proj") and "experts" in it]:
+        experts, inputs, outputs = tensors.pop(name).shape
+        codes = torch.randint(16, (experts, outputs, inputs // 32, 32), dtype=torch.uint8)
+        exponents = torch.randint(-7, -4, codes.shape[:-1])
+        tensors[f"{name}_blocks"] = codes[..., ::2] | codes[..., 1::2] << 4
+        tensors[f"{name}_scales"] = (exponents + 127).byte()
+        values = torch.cat([magnitudes, -magnitudes])[codes.long()] * 2.0 ** exponents[..., None]
+        expected[name] = values.flatten(2).mT
+    assert_trains_from(stored_as(folder, tensors, quant_method="mxfp4"), expected, tmp_path / "out")
+
+
+def assert_trains_from(folder, expected, destination):
+    with pytest.raises(UsageError, match=r"Set models\.policy\.quantization=none to train a bf16 copy"):
+        check_run_models(job_for(folder))
+    check_run_models(job := job_for(folder, "models.policy.quantization=none"))
+    copy = load_model(model_folder(job.settings.models["policy"]), torch.float32)
+    assert expected and all(torch.equal(copy.get_parameter(name), it) for name, it in expected.items())
+    trainer = trainer_of(folder, "models.policy.quantization=none")
+    trainer.step(Batch("rl", random_groups(), lr=1e-3))
+    export(trainer.model, "policy", trainer.settings.models["policy"], destination)
+    assert gap(naive_logprobs(load_model(destination, "auto"), PROBE), trainer.probe(PROBE.ids)) < 1e-4
+
+
+@pytest.mark.parametrize("words", [[INT4], [INT4, LORA, "models.policy.learner.zero=3"]])
+def test_4_bits_are_refused_without_lora_or_with_sharding(llama, words):
+    with pytest.raises(UsageError, match="frozen and not sharded"):
+        check_run_models(job_for(llama, *words))
+
+
+def test_a_method_that_cannot_be_undone_is_refused_with_the_way_out(tmp_path):
+    folder = stored_as(save(tiny_model(), tmp_path), {}, quant_method="awq", bits=4)
+    with pytest.raises(UsageError, match=r"quantised by awq.*the model that it was made from"):
+        check_run_models(job_for(folder, LORA))
