@@ -26,13 +26,22 @@ SHAPES = {
     "tiny": ("llama", 64, 96, 2, 4, 2, 16, 384),
     "SmolLM2-135M": ("llama", 576, 1536, 30, 9, 3, 64, 49152),
     "Qwen3-0.6B": ("qwen3", 1024, 3072, 28, 16, 8, 128, 151936),
+    "windowed": ("gemma3_text", 640, 2048, 16, 4, 1, 128, 32768),
+    "mixture": ("qwen3_moe", 512, 1024, 12, 8, 2, 64, 32768),
+    "hybrid": ("qwen3_5_text", 640, 2048, 12, 4, 2, 128, 32768),
+}
+BEYOND_THE_SHAPE = {
+    "windowed": {"sliding_window": 128},
+    "mixture": {"num_experts": 16, "num_experts_per_tok": 4, "moe_intermediate_size": 256},
+    "hybrid": {"linear_num_key_heads": 4, "linear_num_value_heads": 8},
 }
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
 def measure(steps, shape="SmolLM2-135M", work=(4, 5, 400, 32), budget=768):
     kind, *sizes = SHAPES[shape]
-    config = AutoConfig.for_model(kind, **dict(zip(KEYS.split(), sizes, strict=True)), tie_word_embeddings=True)
+    fields = dict(zip(KEYS.split(), sizes, strict=True)) | BEYOND_THE_SHAPE.get(shape, {})
+    config = AutoConfig.for_model(kind, **fields, tie_word_embeddings=True)
     dtype = torch.bfloat16 if DEVICE == "cuda" or torch.cpu._is_avx512_bf16_supported() else torch.float32
     with torch.device(DEVICE):
         module = LogProbModel(AutoModelForCausalLM.from_config(config), stop_ids=[0]).train()
@@ -50,8 +59,10 @@ def measure(steps, shape="SmolLM2-135M", work=(4, 5, 400, 32), budget=768):
         flops = 3 * forward_flops(config, prompts=prompts * group_size // groups, group_size=groups, **lengths)
         tokens, step_s = prompts * group_size * (prompt_tokens + new_tokens), median(seconds)
         times = {"median_s": step_s, "fastest_s": min(seconds), "slowest_s": max(seconds)}
-        rates = {"sequence_tokens_per_s": tokens / step_s, "mfu": flops / step_s / peak}
-        yield {"shape": shape, "device": DEVICE, "shared": is_shared, **times, **rates}
+        rates = {"sequence_tokens_per_s": tokens / step_s}
+        if shape not in BEYOND_THE_SHAPE:  # `forward_flops` counts a Llama's layers.
+            rates["mfu"] = flops / step_s / peak
+        yield {"shape": shape, "parameters": module.model.num_parameters(), "device": DEVICE, "shared": is_shared, **times, **rates}
 
 
 def _examples(config, prompts, group_size, prompt_tokens, new_tokens):

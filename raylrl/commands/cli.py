@@ -20,7 +20,7 @@ COMMANDS = {
     "eval": ("raylrl.commands.evaluate", "task=NAME", "evaluate a model without training"),
     "export": ("raylrl.commands.export", "RUN_DIR step=N", "write a standard model from a checkpoint"),
     "view": ("raylrl.commands.view", "RUN_DIR [RUN_DIR ...]", "open a run's page, or compare runs"),
-    "selftest": ("raylrl.commands.selftest.command", "", "prove this machine or cluster, on tiny models"),
+    "selftest": ("raylrl.commands.selftest.command", "[models.policy.path=M]", "prove this hardware, or a model"),
 }
 WITHOUT_A_TASK = ("export", "view", "selftest")
 HELP = {"-h", "--help"}

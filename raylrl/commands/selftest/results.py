@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Literal, TypeVar
 
 from raylrl.console import print_results
-from raylrl.errors import RunError
+from raylrl.errors import RunError, UsageError
 
 T = TypeVar("T")
 CheckStatus = Literal["passed", "failed", "not run"]
@@ -17,6 +17,10 @@ Check = Callable[[T], Awaitable[Outcome | str]] | str
 
 The function returns what it found if it passes, or any other outcome that leaves the roles fit for the next check.
 """
+
+
+def outcome(has_passed: bool, found: str) -> Outcome:
+    return "passed" if has_passed else "failed", found
 
 
 @dataclass(frozen=True)
@@ -37,6 +41,14 @@ class Results:
         self._since = time.monotonic()
         print_results([f"{status:<9}{check:<30}{detail.strip()}"])
 
+    def attempt(self, name: str, check: Callable[[], Outcome]) -> bool:
+        """Runs a check that needs no roles. Returns whether it passed."""
+        try:
+            self.add(name, *check())
+        except Exception as error:
+            self.add(name, "failed", _cause(error))
+        return self.rows[-1].status == "passed"
+
     async def add_all(self, roles: AbstractAsyncContextManager[T], checks: Mapping[str, Check[T]]) -> None:
         """The checks share `roles`. If those do not start, the first check fails with that cause."""
         waiting = {name: it for name, it in checks.items() if not isinstance(it, str)}
@@ -50,9 +62,13 @@ class Results:
                         del waiting[name]
         except Exception as error:
             failed, *later = waiting or [f"stopping after {list(checks)[-1]}"]
-            self.add(failed, "failed", str(error) if isinstance(error, RunError) else repr(error))
+            self.add(failed, "failed", _cause(error))
             for name in later:
                 self.add(name, "not run", f"its roles ended when {failed} failed")
         for name, reason in checks.items():
             if isinstance(reason, str):
                 self.add(name, "not run", reason)
+
+
+def _cause(error: Exception) -> str:
+    return str(error) if isinstance(error, RunError | UsageError) else repr(error)
