@@ -62,7 +62,14 @@ def measure(steps, shape="SmolLM2-135M", work=(4, 5, 400, 32), budget=768):
         rates = {"sequence_tokens_per_s": tokens / step_s}
         if shape not in BEYOND_THE_SHAPE:  # `forward_flops` counts a Llama's layers.
             rates["mfu"] = flops / step_s / peak
-        yield {"shape": shape, "parameters": module.model.num_parameters(), "device": DEVICE, "shared": is_shared, **times, **rates}
+        yield {
+            "shape": shape,
+            "parameters": module.model.num_parameters(),
+            "device": DEVICE,
+            "shared": is_shared,
+            **times,
+            **rates,
+        }
 
 
 def _examples(config, prompts, group_size, prompt_tokens, new_tokens):

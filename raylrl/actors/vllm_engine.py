@@ -72,6 +72,8 @@ class ErrorLog:
 
 class VllmEngine(Engine):
     async def start(self) -> None:
+        if self.lora_config:
+            self._check_adapter()
         # vLLM forks by default, which neither Ray's threads nor CUDA survive.
         os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "spawn")
         if self.device == "cuda" and self.is_deterministic:
@@ -111,6 +113,16 @@ class VllmEngine(Engine):
     def stop(self) -> None:
         """Ends vLLM's own processes. Under Ray, they end with the actor."""
         self._llm.shutdown()
+
+    def _check_adapter(self) -> None:
+        key, targets = f"models.{self.chat.name}", self.lora_config.target_modules
+        folded = Architecture.of(empty_model(self.folder)).folded
+        adapted = [it for it in folded if it in targets or it.rpartition(".")[2] in targets]
+        if unserved := [*(self.lora_config.target_parameters or ()), *adapted]:
+            raise UsageError(
+                f"vLLM cannot sample with an adapter on {min(unserved)}. "
+                f"Unset {key}.lora.targets and {key}.train_routers, or set {key}.engine=transformers."
+            )
 
     def _arguments(self) -> dict[str, Any]:
         arguments: dict[str, Any] = {

@@ -7,7 +7,8 @@ so those are replaced while a layer runs. The layer's projections still see the 
 import inspect
 import sys
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cached_property, partial
 from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
@@ -22,7 +23,6 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from raylrl.errors import first_line
 from raylrl.learner.attention import mismatch, trial_examples
 from raylrl.learner.packing import Pack, pack
-from raylrl.models.twin import replaced
 
 CONVOLUTION, DELTA_RULE = "causal_conv1d_fn", "torch_chunk_gated_delta_rule"
 CHUNK_TOKENS = 64  # The delta rule pads each sequence to a multiple of this.
@@ -136,7 +136,7 @@ def follow_trees(model: Any) -> None:
 
 def _forward(layer: Any, *arguments: Any, recurrence: Recurrence, **options: Any) -> Any:
     namespace = _namespace(layer)
-    with replaced(namespace, recurrence.functions(namespace)):
+    with _replaced(namespace, recurrence.functions(namespace)):
         return type(layer).forward(layer, *arguments, **options)
 
 
@@ -160,6 +160,17 @@ def recurrence_fault(model: Any, device: torch.device, dtype: torch.dtype) -> st
         return mismatch(outcome(True), outcome(False))
     except Exception as error:  # Another package's kernels fail in their own ways.
         return first_line(error)
+
+
+@contextmanager
+def _replaced(namespace: dict[str, Any], functions: dict[str, Any]) -> Iterator[None]:
+    """Within this, a module's code calls `functions` in place of its own of the same names."""
+    own = {name: namespace[name] for name in functions}
+    namespace.update(functions)
+    try:
+        yield
+    finally:
+        namespace.update(own)
 
 
 def _namespace(module: Any) -> dict[str, Any]:

@@ -37,6 +37,8 @@ class Architecture:
     experts_per_token: int
     towers: tuple[str, ...]
     """The modules for pictures or sound, which text never reaches."""
+    folded: tuple[str, ...]
+    """The projections that vLLM folds into others as it loads them. It would not apply an adapter on one."""
     logit_scale: float
     logit_softcap: float | None
     max_positions: int
@@ -69,6 +71,7 @@ class Architecture:
             experts_in_layer=first_of(config, "num_local_experts", "n_routed_experts", "num_experts") or 0,
             experts_per_token=first_of(config, "num_experts_per_tok", "top_k_experts", "moe_topk", "moe_k") or 0,
             towers=towers,
+            folded=tuple(it for it in names if _is_folded(model, it)),
             logit_scale=(first_of(config, "logit_scale", "lm_head_multiplier") or 1)
             / (first_of(config, "logits_scaling") or 1),
             logit_softcap=first_of(config, "final_logit_softcapping", "logits_soft_cap"),
@@ -143,6 +146,12 @@ def _towers(model: Any) -> tuple[str, ...]:
     on_the_way = {".".join(it.split(".")[:depth]) for it in text for depth in range(it.count(".") + 1)}
     beside = (it for it in paths.values() if it.rpartition(".")[0] in on_the_way and it not in on_the_way)
     return tuple(it for it in beside if not is_within(it, text))
+
+
+def _is_folded(model: Any, name: str) -> bool:
+    """Latent attention's expansion into keys and values, or a projection whose keys also serve as the values."""
+    attention, _, own = name.rpartition(".")
+    return own == "kv_b_proj" or (own == "k_proj" and getattr(model.get_submodule(attention), "v_proj", True) is None)
 
 
 def _rope_limit(config: Any) -> int | None:

@@ -1,7 +1,6 @@
 """Makes one folder of weights out of a base model, an adapter and any added tokens, quantised or not as asked."""
 
 import hashlib
-import json
 import re
 import tempfile
 from collections.abc import Callable
@@ -10,30 +9,27 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from huggingface_hub import save_torch_state_dict
 from torch import Tensor
-from transformers import AutoConfig, AutoModelForCausalLM, FineGrainedFP8Config, Mxfp4Config
+from transformers import AutoConfig, AutoModelForCausalLM
 
 from raylrl.config.models import ModelSettings
 from raylrl.errors import UsageError, first_line
 from raylrl.liveness import locked
 from raylrl.models.files import base_and_adapter, cache_folder, copy_side_files, load_tokenizer, stored_quantization
 from raylrl.models.logits import plain_logprobs
-from raylrl.models.quantization import VLLM_SCHEME, quantizable, quantize
-from raylrl.models.weight_files import WeightFiles
-from raylrl.models.weights import empty_model, load_model
+from raylrl.models.quantized_files import DEQUANTIZERS, save_int4
+from raylrl.models.weights import load_model
 
 EMBEDDING = re.compile(r"\.(embed_tokens|wte|lm_head)(\.base_layer)?\.weight$")
 PROBE_TEXT = "A short text, on which two models that are the same give the same probabilities."
 MAX_GAP_FP32, MAX_GAP_HALF = 1e-3, 0.2
-DEQUANTIZERS = {"fp8": FineGrainedFP8Config, "mxfp4": Mxfp4Config}
 
 
 def model_folder(model: ModelSettings) -> Path:
     """A folder of full weights. A model that must be dequantised or merged is so once on each node."""
     base, adapter = base_and_adapter(model)
     if model.quantization and (method := stored_quantization(model)):
-        base = _made_once(model, "dequantized", [base], partial(_save_dequantized, model, base, method))
+        base = _made_once(model, "dequantized", [base], partial(DEQUANTIZERS[method], model, base))
     if not needs_merge(model):
         return base
     dtype = "float32" if model.dtype == "float32" else "auto"
@@ -55,7 +51,7 @@ def needs_merge(model: ModelSettings) -> bool:
 def int4_folder(model: ModelSettings) -> Path:
     """`model_folder` in 4 bits, for vLLM."""
     whole = model_folder(model)
-    return _made_once(model, "int4", [whole], partial(_save_int4, model, whole))
+    return _made_once(model, "int4", [whole], partial(save_int4, model, whole))
 
 
 def _made_once(model: ModelSettings, recipe: object, sources: list[Path | None], save: Callable[[Path], None]) -> Path:
@@ -71,45 +67,6 @@ def _made_once(model: ModelSettings, recipe: object, sources: list[Path | None],
                 save(unfinished)
                 unfinished.rename(made)
     return made
-
-
-def _save_dequantized(model: ModelSettings, base: Path, method: str, destination: Path) -> None:
-    whole = load_model(base, torch.bfloat16, quantization_config=DEQUANTIZERS[method](dequantize=True))
-    whole._weight_conversions = None  # Or saving would try to undo the dequantisation too.
-    whole.save_pretrained(destination)
-    load_tokenizer(model).save_pretrained(destination)
-    copy_side_files(base, destination)
-
-
-def _save_int4(model: ModelSettings, whole: Path, destination: Path) -> None:
-    files, chosen, tensors, ignored = WeightFiles(whole), set(quantizable(empty_model(whole))), {}, ["lm_head"]
-    for name, tensor in files.updated([]):
-        if files.loaded_as.get(name) not in chosen:
-            tensors[name] = tensor
-            ignored += [name.removesuffix(".weight")] if tensor.ndim == 2 else []
-        elif tensor.ndim == 2:
-            packed, scales = quantize(tensor)
-            tensors |= {
-                f"{name}_packed": packed.view(torch.int32),
-                f"{name}_scale": scales,
-                f"{name}_shape": torch.tensor(tensor.shape),
-            }
-        else:
-            raise UsageError(
-                f"{model.path} stores its experts fused, and vLLM reads no such tensor in 4 bits. "
-                "Unset its quantization, or set its engine to transformers."
-            )
-    save_torch_state_dict(tensors, destination)
-    config = json.loads((whole / "config.json").read_text("utf-8"))
-    config["quantization_config"] = {
-        "quant_method": "compressed-tensors",
-        "format": "pack-quantized",
-        "config_groups": {"group_0": {"targets": ["Linear"], "weights": VLLM_SCHEME}},
-        "ignore": ignored,
-    }
-    (destination / "config.json").write_text(json.dumps(config, indent=2), "utf-8")
-    load_tokenizer(model).save_pretrained(destination)
-    copy_side_files(whole, destination)
 
 
 @torch.no_grad()

@@ -4,12 +4,9 @@ It keeps the size of a head, and one layer of each kind. Its windows are short a
 dozen tokens feel them.
 """
 
-import inspect
 import json
 import re
-import sys
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
@@ -18,7 +15,7 @@ import transformers
 from transformers import AutoConfig
 
 from raylrl.errors import first_line
-from raylrl.models.weights import auto_class, without_dropout, without_towers
+from raylrl.models.weights import auto_class, with_cpu_kernels, without_dropout, without_towers
 
 VOCABULARY, HEADS, WIDTH, WINDOW = 384, 4, 128, 8
 MAX_ERROR = 1e-4
@@ -55,7 +52,7 @@ def random_model(config: Any, seed: int = 0) -> Any:
         for name, tensor in model.named_buffers():
             if name in saved and tensor.is_floating_point():
                 tensor.add_(torch.rand_like(tensor) / 10)
-    return without_dropout(model).eval()
+    return with_cpu_kernels(without_dropout(model)).eval()
 
 
 def twin_fault(config: Any, error_of: Callable[[Any], float]) -> str | None:
@@ -74,32 +71,10 @@ def twin_fault(config: Any, error_of: Callable[[Any], float]) -> str | None:
 def _fault(config_json: str, error_of: Callable[[Any], float]) -> str | None:
     for seed in range(2):  # Rounding may tip a router's choice on one twin. A real fault shows on both.
         twin = without_towers(random_model(AutoConfig.for_model(**json.loads(config_json)), seed))
-        with torch.device("cpu"), reference_kernels(twin):
+        with torch.device("cpu"):
             if (error := error_of(twin)) <= MAX_ERROR:
                 return None
     return f"a small copy of it was off by {error:.1g} from plain transformers"
-
-
-@contextmanager
-def reference_kernels(model: Any) -> Iterator[None]:
-    """Where a package of GPU kernels is installed, transformers calls those even on a CPU. Within this, it does not."""
-    with ExitStack() as stack:
-        for namespace in (vars(sys.modules[it]) for it in {type(it).__module__ for it in model.modules()}):
-            functions = {name: it for name, it in namespace.items() if inspect.isfunction(it)}
-            wrapped = [name for name, it in functions.items() if it.__code__.co_filename.endswith("hub_kernels.py")]
-            stack.enter_context(replaced(namespace, {name: inspect.unwrap(functions[name]) for name in wrapped}))
-        yield
-
-
-@contextmanager
-def replaced(namespace: dict[str, Any], functions: dict[str, Any]) -> Iterator[None]:
-    """Within this, a module's code calls `functions` in place of its own of the same names."""
-    own = {name: namespace[name] for name in functions}
-    namespace.update(functions)
-    try:
-        yield
-    finally:
-        namespace.update(own)
 
 
 def _shrunk(config: dict[str, Any], vocabulary: int) -> dict[str, Any]:

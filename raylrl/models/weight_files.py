@@ -16,6 +16,7 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key, revert_weight_conversion
 from transformers.modeling_utils import load_state_dict
 
+from raylrl.errors import RunError
 from raylrl.models.architecture import Architecture, is_within
 from raylrl.models.files import weight_files
 from raylrl.models.weights import empty_model, tied_names
@@ -29,6 +30,7 @@ class WeightFiles:
         self._files = {name: file for file in weight_files(folder) for name in load_state_dict(str(file), "meta")}
         self.names = set(self._files)
         self._tied, self._towers, in_model = tied_names(model), Architecture.of(model).towers, model.state_dict()
+        self._in_model = set(in_model)
         transforms = get_model_conversion_mapping(model)
         renamings, converters = (
             [it for it in transforms if isinstance(it, kind)] for kind in (WeightRenaming, WeightConverter)
@@ -55,6 +57,8 @@ class WeightFiles:
         replaced = set[str]()
         for _, of_layer in groupby(tensors, lambda it: LAYER.findall(it[0])[0]):
             layer = dict(of_layer)
+            if unknown := layer.keys() - self._in_model:  # Left out, it would silently keep its untrained value.
+                raise RunError(f"{self._model.name_or_path} has no tensor that {min(unknown)} could replace.")
             aliases = (it for it in self._tied if self._tied[it] in layer and (for_engine or self._stored_as[it]))
             layer |= {alias: layer[self._tied[alias]] for alias in aliases}
             replaced |= layer.keys()

@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
+import inspect
 import re
+import sys
+from collections.abc import Callable
+from functools import wraps
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -60,7 +64,28 @@ def load_model(
     model = (kind or auto_class(config)).from_pretrained(
         folder, config=config, dtype=dtype, ignore_mismatched_sizes=bool(changes), **options
     )
-    return without_dropout(model)
+    return with_cpu_kernels(without_dropout(model))
+
+
+def with_cpu_kernels(model: Any) -> Any:
+    """Without this, transformers calls any installed package of GPU kernels even for tensors on a CPU."""
+    for namespace in (vars(sys.modules[it]) for it in {type(it).__module__ for it in model.modules()}):
+        functions = {name: it for name, it in namespace.items() if inspect.isfunction(it)}
+        namespace |= {
+            name: _by_device(it) for name, it in functions.items() if it.__code__.co_filename.endswith("hub_kernels.py")
+        }
+    return model
+
+
+def _by_device(kernel: Callable[..., Any]) -> Callable[..., Any]:
+    plain = inspect.unwrap(kernel)
+
+    @wraps(kernel)
+    def chosen(*args: Any, **kwargs: Any) -> Any:
+        is_on_cpu = any(torch.is_tensor(it) and it.is_cpu for it in (*args, *kwargs.values())[:1])
+        return (plain if is_on_cpu else kernel)(*args, **kwargs)
+
+    return chosen
 
 
 def without_dropout(model: Any) -> Any:
@@ -109,8 +134,8 @@ def add_lora(model: Any, lora: Lora, *, adapts_routers: bool = False) -> Any:
     linear = [name for name, it in model.named_modules() if isinstance(it, torch.nn.Linear | Conv1D) and "." in name]
     # By a short name, peft would also adapt routers and routed experts, and whoever loads the export a tower.
     paths = []
-    if not lora.targets and architecture.experts and not adapts_routers:
-        paths = [it for it in linear if not is_within(it, architecture.routers)]
+    if not lora.targets and (architecture.experts or architecture.folded) and not adapts_routers:
+        paths = [it for it in linear if not is_within(it, architecture.routers + architecture.folded)]
         paths = [it for it in paths if not layers or any(f".{layer}." in it for layer in layers)]
         config.target_modules = set(paths)
     elif layers:  # peft takes no layers beside "all-linear".

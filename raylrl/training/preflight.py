@@ -12,7 +12,7 @@ from raylrl.data.readers import hub_repo
 from raylrl.errors import UsageError
 from raylrl.learner.custom import CustomAdvantage, CustomLoss
 from raylrl.models.files import base_and_adapter, hub_commits, stored_quantization
-from raylrl.models.merge import DEQUANTIZERS
+from raylrl.models.quantized_files import DEQUANTIZERS
 from raylrl.rollout.context import EpisodeContext
 from raylrl.rollout.pool_client import PoolClient
 from raylrl.tasks.job import Job

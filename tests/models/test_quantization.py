@@ -81,12 +81,12 @@ async def test_vllm_holds_the_same_4_bits_as_the_learner(tmp_path):
     assert (served - learned).abs().mean() < (served - naive_logprobs(model, PROBE)).abs().mean() / 3
 
 
-def test_an_fp8_checkpoint_trains_as_a_bf16_copy(tmp_path):
-    folder = save(tiny_model("qwen3", hidden_size=128, intermediate_size=256).bfloat16(), tmp_path / "fp8")
+def test_an_fp8_checkpoint_whose_last_blocks_are_short_trains_as_a_bf16_copy(tmp_path):
+    folder = save(tiny_model("qwen3", hidden_size=128, intermediate_size=192).bfloat16(), tmp_path / "fp8")
     tensors, expected = load_file(folder / "model.safetensors"), {}
     for name in [it for it in tensors if it.endswith("_proj.weight")]:
         scales = 2.0 ** -torch.randint(6, 9, [-(-it // 128) for it in tensors[name].shape])
-        of_weights = torch.kron(scales, torch.ones(128, 128))[: len(tensors[name])]
+        of_weights = torch.kron(scales, torch.ones(128, 128))[tuple(map(slice, tensors[name].shape))]
         tensors |= {name: (tensors[name] / of_weights).to(torch.float8_e4m3fn), f"{name}_scale_inv": scales}
         expected[name] = tensors[name].float() * of_weights
     stored_as(folder, tensors, quant_method="fp8", activation_scheme="dynamic", weight_block_size=[128, 128])

@@ -31,7 +31,7 @@ from raylrl.models.architecture import Architecture
 from raylrl.models.chat import Chat
 from raylrl.models.files import base_and_adapter, copy_side_files
 from raylrl.models.logits import plain_logprobs
-from raylrl.models.twin import MAX_ERROR, random_model, reference_kernels, twin_config
+from raylrl.models.twin import MAX_ERROR, random_model, twin_config
 from raylrl.models.weight_files import WeightFiles
 from raylrl.models.weights import auto_class, empty_model, load_model
 from raylrl.records import Batch, Example, Request
@@ -73,15 +73,13 @@ def write_twin(folder: Path, tokenizer: Any, destination: Path) -> Outcome:
 
 
 def _learner(paths: FastPaths, twin: Path) -> Outcome:
-    with reference_kernels(model := load_model(twin, torch.float32, attn_implementation="eager")):
-        gap, error = errors_against_plain(model, paths)
+    gap, error = errors_against_plain(load_model(twin, torch.float32, attn_implementation="eager"), paths)
     found = f"it {paths}. Its log-probs are off plain transformers' by {gap:.1g}, and its gradient by {error:.1g}"
     return outcome(max(gap, error) <= MAX_ERROR, found)
 
 
 def _decoding(path: DecodingPath, twin: Path) -> Outcome:
-    with reference_kernels(model := load_model(twin, torch.float32, attn_implementation="eager")):
-        gap = decoding_error(path, model)
+    gap = decoding_error(path, load_model(twin, torch.float32, attn_implementation="eager"))
     return outcome(gap <= MAX_ERROR, f"it {path}. Its log-probs are off plain transformers' by {gap:.1g}")
 
 
@@ -92,7 +90,7 @@ def _train_and_export(twin: Path, rank: int) -> Outcome:
         await (engine := TransformersEngine("policy", settings, True)).start()
         return await _train(engine, settings)
 
-    with reference_kernels(empty_model(twin)), tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder:
         learner, (status, found) = asyncio.run(train())
         learner.export(str(export := Path(folder, "export")), {})
         fault = _export_fault(twin, export, rank, learner.probe(PROMPT))
@@ -127,7 +125,7 @@ def _train_with_vllm(twin: Path, rank: int) -> Outcome:
 
 def _in_own_process(twin: Path, rank: int) -> Outcome:
     os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
-    gpus, architecture = min(torch.cuda.device_count(), 1), Architecture.of(model := empty_model(twin))
+    gpus, architecture = min(torch.cuda.device_count(), 1), Architecture.of(empty_model(twin))
     if rank and architecture.experts and not gpus:
         return "not run", "with LoRA, vLLM runs experts on Triton, which its build for CPUs lacks"
     # fp32 allows the tightest comparison. vLLM has no kernels for it on a GPU, nor for recurrent layers.
@@ -145,8 +143,7 @@ def _in_own_process(twin: Path, rank: int) -> Outcome:
             engine.stop()
 
     try:
-        with reference_kernels(model):
-            return asyncio.run(train())
+        return asyncio.run(train())
     except SyncError as error:
         return "failed", f"it refuses the sync: {error}"
     except RunError as error:  # Its build for CPUs lacks many kernels, which says nothing about a GPU.

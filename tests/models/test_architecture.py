@@ -1,0 +1,52 @@
+"""What follows from a model's modules, for adapters, kernels and files."""
+
+import pytest
+import torch
+from transformers.integrations.hub_kernels import use_kernel_func_from_hub_with_fallback
+from transformers.models.qwen3_next import modeling_qwen3_next
+
+from raylrl.actors.vllm_engine import VllmEngine
+from raylrl.commands.selftest.tiny import save
+from raylrl.config.models import Lora
+from raylrl.errors import RunError, UsageError
+from raylrl.models.weight_files import WeightFiles
+from raylrl.models.weights import add_lora, load_model, without_towers
+from tests.support.local import PLAIN_TASK, job_of
+from tests.support.models import gap, twin_of
+
+
+def test_default_lora_leaves_out_what_vllm_would_not_apply():
+    latent = add_lora(twin_of("DeepSeek-V3"), Lora(rank=4)).target_modules
+    assert any("kv_a_proj" in it for it in latent) and not any("kv_b_proj" in it for it in latent)
+    model = without_towers(twin_of("Gemma 4", attention_k_eq_v=True))
+    adapted = add_lora(model, Lora(rank=4)).target_modules
+    keys, values = ({it.removesuffix(kind) for it in adapted if it.endswith(kind)} for kind in (".k_proj", ".v_proj"))
+    assert keys and keys == values and any(getattr(it, "v_proj", True) is None for it in model.modules())
+
+
+@pytest.mark.parametrize(
+    ("family", "word"), [("DeepSeek-V3", "lora.targets=[kv_b_proj]"), ("Qwen3-MoE", "train_routers=true")]
+)
+async def test_an_adapter_that_vllm_would_not_apply_is_refused(tmp_path, family, word):
+    words = f"path={save(twin_of(family), tmp_path)}", "engine=vllm", "lora.rank=4", word
+    settings = job_of(*(f"models.policy.{it}" for it in words), task=PLAIN_TASK).settings
+    with pytest.raises(UsageError, match="vLLM cannot sample with an adapter on"):
+        await VllmEngine("policy", settings, True).start()
+
+
+def test_a_hybrid_runs_on_a_cpu_where_gpu_kernels_are_installed(tmp_path, monkeypatch):
+    folder, ids = save(model := twin_of("Qwen3-Next"), tmp_path / "model"), torch.arange(3, 20)[None]
+    expected = model(ids).logits
+    (tmp_path / "gpu_kernels.py").write_text("def scan(*args, **kwargs):\n    raise ValueError('not on a GPU')\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    installed = use_kernel_func_from_hub_with_fallback("scan", "gpu_kernels")
+    name = "torch_chunk_gated_delta_rule"
+    monkeypatch.setattr(modeling_qwen3_next, name, installed(getattr(modeling_qwen3_next, name)))
+    with pytest.raises(ValueError, match="not on a GPU"):
+        model(ids)
+    assert gap(load_model(folder, torch.float32)(ids).logits, expected) < 1e-4
+
+
+def test_a_trained_tensor_that_the_model_lacks_is_not_dropped(llama):
+    with pytest.raises(RunError, match=r"no tensor that model\.other\.weight could replace"):
+        list(WeightFiles(llama).updated([("model.other.weight", torch.ones(2))]))
