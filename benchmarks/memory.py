@@ -89,7 +89,7 @@ async def sample(job, tokens):
     engine = TransformersEngine("policy", job.settings, is_trained=True)
     engine.threads = 1
     await engine.start()
-    await engine.verify([100, 101], await engine.logprobs([100, 101]), max_gap=None)
+    engine._serving.set()  # No learner is there to verify its weights against.
     longest, streams = model.sampling.max_tokens, model.engine_kwargs["max_num_seqs"]
     prompts = np.random.default_rng(0).integers(100, 10_000, (3, tokens - longest)).tolist()
     samplings = [model.sampling.changed({"min_tokens": it, "max_tokens": it}) for it in (2, longest, longest)]

@@ -1,5 +1,7 @@
 """Prints docs/settings.md, from the settings' types: python scripts/settings_page.py > docs/settings.md"""
 
+import re
+
 from raylrl.config.listing import listing
 from raylrl.config.settings import Settings
 from raylrl.tasks.loading import BUILT_IN, TaskCode
@@ -20,17 +22,35 @@ defaults below.
 """
 
 
-def table(title, settings):
-    rows = "".join(f"| `{it.key}` | `{it.value or 'null'}` | {it.meaning} |\n" for it in settings)
-    return f"\n## {title}\n\n| Key | Default | Meaning |\n|---|---|---|\n{rows}" if rows else ""
+# Keys that stand in several sections with the same meaning. Each set gets one row.
+RECURRING = {
+    r"(.*\.)(cpus|accelerator|labels)": ("cpus`, `.accelerator`, `.labels", "See [Placement](clusters.md#placement)."),
+    r"(?!models\.)(.*\.sampling\.)\w+": ("*", "Each replaces the model's own, if set."),
+}
+
+
+def row(setting):
+    for pattern, (keys, meaning) in RECURRING.items():
+        if found := re.fullmatch(pattern, setting.key):
+            return f"| `{found[1]}{keys}` | | {meaning} |\n"
+    return f"| `{setting.key}` | `{setting.value or 'null'}` | {setting.meaning} |\n"
+
+
+def table(title, settings, opening=""):
+    rows = "".join(dict.fromkeys(map(row, settings)))
+    return f"\n## {title}\n\n{opening}| Key | Default | Meaning |\n|---|---|---|\n{rows}" if rows else ""
 
 
 def page():
     models = [it for it in listing(Settings, {"models": {"NAME": {}}}) if it.key.startswith("models.")]
-    text = OPENING + table("The run", listing(Settings, {})) + table("Models", models)
+    text, listed = OPENING + table("The run", listing(Settings, {})) + table("Models", models), {}
     for task in BUILT_IN:
         settings = listing(TaskCode.find(task).load().settings_type, {})
-        text += table(f"task={task}", (it for it in settings if it.key.partition(".")[0] not in Settings.model_fields))
+        own = [it for it in settings if it.key.partition(".")[0] not in Settings.model_fields]
+        base = next((name for name, its in listed.items() if its and set(its) < set(own)), None)
+        further = [it for it in own if it not in listed.get(base, ())]
+        text += table(f"task={task}", further, f"Those of `task={base}`, and:\n\n" if base else "")
+        listed[task] = own
     return text
 
 

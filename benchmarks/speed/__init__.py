@@ -1,1 +1,1 @@
-"""What a training step costs. docs/performance.md has the figures and their methods."""
+"""What a training step costs. docs/measurements.md has the figures and their methods."""

@@ -1,4 +1,4 @@
-"""Runs the speed benchmarks, and writes results.json, results.md, plots and timelines. See docs/performance.md."""
+"""Runs the speed benchmarks, and writes results.json, results.md, plots and timelines. See docs/measurements.md."""
 
 import argparse
 import json
