@@ -202,16 +202,17 @@ def _cached(repo: str, revision: str | None, weights: bool) -> Path | None:
 
 
 def _download(repo: str, revision: str | None, weights: bool) -> Path:
-    from huggingface_hub import snapshot_download
+    from huggingface_hub import hf_hub_download, list_repo_files, snapshot_download
 
-    # The small files come first, so that complete weights mean a complete model.
-    for patterns in [DESCRIPTION_FILES, *(WEIGHT_FILES if weights else ())]:
-        try:
-            folder = Path(
-                snapshot_download(repo, revision=revision, allow_patterns=patterns, ignore_patterns=UNWANTED_FILES)
-            )
-        except Exception as error:  # The hub's client raises many unrelated types.
-            raise UsageError(f"{repo} is no folder, nor a hub model that loads: {first_line(error)}") from None
-        if _is_complete(folder, weights):
-            return folder
+    try:
+        for config in sorted({"config.json", "adapter_config.json"} & set(list_repo_files(repo, revision=revision))):
+            # As in transformers, all files come from the config's commit. A mirror may name a newer one than it holds.
+            folder = Path(hf_hub_download(repo, config, revision=revision)).parent
+            # The small files come first, so that complete weights mean a complete model.
+            for patterns in [DESCRIPTION_FILES, *(WEIGHT_FILES if weights else ())]:
+                snapshot_download(repo, revision=folder.name, allow_patterns=patterns, ignore_patterns=UNWANTED_FILES)
+                if _is_complete(folder, weights):
+                    return folder
+    except Exception as error:  # The hub's client raises many unrelated types.
+        raise UsageError(f"{repo} is no folder, nor a hub model that loads: {first_line(error)}") from None
     raise UsageError(f"The hub repository {repo} holds no model that transformers can load.")

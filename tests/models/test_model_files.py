@@ -1,3 +1,11 @@
+import json
+import os
+import subprocess
+import sys
+from hashlib import sha1
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from threading import Thread
+
 import huggingface_hub.constants
 import pytest
 from peft import LoraConfig, get_peft_model
@@ -47,3 +55,35 @@ def test_a_resumed_run_keeps_the_hub_commits_that_it_began_with(tmp_path, monkey
     assert loaded(tmp_path / "run") == ("a" * 40, "a" * 40)
     publish("b" * 40)
     assert loaded(tmp_path / "run") == ("a" * 40, "a" * 40) and loaded(tmp_path / "new") == ("b" * 40, "b" * 40)
+
+
+def test_a_model_downloads_from_a_mirror_that_names_a_newer_commit_than_it_holds(tmp_path):
+    files, held = {it.name: it.read_bytes() for it in save(tiny_model(), tmp_path / "model").iterdir()}, "a" * 40
+    listing = [
+        {"type": "file", "path": name, "size": len(it), "oid": sha1(it).hexdigest()} for name, it in files.items()
+    ]
+    answers = {"/api/models/someone/thing/revision/main": json.dumps({"id": "someone/thing", "sha": "b" * 40}).encode()}
+    for revision in ("main", held):
+        answers[f"/api/models/someone/thing/tree/{revision}"] = json.dumps(listing).encode()
+        answers |= {f"/someone/thing/resolve/{revision}/{name}": it for name, it in files.items()}
+
+    class Mirror(BaseHTTPRequestHandler):
+        def do_HEAD(self):
+            body = answers.get(self.path.partition("?")[0], b"")
+            self.send_response(200 if body else 404)
+            for header in [("X-Repo-Commit", held), ("ETag", sha1(body).hexdigest()), ("Content-Length", len(body))]:
+                self.send_header(*header)
+            self.end_headers()
+            return body
+
+        def do_GET(self):
+            self.wfile.write(self.do_HEAD())
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Mirror) as mirror:
+        Thread(target=mirror.serve_forever, daemon=True).start()
+        hub = {"HF_ENDPOINT": f"http://127.0.0.1:{mirror.server_port}", "HF_HUB_CACHE": str(tmp_path / "cache")}
+        code = "from raylrl.models.files import fetch; fetch('someone/thing', {})"
+        subprocess.run([sys.executable, "-c", code], env=os.environ | hub | {"HF_HUB_OFFLINE": "0"}, check=True)
+        mirror.shutdown()
+    (folder,) = tmp_path.glob("cache/*/snapshots/*")
+    assert folder.name == held and {it.name: it.read_bytes() for it in folder.iterdir()} == files
