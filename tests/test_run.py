@@ -102,7 +102,8 @@ def test_raw_logs_are_prepared_once_and_a_remote_judges_verdicts_are_trained_on(
 
 @pytest.mark.slow
 def test_a_dead_or_useless_judge_changes_no_weights_and_ends_the_run(raylrl, llama, judge, tmp_path):
-    judge.script = lambda request: Answer("on fire", status=500)
+    answers = iter([verdict()])  # For the trial, with which a new run begins.
+    judge.script = lambda request: next(answers, Answer("on fire", status=500))
     words = f"models.judge.url={judge.url}", "models.judge.retries=0", "judge_outage_s=2", "warmup.steps=0"
     # Weight decay would move the weights in any optimiser step, even one without a gradient.
     words = *words, "models.policy.weight_decay=1", "eval.every=0"

@@ -43,7 +43,7 @@ def main(words: Sequence[str]) -> None:
     of_model = {key: given.pop(key) for key in list(given) if key.startswith(MODEL_PREFIX)}
     known = MODEL_GROUPS if of_model else list(GROUPS)
     options = OPTIONS | given
-    file, groups = Path(options["output"]).expanduser(), listed(options["only"]) or known
+    file, groups = Path(options["output"]).expanduser(), listed(options["only"] or known)
     for asked, choices in ((options, [*OPTIONS, f"{MODEL_PREFIX}path"]), (groups, known)):
         if unknown := next((it for it in asked if it not in choices), None):
             raise UsageError(f"selftest has no {unknown}. {did_you_mean(unknown, choices)}")
