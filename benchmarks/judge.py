@@ -3,7 +3,7 @@
     python benchmarks/judge.py [--steps 8] [SETTING=VALUE ...]
 
 The judge is scripted: it takes 2 s a call, and refuses more than 64 at once. The policy is a tiny random model.
-Exits 1 unless the judge's slots are at least 80% in use, from its first call to its last.
+Exits 1 unless the judge's slots are at least 80% in use, from the first step's first call to the last.
 """
 
 import argparse
@@ -44,8 +44,8 @@ def main():
         words += [f"steps={arguments.steps}", "batch.prompts=32", "batch.group_size=5", "staleness=1", "eval.every=0"]
         subprocess.run([sys.executable, "-m", "raylrl.run", *words, *arguments.settings], check=True, stdout=sys.stderr)
         judge.shutdown()
-    seconds = judge.times[-1] + CALL_S - judge.times[0]
-    busy = len(served) * CALL_S / (SLOTS * seconds)
+    seconds = judge.times[-1] + CALL_S - judge.times[1]  # The first call is the trial, before the models load.
+    busy = (len(served) - 1) * CALL_S / (SLOTS * seconds)
     result = {"calls": len(served), "refused": len(judge.times) - len(served), "seconds": round(seconds, 1)}
     print(json.dumps(result | {"busy": round(busy, 3)}))
     return 0 if busy >= TARGET else 1

@@ -37,7 +37,7 @@ class ScriptedEngine:
     async def start(self, *arguments):
         pass
 
-    check = join_channel = start
+    begin_sync = join_channel = start
 
 
 @ray.remote(num_cpus=0)
