@@ -20,6 +20,7 @@ from raylrl.commands import cli
 from raylrl.commands.selftest.tiny import tiny_tokenizer
 
 HYBRID = ["conv", "conv", "full_attention"] * 4
+LFM2_WIDTHS = dict.fromkeys(("hidden_size", "conv_dim", "block_dim"), 2048)
 YARN = {"rope_type": "yarn", "factor": 40.0, "mscale": 1.0, "mscale_all_dim": 1.0, "rope_theta": 1e4}
 DEEPSEEK = {
     "topk_method": "noaux_tc",
@@ -50,7 +51,7 @@ FAMILIES = {
     "Phi-3": ("phi3", {}),
     "OLMo 3": ("olmo3", {}),
     "SmolLM3": ("smollm3", {}),
-    "LFM2": ("lfm2", {"layer_types": HYBRID, "num_hidden_layers": 12, "hidden_size": 2048, "conv_dim": 2048}),
+    "LFM2": ("lfm2", {"layer_types": HYBRID, "num_hidden_layers": 12, **LFM2_WIDTHS}),
     "Granite": ("granite", {"logits_scaling": 8.0, "embedding_multiplier": 12.0, "residual_multiplier": 0.22}),
     "Command R7B": ("cohere2", {}),
     "Granite 4 H": ("granitemoehybrid", {"layer_types": ["linear_attention", "full_attention"] * 16}),

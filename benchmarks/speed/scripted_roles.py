@@ -46,6 +46,6 @@ class ScriptedWorker:
         context, answer = ray.get_runtime_context(), []
         ray.get(mailbox.register.remote(context.current_actor, context.get_node_id()))
         while (command := ray.get(mailbox.exchange.remote(0, answer)))[0] != "stop":
-            answer = WeightLayout("float32", []) if command[0] == "layout" else None
+            answer = {"layout": WeightLayout("float32", []), "join_channel": "nothing"}.get(command[0])
             if command[0] == "step":
                 answer = {"tokens_trained": sum(it.trained_tokens for it in ray.get(command[1][0]).examples)}
