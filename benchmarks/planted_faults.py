@@ -37,11 +37,13 @@ LEARNER_DIES = (
     "        except ChannelBroken:\n",
     "        except ChannelBroken:\n            os._exit(1)\n",
 )
+SHIFTED_PART = "learner/sequence_parallel.py", ".split(length)[self.rank]", ".split(length)[0]"
 NO_ADVANTAGES = "learner/micro_batches.py", "[it.advantage for it in examples]", "[0.0 for it in examples]"
 ZERO = [f"ZeRO {stage}" for stage in range(4)]
 # The groups to run, their faults, and the checks that must fail. An engine's checks stop at their first failure.
 TRIALS = [
     ("learner", [WRONG_KEYS, NO_TEMPERATURE], ["attention kernel", "chunked head", "compiled head"]),
+    ("learner", [SHIFTED_PART], ["long sequences"]),
     ("learner", [UNSCALED_LOSS, NO_MOMENTS], [*ZERO, "save and resume"]),
     ("transformers,vllm", [WRONG_POSITIONS, WRONG_LOGPROBS], ["transformers: sampling", "vllm: sampling"]),
     ("transformers,vllm", [BROADCAST_GARBLED], ["transformers: broadcast", "vllm: broadcast"]),

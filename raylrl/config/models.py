@@ -78,7 +78,9 @@ class Lora(Section):
 
 class LearnerSettings(Placed):
     workers: PositiveInt = 1
-    """Data-parallel processes."""
+    """Its processes. Unset: as many as sequence_parallel, or as the plan chooses."""
+    sequence_parallel: PositiveInt = 1
+    """Splits each pack over this many of the workers."""
     gpus: Share = 0
     """The share of a GPU for each worker. 0 keeps it on CPUs."""
     zero: Annotated[int, Field(ge=0, le=3)] = 0
@@ -87,8 +89,12 @@ class LearnerSettings(Placed):
     """Keeps the optimiser and the KL reference in host memory."""
     gradient_checkpointing: bool = False
     """Computes activations again in the backward pass, to save memory."""
+    tiled_mlp: bool = False
+    """Does the same for each feed-forward block, a tile of tokens at a time."""
+    offload_activations: bool = False
+    """Turns checkpointing on, and keeps each layer's input in host memory."""
     micro_batch_tokens: PositiveInt = 8192
-    """A pack's budget. It changes memory and speed, not the gradient."""
+    """A pack's budget for each worker. It changes memory and speed, not the gradient."""
     deepspeed: dict[str, Any] = {}
     """Merged into DeepSpeed's config."""
 
@@ -97,6 +103,16 @@ class LearnerSettings(Placed):
         if self.offload and self.zero == 0:
             raise ValueError("offload needs zero=1, 2 or 3")
         return self
+
+    @model_validator(mode="after")
+    def _workers_form_whole_groups(self) -> Self:
+        if self.workers % self.sequence_parallel:
+            raise ValueError(f"workers is {self.workers}, and must be a multiple of sequence_parallel")
+        return self
+
+    @property
+    def recomputes_layers(self) -> bool:
+        return self.gradient_checkpointing or self.offload_activations
 
 
 class ModelSettings(Pooled):

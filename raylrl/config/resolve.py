@@ -77,6 +77,8 @@ def layered(
         learner = model.get("learner")
         if isinstance(learner, dict) and learner.get("gpus") and learner.get("offload") is True:
             learner.setdefault("zero", 3)  # Offload needs a stage, and this is the one that a plan would choose.
+        if isinstance(learner, dict) and learner.get("sequence_parallel"):
+            learner.setdefault("workers", learner["sequence_parallel"])
     return tree | {"profile": profile}
 
 

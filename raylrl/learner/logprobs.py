@@ -3,7 +3,8 @@
 import copy
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
@@ -18,6 +19,9 @@ from raylrl.models.architecture import Architecture
 from raylrl.models.logits import plain_logprobs, sampling_logits, use_fp32_head
 from raylrl.models.twin import twin_fault
 from raylrl.records import Example
+
+if TYPE_CHECKING:  # DeepSpeed takes seconds to import, and only a learner's workers need it.
+    from raylrl.learner.sequence_parallel import SequenceParallel
 
 
 @dataclass(frozen=True)
@@ -54,6 +58,7 @@ class LogProbModel(nn.Module):
         self.model, self.stop_ids = model, stop_ids
         self.architecture = architecture = Architecture.of(model)
         self.kernel: Kernel = branch_by_branch
+        self.split: SequenceParallel | None = None
         self.is_packed = self.shares_prefixes = not paths.no_packing
         self.notes = [] if self.is_packed else [f"The learner {paths}."]
         self._chunks_head, self._uses_recurrent_kernels = not paths.no_chunked_head, True
@@ -67,6 +72,11 @@ class LogProbModel(nn.Module):
             )
         else:
             use_fp32_head(model)
+
+    def split_over(self, split: "SequenceParallel") -> None:
+        """From now on, all ranks of its group must pass the same packs."""
+        self.split = split
+        self.model.set_attn_implementation(split.ATTENTION)
 
     def try_kernel(self, device: torch.device, dtype: torch.dtype, kernel: Kernel = fused) -> None:
         """Adopts a fast attention kernel, if it proves right on this device for each kind of layer."""
@@ -98,17 +108,19 @@ class LogProbModel(nn.Module):
     def forward(self, tree: Pack) -> tuple[Tensor, Tensor, Tensor | None]:
         """[trained] log-probs and entropies in fp32, under the sampler's temperature and `min_tokens`; and values."""
         logprobs, entropies, hidden = self._chunked(tree) if self._chunks_head else self._unchunked(tree)
-        return logprobs, entropies, self.value_head(hidden) if self.value_head else None
+        whole = partial(self.split.joined, tree=tree) if self.split else lambda it: it
+        return whole(logprobs), whole(entropies), whole(self.value_head(hidden)) if self.value_head else None
 
     def _chunked(self, tree: Pack) -> tuple[Tensor, Tensor, Tensor]:
         as_tree: dict[str, Any] = {}
+        own = self.split.own_part(tree) if self.split else tree
         if self.is_packed:
-            as_tree = {"position_ids": tree.position_ids[None], "tree": tree, "kernel": self.kernel}
+            as_tree = {"position_ids": own.position_ids[None], "tree": tree, "kernel": self.kernel, "split": self.split}
             if self.architecture.recurrent_layers:
                 as_tree["recurrence"] = Recurrence(tree, uses_kernels=self._uses_recurrent_kernels)
-        output = self.model.base_model(input_ids=tree.input_ids[None], use_cache=False, **as_tree)
-        hidden = output.last_hidden_state[0, tree.read_at]
-        return *self.model.get_output_embeddings()(hidden, tree), hidden
+        output = self.model.base_model(input_ids=own.input_ids[None], use_cache=False, **as_tree)
+        hidden = output.last_hidden_state[0, own.read_at]
+        return *self.model.get_output_embeddings()(hidden, own), hidden
 
     def _unchunked(self, tree: Pack) -> tuple[Tensor, Tensor, Tensor | None]:
         read_at, has_values = tree.read_at, self.value_head is not None

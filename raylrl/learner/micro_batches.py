@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -22,7 +22,7 @@ class MicroBatch:
     """A pack, and what its loss needs. Every tensor is [trained]."""
 
     pack: Pack
-    indices: list[int]  # Of its examples in the batch. Empty for a filler.
+    indices: list[int]  # Of its examples in the batch. Empty for a filler, and where another rank reports the pack.
     lengths: list[int]
     weights: Tensor
     mean_weight: float  # A token's weight in a mean over the update's tokens. Zero for a filler.
@@ -41,9 +41,12 @@ def share_of_rank(
     lengths = torch.tensor([batch[index].trained_tokens for index in minibatch])
     budgets = torch.tensor([batch[index].max_tokens for index in minibatch])
     weights = dict(zip(minibatch, token_weights(lengths, aggregate, budgets).tolist(), strict=True))
-    plans = model.module.plan([batch[index] for index in needed], ranks=dist.get_world_size(), budget=budget)
-    shares = ([needed[it] for it in plan] for plan in plans[dist.get_rank()])
-    return [_micro_batch(model, batch, indices, weights, bool(indices) / int(lengths.sum())) for indices in shares]
+    parts = model.module.split.size if model.module.split else 1
+    groups, (group, place) = dist.get_world_size() // parts, divmod(dist.get_rank(), parts)
+    plans = model.module.plan([batch[index] for index in needed], ranks=groups, budget=budget * parts)
+    shares = ([needed[it] for it in plan] for plan in plans[group])
+    own = [_micro_batch(model, batch, indices, weights, bool(indices) / int(lengths.sum())) for indices in shares]
+    return [replace(it, indices=[]) for it in own] if place else own  # Ranks that split a pack have the same losses.
 
 
 def _micro_batch(

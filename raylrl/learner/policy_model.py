@@ -6,11 +6,14 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+from deepspeed.utils import set_z3_leaf_module
 from torch import Tensor, nn
 
 from raylrl.config.models import ModelSettings
 from raylrl.learner.logprobs import FastPaths, LogProbModel
 from raylrl.learner.packing import Pack
+from raylrl.learner.sequence_parallel import SequenceParallel
+from raylrl.learner.tiling import tile, tile_tokens
 from raylrl.learner.zero import ZeroModel
 from raylrl.models.quantization import quantize_in_place
 from raylrl.models.weights import choose_trained, load_model, without_towers
@@ -51,6 +54,11 @@ class PolicyModel(ZeroModel):
             layer.lora_dropout["default"] = nn.Dropout(0.0)
         paths = FastPaths.of(model, self._settings.max_model_len)
         module = LogProbModel(model, self._stop_ids, paths, has_values=self._value_lr_factor is not None)
+        if (learner := self._settings.learner).sequence_parallel > 1:
+            module.split_over(SequenceParallel(learner.sequence_parallel))
+        for block in map(model.get_submodule, module.architecture.feed_forwards if learner.tiled_mlp else ()):
+            tile(block, tile_tokens(learner.micro_batch_tokens))
+            set_z3_leaf_module(block, True)  # ZeRO-3 then gathers it once, however many tiles each rank has.
         if self.device.type == "cuda" and self.dtype != torch.float32:
             module.try_kernel(self.device, self.dtype)
             module.try_compiled_head(self.device, self.dtype)

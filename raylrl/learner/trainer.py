@@ -121,7 +121,7 @@ class Trainer:
 
     def _losses(self, micro: MicroBatch, kl_coef: float) -> Tensor:
         """Each token's loss, weighted so that they sum to the update's. Under PPO, that includes the value loss."""
-        with self._expert_load.counting() if micro.indices else nullcontext():
+        with self._expert_load.counting() if micro.mean_weight else nullcontext():
             predicted, settings = self.model.predict(micro.pack), self.settings.ppo
         policy_losses = self._policy_losses(micro, predicted, kl_coef)
         if predicted.values is None:

@@ -123,8 +123,9 @@ class ZeroModel(ABC):
         for tensor in model.parameters() if is_master_copy else ():
             tensor.data = tensor.data if tensor.requires_grad else tensor.data.to(self.dtype)
         # Without checkpointing, autograd would keep each of a 4-bit model's weights unpacked for the backward pass.
-        if self._settings.learner.gradient_checkpointing or self._settings.quantization == "int4":
-            model.gradient_checkpointing_enable({"use_reentrant": False})
+        if self._settings.learner.recomputes_layers or self._settings.quantization == "int4":
+            is_offloaded = self._settings.learner.offload_activations and self.device.type == "cuda"
+            model.gradient_checkpointing_enable({"use_reentrant": False}, offload=is_offloaded)
         return model
 
     def forward(self, inputs: Any) -> Any:

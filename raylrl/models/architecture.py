@@ -3,11 +3,13 @@
 It may miss something that a new family does. So each fast path is first tried on a small copy: see `twin`.
 """
 
+import re
 from dataclasses import dataclass
 from typing import Any
 
 KNOWN_LAYERS = {"full_attention", "sliding_attention", "linear_attention", "conv"}
 RECURRENT_LAYERS = {"linear_attention", "conv", "mamba"}
+FEED_FORWARD = re.compile(r"^[^\d]*\.\d+\.(mlp|feed_forward|block_sparse_moe|shared_mlp)$")
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,8 @@ class Architecture:
     """Layers that mix tokens by a convolution or a recurrence, and not by attention."""
     recurrent_state: int
     """The elements that those layers keep for one sequence."""
+    feed_forwards: tuple[str, ...]
+    """Each layer's feed-forward block, with any routers and experts in it."""
     experts: tuple[str, ...]
     """The modules that hold routed experts, one for each such layer."""
     routers: tuple[str, ...]
@@ -66,6 +70,7 @@ class Architecture:
             ),
             recurrent_layers=len(recurrent),
             recurrent_state=sum(map(_recurrent_state, recurrent)),
+            feed_forwards=tuple(filter(FEED_FORWARD.search, names)),
             experts=tuple(experts),
             routers=tuple(it for it in names if it.rpartition(".")[0] in blocks and it.endswith(("gate", "router"))),
             experts_in_layer=first_of(config, "num_local_experts", "n_routed_experts", "num_experts") or 0,
@@ -86,6 +91,15 @@ class Architecture:
             return f"it has {' and '.join(self.unknown_layers)} layers"
         if self.rope_limit and min(max_length or self.max_positions, self.max_positions) > self.rope_limit:
             return f"its rotary embedding changes beyond {self.rope_limit} tokens, and its max_model_len is above that"
+        return None
+
+    def splitting_obstacle(self, parts: int) -> str | None:
+        """Why `parts` workers cannot each take a run of a sequence's tokens, and in attention a share of the heads."""
+        if self.recurrent_layers:
+            return "its recurrent layers need a sequence's tokens in one place"
+        for it in self.attention:
+            if it.heads % parts or (it.key_heads % parts and parts % it.key_heads):
+                return f"its {it.heads} attention heads and {it.key_heads} key heads do not divide among {parts}"
         return None
 
     @property

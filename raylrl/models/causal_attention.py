@@ -15,6 +15,7 @@ from torch.nn.functional import pad, scaled_dot_product_attention
 from torch.utils.checkpoint import checkpoint
 
 QUERIES_PER_BLOCK = 112
+MAX_MASKED_QUERIES = 256
 
 
 class Scoring(NamedTuple):
@@ -51,7 +52,8 @@ def causal_attention(query: Tensor, key: Tensor, value: Tensor, scoring: Scoring
     """query: [queries, heads, dim]; key and value: [keys, key heads, dim]. Returns the query's shape."""
     if scoring.softcap or scoring.sinks is not None or len(key) > (scoring.window or len(key)):
         return _explicit_by_blocks(query, key, value, scoring)
-    if query.is_cpu and query.dtype == torch.bfloat16:
+    # On a CPU, SDPA would keep a mask over all pairs of tokens for a branch that follows a prefix.
+    if query.is_cpu and (query.dtype == torch.bfloat16 or MAX_MASKED_QUERIES < len(query) < len(key)):
         return by_blocks(query, key, value, scoring.scale)
     if query.is_cuda:  # The one CUDA kernel that takes fp32 has no grouped heads.
         key, value = (it.repeat_interleave(query.shape[1] // key.shape[1], dim=1) for it in (key, value))

@@ -8,6 +8,7 @@ from raylrl.actors.vllm_engine import CPU_KV_CACHE_BYTES
 from raylrl.cluster.gpu_memory import GB
 from raylrl.learner.head import LOGITS_PER_CHUNK
 from raylrl.learner.packing import MAX_KEYS_PER_TOKEN
+from raylrl.learner.tiling import tile_tokens
 from raylrl.models.weights import compute_dtype
 from raylrl.sizing.roles import Role, roles_of
 from raylrl.tasks.job import Job
@@ -53,11 +54,12 @@ def element_bytes(role: Role) -> int:
 
 
 def micro_batch_tokens(role: Role) -> int:
-    """The most that one can hold. A sequence is never split, however far it exceeds the budget."""
+    """The most that one worker can hold: its part of a sequence, however far that exceeds the budget."""
     budget = role.model.learner.micro_batch_tokens
     if not role.is_policy:
         return max(min(budget, 2 * role.context * role.settings.reward_model.pairs), 2 * role.context)
-    return max(budget, role.context) if role.shape.is_packed else role.context
+    own = math.ceil(role.context / role.model.learner.sequence_parallel)
+    return max(budget, own) if role.shape.is_packed else role.context
 
 
 def layer_bytes_per_token(role: Role) -> int:
@@ -65,26 +67,46 @@ def layer_bytes_per_token(role: Role) -> int:
     shape, size, architecture = role.shape, element_bytes(role), role.shape.architecture
     norms = 2 * shape.hidden * (FP32 + (0 if shape.is_adapted else size))
     keys_per_token = min(role.settings.batch.group_size, MAX_KEYS_PER_TOKEN) if shape.is_packed else 1
-    attention = sum(2 * it.head_dim * (it.heads + it.key_heads * keys_per_token) for it in architecture.attention)
+    parts = role.model.learner.sequence_parallel  # Workers that outnumber the key heads hold copies of them.
+    attention = sum(
+        2 * it.head_dim * (it.heads + max(it.key_heads, parts) * keys_per_token) for it in architecture.attention
+    )
     recurrent = FP32 * (
         RECURRENT_WIDTHS * shape.hidden * architecture.recurrent_layers
         + 2 * architecture.recurrent_state / RECURRENT_CHUNK
     )
-    # Each expert that a token visits gets a copy of it, and gives an output that is then weighted.
-    gating = 3 * shape.feed_forward + (2 * shape.hidden * architecture.experts_per_token if architecture.experts else 0)
+    gating, inner = (0, 0) if role.model.learner.tiled_mlp else (_gating(role), shape.feed_forward)
     # A trained linear map keeps its input. Maps with the same input share it.
-    distinct_inputs = 2 * shape.hidden + shape.widest.heads * shape.widest.head_dim + shape.feed_forward
+    distinct_inputs = 2 * shape.hidden + shape.widest.heads * shape.widest.head_dim + inner
     inputs = min(shape.trained_inputs, distinct_inputs) if shape.is_adapted else distinct_inputs
     return int(norms + (size * attention + recurrent) / shape.layers + size * (gating + inputs))
 
 
+def _gating(role: Role) -> int:
+    """Each expert that a token visits gets a copy of it, and gives an output that is then weighted."""
+    shape, architecture = role.shape, role.shape.architecture
+    return 3 * shape.feed_forward + (2 * shape.hidden * architecture.experts_per_token if architecture.experts else 0)
+
+
+def _layer_input_bytes(role: Role) -> int:
+    """What checkpointing keeps of a micro-batch."""
+    return micro_batch_tokens(role) * role.shape.layers * role.shape.hidden * element_bytes(role)
+
+
+def _offloads_activations(role: Role) -> bool:
+    return role.model.learner.offload_activations and role.gpus > 0
+
+
 def activation_bytes(role: Role) -> int:
-    shape, layer = role.shape, layer_bytes_per_token(role)
-    if role.model.learner.gradient_checkpointing:  # Every layer's input, and one layer computed again.
-        saved = shape.layers * shape.hidden * element_bytes(role) + layer
+    """Beside what is saved, the gradients that flow through one layer or tile take as much as its own activations."""
+    shape, learner, tokens = role.shape, role.model.learner, micro_batch_tokens(role)
+    layer = tokens * layer_bytes_per_token(role)
+    if learner.recomputes_layers:  # Every layer's input, and one layer computed again.
+        saved = (0 if _offloads_activations(role) else _layer_input_bytes(role)) + layer
     else:
         saved = shape.trained_layers * layer
-    return micro_batch_tokens(role) * (saved + layer)  # The last is for the gradients that flow through a layer.
+    tiled = tile_tokens(learner.micro_batch_tokens) if learner.tiled_mlp else 0
+    return saved + layer + 2 * tiled * element_bytes(role) * (_gating(role) + shape.feed_forward)
 
 
 def head_bytes(role: Role) -> int:
@@ -115,10 +137,11 @@ def learner_bytes(role: Role) -> dict[str, float]:
 
 def host_bytes(role: Role) -> float:
     """What one worker offloads."""
+    activations = _layer_input_bytes(role) if _offloads_activations(role) else 0
     if not _is_offloaded(role):
-        return 0
+        return activations
     reference = _trained_weights(role) if role.is_policy and role.settings.kl.coef else 0
-    return OFFLOADED_BYTES * role.shape.trained / role.model.learner.workers + reference
+    return OFFLOADED_BYTES * role.shape.trained / role.model.learner.workers + reference + activations
 
 
 def _trained_weights(role: Role) -> float:

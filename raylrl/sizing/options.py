@@ -3,6 +3,8 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import product
+from typing import Any
 
 from raylrl.cluster.gpu_memory import GB, smallest
 from raylrl.cluster.hardware import Hardware
@@ -23,12 +25,14 @@ from raylrl.sizing.work import typical_tokens
 FILLS = (0.85, 0.9, 0.95)
 MAX_UTILIZATION = 0.9  # vLLM wants its share to be free at its start, when CUDA contexts already hold some of the GPU.
 HOST_FILL = 0.9
-# ZeRO stage, checkpointing and offload, cheapest first. Stage 3 gathers every layer for every micro-batch, which is
-# taken to cost more than checkpointing. Offload costs most, and only at stage 3 do the gradients leave the GPU.
+# ZeRO stage and checkpointing, cheapest first. Stage 3 gathers every layer for every micro-batch, which is taken to
+# cost more than checkpointing. Offload costs most, and only at stage 3 do the gradients leave the GPU.
 LEARNER_MODES = (
-    *((zero, checkpointing, False) for checkpointing in (False, True) for zero in range(3)),
-    *((3, checkpointing, offload) for offload in (False, True) for checkpointing in (False, True)),
+    *((zero, checkpointing) for checkpointing in (False, True) for zero in range(3)),
+    (3, False),
+    (3, True),
 )
+SEQUENCE_PARALLEL = (2, 4, 8)  # Any more would exchange tokens between nodes in every layer.
 TOKEN_BUDGETS = (16384, 8192, 4096, 2048, 1024)
 CACHED_CONTEXTS = 8  # With room for fewer sequences of full length, an engine spends its time waiting for cache.
 # max_num_seqs and max_num_batched_tokens. The first is what vLLM itself takes for offline work on an H100.
@@ -89,16 +93,31 @@ def offloaded_gb(role: Role, capacity: Capacity) -> float:
 
 
 def learner_options(role: Role, *, only_lean: bool = False) -> Iterator[Role]:
-    """Cheapest first. With `only_lean`, just those that take the least memory for their stage and offload."""
+    """Cheapest first. With `only_lean`, just those that checkpoint, and have the least budget."""
     budgets = TOKEN_BUDGETS[-1:] if only_lean else TOKEN_BUDGETS
-    for zero, checkpointing, offload in LEARNER_MODES:
+    for offload, savings, (zero, checkpointing) in product((False, True), activation_savings(role), LEARNER_MODES):
+        needs_checkpointing = only_lean or any(savings.get(it) for it in ("tiled_mlp", "offload_activations"))
+        if (needs_checkpointing and not checkpointing) or (offload and zero < 3):
+            continue
         if role.model.quantization == "int4" and (zero == 3 or not checkpointing):
             continue
-        # Only offload gives a lone worker a reason to shard.
-        if (offload or zero == 0 or role.processes > 1) and (checkpointing or not only_lean):
-            option = role.sized(zero=zero, offload=offload, gradient_checkpointing=checkpointing)
-            if option.model.learner.zero or not option.model.learner.offload:
+        if offload or zero == 0 or role.processes > 1:  # Only offload gives a lone worker a reason to shard.
+            option = role.sized(zero=zero, offload=offload, gradient_checkpointing=checkpointing, **savings)
+            learner = option.model.learner
+            if (learner.zero or not learner.offload) and not learner.workers % learner.sequence_parallel:
                 yield from (option.sized(micro_batch_tokens=it) for it in budgets)
+
+
+def activation_savings(role: Role) -> list[dict[str, Any]]:
+    """What a learner can do about long sequences, cheapest first. Each adds to the one before."""
+    found: list[dict[str, Any]] = [{"tiled_mlp": False, "sequence_parallel": 1, "offload_activations": False}]
+    shape = role.shape
+    if shape.is_packed and shape.architecture.feed_forwards:
+        found.append(found[-1] | {"tiled_mlp": True})
+    for parts in SEQUENCE_PARALLEL if shape.is_packed else ():
+        if not role.processes % parts and not shape.architecture.splitting_obstacle(parts):
+            found.append(found[-1] | {"sequence_parallel": parts})
+    return [*found, found[-1] | {"offload_activations": True}]
 
 
 def widths(role: Role, capacity: Capacity, hardware: Hardware) -> list[int]:

@@ -62,8 +62,11 @@ class Plan:
         processes, sizes = str(role.processes), []
         if role.kind == "learner":
             sizes = [f"zero={learner.zero}", f"micro_batch_tokens={learner.micro_batch_tokens}"]
-            sizes += ["gradient_checkpointing"] * learner.gradient_checkpointing
-            sizes += [f"offload of {offloaded_gb(role, capacity):.0f} GB to a node"] * learner.offload
+            sizes += [f"sequence_parallel={learner.sequence_parallel}"] * (learner.sequence_parallel > 1)
+            sizes += [
+                it for it in ("gradient_checkpointing", "tiled_mlp", "offload_activations") if getattr(learner, it)
+            ]
+            sizes += [f"offload of {gb:.0f} GB to a node"] if (gb := offloaded_gb(role, capacity)) else []
         elif model.max_replicas > role.processes:
             processes += f" to {model.max_replicas}"
         if role.kind == "engines":

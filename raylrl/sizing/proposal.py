@@ -12,6 +12,7 @@ from raylrl.sizing.options import (
     CACHED_CONTEXTS,
     FILLS,
     MAX_UTILIZATION,
+    SEQUENCE_PARALLEL,
     Capacity,
     capacities_of,
     has_pinned_memory,
@@ -97,8 +98,10 @@ class Planner:
     def _least(self, role: Role, contexts: int, fill: float) -> Role | None:
         role, capacity = role.sized(gpus=1), self.capacities[str(role)]
         if role.kind == "learner":
-            counts = [role.processes] if "workers" in role.pinned else range(1, self.hardware.gpus + 1)
-            if not any(self._learner(role.sized(workers=it), fill, only_lean=True) for it in (counts[0], counts[-1])):
+            counts = worker_counts(role, self.hardware.gpus)
+            # Between them, these have the least memory for each worker: the most shards, or the widest split.
+            leanest = {counts[0], *(it for parts in (1, *SEQUENCE_PARALLEL) for it in _last_multiple(counts, parts))}
+            if not any(self._learner(role.sized(workers=it), fill, only_lean=True) for it in leanest):
                 return None
             groups = (role.sized(workers=it) for it in counts)
             return next(it for it in groups if self._learner(it, fill, only_lean=True))
@@ -135,10 +138,11 @@ class Planner:
         takers = [it for it in roles if self.work[str(it)]]
         while takers:
             role = max(takers, key=lambda it: self.work[str(it)] / (counts[str(it)] * it.width))
-            more = counts | {str(role): counts[str(role)] + 1}
-            is_open = role.width <= spare and more[str(role)] <= self._most_processes(role)
+            added = role.model.learner.sequence_parallel if role.kind == "learner" else 1
+            more = counts | {str(role): counts[str(role)] + added}
+            is_open = added * role.width <= spare and more[str(role)] <= self._most_processes(role)
             if is_open and (beside is None or not self._shortfall([*roles, *beside], more)):
-                counts, spare = more, spare - role.width
+                counts, spare = more, spare - added * role.width
             else:
                 takers = [it for it in takers if it is not role]
         return counts
@@ -159,6 +163,16 @@ class Planner:
         at_once = {place_of(it): it for it in sorted(roles, key=lambda it: it.gpus * it.processes)}
         resources = [replace(it.resources, count=counts.get(str(it), it.processes)) for it in at_once.values()]
         return self.hardware.shortfall([*resources, *self.others])
+
+
+def worker_counts(role: Role, gpus: int) -> Sequence[int]:
+    """Those that a learner could have, fewest first."""
+    parts = role.model.learner.sequence_parallel
+    return [role.processes] if "workers" in role.pinned else range(parts, max(gpus, parts) + 1, parts)
+
+
+def _last_multiple(counts: Sequence[int], parts: int) -> list[int]:
+    return [it for it in counts if not it % parts][-1:]
 
 
 def claimed(roles: Sequence[Role]) -> int:

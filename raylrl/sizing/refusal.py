@@ -14,7 +14,7 @@ from raylrl.sizing.options import (
     utilization,
     widths,
 )
-from raylrl.sizing.proposal import Planner, budget_gb, claimed
+from raylrl.sizing.proposal import Planner, budget_gb, claimed, worker_counts
 from raylrl.sizing.roles import Role
 from raylrl.sizing.sharing import card_gb, may_share, must_share, packed, shared_options
 
@@ -35,12 +35,13 @@ def cache_fault(role: Role) -> str | None:
 def host_fault(role: Role, capacity: Capacity) -> str | None:
     if (gb := offloaded_gb(role, capacity)) <= capacity.host_gb:
         return None
+    setting = f"{role.key}.{'offload' if role.model.learner.offload else 'offload_activations'}"
     may_adapt = role.is_policy and not role.shape.is_adapted
     less = f"set models.{role.name}.lora.rank" if may_adapt else f"choose a smaller models.{role.name}.path"
     return (
-        f"With {role.key}.offload, the {role} would need {gb:.1f} GB of a node's host memory, "
+        f"With {setting}, the {role} would need {gb:.1f} GB of a node's host memory, "
         f"{gb - capacity.host_gb:.1f} more than the {capacity.host_gb:.1f} that it may fill. Use nodes with more "
-        f"memory, or GPUs enough for {role.key}.offload=false, or {less}."
+        f"memory, or GPUs enough for {setting}=false, or {less}."
     )
 
 
@@ -75,7 +76,7 @@ def refusal(planner: Planner) -> str:
 def _too_large(role: Role, planner: Planner) -> str:
     capacity = planner.capacities[str(role)]
     if role.kind == "learner":
-        role, allowed = role.sized(workers=planner.hardware.gpus), FILLS[-1] * capacity.card_gb
+        role, allowed = role.sized(workers=worker_counts(role, planner.hardware.gpus)[-1]), FILLS[-1] * capacity.card_gb
         fitting = [it for it in learner_options(role, only_lean=True) if estimate_of(it).gb <= allowed]
         if fitting:
             return str(host_fault(min(fitting, key=lambda it: offloaded_gb(it, capacity)), capacity))
@@ -124,6 +125,9 @@ def _advice(role: Role) -> str:
         "zero": learner.zero < 3,
         "offload": not learner.offload and not role.shape.is_adapted,
         "gradient_checkpointing": not learner.gradient_checkpointing,
+        "tiled_mlp": not learner.tiled_mlp,
+        "offload_activations": not learner.offload_activations,
+        "sequence_parallel": True,
         "micro_batch_tokens": learner.micro_batch_tokens > role.context,
         "workers": True,
         "tensor_parallel": True,

@@ -9,6 +9,7 @@ from raylrl.sizing.memory import context_cache_bytes, estimate_of
 from raylrl.sizing.options import (
     CACHED_CONTEXTS,
     Capacity,
+    activation_savings,
     has_pinned_memory,
     least_gb,
     offloaded_gb,
@@ -17,14 +18,17 @@ from raylrl.sizing.options import (
 )
 from raylrl.sizing.roles import Role, place_of
 
-# From ample to least: whether learners checkpoint, their token budget, and the full sequences in an engine's cache.
+# From ample to least: whether learners checkpoint, their token budget, the full sequences in an engine's cache, and
+# which of a learner's `activation_savings` it has.
 LEVELS = (
-    (False, 8192, CACHED_CONTEXTS),
-    (True, 8192, CACHED_CONTEXTS),
-    (True, 4096, 4),
-    (True, 4096, 2),
-    (True, 2048, 1),
-    (True, 1024, 1),
+    (False, 8192, CACHED_CONTEXTS, 0),
+    (True, 8192, CACHED_CONTEXTS, 0),
+    (True, 4096, 4, 0),
+    (True, 4096, 2, 0),
+    (True, 2048, 1, 0),
+    (True, 1024, 1, 0),
+    (True, 1024, 1, 1),
+    (True, 1024, 1, -1),
 )
 LEAST_FRACTION = 0.001
 ROOM_FOR_OTHERS = 0.05  # A GPU of which pinned fractions leave less is full.
@@ -56,13 +60,13 @@ def shared_options(
     roles: Sequence[Role], capacities: Mapping[str, Capacity]
 ) -> Iterator[tuple[list[Role], dict[str, float]]]:
     """Cheapest first, each with the GB that a process needs in each role's place. Offload comes last."""
-    for offload, (checkpointing, tokens, contexts) in product((False, True), LEVELS):
+    for offload, (checkpointing, tokens, contexts, savings) in product((False, True), LEVELS):
         sized, needs = [], {}
         for role in roles:
             capacity = capacities[str(role)]
             if role.kind == "learner":
                 role = _learner(role, capacity, offload).sized(
-                    gradient_checkpointing=checkpointing, micro_batch_tokens=tokens
+                    gradient_checkpointing=checkpointing, micro_batch_tokens=tokens, **activation_savings(role)[savings]
                 )
             needs[str(role)] = estimate_of(role).gb if role.kind == "learner" else least_gb(role, capacity, contexts)
             sized.append(role)

@@ -11,8 +11,10 @@ from raylrl.data.items import Item
 from raylrl.data.readers import hub_repo
 from raylrl.errors import UsageError
 from raylrl.learner.custom import CustomAdvantage, CustomLoss
+from raylrl.models.architecture import Architecture
 from raylrl.models.files import base_and_adapter, hub_commits, stored_quantization
 from raylrl.models.quantized_files import DEQUANTIZERS
+from raylrl.models.weights import choose_trained, empty_model
 from raylrl.rollout.context import EpisodeContext
 from raylrl.rollout.pool_client import PoolClient
 from raylrl.tasks.job import Job
@@ -70,6 +72,8 @@ def check_models(job: Job, used: Sequence[str], trained: Sequence[str] = ()) -> 
         if name not in job.task.scorers:
             job.chat(name)
             _check_quantization(settings.models[settings.target_of(name)], name, is_trained=name in trained)
+    for name in filter(None, [*trained, trained and job.untrained_reward_model()]):
+        _check_long_sequence_settings(settings.models[name], name, is_policy=name in trained)
 
 
 def _check_quantization(model: ModelSettings, name: str, *, is_trained: bool) -> None:
@@ -86,6 +90,24 @@ def _check_quantization(model: ModelSettings, name: str, *, is_trained: bool) ->
         )
     if is_trained and model.quantization == "int4" and (not model.lora.rank or model.learner.zero == 3):
         raise UsageError(f"A model in 4 bits is frozen and not sharded. Set {key}.lora.rank, and no learner.zero=3.")
+
+
+def _check_long_sequence_settings(model: ModelSettings, name: str, *, is_policy: bool) -> None:
+    key, parts = f"models.{name}.learner", model.learner.sequence_parallel
+    if parts == 1 and not model.learner.tiled_mlp:
+        return
+    if not is_policy:
+        raise UsageError(f"{name} is a reward model, which cannot use {key}.sequence_parallel or tiled_mlp.")
+    from raylrl.learner.logprobs import FastPaths
+
+    choose_trained(empty := empty_model(base_and_adapter(model, weights=False)[0]), model)
+    # Both rest on what packing proves: that only attention and recurrent layers mix tokens.
+    architecture, unpacked = Architecture.of(empty), FastPaths.of(empty, model.max_model_len).no_packing
+    if parts > 1 and (reason := architecture.splitting_obstacle(parts) or unpacked):
+        raise UsageError(f"{model.path} cannot use {key}.sequence_parallel={parts}: {reason}.")
+    if model.learner.tiled_mlp and (unpacked or not architecture.feed_forwards):
+        reason = unpacked or "its layers have no feed-forward block of their own"
+        raise UsageError(f"{model.path} cannot use {key}.tiled_mlp: {reason}.")
 
 
 def _check_scorer(job: Job, name: str) -> None:

@@ -1,4 +1,4 @@
-"""Real ranks, in groups of two, three and one. They are forked from one process, as imports cost more than cases do."""
+"""Real ranks, in groups of two, three and one."""
 
 import multiprocessing
 import os
@@ -18,6 +18,7 @@ from raylrl.store import shards
 from raylrl.store.checkpoints import SavedModel
 from tests.support.learner import relative_error, trainer_of, weights_of, with_targets
 from tests.support.ppo import with_rewards
+from tests.support.ranks import fork_ranks, found_by_ranks
 
 LEARNER = "models.policy.learner"
 PPO = "algo=ppo", "kl.coef=0.5", f"{LEARNER}.micro_batch_tokens=25"
@@ -88,18 +89,9 @@ def resume(folder, results):
     return found | {"no moments": update("zero3", CASES["zero3"], lambda saved: saved.replace(updates={}))}
 
 
-def run_rank(rank, size, folder, results):
-    os.environ["LOCAL_RANK"] = str(rank)
-    torch.distributed.init_process_group("gloo", f"file://{results}/store{size}", rank=rank, world_size=size)
-    torch.save((save_on_two if size == 2 else resume)(folder, results), results / f"{size}-{rank}.pt")
-
-
 @pytest.fixture(scope="module")
 def found(llama, tmp_path_factory):
-    results, command = tmp_path_factory.mktemp("ranks"), [sys.executable, "-m", "tests.learner.test_snapshot"]
-    environment = os.environ | {"OMP_NUM_THREADS": "1"}
-    subprocess.run([*command, llama, results], cwd=Path(__file__).parents[2], env=environment, check=True, timeout=500)
-    return {file.stem: torch.load(file) for file in results.glob("*.pt")}
+    return found_by_ranks("tests.learner.test_snapshot", llama, tmp_path_factory.mktemp("ranks"))
 
 
 @pytest.mark.parametrize("workers", [1, 3])
@@ -157,10 +149,4 @@ if __name__ == "__main__":
     import transformers.models.llama.modeling_llama  # noqa: F401
 
     for size in (2, 3, 1):
-        arguments = [(rank, size, Path(sys.argv[1]), Path(sys.argv[2])) for rank in range(size)]
-        ranks = [multiprocessing.get_context("fork").Process(target=run_rank, args=it, daemon=True) for it in arguments]
-        for rank in ranks:
-            rank.start()
-        for rank in ranks:
-            rank.join(300)
-            assert rank.exitcode == 0
+        fork_ranks(save_on_two if size == 2 else resume, size, Path(sys.argv[1]), Path(sys.argv[2]))

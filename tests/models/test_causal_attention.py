@@ -48,6 +48,16 @@ def test_windows_soft_caps_and_sinks_hold_across_blocks(scoring):
     assert max([output, value] if scoring.get("window") == 1 else found) < 1e-5  # A lone key's score has no gradient.
 
 
+def test_what_a_long_branch_keeps_for_the_backward_pass_grows_with_its_length():
+    def kept(length):
+        sizes, query, key = [], torch.ones(length, 2, 16, requires_grad=True), torch.ones(length + 9, 2, 16)
+        with torch.autograd.graph.saved_tensors_hooks(lambda it: sizes.append(it.numel()), lambda it: it):
+            usual(query, key, key, 0.25)
+        return sum(sizes)
+
+    assert kept(2000) < 4.1 * kept(500)
+
+
 def test_large_scores_lose_nothing_in_bf16():
     """Scores near 200, as key biases give them. Rounded as they are, they would be off by up to a half."""
     output, _, _, value = errors(usual, 150, 170, 2, torch.bfloat16, offset=5)

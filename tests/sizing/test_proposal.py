@@ -191,6 +191,31 @@ def test_offload_is_planned_only_where_the_host_can_hold_it(own, folders):
     assert "host memory" in refusal(one_policy(folders["7B"]), 1, host_memory_gb=100)
 
 
+@pytest.mark.parametrize(
+    ("model", "tokens", "gpus"), [("Qwen/Qwen3-8B", 32768, 8), ("30B-A3B", 8192, 16), ("Qwen/Qwen3-1.7B", 8192, 1)]
+)
+def test_all_weights_of_the_usual_reasoning_models_get_a_plan(folders, model, tokens, gpus):
+    job = one_policy(folders[model], f"max_model_len={tokens}", f"sampling.max_tokens={tokens - 1024}")
+    assert not models_of(job, gpus, host_memory_gb=1024)["policy"].lora.rank
+
+
+def test_longer_sequences_are_tiled_then_split_and_only_then_offloaded(folders):
+    def savings(tokens):
+        words = "lora.rank=16", "learner.workers=2", "learner.zero=0", f"max_model_len={tokens}"
+        learner = models_of(one_policy(folders["Qwen/Qwen3-4B-Instruct-2507"], *words), 4, 24)["policy"].learner
+        return learner.tiled_mlp, learner.sequence_parallel, learner.offload_activations
+
+    found = list(dict.fromkeys(map(savings, range(8192, 131072, 8192))))
+    assert found == [(False, 1, False), (True, 1, False), (True, 2, False), (True, 2, True)]
+
+
+def test_a_pinned_split_gets_workers_in_whole_groups_or_a_refusal(folders):
+    job = one_policy(folders["Qwen/Qwen3-8B"], "learner.sequence_parallel=4")
+    assert models_of(job, 16)["policy"].learner.workers in (4, 8, 12)
+    with pytest.raises(UsageError, match="The roles need 5 GPUs"):
+        planned(job, 3)
+
+
 def test_an_engine_splits_by_a_divisor_of_its_heads_within_a_node(folders):
     job = with_judge(folders, "1.5B", "32B")
     # Over four, weights and eight contexts are 19 GB, beside 2 of the rest. Five divides 40 heads, but not 8 key heads.

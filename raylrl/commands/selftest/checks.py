@@ -53,6 +53,7 @@ async def check_learner(testbed: Testbed, results: Results) -> None:
         if testbed.gpus
         else "only a learner on a GPU compiles it",
         **{f"ZeRO {stage}": partial(in_workers, "zero_stage", (stage,)) for stage in range(4)},
+        "long sequences": partial(in_workers, "long_sequences", ()),
         "save and resume": partial(in_workers, "save_and_resume", (str(testbed.folder / "checkpoint"),)),
     }
     await results.add_all(learner(), checks)

@@ -49,13 +49,23 @@ def head(learner: Learner, settings: Settings, is_compiled: bool) -> Outcome:
 
 
 def zero_stage(learner: Learner, settings: Settings, stage: int) -> Outcome:
+    return _gradient(learner, settings, may_offload=stage > 0, zero=stage)
+
+
+def long_sequences(learner: Learner, settings: Settings) -> Outcome:
+    """Any two workers split each pack. On a GPU, activations are offloaded too."""
+    savings = {"sequence_parallel": dist.get_world_size(), "tiled_mlp": True, "offload_activations": True}
+    return _gradient(learner, settings, may_offload=False, zero=3, **savings)
+
+
+def _gradient(learner: Learner, settings: Settings, *, may_offload: bool, **sizes: Any) -> Outcome:
     examples, found = random_groups(), []
     plain = AutoModelForCausalLM.from_pretrained(settings.models["policy"].path, dtype=torch.float32)
     torch.cat([-it.advantage * naive_logprobs(plain, it) for it in examples]).mean().backward()
     expected = {name: it.grad.flatten() for name, it in plain.named_parameters()}
     usual = "bfloat16" if _has_bf16(learner) else "float32"
-    for dtype, offload in dict.fromkeys([("float32", False), (usual, False), (usual, stage > 0)]):
-        other = _another(learner, settings, dtype, zero=stage, offload=offload)
+    for dtype, offload in dict.fromkeys([("float32", False), (usual, False), (usual, may_offload)]):
+        other = _another(learner, settings, dtype, offload=offload, **sizes)
         other.trainer.step(Batch("rl", examples, lr=0))
         error = _relative_error(other, expected)
         found.append((error <= MAX_GRADIENT_ERROR[dtype], f"{error:.1g} in {dtype}{' with offload' * offload}"))
