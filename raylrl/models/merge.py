@@ -62,7 +62,8 @@ def _made_once(model: ModelSettings, recipe: object, sources: list[Path | None],
     made = root / hashlib.sha256(identity.encode()).hexdigest()[:16]
     with locked(made.with_suffix(".lock")):
         if not made.exists():
-            with tempfile.TemporaryDirectory(dir=root) as scratch:
+            # Any role may get here first. If that is the learner, its new adapters must start as they otherwise would.
+            with tempfile.TemporaryDirectory(dir=root) as scratch, torch.random.fork_rng(devices=[]):
                 (unfinished := Path(scratch, "model")).mkdir()
                 save(unfinished)
                 unfinished.rename(made)

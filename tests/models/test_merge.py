@@ -32,6 +32,12 @@ def test_an_adapter_on_one_of_two_tied_tensors_leaves_the_other(tmp_path, target
     torch.testing.assert_close(logits_of(settings), theirs(IDS).logits, atol=1e-4, rtol=1e-4)
 
 
+def test_the_role_that_makes_the_merged_copy_keeps_its_random_numbers(tmp_path):
+    settings, _ = adapter_of(tmp_path, tiny_model(), target_modules=["q_proj"])
+    before = torch.get_rng_state()
+    assert merge.model_folder(settings) != tmp_path / "base" and torch.equal(torch.get_rng_state(), before)
+
+
 def test_updates_far_below_bf16s_spacing_hold_on_average(tmp_path):
     settings, theirs = adapter_of(tmp_path, tiny_model().bfloat16(), 1e-4, target_modules="all-linear")
     merged = AutoModelForCausalLM.from_pretrained(merge.model_folder(settings))
