@@ -33,8 +33,8 @@ def measure(tokens, ways):
     module = LogProbModel(model, [], FastPaths()).train()
     if "gradient_checkpointing" in ways:
         model.gradient_checkpointing_enable({"use_reentrant": False})
-    for block in module.architecture.feed_forwards if "tiled_mlp" in ways else ():
-        tile(model.get_submodule(block), tile_tokens(tokens))
+    if "tiled_mlp" in ways:
+        tile(model, module.architecture.feed_forwards, tile_tokens(tokens))
     for length in (2 * PROMPT_TOKENS, tokens):  # The first makes the gradients, and loads the kernels.
         ids, before = np.random.default_rng(0).integers(3, 300, length), resident_mb("VmRSS")
         Path("/proc/self/clear_refs").write_text("5")  # Forgets the peak so far.

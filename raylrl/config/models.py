@@ -90,7 +90,7 @@ class LearnerSettings(Placed):
     gradient_checkpointing: bool = False
     """Computes activations again in the backward pass, to save memory."""
     tiled_mlp: bool = False
-    """Does the same for each feed-forward block, a tile of tokens at a time."""
+    """Does the same for norms, and for feed-forward blocks a tile of tokens at a time."""
     offload_activations: bool = False
     """Turns checkpointing on, and keeps each layer's input in host memory."""
     micro_batch_tokens: PositiveInt = 8192

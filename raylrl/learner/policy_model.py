@@ -56,9 +56,10 @@ class PolicyModel(ZeroModel):
         module = LogProbModel(model, self._stop_ids, paths, has_values=self._value_lr_factor is not None)
         if (learner := self._settings.learner).sequence_parallel > 1:
             module.split_over(SequenceParallel(learner.sequence_parallel))
-        for block in map(model.get_submodule, module.architecture.feed_forwards if learner.tiled_mlp else ()):
-            tile(block, tile_tokens(learner.micro_batch_tokens))
-            set_z3_leaf_module(block, True)  # ZeRO-3 then gathers it once, however many tiles each rank has.
+        if learner.tiled_mlp:
+            tile(model, blocks := module.architecture.feed_forwards, tile_tokens(learner.micro_batch_tokens))
+            for block in map(model.get_submodule, blocks):
+                set_z3_leaf_module(block, True)  # ZeRO-3 then gathers it once, however many tiles each rank has.
         if self.device.type == "cuda" and self.dtype != torch.float32:
             module.try_kernel(self.device, self.dtype)
             module.try_compiled_head(self.device, self.dtype)

@@ -1,11 +1,14 @@
-"""Runs a feed-forward block a tile of tokens at a time, and again in the backward pass. Only its input is kept."""
+"""Runs feed-forward blocks a tile of tokens at a time, and again in the backward pass. Only their inputs are kept."""
 
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
+
+from raylrl.models.architecture import is_within
 
 MAX_TILE_TOKENS = 1024
 
@@ -14,9 +17,14 @@ def tile_tokens(micro_batch_tokens: int) -> int:
     return min(MAX_TILE_TOKENS, -(-micro_batch_tokens // 2))
 
 
-def tile(block: Any, tokens: int) -> None:
+def tile(model: Any, blocks: Sequence[str], tokens: int) -> None:
     """DeepSpeed's TiledMLP needs as many tiles on every rank, which packs of different lengths do not have."""
-    block.forward = partial(_tiled, block, tokens)
+    for name, module in model.named_modules():
+        if name in blocks:
+            module.forward = partial(_tiled, module, tokens)
+        elif type(module).__name__.endswith("Norm") and not is_within(name, blocks):
+            # A norm costs next to nothing to compute again, and would keep an fp32 copy of its input.
+            module.forward = partial(checkpoint, type(module).forward, module, use_reentrant=False)
 
 
 def _tiled(block: Any, tokens: int, hidden: Tensor, *others: Any, **options: Any) -> Any:
