@@ -37,6 +37,7 @@ LEARNER_DIES = (
     "        except ChannelBroken:\n",
     "        except ChannelBroken:\n            os._exit(1)\n",
 )
+IPC_GARBLED = "sync/ipc.py", "buffer[: len(flat)] = flat", "buffer[: len(flat)] = flat * 1.01"
 SHIFTED_PART = "learner/sequence_parallel.py", ".split(length)[self.rank]", ".split(length)[0]"
 NO_ADVANTAGES = "learner/micro_batches.py", "[it.advantage for it in examples]", "[0.0 for it in examples]"
 ZERO = [f"ZeRO {stage}" for stage in range(4)]
@@ -48,6 +49,7 @@ TRIALS = [
     ("transformers,vllm", [WRONG_POSITIONS, WRONG_LOGPROBS], ["transformers: sampling", "vllm: sampling"]),
     ("transformers,vllm", [BROADCAST_GARBLED], ["transformers: broadcast", "vllm: broadcast"]),
     ("transformers,vllm", [STORE_GARBLED], ["transformers: object store", "vllm: object store"]),
+    ("transformers,vllm", [IPC_GARBLED], ["transformers: taking turns", "vllm: taking turns"]),
     ("transformers,run", [LEARNER_DIES, NO_ADVANTAGES], ["transformers: killed engine", "whole run"]),
 ]
 ON_A_CPU_TOO = "commands/selftest/checks.py", "(True,)) if testbed.gpus else", "(True,)) if True else"

@@ -1,7 +1,7 @@
 """What both engines do alike: sample from token ids, take new weights, and serve only once those are verified."""
 
 import asyncio
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Iterator
 from statistics import fmean
 from typing import Any
@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from raylrl.actors.cpu import thread_count
+from raylrl.actors.sleep import Sleeping
 from raylrl.config.settings import Settings
 from raylrl.errors import SyncError
 from raylrl.models.chat import Chat
@@ -19,20 +20,24 @@ from raylrl.records import Completion, Request
 from raylrl.sync.layout import MAX_MEAN_GAP, WeightLayout, WeightProbe, some_of
 from raylrl.sync.tensors import unflatten
 
+POLL_S = 0.02
 
-class Engine(ABC):
-    """To add an engine, implement the abstract methods below, whose docstrings are the whole contract. Register it:
+
+class Engine(Sleeping):
+    """To add an engine, implement the abstract methods here and in `Sleeping`, as their docstrings say. Register it:
 
     - its import path in `ENGINES` of `raylrl.rollout.model_pools`;
     - its name in `ModelSettings.engine` and `SEQUENCES_AT_ONCE` of `raylrl.config.models`. Then regenerate
       docs/settings.md.
 
     The memory plan counts any engine but vLLM as it does the transformers one, and refuses it `tensor_parallel`. A
-    weight sync calls `join_channel` if the engines have changed, and then `begin_sync`, `receive` and `verify`.
+    weight sync calls `join_channel` if the engines have changed, and then `begin_sync`, `receive` and `verify`. On
+    its learner's own cards it gets `listen` before each `receive`, and joins no channel.
     """
 
     def __init__(self, name: str, settings: Settings, is_trained: bool) -> None:
-        self.settings = settings.models[name]
+        super().__init__()
+        self.settings, self.takes_turns = settings.models[name], settings.takes_turns(name)
         self.device = "cuda" if self.settings.gpus else "cpu"
         self.dtype = compute_dtype(self.settings.dtype, self.device)
         self.folder = model_folder(self.settings)
@@ -43,7 +48,7 @@ class Engine(ABC):
         self.lora_config: Any = None  # Under LoRA, the PEFT config of the adapter that `_load` gets.
         self.tied_names: dict[str, str] = {}
         self._expected: Shapes = {}
-        self._serving = asyncio.Event()
+        self._serving, self._generating = asyncio.Event(), 0
         if is_trained:
             self._learn_what_to_expect()
         else:
@@ -56,9 +61,20 @@ class Engine(ABC):
         self._expected, self.tied_names = trained_shapes(model), tied_names(model)
 
     async def generate(self, request: Request) -> list[Completion]:
-        while not self._serving.is_set():
+        while not (self._serving.is_set() and self._awake.is_set()):
             await self._serving.wait()
-        return await self._generate(request)
+            await self._awake.wait()
+        self._generating += 1
+        try:
+            return await self._generate(request)
+        finally:
+            self._generating -= 1
+
+    async def sleep(self) -> None:
+        self._awake.clear()
+        while self.is_deterministic and self._generating and self._serving.is_set():
+            await asyncio.sleep(POLL_S)  # A reply that was interrupted would round differently as it went on.
+        await super().sleep()
 
     async def health(self) -> None:
         if self._serving.is_set():  # A sync may wait on another engine, and has a deadline of its own.
@@ -72,8 +88,9 @@ class Engine(ABC):
     async def receive(self, version: int, layout: WeightLayout, stored: list[Any] | None) -> None:
         """Loads new weights. Requests in flight keep their caches.
 
-        `stored` has a Ray object reference for each bucket. If it is None, the learner broadcasts them.
+        `stored` has a Ray object reference for each bucket. If it is None, the learner streams them.
         """
+        self._check_turn("load weights", only_weights=True)
         tensors = None
         if stored is not None:
             tensors = unflatten(layout, map(torch.tensor, await asyncio.gather(*stored)))
@@ -81,6 +98,7 @@ class Engine(ABC):
         self.version = version
 
     async def verify(self, expected: WeightProbe, max_gap: float | None) -> float:
+        self._check_turn("verify its weights")
         if stale := await self._stale_tensors(expected):
             raise SyncError(f"it does not hold the learner's {some_of(stale)}")
         pairs = zip(await self.logprobs(expected.ids), expected.logprobs, strict=True)
@@ -103,6 +121,10 @@ class Engine(ABC):
 
         Their ranks count up from `first_rank`. Making a channel blocks, so do it off the event loop.
         """
+
+    @abstractmethod
+    async def listen(self) -> list[str]:
+        """Each of its processes takes a `raylrl.sync.ipc.IpcReceiver` as its channel. Returns their addresses."""
 
     @abstractmethod
     async def logprobs(self, ids: list[int]) -> list[float]:

@@ -1,28 +1,34 @@
 """Hosts a text encoder, or a reward model."""
 
+from collections.abc import Callable
 from functools import cached_property
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 from transformers import AutoModel
 
-from raylrl.actors.cpu import thread_count
+from raylrl.actors.cpu import release_freed_memory, thread_count
 from raylrl.actors.model_thread import ModelThread
+from raylrl.actors.sleep import Sleeping
 from raylrl.config.settings import Settings
 from raylrl.errors import UsageError
 from raylrl.messages import Message
 from raylrl.models.chat import Chat
 from raylrl.models.classifier import Tokens, load_classifier, scores_of
 from raylrl.models.files import fetch, is_reward_model
+from raylrl.models.offload import Offload, copy_mapped_weights, tensors_of
 from raylrl.models.weights import compute_dtype
 from raylrl.records import BertScore
 
+T = TypeVar("T")
 TEXTS_PER_PASS = 32
 
 
-class ScorerService:
+class ScorerService(Sleeping):
     def __init__(self, name: str, settings: Settings) -> None:
+        super().__init__()
         self._name, self._settings = name, settings.models[name]
         self._device = torch.device("cuda" if self._settings.gpus else "cpu")
         self._threads = thread_count(settings, name, self._settings.min_replicas)
@@ -38,27 +44,46 @@ class ScorerService:
             self._encoder = self._classifier.base_model
         else:
             self._encoder = AutoModel.from_pretrained(folder, dtype=precision).to(self._device)
-        self._thread = ModelThread(self._encoder, self._threads)
+        self._thread, self._offload = ModelThread(self._encoder, self._threads), Offload(self._device)
 
     async def health(self) -> None:
         await self._thread.respond()
 
     async def similarity(self, texts: list[str], references: list[str]) -> list[list[float]]:
         """The cosine between each text and each reference."""
-        vectors = await self._thread.run(self._embed, texts + references)
+        vectors = await self._run(self._embed, texts + references)
         return (vectors[: len(texts)] @ vectors[len(texts) :].T).tolist()
 
     async def score(self, texts: list[str | list[Message]]) -> list[float]:
         if self._classifier is None:
             raise UsageError(f"models.{self._name}.path is no reward model: it needs a classifier with one output")
-        return await self._thread.run(self._scores, texts)
+        return await self._run(self._scores, texts)
 
     async def bertscore(self, texts: list[str], references: list[str], layer: int) -> list[BertScore]:
         depth = self._encoder.config.num_hidden_layers
         if not 0 <= layer <= depth:
             raise UsageError(f"BERTScore asks for layer {layer}, and models.{self._name}.path has {depth}")
-        tokens = await self._thread.run(self._token_vectors, list(dict.fromkeys(texts + references)), layer)
+        tokens = await self._run(self._token_vectors, list(dict.fromkeys(texts + references)), layer)
         return [_greedy_match(*tokens[text], *tokens[other]) for text, other in zip(texts, references, strict=True)]
+
+    async def _run(self, work: Callable[..., T], *arguments: Any) -> T:
+        await self._until_awake()
+        return await self._thread.run(work, *arguments)
+
+    async def _release(self) -> None:
+        """Its one thread first answers the calls that it has."""
+        await self._thread.run(self._move_out)
+
+    def _move_out(self) -> None:
+        copy_mapped_weights(model := self._classifier or self._encoder)
+        self._offload.move_out(tensors_of(model))
+        release_freed_memory()
+
+    async def _restore_weights(self) -> None:
+        await self._thread.run(self._offload.move_back)
+
+    async def _resume(self) -> None:
+        """It has no cache."""
 
     def _passes(self, sequences: list[list[int]]) -> list[dict[str, Tensor]]:
         starts = range(0, len(sequences), TEXTS_PER_PASS)

@@ -1,5 +1,6 @@
 """vLLM's AsyncLLM as an engine."""
 
+import asyncio
 import json
 import os
 import re
@@ -7,7 +8,7 @@ import socket
 import tempfile
 import uuid
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Awaitable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -16,16 +17,17 @@ from safetensors.torch import save_file
 from torch import Tensor
 from transformers import AutoConfig
 
-from raylrl.actors.engine import Engine
+from raylrl.actors.engine import POLL_S, Engine
 from raylrl.config.overrides import merge
 from raylrl.errors import ModelFailure, RunError, UsageError
 from raylrl.models.architecture import Architecture
 from raylrl.models.merge import int4_folder
+from raylrl.models.offload import EXACT_PINNED_SIZES
 from raylrl.models.weights import empty_model
 from raylrl.records import Completion, Request
 from raylrl.sync.layout import Checksums, WeightLayout, WeightProbe
 from raylrl.sync.tensors import checksum
-from raylrl.sync.weight_sync import can_broadcast
+from raylrl.sync.weight_sync import can_stream
 
 SEPARATOR = "\x1e"
 EXCEPTION = re.compile(r"^[A-Za-z_][\w.]*(Error|Exception)\b.*", re.MULTILINE)
@@ -78,8 +80,12 @@ class VllmEngine(Engine):
         os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "spawn")
         if self.device == "cuda" and self.is_deterministic:
             os.environ.setdefault("VLLM_BATCH_INVARIANT", "1")
-            if self.is_trained and can_broadcast(self.settings) and torch.cuda.nccl.version() < NCCL_THAT_UNPINS:
+            model, shared_cards = self.settings, self.settings.learner.workers if self.takes_turns else 0
+            may_broadcast = can_stream(model) and model.max_replicas * model.tensor_parallel > shared_cards
+            if self.is_trained and may_broadcast and torch.cuda.nccl.version() < NCCL_THAT_UNPINS:
                 raise UsageError("With deterministic=true, vLLM needs NCCL 2.29.7 or later, or a sync would hang.")
+        if self.device == "cuda" and self.takes_turns:
+            os.environ.setdefault("PYTORCH_ALLOC_CONF", EXACT_PINNED_SIZES)
         if self.device == "cpu":
             os.environ["OMP_NUM_THREADS"] = str(self.threads)
             # We share out the threads, so vLLM need not bind them, nor start a further process to do so.
@@ -142,6 +148,7 @@ class VllmEngine(Engine):
             arguments["distributed_executor_backend"] = "mp"  # This actor already holds the GPUs.
         if self.device == "cuda":
             arguments["gpu_memory_utilization"] = self.settings.gpu_memory_utilization
+            arguments |= {"enable_sleep_mode": True} if self.takes_turns else {}
         else:
             arguments |= {"enforce_eager": True, "kv_cache_memory_bytes": CPU_KV_CACHE_BYTES}
             # After part of a seeded request's prompt, vLLM rewinds its generator, and a CPU's cannot be rewound.
@@ -235,6 +242,31 @@ class VllmEngine(Engine):
     async def join_channel(self, address: tuple[str, int], first_rank: int, size: int, timeout_s: float) -> None:
         await self._llm.collective_rpc("raylrl_join", args=(address, first_rank, size, timeout_s))
 
+    async def listen(self) -> list[str]:
+        return list(await self._llm.collective_rpc("raylrl_listen"))
+
+    async def _release(self) -> None:
+        # Level 2 would discard the weights, and a judge's turn is followed by no sync that would bring them back.
+        await self._unless_core_dies(self._llm.sleep(level=1, mode="keep"))
+
+    async def _restore_weights(self) -> None:
+        await self._unless_core_dies(self._llm.wake_up(["weights"]))
+
+    async def _resume(self) -> None:
+        await self._unless_core_dies(self._llm.wake_up(["kv_cache"]))
+
+    async def _unless_core_dies(self, work: Awaitable[Any]) -> None:
+        """vLLM would leave the call unanswered for ever. After a `RunError`, the pool replaces this engine."""
+        call = asyncio.ensure_future(work)
+        try:
+            while not (call.done() or self._llm.errored):
+                await asyncio.wait([call], timeout=POLL_S)
+            if self._llm.errored:
+                raise RunError(f"vLLM's core for {self.chat.name} has died. Check its node for lack of memory.")
+            call.result()
+        finally:
+            call.cancel()
+
     async def _load(self, version: int, layout: WeightLayout, tensors: Iterator[tuple[str, Tensor]] | None) -> None:
         self._loads += 1
         if self.lora_config:
@@ -250,7 +282,8 @@ class VllmEngine(Engine):
                 order = _save(tensors, file)
                 await self._llm.collective_rpc("raylrl_load", args=(str(file), order))
         await self._llm.update_weight_version(str(version))
-        await self._llm.resume_generation()
+        if self._awake.is_set():  # Otherwise it has no cache yet, and resumes as it gets one.
+            await self._llm.resume_generation()
 
     async def _add_adapter(self, tensors: Iterator[tuple[str, Tensor]]) -> None:
         from vllm.lora.request import LoRARequest

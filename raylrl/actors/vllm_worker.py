@@ -13,6 +13,7 @@ from vllm.utils.nccl import unpinned_nccl_env
 
 from raylrl.models.weight_files import WeightFiles
 from raylrl.sync.channel import Channel
+from raylrl.sync.ipc import IpcReceiver
 from raylrl.sync.layout import Checksums, WeightLayout
 from raylrl.sync.tensors import checksum
 
@@ -24,6 +25,10 @@ class WeightReceiver:
         # For batch invariance, vLLM pins NCCL's settings. A group hangs if its members' differ, as the learner's would.
         with unpinned_nccl_env():
             self.raylrl_channel = Channel(address, first_rank + self.rank, size, self.device, timeout_s)
+
+    def raylrl_listen(self: Any) -> str:
+        self.raylrl_channel = IpcReceiver(self.device)
+        return str(self.raylrl_channel.address)
 
     def raylrl_receive(self: Any, dtype: str, buckets: list[Any]) -> None:
         _reload(self, self.raylrl_channel.receive(WeightLayout(dtype, buckets)))

@@ -4,25 +4,27 @@
 
 A replica that dies or fails its health check is replaced. Only a policy's engine that joins later waits in `loaded`,
 until a sync has verified its weights. One that leaves ends only after a sync has rebuilt the broadcast without it, as
-an NCCL group breaks if a member vanishes.
+an NCCL group breaks if a member vanishes. Replicas that take turns load within a turn, and never leave.
 """
 
 import asyncio
 import itertools
 import time
-from collections.abc import Coroutine
-from contextlib import suppress
+from collections.abc import Coroutine, Sequence
+from contextlib import AbstractAsyncContextManager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
 from raylrl.cluster.nodes import is_node_lost
-from raylrl.cluster.replica import Replica, Service
+from raylrl.cluster.replica import Card, Replica, Service
+from raylrl.cluster.turns import Turns
 from raylrl.cluster.waiting import RetryBudget, gather_or_cancel, until_unhealthy
 from raylrl.config.settings import Settings
 from raylrl.console import say
-from raylrl.errors import RunError, first_sentence
+from raylrl.errors import RoleException, RunError, first_sentence
 
 RESTART_AFTER_S = 2
+EXIT_S = 5  # Killing an actor returns at once, and vLLM's processes hold its GPU memory until they have followed it.
 LEAVING_GRACE_S = 1  # For callers to hear that a replica has left, so that none takes its end for a failure.
 
 
@@ -49,7 +51,16 @@ class PoolStats:
 class Pool:
     """It lives on the driver's event loop, and begins to start its replicas as soon as it is made."""
 
-    def __init__(self, service: Service, size: int, settings: Settings) -> None:
+    def __init__(
+        self,
+        service: Service,
+        size: int,
+        settings: Settings,
+        seats: Sequence[Sequence[Card]] = (),
+        turns: Turns | None = None,
+    ) -> None:
+        """`seats` has the cards of each replica that is to take `turns`."""
+        self.seats, self._turns, self._gpus_free_at = seats, turns, 0.0
         self.min_size, self.demand = size, 0
         self._service, self._settings, self._numbers = service, settings, itertools.count()
         self._replicas: list[Replica] = []
@@ -69,7 +80,7 @@ class Pool:
     @property
     def gpus(self) -> float:
         resources = self._service.resources
-        return sum(resources.gpus for it in self._replicas if it.node) if resources else 0
+        return sum(resources.gpus for it in self._replicas if it.node and not it.cards) if resources else 0
 
     @property
     def outage(self) -> str | None:
@@ -126,7 +137,7 @@ class Pool:
         for _ in range(size - len(staying)):
             replica = self._launch(retries=None)
             self._assign(replica, self._join(replica))
-        for replica in sorted(staying, key=lambda it: it.state != "serving")[size:]:
+        for replica in sorted(staying, key=lambda it: (not it.cards, it.state != "serving"))[size:]:
             if replica.state == "serving":
                 self._drains[replica] = replica.actor.drain.remote()
             replica.state = "leaving"
@@ -171,10 +182,35 @@ class Pool:
                 replica.state = "serving"
         self._in_broadcast = self._being_synced
 
+    def turn(self) -> AbstractAsyncContextManager[None]:
+        """Within this, all of its replicas are awake."""
+        return self._turns.of(self) if self._turns and self.seats else nullcontext()
+
+    async def sleep(self) -> None:
+        await gather_or_cancel(self._switch(it, "sleep") for it in self.in_state("loaded", "serving") if it.cards)
+        await asyncio.sleep(self._gpus_free_at - time.monotonic())
+
+    async def wake(self, *, only_weights: bool = False) -> None:
+        replicas = self.in_state("loaded", "serving")
+        await gather_or_cancel(self._switch(it, "wake", only_weights) for it in replicas if it.cards)
+
+    async def _switch(self, replica: Replica, method: str, *arguments: Any) -> None:
+        work = replica.actor.call.remote(method, *arguments)
+        try:
+            if method == "sleep":  # It may first finish the requests that it has.
+                await replica.wait(work, "episode_s", method, replica.actor.progress.remote)
+            else:
+                await replica.wait(work, "sync_s", method)
+        except RoleException:  # Such as a lack of memory, which a replacement would meet too.
+            raise
+        except RunError as error:
+            self.fail(replica.actor, error)
+
     async def _start(self, replicas: list[Replica]) -> None:
         """A first replica that fails to start is not replaced, as the cause is then in the settings or the model."""
         try:
-            await gather_or_cancel(replica.start(self._service) for replica in replicas)
+            async with self.turn():
+                await gather_or_cancel(replica.start(self._service) for replica in replicas)
         except Exception as error:
             self.stop(error)
             return
@@ -185,7 +221,8 @@ class Pool:
             self._assign(replica, self._watch(replica))
 
     def _launch(self, retries: RetryBudget | None) -> Replica:
-        self._replicas.append(replica := Replica(self._service, next(self._numbers), self._settings.timeouts))
+        seat = next((it for it in self.seats if all(it != other.cards for other in self._replicas)), ())
+        self._replicas.append(replica := Replica(self._service, next(self._numbers), self._settings.timeouts, seat))
         replica.retries = retries
         return replica
 
@@ -204,7 +241,8 @@ class Pool:
 
     async def _join(self, replica: Replica) -> None:
         try:
-            await replica.start(self._service)
+            async with self.turn() if replica.cards else nullcontext():
+                await replica.start(self._service)
         except RunError as error:
             self.fail(replica.actor, error)
             return
@@ -242,6 +280,8 @@ class Pool:
     def _end(self, replica: Replica) -> None:
         self.stats()
         replica.stop()
+        if any(it.gpu for it in replica.cards):
+            self._gpus_free_at = time.monotonic() + EXIT_S
         self._replicas, self._in_broadcast, self._being_synced = (
             [it for it in each if it is not replica]
             for each in (self._replicas, self._in_broadcast, self._being_synced)

@@ -3,7 +3,7 @@
 import asyncio
 import os
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
 from importlib import import_module
 from typing import Any, Literal
@@ -21,6 +21,16 @@ from raylrl.liveness import process_activity
 MAX_CALLS_AT_ONCE = 100_000  # Requests that wait for weights must never crowd out the sync that brings them.
 DRAIN_POLL_S = 0.1
 State = Literal["starting", "loaded", "serving", "leaving", "ended"]
+
+
+@dataclass(frozen=True)
+class Card:
+    """One of the GPUs on which roles take turns."""
+
+    number: int
+    node: str
+    gpu: str | None
+    """Its name in that node's CUDA_VISIBLE_DEVICES. None if the roles are on CPUs."""
 
 
 @dataclass(frozen=True)
@@ -56,6 +66,9 @@ class ServiceActor:
 
     async def node(self) -> str:
         return str(ray.get_runtime_context().get_node_id())
+
+    async def gpu_ids(self) -> list[str]:
+        return list(ray.get_runtime_context().get_accelerator_ids()["GPU"])
 
     async def start(self, import_path: str, environment: dict[str, str], *arguments: Any) -> None:
         os.environ.update(environment)
@@ -123,8 +136,9 @@ class Stub:
 class Replica:
     """A handle on one `ServiceActor`. Its `Pool` makes it, and sends copies to the processes that call it."""
 
-    def __init__(self, service: Service, number: int, timeouts: Timeouts) -> None:
-        self.role, self.number, self.timeouts = service.role, number, timeouts
+    def __init__(self, service: Service, number: int, timeouts: Timeouts, cards: Sequence[Card] = ()) -> None:
+        """With `cards`, it takes turns on those, and reserves nothing."""
+        self.role, self.number, self.timeouts, self.cards = service.role, number, timeouts, cards
         self.state: State = "starting"
         self.node: str | None = None
         self.outage: str | None = None
@@ -132,7 +146,7 @@ class Replica:
         self.retries: RetryBudget | None = None
         """How often it may be replaced if it fails before it has served. None for one that only added capacity."""
         self.launched_at = time.monotonic()
-        options = _actor_options(service.resources)
+        options = _on_node(cards[0].node) if cards else _actor_options(service.resources)
         self.actor = ServiceActor.options(**options).remote(f"{service.role} {number}")  # type: ignore[attr-defined]
 
     async def wait_for_node(self, timeout_key: str = "start_s") -> None:
@@ -141,7 +155,9 @@ class Replica:
 
     async def start(self, service: Service) -> None:
         await self.wait_for_node()
-        work = self.actor.start.remote(service.import_path, service.environment, *service.arguments)
+        gpus = ",".join(it.gpu for it in self.cards if it.gpu)
+        environment = service.environment | ({"CUDA_VISIBLE_DEVICES": gpus} if gpus else {})
+        work = self.actor.start.remote(service.import_path, environment, *service.arguments)
         try:
             await self.wait(work, "start_s", "loading", self.actor.loading_progress.remote)
         except RoleException as error:  # Restarting the run would only load as much again, and fail alike.
@@ -170,9 +186,13 @@ class Replica:
         ray.kill(self.actor)
 
 
+def _on_node(node: str) -> dict[str, Any]:
+    return {"num_cpus": 0, "label_selector": {"ray.io/node-id": node}}
+
+
 def _actor_options(resources: Resources | None) -> dict[str, Any]:
     if resources is None:
-        return {"num_cpus": 0, "label_selector": {"ray.io/node-id": ray.get_runtime_context().get_node_id()}}
+        return _on_node(ray.get_runtime_context().get_node_id())
     others = {name: it for name, it in resources.bundle.items() if name not in ("CPU", "GPU")}
     # Tensor-parallel workers are the actor's child processes and use its GPUs, so it needs no placement group.
     counts = {"num_cpus": resources.bundle["CPU"], "num_gpus": resources.gpus}

@@ -1,14 +1,18 @@
 """The CPUs, GPUs and node labels that each role of a job needs."""
 
-from collections.abc import Iterable, Sequence
+import math
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
+from raylrl.config.models import LearnerSettings, ModelSettings
 from raylrl.config.section import Placed
 from raylrl.config.settings import Settings
+from raylrl.errors import UsageError
 from raylrl.tasks.job import Job
 
 # Roles without a GPU take turns on the same cores, so they reserve a nominal share, and all fit a two-core node.
 CPUS_PER_ROLE = 0.1
+CPUS_ON_SHARED_CARDS = 0.001  # Their holder has reserved the cores, and Ray Train must ask for something.
 ACCELERATOR_SHARE = 0.001  # How Ray itself asks for a type of accelerator.
 SANDBOX = "the sandbox"  # The sandbox's pool. Other pools have their models' names, in which a space is unlikely.
 
@@ -63,8 +67,60 @@ def pool_resources(settings: Settings, name: str) -> Resources:
 
 def learner_resources(settings: Settings, name: str) -> Resources:
     own = settings.models[name].learner
-    bundle = _bundle(own, own.gpus)
-    return Resources(f"{name} learner", f"models.{name}.learner", bundle, own.labels, own.workers, learner=name)
+    bundle, labels = _bundle(own, own.gpus), own.labels
+    if settings.takes_turns(name, learner=True):
+        bundle, labels = {"CPU": CPUS_ON_SHARED_CARDS}, {}
+    return Resources(f"{name} learner", f"models.{name}.learner", bundle, labels, own.workers, learner=name)
+
+
+def card_resources(job: Job, trained: Collection[str]) -> Resources | None:
+    """For the holders of the cards on which roles take turns. Each has as many as any engine needs on one node."""
+    if not (roles := _turn_takers(job, trained)):
+        return None
+    (first_key, first), *others = roles.items()
+    for key, role in others:
+        if (role.accelerator, role.labels) != (first.accelerator, first.labels):
+            raise UsageError(f"{key} takes turns with {first_key}, so both need the same accelerator and labels.")
+    width = _holder_width(roles.values())
+    bundle, count = _bundle(first, width * bool(first.gpus)), shared_cards(job, trained) // width
+    return Resources("roles that take turns", "colocate", bundle, first.labels, count)
+
+
+def shared_cards(job: Job, trained: Collection[str]) -> int:
+    """As many as the largest learner or frozen pool needs. A policy's engines follow their learner."""
+    roles = _turn_takers(job, trained)
+    counts = (
+        it.workers if isinstance(it, LearnerSettings) else it.min_replicas * it.tensor_parallel
+        for key, it in roles.items()
+        if f"{key}.learner" not in roles or key.removeprefix("models.") not in trained
+    )
+    width = _holder_width(roles.values())
+    return math.ceil(max(counts, default=0) / width) * width
+
+
+def colocated_replicas(job: Job, pool: str, trained: Collection[str]) -> int:
+    """How many of a pool's replicas take turns. Any further ones have GPUs of their own, and never sleep."""
+    if not job.settings.takes_turns(pool):
+        return 0
+    model, has_learner = job.settings.models[pool], pool in trained and job.settings.takes_turns(pool, learner=True)
+    cards = model.learner.workers if has_learner else shared_cards(job, trained)
+    return min(model.min_replicas, cards // model.tensor_parallel)
+
+
+def _turn_takers(job: Job, trained: Collection[str]) -> dict[str, ModelSettings | LearnerSettings]:
+    """By their keys in the settings."""
+    settings, roles = job.settings, dict[str, ModelSettings | LearnerSettings]()
+    for name in job.hosted(job.used_models() + job.undeclared_models()) if settings.colocate is True else ():
+        has_learner = name in trained or (trained and name == job.untrained_reward_model())
+        if has_learner and settings.takes_turns(name, learner=True):
+            roles[f"models.{name}.learner"] = settings.models[name].learner
+        if settings.takes_turns(name):
+            roles[f"models.{name}"] = settings.models[name]
+    return roles
+
+
+def _holder_width(roles: Iterable[ModelSettings | LearnerSettings]) -> int:
+    return math.lcm(*(it.tensor_parallel for it in roles if isinstance(it, ModelSettings)))
 
 
 def worker_resources(settings: Settings) -> Resources | None:
@@ -78,18 +134,16 @@ def job_resources(job: Job, used: Sequence[str], trained: Sequence[str] = ()) ->
     """For a command that calls the models `used`, and has a learner for those that are `trained`."""
     settings = job.settings
     pools = [pool_resources(settings, name) for name in job.hosted(used) + [SANDBOX] * job.task.uses_sandbox]
-    return (
-        pools
-        + [learner_resources(settings, name) for name in trained]
-        + list(filter(None, [worker_resources(settings)]))
-    )
+    pools = [replace(it, count=it.count - colocated_replicas(job, str(it.pool), trained)) for it in pools]
+    learners = [learner_resources(settings, name) for name in trained]
+    return list(filter(None, [card_resources(job, trained), *pools, *learners, worker_resources(settings)]))
 
 
 def run_resources(job: Job) -> list[Resources]:
     roles = job_resources(job, job.used_models(), trained=job.task.policies)
     if name := job.untrained_reward_model():  # It is trained and then served, not both at once.
-        learner = replace(learner_resources(job.settings, name), alternative=pool_resources(job.settings, name))
-        roles = [learner if it.pool == name else it for it in roles]
+        learner = learner_resources(job.settings, name)
+        roles = [replace(learner, alternative=it) if it.pool == name else it for it in roles]
     return roles
 
 

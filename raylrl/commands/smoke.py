@@ -70,7 +70,9 @@ async def parity(policy: Policy) -> float:
     request, gaps = Request(ids, 4, Sampling(max_tokens=SAMPLED_TOKENS), seed=0), []
     for index, engine in enumerate(policy.engines.serving()):
         role, differences = f"Engine {index} of {policy.name}", list[float]()
-        for it in await engine.stub("sync_s").generate(request):
+        async with policy.engines.turn():
+            completions = await engine.stub("sync_s").generate(request)
+        for it in completions:
             learned = (await policy.learner.call("probe", ids + it.token_ids))[len(ids) - 1 :]
             differences += np.abs(np.subtract(learned, it.logprobs)).tolist()
         gaps.append(fmean(differences))

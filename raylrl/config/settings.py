@@ -340,6 +340,8 @@ class Settings(Section):
     """A set of defaults for batch, advantage, loss and kl."""
     staleness: NonNegativeInt = 0
     """Steps by which sampling runs ahead. A reply lags by at most staleness + sync.every - 1."""
+    colocate: bool | Literal["auto"] = "auto"
+    """Whether the roles take turns on the same GPUs. auto leaves it to the plan, and is false on a CPU."""
     on_judge_failure: Literal["exclude", "zero"] = "exclude"
     """A reply with no verdict leaves the baseline and the loss, or its missing scores count as zero."""
     deterministic: bool = False
@@ -417,6 +419,14 @@ class Settings(Section):
     def merges_warmup(self, policy: str) -> bool:
         """Whether the warm-up's adapter is merged into the base, over which RL trains another."""
         return bool(self.models[policy].lora.rank and self.warmup.separate)
+
+    def takes_turns(self, name: str, *, learner: bool = False) -> bool:
+        """Whether the model's engines, or its learner, do. If any role is on a GPU, those on CPUs stay awake."""
+        if self.colocate is not True or name not in self.models or not self.models[name].is_hosted:
+            return False
+        own = self.models[name]
+        uses_gpus = any(it.gpus or it.learner.gpus for it in self.models.values() if it.is_hosted)
+        return bool((own.learner if learner else own).gpus) == uses_gpus
 
     def has_model(self, name: str) -> bool:
         """Whether `name` has a path, a URL or an alias."""

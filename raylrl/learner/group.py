@@ -16,11 +16,13 @@ import ray
 from ray.exceptions import RayError
 
 from raylrl.actors.cpu import KEEP_FREED_MEMORY
+from raylrl.cluster.cards import Cards
 from raylrl.cluster.jobs import model_credentials
+from raylrl.cluster.replica import Card
 from raylrl.cluster.resources import learner_resources
 from raylrl.cluster.waiting import Wait, gather_or_cancel, race, until_unhealthy, with_deadline
 from raylrl.config.settings import Settings
-from raylrl.errors import DamagedCheckpoint, RoleException, RoleTimeout, RunError
+from raylrl.errors import DamagedCheckpoint, RoleException, RoleFailure, RoleTimeout, RunError
 from raylrl.imports import quick_imports
 from raylrl.learner.mailbox import RECOVERABLE, Mailbox
 from raylrl.liveness import STORAGE, process_activity, ticks
@@ -33,9 +35,18 @@ STOP_TIMEOUT_S = 10
 
 class LearnerGroup:
     def __init__(
-        self, name: str, settings: Settings, stop_ids: list[int] | None, loss: UserFunction | None = None
+        self,
+        name: str,
+        settings: Settings,
+        stop_ids: list[int] | None,
+        loss: UserFunction | None = None,
+        cards: Cards | None = None,
     ) -> None:
-        """Without `stop_ids`, the model is a reward model."""
+        """Without `stop_ids`, the model is a reward model. It needs `cards` only if it takes turns."""
+        self._cards = cards if settings.takes_turns(name, learner=True) else None
+        self._own_cards: list[Card] = []
+        self._switching = asyncio.Lock()
+        self._may_be_asleep = False
         self.role = f"The learner of {name}"
         self._name, self._settings, self._stop_ids = name, settings.shared(), stop_ids
         self._custom_loss = loss
@@ -58,7 +69,7 @@ class LearnerGroup:
 
     @property
     def gpus(self) -> float:
-        return len(self._workers) * self._settings.models[self._name].learner.gpus
+        return len(self._workers) * learner_resources(self._settings, self._name).gpus
 
     @property
     def failure(self) -> RunError | None:
@@ -72,16 +83,42 @@ class LearnerGroup:
 
     async def place(self) -> None:
         """Returns once every worker has its node. They go on to load."""
+        if self._cards:
+            self._own_cards = (await self._cards.held())[: self._settings.models[self._name].learner.workers]
         self._launch()
         self._workers = await self._wait(self._mailbox.registered.remote(), "start_s", "waiting for nodes")
 
     async def start(self) -> list[str]:
         """Returns the learner's notes once every worker has loaded the model."""
-        await self.place()
-        try:
-            return list(await self._answer("start_s", "loading"))
-        except RoleException as error:  # Another try would only load as much again, and fail alike.
-            raise RunError(str(error)) from None
+        async with self.turn():
+            await self.place()
+            try:
+                return list(await self._answer("start_s", "loading"))
+            except RoleException as error:  # Another try would only load as much again, and fail alike.
+                raise RunError(str(error)) from None
+
+    def turn(self) -> contextlib.AbstractAsyncContextManager[None]:
+        """Within this it is awake, and takes `command`."""
+        return self._cards.turns.of(self) if self._cards else contextlib.nullcontext()
+
+    async def sleep(self, *, keeps_weights: bool = False) -> None:
+        self._may_be_asleep = True
+        await self._switch("sleep", keeps_weights)
+
+    async def wake(self) -> None:
+        if self._may_be_asleep:
+            await self._switch("wake")
+            self._may_be_asleep = False
+
+    async def _switch(self, command: str, *arguments: Any) -> None:
+        """It counts as idle meanwhile, so that a run that stops now still saves."""
+        async with self._switching:
+            if self._failure is None:  # It has stopped.
+                return
+            if not self.is_idle:
+                raise self.failure or RoleFailure(f"{self.role} cannot {command}, as its last command broke off.")
+            self._mailbox.send.remote((command, arguments))
+            await self._answer("step_s", command)
 
     def _launch(self) -> None:
         if self._mailbox is not None:
@@ -126,16 +163,22 @@ class LearnerGroup:
 
     async def call(self, command: str, *arguments: Any, timeout_key: str = "step_s") -> Any:
         """Runs a method of `worker.Learner` or `RewardLearner` on every rank. `timeout_key` is a key of `timeouts`."""
+        async with self.turn():
+            return await self.command(command, *arguments, timeout_key=timeout_key)
+
+    async def command(self, command: str, *arguments: Any, timeout_key: str = "step_s") -> Any:
+        """Like `call`, for a caller that is within `turn`."""
         self.is_idle = False
         self._mailbox.send.remote((command, arguments))
         return await self._answer(timeout_key, command)
 
     async def stop(self) -> None:
-        if self._mailbox is None or self._failure is None:
-            return
-        is_ready, workers = self.is_ready, list(self._workers)
-        self._failure.cancel()
-        self._failure, self._workers = None, {}
+        async with self._switching:
+            if self._mailbox is None or self._failure is None:
+                return
+            is_ready, workers = self.is_ready, list(self._workers)
+            self._failure.cancel()
+            self._failure, self._workers = None, {}
         with contextlib.suppress(TimeoutError, RayError):
             async with asyncio.timeout(STOP_TIMEOUT_S):
                 workers = workers or await self._mailbox.handles.remote()
@@ -210,6 +253,10 @@ class LearnerGroup:
         learner = self._settings.models[self._name].learner
         credentials = model_credentials(self._settings)
         arguments = self._mailbox, self._name, self._settings, self._stop_ids, credentials, self._custom_loss
+        cards = self._own_cards
+        # Workers on shared cards reserve no GPU, so Ray must hide none from them, and Ray Train would choose gloo.
+        environment = {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"} if cards else {}
+        backend = "nccl" if cards and learner.gpus else None
 
         def loop() -> None:
             if not learner.gpus:
@@ -217,16 +264,16 @@ class LearnerGroup:
             with quick_imports():
                 from raylrl.learner.worker import serve
 
-            serve(*arguments)
+            serve(*arguments, cards)
 
         return TorchTrainer(
             loop,
-            torch_config=TorchConfig(timeout_s=int(self._settings.timeouts.step_s)),
+            torch_config=TorchConfig(backend=backend, timeout_s=int(self._settings.timeouts.step_s)),
             scaling_config=self._scaling(),
             run_config=RunConfig(
                 name=f"{self._name}-{uuid.uuid4().hex[:8]}",
                 storage_path=storage,  # Ray Train wants one; nothing of ours goes there.
-                worker_runtime_env={} if learner.gpus else {"env_vars": KEEP_FREED_MEMORY},
+                worker_runtime_env={"env_vars": environment if learner.gpus else KEEP_FREED_MEMORY},
                 failure_config=FailureConfig(max_failures=0, max_preemption_failures=0),  # The driver alone restarts.
             ),
         )
@@ -240,5 +287,5 @@ class LearnerGroup:
             num_workers=required.count,
             use_gpu=required.gpus > 0,
             resources_per_worker=required.bundle,
-            label_selector=required.labels or None,
+            label_selector=[{"ray.io/node-id": it.node} for it in self._own_cards] or required.labels or None,
         )

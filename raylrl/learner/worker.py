@@ -17,6 +17,7 @@ import torch.distributed as dist
 from ray._private.utils import estimate_available_memory
 
 from raylrl.actors.cpu import release_freed_memory, thread_count
+from raylrl.cluster.replica import Card
 from raylrl.config.settings import Settings
 from raylrl.errors import ChannelBroken, RunError, StorageError, first_line
 from raylrl.learner.custom import CustomLoss
@@ -26,10 +27,12 @@ from raylrl.learner.snapshot import export, restore, snapshot
 from raylrl.learner.trainer import Trainer
 from raylrl.learner.zero import ZeroModel
 from raylrl.models.merge import model_folder
+from raylrl.models.offload import Offload, tensors_of
 from raylrl.records import ForwardOutput
 from raylrl.store.checkpoints import SavedModel
 from raylrl.sync.channel import Channel, Rendezvous, keep_nccl_log
-from raylrl.sync.layout import BucketShapes, Checksums, WeightLayout, WeightProbe
+from raylrl.sync.ipc import send_by_ipc
+from raylrl.sync.layout import Checksums, WeightLayout, WeightProbe
 from raylrl.sync.tensors import checksum, flatten
 from raylrl.tasks.user_code import UserFunction
 
@@ -38,6 +41,25 @@ class Commands:
     """Every rank gets each command, and the driver sees rank 0's answer."""
 
     model: ZeroModel
+    card: Card | None = None
+    _offload: Offload | None = None
+    _has_weights = True
+
+    def perform(self, command: str, arguments: tuple[Any, ...]) -> Any:
+        if self._offload and command not in ("sleep", "wake") and not (command == "hand_over" and self._has_weights):
+            raise RunError(f"it is asleep, and was asked to {command}.")
+        return getattr(self, command)(*arguments)
+
+    def sleep(self, keeps_weights: bool) -> None:
+        """Makes room for another role. With `keeps_weights`, it can still hand those over to its engines."""
+        self._offload, self._has_weights = self._offload or Offload(self.model.device), keeps_weights
+        self._offload.move_out(tensors_of(self.model), keep=self.model.weight_tensors() if keeps_weights else ())
+        release_freed_memory()
+
+    def wake(self) -> None:
+        if self._offload:
+            self._offload.move_back()
+        self._offload, self._has_weights = None, True
 
     def notes(self) -> list[str]:
         return []
@@ -129,7 +151,7 @@ class Learner(Commands):
         return self.channel.transport if self.channel else None
 
     def broadcast(self, layout: WeightLayout) -> None:
-        buckets = self.buckets(layout)
+        buckets = self.buckets(layout, are_wanted=dist.get_rank() == 0)
         try:
             if self.channel:
                 self.channel.send(buckets)
@@ -139,6 +161,16 @@ class Learner(Commands):
         finally:
             deque(buckets, maxlen=0)  # To the end, whatever happens, as the other ranks gather with us.
 
+    def hand_over(self, layout: WeightLayout, addresses: dict[int, str]) -> None:
+        """Each rank gives the weights to the engine process on its card. `addresses` has those by the card's number."""
+        address = addresses.get(self.card.number) if self.card else None
+        buckets = self.buckets(layout, are_wanted=address is not None)
+        try:
+            if address:
+                send_by_ipc(address, layout, buckets, self.model.device)
+        finally:
+            deque(buckets, maxlen=0)
+
     def _close_channel(self) -> None:
         if self.channel:
             self.channel.close()
@@ -146,17 +178,15 @@ class Learner(Commands):
 
     def put(self, layout: WeightLayout) -> list[Any]:
         """The buckets, in Ray's object store."""
-        return [ray.put(flat.cpu().view(torch.uint8).numpy()) for flat in self.buckets(layout)]
+        buckets = self.buckets(layout, are_wanted=dist.get_rank() == 0)
+        return [ray.put(flat.cpu().view(torch.uint8).numpy()) for flat in buckets]
 
-    def buckets(self, layout: WeightLayout) -> Iterator[torch.Tensor]:
-        """Every rank takes part in gathering; only rank 0 gets the buckets."""
+    def buckets(self, layout: WeightLayout, *, are_wanted: bool) -> Iterator[torch.Tensor]:
+        """Every rank takes part in gathering, also one that wants no buckets."""
         for bucket in layout.buckets:
-            if (flat := self._gather(bucket, layout.dtype)) is not None:
-                yield flat
-
-    def _gather(self, bucket: BucketShapes, dtype: str) -> torch.Tensor | None:
-        with self.model.gathered([name for name, _ in bucket]) as tensors:
-            return flatten(tensors, dtype) if dist.get_rank() == 0 else None
+            with self.model.gathered([name for name, _ in bucket]) as tensors:
+                flats = [flatten(tensors, layout.dtype)] if are_wanted else []
+            yield from flats
 
 
 class RewardLearner(Commands):
@@ -174,8 +204,9 @@ def serve(
     stop_ids: list[int] | None,
     credentials: dict[str, str],
     loss: UserFunction | None,
+    cards: list[Card],
 ) -> None:
-    """Without `stop_ids`, the model is a reward model."""
+    """Without `stop_ids`, the model is a reward model. If it takes turns, `cards` has one for each worker."""
     os.environ.update(credentials)
     context = ray.get_runtime_context()
     ray.get(mailbox.register.remote(context.current_actor, context.get_node_id()))
@@ -184,7 +215,9 @@ def serve(
         torch.use_deterministic_algorithms(True)
     torch.set_num_threads(thread_count(settings, name, ray.train.get_context().get_local_world_size()))
     torch.manual_seed(settings.seed)  # New adapters and heads start alike on every rank.
-    device = ray.train.torch.get_device()
+    cards_here = [it for it in cards if it.node == context.get_node_id()]
+    card = cards_here[ray.train.get_context().get_local_rank()] if cards else None
+    device = _device_of(card.gpu) if card and card.gpu else ray.train.torch.get_device()
     if device.type == "cuda":
         torch.cuda.set_device(device)
         keep_nccl_log(Path(context.get_temp_dir(), context.get_session_name(), "logs"))
@@ -192,15 +225,23 @@ def serve(
         learner = _attempt(partial(RewardLearner, name, settings, device))
     else:
         learner = _attempt(partial(Learner, name, settings, stop_ids, device, loss))
-    answer = learner if isinstance(learner, Exception) else learner.notes()
+    answer = learner
+    if not isinstance(learner, Exception):
+        learner.card, answer = card, learner.notes()
     while True:
         command, arguments = ray.get(mailbox.exchange.remote(dist.get_rank(), answer))
         if command == "stop":
             return
-        answer = _attempt(partial(getattr(learner, command), *arguments))
+        answer = _attempt(partial(learner.perform, command, arguments))
         if callable(answer):  # The command goes on in the background.
             threading.Thread(target=_finish, args=(mailbox, answer), daemon=True).start()
             answer = None
+
+
+def _device_of(gpu: str) -> torch.device:
+    """The worker sees all of its node's GPUs, as NCCL needs for its links between them."""
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    return torch.device("cuda", visible.split(",").index(gpu) if visible else int(gpu))
 
 
 def _finish(mailbox: Any, work: Callable[[], Any]) -> None:

@@ -237,6 +237,11 @@ class ZeroModel(ABC):
         pairs = zip(spans, self._reference, strict=False)
         return [Slice(name, start, kept.view(-1)[:length]) for (name, start, length), kept in pairs]
 
+    def weight_tensors(self) -> list[Tensor]:
+        """All that `gathered` reads."""
+        self._release_gathered()
+        return [*self._tensors.values(), *self._shards()]
+
     def _shards(self) -> list[Tensor]:
         return [getattr(tensor, "ds_tensor", tensor).data for tensor in self._tensors.values()]
 

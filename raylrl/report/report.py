@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from statistics import fmean
+from statistics import fmean, median
 
 from raylrl.console import say
 from raylrl.filesystem import last_name
@@ -41,6 +41,7 @@ class Report:
         self._policies = run.job.task.policies
         self._phases: list[tuple[str, float, float]] = []
         self._times: dict[str, float] = {}
+        self._step_times: list[float] = []
         self._steps = self.steps_done = 0
         self._has_warned = False
         self._told_of_cuts: set[str] = set()
@@ -92,6 +93,9 @@ class Report:
         step_s = time.monotonic() - self._last_step_ended
         self._last_step_ended += step_s
         metrics: Metrics = {"step": step, "time/step_s": step_s, **episode_metrics(episodes)}
+        self._step_times.append(step_s)
+        if estimated_s := self._run.job.estimated_step_s:
+            metrics["time/estimated_step_s"] = estimated_s
         for name in self._policies:
             metrics |= policy_metrics(name, episodes, step)
         metrics = {**metrics, **times, **measured}
@@ -121,7 +125,9 @@ class Report:
         say(f"Evaluation before the warm-up: {_headlines(kept)}")
         self._add_usage(episodes)
 
-    def say_usage(self) -> None:
+    def say_totals(self) -> None:
+        if (estimated_s := self._run.job.estimated_step_s) and self._step_times:
+            say(f"A step took {median(self._step_times):.3g} s in the median. The plan estimated {estimated_s:.3g} s.")
         for name, usage in self._usage.items():
             say(usage_summary(name, usage))
 

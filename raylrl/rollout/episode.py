@@ -24,6 +24,8 @@ class EpisodeState:
         self.usage: dict[str, Usage] = defaultdict(Usage, {"judge": Usage()} if job.settings.has_model("judge") else {})
         self.policy_replies: list[Reply] = []
         self.answers = 0
+        # In RL, an id is STEP-SLOT. Other episodes, such as an evaluation's, are needed before any step's.
+        self._step = int(head) if (head := episode_id.partition("-")[0]).isdecimal() else 0
         self._groups = itertools.count()
         self._asked: Counter[int] = Counter()
         self._branches: Counter[Reply] = Counter()
@@ -38,7 +40,7 @@ class EpisodeState:
             affinity, request = self._affinities[pool] if is_sticky else None, f"{method} for episode {self.episode_id}"
             async with self._call_lock:
                 return await self.pools.call(
-                    pool, method, arguments, load=load, slots=slots, affinity=affinity, request=request
+                    pool, method, arguments, load=load, slots=slots, affinity=affinity, request=request, step=self._step
                 )
 
         return Stub(send)

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Collection
 
+from raylrl.cluster.cards import Cards
 from raylrl.cluster.jobs import model_credentials
 from raylrl.cluster.pool import Pool
 from raylrl.cluster.replica import Service
@@ -28,16 +29,20 @@ class ModelPools:
         self._untrained: set[str] = set()
         self._errors: dict[str, Exception] = {}
         self.running: dict[str, Pool] = {}
+        self.cards = Cards(job, trained)
 
     def get(self, name: str) -> Pool | None:
-        """Starts the pool if it is not running. A reward model that is not trained yet has none."""
+        """Starts the pool if it is not running. None for an untrained reward model, and until its cards come."""
         if name in self.running or name in self._untrained:
             return self.running.get(name)
         if name == self._task.reward_model and not is_reward_model(self._settings.models[name]):
             self._untrained.add(name)
             return None
-        service = self.service(name)
-        self.running[name] = Pool(service, service.resources.count if service.resources else 1, self._settings)
+        if not self.cards.are_ready_for(name):
+            return None
+        service, seats = self.service(name), self.cards.seats_of(name)
+        size = service.resources.count if service.resources else 1
+        self.running[name] = Pool(service, size, self._settings, seats, self.cards.turns)
         return self.running[name]
 
     def set_demand(self, demand: Counter[str]) -> None:
@@ -48,6 +53,12 @@ class ModelPools:
                     pool.set_demand(demand[name])
             except Exception as error:
                 self._errors[name] = error if isinstance(error, RunError) else RunError(f"Cannot start {name}: {error}")
+
+    def offer_turn(self, waiting: Collection[tuple[str, int]]) -> None:
+        """`waiting` has a pool and a step wherever an episode of that step waits for that pool."""
+        newest_first = sorted(waiting, key=lambda it: (-it[1], it[0]))
+        pools = ((self.running.get(name), step) for name, step in newest_first)
+        self.cards.turns.offer({pool: step for pool, step in pools if pool and pool.seats})
 
     def stop(self, name: str) -> None:
         """It starts again on its next use."""

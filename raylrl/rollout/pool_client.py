@@ -23,10 +23,12 @@ Roster = dict[str, list[Replica] | Exception | None]
 
 @dataclass
 class WorkerReport:
-    """`demand` and `stalls` are of this moment. The rest is what has happened since the last report."""
+    """`demand`, `waiting` and `stalls` are of this moment. The rest is what has happened since the last report."""
 
     demand: Counter[str] = field(default_factory=Counter)
     """By pool, the slots that the worker's requests fill or wait for."""
+    waiting: set[tuple[str, int]] = field(default_factory=set)
+    """The pool and the RL step of each of those requests."""
     stalls: list[str] = field(default_factory=list)
     failures: list[tuple[str, Any, RunError]] = field(default_factory=list)
     """The pool, the actor and the cause, for each replica that has failed."""
@@ -43,6 +45,7 @@ class PoolClient:
         self._roster_version = -1
         self._balancers: dict[str, Balancer] = {}
         self._demand: Counter[str] = Counter()
+        self._waiting: Counter[tuple[str, int]] = Counter()
         self._report = WorkerReport()
         self._calls_ended = 0
 
@@ -56,6 +59,8 @@ class PoolClient:
             self._roster, self._roster_version = roster, version
         report, self._report = self._report, WorkerReport()
         report.demand, report.stalls = +self._demand, stalls(self._settings.timeouts.stall_s)
+        self._waiting = +self._waiting
+        report.waiting = set(self._waiting)
         if with_busy_spans:
             report.busy = {name: it.busy_spans() for name, it in self._balancers.items()}
         return report
@@ -74,9 +79,11 @@ class PoolClient:
         slots: int,
         affinity: Affinity | None,
         request: str,
+        step: int,
     ) -> Any:
         """Returns None if `pool` is a reward model that is not trained yet."""
         self._demand[pool] += slots
+        self._waiting[pool, step] += 1
         started = time.monotonic()
         try:
             while pool not in self._roster:  # The driver starts a pool when it sees demand for it.
@@ -86,6 +93,7 @@ class PoolClient:
             return await self._balancer(pool).call(method, arguments, load=load, affinity=affinity, request=request)
         finally:
             self._demand[pool] -= slots
+            self._waiting[pool, step] -= 1
             self._calls_ended += 1
             self._report.calls[pool] += 1
             self._report.call_seconds[pool] += time.monotonic() - started

@@ -77,6 +77,7 @@ class Rollouts:
         self._workers.stop()
         for name in list(self.pools.running):
             self.pools.stop(name)
+        self.pools.cards.release()
 
     # The task's methods, each on one row in a worker.
 
@@ -129,6 +130,7 @@ class Rollouts:
         if any(it.is_selective and it.pool not in running for it in resources):
             for name in [it.pool for it in resources if it.pool and not it.is_selective]:
                 await self.stop(name)
+        await self.pools.cards.held()
         waiting = [it for it in resources if it.learner or (it.pool and it.pool not in running)]
         await wait_for_room(waiting, self.job.settings.timeouts.start_s)
         if sum("CPU" in node.resources for node in live_nodes()) < 2:
@@ -141,6 +143,8 @@ class Rollouts:
 
     async def start(self, name: str) -> list[Replica]:
         """Starts one pool now, and not on first use. Returns its replicas once they have loaded."""
+        if self.job.settings.takes_turns(name):
+            await self.pools.cards.held()
         replicas = await pool.started() if (pool := self.pools.get(name)) else []
         await self._heartbeat()
         return replicas
@@ -171,6 +175,7 @@ class Rollouts:
         """Raises if a pool has no replica left, or if a judge has been down for too long. Call it regularly."""
         for pool in self.pools.running.values():
             pool.serving()
+        self.pools.cards.check()
         if self._beating.done():
             self._beating.result()
         outages = {name: pool.outage for name, pool in self.pools.running.items() if pool.outage}
@@ -178,7 +183,7 @@ class Rollouts:
 
     @property
     def gpus(self) -> float:
-        return sum(pool.gpus for pool in self.pools.running.values())
+        return self.pools.cards.gpus + sum(pool.gpus for pool in self.pools.running.values())
 
     def stalls(self) -> list[str]:
         return list(dict.fromkeys(line for report in self._reports.values() for line in report.stalls))
@@ -201,6 +206,7 @@ class Rollouts:
     async def _keep_beating(self) -> None:
         while True:
             await self._heartbeat()
+            self.pools.offer_turn({it for report in self._reports.values() for it in report.waiting})
             for name, pool in self.pools.running.items():
                 stats = pool.stats()
                 self._prometheus.show(name, serving=stats.serving, coming=stats.coming, demand=pool.demand)

@@ -9,7 +9,7 @@ from raylrl.errors import UsageError
 from raylrl.store.checkpoints import Checkpoint
 
 RUN_SETTINGS = (
-    "steps epochs staleness deterministic on_judge_failure judge_outage_* batch.group_size batch.passes "
+    "steps epochs staleness colocate deterministic on_judge_failure judge_outage_* batch.group_size batch.passes "
     "batch.minibatches batch.refills batch.max_empty_steps advantage.* overlong.* loss.* kl.* ppo.* sandbox.* eval.* "
     "sync.* checkpoint.* recovery.* guards.* budget.* rollout.* cluster.* timeouts.* timeline wandb.* *_timeout_s"
 )

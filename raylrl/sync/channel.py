@@ -3,7 +3,6 @@
 The process group stands alone, so the default groups of DeepSpeed and vLLM are left as they are.
 """
 
-import math
 import os
 import re
 import socket
@@ -115,5 +114,4 @@ class Channel:
         return flat
 
     def receive(self, layout: WeightLayout) -> Iterator[tuple[str, Tensor]]:
-        sizes = (sum(math.prod(shape) for _, shape in bucket) for bucket in layout.buckets)
-        return unflatten(layout, (self._received(it, getattr(torch, layout.dtype)) for it in sizes))
+        return unflatten(layout, (self._received(it, getattr(torch, layout.dtype)) for it in layout.elements))

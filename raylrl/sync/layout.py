@@ -38,8 +38,13 @@ class WeightLayout:
     buckets: list[BucketShapes]
 
     @property
+    def elements(self) -> list[int]:
+        """In each bucket."""
+        return [sum(math.prod(shape) for _, shape in bucket) for bucket in self.buckets]
+
+    @property
     def bytes(self) -> int:
-        return ELEMENT_BYTES[self.dtype] * sum(math.prod(shape) for bucket in self.buckets for _, shape in bucket)
+        return ELEMENT_BYTES[self.dtype] * sum(self.elements)
 
     @staticmethod
     def of(shapes: Mapping[str, Sequence[int]], dtype: torch.dtype, bucket_bytes: int) -> WeightLayout:

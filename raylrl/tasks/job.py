@@ -25,6 +25,8 @@ class Job:
     """The command line, for the hint on how to resume."""
     pinned: Tree = field(default_factory=dict)
     """By model, the settings that the user or the task gave, and that a plan must therefore keep."""
+    estimated_step_s: float | None = None
+    """By its plan, if it has one."""
     _chats: dict[str, Chat] = field(default_factory=dict)
 
     @property
@@ -38,6 +40,12 @@ class Job:
 
     def used_models(self) -> list[str]:
         return [*self.task.policies, *self.task.frozen_models()]
+
+    def undeclared_models(self) -> list[str]:
+        """Those that a user's task may start on first use. Our own tasks list every model that they call."""
+        if type(self.task).frozen_models.__module__.startswith("raylrl."):
+            return []
+        return [it for it in self.settings.models if it not in self.used_models() and self.settings.has_model(it)]
 
     def hosted(self, names: Sequence[str]) -> list[str]:
         """The models that raylrl must host to serve `names`: an alias counts as its target, and a URL as none."""
@@ -65,7 +73,7 @@ class Job:
 
     def changed(self, changes: Tree) -> "Job":
         spec = replace(self.spec, settings=merge(self.spec.settings, changes))
-        return Job(spec.build(), spec, self.asked, self.words, self.pinned, self._chats)
+        return replace(self, task=spec.build(), spec=spec)
 
     def api_keys(self) -> dict[str, str]:
         """Each remote model's key. They are read here, and go only to the actor that makes the calls."""

@@ -86,7 +86,7 @@ class Policies:
     async def updating(self) -> AsyncIterator[None]:
         """Around one RL step's work on the learners. No checkpoint and no other sync comes in between."""
         async with self.checkpointer.step():
-            with self._rollouts.scaling.learning():
+            with self._rollouts.scaling.learning(), self._rollouts.pools.cards.turns.reserved():
                 yield
 
     async def train(self, batches: Mapping[str, Batch], version: int | None = None) -> dict[str, float]:
@@ -100,7 +100,8 @@ class Policies:
 
     async def new_reward_learner(self, name: str) -> LearnerGroup:
         """It is not started, and stops with the policies' learners at the latest."""
-        return await self._exits.enter_async_context(LearnerGroup(name, self._run.settings, stop_ids=None))
+        learner = LearnerGroup(name, self._run.settings, stop_ids=None, cards=self._rollouts.pools.cards)
+        return await self._exits.enter_async_context(learner)
 
     async def serve_reward_model(self, name: str) -> None:
         """Its scorer then starts from the weights that this run has trained."""
@@ -109,7 +110,7 @@ class Policies:
 
     async def export(self) -> None:
         state, final = self._run.state, self._run.folder.final
-        self._report.say_usage()
+        self._report.say_totals()
         self._report.progress.phase("Saving")
         await gather_or_cancel(policy.export(final, step=state.step, split=state.split) for policy in self)
         say(f"The weights after step {state.step} are in {final}")

@@ -24,6 +24,7 @@ class Policy:
 
     def __init__(self, name: str, rollouts: Rollouts) -> None:
         self.name, self.job, self._rollouts = name, rollouts.job, rollouts
+        self._cards = rollouts.pools.cards
         self.kl_coef = self.job.settings.kl.coef
         self.version: int | None = None
         """How many RL steps the learner's weights have had. None before the engines first need them."""
@@ -55,7 +56,9 @@ class Policy:
         notes: Any = (await gather_or_cancel([self.learner.start(), self._rollouts.start(self.name)]))[0]
         chat = self.job.chat(self.name)
         probe = chat.encode_reply(PROBE_TEXT, finished=False)[: chat.max_length - 1]
-        self.sync = WeightSync(self.name, self.job.settings, self.learner, probe, lambda *it: self.engines.fail(*it))
+        self.sync = WeightSync(
+            self.name, self.job.settings, self.learner, probe, lambda: self.engines, self._cards.turns
+        )
         await self.sync.connect(await self.engines.begin_sync())
         if not self.job.settings.models[self.name].sampling.matches_learner:
             notes.append(
@@ -82,7 +85,7 @@ class Policy:
         """Sends the weights to the engines that are up. One that is being replaced gets them once it has loaded."""
         self.version = version
         while engines := await self.engines.begin_sync():
-            with suppress(EngineFailure):
+            with suppress(EngineFailure), self._cards.turns.reserved():
                 await self.sync.connect(engines)
                 gap = await self.sync.send(version)
                 self.engines.end_sync()
@@ -119,5 +122,5 @@ class Policy:
     def _new_learner(self) -> LearnerGroup:
         job = self.job
         return LearnerGroup(
-            self.name, job.settings, job.chat(self.name).stop_ids, job.function(job.settings.loss.custom)
+            self.name, job.settings, job.chat(self.name).stop_ids, job.function(job.settings.loss.custom), self._cards
         )

@@ -72,7 +72,7 @@ def check_models(job: Job, used: Sequence[str], trained: Sequence[str] = ()) -> 
         if name not in job.task.scorers:
             job.chat(name)
             _check_quantization(settings.models[settings.target_of(name)], name, is_trained=name in trained)
-    for name in filter(None, [*trained, trained and job.untrained_reward_model()]):
+    for name in filter(None, [*trained, job.untrained_reward_model() if trained else None]):
         _check_long_sequence_settings(settings.models[name], name, is_policy=name in trained)
 
 

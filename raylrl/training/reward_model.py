@@ -57,7 +57,7 @@ async def train_reward_model(
     await checkpointer.save_if_due()
     say(f"The reward model, trained on {len(pairs)} pairs, is in {destination}")
     await policies.serve_reward_model(name)
-    await wait_for_room([pool_resources(run.settings, name)], start_s)
+    await wait_for_room([] if run.settings.takes_turns(name) else [pool_resources(run.settings, name)], start_s)
     await rollouts.start(name)
 
 

@@ -8,12 +8,13 @@ from raylrl.actors.transformers.engine import TransformersEngine
 from raylrl.actors.transformers.shared_cache import ROOM_TOKENS
 from raylrl.commands.selftest.tiny import EOS, naive_logprobs, save, tiny_model
 from raylrl.config.models import Sampling
-from raylrl.errors import SyncError
+from raylrl.errors import RunError, SyncError
+from raylrl.models.offload import MIN_BYTES, tensors_of
 from raylrl.records import Example, Request
 from raylrl.sync.layout import WeightLayout, WeightProbe
 from raylrl.sync.tensors import checksum, flatten
 from tests.support.local import job_of
-from tests.support.models import gap
+from tests.support.models import gap, twin_of
 
 PROMPT = list(range(10, 30))
 
@@ -187,3 +188,27 @@ async def test_a_failed_batch_tells_its_callers_and_the_engine_goes_on(llama):
     with pytest.raises(IndexError):
         await engine.generate(request([10**6]))
     assert len(await engine.generate(request())) == 3
+
+
+@pytest.mark.parametrize("family", ["Llama", "Qwen3-Next"])
+async def test_asleep_it_holds_no_weights_and_its_replies_then_go_on_from_their_tokens(tmp_path, family):
+    engine = await engine_of(save(twin_of(family), tmp_path))
+    asked, shapes = request(max_tokens=30, min_tokens=30), shapes_seen(engine)
+    unbroken, passes = await engine.generate(asked), len(shapes)
+    replies = asyncio.ensure_future(engine.generate(asked))
+    while len(shapes) < passes + 5:
+        await asyncio.sleep(0.001)
+    await engine.sleep()
+    later, passes = asyncio.ensure_future(engine.generate(request())), len(shapes)
+    assert max(it.untyped_storage().nbytes() for it in tensors_of(engine._decoder)) < MIN_BYTES
+    with pytest.raises(RunError, match="asleep was asked to load weights"):
+        await engine.receive(1, WeightLayout("float32", []), [])
+    await engine.wake(only_weights=True)
+    with pytest.raises(RunError, match="asleep was asked to verify"):
+        await engine.verify(WeightProbe([], [], {}, {}), None)
+    await asyncio.sleep(0.1)
+    assert len(shapes) == passes and not replies.done()
+    await engine.wake()
+    assert [it.token_ids for it in await replies] == [it.token_ids for it in unbroken]
+    assert np.abs(np.subtract(*([it.logprobs for it in each] for each in (await replies, unbroken)))).max() < 1e-4
+    assert len(await later) == 3

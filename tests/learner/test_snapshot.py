@@ -1,8 +1,5 @@
 """Real ranks, in groups of two, three and one."""
 
-import multiprocessing
-import os
-import subprocess
 import sys
 from dataclasses import replace
 from pathlib import Path

@@ -1,5 +1,6 @@
 """A job's real placement, with roles that load no model and only say where they are."""
 
+import os
 from dataclasses import replace
 
 import ray
@@ -9,8 +10,10 @@ from raylrl.rollout.model_pools import ModelPools
 
 
 class Whereabouts:
-    async def start(self):
+    async def start(self, *arguments):
         pass
+
+    sleep = wake = start
 
     async def where(self):
         return where()
@@ -21,6 +24,7 @@ def where():
     return {
         "node": context.get_node_id(),
         "gpus": context.get_accelerator_ids()["GPU"],
+        "visible": os.environ.get("CUDA_VISIBLE_DEVICES"),
         "group": context.get_placement_group_id(),
     }
 
@@ -42,7 +46,8 @@ class EmptyLearner(LearnerGroup):
         def loop():
             context = ray.get_runtime_context()
             ray.get(mailbox.register.remote(context.current_actor, context.get_node_id()))
-            ray.get(mailbox.exchange.remote(ray.train.get_context().get_world_rank(), []))
+            while ray.get(mailbox.exchange.remote(ray.train.get_context().get_world_rank(), []))[0] != "stop":
+                pass
 
         return DataParallelTrainer(loop, scaling_config=self._scaling(), run_config=RunConfig(storage_path=storage))
 

@@ -102,7 +102,7 @@ async def assert_one_missed_update_is_refused(policy, engine):
         pass
 
     await engine.__ray_call__.remote(lambda replica: setattr(replica._service, "_load", lose_it))
-    policy.sync.broadcasts = False
+    policy.sync.streams = False
     await policy.learner.step(Batch("rl", random_groups(), lr=5e-7))
     with pytest.raises(SyncError, match="does not hold the learner's"):
         await policy.sync_weights(9)
@@ -169,7 +169,7 @@ async def test_a_tensor_parallel_engine_follows_in_bf16_by_broadcast_and_through
     folder, bounds = save(tiny_model(tie_word_embeddings=False), tmp_path), {"max_gap": 0.1, "mean_gap": 0.03}
     async with started(folder, "dtype=bfloat16", "tensor_parallel=2", "learner.zero=2", *VLLM) as (policy, engines):
         await assert_parity_after_every_sync(policy, engines, **bounds)
-        policy.sync.broadcasts = False  # As when roles share a GPU.
+        policy.sync.streams = False  # As when roles share a GPU.
         await assert_parity_after_every_sync(policy, engines, first=2, **bounds)
         await assert_one_missed_update_is_refused(policy, engines[0])
         await assert_its_children_die_with_it(engines[0])

@@ -91,10 +91,13 @@ class Decoder:
 
     @torch.inference_mode()
     def admit(self, groups: Sequence[Sequence[Stream]]) -> None:
-        """Prefills each group's prompt once, samples first tokens, and adds the unfinished streams to the batch."""
+        """Prefills each group's prompt once, samples first tokens, and adds the unfinished streams to the batch.
+
+        A stream that has tokens already goes on from those, and must be a group of its own.
+        """
         added: list[Any] = []
-        for group in sorted(groups, key=lambda group: group[0].request.prompt_ids):
-            logits, prompt = self._cache.prefill(group[0].request.prompt_ids)
+        for group in sorted(groups, key=lambda group: group[0].ids):
+            logits, prompt = self._cache.prefill(group[0].ids)
             self._sample(group, logits.expand(len(group), -1))
             if unfinished := [stream for stream in group if not stream.is_finished]:
                 self.running += unfinished

@@ -15,10 +15,12 @@ from raylrl.actors.model_thread import ModelThread
 from raylrl.actors.transformers.decoder import Patterns, Stream
 from raylrl.actors.transformers.decoding_path import DecodingPath
 from raylrl.models.logits import plain_logprobs
+from raylrl.models.offload import Offload, copy_mapped_weights, tensors_of
 from raylrl.models.quantization import quantize_in_place
 from raylrl.models.weights import choose_trained, load_model, trained_tensors, without_towers
 from raylrl.records import Completion, Request, derive_seed
 from raylrl.sync.channel import Channel
+from raylrl.sync.ipc import IpcReceiver
 from raylrl.sync.layout import WeightLayout, WeightProbe
 from raylrl.sync.tensors import checksum
 
@@ -48,7 +50,10 @@ class TransformersEngine(Engine):
         self._max_streams = 1 if self.is_deterministic else self.settings.sequences_at_once
         self._thread = ModelThread(model, self.threads)
         self._waiting: deque[_Group] = deque()
-        self._channel: Channel | None = None
+        self._channel: Channel | IpcReceiver | None = None
+        self._offload, self._may_decode = Offload(model.device), asyncio.Event()
+        self._may_decode.set()
+        self._interrupted: list[Stream] = []
         self._loop: asyncio.Task[None] | None = None
 
     async def _ping(self) -> None:
@@ -79,11 +84,14 @@ class TransformersEngine(Engine):
         while active or self._waiting:
             if not active:
                 await self._serving.wait()
-            admitted = self._take_waiting() if self._serving.is_set() else []
+            while not self._may_decode.is_set():
+                await self._may_decode.wait()
+            resumed, self._interrupted = [[it] for it in self._interrupted if not it.is_finished], []
+            admitted = self._take_waiting() if self._serving.is_set() and not resumed else []
             active += admitted
             try:
-                if admitted:
-                    await self._thread.run(self._decoder.admit, [group.streams for group in admitted])
+                if groups := resumed or [group.streams for group in admitted]:
+                    await self._thread.run(self._decoder.admit, groups)
                 await self._thread.run(self._decoder.step)
             except Exception as error:  # The batch is lost; its callers hear why.
                 self._decoder.clear()
@@ -129,9 +137,38 @@ class TransformersEngine(Engine):
 
     async def join_channel(self, address: tuple[str, int], first_rank: int, size: int, timeout_s: float) -> None:
         device = self._decoder.model.device  # With its index, under which NCCL keeps the connection.
-        if self._channel:
+        if isinstance(self._channel, Channel):
             self._channel.close()
         self._channel = await self._thread.run(Channel, address, first_rank, size, device, timeout_s)
+
+    async def listen(self) -> list[str]:
+        self._channel = IpcReceiver(self._decoder.model.device)
+        return [self._channel.address]
+
+    async def _release(self) -> None:
+        self._may_decode.clear()
+        await self._thread.run(self._move_out)
+
+    def _move_out(self) -> None:
+        self._interrupted += self._decoder.running
+        self._decoder.clear()
+        for linear in self._packed.values():  # In oneDNN's layout, a weight has no storage that could be emptied.
+            linear.weight = linear.weight.to_dense()
+            self._offload.move_out([linear.weight])
+        copy_mapped_weights(self._decoder.model)
+        self._offload.move_out(tensors_of(self._decoder.model))
+        release_freed_memory()
+
+    async def _restore_weights(self) -> None:
+        await self._thread.run(self._move_back)
+
+    def _move_back(self) -> None:
+        self._offload.move_back()
+        for linear in self._packed.values():
+            linear.load(linear.weight)
+
+    async def _resume(self) -> None:
+        self._may_decode.set()
 
     async def _load(self, version: int, layout: WeightLayout, tensors: Iterator[tuple[str, Tensor]] | None) -> None:
         if tensors is None:

@@ -10,18 +10,21 @@ from importlib import import_module
 from typing import Any
 
 from raylrl.cluster.nodes import Node
-from raylrl.cluster.resources import learner_resources, pool_resources
+from raylrl.cluster.resources import job_resources, learner_resources
 from raylrl.commands.selftest.results import Check, Outcome, Results
 from raylrl.commands.selftest.testbed import SHARED_GPU, Testbed, why_no_vllm
 from raylrl.commands.selftest.tiny import EOS, random_groups
 from raylrl.commands.smoke import parity
+from raylrl.config.models import Sampling
 from raylrl.errors import RunError
 from raylrl.learner.group import LearnerGroup
-from raylrl.records import Batch
+from raylrl.records import Batch, Request
 from raylrl.rollout.rollouts import Rollouts
+from raylrl.tasks.job import Job
 from raylrl.training.policy import Policy
 
 REPLACEMENT_S, POLL_S = 300, 0.2
+LONG_REPLY_TOKENS = 300
 LARGE_LR = 2e-2  # One step at this rate takes the tiny model far from where it was.
 
 
@@ -67,14 +70,27 @@ class _Roles:
     async def sampling(self) -> str:
         return f"its log-probs are within {await parity(self.policy):.1g} of the learner's"
 
-    async def sync(self, *, broadcasts: bool) -> str:
-        self.policy.sync.broadcasts = broadcasts
+    async def sync(self, *, streams: bool) -> str:
+        self.policy.sync.streams = streams
         if not await self._train_and_sync():
             raise RunError("the engine failed in the sync, for the cause that is shown above")
         return f"{self.policy.sync.describe()}; {await self.sampling()}"
 
+    async def turns(self) -> str:
+        """A long reply is begun before the learner's turn, and must go on after it."""
+        (engine, *_), tokens = self.policy.engines.serving(), LONG_REPLY_TOKENS
+        request = Request([5, 6, 7], 1, Sampling(max_tokens=tokens, min_tokens=tokens), seed=0)
+        reply = asyncio.ensure_future(engine.stub("episode_s").generate(request))
+        await asyncio.sleep(POLL_S)
+        found = await self.sync(streams=True)
+        async with self.policy.engines.turn():
+            (completion,) = await reply
+        if len(completion.token_ids) != tokens:
+            raise RunError(f"a reply of {tokens} tokens had {len(completion.token_ids)} after its engine had slept")
+        return f"both slept and woke; {found}"
+
     async def killed_engine(self) -> str:
-        self.policy.sync.broadcasts = True
+        self.policy.sync.streams = True
         (engine,) = self.policy.engines.serving()
         await self.policy.learner.call("run", _in_learner("kill_in_next_broadcast"), engine.actor)
         if await self._train_and_sync():
@@ -99,8 +115,8 @@ async def check_engine(engine: str, testbed: Testbed, results: Results) -> None:
     job = testbed.job(engine, SHARED_GPU if testbed.gpus == 1 else min(testbed.gpus, 1), *words)
 
     @asynccontextmanager
-    async def roles() -> AsyncIterator[_Roles]:
-        await testbed.make_room([pool_resources(job.settings, "policy"), learner_resources(job.settings, "policy")])
+    async def roles(job: Job) -> AsyncIterator[_Roles]:
+        await testbed.make_room(job_resources(job, ["policy"], ["policy"]))
         async with Rollouts(job, trained=["policy"]) as rollouts, Policy("policy", rollouts) as policy:
             await policy.start()
             await policy.reset_optimizer_and_reference()
@@ -109,14 +125,16 @@ async def check_engine(engine: str, testbed: Testbed, results: Results) -> None:
     no_nccl = "NCCL needs two GPUs" if testbed.gpus == 1 else None
     checks: dict[str, Check[_Roles]] = {
         f"{engine}: sampling": _Roles.sampling,
-        f"{engine}: broadcast": no_nccl or partial(_Roles.sync, broadcasts=True),
-        f"{engine}: object store": partial(_Roles.sync, broadcasts=False),
+        f"{engine}: broadcast": no_nccl or partial(_Roles.sync, streams=True),
+        f"{engine}: object store": partial(_Roles.sync, streams=False),
     }
     if engine == testbed.usual_engine:
         checks[f"{engine}: killed engine"] = no_nccl or _Roles.killed_engine
-    if engine == "vllm" and (reason := why_no_vllm(testbed.gpus)):
-        checks = dict.fromkeys(checks, reason)
-    await results.add_all(roles(), checks)
+    reason = why_no_vllm(testbed.gpus) if engine == "vllm" else None
+    await results.add_all(roles(job), dict.fromkeys(checks, reason) if reason else checks)
+    words = [words[0], "colocate=true", f"models.policy.learner.workers={2 if testbed.gpus > 1 else 1}"]
+    job = testbed.job(engine, min(testbed.gpus, 1), *words)
+    await results.add_all(roles(job), {f"{engine}: taking turns": reason or _Roles.turns})
 
 
 def _on(role: str, *nodes: Node) -> str:

@@ -167,7 +167,7 @@ async def _train(engine: TransformersEngine | VllmEngine, settings: Settings) ->
     layout, before, gaps = learner.layout(), learner.probe(PROMPT), []
     for version in range(STEPS + 1):
         await engine.begin_sync(layout)
-        flats = [asyncio.sleep(0, it.view(torch.uint8).numpy()) for it in learner.buckets(layout)]
+        flats = [asyncio.sleep(0, it.view(torch.uint8).numpy()) for it in learner.buckets(layout, are_wanted=True)]
         await engine.receive(version, layout, flats)
         await engine.verify(learner.weight_probe(PROMPT), None)
         replies = await engine.generate(Request(PROMPT, 4, Sampling(max_tokens=12), seed=version))
