@@ -27,10 +27,10 @@ from raylrl.tasks.loading import BUILT_IN  # noqa: E402
 from tests.support.processes import local_cluster  # noqa: E402
 
 RELEASE_S = 60
+TURNS = "learn2ask-in-turns"
 
 
-async def placed(case, folders):
-
+async def placed(case, folders, *, in_turns):
     from raylrl.cluster.connection import cluster_gpus, is_attached
     from raylrl.cluster.nodes import Inventory, free_room, inventory, live_nodes
     from raylrl.cluster.placement import check_fit
@@ -42,6 +42,7 @@ async def placed(case, folders):
     from tests.support.placement import EmptyLearner, EmptyPools
 
     words = own_models(folders, f"config={case}" if case.endswith(".yaml") else f"task={case}", "profile=paper")
+    words += ["colocate=true", "gpus=16"] if in_turns else ["colocate=false"]
     assert is_attached()
     async with asyncio.timeout(RELEASE_S):  # Or the plan would take the last case's GPUs for another job's.
         while free_room().most("GPU") < Inventory(live_nodes()).most("GPU"):
@@ -53,9 +54,10 @@ async def placed(case, folders):
     job.task.reward_model, module.ModelPools = None, EmptyPools
     resources = job_resources(job, job.used_models(), job.task.policies)
     check_fit(resources, inventory(), job.settings)
-    learners = {name: EmptyLearner(name, job.settings, []) for name in job.task.policies}
+    rollouts = module.Rollouts(job, job.task.policies)
+    learners = {name: EmptyLearner(name, job.settings, [], cards=rollouts.pools.cards) for name in job.task.policies}
     try:
-        async with module.Rollouts(job) as rollouts:
+        async with rollouts:
             await rollouts.place(resources, {name: it.place for name, it in learners.items()})
 
             async def whereabouts(required):
@@ -66,6 +68,9 @@ async def placed(case, folders):
                 await learners[required.learner].start()
                 return await learners[required.learner].where()
 
+            if in_turns:
+                roles = [it for it in resources if it.learner or it.pool in job.settings.models]
+                return verified_turns(await rollouts.pools.cards.held(), roles, [await whereabouts(it) for it in roles])
             return verified(resources, await asyncio.gather(*map(whereabouts, resources)))
     finally:
         await asyncio.gather(*(it.stop() for it in learners.values()))
@@ -84,6 +89,21 @@ def verified(resources, found):
     return {"gpus": len(users), "nodes": len({node for node, _ in users})}
 
 
+def verified_turns(cards, resources, found):
+    """Ray has given out the cards once. Each role lies on them in their order, and reserves none."""
+    from raylrl.cluster.nodes import Inventory, free_room, live_nodes
+
+    places = [(it.node, it.gpu) for it in cards]
+    assert len(set(places)) == Inventory(live_nodes()).most("GPU") - free_room().most("GPU")
+    for required, processes in zip(resources, found, strict=True):
+        assert not any(it["gpus"] for it in processes), required
+        if required.learner:
+            assert sorted(it["node"] for it in processes) == [it.node for it in cards], required
+        else:
+            assert [(it["node"], gpu) for it in processes for gpu in it["visible"].split(",")] == places, required
+    return {"gpus": len(places), "nodes": len(dict(places))}
+
+
 def main(cases):
     with (
         only_results(),
@@ -93,9 +113,13 @@ def main(cases):
         os.environ.update(environment)
         folders = import_module("tests.sizing.shapes").write_folders(Path(stack.enter_context(TemporaryDirectory())))
         stack.callback(import_module("ray").shutdown)  # Or an error would wait for a cluster that has gone.
-        for case in cases or [*BUILT_IN, *(str(ROOT / f"cluster/{it}.yaml") for it in ("7b-16gpu", "32b-64gpu"))]:
+        for case in cases or [
+            *BUILT_IN,
+            TURNS,
+            *(str(ROOT / f"cluster/{it}.yaml") for it in ("7b-16gpu", "32b-64gpu")),
+        ]:
             started = time.monotonic()
-            result = asyncio.run(placed(case, folders))
+            result = asyncio.run(placed("learn2ask" if case == TURNS else case, folders, in_turns=case == TURNS))
             print_results(
                 [json.dumps({"case": Path(case).name, **result, "seconds": round(time.monotonic() - started)})]
             )

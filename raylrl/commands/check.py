@@ -1,5 +1,6 @@
 """`raylrl check`: what would fail, found before GPUs are paid for. It goes on after a fault, to list them all."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AsyncExitStack, contextmanager
 from dataclasses import dataclass, field
@@ -23,7 +24,7 @@ from raylrl.data.items import Item
 from raylrl.errors import RunError, UsageError
 from raylrl.rollout.rollouts import Rollouts
 from raylrl.sizing.fitting import plan_for
-from raylrl.sizing.memory import estimate
+from raylrl.sizing.memory import estimate, peak_on_cpus_gb
 from raylrl.store.output import Output
 from raylrl.store.run import Run
 from raylrl.tasks.job import Job
@@ -34,12 +35,17 @@ from raylrl.training.preflight import check_columns, check_custom_functions, che
 from raylrl.training.warmup import sft_batches
 
 
-def planned(job: Job, options: CheckOptions, show: Callable[[str], None]) -> Job:
+def planned(job: Job, options: CheckOptions, show: Callable[[str], None], rows: int = 0) -> Job:
     cluster = job.settings.cluster
     if not (plan := plan_for(job)):
         show("no role is on a GPU")
         return job
     show("\n".join(plan.table()))
+    if plan.step and (
+        steps := job.settings.steps or math.ceil((job.settings.epochs or 1) * rows / job.settings.batch.prompts)
+    ):
+        hours = steps * plan.step.seconds / 3600
+        show(f"about {steps} RL steps would take {hours:.2g} hours, or {hours * plan.gpus_used:.3g} GPU-hours")
     if cluster.gpu_memory_gb and not options.is_for_elsewhere(cluster):
         plan.check_against_found_gpus()
     if cluster.gpus or options.plan:
@@ -53,6 +59,8 @@ def report_memory(job: Job, show: Callable[[str], None]) -> None:
     for it in estimate(job):
         parts = ", ".join(f"{name} {gb:.1f}" for name, gb in it.parts.items() if gb >= 0.05)
         show(f"{it.role}, about {it.gb:.1f} GB {'on each GPU' if it.gpus else 'in each process'} ({parts})")
+    if gb := peak_on_cpus_gb(job):
+        show(f"the roles on CPUs, about {gb:.1f} GB together")
 
 
 def _write(file: Path, settings: Tree, gpus: int) -> None:
@@ -117,7 +125,7 @@ def main(job: Job, options: CheckOptions) -> None:
                 found.passed(f"its demonstrations give {len(steps)} steps")
     if resources:
         with found.about("plan"):
-            job = planned(job, options, found.passed)
+            job = planned(job, options, found.passed, len(items))
             resources = run_resources(job)
         if "plan" in found.faults:  # Without their sizes, roles on GPUs have nothing to place.
             resources = [it for it in resources if not it.gpus]
@@ -149,7 +157,7 @@ async def _on_cluster(
         elif options.is_for_elsewhere(settings.cluster):
             found.untried(f"the plan claims {total_gpus(resources):g} GPUs, on a cluster other than this")
         elif check_fit(resources, nodes, settings):
-            found.passed(f"there is room for {'; '.join(map(str, resources))}")
+            found.passed(f"there is room for {'; '.join(str(it) for it in resources if it.count)}")
         else:
             found.untried("the nodes that are known have no room, so a run will wait for others")
     if not options.smoke or found.faults:

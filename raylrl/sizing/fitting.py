@@ -1,6 +1,7 @@
 """How every command that hosts models gets its job sized for the GPUs at hand."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from raylrl.console import say
@@ -18,16 +19,13 @@ def fit_to_gpus(job: Job, used: Sequence[str] | None = None) -> Job:
     say("\n".join(plan.table()))
     if job.settings.cluster.gpu_memory_gb:
         plan.check_against_found_gpus()
-    return job.changed(plan.changes)
+    return replace(job.changed(plan.changes), estimated_step_s=plan.step.seconds if plan.step else None)
 
 
 def plan_for(job: Job, used: Sequence[str] | None = None) -> "Plan | None":
     """For a command that only serves the models `used`, or else for a run. None if no role is on a GPU."""
     settings, task, is_training = job.settings, job.task, used is None
-    used = [*task.policies, *task.frozen_models()] if used is None else list(used)
-    # Ours list every model that a task calls. A user's own list may leave some to start on first use.
-    if not type(task).frozen_models.__module__.startswith("raylrl."):
-        used += [it for it in settings.models if it not in (*used, *task.policies) and settings.has_model(it)]
+    used = list(dict.fromkeys([*(job.used_models() if used is None else used), *job.undeclared_models()]))
     trained = [*task.policies, task.reward_model] if is_training else []
     models = {it: settings.models[it] for it in map(settings.target_of, used) if settings.models[it].is_hosted}
     if not any(it.gpus or (name in trained and it.learner.gpus) for name, it in models.items()):

@@ -65,7 +65,7 @@ def micro_batch_tokens(role: Role) -> int:
 def layer_bytes_per_token(role: Role) -> int:
     """What autograd saves in one layer: the mean over a hybrid's two kinds."""
     shape, size, architecture = role.shape, element_bytes(role), role.shape.architecture
-    norms = 2 * shape.hidden * (FP32 + (0 if shape.is_adapted else size))
+    norms = 2 * shape.hidden * (size if role.model.learner.tiled_mlp else FP32 + (0 if shape.is_adapted else size))
     keys_per_token = min(role.settings.batch.group_size, MAX_KEYS_PER_TOKEN) if shape.is_packed else 1
     parts = role.model.learner.sequence_parallel  # Workers that outnumber the key heads hold copies of them.
     attention = sum(
@@ -137,7 +137,8 @@ def learner_bytes(role: Role) -> dict[str, float]:
 
 def host_bytes(role: Role) -> float:
     """What one worker offloads."""
-    activations = _layer_input_bytes(role) if _offloads_activations(role) else 0
+    # Activations lie in pinned memory, which torch rounds up to a power of two.
+    activations = 2 * _layer_input_bytes(role) if _offloads_activations(role) else 0
     if not _is_offloaded(role):
         return activations
     reference = _trained_weights(role) if role.is_policy and role.settings.kl.coef else 0
@@ -321,6 +322,28 @@ class Estimate:
 def estimate(job: Job) -> list[Estimate]:
     """For every hosted role of a run. It reads the models' configs, and no weights."""
     return [estimate_of(role) for role in roles_of(job)]
+
+
+def sleeping_bytes(role: Role) -> float:
+    """What one process moves off its device between its turns."""
+    if role.kind != "learner":
+        return PARTS_IN_BYTES[role.kind](role)["weights"]
+    # Stages 1 and 3 keep their gradients' buffers from step to step, and stage 3 also its bucket.
+    bucket = element_bytes(role) * _tuned(role, "reduce_bucket_size", GPU_BUCKET)
+    gradients = {1: FP32 * role.shape.trained, 3: _gradients(role) + bucket}.get(role.model.learner.zero, 0)
+    return _weights(role) + _optimiser(role) + _reference(role) + gradients
+
+
+def peak_on_cpus_gb(job: Job) -> float:
+    """Of all the roles that have no GPU, together on one machine. Between its turns, a role keeps only its runtime."""
+    awake, extras = 0.0, [0.0]
+    for role in (it for it in roles_of(job) if not it.gpus):
+        gb, processes = estimate_of(role).gb, role.processes * role.width
+        is_learner = role.kind == "learner"
+        least = runtime_bytes(role) / GB if job.settings.takes_turns(role.name, learner=is_learner) else gb
+        least = gb if role.is_vllm else least  # Its CPU build frees nothing.
+        awake, extras = awake + least * processes, [*extras, (gb - least) * processes]
+    return awake + max(extras)
 
 
 def estimate_of(role: Role) -> Estimate:

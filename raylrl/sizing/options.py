@@ -49,6 +49,13 @@ class Capacity:
     gpus_per_node: int
     host_gb: float
     """What it may offload to one node. Infinite if that is unknown."""
+    whole_host_gb: float = math.inf
+    """The same, for all roles together."""
+    held_gb: float = 0
+    """What sleeping roles keep on each GPU."""
+
+    def room_gb(self, fill: float) -> float:
+        return fill * self.card_gb - self.held_gb
 
 
 def capacities_of(roles: Sequence[Role], hardware: Hardware) -> dict[str, Capacity]:
@@ -63,7 +70,7 @@ def capacities_of(roles: Sequence[Role], hardware: Hardware) -> dict[str, Capaci
             )
         host_gb = min(it.host_gb or math.inf for it in nodes) * HOST_FILL
         share = role.shape.trained / trained if role.is_policy and trained else 1
-        capacities[str(role)] = Capacity(card_gb, max(it.gpus for it in nodes), host_gb * share)
+        capacities[str(role)] = Capacity(card_gb, max(it.gpus for it in nodes), host_gb * share, host_gb)
     return capacities
 
 

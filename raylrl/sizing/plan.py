@@ -1,18 +1,21 @@
 """A job's plan for the GPUs at hand: a value for each size that its settings leave open."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import product
 
 from raylrl.cluster.hardware import found_hardware, hardware_choices
-from raylrl.cluster.resources import job_resources
+from raylrl.cluster.resources import job_resources, total_gpus
 from raylrl.config.overrides import Tree, merge
 from raylrl.errors import UsageError
+from raylrl.sizing.colocation import host_fault_in_turns, kept_by_others_gb, sized_for_turns, sleeping_gb
 from raylrl.sizing.options import FILLS, Capacity, cache_gb, capacities_of, offloaded_gb, taken_gb, utilization
 from raylrl.sizing.proposal import Planner
 from raylrl.sizing.refusal import cache_fault, host_fault, refusal
 from raylrl.sizing.roles import Role, place_of, roles_for
 from raylrl.sizing.sharing import card_gb, must_share, packed
+from raylrl.sizing.step_time import ASSUMPTIONS, StepTime, step_time
 from raylrl.sizing.work import work_of
 from raylrl.tasks.job import Job
 
@@ -23,24 +26,29 @@ LEAST_OF_LABEL = 0.9  # A card reports a little under its label: 22.5 GB for one
 class Plan:
     roles: list[Role]
     """The roles on GPUs, with all their sizes."""
-    capacities: dict[str, Capacity]
+    capacities: Mapping[str, Capacity]
     gpus: int
     """How many GPUs were available to it."""
+    gpus_used: int
+    colocate: bool
+    step: StepTime | None
+    """None if the command trains nothing."""
+    reason: str = ""
+    """Why it chose as it did, under colocate=auto."""
 
     @property
     def changes(self) -> Tree:
         """The settings that it has chosen, to lay over the job's."""
         each = ({it.name: {"learner": it.planned} if it.kind == "learner" else it.planned} for it in self.roles)
-        return {"models": merge(*each)}
+        return {"colocate": self.colocate, "models": merge(*each)}
 
     def table(self) -> list[str]:
         rows = [("role", "processes", "GPUs each", "GB a GPU", "sizes"), *map(self._row, self.roles)]
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         lines = ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-        at_once = {place_of(it): it.gpus * it.width * it.processes for it in self.roles}
         sizes = " and ".join(f"{it:.3g}" for it in sorted({capacity.card_gb for capacity in self.capacities.values()}))
-        heading = f"Plan, by estimate, for {math.ceil(round(sum(at_once.values()), 6))} of {self.gpus} x {sizes} GB:"
-        return [heading, *lines, *self._warnings()]
+        heading = f"Plan, by estimate, for {self.gpus_used} of {self.gpus} x {sizes} GB:"
+        return [heading, *lines, *self._choices(), *self._warnings()]
 
     def check_against_found_gpus(self) -> None:
         """Declared hardware is planned for unseen. Before weights load, the real one must bear that out."""
@@ -56,6 +64,20 @@ class Plan:
                 )
             if not role.settings.cluster.host_memory_gb and (fault := host_fault(role, real[str(role)])):
                 raise UsageError(f"{fault} To plan within these nodes' memory, give it as host_memory_gb.")
+        is_unknown = self.colocate and known and not known[0].settings.cluster.host_memory_gb
+        if is_unknown and (fault := host_fault_in_turns(known, real)):
+            raise UsageError(f"{fault} To plan within these nodes' memory, give it as host_memory_gb.")
+
+    def _choices(self) -> list[str]:
+        lines = []
+        if self.colocate:
+            host_gb = sleeping_gb(self.roles, self.capacities)
+            lines.append(f"The roles take turns{self.reason}. They sleep in {host_gb:.0f} GB of a node's host memory.")
+        elif self.reason:
+            lines.append(f"The roles do not take turns{self.reason}.")
+        if step := self.step:
+            lines.append(f"A step takes about {step.seconds:.0f} s, bound by the {step.slowest}, given {ASSUMPTIONS}.")
+        return lines
 
     def _row(self, role: Role) -> tuple[str, ...]:
         capacity, model, learner = self.capacities[str(role)], role.model, role.model.learner
@@ -78,28 +100,75 @@ class Plan:
 
     def _warnings(self) -> list[str]:
         taken = {str(it): taken_gb(it, self.capacities[str(it)]) for it in self.roles}
+        if self.colocate:
+            taken = {str(it): taken[str(it)] + kept_by_others_gb(it, self.roles) for it in self.roles}
         cards = packed([it for it in self.roles if must_share(it)], taken)
         cards += [[it] for it in self.roles if not must_share(it)]
         fullest = max(sum(taken[str(it)] for it in card) / card_gb(card, self.capacities) for card in cards)
         lines = []
         if round(fullest, 2) > FILLS[1]:
             lines.append(f"This fills {fullest:.0%} of a GPU. If memory runs out, lower max_model_len.")
-        if any(
-            offloaded_gb(it, capacity := self.capacities[str(it)]) and math.isinf(capacity.host_gb) for it in self.roles
-        ):
+        on_host = (it for it in self.roles if self.colocate or offloaded_gb(it, self.capacities[str(it)]))
+        if any(math.isinf(self.capacities[str(it)].host_gb) for it in on_host):
             lines.append("The nodes' host memory is unknown. Give host_memory_gb to plan within it.")
         return lines
 
 
 def make_plan(job: Job, used: Sequence[str], *, is_training: bool) -> Plan:
     """For the models `used`, of which at least one is on a GPU. It reads their configs, and no weights."""
+    # A command that leaves out the policies serves only judges, which are at work side by side.
+    colocate = job.settings.colocate if set(job.task.policies) <= set(used) else False
+    job, trained = job.changed({"colocate": False}), job.task.policies if is_training else ()
     roles = [it for it in roles_for(job, used, is_training=is_training) if it.gpus]
-    resources = job_resources(job, used, job.task.policies if is_training else ())
+    resources = job_resources(job, used, trained)
     work, others = work_of(job, roles, used), [it for it in resources if not it.gpus]
-    for hardware in hardware_choices(job.settings, resources):
+    colocate = colocate if len(roles) > 1 else False
+    # Whoever sets a count most likely means GPUs of the role's own, so turns are then the last resort.
+    pinned = (f"{it.key}.{key}" for it in roles for key in ("gpus", "workers", "replicas") if key in it.pinned)
+    count = next(pinned, None) if colocate == "auto" else None
+    for choice, hardware in product([False, True] if count else [colocate], hardware_choices(job.settings, resources)):
         planner = Planner(roles, work, hardware, others)
-        if sized := planner.propose():
-            if faults := list(filter(None, map(cache_fault, sized))):
+        apart = None if choice is True else _side_by_side(planner)
+        turns = _in_turns(planner, job, used, trained) if choice else f"{count} is set."
+        if plan := _chosen(apart, turns):
+            if faults := list(filter(None, map(cache_fault, plan.roles))):
                 raise UsageError(" ".join(faults))
-            return Plan(sized, planner.capacities, hardware.gpus)
-    raise UsageError(refusal(planner))
+            return plan if colocate == "auto" else replace(plan, reason="")
+    raise UsageError(str(turns) if colocate is True else refusal(planner))
+
+
+def _side_by_side(planner: Planner) -> Plan | None:
+    if not (roles := planner.propose()):
+        return None
+    at_once = {place_of(it): it.gpus * it.width * it.processes for it in roles}
+    gpus, step = math.ceil(round(sum(at_once.values()), 6)), step_time(roles, planner.work, in_turns=False)
+    return Plan(roles, planner.capacities, planner.hardware.gpus, gpus, colocate=False, step=step)
+
+
+def _in_turns(planner: Planner, job: Job, used: Sequence[str], trained: Sequence[str]) -> Plan | str:
+    """Or else why there is none."""
+    try:
+        roles, hardware = sized_for_turns(planner), planner.hardware
+        step = step_time(roles, planner.work, in_turns=True)
+        plan = Plan(roles, planner.capacities, hardware.gpus, hardware.gpus, colocate=True, step=step)
+        resources = job_resources(job.changed(plan.changes), used, trained)
+    except UsageError as error:
+        return str(error)
+    if (gpus := math.ceil(total_gpus(resources))) > hardware.gpus:
+        return (
+            f"In turns, the roles need {gpus} GPUs, and there are {hardware.gpus}. A policy's engines share only its "
+            "learner's. Lower or unset their replicas, or raise its learner.workers."
+        )
+    return f"{lack}." if (lack := hardware.shortfall(resources)) else replace(plan, gpus_used=gpus)
+
+
+def _chosen(apart: Plan | None, turns: Plan | str) -> Plan | None:
+    if not apart:
+        return None if isinstance(turns, str) else replace(turns, reason=", as they do not fit side by side")
+    if isinstance(turns, str):
+        return replace(apart, reason=f": {turns.removesuffix('.')}")
+    if not (apart.step and turns.step):
+        return apart
+    if turns.step.seconds < apart.step.seconds:
+        return replace(turns, reason=f", as side by side a step would take {apart.step.seconds:.0f} s")
+    return replace(apart, reason=f", as a step would then take {turns.step.seconds:.0f} s")

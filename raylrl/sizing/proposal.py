@@ -40,12 +40,14 @@ class Planner:
     hardware: Hardware
     others: Sequence[Resources] = ()
     """The resources of the roles without a GPU, which need room on the same nodes."""
+    given: Mapping[str, Capacity] | None = None
+    """The roles' capacities, if they are not simply the hardware's."""
     unplaced: str | None = None
     """Why the first proposal that the GPUs could hold found no room on the nodes."""
 
     @cached_property
-    def capacities(self) -> dict[str, Capacity]:
-        return capacities_of(self.roles, self.hardware)
+    def capacities(self) -> Mapping[str, Capacity]:
+        return self.given or capacities_of(self.roles, self.hardware)
 
     @cached_property
     def least(self) -> list[dict[str, Role | None]]:
@@ -68,9 +70,16 @@ class Planner:
                 if lack := self._shortfall([*alone, *sharing], {}):
                     self.unplaced = self.unplaced or lack
                     continue
-                sized = {str(it): it for it in (*self._with_spare_gpus(alone, sharing, cards), *sharing)}
+                sized = {str(it): it for it in (*self.with_spare_gpus(alone, sharing, cards), *sharing)}
                 return [sized[str(it)] for it in self.roles]
         return None
+
+    def least_alone(self) -> Role | None:
+        """Its only role, on the fewest whole GPUs. None if those are more than there are."""
+        options = (role for least in self.least for role in least.values() if role)
+        return next(
+            (it for it in options if claimed([it]) <= self.hardware.gpus and not self._shortfall([it], {})), None
+        )
 
     def sharing_choices(self) -> Iterator[list[Role]]:
         """Who shares a GPU: as few as will do, and of those the least busy. A policy's roles stay alike if they can.
@@ -112,7 +121,7 @@ class Planner:
 
     def _learner(self, role: Role, fill: float, *, only_lean: bool = False) -> Role | None:
         capacity, options = self.capacities[str(role)], learner_options(role, only_lean=only_lean)
-        fitting = (it for it in options if estimate_of(it).gb <= fill * capacity.card_gb)
+        fitting = (it for it in options if estimate_of(it).gb <= capacity.room_gb(fill))
         return next((it for it in fitting if offloaded_gb(it, capacity) <= capacity.host_gb), None)
 
     def _sized(self, role: Role, count: int) -> Role:
@@ -122,9 +131,9 @@ class Planner:
             return next(filter(None, (self._learner(role.sized(workers=it), fill) for fill, it in choices)))
         role, capacity = role.sized(replicas=count), self.capacities[str(role)]
         fill = next(it for it in FILLS if least_gb(role, capacity) <= budget_gb(role, capacity, it))
-        return serving_within(role, capacity, min(fill, MAX_UTILIZATION) * capacity.card_gb, is_shared=False)
+        return serving_within(role, capacity, capacity.room_gb(min(fill, MAX_UTILIZATION)), is_shared=False)
 
-    def _with_spare_gpus(self, alone: list[Role], sharing: list[Role], cards: int) -> list[Role]:
+    def with_spare_gpus(self, alone: list[Role], sharing: list[Role], cards: int) -> list[Role]:
         """Nodes may not hold all that their GPUs add up to. Checking that at every step is slow, so it comes second."""
         gpus = self.hardware.gpus - cards
         counts = self._grown(alone, gpus, None)
@@ -184,5 +193,5 @@ def claimed(roles: Sequence[Role]) -> int:
 def budget_gb(role: Role, capacity: Capacity, fill: float) -> float:
     """For an engine or a scorer with a GPU to itself."""
     if has_pinned_memory(role):  # The user's own figure may go closer to the brim than a plan would.
-        return capacity.card_gb * (1 if fill == FILLS[-1] else fill)
-    return capacity.card_gb * (min(fill, MAX_UTILIZATION) if role.is_vllm else fill)
+        return capacity.room_gb(1 if fill == FILLS[-1] else fill)
+    return capacity.room_gb(min(fill, MAX_UTILIZATION) if role.is_vllm else fill)

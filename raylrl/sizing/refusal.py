@@ -76,7 +76,7 @@ def refusal(planner: Planner) -> str:
 def _too_large(role: Role, planner: Planner) -> str:
     capacity = planner.capacities[str(role)]
     if role.kind == "learner":
-        role, allowed = role.sized(workers=worker_counts(role, planner.hardware.gpus)[-1]), FILLS[-1] * capacity.card_gb
+        role, allowed = role.sized(workers=worker_counts(role, planner.hardware.gpus)[-1]), capacity.room_gb(FILLS[-1])
         fitting = [it for it in learner_options(role, only_lean=True) if estimate_of(it).gb <= allowed]
         if fitting:
             return str(host_fault(min(fitting, key=lambda it: offloaded_gb(it, capacity)), capacity))

@@ -1,4 +1,4 @@
-"""Each role's work in a step, by which spare GPUs are shared out. Only the ratios matter, and all rest on guesses."""
+"""Each role's work in a step, by which spare GPUs are shared out and a step is timed. All of it rests on guesses."""
 
 from collections.abc import Sequence
 
@@ -17,6 +17,11 @@ DECODE_COST = 4  # In prefilled tokens, as decoding waits for memory and not for
 def typical_tokens(role: Role) -> float:
     """Of one sequence in an engine's cache."""
     return min(PROMPT_TOKENS + _reply_tokens(role.settings, role.name), role.context)
+
+
+def longest_reply_tokens(role: Role) -> int:
+    budget = min(role.model.sampling.max_tokens, role.context)
+    return budget if role.is_policy else min(VERDICT_TOKENS, budget)
 
 
 def work_of(job: Job, roles: Sequence[Role], used: Sequence[str]) -> dict[str, float]:

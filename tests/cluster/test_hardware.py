@@ -130,7 +130,8 @@ def test_nodes_that_are_yet_to_join_are_taken_to_be_like_those_that_have(folders
     ray_cluster(Node(H100))
     job = one_policy(folders["7B"], "learner.workers=8")
     with pytest.raises(UsageError, match="1 more than the 8 that there are"):
-        fit_to_gpus(job)
+        fit_to_gpus(job.changed({"colocate": False}))
+    assert gpus_of(job) == 8  # In turns.
     assert gpus_of(job.changed({"cluster": {"wait_for_nodes": True}})) == 16
 
 

@@ -100,4 +100,5 @@ def own_models(folders, *words):
 
 
 def on(job, gpus, gpu_memory_gb=80, **cluster):
-    return job.changed({"cluster": {"gpus": gpus, "gpu_memory_gb": gpu_memory_gb, **cluster}})
+    """With the roles side by side. test_colocation.py has the plans in which they take turns."""
+    return job.changed({"colocate": False, "cluster": {"gpus": gpus, "gpu_memory_gb": gpu_memory_gb, **cluster}})

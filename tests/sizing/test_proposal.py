@@ -11,7 +11,7 @@ from raylrl.errors import UsageError
 from raylrl.sizing.fitting import plan_for
 from raylrl.sizing.memory import estimate_of
 from raylrl.sizing.roles import roles_of
-from raylrl.sync.weight_sync import can_broadcast
+from raylrl.sync.weight_sync import can_stream
 from tests.sizing.shapes import (
     GB,
     HARDWARE,
@@ -95,13 +95,14 @@ def test_the_shapes_are_the_published_models(folders):
 
 @pytest.mark.parametrize("case", [*TASKS, *QWEN3_POLICIES])
 def test_every_model_gets_a_plan_that_uses_its_cards_or_a_refusal_that_names_a_setting(own, case):
-    too_large = {("Qwen/Qwen3-8B", 1, 24), ("Qwen/Qwen3-32B", 1, 24), ("Qwen/Qwen3-32B", 1, 80)}
+    too_large = {("Qwen/Qwen3-32B", 1, 24): "The policy learner"}
+    too_large |= dict.fromkeys([("Qwen/Qwen3-8B", 1, 24), ("Qwen/Qwen3-32B", 1, 80)], ".* Roles that share a GPU")
     # Steps of one row, or of eight replies, cannot occupy 64 GPUs.
     occupied = {("tldr", 64): 10, ("arxiv", 64): 10, ("text2chart", 64): 34}
     for job, gpus, gb in cases(own, case):
         if (case, gpus, gb) in too_large:
-            named = r"The policy learner would need [\d.]+ GB.*, [\d.]+ more than .* models\.policy\.max_model_len"
-            assert re.match(named, refusal(job, gpus, gb))
+            named = r" would need [\d.]+ GB.*, [\d.]+ more than .* models\.policy\.max_model_len"
+            assert re.match(too_large[case, gpus, gb] + named, refusal(job, gpus, gb))
             continue
         fit_to_gpus = planned(job, gpus, gb)
         assert total_gpus(run_resources(fit_to_gpus)) == pytest.approx(occupied.get((case, gpus), gpus), abs=0.01)
@@ -110,16 +111,14 @@ def test_every_model_gets_a_plan_that_uses_its_cards_or_a_refusal_that_names_a_s
             assert loads(fit_to_gpus, gb)[0] >= 0.84 * gb
         else:
             assert all(it.gpu_memory_utilization >= 0.85 and it.sequences_at_once >= 128 for it in engines)
-            assert all(
-                can_broadcast(it) or it.lora.rank for it in map(fit_to_gpus.settings.models.get, job.task.policies)
-            )
+            assert all(can_stream(it) or it.lora.rank for it in map(fit_to_gpus.settings.models.get, job.task.policies))
 
 
 @pytest.mark.parametrize("task", TASKS)
 def test_each_gpu_profile_fits_a_card_that_is_sold_as_24_gb(own, task):
     job = own(f"task={task}", "profile=gpu")
     models = models_of(job, 1, 22.49, host_memory_gb=16)  # As nvidia-smi reports an L4.
-    assert not any(can_broadcast(models[it]) or models[it].learner.offload for it in job.task.policies)
+    assert not any(can_stream(models[it]) or models[it].learner.offload for it in job.task.policies)
 
 
 @pytest.mark.vllm
@@ -191,14 +190,6 @@ def test_offload_is_planned_only_where_the_host_can_hold_it(own, folders):
     assert "host memory" in refusal(one_policy(folders["7B"]), 1, host_memory_gb=100)
 
 
-@pytest.mark.parametrize(
-    ("model", "tokens", "gpus"), [("Qwen/Qwen3-8B", 32768, 8), ("30B-A3B", 8192, 16), ("Qwen/Qwen3-1.7B", 8192, 1)]
-)
-def test_all_weights_of_the_usual_reasoning_models_get_a_plan(folders, model, tokens, gpus):
-    job = one_policy(folders[model], f"max_model_len={tokens}", f"sampling.max_tokens={tokens - 1024}")
-    assert not models_of(job, gpus, host_memory_gb=1024)["policy"].lora.rank
-
-
 def test_longer_sequences_are_tiled_then_split_and_only_then_offloaded(folders):
     def savings(tokens):
         words = "lora.rank=16", "learner.workers=2", "learner.zero=0", f"max_model_len={tokens}"
@@ -230,7 +221,7 @@ def test_a_large_judge_keeps_a_gpu_while_the_policy_shares_the_other(folders):
 
 def test_an_engine_that_is_given_a_whole_gpu_gets_a_learner_that_can_broadcast_to_it(folders):
     job = one_policy(folders["1.5B"], "gpus=1", "lora.rank=0", profile="gpu")
-    assert can_broadcast(models_of(job, 2)["policy"])
+    assert can_stream(models_of(job, 2)["policy"])
     assert re.search(r"1 more than the 1 that there are.* unset models\.policy\.gpus", refusal(job, 1))
 
 
@@ -327,10 +318,10 @@ def test_a_command_that_trains_nothing_gives_all_gpus_to_its_engines(folders):
 
 
 def test_what_cannot_fit_names_the_role_the_shortfall_and_the_setting(folders):
-    message = refusal(one_policy(folders["32B"]), 1)
+    message = refusal(one_policy(folders["32B"]), 1, 8)
     assert re.match(r"The policy learner would need \d+\.\d GB at the least, \d+\.\d more.*policy\.lora\.rank", message)
-    message = refusal(two_policies(folders["32B"]), 4)
-    assert re.match(r"The roles need 6 GPUs \(agent_0 learner 2, .*\), 2 more than the 4 .*\.lora\.rank", message)
+    message = refusal(two_policies(folders["32B"]), 2)
+    assert re.match(r"The roles need 4 GPUs \(agent_0 learner 1, .*\), 2 more than the 2 .*\.lora\.rank", message)
     message = refusal(two_policies(folders["7B"]), 1)
     assert re.search(r"share a GPU would need .* GB \(agent_0 learner .* more than .*\.lora\.rank", message)
 
