@@ -169,6 +169,8 @@ def _chosen(apart: Plan | None, turns: Plan | str) -> Plan | None:
         return replace(apart, reason=f": {turns.removesuffix('.')}")
     if not (apart.step and turns.step):
         return apart
+    if any(math.isinf(it.whole_host_gb) for it in turns.capacities.values()):
+        return replace(apart, reason=", as the nodes' host memory is unknown")
     if turns.step.seconds < apart.step.seconds:
         return replace(turns, reason=f", as side by side a step would take {apart.step.seconds:.0f} s")
     return replace(apart, reason=f", as a step would then take {turns.step.seconds:.0f} s")

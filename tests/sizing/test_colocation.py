@@ -49,6 +49,7 @@ def test_auto_takes_the_faster_plan_and_says_why(folders):
         assert auto.changes == faster.changes and f"take {slower.step.seconds:.0f} s" in "".join(auto.table())
         chosen.add(auto.colocate)
     assert chosen == {False, True}
+    assert not plan_on(learn2ask(folders), 4, host_gb=None).colocate  # Sleeping roles might not find room.
 
 
 def test_auto_keeps_counts_that_the_user_set_unless_only_turns_fit_them(folders):
