@@ -34,7 +34,8 @@ class Cards:
         return colocated_replicas(self._job, pool, self._trained)
 
     def are_ready_for(self, pool: str) -> bool:
-        """If they are not, they are now on their way."""
+        """If they are not, they are now on their way. Raises as `check` does."""
+        self.check()
         return not self.replicas_of(pool) or (self._take().done() and bool(self._cards))
 
     async def held(self) -> list[Card]:

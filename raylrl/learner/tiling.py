@@ -1,6 +1,5 @@
 """Runs feed-forward blocks a tile of tokens at a time, and again in the backward pass. Only their inputs are kept."""
 
-from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -17,7 +16,7 @@ def tile_tokens(micro_batch_tokens: int) -> int:
     return min(MAX_TILE_TOKENS, -(-micro_batch_tokens // 2))
 
 
-def tile(model: Any, blocks: Sequence[str], tokens: int) -> None:
+def tile(model: Any, blocks: tuple[str, ...], tokens: int) -> None:
     """DeepSpeed's TiledMLP needs as many tiles on every rank, which packs of different lengths do not have."""
     for name, module in model.named_modules():
         if name in blocks:

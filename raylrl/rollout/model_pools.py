@@ -58,7 +58,13 @@ class ModelPools:
         """`waiting` has a pool and a step wherever an episode of that step waits for that pool."""
         newest_first = sorted(waiting, key=lambda it: (-it[1], it[0]))
         pools = ((self.running.get(name), step) for name, step in newest_first)
-        self.cards.turns.offer({pool: step for pool, step in pools if pool and pool.seats})
+        try:
+            self.cards.turns.offer({pool: step for pool, step in pools if pool and pool.seats})
+        except RunError as error:
+            if self._trained:  # A run's supervisor hears of it, and starts all roles again.
+                raise
+            for pool in (it for it in self.running.values() if it.seats):
+                pool.stop(error)
 
     def stop(self, name: str) -> None:
         """It starts again on its next use."""

@@ -7,7 +7,7 @@ from dataclasses import replace
 from raylrl.cluster.gpu_memory import GB
 from raylrl.errors import UsageError
 from raylrl.sizing.memory import estimate_of, host_bytes, runtime_bytes, sleeping_bytes
-from raylrl.sizing.options import Capacity
+from raylrl.sizing.options import Capacity, has_pinned_memory
 from raylrl.sizing.proposal import Planner
 from raylrl.sizing.refusal import refusal
 from raylrl.sizing.roles import Role, place_of
@@ -65,7 +65,8 @@ def _alone(planner: Planner, role: Role, gpus: int, learner: Role | None) -> Rol
     held_gb = in_sync_gb = kept_by_others_gb(role, planner.roles)
     if learner and role.is_policy:
         gpus = gpus if "replicas" in role.pinned else learner.processes  # Its engines lie on its learner's cards.
-        in_sync_gb += 0 if role.shape.is_adapted else estimate_of(learner).parts["weights"]
+        if not (role.shape.is_adapted or has_pinned_memory(role)):  # In a sync, the card holds both sets of weights.
+            in_sync_gb += estimate_of(learner).parts["weights"]
     if not (least := with_held(in_sync_gb).least_alone()):
         raise UsageError(refusal(with_held(in_sync_gb)))
     return with_held(held_gb).with_spare_gpus([least], [], 0)[0]
