@@ -37,7 +37,7 @@ def test_the_usual_jobs_get_a_plan_with_no_size_set(folders, model, profile, tok
         assert total_gpus(run_resources(job.changed(plan.changes))) == pytest.approx(gpus, abs=0.01)
         assert bool(plan.roles[0].model.lora.rank) == (profile == "gpu")
         kept = replace(job.changed(plan.changes), pinned=plan.changes["models"])  # As from the run's config.yaml.
-        assert [it.model for it in plan_on(kept, gpus, gb, plan.colocate).roles] == [it.model for it in plan.roles]
+        assert kept.changed(plan_on(kept, gpus, gb, plan.colocate).changes).settings == kept.settings
     for role in plan.roles:  # In turns, each has every card, beside at least a GB for each that sleeps.
         taken = role.model.gpu_memory_utilization * gb if role.is_vllm else estimate_of(role).gb
         assert role.processes * role.width == gpus and taken + len(plan.roles) - 1 <= 0.95 * gb

@@ -28,7 +28,8 @@ async def test_one_missed_update_at_the_papers_rate_is_refused_by_name(tmp_path,
     await engine.start()
 
     async def send():
-        stored = [asyncio.sleep(0, it.view(torch.uint8).numpy()) for it in learner.buckets(learner.layout())]
+        buckets = learner.buckets(learner.layout(), are_wanted=True)
+        stored = [asyncio.sleep(0, it.view(torch.uint8).numpy()) for it in buckets]
         await engine.receive(0, learner.layout(), stored)
 
     await send()

@@ -1,6 +1,5 @@
 import random
 from statistics import fmean
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -8,6 +7,7 @@ import pytest
 from raylrl.config.models import Sampling
 from raylrl.config.settings import Settings
 from raylrl.records import Episode, ForwardOutput, Reply
+from raylrl.rollout.rollouts import Rollouts
 from raylrl.training.batches import make_batches, scored_groups
 from raylrl.training.policy import Policy
 from tests.support.batches import examples_of
@@ -22,7 +22,7 @@ def reply(reward, group="0", finish_reason="stop", model="policy", sampling=None
 
 
 def policy_of(llama, learner, *words):
-    policy = Policy("policy", SimpleNamespace(job=job_of(f"models.policy.path={llama}", *words, task=PLAIN_TASK)))
+    policy = Policy("policy", Rollouts(job_of(f"models.policy.path={llama}", *words, task=PLAIN_TASK)))
     policy.learner = learner
     return policy
 
