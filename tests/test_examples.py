@@ -51,7 +51,9 @@ def test_verls_parquet_trains_on_its_reward_trls_and_a_rubric_with_a_custom_loss
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("example", ["calculator.py", "agent.py", "library_agent.py"])
+@pytest.mark.parametrize(
+    "example", ["calculator.py", "agent.py", pytest.param("library_agent.py", marks=pytest.mark.long)]
+)
 def test_trajectories_train_on_all_their_turns(train, caller, tmp_path, example):
     rows = write_lines(tmp_path / "rows.jsonl", [{"prompt": f"{n} plus 3?", "answer": "3"} for n in range(9)])
     # A random model never gets a sum right, so the length penalty gives the calculator its signal.

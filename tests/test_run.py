@@ -138,6 +138,7 @@ def test_real_dialogues_are_prepared_and_train_with_none_skipped(raylrl, llama, 
 
 
 @pytest.mark.vllm
+@pytest.mark.long
 def test_two_vllm_engines_and_two_zero3_workers_train_on_a_hosted_judges_verdicts(raylrl, llama, tmp_path):
     vllm = "engine=vllm", "max_model_len=2048", "engine_kwargs.kv_cache_memory_bytes=64000000"
     policy = [f"models.policy.{it}" for it in (*vllm, "replicas=2", "learner.workers=2", "learner.zero=3")]

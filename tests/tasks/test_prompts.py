@@ -81,9 +81,11 @@ async def scored(job, row, *texts, ids=lambda text: []):
 
 
 @pytest.mark.slow
-async def test_trls_own_reward_functions_give_the_values_that_they_give_under_trl(llama, tmp_path):
+async def test_trls_own_reward_functions_give_the_values_that_they_give_under_trl(llama, tmp_path, monkeypatch):
     from trl import GRPOConfig, GRPOTrainer
 
+    for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"):
+        monkeypatch.delenv(name, raising=False)  # After a learner in this process, accelerate would look for its peers.
     (tmp_path / "made.py").write_text(FROM_TRL)
     names = [f"trl.rewards:{it}_reward" for it in ("accuracy", "reasoning_accuracy", "think_format")]
     names += [f"{tmp_path / 'made.py'}:{it}" for it in ("overlong", "repetition", "cosine")]

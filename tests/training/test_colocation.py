@@ -70,6 +70,7 @@ def test_turns_change_no_weight(raylrl, llama, tmp_path, algo, sizes, way):
     assert in_turns == final_weights(raylrl, tmp_path / "apart", *words, "colocate=false")[0]
 
 
+@pytest.mark.long
 def test_a_step_does_not_wait_for_a_later_ones_long_reply_which_goes_on_under_the_new_weights(raylrl, llama, tmp_path):
     words = grpo(llama, tmp_path, 8, tokens=lambda row: 1900 if row < 2 else 6)
     result = raylrl("run", *words, "colocate=true", "staleness=2", f"output={tmp_path / 'run'}")
