@@ -66,12 +66,12 @@ def config_of(family):
     return config
 
 
-def selftest(config, only):
+def selftest(config, only, *words):
     """Each check's row, by its name."""
     with tempfile.TemporaryDirectory() as folder:
         config.save_pretrained(folder)
         tiny_tokenizer().save_pretrained(folder)
-        cli.main(["selftest", f"models.policy.path={folder}", f"only={only}", f"output={folder}/found.json"])
+        cli.main(["selftest", f"models.policy.path={folder}", f"only={only}", f"output={folder}/found.json", *words])
         return {it["check"]: it for it in json.loads(Path(folder, "found.json").read_text())["checks"]}
 
 

@@ -45,12 +45,13 @@ def measure(steps, shape="SmolLM2-135M", work=(4, 5, 400, 32), budget=768):
     dtype = torch.bfloat16 if DEVICE == "cuda" or torch.cpu._is_avx512_bf16_supported() else torch.float32
     with torch.device(DEVICE):
         module = LogProbModel(AutoModelForCausalLM.from_config(config), stop_ids=[0]).train()
+    optimizer, peak = torch.optim.AdamW(module.parameters(), lr=1e-6, fused=True), matmul_peak(dtype, DEVICE)
+    masters = MasterWeights(optimizer, dtype)
     if DEVICE == "cuda":
         module.try_kernel(torch.device(DEVICE), dtype)
         module.try_compiled_head(torch.device(DEVICE), dtype)
+        module.try_compiled_layers(module, whole=True)
     assert not module.notes, module.notes
-    optimizer, peak = torch.optim.AdamW(module.parameters(), lr=1e-6, fused=True), matmul_peak(dtype, DEVICE)
-    masters = MasterWeights(optimizer, dtype)
     prompts, group_size, prompt_tokens, new_tokens = work
     for is_shared in (False, True):
         module.shares_prefixes, groups = is_shared, group_size if is_shared else 1

@@ -93,6 +93,8 @@ class LearnerSettings(Placed):
     """Does the same for norms, and for feed-forward blocks a tile of tokens at a time."""
     offload_activations: bool = False
     """Turns checkpointing on, and keeps each layer's input in host memory."""
+    compile: bool = True
+    """In bf16 on a GPU, fuses the head and the layers with torch.compile. That delays the start."""
     micro_batch_tokens: PositiveInt = 8192
     """A pack's budget for each worker. It changes memory and speed, not the gradient."""
     deepspeed: dict[str, Any] = {}

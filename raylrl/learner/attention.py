@@ -155,4 +155,5 @@ def mismatch(fast: list[Tensor], naive: list[Tensor]) -> str | None:
     return None if worst <= MAX_RELATIVE_ERROR else f"it is off by {worst:.0%}"
 
 
-AttentionInterface.register(TREE_ATTENTION, tree_attention)
+# A compiled layer calls it as it is. Traced, it would be compiled anew for each shape of tree.
+AttentionInterface.register(TREE_ATTENTION, torch.compiler.disable(tree_attention))

@@ -1,6 +1,5 @@
 """The head's passes over its logits, fused by torch.compile, and the check that they are still right."""
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -10,12 +9,12 @@ from torch import Tensor, nn
 
 from raylrl.errors import first_line
 from raylrl.learner.attention import mismatch
+from raylrl.learner.compiled_layers import Compiler
 from raylrl.learner.head import ChunkedHead, differentiate, entropies_of, summarize
 from raylrl.learner.packing import pack
 from raylrl.models.logits import sampling_logits
 from raylrl.records import Example
 
-Compiler = Callable[[Callable[..., Tensor]], Callable[..., Tensor]]
 ROWS, VOCABULARY, WIDTH, STOP = 37, 384, 64, 5
 
 

@@ -1,17 +1,21 @@
 """A language model as the learner sees it: a pack in, the log-probs of its targets out, and for PPO their values."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import dropwhile
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
+from transformers.modeling_layers import GradientCheckpointingLayer
 
 from raylrl.learner import packing
 from raylrl.learner.attention import TREE_ATTENTION, Kernel, branch_by_branch, fused, kernel_fault, trial_examples
-from raylrl.learner.compiled_head import Compiler, compile_head
+from raylrl.learner.compiled_head import compile_head
+from raylrl.learner.compiled_layers import Compiler, compile_modules
 from raylrl.learner.head import ChunkedHead, ValueHead, entropies_of
 from raylrl.learner.packing import Pack
 from raylrl.learner.recurrent import Recurrence, follow_trees, recurrence_fault
@@ -22,6 +26,8 @@ from raylrl.records import Example
 
 if TYPE_CHECKING:  # DeepSpeed takes seconds to import, and only a learner's workers need it.
     from raylrl.learner.sequence_parallel import SequenceParallel
+
+TRIAL_SEQUENCES, TRIAL_TOKENS = 8, 256  # The compiler tunes its kernels for the first pack that it sees.
 
 
 @dataclass(frozen=True)
@@ -94,10 +100,26 @@ class LogProbModel(nn.Module):
             self.notes.append(f"The recurrent layers' kernels failed their check, so plain torch runs them: {fault}.")
 
     def try_compiled_head(self, device: torch.device, dtype: torch.dtype, compiler: Compiler | None = None) -> None:
-        # A compiler picks among kernels by timing them, so two runs may round differently.
-        is_wanted = self._chunks_head and not torch.are_deterministic_algorithms_enabled()
-        if is_wanted and (fault := compile_head(self.model.get_output_embeddings(), device, dtype, compiler)):
+        if self._chunks_head and (fault := compile_head(self.model.get_output_embeddings(), device, dtype, compiler)):
             self.notes.append(f"The compiled head failed its check, so it runs uncompiled, which is slower: {fault}.")
+
+    def try_compiled_layers(
+        self, predict: Callable[[Pack], object], *, whole: bool, compiler: Compiler | None = None
+    ) -> None:
+        """Compiles `whole` layers if they are of a plain kind, and else their norms. `predict` calls this module.
+
+        Layers before the first trained one are left alone, so that the backward pass still ends there.
+        """
+        architecture, device = self.architecture, next(self.parameters()).device
+        layers = (it for it in self.model.modules() if isinstance(it, GradientCheckpointingLayer))
+        modules = list(dropwhile(_is_frozen, layers))
+        if not (whole and self.is_packed) or architecture.experts or architecture.recurrent_layers or self.split:
+            modules = [it for layer in modules for it in layer.modules() if type(it).__name__.endswith("RMSNorm")]
+        vocabulary = self.model.config.get_text_config().vocab_size
+        sequences = np.random.default_rng(0).integers(vocabulary, size=(TRIAL_SEQUENCES, TRIAL_TOKENS))
+        tree = self.pack([Example(it, len(it) - 2) for it in sequences[: None if self.is_packed else 1]]).to(device)
+        if modules and (fault := compile_modules(modules, partial(predict, tree), compiler)):
+            self.notes.append(f"The compiled layers failed their check, so they run plain, which is slower: {fault}.")
 
     def plan(self, examples: Sequence[Example], *, ranks: int, budget: int) -> list[list[list[int]]]:
         return packing.plan(examples, ranks=ranks, budget=budget if self.is_packed else 0, share=self.shares_prefixes)
@@ -133,6 +155,10 @@ class LogProbModel(nn.Module):
         everything = sampling_logits(kept, tree.temperatures, tree.cannot_stop, self.stop_ids).log_softmax(-1)
         logprobs = everything.gather(1, tree.targets[:, None])[:, 0]
         return logprobs, entropies_of(everything), output.hidden_states[-1][0, read_at] if has_values else None
+
+
+def _is_frozen(module: nn.Module) -> bool:
+    return not any(it.requires_grad for it in module.parameters())
 
 
 @torch.enable_grad()

@@ -25,9 +25,9 @@ from raylrl.records import Example
 MAX_KEYS_PER_TOKEN = 8  # Each branch gathers its own copy of the keys; this bounds that memory by the token budget.
 
 
-@dataclass(frozen=True)
+@dataclass
 class Pack:
-    """One micro-batch."""
+    """One micro-batch. Were it frozen, torch.compile would read it, and compile for each count of branches."""
 
     input_ids: Tensor  # [tokens]
     position_ids: Tensor  # [tokens]

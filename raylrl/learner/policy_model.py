@@ -10,6 +10,7 @@ from deepspeed.utils import set_z3_leaf_module
 from torch import Tensor, nn
 
 from raylrl.config.models import ModelSettings
+from raylrl.learner.compiled_layers import Compiler
 from raylrl.learner.logprobs import FastPaths, LogProbModel
 from raylrl.learner.packing import Pack
 from raylrl.learner.sequence_parallel import SequenceParallel
@@ -40,6 +41,17 @@ class PolicyModel(ZeroModel):
     ) -> None:
         self._stop_ids, self._value_lr_factor = stop_ids, value_lr_factor
         super().__init__(folder, settings, device)
+        if device.type == "cuda" and self.dtype != torch.float32:
+            self.module.try_kernel(device, self.dtype)
+            # A compiler picks among kernels by timing them, so two runs may round differently.
+            if settings.learner.compile and not torch.are_deterministic_algorithms_enabled():
+                self.module.try_compiled_head(device, self.dtype)
+                self.compile_layers()
+
+    def compile_layers(self, compiler: Compiler | None = None) -> None:
+        """A compiled layer keeps its weights for the backward pass, which ZeRO-3 must free and int4 must not unpack."""
+        whole = self.stage < 3 and self._settings.quantization != "int4" and not self._settings.learner.tiled_mlp
+        self.module.try_compiled_layers(self.predict, whole=whole, compiler=compiler)
 
     def _pretrained(self, folder: Path, dtype: torch.dtype) -> Any:
         return without_towers(load_model(folder, dtype))
@@ -60,9 +72,6 @@ class PolicyModel(ZeroModel):
             tile(model, blocks := module.architecture.feed_forwards, tile_tokens(learner.micro_batch_tokens))
             for block in map(model.get_submodule, blocks):
                 set_z3_leaf_module(block, True)  # ZeRO-3 then gathers it once, however many tiles each rank has.
-        if self.device.type == "cuda" and self.dtype != torch.float32:
-            module.try_kernel(self.device, self.dtype)
-            module.try_compiled_head(self.device, self.dtype)
         return module
 
     def _parameter_groups(self) -> list[dict[str, Any]]:

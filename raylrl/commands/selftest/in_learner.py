@@ -67,6 +67,8 @@ def _gradient(learner: Learner, settings: Settings, *, may_offload: bool, **size
     for dtype, offload in dict.fromkeys([("float32", False), (usual, False), (usual, may_offload)]):
         other = _another(learner, settings, dtype, offload=offload, **sizes)
         other.trainer.step(Batch("rl", examples, lr=0))
+        if other.notes():
+            return outcome(False, " ".join(other.notes()))
         error = _relative_error(other, expected)
         found.append((error <= MAX_GRADIENT_ERROR[dtype], f"{error:.1g} in {dtype}{' with offload' * offload}"))
     where = f"on {dist.get_world_size()} workers over {dist.get_backend()}"

@@ -55,9 +55,8 @@ def check_twin(model: ModelSettings, results: Results, groups: list[str]) -> Non
             checks["transformers: decoding"] = partial(_decoding, DecodingPath.of(published, chat.max_length), place)
         for engine in (it for it in ("transformers", "vllm") if it in groups):
             train = _train_and_export if engine == "transformers" else _train_with_vllm
-            checks |= {
-                f"{engine}: {name}": partial(train, place, rank) for name, rank in (("all weights", 0), ("LoRA", 8))
-            }
+            for name, rank in (("all weights", 0), ("LoRA", 8)):
+                checks[f"{engine}: {name}"] = partial(train, place, rank, model.learner.compile)
         if results.attempt("twin", partial(write_twin, folder, chat.tokenizer, place)):
             for name, check in checks.items():
                 results.attempt(name, check)
@@ -83,8 +82,10 @@ def _decoding(path: DecodingPath, twin: Path) -> Outcome:
     return outcome(gap <= MAX_ERROR, f"it {path}. Its log-probs are off plain transformers' by {gap:.1g}")
 
 
-def _train_and_export(twin: Path, rank: int) -> Outcome:
-    settings = _settings(twin, rank, engine="transformers", dtype="float32")
+def _train_and_export(twin: Path, rank: int, compiles: bool) -> Outcome:
+    """On a GPU it computes as a run would. On a CPU, fp32 allows the tightest comparison."""
+    gpus = min(torch.cuda.device_count(), 1)
+    settings = _settings(twin, rank, compiles, engine="transformers", dtype="auto" if gpus else "float32", gpus=gpus)
 
     async def train() -> tuple[Any, Outcome]:
         await (engine := TransformersEngine("policy", settings, True)).start()
@@ -93,12 +94,12 @@ def _train_and_export(twin: Path, rank: int) -> Outcome:
     with tempfile.TemporaryDirectory() as folder:
         learner, (status, found) = asyncio.run(train())
         learner.export(str(export := Path(folder, "export")), {})
-        fault = _export_fault(twin, export, rank, learner.probe(PROMPT))
+        fault = _export_fault(twin, export, rank, learner.probe(PROMPT), learner.layout().dtype)
     return outcome(status == "passed" and not fault, f"{found}; its export {fault or 'loads whole, and agrees too'}")
 
 
 @torch.no_grad()
-def _export_fault(twin: Path, export: Path, rank: int, expected: list[float]) -> str | None:
+def _export_fault(twin: Path, export: Path, rank: int, expected: list[float], dtype: str) -> str | None:
     source = twin if rank else export
     model, loading = auto_class(AutoConfig.from_pretrained(source)).from_pretrained(
         source, attn_implementation="eager", output_loading_info=True
@@ -112,18 +113,19 @@ def _export_fault(twin: Path, export: Path, rank: int, expected: list[float]) ->
         return f"differs from the model's files in {min(differing)}"
     if unmatched := [*loading["missing_keys"], *loading["unexpected_keys"]]:
         return f"does not load whole: {unmatched[0]} is missing or unexpected"
-    gap = (plain_logprobs(model.eval(), torch.tensor(PROMPT)) - torch.tensor(expected)).abs().max()
-    return None if gap <= MAX_ERROR else f"is off by {gap:.1g}"
+    gap = (plain_logprobs(model.eval(), torch.tensor(PROMPT)) - torch.tensor(expected)).abs()
+    gap = gap.max() if dtype == "float32" else gap.mean()  # In bf16, rounding may tip a router's choice for one token.
+    return None if gap <= MAX_GAP[dtype] else f"is off by {gap:.1g}"
 
 
-def _train_with_vllm(twin: Path, rank: int) -> Outcome:
+def _train_with_vllm(twin: Path, rank: int, compiles: bool) -> Outcome:
     if reason := why_no_vllm(torch.cuda.device_count()):
         return "not run", reason
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:  # vLLM starts once in a process.
-        return process.submit(_in_own_process, twin, rank).result()
+        return process.submit(_in_own_process, twin, rank, compiles).result()
 
 
-def _in_own_process(twin: Path, rank: int) -> Outcome:
+def _in_own_process(twin: Path, rank: int, compiles: bool) -> Outcome:
     os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
     gpus, architecture = min(torch.cuda.device_count(), 1), Architecture.of(empty_model(twin))
     if rank and architecture.experts and not gpus:
@@ -132,7 +134,7 @@ def _in_own_process(twin: Path, rank: int) -> Outcome:
     dtype = "bfloat16" if gpus or architecture.recurrent_layers else "float32"
     sizes = {"kv_cache_memory_bytes": 2**27, "max_num_seqs": 8}
     settings = _settings(
-        twin, rank, engine="vllm", dtype=dtype, gpus=gpus, gpu_memory_utilization=0.1, engine_kwargs=sizes
+        twin, rank, compiles, engine="vllm", dtype=dtype, gpus=gpus, gpu_memory_utilization=0.1, engine_kwargs=sizes
     )
 
     async def train() -> Outcome:
@@ -150,24 +152,30 @@ def _in_own_process(twin: Path, rank: int) -> Outcome:
         return "failed" if gpus else "not run", textwrap.shorten(str(error), 300)
 
 
-def _settings(twin: Path, rank: int, **own: Any) -> Settings:
-    policy = {"path": str(twin), "lora": {"rank": rank}, "max_model_len": MAX_LENGTH, "chat_template": "none"} | own
+def _settings(twin: Path, rank: int, compiles: bool, **own: Any) -> Settings:
+    policy = {"path": str(twin), "lora": {"rank": rank}, "max_model_len": MAX_LENGTH, "chat_template": "none"}
+    policy |= own | {"learner": {"compile": compiles}}
     return Settings.model_validate({"models": {"policy": policy}, "sync": {"bucket_mb": 0.5}})
 
 
 async def _train(engine: TransformersEngine | VllmEngine, settings: Settings) -> tuple[Any, Outcome]:
     """RL steps on the engine's own samples, with a sync before each and after the last. Returns the learner too."""
-    os.environ.setdefault("DS_ACCELERATOR", "cpu")
+    device = torch.device("cuda:0" if settings.models["policy"].gpus else "cpu")
+    os.environ.setdefault("DS_ACCELERATOR", device.type)
     from raylrl.learner.worker import Learner  # DeepSpeed chooses its device when it is imported.
 
     if not dist.is_initialized():
         os.environ["LOCAL_RANK"] = "0"
-        dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
-    learner = Learner("policy", settings, engine.chat.stop_ids, torch.device("cpu"))
+        dist.init_process_group(
+            dist.get_default_backend_for_device(device), store=dist.HashStore(), rank=0, world_size=1
+        )
+    learner = Learner("policy", settings, engine.chat.stop_ids, device)
     layout, before, gaps = learner.layout(), learner.probe(PROMPT), []
     for version in range(STEPS + 1):
         await engine.begin_sync(layout)
-        flats = [asyncio.sleep(0, it.view(torch.uint8).numpy()) for it in learner.buckets(layout, are_wanted=True)]
+        flats = [
+            asyncio.sleep(0, it.cpu().view(torch.uint8).numpy()) for it in learner.buckets(layout, are_wanted=True)
+        ]
         await engine.receive(version, layout, flats)
         await engine.verify(learner.weight_probe(PROMPT), None)
         replies = await engine.generate(Request(PROMPT, 4, Sampling(max_tokens=12), seed=version))
@@ -180,4 +188,7 @@ async def _train(engine: TransformersEngine | VllmEngine, settings: Settings) ->
     found = (
         f"{STEPS} steps moved log-probs by {moved:.2g}, and its samples' stayed within {max(gaps):.1g} of the learner's"
     )
-    return learner, outcome(max(gaps) <= min(MAX_GAP[layout.dtype], moved / 2), f"in {layout.dtype}, {found}")
+    if faults := [it for it in learner.notes() if "check" in it]:
+        return learner, outcome(False, " ".join(faults))
+    is_close = max(gaps) <= min(MAX_GAP[layout.dtype], moved / 2)
+    return learner, outcome(is_close, f"in {layout.dtype} on {device.type}, {found}")
