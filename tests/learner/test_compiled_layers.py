@@ -27,14 +27,15 @@ def stepped(trainer):
         [f"{LEARNER}.zero=3", f"{LEARNER}.tiled_mlp=true"],
     ],
 )
-def test_compiled_layers_give_the_same_gradient_and_are_compiled_only_at_the_start(llama, words):
+def test_compiled_layers_give_the_same_gradient_and_compile_only_once(llama, words, monkeypatch):
     torch._dynamo.reset()
+    monkeypatch.setattr(torch._dynamo.config, "error_on_recompile", True)  # So all layers share their graphs too.
     words = [*words, *SHOW_GRADIENTS, f"{LEARNER}.micro_batch_tokens=40", "kl.coef=0.1"]
     trainer, backend = trainer_of(llama, *words), CompileCounterWithBackend("aot_eager")
     trainer.model.compile_layers(partial(torch.compile, backend=backend, dynamic=True))
     graphs = backend.frame_count
     gradients, metrics = stepped(trainer)
-    assert not trainer.model.module.notes and 0 < graphs == backend.frame_count <= 5
+    assert not trainer.model.module.notes and 0 < graphs == backend.frame_count
     assert relative_error(gradients, stepped(trainer_of(llama, *words))[0]) < 1e-5 and metrics["kl"] == 0
 
 
