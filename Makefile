@@ -25,7 +25,7 @@ test: lint
 	$(ISOLATED) $(BIN)/pytest -m "not vllm and not slow" -n 2 --dist loadgroup $(ARGS)
 
 test-all: lint .venv/vllm-installed
-	$(ISOLATED) $(BIN)/pytest -n 2 --dist loadgroup $(ARGS)
+	$(ISOLATED) $(BIN)/pytest $(ARGS)
 
 .venv/installed: pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "raylrl needs Python 3.11 or later: make PYTHON=python3.11")'
