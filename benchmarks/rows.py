@@ -18,7 +18,8 @@ import psutil
 from raylrl.commands.arguments import load_job
 from raylrl.commands.rows import LengthCheck
 from raylrl.data.items import shuffled_batches
-from raylrl.training.dataset import read_source, split
+from raylrl.training.dataset import split
+from raylrl.training.sources import read_source
 
 JOB = load_job(["task=learn2ask", "profile=cpu"], lambda: 0)
 
@@ -40,7 +41,7 @@ def measured(count, folder):
 
 
 def read(file):
-    source = read_source(JOB, file, measure=LengthCheck())
+    source = read_source(JOB.changed({"data": {"train": file}}), "data.train", measure=LengthCheck())
     next(shuffled_batches(split(JOB, source).train, 8, 8, seed=0))
     print(len(source.items))
 

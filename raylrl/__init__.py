@@ -1,14 +1,16 @@
-"""Reinforcement learning of language models on Ray. What a task needs is exported here; the rest is private."""
+"""Reinforcement learning of language models on Ray. What a program or a task needs is exported here, and no more."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from raylrl.commands.compare import compare
+    from raylrl.commands.python import evaluate, load_run, train
     from raylrl.config.models import SamplingChanges
     from raylrl.config.section import CommaList, Encoding, Section
     from raylrl.config.settings import Settings
     from raylrl.data.checks import read_rows
-    from raylrl.errors import ModelFailure, SandboxFailure, SkipRow, UsageError
+    from raylrl.errors import ModelFailure, RunError, SandboxFailure, SkipRow, UsageError
     from raylrl.messages import Message, as_label, as_messages, describe, embedded_value, unfolded
     from raylrl.records import Episode, Reply, Row, derive_seed
     from raylrl.tasks.api import Context, Task
@@ -20,11 +22,13 @@ if TYPE_CHECKING:
     from raylrl.tasks.verdicts import read_json, without_reasoning
 
 _EXPORTS = {
+    "commands.compare": ["compare"],
+    "commands.python": ["evaluate", "load_run", "train"],
     "config.models": ["SamplingChanges"],
     "config.section": ["CommaList", "Encoding", "Section"],
     "config.settings": ["Settings"],
     "data.checks": ["read_rows"],
-    "errors": ["ModelFailure", "SandboxFailure", "SkipRow", "UsageError"],
+    "errors": ["ModelFailure", "RunError", "SandboxFailure", "SkipRow", "UsageError"],
     "messages": ["Message", "as_label", "as_messages", "describe", "embedded_value", "unfolded"],
     "records": ["Episode", "Reply", "Row", "derive_seed"],
     "tasks.api": ["Context", "Task"],

@@ -12,6 +12,15 @@ def say(text: str) -> None:
     print(text, file=sys.stderr, flush=True)
 
 
+def printable(line: str) -> str:
+    """With its control characters spelled out, so that a model's text cannot command the terminal."""
+    return "".join(it if it.isprintable() or it == "\t" else it.encode("unicode_escape").decode() for it in line)
+
+
+def one_line(text: str, limit: int = 100) -> str:
+    return printable(text if len(text) <= limit else f"{text[: limit - 3]}...")
+
+
 def print_results(lines: Iterable[str]) -> None:
     output = _real_outputs[0] if _real_outputs else sys.stdout
     output.writelines(it.removesuffix("\n") + "\n" for it in lines)

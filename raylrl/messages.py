@@ -65,6 +65,16 @@ def split_prefill(messages: list[Message]) -> tuple[list[Message], str]:
     return (messages[:-1], messages[-1]["content"]) if messages[-1]["role"] == "prefill" else (messages, "")
 
 
+def with_system(messages: list[Message], text: str | None) -> list[Message]:
+    """With `text` as the system message, unless the prompt has one, or has been through a template."""
+    if not text or any(it["role"] == "system" or it.get("is_templated") for it in messages):
+        return messages
+    if messages[0]["role"] == "tools":
+        return [messages[0], {"role": "system", "content": text}, *messages[1:]]
+    options = {key: it for key, it in messages[0].items() if key in FOR_THE_TEMPLATE}
+    return [{"role": "system", "content": text} | options, *messages]
+
+
 def without_system(messages: list[Message]) -> list[Message]:
     """For a model that has no system role."""
     if messages[0]["role"] != "system":
@@ -137,7 +147,8 @@ def as_message(message: Any, number: int, *, reasoning: bool = False) -> Message
     role, content = message.get("role", message.get("from")), message.get("content", message.get("value"))
     known_role = ROLES.get(as_label(role))
     if known_role is None:
-        raise ValueError(f'message {number} has role {describe(role)}; expected "system", "user" or "assistant"')
+        expected = 'expected "system", "user" or "assistant", or one that data.roles names'
+        raise ValueError(f"message {number} has role {describe(role)}; {expected}")
     content = joined_parts(content, "")
     calls = message.get("tool_calls") if known_role == "assistant" else None
     content = "" if content is None and calls else content

@@ -115,6 +115,8 @@ class Reply:
     """The turns before it, if it is the last of a trajectory. They are trained on with its advantage."""
     ending: str | None = field(default=None, kw_only=True)
     """Why a trajectory ended: "answered", or for want of "turns", "tokens", "context" or a turn's "length"."""
+    teacher_logprobs: list[float] = field(default_factory=list, kw_only=True)
+    """In distillation, the teacher's log-prob of each token of this turn."""
 
     reward: float | None = None
     """None is unscored, which is not zero: the reply leaves both the baseline and the loss."""
@@ -236,6 +238,8 @@ class Episode:
     failure: str | None = None
     """The failed call that cut the rollout short."""
     usage: dict[str, Usage] = field(default_factory=dict)
+    source: str = ""
+    """The key of the row's source, such as `data.train.math`, if there are named ones."""
 
 
 class ForwardOutput(NamedTuple):
@@ -274,6 +278,10 @@ class Example:
     """Where each starts and ends in `ids`. They get no loss."""
     targets: TokenTargets | None = None
     """For PPO and REINFORCE++, whose advantages differ from token to token."""
+    teacher_advantages: np.ndarray | None = None
+    """[trained tokens]; in distillation, what is added to each token's advantage."""
+    group: int = 0
+    """The same for the replies to one prompt."""
 
     @property
     def has_token_advantages(self) -> bool:
@@ -294,7 +302,8 @@ class Example:
 class Batch:
     """One model's work for one step."""
 
-    kind: Literal["sft", "rl"]
+    kind: Literal["sft", "weighted_sft", "rl"]
+    """The second multiplies each example's loss by its `advantage`."""
     examples: list[Example]
     lr: float
     kl_coef: float | None = None

@@ -17,27 +17,30 @@ from raylrl.store.output import Output
 from raylrl.store.run import Run
 from raylrl.tasks.job import Job
 from raylrl.training.batches import make_batches
-from raylrl.training.dataset import Dataset, Source, read_sources
-from raylrl.training.evaluation import evaluate, reward_to_rank_by
+from raylrl.training.dataset import Dataset
+from raylrl.training.evaluation import evaluate, value_to_rank_by
 from raylrl.training.guards import Guards
 from raylrl.training.judge_trial import try_remote_models
+from raylrl.training.offline import train_offline
 from raylrl.training.policies import Policies
 from raylrl.training.preflight import check_columns, check_custom_functions, check_run_models, pin_data, pin_models
 from raylrl.training.preparation import prepare_dataset
 from raylrl.training.restarts import run_with_restarts
 from raylrl.training.reward_model import train_reward_model
+from raylrl.training.reward_trial import try_rewards
+from raylrl.training.sources import Source, read_sources
 from raylrl.training.warmup import sft_batches, warm_up
 
 
 def main(job: Job) -> None:
     """Runs each check that needs no model weights, sizes the roles for the GPUs, trains, and prints the run folder."""
     output = Output(job.settings, job.spec.code.name, may_resume=True)
-    sources = read_sources(job := pin_data(job))  # The training rows, then any of `data.eval`.
+    sources = read_sources(job := pin_data(job))
     check_custom_functions(job)
     check_run_models(job)
-    check_columns(job, sources[0])
+    check_columns(job, *sources)
     job = fit_to_gpus(pin_models(job)).with_verdict_cache_in(output.local_folder)
-    run = Run(job, output, [it.digest for it in sources])
+    run = Run(job, output, {it.key: it.digest for it in sources})
     with run.locked(), publishing(output):
         # For each attempt, `run_with_restarts` starts the rollouts and the policies anew, and hands them to `train`.
         run_on_cluster(partial(run_with_restarts, run, partial(train, sources)), job.settings, run_resources(job))
@@ -50,14 +53,18 @@ async def train(sources: list[Source], run: Run, rollouts: Rollouts, policies: P
         say(f"This run has made its {data.steps} steps. More steps or epochs would extend it.")
         return
     demonstrations = sft_batches(run.job, data.train) if run.state.stage == "warmup" else []
-    if not run.last_checkpoint:
+    if not run.state.layout and not run.settings.is_offline:  # It has not trained under these settings yet.
+        await try_rewards(run.job, rollouts, data.train)
         await try_remote_models(run.job, rollouts, data.train)
     await policies.start(data)
     if run.state.stage == "warmup":
         await warm_up(run, demonstrations, data.eval, rollouts, policies, report)
     if run.state.stage == "reward_model":
         await train_reward_model(run, data.train, rollouts, policies, report)
-    await train_rl(run, data, rollouts, policies, report)
+    if run.settings.is_offline:
+        await train_offline(run, data, policies, report)
+    else:
+        await train_rl(run, data, rollouts, policies, report)
     await policies.finish()
 
 
@@ -67,7 +74,7 @@ async def train_rl(run: Run, data: Dataset, rollouts: Rollouts, policies: Polici
     async def evaluate_at(step: int) -> None:
         metrics, episodes = await evaluate(run.job, rollouts, data.eval, report.progress)
         report.log_eval(step, metrics, episodes)
-        await checkpointer.save_evaluation(step, reward_to_rank_by(metrics, episodes))
+        await checkpointer.save_evaluation(step, value_to_rank_by(run.settings, metrics, episodes))
 
     with rollouts.scaling, Buffer(rollouts, data.train, data.rows_to_train, run.state) as buffer:
         if data.eval_due(run.state.step) and not run.state.is_evaluated:
@@ -92,16 +99,14 @@ async def train_rl(run: Run, data: Dataset, rollouts: Rollouts, policies: Polici
                 finally:  # The weights have changed, so the step is recorded even if the sync fails.
                     guards.update(report.log_step(step, metrics, episodes), episodes)
                     if not buffer.judge_outage:  # A run that stops during an outage resumes from before it.
-                        run.advance(
-                            step=step, rows_trained=buffer.rows_taken, kl_coefs=policies.kl_coefs, **guards.state
-                        )
+                        run.advance(step=step, kl_coefs=policies.kl_coefs, **buffer.state, **guards.state)
             await checkpointer.save_if_due()
             buffer.raise_if_stalled(episodes)
             guards.check()
             if data.eval_due(step):
                 await evaluate_at(step)
         if run.state.step < data.steps:  # An outage took the last steps, but was too short to stop the run: it is over.
-            run.advance(step=data.steps, rows_trained=buffer.rows_taken, is_evaluated=True)
+            run.advance(step=data.steps, is_evaluated=True, **buffer.state)
 
 
 if __name__ == "__main__":

@@ -62,7 +62,7 @@ def test_every_link_between_pages_leads_to_its_heading():
 
 
 def test_the_readmes_task_is_the_example_that_the_tests_train():
-    assert python_in("README.md") in PLAIN_TASK.read_text()
+    assert blocks_in("README.md")[-1] in PLAIN_TASK.read_text()
 
 
 async def test_the_manuals_judged_task_scores_replies(judge):

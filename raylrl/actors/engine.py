@@ -2,9 +2,10 @@
 
 import asyncio
 from abc import abstractmethod
-from collections.abc import Iterator
+from collections.abc import Awaitable, Callable, Iterator
+from functools import partial
 from statistics import fmean
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -20,6 +21,7 @@ from raylrl.records import Completion, Request
 from raylrl.sync.layout import MAX_MEAN_GAP, WeightLayout, WeightProbe, some_of
 from raylrl.sync.tensors import unflatten
 
+T = TypeVar("T")
 POLL_S = 0.02
 
 
@@ -61,12 +63,19 @@ class Engine(Sleeping):
         self._expected, self.tied_names = trained_shapes(model), tied_names(model)
 
     async def generate(self, request: Request) -> list[Completion]:
+        return await self._when_serving(partial(self._generate, request))
+
+    async def read(self, ids: list[int]) -> list[float]:
+        """`logprobs` as a task's request, which waits for the engine's turn and for verified weights."""
+        return await self._when_serving(partial(self.logprobs, ids))
+
+    async def _when_serving(self, work: Callable[[], Awaitable[T]]) -> T:
         while not (self._serving.is_set() and self._awake.is_set()):
             await self._serving.wait()
             await self._awake.wait()
         self._generating += 1
         try:
-            return await self._generate(request)
+            return await work()
         finally:
             self._generating -= 1
 

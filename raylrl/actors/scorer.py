@@ -95,6 +95,8 @@ class ScorerService(Sleeping):
 
     def _conversation(self, messages: list[Message]) -> list[int]:
         """Its score is read at its last token, so it cannot be cut."""
+        if not (self._settings.chat_template or self._tokens.tokenizer.chat_template):  # It was trained on plain text.
+            return list(self._tokens.encode(["\n\n".join(it["content"] for it in messages)])[0])
         ids = self._chat.encode_conversation(messages)
         self._chat.check_fits(len(ids), 0)
         return ids

@@ -11,7 +11,7 @@ MIN_SPREAD = 1e-9
 def group_advantages(
     rewards: Tensor,
     *,
-    std: Literal["sample", "population", "none"],
+    std: Literal["sample", "population", "batch", "none"],
     eps: float,
     min_std: float = 0.0,
     baseline: Literal["mean", "leave_one_out"] = "mean",
@@ -22,7 +22,7 @@ def group_advantages(
     centered = rewards - rewards.mean()
     if baseline == "leave_one_out":  # r - (sum - r) / (n - 1) is that much larger.
         centered = centered * len(rewards) / (len(rewards) - 1)
-    if std == "none":
+    if std in ("none", "batch"):  # The second is divided once all groups are known.
         return centered
     return centered / (rewards.std(correction=1 if std == "sample" else 0).clamp(min=min_std) + eps)
 

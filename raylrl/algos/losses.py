@@ -9,18 +9,23 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-Aggregate = Literal["token_mean", "sequence_mean", "sequence_sum", "budget_mean"]
+Aggregate = Literal["token_mean", "sequence_mean", "sequence_sum", "budget_mean", "prompt_mean"]
 RatioLevel = Literal["token", "sequence_mean", "sequence"]
 MAX_LOG_RATIO = 20.0  # Keeps exp() finite.
 
 
-def token_weights(lengths: Tensor, aggregate: Aggregate, budgets: Tensor | None = None) -> Tensor:
-    """The weight of each token of each sequence. lengths, budgets: [sequences]; returns the same shape."""
+def token_weights(
+    lengths: Tensor, aggregate: Aggregate, budgets: Tensor | None = None, groups: Tensor | None = None
+) -> Tensor:
+    """The weight of each token of each sequence. Every tensor is [sequences]. `groups` numbers their prompts."""
     lengths = lengths.float()
     if aggregate == "token_mean":
         return torch.ones_like(lengths) / lengths.sum()
     if aggregate == "sequence_mean":
         return 1 / (lengths * len(lengths))
+    if aggregate == "prompt_mean":
+        assert groups is not None
+        return 1 / (torch.bincount(groups, lengths)[groups] * len(groups.unique()))
     if aggregate == "budget_mean":
         assert budgets is not None
         return torch.ones_like(lengths) / budgets.sum()
@@ -77,6 +82,11 @@ def kl_penalty(logprobs: Tensor, reference_logprobs: Tensor, estimator: Literal[
 def preference_loss(chosen: Tensor, rejected: Tensor) -> Tensor:
     """Bradley and Terry's loss on a reward model's scores. Every tensor is [pairs]."""
     return -torch.nn.functional.logsigmoid(chosen - rejected)
+
+
+def dpo_loss(chosen: Tensor, rejected: Tensor, beta: float) -> Tensor:
+    """Every tensor is [pairs], and holds a reply's summed log-prob less the reference's."""
+    return preference_loss(beta * chosen, beta * rejected)
 
 
 def ratio(logprobs: Tensor, base_logprobs: Tensor) -> Tensor:

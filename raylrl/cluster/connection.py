@@ -7,7 +7,8 @@ import os
 import re
 import signal
 import socket
-from collections.abc import Callable, Coroutine, Sequence
+import sys
+from collections.abc import Callable, Coroutine, Iterator, Sequence
 from typing import Any, TypeVar
 
 import psutil
@@ -17,6 +18,7 @@ from raylrl.cluster.nodes import Inventory, inventory, live_nodes
 from raylrl.cluster.placement import check_fit, wait_for_room
 from raylrl.cluster.resources import Resources, total_gpus
 from raylrl.config.settings import Settings
+from raylrl.console import only_results, print_results
 from raylrl.errors import RunError, UsageError, first_line
 
 T = TypeVar("T")
@@ -43,7 +45,6 @@ def cluster_gpus() -> float:
 
 def run_on_cluster(work: Callable[[], Coroutine[Any, Any, T]], settings: Settings, resources: Sequence[Resources]) -> T:
     """Runs `work` with Ray connected, if `claims` can ever fit. A cluster that we start always ends with it."""
-    import ray
 
     async def once_workers_have_room() -> T:
         await wait_for_room([it for it in resources if not (it.pool or it.learner)], settings.timeouts.start_s)
@@ -58,14 +59,31 @@ def run_on_cluster(work: Callable[[], Coroutine[Any, Any, T]], settings: Setting
             f"These settings need more GPUs ({listed}) than this machine's {local_gpus():g}. "
             "Leave out gpus= to plan for this machine, choose profile=cpu, or submit the job to a cluster."
         )
+    with _own_cluster():
+        check_fit(resources, Inventory(live_nodes()), settings)
+        return _run(work)
+
+
+def hold_own_cluster() -> None:
+    """Prints the address of a new cluster on this machine, and keeps that up until standard input ends."""
+    import ray
+
+    with only_results(), _own_cluster():
+        print_results([ray.get_runtime_context().gcs_address])
+        sys.stdin.read()
+
+
+@contextlib.contextmanager
+def _own_cluster() -> Iterator[None]:
+    import ray
+
     before = set(psutil.Process().children(recursive=True))
     try:
         os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
         # Each role is a process, and Ray warns when those outnumber this fourfold. Its default is the core count.
         os.environ.setdefault("RAY_worker_maximum_startup_concurrency", str(max(os.cpu_count() or 1, 8)))
         ray.init(address="local", include_dashboard=False, **QUIET)
-        check_fit(resources, Inventory(live_nodes()), settings)
-        return _run(work)
+        yield
     finally:
         interrupt = signal.signal(signal.SIGINT, signal.SIG_IGN)  # A second Ctrl-C would strand the processes.
         ours = set(psutil.Process().children(recursive=True)) - before
@@ -74,16 +92,21 @@ def run_on_cluster(work: Callable[[], Coroutine[Any, Any, T]], settings: Setting
         signal.signal(signal.SIGINT, interrupt)
 
 
+def configured_address() -> str | None:
+    """That of $RAY_ADDRESS or of `ray start`. Not "auto", which would also find another command's private cluster."""
+    from ray._private.utils import read_ray_address
+
+    address = os.environ.get("RAY_ADDRESS") or read_ray_address()
+    return None if address == "local" else address
+
+
 def is_attached() -> bool:
     """Connects to the cluster that is running, if there is one."""
     import ray
-    from ray._private.utils import read_ray_address
 
     if ray.is_initialized():
         return True
-    # Not "auto", which would also find the private cluster of another command, and die with it.
-    address = os.environ.get("RAY_ADDRESS") or read_ray_address()
-    if not address or address == "local":
+    if not (address := configured_address()):
         return False
     if address.startswith(("http://", "https://")):
         raise UsageError(f"RAY_ADDRESS={address} is a job server. Use `ray job submit`, or set RAY_ADDRESS=local.")

@@ -114,7 +114,7 @@ def _turn_takers(job: Job, trained: Collection[str]) -> dict[str, ModelSettings 
         has_learner = name in trained or (trained and name == job.untrained_reward_model())
         if has_learner and settings.takes_turns(name, learner=True):
             roles[f"models.{name}.learner"] = settings.models[name].learner
-        if settings.takes_turns(name):
+        if settings.takes_turns(name) and not (trained and settings.is_offline):
             roles[f"models.{name}"] = settings.models[name]
     return roles
 
@@ -133,7 +133,8 @@ def worker_resources(settings: Settings) -> Resources | None:
 def job_resources(job: Job, used: Sequence[str], trained: Sequence[str] = ()) -> list[Resources]:
     """For a command that calls the models `used`, and has a learner for those that are `trained`."""
     settings = job.settings
-    pools = [pool_resources(settings, name) for name in job.hosted(used) + [SANDBOX] * job.task.uses_sandbox]
+    served = [] if trained and settings.is_offline else job.hosted(used)
+    pools = [pool_resources(settings, name) for name in served + [SANDBOX] * job.uses_sandbox]
     pools = [replace(it, count=it.count - colocated_replicas(job, str(it.pool), trained)) for it in pools]
     learners = [learner_resources(settings, name) for name in trained]
     return list(filter(None, [card_resources(job, trained), *pools, *learners, worker_resources(settings)]))

@@ -3,15 +3,23 @@
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
+from typing import TypeVar
 
-from pydantic import ValidationError
+from pydantic import PositiveInt, ValidationError
 
-from raylrl.config.models import MODEL_OPTIONS_OF_0_1_0, START
+from raylrl.commands.earlier_run import (
+    check_nothing_is_masked,
+    earlier_run,
+    inherited_settings,
+    is_same_task,
+    kept_settings,
+)
+from raylrl.config.data import OF_A_SOURCE, SourceSettings
 from raylrl.config.overrides import Tree, check_keys, merge, parse_words, read_yaml, split_words
 from raylrl.config.resolve import (
     GPUS_NEEDED,
-    SOURCES,
     describe_fault,
     largest_profile,
     layered,
@@ -19,22 +27,18 @@ from raylrl.config.resolve import (
     overlay,
     pinned_models,
     resolve,
+    validated,
 )
 from raylrl.config.section import Section
 from raylrl.config.settings import ClusterSettings, Settings
-from raylrl.errors import UsageError
+from raylrl.errors import UsageError, did_you_mean
 from raylrl.filesystem import is_url
-from raylrl.store.folder import stored_settings
 from raylrl.tasks.api import Task
 from raylrl.tasks.job import Job
 from raylrl.tasks.loading import TaskCode, TaskSpec, read_prompts, task_names
 from raylrl.tasks.user_code import UserFunction
 
-READ_OPTIONS_OF_0_1_0 = {
-    "typed_cells": True,
-    "skip_totals": False,
-    "revisions": {},
-}  # A run of 0.1.0 read its rows so, and stored none of these.
+Options = TypeVar("Options", bound=Section)
 HARDWARE_WORDS = ("gpus", "gpus_per_node", "gpu_memory_gb", "host_memory_gb")  # Short for cluster.gpus, and so on.
 
 
@@ -47,24 +51,84 @@ class TaskArguments:
     asked: Tree
 
     @staticmethod
-    def read(arguments: Sequence[str]) -> "TaskArguments":
+    def read(arguments: Sequence[str], command: str = "run") -> "TaskArguments":
         words = split_words(arguments)
         from_file = read_yaml(words.pop("config")) if "config" in words else {}
-        name = words.get("task") or from_file.get("task")
+        inherited = inherited_settings(from_file | {key: it for key, it in words.items() if it != "null"}, command)
+        name = words.get("task") or from_file.get("task") or inherited.get("task")
         if not name:
             _parsed(words, Settings)
             raise UsageError(f"Name a task: task=NAME ({', '.join(task_names())}) or task=./mine.py.")
         code = TaskCode.find(str(name))
         task_type = code.load()
         check_keys(from_file, task_type.settings_type)
-        asked = overlay(from_file, _parsed(words, task_type.settings_type))
+        if inherited and not is_same_task(str(name), inherited["task"]):
+            inherited = {key: inherited[key] for key in ("profile", "models") if key in inherited}
+        asked = overlay(
+            overlay(inherited, from_file) if inherited else from_file, _parsed(words, task_type.settings_type)
+        )
+        if inherited:
+            check_nothing_is_masked(asked)
         return TaskArguments(code, task_type, _with_absolute_paths(asked))
+
+    @cached_property
+    def of_sources(self) -> dict[str, "TaskArguments"]:
+        """By each named source's key: its task, and what is asked of it beyond the run's settings."""
+        data, found = self.asked.get("data"), {}
+        tables = {key: data.get(key) for key in ("train", "eval")} if isinstance(data, dict) else {}
+        named = {key: it for key, it in tables.items() if isinstance(it, dict)}
+        for kind, name in ((kind, name) for kind, table in named.items() for name in table):
+            # An evaluation set is read and scored like the training source of its name.
+            layers = (it for it in (named.get("train", {}).get(name), named[kind][name]) if isinstance(it, dict))
+            if named[kind][name] is not None:
+                found[f"data.{kind}.{name}"] = self._of_source(f"data.{kind}.{name}", merge(*layers))
+        return found
+
+    def _of_source(self, key: str, source: Tree) -> "TaskArguments":
+        code = TaskCode.find(str(source["task"])) if source.get("task") else self.code
+        task_type, asked = (
+            code.load(),
+            {name: it for name, it in source.items() if name not in SourceSettings.model_fields},
+        )
+        own = task_type.settings_type.model_fields.keys() - Settings.model_fields.keys()
+        known = [*SourceSettings.model_fields, *OF_A_SOURCE, "system_prompt", "prompts", *own]
+        if unknown := next((it for it in asked if it not in known), None):
+            raise UsageError(f"Unknown setting {key}.{unknown}. {did_you_mean(unknown, known)}")
+        if task_type.policies != self.task_type.policies or (code != self.code and task_type.reward_model):
+            raise UsageError(f"{key}.task must train the same policies as task, and no reward model of its own.")
+        reading = {name: asked.pop(name) for name in OF_A_SOURCE if name in asked}
+        return TaskArguments(code, task_type, asked | {"data": reading})
 
     def layered(self, profile: str, command: str) -> Tree:
         """Over the profile's and the task's defaults. The values are yet to be checked."""
+        task, everyone = self.task_type, [*self.of_sources.values(), self]
+        others = [name for it in everyone for name in (*it.task_type.judges, *it.task_type.scorers)]
+        frozen = merge(*(it._frozen_defaults(profile) for it in everyone))
+        defaults = merge({"models": frozen}, task.defaults(profile))
+        return layered(profile, defaults, self.asked, command, policies=task.policies, others=others)
+
+    def _frozen_defaults(self, profile: str) -> Tree:
         task = self.task_type
-        others = (*task.judges, *task.scorers)
-        return layered(profile, task.defaults(profile), self.asked, command, policies=task.policies, others=others)
+        implied = {name: {"path": it} for name, it in task.settings_type.implied_models(self.asked).items()}
+        own = {name: it for name, it in task.defaults(profile).get("models", {}).items() if name not in task.policies}
+        return own | _with_absolute_paths({"models": implied})["models"]
+
+    def spec(self, settings: Settings, command: str) -> TaskSpec:
+        whole = _spec(self, settings, settings.model_dump())
+        for key, source in self.of_sources.items():
+            own = source.asked | {"task": source.code.name}
+            if source.code != self.code:
+                defaults = replace(source, asked={}).layered(settings.profile, command)
+                own = merge({name: it for name, it in defaults.items() if name not in Settings.model_fields}, own)
+            whole.sources[key] = TaskSpec(source.code, own, {}, {})
+            try:
+                resolved = validated(source.task_type.settings_type, whole.of(key).settings)
+                if source.code != self.code:  # The run's prompts.* name those of its own task.
+                    resolved = resolved.model_copy(update={"prompts": own.get("prompts", {})})
+                whole.sources[key] = _spec(source, resolved, own)
+            except UsageError as error:
+                raise UsageError(f"In {key}: {error}") from None
+        return whole
 
     def settings(self, profile: str, command: str) -> Settings:
         return resolve(self.task_type.settings_type, self.layered(profile, command), self.task_type.policies)
@@ -83,9 +147,9 @@ class TaskArguments:
 
 def load_job(arguments: Sequence[str], count_gpus: Callable[[], float], command: str = "run") -> Job:
     """`count_gpus` is called only if nothing else chooses the profile. It may be slow, so mistakes are shown first."""
-    given = TaskArguments.read(arguments)
-    user, output = given.asked, given.asked.get("output")
-    resumed = stored_settings(output) if command in ("run", "check") and isinstance(output, str) and output else {}
+    given = TaskArguments.read(arguments, command)
+    user = given.asked
+    resumed = earlier.settings if (earlier := earlier_run(user, command)) else {}
     if not (profile := named_profile(user.get("profile") or resumed.get("profile"))):
         given.check_under_any_profile(command)
         cluster = user.get("cluster")
@@ -93,35 +157,20 @@ def load_job(arguments: Sequence[str], count_gpus: Callable[[], float], command:
         profile = largest_profile(declared if isinstance(declared, int) else count_gpus())
     settings = given.settings(profile, command)
     if resumed:
-        kept = _kept_settings(resumed, settings, user)
+        kept = kept_settings(resumed, settings, user)
         settings = replace(given, asked=merge(kept, user)).settings(profile, command)
-    functions = {it: UserFunction.find(it, key) for it, key in settings.named_functions().items()}
-    spec = TaskSpec(given.code, settings.model_dump(), read_prompts(given.task_type, settings.prompts), functions)
+    spec = given.spec(settings, command)
     return Job(spec.build(), spec, user, arguments, pinned_models(given.task_type.defaults(profile), user, command))
+
+
+def _spec(given: TaskArguments, settings: Settings, tree: Tree) -> TaskSpec:
+    functions = {it: UserFunction.find(it, key) for it, key in settings.named_functions().items()}
+    return TaskSpec(given.code, tree, read_prompts(given.task_type, settings.prompts), functions)
 
 
 def _parsed(words: dict[str, str], schema: type[Settings]) -> Tree:
     short = set(HARDWARE_WORDS) - schema.model_fields.keys()  # A task's own setting keeps its name.
     return parse_words({f"cluster.{key}" if key in short else key: it for key, it in words.items()}, schema)
-
-
-def _kept_settings(stored: Tree, settings: Settings, user: Tree) -> Tree:
-    """A resumed run keeps how its rows were read, which tensors it trains, and its hub commits.
-
-    It also keeps its models and contexts under a GPU profile, as those follow what fits a card, release by release.
-    """
-    data = READ_OPTIONS_OF_0_1_0 | stored.get("data", {})
-    models = {}
-    for name, before in stored.get("models", {}).items():
-        is_named = any(map(user.get("models", {}).get(name, {}).get, SOURCES))
-        was_hosted = before.get("path") and not (before.get("url") or before.get("alias"))
-        if was_hosted and name in settings.models and settings.models[name].is_hosted:
-            models[name] = {"revisions": before.get("revisions", {})}
-            models[name] |= {key: before.get(key, it) for key, it in MODEL_OPTIONS_OF_0_1_0.items()}
-            if settings.profile != "cpu" and not name.endswith(START):  # A policy's start follows that policy.
-                keys = ("max_model_len",) if is_named else ("max_model_len", "path")
-                models[name] |= {key: before.get(key) for key in keys}
-    return {"data": {key: data[key] for key in READ_OPTIONS_OF_0_1_0}, "models": models}
 
 
 def _with_absolute_paths(user: Tree) -> Tree:
@@ -149,13 +198,20 @@ class CheckOptions(Section):
         return cluster.describes_gpus and not self.smoke
 
 
-def take_options(words: Sequence[str]) -> tuple[CheckOptions, list[str]]:
-    """The options, and the other words."""
-    pairs = [("smoke=true" if word == "--smoke" else word).removeprefix("--").partition("=") for word in words]
+class TryOptions(Section):
+    """The words that only `raylrl try` takes."""
+
+    rows: PositiveInt = 2
+    """From each source."""
+    watch: bool = False
+
+
+def take_options(words: Sequence[str], kind: type[Options]) -> tuple[Options, list[str]]:
+    """The options, and the other words. `--smoke` is short for `smoke=true`."""
+    bare = {f"--{name}": f"{name}=true" for name, it in kind.model_fields.items() if it.annotation is bool}
+    pairs = [bare.get(word, word).removeprefix("--").partition("=") for word in words]
     try:
-        options = CheckOptions.model_validate({key: it for key, _, it in pairs if key in CheckOptions.model_fields})
+        options = kind.model_validate({key: it for key, _, it in pairs if key in kind.model_fields})
     except ValidationError as error:
         raise UsageError(describe_fault(error.errors()[0])) from None
-    return options, [
-        word for word, (key, _, _) in zip(words, pairs, strict=True) if key not in CheckOptions.model_fields
-    ]
+    return options, [word for word, (key, _, _) in zip(words, pairs, strict=True) if key not in kind.model_fields]

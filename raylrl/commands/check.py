@@ -16,11 +16,12 @@ from raylrl.cluster.resources import SANDBOX, Resources, pool_resources, run_res
 from raylrl.cluster.waiting import gather_or_cancel
 from raylrl.commands.arguments import CheckOptions
 from raylrl.commands.smoke import smoke
+from raylrl.config.data import TRAIN
 from raylrl.config.overrides import Tree, merge
 from raylrl.config.secrets import without_secrets
 from raylrl.config.settings import RolloutSettings
 from raylrl.console import print_results
-from raylrl.data.items import Item
+from raylrl.data.items import Item, Mixture
 from raylrl.errors import RunError, UsageError
 from raylrl.rollout.rollouts import Rollouts
 from raylrl.sizing.fitting import plan_for
@@ -28,10 +29,11 @@ from raylrl.sizing.memory import estimate, peak_on_cpus_gb
 from raylrl.store.output import Output
 from raylrl.store.run import Run
 from raylrl.tasks.job import Job
-from raylrl.training.dataset import read_sources
 from raylrl.training.judge_trial import try_judge, try_model
 from raylrl.training.policy import Policy
 from raylrl.training.preflight import check_columns, check_custom_functions, check_run_models
+from raylrl.training.preparation import is_raw
+from raylrl.training.sources import read_sources
 from raylrl.training.warmup import sft_batches
 
 
@@ -41,9 +43,10 @@ def planned(job: Job, options: CheckOptions, show: Callable[[str], None], rows: 
         show("no role is on a GPU")
         return job
     show("\n".join(plan.table()))
-    if plan.step and (
-        steps := job.settings.steps or math.ceil((job.settings.epochs or 1) * rows / job.settings.batch.prompts)
-    ):
+    settings = job.settings
+    trained = rows * (1 - settings.data.eval_fraction if settings.eval.every and not settings.data.eval else 1)
+    steps = settings.steps or math.ceil((settings.epochs or 1) * trained / settings.batch.prompts)
+    if plan.step and steps:
         hours = steps * plan.step.seconds / 3600
         show(f"about {steps} RL steps would take {hours:.2g} hours, or {hours * plan.gpus_used:.3g} GPU-hours")
     if cluster.gpu_memory_gb and not options.is_for_elsewhere(cluster):
@@ -102,14 +105,14 @@ def main(job: Job, options: CheckOptions) -> None:
     with found.about("credentials"):
         found.passed(f"each of {len(job.api_keys())} key variables is set")
     with found.about("rows"):
-        train, *_ = sources = read_sources(job)
-        check_columns(job, train)
-        items = train.items
+        check_columns(job, *(sources := read_sources(job)))
+        train = {it.key: it.items for it in sources if it.key.startswith(TRAIN)}
+        items = Mixture(train, dict.fromkeys(train, 1))
         found.passed("; ".join(f"{len(it.items)} in {it.name}, and {it.skipped} skipped" for it in sources))
     with found.about("storage"):
         output = Output(job.settings, job.spec.code.name, may_resume=True)
         if items:
-            (run := Run(job, output, [it.digest for it in sources])).find_checkpoint()
+            (run := Run(job, output, {it.key: it.digest for it in sources})).find_checkpoint()
         found.passed(
             f"{output.destination} can be written" + (f", and a run starts from {run.resume_point()}" if items else "")
         )
@@ -119,7 +122,7 @@ def main(job: Job, options: CheckOptions) -> None:
             check_run_models(job)
             resources = run_resources(job)
             found.passed("each one's config and tokenizer load")
-    if resources and items and not any(job.task.is_raw(it.row) for it in items):
+    if resources and items and not any(is_raw(job, it) for it in sources):
         with found.about("warm-up"):
             if steps := sft_batches(job, items):
                 found.passed(f"its demonstrations give {len(steps)} steps")
@@ -186,7 +189,7 @@ async def _on_cluster(
 async def _try_services(job: Job, rollouts: Rollouts, found: Findings, items: Sequence[Item], is_up: bool) -> None:
     """Tries the judges and the sandbox. Unless every role `is_up`, only those that cost no GPU and no new node."""
     settings, task = job.settings, job.task
-    for name in (it for it in task.frozen_models() if it == "judge" or settings.models[settings.target_of(it)].url):
+    for name in (it for it in job.frozen_models() if it == "judge" or settings.models[settings.target_of(it)].url):
         target = settings.target_of(name)
         with found.about(name):
             if is_up and target in task.policies:
@@ -195,7 +198,7 @@ async def _try_services(job: Job, rollouts: Rollouts, found: Findings, items: Se
                 found.untried("it would need a GPU or a node, which `check --smoke` takes")
             else:
                 found.passed(await (try_judge(job, rollouts, items) if name == "judge" else try_model(name, rollouts)))
-    if task.uses_sandbox:
+    if job.uses_sandbox:
         with found.about("sandbox"):
             if is_up or _is_free(SANDBOX, job):
                 await rollouts.start(SANDBOX)

@@ -6,6 +6,7 @@ import sys
 from collections.abc import Sequence
 from importlib import import_module
 from importlib.metadata import version
+from typing import Any
 
 from raylrl.console import only_results, say
 from raylrl.errors import RunError, UsageError, did_you_mean
@@ -13,16 +14,24 @@ from raylrl.imports import quick_imports
 
 COMMANDS = {
     "run": ("raylrl.run", "task=NAME", "train"),
+    "try": ("raylrl.commands.try_out", "task=NAME [watch=true]", "see the reward on a few sampled replies"),
     "check": ("raylrl.commands.check", "task=NAME [--smoke]", "find what would fail, and size the roles"),
     "rows": ("raylrl.commands.rows", "task=NAME data.train=FILE", "print the validated rows"),
     "prepare": ("raylrl.commands.prepare", "task=NAME data.train=RAW output=FILE", "turn raw logs into rows"),
-    "score": ("raylrl.commands.score", "task=NAME replies=FILE", "reward given replies"),
+    "score": (
+        "raylrl.commands.score",
+        "task=NAME replies=FILE, or replies=RUN",
+        "reward given replies, or a run's again",
+    ),
     "eval": ("raylrl.commands.evaluate", "task=NAME", "evaluate a model without training"),
     "export": ("raylrl.commands.export", "RUN_DIR step=N", "write a standard model from a checkpoint"),
+    "status": ("raylrl.commands.status", "RUN_DIR", "say how a run is doing"),
+    "compare": ("raylrl.commands.compare", "A B", "compare two runs or evaluations, row by row"),
+    "chat": ("raylrl.commands.chat", "RUN_DIR", "talk to a run's result"),
     "view": ("raylrl.commands.view", "RUN_DIR [RUN_DIR ...]", "open a run's page, or compare runs"),
     "selftest": ("raylrl.commands.selftest.command", "[models.policy.path=M]", "prove this hardware, or a model"),
 }
-WITHOUT_A_TASK = ("export", "view", "selftest")
+WITHOUT_A_TASK = ("export", "status", "compare", "chat", "view", "selftest")
 HELP = {"-h", "--help"}
 
 
@@ -60,35 +69,34 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 def _dispatch(command: str, words: list[str]) -> None:
     from raylrl.cluster.connection import cluster_gpus, local_gpus
-    from raylrl.commands.arguments import CheckOptions, load_job, take_options
+    from raylrl.commands.arguments import CheckOptions, TryOptions, load_job, take_options
 
     if command not in COMMANDS:
         raise UsageError(f'Unknown command "{command}". {did_you_mean(command, COMMANDS)}')
     if command in WITHOUT_A_TASK:
         import_module(COMMANDS[command][0]).main(words)
         return
-    options, words = take_options(words) if command == "check" else (CheckOptions(), words)
+    kind: Any = {"check": CheckOptions, "try": TryOptions}.get(command)
+    options, words = take_options(words, kind) if kind else (None, words)
     job = load_job(words, local_gpus if command == "rows" else cluster_gpus, command)
     say(f"Task {job.spec.code.name}, profile {job.settings.profile}.")
     if command != "rows":
-        job.spec.code.check_installed()
-        for note in job.task.notes():
+        for own in job.of_sources:
+            own.spec.code.check_installed()
+        for note in dict.fromkeys(note for it in job.of_sources for note in it.task.notes()):
             say(note)
     with quick_imports():
         module = import_module(COMMANDS[command][0])
-    if command == "check":
-        module.main(job, options)
-    else:
-        module.main(job)
+    module.main(*filter(None, [job, options]))
 
 
 def _help(words: list[str]) -> str:
     if not any(it.removeprefix("--").startswith(("task=", "config=")) for it in words):
         return _usage()
-    from raylrl.commands.arguments import take_options
+    from raylrl.commands.arguments import CheckOptions, take_options
     from raylrl.commands.help import task_help
 
-    return task_help(take_options(words)[1])
+    return task_help(take_options(words, CheckOptions)[1])
 
 
 def _usage() -> str:

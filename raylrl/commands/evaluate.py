@@ -4,6 +4,7 @@ from contextlib import ExitStack
 
 from raylrl.cluster.connection import run_on_cluster
 from raylrl.cluster.resources import Resources, job_resources
+from raylrl.config.data import EVAL, TRAIN
 from raylrl.config.models import START
 from raylrl.console import print_results, say
 from raylrl.data.items import Split
@@ -17,17 +18,23 @@ from raylrl.sizing.fitting import fit_to_gpus
 from raylrl.store.folder import RunFolder, json_line
 from raylrl.store.output import Output
 from raylrl.tasks.job import Job
-from raylrl.training.dataset import Source, check_length, evaluated_part, hold_out_part, read_source, required_source
+from raylrl.training.dataset import evaluated_part, hold_out_part
 from raylrl.training.evaluation import evaluate
 from raylrl.training.preflight import check_models
 from raylrl.training.preparation import prepared
 from raylrl.training.reward_model import say_if_untrained
+from raylrl.training.sources import Source, check_length, read_source, source_keys
 
 
 def main(job: Job) -> None:
+    if job.settings.is_offline:
+        raise UsageError(
+            f"eval samples replies, and algo={job.settings.algo} has none. A run with steps=0 gives its loss."
+        )
     output = Output(job.settings, job.spec.code.name) if job.settings.output else None
     job = _with_starts(job.with_verdict_cache_in(output.local_folder) if output else job)
-    source = read_source(job, job.settings.data.eval or required_source(job, "train"), measure=check_length)
+    keys = source_keys(job, EVAL if job.settings.data.eval else TRAIN)
+    sources = [read_source(job, it, measure=check_length) for it in keys]
     check_models(job, used := job.used_models())
     job = fit_to_gpus(job, used)
     settings, resources = job.settings, job_resources(job, used)
@@ -36,10 +43,12 @@ def main(job: Job) -> None:
         if output:
             stack.enter_context(output.mirrored())
             stack.enter_context(publishing(output))
-        metrics, episodes = run_on_cluster(lambda: _evaluate(job, source, resources), settings, resources)
+        metrics, episodes = run_on_cluster(lambda: _evaluate(job, sources, resources), settings, resources)
         if output:
             folder = RunFolder(output.local_folder)
-            folder.write_settings(settings, {"rows_eval": len(episodes), "rows_skipped": source.skipped})
+            folder.write_settings(
+                settings, {"rows_eval": len(episodes), "rows_skipped": sum(it.skipped for it in sources)}, job.asked
+            )
             folder.add_metrics({"step": 0, **metrics})
             folder.add_samples(0, episodes, "eval")
             folder.write_backlog()
@@ -72,17 +81,19 @@ def _split(job: Job) -> Split:
 
 
 async def _evaluate(
-    job: Job, source: Source, resources: list[Resources]
+    job: Job, sources: list[Source], resources: list[Resources]
 ) -> tuple[dict[str, float | None], list[Episode]]:
     with Progress() as progress:
         async with Rollouts(job) as rollouts:
-            items = (await prepared(job, rollouts, source, progress)).items
-            if not job.settings.data.eval:  # The rows that `run` would hold out.
-                _, items = hold_out_part(job, items, _split(job))
-            if not items:
+            held = {}
+            for source in [await prepared(job, rollouts, it, progress) for it in sources]:
+                held[source.key] = (
+                    source.items if job.settings.data.eval else hold_out_part(job, source, _split(job))[1]
+                )
+            if not any(held.values()):
                 raise UsageError(f"No row of {source.name} is held out. To evaluate on it, name it in data.eval.")
             await rollouts.place(resources)
             progress.phase("Loading models")
             await rollouts.start_all()
             with rollouts.scaling:
-                return await evaluate(job, rollouts, evaluated_part(job, items), progress)
+                return await evaluate(job, rollouts, evaluated_part(job, held), progress)

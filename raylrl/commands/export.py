@@ -8,7 +8,7 @@ from raylrl.config.overrides import split_words
 from raylrl.console import print_results, say
 from raylrl.errors import DamagedCheckpoint, UsageError, did_you_mean
 from raylrl.filesystem import Store, absolute, join_path
-from raylrl.store.checkpoints import RL, Checkpoint, CheckpointStore, name_of
+from raylrl.store.checkpoints import RL, Checkpoint, CheckpointStore
 from raylrl.store.folder import WARMED_UP
 
 OPTIONS = ("step", "output")
@@ -34,7 +34,7 @@ def main(words: Sequence[str]) -> None:
     if unknown := next((it for it in options if it not in OPTIONS), None):
         raise UsageError(f"export takes no {unknown}. {did_you_mean(unknown, OPTIONS)}")
     checkpoints = CheckpointStore(run)
-    name = _chosen(checkpoints, options.get("step", "last"))
+    name = checkpoints.name_for(options.get("step", "last"))
     output = absolute(options["output"]) if options.get("output") else join_path(run, "exports", name)
     try:
         checkpoint = checkpoints.open(name)
@@ -47,21 +47,6 @@ def main(words: Sequence[str]) -> None:
             print_results([join_path(output, policy)])
     except DamagedCheckpoint as error:
         raise UsageError(f"Checkpoint {name} is damaged: {error}. Choose another step.") from None
-
-
-def _chosen(checkpoints: CheckpointStore, step: str) -> str:
-    if not (names := checkpoints.names()):
-        raise UsageError(f"{checkpoints.place} holds no checkpoint.")
-    if step == "last" and (last := checkpoints.latest()):
-        return last.state.name
-    if step == "best":
-        if not (best := checkpoints.best()):
-            raise UsageError(f"No checkpoint in {checkpoints.place} was evaluated, so none is the best.")
-        return best[0]
-    if (name := name_of(RL, int(step)) if step.isdecimal() else step) not in names:
-        kept = [str(int(it.removeprefix("step-"))) if it.startswith("step-") else it for it in names]
-        raise UsageError(f"There is no checkpoint for step={step}. Choose from: {', '.join(kept)}, best, last.")
-    return name
 
 
 def _export(run: str, checkpoint: Checkpoint, name: str, destination: str) -> None:
@@ -87,4 +72,13 @@ def _export(run: str, checkpoint: Checkpoint, name: str, destination: str) -> No
     if "split" not in state.model_fields_set:  # 0.1.0 recorded none, and held rows out by its seed.
         split = {"fraction": checkpoint.settings["data"]["eval_fraction"], "seed": checkpoint.settings["seed"]}
     step = state.step if state.stage == RL else 0
-    write_model(weights, name, settings, destination, start=start, step=step, split=split)
+    write_model(
+        weights,
+        name,
+        settings,
+        destination,
+        start=start,
+        step=step,
+        split=split,
+        system_prompt=state.system_prompts.get(name),
+    )

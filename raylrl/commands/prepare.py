@@ -6,6 +6,7 @@ from pathlib import Path
 
 from raylrl.cluster.connection import run_on_cluster
 from raylrl.cluster.resources import job_resources
+from raylrl.config.data import TRAIN
 from raylrl.console import print_results, say
 from raylrl.data.checks import to_json
 from raylrl.errors import UsageError
@@ -16,15 +17,18 @@ from raylrl.rollout.rollouts import Rollouts
 from raylrl.sizing.fitting import fit_to_gpus
 from raylrl.store.output import lasting_path
 from raylrl.tasks.job import Job
-from raylrl.training.dataset import Source, read_source, required_source
 from raylrl.training.preflight import check_models
 from raylrl.training.preparation import check_enough, prepare_rows
+from raylrl.training.sources import Source, read_source, source_keys
 
 
 def main(job: Job) -> None:
-    source = read_source(job, required_source(job, "train"), measure=None)
+    key, *others = source_keys(job, TRAIN)
+    if others:
+        raise UsageError("prepare writes one file, so data.train must name one source.")
+    source = read_source(job, key, measure=None)
     write = _writer(job.settings.output, source.name) if job.settings.output else None
-    check_models(job, used := [name for name in job.task.frozen_models() if name not in job.task.scorers])
+    check_models(job, used := [name for name in job.frozen_models() if name not in job.scorers])
     job = fit_to_gpus(job, used)
     rows, counts = run_on_cluster(lambda: _prepare(job, source), job.settings, job_resources(job, used))
     check_enough(source, rows, counts)

@@ -1,11 +1,12 @@
 """`raylrl rows`: the validated rows, as JSON lines. It starts no Ray and loads no weights."""
 
+from raylrl.config.data import TRAIN
 from raylrl.console import print_results, say
 from raylrl.errors import PromptTooLong, UsageError
 from raylrl.records import Row
 from raylrl.store.folder import json_line
 from raylrl.tasks.job import Job
-from raylrl.training.dataset import check_length, read_source, required_source
+from raylrl.training.sources import check_length, read_source, source_keys
 
 TEMPLATE_TOKENS = 200  # More than a chat template adds, in all and for each message.
 TEMPLATE_TOKENS_PER_MESSAGE = 16
@@ -31,14 +32,15 @@ class LengthCheck:
 
 
 def main(job: Job) -> None:
-    items = read_source(job, required_source(job, "train"), measure=LengthCheck()).items
-    if raw := sum(job.task.is_raw(item.row) for item in items):
-        say(f"{raw} of these are raw. `raylrl prepare` turns them into training rows or drops them, as does a run.")
-    print_results(json_line(item.row) for item in items)
+    for key in source_keys(job, TRAIN):
+        items = read_source(job, key, measure=LengthCheck()).items
+        if raw := sum(job.of(key).task.is_raw(item.row) for item in items):
+            say(f"{raw} of these are raw. `raylrl prepare` turns them into training rows or drops them, as does a run.")
+        print_results(json_line(item.row) for item in items)
 
 
 def _surely_fits(job: Job, row: Row) -> bool:
-    for name, messages in job.task.first_prompts(row).items():
+    for name, messages in job.first_prompts(row).items():
         model = job.settings.models[name]
         most = sum(len(it["content"].encode()) + TEMPLATE_TOKENS_PER_MESSAGE for it in messages) + TEMPLATE_TOKENS
         room = (model.max_model_len or 0) - model.sampling.max_tokens

@@ -1,46 +1,63 @@
 """`raylrl score`: the task's own rollout, with given replies played back in place of sampling."""
 
-from typing import Any
+import asyncio
+from collections.abc import Awaitable, Callable, Iterable
+from typing import Any, TypeVar
 
 from raylrl.cluster.connection import run_on_cluster
+from raylrl.cluster.waiting import gather_or_cancel
+from raylrl.commands.rescore import Score, changes, recorded_episodes
 from raylrl.config.models import START
+from raylrl.config.settings import TEACHER
 from raylrl.console import print_results, say
 from raylrl.data.checks import RowCounts, checked, well_formed
 from raylrl.data.items import Item
 from raylrl.data.readers import read_records
-from raylrl.data.record import Record
 from raylrl.errors import UsageError, did_you_mean
 from raylrl.messages import describe
 from raylrl.records import Reply, Row
 from raylrl.report.progress import Progress
+from raylrl.rollout.in_process import run_with_pools
+from raylrl.rollout.pool_client import PoolClient
 from raylrl.rollout.rollouts import Rollouts
+from raylrl.rollout.worker import Given, RolloutWorker
 from raylrl.sizing.fitting import fit_to_gpus
-from raylrl.store.folder import json_line
+from raylrl.store.folder import json_line, stored_settings
+from raylrl.store.saved_run import SavedRun, run_and_step
 from raylrl.tasks.job import Job
-from raylrl.training.dataset import read_options
-from raylrl.training.preflight import check_models
-from raylrl.training.reward_model import say_if_untrained
+from raylrl.training.sources import read_options
 
-Given = dict[str, list[Reply]]
+T = TypeVar("T")
 
 
 def main(job: Job) -> None:
-    source = job.settings.replies
-    if not source:
-        raise UsageError('Set replies=FILE. Each line is a row plus "replies": {"policy": ["text", ...]}.')
+    if not (source := job.settings.replies):
+        form = 'Each line is a row plus "replies": {"policy": ["text", ...]}'
+        raise UsageError(f"Set replies=FILE, or replies=RUN_DIR. {form}.")
+    place, step = run_and_step(source)
+    if stored_settings(place):
+        _score_run(job, SavedRun(place), step)
+    else:
+        _score_file(job, source)
+
+
+def _score_run(job: Job, run: SavedRun, step: str | None) -> None:
+    episodes = recorded_episodes(job, run, step)
+    results = _scored(job, [it.given for it in episodes], lambda score: (it.scored(score) for it in episodes))
+    if not (pairs := [pair for it in results for pair in it]):
+        raise UsageError("The run's replies cannot be played back: the task now asks for others, or serves an agent.")
+    if left_out := sum(not it for it in results):
+        say(f"{left_out} episodes are left out, as the task now asks for turns that they lack.")
+    print_results(changes(pairs))
+
+
+def _score_file(job: Job, source: str) -> None:
     options, counts = read_options(job), RowCounts()
     lines = map(well_formed, read_records(source, options))
     records = [checked(it, lambda line: _parsed(job, options.columns.applied(line))) for it in lines]
-    good = list(counts.good(records))
+    good = [(Item(it.short_place, it.value["row"]), it.value["given"]) for it in counts.good(records)]
     counts.conclude(source, skips=job.settings.data.on_bad_row == "skip")
-    _add_tokens(job, [record.value["given"] for record in good])
-    check_models(job, [name for name in job.task.frozen_models() if name in job.task.scorers])
-    say_if_untrained(job)
-    # A model for which a line has no replies samples its own, if the task calls it. Only evaluations call NAME@start.
-    played = [name for name in job.settings.models if all(name in record.value["given"] for record in good)]
-    used = [name for name in (*job.task.policies, *job.task.frozen_models()) if name not in played]
-    job = fit_to_gpus(job, [name for name in used if job.settings.has_model(name) and not name.endswith(START)])
-    results = run_on_cluster(lambda: _score(job, good), job.settings, [])
+    results = _scored(job, [it for _, it in good], lambda score: (score(*it, "", False) for it in good))
     failures = [it.judge_failure for given in results for each in given.values() for it in each if it.judge_failure]
     if failures:
         say(f"The judge failed on {len(failures)} replies. The first cause: {failures[0]}.")
@@ -51,11 +68,37 @@ def main(job: Job) -> None:
     )
 
 
-async def _score(job: Job, records: list[Record]) -> list[Given]:
-    with Progress() as progress:
-        async with Rollouts(job) as rollouts:
-            work = (rollouts.score(Item(it.short_place, it.value["row"]), it.value["given"]) for it in records)
-            return await progress.each("Scoring", work)
+def _scored(job: Job, lines: list[Given], work: Callable[[Score], Iterable[Awaitable[T]]]) -> list[T]:
+    """Where the rewards need no model and no sandbox, no Ray starts."""
+
+    async def in_workers() -> list[T]:
+        with Progress() as progress:
+            async with Rollouts(job) as rollouts:
+                return await progress.each("Scoring", work(rollouts.score))
+
+    async def here(pools: PoolClient) -> list[T]:
+        worker, slots = RolloutWorker(job.spec, pools), asyncio.Semaphore(job.settings.rollout.concurrency)
+        worker.job.adopt_chats(job.chats)
+
+        async def limited(item: Awaitable[T]) -> T:
+            async with slots:
+                return await item
+
+        return await gather_or_cancel(map(limited, work(worker.score)))
+
+    _add_tokens(job, lines)
+    # A model for which a line has no replies samples its own, if the task calls it. Only evaluations call NAME@start.
+    played = [name for name in job.settings.models if all(name in it for it in lines)]
+    used = [it for it in job.used_models() if it not in (*played, TEACHER) and job.settings.has_model(it)]
+    if not (used or job.uses_sandbox):
+        return run_with_pools(job, [], here)
+    from raylrl.training.preflight import check_models  # These two import torch, which takes seconds.
+    from raylrl.training.reward_model import say_if_untrained
+
+    check_models(job, [name for name in job.frozen_models() if name in job.scorers])
+    say_if_untrained(job)
+    job = fit_to_gpus(job, [name for name in used if not name.endswith(START)])
+    return run_on_cluster(in_workers, job.settings, [])
 
 
 def _parsed(job: Job, line: Row) -> Row:
@@ -89,7 +132,7 @@ def _add_tokens(job: Job, lines: list[Given]) -> None:
         except UsageError as error:
             say(f"The replies of {name} carry no token ids: {error}")
             continue
-        for reply in (it for given in lines for it in given.get(name, [])):
+        for reply in (it for given in lines for last in given.get(name, []) for it in last.turns):
             reply.token_ids = chat.encode_reply(reply.text, finished=not reply.truncated)
 
 

@@ -36,6 +36,8 @@ async def smoke(job: Job, policy: Policy, rollouts: Rollouts, items: Sequence[It
         await policy.learner.step(Batch("rl", examples, model.lr))
     seconds = (time.monotonic() - started) / 2
     yield f"{name}: a step on {len(examples)} sequences of {len(examples[0].ids)} tokens took {seconds:.1f} s"
+    if job.settings.is_offline:
+        return
 
     await policy.sync_weights(1)
     yield f"{name}: {policy.sync.describe()}"
@@ -53,7 +55,7 @@ async def smoke(job: Job, policy: Policy, rollouts: Rollouts, items: Sequence[It
 def _largest_examples(job: Job, name: str, items: Sequence[Item]) -> list[Example]:
     """The longest prompt with replies of the whole budget: enough to fill two micro-batches on every worker."""
     model, chat = job.settings.models[name], job.chat(name)
-    prompts = (it for item in items if (it := job.task.first_prompts(item.row).get(name)))
+    prompts = (it for item in items if (it := job.of(item.source).first_prompts(item.row).get(name)))
     longest = max(prompts, key=lambda prompt: sum(len(it["content"]) for it in prompt), default=None)
     reply = min(model.sampling.max_tokens, chat.max_length - 1)
     prompt = min(len(chat.encode_prompt(longest)) if longest else chat.max_length, chat.max_length - reply)

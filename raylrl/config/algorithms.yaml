@@ -47,3 +47,25 @@ magrpo:
   advantage: {std: population, eps: 0.0, min_std: 1.0e-6}
   loss: {aggregate: sequence_sum, importance_cap: null}
   kl: {estimator: k3, in_reward: true}
+
+# CISPO on the mean of each prompt's tokens. Groups with equal rewards are left out, and easy rows are not seen again.
+scalerl:
+  batch: {minibatches: 4, drop_flat: true}
+  advantage: {std: batch, eps: 1.0e-4}
+  loss: {aggregate: prompt_mean, objective: cispo, clip_high: 4.0}
+  retire: {reward: 0.9, comeback: 0.0}
+  kl: {coef: 0.0}
+
+distill:
+  distill: {coef: 1.0}
+  batch: {refills: 0}
+  kl: {coef: 0.0}
+
+sft:
+  warmup: {steps: 0}
+  checkpoint: {best_by: -eval/loss}
+  kl: {coef: 0.0}
+
+dpo:
+  checkpoint: {best_by: -eval/loss}
+  kl: {coef: 0.1}

@@ -1,15 +1,18 @@
 """`key=value` words and YAML files, as nested dictionaries whose keys are checked against the settings' types."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal, get_args, get_origin
 
 from omegaconf import OmegaConf
 from pydantic import BaseModel
 
+from raylrl.config.data import DataSettings, named_sources
 from raylrl.errors import UsageError, did_you_mean, first_line
 
 Tree = dict[str, Any]
+HIDDEN_DOLLAR = "\ufdd3"  # A Unicode non-character.
+_SOURCES = object()  # At and below data.train, a word is text unless it is in brackets. Their tasks check the keys.
 
 
 def split_words(words: Sequence[str]) -> dict[str, str]:
@@ -26,20 +29,40 @@ def parse_words(words: dict[str, str], schema: type[BaseModel]) -> Tree:
         value = _parse_value(key, text, _type_at(key.split("."), schema))
         for part in reversed(key.split(".")):
             value = {part: value}
-        tree = merge(tree, value)
+        tree = merge(tree, with_named_sources(value))
     return tree
+
+
+def with_named_sources(tree: Tree) -> Tree:
+    """With each of several sources as a table, so that a later layer can change one of its keys."""
+    if not isinstance(data := tree.get("data"), dict):
+        return tree
+    return tree | {"data": data | {key: named_sources(data[key]) for key in ("train", "eval") if key in data}}
 
 
 def read_yaml(path: str | Path) -> Tree:
     try:
-        tree = OmegaConf.to_container(OmegaConf.create(Path(path).expanduser().read_text("utf-8-sig")))
+        tree = _parsed_by(OmegaConf.create, Path(path).expanduser().read_text("utf-8-sig"))
     except OSError as error:
         raise UsageError(f"Cannot read the settings file {path}: {error.strerror}.") from None
     except Exception as error:  # YAML and OmegaConf share no base class.
         raise UsageError(f"{path} is not a valid YAML file: {' '.join(str(error).split())}") from None
     if not isinstance(tree, dict):
         raise UsageError(f"{path} must hold settings as `key: value` lines, not a list.")
-    return {str(key): value for key, value in tree.items()}
+    return with_named_sources({str(key): value for key, value in tree.items()})
+
+
+def _parsed_by(parse: Callable[[str], Any], text: str) -> Any:
+    """OmegaConf takes "${" for the start of a reference, and refuses much LaTeX. So it does not get to see that."""
+
+    def restored(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: restored(it) for key, it in value.items()}
+        if isinstance(value, list):
+            return list(map(restored, value))
+        return value.replace(HIDDEN_DOLLAR, "$") if isinstance(value, str) else value
+
+    return restored(OmegaConf.to_container(parse(text.replace("${", f"{HIDDEN_DOLLAR}{{"))))
 
 
 def check_keys(tree: Tree, schema: type[BaseModel]) -> None:
@@ -70,12 +93,13 @@ def _leaf_paths(tree: Tree) -> Iterator[list[str]]:
 def _type_at(path: list[str], schema: type[BaseModel]) -> Any:
     current: Any = schema
     for depth, part in enumerate(path):
-        if current in (Any, dict[str, Any] | None):
+        if current in (Any, dict[str, Any] | None) or current is _SOURCES:
             break
         if get_origin(current) is dict:
             current = get_args(current)[1]
         elif is_section(current) and part in current.model_fields:
-            current = current.model_fields[part].annotation
+            is_sources = current is DataSettings and part in ("train", "eval")
+            current = _SOURCES if is_sources else current.model_fields[part].annotation
         else:
             known = _all_keys(schema, model=path[1] if path[0] == "models" and depth > 1 else "policy")
             raise UsageError(f"Unknown setting {'.'.join(path)}. {_suggestion(path, depth, known)}")
@@ -119,10 +143,11 @@ def _is_text(annotation: Any) -> bool:
 
 
 def _parse_value(key: str, text: str, annotation: Any) -> Any:
-    if _is_text(annotation):  # Text stays text: YAML would cut it at "#" and read "1e3" as a number.
+    is_plain = annotation is _SOURCES and (text[:1] + text[-1:] not in ("[]", "{}") or key.endswith("system_prompt"))
+    if is_plain or _is_text(annotation):  # Text stays text: YAML would cut it at "#" and read "1e3" as a number.
         return None if text == "null" else text
     try:
-        parsed: Any = OmegaConf.to_container(OmegaConf.from_dotlist([f"value={text}"]))
+        parsed: Any = _parsed_by(lambda it: OmegaConf.from_dotlist([it]), f"value={text}")
     except Exception as error:
         raise UsageError(f'Cannot read {key}="{text}": {first_line(error)}.') from None
     return parsed["value"]

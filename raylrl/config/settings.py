@@ -1,6 +1,6 @@
 """A run's settings, with their types, defaults and meanings. `--help` and docs/settings.md are made from these."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     BeforeValidator,
@@ -12,40 +12,27 @@ from pydantic import (
     model_validator,
 )
 
+from raylrl.config.data import EVAL, TRAIN, DataSettings, name_of_source
 from raylrl.config.models import START, ModelSettings, SamplingChanges
-from raylrl.config.section import CommaList, Encoding, Placed, Pooled, Schedule, Section, Share, ShareBelowOne
+from raylrl.config.section import CommaList, Placed, Pooled, Schedule, Section, Share, ShareBelowOne
 
 Profile = Literal["cpu", "gpu", "paper"]
-Algo = Literal["grpo", "dr_grpo", "dapo", "gspo", "cispo", "rloo", "reinforce_pp", "ppo", "magrpo"]
-
-
-class DataSettings(Section):
-    train: str | None = None
-    """A file, folder, glob, bucket URL or hub data set."""
-    eval: str | None = None
-    """The same, to evaluate on. Unset: a part of data.train."""
-    columns: dict[str, str] = {}
-    """The file's name for each of the task's columns, as in data.columns.messages=dialogue."""
-    revisions: dict[str, str] = {}
-    """The branch, tag or commit of each hub data set. A run keeps the commits that it began with."""
-    encoding: Encoding = "utf-8"
-    """Of text files with no byte-order mark, such as cp1252, gbk or shift_jis."""
-    typed_cells: bool = False
-    """Gives a table's numbers and booleans as such. Otherwise they are text."""
-    skip_totals: bool = True
-    """Skips a table's last row if it holds only a word such as Total, and numbers."""
-    eval_fraction: ShareBelowOne = 0.1
-    """The share of data.train's conversations that is held out, without data.eval."""
-    on_bad_row: Literal["error", "skip"] = "error"
-    """skip passes over bad rows, and counts them. Setting it unsets a task's on_long_row."""
-    on_long_row: Literal["skip"] | None = None
-    """skip passes over only the rows that are too long."""
-    max_prompt_tokens: PositiveInt | None = None
-    """A limit on a prompt, beside that of max_model_len."""
-
-    @property
-    def skips_long_rows(self) -> bool:
-        return "skip" in (self.on_long_row, self.on_bad_row)
+Algo = Literal[
+    "grpo",
+    "dr_grpo",
+    "dapo",
+    "gspo",
+    "cispo",
+    "scalerl",
+    "rloo",
+    "reinforce_pp",
+    "ppo",
+    "magrpo",
+    "distill",
+    "sft",
+    "dpo",
+]
+TEACHER = "teacher"
 
 
 class BatchSettings(Section):
@@ -59,6 +46,8 @@ class BatchSettings(Section):
     """Updates in a pass."""
     refills: NonNegativeInt = 0
     """How often a row whose rewards are all equal is replaced by another."""
+    drop_flat: bool = False
+    """Without refills, such a group still leaves the loss's normalisation."""
     max_empty_steps: PositiveInt = 5
     """With refills, the run ends after this many steps in a row with no group left."""
 
@@ -67,6 +56,18 @@ class BatchSettings(Section):
         if self.refills and self.group_size < 2:
             raise ValueError("refills drop groups with equal rewards, so group_size must be at least 2")
         return self
+
+
+class RetireSettings(Section):
+    reward: float | None = None
+    """A row whose replies average this much is retired, and another takes its turns. Unset: none is."""
+    comeback: Share = 0.1
+    """The share of its turns in which a retired row is tried again."""
+
+
+class DistillSettings(Section):
+    coef: NonNegativeFloat = 0.0
+    """Adds this times models.teacher's log-prob, less the sampler's, to each token's advantage."""
 
 
 class OverlongSettings(Section):
@@ -79,8 +80,8 @@ class OverlongSettings(Section):
 class AdvantageSettings(Section):
     baseline: Literal["mean", "leave_one_out"] = "mean"
     """The mean of a reply's group, or of the others in it."""
-    std: Literal["sample", "population", "none"] = "sample"
-    """The spread of the group's rewards that an advantage is divided by."""
+    std: Literal["sample", "population", "batch", "none"] = "sample"
+    """The spread that an advantage is divided by: of its group's rewards, or of the step's advantages."""
     eps: NonNegativeFloat = 1e-6
     """Added to that spread."""
     min_std: NonNegativeFloat = 0.0
@@ -90,7 +91,7 @@ class AdvantageSettings(Section):
 
 
 class LossSettings(Section):
-    aggregate: Literal["token_mean", "sequence_mean", "sequence_sum", "budget_mean"] = "token_mean"
+    aggregate: Literal["token_mean", "sequence_mean", "sequence_sum", "budget_mean", "prompt_mean"] = "token_mean"
     """How token losses become one, always over the whole update. budget_mean divides by replies x max_tokens."""
     objective: Literal["clipped", "cispo"] = "clipped"
     """PPO's clipped objective, or CISPO's capped weights."""
@@ -199,9 +200,13 @@ class EvalSettings(Section):
     every: NonNegativeInt = 50
     """Steps between evaluations. 0 turns them off. Otherwise step 0 and the last step are evaluated too."""
     samples: PositiveInt = 1
-    """Replies to each held-out row."""
+    """Replies to each held-out row. From 2, they also give pass@K."""
+    pass_by: str = "reward"
+    """What decides whether a reply passes: its reward, or a part such as reward/correct."""
+    pass_threshold: float = 1.0
+    """The least of that which passes."""
     max_rows: PositiveInt | None = None
-    """Unset: all held-out rows."""
+    """For each set. Unset: all held-out rows."""
     before_warmup: bool = False
     """Evaluates the untrained policies too."""
     sampling: SamplingChanges = SamplingChanges()
@@ -220,7 +225,9 @@ class CheckpointSettings(Section):
     every: NonNegativeInt = 20
     """Steps between checkpoints, in every stage. 0 turns them off, and with them resuming and restarts."""
     keep: PositiveInt = 2
-    """This many of the latest are kept, and the best by evaluation."""
+    """This many of the latest are kept, and the best."""
+    best_by: str = "eval/reward"
+    """The metric that is highest in the best. After a minus, as in -eval/loss, it is lowest."""
 
 
 class RecoverySettings(Section):
@@ -330,6 +337,10 @@ class Settings(Section):
     """The hardware that defaults are for. Unset: $RAYLRL_PROFILE, or the largest that the cluster's GPUs fit."""
     output: str | None = None
     """A new or empty folder or bucket URL, or a run to resume. Unset: under $RAYLRL_STORAGE or ~/raylrl-runs."""
+    start_from: str | None = None
+    """RUN@STEP: a checkpoint to fork, with its optimiser and its settings."""
+    system_prompt: str | None = None
+    """For each of the policies' prompts that has none."""
     seed: NonNegativeInt = 0
     """Of the order of rows, sampling and dropout."""
     steps: NonNegativeInt | None = None
@@ -355,11 +366,13 @@ class Settings(Section):
     verdicts: str | None = None
     """A folder of a remote judge's verdicts to reuse. Unset: the run's own."""
     replies: str | None = None
-    """For `raylrl score`: the file of rows with replies."""
+    """For `raylrl score`: a file of rows with replies, or a run."""
     data: DataSettings = DataSettings()
     batch: BatchSettings = BatchSettings()
     advantage: AdvantageSettings = AdvantageSettings()
     overlong: OverlongSettings = OverlongSettings()
+    retire: RetireSettings = RetireSettings()
+    distill: DistillSettings = DistillSettings()
     loss: LossSettings = LossSettings()
     kl: KlSettings = KlSettings()
     ppo: PpoSettings = PpoSettings()
@@ -398,6 +411,23 @@ class Settings(Section):
             raise ValueError(f"advantage.custom compares a group's replies, and algo={self.algo} has no groups")
         return self
 
+    @model_validator(mode="after")
+    def _dpo_has_a_reference(self) -> Self:
+        if self.algo == "dpo" and not self.kl.coef:
+            raise ValueError("kl.coef is DPO's beta, and must be above 0")
+        return self
+
+    @model_validator(mode="after")
+    def _sources_have_names_of_their_own(self) -> Self:
+        for key in (it for it in self.data.sources(TRAIN, EVAL) if name_of_source(it) in self.models):
+            raise ValueError(f"{key} has a model's name, so their metrics would be mixed up. Give it another")
+        return self
+
+    @classmethod
+    def implied_models(cls, asked: dict[str, Any]) -> dict[str, str]:
+        """The path of each frozen model that the user's unchecked settings name outside `models`, by its name."""
+        return {}
+
     def named_functions(self) -> dict[str, str]:
         """Each `./file.py:function` among the settings, with its key."""
         return {
@@ -410,6 +440,11 @@ class Settings(Section):
     def has_token_advantages(self) -> bool:
         """Whether each token has its own advantage, as under PPO and REINFORCE++, with no group baseline."""
         return self.algo in ("ppo", "reinforce_pp")
+
+    @property
+    def is_offline(self) -> bool:
+        """Whether it learns from the rows' own answers, and so samples nothing."""
+        return self.algo in ("sft", "dpo")
 
     def uses_start_model(self, policy: str) -> bool:
         """Whether the task uses `policy@start`, and the user has not made that another model."""

@@ -1,13 +1,14 @@
 """Valid rows: kept in a memory-mapped file, split into trained and held-out ones, and shuffled."""
 
+import heapq
 import itertools
 import mmap
 import pickle
 import random
 import tempfile
 from array import array
-from bisect import bisect_left
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from bisect import bisect_left, bisect_right
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, TypedDict, TypeVar
 
@@ -26,6 +27,8 @@ class Item:
 
     id: str
     row: Row
+    source: str = ""
+    """Its source's key, such as `data.train.math`, if there are named ones."""
 
 
 class MappedList(Sequence[T], Generic[T]):
@@ -66,6 +69,32 @@ class Subset(Sequence[T], Generic[T]):
         return Subset(self._whole, self.places[index]) if isinstance(index, slice) else self._whole[self.places[index]]
 
 
+class Mixture(Sequence[T], Generic[T]):
+    """Several sources' items, one source after the other. Training takes them in proportion to `weights`."""
+
+    def __init__(self, parts: Mapping[str, Sequence[T]], weights: Mapping[str, float]) -> None:
+        self.parts, self._weights, self._each = parts, weights, list(parts.values())
+        self._starts = [0, *itertools.accumulate(map(len, self._each))]
+
+    def __len__(self) -> int:
+        return self._starts[-1]
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(place := range(len(self))[index], range):
+            return Subset(self, place)
+        part = bisect_right(self._starts, place) - 1
+        return self._each[part][place - self._starts[part]]
+
+    def order(self, seed: int) -> Iterator[int]:
+        """Each source's turns are evenly spaced, so any run of them holds its share, to about a row."""
+
+        def turns(name: str, start: int) -> Iterator[tuple[float, int]]:
+            places = _epochs(len(self.parts[name]), derive_seed(seed, name))
+            return (((turn + 0.5) / self._weights[name], start + it) for turn, it in enumerate(places))
+
+        return (place for _, place in heapq.merge(*map(turns, self.parts, self._starts)))
+
+
 class Split(TypedDict):
     """The rule by which rows are held out. Checkpoints and exports store it."""
 
@@ -88,8 +117,13 @@ def hold_out(items: Sequence[T], key: Callable[[T], str], split: Split) -> tuple
 
 def shuffled_batches(items: Sequence[T], size: int, total: int, seed: int, *, skip: int = 0) -> Iterator[list[T]]:
     """`total` items, less the first `skip`, in lists of `size`, going through a fresh shuffle in each epoch."""
-    generators = (random.Random(derive_seed(seed, "epoch", n)) for n in itertools.count())
-    epochs = (array("Q", it.sample(range(len(items)), len(items))) for it in generators)
-    places = itertools.islice(itertools.chain.from_iterable(epochs), skip, total)
+    places = itertools.islice(
+        items.order(seed) if isinstance(items, Mixture) else _epochs(len(items), seed), skip, total
+    )
     while batch := [items[it] for it in itertools.islice(places, size)]:
         yield batch
+
+
+def _epochs(count: int, seed: int) -> Iterator[int]:
+    generators = (random.Random(derive_seed(seed, "epoch", n)) for n in itertools.count())
+    return itertools.chain.from_iterable(array("Q", it.sample(range(count), count)) for it in generators)

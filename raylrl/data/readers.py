@@ -19,6 +19,7 @@ SUFFIXES = (".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".xlsx", ".xlsm", ".xl
 NOT_ROWS = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json")
 HUB_FILE = re.compile(r"hf://datasets/(?P<repo>[^/]+/[^/]+)/(?P<file>.+)")
 HUB_DATASET = re.compile(r"(?P<repo>\w[\w.-]*/[\w.-]+)(?:/(?P<subset>[\w.-]+))?(?::(?P<split>.+))?")
+SEEDS = re.compile(r"seeds:(?P<count>\d+)")
 SHEET = re.compile(r"(?P<file>.+\.(?:xls[xm]?|ods)):(?P<sheet>.+)", re.IGNORECASE)
 
 
@@ -32,6 +33,8 @@ def read_records(source: str, reading: ReadOptions | None = None) -> Iterator[Re
 
 def _read(source: str, reading: ReadOptions) -> Iterator[Record]:
     path = Path(os.path.expanduser(source))  # noqa: PTH111 (pathlib's raises for an unknown user)
+    if match := SEEDS.fullmatch(source):
+        return numbered("seeds", ({"seed": it} for it in range(int(match["count"]))))
     if is_url(source):
         if match := HUB_FILE.fullmatch(source):
             return read_file(_download(match["repo"], match["file"], reading.revisions), source, reading)

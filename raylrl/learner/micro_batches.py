@@ -40,7 +40,8 @@ def share_of_rank(
     """This rank's share of the update on one `minibatch`. What is not `needed` counts only in the weights."""
     lengths = torch.tensor([batch[index].trained_tokens for index in minibatch])
     budgets = torch.tensor([batch[index].max_tokens for index in minibatch])
-    weights = dict(zip(minibatch, token_weights(lengths, aggregate, budgets).tolist(), strict=True))
+    prompts = torch.tensor([batch[index].group for index in minibatch])
+    weights = dict(zip(minibatch, token_weights(lengths, aggregate, budgets, prompts).tolist(), strict=True))
     parts = model.module.split.size if model.module.split else 1
     groups, (group, place) = dist.get_world_size() // parts, divmod(dist.get_rank(), parts)
     plans = model.module.plan([batch[index] for index in needed], ranks=groups, budget=budget * parts)
@@ -70,6 +71,11 @@ def _micro_batch(
         micro.advantages, micro.old_logprobs, micro.old_values, micro.returns = torch.tensor(
             joined, device=model.device
         )
+    if any(it.teacher_advantages is not None for it in examples):
+        added = [
+            np.zeros(it.trained_tokens) if it.teacher_advantages is None else it.teacher_advantages for it in examples
+        ]
+        micro.advantages = micro.advantages + micro.advantages.new_tensor(np.concatenate(added))
     return micro
 
 

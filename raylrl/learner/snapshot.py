@@ -66,10 +66,11 @@ def restore(model: ZeroModel, place: str, saved: SavedModel, *, with_reference: 
         model.adam_state(fragment)["step"].fill_(saved.updates[fragment.name])
     for kind in MOMENTS:
         shards.fill(store, saved.parts, kind, [it.slice_of(model.adam_state(it)[kind]) for it in moving])
+    model.adopt_master_weights()
     if with_reference:
         model.keep_reference()
+    if with_reference and any(it.kind == "reference" for it in saved.parts):  # A fork may be the first to need one.
         shards.fill(store, saved.parts, "reference", model.reference_slices())
-    model.adopt_master_weights()
 
 
 def _own(slices: list[Slice], *, is_shared: bool) -> list[Slice]:

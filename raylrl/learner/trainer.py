@@ -42,7 +42,7 @@ class Trainer:
 
     def step(self, batch: Batch) -> dict[str, float]:
         self._sums = MetricSums(self.model.device)
-        return {"sft": self._sft_step, "rl": self._rl_step}[batch.kind](batch)
+        return {"sft": self._sft_step, "weighted_sft": self._sft_step, "rl": self._rl_step}[batch.kind](batch)
 
     def probe(self, ids: list[int]) -> list[float]:
         """The log-prob of each token of `ids` after the first."""
@@ -74,7 +74,8 @@ class Trainer:
             for micro in self._micro_batches(batch.examples, range(len(batch.examples)), "token_mean"):
                 logprobs, _, values = self.model.predict(micro.pack)
                 # ZeRO expects a gradient for every parameter, so an idle value head gets one of zero.
-                self._accumulate(micro, micro.weights * (-logprobs if values is None else 0 * values - logprobs))
+                token_losses = -logprobs * (micro.advantages if batch.kind == "weighted_sft" else 1)
+                self._accumulate(micro, micro.weights * (token_losses if values is None else 0 * values + token_losses))
         norm = self.model.update(batch.lr, warmup.max_grad_norm)
         return self._metrics(self._sums.over_ranks(), [norm], passes=1)
 
@@ -99,7 +100,8 @@ class Trainer:
         """Skips replies with zero advantage unless the loss gives them a gradient. One always stays, for metrics."""
         if self._kl_in_loss or self.settings.loss.entropy_coef or self._custom or examples[0].has_token_advantages:
             return minibatch
-        return [index for index in minibatch if examples[index].advantage] or minibatch[:1]
+        needed = [it for it in minibatch if examples[it].advantage or examples[it].teacher_advantages is not None]
+        return needed or minibatch[:1]
 
     def _prepare(self, micro_batches: list[MicroBatch], examples: list[Example]) -> None:
         """The passes that come before any update."""

@@ -1,5 +1,6 @@
 """A model's text and tokens. Prompts are tokenised here, once, and nowhere else."""
 
+import copy
 import json
 import re
 from dataclasses import replace
@@ -8,17 +9,21 @@ from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
+from jinja2 import TemplateError
+
 from raylrl.config.models import ModelSettings
 from raylrl.errors import PromptTooLong, UsageError
 from raylrl.messages import Message, split_prefill, tool_call, uses_tools, without_system
 from raylrl.models.files import base_and_adapter, load_tokenizer
 from raylrl.models.reasoning import CHANNEL_TOKENS, with_think_tags, written_answer
 from raylrl.models.tool_calls import CallReader, Parsed, shows_tools, spelled_out, written
+from raylrl.records import digest
 
 # Unicode non-characters, which are reserved for a program's own use.
 QUOTED = re.compile("\ufdd0(\\d+)\ufdd1")
 EARLIER_REPLY = "\ufdd2"
 CHARACTERS_AT_ONCE = 200_000
+DEFAULT_SYSTEM = "{%- if messages[0]['role'] != 'system' %}{%- set messages = [FIRST] + messages %}{%- endif %}"
 
 
 class Chat:
@@ -66,6 +71,23 @@ class Chat:
         first = self.tokenizer.encode(after.lstrip(), add_special_tokens=False)[:1] if has_reply else []
         token = self.tokenizer.added_tokens_decoder.get(first[0]) if first else None
         return first[0] if token and token.special else None
+
+    def tokenizer_with_default(self, system_prompt: str) -> Any:
+        """A copy whose template, in any server, gives `system_prompt` to a conversation that has none."""
+        tokenizer, asked = copy.copy(self.tokenizer), [{"role": "user", "content": "a"}]
+        if system_prompt and not self._raw and isinstance(template := tokenizer.chat_template, str):
+            first = json.dumps({"role": "system", "content": system_prompt}, ensure_ascii=False)
+            tokenizer.chat_template = DEFAULT_SYSTEM.replace("FIRST", first) + template
+            try:
+                tokenizer.apply_chat_template(asked, tokenize=False, **self._template_kwargs)
+            except TemplateError:  # It has no system role.
+                return self.tokenizer
+        return tokenizer
+
+    @cached_property
+    def vocabulary(self) -> str:
+        """A digest. Models with the same one can read each other's tokens."""
+        return digest(self.tokenizer.get_vocab())
 
     def encode_prompt(self, messages: list[Message]) -> list[int]:
         """The ids that ask for the next assistant turn, and begin it if there is a prefill."""
@@ -177,8 +199,6 @@ class Chat:
         return "\n\n".join(it["content"] for it in messages) if self._raw else self._templated(messages, cue, options)
 
     def _templated(self, messages: list[Message], cue: bool, own: dict[str, Any] | None = None) -> str:
-        from jinja2 import TemplateError
-
         offer = messages[: messages[0]["role"] == "tools"]
         messages = messages[len(offer) :]
         options = self._template_kwargs | (own or {}) | ({"tools": offer[0]["tools"]} if offer else {})

@@ -37,7 +37,9 @@ def write_model(
     weights: dict[str, Tensor], name: str, settings: ModelSettings, destination: str | Path, **metadata: object
 ) -> None:
     """`weights` are the trained tensors, in `export_dtype`, and are used up. `metadata` go into the marker."""
-    base, tokenizer = model_folder(settings), Chat(name, settings).tokenizer
+    base, chat = model_folder(settings), Chat(name, settings)
+    tokenizer = chat.tokenizer_with_default(str(metadata.get("system_prompt") or ""))
+    metadata |= {"is_raw": settings.chat_template == "none", "chat_template_kwargs": settings.chat_template_kwargs}
     with written_whole(destination, **metadata) as folder:
         if not settings.lora.rank:
             config = AutoConfig.from_pretrained(base)

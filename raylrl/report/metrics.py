@@ -4,6 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from statistics import StatisticsError, correlation, fmean
 
+from raylrl.config.data import name_of_source
 from raylrl.records import Episode, Reply, Usage
 from raylrl.tasks.api import mean_metrics
 
@@ -43,6 +44,19 @@ def policy_metrics(name: str, episodes: Sequence[Episode], step: int) -> dict[st
         metrics["truncated"] = fmean(reply.truncated for reply in replies)
         metrics["staleness_max"] = step - 1 - min(min(turn.versions) for turn in turns)
     return {f"{name}/{key}": value for key, value in metrics.items()}
+
+
+def source_metrics(episodes: Sequence[Episode], policies: Sequence[str]) -> dict[str, float]:
+    """For each source of a mixture."""
+    metrics: dict[str, float] = {}
+    for key in dict.fromkeys(it.source for it in episodes if it.source):
+        own = [it for it in episodes if it.source == key]
+        replies = [reply for episode in own for reply in episode.replies if reply.model in policies]
+        measured = (it.metrics | {"reply_tokens": it.sampled_tokens} for it in replies)
+        rewards = ({"reward": it.reward} for it in replies if it.reward is not None)
+        found = mean_metrics(measured) | mean_metrics(rewards) | {"rows": len(own)}
+        metrics |= {f"source/{name_of_source(key)}/{name}": it for name, it in found.items()}
+    return metrics
 
 
 def usage_metrics(episodes: Sequence[Episode]) -> dict[str, float]:

@@ -34,7 +34,7 @@ class Progress:
         )
         self._line = self._display.add_task("Starting", total=None, status="")
         self._step_times: deque[float] = deque(maxlen=STEPS_AVERAGED)
-        self._started = time.monotonic()
+        self._started, self.doing = time.monotonic(), "Starting"
 
     def __enter__(self) -> Self:
         if self._is_live:
@@ -47,14 +47,15 @@ class Progress:
 
     def phase(self, text: str, *, is_routine: bool = False) -> None:
         """A routine phase comes round in every step, and is left out of a log."""
+        self.doing = text
         self._display.update(self._line, description=text)
         if not self._is_live and not is_routine:
             say(f"[{_clock(time.monotonic() - self._started)}] {text}")
 
-    def step(self, step: int, steps: int, reward: float | None, step_s: float) -> None:
+    def step(self, step: int, steps: int, value: float | None, step_s: float, name: str = "reward") -> None:
         self._step_times.append(step_s)
         left = _clock((steps - step) * sum(self._step_times) / len(self._step_times))
-        status = f"step {step}/{steps}  reward {'none' if reward is None else f'{reward:.3f}'}  {left} left"
+        status = f"step {step}/{steps}  {name} {'none' if value is None else f'{value:.3f}'}  {left} left"
         self._display.update(self._line, completed=step, total=steps, status=status)
         if not self._is_live:
             say(f"[{_clock(time.monotonic() - self._started)}] {status}")

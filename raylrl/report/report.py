@@ -1,5 +1,6 @@
 """Logs what each stage of a run has measured: to the run folder, to Prometheus and to the screen."""
 
+import re
 import time
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -10,13 +11,13 @@ from statistics import fmean, median
 from raylrl.console import say
 from raylrl.filesystem import last_name
 from raylrl.records import BusySpans, Episode, Metrics, Reply, Usage
-from raylrl.report.metrics import episode_metrics, policy_metrics, usage_summary
+from raylrl.report.metrics import episode_metrics, policy_metrics, source_metrics, usage_summary
 from raylrl.report.page.document import PageWriter
 from raylrl.report.progress import Progress
 from raylrl.report.prometheus import RunMetrics
 from raylrl.report.timeline import event, idle_metrics, replica_events
 from raylrl.report.tracker import tracked
-from raylrl.store.checkpoints import STEP_KEYS, Stage
+from raylrl.store.checkpoints import RL, STEP_KEYS, Stage
 from raylrl.store.output import Output
 from raylrl.store.run import Run
 
@@ -52,9 +53,9 @@ class Report:
     def begin(self, steps: int, row_counts: Mapping[str, int]) -> None:
         self._steps = steps
         say(f"Writing to {self._run.output.destination}")
+        self._folder.write_settings(self._run.settings, {**row_counts, "steps": steps}, self._run.job.asked)
         if self._run.settings.checkpoint.every:
             self._run.say_how_to_resume()
-        self._folder.write_settings(self._run.settings, row_counts)
 
     def start_clock(self) -> None:
         """The first RL step's time counts from here."""
@@ -77,7 +78,18 @@ class Report:
         return idle_metrics(busy, began, self._spans_taken_at)
 
     def log_supervised(self, stage: Stage, step: int, metrics: Mapping[str, float]) -> None:
+        if stage == RL:  # SFT or DPO stands in its place.
+            metrics = {"time/step_s": (step_s := self._end_step(step)), **metrics}
+            self._prometheus.show(metrics)
+            losses = [it for name in self._policies if (it := metrics.get(f"{name}/loss")) is not None]
+            self.progress.step(step, self._steps, fmean(losses) if losses else None, step_s, "loss")
         self._folder.add_metrics({STEP_KEYS[stage]: step, **metrics})
+
+    def _end_step(self, step: int) -> float:
+        """Returns its duration."""
+        self._step_times.append(time.monotonic() - self._last_step_ended)
+        self._last_step_ended, self.steps_done = self._last_step_ended + self._step_times[-1], step
+        return self._step_times[-1]
 
     def log_outage(self, step: int, episodes: Sequence[Episode], cause: str) -> None:
         say(f"Step {step} makes no update, because {cause}.")
@@ -90,10 +102,9 @@ class Report:
         phases, times, self._phases, self._times = self._phases, self._times, [], {}
         if self._run.settings.timeline:
             self._folder.add_events(event("driver", "steps", *phase, step=step) for phase in phases)
-        step_s = time.monotonic() - self._last_step_ended
-        self._last_step_ended += step_s
+        step_s = self._end_step(step)
         metrics: Metrics = {"step": step, "time/step_s": step_s, **episode_metrics(episodes)}
-        self._step_times.append(step_s)
+        metrics |= source_metrics(episodes, self._policies)
         if estimated_s := self._run.job.estimated_step_s:
             metrics["time/estimated_step_s"] = estimated_s
         for name in self._policies:
@@ -103,14 +114,14 @@ class Report:
         self._prometheus.show(metrics)
         rewards = [reward for name in self._policies if (reward := metrics[f"{name}/reward"]) is not None]
         self.progress.step(step, self._steps, fmean(rewards) if rewards else None, step_s)
-        self.steps_done = step
         self._add_usage(episodes)
         self._warn_of_unscored(episodes)
         self._warn_of_cuts(metrics)
         return metrics
 
     def log_eval(self, step: int, metrics: Metrics, episodes: Sequence[Episode]) -> None:
-        self._folder.add_samples(step, episodes, "eval")
+        if episodes:
+            self._folder.add_samples(step, episodes, "eval")
         self._folder.add_metrics({"step": step, **metrics})
         self._prometheus.show(metrics)
         say(f"Evaluation at step {step}: {_headlines(metrics)}")
@@ -161,5 +172,7 @@ def _is_faulty(reply: Reply) -> bool:
 
 
 def _headlines(metrics: Mapping[str, float | None]) -> str:
-    shown = {name.split("/")[1]: it for name, it in metrics.items() if it is not None and name.count("/") == 1}
+    """Those of all rows, and each set's reward, loss and pass@K."""
+    known = {name.partition("/")[2]: it for name, it in metrics.items() if it is not None}
+    shown = {name: it for name, it in known.items() if re.fullmatch(r"[^/]+(/(reward|loss|pass@\d+))?", name)}
     return ", ".join(f"{name} {value:.4g}" for name, value in shown.items())

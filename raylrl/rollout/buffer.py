@@ -8,23 +8,29 @@ With deterministic=true it also waits for later steps' episodes, so that no repl
 """
 
 import asyncio
+import random
 from collections import defaultdict, deque
-from collections.abc import Awaitable, Callable, Collection, Sequence
-from typing import Self
+from collections.abc import Awaitable, Callable, Collection, Iterable, Sequence
+from statistics import fmean
+from typing import Any, Self
 
 from raylrl.cluster.waiting import gather_or_cancel
 from raylrl.config.settings import Settings
-from raylrl.data.items import Item, shuffled_batches
+from raylrl.data.items import Item, Mixture, shuffled_batches
 from raylrl.errors import RunError
 from raylrl.records import Episode, derive_seed, training_reward
 from raylrl.rollout.rollouts import Rollouts
 from raylrl.store.checkpoints import RunState
 
 FLAT = "equal rewards"
+MAX_DRAWS = 100
 
 
 class Refill:
-    """Dynamic sampling: groups with equal rewards are dropped, and other rows take their places, up to a bound."""
+    """Chooses rows for their signal. Other rows take the places of retired ones, and of groups with equal rewards.
+
+    Those others are drawn by seed, from the same source and outside the epoch's order.
+    """
 
     def __init__(
         self,
@@ -32,19 +38,51 @@ class Refill:
         policies: Collection[str],
         items: Sequence[Item],
         rollout: Callable[[Item, str], Awaitable[Episode]],
+        retired: Iterable[tuple[str, str]] = (),
     ) -> None:
         self._settings, self._policies, self._items, self._rollout = settings, policies, items, rollout
         self._empty_steps = 0
+        self.retired = set(retired if settings.retire.reward is not None else ())
+
+    def unless_retired(self, item: Item, slot: str) -> Item:
+        if not self._is_retired(item):
+            return item
+        comes_back = (
+            random.Random(derive_seed(self._settings.seed, "comeback", slot)).random() < self._settings.retire.comeback
+        )
+        return item if comes_back else self._spare(item, slot)
 
     async def fill(self, item: Item, slot: str) -> list[Episode]:
-        """The episodes of one slot in a batch, refills included. Those are drawn by seed, outside the epoch's order."""
-        episodes, bound = [await self._rollout(item, slot)], self._settings.batch.refills
-        while bound and self._drop_flat(episodes[-1]) and len(episodes) <= bound:
+        """The episodes of one slot in a batch, refills included."""
+        episodes, batch = [await self._rollout(item, slot)], self._settings.batch
+        while (batch.refills or batch.drop_flat) and self._drop_flat(episodes[-1]) and len(episodes) <= batch.refills:
             name = f"{slot}+{len(episodes)}"
-            spare = self._items[derive_seed(self._settings.seed, "refill", name) % len(self._items)]
-            episodes.append(await self._rollout(spare, name))
+            episodes.append(await self._rollout(self._spare(item, name), name))
             episodes[-1].counts["rows/refilled"] += 1
         return episodes
+
+    def note_solved(self, episodes: Sequence[Episode]) -> None:
+        """Call it once for each step. A row that has come back and is no longer solved stays."""
+        if (threshold := self._settings.retire.reward) is None:
+            return
+        for episode in episodes:
+            rewards = [it.reward for it in episode.replies if it.model in self._policies]
+            if rewards and None not in rewards:
+                is_solved = fmean(it or 0.0 for it in rewards) >= threshold
+                (self.retired.add if is_solved else self.retired.discard)((episode.source, episode.row_id))
+        episodes[0].counts["rows/retired"] = len(self.retired)
+
+    def _is_retired(self, item: Item) -> bool:
+        return bool(self.retired) and (item.source, item.id) in self.retired
+
+    def _spare(self, like: Item, name: str) -> Item:
+        """If nearly all rows are retired, it may be one of those."""
+        items = self._items.parts[like.source] if isinstance(self._items, Mixture) else self._items
+        for draw in range(MAX_DRAWS):
+            spare = items[derive_seed(self._settings.seed, "refill", name + "'" * draw) % len(items)]
+            if not self._is_retired(spare):
+                break
+        return spare
 
     def check_not_starved(self, episodes: Sequence[Episode]) -> None:
         """Call it once for each step."""
@@ -65,7 +103,7 @@ class Refill:
         for reply in (it for it in episode.replies if it.model in self._policies and it.reward is not None):
             groups[reply.model, reply.group].append(reply)
         for group in groups.values():
-            if len({training_reward(it) for it in group}) == 1:
+            if len({training_reward(it) for it in group}) == 1 and not self._settings.distill.coef:
                 for reply in group:
                     reply.dropped = reply.dropped or FLAT
         return not self._is_useful(episode) and not _has_failed(episode)
@@ -85,7 +123,7 @@ class Buffer:
         """`rows_in_all` counts the rows to train on over all epochs."""
         self._settings = settings = rollouts.job.settings
         self._outages, self._rows_in_all = rollouts.outages, rows_in_all
-        self._refill = Refill(settings, rollouts.job.task.policies, items, rollouts.rollout)
+        self._refill = Refill(settings, rollouts.job.task.policies, items, rollouts.rollout, state.retired)
         batches = shuffled_batches(items, settings.batch.prompts, rows_in_all, settings.seed, skip=state.rows_trained)
         self._batches = enumerate(batches, state.step + 1)
         self._in_flight: deque[asyncio.Task[list[Episode]]] = deque()
@@ -101,6 +139,11 @@ class Buffer:
             if not task.cancel() and not task.cancelled():
                 task.exception()  # Marks it as seen. The run is already ending, for this cause or another.
 
+    @property
+    def state(self) -> dict[str, Any]:
+        """The fields of `RunState` that a resume needs, to go on with the same rows."""
+        return {"rows_trained": self.rows_taken, "retired": list(self._refill.retired)}
+
     async def take(self) -> list[Episode]:
         """The next step's episodes. Calling it says that all earlier steps are done."""
         while len(self._in_flight) <= self._settings.staleness and (batch := next(self._batches, None)):
@@ -110,6 +153,8 @@ class Buffer:
         episodes = await self._in_flight.popleft()
         await self._outages.until_judges_are_up()
         self.judge_outage = self._outages.record_step(episodes)
+        if not self.judge_outage:
+            self._refill.note_solved(episodes)
         self.rows_taken = min(self.rows_taken + self._settings.batch.prompts, self._rows_in_all)
         return episodes
 
@@ -119,5 +164,6 @@ class Buffer:
         self._refill.check_not_starved(episodes)
 
     async def _roll_out(self, step: int, items: list[Item]) -> list[Episode]:
-        slots = await gather_or_cancel(self._refill.fill(item, f"{step}-{index}") for index, item in enumerate(items))
+        refill, named = self._refill, {f"{step}-{index}": item for index, item in enumerate(items)}
+        slots = await gather_or_cancel(refill.fill(refill.unless_retired(it, name), name) for name, it in named.items())
         return [episode for slot in slots for episode in slot]

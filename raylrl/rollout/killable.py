@@ -8,6 +8,7 @@ import multiprocessing
 import os
 import signal
 import sys
+import threading
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
@@ -20,6 +21,8 @@ from raylrl.tasks.user_code import FRAMES_ELSEWHERE, UserModule, frames_of
 
 DEFAULT_PROCESSES = min(os.cpu_count() or 1, 8)
 SET_PARENT_DEATH_SIGNAL = 1
+
+_pools: dict[object, tuple[tuple[UserModule, ...], ProcessPool]] = {}
 
 
 async def call_in_process(
@@ -45,11 +48,20 @@ async def call_in_process(
     return result
 
 
-@functools.cache
 def _pool(processes: int, modules: tuple[UserModule, ...]) -> ProcessPool:
-    """A process that overruns is replaced."""
-    context: Any = multiprocessing.get_context("spawn")  # Ray's threads would not survive a fork.
-    return ProcessPool(processes, initializer=_begin, initargs=[modules], context=context)
+    """A process that overruns is replaced. So are all, once one of their files has been edited."""
+    key = processes, tuple(it.location for it in modules)
+    if key in _pools and _pools[key][0] != modules:
+        threading.Thread(target=_end, args=[_pools.pop(key)[1]], daemon=True).start()
+    if key not in _pools:
+        context: Any = multiprocessing.get_context("spawn")  # Ray's threads would not survive a fork.
+        _pools[key] = modules, ProcessPool(processes, initializer=_begin, initargs=[modules], context=context)
+    return _pools[key][1]
+
+
+def _end(pool: ProcessPool) -> None:
+    pool.close()
+    pool.join()
 
 
 def _begin(modules: tuple[UserModule, ...]) -> None:

@@ -25,6 +25,7 @@ class ModelPools:
     def __init__(self, job: Job, trained: Collection[str] = (), *, waits_out_outages: bool = False) -> None:
         """The engines of `trained` models serve only weights that a learner has sent."""
         self._task, self._settings, self._api_keys = job.task, job.settings.shared(), job.api_keys()
+        self._scorers = job.scorers
         self._trained, self._waits_out_outages = trained, waits_out_outages
         self._untrained: set[str] = set()
         self._errors: dict[str, Exception] = {}
@@ -73,6 +74,11 @@ class ModelPools:
         if name in self.running:
             self.running.pop(name).stop()
 
+    def stop_all(self) -> None:
+        for name in list(self.running):
+            self.stop(name)
+        self.cards.release()
+
     def set_model(self, name: str, model: ModelSettings) -> None:
         """Stops the pool, whose next replicas then start from `model`."""
         self._settings = self._settings.model_copy(update={"models": self._settings.models | {name: model}})
@@ -98,7 +104,7 @@ class ModelPools:
             path = "raylrl.actors.remote.model:RemoteModel"
             arguments = name, settings, self._api_keys.get(name), self._waits_out_outages
             return Service(f"The client of {name}", path, arguments, slots=model.concurrency)
-        if name in self._task.scorers:
+        if name in self._scorers:
             path = "raylrl.actors.scorer:ScorerService"
             return Service(f"The scorer {name}", path, (name, settings), resources, credentials, SCORER_SLOTS)
         return Service(

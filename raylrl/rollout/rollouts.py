@@ -20,13 +20,13 @@ from raylrl.cluster.waiting import gather_or_cancel
 from raylrl.config.models import ModelSettings
 from raylrl.data.items import Item
 from raylrl.errors import RunError
-from raylrl.records import BusySpans, Episode, Reply, Row
+from raylrl.records import BusySpans, Episode, Row
 from raylrl.report.prometheus import PoolMetrics
 from raylrl.rollout.model_pools import ModelPools
 from raylrl.rollout.outage import OutageWatch
 from raylrl.rollout.pool_client import Roster, WorkerReport
 from raylrl.rollout.row_retries import RowRetries
-from raylrl.rollout.worker import RolloutWorker
+from raylrl.rollout.worker import Given, RolloutWorker
 from raylrl.tasks.job import Job
 
 HEARTBEAT_EVERY_S = 0.2
@@ -75,9 +75,7 @@ class Rollouts:
         for task in (self._beating, *self._heartbeats):
             task.cancel()
         self._workers.stop()
-        for name in list(self.pools.running):
-            self.pools.stop(name)
-        self.pools.cards.release()
+        self.pools.stop_all()
 
     # The task's methods, each on one row in a worker.
 
@@ -87,8 +85,12 @@ class Rollouts:
     async def evaluate(self, item: Item, episode_id: str) -> Episode:
         return await self._episode(self._worker(item).evaluate(item, episode_id, self.steps), item, episode_id)
 
-    async def score(self, item: Item, given: dict[str, list[Reply]]) -> dict[str, list[Reply]]:
-        return await self._worker(item).score(item, given)
+    async def score(self, item: Item, given: Given, episode_id: str = "", is_eval: bool = False) -> Given:
+        return await self._worker(item).score(item, given, episode_id, is_eval)
+
+    async def try_reward(self, item: Item, given: Given) -> Given:
+        """It is not tried again, as its failure is its answer."""
+        return await cast(RolloutWorker, Stub(self._balancer.call)).try_reward(item, given)
 
     async def preferences(self, item: Item, episode_id: str) -> list[tuple[str, str]]:
         return await self._worker(item).preferences(item, episode_id)
@@ -152,11 +154,11 @@ class Rollouts:
     async def start_all(self) -> None:
         """Starts all that the task says it needs, side by side."""
         job, settings = self.job, self.job.settings
-        targets = list(dict.fromkeys(map(settings.target_of, job.used_models())))
-        tokenized = [name for name in targets if settings.models[name].is_hosted and name not in job.task.scorers]
+        targets = list(dict.fromkeys(map(settings.target_of, job.served_models())))
+        tokenized = [name for name in targets if settings.models[name].is_hosted and name not in job.scorers]
         chats = pickle.dumps({name: job.chat(name) for name in tokenized})
         workers: list[RolloutWorker] = [it.stub("start_s") for it in self._workers.serving()]
-        pools = map(self.start, targets + [SANDBOX] * job.task.uses_sandbox)
+        pools = map(self.start, targets + [SANDBOX] * job.uses_sandbox)
         await gather_or_cancel([*(it.adopt_chats(chats) for it in workers), *pools])
 
     async def stop(self, name: str) -> None:

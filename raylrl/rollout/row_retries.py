@@ -60,7 +60,9 @@ class RowRetries:
                 count = f"{self._set_aside} of {self._begun} rows kept failing, beyond recovery.max_set_aside."
                 raise RunError(f"{count} {error}") from None
             say(f"Row {item.id} keeps failing, and is set aside. {error}")
-            return Episode(episode_id, item.id, item.row, [], Counter([SET_ASIDE]), failure=str(error))
+            return Episode(
+                episode_id, item.id, item.row, [], Counter([SET_ASIDE]), failure=str(error), source=item.source
+            )
 
     @asynccontextmanager
     async def _isolated(self, deaths: int) -> AsyncIterator[None]:

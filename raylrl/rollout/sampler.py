@@ -12,7 +12,7 @@ from raylrl.models.chat import Chat
 from raylrl.models.tool_calls import Parsed
 from raylrl.records import ChatQuery, ChatResult, Reply, Request, VerdictFormat
 from raylrl.rollout.episode import EpisodeState
-from raylrl.tasks.verdicts import complete_verdicts
+from raylrl.tasks.verdicts import complete_verdicts, without_reasoning
 
 if TYPE_CHECKING:  # A rollout worker must not import torch.
     from raylrl.actors.engine import Engine
@@ -37,7 +37,7 @@ class Sampler:
     ) -> list[Reply]:
         if pattern and self._is_policy and not self.episode.is_eval:
             raise ValueError("a trained model cannot be held to a pattern: the learner would not apply the same mask")
-        prompt = as_turns(messages)
+        prompt = self.as_given(messages)
         query = ChatQuery(prompt, n, self.sampling(sampling), pattern)
         return self.episode.add_group(await self._replies(query, self._encoded(prompt)))
 
@@ -63,6 +63,37 @@ class Sampler:
                 raise ContextOverflow(str(error)) from None
             reply.ending = "context"
             return reply
+
+    async def respond_to(self, reply: Reply, instructions: str, **sampling: Any) -> str:
+        flipped = {"user": "assistant", "assistant": "user"}
+        seen = (it for it in dialogue_after(reply, []) if it["role"] in flipped and "tool_calls" not in it)
+        turns = [{"role": flipped[it["role"]], "content": it["content"]} for it in seen]
+        for turn in (it for it in turns if it["role"] == "user"):
+            turn["content"] = without_reasoning(turn["content"]).strip()
+        # Many templates refuse a conversation that the assistant opens.
+        opening = [{"role": "user", "content": "Hello."}] * (turns[0]["role"] == "assistant")
+        (said,) = await self.sample([{"role": "system", "content": instructions}, *opening, *turns], **sampling)
+        return without_reasoning(said.text).strip()
+
+    async def logprobs(self, reply: Reply) -> list[float]:
+        self.episode.job.check_reads_tokens_of(self.name, reply.model)
+        found: list[float] = []
+        ids, logprobs = list[int](), list[float]()
+        for turn in reversed(reply.turns):  # One pass over the last turn serves all that lead up to it.
+            prompt = turn.prompt_ids or self.episode.job.chat(reply.model).encode_prompt(turn.prompt)
+            if ids[: len(prompt) + len(turn.token_ids)] != prompt + turn.token_ids:
+                self.chat.check_fits(len(ids := prompt + turn.token_ids), 1, self.name)
+                engine: Engine = self.episode.service(self._target, load=len(ids), is_sticky=True)
+                logprobs = await engine.read(ids)
+            found[:0] = logprobs[len(prompt) - 1 :][: len(turn.token_ids)]
+        return found
+
+    def as_given(self, messages: Sequence[Message] | str) -> list[Message]:
+        """A policy, and its frozen start, get the run's system prompt."""
+        job = self.episode.job
+        return (
+            job.prompt(as_turns(messages)) if self.name.removesuffix(START) in job.task.policies else as_turns(messages)
+        )
 
     async def one_turn(
         self, prompt: list[Message], ids: list[int], sampling: Sampling, max_tokens: int | None = None, salt: str = ""

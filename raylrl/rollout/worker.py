@@ -4,7 +4,6 @@ import asyncio
 import math
 import pickle
 from collections import Counter
-from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -24,8 +23,9 @@ from raylrl.errors import (
 from raylrl.records import Episode, Reply, Row
 from raylrl.rollout.context import EpisodeContext
 from raylrl.rollout.failures import rank_failures
-from raylrl.rollout.playback import PlaybackContext
+from raylrl.rollout.playback import PlaybackContext, TrialContext
 from raylrl.rollout.pool_client import PoolClient, Roster, WorkerReport
+from raylrl.rollout.teacher import with_teacher
 from raylrl.tasks.job import Job
 from raylrl.tasks.loading import TaskSpec
 from raylrl.tasks.user_code import users_traceback
@@ -33,16 +33,16 @@ from raylrl.tasks.user_code import users_traceback
 COSTS_ONE_ROW = (ModelFailure, SandboxFailure)  # If the task lets one of these escape, the run goes on.
 MAX_ROW_CHARS = 500
 LARGEST = 1e30  # Rewards are clamped to this. Some use sys.float_info.max for "best", which would overflow any sum.
-Hook = Callable[..., Awaitable[Any]]
+Given = dict[str, list[Reply]]  # By model.
 
 
 class RolloutWorker:
-    def __init__(self, spec: TaskSpec) -> None:
+    def __init__(self, spec: TaskSpec, pools: PoolClient | None = None) -> None:
         self._folder = uploaded_folder()  # A task's own code may name files relative to it.
         enter(self._folder)
-        self._job = Job(spec.build(), spec)
-        self._task, self._settings = self._job.task, self._job.settings
-        self.pools, self._truncates_on_overflow = PoolClient(self._settings), False
+        self.job = Job(spec.build(), spec)
+        self._task, self._settings = self.job.task, self.job.settings
+        self.pools, self._truncates_on_overflow = pools or PoolClient(self._settings), False
 
     async def start(self) -> None:
         """Each reply in progress may have an agent that blocks a thread. Python's default is 32 at most."""
@@ -57,53 +57,65 @@ class RolloutWorker:
 
     async def adopt_chats(self, pickled: bytes) -> None:
         leave_uploaded_folder()
-        self._job.adopt_chats(await asyncio.to_thread(pickle.loads, pickled))
+        self.job.adopt_chats(await asyncio.to_thread(pickle.loads, pickled))
 
     async def rollout(self, item: Item, episode_id: str, steps: int | None = None) -> Episode:
-        episode = await self._sampled(self._task.rollout, item, episode_id, steps)
+        episode = await self._sampled("rollout", item, episode_id, steps)
         for reply in (it for it in episode.replies if it.model in self._task.policies):
             if not (reply.token_ids and reply.sampling):
                 raise RunError(f"On row {item.id}, the task returned a reply that no policy sampled, to be trained on.")
             for turn in (it for it in reply.turns if not it.prompt_ids):  # Reply.under() replaced its prompt.
-                chat = self._job.chat(turn.model)
+                chat, turn.prompt = self.job.chat(turn.model), self.job.of(item.source).prompt(turn.prompt)
                 turn.prompt_ids = chat.encode_prompt(turn.prompt)
                 if len(turn.prompt_ids + turn.token_ids) > chat.max_length:
                     reply.dropped = "too long under its new prompt"
         return episode
 
     async def evaluate(self, item: Item, episode_id: str, steps: int | None = None) -> Episode:
-        return await self._sampled(self._task.evaluate, item, episode_id, steps, is_eval=True)
+        return await self._sampled("evaluate", item, episode_id, steps)
 
-    async def _sampled(
-        self, hook: Hook, item: Item, episode_id: str, steps: int | None, *, is_eval: bool = False
-    ) -> Episode:
+    async def _sampled(self, hook: str, item: Item, episode_id: str, steps: int | None) -> Episode:
         """After an uncaught `ContextOverflow`, runs the row again. From then on, this worker truncates trajectories."""
         while True:
-            ctx = self._context(episode_id, is_eval=is_eval)
+            ctx = self._context(item, episode_id, is_eval=hook == "evaluate")
             ctx.steps, ctx.truncates_on_overflow = steps or ctx.steps, self._truncates_on_overflow
             try:
-                return await self._episode(hook, item, ctx)
+                episode = await self._episode(hook, item, ctx)
             except ContextOverflow:
                 self._truncates_on_overflow = True
+            else:
+                return await with_teacher(episode, ctx) if self._settings.distill.coef else episode
 
-    async def score(self, item: Item, given: dict[str, list[Reply]]) -> dict[str, list[Reply]]:
-        """Runs the task's rollout with the `given` replies in place of sampled ones, and returns them scored."""
-        ctx = PlaybackContext(self._job, self.pools, item.id, given)
-        returned = set((await self._episode(self._task.rollout, item, ctx)).replies)
-        for reply in (it for replies in given.values() for it in replies if it not in returned):
+    async def score(self, item: Item, given: Given, episode_id: str = "", is_eval: bool = False) -> Given:
+        """Runs the task with the `given` replies in place of sampled ones, and returns them scored."""
+        ctx = PlaybackContext(self.job.of(item.source), self.pools, episode_id or item.id, given, is_eval=is_eval)
+        return await self._played(item, given, ctx)
+
+    async def try_reward(self, item: Item, given: Given) -> Given:
+        """Like `score`, with no call to any other model."""
+        ctx = TrialContext(self.job.of(item.source), self.pools, "trial", given)
+        ctx.steps = ctx.steps or 1
+        return await self._played(item, given, ctx)
+
+    async def _played(self, item: Item, given: Given, ctx: PlaybackContext) -> Given:
+        returned = (await self._episode("evaluate" if ctx.is_eval else "rollout", item, ctx)).replies
+        # The task may now end a trajectory at an earlier turn than the last that is given.
+        by_first_turn = {it.turns[0]: it for it in returned}
+        scored = {name: [by_first_turn.get(it.turns[0], it) for it in replies] for name, replies in given.items()}
+        for reply in (it for replies in scored.values() for it in replies if it not in returned):
             reply.reward = None
-        return given
+        return scored
 
     async def prepare(self, item: Item) -> tuple[list[Row], Counter[str]]:
-        ctx = self._context(f"prepare/{item.id}")
+        ctx = self._context(item, f"prepare/{item.id}")
         try:
-            return list(await self._run(self._task.prepare, item, ctx)), ctx.counts
+            return list(await self._run("prepare", item, ctx)), ctx.counts
         except COSTS_ONE_ROW:
             return [], Counter(failed=1)
 
     async def preferences(self, item: Item, episode_id: str) -> list[tuple[str, str]]:
         try:
-            pairs = list(await self._run(self._task.preferences, item, self._context(episode_id)))
+            pairs = list(await self._run("preferences", item, self._context(item, episode_id)))
         except COSTS_ONE_ROW:
             return []
         if not all(isinstance(it, list | tuple) and list(map(type, it)) == [str, str] for it in pairs):
@@ -112,15 +124,16 @@ class RolloutWorker:
 
     async def ping_model(self, name: str) -> str | None:
         try:
-            await self._context("check").model(name).sample("Hello.", max_tokens=16, min_tokens=0)
+            ctx = EpisodeContext(self.job, self.pools, "check")
+            await ctx.model(name).sample("Hello.", max_tokens=16, min_tokens=0)
         except ModelFailure as error:
             return str(error)
         return None
 
-    def _context(self, episode_id: str, *, is_eval: bool = False) -> EpisodeContext:
-        return EpisodeContext(self._job, self.pools, episode_id, is_eval=is_eval)
+    def _context(self, item: Item, episode_id: str, *, is_eval: bool = False) -> EpisodeContext:
+        return EpisodeContext(self.job.of(item.source), self.pools, episode_id, is_eval=is_eval)
 
-    async def _episode(self, hook: Hook, item: Item, ctx: EpisodeContext) -> Episode:
+    async def _episode(self, hook: str, item: Item, ctx: EpisodeContext) -> Episode:
         failure = None
         try:
             replies = _checked_replies(await self._run(hook, item, ctx), item)
@@ -142,13 +155,15 @@ class RolloutWorker:
             reply.failure = "context"
         ctx.counts.update(f"replies/failed/{it.failure}" for it in replies if it.failure)
         episode = Episode(ctx.episode_id, item.id, item.row, replies, ctx.counts, ctx.answers, failure, dict(ctx.usage))
+        episode.source = item.source
         rank_failures([episode])
         return episode
 
-    async def _run(self, hook: Hook, item: Item, ctx: EpisodeContext) -> Any:
+    async def _run(self, hook: str, item: Item, ctx: EpisodeContext) -> Any:
+        """`hook` names a method of the task."""
         enter(self._folder)
         try:
-            return await hook(item.row, ctx)
+            return await getattr(ctx.job.task, hook)(item.row, ctx)
         except COSTS_ONE_ROW:
             raise
         except UsageError as error:
@@ -160,7 +175,7 @@ class RolloutWorker:
             row = to_json(item.row)
             row = row if len(row) <= MAX_ROW_CHARS else f"{row[:MAX_ROW_CHARS]}..."
             story = f"{users_traceback(error)}\nThe row: {row}"
-            raise TaskError(f"The task's {hook.__name__} failed on row {item.id}:\n{story}") from None
+            raise TaskError(f"The task's {hook} failed on row {item.id}:\n{story}") from None
 
 
 def _unscored(ctx: EpisodeContext, error: Exception) -> list[Reply]:

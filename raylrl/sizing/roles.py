@@ -92,11 +92,12 @@ def roles_for(job: Job, used: Sequence[str], *, is_training: bool) -> list[Role]
     roles = []
     for name in (it for it in dict.fromkeys(map(settings.target_of, used)) if settings.models[it].is_hosted):
         model, is_policy, pinned = settings.models[name], name in policies, job.pinned.get(name, {})
-        shape = shape_of(model, is_language_model=name not in task.scorers, is_policy=is_policy)
+        shape = shape_of(model, is_language_model=name not in job.scorers, is_policy=is_policy)
         if name in trained:
             roles.append(Role(name, "learner", model, settings, shape, is_policy, pinned.get("learner", {})))
-        kind: Kind = "scorer" if name in task.scorers else "engines"
-        roles.append(Role(name, kind, model, settings, shape, is_policy, pinned))
+        kind: Kind = "scorer" if name in job.scorers else "engines"
+        if not (is_training and settings.is_offline):
+            roles.append(Role(name, kind, model, settings, shape, is_policy, pinned))
     return roles
 
 

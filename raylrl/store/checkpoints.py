@@ -75,11 +75,15 @@ class RunState(Stored):
     """How rows were held out, for an export to record."""
     is_evaluated: bool = False
     reward: float | None = None
-    """This step's `eval/reward`."""
+    """This step's `checkpoint.best_by`, negated if lower is better."""
     kl_coefs: dict[str, float] = {}
     first_entropies: dict[str, float] = {}
     streaks: dict[str, int] = {}
     """For how many steps in a row each guard has fired. A healthy run has none."""
+    retired: list[tuple[str, str]] = []
+    """The source and the id of each row that the policy has solved."""
+    system_prompts: dict[str, str] = {}
+    """By policy, the one that its prompts share, for an export to record."""
     staged: list[str] = []
     """The policies whose weights after the warm-up were exported to stages/sft."""
     spent: Spent = Spent()
@@ -162,9 +166,24 @@ class CheckpointStore:
         return None
 
     def best(self) -> tuple[str, float] | None:
-        """The one with the highest `eval/reward`, and that reward. Of equals, the earliest."""
+        """The one with the highest `RunState.reward`, and that value. Of equals, the earliest."""
         rewards = ((name, it.reward) for name in self.names() if (it := self._state_of(name)))
         return max(((name, it) for name, it in rewards if it is not None), key=lambda it: it[1], default=None)
+
+    def name_for(self, step: str) -> str:
+        """`step` is a number, best, last, or a checkpoint's name."""
+        if not (names := self.names()):
+            raise UsageError(f"{self.place} holds no checkpoint.")
+        if step == "last" and (last := self.latest()):
+            return last.state.name
+        if step == "best":
+            if not (best := self.best()):
+                raise UsageError(f"No checkpoint in {self.place} was evaluated, so none is the best.")
+            return best[0]
+        if (name := name_of(RL, int(step)) if step.isdecimal() else step) not in names:
+            kept = [str(int(it.removeprefix("step-"))) if it.startswith("step-") else it for it in names]
+            raise UsageError(f"There is no checkpoint for step={step}. Choose from: {', '.join(kept)}, best, last.")
+        return name
 
     def last_healthy(self) -> str | None:
         """The last one at which no guard was firing."""

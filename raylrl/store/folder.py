@@ -13,18 +13,19 @@ from typing import Any, Literal
 
 import yaml
 
+from raylrl.config.overrides import Tree
 from raylrl.config.secrets import without_secrets
 from raylrl.config.settings import Settings
 from raylrl.errors import StorageError, UsageError
 from raylrl.filesystem import Store, absolute, flush_to_disk, join_path, storage_errors, write_whole
-from raylrl.records import SET_ASIDE, Episode, Reply
+from raylrl.records import SET_ASIDE, Episode, Reply, Row, digest
 
 FORMAT = 1
 METRICS, PAIRS, SETTINGS = "metrics.jsonl", "stages/pairs.jsonl", "config.yaml"
 TIMELINE, WARMED_UP = "timeline.json", "stages/sft"
 PAGE, WANDB_STATE = "report.html", "wandb.json"
 TIMELINE_OPENING = "[\n"  # The trace format allows a list that is never closed, so a run can append to it.
-PREPARED = ("rows/train.json", "rows/eval.json")
+MAX_COLUMN_CHARACTERS = 200  # A row's larger columns stay out of its samples.
 
 
 class RunFolder:
@@ -38,11 +39,14 @@ class RunFolder:
         self._backlog: deque[tuple[str, bytes]] = deque()
         self._unflushed: set[Path] = set()
 
-    def write_settings(self, settings: Settings, metadata: Mapping[str, Any]) -> None:
+    def write_settings(self, settings: Settings, metadata: Mapping[str, Any], asked: Tree | None = None) -> None:
+        """`asked` has the user's own settings, for commands that name only this folder."""
+        if asked is not None:
+            metadata = {**metadata, "asked": without_secrets(asked), "directory": str(Path.cwd())}
         config = without_secrets(settings.model_dump(mode="json"))
         if settings.verdicts == str(self.path / "verdicts"):  # A run made from this file keeps its own.
             config["verdicts"] = None
-        self.add("run.json", json.dumps({"format": FORMAT, **metadata}, indent=1) + "\n")
+        self.add("run.json", json.dumps({"format": FORMAT, **metadata}, indent=1, default=str) + "\n")
         self.add(SETTINGS, yaml.safe_dump(config, sort_keys=False, allow_unicode=True))
 
     def add_metrics(self, metrics: Mapping[str, Any]) -> None:
@@ -55,8 +59,10 @@ class RunFolder:
 
     def add_samples(self, step: int, episodes: Sequence[Episode], kind: Literal["", "eval", "base"] = "") -> None:
         samples = (
-            _sample(step, episode, reply) | {"info": {key: self._kept(key, it) for key, it in reply.info.items()}}
-            for episode in episodes
+            sample_line(step, episode, reply)
+            | row
+            | {"info": {key: self._kept(key, it) for key, it in reply.info.items()}}
+            for episode, row in zip(episodes, map(_of_the_row, episodes), strict=True)
             for reply in episode.replies
         )
         self.add(samples_file(step, kind), "".join(map(json_line, samples)))
@@ -108,6 +114,11 @@ def samples_file(step: int, *folders: str) -> str:
     return str(PurePosixPath("samples", *folders, f"step-{step:06}.jsonl"))
 
 
+def prepared_file(source: str) -> str:
+    """Where a run keeps the rows that it prepared from the source with this key."""
+    return f"rows/{source.removeprefix('data.')}.json"
+
+
 def stored_settings(output: str) -> dict[str, Any]:
     """The settings of the run in `output`. Empty if there is none."""
     with suppress(UsageError, yaml.YAMLError):
@@ -117,7 +128,17 @@ def stored_settings(output: str) -> dict[str, Any]:
     return {}
 
 
-def _sample(step: int, episode: Episode, reply: Reply) -> dict[str, Any]:
+def row_hash(row: Row) -> str:
+    """Names a row by its content, in any file."""
+    return digest(json_line(row))[:16]
+
+
+def _of_the_row(episode: Episode) -> dict[str, Any]:
+    small = {name: it for name, it in episode.row.items() if len(str(it)) <= MAX_COLUMN_CHARACTERS}
+    return {"source": episode.source, "row_hash": row_hash(episode.row), "columns": small}
+
+
+def sample_line(step: int, episode: Episode, reply: Reply) -> dict[str, Any]:
     return {
         "step": step,
         "row_id": episode.row_id,
@@ -148,7 +169,12 @@ def _sample(step: int, episode: Episode, reply: Reply) -> dict[str, Any]:
 def _earlier(turn: Reply, last: Reply) -> dict[str, Any]:
     """Its prompt is given as a number of messages, where those begin the last turn's."""
     prompt = len(turn.prompt) if turn.prompt == last.prompt[: len(turn.prompt)] else turn.prompt
-    sampled = {"text": turn.text, "tokens": len(turn.token_ids), "versions": turn.versions}
+    sampled = {
+        "text": turn.text,
+        "finish_reason": turn.finish_reason,
+        "tokens": len(turn.token_ids),
+        "versions": turn.versions,
+    }
     return {"id": turn.id, "parent": turn.parent, "prompt": prompt, **sampled}
 
 

@@ -10,6 +10,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from typing import Any
 
 import psutil
 from pydantic import ValidationError
@@ -33,6 +34,8 @@ class LockRecord(Stored):
     """Tells this process from any other, if the reader sees the same processes as the writer."""
     renewals: int = 0
     spent: Spent = Spent()
+    doing: list[str] = []
+    """Its phase, and anything that it has long waited for."""
 
 
 class RunLock:
@@ -55,12 +58,13 @@ class RunLock:
         return earlier.spent
 
     @contextmanager
-    def renewed(self, spent: Callable[[], Spent]) -> Iterator[None]:
+    def renewed(self, news: Callable[[], dict[str, Any]]) -> Iterator[None]:
+        """`news` gives the record's `spent` and `doing`."""
         ended = threading.Event()
 
         def renew() -> None:
             while not ended.wait(RENEW_S):
-                self._ours = self._ours.replace(renewals=self._ours.renewals + 1, spent=spent())
+                self._ours = self._ours.replace(renewals=self._ours.renewals + 1, **news())
                 self._write_unless_lost(self._ours)
 
         renewer = threading.Thread(target=renew, daemon=True)
@@ -70,7 +74,12 @@ class RunLock:
         finally:
             ended.set()
             renewer.join()
-            self._write_unless_lost(LockRecord(spent=spent()))
+            self._write_unless_lost(LockRecord(spent=news()["spent"]))
+
+    def holder(self) -> LockRecord | None:
+        """The record of the run that is alive and holds it, if one does."""
+        record = self._read()
+        return record if record.token and self._is_live(record) else None
 
     def confirm(self) -> None:
         """A run that was frozen or cut off for long may have been replaced, and must then write nothing more."""

@@ -15,7 +15,7 @@ from raylrl.errors import UsageError
 from raylrl.filesystem import PROBE, Store, is_url, join_path, parent_of, storage_errors
 from raylrl.models.files import cache_folder
 from raylrl.store.checkpoints import CheckpointStore, RunState
-from raylrl.store.folder import METRICS, PAGE, PAIRS, PREPARED, TIMELINE, WANDB_STATE, RunFolder
+from raylrl.store.folder import METRICS, PAGE, PAIRS, TIMELINE, WANDB_STATE, RunFolder
 from raylrl.store.lock import LOCK_FILE
 from raylrl.store.mirror import Mirror
 from raylrl.store.rollback import cut_metrics, remove_later_files
@@ -75,8 +75,8 @@ class Output:
         self.may_write = may_write
         if self._bucket:
             self._mirror = Mirror(self._bucket, self.local_folder, may_write)
-            verdicts = (f"verdicts/{it}" for it in self._bucket.sizes("verdicts"))
-            self._mirror.fetch(METRICS, TIMELINE, PAIRS, WANDB_STATE, *PREPARED, *verdicts)
+            kept = (f"{folder}/{it}" for folder in ("rows", "verdicts") for it in self._bucket.sizes(folder))
+            self._mirror.fetch(METRICS, TIMELINE, PAIRS, WANDB_STATE, *kept)
         with self._mirror.uploading() if self._mirror else contextlib.nullcontext():
             yield
 

@@ -2,7 +2,7 @@
 
 import json
 import shlex
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -13,23 +13,28 @@ from raylrl.models.files import EXPORT_MARKER, fingerprint
 from raylrl.records import digest
 from raylrl.store.budget import Budget
 from raylrl.store.changes import allowed_changes
-from raylrl.store.checkpoints import RL, STAGES, Checkpoint, CheckpointStore, RunState, Spent, Stage
+from raylrl.store.checkpoints import RL, STAGES, STEP_KEYS, Checkpoint, CheckpointStore, RunState, Spent, Stage
 from raylrl.store.folder import METRICS, RunFolder, stored_settings
+from raylrl.store.fork import fork, parent_checkpoint
 from raylrl.store.lock import RunLock
 from raylrl.store.output import Output
+from raylrl.store.saved_run import SavedRun
 from raylrl.tasks.job import Job
 
 
 class Run:
-    def __init__(self, job: Job, output: Output, data_digests: Sequence[str] = ()) -> None:
-        """`data_digests` are of `data.train` and of any `data.eval`. Making a run reads and writes nothing."""
+    def __init__(self, job: Job, output: Output, data_digests: Mapping[str, str] | None = None) -> None:
+        """`data_digests` are by each source's key. Making a run reads and writes nothing."""
         self.job, self.settings, self.output = job, job.settings, output
         self.checkpoints, self.lock = CheckpointStore(output.destination), RunLock(output.destination)
         self.budget = Budget(job.settings.budget, Spent())
         self.last_checkpoint: Checkpoint | None = None
         self.best_reward: float | None = None
         self._stored_settings = without_secrets(job.settings.model_dump(mode="json"))
-        self._inputs = _input_digests(job, data_digests)
+        self._inputs = _input_digests(job, data_digests or {})
+        self.doing: Callable[[], str] = lambda: "Starting"
+        self.stalls: list[str] = []
+        """These two are for `raylrl status`: its present phase, and what it has long waited for."""
         self._damaged: dict[str, str] = {}
         self.rewind()
 
@@ -60,7 +65,11 @@ class Run:
         return bool(self.last_checkpoint and self.last_checkpoint.state.name == self.state.name)
 
     def resume_point(self) -> str:
-        return f"checkpoint {self.last_checkpoint.state.name}" if self.last_checkpoint else "the beginning"
+        return (
+            f"checkpoint {self.last_checkpoint.state.name}"
+            if self.last_checkpoint
+            else self.settings.start_from or "the beginning"
+        )
 
     def is_exported(self) -> bool:
         """Whether final/ holds the last checkpoint's weights."""
@@ -77,13 +86,23 @@ class Run:
                 raise UsageError(
                     f"{self.output.destination} already exists, with no checkpoint to resume. Choose another."
                 )
+            if self.settings.start_from:
+                parent_checkpoint(self.settings.start_from, self._stored_settings, self._inputs)
             return []
         steps = self.settings.steps
         if last.state.stage == RL and steps is not None and steps < last.state.step:
             raise UsageError(
                 f"steps is {steps}, and this run has made {last.state.step}. `raylrl export` gives a kept step."
             )
-        return allowed_changes(last, self._stored_settings, self._inputs)
+        try:
+            return allowed_changes(last, self._stored_settings, self._inputs)
+        except UsageError:
+            if last.state.step or self._has_made_a_step():
+                raise
+        say("This run never made a step, so it starts again under the new settings.")
+        self.last_checkpoint = None
+        self.rewind()
+        return []
 
     def skip_damaged_checkpoint(self, error: DamagedCheckpoint) -> None:
         """The last checkpoint did not load, so the one before takes its place."""
@@ -96,7 +115,11 @@ class Run:
         """Keeps any other run out of the output, and finds where this one resumes."""
         self.budget = Budget(self.settings.budget, self.lock.acquire())
         try:
-            with self.lock.renewed(lambda: self.budget.spent()):
+            with self.lock.renewed(lambda: {"spent": self.budget.spent(), "doing": [self.doing(), *self.stalls]}):
+                if self.settings.start_from and not self.checkpoints.names():
+                    self.find_checkpoint()  # It refuses an output that holds another run's results.
+                    say(f"Forking {self.settings.start_from}.")
+                    fork(self.settings.start_from, self.output.destination, self._stored_settings, self._inputs)
                 changes = self.find_checkpoint()
                 self.budget = Budget(self.settings.budget, self.budget.spent(), self.state.spent)
                 if self.last_checkpoint:
@@ -143,17 +166,23 @@ class Run:
 
     def say_how_to_resume(self) -> None:
         words = [it for it in self.job.words if not it.removeprefix("--").startswith("output=")]
-        command = shlex.join(["raylrl", "run", *map(word_without_secrets, words), f"output={self.output.destination}"])
+        is_stored = self.output.store.has("run.json") and without_secrets(self.job.asked) == self.job.asked
+        words = [] if is_stored else list(map(word_without_secrets, words))
+        command = shlex.join(["raylrl", "run", *words, f"output={self.output.destination}"])
         say(f"To resume: {command}")
+
+    def _has_made_a_step(self) -> bool:
+        lines = SavedRun(self.output.destination).metrics
+        return bool(self.output.store.sizes("final")) or any(it.get(key) for it in lines for key in STEP_KEYS.values())
 
     def _ran_with_checkpoints_off(self) -> bool:
         earlier = stored_settings(self.output.destination).get("checkpoint", {})
         return earlier.get("every") == 0 and self.output.store.has(METRICS)
 
 
-def _input_digests(job: Job, data_digests: Sequence[str]) -> dict[str, str]:
+def _input_digests(job: Job, data_digests: Mapping[str, str]) -> dict[str, str]:
     """By setting, a digest of what it names. Files may move between starts, and their content may not change."""
-    inputs = {"task": job.spec.code.name} | dict(zip(("data.train", "data.eval"), data_digests, strict=False))
+    inputs = {"task": job.spec.code.name} | dict(data_digests)
     inputs |= {f"prompts.{name}": digest(job.spec.prompts[name]) for name in job.settings.prompts}
     for name, model in (it for it in job.settings.models.items() if it[1].is_hosted):
         found = {key: fingerprint(getattr(model, key)) for key in ("path", "adapter", "chat_template")}

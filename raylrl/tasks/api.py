@@ -65,6 +65,12 @@ class Model(Protocol):
     def endpoint(self) -> AbstractAsyncContextManager[Endpoint]:
         """Serves this model to one attempt of an agent. An episode's attempts form one group."""
 
+    async def logprobs(self, reply: Reply) -> list[float]:
+        """This model's log-prob of each token that was sampled, over all turns. Both must have one tokenizer."""
+
+    async def respond_to(self, reply: Reply, instructions: str, **sampling: Any) -> str:
+        """What this model says next, as the user in `reply`'s conversation. It sees no system message of that."""
+
 
 class Scorer(Protocol):
     async def similarity(self, texts: Sequence[str], references: Sequence[str]) -> list[list[float]]:
@@ -153,7 +159,7 @@ class Task:
     """The trained models."""
     judges: ClassVar[tuple[str, ...]] = ("judge",)
     """Frozen language models, hosted or remote. "policy@start" is that policy as RL began."""
-    scorers: ClassVar[tuple[str, ...]] = ()
+    scorers: tuple[str, ...] = ()
     """Encoders and reward models."""
     reward_model: ClassVar[str | None] = None
     """The one of `scorers` that a run trains on `preferences`, unless it is trained already."""
@@ -221,11 +227,20 @@ class Task:
 
     def preparation_inputs(self) -> object:
         """All that `prepare` depends on, other than the rows and the task's code. It keys the cache."""
-        return self.settings.model_dump(exclude={"output", "verdicts", "wandb"}), dict(self.prompts)
+        return self.settings.model_dump(exclude={"output", "start_from", "verdicts", "wandb"}), dict(self.prompts)
 
     def demonstrations(self, row: Row) -> dict[str, list[list[Message]]]:
-        """For the warm-up: for each policy, conversations whose last message it should learn to write."""
+        """For the warm-up and SFT: for each policy, conversations whose last message it should learn to write."""
         return {}
+
+    def preferred(self, row: Row) -> dict[str, list[tuple[list[Message], list[Message]]]]:
+        """For DPO: for each policy, (chosen, rejected) conversations that differ in their last message."""
+        return {}
+
+    def gold_answer(self, row: Row) -> str | None:
+        """A reply that should score well. The reward is tried on it before training, and `raylrl try` shows it."""
+        found = (row.get(it) for it in ("solution", "answer", "reference", "ground_truth"))
+        return next((str(it) for it in found if isinstance(it, str | int | float)), None)
 
     async def preferences(self, row: Row, ctx: Context) -> Sequence[tuple[str, str]]:
         """For the reward model: (chosen, rejected) texts. The policies are as the warm-up left them."""

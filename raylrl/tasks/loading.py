@@ -1,16 +1,18 @@
 """Finds a task by name or file, in a form that any node can rebuild it from."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from importlib.metadata import entry_points
 from inspect import iscoroutinefunction
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from raylrl.config.overrides import merge
+from raylrl.config.settings import Settings
 from raylrl.errors import UsageError, did_you_mean
 from raylrl.imports import require_extra
 from raylrl.sandbox.protocol import SANDBOX_MODULES
 from raylrl.tasks.api import Task
-from raylrl.tasks.user_code import UserFunction, UserModule
+from raylrl.tasks.user_code import IN_A_FILE, PICKLED, UserFunction, UserModule
 
 ENTRY_POINTS = "raylrl.tasks"
 
@@ -36,6 +38,7 @@ BUILT_IN = {
     "gsm8k": BuiltIn("gsm8k.task", "word problems with checked answers", ("math_verify",)),
     "code": BuiltIn("code.task", "programs graded by hidden tests"),
     "prompts": BuiltIn("prompts.task", "your own rows, with reward functions or a rubric"),
+    "environment": BuiltIn("prompts.environment", "your own class with reset and step"),
 }
 
 MAIN_TASK = "learn2ask"  # The self-test trains it.
@@ -55,10 +58,11 @@ class TaskCode:
     def find(task: str) -> "TaskCode":
         if task in BUILT_IN:
             return TaskCode(task, UserModule(f"raylrl.tasks.{BUILT_IN[task].module}"))
-        file, _, class_name = task.rpartition(":") if ".py:" in task else (task, "", "")
-        if file.endswith(".py"):
+        file, _, class_name = task.rpartition(":") if IN_A_FILE.search(task) else (task, "", "")
+        if file.endswith((".py", PICKLED)):
             module = UserModule.read(file, "task")
-            return TaskCode(Path(module.location).stem, module, class_name or None)
+            name = class_name if file.endswith(PICKLED) else Path(module.location).stem
+            return TaskCode(name, module, class_name or None)
         offered = {it.value: it for it in entry_points(group=ENTRY_POINTS, name=task)}
         if not offered:
             raise UsageError(
@@ -78,7 +82,7 @@ class TaskCode:
     def text(self) -> str:
         """The task's code: a user's file, or every module in an installed task's package."""
         if self.module.source is not None:
-            return self.module.source
+            return str(self.module.source)
         module = self.module.load()
         file = Path(str(module.__file__))
         return "".join(
@@ -112,6 +116,15 @@ class TaskSpec:
     settings: dict[str, Any]
     prompts: dict[str, str]
     functions: dict[str, UserFunction]
+    sources: dict[str, "TaskSpec"] = field(default_factory=dict)
+    """By the key of each named source. Their `settings` are only those that differ from the run's."""
+
+    def of(self, source: str) -> "TaskSpec":
+        own = self.sources[source]
+        kept = self.settings.keys() if own.code == self.code else Settings.model_fields.keys()
+        return TaskSpec(
+            own.code, merge({key: self.settings[key] for key in kept}, own.settings), own.prompts, own.functions
+        )
 
     def build(self) -> Task:
         task_type = self.code.load()

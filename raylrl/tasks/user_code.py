@@ -2,12 +2,14 @@
 
 import inspect
 import linecache
+import re
 import sys
 import tokenize
 import traceback
 import types
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -16,28 +18,41 @@ import cloudpickle
 
 from raylrl.errors import UsageError, did_you_mean
 from raylrl.records import derive_seed
+from raylrl.tasks.neighbours import Neighbours, make_importable, neighbours_of
 
 MACHINERY = ("raylrl", "ray", "pebble", "asyncio", "concurrent", "importlib")
 FRAMES_ELSEWHERE = "_raylrl_frames"
+PICKLED = ".pickle"
+IN_A_FILE = re.compile(r"\.(py|pickle):")
 
 Frame = tuple[str, traceback.FrameSummary]  # With the package that it ran in.
 
 
 @dataclass(frozen=True)
 class UserModule:
-    """An installed module's name, or a file with its text: other nodes may not have the file."""
+    """An installed module's name, or a file with its content: other nodes may not have the file."""
 
     location: str
-    source: str | None = None
+    source: str | bytes | None = None
+    """Python's text, or else a pickled table of the objects that `raylrl.train` was given."""
+    neighbours: Neighbours = ()
 
     @staticmethod
     def read(file: str, purpose: str) -> "UserModule":
         path = Path(file).expanduser().resolve()
         try:
+            if path.suffix == PICKLED:
+                return UserModule(str(path), path.read_bytes())
             with tokenize.open(path) as stream:
-                return UserModule(str(path), stream.read())
+                return UserModule(str(path), stream.read(), neighbours_of(path))
         except (OSError, SyntaxError, UnicodeDecodeError) as error:
             raise UsageError(f"Cannot read the {purpose} file {file}: {getattr(error, 'strerror', error)}.") from None
+
+    @property
+    def files(self) -> list[Path]:
+        """Those that it was read from."""
+        path = Path(self.location)
+        return [] if self.source is None else [path, *(path.parent / name for name, _ in self.neighbours)]
 
     def load(self) -> types.ModuleType:
         try:
@@ -45,21 +60,27 @@ class UserModule:
         except Exception as error:
             raise UsageError(f"{self.location} does not load:\n{users_traceback(error)}") from None
 
-    def _run(self, source: str) -> types.ModuleType:
-        name = f"raylrl_task_{derive_seed(self.location, source)}"
-        if name in sys.modules:
-            return sys.modules[name]
-        module = sys.modules[name] = types.ModuleType(name)
+    def _run(self, source: str | bytes) -> types.ModuleType:
+        if self._name in sys.modules:
+            return sys.modules[self._name]
+        module = sys.modules[self._name] = types.ModuleType(self._name)
         module.__file__ = self.location
-        sys.path.append(str(Path(self.location).parent))  # It may import its neighbours.
-        linecache.cache[self.location] = (len(source), None, source.splitlines(keepends=True), self.location)
         try:
-            exec(compile(source, self.location, "exec"), vars(module))
+            if isinstance(source, bytes):
+                vars(module).update(cloudpickle.loads(source))
+            else:
+                make_importable(Path(self.location).parent, self.neighbours)
+                linecache.cache[self.location] = (len(source), None, source.splitlines(keepends=True), self.location)
+                exec(compile(source, self.location, "exec"), vars(module))
         except BaseException:
-            del sys.modules[name]
+            del sys.modules[self._name]
             raise
         cloudpickle.register_pickle_by_value(module)  # For `ctx.call`: no other process can import it.
         return module
+
+    @cached_property
+    def _name(self) -> str:
+        return f"raylrl_task_{derive_seed(self.location, self.source, self.neighbours)}"
 
 
 @dataclass(frozen=True)
@@ -72,9 +93,10 @@ class UserFunction:
     @staticmethod
     def find(reference: str, key: str) -> "UserFunction":
         place, _, name = reference.rpartition(":")
-        if not name.isidentifier() or not (place.endswith(".py") or all(map(str.isidentifier, place.split(".")))):
+        is_file = place.endswith((".py", PICKLED))
+        if not name.isidentifier() or not (is_file or all(map(str.isidentifier, place.split(".")))):
             raise UsageError(f'{key} is "{reference}"; expected ./file.py:function or package.module:function.')
-        return UserFunction(UserModule.read(place, key) if place.endswith(".py") else UserModule(place), name)
+        return UserFunction(UserModule.read(place, key) if is_file else UserModule(place), name)
 
     def load(self) -> Callable[..., Any]:
         module = self.module.load()

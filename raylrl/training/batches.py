@@ -8,6 +8,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from itertools import pairwise
+from statistics import stdev
 
 import numpy as np
 import torch
@@ -154,6 +155,13 @@ def set_group_advantages(
             advantages = group_advantages(returns, **settings.advantage.model_dump(exclude={"custom"}))
         for reply, advantage in zip(group, advantages.tolist(), strict=True):
             reply.advantage = advantage
+    if settings.advantage.std == "batch" and not custom:
+        replies = [reply for group in groups for reply in group if reply.advantage is not None]
+        spread = stdev(it.advantage or 0.0 for it in replies) if len(replies) > 1 else 0.0
+        for reply in (it for it in replies if it.advantage):
+            reply.advantage = (reply.advantage or 0.0) / (
+                max(spread, settings.advantage.min_std) + settings.advantage.eps
+            )
 
 
 def examples_of(groups: list[list[Reply]], settings: Settings) -> dict[Reply, Example]:
@@ -161,7 +169,20 @@ def examples_of(groups: list[list[Reply]], settings: Settings) -> dict[Reply, Ex
     replies = [reply for group in groups for reply in group]
     for reply in (it for it in replies if it.truncated and settings.loss.mask_truncated):
         reply.dropped = "truncated"
-    return {chain[-1]: example_of(it, chain) for it in replies if not it.dropped for chain in chains_of(it)}
+    trained = ((number, reply) for number, group in enumerate(groups) for reply in group if not reply.dropped)
+    return {
+        chain[-1]: replace(example_of(reply, chain), group=number, teacher_advantages=_from_teacher(chain, settings))
+        for number, reply in trained
+        for chain in chains_of(reply)
+    }
+
+
+def _from_teacher(turns: Sequence[Reply], settings: Settings) -> np.ndarray | None:
+    """As an advantage, the teacher's log-prob less the sampler's gives the gradient of each token's reverse KL."""
+    if not all(it.teacher_logprobs for it in turns):
+        return None
+    gaps = np.concatenate([np.subtract(it.teacher_logprobs, it.logprobs) for it in turns])
+    return np.asarray(settings.distill.coef * gaps, np.float32)
 
 
 def chains_of(reply: Reply) -> list[list[Reply]]:

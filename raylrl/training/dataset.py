@@ -1,35 +1,20 @@
-"""A job's rows: read, validated, measured after templating, and split. No weights load here."""
+"""A run's rows: split into those to train on and those to evaluate on, and counted into steps."""
 
-import hashlib
 import math
 import random
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
+from raylrl.config.data import EVAL, TRAIN, name_of_source
 from raylrl.config.settings import Settings
 from raylrl.console import say
-from raylrl.data.checks import RowCounts, checked, to_json, well_formed
-from raylrl.data.columns import Columns, ReadOptions
-from raylrl.data.items import Item, MappedList, Split, Subset, hold_out
-from raylrl.data.readers import read_records
-from raylrl.data.record import Record
-from raylrl.errors import PromptTooLong, SkipRow, UsageError
-from raylrl.records import Row, digest
+from raylrl.data.checks import to_json
+from raylrl.data.items import Item, Mixture, Split, Subset, hold_out
+from raylrl.errors import UsageError
+from raylrl.records import digest
 from raylrl.store.checkpoints import RL, RunState
 from raylrl.tasks.job import Job
-
-Measure = Callable[[Job, Row], Row]
-
-
-@dataclass(frozen=True)
-class Source:
-    """The valid rows of one `data.*` setting."""
-
-    name: str
-    items: Sequence[Item]
-    skipped: int = 0
-    digest: str = ""
-    """Of the rows as they were read, wherever from, and of how many were valid. A resume compares it."""
+from raylrl.training.sources import Source
 
 
 @dataclass(frozen=True)
@@ -75,141 +60,87 @@ class Dataset:
         return replace(self, rows_to_train=rows, steps=steps)
 
 
-def required_source(job: Job, key: str) -> str:
-    source = getattr(job.settings.data, key)
-    if not source:
-        raise UsageError(f"This task has no rows of its own. Set data.{key} to a file, a folder or a hub data set.")
-    return str(source)
-
-
-def read_sources(job: Job) -> list[Source]:
-    """`data.train`, and `data.eval` if the run evaluates on it."""
-    settings = job.settings
-    names = [
-        required_source(job, "train"),
-        *([settings.data.eval] if settings.data.eval and settings.eval.every else []),
-    ]
-    return [read_source(job, name, measure=check_length) for name in names]
-
-
-def read_options(job: Job) -> ReadOptions:
-    data = job.settings.data
-    return ReadOptions(
-        Columns(job.task.columns, data.columns), data.encoding, data.typed_cells, data.skip_totals, data.revisions
-    )
-
-
-def read_source(job: Job, name: str, *, measure: Measure | None) -> Source:
-    content, options = hashlib.sha256(), read_options(job)
-
-    def digested() -> Iterator[Record]:
-        for record in map(well_formed, read_records(name, options)):
-            content.update(to_json(record.value).encode(errors="replace"))
-            yield checked(record, options.columns.applied)
-
-    source = validated(job, name, digested(), measure=measure)
-    return replace(source, digest=f"{content.hexdigest()[:32]}-{len(source.items)}")
-
-
-def validated(job: Job, name: str, records: Iterable[Record], *, measure: Measure | None) -> Source:
-    """`measure` checks a row's length. Raises at the first stage that finds a bad row, unless those are skipped."""
-    task, data, counts = job.task, job.settings.data, RowCounts()
-    valid = MappedList(counts.good(checked(it, task.validate) for it in records))
-    # A task that does not validate its rows still needs a prompt in each, if it needs one in any.
-    needs_prompt = any(checked(it, task.first_prompts).value for it in valid)
-    is_refused = bool(counts.errors) and data.on_bad_row == "error"  # Then no tokenizer need load.
-
-    def fitting(row: Row) -> Row:
-        if needs_prompt and not task.first_prompts(row):
-            raise KeyError("messages")
-        if not measure or is_refused:
-            return row
-        if data.skips_long_rows and task.is_raw(row):
-            return row  # A raw log that is too long may still give shorter rows, which are measured in their turn.
-        try:
-            return measure(job, row)
-        except PromptTooLong as error:
-            raise SkipRow(str(error)) if data.skips_long_rows else error from None
-
-    usable = filter(counts.passes, (checked(it, fitting) for it in valid))
-    items = MappedList(Item(task.row_id(it.value) or it.short_place, it.value) for it in usable)
-    counts.conclude(name, skips=data.on_bad_row == "skip")
-    try:
-        task.check_rows(it.row for it in items)
-    except ValueError as error:
-        raise UsageError(f"{name}: {str(error).rstrip('.')}.") from None
-    return Source(name, items, len(counts.bad))
-
-
-def check_length(job: Job, row: Row) -> Row:
-    """Raises ValueError unless each policy's first prompt leaves room for its reply."""
-    for name, messages in job.task.first_prompts(row).items():
-        model = job.settings.models[name]
-        if model.is_hosted:
-            chat = job.chat(name)
-            for_eval = job.settings.eval.sampling.max_tokens if job.settings.eval.every else None
-            length, limit = len(chat.encode_prompt(messages)), job.settings.data.max_prompt_tokens
-            if limit and length > limit:
-                raise PromptTooLong(f"the prompt is too long: {length} tokens, and data.max_prompt_tokens is {limit}")
-            chat.check_fits(length, max(model.sampling.max_tokens, for_eval or 0))
-    return row
-
-
-def split(job: Job, train: Source, held_out: Source | None = None, *, split_digest: str = "") -> Dataset:
+def split(job: Job, *sources: Source, split_digest: str = "") -> Dataset:
     """`split_digest` is that of a run that resumes."""
-    settings = job.settings
-    kept, held = Subset(train.items, range(len(train.items))), held_out.items if held_out else []
-    rule = None
-    if held_out is None and settings.eval.every:
+    settings, rule = job.settings, None
+    train, sets = ([it for it in sources if it.key.startswith(kind)] for kind in (TRAIN, EVAL))
+    kept = {it.key: Subset(it.items, range(len(it.items))) for it in train}
+    held: dict[str, Sequence[Item]] = {it.key: it.items for it in sets}
+    if not sets and settings.eval.every:
         for seed in (None, settings.seed):  # The second is for a run that 0.1.0 began.
             rule = Split(fraction=settings.data.eval_fraction, seed=seed)
-            kept, held = hold_out_part(job, train.items, rule)
+            for source in train:
+                kept[source.key], held[source.key] = hold_out_part(job, source, rule)
             if split_digest in ("", _split_digest(kept, train)):
                 break
-    # Evaluated rows stay in training only if data.eval is data.train, or if the resumed run began with them.
-    if held_out and held_out.name != train.name and split_digest != digest([True] * len(train.items)):
-        kept = _without_evaluated(job, train, held_out)
-    held = evaluated_part(job, held)
-    size = settings.batch.prompts
-    rows = math.ceil((settings.epochs or 1) * len(kept)) if settings.steps is None else settings.steps * size
-    skipped = train.skipped + (held_out.skipped if held_out else 0)
-    say(f"Rows: {len(kept)} to train on, {len(held)} to evaluate on, {skipped} skipped.")
-    return Dataset(
-        kept, held, skipped, rows, math.ceil(rows / size), settings.eval.every, _split_digest(kept, train), rule
-    )
+    elif split_digest != _split_digest(kept, train):  # A resumed run may have begun with evaluated rows in training.
+        kept = {it.key: _without_evaluated(job, it, sets) for it in train}
+    items, evaluated = _mixed(job, kept), evaluated_part(job, held)
+    size, skipped = settings.batch.prompts, sum(it.skipped for it in sources)
+    rows = math.ceil((settings.epochs or 1) * len(items)) if settings.steps is None else settings.steps * size
+    say(f"Rows: {len(items)} to train on, {len(evaluated)} to evaluate on, {skipped} skipped.")
+    steps, layout = math.ceil(rows / size), _split_digest(kept, train)
+    return Dataset(items, evaluated, skipped, rows, steps, settings.eval.every, layout, rule)
 
 
-def _split_digest(kept: Subset[Item], train: Source) -> str:
-    is_trained = [False] * len(train.items)
-    for place in kept.places:
-        is_trained[place] = True
+def _mixed(job: Job, kept: Mapping[str, Subset[Item]]) -> Sequence[Item]:
+    """With no weight at all, each source has its size. Otherwise one that is unset is 1."""
+    if TRAIN in kept:
+        return kept[TRAIN]
+    given = {key: it.weight for key, it in job.settings.data.sources(TRAIN).items()}
+    weights = {key: it or (1 if any(given.values()) else len(kept[key])) for key, it in given.items()}
+    total = sum(weights.values())
+    shares = (f"{it / total:.0%} {name_of_source(key)} ({len(kept[key])} rows)" for key, it in weights.items())
+    say(f"Each step takes {', '.join(shares)}.")
+    return Mixture(kept, weights)
+
+
+def _split_digest(kept: Mapping[str, Subset[Item]], train: Sequence[Source]) -> str:
+    is_trained: list[bool] = []
+    for source in train:
+        start = len(is_trained)
+        is_trained += [False] * len(source.items)
+        for place in kept[source.key].places:
+            is_trained[start + place] = True
     return digest(is_trained)
 
 
-def _without_evaluated(job: Job, train: Source, held_out: Source) -> Subset[Item]:
-    """Rows are the same if they ask the same, whatever their ids and other columns."""
+def _without_evaluated(job: Job, train: Source, sets: Sequence[Source]) -> Subset[Item]:
+    """Rows are the same if they ask the same, whatever their ids and other columns.
+
+    A set that has the very name of `train` is meant to evaluate on trained rows.
+    """
 
     def key(item: Item) -> str:
-        return digest(job.task.first_prompts(item.row) or to_json(item.row))
+        return digest(job.of(item.source).task.first_prompts(item.row) or to_json(item.row))
 
-    evaluated = set(map(key, held_out.items))
+    if not (sets := [it for it in sets if it.name != train.name]):
+        return Subset(train.items, range(len(train.items)))
+    evaluated, names = {key(item) for it in sets for item in it.items}, " or ".join(it.name for it in sets)
     kept = Subset(train.items, (place for place, item in enumerate(train.items) if key(item) not in evaluated))
     if not kept:
         raise UsageError(
-            f"Every row of {train.name} is in {held_out.name} too, so none is left to train on. "
+            f"Every row of {train.name} is in {names} too, so none is left to train on. "
             "Unset data.eval to hold a part out, or give it the very name of data.train to evaluate on trained rows."
         )
     if len(kept) < len(train.items):
-        say(f"{len(train.items) - len(kept)} rows of {train.name} are in {held_out.name} too, and are not trained on.")
+        say(f"{len(train.items) - len(kept)} rows of {train.name} are in {names} too, and are not trained on.")
     return kept
 
 
-def hold_out_part(job: Job, items: Sequence[Item], rule: Split) -> tuple[Subset[Item], Subset[Item]]:
-    return hold_out(items, lambda item: job.task.conversation_id(item.row), rule)
+def hold_out_part(job: Job, source: Source, rule: Split) -> tuple[Subset[Item], Subset[Item]]:
+    task = job.of(source.key).task
+    return hold_out(source.items, lambda item: task.conversation_id(item.row), rule)
 
 
-def evaluated_part(job: Job, items: Sequence[Item]) -> list[Item]:
-    limit = min(job.settings.eval.max_rows or len(items), len(items))
-    if limit < len(items):
-        say(f"Evaluation takes {limit} of {len(items)} held-out rows (eval.max_rows).")
-    return [items[index] for index in sorted(random.Random(job.settings.seed).sample(range(len(items)), limit))]
+def evaluated_part(job: Job, held: Mapping[str, Sequence[Item]]) -> list[Item]:
+    """`held` has each source's held-out rows, by its key."""
+    sources, found = job.settings.data.sources(TRAIN, EVAL), list[Item]()
+    for key, items in held.items():
+        own = sources[key].max_rows if key in sources else None
+        limit = min(own or job.settings.eval.max_rows or len(items), len(items))
+        if limit < len(items):
+            of_set = f" of {name}" if (name := name_of_source(key)) else ""
+            say(f"Evaluation takes {limit} of {len(items)} held-out rows{of_set} ({key if own else 'eval'}.max_rows).")
+        found += [items[it] for it in sorted(random.Random(job.settings.seed).sample(range(len(items)), limit))]
+    return found

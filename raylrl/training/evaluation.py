@@ -1,13 +1,16 @@
-"""The task's `evaluate` on held-out rows."""
+"""The task's `evaluate` on held-out rows, and the metrics of all of them and of each named set."""
 
 import math
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Callable, Sequence
 from statistics import fmean, stdev
 
+from raylrl.config.data import name_of_source
+from raylrl.config.settings import EvalSettings, Settings
 from raylrl.console import say
 from raylrl.data.items import Item
-from raylrl.errors import UsageError
-from raylrl.records import Episode
+from raylrl.errors import UsageError, did_you_mean
+from raylrl.records import Episode, Metrics, Reply
 from raylrl.report.metrics import episode_metrics
 from raylrl.report.progress import Progress
 from raylrl.rollout.failures import count_failures_against
@@ -20,40 +23,81 @@ MAX_LOST_SHARE = 0.1
 
 async def evaluate(
     job: Job, rollouts: Rollouts, items: Sequence[Item], progress: Progress
-) -> tuple[dict[str, float | None], list[Episode]]:
+) -> tuple[Metrics, list[Episode]]:
     """Every evaluation of a run draws the same random numbers, so that their differences come from the weights."""
     episodes = await progress.each("Evaluating", (rollouts.evaluate(it, f"eval-{n}") for n, it in enumerate(items)))
-    outage = OutageWatch(job.settings).record_step(episodes)
-    if not outage:
-        count_failures_against(episodes)
-    rewards = _row_rewards(episodes, job.task.policies)
-    if outage:
+    if outage := OutageWatch(job.settings).record_step(episodes):
         say(f"This evaluation has no reward, because {outage}.")
-        rewards = []  # A mean over only the replies that needed no verdict would mislead.
-    metrics = _summary(job, episodes) | episode_metrics(episodes)
-    if len(job.task.policies) > 1 and rewards:
-        for name in job.task.policies:
-            if own := _row_rewards(episodes, [name]):
-                metrics[f"{name}/reward"] = fmean(own)
-    headline = {
-        "reward": fmean(rewards) if rewards else None,
-        "reward_stderr": stdev(rewards) / math.sqrt(len(rewards)) if len(rewards) > 1 else None,
-        "rows": len(rewards),
-    }
-    return {f"eval/{name}": value for name, value in (headline | metrics | headline).items()}, episodes
+    else:
+        count_failures_against(episodes)
+    sets = defaultdict(list)
+    for episode in (it for it in episodes if it.source):
+        sets[episode.source].append(episode)
+    # In an outage, a mean over only the replies that needed no verdict would mislead.
+    headline = _headline(job, [] if outage else episodes)
+    metrics = headline | ({} if sets else _summary(job, episodes)) | episode_metrics(episodes) | headline
+    for key, own in sets.items():
+        of_set = _summary(job.of(key), own) | _headline(job, [] if outage else own)
+        metrics |= {f"{name_of_source(key)}/{name}": it for name, it in of_set.items()}
+    return {f"eval/{name}": value for name, value in metrics.items()}, episodes
 
 
-def reward_to_rank_by(metrics: dict[str, float | None], episodes: Sequence[Episode]) -> float | None:
-    """None if faults of ours or of the judge's took too many rows for it to compare with another evaluation's."""
+def value_to_rank_by(settings: Settings, metrics: Metrics, episodes: Sequence[Episode]) -> float | None:
+    """Higher is better. None if faults of ours or of the judge's took too many rows for it to be compared."""
+    name = settings.checkpoint.best_by.removeprefix("-")
     lost = sum(bool(it.failure) or any(r.judge_failure and r.reward is None for r in it.replies) for it in episodes)
-    if lost <= MAX_LOST_SHARE * len(episodes) or metrics["eval/reward"] is None:
-        return metrics["eval/reward"]
-    say(f"{lost} of {len(episodes)} rows were not scored in full, so this checkpoint cannot be the best.")
-    return None
+    if name not in metrics and metrics.get("eval/rows") and not lost:
+        raise UsageError(f"checkpoint.best_by is {name}, which the evaluation lacks. {did_you_mean(name, metrics)}")
+    if (value := metrics.get(name)) is None or math.isnan(value):
+        return None
+    if lost > MAX_LOST_SHARE * len(episodes):
+        say(f"{lost} of {len(episodes)} rows were not scored in full, so this checkpoint cannot be the best.")
+        return None
+    return value if name == settings.checkpoint.best_by else -value
 
 
-def _summary(job: Job, episodes: Sequence[Episode]) -> dict[str, float]:
-    metrics = {}
+def pass_at(k: int, samples: int, passed: int) -> float:
+    """The chance that any of `k` replies passes, without bias: the share of all ways to choose `k` of the samples."""
+    return 1 - math.comb(samples - passed, k) / math.comb(samples, k)
+
+
+def _headline(job: Job, episodes: Sequence[Episode]) -> Metrics:
+    policies = job.task.policies
+    rewards = _by_row(episodes, policies, lambda it: it.reward)
+    metrics: Metrics = {**_mean_and_error("reward", rewards), "rows": len(rewards)}
+    for name in policies if len(policies) > 1 else ():
+        if own := _by_row(episodes, [name], lambda it: it.reward):
+            metrics[f"{name}/reward"] = fmean(own)
+    if divergences := _by_row(episodes, policies, lambda it: it.metrics.get("teacher_kl")):
+        metrics |= _mean_and_error("teacher_kl", divergences)
+    return metrics | _passes(job.settings.eval, episodes, policies)
+
+
+def _mean_and_error(name: str, values: list[float]) -> Metrics:
+    error = stdev(values) / math.sqrt(len(values)) if len(values) > 1 else None
+    return {name: fmean(values) if values else None, f"{name}_stderr": error}
+
+
+def _passes(settings: EvalSettings, episodes: Sequence[Episode], policies: Sequence[str]) -> dict[str, float]:
+    """A row with fewer than K scored replies is left out of pass@K."""
+
+    def score(reply: Reply) -> float | None:
+        if reply.failure:
+            return -math.inf
+        return reply.reward if settings.pass_by == "reward" else reply.metrics.get(settings.pass_by)
+
+    rows = [it for episode in episodes for it in _by_policy(episode, policies, score)]
+    if episodes and settings.pass_by != "reward" and not rows:
+        parts = {name for it in episodes for reply in it.replies for name in reply.metrics}
+        say(f"No reply has {settings.pass_by} (eval.pass_by). {did_you_mean(settings.pass_by, parts)}")
+    counts = [(len(row), sum(it >= settings.pass_threshold for it in row)) for row in rows]
+    sizes = (2**it for it in range(settings.samples.bit_length() if settings.samples > 1 else 0))
+    chances = {k: [pass_at(k, *it) for it in counts if it[0] >= k] for k in sizes}
+    return {f"pass@{k}": fmean(it) for k, it in chances.items() if it}
+
+
+def _summary(job: Job, episodes: Sequence[Episode]) -> Metrics:
+    metrics: Metrics = {}
     for name, value in job.task.summarize(episodes).items():
         try:
             metrics[name] = math.nan if value is None else float(value)
@@ -62,13 +106,11 @@ def _summary(job: Job, episodes: Sequence[Episode]) -> dict[str, float]:
     return metrics
 
 
-def _row_rewards(episodes: Sequence[Episode], policies: Sequence[str]) -> list[float]:
-    return [reward for it in episodes if (reward := _row_reward(it, policies)) is not None]
+def _by_row(episodes: Sequence[Episode], policies: Sequence[str], of: Callable[[Reply], float | None]) -> list[float]:
+    """Each row's mean, in which every policy counts alike."""
+    return [fmean(map(fmean, values)) for it in episodes if (values := _by_policy(it, policies, of))]
 
 
-def _row_reward(episode: Episode, policies: Sequence[str]) -> float | None:
-    by_policy = (
-        [it.reward for it in episode.replies if it.model == name and it.reward is not None] for name in policies
-    )
-    means = [fmean(rewards) for rewards in by_policy if rewards]
-    return fmean(means) if means else None
+def _by_policy(episode: Episode, policies: Sequence[str], of: Callable[[Reply], float | None]) -> list[list[float]]:
+    each = ([of(it) for it in episode.replies if it.model == name] for name in policies)
+    return [known for values in each if (known := [it for it in values if it is not None])]

@@ -65,7 +65,7 @@ class Guards:
                     f"It is {entropy:.3g}, and began at {first:.3g}, so the model no longer explores. Lower the "
                     "learning rate, or raise kl.coef or loss.entropy_coef.",
                 )
-        if episodes and not self._has_signal(episodes):
+        if episodes and not (self._settings.distill.coef or self._has_signal(episodes)):
             yield (
                 "rewards have had no signal",
                 "Replies that are compared got equal rewards, or none. The rows are too easy or too hard, or the "

@@ -17,7 +17,7 @@ STOCK_REPLIES = ("Could you tell me more about that?", "I see. What would you li
 
 async def try_remote_models(job: Job, rollouts: Rollouts, items: Sequence[Item]) -> None:
     """A model that can never answer is found before any GPU is taken."""
-    for name in job.task.frozen_models():
+    for name in job.frozen_models():
         if job.settings.models[job.settings.target_of(name)].url:
             with suppress(CallFailed):  # A task's code may need more than a stock reply has, such as its tokens.
                 await (try_judge(job, rollouts, items) if name == "judge" else try_model(name, rollouts))
@@ -46,13 +46,14 @@ async def _prepared(job: Job, rollouts: Rollouts, items: Sequence[Item]) -> Asyn
     """Raw logs are prepared one at a time, as far as the trial needs them."""
     failed = 0
     for item in items:
-        rows, counts = await rollouts.prepare(item) if job.task.is_raw(item.row) else ([item.row], Counter[str]())
+        task = job.of(item.source).task
+        rows, counts = await rollouts.prepare(item) if task.is_raw(item.row) else ([item.row], Counter[str]())
         failed = failed + 1 if counts["failed"] else 0
         if failed == min(FAILURES_ALLOWED, len(items)):
             causes = "; ".join(it for it in counts if it.startswith("failed ")) or "its answers were of no use"
             raise RunError(f"The judge could not prepare {failed} raw rows in turn, up to {item.id}: {causes}.")
         for row in rows:
-            yield Item(item.id, job.task.validate(row) if job.task.is_raw(item.row) else row)
+            yield Item(item.id, task.validate(row) if task.is_raw(item.row) else row, item.source)
 
 
 async def _judged(job: Job, rollouts: Rollouts, item: Item) -> list[Reply]:
@@ -72,5 +73,7 @@ async def try_model(name: str, rollouts: Rollouts) -> str:
 
 
 def _texts(job: Job, item: Item, name: str) -> list[str]:
-    shown = [conversation[-1]["content"] for conversation in job.task.demonstrations(item.row).get(name, [])]
+    shown = [
+        conversation[-1]["content"] for conversation in job.of(item.source).task.demonstrations(item.row).get(name, [])
+    ]
     return [*shown[:1], *STOCK_REPLIES]

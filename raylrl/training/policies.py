@@ -1,13 +1,15 @@
 """All trained models of a run. They load, step, sync and are saved together, so they never drift apart."""
 
 import asyncio
-from collections.abc import AsyncIterator, Iterable, Iterator, Mapping
+from collections import defaultdict
+from collections.abc import AsyncIterator, Iterable, Iterator, Mapping, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from typing import Self
 
 from raylrl.cluster.resources import run_resources
 from raylrl.cluster.waiting import gather_or_cancel
 from raylrl.console import say
+from raylrl.data.items import Item
 from raylrl.filesystem import join_path, retry_until_stored
 from raylrl.learner.group import LearnerGroup
 from raylrl.records import Batch
@@ -16,8 +18,11 @@ from raylrl.rollout.rollouts import Rollouts
 from raylrl.store.checkpointer import Checkpointer
 from raylrl.store.checkpoints import RL
 from raylrl.store.run import Run
+from raylrl.tasks.job import Job
 from raylrl.training.dataset import Dataset
 from raylrl.training.policy import Policy
+
+ROWS_SAMPLED = 200
 
 
 class Policies:
@@ -68,7 +73,8 @@ class Policies:
             await gather_or_cancel([rollouts.start_all(), *map(self._start_policy, self)])
             await retry_until_stored(lambda: asyncio.to_thread(run.roll_back), run.settings.timeouts.storage_s)
             self.checkpointer.matches_state, self.is_started = run.last_checkpoint is not None, True
-        run.state = run.state.replace(layout=data.split_digest, split=data.split)
+        shared = _system_prompts(run.job, data.train)
+        run.state = run.state.replace(layout=data.split_digest, split=data.split, system_prompts=shared)
         self._report.begin(data.steps, data.counts())
         rollouts.steps = data.steps
 
@@ -112,7 +118,10 @@ class Policies:
         state, final = self._run.state, self._run.folder.final
         self._report.say_totals()
         self._report.progress.phase("Saving")
-        await gather_or_cancel(policy.export(final, step=state.step, split=state.split) for policy in self)
+        await gather_or_cancel(
+            it.export(final, step=state.step, split=state.split, system_prompt=state.system_prompts.get(it.name))
+            for it in self
+        )
         say(f"The weights after step {state.step} are in {final}")
 
     async def finish(self) -> None:
@@ -124,6 +133,16 @@ class Policies:
             if checkpointer.matches_state and self._run.state.stage == RL:
                 await self.export()
             await retry_until_stored(checkpointer.save, self._run.settings.timeouts.storage_s)
+
+
+def _system_prompts(job: Job, items: Sequence[Item]) -> dict[str, str]:
+    """By policy, the system message that all of a sample of the rows' prompts have, if there is such a one."""
+    found: dict[str, set[str | None]] = defaultdict(set)
+    for item in items[:: max(len(items) // ROWS_SAMPLED, 1)]:
+        for name, prompt in job.of(item.source).first_prompts(item.row).items():
+            found[name].add(next((it["content"] for it in prompt if it["role"] == "system"), None))
+    found = found or {name: {job.settings.system_prompt} for name in job.task.policies}
+    return {name: text for name, texts in found.items() if len(texts) == 1 and (text := texts.pop())}
 
 
 def _merged(each: Iterable[Mapping[str, float]]) -> dict[str, float]:

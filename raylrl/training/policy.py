@@ -53,6 +53,14 @@ class Policy:
 
     async def start(self) -> None:
         """Loads the learner and the engines side by side, and connects them."""
+        if self.job.settings.is_offline:
+            notes = await self.learner.start()
+        else:
+            notes = await self._start_with_engines()
+        for note in notes:
+            say(f"{self.name}: {note}")
+
+    async def _start_with_engines(self) -> list[str]:
         notes: Any = (await gather_or_cancel([self.learner.start(), self._rollouts.start(self.name)]))[0]
         chat = self.job.chat(self.name)
         probe = chat.encode_reply(PROBE_TEXT, finished=False)[: chat.max_length - 1]
@@ -65,8 +73,7 @@ class Policy:
                 "With top_p, top_k, a penalty or temperature 0, the sampler and the learner differ by design, "
                 "so importance correction and logprob_gap are off."
             )
-        for note in notes:
-            say(f"{self.name}: {note}")
+        return list(notes)
 
     async def reset_optimizer_and_reference(self) -> None:
         await self.learner.call("reset_optimizer_and_reference")
@@ -84,7 +91,7 @@ class Policy:
     async def sync_weights(self, version: int) -> dict[str, float]:
         """Sends the weights to the engines that are up. One that is being replaced gets them once it has loaded."""
         self.version = version
-        while engines := await self.engines.begin_sync():
+        while engines := not self.job.settings.is_offline and await self.engines.begin_sync():
             with suppress(EngineFailure), self._cards.turns.reserved():
                 await self.sync.connect(engines)
                 gap = await self.sync.send(version)

@@ -6,7 +6,9 @@ import warnings
 from collections.abc import Sequence
 from contextlib import suppress
 
+from raylrl.config.data import EVAL, TRAIN
 from raylrl.config.models import ModelSettings
+from raylrl.config.settings import TEACHER
 from raylrl.data.items import Item
 from raylrl.data.readers import hub_repo
 from raylrl.errors import UsageError
@@ -18,17 +20,17 @@ from raylrl.models.weights import choose_trained, empty_model
 from raylrl.rollout.context import EpisodeContext
 from raylrl.rollout.pool_client import PoolClient
 from raylrl.tasks.job import Job
-from raylrl.training.dataset import Source
+from raylrl.training.sources import Source
 
 
-def check_columns(job: Job, source: Source) -> None:
+def check_columns(job: Job, *sources: Source) -> None:
     """If the task says nothing about its rows, tries its rollout on the first, as far as the first call to a model."""
-    task, item = job.task, source.items[0]
-    if not (task.first_prompts(item.row) or task.is_raw(item.row)):
-        asyncio.set_event_loop(None)  # Or asyncio.gather would make one, and leave tasks on it.
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "coroutine .* was never awaited")  # This check abandons them.
-            _begin_rollout(job, item)
+    for own, item in ((job.of(it.key), it.items[0]) for it in sources if it.key.startswith(TRAIN)):
+        if not (job.settings.is_offline or own.task.first_prompts(item.row) or own.task.is_raw(item.row)):
+            asyncio.set_event_loop(None)  # Or asyncio.gather would make one, and leave tasks on it.
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "coroutine .* was never awaited")  # This check abandons them.
+                _begin_rollout(own, item)
 
 
 def _begin_rollout(job: Job, item: Item) -> None:
@@ -66,12 +68,14 @@ def check_models(job: Job, used: Sequence[str], trained: Sequence[str] = ()) -> 
             raise UsageError(f"Set models.{name}.path to a hub id or a folder.")
         if name in trained and not settings.models[name].is_hosted:
             raise UsageError(f"{name} is trained, so it needs models.{name}.path, and can have no url or alias.")
-        if name in job.task.scorers:
+        if name in job.scorers:
             _check_scorer(job, name)
     for name in job.hosted(used):
-        if name not in job.task.scorers:
+        if name not in job.scorers:
             job.chat(name)
             _check_quantization(settings.models[settings.target_of(name)], name, is_trained=name in trained)
+    for name in job.task.policies if TEACHER in used and settings.distill.coef else ():
+        job.check_reads_tokens_of(TEACHER, name)
     for name in filter(None, [*trained, job.untrained_reward_model() if trained else None]):
         _check_long_sequence_settings(settings.models[name], name, is_policy=name in trained)
 
@@ -123,7 +127,7 @@ def _check_scorer(job: Job, name: str) -> None:
 def pin_data(job: Job) -> Job:
     """Fixes each hub data set at a commit, so that every resume gets the same files."""
     data, commits = job.settings.data, {}
-    for repo in filter(None, map(hub_repo, filter(None, [data.train, data.eval]))):
+    for repo in filter(None, map(hub_repo, (it.path for it in data.sources(TRAIN, EVAL).values()))):
         from huggingface_hub import HfApi
 
         with suppress(Exception):  # Its reader says what is wrong, or finds a copy in the datasets library's cache.

@@ -14,10 +14,12 @@ from raylrl.models.files import cache_folder
 from raylrl.records import Row
 from raylrl.report.progress import Progress
 from raylrl.rollout.rollouts import Rollouts
-from raylrl.store.folder import PREPARED
+from raylrl.store.folder import prepared_file
 from raylrl.store.run import Run
+from raylrl.tasks.api import Task
 from raylrl.tasks.job import Job
-from raylrl.training.dataset import Dataset, Source, check_length, split, validated
+from raylrl.training.dataset import Dataset, split
+from raylrl.training.sources import Source, check_length, validated
 
 CACHE_FORMAT = 1
 MAX_FAILED_SHARE = 0.1  # More suggests an outage, whose gaps should not be kept for later runs.
@@ -35,16 +37,18 @@ async def prepare_rows(
 
 
 async def prepared(job: Job, rollouts: Rollouts, source: Source, progress: Progress) -> Source:
-    return _checked(job, source, *await _cached(job, rollouts, source, progress)) if _is_raw(job, source) else source
+    return _checked(job, source, *await _cached(job, rollouts, source, progress)) if is_raw(job, source) else source
 
 
 async def prepare_dataset(run: Run, sources: list[Source], rollouts: Rollouts, progress: Progress) -> Dataset:
     """Prepares any raw rows, and splits them. They are kept in the run's folder, as a resume might prepare others."""
     job, folder, found = run.job, run.folder, []
-    for name, source in zip(PREPARED, sources, strict=False):
-        if not _is_raw(job, source):
+    for source in sources:
+        name = prepared_file(source.key)
+        is_new_to_a_fork = not run.state.layout and not (folder.path / name).exists()
+        if not is_raw(job, source):
             found.append(source)
-        elif not run.last_checkpoint:
+        elif not run.last_checkpoint or is_new_to_a_fork:
             rows, counts = await _cached(job, rollouts, source, progress)
             found.append(_checked(job, source, rows, counts))
             folder.add(name, _stored(rows, counts))
@@ -55,8 +59,15 @@ async def prepare_dataset(run: Run, sources: list[Source], rollouts: Rollouts, p
     return split(job, *found, split_digest=run.state.layout).resumed(run.state, job.settings)
 
 
-def _is_raw(job: Job, source: Source) -> bool:
-    return any(job.task.is_raw(item.row) for item in source.items)
+def as_prepared(job: Job, source: Source, stored: bytes) -> Source:
+    """With the rows that a run has kept for it."""
+    kept = json.loads(stored)
+    return _checked(job, source, kept["rows"], Counter(kept["counts"]))
+
+
+def is_raw(job: Job, source: Source) -> bool:
+    task = job.of(source.key).task
+    return type(task).is_raw is not Task.is_raw and any(task.is_raw(item.row) for item in source.items)
 
 
 async def _cached(job: Job, rollouts: Rollouts, source: Source, progress: Progress) -> tuple[list[Row], Counter[str]]:
@@ -84,8 +95,8 @@ def _checked(job: Job, source: Source, rows: list[Row], counts: Counter[str]) ->
     check_enough(source, rows, counts)
     name = f"{source.name} (prepared)"
     records = map(well_formed, numbered(name, rows))
-    result = validated(job, name, records, measure=check_length)
-    return Source(source.name, result.items, source.skipped + result.skipped)
+    result = validated(job.of(source.key), name, records, key=source.key, measure=check_length)
+    return Source(source.name, result.items, source.skipped + result.skipped, key=source.key)
 
 
 def check_enough(source: Source, rows: list[Row], counts: Counter[str]) -> None:
@@ -104,6 +115,7 @@ def _summary(source: Source, rows: list[Row], counts: Counter[str]) -> str:
 
 
 def _cache_file(job: Job, source: Source) -> Path:
+    job = job.of(source.key)
     digest = hashlib.sha256(repr((job.spec.code.text(), job.task.preparation_inputs())).encode())
     for item in source.items:
         digest.update(to_json(item.row).encode())

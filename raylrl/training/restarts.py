@@ -23,6 +23,7 @@ async def run_with_restarts(run: Run, train: Train) -> None:
     """Each new checkpoint renews the retries, so only a failure that keeps the run from its next one ends it."""
     recovery, reached, retries = run.settings.recovery, None, RetryBudget(0, 0)
     with Progress() as progress:
+        run.doing = lambda: progress.doing
         while not (overrun := run.budget.overrun()):
             try:
                 return await _attempt(run, train, progress)

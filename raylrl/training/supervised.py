@@ -1,4 +1,4 @@
-"""The step loop of every stage before RL.
+"""The step loop of every stage that samples nothing.
 
 To add a stage between the warm-up and RL, here one called "rft":
 
@@ -20,10 +20,9 @@ To add a stage between the warm-up and RL, here one called "rft":
                run.end_stage()
            await policies.checkpointer.save_if_due()
 
-3. An "sft" batch takes `warmup.lora_dropout` and `warmup.max_grad_norm`. For another loss, add a name to `Batch.kind`
-   and a method to the table in `Trainer.step`, modelled on `Trainer._sft_step`. A loss over pairs, such as DPO's, can
-   list each pair's examples side by side. They may land on different ranks, so it first gets all their log-probs from
-   `Trainer.compute_logprobs`, and with `with_reference=True` the reference's, which exists if `kl.coef` is above 0.
+3. An "sft" batch takes `warmup.lora_dropout` and `warmup.max_grad_norm`. A "weighted_sft" one
+   serves any loss over whole sequences, as `raylrl.training.offline` shows for DPO. For another kind, add a name
+   to `Batch.kind`, and a method to the table in `Trainer.step`.
 4. The page offers its metrics in a menu. To chart one at once, add a line beside the warm-up's in `page/charts.js`.
 
 The warm-up always comes first, even with no steps. `NAME@start` is the policy after the warm-up.
@@ -33,6 +32,7 @@ from collections.abc import Awaitable, Callable
 
 from raylrl.report.report import Report
 from raylrl.store.checkpointer import Checkpointer
+from raylrl.store.checkpoints import RL
 from raylrl.store.run import Run
 from raylrl.training.guards import Guards
 
@@ -44,11 +44,13 @@ async def train_supervised(
     run: Run,
     checkpointer: Checkpointer,
     report: Report,
+    *,
+    after_step: Callable[[int], Awaitable[None]] | None = None,
 ) -> None:
     """Calls `take_step` with each step of the present stage that is left, and logs, guards and saves as RL does."""
     guards = Guards(run.settings, run.state, steps)
     for step in range(run.state.step + 1, steps + 1):
-        report.progress.phase(f"{title} {step}/{steps}")
+        report.progress.phase(f"{title} {step}/{steps}", is_routine=run.state.stage == RL)
         async with checkpointer.step():
             metrics = await take_step(step)
             report.log_supervised(run.state.stage, step, metrics)
@@ -56,3 +58,5 @@ async def train_supervised(
         await checkpointer.save_if_due()
         guards.update(metrics)
         guards.check()
+        if after_step:
+            await after_step(step)

@@ -81,9 +81,8 @@ class Supervisor:
 
     def _report_stalls(self) -> None:
         stall_s = self._run.settings.timeouts.stall_s
-        if (
-            found := stalls(stall_s) + self._rollouts.stalls()
-        ) and time.monotonic() - self._reported_stalls_at > stall_s:
+        self._run.stalls = found = stalls(stall_s) + self._rollouts.stalls()
+        if found and time.monotonic() - self._reported_stalls_at > stall_s:
             self._reported_stalls_at = time.monotonic()
             say(f"The run is waiting. {' '.join(found)}")
 

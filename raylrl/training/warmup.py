@@ -4,14 +4,12 @@ import math
 from collections.abc import Sequence
 from pathlib import Path
 
-import numpy as np
-
 from raylrl.algos.schedules import learning_rate
 from raylrl.cluster.waiting import gather_or_cancel
 from raylrl.console import say
 from raylrl.data.items import Item, MappedList, shuffled_batches
 from raylrl.errors import PromptTooLong, UsageError
-from raylrl.messages import Message, as_message, as_messages
+from raylrl.messages import Message
 from raylrl.models.files import is_fine_tuned
 from raylrl.records import Batch, Example, derive_seed
 from raylrl.report.report import Report
@@ -19,6 +17,7 @@ from raylrl.rollout.rollouts import Rollouts
 from raylrl.store.run import Run
 from raylrl.tasks.job import Job
 from raylrl.training.evaluation import evaluate
+from raylrl.training.examples import written_example
 from raylrl.training.policies import Policies
 from raylrl.training.policy import Policy
 from raylrl.training.supervised import train_supervised
@@ -32,7 +31,7 @@ def sft_batches(job: Job, items: Sequence[Item]) -> list[SftBatch]:
     policies = [name for name in job.task.policies if (warmup.steps or warmup.epochs) and _needs_warmup(job, name)]
     if not policies:
         return []
-    shown = MappedList((item, it) for item in items if (it := job.task.demonstrations(item.row)))
+    shown = MappedList((item, it) for item in items if (it := job.of(item.source).task.demonstrations(item.row)))
     if not shown:
         raise UsageError("The warm-up needs demonstrations, and the task gives none. Set warmup.steps=0.")
     rows = warmup.rows * warmup.steps or math.ceil(warmup.epochs * len(shown))
@@ -54,7 +53,7 @@ async def warm_up(
 ) -> None:
     """Leaves the policies ready for RL, even if there are no `steps`."""
     settings, checkpointer = run.settings, policies.checkpointer
-    if held_out and steps and settings.eval.before_warmup and not run.state.step:
+    if held_out and steps and settings.eval.before_warmup and not (run.state.step or settings.is_offline):
         async with checkpointer.lock:
             await policies.sync_weights(0)
         report.log_base_eval(*await evaluate(run.job, rollouts, held_out, report.progress))
@@ -97,28 +96,11 @@ def _needs_warmup(job: Job, name: str) -> bool:
 
 def _example(job: Job, name: str, item: Item, conversation: list[Message]) -> Example | None:
     """None if it is to be skipped for its length."""
-    chat = job.chat(name)
-    if len(conversation) < 2 or conversation[-1]["role"] != "assistant":
-        raise UsageError(f"Row {item.id}: a demonstration must be a prompt and then an assistant message.")
     try:
-        conversation = [
-            *as_messages(conversation[:-1], reasoning=True),
-            as_message(conversation[-1], len(conversation), reasoning=True),
-        ]
+        return written_example(job.of(item.source), name, conversation, job.settings.warmup.max_tokens or math.inf)
+    except PromptTooLong as error:
+        if job.settings.data.skips_long_rows:
+            return None
+        raise PromptTooLong(f"Row {item.id}: {error}. Fix it, or set data.on_bad_row=skip.") from None
     except ValueError as error:
-        raise UsageError(f"Row {item.id}: in its demonstration, {error}.") from None
-    try:
-        prompt, reply = chat.encode_prompt(conversation[:-1]), chat.encode_last(conversation)
-        length: float = len(prompt) + len(reply)
-    except PromptTooLong:
-        length = math.inf
-    if length > (job.settings.warmup.max_tokens or math.inf):
-        return None
-    if length <= chat.max_length:
-        return Example(np.array(prompt + reply, np.int32), len(prompt))
-    if job.settings.data.skips_long_rows:
-        return None
-    raise PromptTooLong(
-        f"Row {item.id}: its demonstration exceeds models.{name}.max_model_len ({chat.max_length}). "
-        "Fix it, or set data.on_bad_row=skip."
-    )
+        raise UsageError(f"Row {item.id}: {error}.") from None

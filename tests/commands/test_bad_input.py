@@ -13,8 +13,8 @@ import ray
 
 from raylrl.cluster.connection import cluster_gpus
 from raylrl.commands.rows import LengthCheck
-from raylrl.training.dataset import read_source
 from raylrl.training.preflight import check_columns
+from raylrl.training.sources import read_source
 from tests.support.local import job_of, read_lines, said, write_lines
 
 GOOD = json.dumps({"messages": said("cough"), "decision_truth": "stop"})
@@ -105,7 +105,7 @@ def test_a_column_that_a_users_task_reads_and_no_row_has_is_named(raylrl, llama,
 def test_the_check_of_columns_leaves_no_warning_about_a_tasks_coroutines(tmp_path, recwarn):
     file = write_lines(tmp_path / "rows.jsonl", [{"prompt": "a", "answer": "1"}])
     job = job_of(f"data.train={file}", task="examples/agent.py")
-    check_columns(job, read_source(job, file, measure=LengthCheck()))
+    check_columns(job, read_source(job, "data.train", measure=LengthCheck()))
     asyncio.run(asyncio.sleep(0))
     gc.collect()
     assert not [it for it in recwarn if "never awaited" in str(it.message)]

@@ -6,7 +6,8 @@ import pytest
 from raylrl import read_rows
 from raylrl.data import checks, json_rows, tables
 from raylrl.errors import UsageError
-from raylrl.training.dataset import read_source, split
+from raylrl.training.dataset import split
+from raylrl.training.sources import read_source
 from tests.support.local import job_of, write_lines
 
 
@@ -32,12 +33,13 @@ def test_a_row_that_is_nested_too_deep_is_refused(tmp_path, depth):
 @pytest.mark.parametrize("as_array", [False, True])
 def test_the_rows_are_not_held_in_memory(tmp_path, as_array):
     rows = [{"question": f"{n} {'x' * 20_000}", "answer": n} for n in range(2000)]
-    file, job = write_lines(tmp_path / "rows", rows), job_of(task="gsm8k")
+    file = write_lines(tmp_path / "rows", rows)
+    job = job_of(f"data.train={file}", task="gsm8k")
     if as_array:
         file.write_text(json.dumps(rows))
     tracemalloc.start()
     try:
-        data = split(job, read_source(job, str(file), measure=None))
+        data = split(job, read_source(job, "data.train", measure=None))
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()

@@ -5,6 +5,7 @@ from types import SimpleNamespace
 import pytest
 
 from raylrl import Episode, Reply
+from raylrl.data.items import Item
 from raylrl.errors import RunError
 from raylrl.rollout.buffer import Buffer
 from raylrl.rollout.outage import OutageWatch
@@ -87,3 +88,25 @@ async def test_constant_rewards_end_with_a_diagnosis():
         buffer.raise_if_stalled(await buffer.take())
     with pytest.raises(RunError, match=r"For 2 steps.*tried 4 rows \(equal rewards\)"):
         buffer.raise_if_stalled(await buffer.take())
+
+
+async def rows_taken(state, steps, *words):
+    """Of ten rows, the even ones are always solved."""
+
+    async def rollout(item, name):
+        return Episode(name, item.id, {}, [Reply("policy", "", "stop", reward=it) for it in (1, 1 - int(item.id) % 2)])
+
+    job = job_of("batch.prompts=10", "retire.reward=1", *words)
+    rollouts = SimpleNamespace(job=job, rollout=rollout, outages=OutageWatch(job.settings))
+    with Buffer(rollouts, [Item(str(n), {}) for n in range(10)], 1000, state) as buffer:
+        return [[int(it.row_id) for it in await buffer.take()] for _ in range(steps)], buffer.state
+
+
+async def test_solved_rows_give_way_come_back_now_and_then_and_a_resume_knows_them():
+    (first, *later), _ = await rows_taken(RunState(), 61, "retire.comeback=0.2")
+    assert sorted(first) == list(range(10)) and all(len(it) == 10 for it in later)
+    assert 0.12 < sum(row % 2 == 0 for it in later for row in it) / (5 * 60) < 0.28
+    _, state = await rows_taken(RunState(), 3, "retire.comeback=0.2")
+    stored = RunState.model_validate_json(RunState(step=3, **state).model_dump_json())
+    assert (await rows_taken(stored, 5, "retire.comeback=0.2"))[0] == later[2:7]
+    assert all(row % 2 for it in (await rows_taken(stored, 9, "retire.comeback=0"))[0] for row in it)

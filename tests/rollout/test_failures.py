@@ -11,7 +11,7 @@ from raylrl.records import Episode, Reply, training_reward
 from raylrl.report.progress import Progress
 from raylrl.rollout.failures import rank_failures, score_cut_short_groups
 from raylrl.rollout.outage import OutageWatch
-from raylrl.training.evaluation import evaluate, reward_to_rank_by
+from raylrl.training.evaluation import evaluate, value_to_rank_by
 from tests.support.judge import Answer, longer_wins, sections_of
 from tests.support.local import PLAIN_TASK, context_of, job_of, local_worker, replies_of, said, write_lines
 from tests.support.runs import lines_of, tiny
@@ -93,7 +93,7 @@ async def test_failures_count_against_an_evaluation(scored, expected):
     metrics, episodes = await evaluated(
         [episode_of(str(n), it) for n, it in enumerate((scored + ["refused"] * 48)[:48])]
     )
-    assert metrics["eval/rows"] == 48 and reward_to_rank_by(metrics, episodes) == pytest.approx(expected)
+    assert metrics["eval/rows"] == 48 and value_to_rank_by(Settings(), metrics, episodes) == pytest.approx(expected)
 
 
 @pytest.mark.parametrize(("lost", "expected"), [(1, 1.0), (5, None)])
@@ -104,7 +104,7 @@ async def test_an_evaluation_that_an_outage_thinned_cannot_be_the_best(lost, exp
             (None, None, "on fire") if number < lost else ("ok", 1.0, None)
         )
     metrics, _ = await evaluated(episodes)
-    assert metrics["eval/reward"] == 1 and reward_to_rank_by(metrics, episodes) == expected
+    assert metrics["eval/reward"] == 1 and value_to_rank_by(Settings(), metrics, episodes) == expected
 
 
 @pytest.mark.slow

@@ -9,7 +9,8 @@ from raylrl.sizing.fitting import fit_to_gpus
 from raylrl.store.changes import allowed_changes
 from raylrl.store.checkpoints import Checkpoint, RunState
 from raylrl.store.folder import RunFolder
-from raylrl.training.dataset import Source, read_sources, split
+from raylrl.training.dataset import split
+from raylrl.training.sources import Source, read_sources
 from tests.support.checkpoints import run_of
 from tests.support.local import PLAIN_TASK, job_of, write_lines
 

@@ -25,7 +25,10 @@ def on_another_machine(place):
 @pytest.mark.parametrize("holder", [lambda place: RunLock(str(place)), on_another_machine])
 def test_a_live_run_keeps_others_out_and_hands_on_what_it_spent(tmp_path, holder):
     (first := holder(tmp_path)).acquire()
-    with first.renewed(lambda: Spent(judge_tokens=7)), pytest.raises(UsageError, match="is in use by a run on"):
+    with (
+        first.renewed(lambda: {"spent": Spent(judge_tokens=7)}),
+        pytest.raises(UsageError, match="is in use by a run on"),
+    ):
         RunLock(str(tmp_path)).acquire()
     assert RunLock(str(tmp_path)).acquire() == Spent(judge_tokens=7)
 
@@ -41,7 +44,7 @@ def test_a_crashed_run_on_this_machine_holds_nobody_up(tmp_path, capsys):
 def test_a_silent_run_elsewhere_loses_its_hold_and_writes_nothing_when_it_wakes(tmp_path):
     (frozen := on_another_machine(tmp_path)).acquire()
     (successor := RunLock(str(tmp_path))).acquire()
-    with frozen.renewed(Spent), pytest.raises(RunError, match="Another run has taken over"):
+    with frozen.renewed(lambda: {"spent": Spent()}), pytest.raises(RunError, match="Another run has taken over"):
         frozen.confirm()
     successor.confirm()
     assert not successor.is_lost

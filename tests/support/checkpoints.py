@@ -26,7 +26,7 @@ class LocalLearner:
 
 def run_of(job, sources=()):
     """It has read the job's output, and holds no lock."""
-    run = Run(job, Output(job.settings, "test", may_resume=True), [it.digest for it in sources])
+    run = Run(job, Output(job.settings, "test", may_resume=True), {it.key: it.digest for it in sources})
     run.changes = run.find_checkpoint()
     return run
 

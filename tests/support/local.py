@@ -1,18 +1,15 @@
 """The real services in the test's own process, for tests that are not about Ray."""
 
-import asyncio
 import json
 import os
-from importlib import import_module
 from pathlib import Path
 
 import pytest
 
 from raylrl.commands.arguments import load_job
 from raylrl.records import Reply
+from raylrl.rollout import in_process
 from raylrl.rollout.context import EpisodeContext
-from raylrl.rollout.model_pools import ModelPools
-from raylrl.rollout.pool_client import PoolClient
 from raylrl.rollout.worker import RolloutWorker
 
 PLAIN_TASK = Path(__file__).parents[2] / "examples/brevity.py"
@@ -30,27 +27,14 @@ def real_data(name):
     return path
 
 
-class LocalPools(PoolClient):
-    """Each service is frozen, lives in this process, and starts on first use."""
-
+class LocalPools(in_process.LocalPools):
     def __init__(self, job):
-        super().__init__(job.settings)
-        self._job, self._services, self.sent = job, {}, []
+        super().__init__(job)
+        self.sent = []
 
     async def call(self, pool, method, arguments, **routing):
         self.sent.append(arguments)
-        if pool == self._job.untrained_reward_model():
-            return None
-        if pool not in self._services:
-            self._services[pool] = asyncio.ensure_future(self._start(pool))
-        return await getattr(await self._services[pool], method)(*arguments)
-
-    async def _start(self, pool):
-        recipe = ModelPools(self._job).service(pool)
-        module, _, class_name = recipe.import_path.partition(":")
-        service = getattr(import_module(module), class_name)(*recipe.arguments)
-        await service.start()
-        return service
+        return await super().call(pool, method, arguments, **routing)
 
 
 def local_worker(job):

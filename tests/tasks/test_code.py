@@ -4,7 +4,7 @@ from raylrl import Reply
 from raylrl.data.items import Item
 from raylrl.tasks.code.cases import setup_of
 from raylrl.tasks.code.task import program_in
-from raylrl.training.dataset import read_sources
+from raylrl.training.sources import read_sources
 from tests.support.local import context_of, job_of, local_worker
 from tests.support.turns import dictated
 
@@ -158,3 +158,22 @@ def test_a_row_that_nothing_can_pass_is_bad_and_a_function_with_a_built_in_name_
         "policy"
     ]
     assert "The tests call sum." in asked["content"]
+
+
+CHECKED = {  # In HumanEval's layout, with the kinds of assert that it has.
+    "task_id": "Made/0",
+    "prompt": 'import math\n\ndef half(n):\n    return n / 2\n\ndef double(n):\n    """Twice n."""\n',
+    "entry_point": "double",
+    "test": "def check(candidate):\n    import random\n    assert True\n    assert candidate(4321) == 8642, 'why'\n"
+    "    assert abs(candidate(0.1) - 0.2) < 1e-6\n    for _ in range(20):\n        n = random.randint(1, 999)\n"
+    "        found = candidate(n)\n        assert half(found) == n\n",
+}
+
+
+async def test_a_check_function_is_graded_out_of_the_candidates_reach():
+    others = {"honest": HONEST, "body": "    return math.fsum([n, n])", "a third right": "def double(n): return 8642"}
+    programs = CHEATS | others | {"searches for the answer": SEARCH}
+    rewards = dict(
+        zip(programs, await rewards_of(CHECKED, *programs.values(), words=["sandbox.timeout_s=2"]), strict=True)
+    )
+    assert rewards == dict.fromkeys(programs, 0) | {"honest": 1, "body": 1, "a third right": 1 / 3}

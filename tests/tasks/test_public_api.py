@@ -28,7 +28,8 @@ def test_the_task_imports_only_public_names(folder):
 
 def test_no_code_outside_the_tasks_names_one():
     files = [it for it in PACKAGE.rglob("*.py") if it.relative_to(PACKAGE).parts[0] != "tasks"]
-    names = [f"tasks.{it}" if it in ("code", "prompts") else it for it in BUILT_IN]  # Those two are everyday words.
+    everyday_words = "code", "prompts", "environment"
+    names = [f"tasks.{it}" if it in everyday_words else it for it in BUILT_IN]
     assert not [(file.name, name) for file in files for name in names if name in file.read_text().lower()]
 
 

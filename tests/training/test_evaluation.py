@@ -1,13 +1,18 @@
+import asyncio
+import random
+from itertools import combinations
+from statistics import fmean
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
+from raylrl import Episode, Reply, Settings
 from raylrl.errors import UsageError
 from raylrl.report.progress import Progress
 from raylrl.store.folder import json_line
-from raylrl.training.evaluation import evaluate
-from tests.support.local import job_of
+from raylrl.training.evaluation import evaluate, value_to_rank_by
+from tests.support.local import PLAIN_TASK, job_of
 
 
 async def test_a_tasks_figures_become_plain_numbers_or_are_refused_by_name():
@@ -17,3 +22,36 @@ async def test_a_tasks_figures_become_plain_numbers_or_are_refused_by_name():
     job.task.summarize = lambda results: {"mood": "fine"}
     with pytest.raises(UsageError, match="mood='fine'; expected a number"):
         await evaluate(job, SimpleNamespace(), [], Progress())
+
+
+def episode(rewards, source=""):
+    replies = [Reply("policy", "", "stop", reward=it, metrics={"reward/right": -(it or 0)}) for it in rewards]
+    return Episode("", "", {}, replies, source=source)
+
+
+async def metrics_of(episodes, *words):
+    rollouts = SimpleNamespace(evaluate=lambda it, name: asyncio.sleep(0, it))
+    return (await evaluate(job_of(*words, task=PLAIN_TASK), rollouts, episodes, Progress()))[0]
+
+
+async def test_pass_at_k_equals_a_count_over_every_choice_of_k_replies():
+    rng = random.Random(0)
+    rows = [[rng.choice([0, 0, 0.5, 1]) for _ in range(9)] for _ in range(20)]
+    metrics = await metrics_of(list(map(episode, rows)), "eval.samples=9")
+    counted = {f"eval/pass@{k}": fmean(1 in it for row in rows for it in combinations(row, k)) for k in (1, 2, 4, 8)}
+    assert {name: it for name, it in metrics.items() if "pass@" in name} == pytest.approx(counted)
+
+
+async def test_an_unscored_reply_neither_passes_nor_fails_and_a_part_can_decide():
+    metrics = await metrics_of([episode([1, None]), episode([0, 0])], "eval.samples=2")
+    assert (metrics["eval/pass@1"], metrics["eval/pass@2"]) == (0.5, 0)
+    assert (await metrics_of([episode([-1, 0])], "eval.samples=2", "eval.pass_by=reward/right"))["eval/pass@1"] == 0.5
+
+
+async def test_each_set_has_its_own_metrics_and_any_of_them_can_choose_the_best():
+    episodes = [episode([1, 0], "data.eval.a"), episode([0, 0], "data.eval.b"), episode([1, 0], "data.eval.b")]
+    metrics = await metrics_of(episodes, "eval.samples=2")
+    assert [metrics[f"eval/{it}"] for it in ("a/reward", "b/reward", "b/rows", "b/pass@2")] == [0.5, 0.25, 2, 0.5]
+    assert value_to_rank_by(Settings(checkpoint={"best_by": "-eval/b/reward"}), metrics, episodes) == -0.25
+    with pytest.raises(UsageError, match="Did you mean eval/b/reward"):
+        value_to_rank_by(Settings(checkpoint={"best_by": "eval/b/rewards"}), metrics, episodes)

@@ -39,7 +39,21 @@ class Exchange:
     expected: str
 
 
-def cases_of(row: Row) -> list[Call | Exchange]:
+@dataclass(frozen=True)
+class Check:
+    """HumanEval's form: `test` defines `check(candidate)`, for the function `name` that `problem` begins."""
+
+    problem: str
+    test: str
+    name: str
+
+
+Case = Call | Exchange | Check
+
+
+def cases_of(row: Row) -> list[Case]:
+    if row.get("entry_point") and row.get("test"):
+        return [_check(row)]
     tests = row["tests"] if row.get("test_list") is None else row["test_list"]
     if isinstance(tests, str):  # JSON in a table's cell, or lines of asserts.
         tests = json.loads(tests) if tests.lstrip().startswith("[") else [tests]
@@ -56,8 +70,8 @@ def setup_of(row: Row) -> str:
     )
 
 
-def called_names(cases: list[Call | Exchange]) -> list[str]:
-    names = set()
+def called_names(cases: list[Case]) -> list[str]:
+    names = {it.name for it in cases if isinstance(it, Check)}
     for calls in (_calls_in(ast.parse(it.expression)) for it in cases if isinstance(it, Call)):
         # A test that calls only built-in names means the innermost to be the candidate's own.
         own = [it for it in calls if not _is_built_in(it)] or calls[-1:]
@@ -65,7 +79,19 @@ def called_names(cases: list[Call | Exchange]) -> list[str]:
     return sorted(names)
 
 
-def _cases(test: Any) -> list[Call | Exchange]:
+def _check(row: Row) -> Check:
+    check = Check(str(row["prompt"]), str(row["test"]), str(row["entry_point"]).strip())
+    try:
+        ast.parse(check.problem)
+        defined = [it.name for it in ast.parse(check.test).body if isinstance(it, ast.FunctionDef)]
+    except SyntaxError as error:
+        raise ValueError(f"with an entry_point, prompt and test must both be Python: {error.msg}") from None
+    if "check" not in defined or not check.name.isidentifier():
+        raise ValueError("test must define check(candidate), and entry_point must name a function")
+    return check
+
+
+def _cases(test: Any) -> list[Case]:
     if isinstance(test, dict) and isinstance(test.get("input"), str) and isinstance(test.get("output"), str | int):
         return [Exchange(test["input"], str(test["output"]))]
     try:

@@ -3,14 +3,18 @@
 import ast
 import asyncio
 import json
-from dataclasses import dataclass
+import re
+import textwrap
+from contextlib import suppress
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from raylrl import Context
-from raylrl.tasks.code.cases import NOT_A_LITERAL, Call, Exchange
+from raylrl import Context, SandboxFailure
+from raylrl.tasks.code.cases import NOT_A_LITERAL, Call, Case, Check, Exchange
 
 HARNESS = Path(__file__).with_name("harness.txt").read_text("utf-8")
+CHECKER = Path(__file__).with_name("checker.txt").read_text("utf-8")
 MAX_FAULT_CHARS = 300
 WRONG = "It gives a wrong result."
 
@@ -23,13 +27,14 @@ class Grade:
     """The first, with nothing of the tests but what the program itself said."""
 
 
-async def grade(program: str, setup: str, cases: list[Call | Exchange], ctx: Context) -> Grade:
+async def grade(program: str, setup: str, cases: list[Case], ctx: Context) -> Grade:
     calls = [it for it in cases if isinstance(it, Call)]
     runs = [_exchange(program, it, ctx) for it in cases if isinstance(it, Exchange)]
     runs += [_calls(program, setup, calls, ctx)] if calls else []
+    runs += [_checked(program, it, ctx) for it in cases if isinstance(it, Check)]
     faults = [fault for each in await asyncio.gather(*runs) for fault in each]
     first = next((it[:MAX_FAULT_CHARS].encode(errors="replace").decode() for it in faults if it), None)
-    return Grade(faults.count(None), len(cases), first)
+    return Grade(faults.count(None), len(faults), first)
 
 
 async def _calls(program: str, setup: str, calls: list[Call], ctx: Context) -> list[str | None]:
@@ -38,6 +43,33 @@ async def _calls(program: str, setup: str, calls: list[Call], ctx: Context) -> l
     lines = run.files.get("values.jsonl", b"").split(b"\n", len(calls))[:-1]
     faults = [_fault(line, call) for line, call in zip(lines, calls, strict=False)]
     return faults + [_ending(run) or "It ended before the tests had run."] * (len(calls) - len(faults))
+
+
+async def _checked(program: str, check: Check, ctx: Context) -> list[str | None]:
+    """Three runs: the test names its calls, the candidate answers them, and the test judges those answers."""
+
+    async def run_checker(values: dict[str, str] | None) -> Any:
+        run = await ctx.sandbox.run(CHECKER, {"order.json": json.dumps(asdict(check) | {"values": values})})
+        if values is None and run.status != "ok":
+            raise SandboxFailure(f"the row's own test does not run. {_ending(run)}")
+        return json.loads(run.files["result.json"]) if run.status == "ok" else {"held": [False]}
+
+    calls = (await run_checker(None))["calls"]
+    if not re.search(rf"^def {check.name}\b", program, re.MULTILINE):  # It is only the function's body.
+        program = textwrap.indent(textwrap.dedent(program), "    ")
+    files = {"solution.py": f"{check.problem}\n{program}", "order.json": json.dumps({"calls": calls})}
+    run = await ctx.sandbox.run(HARNESS, files)
+    outcomes = list(map(_outcome, run.files.get("values.jsonl", b"").split(b"\n", len(calls))[:-1]))
+    values = {call: it["value"] for call, it in zip(calls, outcomes, strict=False) if "value" in it}
+    raised = next((f"It raises {it['error']}" for it in outcomes if "error" in it), None)
+    return [None if it else raised or _ending(run) or WRONG for it in (await run_checker(values))["held"] or [False]]
+
+
+def _outcome(line: bytes) -> dict[str, Any]:
+    """The candidate can write anything in its place."""
+    with suppress(*NOT_A_LITERAL):
+        return dict(json.loads(line))
+    return {}
 
 
 async def _exchange(program: str, case: Exchange, ctx: Context) -> list[str | None]:

@@ -32,7 +32,17 @@ class Code(Task):
     settings: CodeSettings
     judges = ()
     uses_sandbox = True
-    columns = (*PROBLEM, "task_id", "tests", "test_list", "test_imports", "setup", "test_setup_code")
+    columns = (
+        *PROBLEM,
+        "task_id",
+        "tests",
+        "test_list",
+        "test_imports",
+        "setup",
+        "test_setup_code",
+        "test",
+        "entry_point",
+    )
     prompt_folder = HERE / "prompts"
     profile_file = HERE / "profiles.yaml"
 
@@ -79,6 +89,9 @@ class Code(Task):
         if any(len(it.expected.strip().encode()) > 1024 * limit_kb for it in cases_of(row) if isinstance(it, Exchange)):
             raise ValueError(f"a test expects more output than sandbox.output_kb ({limit_kb}) lets a program print")
         return row
+
+    def gold_answer(self, row: Row) -> str | None:
+        return row.get("canonical_solution") or row.get("code") or super().gold_answer(row)
 
     def row_id(self, row: Row) -> str | None:
         return super().row_id({"id": row.get("task_id")} | row)

@@ -29,7 +29,7 @@ class Learn2Ask(Task):
     settings_type = Learn2AskSettings
     settings: Learn2AskSettings
     scorers = ("encoder",)
-    columns = (*LABELS, "diagn")
+    columns = ("messages", *LABELS, "diagn")
     prompt_folder = HERE / "prompts"
     profile_file = HERE / "profiles.yaml"
 

@@ -43,20 +43,22 @@ class RewardFunction:
 
     def keywords(self) -> Keywords:
         keywords = Keywords.of(self.function.load())
-        if not keywords.takes_any and not {"completions", "completion_ids", "solution_str"} & set(keywords.named):
+        if not keywords.takes_any and not {"completions", "completion_ids", "environments", "solution_str"} & set(
+            keywords.named
+        ):
             raise UsageError(
                 f"The reward {self.__name__} must take `completions`, as in TRL, or `solution_str`, as in verl. "
                 "If it makes a reward function, call it in a file of your own, and name the result."
             )
         return keywords
 
-    def __call__(self, row: Row, group: list[Written]) -> Any:
+    def __call__(self, row: Row, group: list[Written], **further: Any) -> Any:
         """The scores, or something to await for them. A plain function runs outside any loop, so it may start one."""
         keywords, scores = self.keywords(), [Score() for _ in group]
         if is_verls(keywords):
             offers, absent = [_verl_offer(row, it) for it in group], {}
         else:
-            offers = [self._trl_offer(row, group, scores)]
+            offers = [self._trl_offer(row, group, scores) | further]
             absent = {name: [None] * len(group) for name in keywords.required}
         results = [self.function.load()(**absent | keywords.taken_from(it)) for it in offers]
 

@@ -1,20 +1,34 @@
 """Rows in TRL's and verl's layouts."""
 
 import json
+import os
 import re
 from contextlib import suppress
+from itertools import takewhile
 from typing import Any
 
 from raylrl import Message, Row, as_messages, describe, embedded_value, unfolded
 
 CONVERSATIONS = ("messages", "conversations")
-COLUMNS = ("prompt", "completion", "reference", "reward_model", "extra_info", "data_source", "ground_truth")
+COLUMNS = (
+    "prompt",
+    "completion",
+    "reference",
+    "reward_model",
+    "extra_info",
+    "data_source",
+    "ground_truth",
+    "chosen",
+    "rejected",
+)
 TEMPLATE_MARKER = re.compile(r"<[|\uff5c][^\s<>]+>|<(s|bos|start_of_turn)>|\[(INST|gMASK)\]")
 
 
 def normalised(row: Row) -> Row:
     """With a `prompt` that is text or messages. A whole conversation's last answer becomes its `completion`."""
     row = row | {key: _unpacked(row[key]) for key in ("reward_model", "extra_info") if key in row}
+    if row.get("prompt") is None and not any(map(row.get, CONVERSATIONS)) and row.get("chosen") and row.get("rejected"):
+        row = row | _with_common_prompt(row["chosen"], row["rejected"])
     if (prompt := row.get("prompt")) is not None:
         try:
             messages = as_messages(prompt)
@@ -29,6 +43,32 @@ def normalised(row: Row) -> Row:
         row = row | {"completion": row.get("completion") or [messages[-1]]}
         messages.pop()
     return row | {"prompt": as_messages(messages)}
+
+
+def _with_common_prompt(chosen: Any, rejected: Any) -> Row:
+    """For a pair of whole conversations, or of hh-rlhf's whole texts."""
+    if isinstance(chosen, str) and isinstance(rejected, str) and not embedded_value(chosen):
+        prompt, cue, _ = os.path.commonprefix([chosen, rejected]).rpartition("\n\nAssistant:")
+        if not cue:
+            raise ValueError("chosen and rejected are texts, so the row needs their prompt")
+        start = len(prompt + cue)
+        return {"prompt": prompt + cue, "chosen": chosen[start:].strip(), "rejected": rejected[start:].strip()}
+    first, second = (as_messages(it, reasoning=True) for it in (chosen, rejected))
+    shared = len(list(takewhile(lambda it: it[0] == it[1], zip(first[:-1], second[:-1], strict=False))))
+    if not shared:
+        raise ValueError("chosen and rejected begin differently, so the row needs their prompt")
+    return {"prompt": first[:shared], "chosen": first[shared:], "rejected": second[shared:]}
+
+
+def answer_in(row: Row, column: str) -> list[Message]:
+    """The turns in a column that holds an answer, as text or as messages."""
+    value = row.get(column)
+    turns = embedded_value(value) if isinstance(value, str) else None
+    if isinstance(turns, list) and turns and all(isinstance(it, dict) and {"role", "from"} & it.keys() for it in turns):
+        value = turns
+    if isinstance(value, list) and value:
+        return as_messages(value, reasoning=True)
+    return [] if value in (None, "", []) else [{"role": "assistant", "content": str(value)}]
 
 
 def prompt_of(row: Row, offer: list[Message]) -> list[Message]:

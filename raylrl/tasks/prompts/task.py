@@ -1,10 +1,13 @@
 """A reply earns the weighted sum of the reward functions that apply to it, and of the judge's score by a rubric."""
 
 import asyncio
+import inspect
+import re
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
-from typing import Self
+from typing import Any, Self
 
 from pydantic import PositiveFloat, PositiveInt, model_validator
 
@@ -13,6 +16,7 @@ from raylrl import (
     Context,
     Keywords,
     Message,
+    ModelFailure,
     Reply,
     Row,
     Rubric,
@@ -24,14 +28,15 @@ from raylrl import (
     with_tools,
 )
 from raylrl.tasks.prompts.rewards import FROM_TRL, FROM_VERL, RewardFunction, Score, Written, is_verls
-from raylrl.tasks.prompts.rows import COLUMNS, ground_truth, normalised, prompt_of
+from raylrl.tasks.prompts.rows import COLUMNS, CONVERSATIONS, answer_in, ground_truth, normalised, prompt_of
 
 TOP_SCORE = 10
+MODEL = "model:"  # Before the path of a reward model.
 
 
 class PromptsSettings(Settings):
     reward: CommaList[str] = []
-    """./file.py:function or package.module:function, with TRL's or verl's signature. Commas part several."""
+    """./file.py:function or module:function, with TRL's or verl's signature, or model:PATH. Commas part several."""
     reward_weights: CommaList[float] = []
     """One for each function. Unset: 1 for each."""
     reward_timeout_s: PositiveFloat = 60
@@ -43,7 +48,7 @@ class PromptsSettings(Settings):
     tools: CommaList[str] = []
     """Functions that the policy may call, named as in reward."""
     max_turns: PositiveInt = 8
-    """With tools: the most turns in a trajectory."""
+    """With tools or an environment: the most turns in a trajectory."""
     max_total_tokens: PositiveInt | None = None
     """With tools: the most tokens in its turns and results together."""
 
@@ -51,15 +56,22 @@ class PromptsSettings(Settings):
     def _complete(self) -> Self:
         if self.reward_weights and len(self.reward_weights) != len(self.reward):
             raise ValueError(f"reward_weights has {len(self.reward_weights)} weights for {len(self.reward)} functions")
-        names = [it.rpartition(":")[2] for it in self.reward] + ["rubric"] * bool(self.rubric)
+        names = list(map(_name_of, self.reward)) + ["rubric"] * bool(self.rubric)
         if twice := next((it for it in names if names.count(it) > 1), None):
             raise ValueError(f"each reward is logged by its name, and two are named {twice}")
         if self.rubric and not self.has_model("judge"):
             raise ValueError("a rubric needs a judge. Set models.judge.url or models.judge.path")
         return self
 
+    @classmethod
+    def implied_models(cls, asked: dict[str, Any]) -> dict[str, str]:
+        given = asked.get("reward") or []
+        rewards = [str(it).strip() for it in (given if isinstance(given, list) else str(given).split(","))]
+        return {_name_of(it): it.removeprefix(MODEL) for it in rewards if it.startswith(MODEL)}
+
     def named_functions(self) -> dict[str, str]:
-        return dict.fromkeys(self.reward, "reward") | dict.fromkeys(self.tools, "tools") | super().named_functions()
+        functions = (it for it in self.reward if not it.startswith(MODEL))
+        return dict.fromkeys(functions, "reward") | dict.fromkeys(self.tools, "tools") | super().named_functions()
 
 
 class Prompts(Task):
@@ -68,32 +80,47 @@ class Prompts(Task):
 
     def __init__(self) -> None:
         settings = self.settings
-        self._rewards = [RewardFunction(self.functions[it]) for it in settings.reward]
-        self._weights = settings.reward_weights or [1.0] * len(self._rewards)
+        self._rewards = [RewardFunction(self.functions[it]) for it in settings.reward if not it.startswith(MODEL)]
+        self.scorers = tuple(_name_of(it) for it in settings.reward if it.startswith(MODEL))
+        self._weights = dict(zip(map(_name_of, settings.reward), settings.reward_weights, strict=False))
+        self._weights |= {"rubric": settings.rubric_weight} if settings.rubric else {}
         self._tools = [self.functions[it].load() for it in settings.tools]
 
     async def rollout(self, row: Row, ctx: Context) -> list[Reply]:
-        settings, policy, prompt = self.settings, ctx.model("policy"), prompt_of(row, self._offer)
+        prompt = prompt_of(row, self._offer)
         if self._tools:
-            budget = {"max_turns": settings.max_turns, "max_total_tokens": settings.max_total_tokens}
-            replies = await policy.act(prompt, self._tools, n=ctx.group_size, **budget)  # type: ignore[arg-type]
+            replies = await self.act(prompt, [], ctx.group_size, ctx)
         else:
-            replies = await policy.sample(prompt, n=ctx.group_size)
-        work = [self._scores(it, row, replies, ctx) for it in self._rewards]
-        work += [self._grades(row, replies, ctx)] if settings.rubric else []
-        names, weights = [it.__name__ for it in self._rewards] + ["rubric"], [*self._weights, settings.rubric_weight]
-        for name, weight, scores in zip(names, weights, await asyncio.gather(*work), strict=False):
+            replies = await ctx.model("policy").sample(prompt, n=ctx.group_size)
+        await self.score(row, replies, ctx)
+        return replies
+
+    async def act(self, prompt: list[Message], further: Sequence[Any], n: int, ctx: Context) -> list[Reply]:
+        """With the `further` tools beside those of the settings."""
+        turns, tokens = self.settings.max_turns, self.settings.max_total_tokens
+        return await ctx.model("policy").act(
+            prompt, [*self._tools, *further], n, max_turns=turns, max_total_tokens=tokens
+        )
+
+    async def score(self, row: Row, replies: list[Reply], ctx: Context, environments: Sequence[Any] = ()) -> None:
+        """Adds each part to the replies' rewards."""
+        work = {
+            it.__name__: _in_this_process(it, row, replies, environments)
+            if "environments" in keywords.named
+            else self._scores(it, row, replies, ctx)
+            for it, keywords in zip(self._rewards, self.keywords, strict=True)
+        }
+        work |= {name: _by_model(name, replies, ctx) for name in self.scorers}
+        work |= {"rubric": self._grades(row, replies, ctx)} if self.settings.rubric else {}
+        for name, scores in zip(work, await asyncio.gather(*work.values()), strict=True):
             for reply, score in zip(replies, scores, strict=True):
                 reply.metrics |= score.metrics
                 reply.info |= score.info
                 if score.value is not None:
                     reply.metrics[f"reward/{name}"] = score.value
-                    reply.reward = (reply.reward or 0.0) + weight * score.value
-        for reply in (
-            it for it in replies if it.dropped or it.failure == "timeout"
-        ):  # The other parts alone would be another reward.
-            reply.reward = None
-        return replies
+                    reply.reward = (reply.reward or 0.0) + self._weights.get(name, 1) * score.value
+        for reply in (it for it in replies if it.dropped or it.failure in ("timeout", "too_long")):
+            reply.reward = None  # The other parts alone would be another reward.
 
     async def _scores(self, reward: RewardFunction, row: Row, replies: list[Reply], ctx: Context) -> list[Score]:
         """If the call must be killed, each reply gets one of its own, to find those at fault."""
@@ -127,16 +154,17 @@ class Prompts(Task):
         return [Score(None if it is None else it / TOP_SCORE) for it in scores]
 
     def notes(self) -> list[str]:
-        if not (self._rewards or self.settings.rubric):
+        settings = self.settings
+        if not (settings.reward or settings.rubric or settings.distill.coef or settings.is_offline):
             raise UsageError('Give a reward: reward=./file.py:function, or rubric="what a good reply is like".')
         return []
 
     def frozen_models(self) -> list[str]:
-        return super().frozen_models() if self.settings.rubric else []
+        return super().frozen_models() if self.settings.rubric else list(self.scorers)
 
     def validate(self, row: Row) -> Row:
         row = normalised(row)
-        if any("ground_truth" in it.required and is_verls(it) for it in self._keywords) and ground_truth(row) is None:
+        if any("ground_truth" in it.required and is_verls(it) for it in self.keywords) and ground_truth(row) is None:
             raise KeyError("reward_model.ground_truth")
         if self.settings.warmup.steps or self.settings.warmup.epochs:
             self.demonstrations(row)
@@ -145,18 +173,22 @@ class Prompts(Task):
     def check_rows(self, rows: Iterable[Row]) -> None:
         """A column that only some rows lack is None there, as in a table."""
         columns = {name: None for row in rows for name in row if name != "prompt"}
-        for reward, keywords in zip(self._rewards, self._keywords, strict=True):
-            known = FROM_VERL if is_verls(keywords) else (*FROM_TRL, *columns)
+        for reward, keywords in zip(self._rewards, self.keywords, strict=True):
+            known = (
+                FROM_VERL
+                if is_verls(keywords)
+                else (*FROM_TRL, *columns, *["environments"] * hasattr(self.settings, "environment"))
+            )
             if missing := [it for it in keywords.required if it not in known]:
                 raise ValueError(f"the reward {reward.__name__} needs {missing[0]}, and can have: {', '.join(known)}")
 
     @cached_property
-    def _keywords(self) -> list[Keywords]:
+    def keywords(self) -> list[Keywords]:
         return [it.keywords() for it in self._rewards]
 
     @cached_property
     def columns(self) -> Sequence[str]:  # type: ignore[override]
-        return [*COLUMNS, *(name for it in self._keywords for name in it.named if name not in FROM_TRL)]
+        return [*COLUMNS, *(name for it in self.keywords for name in it.named if name not in FROM_TRL)]
 
     @cached_property
     def _offer(self) -> list[Message]:
@@ -169,12 +201,62 @@ class Prompts(Task):
         return repr(row["prompt"]) if row.get("session_id") is None else super().conversation_id(row)
 
     def demonstrations(self, row: Row) -> dict[str, list[list[Message]]]:
-        if not (completion := row.get("completion")):
+        """Under SFT, a whole conversation teaches each of its answers, and not only the last."""
+        if not (turns := answer_in(row, "completion")):
             return {}
-        turns = as_messages(completion, reasoning=True) if isinstance(completion, list) else [_said(str(completion))]
-        whole = self.first_prompts(row)["policy"] + turns
-        ends = (end for end in range(len(whole) - len(turns), len(whole)) if whole[end]["role"] == "assistant")
-        return {"policy": [whole[: end + 1] for end in ends]}
+        whole = self._answered(row, turns)
+        first = 1 if self.settings.algo == "sft" and any(map(row.get, CONVERSATIONS)) else len(whole) - len(turns)
+        return {"policy": [whole[: end + 1] for end in range(first, len(whole)) if whole[end]["role"] == "assistant"]}
+
+    def preferred(self, row: Row) -> dict[str, list[tuple[list[Message], list[Message]]]]:
+        if not ((chosen := answer_in(row, "chosen")) and (rejected := answer_in(row, "rejected"))):
+            return {}
+        if len(chosen) > 1 or len(rejected) > 1:  # Some data sets repeat the prompt in both.
+            prompt = as_messages(row["prompt"])
+            chosen, rejected = (it[len(prompt) :] if it[: len(prompt)] == prompt else it for it in (chosen, rejected))
+        if len(chosen) != 1 or len(rejected) != 1:
+            raise ValueError("after their prompt, chosen and rejected must each be one answer")
+        return {"policy": [(self._answered(row, chosen), self._answered(row, rejected))]}
+
+    def gold_answer(self, row: Row) -> str | None:
+        with suppress(ValueError):  # Under RL, a `completion` of another form is only a column.
+            if turns := answer_in(row, "completion"):
+                return str(turns[-1]["content"])
+        return super().gold_answer({"ground_truth": ground_truth(row)} | row)
+
+    def _answered(self, row: Row, turns: list[Message]) -> list[Message]:
+        return prompt_of(row, self._offer) + turns
+
+
+def _name_of(reward: str) -> str:
+    """Under which it is logged. A reward model has that name in `models` too."""
+    if reward.startswith(MODEL):
+        return re.sub(r"\W+", "_", reward.removeprefix(MODEL).rstrip("/").rpartition("/")[2]).strip("_").lower()
+    return reward.rpartition(":")[2]
+
+
+async def _by_model(name: str, replies: list[Reply], ctx: Context) -> list[Score]:
+    dialogues = [
+        [*(it for it in reply.turns[0].prompt if it["role"] != "prefill"), *_written(reply).messages]
+        for reply in replies
+    ]
+    try:
+        return list(map(Score, await ctx.scorer(name).score(dialogues) or []))
+    except ModelFailure as error:
+        if error.kind != "too_long":
+            raise
+    if len(replies) > 1:  # Each is tried alone, to find those at fault.
+        return [it for (it,) in await asyncio.gather(*(_by_model(name, [it], ctx) for it in replies))]
+    replies[0].failure = "too_long"
+    return [Score()]
+
+
+async def _in_this_process(
+    reward: RewardFunction, row: Row, replies: list[Reply], environments: Sequence[Any]
+) -> list[Score]:
+    """An environment may hold a connection, which cannot go to another process."""
+    scores = await asyncio.to_thread(reward, row, list(map(_written, replies)), environments=list(environments))
+    return list(await scores if inspect.isawaitable(scores) else scores)
 
 
 def _written(reply: Reply) -> Written:

@@ -129,7 +129,7 @@ class Reflection(Task):
 
     def notes(self) -> list[str]:
         settings, notes = self.settings, []
-        if settings.data.train and Path(settings.data.train).parent == HERE.resolve() and not settings.benchmark:
+        if Path(str(settings.data.train)).parent == HERE.resolve() and not settings.benchmark:
             notes.append("The authors' rows are not public, so these are synthetic. Set data.train to your own.")
         elif settings.problems and Path(settings.problems).parent == HERE.resolve():
             notes.append("Any user's profile gets three synthetic problems. Set problems=FILE to your own.")

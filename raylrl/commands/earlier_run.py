@@ -1,0 +1,74 @@
+"""What a command takes from a run that exists: the one that it resumes, forks or scores again."""
+
+from pathlib import Path
+from typing import Any
+
+from raylrl.config.models import MODEL_OPTIONS_OF_0_1_0, START
+from raylrl.config.overrides import Tree
+from raylrl.config.resolve import SOURCES
+from raylrl.config.secrets import MASK
+from raylrl.config.settings import Settings
+from raylrl.errors import UsageError
+from raylrl.store.folder import stored_settings
+from raylrl.store.saved_run import SavedRun, run_and_step
+
+READ_OPTIONS_OF_0_1_0 = {
+    "typed_cells": True,
+    "skip_totals": False,
+    "revisions": {},
+}  # A run of 0.1.0 read its rows so, and stored none of these.
+
+NOT_INHERITED = ("output", "start_from", "replies")
+
+
+def earlier_run(given: Tree, command: str) -> SavedRun | None:
+    """`given` has the user's top-level settings."""
+    keys = {"run": ("output", "start_from"), "check": ("output", "start_from"), "score": ("replies",)}.get(command, ())
+    for key in (it for it in keys if isinstance(given.get(it), str) and given[it]):
+        place = given[key] if key == "output" else run_and_step(given[key])[0]
+        if key == "start_from" or stored_settings(place):
+            return SavedRun.open(place)
+    return None
+
+
+def inherited_settings(given: Tree, command: str) -> Tree:
+    """The earlier run's own, to lie under the user's. A resume that names its task has said all that it wants."""
+    run = earlier_run(given, command)
+    if not run or (command != "score" and given.get("task") and not given.get("start_from")):
+        return {}
+    asked = {key: it for key, it in run.asked().items() if key not in NOT_INHERITED}
+    if given.get("start_from"):
+        asked.get("wandb", {}).pop("name", None)
+    return asked
+
+
+def is_same_task(one: str, other: str) -> bool:
+    """A task's file may have moved."""
+    return Path(one).name == Path(other).name
+
+
+def check_nothing_is_masked(value: Any, key: str = "") -> None:
+    if isinstance(value, dict):
+        for name, it in value.items():
+            check_nothing_is_masked(it, f"{key}.{name}".lstrip("."))
+    elif isinstance(value, str) and (value == MASK or ("://" in value and f"={MASK}" in value) or f"{MASK}@" in value):
+        raise UsageError(f"{key} holds a secret, which the run did not store. Give it again.")
+
+
+def kept_settings(stored: Tree, settings: Settings, user: Tree) -> Tree:
+    """A resumed run keeps how its rows were read, which tensors it trains, and its hub commits.
+
+    It also keeps its models and contexts under a GPU profile, as those follow what fits a card, release by release.
+    """
+    data = READ_OPTIONS_OF_0_1_0 | stored.get("data", {})
+    models = {}
+    for name, before in stored.get("models", {}).items():
+        is_named = any(map(user.get("models", {}).get(name, {}).get, SOURCES))
+        was_hosted = before.get("path") and not (before.get("url") or before.get("alias"))
+        if was_hosted and name in settings.models and settings.models[name].is_hosted:
+            models[name] = {"revisions": before.get("revisions", {})}
+            models[name] |= {key: before.get(key, it) for key, it in MODEL_OPTIONS_OF_0_1_0.items()}
+            if settings.profile != "cpu" and not name.endswith(START):  # A policy's start follows that policy.
+                keys = ("max_model_len",) if is_named else ("max_model_len", "path")
+                models[name] |= {key: before.get(key) for key in keys}
+    return {"data": {key: data[key] for key in READ_OPTIONS_OF_0_1_0}, "models": models}

@@ -1,0 +1,65 @@
+"""Starts a run from another's checkpoint. It gets a copy, and so outlasts its parent and that one's pruning."""
+
+import os
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from raylrl.config.data import TRAIN
+from raylrl.errors import DamagedCheckpoint, UsageError
+from raylrl.filesystem import Store, is_url
+from raylrl.store.changes import check_same_models
+from raylrl.store.checkpoints import CHECKPOINT_FILE, Checkpoint, CheckpointStore, Spent
+from raylrl.store.folder import METRICS
+from raylrl.store.saved_run import run_and_step
+
+
+def parent_checkpoint(start_from: str, settings: dict[str, Any], inputs: dict[str, str]) -> Checkpoint:
+    """Raises unless it is whole, and fits a run with these settings."""
+    run, step = run_and_step(start_from)
+    checkpoints = CheckpointStore(run)
+    try:
+        parent = checkpoints.open(checkpoints.name_for(step or "last"))
+    except DamagedCheckpoint as error:
+        raise UsageError(f"The checkpoint of start_from={start_from} is damaged: {error}.") from None
+    check_same_models(parent, settings, inputs)
+    return parent
+
+
+def fork(start_from: str, destination: str, settings: dict[str, Any], inputs: dict[str, str]) -> None:
+    """Afterwards, `destination` resumes as if it had made that checkpoint itself, under `settings`."""
+    parent, source = parent_checkpoint(start_from, settings, inputs), Store(run_and_step(start_from)[0])
+    target, state = Store(destination), parent.state
+    same = {key for key in parent.inputs | inputs if parent.inputs.get(key) == inputs.get(key)}
+    has_same_rows = all(key in same for key in parent.inputs | inputs if key.startswith((TRAIN, "task")))
+    for folder in (f"checkpoints/{state.name}", "stages", *["rows"] * has_same_rows):
+        for name in (it for it in source.sizes(folder) if it != CHECKPOINT_FILE):
+            if folder != "rows" or f"data.{name.removesuffix('.json')}" in same:
+                _copy(source, target, f"{folder}/{name}")
+    if source.has(METRICS):  # So that its curves begin at the beginning. Later lines go as in any resume.
+        target.write(METRICS, source.read(METRICS))
+    # Rows may now be split otherwise. But only by its layout does a run of 0.1.0 hold out the rows that it did.
+    is_split_by_seed = "split" not in state.model_fields_set or (state.split or {}).get("seed") is not None
+    state = state.replace(
+        layout=state.layout if has_same_rows and is_split_by_seed else "",
+        rows_trained=state.rows_trained if has_same_rows else 0,
+        retired=state.retired if has_same_rows else [],
+        is_evaluated=False,
+        reward=None,
+        streaks={},
+        spent=Spent(),
+    )
+    CheckpointStore(destination).commit(parent.replace(state=state, settings=settings, inputs=inputs))
+
+
+def _copy(source: Store, target: Store, name: str) -> None:
+    if is_url(target.place):
+        with tempfile.TemporaryDirectory() as folder:
+            source.download(name, file := Path(folder, "copy"))
+            target.upload(name, file)
+        return
+    (file := Path(target.place, name)).parent.mkdir(parents=True, exist_ok=True)
+    try:  # No such file is ever changed in place, so on one disk a hard link serves, and takes no room.
+        os.link(Path(source.place, name), file)
+    except OSError:
+        source.download(name, file)

@@ -1,0 +1,73 @@
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from raylrl.records import Batch
+from raylrl.training.examples import offline_examples
+from raylrl.training.offline import weighted_for_dpo
+from tests.support.learner import SHOW_GRADIENTS, gradients_seen, relative_error, trainer_of
+from tests.support.local import job_of, said
+from tests.support.trl_offline_oracle import BETA, MOVED, ROWS, TEMPLATE_WITH_NO_BREAK
+
+
+@pytest.fixture(scope="module")
+def trls(llama, tmp_path_factory):
+    file, environment = tmp_path_factory.mktemp("trl") / "found.pt", os.environ.copy()
+    environment.pop("LOCAL_RANK", None)
+    subprocess.run([sys.executable, "-m", "tests.support.trl_offline_oracle", llama, file], check=True, env=environment)
+    return torch.load(file)
+
+
+def examples_of(llama, algo, rows):
+    words = f"algo={algo}", f"models.policy.path={llama}", f"models.policy.chat_template={TEMPLATE_WITH_NO_BREAK}"
+    job = job_of(*words, task="prompts")
+    return [it for row in rows for it in offline_examples(job, job.task.validate(row))["policy"]]
+
+
+@pytest.mark.slow
+def test_sft_gives_trls_loss_and_gradient(llama, trls, process_group):
+    examples = examples_of(llama, "sft", [{"prompt": it["prompt"], "completion": it["chosen"]} for it in ROWS])
+    trainer = trainer_of(llama, "algo=sft", *SHOW_GRADIENTS)
+    assert trainer.step(Batch("sft", examples, lr=0))["loss"] == pytest.approx(trls["sft"]["loss"], rel=1e-5)
+    assert relative_error(gradients_seen(trainer), trls["sft"]["gradients"]) < 1e-5
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("budget", [1000, 8])
+def test_dpo_gives_trls_loss_and_gradient_also_when_a_pair_is_parted(llama, trls, process_group, budget):
+    words = "algo=dpo", f"kl.coef={BETA}", f"models.policy.learner.micro_batch_tokens={budget}"
+    examples, trainer = examples_of(llama, "dpo", ROWS), trainer_of(llama, *words, *SHOW_GRADIENTS)
+    trainer.reset_optimizer_and_reference()
+    for tensor in trainer.model.module.parameters():
+        tensor.data.mul_(MOVED)
+    weighted, metrics = weighted_for_dpo(examples, trainer.compute_logprobs(examples, 1, with_reference=True), BETA)
+    computed = trainer.step(Batch("weighted_sft", weighted, lr=0))["tokens_computed"]
+    assert metrics["loss"] == pytest.approx(trls["dpo"]["loss"], rel=1e-5)
+    assert relative_error(gradients_seen(trainer), trls["dpo"]["gradients"]) < 1e-4
+    each_prompt_once = sum(len(it.ids) - 1 for it in examples) - sum(it.prompt_length for it in examples[::2])
+    assert (computed <= each_prompt_once) == (budget == 1000)
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"prompt": said("a cough"), "chosen": said("", "dry")[1:], "rejected": said("", "wet")[1:]},
+        {"chosen": said("a cough", "dry"), "rejected": said("a cough", "wet")},
+        {"prompt": "a cough", "chosen": said("a cough", "dry"), "rejected": said("a cough", "wet")},
+        {"chosen": "\n\nHuman: a cough\n\nAssistant: dry", "rejected": "\n\nHuman: a cough\n\nAssistant: wet"},
+    ],
+)
+def test_each_of_trls_layouts_of_a_pair_gives_the_same_tokens(llama, row):
+    plain = {"prompt": "a cough", "chosen": "dry", "rejected": "wet"}
+    found, expected = (
+        [(it.ids.tolist(), it.prompt_length) for it in examples_of(llama, "dpo", [it])] for it in (row, plain)
+    )
+    assert found == expected
+
+
+def test_sft_teaches_every_answer_of_a_conversation(llama):
+    first, second = examples_of(llama, "sft", [{"messages": said("a cough", "dry ?", "wet", "a fever ?")}])
+    assert second.ids[: len(first.ids)].tolist() == first.ids.tolist() and second.prompt_length > len(first.ids)
