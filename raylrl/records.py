@@ -303,7 +303,7 @@ class Batch:
     """One model's work for one step."""
 
     kind: Literal["sft", "weighted_sft", "rl"]
-    """The second multiplies each example's loss by its `advantage`."""
+    """A weighted_sft batch multiplies each example's loss by its `advantage`."""
     examples: list[Example]
     lr: float
     kl_coef: float | None = None

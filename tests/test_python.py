@@ -13,7 +13,7 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
-from datasets import Dataset
+from datasets import Dataset, DatasetDict
 
 import raylrl
 from raylrl.commands.python_values import as_settings
@@ -35,6 +35,8 @@ def test_rows_are_the_same_from_a_list_a_data_frame_and_a_data_set():
     for given in (rows, pd.DataFrame(rows), Dataset.from_list(rows), Dataset.from_list(rows).to_pandas(), iter(rows)):
         assert read_lines(Path(as_settings({"data.train": given})["data"]["train"])) == rows
     assert as_settings({"data": {"train": [Path("a"), "b"]}}) == {"data": {"train": ["a", "b"]}}
+    with pytest.raises(raylrl.UsageError, match=r"several splits \(train, test\)"):
+        as_settings({"data": {"train": DatasetDict(train=Dataset.from_list(rows), test=Dataset.from_list(rows))}})
     with pytest.raises(raylrl.UsageError, match="holds a set"):
         as_settings({"data": {"train": [{"prompt": {1}}]}})
 

@@ -22,7 +22,7 @@ def group_advantages(
     centered = rewards - rewards.mean()
     if baseline == "leave_one_out":  # r - (sum - r) / (n - 1) is that much larger.
         centered = centered * len(rewards) / (len(rewards) - 1)
-    if std in ("none", "batch"):  # The second is divided once all groups are known.
+    if std in ("none", "batch"):  # For "batch", the caller divides once it has all groups.
         return centered
     return centered / (rewards.std(correction=1 if std == "sample" else 0).clamp(min=min_std) + eps)
 

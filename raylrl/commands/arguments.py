@@ -10,13 +10,13 @@ from typing import TypeVar
 from pydantic import PositiveInt, ValidationError
 
 from raylrl.commands.earlier_run import (
-    check_nothing_is_masked,
     earlier_run,
     inherited_settings,
     is_same_task,
     kept_settings,
+    over_inherited,
 )
-from raylrl.config.data import OF_A_SOURCE, SourceSettings
+from raylrl.config.data import OF_A_SOURCE, SourceSettings, named_sources
 from raylrl.config.overrides import Tree, check_keys, merge, parse_words, read_yaml, split_words
 from raylrl.config.resolve import (
     GPUS_NEEDED,
@@ -64,18 +64,16 @@ class TaskArguments:
         check_keys(from_file, task_type.settings_type)
         if inherited and not is_same_task(str(name), inherited["task"]):
             inherited = {key: inherited[key] for key in ("profile", "models") if key in inherited}
-        asked = overlay(
-            overlay(inherited, from_file) if inherited else from_file, _parsed(words, task_type.settings_type)
-        )
+        asked = overlay(from_file, _parsed(words, task_type.settings_type))
         if inherited:
-            check_nothing_is_masked(asked)
+            asked = over_inherited(inherited, asked)
         return TaskArguments(code, task_type, _with_absolute_paths(asked))
 
     @cached_property
     def of_sources(self) -> dict[str, "TaskArguments"]:
         """By each named source's key: its task, and what is asked of it beyond the run's settings."""
         data, found = self.asked.get("data"), {}
-        tables = {key: data.get(key) for key in ("train", "eval")} if isinstance(data, dict) else {}
+        tables = {key: named_sources(data.get(key)) for key in ("train", "eval")} if isinstance(data, dict) else {}
         named = {key: it for key, it in tables.items() if isinstance(it, dict)}
         for kind, name in ((kind, name) for kind, table in named.items() for name in table):
             # An evaluation set is read and scored like the training source of its name.

@@ -16,7 +16,7 @@ from raylrl.store.changes import differences
 from raylrl.store.saved_run import SavedRun, run_and_step
 
 MOST_SHOWN = 5
-SAYS_NOTHING = ("output", "verdicts")
+ALWAYS_DIFFER = ("output", "verdicts")
 
 
 class Difference(NamedTuple):
@@ -75,7 +75,8 @@ def compare(a: str | Path | SavedRun, b: str | Path | SavedRun) -> Comparison:
     """The last evaluation of each, or that of RUN@STEP."""
     (run_a, step_a, first), (run_b, step_b, second) = map(_evaluation, (a, b))
     key = "row_hash" if all("row_hash" in it for it in first + second) else "row_id"  # 0.1.0 kept only ids.
-    of_a, of_b = _by_row(first, key), _by_row(second, key)
+    names_a, names_b = ({name_of_source(it.get("source", "")) for it in side} for side in (first, second))
+    of_a, of_b = (_by_row(it, key, by_set=names_a == names_b) for it in (first, second))
     rows = [_paired(lines, of_b[name]) for name, lines in of_a.items() if name in of_b]
     if not rows:
         raise UsageError(f"{a} and {b} have no scored row in common. Evaluate both on one data.eval.")
@@ -84,7 +85,7 @@ def compare(a: str | Path | SavedRun, b: str | Path | SavedRun) -> Comparison:
         (f"{run_a.path} at step {step_a}", f"{run_b.path} at step {step_b}"),
         Difference.of(rows),
         {name: Difference.of(it) for name, it in sets.items()},
-        {key: (old, new) for key, old, new in differences(run_a.settings, run_b.settings) if key not in SAYS_NOTHING},
+        {key: (old, new) for key, old, new in differences(run_a.settings, run_b.settings) if key not in ALWAYS_DIFFER},
         sorted(rows, key=lambda it: -abs(it["b"] - it["a"])),
     )
 
@@ -99,10 +100,10 @@ def _evaluation(place: str | Path | SavedRun) -> tuple[SavedRun, int, list[Row]]
     return run, step, run.samples_at(step, "eval/")
 
 
-def _by_row(lines: list[Row], key: str) -> dict[str, list[Row]]:
+def _by_row(lines: list[Row], key: str, by_set: bool) -> dict[tuple[str, str], list[Row]]:
     rows = defaultdict(list)
     for line in (it for it in lines if it["reward"] is not None):
-        rows[line[key]].append(line)
+        rows[name_of_source(line.get("source", "")) if by_set else "", line[key]].append(line)
     return rows
 
 

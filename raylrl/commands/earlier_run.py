@@ -5,7 +5,7 @@ from typing import Any
 
 from raylrl.config.models import MODEL_OPTIONS_OF_0_1_0, START
 from raylrl.config.overrides import Tree
-from raylrl.config.resolve import SOURCES
+from raylrl.config.resolve import SOURCES, overlay
 from raylrl.config.secrets import MASK
 from raylrl.config.settings import Settings
 from raylrl.errors import UsageError
@@ -32,14 +32,27 @@ def earlier_run(given: Tree, command: str) -> SavedRun | None:
 
 
 def inherited_settings(given: Tree, command: str) -> Tree:
-    """The earlier run's own, to lie under the user's. A resume that names its task has said all that it wants."""
+    """What was set for the earlier run. A resume that names a task inherits nothing, as it repeats a whole command."""
     run = earlier_run(given, command)
     if not run or (command != "score" and given.get("task") and not given.get("start_from")):
         return {}
     asked = {key: it for key, it in run.asked().items() if key not in NOT_INHERITED}
     if given.get("start_from"):
         asked.get("wandb", {}).pop("name", None)
+    if "asked" not in run.description and given.get("algo", asked["algo"]) != asked["algo"]:
+        # 0.1.0 stored the old algorithm's defaults as if they had been set, and those would undo the new one's.
+        asked = {key: it for key, it in asked.items() if key not in ("advantage", "loss", "kl", "overlong")}
+        asked["batch"] = {key: asked["batch"][key] for key in ("prompts", "group_size")}
     return asked
+
+
+def over_inherited(inherited: Tree, asked: Tree) -> Tree:
+    """Other training rows leave the evaluation's as they were, so that the two runs can be compared."""
+    whole, earlier_eval = overlay(inherited, asked), inherited.get("data", {}).get("eval")
+    if earlier_eval and "eval" not in asked.get("data", {}):
+        whole["data"]["eval"] = earlier_eval
+    _check_nothing_is_masked(whole)
+    return whole
 
 
 def is_same_task(one: str, other: str) -> bool:
@@ -47,10 +60,10 @@ def is_same_task(one: str, other: str) -> bool:
     return Path(one).name == Path(other).name
 
 
-def check_nothing_is_masked(value: Any, key: str = "") -> None:
+def _check_nothing_is_masked(value: Any, key: str = "") -> None:
     if isinstance(value, dict):
         for name, it in value.items():
-            check_nothing_is_masked(it, f"{key}.{name}".lstrip("."))
+            _check_nothing_is_masked(it, f"{key}.{name}".lstrip("."))
     elif isinstance(value, str) and (value == MASK or ("://" in value and f"={MASK}" in value) or f"{MASK}@" in value):
         raise UsageError(f"{key} holds a secret, which the run did not store. Give it again.")
 

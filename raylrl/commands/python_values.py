@@ -24,6 +24,8 @@ OF_ROWS = re.compile(r"data\.(train|eval)(\.[^.]+(\.path)?)?")
 
 def as_settings(value: Any, key: str = "") -> Any:
     """A dictionary's keys may have dots, as on the command line."""
+    if OF_ROWS.fullmatch(key) and isinstance(value, Mapping) and hasattr(value, "with_format"):
+        raise UsageError(f"{key} is a data set of several splits ({', '.join(map(str, value))}). Give one of them.")
     if OF_ROWS.fullmatch(key) and (rows := _rows_in(value)) is not None:
         return _rows_file(rows, key)
     if isinstance(value, Mapping):
@@ -107,6 +109,7 @@ def _own_modules(value: Any) -> list[ModuleType]:
 
 def _kept(name: str, content: bytes) -> str:
     """Named by its content, so that a resume or a fork finds the very same."""
+    cache_folder("python").chmod(0o700)  # A pickled function holds the values that it refers to, perhaps a key.
     file = cache_folder(f"python/{hashlib.sha256(content).hexdigest()[:20]}") / name
     write_whole(file, content)
     return str(file)

@@ -15,6 +15,7 @@ from raylrl.data.items import Item
 from raylrl.data.readers import read_records
 from raylrl.errors import UsageError, did_you_mean
 from raylrl.messages import describe
+from raylrl.models.chat import Chat
 from raylrl.records import Reply, Row
 from raylrl.report.progress import Progress
 from raylrl.rollout.in_process import run_with_pools
@@ -78,7 +79,6 @@ def _scored(job: Job, lines: list[Given], work: Callable[[Score], Iterable[Await
 
     async def here(pools: PoolClient) -> list[T]:
         worker, slots = RolloutWorker(job.spec, pools), asyncio.Semaphore(job.settings.rollout.concurrency)
-        worker.job.adopt_chats(job.chats)
 
         async def limited(item: Awaitable[T]) -> T:
             async with slots:
@@ -128,12 +128,14 @@ def _add_tokens(job: Job, lines: list[Given]) -> None:
     """A reward may count tokens, so replies get the ids that their text would have."""
     for name in (it for it in job.task.policies if job.settings.models[it].is_hosted):
         try:
-            chat = job.chat(name)
+            chat = Chat(name, job.settings.models[name], is_generic=True)
         except UsageError as error:
             say(f"The replies of {name} carry no token ids: {error}")
             continue
         for reply in (it for given in lines for last in given.get(name, []) for it in last.turns):
             reply.token_ids = chat.encode_reply(reply.text, finished=not reply.truncated)
+        for turn in (it for given in lines for last in given.get(name, []) if last.earlier for it in last.turns):
+            turn.prompt_ids = chat.encode_prompt(turn.prompt)  # By these, a trajectory's tools' results count too.
 
 
 def _line(given: Given) -> dict[str, Any]:

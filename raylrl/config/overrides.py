@@ -34,10 +34,12 @@ def parse_words(words: dict[str, str], schema: type[BaseModel]) -> Tree:
 
 
 def with_named_sources(tree: Tree) -> Tree:
-    """With each of several sources as a table, so that a later layer can change one of its keys."""
+    """With each named source as a table, so that a later layer can change one of its keys. A list is replaced whole."""
     if not isinstance(data := tree.get("data"), dict):
         return tree
-    return tree | {"data": data | {key: named_sources(data[key]) for key in ("train", "eval") if key in data}}
+    return tree | {
+        "data": data | {key: named_sources(data[key]) for key in ("train", "eval") if isinstance(data.get(key), dict)}
+    }
 
 
 def read_yaml(path: str | Path) -> Tree:

@@ -135,8 +135,10 @@ def overlay(below: Tree, layer: Tree) -> Tree:
     if isinstance(layer.get("warmup"), dict) and layer["warmup"].keys() & {"steps", "epochs"}:
         below = merge(below, {"warmup": {"steps": 0, "epochs": 0}})
     if isinstance(layer.get("data"), dict) and "train" in layer["data"]:
-        changes_a_mixture = all(isinstance(it.get("data", {}).get("train"), dict) for it in (layer, below))
-        below = below if changes_a_mixture else merge(below, {"data": {"eval": None}})
+        earlier = below["data"] if isinstance(below.get("data"), dict) else {}
+        changes_a_mixture = all(isinstance(it.get("train"), dict) for it in (layer["data"], earlier))
+        if earlier.get("eval") and not changes_a_mixture:
+            below = merge(below, {"data": {"eval": None}})
     if isinstance(layer.get("data"), dict) and "on_bad_row" in layer["data"]:
         below = merge(below, {"data": {"on_long_row": None}})
     for name, model in _models_in(layer).items():

@@ -32,6 +32,7 @@ Algo = Literal[
     "sft",
     "dpo",
 ]
+OFFLINE_ALGOS = ("sft", "dpo")
 TEACHER = "teacher"
 
 
@@ -60,9 +61,9 @@ class BatchSettings(Section):
 
 class RetireSettings(Section):
     reward: float | None = None
-    """A row whose replies average this much is retired, and another takes its turns. Unset: none is."""
+    """A row whose replies average this much is retired: when it is next due, another is sampled. Unset: none is."""
     comeback: Share = 0.1
-    """The share of its turns in which a retired row is tried again."""
+    """The chance that a retired row is sampled after all, each time that it is due."""
 
 
 class DistillSettings(Section):
@@ -444,7 +445,7 @@ class Settings(Section):
     @property
     def is_offline(self) -> bool:
         """Whether it learns from the rows' own answers, and so samples nothing."""
-        return self.algo in ("sft", "dpo")
+        return self.algo in OFFLINE_ALGOS
 
     def uses_start_model(self, policy: str) -> bool:
         """Whether the task uses `policy@start`, and the user has not made that another model."""

@@ -86,13 +86,13 @@ class Mixture(Sequence[T], Generic[T]):
         return self._each[part][place - self._starts[part]]
 
     def order(self, seed: int) -> Iterator[int]:
-        """Each source's turns are evenly spaced, so any run of them holds its share, to about a row."""
+        """Each source's rows are evenly spaced in it, so any batch holds that source's share, to about a row."""
 
-        def turns(name: str, start: int) -> Iterator[tuple[float, int]]:
+        def timed(name: str, start: int) -> Iterator[tuple[float, int]]:
             places = _epochs(len(self.parts[name]), derive_seed(seed, name))
-            return (((turn + 0.5) / self._weights[name], start + it) for turn, it in enumerate(places))
+            return (((count + 0.5) / self._weights[name], start + it) for count, it in enumerate(places))
 
-        return (place for _, place in heapq.merge(*map(turns, self.parts, self._starts)))
+        return (place for _, place in heapq.merge(*map(timed, self.parts, self._starts)))
 
 
 class Split(TypedDict):

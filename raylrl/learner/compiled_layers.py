@@ -38,12 +38,15 @@ class _CompiledForward:
     def __init__(self, module: nn.Module, compiler: Compiler) -> None:
         self.plain, self._compiled = module.forward, compiler(module.forward)
         self._trained = [it for it in module.parameters() if it.requires_grad]
+        self._dropouts = [it for it in module.modules() if isinstance(it, nn.Dropout)]
 
     def __call__(self, hidden: Tensor, *others: Any, **options: Any) -> Any:
         """A pass without gradients takes the graph that has them. One of its own would round differently, and the
         old, new and reference log-probs would then differ before any update.
         """
-        if 1 in hidden.shape[1:3]:  # For a size of one, torch would compile again.
+        if 1 in hidden.shape[1:3] or any(
+            it.p for it in self._dropouts
+        ):  # torch would compile another, unchecked graph.
             return self.plain(hidden, *others, **options)
         needs_gradient = torch.is_grad_enabled()
         with torch.enable_grad():

@@ -27,7 +27,7 @@ MAX_KEYS_PER_TOKEN = 8  # Each branch gathers its own copy of the keys; this bou
 
 @dataclass
 class Pack:
-    """One micro-batch. Were it frozen, torch.compile would read it, and compile for each count of branches."""
+    """One micro-batch. torch.compile would look into a frozen dataclass, and compile for each count of branches."""
 
     input_ids: Tensor  # [tokens]
     position_ids: Tensor  # [tokens]

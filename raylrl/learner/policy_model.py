@@ -51,7 +51,9 @@ class PolicyModel(ZeroModel):
     def compile_layers(self, compiler: Compiler | None = None) -> None:
         """A compiled layer keeps its weights for the backward pass, which ZeRO-3 must free and int4 must not unpack."""
         whole = self.stage < 3 and self._settings.quantization != "int4" and not self._settings.learner.tiled_mlp
-        self.module.try_compiled_layers(self.predict, whole=whole, compiler=compiler)
+        # Under offload, what a compiled layer keeps would go to the host even in a pass without gradients.
+        if not self._settings.learner.offload_activations:
+            self.module.try_compiled_layers(self.predict, whole=whole, compiler=compiler)
 
     def _pretrained(self, folder: Path, dtype: torch.dtype) -> Any:
         return without_towers(load_model(folder, dtype))

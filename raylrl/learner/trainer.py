@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from raylrl.algos import losses, ppo
-from raylrl.config.settings import Settings
+from raylrl.config.settings import Settings, WarmupSettings
 from raylrl.learner.custom import CustomLoss
 from raylrl.learner.expert_load import ExpertLoad
 from raylrl.learner.micro_batches import MetricSums, MicroBatch, by_example, share_of_rank
@@ -68,7 +68,8 @@ class Trainer:
         return [ForwardOutput(*it) for it in by_example(micro_batches, outputs, examples)]
 
     def _sft_step(self, batch: Batch) -> dict[str, float]:
-        warmup = self.settings.warmup
+        is_warmup = batch.kind == "sft" and self.settings.algo != "sft"
+        warmup = self.settings.warmup if is_warmup else WarmupSettings()  # No dropout, and the model's own clip.
         torch.manual_seed(derive_seed(self.settings.seed, "dropout", batch.step, dist.get_rank()))
         with self.model.adapter_dropout(warmup.lora_dropout):
             for micro in self._micro_batches(batch.examples, range(len(batch.examples)), "token_mean"):

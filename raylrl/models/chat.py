@@ -29,8 +29,9 @@ DEFAULT_SYSTEM = "{%- if messages[0]['role'] != 'system' %}{%- set messages = [F
 class Chat:
     """The tokenizer, chat template, stop tokens and context length of one hosted model."""
 
-    def __init__(self, name: str, model: ModelSettings) -> None:
-        self.name, self.tokenizer = name, load_tokenizer(model)
+    def __init__(self, name: str, model: ModelSettings, *, is_generic: bool = False) -> None:
+        """`is_generic` is as for `load_tokenizer`, and only for tokens that no model will read."""
+        self.name, self.tokenizer = name, load_tokenizer(model, is_generic=is_generic)
         folder, _ = base_and_adapter(model, weights=False)
         self._known, self._template_kwargs = len(self.tokenizer), model.chat_template_kwargs
         self._raw = model.chat_template == "none"

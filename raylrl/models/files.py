@@ -80,15 +80,20 @@ def hub_commits(model: ModelSettings) -> dict[str, str]:
     return {repo: it.name for repo, it in folders.items() if not (is_url(repo) or Path(repo).expanduser().is_dir())}
 
 
-def load_tokenizer(model: ModelSettings) -> Any:
-    """An adapter that was saved with a tokenizer was trained with it: its template, its end and any added token."""
-    with quick_imports():
-        from transformers import AutoTokenizer
+def load_tokenizer(model: ModelSettings, *, is_generic: bool = False) -> Any:
+    """An adapter that was saved with a tokenizer was trained with it: its template, its end and any added token.
 
+    A generic one is built from tokenizer.json alone. That spares the seconds in which AutoTokenizer imports torch.
+    """
     base, adapter = base_and_adapter(model, weights=False)
+    folder = adapter if adapter and (adapter / "tokenizer_config.json").exists() else base
+    with quick_imports():
+        import transformers
+
+        is_generic &= (folder / "tokenizer.json").exists()
+        kind = transformers.PreTrainedTokenizerFast if is_generic else transformers.AutoTokenizer
     try:
-        folder = adapter if adapter and (adapter / "tokenizer_config.json").exists() else base
-        tokenizer = AutoTokenizer.from_pretrained(folder)
+        tokenizer = kind.from_pretrained(folder)
     except Exception as error:
         raise UsageError(f"Cannot load the tokenizer of {model.path}: {first_line(error)}") from None
     if not tokenizer.chat_template and (of_processor := folder / "chat_template.json").exists():

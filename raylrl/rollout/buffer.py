@@ -21,6 +21,7 @@ from raylrl.errors import RunError
 from raylrl.records import Episode, derive_seed, training_reward
 from raylrl.rollout.rollouts import Rollouts
 from raylrl.store.checkpoints import RunState
+from raylrl.store.folder import row_hash
 
 FLAT = "equal rewards"
 MAX_DRAWS = 100
@@ -38,10 +39,11 @@ class Refill:
         policies: Collection[str],
         items: Sequence[Item],
         rollout: Callable[[Item, str], Awaitable[Episode]],
-        retired: Iterable[tuple[str, str]] = (),
+        retired: Iterable[str] = (),
     ) -> None:
         self._settings, self._policies, self._items, self._rollout = settings, policies, items, rollout
         self._empty_steps = 0
+        self._sampled: dict[str, str] = {}  # By episode, the hash of its row as it was before the task had it.
         self.retired = set(retired if settings.retire.reward is not None else ())
 
     def unless_retired(self, item: Item, slot: str) -> Item:
@@ -54,10 +56,10 @@ class Refill:
 
     async def fill(self, item: Item, slot: str) -> list[Episode]:
         """The episodes of one slot in a batch, refills included."""
-        episodes, batch = [await self._rollout(item, slot)], self._settings.batch
+        episodes, batch = [await self._episode(item, slot)], self._settings.batch
         while (batch.refills or batch.drop_flat) and self._drop_flat(episodes[-1]) and len(episodes) <= batch.refills:
             name = f"{slot}+{len(episodes)}"
-            episodes.append(await self._rollout(self._spare(item, name), name))
+            episodes.append(await self._episode(self._spare(item, name), name))
             episodes[-1].counts["rows/refilled"] += 1
         return episodes
 
@@ -66,14 +68,20 @@ class Refill:
         if (threshold := self._settings.retire.reward) is None:
             return
         for episode in episodes:
+            row = self._sampled.pop(episode.id)
             rewards = [it.reward for it in episode.replies if it.model in self._policies]
             if rewards and None not in rewards:
                 is_solved = fmean(it or 0.0 for it in rewards) >= threshold
-                (self.retired.add if is_solved else self.retired.discard)((episode.source, episode.row_id))
+                (self.retired.add if is_solved else self.retired.discard)(row)
         episodes[0].counts["rows/retired"] = len(self.retired)
 
+    async def _episode(self, item: Item, name: str) -> Episode:
+        if self._settings.retire.reward is not None:
+            self._sampled[name] = row_hash(item.row)
+        return await self._rollout(item, name)
+
     def _is_retired(self, item: Item) -> bool:
-        return bool(self.retired) and (item.source, item.id) in self.retired
+        return bool(self.retired) and row_hash(item.row) in self.retired
 
     def _spare(self, like: Item, name: str) -> Item:
         """If nearly all rows are retired, it may be one of those."""

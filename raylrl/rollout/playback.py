@@ -1,6 +1,8 @@
 """A context in which given replies are played back in place of sampling, to score them again."""
 
+import inspect
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any, NoReturn
 
 from raylrl.errors import CannotPlayBack, ModelFailure
@@ -10,6 +12,7 @@ from raylrl.rollout.context import EpisodeContext, ModelClient
 from raylrl.rollout.pool_client import PoolClient
 from raylrl.rollout.sampler import dialogue_after
 from raylrl.tasks.job import Job
+from raylrl.tasks.tools import CallFault, Toolbox
 
 OF_THE_TOOL_LOOP = ("turns", "tool_calls", "tool_errors")
 
@@ -78,9 +81,14 @@ class PlayedModel(ModelClient):
     async def act(
         self, messages: Sequence[Message] | str, tools: Sequence[Callable[..., Any]], n: int = 1, **how: Any
     ) -> list[Reply]:
-        """Each given reply is a whole trajectory, so no tool is called."""
+        """Each given reply is a whole trajectory. Only an object's methods are called again, to restore its state."""
         replies = self._next(n, self.as_given(messages))
+        stateful = Toolbox([it for it in tools if inspect.ismethod(it) and it.__self__ is not self._ctx.sandbox])
         for reply in replies:
+            turns = reply.prompt[len(reply.turns[0].prompt) :]
+            for call in (it["function"] for turn in turns for it in turn.get("tool_calls", [])):
+                with suppress(CallFault):
+                    await stateful.call(call["name"], call["arguments"], how.get("tool_timeout_s", 120))
             reply.prompt = reply.prompt or self.as_given(messages)
             reply.ending = reply.ending or ("length" if reply.truncated else "answered")
             reply.metrics = dict(zip(OF_THE_TOOL_LOOP, (1, 0, 0), strict=True)) | reply.metrics

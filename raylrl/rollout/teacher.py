@@ -14,6 +14,10 @@ async def with_teacher(episode: Episode, ctx: EpisodeContext) -> Episode:
     # A reply that was moved to another prompt has no sampler's log-probs to compare with.
     replies = [it for it in episode.replies if it.model in ctx.job.task.policies and it.logprobs]
     await gather_or_cancel(_read(it, ctx) for it in replies)
+    if all(it.reward is None for it in replies):
+        # With no reward of the task's, this one is only logged, and the tokens' own advantages do all the teaching.
+        for reply in (it for it in replies if not (it.dropped or it.failure or it.judge_failure)):
+            reply.reward, reply.credit = -reply.metrics["teacher_kl"], 0.0
     return episode
 
 
@@ -26,7 +30,4 @@ async def _read(reply: Reply, ctx: EpisodeContext) -> None:
     for turn in reply.turns:
         turn.teacher_logprobs = [next(theirs) for _ in turn.token_ids]
     pairs = (pair for it in reply.turns for pair in zip(it.logprobs, it.teacher_logprobs, strict=True))
-    reply.metrics["teacher_kl"] = divergence = fmean(own - teachers for own, teachers in pairs)
-    if reply.reward is None and not (reply.dropped or reply.failure or reply.judge_failure):
-        # With no reward of the task's, this one is only logged, and the tokens' own advantages do all the teaching.
-        reply.reward, reply.credit = -divergence, 0.0
+    reply.metrics["teacher_kl"] = fmean(own - teachers for own, teachers in pairs)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from raylrl.actors.scorer import TEXTS_PER_PASS
 from raylrl.actors.vllm_engine import CPU_KV_CACHE_BYTES
 from raylrl.cluster.gpu_memory import GB
+from raylrl.config.settings import TEACHER
 from raylrl.learner.head import LOGITS_PER_CHUNK
 from raylrl.learner.packing import MAX_KEYS_PER_TOKEN
 from raylrl.learner.tiling import tile_tokens
@@ -220,10 +221,13 @@ def engine_bytes(role: Role) -> dict[str, float]:
         cache = fixed_cache_bytes(role) or context_cache_bytes(role)
     else:  # It prefills one prompt at a time. To admit one, it copies the batch's cache.
         tokens, cache = role.context, 2 * streams * context_cache_bytes(role)
+    logits = streams * role.shape.vocabulary * SAMPLING_BYTES_PER_LOGIT
+    if role.name == TEACHER and role.settings.distill.coef:  # It has logits and log-probs for each token that it reads.
+        logits = max(logits, min(tokens, role.context) * role.shape.vocabulary * 2 * FP32)
     return {
         "weights": _engine_weights(role),
         "cache": cache,
-        "activations": _forward_bytes(role, tokens) + streams * role.shape.vocabulary * SAMPLING_BYTES_PER_LOGIT,
+        "activations": _forward_bytes(role, tokens) + logits,
         "buffers": _sync_bucket(role),
         "runtime": runtime_bytes(role),
     }

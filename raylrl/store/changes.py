@@ -47,7 +47,8 @@ def allowed_changes(checkpoint: Checkpoint, settings: dict[str, Any], inputs: di
     """A phrase for each setting that has changed. Raises if one of them may not."""
     allowed, refused = list[str](), list[str]()
     for key, before, now in differences(without_secrets(checkpoint.settings), settings):
-        if not (_matches(key, PATHS) or (key in checkpoint.inputs and key in inputs)):
+        has_only_moved = _without_folders(before) == _without_folders(now)
+        if not (has_only_moved or _matches(key, PATHS) or (key in checkpoint.inputs and key in inputs)):
             is_switched = (key in CANNOT_TURN_OFF and not now) or (key in CANNOT_TURN_ON and not before)
             is_allowed = _matches(key, MAY_CHANGE) and not is_switched
             (allowed if is_allowed else refused).append(f"{key} was {_shown(before)}, and is now {_shown(now)}")
@@ -91,11 +92,11 @@ def differences(before: dict[str, Any], now: dict[str, Any], prefix: str = "") -
         old, new = before.get(name), now.get(name)
         if isinstance(old, dict) and isinstance(new, dict):
             yield from differences(old, new, f"{prefix}{name}.")
-        elif old not in (new, MASK) and _wherever(old) != _wherever(new):  # A masked value cannot be compared.
+        elif old not in (new, MASK):  # What was masked when it was stored cannot be compared.
             yield f"{prefix}{name}", old, new
 
 
-def _wherever(value: Any) -> str:
+def _without_folders(value: Any) -> str:
     """A function's file may move, as its code is not compared either."""
     return FOLDER_OF_A_FUNCTION.sub("", repr(value))
 

@@ -80,8 +80,8 @@ class RunState(Stored):
     first_entropies: dict[str, float] = {}
     streaks: dict[str, int] = {}
     """For how many steps in a row each guard has fired. A healthy run has none."""
-    retired: list[tuple[str, str]] = []
-    """The source and the id of each row that the policy has solved."""
+    retired: list[str] = []
+    """The hash of each row that the policy has solved."""
     system_prompts: dict[str, str] = {}
     """By policy, the one that its prompts share, for an export to record."""
     staged: list[str] = []

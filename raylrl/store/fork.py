@@ -6,9 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from raylrl.config.data import TRAIN
+from raylrl.config.settings import OFFLINE_ALGOS
 from raylrl.errors import DamagedCheckpoint, UsageError
 from raylrl.filesystem import Store, is_url
-from raylrl.store.changes import check_same_models
+from raylrl.store.changes import allowed_changes, check_same_models
 from raylrl.store.checkpoints import CHECKPOINT_FILE, Checkpoint, CheckpointStore, Spent
 from raylrl.store.folder import METRICS
 from raylrl.store.saved_run import run_and_step
@@ -30,19 +31,21 @@ def fork(start_from: str, destination: str, settings: dict[str, Any], inputs: di
     """Afterwards, `destination` resumes as if it had made that checkpoint itself, under `settings`."""
     parent, source = parent_checkpoint(start_from, settings, inputs), Store(run_and_step(start_from)[0])
     target, state = Store(destination), parent.state
-    same = {key for key in parent.inputs | inputs if parent.inputs.get(key) == inputs.get(key)}
-    has_same_rows = all(key in same for key in parent.inputs | inputs if key.startswith((TRAIN, "task")))
-    for folder in (f"checkpoints/{state.name}", "stages", *["rows"] * has_same_rows):
+    of_rows = (key for key in parent.inputs | inputs if key.startswith((TRAIN, "task")))
+    has_same_rows = all(parent.inputs.get(key) == inputs.get(key) for key in of_rows)
+    algos = {parent.settings["algo"], settings["algo"]}
+    is_new_stage = len(algos) > 1 and not algos.isdisjoint(OFFLINE_ALGOS)  # As from SFT to RL, with epochs of its own.
+    prepared = ["rows"] * _could_resume(parent, settings, inputs)  # Any other setting might change their preparation.
+    for folder in (f"checkpoints/{state.name}", "stages", *prepared):
         for name in (it for it in source.sizes(folder) if it != CHECKPOINT_FILE):
-            if folder != "rows" or f"data.{name.removesuffix('.json')}" in same:
-                _copy(source, target, f"{folder}/{name}")
+            _copy(source, target, f"{folder}/{name}")
     if source.has(METRICS):  # So that its curves begin at the beginning. Later lines go as in any resume.
         target.write(METRICS, source.read(METRICS))
-    # Rows may now be split otherwise. But only by its layout does a run of 0.1.0 hold out the rows that it did.
+    # A fork may split its rows anew. But 0.1.0 split them by its seed, and only the stored digest tells a run so.
     is_split_by_seed = "split" not in state.model_fields_set or (state.split or {}).get("seed") is not None
     state = state.replace(
         layout=state.layout if has_same_rows and is_split_by_seed else "",
-        rows_trained=state.rows_trained if has_same_rows else 0,
+        rows_trained=state.rows_trained if has_same_rows and not is_new_stage else 0,
         retired=state.retired if has_same_rows else [],
         is_evaluated=False,
         reward=None,
@@ -50,6 +53,14 @@ def fork(start_from: str, destination: str, settings: dict[str, Any], inputs: di
         spent=Spent(),
     )
     CheckpointStore(destination).commit(parent.replace(state=state, settings=settings, inputs=inputs))
+
+
+def _could_resume(parent: Checkpoint, settings: dict[str, Any], inputs: dict[str, str]) -> bool:
+    try:
+        allowed_changes(parent, settings, inputs)
+    except UsageError:
+        return False
+    return True
 
 
 def _copy(source: Store, target: Store, name: str) -> None:

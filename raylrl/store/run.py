@@ -9,6 +9,7 @@ from typing import Any
 from raylrl.config.secrets import without_secrets, word_without_secrets
 from raylrl.console import say
 from raylrl.errors import DamagedCheckpoint, StorageError, UsageError
+from raylrl.filesystem import last_name
 from raylrl.models.files import EXPORT_MARKER, fingerprint
 from raylrl.records import digest
 from raylrl.store.budget import Budget
@@ -116,10 +117,8 @@ class Run:
         self.budget = Budget(self.settings.budget, self.lock.acquire())
         try:
             with self.lock.renewed(lambda: {"spent": self.budget.spent(), "doing": [self.doing(), *self.stalls]}):
-                if self.settings.start_from and not self.checkpoints.names():
-                    self.find_checkpoint()  # It refuses an output that holds another run's results.
-                    say(f"Forking {self.settings.start_from}.")
-                    fork(self.settings.start_from, self.output.destination, self._stored_settings, self._inputs)
+                if self.settings.start_from:
+                    self._fork(self.settings.start_from)
                 changes = self.find_checkpoint()
                 self.budget = Budget(self.settings.budget, self.budget.spent(), self.state.spent)
                 if self.last_checkpoint:
@@ -170,6 +169,18 @@ class Run:
         words = [] if is_stored else list(map(word_without_secrets, words))
         command = shlex.join(["raylrl", "run", *words, f"output={self.output.destination}"])
         say(f"To resume: {command}")
+
+    def _fork(self, start_from: str) -> None:
+        """Copies that checkpoint, unless the output holds a run. A fork that failed before it began is made anew."""
+        begun, last = stored_settings(self.output.destination), self.checkpoints.latest()
+        if not begun and (not last or last.settings.get("start_from")):
+            self.checkpoints.clear_after(None)
+            say(f"Forking {start_from}.")
+            fork(start_from, self.output.destination, self._stored_settings, self._inputs)
+        elif last_name(begun.get("start_from") or "") != last_name(start_from):
+            raise UsageError(
+                f"{self.output.destination} holds a run that did not start from {start_from}. Choose another."
+            )
 
     def _has_made_a_step(self) -> bool:
         lines = SavedRun(self.output.destination).metrics

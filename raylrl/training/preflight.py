@@ -76,6 +76,11 @@ def check_models(job: Job, used: Sequence[str], trained: Sequence[str] = ()) -> 
             _check_quantization(settings.models[settings.target_of(name)], name, is_trained=name in trained)
     for name in job.task.policies if TEACHER in used and settings.distill.coef else ():
         job.check_reads_tokens_of(TEACHER, name)
+        if not (sampling := settings.models[name].sampling).matches_learner or sampling.temperature != 1:
+            raise UsageError(
+                f"The teacher's log-probs compare only with those of plain sampling. In models.{name}.sampling, set "
+                "temperature=1, and no top_p, top_k or repetition_penalty."
+            )
     for name in filter(None, [*trained, job.untrained_reward_model() if trained else None]):
         _check_long_sequence_settings(settings.models[name], name, is_policy=name in trained)
 

@@ -71,3 +71,8 @@ def test_each_of_trls_layouts_of_a_pair_gives_the_same_tokens(llama, row):
 def test_sft_teaches_every_answer_of_a_conversation(llama):
     first, second = examples_of(llama, "sft", [{"messages": said("a cough", "dry ?", "wet", "a fever ?")}])
     assert second.ids[: len(first.ids)].tolist() == first.ids.tolist() and second.prompt_length > len(first.ids)
+
+
+def test_an_answer_in_json_stays_text(llama):
+    job, answer = job_of("algo=sft", task="prompts"), '[{"from": "Paris", "to": "Rome"}]'
+    assert job.task.demonstrations({"prompt": "a", "completion": answer})["policy"] == [said("a", answer)]

@@ -98,7 +98,7 @@ async def rows_taken(state, steps, *words):
 
     job = job_of("batch.prompts=10", "retire.reward=1", *words)
     rollouts = SimpleNamespace(job=job, rollout=rollout, outages=OutageWatch(job.settings))
-    with Buffer(rollouts, [Item(str(n), {}) for n in range(10)], 1000, state) as buffer:
+    with Buffer(rollouts, [Item(str(n), {"n": n}) for n in range(10)], 1000, state) as buffer:
         return [[int(it.row_id) for it in await buffer.take()] for _ in range(steps)], buffer.state
 
 

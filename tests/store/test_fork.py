@@ -75,3 +75,20 @@ async def test_a_secret_that_was_not_stored_is_asked_for(llama, tmp_path):
     with pytest.raises(UsageError, match=r"models\.judge\.url holds a secret"):
         forked(f"output={tmp_path}")
     assert "abc" not in (tmp_path / "run.json").read_text()
+
+
+async def test_a_fork_on_other_rows_has_only_those_and_keeps_the_evaluation(llama, tmp_path):
+    await saved_run(llama, tmp_path / "parent", 2, "data.train=[a,b]", "data.eval=held")
+    data = forked(f"start_from={tmp_path}/parent", f"output={tmp_path}/fork", "data.train=[c,d]").settings.data
+    assert list(data.train) == ["c", "d"] and data.eval == "held"
+
+
+async def test_a_fork_that_never_began_is_made_anew_and_one_that_did_keeps_its_parent(llama, tmp_path):
+    for name, steps in (("early", 1), ("late", 2)):
+        await saved_run(llama, tmp_path / name, steps)
+    assert forked(f"start_from={tmp_path}/late", f"output={tmp_path}/fork").state.step == 2
+    run = forked(f"start_from={tmp_path}/early", f"output={tmp_path}/fork", "seed=3")
+    assert run.state.step == 1
+    run.folder.write_settings(run.settings, {}, run.job.asked)
+    with pytest.raises(UsageError, match="did not start from"):
+        forked(f"start_from={tmp_path}/late", f"output={tmp_path}/fork")

@@ -177,3 +177,9 @@ async def test_a_check_function_is_graded_out_of_the_candidates_reach():
         zip(programs, await rewards_of(CHECKED, *programs.values(), words=["sandbox.timeout_s=2"]), strict=True)
     )
     assert rewards == dict.fromkeys(programs, 0) | {"honest": 1, "body": 1, "a third right": 1 / 3}
+
+
+async def test_a_check_may_join_calls_by_and_or_fail_by_assert_false():
+    test = "def check(f):\n    assert f(1) == 2 and f(2) == 4\n    if f(3) != 6:\n        assert False\n"
+    wrong_at_three = "def double(n): return 2 * n * (n < 3)"
+    assert await rewards_of(CHECKED | {"test": test}, HONEST, wrong_at_three, words=["sandbox.timeout_s=2"]) == [1, 0.5]

@@ -100,6 +100,11 @@ async def test_trls_kind_has_its_methods_as_tools_and_reaches_the_reward(file, c
     ]
     assert replies[0].turns[0].prompt[-1]["content"] == "What is 1 + 2? Use the tool."
     assert [it["function"]["name"] for it in replies[0].prompt[0]["tools"]] == ["add"]
+    rewards = [it.reward for it in replies]
+    for reply in replies:
+        reply.reward = None
+    again = await worker.score(Item("row", {"prompt": "What is 1 + 2?", "start": 10}), {"policy": replies})
+    assert sorted(it.reward for it in again["policy"]) == sorted(rewards) and max(rewards) > 10
 
 
 async def test_a_simulated_user_sees_the_roles_flipped_and_no_secret_of_the_policys(llama, judge):

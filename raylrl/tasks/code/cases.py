@@ -52,7 +52,7 @@ Case = Call | Exchange | Check
 
 
 def cases_of(row: Row) -> list[Case]:
-    if row.get("entry_point") and row.get("test"):
+    if row.get("entry_point") and row.get("test") and not (row.get("tests") or row.get("test_list")):
         return [_check(row)]
     tests = row["tests"] if row.get("test_list") is None else row["test_list"]
     if isinstance(tests, str):  # JSON in a table's cell, or lines of asserts.

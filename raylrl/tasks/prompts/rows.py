@@ -64,8 +64,9 @@ def answer_in(row: Row, column: str) -> list[Message]:
     """The turns in a column that holds an answer, as text or as messages."""
     value = row.get(column)
     turns = embedded_value(value) if isinstance(value, str) else None
-    if isinstance(turns, list) and turns and all(isinstance(it, dict) and {"role", "from"} & it.keys() for it in turns):
-        value = turns
+    with suppress(ValueError):  # A table holds messages as JSON in a cell. Any other JSON is the answer's text.
+        if isinstance(turns, list):
+            return as_messages(turns, reasoning=True)
     if isinstance(value, list) and value:
         return as_messages(value, reasoning=True)
     return [] if value in (None, "", []) else [{"role": "assistant", "content": str(value)}]
