@@ -41,8 +41,9 @@ def test_rows_are_the_same_from_a_list_a_data_frame_and_a_data_set():
         as_settings({"data": {"train": [{"prompt": {1}}]}})
 
 
+@pytest.mark.long
 @pytest.mark.slow
-def test_a_mixture_is_interrupted_resumed_bit_for_bit_and_chatted_with(llama, tmp_path, cluster):
+def test_a_mixture_is_interrupted_and_resumed_bit_for_bit(llama, tmp_path, cluster):
     def odd(completion_ids, **columns):
         return [sum(it) % 2 for it in completion_ids]
 
@@ -88,9 +89,6 @@ def test_a_mixture_is_interrupted_resumed_bit_for_bit_and_chatted_with(llama, tm
 
     plain = AutoTokenizer.from_pretrained(tmp_path / "final/policy").apply_chat_template(said("hi"), tokenize=False)
     assert plain.startswith('<|begin|><|turn|>system\nSay "${x}".<|end|>')
-    words = [sys.executable, "-m", "raylrl", "chat", tmp_path, "models.policy.sampling={max_tokens: 5, temperature: 0}"]
-    talk = subprocess.run(words, input="a 1\n\na 1\n", capture_output=True, text=True, check=True).stdout
-    assert talk.strip() and talk == 2 * talk[: len(talk) // 2]
 
 
 @pytest.mark.slow
@@ -105,7 +103,7 @@ def test_a_reward_that_crashes_stops_before_any_weights_load_as_an_exception(lla
 
 
 @pytest.mark.slow
-def test_dpo_needs_no_reward_and_no_engine_and_forks_into_sft(llama, cluster, capsys):
+def test_dpo_needs_no_reward_and_no_engine_and_forks_into_sft_whose_result_talks(llama, cluster, capsys):
     settings = {"task": "prompts", "data.train": ROOT / "examples/pairs.jsonl", "models": policy(llama, lr=3e-3)}
     run = raylrl.train(**settings, algo="dpo", steps=6, eval={"every": 6})
     first, *_, last = run.metrics
@@ -114,6 +112,9 @@ def test_dpo_needs_no_reward_and_no_engine_and_forks_into_sft(llama, cluster, ca
     fork = raylrl.train(start_from=f"{run}@best", algo="sft", steps=14, eval={"every": 2})
     losses = [it["eval/loss"] for it in fork.metrics if "eval/loss" in it and it["step"] >= 6]
     assert len(losses) == 5 and losses[-1] < losses[0] - 0.3
+    words = [sys.executable, "-m", "raylrl", "chat", fork, "models.policy.sampling={max_tokens: 5, temperature: 0}"]
+    talk = subprocess.run(words, input="a 1\n\na 1\n", capture_output=True, text=True, check=True).stdout
+    assert talk.strip() and talk == 2 * talk[: len(talk) // 2]
 
 
 @pytest.mark.slow

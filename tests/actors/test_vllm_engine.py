@@ -16,6 +16,7 @@ pytestmark = pytest.mark.vllm
 
 
 @pytest.mark.usefixtures("cluster")
+@pytest.mark.long
 def test_an_engine_that_cannot_start_shows_its_own_error_once(raylrl, llama, tmp_path):
     rows = write_lines(tmp_path / "rows.jsonl", [{"messages": f"question {n}"} for n in range(8)])
     words = "models.policy.engine=vllm", "models.policy.engine_kwargs.kv_cache_memory_bytes=1000000"

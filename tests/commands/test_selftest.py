@@ -15,6 +15,13 @@ from raylrl.errors import RunError
 from raylrl.sizing.fitting import fit_to_gpus
 
 
+@pytest.mark.slow
+def test_the_default_engines_checks_pass_a_broadcast_with_a_killed_engine_among_them(raylrl, cluster, tmp_path):
+    assert raylrl("selftest", "only=transformers", f"output={tmp_path}/found.json").status == 0
+    assert [it["status"] for it in json.loads((tmp_path / "found.json").read_text())["checks"]] == ["passed"] * 5
+
+
+@pytest.mark.long
 @pytest.mark.vllm
 @pytest.mark.timeout(1200)
 def test_every_check_that_a_cpu_allows_passes_with_no_download_and_no_wandb(tmp_path):

@@ -35,7 +35,8 @@ def test_each_kind_of_model_trains_samples_and_exports_on_the_fast_path(family, 
 
 
 @pytest.mark.vllm
-@pytest.mark.parametrize("family", ["gpt-oss", pytest.param("Qwen3-Next", marks=pytest.mark.long)])
+@pytest.mark.long
+@pytest.mark.parametrize("family", ["gpt-oss", "Qwen3-Next"])
 def test_vllm_takes_new_experts_sinks_and_recurrent_layers(family):
     found = selftest(config_of(family), "vllm")
     assert found["vllm: all weights"]["status"] == "passed", faults(found)

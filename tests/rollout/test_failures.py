@@ -109,6 +109,7 @@ async def test_an_evaluation_that_an_outage_thinned_cannot_be_the_best(lost, exp
 
 @pytest.mark.slow
 @pytest.mark.usefixtures("cluster")
+@pytest.mark.long
 def test_a_policy_learns_not_to_be_refused(raylrl, llama, judge, tmp_path):
     judge.script = lambda request: '{"polite": 3}' if sections_of(request)["reply"].isascii() else Answer(refusal="No.")
     rows = write_lines(tmp_path / "rows.jsonl", [{"messages": f"question {n}"} for n in range(8)])

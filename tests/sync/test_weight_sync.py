@@ -153,7 +153,11 @@ async def test_two_engines_follow_two_zero3_workers_with_tied_embeddings(tmp_pat
         await assert_a_withheld_tensor_fails_by_name(policy, engines[0])
 
 
-@pytest.mark.parametrize("engine", [(), pytest.param(VLLM, marks=pytest.mark.vllm)], ids=["transformers", "vllm"])
+@pytest.mark.parametrize(
+    "engine",
+    [pytest.param((), marks=pytest.mark.long), pytest.param(VLLM, marks=pytest.mark.vllm)],
+    ids=["transformers", "vllm"],
+)
 @pytest.mark.slow
 async def test_an_engine_follows_an_adapter_and_a_lost_learner_is_named(llama, engine):
     async with started(llama, "lora.rank=4", "lora.alpha=8", "learner.zero=3", *engine) as (policy, engines):
