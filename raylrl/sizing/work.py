@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from raylrl.config.models import START
-from raylrl.config.settings import Settings
+from raylrl.config.settings import TEACHER, Settings
 from raylrl.sizing.roles import Role
 from raylrl.tasks.job import Job
 
@@ -32,6 +32,8 @@ def work_of(job: Job, roles: Sequence[Role], used: Sequence[str]) -> dict[str, f
     def engine_tokens(name: str) -> float:
         if name in policies:  # A group's prompt is computed once.
             return PROMPT_TOKENS + group * replies[name] * DECODE_COST
+        if name == TEACHER and settings.distill.coef:  # It reads each reply, and writes nothing.
+            return group * (PROMPT_TOKENS + sum(replies.values()))
         written = min(VERDICT_TOKENS, settings.models[name].sampling.max_tokens)
         return group * (PROMPT_TOKENS + sum(replies.values()) + INSTRUCTION_TOKENS + written * DECODE_COST)
 
