@@ -39,6 +39,8 @@ class Difference(NamedTuple):
 
     def __str__(self) -> str:
         interval = "" if self.low is None else f", 95% interval {self.low:+.3g} to {self.high:+.3g}"
+        if self.low == self.high == 0:
+            return f"{self.a:.4g} on {self.rows} rows, none of which changed"
         return f"{self.a:.4g} -> {self.b:.4g} on {self.rows} rows: {self.b - self.a:+.3g}{interval}"
 
 
@@ -47,6 +49,8 @@ class Comparison:
     names: tuple[str, str]
     reward: Difference
     by_set: dict[str, Difference]
+    passes: dict[str, tuple[float, float]]
+    """Each pass@K that both have, over each one's own rows."""
     settings: dict[str, tuple[Any, Any]]
     """Those that differ."""
     rows: list[Row]
@@ -55,6 +59,7 @@ class Comparison:
     def __repr__(self) -> str:
         lines = [f"A: {self.names[0]}", f"B: {self.names[1]}", f"Reward {self.reward}"]
         lines += [f"  {name} {it}" for name, it in self.by_set.items()]
+        lines += [f"{name} {a:.4g} -> {b:.4g}" for name, (a, b) in self.passes.items()]
         lines += ["Settings that differ:" if self.settings else "Their settings are the same."]
         lines += [f"  {key}: {one_line(str(a))} -> {one_line(str(b))}" for key, (a, b) in self.settings.items()]
         changed = [it for it in self.rows[:MOST_SHOWN] if it["a"] != it["b"]]
@@ -81,10 +86,12 @@ def compare(a: str | Path | SavedRun, b: str | Path | SavedRun) -> Comparison:
     if not rows:
         raise UsageError(f"{a} and {b} have no scored row in common. Evaluate both on one data.eval.")
     sets = {name: [it for it in rows if it["set"] == name] for name in sorted({it["set"] for it in rows} - {""})}
+    passes_a, passes_b = _passes(run_a, step_a), _passes(run_b, step_b)
     return Comparison(
         (f"{run_a.path} at step {step_a}", f"{run_b.path} at step {step_b}"),
         Difference.of(rows),
         {name: Difference.of(it) for name, it in sets.items()},
+        {name: (it, passes_b[name]) for name, it in passes_a.items() if name in passes_b},
         {key: (old, new) for key, old, new in differences(run_a.settings, run_b.settings) if key not in ALWAYS_DIFFER},
         sorted(rows, key=lambda it: -abs(it["b"] - it["a"])),
     )
@@ -98,6 +105,12 @@ def _evaluation(place: str | Path | SavedRun) -> tuple[SavedRun, int, list[Row]]
         raise UsageError(f"{path} was not evaluated at step {asked}. Choose from: {', '.join(map(str, steps))}.")
     step = int(asked) if asked and asked.isdecimal() else steps[-1]
     return run, step, run.samples_at(step, "eval/")
+
+
+def _passes(run: SavedRun, step: int) -> dict[str, float]:
+    return {
+        name: it for line in run.metrics if line.get("step") == step for name, it in line.items() if "pass@" in name
+    }
 
 
 def _by_row(lines: list[Row], key: str, by_set: bool) -> dict[tuple[str, str], list[Row]]:

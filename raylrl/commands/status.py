@@ -37,9 +37,9 @@ def _status(place: str) -> Iterator[str]:
         pace = fmean(times[-RECENT_STEPS:])
         left = f", with {timedelta(seconds=round(pace * (total - step)))} left" if total and total > step else ""
         yield f"A step takes {pace:.3g} s{left}."
-    for name in (it for it in curves if it.endswith(("/reward", "eval/loss"))):
-        (first, *_), values = curves[name][1], curves[name][1]
-        yield f"{name}: {values[-1]:.4g} at step {curves[name][0][-1]}, from {first:.4g}."
+    for name in (it for it in curves if it.endswith(("/reward", "eval/loss")) or "pass@" in it):
+        at, values = curves[name]
+        yield f"{name}: {values[-1]:.4g} at step {at[-1]}, from {values[0]:.4g}."
     if last := CheckpointStore(place).latest():
         yield f"The last checkpoint is {last.state.name}."
         yield from (f"Warning: for {count} steps, {sign}." for sign, count in last.state.streaks.items())

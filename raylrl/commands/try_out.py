@@ -119,6 +119,8 @@ def _shown(
                 calls = "".join(json.dumps(it["function"], ensure_ascii=False) for it in turn.get("tool_calls", []))
                 yield _block(turn["role"], turn["content"] + calls)
             yield _block("assistant", reply.text)
+            for name, value in (it for it in reply.info.items() if not isinstance(it[1], bytes)):
+                yield _block("info", f"{name}: {value}")
             if reply.verdict:
                 yield _block("verdict", reply.verdict)
 

@@ -96,7 +96,8 @@ def validated(job: Job, name: str, records: Iterable[Record], *, key: str, measu
     try:
         task.check_rows(it.row for it in items)
     except ValueError as error:
-        raise UsageError(f"{name}: {str(error).rstrip('.')}.") from None
+        advice = f" A source can have its own settings, such as {source}.reward." if source else ""
+        raise UsageError(f"{source or name}: {str(error).rstrip('.')}.{advice}") from None
     return Source(name, items, len(counts.bad), key=key)
 
 
