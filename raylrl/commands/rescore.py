@@ -47,8 +47,8 @@ def recorded_episodes(job: Job, run: SavedRun, step: str | None) -> list[Recorde
     if not (steps := run.sampled_steps(kind)):
         raise UsageError(f"{run.path} holds no samples.")
     if step and step != "last" and not (step.isdecimal() and int(step) in steps):
-        kept = f"{'evaluation' if kind else 'training'} samples of steps {steps[0]} to {steps[-1]}"
-        raise UsageError(f"{run.path} has {kept}, and none of step {step}.")
+        found = f"{'evaluation' if kind else 'training'} samples of steps {steps[0]} to {steps[-1]}"
+        raise UsageError(f"{run.path} has {found}, and none of step {step}.")
     episodes = defaultdict(list)
     for it in steps[-1:] if step == "last" else [int(step)] if step else steps:
         for line in run.samples_at(it, kind):
