@@ -27,9 +27,9 @@ def stepped(trainer):
         [f"{LEARNER}.zero=3", f"{LEARNER}.tiled_mlp=true"],
     ],
 )
-def test_compiled_layers_give_the_same_gradient_and_compile_only_once(llama, words, monkeypatch):
+@torch._dynamo.config.patch(error_on_recompile=True)  # So all layers share their graphs too.
+def test_compiled_layers_give_the_same_gradient_and_compile_only_once(llama, words):
     torch._dynamo.reset()
-    monkeypatch.setattr(torch._dynamo.config, "error_on_recompile", True)  # So all layers share their graphs too.
     words = [*words, *SHOW_GRADIENTS, f"{LEARNER}.micro_batch_tokens=40", "kl.coef=0.1"]
     trainer, backend = trainer_of(llama, *words), CompileCounterWithBackend("aot_eager")
     trainer.model.compile_layers(partial(torch.compile, backend=backend, dynamic=True))
