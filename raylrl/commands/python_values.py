@@ -13,7 +13,7 @@ from typing import Any
 
 import cloudpickle
 
-from raylrl.config.overrides import Tree, merge
+from raylrl.config.overrides import merge, nested
 from raylrl.errors import UsageError, first_line
 from raylrl.filesystem import write_whole
 from raylrl.models.files import cache_folder
@@ -29,10 +29,10 @@ def as_settings(value: Any, key: str = "") -> Any:
     if OF_ROWS.fullmatch(key) and (rows := _rows_in(value)) is not None:
         return _rows_file(rows, key)
     if isinstance(value, Mapping):
-        is_top = not key  # Further down, a dot may be part of a name, as in a hub id.
-        return merge(
-            *(_nested(str(name), as_settings(it, f"{key}.{name}".lstrip(".")), is_top) for name, it in value.items())
-        )
+        # Below the top, a dot may be part of a name, as in a hub id.
+        paths = ([str(name)] if key else str(name).split(".") for name in value)
+        parts = (as_settings(it, f"{key}.{name}".lstrip(".")) for name, it in value.items())
+        return merge(*map(nested, paths, parts))
     if isinstance(value, list | tuple):
         return [as_settings(it, f"{key}.{place}") for place, it in enumerate(value)]
     if isinstance(value, os.PathLike):
@@ -42,12 +42,6 @@ def as_settings(value: Any, key: str = "") -> Any:
     if not isinstance(value := _plain(value), str | int | float | list | None):
         raise UsageError(f"{key} is a {type(value).__name__}. A model is named by its folder or its hub id.")
     return value
-
-
-def _nested(name: str, value: Any, is_dotted: bool) -> Tree:
-    for part in reversed(name.split(".") if is_dotted else [name]):
-        value = {part: value}
-    return dict(value)
 
 
 def _rows_in(value: Any) -> Iterable[Any] | None:

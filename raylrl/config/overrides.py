@@ -27,10 +27,13 @@ def parse_words(words: dict[str, str], schema: type[BaseModel]) -> Tree:
     tree: Tree = {}
     for key, text in words.items():
         value = _parse_value(key, text, _type_at(key.split("."), schema))
-        for part in reversed(key.split(".")):
-            value = {part: value}
-        tree = merge(tree, with_named_sources(value))
+        tree = merge(tree, with_named_sources(nested(key.split("."), value)))
     return tree
+
+
+def nested(path: Sequence[str], value: Any) -> Tree:
+    """The tree that holds only `value`, at `path`."""
+    return {path[0]: nested(path[1:], value) if path[1:] else value}
 
 
 def with_named_sources(tree: Tree) -> Tree:

@@ -12,7 +12,7 @@ from raylrl.config.overrides import Tree
 from raylrl.errors import UsageError
 from raylrl.filesystem import Store, absolute
 from raylrl.records import Row
-from raylrl.store.folder import METRICS, stored_settings
+from raylrl.store.folder import METRICS, samples_file, stored_settings
 
 AT_STEP = re.compile(r"(?P<run>.+)@(?P<step>\d+|best|last|[a-z_]+-\d+)")
 SAMPLE_FILE = re.compile(r"step-(\d+)\.jsonl")
@@ -69,7 +69,7 @@ class SavedRun:
         return sorted(int(it[1]) for it in files)
 
     def samples_at(self, step: int, kind: str = "") -> list[Row]:
-        return self._lines(f"samples/{kind}step-{step:06}.jsonl")
+        return self._lines(samples_file(step, kind))
 
     @property
     def description(self) -> Row:

@@ -38,9 +38,7 @@ async def grade(program: str, setup: str, cases: list[Case], ctx: Context) -> Gr
 
 
 async def _calls(program: str, setup: str, calls: list[Call], ctx: Context) -> list[str | None]:
-    order = json.dumps({"setup": setup, "calls": [it.to_evaluate for it in calls]})
-    run = await ctx.sandbox.run(HARNESS, {"solution.py": program, "order.json": order})
-    lines = run.files.get("values.jsonl", b"").split(b"\n", len(calls))[:-1]
+    run, lines = await _evaluated(program, [it.to_evaluate for it in calls], ctx, setup=setup)
     faults = [_fault(line, call) for line, call in zip(lines, calls, strict=False)]
     return faults + [_ending(run) or "It ended before the tests had run."] * (len(calls) - len(faults))
 
@@ -57,12 +55,17 @@ async def _checked(program: str, check: Check, ctx: Context) -> list[str | None]
     calls = (await run_checker(None))["calls"]
     if not re.search(rf"^def {check.name}\b", program, re.MULTILINE):  # It is only the function's body.
         program = textwrap.indent(textwrap.dedent(program), "    ")
-    files = {"solution.py": f"{check.problem}\n{program}", "order.json": json.dumps({"calls": calls})}
-    run = await ctx.sandbox.run(HARNESS, files)
-    outcomes = list(map(_outcome, run.files.get("values.jsonl", b"").split(b"\n", len(calls))[:-1]))
+    run, lines = await _evaluated(f"{check.problem}\n{program}", calls, ctx)
+    outcomes = list(map(_outcome, lines))
     values = {call: it["value"] for call, it in zip(calls, outcomes, strict=False) if "value" in it}
     raised = next((f"It raises {it['error']}" for it in outcomes if "error" in it), None)
     return [None if it else raised or _ending(run) or WRONG for it in (await run_checker(values))["held"] or [False]]
+
+
+async def _evaluated(program: str, calls: list[str], ctx: Context, **order: str) -> tuple[Any, list[bytes]]:
+    """The run, and the harness's line for each call that it finished."""
+    run = await ctx.sandbox.run(HARNESS, {"solution.py": program, "order.json": json.dumps(order | {"calls": calls})})
+    return run, run.files.get("values.jsonl", b"").split(b"\n", len(calls))[:-1]
 
 
 def _outcome(line: bytes) -> dict[str, Any]:
