@@ -1,4 +1,5 @@
 import asyncio
+import gc
 import inspect
 import os
 import shutil
@@ -26,6 +27,10 @@ def pytest_collection_modifyitems(items):
     """Under xdist one process runs every test that needs Ray, so there is one cluster. Other files are kept whole."""
     for item in items:
         item.add_marker(pytest.mark.xdist_group("ray" if "cluster" in item.fixturenames else item.location[0]))
+
+
+def pytest_collection_finish():
+    gc.freeze()  # DeepSpeed collects garbage for each model, and would scan all the imported modules every time.
 
 
 def pytest_pyfunc_call(pyfuncitem):

@@ -1,6 +1,8 @@
 """`key=value` words and YAML files, as nested dictionaries whose keys are checked against the settings' types."""
 
 from collections.abc import Callable, Iterator, Sequence
+from copy import deepcopy
+from functools import lru_cache
 from pathlib import Path
 from typing import Annotated, Any, Literal, get_args, get_origin
 
@@ -47,7 +49,7 @@ def with_named_sources(tree: Tree) -> Tree:
 
 def read_yaml(path: str | Path) -> Tree:
     try:
-        tree = _parsed_by(OmegaConf.create, Path(path).expanduser().read_text("utf-8-sig"))
+        tree = deepcopy(_parsed_yaml(Path(path).expanduser().read_text("utf-8-sig")))
     except OSError as error:
         raise UsageError(f"Cannot read the settings file {path}: {error.strerror}.") from None
     except Exception as error:  # YAML and OmegaConf share no base class.
@@ -55,6 +57,12 @@ def read_yaml(path: str | Path) -> Tree:
     if not isinstance(tree, dict):
         raise UsageError(f"{path} must hold settings as `key: value` lines, not a list.")
     return with_named_sources({str(key): value for key, value in tree.items()})
+
+
+@lru_cache
+def _parsed_yaml(text: str) -> Any:
+    """A job reads the same few files for each of its profiles and sources, and parsing them is most of its cost."""
+    return _parsed_by(OmegaConf.create, text)
 
 
 def _parsed_by(parse: Callable[[str], Any], text: str) -> Any:

@@ -248,6 +248,13 @@ class LearnerGroup:
         with quick_imports():
             from ray.train import FailureConfig, RunConfig
             from ray.train.torch import TorchConfig, TorchTrainer
+            from ray.train.v2._internal.callbacks import DatasetsCallback
+
+        class TrainerWithoutDatasets(TorchTrainer):
+            """Batches come by mailbox, and Ray Train would start a process to manage data sets even for none."""
+
+            def _create_default_callbacks(self) -> list[Any]:
+                return [it for it in super()._create_default_callbacks() if not isinstance(it, DatasetsCallback)]
 
         logging.getLogger("ray.train").setLevel(logging.CRITICAL)  # Its errors reach the user through ours.
         learner = self._settings.models[self._name].learner
@@ -266,7 +273,7 @@ class LearnerGroup:
 
             serve(*arguments, cards)
 
-        return TorchTrainer(
+        return TrainerWithoutDatasets(
             loop,
             torch_config=TorchConfig(backend=backend, timeout_s=int(self._settings.timeouts.step_s)),
             scaling_config=self._scaling(),

@@ -67,8 +67,8 @@ class ZeroModel(ABC):
     """Every rank of the default process group must make the same calls, in the same order."""
 
     def __init__(self, folder: Path, settings: ModelSettings, device: torch.device) -> None:
-        # Otherwise DeepSpeed compiles a shared-memory op on CPUs, and fails where there is no compiler.
-        deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+        # Otherwise DeepSpeed spends seconds probing for compilers, and then compiles a shared-memory op on CPUs.
+        deepspeed.ops.__compatible_ops__ = {}
         if device.type == "cuda":
             # DeepSpeed takes this for its GPU's index. Ray lists GPU "10" before "2", but ranks its worker after.
             os.environ["LOCAL_RANK"] = str(device.index or 0)

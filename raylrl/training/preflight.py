@@ -1,4 +1,7 @@
-"""What is settled before Ray starts: the cheap checks on a job's models and rows, and its hub commits."""
+"""What is settled before Ray starts: the cheap checks on a job's models and rows, and its hub commits.
+
+transformers' modelling code takes seconds to import, so only the checks that need it import it.
+"""
 
 import asyncio
 import copy
@@ -15,8 +18,6 @@ from raylrl.errors import UsageError
 from raylrl.learner.custom import CustomAdvantage, CustomLoss
 from raylrl.models.architecture import Architecture
 from raylrl.models.files import base_and_adapter, hub_commits, stored_quantization
-from raylrl.models.quantized_files import DEQUANTIZERS
-from raylrl.models.weights import choose_trained, empty_model
 from raylrl.rollout.context import EpisodeContext
 from raylrl.rollout.pool_client import PoolClient
 from raylrl.tasks.job import Job
@@ -87,7 +88,7 @@ def check_models(job: Job, used: Sequence[str], trained: Sequence[str] = ()) -> 
 
 def _check_quantization(model: ModelSettings, name: str, *, is_trained: bool) -> None:
     key, method = f"models.{name}", stored_quantization(model)
-    if method and (is_trained or model.quantization) and method not in DEQUANTIZERS:
+    if method and (is_trained or model.quantization) and not _can_dequantize(method):
         raise UsageError(
             f"{model.path} is quantised by {method}, which cannot be trained or converted. Give {key}.path the model "
             f"that it was made from. With {key}.quantization=int4 and LoRA, that trains in 4 bits."
@@ -101,6 +102,12 @@ def _check_quantization(model: ModelSettings, name: str, *, is_trained: bool) ->
         raise UsageError(f"A model in 4 bits is frozen and not sharded. Set {key}.lora.rank, and no learner.zero=3.")
 
 
+def _can_dequantize(method: str) -> bool:
+    from raylrl.models.quantized_files import DEQUANTIZERS
+
+    return method in DEQUANTIZERS
+
+
 def _check_long_sequence_settings(model: ModelSettings, name: str, *, is_policy: bool) -> None:
     key, parts = f"models.{name}.learner", model.learner.sequence_parallel
     if parts == 1 and not model.learner.tiled_mlp:
@@ -108,6 +115,7 @@ def _check_long_sequence_settings(model: ModelSettings, name: str, *, is_policy:
     if not is_policy:
         raise UsageError(f"{name} is a reward model, which cannot use {key}.sequence_parallel or tiled_mlp.")
     from raylrl.learner.logprobs import FastPaths
+    from raylrl.models.weights import choose_trained, empty_model
 
     choose_trained(empty := empty_model(base_and_adapter(model, weights=False)[0]), model)
     # Both rest on what packing proves: that only attention and recurrent layers mix tokens.

@@ -1,5 +1,6 @@
 """Real ranks of one process group. They are forked from their test's process, as imports cost more than cases do."""
 
+import gc
 import multiprocessing
 import os
 import subprocess
@@ -17,6 +18,7 @@ def fork_ranks(function, size, folder, results):
         torch.distributed.init_process_group("gloo", f"file://{results}/store{size}", rank=rank, world_size=size)
         torch.save(function(folder, results), results / f"{size}-{rank}.pt")
 
+    gc.freeze()  # As in conftest.py.
     ranks = [multiprocessing.get_context("fork").Process(target=run, args=[it], daemon=True) for it in range(size)]
     for rank in ranks:
         rank.start()
