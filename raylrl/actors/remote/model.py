@@ -10,7 +10,8 @@ from raylrl.actors.remote.client import Client
 from raylrl.cluster.waiting import gather_or_cancel
 from raylrl.config.settings import Settings
 from raylrl.errors import RunError, UsageError
-from raylrl.records import ChatQuery, ChatResult, Completion, digest
+from raylrl.records import ChatQuery, ChatResult, Completion
+from raylrl.tasks.verdict_cache import VerdictCache
 from raylrl.tasks.verdicts import complete_verdicts
 
 VERDICTS_FORMAT = 1
@@ -36,7 +37,7 @@ class VerdictFile:
             stream.seek(self._offsets[key])
             return [Completion(it["finish_reason"], text=it["text"]) for it in json.loads(stream.readline())["answers"]]
 
-    def add(self, key: str, completions: list[Completion]) -> None:
+    def __setitem__(self, key: str, completions: list[Completion]) -> None:
         answers = [{"text": it.text, "finish_reason": it.finish_reason} for it in completions]
         line = json.dumps({"format": VERDICTS_FORMAT, "key": key, "answers": answers}).encode() + b"\n"
         try:
@@ -70,9 +71,9 @@ class RemoteModel:
     def __init__(self, name: str, settings: Settings, api_key: str | None, waits_out_outages: bool = False) -> None:
         self._name, self._settings = name, settings.models[name]
         self._client = Client(name, self._settings, api_key, waits_out_outages=waits_out_outages)
-        self._stored = VerdictFile(Path(settings.verdicts) / f"{name}.jsonl") if settings.verdicts else None
+        stored = VerdictFile(Path(settings.verdicts) / f"{name}.jsonl") if settings.verdicts else None
+        self._verdicts = VerdictCache(stored)
         self._tokens = 0
-        self._in_flight: dict[str, asyncio.Task[ChatResult]] = {}
 
     async def start(self) -> None:
         await self._client.connect()
@@ -91,24 +92,11 @@ class RemoteModel:
     async def answer(self, query: ChatQuery) -> ChatResult:
         if query.key is None:
             return await self._request(query)
-        key = digest([self._identity, query.key, query.n, query.pattern, query.sampling.model_dump()])
-        if self._stored and (completions := self._stored.get(key)):
-            return ChatResult(completions, is_reused=True)
-        if key in self._in_flight:
-            return ChatResult((await asyncio.shield(self._in_flight[key])).completions, is_reused=True)
-        self._in_flight[key] = asyncio.create_task(self._request_and_store(query, key))
-        return await asyncio.shield(self._in_flight[key])
+        # A call is paid for even if its callers are cancelled, so it goes on until its verdict is stored.
+        return await asyncio.shield(self._verdicts.answer(self._identity, query, self._request_verdicts))
 
-    async def _request_and_store(self, query: ChatQuery, key: str) -> ChatResult:
-        try:
-            answers = await (
-                complete_verdicts(query, self._request) if self._client.takes_patterns else self._request(query)
-            )
-        finally:
-            del self._in_flight[key]
-        if self._stored and any(_is_verdict(it, query) for it in answers.completions):
-            self._stored.add(key, answers.completions)
-        return answers
+    async def _request_verdicts(self, query: ChatQuery) -> ChatResult:
+        return await (complete_verdicts(query, self._request) if self._client.takes_patterns else self._request(query))
 
     async def _request(self, query: ChatQuery) -> ChatResult:
         if query.n > 1 and not query.sampling.temperature:  # They would be alike, and vLLM refuses the request.
@@ -129,12 +117,3 @@ class RemoteModel:
         result = await self._client.complete(query, n)
         self._tokens += result.prompt_tokens + result.completion_tokens
         return result
-
-
-def _is_verdict(completion: Completion, query: ChatQuery) -> bool:
-    text = (completion.text or "").strip()
-    return (
-        completion.finish_reason == "stop"
-        and bool(text)
-        and not (query.verdict_format and query.verdict_format.fault(text))
-    )
