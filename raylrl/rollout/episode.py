@@ -12,6 +12,7 @@ from raylrl.config.models import START
 from raylrl.records import Reply, Usage, derive_seed
 from raylrl.rollout.pool_client import PoolClient
 from raylrl.tasks.job import Job
+from raylrl.tasks.verdict_cache import VerdictCache
 
 
 class EpisodeState:
@@ -24,6 +25,8 @@ class EpisodeState:
         self.usage: dict[str, Usage] = defaultdict(Usage, {"judge": Usage()} if job.settings.has_model("judge") else {})
         self.policy_replies: list[Reply] = []
         self.answers = 0
+        self.verdicts = VerdictCache({})
+        """Those of hosted judges. A remote judge's client has a cache for the whole run."""
         # In RL, an id is STEP-SLOT. Other episodes, such as an evaluation's, are needed before any step's.
         self._step = int(head) if (head := episode_id.partition("-")[0]).isdecimal() else 0
         self._groups = itertools.count()

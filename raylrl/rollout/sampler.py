@@ -3,6 +3,7 @@
 import time
 from collections.abc import Awaitable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from raylrl.config.models import START, Sampling
@@ -122,9 +123,8 @@ class Sampler:
             verdict_format,
             key,
         )
-        work = (
-            self._ask_remote(query) if self._is_remote else complete_verdicts(query, lambda it: self._generate(it, ids))
-        )
+        generate = partial(complete_verdicts, ask=lambda it: self._generate(it, ids))
+        work = self._ask_remote(query) if self._is_remote else self.episode.verdicts.answer(self.name, query, generate)
         return await self._with_usage(work, n)
 
     def sampling(self, changes: dict[str, Any]) -> Sampling:
@@ -183,11 +183,11 @@ class Sampler:
         ]
 
     async def _generate(self, query: ChatQuery, ids: list[int], salt: str = "") -> ChatResult:
-        """One RPC to an engine. An episode's replies all come from one engine, and its verdicts from any."""
+        """One RPC to an engine. An episode's calls all go to one, which has the start of their prompts cached."""
         episode, n, sampling = self.episode, query.n, query.sampling
         self.chat.check_fits(len(ids), sampling.max_tokens, self.name)
         load, started = len(ids) + n * sampling.max_tokens, time.time()
-        engine: Engine = episode.service(self._target, load=load, slots=n, is_sticky=query.key is None)
+        engine: Engine = episode.service(self._target, load=load, slots=n, is_sticky=True)
         sampled = await engine.generate(
             Request(ids, n, sampling, episode.next_seed(self.name + salt, ids), query.pattern)
         )
