@@ -28,6 +28,7 @@ class Judging(EpisodeState, ABC):
     def __init__(self, job: Job, pools: PoolClient, episode_id: str, *, is_eval: bool = False) -> None:
         super().__init__(job, pools, episode_id, is_eval=is_eval)
         self._draws: Counter[object] = Counter()
+        self._own_prompt_keys: dict[object, str] = {}
 
     @abstractmethod
     def model(self, name: str) -> Sampler: ...
@@ -93,8 +94,9 @@ class Judging(EpisodeState, ABC):
         self, reply: Reply, messages: Sequence[Message], *, pattern: str | None = None, model: str = "judge"
     ) -> str | None:
         prompt = list(messages)
+        key = self._own_prompt_key(prompt, reply)
         try:
-            answers = await self._judge_of([reply], model).verdicts(prompt, pattern=pattern, key=self._key(prompt))
+            answers = await self._judge_of([reply], model).verdicts(prompt, pattern=pattern, key=key)
         except ModelFailure as error:
             reply.judge_failure = _blamed(reply, error.kind, str(error))
             return None
@@ -117,7 +119,7 @@ class Judging(EpisodeState, ABC):
             prompt = VOTE.prompt(criterion, conversation, first, second, question=question, budget=budget)
             try:
                 answers = await self.model(model).verdicts(
-                    prompt, votes, verdict_format=VOTE, key=self._key(prompt, pair)
+                    prompt, votes, verdict_format=VOTE, key=self._key(prompt, frozenset(pair))
                 )
             except ModelFailure as error:
                 return error
@@ -152,6 +154,13 @@ class Judging(EpisodeState, ABC):
         self._draws[asked, subject] += 1
         return digest([asked, self._draws[asked, subject]])
 
+    def _own_prompt_key(self, prompt: list[Message], reply: Reply) -> str:
+        """Only equal replies share a verdict, as a task may put one prompt to the judge as a vote for each reply."""
+        opinion = self._key(prompt, reply), reply.prefill + reply.text
+        if opinion not in self._own_prompt_keys:
+            self._own_prompt_keys[opinion] = self._key(prompt)
+        return self._own_prompt_keys[opinion]
+
     def _fault(self, answer: Completion, verdict_format: VerdictFormat | None, model: str) -> str | None:
         """Why the answer is no verdict, or None. A fault is also counted in the usage, by its cause."""
         text = answer.text or ""
@@ -178,5 +187,7 @@ def _blamed(reply: Reply, cause: str, fault: str) -> str:
 
 def _recorded(answers: ChatResult, replies: Sequence[Reply]) -> list[Completion]:
     for reply in replies:
-        reply.verdict, reply.is_verdict_reused = answers.completions[0].text, answers.is_reused
+        # One new verdict shows that the judge is up, whatever the reply shares with its equals after that.
+        has_new_verdict = reply.verdict is not None and not reply.is_verdict_reused
+        reply.verdict, reply.is_verdict_reused = answers.completions[0].text, answers.is_reused and not has_new_verdict
     return answers.completions

@@ -141,7 +141,8 @@ class Context(Protocol):
     ) -> str | None:
         """Asks for a verdict on `reply` with a prompt of your own, and records it there.
 
-        If there is none, or it is empty or cut off, sets `reply.judge_failure` and returns None.
+        If there is none, or it is empty or cut off, sets `reply.judge_failure` and returns None. Equal replies with one
+        prompt share a verdict, and asking again about the same reply is a new draw.
         """
 
     async def call(self, function: Callable[..., T], *arguments: Any, timeout_s: float = 30) -> T:
