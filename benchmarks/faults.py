@@ -75,6 +75,9 @@ class Faults:
         found = [it for it in live_actors(self.run.environment) if name in it["name"]]
         return self.rng.choice(sorted(found, key=lambda it: it["pid"]))
 
+    def pids_of(self, *names):
+        return {it["pid"] for it in live_actors(self.run.environment) if any(name in it["name"] for name in names)}
+
     def signal_role(self, name, number):
         self.victims.append(victim := descendants()[self.actor(name)["pid"]])
         victim.send_signal(number)
@@ -131,6 +134,7 @@ class Faults:
     def suffer(self, kind):
         """Returns the seconds until every role is back, and the run is further than episodes in hand could take it."""
         run, began, said = self.run, time.monotonic(), len(self.run.log)
+        judges = self.pids_of(ROLES["hosted judge"], ROLES["scorer"], ROLES["sandbox"])
         self.kinds[kind]()
         furthest = run.step
 
@@ -146,6 +150,8 @@ class Faults:
         run.wait_until(lambda: run.step > furthest + STALENESS + 1)
         seconds = time.monotonic() - began
         run.wait_until(lambda: run.step > furthest + EVERY + 1)
+        if kind in ("learner killed", "learner frozen"):
+            assert "The learners start again" in run.log[said:] and judges <= self.pids_of("")
         return seconds
 
 

@@ -52,6 +52,14 @@ class RoleException(RoleFailure):
     """A role raised an exception that is none of ours."""
 
 
+class LearnerFailure(RoleFailure):
+    """A learner failed after every role had started. The engines and judges may well be healthy."""
+
+    def __init__(self, failure: RoleFailure) -> None:
+        super().__init__(failure)
+        self.role, self.nodes = failure.role, failure.nodes
+
+
 class NodeDraining(RoleFailure):
     """A learner's node is about to go."""
 

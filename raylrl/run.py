@@ -42,7 +42,7 @@ def main(job: Job) -> None:
     job = fit_to_gpus(pin_models(job)).with_verdict_cache_in(output.local_folder)
     run = Run(job, output, {it.key: it.digest for it in sources})
     with run.locked(), publishing(output):
-        # For each attempt, `run_with_restarts` starts the rollouts and the policies anew, and hands them to `train`.
+        # For each attempt, `run_with_restarts` makes the rollouts and the policies anew, and hands them to `train`.
         run_on_cluster(partial(run_with_restarts, run, partial(train, sources)), job.settings, run_resources(job))
     print_results([output.destination])
 

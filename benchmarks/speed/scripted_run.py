@@ -26,5 +26,5 @@ def fit(group):
 
 
 if __name__ == "__main__":
-    with patch("raylrl.rollout.rollouts.ModelPools", ScriptedPools), patch.object(LearnerGroup, "_run_fit", fit):
+    with patch("raylrl.training.restarts.ModelPools", ScriptedPools), patch.object(LearnerGroup, "_run_fit", fit):
         sys.exit(cli.main())

@@ -64,6 +64,10 @@ class Turns:
         if role is not self._holder:
             self._offer = asyncio.create_task(self._give_to(role))
 
+    async def can_go_on(self) -> bool:
+        """Waits for any switch in progress. After one that failed, nobody knows who is on the GPUs."""
+        return not any(await asyncio.gather(*filter(None, (self._offer, self._switch)), return_exceptions=True))
+
     def stop(self) -> None:
         for task in filter(None, (self._offer, self._switch)):
             if not task.cancel() and not task.cancelled():

@@ -31,6 +31,8 @@ class ModelPools:
         self._errors: dict[str, Exception] = {}
         self.running: dict[str, Pool] = {}
         self.cards = Cards(job, trained)
+        self.are_kept = False
+        """Whether they have outlasted a failed learner, and so lie where they leave room for its successor."""
 
     def get(self, name: str) -> Pool | None:
         """Starts the pool if it is not running. None for an untrained reward model, and until its cards come."""
@@ -62,7 +64,7 @@ class ModelPools:
         try:
             self.cards.turns.offer({pool: step for pool, step in pools if pool and pool.seats})
         except RunError as error:
-            if self._trained:  # A run's supervisor hears of it, and starts all roles again.
+            if self._trained:  # A run's supervisor hears of it, and starts the run again.
                 raise
             for pool in (it for it in self.running.values() if it.seats):
                 pool.stop(error)
@@ -79,8 +81,17 @@ class ModelPools:
             self.stop(name)
         self.cards.release()
 
+    async def keep(self) -> bool:
+        """Readies them for new learners and rollout workers. Returns False if they must start anew too."""
+        for name in [it for it in self.running if it != SANDBOX and self._settings.models[it].url]:
+            self.stop(name)  # A client starts in a moment, and would go on paying for the calls of dead workers.
+        self.are_kept = await self.cards.turns.can_go_on()
+        return self.are_kept
+
     def set_model(self, name: str, model: ModelSettings) -> None:
         """Stops the pool, whose next replicas then start from `model`."""
+        if self.are_kept and model == self._settings.models[name]:
+            return
         self._settings = self._settings.model_copy(update={"models": self._settings.models | {name: model}})
         self.stop(name)
 

@@ -36,12 +36,12 @@ HEARTBEAT_WAIT_S = 0.5  # A worker whose task blocks its event loop must not hol
 class Rollouts:
     """An async context manager. The engines of `trained` models serve only weights that a learner has sent.
 
-    If it `is_training`, calls wait out a judge's outage, and a row that keeps failing is set aside.
+    A training run brings its own `pools`, which may outlast this. A row that keeps failing is then set aside.
     """
 
-    def __init__(self, job: Job, trained: Collection[str] = (), *, is_training: bool = False) -> None:
-        self.job, self._is_training = job, is_training
-        self.pools = ModelPools(job, trained, waits_out_outages=is_training)
+    def __init__(self, job: Job, trained: Collection[str] = (), *, pools: ModelPools | None = None) -> None:
+        self.job, self._is_training = job, pools is not None
+        self.pools = pools or ModelPools(job, trained)
         self.scaling = Autoscaler(job.settings, self.pools.running)
         self.outages = OutageWatch(job.settings)
         self.steps: int | None = None
@@ -75,7 +75,8 @@ class Rollouts:
         for task in (self._beating, *self._heartbeats):
             task.cancel()
         self._workers.stop()
-        self.pools.stop_all()
+        if not self._is_training:
+            self.pools.stop_all()
 
     # The task's methods, each on one row in a worker.
 
@@ -127,9 +128,9 @@ class Rollouts:
         Left to race, a role that could go anywhere would take the only node that suits another.
         """
         running = self.pools.running  # Preparing the rows may have started some, before there was a learner.
-        for pool in running.values():
-            pool.resize(pool.min_size)
-        if any(it.is_selective and it.pool not in running for it in resources):
+        for pool in running.values():  # A replica that is still starting may have taken a failed learner's room.
+            pool.resize(max(pool.min_size, len(pool.in_state("serving")) if self.pools.are_kept else 0))
+        if not self.pools.are_kept and any(it.is_selective and it.pool not in running for it in resources):
             for name in [it.pool for it in resources if it.pool and not it.is_selective]:
                 await self.stop(name)
         await self.pools.cards.held()

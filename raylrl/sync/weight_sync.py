@@ -59,6 +59,8 @@ class WeightSync:
         self.streams = can_stream(self._model)
         self.layout: WeightLayout
         self._transport, self._send_s = "", 0.0
+        self.is_transferring = False
+        """Whether engines may be waiting for the learner, or half awake. It stays set if a sync breaks off there."""
 
     def describe(self) -> str:
         """A phrase on the last sync. Its time includes gathering the weights and loading them."""
@@ -89,7 +91,9 @@ class WeightSync:
         joins = {
             it: self._ask(it, "join_channel", address, 1 + i * width, size, timeout_s) for i, it in enumerate(engines)
         }
+        self.is_transferring = True
         self._transport = await self._together(self._ask_learner("join_channel", size, timeout_s), joins)
+        self.is_transferring = False
 
     async def send(self, version: int) -> float:
         """Gives every engine the learner's weights. Returns the worst engine's mean log-prob gap to the learner."""
@@ -97,7 +101,7 @@ class WeightSync:
         async with self._learner.turn():
             expected = await self._ask_learner("weight_probe", self._probe)
             await self._ask_engines(self._engines, "begin_sync", self.layout)
-            started = time.monotonic()
+            started, self.is_transferring = time.monotonic(), True
             if not self.streams:
                 stored = await self._ask_learner("put", self.layout)
             if self.streams and self._apart:
@@ -107,7 +111,7 @@ class WeightSync:
         async with self._pool().turn():
             if stored is not None:
                 await self._ask_engines(self._engines, "receive", version, self.layout, stored)
-            self._send_s = time.monotonic() - started
+            self._send_s, self.is_transferring = time.monotonic() - started, False
             return max(await self._ask_engines(self._engines, "verify", expected, self._settings.sync.max_gap))
 
     async def _hand_over(self, engines: list[Replica], version: int) -> None:

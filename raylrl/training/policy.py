@@ -38,6 +38,8 @@ class Policy:
 
     async def __aexit__(self, *exception: object) -> None:
         await self.learner.stop()
+        if hasattr(self, "sync") and self.sync.is_transferring:  # Such engines could serve no other learner.
+            self._rollouts.pools.stop(self.name)
         if self._merge_folder:
             shutil.rmtree(self._merge_folder, ignore_errors=True)
 

@@ -117,6 +117,7 @@ def test_a_role_that_is_killed_in_any_phase_of_a_turn_costs_no_row(raylrl, llama
     monkeypatch.setattr(Replica, "wait", wait)
     monkeypatch.setattr(LearnerGroup, "_answer", answer)
     found, said = final_weights(raylrl, tmp_path / "killed", *words, "recovery.retries=5")
-    assert not waiting and said.count("It is being replaced") + said.count("All roles start again") >= len(kills)
+    assert not waiting and said.count("It is being replaced") + said.count("start again from") >= len(kills)
+    assert ("The learners start again" in said) == (kills is IN_LEARNER)
     assert found == expected
     assert samples_of(tmp_path / "killed/samples") == samples_of(tmp_path / "unbroken/samples")

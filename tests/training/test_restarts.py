@@ -3,20 +3,22 @@ from types import SimpleNamespace
 import pytest
 
 from raylrl.cluster.waiting import Wait
-from raylrl.errors import RoleFailure, RunError
+from raylrl.errors import LearnerFailure, RoleFailure, RunError
+from raylrl.store.checkpoints import RL, RunState
 from raylrl.training import restarts
 from tests.support.local import job_of
 
 
-async def attempts_until_the_end(monkeypatch, script):
-    """In the script, "bug" and "spot" each end an attempt, and "commit" is a new checkpoint."""
-    events, seen = iter(script), SimpleNamespace(commits=0, attempts=0)
+async def attempts_until_the_end(monkeypatch, script, stage=RL):
+    """Each attempt's pools. In the script, "commit" is a new checkpoint, and any other word ends an attempt."""
+    events, seen = iter(script), SimpleNamespace(commits=0, pools=[])
 
-    async def attempt(*arguments):
-        seen.attempts += 1
+    async def attempt(run, train, pools, progress):
+        seen.pools.append(pools)
         for event in events:
             if event != "commit":
-                raise Wait("The learner of policy", nodes=[event]).death("its last words")
+                failure = Wait("The learner of policy", nodes=[event]).death("its last words")
+                raise failure if event == "other" else LearnerFailure(failure)
             seen.commits += 1
 
     async def is_node_lost(node):
@@ -25,14 +27,26 @@ async def attempts_until_the_end(monkeypatch, script):
     monkeypatch.setattr(restarts, "_attempt", attempt)
     monkeypatch.setattr(restarts, "is_node_lost", is_node_lost)
     monkeypatch.setattr("raylrl.cluster.waiting.node_name", str)
-    settings, budget = job_of("recovery={retries: 1, node_retries: 3}").settings, SimpleNamespace(overrun=lambda: None)
-    run = SimpleNamespace(settings=settings, budget=budget, resume_point=lambda: f"step {seen.commits}")
+    job, budget = job_of("recovery={retries: 1, node_retries: 3}"), SimpleNamespace(overrun=lambda: None)
+    run = SimpleNamespace(job=job, settings=job.settings, budget=budget, resume_point=lambda: f"step {seen.commits}")
+    run.last_checkpoint = SimpleNamespace(state=RunState(stage=stage))
     await restarts.run_with_restarts(run, None)
-    return seen.attempts
+    return seen.pools
 
 
 async def test_lost_nodes_have_their_own_budget_and_a_checkpoint_renews_both(monkeypatch):
-    assert await attempts_until_the_end(monkeypatch, ["spot", "bug", "spot", "spot", "commit"] * 2) == 9
+    assert len(await attempts_until_the_end(monkeypatch, ["spot", "bug", "spot", "spot", "commit"] * 2)) == 9
+
+
+@pytest.mark.parametrize(
+    ("fault", "stage", "are_kept"),
+    [("bug", RL, True), ("spot", RL, False), ("other", RL, False), ("bug", "warmup", False)],
+)
+async def test_the_pools_outlast_only_a_learner_that_fails_in_rl_on_a_live_node(monkeypatch, fault, stage, are_kept):
+    stopped = []
+    monkeypatch.setattr(restarts.ModelPools, "stop_all", lambda pools: stopped.append(pools))
+    first, second = await attempts_until_the_end(monkeypatch, [fault], stage)
+    assert stopped == ([first] if are_kept else [first, second]) and (first is second) == are_kept
 
 
 @pytest.mark.parametrize(("script", "setting"), [(["bug", "spot", "bug"], "retries"), (["spot"] * 4, "node_retries")])
