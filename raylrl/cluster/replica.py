@@ -51,7 +51,8 @@ class Service:
     """Whether it may serve only weights that a learner has sent."""
 
 
-@ray.remote(max_concurrency=MAX_CALLS_AT_ONCE, concurrency_groups={"beside_loading": 1})
+# With task events, both sides of every request would report it to the head node.
+@ray.remote(max_concurrency=MAX_CALLS_AT_ONCE, concurrency_groups={"beside_loading": 1}, enable_task_events=False)
 class ServiceActor:
     """The one Ray actor class that hosts a service."""
 

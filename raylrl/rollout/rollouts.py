@@ -1,6 +1,7 @@
 """The driver's handle on the rollout side: the workers that run the task, and the pools of the models that it calls."""
 
 import asyncio
+import gc
 import itertools
 import pickle
 from collections import Counter, defaultdict
@@ -26,7 +27,7 @@ from raylrl.rollout.model_pools import ModelPools
 from raylrl.rollout.outage import OutageWatch
 from raylrl.rollout.pool_client import Roster, WorkerReport
 from raylrl.rollout.row_retries import RowRetries
-from raylrl.rollout.worker import Given, RolloutWorker
+from raylrl.rollout.worker import OBJECTS_PER_COLLECTION, Given, RolloutWorker
 from raylrl.tasks.job import Job
 
 HEARTBEAT_EVERY_S = 0.2
@@ -57,6 +58,8 @@ class Rollouts:
         self._prometheus = PoolMetrics()
 
     async def __aenter__(self) -> Self:
+        self._gc_threshold = gc.get_threshold()
+        gc.set_threshold(OBJECTS_PER_COLLECTION)
         settings, path = self.job.settings, "raylrl.rollout.worker:RolloutWorker"
         service = Service(
             "A rollout worker", path, (self.job.spec,), worker_resources(settings), model_credentials(settings)
@@ -74,6 +77,7 @@ class Rollouts:
     async def __aexit__(self, *exception: object) -> None:
         for task in (self._beating, *self._heartbeats):
             task.cancel()
+        gc.set_threshold(*self._gc_threshold)
         self._workers.stop()
         if not self._is_training:
             self.pools.stop_all()

@@ -1,6 +1,7 @@
 """Runs a task's code, many rows at a time, and checks what it returns."""
 
 import asyncio
+import gc
 import math
 import pickle
 from collections import Counter
@@ -33,6 +34,8 @@ from raylrl.tasks.user_code import users_traceback
 COSTS_ONE_ROW = (ModelFailure, SandboxFailure)  # If the task lets one of these escape, the run goes on.
 MAX_ROW_CHARS = 500
 LARGEST = 1e30  # Rewards are clamped to this. Some use sys.float_info.max for "best", which would overflow any sum.
+# A process that holds many episodes would otherwise scan their token lists for garbage after every 700 new objects.
+OBJECTS_PER_COLLECTION = 50_000
 Given = dict[str, list[Reply]]  # By model.
 
 
@@ -46,6 +49,7 @@ class RolloutWorker:
 
     async def start(self) -> None:
         """Each reply in progress may have an agent that blocks a thread. Python's default is 32 at most."""
+        gc.set_threshold(OBJECTS_PER_COLLECTION)
         threads = self._settings.rollout.concurrency * self._settings.batch.group_size + 32
         asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(threads))
 

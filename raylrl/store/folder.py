@@ -26,6 +26,7 @@ TIMELINE, WARMED_UP = "timeline.json", "stages/sft"
 PAGE, WANDB_STATE = "report.html", "wandb.json"
 TIMELINE_OPENING = "[\n"  # The trace format allows a list that is never closed, so a run can append to it.
 MAX_COLUMN_CHARACTERS = 200  # A row's larger columns stay out of its samples.
+_ENCODER = json.JSONEncoder(default=str)
 
 
 class RunFolder:
@@ -180,10 +181,12 @@ def _earlier(turn: Reply, last: Reply) -> dict[str, Any]:
 
 def json_line(value: Any) -> str:
     """Strict JSON, which has no NaN. It is ASCII, so no reader splits a line at a Unicode separator."""
-    return json.dumps(_plain(value), default=str) + "\n"
+    return _ENCODER.encode(_plain(value)) + "\n"
 
 
 def _plain(value: Any) -> Any:
+    if value is None or isinstance(value, (str, int)):  # Most values are, and the check for a mapping is slow.
+        return value
     if isinstance(value, Mapping):
         return {str(key): _plain(it) for key, it in value.items()}
     if isinstance(value, list | tuple):

@@ -171,7 +171,7 @@ def examples_of(groups: list[list[Reply]], settings: Settings) -> dict[Reply, Ex
         reply.dropped = "truncated"
     trained = ((number, reply) for number, group in enumerate(groups) for reply in group if not reply.dropped)
     return {
-        chain[-1]: replace(example_of(reply, chain), group=number, teacher_advantages=_from_teacher(chain, settings))
+        chain[-1]: example_of(reply, chain, number, _from_teacher(chain, settings))
         for number, reply in trained
         for chain in chains_of(reply)
     }
@@ -196,7 +196,9 @@ def chains_of(reply: Reply) -> list[list[Reply]]:
     return chains
 
 
-def example_of(reply: Reply, chain: Sequence[Reply] = ()) -> Example:
+def example_of(
+    reply: Reply, chain: Sequence[Reply] = (), group: int = 0, teacher_advantages: np.ndarray | None = None
+) -> Example:
     """The example for one of the reply's chains, or else for its own turn."""
     turns = chain or [reply]
     sampling = turns[0].sampling
@@ -212,6 +214,8 @@ def example_of(reply: Reply, chain: Sequence[Reply] = ()) -> Example:
         reward=training_reward(reply),
         max_tokens=sampling.max_tokens,
         observations=tuple((len(a.prompt_ids) + len(a.token_ids), len(b.prompt_ids)) for a, b in pairwise(turns)),
+        teacher_advantages=teacher_advantages,
+        group=group,
     )
 
 
