@@ -35,7 +35,8 @@ def work_of(job: Job, roles: Sequence[Role], used: Sequence[str]) -> dict[str, f
         if name == TEACHER and settings.distill.coef:  # It reads each reply, and writes nothing.
             return group * (PROMPT_TOKENS + sum(replies.values()))
         written = min(VERDICT_TOKENS, settings.models[name].sampling.max_tokens)
-        return group * (PROMPT_TOKENS + sum(replies.values()) + INSTRUCTION_TOKENS + written * DECODE_COST)
+        # A row's verdicts come from one replica, which computes its instructions and its dialogue once.
+        return PROMPT_TOKENS + INSTRUCTION_TOKENS + group * (sum(replies.values()) + written * DECODE_COST)
 
     def flops_per_parameter(role: Role) -> float:
         if role.kind == "learner" and role.is_policy:

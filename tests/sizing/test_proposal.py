@@ -153,7 +153,8 @@ def test_vllm_accepts_the_planned_arguments(own, case, monkeypatch):
 def test_gpus_follow_the_work_so_a_large_judge_gets_most(own):
     policy, judge = map(models_of(own("task=learn2ask", "profile=paper"), 8).get, ("policy", "judge"))
     # 61 GB of weights and eight contexts of 2 GB do not fit in 68, so a replica takes two GPUs.
-    assert (policy.learner.workers, policy.replicas, judge.replicas, judge.tensor_parallel) == (1, 1, 3, 2)
+    # A row costs the judge about 390 TFLOP, the learner 110 and the engines 85. Any other split has a slower role.
+    assert (policy.learner.workers, policy.replicas, judge.replicas, judge.tensor_parallel) == (2, 2, 2, 2)
 
 
 def test_a_judge_behind_a_url_leaves_all_gpus_to_the_policy(folders):
