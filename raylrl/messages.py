@@ -29,6 +29,8 @@ def as_messages(conversation: Any, *, reasoning: bool = False) -> list[Message]:
         conversation = _embedded_turns(conversation) or [{"role": "user", "content": conversation}]
     if not isinstance(conversation, list | tuple):
         raise ValueError(f"messages is {describe(conversation)}; expected a list of messages, or a string")
+    if _is_plain(conversation):
+        return [{"role": it["role"], "content": it["content"]} for it in conversation]
     messages = [as_message(message, number, reasoning=reasoning) for number, message in enumerate(conversation, 1)]
     if not any(message["content"].strip() for message in messages):
         raise ValueError("messages is empty")
@@ -40,6 +42,16 @@ def as_messages(conversation: Any, *, reasoning: bool = False) -> list[Message]:
     for result in (it for it in messages if it.get("tool_call_id") in names):
         result.setdefault("name", names[result["tool_call_id"]])  # OpenAI's have none, and templates may want it.
     return messages
+
+
+def _is_plain(conversation: Sequence[Any]) -> bool:
+    """Whether it is valid as it stands, and has only roles and texts. Nearly all are, and this is quick to see."""
+    for message in conversation:
+        if type(message) is not dict or len(message) != 2 or type(message.get("content")) is not str:
+            return False
+        if type(role := message.get("role")) is not str or role not in ("user", "assistant", "system"):
+            return False
+    return bool(conversation and conversation[0]["content"].strip())
 
 
 def as_turns(messages: Sequence[Message] | str) -> list[Message]:

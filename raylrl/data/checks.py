@@ -6,14 +6,14 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from raylrl.console import say
 from raylrl.data.columns import Columns, ReadOptions
 from raylrl.data.readers import read_records
-from raylrl.data.record import MAX_ROW_CHARACTERS, OTHER_ENCODING, TOO_DEEP, TOO_LARGE, Record, is_too_deep
+from raylrl.data.record import MAX_DEPTH, MAX_ROW_CHARACTERS, OTHER_ENCODING, TOO_DEEP, TOO_LARGE, Record, is_too_deep
 from raylrl.errors import SkipRow, UsageError
 from raylrl.messages import describe
 from raylrl.records import Row
 
 MAX_PLACES_SHOWN = 5
 Check = Callable[[Row], Row]
-to_json = json.JSONEncoder(ensure_ascii=False, default=str).encode
+to_json = json.JSONEncoder(ensure_ascii=False, check_circular=False, default=str).encode
 
 
 def read_rows(source: str, check: Check = dict, columns: Sequence[str] = ()) -> list[Row]:
@@ -35,19 +35,28 @@ def read_rows(source: str, check: Check = dict, columns: Sequence[str] = ()) -> 
 
 def well_formed(record: Record) -> Record:
     """The record, with a fault added unless it is an object of valid text within the limits."""
+    return with_json(record)[0]
+
+
+def with_json(record: Record) -> tuple[Record, bytes | None]:
+    """The record as `well_formed` gives it, and its value's JSON unless it has a fault."""
     if record.fault:
-        return record
+        return record, None
     if not isinstance(record.value, dict):
-        return record._replace(fault=f"the row is {describe(record.value)}; expected an object")
-    if is_too_deep(record.value):
-        return record._replace(value=None, fault=TOO_DEEP)
-    if len(text := to_json(record.value)) > MAX_ROW_CHARACTERS:
-        return record._replace(value=None, fault=TOO_LARGE)
+        return record._replace(fault=f"the row is {describe(record.value)}; expected an object"), None
     try:
-        text.encode()
+        text = to_json(record.value)
+    except RecursionError:
+        return record._replace(value=None, fault=TOO_DEEP), None
+    # Counting brackets is far quicker than walking the row, and few rows have enough to be too deep.
+    if text.count("{") + text.count("[") > MAX_DEPTH and is_too_deep(record.value):
+        return record._replace(value=None, fault=TOO_DEEP), None
+    if len(text) > MAX_ROW_CHARACTERS:
+        return record._replace(value=None, fault=TOO_LARGE), None
+    try:
+        return record, text.encode()
     except UnicodeEncodeError:
-        return record._replace(fault=f"the text is not valid UTF-8. {OTHER_ENCODING}")
-    return record
+        return record._replace(fault=f"the text is not valid UTF-8. {OTHER_ENCODING}"), None
 
 
 def checked(record: Record, check: Check) -> Record:
@@ -55,7 +64,7 @@ def checked(record: Record, check: Check) -> Record:
     if record.fault:
         return record
     try:
-        return record._replace(value=check(record.value))
+        row = check(record.value)
     except KeyError as error:
         found = f"The row has {describe(list(record.value), 200)}, and data.columns maps other names"
         return record._replace(fault=f"{error.args[0]} is missing. {found}")
@@ -63,6 +72,7 @@ def checked(record: Record, check: Check) -> Record:
         return record._replace(fault=str(error) or type(error).__name__, is_skipped=isinstance(error, SkipRow))
     except (TypeError, AttributeError, IndexError, RecursionError) as error:
         return record._replace(fault=f"checking it raised {error!r}")
+    return record if row is record.value else Record(record.source, record.unit, record.number, row)
 
 
 class Faults:

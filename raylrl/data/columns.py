@@ -36,11 +36,15 @@ class Columns:
         """Raises ValueError if a mapped column is missing, or two names mean the same."""
         if isinstance(turns := row.get(SHAREGPT), list) and row.get("system") and not any(map(_is_system, turns)):
             row = row | {SHAREGPT: [{"from": "system", "value": row["system"]}, *turns]}
-        row = {ours: row[theirs] for ours, theirs in self._renamed(tuple(row))}
-        # pandas saves 12 as 12.0 once its column has a gap.
-        return row | {name: int(it) for name in IDS if isinstance(it := row.get(name), float) and it.is_integer()}
+        if renamed := self._renamed(tuple(row)):
+            row = {ours: row[theirs] for ours, theirs in renamed}
+        for name in IDS:
+            if isinstance(it := row.get(name), float) and it.is_integer():
+                row = row | {name: int(it)}  # pandas saves 12 as 12.0 once its column has a gap.
+        return row
 
-    def _renamed_from(self, names: tuple[str, ...]) -> list[tuple[str, str]]:
+    def _renamed_from(self, names: tuple[str, ...]) -> list[tuple[str, str]] | None:
+        """Each of our names with the file's. None if they are the same."""
         mapped = {ours: self._find(ours, theirs, names) for ours, theirs in self._mapped.items()}
         found: dict[str, str] = {}
         for name in (it for it in names if it not in mapped.values()):
@@ -52,7 +56,8 @@ class Columns:
             found[ours] = name
             if self._keeps_originals:
                 found.setdefault(name.strip(), name)
-        return list((found | mapped).items())
+        renamed = list((found | mapped).items())
+        return None if renamed == [(it, it) for it in names] else renamed
 
     @staticmethod
     def _find(ours: str, theirs: str, names: tuple[str, ...]) -> str:

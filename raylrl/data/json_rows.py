@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterator
+from functools import partial
 from itertools import chain, islice
 from typing import Any, TextIO
 
@@ -69,14 +70,22 @@ def _rows_within(whole: dict[str, Any], source: str) -> list[Any] | None:
 
 
 def _lines(text: TextIO, source: str) -> Iterator[Record]:
-    for number, line in enumerate(iter(lambda: text.readline(MAX_ROW_CHARACTERS + 1), ""), 1):
+    for number, line in enumerate(iter(partial(text.readline, MAX_ROW_CHARACTERS + 1), ""), 1):
         if len(line) > MAX_ROW_CHARACTERS:
             raise UsageError(f"{source}, line {number}: {TOO_LONG}.")
-        if CONTENT.search(line) and not ASIDE.match(line):
+        if line[0] == "{" or (CONTENT.search(line) and not ASIDE.match(line)):
             try:
-                yield Record(source, "line", number, DECODER.decode(line.lstrip("\ufeff")))
+                yield Record(source, "line", number, _decoded(line))
             except (RecursionError, ValueError) as error:
                 yield Record(source, "line", number, fault=_fault(error))
+
+
+def _decoded(line: str) -> Any:
+    if line[0] == "{":  # The usual line needs no search for white space at either end.
+        value, end = DECODER.raw_decode(line)
+        if line[end:] == "\n":
+            return value
+    return DECODER.decode(line.lstrip("\ufeff"))
 
 
 def _fault(error: Exception) -> str:

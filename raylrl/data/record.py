@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Iterator
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -30,7 +31,12 @@ class Record(NamedTuple):
 
     @property
     def short_place(self) -> str:
-        return f"{Path(self.source).name}:{self.number}"
+        return f"{_file_name(self.source)}:{self.number}"
+
+
+@lru_cache(256)
+def _file_name(source: str) -> str:
+    return Path(source).name
 
 
 def numbered(source: str, rows: Iterable[Any]) -> Iterator[Record]:
