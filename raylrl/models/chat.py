@@ -3,6 +3,7 @@
 import copy
 import json
 import re
+import unicodedata
 from dataclasses import replace
 from functools import cached_property
 from itertools import takewhile
@@ -23,6 +24,7 @@ from raylrl.records import digest
 QUOTED = re.compile("\ufdd0(\\d+)\ufdd1")
 EARLIER_REPLY = "\ufdd2"
 CHARACTERS_AT_ONCE = 200_000
+ADDED_SPACES = 1  # A tokenizer may put one before a text. Any that follows a special token has that token's bytes.
 DEFAULT_SYSTEM = "{%- if messages[0]['role'] != 'system' %}{%- set messages = [FIRST] + messages %}{%- endif %}"
 
 
@@ -96,9 +98,21 @@ class Chat:
             return self._encode_raw(self._render(messages))
         if any(it.get("is_templated") for it in messages):
             return self._encode_templated(messages)
+        return self._encode_rendered(*self._rendered_prompt(messages))
+
+    def prompt_length(self, messages: list[Message], *, exact_above: int) -> int:
+        """In tokens. A prompt that surely has no more than `exact_above` is not tokenised, and gets an upper bound."""
+        if self._raw or any(it.get("is_templated") for it in messages):
+            return len(self.encode_prompt(messages))
+        text, quotes = self._rendered_prompt(messages)
+        # A token stands for a byte at least, of the text as it is or as a tokenizer normalises it.
+        size = max(len(it.encode()) for it in (text, unicodedata.normalize("NFKC", text))) + ADDED_SPACES
+        return size if size <= exact_above and not quotes else len(self._encode_rendered(text, quotes))
+
+    def _rendered_prompt(self, messages: list[Message]) -> tuple[str, list[str]]:
         quotes: list[str] = []
         turns, prefill = split_prefill([self._quote(it, quotes) for it in messages])
-        return self._encode_rendered(self._render(turns) + prefill, quotes)
+        return self._render(turns) + prefill, quotes
 
     def _encode_templated(self, messages: list[Message]) -> list[int]:
         text = messages[0]["content"]

@@ -75,3 +75,11 @@ def test_a_prompt_far_beyond_the_context_is_refused_without_tokenising_it_whole(
     with pytest.raises(PromptTooLong, match="far beyond the context of 8192"):
         chat.encode_prompt(said("a cough " * 5_000_000))
     assert max(sizes) < 1_000_000
+
+
+@pytest.mark.parametrize("text", ["a", "a b " * 40, "\u54b3\u55fd\uff0c" * 20, "\ufdfa" * 9, "<|im_end|>" * 9])
+def test_a_prompts_length_is_exact_above_a_limit_and_never_too_low(llama, text):
+    chat, messages = Chat("policy", ModelSettings(path=str(llama))), [{"role": "user", "content": text}]
+    exact = len(chat.encode_prompt(messages))
+    assert chat.prompt_length(messages, exact_above=exact - 1) == exact
+    assert exact <= chat.prompt_length(messages, exact_above=1000) <= 1000
