@@ -3,13 +3,27 @@
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, redirect_stdout
+from contextvars import ContextVar
 from typing import TextIO
 
 _real_outputs: list[TextIO] = []
+_recording: ContextVar[list[str] | None] = ContextVar("recording", default=None)
 
 
 def say(text: str) -> None:
     print(text, file=sys.stderr, flush=True)
+    if (lines := _recording.get()) is not None:
+        lines.append(text)
+
+
+@contextmanager
+def recorded() -> Iterator[list[str]]:
+    """All that this thread says meanwhile."""
+    token = _recording.set(lines := list[str]())
+    try:
+        yield lines
+    finally:
+        _recording.reset(token)
 
 
 def printable(line: str) -> str:

@@ -81,11 +81,12 @@ def storage_errors(action: str, place: str | Path) -> Iterator[None]:
         ) from None
 
 
-def write_whole(file: Path, content: bytes, *, flush: bool = False) -> None:
+def write_whole(file: Path, *content: bytes | memoryview, flush: bool = False) -> None:
     """The file appears whole or not at all."""
     partial = file.with_name(f".{file.name}.{os.getpid()}")
     try:
-        partial.write_bytes(content)
+        with partial.open("wb") as stream:
+            stream.writelines(content)
         if flush:
             flush_to_disk(partial)
         partial.replace(file)

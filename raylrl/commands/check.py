@@ -32,7 +32,6 @@ from raylrl.tasks.job import Job
 from raylrl.training.judge_trial import try_judge, try_model
 from raylrl.training.policy import Policy
 from raylrl.training.preflight import check_columns, check_custom_functions, check_run_models
-from raylrl.training.preparation import is_raw
 from raylrl.training.sources import read_sources
 from raylrl.training.warmup import sft_batches
 
@@ -122,7 +121,7 @@ def main(job: Job, options: CheckOptions) -> None:
             check_run_models(job)
             resources = run_resources(job)
             found.passed("each one's config and tokenizer load")
-    if resources and items and not any(is_raw(job, it) for it in sources):
+    if resources and items and not any(it.raw for it in sources):
         with found.about("warm-up"):
             if steps := sft_batches(job, items):
                 found.passed(f"its demonstrations give {len(steps)} steps")

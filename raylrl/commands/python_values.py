@@ -16,7 +16,7 @@ import cloudpickle
 from raylrl.config.overrides import merge, nested
 from raylrl.errors import UsageError, first_line
 from raylrl.filesystem import write_whole
-from raylrl.models.files import cache_folder
+from raylrl.models.files import cache_folder, private_folder
 from raylrl.tasks.user_code import PICKLED
 
 OF_ROWS = re.compile(r"data\.(train|eval)(\.[^.]+(\.path)?)?")
@@ -103,7 +103,7 @@ def _own_modules(value: Any) -> list[ModuleType]:
 
 def _kept(name: str, content: bytes) -> str:
     """Named by its content, so that a resume or a fork finds the very same."""
-    cache_folder("python").chmod(0o700)  # A pickled function holds the values that it refers to, perhaps a key.
+    private_folder("python")  # A pickled function holds the values that it refers to, perhaps a key.
     file = cache_folder(f"python/{hashlib.sha256(content).hexdigest()[:20]}") / name
     write_whole(file, content)
     return str(file)

@@ -7,6 +7,7 @@ from raylrl.records import Row
 from raylrl.store.folder import json_line
 from raylrl.tasks.job import Job
 from raylrl.training.sources import check_length, read_source, source_keys
+from raylrl.training.validation import Prompts
 
 TEMPLATE_TOKENS = 200  # More than a chat template adds, in all and for each message.
 TEMPLATE_TOKENS_PER_MESSAGE = 16
@@ -18,32 +19,33 @@ class LengthCheck:
     def __init__(self) -> None:
         self._has_tokenizer = True
 
-    def __call__(self, job: Job, row: Row) -> Row:
-        if not self._has_tokenizer or _surely_fits(job, row):
-            return row
+    def __call__(self, job: Job, row: Row, prompts: Prompts) -> None:
+        if not self._has_tokenizer or _surely_fits(job, prompts or job.task.first_prompts(row)):
+            return
         try:
-            return check_length(job, row)
+            check_length(job, row, prompts)
         except PromptTooLong:
             raise
         except UsageError as error:
             self._has_tokenizer = False
             say(f"Prompt lengths are not checked: {error}")
-            return row
 
 
 def main(job: Job) -> None:
     for key in source_keys(job, TRAIN):
-        items = read_source(job, key, measure=LengthCheck()).items
-        if raw := sum(job.of(key).task.is_raw(item.row) for item in items):
+        source = read_source(job, key, measure=LengthCheck())
+        if raw := source.raw:
             say(f"{raw} of these are raw. `raylrl prepare` turns them into training rows or drops them, as does a run.")
-        print_results(json_line(item.row) for item in items)
+        print_results(json_line(item.row) for item in source.items)
 
 
-def _surely_fits(job: Job, row: Row) -> bool:
-    for name, messages in job.first_prompts(row).items():
-        model = job.settings.models[name]
-        most = sum(len(it["content"].encode()) + TEMPLATE_TOKENS_PER_MESSAGE for it in messages) + TEMPLATE_TOKENS
+def _surely_fits(job: Job, prompts: Prompts) -> bool:
+    settings = job.settings
+    for name, messages in prompts.items():
+        model, most = settings.models[name], TEMPLATE_TOKENS
+        for message in job.prompt(messages):
+            most += len(message["content"].encode()) + TEMPLATE_TOKENS_PER_MESSAGE
         room = (model.max_model_len or 0) - model.sampling.max_tokens
-        if most > min(room, job.settings.data.max_prompt_tokens or room):
+        if most > room or most > (settings.data.max_prompt_tokens or room):
             return False
     return True

@@ -5,8 +5,11 @@ import os
 import re
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from fnmatch import fnmatchcase
+from itertools import chain
 from pathlib import Path
+from typing import NamedTuple
 
 from raylrl.console import say
 from raylrl.data.columns import ReadOptions
@@ -14,13 +17,23 @@ from raylrl.data.formats import BATCH_ROWS, read_file
 from raylrl.data.record import HELD_OUT, Record, numbered
 from raylrl.errors import UsageError, first_line
 from raylrl.filesystem import Store, is_url, join_path
+from raylrl.models.files import fingerprint
+from raylrl.records import digest
 
 SUFFIXES = (".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".xlsx", ".xlsm", ".xls", ".ods", ".parquet", ".arrow", ".gz")
 NOT_ROWS = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json")
 HUB_FILE = re.compile(r"hf://datasets/(?P<repo>[^/]+/[^/]+)/(?P<file>.+)")
 HUB_DATASET = re.compile(r"(?P<repo>\w[\w.-]*/[\w.-]+)(?:/(?P<subset>[\w.-]+))?(?::(?P<split>.+))?")
+COMMIT = re.compile(r"[0-9a-f]{40}")
 SEEDS = re.compile(r"seeds:(?P<count>\d+)")
 SHEET = re.compile(r"(?P<file>.+\.(?:xls[xm]?|ods)):(?P<sheet>.+)", re.IGNORECASE)
+
+
+class File(NamedTuple):
+    path: Path
+    name: str
+    """In errors, and in the ids of rows."""
+    sheet: str | None = None
 
 
 def read_records(source: str, reading: ReadOptions | None = None) -> Iterator[Record]:
@@ -32,24 +45,42 @@ def read_records(source: str, reading: ReadOptions | None = None) -> Iterator[Re
 
 
 def _read(source: str, reading: ReadOptions) -> Iterator[Record]:
-    path = Path(os.path.expanduser(source))  # noqa: PTH111 (pathlib's raises for an unknown user)
     if match := SEEDS.fullmatch(source):
         return numbered("seeds", ({"seed": it} for it in range(int(match["count"]))))
+    if files := _files(source, reading.revisions):
+        return _read_files(files, reading)
     if is_url(source):
-        if match := HUB_FILE.fullmatch(source):
-            return read_file(_download(match["repo"], match["file"], reading.revisions), source, reading)
         return _read_bucket(source, reading)
-    if path.is_dir():
-        return _read_paths([path / it for it in _data_files(Store(path).sizes(), source)], reading)
-    if path.exists():
-        return read_file(path, source, reading)
-    if (match := SHEET.fullmatch(str(path))) and Path(match["file"]).is_file():
-        return read_file(Path(match["file"]), source, reading, match["sheet"])
-    if files := _matches(str(path)) or _matches(str(path).replace("[", "[[]")):
-        return _read_paths(files, reading)
     if hub_repo(source):
         return _read_hub_dataset(source, reading.revisions)
     raise UsageError(f"{source}: no such file or folder (the working directory is {Path.cwd()}).")
+
+
+def content_digest(source: str, revisions: Mapping[str, str], *, min_bytes: int) -> str | None:
+    """It changes with anything that `source` holds. None if that is less than `min_bytes`, or is not known unread."""
+    with suppress(OSError):  # Reading it says what is wrong.
+        if not (files := _files(source, revisions)):
+            commit = revisions.get(hub_repo(source) or "", "")
+            return digest([source, commit]) if COMMIT.fullmatch(commit) else None
+        is_pipe = not all(it.path.is_file() for it in files)
+        if not is_pipe and sum(it.path.stat().st_size for it in files) >= min_bytes:
+            return digest([(it.name, it.sheet, fingerprint(str(it.path))) for it in files])
+    return None
+
+
+def _files(source: str, revisions: Mapping[str, str]) -> list[File]:
+    """Those on this disk that `source` names, if any."""
+    path = Path(os.path.expanduser(source))  # noqa: PTH111 (pathlib's raises for an unknown user)
+    if is_url(source):
+        match = HUB_FILE.fullmatch(source)
+        return [File(_download(match["repo"], match["file"], revisions), source)] if match else []
+    if path.is_dir():
+        return [File(path / it, str(path / it)) for it in _data_files(Store(path).sizes(), source)]
+    if path.exists():
+        return [File(path, source)]
+    if (match := SHEET.fullmatch(str(path))) and Path(match["file"]).is_file():
+        return [File(Path(match["file"]), source, match["sheet"])]
+    return [File(it, str(it)) for it in _matches(str(path)) or _matches(str(path).replace("[", "[[]"))]
 
 
 def hub_repo(source: str) -> str | None:
@@ -82,11 +113,10 @@ def _data_files(names: Iterable[str], folder: str) -> list[str]:
     return files
 
 
-def _read_paths(files: list[Path], reading: ReadOptions) -> Iterator[Record]:
+def _read_files(files: list[File], reading: ReadOptions) -> Iterator[Record]:
     if len(files) > 1:
-        say(f"Reading {len(files)} files, from {files[0]} to {files[-1]}.")
-    for file in files:
-        yield from read_file(file, str(file), reading)
+        say(f"Reading {len(files)} files, from {files[0].name} to {files[-1].name}.")
+    return chain.from_iterable(read_file(it.path, it.name, reading, it.sheet) for it in files)
 
 
 def _read_bucket(url: str, reading: ReadOptions) -> Iterator[Record]:

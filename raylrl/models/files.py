@@ -32,6 +32,13 @@ def cache_folder(name: str) -> Path:
     return folder
 
 
+def private_folder(name: str) -> Path:
+    """A folder of the cache for rows and pickles, which only this user can read or write."""
+    if (folder := cache_folder(name)).stat().st_mode & 0o077:
+        folder.chmod(0o700)
+    return folder
+
+
 def fetch(path: str, revisions: Mapping[str, str], *, weights: bool = True) -> Path:
     """The local folder for a folder or hub id. It needs no network once the files are cached."""
     local = _from_bucket(path, weights) if is_url(path) else Path(path).expanduser()
@@ -132,7 +139,8 @@ def fingerprint(path: str | None) -> str | None:
     if not path or not os.path.exists(local := Path(path).expanduser()):  # noqa: PTH110 (any text may be here)
         return None
     if local.is_file():
-        return hashlib.sha256(local.read_bytes()).hexdigest()
+        with local.open("rb") as stream:
+            return hashlib.file_digest(stream, "sha256").hexdigest()
     found = hashlib.sha256()
     for file in sorted(it for kind in WEIGHT_FILES for pattern in kind for it in local.glob(pattern)):
         size = file.stat().st_size

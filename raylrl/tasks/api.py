@@ -17,6 +17,10 @@ from raylrl.tasks.rubric import Rubric
 from raylrl.tasks.user_code import UserFunction
 
 T = TypeVar("T")
+NOT_ABOUT_ROWS = {
+    *("output", "start_from", "verdicts", "wandb", "seed", "steps", "epochs", "models", "batch", "loss", "kl"),
+    *("cluster", "colocate", "rollout", "sync", "timeouts", "budget", "checkpoint", "recovery"),
+}
 
 
 class Endpoint(Protocol):
@@ -217,6 +221,14 @@ class Task:
     def conversation_id(self, row: Row) -> str:
         """Rows with the same id are held out together."""
         return repr(row.get("messages", row)) if row.get("session_id") is None else str(row["session_id"])
+
+    def validation_inputs(self) -> object:
+        """All that its methods for rows depend on, other than its code, its prompts and `data`. It keys their cache.
+
+        A task of your own with any such method is neither cached nor checked on several cores, unless it defines this
+        one too. It thereby promises that they keep no state from row to row.
+        """
+        return self.settings.model_dump(exclude=NOT_ABOUT_ROWS)
 
     def is_raw(self, row: Row) -> bool:
         """If any row is raw, `run` and `eval` put its whole source through `prepare` first."""

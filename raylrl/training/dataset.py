@@ -2,14 +2,16 @@
 
 import math
 import random
+from array import array
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from raylrl.config.data import EVAL, TRAIN, name_of_source
 from raylrl.config.settings import Settings
 from raylrl.console import say
+from raylrl.data.cache import cached
 from raylrl.data.checks import to_json
-from raylrl.data.items import Item, Mixture, Split, Subset, hold_out
+from raylrl.data.items import Item, Mixture, Split, Subset, hold_out, rank_of
 from raylrl.errors import UsageError
 from raylrl.records import digest
 from raylrl.store.checkpoints import RL, RunState
@@ -66,23 +68,29 @@ def split(job: Job, *sources: Source, split_digest: str = "") -> Dataset:
     """`split_digest` is that of a run that resumes."""
     settings, rule = job.settings, None
     train, sets = ([it for it in sources if it.key.startswith(kind)] for kind in (TRAIN, EVAL))
-    kept = {it.key: Subset(it.items, range(len(it.items))) for it in train}
     held: dict[str, Sequence[Item]] = {it.key: it.items for it in sets}
     if not sets and settings.eval.every:
+        kept = {}
         for seed in (None, settings.seed):  # The second is for a run that 0.1.0 began.
             rule = Split(fraction=settings.data.eval_fraction, seed=seed)
             for source in train:
                 kept[source.key], held[source.key] = hold_out_part(job, source, rule)
-            if split_digest in ("", _split_digest(kept, train)):
+            if split_digest in ("", layout := _split_digest(kept, train)):
                 break
-    elif split_digest != _split_digest(kept, train):  # A resumed run may have begun with evaluated rows in training.
+    elif split_digest and split_digest == _split_digest(kept := _whole(train), train):
+        layout = split_digest  # A resumed run may have begun with evaluated rows in training.
+    else:
         kept = {it.key: _without_evaluated(job, it, sets) for it in train}
+        layout = _split_digest(kept, train)
     items, evaluated = _mixed(job, kept), evaluated_part(job, held)
     size, skipped = settings.batch.prompts, sum(it.skipped for it in sources)
     rows = math.ceil((settings.epochs or 1) * len(items)) if settings.steps is None else settings.steps * size
     say(f"Rows: {len(items)} to train on, {len(evaluated)} to evaluate on, {skipped} skipped.")
-    steps, layout = math.ceil(rows / size), _split_digest(kept, train)
-    return Dataset(items, evaluated, skipped, rows, steps, settings.eval.every, layout, rule)
+    return Dataset(items, evaluated, skipped, rows, math.ceil(rows / size), settings.eval.every, layout, rule)
+
+
+def _whole(sources: Sequence[Source]) -> dict[str, Subset[Item]]:
+    return {it.key: Subset(it.items, range(len(it.items))) for it in sources}
 
 
 def _mixed(job: Job, kept: Mapping[str, Subset[Item]]) -> Sequence[Item]:
@@ -119,7 +127,11 @@ def _without_evaluated(job: Job, train: Source, sets: Sequence[Source]) -> Subse
     if not (sets := [it for it in sets if it.name != train.name]):
         return Subset(train.items, range(len(train.items)))
     evaluated, names = {key(item) for it in sets for item in it.items}, " or ".join(it.name for it in sets)
-    kept = Subset(train.items, (place for place, item in enumerate(train.items) if key(item) not in evaluated))
+
+    def others() -> Sequence[int]:
+        return array("Q", (place for place, item in enumerate(train.items) if key(item) not in evaluated))
+
+    kept = Subset(train.items, cached(train.cache_key and digest([train.cache_key, sorted(evaluated)]), others))
     if not kept:
         raise UsageError(
             f"Every row of {train.name} is in {names} too, so none is left to train on. "
@@ -132,7 +144,9 @@ def _without_evaluated(job: Job, train: Source, sets: Sequence[Source]) -> Subse
 
 def hold_out_part(job: Job, source: Source, rule: Split) -> tuple[Subset[Item], Subset[Item]]:
     task = job.of(source.key).task
-    return hold_out(source.items, lambda item: task.conversation_id(item.row), rule)
+    if rule["seed"] is None and source.ranks:
+        return hold_out(source.items, source.ranks, rule)
+    return hold_out(source.items, (rank_of(task.conversation_id(it.row), rule["seed"]) for it in source.items), rule)
 
 
 def evaluated_part(job: Job, held: Mapping[str, Sequence[Item]]) -> list[Item]:

@@ -3,33 +3,50 @@
 import hashlib
 import json
 from collections import Counter
+from contextlib import suppress
+from dataclasses import replace
+from itertools import starmap
 from pathlib import Path
 
 from raylrl.console import say
 from raylrl.data.checks import to_json, well_formed
+from raylrl.data.items import Item
 from raylrl.data.record import numbered
 from raylrl.errors import RunError, UsageError
 from raylrl.filesystem import write_whole
-from raylrl.models.files import cache_folder
+from raylrl.models.files import cache_folder, private_folder
 from raylrl.records import Row
 from raylrl.report.progress import Progress
 from raylrl.rollout.rollouts import Rollouts
 from raylrl.store.folder import prepared_file
 from raylrl.store.run import Run
-from raylrl.tasks.api import Task
 from raylrl.tasks.job import Job
 from raylrl.training.dataset import Dataset, split
-from raylrl.training.sources import Source, check_length, validated
+from raylrl.training.journal import Journal, Prepared
+from raylrl.training.sources import MIN_CACHED_BYTES, Source, cached_source, check_length, validated
 
 CACHE_FORMAT = 1
+CACHE_FOLDER = f"prepared-v{CACHE_FORMAT}"
 MAX_FAILED_SHARE = 0.1  # More suggests an outage, whose gaps should not be kept for later runs.
 
 
-async def prepare_rows(
-    job: Job, rollouts: Rollouts, source: Source, progress: Progress
-) -> tuple[list[Row], Counter[str]]:
+async def prepare_rows(job: Job, rollouts: Rollouts, source: Source, progress: Progress) -> Prepared:
+    """Goes on from any preparation of the same rows that was stopped."""
+    journal = Journal(f"{_cache_key(job, source)}-{job.settings.seed}")
+    if journal.finished:
+        say(f"Going on from {len(journal.finished)} rows of {source.name} that were prepared before.")
+
+    async def prepare(place: int, item: Item) -> Prepared:
+        if result := journal.finished.get((place, item.id)):
+            return result
+        _, counts = result = await rollouts.prepare(item)
+        if not counts["failed"]:  # A failure is tried again, as an outage may be why the preparation was stopped.
+            journal.add(place, item.id, result)
+        return result
+
     with rollouts.scaling:
-        results = await progress.each(f"Preparing {source.name}", map(rollouts.prepare, source.items))
+        results = await progress.each(f"Preparing {source.name}", starmap(prepare, enumerate(source.items)))
+    journal.remove()
     rows = [row for prepared, _ in results for row in prepared]
     counts = sum((each for _, each in results), Counter[str]())
     say(_summary(source, rows, counts))
@@ -37,7 +54,7 @@ async def prepare_rows(
 
 
 async def prepared(job: Job, rollouts: Rollouts, source: Source, progress: Progress) -> Source:
-    return _checked(job, source, *await _cached(job, rollouts, source, progress)) if is_raw(job, source) else source
+    return as_prepared(job, source, *await _cached(job, rollouts, source, progress)) if source.raw else source
 
 
 async def prepare_dataset(run: Run, sources: list[Source], rollouts: Rollouts, progress: Progress) -> Dataset:
@@ -46,57 +63,50 @@ async def prepare_dataset(run: Run, sources: list[Source], rollouts: Rollouts, p
     for source in sources:
         name = prepared_file(source.key)
         is_new_to_a_fork = not run.state.layout and not (folder.path / name).exists()
-        if not is_raw(job, source):
+        if not source.raw:
             found.append(source)
         elif not run.last_checkpoint or is_new_to_a_fork:
-            rows, counts = await _cached(job, rollouts, source, progress)
-            found.append(_checked(job, source, rows, counts))
-            folder.add(name, _stored(rows, counts))
-        elif (folder.path / name).exists():
-            found.append(_checked(job, source, *_read(folder.path / name, source)))
+            stored, file = await _cached(job, rollouts, source, progress)
+            found.append(as_prepared(job, source, stored, file))
+            folder.add(name, stored)
+        elif (file := folder.path / name).exists():
+            found.append(as_prepared(job, source, file.read_bytes(), file))
         else:
             raise UsageError(f"The run cannot resume without its prepared rows, and {name} is missing.")
     return split(job, *found, split_digest=run.state.layout).resumed(run.state, job.settings)
 
 
-def as_prepared(job: Job, source: Source, stored: bytes) -> Source:
-    """With the rows that a run has kept for it."""
-    kept = json.loads(stored)
-    return _checked(job, source, kept["rows"], Counter(kept["counts"]))
-
-
-def is_raw(job: Job, source: Source) -> bool:
-    task = job.of(source.key).task
-    return type(task).is_raw is not Task.is_raw and any(task.is_raw(item.row) for item in source.items)
-
-
-async def _cached(job: Job, rollouts: Rollouts, source: Source, progress: Progress) -> tuple[list[Row], Counter[str]]:
-    if (file := _cache_file(job, source)).exists():
-        return _read(file, source)
-    rows, counts = await prepare_rows(job, rollouts, source, progress)
-    if counts["failed"] <= MAX_FAILED_SHARE * len(rows):
-        write_whole(file, _stored(rows, counts))
-    return rows, counts
-
-
-def _stored(rows: list[Row], counts: Counter[str]) -> bytes:
-    """A model's JSON may hold a lone surrogate, which must not cost all the rows."""
-    return to_json({"format": CACHE_FORMAT, "counts": counts, "rows": rows}).encode(errors="replace")
-
-
-def _read(file: Path, source: Source) -> tuple[list[Row], Counter[str]]:
-    stored = json.loads(file.read_text("utf-8"))
-    rows, counts = stored["rows"], Counter(stored["counts"])
-    say(f"{_summary(source, rows, counts)} Taken from {file}.")
-    return rows, counts
-
-
-def _checked(job: Job, source: Source, rows: list[Row], counts: Counter[str]) -> Source:
+def as_prepared(job: Job, source: Source, stored: bytes, taken_from: Path | None = None) -> Source:
+    """With its prepared rows, validated. A first start and a resume both read them from `stored`, and so agree."""
+    kept, own, name = json.loads(stored), job.of(source.key), f"{source.name} (prepared)"
+    rows, counts = kept["rows"], Counter(kept["counts"])
+    if taken_from:
+        say(f"{_summary(source, rows, counts)} Taken from {taken_from}.")
     check_enough(source, rows, counts)
-    name = f"{source.name} (prepared)"
-    records = map(well_formed, numbered(name, rows))
-    result = validated(job.of(source.key), name, records, key=source.key, measure=check_length)
-    return Source(source.name, result.items, source.skipped + result.skipped, key=source.key)
+
+    def read() -> Source:
+        return validated(own, name, map(well_formed, numbered(name, rows)), key=source.key, measure=check_length)
+
+    content = f"{name} {hashlib.sha256(stored).hexdigest()}" if len(stored) >= MIN_CACHED_BYTES else None
+    result = cached_source(own, source.key, lambda: content, check_length, read)
+    return replace(result, name=source.name, skipped=source.skipped + result.skipped)
+
+
+async def _cached(job: Job, rollouts: Rollouts, source: Source, progress: Progress) -> tuple[bytes, Path | None]:
+    """The prepared rows as they are stored, and the file that had them if they are not new."""
+    name = f"{_cache_key(job, source)}.json"
+    with suppress(OSError):
+        file = cache_folder(CACHE_FOLDER) / name
+        return file.read_bytes(), file
+    rows, counts = await prepare_rows(job, rollouts, source, progress)
+    # A model's JSON may hold a lone surrogate, which must not cost all the rows.
+    stored = to_json({"format": CACHE_FORMAT, "counts": counts, "rows": rows}).encode(errors="replace")
+    if counts["failed"] <= MAX_FAILED_SHARE * len(rows):
+        try:
+            write_whole(private_folder(CACHE_FOLDER) / name, stored, flush=True)
+        except OSError as error:
+            say(f"The prepared rows are not cached: {error}.")
+    return stored, None
 
 
 def check_enough(source: Source, rows: list[Row], counts: Counter[str]) -> None:
@@ -114,9 +124,11 @@ def _summary(source: Source, rows: list[Row], counts: Counter[str]) -> str:
     return f"Prepared {len(rows)} rows from {len(source.items)} in {source.name}{f' ({details})' if details else ''}."
 
 
-def _cache_file(job: Job, source: Source) -> Path:
+def _cache_key(job: Job, source: Source) -> str:
     job = job.of(source.key)
     digest = hashlib.sha256(repr((job.spec.code.text(), job.task.preparation_inputs())).encode())
+    for _, content in job.spec.code.module.neighbours:
+        digest.update(content)
     for item in source.items:
         digest.update(to_json(item.row).encode())
-    return cache_folder(f"prepared-v{CACHE_FORMAT}") / f"{digest.hexdigest()[:24]}.json"
+    return digest.hexdigest()[:24]

@@ -6,18 +6,21 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from raylrl.config.data import EVAL, TRAIN, name_of_source
-from raylrl.data.checks import RowCounts, checked, to_json, well_formed
+from raylrl.data.cache import cached
+from raylrl.data.checks import RowCounts, checked, to_json, with_json
 from raylrl.data.columns import Columns, ReadOptions
-from raylrl.data.items import Item, MappedList
-from raylrl.data.readers import read_records
+from raylrl.data.items import Item, Items
+from raylrl.data.readers import content_digest, read_records
 from raylrl.data.record import Record
 from raylrl.data.turns import joined_turns, with_roles
-from raylrl.errors import PromptTooLong, SkipRow, UsageError
+from raylrl.errors import PromptTooLong, UsageError
 from raylrl.records import Row
 from raylrl.tasks.job import Job
+from raylrl.training.cache_keys import rows_key
 from raylrl.training.examples import check_examples
+from raylrl.training.validation import Measure, Prompts, usable_rows, valid_rows
 
-Measure = Callable[[Job, Row], Row]
+MIN_CACHED_BYTES = 2**21  # Fewer are read about as fast as their key is made.
 
 
 @dataclass(frozen=True)
@@ -31,6 +34,12 @@ class Source:
     """Of the rows as they were read, wherever from, and of how many were valid. A resume compares it."""
     key: str = TRAIN
     """The setting that names it, such as `data.eval` or `data.train.math`."""
+    cache_key: str | None = None
+    """Of all that its items depend on, if they may be cached."""
+    raw: int = 0
+    """How many of its items are raw."""
+    ranks: Sequence[int] = ()
+    """Each item's `rank_of` with no seed, if they were found as the items were checked."""
 
 
 def source_keys(job: Job, *kinds: str) -> list[str]:
@@ -43,7 +52,7 @@ def source_keys(job: Job, *kinds: str) -> list[str]:
 def read_sources(job: Job) -> list[Source]:
     """Those of `data.train`, and then those of `data.eval` if the run evaluates."""
     keys = source_keys(job, TRAIN, *[EVAL] * bool(job.settings.eval.every))
-    return [read_source(job, key, measure=check_examples if job.settings.is_offline else check_length) for key in keys]
+    return [read_source(job, key, measure=check_answers if job.settings.is_offline else check_length) for key in keys]
 
 
 def read_options(job: Job) -> ReadOptions:
@@ -55,16 +64,40 @@ def read_options(job: Job) -> ReadOptions:
 
 def read_source(job: Job, key: str, *, measure: Measure | None) -> Source:
     job, name = job.of(key), job.settings.data.sources(TRAIN, EVAL)[key].path
+
+    def content() -> str | None:
+        return content_digest(name, job.settings.data.revisions, min_bytes=MIN_CACHED_BYTES)
+
+    return cached_source(job, key, content, measure, partial(_read_and_validated, job, name, key, measure))
+
+
+def cached_source(
+    job: Job, key: str, content: Callable[[], str | None], measure: Measure | None, read: Callable[[], Source]
+) -> Source:
+    """What `read` gives, from the cache if it can be. `content` gives a digest of the rows, or None for no cache."""
+    before = rows_key(job, key, content(), measure)
+
+    def read_with_key() -> Source:
+        source = read()
+        is_unchanged = before and rows_key(job, key, content(), measure) == before
+        return replace(source, cache_key=before) if is_unchanged else source
+
+    return cached(before, read_with_key, keeps=lambda source: bool(source.cache_key))
+
+
+def _read_and_validated(job: Job, name: str, key: str, measure: Measure | None) -> Source:
     content, options, data = hashlib.sha256(), read_options(job), job.settings.data
 
     def digested() -> Iterator[Record]:
-        for record in map(well_formed, read_records(name, options)):
-            content.update(to_json(record.value).encode(errors="replace"))
+        for record, text in map(with_json, read_records(name, options)):
+            content.update(text or to_json(record.value).encode(errors="replace"))
             yield checked(record, options.columns.applied)
 
     # Only a task that reads `messages` can want them joined. Any other may mean something else by `role` and `text`.
     turn_rows = data.turn_rows if data.turn_rows or {"messages", "prompt"} & set(job.task.columns) else False
-    records = (checked(it, partial(with_roles, roles=data.roles)) for it in joined_turns(digested(), turn_rows))
+    records = joined_turns(digested(), turn_rows)
+    if data.roles:
+        records = (checked(it, partial(with_roles, roles=data.roles)) for it in records)
     source = validated(job, name, records, key=key, measure=measure)
     return replace(source, digest=f"{content.hexdigest()[:32]}-{len(source.items)}")
 
@@ -72,44 +105,36 @@ def read_source(job: Job, key: str, *, measure: Measure | None) -> Source:
 def validated(job: Job, name: str, records: Iterable[Record], *, key: str, measure: Measure | None) -> Source:
     """`measure` checks a row's length. Raises at the first stage that finds a bad row, unless those are skipped."""
     task, data, counts = job.task, job.settings.data, RowCounts()
-    valid = MappedList(counts.good(checked(it, task.validate) for it in records))
-    # A task that does not validate its rows still needs a prompt in each, if it needs one in any.
-    needs_prompt = any(checked(it, task.first_prompts).value for it in valid)
-    is_refused = bool(counts.errors) and data.on_bad_row == "error"  # Then no tokenizer need load.
-
-    def fitting(row: Row) -> Row:
-        if needs_prompt and not task.first_prompts(row):
-            raise KeyError("messages")
-        if not measure or is_refused:
-            return row
-        if data.skips_long_rows and task.is_raw(row):
-            return row  # A raw log that is too long may still give shorter rows, which are measured in their turn.
-        try:
-            return measure(job, row)
-        except PromptTooLong as error:
-            raise SkipRow(str(error)) if data.skips_long_rows else error from None
-
-    source = key if name_of_source(key) else ""
-    usable = filter(counts.passes, (checked(it, fitting) for it in valid))
-    items = MappedList(Item(task.row_id(it.value) or it.short_place, it.value, source) for it in usable)
+    valid = valid_rows(task, records, counts)
+    if counts.errors and data.on_bad_row == "error":
+        measure = None  # The source is refused anyway, so no tokenizer need load.
+    usable = usable_rows(job, valid, counts, measure, is_split=not data.eval)
+    items = Items(usable.rows, source := key if name_of_source(key) else "")
     counts.conclude(name, skips=data.on_bad_row == "skip")
     try:
         task.check_rows(it.row for it in items)
     except ValueError as error:
         advice = f" A source can have its own settings, such as {source}.reward." if source else ""
         raise UsageError(f"{source or name}: {str(error).rstrip('.')}.{advice}") from None
-    return Source(name, items, len(counts.bad), key=key)
+    return Source(name, items, len(counts.bad), key=key, raw=usable.raw, ranks=usable.ranks)
 
 
-def check_length(job: Job, row: Row) -> Row:
+def check_length(job: Job, row: Row, prompts: Prompts) -> None:
     """Raises ValueError unless each policy's first prompt leaves room for its reply."""
-    for name, messages in job.first_prompts(row).items():
-        model = job.settings.models[name]
+    settings = job.settings
+    for name, messages in (prompts or job.task.first_prompts(row)).items():
+        model = settings.models[name]
         if model.is_hosted:
-            chat = job.chat(name)
-            for_eval = job.settings.eval.sampling.max_tokens if job.settings.eval.every else None
-            length, limit = len(chat.encode_prompt(messages)), job.settings.data.max_prompt_tokens
+            chat, limit = job.chat(name), settings.data.max_prompt_tokens
+            for_eval = settings.eval.sampling.max_tokens if settings.eval.every else None
+            for_reply = max(model.sampling.max_tokens, for_eval or 0)
+            room = min(chat.max_length - for_reply, limit or chat.max_length)
+            length = chat.prompt_length(job.prompt(messages), exact_above=room)
             if limit and length > limit:
                 raise PromptTooLong(f"the prompt is too long: {length} tokens, and data.max_prompt_tokens is {limit}")
-            chat.check_fits(length, max(model.sampling.max_tokens, for_eval or 0))
-    return row
+            chat.check_fits(length, for_reply)
+
+
+def check_answers(job: Job, row: Row, prompts: Prompts) -> None:
+    """The measure under SFT and DPO, which train on the row's own answers."""
+    check_examples(job, row)

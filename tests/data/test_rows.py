@@ -3,7 +3,7 @@ import json
 import pytest
 
 from raylrl.data.columns import Columns
-from raylrl.data.items import hold_out, shuffled_batches
+from raylrl.data.items import hold_out, rank_of, shuffled_batches
 from raylrl.messages import as_messages
 from tests.support.local import job_of, said
 from tests.support.processes import ROOT
@@ -47,7 +47,7 @@ def test_a_bad_conversation_is_described(conversation, fault):
 
 def test_whole_conversations_are_held_out_whatever_their_order_and_whatever_is_appended():
     def held(items):
-        kept, out = hold_out(items, lambda item: str(item // 3), {"fraction": 0.2, "seed": None})
+        kept, out = hold_out(items, (rank_of(str(it // 3), None) for it in items), {"fraction": 0.2, "seed": None})
         assert sorted([*kept, *out]) == sorted(items) and not {it // 3 for it in kept} & {it // 3 for it in out}
         return set(out)
 

@@ -182,6 +182,9 @@ class Prompts(Task):
             if missing := [it for it in keywords.required if it not in known]:
                 raise ValueError(f"the reward {reward.__name__} needs {missing[0]}, and can have: {', '.join(known)}")
 
+    def validation_inputs(self) -> object:
+        return super().validation_inputs(), self.keywords, self._offer
+
     @cached_property
     def keywords(self) -> list[Keywords]:
         return [it.keywords() for it in self._rewards]

@@ -72,6 +72,9 @@ class Reflection(Task):
             raise ValueError("a user's profile needs problems. Set problems=FILE")
         return read_rows(self.settings.problems, rows.problem, ("problem", "solution"))
 
+    def validation_inputs(self) -> object:
+        return super().validation_inputs(), self.settings.problems and self._problems
+
     def is_raw(self, row: Row) -> bool:
         return rows.kind_of(row) not in (("training", "profile") if self.settings.benchmark else ("training",))
 

@@ -1,0 +1,59 @@
+"""Everything that a source's valid rows depend on, as one key for the cache. When in doubt there is no key."""
+
+import hashlib
+import json
+import sys
+from pathlib import Path
+
+import psutil
+
+import raylrl
+from raylrl.config.models import ModelSettings
+from raylrl.data.items import pickled
+from raylrl.errors import UsageError
+from raylrl.models.files import DESCRIPTION_FILES, base_and_adapter, fingerprint
+from raylrl.tasks.job import Job
+from raylrl.training.validation import has_pure_checks
+
+SHAPES_PROMPTS = {"chat_template", "chat_template_kwargs", "response_template", "special_tokens", "max_model_len"}
+
+
+def rows_key(job: Job, key: str, content: str | None, measure: object) -> str | None:
+    """For the rows of the source `key`, whose digest is `content`, once `measure` has checked their lengths."""
+    task, settings, code = job.task, job.settings, job.spec.code
+    if content is None or not has_pure_checks(task):
+        return None
+    try:
+        if (installed := _installed_code()) is None:
+            return None
+        of_task = code.text(), code.module.neighbours, code.class_name, code.name, dict(task.prompts)
+        of_rows = list(task.columns), task.policies, task.validation_inputs(), settings.data.model_dump()
+        of_lengths = measure and [
+            getattr(measure, "__qualname__", type(measure).__qualname__),
+            (settings.system_prompt, settings.algo, bool(settings.eval.every), settings.eval.sampling.max_tokens),
+            [_tokenizer_inputs(settings.models[it]) for it in task.policies],
+        ]
+    except (UsageError, OSError):  # Reading the rows reports that in its turn, if it matters.
+        return None
+    # repr() would not do, as it cuts long arrays short and shows nothing of most objects.
+    text = json.dumps([key, content, installed, of_task, of_rows, of_lengths], default=lambda it: pickled(it).hex())
+    return hashlib.sha256(text.encode()).hexdigest()
+
+
+def _installed_code() -> object | None:
+    """raylrl's own, and every package's version. None if any is newer than this process, which may have the old one."""
+    files = sorted(Path(raylrl.__file__).parent.rglob("*.py"))
+    packages = [it for folder in sys.path for it in Path(folder).glob("*.dist-info")]
+    if max(it.stat().st_mtime for it in (*files, *packages)) > psutil.Process().create_time():
+        return None
+    return sys.version, sorted({it.name for it in packages}), [fingerprint(str(it)) for it in files]
+
+
+def _tokenizer_inputs(model: ModelSettings) -> object:
+    if not model.is_hosted:
+        return None
+    folders = filter(None, base_and_adapter(model, weights=False))
+    patterns = [*DESCRIPTION_FILES, "additional_chat_templates/*"]
+    files = [file for folder in folders for pattern in patterns for file in sorted(folder.glob(pattern))]
+    contents = [(it.name, fingerprint(str(it))) for it in files], fingerprint(model.chat_template)
+    return contents, model.model_dump(include=SHAPES_PROMPTS), model.sampling.max_tokens
