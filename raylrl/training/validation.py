@@ -46,7 +46,9 @@ def valid_rows(task: Task, records: Iterable[Record], counts: RowCounts) -> Mapp
         return record if record.fault else pickled((*record[:4], task.row_id(record.value)))
 
     def good() -> Iterator[bytes]:
-        for result in _map_for(task)(validate, map(tuple, records)):  # A plain tuple pickles faster.
+        # A plain tuple pickles faster. A bad record's value is of no use, and may be too deep to pickle.
+        fields = (tuple(it._replace(value=None) if it.fault else it) for it in records)
+        for result in _map_for(task)(validate, fields):
             counts.read += 1
             if isinstance(result, Record):
                 counts.passes(result)

@@ -58,6 +58,7 @@ def test_workers_give_the_rows_split_and_errors_of_one_process(tmp_path, llama, 
 
     rows = [{"messages": "x " * 5000 if it % 11 == 5 else "" if it % 13 == 9 else f"a{it}"} for it in range(60)]
     file = write_lines(tmp_path / "rows.jsonl", rows)
+    file.write_text(file.read_text() + "[" * 600 + "]" * 600)
     job = job_of(f"data.train={file}", f"models.policy.path={llama}", f"data.on_bad_row={on_bad_row}")
     in_workers = outcome()
     monkeypatch.setattr(parallel, "worker_count", lambda: 1)
