@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Sequence
+from functools import cached_property
 from pathlib import Path
 
 from raylrl import Context, Episode, Message, Reply, Row, Rubric, Task, as_label, as_messages, derive_seed, describe
@@ -66,8 +67,12 @@ class Learn2Ask(Task):
         return [Scores(1.0, content_score(each), format_score(text)) for each, text in pairs]
 
     def _prompt(self, row: Row) -> list[Message]:
+        return [{"role": "system", "content": self._instructions}, *row["messages"]]
+
+    @cached_property
+    def _instructions(self) -> str:
         names = ["policy"] if self.settings.train_mode == "Ra" else ["policy", "stop_rule"]
-        return [{"role": "system", "content": " ".join(self.prompts[name] for name in names)}, *row["messages"]]
+        return " ".join(self.prompts[name] for name in names)
 
     @property
     def _has_judge(self) -> bool:
