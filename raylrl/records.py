@@ -59,6 +59,8 @@ class Completion:
     versions: list[int] = field(default_factory=list)
     version_starts: list[int] = field(default_factory=list)
     text: str | None = None
+    cached_tokens: int = 0
+    """Of its prompt, those that the engine had computed already: for an earlier request, or for another of its `n`."""
 
 
 @dataclass(frozen=True)
@@ -240,6 +242,10 @@ class Episode:
     usage: dict[str, Usage] = field(default_factory=dict)
     source: str = ""
     """The key of the row's source, such as `data.train.math`, if there are named ones."""
+    cached_tokens: Counter[str] = field(default_factory=Counter)
+    """By pool of engines, the prompt tokens that were not computed again. Each completion counts its prompt."""
+    prefill_tokens: Counter[str] = field(default_factory=Counter)
+    """Likewise, those that were computed."""
 
 
 class ForwardOutput(NamedTuple):

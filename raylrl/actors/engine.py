@@ -156,7 +156,8 @@ class Engine(Sleeping):
 
         - `token_ids`, and their `logprobs` after temperature and masks, as the learner computes them;
         - `finish_reason`: "stop" if it ends with one of `self.chat.stop_ids`, which it keeps, and else "length";
-        - `versions` and `version_starts`: `self.version` was `versions[i]` from token `version_starts[i]` on.
+        - `versions` and `version_starts`: `self.version` was `versions[i]` from token `version_starts[i]` on;
+        - `cached_tokens`: how many of the prompt's tokens were not computed for it.
         """
 
     @abstractmethod

@@ -9,6 +9,7 @@ import tempfile
 import uuid
 from collections import Counter
 from collections.abc import Awaitable, Iterable, Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,7 @@ from torch import Tensor
 from transformers import AutoConfig
 
 from raylrl.actors.engine import POLL_S, Engine
+from raylrl.cluster.waiting import gather_or_cancel
 from raylrl.config.overrides import merge
 from raylrl.errors import ModelFailure, RunError, UsageError
 from raylrl.models.architecture import Architecture
@@ -172,32 +174,36 @@ class VllmEngine(Engine):
         await self._llm.is_sleeping()  # Its core answers between two steps.
 
     async def _generate(self, request: Request) -> list[Completion]:
+        if not request.sampling.temperature:  # Greedy samples are all the same.
+            completion = await self._complete(request, request.seed)
+            return [completion] + [replace(completion, cached_tokens=len(request.prompt_ids))] * (request.n - 1)
+        # vLLM would split the request in just this way, but then report the cached tokens of only one sample.
+        return await gather_or_cancel(self._complete(request, request.seed + index) for index in range(request.n))
+
+    async def _complete(self, request: Request, seed: int) -> Completion:
         from vllm.sampling_params import StructuredOutputsParams
 
-        sampling, version = request.sampling, self.version
+        version = self.version
         output = await self._run(
             request.prompt_ids,
-            n=request.n if sampling.temperature else 1,  # vLLM refuses several greedy samples.
-            seed=request.seed,
+            seed=seed,
             logprobs=0,
             stop_token_ids=list(self.chat.stop_ids),
             structured_outputs=StructuredOutputsParams(regex=request.pattern) if request.pattern else None,
-            **sampling.model_dump(),
+            **request.sampling.model_dump(),
         )
-        if failed := next((it for it in output.outputs if it.finish_reason not in ("stop", "length")), None):
+        (choice,) = output.outputs
+        if choice.finish_reason not in ("stop", "length"):
             cause = "its pattern may not have compiled in time" if request.pattern else "its engine's log says why"
-            raise ModelFailure(f'vLLM ended a request to {self.chat.name} with "{failed.finish_reason}": {cause}')
-        completions = [
-            Completion(
-                finish_reason=choice.finish_reason,
-                token_ids=list(choice.token_ids),
-                logprobs=_of_own_tokens(choice.logprobs),
-                versions=list(starts := self._version_starts(choice, version)),
-                version_starts=list(starts.values()),
-            )
-            for choice in sorted(output.outputs, key=lambda choice: choice.index)
-        ]
-        return completions * (request.n // len(completions))
+            raise ModelFailure(f'vLLM ended a request to {self.chat.name} with "{choice.finish_reason}": {cause}')
+        return Completion(
+            finish_reason=choice.finish_reason,
+            token_ids=list(choice.token_ids),
+            logprobs=_of_own_tokens(choice.logprobs),
+            versions=list(starts := self._version_starts(choice, version)),
+            version_starts=list(starts.values()),
+            cached_tokens=output.num_cached_tokens,
+        )
 
     def _version_starts(self, choice: Any, first_version: int) -> dict[int, int]:
         """The first token of each version, oldest first."""

@@ -98,6 +98,9 @@ class Decoder:
         added: list[Any] = []
         for group in sorted(groups, key=lambda group: group[0].ids):
             logits, prompt = self._cache.prefill(group[0].ids)
+            if not group[0].completion.token_ids:
+                for stream in group:
+                    stream.completion.cached_tokens = prompt.cached_tokens if stream is group[0] else len(stream.ids)
             self._sample(group, logits.expand(len(group), -1))
             if unfinished := [stream for stream in group if not stream.is_finished]:
                 self.running += unfinished

@@ -14,6 +14,7 @@ class _Group:
 
     ids: Tensor  # [rows, tokens]
     cache: Any
+    cached_tokens: int = 0  # No prompt goes on from another's cache.
 
 
 class PlainCache:

@@ -26,6 +26,8 @@ class Prompt:
     """The recurrent layers' states, as a transformers cache. None if the model has no such layer."""
     layers: dict[Any, Tensor] = field(default_factory=dict)
     """For each attention module, [keys and values, 1, key heads, tokens, dim]."""
+    cached_tokens: int = 0
+    """How many of its tokens had been computed before."""
 
     def attend(self, layer: Any, query: Tensor, key_and_value: Tensor, scoring: Scoring) -> Tensor:
         if layer in self.layers:
@@ -57,7 +59,7 @@ class SharedCache:
         """
         shared = shared_length(self._previous.ids, ids[:-1]) if self._states is None else 0
         layers = {layer: it[:, :, :, :shared] for layer, it in self._previous.layers.items() if shared}
-        self._previous = prompt = Prompt(ids, self._new_states(), layers)
+        self._previous = prompt = Prompt(ids, self._new_states(), layers, shared)
         tokens = torch.tensor([ids[shared:]], device=self._model.device)
         return self._run(
             tokens, torch.arange(shared, len(ids), device=tokens.device)[None], prompt, prompt.states
