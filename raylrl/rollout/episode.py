@@ -23,6 +23,7 @@ class EpisodeState:
         """Whether a trajectory that fills its context just ends, as the task does not handle that error."""
         self.counts: Counter[str] = Counter()
         self.usage: dict[str, Usage] = defaultdict(Usage, {"judge": Usage()} if job.settings.has_model("judge") else {})
+        self.cached_tokens, self.prefill_tokens = Counter[str](), Counter[str]()
         self.policy_replies: list[Reply] = []
         self.answers = 0
         self.verdicts = VerdictCache({})

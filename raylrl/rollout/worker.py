@@ -160,6 +160,7 @@ class RolloutWorker:
         ctx.counts.update(f"replies/failed/{it.failure}" for it in replies if it.failure)
         episode = Episode(ctx.episode_id, item.id, item.row, replies, ctx.counts, ctx.answers, failure, dict(ctx.usage))
         episode.source = item.source
+        episode.cached_tokens, episode.prefill_tokens = ctx.cached_tokens, ctx.prefill_tokens
         rank_failures([episode])
         return episode
 
