@@ -17,6 +17,7 @@ def episode_metrics(episodes: Sequence[Episode]) -> dict[str, float]:
         "replies/total": len(replies),
         "replies/unscored": sum(it.reward is None for it in replies),
         **usage_metrics(episodes),
+        **cache_metrics(episodes),
         **sum((episode.counts for episode in episodes), Counter[str]()),
     }
 
@@ -56,6 +57,16 @@ def source_metrics(episodes: Sequence[Episode], policies: Sequence[str]) -> dict
         rewards = ({"reward": it.reward} for it in replies if it.reward is not None)
         found = mean_metrics(measured) | mean_metrics(rewards) | {"rows": len(own)}
         metrics |= {f"source/{name_of_source(key)}/{name}": it for name, it in found.items()}
+    return metrics
+
+
+def cache_metrics(episodes: Sequence[Episode]) -> dict[str, float]:
+    """For each pool of engines that the episodes sampled from."""
+    metrics: dict[str, float] = {}
+    for pool in dict.fromkeys(pool for episode in episodes for pool in episode.prefill_tokens):
+        cached = sum(it.cached_tokens[pool] for it in episodes)
+        computed = sum(it.prefill_tokens[pool] for it in episodes)
+        metrics |= {f"{pool}/cache_hit_rate": cached / max(cached + computed, 1), f"{pool}/prefill_tokens": computed}
     return metrics
 
 

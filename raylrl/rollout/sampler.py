@@ -191,7 +191,9 @@ class Sampler:
         sampled = await engine.generate(
             Request(ids, n, sampling, episode.next_seed(self.name + salt, ids), query.pattern)
         )
-        tokens = sum(len(it.token_ids) for it in sampled)
+        tokens, cached = sum(len(it.token_ids) for it in sampled), sum(it.cached_tokens for it in sampled)
+        episode.cached_tokens[self._target] += cached
+        episode.prefill_tokens[self._target] += n * len(ids) - cached
         if self._target.removesuffix(START) not in episode.job.task.policies:
             episode.pools.count_judge_tokens(len(ids) + tokens)
         completions = [replace(it, text=self.chat.decode(it.token_ids)) for it in sampled]

@@ -9,6 +9,7 @@ from raylrl.commands.selftest.tiny import EOS, TEMPLATE, save, tiny_model
 from raylrl.data.items import Item
 from raylrl.errors import RunError, UsageError
 from raylrl.learner.logprobs import LogProbModel
+from raylrl.report.metrics import episode_metrics
 from raylrl.training.batches import example_of, scored_groups
 from tests.support.batches import examples_of
 from tests.support.judge import Answer
@@ -216,3 +217,10 @@ async def test_a_fault_of_the_sandbox_is_unscored_even_where_a_judges_is_zero(ep
     )
     episode = await episode_of(body, "on_judge_failure=zero")
     assert [it.reward for it in episode.replies] == [None] * 3 and ".csv" in episode.replies[0].dropped
+
+
+async def test_a_group_computes_its_prompt_once_and_the_cache_hit_rate_says_so(episode_of):
+    episode = await episode_of(SAMPLE + "return replies")
+    metrics = episode_metrics([episode, episode])
+    assert metrics["policy/cache_hit_rate"] == pytest.approx(2 / 3)
+    assert metrics["policy/prefill_tokens"] == 2 * len(episode.replies[0].prompt_ids)
