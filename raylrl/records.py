@@ -47,6 +47,8 @@ class Request:
     seed: int
     pattern: str | None = None
     """A regular expression, for constrained decoding."""
+    stop: Sequence[str] = ()
+    """A completion ends with the token that completes one of these strings."""
 
 
 @dataclass
@@ -75,6 +77,8 @@ class ChatQuery:
     verdict_format: VerdictFormat | None = None
     key: str | None = None
     """Set for a verdict. A remote judge's is reused for the same key."""
+    stop: Sequence[str] = ()
+    """Stop strings, which only a hosted model is given."""
 
 
 @dataclass(frozen=True)

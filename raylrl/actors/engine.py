@@ -12,6 +12,7 @@ from torch import Tensor
 
 from raylrl.actors.cpu import thread_count
 from raylrl.actors.sleep import Sleeping
+from raylrl.actors.stop_strings import StopStrings
 from raylrl.config.settings import Settings
 from raylrl.errors import SyncError
 from raylrl.models.chat import Chat
@@ -63,7 +64,8 @@ class Engine(Sleeping):
         self._expected, self.tied_names = trained_shapes(model), tied_names(model)
 
     async def generate(self, request: Request) -> list[Completion]:
-        return await self._when_serving(partial(self._generate, request))
+        completions = await self._when_serving(partial(self._generate, request))
+        return list(map(StopStrings(request.stop, self.chat.decode).cut, completions)) if request.stop else completions
 
     async def read(self, ids: list[int]) -> list[float]:
         """`logprobs` as a task's request, which waits for the engine's turn and for verified weights."""
@@ -155,7 +157,8 @@ class Engine(Sleeping):
         min_tokens, temperature, top_p, top_k and repetition_penalty. Each `Completion` has:
 
         - `token_ids`, and their `logprobs` after temperature and masks, as the learner computes them;
-        - `finish_reason`: "stop" if it ends with one of `self.chat.stop_ids`, which it keeps, and else "length";
+        - `finish_reason`: "stop" if it ends with one of `self.chat.stop_ids` or `request.stop`, whose tokens it
+          keeps, and else "length";
         - `versions` and `version_starts`: `self.version` was `versions[i]` from token `version_starts[i]` on;
         - `cached_tokens`: how many of the prompt's tokens were not computed for it.
         """

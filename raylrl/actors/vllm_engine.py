@@ -189,6 +189,8 @@ class VllmEngine(Engine):
             seed=seed,
             logprobs=0,
             stop_token_ids=list(self.chat.stop_ids),
+            stop=list(request.stop),
+            detokenize=bool(request.stop),  # vLLM needs the text only to look for those.
             structured_outputs=StructuredOutputsParams(regex=request.pattern) if request.pattern else None,
             **request.sampling.model_dump(),
         )
@@ -230,13 +232,13 @@ class VllmEngine(Engine):
         by_worker = await self._llm.collective_rpc("raylrl_checksums")
         return {name: hash(tuple(it.get(name, 0) for it in by_worker)) for name in by_worker[0]}
 
-    async def _run(self, prompt_ids: list[int], **parameters: Any) -> Any:
+    async def _run(self, prompt_ids: list[int], detokenize: bool = False, **parameters: Any) -> Any:
         from vllm.sampling_params import RequestOutputKind, SamplingParams
 
         load = self._loads
         # The salt keeps one load's cached prefixes from another's requests, with no reset that could be refused.
         prompt = {"prompt_token_ids": prompt_ids, "cache_salt": f"load-{load}"}
-        parameters |= {"detokenize": False, "flat_logprobs": True, "output_kind": RequestOutputKind.FINAL_ONLY}
+        parameters |= {"detokenize": detokenize, "flat_logprobs": True, "output_kind": RequestOutputKind.FINAL_ONLY}
         sampling = SamplingParams(**parameters)
         self._in_flight[load] += 1
         try:

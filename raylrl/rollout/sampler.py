@@ -97,10 +97,16 @@ class Sampler:
         )
 
     async def one_turn(
-        self, prompt: list[Message], ids: list[int], sampling: Sampling, max_tokens: int | None = None, salt: str = ""
+        self,
+        prompt: list[Message],
+        ids: list[int],
+        sampling: Sampling,
+        max_tokens: int | None = None,
+        salt: str = "",
+        stop: Sequence[str] = (),
     ) -> Reply:
         """A reply in no group yet. `salt` names its trajectory, so that its seed does not depend on which is first."""
-        (reply,) = await self._replies(ChatQuery(prompt, 1, sampling.capped(max_tokens)), ids, salt=salt)
+        (reply,) = await self._replies(ChatQuery(prompt, 1, sampling.capped(max_tokens), stop=stop), ids, salt=salt)
         reply.sampling = sampling  # The loss and the overlong penalty go by the run's limit, not by what was left.
         return reply
 
@@ -189,14 +195,14 @@ class Sampler:
         load, started = len(ids) + n * sampling.max_tokens, time.time()
         engine: Engine = episode.service(self._target, load=load, slots=n, is_sticky=True)
         sampled = await engine.generate(
-            Request(ids, n, sampling, episode.next_seed(self.name + salt, ids), query.pattern)
+            Request(ids, n, sampling, episode.next_seed(self.name + salt, ids), query.pattern, query.stop)
         )
         tokens, cached = sum(len(it.token_ids) for it in sampled), sum(it.cached_tokens for it in sampled)
         episode.cached_tokens[self._target] += cached
         episode.prefill_tokens[self._target] += n * len(ids) - cached
         if self._target.removesuffix(START) not in episode.job.task.policies:
             episode.pools.count_judge_tokens(len(ids) + tokens)
-        completions = [replace(it, text=self.chat.decode(it.token_ids)) for it in sampled]
+        completions = [replace(it, text=_before_stop(self.chat.decode(it.token_ids), query.stop)) for it in sampled]
         return ChatResult(completions, len(ids), tokens, time.time() - started)
 
     async def _ask_remote(self, query: ChatQuery) -> ChatResult:
@@ -216,6 +222,11 @@ class Sampler:
             raise
         usage.add(result)
         return result
+
+
+def _before_stop(text: str, stop: Sequence[str]) -> str:
+    """A stop string's tokens are trained on, as they ended the reply, but it is no part of the text."""
+    return text[: min((text.index(it) for it in stop if it in text), default=None)]
 
 
 def dialogue_after(reply: Reply, turns: list[Message]) -> list[Message]:

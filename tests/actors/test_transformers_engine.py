@@ -1,4 +1,5 @@
 import asyncio
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -15,6 +16,7 @@ from raylrl.sync.layout import WeightLayout, WeightProbe
 from raylrl.sync.tensors import checksum, flatten
 from tests.support.local import job_of
 from tests.support.models import gap, twin_of
+from tests.support.turns import stop_string_in
 
 PROMPT = list(range(10, 30))
 
@@ -115,6 +117,16 @@ async def test_min_tokens_masks_the_stop_token_in_the_logprobs_too(tmp_path):
     assert min(len(it.token_ids) for it in completions) == 4 and worst_gap(model, asked, completions) < 1e-4
     assert all(it.finish_reason == ("stop" if it.token_ids[-1] == EOS else "length") for it in completions)
     assert {(len(it.token_ids), it.finish_reason) for it in completions} >= {(5, "stop"), (5, "length")}
+
+
+async def test_a_stop_string_ends_the_work_with_the_token_that_completes_it(llama):
+    engine, asked = await engine_of(llama), request(n=1, max_tokens=60, min_tokens=60)
+    (whole,) = await engine.generate(asked)
+    stop, count = stop_string_in(whole.token_ids, engine.chat.decode)
+    shapes = shapes_seen(engine)
+    (stopped,) = await engine.generate(replace(asked, stop=["never said", stop]))
+    assert (stopped.finish_reason, stopped.token_ids, len(shapes)) == ("stop", whole.token_ids[:count], count)
+    assert worst_gap(tiny_model(), asked, [stopped]) < 1e-4
 
 
 async def test_group_members_differ_and_a_seed_repeats_in_any_company(llama):

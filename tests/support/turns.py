@@ -3,6 +3,7 @@
 import numpy as np
 from transformers import AutoModelForCausalLM
 
+from raylrl.actors.stop_strings import StopStrings
 from raylrl.commands.selftest.tiny import EOS, TEMPLATE
 from raylrl.learner.logprobs import LogProbModel
 from raylrl.records import Completion
@@ -34,7 +35,9 @@ def dictated(folder, *turns, words=()):
 
     class Dictation(PoolClient):
         async def call(self, pool, method, arguments, **routing):
-            return [complete(arguments[0].sampling.max_tokens) for _ in range(arguments[0].n)]
+            (request,) = arguments
+            stop = StopStrings(request.stop, job.chat("policy").decode)
+            return [stop.cut(complete(request.sampling.max_tokens)) for _ in range(request.n)]
 
     return EpisodeContext(job, Dictation(job.settings), "1-0")
 
@@ -47,3 +50,10 @@ def logprob_gap(folder, replies):
     assert sum(it.trained_tokens for it in examples) == sum(it.sampled_tokens for it in replies)
     module = LogProbModel(AutoModelForCausalLM.from_pretrained(folder), [EOS])
     return gap(module(module.pack(examples))[0], np.concatenate([it.sampler_logprobs for it in examples]))
+
+
+def stop_string_in(ids, decode):
+    """A string of several tokens from the first half of a sample, and how many tokens it takes to first say it."""
+    texts = [decode(ids[:count]) for count in range(len(ids) // 2)]
+    stop = next(it[-2:] for it in texts[8:] if it[-2:].isascii())
+    return stop, next(count for count, text in enumerate(texts) if stop in text)

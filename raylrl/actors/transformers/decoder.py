@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from transformers import RepetitionPenaltyLogitsProcessor, TopKLogitsWarper, TopPLogitsWarper
 
+from raylrl.actors.stop_strings import StopStrings
 from raylrl.actors.transformers.plain_cache import PlainCache
 from raylrl.actors.transformers.shared_cache import SharedCache
 from raylrl.errors import UsageError
@@ -60,6 +61,7 @@ class Stream:
     request: Request
     random: random.Random
     matcher: Matcher | None = None
+    stop_strings: StopStrings | None = None
     completion: Completion = field(default_factory=lambda: Completion(finish_reason=""))
 
     @property
@@ -145,8 +147,12 @@ class Decoder:
                 completion.version_starts.append(len(completion.token_ids))
             completion.token_ids.append(token)
             completion.logprobs.append(logprob)
-            if token in self.stop_ids or not stream.tokens_left:
-                completion.finish_reason = "stop" if token in self.stop_ids else "length"
+            if token in self.stop_ids or (
+                stream.stop_strings and stream.stop_strings.are_reached(completion.token_ids)
+            ):
+                completion.finish_reason = "stop"
+            elif not stream.tokens_left:
+                completion.finish_reason = "length"
 
     def _distribution(self, streams: Sequence[Stream], logits: Tensor) -> Tensor:
         device = logits.device

@@ -12,6 +12,7 @@ from torch import Tensor
 from raylrl.actors.cpu import release_freed_memory
 from raylrl.actors.engine import Engine
 from raylrl.actors.model_thread import ModelThread
+from raylrl.actors.stop_strings import StopStrings
 from raylrl.actors.transformers.decoder import Patterns, Stream
 from raylrl.actors.transformers.decoding_path import DecodingPath
 from raylrl.models.logits import plain_logprobs
@@ -61,9 +62,9 @@ class TransformersEngine(Engine):
 
     async def _generate(self, request: Request) -> list[Completion]:
         streams = [Stream(request, random.Random(derive_seed(request.seed, index))) for index in range(request.n)]
-        if request.pattern:
-            for stream in streams:
-                stream.matcher = self._patterns.matcher(request.pattern)
+        for stream in streams:
+            stream.matcher = self._patterns.matcher(request.pattern) if request.pattern else None
+            stream.stop_strings = StopStrings(request.stop, self.chat.decode) if request.stop else None
         group = _Group(streams, asyncio.get_running_loop().create_future())
         self._waiting.append(group)
         if self._loop is None or self._loop.done():

@@ -1,0 +1,20 @@
+from raylrl.actors.stop_strings import StopStrings
+from raylrl.records import Completion
+
+
+def as_text(ids):
+    return bytes(ids).decode(errors="replace")
+
+
+def test_a_string_is_reached_with_its_last_byte_and_not_by_a_character_that_the_window_splits():
+    ids = list("€€€€€€ Café: x".encode())
+    stop = StopStrings(["Café:"], as_text)
+    assert next(count for count in range(1, len(ids)) if stop.are_reached(ids[:count])) == len(ids) - 2
+    assert not StopStrings(["\ufffd"], as_text).are_reached(ids[:18])
+
+
+def test_a_late_stop_loses_its_further_tokens_with_their_logprobs_and_versions():
+    late = Completion("length", list(b"ab.cd!"), [-1, -2, -3, -4, -5, -6], [4, 5, 6], [0, 2, 3])
+    assert StopStrings(["!", "b."], as_text).cut(late) == Completion("stop", list(b"ab."), [-1, -2, -3], [4, 5], [0, 2])
+    assert StopStrings(["!"], as_text).cut(late).finish_reason == "stop"
+    assert StopStrings(["?"], as_text).cut(late) == late
