@@ -1,7 +1,6 @@
 """One attempt of a user's own agent: each of its calls is sampled, recorded, and joined to the one that it extends."""
 
 import asyncio
-from bisect import bisect_left
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -98,9 +97,11 @@ class OpenEndpoint:
             raise ApiError(f"{error}.") from None
         max_tokens = request.max_completion_tokens or request.max_tokens
         own = request.model_dump(include={"temperature", "top_p"}, exclude_none=True) if self._is_eval else {}
-        reply = await self._model.one_turn(messages, ids, self._model.sampling(own), max_tokens, salt=self._id)
+        reply = await self._model.one_turn(
+            messages, ids, self._model.sampling(own), max_tokens, self._id, request.stops
+        )
         reply.id, reply.parent = f"{self._id}/{len(self._calls)}", parent.reply.id if parent else None
-        is_cut, self._overflow = self._cut_at_stop(reply, request.stops), None
+        is_cut, self._overflow = reply.text != self._chat.decode(reply.token_ids), None
         said = self._said(reply, request)
         self._calls.append(RecordedCall(reply, None if is_cut else [*keys, _match_key(said)]))
         return completion(self.model, said, reply.finish_reason, len(ids), len(reply.token_ids))
@@ -114,22 +115,6 @@ class OpenEndpoint:
             thinking, end, answer = reply.text.rpartition("</think>")
             said = {"role": "assistant", "content": answer.lstrip() if end else answer}
         return said | {"reasoning_content": thinking.removeprefix("<think>").strip()} if thinking else said
-
-    def _cut_at_stop(self, reply: Reply, stops: list[str]) -> bool:
-        """Leaves the reply as it would be had the engine stopped at the token that completed the string."""
-        if not any(it in reply.text for it in stops):
-            return False
-
-        def has_stop(count: int) -> bool:
-            return any(it in self._chat.decode(reply.token_ids[:count]) for it in stops)
-
-        count = bisect_left(range(len(reply.token_ids) + 1), True, key=has_stop)
-        reply.token_ids, reply.logprobs, reply.finish_reason = reply.token_ids[:count], reply.logprobs[:count], "stop"
-        kept = bisect_left(reply.version_starts, count)
-        reply.versions, reply.version_starts = reply.versions[:kept], reply.version_starts[:kept]
-        text = self._chat.decode(reply.token_ids)
-        reply.text = text[: min(text.index(it) for it in stops if it in text)]
-        return True
 
 
 def _match_key(message: Message) -> Any:
