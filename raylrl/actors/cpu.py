@@ -8,6 +8,7 @@ import psutil
 
 from raylrl.config.settings import Settings
 
+CPU_KV_CACHE_BYTES = 2**30  # For vLLM's cache, or for the transformers engine's prefix cache.
 # For a process that computes on CPUs: new pages cost more than the arithmetic on them, so it keeps one heap. The last
 # two let freed blocks merge. Without them, aligned tensors fragment that heap without end.
 _TUNABLES = ("arena_max=1", "mmap_max=0", f"trim_threshold={2**40}", "tcache_count=0", "mxfast=0")

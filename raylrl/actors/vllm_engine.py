@@ -18,6 +18,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 from transformers import AutoConfig
 
+from raylrl.actors.cpu import CPU_KV_CACHE_BYTES
 from raylrl.actors.engine import POLL_S, Engine
 from raylrl.cluster.waiting import gather_or_cancel
 from raylrl.config.overrides import merge
@@ -34,7 +35,6 @@ from raylrl.sync.weight_sync import can_stream
 SEPARATOR = "\x1e"
 EXCEPTION = re.compile(r"^[A-Za-z_][\w.]*(Error|Exception)\b.*", re.MULTILINE)
 LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # vLLM's choices for max_lora_rank.
-CPU_KV_CACHE_BYTES = 2**30
 NO_DEADLINE_S = 7 * 86_400
 NCCL_THAT_UNPINS = (2, 29, 7)
 MAX_ADAPTERS = 1024  # So that vLLM never evicts one and looks for its folder again. We remove the unused ones.

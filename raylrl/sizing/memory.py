@@ -3,8 +3,8 @@
 import math
 from dataclasses import dataclass
 
+from raylrl.actors.cpu import CPU_KV_CACHE_BYTES
 from raylrl.actors.scorer import TEXTS_PER_PASS
-from raylrl.actors.vllm_engine import CPU_KV_CACHE_BYTES
 from raylrl.cluster.gpu_memory import GB
 from raylrl.config.settings import TEACHER
 from raylrl.learner.head import LOGITS_PER_CHUNK
@@ -219,7 +219,7 @@ def engine_bytes(role: Role) -> dict[str, float]:
     if role.is_vllm:
         tokens = role.model.engine_kwargs.get("max_num_batched_tokens") or VLLM_BATCHED_TOKENS
         cache = fixed_cache_bytes(role) or context_cache_bytes(role)
-    else:  # It prefills one prompt at a time. To admit one, it copies the batch's cache.
+    else:  # It prefills one prompt at a time. Its prefix cache holds at most as much as a full batch.
         tokens, cache = role.context, 2 * streams * context_cache_bytes(role)
     logits = streams * role.shape.vocabulary * SAMPLING_BYTES_PER_LOGIT
     if role.name == TEACHER and role.settings.distill.coef:  # It has logits and log-probs for each token that it reads.

@@ -19,6 +19,7 @@ from tests.support.models import gap, twin_of
 from tests.support.turns import stop_string_in
 
 PROMPT = list(range(10, 30))
+TOKEN_BYTES = 2 * 2 * 2 * 32 * 4  # The tiny model's keys and values, layers, key heads and their width, in fp32.
 
 
 async def engine_of(folder, *words, trained=False):
@@ -193,6 +194,57 @@ async def test_a_reply_in_flight_outlasts_a_sync_and_keeps_its_earlier_logprobs(
     assert completion.versions == [0, 1] and first == 0 and switch >= 3
     assert gap(under_older[:switch], completion.logprobs[:switch]) < 1e-4
     assert gap(under_older[switch], completion.logprobs[switch]) > 1e-2
+
+
+@pytest.mark.parametrize("family", ["Llama", "Mistral", "Qwen3-Next"])
+async def test_later_turns_compute_only_their_new_tokens_unless_a_hybrids_and_keep_their_logprobs(tmp_path, family):
+    model = twin_of(family)  # Mistral has a window, which the turns outgrow.
+    engine = await engine_of(save(model, tmp_path))
+    shapes, prompts = shapes_seen(engine), [PROMPT, PROMPT, PROMPT[:11]]
+    for turn in range(3):
+        shapes.clear()
+        asked = [request(it, n=2, seed=n, max_tokens=3 + n) for n, it in enumerate(prompts)]
+        groups = await asyncio.gather(*map(engine.generate, asked))
+        assert max(worst_gap(model, *it) for it in zip(asked, groups, strict=True)) < 1e-4
+        if turn:  # Its last sampled token has not been through the model either.
+            expected = [len(it) if family == "Qwen3-Next" else 3 for it in prompts]
+            assert [len(it) - group[0].cached_tokens for it, group in zip(prompts, groups, strict=True)] == expected
+            assert sorted(tokens for _, tokens in shapes[:3]) == sorted(expected)
+        prompts = [[*it, *group[turn % 2].token_ids, 8, 9] for it, group in zip(prompts, groups, strict=True)]
+
+
+async def test_no_turn_goes_on_from_what_older_weights_computed_even_for_a_reply_that_outlasted_them(llama):
+    engine, older, newer = await engine_of(llama, trained=True), tiny_model(), tiny_model(initializer_range=0.2)
+    await send(engine, older, version=0)
+    await verify(engine, older)
+    (finished,), shapes = await engine.generate(request(n=1)), shapes_seen(engine)
+    in_flight = asyncio.ensure_future(engine.generate(request(PROMPT[1:], n=1, max_tokens=60, min_tokens=60)))
+    while len(shapes) < 4:
+        await asyncio.sleep(0)
+    await send(engine, newer, version=0)  # As after a warm-up, the version stays.
+    assert not in_flight.done()
+    await verify(engine, newer)
+    for ids in (PROMPT + finished.token_ids, PROMPT[1:] + (await in_flight)[0].token_ids):
+        completions = await engine.generate(asked := request(ids))
+        assert completions[0].cached_tokens == 0 and worst_gap(newer, asked, completions) < 1e-4
+
+
+async def test_a_deterministic_engines_bits_do_not_depend_on_what_it_did_before(llama):
+    used, fresh = [await engine_of(llama, "deterministic=true") for _ in range(2)]
+    (first,) = await used.generate(request(n=1))
+    second = request([*PROMPT, *first.token_ids, 8, 9])
+    assert await used.generate(second) == await fresh.generate(second)
+
+
+async def test_the_prefix_cache_holds_no_more_than_the_plan_counts_and_forgets_the_oldest(llama):
+    engine = await engine_of(llama, "models.policy.max_model_len=32", "models.policy.engine_kwargs.max_num_seqs=2")
+    asked = [request([first, *PROMPT], n=1, max_tokens=10, min_tokens=10) for first in range(3, 9)]
+    for each in asked:
+        await engine.generate(each)
+    kept = [list(it.values()) for it in engine._decoder._prefixes._layers.values()]
+    held = sum(it.untyped_storage().nbytes() for it in tensors_of(kept))
+    assert held == 2 * 30 * TOKEN_BYTES
+    assert [(await engine.generate(it))[0].cached_tokens for it in asked[:-4:-1]] == [20, 20, 0]
 
 
 async def test_a_failed_batch_tells_its_callers_and_the_engine_goes_on(llama):

@@ -12,6 +12,7 @@ from transformers import RepetitionPenaltyLogitsProcessor, TopKLogitsWarper, Top
 
 from raylrl.actors.stop_strings import StopStrings
 from raylrl.actors.transformers.plain_cache import PlainCache
+from raylrl.actors.transformers.prefix_cache import PrefixCache
 from raylrl.actors.transformers.shared_cache import SharedCache
 from raylrl.errors import UsageError
 from raylrl.models.logits import sampling_logits
@@ -83,13 +84,20 @@ class Stream:
 
 
 class Decoder:
-    """Not thread-safe. `version` is recorded with each token."""
+    """Not thread-safe. `version` is recorded with each token. Each batch's cache adds to `prefixes`."""
 
-    def __init__(self, model: Any, stop_ids: list[int], new_cache: Callable[[Any], SharedCache | PlainCache]) -> None:
-        self.model, self.stop_ids, self._new_cache = model, stop_ids, new_cache
+    def __init__(
+        self,
+        model: Any,
+        stop_ids: list[int],
+        new_cache: Callable[[Any], SharedCache | PlainCache],
+        prefixes: PrefixCache,
+    ) -> None:
+        self.model, self.stop_ids, self._new_cache, self._prefixes = model, stop_ids, new_cache, prefixes
         self.version = 0
         self.running: list[Stream] = []
         self._cache = new_cache(model)
+        self._stale: set[Stream] = set()  # Some of their keys and values are from older weights.
 
     @torch.inference_mode()
     def admit(self, groups: Sequence[Sequence[Stream]]) -> None:
@@ -118,6 +126,9 @@ class Decoder:
         positions = torch.tensor([[stream.cached_length] for stream in self.running], device=device)
         tokens = torch.tensor([stream.completion.token_ids[-1:] for stream in self.running], device=device)
         self._sample(self.running, self._cache.step(tokens, positions))
+        for row, stream in enumerate(self.running):
+            if stream.is_finished and stream not in self._stale:
+                self._cache.keep(row, stream.ids[:-1])
         if all(stream.is_finished for stream in self.running):
             self.clear()
         for row in reversed(range(len(self.running))):
@@ -127,7 +138,13 @@ class Decoder:
                 self.running.pop()
 
     def clear(self) -> None:
-        self.running, self._cache = [], self._new_cache(self.model)
+        """Drops the batch."""
+        self.running, self._cache, self._stale = [], self._new_cache(self.model), set()
+
+    def forget_prefixes(self) -> None:
+        """No later request uses what has been computed so far. The running streams go on with their own."""
+        self._prefixes.clear()
+        self._stale = set(self.running)
 
     def _sample(self, streams: Sequence[Stream], logits: Tensor) -> None:
         """logits: [streams, vocabulary]."""

@@ -9,12 +9,14 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from raylrl.actors.cpu import release_freed_memory
+from raylrl.actors.cpu import CPU_KV_CACHE_BYTES, release_freed_memory
 from raylrl.actors.engine import Engine
 from raylrl.actors.model_thread import ModelThread
 from raylrl.actors.stop_strings import StopStrings
 from raylrl.actors.transformers.decoder import Patterns, Stream
 from raylrl.actors.transformers.decoding_path import DecodingPath
+from raylrl.actors.transformers.prefix_cache import PrefixCache
+from raylrl.models.architecture import Architecture
 from raylrl.models.logits import plain_logprobs
 from raylrl.models.offload import Offload, copy_mapped_weights, tensors_of
 from raylrl.models.quantization import quantize_in_place
@@ -40,11 +42,12 @@ class TransformersEngine(Engine):
     async def start(self) -> None:
         model = without_towers(load_model(self.folder, self.dtype))
         path = DecodingPath.of(model, self.chat.max_length)
+        prefixes = PrefixCache(self._max_cached_tokens(Architecture.of(model)))
         if self.is_trained:
             choose_trained(model, self.settings)
         if self.settings.quantization == "int4":
             quantize_in_place(model, self.device)
-        self._decoder, self._packed = path.prepare(model.to(self.device).eval(), self.chat.stop_ids)
+        self._decoder, self._packed = path.prepare(model.to(self.device).eval(), self.chat.stop_ids, prefixes)
         self._weights = trained_tensors(model)
         self._patterns = Patterns(self.chat.tokenizer, len(model.get_input_embeddings().weight), self.chat.stop_ids)
         # Rounding depends on what else is in the batch. With room for one stream, each group runs alone.
@@ -56,6 +59,15 @@ class TransformersEngine(Engine):
         self._may_decode.set()
         self._interrupted: list[Stream] = []
         self._loop: asyncio.Task[None] | None = None
+
+    def _max_cached_tokens(self, architecture: Architecture) -> int:
+        """The memory plan counts a full batch for the prefix cache, beside the one that is being decoded."""
+        if self.is_deterministic:  # Rounding depends on how much of a prompt happens to be cached.
+            return 0
+        tokens = self.settings.sequences_at_once * self.chat.max_length
+        token_bytes = sum(2 * it.key_heads * it.head_dim for it in architecture.attention) * self.dtype.itemsize
+        # A frozen model fills all the room that it has, and no plan fits the roles to a host's memory.
+        return min(tokens, CPU_KV_CACHE_BYTES // token_bytes) if self.device == "cpu" and token_bytes else tokens
 
     async def _ping(self) -> None:
         await self._thread.respond()
@@ -153,6 +165,7 @@ class TransformersEngine(Engine):
     def _move_out(self) -> None:
         self._interrupted += self._decoder.running
         self._decoder.clear()
+        self._decoder.forget_prefixes()
         for linear in self._packed.values():  # In oneDNN's layout, a weight has no storage that could be emptied.
             linear.weight = linear.weight.to_dense()
             self._offload.move_out([linear.weight])
@@ -178,6 +191,7 @@ class TransformersEngine(Engine):
         await self._thread.run(self._copy_in, version, tensors)
 
     def _copy_in(self, version: int, tensors: Iterator[tuple[str, Tensor]]) -> None:
+        self._decoder.forget_prefixes()
         for name, tensor in tensors:
             if name in self._packed:
                 self._packed[name].load(tensor)

@@ -47,6 +47,9 @@ class PlainCache:
                 self._rows[row], logits[row] = (group, place), of_row
         return torch.stack([logits[row] for row in range(len(self._rows))])
 
+    def keep(self, row: int, ids: list[int]) -> None:
+        """Nothing is kept for a later turn, as not every model's own cache can be rewound."""
+
     def drop(self, row: int) -> None:
         """The last row takes the dropped one's place."""
         self._rows[row] = self._rows[-1]

@@ -9,9 +9,9 @@ from torch import Tensor
 from transformers import AttentionInterface, DynamicCache
 from transformers.cache_utils import DynamicLayer, LinearAttentionLayer
 
+from raylrl.actors.transformers.prefix_cache import Layers, PrefixCache
 from raylrl.models.architecture import RECURRENT_LAYERS
 from raylrl.models.causal_attention import Scoring, as_wide_as, causal_attention
-from raylrl.models.prefix_sharing import shared_length
 
 SHARED_ATTENTION = "raylrl_shared"
 ROOM_TOKENS = 32  # Replies' room is set aside in such steps, as every token reads all of it.
@@ -24,8 +24,7 @@ class Prompt:
     ids: list[int]
     states: Any
     """The recurrent layers' states, as a transformers cache. None if the model has no such layer."""
-    layers: dict[Any, Tensor] = field(default_factory=dict)
-    """For each attention module, [keys and values, 1, key heads, tokens, dim]."""
+    layers: Layers = field(default_factory=dict)
     cached_tokens: int = 0
     """How many of its tokens had been computed before."""
 
@@ -40,12 +39,11 @@ class Prompt:
 class SharedCache:
     """Each layer's tensors are [keys and values, groups or rows, key heads, tokens, dim], padded with zeros."""
 
-    def __init__(self, model: Any) -> None:
-        self._model = model
+    def __init__(self, model: Any, prefixes: PrefixCache) -> None:
+        self._model, self._prefixes = model, prefixes
         self._prompts: dict[Any, Tensor] = {}
         self._replies: dict[Any, Tensor] = {}
         self._states = self._new_states()
-        self._previous = Prompt([], None)
         self._prompt_lengths: list[int] = []
         self._groups: list[int] = []  # The group of each row.
         self._lengths: list[int] = []  # The tokens in each row's reply.
@@ -54,23 +52,34 @@ class SharedCache:
     def prefill(self, ids: list[int]) -> tuple[Tensor, Prompt]:
         """The next token's logits, [1, vocabulary], and what `add` needs of this prompt.
 
-        What it shares with the one before, such as a system prompt, is not computed again. A recurrent state cannot be
-        rewound, so that holds only for models that have none.
+        What the prefix cache has of it, such as a system prompt or earlier turns, is not computed again. A recurrent
+        state cannot be rewound, so nothing is cached for a model that has one.
         """
-        shared = shared_length(self._previous.ids, ids[:-1]) if self._states is None else 0
-        layers = {layer: it[:, :, :, :shared] for layer, it in self._previous.layers.items() if shared}
-        self._previous = prompt = Prompt(ids, self._new_states(), layers, shared)
-        tokens = torch.tensor([ids[shared:]], device=self._model.device)
-        return self._run(
-            tokens, torch.arange(shared, len(ids), device=tokens.device)[None], prompt, prompt.states
-        ), prompt
+        cached, layers = self._prefixes.longest_prefix(ids[:-1])
+        prompt = Prompt(ids, self._new_states(), layers, cached)
+        tokens = torch.tensor([ids[cached:]], device=self._model.device)
+        logits = self._run(tokens, torch.arange(cached, len(ids), device=tokens.device)[None], prompt, prompt.states)
+        if self._states is None:
+            self._prefixes.add(ids, prompt.layers)
+        return logits, prompt
+
+    def keep(self, row: int, ids: list[int]) -> None:
+        """Copies a row into the prefix cache. `ids` are all its tokens that have been through the model."""
+        if self._states is not None or len(ids) > self._prefixes.max_tokens:
+            return
+        group, layers = self._groups[row], {}
+        for layer, prompts in self._prompts.items():
+            prompt = prompts[:, group, None, :, : self._prompt_lengths[group]]
+            layers[layer] = torch.cat([prompt, self._replies[layer][:, row, None, :, : self._lengths[row]]], dim=3)
+        self._prefixes.add(ids, layers)
 
     def add(self, groups: Sequence[tuple[Prompt, int]]) -> None:
         """`groups` has each prompt and its number of rows, which come after the present ones."""
-        self._previous, present = Prompt([], None), len(self._groups)  # The next prefill may have newer weights.
+        present = len(self._groups)
         rows = [len(self._prompt_lengths) + group for group, (_, count) in enumerate(groups) for _ in range(count)]
-        for layer in groups[0][0].layers if groups else ():
-            prompts = [prompt.layers[layer] for prompt, _ in groups]
+        for layer in list(groups[0][0].layers) if groups else ():
+            # The prompts give up each layer as it is copied, so that memory never holds the batch twice.
+            prompts = [prompt.layers.pop(layer) for prompt, _ in groups]
             replies = [prompts[0][..., :0, :].expand(-1, len(rows), -1, -1, -1)]
             if self._prompt_lengths:
                 prompts, replies = [self._prompts[layer], *prompts], [self._replies[layer][:, :present], *replies]
