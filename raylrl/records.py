@@ -200,6 +200,16 @@ class BertScore:
     f1: float
 
 
+@dataclass(frozen=True)
+class Health:
+    """What a replica that works says in its health check."""
+
+    outage: str | None = None
+    """Why the server behind it is down, if it is."""
+    load: float = 0.0
+    """How many replicas its work would fill, if it knows of a limit beside its slots. Above 1, work queues in it."""
+
+
 @dataclass
 class Usage:
     """How one frozen model served an episode. Two of these can be added."""

@@ -18,7 +18,7 @@ from raylrl.errors import SyncError
 from raylrl.models.chat import Chat
 from raylrl.models.merge import model_folder
 from raylrl.models.weights import Shapes, choose_trained, compute_dtype, empty_model, tied_names, trained_shapes
-from raylrl.records import Completion, Request
+from raylrl.records import Completion, Health, Request
 from raylrl.sync.layout import MAX_MEAN_GAP, WeightLayout, WeightProbe, some_of
 from raylrl.sync.tensors import unflatten
 
@@ -87,9 +87,14 @@ class Engine(Sleeping):
             await asyncio.sleep(POLL_S)  # A reply that was interrupted would round differently as it went on.
         await super().sleep()
 
-    async def health(self) -> None:
+    async def health(self) -> Health:
         if self._serving.is_set():  # A sync may wait on another engine, and has a deadline of its own.
             await self._ping()
+        return Health(load=self._reported_load() if self._generating and self._awake.is_set() else 0.0)
+
+    def _reported_load(self) -> float:
+        """`Health.load`, for an engine that may queue requests while it has free slots."""
+        return 0.0
 
     async def begin_sync(self, layout: WeightLayout) -> None:
         """New requests wait from here until `verify` passes."""

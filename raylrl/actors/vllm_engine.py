@@ -98,6 +98,8 @@ class VllmEngine(Engine):
         try:
             from vllm import AsyncEngineArgs
             from vllm.v1.engine.async_llm import AsyncLLM
+
+            from raylrl.actors.vllm_load import LoadLogger
         except ModuleNotFoundError as error:
             raise UsageError(
                 f"vLLM is not installed ({error}). Install raylrl[gpu], "
@@ -107,8 +109,9 @@ class VllmEngine(Engine):
             arguments = AsyncEngineArgs(**merge(self._arguments(), self.settings.engine_kwargs))
         except TypeError as error:
             raise UsageError(f"vLLM refuses models.{self.chat.name}.engine_kwargs: {error}") from None
+        self._load_logger = LoadLogger()
         try:
-            self._llm = AsyncLLM.from_engine_args(arguments)
+            self._llm = AsyncLLM.from_engine_args(arguments, stat_loggers=[lambda *_: self._load_logger])
         except Exception as error:
             cause = self._errors.cause() or f"{type(error).__name__}: {error}"
             raise RunError(f"vLLM cannot start models.{self.chat.name}, on {socket.gethostname()}. {cause}") from None
@@ -172,6 +175,9 @@ class VllmEngine(Engine):
     async def _ping(self) -> None:
         await self._llm.check_health()
         await self._llm.is_sleeping()  # Its core answers between two steps.
+
+    def _reported_load(self) -> float:
+        return self._load_logger.load
 
     async def _generate(self, request: Request) -> list[Completion]:
         if not request.sampling.temperature:  # Greedy samples are all the same.

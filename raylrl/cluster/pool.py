@@ -41,9 +41,9 @@ class PoolStats:
     """Whether the latest replica that was added failed to start."""
     busy_s: float = 0.0
     queued_s: float = 0.0
-    """With more work than its replicas have slots for."""
+    """With more work than its replicas have slots or cache for."""
     tight_s: float = 0.0
-    """With more work than one replica fewer would have slots for."""
+    """With more work than one replica fewer would have slots or cache for."""
     needed_replica_s: float = 0.0
     """The integral over time of the number of replicas that would leave nothing queued."""
 
@@ -86,7 +86,7 @@ class Pool:
     def outage(self) -> str | None:
         """Why a pool that has started answers no request now, if it does not."""
         if serving := self.in_state("serving"):
-            return serving[0].outage
+            return serving[0].health.outage
         return "it is being replaced" if self.is_started else None
 
     def in_state(self, *states: str) -> list[Replica]:
@@ -151,7 +151,7 @@ class Pool:
 
     def stats(self) -> PoolStats:
         """Brings the totals up to now. Whatever changes the pool's size or demand calls this first."""
-        stats, needed, now = self._stats, self.demand / self._service.slots, time.monotonic()
+        stats, needed, now = self._stats, self._needed_replicas(), time.monotonic()
         elapsed_s, self._stats_at = now - self._stats_at, now
         stats.serving, stats.coming = len(self.in_state("serving")), len(self.in_state("starting", "loaded"))
         stats.busy_s += elapsed_s * (needed > 0)
@@ -159,6 +159,11 @@ class Pool:
         stats.tight_s += elapsed_s * (needed > stats.serving - 1)
         stats.needed_replica_s += elapsed_s * needed
         return replace(stats)
+
+    def _needed_replicas(self) -> float:
+        """An engine may run out of cache before it does of slots. It tells that only in each health check."""
+        load = sum(it.health.load for it in self.in_state("serving")) if self.demand else 0
+        return max(self.demand / self._service.slots, load)
 
     @property
     def wants_sync(self) -> bool:

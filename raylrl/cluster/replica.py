@@ -17,6 +17,7 @@ from raylrl.config.settings import Timeouts
 from raylrl.errors import ReplicaLeaving, RoleException, RunError
 from raylrl.imports import quick_imports
 from raylrl.liveness import process_activity
+from raylrl.records import Health
 
 MAX_CALLS_AT_ONCE = 100_000  # Requests that wait for weights must never crowd out the sync that brings them.
 DRAIN_POLL_S = 0.1
@@ -88,9 +89,9 @@ class ServiceActor:
         """The value changes while requests are being answered, or while the service waits for another role."""
         return self._requests_answered, self._service.progress() if hasattr(self._service, "progress") else None
 
-    async def health(self) -> str | None:
-        """Raises or hangs if the service is broken. A healthy client of a server that is down returns the cause."""
-        return await self._service.health() if hasattr(self._service, "health") else None
+    async def health(self) -> Health:
+        """Raises or hangs if the service is broken."""
+        return (await self._service.health() if hasattr(self._service, "health") else None) or Health()
 
     async def call(self, method: str, *arguments: Any) -> Any:
         """For the driver's commands, such as the parts of a weight sync."""
@@ -142,8 +143,8 @@ class Replica:
         self.role, self.number, self.timeouts, self.cards = service.role, number, timeouts, cards
         self.state: State = "starting"
         self.node: str | None = None
-        self.outage: str | None = None
-        """Why the server behind it was down at its last health check, if it was."""
+        self.health = Health()
+        """As of its last health check."""
         self.retries: RetryBudget | None = None
         """How often it may be replaced if it fails before it has served. None for one that only added capacity."""
         self.launched_at = time.monotonic()
@@ -169,7 +170,7 @@ class Replica:
         return Stub(lambda method, arguments: self.wait(self.actor.call.remote(method, *arguments), timeout_key))
 
     async def check_health(self) -> None:
-        self.outage = await self.wait(self.actor.health.remote(), "health_s", "a health check")
+        self.health = await self.wait(self.actor.health.remote(), "health_s", "a health check")
 
     async def wait(self, work: Any, timeout_key: str, request: str = "", progress: ProgressProbe | None = None) -> Any:
         """The result of a call to its actor. `timeout_key` names one of the `timeouts` settings."""

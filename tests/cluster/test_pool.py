@@ -122,6 +122,19 @@ async def test_replacements_that_never_start_end_with_their_cause(tmp_path):
             pool.serving()
 
 
+async def test_work_that_queues_within_a_replica_counts_though_slots_are_free():
+    async with sleepers(1, service={"slots": 128}) as (pool, call):
+        pool.set_demand(12)
+        await call("sleep", 0.1)
+        assert pool.stats().queued_s == 0
+        await call("report", 3)
+        await until(lambda: pool.stats().queued_s)
+        before, _, after = pool.stats(), await asyncio.sleep(0.1), pool.stats()
+        assert after.needed_replica_s - before.needed_replica_s == pytest.approx(3 * (after.queued_s - before.queued_s))
+        pool.set_demand(0)  # Its last health check is now out of date.
+        assert pool.stats().queued_s == pool.stats().queued_s
+
+
 async def test_a_pool_serves_while_it_grows_and_a_leaver_drains_first():
     async with sleepers(1) as (pool, call):
         pool.resize(2)

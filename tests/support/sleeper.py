@@ -6,15 +6,23 @@ import time
 from pathlib import Path
 
 from raylrl.errors import RunError
+from raylrl.records import Health
 
 
 class Sleeper:
     def __init__(self, obstacle=None):
         self._obstacle, self._turn = obstacle, asyncio.Lock()
+        self._health = Health()
 
     async def start(self):
         if self._obstacle and Path(self._obstacle).exists():
             raise OSError("the card has fallen off the bus")
+
+    async def health(self):
+        return self._health
+
+    async def report(self, load):
+        self._health = Health(load=load)
 
     async def queue(self, seconds):
         async with self._turn:

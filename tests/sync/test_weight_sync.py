@@ -10,7 +10,7 @@ import psutil
 import pytest
 import ray
 
-from raylrl.commands.selftest.tiny import random_groups, save, tiny_model
+from raylrl.commands.selftest.tiny import random_groups, save, tiny_model, tiny_tokenizer
 from raylrl.config.models import Sampling
 from raylrl.config.settings import Timeouts
 from raylrl.errors import RoleFailure, RunError, SyncError
@@ -19,6 +19,7 @@ from raylrl.rollout.rollouts import Rollouts
 from raylrl.training.policy import Policy
 from tests.support.commands import is_alive
 from tests.support.local import job_of
+from tests.support.turns import stop_string_in
 
 pytestmark = pytest.mark.usefixtures("cluster")
 PROMPT = list(range(10, 290))  # Longer than a block of vLLM's prefix cache, so that a stale one would be used.
@@ -97,6 +98,31 @@ async def assert_more_prompts_than_fit_a_batch_are_answered(engine):
     assert [len(it.token_ids) for (it,) in answers] == [1] * 24
 
 
+async def assert_a_second_turn_is_cached_and_ends_at_a_stop_string(policy, engine):
+    asked = Request(PROMPT[::-1], 2, Sampling(max_tokens=110, min_tokens=110), seed=1)  # vLLM caches blocks of 128.
+    first, second = await engine.call.remote("generate", asked)
+    assert min(first.cached_tokens, second.cached_tokens) == 0 and first.cached_tokens + second.cached_tokens >= 256
+    asked = Request([*asked.prompt_ids, *first.token_ids, 8, 9], 1, Sampling(max_tokens=40), seed=1)
+    (whole,) = await engine.call.remote("generate", asked)
+    assert len(PROMPT) < whole.cached_tokens < len(asked.prompt_ids)
+    stop, count = stop_string_in(whole.token_ids, tiny_tokenizer().decode)
+    (stopped,) = await engine.call.remote("_generate", replace(asked, stop=[stop]))  # Nothing cuts this afterwards.
+    assert (stopped.finish_reason, stopped.token_ids) == ("stop", whole.token_ids[:count])
+    assert stopped.versions == whole.versions
+    learned = await policy.learner.call("probe", asked.prompt_ids + stopped.token_ids)
+    assert stopped.logprobs == pytest.approx(learned[-count:], abs=1e-4)
+
+
+async def assert_its_health_check_shows_its_queue(engine):
+    """The cache holds some 40 of these, and the engine has 128 slots."""
+    sampling = Sampling(max_tokens=10, min_tokens=10)
+    requests = (Request([first, *PROMPT], 1, sampling, seed=0) for first in range(3, 73))
+    answers, loads = asyncio.gather(*(engine.call.remote("generate", it) for it in requests)), []
+    while not answers.done():
+        loads.append((await engine.health.remote()).load)
+    assert max(loads) > 1.5 and (await engine.health.remote()).load == 0
+
+
 async def assert_one_missed_update_is_refused(policy, engine):
     async def lose_it(version, layout, tensors):
         pass
@@ -163,6 +189,9 @@ async def test_an_engine_follows_an_adapter_and_a_lost_learner_is_named(llama, e
     async with started(llama, "lora.rank=4", "lora.alpha=8", "learner.zero=3", *engine) as (policy, engines):
         await assert_parity_after_every_sync(policy, engines)
         await assert_more_prompts_than_fit_a_batch_are_answered(engines[0])
+        await assert_a_second_turn_is_cached_and_ends_at_a_stop_string(policy, engines[0])
+        if engine:
+            await assert_its_health_check_shows_its_queue(engines[0])
         await assert_a_withheld_tensor_fails_by_name(policy, engines[0])
         await (assert_an_overdue_write_counts_as_a_hang if engine else assert_its_death_is_named)(policy.learner)
 

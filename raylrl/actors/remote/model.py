@@ -10,7 +10,7 @@ from raylrl.actors.remote.client import Client
 from raylrl.cluster.waiting import gather_or_cancel
 from raylrl.config.settings import Settings
 from raylrl.errors import RunError, UsageError
-from raylrl.records import ChatQuery, ChatResult, Completion
+from raylrl.records import ChatQuery, ChatResult, Completion, Health
 from raylrl.tasks.verdict_cache import VerdictCache
 from raylrl.tasks.verdicts import complete_verdicts
 
@@ -81,8 +81,8 @@ class RemoteModel:
         model = self._settings.url if self._client.model == self._name else self._client.model
         self._identity = [model, self._settings.extra_body]
 
-    async def health(self) -> str | None:
-        return self._client.retry_policy.outage if self._client.retry_policy else None
+    async def health(self) -> Health:
+        return Health(outage=self._client.retry_policy.outage if self._client.retry_policy else None)
 
     async def take_tokens(self) -> int:
         """The tokens that the server has read and written since the last call of this method."""
