@@ -5,14 +5,14 @@ import time
 import torch
 
 
-def forward_flops(config, *, prompts, group_size, prompt_tokens, new_tokens):
+def forward_flops(config, *, prompts, group_size, prompt_tokens, new_tokens, observed_tokens=0):
     """Of one pass, with each prompt computed once, and the head only where a token is sampled."""
     width, heads = config.hidden_size, config.num_attention_heads
     dim = getattr(config, "head_dim", None) or width // heads
     weights = width * (2 * dim * (heads + config.num_key_value_heads) + 3 * config.intermediate_size)
-    sampled = group_size * new_tokens
-    attended = prompt_tokens**2 / 2 + sampled * (prompt_tokens + new_tokens / 2)
-    layer = 2 * weights * (prompt_tokens + sampled) + 4 * heads * dim * attended
+    sampled, own = group_size * new_tokens, new_tokens + observed_tokens
+    attended = prompt_tokens**2 / 2 + group_size * own * (prompt_tokens + own / 2)
+    layer = 2 * weights * (prompt_tokens + group_size * own) + 4 * heads * dim * attended
     return prompts * (config.num_hidden_layers * layer + 2 * width * config.vocab_size * sampled)
 
 
