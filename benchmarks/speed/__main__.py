@@ -21,6 +21,7 @@ class Benchmark(NamedTuple):
 
 BENCHMARKS = {
     "whole_step": Benchmark(whole_step.measure, ("work", "system"), "tokens_per_s"),
+    "tool_turns": Benchmark(whole_step.with_a_tool, ("work", "system"), "tokens_per_s"),
     "stages": Benchmark(stages.measure, ("stage",), "median_s"),
     "overlap": Benchmark(overlap.measure, ("staleness",), "tokens_per_s"),
     "grid": Benchmark(grid.measure, ("engines", "workers"), "tokens_per_s"),

@@ -17,7 +17,7 @@ from datasets import Dataset
 from transformers import TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
 
-asked = SimpleNamespace(**{"lr": None} | json.loads(sys.argv[1]))
+asked = SimpleNamespace(**{"lr": None, "turns": 1, "result_ids": []} | json.loads(sys.argv[1]))
 rows = [{"prompt": json.loads(line)["messages"]} for line in Path(asked.rows).read_text().splitlines()]
 steps = []
 
@@ -31,8 +31,27 @@ class Stopwatch(TrainerCallback):
         self.read_at += steps[-1]["time/step_s"]
 
 
+def take_turns(prompts, trainer):
+    """What TRL's own tool loop does, less the parsing of calls: one batch for each turn, over all tokens so far."""
+    prompt_ids = trainer._tokenize_prompts(prompts)[0]
+    completions, mask = [[] for _ in prompts], []
+    for turn in range(asked.turns):
+        result = asked.result_ids if turn else []
+        so_far = [prompt + completion + result for prompt, completion in zip(prompt_ids, completions, strict=True)]
+        sampled = trainer._generate_single_turn(so_far, None, {}, 1 if turn else asked.group_size)[0]
+        completions = [completion + result + new for completion, new in zip(completions, sampled, strict=True)]
+        mask += [0] * len(result) + [1] * asked.new_tokens
+    return {
+        "prompt_ids": prompt_ids,
+        "completion_ids": completions,
+        "logprobs": None,
+        "env_mask": [mask] * len(prompts),
+    }
+
+
 def reward(completions, completion_ids, **columns):
-    assert asked.lr or {len(it) for it in completion_ids} == {asked.new_tokens}
+    tokens = asked.turns * asked.new_tokens + (asked.turns - 1) * len(asked.result_ids)
+    assert asked.lr or {len(it) for it in completion_ids} == {tokens}
     rewards = [-len(it[0]["content"]) / 100 if asked.lr else random.random() for it in completions]
     steps.append({"policy/reward": fmean(rewards)})
     return rewards
@@ -52,5 +71,6 @@ speed = {
 quiet = {"report_to": [], "save_strategy": "no", "logging_strategy": "no", "disable_tqdm": True}
 with tempfile.TemporaryDirectory() as folder:
     config = GRPOConfig(folder, use_cpu=True, max_steps=len(rows) // asked.prompts, **work, **speed, **quiet)
-    GRPOTrainer(asked.model, reward, config, Dataset.from_list(rows), callbacks=[Stopwatch()]).train()
+    hooks = {"callbacks": [Stopwatch()], "rollout_func": take_turns if asked.turns > 1 else None}
+    GRPOTrainer(asked.model, reward, config, Dataset.from_list(rows), **hooks).train()
 Path(asked.result).write_text(json.dumps(steps))

@@ -37,7 +37,7 @@ TOKEN_BUDGETS = (16384, 8192, 4096, 2048, 1024)
 CACHED_CONTEXTS = 8  # With room for fewer sequences of full length, an engine spends its time waiting for cache.
 # max_num_seqs and max_num_batched_tokens. The first is what vLLM itself takes for offline work on an H100.
 BATCHES = ((1024, 16384), (512, 16384), (256, 8192), (128, 8192), (64, 4096), (32, 2048), (16, 2048), (8, 2048))
-ELASTIC_SEQUENCES = 128  # A pool grows only once work queues for its slots, which more of them would hide.
+ELASTIC_SEQUENCES = 128  # Until its cache is full, more slots would hide the queue that a pool grows on.
 TRANSFORMERS_STREAMS = (64, 32, 16, 8, 4, 2, 1)
 
 
