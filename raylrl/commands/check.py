@@ -121,7 +121,7 @@ def main(job: Job, options: CheckOptions) -> None:
             check_run_models(job)
             resources = run_resources(job)
             found.passed("each one's config and tokenizer load")
-    if resources and items and not any(it.raw for it in sources):
+    if resources and items and not any(it.raw_rows for it in sources):
         with found.about("warm-up"):
             if steps := sft_batches(job, items):
                 found.passed(f"its demonstrations give {len(steps)} steps")

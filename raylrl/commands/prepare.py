@@ -1,6 +1,5 @@
 """`raylrl prepare`: raw logs to training rows, in a JSONL file or on standard output."""
 
-from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
 
@@ -11,14 +10,14 @@ from raylrl.console import print_results, say
 from raylrl.data.checks import to_json
 from raylrl.errors import UsageError
 from raylrl.filesystem import Store, is_url, parent_of, write_whole
-from raylrl.records import Row
 from raylrl.report.progress import Progress
 from raylrl.rollout.rollouts import Rollouts
 from raylrl.sizing.fitting import fit_to_gpus
 from raylrl.store.output import lasting_path
 from raylrl.tasks.job import Job
+from raylrl.training.journal import Journal, Prepared
 from raylrl.training.preflight import check_models
-from raylrl.training.preparation import check_enough, prepare_rows
+from raylrl.training.preparation import check_enough, is_complete, journal_of, prepare_rows
 from raylrl.training.sources import Source, read_source, source_keys
 
 
@@ -30,7 +29,8 @@ def main(job: Job) -> None:
     write = _writer(job.settings.output, source.name) if job.settings.output else None
     check_models(job, used := [name for name in job.frozen_models() if name not in job.scorers])
     job = fit_to_gpus(job, used)
-    rows, counts = run_on_cluster(lambda: _prepare(job, source), job.settings, job_resources(job, used))
+    journal = journal_of(job, source)
+    rows, counts = run_on_cluster(lambda: _prepare(job, source, journal), job.settings, job_resources(job, used))
     check_enough(source, rows, counts)
     text = "".join(to_json(row) + "\n" for row in rows).encode(errors="replace").decode()
     if write:
@@ -38,12 +38,14 @@ def main(job: Job) -> None:
         say(f"Wrote {job.settings.output}")
     else:
         print_results([text])
+    if is_complete(rows, counts):
+        journal.remove()
 
 
-async def _prepare(job: Job, source: Source) -> tuple[list[Row], Counter[str]]:
+async def _prepare(job: Job, source: Source, journal: Journal) -> Prepared:
     with Progress() as progress:
         async with Rollouts(job) as rollouts:
-            return await prepare_rows(job, rollouts, source, progress)
+            return await prepare_rows(rollouts, source, journal, progress)
 
 
 def _writer(output: str, source: str) -> Callable[[str], None]:

@@ -34,7 +34,7 @@ class LengthCheck:
 def main(job: Job) -> None:
     for key in source_keys(job, TRAIN):
         source = read_source(job, key, measure=LengthCheck())
-        if raw := source.raw:
+        if raw := source.raw_rows:
             say(f"{raw} of these are raw. `raylrl prepare` turns them into training rows or drops them, as does a run.")
         print_results(json_line(item.row) for item in source.items)
 

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from contextlib import redirect_stderr
-from itertools import islice
+from itertools import chain, islice
 from typing import Any, TypeVar
 
 from raylrl.console import say
@@ -70,9 +70,16 @@ def _in_workers(
 ) -> Iterator[tuple[list[R], str]]:
     if (first := next(chunks, None)) is None:
         return
-    pool = ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), _start_worker, (function,))
+    earlier = set(multiprocessing.active_children())
     try:
+        pool = ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), _start_worker, (function,))
         pending: deque[Future[tuple[list[Any], str]]] = deque([pool.submit(_run, first)])
+    except OSError:  # A container may have no /dev/shm, or a limit on its processes.
+        for worker in set(multiprocessing.active_children()) - earlier:
+            worker.kill()
+        yield from (([function(pickle.loads(it)) for it in chunk], "") for chunk in chain([first], chunks))
+        return
+    try:
         for chunk in chunks:
             pending.append(pool.submit(_run, chunk))
             if len(pending) > workers * CHUNKS_PER_WORKER:

@@ -144,8 +144,8 @@ def _without_evaluated(job: Job, train: Source, sets: Sequence[Source]) -> Subse
 
 def hold_out_part(job: Job, source: Source, rule: Split) -> tuple[Subset[Item], Subset[Item]]:
     task = job.of(source.key).task
-    if rule["seed"] is None and source.ranks:
-        return hold_out(source.items, source.ranks, rule)
+    if rule["seed"] is None and source.hold_out_ranks:
+        return hold_out(source.items, source.hold_out_ranks, rule)
     return hold_out(source.items, (rank_of(task.conversation_id(it.row), rule["seed"]) for it in source.items), rule)
 
 

@@ -30,9 +30,17 @@ CACHE_FOLDER = f"prepared-v{CACHE_FORMAT}"
 MAX_FAILED_SHARE = 0.1  # More suggests an outage, whose gaps should not be kept for later runs.
 
 
-async def prepare_rows(job: Job, rollouts: Rollouts, source: Source, progress: Progress) -> Prepared:
-    """Goes on from any preparation of the same rows that was stopped."""
-    journal = Journal(f"{_cache_key(job, source)}-{job.settings.seed}")
+def journal_of(job: Job, source: Source) -> Journal:
+    """It holds work that was paid for, so remove it only once complete rows are stored elsewhere."""
+    return Journal(f"{_cache_key(job, source)}-{job.settings.seed}")
+
+
+def is_complete(rows: list[Row], counts: Counter[str]) -> bool:
+    return counts["failed"] <= MAX_FAILED_SHARE * len(rows)
+
+
+async def prepare_rows(rollouts: Rollouts, source: Source, journal: Journal, progress: Progress) -> Prepared:
+    """Goes on from any preparation of the same rows that was stopped, or that an outage cut short."""
     if journal.finished:
         say(f"Going on from {len(journal.finished)} rows of {source.name} that were prepared before.")
 
@@ -46,7 +54,6 @@ async def prepare_rows(job: Job, rollouts: Rollouts, source: Source, progress: P
 
     with rollouts.scaling:
         results = await progress.each(f"Preparing {source.name}", starmap(prepare, enumerate(source.items)))
-    journal.remove()
     rows = [row for prepared, _ in results for row in prepared]
     counts = sum((each for _, each in results), Counter[str]())
     say(_summary(source, rows, counts))
@@ -54,7 +61,7 @@ async def prepare_rows(job: Job, rollouts: Rollouts, source: Source, progress: P
 
 
 async def prepared(job: Job, rollouts: Rollouts, source: Source, progress: Progress) -> Source:
-    return as_prepared(job, source, *await _cached(job, rollouts, source, progress)) if source.raw else source
+    return as_prepared(job, source, *await _cached(job, rollouts, source, progress)) if source.raw_rows else source
 
 
 async def prepare_dataset(run: Run, sources: list[Source], rollouts: Rollouts, progress: Progress) -> Dataset:
@@ -63,7 +70,7 @@ async def prepare_dataset(run: Run, sources: list[Source], rollouts: Rollouts, p
     for source in sources:
         name = prepared_file(source.key)
         is_new_to_a_fork = not run.state.layout and not (folder.path / name).exists()
-        if not source.raw:
+        if not source.raw_rows:
             found.append(source)
         elif not run.last_checkpoint or is_new_to_a_fork:
             stored, file = await _cached(job, rollouts, source, progress)
@@ -98,12 +105,13 @@ async def _cached(job: Job, rollouts: Rollouts, source: Source, progress: Progre
     with suppress(OSError):
         file = cache_folder(CACHE_FOLDER) / name
         return file.read_bytes(), file
-    rows, counts = await prepare_rows(job, rollouts, source, progress)
+    rows, counts = await prepare_rows(rollouts, source, journal := journal_of(job, source), progress)
     # A model's JSON may hold a lone surrogate, which must not cost all the rows.
     stored = to_json({"format": CACHE_FORMAT, "counts": counts, "rows": rows}).encode(errors="replace")
-    if counts["failed"] <= MAX_FAILED_SHARE * len(rows):
+    if is_complete(rows, counts):
         try:
             write_whole(private_folder(CACHE_FOLDER) / name, stored, flush=True)
+            journal.remove()
         except OSError as error:
             say(f"The prepared rows are not cached: {error}.")
     return stored, None

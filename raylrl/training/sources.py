@@ -36,9 +36,8 @@ class Source:
     """The setting that names it, such as `data.eval` or `data.train.math`."""
     cache_key: str | None = None
     """Of all that its items depend on, if they may be cached."""
-    raw: int = 0
-    """How many of its items are raw."""
-    ranks: Sequence[int] = ()
+    raw_rows: int = 0
+    hold_out_ranks: Sequence[int] = ()
     """Each item's `rank_of` with no seed, if they were found as the items were checked."""
 
 
@@ -116,7 +115,7 @@ def validated(job: Job, name: str, records: Iterable[Record], *, key: str, measu
     except ValueError as error:
         advice = f" A source can have its own settings, such as {source}.reward." if source else ""
         raise UsageError(f"{source or name}: {str(error).rstrip('.')}.{advice}") from None
-    return Source(name, items, len(counts.bad), key=key, raw=usable.raw, ranks=usable.ranks)
+    return Source(name, items, len(counts.bad), key=key, raw_rows=usable.raw_rows, hold_out_ranks=usable.hold_out_ranks)
 
 
 def check_length(job: Job, row: Row, prompts: Prompts) -> None:

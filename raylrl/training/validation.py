@@ -26,8 +26,8 @@ class UsableRows(NamedTuple):
     """With what would otherwise take one more pass each."""
 
     rows: Sequence[StoredRow]
-    raw: int
-    ranks: Sequence[int]
+    raw_rows: int
+    hold_out_ranks: Sequence[int]
     """Each row's `rank_of`, or none at all."""
 
 

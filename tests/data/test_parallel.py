@@ -85,3 +85,12 @@ def test_workers_end_with_a_parent_that_is_killed():
         assert len(process.children()) == 2
         process.kill()
         process.communicate(timeout=20)  # The workers hold its output open for as long as they live.
+
+
+def test_a_machine_that_cannot_fork_checks_every_row_itself(monkeypatch):
+    def refuse():
+        raise BlockingIOError("Resource temporarily unavailable")
+
+    monkeypatch.setattr(os, "fork", refuse)
+    monkeypatch.setattr(parallel, "worker_count", lambda: 2)
+    assert list(parallel_map(str, range(7000))) == list(map(str, range(7000)))

@@ -55,6 +55,12 @@ async def test_a_stopped_preparation_goes_on_and_gives_what_an_unbroken_one_does
     assert await prepare("broken") == (unbroken, [])
 
 
+async def test_an_outage_costs_only_the_rows_that_it_failed(prepare):
+    with pytest.raises(RunError, match="could not be prepared"):
+        await prepare("broken", failing=range(2, 8))
+    assert await prepare("broken") == ((await prepare("unbroken"))[0], [2, 3, 4, 5, 6, 7])
+
+
 @pytest.mark.parametrize(("words", "logs"), [(["seed=1"], LOGS), ([], LOGS[:-1])])
 async def test_another_preparation_starts_from_nothing(prepare, words, logs):
     with pytest.raises(RunError, match="stopped"):
