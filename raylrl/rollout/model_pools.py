@@ -81,7 +81,7 @@ class ModelPools:
             self.stop(name)
         self.cards.release()
 
-    async def keep(self) -> bool:
+    async def ready_for_restart(self) -> bool:
         """Readies them for new learners and rollout workers. Returns False if they must start anew too."""
         for name in [it for it in self.running if it != SANDBOX and self._settings.models[it].url]:
             self.stop(name)  # A client starts in a moment, and would go on paying for the calls of dead workers.

@@ -20,7 +20,7 @@ from raylrl.cluster.scaling import Autoscaler
 from raylrl.cluster.waiting import gather_or_cancel
 from raylrl.config.models import ModelSettings
 from raylrl.data.items import Item
-from raylrl.errors import RunError
+from raylrl.errors import RoleFailure, RunError
 from raylrl.records import BusySpans, Episode, Row
 from raylrl.report.prometheus import PoolMetrics
 from raylrl.rollout.model_pools import ModelPools
@@ -31,18 +31,19 @@ from raylrl.rollout.worker import OBJECTS_PER_COLLECTION, Given, RolloutWorker
 from raylrl.tasks.job import Job
 
 HEARTBEAT_EVERY_S = 0.2
+FREED_ROOM_S = 60  # For Ray to free what a failed learner held.
 HEARTBEAT_WAIT_S = 0.5  # A worker whose task blocks its event loop must not hold up the driver.
 
 
 class Rollouts:
     """An async context manager. The engines of `trained` models serve only weights that a learner has sent.
 
-    A training run brings its own `pools`, which may outlast this. A row that keeps failing is then set aside.
+    A training run brings its own pools, which may outlast this. A row that keeps failing is then set aside.
     """
 
-    def __init__(self, job: Job, trained: Collection[str] = (), *, pools: ModelPools | None = None) -> None:
-        self.job, self._is_training = job, pools is not None
-        self.pools = pools or ModelPools(job, trained)
+    def __init__(self, job: Job, trained: Collection[str] = (), *, pools_of_run: ModelPools | None = None) -> None:
+        self.job, self._is_training = job, pools_of_run is not None
+        self.pools = pools_of_run or ModelPools(job, trained)
         self.scaling = Autoscaler(job.settings, self.pools.running)
         self.outages = OutageWatch(job.settings)
         self.steps: int | None = None
@@ -139,7 +140,7 @@ class Rollouts:
                 await self.stop(name)
         await self.pools.cards.held()
         waiting = [it for it in resources if it.learner or (it.pool and it.pool not in running)]
-        await wait_for_room(waiting, self.job.settings.timeouts.start_s)
+        await self._wait_for_room(waiting)
         if sum("CPU" in node.resources for node in live_nodes()) < 2:
             return
         for role in hardest_first([it for it in waiting if it.goes_early], Inventory(live_nodes())):
@@ -147,6 +148,14 @@ class Rollouts:
                 await placed.placed()
             elif learners and role.learner and role.learner in learners:
                 await learners[role.learner]()
+
+    async def _wait_for_room(self, resources: Sequence[Resources]) -> None:
+        if not self.pools.are_kept:
+            return await wait_for_room(resources, self.job.settings.timeouts.start_s)
+        try:
+            await wait_for_room(resources, FREED_ROOM_S)
+        except RunError:
+            raise RoleFailure("The learners no longer fit beside the roles that stayed up.") from None
 
     async def start(self, name: str) -> list[Replica]:
         """Starts one pool now, and not on first use. Returns its replicas once they have loaded."""

@@ -16,6 +16,7 @@ from raylrl.filesystem import is_url, join_path, retry_until_stored
 from raylrl.learner.group import LearnerGroup
 from raylrl.records import Batch
 from raylrl.rollout.rollouts import Rollouts
+from raylrl.store.run import Run
 from raylrl.sync.weight_sync import PROBE_TEXT, WeightSync
 
 
@@ -29,7 +30,6 @@ class Policy:
         self.version: int | None = None
         """How many RL steps the learner's weights have had. None before the engines first need them."""
         self.learner = self._new_learner()
-        self._merge_folder: str | None = None
         self._has_described_sync = False
         self._start = self.job.settings.models[name].model_dump(include={"path", "adapter"})
 
@@ -40,8 +40,6 @@ class Policy:
         await self.learner.stop()
         if hasattr(self, "sync") and self.sync.is_transferring:  # Such engines could serve no other learner.
             self._rollouts.pools.stop(self.name)
-        if self._merge_folder:
-            shutil.rmtree(self._merge_folder, ignore_errors=True)
 
     @property
     def engines(self) -> Pool:
@@ -121,9 +119,7 @@ class Policy:
         if not self.job.settings.merges_warmup(self.name):
             return False
         await self.learner.stop()
-        # The merged copy lies in the run's folder and not in the cache, as no later run could reuse it.
-        self._merge_folder = None if is_url(folder) else join_path(folder, f".{self.name}.merged")
-        self.job = self.job.with_model(self.name, **self._start, merge_folder=self._merge_folder)
+        self.job = self.job.with_model(self.name, **self._start, merge_folder=_merge_folder(folder, self.name))
         self.learner = self._new_learner()
         await self._rollouts.set_model(self.name, self.job.settings.models[self.name])
         return True
@@ -133,3 +129,13 @@ class Policy:
         return LearnerGroup(
             self.name, job.settings, job.chat(self.name).stop_ids, job.function(job.settings.loss.custom), self._cards
         )
+
+
+def remove_merged_models(run: Run) -> None:
+    for folder in filter(None, (_merge_folder(run.folder.warmed_up, it) for it in run.job.task.policies)):
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def _merge_folder(warmed_up: str, name: str) -> str | None:
+    """The warm-up's merged adapter lies in the run's folder and not in the cache, as no later run could reuse it."""
+    return None if is_url(warmed_up) else join_path(warmed_up, f".{name}.merged")

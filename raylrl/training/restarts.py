@@ -29,6 +29,7 @@ from raylrl.rollout.rollouts import Rollouts
 from raylrl.store.checkpoints import RL
 from raylrl.store.run import Run
 from raylrl.training.policies import Policies
+from raylrl.training.policy import remove_merged_models
 from raylrl.training.supervisor import Supervisor
 
 Train = Callable[[Run, Rollouts, Policies, Report], Coroutine[Any, Any, None]]
@@ -43,6 +44,7 @@ async def run_with_restarts(run: Run, train: Train) -> None:
             if not pools:
                 held.close()
                 pools = ModelPools(run.job, run.job.task.policies, waits_out_outages=True)
+                held.callback(remove_merged_models, run)  # Only after the engines that loaded them have stopped.
                 held.callback(pools.stop_all)
             try:
                 return await _attempt(run, train, pools, progress)
@@ -52,22 +54,24 @@ async def run_with_restarts(run: Run, train: Train) -> None:
             except RoleFailure as error:
                 if not run.settings.checkpoint.every:
                     raise
-                if reached != run.resume_point():
+                if is_first := reached != run.resume_point():
                     reached, retries = run.resume_point(), RetryBudget(recovery.retries, recovery.node_retries)
                 is_lost = isinstance(error, NodeDraining) or any(await gather_or_cancel(map(is_node_lost, error.nodes)))
                 if not retries.spend(is_node_lost=is_lost):
                     setting = "recovery.node_retries" if is_lost else "recovery.retries"
                     raise RunError(f"The run does not get past {reached}, and {setting} are spent. {error}") from None
-                # Without its node, a learner may fit only if all roles are placed anew.
-                if is_lost or not (isinstance(error, LearnerFailure) and await _keep(pools, run)):
+                # Without its node, a learner may fit only if all roles are placed anew. If it fails again, a role that
+                # stayed up may be the cause, such as one that has taken its node's memory.
+                may_keep = isinstance(error, LearnerFailure) and is_first and not is_lost and _is_in_rl(run)
+                if not (may_keep and await pools.ready_for_restart()):
                     pools = None
                 say(f"{first_sentence(error)} {'The learners' if pools else 'All roles'} start again from {reached}.")
         _say_budget_is_spent(overrun, run)
 
 
-async def _keep(pools: ModelPools, run: Run) -> bool:
-    """Returns whether they can serve the next attempt. The stages before RL change which weights the pools load."""
-    return bool(run.last_checkpoint and run.last_checkpoint.state.stage == RL) and await pools.keep()
+def _is_in_rl(run: Run) -> bool:
+    """By its last checkpoint. The stages before RL change which weights the pools load."""
+    return bool(run.last_checkpoint and run.last_checkpoint.state.stage == RL)
 
 
 async def _attempt(run: Run, train: Train, pools: ModelPools, progress: Progress) -> None:
@@ -76,7 +80,7 @@ async def _attempt(run: Run, train: Train, pools: ModelPools, progress: Progress
     await run.output.check_seen_by_all_nodes()
     report = Report(run, progress)
     async with (
-        Rollouts(run.job, pools=pools) as rollouts,
+        Rollouts(run.job, pools_of_run=pools) as rollouts,
         Policies(run, rollouts, report) as policies,
     ):
         try:

@@ -9,7 +9,7 @@ from raylrl.training import restarts
 from tests.support.local import job_of
 
 
-async def attempts_until_the_end(monkeypatch, script, stage=RL):
+async def attempts_until_the_end(monkeypatch, script, stage=RL, retries=1):
     """Each attempt's pools. In the script, "commit" is a new checkpoint, and any other word ends an attempt."""
     events, seen = iter(script), SimpleNamespace(commits=0, pools=[])
 
@@ -25,9 +25,10 @@ async def attempts_until_the_end(monkeypatch, script, stage=RL):
         return node == "spot"
 
     monkeypatch.setattr(restarts, "_attempt", attempt)
+    monkeypatch.setattr(restarts, "remove_merged_models", lambda run: None)
     monkeypatch.setattr(restarts, "is_node_lost", is_node_lost)
     monkeypatch.setattr("raylrl.cluster.waiting.node_name", str)
-    job, budget = job_of("recovery={retries: 1, node_retries: 3}"), SimpleNamespace(overrun=lambda: None)
+    job, budget = job_of(f"recovery={{retries: {retries}, node_retries: 3}}"), SimpleNamespace(overrun=lambda: None)
     run = SimpleNamespace(job=job, settings=job.settings, budget=budget, resume_point=lambda: f"step {seen.commits}")
     run.last_checkpoint = SimpleNamespace(state=RunState(stage=stage))
     await restarts.run_with_restarts(run, None)
@@ -47,6 +48,11 @@ async def test_the_pools_outlast_only_a_learner_that_fails_in_rl_on_a_live_node(
     monkeypatch.setattr(restarts.ModelPools, "stop_all", lambda pools: stopped.append(pools))
     first, second = await attempts_until_the_end(monkeypatch, [fault], stage)
     assert stopped == ([first] if are_kept else [first, second]) and (first is second) == are_kept
+
+
+async def test_a_learner_that_fails_again_before_the_next_checkpoint_gets_new_pools(monkeypatch):
+    first, second, third, fourth = await attempts_until_the_end(monkeypatch, ["bug", "commit", "bug", "bug"], retries=2)
+    assert first is second is third is not fourth
 
 
 @pytest.mark.parametrize(("script", "setting"), [(["bug", "spot", "bug"], "retries"), (["spot"] * 4, "node_retries")])
