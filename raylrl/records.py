@@ -76,7 +76,7 @@ class ChatQuery:
     """A regular expression, for constrained decoding."""
     verdict_format: VerdictFormat | None = None
     key: str | None = None
-    """Set for a verdict. A remote judge's is reused for the same key."""
+    """Set for a verdict, which is reused for the same key."""
     stop: Sequence[str] = ()
     """Stop strings, which only a hosted model is given."""
 

@@ -24,7 +24,9 @@ from raylrl.records import digest
 QUOTED = re.compile("\ufdd0(\\d+)\ufdd1")
 EARLIER_REPLY = "\ufdd2"
 CHARACTERS_AT_ONCE = 200_000
-ADDED_SPACES = 1  # A tokenizer may put one before a text. Any that follows a special token has that token's bytes.
+# Some tokenizers put a space before a text, which may be a token that no byte of the text accounts for. They also do
+# so after each special token, but that one's own spelling has bytes to spare.
+ADDED_SPACES = 1
 DEFAULT_SYSTEM = "{%- if messages[0]['role'] != 'system' %}{%- set messages = [FIRST] + messages %}{%- endif %}"
 
 

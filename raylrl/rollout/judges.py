@@ -156,10 +156,11 @@ class Judging(EpisodeState, ABC):
 
     def _own_prompt_key(self, prompt: list[Message], reply: Reply) -> str:
         """Only equal replies share a verdict, as a task may put one prompt to the judge as a vote for each reply."""
-        opinion = self._key(prompt, reply), reply.prefill + reply.text
-        if opinion not in self._own_prompt_keys:
-            self._own_prompt_keys[opinion] = self._key(prompt)
-        return self._own_prompt_keys[opinion]
+        # The first key counts how often this reply has been asked about. Equal texts at one count share a new draw.
+        asked = self._key(prompt, reply), reply.prefill + reply.text
+        if asked not in self._own_prompt_keys:
+            self._own_prompt_keys[asked] = self._key(prompt)
+        return self._own_prompt_keys[asked]
 
     def _fault(self, answer: Completion, verdict_format: VerdictFormat | None, model: str) -> str | None:
         """Why the answer is no verdict, or None. A fault is also counted in the usage, by its cause."""

@@ -226,7 +226,8 @@ class Task:
         """All that its methods for rows depend on, other than its code, its prompts and `data`. It keys their cache.
 
         A task of your own with any such method is neither cached nor checked on several cores, unless it defines this
-        one too. It thereby promises that they keep no state from row to row.
+        one too. It thereby promises that they keep no state from row to row. The default is the settings, less
+        those in `NOT_ABOUT_ROWS`, such as `seed`, `models` and `batch`: add any of those that your methods read.
         """
         return self.settings.model_dump(exclude=NOT_ABOUT_ROWS)
 
