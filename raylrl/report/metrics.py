@@ -1,11 +1,11 @@
 """The metrics that a step's or an evaluation's episodes give: of each policy, and of each judge."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from statistics import StatisticsError, correlation, fmean
 
 from raylrl.config.data import name_of_source
-from raylrl.records import Episode, Reply, Usage
+from raylrl.records import Episode, Metrics, Reply, Usage
 from raylrl.tasks.api import mean_metrics
 
 TOTALS = ("calls", "reused", "prompt_tokens", "completion_tokens")
@@ -22,15 +22,20 @@ def episode_metrics(episodes: Sequence[Episode]) -> dict[str, float]:
     }
 
 
-def policy_metrics(name: str, episodes: Sequence[Episode], step: int) -> dict[str, float | None]:
+def named_apart(of_task: Mapping[str, float | None], taken: Container[str], prefix: str = "") -> Metrics:
+    """A task's own metrics, under `prefix`. One whose name raylrl uses too, such as `loss`, becomes `task/loss`."""
+    return {prefix + (f"task/{name}" if prefix + name in taken else name): it for name, it in of_task.items()}
+
+
+def policy_metrics(name: str, episodes: Sequence[Episode], step: int, taken: Iterable[str] = ()) -> Metrics:
+    """`taken` are the names of the step's other metrics, such as the learner's."""
     replies = [reply for episode in episodes for reply in episode.replies if reply.model == name]
     groups = defaultdict(list)
     for episode in episodes:
         for reply in episode.replies:
             if reply.model == name and reply.reward is not None:
                 groups[episode.id, reply.group].append(reply.reward)
-    metrics: dict[str, float | None] = {"reward": None, "loss": None, "logprob_gap": None}
-    metrics = mean_metrics(reply.metrics for reply in replies) | metrics
+    metrics: Metrics = {"reward": None, "loss": None, "logprob_gap": None}
     if groups:
         metrics["reward"] = fmean(reward for rewards in groups.values() for reward in rewards)
         if compared := [rewards for rewards in groups.values() if len(rewards) > 1]:
@@ -44,18 +49,20 @@ def policy_metrics(name: str, episodes: Sequence[Episode], step: int) -> dict[st
             metrics["entropy_sampled"] = -fmean(logprobs)
         metrics["truncated"] = fmean(reply.truncated for reply in replies)
         metrics["staleness_max"] = step - 1 - min(min(turn.versions) for turn in turns)
-    return {f"{name}/{key}": value for key, value in metrics.items()}
+    ours = {f"{name}/{key}": value for key, value in metrics.items()}
+    return named_apart(mean_metrics(it.metrics for it in replies), {*ours, *taken}, f"{name}/") | ours
 
 
-def source_metrics(episodes: Sequence[Episode], policies: Sequence[str]) -> dict[str, float]:
+def source_metrics(episodes: Sequence[Episode], policies: Sequence[str]) -> Metrics:
     """For each source of a mixture."""
-    metrics: dict[str, float] = {}
+    metrics: Metrics = {}
     for key in dict.fromkeys(it.source for it in episodes if it.source):
         own = [it for it in episodes if it.source == key]
         replies = [reply for episode in own for reply in episode.replies if reply.model in policies]
-        measured = (it.metrics | {"reply_tokens": it.sampled_tokens} for it in replies)
+        lengths = ({"reply_tokens": it.sampled_tokens} for it in replies)
         rewards = ({"reward": it.reward} for it in replies if it.reward is not None)
-        found = mean_metrics(measured) | mean_metrics(rewards) | {"rows": len(own)}
+        found = named_apart(mean_metrics(it.metrics for it in replies), ("reply_tokens", "reward", "rows"))
+        found |= mean_metrics(lengths) | mean_metrics(rewards) | {"rows": len(own)}
         metrics |= {f"source/{name_of_source(key)}/{name}": it for name, it in found.items()}
     return metrics
 

@@ -108,7 +108,7 @@ class Report:
         if estimated_s := self._run.job.estimated_step_s:
             metrics["time/estimated_step_s"] = estimated_s
         for name in self._policies:
-            metrics |= policy_metrics(name, episodes, step)
+            metrics |= policy_metrics(name, episodes, step, taken=[*metrics, *measured])
         metrics = {**metrics, **times, **measured}
         self._folder.add_metrics(metrics)
         self._prometheus.show(metrics)

@@ -11,7 +11,7 @@ from raylrl.console import say
 from raylrl.data.items import Item
 from raylrl.errors import UsageError, did_you_mean
 from raylrl.records import Episode, Metrics, Reply
-from raylrl.report.metrics import episode_metrics
+from raylrl.report.metrics import episode_metrics, named_apart
 from raylrl.report.progress import Progress
 from raylrl.rollout.failures import count_failures_against
 from raylrl.rollout.outage import OutageWatch
@@ -35,9 +35,11 @@ async def evaluate(
         sets[episode.source].append(episode)
     # In an outage, a mean over only the replies that needed no verdict would mislead.
     headline = _headline(job, [] if outage else episodes)
-    metrics = headline | ({} if sets else _summary(job, episodes)) | episode_metrics(episodes) | headline
+    ours = episode_metrics(episodes) | headline
+    metrics = headline | ({} if sets else named_apart(_summary(job, episodes), ours)) | ours
     for key, own in sets.items():
-        of_set = _summary(job.of(key), own) | _headline(job, [] if outage else own)
+        of_set = _headline(job, [] if outage else own)
+        of_set |= named_apart(_summary(job.of(key), own), of_set)
         metrics |= {f"{name_of_source(key)}/{name}": it for name, it in of_set.items()}
     return {f"eval/{name}": value for name, value in metrics.items()}, episodes
 
@@ -67,7 +69,7 @@ def _headline(job: Job, episodes: Sequence[Episode]) -> Metrics:
     metrics: Metrics = {**_mean_and_error("reward", rewards), "rows": len(rewards)}
     for name in policies if len(policies) > 1 else ():
         if own := _by_row(episodes, [name], lambda it: it.reward):
-            metrics[f"{name}/reward"] = fmean(own)
+            metrics |= _mean_and_error(f"{name}/reward", own)
     if divergences := _by_row(episodes, policies, lambda it: it.metrics.get("teacher_kl")):
         metrics |= _mean_and_error("teacher_kl", divergences)
     return metrics | _passes(job.settings.eval, episodes, policies)
@@ -103,6 +105,7 @@ def _summary(job: Job, episodes: Sequence[Episode]) -> Metrics:
             metrics[name] = math.nan if value is None else float(value)
         except (TypeError, ValueError):
             raise UsageError(f"The task's summarize gives {name}={value!r:.60}; expected a number.") from None
+    metrics.pop("teacher_kl", None)  # It is among the replies' metrics, but is no metric of the task's.
     return metrics
 
 

@@ -1,5 +1,6 @@
 import asyncio
 import random
+from dataclasses import replace
 from itertools import combinations
 from statistics import fmean
 from types import SimpleNamespace
@@ -55,3 +56,21 @@ async def test_each_set_has_its_own_metrics_and_any_of_them_can_choose_the_best(
     assert value_to_rank_by(Settings(checkpoint={"best_by": "-eval/b/reward"}), metrics, episodes) == -0.25
     with pytest.raises(UsageError, match="Did you mean eval/b/reward"):
         value_to_rank_by(Settings(checkpoint={"best_by": "eval/b/rewards"}), metrics, episodes)
+
+
+async def test_each_of_several_policies_has_its_own_mean_and_standard_error():
+    job, rows = job_of(task=PLAIN_TASK), [{"a": 0, "b": 1}, {"a": 4, "b": 2}]
+    job.task.policies = ("a", "b")
+    episodes = [Episode("", "", {}, [Reply(name, "", "stop", reward=it[name]) for name in it]) for it in rows]
+    rollouts = SimpleNamespace(evaluate=lambda it, name: asyncio.sleep(0, it))
+    metrics = (await evaluate(job, rollouts, episodes, Progress()))[0]
+    found = [metrics[f"eval/{name}/{it}"] for name in "ab" for it in ("reward", "reward_stderr")]
+    assert found == pytest.approx([2, 2, 1.5, 0.5])
+
+
+@pytest.mark.parametrize(("source", "prefix"), [("", "eval"), ("data.eval.a", "eval/a")])
+async def test_a_tasks_metric_with_one_of_our_names_is_kept_beside_ours(source, prefix):
+    scored = Episode("", "", {}, [Reply("policy", "", "stop", reward=1, metrics={"reward": 5, "rows": 7, "own": 9})])
+    metrics = await metrics_of([replace(scored, source=source)])
+    names = "reward", "rows", "task/reward", "task/rows", "own"
+    assert [metrics[f"{prefix}/{it}"] for it in names] == [1, 1, 5, 7, 9]

@@ -75,7 +75,7 @@ function drawLearning() {
   for (const [part, keys] of parts) if (!NOT_A_PART.test(part)) chart(place, part, keys);
   chart(place, "Warm-up loss", matching(`${POLICY}/loss`, "warmup"), { stage: "warmup" });
   chart(place, "Reward model's accuracy", matching(".*/accuracy", "reward_model"), { stage: "reward_model" });
-  const others = matching("eval/(?!reward$|reward_stderr$|rows$|replies/).*");
+  const others = matching("eval/(?!reward$|(.*/)?reward_stderr$|rows$|replies/).*");
   find("#evaluations").hidden = !others.length;
   for (const key of others) chart(find("#evaluations .charts"), key.slice("eval/".length), [key]);
 }

@@ -1,0 +1,14 @@
+from raylrl import Episode, Reply
+from raylrl.report.metrics import policy_metrics, source_metrics
+
+
+def test_a_tasks_metric_with_one_of_our_names_is_kept_beside_ours():
+    own = {"reward": 5, "loss": 6, "value": 7, "rows": 8}
+    episode = Episode(
+        "", "", {}, [Reply("policy", "", "stop", reward=1, versions=[0], metrics=own)], source="data.train.a"
+    )
+    metrics = policy_metrics("policy", [episode], 1, taken=["policy/value"])
+    names = "reward", "task/reward", "task/loss", "task/value", "rows"
+    assert [metrics[f"policy/{it}"] for it in names] == [1, 5, 6, 7, 8]
+    of_source = source_metrics([episode], ["policy"])
+    assert [of_source[f"source/a/{it}"] for it in ("reward", "task/reward", "rows", "task/rows")] == [1, 5, 1, 8]
