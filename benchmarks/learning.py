@@ -1,6 +1,6 @@
 """Does a task learn under the `cpu` profile, and in what time and memory?
 
-    python benchmarks/learning.py [--task learn2ask] [--seeds 0 1 2] [SETTING=VALUE ...]
+    python benchmarks/learning.py [--task learn2ask] [--seeds 1 2 3] [SETTING=VALUE ...]
 
 Prints a JSON line for each seed. Exits 1 unless every seed meets the targets below.
 """
@@ -8,6 +8,8 @@ Prints a JSON line for each seed. Exits 1 unless every seed meets the targets be
 import argparse
 import contextlib
 import json
+import math
+import re
 import shlex
 import subprocess
 import sys
@@ -18,7 +20,7 @@ from pathlib import Path
 import psutil
 
 MIN_EVAL_ROWS = 48
-# Every task must also gain more than twice the larger of its two standard errors.
+MIN_STANDARD_ERRORS = 3  # Of the gain, for the task and for each of its policies.
 TARGETS = {"seconds": 1200, "gb": 16, "gain": 0, "decision_accuracy": 0}
 STRICTER = {
     "learn2ask": {"seconds": 600, "gb": 8, "gain": 1.0, "decision_accuracy": 0.85},
@@ -52,6 +54,13 @@ def peak_memory_gb(command):
     return peak_gb
 
 
+def gains_and_errors(first, last):
+    """The two evaluations count as independent. They share their rows, so if anything that overstates the error."""
+    names = [it for it in last if re.fullmatch(r"eval/(\w+/)?reward", it) and f"{it}_stderr" in last]
+    errors = {it: math.hypot(first[f"{it}_stderr"], last[f"{it}_stderr"]) for it in names}
+    return {it.removeprefix("eval/"): (last[it] - first[it], errors[it]) for it in names}
+
+
 def measure(task, seed, settings, output):
     words = shlex.join([f"task={task}", "profile=cpu", f"seed={seed}", f"output={output}", *settings])
     started, peak_gb = time.monotonic(), peak_memory_gb(["make", "run", f"ARGS={words}"])
@@ -64,9 +73,11 @@ def measure(task, seed, settings, output):
         stages = [lines[0].get(f"base/{name}"), first.get(f"eval/{name}"), last.get(f"eval/{name}")]
         if known := [round(it, 3) for it in stages if it is not None]:
             result[name] = known
-    targets, gain = TARGETS | STRICTER.get(task, {}), last["eval/reward"] - first["eval/reward"]
+    targets, gains = TARGETS | STRICTER.get(task, {}), gains_and_errors(first, last)
+    result["gains"] = {name: [round(it, 3) for it in pair] for name, pair in gains.items()}
     met = [
-        gain >= targets["gain"] and gain > 2 * max(first["eval/reward_stderr"], last["eval/reward_stderr"]),
+        gains["reward"][0] >= targets["gain"],
+        all(gain > MIN_STANDARD_ERRORS * error for gain, error in gains.values()),
         last["eval/rows"] >= MIN_EVAL_ROWS and last.get("eval/decision_accuracy", 0) >= targets["decision_accuracy"],
         seconds <= targets["seconds"] and peak_gb < targets["gb"],
     ]
@@ -76,7 +87,7 @@ def measure(task, seed, settings, output):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--task", default="learn2ask")
-    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
+    parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3], help="the profiles are tuned on seed 0")
     parser.add_argument("--keep", type=Path, help="a folder to keep the runs in")
     parser.add_argument("settings", nargs="*")
     arguments = parser.parse_args()
