@@ -10,13 +10,21 @@ import json
 import sys
 import tempfile
 from collections import defaultdict
+from itertools import cycle, islice
 from pathlib import Path
 from statistics import fmean
 
-from benchmarks.speed.bench import Bench
-from benchmarks.speed.curves import LAST_STEPS, train
+from benchmarks.speed.bench import ROOT, Bench
 
+PROMPTS, GROUP_SIZE, NEW_TOKENS, STEPS, LR, LAST_STEPS = 4, 4, 16, 20, 2e-5, 5
+TASK, QUESTIONS = ROOT / "examples/brevity.py", ROOT / "examples/questions.jsonl"
 TARGET = 0.85
+
+
+def train(bench, *words):
+    rows = list(islice(cycle(map(json.loads, QUESTIONS.read_text().splitlines())), STEPS * PROMPTS))
+    own = [f"batch.prompts={PROMPTS}", f"batch.group_size={GROUP_SIZE}", f"steps={STEPS}", f"models.policy.lr={LR}"]
+    return bench.run(rows, *own, f"models.policy.sampling.max_tokens={NEW_TOKENS}", *words, task=TASK)
 
 
 def main():

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from matplotlib.figure import Figure
 
-from benchmarks.speed import coordination, curves, grid, learner, overlap, stages, start_up, whole_step
+from benchmarks.speed import coordination, grid, learner, overlap, stages, start_up, time_to_reward, whole_step
 from benchmarks.speed.bench import Bench
 from raylrl.errors import UsageError
 
@@ -29,7 +29,7 @@ BENCHMARKS = {
     "replicas": Benchmark(coordination.by_replicas, ("replicas",), "of_linear"),
     "learner": Benchmark(lambda bench: learner.measure(bench.repeats), ("shared",), "sequence_tokens_per_s"),
     "start_up": Benchmark(start_up.measure, ("task",), "median_s"),
-    "curves": Benchmark(curves.measure, ("system",), "seconds"),
+    "time_to_reward": Benchmark(time_to_reward.measure, ("reward", "system"), "seconds_to_target"),
 }
 
 
@@ -68,14 +68,13 @@ def main():
     parser.add_argument("--only", nargs="+", choices=BENCHMARKS, default=list(BENCHMARKS))
     parser.add_argument("--repeats", type=int, default=3, help="the steps or starts that count, in each case")
     parser.add_argument("--sizes", type=int, nargs="+", default=[1, 2], help="of engines and workers, in the grid")
+    parser.add_argument("--seeds", type=int, default=8, help="how many, for the time to a reward")
     parser.add_argument("--output", type=Path, default=Path("build/speed"), help="on a cluster, a shared folder")
     asked = parser.parse_args()
-    if min(asked.repeats, *asked.sizes) < 1:
-        parser.error("--repeats and --sizes must be at least 1")
-    bench, earlier = (
-        Bench(asked.repeats, asked.output.resolve(), asked.settings, asked.sizes),
-        asked.output / "results.json",
-    )
+    if min(asked.repeats, asked.seeds, *asked.sizes) < 1:
+        parser.error("--repeats, --seeds and --sizes must be at least 1")
+    bench = Bench(asked.repeats, asked.output.resolve(), asked.settings, asked.sizes, asked.seeds)
+    earlier = bench.output / "results.json"
     try:
         bench.gpus()
     except UsageError as error:

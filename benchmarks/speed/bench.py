@@ -4,6 +4,7 @@ import json
 import shutil
 import sys
 import tempfile
+import time
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -23,6 +24,8 @@ BASE = "profile=cpu", "kl.coef=0", "eval.every=0", "checkpoint.every=0"
 class Run:
     steps: list[dict]
     peak_gb: float
+    wall_s: float | None = None
+    """Of the whole process, with its start and its end."""
 
     def seconds(self, part="step"):
         return [line[f"time/{part}_s"] for line in self.steps]
@@ -46,6 +49,7 @@ class Bench:
     """They go over the `cpu` profile, in each run."""
     sizes: list[int]
     """The numbers of engines and of learner workers in the grid."""
+    seeds: int = 1
 
     def job(self, *words):
         return load_job([f"task={RANDOM_REWARD}", *BASE, *self.settings, *words], lambda: 0)
@@ -69,25 +73,33 @@ class Bench:
         run = self.run(work.rows(self.chat, total), *words, **options)
         return Run(run.steps[first : first + steps], run.peak_gb)
 
-    def run(self, rows, *words, task=RANDOM_REWARD, module="raylrl", timeline=None):
+    def run(self, rows, *words, task=RANDOM_REWARD, module="raylrl", timeline=None, held_out=None):
         with tempfile.TemporaryDirectory(dir=self.output) as folder:
-            output, file = Path(folder, "run"), write_rows(Path(folder), rows)
+            output, file = Path(folder, "run"), write_rows(Path(folder, "train.jsonl"), rows)
             own = f"task={task}", f"data.train={file}", f"output={output}", f"timeline={bool(timeline)}"
-            peak_gb = peak_memory_gb([sys.executable, "-m", module, "run", *BASE, *self.settings, *own, *words])
+            if held_out:
+                own += (f"data.eval={write_rows(Path(folder, 'eval.jsonl'), held_out)}",)
+            costs = _costs("-m", module, "run", *BASE, *self.settings, *own, *words)
             if timeline:
                 shutil.copy(output / "timeline.json", self.output / timeline)
-            return Run([json.loads(line) for line in (output / "metrics.jsonl").read_text().splitlines()], peak_gb)
+            return Run([json.loads(line) for line in (output / "metrics.jsonl").read_text().splitlines()], *costs)
 
     def peer(self, script, rows, **arguments):
         with tempfile.TemporaryDirectory() as folder:
-            files = {"rows": str(write_rows(Path(folder), rows)), "result": str(Path(folder, "result.json"))}
+            files = {"rows": str(write_rows(Path(folder, "rows.jsonl"), rows)), "result": f"{folder}/result.json"}
             words = json.dumps({"model": self.job().settings.models["policy"].path, **files, **arguments})
-            peak_gb = peak_memory_gb([sys.executable, Path(__file__).with_name(script), words])
-            return Run(json.loads(Path(files["result"]).read_text()), peak_gb)
+            costs = _costs(Path(__file__).with_name(script), words)
+            return Run(json.loads(Path(files["result"]).read_text()), *costs)
 
 
-def write_rows(folder, rows):
-    (file := folder / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+def _costs(*arguments):
+    """Runs Python with these. Returns its peak memory in GB, and its seconds."""
+    started = time.monotonic()
+    return peak_memory_gb([sys.executable, *arguments]), time.monotonic() - started
+
+
+def write_rows(file, rows):
+    file.write_text("".join(json.dumps(row) + "\n" for row in rows))
     return file
 
 

@@ -8,6 +8,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks.speed.arithmetic import forward_flops
 from benchmarks.speed.bench import ROOT, Bench, Run
+from benchmarks.speed.time_to_reward import Curve, compare
 from benchmarks.speed.work import Work
 from raylrl.commands.selftest.tiny import tiny_model
 
@@ -52,3 +53,17 @@ def test_idle_shares_are_weighted_by_each_steps_time():
     keys = "time/step_s", "time/learn_s", "time/idle/judge"
     run = Run([dict(zip(keys, it, strict=True)) for it in [(9, 1, 0.0), (1, 1, 1.0)]], 0)
     assert run.idle() == pytest.approx({"judge_idle": 0.1, "learner_idle": 0.8})
+
+
+def test_evaluations_do_not_count_toward_the_time_to_a_reward():
+    steps = [{"time/step_s": it} for it in (0.1, 2, 90, 3)]
+    lines = [{"eval/reward": 0}, *steps[:2], {"eval/reward": 0.5}, *steps[2:], {"eval/reward": 1}]
+    assert Curve.of(lines, eval_every=2) == Curve([0, 0.5, 1], [0, 4, 10])
+
+
+def test_the_target_is_the_highest_reward_that_both_mean_curves_reach():
+    ours = [Curve([0, 0.9, 0.5], [0, 10, 20]), Curve([0, 0.7, 0.7], [0, 10, 20])]
+    rows = compare({"ours": ours, "peer": [Curve([0, 0.2, 0.4], [0, 30, 60])] * 2})
+    expected = {"first": 0, "last": 0.6, "last_stderr": 0.1, "target": 0.4, "seconds_to_target": 5}
+    assert rows["ours"] == pytest.approx(expected)
+    assert rows["peer"]["seconds_to_target"] == 60
