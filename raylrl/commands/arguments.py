@@ -13,6 +13,7 @@ from raylrl.commands.earlier_run import (
     earlier_run,
     inherited_settings,
     is_same_task,
+    kept_defaults,
     kept_settings,
     over_inherited,
 )
@@ -33,9 +34,10 @@ from raylrl.config.section import Section
 from raylrl.config.settings import ClusterSettings, Settings
 from raylrl.errors import UsageError, did_you_mean
 from raylrl.filesystem import is_url
+from raylrl.store.saved_run import SavedRun
 from raylrl.tasks.api import Task
 from raylrl.tasks.job import Job
-from raylrl.tasks.loading import TaskCode, TaskSpec, read_prompts, task_names
+from raylrl.tasks.loading import BUILT_IN, TaskCode, TaskSpec, read_prompts, task_names
 from raylrl.tasks.user_code import UserFunction
 
 Options = TypeVar("Options", bound=Section)
@@ -49,6 +51,8 @@ class TaskArguments:
     code: TaskCode
     task_type: type[Task]
     asked: Tree
+    resumed: SavedRun | None = None
+    """A run whose defaults apply, in place of today's."""
 
     @staticmethod
     def read(arguments: Sequence[str], command: str = "run") -> "TaskArguments":
@@ -102,7 +106,8 @@ class TaskArguments:
         task, everyone = self.task_type, [*self.of_sources.values(), self]
         others = [name for it in everyone for name in (*it.task_type.judges, *it.task_type.scorers)]
         frozen = merge(*(it._frozen_defaults(profile) for it in everyone))
-        defaults = merge({"models": frozen}, task.defaults(profile))
+        own = kept_defaults(task.defaults(profile), self.resumed) if self.resumed else task.defaults(profile)
+        defaults = merge({"models": frozen}, own)
         return layered(profile, defaults, self.asked, command, policies=task.policies, others=others)
 
     def _frozen_defaults(self, profile: str) -> Tree:
@@ -155,6 +160,9 @@ def load_job(arguments: Sequence[str], count_gpus: Callable[[], float], command:
         profile = largest_profile(declared if isinstance(declared, int) else count_gpus())
     settings = given.settings(profile, command)
     if resumed:
+        is_same = all(resumed.get(it) == getattr(settings, it) for it in ("task", "profile", "algo"))
+        if is_same and profile == "cpu" and given.code.name in BUILT_IN:
+            given = replace(given, resumed=earlier)
         kept = kept_settings(resumed, settings, user)
         settings = replace(given, asked=merge(kept, user)).settings(profile, command)
     spec = given.spec(settings, command)

@@ -68,6 +68,25 @@ def _check_nothing_is_masked(value: Any, key: str = "") -> None:
         raise UsageError(f"{key} holds a secret, which the run did not store. Give it again.")
 
 
+def kept_defaults(defaults: Tree, run: SavedRun) -> Tree:
+    """A recipe's `defaults` as `run` had them. Recipes are tuned anew from release to release, and a run must go on."""
+
+    def kept(layer: Tree, stored: Tree, asked: Any) -> Tree:
+        asked, found = asked if isinstance(asked, dict) else {}, {}
+        for key, value in (it for it in layer.items() if it[0] in stored):
+            if isinstance(value, dict) and isinstance(stored[key], dict):
+                found[key] = kept(value, stored[key], asked.get(key))
+            else:  # A file of the recipe's may have moved, and what the user had set was no default.
+                is_file = isinstance(value, str) and Path(value).is_absolute()
+                found[key] = value if is_file or key in asked else stored[key]
+        return found
+
+    stored, asked = run.settings, run.description.get("asked")
+    cases = {case: kept(layer, stored, asked) for case, layer in defaults.get("when", {}).items()}
+    length = {key: defaults[key] for key in ("steps", "epochs") if key in defaults}  # A resume may extend a run.
+    return kept(defaults, stored, asked) | length | {"when": cases}
+
+
 def kept_settings(stored: Tree, settings: Settings, user: Tree) -> Tree:
     """A resumed run keeps how its rows were read, which tensors it trains, and its hub commits.
 

@@ -113,3 +113,19 @@ def test_a_run_whose_settings_were_masked_by_other_rules_resumes():
 
     stored = Checkpoint(state=RunState(), settings=settings("***", "hunter2"), inputs={}, policies=[], models={})
     assert allowed_changes(stored, settings("</s>", "***"), {}) == []
+
+
+@pytest.mark.parametrize("asked", [None, {}], ids=["0.1.0", "later"])
+def test_a_run_keeps_the_recipe_that_it_began_with_though_that_is_tuned_anew(asked, tmp_path):
+    words, folder = ("profile=cpu", f"output={tmp_path}"), RunFolder(tmp_path)
+    today = job_of(*words, task="gsm8k").settings
+    batch = today.batch.model_copy(update={"prompts": 3})
+    earlier = today.model_copy(update={"prompts": {}, "batch": batch})
+    assert today.prompts and today.batch.prompts != 3
+    folder.write_settings(earlier, {}, asked)
+
+    resumed = job_of(*words, task="gsm8k")
+    assert resumed.settings == earlier and "\\boxed" in resumed.task.prompts["instruction"]
+    assert job_of(*words, "batch.prompts=5", task="gsm8k").settings.batch.prompts == 5
+    folder.write_settings(earlier, {}, {"batch": {"prompts": 3}})
+    assert job_of(*words, task="gsm8k").settings.batch == today.batch
