@@ -1,15 +1,17 @@
 cpu:
   steps: 10
   data: {train: ./problems.jsonl, eval_fraction: 0.24}
-  batch: {prompts: 4, group_size: 4}
+  # Step by step, a model this small is almost never right, and so would have nothing to learn from.
+  prompts: {instruction: ./short_instruction.txt}
+  batch: {prompts: 6, group_size: 8}
   eval: {max_rows: 48}
   models:
     policy:
-      lr: 1.0e-3
+      lr: 2.0e-3
       lr_schedule: linear
       betas: [0.6, 0.999]
       lora: {rank: 16, layers: 8}
-      sampling: {max_tokens: 96}
+      sampling: {max_tokens: 24, temperature: 0.8}
 
 gpu:
   data: &gsm8k
