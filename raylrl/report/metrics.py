@@ -18,8 +18,12 @@ def episode_metrics(episodes: Sequence[Episode]) -> dict[str, float]:
         "replies/unscored": sum(it.reward is None for it in replies),
         **usage_metrics(episodes),
         **cache_metrics(episodes),
-        **sum((episode.counts for episode in episodes), Counter[str]()),
     }
+
+
+def with_counters(metrics: Metrics, episodes: Sequence[Episode]) -> Metrics:
+    """Adds what `ctx.count` counted. It comes last, as a task may have chosen any name, even `step`."""
+    return metrics | named_apart(sum((episode.counts for episode in episodes), Counter[str]()), metrics)
 
 
 def named_apart(of_task: Mapping[str, float | None], taken: Container[str], prefix: str = "") -> Metrics:

@@ -11,7 +11,7 @@ from statistics import fmean, median
 from raylrl.console import say
 from raylrl.filesystem import last_name
 from raylrl.records import BusySpans, Episode, Metrics, Reply, Usage
-from raylrl.report.metrics import episode_metrics, policy_metrics, source_metrics, usage_summary
+from raylrl.report.metrics import episode_metrics, policy_metrics, source_metrics, usage_summary, with_counters
 from raylrl.report.page.document import PageWriter
 from raylrl.report.progress import Progress
 from raylrl.report.prometheus import RunMetrics
@@ -109,7 +109,7 @@ class Report:
             metrics["time/estimated_step_s"] = estimated_s
         for name in self._policies:
             metrics |= policy_metrics(name, episodes, step, taken=[*metrics, *measured])
-        metrics = {**metrics, **times, **measured}
+        metrics = with_counters({**metrics, **times, **measured}, episodes)
         self._folder.add_metrics(metrics)
         self._prometheus.show(metrics)
         rewards = [reward for name in self._policies if (reward := metrics[f"{name}/reward"]) is not None]

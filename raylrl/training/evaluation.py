@@ -11,7 +11,7 @@ from raylrl.console import say
 from raylrl.data.items import Item
 from raylrl.errors import UsageError, did_you_mean
 from raylrl.records import Episode, Metrics, Reply
-from raylrl.report.metrics import episode_metrics, named_apart
+from raylrl.report.metrics import episode_metrics, named_apart, with_counters
 from raylrl.report.progress import Progress
 from raylrl.rollout.failures import count_failures_against
 from raylrl.rollout.outage import OutageWatch
@@ -41,7 +41,7 @@ async def evaluate(
         of_set = _headline(job, [] if outage else own)
         of_set |= named_apart(_summary(job.of(key), own), of_set)
         metrics |= {f"{name_of_source(key)}/{name}": it for name, it in of_set.items()}
-    return {f"eval/{name}": value for name, value in metrics.items()}, episodes
+    return {f"eval/{name}": value for name, value in with_counters(metrics, episodes).items()}, episodes
 
 
 def value_to_rank_by(settings: Settings, metrics: Metrics, episodes: Sequence[Episode]) -> float | None:

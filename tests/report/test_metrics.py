@@ -1,5 +1,7 @@
+from collections import Counter
+
 from raylrl import Episode, Reply
-from raylrl.report.metrics import policy_metrics, source_metrics
+from raylrl.report.metrics import policy_metrics, source_metrics, with_counters
 
 
 def test_a_tasks_metric_with_one_of_our_names_is_kept_beside_ours():
@@ -12,3 +14,8 @@ def test_a_tasks_metric_with_one_of_our_names_is_kept_beside_ours():
     assert [metrics[f"policy/{it}"] for it in names] == [1, 5, 6, 7, 8]
     of_source = source_metrics([episode], ["policy"])
     assert [of_source[f"source/a/{it}"] for it in ("reward", "task/reward", "rows", "task/rows")] == [1, 5, 1, 8]
+
+
+def test_a_counter_with_one_of_our_names_does_not_replace_ours():
+    episodes = [Episode("", "", {}, [], Counter(step=2, own=1))] * 2
+    assert with_counters({"step": 7}, episodes) == {"step": 7, "task/step": 4, "own": 2}
