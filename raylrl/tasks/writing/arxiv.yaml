@@ -11,8 +11,6 @@ all:
 cpu:
   data: {train: ./abstracts.jsonl}
   steps: 12
-  joint_mode: cross  # Each reply is scored with every partner's, which takes most of the partner's luck out.
-  batch: {prompts: 2, group_size: 8}
   reward: {words: [16, 256]}
   # A model this small writes until it is cut off, so it would never try the lengths that the reward asks for.
   models:
