@@ -15,6 +15,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from collections import Counter, defaultdict
 from functools import partial
@@ -102,14 +103,23 @@ class Faults:
         self.judge.script = score
 
     def fill_disk(self):
-        with self.until_told("No space left"), contextlib.suppress(OSError), self.ballast.open("wb", 0) as stream:
-            while True:
-                stream.write(bytes(4096))
-        self.ballast.unlink()
+        """The run deletes a checkpoint that it could not finish and goes on, so any room that it frees is taken too."""
+        ballast, is_over = self.run.output.with_name("ballast"), threading.Event()
 
-    @property
-    def ballast(self):
-        return self.run.output.with_name("ballast")
+        def keep_full():
+            with ballast.open("wb", 0) as stream:
+                while not is_over.is_set():
+                    try:
+                        stream.write(bytes(4096))
+                    except OSError:
+                        time.sleep(0.001)
+
+        filler = threading.Thread(target=keep_full, daemon=True)
+        with self.until_told("No space left on device. The run waits"):
+            filler.start()
+        is_over.set()
+        filler.join()
+        ballast.unlink()
 
     @contextlib.contextmanager
     def until_told(self, words):
