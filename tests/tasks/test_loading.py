@@ -1,6 +1,8 @@
 import pytest
 
 from raylrl.errors import UsageError
+from raylrl.training.dataset import split
+from raylrl.training.sources import read_source
 from tests.support.local import job_of
 
 TASK = """
@@ -39,3 +41,10 @@ def test_a_task_from_another_package_is_found_by_name_with_its_typed_settings(tm
     monkeypatch.syspath_prepend(tmp_path)
     with pytest.raises(UsageError, match="Several packages"):
         job_of(task="limerick")
+
+
+@pytest.mark.parametrize("task", ["learn2ask", "text2chart", "tldr", "arxiv", "reflection", "rlaif", "gsm8k"])
+def test_a_cpu_recipe_holds_out_as_many_rows_as_it_evaluates(task):
+    job = job_of(task=task)
+    dataset = split(job, read_source(job, "data.train", measure=None))
+    assert len(dataset.eval) == job.settings.eval.max_rows == 48

@@ -1,10 +1,10 @@
 cpu:
   steps: 10
-  data: {train: ./problems.jsonl, eval_fraction: 0.24}
+  data: {train: ./problems.jsonl, eval_fraction: 0.32}
   # Step by step, a model this small is almost never right, and so would have nothing to learn from.
   prompts: {instruction: ./short_instruction.txt}
   batch: {prompts: 6, group_size: 8}
-  eval: {max_rows: 48}
+  eval: {max_rows: 48, samples: 4}
   models:
     policy:
       lr: 2.0e-3

@@ -20,7 +20,7 @@ cpu:
   steps: 18
   max_rounds: 3
   max_field_characters: 80
-  data: {eval_fraction: 0.16}
+  data: {eval_fraction: 0.2}
   batch: {prompts: 8}
   advantage: {std: none}
   warmup: {steps: 22, rows: 6, lr: 3.0e-3}

@@ -10,7 +10,10 @@ all:
 
 cpu:
   data: {train: ./abstracts.jsonl}
-  steps: 12
+  steps: 15
+  joint_mode: cross  # Each reply is scored with every partner's, which takes most of the partner's luck out.
+  batch: {prompts: 2, group_size: 8}
+  eval: {samples: 3}  # The reward has little room to rise, and one pair for each row would hide that in noise.
   reward: {words: [16, 256]}
   # A model this small writes until it is cut off, so it would never try the lengths that the reward asks for.
   models:
@@ -21,6 +24,7 @@ cpu:
     single: {sampling: {max_tokens: 68}}
   when:
     command=score:
+      joint_mode: aligned
       reward: {words: *published_words}
 
 gpu:

@@ -19,7 +19,7 @@ all:
 cpu:
   steps: 10
   batch: {prompts: 4}
-  data: {eval_fraction: 0.24}
+  data: {eval_fraction: 0.32}
   eval: {max_rows: 48}
   models:
     agent_0: &small_agent
