@@ -26,8 +26,11 @@ cpu:
   data: {eval_fraction: 0.16}
   warmup: {steps: 8, rows: 6, lr: 3.0e-3, lr_schedule: linear, max_grad_norm: 1}
   reward_model: {max_rows: 48, pairs: 8, epochs: 2}
+  # A reward model this small tells the coder little, so it learns from whether its program draws.
+  reward: {execution: 1.0}
   sandbox: {timeout_s: 10}
   eval:
+    samples: 2
     max_rows: 48
     sampling: {temperature: 1.0, top_k: 0, top_p: 1.0}
   models:

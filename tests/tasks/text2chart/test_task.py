@@ -40,11 +40,13 @@ def played(reward_model):
         yield score
 
 
-def test_the_coder_gets_the_raw_logit_and_a_tenth_for_a_chart(played, reward_model):
-    programs, _ = played(ROW, [DRAWS, "\nplt.title('Empty')", "\nplt.bar(", "\nimport sys; sys.exit(0)"])
+@pytest.mark.parametrize(("words", "size"), [((), 1), (("reward.execution=0.1",), 0.1)])
+def test_the_coder_gets_the_raw_logit_and_a_fixed_sum_for_a_chart(played, reward_model, words, size):
+    texts = [DRAWS, "\nplt.title('Empty')", "\nplt.bar(", "\nimport sys; sys.exit(0)"]
+    programs, _ = played(ROW, texts, None, *words)
     logits = plain_scores(reward_model, [f"Code:\n{it.info['code']}\n" for it in programs]).tolist()
     assert [it.reward - logit for it, logit in zip(programs, logits, strict=True)] == pytest.approx(
-        [0.1, -0.1, -0.1, -0.1], abs=1e-5
+        [size, -size, -size, -size], abs=1e-5
     )
     assert [it.metrics["error_ratio"] for it in programs] == [0, 0, 1, 0]
     assert [it.info.get("chart.png", b"")[1:4] for it in programs] == [b"PNG", b"", b"", b""]
