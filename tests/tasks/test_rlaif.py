@@ -48,11 +48,21 @@ async def test_a_failed_judge_leaves_the_pair_unscored(judge):
     assert [it.reward for it in await scored(judge, "a", "b")] == [None, None]
 
 
-async def test_the_stand_in_follows_the_preference():
-    for preference, rewards in [("It speaks of the sea.", [0.5, -0.5]), ("It speaks of food.", [-0.5, 0.5])]:
-        given = [Reply("policy", it, "stop") for it in ("Waves broke on the ship.", "We ate soup and bread.")]
-        await local_worker(job_of(f"preference={preference}", task="rlaif")).score(ROW, {"policy": given})
-        assert [it.reward for it in given] == rewards
+@pytest.mark.parametrize(
+    ("preference", "better", "worse"),
+    [
+        ("It speaks of the sea.", "That evening, waves broke on the ship.", "That evening, we ate soup and bread."),
+        ("It speaks of food.", "That evening, we ate soup and bread.", "That evening, waves broke on the ship."),
+        ("It speaks of the sea.", "That evening, waves broke on the ship.", "The sea."),
+    ],
+)
+async def test_the_stand_in_follows_the_preference_and_the_request(preference, better, worse):
+    given, row = (
+        [Reply("policy", it, "stop") for it in (better, worse)],
+        {"messages": said("What happened that evening?")},
+    )
+    await local_worker(job_of(f"preference={preference}", task="rlaif")).score(Item("row", row), {"policy": given})
+    assert [it.reward for it in given] == [0.5, -0.5]
 
 
 async def test_a_steered_reply_is_judged_and_trained_without_its_steering(judge, llama):

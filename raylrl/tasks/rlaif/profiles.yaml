@@ -18,7 +18,7 @@ cpu:
   staleness: 1
   data: {train: ./chats.jsonl, eval_fraction: 0.16}
   batch: {prompts: 16, refills: 1}
-  # The stand-in is a cosine, which a list of the preference's own words would maximise. The KL term resists that.
+  # The stand-in is blind to grammar, so a list of the right words would satisfy it. The KL term resists that.
   kl: {coef: 0.1}
   eval: {every: 50, max_rows: 48, samples: 4}
   models:

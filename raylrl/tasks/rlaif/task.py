@@ -58,7 +58,7 @@ class Rlaif(Task):
         opponents, win = len(replies) - 1, self.settings.truncation_reward
         for reply in replies:
             reply.reward = -win * len(finished) / opponents
-        for reply, lead in zip(finished, await self._compare(finished, ctx), strict=True):
+        for reply, lead in zip(finished, await self._compare(row, finished, ctx), strict=True):
             reply.reward = (lead * (len(finished) - 1) + win * (len(replies) - len(finished))) / opponents
         if not any(reply.judge_failure for reply in replies):
             for reply in replies:
@@ -84,12 +84,14 @@ class Rlaif(Task):
             reply.metrics["steered"] = is_steered and reply is replies[0]
         return replies
 
-    async def _compare(self, replies: list[Reply], ctx: Context, judge: str = "judge") -> list[float]:
+    async def _compare(self, row: Row, replies: list[Reply], ctx: Context, judge: str = "judge") -> list[float]:
         preference = str(self.settings.preference)
         if self.settings.has_model("judge"):
             question = self.prompts["question"]
             return await ctx.compare(replies, preference, votes=self.settings.votes, question=question, model=judge)
-        cosines = [it for (it,) in await ctx.scorer("encoder").similarity([it.text for it in replies], [preference])]
+        # A reply must be near the user's request too, or one phrase of the preference would win every pair.
+        wanted = [preference, unfolded(row["messages"])[-1]["content"]]
+        cosines = [min(it) for it in await ctx.scorer("encoder").similarity([it.text for it in replies], wanted)]
         for reply, cosine in zip(replies, cosines, strict=True):
             reply.metrics["similarity"] = cosine
         # The nearer reply gets every vote.
@@ -104,7 +106,7 @@ class Rlaif(Task):
         # A judge that is trained with the policy would drift.
         judge = "frozen_judge" if self.settings.target_of("judge") == "policy" else "judge"
         pairs = [list(pair) for pair in zip(ours, theirs, strict=True)]
-        results = await asyncio.gather(*(self._compare(pair, ctx, judge) for pair in pairs))
+        results = await asyncio.gather(*(self._compare(row, pair, ctx, judge) for pair in pairs))
         for (reply, opponent), (lead, _) in zip(pairs, results, strict=True):
             reply.reward, reply.info["opponent"] = (1 + (lead > 0) - (lead < 0)) / 2, opponent.text
             reply.metrics["truncated"] = reply.truncated
@@ -124,9 +126,9 @@ class Rlaif(Task):
             notes.append('That is a demonstration. Give your own as preference="...".')
         if not self.settings.has_model("judge"):
             notes.append(
-                f"There is no LLM judge: similarity to the preference ({self.settings.models['encoder'].path}) stands "
-                "in for it, which follows topics and moods, and not instructions. Set models.judge.url or "
-                "models.judge.path for the published reward."
+                "There is no LLM judge: similarity to the preference and to the request "
+                f"({self.settings.models['encoder'].path}) stands in for it, which follows topics and moods, and not "
+                "instructions. Set models.judge.url or models.judge.path for the published reward."
             )
         return notes
 
