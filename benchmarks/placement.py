@@ -107,7 +107,7 @@ def verified_turns(cards, resources, found):
 def main(cases):
     with (
         only_results(),
-        local_cluster("--nodes=8", "--gpus=8", "--cpus=10", "--idle-s=600", "--metrics-port=8466") as environment,
+        local_cluster("--nodes=8", "--gpus=8", "--cpus=10", "--idle-s=600") as environment,
         ExitStack() as stack,
     ):
         os.environ.update(environment)

@@ -26,7 +26,9 @@ def pytest_unconfigure():
 def pytest_collection_modifyitems(items):
     """Under xdist one process runs every test that needs Ray, so there is one cluster. Other files are kept whole."""
     for item in items:
-        item.add_marker(pytest.mark.xdist_group("ray" if "cluster" in item.fixturenames else item.location[0]))
+        is_slow = item.get_closest_marker("slow") or item.get_closest_marker("vllm")
+        shares_ray = "cluster" in item.fixturenames and not is_slow
+        item.add_marker(pytest.mark.xdist_group("ray" if shares_ray else item.location[0]))
 
 
 def pytest_collection_finish():

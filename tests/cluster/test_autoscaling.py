@@ -12,7 +12,7 @@ import pytest
 
 from tests.support.commands import descendants
 from tests.support.local import write_lines
-from tests.support.processes import BIN, local_cluster, wait_until
+from tests.support.processes import BIN, METRICS_PORT, local_cluster, wait_until
 from tests.support.runs import lines_of, samples_of, tiny
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1200)]
@@ -37,7 +37,7 @@ class Loaded(Task):
 
 @pytest.fixture(scope="module")
 def environment():
-    with local_cluster("--nodes=4", "--cpus=1", "--idle-s=3", "--metrics-port=8466") as environment:
+    with local_cluster("--nodes=4", "--cpus=1", "--idle-s=3") as environment:
         yield environment
 
 
@@ -88,9 +88,8 @@ def test_engines_go_from_one_to_three_and_back_with_their_nodes_and_no_group_is_
         wait_until(lambda: "policy: 3 serving" in log(), job, 600)
         assert workers_up(environment) == 4
         shown = r'ray_raylrl_pool_serving\{[^}]*pool="policy"[^}]*\} 3.*ray_raylrl_figure\{[^}]*figure="policy/reward"'
-        wait_until(
-            lambda: all(re.search(it, get(environment, "http://127.0.0.1:8466")) for it in shown.split(".*")), job
-        )
+        url = f"http://127.0.0.1:{METRICS_PORT}"
+        wait_until(lambda: all(re.search(it, get(environment, url)) for it in shown.split(".*")), job)
         (tmp_path / "load").write_text("")
         wait_until(lambda: "policy: 1 serving" in log() and workers_up(environment) == 2, job, 600)
         steps_so_far = len(lines_of(tmp_path / "run")[1])

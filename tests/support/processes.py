@@ -9,6 +9,9 @@ from contextlib import contextmanager
 from pathlib import Path
 
 ROOT, BIN = Path(__file__).parents[2], Path(sys.executable).parent
+# Each of xdist's processes has ports of its own, so that their clusters can run at once.
+FIRST_PORT = 6579 + 10 * int(os.environ.get("PYTEST_XDIST_WORKER", "0").removeprefix("gw"))
+METRICS_PORT = FIRST_PORT + 2
 
 
 def wait_until(condition, process, timeout_s=300):
@@ -21,7 +24,8 @@ def wait_until(condition, process, timeout_s=300):
 @contextmanager
 def local_cluster(*flags):
     """Ray's own autoscaler, through cluster/local.py. Gives the environment that reaches it."""
-    command = [sys.executable, ROOT / "cluster/local.py", "--port=6579", "--dashboard-port=8465", *map(str, flags)]
+    ports = f"--port={FIRST_PORT}", f"--dashboard-port={FIRST_PORT + 1}", f"--metrics-port={METRICS_PORT}"
+    command = [sys.executable, ROOT / "cluster/local.py", *ports, *map(str, flags)]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as cluster:
         try:
             exports = {}
