@@ -21,10 +21,13 @@ import asyncio, os, pathlib
 from raylrl import Task
 from neighbour import reward
 
+one_at_a_time = asyncio.Lock()  # So that without the load nothing queues, however slow the machine is.
+
 class Loaded(Task):
     async def rollout(self, row, ctx):
         loaded = pathlib.Path(os.environ["LOAD_FILE"]).read_text()
-        replies = await ctx.model("policy").sample(row["messages"], n=2)
+        async with one_at_a_time:
+            replies = await ctx.model("policy").sample(row["messages"], n=2)
         if loaded:
             await ctx.model(loaded).sample("work", n=4, min_tokens=100, max_tokens=100)
         else:
