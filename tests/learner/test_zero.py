@@ -2,7 +2,6 @@
 
 import os
 import re
-import subprocess
 import sys
 from pathlib import Path
 from unittest import mock
@@ -26,6 +25,7 @@ from tests.support.learner import (
 )
 from tests.support.models import twin_of
 from tests.support.ppo import Critic, naive_ppo, ppo_trainer_of, with_rewards
+from tests.support.ranks import fork_ranks, found_by_ranks
 from tests.support.reward_model import PAIRS, naive_preference_gradients, reward_trainer_of, save_classifier
 
 pytestmark = pytest.mark.slow
@@ -48,8 +48,7 @@ FAMILY_CASES += [("Qwen3.5-MoE", "zero3-releasing-checkpointing"), ("gpt-oss", "
 FAMILY_BATCHES = {"five": BATCHES["five"], "short": [Example(np.array([it, 7, 9]), 1, it - 5.5) for it in (5, 6)]}
 
 
-def run_rank(rank, folder, results):
-    torch.distributed.init_process_group("gloo", f"file://{results}/store", rank=rank, world_size=2)
+def run_cases(folder, results):
     found = {}
     for case, words in CASES.items():
         trainer = trainer_of(folder, *SHOW_GRADIENTS, f"{LEARNER}.micro_batch_tokens=25", "kl.coef=0.5", *words)
@@ -90,8 +89,7 @@ def run_rank(rank, folder, results):
         for name, examples in FAMILY_BATCHES.items():
             metrics = trainer.step(Batch("rl", examples, lr=0))
             found[family, case, name] = gradients_seen(trainer), metrics
-    found["size when loaded"] = size_when_loaded(folder)
-    torch.save(found, results / f"{rank}.pt")
+    return found | {"size when loaded": size_when_loaded(folder)}
 
 
 def size_when_loaded(folder):
@@ -111,24 +109,11 @@ def size_when_loaded(folder):
 
 @pytest.fixture(scope="module")
 def found(llama, tmp_path_factory):
-    results, root = tmp_path_factory.mktemp("ranks"), Path(__file__).parents[2]
+    results = tmp_path_factory.mktemp("ranks")
     save_classifier(llama, results / "classifier")
     for family in dict(FAMILY_CASES):
         save(twin_of(family), results / family)
-    ranks = [
-        subprocess.Popen(
-            [sys.executable, "-m", "tests.learner.test_zero", str(rank), llama, results],
-            cwd=root,
-            env=os.environ | {"LOCAL_RANK": str(rank), "OMP_NUM_THREADS": "1"},
-        )
-        for rank in range(2)
-    ]
-    try:
-        assert [rank.wait(300) for rank in ranks] == [0, 0]
-    finally:
-        for rank in ranks:
-            rank.kill()
-    return torch.load(results / "0.pt") | {"classifier": results / "classifier"}
+    return found_by_ranks("tests.learner.test_zero", llama, results)["2-0"] | {"classifier": results / "classifier"}
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -212,4 +197,6 @@ def test_zero3_loads_the_policy_and_keeps_its_reference_in_shards(found):
 
 
 if __name__ == "__main__":
-    run_rank(int(sys.argv[1]), Path(sys.argv[2]), Path(sys.argv[3]))
+    import peft  # noqa: F401 (once, not in each rank)
+
+    fork_ranks(run_cases, 2, Path(sys.argv[1]), Path(sys.argv[2]))
