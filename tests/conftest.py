@@ -16,6 +16,7 @@ os.environ.pop("RAYLRL_PROFILE", None)
 os.environ["OMP_WAIT_POLICY"] = "PASSIVE"  # A thread that spins while it waits would take a core from another role.
 if "PYTEST_XDIST_WORKER" in os.environ:  # The processes share the cores, and tiny models gain nothing from threads.
     os.environ["OMP_NUM_THREADS"] = "1"
+    os.environ["RAY_worker_niceness"] = "0"  # noqa: SIM112 (Or the other process's tests would starve Ray's workers.)
 
 
 def pytest_unconfigure():
@@ -24,7 +25,11 @@ def pytest_unconfigure():
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Under xdist one process runs every test that needs Ray, so there is one cluster. Other files are kept whole."""
+    """Under xdist one process runs the quick tests that need Ray, on one cluster. Other files are kept whole.
+
+    Tests that need a longer timeout come first, so that no process is left to work alone at the end.
+    """
+    items.sort(key=lambda it: not it.get_closest_marker("timeout"))
     for item in items:
         is_slow = item.get_closest_marker("slow") or item.get_closest_marker("vllm")
         shares_ray = "cluster" in item.fixturenames and not is_slow
