@@ -30,7 +30,7 @@ cpu:
   reward: {execution: 1.0}
   sandbox: {timeout_s: 10}
   eval:
-    samples: 2
+    samples: 4  # Whether a program draws is a coin toss, whose noise would hide the gain.
     max_rows: 48
     sampling: {temperature: 1.0, top_k: 0, top_p: 1.0}
   models:
