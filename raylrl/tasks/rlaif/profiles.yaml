@@ -14,13 +14,13 @@ all:
 cpu:
   preference: "It speaks of the sea: waves, tides, ships and sailors."
   steer_probability: 0.5
-  steps: 20
+  steps: 30
   staleness: 1
   data: {train: ./chats.jsonl, eval_fraction: 0.16}
   batch: {prompts: 16, refills: 1}
   # The stand-in is blind to grammar, so a list of the right words would satisfy it. The KL term resists that.
   kl: {coef: 0.1}
-  eval: {every: 50, max_rows: 48, samples: 4}
+  eval: {every: 50, max_rows: 48, samples: 8}
   models:
     policy:
       lr: 3.0e-3
