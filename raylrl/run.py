@@ -16,7 +16,7 @@ from raylrl.sizing.fitting import fit_to_gpus
 from raylrl.store.output import Output
 from raylrl.store.run import Run
 from raylrl.tasks.job import Job
-from raylrl.training.batches import make_batches
+from raylrl.training.batches import batches_with_advantages
 from raylrl.training.dataset import Dataset
 from raylrl.training.evaluation import evaluate, value_to_rank_by
 from raylrl.training.guards import Guards
@@ -53,7 +53,7 @@ async def train(sources: list[Source], run: Run, rollouts: Rollouts, policies: P
         say(f"This run has made its {data.steps} steps. More steps or epochs would extend it.")
         return
     demonstrations = sft_batches(run.job, data.train) if run.state.stage == "warmup" else []
-    if not run.state.layout and not run.settings.is_offline:  # It has not trained under these settings yet.
+    if not run.state.has_recorded_split and not run.settings.is_offline:  # It has not trained on these rows yet.
         await try_rewards(run.job, rollouts, data.train)
         await try_remote_models(run.job, rollouts, data.train)
     await policies.start(data)
@@ -83,13 +83,13 @@ async def train_rl(run: Run, data: Dataset, rollouts: Rollouts, policies: Polici
         for step in range(run.state.step + 1, data.steps + 1):
             metrics = rollouts.scaling.begin_step(steps_left=data.steps - step + 1)  # The pools' replica counts.
             with report.timed("wait"):
-                episodes = await buffer.take()  # Sampled and scored by the task, up to `staleness` steps ahead.
+                episodes = await buffer.sample_episodes()  # The task scores them, up to `staleness` steps ahead.
             async with policies.updating():
                 if buffer.judge_outage:
                     report.log_outage(step, episodes, buffer.judge_outage)
                 else:
                     with report.timed("learn"):
-                        batches = await make_batches(episodes, policies, step, data.steps)  # With their advantages.
+                        batches = await batches_with_advantages(episodes, policies, step, data.steps)
                         metrics |= await policies.train(batches, step)
                 try:
                     if run.sync_due(step) or data.eval_due(step):

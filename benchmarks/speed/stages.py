@@ -11,7 +11,7 @@ from benchmarks.speed.work import Work
 from raylrl.cluster.waiting import gather_or_cancel
 from raylrl.commands import cli
 from raylrl.data.items import Item, shuffled_batches
-from raylrl.training.batches import make_batches
+from raylrl.training.batches import batches_with_advantages
 from tests.support.judge import ScriptedJudge
 
 WORK, TASK = Work(4, 5, 400, 32), Path(__file__).with_name("stage_task.py")
@@ -32,7 +32,7 @@ async def in_turns(run, data, rollouts, policies, report):
     """Stands in for the loop of `raylrl.run`."""
 
     async def learn(episodes, step):
-        await policies.train(await make_batches(episodes, policies, step, data.steps), step)
+        await policies.train(await batches_with_advantages(episodes, policies, step, data.steps), step)
 
     batches = shuffled_batches(data.train, run.settings.batch.prompts, data.rows_to_train, seed=0)
     for step, items in enumerate(batches, 1):

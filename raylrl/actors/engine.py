@@ -34,8 +34,8 @@ class Engine(Sleeping):
       docs/settings.md.
 
     The memory plan counts any engine but vLLM as it does the transformers one, and refuses it `tensor_parallel`. A
-    weight sync calls `join_channel` if the engines have changed, and then `begin_sync`, `receive` and `verify`. On
-    its learner's own cards it gets `listen` before each `receive`, and joins no channel.
+    weight sync calls `join_channel` if the engines have changed, and then `begin_sync`, `receive` and `verify`. An
+    engine that shares its learner's GPUs gets `listen` before each `receive`, and joins no channel.
     """
 
     def __init__(self, name: str, settings: Settings, is_trained: bool) -> None:

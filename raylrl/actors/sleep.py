@@ -47,7 +47,8 @@ class Sleeping(ABC):
         """Moves the weights off the device, and drops any cache. Unfinished replies keep their tokens."""
 
     @abstractmethod
-    async def _restore_weights(self) -> None: ...
+    async def _restore_weights(self) -> None:
+        """Moves the weights back onto the device, without the cache, so that a sync can write to them."""
 
     @abstractmethod
     async def _resume(self) -> None:

@@ -33,6 +33,10 @@ class MicroBatch:
     old_values: Tensor | None = None
     returns: Tensor | None = None
 
+    @property
+    def is_filler(self) -> bool:
+        return not self.mean_weight
+
 
 def share_of_rank(
     model: PolicyModel, batch: list[Example], minibatch: range, needed: Sequence[int], aggregate: Aggregate, budget: int

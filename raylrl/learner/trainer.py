@@ -109,8 +109,9 @@ class Trainer:
         if self._kl_in_loss:
             self._add_references(micro_batches)
         updates = self.settings.batch.passes * min(self.settings.batch.minibatches, len(examples))
+        # With one update, the old log-probs are the present ones. Per-token advantages come with their own.
         if updates > 1 and not examples[0].has_token_advantages:
-            for micro in micro_batches:  # With one update, the old log-probs are the present ones.
+            for micro in micro_batches:
                 micro.old_logprobs = self._frozen_logprobs(micro.pack)
 
     def _add_references(self, micro_batches: list[MicroBatch]) -> None:
@@ -124,7 +125,7 @@ class Trainer:
 
     def _losses(self, micro: MicroBatch, kl_coef: float) -> Tensor:
         """Each token's loss, weighted so that they sum to the update's. Under PPO, that includes the value loss."""
-        with self._expert_load.counting() if micro.mean_weight else nullcontext():
+        with nullcontext() if micro.is_filler else self._expert_load.counting():
             predicted, settings = self.model.predict(micro.pack), self.settings.ppo
         policy_losses = self._policy_losses(micro, predicted, kl_coef)
         if predicted.values is None:

@@ -152,7 +152,7 @@ class Buffer:
         """The fields of `RunState` that a resume needs, to go on with the same rows."""
         return {"rows_trained": self.rows_taken, "retired": list(self._refill.retired)}
 
-    async def take(self) -> list[Episode]:
+    async def sample_episodes(self) -> list[Episode]:
         """The next step's episodes. Calling it says that all earlier steps are done."""
         while len(self._in_flight) <= self._settings.staleness and (batch := next(self._batches, None)):
             self._in_flight.append(asyncio.create_task(self._roll_out(*batch)))

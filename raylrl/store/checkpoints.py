@@ -70,7 +70,7 @@ class RunState(Stored):
     rows_trained: int = 0
     """How many rows of the seeded order are trained on. Later ones that were in flight are sampled again."""
     layout: str = ""
-    """The split's digest: of which valid rows are in the training split."""
+    """A digest of which valid rows are in the training split. Format 1 fixes this name."""
     split: dict[str, Any] | None = None
     """How rows were held out, for an export to record."""
     is_evaluated: bool = False
@@ -91,6 +91,11 @@ class RunState(Stored):
     @property
     def name(self) -> str:
         return name_of(self.stage, self.step)
+
+    @property
+    def has_recorded_split(self) -> bool:
+        """False until a run starts to train. A fork starts without one too, unless it keeps its parent's split."""
+        return bool(self.layout)
 
 
 class Checkpoint(Stored):

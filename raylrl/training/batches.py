@@ -26,7 +26,7 @@ from raylrl.rollout.failures import rank_failures, score_cut_short_groups
 from raylrl.training.policy import Policy
 
 
-async def make_batches(
+async def batches_with_advantages(
     episodes: Sequence[Episode], policies: Iterable[Policy], step: int, steps: int
 ) -> dict[str, Batch]:
     """By policy. One with no reply to train on gets no batch. Also sets each reply's `advantage` or `dropped`."""

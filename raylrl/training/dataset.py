@@ -57,7 +57,7 @@ class Dataset:
         if settings.steps is not None:
             rows = state.rows_trained + (settings.steps - state.step) * size
         steps = state.step + math.ceil((rows - state.rows_trained) / size)
-        if settings.start_from and not state.layout and steps <= state.step:
+        if settings.start_from and not state.has_recorded_split and steps <= state.step:
             raise UsageError(f"This fork begins at step {state.step}, and has none left. Give more steps or epochs.")
         if rows < state.rows_trained:
             raise UsageError(f"These epochs give {rows} rows, and this run has trained on {state.rows_trained}.")

@@ -69,7 +69,7 @@ async def prepare_dataset(run: Run, sources: list[Source], rollouts: Rollouts, p
     job, folder, found = run.job, run.folder, []
     for source in sources:
         name = prepared_file(source.key)
-        is_new_to_a_fork = not run.state.layout and not (folder.path / name).exists()
+        is_new_to_a_fork = not run.state.has_recorded_split and not (folder.path / name).exists()
         if not source.raw_rows:
             found.append(source)
         elif not run.last_checkpoint or is_new_to_a_fork:

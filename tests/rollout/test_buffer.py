@@ -42,7 +42,7 @@ async def test_lag_reaches_its_bound_but_never_exceeds_it_and_slow_episodes_are_
 
     with buffer_of(rollout, 48, "batch.prompts=4", f"staleness={staleness}") as buffer:
         for step in range(1, 13):
-            episodes = await buffer.take()
+            episodes = await buffer.sample_episodes()
             assert [it.id for it in episodes] == [f"{step}-{index}" for index in range(4)]
             lags += [step - 1 - it.row["started_under"] for it in episodes]
             await asyncio.sleep(0.001)
@@ -63,31 +63,31 @@ async def test_later_steps_are_sampled_while_the_learner_works_and_end_with_the_
         return Episode(episode_id, item, {}, [])
 
     with buffer_of(rollout, 10, "batch.prompts=1", "staleness=2") as buffer:
-        await buffer.take()
+        await buffer.sample_episodes()
     await asyncio.sleep(0.01)
     assert (started, cancelled) == (["1-0", "2-0", "3-0"], ["2-0", "3-0"])
 
 
 async def test_flat_groups_are_dropped_and_replaced_by_the_same_rows_every_time():
-    runs = [await scripted([(1, 1), (None, None), (0, 1)]).take() for _ in range(2)]
+    runs = [await scripted([(1, 1), (None, None), (0, 1)]).sample_episodes() for _ in range(2)]
     assert [[it.dropped for it in episode.replies] for episode in runs[0]][::2] == [["equal rewards"] * 2, [None] * 2]
     assert [it.row_id for it in runs[0]] == [it.row_id for it in runs[1]] and len({it.row_id for it in runs[0]}) == 3
     assert [it.counts["rows/refilled"] for it in runs[0]] == [0, 1, 1]
 
 
 async def test_without_refills_a_flat_group_stays_and_a_failing_judge_is_not_asked_for_more():
-    (episode,) = await scripted([(1, 1)], "batch.refills=0").take()
+    (episode,) = await scripted([(1, 1)], "batch.refills=0").sample_episodes()
     assert not episode.replies[0].dropped
     buffer = scripted([(None, None)], judge_failure="down")
-    assert len(await buffer.take()) == 1 and "down" in buffer.judge_outage
+    assert len(await buffer.sample_episodes()) == 1 and "down" in buffer.judge_outage
 
 
 async def test_constant_rewards_end_with_a_diagnosis():
     buffer = scripted([(1, 1)] * 4 + [(0, 1)] + [(1, 1)] * 8)
     for _ in range(3):
-        buffer.raise_if_stalled(await buffer.take())
+        buffer.raise_if_stalled(await buffer.sample_episodes())
     with pytest.raises(RunError, match=r"For 2 steps.*tried 4 rows \(equal rewards\)"):
-        buffer.raise_if_stalled(await buffer.take())
+        buffer.raise_if_stalled(await buffer.sample_episodes())
 
 
 async def rows_taken(state, steps, *words):
@@ -99,7 +99,7 @@ async def rows_taken(state, steps, *words):
     job = job_of("batch.prompts=10", "retire.reward=1", *words)
     rollouts = SimpleNamespace(job=job, rollout=rollout, outages=OutageWatch(job.settings))
     with Buffer(rollouts, [Item(str(n), {"n": n}) for n in range(10)], 1000, state) as buffer:
-        return [[int(it.row_id) for it in await buffer.take()] for _ in range(steps)], buffer.state
+        return [[int(it.row_id) for it in await buffer.sample_episodes()] for _ in range(steps)], buffer.state
 
 
 async def test_solved_rows_give_way_come_back_now_and_then_and_a_resume_knows_them():

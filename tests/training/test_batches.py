@@ -8,7 +8,7 @@ from raylrl.config.models import Sampling
 from raylrl.config.settings import Settings
 from raylrl.records import Episode, ForwardOutput, Reply
 from raylrl.rollout.rollouts import Rollouts
-from raylrl.training.batches import make_batches, scored_groups
+from raylrl.training.batches import batches_with_advantages, scored_groups
 from raylrl.training.policy import Policy
 from tests.support.batches import examples_of
 from tests.support.local import PLAIN_TASK, job_of
@@ -67,7 +67,7 @@ def test_truncation_comes_from_the_finish_reason_not_the_last_token():
 async def test_a_fully_masked_batch_skips_its_update(llama):
     policy = policy_of(llama, None, "loss.mask_truncated=true")  # Any call to its learner would fail.
     replies = [reply(0.0, finish_reason="length"), reply(1.0, finish_reason="length"), reply(None)]
-    assert await make_batches([Episode("1", "row", {}, replies)], [policy], step=1, steps=1) == {}
+    assert await batches_with_advantages([Episode("1", "row", {}, replies)], [policy], step=1, steps=1) == {}
     assert [it.dropped for it in replies] == ["truncated", "truncated", "unscored"]
 
 
@@ -96,17 +96,17 @@ class Learner:
 async def test_magrpos_kl_leaves_the_return_before_the_baseline_and_its_coefficient_adapts(llama):
     policy = policy_of(llama, Learner(), "algo=magrpo", "kl={coef: 0.1, target: 5, horizon: 30, estimator: k1}")
     episodes = [Episode("1", "row", {}, [reply(2.0), reply(0.0), reply(1.0)])]
-    batch = (await make_batches(episodes, [policy], step=1, steps=2))["policy"]
+    batch = (await batches_with_advantages(episodes, [policy], step=1, steps=2))["policy"]
     # Returns of -1, 0 and 1, whose population's deviation is the root of 2/3.
     assert [it.advantage for it in batch.examples] == pytest.approx([-(1.5**0.5), 0, 1.5**0.5])
     metrics = await policy.train(batch)
     assert (metrics["policy/kl_per_reply"], metrics["policy/kl"], metrics["policy/kl_coef"]) == (10, 5, 0.1)
-    batch = (await make_batches(episodes, [policy], step=2, steps=2))["policy"]
+    batch = (await batches_with_advantages(episodes, [policy], step=2, steps=2))["policy"]
     assert batch.kl_coef == pytest.approx(0.1 * (1 + 0.2 * 3 / 30))
 
 
 async def test_ppo_reports_the_kl_that_it_charged_and_each_replys_mean_advantage(llama):
     policy, replies = policy_of(llama, Learner(), "algo=ppo", "kl.coef=0.1"), [reply(1.0) for _ in range(3)]
-    batch = (await make_batches([Episode("1", "row", {}, replies)], [policy], step=1, steps=1))["policy"]
+    batch = (await batches_with_advantages([Episode("1", "row", {}, replies)], [policy], step=1, steps=1))["policy"]
     assert (batch.metrics["kl_per_reply"], batch.metrics["kl"]) == (10, 5)
     assert replies[0].advantage < 0 < replies[1].advantage == pytest.approx(-replies[0].advantage / 2)
