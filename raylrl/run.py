@@ -53,7 +53,7 @@ async def train(sources: list[Source], run: Run, rollouts: Rollouts, policies: P
         say(f"This run has made its {data.steps} steps. More steps or epochs would extend it.")
         return
     demonstrations = sft_batches(run.job, data.train) if run.state.stage == "warmup" else []
-    if not run.state.has_recorded_split and not run.settings.is_offline:  # It has not trained on these rows yet.
+    if not run.state.has_recorded_split and not run.settings.is_offline:  # Training records it, so this is a new run.
         await try_rewards(run.job, rollouts, data.train)
         await try_remote_models(run.job, rollouts, data.train)
     await policies.start(data)
@@ -74,7 +74,7 @@ async def train_rl(run: Run, data: Dataset, rollouts: Rollouts, policies: Polici
     async def evaluate_at(step: int) -> None:
         metrics, episodes = await evaluate(run.job, rollouts, data.eval, report.progress)
         report.log_eval(step, metrics, episodes)
-        await checkpointer.save_evaluation(step, value_to_rank_by(run.settings, metrics, episodes))
+        await checkpointer.save_if_best(step, value_to_rank_by(run.settings, metrics, episodes))
 
     with rollouts.scaling, Buffer(rollouts, data.train, data.rows_to_train, run.state) as buffer:
         if data.eval_due(run.state.step) and not run.state.is_evaluated:

@@ -35,6 +35,7 @@ class MicroBatch:
 
     @property
     def is_filler(self) -> bool:
+        """A dummy of weight zero, which lets a rank with no work join the others' collective calls."""
         return not self.mean_weight
 
 

@@ -57,7 +57,7 @@ class Checkpointer:
             await self._learners()[name].restore(place, last.models[name], has_reference)
 
     @asynccontextmanager
-    async def step(self) -> AsyncIterator[None]:
+    async def holding_saves(self) -> AsyncIterator[None]:
         """Around work that changes the learners. Call `run.advance` within it, once the change is whole."""
         await self.write_logs()
         async with self.lock:
@@ -76,7 +76,7 @@ class Checkpointer:
             async with self.lock:
                 await self.begin_save()
 
-    async def save_evaluation(self, step: int, reward: float | None) -> None:
+    async def save_if_best(self, step: int, reward: float | None) -> None:
         """Adds the reward to this step's checkpoint. If the step has none and is the best so far, it gets one."""
         run = self._run
         if run.state.step != step:  # The step made no update, so the run's state is still that of an earlier one.

@@ -40,7 +40,7 @@ async def train_offline(run: Run, data: Dataset, policies: Policies, report: Rep
             async with policies.checkpointer.lock:
                 metrics = await _held_out_metrics(run.job, policies, data.eval)
             report.log_eval(step, metrics, [])
-            await policies.checkpointer.save_evaluation(step, value_to_rank_by(settings, metrics, []))
+            await policies.checkpointer.save_if_best(step, value_to_rank_by(settings, metrics, []))
 
     await evaluate_if_due(run.state.step)
     report.start_clock()

@@ -91,7 +91,7 @@ class Policies:
     @asynccontextmanager
     async def updating(self) -> AsyncIterator[None]:
         """Around one RL step's work on the learners. No checkpoint and no other sync comes in between."""
-        async with self.checkpointer.step():
+        async with self.checkpointer.holding_saves():
             with self._rollouts.scaling.learning(), self._rollouts.pools.cards.turns.reserved():
                 yield
 

@@ -38,7 +38,7 @@ async def train_reward_model(
     await wait_for_room([learner_resources(run.settings, name)], start_s)
     learner = await policies.new_reward_learner(name)
     pairs: Any = (await gather_or_cancel([_pairs(run, rows, name, rollouts, report), learner.start()]))[0]
-    async with checkpointer.step():
+    async with checkpointer.holding_saves():
         policies.reward_learners[name] = learner
         await checkpointer.restore(name)
     batches = list(shuffled_batches(pairs, settings.pairs, math.ceil(settings.epochs * len(pairs)), seed))
@@ -48,7 +48,7 @@ async def train_reward_model(
         return {f"{name}/{key}": it for key, it in (await learner.call("step", batches[step - 1], lr)).items()}
 
     await train_supervised("Reward model", len(batches), preference_step, run, checkpointer, report)
-    async with checkpointer.step():
+    async with checkpointer.holding_saves():
         destination = join_path(run.folder.stages, name)
         await retry_until_stored(lambda: learner.call("export", destination), run.settings.timeouts.storage_s)
         await checkpointer.written()

@@ -15,7 +15,7 @@ To add a stage between the warm-up and RL, here one called "rft":
                return await policies.train({"policy": Batch("sft", examples, lr=1e-5, step=step)})
 
            await train_supervised("RFT", len(steps), take_step, run, policies.checkpointer, report)
-           async with policies.checkpointer.step():
+           async with policies.checkpointer.holding_saves():
                await policies.reset_optimizer_and_reference()  # After any stage that trains a policy. It also syncs.
                run.end_stage()
            await policies.checkpointer.save_if_due()
@@ -50,8 +50,9 @@ async def train_supervised(
     """Calls `take_step` with each step of the present stage that is left, and logs, guards and saves as RL does."""
     guards = Guards(run.settings, run.state, steps)
     for step in range(run.state.step + 1, steps + 1):
+        # Offline SFT and DPO run in the RL stage's place, where each step already prints a line of its own.
         report.progress.phase(f"{title} {step}/{steps}", is_routine=run.state.stage == RL)
-        async with checkpointer.step():
+        async with checkpointer.holding_saves():
             metrics = await take_step(step)
             report.log_supervised(run.state.stage, step, metrics)
             run.advance(step=step)

@@ -67,7 +67,7 @@ async def warm_up(
     await train_supervised("Warm-up", len(steps), sft_step, run, checkpointer, report)
     trained = [policy for policy in policies if any(examples.get(policy.name) for examples in steps)]
     exported = [policy for policy in trained if settings.warmup.separate or settings.uses_start_model(policy.name)]
-    async with checkpointer.step():
+    async with checkpointer.holding_saves():
         if exported:
             report.progress.phase("Saving the warm-up's result")
             await checkpointer.written()  # A learner may be replaced, and must first have written its shards.

@@ -40,7 +40,7 @@ class Training:
 
     async def step(self, *, settle=True):
         number = self.run.state.step + 1
-        async with self.checkpointer.step():
+        async with self.checkpointer.holding_saves():
             for seed, trainer in enumerate(self.trainers.values(), 2 * number):
                 trainer.step(Batch("rl", random_groups(seed=seed), lr=1e-2))
             self.run.folder.add_metrics({"step": number, "time/step_s": 0})
@@ -154,7 +154,7 @@ async def test_a_step_that_fails_after_its_update_is_saved_and_one_that_fails_wi
     training = Training(tmp_path, trainers)
     for has_advanced in (True, False):
         with suppress(RunError):
-            async with training.checkpointer.step():
+            async with training.checkpointer.holding_saves():
                 if has_advanced:
                     training.run.advance(stage="step", step=1)
                 raise RunError("The sync failed.")
@@ -164,7 +164,7 @@ async def test_a_step_that_fails_after_its_update_is_saved_and_one_that_fails_wi
 async def test_a_checkpoint_whose_step_made_no_update_follows_the_next_step(trainers, tmp_path):
     training = Training(tmp_path, trainers, "checkpoint.every=3", keep=9)
     for step in (0, 1, 2, 4, 5):
-        async with training.checkpointer.step():
+        async with training.checkpointer.holding_saves():
             training.run.advance(stage="step", step=step)
         await training.checkpointer.save_if_due()
         await training.checkpointer.written()
@@ -175,7 +175,7 @@ async def test_pruning_keeps_the_last_few_and_the_best(trainers, tmp_path):
     training = Training(tmp_path, trainers, keep=2)
     for reward in (0.1, 0.9, None, 0.3, 0.9, None):
         await training.step()
-        await training.checkpointer.save_evaluation(training.run.state.step, reward)
+        await training.checkpointer.save_if_best(training.run.state.step, reward)
         await training.checkpointer.written()
     store = CheckpointStore(str(tmp_path))
     assert store.names() == [f"step-00000{n}" for n in (2, 5, 6)] and store.best() == ("step-000002", 0.9)
