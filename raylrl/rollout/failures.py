@@ -1,5 +1,6 @@
 """Penalises replies that caused their own scoring failure. If dropped, they would never be trained against."""
 
+import math
 from collections import defaultdict
 from collections.abc import Sequence
 
@@ -13,12 +14,14 @@ def score_cut_short_groups(episodes: Sequence[Episode]) -> None:
 
     The others get the step's worst reward. Only their lead over the culprit counts, as groups have their own baselines.
     """
-    scored = [reply for episode in episodes for reply in filter(_is_scored, episode.replies)]
+    worst: dict[str, float] = {}
+    for reply in (reply for episode in episodes for reply in filter(_is_scored, episode.replies)):
+        worst[reply.model] = min(worst.get(reply.model, math.inf), reply.reward or 0.0)
     for episode in (it for it in episodes if it.failure):
         groups = {(it.model, it.group) for it in episode.replies if it.failure == "timeout"}
         for reply in (it for it in episode.replies if it.dropped == episode.failure and (it.model, it.group) in groups):
-            if rewards := [it.reward or 0.0 for it in scored if it.model == reply.model]:
-                reply.reward, reply.credit, reply.dropped = min(rewards), None, None
+            if reply.model in worst:
+                reply.reward, reply.credit, reply.dropped = worst[reply.model], None, None
 
 
 def rank_failures(episodes: Sequence[Episode]) -> None:
@@ -31,13 +34,19 @@ def rank_failures(episodes: Sequence[Episode]) -> None:
         for reply in filter(_is_scored, episode.replies):
             groups[episode.id, reply.model, reply.group].append(reply)
             models[reply.model].append(reply)
+    of_step = {model: _last_place(peers) for model, peers in models.items()}  # Once, as thousands may fail in a step.
     for episode in episodes:
-        for reply in (it for it in episode.replies if it.failure):
-            if peers := groups[episode.id, reply.model, reply.group] or models[reply.model]:
-                returns = list(map(training_reward, peers))
-                worst = min(returns) - MARGIN * (min(returns) == max(returns))
-                reply.credit = worst if reply.reward is None else min(worst, training_reward(reply))
-                _lower(reply, min(it.reward or 0.0 for it in peers))
+        for reply in (it for it in episode.replies if it.failure and it.model in of_step):
+            peers = groups[episode.id, reply.model, reply.group]
+            reward, credit = _last_place(peers) if peers else of_step[reply.model]
+            reply.credit = credit if reply.reward is None else min(credit, training_reward(reply))
+            _lower(reply, reward)
+
+
+def _last_place(peers: Sequence[Reply]) -> tuple[float, float]:
+    """The reward and the credit of a reply that ranks last among `peers`."""
+    returns = list(map(training_reward, peers))
+    return min(it.reward or 0.0 for it in peers), min(returns) - MARGIN * (min(returns) == max(returns))
 
 
 def count_failures_against(episodes: Sequence[Episode]) -> None:

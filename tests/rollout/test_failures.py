@@ -35,6 +35,31 @@ def episode_of(name, *outcomes):
     return Episode(name, name, {}, [Reply("policy", "", "stop", **it) for it in fields])
 
 
+def test_the_work_of_ranking_failures_grows_no_faster_than_the_step():
+    class Counted(Reply):
+        reads = 0
+
+        def __getattribute__(self, name):
+            Counted.reads += 1
+            return super().__getattribute__(name)
+
+    def reads(rows):
+        Counted.reads, episodes = 0, []
+        for row in range(rows):
+            cut_short = [Counted("policy", "", "stop", failure="timeout"), Counted("policy", "", "stop", dropped="cut")]
+            episodes += [
+                Episode(f"scored {row}", "", {}, [Counted("policy", "", "stop", reward=row)]),
+                Episode(f"refused {row}", "", {}, [Counted("policy", "", "stop", failure="refused")]),
+                Episode(f"cut short {row}", "", {}, cut_short, failure="cut"),
+            ]
+        score_cut_short_groups(episodes)
+        rank_failures(episodes)
+        assert [it.reward for episode in episodes[-2:] for it in episode.replies] == [0, 0, 0]
+        return Counted.reads
+
+    assert reads(100) <= 10 * reads(10)
+
+
 async def graded(judge, *texts):
     judge.script, replies = lambda request: ANSWERS[sections_of(request)["reply"]], replies_of(*texts)
     worker = local_worker(job_of(f"models.judge.url={judge.url}", task=POLITE))
