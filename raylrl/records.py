@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import hashlib
 import json
+import operator
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field, fields
@@ -212,7 +213,7 @@ class Health:
 
 @dataclass
 class Usage:
-    """How one frozen model served an episode. Two of these can be added."""
+    """How one frozen model served an episode. `+=` adds another to it."""
 
     calls: int = 0
     """Answers asked for, less those that were `reused`."""
@@ -236,8 +237,11 @@ class Usage:
         self.latencies_s.append(answers.latency_s)
         self.notes = list(answers.notes)
 
-    def __add__(self, other: Usage) -> Usage:
-        return Usage(*(getattr(self, it.name) + getattr(other, it.name) for it in fields(self)))
+    def __iadd__(self, other: Usage) -> Self:
+        """In place, as copying the lists for each of a step's episodes would take quadratic time."""
+        for name in (it.name for it in fields(self)):
+            setattr(self, name, operator.iadd(getattr(self, name), getattr(other, name)))
+        return self
 
 
 @dataclass

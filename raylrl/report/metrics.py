@@ -88,7 +88,9 @@ def usage_metrics(episodes: Sequence[Episode]) -> dict[str, float]:
 
 
 def _usage_of_model(usages: list[Usage]) -> dict[str, float | None]:
-    total = sum(usages, Usage())
+    total = Usage()
+    for usage in usages:
+        total += usage
     votes, latencies = total.votes, total.latencies_s
     failures = [(len(it.text), bool(it.judge_failure)) for it in total.judged]
     return {

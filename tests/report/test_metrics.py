@@ -1,7 +1,8 @@
 from collections import Counter
 
 from raylrl import Episode, Reply
-from raylrl.report.metrics import policy_metrics, source_metrics, with_counters
+from raylrl.records import Usage
+from raylrl.report.metrics import policy_metrics, source_metrics, usage_metrics, with_counters
 
 
 def test_a_tasks_metric_with_one_of_our_names_is_kept_beside_ours():
@@ -19,3 +20,13 @@ def test_a_tasks_metric_with_one_of_our_names_is_kept_beside_ours():
 def test_a_counter_with_one_of_our_names_does_not_replace_ours():
     episodes = [Episode("", "", {}, [], Counter(step=2, own=1))] * 2
     assert with_counters({"step": 7}, episodes) == {"step": 7, "task/step": 4, "own": 2}
+
+
+def test_a_steps_usage_is_the_sum_of_its_episodes_and_leaves_theirs_unchanged():
+    def episodes():
+        usages = (Usage(calls=it, latencies_s=[it], failures=Counter(refused=it)) for it in (1, 3))
+        return [Episode("", "", {}, [], usage={"judge": it}) for it in usages]
+
+    metrics = usage_metrics(given := episodes())
+    assert [metrics[f"judge/{it}"] for it in ("calls", "latency_s", "failures/refused")] == [4, 2, 4]
+    assert given == episodes()
