@@ -69,6 +69,7 @@ class Commands:
 
     def save(self, place: str, learners: int) -> Callable[[], SavedModel]:
         """All of the run's `learners` save at once, perhaps on this node. Ray knows of a container's limit."""
+        release_freed_memory()  # The copy is made in large blocks, which the gaps left by activations cannot hold.
         ranks_here = learners * ray.train.get_context().get_local_world_size()
         return snapshot(self.model, place, free_bytes=estimate_available_memory() / ranks_here)
 
