@@ -15,7 +15,8 @@ cpu:
     path: HuggingFaceTB/SmolLM2-135M-Instruct
     lr: 2.0e-5
     sampling: {max_tokens: 64}
-    learner: {micro_batch_tokens: 768}
+    # A group that does not fit one pack has its prompt computed again for each. This holds a few turns of a group.
+    learner: {micro_batch_tokens: 2048}
 
 # Models that fit one GPU of 24 GB together.
 gpu:
