@@ -25,7 +25,7 @@ BENCHMARKS = {
     "stages": Benchmark(stages.measure, ("stage",), "median_s"),
     "overlap": Benchmark(overlap.measure, ("staleness",), "tokens_per_s"),
     "grid": Benchmark(grid.measure, ("engines", "workers"), "tokens_per_s"),
-    "coordination": Benchmark(coordination.by_replies, ("replies",), "replies_per_s"),
+    "coordination": Benchmark(coordination.by_replies, ("replies", "staleness"), "replies_per_s"),
     "replicas": Benchmark(coordination.by_replicas, ("replicas",), "of_linear"),
     "learner": Benchmark(lambda bench: learner.measure(bench.repeats), ("shared",), "sequence_tokens_per_s"),
     "start_up": Benchmark(start_up.measure, ("task",), "median_s"),

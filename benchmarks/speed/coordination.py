@@ -9,12 +9,14 @@ GROUP, DELAY_S, GROUPS_FOR_EACH = 8, 0.5, 4
 
 
 def by_replies(bench):
-    """Memory counts from that of a run with one group in a step."""
+    """CPU times are for each reply. Memory counts from that of a run with one group in a step."""
     base_gb = _scripted(bench, 1).peak_gb
-    for prompts in (128, 1280):
-        run, replies = _scripted(bench, prompts), prompts * GROUP
+    for prompts, staleness in ((128, 0), (1280, 0), (1280, 1)):
+        run, replies = _scripted(bench, prompts, staleness=staleness), prompts * GROUP
         rate, kb = run.per_second("replies/total"), 1e6 * (run.peak_gb - base_gb) / replies
-        yield {"replies": replies, **spread(run.seconds()), "replies_per_s": rate, "kb_per_reply": kb}
+        costs = {f"{it}_cpu_ms": 1e3 * run.per_second(f"cpu/{it}_s") / rate for it in ("driver", "worker")}
+        case = {"replies": replies, "staleness": staleness}
+        yield {**case, **spread(run.seconds()), "replies_per_s": rate, **costs, "kb_per_reply": kb}
 
 
 def by_replicas(bench):
