@@ -26,6 +26,7 @@ from raylrl.errors import RunError, UsageError
 from raylrl.rollout.rollouts import Rollouts
 from raylrl.sizing.fitting import plan_for
 from raylrl.sizing.memory import estimate, peak_on_cpus_gb
+from raylrl.sizing.step_time import StepTime, rounded
 from raylrl.store.output import Output
 from raylrl.store.run import Run
 from raylrl.tasks.job import Job
@@ -46,8 +47,7 @@ def planned(job: Job, options: CheckOptions, show: Callable[[str], None], rows: 
     trained = rows * (1 - settings.data.eval_fraction if settings.eval.every and not settings.data.eval else 1)
     steps = settings.steps or math.ceil((settings.epochs or 1) * trained / settings.batch.prompts)
     if plan.step and steps:
-        hours = steps * plan.step.seconds / 3600
-        show(f"about {steps} RL steps would take {hours:.2g} hours, or {hours * plan.gpus_used:.3g} GPU-hours")
+        show(_duration(steps, plan.step, plan.gpus_used))
     if cluster.gpu_memory_gb and not options.is_for_elsewhere(cluster):
         plan.check_against_found_gpus()
     if cluster.gpus or options.plan:
@@ -55,6 +55,14 @@ def planned(job: Job, options: CheckOptions, show: Callable[[str], None], rows: 
         _write(file, merge(job.asked, {"profile": job.settings.profile}, plan.changes), plan.gpus)
         show(f"to keep these sizes, run `raylrl run config={file}`")
     return job.changed(plan.changes)
+
+
+def _duration(steps: int, step: StepTime, gpus: int) -> str:
+    least_hours, most_hours = steps * step.least_s / 3600, steps * step.most_s / 3600
+    return (
+        f"about {steps} steps would take {rounded(least_hours)} to {rounded(most_hours)} hours, "
+        f"or {rounded(least_hours * gpus)} to {rounded(most_hours * gpus)} GPU-hours"
+    )
 
 
 def report_memory(job: Job, show: Callable[[str], None]) -> None:

@@ -67,6 +67,7 @@ def _alone(planner: Planner, role: Role, gpus: int, learner: Role | None) -> Rol
         gpus = gpus if "replicas" in role.pinned else learner.processes  # Its engines lie on its learner's cards.
         if not (role.shape.is_adapted or has_pinned_memory(role)):  # In a sync, the card holds both sets of weights.
             in_sync_gb += estimate_of(learner).parts["weights"]
-    if not (least := with_held(in_sync_gb).least_alone()):
-        raise UsageError(refusal(with_held(in_sync_gb)))
+    in_sync = with_held(in_sync_gb)
+    if not (least := in_sync.least_alone()):
+        raise UsageError(refusal(in_sync))
     return with_held(held_gb).with_spare_gpus([least], [], 0)[0]

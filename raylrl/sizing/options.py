@@ -18,6 +18,7 @@ from raylrl.sizing.memory import (
     sequence_cache_bytes,
 )
 from raylrl.sizing.roles import Role
+from raylrl.sizing.speeds import GpuKind, gpu_kind
 from raylrl.sizing.work import typical_tokens
 
 # The share of a GPU that a plan fills, and those that it goes up to if nothing else fits. The rest is for
@@ -25,13 +26,6 @@ from raylrl.sizing.work import typical_tokens
 FILLS = (0.85, 0.9, 0.95)
 MAX_UTILIZATION = 0.9  # vLLM wants its share to be free at its start, when CUDA contexts already hold some of the GPU.
 HOST_FILL = 0.9
-# ZeRO stage and checkpointing, cheapest first. Stage 3 gathers every layer for every micro-batch, which is taken to
-# cost more than checkpointing. Offload costs most, and only at stage 3 do the gradients leave the GPU.
-LEARNER_MODES = (
-    *((zero, checkpointing) for checkpointing in (False, True) for zero in range(3)),
-    (3, False),
-    (3, True),
-)
 SEQUENCE_PARALLEL = (2, 4, 8)  # Any more would exchange tokens between nodes in every layer.
 TOKEN_BUDGETS = (16384, 8192, 4096, 2048, 1024)
 CACHED_CONTEXTS = 8  # With room for fewer sequences of full length, an engine spends its time waiting for cache.
@@ -46,6 +40,7 @@ class Capacity:
     """What a role can count on, on any of the nodes that suit it."""
 
     card_gb: float
+    kind: GpuKind
     gpus_per_node: int
     host_gb: float
     """What it may offload to one node. Infinite if that is unknown."""
@@ -60,17 +55,20 @@ class Capacity:
 
 def capacities_of(roles: Sequence[Role], hardware: Hardware) -> dict[str, Capacity]:
     """Policies share a node's host memory by their sizes, as Ray may put all of their learners on it."""
-    capacities, trained = {}, sum(it.shape.trained for it in roles if it.kind == "learner" and it.is_policy)
+    trained = sum(role.shape.trained for role in roles if role.kind == "learner" and role.is_policy)
+    capacities = {}
     for role in roles:
         nodes = hardware.nodes_for(role.resources)
-        if not (card_gb := smallest([it.card_gb for it in nodes])):
+        if not (card_gb := smallest([node.card_gb for node in nodes])):
             raise UsageError(
                 f"Cannot learn how much memory the GPUs for the {role} have, from nvidia-smi or from Ray's "
                 "accelerator type. Give it in GB, such as gpu_memory_gb=80."
             )
-        host_gb = min(it.host_gb or math.inf for it in nodes) * HOST_FILL
+        placed = role.model.learner if role.kind == "learner" else role.model
+        kind = gpu_kind(card_gb, placed.accelerator, [node for node in nodes if node.card_gb == card_gb])
+        host_gb = min(node.host_gb or math.inf for node in nodes) * HOST_FILL
         share = role.shape.trained / trained if role.is_policy and trained else 1
-        capacities[str(role)] = Capacity(card_gb, max(it.gpus for it in nodes), host_gb * share, host_gb)
+        capacities[str(role)] = Capacity(card_gb, kind, max(node.gpus for node in nodes), host_gb * share, host_gb)
     return capacities
 
 
@@ -100,19 +98,39 @@ def offloaded_gb(role: Role, capacity: Capacity) -> float:
 
 
 def learner_options(role: Role, *, only_lean: bool = False) -> Iterator[Role]:
-    """Cheapest first. With `only_lean`, just those that checkpoint, and have the least budget."""
-    budgets = TOKEN_BUDGETS[-1:] if only_lean else TOKEN_BUDGETS
-    for offload, savings, (zero, checkpointing) in product((False, True), activation_savings(role), LEARNER_MODES):
-        needs_checkpointing = only_lean or any(savings.get(it) for it in ("tiled_mlp", "offload_activations"))
-        if (needs_checkpointing and not checkpointing) or (offload and zero < 3):
+    """All of `learner_options_by_savings`, one after the other."""
+    for options in learner_options_by_savings(role, only_lean=only_lean):
+        yield from options
+
+
+def learner_options_by_savings(role: Role, *, only_lean: bool = False) -> Iterator[Iterator[Role]]:
+    """The options with each set of savings: first none, then those for long sequences, and last offload.
+
+    With `only_lean`, just those that checkpoint, and have the least budget.
+    """
+    for offload, savings in product((False, True), activation_savings(role)):
+        yield _learner_options_with(role, offload, savings, only_lean)
+
+
+def _learner_options_with(role: Role, offload: bool, savings: dict[str, Any], only_lean: bool) -> Iterator[Role]:
+    """The lowest ZeRO stage and the largest budget first."""
+    is_int4 = role.model.quantization == "int4"
+    needs_checkpointing = only_lean or is_int4 or savings["tiled_mlp"] or savings["offload_activations"]
+    if offload:  # Only at stage 3 do the gradients leave the GPU.
+        stages = [3]
+    elif role.processes == 1:  # A lone worker has no other reason to shard.
+        stages = [0]
+    else:
+        stages = [0, 1, 2, 3]
+    for zero, checkpointing in product(stages, (False, True)):
+        if (needs_checkpointing and not checkpointing) or (is_int4 and zero == 3):
             continue
-        if role.model.quantization == "int4" and (zero == 3 or not checkpointing):
+        option = role.sized(zero=zero, offload=offload, gradient_checkpointing=checkpointing, **savings)
+        learner = option.model.learner
+        if (learner.offload and not learner.zero) or learner.workers % learner.sequence_parallel:
             continue
-        if offload or zero == 0 or role.processes > 1:  # Only offload gives a lone worker a reason to shard.
-            option = role.sized(zero=zero, offload=offload, gradient_checkpointing=checkpointing, **savings)
-            learner = option.model.learner
-            if (learner.zero or not learner.offload) and not learner.workers % learner.sequence_parallel:
-                yield from (option.sized(micro_batch_tokens=it) for it in budgets)
+        for tokens in TOKEN_BUDGETS[-1:] if only_lean else TOKEN_BUDGETS:
+            yield option.sized(micro_batch_tokens=tokens)
 
 
 def activation_savings(role: Role) -> list[dict[str, Any]]:

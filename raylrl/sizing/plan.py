@@ -15,8 +15,8 @@ from raylrl.sizing.proposal import Planner
 from raylrl.sizing.refusal import cache_fault, host_fault, refusal
 from raylrl.sizing.roles import Role, place_of, roles_for
 from raylrl.sizing.sharing import card_gb, must_share, packed
-from raylrl.sizing.step_time import ASSUMPTIONS, StepTime, step_time
-from raylrl.sizing.work import work_of
+from raylrl.sizing.step_time import StepTime, rounded, step_time
+from raylrl.sizing.work import Work
 from raylrl.tasks.job import Job
 
 LEAST_OF_LABEL = 0.9  # A card reports a little under its label: 22.5 GB for one that is sold as 24.
@@ -31,6 +31,7 @@ class Plan:
     """How many GPUs were available to it."""
     gpus_used: int
     colocate: bool
+    work: Work
     step: StepTime | None
     """None if the command trains nothing."""
     reason: str = ""
@@ -75,9 +76,30 @@ class Plan:
             lines.append(f"The roles take turns{self.reason}. They sleep in {host_gb:.0f} GB of a node's host memory.")
         elif self.reason:
             lines.append(f"The roles do not take turns{self.reason}.")
-        if step := self.step:
-            lines.append(f"A step takes about {step.seconds:.0f} s, bound by the {step.slowest}, given {ASSUMPTIONS}.")
+        if self.step:
+            lines += [*self._running_ahead(), *self._timing(self.step)]
         return lines
+
+    def _running_ahead(self) -> list[str]:
+        settings = self.work.settings
+        if settings.is_offline or not settings.staleness:
+            return []
+        steps = "1 step" if settings.staleness == 1 else f"{settings.staleness} steps"
+        return [f"Sampling runs {steps} ahead of the learner, on older weights. With staleness=0, it waits."]
+
+    def _timing(self, step: StepTime) -> list[str]:
+        parts = ", ".join(f"{name} {rounded(seconds)}" for name, seconds in step.parts.items())
+        kinds = " and ".join(sorted({capacity.kind.name for capacity in self.capacities.values()}))
+        policy = next(role for role in self.roles if role.is_policy)
+        group = self.work.group_learned(policy)
+        assumed = f"That assumes {kinds} GPUs, prompts of {group.shared_tokens:.0f} tokens, and "
+        if self.work.settings.is_offline:
+            assumed += f"answers of {group.read_tokens:.0f}."
+        else:
+            longest_s = rounded(step.longest_replies_s)
+            assumed += f"replies of {group.read_tokens:.0f}. With the longest replies, it takes {longest_s} s."
+        span = f"{rounded(step.least_s)} to {rounded(step.most_s)} s"
+        return [f"A step takes {span}, most likely {rounded(step.seconds)} ({parts}).", assumed]
 
     def _row(self, role: Role) -> tuple[str, ...]:
         capacity, model, learner = self.capacities[str(role)], role.model, role.model.learner
@@ -119,12 +141,13 @@ def make_plan(job: Job, used: Sequence[str], *, is_training: bool) -> Plan:
     # A command that leaves out the policies serves only judges, which are at work side by side.
     colocate = job.settings.colocate if set(job.task.policies) <= set(used) else False
     job, trained = job.changed({"colocate": False}), job.task.policies if is_training else ()
-    roles = [it for it in roles_for(job, used, is_training=is_training) if it.gpus]
+    roles = [role for role in roles_for(job, used, is_training=is_training) if role.gpus]
     resources = job_resources(job, used, trained)
-    work, others = work_of(job, roles, used), [it for it in resources if not it.gpus]
+    work = Work(job.settings, job.task.policies, used)
+    others = [required for required in resources if not required.gpus]
     colocate = colocate if len(roles) > 1 else False
     # Whoever sets a count most likely means GPUs of the role's own, so turns are then the last resort.
-    pinned = (f"{it.key}.{key}" for it in roles for key in ("gpus", "workers", "replicas") if key in it.pinned)
+    pinned = (f"{role.key}.{key}" for role in roles for key in ("gpus", "workers", "replicas") if key in role.pinned)
     count = next(pinned, None) if colocate == "auto" else None
     for choice, hardware in product([False, True] if count else [colocate], hardware_choices(job.settings, resources)):
         planner = Planner(roles, work, hardware, others)
@@ -140,17 +163,22 @@ def make_plan(job: Job, used: Sequence[str], *, is_training: bool) -> Plan:
 def _side_by_side(planner: Planner) -> Plan | None:
     if not (roles := planner.propose()):
         return None
-    at_once = {place_of(it): it.gpus * it.width * it.processes for it in roles}
-    gpus, step = math.ceil(round(sum(at_once.values()), 6)), step_time(roles, planner.work, in_turns=False)
-    return Plan(roles, planner.capacities, planner.hardware.gpus, gpus, colocate=False, step=step)
+    at_once = {place_of(role): role.gpus * role.width * role.processes for role in roles}
+    return _plan_of(planner, roles, math.ceil(round(sum(at_once.values()), 6)), colocate=False)
+
+
+def _plan_of(planner: Planner, roles: list[Role], gpus_used: int, *, colocate: bool) -> Plan:
+    step = None
+    if any(role.is_policy for role in roles):
+        step = step_time(roles, planner.capacities, planner.work, in_turns=colocate)
+    return Plan(roles, planner.capacities, planner.hardware.gpus, gpus_used, colocate, planner.work, step)
 
 
 def _in_turns(planner: Planner, job: Job, used: Sequence[str], trained: Sequence[str]) -> Plan | str:
     """Or else why there is none."""
+    hardware = planner.hardware
     try:
-        roles, hardware = sized_for_turns(planner), planner.hardware
-        step = step_time(roles, planner.work, in_turns=True)
-        plan = Plan(roles, planner.capacities, hardware.gpus, hardware.gpus, colocate=True, step=step)
+        plan = _plan_of(planner, sized_for_turns(planner), hardware.gpus, colocate=True)
         resources = job_resources(job.changed(plan.changes), used, trained)
     except UsageError as error:
         return str(error)
@@ -169,8 +197,16 @@ def _chosen(apart: Plan | None, turns: Plan | str) -> Plan | None:
         return replace(apart, reason=f": {turns.removesuffix('.')}")
     if not (apart.step and turns.step):
         return apart
-    if any(math.isinf(it.whole_host_gb) for it in turns.capacities.values()):
+    if any(math.isinf(capacity.whole_host_gb) for capacity in turns.capacities.values()):
         return replace(apart, reason=", as the nodes' host memory is unknown")
-    if turns.step.seconds < apart.step.seconds:
-        return replace(turns, reason=f", as side by side a step would take {apart.step.seconds:.0f} s")
-    return replace(apart, reason=f", as a step would then take {turns.step.seconds:.0f} s")
+    # The replies' length is a guess, and a small cache that suits the guess would starve on longer replies. So a plan
+    # is judged at both lengths, by the geometric mean.
+    if turns.step.seconds * turns.step.longest_replies_s < apart.step.seconds * apart.step.longest_replies_s:
+        return replace(turns, reason=f", as side by side a step would take {_at_both_lengths(apart.step)}")
+    return replace(apart, reason=f", as a step would then take {_at_both_lengths(turns.step)}")
+
+
+def _at_both_lengths(step: StepTime) -> str:
+    if step.longest_replies_s == step.seconds:  # As in SFT and DPO, which sample nothing.
+        return f"{rounded(step.seconds)} s"
+    return f"{rounded(step.seconds)} s, or {rounded(step.longest_replies_s)} s with the longest replies"

@@ -1,60 +1,155 @@
-"""How long a step takes under a plan, from the guesses in `work` and the speeds below. None has been measured."""
+"""How long a step takes under a plan: each role's time, how those overlap, the weight sync, and the changes of turn.
+
+docs/memory.md lists the terms, and compares the result with published steps. No step has been timed on a GPU.
+"""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from raylrl.cluster.gpu_memory import GB
-from raylrl.sizing.memory import estimate_of, host_bytes, sleeping_bytes
-from raylrl.sizing.roles import Role
-from raylrl.sizing.work import PROMPT_TOKENS, REPLY_SHARE, longest_reply_tokens
+from raylrl.sizing.engine_time import Engine
+from raylrl.sizing.learner_time import learning_s
+from raylrl.sizing.memory import element_bytes, sleeping_bytes
+from raylrl.sizing.options import Capacity, cache_gb, taken_gb
+from raylrl.sizing.roles import Role, place_of
+from raylrl.sizing.sharing import Card, must_share, packed
+from raylrl.sizing.speeds import FAST, SLOW, USUAL, Pace, Speeds
+from raylrl.sizing.work import Work
+from raylrl.sync.weight_sync import can_stream
 
-FLOPS_PER_S, MEMORY_BYTES_PER_S = 400e12, 2e12  # What an H100 sustains.
-LEAST_TOKEN_S = 0.005
-HOST_LINK_BYTES_PER_S, HOST_UPDATE_BYTES_PER_S = 20e9, 10e9
-SWITCH_S = 1
-ASSUMPTIONS = (
-    f"GPUs of {FLOPS_PER_S / 1e12:g} TFLOP/s, prompts of {PROMPT_TOKENS} tokens, "
-    f"and replies of {REPLY_SHARE:.0%} of sampling.max_tokens"
-)
+SWITCH_S = 1  # For a role to sleep and to wake, apart from moving its tensors.
+SYNC_S = 0.3  # For a sync's calls and its verification, apart from moving the weights.
+LOADED_BYTES_PER_S = 20e9  # Through a sync's buckets into an engine's weights. By IPC, that is all there is to do.
+STORED_BYTES_PER_S = 1e9  # Through the host, Ray's object store and a file.
+
+
+@dataclass(frozen=True)
+class RoleTime:
+    alone_s: float
+    """For one step's rows and no others, from the first to the last."""
+    steady_s: float
+    """For each step, if it may also work on the rows of the steps that `staleness` lets start."""
 
 
 @dataclass(frozen=True)
 class StepTime:
     seconds: float
-    slowest: str
-    """The role that takes most of them."""
+    least_s: float
+    """At the fast pace."""
+    most_s: float
+    """At the slow pace."""
+    longest_replies_s: float
+    """At the usual pace, if every reply ran to its limit."""
+    parts: Mapping[str, float]
+    """The seconds of each role, of the syncs and of the changes of turn. Side by side, the roles' may overlap."""
 
 
-def step_time(roles: Sequence[Role], work: Mapping[str, float], *, in_turns: bool) -> StepTime | None:
-    """`work` is each role's FLOPs for one row. Syncs, evaluations and checkpoints are not counted."""
-    if not any(it.is_policy for it in roles):
-        return None
-    roles = [it for it in roles if it.is_policy or it.kind != "learner"]  # A reward model's has ended by then.
-    steps_at_once = roles[0].settings.staleness + 1
-    busy, latency = ({str(it): f(it) for it in roles} for f in (lambda it: _busy_s(it, work[str(it)]), _latency_s))
-    if in_turns:  # A policy's longest reply goes on over several of its turns.
-        waits = {str(it): latency[str(it)] / (steps_at_once if it.is_policy else 1) for it in roles}
-        each = {str(it): max(busy[str(it)], waits[str(it)]) + _switch_s(it) for it in roles}
-        return StepTime(sum(each.values()), max(each, key=each.__getitem__))
-    each = {name: max(it, latency[name]) for name, it in busy.items()}
-    busiest = max(*busy.values(), sum(busy[str(it)] for it in roles if it.gpus < 1))
-    if busiest > (one_by_one := sum(each.values()) / steps_at_once):
-        return StepTime(busiest, max(busy, key=busy.__getitem__))
-    return StepTime(one_by_one, max(each, key=each.__getitem__))
+def rounded(estimate: float) -> str:
+    """To two digits, as no estimate is good for more."""
+    return f"{float(f'{estimate:.2g}'):,.10g}"
 
 
-def _busy_s(role: Role, flops_per_row: float) -> float:
-    offload_s = host_bytes(role) / HOST_UPDATE_BYTES_PER_S if role.kind == "learner" else 0
-    return flops_per_row * role.settings.batch.prompts / (role.processes * role.width * FLOPS_PER_S) + offload_s
+def step_time(roles: Sequence[Role], capacities: Mapping[str, Capacity], work: Work, *, in_turns: bool) -> StepTime:
+    """Evaluations, checkpoints and roles without a GPU are not counted."""
+    timer = StepTimer(capacities, work, in_turns)
+    longest_replies = replace(work, lengths=replace(work.lengths, reply_share=1))
+    return StepTime(
+        seconds=timer.step_s(roles),
+        least_s=replace(timer, pace=FAST).step_s(roles),
+        most_s=replace(timer, pace=SLOW).step_s(roles),
+        longest_replies_s=replace(timer, work=longest_replies).step_s(roles),
+        parts=timer.parts(roles),
+    )
 
 
-def _latency_s(role: Role) -> float:
-    """Of its longest reply. Each token waits for the weights to be read, however many GPUs there are."""
-    if role.kind != "engines":
-        return 0
-    read = estimate_of(role).parts["weights"] * GB * role.shape.active / role.shape.parameters
-    return longest_reply_tokens(role) * max(read / MEMORY_BYTES_PER_S, LEAST_TOKEN_S)
+@dataclass(frozen=True)
+class StepTimer:
+    """Times roles that have all their sizes."""
 
+    capacities: Mapping[str, Capacity]
+    work: Work
+    in_turns: bool = False
+    pace: Pace = USUAL
 
-def _switch_s(role: Role) -> float:
-    return SWITCH_S + 2 * sleeping_bytes(role) / HOST_LINK_BYTES_PER_S
+    def step_s(self, roles: Sequence[Role], times: Mapping[str, RoleTime] | None = None) -> float:
+        """`times` saves working out each role's `role_time` again."""
+        if self.in_turns:
+            return sum(self.parts(roles).values())
+        times = times or {str(role): self.role_time(role) for role in roles}
+        # A row passes through the roles one after the other, and only so many steps' rows are under way at once.
+        bounds = [sum(time.alone_s for time in times.values()) / (self.work.settings.staleness + 1)]
+        bounds += [time.steady_s for time in times.values()]
+        for card in self._shared_cards(roles):
+            bounds.append(sum(times[str(role)].steady_s for role in card))
+        return max(bounds) + self._syncs_s(roles)
+
+    def parts(self, roles: Sequence[Role]) -> dict[str, float]:
+        parts = {}
+        for role in roles:
+            time = self.role_time(role)
+            # A policy's replies may go on over several turns. Any other role must finish the oldest step's in one.
+            parts[str(role)] = time.steady_s if self.in_turns and role.is_policy else time.alone_s
+        parts["syncs"] = self._syncs_s(roles)
+        if self.in_turns:
+            parts["changing turns"] = sum(self._switch_s(role) for role in roles if parts[str(role)])
+        return {name: seconds for name, seconds in parts.items() if seconds}
+
+    def role_time(self, role: Role, replicas: int | None = None) -> RoleTime:
+        """`replicas` is for an elastic pool, which otherwise counts as its fewest."""
+        if role.kind == "learner":
+            # A reward model's learner has ended before the first step.
+            seconds = learning_s(role, self.work, self._speeds(role)) if role.is_policy else 0
+            return RoleTime(seconds, seconds)
+        settings = role.settings
+        cache_bytes = cache_gb(role, self.capacities[str(role)]) * GB if role.is_vllm else 0
+        engine = Engine(role, self._speeds(role), cache_bytes)
+        steps_at_once = settings.staleness + 1
+        replicas = replicas or role.processes
+        rows = settings.batch.prompts / replicas
+        most_rows = settings.rollout.concurrency / replicas
+        alone_s = busy_s = 0.0
+        for group in self.work.groups_served(role):
+            alone_s += engine.busy_s(group, rows, min(rows, most_rows)) + engine.tail_s(group)
+            busy_s += engine.busy_s(group, rows, min(steps_at_once * rows, most_rows))
+        return RoleTime(alone_s, max(busy_s, alone_s / steps_at_once))
+
+    def _speeds(self, role: Role) -> Speeds:
+        capacity = self.capacities[str(role)]
+        return Speeds(capacity.kind, capacity.gpus_per_node, self.pace)
+
+    def _shared_cards(self, roles: Sequence[Role]) -> list[Card]:
+        sharing = [role for role in roles if must_share(role)]
+        return packed(sharing, {str(role): taken_gb(role, self.capacities[str(role)]) for role in sharing})
+
+    def _switch_s(self, role: Role) -> float:
+        speeds = self._speeds(role)
+        return speeds.delay_s(SWITCH_S) + speeds.host_link_s(2 * sleeping_bytes(role))
+
+    def _syncs_s(self, roles: Sequence[Role]) -> float:
+        """A step's share of them. A policy's learner and its engines both stand still in a sync."""
+        learners = {role.name: role for role in roles if role.is_policy and role.kind == "learner"}
+        seconds = 0.0
+        for engines in roles:
+            if engines.kind == "engines" and engines.name in learners:
+                seconds += self._sync_s(learners[engines.name], engines, roles)
+        return seconds / self.work.settings.sync.every
+
+    def _sync_s(self, learner: Role, engines: Role, roles: Sequence[Role]) -> float:
+        speeds = self._speeds(learner)
+        size = element_bytes(learner) * learner.shape.trained
+        seconds = speeds.delay_s(SYNC_S + size / LOADED_BYTES_PER_S)
+        if learner.model.learner.zero == 3:  # The workers first gather what they send.
+            seconds += speeds.ring_s(size, learner.processes)
+        if not learner.shape.is_adapted and self._lie_together(learner, engines, roles):
+            return seconds
+        if not can_stream(engines.model.model_copy(update={"learner": learner.model.learner})):
+            return seconds + speeds.delay_s(size / STORED_BYTES_PER_S)
+        gpus = {place_of(role): role.gpus * role.width * role.processes for role in roles}
+        return seconds + speeds.broadcast_s(size, leaves_node=sum(gpus.values()) > speeds.gpus_per_node)
+
+    def _lie_together(self, learner: Role, engines: Role, roles: Sequence[Role]) -> bool:
+        """Whether every engine is on a card of the learner's, and so takes its weights by IPC."""
+        if self.in_turns:
+            return engines.processes * engines.width <= learner.processes
+        cards = [set(map(str, card)) for card in self._shared_cards(roles)]
+        return must_share(engines) and all(str(learner) in card for card in cards if str(engines) in card)

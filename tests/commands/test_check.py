@@ -117,6 +117,14 @@ def test_a_plan_is_a_runnable_file_and_replaces_no_other(raylrl, large, tmp_path
     assert yaml.safe_load(file.read_text())["seed"] == 7
 
 
+def test_a_runs_hours_and_gpu_hours_are_the_range_of_its_steps(raylrl, large, tmp_path):
+    out = raylrl("check", *large, "gpus=8", "gpu_memory_gb=80", "steps=3600", f"plan={tmp_path}/plan.yaml").out
+    step = re.search(r"A step takes (\S+) to (\S+) s, most likely", out)
+    run = re.search(r"about 3600 steps would take (\S+) to (\S+) hours, or (\S+) to (\S+) GPU-hours", out)
+    least_s, most_s = map(float, step.groups())
+    assert list(map(float, run.groups())) == pytest.approx([least_s, most_s, 8 * least_s, 8 * most_s], rel=0.1)
+
+
 def outcome(text):
     """The plan's table, or else the refusal."""
     table = re.search(r"Plan, by estimate.*\n(  .*\n)+", text)

@@ -57,6 +57,7 @@ CONFIGS |= {
 }
 MIXTURE = {"model_type": "qwen3_moe", "num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768}
 CONFIGS["30B-A3B"] = shaped(QWEN3 | MIXTURE, 2048, 6144, 48, 32, 4)
+CONFIGS["235B-A22B"] = shaped(QWEN3 | MIXTURE | {"moe_intermediate_size": 1536}, 4096, 12288, 94, 64, 4)
 # transformers' defaults for these are gpt-oss-120b, DeepSeek-V3 and Qwen3-Next-80B.
 CONFIGS |= {it: {"model_type": it} for it in ("gpt_oss", "deepseek_v3", "qwen3_next")}
 QWEN3_POLICIES = ["Qwen/Qwen3-0.6B", "Qwen/Qwen3-8B", "Qwen/Qwen3-32B"]

@@ -8,6 +8,7 @@ from raylrl.commands.arguments import load_job
 from raylrl.errors import UsageError
 from raylrl.sizing.fitting import fit_to_gpus, plan_for
 from raylrl.sizing.memory import estimate_of
+from raylrl.sizing.options import cache_gb
 from tests.sizing.shapes import on, one_policy, own_models, with_reward_model
 
 
@@ -49,7 +50,9 @@ def test_auto_takes_the_faster_plan_and_says_why(folders):
     for job, gpus in ((small, 2), (learn2ask(folders), 4)):
         auto, *each = (plan_on(job, gpus, colocate=it) for it in ("auto", False, True))
         faster, slower = sorted(each, key=lambda it: it.step.seconds)
-        assert auto.changes == faster.changes and f"take {slower.step.seconds:.0f} s" in "".join(auto.table())
+        assert auto.changes == faster.changes
+        said = re.search(r"take (\S+) s, or (\S+) s with the longest replies", "".join(auto.table())).groups()
+        assert list(map(float, said)) == pytest.approx([slower.step.seconds, slower.step.longest_replies_s], rel=0.05)
         chosen.add(auto.colocate)
     assert chosen == {False, True}
     assert not plan_on(learn2ask(folders), 4, host_gb=None).colocate  # Sleeping roles might not find room.
@@ -61,13 +64,29 @@ def test_auto_keeps_counts_that_the_user_set_unless_only_turns_fit_them(folders)
     assert "take turns, as they do not fit side by side" in "".join(plan_on(job, 4).table())
 
 
+@pytest.mark.parametrize(("model", "gb"), [("1.5B", 22.5), ("Qwen/Qwen3-1.7B", 22.5), ("Qwen/Qwen3-1.7B", 48)])
+def test_auto_takes_turns_where_side_by_side_would_starve_the_cache(folders, model, gb):
+    job = one_policy(folders[model], "lora.rank=0", profile="gpu")
+
+    def engines_cache_gb(plan):
+        return cache_gb(plan.roles[1], plan.capacities["policy engines"])
+
+    assert engines_cache_gb(plan_on(job, 1, gb, colocate=False)) < 2
+    assert engines_cache_gb(auto := plan_on(job, 1, gb)) > 10 and auto.colocate
+
+
 def test_the_estimate_is_the_stated_arithmetic_and_reaches_the_run(folders):
-    job = one_policy(folders["Qwen/Qwen3-8B"], "lora.rank=16", "sampling.max_tokens=1000", "/staleness=0")
-    size = job.settings.batch.group_size
-    learning = 8 * 8.2e9 * 64 * (500 + size * 250) / 400e12
-    sampling = max(2 * 8.2e9 * 64 * (500 + 4 * size * 250) / 400e12, 1000 * 2 * 8.2e9 / 2e12)
-    planned = fit_to_gpus(on(job, 2).changed({"colocate": False, "cluster": {"gpu_memory_gb": 80}}))
-    assert planned.estimated_step_s == pytest.approx(learning + sampling, rel=0.02)
+    sizes = "learner.gradient_checkpointing=true", "lora.rank=16", "sampling.max_tokens=1000"
+    job = one_policy(folders["Qwen/Qwen3-8B"], *sizes, "/staleness=0", "/kl.coef=0", "/batch.group_size=4")
+    flops_per_s, bytes_per_s, token_bytes = 0.4 * 989e12, 0.6 * 3.35e12, 36 * 2 * 8 * 128 * 2
+    learning = 3 * 2 * 8.2e9 * 64 * (500 + 4 * 250) / flops_per_s
+    prefill = 2 * 8.2e9 * 64 * 500 / flops_per_s
+    # All 256 replies are in the batch for 250 rounds, and the longest goes on alone for 750 more.
+    full_round = 2 * 8.2e9 * 256 / flops_per_s + 256 * 625 * token_bytes / bytes_per_s + 36 * 50e-6 + 256 * 20e-6
+    lone_round = (2 * 8.2e9 + 1125 * token_bytes) / bytes_per_s + 36 * 50e-6
+    sync = 0.3 + 2 * 44e6 / 1e9
+    expected = learning + prefill + 250 * full_round + 750 * lone_round + sync
+    assert fit_to_gpus(on(job, 2)).estimated_step_s == pytest.approx(expected, rel=0.02)
 
 
 def test_further_engines_get_gpus_of_their_own_and_a_reward_model_takes_turns_too(folders):
@@ -91,3 +110,9 @@ def test_turns_that_cannot_be_had_are_refused_with_the_cause(folders, words, hos
     with pytest.raises(UsageError) as raised:
         plan_on(one_policy(folders["1.5B" if words else "7B"], *words), 8, colocate=True, host_gb=host_gb)
     assert re.search(cause, str(raised.value))
+
+
+def test_an_engine_that_is_wider_than_a_node_is_refused_for_that(folders):
+    job = on(one_policy(folders["Qwen/Qwen3-32B"], "tensor_parallel=16"), 32).changed({"colocate": True})
+    with pytest.raises(UsageError, match="the most GPUs on any node is 8"):
+        plan_for(job)

@@ -153,8 +153,9 @@ def test_vllm_accepts_the_planned_arguments(own, case, monkeypatch):
 def test_gpus_follow_the_work_so_a_large_judge_gets_most(own):
     policy, judge = map(models_of(own("task=learn2ask", "profile=paper"), 8).get, ("policy", "judge"))
     # 61 GB of weights and eight contexts of 2 GB do not fit in 68, so a replica takes two GPUs.
-    # A row costs the judge about 390 TFLOP, the learner 110 and the engines 85. Any other split has a slower role.
-    assert (policy.learner.workers, policy.replicas, judge.replicas, judge.tensor_parallel) == (2, 2, 2, 2)
+    # The judge has the most work. Three workers are the fewest that hold the optimiser, which saves an offload.
+    assert (policy.learner.workers, policy.replicas, judge.replicas, judge.tensor_parallel) == (3, 1, 2, 2)
+    assert not policy.learner.offload
 
 
 def test_a_judge_behind_a_url_leaves_all_gpus_to_the_policy(folders):
@@ -183,8 +184,9 @@ def test_the_learner_shards_no_more_than_it_must(folders, size, workers, zero, o
 
 def test_offload_is_planned_only_where_the_host_can_hold_it(own, folders):
     job = own("task=learn2ask", "profile=paper")  # 22 bytes for each of 7.6 billion parameters are 156 GB.
-    assert models_of(job, 8, host_memory_gb=180)["policy"].learner.offload
-    learner = models_of(job, 8, host_memory_gb=170)["policy"].learner
+    # Five GPUs leave the learner two, which is too few for the optimiser. Without offload, the judge must do with one.
+    assert models_of(job, 5, host_memory_gb=180)["policy"].learner.offload
+    learner = models_of(job, 5, host_memory_gb=170)["policy"].learner
     assert not learner.offload and learner.workers > 1
     message = refusal(one_policy(folders["7B"], "learner.offload=true"), 8, host_memory_gb=100)
     assert "models.policy.learner.offload, the policy learner would need 141.9 GB of a node's host memory" in message
