@@ -11,6 +11,7 @@ from torch import Tensor
 from transformers import AttentionInterface
 
 from raylrl.errors import first_line
+from raylrl.learner.compiling import compiled
 from raylrl.learner.packing import Pack, pack
 from raylrl.models.architecture import AttentionLayer
 from raylrl.models.causal_attention import Scoring, as_wide_as, causal_attention, explicit_attention
@@ -19,6 +20,8 @@ from raylrl.records import Example
 TREE_ATTENTION = "raylrl_tree"
 MAX_RELATIVE_ERROR = 0.05  # Rounding in bf16 gives under 0.01. Attending to the wrong keys gives about 1.
 MAX_FLASH_HEAD_DIM = 256
+MIN_FLEX_TOKENS = 256  # Two of FlexAttention's blocks.
+A100_SHARED_BYTES = 163 * 1024
 
 # query: [tokens, heads, dim]; key and value: [keys, key heads, dim], already gathered. Returns the query's shape.
 Kernel = Callable[[Tensor, Tensor, Tensor, Pack, Scoring], Tensor]
@@ -65,32 +68,66 @@ def _names_grouping(kernel: Callable[..., Any]) -> bool:
 
 def flex(query: Tensor, key: Tensor, value: Tensor, tree: Pack, scoring: Scoring) -> Tensor:
     """FlexAttention. Each query sees one run of the gathered keys, so its blocks of other keys are skipped."""
-    from torch.nn.attention.flex_attention import AuxRequest, create_block_mask, flex_attention
+    from torch.nn.attention.flex_attention import AuxRequest, flex_attention
 
-    compiled = _compiled if query.is_cuda else lambda function: function  # A CPU only checks the arithmetic.
+    tokens = len(query)
+    query, key, value = (_padded(tensor).transpose(0, 1)[None] for tensor in (query, key, value))
     if scoring.window not in tree.block_masks:
-        branches = torch.repeat_interleave(tree.starts[0].diff(), output_size=len(query))
-        own = tree.starts[1][branches] + tree.position_ids
-        first = own - tree.position_ids.clamp(max=(scoring.window or len(key)) - 1)
-        tree.block_masks[scoring.window] = compiled(create_block_mask)(
-            lambda batch, head, q, k: (first[q] <= k) & (k <= own[q]), None, None, len(query), len(key), query.device
-        )
-    output, sums = compiled(flex_attention)(
-        *(it.transpose(0, 1)[None] for it in (query, key, value)),
+        tree.block_masks[scoring.window] = _block_mask(tree, scoring.window, key.shape[2])
+    output, sums = _compiled_on(query.device, flex_attention)(
+        query,
+        key,
+        value,
         score_mod=_capped(scoring.softcap) if scoring.softcap else None,
         block_mask=tree.block_masks[scoring.window],
         scale=scoring.scale,
         enable_gqa=True,
         return_aux=AuxRequest(lse=True),
+        kernel_options=_flex_tiles(query),
     )
     if scoring.sinks is not None:  # A sink only adds to the softmax's denominator.
         output = output * (sums.lse - scoring.sinks[:, None]).sigmoid()[..., None].to(output.dtype)
-    return output[0].transpose(0, 1)
+    return output[0, :, :tokens].transpose(0, 1)
+
+
+def _block_mask(tree: Pack, window: int | None, keys: int) -> Any:
+    """A query sees the keys from `first` to `last`. One that is only padding sees the first key."""
+    from torch.nn.attention.flex_attention import create_block_mask
+
+    query_starts, key_starts = tree.starts
+    branches = torch.repeat_interleave(query_starts.diff(), output_size=len(tree.position_ids))
+    own = key_starts[branches] + tree.position_ids
+    first = _padded(own - tree.position_ids.clamp(max=(window or keys) - 1))
+    last = _padded(own)
+
+    def is_seen(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+        return (first[query] <= key) & (key <= last[query])
+
+    return _compiled_on(own.device, create_block_mask)(is_seen, None, None, len(last), keys, own.device)
+
+
+def _padded(tensor: Tensor) -> Tensor:
+    """tensor: [tokens, ...]. torch would compile FlexAttention anew for each layout, and for a single block."""
+    padding = tensor.new_zeros(max(MIN_FLEX_TOKENS - len(tensor), 0), *tensor.shape[1:])
+    return torch.cat([tensor, padding]).contiguous()
+
+
+def _flex_tiles(query: Tensor) -> dict[str, Any]:
+    """torch tiles its kernels for an A100. With large heads, those tiles overfill a smaller card's shared memory."""
+    if not query.is_cuda or query.shape[-1] <= 128:
+        return {}
+    card: Any = torch.cuda.get_device_properties(query.device)
+    if card.shared_memory_per_block_optin >= A100_SHARED_BYTES and query.shape[-1] <= 256:
+        return {}
+    side = 32 if query.shape[-1] <= 256 else 16
+    forward = {"fwd_BLOCK_M": side, "fwd_BLOCK_N": side, "fwd_num_stages": 2}
+    backward = {"bwd_BLOCK_M1": side, "bwd_BLOCK_N1": side, "bwd_BLOCK_M2": side, "bwd_BLOCK_N2": side}
+    return forward | backward | {"bwd_num_stages": 1}
 
 
 @cache
-def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
-    return torch.compile(function, dynamic=True)
+def _compiled_on(device: torch.device, function: Callable[..., Any]) -> Callable[..., Any]:
+    return compiled(function) if device.type == "cuda" else function  # A CPU only checks the arithmetic.
 
 
 @cache

@@ -1,6 +1,5 @@
 """The head's passes over its logits, fused by torch.compile, and the check that they are still right."""
 
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,7 +8,7 @@ from torch import Tensor, nn
 
 from raylrl.errors import first_line
 from raylrl.learner.attention import mismatch
-from raylrl.learner.compiled_layers import Compiler
+from raylrl.learner.compiling import Compiler, compiled
 from raylrl.learner.head import ChunkedHead, differentiate, entropies_of, summarize
 from raylrl.learner.packing import pack
 from raylrl.models.logits import sampling_logits
@@ -22,7 +21,7 @@ def compile_head(
     head: ChunkedHead, device: torch.device, dtype: torch.dtype, compiler: Compiler | None = None
 ) -> str | None:
     """Leaves `head` as it is, and returns why, unless the compiled passes agree with a plain log-softmax."""
-    compiler, generator = compiler or partial(torch.compile, dynamic=True), torch.Generator().manual_seed(0)
+    compiler, generator = compiler or compiled, torch.Generator().manual_seed(0)
     hidden, weight, upstream = (
         torch.randn(shape, generator=generator).to(device) for shape in [(ROWS, WIDTH), (VOCABULARY, WIDTH), (2, ROWS)]
     )

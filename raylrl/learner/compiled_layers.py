@@ -13,17 +13,14 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from raylrl.errors import first_line
 from raylrl.learner.attention import mismatch
-
-Compiler = Callable[[Callable[..., Any]], Callable[..., Any]]
-MAX_GRAPHS = 32  # For one function. Each kind of layer and each shape of norm has its own, and torch would allow 8.
+from raylrl.learner.compiling import Compiler, compiled
 
 
 def compile_modules(
     modules: list[nn.Module], forward_pass: Callable[[], object], compiler: Compiler | None = None
 ) -> str | None:
     """Compiles and checks each module as `forward_pass` reaches it. If one fails, all stay plain; returns why."""
-    compiler, faults = compiler or partial(torch.compile, dynamic=True), list[str]()
-    torch._dynamo.config.recompile_limit = MAX_GRAPHS
+    compiler, faults = compiler or compiled, list[str]()
     forwards = {it: _CompiledForward(it, compiler) for it in modules}
     for module, forward in forwards.items():
         module.forward = partial(forward.check, faults)

@@ -15,7 +15,8 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from raylrl.learner import packing
 from raylrl.learner.attention import TREE_ATTENTION, Kernel, branch_by_branch, fused, kernel_fault, trial_examples
 from raylrl.learner.compiled_head import compile_head
-from raylrl.learner.compiled_layers import Compiler, compile_modules
+from raylrl.learner.compiled_layers import compile_modules
+from raylrl.learner.compiling import Compiler
 from raylrl.learner.head import ChunkedHead, ValueHead, entropies_of
 from raylrl.learner.packing import Pack
 from raylrl.learner.recurrent import Recurrence, follow_trees, recurrence_fault

@@ -10,7 +10,7 @@ from deepspeed.utils import set_z3_leaf_module
 from torch import Tensor, nn
 
 from raylrl.config.models import ModelSettings
-from raylrl.learner.compiled_layers import Compiler
+from raylrl.learner.compiling import Compiler
 from raylrl.learner.logprobs import FastPaths, LogProbModel
 from raylrl.learner.packing import Pack
 from raylrl.learner.sequence_parallel import SequenceParallel
