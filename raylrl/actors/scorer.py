@@ -18,6 +18,7 @@ from raylrl.messages import Message
 from raylrl.models.chat import Chat
 from raylrl.models.classifier import Tokens, load_classifier, scores_of
 from raylrl.models.files import fetch, is_reward_model
+from raylrl.models.gpu_allocator import prepare_allocator
 from raylrl.models.offload import Offload, copy_mapped_weights, tensors_of
 from raylrl.models.weights import compute_dtype
 from raylrl.records import BertScore
@@ -35,6 +36,7 @@ class ScorerService(Sleeping):
 
     async def start(self) -> None:
         folder, dtype = fetch(str(self._settings.path), self._settings.revisions), self._settings.dtype
+        prepare_allocator(self._device, self._settings.max_gpu_memory_gb)
         self._tokens = Tokens(folder, self._settings.max_model_len)
         # Scores that differ in the third digit still rank replies, so only an explicit dtype lowers the precision.
         precision = torch.float32 if dtype == "auto" else compute_dtype(dtype, self._device.type)

@@ -22,15 +22,15 @@ from raylrl.actors.cpu import CPU_KV_CACHE_BYTES
 from raylrl.actors.engine import POLL_S, Engine
 from raylrl.cluster.waiting import gather_or_cancel
 from raylrl.config.overrides import merge
-from raylrl.errors import ModelFailure, RunError, UsageError
+from raylrl.errors import ModelFailure, RunError, SyncError, UsageError
 from raylrl.models.architecture import Architecture
 from raylrl.models.merge import int4_folder
 from raylrl.models.offload import EXACT_PINNED_SIZES
 from raylrl.models.weights import empty_model
 from raylrl.records import Completion, Request
-from raylrl.sync.layout import Checksums, WeightLayout, WeightProbe
+from raylrl.sync.layout import Checksums, WeightLayout, WeightProbe, some_of
 from raylrl.sync.tensors import checksum
-from raylrl.sync.weight_sync import can_stream
+from raylrl.sync.weight_sync import can_broadcast
 
 SEPARATOR = "\x1e"
 EXCEPTION = re.compile(r"^[A-Za-z_][\w.]*(Error|Exception)\b.*", re.MULTILINE)
@@ -83,7 +83,7 @@ class VllmEngine(Engine):
         if self.device == "cuda" and self.is_deterministic:
             os.environ.setdefault("VLLM_BATCH_INVARIANT", "1")
             model, shared_cards = self.settings, self.settings.learner.workers if self.takes_turns else 0
-            may_broadcast = can_stream(model) and model.max_replicas * model.tensor_parallel > shared_cards
+            may_broadcast = can_broadcast(model) and model.max_replicas * model.tensor_parallel > shared_cards
             if self.is_trained and may_broadcast and torch.cuda.nccl.version() < NCCL_THAT_UNPINS:
                 raise UsageError("With deterministic=true, vLLM needs NCCL 2.29.7 or later, or a sync would hang.")
         if self.device == "cuda" and self.takes_turns:
@@ -115,6 +115,8 @@ class VllmEngine(Engine):
         except Exception as error:
             cause = self._errors.cause() or f"{type(error).__name__}: {error}"
             raise RunError(f"vLLM cannot start models.{self.chat.name}, on {socket.gethostname()}. {cause}") from None
+        if self.device == "cuda" and self.settings.max_gpu_memory_gb:
+            await self._llm.collective_rpc("raylrl_limit_memory", args=(self.settings.max_gpu_memory_gb,))
         self._loads = 0  # Not the version, which is 0 both before and after a warm-up.
         self._adapters: dict[int, Any] = {}
         self._in_flight: Counter[int] = Counter()
@@ -170,6 +172,9 @@ class VllmEngine(Engine):
             rank = next((it for it in LORA_RANKS if it >= self.settings.lora.rank), self.settings.lora.rank)
             # Two slots, so that replies in flight under the last adapter do not hold up new ones.
             arguments |= {"enable_lora": True, "max_lora_rank": rank, "max_loras": 2, "max_cpu_loras": MAX_ADAPTERS}
+            # Otherwise vLLM makes room for an adapter on every layer that could have one, and so on each expert.
+            targets = {module.rpartition(".")[2] for module in self.lora_config.target_modules}
+            arguments["lora_target_modules"] = sorted(targets)
         return arguments
 
     async def _ping(self) -> None:
@@ -310,6 +315,9 @@ class VllmEngine(Engine):
             _save(adapter.items(), Path(folder) / "adapter_model.safetensors")
             self._adapters[self._loads] = LoRARequest(f"load-{self._loads}", self._loads, folder)
             await self._llm.add_lora(self._adapters[self._loads])
+        unapplied, *_ = await self._llm.collective_rpc("raylrl_unapplied_adapters", args=(self._loads,))
+        if unapplied:
+            raise SyncError(f"vLLM would not apply the adapter on {some_of(unapplied)}")
         self._sent = {name: checksum(tensor) for name, tensor in adapter.items()}
 
 

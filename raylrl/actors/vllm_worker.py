@@ -11,6 +11,7 @@ from vllm.config import set_current_vllm_config
 from vllm.distributed import get_tensor_model_parallel_rank
 from vllm.utils.nccl import unpinned_nccl_env
 
+from raylrl.models.gpu_allocator import limit_gpu_memory
 from raylrl.models.weight_files import WeightFiles
 from raylrl.sync.channel import Channel
 from raylrl.sync.ipc import IpcReceiver
@@ -19,6 +20,14 @@ from raylrl.sync.tensors import checksum
 
 
 class WeightReceiver:
+    def raylrl_limit_memory(self: Any, max_gb: float) -> None:
+        limit_gpu_memory(self.device, max_gb)
+
+    def raylrl_unapplied_adapters(self: Any, adapter_id: int) -> list[str]:
+        """The adapter's modules that vLLM has no layer for. It would sample without those, and say nothing."""
+        manager = self.model_runner.lora_manager._adapter_manager
+        return sorted(manager.get_adapter(adapter_id).loras.keys() - manager.modules.keys())
+
     def raylrl_join(self: Any, address: list[Any], first_rank: int, size: int, timeout_s: float) -> None:
         if hasattr(self, "raylrl_channel"):
             self.raylrl_channel.close()

@@ -26,12 +26,20 @@ State = Literal["starting", "loaded", "serving", "leaving", "ended"]
 
 @dataclass(frozen=True)
 class Card:
-    """One of the GPUs on which roles take turns."""
+    """A GPU that roles may share, by taking turns or by a fraction each."""
 
-    number: int
+    number: int | None
+    """Its place among the cards on which roles take turns, if it is one of those."""
     node: str
     gpu: str | None
     """Its name in that node's CUDA_VISIBLE_DEVICES. None if the roles are on CPUs."""
+
+
+def reserved_card() -> Card | None:
+    """In an actor: the first GPU that Ray has reserved for it, in whole or in part."""
+    context = ray.get_runtime_context()
+    gpus = context.get_accelerator_ids()["GPU"]
+    return Card(None, context.get_node_id(), gpus[0]) if gpus else None
 
 
 @dataclass(frozen=True)
@@ -72,13 +80,15 @@ class ServiceActor:
     async def gpu_ids(self) -> list[str]:
         return list(ray.get_runtime_context().get_accelerator_ids()["GPU"])
 
-    async def start(self, import_path: str, environment: dict[str, str], *arguments: Any) -> None:
+    async def start(self, import_path: str, environment: dict[str, str], *arguments: Any) -> Card | None:
+        """Returns its `reserved_card`."""
         os.environ.update(environment)
         leave_uploaded_folder()
         module, _, name = import_path.partition(":")
         with quick_imports():
             self._service = getattr(import_module(module), name)(*arguments)
         await self._service.start()
+        return reserved_card()
 
     @ray.method(concurrency_group="beside_loading")
     async def loading_progress(self) -> object:
@@ -143,6 +153,7 @@ class Replica:
         self.role, self.number, self.timeouts, self.cards = service.role, number, timeouts, cards
         self.state: State = "starting"
         self.node: str | None = None
+        self.reserved_card: Card | None = None
         self.health = Health()
         """As of its last health check."""
         self.retries: RetryBudget | None = None
@@ -161,7 +172,7 @@ class Replica:
         environment = service.environment | ({"CUDA_VISIBLE_DEVICES": gpus} if gpus else {})
         work = self.actor.start.remote(service.import_path, environment, *service.arguments)
         try:
-            await self.wait(work, "start_s", "loading", self.actor.loading_progress.remote)
+            self.reserved_card = await self.wait(work, "start_s", "loading", self.actor.loading_progress.remote)
         except RoleException as error:  # Restarting the run would only load as much again, and fail alike.
             raise RunError(str(error)) from None
 

@@ -83,6 +83,8 @@ class LearnerSettings(Placed):
     """Splits each pack over this many of the workers."""
     gpus: Share = 0
     """The share of a GPU for each worker. 0 keeps it on CPUs."""
+    max_gpu_memory_gb: PositiveFloat | None = None
+    """The most that torch may reserve in each worker. Unset: on a shared GPU, what the plan's other roles leave."""
     zero: Annotated[int, Field(ge=0, le=3)] = 0
     """DeepSpeed's ZeRO stage."""
     offload: bool = False
@@ -159,6 +161,8 @@ class ModelSettings(Pooled):
     """The most tokens in a prompt and its reply. Never more than the model's own."""
     gpu_memory_utilization: PositiveShare = 0.85
     """vLLM's share of its GPU's memory."""
+    max_gpu_memory_gb: PositiveFloat | None = None
+    """The most that torch may reserve in each process. Unset: on a shared GPU, what the plan's other roles leave."""
     engine_kwargs: dict[str, Any] = {}
     """Given to vLLM as they are. The transformers engine reads only max_num_seqs (64)."""
 

@@ -18,7 +18,7 @@ from ray.exceptions import RayError
 from raylrl.actors.cpu import KEEP_FREED_MEMORY
 from raylrl.cluster.cards import Cards
 from raylrl.cluster.jobs import model_credentials
-from raylrl.cluster.replica import Card
+from raylrl.cluster.replica import Card, reserved_card
 from raylrl.cluster.resources import learner_resources
 from raylrl.cluster.waiting import Wait, gather_or_cancel, race, until_unhealthy, with_deadline
 from raylrl.config.settings import Settings
@@ -96,6 +96,11 @@ class LearnerGroup:
                 return list(await self._answer("start_s", "loading"))
             except RoleException as error:  # Another try would only load as much again, and fail alike.
                 raise RunError(str(error)) from None
+
+    async def reserved_cards(self) -> list[Card]:
+        """The GPUs that Ray has reserved for its workers, in whole or in part."""
+        calls = gather_or_cancel(worker.__ray_call__.remote(lambda _: reserved_card()) for worker in self._workers)
+        return [card for card in await self._wait(calls, "sync_s", "naming its GPUs") if card]
 
     def turn(self) -> contextlib.AbstractAsyncContextManager[None]:
         """Within this it is awake, and takes `command`."""

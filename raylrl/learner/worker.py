@@ -17,7 +17,7 @@ import torch.distributed as dist
 from ray._private.utils import estimate_available_memory
 
 from raylrl.actors.cpu import release_freed_memory, thread_count
-from raylrl.cluster.replica import Card
+from raylrl.cluster.replica import Card, reserved_card
 from raylrl.config.settings import Settings
 from raylrl.errors import ChannelBroken, RunError, StorageError, first_line
 from raylrl.learner.custom import CustomLoss
@@ -162,13 +162,13 @@ class Learner(Commands):
         finally:
             deque(buckets, maxlen=0)  # To the end, whatever happens, as the other ranks gather with us.
 
-    def hand_over(self, layout: WeightLayout, addresses: dict[int, str]) -> None:
-        """Each rank gives the weights to the engine process on its card. `addresses` has those by the card's number."""
-        address = addresses.get(self.card.number) if self.card else None
-        buckets = self.buckets(layout, are_wanted=address is not None)
+    def hand_over(self, layout: WeightLayout, addresses: dict[Card, list[str]]) -> None:
+        """Each rank gives the weights to the engine processes on its card, which listen at `addresses`."""
+        on_own_card = addresses.get(self.card, []) if self.card else []
+        buckets = self.buckets(layout, are_wanted=bool(on_own_card))
         try:
-            if address:
-                send_by_ipc(address, layout, buckets, self.model.device)
+            if on_own_card:
+                send_by_ipc(on_own_card, layout, buckets, self.model.device)
         finally:
             deque(buckets, maxlen=0)
 
@@ -228,7 +228,7 @@ def serve(
         learner = _attempt(partial(Learner, name, settings, stop_ids, device, loss))
     answer = learner
     if not isinstance(learner, Exception):
-        learner.card, answer = card, learner.notes()
+        learner.card, answer = card or reserved_card(), learner.notes()
     while True:
         command, arguments = ray.get(mailbox.exchange.remote(dist.get_rank(), answer))
         if command == "stop":

@@ -20,6 +20,7 @@ from raylrl.config.overrides import merge
 from raylrl.learner.precision import MasterWeights, dither_
 from raylrl.liveness import tick
 from raylrl.models.files import fingerprint
+from raylrl.models.gpu_allocator import prepare_allocator
 from raylrl.models.weights import compute_dtype, stored_dtype, trained_shapes, trained_tensors
 from raylrl.records import derive_seed
 from raylrl.store.shards import Slice
@@ -27,12 +28,14 @@ from raylrl.store.shards import Slice
 CPU_BUCKET_ELEMENTS = 2**24  # DeepSpeed's default is 5e8: more memory than a small model itself.
 
 
-def deepspeed_config(model: ModelSettings, dtype: torch.dtype, device: str, *, spans_nodes: bool) -> dict[str, Any]:
+def deepspeed_config(model: ModelSettings, dtype: torch.dtype, device: str) -> dict[str, Any]:
     """Master weights and accumulated gradients are fp32 at every stage."""
     learner = model.learner
     zero: dict[str, Any] = {"stage": learner.zero}
     if device == "cpu":
         zero |= {"reduce_bucket_size": CPU_BUCKET_ELEMENTS, "allgather_bucket_size": CPU_BUCKET_ELEMENTS}
+    if device == "cuda" and learner.zero == 2:  # A bucket is then reduced while the backward pass goes on, as at 3.
+        zero["overlap_comm"] = True
     if learner.offload:
         zero["offload_optimizer"] = {"device": "cpu", "pin_memory": device == "cuda"}
     config: dict[str, Any] = {
@@ -45,7 +48,7 @@ def deepspeed_config(model: ModelSettings, dtype: torch.dtype, device: str, *, s
     }
     if dtype == torch.bfloat16 and learner.zero:  # At stage 0, DeepSpeed's bf16 mode cannot accumulate in fp32.
         config |= {"bf16": {"enabled": True}, "data_types": {"grad_accum_dtype": "fp32"}}
-        if spans_nodes and learner.zero > 1:  # Each micro-batch's gradient crosses the network, and is bf16 already.
+        if learner.zero > 1:  # These stages reduce each micro-batch's gradient, which is bf16 already.
             config["communication_data_type"] = "bf16"
     return merge(config, learner.deepspeed)
 
@@ -72,12 +75,12 @@ class ZeroModel(ABC):
         if device.type == "cuda":
             # DeepSpeed takes this for its GPU's index. Ray lists GPU "10" before "2", but ranks its worker after.
             os.environ["LOCAL_RANK"] = str(device.index or 0)
+        prepare_allocator(device, settings.learner.max_gpu_memory_gb)
         deepspeed.init_distributed(dist.get_backend())
         self.device = device
         self.dtype = compute_dtype(settings.dtype, device.type)
         self._settings = settings
-        spans_nodes = int(os.environ.get("LOCAL_WORLD_SIZE", dist.get_world_size())) < dist.get_world_size()
-        config = deepspeed_config(settings, self.dtype, device.type, spans_nodes=spans_nodes)
+        config = deepspeed_config(settings, self.dtype, device.type)
         self.stage = config["zero_optimization"]["stage"]
 
         model = self._load(folder, config)

@@ -193,9 +193,13 @@ def _backward_buffers(role: Role) -> float:
     if stage < 2:
         return 0
     bucket = _tuned(role, "reduce_bucket_size", GPU_BUCKET if role.gpus else CPU_BUCKET)
-    reduced = size * bucket + FP32 * min(bucket, shape.trained)
-    if stage == 2:  # In fp32, a micro-batch's shard is complete before it is added to the sum.
-        return reduced + (FP32 * _shard(role) if size == FP32 else 0)
+    at_once = min(max(bucket, shape.largest), shape.trained)  # A tensor that overfills the bucket is reduced whole.
+    if stage == 2:
+        buckets = 2 if role.gpus else 1  # On a GPU, one is filled while the other is reduced.
+        own_shard = FP32 * _shard(role) if size == FP32 else 0  # In fp32, it is complete before it joins the sum.
+        return size * (buckets * bucket + at_once) + own_shard
+    # The gradients are scaled and then laid out by rank, which takes two copies. The worker's own part becomes fp32.
+    reduced = size * (bucket + 2 * at_once) + FP32 * at_once / role.model.learner.workers
     return reduced + size * min(shape.parameters, _tuned(role, "stage3_max_live_parameters", MAX_GATHERED))
 
 

@@ -10,6 +10,7 @@ from raylrl.cluster.gpu_memory import GB, smallest
 from raylrl.cluster.hardware import Hardware
 from raylrl.errors import UsageError
 from raylrl.sizing.memory import (
+    GPU_RUNTIME_GB,
     estimate_of,
     fixed_cache_bytes,
     host_bytes,
@@ -74,9 +75,14 @@ def capacities_of(roles: Sequence[Role], hardware: Hardware) -> dict[str, Capaci
 
 def taken_gb(role: Role, capacity: Capacity) -> float:
     """vLLM fills `gpu_memory_utilization` with cache. Given a cache's size, it takes only what it needs."""
-    return (
-        capacity.card_gb * utilization(role) if role.is_vllm and not fixed_cache_bytes(role) else estimate_of(role).gb
-    )
+    if role.is_vllm and not fixed_cache_bytes(role):
+        return capacity.card_gb * utilization(role) + _beyond_utilization_gb(role)
+    return estimate_of(role).gb
+
+
+def _beyond_utilization_gb(role: Role) -> float:
+    """What vLLM leaves out as it measures itself: its CUDA context, which it has made by then, and a sync's bucket."""
+    return GPU_RUNTIME_GB + estimate_of(role).parts.get("buffers", 0)
 
 
 def utilization(role: Role) -> float:
@@ -172,7 +178,7 @@ def least_gb(role: Role, capacity: Capacity, contexts: int = 1) -> float:
     needed = needed_gb(role, contexts)
     if not role.is_vllm or fixed_cache_bytes(role) or not has_pinned_utilization(role):
         return needed
-    return allowed if needed <= (allowed := capacity.card_gb * utilization(role)) else math.inf
+    return taken_gb(role, capacity) if needed <= capacity.card_gb * utilization(role) else math.inf
 
 
 def serving_within(role: Role, capacity: Capacity, budget_gb: float, *, is_shared: bool) -> Role:
@@ -189,7 +195,8 @@ def serving_within(role: Role, capacity: Capacity, budget_gb: float, *, is_share
         if max(batch, least_cache_bytes(role)) <= (fixed or left) <= left:
             break
     if not is_shared:  # vLLM measures what it needs itself, CUDA graphs included, and gives the cache the rest.
-        return option.sized(gpu_memory_utilization=round(budget_gb / capacity.card_gb, 2))
+        share = (budget_gb - _beyond_utilization_gb(option)) / capacity.card_gb
+        return option.sized(gpu_memory_utilization=round(share, 3))
     # Beside other processes that measurement would count their memory too, so the cache gets a fixed size.
     option = option.sized(engine_kwargs={"kv_cache_memory_bytes": max(int(left), least_cache_bytes(role))})
     # Even so, vLLM refuses to start unless this share is free.

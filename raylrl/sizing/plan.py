@@ -14,7 +14,7 @@ from raylrl.sizing.options import FILLS, Capacity, cache_gb, capacities_of, offl
 from raylrl.sizing.proposal import Planner
 from raylrl.sizing.refusal import cache_fault, host_fault, refusal
 from raylrl.sizing.roles import Role, place_of, roles_for
-from raylrl.sizing.sharing import card_gb, must_share, packed
+from raylrl.sizing.sharing import card_gb, must_share, packed, with_memory_limits
 from raylrl.sizing.step_time import StepTime, rounded, step_time
 from raylrl.sizing.work import Work
 from raylrl.tasks.job import Job
@@ -163,6 +163,7 @@ def make_plan(job: Job, used: Sequence[str], *, is_training: bool) -> Plan:
 def _side_by_side(planner: Planner) -> Plan | None:
     if not (roles := planner.propose()):
         return None
+    roles = with_memory_limits(roles, planner.capacities)
     at_once = {place_of(role): role.gpus * role.width * role.processes for role in roles}
     return _plan_of(planner, roles, math.ceil(round(sum(at_once.values()), 6)), colocate=False)
 

@@ -4,8 +4,9 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import product
 
+from raylrl.cluster.gpu_memory import GB
 from raylrl.cluster.placement import SLACK
-from raylrl.sizing.memory import context_cache_bytes, estimate_of
+from raylrl.sizing.memory import context_cache_bytes, estimate_of, runtime_bytes
 from raylrl.sizing.options import (
     CACHED_CONTEXTS,
     Capacity,
@@ -92,6 +93,26 @@ def packed(roles: Sequence[Role], needs: Mapping[str, float]) -> list[Card]:
             cards.append([])
         min(cards, key=_pinned_fraction).extend(others)
     return cards
+
+
+def with_memory_limits(roles: Sequence[Role], capacities: Mapping[str, Capacity]) -> list[Role]:
+    """Keeps each process on a shared GPU out of the memory that the GPU's other processes are planned to take."""
+    sharing = [role for role in roles if must_share(role)]
+    taken = {str(role): taken_gb(role, capacities[str(role)]) for role in sharing}
+    room_gb: dict[str, float] = {}
+    for card in packed(sharing, taken):
+        spare_gb = card_gb(card, capacities) - sum(taken[str(role)] for role in card)
+        if len(card) == 1:
+            continue
+        for role in card:
+            place = place_of(role)
+            room_gb[place] = min(taken[str(role)] + spare_gb, room_gb.get(place, math.inf))
+    limited = []
+    for role in roles:
+        if place_of(role) in room_gb:  # The limit is on torch's allocator, beside which the runtime has its own memory.
+            role = role.sized(max_gpu_memory_gb=round(room_gb[place_of(role)] - runtime_bytes(role) / GB, 1))
+        limited.append(role)
+    return limited
 
 
 def card_gb(card: Card, capacities: Mapping[str, Capacity]) -> float:

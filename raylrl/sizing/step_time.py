@@ -15,7 +15,7 @@ from raylrl.sizing.roles import Role, place_of
 from raylrl.sizing.sharing import Card, must_share, packed
 from raylrl.sizing.speeds import FAST, SLOW, USUAL, Pace, Speeds
 from raylrl.sizing.work import Work
-from raylrl.sync.weight_sync import can_stream
+from raylrl.sync.weight_sync import can_broadcast
 
 SWITCH_S = 1  # For a role to sleep and to wake, apart from moving its tensors.
 SYNC_S = 0.3  # For a sync's calls and its verification, apart from moving the weights.
@@ -142,7 +142,7 @@ class StepTimer:
             seconds += speeds.ring_s(size, learner.processes)
         if not learner.shape.is_adapted and self._lie_together(learner, engines, roles):
             return seconds
-        if not can_stream(engines.model.model_copy(update={"learner": learner.model.learner})):
+        if not can_broadcast(engines.model.model_copy(update={"learner": learner.model.learner})):
             return seconds + speeds.delay_s(size / STORED_BYTES_PER_S)
         gpus = {place_of(role): role.gpus * role.width * role.processes for role in roles}
         return seconds + speeds.broadcast_s(size, leaves_node=sum(gpus.values()) > speeds.gpus_per_node)

@@ -17,8 +17,8 @@ RUN_SETTINGS = (
 )
 MODEL_SETTINGS = (
     "sampling.* attempts replicas cpus accelerator labels* engine engine_kwargs* gpus cpu_share tensor_parallel dtype "
-    "max_model_len gpu_memory_utilization merge_folder url api_key_env concurrency *_per_minute structured_output "
-    "timeout_s retries lr lr_* betas weight_decay max_grad_norm learner.*"
+    "max_model_len gpu_memory_utilization max_gpu_memory_gb merge_folder url api_key_env concurrency *_per_minute "
+    "structured_output timeout_s retries lr lr_* betas weight_decay max_grad_norm learner.*"
 )
 MAY_CHANGE = [*RUN_SETTINGS.split(), *(f"models.*.{it}" for it in MODEL_SETTINGS.split())]
 # Files move from job to job. What they hold is compared, as the checkpoint's `inputs`. So is a model that is on disk.

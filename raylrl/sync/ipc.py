@@ -1,12 +1,13 @@
-"""Weights from a learner's worker to the engine process on the same card, through memory that both have mapped.
+"""Weights from a learner's worker to the engine processes on the same card, through memory that all have mapped.
 
-NCCL refuses two members on one GPU. So the worker fills one buffer, a bucket at a time, and the engine copies each
+NCCL refuses two members on one GPU. So the worker fills one buffer, a bucket at a time, and each engine copies it
 out: by CUDA IPC, or on a CPU through a mapped file. A Unix socket carries the buffer's handle and the signals.
 """
 
 import tempfile
-from collections.abc import Iterable, Iterator
-from multiprocessing.connection import Client, Listener
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, closing
+from multiprocessing.connection import Client, Connection, Listener
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ from torch import Tensor
 from torch.multiprocessing.reductions import rebuild_cuda_tensor, reduce_tensor
 
 from raylrl.errors import ChannelBroken
+from raylrl.models.gpu_allocator import ordinary_segments
 from raylrl.sync.layout import WeightLayout
 from raylrl.sync.tensors import unflatten
 
@@ -32,34 +34,55 @@ class IpcReceiver:
     def receive(self, layout: WeightLayout) -> Iterator[tuple[str, Tensor]]:
         return unflatten(layout, self._buckets(layout))
 
+    def close(self) -> None:
+        self._listener.close()
+        self._folder.cleanup()
+
     def _buckets(self, layout: WeightLayout) -> Iterator[Tensor]:
-        with self._folder, self._listener, self._listener.accept() as sender:
+        with closing(self), self._listener.accept() as sender:
             buffer = _mapped(sender.recv(), layout, self._device)
-            for elements in layout.elements:
+            for number, elements in enumerate(layout.elements, start=1):
                 sender.recv()
                 flat = buffer[:elements].clone()  # vLLM keeps a tensor until the rest of its fused layer arrives.
                 _finish_copies(self._device)
+                if number == len(layout.buckets):  # The sender can free the buffer only once nobody has it mapped.
+                    del buffer
                 sender.send("taken")
                 yield flat
 
 
-def send_by_ipc(address: str, layout: WeightLayout, flats: Iterable[Tensor], device: torch.device) -> None:
+def send_by_ipc(addresses: Sequence[str], layout: WeightLayout, flats: Iterable[Tensor], device: torch.device) -> None:
+    """Sends to the `IpcReceiver` at each address. Afterwards, the card has the buffer's memory back."""
     try:
-        with tempfile.TemporaryDirectory(prefix="raylrl-ipc-") as folder, Client(address, "AF_UNIX") as receiver:
-            handle: Any
-            if device.type == "cuda":
-                buffer = torch.empty(max(layout.elements), dtype=getattr(torch, layout.dtype), device=device)
-                handle = list(reduce_tensor(buffer)[1])
-            else:
-                buffer = _mapped(handle := str(Path(folder, "bucket")), layout, device)
-            receiver.send(handle)
-            for flat in flats:
-                buffer[: len(flat)] = flat
-                _finish_copies(device)
-                receiver.send("filled")
-                receiver.recv()
+        with tempfile.TemporaryDirectory(prefix="raylrl-ipc-") as folder, ExitStack() as connections:
+            receivers = [connections.enter_context(Client(address, "AF_UNIX")) for address in addresses]
+            _send(receivers, layout, flats, device, Path(folder, "bucket"))
     except (ConnectionError, EOFError, FileNotFoundError) as error:
         raise ChannelBroken(f"the engine on its GPU stopped taking weights: {error!r}") from None
+    if device.type == "cuda":
+        torch.cuda.ipc_collect()
+        torch.cuda.empty_cache()
+
+
+def _send(
+    receivers: list[Connection], layout: WeightLayout, flats: Iterable[Tensor], device: torch.device, file: Path
+) -> None:
+    """On a CPU, the buffer lies in `file`."""
+    if device.type == "cuda":
+        torch.cuda.empty_cache()  # The buffer cannot use the blocks that activations have left.
+        with ordinary_segments():
+            buffer = torch.empty(max(layout.elements), dtype=getattr(torch, layout.dtype), device=device)
+    else:
+        buffer = _mapped(str(file), layout, device)
+    for receiver in receivers:  # torch counts a buffer's users by its handles, so each gets one of its own.
+        receiver.send(list(reduce_tensor(buffer)[1]) if buffer.is_cuda else str(file))
+    for flat in flats:
+        buffer[: len(flat)] = flat
+        _finish_copies(device)
+        for receiver in receivers:
+            receiver.send("filled")
+        for receiver in receivers:
+            receiver.recv()
 
 
 def _mapped(handle: Any, layout: WeightLayout, device: torch.device) -> Tensor:

@@ -9,12 +9,14 @@ An engine that fails in any of these is replaced. If all of them reject the weig
 
 import asyncio
 import time
-from collections.abc import Awaitable, Callable, Mapping
+from collections import defaultdict
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, suppress
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from raylrl.cluster.pool import Pool
-from raylrl.cluster.replica import Replica
+from raylrl.cluster.replica import Card, Replica
 from raylrl.cluster.turns import Sleeper, Turns
 from raylrl.config.models import ModelSettings
 from raylrl.config.settings import Settings
@@ -31,19 +33,35 @@ class Sender(Sleeper, Protocol):
 
     def turn(self) -> AbstractAsyncContextManager[None]: ...
 
+    async def reserved_cards(self) -> list[Card]: ...
+
     async def sleep(self, *, keeps_weights: bool = ...) -> None: ...
 
     async def command(self, command: str, *arguments: Any, timeout_key: str = ...) -> Any: ...
 
 
-def can_stream(model: ModelSettings) -> bool:
-    """Whether weights can go straight from device to device, by broadcast or by IPC.
+def can_broadcast(model: ModelSettings) -> bool:
+    """Whether weights can be broadcast to the engines that lie on other cards than the learner.
 
-    NCCL refuses two members on one GPU, and no backend joins a GPU to a CPU. Adapters are too small to gain.
+    NCCL refuses two members on one GPU, and engines with a fraction each may lie on one.
     """
-    if model.lora.rank or bool(model.gpus) != bool(model.learner.gpus):
-        return False
-    return model.gpus in (0, 1) or (model.learner.gpus == 1 and model.max_replicas == 1)
+    return _goes_between_devices(model) and (
+        model.gpus in (0, 1) or (model.learner.gpus == 1 and model.max_replicas == 1)
+    )
+
+
+def _goes_between_devices(model: ModelSettings) -> bool:
+    """No backend joins a GPU to a CPU, and adapters are too small to gain."""
+    return not model.lora.rank and bool(model.gpus) == bool(model.learner.gpus)
+
+
+@dataclass
+class Routes:
+    """The engines, by the way in which each gets its weights."""
+
+    ipc: list[Replica] = field(default_factory=list)
+    broadcast: list[Replica] = field(default_factory=list)
+    store: list[Replica] = field(default_factory=list)
 
 
 class WeightSync:
@@ -53,10 +71,11 @@ class WeightSync:
         """`probe` is the token ids that log-probs are compared on. `pool` gives the engines' present one."""
         self._name, self._settings, self._learner, self._probe = name, settings, learner, probe
         self._pool, self._turns = pool, turns
-        self._apart: list[Replica] = []  # Those engines that do not take turns.
         self._engines: list[Replica] = []
+        self._shared_cards: dict[Replica, Sequence[Card]] = {}  # Of each engine that lies on the learner's cards.
         self._model = settings.models[name]
-        self.streams = can_stream(self._model)
+        self.streams = _goes_between_devices(self._model)
+        """If this is false, every engine gets its weights through Ray's object store."""
         self.layout: WeightLayout
         self._transport, self._send_s = "", 0.0
         self.is_transferring = False
@@ -64,24 +83,52 @@ class WeightSync:
 
     def describe(self) -> str:
         """A phrase on the last sync. Its time includes gathering the weights and loading them."""
-        gb, nodes = self.layout.bytes / 1e9, len({*(it.node for it in self._engines), *self._learner.nodes})
-        ways = ["by IPC"] * (self._apart != self._engines) + [f"by broadcast over {self._transport}"] * bool(
-            self._apart
-        )
-        way = " and ".join(ways) if self.streams else "through Ray's object store"
-        text = f"{gb:.3g} GB went to {_counted(len(self._engines), 'engine')} {way}, on {_counted(nodes, 'node')}"
-        advice = ". NCCL uses plain TCP between nodes. If they have InfiniBand or EFA, see cluster/README.md"
-        return f"{text}, at {gb / self._send_s:.3g} GB/s{advice * (NCCL_OVER_TCP in self._transport)}"
+        routes, ways = self._routes(), []
+        if routes.ipc:
+            ways.append("by IPC")
+        if routes.broadcast:
+            ways.append(f"by broadcast over {self._transport}")
+        if routes.store:
+            ways.append("through Ray's object store")
+        gb = self.layout.bytes / 1e9
+        engines = _counted(len(self._engines), "engine")
+        nodes = _counted(len({*(engine.node for engine in self._engines), *self._learner.nodes}), "node")
+        text = f"{gb:.3g} GB went to {engines} {' and '.join(ways)}, on {nodes}, at {gb / self._send_s:.3g} GB/s"
+        if NCCL_OVER_TCP in self._transport:
+            text += ". NCCL uses plain TCP between nodes. If they have InfiniBand or EFA, see cluster/README.md"
+        return text
 
     async def connect(self, engines: list[Replica]) -> None:
         """Call it between syncs. If these are other engines than before, the broadcast's group is built anew."""
         if engines == self._engines:
             return
-        self._engines, self._apart = engines, [it for it in engines if not it.cards]
+        self._engines = engines
+        self._shared_cards = await self._find_shared_cards(engines)
         async with self._learner.turn():
             self.layout = await self._ask_learner("layout")
-            if self.streams and self._apart:
-                await self._build_broadcast(self._apart)
+            if receivers := self._routes().broadcast:
+                await self._build_broadcast(receivers)
+
+    async def _find_shared_cards(self, engines: list[Replica]) -> dict[Replica, Sequence[Card]]:
+        """An engine shares the learner's cards if they take turns, or if Ray has given both a fraction of one GPU."""
+        found = {engine: engine.cards for engine in engines if engine.cards}
+        if self.streams and 0 < self._model.gpus < 1 and self._model.tensor_parallel == 1:
+            learner_cards = await self._learner.reserved_cards()
+            for engine in engines:
+                if engine.reserved_card in learner_cards:
+                    found[engine] = [engine.reserved_card]
+        return found
+
+    def _routes(self) -> Routes:
+        routes = Routes()
+        for engine in self._engines:
+            if self.streams and engine in self._shared_cards:
+                routes.ipc.append(engine)
+            elif self.streams and can_broadcast(self._model):
+                routes.broadcast.append(engine)
+            else:
+                routes.store.append(engine)
+        return routes
 
     async def _build_broadcast(self, engines: list[Replica]) -> None:
         # It gives up before the driver would give up on the learner.
@@ -97,31 +144,34 @@ class WeightSync:
 
     async def send(self, version: int) -> float:
         """Gives every engine the learner's weights. Returns the worst engine's mean log-prob gap to the learner."""
-        colocated, stored = [it for it in self._engines if it.cards], None
+        routes = self._routes()
         async with self._learner.turn():
             expected = await self._ask_learner("weight_probe", self._probe)
             await self._ask_engines(self._engines, "begin_sync", self.layout)
             started, self.is_transferring = time.monotonic(), True
-            if not self.streams:
+            if routes.store:
                 stored = await self._ask_learner("put", self.layout)
-            if self.streams and self._apart:
-                await self._stream(self._apart, version, "broadcast")
-            if self.streams and colocated:
-                await self._hand_over(colocated, version)
+            if routes.broadcast:
+                await self._stream(routes.broadcast, version, "broadcast")
+            if routes.ipc:
+                await self._hand_over(routes.ipc, version)
         async with self._pool().turn():
-            if stored is not None:
-                await self._ask_engines(self._engines, "receive", version, self.layout, stored)
+            if routes.store:
+                await self._ask_engines(routes.store, "receive", version, self.layout, stored)
             self._send_s, self.is_transferring = time.monotonic() - started, False
             return max(await self._ask_engines(self._engines, "verify", expected, self._settings.sync.max_gap))
 
     async def _hand_over(self, engines: list[Replica], version: int) -> None:
-        """The cards hold both copies of the weights meanwhile, and neither an optimiser nor a cache."""
-        self._turns.begin_handover(self._pool())
-        await self._learner.sleep(keeps_weights=True)
-        await self._pool().wake(only_weights=True)
-        listening = zip(engines, await self._ask_engines(engines, "listen"), strict=True)
-        addresses = {card.number: it for engine, own in listening for card, it in zip(engine.cards, own, strict=True)}
-        await self._stream(engines, version, "hand_over", addresses)
+        """Under turns, the cards hold both copies of the weights meanwhile, and neither an optimiser nor a cache."""
+        if self._settings.takes_turns(self._name):
+            self._turns.begin_handover(self._pool())
+            await self._learner.sleep(keeps_weights=True)
+            await self._pool().wake(only_weights=True)
+        addresses = defaultdict[Card, list[str]](list)
+        for engine, listening in zip(engines, await self._ask_engines(engines, "listen"), strict=True):
+            for card, address in zip(self._shared_cards[engine], listening, strict=True):
+                addresses[card].append(address)
+        await self._stream(engines, version, "hand_over", dict(addresses))
 
     async def _stream(self, engines: list[Replica], version: int, command: str, *arguments: Any) -> None:
         receipts = {it: self._ask(it, "receive", version, self.layout, None) for it in engines}

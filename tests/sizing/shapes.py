@@ -5,6 +5,7 @@ import shutil
 
 from raylrl.commands.arguments import load_job
 from raylrl.commands.selftest.tiny import tiny_tokenizer
+from raylrl.sizing.memory import estimate_of
 from raylrl.tasks.loading import BUILT_IN
 from tests.support.local import PLAIN_TASK, job_of
 
@@ -103,3 +104,8 @@ def own_models(folders, *words):
 def on(job, gpus, gpu_memory_gb=80, **cluster):
     """With the roles side by side. test_colocation.py has the plans in which they take turns."""
     return job.changed({"colocate": False, "cluster": {"gpus": gpus, "gpu_memory_gb": gpu_memory_gb, **cluster}})
+
+
+def filled_gb(engines, card_gb):
+    """What vLLM takes without a fixed cache: its share of the card, 1 GB for its context, and a sync's bucket."""
+    return engines.model.gpu_memory_utilization * card_gb + 1 + estimate_of(engines).parts.get("buffers", 0)

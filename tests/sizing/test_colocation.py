@@ -9,7 +9,7 @@ from raylrl.errors import UsageError
 from raylrl.sizing.fitting import fit_to_gpus, plan_for
 from raylrl.sizing.memory import estimate_of
 from raylrl.sizing.options import cache_gb
-from tests.sizing.shapes import on, one_policy, own_models, with_reward_model
+from tests.sizing.shapes import filled_gb, on, one_policy, own_models, with_reward_model
 
 
 def plan_on(job, gpus, gb=80, colocate="auto", host_gb=1024):
@@ -40,7 +40,7 @@ def test_the_usual_jobs_get_a_plan_with_no_size_set(folders, model, profile, tok
         kept = replace(job.changed(plan.changes), pinned=plan.changes["models"])  # As from the run's config.yaml.
         assert kept.changed(plan_on(kept, gpus, gb, plan.colocate).changes).settings == kept.settings
     for role in plan.roles:  # In turns, each has every card, beside at least a GB for each that sleeps.
-        taken = role.model.gpu_memory_utilization * gb if role.is_vllm else estimate_of(role).gb
+        taken = filled_gb(role, gb) if role.is_vllm else estimate_of(role).gb
         assert role.processes * role.width == gpus and taken + len(plan.roles) - 1 <= 0.95 * gb
 
 

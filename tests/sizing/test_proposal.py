@@ -11,12 +11,13 @@ from raylrl.errors import UsageError
 from raylrl.sizing.fitting import plan_for
 from raylrl.sizing.memory import estimate_of
 from raylrl.sizing.roles import roles_of
-from raylrl.sync.weight_sync import can_stream
+from raylrl.sync.weight_sync import can_broadcast
 from tests.sizing.shapes import (
     GB,
     HARDWARE,
     QWEN3_POLICIES,
     TASKS,
+    filled_gb,
     on,
     one_policy,
     own_models,
@@ -26,7 +27,15 @@ from tests.sizing.shapes import (
 from tests.support.local import PLAIN_TASK, job_of
 from tests.support.processes import ROOT
 
-SIZES = {"gpus", "replicas", "tensor_parallel", "gpu_memory_utilization", "engine_kwargs", "learner"}
+SIZES = {
+    "gpus",
+    "replicas",
+    "tensor_parallel",
+    "gpu_memory_utilization",
+    "max_gpu_memory_gb",
+    "engine_kwargs",
+    "learner",
+}
 
 
 def planned(job, gpus, gpu_memory_gb=80, **cluster):
@@ -42,7 +51,7 @@ def planned(job, gpus, gpu_memory_gb=80, **cluster):
         layer = role.shape.widest
         one_sequence = 2 * role.shape.layers * max(layer.key_heads // role.width, 1) * layer.head_dim * 2
         parts = estimate_of(role).parts
-        rest = role.model.gpu_memory_utilization * gpu_memory_gb - sum(parts.values()) + parts["cache"]
+        rest = filled_gb(role, gpu_memory_gb) - sum(parts.values()) + parts["cache"]
         assert (role.model.engine_kwargs.get("kv_cache_memory_bytes") or rest * GB) > one_sequence * role.context
     return fit_to_gpus
 
@@ -52,7 +61,7 @@ def loads(job, gpu_memory_gb):
     whole, shared = [], {}
     for role in (it for it in roles_of(job) if it.gpus):
         is_filling = role.is_vllm and not role.model.engine_kwargs.get("kv_cache_memory_bytes")
-        gb = role.model.gpu_memory_utilization * gpu_memory_gb if is_filling else estimate_of(role).gb
+        gb = filled_gb(role, gpu_memory_gb) if is_filling else estimate_of(role).gb
         if role.gpus == 1:
             whole.append(gb)
         else:  # A reward model's learner and scorer take turns.
@@ -106,19 +115,22 @@ def test_every_model_gets_a_plan_that_uses_its_cards_or_a_refusal_that_names_a_s
             continue
         fit_to_gpus = planned(job, gpus, gb)
         assert total_gpus(run_resources(fit_to_gpus)) == pytest.approx(occupied.get((case, gpus), gpus), abs=0.01)
-        engines = [it.model for it in roles_of(fit_to_gpus) if it.is_vllm]
+        engines = [role for role in roles_of(fit_to_gpus) if role.is_vllm]
         if gpus == 1:
             assert loads(fit_to_gpus, gb)[0] >= 0.84 * gb
         else:
-            assert all(it.gpu_memory_utilization >= 0.85 and it.sequences_at_once >= 128 for it in engines)
-            assert all(can_stream(it) or it.lora.rank for it in map(fit_to_gpus.settings.models.get, job.task.policies))
+            assert all(round(filled_gb(role, gb) / gb, 3) >= 0.85 for role in engines)
+            assert all(role.model.sequences_at_once >= 128 for role in engines)
+            assert all(
+                can_broadcast(it) or it.lora.rank for it in map(fit_to_gpus.settings.models.get, job.task.policies)
+            )
 
 
 @pytest.mark.parametrize("task", TASKS)
 def test_each_gpu_profile_fits_a_card_that_is_sold_as_24_gb(own, task):
     job = own(f"task={task}", "profile=gpu")
     models = models_of(job, 1, 22.49, host_memory_gb=16)  # As nvidia-smi reports an L4.
-    assert not any(can_stream(models[it]) or models[it].learner.offload for it in job.task.policies)
+    assert not any(can_broadcast(models[it]) or models[it].learner.offload for it in job.task.policies)
 
 
 @pytest.mark.vllm
@@ -224,7 +236,7 @@ def test_a_large_judge_keeps_a_gpu_while_the_policy_shares_the_other(folders):
 
 def test_an_engine_that_is_given_a_whole_gpu_gets_a_learner_that_can_broadcast_to_it(folders):
     job = one_policy(folders["1.5B"], "gpus=1", "lora.rank=0", profile="gpu")
-    assert can_stream(models_of(job, 2)["policy"])
+    assert can_broadcast(models_of(job, 2)["policy"])
     assert re.search(r"1 more than the 1 that there are.* unset models\.policy\.gpus", refusal(job, 1))
 
 
@@ -341,3 +353,21 @@ def test_what_cannot_fit_names_the_role_the_shortfall_and_the_setting(folders):
 )
 def test_a_pinned_size_that_cannot_work_is_named(folders, word, message):
     assert message in refusal(one_policy(folders["7B"], word), 8)
+
+
+def test_each_process_on_a_shared_gpu_is_kept_out_of_what_the_others_need(folders):
+    job = load_job(own_models(folders, "task=learn2ask", "profile=gpu"), lambda: 0)
+    roles = roles_of(planned(job, 1))
+    needs_gb = [estimate_of(role).gb for role in roles]
+    assert len(roles) == 3
+    for role, own_gb in zip(roles, needs_gb, strict=True):
+        limit_gb = (role.model.learner if role.kind == "learner" else role.model).max_gpu_memory_gb
+        with_runtime_gb = limit_gb + estimate_of(role).parts["runtime"]
+        assert own_gb < with_runtime_gb == pytest.approx(80 - (sum(needs_gb) - own_gb), abs=0.06)
+
+
+def test_a_role_with_its_own_gpus_has_no_limit_and_a_users_limit_is_kept(folders):
+    apart = planned(one_policy(folders["1.5B"]), 2).settings.models["policy"]
+    assert (apart.max_gpu_memory_gb, apart.learner.max_gpu_memory_gb) == (None, None)
+    shared = planned(one_policy(folders["1.5B"], "learner.max_gpu_memory_gb=70"), 1).settings.models["policy"]
+    assert shared.max_gpu_memory_gb and shared.learner.max_gpu_memory_gb == 70

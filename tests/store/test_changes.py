@@ -100,7 +100,7 @@ def test_a_run_resumes_under_a_new_plan_and_keeps_the_models_and_contexts_that_i
     policy, changes = second.settings.models["policy"], run_of(second, read_sources(second)).changes
     assert (second.settings.profile, policy.path, policy.max_model_len) == ("gpu", str(llama), 999)
     assert policy.learner.workers + policy.replicas == 8 and "kv_cache_memory_bytes" not in policy.engine_kwargs
-    assert any(it.startswith("models.policy.learner.workers was 1") for it in changes)
+    assert any(it.startswith("models.policy.replicas was 1") for it in changes)
 
 
 def test_a_run_whose_settings_were_masked_by_other_rules_resumes():

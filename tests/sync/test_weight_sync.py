@@ -202,7 +202,15 @@ async def test_a_tensor_parallel_engine_follows_in_bf16_by_broadcast_and_through
     folder, bounds = save(tiny_model(tie_word_embeddings=False), tmp_path), {"max_gap": 0.1, "mean_gap": 0.03}
     async with started(folder, "dtype=bfloat16", "tensor_parallel=2", "learner.zero=2", *VLLM) as (policy, engines):
         await assert_parity_after_every_sync(policy, engines, **bounds)
-        policy.sync.streams = False  # As when roles share a GPU.
+        policy.sync.streams = False
         await assert_parity_after_every_sync(policy, engines, first=2, **bounds)
         await assert_one_missed_update_is_refused(policy, engines[0])
         await assert_its_children_die_with_it(engines[0])
+
+
+@pytest.mark.vllm
+@pytest.mark.long
+async def test_an_adapter_that_vllm_would_apply_only_in_part_is_refused(llama):
+    with pytest.raises(SyncError, match=r"vLLM would not apply the adapter on model\.layers\.0\.mlp\.down_proj"):
+        async with started(llama, "lora.rank=4", *VLLM, "engine_kwargs.lora_target_modules=[o_proj]"):
+            pass

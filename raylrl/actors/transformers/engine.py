@@ -17,6 +17,7 @@ from raylrl.actors.transformers.decoder import Patterns, Stream
 from raylrl.actors.transformers.decoding_path import DecodingPath
 from raylrl.actors.transformers.prefix_cache import PrefixCache
 from raylrl.models.architecture import Architecture
+from raylrl.models.gpu_allocator import prepare_allocator
 from raylrl.models.logits import plain_logprobs
 from raylrl.models.offload import Offload, copy_mapped_weights, tensors_of
 from raylrl.models.quantization import quantize_in_place
@@ -40,6 +41,7 @@ class TransformersEngine(Engine):
     """One thread does all work on the model, so new weights arrive between two tokens."""
 
     async def start(self) -> None:
+        prepare_allocator(torch.device(self.device), self.settings.max_gpu_memory_gb)
         model = without_towers(load_model(self.folder, self.dtype))
         path = DecodingPath.of(model, self.chat.max_length)
         prefixes = PrefixCache(self._max_cached_tokens(Architecture.of(model)))

@@ -128,6 +128,8 @@ async def check_engine(engine: str, testbed: Testbed, results: Results) -> None:
         f"{engine}: broadcast": no_nccl or partial(_Roles.sync, streams=True),
         f"{engine}: object store": partial(_Roles.sync, streams=False),
     }
+    if testbed.gpus == 1:  # The engine and the learner each have a fraction of it, so weights stream by IPC.
+        checks[f"{engine}: shared card"] = partial(_Roles.sync, streams=True)
     if engine == testbed.usual_engine:
         checks[f"{engine}: killed engine"] = no_nccl or _Roles.killed_engine
     reason = why_no_vllm(testbed.gpus) if engine == "vllm" else None

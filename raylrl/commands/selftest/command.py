@@ -51,15 +51,18 @@ def main(words: Sequence[str]) -> None:
         raise UsageError(f"output={file} must name a file, in a folder that exists.")
     results = Results()
     nodes = _check_model(of_model, groups, results) if of_model else _check_hardware(options["gpus"], groups, results)
-    versions = {"python": platform.python_version(), "cuda": torch.version.cuda}
-    versions |= {name: version for name in PACKAGES if (version := version_of(name))}
-    report = {"versions": versions, "nodes": nodes, "checks": list(map(asdict, results.rows))}
+    report = {"versions": installed_versions(), "nodes": nodes, "checks": list(map(asdict, results.rows))}
     file.write_text(json.dumps(report, indent=2) + "\n", "utf-8")
     counts = Counter(it.status for it in results.rows)
     summary = f"{counts['passed']} checks passed, {counts['failed']} failed and {counts['not run']} did not run."
     if counts["failed"]:
         raise RunError(f"{summary} See {file}")
     say(f"{summary} See {file}")
+
+
+def installed_versions() -> dict[str, str | None]:
+    versions = {"python": platform.python_version(), "cuda": torch.version.cuda}
+    return versions | {name: version for name in PACKAGES if (version := version_of(name))}
 
 
 def _check_model(words: dict[str, str], groups: list[str], results: Results) -> list[dict[str, Any]]:
