@@ -75,6 +75,8 @@ def check_models(job: Job, used: Sequence[str], trained: Sequence[str] = ()) -> 
         if name not in job.scorers:
             job.chat(name)
             _check_quantization(settings.models[settings.target_of(name)], name, is_trained=name in trained)
+            if settings.deterministic:
+                _check_can_be_deterministic(settings.models[name], name)
     for name in job.task.policies if TEACHER in used and settings.distill.coef else ():
         job.check_reads_tokens_of(TEACHER, name)
         if not (sampling := settings.models[name].sampling).matches_learner or sampling.temperature != 1:
@@ -100,6 +102,18 @@ def _check_quantization(model: ModelSettings, name: str, *, is_trained: bool) ->
         )
     if is_trained and model.quantization == "int4" and (not model.lora.rank or model.learner.zero == 3):
         raise UsageError(f"A model in 4 bits is frozen and not sharded. Set {key}.lora.rank, and no learner.zero=3.")
+
+
+def _check_can_be_deterministic(model: ModelSettings, name: str) -> None:
+    if not model.gpus or model.engine_name != "vllm":
+        return
+    from raylrl.models.weights import empty_model
+
+    if Architecture.of(empty_model(base_and_adapter(model, weights=False)[0])).recurrent_layers:
+        raise UsageError(
+            f"{model.path} has recurrent layers, for which vLLM has no deterministic kernels on a GPU. "
+            f"Set deterministic=false, or models.{name}.engine=transformers."
+        )
 
 
 def _can_dequantize(method: str) -> bool:
