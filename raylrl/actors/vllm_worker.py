@@ -1,6 +1,7 @@
 """Methods that vLLM mixes into each of its worker processes, through `worker_extension_cls`."""
 
 from collections.abc import Iterable, Iterator
+from contextlib import nullcontext
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,7 @@ from vllm.config import set_current_vllm_config
 from vllm.distributed import get_tensor_model_parallel_rank
 from vllm.utils.nccl import unpinned_nccl_env
 
-from raylrl.models.gpu_allocator import limit_gpu_memory
+from raylrl.models.gpu_allocator import limit_gpu_memory, passing_tensors
 from raylrl.models.weight_files import WeightFiles
 from raylrl.sync.channel import Channel
 from raylrl.sync.ipc import IpcReceiver
@@ -75,7 +76,8 @@ def _reload(worker: Any, trained: Iterable[tuple[str, Tensor]]) -> None:
             module.quant_method.moe_kernel = None
     if not any(name.endswith("lm_head") for name, _ in model.named_modules()):  # It reads a tied head's embedding.
         tensors = (it for it in tensors if not it[0].endswith("lm_head.weight"))
-    worker.reload_weights(weights_iterator=tensors)
+    with passing_tensors() if worker.device.type == "cuda" else nullcontext():
+        worker.reload_weights(weights_iterator=tensors)
 
 
 def _by_expert(tensors: Iterable[tuple[str, Tensor]], sinks: dict[str, Tensor]) -> Iterator[tuple[str, Tensor]]:

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import torch
 
@@ -30,15 +30,28 @@ def limit_gpu_memory(device: torch.device, max_gb: float) -> None:
     torch.cuda.set_per_process_memory_fraction(min(share, 1.0), device.index)
 
 
-@contextmanager
-def ordinary_segments() -> Iterator[None]:
+def ordinary_segments() -> AbstractContextManager[None]:
     """For a tensor that another process will map. Sharing an expandable segment takes a call that containers forbid."""
-    was_expandable = torch.cuda.memory._snapshot()["allocator_settings"][EXPANDABLE]
-    _set_expandable(False)
+    return _segments(are_expandable=False)
+
+
+@contextmanager
+def passing_tensors() -> Iterator[None]:
+    """For large tensors of many sizes in a process that has ordinary segments. The card then gets their memory back."""
+    with nullcontext() if EXPANDABLE in _users_options() else _segments(are_expandable=True):
+        yield
+    torch.cuda.empty_cache()
+
+
+@contextmanager
+def _segments(*, are_expandable: bool) -> Iterator[None]:
+    were_expandable = torch.cuda.memory._snapshot()["allocator_settings"][EXPANDABLE]
+    torch.cuda.empty_cache()  # The cached blocks of one kind are of little use to the other.
+    _set_expandable(are_expandable)
     try:
         yield
     finally:
-        _set_expandable(was_expandable)
+        _set_expandable(were_expandable)
 
 
 def _users_options() -> str:

@@ -55,21 +55,30 @@ class WeightFiles:
         An engine gets only the text model. It gets a tied head too, as its own copy of that would else stay stale.
         """
         replaced = set[str]()
-        for _, of_layer in groupby(tensors, lambda it: LAYER.findall(it[0])[0]):
-            layer = dict(of_layer)
-            if unknown := layer.keys() - self._in_model:  # Left out, it would silently keep its untrained value.
-                raise RunError(f"{self._model.name_or_path} has no tensor that {min(unknown)} could replace.")
-            aliases = (it for it in self._tied if self._tied[it] in layer and (for_engine or self._stored_as[it]))
-            layer |= {alias: layer[self._tied[alias]] for alias in aliases}
-            replaced |= layer.keys()
-            yield from ((stored, it) for name, it in layer.items() for stored in self._stored_as[name])
-            if converted := {name: it for name, it in layer.items() if not self._stored_as[name]}:
-                yield from revert_weight_conversion(self._model, converted).items()
+        for _, of_layer in groupby(tensors, lambda named: LAYER.findall(named[0])[0]):
+            # Only that call holds the layer, so an engine has freed one layer before it receives the next.
+            yield from self._as_stored(dict(of_layer), replaced, for_engine)
         kept = [it for it in self._files if self.loaded_as.get(it) not in replaced]
         if for_engine:
             kept = [it for it in kept if it in self.loaded_as and not is_within(self.loaded_as[it], self._towers)]
         for file, names in groupby(kept, self._files.__getitem__):
             yield from _read(file, list(names))
+
+    def _as_stored(
+        self, layer: dict[str, Tensor], replaced: set[str], for_engine: bool
+    ) -> Iterator[tuple[str, Tensor]]:
+        """One layer's tensors in the form of the files. It adds their names to `replaced`."""
+        if unknown := layer.keys() - self._in_model:  # Left out, it would silently keep its untrained value.
+            raise RunError(f"{self._model.name_or_path} has no tensor that {min(unknown)} could replace.")
+        for alias, name in self._tied.items():
+            if name in layer and (for_engine or self._stored_as[alias]):
+                layer[alias] = layer[name]
+        replaced.update(layer)
+        for name, tensor in layer.items():
+            for stored_name in self._stored_as[name]:
+                yield stored_name, tensor
+        if converted := {name: tensor for name, tensor in layer.items() if not self._stored_as[name]}:
+            yield from revert_weight_conversion(self._model, converted).items()
 
 
 def _read(file: Path, names: list[str]) -> Iterator[tuple[str, Tensor]]:

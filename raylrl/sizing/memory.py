@@ -232,7 +232,7 @@ def engine_bytes(role: Role) -> dict[str, float]:
         "weights": _engine_weights(role),
         "cache": cache,
         "activations": _forward_bytes(role, tokens) + logits,
-        "buffers": _sync_bucket(role),
+        "buffers": _sync_buffers(role),
         "runtime": runtime_bytes(role),
     }
 
@@ -301,12 +301,17 @@ def _forward_bytes(role: Role, tokens: int) -> float:
     return tokens * element_bytes(role) * (4 * shape.hidden + 3 * shape.feed_forward / parts)
 
 
-def _sync_bucket(role: Role) -> float:
+def _sync_buffers(role: Role) -> float:
     """New weights arrive a bucket at a time, and no tensor is split between buckets."""
     if not role.is_policy or role.shape.is_adapted:
         return 0
     shape, size = role.shape, element_bytes(role)
-    return min(max(role.settings.sync.bucket_mb * 2**20, size * shape.largest), size * shape.trained)
+    bucket = min(max(role.settings.sync.bucket_mb * 2**20, size * shape.largest), size * shape.trained)
+    if not (role.is_vllm and role.gpus):
+        return bucket
+    # vLLM keeps a layer's tensors until the next bucket shows that it has them all. It then makes its own part anew.
+    layer = size * (shape.parameters - shape.vocabulary * shape.hidden) / shape.layers
+    return max(layer, bucket) + bucket + layer / role.model.tensor_parallel
 
 
 PARTS_IN_BYTES = {"learner": learner_bytes, "engines": engine_bytes, "scorer": scorer_bytes}

@@ -10,7 +10,6 @@ from raylrl.cluster.gpu_memory import GB, smallest
 from raylrl.cluster.hardware import Hardware
 from raylrl.errors import UsageError
 from raylrl.sizing.memory import (
-    GPU_RUNTIME_GB,
     estimate_of,
     fixed_cache_bytes,
     host_bytes,
@@ -25,7 +24,6 @@ from raylrl.sizing.work import typical_tokens
 # The share of a GPU that a plan fills, and those that it goes up to if nothing else fits. The rest is for
 # fragmentation, and for the estimate's error.
 FILLS = (0.85, 0.9, 0.95)
-MAX_UTILIZATION = 0.9  # vLLM wants its share to be free at its start, when CUDA contexts already hold some of the GPU.
 HOST_FILL = 0.9
 SEQUENCE_PARALLEL = (2, 4, 8)  # Any more would exchange tokens between nodes in every layer.
 TOKEN_BUDGETS = (16384, 8192, 4096, 2048, 1024)
@@ -76,13 +74,14 @@ def capacities_of(roles: Sequence[Role], hardware: Hardware) -> dict[str, Capaci
 def taken_gb(role: Role, capacity: Capacity) -> float:
     """vLLM fills `gpu_memory_utilization` with cache. Given a cache's size, it takes only what it needs."""
     if role.is_vllm and not fixed_cache_bytes(role):
-        return capacity.card_gb * utilization(role) + _beyond_utilization_gb(role)
+        return capacity.card_gb * utilization(role) + beyond_utilization_gb(role)
     return estimate_of(role).gb
 
 
-def _beyond_utilization_gb(role: Role) -> float:
-    """What vLLM leaves out as it measures itself: its CUDA context, which it has made by then, and a sync's bucket."""
-    return GPU_RUNTIME_GB + estimate_of(role).parts.get("buffers", 0)
+def beyond_utilization_gb(role: Role) -> float:
+    """What vLLM leaves out as it measures itself: its runtime, most of which it has by then, and a sync's buffers."""
+    parts = estimate_of(role).parts
+    return parts["runtime"] + parts.get("buffers", 0)
 
 
 def utilization(role: Role) -> float:
@@ -178,7 +177,7 @@ def least_gb(role: Role, capacity: Capacity, contexts: int = 1) -> float:
     needed = needed_gb(role, contexts)
     if not role.is_vllm or fixed_cache_bytes(role) or not has_pinned_utilization(role):
         return needed
-    return taken_gb(role, capacity) if needed <= capacity.card_gb * utilization(role) else math.inf
+    return taken_gb(role, capacity) if needed <= taken_gb(role, capacity) else math.inf
 
 
 def serving_within(role: Role, capacity: Capacity, budget_gb: float, *, is_shared: bool) -> Role:
@@ -188,15 +187,15 @@ def serving_within(role: Role, capacity: Capacity, budget_gb: float, *, is_share
         return next((it for it in options if estimate_of(it).gb <= budget_gb), options[-1])
     fixed = fixed_cache_bytes(role)
     if has_pinned_utilization(role) and not fixed:
-        budget_gb = capacity.card_gb * utilization(role)
+        budget_gb = taken_gb(role, capacity)
     for option in options:
         left = (budget_gb - _beside_cache_gb(option)) * GB
         batch = option.model.sequences_at_once * sequence_cache_bytes(role, typical_tokens(role))
         if max(batch, least_cache_bytes(role)) <= (fixed or left) <= left:
             break
     if not is_shared:  # vLLM measures what it needs itself, CUDA graphs included, and gives the cache the rest.
-        share = (budget_gb - _beyond_utilization_gb(option)) / capacity.card_gb
-        return option.sized(gpu_memory_utilization=round(share, 3))
+        share = (budget_gb - beyond_utilization_gb(option)) / capacity.card_gb
+        return option.sized(gpu_memory_utilization=math.floor(1000 * share) / 1000)
     # Beside other processes that measurement would count their memory too, so the cache gets a fixed size.
     option = option.sized(engine_kwargs={"kv_cache_memory_bytes": max(int(left), least_cache_bytes(role))})
     # Even so, vLLM refuses to start unless this share is free.

@@ -12,7 +12,6 @@ from raylrl.sizing.memory import estimate_of
 from raylrl.sizing.options import (
     CACHED_CONTEXTS,
     FILLS,
-    MAX_UTILIZATION,
     SEQUENCE_PARALLEL,
     Capacity,
     capacities_of,
@@ -167,8 +166,10 @@ class Planner:
             learners = (self._learner(role.sized(workers=workers), fill) for fill, workers in choices)
             return next(filter(None, learners))
         role, capacity = role.sized(replicas=count), self.capacities[str(role)]
-        fill = next(fill for fill in FILLS if least_gb(role, capacity) <= budget_gb(role, capacity, fill))
-        return serving_within(role, capacity, capacity.room_gb(min(fill, MAX_UTILIZATION)), is_shared=False)
+        for contexts, fill in product((CACHED_CONTEXTS, 1), FILLS):  # A fuller GPU is better than a starved cache.
+            if least_gb(role, capacity, contexts) <= budget_gb(role, capacity, fill):
+                break
+        return serving_within(role, capacity, budget_gb(role, capacity, fill), is_shared=False)
 
     def with_spare_gpus(self, alone: list[Role], sharing: list[Role], cards: int) -> list[Role]:
         """Nodes may not hold all that their GPUs add up to. Checking that at every step is slow, so it comes second."""
@@ -287,4 +288,6 @@ def budget_gb(role: Role, capacity: Capacity, fill: float) -> float:
     """For an engine or a scorer with a GPU to itself."""
     if has_pinned_memory(role):  # The user's own figure may go closer to the brim than a plan would.
         return capacity.room_gb(1 if fill == FILLS[-1] else fill)
-    return capacity.room_gb(min(fill, MAX_UTILIZATION) if role.is_vllm else fill)
+    # A sync's buffers come and go while the engine stands still, so they may use the margin that `fill` leaves.
+    sync_gb = estimate_of(role).parts.get("buffers", 0) if role.is_vllm else 0
+    return min(capacity.room_gb(fill) + sync_gb, capacity.room_gb(FILLS[-1]))

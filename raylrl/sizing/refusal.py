@@ -7,6 +7,7 @@ from raylrl.sizing.memory import estimate_of, fixed_cache_bytes, least_cache_byt
 from raylrl.sizing.options import (
     FILLS,
     Capacity,
+    beyond_utilization_gb,
     has_pinned_utilization,
     learner_options,
     needed_gb,
@@ -86,6 +87,7 @@ def _too_large(role: Role, planner: Planner) -> str:
     gb, limit = _leanest_gb(role), "a plan may fill"
     if role.is_vllm and has_pinned_utilization(role) and not fixed_cache_bytes(role):
         allowed, limit = capacity.card_gb * utilization(role), f"{role.key}.gpu_memory_utilization allows"
+        gb -= beyond_utilization_gb(role)
     spread = role.processes if role.kind == "learner" else role.width
     return (
         f"The {role} would need {gb:.1f} GB at the least{f' on each of {spread} GPUs' * (spread > 1)}, "

@@ -69,7 +69,6 @@ def _send(
 ) -> None:
     """On a CPU, the buffer lies in `file`."""
     if device.type == "cuda":
-        torch.cuda.empty_cache()  # The buffer cannot use the blocks that activations have left.
         with ordinary_segments():
             buffer = torch.empty(max(layout.elements), dtype=getattr(torch, layout.dtype), device=device)
     else:

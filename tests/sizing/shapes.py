@@ -107,5 +107,5 @@ def on(job, gpus, gpu_memory_gb=80, **cluster):
 
 
 def filled_gb(engines, card_gb):
-    """What vLLM takes without a fixed cache: its share of the card, 1 GB for its context, and a sync's bucket."""
-    return engines.model.gpu_memory_utilization * card_gb + 1 + estimate_of(engines).parts.get("buffers", 0)
+    """What vLLM takes without a fixed cache: its share of the card, 1.5 GB of runtime, and a sync's buffers."""
+    return engines.model.gpu_memory_utilization * card_gb + 1.5 + estimate_of(engines).parts.get("buffers", 0)
