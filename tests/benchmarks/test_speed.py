@@ -21,10 +21,14 @@ runpy.run_module("benchmarks.speed.learner", run_name="__main__")
 
 @pytest.mark.slow
 def test_the_learners_benchmark_needs_neither_ray_nor_deepspeed_nor_a_models_files():
-    words = "--shape", "tiny", "--work", "2", "3", "20", "4", "--steps", "1"
+    words = "--shape", "tiny", "--work", "2", "3", "20", "4", "--steps", "1", "--plain"
     printed = subprocess.check_output([sys.executable, "-c", BARE_MACHINE, *words], cwd=ROOT)
     rows = [json.loads(line) for line in printed.splitlines()]
-    assert [row["shared"] for row in rows] == [False, True]
+    assert [(row["learner"], row["shared"]) for row in rows] == [
+        ("raylrl", False),
+        ("raylrl", True),
+        ("transformers", False),
+    ]
     assert all(row["sequence_tokens_per_s"] * row["median_s"] == pytest.approx(2 * 3 * 24) for row in rows)
 
 
