@@ -13,6 +13,7 @@ from raylrl.rollout.context import EpisodeContext
 from raylrl.rollout.worker import RolloutWorker
 
 PLAIN_TASK = Path(__file__).parents[2] / "examples/brevity.py"
+REAL_DATA = Path(os.environ.get("RAYLRL_REAL_DATA", Path(__file__).parents[3] / "shared/data"))
 
 
 def job_of(*words, task="learn2ask", command="run"):
@@ -21,7 +22,7 @@ def job_of(*words, task="learn2ask", command="run"):
 
 def real_data(name):
     """A public data file that is not part of the project. The test skips without it."""
-    path = Path(os.environ.get("RAYLRL_REAL_DATA", Path(__file__).parents[3] / "shared/data")) / name
+    path = REAL_DATA / name
     if not path.exists():
         pytest.skip(f"set RAYLRL_REAL_DATA to a folder that holds {name}")
     return path

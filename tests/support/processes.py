@@ -22,16 +22,16 @@ def wait_until(condition, process, timeout_s=300):
 
 
 @contextmanager
-def local_cluster(*flags):
+def local_cluster(*flags, environment=os.environ):
     """Ray's own autoscaler, through cluster/local.py. Gives the environment that reaches it."""
     ports = f"--port={FIRST_PORT}", f"--dashboard-port={FIRST_PORT + 1}", f"--metrics-port={METRICS_PORT}"
     command = [sys.executable, ROOT / "cluster/local.py", *ports, *map(str, flags)]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as cluster:
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=environment) as cluster:
         try:
             exports = {}
             while (line := cluster.stdout.readline()).startswith("export"):
                 exports.update([shlex.split(line)[1].split("=", 1)])
             assert line == "# ready\n"
-            yield os.environ | exports
+            yield environment | exports
         finally:
             cluster.terminate()

@@ -1,0 +1,19 @@
+import os
+
+import pytest
+
+from tests.cuda.models import Models
+from tests.cuda.stand_in.machine import Machine
+
+
+@pytest.fixture(scope="session")
+def models(tmp_path_factory):
+    """All test processes share the folder, as vLLM keeps what it has compiled under its model's path."""
+    own = tmp_path_factory.getbasetemp()
+    return Models((own.parent if "PYTEST_XDIST_WORKER" in os.environ else own) / "models")
+
+
+@pytest.fixture
+def machine_with(tmp_path):
+    """Makes a machine with some number of one kind of card."""
+    return lambda card, count=1: Machine(tmp_path / "machine", card, count)
