@@ -4,7 +4,7 @@
 
 It downloads nothing, as its models have random weights. Without vLLM, it samples with the transformers engine. The
 JSON file is written after each part, and a part that fails or hangs does not stop the later ones. The exit status is 1
-unless every part that was asked for has passed.
+unless every part that applies to this machine has passed.
 """
 
 import argparse
@@ -28,10 +28,15 @@ from raylrl.commands.selftest.testbed import describe_node
 ROWS = Path(util.find_spec("raylrl").origin).parent / "tasks/learn2ask/consultations.jsonl"
 SHAPE = "Qwen3-0.6B"
 LEARNER_WORK = (16, 8, 512, 256)  # Prompts, replies to each, and the tokens in a prompt and in a reply.
-PACK_TOKENS_PER_GB = 200  # The plain learner's micro-batch then fills about three quarters of the card.
+# The plain learner needs about 10 GB whatever its micro-batch, and 3 MB for each token. These leave it some room.
+RESERVED_GB, PACK_TOKENS_PER_GB = 13, 250
 LEARN2ASK_STEPS = 6
 LARGEST_SHARE = 0.5  # Of the whole time, for one part.
 KEPT_CHARACTERS = 6000
+
+
+class DoesNotApply(Exception):
+    """The part has nothing to check on this machine."""
 
 
 class Part:
@@ -74,10 +79,12 @@ def selftest(group, part):
     finally:
         if report.exists():
             part.result = json.loads(report.read_text())["checks"]
+    if all(check["status"] == "not run" for check in part.result):
+        raise DoesNotApply(part.result[0]["detail"])
 
 
 def learner(part):
-    budget = round(PACK_TOKENS_PER_GB * local_cards_gb()[0])
+    budget = max(round(PACK_TOKENS_PER_GB * (local_cards_gb()[0] - RESERVED_GB)), sum(LEARNER_WORK[2:]))
     try:
         part.python(
             "benchmarks.speed.learner", "--shape", SHAPE, "--work", *LEARNER_WORK, "--budget", budget, "--plain"
@@ -126,6 +133,8 @@ def outcome_of(work, limit_s):
         try:
             work(part)
             status = "passed"
+        except DoesNotApply as reason:
+            status = f"does not apply: {reason}"
         except psutil.TimeoutExpired:
             status = f"stopped after {limit_s:.0f} s"
         except Exception as error:
@@ -135,7 +144,7 @@ def outcome_of(work, limit_s):
 
 
 def run_parts(parts, output, minutes):
-    """Returns whether all have passed."""
+    """Returns whether all that apply have passed."""
     deadline = time.monotonic() + 60 * minutes
     report = {"platform": platform.platform(), "versions": installed_versions(), "node": describe_node(), "parts": {}}
     output.write_text(json.dumps(report, indent=2))
@@ -145,7 +154,7 @@ def run_parts(parts, output, minutes):
         output.write_text(json.dumps(report, indent=2))
         print(report["parts"][name]["status"], flush=True)
     print(f"The results are in {output}")
-    return all(outcome["status"] == "passed" for outcome in report["parts"].values())
+    return all(outcome["status"].startswith(("passed", "does not apply")) for outcome in report["parts"].values())
 
 
 def main():

@@ -33,6 +33,7 @@ RUN pip install boto3 cryptography google-api-python-client
 COPY . /opt/raylrl
 RUN cd /opt/raylrl && pip install ".[gpu,tasks]" && rm -rf build raylrl.egg-info
 # FlashInfer's compiled kernels. Without them, every new engine would compile or download its own as it starts.
-RUN vllm download-kernels
+# vLLM's own command for this fails on a machine without a GPU.
+RUN python -m flashinfer download-kernels
 
 WORKDIR /workspace

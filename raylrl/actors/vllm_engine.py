@@ -172,7 +172,9 @@ class VllmEngine(Engine):
             rank = next((it for it in LORA_RANKS if it >= self.settings.lora.rank), self.settings.lora.rank)
             # Two slots, so that replies in flight under the last adapter do not hold up new ones.
             arguments |= {"enable_lora": True, "max_lora_rank": rank, "max_loras": 2, "max_cpu_loras": MAX_ADAPTERS}
-            # Otherwise vLLM makes room for an adapter on every layer that could have one, and so on each expert.
+        # vLLM makes room for an adapter on every layer that could have one, which is gigabytes for a mixture's experts.
+        # Other models are left so, as vLLM renames some of their layers and would not find those among our targets.
+        if self.lora_config and Architecture.of(empty_model(self.folder)).experts:
             targets = {module.rpartition(".")[2] for module in self.lora_config.target_modules}
             arguments["lora_target_modules"] = sorted(targets)
         return arguments

@@ -12,7 +12,7 @@ from vllm.config import set_current_vllm_config
 from vllm.distributed import get_tensor_model_parallel_rank
 from vllm.utils.nccl import unpinned_nccl_env
 
-from raylrl.models.gpu_allocator import limit_gpu_memory, passing_tensors
+from raylrl.models.gpu_allocator import limit_gpu_memory, temporary_expandable_segments
 from raylrl.models.weight_files import WeightFiles
 from raylrl.sync.channel import Channel
 from raylrl.sync.ipc import IpcReceiver
@@ -76,7 +76,7 @@ def _reload(worker: Any, trained: Iterable[tuple[str, Tensor]]) -> None:
             module.quant_method.moe_kernel = None
     if not any(name.endswith("lm_head") for name, _ in model.named_modules()):  # It reads a tied head's embedding.
         tensors = (it for it in tensors if not it[0].endswith("lm_head.weight"))
-    with passing_tensors() if worker.device.type == "cuda" else nullcontext():
+    with temporary_expandable_segments() if worker.device.type == "cuda" else nullcontext():
         worker.reload_weights(weights_iterator=tensors)
 
 

@@ -107,7 +107,10 @@ def _block_mask(tree: Pack, window: int | None, keys: int) -> Any:
 
 
 def _padded(tensor: Tensor) -> Tensor:
-    """tensor: [tokens, ...]. torch would compile FlexAttention anew for each layout, and for a single block."""
+    """tensor: [tokens, ...]. Returns a contiguous copy, with rows of zeros up to `MIN_FLEX_TOKENS`.
+
+    Otherwise torch would compile FlexAttention anew for each kind of view, and take another kernel for a short pack.
+    """
     padding = tensor.new_zeros(max(MIN_FLEX_TOKENS - len(tensor), 0), *tensor.shape[1:])
     return torch.cat([tensor, padding]).contiguous()
 

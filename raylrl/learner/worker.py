@@ -257,6 +257,7 @@ def _attempt(work: Callable[[], Any]) -> Any:
         return error
     except torch.OutOfMemoryError:
         advice = "Lower its learner.micro_batch_tokens, or use learner.gradient_checkpointing, zero=3 or LoRA."
+        advice += " On a shared GPU, it may have reached its learner.max_gpu_memory_gb."
         return RuntimeError(f"{traceback.format_exc()}{advice}")
     except Exception:
         return RuntimeError(traceback.format_exc())

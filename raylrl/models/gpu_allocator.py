@@ -36,8 +36,8 @@ def ordinary_segments() -> AbstractContextManager[None]:
 
 
 @contextmanager
-def passing_tensors() -> Iterator[None]:
-    """For large tensors of many sizes in a process that has ordinary segments. The card then gets their memory back."""
+def temporary_expandable_segments() -> Iterator[None]:
+    """For short-lived tensors in a process that has ordinary segments. Afterwards, the card gets their memory back."""
     with nullcontext() if EXPANDABLE in _users_options() else _segments(are_expandable=True):
         yield
     torch.cuda.empty_cache()

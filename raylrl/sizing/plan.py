@@ -12,7 +12,7 @@ from raylrl.errors import UsageError
 from raylrl.sizing.colocation import host_fault_in_turns, kept_by_others_gb, sized_for_turns, sleeping_gb
 from raylrl.sizing.options import FILLS, Capacity, cache_gb, capacities_of, offloaded_gb, taken_gb, utilization
 from raylrl.sizing.proposal import Planner
-from raylrl.sizing.refusal import cache_fault, host_fault, refusal
+from raylrl.sizing.refusal import cache_fault, host_fault, limit_fault, refusal
 from raylrl.sizing.roles import Role, place_of, roles_for
 from raylrl.sizing.sharing import card_gb, must_share, packed, with_memory_limits
 from raylrl.sizing.step_time import StepTime, rounded, step_time
@@ -154,10 +154,17 @@ def make_plan(job: Job, used: Sequence[str], *, is_training: bool) -> Plan:
         apart = None if choice is True else _side_by_side(planner)
         turns = _in_turns(planner, job, used, trained) if choice else f"{count} is set."
         if plan := _chosen(apart, turns):
-            if faults := list(filter(None, map(cache_fault, plan.roles))):
-                raise UsageError(" ".join(faults))
+            _check_pinned_memory(plan)
             return plan if colocate == "auto" else replace(plan, reason="")
     raise UsageError(str(turns) if colocate is True else refusal(planner))
+
+
+def _check_pinned_memory(plan: Plan) -> None:
+    faults = []
+    for role in plan.roles:
+        faults += [cache_fault(role), limit_fault(role, plan.capacities[str(role)])]
+    if any(faults):
+        raise UsageError(" ".join(filter(None, faults)))
 
 
 def _side_by_side(planner: Planner) -> Plan | None:

@@ -3,7 +3,7 @@
 import math
 
 from raylrl.cluster.gpu_memory import GB
-from raylrl.sizing.memory import estimate_of, fixed_cache_bytes, least_cache_bytes
+from raylrl.sizing.memory import estimate_of, fixed_cache_bytes, least_cache_bytes, runtime_bytes
 from raylrl.sizing.options import (
     FILLS,
     Capacity,
@@ -12,6 +12,7 @@ from raylrl.sizing.options import (
     learner_options,
     needed_gb,
     offloaded_gb,
+    taken_gb,
     utilization,
     widths,
 )
@@ -30,6 +31,19 @@ def cache_fault(role: Role) -> str | None:
         f"The {role} would have {fixed / GB:.2f} GB of cache, and one sequence of {role.context} tokens needs "
         f"{least / GB:.2f}: unset {role.key}.engine_kwargs.kv_cache_memory_bytes, or raise it to {least}, "
         f"or lower {role.key}.max_model_len."
+    )
+
+
+def limit_fault(role: Role, capacity: Capacity) -> str | None:
+    """A `max_gpu_memory_gb` that the user set, or kept from an earlier plan, and that the role would run into."""
+    limit_gb = role.pinned.get("max_gpu_memory_gb")
+    needed = taken_gb(role, capacity) - runtime_bytes(role) / GB
+    if not limit_gb or needed <= limit_gb:
+        return None
+    sizes = "its other sizes" if role.kind == "learner" else f"{role.key}.gpu_memory_utilization or its cache"
+    return (
+        f"The {role} would reserve {needed:.1f} GB, and {role.key}.max_gpu_memory_gb is {limit_gb:g}. "
+        f"Unset or raise that, or lower {sizes}."
     )
 
 

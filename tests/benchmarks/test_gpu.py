@@ -43,3 +43,12 @@ def test_every_token_of_the_random_model_decodes_to_text():
     assert len(tokenizer) == 5000
     assert all(tokenizer.decode([token]) for token in range(5000))
     assert tokenizer.decode(tokenizer.encode("Is it dry?", add_special_tokens=False)) == "Is it dry?"
+
+
+def test_a_self_test_that_checked_nothing_has_not_passed(monkeypatch):
+    def without_vllm(part, *words):
+        checks = [{"check": "vllm: sampling", "status": "not run", "detail": "vLLM is not installed"}]
+        (part.folder / "selftest.json").write_text(json.dumps({"checks": checks}))
+
+    monkeypatch.setattr(gpu.Part, "python", without_vllm)
+    assert gpu.outcome_of(gpu.PARTS["selftest-vllm"], 10)["status"] == "does not apply: vLLM is not installed"

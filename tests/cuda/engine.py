@@ -19,7 +19,8 @@ PROBE_IDS = list(range(3, 30))
 @dataclass
 class Trial:
     replies: int = 0
-    asleep_gb: float = 0
+    asleep_gb: float | None = None
+    """Only if it takes turns."""
 
 
 def try_engine(settings, name, prompts=4):

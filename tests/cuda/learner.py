@@ -20,9 +20,10 @@ DEVICE = torch.device("cuda", 0)
 @dataclass
 class Trial:
     peak_gb: float = 0
-    asleep_gb: float = 0
+    asleep_gb: float | None = None
+    """Only if it takes turns."""
     overlaps_reduction: bool = False
-    """Whether DeepSpeed reduces gradients on a stream of their own."""
+    """Whether DeepSpeed is set to reduce gradients while the backward pass goes on."""
     micro_batches: list[int] = field(default_factory=list)
     """Of each step."""
     collective_bytes: list[int] = field(default_factory=list)
@@ -77,7 +78,7 @@ def try_learner(settings, batches):
         deque(learner.buckets(learner.layout(), are_wanted=True), maxlen=0)
         if settings.colocate is True:
             learner.sleep(keeps_weights=False)
-            trial.asleep_gb = max(trial.asleep_gb, own_account().held_bytes[0] / GB)
+            trial.asleep_gb = max(trial.asleep_gb or 0, own_account().held_bytes[0] / GB)
             learner.wake()
     trial.peak_gb = own_account().peak_bytes[0] / GB
     return trial

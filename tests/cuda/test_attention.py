@@ -22,5 +22,5 @@ def test_packs_of_every_size_share_their_graphs(machine_with):
 
 
 def test_more_than_eight_kinds_of_layer_stay_fused_in_autograds_thread(machine_with):
-    layers = [AttentionLayer(4, 2, 16, softcap=float(cap)) for cap in range(1, 10)]
+    layers = [AttentionLayer(4, 2, head_dim, has_sinks=True) for head_dim in range(16, 88, 8)]
     assert machine_with(H100).call(attend_in_another_thread, layers) == 1 + len(layers)

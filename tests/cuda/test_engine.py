@@ -14,7 +14,7 @@ LONG = pytest.mark.long
 CASES = [
     # Adapters for its 128 experts would take 0.25 GB in each layer.
     pytest.param(H100, "30B-A3B", 4, "lora.rank=64", id="a mixture with LoRA"),
-    pytest.param(RTX_4090, "1.5B", 2, "lora.rank=16 quantization=int4", id="int4"),
+    pytest.param(RTX_4090, "1.5B", 2, "lora.rank=16 quantization=int4 /colocate=true", id="int4"),
     pytest.param(A100, "qwen3.5", 4, "lora.rank=16", id="a hybrid", marks=LONG),
     pytest.param(RTX_4090, "gemma-2", 2, "/colocate=true", id="soft caps", marks=LONG),
     pytest.param(H100, "gpt-oss", 2, "/colocate=true", id="sinks", marks=LONG),
@@ -32,4 +32,5 @@ def test_it_serves_verified_weights_within_its_estimate(machine_with, models, ca
     assert trial.replies == 12
     assert machine.ledger.total("graph_launches", "policy engines")
     assert machine.ledger.peak_gb_by_card("policy engines")[0] <= estimate_of(role).gb
-    assert trial.asleep_gb <= runtime_bytes(role) / GB
+    if job.settings.colocate is True:
+        assert 0 < trial.asleep_gb <= runtime_bytes(role) / GB

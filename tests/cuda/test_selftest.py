@@ -35,8 +35,9 @@ def test_every_other_check_reaches_its_comparison(machine_with, card, count):
 
 @LONG
 @pytest.mark.timeout(1800)
-def test_the_gpu_benchmark_times_both_learners_and_trains(machine_with):
-    machine = machine_with(H100)
+@pytest.mark.parametrize("card", [H100, RTX_4090], ids=str)
+def test_the_gpu_benchmark_times_both_learners_and_trains(machine_with, card):
+    machine = machine_with(card)
     try:
         machine.run(sys.executable, "-m", "benchmarks.gpu", "--minutes=25", "--only", "learner", "learn2ask")
     finally:

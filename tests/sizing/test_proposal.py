@@ -371,3 +371,9 @@ def test_a_role_with_its_own_gpus_has_no_limit_and_a_users_limit_is_kept(folders
     assert (apart.max_gpu_memory_gb, apart.learner.max_gpu_memory_gb) == (None, None)
     shared = planned(one_policy(folders["1.5B"], "learner.max_gpu_memory_gb=70"), 1).settings.models["policy"]
     assert shared.max_gpu_memory_gb and shared.learner.max_gpu_memory_gb == 70
+
+
+@pytest.mark.parametrize("key", ["max_gpu_memory_gb", "learner.max_gpu_memory_gb"])
+def test_a_limit_that_a_role_would_run_into_is_refused_by_name(folders, key):
+    with pytest.raises(UsageError, match=rf"would reserve [\d.]+ GB, and models.policy.{key} is 20. Unset or raise"):
+        planned(one_policy(folders["1.5B"], f"{key}=20"), 2)
