@@ -1,10 +1,8 @@
 """Two real ranks. One pair of processes runs every case, as starting them costs more than the cases do."""
 
-import os
 import re
 import sys
 from pathlib import Path
-from unittest import mock
 
 import numpy as np
 import pytest
@@ -71,10 +69,10 @@ def run_cases(folder, results):
         trainer.step(Batch("rl", BATCHES["nine"], lr=0))
         found[stage, "clipped"] = gradients_seen(trainer)
     for stage in (2, 3):
-        with mock.patch.dict(os.environ, LOCAL_WORLD_SIZE="1"):  # As if each rank had a node to itself.
-            trainer = trainer_of(folder, *SHOW_GRADIENTS, f"{LEARNER}.zero={stage}", "models.policy.dtype=bfloat16")
+        in_fp32 = "models.policy.dtype=bfloat16", f"{LEARNER}.deepspeed.communication_data_type=fp32"
+        trainer = trainer_of(folder, *SHOW_GRADIENTS, f"{LEARNER}.zero={stage}", *in_fp32)
         trainer.step(Batch("rl", BATCHES["nine"], lr=0))
-        found[stage, "across nodes"] = gradients_seen(trainer)
+        found[stage, "reduced in fp32"] = gradients_seen(trainer)
     for case in PPO_CASES:
         trainer = ppo_trainer_of(folder, f"{LEARNER}.micro_batch_tokens=25", *CASES[case])
         for name, examples in BATCHES.items():
@@ -180,8 +178,8 @@ def test_bf16_gradients_are_the_plain_ones_but_for_rounding(found, stage):
 
 
 @pytest.mark.parametrize("stage", [2, 3])
-def test_across_nodes_gradients_travel_in_bf16_at_the_cost_of_one_more_rounding(found, stage):
-    assert 0 < relative_error(found[stage, "across nodes"], found[stage, "bf16"]) < 2**-8
+def test_gradients_travel_in_bf16_at_the_cost_of_one_more_rounding(found, stage):
+    assert 0 < relative_error(found[stage, "bf16"], found[stage, "reduced in fp32"]) < 2**-8
 
 
 @pytest.mark.parametrize("stage", range(4))
