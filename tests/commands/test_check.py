@@ -155,6 +155,8 @@ def test_run_and_check_agree_on_every_model_and_hardware(raylrl, tmp_path_factor
     task, policy = (case, []) if case in TASKS else ("gsm8k", [f"models.policy.path={case}"])
     own = job_of(*["preference=Dry."] * (task == "rlaif"), task=task).settings.data  # Rows that need no download.
     rows = [f"data.train={own.train}", "data.on_bad_row=skip"]
+    if task == "environment":  # It has no class of its own.
+        rows.append(f"environment={PLAIN_TASK.with_name('guessing.py')}:Guessing")
     for gpus, gpu_memory_gb in HARDWARE:
         words = own_models(folders, f"task={task}", f"gpus={gpus}", *policy, *rows)
         assert agreed(raylrl, tmp_path, words, gpus, gpu_memory_gb).startswith("Plan") or (policy and gpus == 1)
