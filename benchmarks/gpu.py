@@ -14,13 +14,13 @@ import subprocess
 import sys
 import tempfile
 import time
-from contextlib import suppress
 from functools import partial
 from importlib import util
 from pathlib import Path
 
 import psutil
 
+from raylrl.cluster.connection import end_processes
 from raylrl.cluster.gpu_memory import local_cards_gb
 from raylrl.commands.selftest.command import installed_versions
 from raylrl.commands.selftest.testbed import describe_node
@@ -65,11 +65,7 @@ class Part:
 
 def end_with_children(process):
     """Returns once they are gone, so that the next part has the whole card."""
-    members = [*process.children(recursive=True), process]
-    for member in members:
-        with suppress(psutil.NoSuchProcess):
-            member.kill()
-    psutil.wait_procs(members, timeout=10)
+    end_processes([*process.children(recursive=True), process], timeout_s=10)
 
 
 def selftest(group, part):

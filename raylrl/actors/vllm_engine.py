@@ -10,6 +10,7 @@ import uuid
 from collections import Counter
 from collections.abc import Awaitable, Iterable, Iterator
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -127,9 +128,13 @@ class VllmEngine(Engine):
         """Ends vLLM's own processes. Under Ray, they end with the actor."""
         self._llm.shutdown()
 
+    @cached_property
+    def _architecture(self) -> Architecture:
+        return Architecture.of(empty_model(self.folder))
+
     def _check_adapter(self) -> None:
         key, targets = f"models.{self.chat.name}", self.lora_config.target_modules
-        folded = Architecture.of(empty_model(self.folder)).folded
+        folded = self._architecture.folded
         adapted = [it for it in folded if it in targets or it.rpartition(".")[2] in targets]
         if unserved := [*(self.lora_config.target_parameters or ()), *adapted]:
             raise UsageError(
@@ -160,7 +165,7 @@ class VllmEngine(Engine):
             arguments |= {"enforce_eager": True, "kv_cache_memory_bytes": CPU_KV_CACHE_BYTES}
             # After part of a seeded request's prompt, vLLM rewinds its generator, and a CPU's cannot be rewound.
             arguments["enable_chunked_prefill"] = False
-            if Architecture.of(empty_model(self.folder)).recurrent_layers:  # Their state is cached only between chunks.
+            if self._architecture.recurrent_layers:  # Their state is cached only between chunks.
                 arguments["enable_prefix_caching"] = False
         if self.is_deterministic:  # Rounding depends on what is cached, and without batch invariance on the batch.
             arguments |= {"enable_prefix_caching": False} | ({"max_num_seqs": 1} if self.device == "cpu" else {})
@@ -174,7 +179,7 @@ class VllmEngine(Engine):
             arguments |= {"enable_lora": True, "max_lora_rank": rank, "max_loras": 2, "max_cpu_loras": MAX_ADAPTERS}
         # vLLM makes room for an adapter on every layer that could have one, which is gigabytes for a mixture's experts.
         # Other models are left so, as vLLM renames some of their layers and would not find those among our targets.
-        if self.lora_config and Architecture.of(empty_model(self.folder)).experts:
+        if self.lora_config and self._architecture.experts:
             targets = {module.rpartition(".")[2] for module in self.lora_config.target_modules}
             arguments["lora_target_modules"] = sorted(targets)
         return arguments

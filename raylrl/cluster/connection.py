@@ -8,7 +8,7 @@ import re
 import signal
 import socket
 import sys
-from collections.abc import Callable, Coroutine, Iterator, Sequence
+from collections.abc import Callable, Collection, Coroutine, Iterator, Sequence
 from typing import Any, TypeVar
 
 import psutil
@@ -88,7 +88,7 @@ def _own_cluster() -> Iterator[None]:
         interrupt = signal.signal(signal.SIGINT, signal.SIG_IGN)  # A second Ctrl-C would strand the processes.
         ours = set(psutil.Process().children(recursive=True)) - before
         ray.shutdown()
-        _end(ours)
+        end_processes(ours)  # Ray leaves its agents and workers to notice, in their own time, that it has gone.
         signal.signal(signal.SIGINT, interrupt)
 
 
@@ -136,9 +136,9 @@ def _run(work: Callable[[], Coroutine[Any, Any, T]]) -> T:
         signal.signal(signal.SIGTERM, previous)
 
 
-def _end(processes: set[psutil.Process]) -> None:
-    """Ray leaves its agents and workers to notice, in their own time, that it has gone."""
+def end_processes(processes: Collection[psutil.Process], timeout_s: float = EXIT_TIMEOUT_S) -> None:
+    """Kills them, and waits until they are gone."""
     for process in processes:
         with contextlib.suppress(psutil.NoSuchProcess):
             process.kill()
-    psutil.wait_procs(processes, timeout=EXIT_TIMEOUT_S)
+    psutil.wait_procs(processes, timeout=timeout_s)
