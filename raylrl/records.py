@@ -38,6 +38,13 @@ def digest(value: object) -> str:
     return hashlib.blake2b(json.dumps(value, sort_keys=True).encode(), digest_size=16).hexdigest()
 
 
+def without_reasoning(text: str) -> str:
+    """What follows a model's reasoning. Reasoning that is never closed runs to the end of the text."""
+    # Some chat templates open the reasoning themselves, so only its end is in the text.
+    after_reasoning = text.rpartition("</think>")[2]
+    return after_reasoning.partition("<think>")[0]
+
+
 @dataclass(frozen=True)
 class Request:
     """Asks one engine for `n` completions of a prompt."""
@@ -118,6 +125,8 @@ class Reply:
     version_starts: list[int] = field(default_factory=list, kw_only=True)
     """For each of those, the first token that it sampled."""
     sampling: Sampling | None = None
+    starts_in_reasoning: bool = field(default=False, kw_only=True)
+    """Whether the chat template opened the reasoning for it, so that `text` has no opening tag."""
     earlier: list[Reply] = field(default_factory=list, kw_only=True)
     """The turns before it, if it is the last of a trajectory. They are trained on with its advantage."""
     ending: str | None = field(default=None, kw_only=True)
@@ -161,6 +170,14 @@ class Reply:
     def prefill(self) -> str:
         """What the reply was made to begin with. `text` is what the model wrote after it."""
         return str(self.prompt[-1]["content"]) if self.prompt and self.prompt[-1]["role"] == "prefill" else ""
+
+    @property
+    def answer(self) -> str:
+        """Its prefill and its text, less any reasoning. It is empty if the reply ended while it reasoned."""
+        opening = "<think>" if self.starts_in_reasoning else ""
+        written = opening + self.prefill + self.text
+        answer = without_reasoning(written)
+        return written if answer == written else answer.lstrip("\r\n")
 
     def under(self, messages: Sequence[Message] | str) -> Self:
         """Moves this reply to another prompt, under which it is judged and trained. Returns it.

@@ -10,10 +10,11 @@ from raylrl.config.models import START, Sampling
 from raylrl.errors import ContextOverflow, ModelFailure, PromptTooLong, UsageError
 from raylrl.messages import Message, as_turns, split_prefill, uses_tools
 from raylrl.models.chat import Chat
+from raylrl.models.cues import opens_reasoning
 from raylrl.models.tool_calls import Parsed
-from raylrl.records import ChatQuery, ChatResult, Reply, Request, VerdictFormat
+from raylrl.records import ChatQuery, ChatResult, Reply, Request, VerdictFormat, without_reasoning
 from raylrl.rollout.episode import EpisodeState
-from raylrl.tasks.verdicts import complete_verdicts, without_reasoning
+from raylrl.tasks.verdicts import complete_verdicts
 
 if TYPE_CHECKING:  # A rollout worker must not import torch.
     from raylrl.actors.engine import Engine
@@ -69,12 +70,13 @@ class Sampler:
         flipped = {"user": "assistant", "assistant": "user"}
         seen = (it for it in dialogue_after(reply, []) if it["role"] in flipped and "tool_calls" not in it)
         turns = [{"role": flipped[it["role"]], "content": it["content"]} for it in seen]
+        turns[-1]["content"] = reply.answer
         for turn in (it for it in turns if it["role"] == "user"):
             turn["content"] = without_reasoning(turn["content"]).strip()
         # Many templates refuse a conversation that the assistant opens.
         opening = [{"role": "user", "content": "Hello."}] * (turns[0]["role"] == "assistant")
         (said,) = await self.sample([{"role": "system", "content": instructions}, *opening, *turns], **sampling)
-        return without_reasoning(said.text).strip()
+        return said.answer.strip()
 
     async def logprobs(self, reply: Reply) -> list[float]:
         self.episode.job.check_reads_tokens_of(self.name, reply.model)
@@ -170,6 +172,8 @@ class Sampler:
             self.require_hosted("tools")
         if self._is_remote:  # OpenAI's API has no prefill.
             query = replace(query, messages=split_prefill(query.messages)[0])
+        prefill = split_prefill(query.messages)[1]
+        starts_in_reasoning = not self._is_remote and opens_reasoning(self.chat, ids, prefill)
         work = self._ask_remote(query) if self._is_remote else self._generate(query, ids, salt)
         return [
             Reply(
@@ -184,6 +188,7 @@ class Sampler:
                 versions=it.versions,
                 version_starts=it.version_starts,
                 sampling=query.sampling,
+                starts_in_reasoning=starts_in_reasoning,
             )
             for it in (await self._with_usage(work, query.n)).completions
         ]
