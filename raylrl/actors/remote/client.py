@@ -2,7 +2,6 @@
 
 import asyncio
 import os
-import re
 import time
 from contextlib import suppress
 from functools import partial
@@ -12,8 +11,9 @@ from urllib.parse import parse_qsl, urlsplit
 import openai
 
 from raylrl.actors.remote.dialect import Dialect
+from raylrl.actors.remote.outcomes import cause_of, ending_of
 from raylrl.actors.remote.retry import RetryPolicy
-from raylrl.actors.remote.transport import NO_CREDIT, Call, Quota, Transport, current_call
+from raylrl.actors.remote.transport import Call, Quota, Transport, current_call
 from raylrl.config.models import ModelSettings, Sampling
 from raylrl.config.secrets import without_password
 from raylrl.errors import ModelFailure, RunError, UsageError
@@ -23,9 +23,6 @@ MAX_ERROR_LENGTH = 300
 CONNECT_TIMEOUT_S = 10
 BYTES_PER_TOKEN = 4
 CONTEXT_STEP, FILLER_TOKENS = 512, 64  # People choose contexts that are multiples of the first.
-TOO_LONG = re.compile(r"context[_ ](length|window)|maximum model length|prompt is too long", re.IGNORECASE)
-FILTERED = re.compile(r"content_filter|content_policy|invalid_prompt|moderation|flagged", re.IGNORECASE)
-FINISH_REASONS = {"length": "length", "content_filter": "refused", "refusal": "refused"}
 GREETING = ChatQuery([{"role": "user", "content": "Hello."}], 1, Sampling(max_tokens=16))
 
 
@@ -94,7 +91,7 @@ class Client:
             try:
                 return await self._request(body, query)
             except (openai.BadRequestError, openai.UnprocessableEntityError) as error:
-                if TOO_LONG.search(_with_code(error)) or not self._dialect.learn(body, str(error), error.param):
+                if _cause(error) != "bad_request" or not self._dialect.learn(body, str(error), error.param):
                     raise self._explained(error) from None
             except (openai.APIError, ValueError) as error:
                 raise self._explained(error) from None
@@ -125,7 +122,8 @@ class Client:
         n = body.get("n", 1)
         # OpenAI counts a request's whole budget against the limit, however little of it is used.
         prompt_tokens = sum(len(it["content"].encode()) for it in query.messages) / BYTES_PER_TOKEN
-        current_call.set(call := Call(prompt_tokens + n * query.sampling.max_tokens))
+        call = Call(prompt_tokens + n * query.sampling.max_tokens, is_verdict=query.key is not None)
+        current_call.set(call)
         response = await self._api.chat.completions.create(model=self.model, messages=body["messages"], extra_body=body)
         completions = _completions(response)[:n]
         if len(completions) < n:
@@ -159,51 +157,47 @@ class Client:
 
     def _explained(self, error: Exception) -> Exception:
         """A `RunError` if no later call can do better, and else a `ModelFailure`."""
-        key, status, whole = f"models.{self._name}", getattr(error, "status_code", None), str(error)
-        text = " ".join((whole.replace(self._api_key, "***") if self._api_key else whole).split())[:MAX_ERROR_LENGTH]
-        if status == 402 or (status and NO_CREDIT.search(_with_code(error))):
+        key, cause, call = f"models.{self._name}", _cause(error), current_call.get()
+        said = call.flaw if call and call.flaw else str(error)
+        if self._api_key:
+            said = said.replace(self._api_key, "***")
+        text = " ".join(said.split())[:MAX_ERROR_LENGTH]
+        if cause == "no_credit":
             self._fatal = RunError(f"{self._where} has no quota left: {text} Add credit, or raise its spending limit.")
-        elif status == 401 or (status == 403 and not FILTERED.search(_with_code(error))):
+        elif cause == "bad_key":
             advice = f"Set {key}.api_key_env to the variable that holds a valid key."
             self._fatal = RunError(f"{self._where} refuses the key: {text} {advice}")
-        elif status == 404:
+        elif cause == "no_model":
             advice = f"Check {key}.path, and that {key}.url ends as the API's, in /v1."
             self._fatal = RunError(f'{self._where} has no model "{self.model}": {text} {advice}')
-        return self._fatal or ModelFailure(text, _kind(error, status))
+        return self._fatal or ModelFailure(text, cause)
 
 
-def _with_code(error: Exception) -> str:
-    return f"{error} {getattr(error, 'body', '')}"
-
-
-def _kind(error: Exception, status: int | None) -> str:
+def _cause(error: Exception) -> str:
+    if isinstance(error, openai.APIStatusError):
+        return cause_of(error.status_code, error.response.text)
     if isinstance(error, openai.APIConnectionError):
         return "timeout" if isinstance(error, openai.APITimeoutError) else "connection"
-    if status == 429:
-        return "rate_limit"
-    if status is None or status >= 500:
-        return "server"
-    if status == 413 or TOO_LONG.search(_with_code(error)):
-        return "too_long"
-    return "refused" if FILTERED.search(_with_code(error)) else "bad_request"
+    return "server"
 
 
 def _completions(response: Any) -> list[Completion]:
     try:
-        completions = [_completion(it.message.content, it.message.refusal, it.finish_reason) for it in response.choices]
+        return [_completion(choice) for choice in response.choices]
     except (AttributeError, KeyError, TypeError):
-        completions = []
-    if not completions:
-        raise ValueError("the server's answer is not a chat completion")
-    return completions
+        raise ValueError("the server's answer is not a chat completion") from None
 
 
-def _completion(content: Any, refusal: Any, finish_reason: Any) -> Completion:
+def _completion(choice: Any) -> Completion:
+    """The transport has turned down every answer that was broken off."""
+    if choice.message is None:  # A filter may leave nothing of it.
+        return Completion("refused", text="")
+    if choice.message.refusal:
+        return Completion("refused", text=str(choice.message.refusal))
+    content = choice.message.content
     if isinstance(content, list):  # Some reasoning models answer in parts.
         content = "".join(part["text"] for part in content if part["type"] == "text")
-    if refusal:
-        return Completion("refused", text=str(refusal))
-    return Completion(FINISH_REASONS.get(finish_reason, "stop"), text=content if isinstance(content, str) else "")
+    return Completion(ending_of(choice.finish_reason) or "stop", text=content if isinstance(content, str) else "")
 
 
 def _count(response: Any, name: str) -> int:

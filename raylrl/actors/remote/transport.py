@@ -1,7 +1,6 @@
 """Each try of a call to a remote model. The openai library decides from its outcome whether to try again."""
 
 import asyncio
-import re
 import time
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -10,10 +9,8 @@ from typing import Any
 import httpx2
 import openai
 
-NO_CREDIT = re.compile(
-    r"insufficient_quota|spend_limit_exceeded|credit_balance_exhausted|billing_hard_limit|credit balance is too low"
-)
-BROKEN_ENDINGS = ("error", "abort")
+from raylrl.actors.remote.outcomes import cause_of, flaw_in
+
 BAD_GATEWAY = 502
 
 
@@ -50,7 +47,10 @@ class Quota:
 @dataclass
 class Call:
     tokens: float
+    is_verdict: bool
     sent_at: float = 0.0
+    flaw: str | None = None
+    """Why the last try's answer was turned down, if the server had given it as a success."""
 
 
 current_call: ContextVar[Call | None] = ContextVar("call", default=None)
@@ -64,26 +64,17 @@ class Transport(openai.DefaultAsyncHttpxClient):
     async def send(self, request: Any, **options: Any) -> Any:
         if call := current_call.get():  # Here, so that the library's retries keep to the quota too.
             await self._quota.take(call.tokens)
-            call.sent_at = time.monotonic()
+            call.sent_at, call.flaw = time.monotonic(), None
         try:
             async with asyncio.timeout(self._timeout_s):  # The library's own bounds each read, which a trickle passes.
                 response = await super().send(request, **options)
                 await response.aread()
         except TimeoutError:
             raise httpx2.ReadTimeout(f"no whole answer came within {self._timeout_s:g} s", request=request) from None
-        if response.status_code == 429 and NO_CREDIT.search(response.text):
-            response.headers["x-should-retry"] = "false"  # It has a rate limit's status, but waiting does not help.
-        if response.status_code == 200 and request.method == "POST" and not _is_whole(response):
-            response.status_code = BAD_GATEWAY
+        if call and response.status_code == 200 and request.method == "POST":
+            call.flaw = flaw_in(response.text, is_verdict=call.is_verdict)
+            if call.flaw:
+                response.status_code = BAD_GATEWAY
+        if response.is_error and cause_of(response.status_code, response.text) in ("no_credit", "too_long"):
+            response.headers["x-should-retry"] = "false"  # Whatever the status says, waiting does not help.
         return response
-
-
-def _is_whole(response: Any) -> bool:
-    """A verdict that the server broke off may still parse, with a 1 where the judge was writing 10."""
-    try:
-        choices = response.json()["choices"]
-        return bool(choices) and all(
-            "message" in it and it.get("finish_reason") not in BROKEN_ENDINGS for it in choices
-        )
-    except (ValueError, KeyError, TypeError, AttributeError):
-        return False
