@@ -69,19 +69,23 @@ async def _with_group_advantages(groups: list[list[Reply]], policy: Policy) -> t
 
 async def _with_token_advantages(groups: list[list[Reply]], policy: Policy) -> tuple[list[Example], dict[str, float]]:
     settings, has_kl = policy.job.settings, bool(policy.job.settings.kl.coef and policy.job.settings.kl.in_reward)
-    if not (by_reply := examples_of(groups, settings)):
+    if not (by_turn := examples_of(groups, settings)):
         return [], {}
-    examples = list(by_reply.values())
+    examples = list(by_turn.values())
     outputs = await policy.learner.compute_logprobs(
         examples, minibatches=settings.batch.minibatches, with_reference=has_kl
     )
     examples = add_token_targets(examples, outputs, settings, policy.kl_coef)
-    for reply, example in zip(by_reply, examples, strict=True):
-        reply.advantage = example.advantage
+    advantage_sums: dict[Reply, float] = defaultdict(float)
+    for (reply, _), example in zip(by_turn, examples, strict=True):
+        advantage_sums[reply] += example.advantage * example.trained_tokens
+    for reply, advantage_sum in advantage_sums.items():
+        reply.advantage = advantage_sum / reply.sampled_tokens
     if not has_kl:
         return examples, {}
-    kl = sum(token_kl(it, settings).sum().item() for it in outputs)
-    return examples, _kl_metrics(kl, sum(it.trained_tokens for it in examples), len(examples))
+    kl = sum(token_kl(output, settings).sum().item() for output in outputs)
+    tokens = sum(example.trained_tokens for example in examples)
+    return examples, _kl_metrics(kl, tokens, len(examples))
 
 
 def add_token_targets(
@@ -164,17 +168,21 @@ def set_group_advantages(
             )
 
 
-def examples_of(groups: list[list[Reply]], settings: Settings) -> dict[Reply, Example]:
-    """The sequences to train on, each keyed by its last turn."""
-    replies = [reply for group in groups for reply in group]
-    for reply in (it for it in replies if it.truncated and settings.loss.mask_truncated):
-        reply.dropped = "truncated"
-    trained = ((number, reply) for number, group in enumerate(groups) for reply in group if not reply.dropped)
-    return {
-        chain[-1]: example_of(reply, chain, number, _from_teacher(chain, settings))
-        for number, reply in trained
-        for chain in chains_of(reply)
-    }
+def examples_of(groups: list[list[Reply]], settings: Settings) -> dict[tuple[Reply, Reply], Example]:
+    """The sequences to train on, each keyed by its trajectory and its own last turn.
+
+    Trajectories that branch from one turn each train that turn, with their own advantage.
+    """
+    examples = {}
+    for number, group in enumerate(groups):
+        for reply in group:
+            if reply.truncated and settings.loss.mask_truncated:
+                reply.dropped = "truncated"
+            if reply.dropped:
+                continue
+            for chain in chains_of(reply):
+                examples[reply, chain[-1]] = example_of(reply, chain, number, _from_teacher(chain, settings))
+    return examples
 
 
 def _from_teacher(turns: Sequence[Reply], settings: Settings) -> np.ndarray | None:

@@ -110,3 +110,27 @@ async def test_ppo_reports_the_kl_that_it_charged_and_each_replys_mean_advantage
     batch = (await batches_with_advantages([Episode("1", "row", {}, replies)], [policy], step=1, steps=1))["policy"]
     assert (batch.metrics["kl_per_reply"], batch.metrics["kl"]) == (10, 5)
     assert replies[0].advantage < 0 < replies[1].advantage == pytest.approx(-replies[0].advantage / 2)
+
+
+def branches_at_another_temperature():
+    shared = reply(None)
+    continued = {"prompt_ids": [4, 5, 6, 1, 7], "sampling": Sampling(temperature=0.5), "earlier": [shared]}
+    return [reply(1.0, token_ids=[8, 1], **continued), reply(5.0, token_ids=[9, 1], **continued)]
+
+
+def test_a_turn_that_two_trajectories_share_is_trained_with_the_advantage_of_each():
+    trained = [
+        (example.ids[-2:].tolist(), example.advantage) for example in examples(branches_at_another_temperature())
+    ]
+    assert trained == [([6, 1], -2), ([8, 1], -2), ([6, 1], 2), ([9, 1], 2)]
+
+
+async def test_under_ppo_a_shared_turn_gets_the_reward_of_each_trajectory(llama):
+    class FlatLearner:
+        async def compute_logprobs(self, examples, **how):
+            return [ForwardOutput(*np.zeros((3, 2), np.float32)) for _ in examples]
+
+    policy, replies = policy_of(llama, FlatLearner(), "algo=ppo"), branches_at_another_temperature()
+    batch = (await batches_with_advantages([Episode("1", "row", {}, replies)], [policy], step=1, steps=1))["policy"]
+    assert [example.reward for example in batch.examples] == [1, 1, 5, 5]
+    assert replies[0].advantage == pytest.approx(-replies[1].advantage) and replies[1].advantage > 0
