@@ -9,10 +9,13 @@ from typing import Any
 from raylrl.cluster.balancer import Affinity
 from raylrl.cluster.replica import Stub
 from raylrl.config.models import START
+from raylrl.errors import UsageError
 from raylrl.records import Reply, Usage, derive_seed
 from raylrl.rollout.pool_client import PoolClient
 from raylrl.tasks.job import Job
 from raylrl.tasks.verdict_cache import VerdictCache
+
+OF_WHOLE_TRAJECTORIES = ("reward", "credit", "dropped")
 
 
 class EpisodeState:
@@ -77,3 +80,21 @@ class EpisodeState:
         if turn.model in self.job.task.policies:
             self.policy_replies = [*(it for it in self.policy_replies if it is not before), turn]
         return turn
+
+
+def gather_from_earlier_turns(reply: Reply, row_id: str) -> None:
+    """Gives a returned trajectory what was recorded on its earlier turns, and refuses what only its last can have."""
+    for number, turn in enumerate(reply.earlier):
+        for name in OF_WHOLE_TRAJECTORIES:
+            if getattr(turn, name) is not None:
+                raise UsageError(
+                    f"On row {row_id}, the task set `{name}` on reply.earlier[{number}], an earlier turn of a "
+                    f"trajectory. A trajectory is trained as a whole, so set `{name}` only on the reply that `extend` "
+                    "or `act` returned last. To score each turn by itself, sample it with `continue_from`."
+                )
+    for turn in reversed(reply.earlier):
+        reply.metrics = turn.metrics | reply.metrics
+        reply.info = turn.info | reply.info
+        reply.judge_failure = reply.judge_failure or turn.judge_failure
+        if turn.failure != "timeout":  # The task caught that one, as it went on to a further turn.
+            reply.failure = reply.failure or turn.failure
