@@ -3,12 +3,13 @@
 import asyncio
 from abc import abstractmethod
 from collections.abc import Awaitable, Callable, Iterator
-from functools import partial
+from functools import cached_property, partial
 from statistics import fmean
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
+from transformers import AutoConfig
 
 from raylrl.actors.cpu import thread_count
 from raylrl.actors.sleep import Sleeping
@@ -24,6 +25,7 @@ from raylrl.sync.tensors import unflatten
 
 T = TypeVar("T")
 POLL_S = 0.02
+UNKNOWN_TOKEN_LOGPROB = -30.0  # Finite, as it goes into advantages, and far below that of any token in use.
 
 
 class Engine(Sleeping):
@@ -57,6 +59,10 @@ class Engine(Sleeping):
         else:
             self._serving.set()
 
+    @cached_property
+    def config(self) -> Any:
+        return AutoConfig.from_pretrained(self.folder)
+
     def _learn_what_to_expect(self) -> None:
         """The trained tensors' names and shapes come from the model's config, as a check on the learner's list."""
         model = empty_model(self.folder)
@@ -68,8 +74,15 @@ class Engine(Sleeping):
         return list(map(StopStrings(request.stop, self.chat.decode).cut, completions)) if request.stop else completions
 
     async def read(self, ids: list[int]) -> list[float]:
-        """`logprobs` as a task's request, which waits for the engine's turn and for verified weights."""
-        return await self._when_serving(partial(self.logprobs, ids))
+        """`logprobs` as a task's request, which waits for the engine's turn and for verified weights.
+
+        Another model with this tokenizer may have more spare embedding rows, and sample one. Such a token spells no
+        text, so this model reads on without it, and finds it all but impossible.
+        """
+        rows = self.config.get_text_config().vocab_size
+        known = [token for token in ids if token < rows]
+        of_known = iter(await self._when_serving(partial(self.logprobs, known)))
+        return [next(of_known) if token < rows else UNKNOWN_TOKEN_LOGPROB for token in ids[1:]]
 
     async def _when_serving(self, work: Callable[[], Awaitable[T]]) -> T:
         while not (self._serving.is_set() and self._awake.is_set()):

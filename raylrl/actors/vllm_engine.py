@@ -17,7 +17,6 @@ from typing import Any
 import torch
 from safetensors.torch import save_file
 from torch import Tensor
-from transformers import AutoConfig
 
 from raylrl.actors.cpu import CPU_KV_CACHE_BYTES
 from raylrl.actors.engine import POLL_S, Engine
@@ -154,7 +153,7 @@ class VllmEngine(Engine):
             "disable_log_stats": True,
             "worker_extension_cls": "raylrl.actors.vllm_worker.WeightReceiver",
         }
-        if (config := AutoConfig.from_pretrained(self.folder)).get_text_config() is not config:
+        if self.config.get_text_config() is not self.config:
             arguments["language_model_only"] = True  # It then loads no vision tower.
         if self.settings.tensor_parallel > 1:
             arguments["distributed_executor_backend"] = "mp"  # This actor already holds the GPUs.
@@ -171,8 +170,9 @@ class VllmEngine(Engine):
             arguments |= {"enable_prefix_caching": False} | ({"max_num_seqs": 1} if self.device == "cpu" else {})
         # On Ampere and Ada, vLLM has no fp32 head whose rounding is independent of the batch.
         would_vary = self.is_deterministic and self.device == "cuda" and torch.cuda.get_device_capability()[0] == 8
+        arguments["hf_overrides"] = self._stretched_context()
         if self.is_trained and not would_vary:
-            arguments["hf_overrides"] = {"head_dtype": "float32"}  # As the learner computes it.
+            arguments["hf_overrides"]["head_dtype"] = "float32"  # As the learner computes it.
         if self.lora_config:
             rank = next((it for it in LORA_RANKS if it >= self.settings.lora.rank), self.settings.lora.rank)
             # Two slots, so that replies in flight under the last adapter do not hold up new ones.
@@ -183,6 +183,15 @@ class VllmEngine(Engine):
             targets = {module.rpartition(".")[2] for module in self.lora_config.target_modules}
             arguments["lora_target_modules"] = sorted(targets)
         return arguments
+
+    def _stretched_context(self) -> dict[str, Any]:
+        """What to change in the config, as vLLM expects `max_position_embeddings` to include YaRN's factor."""
+        text_config = self.config.get_text_config()
+        stated = getattr(text_config, "max_position_embeddings", None)
+        if not stated or self.chat.max_length <= stated:
+            return {}
+        change = {"max_position_embeddings": self.chat.max_length}
+        return change if text_config is self.config else {"text_config": change}
 
     async def _ping(self) -> None:
         await self._llm.check_health()

@@ -7,6 +7,8 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
+from raylrl.models.context import context_length, rope_parameters
+
 KNOWN_LAYERS = {"full_attention", "sliding_attention", "linear_attention", "conv"}
 RECURRENT_LAYERS = {"linear_attention", "conv", "mamba"}
 FEED_FORWARD = re.compile(r"^[^\d]*\.\d+\.(mlp|feed_forward|block_sparse_moe|shared_mlp)$")
@@ -46,6 +48,7 @@ class Architecture:
     logit_scale: float
     logit_softcap: float | None
     max_positions: int
+    """Its context, with any stretching. 0 if its config names none."""
     rope_limit: int | None
     """In a longer sequence than this, the rotary embedding changes for every token."""
     unknown_layers: tuple[str, ...]
@@ -80,7 +83,7 @@ class Architecture:
             logit_scale=(first_of(config, "logit_scale", "lm_head_multiplier") or 1)
             / (first_of(config, "logits_scaling") or 1),
             logit_softcap=first_of(config, "final_logit_softcapping", "logits_soft_cap"),
-            max_positions=first_of(config, "max_position_embeddings") or 0,
+            max_positions=context_length(config.to_dict()) or first_of(config, "max_position_embeddings") or 0,
             rope_limit=_rope_limit(config),
             unknown_layers=tuple(sorted(set(kinds) - KNOWN_LAYERS)),
         )
@@ -169,10 +172,9 @@ def _is_folded(model: Any, name: str) -> bool:
 
 
 def _rope_limit(config: Any) -> int | None:
-    rope = getattr(config, "rope_parameters", None) or {}
-    for it in (rope, *(it for it in rope.values() if isinstance(it, dict))):  # Some have one for each kind of layer.
-        if it.get("rope_type") == "longrope":
-            return int(it["original_max_position_embeddings"])
-        if it.get("rope_type") == "dynamic":
+    for rope in rope_parameters(config.to_dict()):
+        if rope.get("rope_type") == "longrope":
+            return int(rope["original_max_position_embeddings"])
+        if rope.get("rope_type") == "dynamic":
             return int(config.max_position_embeddings)
     return None

@@ -69,3 +69,15 @@ def test_scalerl_divides_by_the_steps_spread_and_weights_each_prompt_alike():
     assert [it.advantage * spread for group in groups for it in group] == pytest.approx([-0.5, 0.5, -1.5, 1.5])
     weights = token_weights(torch.tensor([1, 3, 10]), "prompt_mean", groups=torch.tensor([4, 4, 7]))
     assert weights.tolist() == pytest.approx([1 / 8, 1 / 8, 1 / 20])
+
+
+@pytest.mark.parametrize("rows", [320, 448])
+async def test_a_teacher_with_other_spare_rows_reads_every_token_that_it_has(llama, tmp_path, rows):
+    model = tiny_model(vocab_size=rows)
+    worker = local_worker(job_of(*tiny(llama), *tiny(save(model, tmp_path), "teacher"), task="prompts"))
+    reply = Reply("policy", "", "stop", prompt_ids=[0, 7], token_ids=[9, 380, 11, 1])
+    found = await worker._context(Item("row", {}), "1-0").model("teacher").logprobs(reply)
+    if rows <= 380:
+        assert found.pop(1) == -30
+        reply.token_ids.remove(380)
+    assert found == pytest.approx(own_logprobs(model, reply).tolist(), abs=1e-4)
