@@ -281,6 +281,8 @@ class Episode:
     """By pool of engines, the prompt tokens that were not computed again. Each completion counts its prompt."""
     prefill_tokens: Counter[str] = field(default_factory=Counter)
     """Likewise, those that were computed."""
+    identity: str = ""
+    """A digest of what its row asks, whatever the row's spelling or place."""
 
 
 class ForwardOutput(NamedTuple):

@@ -173,7 +173,8 @@ class Sampler:
         if self._is_remote:  # OpenAI's API has no prefill.
             query = replace(query, messages=split_prefill(query.messages)[0])
         prefill = split_prefill(query.messages)[1]
-        starts_in_reasoning = not self._is_remote and opens_reasoning(self.chat, ids, prefill)
+        may_reason = query.pattern is None or "</think>" in query.pattern  # A pattern leaves no other way to end it.
+        starts_in_reasoning = may_reason and not self._is_remote and opens_reasoning(self.chat, ids, prefill)
         work = self._ask_remote(query) if self._is_remote else self._generate(query, ids, salt)
         return [
             Reply(
