@@ -13,13 +13,14 @@ from raylrl.actors.cpu import release_freed_memory, thread_count
 from raylrl.actors.model_thread import ModelThread
 from raylrl.actors.sleep import Sleeping
 from raylrl.config.settings import Settings
-from raylrl.errors import UsageError
-from raylrl.messages import Message
+from raylrl.errors import PromptTooLong, UsageError
+from raylrl.messages import Message, uses_tools
 from raylrl.models.chat import Chat
 from raylrl.models.classifier import Tokens, load_classifier, scores_of
 from raylrl.models.files import fetch, is_reward_model
 from raylrl.models.gpu_allocator import prepare_allocator
 from raylrl.models.offload import Offload, copy_mapped_weights, tensors_of
+from raylrl.models.tool_calls import spelled_out
 from raylrl.models.weights import compute_dtype
 from raylrl.records import BertScore
 
@@ -62,7 +63,7 @@ class ScorerService(Sleeping):
         return await self._run(self._scores, texts)
 
     async def bertscore(self, texts: list[str], references: list[str], layer: int) -> list[BertScore]:
-        depth = self._encoder.config.num_hidden_layers
+        depth = self._encoder.config.get_text_config().num_hidden_layers
         if not 0 <= layer <= depth:
             raise UsageError(f"BERTScore asks for layer {layer}, and models.{self._name}.path has {depth}")
         tokens = await self._run(self._token_vectors, list(dict.fromkeys(texts + references)), layer)
@@ -92,15 +93,30 @@ class ScorerService(Sleeping):
         return [self._tokens.padded(sequences[start : start + TEXTS_PER_PASS], self._device) for start in starts]
 
     def _scores(self, texts: list[str | list[Message]]) -> list[float]:
-        ids = [self._tokens.encode([it])[0] if isinstance(it, str) else self._conversation(it) for it in texts]
-        return torch.cat([scores_of(self._classifier, it) for it in self._passes(ids)]).tolist()
+        self._tokens.check_told_apart([[text for text in texts if isinstance(text, str)]])
+        sequences = []
+        for text in texts:
+            if isinstance(text, str):
+                sequences += self._tokens.encode([text])
+            else:
+                sequences.append(self._conversation(text))
+        scores = [scores_of(self._classifier, inputs) for inputs in self._passes(sequences)]
+        return torch.cat(scores).tolist()
 
     def _conversation(self, messages: list[Message]) -> list[int]:
-        """Its score is read at its last token, so it cannot be cut."""
-        if not (self._settings.chat_template or self._tokens.tokenizer.chat_template):  # It was trained on plain text.
-            return list(self._tokens.encode(["\n\n".join(it["content"] for it in messages)])[0])
-        ids = self._chat.encode_conversation(messages)
-        self._chat.check_fits(len(ids), 0)
+        """A conversation is never cut, as the reply that is to be scored comes last."""
+        template = self._settings.chat_template or self._tokens.tokenizer.chat_template
+        if template and template != "none":
+            ids = self._chat.encode_conversation(messages)
+        else:  # The model was trained on plain text.
+            turns = spelled_out(messages) if uses_tools(messages) else messages
+            text = "\n\n".join(turn["content"] for turn in turns)
+            (ids,) = self._tokens.encode([text], cut=False)
+        if len(ids) > self._tokens.max_length:
+            raise PromptTooLong(
+                f"the conversation is too long: its {len(ids)} tokens exceed the context of "
+                f"{self._tokens.max_length} (models.{self._name}.max_model_len)"
+            )
         return ids
 
     @cached_property
