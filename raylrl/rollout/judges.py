@@ -43,7 +43,7 @@ class Judging(EpisodeState, ABC):
         model: str = "judge",
     ) -> dict[str, float]:
         if material is None:
-            material = {"conversation": split_prefill(reply.prompt)[0], "reply": reply.prefill + reply.text}
+            material = {"conversation": split_prefill(reply.prompt)[0], "reply": reply.answer}
         judge, prompt = self._judge_of([reply], model), rubric.prompt(material, reference)
         key, found, fault = self._key(prompt, reply), {}, None
         for attempt in range(self.settings.models[model].attempts):
@@ -109,7 +109,8 @@ class Judging(EpisodeState, ABC):
         self, pair: tuple[Reply, Reply], criterion: str, question: str, votes: int, model: str
     ) -> float | ModelFailure:
         """The first reply's score, or why there is none."""
-        texts, conversation = [it.prefill + it.text for it in pair], split_prefill(pair[0].prompt)[0]
+        texts = [reply.answer for reply in pair]
+        conversation, _ = split_prefill(pair[0].prompt)
         if texts[0] == texts[1]:
             return 0.0
         faults: list[str] = []
@@ -167,7 +168,7 @@ class Judging(EpisodeState, ABC):
         text = answer.text or ""
         if answer.finish_reason == "refused":
             cause, fault = "refused", "the judge refused to answer"
-        elif answer.finish_reason == "length":
+        elif answer.finish_reason != "stop":
             cause, fault = "cut_off", f"the verdict was cut off at models.{model}.sampling.max_tokens"
         elif not text.strip():
             cause, fault = "empty", "the verdict is empty"

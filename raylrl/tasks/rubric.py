@@ -7,8 +7,9 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal
 
 from raylrl.messages import Message
+from raylrl.records import without_reasoning
 from raylrl.tasks.quoting import DATA_NOTICE, Material, coded_end, quoted
-from raylrl.tasks.verdicts import free_text, read_json, thinking, without_reasoning
+from raylrl.tasks.verdicts import free_text, read_json, thinking
 
 NUMBER = r"[-+]?(?:[0-9]++(?:\.[0-9]*+)?|\.[0-9]++)(?:[eE][-+]?[0-9]++)?"
 MAX_LEVELS = 101

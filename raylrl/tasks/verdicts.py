@@ -8,19 +8,13 @@ from typing import Any
 
 import json_repair
 
-from raylrl.records import ChatQuery, ChatResult
+from raylrl.records import ChatQuery, ChatResult, without_reasoning
 
 FENCE = re.compile(r"\A```(json)?|```\Z")
 OBJECT_START = re.compile(r"\{\s*+[\"']")
 END_TOKENS = 2
 BOUND = re.compile(r"\{0,(\d+)\}")
 BRIEF_CHARACTERS = 32
-
-
-def without_reasoning(text: str) -> str:
-    # Some chat templates open the reasoning themselves, so only its end is in the answer.
-    answer = text.rpartition("</think>")[2]
-    return "" if answer.lstrip().startswith("<think>") else answer
 
 
 def read_json(text: str) -> Any:

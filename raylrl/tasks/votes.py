@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from raylrl.messages import Message
+from raylrl.records import without_reasoning
 from raylrl.tasks.quoting import DATA_NOTICE, coded_end, quoted
-from raylrl.tasks.verdicts import thinking, without_reasoning
+from raylrl.tasks.verdicts import thinking
 
 BOX = re.compile(r"\\boxed\s*\{")
 DECORATION = re.compile(r"\\[a-z]+|[\s{}$*().]")  # As in \text{A} or **A**.

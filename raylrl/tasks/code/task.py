@@ -54,7 +54,7 @@ class Code(Task):
         settings, cases, shares = self.settings, cases_of(row), []
         setup, ending = setup_of(row), "turns"
         for repairs_left in range(settings.repairs, -1, -1):
-            result = await grade(program_in(reply.text, called_names(cases)), setup, cases, ctx)
+            result = await grade(program_in(reply.answer, called_names(cases)), setup, cases, ctx)
             shares.append(result.passed / result.total)
             if not result.fault or not repairs_left:
                 break

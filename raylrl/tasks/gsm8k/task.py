@@ -42,8 +42,8 @@ def _final_answer(row: Row) -> str:
 
 async def _check(reply: Reply, answer: str, ctx: Context) -> None:
     # The last number of a reply that was cut off is no answer, unless it is marked as one.
-    has_answer = not reply.truncated or is_marked(reply.text)
+    has_answer = not reply.truncated or is_marked(reply.answer)
     try:
-        reply.reward = reply.metrics["accuracy"] = has_answer and await ctx.call(is_correct, reply.text, answer)
+        reply.reward = reply.metrics["accuracy"] = has_answer and await ctx.call(is_correct, reply.answer, answer)
     except SandboxFailure:
         reply.failure, reply.metrics["accuracy"] = "timeout", 0

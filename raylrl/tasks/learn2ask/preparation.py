@@ -27,11 +27,11 @@ async def extract(remaining: Sequence[Message], prompt: str, settings: Extractio
     messages = [{"role": "system", "content": prompt}, {"role": "user", "content": quoted(remaining)}]
     for _ in range(settings.attempts):
         try:
-            (answer,) = await ctx.model("judge").sample(messages, **settings.sampling.given())
+            (reply,) = await ctx.model("judge").sample(messages, **settings.sampling.given())
         except ModelFailure as error:  # The client has retried already.
             ctx.count(f"failed because {re.sub(r'[0-9]+ tokens', 'N tokens', str(error))}")
             return None
-        if not answer.truncated and (items := parse_items(answer.text)) is not None:
+        if not reply.truncated and (items := parse_items(reply.answer)) is not None:
             return items
     ctx.count("failed because the answer is no list")
     return None

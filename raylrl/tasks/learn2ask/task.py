@@ -36,7 +36,7 @@ class Learn2Ask(Task):
 
     async def rollout(self, row: Row, ctx: Context) -> list[Reply]:
         replies = await ctx.model("policy").sample(self._prompt(row), n=ctx.group_size)
-        scores = {reply: scores_by_rule(reply.text, row.get("decision_truth")) for reply in replies}
+        scores = {reply: scores_by_rule(reply.answer, row.get("decision_truth")) for reply in replies}
         questions = [reply for reply in replies if scores[reply] is None]
         if self._has_judge:
             graded = await asyncio.gather(*(self._judge(reply, row, ctx) for reply in questions))
@@ -52,16 +52,16 @@ class Learn2Ask(Task):
         return replies
 
     async def _judge(self, reply: Reply, row: Row, ctx: Context) -> Scores:
-        turns = [
-            it for it in (*row["messages"], {"role": "assistant", "content": reply.text}) if it["role"] in SPEAKERS
-        ]
-        transcript = [{"role": SPEAKERS[it["role"]], "content": " ".join(it["content"].split())} for it in turns]
+        transcript = []
+        for turn in [*row["messages"], {"role": "assistant", "content": reply.answer}]:
+            if turn["role"] in SPEAKERS:
+                transcript.append({"role": SPEAKERS[turn["role"]], "content": " ".join(turn["content"].split())})
         rubric = Rubric(self.prompts["judge"], SCORES, step=0.5, form="tags")
         found = await ctx.grade(reply, rubric, transcript, reference=str(row.get("info_truth")))
         return Scores(1.0, found["content_score"], found["format_score"])
 
     async def _stand_in(self, questions: list[Reply], row: Row, ctx: Context) -> list[Scores]:
-        texts = [reply.text for reply in questions]
+        texts = [reply.answer for reply in questions]
         similarities = await ctx.scorer("encoder").similarity(texts, reference_items(row.get("info_truth")))
         pairs = zip(similarities, texts, strict=True)
         return [Scores(1.0, content_score(each), format_score(text)) for each, text in pairs]

@@ -36,7 +36,7 @@ async def _reflect(cast: Cast, notes: str, conversation: Sequence[Message]) -> s
         )
     except ModelFailure:
         return None
-    return None if reply.truncated else fields_of(reply.text).get("agent_notes")
+    return None if reply.truncated else fields_of(reply.answer).get("agent_notes")
 
 
 async def _attempt(cast: Cast, user: Row, problem: Row, arm: str, notes: str = "") -> Reply:

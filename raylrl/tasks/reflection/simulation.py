@@ -38,7 +38,7 @@ class Cast:
         """The fields of the role's JSON answer. Raises `ModelFailure` if no attempt has all that are `required`."""
         for _ in range(self.settings.models[role].attempts):
             reply = await self.say(role, messages, self._pattern(role, keys))
-            fields = fields_of(reply.text)
+            fields = fields_of(reply.answer)
             if reply.finish_reason == "stop" and fields.keys() >= set(required):
                 return fields
         raise ModelFailure(f"the {role} gave no whole JSON object with {' and '.join(required)}")
@@ -95,7 +95,7 @@ async def _agent_turn(cast: Cast, notes: str, session: Session) -> str:
         recalled = await _recall(cast, notes, session)
         system += "\n\n" + quoted({"your_notes_on_this_user": notes, "notes_that_apply_now": recalled})
     # The greeting is left out, as many chat templates refuse a conversation that the assistant opens.
-    return (await cast.say("agent", [{"role": "system", "content": system}, *session.conversation[1:]])).text
+    return (await cast.say("agent", [{"role": "system", "content": system}, *session.conversation[1:]])).answer
 
 
 async def _recall(cast: Cast, notes: str, session: Session) -> str:

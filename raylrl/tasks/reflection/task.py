@@ -36,7 +36,7 @@ class Reflection(Task):
         return replies
 
     async def _score(self, reply: Reply, row: Row, ctx: Context) -> None:
-        fields = fields_of(reply.text)
+        fields = fields_of(reply.answer)
         # Repair would make a whole object of one that was cut off.
         reply.metrics["format"] = fields.keys() >= set(KEYS) and not reply.truncated
         notes, gold = fields.get("agent_notes"), rows.gold_notes(row)

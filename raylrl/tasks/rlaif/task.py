@@ -91,7 +91,8 @@ class Rlaif(Task):
             return await ctx.compare(replies, preference, votes=self.settings.votes, question=question, model=judge)
         # A reply must be near the user's request too, or one phrase of the preference would win every pair.
         wanted = [preference, unfolded(row["messages"])[-1]["content"]]
-        cosines = [min(it) for it in await ctx.scorer("encoder").similarity([it.text for it in replies], wanted)]
+        similarities = await ctx.scorer("encoder").similarity([reply.answer for reply in replies], wanted)
+        cosines = [min(to_both) for to_both in similarities]
         for reply, cosine in zip(replies, cosines, strict=True):
             reply.metrics["similarity"] = cosine
         # The nearer reply gets every vote.

@@ -7,7 +7,7 @@ from typing import Annotated
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, NonNegativeFloat, NonNegativeInt, PositiveInt
 
-from raylrl import Context, Encoding, Episode, Message, Reply, Row, SandboxFailure, Settings, Task
+from raylrl import Context, Encoding, Episode, Message, Reply, Row, SandboxFailure, Settings, Task, without_reasoning
 from raylrl.tasks.text2chart import evaluation, rows
 from raylrl.tasks.text2chart.code import continuation, extract_program
 
@@ -74,7 +74,7 @@ class Text2Chart(Task):
     async def _write(self, row: Row, ctx: Context, count: int) -> list[Reply]:
         programs = await ctx.model("coder").sample(self._prompt("coder", row["description"]), n=count)
         for reply in programs:
-            reply.info["code"] = extract_program(reply.prefill, reply.text)
+            reply.info["code"] = extract_program(reply.prefill, _after_prefill(reply))
         return programs
 
     async def _reward_programs(self, programs: list[Reply], row: Row, ctx: Context, *, must_run: bool) -> None:
@@ -107,8 +107,9 @@ class Text2Chart(Task):
         prompts = (self._prompt("describer", code) for code in programs)
         descriptions = [it for (it,) in await asyncio.gather(*map(ctx.model("describer").sample, prompts))]
         reward = self.settings.reward
+        texts = [_after_prefill(reply) for reply in descriptions]
         scores = await ctx.scorer("encoder").bertscore(
-            [it.text for it in descriptions], [row["description"]] * len(descriptions), layer=reward.bertscore_layer
+            texts, [row["description"]] * len(descriptions), layer=reward.bertscore_layer
         )
         for reply, score in zip(descriptions, scores, strict=True):
             reply.metrics |= {"bertscore_recall": score.recall, "bertscore": score.f1}
@@ -153,7 +154,7 @@ class Text2Chart(Task):
         for reply in programs:
             reply.metrics |= evaluation.code_similarities(reply.info["code"], reference) if reference else {}
         for reply in descriptions:
-            reply.metrics |= evaluation.description_similarities(reply.text, row["description"])
+            reply.metrics |= evaluation.description_similarities(_after_prefill(reply), row["description"])
         return [*programs, *descriptions]
 
     def summarize(self, results: Sequence[Episode]) -> dict[str, float]:
@@ -187,6 +188,11 @@ class Text2Chart(Task):
         if settings.eval.sampling.temperature == 1 and not settings.replies:
             notes.append("Evaluation is eased: it samples at temperature 1, where the published one uses 0.1.")
         return notes
+
+
+def _after_prefill(reply: Reply) -> str:
+    """What the model wrote, less its reasoning. The prefills begin the answer, whatever the template has opened."""
+    return without_reasoning(reply.text) if reply.prefill else reply.answer
 
 
 def _for_reward_model(code: str) -> str:

@@ -23,14 +23,14 @@ async def write(
 
     if baseline == "single":
         reply = await ask("single", source, prompts["single"])
-        return [reply], [*re.split(r"\n\s*\n", reply.text.strip(), maxsplit=1), ""][:2]
+        return [reply], [*re.split(r"\n\s*\n", reply.answer.strip(), maxsplit=1), ""][:2]
 
     if baseline == "sequential":
         first = await ask(UNTRAINED[0], requests[0])
-        replies = [first, await ask(UNTRAINED[1], requests[1], prompts["partner"], first.text)]
+        replies = [first, await ask(UNTRAINED[1], requests[1], prompts["partner"], first.answer)]
     else:
         replies = list(await asyncio.gather(*map(ask, UNTRAINED, requests)))
     if baseline == "discussion":
-        revisions = revision_requests(source, [reply.text for reply in replies], prompts)
+        revisions = revision_requests(source, [reply.answer for reply in replies], prompts)
         replies = list(await asyncio.gather(*map(ask, UNTRAINED, revisions)))
-    return replies, [reply.text for reply in replies]
+    return replies, [reply.answer for reply in replies]

@@ -24,11 +24,11 @@ class Writing(Task, ABC):
 
     async def rollout(self, row: Row, ctx: Context) -> list[Reply]:
         async def score(action: JointAction) -> None:
-            action.metrics = self._measure([reply.text for reply in action.replies.values()])
+            action.metrics = self._measure([reply.answer for reply in action.replies.values()])
             action.reward = self._reward(action.metrics)
 
         async def revise(action: JointAction) -> dict[str, str]:
-            drafts = [reply.text for reply in action.replies.values()]
+            drafts = [reply.answer for reply in action.replies.values()]
             return dict(zip(AGENTS, revision_requests(self.source(row), drafts, self.prompts), strict=True))
 
         return await joint_rollout(
