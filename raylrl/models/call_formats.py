@@ -52,6 +52,16 @@ _IN_PYTHON = {"open": "<|tool_call_start|>", "close": "<|tool_call_end|>", "repe
 PYTHON = _ANCHOR | {"fields": _PROSE | {"python_calls": _IN_PYTHON}}  # LFM2's.
 FORMATS = (TAGGED, XML, BARE, GLM, MISTRAL, HARMONY, PYTHON)
 JSON_CONSTANTS = {"true": True, "false": False, "null": None}
+JSON_TYPES = {
+    dict: "object",
+    list: "array",
+    int: "integer",
+    float: "number",
+    bool: "boolean",
+    type(None): "null",
+    str: "string",
+}
+ANY_TYPE = list(JSON_TYPES.values())
 
 
 def python_calls(text: str) -> list[dict[str, Any]]:
@@ -70,3 +80,53 @@ class _WithConstants(ast.NodeTransformer):
 
     def visit_Name(self, node: ast.Name) -> ast.expr:
         return ast.Constant(JSON_CONSTANTS[node.id]) if node.id in JSON_CONSTANTS else node
+
+
+def casting_schemas(template: dict[str, Any], tools: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """The tools by which transformers' parser is to cast a call's arguments, in a format that writes each as bare text.
+
+    The parser reads only a parameter's `type`. It would leave a model or an enum, which is a `$ref`, as a string.
+    """
+    if template.get("fields", {}).get("tool_calls", {}).get("content") == "json":
+        return []  # There, "007" and 7 differ as they are written.
+    schemas = []
+    for tool in tools:
+        function = tool.get("function", tool)
+        parameters = function.get("parameters") or {}
+        properties = {}
+        for name, schema in (parameters.get("properties") or {}).items():
+            properties[name] = {"type": _json_types(schema, parameters)}
+        described = {"name": function.get("name"), "parameters": {"properties": properties}}
+        schemas.append({"type": "function", "function": described})
+    return schemas
+
+
+def _json_types(schema: Any, root: dict[str, Any], followed: tuple[str, ...] = ()) -> list[str]:
+    """The types that a JSON schema allows. `followed` has the references that led to it, as one may be circular."""
+    if not isinstance(schema, dict):
+        return ANY_TYPE
+    types = ["null"] if schema.get("nullable") else []
+    choices = schema.get("anyOf") or schema.get("oneOf") or schema.get("allOf")
+    if "type" in schema:
+        types += schema["type"] if isinstance(schema["type"], list) else [schema["type"]]
+    elif "$ref" in schema:
+        reference = str(schema["$ref"])
+        if reference not in followed:
+            types += _json_types(_referred_to(reference, root), root, (*followed, reference))
+    elif choices:
+        for choice in choices:
+            types += _json_types(choice, root, followed)
+    elif "enum" in schema or "const" in schema:
+        for value in schema.get("enum") or [schema.get("const")]:
+            types.append(JSON_TYPES[type(value)])
+    else:
+        return ANY_TYPE
+    return types
+
+
+def _referred_to(reference: str, root: dict[str, Any]) -> Any:
+    """The part of `root` that a reference such as #/$defs/Place names, or None."""
+    found: Any = root
+    for key in reference.split("/")[1:]:
+        found = found.get(key) if isinstance(found, dict) else None
+    return found
