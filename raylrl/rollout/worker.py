@@ -23,6 +23,7 @@ from raylrl.errors import (
 )
 from raylrl.records import Episode, Reply, Row
 from raylrl.rollout.context import EpisodeContext
+from raylrl.rollout.episode import gather_from_earlier_turns
 from raylrl.rollout.failures import rank_failures
 from raylrl.rollout.playback import PlaybackContext, TrialContext
 from raylrl.rollout.pool_client import PoolClient, Roster, WorkerReport
@@ -200,6 +201,7 @@ def _checked_replies(returned: Any, item: Item) -> list[Reply]:
     if set(replies) & {turn for reply in replies for turn in reply.earlier}:
         raise RunError(f"On row {item.id}, the task returned a trajectory and one of its turns. Return only the last.")
     for reply in replies:
+        gather_from_earlier_turns(reply, item.id)
         try:
             reply.reward, reply.credit = (None if it is None else _bounded(it) for it in (reply.reward, reply.credit))
             metrics = {name: _bounded(value) for name, value in reply.metrics.items()}
