@@ -48,6 +48,8 @@ class RewardTrainer(ZeroModel):
 
     def step(self, pairs: list[Pair], lr: float) -> dict[str, float]:
         """The metrics are from before the update, so in a first epoch they are on pairs that it has not seen."""
+        if len(pairs) > 1:  # One such pair is no reason to stop a run.
+            self._tokens.check_told_apart(pairs)
         ids = [self._tokens.encode(list(pair)) for pair in pairs]
         size = max(self._settings.learner.micro_batch_tokens // (2 * max(len(it) for pair in ids for it in pair)), 1)
         sums = torch.zeros(2, device=self.device)
@@ -71,5 +73,6 @@ class RewardTrainer(ZeroModel):
                 buffers = {name: it.cpu() for name, it in model.named_buffers() if name in saved}
                 save_torch_state_dict(weights | buffers, folder)
                 model.config.architectures, model.config.dtype = [type(model).__name__], torch.float32
+                model.config.get_text_config().dtype = torch.float32
                 model.config.save_pretrained(folder)
                 self._tokens.tokenizer.save_pretrained(folder)
