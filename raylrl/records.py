@@ -310,7 +310,7 @@ class Example:
     prompt_length: int
     advantage: float = 1.0
     sampler_logprobs: np.ndarray | None = None
-    """[trained tokens]; None where the sampler drew from another distribution than the learner's."""
+    """[trained tokens], under the distribution that the sampler drew from. None if it did not sample this sequence."""
     temperature: float = 1.0
     min_tokens: int = 0
     reward: float = 0.0
@@ -325,6 +325,15 @@ class Example:
     """[trained tokens]; in distillation, what is added to each token's advantage."""
     group: int = 0
     """The same for the replies to one prompt."""
+    top_k: int = 0
+    top_p: float = 1.0
+    repetition_penalty: float = 1.0
+
+    @property
+    def needs_replay(self) -> bool:
+        """Whether `sampler_logprobs` are from a truncated or penalised distribution, which the loss's is not."""
+        is_plain = self.top_k == 0 and self.top_p == 1 and self.repetition_penalty == 1
+        return self.sampler_logprobs is not None and not is_plain
 
     @property
     def has_token_advantages(self) -> bool:

@@ -174,7 +174,8 @@ class Engine(Sleeping):
         They match the regular expression `request.pattern`, if there is one, and honour `request.sampling`: max_tokens,
         min_tokens, temperature, top_p, top_k and repetition_penalty. Each `Completion` has:
 
-        - `token_ids`, and their `logprobs` after temperature and masks, as the learner computes them;
+        - `token_ids`, and their `logprobs` under the distribution that each was drawn from, after the temperature,
+          masks, penalty and truncation. A greedy token's is 0;
         - `finish_reason`: "stop" if it ends with one of `self.chat.stop_ids` or `request.stop`, whose tokens it
           keeps, and else "length";
         - `versions` and `version_starts`: `self.version` was `versions[i]` from token `version_starts[i]` on;

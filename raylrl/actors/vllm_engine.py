@@ -148,7 +148,7 @@ class VllmEngine(Engine):
             "max_model_len": self.chat.max_length,
             "tensor_parallel_size": self.settings.tensor_parallel,
             "enable_prefix_caching": True,
-            "logprobs_mode": "processed_logprobs",  # After temperature and masks, as the learner computes them.
+            "logprobs_mode": "processed_logprobs",  # The raw ones would ignore the temperature.
             "generation_config": "vllm",  # Not the checkpoint's sampling defaults.
             "disable_log_stats": True,
             "worker_extension_cls": "raylrl.actors.vllm_worker.WeightReceiver",
@@ -225,10 +225,12 @@ class VllmEngine(Engine):
         if choice.finish_reason not in ("stop", "length"):
             cause = "its pattern may not have compiled in time" if request.pattern else "its engine's log says why"
             raise ModelFailure(f'vLLM ended a request to {self.chat.name} with "{choice.finish_reason}": {cause}')
+        # For a greedy token, vLLM gives the log-prob that it would have had at temperature 1.
+        logprobs = _of_own_tokens(choice.logprobs) if request.sampling.temperature else [0.0] * len(choice.token_ids)
         return Completion(
             finish_reason=choice.finish_reason,
             token_ids=list(choice.token_ids),
-            logprobs=_of_own_tokens(choice.logprobs),
+            logprobs=logprobs,
             versions=list(starts := self._version_starts(choice, version)),
             version_starts=list(starts.values()),
             cached_tokens=output.num_cached_tokens,

@@ -4,6 +4,7 @@ A chunk is a part of the vocabulary, for all rows. So each row of the weight's g
 """
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -79,7 +80,14 @@ class ChunkedHead(nn.Module):
 
     def forward(self, hidden: Tensor, tree: Pack) -> tuple[Tensor, Tensor]:
         """hidden: [trained, width]; returns the targets' log-probs and the entropies, each [trained]."""
+        if tree.replay:
+            tree.replay.fill_in(partial(self._logits, hidden, tree), tree.targets, len(self.weight))
         return _TargetLogProbs.apply(hidden, self.weight, self.bias, tree, self)
+
+    def _logits(self, hidden: Tensor, tree: Pack, rows: slice) -> Tensor:
+        """[rows, vocabulary]: the whole logits of a few targets."""
+        chunks = _chunks(hidden[rows], self.weight, self.bias, tree.of_targets(rows), self)
+        return torch.cat([chunk.logits() for _, _, chunk in chunks], dim=1)
 
 
 class ValueHead(nn.Module):

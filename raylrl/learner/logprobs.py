@@ -143,7 +143,12 @@ class LogProbModel(nn.Module):
                 as_tree["recurrence"] = Recurrence(tree, uses_kernels=self._uses_recurrent_kernels)
         output = self.model.base_model(input_ids=own.input_ids[None], use_cache=False, **as_tree)
         hidden = output.last_hidden_state[0, own.read_at]
-        return *self.model.get_output_embeddings()(hidden, own), hidden
+        logprobs, entropies = self.model.get_output_embeddings()(hidden, own)
+        if self.split and tree.replay and own.replay:
+            assert own.replay.logprobs is not None and own.replay.is_cut_off is not None
+            tree.replay.logprobs = self.split.joined(own.replay.logprobs, tree)
+            tree.replay.is_cut_off = self.split.joined(own.replay.is_cut_off.float(), tree).bool()
+        return logprobs, entropies, hidden
 
     def _unchunked(self, tree: Pack) -> tuple[Tensor, Tensor, Tensor | None]:
         read_at, has_values = tree.read_at, self.value_head is not None
@@ -153,7 +158,11 @@ class LogProbModel(nn.Module):
         kept = output.logits[0]
         if len(kept) != len(read_at):  # Some models ignore logits_to_keep.
             kept = kept[read_at]
-        everything = sampling_logits(kept, tree.temperatures, tree.cannot_stop, self.stop_ids).log_softmax(-1)
+        logits = sampling_logits(kept, tree.temperatures, tree.cannot_stop, self.stop_ids)
+        if tree.replay:
+            tree.replay.fill_in(logits.__getitem__, tree.targets, logits.shape[1])
+        everything = logits.log_softmax(-1)
+        del logits  # The memory plan counts no such copy beside the entropy's.
         logprobs = everything.gather(1, tree.targets[:, None])[:, 0]
         return logprobs, entropies_of(everything), output.hidden_states[-1][0, read_at] if has_values else None
 

@@ -12,6 +12,7 @@ from torch import Tensor
 from raylrl.algos.losses import Aggregate, token_weights
 from raylrl.learner.packing import Pack
 from raylrl.learner.policy_model import PolicyModel
+from raylrl.learner.replay import Replay
 from raylrl.records import Example
 
 FILLER = Example(np.zeros(2, np.int64), prompt_length=1)  # Keeps a rank with no work in step, at weight zero.
@@ -27,7 +28,9 @@ class MicroBatch:
     weights: Tensor
     mean_weight: float  # A token's weight in a mean over the update's tokens. Zero for a filler.
     advantages: Tensor
-    sampler_logprobs: Tensor  # NaN where the sampler's log-prob is not comparable with ours.
+    sampler_logprobs: Tensor  # NaN where it has none.
+    replay: Replay | None = None  # Until this has run, `sampler_logprobs` do not compare with the learner's.
+    is_cut_off: Tensor | None = None  # Where top-k or top-p would not have let the learner's weights draw the token.
     old_logprobs: Tensor | None = None
     reference_logprobs: Tensor | None = None
     old_values: Tensor | None = None
@@ -70,7 +73,9 @@ def _micro_batch(
     )
     weight, advantage, sampled = (torch.tensor(it, dtype=torch.float32, device=model.device) for it in columns)
     tree = model.module.pack(examples).to(model.device)
-    micro = MicroBatch(tree, indices, lengths, weight, mean_weight, advantage, sampled)
+    micro = MicroBatch(
+        tree, indices, lengths, weight, mean_weight, advantage, sampled, Replay.of(examples, model.device)
+    )
     if batch[0].has_token_advantages:
         joined = np.concatenate([it.targets or np.zeros((4, 1), np.float32) for it in examples], axis=1)
         micro.advantages, micro.old_logprobs, micro.old_values, micro.returns = torch.tensor(

@@ -19,6 +19,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from raylrl.learner.replay import Replay
 from raylrl.models.prefix_sharing import shared_length
 from raylrl.records import Example
 
@@ -41,10 +42,22 @@ class Pack:
     temperatures: Tensor  # [trained]
     cannot_stop: Tensor  # [trained] True where `min_tokens` masked the stop tokens.
     block_masks: dict[int | None, Any] = field(default_factory=dict)  # FlexAttention's, by window, for all layers.
+    replay: Replay | None = None
 
     def to(self, device: torch.device) -> "Pack":
         moved: dict[str, Any] = {name: it.to(device) for name, it in vars(self).items() if isinstance(it, Tensor)}
         return replace(self, **moved)
+
+    def of_targets(self, rows: Tensor | slice) -> "Pack":
+        """The same tokens, with only these of its targets."""
+        return replace(
+            self,
+            read_at=self.read_at[rows],
+            targets=self.targets[rows],
+            temperatures=self.temperatures[rows],
+            cannot_stop=self.cannot_stop[rows],
+            replay=self.replay.of_targets(rows) if self.replay else None,
+        )
 
 
 def plan(examples: Sequence[Example], *, ranks: int, budget: int, share: bool = True) -> list[list[list[int]]]:

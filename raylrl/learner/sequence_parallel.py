@@ -37,9 +37,8 @@ class SequenceParallel:
             name: pad(getattr(tree, name), (0, length * self.size - len(tree.input_ids))).split(length)[self.rank]
             for name in ("input_ids", "position_ids")
         }
-        rows = pad(own, (1, 0))
-        targets = {name: getattr(tree, name)[rows] for name in ("targets", "temperatures", "cannot_stop")}
-        return replace(tree, read_at=tree.read_at[rows] % length, **tokens, **targets)
+        part = tree.of_targets(pad(own, (1, 0)))
+        return replace(part, read_at=part.read_at % length, **tokens)
 
     def joined(self, part: Tensor, tree: Pack) -> Tensor:
         """From a value for each target of `own_part`, those of the whole pack."""

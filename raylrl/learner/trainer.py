@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from contextlib import nullcontext
+from dataclasses import replace
 from itertools import pairwise
 
 import numpy as np
@@ -110,9 +111,29 @@ class Trainer:
             self._add_references(micro_batches)
         updates = self.settings.batch.passes * min(self.settings.batch.minibatches, len(examples))
         # With one update, the old log-probs are the present ones. Per-token advantages come with their own.
-        if updates > 1 and not examples[0].has_token_advantages:
+        needs_old = not examples[0].has_token_advantages
+        needs_replay = any(example.needs_replay for example in examples)  # Of the whole batch, to keep ranks in step.
+        if updates > 1 and (needs_old or needs_replay):
             for micro in micro_batches:
-                micro.old_logprobs = self._frozen_logprobs(micro.pack)
+                with torch.no_grad():
+                    logprobs = self._predict(micro).logprobs
+                if needs_old:
+                    micro.old_logprobs = logprobs
+
+    def _predict(self, micro: MicroBatch) -> Prediction:
+        """The first call for a micro-batch must come before any update, as it also replays truncated sampling.
+
+        That takes out of the sampler's log-probs what truncation adds to the learner's. What then lies between the old
+        log-probs and the sampler's is the log of the importance weight, as it is with plain sampling.
+        """
+        replay, micro.replay = micro.replay, None
+        predicted = self.model.predict(replace(micro.pack, replay=replay))
+        if replay:
+            assert replay.logprobs is not None
+            added_by_truncation = replay.logprobs - predicted.logprobs.detach()
+            micro.sampler_logprobs = micro.sampler_logprobs - added_by_truncation
+            micro.is_cut_off = replay.is_cut_off
+        return predicted
 
     def _add_references(self, micro_batches: list[MicroBatch]) -> None:
         with self.model.as_reference():
@@ -126,7 +147,7 @@ class Trainer:
     def _losses(self, micro: MicroBatch, kl_coef: float) -> Tensor:
         """Each token's loss, weighted so that they sum to the update's. Under PPO, that includes the value loss."""
         with nullcontext() if micro.is_filler else self._expert_load.counting():
-            predicted, settings = self.model.predict(micro.pack), self.settings.ppo
+            predicted, settings = self._predict(micro), self.settings.ppo
         policy_losses = self._policy_losses(micro, predicted, kl_coef)
         if predicted.values is None:
             return policy_losses
@@ -171,10 +192,12 @@ class Trainer:
             token_losses, clipped = losses.clipped_policy_loss(
                 ratios, micro.advantages, clip=loss.clip, clip_high=clip_high, dual_clip=loss.dual_clip
             )
-        if loss.importance_cap is not None and not (custom and custom.asks_for("sampler_logprobs")):
-            token_losses = token_losses * losses.importance_weights(old, sampler, cap=loss.importance_cap)
         low, high = loss.importance_band or (0, math.inf)
         is_masked = losses.outside_band(old, sampler, low=low, high=high)
+        if loss.importance_cap is not None and not (custom and custom.asks_for("sampler_logprobs")):
+            token_losses = token_losses * losses.importance_weights(old, sampler, cap=loss.importance_cap)
+            if micro.is_cut_off is not None:  # The weight of a token that could no longer be drawn is zero.
+                is_masked |= micro.is_cut_off & has_sampler_logprob
         is_capped = losses.outside_band(old, sampler, low=0, high=loss.importance_cap or math.inf) & ~is_masked
         token_losses = token_losses * ~is_masked
         self._sums.add(micro, importance_capped=is_capped, importance_masked=is_masked)

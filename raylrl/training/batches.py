@@ -211,19 +211,26 @@ def example_of(
     turns = chain or [reply]
     sampling = turns[0].sampling
     assert sampling is not None
-    logprobs = [it for turn in turns for it in turn.logprobs]
+    logprobs = [logprob for turn in turns for logprob in turn.logprobs]
+    observations = []
+    for before, after in pairwise(turns):
+        observations.append((len(before.prompt_ids) + len(before.token_ids), len(after.prompt_ids)))
+    is_greedy = sampling.temperature == 0
     return Example(
         ids=np.array(turns[-1].prompt_ids + turns[-1].token_ids, np.int32),
         prompt_length=len(turns[0].prompt_ids),
         advantage=reply.advantage or 0.0,
-        sampler_logprobs=np.array(logprobs, np.float32) if logprobs and sampling.matches_learner else None,
-        temperature=sampling.temperature or 1.0,
+        sampler_logprobs=np.array(logprobs, np.float32) if logprobs else None,
+        temperature=1.0 if is_greedy else sampling.temperature,
         min_tokens=sampling.min_tokens,
         reward=training_reward(reply),
         max_tokens=sampling.max_tokens,
-        observations=tuple((len(a.prompt_ids) + len(a.token_ids), len(b.prompt_ids)) for a, b in pairwise(turns)),
+        observations=tuple(observations),
         teacher_advantages=teacher_advantages,
         group=group,
+        top_k=1 if is_greedy else sampling.top_k,
+        top_p=sampling.top_p,
+        repetition_penalty=sampling.repetition_penalty,
     )
 
 
@@ -233,5 +240,6 @@ def _follows(turn: Reply, before: Reply) -> bool:
 
 
 def _distribution(turn: Reply) -> object:
+    """What the turns of one example must agree on."""
     assert turn.sampling is not None
-    return turn.sampling.temperature, turn.sampling.min_tokens, turn.sampling.matches_learner, bool(turn.logprobs)
+    return turn.sampling.model_dump(exclude={"max_tokens"}), bool(turn.logprobs)

@@ -68,11 +68,6 @@ class Policy:
             self.name, self.job.settings, self.learner, probe, lambda: self.engines, self._cards.turns
         )
         await self.sync.connect(await self.engines.begin_sync())
-        if not self.job.settings.models[self.name].sampling.matches_learner:
-            notes.append(
-                "With top_p, top_k, a penalty or temperature 0, the sampler and the learner differ by design, "
-                "so importance correction and logprob_gap are off."
-            )
         return list(notes)
 
     async def reset_optimizer_and_reference(self) -> None:

@@ -44,7 +44,7 @@ def start_learner(settings):
     return learner
 
 
-def random_batch(groups, group_size, prompt_tokens, reply_tokens, seed):
+def random_batch(groups, group_size, prompt_tokens, reply_tokens, seed, sampling=None):
     """Prompts and replies of varying lengths, up to those given."""
     chance, examples = np.random.default_rng(seed), []
     for group in range(groups):
@@ -52,21 +52,25 @@ def random_batch(groups, group_size, prompt_tokens, reply_tokens, seed):
         for _ in range(group_size):
             reply = chance.integers(3, 2000, chance.integers(reply_tokens // 5, reply_tokens) + 1)
             ids = np.concatenate([prompt, reply])
-            examples.append(Example(ids, len(prompt), float(chance.normal()), group=group, max_tokens=reply_tokens))
+            fields = {"group": group, "max_tokens": reply_tokens}
+            if sampling:
+                fields |= sampling | {"sampler_logprobs": np.zeros(len(reply), np.float32)}
+            examples.append(Example(ids, len(prompt), float(chance.normal()), **fields))
     return Batch("rl", examples, 1e-6)
 
 
-def try_learner(settings, batches):
+def try_learner(settings, batches, sampling=None):
     """Makes a step on each batch, with all that a sync and a turn ask of a learner after it.
 
-    A batch is given as its groups, their size, and the most tokens in a prompt and in a reply.
+    A batch is given as its groups, their size, and the most tokens in a prompt and in a reply. `sampling` has
+    the fields of `Example` that say how its replies were truncated.
     """
     learner, trial = start_learner(settings), Trial()
     triton.knobs.runtime.launch_enter_hook.add(lambda launch: trial.triton_kernels.add(launch.get()["name"]))
     trial.overlaps_reduction = learner.model.engine.zero_overlap_comm()
     sizes = settings.models["policy"].learner
     for seed, shape in enumerate(batches):
-        batch = random_batch(*shape, seed)
+        batch = random_batch(*shape, seed, sampling)
         ranks, budget = sizes.workers // sizes.sequence_parallel, sizes.micro_batch_tokens * sizes.sequence_parallel
         trial.micro_batches.append(len(learner.model.module.plan(batch.examples, ranks=ranks, budget=budget)[0]))
 

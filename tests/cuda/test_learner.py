@@ -34,6 +34,15 @@ def test_it_keeps_its_fast_paths_and_stays_within_its_estimate(machine_with, mod
     assert trial.peak_gb <= estimate_of(role).gb
 
 
+@pytest.mark.parametrize("case", ["soft caps", "sequence parallelism"])
+def test_it_replays_truncated_sampling_within_its_estimate(machine_with, models, case):
+    card, model, words = CASES[case]
+    settings, role = learner_of(models.two_layers(model), words)
+    sampling = {"top_p": 0.9, "repetition_penalty": 1.1}
+    trial = machine_with(card).call(try_learner, settings, FULL_PACKS[1:], sampling)
+    assert trial.peak_gb <= estimate_of(role).gb
+
+
 def test_a_hybrid_uses_its_own_kernels_in_both_passes(machine_with, models):
     settings, role = learner_of(models.changed("qwen3.5", num_hidden_layers=4), LORA)
     trial = machine_with(H100).call(try_learner, settings, FULL_PACKS)

@@ -39,8 +39,12 @@ TRAJECTORIES = [
     Example(np.array([5, 6, 7, 8, *range(first, first + 23)]), 4, first / 50 - 1, observations=((7, 16), (19, 22)))
     for first in (10, 90, 91)
 ]
+TRUNCATED = [
+    replace(example, sampler_logprobs=np.full(example.trained_tokens, -5.5, np.float32))
+    for example in random_groups(temperature=0.7, min_tokens=2, top_k=300, top_p=0.9, repetition_penalty=1.2)
+]
 # In the last, one rank has no token that predicts a target, and another group has nothing to do.
-BATCHES = [random_groups(temperature=0.7, min_tokens=2), TRAJECTORIES, [Example(np.arange(3, 24), 19)]]
+BATCHES = [TRUNCATED, TRAJECTORIES, [Example(np.arange(3, 24), 19)]]
 
 
 def learner_for(folder, work, sizes):

@@ -78,8 +78,9 @@ def test_sampled_ids_and_their_distribution_reach_the_learner_unchanged():
 
 
 @pytest.mark.parametrize("change", [{"top_p": 0.9}, {"top_k": 5}, {"repetition_penalty": 1.1}, {"temperature": 0}])
-def test_a_truncated_distribution_turns_importance_correction_off(change):
-    assert examples([reply(1.0, sampling=Sampling(**change))])[0].sampler_logprobs is None
+def test_a_turn_that_was_truncated_otherwise_is_a_sequence_of_its_own(change):
+    last = reply(1.0, prompt_ids=[4, 5, 6, 1, 7], sampling=Sampling(**change), earlier=[reply(None)])
+    assert [example.needs_replay for example in examples([last])] == [False, True]
 
 
 class Learner:
