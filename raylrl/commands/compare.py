@@ -8,6 +8,7 @@ from pathlib import Path
 from statistics import NormalDist, fmean, stdev
 from typing import Any, NamedTuple
 
+from raylrl.commands.sampled_rows import first_prompt
 from raylrl.config.data import name_of_source
 from raylrl.console import one_line, print_results
 from raylrl.errors import UsageError
@@ -79,10 +80,7 @@ def main(words: Sequence[str]) -> None:
 def compare(a: str | Path | SavedRun, b: str | Path | SavedRun) -> Comparison:
     """The last evaluation of each, or that of RUN@STEP."""
     (run_a, step_a, first), (run_b, step_b, second) = map(_evaluation, (a, b))
-    key = "row_hash" if all("row_hash" in it for it in first + second) else "row_id"  # 0.1.0 kept only ids.
-    names_a, names_b = ({name_of_source(it.get("source", "")) for it in side} for side in (first, second))
-    of_a, of_b = (_by_row(it, key, by_set=names_a == names_b) for it in (first, second))
-    rows = [_paired(lines, of_b[name]) for name, lines in of_a.items() if name in of_b]
+    rows = _paired_rows(first, second)
     if not rows:
         raise UsageError(f"{a} and {b} have no scored row in common. Evaluate both on one data.eval.")
     sets = {name: [it for it in rows if it["set"] == name] for name in sorted({it["set"] for it in rows} - {""})}
@@ -111,6 +109,32 @@ def _passes(run: SavedRun, step: int) -> dict[str, float]:
     return {
         name: it for line in run.metrics if line.get("step") == step for name, it in line.items() if "pass@" in name
     }
+
+
+def _paired_rows(first: list[Row], second: list[Row]) -> list[Row]:
+    """By identity. Where a side has none, or a task words its prompts anew, rows with the same columns are paired."""
+    sets_a, sets_b = ({name_of_source(line.get("source", "")) for line in side} for side in (first, second))
+    keys = [key for key in ("identity", "row_hash") if all(line.get(key) for line in first + second)]
+    for key in keys or ["row_id"]:  # 0.1.0 kept only ids.
+        of_a, of_b = (_by_row(side, key, by_set=sets_a == sets_b) for side in (first, second))
+        if rows := [
+            _paired(lines, of_b[name]) for name, lines in of_a.items() if _can_pair(key, lines, of_b.get(name))
+        ]:
+            return rows
+    return []
+
+
+def _can_pair(key: str, first: list[Row], second: list[Row] | None) -> bool:
+    """An id may be only a place in a file, so then the prompts must agree too."""
+    if not second:
+        return False
+    return key != "row_id" or _last_request(first[0]) == _last_request(second[0])
+
+
+def _last_request(line: Row) -> str | None:
+    """In the prompt of its first turn."""
+    requests = [message["content"] for message in first_prompt(line) if message["role"] == "user"]
+    return requests[-1] if requests else None
 
 
 def _by_row(lines: list[Row], key: str, by_set: bool) -> dict[tuple[str, str], list[Row]]:

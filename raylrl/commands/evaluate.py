@@ -7,7 +7,7 @@ from raylrl.cluster.resources import Resources, job_resources
 from raylrl.config.data import EVAL, TRAIN
 from raylrl.config.models import START
 from raylrl.console import print_results, say
-from raylrl.data.items import Split
+from raylrl.data.items import Item
 from raylrl.errors import RunError, UsageError
 from raylrl.models.files import export_metadata
 from raylrl.records import Episode
@@ -18,8 +18,9 @@ from raylrl.sizing.fitting import fit_to_gpus
 from raylrl.store.folder import RunFolder, json_line
 from raylrl.store.output import Output
 from raylrl.tasks.job import Job
-from raylrl.training.dataset import evaluated_part, hold_out_part
+from raylrl.training.division import Part, held_out, rows_to_evaluate
 from raylrl.training.evaluation import evaluate
+from raylrl.training.lineage import exported_ancestors, inherited_rule, without_trained
 from raylrl.training.preflight import check_models
 from raylrl.training.preparation import prepared
 from raylrl.training.reward_model import say_if_untrained
@@ -68,16 +69,23 @@ def _with_starts(job: Job) -> Job:
     return job
 
 
-def _split(job: Job) -> Split:
-    """The split of the run which trained the policy, as any other may hold out rows that it was trained on."""
-    settings = job.settings
-    for model in (settings.models[name] for name in job.task.policies):
-        metadata = export_metadata(model) if model.is_hosted else {}
-        if metadata and "split" not in metadata:  # 0.1.0 did not record it.
-            return Split(fraction=settings.data.eval_fraction, seed=settings.seed)
-        if metadata.get("split"):
-            return Split(fraction=metadata["split"]["fraction"], seed=metadata["split"]["seed"])
-    return Split(fraction=settings.data.eval_fraction, seed=None)
+def rows_for(job: Job, sources: list[Source]) -> list[Item]:
+    """The sets of data.eval, or else the held-out rows of data.train that no policy has been trained on."""
+    if job.settings.data.eval:
+        return rows_to_evaluate(job, [Part.whole(source) for source in sources])
+    ancestors = exported_ancestors(job)
+    fractions = [ancestor.split["fraction"] for ancestor in ancestors if ancestor.split["fraction"]]
+    rule = inherited_rule(ancestors, fractions[0] if fractions else job.settings.data.eval_fraction)
+    parts = held_out(job, sources, rule).evaluated
+    if not any(parts):
+        raise UsageError(f"No row of {sources[-1].name} is held out. To evaluate on it, name it in data.eval.")
+    advice = "Name the rows to evaluate on in data.eval."
+    for ancestor in ancestors:
+        trained = ancestor.trained(job, sources)
+        if trained is None:
+            raise UsageError(f"The run of {ancestor.name} held out no rows, and may have trained on these. {advice}")
+        parts = without_trained(parts, trained, ancestor.name, advice)
+    return rows_to_evaluate(job, parts)
 
 
 async def _evaluate(
@@ -85,15 +93,9 @@ async def _evaluate(
 ) -> tuple[dict[str, float | None], list[Episode]]:
     with Progress() as progress:
         async with Rollouts(job) as rollouts:
-            held = {}
-            for source in [await prepared(job, rollouts, it, progress) for it in sources]:
-                held[source.key] = (
-                    source.items if job.settings.data.eval else hold_out_part(job, source, _split(job))[1]
-                )
-            if not any(held.values()):
-                raise UsageError(f"No row of {source.name} is held out. To evaluate on it, name it in data.eval.")
+            items = rows_for(job, [await prepared(job, rollouts, source, progress) for source in sources])
             await rollouts.place(resources)
             progress.phase("Loading models")
             await rollouts.start_all()
             with rollouts.scaling:
-                return await evaluate(job, rollouts, evaluated_part(job, held), progress)
+                return await evaluate(job, rollouts, items, progress)

@@ -5,19 +5,16 @@ from collections.abc import Awaitable, Callable, Iterator, Sequence
 from statistics import fmean
 from typing import NamedTuple
 
-from raylrl.config.data import EVAL, TRAIN
+from raylrl.commands.sampled_rows import SampledRows
 from raylrl.console import one_line, say
 from raylrl.data.items import Item
 from raylrl.errors import CannotPlayBack, UsageError
 from raylrl.records import Reply, Row
 from raylrl.rollout.playback import OF_THE_TOOL_LOOP
 from raylrl.rollout.worker import Given
-from raylrl.store.folder import prepared_file, row_hash
 from raylrl.store.saved_run import SavedRun
 from raylrl.tasks.api import mean_metrics
 from raylrl.tasks.job import Job
-from raylrl.training.preparation import as_prepared
-from raylrl.training.sources import read_source
 
 MOST_SHOWN, LEAST_CHANGE = 10, 1e-9
 Score = Callable[[Item, Given, str, bool], Awaitable[Given]]
@@ -53,13 +50,18 @@ def recorded_episodes(job: Job, run: SavedRun, step: str | None) -> list[Recorde
     for it in steps[-1:] if step == "last" else [int(step)] if step else steps:
         for line in run.samples_at(it, kind):
             episodes[it, line["episode_id"]].append(line)
-    rows = _rows(job, run, {_key(it[0]) for it in episodes.values()}, is_eval=bool(kind))
-    if lost := [it[0]["row_id"] for it in episodes.values() if _key(it[0]) not in rows]:
-        if len(lost) == len(episodes):
-            raise UsageError(f"The run's rows, such as {lost[0]}, are not in data.train. Name the file that it had.")
+    rows = SampledRows(job, run, [lines[0] for lines in episodes.values()], is_eval=bool(kind))
+    recorded, lost = [], []
+    for lines in episodes.values():
+        if item := rows.item_of(lines[0]):
+            recorded.append(Recorded(item, lines, given_by(lines), bool(kind)))
+        else:
+            lost.append(lines[0]["row_id"])
+    if lost and not recorded:
+        raise UsageError(f"The run's rows, such as {lost[0]}, are not in data.train. Name the file that it had.")
+    if lost:
         say(f"{len(lost)} episodes are left out, as their rows are no longer there, such as {lost[0]}.")
-    kept = (it for it in episodes.values() if _key(it[0]) in rows)
-    return [Recorded(rows[_key(it[0])], it, given_by(it), bool(kind)) for it in kept]
+    return recorded
 
 
 def given_by(lines: Sequence[Row]) -> Given:
@@ -76,25 +78,6 @@ def given_by(lines: Sequence[Row]) -> Given:
         earlier[-1].metrics = {name: it for name, it in line["parts"].items() if name in OF_THE_TOOL_LOOP}
         given[line["model"]].append(earlier[-1])
     return dict(given)
-
-
-def _key(line: Row) -> tuple[str, str, str | None]:
-    return line.get("source", ""), line["row_id"], line.get("row_hash")
-
-
-def _rows(
-    job: Job, run: SavedRun, wanted: set[tuple[str, str, str | None]], *, is_eval: bool
-) -> dict[tuple[str, str, str | None], Item]:
-    """By content, as ids may repeat. Failing that by id, as a row may have been corrected since."""
-    by_id, by_hash, ids = dict[tuple[str, str], Item](), dict[tuple[str, str | None], Item](), {it[:2] for it in wanted}
-    data = job.settings.data
-    for key in data.sources(EVAL if is_eval and data.eval else TRAIN):
-        source = read_source(job, key, measure=None)
-        if run.store.has(prepared_file(key)):
-            source = as_prepared(job, source, run.store.read(prepared_file(key)))
-        for item in (it for it in source.items if (it.source, it.id) in ids):
-            by_id[item.source, item.id] = by_hash[item.source, row_hash(item.row)] = item
-    return {key: it for key in wanted if (it := by_hash.get((key[0], key[2])) or by_id.get(key[:2]))}
 
 
 def changes(pairs: Sequence[tuple[Row, Reply]]) -> Iterator[str]:

@@ -2,19 +2,22 @@
 
 import heapq
 import itertools
+import math
 import mmap
 import pickle
 import random
 import tempfile
 from array import array
 from bisect import bisect_left, bisect_right
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Generic, TypedDict, TypeVar
+from typing import Any, Generic, Literal, NotRequired, TypedDict, TypeVar
 
 import cloudpickle
 import numpy as np
 
+from raylrl.data.identity import as_text
 from raylrl.data.record import Record
 from raylrl.errors import UsageError
 from raylrl.records import Row, derive_seed
@@ -24,6 +27,8 @@ SEEDS = 2**31  # As many as derive_seed gives.
 CHUNK_BYTES = 2**20
 StoredRow = tuple[str, str, int, Row, str | None]
 """The source, unit, number and value of its `Record`, and its id if the task gives it one."""
+EarlierSeeds = Sequence[tuple[int, int]]
+"""Of a fork: each seed that the order had before, and how many rows had been taken when the next one replaced it."""
 
 
 @dataclass(frozen=True)
@@ -34,6 +39,8 @@ class Item:
     row: Row
     source: str = ""
     """Its source's key, such as `data.train.math`, if there are named ones."""
+    identity: str = ""
+    """A digest of what it asks, whatever its spelling or place."""
 
 
 def mapped(chunks: Iterable[bytes]) -> mmap.mmap | bytes:
@@ -85,7 +92,8 @@ class Subset(Sequence[T], Generic[T]):
     """The values of another sequence at some places."""
 
     def __init__(self, whole: Sequence[T], places: Iterable[int]) -> None:
-        self._whole, self.places = whole, array("Q", places)
+        self._whole = whole
+        self.places = array("Q", places.astype(np.uint64).tobytes() if isinstance(places, np.ndarray) else places)
 
     def __len__(self) -> int:
         return len(self.places)
@@ -100,21 +108,27 @@ class Subset(Sequence[T], Generic[T]):
 class Items(Sequence[Item]):
     """One source's valid rows. They are stored as plain tuples, which pickle several times faster than objects."""
 
-    def __init__(self, rows: Sequence[StoredRow], source: str) -> None:
-        self._rows, self._source = rows, source
+    def __init__(self, rows: Sequence[StoredRow], source: str, identities: Sequence[int]) -> None:
+        self._rows, self._source, self.identities = rows, source, identities
 
     def __len__(self) -> int:
         return len(self._rows)
 
     def __getitem__(self, index: Any) -> Any:
-        return Subset(self, range(len(self))[index]) if isinstance(index, slice) else self._item(self._rows[index])
+        if isinstance(index, slice):
+            return Subset(self, range(len(self))[index])
+        return self._item(self._rows[index], self.identities[index])
 
     def __iter__(self) -> Iterator[Item]:
-        return map(self._item, self._rows)
+        return map(self._item, self._rows, self.identities)
 
-    def _item(self, stored: StoredRow) -> Item:
+    def with_places(self) -> Iterator[tuple[tuple[str, str, int], Row]]:
+        """Each row, after the source, unit and number of its `Record`."""
+        return ((stored[:3], stored[3]) for stored in self._rows)
+
+    def _item(self, stored: StoredRow, identity: int) -> Item:
         file, unit, number, row, row_id = stored
-        return Item(row_id or Record(file, unit, number).short_place, row, self._source)
+        return Item(row_id or Record(file, unit, number).short_place, row, self._source, as_text(identity))
 
 
 class Mixture(Sequence[T], Generic[T]):
@@ -133,22 +147,37 @@ class Mixture(Sequence[T], Generic[T]):
         part = bisect_right(self._starts, place) - 1
         return self._each[part][place - self._starts[part]]
 
-    def order(self, seed: int) -> Iterator[int]:
+    def order(self, seed: int, earlier_seeds: EarlierSeeds = ()) -> Iterator[int]:
         """Each source's rows are evenly spaced in it, so any batch holds that source's share, to about a row."""
+        taken = [(earlier, Counter(itertools.islice(self._turns(), rows))) for earlier, rows in earlier_seeds]
+        orders = []
+        for part, (name, items) in enumerate(self.parts.items()):
+            own_earlier = [(derive_seed(earlier, name), counts[part]) for earlier, counts in taken]
+            orders.append(_epochs(len(items), derive_seed(seed, name), own_earlier))
+        return (self._starts[part] + next(orders[part]) for part in self._turns())
 
-        def timed(name: str, start: int) -> Iterator[tuple[float, int]]:
-            places = _epochs(len(self.parts[name]), derive_seed(seed, name))
-            return (((count + 0.5) / self._weights[name], start + it) for count, it in enumerate(places))
+    def _turns(self) -> Iterator[int]:
+        """For each row of the order, the number of its source. No seed has a part in it."""
 
-        return (place for _, place in heapq.merge(*map(timed, self.parts, self._starts)))
+        def timed(part: int, name: str) -> Iterator[tuple[float, int]]:
+            return (((count + 0.5) / self._weights[name], part) for count in itertools.count())
+
+        return (part for _, part in heapq.merge(*itertools.starmap(timed, enumerate(self.parts))))
 
 
 class Split(TypedDict):
-    """The rule by which rows are held out. Checkpoints and exports store it."""
+    """The rule by which rows are held out, and what came of it. Checkpoints and exports store it."""
 
     fraction: float
+    """0 for a run that held out no part of its rows."""
     seed: int | None
     """Only runs of 0.1.0 have one. They held out an exact count of keys, in a seeded order."""
+    by: NotRequired[Literal["identity", "spelling"]]
+    """A run that began before rows had an identity goes by their spelling, and at first recorded only the above."""
+    sample_seed: NotRequired[int | None]
+    """The seed by which such a run drew its `eval.max_rows`."""
+    trained: NotRequired[str]
+    """An encoded `IdentitySet` of the rows that the run trains on, and that its starting weights were trained on."""
 
 
 def rank_of(key: str, seed: int | None) -> int:
@@ -159,24 +188,32 @@ def rank_of(key: str, seed: int | None) -> int:
 def hold_out(items: Sequence[T], ranks: Iterable[int], split: Split) -> tuple[Subset[T], Subset[T]]:
     """Splits into (kept, held out) by each item's `rank_of` alone, unless that would leave a side empty."""
     fraction, each = split["fraction"], np.fromiter(ranks, np.int64)
-    ordered = np.sort(each)
-    distinct = ordered[np.append(True, ordered[1:] != ordered[:-1])]
+    distinct = np.unique(each)
     below = bisect_left(distinct, fraction * SEEDS * 2**32, key=int)  # NumPy would round the ranks to floats.
     count = below if split["seed"] is None else round(fraction * len(distinct))
-    is_kept = each >= distinct[min(max(count, 1), len(distinct) - 1) if fraction else 0]
-    kept, held = (array("Q", np.flatnonzero(it).tobytes()) for it in (is_kept, ~is_kept))
-    return Subset(items, kept), Subset(items, held)
+    first_kept = min(max(count, 1), len(distinct) - 1) if fraction else 0
+    is_kept = each >= distinct[first_kept]
+    return Subset(items, np.flatnonzero(is_kept)), Subset(items, np.flatnonzero(~is_kept))
 
 
-def shuffled_batches(items: Sequence[T], size: int, total: int, seed: int, *, skip: int = 0) -> Iterator[list[T]]:
+def shuffled_batches(
+    items: Sequence[T], size: int, total: int, seed: int, *, skip: int = 0, earlier_seeds: EarlierSeeds = ()
+) -> Iterator[list[T]]:
     """`total` items, less the first `skip`, in lists of `size`, going through a fresh shuffle in each epoch."""
-    places = itertools.islice(
-        items.order(seed) if isinstance(items, Mixture) else _epochs(len(items), seed), skip, total
-    )
-    while batch := [items[it] for it in itertools.islice(places, size)]:
+    order = items.order(seed, earlier_seeds) if isinstance(items, Mixture) else _epochs(len(items), seed, earlier_seeds)
+    places = itertools.islice(order, skip, total)
+    while batch := [items[place] for place in itertools.islice(places, size)]:
         yield batch
 
 
-def _epochs(count: int, seed: int) -> Iterator[int]:
-    generators = (random.Random(derive_seed(seed, "epoch", n)) for n in itertools.count())
-    return itertools.chain.from_iterable(array("Q", it.sample(range(count), count)) for it in generators)
+def _epochs(count: int, seed: int, earlier_seeds: EarlierSeeds) -> Iterator[int]:
+    """A seed that takes over within an epoch shuffles only the rows that the epoch has yet to give."""
+    for epoch in itertools.count():
+        first = epoch * count
+        order, taken = array("Q", range(count)), 0
+        for own_seed, until in [*earlier_seeds, (seed, math.inf)]:
+            if taken < count and until - first > taken:
+                generator = random.Random(derive_seed(own_seed, "epoch", epoch))
+                order[taken:] = array("Q", generator.sample(order[taken:], count - taken))
+                taken = int(min(until - first, count))
+        yield from order

@@ -10,18 +10,17 @@ With deterministic=true it also waits for later steps' episodes, so that no repl
 import asyncio
 import random
 from collections import defaultdict, deque
-from collections.abc import Awaitable, Callable, Collection, Iterable, Sequence
-from statistics import fmean
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from typing import Any, Self
 
 from raylrl.cluster.waiting import gather_or_cancel
-from raylrl.config.settings import Settings
 from raylrl.data.items import Item, Mixture, shuffled_batches
 from raylrl.errors import RunError
 from raylrl.records import Episode, derive_seed, training_reward
+from raylrl.rollout.retirement import Retirement
 from raylrl.rollout.rollouts import Rollouts
 from raylrl.store.checkpoints import RunState
-from raylrl.store.folder import row_hash
+from raylrl.tasks.job import Job
 
 FLAT = "equal rewards"
 MAX_DRAWS = 100
@@ -35,19 +34,17 @@ class Refill:
 
     def __init__(
         self,
-        settings: Settings,
-        policies: Collection[str],
+        job: Job,
         items: Sequence[Item],
         rollout: Callable[[Item, str], Awaitable[Episode]],
         retired: Iterable[str] = (),
     ) -> None:
-        self._settings, self._policies, self._items, self._rollout = settings, policies, items, rollout
+        self._settings, self._policies, self._items, self._rollout = job.settings, job.task.policies, items, rollout
         self._empty_steps = 0
-        self._sampled: dict[str, str] = {}  # By episode, the hash of its row as it was before the task had it.
-        self.retired = set(retired if settings.retire.reward is not None else ())
+        self.retirement = Retirement(job, retired)
 
     def unless_retired(self, item: Item, slot: str) -> Item:
-        if not self._is_retired(item):
+        if not self.retirement.has(item):
             return item
         comes_back = (
             random.Random(derive_seed(self._settings.seed, "comeback", slot)).random() < self._settings.retire.comeback
@@ -63,32 +60,16 @@ class Refill:
             episodes[-1].counts["rows/refilled"] += 1
         return episodes
 
-    def note_solved(self, episodes: Sequence[Episode]) -> None:
-        """Call it once for each step. A row that has come back and is no longer solved stays."""
-        if (threshold := self._settings.retire.reward) is None:
-            return
-        for episode in episodes:
-            row = self._sampled.pop(episode.id)
-            rewards = [it.reward for it in episode.replies if it.model in self._policies]
-            if rewards and None not in rewards:
-                is_solved = fmean(it or 0.0 for it in rewards) >= threshold
-                (self.retired.add if is_solved else self.retired.discard)(row)
-        episodes[0].counts["rows/retired"] = len(self.retired)
-
     async def _episode(self, item: Item, name: str) -> Episode:
-        if self._settings.retire.reward is not None:
-            self._sampled[name] = row_hash(item.row)
+        self.retirement.note_sampled(item, name)
         return await self._rollout(item, name)
-
-    def _is_retired(self, item: Item) -> bool:
-        return bool(self.retired) and row_hash(item.row) in self.retired
 
     def _spare(self, like: Item, name: str) -> Item:
         """If nearly all rows are retired, it may be one of those."""
         items = self._items.parts[like.source] if isinstance(self._items, Mixture) else self._items
         for draw in range(MAX_DRAWS):
             spare = items[derive_seed(self._settings.seed, "refill", name + "'" * draw) % len(items)]
-            if not self._is_retired(spare):
+            if not self.retirement.has(spare):
                 break
         return spare
 
@@ -131,8 +112,11 @@ class Buffer:
         """`rows_in_all` counts the rows to train on over all epochs."""
         self._settings = settings = rollouts.job.settings
         self._outages, self._rows_in_all = rollouts.outages, rows_in_all
-        self._refill = Refill(settings, rollouts.job.task.policies, items, rollouts.rollout, state.retired)
-        batches = shuffled_batches(items, settings.batch.prompts, rows_in_all, settings.seed, skip=state.rows_trained)
+        self._refill = Refill(rollouts.job, items, rollouts.rollout, state.retired)
+        size, taken = settings.batch.prompts, state.rows_trained
+        batches = shuffled_batches(
+            items, size, rows_in_all, settings.seed, skip=taken, earlier_seeds=state.earlier_seeds
+        )
         self._batches = enumerate(batches, state.step + 1)
         self._in_flight: deque[asyncio.Task[list[Episode]]] = deque()
         self.rows_taken = state.rows_trained
@@ -150,7 +134,7 @@ class Buffer:
     @property
     def state(self) -> dict[str, Any]:
         """The fields of `RunState` that a resume needs, to go on with the same rows."""
-        return {"rows_trained": self.rows_taken, "retired": list(self._refill.retired)}
+        return {"rows_trained": self.rows_taken, "retired": sorted(self._refill.retirement.retired)}
 
     async def sample_episodes(self) -> list[Episode]:
         """The next step's episodes. Calling it says that all earlier steps are done."""
@@ -162,7 +146,7 @@ class Buffer:
         await self._outages.until_judges_are_up()
         self.judge_outage = self._outages.record_step(episodes)
         if not self.judge_outage:
-            self._refill.note_solved(episodes)
+            self._refill.retirement.note_solved(episodes)
         self.rows_taken = min(self.rows_taken + self._settings.batch.prompts, self._rows_in_all)
         return episodes
 

@@ -71,7 +71,9 @@ class PlayedModel(ModelClient):
     ) -> list[Reply]:
         return self._play(dialogue_after(reply, as_turns(messages)), n, parent=reply)
 
-    async def extend(self, reply: Reply, messages: Sequence[Message] | str, **sampling: Any) -> Reply:
+    async def extend(
+        self, reply: Reply, messages: Sequence[Message] | str, *, cut_to_fit: bool = False, **sampling: Any
+    ) -> Reply:
         if reply not in self._ctx.next_turns:
             raise CannotPlayBack("the task asks to extend a reply, and no further turn is given")
         turn = self._ctx.next_turns[reply]

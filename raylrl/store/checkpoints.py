@@ -71,8 +71,12 @@ class RunState(Stored):
     """How many rows of the seeded order are trained on. Later ones that were in flight are sampled again."""
     layout: str = ""
     """A digest of which valid rows are in the training split. Format 1 fixes this name."""
+    parent_layout: str = ""
+    """Of a fork: the `layout` in which `rows_trained` was counted."""
+    earlier_seeds: list[tuple[int, int]] = []
+    """Of a fork: each seed that the order had before, and `rows_trained` when the next one replaced it."""
     split: dict[str, Any] | None = None
-    """How rows were held out, for an export to record."""
+    """How rows were held out, and which are trained on. An export records it."""
     is_evaluated: bool = False
     reward: float | None = None
     """This step's `checkpoint.best_by`, negated if lower is better."""
@@ -81,7 +85,7 @@ class RunState(Stored):
     streaks: dict[str, int] = {}
     """For how many steps in a row each guard has fired. A healthy run has none."""
     retired: list[str] = []
-    """The hash of each row that the policy has solved."""
+    """The rows that the policy has solved, each as a digest of how it is scored and its identity."""
     system_prompts: dict[str, str] = {}
     """By policy, the one that its prompts share, for an export to record."""
     staged: list[str] = []
@@ -94,7 +98,7 @@ class RunState(Stored):
 
     @property
     def has_recorded_split(self) -> bool:
-        """False until a run starts to train. A fork starts without one too, unless it keeps its parent's split."""
+        """False until a run or a fork starts to train."""
         return bool(self.layout)
 
 
@@ -110,6 +114,11 @@ class Checkpoint(Stored):
     models: dict[str, SavedModel]
     """Every policy, and a reward model while it trains."""
 
+    @property
+    def recorded_split(self) -> dict[str, Any] | None:
+        """`RunState.split`, which the checkpoints of 0.1.0 lack."""
+        return self.state.split if "split" in self.state.model_fields_set else split_by_seed(self.settings)
+
     @staticmethod
     def parse(content: bytes, place: str) -> "Checkpoint":
         try:
@@ -119,6 +128,13 @@ class Checkpoint(Stored):
             return Checkpoint.model_validate(tree)
         except (ValueError, KeyError, TypeError, ValidationError):
             raise DamagedCheckpoint(f"its {CHECKPOINT_FILE} cannot be read") from None
+
+
+def split_by_seed(settings: dict[str, Any]) -> dict[str, Any] | None:
+    """How a run of 0.1.0 with these settings held rows out. None if it held out none."""
+    if settings["data"]["eval"] or not settings["eval"]["every"]:
+        return None
+    return {"fraction": settings["data"]["eval_fraction"], "seed": settings["seed"]}
 
 
 def name_of(stage: Stage, step: int) -> str:

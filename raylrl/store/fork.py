@@ -31,28 +31,52 @@ def fork(start_from: str, destination: str, settings: dict[str, Any], inputs: di
     """Afterwards, `destination` resumes as if it had made that checkpoint itself, under `settings`."""
     parent, source = parent_checkpoint(start_from, settings, inputs), Store(run_and_step(start_from)[0])
     target, state = Store(destination), parent.state
-    of_rows = (key for key in parent.inputs | inputs if key.startswith((TRAIN, "task")))
-    has_same_rows = all(parent.inputs.get(key) == inputs.get(key) for key in of_rows)
-    algos = {parent.settings["algo"], settings["algo"]}
-    is_new_stage = len(algos) > 1 and not algos.isdisjoint(OFFLINE_ALGOS)  # As from SFT to RL, with epochs of its own.
-    prepared = ["rows"] * _could_resume(parent, settings, inputs)  # Any other setting might change their preparation.
+    # Any other setting might change their preparation.
+    prepared = ["rows"] if _could_resume(parent, settings, inputs) else []
     for folder in (f"checkpoints/{state.name}", "stages", *prepared):
         for name in (it for it in source.sizes(folder) if it != CHECKPOINT_FILE):
             _copy(source, target, f"{folder}/{name}")
     if source.has(METRICS):  # So that its curves begin at the beginning. Later lines go as in any resume.
         target.write(METRICS, source.read(METRICS))
-    # A fork may split its rows anew. But 0.1.0 split them by its seed, and only the stored digest tells a run so.
-    is_split_by_seed = "split" not in state.model_fields_set or (state.split or {}).get("seed") is not None
-    state = state.replace(
-        layout=state.layout if has_same_rows and is_split_by_seed else "",
-        rows_trained=state.rows_trained if has_same_rows and not is_new_stage else 0,
-        retired=state.retired if has_same_rows else [],
-        is_evaluated=False,
-        reward=None,
-        streaks={},
-        spent=Spent(),
-    )
+    state = state.replace(is_evaluated=False, reward=None, streaks={}, spent=Spent())
+    state = state.replace(layout="", split=_inherited_split(parent), **_place_in_the_order(parent, settings, inputs))
+    if not _is_scored_alike(parent, settings, inputs):
+        state = state.replace(retired=[])
     CheckpointStore(destination).commit(parent.replace(state=state, settings=settings, inputs=inputs))
+
+
+def _inherited_split(parent: Checkpoint) -> dict[str, Any]:
+    """The fork splits its rows anew, but by its parent's rule, so that it is evaluated on the same rows."""
+    split = parent.recorded_split or {"fraction": 0.0, "seed": None}
+    return split if "trained" in split else {"sample_seed": parent.settings["seed"]} | split
+
+
+def _place_in_the_order(parent: Checkpoint, settings: dict[str, Any], inputs: dict[str, str]) -> dict[str, Any]:
+    """The fields of `RunState` that say which rows the fork takes next."""
+    state = parent.state
+    of_rows = [key for key in parent.inputs | inputs if key.startswith((TRAIN, "task"))]
+    has_same_rows = all(parent.inputs.get(key) == inputs.get(key) for key in of_rows)
+    algos = {parent.settings["algo"], settings["algo"]}
+    is_new_stage = len(algos) > 1 and not algos.isdisjoint(OFFLINE_ALGOS)  # As from SFT to RL, with epochs of its own.
+    if is_new_stage or not has_same_rows or _weights(parent.settings) != _weights(settings):
+        return {"rows_trained": 0, "earlier_seeds": [], "parent_layout": ""}
+    earlier_seeds = list(state.earlier_seeds)
+    if settings["seed"] != parent.settings["seed"]:
+        earlier_seeds.append((parent.settings["seed"], state.rows_trained))
+    return {"earlier_seeds": earlier_seeds, "parent_layout": state.layout or state.parent_layout}
+
+
+def _weights(settings: dict[str, Any]) -> list[tuple[str, float | None]]:
+    sources = settings["data"]["train"]
+    return [(name, source.get("weight")) for name, source in sources.items()] if isinstance(sources, dict) else []
+
+
+def _is_scored_alike(parent: Checkpoint, settings: dict[str, Any], inputs: dict[str, str]) -> bool:
+    """Whether a row that the parent has solved counts as solved in the fork."""
+    if parent.settings.get("retire", {}).get("reward") != settings["retire"]["reward"]:
+        return False
+    unrelated = {key: parent.settings[key] for key in ("seed", "algo", "batch", "checkpoint")}
+    return _could_resume(parent, settings | unrelated, inputs)
 
 
 def _could_resume(parent: Checkpoint, settings: dict[str, Any], inputs: dict[str, str]) -> bool:

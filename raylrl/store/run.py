@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
+from raylrl.config.data import TRAIN
 from raylrl.config.secrets import without_secrets, word_without_secrets
 from raylrl.console import say
 from raylrl.errors import DamagedCheckpoint, StorageError, UsageError
@@ -193,7 +194,9 @@ class Run:
 
 def _input_digests(job: Job, data_digests: Mapping[str, str]) -> dict[str, str]:
     """By setting, a digest of what it names. Files may move between starts, and their content may not change."""
-    inputs = {"task": job.spec.code.name} | dict(data_digests)
+    inputs = {"task": job.spec.code.name}
+    # A set that is not evaluated only keeps rows out of training, and `RunState.layout` checks that.
+    inputs |= {key: found for key, found in data_digests.items() if job.settings.eval.every or key.startswith(TRAIN)}
     inputs |= {f"prompts.{name}": digest(job.spec.prompts[name]) for name in job.settings.prompts}
     for name, model in (it for it in job.settings.models.items() if it[1].is_hosted):
         found = {key: fingerprint(getattr(model, key)) for key in ("path", "adapter", "chat_template")}

@@ -10,6 +10,7 @@ from typing import Any, ClassVar, Protocol, TypeVar
 
 from raylrl.config.resolve import read_profile
 from raylrl.config.settings import Settings
+from raylrl.data.columns import IDS
 from raylrl.messages import Message, as_messages
 from raylrl.records import BertScore, Episode, Execution, Reply, Row
 from raylrl.tasks.quoting import Material
@@ -50,8 +51,13 @@ class Model(Protocol):
     ) -> list[Reply]:
         """The next turn, after `reply`'s exact tokens and then `messages`. Its replies form a new group."""
 
-    async def extend(self, reply: Reply, messages: Sequence[Message] | str, **sampling: Any) -> Reply:
-        """The next turn of one trajectory. It replaces `reply` in its group, and its reward applies to every turn."""
+    async def extend(
+        self, reply: Reply, messages: Sequence[Message] | str, *, cut_to_fit: bool = False, **sampling: Any
+    ) -> Reply:
+        """The next turn of one trajectory. It replaces `reply` in its group, and its reward applies to every turn.
+
+        A tool's result that does not fit the context is cut. With `cut_to_fit=True`, so is any other message.
+        """
 
     async def act(
         self,
@@ -152,6 +158,12 @@ class Context(Protocol):
     async def call(self, function: Callable[..., T], *arguments: Any, timeout_s: float = 30) -> T:
         """Runs your own code on the main thread of another process. Raises `SandboxFailure` if that must be killed."""
 
+    async def in_thread(self, function: Callable[..., Any], *arguments: Any, keeps_thread: bool = False) -> Any:
+        """Runs your own plain or async code as a tool is run: in this process, where it keeps its state.
+
+        With `keeps_thread`, the methods of the object that it returns later run on the thread that made the object.
+        """
+
     def count(self, name: str) -> None:
         """Adds one to a counter that is reported with the step, or with the prepared rows."""
 
@@ -218,8 +230,21 @@ class Task:
         """The row's name in the logs. None names it by its place in the file."""
         return None if row.get("id") is None else str(row["id"])
 
+    def asked_in(self, row: Row) -> object:
+        """What the row asks, as text, messages or any JSON value. Rows that ask the same are the same row.
+
+        Of messages, only the roles, texts and tool calls count. The default is the first prompt, or else the columns.
+        """
+        prompts = list(self.first_prompts(row).values())
+        if not prompts:
+            return without_ids(row)
+        return prompts[0] if all(prompt == prompts[0] for prompt in prompts) else prompts
+
     def conversation_id(self, row: Row) -> str:
-        """Rows with the same id are held out together."""
+        """Rows with the same id are held out together.
+
+        Unless a task defines this, a row with no `session_id` goes with those that open with the same question.
+        """
         return repr(row.get("messages", row)) if row.get("session_id") is None else str(row["session_id"])
 
     def validation_inputs(self) -> object:
@@ -267,6 +292,12 @@ class Task:
     def summarize(self, results: Sequence[Episode]) -> dict[str, float]:
         """An evaluation's metrics, beside the reward. By default, the mean of each of the replies' metrics."""
         return mean_metrics(reply.metrics for episode in results for reply in episode.replies)
+
+
+def without_ids(row: Row) -> Row:
+    """The columns that do more than name the row. A row with no others is known by its ids."""
+    others = {name: value for name, value in row.items() if name not in IDS}
+    return others or row
 
 
 def mean_metrics(measured: Iterable[Mapping[str, float]]) -> dict[str, float]:

@@ -1,22 +1,34 @@
 """A run's rows: split into those to train on and those to evaluate on, and counted into steps."""
 
 import math
-import random
-from array import array
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import cast
 
-from raylrl.config.data import EVAL, TRAIN, name_of_source
+from raylrl.config.data import EVAL, TRAIN, DataSettings, name_of_source
 from raylrl.config.settings import Settings
 from raylrl.console import say
-from raylrl.data.cache import cached
-from raylrl.data.checks import to_json
-from raylrl.data.items import Item, Mixture, Split, Subset, hold_out, rank_of
+from raylrl.data.identity import IdentitySet
+from raylrl.data.items import Item, Mixture, Split, Subset
 from raylrl.errors import UsageError
-from raylrl.records import digest
 from raylrl.store.checkpoints import RL, RunState
+from raylrl.store.run import Run
+from raylrl.store.saved_run import run_and_step
 from raylrl.tasks.job import Job
+from raylrl.training.division import (
+    Division,
+    Part,
+    held_out,
+    report_left_out,
+    rows_to_evaluate,
+    without_evaluated,
+    without_held_out_questions,
+)
+from raylrl.training.earlier_split import earlier_identities
+from raylrl.training.lineage import Ancestor, exported_ancestors, inherited_rule, without_trained
 from raylrl.training.sources import Source
+
+TO_EVALUATE = "Name rows that it has not seen in data.eval, or set eval.every=0."
 
 
 @dataclass(frozen=True)
@@ -30,8 +42,8 @@ class Dataset:
     eval_every: int
     split_digest: str
     """A digest of which valid rows are in the training split. A checkpoint stores it as `layout`."""
-    split: Split | None = None
-    """How `eval` was taken from the rows to train on, if it was."""
+    split: Split
+    """How `eval` was taken from the rows, and which of them are trained on."""
 
     def counts(self) -> dict[str, int]:
         return {"rows_train": len(self.train), "rows_eval": len(self.eval), "rows_skipped": self.skipped}
@@ -64,99 +76,132 @@ class Dataset:
         return replace(self, rows_to_train=rows, steps=steps)
 
 
-def split(job: Job, *sources: Source, split_digest: str = "") -> Dataset:
-    """`split_digest` is that of a run that resumes."""
-    settings, rule = job.settings, None
-    train, sets = ([it for it in sources if it.key.startswith(kind)] for kind in (TRAIN, EVAL))
-    held: dict[str, Sequence[Item]] = {it.key: it.items for it in sets}
-    if not sets and settings.eval.every:
-        kept = {}
-        for seed in (None, settings.seed):  # The second is for a run that 0.1.0 began.
-            rule = Split(fraction=settings.data.eval_fraction, seed=seed)
-            for source in train:
-                kept[source.key], held[source.key] = hold_out_part(job, source, rule)
-            if split_digest in ("", layout := _split_digest(kept, train)):
-                break
-    elif split_digest and split_digest == _split_digest(kept := _whole(train), train):
-        layout = split_digest  # A resumed run may have begun with evaluated rows in training.
+def split_for(run: Run, sources: Sequence[Source]) -> Dataset:
+    """The rows from where `run` stands. A fork that trains on other rows than its parent starts its epochs anew."""
+    state, recorded = run.state, cast(Split | None, run.state.split)
+    if state.has_recorded_split:
+        data = split(run.job, *sources, split_digest=state.layout, recorded=recorded)
     else:
-        kept = {it.key: _without_evaluated(job, it, sets) for it in train}
-        layout = _split_digest(kept, train)
-    items, evaluated = _mixed(job, kept), evaluated_part(job, held)
-    size, skipped = settings.batch.prompts, sum(it.skipped for it in sources)
+        _check_limits_apply(run.job)
+        ancestors = exported_ancestors(run.job)
+        if recorded and (parent := run.settings.start_from):
+            ancestors.insert(0, Ancestor(parent, recorded, run_and_step(parent)[0]))
+        data = split(run.job, *sources, recorded=recorded, ancestors=ancestors)
+    if state.parent_layout not in ("", data.split_digest):
+        run.state = state.replace(parent_layout="", rows_trained=0, earlier_seeds=[])
+    return data.resumed(run.state, run.settings)
+
+
+def split(
+    job: Job,
+    *sources: Source,
+    split_digest: str = "",
+    recorded: Split | None = None,
+    ancestors: Sequence[Ancestor] = (),
+) -> Dataset:
+    """`split_digest` and `recorded` are those of a run that resumes. A new fork has only its parent's `recorded`."""
+    settings = job.settings
+    train = [source for source in sources if source.key.startswith(TRAIN)]
+    sets = [source for source in sources if source.key.startswith(EVAL)]
+    found = _as_it_began(job, train, sets, split_digest, recorded) if split_digest else None
+    if found is None:  # If this run is not new, `Dataset.resumed` then refuses it.
+        found = _as_new(job, train, sets, ancestors, recorded.get("sample_seed") if recorded else None)
+    division, rule, inherited = found
+    report_left_out(job, division)
+    items = _mixed(job, {part.source.key: part.items for part in division.trained})
+    evaluated = rows_to_evaluate(job, division.evaluated if settings.eval.every else [], rule.get("sample_seed"))
+    rule["trained"] = IdentitySet([inherited.values, division.trained_identities]).encoded()
+    size, skipped = settings.batch.prompts, sum(source.skipped for source in sources)
     rows = math.ceil((settings.epochs or 1) * len(items)) if settings.steps is None else settings.steps * size
     say(f"Rows: {len(items)} to train on, {len(evaluated)} to evaluate on, {skipped} skipped.")
-    return Dataset(items, evaluated, skipped, rows, math.ceil(rows / size), settings.eval.every, layout, rule)
+    return Dataset(items, evaluated, skipped, rows, math.ceil(rows / size), settings.eval.every, division.layout, rule)
 
 
-def _whole(sources: Sequence[Source]) -> dict[str, Subset[Item]]:
-    return {it.key: Subset(it.items, range(len(it.items))) for it in sources}
+def _as_new(
+    job: Job, train: Sequence[Source], sets: Sequence[Source], ancestors: Sequence[Ancestor], sample_seed: int | None
+) -> tuple[Division, Split, IdentitySet]:
+    """The division, its rule, and the rows that the policies have been trained on before this run."""
+    rule = inherited_rule(ancestors, _fraction(job, sets))
+    rule["sample_seed"] = sample_seed
+    division = next(_divisions(job, train, sets, rule))
+    inherited = []
+    for ancestor in ancestors:
+        trained = ancestor.trained(job, train)
+        if trained is not None:
+            inherited.append(trained.values)
+        if not (rule["fraction"] and job.settings.eval.every):
+            continue
+        if trained is None:
+            say(f"{ancestor.name} has no record of the rows that it was trained on. They may be among those held out.")
+        else:
+            evaluated = without_trained(division.evaluated, trained, ancestor.name, TO_EVALUATE)
+            division = replace(division, evaluated=evaluated)
+    return division, rule, IdentitySet(inherited)
+
+
+def _as_it_began(
+    job: Job, train: Sequence[Source], sets: Sequence[Source], layout: str, recorded: Split | None
+) -> tuple[Division, Split, IdentitySet] | None:
+    """As `_as_new`, by whichever release's rule gives the run's `layout`."""
+    seed = job.settings.seed
+    if recorded and "trained" in recorded:
+        rules, inherited = [recorded.copy()], IdentitySet.decoded(recorded["trained"])
+    else:
+        fraction = _fraction(job, sets) if job.settings.eval.every else 0.0
+        rules = [Split(fraction=fraction, seed=own, by="spelling", sample_seed=seed) for own in (None, seed)]
+        inherited = IdentitySet()
+    for rule in rules:
+        for division in _divisions(job, train, sets, rule):
+            if division.layout != layout:
+                continue
+            if division.are_questions_apart:  # As at its start, it leaves out what its ancestors had trained on.
+                evaluated = [part.without(inherited.has(part.identities)) for part in division.evaluated]
+                division = replace(division, evaluated=evaluated)
+            return division, rule, inherited
+    return None
+
+
+def _divisions(job: Job, train: Sequence[Source], sets: Sequence[Source], rule: Split) -> Iterator[Division]:
+    """Today's division under `rule`, and then those of earlier releases, which missed some overlaps."""
+    if rule["fraction"]:
+        by_conversation = held_out(job, train, rule)
+        yield without_held_out_questions(by_conversation)
+        yield by_conversation
+        return
+    whole = Division([Part.whole(source) for source in train], [Part.whole(source) for source in sets])
+    yield without_evaluated(whole, lambda part: part.identities)
+    yield whole
+    yield without_evaluated(whole, lambda part: earlier_identities(job, part.source))
+
+
+def _fraction(job: Job, sets: Sequence[Source]) -> float:
+    """A run that does not evaluate holds rows out only if its user gave the share, as for a later `raylrl eval`."""
+    fraction, asked = job.settings.data.eval_fraction, job.asked.get("data", {})
+    # A run's config.yaml has every setting, and must give the same run again.
+    is_only_the_default = asked.keys() >= DataSettings.model_fields.keys() and fraction == DataSettings().eval_fraction
+    is_asked = "eval_fraction" in asked and not is_only_the_default
+    return fraction if not sets and (job.settings.eval.every or is_asked) else 0.0
+
+
+def _check_limits_apply(job: Job) -> None:
+    if not job.settings.data.eval:
+        return
+    for key, source in job.settings.data.sources(TRAIN).items():
+        if source.max_rows:
+            raise UsageError(
+                f"{key}.max_rows limits the rows of that source that are evaluated, and beside data.eval none is. "
+                "Give it to a set of data.eval, or unset it."
+            )
 
 
 def _mixed(job: Job, kept: Mapping[str, Subset[Item]]) -> Sequence[Item]:
     """With no weight at all, each source has its size. Otherwise one that is unset is 1."""
     if TRAIN in kept:
         return kept[TRAIN]
-    given = {key: it.weight for key, it in job.settings.data.sources(TRAIN).items()}
-    weights = {key: it or (1 if any(given.values()) else len(kept[key])) for key, it in given.items()}
+    given = {key: source.weight for key, source in job.settings.data.sources(TRAIN).items()}
+    is_weighted = any(given.values())
+    weights = {key: weight or (1 if is_weighted else len(kept[key])) for key, weight in given.items()}
     total = sum(weights.values())
-    shares = (f"{it / total:.0%} {name_of_source(key)} ({len(kept[key])} rows)" for key, it in weights.items())
+    shares = (f"{weight / total:.0%} {name_of_source(key)} ({len(kept[key])} rows)" for key, weight in weights.items())
     say(f"Each step takes {', '.join(shares)}.")
     return Mixture(kept, weights)
-
-
-def _split_digest(kept: Mapping[str, Subset[Item]], train: Sequence[Source]) -> str:
-    is_trained: list[bool] = []
-    for source in train:
-        start = len(is_trained)
-        is_trained += [False] * len(source.items)
-        for place in kept[source.key].places:
-            is_trained[start + place] = True
-    return digest(is_trained)
-
-
-def _without_evaluated(job: Job, train: Source, sets: Sequence[Source]) -> Subset[Item]:
-    """Rows are the same if they ask the same, whatever their ids and other columns.
-
-    A set that has the very name of `train` is meant to evaluate on trained rows.
-    """
-
-    def key(item: Item) -> str:
-        return digest(job.of(item.source).task.first_prompts(item.row) or to_json(item.row))
-
-    if not (sets := [it for it in sets if it.name != train.name]):
-        return Subset(train.items, range(len(train.items)))
-    evaluated, names = {key(item) for it in sets for item in it.items}, " or ".join(it.name for it in sets)
-
-    def others() -> Sequence[int]:
-        return array("Q", (place for place, item in enumerate(train.items) if key(item) not in evaluated))
-
-    kept = Subset(train.items, cached(train.cache_key and digest([train.cache_key, sorted(evaluated)]), others))
-    if not kept:
-        raise UsageError(
-            f"Every row of {train.name} is in {names} too, so none is left to train on. "
-            "Unset data.eval to hold a part out, or give it the very name of data.train to evaluate on trained rows."
-        )
-    if len(kept) < len(train.items):
-        say(f"{len(train.items) - len(kept)} rows of {train.name} are in {names} too, and are not trained on.")
-    return kept
-
-
-def hold_out_part(job: Job, source: Source, rule: Split) -> tuple[Subset[Item], Subset[Item]]:
-    task = job.of(source.key).task
-    if rule["seed"] is None and source.hold_out_ranks:
-        return hold_out(source.items, source.hold_out_ranks, rule)
-    return hold_out(source.items, (rank_of(task.conversation_id(it.row), rule["seed"]) for it in source.items), rule)
-
-
-def evaluated_part(job: Job, held: Mapping[str, Sequence[Item]]) -> list[Item]:
-    """`held` has each source's held-out rows, by its key."""
-    sources, found = job.settings.data.sources(TRAIN, EVAL), list[Item]()
-    for key, items in held.items():
-        own = sources[key].max_rows if key in sources else None
-        limit = min(own or job.settings.eval.max_rows or len(items), len(items))
-        if limit < len(items):
-            of_set = f" of {name}" if (name := name_of_source(key)) else ""
-            say(f"Evaluation takes {limit} of {len(items)} held-out rows{of_set} ({key if own else 'eval'}.max_rows).")
-        found += [items[it] for it in sorted(random.Random(job.settings.seed).sample(range(len(items)), limit))]
-    return found

@@ -1,14 +1,18 @@
 """A job's sources of rows: read, validated, and measured after templating. No weights load here."""
 
 import hashlib
+from array import array
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
+import numpy as np
+
 from raylrl.config.data import EVAL, TRAIN, name_of_source
 from raylrl.data.cache import cached
-from raylrl.data.checks import RowCounts, checked, to_json, with_json
+from raylrl.data.checks import Check, RowCounts, checked, to_json, with_json
 from raylrl.data.columns import Columns, ReadOptions
+from raylrl.data.identity import identity_of
 from raylrl.data.items import Item, Items
 from raylrl.data.readers import content_digest, read_records
 from raylrl.data.record import Record
@@ -18,6 +22,7 @@ from raylrl.records import Row
 from raylrl.tasks.job import Job
 from raylrl.training.cache_keys import rows_key
 from raylrl.training.examples import check_examples
+from raylrl.training.row_keys import conversation_rank, hold_out_ranks
 from raylrl.training.validation import Measure, Prompts, usable_rows, valid_rows
 
 MIN_CACHED_BYTES = 2**21  # Fewer are read about as fast as their key is made.
@@ -38,7 +43,22 @@ class Source:
     """Of all that its items depend on, if they may be cached."""
     raw_rows: int = 0
     hold_out_ranks: Sequence[int] = ()
-    """Each item's `rank_of` with no seed, if they were found as the items were checked."""
+    """Each item's `rank_of`, if they were found as the items were checked."""
+
+    @property
+    def identities(self) -> np.ndarray:
+        """Items that no task has validated are known by their columns."""
+        if isinstance(self.items, Items):
+            return np.asarray(self.items.identities)
+        return np.array([identity_of(item.row) for item in self.items], np.uint64)
+
+
+def ranks_of(job: Job, source: Source) -> Sequence[int]:
+    if source.hold_out_ranks:
+        return source.hold_out_ranks
+    task = job.of(source.key).task
+    ranks, is_named = zip(*(conversation_rank(task, item.row) for item in source.items), strict=True)
+    return hold_out_ranks(array("Q", ranks), is_named, array("Q", source.identities))
 
 
 def source_keys(job: Job, *kinds: str) -> list[str]:
@@ -49,9 +69,18 @@ def source_keys(job: Job, *kinds: str) -> list[str]:
 
 
 def read_sources(job: Job) -> list[Source]:
-    """Those of `data.train`, and then those of `data.eval` if the run evaluates."""
-    keys = source_keys(job, TRAIN, *[EVAL] * bool(job.settings.eval.every))
-    return [read_source(job, key, measure=check_answers if job.settings.is_offline else check_length) for key in keys]
+    """Those of `data.train`, and then those of `data.eval`.
+
+    A run that does not evaluate still reads the sets that its user named, to keep their rows out of training.
+    """
+    measure = check_answers if job.settings.is_offline else check_length
+    sources = [read_source(job, key, measure=measure) for key in source_keys(job, TRAIN)]
+    for key in source_keys(job, EVAL):
+        if job.settings.eval.every:
+            sources.append(read_source(job, key, measure=measure))
+        elif job.asked.get("data", {}).get("eval"):
+            sources.append(replace(read_source(job, key, measure=None), raw_rows=0))  # So that none is prepared.
+    return sources
 
 
 def read_options(job: Job) -> ReadOptions:
@@ -85,20 +114,29 @@ def cached_source(
 
 
 def _read_and_validated(job: Job, name: str, key: str, measure: Measure | None) -> Source:
-    content, options, data = hashlib.sha256(), read_options(job), job.settings.data
+    content = hashlib.sha256()
+    records = named_records(job, name, read_options(job).columns.applied, content.update)
+    source = validated(job, name, records, key=key, measure=measure)
+    return replace(source, digest=f"{content.hexdigest()[:32]}-{len(source.items)}")
 
-    def digested() -> Iterator[Record]:
-        for record, text in map(with_json, read_records(name, options)):
-            content.update(text or to_json(record.value).encode(errors="replace"))
-            yield checked(record, options.columns.applied)
+
+def named_records(
+    job: Job, name: str, name_columns: Check, on_read: Callable[[bytes], object] = len
+) -> Iterator[Record]:
+    """A source's rows as the task is given them. `on_read` gets the JSON of each row as the file has it."""
+    data = job.settings.data
+
+    def named() -> Iterator[Record]:
+        for record, text in map(with_json, read_records(name, read_options(job))):
+            on_read(text or to_json(record.value).encode(errors="replace"))
+            yield checked(record, name_columns)
 
     # Only a task that reads `messages` can want them joined. Any other may mean something else by `role` and `text`.
     turn_rows = data.turn_rows if data.turn_rows or {"messages", "prompt"} & set(job.task.columns) else False
-    records = joined_turns(digested(), turn_rows)
+    records = joined_turns(named(), turn_rows)
     if data.roles:
-        records = (checked(it, partial(with_roles, roles=data.roles)) for it in records)
-    source = validated(job, name, records, key=key, measure=measure)
-    return replace(source, digest=f"{content.hexdigest()[:32]}-{len(source.items)}")
+        return (checked(record, partial(with_roles, roles=data.roles)) for record in records)
+    return records
 
 
 def validated(job: Job, name: str, records: Iterable[Record], *, key: str, measure: Measure | None) -> Source:
@@ -108,7 +146,8 @@ def validated(job: Job, name: str, records: Iterable[Record], *, key: str, measu
     if counts.errors and data.on_bad_row == "error":
         measure = None  # The source is refused anyway, so no tokenizer need load.
     usable = usable_rows(job, valid, counts, measure, is_split=not data.eval)
-    items = Items(usable.rows, source := key if name_of_source(key) else "")
+    source = key if name_of_source(key) else ""
+    items = Items(usable.rows, source, usable.identities)
     counts.conclude(name, skips=data.on_bad_row == "skip")
     try:
         task.check_rows(it.row for it in items)

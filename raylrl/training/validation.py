@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from raylrl.data.checks import RowCounts, checked
-from raylrl.data.items import MappedList, StoredRow, Subset, pickled, rank_of
+from raylrl.data.items import MappedList, StoredRow, Subset, pickled
 from raylrl.data.parallel import parallel_map
 from raylrl.data.record import Record
 from raylrl.errors import PromptTooLong, SkipRow
@@ -14,11 +14,12 @@ from raylrl.messages import Message
 from raylrl.records import Row
 from raylrl.tasks.api import Task
 from raylrl.tasks.job import Job
+from raylrl.training.row_keys import conversation_rank, hold_out_ranks, row_identity, told_apart
 
 Prompts = dict[str, list[Message]]
 Measure = Callable[[Job, Row, Prompts], object]
 """Raises ValueError if a row is too long. It is given the row's `Task.first_prompts` if those are at hand."""
-ROW_HOOKS = ("validate", "check_rows", "first_prompts", "row_id", "conversation_id", "is_raw")
+ROW_HOOKS = ("validate", "check_rows", "first_prompts", "row_id", "asked_in", "conversation_id", "is_raw")
 OFFLINE_HOOKS = ("demonstrations", "preferred")
 
 
@@ -27,6 +28,7 @@ class UsableRows(NamedTuple):
 
     rows: Sequence[StoredRow]
     raw_rows: int
+    identities: Sequence[int]
     hold_out_ranks: Sequence[int]
     """Each row's `rank_of`, or none at all."""
 
@@ -76,29 +78,36 @@ def usable_rows(
                 measure(job, row, prompts)
             except PromptTooLong as error:
                 raise SkipRow(str(error)) if skips_long_rows else error from None
-        return row
+        return {"row": row, "identity": row_identity(job, row)}
 
-    def examine(place: int) -> tuple[bool, int | None] | Record:
-        """Whether the row is raw, and its rank. Or else its record with a fault."""
-        if (record := checked(Record(*valid[place][:4]), fitting)).fault:
+    def examine(place: int) -> tuple[bool, int, tuple[int, bool] | None] | Record:
+        """Whether the row is raw, its identity, and its `conversation_rank`. Or else its record with a fault."""
+        record = checked(Record(*valid[place][:4]), fitting)
+        if record.fault:
             return record
-        if not (is_raw := bool(task.is_raw(record.value))) and is_split:
+        row, identity = record.value["row"], record.value["identity"]
+        is_raw = bool(task.is_raw(row))
+        if is_split and not is_raw:
             with suppress(Exception):  # The split raises it again, if this command makes one.
-                return is_raw, rank_of(task.conversation_id(record.value), seed=None)
-        return is_raw, None
+                return is_raw, identity, conversation_rank(task, row)
+        return is_raw, identity, None
 
-    places, ranks, raw = array("Q"), array("Q"), 0
+    places, identities, ranks, is_named, raw = array("Q"), array("Q"), array("Q"), bytearray(), 0
     for place, result in enumerate(_map_for(task)(examine, range(len(valid)))):
         if isinstance(result, Record):
             counts.passes(result)
             continue
-        is_raw, rank = result
+        is_raw, identity, ranked = result
         places.append(place)
+        identities.append(identity)
         raw += is_raw
-        if rank is not None:
-            ranks.append(rank)
+        if ranked:
+            ranks.append(ranked[0])
+            is_named.append(ranked[1])
     rows = valid if len(places) == len(valid) else Subset(valid, places)
-    return UsableRows(rows, raw, ranks if len(ranks) == len(places) else ())
+    identities = told_apart(identities, (stored[3] for stored in rows))
+    is_ranked = len(ranks) == len(places)
+    return UsableRows(rows, raw, identities, hold_out_ranks(ranks, is_named, identities) if is_ranked else ())
 
 
 def _map_for(task: Task) -> Callable[..., Iterator[Any]]:
