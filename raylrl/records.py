@@ -13,6 +13,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, fields
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol, Self
 
+from raylrl.list_table import ListTable
 from raylrl.messages import Message, as_turns
 
 if TYPE_CHECKING:
@@ -26,6 +27,7 @@ Metrics = dict[str, float | None]
 Span = tuple[float, float]  # A start and an end, in seconds since the epoch.
 BusySpans = dict[str, dict[int, list[Span]]]  # By pool, and by replica number.
 SET_ASIDE = "rows/set_aside"  # This key in an episode's counts marks a row that kept failing.
+GROWING_LISTS = ("prompt", "prompt_ids", "earlier")  # In these, each turn of a dialogue repeats the turn before.
 
 
 def derive_seed(*parts: object) -> int:
@@ -127,7 +129,7 @@ class Reply:
     sampling: Sampling | None = None
     starts_in_reasoning: bool = field(default=False, kw_only=True)
     """Whether the chat template opened the reasoning for it, so that `text` has no opening tag."""
-    earlier: list[Reply] = field(default_factory=list, kw_only=True)
+    earlier: list[Reply] = field(default_factory=list, kw_only=True, repr=False)
     """The turns before it, if it is the last of a trajectory. They are trained on with its advantage."""
     ending: str | None = field(default=None, kw_only=True)
     """Why a trajectory ended: "answered", or for want of "turns", "tokens", "context" or a turn's "length"."""
@@ -188,6 +190,44 @@ class Reply:
             raise ValueError("a trajectory of several turns cannot be moved to another prompt")
         self.prompt, self.prompt_ids, self.logprobs = as_turns(messages), [], []
         return self
+
+    def __getstate__(self) -> dict[str, Any]:
+        earlier = vars(self).get("earlier")
+        if earlier and "earlier" in vars(earlier[-1]):  # Otherwise they are compact already.
+            compact_earlier_turns([self])
+        return vars(self)
+
+    if not TYPE_CHECKING:  # A type checker would take any name for an attribute.
+
+        def __getattr__(self, name):
+            """Rebuilds one of a compact turn's `GROWING_LISTS`. Assigning to it makes it an ordinary list again."""
+            if name in GROWING_LISTS and "_compact" in vars(self):
+                table, numbers = self._compact
+                return table.get(numbers[name])
+            raise AttributeError(f"a Reply has no attribute {name!r}", name=name, obj=self)
+
+
+def compact_earlier_turns(replies: Sequence[Reply]) -> None:
+    """Has each turn that another continues keep only what it adds to the turn before, as it is about to be pickled.
+
+    A dialogue then takes room in proportion to its length. Such a turn's `GROWING_LISTS` read as they did.
+    """
+    parents = {turn.parent for reply in replies for turn in reply.turns}
+    table = ListTable()
+    numbers: dict[Reply, dict[str, int]] = {}
+    by_id: dict[str | None, Reply] = {}
+    for reply in sorted(replies, key=lambda reply: len(reply.turns[0].prompt)):  # A parent comes before its child.
+        before = None
+        for turn in reply.turns if reply.id in parents else reply.earlier:
+            if turn not in numbers:
+                base = by_id.get(turn.parent, before)
+                numbers[turn] = {}
+                for name in GROWING_LISTS:
+                    numbers[turn][name] = table.add(getattr(turn, name), numbers[base][name] if base else None)
+                    vars(turn).pop(name, None)
+                vars(turn)["_compact"] = table, numbers[turn]
+                by_id[turn.id] = turn
+            before = turn
 
 
 def training_reward(scored: Reply) -> float:
@@ -283,6 +323,10 @@ class Episode:
     """Likewise, those that were computed."""
     identity: str = ""
     """A digest of what its row asks, whatever the row's spelling or place."""
+
+    def __getstate__(self) -> dict[str, Any]:
+        compact_earlier_turns(self.replies)
+        return vars(self)
 
 
 class ForwardOutput(NamedTuple):
