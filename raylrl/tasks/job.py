@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from raylrl.config.data import EVAL, TRAIN
+from raylrl.config.given import Given
 from raylrl.config.overrides import Tree, merge
 from raylrl.config.settings import TEACHER, Settings
 from raylrl.errors import UsageError
@@ -28,6 +29,8 @@ class Job:
     """The command line, for the hint on how to resume."""
     pinned: Tree = field(default_factory=dict)
     """By model, the settings that the user or the task gave, and that a plan must therefore keep."""
+    given: Given = field(default_factory=Given)
+    """The part of `asked` that this command's own file and words gave."""
     estimated_step_s: float | None = None
     """By its plan, if it has one."""
     chats: dict[str, Chat] = field(default_factory=dict)

@@ -1,0 +1,1 @@
+"""Finds the settings that a command was given and would not read."""

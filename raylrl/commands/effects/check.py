@@ -1,0 +1,114 @@
+"""Refuses a setting that has no effect where its user would expect one, and lists the other unread ones.
+
+Only the command's own file and words are judged, and never a default or what an earlier run stored. One config or one
+list of words often serves several stages and commands, so a key that plainly belongs to another is only listed.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from pydantic import BaseModel
+from pydantic_core import to_jsonable_python
+
+from raylrl.commands.effects.command_rules import command_rules, with_typed_sampling
+from raylrl.commands.effects.model_rules import model_rules
+from raylrl.commands.effects.task_defaults import check_task_defaults
+from raylrl.commands.effects.task_rules import task_rules
+from raylrl.commands.effects.training_rules import training_rules
+from raylrl.commands.effects.usage import Unread, Usage, is_under
+from raylrl.commands.effects.words import replaced_words
+from raylrl.config.given import ABSENT, value_at
+from raylrl.config.overrides import Tree
+from raylrl.config.resolve import layered
+from raylrl.config.secrets import MASK
+from raylrl.console import say
+from raylrl.errors import UsageError
+from raylrl.tasks.job import Job
+
+
+def in_effect(job: Job, command: str) -> Job:
+    """The job to carry out. Raises if its user would be misled about any setting."""
+    job = with_typed_sampling(Usage(job, command))
+    usage = Usage(job, command)
+    unread = []
+    if not usage.given.resumes:  # A stored run goes on with the words and the task that it began with.
+        check_task_defaults(job)
+        unread += replaced_words(job.words)
+
+    defaults = _defaults(job)
+    deliberate = [key for key, path in usage.paths.items() if _is_deliberate(usage, path, defaults)]
+    refused: dict[str, str] = {}
+    for rule in _rules(usage):
+        for key in deliberate:
+            if not is_under(key, rule.keys):
+                continue
+            is_switched_off = usage.typed(*rule.causes) and not usage.typed(key)
+            if rule.refusal and not is_switched_off:
+                refused.setdefault(key, rule.refusal)
+            elif key not in unread:
+                unread.append(key)
+    if refused:
+        raise UsageError(_described(refused))
+    if unread:
+        say(f"These settings are not read here: {', '.join(unread)}.")
+    return job
+
+
+def _rules(usage: Usage) -> Iterator[Unread]:
+    yield from command_rules(usage)
+    yield from model_rules(usage)
+    yield from task_rules(usage)
+    if usage.trains:
+        yield from training_rules(usage)
+
+
+def _described(refused: dict[str, str]) -> str:
+    keys_by_refusal: dict[str, list[str]] = {}
+    for key, refusal in refused.items():
+        keys_by_refusal.setdefault(refusal, []).append(key)
+    lines = []
+    for refusal, keys in keys_by_refusal.items():
+        lines.append(f"{', '.join(keys)} would have no effect: {refusal}")
+    return "\n".join(lines)
+
+
+def _defaults(job: Job) -> Tree:
+    """What the profile, the algorithm and the task give a run."""
+    settings, task = job.settings, job.task
+    task_defaults = task.defaults(settings.profile)
+    algo = {"algo": settings.algo}
+    return layered(settings.profile, task_defaults, algo, "run", policies=task.policies, others=list(settings.models))
+
+
+def _is_deliberate(usage: Usage, path: Sequence[str], defaults: Tree) -> bool:
+    """A value that is unset, off, the default or already stored asks for nothing, as with most of a config.yaml."""
+    value, declared_default = _resolved(usage.job.settings, path)
+    if value is None or value == declared_default:
+        return False
+    if declared_default is not ABSENT and not value:
+        return False
+    if value == value_at(defaults, path) and not _is_given_empty(usage, path):
+        return False
+    stored = value_at(usage.given.stored, path)
+    return value != stored and MASK not in str(stored)
+
+
+def _is_given_empty(usage: Usage, path: Sequence[str]) -> bool:
+    return bool(value_at(usage.given.from_words, path) == {})
+
+
+def _resolved(settings: BaseModel, path: Sequence[str]) -> tuple[Any, Any]:
+    """The checked value at `path`, and its field's default, as JSON has them. An entry of a table has no default."""
+    value: Any = settings
+    default: Any = ABSENT
+    for name in path:
+        if isinstance(value, BaseModel):
+            field = type(value).model_fields.get(name)
+            default = field.default if field else ABSENT
+            value = getattr(value, name, None)
+        else:
+            default = ABSENT
+            value = value_at(value, [name])
+    if default is not ABSENT:
+        default = to_jsonable_python(default, serialize_unknown=True)
+    return to_jsonable_python(value, serialize_unknown=True), default

@@ -1,0 +1,100 @@
+"""What a command does not read, of its own settings and of those for evaluation and rows."""
+
+from collections.abc import Iterator
+
+from raylrl.commands.effects.usage import COMMAND, Unread, Usage, keys_of
+from raylrl.config.data import EVAL, TRAIN
+from raylrl.config.given import value_at
+from raylrl.config.models import START
+from raylrl.config.overrides import Tree, merge, nested
+from raylrl.data.readers import hub_repo
+from raylrl.errors import did_you_mean
+from raylrl.tasks.job import Job
+
+
+def command_rules(usage: Usage) -> Iterator[Unread]:
+    command, settings = usage.command, usage.job.settings
+    if command in ("eval", "try"):
+        paths = [f"models.{name}.path" for name in usage.job.task.policies]
+        advice = f"Give what `raylrl export RUN step=N` writes as {' and '.join(paths)}."
+        yield Unread(["start_from"], f"{command} loads no checkpoint. {advice}", paths)
+    if command in ("rows", "score", "try"):
+        yield Unread(["output"], f"{command} writes to standard output. Redirect that with > FILE.", [COMMAND])
+    if command != "score":
+        yield Unread(["replies"], "only `raylrl score` reads it. Use that command, or leave it out.", [COMMAND])
+
+    no_budget = f"only a run keeps to a budget. Give {command} fewer rows, and leave the budget out."
+    if command in ("eval", "prepare", "score"):
+        yield Unread(["budget"], no_budget, [COMMAND])
+    if command == "try":
+        yield Unread(["budget.judge_tokens"], no_budget, [COMMAND])
+
+    if command in ("rows", "prepare", "try") and not usage.gave(TRAIN):
+        yield Unread([EVAL], f"{command} reads only {TRAIN}. Give these rows as {TRAIN}.", [COMMAND])
+    if command == "eval" and not settings.output:
+        yield Unread(["wandb"])
+    if usage.trains or command == "eval":
+        yield from _evaluation_rules(usage)
+    yield from _revision_rules(usage)
+
+
+def _evaluation_rules(usage: Usage) -> Iterator[Unread]:
+    settings = usage.job.settings
+    if usage.trains and not settings.eval.every:
+        yield Unread([*keys_of("eval", "samples pass_by pass_threshold sampling before_warmup"), "checkpoint.best_by"])
+        return
+    if settings.data.eval and usage.gave(EVAL):
+        yield Unread(["data.eval_fraction"])
+    elif settings.data.eval and usage.trains:
+        refusal = f"the run has a {EVAL} of its own. To hold out a part of {TRAIN}, set {EVAL}=null."
+        yield Unread(["data.eval_fraction"], refusal)
+    for key in settings.data.sources(EVAL):
+        yield Unread([f"{key}.weight"], f"each evaluated row counts alike. To limit a set, give it {key}.max_rows.")
+
+    if settings.is_offline:
+        yield Unread(keys_of("eval", "samples pass_by pass_threshold sampling"))
+    elif settings.eval.samples == 1:
+        refusal = "pass@K needs several replies to a row. Set eval.samples to 2 or more."
+        yield Unread(["eval.pass_by", "eval.pass_threshold"], refusal, ["eval.samples"])
+    elif usage.has_only_our_tasks and _is_evaluated_greedily(usage.job):
+        refusal = "the evaluation is greedy, so its replies would be copies. Set eval.sampling.temperature above 0."
+        yield Unread(["eval.samples"], refusal, ["eval.sampling.temperature"])
+
+
+def _is_evaluated_greedily(job: Job) -> bool:
+    changes = job.settings.eval.sampling.given()
+    return not any(job.settings.models[name].sampling.changed(changes).temperature for name in job.task.policies)
+
+
+def _revision_rules(usage: Usage) -> Iterator[Unread]:
+    data = usage.job.settings.data
+    repos = set()
+    for source in data.sources(TRAIN, EVAL).values():
+        if repo := hub_repo(source.path):
+            repos.add(repo)
+    unpinned = repos - data.revisions.keys()
+    for name in data.revisions.keys() - repos:
+        key = f"data.revisions.{name}"
+        if "/" in name and not unpinned:  # It pins the rows of another stage.
+            yield Unread([key])
+        else:
+            refusal = f"a key there names one of the run's hub data sets. {did_you_mean(name, repos)}"
+            yield Unread([key], refusal, [TRAIN, EVAL] if "/" in name else [])
+
+
+def with_typed_sampling(usage: Usage) -> Job:
+    """Under `raylrl eval`, a word that sets a policy's sampling wins over the task's default `eval.sampling`."""
+    job, policies = usage.job, usage.job.task.policies
+    if usage.command != "eval":
+        return job
+    changes: Tree = {}
+    for option, task_value in job.settings.eval.sampling.given().items():
+        typed = {name: value_at(usage.given.from_words, ["models", name, "sampling", option]) for name in policies}
+        if usage.gave(f"eval.sampling.{option}") or all(value is None for value in typed.values()):
+            continue
+        changes = merge(changes, nested(["eval", "sampling", option], None))
+        for name in job.settings.models:
+            policy = name.removesuffix(START)
+            if policy in typed and typed[policy] is None:  # Any other policy is evaluated as before.
+                changes = merge(changes, nested(["models", name, "sampling", option], task_value))
+    return job.changed(changes) if changes else job
