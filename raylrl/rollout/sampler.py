@@ -148,7 +148,7 @@ class Sampler:
             raise ValueError(f"{self.name} cannot continue from the tokens of {reply.model}")
         if self._is_remote:
             return []
-        added = self.chat.encode_next_turn(reply.prompt, reply.token_ids, turns)
+        added = self.chat.encode_next_turn(self._with_own_variables(reply.prompt), reply.token_ids, turns)
         return (reply.prompt_ids or self._encoded(reply.prompt)) + reply.token_ids + added
 
     def read_calls(self, reply: Reply) -> Parsed:
@@ -161,7 +161,15 @@ class Sampler:
             raise UsageError(f"`{method}` needs a model that raylrl hosts, and {self.name} has a url")
 
     def _encoded(self, prompt: list[Message]) -> list[int]:
-        return [] if self._is_remote else self.chat.encode_prompt(prompt)
+        return [] if self._is_remote else self.chat.encode_prompt(self._with_own_variables(prompt))
+
+    def _with_own_variables(self, prompt: list[Message]) -> list[Message]:
+        """An alias has its target's template. Its own variables lie over the target's, and under a prompt's."""
+        own = self.episode.settings.models[self.name].chat_template_kwargs
+        if self.name == self._target or not own:
+            return prompt
+        first, *rest = prompt
+        return [first | {"chat_template_kwargs": own | first.get("chat_template_kwargs", {})}, *rest]
 
     async def _replies(
         self, query: ChatQuery, ids: list[int], *, parent: str | None = None, salt: str = ""
