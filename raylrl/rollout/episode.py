@@ -82,8 +82,8 @@ class EpisodeState:
         return turn
 
 
-def gather_from_earlier_turns(reply: Reply, row_id: str) -> None:
-    """Gives a returned trajectory what was recorded on its earlier turns, and refuses what only its last can have."""
+def refuse_idle_fields(reply: Reply, row_id: str) -> None:
+    """Raises if the task has set something on a returned reply that training would ignore."""
     for number, turn in enumerate(reply.earlier):
         for name in OF_WHOLE_TRAJECTORIES:
             if getattr(turn, name) is not None:
@@ -92,6 +92,22 @@ def gather_from_earlier_turns(reply: Reply, row_id: str) -> None:
                     f"trajectory. A trajectory is trained as a whole, so set `{name}` only on the reply that `extend` "
                     "or `act` returned last. To score each turn by itself, sample it with `continue_from`."
                 )
+    if any(turn.advantage is not None for turn in reply.turns):
+        raise UsageError(
+            f"On row {row_id}, the task set a reply's `advantage`, which raylrl computes. Set its `credit`, which the "
+            "advantage is computed from, or give advantage.custom a function of your own."
+        )
+    has_cause = any(turn.dropped or turn.failure or turn.judge_failure for turn in reply.turns)
+    if reply.credit is not None and reply.reward is None and not has_cause:
+        raise UsageError(
+            f"On row {row_id}, the task set a reply's `credit` and no `reward`, which leaves the reply unscored. "
+            "Set its `reward` too, or neither."
+        )
+
+
+def gather_from_earlier_turns(reply: Reply, row_id: str) -> None:
+    """Checks a returned reply, and gives it what was recorded on its earlier turns."""
+    refuse_idle_fields(reply, row_id)
     for turn in reversed(reply.earlier):
         reply.metrics = turn.metrics | reply.metrics
         reply.info = turn.info | reply.info

@@ -42,3 +42,12 @@ async def test_an_earlier_turns_metrics_and_info_are_logged_unless_a_later_turn_
 async def test_a_judge_that_failed_on_an_earlier_turn_leaves_the_trajectory_unscored(llama, tmp_path):
     reply = await reply_after("first.judge_failure = 'no verdict'", llama, tmp_path)
     assert (reply.reward, reply.judge_failure) == (None, "no verdict")
+
+
+@pytest.mark.parametrize(
+    ("statement", "cause"),
+    [("last.advantage = 9", "`advantage`"), ("last.reward, last.credit = None, 1.0", "`credit` and no `reward`")],
+)
+async def test_an_advantage_or_a_credit_that_training_would_ignore_is_refused(llama, tmp_path, statement, cause):
+    with pytest.raises(UsageError, match=cause):
+        await reply_after(statement, llama, tmp_path)
