@@ -6,6 +6,7 @@ import inspect
 import re
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from functools import wraps
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -157,6 +158,27 @@ def add_lora(model: Any, lora: Lora, *, adapts_routers: bool = False) -> Any:
     else:
         config.target_modules = sorted({name.rpartition(".")[2] for name in config.target_modules})
     return config
+
+
+def idle_lora_targets(folder: Path, settings: ModelSettings) -> list[str]:
+    """Those of `lora.targets` without which the adapter would be the same. peft passes over them in silence."""
+
+    def adapted_by(targets: list[str]) -> Shapes:
+        model = empty_model(folder)
+        add_lora(model, settings.lora.model_copy(update={"targets": targets}), adapts_routers=settings.train_routers)
+        return trained_shapes(model)
+
+    targets, idle = settings.lora.targets or [], []
+    adapted = adapted_by(targets)
+    for target in targets:
+        if any(f".{target}.lora_" in name for name in adapted):
+            continue
+        # peft also knows other names, such as those that a mixture's fused experts have in a checkpoint.
+        others = [other for other in targets if other != target]
+        with suppress(UsageError):
+            if others and adapted_by(others) == adapted:
+                idle.append(target)
+    return idle
 
 
 def trained_tensors(model: Any) -> dict[str, torch.nn.Parameter]:

@@ -14,12 +14,13 @@ from raylrl.config.models import ModelSettings
 from raylrl.config.settings import TEACHER
 from raylrl.data.items import Item
 from raylrl.data.readers import hub_repo
-from raylrl.errors import UsageError
+from raylrl.errors import UsageError, did_you_mean
 from raylrl.learner.custom import CustomAdvantage, CustomLoss
 from raylrl.models.architecture import Architecture
 from raylrl.models.files import base_and_adapter, hub_commits, stored_quantization
 from raylrl.rollout.context import EpisodeContext
 from raylrl.rollout.pool_client import PoolClient
+from raylrl.store.folder import stored_settings
 from raylrl.tasks.job import Job
 from raylrl.training.sources import Source
 
@@ -50,6 +51,31 @@ def _begin_rollout(job: Job, item: Item) -> None:
 
 def check_run_models(job: Job) -> None:
     check_models(job, job.used_models(), trained=job.task.policies)
+    for name in job.task.policies:
+        _check_lora(job, name)
+
+
+def _check_lora(job: Job, name: str) -> None:
+    """Refuses targets and layers that the user names and the model lacks. A task's defaults may suit other models."""
+    model, key = job.settings.models[name], f"models.{name}.lora"
+    asked = job.asked.get("models", {}).get(name, {}).get("lora", {})
+    if not model.lora.rank or not (asked.get("targets") or asked.get("layers")):
+        return
+    stored = stored_settings(job.settings.output) if job.settings.output else {}
+    if stored.get("models", {}).get(name, {}).get("lora") == model.lora.model_dump():
+        return  # The run has begun, and cannot resume with another adapter.
+    from raylrl.models.weights import empty_model, idle_lora_targets
+
+    folder = base_and_adapter(model, weights=False)[0]
+    empty = empty_model(folder)
+    depth = empty.config.get_text_config().num_hidden_layers
+    if asked.get("layers") and (model.lora.layers or 0) > depth:
+        raise UsageError(f"{key}.layers is {model.lora.layers}, and {model.path} has only {depth} layers.")
+    if asked.get("targets") and (idle := idle_lora_targets(folder, model)):
+        modules = sorted({path.split(".")[-2] for path, weight in empty.named_parameters() if weight.ndim > 1})
+        raise UsageError(
+            f'{key}.targets has "{idle[0]}", which adapts nothing in {model.path}. {did_you_mean(idle[0], modules)}'
+        )
 
 
 def check_custom_functions(job: Job) -> None:
