@@ -28,12 +28,17 @@ _pools: dict[object, tuple[tuple[UserModule, ...], ProcessPool]] = {}
 async def call_in_process(
     function: Callable[..., Any],
     *arguments: Any,
-    timeout_s: float = 30,
+    timeout_s: float | None = 30,
     processes: int | None = None,
     modules: tuple[UserModule, ...] = (),
+    importable: tuple[UserModule, ...] = (),
 ) -> Any:
-    """The deadline runs from when a process, which has loaded `modules`, takes the call up."""
-    name, pool = getattr(function, "__name__", "the function"), _pool(processes or DEFAULT_PROCESSES, modules)
+    """The deadline runs from when a process, which has loaded `modules`, takes the call up.
+
+    `importable` has the user's other files, whose neighbours the function may import.
+    """
+    name = getattr(function, "__name__", "the function")
+    pool = _pool(processes or DEFAULT_PROCESSES, modules, importable)
     future = pool.schedule(_run, [cloudpickle.dumps((function, arguments))], timeout=timeout_s)
     try:
         result, error = cloudpickle.loads(await asyncio.wrap_future(future))
@@ -48,14 +53,16 @@ async def call_in_process(
     return result
 
 
-def _pool(processes: int, modules: tuple[UserModule, ...]) -> ProcessPool:
+def _pool(processes: int, modules: tuple[UserModule, ...], importable: tuple[UserModule, ...]) -> ProcessPool:
     """A process that overruns is replaced. So are all, once one of their files has been edited."""
-    key = processes, tuple(it.location for it in modules)
-    if key in _pools and _pools[key][0] != modules:
+    files = tuple(module for module in importable if module.source is not None)
+    code = modules + files
+    key = processes, len(modules), tuple(module.location for module in code)
+    if key in _pools and _pools[key][0] != code:
         threading.Thread(target=_end, args=[_pools.pop(key)[1]], daemon=True).start()
     if key not in _pools:
         context: Any = multiprocessing.get_context("spawn")  # Ray's threads would not survive a fork.
-        _pools[key] = modules, ProcessPool(processes, initializer=_begin, initargs=[modules], context=context)
+        _pools[key] = code, ProcessPool(processes, initializer=_begin, initargs=[modules, files], context=context)
     return _pools[key][1]
 
 
@@ -64,10 +71,12 @@ def _end(pool: ProcessPool) -> None:
     pool.join()
 
 
-def _begin(modules: tuple[UserModule, ...]) -> None:
+def _begin(modules: tuple[UserModule, ...], importable: tuple[UserModule, ...]) -> None:
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(SET_PARENT_DEATH_SIGNAL, signal.SIGKILL)
         multiprocessing.set_start_method("fork", force=True)  # A spawned child could not import a user's file.
+    for module in importable:
+        module.make_importable()
     for module in modules:
         with suppress(UsageError):  # The call that needs it will say so.
             module.load()
@@ -79,11 +88,15 @@ def _loop() -> asyncio.AbstractEventLoop:
     return asyncio.new_event_loop()
 
 
+def completed(result: Any) -> Any:
+    """Within such a process: what a function has returned, awaited if the function is async."""
+    return _loop().run_until_complete(result) if inspect.isawaitable(result) else result
+
+
 def _run(call: bytes) -> bytes:
     try:
         function, arguments = cloudpickle.loads(call)
-        result = function(*arguments)
-        result = _loop().run_until_complete(result) if inspect.isawaitable(result) else result
+        result = completed(function(*arguments))
         return bytes(cloudpickle.dumps((result, None)))
     except SystemExit as error:  # As when it runs a reply. Raised again as it is, it would end the rollout worker.
         return bytes(cloudpickle.dumps((None, SystemExit(str(error.code)))))

@@ -1,6 +1,8 @@
 """Finds a task by name or file, in a form that any node can rebuild it from."""
 
+import re
 from dataclasses import dataclass, field
+from difflib import get_close_matches
 from importlib.metadata import entry_points
 from inspect import iscoroutinefunction
 from pathlib import Path
@@ -15,6 +17,7 @@ from raylrl.tasks.api import Task
 from raylrl.tasks.user_code import IN_A_FILE, PICKLED, UserFunction, UserModule
 
 ENTRY_POINTS = "raylrl.tasks"
+MISSPELT_ABOVE = 0.85  # How like a hook a name must be. "evalute" and "evaluate" have 0.93.
 
 
 class BuiltIn(NamedTuple):
@@ -107,7 +110,24 @@ class TaskCode:
             raise UsageError(f"{location} defines several tasks. Name one: task=FILE.py:{tasks[0].__name__}.")
         if tasks[0].rollout is Task.rollout or not iscoroutinefunction(tasks[0].rollout):
             raise UsageError(f"{tasks[0].__name__} must define `async def rollout(self, row, ctx)`.")
+        self._check_spelling(tasks[0])
         return tasks[0]
+
+    def _check_spelling(self, task: type[Task]) -> None:
+        """Refuses a member that nothing uses, and whose name is nearly that of a hook which the task lacks."""
+        if not isinstance(self.module.source, str):
+            return
+        code = self.module.source + "".join(content.decode(errors="replace") for _, content in self.module.neighbours)
+        inherited = {name for base in task.__mro__[1:] for name in vars(base)}
+        lacking = [name for name in vars(Task) if name not in vars(task) and not name.startswith("_")]
+        for name in vars(task):
+            if name in inherited or name.startswith("_"):
+                continue
+            meant = get_close_matches(name, lacking, n=1, cutoff=MISSPELT_ABOVE)
+            if meant and len(re.findall(rf"\b{re.escape(name)}\b", code)) == 1:
+                raise UsageError(
+                    f"Nothing uses {task.__name__}.{name}. Did you mean {meant[0]}? If not, rename it or remove it."
+                )
 
 
 @dataclass(frozen=True)
@@ -122,9 +142,10 @@ class TaskSpec:
     def of(self, source: str) -> "TaskSpec":
         own = self.sources[source]
         kept = self.settings.keys() if own.code == self.code else Settings.model_fields.keys()
-        return TaskSpec(
-            own.code, merge({key: self.settings[key] for key in kept}, own.settings), own.prompts, own.functions
-        )
+        inherited = {key: self.settings[key] for key in kept}
+        if "reward" in own.settings:
+            inherited.pop("reward_weights", None)  # They belong to the run's rewards, which this source replaces.
+        return TaskSpec(own.code, merge(inherited, own.settings), own.prompts, own.functions)
 
     def build(self) -> Task:
         task_type = self.code.load()

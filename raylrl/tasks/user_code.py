@@ -1,14 +1,13 @@
 """A user's modules and functions, in a form that any process can load, and their faults as the user should see them."""
 
 import inspect
-import linecache
 import re
 import sys
 import tokenize
 import traceback
 import types
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from importlib import import_module
 from pathlib import Path
@@ -18,7 +17,8 @@ import cloudpickle
 
 from raylrl.errors import UsageError, did_you_mean
 from raylrl.records import derive_seed
-from raylrl.tasks.neighbours import Neighbours, make_importable, neighbours_of
+from raylrl.tasks.neighbours import Neighbours, neighbours_of
+from raylrl.tasks.user_folders import UserFolder
 
 MACHINERY = ("raylrl", "ray", "pebble", "asyncio", "concurrent", "importlib")
 FRAMES_ELSEWHERE = "_raylrl_frames"
@@ -26,6 +26,12 @@ PICKLED = ".pickle"
 IN_A_FILE = re.compile(r"\.(py|pickle):")
 
 Frame = tuple[str, traceback.FrameSummary]  # With the package that it ran in.
+
+
+def _unsearched_folder() -> str | None:
+    current = Path.cwd()
+    is_searched = any(Path(entry).resolve() == current for entry in sys.path)
+    return None if is_searched else str(current)
 
 
 @dataclass(frozen=True)
@@ -36,6 +42,8 @@ class UserModule:
     source: str | bytes | None = None
     """Python's text, or else a pickled table of the objects that `raylrl.train` was given."""
     neighbours: Neighbours = ()
+    unsearched: str | None = field(default_factory=_unsearched_folder, compare=False, repr=False)
+    """The command's current folder, if the command imports nothing from it. Ray's workers would search it first."""
 
     @staticmethod
     def read(file: str, purpose: str) -> "UserModule":
@@ -54,33 +62,34 @@ class UserModule:
         path = Path(self.location)
         return [] if self.source is None else [path, *(path.parent / name for name, _ in self.neighbours)]
 
+    def make_importable(self) -> str:
+        """Returns the name of its module, and runs none of its code."""
+        if self.unsearched in sys.path:
+            sys.path[:] = [entry for entry in sys.path if entry != self.unsearched]
+        if self.source is None:
+            return self.location
+        if isinstance(self.source, bytes):
+            return self._name_of_table
+        file = Path(self.location)
+        return UserFolder.at(file.parent).add(file, self.source, self.neighbours)
+
     def load(self) -> types.ModuleType:
+        name = self.make_importable()
         try:
-            return import_module(self.location) if self.source is None else self._run(self.source)
+            if isinstance(self.source, bytes) and name not in sys.modules:
+                table = types.ModuleType(name)
+                vars(table).update(cloudpickle.loads(self.source), __file__=self.location)
+                sys.modules[name] = table
+            module = import_module(name)
         except Exception as error:
             raise UsageError(f"{self.location} does not load:\n{users_traceback(error)}") from None
-
-    def _run(self, source: str | bytes) -> types.ModuleType:
-        if self._name in sys.modules:
-            return sys.modules[self._name]
-        module = sys.modules[self._name] = types.ModuleType(self._name)
-        module.__file__ = self.location
-        try:
-            if isinstance(source, bytes):
-                vars(module).update(cloudpickle.loads(source))
-            else:
-                make_importable(Path(self.location).parent, self.neighbours)
-                linecache.cache[self.location] = (len(source), None, source.splitlines(keepends=True), self.location)
-                exec(compile(source, self.location, "exec"), vars(module))
-        except BaseException:
-            del sys.modules[self._name]
-            raise
-        cloudpickle.register_pickle_by_value(module)  # For `ctx.call`: no other process can import it.
+        if self.source is not None:
+            cloudpickle.register_pickle_by_value(module)  # `ctx.call` then need not run the whole file again.
         return module
 
     @cached_property
-    def _name(self) -> str:
-        return f"raylrl_task_{derive_seed(self.location, self.source, self.neighbours)}"
+    def _name_of_table(self) -> str:
+        return f"raylrl_task_{derive_seed(self.location, self.source)}"
 
 
 @dataclass(frozen=True)
