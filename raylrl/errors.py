@@ -124,6 +124,32 @@ class CallExpired(SandboxFailure):
     """A function that `ctx.call` ran overran its deadline, or ended its process."""
 
 
+def errors_in(error: BaseException) -> list[BaseException]:
+    """Those within an `ExceptionGroup`, such as a `TaskGroup` raises, at any depth. Any other error stands alone."""
+    if not isinstance(error, BaseExceptionGroup):
+        return [error]
+    found = []
+    for part in error.exceptions:
+        found += errors_in(part)
+    return found
+
+
+def ours_in(error: BaseException) -> Exception | None:
+    """The error of ours that has escaped from a user's code, alone or in a group. None if the fault is that code's.
+
+    An error that stops the run comes first. One that costs only a row does not hide a bug that stands beside it.
+    """
+    errors = errors_in(error)
+    for part in errors:
+        if isinstance(part, RunError) and not isinstance(part, ModelFailure):
+            return part
+    failures = [part for part in errors if isinstance(part, ModelFailure | SandboxFailure)]
+    if len(failures) < len(errors):
+        return None
+    # A prompt that is too long counts against the policy or the row, which an outage beside it must not.
+    return min(failures, key=lambda failure: isinstance(failure, PromptTooLong))
+
+
 def did_you_mean(name: str, known: Iterable[str]) -> str:
     """A sentence that offers the known name nearest to `name`, or else lists them all."""
     names = sorted(known)

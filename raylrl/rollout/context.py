@@ -3,6 +3,7 @@
 import asyncio
 import random
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING, Any
@@ -10,17 +11,19 @@ from typing import TYPE_CHECKING, Any
 from raylrl.cluster.resources import SANDBOX
 from raylrl.cluster.waiting import gather_or_cancel
 from raylrl.config.models import START
-from raylrl.errors import CallExpired, SandboxFailure, UsageError, did_you_mean
-from raylrl.messages import Message, as_messages
+from raylrl.errors import CallExpired, PromptTooLong, SandboxFailure, UsageError, did_you_mean
+from raylrl.messages import Message, as_messages, as_turns
 from raylrl.records import BertScore, Execution, Reply, derive_seed
 from raylrl.rollout.endpoint import OpenEndpoint
 from raylrl.rollout.episode import EpisodeState
 from raylrl.rollout.judges import Judging
 from raylrl.rollout.killable import call_in_process
+from raylrl.rollout.main_thread import MainThread
 from raylrl.rollout.pool_client import PoolClient
-from raylrl.rollout.sampler import Sampler
-from raylrl.rollout.tool_loop import TurnLimits, run_tool_loop
+from raylrl.rollout.sampler import Sampler, dialogue_after
+from raylrl.rollout.tool_loop import TurnLimits, next_turn, run_tool_loop
 from raylrl.tasks.job import Job
+from raylrl.tasks.threads import Threads, Unfinished
 from raylrl.tasks.tools import Toolbox
 
 if TYPE_CHECKING:  # A rollout worker must not import torch.
@@ -37,6 +40,8 @@ class EpisodeContext(Judging):
         self.group_size = job.settings.eval.samples if is_eval else job.settings.batch.group_size
         self.random = random.Random(derive_seed(job.settings.seed, episode_id))
         self.sandbox = SandboxClient(self)
+        self._modules = (job.spec.code.module, *(function.module for function in job.spec.functions.values()))
+        self.threads = Threads(MainThread(self._modules, job.settings.rollout.processes).call)
 
     def model(self, name: str) -> "ModelClient":
         self._require(name)
@@ -50,16 +55,33 @@ class EpisodeContext(Judging):
 
     async def call(self, function: Callable[..., Any], *arguments: Any, timeout_s: float = 30) -> Any:
         named = self.settings.named_functions()
-        modules = tuple(it.module for name, it in self.job.spec.functions.items() if named[name] == "reward")
-        options: dict[str, Any] = {"processes": self.settings.rollout.processes, "modules": modules}
+        rewards = tuple(
+            function.module for name, function in self.job.spec.functions.items() if named[name] == "reward"
+        )
         try:
-            return await call_in_process(function, *arguments, timeout_s=timeout_s, **options)
+            return await call_in_process(
+                function,
+                *arguments,
+                timeout_s=timeout_s,
+                processes=self.settings.rollout.processes,
+                modules=rewards,
+                importable=self._modules,
+            )
         except CallExpired:
             for reply in self.policy_replies:
-                # Python keeps one copy of each text of a single character, so those do not tell replies apart.
-                if any(it is reply or (it is reply.text and len(reply.text) > 1) for it in arguments):
+                if any(_stands_for(argument, reply) for argument in arguments):
                     reply.failure = "timeout"
             raise
+
+    async def in_thread(
+        self, function: Callable[..., Any], *arguments: Any, timeout_s: float | None = None, keeps_thread: bool = False
+    ) -> Any:
+        try:
+            return await self.threads.call(function, *arguments, timeout_s=timeout_s, keeps_thread=keeps_thread)
+        except Unfinished as error:
+            if timeout_s is None:
+                raise
+            raise CallExpired(str(error)) from None
 
     def count(self, name: str) -> None:
         self.counts[name] += 1
@@ -74,8 +96,61 @@ class EpisodeContext(Judging):
             raise UsageError(f'The task uses the model "{name}". Set models.{name}.path or models.{name}.url.{hint}')
 
 
+def _stands_for(argument: object, reply: Reply) -> bool:
+    if argument is reply:
+        return True
+    if not isinstance(argument, str) or not argument:
+        return False
+    if reply.answer != reply.text and argument == reply.answer:
+        return True
+    # Python keeps one copy of each text of a single character, so those do not tell replies apart.
+    return argument is reply.text and len(argument) > 1
+
+
 class ModelClient(Sampler):
     """Adds the two kinds of agent to plain sampling: the loop over a task's tools, and a user's own agent code."""
+
+    episode: EpisodeContext
+
+    async def sample(
+        self,
+        messages: Sequence[Message] | str,
+        n: int = 1,
+        *,
+        pattern: str | None = None,
+        max_total_tokens: int | None = None,
+        **sampling: Any,
+    ) -> list[Reply]:
+        if max_total_tokens is None:
+            return await super().sample(messages, n, pattern=pattern, **sampling)
+        each_turn = self.sampling(sampling)
+        replies = await super().sample(messages, n, pattern=pattern, **each_turn.capped(max_total_tokens).model_dump())
+        for reply in replies:
+            reply.sampling = each_turn  # The loss and the overlong penalty go by the run's limit.
+        return replies
+
+    async def extend(
+        self,
+        reply: Reply,
+        messages: Sequence[Message] | str,
+        *,
+        cut_to_fit: bool = False,
+        max_total_tokens: int | None = None,
+        **sampling: Any,
+    ) -> Reply:
+        turns = as_turns(messages)
+        roles = ("tool", "user") if cut_to_fit else ("tool",)
+        if cut_to_fit or max_total_tokens:
+            self.require_hosted("cut_to_fit" if cut_to_fit else "max_total_tokens")
+        if max_total_tokens or (not self._is_remote and any(turn["role"] in roles for turn in turns)):
+            limit = max_total_tokens and len(reply.turns[0].prompt_ids) + max_total_tokens
+            said = dialogue_after(reply, [])[-1]
+            with suppress(PromptTooLong):  # The plain way meets it again, and knows what becomes of the trajectory.
+                following = await next_turn(self, reply, said, turns, self.sampling(sampling), limit, roles)
+                if following is None:
+                    reply.ending = "tokens"
+                return following or reply
+        return await super().extend(reply, turns, **sampling)
 
     async def act(
         self,
@@ -91,12 +166,10 @@ class ModelClient(Sampler):
         self.require_hosted("act")
         if min(max_turns, 1 if max_total_tokens is None else max_total_tokens) < 1:
             raise ValueError("max_turns and max_total_tokens must be at least 1")
-        toolbox, limits = Toolbox(tools), TurnLimits(max_turns, max_total_tokens, tool_timeout_s)
-        each_turn = self.sampling(sampling)
-        replies = await self.sample(toolbox.offered_in(messages), n, **each_turn.capped(max_total_tokens).model_dump())
-        for reply in replies:
-            reply.sampling = each_turn
-        return await gather_or_cancel(run_tool_loop(it, self, toolbox, limits) for it in replies)
+        toolbox = Toolbox(tools, self.episode.threads)
+        limits = TurnLimits(max_turns, max_total_tokens, tool_timeout_s)
+        replies = await self.sample(toolbox.offered_in(messages), n, max_total_tokens=max_total_tokens, **sampling)
+        return await gather_or_cancel(run_tool_loop(reply, self, toolbox, limits) for reply in replies)
 
     def endpoint(self) -> OpenEndpoint:
         self.require_hosted("endpoint")

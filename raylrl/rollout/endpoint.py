@@ -1,13 +1,15 @@
 """One attempt of a user's own agent: each of its calls is sampled, recorded, and joined to the one that it extends."""
 
 import asyncio
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, Self
 
-from raylrl.errors import ContextOverflow, ModelFailure, PromptTooLong
+from raylrl.errors import ContextOverflow, ModelFailure, PromptTooLong, UsageError
 from raylrl.messages import Message
 from raylrl.records import Reply
-from raylrl.rollout.openai_api import ApiError, ChatRequest, Json, Session, completion, shared_server
+from raylrl.rollout.cutting import cut_to_fit
+from raylrl.rollout.openai_api import UNSERVED, ApiError, ChatRequest, Json, Session, completion, shared_server
 from raylrl.rollout.sampler import Sampler
 from raylrl.rollout.tool_loop import as_assistant_message
 
@@ -32,7 +34,6 @@ class OpenEndpoint:
         self._is_open = False
 
     async def __aenter__(self) -> Self:
-
         self._server, self._is_open = shared_server(), True
         self.base_url = self._server.base_url
         self.api_key = self._server.admit(Session(self.model, self._complete, asyncio.get_running_loop()))
@@ -83,41 +84,75 @@ class OpenEndpoint:
             raise ApiError(str(error), 500, "server_error") from None
 
     async def _answer(self, request: ChatRequest) -> Json:
-        messages = request.conversation()
-        keys, parent = list(map(_match_key, messages)), None
-        for call in self._calls:
-            if call.keys and len(call.keys) < len(keys) and keys[: len(call.keys)] == call.keys:
-                parent = call if parent is None or len(call.keys) >= len(parent.keys or []) else parent
+        self._check_served(request)
+        messages = self._model.as_given(request.conversation())
+        keys = list(map(_match_key, messages))
+        parent = self._extended_by(keys)
+        max_tokens = request.max_completion_tokens or request.max_tokens
+        own = request.model_dump(include={"temperature", "top_p"}, exclude_none=True) if self._is_eval else {}
+        sampling = self._model.sampling(own)
+        room = self._chat.max_length - sampling.capped(max_tokens).max_tokens
         try:
-            after = parent and self._model.ids_after(parent.reply, messages[len(parent.keys or []) :])
-            ids = after or self._chat.encode_prompt(messages)
+            prompt, ids = self._prompt(messages, parent, room)
         except PromptTooLong:
             raise
         except ValueError as error:
             raise ApiError(f"{error}.") from None
-        max_tokens = request.max_completion_tokens or request.max_tokens
-        own = request.model_dump(include={"temperature", "top_p"}, exclude_none=True) if self._is_eval else {}
-        reply = await self._model.one_turn(
-            messages, ids, self._model.sampling(own), max_tokens, self._id, request.stops
-        )
+        reply = await self._model.one_turn(prompt, ids, sampling, max_tokens, self._id, request.stops)
         reply.id, reply.parent = f"{self._id}/{len(self._calls)}", parent.reply.id if parent else None
         is_cut, self._overflow = reply.text != self._chat.decode(reply.token_ids), None
         said = self._said(reply, request)
         self._calls.append(RecordedCall(reply, None if is_cut else [*keys, _match_key(said)]))
         return completion(self.model, said, reply.finish_reason, len(ids), len(reply.token_ids))
 
+    def _check_served(self, request: ChatRequest) -> None:
+        """These stop the run, as an agent that swallowed the error would be trained on something else."""
+        if name := request.unserved_field():
+            raise UsageError(f"The agent sent `{name}`, which the endpoint does not serve. {UNSERVED[name]}")
+        settings, asked = self._model.episode.settings, request.model or ""
+        if settings.has_model(asked) and settings.target_of(asked) != settings.target_of(self.model):
+            raise UsageError(
+                f'The agent asked the endpoint of {self.model} for the model "{asked}". '
+                f'Open ctx.model("{asked}").endpoint() for those calls'
+            )
+
+    def _extended_by(self, keys: list[Any]) -> RecordedCall | None:
+        """The latest of the longest calls whose request and answer begin the request with these `keys`."""
+        parent, longest = None, 0
+        for call in self._calls:
+            if call.keys and longest <= len(call.keys) < len(keys) and keys[: len(call.keys)] == call.keys:
+                parent, longest = call, len(call.keys)
+        return parent
+
+    def _prompt(
+        self, messages: list[Message], parent: RecordedCall | None, room: int
+    ) -> tuple[list[Message], list[int]]:
+        """The messages as the model sees them, with the tools' results cut to fit, and their ids."""
+        counts = self._model.episode.counts
+        if parent is None:
+            return cut_to_fit(messages, self._chat.encode_prompt, room, counts)
+        said, *added = messages[len(parent.reply.prompt) :]
+        added, ids = cut_to_fit(added, partial(self._model.ids_after, parent.reply), room, counts)
+        return [*parent.reply.prompt, said, *added], ids
+
     def _said(self, reply: Reply, request: ChatRequest) -> Message:
         if request.reads_calls and not reply.truncated and (parsed := self._model.read_calls(reply)).calls:
+            if request.parallel_tool_calls is False:  # As under vLLM's server.
+                parsed = replace(parsed, calls=parsed.calls[:1])
             said, thinking = as_assistant_message(reply, parsed), parsed.thinking
             for stop in request.stops:
                 said["content"] = said["content"].partition(stop)[0]
         else:
             thinking, end, answer = reply.text.rpartition("</think>")
-            said = {"role": "assistant", "content": answer.lstrip() if end else answer}
+            if end:
+                answer = answer.lstrip()
+            elif reply.starts_in_reasoning or answer.lstrip().startswith("<think>"):  # It never closed its reasoning.
+                thinking, answer = answer.lstrip(), ""
+            said = {"role": "assistant", "content": answer}
         return said | {"reasoning_content": thinking.removeprefix("<think>").strip()} if thinking else said
 
 
 def _match_key(message: Message) -> Any:
     """What identifies a message that an agent sends back. Clients trim text, and rewrite a call's id and JSON."""
     calls = [it["function"] for it in message.get("tool_calls", [])]
-    return message["role"], message["content"].strip(), calls, message.get("tools")
+    return message["role"], message["content"].strip(), calls, message.get("tools"), message.get("chat_template_kwargs")

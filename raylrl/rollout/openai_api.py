@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
 from aiohttp import web
-from pydantic import BaseModel, Field, NonNegativeFloat, PositiveInt, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeFloat, PositiveInt, ValidationError
 
 from raylrl.messages import Message, as_messages, joined_parts
 
@@ -24,6 +24,20 @@ BLOCKED = (
     "This call blocks the event loop that must answer it. Use the async client, or run the agent with "
     "`await asyncio.to_thread(agent, ...)`."
 )
+# Fields of OpenAI's and vLLM's that would change the prompt, or the form of the answer. Each has what to do instead.
+UNSERVED = {
+    "functions": "Send `tools`",
+    "guided_json": "Send `response_format`",
+    "structured_outputs": "Send `response_format`",
+    "guided_choice": "Ask for it in the prompt",
+    "guided_regex": "Ask for it in the prompt",
+    "guided_grammar": "Ask for it in the prompt",
+    "continue_final_message": "Ask for it in the prompt",
+    "documents": "Put them in the prompt",
+    "chat_template": "Set the model's `chat_template`",
+    "web_search_options": "Give the agent a tool for that",
+    "audio": "Ask for text",
+}
 
 
 class ApiError(Exception):
@@ -46,12 +60,18 @@ class ToolOffer(BaseModel):
 
 
 class ChatRequest(BaseModel):
-    """Other fields are ignored. The run's own sampling applies, but for `temperature` and `top_p` in evaluation."""
+    """The run's own sampling applies, but for `temperature` and `top_p` in evaluation."""
 
+    model_config = ConfigDict(extra="allow")
+
+    model: str | None = None
     messages: list[Json]
     tools: list[ToolOffer] | None = None
     tool_choice: str | Json | None = None
+    parallel_tool_calls: bool | None = None
     response_format: Json | None = None
+    chat_template_kwargs: Json | None = None
+    reasoning_effort: str | None = None
     max_tokens: PositiveInt | None = None
     max_completion_tokens: PositiveInt | None = None
     temperature: NonNegativeFloat | None = None
@@ -77,6 +97,12 @@ class ChatRequest(BaseModel):
     def reads_calls(self) -> bool:
         return bool(self.tools) and self.tool_choice != "none"
 
+    def unserved_field(self) -> str | None:
+        for name, value in (self.model_extra or {}).items():
+            if name in UNSERVED and value:
+                return name
+        return None
+
     def conversation(self) -> list[Message]:
         try:
             # Parts go on lines of their own, as under vLLM's server.
@@ -91,7 +117,13 @@ class ChatRequest(BaseModel):
         blank = {"name": "", "description": "", "parameters": {"type": "object", "properties": {}}}
         functions = (blank | it.function.model_dump(exclude_none=True) for it in self.tools or [])
         schemas = [{"type": "function", "function": it} for it in functions]
-        return [{"role": "tools", "content": "", "tools": schemas}, *turns] if schemas else turns
+        if schemas:
+            turns.insert(0, {"role": "tools", "content": "", "tools": schemas})
+        variables = {"reasoning_effort": self.reasoning_effort} if self.reasoning_effort else {}
+        variables |= self.chat_template_kwargs or {}
+        if variables:
+            turns[0]["chat_template_kwargs"] = variables
+        return turns
 
 
 def completion(model: str, message: Message, finish_reason: str, prompt_tokens: int, tokens: int) -> Json:

@@ -1,14 +1,19 @@
 """One trajectory with tools: the model calls, the tools answer, until it gives an answer or reaches a limit."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
+from functools import partial
 
 from raylrl.config.models import Sampling
 from raylrl.errors import PromptTooLong
 from raylrl.messages import Message, split_prefill, tool_call
 from raylrl.models.tool_calls import Parsed
 from raylrl.records import Reply, digest
+from raylrl.rollout.cutting import cut_to_fit
 from raylrl.rollout.sampler import Sampler
-from raylrl.tasks.tools import CallFault, Toolbox
+from raylrl.tasks.tools import CallFault, Result, Toolbox
+
+ANSWER_SHARE = 0.25  # Of the tokens that a trajectory has left, results leave this much for the next turn.
 
 
 @dataclass(frozen=True)
@@ -38,7 +43,7 @@ async def run_tool_loop(reply: Reply, model: Sampler, tools: Toolbox, limits: Tu
             results, failed = await _results(said, parsed.fault, tools, limits.tool_timeout_s)
             calls, errors = calls + len(results), errors + failed
             try:
-                following = await _next_turn(model, reply, [said, *results], sampling, limit)
+                following = await next_turn(model, reply, said, results, sampling, limit)
             except PromptTooLong:
                 reply.ending = "context"
             else:
@@ -47,13 +52,27 @@ async def run_tool_loop(reply: Reply, model: Sampler, tools: Toolbox, limits: Tu
     return reply
 
 
-async def _next_turn(
-    model: Sampler, reply: Reply, added: list[Message], sampling: Sampling, limit: int | None
+async def next_turn(
+    model: Sampler,
+    reply: Reply,
+    said: Message,
+    results: list[Message],
+    sampling: Sampling,
+    limit: int | None,
+    roles_to_cut: Collection[str] = ("tool",),
 ) -> Reply | None:
-    """`added` is the reply as a message, and then the tools' results. None if the tokens so far reach `limit`."""
-    prompt, ids = [*split_prefill(reply.prompt)[0], *added], model.ids_after(reply, added[1:])
+    """`said` is the reply as a message. Returns None if the tokens so far reach `limit`."""
+    room = model.chat.max_length - sampling.max_tokens
+    if limit:
+        left = limit - len(reply.prompt_ids) - len(reply.token_ids)
+        for_answer = min(sampling.max_tokens, int(left * ANSWER_SHARE))
+        room_in_budget = limit - max(for_answer, 1)
+        # A budget that ends within the context also caps the next turn, which then always fits.
+        room = room_in_budget if limit <= model.chat.max_length else min(room, room_in_budget)
+    results, ids = cut_to_fit(results, partial(model.ids_after, reply), room, model.episode.counts, roles_to_cut)
     if limit and len(ids) >= limit:
         return None
+    prompt = [*split_prefill(reply.prompt)[0], said, *results]
     turn = await model.one_turn(prompt, ids, sampling, limit and limit - len(ids), reply.id)
     return model.episode.add_turn(reply, turn)
 
@@ -77,9 +96,13 @@ async def _results(said: Message, fault: str | None, tools: Toolbox, timeout_s: 
     for call in said["tool_calls"]:
         name = call["function"]["name"]
         try:
-            content = await tools.call(name, call["function"]["arguments"], timeout_s)
+            result = await tools.call(name, call["function"]["arguments"], timeout_s)
         except CallFault as error:
-            content, errors = f"Error: {error}", errors + 1
-        content = content.encode(errors="replace").decode()
-        results.append({"role": "tool", "content": content, "name": name, "tool_call_id": call["id"]})
+            result = Result.of_fault(error)
+            errors += 1
+        content = result.encode(errors="replace").decode()
+        message: Message = {"role": "tool", "content": content, "name": name, "tool_call_id": call["id"]}
+        if result.returned != result:
+            message["returned"] = result.returned
+        results.append(message)
     return results, errors

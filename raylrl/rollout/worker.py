@@ -20,6 +20,8 @@ from raylrl.errors import (
     SandboxFailure,
     TaskError,
     UsageError,
+    errors_in,
+    ours_in,
 )
 from raylrl.records import Episode, Reply, Row
 from raylrl.rollout.context import EpisodeContext
@@ -161,6 +163,7 @@ class RolloutWorker:
         ctx.counts.update(f"replies/failed/{it.failure}" for it in replies if it.failure)
         episode = Episode(ctx.episode_id, item.id, item.row, replies, ctx.counts, ctx.answers, failure, dict(ctx.usage))
         episode.source = item.source
+        episode.identity = item.identity
         episode.cached_tokens, episode.prefill_tokens = ctx.cached_tokens, ctx.prefill_tokens
         rank_failures([episode])
         return episode
@@ -170,18 +173,37 @@ class RolloutWorker:
         enter(self._folder)
         try:
             return await getattr(ctx.job.task, hook)(item.row, ctx)
-        except COSTS_ONE_ROW:
-            raise
-        except UsageError as error:
-            kind = CannotPlayBack if isinstance(error, CannotPlayBack) else UsageError
-            raise kind(f"Row {item.id}: {str(error).rstrip('.')}.") from None
-        except RunError:
-            raise
         except (Exception, SystemExit) as error:
-            row = to_json(item.row)
-            row = row if len(row) <= MAX_ROW_CHARS else f"{row[:MAX_ROW_CHARS]}..."
-            story = f"{users_traceback(error)}\nThe row: {row}"
-            raise TaskError(f"The task's {hook} failed on row {item.id}:\n{story}") from None
+            raise _as_reported(error, hook, item) from None
+        finally:
+            ctx.threads.end()
+
+
+def _as_reported(error: BaseException, hook: str, item: Item) -> Exception:
+    """For what has escaped from a task's `hook`: our own error, out of any group around it, or else a `TaskError`."""
+    ours = ours_in(error) or _refused_playback(error)
+    if isinstance(ours, UsageError) and not isinstance(ours, COSTS_ONE_ROW):
+        kind = CannotPlayBack if isinstance(ours, CannotPlayBack) else UsageError
+        return kind(f"Row {item.id}: {str(ours).rstrip('.')}.")
+    if ours is not None:
+        return ours
+    parts = errors_in(error)
+    if all(repr(part) == repr(parts[0]) for part in parts):
+        error = parts[0]  # Each reply of a group often meets the same bug.
+    row = to_json(item.row)
+    if len(row) > MAX_ROW_CHARS:
+        row = f"{row[:MAX_ROW_CHARS]}..."
+    return TaskError(f"The task's {hook} failed on row {item.id}:\n{users_traceback(error)}\nThe row: {row}")
+
+
+def _refused_playback(error: BaseException) -> CannotPlayBack | None:
+    """Agent frameworks wrap the errors that they meet in their own. A trial's refusal is still no bug of theirs."""
+    for part in errors_in(error):
+        if isinstance(part, CannotPlayBack):
+            return part
+        if part.__context__ and (found := _refused_playback(part.__context__)):
+            return found
+    return None
 
 
 def _unscored(ctx: EpisodeContext, error: Exception) -> list[Reply]:

@@ -1,26 +1,41 @@
 """Typed Python functions as tools: their schemas, and calls whose faults go back to the model."""
 
-import asyncio
 import inspect
 import json
-import threading
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future
-from contextvars import copy_context
 from functools import partial
-from typing import Any
+from typing import Annotated, Any
 
 from pydantic import ConfigDict, Field, PydanticUserError, ValidationError, create_model
+from pydantic.fields import FieldInfo
 from pydantic.json_schema import GenerateJsonSchema
+from pydantic_core import to_jsonable_python
 
-from raylrl.errors import ModelFailure, RunError, SandboxFailure, UsageError, did_you_mean, first_line
+from raylrl.errors import UsageError, did_you_mean, errors_in, first_line, ours_in
 from raylrl.messages import Message, as_turns
+from raylrl.tasks.threads import Threads, Unfinished
 
 Functions = Sequence[Callable[..., Any]]
 
 
 class CallFault(Exception):
     """A tool call went wrong. The message goes back to the model as the call's result."""
+
+
+class Result(str):
+    """The text of a call's result, as the model is shown it."""
+
+    returned: str | list[Any]
+    """What TRL would show a reward function: a list as it is, and anything else through `str`."""
+
+    def __new__(cls, text: str, returned: str | list[Any]) -> "Result":
+        result = super().__new__(cls, text)
+        result.returned = returned
+        return result
+
+    @staticmethod
+    def of_fault(fault: CallFault) -> "Result":
+        return Result(f"Error: {fault}", str({"error": str(fault.__cause__ or fault)}))
 
 
 class _Untitled(GenerateJsonSchema):
@@ -51,53 +66,82 @@ class Tool:
         is_named = parameter.kind in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY)
         if parameter.annotation is parameter.empty or not is_named:
             raise UsageError(f"In the tool {self.name}, {parameter.name} must be a named parameter with a type")
+        if isinstance(parameter.default, FieldInfo):  # As in `days: int = Field(3, le=7)`.
+            return Annotated[parameter.annotation, parameter.default], Field(alias=parameter.name)
         default: Any = ... if parameter.default is parameter.empty else parameter.default
         return parameter.annotation, Field(default, alias=parameter.name)
 
-    async def call(self, arguments: dict[str, Any], timeout_s: float) -> str:
+    async def call(self, arguments: dict[str, Any], threads: Threads, timeout_s: float) -> Result:
         checked = self._checked(arguments)
         try:
-            async with asyncio.timeout(timeout_s) as deadline:
-                result = await _in_own_thread(partial(self._function, **checked))
-                result = await result if inspect.isawaitable(result) else result
-        except (ModelFailure, SandboxFailure, RunError):  # Ours, so the model is not to learn from them.
-            raise
-        except CallFault:
-            raise
+            result = await threads.call(partial(self._function, **checked), timeout_s=timeout_s)
+        except Unfinished as error:
+            raise CallFault(f"{error}.") from None
         except (Exception, SystemExit) as error:
-            late = f"{self.name} did not finish within {timeout_s:g} s."
-            raise CallFault(late if deadline.expired() else f"{type(error).__name__}: {error}") from None
-        return result if isinstance(result, str) else json.dumps(result, ensure_ascii=False, default=str)
+            if ours := ours_in(error):  # The model is not to learn from our own failure.
+                raise ours from None
+            cause = errors_in(error)[0]
+            raise CallFault(f"{type(cause).__name__}: {cause}") from cause
+        return self._result_of(result)
 
     def _checked(self, arguments: dict[str, Any]) -> dict[str, Any]:
         try:
-            values = self._arguments.model_validate(arguments)
+            # As JSON, in which even a strict model takes a list for a tuple, and a text for a date.
+            values = self._arguments.model_validate_json(json.dumps(arguments))
         except ValidationError as error:
-            faults = "; ".join(f"{'.'.join(map(str, it['loc']))}: {it['msg']}" for it in error.errors())
-            raise CallFault(f"wrong arguments for {self.name}. {faults}.") from None
-        return {str(it.alias): getattr(values, name) for name, it in self._arguments.model_fields.items()}
+            faults = [f"{'.'.join(map(str, fault['loc']))}: {fault['msg']}" for fault in error.errors()]
+            raise CallFault(f"wrong arguments for {self.name}. {'; '.join(faults)}.") from None
+        return {str(field.alias): getattr(values, name) for name, field in self._arguments.model_fields.items()}
+
+    def _result_of(self, result: Any) -> Result:
+        if isinstance(result, str):
+            return Result(result, result)
+        plain = _plain(result)
+        text = json.dumps(plain, ensure_ascii=False)
+        if not isinstance(result, list):
+            return Result(text, str(result))
+        if plain and all(map(_is_content_part, plain)):
+            if any(part["type"] != "text" for part in plain):
+                raise UsageError(f"The tool {self.name} returned an image, and pictures are not supported")
+            text = "".join(part["text"] for part in plain)
+        return Result(text, plain)
 
 
-async def _in_own_thread(work: Callable[[], Any]) -> Any:
-    """No thread can be killed, so calls that never return would fill any pool, and starve all later ones."""
-    outcome = Future[Any]()
-    outcome.set_running_or_notify_cancel()
+def _is_content_part(item: Any) -> bool:
+    """TRL's tools may return a message's content in parts, such as {"type": "text", "text": "Done."}."""
+    if not isinstance(item, dict):
+        return False
+    if item.get("type") == "text":
+        return item.keys() == {"type", "text"} and isinstance(item["text"], str)
+    return item.get("type") == "image" and "image" in item
 
-    def run() -> None:
-        try:
-            outcome.set_result(work())
-        except (SystemExit, StopIteration) as error:  # Neither can pass through an event loop.
-            outcome.set_exception(CallFault(f"{type(error).__name__}: {error}"))
-        except BaseException as error:
-            outcome.set_exception(error)
 
-    threading.Thread(target=copy_context().run, args=(run,), daemon=True).start()
-    return await asyncio.wrap_future(outcome)
+def _plain(value: Any) -> Any:
+    """A copy that JSON can hold, in which tuples are still tuples."""
+    if isinstance(value, str | int | float | None):
+        return value
+    if isinstance(value, dict):
+        return {_plain_key(key): _plain(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_plain(item) for item in value]
+    if isinstance(value, tuple):
+        return tuple(_plain(item) for item in value)
+    if hasattr(value, "tolist"):
+        return _plain(value.tolist())
+    try:
+        return to_jsonable_python(value, fallback=str)
+    except ValueError:  # Such as bytes that are no text.
+        return str(value)
+
+
+def _plain_key(key: Any) -> Any:
+    return key if isinstance(key, str | int | float | None) else str(key)
 
 
 class Toolbox:
-    def __init__(self, functions: Functions) -> None:
-        self._tools = {it.name: it for it in map(Tool, functions)}
+    def __init__(self, functions: Functions, threads: Threads | None = None) -> None:
+        self._threads = threads or Threads()
+        self._tools = {tool.name: tool for tool in map(Tool, functions)}
         if len(self._tools) < len(functions):
             raise UsageError("Two tools have the same name")
 
@@ -108,10 +152,10 @@ class Toolbox:
         options = {key: it for key, it in given[0].items() if key == "chat_template_kwargs"}
         return [{"role": "tools", "content": "", "tools": schemas, **options}, *turns] if schemas else turns
 
-    async def call(self, name: str, arguments: dict[str, Any], timeout_s: float) -> str:
+    async def call(self, name: str, arguments: dict[str, Any], timeout_s: float) -> Result:
         if name not in self._tools:
             raise CallFault(f"there is no tool {name:.60}. {did_you_mean(name, self._tools)}")
-        return await self._tools[name].call(arguments, timeout_s)
+        return await self._tools[name].call(arguments, self._threads, timeout_s)
 
 
 def with_tools(messages: Sequence[Message] | str, tools: Functions) -> list[Message]:
