@@ -2,21 +2,19 @@
 
 import asyncio
 import inspect
-import json
-import re
-from collections.abc import Callable
-from contextlib import AsyncExitStack
-from dataclasses import asdict, is_dataclass
-from typing import Any, NamedTuple, get_type_hints
+from collections.abc import Sequence
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any
 
-from pydantic import BaseModel, TypeAdapter
-
-from raylrl import Context, Keywords, Message, Reply, Row, UsageError, read_json, without_reasoning
-from raylrl.tasks.prompts.rows import normalised, prompt_of
+from raylrl import Context, Keywords, Message, Reply, Row, UsageError
+from raylrl.tasks.prompts.rows import CONVERSATIONS, normalised, prompt_of
+from raylrl.tasks.prompts.steps import EXPECTED, ListTools, Outcome, action_of, offers_mcp_tools, outcome_of
 from raylrl.tasks.prompts.task import Prompts, PromptsSettings
 
 NO_TOOLS = ("reset", "close", "get_reward")
-NOT_SHOWN = ("reward", "done", "metadata")  # An OpenEnv observation has these beside what the policy may see.
+REFUSED_ACTION = "(code: VALIDATION_ERROR)"  # How an OpenEnv client ends its error for an action that is not valid.
+HOW_TO_CALL = 'To call a tool, answer with {"tool_name": NAME, "arguments": {...}}.'
 
 
 class EnvironmentSettings(PromptsSettings):
@@ -25,12 +23,6 @@ class EnvironmentSettings(PromptsSettings):
 
     def named_functions(self) -> dict[str, str]:
         return super().named_functions() | ({self.environment: "environment"} if self.environment else {})
-
-
-class Outcome(NamedTuple):
-    text: str
-    reward: float | None = None
-    is_done: bool = False
 
 
 class Environment(Prompts):
@@ -43,51 +35,82 @@ class Environment(Prompts):
 
     async def rollout(self, row: Row, ctx: Context) -> list[Reply]:
         """Each reply has an environment of its own, and all of a group begin from one seed."""
-        make, given = self.functions[str(self.settings.environment)].load(), {"seed": ctx.random.getrandbits(31)} | row
-        async with AsyncExitStack() as stack:
-            environments = []
-            for _ in range(ctx.group_size):
-                environments.append(environment := await _called(make))
+        start = {"seed": ctx.random.getrandbits(31)} | row
+        all_played = asyncio.Barrier(ctx.group_size)
+        all_scored = asyncio.Event()
+        environments: dict[int, Any] = {}
+        played: dict[int, Reply] = {}
+
+        async def host(place: int) -> None:
+            """One task opens and closes an environment, as the sessions of anyio and MCP demand."""
+            environment = await ctx.in_thread(self.functions[str(self.settings.environment)].load(), keeps_thread=True)
+            try:
+                environments[place] = environment
+                played[place] = await self._play(environment, start, ctx)
+                await all_played.wait()
+                if place == 0:
+                    await self._score_group(row, _in_order(played), _in_order(environments), ctx)
+                    all_scored.set()
+                await all_scored.wait()
+            finally:
                 if hasattr(environment, "close"):
-                    stack.push_async_callback(_called, environment.close)
-            replies = list(await asyncio.gather(*(self._play(it, given, ctx) for it in environments)))
-            for reply in replies:
-                reply.group = replies[0].group
-            await self.score({"prompt": replies[0].turns[0].prompt} | row, replies, ctx, environments)
-        return replies
+                    await ctx.in_thread(environment.close)
+
+        async with asyncio.TaskGroup() as hosts:
+            for place in range(ctx.group_size):
+                hosts.create_task(host(place))
+        return _in_order(played)
+
+    async def _score_group(self, row: Row, replies: list[Reply], environments: Sequence[Any], ctx: Context) -> None:
+        for reply in replies:
+            reply.group = replies[0].group
+        await self.score({"prompt": replies[0].turns[0].prompt} | row, replies, ctx, environments)
 
     async def _play(self, environment: Any, row: Row, ctx: Context) -> Reply:
-        opening = _outcome(await _called(environment.reset, **Keywords.of(environment.reset).taken_from(row))).text
+        reset = partial(environment.reset, **Keywords.of(environment.reset).taken_from(row))
+        opening = outcome_of(await ctx.in_thread(reset), is_step=False).text
+        if offers_mcp_tools(environment):
+            listed = outcome_of(await ctx.in_thread(environment.step, ListTools()), is_step=True).text
+            opening += f"\n\nYou have these tools: {listed}\n{HOW_TO_CALL}"
         *turns, last = prompt_of(row, []) if "prompt" in row else [{"role": "user", "content": ""}]
         prompt = [*turns, last | {"content": last["content"] + opening}]
         if not prompt[-1]["content"].strip():
             raise UsageError("The environment's reset returned no text, and the row has no prompt")
-        is_scored_whole = hasattr(environment, "get_reward") or any("environments" in it.named for it in self.keywords)
-        if hasattr(environment, "step") and not is_scored_whole:
-            return await self._by_steps(environment, prompt, ctx)
-        methods = inspect.getmembers(environment, inspect.ismethod)
-        tools = [it for name, it in methods if name not in NO_TOOLS and not name.startswith("_")]
-        (reply,) = await self.act(prompt, tools, 1, ctx)
+        reward_reads_it = any("environments" in keywords.named for keywords in self.keywords)
+        is_scored_whole = hasattr(environment, "get_reward") or reward_reads_it
+        is_openenv_client = hasattr(environment, "_step_payload")  # Its other methods are no tools.
+        if hasattr(environment, "step") and (is_openenv_client or not is_scored_whole):
+            reply = await self._by_steps(environment, prompt, ctx)
+        else:
+            methods = inspect.getmembers(environment, inspect.ismethod)
+            tools = [method for name, method in methods if name not in NO_TOOLS and not name.startswith("_")]
+            (reply,) = await self.act(prompt, tools, 1, ctx)
         if hasattr(environment, "get_reward"):
-            reply.reward = reply.metrics["reward/environment"] = await _called(environment.get_reward)
+            reply.reward = reply.metrics["reward/environment"] = await ctx.in_thread(environment.get_reward)
         return reply
 
     async def _by_steps(self, environment: Any, prompt: list[Message], ctx: Context) -> Reply:
-        policy, rewards = ctx.model("policy"), list[float]()
-        (reply,) = await policy.sample(prompt)
+        settings, policy = self.settings, ctx.model("policy")
+        if settings.tools:
+            raise UsageError("An environment with `step` takes each reply as an action, so leave out `tools`")
+        outcomes: list[Outcome] = []
+        (reply,) = await policy.sample(prompt, max_total_tokens=settings.max_total_tokens)
         while not reply.ending:
-            try:
-                action = _action(environment, without_reasoning(reply.text).strip())
-            except ValueError as error:
-                outcome = Outcome(f"Error: that is no valid action. {error}")
+            outcome = await _step(environment, reply.answer.strip(), ctx)
+            outcomes.append(outcome)
+            if outcome.is_done:
+                reply.ending = "answered"
+            elif len(reply.turns) >= settings.max_turns:
+                reply.ending = "turns"
             else:
-                outcome = _outcome(await _called(environment.step, action))
-            rewards.append(float(outcome.reward or 0))
-            if outcome.is_done or len(reply.turns) >= self.settings.max_turns:
-                reply.ending = "answered" if outcome.is_done else "turns"
-            else:
-                reply = await policy.extend(reply, outcome.text.strip() or "(nothing)")
-        reply.reward = reply.metrics["reward/environment"] = sum(rewards)
+                seen = outcome.text.strip() or "(nothing)"
+                reply = await policy.extend(reply, seen, cut_to_fit=True, max_total_tokens=settings.max_total_tokens)
+        has_other_reward = settings.reward or settings.rubric or settings.distill.coef
+        if not has_other_reward and all(outcome.is_bare for outcome in outcomes):
+            raise UsageError(
+                f"The environment's step returned no reward, but only {outcomes[0].text!r:.80}; {EXPECTED}"
+            )
+        reply.reward = reply.metrics["reward/environment"] = sum(float(outcome.reward or 0) for outcome in outcomes)
         reply.metrics["turns"] = len(reply.turns)
         return reply
 
@@ -103,53 +126,42 @@ class Environment(Prompts):
     def first_prompts(self, row: Row) -> dict[str, list[Message]]:
         return {}  # Only `reset` knows them.
 
-    def conversation_id(self, row: Row) -> str:
-        return repr(row.get("session_id", row))
+    def asked_in(self, row: Row) -> object:
+        """Seed 3 of one environment is not seed 3 of another."""
+        prompt = prompt_of(row, []) if "prompt" in row else None
+        if self._reset_keywords and not self._reset_keywords.takes_any:
+            names = {"seed", *self._reset_keywords.named}
+        else:
+            names = row.keys() - {"id", "session_id", "completion", *CONVERSATIONS}
+        start = {name: row.get(name) for name in names - {"prompt"}}
+        # The folder is left out, as files may move between a run's starts.
+        return {"environment": Path(str(self.settings.environment)).name, "prompt": prompt, "start": start}
+
+    def validation_inputs(self) -> object:
+        return super().validation_inputs(), self._reset_keywords
+
+    @cached_property
+    def _reset_keywords(self) -> Keywords | None:
+        """None if a function makes the environment, as only calling that would tell."""
+        make = self.functions[self.settings.environment].load() if self.settings.environment else None
+        reset = getattr(make, "reset", None)
+        return Keywords.of(reset) if reset else None
 
 
-async def _called(function: Callable[..., Any], /, *arguments: Any, **options: Any) -> Any:
-    """A plain one runs in a thread, so that an environment that waits holds up no other."""
-    result = await asyncio.to_thread(function, *arguments, **options)
-    return await result if inspect.isawaitable(result) else result
+async def _step(environment: Any, text: str, ctx: Context) -> Outcome:
+    """A text that is no action costs a turn, and the policy is told why."""
+    try:
+        action = action_of(environment, text)
+    except ValueError as error:
+        return Outcome(f"Error: that is no valid action. {error}")
+    try:
+        result = await ctx.in_thread(environment.step, action)
+    except RuntimeError as error:
+        if not str(error).endswith(REFUSED_ACTION):
+            raise
+        return Outcome(f"Error: that is no valid action. {error}")
+    return outcome_of(result, is_step=True)
 
 
-def _outcome(result: Any) -> Outcome:
-    """From what `reset` or `step` returned."""
-    match result:
-        case tuple([observation, reward, terminated, truncated, _]):
-            return Outcome(_text(observation), reward, terminated or truncated)
-        case tuple([observation, reward, done, *_]):
-            return Outcome(_text(observation), reward, done)
-        case tuple([observation, dict()]):
-            return Outcome(_text(observation))
-        case tuple():
-            raise UsageError(f"The environment returned {result!r:.80}; expected (observation, reward, done)")
-    observation = getattr(result, "observation", result)
-    return Outcome(_text(observation), getattr(result, "reward", None), getattr(result, "done", False))
-
-
-def _text(observation: Any) -> str:
-    if isinstance(observation, BaseModel) or (is_dataclass(observation) and not isinstance(observation, type)):
-        fields = observation.model_dump() if isinstance(observation, BaseModel) else asdict(observation)
-        shown = {name: it for name, it in fields.items() if name not in NOT_SHOWN}
-        observation = next(iter(shown.values())) if len(shown) == 1 else shown
-    if isinstance(observation, dict):
-        return json.dumps(observation, ensure_ascii=False, default=str)
-    return "" if observation is None else str(observation)
-
-
-def _action(environment: Any, text: str) -> Any:
-    """In the type that `step` asks for. Raises ValueError, for the policy to read, if the text gives none."""
-    kind = get_type_hints(environment.step).get(next(iter(Keywords.of(environment.step).named), ""), str)
-    if kind is int or hasattr(getattr(environment, "action_space", None), "n"):
-        numbers = re.findall(r"-?\d{1,18}", text)
-        if not numbers or (hasattr(environment, "action_space") and int(numbers[-1]) not in environment.action_space):
-            raise ValueError("Answer with an action's number.")
-        return int(numbers[-1])
-    if not (is_dataclass(kind) or (isinstance(kind, type) and issubclass(kind, BaseModel))):
-        return text
-    adapter: TypeAdapter[Any] = TypeAdapter(kind)
-    required = adapter.json_schema().get("required", [])
-    given = read_json(text)
-    is_whole = isinstance(given, dict) and given.keys() >= set(required)
-    return adapter.validate_python({required[0]: text} if len(required) == 1 and not is_whole else given)
+def _in_order(by_place: dict[int, Any]) -> list[Any]:
+    return [by_place[place] for place in sorted(by_place)]
