@@ -34,8 +34,13 @@ class Recorded(NamedTuple):
             given = await score(self.item, self.given, self.lines[0]["episode_id"], self.is_eval)
         except CannotPlayBack:
             return []
-        replies = {name: iter(it) for name, it in given.items()}
-        return [(it, next(replies[it["model"]])) for it in self.lines]
+        return paired(self.lines, given)
+
+
+def paired(lines: Sequence[Row], given: Given) -> list[tuple[Row, Reply]]:
+    """Each of an episode's lines, with its reply."""
+    replies = {name: iter(of_model) for name, of_model in given.items()}
+    return [(line, next(replies[line["model"]])) for line in lines]
 
 
 def recorded_episodes(job: Job, run: SavedRun, step: str | None) -> list[Recorded]:

@@ -2,11 +2,15 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Iterable
+from functools import partial
+from itertools import chain
 from typing import Any, TypeVar
 
 from raylrl.cluster.connection import run_on_cluster
 from raylrl.cluster.waiting import gather_or_cancel
-from raylrl.commands.rescore import Score, changes, recorded_episodes
+from raylrl.commands.given_tokens import GivenTokens
+from raylrl.commands.rescore import Score, changes, paired, recorded_episodes
+from raylrl.config.data import TRAIN, name_of_source
 from raylrl.config.models import START
 from raylrl.config.settings import TEACHER
 from raylrl.console import print_results, say
@@ -15,7 +19,6 @@ from raylrl.data.items import Item
 from raylrl.data.readers import read_records
 from raylrl.errors import UsageError, did_you_mean
 from raylrl.messages import describe
-from raylrl.models.chat import Chat
 from raylrl.records import Reply, Row
 from raylrl.report.progress import Progress
 from raylrl.rollout.in_process import run_with_pools
@@ -43,7 +46,10 @@ def main(job: Job) -> None:
 
 
 def _score_run(job: Job, run: SavedRun, step: str | None) -> None:
-    episodes = recorded_episodes(job, run, step)
+    episodes, tokens = recorded_episodes(job, run, step), GivenTokens(job)
+    for episode in episodes:
+        for line, reply in paired(episode.lines, episode.given):
+            tokens.add_to(reply, line)
     results = _scored(job, [it.given for it in episodes], lambda score: (it.scored(score) for it in episodes))
     if not (pairs := [pair for it in results for pair in it]):
         raise UsageError("The run's replies cannot be played back: the task now asks for others, or serves an agent.")
@@ -53,11 +59,17 @@ def _score_run(job: Job, run: SavedRun, step: str | None) -> None:
 
 
 def _score_file(job: Job, source: str) -> None:
-    options, counts = read_options(job), RowCounts()
-    lines = map(well_formed, read_records(source, options))
-    records = [checked(it, lambda line: _parsed(job, options.columns.applied(line))) for it in lines]
-    good = [(Item(it.short_place, it.value["row"]), it.value["given"]) for it in counts.good(records)]
+    counts = RowCounts()
+    lines = map(well_formed, read_records(source, read_options(job)))
+    records = [checked(record, partial(_parsed, job)) for record in lines]
+    good = []
+    for record in counts.good(records):
+        good.append((Item(record.short_place, record.value["row"], record.value["source"]), record.value["given"]))
     counts.conclude(source, skips=job.settings.data.on_bad_row == "skip")
+    tokens = GivenTokens(job)
+    for _, given in good:
+        for reply in chain.from_iterable(given.values()):
+            tokens.add_to(reply)
     results = _scored(job, [it for _, it in good], lambda score: (score(*it, "", False) for it in good))
     failures = [it.judge_failure for given in results for each in given.values() for it in each if it.judge_failure]
     if failures:
@@ -86,7 +98,6 @@ def _scored(job: Job, lines: list[Given], work: Callable[[Score], Iterable[Await
 
         return await gather_or_cancel(map(limited, work(worker.score)))
 
-    _add_tokens(job, lines)
     # A model for which a line has no replies samples its own, if the task calls it. Only evaluations call NAME@start.
     played = [name for name in job.settings.models if all(name in it for it in lines)]
     used = [it for it in job.used_models() if it not in (*played, TEACHER) and job.settings.has_model(it)]
@@ -102,6 +113,9 @@ def _scored(job: Job, lines: list[Given], work: Callable[[Score], Iterable[Await
 
 
 def _parsed(job: Job, line: Row) -> Row:
+    source = _source_of(job, line)
+    job = job.of(source)
+    line = read_options(job).columns.applied(line)
     replies = line["replies"]
     if not isinstance(replies, dict):
         raise ValueError(f'replies is {describe(replies)}; expected {{"{job.task.policies[0]}": ["text", ...]}}')
@@ -113,7 +127,20 @@ def _parsed(job: Job, line: Row) -> Row:
     if not replies.keys() & set(job.task.policies):
         raise ValueError(f"replies has none from {' or '.join(job.task.policies)}")
     row = job.task.validate({key: value for key, value in line.items() if key != "replies"})
-    return {"row": row, "given": {name: [_reply(name, it) for it in texts] for name, texts in replies.items()}}
+    given = {name: [_reply(name, text) for text in texts] for name, texts in replies.items()}
+    return {"row": row, "source": source, "given": given}
+
+
+def _source_of(job: Job, line: Row) -> str:
+    """The key of the named source by whose settings the line is scored. Empty for the run's own."""
+    sources = {key: source for key, source in job.settings.data.sources(TRAIN).items() if name_of_source(key)}
+    for key in sources:
+        if len(sources) == 1 or line.get("source") in (key, name_of_source(key)):
+            return key
+    if any(source.task or source.model_extra for source in sources.values()):
+        names = ", ".join(map(name_of_source, sources))
+        raise ValueError(f"the sources of data.train have settings of their own, so it needs a source, from: {names}")
+    return ""
 
 
 def _reply(model: str, given: Any) -> Reply:
@@ -122,20 +149,6 @@ def _reply(model: str, given: Any) -> Reply:
     if not isinstance(text, str) or finish_reason not in ("stop", "length"):
         raise ValueError(f'a reply is {describe(given)}; expected text, and a finish_reason of "stop" or "length"')
     return Reply(model, text, finish_reason)
-
-
-def _add_tokens(job: Job, lines: list[Given]) -> None:
-    """A reward may count tokens, so replies get the ids that their text would have."""
-    for name in (it for it in job.task.policies if job.settings.models[it].is_hosted):
-        try:
-            chat = Chat(name, job.settings.models[name], is_generic=True)
-        except UsageError as error:
-            say(f"The replies of {name} carry no token ids: {error}")
-            continue
-        for reply in (it for given in lines for last in given.get(name, []) for it in last.turns):
-            reply.token_ids = chat.encode_reply(reply.text, finished=not reply.truncated)
-        for turn in (it for given in lines for last in given.get(name, []) if last.earlier for it in last.turns):
-            turn.prompt_ids = chat.encode_prompt(turn.prompt)  # By these, a trajectory's tools' results count too.
 
 
 def _line(given: Given) -> dict[str, Any]:

@@ -62,7 +62,13 @@ class PlayedModel(ModelClient):
         self._ctx, self._unplayed = ctx, ctx.unplayed[name]
 
     async def sample(
-        self, messages: Sequence[Message] | str, n: int = 1, *, pattern: str | None = None, **sampling: Any
+        self,
+        messages: Sequence[Message] | str,
+        n: int = 1,
+        *,
+        pattern: str | None = None,
+        max_total_tokens: int | None = None,
+        **sampling: Any,
     ) -> list[Reply]:
         return self._play(self.as_given(messages), n, parent=None)
 
@@ -72,7 +78,13 @@ class PlayedModel(ModelClient):
         return self._play(dialogue_after(reply, as_turns(messages)), n, parent=reply)
 
     async def extend(
-        self, reply: Reply, messages: Sequence[Message] | str, *, cut_to_fit: bool = False, **sampling: Any
+        self,
+        reply: Reply,
+        messages: Sequence[Message] | str,
+        *,
+        cut_to_fit: bool = False,
+        max_total_tokens: int | None = None,
+        **sampling: Any,
     ) -> Reply:
         if reply not in self._ctx.next_turns:
             raise CannotPlayBack("the task asks to extend a reply, and no further turn is given")

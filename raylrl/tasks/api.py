@@ -38,7 +38,13 @@ class Endpoint(Protocol):
 
 class Model(Protocol):
     async def sample(
-        self, messages: Sequence[Message] | str, n: int = 1, *, pattern: str | None = None, **sampling: Any
+        self,
+        messages: Sequence[Message] | str,
+        n: int = 1,
+        *,
+        pattern: str | None = None,
+        max_total_tokens: int | None = None,
+        **sampling: Any,
     ) -> list[Reply]:
         """`n` replies that form one group. Raises `ModelFailure` if the prompt is too long, or no answer comes.
 
@@ -52,11 +58,19 @@ class Model(Protocol):
         """The next turn, after `reply`'s exact tokens and then `messages`. Its replies form a new group."""
 
     async def extend(
-        self, reply: Reply, messages: Sequence[Message] | str, *, cut_to_fit: bool = False, **sampling: Any
+        self,
+        reply: Reply,
+        messages: Sequence[Message] | str,
+        *,
+        cut_to_fit: bool = False,
+        max_total_tokens: int | None = None,
+        **sampling: Any,
     ) -> Reply:
         """The next turn of one trajectory. It replaces `reply` in its group, and its reward applies to every turn.
 
         A tool's result that does not fit the context is cut. With `cut_to_fit=True`, so is any other message.
+        Once the trajectory has `max_total_tokens` after its first prompt, returns `reply` itself, with the `ending`
+        "tokens".
         """
 
     async def act(
@@ -158,10 +172,13 @@ class Context(Protocol):
     async def call(self, function: Callable[..., T], *arguments: Any, timeout_s: float = 30) -> T:
         """Runs your own code on the main thread of another process. Raises `SandboxFailure` if that must be killed."""
 
-    async def in_thread(self, function: Callable[..., Any], *arguments: Any, keeps_thread: bool = False) -> Any:
+    async def in_thread(
+        self, function: Callable[..., Any], *arguments: Any, timeout_s: float | None = None, keeps_thread: bool = False
+    ) -> Any:
         """Runs your own plain or async code as a tool is run: in this process, where it keeps its state.
 
         With `keeps_thread`, the methods of the object that it returns later run on the thread that made the object.
+        Raises `SandboxFailure` after `timeout_s`.
         """
 
     def count(self, name: str) -> None:
