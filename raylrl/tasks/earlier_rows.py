@@ -11,7 +11,7 @@ import unicodedata
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
-from typing import Any
+from typing import Any, cast
 
 from raylrl.messages import Message, embedded_value
 from raylrl.records import Row
@@ -20,16 +20,15 @@ from raylrl.tasks.job import Job
 
 ROLES = {"human": "user", "developer": "system", "observation": "tool"}
 ROLES |= {"gpt": "assistant", "model": "assistant", "chatgpt": "assistant"}
+BUILT_IN = ("prompts.environment", "prompts.task", "code.task", "gsm8k.task", "text2chart.task", "writing.task")
 NOT_READABLE_THEN = (AttributeError, IndexError, KeyError, TypeError, ValueError)
 
 
 class EarlierRows:
     def __init__(self, job: Job) -> None:
         self._job, self._task = job, job.task
-        modules = {kind.__module__.removeprefix("raylrl.tasks.") for kind in type(job.task).__mro__}
-        self._is_environment = "prompts.environment" in modules
-        self._is_prompts = "prompts.task" in modules and not self._is_environment
-        self._is_code = "code.task" in modules
+        modules = [kind.__module__ for kind in type(job.task).__mro__]
+        self._built_in = next((name for name in BUILT_IN if f"raylrl.tasks.{name}" in modules), None)
         self._has_own_ids = not self._task.conversation_id.__module__.startswith("raylrl.")
         self._parses_messages: bool | None = None
 
@@ -50,23 +49,30 @@ class EarlierRows:
     def validated(self, as_read: Row | None, as_now: Row) -> Row:
         """What the task's `validate` gave for a row. `as_read` is None for a row that was prepared."""
         with suppress(*NOT_READABLE_THEN):
-            if as_read is not None and (self._is_prompts or self._is_environment):
-                has_prompt = self._is_prompts or as_read.keys() & {"prompt", "messages"}
-                return _with_prompt(as_read) if has_prompt else as_read
-            if "messages" in as_now and not self._is_code:
+            if as_read is not None and self._built_in == "prompts.task":
+                return _with_prompt(as_read)
+            if as_read is not None and self._built_in == "prompts.environment":
+                return _with_prompt(as_read) if as_read.keys() & {"prompt", "messages"} else as_read
+            if "messages" in as_now and not self._built_in:
                 return as_now | {"messages": self._messages(as_read, as_now)}
         return as_now
 
     def conversation_id(self, row: Row) -> str:
         """`row` is one that `validated` gave."""
-        if not self._has_own_ids:
-            if self._is_environment:
+        match None if self._has_own_ids else self._built_in:
+            case "prompts.environment":
                 return repr(row.get("session_id", row))
-            if self._is_prompts and row.get("session_id") is None:
+            case "prompts.task" if row.get("session_id") is None:
                 return repr(row["prompt"])
-            if self._is_code:
+            case "code.task":
                 columns = ("prompt", "question", "text", "messages")
                 return repr(_as_messages(next(row[name] for name in columns if row.get(name) is not None)))
+            case "gsm8k.task":
+                return str(row["question"])
+            case "text2chart.task":
+                return str(row["description"])
+            case "writing.task":
+                return str(cast(Any, self._task).source(row))
         return self._task.conversation_id(row)
 
     @cached_property
