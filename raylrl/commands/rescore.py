@@ -76,6 +76,8 @@ def given_by(lines: Sequence[Row]) -> Given:
         earlier = list[Reply]()
         for turn in [*line.get("earlier", []), line]:
             prompt = line["prompt"][: turn["prompt"]] if isinstance(turn["prompt"], int) else turn["prompt"]
+            if "kept" in turn:  # Its prompt begins with that many messages of the turn before.
+                prompt = earlier[-1].prompt[: turn["kept"]] + prompt
             own = {key: turn[key] for key in ("id", "parent", "versions")}
             finish_reason = turn.get("finish_reason", "stop")
             earlier.append(Reply(line["model"], turn["text"], finish_reason, prompt=prompt, earlier=[*earlier], **own))

@@ -119,6 +119,12 @@ class Checkpoint(Stored):
         """`RunState.split`, which the checkpoints of 0.1.0 lack."""
         return self.state.split if "split" in self.state.model_fields_set else split_by_seed(self.settings)
 
+    def state_under(self, settings: dict[str, Any]) -> RunState:
+        """The state to go on from. A changed `kl.coef` replaces the coefficients that `kl.target` has adapted."""
+        if settings["kl"]["coef"] != self.settings["kl"]["coef"]:
+            return self.state.replace(kl_coefs={})
+        return self.state
+
     @staticmethod
     def parse(content: bytes, place: str) -> "Checkpoint":
         try:

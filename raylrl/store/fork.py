@@ -30,7 +30,7 @@ def parent_checkpoint(start_from: str, settings: dict[str, Any], inputs: dict[st
 def fork(start_from: str, destination: str, settings: dict[str, Any], inputs: dict[str, str]) -> None:
     """Afterwards, `destination` resumes as if it had made that checkpoint itself, under `settings`."""
     parent, source = parent_checkpoint(start_from, settings, inputs), Store(run_and_step(start_from)[0])
-    target, state = Store(destination), parent.state
+    target, state = Store(destination), parent.state_under(settings)
     # Any other setting might change their preparation.
     prepared = ["rows"] if _could_resume(parent, settings, inputs) else []
     for folder in (f"checkpoints/{state.name}", "stages", *prepared):

@@ -42,7 +42,8 @@ class Run:
 
     def rewind(self) -> None:
         """Forgets what has happened since the last checkpoint. `roll_back` later does the same for the files."""
-        self.state = self.last_checkpoint.state if self.last_checkpoint else RunState()
+        last = self.last_checkpoint
+        self.state = last.state_under(self._stored_settings) if last else RunState()
         self.folder = RunFolder(self.output.local_folder, self.output.destination)
 
     def advance(self, **changes: Any) -> None:
