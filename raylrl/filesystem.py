@@ -5,7 +5,7 @@ import shutil
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 from urllib.parse import unquote, urlsplit
 
 from tenacity import AsyncRetrying, retry, retry_if_exception_type, stop_after_delay, wait_exponential
@@ -156,6 +156,12 @@ class Store:
     def read(self, name: str = "") -> bytes:
         with storage_errors("read", self.place), self._system.open_input_stream(self._path(name), None) as stream:
             return bytes(stream.read())
+
+    @contextmanager
+    def opened(self, name: str) -> Iterator[BinaryIO]:
+        """A stream that can seek, for reading parts of a large file."""
+        with storage_errors("read", self.place), self._system.open_input_file(self._path(name)) as stream:
+            yield stream
 
     def write(self, name: str, content: bytes) -> None:
         """The file appears whole or not at all, and outlasts a crash of this machine."""

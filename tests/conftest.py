@@ -12,6 +12,7 @@ import pytest
 SCRATCH = tempfile.mkdtemp(prefix="raylrl-")
 os.environ.update(DS_ACCELERATOR="cpu", CUDA_VISIBLE_DEVICES="", RAY_ADDRESS="local", RAYLRL_CACHE=f"{SCRATCH}/cache")
 os.environ.update(RAYLRL_STORAGE=f"{SCRATCH}/runs", RAY_TMPDIR=SCRATCH, HF_HUB_DISABLE_PROGRESS_BARS="1")
+os.environ["XDG_STATE_HOME"] = f"{SCRATCH}/state"
 os.environ.pop("RAYLRL_PROFILE", None)
 os.environ["OMP_WAIT_POLICY"] = "PASSIVE"  # A thread that spins while it waits would take a core from another role.
 if "PYTEST_XDIST_WORKER" in os.environ:  # The processes share the cores, and tiny models gain nothing from threads.

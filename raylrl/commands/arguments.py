@@ -1,7 +1,8 @@
 """A command's words, resolved into a job."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -10,14 +11,18 @@ from typing import TypeVar
 from pydantic import PositiveInt, ValidationError
 
 from raylrl.commands.earlier_run import (
+    check_no_text_was_masked,
     earlier_run,
     inherited_settings,
     is_same_task,
     kept_defaults,
     kept_settings,
     over_inherited,
+    run_of_config,
 )
+from raylrl.commands.foreign_run import beyond, check_tasks_are_trusted, check_trusted, texts_in
 from raylrl.config.data import OF_A_SOURCE, SourceSettings, named_sources
+from raylrl.config.kinds import SourceTypes
 from raylrl.config.overrides import Tree, check_keys, merge, parse_words, read_yaml, split_words
 from raylrl.config.resolve import (
     GPUS_NEEDED,
@@ -30,11 +35,13 @@ from raylrl.config.resolve import (
     resolve,
     validated,
 )
+from raylrl.config.secrets import check_nothing_is_masked
 from raylrl.config.section import Section
 from raylrl.config.settings import ClusterSettings, Settings
 from raylrl.errors import UsageError, did_you_mean
 from raylrl.filesystem import is_url
-from raylrl.store.saved_run import SavedRun
+from raylrl.store.stored_command import StoredCommand
+from raylrl.store.trust import RUNS_A_FUNCTION, Hazard, hazards
 from raylrl.tasks.api import Task
 from raylrl.tasks.job import Job
 from raylrl.tasks.loading import BUILT_IN, TaskCode, TaskSpec, read_prompts, task_names
@@ -51,27 +58,95 @@ class TaskArguments:
     code: TaskCode
     task_type: type[Task]
     asked: Tree
-    resumed: SavedRun | None = None
-    """A run whose defaults apply, in place of today's."""
+    earlier: StoredCommand | None = None
+    """The run that the command resumes, forks or scores again."""
+    keeps_defaults: bool = False
+    """Whether that run's defaults apply, in place of today's."""
 
     @staticmethod
     def read(arguments: Sequence[str], command: str = "run") -> "TaskArguments":
         words = split_words(arguments)
-        from_file = read_yaml(words.pop("config")) if "config" in words else {}
-        inherited = inherited_settings(from_file | {key: it for key, it in words.items() if it != "null"}, command)
-        name = words.get("task") or from_file.get("task") or inherited.get("task")
+        config = words.pop("config", None)
+        from_file = read_yaml(config) if config is not None else {}
+        top_level = from_file | {key: text for key, text in words.items() if text != "null"}
+        earlier = earlier_run(top_level, command)
+        inherited = inherited_settings(earlier, top_level, command) if earlier else {}
+        name = words.get("task") or from_file.get("task")
+        if earlier and inherited:
+            inherited = earlier.seen_from_here(inherited, Settings)
+            if not name and inherited.get("task") not in task_names():
+                check_tasks_are_trusted(earlier, inherited, top_level)
+            name = name or inherited.get("task")
         if not name:
             _parsed(words, Settings)
             raise UsageError(f"Name a task: task=NAME ({', '.join(task_names())}) or task=./mine.py.")
         code = TaskCode.find(str(name))
         task_type = code.load()
         check_keys(from_file, task_type.settings_type)
-        if inherited and not is_same_task(str(name), inherited["task"]):
+        typed = _parsed(words, task_type.settings_type)
+        given = TaskArguments(code, task_type, overlay(from_file, typed), earlier)
+        run_of_file = run_of_config(config) if config else None
+        if run_of_file:
+            check_no_text_was_masked(run_of_file, given.asked, typed)
+        elif command == "eval" and given.asked.get("start_from"):
+            raise UsageError("eval takes no start_from. Give what `raylrl export` makes as models.policy.path.")
+        if not (earlier and inherited):
+            return replace(given, asked=_with_absolute_paths(given.asked))
+        if not is_same_task(str(name), str(inherited.get("task"))):
             inherited = {key: inherited[key] for key in ("profile", "models") if key in inherited}
-        asked = overlay(from_file, _parsed(words, task_type.settings_type))
-        if inherited:
-            asked = over_inherited(inherited, asked)
-        return TaskArguments(code, task_type, _with_absolute_paths(asked))
+        return given._over(earlier, inherited, command)
+
+    def _over(self, earlier: StoredCommand, inherited: Tree, command: str) -> "TaskArguments":
+        """These arguments over what `earlier` was given. Raises if it is not trusted with something that they take."""
+        own, schema = self.asked, self.task_type.settings_type
+
+        def over(layer: Tree) -> TaskArguments:
+            return replace(self, asked=_with_absolute_paths(over_inherited(layer, own)))
+
+        # Each step tells more of the settings' types: the sources' tasks, and then the functions that those name.
+        whole = over(inherited)
+        check_tasks_are_trusted(earlier, whole.asked, own)
+        check_no_text_was_masked(earlier, whole.asked, own)
+        sources = whole.source_types
+        whole = over(earlier.seen_from_here(inherited, schema, sources))
+        named = set(whole._functions(command))
+        for arguments in (whole, *whole.of_sources.values()):
+            named.update(arguments.task_type.settings_type.implied_models(arguments.asked).values())
+        whole = over(earlier.seen_from_here(inherited, schema, sources, named))
+
+        taken = hazards(whole.asked, schema, sources)
+        known = {text for _, text in texts_in(own) | whole._texts_of_defaults()}
+        for reference, key in whole._functions(command).items():
+            if reference not in known:
+                taken.append(Hazard(key, reference, RUNS_A_FUNCTION))
+        check_trusted(earlier, beyond(taken, hazards(own, schema, sources)), own)
+        return whole
+
+    def _functions(self, command: str) -> dict[str, str]:
+        """Each function that the run or one of its sources names, with its key. None of them is read or loaded."""
+        settings = self.settings(self._inherited_profile, command)
+        found = dict(settings.named_functions())
+        for source_key in self.of_sources:
+            resolved, _ = self._source_settings(source_key, settings, command)
+            for reference, key in resolved.named_functions().items():
+                found.setdefault(reference, f"{source_key}.{key}")
+        return found
+
+    def _texts_of_defaults(self) -> set[tuple[str, str]]:
+        found = set()
+        for arguments in (self, *self.of_sources.values()):
+            task = arguments.task_type
+            found |= texts_in(task.defaults(self._inherited_profile))
+            found |= texts_in(task.settings_type.model_construct().model_dump(warnings=False))
+        return found
+
+    @property
+    def _inherited_profile(self) -> str:
+        return named_profile(self.asked.get("profile")) or "cpu"
+
+    @property
+    def source_types(self) -> SourceTypes:
+        return {key: source.task_type.settings_type for key, source in self.of_sources.items()}
 
     @cached_property
     def of_sources(self) -> dict[str, "TaskArguments"]:
@@ -106,7 +181,9 @@ class TaskArguments:
         task, everyone = self.task_type, [*self.of_sources.values(), self]
         others = [name for it in everyone for name in (*it.task_type.judges, *it.task_type.scorers)]
         frozen = merge(*(it._frozen_defaults(profile) for it in everyone))
-        own = kept_defaults(task.defaults(profile), self.resumed) if self.resumed else task.defaults(profile)
+        own = task.defaults(profile)
+        if self.earlier and self.keeps_defaults:
+            own = kept_defaults(own, self.earlier)
         defaults = merge({"models": frozen}, own)
         return layered(profile, defaults, self.asked, command, policies=task.policies, others=others)
 
@@ -119,19 +196,24 @@ class TaskArguments:
     def spec(self, settings: Settings, command: str) -> TaskSpec:
         whole = _spec(self, settings, settings.model_dump())
         for key, source in self.of_sources.items():
-            own = source.asked | {"task": source.code.name}
-            if source.code != self.code:
-                defaults = replace(source, asked={}).layered(settings.profile, command)
-                own = merge({name: it for name, it in defaults.items() if name not in Settings.model_fields}, own)
-            whole.sources[key] = TaskSpec(source.code, own, {}, {})
-            try:
-                resolved = validated(source.task_type.settings_type, whole.of(key).settings)
-                if source.code != self.code:  # The run's prompts.* name those of its own task.
-                    resolved = resolved.model_copy(update={"prompts": own.get("prompts", {})})
+            resolved, own = self._source_settings(key, settings, command)
+            with _in_source(key):
                 whole.sources[key] = _spec(source, resolved, own)
-            except UsageError as error:
-                raise UsageError(f"In {key}: {error}") from None
         return whole
+
+    def _source_settings(self, key: str, settings: Settings, command: str) -> tuple[Settings, Tree]:
+        """All the settings that the rows of one source see, and those of them that differ from the run's."""
+        source = self.of_sources[key]
+        own = source.asked | {"task": source.code.name}
+        if source.code != self.code:
+            defaults = replace(source, asked={}).layered(settings.profile, command)
+            own = merge({name: value for name, value in defaults.items() if name not in Settings.model_fields}, own)
+        run = TaskSpec(self.code, settings.model_dump(), {}, {}, {key: TaskSpec(source.code, own, {}, {})})
+        with _in_source(key):
+            resolved = validated(source.task_type.settings_type, run.of(key).settings)
+        if source.code != self.code:  # The run's prompts.* name those of its own task.
+            resolved = resolved.model_copy(update={"prompts": own.get("prompts", {})})
+        return resolved, own
 
     def settings(self, profile: str, command: str) -> Settings:
         return resolve(self.task_type.settings_type, self.layered(profile, command), self.task_type.policies)
@@ -151,22 +233,32 @@ class TaskArguments:
 def load_job(arguments: Sequence[str], count_gpus: Callable[[], float], command: str = "run") -> Job:
     """`count_gpus` is called only if nothing else chooses the profile. It may be slow, so mistakes are shown first."""
     given = TaskArguments.read(arguments, command)
-    user = given.asked
-    resumed = earlier.settings if (earlier := earlier_run(user, command)) else {}
+    user, earlier, schema = given.asked, given.earlier, given.task_type.settings_type
+    check_nothing_is_masked(user, schema, given.source_types)
+    resumed = earlier.settings if earlier else {}
     if not (profile := named_profile(user.get("profile") or resumed.get("profile"))):
         given.check_under_any_profile(command)
         cluster = user.get("cluster")
         declared = cluster.get("gpus") if isinstance(cluster, dict) else None
         profile = largest_profile(declared if isinstance(declared, int) else count_gpus())
     settings = given.settings(profile, command)
-    if resumed:
-        is_same = all(resumed.get(it) == getattr(settings, it) for it in ("task", "profile", "algo"))
-        if is_same and profile == "cpu" and given.code.name in BUILT_IN:
-            given = replace(given, resumed=earlier)
+    if earlier:
+        is_same = all(resumed.get(key) == getattr(settings, key) for key in ("task", "profile", "algo"))
+        given = replace(given, keeps_defaults=is_same and profile == "cpu" and given.code.name in BUILT_IN)
+        known = hazards(settings.model_dump(), schema)
         kept = kept_settings(resumed, settings, user)
         settings = replace(given, asked=merge(kept, user)).settings(profile, command)
+        check_trusted(earlier, beyond(hazards(settings.model_dump(), schema), known), user)
     spec = given.spec(settings, command)
     return Job(spec.build(), spec, user, arguments, pinned_models(given.task_type.defaults(profile), user, command))
+
+
+@contextmanager
+def _in_source(key: str) -> Iterator[None]:
+    try:
+        yield
+    except UsageError as error:
+        raise UsageError(f"In {key}: {error}") from None
 
 
 def _spec(given: TaskArguments, settings: Settings, tree: Tree) -> TaskSpec:
@@ -185,9 +277,12 @@ def _with_absolute_paths(user: Tree) -> Tree:
         if is_url(user["verdicts"]):
             raise UsageError("verdicts must be a folder on the driver's node, and no URL.")
         user["verdicts"] = str(Path(user["verdicts"]).expanduser().resolve())
-    models = user.get("models")
-    for model in models.values() if isinstance(models, dict) else ():
-        for key in ("path", "adapter", "chat_template") if isinstance(model, dict) and not model.get("url") else ():
+    if not isinstance(user.get("models"), dict):
+        return user
+    for model in user["models"].values():
+        if not isinstance(model, dict) or model.get("url"):
+            continue
+        for key in ("path", "adapter", "chat_template"):
             if isinstance(model.get(key), str) and os.path.exists(model[key]):  # noqa: PTH110 (any text may be here)
                 model[key] = str(Path(model[key]).resolve())
     return user

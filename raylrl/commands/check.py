@@ -18,7 +18,6 @@ from raylrl.commands.arguments import CheckOptions
 from raylrl.commands.smoke import smoke
 from raylrl.config.data import TRAIN
 from raylrl.config.overrides import Tree, merge
-from raylrl.config.secrets import without_secrets
 from raylrl.config.settings import RolloutSettings
 from raylrl.console import print_results
 from raylrl.data.items import Item, Mixture
@@ -27,6 +26,7 @@ from raylrl.rollout.rollouts import Rollouts
 from raylrl.sizing.fitting import plan_for
 from raylrl.sizing.memory import estimate, peak_on_cpus_gb
 from raylrl.sizing.step_time import StepTime, rounded
+from raylrl.store.folder import storable
 from raylrl.store.output import Output
 from raylrl.store.run import Run
 from raylrl.tasks.job import Job
@@ -52,7 +52,8 @@ def planned(job: Job, options: CheckOptions, show: Callable[[str], None], rows: 
         plan.check_against_found_gpus()
     if cluster.gpus or options.plan:
         file = Path(options.plan or f"{job.spec.code.name}-{cluster.gpus}gpu.yaml").expanduser()
-        _write(file, merge(job.asked, {"profile": job.settings.profile}, plan.changes), plan.gpus)
+        chosen = merge(job.asked, {"profile": job.settings.profile}, plan.changes)
+        _write(file, storable(job, chosen), plan.gpus)
         show(f"to keep these sizes, run `raylrl run config={file}`")
     return job.changed(plan.changes)
 
@@ -76,7 +77,7 @@ def report_memory(job: Job, show: Callable[[str], None]) -> None:
 def _write(file: Path, settings: Tree, gpus: int) -> None:
     settings.get("cluster", {}).pop("gpus", None)  # The sizes now say how many, and the real nodes can be asked.
     text = f"# For {gpus} GPUs, by an estimate of each role's memory.\n"
-    text += yaml.safe_dump(without_secrets(settings), sort_keys=False, allow_unicode=True)
+    text += yaml.safe_dump(settings, sort_keys=False, allow_unicode=True)
     try:
         if file.exists() and file.read_text("utf-8") != text:
             raise UsageError(f"{file} exists, and holds other settings. Name another file in plan=FILE.")

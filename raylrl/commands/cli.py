@@ -29,9 +29,10 @@ COMMANDS = {
     "compare": ("raylrl.commands.compare", "A B", "compare two runs or evaluations, row by row"),
     "chat": ("raylrl.commands.chat", "RUN_DIR", "talk to a run's result"),
     "view": ("raylrl.commands.view", "RUN_DIR [RUN_DIR ...]", "open a run's page, or compare runs"),
+    "trust": ("raylrl.commands.trust", "RUN_DIR [RUN_DIR ...]", "let commands run the code that a run names"),
     "selftest": ("raylrl.commands.selftest.command", "[models.policy.path=M]", "prove this hardware, or a model"),
 }
-WITHOUT_A_TASK = ("export", "status", "compare", "chat", "view", "selftest")
+WITHOUT_A_TASK = ("export", "status", "compare", "chat", "view", "trust", "selftest")
 HELP = {"-h", "--help"}
 
 

@@ -3,14 +3,16 @@
 from pathlib import Path
 from typing import Any
 
+from raylrl.config.kinds import leaves
 from raylrl.config.models import MODEL_OPTIONS_OF_0_1_0, START
 from raylrl.config.overrides import Tree
 from raylrl.config.resolve import SOURCES, overlay
-from raylrl.config.secrets import MASK
+from raylrl.config.secrets import MASK, holds_a_mask
 from raylrl.config.settings import Settings
 from raylrl.errors import UsageError
-from raylrl.store.folder import stored_settings
+from raylrl.store.folder import MASKED_BY_TYPE, SETTINGS, stored_settings
 from raylrl.store.saved_run import SavedRun, run_and_step
+from raylrl.store.stored_command import StoredCommand
 
 READ_OPTIONS_OF_0_1_0 = {
     "typed_cells": True,
@@ -19,29 +21,30 @@ READ_OPTIONS_OF_0_1_0 = {
 }  # A run of 0.1.0 read its rows so, and stored none of these.
 
 NOT_INHERITED = ("output", "start_from", "replies")
+NAMES_A_RUN = {"run": ("output", "start_from"), "check": ("output", "start_from"), "score": ("replies",)}
 
 
-def earlier_run(given: Tree, command: str) -> SavedRun | None:
+def earlier_run(given: Tree, command: str) -> StoredCommand | None:
     """`given` has the user's top-level settings."""
-    keys = {"run": ("output", "start_from"), "check": ("output", "start_from"), "score": ("replies",)}.get(command, ())
-    for key in (it for it in keys if isinstance(given.get(it), str) and given[it]):
+    for key in NAMES_A_RUN.get(command, ()):
+        if not isinstance(given.get(key), str) or not given[key]:
+            continue
         place = given[key] if key == "output" else run_and_step(given[key])[0]
         if key == "start_from" or stored_settings(place):
-            return SavedRun.open(place)
+            return SavedRun.open(place).command()
     return None
 
 
-def inherited_settings(given: Tree, command: str) -> Tree:
+def inherited_settings(run: StoredCommand, given: Tree, command: str) -> Tree:
     """What was set for the earlier run. A resume that names a task inherits nothing, as it repeats a whole command."""
-    run = earlier_run(given, command)
-    if not run or (command != "score" and given.get("task") and not given.get("start_from")):
+    if command != "score" and given.get("task") and not given.get("start_from"):
         return {}
-    asked = {key: it for key, it in run.asked().items() if key not in NOT_INHERITED}
+    asked = {key: value for key, value in run.asked().items() if key not in NOT_INHERITED}
     if given.get("start_from"):
         asked.get("wandb", {}).pop("name", None)
     if "asked" not in run.description and given.get("algo", asked["algo"]) != asked["algo"]:
         # 0.1.0 stored the old algorithm's defaults as if they had been set, and those would undo the new one's.
-        asked = {key: it for key, it in asked.items() if key not in ("advantage", "loss", "kl", "overlong")}
+        asked = {key: value for key, value in asked.items() if key not in ("advantage", "loss", "kl", "overlong")}
         asked["batch"] = {key: asked["batch"][key] for key in ("prompts", "group_size")}
     return asked
 
@@ -51,7 +54,6 @@ def over_inherited(inherited: Tree, asked: Tree) -> Tree:
     whole, earlier_eval = overlay(inherited, asked), inherited.get("data", {}).get("eval")
     if earlier_eval and "eval" not in asked.get("data", {}):
         whole["data"]["eval"] = earlier_eval
-    _check_nothing_is_masked(whole)
     return whole
 
 
@@ -60,15 +62,25 @@ def is_same_task(one: str, other: str) -> bool:
     return Path(one).name == Path(other).name
 
 
-def _check_nothing_is_masked(value: Any, key: str = "") -> None:
-    if isinstance(value, dict):
-        for name, it in value.items():
-            _check_nothing_is_masked(it, f"{key}.{name}".lstrip("."))
-    elif isinstance(value, str) and (value == MASK or ("://" in value and f"={MASK}" in value) or f"{MASK}@" in value):
-        raise UsageError(f"{key} holds a secret, which the run did not store. Give it again.")
+def run_of_config(file: str) -> StoredCommand | None:
+    """The run whose config.yaml `file` is, if any."""
+    path = Path(file).expanduser()
+    if path.name == SETTINGS and stored_settings(str(path.parent)):
+        return SavedRun.open(path.parent).command()
+    return None
 
 
-def kept_defaults(defaults: Tree, run: SavedRun) -> Tree:
+def check_no_text_was_masked(run: StoredCommand, asked: Tree, typed: Tree) -> None:
+    """An earlier release masked any text that looked like a secret, a prompt's too. `typed` are the user's words."""
+    if run.description.get(MASKED_BY_TYPE):
+        return
+    own = leaves(typed, Settings)
+    for leaf in leaves(asked, Settings):
+        if holds_a_mask(leaf.value) and leaf not in own:
+            raise UsageError(f"{leaf.key} was stored with {MASK} in place of some of its text. Give it again.")
+
+
+def kept_defaults(defaults: Tree, run: StoredCommand) -> Tree:
     """A recipe's `defaults` as `run` had them. Recipes are tuned anew from release to release, and a run must go on."""
 
     def kept(layer: Tree, stored: Tree, asked: Any) -> Tree:

@@ -2,14 +2,20 @@
 
 import math
 from collections.abc import Sequence
+from pathlib import Path
 
 from raylrl.config.models import MODEL_OPTIONS_OF_0_1_0, ModelSettings
 from raylrl.config.overrides import split_words
+from raylrl.config.secrets import check_nothing_is_masked
+from raylrl.config.settings import Settings
 from raylrl.console import print_results, say
 from raylrl.errors import DamagedCheckpoint, UsageError, did_you_mean
 from raylrl.filesystem import Store, absolute, join_path
 from raylrl.store.checkpoints import RL, Checkpoint, CheckpointStore
 from raylrl.store.folder import WARMED_UP
+from raylrl.store.inputs import check_model_is_unchanged
+from raylrl.store.saved_run import SavedRun
+from raylrl.store.trust import hazards, refusal
 
 OPTIONS = ("step", "output")
 SHAPES_AN_EXPORT = {
@@ -41,6 +47,8 @@ def main(words: Sequence[str]) -> None:
         policies = checkpoint.policies
         if taken := next((it for it in policies if options.get("output") and Store(output).sizes(it)), None):
             raise UsageError(f"{join_path(output, taken)} already exists. Choose another output.")
+        for policy in policies:
+            _check(run, checkpoint, policy)
         say(f"Exporting checkpoint {name}.")
         for policy in policies:
             _export(run, checkpoint, policy, join_path(output, policy))
@@ -49,15 +57,30 @@ def main(words: Sequence[str]) -> None:
         raise UsageError(f"Checkpoint {name} is damaged: {error}. Choose another step.") from None
 
 
+def _settings_of(checkpoint: Checkpoint, name: str) -> ModelSettings:
+    stored = MODEL_OPTIONS_OF_0_1_0 | checkpoint.settings["models"][name]
+    return ModelSettings.model_validate({key: stored[key] for key in SHAPES_AN_EXPORT & stored.keys()})
+
+
+def _check(run: str, checkpoint: Checkpoint, name: str) -> None:
+    """Raises unless the policy's base is as it was in training, and the checkpoint leads nowhere that it should not."""
+    if name != Path(name).name or name.startswith("."):  # It becomes a folder's name, in place of an earlier folder.
+        raise DamagedCheckpoint(f'"{name}" cannot be the name of a policy')
+    settings = _settings_of(checkpoint, name)
+    tree = {"models": {name: settings.model_dump()}}
+    check_nothing_is_masked(tree, Settings)
+    if (found := hazards(tree)) and not SavedRun.open(run).command().is_trusted:
+        raise refusal(run, found)
+    check_model_is_unchanged(name, settings, checkpoint.inputs)
+
+
 def _export(run: str, checkpoint: Checkpoint, name: str, destination: str) -> None:
     import torch
 
     from raylrl.models.export import export_dtype, write_model
     from raylrl.store.shards import Slice, fill
 
-    state, saved, stored = checkpoint.state, checkpoint.models[name], checkpoint.settings["models"][name]
-    stored = MODEL_OPTIONS_OF_0_1_0 | stored
-    settings = ModelSettings.model_validate({key: stored[key] for key in SHAPES_AN_EXPORT & stored.keys()})
+    state, saved, settings = checkpoint.state, checkpoint.models[name], _settings_of(checkpoint, name)
     start = settings.model_dump(include={"path", "adapter"})
     if name in state.staged:
         start = {"path": join_path(run, WARMED_UP, name), "adapter": None}

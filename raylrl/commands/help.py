@@ -18,7 +18,7 @@ def task_help(words: Sequence[str]) -> str:
     """It asks no cluster for its GPUs, and needs no required setting."""
     given = TaskArguments.read(words)
     task, profile = given.task_type, named_profile(given.asked.get("profile")) or "cpu"
-    values = without_secrets(given.layered(profile, "run"))
+    values = without_secrets(given.layered(profile, "run"), task.settings_type, given.source_types)
     policy, *others = dict.fromkeys([*task.policies, *values["models"]])
     settings = list(listing(task.settings_type, values))
     plain = {it.key: it.value for it in listing(Settings, {"models": dict.fromkeys(others, {})})}  # noqa: RUF024

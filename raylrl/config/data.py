@@ -2,10 +2,11 @@
 
 import re
 from pathlib import PurePosixPath
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import ConfigDict, PositiveFloat, PositiveInt, field_validator
 
+from raylrl.config.kinds import Code, Kind, Place, Text
 from raylrl.config.section import Encoding, Section, ShareBelowOne
 
 TRAIN, EVAL = "data.train", "data.eval"
@@ -18,10 +19,10 @@ class SourceSettings(Section):
 
     model_config = ConfigDict(extra="allow")
 
-    path: str
+    path: Place
     weight: PositiveFloat | None = None
     max_rows: PositiveInt | None = None
-    task: str | None = None
+    task: Code | None = None
 
 
 def named_sources(value: Any) -> Any:
@@ -41,17 +42,17 @@ def name_of_source(key: str) -> str:
 
 
 class DataSettings(Section):
-    train: str | dict[str, SourceSettings] | None = None
+    train: Annotated[str | dict[str, SourceSettings] | None, Kind.PLACE] = None
     """A file, folder, glob, bucket URL or hub data set. A list or a table of them is a mixture."""
-    eval: str | dict[str, SourceSettings] | None = None
+    eval: Annotated[str | dict[str, SourceSettings] | None, Kind.PLACE] = None
     """The same, to evaluate on. Unset: a part of data.train."""
-    columns: dict[str, str] = {}
+    columns: dict[str, Text] = {}
     """The file's name for each of the task's columns, as in data.columns.messages=dialogue."""
     roles: dict[str, Literal["system", "user", "assistant", "tool"]] = {}
     """The role of each of the file's speakers, as in data.roles.doctor=assistant."""
     turn_rows: bool | None = None
     """Whether each row is one turn of a conversation. Unset: as its columns suggest."""
-    revisions: dict[str, str] = {}
+    revisions: dict[str, Text] = {}
     """The branch, tag or commit of each hub data set. A run keeps the commits that it began with."""
     encoding: Encoding = "utf-8"
     """Of text files with no byte-order mark, such as cp1252, gbk or shift_jis."""

@@ -10,7 +10,8 @@ from typing import Any, Literal, NamedTuple, get_args, get_origin
 
 from pydantic import BaseModel
 
-from raylrl.config.overrides import Tree, is_section
+from raylrl.config.kinds import is_section
+from raylrl.config.overrides import Tree
 
 
 class Setting(NamedTuple):

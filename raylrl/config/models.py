@@ -4,6 +4,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
+from raylrl.config.kinds import Kind, Place, Text
 from raylrl.config.section import Placed, Pooled, PositiveShare, Schedule, Section, Share, ShareBelowOne
 
 START = "@start"  # After a policy's name: that policy as RL began.
@@ -19,11 +20,11 @@ class Sampling(Section):
     temperature: NonNegativeFloat = 1.0
     """0 is greedy."""
     top_p: PositiveShare = 1.0
-    """Below 1, importance correction is off."""
+    """Samples from the likeliest tokens that together have this much probability."""
     top_k: NonNegativeInt = 0
-    """0 keeps all tokens. Otherwise importance correction is off."""
+    """Samples from this many of the likeliest tokens. 0 keeps all."""
     repetition_penalty: PositiveFloat = 1.0
-    """Unless it is 1, importance correction is off."""
+    """Above 1, makes tokens that are in the prompt or the reply so far less likely."""
 
     @model_validator(mode="after")
     def _ordered(self) -> Self:
@@ -42,7 +43,7 @@ class Sampling(Section):
         return self.changed({"max_tokens": max_tokens, "min_tokens": min(self.min_tokens, max_tokens)})
 
     def changed(self, changes: dict[str, Any]) -> "Sampling":
-        return Sampling(**self.model_dump() | changes) if changes else self
+        return Sampling(**self.model_dump(exclude_unset=True) | changes) if changes else self
 
 
 class SamplingChanges(Section):
@@ -99,7 +100,7 @@ class LearnerSettings(Placed):
     """In bf16 on a GPU, fuses the head and the layers with torch.compile. That delays the start."""
     micro_batch_tokens: PositiveInt = 8192
     """A pack's budget for each worker. It changes memory and speed, not the gradient."""
-    deepspeed: dict[str, Any] = {}
+    deepspeed: Annotated[dict[str, Any], Kind.OPTIONS] = {}
     """Merged into DeepSpeed's config."""
 
     @model_validator(mode="after")
@@ -120,29 +121,30 @@ class LearnerSettings(Placed):
 
 
 class ModelSettings(Pooled):
-    path: str | None = None
+    # A command makes a model's local paths absolute as it reads them, so none of these is a relative place.
+    path: Annotated[str, Kind.ADDRESS] | None = None
     """A hub id, folder or bucket URL of a model or a PEFT adapter. With url, its name at that server."""
-    adapter: str | None = None
+    adapter: Annotated[str, Kind.ADDRESS] | None = None
     """A PEFT adapter to merge into path first."""
-    revisions: dict[str, str] = {}
+    revisions: dict[str, Text] = {}
     """The branch, tag or commit of each hub repository that it loads. A run keeps the commits that it began with."""
-    special_tokens: dict[str, str] = {}
+    special_tokens: dict[str, Text] = {}
     """Added to the tokenizer, as in special_tokens.pad_token=<pad>. The embeddings grow if they lack a row for one."""
-    merge_folder: str | None = None
+    merge_folder: Place | None = None
     """Where a merged or converted copy is kept. Unset: under $RAYLRL_CACHE."""
-    url: Annotated[str, Field(pattern=r"^https?://")] | None = None
+    url: Annotated[str, Field(pattern=r"^https?://"), Kind.ADDRESS] | None = None
     """The base URL of an OpenAI-compatible server that serves it."""
     alias: str | None = None
     """Another model's name, whose engines then serve this one. Its own sampling applies."""
     sampling: Sampling = Sampling()
-    chat_template: str | None = None
+    chat_template: Text | None = None
     """A Jinja file or text in place of the model's own. "none" sends raw text."""
-    chat_template_kwargs: dict[str, Any] = {}
+    chat_template_kwargs: Annotated[dict[str, Any], Kind.TEXT] = {}
     """Variables for the chat template, such as enable_thinking."""
-    response_template: dict[str, Any] | None = None
+    response_template: Annotated[dict[str, Any] | None, Kind.TEXT] = None
     """How transformers reads its tool calls. Unset: the model's own, or a known one."""
     attempts: PositiveInt = 3
-    """How often a judge is asked for a verdict that can be read."""
+    """How often a judge is asked for a verdict that can be read. Unless it is set, compare and judge ask once."""
 
     # A model that we host.
     engine: Literal["vllm", "transformers"] | None = None
@@ -163,7 +165,7 @@ class ModelSettings(Pooled):
     """vLLM's share of its GPU's memory."""
     max_gpu_memory_gb: PositiveFloat | None = None
     """The most that torch may reserve in each process. Unset: on a shared GPU, what the plan's other roles leave."""
-    engine_kwargs: dict[str, Any] = {}
+    engine_kwargs: Annotated[dict[str, Any], Kind.OPTIONS] = {}
     """Given to vLLM as they are. The transformers engine reads only max_num_seqs (64)."""
 
     # A model behind a URL.

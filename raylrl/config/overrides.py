@@ -7,9 +7,10 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, get_args, get_origin
 
 from omegaconf import OmegaConf
-from pydantic import BaseModel
+from pydantic import BaseModel, SecretStr
 
 from raylrl.config.data import DataSettings, named_sources
+from raylrl.config.kinds import is_section
 from raylrl.errors import UsageError, did_you_mean, first_line
 
 Tree = dict[str, Any]
@@ -142,17 +143,13 @@ def _all_keys(schema: type[BaseModel], model: str, prefix: str = "") -> list[str
     return keys
 
 
-def is_section(annotation: Any) -> bool:
-    return isinstance(annotation, type) and issubclass(annotation, BaseModel)
-
-
 def _is_text(annotation: Any) -> bool:
     origin, arguments = get_origin(annotation), get_args(annotation)
     if origin is Literal:
         return all(isinstance(choice, str) for choice in arguments)
     if origin is Annotated:
         return _is_text(arguments[0])
-    return annotation is str or (type(None) in arguments and any(map(_is_text, arguments)))
+    return annotation in (str, Path, SecretStr) or (type(None) in arguments and any(map(_is_text, arguments)))
 
 
 def _parse_value(key: str, text: str, annotation: Any) -> Any:

@@ -4,6 +4,8 @@ from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, PositiveFloat, field_validator
 
+from raylrl.config.kinds import Text
+
 T = TypeVar("T")
 Schedule = Literal["constant", "linear", "cosine"]
 Share = Annotated[float, Field(ge=0, le=1)]
@@ -43,7 +45,7 @@ class Placed(Section):
     """CPUs reserved for each process. Unset: one for each GPU, or 0.1."""
     accelerator: str | None = None
     """Ray's name for the type of GPU to run on, such as H100."""
-    labels: dict[str, str] = {}
+    labels: dict[str, Text] = {}
     """Node labels to run on, in Ray's selector syntax."""
 
 

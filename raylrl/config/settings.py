@@ -13,6 +13,7 @@ from pydantic import (
 )
 
 from raylrl.config.data import EVAL, TRAIN, DataSettings, name_of_source
+from raylrl.config.kinds import Code, Place, Text
 from raylrl.config.models import START, ModelSettings, SamplingChanges
 from raylrl.config.section import CommaList, Placed, Pooled, Schedule, Section, Share, ShareBelowOne
 
@@ -87,7 +88,7 @@ class AdvantageSettings(Section):
     """Added to that spread."""
     min_std: NonNegativeFloat = 0.0
     """The least that spread is taken to be."""
-    custom: str | None = None
+    custom: Code | None = None
     """./file.py:function, in place of the built-in advantage."""
 
 
@@ -112,7 +113,7 @@ class LossSettings(Section):
     """A reply that was cut off leaves the loss, and stays in its group's baseline."""
     entropy_coef: float = 0.0
     """A bonus on the mean entropy."""
-    custom: str | None = None
+    custom: Code | None = None
     """./file.py:function, in place of the built-in loss."""
 
 
@@ -332,15 +333,15 @@ class WandbSettings(Section):
 class Settings(Section):
     """A run's settings. A task subclasses this to add its own, which then sit at top level."""
 
-    task: str = ""
+    task: Code = ""
     """A task's name, or ./file.py."""
     profile: Profile = "cpu"
     """The hardware that defaults are for. Unset: $RAYLRL_PROFILE, or the largest that the cluster's GPUs fit."""
-    output: str | None = None
+    output: Place | None = None
     """A new or empty folder or bucket URL, or a run to resume. Unset: under $RAYLRL_STORAGE or ~/raylrl-runs."""
-    start_from: str | None = None
+    start_from: Place | None = None
     """RUN@STEP: a checkpoint to fork, with its optimiser and its settings."""
-    system_prompt: str | None = None
+    system_prompt: Text | None = None
     """For each of the policies' prompts that has none."""
     seed: NonNegativeInt = 0
     """Of the order of rows, sampling and dropout."""
@@ -364,9 +365,9 @@ class Settings(Section):
     """How long episodes wait for a judge that is down."""
     judge_outage_steps: PositiveInt = 5
     """The run ends after this many steps in a row with no usable verdict."""
-    verdicts: str | None = None
+    verdicts: Place | None = None
     """A folder of a remote judge's verdicts to reuse. Unset: the run's own."""
-    replies: str | None = None
+    replies: Place | None = None
     """For `raylrl score`: a file of rows with replies, or a run."""
     data: DataSettings = DataSettings()
     batch: BatchSettings = BatchSettings()
@@ -391,7 +392,7 @@ class Settings(Section):
     timeouts: Timeouts = Timeouts()
     wandb: WandbSettings = WandbSettings()
     models: dict[str, ModelSettings] = {}
-    prompts: dict[str, str] = {}
+    prompts: dict[str, Place] = {}
     """A file for each of the task's prompts that it replaces, as in prompts.judge=FILE."""
 
     @model_validator(mode="after")

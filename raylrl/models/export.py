@@ -7,18 +7,20 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import torch
 from huggingface_hub import save_torch_state_dict
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
-from transformers import AutoConfig
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig
 
 from raylrl.config.models import ModelSettings
 from raylrl.errors import RunError, StorageError, first_line
 from raylrl.filesystem import Store, is_url, retry_storage
 from raylrl.models.chat import Chat
+from raylrl.models.digests import START_DIGESTS, model_digests
 from raylrl.models.files import EXPORT_MARKER, base_and_adapter, cache_folder, copy_side_files
 from raylrl.models.merge import model_folder, needs_merge, save_merged
 from raylrl.models.weight_files import WeightFiles
@@ -34,12 +36,14 @@ def export_dtype(settings: ModelSettings, computed_in: torch.dtype) -> torch.dty
 
 
 def write_model(
-    weights: dict[str, Tensor], name: str, settings: ModelSettings, destination: str | Path, **metadata: object
+    weights: dict[str, Tensor], name: str, settings: ModelSettings, destination: str | Path, **metadata: Any
 ) -> None:
     """`weights` are the trained tensors, in `export_dtype`, and are used up. `metadata` go into the marker."""
     base, chat = model_folder(settings), Chat(name, settings)
     tokenizer = chat.tokenizer_with_default(str(metadata.get("system_prompt") or ""))
     metadata |= {"is_raw": settings.chat_template == "none", "chat_template_kwargs": settings.chat_template_kwargs}
+    start = settings.model_copy(update=metadata.get("start"))
+    metadata[START_DIGESTS] = model_digests(start) | metadata.get(START_DIGESTS, {})
     with written_whole(destination, **metadata) as folder:
         if not settings.lora.rank:
             config = AutoConfig.from_pretrained(base)
@@ -104,7 +108,33 @@ def _upload(folder: Path, url: str) -> None:
 
 
 def _save_adapter(settings: ModelSettings, weights: dict[str, Tensor], base: str, folder: Path) -> None:
-    config = choose_trained(empty_model(model_folder(settings)), settings)
+    model = empty_model(model_folder(settings))
+    config = choose_trained(model, settings)
     config.base_model_name_or_path, config.revision = base, settings.revisions.get(base)
+    if paths := _paths_of_the_decoder(model):
+        weights = _under_both_paths(config, weights, *paths)
     config.save_pretrained(folder)
     save_file(weights, folder / "adapter_model.safetensors", metadata={"format": "pt"})
+
+
+def _paths_of_the_decoder(model: Any) -> tuple[str, str] | None:
+    """Its path in a vision model, and in the text model that AutoModelForCausalLM makes of it. None if they agree."""
+    if MODEL_FOR_CAUSAL_LM_MAPPING.get(type(model.config), type(model)) is type(model):
+        return None
+    with torch.device("meta"):
+        text_model = MODEL_FOR_CAUSAL_LM_MAPPING[type(model.config)](model.config.get_text_config())
+    own_path, text_path = _path_of_decoder(model), _path_of_decoder(text_model)
+    return (own_path, text_path) if own_path != text_path else None
+
+
+def _path_of_decoder(model: Any) -> str:
+    return next(f"{name}." for name, module in model.named_modules() if module is model.get_decoder())
+
+
+def _under_both_paths(config: Any, weights: dict[str, Tensor], own_path: str, text_path: str) -> dict[str, Tensor]:
+    """peft renames nothing between the two classes, so each finds the adapter only under its own names."""
+    for setting in ("target_modules", "target_parameters"):
+        if targets := getattr(config, setting):
+            setattr(config, setting, sorted({*targets, *(name.replace(own_path, text_path, 1) for name in targets)}))
+    copies = {name.replace(own_path, text_path, 1): tensor.clone() for name, tensor in weights.items()}
+    return copies | weights

@@ -5,10 +5,11 @@ import json
 import os
 import shutil
 import socket
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from fnmatch import fnmatch
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from raylrl.config.models import ModelSettings
 from raylrl.errors import UsageError, did_you_mean, first_line
@@ -77,6 +78,12 @@ def _base_of(adapter: Path, model: ModelSettings) -> tuple[str, dict[str, str]]:
     return base, ({base: config["revision"]} if config.get("revision") else {}) | model.revisions
 
 
+def base_location(model: ModelSettings) -> str:
+    """The folder, URL or hub id of the base model."""
+    folder = fetch(str(model.path), model.revisions, weights=False)
+    return str(model.path) if (folder / "config.json").exists() else _base_of(folder, model)[0]
+
+
 def hub_commits(model: ModelSettings) -> dict[str, str]:
     """The commit that each of its hub repositories stands at here. The hub's cache names a folder by its commit."""
     base, adapter = base_and_adapter(model, weights=False)
@@ -100,7 +107,7 @@ def load_tokenizer(model: ModelSettings, *, is_generic: bool = False) -> Any:
         is_generic &= (folder / "tokenizer.json").exists()
         kind = transformers.PreTrainedTokenizerFast if is_generic else transformers.AutoTokenizer
     try:
-        tokenizer = kind.from_pretrained(folder)
+        tokenizer = kind.from_pretrained(folder, trust_remote_code=False)
     except Exception as error:
         raise UsageError(f"Cannot load the tokenizer of {model.path}: {first_line(error)}") from None
     if not tokenizer.chat_template and (of_processor := folder / "chat_template.json").exists():
@@ -135,20 +142,29 @@ def is_reward_model(model: ModelSettings) -> bool:
 
 
 def fingerprint(path: str | None) -> str | None:
-    """Tells one file, or one folder's weights, from another, wherever they lie. None for what is not on this disk."""
-    if not path or not os.path.exists(local := Path(path).expanduser()):  # noqa: PTH110 (any text may be here)
+    """A file's SHA-256, or a digest of samples from a folder's weights. None for what is not on this disk."""
+    if not path or not os.path.exists(local := Path(os.path.expanduser(path))):  # noqa: PTH110, PTH111 (any text)
         return None
     if local.is_file():
         with local.open("rb") as stream:
             return hashlib.file_digest(stream, "sha256").hexdigest()
+    sizes = {file.name: file.stat().st_size for file in local.glob("*") if is_weight_file(file.name)}
+    return sampled_digest(sizes, lambda name: (local / name).open("rb"))
+
+
+def sampled_digest(sizes: Mapping[str, int], opened: Callable[[str], AbstractContextManager[BinaryIO]]) -> str:
+    """Of the files with these names and sizes. Stored checkpoints hold this digest, so it must stay as it is."""
     found = hashlib.sha256()
-    for file in sorted(it for kind in WEIGHT_FILES for pattern in kind for it in local.glob(pattern)):
-        size = file.stat().st_size
-        with file.open("rb") as stream:  # Reading all of a large model would take minutes.
+    for name, size in sorted(sizes.items()):
+        with opened(name) as stream:
             for number in range(1, SAMPLES + 1):
                 stream.seek(max(size * number // SAMPLES - SAMPLED_BYTES, 0))
                 found.update(stream.read(SAMPLED_BYTES))
     return found.hexdigest()
+
+
+def is_weight_file(name: str) -> bool:
+    return any(fnmatch(name, pattern) for patterns in WEIGHT_FILES for pattern in patterns)
 
 
 def weight_files(folder: Path) -> list[Path]:
@@ -177,8 +193,10 @@ def stored_quantization(model: ModelSettings) -> str | None:
 def _is_complete(folder: Path, weights: bool) -> bool:
     if not any((folder / name).exists() for name in ("config.json", "adapter_config.json")):
         return False
-    if not weights:
-        return True
+    return not weights or has_weights(folder)
+
+
+def has_weights(folder: Path) -> bool:
     for index in folder.glob("*.index.json"):
         if all((folder / shard).exists() for shard in json.loads(index.read_text())["weight_map"].values()):
             return True

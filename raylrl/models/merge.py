@@ -1,6 +1,5 @@
 """Makes one folder of weights out of a base model, an adapter and any added tokens, quantised or not as asked."""
 
-import hashlib
 import re
 import tempfile
 from collections.abc import Callable
@@ -15,10 +14,12 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from raylrl.config.models import ModelSettings
 from raylrl.errors import UsageError, first_line
 from raylrl.liveness import locked
+from raylrl.models.digests import check_adapter_has_its_base, folder_digest
 from raylrl.models.files import base_and_adapter, cache_folder, copy_side_files, load_tokenizer, stored_quantization
 from raylrl.models.logits import plain_logprobs
 from raylrl.models.quantized_files import DEQUANTIZERS, save_int4
 from raylrl.models.weights import load_model
+from raylrl.records import digest
 
 EMBEDDING = re.compile(r"\.(embed_tokens|wte|lm_head)(\.base_layer)?\.weight$")
 PROBE_TEXT = "A short text, on which two models that are the same give the same probabilities."
@@ -28,16 +29,14 @@ MAX_GAP_FP32, MAX_GAP_HALF = 1e-3, 0.2
 def model_folder(model: ModelSettings) -> Path:
     """A folder of full weights. A model that must be dequantised or merged is so once on each node."""
     base, adapter = base_and_adapter(model)
+    check_adapter_has_its_base(model)
     if model.quantization and (method := stored_quantization(model)):
         base = _made_once(model, "dequantized", [base], partial(DEQUANTIZERS[method], model, base))
     if not needs_merge(model):
         return base
     dtype = "float32" if model.dtype == "float32" else "auto"
     return _made_once(
-        model,
-        [dtype, model.special_tokens],
-        [base, adapter],
-        lambda it: save_merged(base, adapter, load_tokenizer(model), it, dtype),
+        model, dtype, [base, adapter], lambda folder: save_merged(base, adapter, load_tokenizer(model), folder, dtype)
     )
 
 
@@ -55,11 +54,11 @@ def int4_folder(model: ModelSettings) -> Path:
 
 
 def _made_once(model: ModelSettings, recipe: object, sources: list[Path | None], save: Callable[[Path], None]) -> Path:
-    files = sorted(file for folder in filter(None, sources) for file in folder.iterdir())
-    identity = repr([recipe, *((str(file), file.stat().st_mtime_ns) for file in files)])
+    """The folder that `save` makes. It is kept under a name for the recipe and for what the sources hold."""
+    contents = [folder_digest(folder) for folder in sources if folder]
     root = Path(model.merge_folder).expanduser() if model.merge_folder else cache_folder("merged")
     root.mkdir(parents=True, exist_ok=True)
-    made = root / hashlib.sha256(identity.encode()).hexdigest()[:16]
+    made = root / digest([recipe, model.special_tokens, contents])[:16]
     with locked(made.with_suffix(".lock")):
         if not made.exists():
             # Any role may get here first. If that is the learner, its new adapters must start as they otherwise would.

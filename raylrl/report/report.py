@@ -18,6 +18,7 @@ from raylrl.report.prometheus import RunMetrics
 from raylrl.report.timeline import event, idle_metrics, replica_events
 from raylrl.report.tracker import tracked
 from raylrl.store.checkpoints import RL, STEP_KEYS, Stage
+from raylrl.store.folder import source_types
 from raylrl.store.output import Output
 from raylrl.store.run import Run
 
@@ -53,7 +54,8 @@ class Report:
     def begin(self, steps: int, row_counts: Mapping[str, int]) -> None:
         self._steps = steps
         say(f"Writing to {self._run.output.destination}")
-        self._folder.write_settings(self._run.settings, {**row_counts, "steps": steps}, self._run.job.asked)
+        job = self._run.job
+        self._folder.write_settings(job.settings, {**row_counts, "steps": steps}, job.asked, source_types(job))
         if self._run.settings.checkpoint.every:
             self._run.say_how_to_resume()
 

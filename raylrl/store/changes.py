@@ -5,9 +5,11 @@ from collections.abc import Iterator
 from fnmatch import fnmatchcase
 from typing import Any
 
-from raylrl.config.secrets import MASK, without_secrets
+from raylrl.config.secrets import MASK, MASKS, holds_a_mask, without_password
 from raylrl.errors import UsageError
+from raylrl.models.digests import SAMPLED_WEIGHTS, TEMPLATE
 from raylrl.store.checkpoints import Checkpoint
+from raylrl.store.inputs import OF, TEXT, changed_in_model, has_only_moved, parts_of
 
 RUN_SETTINGS = (
     "steps epochs staleness colocate deterministic on_judge_failure judge_outage_* batch.group_size batch.passes "
@@ -36,8 +38,7 @@ PATHS = (
     "prompts.*",
 )
 # What decides which tensors a checkpoint holds, and what they are added to.
-OF_THE_WEIGHTS = ("path", "adapter", "special_tokens.*", "quantization", "train_routers", "lora.*")
-FOLDER_OF_A_FUNCTION = re.compile(r"[^'\",]*/(?=[^/]+\.(py|pickle):)")
+OF_THE_WEIGHTS = ("path", "adapter", "revisions.*", "special_tokens.*", "quantization", "train_routers", "lora.*")
 # A resume may change these, but not the first ones to 0, nor the second ones from 0. At 0, a run has no held-out rows,
 # no checkpoints, or no KL reference.
 CANNOT_TURN_OFF, CANNOT_TURN_ON = ("eval.every", "checkpoint.every"), ("eval.every", "kl.coef")
@@ -46,15 +47,16 @@ CANNOT_TURN_OFF, CANNOT_TURN_ON = ("eval.every", "checkpoint.every"), ("eval.eve
 def allowed_changes(checkpoint: Checkpoint, settings: dict[str, Any], inputs: dict[str, str]) -> list[str]:
     """A phrase for each setting that has changed. Raises if one of them may not."""
     allowed, refused = list[str](), list[str]()
-    for key, before, now in differences(without_secrets(checkpoint.settings), settings):
-        has_only_moved = _without_folders(before) == _without_folders(now)
-        if not (has_only_moved or _matches(key, PATHS) or (key in checkpoint.inputs and key in inputs)):
-            is_switched = (key in CANNOT_TURN_OFF and not now) or (key in CANNOT_TURN_ON and not before)
-            is_allowed = _matches(key, MAY_CHANGE) and not is_switched
-            (allowed if is_allowed else refused).append(f"{key} was {_shown(before)}, and is now {_shown(now)}")
-    for key in (it for it in checkpoint.inputs | inputs if checkpoint.inputs.get(it) != inputs.get(it)):
-        what = f"was {checkpoint.inputs[key]}" if key == "task" else "does not give what it gave before"
-        refused.append(f"{key} {what}")
+    for key, before, now in differences(checkpoint.settings, settings):
+        is_compared_by_content = _matches(key, PATHS) or _both_have(key, checkpoint.inputs, inputs)
+        if is_compared_by_content or has_only_moved(key, before, inputs):
+            continue
+        is_switched = (key in CANNOT_TURN_OFF and not now) or (key in CANNOT_TURN_ON and not before)
+        is_allowed = _matches(key, MAY_CHANGE) and not is_switched
+        (allowed if is_allowed else refused).append(f"{key} was {_shown(before)}, and is now {_shown(now)}")
+    refused += _changed_inputs(checkpoint.inputs, inputs)
+    for name in settings["models"]:
+        refused += _phrases(name, changed_in_model(name, checkpoint.inputs, inputs))
     if refused:
         raise UsageError(
             f"This output holds a run that cannot resume with these settings: {'; '.join(refused)}. "
@@ -64,21 +66,31 @@ def allowed_changes(checkpoint: Checkpoint, settings: dict[str, Any], inputs: di
 
 
 def check_same_models(parent: Checkpoint, settings: dict[str, Any], inputs: dict[str, str]) -> None:
-    """A fork may change any setting but those of the weights that it starts from."""
-    keys = ["warmup.separate", *(f"models.{name}.{it}" for name in parent.policies for it in OF_THE_WEIGHTS)]
-    refused = [
-        f"{key} was {_shown(before)}, and is now {_shown(now)}"
-        for key, before, now in differences(without_secrets(parent.settings), settings)
-        if _matches(key, keys) and not (key in parent.inputs and key in inputs)
-    ]
-    refused += [f"{key} holds other weights" for key in keys if inputs.get(key, "") != parent.inputs.get(key, "") != ""]
-    refused += [f"it has no {name}" for name in parent.policies if name not in settings["models"]]
+    """A fork may change any setting but those of the weights that it starts from.
+
+    It may name another chat template. But the one that it inherits must be as it was.
+    """
+    keys = ["warmup.separate"]
+    for name in parent.policies:
+        keys += [f"models.{name}.{setting}" for setting in OF_THE_WEIGHTS]
+    refused = []
+    for key, before, now in differences(parent.settings, settings):
+        if _matches(key, keys) and not _both_have(key, parent.inputs, inputs):
+            refused.append(f"{key} was {_shown(before)}, and is now {_shown(now)}")
+    for name in parent.policies:
+        if name not in settings["models"]:
+            refused.append(f"it has no {name}")
+            continue
+        changed = changed_in_model(name, parent.inputs, inputs)
+        if parent.settings["models"][name].get("chat_template") != settings["models"][name]["chat_template"]:
+            changed = [part for part in changed if part != TEMPLATE]
+        refused += _phrases(name, changed)
     if settings["algo"] == "ppo" != parent.settings["algo"]:
         refused.append("it has no value head for algo=ppo")
     if refused:
         raise UsageError(
-            f"start_from cannot take this checkpoint: {'; '.join(refused)}. To start from its weights alone, give what "
-            "`raylrl export` makes of it as the model's path."
+            f"start_from cannot take this checkpoint: {'; '.join(refused)}. Give the model that it was trained with. "
+            "To start from its weights alone, give what `raylrl export` makes of it as the model's path."
         )
 
 
@@ -88,21 +100,59 @@ def differences(before: dict[str, Any], now: dict[str, Any], prefix: str = "") -
         ("_kwargs.", "extra_body.", "labels.", "columns.", "roles.", "deepspeed.", "special_tokens.")
     )
     is_table |= bool(re.fullmatch(r"data\.(train|eval)\.[^.]+\.", prefix))
-    for name in before | now if is_table else (it for it in before if it in now):
+    for name in before | now:
+        if not is_table and not (name in before and name in now):
+            continue
         old, new = before.get(name), now.get(name)
         if isinstance(old, dict) and isinstance(new, dict):
             yield from differences(old, new, f"{prefix}{name}.")
-        elif old not in (new, MASK):  # What was masked when it was stored cannot be compared.
+        elif not _is_same(old, new):
             yield f"{prefix}{name}", old, new
 
 
-def _without_folders(value: Any) -> str:
-    """A function's file may move, as its code is not compared either."""
-    return FOLDER_OF_A_FUNCTION.sub("", repr(value))
+def _is_same(old: Any, new: Any) -> bool:
+    """What was masked cannot be compared, and each release has masked by rules of its own."""
+    if isinstance(old, list) and isinstance(new, list):
+        return len(old) == len(new) and all(map(_is_same, old, new))
+    if isinstance(old, dict) and isinstance(new, dict):
+        return old.keys() == new.keys() and all(_is_same(old[key], new[key]) for key in old)
+    if old in MASKS or (new == MASK and old is not None):
+        return True
+    if holds_a_mask(old) or holds_a_mask(new):
+        return without_password(str(old)) == without_password(str(new))
+    return bool(old == new)
+
+
+def _both_have(key: str, before: dict[str, str], now: dict[str, str]) -> bool:
+    """Whether what the setting `key` names can be compared by its content, wherever it lies."""
+    if key in before and key in now:
+        return True
+    model, _, setting = key.rpartition(".")
+    if setting == "path":
+        return SAMPLED_WEIGHTS in parts_of(model, before).keys() & parts_of(model, now).keys()
+    return TEXT in parts_of(key, before).keys() & parts_of(key, now).keys()
+
+
+def _changed_inputs(before: dict[str, str], now: dict[str, str]) -> Iterator[str]:
+    """A phrase for each of the task, the rows and the prompts that is not as it was."""
+    for key in before | now:
+        if before.get(key) == now.get(key):
+            continue
+        part, _, setting = key.rpartition(OF)
+        if key == "task":
+            yield f"task was {before[key]}"
+        elif not key.startswith("models.") and (not part or (part == TEXT and key in before)):
+            yield f"{setting} does not give what it gave before"
+
+
+def _phrases(name: str, changed_parts: list[str]) -> list[str]:
+    if not changed_parts:
+        return []
+    return [f"models.{name}.path does not give the {' and the '.join(changed_parts)} that the run had"]
 
 
 def _matches(key: str, patterns: tuple[str, ...] | list[str]) -> bool:
-    return any(fnmatchcase(key, it) for it in patterns)
+    return any(fnmatchcase(key, pattern) for pattern in patterns)
 
 
 def _shown(value: Any) -> str:

@@ -13,15 +13,21 @@ from typing import Any, Literal
 
 import yaml
 
+from raylrl.config.kinds import SourceTypes
 from raylrl.config.overrides import Tree
 from raylrl.config.secrets import without_secrets
 from raylrl.config.settings import Settings
+from raylrl.console import say
 from raylrl.errors import StorageError, UsageError
 from raylrl.filesystem import Store, absolute, flush_to_disk, join_path, storage_errors, write_whole
 from raylrl.records import SET_ASIDE, Episode, Reply, Row, digest
+from raylrl.store.trust import record_trust
+from raylrl.tasks.job import Job
 
 FORMAT = 1
 METRICS, PAIRS, SETTINGS = "metrics.jsonl", "stages/pairs.jsonl", "config.yaml"
+DESCRIPTION = "run.json"
+MASKED_BY_TYPE = "masked_by_type"  # In a description that lacks it, any text may have been masked.
 TIMELINE, WARMED_UP = "timeline.json", "stages/sft"
 PAGE, WANDB_STATE = "report.html", "wandb.json"
 TIMELINE_OPENING = "[\n"  # The trace format allows a list that is never closed, so a run can append to it.
@@ -40,15 +46,30 @@ class RunFolder:
         self._backlog: deque[tuple[str, bytes]] = deque()
         self._unflushed: set[Path] = set()
 
-    def write_settings(self, settings: Settings, metadata: Mapping[str, Any], asked: Tree | None = None) -> None:
+    def write_settings(
+        self,
+        settings: Settings,
+        metadata: Mapping[str, Any],
+        asked: Tree | None = None,
+        sources: SourceTypes | None = None,
+    ) -> None:
         """`asked` has the user's own settings, for commands that name only this folder."""
+        description = {"format": FORMAT, **metadata, MASKED_BY_TYPE: True}
         if asked is not None:
-            metadata = {**metadata, "asked": without_secrets(asked), "directory": str(Path.cwd())}
-        config = without_secrets(settings.model_dump(mode="json"))
+            description |= {"asked": without_secrets(asked, type(settings), sources), "directory": str(Path.cwd())}
+        config = without_secrets(settings.model_dump(mode="json"), type(settings), sources)
         if settings.verdicts == str(self.path / "verdicts"):  # A run made from this file keeps its own.
             config["verdicts"] = None
-        self.add("run.json", json.dumps({"format": FORMAT, **metadata}, indent=1, default=str) + "\n")
-        self.add(SETTINGS, yaml.safe_dump(config, sort_keys=False, allow_unicode=True))
+        files = {
+            DESCRIPTION: (json.dumps(description, indent=1, default=str) + "\n").encode(),
+            SETTINGS: yaml.safe_dump(config, sort_keys=False, allow_unicode=True).encode(),
+        }
+        try:
+            record_trust(files.values())
+        except StorageError as error:
+            say(f"{error} A command that takes code from this run will ask for `raylrl trust`.")
+        for name, content in files.items():
+            self.add(name, content)
 
     def add_metrics(self, metrics: Mapping[str, Any]) -> None:
         self.add(METRICS, json_line(metrics))
@@ -111,6 +132,16 @@ class RunFolder:
         return name
 
 
+def source_types(job: Job) -> SourceTypes:
+    """A source may have a task of its own, whose settings' types say which of them are secrets."""
+    return {key: spec.code.load().settings_type for key, spec in job.spec.sources.items()}
+
+
+def storable(job: Job, tree: Tree) -> Tree:
+    """Some of the job's settings, without their secrets."""
+    return without_secrets(tree, type(job.settings), source_types(job))
+
+
 def samples_file(step: int, *folders: str) -> str:
     return str(PurePosixPath("samples", *folders, f"step-{step:06}.jsonl"))
 
@@ -124,7 +155,7 @@ def stored_settings(output: str) -> dict[str, Any]:
     """The settings of the run in `output`. Empty if there is none."""
     with suppress(UsageError, yaml.YAMLError):
         store = Store(absolute(output))
-        if store.has("run.json") and isinstance(settings := yaml.safe_load(store.read(SETTINGS)), dict):
+        if store.has(DESCRIPTION) and isinstance(settings := yaml.safe_load(store.read(SETTINGS)), dict):
             return settings
     return {}
 
@@ -135,8 +166,8 @@ def row_hash(row: Row) -> str:
 
 
 def _of_the_row(episode: Episode) -> dict[str, Any]:
-    small = {name: it for name, it in episode.row.items() if len(str(it)) <= MAX_COLUMN_CHARACTERS}
-    return {"source": episode.source, "row_hash": row_hash(episode.row), "columns": small}
+    small = {name: cell for name, cell in episode.row.items() if len(str(cell)) <= MAX_COLUMN_CHARACTERS}
+    return {"source": episode.source, "identity": episode.identity, "row_hash": row_hash(episode.row), "columns": small}
 
 
 def sample_line(step: int, episode: Episode, reply: Reply) -> dict[str, Any]:
@@ -152,6 +183,7 @@ def sample_line(step: int, episode: Episode, reply: Reply) -> dict[str, Any]:
         "text": reply.text,
         "finish_reason": reply.finish_reason,
         "tokens": reply.sampled_tokens,
+        **_tokens_of(reply),
         "ending": reply.ending,
         "earlier": [_earlier(it, reply) for it in reply.earlier],
         "reward": reply.reward,
@@ -176,7 +208,17 @@ def _earlier(turn: Reply, last: Reply) -> dict[str, Any]:
         "tokens": len(turn.token_ids),
         "versions": turn.versions,
     }
-    return {"id": turn.id, "parent": turn.parent, "prompt": prompt, **sampled}
+    return {"id": turn.id, "parent": turn.parent, "prompt": prompt, **sampled, **_tokens_of(turn)}
+
+
+def _tokens_of(turn: Reply) -> dict[str, list[int]]:
+    """`added_ids` are those that came between the turn before and this one, such as a tool's result."""
+    tokens = {"token_ids": turn.token_ids}
+    if turn.earlier:
+        before = turn.earlier[-1].prompt_ids + turn.earlier[-1].token_ids
+        if turn.prompt_ids[: len(before)] == before:
+            tokens["added_ids"] = turn.prompt_ids[len(before) :]
+    return tokens
 
 
 def json_line(value: Any) -> str:

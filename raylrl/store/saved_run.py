@@ -1,18 +1,17 @@
 """A run or an evaluation as it lies in its folder, for reading."""
 
-import glob
 import json
 import re
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 from raylrl.config.overrides import Tree
 from raylrl.errors import UsageError
 from raylrl.filesystem import Store, absolute
 from raylrl.records import Row
-from raylrl.store.folder import METRICS, samples_file, stored_settings
+from raylrl.store.folder import DESCRIPTION, METRICS, SETTINGS, samples_file, stored_settings
+from raylrl.store.stored_command import StoredCommand
 
 AT_STEP = re.compile(r"(?P<run>.+)@(?P<step>\d+|best|last|[a-z_]+-\d+)")
 SAMPLE_FILE = re.compile(r"step-(\d+)\.jsonl")
@@ -73,33 +72,15 @@ class SavedRun:
 
     @property
     def description(self) -> Row:
-        return dict(json.loads(self.store.read("run.json")))
+        return dict(json.loads(self.store.read(DESCRIPTION)))
 
-    def asked(self) -> Tree:
-        """What its user set, for a command in any working directory. A run of 0.1.0 kept only the resolved settings."""
-        description = self.description
-        if "asked" not in description:
-            return self.settings
-        asked, began_in = description["asked"] | {"profile": self.settings["profile"]}, Path(description["directory"])
-        return dict(asked if began_in == Path.cwd() else _seen_from_elsewhere(asked, began_in))
+    def command(self) -> StoredCommand:
+        return StoredCommand(self.path, self.store.read(DESCRIPTION), self.store.read(SETTINGS))
+
+    def trust(self) -> None:
+        """`raylrl trust`: later commands may run the code that this run's settings name, and call their servers."""
+        self.command().trust()
 
     def _lines(self, name: str) -> list[Row]:
         """A last line with no end is still being written."""
         return [json.loads(it) for it in self.store.read(name).split(b"\n")[:-1]]
-
-
-def _seen_from_elsewhere(value: Any, folder: Path) -> Any:
-    """With each relative path that leads to something in `folder` made absolute."""
-    if isinstance(value, dict):
-        return {key: _seen_from_elsewhere(it, folder) for key, it in value.items()}
-    if isinstance(value, list):
-        return [_seen_from_elsewhere(it, folder) for it in value]
-    if not isinstance(value, str) or "\n" in value:
-        return value
-
-    def located(part: str) -> str:
-        file = part.strip().partition(":")[0]  # A function's name or a sheet's may follow.
-        found = glob.iglob(file, root_dir=folder, recursive=True)  # noqa: PTH207 (pathlib's refuses much text)
-        return str(folder / part.strip()) if re.search(r"[./]", file) and next(found, None) else part
-
-    return ",".join(map(located, value.split(",")))

@@ -1,17 +1,21 @@
-"""Everything that a source's valid rows depend on, as one key for the cache. When in doubt there is no key."""
+"""Everything that a source's valid or prepared rows depend on, as one key for the cache. Files count by content."""
 
 import hashlib
 import json
+import os
 import sys
 from pathlib import Path
 
 import psutil
 
 import raylrl
+from raylrl.config.kinds import Kind, leaves
 from raylrl.config.models import ModelSettings
 from raylrl.data.items import pickled
 from raylrl.errors import UsageError
-from raylrl.models.files import DESCRIPTION_FILES, base_and_adapter, fingerprint
+from raylrl.filesystem import is_url
+from raylrl.models.digests import SAMPLED_WEIGHTS, WEIGHTS, file_digest, model_digests
+from raylrl.models.files import DESCRIPTION_FILES, base_and_adapter, base_location, fingerprint, hub_commits
 from raylrl.tasks.job import Job
 from raylrl.training.validation import has_pure_checks
 
@@ -19,7 +23,10 @@ SHAPES_PROMPTS = {"chat_template", "chat_template_kwargs", "response_template", 
 
 
 def rows_key(job: Job, key: str, content: str | None, measure: object) -> str | None:
-    """For the rows of the source `key`, whose digest is `content`, once `measure` has checked their lengths."""
+    """For the rows of the source `key`, whose digest is `content`, once `measure` has checked their lengths.
+
+    When in doubt there is no key.
+    """
     task, settings, code = job.task, job.settings, job.spec.code
     if content is None or not has_pure_checks(task):
         return None
@@ -38,6 +45,42 @@ def rows_key(job: Job, key: str, content: str | None, measure: object) -> str | 
     # repr() would not do, as it cuts long arrays short and shows nothing of most objects.
     text = json.dumps([key, content, installed, of_task, of_rows, of_lengths], default=lambda it: pickled(it).hex())
     return hashlib.sha256(text.encode()).hexdigest()
+
+
+def preparation_key(job: Job) -> str:
+    """For what the job's task makes of a raw row.
+
+    The task's `preparation_inputs` name models, functions and files by their paths. What those hold is added here.
+    """
+    inputs, contents = repr(job.task.preparation_inputs()), list[object]()
+    for model in job.settings.models.values():
+        if model.is_hosted and repr(model.path) in inputs:
+            contents.append(_model_content(model))
+    for reference, function in job.spec.functions.items():
+        if repr(reference) in inputs:
+            contents.append([function.module.source, function.module.neighbours])
+    for leaf in leaves(job.settings.model_dump(), type(job.settings)):
+        # A plain `str` may name a file too. If it is only like a file's name, that costs at most a new preparation.
+        if leaf.kind in (Kind.PLACE, None) and isinstance(leaf.value, str | Path) and repr(str(leaf.value)) in inputs:
+            file = os.path.expanduser(leaf.value)  # noqa: PTH111 (pathlib's raises for much text)
+            if os.path.isfile(file):  # noqa: PTH113
+                contents.append(file_digest(Path(file)))
+    code = job.spec.code
+    return hashlib.sha256(repr([code.text(), code.module.neighbours, inputs, contents]).encode()).hexdigest()
+
+
+def _model_content(model: ModelSettings) -> object:
+    """A hub's or a bucket's weights may not be on this node yet, and the key must not change once they are."""
+    try:
+        digests, commits = model_digests(model), hub_commits(model)
+        location = base_location(model)
+    except UsageError:  # If the preparation needs this model, it will say what is wrong.
+        return None
+    if is_url(location) or location in commits:
+        digests.pop(WEIGHTS, None)
+    if location in commits:
+        digests.pop(SAMPLED_WEIGHTS, None)
+    return digests, commits
 
 
 def _installed_code() -> object | None:

@@ -12,11 +12,13 @@ from raylrl.console import say
 from raylrl.data.items import Item
 from raylrl.filesystem import join_path, retry_until_stored
 from raylrl.learner.group import LearnerGroup
+from raylrl.models.digests import START_DIGESTS
 from raylrl.records import Batch
 from raylrl.report.report import Report
 from raylrl.rollout.rollouts import Rollouts
 from raylrl.store.checkpointer import Checkpointer
 from raylrl.store.checkpoints import RL
+from raylrl.store.inputs import check_model_is_unchanged, parts_of
 from raylrl.store.run import Run
 from raylrl.tasks.job import Job
 from raylrl.training.dataset import Dataset
@@ -58,6 +60,7 @@ class Policies:
     async def start(self, data: Dataset) -> None:
         """Places the roles, restores the last checkpoint, and deletes what was logged after it."""
         run, rollouts, resources = self._run, self._rollouts, run_resources(self._run.job)
+        await asyncio.to_thread(self._check_models_are_unchanged)
         for policy in self:
             if policy.name in run.state.staged:
                 await policy.start_rl_from(run.folder.warmed_up)
@@ -118,11 +121,23 @@ class Policies:
         state, final = self._run.state, self._run.folder.final
         self._report.say_totals()
         self._report.progress.phase("Saving")
-        await gather_or_cancel(
-            it.export(final, step=state.step, split=state.split, system_prompt=state.system_prompts.get(it.name))
-            for it in self
-        )
+        if self._run.settings.checkpoint.every:  # With no checkpoint, a refusal would lose the weights.
+            await asyncio.to_thread(self._check_models_are_unchanged)
+        inputs, exports = self._run.new_checkpoint().inputs, []
+        for policy in self:
+            metadata: dict[str, object] = {"step": state.step, "split": state.split}
+            metadata["system_prompt"] = state.system_prompts.get(policy.name)
+            if policy.name not in state.staged:
+                metadata[START_DIGESTS] = parts_of(f"models.{policy.name}", inputs)
+            exports.append(policy.export(final, **metadata))
+        await gather_or_cancel(exports)
         say(f"The weights after step {state.step} are in {final}")
+
+    def _check_models_are_unchanged(self) -> None:
+        """A restart and an export read the policies' files again, perhaps days after the run began."""
+        inputs = self._run.new_checkpoint().inputs
+        for policy in self:
+            check_model_is_unchanged(policy.name, self._run.settings.models[policy.name], inputs)
 
     async def finish(self) -> None:
         """Writes the last checkpoint, and the final models if RL has begun."""

@@ -21,6 +21,7 @@ from raylrl.rollout.rollouts import Rollouts
 from raylrl.store.folder import prepared_file
 from raylrl.store.run import Run
 from raylrl.tasks.job import Job
+from raylrl.training.cache_keys import preparation_key
 from raylrl.training.dataset import Dataset, split
 from raylrl.training.journal import Journal, Prepared
 from raylrl.training.sources import MIN_CACHED_BYTES, Source, cached_source, check_length, validated
@@ -133,10 +134,7 @@ def _summary(source: Source, rows: list[Row], counts: Counter[str]) -> str:
 
 
 def _cache_key(job: Job, source: Source) -> str:
-    job = job.of(source.key)
-    digest = hashlib.sha256(repr((job.spec.code.text(), job.task.preparation_inputs())).encode())
-    for _, content in job.spec.code.module.neighbours:
-        digest.update(content)
+    digest = hashlib.sha256(preparation_key(job.of(source.key)).encode())
     for item in source.items:
         digest.update(to_json(item.row).encode())
     return digest.hexdigest()[:24]

@@ -1,0 +1,38 @@
+import pytest
+import torch
+from peft import AutoPeftModelForCausalLM, PeftModel
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
+
+from raylrl.commands.selftest.tiny import save
+from raylrl.config.models import Lora, ModelSettings
+from raylrl.models.export import write_model
+from raylrl.models.merge import model_folder
+from raylrl.models.weights import choose_trained, load_model, trained_tensors, without_towers
+from tests.support.models import twin_of
+
+IDS = torch.arange(3, 20)[None]
+
+
+@pytest.mark.filterwarnings("ignore:Found unexpected adapter keys")
+@pytest.mark.parametrize(
+    ("family", "layers", "train_routers"),
+    [("Qwen3.5", None, False), ("Qwen3.5", 1, False), ("Qwen3.5-MoE", None, True), ("Gemma 3", None, False)],
+)
+def test_a_vision_models_adapter_takes_effect_however_it_is_loaded(tmp_path, family, layers, train_routers):
+    base, export = save(twin_of(family), tmp_path / "base"), tmp_path / "export"
+    settings = ModelSettings(path=str(base), lora=Lora(rank=2, layers=layers), train_routers=train_routers)
+    model = without_towers(load_model(base, torch.float32))
+    untrained = model(IDS).logits
+    choose_trained(model, settings)
+    weights = {name: tensor.data.normal_(0, 0.1) for name, tensor in trained_tensors(model).items()}
+    expected = model(IDS).logits
+    assert (expected - untrained).abs().max() > 0.05
+    write_model(weights, "policy", settings, export)
+
+    for loaded in (
+        AutoPeftModelForCausalLM.from_pretrained(export),
+        AutoModelForCausalLM.from_pretrained(export),
+        PeftModel.from_pretrained(AutoModelForImageTextToText.from_pretrained(base), export),
+        load_model(model_folder(ModelSettings(path=str(export))), torch.float32),
+    ):
+        torch.testing.assert_close(loaded.eval()(IDS).logits, expected, atol=1e-3, rtol=1e-3)
