@@ -10,6 +10,7 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoConfig, AutoModelForSequenceClassification, AutoTokenizer
 
 from raylrl.errors import PromptTooLong, UsageError
+from raylrl.models.context import context_length
 from raylrl.models.weights import load_model
 
 NO_LIMIT = 2**31  # A tokenizer with no limit states one that is too large for its own library.
@@ -21,8 +22,7 @@ class Tokens:
     def __init__(self, folder: Path, max_length: int | None) -> None:
         self.tokenizer = AutoTokenizer.from_pretrained(folder)
         config = AutoConfig.from_pretrained(folder).get_text_config()
-        positions = getattr(config, "max_position_embeddings", None)
-        limits = max_length, self.tokenizer.model_max_length, positions, NO_LIMIT
+        limits = max_length, self.tokenizer.model_max_length, context_length(config.to_dict()), NO_LIMIT
         self.max_length: int = min(limit for limit in limits if limit)
         pads = getattr(config, "pad_token_id", None), self.tokenizer.pad_token_id, self.tokenizer.eos_token_id
         self.pad_id: int = next((pad for pad in pads if pad is not None), 0)

@@ -27,7 +27,7 @@ ALLOWED = """
     clock_gettime clock_getres clock_nanosleep nanosleep gettimeofday time times alarm setitimer getitimer pause
     poll ppoll select pselect6 epoll_create1 epoll_ctl epoll_wait epoll_pwait eventfd2
     sendmsg recvmsg sendto recvfrom shutdown getsockname getsockopt
-    getpid getppid gettid getpgrp getuid geteuid getgid getegid getrandom getrusage getrlimit sysinfo uname
+    getpid getppid gettid getpgrp getuid geteuid getgid getegid getrandom getrusage getrlimit setrlimit sysinfo uname
 """.split()  # noqa: SIM905
 # Landlock does not govern these, and copying a file expects them to succeed. So they do, to no effect.
 IGNORED = ("chmod", "fchmod", "fchmodat", "utimensat", "umask")
@@ -92,7 +92,7 @@ def _system_call_filter() -> Any:
         rule(ALLOW, "fcntl", Arg(1, EQ, command))
     for request in (termios.TCGETS, termios.FIOCLEX, termios.FIONCLEX, termios.FIONBIO, termios.FIONREAD):
         rule(ALLOW, "ioctl", Arg(1, EQ, request))
-    rule(ALLOW, "prlimit64", Arg(0, EQ, 0), Arg(2, EQ, 0))  # It may read its limits.
+    rule(ALLOW, "prlimit64", Arg(0, EQ, 0))  # Its own limits. Ours are hard ones, which need a capability to raise.
     # asyncio needs a pair. A datagram socket could still send to any address.
     rule(ALLOW, "socketpair", Arg(0, EQ, socket.AF_UNIX), Arg(1, MASKED_EQ, 0xF, socket.SOCK_STREAM))
 

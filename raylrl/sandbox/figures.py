@@ -3,7 +3,7 @@
 import io
 import struct
 from collections.abc import Iterator
-from typing import Any, BinaryIO
+from typing import Any
 
 import matplotlib.pyplot as plt
 import numpy as np
@@ -39,10 +39,11 @@ class Camera:
         figure_class.savefig, figure_class.show = savefig, lambda figure, warn=True: self._take(figure)
         plt.show = show
 
-    def send(self, pipe: BinaryIO) -> None:
+    def send(self, descriptor: int) -> None:
         self._take_open()
-        pipe.write(b"".join(self._pictures.values()))
-        pipe.flush()
+        if self._pictures:  # A program that draws nothing may have closed the pipe.
+            with open(descriptor, "wb") as pipe:
+                pipe.write(b"".join(self._pictures.values()))
 
     def _take_open(self) -> None:
         for number in plt.get_fignums():

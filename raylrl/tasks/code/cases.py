@@ -52,22 +52,35 @@ Case = Call | Exchange | Check
 
 
 def cases_of(row: Row) -> list[Case]:
-    if row.get("entry_point") and row.get("test") and not (row.get("tests") or row.get("test_list")):
-        return [_check(row)]
-    tests = row["tests"] if row.get("test_list") is None else row["test_list"]
+    """From every column that holds tests."""
+    cases: list[Case] = []
+    for column in ("test_list", "tests"):
+        if row.get(column):
+            cases += _listed(column, row[column])
+    if row.get("entry_point") and row.get("test"):
+        cases.append(_check(row))
+    if not cases:
+        tests = row["tests"] if row.get("test_list") is None else row["test_list"]
+        raise ValueError(f"tests is {tests!r:.60}; expected a list of at least one test")
+    return cases
+
+
+def _listed(column: str, tests: Any) -> list[Case]:
     if isinstance(tests, str):  # JSON in a table's cell, or lines of asserts.
         tests = json.loads(tests) if tests.lstrip().startswith("[") else [tests]
-    cases = [case for test in tests for case in _cases(test)] if isinstance(tests, list) else []
-    if not cases:
-        raise ValueError(f"tests is {tests!r:.60}; expected a list of at least one test")
+    if not isinstance(tests, list):
+        raise ValueError(f"{column} is {tests!r:.60}; expected a list of at least one test")
+    cases = []
+    for test in tests:
+        cases += _cases(test)
     return cases
 
 
 def setup_of(row: Row) -> str:
     imports = row.get("test_imports") or []
-    return "\n".join(
-        [*([imports] if isinstance(imports, str) else imports), row.get("setup") or row.get("test_setup_code") or ""]
-    )
+    lines = [imports] if isinstance(imports, str) else list(imports)
+    code = [row[column] for column in ("setup", "test_setup_code") if row.get(column)]
+    return "\n".join([*lines, "\n".join(code)])
 
 
 def called_names(cases: list[Case]) -> list[str]:
@@ -114,9 +127,9 @@ def _call(statement: ast.stmt) -> Call:
             call, literal = (left, right) if _calls_in(left) else (right, left)
             case = Call(ast.unparse(call), _literal(literal))
         case ast.Assert(ast.UnaryOp(ast.Not(), call)):
-            case = Call(f"bool({ast.unparse(call)})", False)
+            case = Call(f"not not ({ast.unparse(call)})", False)
         case ast.Assert(call):
-            case = Call(f"bool({ast.unparse(call)})", True)
+            case = Call(f"not not ({ast.unparse(call)})", True)
         case _:
             raise ValueError(EXPECTED)
     if any(isinstance(it, ast.Compare) for it in ast.walk(call)) or (isinstance(case.expected, bool) and _judges(call)):

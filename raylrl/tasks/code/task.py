@@ -35,6 +35,7 @@ class Code(Task):
     columns = (
         *PROBLEM,
         "task_id",
+        "starter_code",
         "tests",
         "test_list",
         "test_imports",
@@ -75,9 +76,12 @@ class Code(Task):
     def first_prompts(self, row: Row) -> dict[str, list[Message]]:
         *turns, last = _problem(row)
         cases, parts = cases_of(row), [last["content"]]
-        if unnamed := [it for it in called_names(cases) if not _is_named(it, last["content"])]:
+        starter = str(row.get("starter_code") or "").strip("\n")
+        if starter.strip() not in last["content"]:
+            parts.append(f"Start from this code:\n```python\n{starter}\n```")
+        if unnamed := [name for name in called_names(cases) if not _is_named(name, "\n".join(parts))]:
             parts.append(f"The tests call {', '.join(unnamed)}.")
-        if any(isinstance(it, Exchange) for it in cases):
+        if any(isinstance(case, Exchange) for case in cases):
             parts.append("The program reads standard input, and prints its answer.")
         parts.append(self.prompts["instruction"])
         return {"policy": [*turns, last | {"content": "\n\n".join(parts)}]}
@@ -95,6 +99,9 @@ class Code(Task):
 
     def row_id(self, row: Row) -> str | None:
         return super().row_id({"id": row.get("task_id")} | row)
+
+    def asked_in(self, row: Row) -> object:
+        return _problem(row)
 
     def conversation_id(self, row: Row) -> str:
         return repr(_problem(row))

@@ -32,6 +32,9 @@ class Gsm8k(Task):
             raise ValueError('answer must be a number, or end with "#### NUMBER"')
         return row
 
+    def asked_in(self, row: Row) -> object:
+        return row["question"]
+
     def conversation_id(self, row: Row) -> str:
         return str(row["question"])
 
