@@ -20,7 +20,7 @@ from raylrl.store.output import Output
 from raylrl.tasks.job import Job
 from raylrl.training.division import Part, held_out, rows_to_evaluate
 from raylrl.training.evaluation import evaluate
-from raylrl.training.lineage import exported_ancestors, inherited_rule, without_trained
+from raylrl.training.lineage import exported_ancestors, inherited_rule, say_if_trained_on, without_trained
 from raylrl.training.preflight import check_models
 from raylrl.training.preparation import prepared
 from raylrl.training.reward_model import say_if_untrained
@@ -71,9 +71,11 @@ def _with_starts(job: Job) -> Job:
 
 def rows_for(job: Job, sources: list[Source]) -> list[Item]:
     """The sets of data.eval, or else the held-out rows of data.train that no policy has been trained on."""
-    if job.settings.data.eval:
-        return rows_to_evaluate(job, [Part.whole(source) for source in sources])
     ancestors = exported_ancestors(job)
+    if job.settings.data.eval:
+        parts = [Part.whole(source) for source in sources]
+        say_if_trained_on(parts, ancestors)
+        return rows_to_evaluate(job, parts)
     fractions = [ancestor.split["fraction"] for ancestor in ancestors if ancestor.split["fraction"]]
     rule = inherited_rule(ancestors, fractions[0] if fractions else job.settings.data.eval_fraction)
     parts = held_out(job, sources, rule).evaluated

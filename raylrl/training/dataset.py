@@ -25,7 +25,7 @@ from raylrl.training.division import (
     without_held_out_questions,
 )
 from raylrl.training.earlier_split import earlier_identities
-from raylrl.training.lineage import Ancestor, exported_ancestors, inherited_rule, without_trained
+from raylrl.training.lineage import Ancestor, exported_ancestors, inherited_rule, say_if_trained_on, without_trained
 from raylrl.training.sources import Source
 
 TO_EVALUATE = "Name rows that it has not seen in data.eval, or set eval.every=0."
@@ -124,6 +124,8 @@ def _as_new(
     rule = inherited_rule(ancestors, _fraction(job, sets))
     rule["sample_seed"] = sample_seed
     division = next(_divisions(job, train, sets, rule))
+    if sets:
+        say_if_trained_on(division.evaluated, ancestors)
     inherited = []
     for ancestor in ancestors:
         trained = ancestor.trained(job, train)

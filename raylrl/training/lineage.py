@@ -86,6 +86,14 @@ def without_trained(parts: list[Part], trained: IdentitySet, name: str, advice: 
     return remaining
 
 
+def say_if_trained_on(parts: Sequence[Part], ancestors: Sequence[Ancestor]) -> None:
+    """The sets that a user names are evaluated as they are, as they may be meant to have trained rows."""
+    for ancestor in ancestors:
+        trained = IdentitySet.decoded(ancestor.split.get("trained", ""))
+        if count := sum(trained.has(part.own_identities).sum() for part in parts):
+            say(f"{ancestor.name} was trained on {count} of the rows in data.eval.")
+
+
 def _run_around(export: Path) -> str | None:
     """The run folder in which an export still lies: in final/, in stages/sft/ or in exports/STEP/."""
     for folder in export.resolve().parents[:2]:
