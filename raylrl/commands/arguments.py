@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import TypeVar
@@ -22,6 +22,7 @@ from raylrl.commands.earlier_run import (
 )
 from raylrl.commands.foreign_run import beyond, check_tasks_are_trusted, check_trusted, texts_in
 from raylrl.config.data import OF_A_SOURCE, SourceSettings, named_sources
+from raylrl.config.given import Given
 from raylrl.config.kinds import SourceTypes
 from raylrl.config.overrides import Tree, check_keys, merge, parse_words, read_yaml, split_words
 from raylrl.config.resolve import (
@@ -30,7 +31,6 @@ from raylrl.config.resolve import (
     largest_profile,
     layered,
     named_profile,
-    overlay,
     pinned_models,
     resolve,
     validated,
@@ -39,7 +39,7 @@ from raylrl.config.secrets import check_nothing_is_masked
 from raylrl.config.section import Section
 from raylrl.config.settings import ClusterSettings, Settings
 from raylrl.errors import UsageError, did_you_mean
-from raylrl.filesystem import is_url
+from raylrl.filesystem import absolute, is_url
 from raylrl.store.stored_command import StoredCommand
 from raylrl.store.trust import RUNS_A_FUNCTION, Hazard, hazards
 from raylrl.tasks.api import Task
@@ -62,6 +62,8 @@ class TaskArguments:
     """The run that the command resumes, forks or scores again."""
     keeps_defaults: bool = False
     """Whether that run's defaults apply, in place of today's."""
+    own: Given = field(default_factory=Given)
+    """What this command's own file and words gave."""
 
     @staticmethod
     def read(arguments: Sequence[str], command: str = "run") -> "TaskArguments":
@@ -84,12 +86,12 @@ class TaskArguments:
         task_type = code.load()
         check_keys(from_file, task_type.settings_type)
         typed = _parsed(words, task_type.settings_type)
-        given = TaskArguments(code, task_type, overlay(from_file, typed), earlier)
-        run_of_file = run_of_config(config) if config else None
-        if run_of_file:
+        output = top_level.get("output")
+        resumes = bool(earlier and isinstance(output, str) and earlier.path == absolute(output))
+        own = Given(from_file, typed, earlier.settings if earlier else {}, resumes)
+        given = TaskArguments(code, task_type, own.combined(), earlier, own=own)
+        if config and (run_of_file := run_of_config(config)):
             check_no_text_was_masked(run_of_file, given.asked, typed)
-        elif command == "eval" and given.asked.get("start_from"):
-            raise UsageError("eval takes no start_from. Give what `raylrl export` makes as models.policy.path.")
         if not (earlier and inherited):
             return replace(given, asked=_with_absolute_paths(given.asked))
         if not is_same_task(str(name), str(inherited.get("task"))):
@@ -250,7 +252,8 @@ def load_job(arguments: Sequence[str], count_gpus: Callable[[], float], command:
         settings = replace(given, asked=merge(kept, user)).settings(profile, command)
         check_trusted(earlier, beyond(hazards(settings.model_dump(), schema), known), user)
     spec = given.spec(settings, command)
-    return Job(spec.build(), spec, user, arguments, pinned_models(given.task_type.defaults(profile), user, command))
+    pinned = pinned_models(given.task_type.defaults(profile), user, command)
+    return Job(spec.build(), spec, user, arguments, pinned, given=given.own)
 
 
 @contextmanager

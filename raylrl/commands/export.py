@@ -91,9 +91,6 @@ def _export(run: str, checkpoint: Checkpoint, name: str, destination: str) -> No
     store = Store(CheckpointStore(run).folder_of(state.name, name))
     fill(store, saved.parts, "weights", [Slice(key, 0, it) for key, it in flat.items()])
     weights = {key: flat.pop(key).view(shape) for key, shape in saved.shapes.items()}
-    split = state.split
-    if "split" not in state.model_fields_set:  # 0.1.0 recorded none, and held rows out by its seed.
-        split = {"fraction": checkpoint.settings["data"]["eval_fraction"], "seed": checkpoint.settings["seed"]}
     step = state.step if state.stage == RL else 0
     write_model(
         weights,
@@ -102,6 +99,6 @@ def _export(run: str, checkpoint: Checkpoint, name: str, destination: str) -> No
         destination,
         start=start,
         step=step,
-        split=split,
+        split=checkpoint.recorded_split,
         system_prompt=state.system_prompts.get(name),
     )

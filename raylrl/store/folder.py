@@ -20,6 +20,8 @@ from raylrl.config.settings import Settings
 from raylrl.console import say
 from raylrl.errors import StorageError, UsageError
 from raylrl.filesystem import Store, absolute, flush_to_disk, join_path, storage_errors, write_whole
+from raylrl.list_table import common_length
+from raylrl.messages import Message
 from raylrl.records import SET_ASIDE, Episode, Reply, Row, digest
 from raylrl.store.trust import record_trust
 from raylrl.tasks.job import Job
@@ -185,7 +187,7 @@ def sample_line(step: int, episode: Episode, reply: Reply) -> dict[str, Any]:
         "tokens": reply.sampled_tokens,
         **_tokens_of(reply),
         "ending": reply.ending,
-        "earlier": [_earlier(it, reply) for it in reply.earlier],
+        "earlier": _earlier_turns(reply),
         "reward": reply.reward,
         "parts": reply.metrics,
         "credit": reply.credit,
@@ -199,16 +201,21 @@ def sample_line(step: int, episode: Episode, reply: Reply) -> dict[str, Any]:
     }
 
 
-def _earlier(turn: Reply, last: Reply) -> dict[str, Any]:
-    """Its prompt is given as a number of messages, where those begin the last turn's."""
-    prompt = len(turn.prompt) if turn.prompt == last.prompt[: len(turn.prompt)] else turn.prompt
-    sampled = {
-        "text": turn.text,
-        "finish_reason": turn.finish_reason,
-        "tokens": len(turn.token_ids),
-        "versions": turn.versions,
-    }
-    return {"id": turn.id, "parent": turn.parent, "prompt": prompt, **sampled, **_tokens_of(turn)}
+def _earlier_turns(last: Reply) -> list[dict[str, Any]]:
+    """A prompt is a number of the last turn's messages, or else what follows those `kept` of the turn before."""
+    described = []
+    before: list[Message] = []
+    for turn in last.earlier:
+        prompt = turn.prompt
+        line: dict[str, Any] = {"id": turn.id, "parent": turn.parent, "prompt": prompt}
+        if prompt == last.prompt[: len(prompt)]:
+            line["prompt"] = len(prompt)
+        elif kept := common_length(prompt, before):
+            line |= {"kept": kept, "prompt": prompt[kept:]}
+        line |= {"text": turn.text, "finish_reason": turn.finish_reason, "tokens": len(turn.token_ids)}
+        described.append(line | {"versions": turn.versions} | _tokens_of(turn))
+        before = prompt
+    return described
 
 
 def _tokens_of(turn: Reply) -> dict[str, list[int]]:

@@ -22,7 +22,7 @@ from raylrl.store.folder import prepared_file
 from raylrl.store.run import Run
 from raylrl.tasks.job import Job
 from raylrl.training.cache_keys import preparation_key
-from raylrl.training.dataset import Dataset, split
+from raylrl.training.dataset import Dataset, split_for
 from raylrl.training.journal import Journal, Prepared
 from raylrl.training.sources import MIN_CACHED_BYTES, Source, cached_source, check_length, validated
 
@@ -81,7 +81,7 @@ async def prepare_dataset(run: Run, sources: list[Source], rollouts: Rollouts, p
             found.append(as_prepared(job, source, file.read_bytes(), file))
         else:
             raise UsageError(f"The run cannot resume without its prepared rows, and {name} is missing.")
-    return split(job, *found, split_digest=run.state.layout).resumed(run.state, job.settings)
+    return split_for(run, found)
 
 
 def as_prepared(job: Job, source: Source, stored: bytes, taken_from: Path | None = None) -> Source:
