@@ -9,7 +9,7 @@ from tests.support.turns import dictated
 from tests.tasks.test_environment import played
 
 ENVIRONMENTS = """
-import contextlib, enum, sqlite3
+import asyncio, contextlib, enum, sqlite3
 from types import SimpleNamespace
 from typing import Any, Generic, NamedTuple, TypeVar
 
@@ -53,6 +53,16 @@ class Blocking:
 
     def step(self, action: Act):
         return self.async_client.step(action)
+
+
+class Awaited(Typed):
+    _execution_mode = "async"
+
+    def reset(self):
+        return asyncio.create_task(asyncio.sleep(0, super().reset()))
+
+    def step(self, action: Act):
+        return asyncio.create_task(asyncio.sleep(0, super().step(action)))
 
 
 class WithTools(Client[Any]):
@@ -115,6 +125,7 @@ def file(tmp_path):
         ("Typed", ["3"]),
         ("Typed", ["left", '{"column": 3}']),
         ("Blocking", ["3"]),
+        ("Awaited", ["3"]),
         ("Loose", ["3", '{"row": 1}', '{"column": 3}']),
         ("WithTools", ['{"tool_name": "drop", "arguments": {"column": 3}}']),
         ("Sided", ["right", "left"]),

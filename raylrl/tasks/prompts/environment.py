@@ -2,7 +2,7 @@
 
 import asyncio
 import inspect
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -54,7 +54,7 @@ class Environment(Prompts):
                 await all_scored.wait()
             finally:
                 if hasattr(environment, "close"):
-                    await ctx.in_thread(environment.close)
+                    await _call(environment, environment.close, ctx)
 
         async with asyncio.TaskGroup() as hosts:
             for place in range(ctx.group_size):
@@ -68,9 +68,11 @@ class Environment(Prompts):
 
     async def _play(self, environment: Any, row: Row, ctx: Context) -> Reply:
         reset = partial(environment.reset, **Keywords.of(environment.reset).taken_from(row))
-        opening = outcome_of(await ctx.in_thread(reset), is_step=False).text
+        opening = outcome_of(await _call(environment, reset, ctx), is_step=False).text
         if offers_mcp_tools(environment):
-            listed = outcome_of(await ctx.in_thread(environment.step, ListTools()), is_step=True).text
+            listed = outcome_of(
+                await _call(environment, partial(environment.step, ListTools()), ctx), is_step=True
+            ).text
             opening += f"\n\nYou have these tools: {listed}\n{HOW_TO_CALL}"
         *turns, last = prompt_of(row, []) if "prompt" in row else [{"role": "user", "content": ""}]
         prompt = [*turns, last | {"content": last["content"] + opening}]
@@ -148,6 +150,13 @@ class Environment(Prompts):
         return Keywords.of(reset) if reset else None
 
 
+async def _call(environment: Any, method: Callable[[], Any], ctx: Context) -> Any:
+    """An OpenEnv client that has been awaited is tied to this event loop. From a thread, it would connect anew."""
+    if getattr(environment, "_execution_mode", None) == "async":
+        return await method()
+    return await ctx.in_thread(method)
+
+
 async def _step(environment: Any, text: str, ctx: Context) -> Outcome:
     """A text that is no action costs a turn, and the policy is told why."""
     try:
@@ -155,7 +164,7 @@ async def _step(environment: Any, text: str, ctx: Context) -> Outcome:
     except ValueError as error:
         return Outcome(f"Error: that is no valid action. {error}")
     try:
-        result = await ctx.in_thread(environment.step, action)
+        result = await _call(environment, partial(environment.step, action), ctx)
     except RuntimeError as error:
         if not str(error).endswith(REFUSED_ACTION):
             raise
