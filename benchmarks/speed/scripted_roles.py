@@ -10,10 +10,10 @@ from raylrl.sync.layout import WeightLayout
 
 
 class ScriptedEngine:
-    """With `engine_kwargs.delay_s`, it takes one group at a time, for that long."""
+    """With `engine_kwargs.scheduler_delay_s`, it takes one group at a time, for that long."""
 
     def __init__(self, name, settings, is_trained):
-        self._delay_s = settings.models[name].engine_kwargs.get("delay_s", 0)
+        self._delay_s = settings.models[name].engine_kwargs.get("scheduler_delay_s", 0)
         self._version, self._free_at = 0, 0.0
         self._tokens = random.choices(range(100, 40_000), k=2**16)
 

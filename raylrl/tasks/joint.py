@@ -37,7 +37,7 @@ class JointAction:
 async def joint_rollout(
     ctx: Context,
     prompts: Prompts,
-    score: Callable[[JointAction], Awaitable[None]],
+    score: Callable[[JointAction], Awaitable[float | None]],
     *,
     joint_mode: Literal["aligned", "cross"] = "aligned",
     turns: int = 1,
@@ -49,7 +49,8 @@ async def joint_rollout(
 
     `prompts` holds each agent's, by model name, and `transition` gives those that follow an action. `aligned` joins
     replies of equal index, and `cross` takes every combination. A node whose mean reward exceeds `stop_above` is the
-    last of its branch. An unscored action, or one whose next turn is all unscored, adds to no credit.
+    last of its branch. `score` sets an action's reward, or returns it. An unscored action, or one whose next turn is
+    all unscored, adds to no credit.
     """
     if joint_mode not in ("aligned", "cross"):
         raise ValueError(f'joint_mode is "{joint_mode}"; expected "aligned" or "cross"')
@@ -62,7 +63,7 @@ async def joint_rollout(
         groups = await asyncio.gather(*(ctx.model(name).sample(it, ctx.group_size) for name, it in prompts.items()))
         combinations = zip(*groups, strict=True) if joint_mode == "aligned" else itertools.product(*groups)
         actions = [JointAction(dict(zip(prompts, it, strict=True)), previous) for it in combinations]
-        await asyncio.gather(*map(score, actions))
+        await asyncio.gather(*(_scored(action, score) for action in actions))
 
         returns = {it: it.reward for it in actions if it.reward is not None}
         is_solved = bool(returns) and stop_above is not None and fmean(returns.values()) > stop_above
@@ -84,6 +85,15 @@ async def joint_rollout(
 
     await play(prompts, None, 1)
     return everything
+
+
+async def _scored(action: JointAction, score: Callable[[JointAction], Awaitable[float | None]]) -> None:
+    returned = await score(action)
+    if action.reward is None and returned is not None:
+        try:
+            action.reward = float(returned)
+        except (TypeError, ValueError):
+            raise ValueError(f"score returned {returned!r:.60}; expected the reward, or None") from None
 
 
 def _settle(reply: Reply, actions: list[JointAction], returns: dict[JointAction, float]) -> None:

@@ -91,3 +91,11 @@ async def test_an_unscored_action_is_not_a_zero():
     assert set(found.values()) == {(3, 6)}
     found = await play(lambda a, b, it: None if it.previous and it.previous.reward == 2 else a, turns=2)
     assert found["a", "", "2"] == (None, None) and found["a", "", "1"] == (1, 2.5)
+
+
+async def test_a_score_may_return_its_reward():
+    async def score(action):
+        return int(action.replies["a"].text)
+
+    replies = await joint_rollout(Counting(), {"a": "", "b": ""}, score)
+    assert [reply.reward for reply in replies] == [1, 2, 1, 2]

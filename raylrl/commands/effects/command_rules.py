@@ -1,6 +1,7 @@
 """What a command does not read, of its own settings and of those for evaluation and rows."""
 
 from collections.abc import Iterator
+from pathlib import Path
 
 from raylrl.commands.effects.usage import COMMAND, Unread, Usage, keys_of
 from raylrl.config.data import EVAL, TRAIN
@@ -10,6 +11,7 @@ from raylrl.config.overrides import Tree, merge, nested
 from raylrl.data.readers import hub_repo
 from raylrl.errors import did_you_mean
 from raylrl.tasks.job import Job
+from raylrl.training.lineage import exported_ancestors
 
 
 def command_rules(usage: Usage) -> Iterator[Unread]:
@@ -19,9 +21,14 @@ def command_rules(usage: Usage) -> Iterator[Unread]:
         advice = f"Give what `raylrl export RUN step=N` writes as {' and '.join(paths)}."
         yield Unread(["start_from"], f"{command} loads no checkpoint. {advice}", paths)
     if command in ("rows", "score", "try"):
-        yield Unread(["output"], f"{command} writes to standard output. Redirect that with > FILE.", [COMMAND])
-    if command != "score":
-        yield Unread(["replies"], "only `raylrl score` reads it. Use that command, or leave it out.", [COMMAND])
+        names_a_file = Path(settings.output or "").suffix[1:].isalpha()  # A folder is a run's.
+        refusal = f"{command} writes to standard output. Redirect that with > FILE."
+        yield Unread(["output"], refusal if names_a_file else None, [COMMAND])
+    if usage.trains:
+        refusal = "only `raylrl score` reads it. To train on written answers, give them as rows, with algo=sft."
+        yield Unread(["replies"], refusal, [COMMAND])
+    elif command != "score":
+        yield Unread(["replies"])
 
     no_budget = f"only a run keeps to a budget. Give {command} fewer rows, and leave the budget out."
     if command in ("eval", "prepare", "score"):
@@ -48,6 +55,8 @@ def _evaluation_rules(usage: Usage) -> Iterator[Unread]:
     elif settings.data.eval and usage.trains:
         refusal = f"the run has a {EVAL} of its own. To hold out a part of {TRAIN}, set {EVAL}=null."
         yield Unread(["data.eval_fraction"], refusal)
+    elif usage.command == "eval" and not settings.data.eval and usage.gave("data.eval_fraction"):
+        yield from _export_rules(usage.job)
     for key in settings.data.sources(EVAL):
         yield Unread([f"{key}.weight"], f"each evaluated row counts alike. To limit a set, give it {key}.max_rows.")
 
@@ -59,6 +68,13 @@ def _evaluation_rules(usage: Usage) -> Iterator[Unread]:
     elif usage.has_only_our_tasks and _is_evaluated_greedily(usage.job):
         refusal = "the evaluation is greedy, so its replies would be copies. Set eval.sampling.temperature above 0."
         yield Unread(["eval.samples"], refusal, ["eval.sampling.temperature"])
+
+
+def _export_rules(job: Job) -> Iterator[Unread]:
+    fractions = [ancestor.split["fraction"] for ancestor in exported_ancestors(job) if ancestor.split["fraction"]]
+    if fractions and fractions[0] != job.settings.data.eval_fraction:
+        refusal = f"an export is evaluated on the {fractions[0]:g} that its run held out. Name other rows in {EVAL}."
+        yield Unread(["data.eval_fraction"], refusal)
 
 
 def _is_evaluated_greedily(job: Job) -> bool:

@@ -3,6 +3,7 @@
 import inspect
 import re
 from collections.abc import Iterator
+from typing import Any
 
 from raylrl.commands.effects.usage import COMMAND, Unread, Usage
 from raylrl.config.given import value_at
@@ -21,7 +22,7 @@ OF_A_SERVER = ["api_key_env", "extra_body", "structured_output", "requests_per_m
 OF_A_CLIENT = ["concurrency", "timeout_s", "retries"]
 TABLES = ["chat_template_kwargs", "engine_kwargs", "extra_body", "special_tokens"]
 TUNES_VLLM = re.compile(
-    r"memory|cache|caching|batch|seqs|eager|graph|compil|parallel|prefill|swap|offload|block|backend"
+    r"memory|cache|caching|batch|seqs|eager|graph|compil|parallel|prefill|swap|offload|block|backend|schedul"
 )
 # What people have meant by a model of these names.
 MEANT = {
@@ -114,12 +115,13 @@ def _rules_by_kind(usage: Usage, name: str, model: ModelSettings) -> Iterator[Un
             yield from _scorer_rules(name, model)
         else:
             yield from _engine_rules(name, model)
-        if usage.trains or usage.command in ("eval", "try"):
-            yield from _rules_by_files(usage, name, model)
+    if usage.trains or usage.command in ("eval", "try"):
+        yield from _rules_by_files(usage, name, model)
 
 
 def _scorer_rules(name: str, model: ModelSettings) -> Iterator[Unread]:
-    yield Unread(["sampling", "response_template"], f"{name} is a scorer, and samples nothing. Leave it out.")
+    keys = ["sampling", "chat_template_kwargs", "response_template"]
+    yield Unread(keys, f"{name} is a scorer, and samples nothing. Leave it out.")
     if model.quantization == "int4":
         yield Unread(["quantization"], f"a scorer is not quantised. To save memory, set models.{name}.dtype=bfloat16.")
     yield Unread(["engine", "engine_kwargs", "gpu_memory_utilization"])
@@ -138,11 +140,14 @@ def _engine_rules(name: str, model: ModelSettings) -> Iterator[Unread]:
 
 def _rules_by_files(usage: Usage, name: str, model: ModelSettings) -> Iterator[Unread]:
     """Entries of a table that name nothing in the model's files."""
+    settings = usage.job.settings
+    target = settings.target_of(name)
+    has_template = settings.models[target].is_hosted and name not in usage.job.scorers
     try:
-        if model.revisions and usage.gave(f"models.{name}.revisions"):
+        if model.is_hosted and model.revisions and usage.gave(f"models.{name}.revisions"):
             yield from _revision_rules(model)
-        if model.chat_template_kwargs and usage.gave(f"models.{name}.chat_template_kwargs"):
-            yield from _template_rules(name, model)
+        if has_template and model.chat_template_kwargs and usage.gave(f"models.{name}.chat_template_kwargs"):
+            yield from _template_rules(target, settings.models[target], model.chat_template_kwargs)
     except UsageError:  # The command's own check of its models says why they do not load.
         return
 
@@ -160,7 +165,7 @@ def _revision_rules(model: ModelSettings) -> Iterator[Unread]:
             yield Unread([key], refusal, ["path", "adapter"] if "/" in name else [])
 
 
-def _template_rules(name: str, model: ModelSettings) -> Iterator[Unread]:
+def _template_rules(name: str, model: ModelSettings, variables: dict[str, Any]) -> Iterator[Unread]:
     if model.chat_template == "none":
         refusal = "with chat_template=none there is no template. Leave it out."
         yield Unread(["chat_template_kwargs"], refusal, ["chat_template"])
@@ -168,9 +173,9 @@ def _template_rules(name: str, model: ModelSettings) -> Iterator[Unread]:
     tokenizer = Chat(name, model, is_generic=True).tokenizer
     template = str(tokenizer.chat_template)
     known = {*re.findall(r"\w+", template), *inspect.signature(tokenizer.apply_chat_template).parameters}
-    for variable in model.chat_template_kwargs.keys() - known:
+    for variable in variables.keys() - known:
         key = f"chat_template_kwargs.{variable}"
-        turns_thinking_off = variable == "enable_thinking" and not model.chat_template_kwargs[variable]
+        turns_thinking_off = variable == "enable_thinking" and not variables[variable]
         if turns_thinking_off and not _cues_reasoning(template):
             yield Unread([key])
             continue

@@ -114,8 +114,7 @@ def _prompts(settings: Any, usage: Usage) -> Iterator[Unread]:
 def _learn2ask(settings: Any, usage: Usage) -> Iterator[Unread]:
     yield Unread(["system_prompt"], "each prompt of task=learn2ask has its own. Replace it with prompts.policy=FILE.")
     if settings.train_mode != "Ra+Rs":
-        refusal = f"train_mode={settings.train_mode} has only one of the two rewards. Set train_mode=Ra+Rs."
-        yield Unread(["fusion_mode"], refusal, ["train_mode"])
+        yield Unread(["fusion_mode"])  # An ablation crosses the two modes.
     if settings.train_mode == "Ra":
         yield Unread(["prompts.stop_rule"], "with train_mode=Ra the policy never stops. Leave it out.", ["train_mode"])
     yield from _without_a_judge(["prompts.judge", "prompts.extraction", "extraction"], settings, usage)

@@ -34,7 +34,7 @@ def _stage_rules(usage: Usage) -> Iterator[Unread]:
         keys = [*OF_A_WARMUP, *(f"models.{name}.warmup" for name in policies)]
         if settings.is_offline:
             advice = f"algo={settings.algo} takes batch.prompts and the model's own, such as models.{policies[0]}.lr."
-            yield Unread(keys, f"this run has no warm-up. In their place, {advice}")
+            yield Unread(keys, f"this run has no warm-up. In its place, {advice}")
         elif usage.gave("warmup.steps", "warmup.epochs"):
             yield Unread(keys)
         else:
@@ -46,7 +46,7 @@ def _stage_rules(usage: Usage) -> Iterator[Unread]:
         yield Unread(["warmup.lora_dropout"], f"all weights are trained. For LoRA, set {ranks[0]}.", ranks)
 
     if not job.task.reward_model:
-        yield Unread(["reward_model"], f"task={job.spec.code.name} trains no reward model. Leave it out.")
+        yield Unread(["reward_model"])
     if settings.start_from and not usage.given.resumes and usage.gave("warmup", "reward_model"):
         yield from _fork_rules(settings.start_from)
 
@@ -102,8 +102,10 @@ def _loss_rules(usage: Usage) -> Iterator[Unread]:
     if loss.custom:
         yield Unread(["loss.objective"], "loss.custom takes its place. Leave one of them out.", ["loss.custom"])
         options = ["clip_high", "dual_clip"]
-        if loss.clip_high or "clip_high" not in _keywords(usage.job, loss.custom).named:  # Else it stands in for that.
-            options.append("clip")
+        if usage.gave("loss.clip"):
+            stands_in_for_clip_high = not loss.clip_high and "clip_high" in _keywords(usage.job, loss.custom).named
+            if not stands_in_for_clip_high:
+                options.append("clip")
         yield from _not_asked_for(usage, "loss", loss.custom, options)
     elif batch.passes == 1 and batch.minibatches == 1:
         refusal = "with one update in a step, every ratio is 1. Set batch.minibatches or batch.passes above 1."

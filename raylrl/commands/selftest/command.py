@@ -47,6 +47,8 @@ def main(words: Sequence[str]) -> None:
     for asked, choices in ((options, [*OPTIONS, f"{MODEL_PREFIX}path"]), (groups, known)):
         if unknown := next((it for it in asked if it not in choices), None):
             raise UsageError(f"selftest has no {unknown}. {did_you_mean(unknown, choices)}")
+    if of_model and options["gpus"]:
+        raise UsageError("gpus would have no effect: a model is checked in one process. Leave it out.")
     if file.is_dir() or not file.parent.is_dir():
         raise UsageError(f"output={file} must name a file, in a folder that exists.")
     results = Results()
