@@ -91,7 +91,7 @@ def _parts_if_found(name: str, model: ModelSettings) -> dict[str, str]:
 def _names_of_code(job: Job) -> dict[str, str]:
     """For each setting that names a function, a source's task or a reward model: its value without the folders."""
     named = set[str]()
-    for own in job.of_sources:
+    for own in (job, *job.of_sources):
         named.update(own.spec.functions, own.settings.implied_models(own.settings.model_dump()).values())
     values: dict[str, list[str]] = {}
     keys = set()
@@ -107,4 +107,4 @@ def _names_of_code(job: Job) -> dict[str, str]:
 
 def _without_folders(value: Any) -> str:
     text = ",".join(map(str, value)) if isinstance(value, list) else str(value)
-    return ",".join(part.strip().rpartition("/")[2] for part in text.split(","))
+    return ",".join(part.strip().removeprefix("model:").rpartition("/")[2] for part in text.split(","))
