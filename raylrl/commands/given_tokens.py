@@ -54,8 +54,9 @@ class GivenTokens:
 def _turns_in(line: Row) -> Sequence[Row]:
     """A line's own `tokens` are those of all its turns."""
     earlier = line.get("earlier", [])
-    counts = [turn.get("tokens") for turn in [line, *earlier]]
-    return [*earlier, line | {"tokens": None if None in counts else counts[0] - sum(counts[1:])}]
+    earlier_tokens = sum(turn.get("tokens", 0) for turn in earlier)
+    is_counted = all("tokens" in turn for turn in [line, *earlier])
+    return [*earlier, line | {"tokens": line["tokens"] - earlier_tokens if is_counted else None}]
 
 
 def _of_length(ids: list[int], length: int | None) -> list[int]:

@@ -43,7 +43,10 @@ class SampledRows:
             for item in source.items:
                 if not (has_old_lines or item.identity in identities or item.id in ids):  # Hashing a row is slow.
                     continue
-                marks = [(item.source, "identity", item.identity), (item.source, "row_hash", row_hash(item.row))]
+                marks: list[Mark] = [
+                    (item.source, "identity", item.identity),
+                    (item.source, "row_hash", row_hash(item.row)),
+                ]
                 if has_old_lines:
                     marks += self._further_marks(item, is_unchanged)
                 for mark in wanted.intersection(marks):

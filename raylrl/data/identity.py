@@ -73,7 +73,8 @@ def _canonical(value: object) -> object:
     if isinstance(value, Mapping):
         return {str(name): _canonical(field) for name, field in value.items() if field is not None}
     if isinstance(value, list | tuple):
-        return _turns_in(value) or [_canonical(element) for element in value]
+        turns = _turns_in(value)
+        return turns if turns else list(map(_canonical, value))
     if isinstance(value, np.ndarray):
         return _canonical(value.tolist())
     if isinstance(value, set | frozenset):

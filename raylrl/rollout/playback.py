@@ -97,7 +97,8 @@ class PlayedModel(ModelClient):
     ) -> list[Reply]:
         """Each given reply is a whole trajectory. Only an object's methods are called again, to restore its state."""
         replies = self._next(n, self.as_given(messages))
-        stateful = Toolbox([it for it in tools if inspect.ismethod(it) and it.__self__ is not self._ctx.sandbox])
+        methods = [tool for tool in tools if inspect.ismethod(tool) and tool.__self__ is not self._ctx.sandbox]
+        stateful = Toolbox(methods, self._ctx.threads)
         for reply in replies:
             turns = reply.prompt[len(reply.turns[0].prompt) :]
             for call in (it["function"] for turn in turns for it in turn.get("tool_calls", [])):

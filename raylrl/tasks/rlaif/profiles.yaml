@@ -16,7 +16,7 @@ cpu:
   steer_probability: 0.5
   steps: 30
   staleness: 1
-  data: {train: ./chats.jsonl, eval_fraction: 0.16}
+  data: {train: ./chats.jsonl, eval_fraction: 0.18}
   batch: {prompts: 16, refills: 1}
   # The stand-in is blind to grammar, so a list of the right words would satisfy it. The KL term resists that.
   kl: {coef: 0.1}
