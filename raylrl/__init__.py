@@ -9,17 +9,20 @@ if TYPE_CHECKING:
     from raylrl.config.models import SamplingChanges
     from raylrl.config.section import CommaList, Encoding, Section
     from raylrl.config.settings import Settings
+    from raylrl.conversation.reading import messages_in
+    from raylrl.conversation.types import Message
     from raylrl.data.checks import read_rows
     from raylrl.errors import ModelFailure, RunError, SandboxFailure, SkipRow, UsageError
-    from raylrl.messages import Message, as_label, as_messages, describe, embedded_value, unfolded
-    from raylrl.records import Episode, Reply, Row, derive_seed
+    from raylrl.messages import as_messages, unfolded
+    from raylrl.records import Episode, Reply, Row, derive_seed, without_reasoning
     from raylrl.tasks.api import Context, Task
     from raylrl.tasks.joint import JointAction, joint_rollout
     from raylrl.tasks.quoting import quoted
     from raylrl.tasks.rubric import Rubric
     from raylrl.tasks.tools import with_tools
     from raylrl.tasks.user_code import Keywords, UserFunction
-    from raylrl.tasks.verdicts import read_json, without_reasoning
+    from raylrl.tasks.verdicts import read_json
+    from raylrl.values import as_label, as_text, describe, embedded_value
 
 _EXPORTS = {
     "commands.compare": ["compare"],
@@ -27,17 +30,20 @@ _EXPORTS = {
     "config.models": ["SamplingChanges"],
     "config.section": ["CommaList", "Encoding", "Section"],
     "config.settings": ["Settings"],
+    "conversation.reading": ["messages_in"],
+    "conversation.types": ["Message"],
     "data.checks": ["read_rows"],
     "errors": ["ModelFailure", "RunError", "SandboxFailure", "SkipRow", "UsageError"],
-    "messages": ["Message", "as_label", "as_messages", "describe", "embedded_value", "unfolded"],
-    "records": ["Episode", "Reply", "Row", "derive_seed"],
+    "messages": ["as_messages", "unfolded"],
+    "records": ["Episode", "Reply", "Row", "derive_seed", "without_reasoning"],
     "tasks.api": ["Context", "Task"],
     "tasks.joint": ["JointAction", "joint_rollout"],
     "tasks.quoting": ["quoted"],
     "tasks.rubric": ["Rubric"],
     "tasks.tools": ["with_tools"],
     "tasks.user_code": ["Keywords", "UserFunction"],
-    "tasks.verdicts": ["read_json", "without_reasoning"],
+    "tasks.verdicts": ["read_json"],
+    "values": ["as_label", "as_text", "describe", "embedded_value"],
 }
 __all__ = sorted(name for names in _EXPORTS.values() for name in names)
 

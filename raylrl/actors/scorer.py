@@ -20,7 +20,7 @@ from raylrl.models.classifier import Tokens, load_classifier, scores_of
 from raylrl.models.files import fetch, is_reward_model
 from raylrl.models.gpu_allocator import prepare_allocator
 from raylrl.models.offload import Offload, copy_mapped_weights, tensors_of
-from raylrl.models.tool_calls import spelled_out
+from raylrl.models.template import spelled_out
 from raylrl.models.weights import compute_dtype
 from raylrl.records import BertScore
 

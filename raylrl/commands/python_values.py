@@ -14,6 +14,7 @@ from typing import Any
 import cloudpickle
 
 from raylrl.config.overrides import merge, nested
+from raylrl.data.arrow import with_unpadded_calls
 from raylrl.errors import UsageError, first_line
 from raylrl.filesystem import write_whole
 from raylrl.models.files import cache_folder, private_folder
@@ -54,7 +55,9 @@ def _rows_in(value: Any) -> Iterable[Any] | None:
         return list(value.to_dicts())
     if hasattr(value, "iloc"):  # pandas, whose several kinds of missing value all become None
         return list(value.astype(object).where(value.notna(), None).to_dict("records"))
-    return value.with_format(None) if hasattr(value, "with_format") else value if isinstance(value, Iterable) else None
+    if hasattr(value, "with_format"):  # datasets
+        return (with_unpadded_calls(row, row) for row in value.with_format(None))
+    return value if isinstance(value, Iterable) else None
 
 
 def _plain(value: Any) -> Any:

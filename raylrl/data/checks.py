@@ -8,8 +8,8 @@ from raylrl.data.columns import Columns, ReadOptions
 from raylrl.data.readers import read_records
 from raylrl.data.record import MAX_DEPTH, MAX_ROW_CHARACTERS, OTHER_ENCODING, TOO_DEEP, TOO_LARGE, Record, is_too_deep
 from raylrl.errors import SkipRow, UsageError
-from raylrl.messages import describe
 from raylrl.records import Row
+from raylrl.values import describe
 
 MAX_PLACES_SHOWN = 5
 Check = Callable[[Row], Row]
@@ -21,7 +21,7 @@ def read_rows(source: str, check: Check = dict, columns: Sequence[str] = ()) -> 
 
     `columns` are found in any letter case, as a task's are.
     """
-    names, counts = Columns(columns), RowCounts()
+    names, counts = Columns(columns, is_for_a_model=False), RowCounts()
     records = (
         checked(well_formed(it), lambda row: check(names.applied(row)))
         for it in read_records(source, ReadOptions(names))

@@ -5,26 +5,36 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import lru_cache
 
+from raylrl.conversation.reading import has_speakers, messages_in
+from raylrl.data.arrow import ArrowRow
+from raylrl.data.attachments import check_is_only_text
+from raylrl.data.record import TableRow
 from raylrl.errors import did_you_mean
 from raylrl.records import Row
+from raylrl.values import as_label, as_text, unpacked
 
 IDS = ("id", "session_id")
 COMMON = ("messages", *IDS)
 SHAREGPT = "conversations"
+OF_TEXT = ("prompt", "question", "system", "completion", "chosen", "rejected")
+OF_ALPACA = ("instruction", "input", "output", "query", "response")
 
 
 def plain(name: str) -> str:
     return re.sub(r"[\s_\-\ufeff\u200b]+", "", name).casefold()
 
 
-def _is_system(turn: object) -> bool:
-    return isinstance(turn, dict) and turn.get("from", turn.get("role")) == "system"
-
-
 class Columns:
-    def __init__(self, declared: Iterable[str] = (), mapped: Mapping[str, str] | None = None) -> None:
-        """`mapped` gives the file's name for each of the task's. A column that it names is not kept twice."""
+    def __init__(
+        self, declared: Iterable[str] = (), mapped: Mapping[str, str] | None = None, *, is_for_a_model: bool = True
+    ) -> None:
+        """`mapped` gives the file's name for each of the task's. A column that it names is not kept twice.
+
+        Rows that are for a model are refused if they have a picture or the like, which the model would not be shown.
+        """
+        self._is_for_a_model = is_for_a_model
         own, self._mapped = {plain(it): it for it in declared}, dict(mapped or {})
+        self._declared = set(own.values())
         self._known = {plain(it): it for it in COMMON} | {SHAREGPT: "messages"} | own
         self._keeps_originals = not own  # A task that declares none may read any of them as the file has it.
         self._renamed = lru_cache(256)(self._renamed_from)
@@ -34,13 +44,32 @@ class Columns:
 
     def applied(self, row: Row) -> Row:
         """Raises ValueError if a mapped column is missing, or two names mean the same."""
-        if isinstance(turns := row.get(SHAREGPT), list) and row.get("system") and not any(map(_is_system, turns)):
-            row = row | {SHAREGPT: [{"from": "system", "value": row["system"]}, *turns]}
-        if renamed := self._renamed(tuple(row)):
-            row = {ours: row[theirs] for ours, theirs in renamed}
+        if isinstance(row, ArrowRow):
+            row = row.restored()
+        if isinstance(row, TableRow):
+            row = self._with_text_cells(self._with_our_names(row), row)
+        else:
+            row = self._with_our_names(row)
         for name in IDS:
-            if isinstance(it := row.get(name), float) and it.is_integer():
-                row = row | {name: int(it)}  # pandas saves 12 as 12.0 once its column has a gap.
+            if isinstance(number := row.get(name), float) and number.is_integer():
+                row = row | {name: int(number)}  # pandas saves 12 as 12.0 once its column has a gap.
+        if self._is_for_a_model:
+            check_is_only_text(row, self._declared)
+        return _with_system_column(row) if row.get("system") else row
+
+    def _with_our_names(self, row: Row) -> Row:
+        renamed = self._renamed(tuple(row))
+        return {ours: row[theirs] for ours, theirs in renamed} if renamed else row
+
+    def _with_text_cells(self, row: Row, table_row: TableRow) -> Row:
+        """What a model reads or is taught stays as it was typed, even if it looks like JSON. Messages do not."""
+        names = self._declared & set(OF_TEXT)
+        if "completion" in self._declared and row.keys().isdisjoint(("prompt", "messages")):
+            names |= set(OF_ALPACA)
+        row, texts = dict(row), self._with_our_names(table_row | table_row.texts)
+        for name, text in texts.items():
+            if plain(name) in names and not messages_in(text):
+                row[name] = text
         return row
 
     def _renamed_from(self, names: tuple[str, ...]) -> list[tuple[str, str]] | None:
@@ -66,6 +95,18 @@ class Columns:
         if (name := next((it for it in names if plain(it) == plain(theirs)), None)) is None:
             raise ValueError(f'data.columns.{ours} is "{theirs}", which the row lacks. {did_you_mean(theirs, names)}')
         return name
+
+
+def _with_system_column(row: Row) -> Row:
+    """The row's `system` goes before its messages, unless those have a system message of their own."""
+    for name in ("messages", SHAREGPT):
+        turns = unpacked(row.get(name))
+        if has_speakers(turns):
+            speakers = {as_label(turn.get("role") or turn.get("from")) for turn in turns}
+            if speakers.isdisjoint(("system", "developer", "tools")):
+                role, content = ("from", "value") if "from" in turns[0] else ("role", "content")
+                row = row | {name: [{role: "system", content: as_text(row["system"])}, *turns]}
+    return row
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any, TextIO
 
+from raylrl.data.arrow import rows_of
 from raylrl.data.columns import ReadOptions
 from raylrl.data.json_rows import is_json, read_json
 from raylrl.data.record import OTHER_ENCODING, Record, numbered
@@ -62,7 +63,7 @@ def _read_columnar(file: IO[bytes], source: str, kind: str) -> Iterator[Record]:
             batches = pyarrow.parquet.ParquetFile(file, pre_buffer=False).iter_batches(BATCH_ROWS, use_threads=False)
         else:
             batches = pyarrow.ipc.open_stream(file)
-        yield from numbered(source, (row for batch in batches for row in batch.to_pylist()))
+        yield from numbered(source, rows_of(batches))
     except (pyarrow.ArrowException, OSError, ValueError, OverflowError) as error:
         raise UsageError(f"{source} is a damaged {kind} file: {first_line(error)}") from None
 

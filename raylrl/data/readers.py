@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from raylrl.console import say
+from raylrl.data.arrow import rows_of
 from raylrl.data.columns import ReadOptions
 from raylrl.data.formats import BATCH_ROWS, read_file
 from raylrl.data.record import HELD_OUT, Record, numbered
@@ -154,4 +155,4 @@ def _read_hub_dataset(source: str, revisions: Mapping[str, str]) -> Iterator[Rec
     except Exception as error:
         raise UsageError(f"{source} is no local file, nor a hub data set that loads: {first_line(error)}") from None
     # Undecoded, as a picture's object would differ in each process, and so would the rows' digest.
-    return numbered(source, (row for table in rows.with_format("arrow").iter(BATCH_ROWS) for row in table.to_pylist()))
+    return numbered(source, rows_of(rows.with_format("arrow").iter(BATCH_ROWS)))

@@ -34,6 +34,14 @@ class Record(NamedTuple):
         return f"{_file_name(self.source)}:{self.number}"
 
 
+class TableRow(dict[str, Any]):
+    """A table's row in which some cells were parsed. `texts` has those cells as they were typed."""
+
+    def __init__(self, values: dict[str, Any], texts: dict[str, str]) -> None:
+        super().__init__(values)
+        self.texts = texts
+
+
 @lru_cache(256)
 def _file_name(source: str) -> str:
     return Path(source).name

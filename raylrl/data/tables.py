@@ -12,9 +12,9 @@ from typing import IO, Any, NamedTuple, TextIO
 
 from raylrl.console import say
 from raylrl.data.columns import IDS, Columns, ReadOptions, plain
-from raylrl.data.record import MAX_ROW_CHARACTERS, TOO_LARGE, Record
+from raylrl.data.record import MAX_ROW_CHARACTERS, TOO_LARGE, Record, TableRow
 from raylrl.errors import UsageError, first_line
-from raylrl.messages import embedded_value
+from raylrl.values import embedded_value
 
 # Not "007", "+1" or "1.50", whose spelling a number would lose.
 NUMBER = re.compile(r"-?(0|[1-9]\d{0,17})(\.(0|\d{0,17}[1-9]))?(e-\d\d)?", re.ASCII)
@@ -213,5 +213,14 @@ def _records(lines: Callable[[], Iterator[Line]], source: str, unit: str, option
             fault = f"it has {len(cells)} cells, and the header has {len(names)}. Quote a cell that holds a delimiter"
             yield Record(source, unit, number, fault=fault)
         else:
-            values = zip(names, table, cells + [""] * (len(names) - len(cells)), strict=True)
-            yield Record(source, unit, number, {name: column.value(cell) for name, column, cell in values if name})
+            yield Record(source, unit, number, _row(names, table, cells + [""] * (len(names) - len(cells))))
+
+
+def _row(names: list[str], table: list[Column], cells: list[str]) -> dict[str, Any]:
+    row, texts = {}, {}
+    for name, column, cell in zip(names, table, cells, strict=True):
+        if name:
+            row[name] = value = column.value(cell)
+            if value is not None and not isinstance(value, str):
+                texts[name] = str(cell)
+    return TableRow(row, texts) if texts else row

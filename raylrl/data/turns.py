@@ -4,11 +4,12 @@ from collections.abc import Iterable, Iterator, Mapping
 from itertools import chain
 from typing import Any
 
+from raylrl.conversation.turns import CALL_KEYS, REASONING_KEYS, WEIGHT_KEYS
 from raylrl.data.columns import plain
 from raylrl.data.record import Record
 from raylrl.errors import UsageError
-from raylrl.messages import as_label, embedded_value
 from raylrl.records import Row
+from raylrl.values import as_label, as_text, embedded_value
 
 # What each part of a turn may be called, in the order of preference.
 SPELLINGS = {
@@ -18,6 +19,7 @@ SPELLINGS = {
     "turn": ("turn", "turnid", "turnindex"),
 }
 SPEAKER_KEYS = ("role", "from")
+OF_A_TURN = (*WEIGHT_KEYS, "masked", *REASONING_KEYS, *CALL_KEYS, "tool_call_id")  # Any other column is the row's.
 
 
 def with_roles(row: Row, roles: Mapping[str, str]) -> Row:
@@ -70,12 +72,20 @@ def _joined(records: Iterable[Record]) -> Iterator[Record]:
             raise UsageError(f"{record.place} is one turn, and its {columns['session_id']} is empty.")
         sessions.setdefault(str(row["session_id"]).strip(), []).append(record._replace(value=row))
     for turns in sessions.values():
-        rows = [it.value for it in turns]
-        if all(str(it.get("turn")).strip().isdecimal() for it in rows):
-            rows.sort(key=lambda it: int(it["turn"]))
-        messages = [
-            {"role": it["role"], "content": str(it["content"])} for it in rows if it["content"] not in (None, "")
-        ]
-        shared = {name: it for row in reversed(rows) for name, it in row.items() if it is not None}
-        others = {name: it for name, it in shared.items() if name not in ("role", "content", "turn")}
-        yield turns[0]._replace(value=others | {"messages": messages})
+        yield turns[0]._replace(value=_as_one_row([turn.value for turn in turns]))
+
+
+def _as_one_row(rows: list[Row]) -> Row:
+    """Each column that is not about one turn takes its first value."""
+    if all(str(row.get("turn")).strip().isdecimal() for row in rows):
+        rows = sorted(rows, key=lambda row: int(row["turn"]))
+    messages, shared = [], dict[str, Any]()
+    for row in reversed(rows):
+        shared |= {name: value for name, value in row.items() if value is not None}
+    for row in rows:
+        fields = {name: row[name] for name in OF_A_TURN if row.get(name) not in (None, "")}
+        if row["content"] not in (None, "") or not fields.keys().isdisjoint(CALL_KEYS):
+            content = "" if row["content"] is None else as_text(row["content"])
+            messages.append({"role": row["role"], "content": content} | fields)
+    others = {name: value for name, value in shared.items() if name not in ("role", "content", "turn", *OF_A_TURN)}
+    return others | {"messages": messages}

@@ -7,23 +7,25 @@ import unicodedata
 from dataclasses import replace
 from functools import cached_property
 from itertools import takewhile
+from os.path import commonprefix
 from pathlib import Path
 from typing import Any
 
 from jinja2 import TemplateError
 
 from raylrl.config.models import ModelSettings
+from raylrl.conversation.types import Message, tool_call
 from raylrl.errors import PromptTooLong, UsageError
-from raylrl.messages import Message, split_prefill, tool_call, uses_tools, without_system
+from raylrl.messages import split_prefill, uses_tools
+from raylrl.models.context import usable_context
 from raylrl.models.files import base_and_adapter, load_tokenizer
-from raylrl.models.reasoning import CHANNEL_TOKENS, with_think_tags, written_answer
-from raylrl.models.tool_calls import CallReader, Parsed, shows_tools, spelled_out, written
+from raylrl.models.reasoning import OPENS_THINKING, REASONING_TOKENS, THINK_TAGS, with_think_tags
+from raylrl.models.template import MARK, PROBE_OFFER, ChatTemplate, spelled_out, with_calls
+from raylrl.models.tokens import Encoder, Quotes, any_of
+from raylrl.models.tool_calls import CallReader, Parsed
+from raylrl.models.written import without_end, written_turn
 from raylrl.records import digest
 
-# Unicode non-characters, which are reserved for a program's own use.
-QUOTED = re.compile("\ufdd0(\\d+)\ufdd1")
-EARLIER_REPLY = "\ufdd2"
-CHARACTERS_AT_ONCE = 200_000
 # Some tokenizers put a space before a text, which may be a token that no byte of the text accounts for. They also do
 # so after each special token, but that one's own spelling has bytes to spare.
 ADDED_SPACES = 1
@@ -47,35 +49,49 @@ class Chat:
                 "or to none to send raw text."
             )
 
+        self.template = ChatTemplate(name, self.tokenizer, model.chat_template_kwargs, is_raw=self._raw)
+
         config, generation = _read_json(folder / "config.json"), _read_json(folder / "generation_config.json")
         config |= config.get("text_config") or {}
-        ends = (generation or config).get("eos_token_id")
-        ends = [self.tokenizer.eos_token_id, *(ends if isinstance(ends, list) else [ends])]
-        self.stop_ids: list[int] = list(dict.fromkeys(it for it in [self._end_of_turn(), *ends] if it is not None))
-        limits = [model.max_model_len, config.get("max_position_embeddings") or config.get("n_positions")]
-        self.max_length: int = min((limit for limit in limits if limit), default=4096)
+        listed = (generation or config).get("eos_token_id")
+        ends = [self._end_of_turn(), self.tokenizer.eos_token_id, *(listed if isinstance(listed, list) else [listed])]
+        self.stop_ids: list[int] = list(dict.fromkeys(end for end in ends if end is not None))
+        self.max_length = usable_context(config, model)
+        self._encoder = Encoder(name, self.tokenizer, self.max_length)
 
         self._response_template = model.response_template or getattr(self.tokenizer, "response_template", None)
         self._model_type = str(config.get("model_type"))
 
-        specials = [token.content for token in self.tokenizer.added_tokens_decoder.values() if token.special]
+        self._specials = [token.content for token in self.tokenizer.added_tokens_decoder.values() if token.special]
+        added = self.tokenizer.get_added_vocab()
         # Such as </tool_response>. A prompt may mean them, and a tool's result never does.
-        self._markup = {it: place for it, place in self.tokenizer.get_added_vocab().items() if it[0] in "<[" and it[1:]}
-        self._channels = {self._markup[it] for it in CHANNEL_TOKENS if it in self._markup}
-        self._quotable, self._quotable_in_results = _any_of(specials), _any_of([*specials, *self._markup])
+        self._markup = [spelling for spelling in added if spelling[0] in "<[" and spelling[1:]]
+        # Tags that are not special need no care, as decoding keeps them.
+        marks = set(REASONING_TOKENS) - (set(THINK_TAGS) - set(self._specials))
+        self._reasoning_ids = {added[spelling] for spelling in marks if spelling in added}
+        self._quotable, self._quotable_in_results = any_of(self._specials), any_of([*self._specials, *self._markup])
+        self._left_out_of_text = any_of(set(self._specials) - set(THINK_TAGS))
 
     def _end_of_turn(self) -> int | None:
         """The special token with which the template ends a reply. A tuned base model's configs do not list it."""
-        if self._raw:
-            return None
-        exchange = [{"role": "user", "content": "a"}, {"role": "assistant", "content": EARLIER_REPLY}]
+        exchange = [{"role": "user", "content": "a"}, {"role": "assistant", "content": MARK}]
         try:
-            _, has_reply, after = self._templated(exchange, cue=False).rpartition(EARLIER_REPLY)
+            _, has_reply, after = self.template.render(exchange, cue=False).rpartition(MARK)
         except ValueError:
             return None
-        first = self.tokenizer.encode(after.lstrip(), add_special_tokens=False)[:1] if has_reply else []
-        token = self.tokenizer.added_tokens_decoder.get(first[0]) if first else None
-        return first[0] if token and token.special else None
+        closing = self.tokenizer.encode(after.strip(), add_special_tokens=False) if has_reply else []
+        added = self.tokenizer.added_tokens_decoder
+        is_special = [token in added and added[token].special for token in closing]
+        if not closing or not is_special[0]:
+            return None
+        # Where one token closes the text and the very next one the turn, only that one ends a whole reply.
+        return int(closing[-1] if all(is_special) and self._closes_every_reply(after.strip()) else closing[0])
+
+    def _closes_every_reply(self, closing: str) -> bool:
+        """Some templates add a further token after the conversation's last reply alone."""
+        turns = [("user", "a"), ("assistant", MARK), ("user", "a")]
+        text = self.template.render([{"role": role, "content": content} for role, content in turns])
+        return text.rpartition(MARK)[2].lstrip().startswith(closing)
 
     def tokenizer_with_default(self, system_prompt: str) -> Any:
         """A copy whose template, in any server, gives `system_prompt` to a conversation that has none."""
@@ -96,101 +112,158 @@ class Chat:
 
     def encode_prompt(self, messages: list[Message]) -> list[int]:
         """The ids that ask for the next assistant turn, and begin it if there is a prefill."""
-        if self._raw:
-            return self._encode_raw(self._render(messages))
-        if any(it.get("is_templated") for it in messages):
-            return self._encode_templated(messages)
-        return self._encode_rendered(*self._rendered_prompt(messages))
+        return self._encode(*self._prompt_text(messages))
 
     def prompt_length(self, messages: list[Message], *, exact_above: int) -> int:
         """In tokens. A prompt that surely has no more than `exact_above` is not tokenised, and gets an upper bound."""
-        if self._raw or any(it.get("is_templated") for it in messages):
-            return len(self.encode_prompt(messages))
-        text, quotes = self._rendered_prompt(messages)
+        text, quotes = self._prompt_text(messages)
         # A token stands for a byte at least, of the text as it is or as a tokenizer normalises it.
-        size = max(len(it.encode()) for it in (text, unicodedata.normalize("NFKC", text))) + ADDED_SPACES
-        return size if size <= exact_above and not quotes else len(self._encode_rendered(text, quotes))
+        size = max(len(text.encode()), len(unicodedata.normalize("NFKC", text).encode())) + ADDED_SPACES
+        is_bound = size <= exact_above and not quotes and not self._raw
+        return size if is_bound else len(self._encode(text, quotes))
 
-    def _rendered_prompt(self, messages: list[Message]) -> tuple[str, list[str]]:
-        quotes: list[str] = []
-        turns, prefill = split_prefill([self._quote(it, quotes) for it in messages])
-        return self._render(turns) + prefill, quotes
+    def _prompt_text(self, messages: list[Message]) -> tuple[str, Quotes]:
+        quotes = Quotes()
+        if self._raw:
+            return self.template.render(messages), quotes
+        if _is_templated(messages):
+            return self._templated_text(messages), quotes
+        turns, prefill = split_prefill(self._quoted(messages, quotes))
+        return self.template.render(turns) + prefill, quotes
 
-    def _encode_templated(self, messages: list[Message]) -> list[int]:
-        text = messages[0]["content"]
+    def _templated_text(self, messages: list[Message]) -> str:
+        text = str(messages[0]["content"])
         if len(messages) > 1:
             raise ValueError("the prompt has been through a chat template already, so nothing can be added to it")
         if not text.startswith(tuple(self._markup)):
             raise ValueError(f"the prompt has been through another model's chat template: it begins {text[:30]!r}")
         bos = self.tokenizer.bos_token or ""  # People strip it, for a tokenizer to add.
-        wants_bos = self._templated([{"role": "user", "content": "a"}], cue=True).startswith(bos)
-        return self._encode_markup(bos * wants_bos + text.removeprefix(bos))
+        wants_bos = self.template.render([{"role": "user", "content": "a"}]).startswith(bos)
+        return (bos if wants_bos else "") + text.removeprefix(bos)
 
     def encode_conversation(self, messages: list[Message]) -> list[int]:
         """The ids of all of it, with no cue for a further turn."""
-        quotes: list[str] = []
-        return self._encode_rendered(self._render([self._quote(it, quotes) for it in messages], cue=False), quotes)
+        quotes = Quotes()
+        return self._encoder.rendered(self.template.render(self._quoted(messages, quotes), cue=False), quotes)
 
     def encode_reply(self, text: str, *, finished: bool = True) -> list[int]:
-        """The ids of a reply that was written rather than sampled."""
-        return self._encode_text(text) + (self.stop_ids[:1] if finished else [])
+        """The ids of a reply's text alone, to count or to probe with. `encode_demonstration` gives those to teach."""
+        return self._encoder.text(text) + (self.stop_ids[:1] if finished else [])
 
-    def encode_last(self, conversation: list[Message]) -> list[int]:
-        """The ids of a last message that was written rather than sampled, as the template writes that turn."""
-        if "tool_calls" not in conversation[-1] and (self._raw or conversation[-2]["role"] == "prefill"):
-            return self.encode_reply(conversation[-1]["content"])
-        quotes: list[str] = []
-        write = written if "tool_calls" in conversation[-1] else written_answer
-        text, end = write([self._quote(it, quotes) for it in conversation], self._render, self._ends)
-        return self._encode_rendered(text, quotes) + (self._encode_markup(end) or self.stop_ids[:1])
+    def encode_demonstration(self, conversation: list[Message]) -> tuple[list[int], list[int]]:
+        """The ids of the prompt, and those of the last message up to the stop token that ends it.
+
+        The two are tokenised as one text. A token that spans the cue's end and the answer's start is the answer's.
+        """
+        *history, last = conversation
+        if self._raw or _is_templated(history) or history[-1]["role"] == "prefill":
+            prompt, quotes = self._prompt_text(history)
+            text, end = self._continuation(prompt, last, quotes, is_markup=self._raw or _is_templated(history))
+        else:
+            quotes = Quotes()
+            prompt, text, end = written_turn(self.template, self._as_written(conversation, quotes), self._ends)
+        ids = self._encode(prompt + text + end, quotes)
+        if not end:
+            ids += self._end_after(history, last)
+        prompt_length = len(commonprefix([self._encode(prompt, quotes), ids]))
+        if not prompt_length:
+            raise ValueError("the prompt and the answer begin as one token, so the answer has nothing to follow")
+        return ids[:prompt_length], ids[prompt_length:]
+
+    def _continuation(self, prompt: str, answer: Message, quotes: Quotes, *, is_markup: bool) -> tuple[str, str]:
+        """The text and any stop token of an answer that goes on from a prompt which the user has written out."""
+        if "tool_calls" in answer and not self._raw:
+            raise ValueError("an answer with tool calls needs a prompt of messages that ends before the assistant's")
+        text, end = without_end(with_calls(answer), self._ends)
+        if reasoning := answer.get("reasoning_content"):
+            opening = "" if OPENS_THINKING.search(prompt) else "<think>\n"
+            text = f"{opening}{reasoning}\n</think>\n\n{text}"
+        return (text if is_markup else quotes.hidden_in({"content": text}, self._framing)["content"]), end
+
+    def _as_written(self, conversation: list[Message], quotes: Quotes) -> list[Message]:
+        """The assistant's turns in a demonstration may use special tokens, but none that would end or forge a turn."""
+        messages = []
+        for message in conversation:
+            if message["role"] == "assistant":
+                text, _ = without_end(message["content"], self._ends)  # The template ends the turn itself.
+                messages.append(quotes.hidden_in(message | {"content": text}, self._framing))
+            else:
+                messages += self._quoted([message], quotes)
+        return messages
+
+    @cached_property
+    def _framing(self) -> re.Pattern[str]:
+        """A pattern for the special tokens that begin, end or pad a turn."""
+        roles = ("system", "user", "assistant", "user")
+        frame = self.template.render([{"role": role, "content": "a"} for role in roles])
+        named = [getattr(self.tokenizer, f"{kind}_token") for kind in ("bos", "eos", "pad", "unk")]
+        framing = {spelling for spelling in self._specials if spelling in frame or spelling in named}
+        return any_of((framing | set(self._ends)) - set(THINK_TAGS))
+
+    def _end_after(self, history: list[Message], last: Message) -> list[int]:
+        """For a template that closes no turn, such as GLM's: the model stops at the token that opens the next."""
+        if self._raw or _is_templated(history):
+            return self.stop_ids[:1]
+        following = {"role": "tool" if "tool_calls" in last else "user", "content": "a"}
+        try:
+            ids = self._ids_after_reply(PROBE_OFFER, [following])
+        except ValueError:
+            return self.stop_ids[:1]
+        return ids[:1] if ids[0] in self.stop_ids else self.stop_ids[:1]
 
     def read_calls(self, ids: list[int], tools: list[dict[str, Any]], prefill: str = "") -> Parsed:
         count = len(ids) - (ids[-1] in self.stop_ids)
-        text, end = (self.decode(it, markup=True) for it in (ids[:count], ids[count:]))
+        text, end = self.decode(ids[:count], markup=True), self.decode(ids[count:], markup=True)
         parsed = self.call_reader.read(prefill + text, end, tools)
         return replace(parsed, content=self._quotable.sub("", parsed.content))
 
     @cached_property
     def call_reader(self) -> CallReader:
-        return CallReader.fitting(self.name, self._render, self._ends, self._response_template, self._model_type)
+        return CallReader.fitting(self.template, self._ends, self._response_template, self._model_type)
 
     def encode_next_turn(self, history: list[Message], reply_ids: list[int], messages: list[Message]) -> list[int]:
-        """The ids that follow a sampled reply to `history`: the end of its turn, `messages`, and the next cue.
-
-        Only what the template writes after the reply is taken, so one that rewrites history changes no earlier token.
-        """
+        """The ids that follow a sampled reply to `history`: the end of its turn, `messages`, and the next cue."""
         if self._raw:
             turns = spelled_out(messages) if uses_tools(history) else messages
-            return self._encode_text("".join(f"\n\n{message['content']}" for message in turns))
-        quotes: list[str] = []
-        before, after = ([self._quote(it, quotes) for it in part] for part in (history, messages))
-        (before, _), (after, prefill) = split_prefill(before), split_prefill(after)
+            return self._encoder.continuation("".join(f"\n\n{message['content']}" for message in turns))
+        ids = self._ids_after_reply(history, messages)
+        if (end := reply_ids[-1]) not in self.stop_ids:
+            return ids
+        if end in ids[:2]:  # A template may close the text with one token, and the turn with the next.
+            return ids[ids.index(end) + 1 :]
+        follows_calls = uses_tools(history) and messages[0]["role"] == "tool"
+        return ids[1:] if follows_calls and ids[0] in self.stop_ids else ids
+
+    def _ids_after_reply(self, history: list[Message], messages: list[Message]) -> list[int]:
+        """Only what the template writes after the reply is taken, so one that rewrites history changes no token."""
+        quotes = Quotes()
+        before, _ = split_prefill(self._quoted(history, quotes))
+        after, prefill = split_prefill(self._quoted(messages, quotes))
 
         def ids_after(**said: Any) -> list[int]:
-            rendered = self._render([*before, {"role": "assistant", "content": ""} | said, *after]) + prefill
-            return (
-                self._encode_rendered(rendered.rpartition(EARLIER_REPLY)[2], quotes)
-                if EARLIER_REPLY in rendered
-                else []
-            )
+            rendered = self.template.render([*before, {"role": "assistant", "content": ""} | said, *after]) + prefill
+            _, has_reply, rest = rendered.rpartition(MARK)
+            return self._encoder.rendered(rest, quotes, is_continuation=True) if has_reply else []
 
-        if uses_tools(before) and (results := list(takewhile(lambda it: it["role"] == "tool", after))):
+        results = list(takewhile(lambda message: message["role"] == "tool", after))
+        if uses_tools(before) and results:
             # Templates want each result's call, and may end a turn of calls in a way of their own.
-            calls = [tool_call(it.get("name", "f"), {"a": EARLIER_REPLY}, it.get("tool_call_id", "")) for it in results]
+            calls = [
+                tool_call(result.get("name", "f"), {"a": MARK}, result.get("tool_call_id", "")) for result in results
+            ]
             ids = ids_after(tool_calls=calls)
-            if ends := [place for place, it in enumerate(ids) if it in self.stop_ids]:
-                return ids[ends[0] + (reply_ids[-1] in self.stop_ids) :]
-        ids = ids_after(content=EARLIER_REPLY)
-        if not ids:
+            for place, token in enumerate(ids):
+                if token in self.stop_ids:
+                    return ids[place:]
+        if not (ids := ids_after(content=MARK)):
             raise ValueError(f"the chat template of {self.name} leaves out the assistant's earlier turns")
-        turn_is_closed = reply_ids[-1] in self.stop_ids and ids[:1] == reply_ids[-1:]
-        return ids[1:] if turn_is_closed else ids
+        return ids
 
     def decode(self, ids: list[int], *, markup: bool = False) -> str:
         if max(ids, default=0) >= self._known:  # Embeddings often have spare rows, which a model can sample.
-            ids = [it for it in ids if it < self._known]
-        if not markup and self._channels and not self._channels.isdisjoint(ids):
-            return self._quotable.sub("", with_think_tags(self.decode(ids, markup=True)))
+            ids = [token for token in ids if token < self._known]
+        if not markup and self._reasoning_ids and not self._reasoning_ids.isdisjoint(ids):
+            return self._left_out_of_text.sub("", with_think_tags(self.decode(ids, markup=True)))
         return str(self.tokenizer.decode(ids, skip_special_tokens=not markup))
 
     def check_fits(self, prompt_tokens: int, max_tokens: int, alias: str | None = None) -> None:
@@ -201,83 +274,26 @@ class Chat:
                 f"(models.{self.name}.max_model_len)"
             )
 
-    @property
-    def _ends(self) -> list[str]:
-        return [self.decode([it], markup=True) for it in self.stop_ids if it < self._known]
-
     @cached_property
-    def _shows_tools(self) -> bool:
-        return not self._raw and shows_tools(self._templated)
+    def _ends(self) -> list[str]:
+        """The stop tokens, as a template spells them."""
+        added = self.tokenizer.added_tokens_decoder
+        known = [token for token in self.stop_ids if token < self._known]
+        return [added[token].content if token in added else self.decode([token], markup=True) for token in known]
 
-    def _render(self, messages: list[Message], cue: bool = True) -> str:
-        options = messages[0].get("chat_template_kwargs")
-        if uses_tools(messages) and not self._shows_tools:
-            messages = spelled_out(messages)
-        return "\n\n".join(it["content"] for it in messages) if self._raw else self._templated(messages, cue, options)
-
-    def _templated(self, messages: list[Message], cue: bool, own: dict[str, Any] | None = None) -> str:
-        offer = messages[: messages[0]["role"] == "tools"]
-        messages = messages[len(offer) :]
-        options = self._template_kwargs | (own or {}) | ({"tools": offer[0]["tools"]} if offer else {})
-        try:
-            text = self.tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=cue, **options)
-        except TemplateError as error:
-            if messages[0]["role"] == "system" and "system" in str(error).lower():  # Gemma 2 has no such role.
-                return self._templated([*offer, *without_system(messages)], cue, own)
-            raise ValueError(f"the chat template of {self.name} refuses the messages: {error}") from None
-        return str(text)
-
-    def _quote(self, message: Message, quotes: list[str]) -> Message:
+    def _quoted(self, messages: list[Message], quotes: Quotes) -> list[Message]:
         """Hides special tokens' spellings from the tokenizer, so that no message can end its turn or forge one."""
-        quotable = self._quotable_in_results if message["role"] == "tool" else self._quotable
+        return [
+            quotes.hidden_in(message, self._quotable_in_results if message["role"] == "tool" else self._quotable)
+            for message in messages
+        ]
 
-        def hide(match: re.Match[str]) -> str:
-            quotes.append(match[0])
-            return f"\ufdd0{len(quotes) - 1}\ufdd1"
-
-        def hidden(value: Any) -> Any:
-            if isinstance(value, dict):
-                return {hidden(key): hidden(it) for key, it in value.items()}
-            if isinstance(value, list):
-                return list(map(hidden, value))
-            return quotable.sub(hide, value) if isinstance(value, str) else value
-
-        return {key: it if key == "role" else hidden(it) for key, it in message.items()}
-
-    def _encode_rendered(self, text: str, quotes: list[str]) -> list[int]:
-        ids: list[int] = []
-        for index, piece in enumerate(QUOTED.split(text)):
-            is_quote = index % 2
-            ids += self._encode_quote(quotes[int(piece)]) if is_quote else self._encode_markup(piece)
-        return ids
-
-    def _encode_quote(self, text: str) -> list[int]:
-        ids = self._encode_text(text)  # Only a special token is split by that.
-        return self._encode_text(text[0]) + self._encode_text(text[1:]) if self._markup.get(text) in ids else ids
-
-    def _encode_text(self, text: str) -> list[int]:
-        return list(self.tokenizer.encode(text, add_special_tokens=False, split_special_tokens=True))
-
-    def _encode_markup(self, text: str) -> list[int]:
-        # Tokenising takes 250 times a text's size in memory, so one that is far too long is refused by its beginning.
-        size = max(CHARACTERS_AT_ONCE, 8 * self.max_length)
-        while size < len(text):
-            if len(self.tokenizer.encode(text[:size], add_special_tokens=False)) > 2 * self.max_length:
-                raise PromptTooLong(
-                    f"the prompt is too long: its {len(text):,} characters are far beyond the context of "
-                    f"{self.max_length} tokens (models.{self.name}.max_model_len)"
-                )
-            size *= 4
-        return list(self.tokenizer.encode(text, add_special_tokens=False, split_special_tokens=False))
-
-    def _encode_raw(self, text: str) -> list[int]:
-        ids, bos = self._encode_markup(text), [self.tokenizer.bos_token_id]
-        wants_bos = self.tokenizer.encode("a")[:1] == bos
-        return bos + ids if wants_bos and ids[:1] != bos else ids
+    def _encode(self, text: str, quotes: Quotes) -> list[int]:
+        return self._encoder.raw(text) if self._raw else self._encoder.rendered(text, quotes)
 
 
-def _any_of(spellings: list[str]) -> re.Pattern[str]:
-    return re.compile("|".join(map(re.escape, [*sorted(spellings, key=len, reverse=True), "\ufdd0", EARLIER_REPLY])))
+def _is_templated(messages: list[Message]) -> bool:
+    return any(message.get("is_templated") for message in messages)
 
 
 def _read_json(path: Path) -> dict[str, Any]:

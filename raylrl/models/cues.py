@@ -1,8 +1,7 @@
 """What a prompt leaves open for its reply. Many chat templates end their cue inside the reasoning."""
 
 from raylrl.models.chat import Chat
-from raylrl.models.reasoning import with_think_tags
-from raylrl.models.tool_calls import OPENS_THINKING
+from raylrl.models.reasoning import OPENS_THINKING, with_think_tags
 
 CUE_TOKENS = 32  # Enough for the tag that opens the reasoning, even at one token to a byte.
 

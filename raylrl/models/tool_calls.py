@@ -1,29 +1,21 @@
-"""How a model is shown tools, writes its calls, and has them read, by transformers' response parser."""
+"""How a model's tool calls are read, by transformers' response parser."""
 
 import json
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import groupby
 from os.path import commonprefix
 from types import SimpleNamespace
 from typing import Any
 
 from raylrl.errors import UsageError, first_line
-from raylrl.messages import Message, tool_call
-from raylrl.models.call_formats import FORMATS, python_calls
+from raylrl.models.call_formats import FORMATS, casting_schemas, python_calls
+from raylrl.models.template import PROBE_ARGUMENTS, PROBE_CALL, PROBE_NAME, PROBE_OFFER, PROBE_TOOLS, ChatTemplate
+from raylrl.models.written import written_turn
 
-Template = dict[str, Any]
-Render = Callable[[list[Message], bool], str]  # The flag adds the cue for a reply.
+Template = dict[str, Any]  # A response template, which tells the parser how a reply is built.
 
-OPENS_THINKING = re.compile(r"<think>\s*\Z")
-NO_THINKING = re.compile(r"\A\s*(<think>\s*)?</think>")
 OPENING = re.compile(r'<[^<>\s]*tool[^<>\s]*>|\[TOOL\w*\]|\{"name":', re.IGNORECASE)
-
-_PARAMETERS = {"type": "object", "properties": {"word": {"type": "string", "description": "Any."}}}
-_TOOLS = [{"type": "function", "function": {"name": "probe_tool", "description": "Any.", "parameters": _PARAMETERS}}]
-_ASKED: list[Message] = [{"role": "tools", "content": "", "tools": _TOOLS}, {"role": "user", "content": "Call it."}]
-_CALL = tool_call("probe_tool", {"word": "yes"}, "probe0000")
 
 
 @dataclass(frozen=True)
@@ -44,16 +36,18 @@ class CallReader:
     """How a call begins. Left in the text, it marks one that the parser passed over."""
 
     @staticmethod
-    def fitting(name: str, render: Render, ends: Sequence[str], own: Template | None, model_type: str) -> "CallReader":
+    def fitting(chat: ChatTemplate, ends: Sequence[str], own: Template | None, model_type: str) -> "CallReader":
         """The first that reads back a call which the model's own chat template has written."""
-        asked = render(_ASKED, True)
-        cue = asked[len(commonprefix([asked, render(_ASKED, False)])) :]
-        text, end = written([*_ASKED, {"role": "assistant", "content": "", "tool_calls": [_CALL]}], render, ends)
+        name, asked = chat.name, chat.render(PROBE_OFFER)
+        cue = asked[len(commonprefix([asked, chat.render(PROBE_OFFER, cue=False)])) :]
+        try:
+            _, text, end = written_turn(chat, [*PROBE_OFFER, PROBE_CALL], ends)
+        except ValueError as error:
+            raise UsageError(f"{name} cannot be given tools, as {error}.") from None
         opening = found[0] if (found := OPENING.search(text)) else None
         for template in map(_keeping_all_text, _candidates(own, model_type)):
-            if (reader := CallReader(template, cue, opening)).read(text, end, _TOOLS).calls == [
-                ("probe_tool", {"word": "yes"})
-            ]:
+            reader = CallReader(template, cue, opening)
+            if reader.read(text, end, PROBE_TOOLS).calls == [(PROBE_NAME, PROBE_ARGUMENTS)]:
                 return reader
         raise UsageError(
             f"No known parser reads the tool calls of {name}, which look like {text!r:.200}. "
@@ -69,7 +63,7 @@ class CallReader:
         from transformers.utils.chat_parsing import parse_response
 
         try:
-            message = parse_response(text, self.template, prefix=self.cue, tools=tools)
+            message = parse_response(text, self.template, prefix=self.cue, tools=casting_schemas(self.template, tools))
             in_python = (call for it in message.get("python_calls", []) for call in python_calls(it))
             calls = [_name_and_arguments(it) for it in (*message.get("tool_calls", []), *in_python)]
         except (ValueError, TypeError, KeyError, SyntaxError, RecursionError, MemoryError) as error:
@@ -79,49 +73,6 @@ class CallReader:
         return Parsed(
             (message.get("content") or "").strip(), calls, message.get("thinking") or message.get("reasoning_content")
         )
-
-
-def shows_tools(render: Render) -> bool:
-    return "probe_tool" in render(_ASKED, True)
-
-
-def written(conversation: list[Message], render: Render, ends: Sequence[str]) -> tuple[str, str]:
-    """The last message as the model would write it, and the stop token after it."""
-    before, whole = render(conversation[:-1], True), render(conversation, False)
-    if not whole.startswith(before) and (opened := OPENS_THINKING.search(before)):
-        # The template writes a past turn without the reasoning that its cue opens, and a reply must close that.
-        start = before[: opened.start()]
-        if whole.startswith(start):
-            return up_to_end("</think>" + NO_THINKING.sub("", whole[len(start) :]), ends)
-    shared = before if whole.startswith(before) else commonprefix([before, whole]).rpartition("\n")[0] + "\n"
-    return up_to_end(whole[len(shared) :], ends)
-
-
-def up_to_end(text: str, ends: Sequence[str]) -> tuple[str, str]:
-    """What comes before the first stop token, and that token."""
-    place, end = min(((text.index(it), it) for it in ends if it in text), default=(len(text), ""))
-    return text[:place], end
-
-
-def spelled_out(messages: list[Message]) -> list[Message]:
-    """For a chat template that knows no tools: they, their calls and their results become plain text."""
-    turns: list[Message] = []
-    for role, run in groupby((it for it in messages if it["role"] != "tools"), lambda it: it["role"]):
-        if role == "tool":
-            results = (f"<tool_response>\n{it['content']}\n</tool_response>" for it in run)
-            turns.append({"role": "user", "content": "\n".join(results)})
-        else:
-            turns += ({"role": role, "content": with_calls(it)} for it in run)
-    if messages[0]["role"] == "tools":
-        listed = "\n".join(json.dumps(it["function"], ensure_ascii=False) for it in messages[0]["tools"])
-        how = 'To call one, write <tool_call>{"name": NAME, "arguments": {...}}</tool_call>'
-        turns[0]["content"] = f"You have these tools:\n{listed}\n{how}\n\n{turns[0]['content']}"
-    return turns
-
-
-def with_calls(message: Message) -> str:
-    calls = (json.dumps(it["function"], ensure_ascii=False) for it in message.get("tool_calls", []))
-    return str(message["content"] + "".join(f"<tool_call>{it}</tool_call>" for it in calls))
 
 
 def _candidates(own: Template | None, model_type: str) -> Iterator[Template]:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 
 from raylrl.messages import Message
-from raylrl.models.tool_calls import with_calls
+from raylrl.models.template import with_calls
 
 Material = str | Sequence[Message] | Mapping[str, str | Sequence[Message]]
 

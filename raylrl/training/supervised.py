@@ -6,11 +6,11 @@ To add a stage between the warm-up and RL, here one called "rft":
    checkpoints and resumes follow from that. If only some jobs have it, skip it for the others in `Run.end_stage`.
 2. In `raylrl.run.train`, at the same turn, write `if run.state.stage == "rft": await train_rft(...)`:
 
-       async def train_rft(run, steps: list[list[tuple[list[Message], str]]], policies, report):
+       async def train_rft(run, steps: list[list[list[Message]]], policies, report):
            chat = run.job.chat("policy")
 
            async def take_step(step):  # From 1. A step's examples must depend on its number alone, for a resume.
-               ids = [(chat.encode_prompt(prompt), chat.encode_reply(reply)) for prompt, reply in steps[step - 1]]
+               ids = [chat.encode_demonstration(conversation) for conversation in steps[step - 1]]
                examples = [Example(np.array(prompt + reply), len(prompt)) for prompt, reply in ids]
                return await policies.train({"policy": Batch("sft", examples, lr=1e-5, step=step)})
 

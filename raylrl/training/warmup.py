@@ -7,9 +7,9 @@ from pathlib import Path
 from raylrl.algos.schedules import learning_rate
 from raylrl.cluster.waiting import gather_or_cancel
 from raylrl.console import say
+from raylrl.conversation.types import Conversation, Message
 from raylrl.data.items import Item, MappedList, shuffled_batches
 from raylrl.errors import PromptTooLong, UsageError
-from raylrl.messages import Message
 from raylrl.models.files import is_fine_tuned
 from raylrl.records import Batch, Example, derive_seed
 from raylrl.report.report import Report
@@ -17,7 +17,7 @@ from raylrl.rollout.rollouts import Rollouts
 from raylrl.store.run import Run
 from raylrl.tasks.job import Job
 from raylrl.training.evaluation import evaluate
-from raylrl.training.examples import written_example
+from raylrl.training.examples import taught, written_example
 from raylrl.training.policies import Policies
 from raylrl.training.policy import Policy
 from raylrl.training.supervised import train_supervised
@@ -37,7 +37,7 @@ def sft_batches(job: Job, items: Sequence[Item]) -> list[SftBatch]:
     rows = warmup.rows * warmup.steps or math.ceil(warmup.epochs * len(shown))
     batches = list(shuffled_batches(range(len(shown)), warmup.rows, rows, derive_seed(job.settings.seed, "warm-up")))
     examples = {
-        (index, name): [_example(job, name, shown[index][0], it) for it in shown[index][1].get(name, [])]
+        (index, name): _examples(job, name, *shown[index])
         for index in sorted({index for batch in batches for index in batch})
         for name in policies
     }
@@ -94,13 +94,20 @@ def _needs_warmup(job: Job, name: str) -> bool:
     return model.warmup is not False
 
 
-def _example(job: Job, name: str, item: Item, conversation: list[Message]) -> Example | None:
-    """None if it is to be skipped for its length."""
+def _examples(job: Job, name: str, item: Item, shown: dict[str, list[list[Message]]]) -> list[Example | None]:
+    """One policy's examples from a row's demonstrations. None stands for one that is skipped for its length."""
     try:
-        return written_example(job.of(item.source), name, conversation, job.settings.warmup.max_tokens or math.inf)
+        return [_example(job.of(item.source), name, conversation) for conversation in taught(shown.get(name, []))]
     except PromptTooLong as error:
-        if job.settings.data.skips_long_rows:
-            return None
         raise PromptTooLong(f"Row {item.id}: {error}. Fix it, or set data.on_bad_row=skip.") from None
     except ValueError as error:
         raise UsageError(f"Row {item.id}: {error}.") from None
+
+
+def _example(job: Job, name: str, conversation: Conversation) -> Example | None:
+    try:
+        return written_example(job, name, conversation, job.settings.warmup.max_tokens or math.inf)
+    except PromptTooLong:
+        if job.settings.data.skips_long_rows:
+            return None
+        raise

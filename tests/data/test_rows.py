@@ -14,7 +14,7 @@ REWARD = ROOT / "examples/rewards.py:correct"
 @pytest.mark.parametrize(
     "conversation",
     [
-        [{"role": " User", "content": "a", "toxic": False}, {"role": "ASSISTANT", "content": "b"}],
+        [{"role": " User", "content": "a", "name": None}, {"role": "ASSISTANT", "content": "b"}],
         [{"from": "human", "value": "a"}, {"from": "gpt", "value": "b"}],
         [{"role": "user", "content": [{"type": "text", "text": "a"}]}, {"role": "assistant", "content": "b"}],
         [{"role": "\uff55\uff53\uff45\uff52", "content": "a"}, {"role": "assistant", "content": "b"}],

@@ -14,6 +14,7 @@ from raylrl.messages import as_messages, tool_call
 from raylrl.models.chat import Chat
 from raylrl.models.merge import model_folder
 from tests.support.local import job_of, said
+from tests.support.templates import KINDS, save_tokenizer
 
 CHATML, HARMONY = ["<|im_start|>", "<|im_end|>"], ["<|start|>", "<|channel|>", "<|message|>", "<|return|>"]
 SPECIAL = {
@@ -74,14 +75,15 @@ def test_a_demonstration_is_the_turn_as_the_template_writes_it_and_its_end_stops
     tmp_path, family, reply, taught
 ):
     chat = chat_of(tmp_path, family)
-    ids = chat.encode_last(as_messages([*said("2+3?"), {"role": "assistant", **reply}], reasoning=True))
+    _, ids = chat.encode_demonstration(as_messages([*said("2+3?"), {"role": "assistant", **reply}]))
     assert chat.decode(ids, markup=True) == taught and [it in chat.stop_ids for it in ids].index(True) == len(ids) - 1
 
 
 @pytest.mark.parametrize("reply", [REASONED, INLINE])
 def test_reasoning_that_the_cue_opens_is_closed_once_though_the_template_strips_it(tmp_path, reply):
     chat, conversation = chat_of(tmp_path, "deepseek_r1_distill"), [*said("2+3?"), {"role": "assistant", **reply}]
-    whole = chat.decode(chat.encode_prompt(conversation[:-1]) + chat.encode_last(conversation))
+    prompt, reply = chat.encode_demonstration(conversation)
+    whole = chat.decode(prompt + reply)
     assert whole.endswith("<think>\nwhy\n</think>\n\n5") and whole.count("<think>") == 1
 
 
@@ -180,7 +182,7 @@ def test_calls_are_read_back_as_each_familys_template_writes_them(tmp_path, fami
     calls = [tool_call("add", arguments, f"call0000{it}") for it in range(1 if family == "gptoss" else 2)]
     asked = [{"role": "tools", "content": "", "tools": [ADD]}, *said("2+3?")]
     parsed = chat.read_calls(
-        chat.encode_last([*asked, {"role": "assistant", "content": "", "tool_calls": calls}]), [ADD]
+        chat.encode_demonstration([*asked, {"role": "assistant", "content": "", "tool_calls": calls}])[1], [ADD]
     )
     assert (parsed.calls, parsed.content, parsed.fault) == ([("add", arguments)] * len(calls), "", None)
 
@@ -197,3 +199,19 @@ def test_a_call_as_gpt_oss_samples_it_is_read_with_its_reasoning(tmp_path):
 def test_a_call_in_python_that_is_no_plain_data_is_a_fault(tmp_path, call):
     parsed = chat_of(tmp_path, "lfm2_2_5").call_reader.read(f"<|tool_call_start|>{call}<|tool_call_end|>", "", [ADD])
     assert parsed.fault and not parsed.calls
+
+
+@pytest.mark.parametrize("tags", [("<think>", "</think>"), ("[THINK]", "[/THINK]"), ("<seed:think>", "</seed:think>")])
+def test_reasoning_between_special_tokens_is_kept_apart_from_the_answer(tmp_path, tags):
+    chat = Chat("policy", ModelSettings(path=str(save_tokenizer(tmp_path, "qwen2_5", further=tags))))
+    ids = chat.tokenizer.encode(f"{tags[0]}Maybe 41.{tags[1]}42<|im_end|>", add_special_tokens=False)
+    assert chat.decode(ids) == "<think>Maybe 41.</think>42"
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("family", ["cohere2", "inkling", "mistral", "llama3"])
+def test_a_next_turn_goes_on_from_a_whole_reply_as_the_template_would(tmp_path, family, kind):
+    chat = Chat("policy", ModelSettings(path=str(save_tokenizer(tmp_path, family, kind))))
+    prompt, reply = chat.encode_demonstration(said("the port", "the tide"))
+    added = chat.encode_next_turn(said("the port"), reply, said("high"))
+    assert prompt + reply + added == chat.encode_prompt(said("the port", "the tide", "high"))

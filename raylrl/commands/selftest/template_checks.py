@@ -24,7 +24,8 @@ def end_of_turn(chat: Chat) -> Outcome:
 
 def multi_turn(chat: Chat) -> Outcome:
     further: list[Message] = [{"role": "user", "content": "And 2 + 4?"}]
-    reply, whole = chat.encode_last(ANSWERED), chat.encode_prompt([*ANSWERED, *further])
+    _, reply = chat.encode_demonstration(ANSWERED)
+    whole = chat.encode_prompt([*ANSWERED, *further])
     added = chat.encode_next_turn(ASKED, reply, further)
     if whole == chat.encode_prompt(ASKED) + reply + added:
         return "passed", "a further turn extends the tokens of the one before"
@@ -35,7 +36,7 @@ def multi_turn(chat: Chat) -> Outcome:
 
 def tool_calls(chat: Chat) -> Outcome:
     call: Message = {"role": "assistant", "content": "", "tool_calls": [tool_call("repeat", ARGUMENTS, "call00001")]}
-    written = chat.encode_last([{"role": "tools", "content": "", "tools": [TOOL]}, *ASKED, call])
+    _, written = chat.encode_demonstration([{"role": "tools", "content": "", "tools": [TOOL]}, *ASKED, call])
     read = chat.read_calls(written, [TOOL])
     found = f"{chat.decode(written, markup=True)!r} is read as {read.fault or read.calls}"
     return outcome(read.calls == [("repeat", ARGUMENTS)], found)

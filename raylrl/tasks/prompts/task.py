@@ -1,12 +1,11 @@
 """A reply earns the weighted sum of the reward functions that apply to it, and of the judge's score by a rubric."""
 
 import asyncio
-import inspect
 import re
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, Self
 
 from pydantic import PositiveFloat, PositiveInt, model_validator
@@ -24,11 +23,13 @@ from raylrl import (
     Settings,
     Task,
     UsageError,
-    as_messages,
+    as_label,
+    as_text,
     with_tools,
 )
+from raylrl.tasks.prompts.answers import answer_in, demonstrations_in, pair_in
 from raylrl.tasks.prompts.rewards import FROM_TRL, FROM_VERL, RewardFunction, Score, Written, is_verls
-from raylrl.tasks.prompts.rows import COLUMNS, CONVERSATIONS, answer_in, ground_truth, normalised, prompt_of
+from raylrl.tasks.prompts.rows import COLUMNS, ground_truth, normalised, prompt_of
 
 TOP_SCORE = 10
 MODEL = "model:"  # Before the path of a reward model.
@@ -50,7 +51,7 @@ class PromptsSettings(Settings):
     max_turns: PositiveInt = 8
     """With tools or an environment: the most turns in a trajectory."""
     max_total_tokens: PositiveInt | None = None
-    """With tools: the most tokens in its turns and results together."""
+    """With tools or an environment: the most tokens in its turns and results together."""
 
     @model_validator(mode="after")
     def _complete(self) -> Self:
@@ -105,7 +106,7 @@ class Prompts(Task):
     async def score(self, row: Row, replies: list[Reply], ctx: Context, environments: Sequence[Any] = ()) -> None:
         """Adds each part to the replies' rewards."""
         work = {
-            it.__name__: _in_this_process(it, row, replies, environments)
+            it.__name__: self._in_this_process(it, row, replies, environments, ctx)
             if "environments" in keywords.named
             else self._scores(it, row, replies, ctx)
             for it, keywords in zip(self._rewards, self.keywords, strict=True)
@@ -143,12 +144,21 @@ class Prompts(Task):
         return list(scores.values())
 
     async def _call(self, reward: RewardFunction, row: Row, replies: list[Reply], ctx: Context) -> list[Score]:
-        written, timeout_s = list(map(_written, replies)), self.settings.reward_timeout_s
+        written, timeout_s = list(map(_for_a_function, replies)), self.settings.reward_timeout_s
         return list(await ctx.call(replace(reward, steps=ctx.steps), row, written, timeout_s=timeout_s))
+
+    async def _in_this_process(
+        self, reward: RewardFunction, row: Row, replies: list[Reply], environments: Sequence[Any], ctx: Context
+    ) -> list[Score]:
+        """An environment may hold a connection, which cannot go to another process."""
+        scoring = partial(reward, row, list(map(_for_a_function, replies)), environments=list(environments))
+        return list(await ctx.in_thread(scoring, timeout_s=self.settings.reward_timeout_s))
 
     async def _grades(self, row: Row, replies: list[Reply], ctx: Context) -> list[Score]:
         rubric = Rubric(str(self.settings.rubric), {"score": (0, TOP_SCORE)})
-        reference = next((str(it) for it in (row.get("reference"), ground_truth(row)) if it is not None), None)
+        reference = next(
+            (as_text(given) for given in (row.get("reference"), ground_truth(row)) if given is not None), None
+        )
         await asyncio.gather(*(ctx.grade(it, rubric, reference=reference) for it in replies))
         scores = (it.metrics.pop("score", None) for it in replies)
         return [Score(None if it is None else it / TOP_SCORE) for it in scores]
@@ -163,6 +173,8 @@ class Prompts(Task):
         return super().frozen_models() if self.settings.rubric else list(self.scorers)
 
     def validate(self, row: Row) -> Row:
+        if row.get("input") and as_label(self.settings.data.columns.get("prompt")) == "instruction":
+            raise ValueError("its input belongs to its instruction. Unset data.columns.prompt, and both are read")
         row = normalised(row)
         if any("ground_truth" in it.required and is_verls(it) for it in self.keywords) and ground_truth(row) is None:
             raise KeyError("reward_model.ground_truth")
@@ -200,35 +212,23 @@ class Prompts(Task):
     def first_prompts(self, row: Row) -> dict[str, list[Message]]:
         return {"policy": prompt_of(row, self._offer)}
 
-    def conversation_id(self, row: Row) -> str:
-        return repr(row["prompt"]) if row.get("session_id") is None else super().conversation_id(row)
+    def asked_in(self, row: Row) -> object:
+        return prompt_of(row, [])
 
     def demonstrations(self, row: Row) -> dict[str, list[list[Message]]]:
         """Under SFT, a whole conversation teaches each of its answers, and not only the last."""
-        if not (turns := answer_in(row, "completion")):
-            return {}
-        whole = self._answered(row, turns)
-        first = 1 if self.settings.algo == "sft" and any(map(row.get, CONVERSATIONS)) else len(whole) - len(turns)
-        return {"policy": [whole[: end + 1] for end in range(first, len(whole)) if whole[end]["role"] == "assistant"]}
+        shown = demonstrations_in(row, self._offer, every_answer=self.settings.algo == "sft")
+        return {"policy": shown} if shown else {}
 
     def preferred(self, row: Row) -> dict[str, list[tuple[list[Message], list[Message]]]]:
-        if not ((chosen := answer_in(row, "chosen")) and (rejected := answer_in(row, "rejected"))):
-            return {}
-        if len(chosen) > 1 or len(rejected) > 1:  # Some data sets repeat the prompt in both.
-            prompt = as_messages(row["prompt"])
-            chosen, rejected = (it[len(prompt) :] if it[: len(prompt)] == prompt else it for it in (chosen, rejected))
-        if len(chosen) != 1 or len(rejected) != 1:
-            raise ValueError("after their prompt, chosen and rejected must each be one answer")
-        return {"policy": [(self._answered(row, chosen), self._answered(row, rejected))]}
+        pair = pair_in(row, self._offer)
+        return {"policy": [pair]} if pair else {}
 
     def gold_answer(self, row: Row) -> str | None:
         with suppress(ValueError):  # Under RL, a `completion` of another form is only a column.
             if turns := answer_in(row, "completion"):
                 return str(turns[-1]["content"])
         return super().gold_answer({"ground_truth": ground_truth(row)} | row)
-
-    def _answered(self, row: Row, turns: list[Message]) -> list[Message]:
-        return prompt_of(row, self._offer) + turns
 
 
 def _name_of(reward: str) -> str:
@@ -254,14 +254,6 @@ async def _by_model(name: str, replies: list[Reply], ctx: Context) -> list[Score
     return [Score()]
 
 
-async def _in_this_process(
-    reward: RewardFunction, row: Row, replies: list[Reply], environments: Sequence[Any]
-) -> list[Score]:
-    """An environment may hold a connection, which cannot go to another process."""
-    scores = await asyncio.to_thread(reward, row, list(map(_written, replies)), environments=list(environments))
-    return list(await scores if inspect.isawaitable(scores) else scores)
-
-
 def _written(reply: Reply) -> Written:
     """As in TRL and verl, the text and the ids include the tools' results."""
     first = reply.turns[0]
@@ -271,6 +263,17 @@ def _written(reply: Reply) -> Written:
     text = "\n".join(next(as_sampled) if it["role"] == "assistant" else it["content"] for it in turns)
     ids = reply.prompt_ids[len(first.prompt_ids) :] + reply.token_ids
     return Written(turns, text, ids, min(first.versions, default=0))
+
+
+def _for_a_function(reply: Reply) -> Written:
+    """As in TRL, a reward function gets a tool's list as a list, where the model has seen text."""
+    written, messages = _written(reply), []
+    for message in written.messages:
+        shown = dict(message)
+        if "returned" in shown:
+            shown["content"] = shown.pop("returned")
+        messages.append(shown)
+    return replace(written, messages=messages)
 
 
 def _said(text: str) -> Message:

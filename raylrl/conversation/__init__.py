@@ -1,0 +1,1 @@
+"""One type for a conversation, and the one reader of the layouts that people save conversations in."""
