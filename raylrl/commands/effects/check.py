@@ -19,7 +19,7 @@ from raylrl.commands.effects.usage import Unread, Usage, is_under
 from raylrl.commands.effects.words import replaced_words
 from raylrl.config.given import ABSENT, value_at
 from raylrl.config.overrides import Tree
-from raylrl.config.resolve import layered
+from raylrl.config.resolve import GPUS_NEEDED, layered
 from raylrl.config.secrets import MASK
 from raylrl.console import say
 from raylrl.errors import UsageError
@@ -35,7 +35,9 @@ def in_effect(job: Job, command: str) -> Job:
         check_task_defaults(job)
         unread += replaced_words(job.words)
 
-    defaults = _defaults(job)
+    # A config.yaml holds the defaults of its own profile, and a word may choose another.
+    profiles = {job.settings.profile, usage.given.from_file.get("profile")} & GPUS_NEEDED.keys()
+    defaults = [_defaults(job, profile) for profile in profiles]
     deliberate = [key for key, path in usage.paths.items() if _is_deliberate(usage, path, defaults)]
     refused: dict[str, str] = {}
     for rule in _rules(usage):
@@ -72,29 +74,27 @@ def _described(refused: dict[str, str]) -> str:
     return "\n".join(lines)
 
 
-def _defaults(job: Job) -> Tree:
-    """What the profile, the algorithm and the task give a run."""
+def _defaults(job: Job, profile: str) -> Tree:
+    """What a profile, the algorithm and the task give a run."""
     settings, task = job.settings, job.task
-    task_defaults = task.defaults(settings.profile)
+    task_defaults = task.defaults(profile)
     algo = {"algo": settings.algo}
-    return layered(settings.profile, task_defaults, algo, "run", policies=task.policies, others=list(settings.models))
+    return layered(profile, task_defaults, algo, "run", policies=task.policies, others=list(settings.models))
 
 
-def _is_deliberate(usage: Usage, path: Sequence[str], defaults: Tree) -> bool:
+def _is_deliberate(usage: Usage, path: Sequence[str], defaults: list[Tree]) -> bool:
     """A value that is unset, off, the default or already stored asks for nothing, as with most of a config.yaml."""
     value, declared_default = _resolved(usage.job.settings, path)
     if value is None or value == declared_default:
         return False
     if declared_default is not ABSENT and not value:
         return False
-    if value == value_at(defaults, path) and not _is_given_empty(usage, path):
+    is_default = any(value == value_at(tree, path) for tree in defaults)
+    is_emptied = value_at(usage.given.from_words, path) == {}  # It keeps its default entries.
+    if is_default and not is_emptied:
         return False
     stored = value_at(usage.given.stored, path)
     return value != stored and MASK not in str(stored)
-
-
-def _is_given_empty(usage: Usage, path: Sequence[str]) -> bool:
-    return bool(value_at(usage.given.from_words, path) == {})
 
 
 def _resolved(settings: BaseModel, path: Sequence[str]) -> tuple[Any, Any]:

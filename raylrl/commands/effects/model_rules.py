@@ -176,14 +176,16 @@ def _template_rules(name: str, model: ModelSettings, variables: dict[str, Any]) 
     for variable in variables.keys() - known:
         key = f"chat_template_kwargs.{variable}"
         turns_thinking_off = variable == "enable_thinking" and not variables[variable]
-        if turns_thinking_off and not _cues_reasoning(template):
+        if turns_thinking_off and not _reasons_anyway(template):
             yield Unread([key])
             continue
         refusal = f"the chat template of {model.path} has no such variable. Check its spelling, or leave it out."
         yield Unread([key], refusal, ["chat_template"])
 
 
-def _cues_reasoning(template: str) -> bool:
-    """Whether the template opens the reasoning itself, so that its model thinks whatever it is told."""
+def _reasons_anyway(template: str) -> bool:
+    """Whether the template opens the reasoning itself, or has a switch of another name for it."""
+    if re.search(r"reasoning_effort|\sthinking is (not )?defined", template):
+        return True
     cue = template.rpartition("add_generation_prompt")[2]
     return "<think>" in cue and "</think>" not in cue

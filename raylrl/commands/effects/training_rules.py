@@ -24,7 +24,7 @@ def training_rules(usage: Usage) -> Iterator[Unread]:
         yield from _kl_rules(usage)
         yield from _batch_rules(settings)
     if not settings.wandb.is_on:
-        yield Unread(["wandb.samples_every"], "Weights & Biases is off. Set wandb.project.", ["wandb"])
+        yield Unread(["wandb"])
 
 
 def _stage_rules(usage: Usage) -> Iterator[Unread]:
