@@ -9,13 +9,13 @@ from raylrl.config.models import START
 from raylrl.console import print_results, say
 from raylrl.data.items import Item
 from raylrl.errors import RunError, UsageError
-from raylrl.models.files import export_metadata
+from raylrl.models.digests import start_of
 from raylrl.records import Episode
 from raylrl.report.progress import Progress
 from raylrl.report.report import publishing
 from raylrl.rollout.rollouts import Rollouts
 from raylrl.sizing.fitting import fit_to_gpus
-from raylrl.store.folder import RunFolder, json_line
+from raylrl.store.folder import RunFolder, json_line, source_types
 from raylrl.store.output import Output
 from raylrl.tasks.job import Job
 from raylrl.training.division import Part, held_out, rows_to_evaluate
@@ -47,9 +47,8 @@ def main(job: Job) -> None:
         metrics, episodes = run_on_cluster(lambda: _evaluate(job, sources, resources), settings, resources)
         if output:
             folder = RunFolder(output.local_folder)
-            folder.write_settings(
-                settings, {"rows_eval": len(episodes), "rows_skipped": sum(it.skipped for it in sources)}, job.asked
-            )
+            counts = {"rows_eval": len(episodes), "rows_skipped": sum(source.skipped for source in sources)}
+            folder.write_settings(settings, counts, job.asked, source_types(job))
             folder.add_metrics({"step": 0, **metrics})
             folder.add_samples(0, episodes, "eval")
             folder.write_backlog()
@@ -61,7 +60,7 @@ def main(job: Job) -> None:
 def _with_starts(job: Job) -> Job:
     """With no training, NAME@start is the model that NAME was trained from."""
     for name in filter(job.settings.uses_start_model, job.task.policies):
-        if start := export_metadata(job.settings.models[name]).get("start"):
+        if start := start_of(job.settings.models[name]):
             job = job.with_model(name + START, **start)
             say(f"{name}{START} is {start['path']}, from which {name} was trained.")
         else:

@@ -7,17 +7,17 @@ from contextlib import contextmanager
 from typing import Any
 
 from raylrl.config.data import TRAIN
-from raylrl.config.secrets import without_secrets, word_without_secrets
+from raylrl.config.secrets import word_without_secrets
 from raylrl.console import say
 from raylrl.errors import DamagedCheckpoint, StorageError, UsageError
 from raylrl.filesystem import last_name
-from raylrl.models.files import EXPORT_MARKER, fingerprint
-from raylrl.records import digest
+from raylrl.models.files import EXPORT_MARKER
 from raylrl.store.budget import Budget
 from raylrl.store.changes import allowed_changes
 from raylrl.store.checkpoints import RL, STAGES, STEP_KEYS, Checkpoint, CheckpointStore, RunState, Spent, Stage
-from raylrl.store.folder import METRICS, RunFolder, stored_settings
+from raylrl.store.folder import METRICS, RunFolder, source_types, storable, stored_settings
 from raylrl.store.fork import fork, parent_checkpoint
+from raylrl.store.inputs import input_digests
 from raylrl.store.lock import RunLock
 from raylrl.store.output import Output
 from raylrl.store.saved_run import SavedRun
@@ -26,14 +26,17 @@ from raylrl.tasks.job import Job
 
 class Run:
     def __init__(self, job: Job, output: Output, data_digests: Mapping[str, str] | None = None) -> None:
-        """`data_digests` are by each source's key. Making a run reads and writes nothing."""
+        """`data_digests` are by each source's key. Making a run writes nothing."""
         self.job, self.settings, self.output = job, job.settings, output
         self.checkpoints, self.lock = CheckpointStore(output.destination), RunLock(output.destination)
         self.budget = Budget(job.settings.budget, Spent())
         self.last_checkpoint: Checkpoint | None = None
         self.best_reward: float | None = None
-        self._stored_settings = without_secrets(job.settings.model_dump(mode="json"))
-        self._inputs = _input_digests(job, data_digests or {})
+        self._stored_settings = storable(job, job.settings.model_dump(mode="json"))
+        digests = dict(data_digests or {})
+        if not job.settings.eval.every:  # Then a set only keeps rows out of training, and the layout checks that.
+            digests = {key: found for key, found in digests.items() if key.startswith(TRAIN)}
+        self._inputs = input_digests(job, digests)
         self.doing: Callable[[], str] = lambda: "Starting"
         self.stalls: list[str] = []
         """These two are for `raylrl status`: its present phase, and what it has long waited for."""
@@ -166,9 +169,11 @@ class Run:
         self.checkpoints.clear_unfinished()
 
     def say_how_to_resume(self) -> None:
-        words = [it for it in self.job.words if not it.removeprefix("--").startswith("output=")]
-        is_stored = self.output.store.has("run.json") and without_secrets(self.job.asked) == self.job.asked
-        words = [] if is_stored else list(map(word_without_secrets, words))
+        job, words = self.job, []
+        if not self.output.store.has("run.json") or storable(job, job.asked) != job.asked:
+            for word in job.words:
+                if not word.removeprefix("--").startswith("output="):
+                    words.append(word_without_secrets(word, type(job.settings), source_types(job)))
         command = shlex.join(["raylrl", "run", *words, f"output={self.output.destination}"])
         say(f"To resume: {command}")
 
@@ -191,15 +196,3 @@ class Run:
     def _ran_with_checkpoints_off(self) -> bool:
         earlier = stored_settings(self.output.destination).get("checkpoint", {})
         return earlier.get("every") == 0 and self.output.store.has(METRICS)
-
-
-def _input_digests(job: Job, data_digests: Mapping[str, str]) -> dict[str, str]:
-    """By setting, a digest of what it names. Files may move between starts, and their content may not change."""
-    inputs = {"task": job.spec.code.name}
-    # A set that is not evaluated only keeps rows out of training, and `RunState.layout` checks that.
-    inputs |= {key: found for key, found in data_digests.items() if job.settings.eval.every or key.startswith(TRAIN)}
-    inputs |= {f"prompts.{name}": digest(job.spec.prompts[name]) for name in job.settings.prompts}
-    for name, model in (it for it in job.settings.models.items() if it[1].is_hosted):
-        found = {key: fingerprint(getattr(model, key)) for key in ("path", "adapter", "chat_template")}
-        inputs |= {f"models.{name}.{key}": it for key, it in found.items() if it}
-    return inputs

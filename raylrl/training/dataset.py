@@ -82,7 +82,6 @@ def split_for(run: Run, sources: Sequence[Source]) -> Dataset:
     if state.has_recorded_split:
         data = split(run.job, *sources, split_digest=state.layout, recorded=recorded)
     else:
-        _check_limits_apply(run.job)
         ancestors = exported_ancestors(run.job)
         if recorded and (parent := run.settings.start_from):
             ancestors.insert(0, Ancestor(parent, recorded, run_and_step(parent)[0]))
@@ -183,17 +182,6 @@ def _fraction(job: Job, sets: Sequence[Source]) -> float:
     is_only_the_default = asked.keys() >= DataSettings.model_fields.keys() and fraction == DataSettings().eval_fraction
     is_asked = "eval_fraction" in asked and not is_only_the_default
     return fraction if not sets and (job.settings.eval.every or is_asked) else 0.0
-
-
-def _check_limits_apply(job: Job) -> None:
-    if not job.settings.data.eval:
-        return
-    for key, source in job.settings.data.sources(TRAIN).items():
-        if source.max_rows:
-            raise UsageError(
-                f"{key}.max_rows limits the rows of that source that are evaluated, and beside data.eval none is. "
-                "Give it to a set of data.eval, or unset it."
-            )
 
 
 def _mixed(job: Job, kept: Mapping[str, Subset[Item]]) -> Sequence[Item]:

@@ -156,8 +156,3 @@ def test_a_fork_keeps_retired_rows_only_if_it_scores_them_alike(started, tmp_pat
     saved(started("parent", "retire.reward=1")[0], 1, retired=["0123456789abcdef"])
     fork, _ = begun(f"start_from={tmp_path}/parent", f"output={tmp_path}/fork", word)
     assert bool(fork.state.retired) == is_kept
-
-
-def test_a_training_sources_limit_on_evaluated_rows_is_refused_beside_data_eval(started, files):
-    with pytest.raises(UsageError, match=r"data\.train\.a\.max_rows limits"):
-        started("run", f"data.train={{a: {{path: {files['rows']}, max_rows: 5}}}}", f"data.eval={files['other']}")
