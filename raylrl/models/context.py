@@ -1,21 +1,22 @@
 """How many tokens a model can read, by its config.json. This imports no torch, as rollout workers need it."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from raylrl.config.models import ModelSettings
-from raylrl.config.overrides import merge
+if TYPE_CHECKING:  # The learner's benchmark runs without pydantic.
+    from raylrl.config.models import ModelSettings
 
 DEFAULT_CONTEXT = 4096  # For a model whose config names no limit, and whose settings name none either.
 YARN = ("yarn", "deepseek_yarn")
 
 
-def usable_context(config: dict[str, Any], model: ModelSettings) -> int:
+def usable_context(config: dict[str, Any], model: "ModelSettings") -> int:
     """The most tokens in a prompt and its reply: the model's own context, or its `max_model_len` if that is less."""
     is_vllm = model.engine_name == "vllm"
     overrides = model.engine_kwargs.get("hf_overrides")
     if is_vllm and isinstance(overrides, dict):
-        config = merge(config, overrides)
+        text_config = (config.get("text_config") or {}) | overrides.get("text_config", {})
+        config = config | overrides | {"text_config": text_config}
     # vLLM computes its rotations once, so it cannot change them with a sequence's length as transformers does.
     own = context_length(config, with_dynamic=not is_vllm)
     limits = [limit for limit in (model.max_model_len, own) if limit]
