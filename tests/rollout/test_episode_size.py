@@ -1,12 +1,15 @@
 """An episode grows in proportion to its turns, and its replies read the same after they have travelled."""
 
+import json
 import pickle
 import tracemalloc
 
 import pytest
 
+from raylrl.commands.rescore import given_by
 from raylrl.records import Episode, Reply
 from raylrl.rollout.openai_api import ChatRequest
+from raylrl.store.folder import json_line, sample_line
 from tests.support.models import CALL
 from tests.support.turns import dictated
 
@@ -74,6 +77,19 @@ async def test_ten_times_the_turns_take_about_ten_times_the_bytes(llama, way):
     print(f"{way.__name__}: {short} and {long} bytes")
     # 49 turns are told something, against 4, which is 12.25 times as many.
     assert long[0] < 13 * short[0] and long[1] < 13 * short[1]
+
+
+@pytest.mark.parametrize("way", [by_extend, by_tools, by_an_agent_that_rewrites_its_last_message])
+async def test_a_trajectorys_sample_line_grows_likewise_and_gives_back_each_turns_prompt(llama, way):
+    lines = []
+    for turns in (5, 50):
+        episode = pickle.loads(pickle.dumps(await episode_of(llama, way, turns)))
+        (reply,) = episode.replies
+        lines.append(json_line(sample_line(1, episode, reply)))
+    print(f"{way.__name__}: lines of {len(lines[0])} and {len(lines[1])} bytes")
+    assert len(lines[1]) < 13 * len(lines[0])
+    (given,) = given_by([json.loads(lines[1])])["policy"]
+    assert [turn.prompt for turn in given.turns] == [turn.prompt for turn in reply.turns]
 
 
 def lists_of(episode):
