@@ -61,7 +61,7 @@ class Engine(Sleeping):
 
     @cached_property
     def config(self) -> Any:
-        return AutoConfig.from_pretrained(self.folder)
+        return AutoConfig.from_pretrained(self.folder, trust_remote_code=False)
 
     def _learn_what_to_expect(self) -> None:
         """The trained tensors' names and shapes come from the model's config, as a check on the learner's list."""

@@ -44,7 +44,7 @@ def compute_dtype(setting: str, device: str) -> torch.dtype:
 
 def stored_dtype(folder: Path) -> torch.dtype | None:
     """As the model's config states it."""
-    return AutoConfig.from_pretrained(folder).dtype
+    return AutoConfig.from_pretrained(folder, trust_remote_code=False).dtype
 
 
 def auto_class(config: Any) -> Any:
@@ -59,7 +59,7 @@ def load_model(
     folder: Path, dtype: torch.dtype | str, kind: Any = None, changes: dict[str, Any] | None = None, **options: Any
 ) -> Any:
     """The whole model, without dropout. `changes` go into its config, and `options` to `from_pretrained`."""
-    config = AutoConfig.from_pretrained(folder, **changes or {})
+    config = AutoConfig.from_pretrained(folder, trust_remote_code=False, **changes or {})
     if first_of(config.get_text_config(), "attn_logit_softcapping"):
         options["attn_implementation"] = "eager"  # SDPA would drop the cap without a word.
     model = (kind or auto_class(config)).from_pretrained(
@@ -110,7 +110,7 @@ def without_towers(model: Any) -> Any:
 
 def empty_model(folder: Path, *, with_towers: bool = False) -> Any:
     """The model's structure, with no memory behind its tensors."""
-    config = AutoConfig.from_pretrained(folder)
+    config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
     with torch.device("meta"):
         model = auto_class(config).from_config(config)
     return model if with_towers else without_towers(model)

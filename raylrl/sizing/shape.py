@@ -66,7 +66,10 @@ def shape_of(model: ModelSettings, *, is_language_model: bool, is_policy: bool) 
 def _read(folder: Path, is_language_model: bool, is_policy: bool, settings_json: str) -> ModelShape:
     settings = ModelSettings.model_validate_json(settings_json)
     with torch.device("meta"):
-        model = empty_model(folder) if is_language_model else AutoModel.from_config(AutoConfig.from_pretrained(folder))
+        if is_language_model:
+            model = empty_model(folder)
+        else:
+            model = AutoModel.from_config(AutoConfig.from_pretrained(folder, trust_remote_code=False))
         ends = [it for it in (model.get_input_embeddings(), model.get_output_embeddings()) if it is not None]
         architecture, config, lora = Architecture.of(model), model.config.get_text_config(), settings.lora
         in_experts = sum(it.numel() for name, it in model.named_parameters() if is_within(name, architecture.experts))

@@ -17,6 +17,7 @@ from raylrl.data.readers import hub_repo
 from raylrl.errors import UsageError, did_you_mean
 from raylrl.learner.custom import CustomAdvantage, CustomLoss
 from raylrl.models.architecture import Architecture
+from raylrl.models.digests import check_adapter_has_its_base
 from raylrl.models.files import base_and_adapter, hub_commits, stored_quantization
 from raylrl.rollout.context import EpisodeContext
 from raylrl.rollout.pool_client import PoolClient
@@ -98,6 +99,7 @@ def check_models(job: Job, used: Sequence[str], trained: Sequence[str] = ()) -> 
         if name in job.scorers:
             _check_scorer(job, name)
     for name in job.hosted(used):
+        check_adapter_has_its_base(settings.models[name])
         if name not in job.scorers:
             job.chat(name)
             _check_quantization(settings.models[settings.target_of(name)], name, is_trained=name in trained)
