@@ -198,11 +198,12 @@ def _as_reported(error: BaseException, hook: str, item: Item) -> Exception:
 
 def _refused_playback(error: BaseException) -> CannotPlayBack | None:
     """Agent frameworks wrap the errors that they meet in their own. A trial's refusal is still no bug of theirs."""
-    for part in errors_in(error):
+    met = errors_in(error)
+    for part in met:  # The list grows. An error that was taken out of its group has that group as its context.
         if isinstance(part, CannotPlayBack):
             return part
-        if part.__context__ and (found := _refused_playback(part.__context__)):
-            return found
+        if part.__context__ is not None:
+            met += [earlier for earlier in errors_in(part.__context__) if earlier not in met]
     return None
 
 

@@ -41,6 +41,13 @@ class Grouped(Task):
         async def bug():
             raise KeyError("mine")
 
+        async def unwrapping():
+            try:
+                async with asyncio.TaskGroup() as group:
+                    group.create_task(bug())
+            except ExceptionGroup as errors:
+                raise errors.exceptions[0]
+
         async def overflow():
             replies[0] = await policy.extend(replies[0], "x" * 9000)
 
@@ -80,9 +87,10 @@ async def test_a_full_context_in_a_task_group_is_the_policys_failure(job):
     assert reply.failure == "context"
 
 
-async def test_our_failure_hides_no_bug_beside_it(job):
+@pytest.mark.parametrize("step", ["bug", "unwrapping"])
+async def test_our_failure_hides_no_bug_beside_it(job, step):
     with pytest.raises(TaskError, match="KeyError: 'mine'"):
-        await local_worker(job).rollout(Item("row", {"steps": ["outage", "bug"]}), "1-0")
+        await local_worker(job).rollout(Item("row", {"steps": ["outage", step]}), "1-0")
 
 
 async def test_the_runs_system_prompt_reaches_an_agent_that_has_none(llama):

@@ -155,7 +155,7 @@ async def shaped(llama, file, shape, *words):
         "{'observation': 'Warm.', 'reward': 2, 'done': done, 'info': {'answer': 7}}",
         "{'obs': 'Warm.', 'reward': 2, 'terminated': False, 'truncated': done}",
         "{'text': 'Warm.', 'reward': 2, 'done': done}",
-        "{'observations': [{'role': 'user', 'content': 'Warm.'}], 'reward': 2, 'done': done, 'action': 'a'}",
+        "{'observations': [{'role': 'user', 'content': 'Warm.'}], 'reward': 2, 'done': done, 'action': None}",
         "SimpleNamespace(text='Warm.', reward=2, terminated=done)",
         "SimpleNamespace(observation=SimpleNamespace(text='Warm.', reward=2, done=done), reward=None)",
         "Step(done, 2, 'Warm.')",
@@ -174,7 +174,8 @@ async def test_each_shape_of_result_is_scored_and_shows_the_policy_only_the_obse
     [
         ("{'observation': 'Warm.', 'score': 2, 'done': done}", "`score`"),
         ("{'observation': 'Warm.', 'reward': 2, 'finished': done}", "`finished`"),
-        ("{'text': 'Warm.', 'score': 2}", "no reward"),
+        ("{'observation': 'Warm.', 'reward': 2, 'done': done, 'answer': 7}", "`answer`"),
+        ("{'text': 'Warm.', 'score': 2, 'done': done}", "no reward"),
         ("'Warm.'", "no reward"),
     ],
 )

@@ -35,7 +35,9 @@ def outcome_of(result: Any, *, is_step: bool) -> Outcome:
         return _from_sequence(result)
     if is_step and isinstance(result, list) and len(result) in (3, 4, 5) and isinstance(result[1], Real):
         return _from_sequence(tuple(result))  # As a tuple comes out of JSON.
-    return _from_fields(result, is_step=is_step)
+    if isinstance(result, Mapping):
+        return _from_dictionary(result, is_step=is_step)
+    return _from_object(result)
 
 
 def _from_sequence(result: tuple[Any, ...]) -> Outcome:
@@ -51,30 +53,45 @@ def _from_sequence(result: tuple[Any, ...]) -> Outcome:
     raise UsageError(f"The environment returned {result!r:.80}; {EXPECTED}")
 
 
-def _from_fields(result: Any, *, is_step: bool) -> Outcome:
+def _from_dictionary(result: Mapping[str, Any], *, is_step: bool) -> Outcome:
+    key = next((name for name in OBSERVATION if name in result), None)
+    others = [name for name, value in result.items() if name != key and name not in NOT_SHOWN and value is not None]
+    if key and not others:
+        return _around(result[key], result)
+    if key and is_step:  # It may be a reward by another name, or for the policy to see, or a secret.
+        raise UsageError(
+            f"The environment's step returned `{others[0]}` beside `{key}`; {EXPECTED}. "
+            f"Put anything else into `{key}` for the policy to see it, or into `info`"
+        )
+    return _among_fields(result, result)
+
+
+def _from_object(result: Any) -> Outcome:
     named = _fields_of(result) or {}
-    if not isinstance(result, Mapping):  # An object's fields may be properties.
-        named |= {name: getattr(result, name) for name in ("observation", "reward", *DONE) if hasattr(result, name)}
-    key = next((name for name in OBSERVATION if name in named), None)
-    others = [name for name in named if name != key and name not in NOT_SHOWN]
-    has_reward = "reward" in named
-    has_end = any(name in named for name in DONE)
-    if is_step and key and others and isinstance(result, Mapping) and not (has_reward and has_end):
-        # Such as `score` or `finished`, which would otherwise count for nothing.
-        raise UsageError(f"The environment's step returned `{others[0]}` beside `{key}`; {EXPECTED}")
-    # Further fields are a part of the observation where there is no `reward` or `done` to mark them as information.
-    is_wrapped = key is not None and (not others or has_reward or has_end or not isinstance(result, Mapping))
-    if is_wrapped:
-        observation = named[str(key)]
-        named = (_fields_of(observation) or {}) | {name: value for name, value in named.items() if value is not None}
-        text = _text(_without_scores(observation) if isinstance(observation, Mapping) else observation)
-    elif has_reward or has_end:
-        text = _shown(named)
-    else:
-        text = _text(result)
+    for name in ("observation", "reward", *DONE):  # Each may be a property.
+        if hasattr(result, name):
+            named[name] = getattr(result, name)
+    if "observation" not in named:
+        return _among_fields(named, result)
+    outcome = _around(named["observation"], named)
+    return outcome._replace(is_bare="reward" not in named and outcome.reward is None)
+
+
+def _around(observation: Any, named: Mapping[str, Any]) -> Outcome:
+    """Where the reward and the end stand beside the observation or else, as OpenEnv allows, within it."""
+    found = _fields_of(observation) or {}
+    found |= {name: value for name, value in named.items() if value is not None}
+    text = _text(_without_scores(observation) if isinstance(observation, Mapping) else observation)
+    return Outcome(text, found.get("reward"), any(found.get(name) for name in DONE))
+
+
+def _among_fields(named: Mapping[str, Any], result: Any) -> Outcome:
+    """Where the result is itself the observation, and may have the reward and the end among its fields."""
+    if not named.keys() & {"reward", *DONE}:
+        return Outcome(_text(result), is_bare=True)
+    shown = {name: value for name, value in named.items() if name not in NOT_SHOWN}
     is_done = any(named.get(name) for name in DONE)
-    is_bare = not (has_reward or has_end or "reward" in named or (is_wrapped and isinstance(result, Mapping)))
-    return Outcome(text, named.get("reward"), is_done, is_bare)
+    return Outcome(_text_of_fields(shown), named.get("reward"), is_done, is_bare="reward" not in named)
 
 
 def _fields_of(value: Any) -> dict[str, Any] | None:
@@ -96,20 +113,21 @@ def _without_scores(named: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in named.items() if name not in ("reward", "done", "metadata")}
 
 
-def _shown(named: Mapping[str, Any]) -> str:
-    shown = {name: value for name, value in named.items() if name not in NOT_SHOWN}
-    if len(shown) > 1:
-        return _text(shown)
-    return _text(next(iter(shown.values()), None))
+def _text_of_fields(shown: dict[str, Any]) -> str:
+    """A single field needs no name."""
+    return _text(shown if len(shown) > 1 else next(iter(shown.values()), None))
 
 
 def _text(observation: Any) -> str:
     if isinstance(observation, Mapping):
         return json.dumps(dict(observation), ensure_ascii=False, default=lambda value: _fields_of(value) or str(value))
     if (named := _fields_of(observation)) is not None:
-        shown = _without_scores(named)
-        return _text(shown if len(shown) > 1 else next(iter(shown.values()), None))
-    if isinstance(observation, list) and all(isinstance(turn, dict) and "role" in turn for turn in observation):
+        return _text_of_fields(_without_scores(named))
+    if (
+        isinstance(observation, list)
+        and observation
+        and all(isinstance(turn, dict) and "role" in turn for turn in observation)
+    ):
         return "\n".join(str(turn.get("content", "")) for turn in observation)
     return "" if observation is None else str(observation)
 
