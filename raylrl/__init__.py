@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from raylrl.commands.compare import compare
     from raylrl.commands.python import evaluate, load_run, train
+    from raylrl.config.kinds import Place
     from raylrl.config.models import SamplingChanges
     from raylrl.config.section import CommaList, Encoding, Section
     from raylrl.config.settings import Settings
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
 _EXPORTS = {
     "commands.compare": ["compare"],
     "commands.python": ["evaluate", "load_run", "train"],
+    "config.kinds": ["Place"],
     "config.models": ["SamplingChanges"],
     "config.section": ["CommaList", "Encoding", "Section"],
     "config.settings": ["Settings"],
