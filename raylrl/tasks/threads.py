@@ -1,6 +1,6 @@
 """Runs a user's blocking code beside the event loop: in a thread or, if it needs a main thread, in another process."""
 
-import _signal  # type: ignore[import-not-found]
+import _signal
 import asyncio
 import functools
 import inspect
@@ -221,5 +221,5 @@ def _setitimer(*arguments: Any) -> tuple[float, float]:
 def _watch_alarms() -> None:
     """An error would not do as the sign, as a library may swallow it, and a bare alarm would ring in our own code."""
     _signal.signal = _set_handler  # `signal.signal` calls this, however it was imported.
-    signal.alarm = _alarm  # type: ignore[assignment]
-    signal.setitimer = _setitimer  # type: ignore[assignment]
+    signal.alarm = _alarm
+    signal.setitimer = _setitimer

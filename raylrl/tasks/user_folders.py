@@ -125,7 +125,7 @@ class UserFolder:
         if name == "raylrl" or BuiltinImporter.find_spec(name) or FrozenImporter.find_spec(name):
             return None
         added_by_any = [entry for entry in sys.path if entry in _added_paths]
-        for entry in [*self._added_in_front, self.path, *self._added_behind, *added_by_any]:
+        for entry in [*self._added_in_front, str(self.path), *self._added_behind, *added_by_any]:
             path = Path(entry).resolve()
             is_own = path == self.path
             spec = PathFinder.find_spec(name, self.searched if is_own else [str(path)])
@@ -250,7 +250,7 @@ def _import_module(name: str, package: str | None = None) -> ModuleType:
 @functools.cache
 def _watch_imports() -> None:
     """For the whole process, as a function that `ctx.call` has pickled would lose any builtins of its own."""
-    builtins.__import__ = _import  # type: ignore[assignment]
+    builtins.__import__ = _import
     importlib.import_module = _import_module
     sys.meta_path.insert(0, _OwnModules())
     sys.meta_path.append(_PlainNames())

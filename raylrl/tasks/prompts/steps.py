@@ -170,7 +170,7 @@ def action_of(environment: Any, text: str) -> Any:
     # A model with one field to fill may be given just that field's value.
     names = schema.get("required") or [name for name in schema.get("properties", {}) if name != "metadata"]
     if len(names) == 1 and not (isinstance(given, dict) and names[0] in given):
-        candidates = [{names[0]: text}, {names[0]: given}]
+        candidates: list[Any] = [{names[0]: text}, {names[0]: given}]
     elif isinstance(given, dict | list) and schema.get("type") != "string":
         candidates = [given, text]
     elif schema.get("required"):
