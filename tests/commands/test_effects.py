@@ -71,6 +71,7 @@ def config(folder, **settings):
         ("run task=gsm8k replies=given.jsonl", "raylrl score"),
         ("run task=gsm8k profile=gpu data.eval_fraction=0.3", "data.eval=null"),
         (f"run {PROMPTS} data.eval.a=examples/sums.jsonl data.eval.a.weight=9", "max_rows"),
+        (f"run {PROMPTS} data.eval=test.jsonl data.train.a=examples/sums.jsonl data.train.a.max_rows=5", "weight"),
         (f"run {PROMPTS} eval.pass_by=reward/correct", "eval.samples"),
         (f"run {SFT} warmup.lr=1e-3", "models.policy.lr"),
         (f"check {SFT} loss.custom=examples/custom_loss.py:loss", "RL algo"),
@@ -97,6 +98,7 @@ def config(folder, **settings):
         (f"run {PROMPTS} models.policy.engine_kwargs.nonsense=1", "engine=vllm"),
         (f"run {PROMPTS} data.revisions.main=deadbeef", "hub data sets"),
         (f"run {SFT} data.columns.response=better", "no such column"),
+        (f"run {SFT} data.columns.target=answer", "completion"),
         (f"run {PROMPTS} max_turns=3", "tools"),
         (f"run task=prompts reward={CORRECT} data.train.a=examples/sums.jsonl data.train.a.max_turns=3", "tools"),
         (f"run {PROMPTS} rubric_weight=3", "rubric"),
@@ -134,6 +136,7 @@ def test_the_last_word_would_have_no_effect_and_is_refused_with_advice(raylrl, l
         (f"run task={PLAIN_TASK} models.critic.path=M sandbox.memory_mb=64", []),
         ("run task=learn2ask models.big.path=M models.judge.alias=big", []),
         ("run task=reflection models.teacher.path=M", []),
+        (f"run {SFT} data.columns.query=q data.columns.response=r data.columns.unused=images", []),
         (f"run {PROMPTS} data.columns.level=difficulty", []),  # The reward takes any column.
         (
             f"run task=prompts reward={CORRECT} max_turns=3 data.train.a=examples/sums.jsonl "

@@ -15,7 +15,7 @@ from raylrl.commands.effects.model_rules import model_rules
 from raylrl.commands.effects.task_defaults import check_task_defaults
 from raylrl.commands.effects.task_rules import task_rules
 from raylrl.commands.effects.training_rules import training_rules
-from raylrl.commands.effects.usage import Unread, Usage, is_under
+from raylrl.commands.effects.usage import Usage, is_under
 from raylrl.commands.effects.words import replaced_words
 from raylrl.config.given import ABSENT, value_at
 from raylrl.config.overrides import Tree
@@ -24,6 +24,7 @@ from raylrl.config.secrets import MASK
 from raylrl.console import say
 from raylrl.errors import UsageError
 from raylrl.tasks.job import Job
+from raylrl.tasks.unread import Unread
 
 
 def in_effect(job: Job, command: str) -> Job:
@@ -36,7 +37,7 @@ def in_effect(job: Job, command: str) -> Job:
         unread += replaced_words(job.words)
 
     # A config.yaml holds the defaults of its own profile, and a word may choose another.
-    profiles = {job.settings.profile, usage.given.from_file.get("profile")} & GPUS_NEEDED.keys()
+    profiles = {job.settings.profile, str(usage.given.from_file.get("profile"))} & GPUS_NEEDED.keys()
     defaults = [_defaults(job, profile) for profile in profiles]
     deliberate = [key for key, path in usage.paths.items() if _is_deliberate(usage, path, defaults)]
     refused: dict[str, str] = {}

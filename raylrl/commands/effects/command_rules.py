@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-from raylrl.commands.effects.usage import COMMAND, Unread, Usage, keys_of
+from raylrl.commands.effects.usage import COMMAND, Usage
 from raylrl.config.data import EVAL, TRAIN
 from raylrl.config.given import value_at
 from raylrl.config.models import START
@@ -11,6 +11,7 @@ from raylrl.config.overrides import Tree, merge, nested
 from raylrl.data.readers import hub_repo
 from raylrl.errors import did_you_mean
 from raylrl.tasks.job import Job
+from raylrl.tasks.unread import Unread, keys_of
 from raylrl.training.lineage import exported_ancestors
 
 
@@ -41,26 +42,34 @@ def command_rules(usage: Usage) -> Iterator[Unread]:
     if command == "eval" and not settings.output:
         yield Unread(["wandb"])
     if usage.trains or command == "eval":
+        yield from _split_rules(usage)
         yield from _evaluation_rules(usage)
     yield from _revision_rules(usage)
 
 
-def _evaluation_rules(usage: Usage) -> Iterator[Unread]:
+def _split_rules(usage: Usage) -> Iterator[Unread]:
     settings = usage.job.settings
-    if usage.trains and not settings.eval.every:
-        yield Unread([*keys_of("eval", "samples pass_by pass_threshold sampling before_warmup"), "checkpoint.best_by"])
-        return
     if settings.data.eval and usage.gave(EVAL):
         yield Unread(["data.eval_fraction"])
-    elif settings.data.eval and usage.trains:
+    elif settings.data.eval and usage.trains and settings.eval.every:
         refusal = f"the run has a {EVAL} of its own. To hold out a part of {TRAIN}, set {EVAL}=null."
         yield Unread(["data.eval_fraction"], refusal)
     elif usage.command == "eval" and not settings.data.eval and usage.gave("data.eval_fraction"):
         yield from _export_rules(usage.job)
     for key in settings.data.sources(EVAL):
         yield Unread([f"{key}.weight"], f"each evaluated row counts alike. To limit a set, give it {key}.max_rows.")
+    if settings.data.eval:
+        refusal = f"it limits a source's held-out rows, and beside {EVAL} there are none. Set its weight, or steps."
+        limits = [f"{key}.max_rows" for key in settings.data.sources(TRAIN)]
+        yield Unread(limits, refusal if usage.trains else None, [EVAL])
 
-    if settings.is_offline:
+
+def _evaluation_rules(usage: Usage) -> Iterator[Unread]:
+    settings = usage.job.settings
+    if usage.trains and not settings.eval.every:
+        limits = [f"{key}.max_rows" for key in settings.data.sources(TRAIN, EVAL)]
+        yield Unread(["eval", "checkpoint.best_by", *limits])
+    elif settings.is_offline:
         yield Unread(keys_of("eval", "samples pass_by pass_threshold sampling"))
     elif settings.eval.samples == 1:
         refusal = "pass@K needs several replies to a row. Set eval.samples to 2 or more."

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from raylrl.commands.effects.usage import COMMAND, Unread, Usage
+from raylrl.commands.effects.usage import COMMAND, Usage
 from raylrl.config.given import value_at
 from raylrl.config.models import ModelSettings
 from raylrl.config.settings import TEACHER
@@ -13,6 +13,7 @@ from raylrl.errors import UsageError, did_you_mean
 from raylrl.models.chat import Chat
 from raylrl.models.files import hub_commits
 from raylrl.tasks.job import Job
+from raylrl.tasks.unread import Unread
 
 OF_TRAINING = ["warmup", "lr", "lr_schedule", "lr_ramp_steps", "betas", "weight_decay", "max_grad_norm", "lora"]
 OF_LOADING = ["adapter", "revisions", "special_tokens", "dtype", "quantization", "max_model_len"]

@@ -1,20 +1,31 @@
 """What the built-in tasks do not read. With several sources, a setting is read if the task of any source reads it."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from raylrl.commands.effects.usage import Unread, Usage, is_our_task, is_under, keys_of
+from raylrl.commands.effects.usage import Usage, is_our_task, is_under
 from raylrl.config.data import EVAL, TRAIN
 from raylrl.config.settings import Settings
-from raylrl.data.columns import COMMON, SHAREGPT, plain
-from raylrl.errors import did_you_mean
+from raylrl.conversation.turns import ATTACHMENT_KEYS
+from raylrl.data.columns import COMMON, SHAREGPT
 from raylrl.tasks.job import Job
+from raylrl.tasks.unread import UNREAD_BY_TASK, Unread, keys_of
 
 SANDBOX_LIMITS = keys_of("sandbox", "timeout_s memory_mb output_kb files_mb processes")
 # What the readers and the built-in tasks look for in a row, beyond the `columns` of a task.
+BESIDE_A_PROMPT = (
+    "system",
+    "system_prompt",
+    "history",
+    "tools",
+    "functions",
+    "chat_template_kwargs",
+    "enable_thinking",
+)
+ALPACA_QUESTIONS, ALPACA_ANSWERS = ("instruction", "query"), ("output", "response")
 OTHER_COLUMNS = (
-    *(*COMMON, SHAREGPT, "system", "tools", "chat_template_kwargs", "role", "content", "turn"),
+    *(*COMMON, SHAREGPT, *BESIDE_A_PROMPT, *ALPACA_QUESTIONS, "input", "role", "content", "turn"),
     *("answer", "solution", "reference", "ground_truth", "canonical_solution", "code"),
     *("conversation_id", "question_id", "info"),
 )
@@ -69,8 +80,8 @@ def _rules_of(job: Job, usage: Usage) -> Iterator[Unread]:
         yield Unread(["verdicts"])
     if job.settings.data.columns and not _may_read_any_column(job, usage.command):
         yield from _column_rules(job)
-    if name in RULES:
-        yield from RULES[name](job.settings, usage)
+    if name in UNREAD_BY_TASK:
+        yield from UNREAD_BY_TASK[name](job.settings, usage.command)
 
 
 def _may_read_any_column(job: Job, command: str) -> bool:
@@ -84,77 +95,13 @@ def _may_read_any_column(job: Job, command: str) -> bool:
 
 
 def _column_rules(job: Job) -> Iterator[Unread]:
+    mapped = job.settings.data.columns
     known = {*job.task.columns, *OTHER_COLUMNS}
-    plain_names = {plain(name) for name in known}
-    for ours, theirs in job.settings.data.columns.items():
-        hides_a_column = plain(theirs) in plain_names and plain(ours) not in plain_names
+    if not mapped.keys().isdisjoint(ALPACA_QUESTIONS):
+        known.update(ALPACA_ANSWERS)
+    columns = ", ".join(job.task.columns)
+    refusal = f"the task reads no such column. The file's name goes on the right, and on the left one of: {columns}."
+    for ours, theirs in mapped.items():
+        hides_a_column = theirs in (*BESIDE_A_PROMPT, *ATTACHMENT_KEYS)  # Under another name, it is only a column.
         if ours not in known and not hides_a_column:
-            advice = did_you_mean(ours, job.task.columns)
-            refusal = f"the task reads no such column. The task's name goes left, and the file's right. {advice}"
             yield Unread([f"data.columns.{ours}"], refusal, ["reward"])
-
-
-def _environment(settings: Any, usage: Usage) -> Iterator[Unread]:
-    if settings.is_offline:
-        yield Unread(["reward", "reward_weights", "reward_timeout_s", "rubric", "rubric_weight"])
-    elif not settings.rubric:
-        yield Unread(["rubric_weight"], "there is no rubric. Set rubric, or weigh with reward_weights.", ["rubric"])
-
-
-def _prompts(settings: Any, usage: Usage) -> Iterator[Unread]:
-    yield from _environment(settings, usage)
-    limits = ["max_turns", "max_total_tokens"]
-    if settings.is_offline:
-        yield Unread(limits)
-    elif not settings.tools:
-        refusal = "with no tools, a reply is one turn. Set tools, or models.policy.sampling.max_tokens."
-        yield Unread(limits, refusal, ["tools"])
-
-
-def _learn2ask(settings: Any, usage: Usage) -> Iterator[Unread]:
-    yield Unread(["system_prompt"], "each prompt of task=learn2ask has its own. Replace it with prompts.policy=FILE.")
-    if settings.train_mode != "Ra+Rs":
-        yield Unread(["fusion_mode"])  # An ablation crosses the two modes.
-    if settings.train_mode == "Ra":
-        yield Unread(["prompts.stop_rule"], "with train_mode=Ra the policy never stops. Leave it out.", ["train_mode"])
-    yield from _without_a_judge(["prompts.judge", "prompts.extraction", "extraction"], settings, usage)
-
-
-def _rlaif(settings: Any, usage: Usage) -> Iterator[Unread]:
-    yield from _without_a_judge(["votes", "prompts.question"], settings, usage)
-    if settings.target_of("judge") != "policy":
-        refusal = "it stands in only for a judge that is the policy. Set it for models.judge."
-        yield Unread(["models.frozen_judge"], refusal, ["models.judge"])
-
-
-def _without_a_judge(keys: list[str], settings: Any, usage: Usage) -> Iterator[Unread]:
-    if settings.has_model("judge"):
-        return
-    refusal = "there is no LLM judge. Set models.judge.url or models.judge.path."
-    calls_none = settings.is_offline or usage.command == "rows"
-    yield Unread(keys, None if calls_none else refusal, ["models.judge", "profile"])
-
-
-def _writing(settings: Any, usage: Usage) -> Iterator[Unread]:
-    if settings.turns == 1:
-        keys = ["discount", "early_termination_threshold"]
-        yield Unread(keys, "the agents have one turn. Set turns to 2 or more.", ["turns"])
-    if not settings.baselines:
-        yield Unread(keys_of("models", "single untrained_0 untrained_1"))
-
-
-def _code(settings: Any, usage: Usage) -> Iterator[Unread]:
-    if not settings.repairs:
-        refusal = None if usage.command == "score" else "a program gets no repair. Set repairs to 1 or more."
-        yield Unread(["repair_discount", "prompts.repair"], refusal, ["repairs"])
-
-
-RULES: dict[str, Callable[[Any, Usage], Iterator[Unread]]] = {
-    "prompts": _prompts,
-    "environment": _environment,
-    "learn2ask": _learn2ask,
-    "rlaif": _rlaif,
-    "tldr": _writing,
-    "arxiv": _writing,
-    "code": _code,
-}

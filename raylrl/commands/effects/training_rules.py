@@ -2,11 +2,12 @@
 
 from collections.abc import Iterator
 
-from raylrl.commands.effects.usage import Unread, Usage, keys_of
+from raylrl.commands.effects.usage import Usage
 from raylrl.config.settings import Settings
 from raylrl.store.checkpoints import CheckpointStore
 from raylrl.store.saved_run import run_and_step
 from raylrl.tasks.job import Job
+from raylrl.tasks.unread import Unread, keys_of
 from raylrl.tasks.user_code import Keywords
 
 CLIPS = keys_of("loss", "clip clip_high dual_clip")

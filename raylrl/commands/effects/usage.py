@@ -1,4 +1,4 @@
-"""What the rules look at, and what they find."""
+"""What the rules look at: a job, its command, and what that command was given."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -11,23 +11,6 @@ from raylrl.tasks.loading import BUILT_IN
 
 COMMAND = "command"  # Among a rule's `causes`: the command itself, which counts as one of its words.
 STANDARD_INPUT = "/dev/stdin"
-
-
-@dataclass(frozen=True)
-class Unread:
-    """Settings that have no effect as things stand. A key stands for all that lies under it."""
-
-    keys: Sequence[str]
-    refusal: str | None = None
-    """Why, and what to set. None if nobody would expect an effect, as of a reward under SFT. Those are only listed."""
-    causes: Sequence[str] = ()
-    """The settings that make it so. A word that sets one switches off a file's `keys`, which are then only listed."""
-
-    def under(self, prefix: str) -> "Unread":
-        """With its keys and causes as those of one section, such as `models.judge`, but for `profile`."""
-        keys = [f"{prefix}.{key}" for key in self.keys]
-        causes = [cause if cause == "profile" else f"{prefix}.{cause}" for cause in self.causes]
-        return Unread(keys, self.refusal, causes)
 
 
 @dataclass(frozen=True)
@@ -76,11 +59,6 @@ def is_our_task(job: Job) -> bool:
 
 def is_under(key: str, sections: Sequence[str]) -> bool:
     return any(key == section or key.startswith(f"{section}.") for section in sections)
-
-
-def keys_of(section: str, names: str) -> list[str]:
-    """`keys_of("kl", "coef target")` is `["kl.coef", "kl.target"]`."""
-    return [f"{section}.{name}" for name in names.split()]
 
 
 def leaf_paths(tree: Tree) -> Iterator[tuple[str, ...]]:
