@@ -24,6 +24,7 @@ from raylrl.commands.foreign_run import beyond, check_tasks_are_trusted, check_t
 from raylrl.config.data import OF_A_SOURCE, SourceSettings, named_sources
 from raylrl.config.given import Given
 from raylrl.config.kinds import SourceTypes
+from raylrl.config.models import ModelSettings, Sampling
 from raylrl.config.overrides import Tree, check_keys, merge, parse_words, read_yaml, split_words
 from raylrl.config.resolve import (
     GPUS_NEEDED,
@@ -253,7 +254,19 @@ def load_job(arguments: Sequence[str], count_gpus: Callable[[], float], command:
         check_trusted(earlier, beyond(hazards(settings.model_dump(), schema), known), user)
     spec = given.spec(settings, command)
     pinned = pinned_models(given.task_type.defaults(profile), user, command)
+    for name, model in spec.settings["models"].items():
+        _unset_defaults(model, pinned.get(name, {}))
     return Job(spec.build(), spec, user, arguments, pinned, given=given.own)
+
+
+def _unset_defaults(model: Tree, pinned: Tree) -> None:
+    """Leaves out the defaults that nobody gave, as a judge is asked differently once they are set."""
+    given = pinned.get("sampling") or {}
+    for name, default in Sampling().model_dump().items():
+        if name not in given and model["sampling"][name] == default:
+            del model["sampling"][name]
+    if "attempts" not in pinned and model["attempts"] == ModelSettings.model_fields["attempts"].default:
+        del model["attempts"]
 
 
 @contextmanager
