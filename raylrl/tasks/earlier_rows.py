@@ -50,7 +50,7 @@ class EarlierRows:
         """What the task's `validate` gave for a row. `as_read` is None for a row that was prepared."""
         with suppress(*NOT_READABLE_THEN):
             if as_read is not None and self._built_in == "prompts.task":
-                return _with_prompt(as_read)
+                return _with_prompt(as_read) | {"system": None}  # That column was no part of a prompt.
             if as_read is not None and self._built_in == "prompts.environment":
                 return _with_prompt(as_read) if as_read.keys() & {"prompt", "messages"} else as_read
             if "messages" in as_now and not self._built_in:
@@ -88,9 +88,14 @@ class EarlierRows:
         if self._parses_messages is None:  # A new task is asked, as a user's may remember the rows that it has seen.
             validated = self._job.spec.build().validate(dict(as_read))
             self._parses_messages = validated["messages"] is not as_read["messages"]
-        if not self._parses_messages or isinstance(as_now["messages"], str):
+        if isinstance(as_now["messages"], str):
             return as_now["messages"]
+        if not self._parses_messages:
+            return as_read["messages"]
         from_file, from_task = _as_messages(as_read["messages"]), _as_messages(as_now["messages"])
+        from_column = {"role": "system", "content": as_read.get("system")}
+        if from_task[0] == from_column != from_file[0]:
+            from_task = from_task[1:]
         is_unedited = [message["content"] for message in from_file] == [message["content"] for message in from_task]
         return from_file if is_unedited else from_task
 

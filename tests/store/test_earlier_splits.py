@@ -26,6 +26,7 @@ AS_RELEASED = {
     "seeds": ([7, 10, 11, 19], "2b8a9bd2321f639a3f8b24c5db8d6d9d-40"),
     "sums": ([2, 3, 7, 11, 12, 15, 16, 26, 33, 35], "24ffc9546d78a71dfd111398fff95c75-40"),
     "programs": ([10, 17, 23, 26, 30, 31, 32, 35, 39], "6ac953ed877f53054f438da83db96bcd-40"),
+    "consultations": ([8], "a64381c39d8674176d708914fadde24e-40"),
     "chats": ([0, 4, 9, 12, 13, 14, 18, 22, 31, 36, 38, 39], "94d73e6f3b6a1878733ad67d6c3b3add-40"),
 }
 RECORDED = {"fraction": 0.15, "seed": None}

@@ -46,6 +46,7 @@ CASES = {  # Each has its task, its words, and the row for a number.
     ),
     "sums": ("gsm8k", [], lambda number: {"question": f"question {number} ", "answer": "1", "session_id": number // 2}),
     "programs": ("code", [], lambda number: {"prompt": f"question {number}", "tests": ["assert f() == 1"]}),
+    "consultations": ("learn2ask", [], lambda number: {"messages": said(f"cough {number}"), "system": "Be brief."}),
     "chats": ("rlaif", ["preference=Dry."], lambda number: {"conversation": with_a_call(number)}),
 }
 
