@@ -104,6 +104,11 @@ def test_a_marked_turn_is_context_and_is_not_taught(taught, mark):
     assert "Wrong." in prompt and answer == f"Right.{END}"
 
 
+def test_an_empty_turn_is_taught_only_if_it_is_marked_to_be(taught):
+    turns = [QUESTION, assistant(""), QUESTION, assistant("", weight=1), QUESTION, assistant("Soon.")]
+    assert answers(taught({"messages": turns})) == [END, f"Soon.{END}"]
+
+
 def test_a_log_with_a_turn_in_each_row_keeps_each_turns_mark(taught):
     turns = [QUESTION, assistant("Wrong.", weight=0), QUESTION, assistant("Right.", weight=1)]
     assert answers(taught(*({"session_id": 1} | turn for turn in turns))) == [f"Right.{END}"]
@@ -177,6 +182,8 @@ def test_a_cell_that_looks_like_data_is_taught_as_it_was_typed(taught, tmp_path,
 )
 def test_each_layout_of_a_row_gives_its_system_message_and_all_its_turns(taught, row):
     texts = taught(row, words=["system_prompt=Unused."])
+    is_completed = "completion" in row  # Such a row teaches none of its prompt's earlier answers.
+    assert answers(texts) == ([f"e{END}"] if is_completed else [f"b{END}", f"e{END}"])
     messages = [{"role": "system", "content": "Be brief."}, *said("a", "b", "c\nd", "e")]
     assert "".join(texts[-1]) + "\n" == taught.chat.tokenizer.apply_chat_template(messages, tokenize=False)
 
@@ -230,6 +237,7 @@ def asked_and(*turns, **columns):
         (asked_and(assistant("a"), images=["1.jpg"]), "column images"),
         (asked_and(assistant("a"), image={"bytes": None, "path": "1"}), "column image"),
         ({"prompt": "<image>Who?", "completion": "a", "image": "0001"}, "column image"),
+        ({"query": "<img>1.jpg</img>Who?", "response": "a"}, "<img> tags"),
         (asked_and(assistant("a"), audios=["1.wav"]), "column audios"),
         ({"messages": [{"role": "user", "content": [{"type": "image", "text": None}]}, assistant("a")]}, '"image"'),
         ({"messages": [QUESTION | {"images": ["1.jpg"]}, assistant("a")]}, '"images"'),

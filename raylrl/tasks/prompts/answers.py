@@ -3,7 +3,7 @@
 from typing import Any
 
 from raylrl import Message, Row, as_label, as_messages, as_text, describe, messages_in
-from raylrl.tasks.prompts.rows import conversation_in, in_setting, is_same_turn, prompt_of, split_answers
+from raylrl.tasks.prompts.rows import conversation_in, history_in, in_setting, is_same_turn, prompt_of, split_answers
 
 # Columns by which other trainers weigh a whole row, or its tokens.
 WEIGHTS_OF_ROWS = ("weight", "loss_weight", "loss_mask", "completion_mask", "assistant_masks")
@@ -35,16 +35,24 @@ def demonstrations_in(row: Row, offer: list[Message], *, every_answer: bool) -> 
     """Conversations that each end in a turn to teach. With `every_answer`, a whole conversation teaches all of its."""
     prompt, completion = prompt_of(row, offer), answer_in(row, "completion")
     whole, first = prompt + completion, len(prompt)
+    if every_answer and completion and isinstance(row["prompt"], str) and history_in(row):
+        first = 1
     if conversation := _conversation_beside(row):
         asked, answers = split_answers(conversation)
         if completion and answers and not all(map(is_same_turn, reversed(completion), reversed(answers))):
             raise ValueError("messages ends in an answer, and completion is another. Keep one of the two")
         whole = in_setting(row, asked, offer) + (answers or completion)
         first = 1 if every_answer else len(whole) - len(answers or completion)
-    ends = [end for end in range(first, len(whole)) if whole[end]["role"] == "assistant"]
+    ends = [end for end in range(first, len(whole)) if _is_an_answer(whole[end])]
     if ends:
         _check_is_meant_to_be_taught(row)
     return [whole[: end + 1] for end in ends]
+
+
+def _is_an_answer(message: Message) -> bool:
+    """An empty turn is a gap in the data. It would teach the model to say nothing, so it must be marked for that."""
+    fields = ("tool_calls", "reasoning_content", "weight")
+    return message["role"] == "assistant" and bool(message["content"].strip() or any(map(message.get, fields)))
 
 
 def _conversation_beside(row: Row) -> list[Message]:

@@ -22,6 +22,7 @@ COLUMNS = (
     "rejected",
 )
 TEMPLATE_MARKER = re.compile(r"<[|\uff5c][^\s<>]+>|<(s|bos|start_of_turn)>|\[(INST|gMASK)\]")
+INLINE_PICTURE = re.compile(r"<img>[^<>\s]+</img>")  # ms-swift's, with a path or a URL.
 HH_CUE = "\n\nAssistant:"
 
 
@@ -60,6 +61,8 @@ def _from_other_columns(row: Row) -> Row:
     columns = {as_label(name): value for name, value in row.items() if value not in (None, "")}
     asked = [as_text(columns[name]) for name in ("instruction", "query", "input") if name in columns]
     if "instruction" in columns or "query" in columns:
+        if any(map(INLINE_PICTURE.search, asked)):
+            raise ValueError("it names a picture between <img> tags, and a model can only be given text")
         answers = [columns[name] for name in ("completion", "output", "response") if name in columns]
         return {"prompt": "\n".join(asked)} | ({"completion": answers[0]} if answers else {})
     if row.get("chosen") and row.get("rejected"):
@@ -105,7 +108,7 @@ def prompt_of(row: Row, offer: list[Message]) -> list[Message]:
             raise ValueError("the prompt has been through a chat template, so its system column cannot be added to it")
         return [*offer, {"role": "user", "content": given, "is_templated": True}]
     else:
-        *turns, last = _history_in(row) + unfolded([{"role": "user", "content": given}])
+        *turns, last = history_in(row) + unfolded([{"role": "user", "content": given}])
     if turns and last["role"] == "assistant":
         if "tool_calls" in last or "reasoning_content" in last:
             raise ValueError("a prompt's last message is continued, so it can have neither tool calls nor reasoning")
@@ -139,7 +142,7 @@ def _functions_in(row: Row) -> Any:
     return None
 
 
-def _history_in(row: Row) -> list[Message]:
+def history_in(row: Row) -> list[Message]:
     """Alpaca's `history` is a list of pairs, each of a question and its answer. Any other is only a column."""
     pairs = row.get("history")
     pairs = embedded_value(pairs) if isinstance(pairs, str) else pairs
