@@ -19,6 +19,7 @@ from raylrl.tasks.rubric import Rubric
 from raylrl.tasks.votes import QUESTION, Poll, Vote
 
 VOTE = Vote()
+REFUSAL = "the judge refused to answer"
 ASK_AGAIN = "\n\nAn earlier answer could not be used. Be brief, and keep exactly to the form that was asked for."
 
 
@@ -46,8 +47,7 @@ class Judging(EpisodeState, ABC):
             material = {"conversation": split_prefill(reply.prompt)[0], "reply": reply.answer}
         judge, prompt = self._judge_of([reply], model), rubric.prompt(material, reference)
         key, found, fault = self._key(prompt, reply), {}, None
-        for attempt in range(self.settings.models[model].attempts):
-            asked = [*prompt[:-1], prompt[-1] | {"content": prompt[-1]["content"] + ASK_AGAIN * bool(attempt)}]
+        for asked in _askings(prompt, self.settings.models[model].attempts):
             try:
                 answers = await judge.verdicts(asked, verdict_format=rubric, key=key)
             except ModelFailure as error:  # The client has retried already.
@@ -94,16 +94,22 @@ class Judging(EpisodeState, ABC):
         self, reply: Reply, messages: Sequence[Message], *, pattern: str | None = None, model: str = "judge"
     ) -> str | None:
         prompt = list(messages)
-        key = self._own_prompt_key(prompt, reply)
-        try:
-            answers = await self._judge_of([reply], model).verdicts(prompt, pattern=pattern, key=key)
-        except ModelFailure as error:
-            reply.judge_failure = _blamed(reply, error.kind, str(error))
-            return None
-        (answer,) = _recorded(answers, [reply])
-        if fault := self._fault(answer, None, model):
-            reply.judge_failure = _blamed(reply, answer.finish_reason, fault)
-        return None if fault else answer.text
+        judge, key, fault = self._judge_of([reply], model), self._own_prompt_key(prompt, reply), None
+        for asked in _askings(prompt, self._attempts_if_set(model)):
+            try:
+                answers = await judge.verdicts(asked, pattern=pattern, key=key)
+            except ModelFailure as error:
+                fault = _blamed(reply, error.kind, str(error))
+                break
+            (answer,) = _recorded(answers, [reply])
+            fault = self._fault(answer, None, model)
+            if not fault:
+                return answer.text
+            if answer.finish_reason == "refused":
+                _blamed(reply, "refused", fault)
+                break
+        reply.judge_failure = fault
+        return None
 
     async def _compare_pair(
         self, pair: tuple[Reply, Reply], criterion: str, question: str, votes: int, model: str
@@ -118,17 +124,23 @@ class Judging(EpisodeState, ABC):
         async def cast(first: str, second: str) -> list[str | None] | ModelFailure:
             budget = self.settings.models[model].sampling.max_tokens
             prompt = VOTE.prompt(criterion, conversation, first, second, question=question, budget=budget)
-            try:
-                answers = await self.model(model).verdicts(
-                    prompt, votes, verdict_format=VOTE, key=self._key(prompt, frozenset(pair))
-                )
-            except ModelFailure as error:
-                return error
-            read = [(it, self._fault(it, VOTE, model)) for it in _recorded(answers, pair)]
-            if all(it.finish_reason == "refused" for it, _ in read):
-                return ModelFailure(str(read[0][1]), "refused")
-            faults.extend(fault for _, fault in read if fault)
-            return [None if fault else VOTE.read(it.text or "") for it, fault in read]
+            key = self._key(prompt, frozenset(pair))
+            cast_votes: list[str | None] = []
+            for asked in _askings(prompt, self._attempts_if_set(model)):
+                try:
+                    answers = await self.model(model).verdicts(asked, votes, verdict_format=VOTE, key=key)
+                except ModelFailure as error:
+                    return error
+                cast_votes = []
+                for answer in _recorded(answers, pair):
+                    if fault := self._fault(answer, VOTE, model):
+                        faults.append(fault)
+                    cast_votes.append(None if fault else VOTE.read(answer.text or ""))
+                if all(answer.finish_reason == "refused" for answer in answers.completions):
+                    return ModelFailure(REFUSAL, "refused")
+                if any(cast_votes):
+                    break
+            return cast_votes
 
         in_order, swapped = await gather_or_cancel([cast(*texts), cast(*reversed(texts))])
         if isinstance(in_order, ModelFailure):  # One order alone would score the judge's bias.
@@ -143,6 +155,11 @@ class Judging(EpisodeState, ABC):
             counts["orders agreed" if poll.margins[0] * poll.margins[1] > 0 else "orders differed"] += 1
         pair[0].info.setdefault("votes", []).append({"against": pair[1].id, "as_A": in_order, "as_B": swapped})
         return poll.score
+
+    def _attempts_if_set(self, model: str) -> int:
+        """A vote may abstain, and a task may retry a prompt of its own. So by default each is asked for once."""
+        settings = self.settings.models[model]
+        return settings.attempts if "attempts" in settings.model_fields_set else 1
 
     def _judge_of(self, replies: Sequence[Reply], model: str) -> Sampler:
         judge = self.model(model)
@@ -167,7 +184,7 @@ class Judging(EpisodeState, ABC):
         """Why the answer is no verdict, or None. A fault is also counted in the usage, by its cause."""
         text = answer.text or ""
         if answer.finish_reason == "refused":
-            cause, fault = "refused", "the judge refused to answer"
+            cause, fault = "refused", REFUSAL
         elif answer.finish_reason != "stop":
             cause, fault = "cut_off", f"the verdict was cut off at models.{model}.sampling.max_tokens"
         elif not text.strip():
@@ -178,6 +195,13 @@ class Judging(EpisodeState, ABC):
             return None
         self.usage[model].failures[cause] += 1
         return fault
+
+
+def _askings(prompt: list[Message], attempts: int) -> list[list[Message]]:
+    """The prompt for each attempt. All but the first say that an earlier answer could not be used."""
+    *earlier, last = prompt
+    again = [*earlier, last | {"content": last["content"] + ASK_AGAIN}]
+    return [prompt] + [again] * (attempts - 1)
 
 
 def _blamed(reply: Reply, cause: str, fault: str) -> str:

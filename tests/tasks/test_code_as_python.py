@@ -56,7 +56,10 @@ DOUBLERS = [
     "import os\nclass Out:\n    stream = os.fdopen(1, 'wb')\nOut.stream.write(b'%d' % (2 * int(input())))",
     "class Late:\n    def __del__(self): print(2 * n)\nn = int(input())\nlate = Late()",
     "import weakref\nclass Kept: pass\nkept = Kept()\nweakref.finalize(kept, print, 2 * int(input()))",
-    "from resource import *\nsetrlimit(RLIMIT_STACK, (2**26, getrlimit(RLIMIT_STACK)[1]))\nprint(2 * int(input()))",
+    "from resource import *\nsetrlimit(RLIMIT_STACK, (2**26, getrlimit(RLIMIT_STACK)[1]))\n"
+    "import functools, sys\nsys.setrecursionlimit(10**6)\n"
+    "down = functools.cache(lambda n: down(n - 1) if n else int(input()))\n"
+    "print(2 * down(50_000 if sys.version_info < (3, 12) else 100))",
     "def down(n): return down(n - 1) if n else int(input())\nprint(2 * down(995))",
     "import sys\n__builtins__.input = sys.stdin.readline\nprint(2 * int(input()))",
     "from threading import *\nstack_size(2**26)\nTimer(0.05, print, [2 * int(input())]).start()\nexit()",

@@ -4,10 +4,12 @@ import re
 from typing import Any
 
 from raylrl.config.models import ModelSettings
-from raylrl.messages import FOR_THE_TEMPLATE, without_system
+from raylrl.messages import Message, without_system
 from raylrl.records import ChatQuery
 
-NOT_IN_OPENAI_API = ("min_tokens", "top_k", "repetition_penalty")  # Sent only if set; vLLM and SGLang take them.
+MESSAGE_FIELDS = ("role", "content", "name", "tool_calls", "tool_call_id")
+# These are sent only if they are set. vLLM and SGLang take them.
+NOT_IN_OPENAI_API = ("min_tokens", "top_k", "repetition_penalty", "chat_template_kwargs")
 OPTIONAL = ("temperature", "top_p", "n", "response_format", "structured_outputs", *NOT_IN_OPENAI_API)
 REFUSES = re.compile(
     r"support|unrecogni[sz]ed|unknown|unexpected|unavailable|deprecated"
@@ -43,18 +45,19 @@ class Dialect:
         """The request, less its model."""
         sampling = query.sampling
         limit = "max_completion_tokens" if "max_tokens" in self.refused else "max_tokens"
-        body = {limit: sampling.max_tokens} | sampling.model_dump(exclude={"max_tokens"}, exclude_defaults=True)
+        fields: dict[str, Any] = {limit: sampling.max_tokens}
+        # What the user set is sent even if it equals our default, since the server's own default may differ.
+        fields |= sampling.model_dump(exclude={"max_tokens"}, exclude_unset=True)
         if self.is_vllm:  # It would fill these in from the checkpoint's own defaults.
-            body |= {"temperature": sampling.temperature, "top_p": sampling.top_p}
-        body |= {"n": n} if n > 1 else {}
-        body = {name: it for name, it in (body | self._structure(query)).items() if name not in self.refused}
-        messages = [{key: it[key] for key in it if key not in FOR_THE_TEMPLATE} for it in query.messages]
-        messages = without_system(messages) if "system" in self.refused else messages
-        return {
-            name: it
-            for name, it in ({"messages": messages} | body | self._settings.extra_body).items()
-            if it is not None
-        }
+            fields |= {"temperature": sampling.temperature, "top_p": sampling.top_p}
+        if n > 1:
+            fields["n"] = n
+        if variables := self._settings.chat_template_kwargs | query.messages[0].get("chat_template_kwargs", {}):
+            fields["chat_template_kwargs"] = variables
+        fields |= self._structure(query)
+        body = {name: value for name, value in fields.items() if name not in self.refused}
+        body = {"messages": self._messages(query)} | body | self._settings.extra_body
+        return {name: value for name, value in body.items() if value is not None}
 
     def learn(self, sent: dict[str, Any], message: str, parameter: str | None) -> bool:
         """Learns from a request that the server refused as bad. Returns whether the next one will differ."""
@@ -71,6 +74,13 @@ class Dialect:
 
     def notes(self) -> list[str]:
         return [f'does not take "{it}", so {CONSEQUENCES.get(it, "it is left out")}' for it in sorted(self.refused)]
+
+    def _messages(self, query: ChatQuery) -> list[Message]:
+        """A row's further fields, such as a turn's weight, are no part of the API."""
+        messages = []
+        for message in query.messages:
+            messages.append({field: message[field] for field in MESSAGE_FIELDS if field in message})
+        return without_system(messages) if "system" in self.refused else messages
 
     def _structure(self, query: ChatQuery) -> dict[str, Any]:
         if query.pattern and self.takes_patterns:

@@ -80,6 +80,8 @@ class RemoteModel:
         # A server may move, so its URL identifies the judge only if its model has no name of its own.
         model = self._settings.url if self._client.model == self._name else self._client.model
         self._identity = [model, self._settings.extra_body]
+        if self._settings.chat_template_kwargs:
+            self._identity.append(self._settings.chat_template_kwargs)
 
     async def health(self) -> Health:
         return Health(outage=self._client.retry_policy.outage if self._client.retry_policy else None)

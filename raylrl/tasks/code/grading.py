@@ -59,7 +59,8 @@ async def _checked(program: str, setup: str, check: Check, ctx: Context) -> list
     fault = None
     for _ in range(MAX_ROUNDS):
         run, lines = await _evaluated(f"{check.problem}\n{program}", "", calls, ctx)
-        answers = {call: {} for call in calls} | dict(zip(calls, map(_outcome, lines), strict=False))
+        unanswered = [b""] * (len(calls) - len(lines))
+        answers = {call: _outcome(line) for call, line in zip(calls, lines + unanswered, strict=True)}
         errors = [f"It raises {answer['error']}" for answer in answers.values() if "error" in answer]
         fault = errors[0] if errors else _ending(run)
         outcomes = answers | outcomes

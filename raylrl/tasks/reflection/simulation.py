@@ -28,8 +28,13 @@ class Cast:
 
     async def say(self, role: str, messages: Sequence[Message], pattern: str | None = None) -> Reply:
         """With the role's sampling settings, whoever plays it."""
-        model = self.ctx.model(player_of(role, self.settings))
-        (reply,) = await model.sample(messages, pattern=pattern, **self.settings.models[role].sampling.model_dump())
+        player = player_of(role, self.settings)
+        of_role, of_player = self.settings.models[role].sampling, self.settings.models[player].sampling
+        # A default is named only where it replaces something, as a remote model is sent whatever is named.
+        named = of_role.model_fields_set | of_player.model_fields_set
+        if player == "policy":
+            named = set(of_role.model_dump())  # An evaluation's settings are replaced too.
+        (reply,) = await self.ctx.model(player).sample(messages, pattern=pattern, **of_role.model_dump(include=named))
         return reply
 
     async def fill_in(
