@@ -83,7 +83,7 @@ class TaskArguments:
         if not name:
             _parsed(words, Settings)
             raise UsageError(f"Name a task: task=NAME ({', '.join(task_names())}) or task=./mine.py.")
-        code = TaskCode.find(str(name))
+        code = _task_named(name, "task")
         task_type = code.load()
         check_keys(from_file, task_type.settings_type)
         typed = _parsed(words, task_type.settings_type)
@@ -165,7 +165,7 @@ class TaskArguments:
         return found
 
     def _of_source(self, key: str, source: Tree) -> "TaskArguments":
-        code = TaskCode.find(str(source["task"])) if source.get("task") else self.code
+        code = _task_named(source["task"], f"{key}.task") if source.get("task") else self.code
         task_type, asked = (
             code.load(),
             {name: it for name, it in source.items() if name not in SourceSettings.model_fields},
@@ -267,6 +267,12 @@ def _unset_defaults(model: Tree, pinned: Tree) -> None:
             del model["sampling"][name]
     if "attempts" not in pinned and model["attempts"] == ModelSettings.model_fields["attempts"].default:
         del model["attempts"]
+
+
+def _task_named(name: object, key: str) -> TaskCode:
+    if not isinstance(name, str):
+        raise UsageError(f"{key} is {name!r}; expected a task's name, or ./file.py.")
+    return TaskCode.find(name)
 
 
 @contextmanager

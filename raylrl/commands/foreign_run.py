@@ -11,7 +11,7 @@ from raylrl.filesystem import is_url
 from raylrl.store.folder import stored_settings
 from raylrl.store.saved_run import SavedRun, run_and_step
 from raylrl.store.stored_command import StoredCommand
-from raylrl.store.trust import RUNS_A_TASK, Hazard, likely_hazards, refusal
+from raylrl.store.trust import RUNS_A_TASK, Hazard, hazards, likely_hazards, refusal
 
 
 def check_trusted(run: StoredCommand, taken: Iterable[Hazard], own: Tree) -> None:
@@ -47,7 +47,8 @@ def _untrusted(run: StoredCommand, taken: Iterable[Hazard], own: Tree) -> list[H
     if parent is None:
         return list(taken)
     of_parent = {(key, parent.directory / text) for key, text in texts_in(parent.asked())}
-    return [hazard for hazard in taken if (hazard.key, parent.directory / hazard.value) not in of_parent]
+    others = beyond(taken, hazards(parent.asked()))
+    return [hazard for hazard in others if (hazard.key, parent.directory / hazard.value) not in of_parent]
 
 
 def _parent_of_resubmitted_fork(run: StoredCommand, own: Tree) -> StoredCommand | None:

@@ -21,8 +21,6 @@ class Kind(Enum):
     """A URL or a name, which means the same in any working directory."""
     CODE = auto()
     """A Python file or an installed module, perhaps with a name in it after a colon."""
-    OPTIONS = auto()
-    """A table for another library, which may name code for that library to run."""
     SECRET = auto()
 
 
@@ -65,7 +63,9 @@ def rewritten(tree: Any, schema: type[BaseModel], change: Callable[[Leaf], Any],
                     table[name] = visit(inner, _entry_type(types), (*path, str(name)), kind)
             return table
         if isinstance(value, list | tuple):
-            return type(value)(visit(item, _item_type(types) or annotation, path, kind) for item in value)
+            # A list may stand for a table whose entries get their names later, as with data.train.
+            item_type = _item_type(types) or _entry_type(types)
+            return type(value)(visit(item, item_type, path, kind) for item in value)
         if isinstance(value, str) and str not in types and (item_type := _item_type(types)):  # A CommaList.
             return with_parts_changed(value, lambda part: visit(part, item_type, path, kind))
         return change(Leaf(path, value, kind, types))

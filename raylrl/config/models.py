@@ -100,7 +100,7 @@ class LearnerSettings(Placed):
     """In bf16 on a GPU, fuses the head and the layers with torch.compile. That delays the start."""
     micro_batch_tokens: PositiveInt = 8192
     """A pack's budget for each worker. It changes memory and speed, not the gradient."""
-    deepspeed: Annotated[dict[str, Any], Kind.OPTIONS] = {}
+    deepspeed: dict[str, Any] = {}
     """Merged into DeepSpeed's config."""
 
     @model_validator(mode="after")
@@ -165,7 +165,7 @@ class ModelSettings(Pooled):
     """vLLM's share of its GPU's memory."""
     max_gpu_memory_gb: PositiveFloat | None = None
     """The most that torch may reserve in each process. Unset: on a shared GPU, what the plan's other roles leave."""
-    engine_kwargs: Annotated[dict[str, Any], Kind.OPTIONS] = {}
+    engine_kwargs: dict[str, Any] = {}
     """Given to vLLM as they are. The transformers engine reads only max_num_seqs (64)."""
 
     # A model behind a URL.

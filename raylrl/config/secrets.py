@@ -81,7 +81,7 @@ def _is_secret(leaf: Leaf) -> bool:
     """A value that can be any text is one if it stands under a name such as `api_key`, unless it has another kind."""
     if leaf.value is None or leaf.value == "":
         return False
-    if leaf.kind not in (None, Kind.OPTIONS):
+    if leaf.kind is not None:
         return leaf.kind is Kind.SECRET
     if str not in leaf.types and Any not in leaf.types:
         return False
@@ -99,4 +99,4 @@ def _is_declared_url(leaf: Leaf) -> bool:
 
 def is_undeclared_url(leaf: Leaf) -> bool:
     """Whether its type does not tell, as with a plain `str` or `Any`, and all of its value is one URL."""
-    return leaf.kind in (None, Kind.OPTIONS) and isinstance(leaf.value, str) and bool(WHOLE_URL.fullmatch(leaf.value))
+    return leaf.kind is None and isinstance(leaf.value, str) and bool(WHOLE_URL.fullmatch(leaf.value))

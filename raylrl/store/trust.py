@@ -8,12 +8,13 @@ import hashlib
 import os
 import re
 import shlex
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from pydantic import BaseModel
 
+from raylrl.config.given import value_at
 from raylrl.config.kinds import Kind, Leaf, SourceTypes, leaves
 from raylrl.config.overrides import Tree
 from raylrl.config.secrets import is_undeclared_url, without_password
@@ -82,11 +83,24 @@ def hazards(tree: Tree, schema: type[BaseModel] = Settings, sources: SourceTypes
     for leaf in leaves(tree, schema, sources):
         if effect := _effect(leaf):
             found.append(Hazard(leaf.key, str(leaf.value), effect))
-        if leaf.path[0] == "models" and leaf.path[2:] == ("engine_kwargs", "trust_remote_code") and leaf.value:
-            name = leaf.path[1]
-            if path := tree["models"][name].get("path"):
-                found.append(Hazard(f"models.{name}.path", str(path), "has its own code run, by trust_remote_code"))
+    if isinstance(tree.get("models"), dict):
+        for name, model in tree["models"].items():
+            found += _options_for_libraries(name, model)
     return found
+
+
+def _options_for_libraries(name: str, model: Any) -> Iterator[Hazard]:
+    """They are passed on unchecked, so each is taken whole, whatever it holds."""
+    for table in (("engine_kwargs",), ("learner", "deepspeed")):
+        options = value_at(model, table)
+        if not isinstance(options, dict):
+            continue
+        for option, value in options.items():
+            if value and option not in ONLY_SIZES:
+                key = ".".join(["models", name, *table, str(option)])
+                yield Hazard(key, str(value), "goes to a library that may run code by it")
+    if value_at(model, ("engine_kwargs", "trust_remote_code")) and model.get("path"):
+        yield Hazard(f"models.{name}.path", str(model["path"]), "has its own code run, by trust_remote_code")
 
 
 def likely_hazards(tree: Tree) -> list[Hazard]:
@@ -108,8 +122,6 @@ def _effect(leaf: Leaf) -> str | None:
         return None if leaf.value in task_names() else RUNS_A_TASK
     if leaf.kind is Kind.CODE:
         return RUNS_A_FUNCTION
-    if leaf.kind is Kind.OPTIONS and name not in ONLY_SIZES:
-        return "goes to a library that may run code by it"
     if leaf.key == "sandbox.unconfined":
         return "lets the programs in its rows and replies reach your files"
     if name.endswith("api_key_env"):
@@ -124,4 +136,5 @@ def _names_a_server(address: str) -> bool:
     scheme, is_url, rest = address.partition("://")
     if not is_url:
         return False
-    return scheme not in (*SCHEMES, "hf") or "?" in rest
+    options = rest.partition("?")[2]
+    return scheme not in (*SCHEMES, "hf") or not re.fullmatch(r"(region=[\w-]+)?", options)

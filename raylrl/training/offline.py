@@ -27,7 +27,9 @@ from raylrl.training.supervised import train_supervised
 async def train_offline(run: Run, data: Dataset, policies: Policies, report: Report) -> None:
     settings, size = run.settings, run.settings.batch.prompts
     taken, earlier_seeds = run.state.rows_trained, run.state.earlier_seeds
-    batches = shuffled_batches(data.train, size, data.rows_to_train, settings.seed, skip=taken, earlier_seeds=earlier_seeds)
+    batches = shuffled_batches(
+        data.train, size, data.rows_to_train, settings.seed, skip=taken, earlier_seeds=earlier_seeds
+    )
 
     async def take_step(step: int) -> dict[str, float]:
         items = next(batches)

@@ -84,6 +84,23 @@ def test_each_hazard_is_listed_until_the_run_is_trusted(raylrl, tmp_path, as_ano
     assert job_from(f"start_from={run}").settings.task == "prompts"
 
 
+@pytest.mark.parametrize(
+    "asked",
+    [
+        {"data": {"train": [{"path": "rows", "task": "task.py"}]}},
+        {"data": {"train": {"a": {"path": "rows", "task": {"/../task.py:a": None}}}}},
+        {"models": {"policy": {"engine_kwargs": {"trust_remote_code": [0]}}}},
+    ],
+)
+def test_a_hazard_in_an_unusual_form_is_refused_too(tmp_path, asked):
+    run = stored(tmp_path / "run", "task=prompts")
+    edit_json(run / "run.json", lambda content: content["asked"].update(asked))
+    arm(tmp_path)
+    with pytest.raises(UsageError, match=r"raylrl trust|expected a task's name"):
+        job_from(f"start_from={run}")
+    assert not (tmp_path / "ran").exists()
+
+
 def test_a_pickle_is_not_opened(tmp_path, as_another_user):
     class Marks:
         def __reduce__(self):

@@ -5,7 +5,7 @@ from typing import Annotated
 
 from pydantic import AfterValidator, NonNegativeFloat, PositiveInt
 
-from raylrl import Settings
+from raylrl import Place, Settings
 
 
 def _absolute(source: str) -> str:
@@ -18,7 +18,7 @@ class ReflectionSettings(Settings):
     """For a whole JSON object with both fields."""
 
     # Simulated conversations.
-    problems: Annotated[str, AfterValidator(_absolute)] | None = None
+    problems: Annotated[Place, AfterValidator(_absolute)] | None = None
     """The rows of problems and solutions that simulated users work on."""
     sessions: PositiveInt = 20
     """Conversations for each simulated user."""
