@@ -46,7 +46,7 @@ def write_model(
     metadata[START_DIGESTS] = model_digests(start) | metadata.get(START_DIGESTS, {})
     with written_whole(destination, **metadata) as folder:
         if not settings.lora.rank:
-            config = AutoConfig.from_pretrained(base)
+            config = AutoConfig.from_pretrained(base, trust_remote_code=False)
             config.dtype = config.get_text_config().dtype = next(iter(weights.values())).dtype
             # An expert is a view of its layer's tensor, and a file holds no views. Popping frees each when copied.
             stored = WeightFiles(base).updated((name, weights.pop(name)) for name in list(weights))

@@ -2,6 +2,7 @@
 
 import re
 import tempfile
+import warnings
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -15,7 +16,14 @@ from raylrl.config.models import ModelSettings
 from raylrl.errors import UsageError, first_line
 from raylrl.liveness import locked
 from raylrl.models.digests import check_adapter_has_its_base, folder_digest
-from raylrl.models.files import base_and_adapter, cache_folder, copy_side_files, load_tokenizer, stored_quantization
+from raylrl.models.files import (
+    EXPORT_MARKER,
+    base_and_adapter,
+    cache_folder,
+    copy_side_files,
+    load_tokenizer,
+    stored_quantization,
+)
 from raylrl.models.logits import plain_logprobs
 from raylrl.models.quantized_files import DEQUANTIZERS, save_int4
 from raylrl.models.weights import load_model
@@ -43,7 +51,11 @@ def model_folder(model: ModelSettings) -> Path:
 def needs_merge(model: ModelSettings) -> bool:
     """Whether it has an adapter, or more tokens than its embeddings have rows."""
     base, adapter = base_and_adapter(model, weights=False)
-    rows = AutoConfig.from_pretrained(base).get_text_config().vocab_size if model.special_tokens else None
+    rows = (
+        AutoConfig.from_pretrained(base, trust_remote_code=False).get_text_config().vocab_size
+        if model.special_tokens
+        else None
+    )
     return adapter is not None or (rows is not None and len(load_tokenizer(model)) > rows)
 
 
@@ -84,7 +96,10 @@ def save_merged(base: Path, adapter: Path | None, tokenizer: Any, destination: P
     ids = tokenizer(PROBE_TEXT, return_tensors="pt")["input_ids"][0]
     if adapter:
         try:
-            adapted = PeftModel.from_pretrained(model, adapter, torch_device="cpu")
+            with warnings.catch_warnings():
+                if (adapter / EXPORT_MARKER).exists():  # Ours may hold each tensor under its text model's name too.
+                    warnings.filterwarnings("ignore", "Found unexpected adapter keys")
+                adapted = PeftModel.from_pretrained(model, adapter, torch_device="cpu")
             expected, model = plain_logprobs(adapted, ids), _merged(adapted)
         except (RuntimeError, ValueError, AttributeError) as error:
             raise UsageError(
