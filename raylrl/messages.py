@@ -21,6 +21,8 @@ def as_messages(conversation: Any, *, reasoning: bool = True) -> list[Message]:
 
     Each message keeps all of its fields. With `reasoning=False`, the assistant's turns lose their reasoning.
     """
+    if isinstance(conversation, str) and not conversation.lstrip().startswith("["):
+        conversation = [{"role": "user", "content": conversation}]
     if _is_plain(conversation):
         return [{"role": message["role"], "content": message["content"]} for message in conversation]
     parsed = read_conversation(conversation)

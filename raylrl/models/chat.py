@@ -162,10 +162,12 @@ class Chat:
         else:
             quotes = Quotes()
             prompt, text, end = written_turn(self.template, self._as_written(conversation, quotes), self._ends)
-        ids = self._encode(prompt + text + end, quotes)
-        if not end:
-            ids += self._end_after(history, last)
-        prompt_length = len(commonprefix([self._encode(prompt, quotes), ids]))
+        # No token spans a special one, so all before the prompt's last special token is tokenised only once.
+        cut = 0 if self._raw else self._encoder.last_boundary(prompt)
+        shared, cue = self._encode(prompt[:cut], quotes) if cut else [], prompt[cut:]
+        rest = self._encode(cue + text + end, quotes)
+        ids = shared + rest + ([] if end else self._end_after(history, last))
+        prompt_length = len(shared) + len(commonprefix([self._encode(cue, quotes), rest]))
         if not prompt_length:
             raise ValueError("the prompt and the answer begin as one token, so the answer has nothing to follow")
         return ids[:prompt_length], ids[prompt_length:]

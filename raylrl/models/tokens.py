@@ -17,6 +17,7 @@ from raylrl.models.template import MARK
 PLACEHOLDER = re.compile("\ufdd0(\\d+)\ufdd1")
 LEAD = "\ufdd3"
 CHARACTERS_AT_ONCE = 200_000
+CUE_CHARACTERS = 200
 
 
 def any_of(spellings: Iterable[str]) -> re.Pattern[str]:
@@ -84,6 +85,18 @@ class Encoder:
     def continuation(self, text: str) -> list[int]:
         """The same as `text`, for a piece that does not begin its sequence."""
         return self.text(self._lead + text)[self._lead_tokens :]
+
+    def last_boundary(self, text: str) -> int:
+        """Where the last special token near the text's end begins, or 0. Cutting there changes none of the ids."""
+        found = self._boundaries.finditer(text, max(len(text) - CUE_CHARACTERS, 0))
+        return max((match.start() for match in found), default=0)
+
+    @cached_property
+    def _boundaries(self) -> re.Pattern[str]:
+        """The special tokens that take in no white space before them, and are matched as they are spelled."""
+        added = self._tokenizer.added_tokens_decoder.values()
+        spellings = [token.content for token in added if token.special and not (token.lstrip or token.normalized)]
+        return re.compile("|".join(map(re.escape, sorted(spellings, key=len, reverse=True))) or "(?!)")
 
     def _continued_markup(self, text: str) -> list[int]:
         return self.markup(self._lead + text)[self._lead_tokens :]
