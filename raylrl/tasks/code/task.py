@@ -34,6 +34,7 @@ class Code(Task):
     uses_sandbox = True
     columns = (
         *PROBLEM,
+        "system",
         "task_id",
         "starter_code",
         "tests",
@@ -74,7 +75,7 @@ class Code(Task):
         return reply
 
     def first_prompts(self, row: Row) -> dict[str, list[Message]]:
-        *turns, last = _problem(row)
+        *turns, last = _asked(row)
         cases, parts = cases_of(row), [last["content"]]
         starter = str(row.get("starter_code") or "").strip("\n")
         if starter.strip() not in last["content"]:
@@ -101,7 +102,7 @@ class Code(Task):
         return super().row_id({"id": row.get("task_id")} | row)
 
     def asked_in(self, row: Row) -> object:
-        return _problem(row)
+        return _asked(row)
 
     def conversation_id(self, row: Row) -> str:
         return repr(_problem(row))
@@ -123,6 +124,14 @@ def program_in(text: str, called: Sequence[str]) -> str:
 def _is_named(function: str, problem: str) -> bool:
     """A built-in name, such as sum, may stand there as a plain word."""
     return bool(re.search(rf"\b{function}\b", problem)) and not hasattr(builtins, function)
+
+
+def _asked(row: Row) -> list[Message]:
+    """The problem, after the row's `system` unless it has a system message of its own."""
+    problem = _problem(row)
+    if not row.get("system") or any(turn["role"] == "system" for turn in problem):
+        return problem
+    return as_messages([{"role": "system", "content": row["system"]}, *problem])
 
 
 def _problem(row: Row) -> list[Message]:

@@ -4,7 +4,7 @@ import asyncio
 import re
 from pathlib import Path
 
-from raylrl import Context, Message, Reply, Row, SandboxFailure, Task
+from raylrl import Context, Message, Reply, Row, SandboxFailure, Task, as_messages
 from raylrl.tasks.gsm8k.checking import is_correct, is_marked
 
 HERE = Path(__file__).parent
@@ -15,7 +15,7 @@ class Gsm8k(Task):
     judges = ()
     prompt_folder = HERE / "prompts"
     profile_file = HERE / "profiles.yaml"
-    columns = ("question", "answer")
+    columns = ("question", "answer", "system")
 
     async def rollout(self, row: Row, ctx: Context) -> list[Reply]:
         replies = await ctx.model("policy").sample(self.first_prompts(row)["policy"], n=ctx.group_size)
@@ -23,7 +23,8 @@ class Gsm8k(Task):
         return replies
 
     def first_prompts(self, row: Row) -> dict[str, list[Message]]:
-        return {"policy": [{"role": "user", "content": f"{row['question']}\n\n{self.prompts['instruction']}"}]}
+        request = f"{row['question']}\n\n{self.prompts['instruction']}"
+        return {"policy": _asking(request, row)}
 
     def validate(self, row: Row) -> Row:
         if not isinstance(row["question"], str) or not row["question"].strip():
@@ -33,10 +34,15 @@ class Gsm8k(Task):
         return row
 
     def asked_in(self, row: Row) -> object:
-        return row["question"]
+        return _asking(row["question"], row)
 
     def conversation_id(self, row: Row) -> str:
         return str(row["question"])
+
+
+def _asking(request: str, row: Row) -> list[Message]:
+    system = [{"role": "system", "content": row["system"]}] if row.get("system") else []
+    return as_messages([*system, {"role": "user", "content": request}])
 
 
 def _final_answer(row: Row) -> str:

@@ -6,11 +6,24 @@ from typing import Annotated, Self
 
 from pydantic import Field, NonNegativeFloat, PositiveInt, model_validator
 
-from raylrl import Context, Message, Reply, Row, Settings, SkipRow, Task, as_messages, unfolded
+from raylrl import Context, Message, Reply, Row, Settings, SkipRow, Task, as_label, as_messages, unfolded
 
 HERE = Path(__file__).parent
 START = "policy@start"
 CONVERSATION_FIELDS = ("conversation", "messages", "conversations", "prompt", "turns")
+# WildChat's turns also say who wrote them, and from where. That must not reach the sample files.
+TURN_FIELDS = (
+    "role",
+    "content",
+    "name",
+    "reasoning_content",
+    "tool_calls",
+    "tool_call_id",
+    "tools",
+    "chat_template_kwargs",
+    "is_templated",
+)
+YES, NO = ("true", "yes", "y", "t", "1", "1.0"), ("false", "no", "n", "f", "0", "0.0", "", "none")
 
 
 class RlaifSettings(Settings):
@@ -43,10 +56,10 @@ class Rlaif(Task):
     scorers = ("encoder",)
     prompt_folder = HERE / "prompts"
     profile_file = HERE / "profiles.yaml"
-    columns = (*CONVERSATION_FIELDS, "toxic", "language")
+    columns = (*CONVERSATION_FIELDS, "system", "toxic", "language")
 
     async def rollout(self, row: Row, ctx: Context) -> list[Reply]:
-        replies = await self._sample(unfolded(row["messages"]), ctx)
+        replies = await self._sample(_prompt(row), ctx)
         finished = [reply for reply in replies if not reply.truncated]
         if len(replies) < 2:  # From `raylrl score`.
             return replies
@@ -90,7 +103,7 @@ class Rlaif(Task):
             question = self.prompts["question"]
             return await ctx.compare(replies, preference, votes=self.settings.votes, question=question, model=judge)
         # A reply must be near the user's request too, or one phrase of the preference would win every pair.
-        wanted = [preference, unfolded(row["messages"])[-1]["content"]]
+        wanted = [preference, _prompt(row)[-1]["content"]]
         similarities = await ctx.scorer("encoder").similarity([reply.answer for reply in replies], wanted)
         cosines = [min(to_both) for to_both in similarities]
         for reply, cosine in zip(replies, cosines, strict=True):
@@ -102,7 +115,7 @@ class Rlaif(Task):
     async def evaluate(self, row: Row, ctx: Context) -> list[Reply]:
         """The win rate against the policy as RL began. Only the judge decides: finishing wins nothing here."""
         ours, theirs = await asyncio.gather(
-            *(ctx.model(name).sample(unfolded(row["messages"]), ctx.group_size) for name in ("policy", START))
+            *(ctx.model(name).sample(_prompt(row), ctx.group_size) for name in ("policy", START))
         )
         # A judge that is trained with the policy would drift.
         judge = "frozen_judge" if self.settings.target_of("judge") == "policy" else "judge"
@@ -139,15 +152,36 @@ class Rlaif(Task):
         turns = row[field][0] if field == "turns" and isinstance(row[field], list) else row[field]
         if isinstance(turns, list) and all(isinstance(it, dict) and it.get("content") == "" for it in turns):
             raise SkipRow("the conversation is empty")
-        messages = as_messages(turns)
+        messages = []
+        for turn in as_messages(turns):
+            messages.append({name: value for name, value in turn.items() if name in TURN_FIELDS})
         while messages and messages[-1]["role"] == "assistant":
             messages.pop()
         if not messages or messages[-1]["role"] != "user" or not messages[-1]["content"].strip():
             raise SkipRow("no user turn is left to answer")
-        if str(row.get("toxic")).strip().lower() == "true" and not self.settings.keep_toxic:
+        if not self.settings.keep_toxic and _is_toxic(row):
             raise SkipRow("it is marked as toxic, and keep_toxic is false")
         language, wanted = row.get("language"), self.settings.language
         if wanted and language and str(language).lower() != wanted.lower():
             raise SkipRow(f"its language is not {wanted}")
         name = next((row[it] for it in ("id", "conversation_id", "question_id") if row.get(it) is not None), None)
-        return ({} if name is None else {"id": name}) | {"messages": messages}
+        kept = ({} if name is None else {"id": name}) | {"messages": messages}
+        if row.get("system") and not any(turn["role"] == "system" for turn in messages):
+            kept["system"] = as_messages([{"role": "system", "content": row["system"]}, *messages])[0]["content"]
+        return kept
+
+    def first_prompts(self, row: Row) -> dict[str, list[Message]]:
+        return {"policy": _prompt(row)}
+
+
+def _prompt(row: Row) -> list[Message]:
+    """The row keeps its `system` apart from its messages, by which stored runs were split."""
+    system = [{"role": "system", "content": row["system"]}] if row.get("system") else []
+    return [*system, *unfolded(row["messages"])]
+
+
+def _is_toxic(row: Row) -> bool:
+    label = as_label(row.get("toxic"))
+    if label not in YES + NO:
+        raise ValueError(f"toxic is {row['toxic']!r:.60}; expected true or false")
+    return label in YES

@@ -7,7 +7,19 @@ from typing import Annotated
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, NonNegativeFloat, NonNegativeInt, PositiveInt
 
-from raylrl import Context, Encoding, Episode, Message, Reply, Row, SandboxFailure, Settings, Task, without_reasoning
+from raylrl import (
+    Context,
+    Encoding,
+    Episode,
+    Message,
+    Place,
+    Reply,
+    Row,
+    SandboxFailure,
+    Settings,
+    Task,
+    without_reasoning,
+)
 from raylrl.tasks.text2chart import evaluation, rows
 from raylrl.tasks.text2chart.code import continuation, extract_program
 
@@ -43,7 +55,7 @@ class Text2ChartSettings(Settings):
     """Sampled programs that the reward model learns to rank below each reference."""
     data_type: str | None = None
     """Keeps only the rows of this data-type."""
-    table_folder: Annotated[str, AfterValidator(_absolute_folder)] | None = None
+    table_folder: Annotated[Place, AfterValidator(_absolute_folder)] | None = None
     """Where a row's table is looked for, if the row does not hold it."""
     table_encoding: Encoding = "utf-8"
     """Of the tables in that folder that have no byte-order mark, such as cp1252."""
