@@ -2,8 +2,9 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from operator import itemgetter
 from pathlib import Path
 from statistics import NormalDist, fmean, stdev
 from typing import Any, NamedTuple
@@ -11,6 +12,7 @@ from typing import Any, NamedTuple
 from raylrl.commands.sampled_rows import first_prompt
 from raylrl.config.data import name_of_source
 from raylrl.console import one_line, print_results
+from raylrl.data.identity import identity_of
 from raylrl.errors import UsageError
 from raylrl.records import Row
 from raylrl.store.changes import differences
@@ -112,35 +114,38 @@ def _passes(run: SavedRun, step: int) -> dict[str, float]:
 
 
 def _paired_rows(first: list[Row], second: list[Row]) -> list[Row]:
-    """By identity. Where a side has none, or a task words its prompts anew, rows with the same columns are paired."""
+    """By identity. Where a side has none, or a task now words its prompts otherwise, by whatever pairs the most."""
     sets_a, sets_b = ({name_of_source(line.get("source", "")) for line in side} for side in (first, second))
-    keys = [key for key in ("identity", "row_hash") if all(line.get(key) for line in first + second)]
-    for key in keys or ["row_id"]:  # 0.1.0 kept only ids.
-        of_a, of_b = (_by_row(side, key, by_set=sets_a == sets_b) for side in (first, second))
-        if rows := [
-            _paired(lines, of_b[name]) for name, lines in of_a.items() if _can_pair(key, lines, of_b.get(name))
-        ]:
-            return rows
-    return []
+
+    def paired_by(key: Callable[[Row], object]) -> list[Row]:
+        of_a, of_b = _by_row(first, key, by_set=sets_a == sets_b), _by_row(second, key, by_set=sets_a == sets_b)
+        return [_paired(lines, of_b[name]) for name, lines in of_a.items() if name in of_b]
+
+    if all(line.get("identity") for line in first + second):
+        return paired_by(itemgetter("identity")) or paired_by(itemgetter("row_hash"))
+    has_hashes = all("row_hash" in line for line in first + second)  # 0.1.0 kept only ids.
+    by_row = paired_by(itemgetter("row_hash") if has_hashes else _id_and_request)
+    # A row may have several prompts, as for several policies, so its prompts serve only where they pair more rows.
+    by_prompt = paired_by(_identity_of_prompt)
+    return by_prompt if len({(row["set"], row["row_id"]) for row in by_prompt}) > len(by_row) else by_row
 
 
-def _can_pair(key: str, first: list[Row], second: list[Row] | None) -> bool:
-    """An id may be only a place in a file, so then the prompts must agree too."""
-    if not second:
-        return False
-    return key != "row_id" or _last_request(first[0]) == _last_request(second[0])
-
-
-def _last_request(line: Row) -> str | None:
-    """In the prompt of its first turn."""
+def _id_and_request(line: Row) -> object:
+    """An id may be only a place in a file, so the last thing that the prompt asks must agree too."""
     requests = [message["content"] for message in first_prompt(line) if message["role"] == "user"]
-    return requests[-1] if requests else None
+    return line["row_id"], *requests[-1:]
 
 
-def _by_row(lines: list[Row], key: str, by_set: bool) -> dict[tuple[str, str], list[Row]]:
+def _identity_of_prompt(line: Row) -> object:
+    """A line with no prompt is like no other."""
+    return identity_of(prompt) if (prompt := first_prompt(line)) else object()
+
+
+def _by_row(lines: list[Row], key: Callable[[Row], object], by_set: bool) -> dict[tuple[str, object], list[Row]]:
     rows = defaultdict(list)
-    for line in (it for it in lines if it["reward"] is not None):
-        rows[name_of_source(line.get("source", "")) if by_set else "", line[key]].append(line)
+    for line in lines:
+        if line["reward"] is not None:
+            rows[name_of_source(line.get("source", "")) if by_set else "", key(line)].append(line)
     return rows
 
 

@@ -72,8 +72,9 @@ def test_a_trajectory_keeps_the_tokens_between_its_turns(stored_run, raylrl):
     assert raylrl("score", f"replies={run}").out.startswith("0 of 6 rewards changed")
 
 
-def test_compare_pairs_rows_that_ask_the_same(stored_run):
-    first = stored_run("number", name="a", kind="eval")
+@pytest.mark.parametrize("without", [(), NEWER_KEYS])
+def test_compare_pairs_rows_that_ask_the_same(stored_run, without):
+    first = stored_run("number", name="a", kind="eval", without=without)
     respelled = [{"prompt": said(row["prompt"]), "answer": row["answer"] + 1, "id": "x"} for row in reversed(ROWS)]
     second = stored_run("number", rows=respelled, name="b", kind="eval")
     assert sorted((row["a"], row["b"]) for row in library.compare(first, second).rows) == [(0, 1), (1, 2), (2, 3)]
@@ -82,7 +83,7 @@ def test_compare_pairs_rows_that_ask_the_same(stored_run):
 def test_compare_pairs_no_rows_of_the_first_release_by_their_place_alone(stored_run):
     first = stored_run("number", name="a", kind="eval", without=(*NEWER_KEYS, "row_hash"))
     second = stored_run("number", rows=[ROWS[0], ROWS[2], ROWS[1]], name="b", kind="eval")
-    assert all(row["a"] == row["b"] for row in library.compare(first, second).rows)
+    assert sorted((row["a"], row["b"]) for row in library.compare(first, second).rows) == [(0, 0), (1, 1), (2, 2)]
 
 
 def test_a_files_line_is_scored_by_its_own_source(raylrl, llama, tmp_path):
