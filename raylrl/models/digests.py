@@ -31,7 +31,8 @@ Digests = dict[str, str]
 
 WEIGHTS, SAMPLED_WEIGHTS, CONFIG = "weights", "sampled weights", "config"
 ADAPTER, TOKENIZER, TEMPLATE = "adapter", "tokenizer", "chat template"
-START_DIGESTS = "start_digests"  # In an export's marker: those of the model that its training began with.
+# In an export's marker, for the model that its training began with.
+START_DIGESTS, START_REVISIONS = "start_digests", "start_revisions"
 VOCABULARY_FILES = ["tokenizer.json", "*.model", "*.tiktoken", "merges.txt", "vocab.*", "added_tokens.json"]
 VOCABULARY_FILES += ["special_tokens_map.json"]
 TEMPLATE_FILES = ["chat_template.jinja", "chat_template.json", "additional_chat_templates/*"]
@@ -79,12 +80,14 @@ def check_adapter_has_its_base(model: ModelSettings) -> None:
         )
 
 
-def start_of(model: ModelSettings) -> dict[str, str | None] | None:
-    """The `path` and `adapter` that an export's RL began with. Raises if those now hold another model."""
+def start_of(model: ModelSettings) -> dict[str, Any] | None:
+    """The settings that name the model that an export's RL began with. Raises if that model has changed."""
     metadata = export_metadata(model)
     if not metadata.get("start"):
         return None
     start = {key: metadata["start"].get(key) for key in ("path", "adapter")}  # A marker may set nothing else.
+    if revisions := metadata.get(START_REVISIONS):
+        start["revisions"] = revisions | model.revisions
     if before := metadata.get(START_DIGESTS):
         now = model_digests(model.model_copy(update=start))
         if changed := [part for part in changed_parts(before, now) if part != TEMPLATE]:

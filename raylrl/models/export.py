@@ -20,7 +20,7 @@ from raylrl.config.models import ModelSettings
 from raylrl.errors import RunError, StorageError, first_line
 from raylrl.filesystem import Store, is_url, retry_storage
 from raylrl.models.chat import Chat
-from raylrl.models.digests import START_DIGESTS, model_digests
+from raylrl.models.digests import START_DIGESTS, START_REVISIONS, model_digests
 from raylrl.models.files import EXPORT_MARKER, base_and_adapter, cache_folder, copy_side_files
 from raylrl.models.merge import model_folder, needs_merge, save_merged
 from raylrl.models.weight_files import WeightFiles
@@ -44,6 +44,7 @@ def write_model(
     metadata |= {"is_raw": settings.chat_template == "none", "chat_template_kwargs": settings.chat_template_kwargs}
     start = settings.model_copy(update=metadata.get("start"))
     metadata[START_DIGESTS] = model_digests(start) | metadata.get(START_DIGESTS, {})
+    metadata[START_REVISIONS] = settings.revisions
     with written_whole(destination, **metadata) as folder:
         if not settings.lora.rank:
             config = AutoConfig.from_pretrained(base, trust_remote_code=False)

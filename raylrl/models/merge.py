@@ -51,12 +51,10 @@ def model_folder(model: ModelSettings) -> Path:
 def needs_merge(model: ModelSettings) -> bool:
     """Whether it has an adapter, or more tokens than its embeddings have rows."""
     base, adapter = base_and_adapter(model, weights=False)
-    rows = (
-        AutoConfig.from_pretrained(base, trust_remote_code=False).get_text_config().vocab_size
-        if model.special_tokens
-        else None
-    )
-    return adapter is not None or (rows is not None and len(load_tokenizer(model)) > rows)
+    if adapter or not model.special_tokens:
+        return adapter is not None
+    config = AutoConfig.from_pretrained(base, trust_remote_code=False)
+    return bool(len(load_tokenizer(model)) > config.get_text_config().vocab_size)
 
 
 def int4_folder(model: ModelSettings) -> Path:

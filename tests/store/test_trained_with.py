@@ -126,6 +126,8 @@ async def test_an_exports_start_is_checked_and_can_name_only_a_model(raylrl, bas
     marker["start_digests"] = digests.model_digests(ModelSettings(path=str(start)))
     (base / "raylrl.json").write_text(json.dumps(marker))
     assert digests.start_of(ModelSettings(path=str(base))) == {"path": str(start), "adapter": None}
+    edit_json(base / "raylrl.json", lambda content: content.update(start_revisions={"some/model": "a" * 40}))
+    assert digests.start_of(ModelSettings(path=str(base)))["revisions"] == {"some/model": "a" * 40}
     change_weights(start)
     with pytest.raises(UsageError, match="whose weights changed since"):
         digests.start_of(ModelSettings(path=str(base)))
