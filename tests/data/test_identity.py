@@ -99,6 +99,17 @@ def test_a_question_is_the_same_row_under_another_task(data_of):
     assert asked(data.train) == {0, 3}
 
 
+@pytest.mark.parametrize("task", ["gsm8k", "code"])
+def test_a_built_in_task_holds_out_the_questions_that_prompts_does_and_keeps_sessions_together(data_of, task):
+    rows = [{"question": f"question {number}", "answer": "1", "tests": ["assert f()"]} for number in range(100)]
+    words = "data.eval_fraction=0.2", "eval.max_rows=null"
+    assert asked(data_of(*words, task=task, train=rows).eval) == asked(
+        data_of(*words, train=questions(range(100))).eval
+    )
+    data = data_of(*words, task=task, train=[row | {"session_id": place // 2} for place, row in enumerate(rows)])
+    assert not {item.row["session_id"] for item in data.eval} & {item.row["session_id"] for item in data.train}
+
+
 def test_rows_that_open_alike_are_still_split(data_of):
     worked_example = "What is 1 + 1?", "2"
     data = data_of(train=[{"prompt": said(*worked_example, f"question {number}")} for number in range(200)])

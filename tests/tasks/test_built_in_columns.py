@@ -3,6 +3,7 @@
 import pytest
 
 from raylrl import SkipRow
+from raylrl.training.row_keys import conversation_rank
 from tests.support.local import job_of
 
 ROWS = {
@@ -18,7 +19,7 @@ def test_a_system_column_opens_the_prompt_and_leaves_the_row_with_its_conversati
     plain, with_system = task.validate(ROWS[name]), task.validate(ROWS[name] | {"system": "Be brief."})
     expected = [{"role": "system", "content": "Be brief."}, *task.first_prompts(plain)["policy"]]
     assert task.first_prompts(with_system)["policy"] == expected
-    assert task.conversation_id(with_system) == task.conversation_id(plain)
+    assert conversation_rank(task, with_system) == conversation_rank(task, plain)
 
 
 def test_rlaif_reads_any_spelling_of_toxic_or_refuses_it():

@@ -104,9 +104,6 @@ class Code(Task):
     def asked_in(self, row: Row) -> object:
         return _asked(row)
 
-    def conversation_id(self, row: Row) -> str:
-        return repr(_problem(row))
-
 
 def program_in(text: str, called: Sequence[str]) -> str:
     """Tests, usage or output may follow it. So: the last block that defines what is called, or is marked as Python."""

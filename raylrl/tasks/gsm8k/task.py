@@ -36,9 +36,6 @@ class Gsm8k(Task):
     def asked_in(self, row: Row) -> object:
         return _asking(row["question"], row)
 
-    def conversation_id(self, row: Row) -> str:
-        return str(row["question"])
-
 
 def _asking(request: str, row: Row) -> list[Message]:
     system = [{"role": "system", "content": row["system"]}] if row.get("system") else []

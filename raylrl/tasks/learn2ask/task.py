@@ -119,6 +119,9 @@ class Learn2Ask(Task):
     def row_id(self, row: Row) -> str | None:
         return None if row.get("cid") is None else str(row["cid"])
 
+    def asked_in(self, row: Row) -> object:
+        return row["messages"]
+
     def conversation_id(self, row: Row) -> str:
         if row.get("session_id") is not None:
             return str(row["session_id"])

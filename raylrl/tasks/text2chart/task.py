@@ -178,7 +178,7 @@ class Text2Chart(Task):
     def first_prompts(self, row: Row) -> dict[str, list[Message]]:
         return {"coder": self._prompt("coder", row["description"])}
 
-    def conversation_id(self, row: Row) -> str:
+    def asked_in(self, row: Row) -> object:
         return str(row["description"])
 
     def is_raw(self, row: Row) -> bool:

@@ -52,7 +52,7 @@ class Writing(Task, ABC):
         requests = zip(AGENTS, first_requests(self.source(row), self.prompts), strict=True)
         return {agent: [{"role": "user", "content": request}] for agent, request in requests}
 
-    def conversation_id(self, row: Row) -> str:
+    def asked_in(self, row: Row) -> object:
         return self.source(row)
 
     def frozen_models(self) -> list[str]:
