@@ -52,12 +52,25 @@ def _rows_in(value: Any) -> Iterable[Any] | None:
     if isinstance(value, list | tuple):
         return value if not value or isinstance(value[0], Mapping) else None
     if hasattr(value, "to_dicts"):  # polars
-        return list(value.to_dicts())
+        return [with_unpadded_calls(row, row) for row in value.to_dicts()]
     if hasattr(value, "iloc"):  # pandas, whose several kinds of missing value all become None
-        return list(value.astype(object).where(value.notna(), None).to_dict("records"))
+        return list(map(_from_pandas, value.astype(object).where(value.notna(), None).to_dict("records")))
     if hasattr(value, "with_format"):  # datasets
         return (with_unpadded_calls(row, row) for row in value.with_format(None))
     return value if isinstance(value, Iterable) else None
+
+
+def _from_pandas(row: dict[str, Any]) -> dict[str, Any]:
+    """A list that has come from Arrow, as by `read_parquet`, is a NumPy array."""
+    from_arrow = [name for name, cell in row.items() if getattr(cell, "ndim", 0)]
+    return with_unpadded_calls(row | {name: _with_lists(row[name]) for name in from_arrow}, from_arrow)
+
+
+def _with_lists(value: Any) -> Any:
+    value = _plain(value)
+    if isinstance(value, list):
+        return [_with_lists(item) for item in value]
+    return {key: _with_lists(inner) for key, inner in value.items()} if isinstance(value, dict) else value
 
 
 def _plain(value: Any) -> Any:

@@ -4,9 +4,9 @@ import re
 from typing import Any
 
 from raylrl.conversation.tools import has_foreign_nulls, parameters_of, read_schemas, unpadded_arguments
-from raylrl.conversation.turns import CALL_KEYS, add_message, with_plain_keys
+from raylrl.conversation.turns import CALL_KEYS, ROLES, add_message, with_plain_keys
 from raylrl.conversation.types import Conversation, Turn
-from raylrl.values import as_label, describe, embedded_value, unpacked
+from raylrl.values import as_label, as_text, describe, embedded_value, unpacked
 
 CONVERSATION_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](role|from|content|value)["']\s*:""", re.IGNORECASE)
 
@@ -85,15 +85,28 @@ def has_speakers(value: Any) -> bool:
 
 
 def messages_in(value: Any) -> list[Any] | None:
-    """The messages that a value holds: one, a list of them, or either as text. None if it holds anything else."""
-    value = unpacked(value)
-    listed = [value] if isinstance(value, dict) else value
-    if not has_speakers(listed):
+    """The messages that a value holds: one, a list of them, or such a list as text. None if it holds anything else."""
+    listed = [value] if isinstance(value, dict) else unpacked(value)
+    if not has_speakers(listed) or not any(role_of(message) for message in listed):
         return None
     for message in listed:
         if {"content", "value", *CALL_KEYS}.isdisjoint(map(as_label, message)):
             return None
     return list(listed)
+
+
+def system_text(given: Any) -> str:
+    """The text of a `system` column, which may also hold a message or a list of parts."""
+    if not isinstance(given, list | dict):
+        return as_text(given)
+    messages = messages_in(given) or [{"role": "system", "content": given}]
+    return "\n\n".join(message["content"] for message in read_conversation(messages).messages())
+
+
+def role_of(message: dict[str, Any]) -> str | None:
+    """The role of a message that has not been parsed. None if its speaker is unknown."""
+    fields = with_plain_keys(message, 0)
+    return ROLES.get(as_label(fields.get("role")))
 
 
 def _embedded_messages(text: str) -> Any:

@@ -6,6 +6,7 @@ from raylrl.conversation.types import Schema, tool_call
 from raylrl.values import describe, unpacked
 
 ARGUMENT_KEYS = ("arguments", "parameters", "input", "args")  # OpenAI's, Llama's, Anthropic's and LangChain's.
+OF_A_CALL = ("name", "id", "call_id", "type", "index", *ARGUMENT_KEYS)
 MAY_BE_NULL = ("default", "const")  # In a JSON schema, null means something only under these keys.
 
 
@@ -22,7 +23,8 @@ def _read_call(call: Any, number: int) -> dict[str, Any]:
     if not isinstance(function, dict) or not isinstance(function.get("name"), str):
         raise fault
     arguments = unpacked(next((function[key] for key in ARGUMENT_KEYS if function.get(key)), {}))
-    if not isinstance(arguments, dict):
+    others = [value for key, value in function.items() if key not in OF_A_CALL]
+    if not isinstance(arguments, dict) or (not arguments and any(others)):  # They may be under a name of their own.
         raise fault
     return tool_call(function["name"], dict(arguments), str(call.get("id") or f"call{number:05}"))
 
@@ -60,7 +62,12 @@ def _is_padded(value: Any) -> bool:
         return any(map(_is_padded, value))
     if not isinstance(value, dict):
         return False
-    meaningful = [inner for key, inner in value.items() if key not in MAY_BE_NULL]
+    meaningful = []
+    for key, inner in value.items():
+        if key == "properties" and isinstance(inner, dict):  # A parameter may itself be named "default".
+            meaningful += inner.values()
+        elif key not in MAY_BE_NULL:
+            meaningful.append(inner)
     return None in meaningful or _is_padded(meaningful)
 
 

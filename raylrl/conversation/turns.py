@@ -58,7 +58,7 @@ def add_message(turns: list[Turn], fields: dict[str, Any], number: int) -> None:
         results = _take_parts(turn, content, number)
     elif isinstance(content, str) or (role == "tool" and content is not None):
         turn.parts.append(as_text(content))
-    elif content is not None or turn.is_empty:
+    elif content is not None or (turn.is_empty and "function_calls" not in fields):
         raise ValueError(f"message {number} has content {describe(content)}; expected text")
     if turn.role != "assistant" and (turn.calls or turn.reasoning or any(map(fields.get, CALL_KEYS))):
         raise ValueError(f"message {number} has tool calls or reasoning, which only the assistant's can have")
@@ -140,18 +140,23 @@ def _is_parts(content: Any, role: str) -> bool:
 
 
 def _is_surely_a_part(part: dict[str, Any]) -> bool:
-    return str(part.get("type")).startswith((*TEXT_PARTS, *ATTACHMENT_KEYS, "input_image"))
+    keys = {key for key, value in part.items() if value is not None}
+    if part.get("type") in TEXT_PARTS:
+        return keys <= {"type", "text", "value", "annotations", "cache_control"}
+    return str(part.get("type")).startswith((*ATTACHMENT_KEYS, "input_image"))
 
 
 def _take_parts(turn: Turn, parts: list[dict[str, Any]], number: int) -> list[Turn]:
     """Returns the tools' results among the parts, which Anthropic puts in the user's message."""
-    results, weights = [], set()
+    results: list[Turn] = []
+    weights = set()
     for part in parts:
         kind = part.get("type") or "text"
         weight = _pop_weight(dict(part), number)
         weights.add(turn.weight if weight is None else weight)
         if kind in TEXT_PARTS:
-            turn.parts.append(_text_of(part, number))
+            is_further_result = turn.role == "tool" and turn.parts
+            turn.parts.append(("\n" if is_further_result else "") + _text_of(part, number))
         elif kind in REASONING_KEYS:
             turn.reasoning += _text_of(part, number)
         elif kind in ("tool_use", "tool_call"):

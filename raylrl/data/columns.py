@@ -5,19 +5,19 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import lru_cache
 
-from raylrl.conversation.reading import has_speakers, messages_in
+from raylrl.conversation.reading import has_speakers, messages_in, role_of, system_text
 from raylrl.data.arrow import ArrowRow
 from raylrl.data.attachments import check_is_only_text
 from raylrl.data.record import TableRow
 from raylrl.errors import did_you_mean
 from raylrl.records import Row
-from raylrl.values import as_label, as_text, unpacked
+from raylrl.values import unpacked
 
 IDS = ("id", "session_id")
 COMMON = ("messages", *IDS)
 SHAREGPT = "conversations"
 OF_TEXT = ("prompt", "question", "system", "completion", "chosen", "rejected")
-OF_ALPACA = ("instruction", "input", "output", "query", "response")
+OF_ALPACA = ("instruction", "input", "output", "query", "context", "response")
 
 
 def plain(name: str) -> str:
@@ -68,7 +68,7 @@ class Columns:
             names |= set(OF_ALPACA)
         row, texts = dict(row), self._with_our_names(table_row | table_row.texts)
         for name, text in texts.items():
-            if plain(name) in names and not messages_in(text):
+            if plain(name) in names and not messages_in(row[name]):
                 row[name] = text
         return row
 
@@ -99,13 +99,15 @@ class Columns:
 
 def _with_system_column(row: Row) -> Row:
     """The row's `system` goes before its messages, unless those have a system message of their own."""
+    row = row | {"system": system_text(row["system"])} if isinstance(row["system"], list | dict) else row
     for name in ("messages", SHAREGPT):
-        turns = unpacked(row.get(name))
-        if has_speakers(turns):
-            speakers = {as_label(turn.get("role") or turn.get("from")) for turn in turns}
-            if speakers.isdisjoint(("system", "developer", "tools")):
-                role, content = ("from", "value") if "from" in turns[0] else ("role", "content")
-                row = row | {name: [{role: "system", content: as_text(row["system"])}, *turns]}
+        given = row.get(name)
+        turns = unpacked(given)
+        if not has_speakers(turns):
+            turns = [{"role": "user", "content": given}] if isinstance(given, str) and given.strip() else []
+        if turns and "system" not in map(role_of, turns):
+            role, content = ("from", "value") if "from" in turns[0] else ("role", "content")
+            row = row | {name: [{role: "system", content: system_text(row["system"])}, *turns]}
     return row
 
 

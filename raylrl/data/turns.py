@@ -1,15 +1,17 @@
 """Logs as people export them: with speakers of their own, and with one turn in each row."""
 
+import re
 from collections.abc import Iterable, Iterator, Mapping
+from functools import lru_cache
 from itertools import chain
 from typing import Any
 
-from raylrl.conversation.turns import CALL_KEYS, REASONING_KEYS, WEIGHT_KEYS
+from raylrl.conversation.turns import CALL_KEYS, REASONING_KEYS, ROLES, WEIGHT_KEYS
 from raylrl.data.columns import plain
 from raylrl.data.record import Record
 from raylrl.errors import UsageError
 from raylrl.records import Row
-from raylrl.values import as_label, as_text, embedded_value
+from raylrl.values import as_label, as_text, unpacked
 
 # What each part of a turn may be called, in the order of preference.
 SPELLINGS = {
@@ -18,6 +20,7 @@ SPELLINGS = {
     "content": ("content", "text", "message", "utterance"),
     "turn": ("turn", "turnid", "turnindex"),
 }
+TURN_NUMBER = re.compile(r"\d+(\.\d+)?")  # pandas saves 2 as 2.0 once its column has a gap.
 SPEAKER_KEYS = ("role", "from")
 OF_A_TURN = (*WEIGHT_KEYS, "masked", *REASONING_KEYS, *CALL_KEYS, "tool_call_id")  # Any other column is the row's.
 
@@ -31,8 +34,14 @@ def with_roles(row: Row, roles: Mapping[str, str]) -> Row:
     def cast(turn: Row) -> Row:
         return {key: known.get(as_label(it), it) if plain(key) in SPEAKER_KEYS else it for key, it in turn.items()}
 
-    values: Row = {name: embedded_value(it) if isinstance(it, str) else it for name, it in row.items()}
-    return row | {name: list(map(cast, it)) for name, it in values.items() if _is_conversation(it)}
+    recast: Row = {}
+    for name, given in row.items():
+        value = unpacked(given)
+        if _is_conversation(value):
+            recast[name] = list(map(cast, value))
+        elif _is_conversation([value]) and cast(value) != value:  # One message, such as a chosen answer.
+            recast[name] = cast(value)
+    return row | recast
 
 
 def _is_conversation(value: Any) -> bool:
@@ -77,15 +86,31 @@ def _joined(records: Iterable[Record]) -> Iterator[Record]:
 
 def _as_one_row(rows: list[Row]) -> Row:
     """Each column that is not about one turn takes its first value."""
-    if all(str(row.get("turn")).strip().isdecimal() for row in rows):
-        rows = sorted(rows, key=lambda row: int(row["turn"]))
+    if all(TURN_NUMBER.fullmatch(str(row.get("turn")).strip()) for row in rows):
+        rows = sorted(rows, key=lambda row: float(row["turn"]))
     messages, shared = [], dict[str, Any]()
     for row in reversed(rows):
         shared |= {name: value for name, value in row.items() if value is not None}
     for row in rows:
-        fields = {name: row[name] for name in OF_A_TURN if row.get(name) not in (None, "")}
+        fields = {_field_of(name): value for name, value in row.items() if _field_of(name) and value not in (None, "")}
+        if row.get("name") and ROLES.get(as_label(row["role"])) == "tool":
+            fields["name"] = row["name"]
         if row["content"] not in (None, "") or not fields.keys().isdisjoint(CALL_KEYS):
-            content = "" if row["content"] is None else as_text(row["content"])
-            messages.append({"role": row["role"], "content": content} | fields)
-    others = {name: value for name, value in shared.items() if name not in ("role", "content", "turn", *OF_A_TURN)}
-    return others | {"messages": messages}
+            messages.append({"role": row["role"], "content": _content_of(row["content"])} | fields)
+    others = {name: value for name, value in shared.items() if not _field_of(name)}
+    return {name: value for name, value in others.items() if name not in ("role", "content", "turn")} | {
+        "messages": messages
+    }
+
+
+@lru_cache(256)
+def _field_of(column: str) -> str:
+    """The field of a message that a column holds, or nothing."""
+    return next((field for field in OF_A_TURN if plain(field) == plain(column)), "")
+
+
+def _content_of(cell: Any) -> Any:
+    is_parts = isinstance(cell, list) and all(isinstance(part, dict) and "type" in part for part in cell)
+    if is_parts:
+        return cell
+    return "" if cell is None else as_text(cell)

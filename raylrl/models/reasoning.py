@@ -2,12 +2,11 @@
 
 import re
 
+from raylrl.conversation.turns import THINKING
 from raylrl.conversation.types import Message
 
 THINK_TAGS = ("<think>", "</think>")
 OPENS_THINKING = re.compile(r"<think>\s*\Z")
-# The opening tag may be missing, as many chat templates write that one themselves.
-INLINE_REASONING = re.compile(r"(?:\s*<think>)?(.*?)</think>(.*)", re.DOTALL)
 OTHER_TAGS = {
     "[THINK]": "<think>",  # Mistral's.
     "[/THINK]": "</think>",
@@ -24,12 +23,18 @@ CHANNEL_OF_REASONING = re.compile(
 CHANNEL_HEADER = re.compile(r"(<\|start\|>assistant[^<]*)?<\|channel\|>[^<]*(<\|constrain\|>[^<]*)?<\|message\|>")
 
 
-def with_reasoning_apart(message: Message) -> Message:
-    """An assistant's message with the reasoning in its text moved to `reasoning_content`. Any other as it is."""
+def with_reasoning_apart(message: Message, prompt: str = "") -> Message:
+    """An assistant's message with the reasoning in its text moved to `reasoning_content`. Any other as it is.
+
+    The text may lack the opening tag if the `prompt` ends in one.
+    """
     if message["role"] != "assistant" or "reasoning_content" in message or "</think>" not in message["content"]:
         return message
-    parts = INLINE_REASONING.fullmatch(message["content"])
-    assert parts is not None
+    parts = THINKING.fullmatch(message["content"])
+    if not parts and OPENS_THINKING.search(prompt):
+        parts = THINKING.fullmatch("<think>" + message["content"])
+    if not parts:
+        return message
     return message | {"content": parts[2].lstrip("\n"), "reasoning_content": parts[1].strip("\n")}
 
 

@@ -24,12 +24,15 @@ def written_turn(template: ChatTemplate, conversation: list[Message], ends: Sequ
     *history, given = conversation
     if template.reads_reasoning:
         history = [with_reasoning_apart(message) for message in history]
-    turn = with_reasoning_apart(given)
-    reasoning = turn.get("reasoning_content", "")
     prompt = template.render(history)
+    turn = with_reasoning_apart(given, prompt)
+    reasoning = turn.get("reasoning_content", "")
     whole = _in_context(template, history, turn, prompt)
+    for part, lesser in _without_each_part(turn).items():
+        if whole == _in_context(template, history, lesser, prompt):
+            raise ValueError(f"the chat template of {template.name} leaves out {part}")
 
-    if reasoning and whole == _in_context(template, history, _without_reasoning(turn), prompt):
+    if reasoning and whole == _in_context(template, history, _without(turn, "reasoning_content"), prompt):
         whole = _with_lost_reasoning(template, history, given, whole, prompt)
     elif not reasoning and not whole.startswith(prompt):
         if OPENS_THINKING.search(prompt):
@@ -50,7 +53,7 @@ def _with_lost_reasoning(
     template: ChatTemplate, history: list[Message], given: Message, whole: str, prompt: str
 ) -> str:
     """Many templates write only past turns, which they strip of their reasoning, and others know of none."""
-    turn = with_reasoning_apart(given)
+    turn = with_reasoning_apart(given, prompt)
     reasoning = turn["reasoning_content"].strip()
     if OPENS_THINKING.search(prompt):
         return prompt + reasoning + _closing(prompt) + _after_opening(template, history, whole, prompt)
@@ -64,7 +67,7 @@ def _with_lost_reasoning(
     if before_a_call := _reasoning_before_a_call(template):
         return prompt + before_a_call.replace(MARK * 2, reasoning) + whole.removeprefix(prompt)
     tagged = f"<think>\n{reasoning}\n</think>\n\n"
-    in_text = _without_reasoning(given) | {"content": tagged + given["content"]} if turn is given else given
+    in_text = _without(given, "reasoning_content") | {"content": tagged + given["content"]} if turn is given else given
     with_tags = _in_context(template, history, in_text, prompt)
     return with_tags if reasoning in with_tags[len(prompt) :] else prompt + tagged + whole.removeprefix(prompt)
 
@@ -83,8 +86,20 @@ def _reasoning_before_a_call(template: ChatTemplate) -> str:
     return reasoned.removeprefix(prompt).removesuffix(call)
 
 
-def _without_reasoning(turn: Message) -> Message:
-    return {key: value for key, value in turn.items() if key != "reasoning_content"}
+def _without_each_part(turn: Message) -> dict[str, Message]:
+    """The turn without each of the parts that some templates pass over, by the name of that part."""
+    calls, lesser = turn.get("tool_calls", []), {}
+    if calls and turn["content"].strip():
+        lesser["the text of a turn that has a tool call"] = turn | {"content": ""}
+    if len(calls) > 1:
+        lesser["a turn's tool calls after the first"] = turn | {"tool_calls": calls[:1]}
+    if turn.get("function_calls"):  # OLMo's template reads this field.
+        lesser["a turn's function_calls"] = _without(turn, "function_calls")
+    return lesser
+
+
+def _without(turn: Message, field: str) -> Message:
+    return {key: value for key, value in turn.items() if key != field}
 
 
 def _closing(prompt: str) -> str:

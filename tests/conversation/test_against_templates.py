@@ -116,6 +116,7 @@ def rows_by_format(tmp_path_factory):
     for suffix, save in FORMATS.items():
         save(file := folder / f"rows.{suffix}")
         sources[suffix] = file
+    sources["DataFrame"] = as_settings(pandas.read_parquet(sources["parquet"]), "data.train")
     found = {}
     for name, source in sources.items():
         job = job_of("algo=sft", f"data.train={source}", task="prompts")
@@ -201,7 +202,7 @@ def compare(folder, family, kind, rows):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("saved_as", [*FORMATS, "Dataset"])
+@pytest.mark.parametrize("saved_as", [*FORMATS, "Dataset", "DataFrame"])
 def test_each_format_is_taught_with_the_templates_own_ids(tmp_path, rows_by_format, saved_as, kind):
     compared, total = compare(tmp_path, "qwen3", kind, rows_by_format[saved_as])
     assert compared == total > 2 * CONVERSATIONS * 0.7

@@ -238,6 +238,9 @@ def asked_and(*turns, **columns):
         (asked_and(assistant("a"), image={"bytes": None, "path": "1"}), "column image"),
         ({"prompt": "<image>Who?", "completion": "a", "image": "0001"}, "column image"),
         ({"query": "<img>1.jpg</img>Who?", "response": "a"}, "<img> tags"),
+        ({"prompt": "<image>Who?", "completion": "a", "image_path": "1"}, "column image_path"),
+        (asked_and(assistant("", tool_calls=[{"name": "tide", "params": {"a": 1}}])), "expected a name and arguments"),
+        (asked_and(assistant("a"), Label=False), "Label is false"),
         (asked_and(assistant("a"), audios=["1.wav"]), "column audios"),
         ({"messages": [{"role": "user", "content": [{"type": "image", "text": None}]}, assistant("a")]}, '"image"'),
         ({"messages": [QUESTION | {"images": ["1.jpg"]}, assistant("a")]}, '"images"'),
@@ -281,3 +284,65 @@ def test_the_limit_on_a_prompt_holds_under_sft(taught):
 )
 def test_a_column_of_that_name_with_nothing_for_the_model_to_see_is_only_a_column(taught, columns, words):
     assert answers(taught(asked_and(assistant("a"), **columns), words=words)) == [f"a{END}"]
+
+
+@pytest.mark.parametrize(
+    ("family", "turn", "cause"),
+    [
+        ("llama3_1", assistant("I look.", tool_calls=[CALL]), "the text of a turn that has a tool call"),
+        ("gptoss", assistant("", tool_calls=[CALL, CALL]), "a turn's tool calls after the first"),
+        ("qwen2_5", assistant(None, function_calls="tide()"), "a turn's function_calls"),
+    ],
+)
+def test_an_answer_of_which_the_template_would_drop_a_part_is_refused(taught, family, turn, cause):
+    with pytest.raises(UsageError, match=f"leaves out {cause}"):
+        taught(asked_and(turn, tools=[TIDE]), family=family)
+
+
+@pytest.mark.parametrize(
+    "text", ['{"role": "assistant", "content": "hi"}', '[{"from": "USD", "value": 5}]', "A </think> tag."]
+)
+def test_an_answer_that_is_text_stays_text(taught, text):
+    texts = taught({"prompt": "When?", "completion": text}, family="gptoss")
+    assert answers(texts) == [f"<|channel|>final<|message|>{text}<|return|>"]
+
+
+@pytest.mark.parametrize(
+    ("row", "words", "asked"),
+    [
+        ({"instruction": "When?", "context": "At two.", "response": "a"}, [], "user\nWhen?\nAt two.<"),
+        ({"prompt": "b", "completion": "a", "History": said("When?", "Soon.")}, [], "assistant\nSoon.<"),
+        (
+            {"prompt": "b", "completion": "a", "system": [{"type": "text", "text": "Be brief."}]},
+            [],
+            "system\nBe brief.<",
+        ),
+        ({"prompt": "b", "completion": "a", "messages": []}, [], "user\nb<"),
+        ({"prompt": "Human: 2+2?\n\nAssistant: It is", "completion": " 4"}, [], "assistant\nIt is"),
+        (
+            {"prompt": "Human: b\n\nAssistant:", "completion": "a"},
+            ["models.policy.chat_template=none"],
+            "Human: b\n\nAssistant:",
+        ),
+        (
+            {"prompt": "c", "messages": said("When?", "b", "c"), "chosen": "a", "rejected": "d"},
+            ["algo=dpo"],
+            "user\nWhen?<",
+        ),
+    ],
+)
+def test_nothing_of_what_a_row_asks_is_lost(taught, row, words, asked):
+    prompt, _ = taught(row, words=words)[-1]
+    assert asked in prompt
+
+
+def test_a_logs_turns_keep_their_order_and_marks_as_pandas_saves_them(taught):
+    turns = [
+        (3.0, "assistant", "Right.", 1),
+        (0.0, "user", "a", None),
+        (1.0, "assistant", "Wrong.", 0),
+        (2.0, "user", "b", None),
+    ]
+    rows = [dict(zip(("turn", "role", "content", "Weight"), turn, strict=True), session_id=1) for turn in turns]
+    ((prompt, answer),) = taught(*rows)
+    assert "Wrong." in prompt and answer == f"Right.{END}"

@@ -6,13 +6,18 @@ import re
 from contextlib import suppress
 from typing import Any
 
-from raylrl import Message, Row, as_label, as_messages, as_text, describe, embedded_value, unfolded
+from raylrl import Message, Row, as_label, as_messages, as_text, describe, embedded_value, messages_in, unfolded
 
 CONVERSATIONS = ("messages", "conversations")
 COLUMNS = (
     "prompt",
     "completion",
     "system",
+    "system_prompt",
+    "history",
+    "tools",
+    "enable_thinking",
+    "chat_template_kwargs",
     "reference",
     "reward_model",
     "extra_info",
@@ -59,7 +64,7 @@ def split_answers(messages: list[Message]) -> tuple[list[Message], list[Message]
 def _from_other_columns(row: Row) -> Row:
     """The `prompt` of a row that has none, from Alpaca's columns, from ms-swift's, or from a preference pair."""
     columns = {as_label(name): value for name, value in row.items() if value not in (None, "")}
-    asked = [as_text(columns[name]) for name in ("instruction", "query", "input") if name in columns]
+    asked = [as_text(columns[name]) for name in ("instruction", "query", "input", "context") if name in columns]
     if "instruction" in columns or "query" in columns:
         if any(map(INLINE_PICTURE.search, asked)):
             raise ValueError("it names a picture between <img> tags, and a model can only be given text")
@@ -98,22 +103,53 @@ def _what_it_says(message: Message) -> object:
     return message["role"], message["content"], [call["function"] for call in message.get("tool_calls", [])]
 
 
-def prompt_of(row: Row, offer: list[Message]) -> list[Message]:
-    """As in TRL, the reply continues a last message from the assistant. `offer` replaces the row's own tools."""
+def prompt_of(row: Row, offer: list[Message], *, is_raw: bool = False) -> list[Message]:
+    """As in TRL, the reply continues a last message from the assistant. `offer` replaces the row's own tools.
+
+    A raw prompt goes through no chat template, so a dialogue in its text stays as it is.
+    """
     given = row["prompt"]
     if not isinstance(given, str):
-        *turns, last = unfolded(given)
+        *turns, last = given if is_raw else unfolded(given)
     elif TEMPLATE_MARKER.match(given):
         if _system_in(row).strip() not in given:
             raise ValueError("the prompt has been through a chat template, so its system column cannot be added to it")
         return [*offer, {"role": "user", "content": given, "is_templated": True}]
     else:
-        *turns, last = history_in(row) + unfolded([{"role": "user", "content": given}])
+        asked = [{"role": "user", "content": given}] if is_raw else _dialogue_in(given, row)
+        *turns, last = _leading_up_to(given, row) or history_in(row) + asked
     if turns and last["role"] == "assistant":
         if "tool_calls" in last or "reasoning_content" in last:
             raise ValueError("a prompt's last message is continued, so it can have neither tool calls nor reasoning")
         last = {"role": "prefill", "content": last["content"]}
     return in_setting(row, [*turns, last], offer)
+
+
+def _dialogue_in(text: str, row: Row) -> list[Message]:
+    """An answer that a folded dialogue has begun is kept if the row's completion goes on from it."""
+    turns = unfolded([{"role": "user", "content": text}])
+    _, has_cue, begun = text.rpartition(HH_CUE)
+    is_folded = has_cue and turns[-1]["content"] != text
+    if is_folded and begun.strip() and "\n\nHuman:" not in begun and row.get("completion"):
+        turns.append({"role": "assistant", "content": begun.lstrip()})
+    return turns
+
+
+def _leading_up_to(text: str, row: Row) -> list[Message]:
+    """The row's conversation up to the question that its `prompt` repeats, as in UltraChat. Empty if there is none."""
+    if not (given := messages_in(conversation_in(row))):
+        return []
+    conversation, is_found = as_messages(given), False
+    for place, message in enumerate(conversation):
+        is_found = is_found or is_same_text(message["content"], text)  # No Robots repeats the system message.
+        if is_found and message["role"] == "user":
+            return conversation[: place + 1]
+    return []
+
+
+def is_same_text(one: str, other: str) -> bool:
+    """Whatever their letter case and spacing."""
+    return "".join(one.split()).casefold() == "".join(other.split()).casefold()
 
 
 def in_setting(row: Row, turns: list[Message], offer: list[Message]) -> list[Message]:
@@ -129,7 +165,9 @@ def in_setting(row: Row, turns: list[Message], offer: list[Message]) -> list[Mes
 
 
 def _system_in(row: Row) -> str:
-    system = row.get("system") or row.get("system_prompt")
+    first = row["prompt"][0]
+    own = first["content"] if isinstance(first, dict) and first["role"] == "system" else None
+    system = own or row.get("system") or row.get("system_prompt")
     return as_text(system) if system else ""
 
 
@@ -143,16 +181,17 @@ def _functions_in(row: Row) -> Any:
 
 
 def history_in(row: Row) -> list[Message]:
-    """Alpaca's `history` is a list of pairs, each of a question and its answer. Any other is only a column."""
-    pairs = row.get("history")
-    pairs = embedded_value(pairs) if isinstance(pairs, str) else pairs
-    if not isinstance(pairs, list):
+    """Earlier turns, as messages or as Alpaca's pairs of a question and its answer. Any other is only a column."""
+    if not (given := row.get("history")):
         return []
+    if messages := messages_in(given):
+        return as_messages(messages)
+    pairs = embedded_value(given) if isinstance(given, str) else given
     turns = []
-    for pair in pairs:
-        if not isinstance(pair, list) or [type(text) for text in pair] != [str, str]:
+    for pair in pairs if isinstance(pairs, list) else []:
+        if not isinstance(pair, list) or len(pair) != 2 or not isinstance(pair[0], str):
             return []
-        turns += [{"role": "user", "content": pair[0]}, {"role": "assistant", "content": pair[1]}]
+        turns += [{"role": "user", "content": pair[0]}, {"role": "assistant", "content": as_text(pair[1])}]
     return turns
 
 

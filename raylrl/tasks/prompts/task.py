@@ -85,10 +85,11 @@ class Prompts(Task):
         self.scorers = tuple(_name_of(it) for it in settings.reward if it.startswith(MODEL))
         self._weights = dict(zip(map(_name_of, settings.reward), settings.reward_weights, strict=False))
         self._weights |= {"rubric": settings.rubric_weight} if settings.rubric else {}
+        self._is_raw = settings.models["policy"].chat_template == "none"
         self._tools = [self.functions[it].load() for it in settings.tools]
 
     async def rollout(self, row: Row, ctx: Context) -> list[Reply]:
-        prompt = prompt_of(row, self._offer)
+        prompt = prompt_of(row, self._offer, is_raw=self._is_raw)
         if self._tools:
             replies = await self.act(prompt, [], ctx.group_size, ctx)
         else:
@@ -210,18 +211,18 @@ class Prompts(Task):
         return with_tools("any", self._tools)[:-1]
 
     def first_prompts(self, row: Row) -> dict[str, list[Message]]:
-        return {"policy": prompt_of(row, self._offer)}
+        return {"policy": prompt_of(row, self._offer, is_raw=self._is_raw)}
 
     def asked_in(self, row: Row) -> object:
         return prompt_of(row, [])
 
     def demonstrations(self, row: Row) -> dict[str, list[list[Message]]]:
         """Under SFT, a whole conversation teaches each of its answers, and not only the last."""
-        shown = demonstrations_in(row, self._offer, every_answer=self.settings.algo == "sft")
+        shown = demonstrations_in(row, self._offer, every_answer=self.settings.algo == "sft", is_raw=self._is_raw)
         return {"policy": shown} if shown else {}
 
     def preferred(self, row: Row) -> dict[str, list[tuple[list[Message], list[Message]]]]:
-        pair = pair_in(row, self._offer)
+        pair = pair_in(row, self._offer, is_raw=self._is_raw)
         return {"policy": [pair]} if pair else {}
 
     def gold_answer(self, row: Row) -> str | None:
