@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from raylrl.tasks.quoting import quoted
     from raylrl.tasks.rubric import Rubric
     from raylrl.tasks.tools import with_tools
+    from raylrl.tasks.unread import Unread
     from raylrl.tasks.user_code import Keywords, UserFunction
     from raylrl.tasks.verdicts import read_json
     from raylrl.values import as_label, as_text, describe, embedded_value
@@ -43,6 +44,7 @@ _EXPORTS = {
     "tasks.quoting": ["quoted"],
     "tasks.rubric": ["Rubric"],
     "tasks.tools": ["with_tools"],
+    "tasks.unread": ["Unread"],
     "tasks.user_code": ["Keywords", "UserFunction"],
     "tasks.verdicts": ["read_json"],
     "values": ["as_label", "as_text", "describe", "embedded_value"],

@@ -15,6 +15,7 @@ from raylrl.messages import Message, as_messages
 from raylrl.records import BertScore, Episode, Execution, Reply, Row
 from raylrl.tasks.quoting import Material
 from raylrl.tasks.rubric import Rubric
+from raylrl.tasks.unread import Unread
 from raylrl.tasks.user_code import UserFunction
 
 T = TypeVar("T")
@@ -226,6 +227,10 @@ class Task:
 
     def notes(self) -> list[str]:
         """What the user should be told at the start, such as that its reward differs from the paper's."""
+        return []
+
+    def unread_settings(self, command: str) -> list[Unread]:
+        """The settings that it would not read as things stand. One that a user gives is refused, or else listed."""
         return []
 
     def frozen_models(self) -> list[str]:

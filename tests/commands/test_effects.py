@@ -325,3 +325,14 @@ def test_every_command_in_the_manual_and_the_examples_is_accepted():
 def test_the_selftest_of_a_model_refuses_a_count_of_gpus(raylrl, llama, tmp_path):
     result = raylrl("selftest", f"models.policy.path={llama}", "only=template", f"output={tmp_path}/out.json", "gpus=4")
     assert result.status == 2 and "gpus would have no effect" in result.err
+
+
+def test_a_task_of_ones_own_may_refuse_its_settings(tmp_path):
+    rule = """
+    def unread_settings(self, command):
+        return [Unread(["system_prompt"], "it has its own.")]
+"""
+    (tmp_path / "mine.py").write_text(OWN_TASK.replace("import Task", "import Task, Unread") + rule)
+    (tmp_path / "profiles.yaml").write_text("cpu: {steps: 3}")
+    with pytest.raises(UsageError, match="system_prompt would have no effect: it has its own"):
+        job_for(f"run task={tmp_path / 'mine.py'} system_prompt=Hello")

@@ -1,4 +1,4 @@
-"""What the built-in tasks do not read. With several sources, a setting is read if the task of any source reads it."""
+"""What a task does not read. With several sources, a setting is read if the task of any source reads it."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -10,7 +10,7 @@ from raylrl.config.settings import Settings
 from raylrl.conversation.turns import ATTACHMENT_KEYS
 from raylrl.data.columns import COMMON, SHAREGPT
 from raylrl.tasks.job import Job
-from raylrl.tasks.unread import UNREAD_BY_TASK, Unread, keys_of
+from raylrl.tasks.unread import Unread, keys_of
 
 SANDBOX_LIMITS = keys_of("sandbox", "timeout_s memory_mb output_kb files_mb processes")
 # What the readers and the built-in tasks look for in a row, beyond the `columns` of a task.
@@ -68,6 +68,9 @@ def _for_source(source: str, rules: list[Unread], job: Job) -> Iterator[Unread]:
 
 
 def _rules_of(job: Job, usage: Usage) -> Iterator[Unread]:
+    # A user's subclass of a built-in task may read what that task does not.
+    if is_our_task(job) or not job.task.unread_settings.__module__.startswith("raylrl."):
+        yield from job.task.unread_settings(usage.command)
     if not is_our_task(job):
         return
     name = job.spec.code.name
@@ -80,8 +83,6 @@ def _rules_of(job: Job, usage: Usage) -> Iterator[Unread]:
         yield Unread(["verdicts"])
     if job.settings.data.columns and not _may_read_any_column(job, usage.command):
         yield from _column_rules(job)
-    if name in UNREAD_BY_TASK:
-        yield from UNREAD_BY_TASK[name](job.settings, usage.command)
 
 
 def _may_read_any_column(job: Job, command: str) -> bool:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from pydantic import Field, NonNegativeInt
 
-from raylrl import Context, Message, ModelFailure, Reply, Row, Settings, Task, as_messages
+from raylrl import Context, Message, ModelFailure, Reply, Row, Settings, Task, Unread, as_messages
 from raylrl.tasks.code.cases import Exchange, called_names, cases_of, setup_of
 from raylrl.tasks.code.grading import grade
 
@@ -97,6 +97,12 @@ class Code(Task):
 
     def gold_answer(self, row: Row) -> str | None:
         return row.get("canonical_solution") or row.get("code") or super().gold_answer(row)
+
+    def unread_settings(self, command: str) -> list[Unread]:
+        if self.settings.repairs:
+            return []
+        refusal = None if command == "score" else "a program gets no repair. Set repairs to 1 or more."
+        return [Unread(["repair_discount", "prompts.repair"], refusal, ["repairs"])]
 
     def row_id(self, row: Row) -> str | None:
         return super().row_id({"id": row.get("task_id")} | row)

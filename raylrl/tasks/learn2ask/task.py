@@ -5,7 +5,20 @@ from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
 
-from raylrl import Context, Episode, Message, Reply, Row, Rubric, Task, as_label, as_messages, derive_seed, describe
+from raylrl import (
+    Context,
+    Episode,
+    Message,
+    Reply,
+    Row,
+    Rubric,
+    Task,
+    Unread,
+    as_label,
+    as_messages,
+    derive_seed,
+    describe,
+)
 from raylrl.tasks.learn2ask import preparation
 from raylrl.tasks.learn2ask.evaluation import evaluation_table
 from raylrl.tasks.learn2ask.reward import STOP, Scores, content_score, format_score, reference_items, scores_by_rule
@@ -80,6 +93,23 @@ class Learn2Ask(Task):
 
     def frozen_models(self) -> list[str]:
         return ["judge" if self._has_judge else "encoder"]
+
+    def unread_settings(self, command: str) -> list[Unread]:
+        settings = self.settings
+        unread = [
+            Unread(["system_prompt"], "each prompt of this task has its own. Replace it with prompts.policy=FILE.")
+        ]
+        if settings.train_mode != "Ra+Rs":
+            unread.append(Unread(["fusion_mode"]))  # An ablation crosses the two modes, so this is no mistake.
+        if settings.train_mode == "Ra":
+            refusal = "with train_mode=Ra the policy never stops. Leave it out."
+            unread.append(Unread(["prompts.stop_rule"], refusal, ["train_mode"]))
+        if not settings.has_model("judge"):
+            would_judge = command != "rows" and not settings.is_offline
+            refusal = "there is no LLM judge. Set models.judge.url or models.judge.path."
+            keys = ["prompts.judge", "prompts.extraction", "extraction"]
+            unread.append(Unread(keys, refusal if would_judge else None, ["models.judge", "profile"]))
+        return unread
 
     def notes(self) -> list[str]:
         if self._has_judge:

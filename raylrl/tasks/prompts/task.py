@@ -22,6 +22,7 @@ from raylrl import (
     SandboxFailure,
     Settings,
     Task,
+    Unread,
     UsageError,
     as_label,
     as_text,
@@ -169,6 +170,19 @@ class Prompts(Task):
         if not (settings.reward or settings.rubric or settings.distill.coef or settings.is_offline):
             raise UsageError('Give a reward: reward=./file.py:function, or rubric="what a good reply is like".')
         return []
+
+    def unread_settings(self, command: str) -> list[Unread]:
+        settings, unread = self.settings, []
+        limits = ["max_turns", "max_total_tokens"]
+        if settings.is_offline:
+            return [Unread(["reward", "reward_weights", "reward_timeout_s", "rubric", "rubric_weight", *limits])]
+        if not settings.rubric:
+            refusal = "there is no rubric. Set rubric, or weigh with reward_weights."
+            unread.append(Unread(["rubric_weight"], refusal, ["rubric"]))
+        if not settings.tools and not hasattr(settings, "environment"):
+            refusal = "with no tools, a reply is one turn. Set tools, or models.policy.sampling.max_tokens."
+            unread.append(Unread(limits, refusal, ["tools"]))
+        return unread
 
     def frozen_models(self) -> list[str]:
         return super().frozen_models() if self.settings.rubric else list(self.scorers)

@@ -6,7 +6,7 @@ from typing import Annotated, Self
 
 from pydantic import Field, NonNegativeFloat, PositiveInt, model_validator
 
-from raylrl import Context, Message, Reply, Row, Settings, SkipRow, Task, as_label, as_messages, unfolded
+from raylrl import Context, Message, Reply, Row, Settings, SkipRow, Task, Unread, as_label, as_messages, unfolded
 
 HERE = Path(__file__).parent
 START = "policy@start"
@@ -133,6 +133,19 @@ class Rlaif(Task):
             "judge" if self.settings.has_model("judge") else "encoder",
             *([START] if self.settings.eval.every else []),
         ]
+
+    def unread_settings(self, command: str) -> list[Unread]:
+        settings, unread = self.settings, []
+        if not settings.has_model("judge"):
+            would_judge = command != "rows" and not settings.is_offline
+            refusal = "there is no LLM judge. Set models.judge.url or models.judge.path."
+            keys = ["votes", "prompts.question"]
+            unread.append(Unread(keys, refusal if would_judge else None, ["models.judge", "profile"]))
+        if settings.target_of("judge") != "policy":
+            refusal = "it stands in only for a judge that is the policy. Set it for models.judge."
+            sources = [f"models.frozen_judge.{name}" for name in ("path", "url", "alias")]
+            unread += [Unread(sources, refusal, ["models.judge"]), Unread(["models.frozen_judge"])]
+        return unread
 
     def notes(self) -> list[str]:
         notes = [f'The preference is "{self.settings.preference}"']

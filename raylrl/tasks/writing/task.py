@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from statistics import fmean
 
-from raylrl import Context, Episode, JointAction, Message, Reply, Row, Task, joint_rollout
+from raylrl import Context, Episode, JointAction, Message, Reply, Row, Task, Unread, joint_rollout
 from raylrl.tasks.writing import baselines
 from raylrl.tasks.writing.requests import AGENTS, first_requests, revision_requests
 from raylrl.tasks.writing.reward import measure
@@ -58,6 +58,15 @@ class Writing(Task, ABC):
     def frozen_models(self) -> list[str]:
         needs = (["single"] if it == "single" else baselines.UNTRAINED for it in self.settings.baselines)
         return list(dict.fromkeys(name for names in needs for name in names))
+
+    def unread_settings(self, command: str) -> list[Unread]:
+        unread = []
+        if self.settings.turns == 1:
+            refusal = "the agents have one turn. Set turns to 2 or more."
+            unread.append(Unread(["discount", "early_termination_threshold"], refusal, ["turns"]))
+        if not self.settings.baselines:
+            unread.append(Unread([f"models.{name}" for name in self.judges]))
+        return unread
 
     async def evaluate(self, row: Row, ctx: Context) -> list[Reply]:
         replies = await self.rollout(row, ctx)
