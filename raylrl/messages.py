@@ -5,10 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from raylrl.conversation.reading import read_conversation
-from raylrl.conversation.types import Message, tool_call
-from raylrl.values import as_label, describe, embedded_value
-
-__all__ = ["Message", "as_label", "describe", "embedded_value", "tool_call"]
+from raylrl.conversation.types import Message
 
 FOLDED_DIALOGUE = re.compile(r"\s*Human:.*\n\nAssistant:", re.DOTALL)
 SPEAKER = re.compile(r"(?:\A\s*|\n\n)(Human|Assistant):")

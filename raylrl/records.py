@@ -13,8 +13,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, fields
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol, Self
 
+from raylrl.conversation.types import Message
 from raylrl.list_table import ListTable
-from raylrl.messages import Message, as_turns
+from raylrl.messages import as_turns
 
 if TYPE_CHECKING:
     import numpy as np

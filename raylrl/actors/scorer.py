@@ -13,8 +13,9 @@ from raylrl.actors.cpu import release_freed_memory, thread_count
 from raylrl.actors.model_thread import ModelThread
 from raylrl.actors.sleep import Sleeping
 from raylrl.config.settings import Settings
+from raylrl.conversation.types import Message
 from raylrl.errors import PromptTooLong, UsageError
-from raylrl.messages import Message, uses_tools
+from raylrl.messages import uses_tools
 from raylrl.models.chat import Chat
 from raylrl.models.classifier import Tokens, load_classifier, scores_of
 from raylrl.models.files import fetch, is_reward_model

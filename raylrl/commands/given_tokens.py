@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 from raylrl.console import say
+from raylrl.conversation.types import Message
 from raylrl.errors import UsageError
-from raylrl.messages import Message
 from raylrl.models.chat import Chat
 from raylrl.models.cues import opens_reasoning
 from raylrl.records import Reply, Row

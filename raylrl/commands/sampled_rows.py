@@ -5,10 +5,10 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
 from raylrl.config.data import EVAL, TRAIN
+from raylrl.conversation.types import Message
 from raylrl.data.identity import identity_of
 from raylrl.data.items import Item
 from raylrl.errors import UsageError
-from raylrl.messages import Message
 from raylrl.records import Row
 from raylrl.store.checkpoints import CheckpointStore
 from raylrl.store.folder import prepared_file, row_hash

@@ -18,7 +18,6 @@ from raylrl.data.checks import RowCounts, checked, well_formed
 from raylrl.data.items import Item
 from raylrl.data.readers import read_records
 from raylrl.errors import UsageError, did_you_mean
-from raylrl.messages import describe
 from raylrl.records import Reply, Row
 from raylrl.report.progress import Progress
 from raylrl.rollout.in_process import run_with_pools
@@ -30,6 +29,7 @@ from raylrl.store.folder import json_line, stored_settings
 from raylrl.store.saved_run import SavedRun, run_and_step
 from raylrl.tasks.job import Job
 from raylrl.training.sources import read_options
+from raylrl.values import describe
 
 T = TypeVar("T")
 

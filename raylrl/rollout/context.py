@@ -11,8 +11,9 @@ from typing import TYPE_CHECKING, Any
 from raylrl.cluster.resources import SANDBOX
 from raylrl.cluster.waiting import gather_or_cancel
 from raylrl.config.models import START
+from raylrl.conversation.types import Message
 from raylrl.errors import CallExpired, PromptTooLong, SandboxFailure, UsageError, did_you_mean
-from raylrl.messages import Message, as_messages, as_turns
+from raylrl.messages import as_messages, as_turns
 from raylrl.records import BertScore, Execution, Reply, derive_seed
 from raylrl.rollout.endpoint import OpenEndpoint
 from raylrl.rollout.episode import EpisodeState

@@ -5,8 +5,8 @@ from collections import Counter
 from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
+from raylrl.conversation.types import Message
 from raylrl.errors import PromptTooLong
-from raylrl.messages import Message
 
 RESULTS_CUT = "results/cut"  # The key in an episode's counts.
 NOTE = "\n[{count} characters are cut here, as this was too long.]\n"

@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Self
 
+from raylrl.conversation.types import Message
 from raylrl.errors import ContextOverflow, ModelFailure, PromptTooLong, UsageError
-from raylrl.messages import Message
 from raylrl.records import Reply
 from raylrl.rollout.cutting import cut_to_fit
 from raylrl.rollout.openai_api import UNSERVED, ApiError, ChatRequest, Json, Session, completion, shared_server

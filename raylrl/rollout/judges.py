@@ -7,8 +7,9 @@ from collections.abc import Sequence
 from statistics import fmean
 
 from raylrl.cluster.waiting import gather_or_cancel
+from raylrl.conversation.types import Message
 from raylrl.errors import CAUSED_BY_INPUT, ModelFailure
-from raylrl.messages import Message, split_prefill
+from raylrl.messages import split_prefill
 from raylrl.records import ChatResult, Completion, Reply, VerdictFormat, digest
 from raylrl.rollout.episode import EpisodeState
 from raylrl.rollout.pool_client import PoolClient

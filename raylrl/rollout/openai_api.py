@@ -15,7 +15,8 @@ from typing import Annotated, Any, Literal
 from aiohttp import web
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeFloat, PositiveInt, ValidationError
 
-from raylrl.messages import Message, as_messages, joined_parts
+from raylrl.conversation.types import Message
+from raylrl.messages import as_messages, joined_parts
 
 Json = dict[str, Any]
 BLOCKED_AFTER_S = 60

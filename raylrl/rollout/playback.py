@@ -5,8 +5,9 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any, NoReturn
 
+from raylrl.conversation.types import Message
 from raylrl.errors import CannotPlayBack, ModelFailure
-from raylrl.messages import Message, as_turns
+from raylrl.messages import as_turns
 from raylrl.records import ChatResult, Completion, Reply
 from raylrl.rollout.context import EpisodeContext, ModelClient
 from raylrl.rollout.pool_client import PoolClient

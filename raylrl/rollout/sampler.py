@@ -7,8 +7,9 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from raylrl.config.models import START, Sampling
+from raylrl.conversation.types import Message
 from raylrl.errors import ContextOverflow, ModelFailure, PromptTooLong, UsageError
-from raylrl.messages import Message, as_turns, split_prefill, uses_tools
+from raylrl.messages import as_turns, split_prefill, uses_tools
 from raylrl.models.chat import Chat
 from raylrl.models.cues import opens_reasoning
 from raylrl.models.tool_calls import Parsed

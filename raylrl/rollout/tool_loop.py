@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from functools import partial
 
 from raylrl.config.models import Sampling
+from raylrl.conversation.types import Message, tool_call
 from raylrl.errors import PromptTooLong
-from raylrl.messages import Message, split_prefill, tool_call
+from raylrl.messages import split_prefill
 from raylrl.models.tool_calls import Parsed
 from raylrl.records import Reply, digest
 from raylrl.rollout.cutting import cut_to_fit

@@ -18,10 +18,10 @@ from raylrl.config.overrides import Tree
 from raylrl.config.secrets import without_secrets
 from raylrl.config.settings import Settings
 from raylrl.console import say
+from raylrl.conversation.types import Message
 from raylrl.errors import StorageError, UsageError
 from raylrl.filesystem import Store, absolute, flush_to_disk, join_path, storage_errors, write_whole
 from raylrl.list_table import common_length
-from raylrl.messages import Message
 from raylrl.records import SET_ASIDE, Episode, Reply, Row, digest
 from raylrl.store.trust import record_trust
 from raylrl.tasks.job import Job

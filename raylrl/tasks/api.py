@@ -10,8 +10,9 @@ from typing import Any, ClassVar, Protocol, TypeVar
 
 from raylrl.config.resolve import read_profile
 from raylrl.config.settings import Settings
+from raylrl.conversation.types import Message
 from raylrl.data.columns import IDS
-from raylrl.messages import Message, as_messages
+from raylrl.messages import as_messages
 from raylrl.records import BertScore, Episode, Execution, Reply, Row
 from raylrl.tasks.quoting import Material
 from raylrl.tasks.rubric import Rubric

@@ -13,10 +13,11 @@ from contextlib import suppress
 from functools import cached_property
 from typing import Any, cast
 
-from raylrl.messages import Message, embedded_value
+from raylrl.conversation.types import Message
 from raylrl.records import Row
 from raylrl.tasks.api import Task
 from raylrl.tasks.job import Job
+from raylrl.values import embedded_value
 
 ROLES = {"human": "user", "developer": "system", "observation": "tool"}
 ROLES |= {"gpt": "assistant", "model": "assistant", "chatgpt": "assistant"}

@@ -9,8 +9,9 @@ from raylrl.config.data import EVAL, TRAIN
 from raylrl.config.given import Given
 from raylrl.config.overrides import Tree, merge
 from raylrl.config.settings import TEACHER, Settings
+from raylrl.conversation.types import Message
 from raylrl.errors import UsageError
-from raylrl.messages import Message, with_system
+from raylrl.messages import with_system
 from raylrl.models.chat import Chat
 from raylrl.models.files import is_reward_model
 from raylrl.records import Row

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from statistics import fmean
 from typing import Literal
 
-from raylrl.messages import Message
+from raylrl.conversation.types import Message
 from raylrl.records import Reply
 from raylrl.tasks.api import Context, mean_metrics
 

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping, Sequence
 
-from raylrl.messages import Message
+from raylrl.conversation.types import Message
 from raylrl.models.template import with_calls
 
 Material = str | Sequence[Message] | Mapping[str, str | Sequence[Message]]

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal
 
-from raylrl.messages import Message
+from raylrl.conversation.types import Message
 from raylrl.records import without_reasoning
 from raylrl.tasks.quoting import DATA_NOTICE, Material, coded_end, quoted
 from raylrl.tasks.verdicts import free_text, read_json, thinking

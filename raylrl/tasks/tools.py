@@ -11,8 +11,9 @@ from pydantic.fields import FieldInfo
 from pydantic.json_schema import GenerateJsonSchema
 from pydantic_core import to_jsonable_python
 
+from raylrl.conversation.types import Message
 from raylrl.errors import UsageError, did_you_mean, errors_in, first_line, ours_in
-from raylrl.messages import Message, as_turns
+from raylrl.messages import as_turns
 from raylrl.tasks.threads import Threads, Unfinished
 
 Functions = Sequence[Callable[..., Any]]

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from raylrl.messages import Message
+from raylrl.conversation.types import Message
 from raylrl.records import without_reasoning
 from raylrl.tasks.quoting import DATA_NOTICE, coded_end, quoted
 from raylrl.tasks.verdicts import thinking

@@ -5,12 +5,12 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
+from raylrl.conversation.types import Message
 from raylrl.data.checks import RowCounts, checked
 from raylrl.data.items import MappedList, StoredRow, Subset, pickled
 from raylrl.data.parallel import parallel_map
 from raylrl.data.record import Record
 from raylrl.errors import PromptTooLong, SkipRow
-from raylrl.messages import Message
 from raylrl.records import Row
 from raylrl.tasks.api import Task
 from raylrl.tasks.job import Job

@@ -5,8 +5,8 @@ from transformers import AutoConfig, AutoModelForSequenceClassification
 
 from raylrl.actors.scorer import ScorerService
 from raylrl.commands.selftest.tiny import save, tiny_tokenizer
+from raylrl.conversation.types import tool_call
 from raylrl.errors import ModelFailure
-from raylrl.messages import tool_call
 from tests.support.local import job_of, said
 from tests.support.models import twin_of
 from tests.support.reward_model import PAIRS, plain_scores, reward_trainer_of

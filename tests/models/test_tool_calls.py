@@ -8,8 +8,8 @@ import pytest
 from raylrl import with_tools
 from raylrl.commands.selftest.tiny import tiny_tokenizer
 from raylrl.config.models import ModelSettings
+from raylrl.conversation.types import tool_call
 from raylrl.errors import UsageError
-from raylrl.messages import tool_call
 from raylrl.models.chat import Chat
 from tests.support.local import PLAIN_TASK, job_of
 

@@ -10,7 +10,8 @@ from transformers import AutoModelForCausalLM
 
 from raylrl.commands.selftest.tiny import save, tiny_model, tiny_tokenizer
 from raylrl.config.models import ModelSettings
-from raylrl.messages import as_messages, tool_call
+from raylrl.conversation.types import tool_call
+from raylrl.messages import as_messages
 from raylrl.models.chat import Chat
 from raylrl.models.merge import model_folder
 from tests.support.local import job_of, said

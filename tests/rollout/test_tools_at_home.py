@@ -14,8 +14,8 @@ import pytest
 from pydantic import BaseModel, ConfigDict, Field
 
 from raylrl import SandboxFailure, UsageError, with_tools
+from raylrl.conversation.types import tool_call
 from raylrl.data.items import Item
-from raylrl.messages import tool_call
 from raylrl.rollout.context import EpisodeContext
 from raylrl.tasks.tools import Toolbox
 from tests.models.test_tool_calls import chat_of

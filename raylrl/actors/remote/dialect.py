@@ -4,7 +4,8 @@ import re
 from typing import Any
 
 from raylrl.config.models import ModelSettings
-from raylrl.messages import Message, without_system
+from raylrl.conversation.types import Message
+from raylrl.messages import without_system
 from raylrl.records import ChatQuery
 
 MESSAGE_FIELDS = ("role", "content", "name", "tool_calls", "tool_call_id")

@@ -1,7 +1,7 @@
 """The checks of a model's own tokenizer and chat template, each against the text that the template itself writes."""
 
 from raylrl.commands.selftest.results import Outcome, outcome
-from raylrl.messages import Message, tool_call
+from raylrl.conversation.types import Message, tool_call
 from raylrl.models.chat import Chat
 
 ANSWER = "The sum is five."
