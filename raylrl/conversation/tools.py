@@ -62,7 +62,7 @@ def _is_padded(value: Any) -> bool:
         return any(map(_is_padded, value))
     if not isinstance(value, dict):
         return False
-    meaningful = []
+    meaningful: list[Any] = []
     for key, inner in value.items():
         if key == "properties" and isinstance(inner, dict):  # A parameter may itself be named "default".
             meaningful += inner.values()
