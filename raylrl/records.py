@@ -42,10 +42,10 @@ def digest(value: object) -> str:
 
 
 def without_reasoning(text: str) -> str:
-    """What follows a model's reasoning. Reasoning that is never closed runs to the end of the text."""
+    """What follows a model's reasoning. It is empty if the text opens with reasoning that is never closed."""
     # Some chat templates open the reasoning themselves, so only its end is in the text.
     after_reasoning = text.rpartition("</think>")[2]
-    return after_reasoning.partition("<think>")[0]
+    return "" if after_reasoning.lstrip().startswith("<think>") else after_reasoning
 
 
 @dataclass(frozen=True)
@@ -179,7 +179,7 @@ class Reply:
         """Its prefill and its text, less any reasoning. It is empty if the reply ended while it reasoned."""
         opening = "<think>" if self.starts_in_reasoning else ""
         written = opening + self.prefill + self.text
-        answer = without_reasoning(written)
+        answer = without_reasoning(written).partition("<think>")[0]  # A reply may also begin to reason midway.
         return written if answer == written else answer.lstrip("\r\n")
 
     def under(self, messages: Sequence[Message] | str) -> Self:

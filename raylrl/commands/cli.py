@@ -71,7 +71,6 @@ def main(arguments: Sequence[str] | None = None) -> int:
 def _dispatch(command: str, words: list[str]) -> None:
     from raylrl.cluster.connection import cluster_gpus, local_gpus
     from raylrl.commands.arguments import CheckOptions, TryOptions, load_job, take_options
-    from raylrl.commands.effects.check import in_effect
 
     if command not in COMMANDS:
         raise UsageError(f'Unknown command "{command}". {did_you_mean(command, COMMANDS)}')
@@ -82,6 +81,8 @@ def _dispatch(command: str, words: list[str]) -> None:
     options, words = take_options(words, kind) if kind else (None, words)
     job = load_job(words, local_gpus if command == "rows" else cluster_gpus, command)
     say(f"Task {job.spec.code.name}, profile {job.settings.profile}.")
+    from raylrl.commands.effects.check import in_effect  # Only now, so that a mistyped setting is refused at once.
+
     job = in_effect(job, command)
     if command != "rows":
         for own in job.of_sources:

@@ -115,7 +115,10 @@ async def test_a_dead_or_frozen_replica_is_replaced_and_its_call_is_made_again(c
 async def test_replacements_that_never_start_end_with_their_cause(tmp_path):
     async with sleepers(1, tmp_path / "broken", recovery={"retries": 1}) as (pool, call):
         (tmp_path / "broken").touch()
-        ray.kill(pool.serving()[0].actor)
+        ray.kill(actor := pool.serving()[0].actor)
+        with pytest.raises(ray.exceptions.RayActorError):  # The kill takes a moment, in which it could still answer.
+            while True:
+                await actor.__ray_ready__.remote()
         with pytest.raises(RunError, match=r"(?s)recovery\.retries are spent.*fallen off the bus"):
             await call("sleep", 0)
         with pytest.raises(RunError, match="fallen off the bus"):  # As the driver learns of it, with no call.

@@ -23,9 +23,9 @@ def answer_in(row: Row, column: str) -> list[Message]:
     given = row.get(column)
     if given in (None, "", []):
         return []
-    if messages := messages_in(given):
+    if messages := given if isinstance(given, list) else messages_in(given):
         return _as_answers(messages)
-    if isinstance(given, list | dict):
+    if isinstance(given, dict):
         raise ValueError(f"{column} is {describe(given)}; expected text or messages. Save an answer in JSON as text")
     answer = {"role": "assistant", "content": as_text(given)}
     if column == "completion" and row.get("reasoning_content"):
