@@ -178,6 +178,8 @@ class Split(TypedDict):
     """The seed by which such a run drew its `eval.max_rows`."""
     trained: NotRequired[str]
     """An encoded `IdentitySet` of the rows that the run trains on, and that its starting weights were trained on."""
+    carried_over: NotRequired[dict[str, str]]
+    """`Division.recorded`, if no rule gives the run's rows, as an earlier release took other rows to be valid."""
 
 
 def rank_of(key: str, seed: int | None) -> int:

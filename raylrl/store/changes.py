@@ -5,17 +5,19 @@ from collections.abc import Iterator
 from fnmatch import fnmatchcase
 from typing import Any
 
+from raylrl.config.data import EVAL, TRAIN
 from raylrl.config.secrets import MASK, MASKS, holds_a_mask, without_password
 from raylrl.errors import UsageError
 from raylrl.models.digests import SAMPLED_WEIGHTS, TEMPLATE
 from raylrl.store.checkpoints import Checkpoint
-from raylrl.store.inputs import OF, TEXT, changed_in_model, has_only_moved, parts_of
+from raylrl.store.inputs import OF, TEXT, changed_in_model, content_and_count, has_only_moved, parts_of
 
 RUN_SETTINGS = (
     "steps epochs staleness colocate deterministic on_judge_failure judge_outage_* batch.group_size batch.passes "
     "batch.minibatches batch.refills batch.drop_flat batch.max_empty_steps retire.* distill.* advantage.* overlong.* "
     "loss.* kl.* ppo.* sandbox.* eval.* data.eval.*.max_rows sync.* checkpoint.every checkpoint.keep recovery.* "
-    "guards.* budget.* rollout.* cluster.* timeouts.* timeline wandb.* *_timeout_s"
+    "guards.* budget.* rollout.* cluster.* timeouts.* timeline wandb.* *_timeout_s "
+    "data.on_bad_row data.on_long_row"
 )
 MODEL_SETTINGS = (
     "sampling.* attempts replicas cpus accelerator labels* engine engine_kwargs* gpus cpu_share tensor_parallel dtype "
@@ -54,7 +56,7 @@ def allowed_changes(checkpoint: Checkpoint, settings: dict[str, Any], inputs: di
         is_switched = (key in CANNOT_TURN_OFF and not now) or (key in CANNOT_TURN_ON and not before)
         is_allowed = _matches(key, MAY_CHANGE) and not is_switched
         (allowed if is_allowed else refused).append(f"{key} was {_shown(before)}, and is now {_shown(now)}")
-    refused += _changed_inputs(checkpoint.inputs, inputs)
+    refused += _changed_inputs(checkpoint, inputs)
     for name in settings["models"]:
         refused += _phrases(name, changed_in_model(name, checkpoint.inputs, inputs))
     if refused:
@@ -133,10 +135,14 @@ def _both_have(key: str, before: dict[str, str], now: dict[str, str]) -> bool:
     return TEXT in parts_of(key, before).keys() & parts_of(key, now).keys()
 
 
-def _changed_inputs(before: dict[str, str], now: dict[str, str]) -> Iterator[str]:
+def _changed_inputs(checkpoint: Checkpoint, now: dict[str, str]) -> Iterator[str]:
     """A phrase for each of the task, the rows and the prompts that is not as it was."""
+    before = checkpoint.inputs
     for key in before | now:
-        if before.get(key) == now.get(key):
+        old, new = before.get(key, ""), now.get(key, "")
+        if checkpoint.state.is_from_earlier_release and key.startswith((TRAIN, EVAL)):
+            old, new = content_and_count(old)[0], content_and_count(new)[0]
+        if old == new:
             continue
         part, _, setting = key.rpartition(OF)
         if key == "task":

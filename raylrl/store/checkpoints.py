@@ -74,7 +74,7 @@ class RunState(Stored):
     parent_layout: str = ""
     """Of a fork: the `layout` in which `rows_trained` was counted."""
     earlier_seeds: list[tuple[int, int]] = []
-    """Of a fork: each seed that the order had before, and `rows_trained` when the next one replaced it."""
+    """Of a fork: each seed that the order had before, and how many rows the stage had taken when it was replaced."""
     split: dict[str, Any] | None = None
     """How rows were held out, and which are trained on. An export records it."""
     is_evaluated: bool = False
@@ -100,6 +100,11 @@ class RunState(Stored):
     def has_recorded_split(self) -> bool:
         """False until a run or a fork starts to train."""
         return bool(self.layout)
+
+    @property
+    def is_from_earlier_release(self) -> bool:
+        """Whether it was stored before runs recorded their rows. Such a release took other rows to be valid."""
+        return self.has_recorded_split and "trained" not in (self.split or {})
 
 
 class Checkpoint(Stored):

@@ -62,7 +62,8 @@ def _place_in_the_order(parent: Checkpoint, settings: dict[str, Any], inputs: di
         return {"rows_trained": 0, "earlier_seeds": [], "parent_layout": ""}
     earlier_seeds = list(state.earlier_seeds)
     if settings["seed"] != parent.settings["seed"]:
-        earlier_seeds.append((parent.settings["seed"], state.rows_trained))
+        taken = state.step * parent.settings["warmup"]["rows"] if state.stage == "warmup" else state.rows_trained
+        earlier_seeds.append((parent.settings["seed"], taken))
     return {"earlier_seeds": earlier_seeds, "parent_layout": state.layout or state.parent_layout}
 
 

@@ -43,6 +43,12 @@ def check_model_is_unchanged(name: str, model: ModelSettings, inputs: Mapping[st
         )
 
 
+def content_and_count(source_digest: str) -> tuple[str, int | None]:
+    """The parts of a source's digest: one of the rows as they were read, and how many of those were valid."""
+    content, _, count = source_digest.partition("-")
+    return content, int(count) if count.isdecimal() else None
+
+
 def parts_of(key: str, inputs: Mapping[str, str]) -> Digests:
     """The digest of each part of what `key` names, such as the tokenizer of models.policy."""
     suffix = OF + key

@@ -1,7 +1,7 @@
 """Rows as they were spelled before they had an identity. Runs of that time were split by that very spelling.
 
 This is a frozen copy, so that those runs keep their held-out rows whatever becomes of the readers. Never improve it.
-It checks nothing, as it is only given rows that are valid.
+It checks nothing, so a row that was not valid then may raise one of `NOT_READABLE_THEN`.
 """
 
 import json
@@ -51,12 +51,18 @@ class EarlierRows:
         """What the task's `validate` gave for a row. `as_read` is None for a row that was prepared."""
         with suppress(*NOT_READABLE_THEN):
             if as_read is not None and self._built_in == "prompts.task":
-                return _with_prompt(as_read) | {"system": None}  # That column was no part of a prompt.
+                return _with_prompt(as_read)
             if as_read is not None and self._built_in == "prompts.environment":
                 return _with_prompt(as_read) if as_read.keys() & {"prompt", "messages"} else as_read
             if "messages" in as_now and not self._built_in:
                 return as_now | {"messages": self._messages(as_read, as_now)}
         return as_now
+
+    def first_prompts(self, row: Row) -> dict[str, list[Message]]:
+        """`row` is one that `validated` gave."""
+        if self._built_in == "prompts.task":
+            row = row | {"system": None}  # That column was no part of a prompt.
+        return self._task.first_prompts(row)
 
     def conversation_id(self, row: Row) -> str:
         """`row` is one that `validated` gave."""

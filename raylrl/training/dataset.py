@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import cast
 
 from raylrl.config.data import EVAL, TRAIN, DataSettings, name_of_source
@@ -15,6 +15,7 @@ from raylrl.store.checkpoints import RL, RunState
 from raylrl.store.run import Run
 from raylrl.store.saved_run import run_and_step
 from raylrl.tasks.job import Job
+from raylrl.training.carry_over import carried_over
 from raylrl.training.division import (
     Division,
     Part,
@@ -24,7 +25,8 @@ from raylrl.training.division import (
     without_evaluated,
     without_held_out_questions,
 )
-from raylrl.training.earlier_split import earlier_identities
+from raylrl.training.earlier_run import EarlierRun
+from raylrl.training.earlier_split import earlier_identities, respelled_hashes
 from raylrl.training.lineage import Ancestor, exported_ancestors, inherited_rule, say_if_trained_on, without_trained
 from raylrl.training.sources import Source
 
@@ -44,9 +46,12 @@ class Dataset:
     """A digest of which valid rows are in the training split. A checkpoint stores it as `layout`."""
     split: Split
     """How `eval` was taken from the rows, and which of them are trained on."""
+    earlier_counts: Mapping[str, int] = field(default_factory=dict)
+    """`EarlierRun.counts`, if an earlier release stored the last checkpoint."""
 
     def counts(self) -> dict[str, int]:
-        return {"rows_train": len(self.train), "rows_eval": len(self.eval), "rows_skipped": self.skipped}
+        counts = {"rows_train": len(self.train), "rows_eval": len(self.eval), "rows_skipped": self.skipped}
+        return counts | {f"earlier_{name}": count for name, count in self.earlier_counts.items()}
 
     def eval_due(self, step: int) -> bool:
         return bool(self.eval) and (step % self.eval_every == 0 or step == self.steps)
@@ -79,7 +84,15 @@ class Dataset:
 def split_for(run: Run, sources: Sequence[Source]) -> Dataset:
     """The rows from where `run` stands. A fork that trains on other rows than its parent starts its epochs anew."""
     state, recorded = run.state, cast(Split | None, run.state.split)
-    if state.has_recorded_split:
+    if state.retired and "trained" not in (recorded or {}):
+        run.state = state = state.replace(retired=respelled_hashes(run.job, sources, state.retired))
+    if state.is_from_earlier_release and run.last_checkpoint:
+        earlier = EarlierRun(run.output.destination, run.last_checkpoint)
+        data = split(run.job, *sources, split_digest=state.layout, recorded=recorded, earlier=earlier)
+        data = replace(data, earlier_counts=earlier.counts)
+        if "carried_over" in data.split:
+            run.state = _moved_to(data, state, earlier, run.settings)
+    elif state.has_recorded_split:
         data = split(run.job, *sources, split_digest=state.layout, recorded=recorded)
     else:
         ancestors = exported_ancestors(run.job)
@@ -91,18 +104,30 @@ def split_for(run: Run, sources: Sequence[Source]) -> Dataset:
     return data.resumed(run.state, run.settings)
 
 
+def _moved_to(data: Dataset, state: RunState, earlier: EarlierRun, settings: Settings) -> RunState:
+    """The run stands as far into its epochs as it did, so one that had finished them still has."""
+    rows_before = earlier.counts.get("rows_train") or len(data.train)
+    rows_trained = math.ceil(state.rows_trained * len(data.train) / rows_before)
+    if settings.steps is None:
+        rows_trained = min(rows_trained, data.rows_to_train)
+    return state.replace(layout=data.split_digest, split=data.split, rows_trained=rows_trained)
+
+
 def split(
     job: Job,
     *sources: Source,
     split_digest: str = "",
     recorded: Split | None = None,
     ancestors: Sequence[Ancestor] = (),
+    earlier: EarlierRun | None = None,
 ) -> Dataset:
     """`split_digest` and `recorded` are those of a run that resumes. A new fork has only its parent's `recorded`."""
     settings = job.settings
     train = [source for source in sources if source.key.startswith(TRAIN)]
     sets = [source for source in sources if source.key.startswith(EVAL)]
     found = _as_it_began(job, train, sets, split_digest, recorded) if split_digest else None
+    if earlier and _has_other_rows(earlier, sources, fits_its_layout=found is not None):
+        found = _as_carried_over(job, train, sets, earlier)
     if found is None:  # If this run is not new, `Dataset.resumed` then refuses it.
         found = _as_new(job, train, sets, ancestors, recorded.get("sample_seed") if recorded else None)
     division, rule, inherited = found
@@ -140,6 +165,22 @@ def _as_new(
     return division, rule, IdentitySet(inherited)
 
 
+def _has_other_rows(earlier: EarlierRun, sources: Sequence[Source], *, fits_its_layout: bool) -> bool:
+    """As many rows may have become valid as have ceased to be. Then only the layout shows it."""
+    if any(earlier.valid_rows(source) not in (None, len(source.items)) for source in sources):
+        return True
+    return not fits_its_layout and any(source.skipped or earlier.skipped_rows(source) for source in sources)
+
+
+def _as_carried_over(
+    job: Job, train: Sequence[Source], sets: Sequence[Source], earlier: EarlierRun
+) -> tuple[Division, Split, IdentitySet]:
+    division, trained_before = carried_over(job, earlier, train, sets)
+    rule = Split(fraction=earlier.rule["fraction"], seed=earlier.rule["seed"], by="spelling")
+    rule["sample_seed"], rule["carried_over"] = job.settings.seed, division.recorded()
+    return division, rule, trained_before
+
+
 def _as_it_began(
     job: Job, train: Sequence[Source], sets: Sequence[Source], layout: str, recorded: Split | None
 ) -> tuple[Division, Split, IdentitySet] | None:
@@ -164,6 +205,10 @@ def _as_it_began(
 
 def _divisions(job: Job, train: Sequence[Source], sets: Sequence[Source], rule: Split) -> Iterator[Division]:
     """Today's division under `rule`, and then those of earlier releases, which missed some overlaps."""
+    if "carried_over" in rule:
+        if division := Division.from_record(rule["carried_over"], [*train, *sets]):
+            yield division
+        return
     if rule["fraction"]:
         by_conversation = held_out(job, train, rule)
         yield without_held_out_questions(by_conversation)

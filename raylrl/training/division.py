@@ -1,8 +1,10 @@
 """Divides the sources' rows into those to train on and those to evaluate on, so that no row is among both."""
 
+import base64
+import hashlib
 import random
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -68,6 +70,32 @@ class Division:
     def layout(self) -> str:
         """A digest of which valid rows are trained on."""
         return digest([is_in for part in self.trained for is_in in part.is_in.tolist()])
+
+    def recorded(self) -> dict[str, str]:
+        """With a bit for each row, and a digest of the rows that those bits are for."""
+        record = {}
+        for side, parts in (("trained", self.trained), ("evaluated", self.evaluated)):
+            for part in parts:
+                record[f"{side} {part.source.key}"] = base64.b64encode(np.packbits(part.is_in).tobytes()).decode()
+                record[part.source.key] = _rows_digest(part.source)
+        return record
+
+    @staticmethod
+    def from_record(record: Mapping[str, str], sources: Sequence[Source]) -> "Division | None":
+        """None if a source has other valid rows than when the record was made."""
+        division = Division([], [])
+        for source in sources:
+            if source.key in record and record[source.key] != _rows_digest(source):
+                return None
+            for side, parts in (("trained", division.trained), ("evaluated", division.evaluated)):
+                if encoded := record.get(f"{side} {source.key}"):
+                    bits = np.unpackbits(np.frombuffer(base64.b64decode(encoded), np.uint8), count=len(source.items))
+                    parts.append(Part(source, source.identities, bits.astype(bool)))
+        return division
+
+
+def _rows_digest(source: Source) -> str:
+    return hashlib.blake2b(source.identities.astype(">u8").tobytes(), digest_size=16).hexdigest()
 
 
 def held_out(job: Job, sources: Sequence[Source], rule: Split) -> Division:

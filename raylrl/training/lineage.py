@@ -14,9 +14,12 @@ from raylrl.errors import UsageError
 from raylrl.models.files import base_and_adapter, export_metadata
 from raylrl.store.checkpoints import Checkpoint, CheckpointStore, split_by_seed
 from raylrl.store.folder import stored_settings
+from raylrl.store.inputs import content_and_count
 from raylrl.store.saved_run import SavedRun
 from raylrl.tasks.job import Job
+from raylrl.training.carry_over import maybe_trained_on
 from raylrl.training.division import Part, held_out
+from raylrl.training.earlier_run import EarlierRun
 from raylrl.training.sources import Source, read_source
 
 NOTHING_HELD_OUT = Split(fraction=0.0, seed=None)
@@ -39,7 +42,14 @@ class Ancestor:
         """
         if "trained" in self.split:
             return IdentitySet.decoded(self.split["trained"])
-        own_rows = _rows_of_run(job, self.folder, sources) if self.folder else None
+        checkpoint = _last_checkpoint(job, self.folder) if self.folder else None
+        own_rows = None
+        if self.folder and checkpoint:
+            if "carried_over" in (split := checkpoint.state.split or {}):
+                return IdentitySet.decoded(split["trained"])
+            if checkpoint.state.is_from_earlier_release and _has_other_valid_rows(checkpoint, sources):
+                return maybe_trained_on(job, EarlierRun(self.folder, checkpoint), sources)
+            own_rows = _rows_of_run(job, self.folder, checkpoint, sources)
         if own_rows is None and not self.split["fraction"]:
             return None
         parts = []
@@ -102,14 +112,26 @@ def _run_around(export: Path) -> str | None:
     return None
 
 
-def _rows_of_run(job: Job, folder: str, at_hand: Sequence[Source]) -> list[tuple[Job, Source]] | None:
-    """Each source that the run trained on, with a job that reads it. None unless all are just as they were."""
+def _last_checkpoint(job: Job, folder: str) -> Checkpoint | None:
+    """None unless the run has one, and had the job's task."""
     try:
         checkpoint = CheckpointStore(folder).latest()
     except UsageError:
         return None
-    if checkpoint is None or checkpoint.inputs["task"] != job.spec.code.name:
-        return None
+    return checkpoint if checkpoint and checkpoint.inputs["task"] == job.spec.code.name else None
+
+
+def _has_other_valid_rows(checkpoint: Checkpoint, sources: Sequence[Source]) -> bool:
+    """Whether `sources` are the run's own files, of which it took another number of rows to be valid."""
+    before = {key: content_and_count(found) for key, found in checkpoint.inputs.items() if key.startswith(TRAIN)}
+    now = {source.key: content_and_count(source.digest) for source in sources}
+    return before != now and before.keys() == now.keys() and all(before[key][0] == now[key][0] for key in now)
+
+
+def _rows_of_run(
+    job: Job, folder: str, checkpoint: Checkpoint, at_hand: Sequence[Source]
+) -> list[tuple[Job, Source]] | None:
+    """Each source that the run trained on, with a job that reads it. None unless all are just as they were."""
     by_digest = {source.digest: source for source in at_hand}
     found = []
     for key in (key for key in checkpoint.inputs if key.startswith(TRAIN)):

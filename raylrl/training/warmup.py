@@ -8,7 +8,7 @@ from raylrl.algos.schedules import learning_rate
 from raylrl.cluster.waiting import gather_or_cancel
 from raylrl.console import say
 from raylrl.conversation.types import Conversation, Message
-from raylrl.data.items import Item, MappedList, shuffled_batches
+from raylrl.data.items import EarlierSeeds, Item, MappedList, shuffled_batches
 from raylrl.errors import PromptTooLong, UsageError
 from raylrl.models.files import is_fine_tuned
 from raylrl.records import Batch, Example, derive_seed
@@ -25,7 +25,7 @@ from raylrl.training.supervised import train_supervised
 SftBatch = dict[str, list[Example]]
 
 
-def sft_batches(job: Job, items: Sequence[Item]) -> list[SftBatch]:
+def sft_batches(job: Job, items: Sequence[Item], earlier_seeds: EarlierSeeds = ()) -> list[SftBatch]:
     """Each step's examples, by policy. They are built before any weights load, so a fault shows at once."""
     warmup = job.settings.warmup
     policies = [name for name in job.task.policies if (warmup.steps or warmup.epochs) and _needs_warmup(job, name)]
@@ -35,14 +35,16 @@ def sft_batches(job: Job, items: Sequence[Item]) -> list[SftBatch]:
     if not shown:
         raise UsageError("The warm-up needs demonstrations, and the task gives none. Set warmup.steps=0.")
     rows = warmup.rows * warmup.steps or math.ceil(warmup.epochs * len(shown))
-    batches = list(shuffled_batches(range(len(shown)), warmup.rows, rows, derive_seed(job.settings.seed, "warm-up")))
+    seed = derive_seed(job.settings.seed, "warm-up")
+    earlier = [(derive_seed(earlier_seed, "warm-up"), taken) for earlier_seed, taken in earlier_seeds]
+    batches = list(shuffled_batches(range(len(shown)), warmup.rows, rows, seed, earlier_seeds=earlier))
     examples = {
         (index, name): _examples(job, name, *shown[index])
         for index in sorted({index for batch in batches for index in batch})
         for name in policies
     }
     if skipped := sum(it is None for each in examples.values() for it in each):
-        say(f"Skipped {skipped} demonstrations that are too long.")
+        say(f"Skipped {skipped} demonstrations that are too long or not valid.")
     return [
         {name: [it for index in batch for it in examples[index, name] if it] for name in policies} for batch in batches
     ]
@@ -74,7 +76,7 @@ async def warm_up(
             await gather_or_cancel(_export_as_start(policy, run) for policy in exported)
             say(f"The weights after the warm-up are in {run.folder.warmed_up}")
         await policies.reset_optimizer_and_reference()
-        run.end_stage(staged=[policy.name for policy in exported], kl_coefs=policies.kl_coefs)
+        run.end_stage(staged=[policy.name for policy in exported], kl_coefs=policies.kl_coefs, earlier_seeds=[])
     await checkpointer.save_if_due()
 
 
@@ -95,13 +97,15 @@ def _needs_warmup(job: Job, name: str) -> bool:
 
 
 def _examples(job: Job, name: str, item: Item, shown: dict[str, list[list[Message]]]) -> list[Example | None]:
-    """One policy's examples from a row's demonstrations. None stands for one that is skipped for its length."""
+    """One policy's examples from a row's demonstrations. None stands for one that is skipped."""
     try:
         return [_example(job.of(item.source), name, conversation) for conversation in taught(shown.get(name, []))]
     except PromptTooLong as error:
         raise PromptTooLong(f"Row {item.id}: {error}. Fix it, or set data.on_bad_row=skip.") from None
     except ValueError as error:
-        raise UsageError(f"Row {item.id}: {error}.") from None
+        if job.of(item.source).settings.data.on_bad_row == "skip":
+            return [None]
+        raise UsageError(f"Row {item.id}: {error}. Fix it, or set data.on_bad_row=skip.") from None
 
 
 def _example(job: Job, name: str, conversation: Conversation) -> Example | None:
