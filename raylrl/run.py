@@ -52,7 +52,7 @@ async def train(sources: list[Source], run: Run, rollouts: Rollouts, policies: P
     if data.is_finished(run.state) and run.is_exported():
         say(f"This run has made its {data.steps} steps. More steps or epochs would extend it.")
         return
-    demonstrations = sft_batches(run.job, data.train) if run.state.stage == "warmup" else []
+    demonstrations = sft_batches(run.job, data.train, run.state.earlier_seeds) if run.state.stage == "warmup" else []
     if not run.state.has_recorded_split and not run.settings.is_offline:  # Training records it, so this is a new run.
         await try_rewards(run.job, rollouts, data.train)
         await try_remote_models(run.job, rollouts, data.train)

@@ -13,7 +13,6 @@ from typing import Any
 
 import numpy as np
 
-ANSWERS = ("assistant", "prefill")
 _to_json = json.JSONEncoder(sort_keys=True, check_circular=False).encode
 
 
@@ -56,7 +55,7 @@ def _turns_in(asked: object) -> list[list[Any]] | None:
         if message["role"] != "tools":
             calls = [_call_in(call) for call in message.get("tool_calls") or []]
             turns.append([str(message["role"]), _canonical(message.get("content") or ""), *calls])
-    while len(turns) > 1 and turns[-1][0] in ANSWERS:
+    while len(turns) > 1 and turns[-1][0] == "assistant":
         turns.pop()
     return turns
 

@@ -5,6 +5,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import cast
 
+import numpy as np
+
 from raylrl.config.data import EVAL, TRAIN, DataSettings, name_of_source
 from raylrl.config.settings import Settings
 from raylrl.console import say
@@ -28,6 +30,7 @@ from raylrl.training.division import (
 from raylrl.training.earlier_run import EarlierRun
 from raylrl.training.earlier_split import earlier_identities, respelled_hashes
 from raylrl.training.lineage import Ancestor, exported_ancestors, inherited_rule, say_if_trained_on, without_trained
+from raylrl.training.row_keys import possible_identities
 from raylrl.training.sources import Source
 
 TO_EVALUATE = "Name rows that it has not seen in data.eval, or set eval.every=0."
@@ -215,7 +218,14 @@ def _divisions(job: Job, train: Sequence[Source], sets: Sequence[Source], rule: 
         yield by_conversation
         return
     whole = Division([Part.whole(source) for source in train], [Part.whole(source) for source in sets])
-    yield without_evaluated(whole, lambda part: part.identities)
+    is_any_told_apart = any(source.is_told_apart for source in (*train, *sets))
+
+    def identities(part: Part) -> np.ndarray:
+        if is_any_told_apart and part.source.key.startswith(EVAL):
+            return possible_identities(job.of(part.source.key), (item.row for item in part.source.items))
+        return part.identities
+
+    yield without_evaluated(whole, identities)
     yield whole
     yield without_evaluated(whole, lambda part: earlier_identities(job, part.source))
 

@@ -17,6 +17,7 @@ from raylrl.errors import UsageError
 from raylrl.records import digest
 from raylrl.tasks.job import Job
 from raylrl.training.earlier_split import earlier_ranks
+from raylrl.training.row_keys import MOST_ALIKE
 from raylrl.training.sources import Source, ranks_of
 
 
@@ -117,9 +118,12 @@ def without_held_out_questions(division: Division) -> Division:
     evaluated = IdentitySet(part.own_identities for part in division.evaluated)
     remaining = []
     for part, own_held in zip(division.trained, division.evaluated, strict=True):
-        # If a few questions come in every conversation, then the conversations are what tells the rows apart.
-        has_other_questions = not IdentitySet([own_held.own_identities]).has(part.own_identities).all()
-        remaining.append(part.without(evaluated.has(part.identities)) if has_other_questions else part)
+        # If a question comes in many conversations, as a greeting does, then those are what tells its rows apart.
+        is_held_here = IdentitySet([own_held.own_identities]).has(part.identities)
+        _, group_of, sizes = np.unique(part.identities, return_inverse=True, return_counts=True)
+        is_common = is_held_here & (sizes[group_of] > MOST_ALIKE)
+        has_other_questions = not is_held_here[part.is_in].all()
+        remaining.append(part.without(evaluated.has(part.identities) & ~is_common) if has_other_questions else part)
     return replace(_reduced(division, remaining), are_questions_apart=True)
 
 

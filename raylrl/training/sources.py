@@ -44,6 +44,8 @@ class Source:
     raw_rows: int = 0
     hold_out_ranks: Sequence[int] = ()
     """Each item's `rank_of`, if they were found as the items were checked."""
+    is_told_apart: bool = False
+    """Whether some of its rows ask so much alike that they are known by their columns."""
 
     @property
     def identities(self) -> np.ndarray:
@@ -154,7 +156,15 @@ def validated(job: Job, name: str, records: Iterable[Record], *, key: str, measu
     except ValueError as error:
         advice = f" A source can have its own settings, such as {source}.reward." if source else ""
         raise UsageError(f"{source or name}: {str(error).rstrip('.')}.{advice}") from None
-    return Source(name, items, len(counts.bad), key=key, raw_rows=usable.raw_rows, hold_out_ranks=usable.hold_out_ranks)
+    return Source(
+        name,
+        items,
+        len(counts.bad),
+        key=key,
+        raw_rows=usable.raw_rows,
+        hold_out_ranks=usable.hold_out_ranks,
+        is_told_apart=usable.is_told_apart,
+    )
 
 
 def check_length(job: Job, row: Row, prompts: Prompts) -> None:

@@ -31,6 +31,7 @@ class UsableRows(NamedTuple):
     identities: Sequence[int]
     hold_out_ranks: Sequence[int]
     """Each row's `rank_of`, or none at all."""
+    is_told_apart: bool
 
 
 def has_pure_checks(task: Task) -> bool:
@@ -105,9 +106,9 @@ def usable_rows(
             ranks.append(ranked[0])
             is_named.append(ranked[1])
     rows = valid if len(places) == len(valid) else Subset(valid, places)
-    identities = told_apart(identities, (stored[3] for stored in rows))
-    is_ranked = len(ranks) == len(places)
-    return UsableRows(rows, raw, identities, hold_out_ranks(ranks, is_named, identities) if is_ranked else ())
+    final = told_apart(identities, rows, has_prompts=needs_prompt)
+    final_ranks = hold_out_ranks(ranks, is_named, final) if len(ranks) == len(places) else ()
+    return UsableRows(rows, raw, final, final_ranks, is_told_apart=final is not identities)
 
 
 def _map_for(task: Task) -> Callable[..., Iterator[Any]]:

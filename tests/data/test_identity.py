@@ -190,3 +190,44 @@ def test_a_rows_identity_does_not_depend_on_its_files_format(tmp_path):
         for file in (table, lines)
     ]
     assert sources[0].items[0].identity == sources[1].items[0].identity
+
+
+def is_about_a_tenth_held_out(data, rows):
+    return len(data.train) + len(data.eval) == len(rows) and 0.03 < len(data.eval) / len(rows) < 0.2
+
+
+def test_a_question_with_many_answers_is_held_out_whole_and_no_other_row_is_lost(data_of):
+    rows = [
+        {"session_id": row, "prompt": f"question {row % 100}", "completion": f"answer {row}"} for row in range(2000)
+    ]
+    data = data_of("eval.max_rows=null", train=rows)
+    assert is_about_a_tenth_held_out(data, rows) and asked(data.train).isdisjoint(asked(data.eval))
+
+
+def test_a_greeting_that_opens_many_sessions_is_still_trained_on(data_of):
+    rows = [{"session_id": row, "prompt": text} for row in range(300) for text in (f"Hi {row % 10}", f"question {row}")]
+    assert is_about_a_tenth_held_out(data_of("eval.max_rows=null", train=rows), rows)
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [
+        [*({"prompt": "Fix it.", "repo": str(row)} for row in range(400)), {"prompt": "Other."}],
+        [{"prompt": f"Fix {row % 2}.", "repo": str(row)} for row in range(400)],
+        [{"prompt": said(f"Write {row % 5}.", f"Once {row}")} for row in range(400)],
+    ],
+)
+def test_few_prompts_do_not_put_most_rows_on_one_side(data_of, rows):
+    assert is_about_a_tenth_held_out(data_of("eval.max_rows=null", train=rows), rows)
+
+
+def test_each_of_an_environments_few_levels_is_trained_on(data_of, tmp_path):
+    (tmp_path / "game.py").write_text("class Game:\n    def reset(self, level, seed=None): ...\n")
+    rows = [{"id": row, "level": row % 5} for row in range(400)]
+    data = data_of(f"environment={tmp_path}/game.py:Game", "eval.max_rows=null", task="environment", train=rows)
+    assert is_about_a_tenth_held_out(data, rows) and {item.row["level"] for item in data.train} == set(range(5))
+
+
+def test_rows_that_only_their_columns_tell_apart_are_found_in_a_small_evaluation_set(data_of):
+    rows = [{"prompt": "Fix it.", "repo": str(row)} for row in range(100)]
+    assert [item.row for item in data_of(train=rows, eval=rows[:8]).train] == rows[8:]
