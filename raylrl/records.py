@@ -27,6 +27,7 @@ Status = Literal["ok", "error", "timeout", "memory", "output", "file_size", "pro
 Metrics = dict[str, float | None]
 Span = tuple[float, float]  # A start and an end, in seconds since the epoch.
 BusySpans = dict[str, dict[int, list[Span]]]  # By pool, and by replica number.
+UNAPPLIED = "endpoint/unapplied/"  # In an episode's counts, before a field of an agent's requests that had no effect.
 SET_ASIDE = "rows/set_aside"  # This key in an episode's counts marks a row that kept failing.
 GROWING_LISTS = ("prompt", "prompt_ids", "earlier")  # In these, each turn of a dialogue repeats the turn before.
 

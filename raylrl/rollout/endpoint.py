@@ -5,9 +5,10 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Self
 
+from raylrl.config.models import Sampling
 from raylrl.conversation.types import Message
 from raylrl.errors import ContextOverflow, ModelFailure, PromptTooLong, UsageError
-from raylrl.records import Reply
+from raylrl.records import UNAPPLIED, Reply
 from raylrl.rollout.cutting import cut_to_fit
 from raylrl.rollout.openai_api import UNSERVED, ApiError, ChatRequest, Json, Session, completion, shared_server
 from raylrl.rollout.sampler import Sampler
@@ -89,8 +90,7 @@ class OpenEndpoint:
         keys = list(map(_match_key, messages))
         parent = self._extended_by(keys)
         max_tokens = request.max_completion_tokens or request.max_tokens
-        own = request.model_dump(include={"temperature", "top_p"}, exclude_none=True) if self._is_eval else {}
-        sampling = self._model.sampling(own)
+        sampling = self._sampling(request)
         room = self._chat.max_length - sampling.capped(max_tokens).max_tokens
         try:
             prompt, ids = self._prompt(messages, parent, room)
@@ -104,6 +104,14 @@ class OpenEndpoint:
         said = self._said(reply, request)
         self._calls.append(RecordedCall(reply, None if is_cut else [*keys, _match_key(said)]))
         return completion(self.model, said, reply.finish_reason, len(ids), len(reply.token_ids))
+
+    def _sampling(self, request: ChatRequest) -> Sampling:
+        """Counts the request's fields that have no effect, so that the run can name them."""
+        asked = request.model_dump(include={"temperature", "top_p"}, exclude_none=True)
+        sampling = self._model.sampling(asked if self._is_eval else {})
+        for name in request.unapplied_fields(sampling.model_dump()):
+            self._model.episode.counts[UNAPPLIED + name] += 1
+        return sampling
 
     def _check_served(self, request: ChatRequest) -> None:
         """These stop the run, as an agent that swallowed the error would be trained on something else."""

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
 from aiohttp import web
-from pydantic import BaseModel, ConfigDict, Field, NonNegativeFloat, PositiveInt, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeFloat, PositiveInt, TypeAdapter, ValidationError
 
 from raylrl.conversation.types import Message
 from raylrl.messages import as_messages, joined_parts
@@ -39,6 +39,8 @@ UNSERVED = {
     "web_search_options": "Give the agent a tool for that",
     "audio": "Ask for text",
 }
+# Fields that are only for a provider's own records, and that nobody expects to change the answer.
+BOOKKEEPING = ("user", "metadata", "store", "service_tier", "prompt_cache_key", "safety_identifier")
 
 
 class ApiError(Exception):
@@ -58,6 +60,18 @@ class Function(BaseModel):
 class ToolOffer(BaseModel):
     type: Literal["function"] = "function"
     function: Function
+
+
+class AllowedTools(BaseModel):
+    mode: Literal["auto", "required"] = "required"
+    tools: list[ToolOffer]
+
+
+class AllowedChoice(BaseModel):
+    allowed_tools: AllowedTools
+
+
+TOOL_CHOICE: TypeAdapter[ToolOffer | AllowedChoice] = TypeAdapter(ToolOffer | AllowedChoice)
 
 
 class ChatRequest(BaseModel):
@@ -104,6 +118,37 @@ class ChatRequest(BaseModel):
                 return name
         return None
 
+    def unapplied_fields(self, sampling: Json) -> list[str]:
+        """Those that ask for something that the call, with this `sampling`, does not do. Zero and off ask nothing."""
+        sent = {"temperature": self.temperature, "top_p": self.top_p} | (self.model_extra or {})
+        names = []
+        for name, value in sent.items():
+            if value is None or name in BOOKKEEPING:
+                continue
+            is_unapplied = value != sampling[name] if name in sampling else bool(value) or name == "seed"
+            if is_unapplied:
+                names.append(name)
+        return names
+
+    def _tool_order(self) -> str:
+        """What `tool_choice` demands, in words. It is empty where the model is free to choose."""
+        choice = self.tool_choice
+        if not self.tools or choice in (None, "auto", "none"):
+            return ""
+        if choice in ("required", "any"):
+            return "Answer with a call to one of the tools."
+        try:
+            named = TOOL_CHOICE.validate_python(choice)
+        except ValidationError:
+            raise ApiError('tool_choice: expected "auto", "none", "required" or a named function.') from None
+        allowed = named.allowed_tools if isinstance(named, AllowedChoice) else AllowedTools(tools=[named])
+        names = [tool.function.name for tool in allowed.tools]
+        if lacking := set(names) - {tool.function.name for tool in self.tools}:
+            raise ApiError(f"tool_choice names {min(lacking)}, which is not among the tools.")
+        if allowed.mode == "auto":
+            return f"Call no tool but {' or '.join(names)}."
+        return f"Answer with a call to the tool {' or '.join(names)}."
+
     def conversation(self) -> list[Message]:
         try:
             # Parts go on lines of their own, as under vLLM's server.
@@ -115,6 +160,8 @@ class ChatRequest(BaseModel):
             described = wanted.get("json_schema")
             schema = described.get("schema") if isinstance(described, dict) else None
             turns[0]["content"] += f"\n\nAnswer in JSON{f', by this schema: {json.dumps(schema)}' if schema else '.'}"
+        if order := self._tool_order():  # It is not enforced either.
+            turns[0]["content"] += f"\n\n{order}"
         blank = {"name": "", "description": "", "parameters": {"type": "object", "properties": {}}}
         functions = (blank | it.function.model_dump(exclude_none=True) for it in self.tools or [])
         schemas = [{"type": "function", "function": it} for it in functions]

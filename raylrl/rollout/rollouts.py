@@ -19,9 +19,10 @@ from raylrl.cluster.resources import SANDBOX, Resources, pool_label, worker_reso
 from raylrl.cluster.scaling import Autoscaler
 from raylrl.cluster.waiting import gather_or_cancel
 from raylrl.config.models import ModelSettings
+from raylrl.console import say
 from raylrl.data.items import Item
 from raylrl.errors import RoleFailure, RunError
-from raylrl.records import BusySpans, Episode, Row
+from raylrl.records import UNAPPLIED, BusySpans, Episode, Row
 from raylrl.report.prometheus import PoolMetrics
 from raylrl.rollout.model_pools import ModelPools
 from raylrl.rollout.outage import OutageWatch
@@ -56,6 +57,7 @@ class Rollouts:
         self._heartbeats: set[asyncio.Task[None]] = set()
         self._busy: BusySpans = defaultdict(lambda: defaultdict(list))
         self._judge_tokens = 0
+        self._unapplied_said: set[str] = set()
         self._prometheus = PoolMetrics()
 
     async def __aenter__(self) -> Self:
@@ -121,7 +123,17 @@ class Rollouts:
         return cast(RolloutWorker, Stub(send))
 
     async def _episode(self, work: Awaitable[Episode], item: Item, episode_id: str) -> Episode:
-        return await (self._retries.unless_set_aside(work, item, episode_id) if self._is_training else work)
+        episode = await (self._retries.unless_set_aside(work, item, episode_id) if self._is_training else work)
+        self._say_unapplied(episode)
+        return episode
+
+    def _say_unapplied(self, episode: Episode) -> None:
+        """Names each field of an agent's requests once, whichever workers saw it."""
+        fields = {key.removeprefix(UNAPPLIED) for key in episode.counts if key.startswith(UNAPPLIED)}
+        if new := fields - self._unapplied_said:
+            self._unapplied_said |= new
+            names = ", ".join(sorted(new))
+            say(f"The endpoint does not apply these fields of the agent's requests: {names}. The run's sampling holds.")
 
     # Starting and stopping models.
 
