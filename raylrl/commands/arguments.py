@@ -252,11 +252,22 @@ def load_job(arguments: Sequence[str], count_gpus: Callable[[], float], command:
         kept = kept_settings(resumed, settings, user)
         settings = replace(given, asked=merge(kept, user)).settings(profile, command)
         check_trusted(earlier, beyond(hazards(settings.model_dump(), schema), known), user)
+    settings = _with_clips_in_order(settings, user, resumed)
     spec = given.spec(settings, command)
     pinned = pinned_models(given.task_type.defaults(profile), user, command)
     for name, model in spec.settings["models"].items():
         _unset_defaults(model, pinned.get(name, {}))
     return Job(spec.build(), spec, user, arguments, pinned, given=given.own)
+
+
+def _with_clips_in_order(settings: Settings, user: Tree, stored: Tree) -> Settings:
+    """A default `clip_high` gives way to a wider `loss.clip` of the user's, unless the stored run has that pair."""
+    loss, asked, before = settings.loss, user.get("loss") or {}, stored.get("loss", {})
+    is_overtaken = "clip" in asked and "clip_high" not in asked and loss.clip > (loss.clip_high or loss.clip)
+    is_stored = (before.get("clip"), before.get("clip_high")) == (loss.clip, loss.clip_high)
+    if not is_overtaken or is_stored:
+        return settings
+    return settings.model_copy(update={"loss": loss.model_copy(update={"clip_high": None})})
 
 
 def _unset_defaults(model: Tree, pinned: Tree) -> None:

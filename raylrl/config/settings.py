@@ -102,7 +102,7 @@ class LossSettings(Section):
     clip: PositiveFloat = 0.2
     """How far below 1 the ratio is clipped."""
     clip_high: PositiveFloat | None = None
-    """How far above 1. Unset: as clip."""
+    """How far above 1. Unset: as clip. An algo's default is also unset by a wider clip that you give."""
     dual_clip: Annotated[float, Field(gt=1)] | None = 3.0
     """Caps the ratio where the advantage is negative."""
     importance_cap: Annotated[float, Field(ge=1)] | None = 2.0

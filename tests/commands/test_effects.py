@@ -13,7 +13,10 @@ import yaml
 from raylrl import UsageError
 from raylrl.commands.arguments import CheckOptions, TryOptions, load_job, take_options
 from raylrl.commands.effects.check import in_effect
-from tests.support.local import PLAIN_TASK
+from raylrl.commands.python_values import as_settings
+from raylrl.commands.selftest.tiny import save
+from tests.support.local import PLAIN_TASK, write_lines
+from tests.support.models import twin_of
 
 ROOT = Path(__file__).parents[2]
 CORRECT, BRIEF = "examples/rewards.py:correct", "examples/rewards.py:brief"
@@ -106,6 +109,16 @@ def config(folder, **settings):
         ("run task=learn2ask system_prompt=Ask.", "prompts.policy"),
         ("run task=rlaif votes=5", "models.judge.url"),
         ("run task=tldr discount=0.5", "turns"),
+        (f"run task={PLAIN_TASK} models.teacher.path=M", "algo=distill"),
+        (f"run task={PLAIN_TASK} kl.coef=0.1 models.ref.path=M", "KL reference"),
+        (f"run task={PLAIN_TASK} models.actor.path=M", "models.policy"),
+        ("run task=environment environment=examples/guessing.py:Guessing data.max_prompt_tokens=5", "reset"),
+        (f"run {PROMPTS} models.policy.attempts=5", "models.judge.attempts"),
+        (f"run {PROMPTS} on_judge_failure=zero", "no judge"),
+        (f"run {PROMPTS} data.roles.doctor=assistant", "such a speaker"),
+        ("rows task=rlaif data.train=examples/sums.jsonl language=French", "data.columns.language"),
+        (f"run {PROMPTS} models.policy.engine=vllm models.policy.sampling.temperature=0.001", "0 for greedy"),
+        (f"eval {PROMPTS} models.policy.engine=vllm eval.sampling.temperature=1e-6", "0 for greedy"),
         ("run task=code repairs=0 repair_discount=0.9", "repairs"),
     ],
 )
@@ -133,7 +146,12 @@ def test_the_last_word_would_have_no_effect_and_is_refused_with_advice(raylrl, l
         (f"try {PROMPTS} output=runs/first budget.hours=2 steps=9 ppo.lam=0.5", ["output"]),
         (f"run {PROMPTS} ppo.lam=0.95 kl.target=null models.policy.lora.rank=0 warmup.separate=false", []),
         (f"run {PROMPTS} algo=ppo ppo.lam=0.5 kl.target=6 loss.clip=0.1", []),
-        (f"run task={PLAIN_TASK} models.critic.path=M sandbox.memory_mb=64", []),
+        (f"run task={PLAIN_TASK} models.helper.path=M sandbox.memory_mb=64", []),
+        (f"run task={PLAIN_TASK} algo=distill models.teacher.path=M", []),
+        (f"try {PROMPTS} output=runs/qwen.lora", ["output"]),
+        (f"run {PROMPTS} models.judge.url={URL} on_judge_failure=zero", ["models.judge.url", "on_judge_failure"]),
+        (f"run {REMOTE} on_judge_failure=zero models.judge.attempts=5", []),
+        (f"run {PROMPTS} models.policy.engine=transformers models.policy.sampling.temperature=0.001", []),
         ("run task=learn2ask models.big.path=M models.judge.alias=big", []),
         ("run task=reflection models.teacher.path=M", []),
         (f"run {SFT} data.columns.query=q data.columns.response=r data.columns.unused=images", []),
@@ -194,7 +212,7 @@ def test_a_server_does_not_get_the_name_of_a_model_that_the_file_would_host():
     assert settings.models["judge"].path is None
 
 
-def test_under_eval_a_typed_sampling_wins_over_the_tasks_default():
+def test_under_eval_a_given_sampling_wins_over_the_tasks_default(tmp_path, monkeypatch):
     def evaluated_at(line, name="policy"):
         settings = job_for(line).settings
         return settings.models[name].sampling.changed(settings.eval.sampling.given()).temperature
@@ -204,7 +222,12 @@ def test_under_eval_a_typed_sampling_wins_over_the_tasks_default():
     assert evaluated_at(f"eval {words} eval.sampling.temperature=0.2") == 0.2
     assert evaluated_at(f"run {words}") == 0
     two_policies = "eval task=text2chart profile=gpu models.coder.sampling.temperature=0"
+    file = config(tmp_path, task="gsm8k", profile="gpu", models={"policy": {"sampling": {"temperature": 0.7}}})
+    assert [evaluated_at(f"{command} {file}") for command in ("eval", "run")] == [0.7, 0]
     assert [evaluated_at(two_policies, name) for name in ("coder", "describer")] == [0, 0.1]
+    keywords = as_settings({"task": "gsm8k", "profile": "gpu", "models.policy.sampling.temperature": 0.7})
+    monkeypatch.setattr("raylrl.commands.arguments.read_yaml", lambda path: keywords)
+    assert evaluated_at("eval config=/dev/stdin") == 0.7
 
 
 @pytest.mark.parametrize(
@@ -293,7 +316,7 @@ def test_a_runs_own_config_serves_every_command(tmp_path, task):
     file = config(tmp_path, **stored)
     for line in (
         f"run {file}",
-        f"run {file} algo=dapo",
+        f"run {file} algo=dapo batch.group_size=4",  # A PPO config may have groups of one, which DAPO refuses.
         f"run {file} profile=gpu",
         f"eval {file}",
         f"rows {file}",
@@ -336,3 +359,76 @@ def test_a_task_of_ones_own_may_refuse_its_settings(tmp_path):
     (tmp_path / "profiles.yaml").write_text("cpu: {steps: 3}")
     with pytest.raises(UsageError, match="system_prompt would have no effect: it has its own"):
         job_for(f"run task={tmp_path / 'mine.py'} system_prompt=Hello")
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("batch.group_size=1", "batch.group_size=1 .* algo=grpo"),
+        ("algo=ppo batch.group_size=1 batch.drop_flat=true", "batch.group_size=1 .* batch.drop_flat"),
+        ("algo=rloo models.policy.sampling.temperature=0", "temperature=0 .* copies"),
+        ("models.policy.sampling.top_k=1", "top_k=1 .* copies"),
+    ],
+)
+def test_a_run_that_could_learn_nothing_is_refused(words, message):
+    with pytest.raises(UsageError, match=message):
+        job_for(f"run {PROMPTS} {words}")
+    job_for(f"try {PROMPTS} {words}")
+
+
+@pytest.mark.parametrize(
+    "words", [f"{PROMPTS} algo=ppo", f"{PROMPTS} algo=distill models.teacher.path=M", SFT, f"task={PLAIN_TASK}"]
+)
+def test_one_reply_to_a_row_is_accepted_where_it_may_teach(words):
+    assert job_for(f"run {words} batch.group_size=1").settings.batch.group_size == 1
+
+
+@pytest.mark.parametrize(
+    "call",
+    ['ctx.model("teacher")', 'ctx.model(row["asked"])', 'ctx.judge(row, [], model=row["by"])', "helper.ask(ctx)"],
+)
+def test_a_task_of_ones_own_keeps_a_model_that_it_may_call(tmp_path, call):
+    imports = "import helper" if "helper" in call else ""
+    (tmp_path / "helper.py").write_text("def ask(ctx):\n    return ctx.model('teacher')\n")
+    (tmp_path / "mine.py").write_text(imports + OWN_TASK.replace("return []", f"return {call}"))
+    (tmp_path / "profiles.yaml").write_text("cpu: {steps: 3}")
+    assert "teacher" in job_for(f"run task={tmp_path / 'mine.py'} models.teacher.path=M").frozen_models()
+
+
+def test_only_a_mixture_has_routers_to_train(llama, tmp_path):
+    line = f"run {PROMPTS} models.policy.train_routers=true models.policy.path="
+    with pytest.raises(UsageError, match=r"train_routers would have no effect: .* no mixture"):
+        job_for(f"{line}{llama}")
+    assert job_for(f"{line}{save(twin_of('Qwen3-MoE'), tmp_path)}").settings.models["policy"].train_routers
+
+
+def test_one_row_with_the_speaker_or_the_language_is_enough(tmp_path):
+    rows = [{"messages": [{"role": "user", "content": "Hi."}]}]
+    rows.append({"messages": [{"role": "Patient", "content": "Salut."}], "lang": "French"})
+    words = "data.roles.patient=user data.roles.nurse=assistant language=French data.columns.language=lang"
+    job = job_for(f"rows task=rlaif data.train={write_lines(tmp_path / 'rows.jsonl', rows)} {words}")
+    assert job.settings.language == "French"
+    (tmp_path / "log.csv").write_text("Conversation ID,Speaker,Text\n7,Patient,I cough.\n")
+    assert job_for(f"rows task=learn2ask data.train={tmp_path / 'log.csv'} data.roles.patient=user").settings.data.roles
+
+
+@pytest.mark.parametrize(
+    ("words", "clip_high"),
+    [
+        ("algo=gspo loss.clip=0.2", None),
+        ("algo=gspo loss.clip=0.2 loss.clip_high=0.001", 0.001),
+        ("algo=dapo loss.clip=0.1", 0.28),
+    ],
+)
+def test_a_clip_that_is_wider_than_the_algorithms_upper_one_sets_both_sides(words, clip_high):
+    assert job_for(f"run {PROMPTS} {words}").settings.loss.clip_high == clip_high
+
+
+def test_a_stored_run_keeps_its_clips_and_its_groups(stored_run):
+    stored = yaml.safe_load(Path("run/config.yaml").read_text())
+    stored["algo"] = "gspo"
+    stored["loss"] |= {"clip": 0.2, "clip_high": 4e-4}
+    stored["batch"]["group_size"] = 1
+    Path("run/config.yaml").write_text(yaml.safe_dump(stored))
+    words = f"task=prompts reward={ROOT / CORRECT} algo=gspo loss.clip=0.2 batch.group_size=1"
+    assert job_for(f"run {words} output=run").settings.loss.clip_high == 4e-4

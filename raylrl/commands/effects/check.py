@@ -10,8 +10,10 @@ from typing import Any
 from pydantic import BaseModel
 from pydantic_core import to_jsonable_python
 
-from raylrl.commands.effects.command_rules import command_rules, with_typed_sampling
+from raylrl.commands.effects.command_rules import command_rules, with_given_sampling
+from raylrl.commands.effects.learning import check_can_learn
 from raylrl.commands.effects.model_rules import model_rules
+from raylrl.commands.effects.row_rules import row_rules
 from raylrl.commands.effects.task_defaults import check_task_defaults
 from raylrl.commands.effects.task_rules import task_rules
 from raylrl.commands.effects.training_rules import training_rules
@@ -29,7 +31,7 @@ from raylrl.tasks.unread import Unread
 
 def in_effect(job: Job, command: str) -> Job:
     """The job to carry out. Raises if its user would be misled about any setting."""
-    job = with_typed_sampling(Usage(job, command))
+    job = with_given_sampling(Usage(job, command))
     usage = Usage(job, command)
     unread = []
     if not usage.given.resumes:  # A stored run goes on with the words and the task that it began with.
@@ -52,6 +54,7 @@ def in_effect(job: Job, command: str) -> Job:
                 unread.append(key)
     if refused:
         raise UsageError(_described(refused))
+    check_can_learn(usage)
     if unread:
         say(f"These settings are not read here: {', '.join(unread)}.")
     return job
@@ -61,6 +64,7 @@ def _rules(usage: Usage) -> Iterator[Unread]:
     yield from command_rules(usage)
     yield from model_rules(usage)
     yield from task_rules(usage)
+    yield from row_rules(usage)
     if usage.trains:
         yield from training_rules(usage)
 

@@ -1,11 +1,10 @@
 """What a command does not read, of its own settings and of those for evaluation and rows."""
 
+import re
 from collections.abc import Iterator
-from pathlib import Path
 
 from raylrl.commands.effects.usage import COMMAND, Usage
 from raylrl.config.data import EVAL, TRAIN
-from raylrl.config.given import value_at
 from raylrl.config.models import START
 from raylrl.config.overrides import Tree, merge, nested
 from raylrl.data.readers import hub_repo
@@ -13,6 +12,8 @@ from raylrl.errors import did_you_mean
 from raylrl.tasks.job import Job
 from raylrl.tasks.unread import Unread, keys_of
 from raylrl.training.lineage import exported_ancestors
+
+FILE_NAME = re.compile(r"\.((nd)?jsonl?|[ct]sv|parquet|arrow|xlsx|te?xt|md|html|ya?ml|log|out|gz)$", re.IGNORECASE)
 
 
 def command_rules(usage: Usage) -> Iterator[Unread]:
@@ -22,7 +23,7 @@ def command_rules(usage: Usage) -> Iterator[Unread]:
         advice = f"Give what `raylrl export RUN step=N` writes as {' and '.join(paths)}."
         yield Unread(["start_from"], f"{command} loads no checkpoint. {advice}", paths)
     if command in ("rows", "score", "try"):
-        names_a_file = Path(settings.output or "").suffix[1:].isalpha()  # A folder is a run's.
+        names_a_file = FILE_NAME.search(settings.output or "")  # Anything else is a run's.
         refusal = f"{command} writes to standard output. Redirect that with > FILE."
         yield Unread(["output"], refusal if names_a_file else None, [COMMAND])
     if usage.trains:
@@ -107,19 +108,19 @@ def _revision_rules(usage: Usage) -> Iterator[Unread]:
             yield Unread([key], refusal, [TRAIN, EVAL] if "/" in name else [])
 
 
-def with_typed_sampling(usage: Usage) -> Job:
-    """Under `raylrl eval`, a word that sets a policy's sampling wins over the task's default `eval.sampling`."""
+def with_given_sampling(usage: Usage) -> Job:
+    """Under `raylrl eval`, the sampling that a user gives a policy wins over the task's default `eval.sampling`."""
     job, policies = usage.job, usage.job.task.policies
     if usage.command != "eval":
         return job
     changes: Tree = {}
     for option, task_value in job.settings.eval.sampling.given().items():
-        typed = {name: value_at(usage.given.from_words, ["models", name, "sampling", option]) for name in policies}
-        if usage.gave(f"eval.sampling.{option}") or all(value is None for value in typed.values()):
+        with_their_own = [name for name in policies if usage.gave(f"models.{name}.sampling.{option}")]
+        if usage.gave(f"eval.sampling.{option}") or not with_their_own:
             continue
         changes = merge(changes, nested(["eval", "sampling", option], None))
         for name in job.settings.models:
             policy = name.removesuffix(START)
-            if policy in typed and typed[policy] is None:  # Any other policy is evaluated as before.
+            if policy in policies and policy not in with_their_own:  # Any other policy is evaluated as before.
                 changes = merge(changes, nested(["models", name, "sampling", option], task_value))
     return job.changed(changes) if changes else job

@@ -5,13 +5,15 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+from raylrl.commands.effects.called_models import may_call
 from raylrl.commands.effects.usage import COMMAND, Usage
 from raylrl.config.given import value_at
 from raylrl.config.models import ModelSettings
 from raylrl.config.settings import TEACHER
 from raylrl.errors import UsageError, did_you_mean
+from raylrl.models.architecture import Architecture
 from raylrl.models.chat import Chat
-from raylrl.models.files import hub_commits
+from raylrl.models.files import base_and_adapter, hub_commits
 from raylrl.tasks.job import Job
 from raylrl.tasks.unread import Unread
 
@@ -34,10 +36,14 @@ MEANT = {
     "reward": "Under task=prompts, a reward model is reward=model:PATH.",
     "reward_model": "Under task=prompts, a reward model is reward=model:PATH.",
 }
+# Other trainers give these names a meaning of their own. Under any other name, a user's task may have any model.
+USUAL_NAMES = (*MEANT, TEACHER, "actor", "student", "value", "ref_model", "reference_model")
+LOWEST_VLLM_TEMPERATURE = 0.01
 
 
 def model_rules(usage: Usage) -> Iterator[Unread]:
     job = usage.job
+    yield from _temperature_rules(usage)
     for name, model in job.settings.models.items():
         key = f"models.{name}"
         if not usage.gave(key):
@@ -56,18 +62,37 @@ def model_rules(usage: Usage) -> Iterator[Unread]:
             yield Unread(["sampling", *OF_ENGINES]).under(key)
 
 
+def _temperature_rules(usage: Usage) -> Iterator[Unread]:
+    job, settings = usage.job, usage.job.settings
+    if usage.command == "rows":
+        return
+    temperatures = {}
+    for name in job.served_models():
+        server = settings.models.get(settings.target_of(name)) if name in settings.models else None
+        if not server or not server.is_hosted or server.engine_name != "vllm" or name in job.scorers:
+            continue
+        temperatures[f"models.{name}.sampling.temperature"] = settings.models[name].sampling.temperature
+        if name in job.task.policies and (usage.command == "eval" or (usage.trains and settings.eval.every)):
+            temperatures["eval.sampling.temperature"] = settings.eval.sampling.temperature or 0
+    lowest = LOWEST_VLLM_TEMPERATURE
+    too_low = [key for key, temperature in temperatures.items() if 0 < temperature < lowest]
+    yield Unread(too_low, f"vLLM samples at {lowest} in its place. Set {lowest} or more, or 0 for greedy sampling.")
+
+
 def _uncalled(usage: Usage, name: str) -> Unread | None:
     job, keys = usage.job, [f"models.{name}"]
     settings, known = job.settings, _known_models(job)
     is_target = any(model.alias == name for model in settings.models.values())
-    if name == TEACHER and name not in known and not is_target and usage.has_only_our_tasks:
+    is_unknown = name not in known and name != "judge" and not is_target
+    if is_unknown and not usage.has_only_our_tasks and name != "policy":
+        is_unknown = name in USUAL_NAMES and not may_call(job, name)
+    if is_unknown and name == TEACHER:
         if settings.distill.coef and not settings.is_offline:
             return None
         refusal = "this run does not distil. Set algo=distill, or distill.coef under another RL algo."
         return Unread(keys, refusal if usage.trains else None, ["algo", "distill.coef"])
 
-    is_unknown = name not in known and name != "judge" and not is_target
-    if is_unknown and (usage.has_only_our_tasks or name == "policy"):
+    if is_unknown:
         policies = " and ".join(f"models.{policy}" for policy in job.task.policies)
         advice = MEANT.get(name) or f"The task trains {policies}."
         return Unread(keys, f"task={job.spec.code.name} calls no model named {name}. {advice}")
@@ -100,6 +125,10 @@ def _rules_by_kind(usage: Usage, name: str, model: ModelSettings) -> Iterator[Un
     elif usage.trains and not model.lora.rank:
         refusal = f"all weights of {name} are trained. For LoRA, set models.{name}.lora.rank."
         yield Unread(["lora"], refusal, ["lora.rank", "profile"])
+
+    is_judge = name == "judge" or any(name in own.task.judges for own in job.of_sources)
+    if usage.has_only_our_tasks and not is_judge:
+        yield Unread(["attempts"], f"{name} is asked for no verdict. Set it for a judge, as in models.judge.attempts.")
 
     if model.alias:
         refusal = f"{name} is an alias of {model.alias}. Set it for that model, or set models.{name}.alias=null."
@@ -149,8 +178,23 @@ def _rules_by_files(usage: Usage, name: str, model: ModelSettings) -> Iterator[U
             yield from _revision_rules(model)
         if has_template and model.chat_template_kwargs and usage.gave(f"models.{name}.chat_template_kwargs"):
             yield from _template_rules(target, settings.models[target], model.chat_template_kwargs)
+        if usage.trains and name in usage.job.task.policies and model.is_hosted:
+            yield from _router_rules(usage, name, model)
     except UsageError:  # The command's own check of its models says why they do not load.
         return
+
+
+def _router_rules(usage: Usage, name: str, model: ModelSettings) -> Iterator[Unread]:
+    if not model.train_routers or not usage.gave(f"models.{name}.train_routers"):
+        return
+    from raylrl.models.weights import empty_model  # It takes seconds to import.
+
+    Chat(name, model, is_generic=True)  # This raises UsageError for files that are no model's.
+    folder, _ = base_and_adapter(model, weights=False)
+    architecture = Architecture.of(empty_model(folder))
+    if not architecture.routers and not architecture.experts:
+        refusal = f"{model.path} is no mixture of experts, so it has no routers. Leave it out."
+        yield Unread(["train_routers"], refusal, ["path"])
 
 
 def _revision_rules(model: ModelSettings) -> Iterator[Unread]:

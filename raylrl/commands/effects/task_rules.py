@@ -77,6 +77,9 @@ def _rules_of(job: Job, usage: Usage) -> Iterator[Unread]:
     if not job.task.uses_sandbox:
         refusal = f"task={name} runs nothing in the sandbox, and your own functions are not confined. Leave it out."
         yield Unread(SANDBOX_LIMITS, refusal)
+    if name == "environment" and not job.settings.is_offline:
+        refusal = "an environment's prompt comes from its reset, and is not measured. Set models.policy.max_model_len."
+        yield Unread(["data.max_prompt_tokens"], refusal, ["task"])
     if not job.uses_sandbox:
         yield Unread(["sandbox"])
     if not any(model.url for model in job.settings.models.values()):

@@ -24,6 +24,7 @@ def training_rules(usage: Usage) -> Iterator[Unread]:
         yield from _loss_rules(usage)
         yield from _kl_rules(usage)
         yield from _batch_rules(settings)
+        yield from _judge_rules(usage)
     if not settings.wandb.is_on:
         yield Unread(["wandb"])
 
@@ -140,6 +141,16 @@ def _kl_rules(usage: Usage) -> Iterator[Unread]:
         yield Unread(["kl.estimator", "kl.in_reward"], None if usage.gave("kl.coef") else refusal, causes)
     elif not kl.target:
         yield Unread(["kl.horizon"], "the coefficient is fixed. For it to adapt, set kl.target.", ["kl.target"])
+
+
+def _judge_rules(usage: Usage) -> Iterator[Unread]:
+    """Any frozen model's failure counts as a judge's, and a user's own task may report one by itself."""
+    job = usage.job
+    if job.frozen_models() or not usage.has_only_our_tasks:
+        return
+    has_idle_judge = job.settings.has_model("judge")
+    refusal = "this run calls no judge, and it does not apply to reward functions or the sandbox. Leave it out."
+    yield Unread(["on_judge_failure"], None if has_idle_judge else refusal, ["task", "rubric", "reward"])
 
 
 def _batch_rules(settings: Settings) -> Iterator[Unread]:
