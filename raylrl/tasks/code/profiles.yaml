@@ -6,7 +6,7 @@ all:
 cpu:
   steps: 10
   partial_credit: true
-  data: {train: ./problems.jsonl, eval_fraction: 0.24}
+  data: {train: ./problems.jsonl, eval_fraction: 0.28}
   batch: {prompts: 4, group_size: 4}
   eval: {max_rows: 48}
   sandbox: {timeout_s: 3}
