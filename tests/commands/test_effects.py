@@ -86,7 +86,6 @@ def config(folder, **settings):
         (f"run {PROMPTS} algo=dr_grpo advantage.eps=0.1", "advantage.std"),
         (f"run {PROMPTS} kl.target=6", "kl.coef"),
         (f"run {PROMPTS} kl.coef=0.1 kl.horizon=100", "kl.target"),
-        (f"run {PROMPTS} loss.clip_high=0.28", "batch.minibatches"),
         (f"run {PROMPTS} algo=cispo loss.dual_clip=5", "loss.clip_high"),
         (f"run {PROMPTS} loss.custom=examples/custom_loss.py:loss loss.objective=cispo", "loss.custom"),
         (f"run {PROMPTS} overlong.penalty=2", "overlong.share"),
@@ -119,7 +118,6 @@ def config(folder, **settings):
         ("rows task=rlaif data.train=examples/sums.jsonl language=French", "data.columns.language"),
         (f"run {PROMPTS} models.policy.engine=vllm models.policy.sampling.temperature=0.001", "0 for greedy"),
         (f"eval {PROMPTS} models.policy.engine=vllm eval.sampling.temperature=1e-6", "0 for greedy"),
-        ("run task=code repairs=0 repair_discount=0.9", "repairs"),
     ],
 )
 def test_the_last_word_would_have_no_effect_and_is_refused_with_advice(raylrl, line, advice):
@@ -155,6 +153,10 @@ def test_the_last_word_would_have_no_effect_and_is_refused_with_advice(raylrl, l
         ("run task=learn2ask models.big.path=M models.judge.alias=big", []),
         ("run task=reflection models.teacher.path=M", []),
         (f"run {SFT} data.columns.query=q data.columns.response=r data.columns.unused=images", []),
+        ("run task=code repairs=0 repair_discount=0.9", ["repair_discount"]),
+        (f"run {PROMPTS} loss.clip_high=0.28", ["loss.clip_high"]),
+        (f"run {PROMPTS} kl.coef=0 kl.target=6", ["kl.target"]),
+        (f"run {PROMPTS} models.policy.lora.rank=0 models.policy.lora.alpha=64", ["models.policy.lora.alpha"]),
         (f"run {PROMPTS} data.columns.level=difficulty", []),  # The reward takes any column.
         (
             f"run task=prompts reward={CORRECT} max_turns=3 data.train.a=examples/sums.jsonl "
@@ -316,7 +318,7 @@ def test_a_runs_own_config_serves_every_command(tmp_path, task):
     file = config(tmp_path, **stored)
     for line in (
         f"run {file}",
-        f"run {file} algo=dapo batch.group_size=4",  # A PPO config may have groups of one, which DAPO refuses.
+        f"run {file} algo=dapo",
         f"run {file} profile=gpu",
         f"eval {file}",
         f"rows {file}",
@@ -359,28 +361,6 @@ def test_a_task_of_ones_own_may_refuse_its_settings(tmp_path):
     (tmp_path / "profiles.yaml").write_text("cpu: {steps: 3}")
     with pytest.raises(UsageError, match="system_prompt would have no effect: it has its own"):
         job_for(f"run task={tmp_path / 'mine.py'} system_prompt=Hello")
-
-
-@pytest.mark.parametrize(
-    ("words", "message"),
-    [
-        ("batch.group_size=1", "batch.group_size=1 .* algo=grpo"),
-        ("algo=ppo batch.group_size=1 batch.drop_flat=true", "batch.group_size=1 .* batch.drop_flat"),
-        ("algo=rloo models.policy.sampling.temperature=0", "temperature=0 .* copies"),
-        ("models.policy.sampling.top_k=1", "top_k=1 .* copies"),
-    ],
-)
-def test_a_run_that_could_learn_nothing_is_refused(words, message):
-    with pytest.raises(UsageError, match=message):
-        job_for(f"run {PROMPTS} {words}")
-    job_for(f"try {PROMPTS} {words}")
-
-
-@pytest.mark.parametrize(
-    "words", [f"{PROMPTS} algo=ppo", f"{PROMPTS} algo=distill models.teacher.path=M", SFT, f"task={PLAIN_TASK}"]
-)
-def test_one_reply_to_a_row_is_accepted_where_it_may_teach(words):
-    assert job_for(f"run {words} batch.group_size=1").settings.batch.group_size == 1
 
 
 @pytest.mark.parametrize(

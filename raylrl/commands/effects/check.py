@@ -11,7 +11,6 @@ from pydantic import BaseModel
 from pydantic_core import to_jsonable_python
 
 from raylrl.commands.effects.command_rules import command_rules, with_given_sampling
-from raylrl.commands.effects.learning import check_can_learn
 from raylrl.commands.effects.model_rules import model_rules
 from raylrl.commands.effects.row_rules import row_rules
 from raylrl.commands.effects.task_defaults import check_task_defaults
@@ -47,14 +46,15 @@ def in_effect(job: Job, command: str) -> Job:
         for key in deliberate:
             if not is_under(key, rule.keys):
                 continue
-            is_switched_off = usage.typed(*rule.causes) and not usage.typed(key)
+            is_switched_off = _is_set_to_zero(usage, rule.causes) or (
+                usage.typed(*rule.causes) and not usage.typed(key)
+            )
             if rule.refusal and not is_switched_off:
                 refused.setdefault(key, rule.refusal)
             elif key not in unread:
                 unread.append(key)
     if refused:
         raise UsageError(_described(refused))
-    check_can_learn(usage)
     if unread:
         say(f"These settings are not read here: {', '.join(unread)}.")
     return job
@@ -67,6 +67,12 @@ def _rules(usage: Usage) -> Iterator[Unread]:
     yield from row_rules(usage)
     if usage.trains:
         yield from training_rules(usage)
+
+
+def _is_set_to_zero(usage: Usage, keys: Sequence[str]) -> bool:
+    """Whether the user has switched any of these off, as in a sweep over kl.coef that includes 0."""
+    given = usage.given.combined()
+    return any(value_at(given, key.split(".")) in (0, "0") for key in keys)
 
 
 def _described(refused: dict[str, str]) -> str:

@@ -110,8 +110,7 @@ def _loss_rules(usage: Usage) -> Iterator[Unread]:
                 options.append("clip")
         yield from _not_asked_for(usage, "loss", loss.custom, options)
     elif batch.passes == 1 and batch.minibatches == 1:
-        refusal = "with one update in a step, every ratio is 1. Set batch.minibatches or batch.passes above 1."
-        yield Unread(CLIPS, refusal, ["batch.passes", "batch.minibatches", "algo"])
+        yield Unread(CLIPS)  # With one update in a step every ratio is 1, so any clip holds without being read.
     elif loss.objective == "cispo":
         keys = ["loss.dual_clip", "loss.clip"] if loss.clip_high else ["loss.dual_clip"]
         yield Unread(keys, "CISPO only caps the ratio from above. Set loss.clip_high.", ["loss.objective", "algo"])
