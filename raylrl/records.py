@@ -13,6 +13,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, fields
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol, Self
 
+from raylrl.answers import answer_in
 from raylrl.conversation.types import Message
 from raylrl.list_table import ListTable
 from raylrl.messages import as_turns
@@ -178,10 +179,8 @@ class Reply:
     @property
     def answer(self) -> str:
         """Its prefill and its text, less any reasoning. It is empty if the reply ended while it reasoned."""
-        opening = "<think>" if self.starts_in_reasoning else ""
-        written = opening + self.prefill + self.text
-        answer = without_reasoning(written).partition("<think>")[0]  # A reply may also begin to reason midway.
-        return written if answer == written else answer.lstrip("\r\n")
+        is_known = self.starts_in_reasoning or bool(self.prompt_ids or (self.token_ids and self.versions))
+        return answer_in(self.prefill + self.text, self.starts_in_reasoning if is_known else None)
 
     def under(self, messages: Sequence[Message] | str) -> Self:
         """Moves this reply to another prompt, under which it is judged and trained. Returns it.

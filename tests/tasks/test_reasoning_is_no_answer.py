@@ -119,3 +119,34 @@ async def test_a_judge_is_not_shown_the_reasoning_as_the_reply(judge, way):
     else:
         judge.script = longer_wins
         assert await ctx.compare(replies, "Polite.") == [-0.5, 0.5]
+
+
+@pytest.mark.parametrize("prompt_ids", [[], [1]])
+@pytest.mark.parametrize(
+    "text",
+    [
+        "def f(s): return s.split('</think>')[-1]",
+        "```python\n# Drop all before </think>\nTAGS = '''\n<think>\n'''\n```",
+        're.sub(r"x<think>y.*?</think>", "", text)',
+        "Wrap it in <think> tags. The answer is 4.",
+        "It's `<think>` that opens it, and </think> that closes it.",
+    ],
+)
+def test_a_tag_that_is_only_mentioned_is_part_of_the_answer(text, prompt_ids):
+    assert Reply("policy", text, "stop", prompt_ids=prompt_ids).answer == text
+    assert Reply("policy", f"<think>Hm.</think>\n{text}", "stop", prompt_ids=prompt_ids).answer == text
+    assert Reply("policy", f"Hm.</think>{text}", "stop", prompt_ids=prompt_ids, starts_in_reasoning=True).answer == text
+
+
+@pytest.mark.parametrize(
+    ("text", "answer"),
+    [
+        ("You fool.</think>\nThanks.", "You fool.</think>\nThanks."),
+        ("<think>Hm.</think>You fool.</think>\nThanks.", "You fool.</think>\nThanks."),
+        ("You fool. <think>Hm.</think>Thanks.", "You fool. Thanks."),
+        ("<think>Hm.</think>\n<think>Perhaps 4.", ""),
+        ("Let's see <think>It's 4", "Let's see "),
+    ],
+)
+def test_only_what_was_opened_as_reasoning_is_left_out(text, answer):
+    assert Reply("policy", text, "stop", prompt_ids=[1]).answer == answer
