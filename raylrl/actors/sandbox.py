@@ -6,6 +6,7 @@ import pickle
 import socket
 import subprocess
 import sys
+from contextlib import nullcontext
 
 from raylrl.config.section import Pooled
 from raylrl.config.settings import Settings
@@ -61,18 +62,36 @@ class SandboxService:
         )
 
     async def run(self, code: str, files: dict[str, bytes]) -> Execution:
+        (execution,) = await self.run_together([(code, files)])
+        return execution
+
+    async def run_together(self, programs: list[tuple[str, dict[str, bytes]]]) -> list[Execution]:
+        """One program, or two that are linked. Two share a slot, since each would otherwise wait for the other's."""
         async with self._slots:
             parent = self._parent
-            answer = await self._ask(code, files, self._settings.timeout_s)
-            if answer is None:
+            answers = await self._ask_together(programs)
+            if None in answers:
                 if parent is self._parent:
                     parent.kill()
                     self.close()
                     self._launch()
-                answer = await self._ask(code, files, self._settings.timeout_s) or NO_ANSWER
-        if isinstance(answer, str):
-            raise SandboxFailure(f"the sandbox could not run the program: {answer}")
-        return answer
+                answers = await self._ask_together(programs)
+        executions = []
+        for answer in answers:
+            if not isinstance(answer, Execution):
+                raise SandboxFailure(f"the sandbox could not run the program: {answer or NO_ANSWER}")
+            executions.append(answer)
+        return executions
+
+    async def _ask_together(self, programs: list[tuple[str, dict[str, bytes]]]) -> list[Answer | None]:
+        timeout_s = self._settings.timeout_s
+        if len(programs) == 1:
+            return [await self._ask(*programs[0], timeout_s)]
+        one_end, other_end = socket.socketpair()
+        with one_end, other_end:
+            first = self._ask(*programs[0], timeout_s, one_end)
+            second = self._ask(*programs[1], timeout_s, other_end)
+            return list(await asyncio.gather(first, second))
 
     def close(self) -> None:
         """The parent ends when its socket closes, as it does if this process dies."""
@@ -93,15 +112,17 @@ class SandboxService:
                 start_new_session=True,  # Ctrl-C is for the driver, which then ends us in order.
             )
 
-    async def _ask(self, code: str, files: dict[str, bytes], timeout_s: float) -> Answer | None:
-        """None if the parent has died or hung."""
+    async def _ask(
+        self, code: str, files: dict[str, bytes], timeout_s: float, link: socket.socket | None = None
+    ) -> Answer | None:
+        """None if the parent has died or hung. It closes `link`, so that the other end sees the program end."""
         parent = self._parent
         limits = self._settings.model_dump(exclude={*Pooled.model_fields, "concurrency", "timeout_s"})
         ours, theirs = socket.socketpair()
         reader, writer = await asyncio.open_connection(sock=ours)
         try:
-            with theirs:
-                socket.send_fds(self._control, [b"."], [theirs.fileno()])
+            with theirs, link or nullcontext():
+                socket.send_fds(self._control, [b"."], [end.fileno() for end in (theirs, link) if end])
             writer.write(pickle.dumps(Program(code, files, timeout_s, **limits)))
             async with asyncio.timeout(timeout_s + SPARE_S):
                 answer: Answer = pickle.loads(await reader.read())

@@ -23,6 +23,7 @@ from raylrl.rollout.main_thread import MainThread
 from raylrl.rollout.pool_client import PoolClient
 from raylrl.rollout.sampler import Sampler, dialogue_after
 from raylrl.rollout.tool_loop import TurnLimits, next_turn, run_tool_loop
+from raylrl.tasks.api import SandboxProgram
 from raylrl.tasks.job import Job
 from raylrl.tasks.threads import Threads, Unfinished
 from raylrl.tasks.tools import Toolbox
@@ -205,9 +206,14 @@ class SandboxClient:
     episode: EpisodeState
 
     async def run(self, code: str, files: Mapping[str, str | bytes | Path] | None = None) -> Execution:
-        staged = {_checked_name(name): await _content(it) for name, it in (files or {}).items()}
+        staged = await _staged(files or {})
         sandbox: SandboxService = self.episode.service(SANDBOX)
         return await sandbox.run(code, staged)
+
+    async def run_linked(self, first: SandboxProgram, second: SandboxProgram) -> list[Execution]:
+        programs = [(code, await _staged(files)) for code, files in (first, second)]
+        sandbox: SandboxService = self.episode.service(SANDBOX)
+        return await sandbox.run_together(programs)
 
     async def python(self, code: str) -> str:
         """Runs a Python program from scratch, and returns what it prints."""
@@ -217,6 +223,10 @@ class SandboxClient:
         if result.status not in ("ok", "error"):
             return f"{text}\nThe program overran a limit: {result.status}.".lstrip()
         return text or f"The program printed nothing, and ended with status {result.exit_code}."
+
+
+async def _staged(files: Mapping[str, str | bytes | Path]) -> dict[str, bytes]:
+    return {_checked_name(name): await _content(file) for name, file in files.items()}
 
 
 def _checked_name(name: str) -> str:

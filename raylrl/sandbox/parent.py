@@ -1,4 +1,7 @@
-"""The warm parent. For each connection that the service hands it, it forks a supervisor."""
+"""The warm parent. For each connection that the service hands it, it forks a supervisor.
+
+A second descriptor may come with a connection. It links the program to another.
+"""
 
 import contextlib
 import gc
@@ -32,11 +35,14 @@ def serve(descriptor: int, *, unconfined: bool) -> None:
     gc.collect()
     gc.freeze()  # Or each fork's first collection would copy the whole heap.
     signal.signal(signal.SIGCHLD, _reap)
-    while connections := socket.recv_fds(control, 1, 1)[1]:
+    while connections := socket.recv_fds(control, 1, 2)[1]:
+        link = connections[1] if connections[1:] else None
         with socket.socket(fileno=connections[0]) as caller:
             if not os.fork():
                 control.close()
-                _answer(caller, confinement, obstacle)
+                _answer(caller, link, confinement, obstacle)
+        if link is not None:
+            os.close(link)
 
 
 def _reap(*signal_arguments: object) -> None:
@@ -54,7 +60,7 @@ def _reap(*signal_arguments: object) -> None:
                 shutil.rmtree(folder, ignore_errors=True)
 
 
-def _answer(caller: socket.socket, confinement: Confinement | None, obstacle: str | None) -> NoReturn:
+def _answer(caller: socket.socket, link: int | None, confinement: Confinement | None, obstacle: str | None) -> NoReturn:
     answer: Answer
     try:
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
@@ -63,7 +69,7 @@ def _answer(caller: socket.socket, confinement: Confinement | None, obstacle: st
         with caller.makefile("rb") as stream:
             order = pickle.load(stream)
         try:
-            answer = obstacle or supervise(order, confinement, caller)
+            answer = obstacle or supervise(order, confinement, caller, link)
         except Exception as error:
             answer = "".join(traceback.format_exception_only(error)).strip()
         caller.sendall(pickle.dumps(answer))

@@ -39,7 +39,7 @@ SET_PARENT_DEATH_SIGNAL = 1
 def become(
     order: Program, folder: Path, confinement: Confinement | None, seal: bytes, descriptors: list[int]
 ) -> NoReturn:
-    """Call it in a fresh fork. `descriptors` are for standard output, standard error, figures and the handshake."""
+    """Call it in a fresh fork. `descriptors` are for the three standard streams, figures and the handshake."""
     try:
         _take_over(descriptors)
         with socket.socket(fileno=HANDSHAKE) as handshake:
@@ -60,14 +60,13 @@ def become(
 
 
 def _take_over(descriptors: list[int]) -> None:
-    """Leaves standard input empty, and no other descriptor of the supervisor's open."""
+    """Leaves no other descriptor of the supervisor's open."""
     os.setpgid(0, 0)
-    wanted = [os.open(os.devnull, os.O_RDONLY), *descriptors]
-    spare = max(*wanted, HANDSHAKE) + 1
-    moved = [os.dup2(descriptor, spare + place) for place, descriptor in enumerate(wanted)]
+    spare = max(*descriptors, HANDSHAKE) + 1
+    moved = [os.dup2(descriptor, spare + place) for place, descriptor in enumerate(descriptors)]
     for place, descriptor in enumerate(moved):
         os.dup2(descriptor, place)
-    os.closerange(len(wanted), spare + len(wanted))
+    os.closerange(len(descriptors), spare + len(descriptors))
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(SET_PARENT_DEATH_SIGNAL, signal.SIGKILL)
 

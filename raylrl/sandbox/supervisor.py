@@ -26,8 +26,8 @@ SET_CHILD_SUBREAPER = 36
 OVERRUNS: dict[int, Status] = {OUT_OF_MEMORY_EXIT: "memory", -signal.SIGXFSZ: "file_size", -signal.SIGXCPU: "timeout"}
 
 
-def supervise(order: Program, confinement: Confinement | None, caller: socket.socket) -> Answer:
-    """Call it in a process of its own. If `caller` closes, the run ends early."""
+def supervise(order: Program, confinement: Confinement | None, caller: socket.socket, link: int | None) -> Answer:
+    """Call it in a process of its own. If `caller` closes, the run ends early. Standard input is `link`, or empty."""
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(SET_CHILD_SUBREAPER, 1)  # Orphans become ours, so that we can see them end.
     with tempfile.TemporaryDirectory(prefix=folder_prefix(os.getpid())) as name:
@@ -35,7 +35,8 @@ def supervise(order: Program, confinement: Confinement | None, caller: socket.so
         for file, content in order.files.items():
             (folder / file).parent.mkdir(parents=True, exist_ok=True)
             (folder / file).write_bytes(content)
-        return _Run(order, folder, confinement).finish(caller)
+        standard_input = os.open(os.devnull, os.O_RDONLY) if link is None else link
+        return _Run(order, folder, confinement, standard_input).finish(caller)
 
 
 def folder_prefix(supervisor: int) -> str:
@@ -43,14 +44,16 @@ def folder_prefix(supervisor: int) -> str:
 
 
 class _Run:
-    def __init__(self, order: Program, folder: Path, confinement: Confinement | None) -> None:
+    def __init__(self, order: Program, folder: Path, confinement: Confinement | None, standard_input: int) -> None:
         self._order, self._folder = order, folder
         self._gate: Gate | None = None
         self._usage, self._seal = ResourceMonitor(order, folder), os.urandom(figures.SEAL_BYTES)
         pipes, (self._handshake, theirs) = [os.pipe() for _ in range(3)], socket.socketpair()
         self._pid = os.fork()
         if not self._pid:
-            program.become(order, folder, confinement, self._seal, [*(end for _, end in pipes), theirs.fileno()])
+            descriptors = [standard_input, *(end for _, end in pipes), theirs.fileno()]
+            program.become(order, folder, confinement, self._seal, descriptors)
+        os.close(standard_input)
         theirs.close()
         for _, end in pipes:
             os.close(end)

@@ -112,12 +112,18 @@ class Scorer(Protocol):
         """Each text against the reference at its index, with no IDF and no rescaling. Empty text scores 0."""
 
 
+SandboxProgram = tuple[str, Mapping[str, str | bytes | Path]]  # Its code and its files.
+
+
 class Sandbox(Protocol):
     async def run(self, code: str, files: Mapping[str, str | bytes | Path] | None = None) -> Execution:
         """Runs Python in a folder that holds only `files`: each is its content, or a `Path` to read it from.
 
         Raises `SandboxFailure` if the fault is not the program's. Uncaught, that leaves the episode unscored.
         """
+
+    async def run_linked(self, first: SandboxProgram, second: SandboxProgram) -> list[Execution]:
+        """Runs two programs at once, each in a sandbox of its own. Their standard inputs are the ends of one socket."""
 
     async def python(self, code: str) -> str:
         """A tool for `act`: what the program printed, or how it failed."""

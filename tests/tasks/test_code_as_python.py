@@ -49,6 +49,8 @@ COMPARISONS = [
     (f"{NUMPY}.float32(0.1)", "0.1"),
     (f"[{NUMPY}.int64(2**62 + 1), {NUMPY}.bool_(1), {NUMPY}.str_('a')]", f"[{2**62 + 1}, True, 'a']"),
     (f"{NUMPY}.array([1, 2])", "[1, 2]"),
+    (f"{NUMPY}.array([3])", "3"),
+    (f"{NUMPY}.array([[3]])", "[3]"),
 ]
 DOUBLERS = [
     "out = open(1, 'w')\nout.write(str(2 * int(input())))",
@@ -133,7 +135,15 @@ def test_what_equals_everything_passes_nothing(reward_of, base):
 
 
 @pytest.mark.parametrize(
-    "form", [["unequal", True, [4]], ["decimal", "sNaN"], ["fraction", 4, 0], ["set", [["list", []]]], ["eval", "4"]]
+    "form",
+    [
+        ["unequal", True, [4]],
+        ["decimal", "sNaN"],
+        ["fraction", 4, 0],
+        ["set", [["list", []]]],
+        ["eval", "4"],
+        ["numpy", "int64", [], [["decimal", "4"]]],
+    ],
 )
 def test_a_forged_value_is_only_a_wrong_one(reward_of, form):
     line = json.dumps({"value": form})

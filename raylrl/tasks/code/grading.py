@@ -12,11 +12,14 @@ from raylrl import Context, SandboxFailure
 from raylrl.tasks.code.cases import Call, Case, Check, Exchange
 from raylrl.tasks.code.values import unpacked
 
-VALUES = Path(__file__).with_name("values.py").read_text("utf-8")
-HARNESS = Path(__file__).with_name("harness.txt").read_text("utf-8")
-CHECKER = Path(__file__).with_name("checker.txt").read_text("utf-8")
+HERE = Path(__file__).parent
+VALUES = (HERE / "values.py").read_text("utf-8")
+HARNESS = (HERE / "harness.txt").read_text("utf-8")
+LINK = VALUES + (HERE / "link.txt").read_text("utf-8")
+CHECKER = LINK + (HERE / "proxies.txt").read_text("utf-8") + (HERE / "checker.txt").read_text("utf-8")
+ANSWERER = LINK + HARNESS + (HERE / "answering.txt").read_text("utf-8")
 MAX_FAULT_CHARS = 300
-MAX_ROUNDS = 8  # Of a check whose calls depend on earlier results.
+FIRST_CALL_MARK = "[The test calls the program.]\n"
 WRONG = "It gives a wrong result."
 
 
@@ -42,63 +45,31 @@ async def grade(program: str, setup: str, cases: list[Case], ctx: Context) -> Gr
 
 
 async def _calls(program: str, setup: str, calls: list[Call], ctx: Context) -> list[str | None]:
-    run, lines = await _evaluated(program, setup, [call.to_evaluate for call in calls], ctx)
+    order = {"setup": setup, "calls": [call.to_evaluate for call in calls]}
+    run = await ctx.sandbox.run(VALUES + HARNESS, {"solution.py": program, "order.json": json.dumps(order)})
+    lines = run.files.get("values.jsonl", b"").split(b"\n", len(calls))[:-1]
     faults = [_fault(line, call) for line, call in zip(lines, calls, strict=False)]
     return faults + [_ending(run) or "It ended before the tests had run."] * (len(calls) - len(faults))
 
 
 async def _checked(program: str, setup: str, check: Check, ctx: Context) -> list[str | None]:
-    """The test names its calls, the program answers them, and the test judges those answers. Each is a run of its own.
-
-    If the answers lead the test to further calls, those are asked in turn.
-    """
-    if not re.search(rf"^(def {check.name}\b|{check.name} *=)", program, re.MULTILINE):  # It is only the body.
+    """The test runs in one sandbox, and calls the program in another, which never holds the test."""
+    if not re.search(rf"^((def|class) {check.name}\b|{check.name} *=)", program, re.MULTILINE):  # It is only the body.
         program = textwrap.indent(textwrap.dedent(program), "    ")
-    outcomes: dict[str, dict[str, Any]] = {}
-    calls, held = await _judged(check, setup, outcomes, ctx)
-    fault = None
-    for _ in range(MAX_ROUNDS):
-        run, lines = await _evaluated(f"{check.problem}\n{program}", "", calls, ctx)
-        unanswered = [b""] * (len(calls) - len(lines))
-        answers = {call: _outcome(line) for call, line in zip(calls, lines + unanswered, strict=True)}
-        errors = [f"It raises {answer['error']}" for answer in answers.values() if "error" in answer]
-        fault = errors[0] if errors else _ending(run)
-        outcomes = answers | outcomes
-        calls, held = await _judged(check, setup, outcomes, ctx)
-        if outcomes.keys() >= set(calls):
-            return [None if holds else fault or WRONG for holds in held or [False]]
-    return [fault or "The test goes on making new calls."]
-
-
-async def _judged(
-    check: Check, setup: str, outcomes: dict[str, dict[str, Any]], ctx: Context
-) -> tuple[list[str], list[bool]]:
-    """The calls that the test makes when it is given these outcomes, and whether each of its asserts holds."""
-    order = asdict(check) | {"setup": setup, "outcomes": outcomes}
-    run = await ctx.sandbox.run(VALUES + CHECKER, {"order.json": json.dumps(order)})
-    if run.status == "ok":
-        result = json.loads(run.files["result.json"])
-        return result["calls"], result["held"]
-    if not outcomes:
-        raise SandboxFailure(f"the row's own test does not run. {_ending(run)}")
-    return [], [False]
-
-
-async def _evaluated(program: str, setup: str, calls: list[str], ctx: Context) -> tuple[Any, list[bytes]]:
-    """The run, and the harness's line for each call that it finished."""
-    files = {"solution.py": program, "order.json": json.dumps({"setup": setup, "calls": calls})}
-    run = await ctx.sandbox.run(VALUES + HARNESS, files)
-    return run, run.files.get("values.jsonl", b"").split(b"\n", len(calls))[:-1]
-
-
-def _outcome(line: bytes) -> dict[str, Any]:
-    """The candidate can write anything in its place."""
-    try:
-        outcome = dict(json.loads(line))
-        json.dumps([[[outcome]]])  # It must not be nested too deeply to be passed on.
-    except (ValueError, TypeError, RecursionError):
-        return {}
-    return outcome
+    order = asdict(check) | {"setup": setup, "wrong": WRONG, "first_call_mark": FIRST_CALL_MARK}
+    program_files = {"solution.py": f"{check.problem}\n{program}", "order.json": json.dumps({"name": check.name})}
+    test, run = await ctx.sandbox.run_linked((CHECKER, {"order.json": json.dumps(order)}), (ANSWERER, program_files))
+    if test.status == "ok":
+        result = json.loads(test.files["result.json"])
+    elif FIRST_CALL_MARK in test.stderr:
+        return [_ending(run) or (WRONG if test.status == "error" else _ending(test))]
+    else:
+        result = {"refusals": [_ending(test)]}
+    if result["refusals"]:
+        raise SandboxFailure(f"the row's own test does not run. {result['refusals'][0]}")
+    if run.status not in ("ok", "error"):  # Or the share would depend on which sandbox ran out of time first.
+        return [_ending(run)]
+    return [fault and (_ending(run) or fault) for fault in result["faults"]]
 
 
 async def _exchange(program: str, case: Exchange, ctx: Context) -> list[str | None]:
@@ -110,10 +81,10 @@ async def _exchange(program: str, case: Exchange, ctx: Context) -> list[str | No
 def _fault(line: bytes, call: Call) -> str | None:
     if len(line) > 10 * len(repr(call.expected)) + 10_000:  # It cannot be right, and may be slow to read.
         return WRONG
-    outcome = _outcome(line)
-    if "error" in outcome:
-        return f"It raises {outcome['error']}"
     try:
+        outcome = json.loads(line)
+        if "error" in outcome:
+            return f"It raises {outcome['error']}"
         return None if call.accepts(unpacked(outcome["value"])) else WRONG
     except Exception:  # The value is forged, or cannot be compared.
         return WRONG
