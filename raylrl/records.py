@@ -13,7 +13,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, fields
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol, Self
 
-from raylrl.answers import answer_in
+from raylrl.conversation.answers import answer_in
 from raylrl.conversation.types import Message
 from raylrl.list_table import ListTable
 from raylrl.messages import as_turns
