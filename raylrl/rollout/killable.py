@@ -18,6 +18,7 @@ from pebble import ProcessExpired, ProcessPool
 
 from raylrl.errors import CallExpired, UsageError
 from raylrl.tasks.user_code import FRAMES_ELSEWHERE, UserModule, frames_of
+from raylrl.tasks.user_folders import Layout, adopt, layout
 
 DEFAULT_PROCESSES = min(os.cpu_count() or 1, 8)
 SET_PARENT_DEATH_SIGNAL = 1
@@ -62,7 +63,8 @@ def _pool(processes: int, modules: tuple[UserModule, ...], importable: tuple[Use
         threading.Thread(target=_end, args=[_pools.pop(key)[1]], daemon=True).start()
     if key not in _pools:
         context: Any = multiprocessing.get_context("spawn")  # Ray's threads would not survive a fork.
-        _pools[key] = code, ProcessPool(processes, initializer=_begin, initargs=[modules, files], context=context)
+        beginning = [modules, files, layout()]
+        _pools[key] = code, ProcessPool(processes, initializer=_begin, initargs=beginning, context=context)
     return _pools[key][1]
 
 
@@ -71,10 +73,11 @@ def _end(pool: ProcessPool) -> None:
     pool.join()
 
 
-def _begin(modules: tuple[UserModule, ...], importable: tuple[UserModule, ...]) -> None:
+def _begin(modules: tuple[UserModule, ...], importable: tuple[UserModule, ...], folders: Layout) -> None:
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(SET_PARENT_DEATH_SIGNAL, signal.SIGKILL)
         multiprocessing.set_start_method("fork", force=True)  # A spawned child could not import a user's file.
+    adopt(folders)
     for module in importable:
         module.make_importable()
     for module in modules:

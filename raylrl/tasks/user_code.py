@@ -18,7 +18,7 @@ import cloudpickle
 from raylrl.errors import UsageError, did_you_mean
 from raylrl.records import derive_seed
 from raylrl.tasks.neighbours import Neighbours, neighbours_of
-from raylrl.tasks.user_folders import UserFolder
+from raylrl.tasks.user_folders import UserFolder, stop_searching
 
 MACHINERY = ("raylrl", "ray", "pebble", "asyncio", "concurrent", "importlib")
 FRAMES_ELSEWHERE = "_raylrl_frames"
@@ -64,8 +64,7 @@ class UserModule:
 
     def make_importable(self) -> str:
         """Returns the name of its module, and runs none of its code."""
-        if self.unsearched in sys.path:
-            sys.path[:] = [entry for entry in sys.path if entry != self.unsearched]
+        stop_searching(self.unsearched)
         if self.source is None:
             return self.location
         if isinstance(self.source, bytes):

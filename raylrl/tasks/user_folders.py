@@ -1,7 +1,8 @@
-"""Makes each folder of a user's code a package of its own, so that two folders can each have a `utils.py`.
+"""Lets each of a user's files import the modules of its own folder, even where two folders each have a `utils.py`.
 
-`sys.modules` has room for one `utils`. So where a user's code says `import utils`, and its folder has that module, it
-gets `raylrl_folder_DIGEST.utils`. The imports of all other code are left as they are.
+A folder goes at the end of `sys.path`, and its modules have their plain names. But `sys.modules` has room for one
+`utils`. So where Python would give a user's code that of another folder, it gets `raylrl_folder_DIGEST.utils`.
+The files that settings name are in that package too, as this node need not have them.
 """
 
 import builtins
@@ -11,79 +12,106 @@ import linecache
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from importlib.machinery import BuiltinImporter, FrozenImporter, ModuleSpec, PathFinder, SourceFileLoader
+from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from importlib.util import decode_source, module_from_spec, spec_from_file_location
 from pathlib import Path
 from types import CodeType, ModuleType
 from typing import Any
 
+from raylrl.filesystem import write_whole
+from raylrl.models.files import cache_folder
 from raylrl.records import digest
+from raylrl.tasks.namesakes import means_neighbour
 from raylrl.tasks.neighbours import Neighbours, folder_with
 
 PREFIX = "raylrl_folder_"
 
-_folders: dict[str, "UserFolder"] = {}  # By the name of the package.
+Layout = list[tuple[str, list[str], list[str], list[str], list[str]]]
+"""For each folder: its path, where it is searched, what it put before and behind `sys.path`, and its plain names."""
+
+_owners: dict[str, "UserFolder"] = {}  # By the name of a folder's package, or the plain name of one of its modules.
+_folders: dict[str, "UserFolder"] = {}  # By path, and by the path of each copy.
 _added_paths: set[str] = set()  # The entries that users' files have added to `sys.path`.
 _pythons_import = builtins.__import__
 _pythons_import_module = importlib.import_module
 
 
 class UserFolder:
-    def __init__(self, path: Path, package: str) -> None:
+    def __init__(self, path: Path) -> None:
         self.path = path
-        self.package = package
+        self.package = PREFIX + digest(str(path))[:12]
         self.searched = [str(path)]
         """The folder, and any copies of its modules."""
         self.sources: dict[str, str | bytes] = {}
-        """By module, the code as it was when the command began. The file may have been edited since."""
+        """By file, the code as it was when the command began. It may have been edited since."""
         self.files: dict[str, str] = {}
-        """By module, the files that settings name. This node need not have them."""
-        self._known: dict[str, tuple[str, Neighbours]] = {}
-        self._added_in_front: list[str] = []
-        self._added_behind: list[str] = []
+        """By module, the files that settings name."""
+        self.added_in_front: list[str] = []
+        self.added_behind: list[str] = []
+        self._known: dict[Path, tuple[str, Neighbours]] = {}
         self._path_before: set[str] | None = None
-        self._private_names: dict[str, str | None] = {}
-        spec = ModuleSpec(package, None, is_package=True)
+        self._preferred: set[tuple[str, str]] = set()
+        """Each importer that means a module of this folder and not the library of that name, with the name."""
+        self._names: dict[tuple[str, str], str] = {}
+        spec = ModuleSpec(self.package, None, is_package=True)
         spec.submodule_search_locations = self.searched
-        sys.modules[package] = module_from_spec(spec)
+        sys.modules[self.package] = module_from_spec(spec)
+        _owners[self.package] = self
 
     @staticmethod
     def at(path: Path) -> "UserFolder":
         _watch_imports()
-        package = PREFIX + digest(str(path))[:12]
-        if package not in _folders:
-            _folders[package] = UserFolder(path, package)
-        return _folders[package]
+        if str(path) not in _folders:
+            _folders[str(path)] = UserFolder(path)
+        return _folders[str(path)]
 
     def add(self, file: Path, source: str, neighbours: Neighbours) -> str:
         """Makes a file of this folder importable, and returns the name of its module."""
-        name = f"{self.package}.{file.stem.replace('.', '_')}"
-        if self._known.get(name) == (source, neighbours):
-            return name
-        sources: dict[str, str | bytes] = {name: source}
-        for relative, content in neighbours:
-            parts = relative.removesuffix(".py").removesuffix("/__init__").split("/")
-            sources[".".join([self.package, *parts])] = _text_of(content)
-        if any(self.sources.get(module, code) != code for module, code in sources.items()):
-            self._forget()  # A file was edited, under `try watch=true`.
-        self.sources |= sources
+        stem = file.stem.replace(".", "_")
+        if self._known.get(file) != (source, neighbours):
+            sources: dict[str, str | bytes] = {str(file): source}
+            for relative, content in neighbours:
+                sources[str(self.path / relative)] = _text_of(content)
+            if any(self.sources.get(path, code) != code for path, code in sources.items()):
+                self._forget()  # A file was edited, under `try watch=true`.
+            self.sources |= sources
+            self.search(str(folder_with(neighbours, self.path)))
+            self._settle_namesakes(sources, neighbours)
+            self._known[file] = source, neighbours
+        is_a_neighbour_too = _owners.get(stem) is self and not (self.path / stem / "__init__.py").exists()
+        name = stem if is_a_neighbour_too else f"{self.package}.{stem}"
         self.files[name] = str(file)
-        self._known[name] = source, neighbours
-        found_in = str(folder_with(neighbours, self.path))
-        if found_in not in self.searched:
-            self.searched.insert(0, found_in)
-        self._private_names.clear()
-        importlib.invalidate_caches()
         return name
+
+    def search(self, entry: str) -> None:
+        """`entry` is this folder, or a copy of some of its modules."""
+        _folders[entry] = self
+        if entry not in self.searched:
+            self.searched.insert(0, entry)
+        if entry not in sys.path:
+            sys.path.append(entry)
+        self._names.clear()
+        importlib.invalidate_caches()
+
+    def _settle_namesakes(self, sources: dict[str, str | bytes], neighbours: Neighbours) -> None:
+        if (self.path / "__init__.py").exists():  # Python never searches a package's own folder.
+            return
+        for name in {_first_part(relative) for relative, _ in neighbours}:
+            own = PathFinder.find_spec(name, self.searched)
+            if own is None or own.origin is None or self._is_found_by_python(name) or not _is_installed(name):
+                continue
+            for path, code in sources.items():
+                importer = _first_part(str(Path(path).relative_to(self.path)))
+                if importer != name and means_neighbour(path, code, own):
+                    self._preferred.add((importer, name))
 
     def _forget(self) -> None:
         for name in list(sys.modules):
-            if name.startswith(f"{self.package}."):
+            if name != self.package and _owners.get(name.partition(".")[0]) is self:
                 del sys.modules[name]
                 vars(sys.modules[self.package]).pop(name.removeprefix(f"{self.package}."), None)
-        self.sources.clear()
-        self.files.clear()
-        self._known.clear()
+        for known in (self.sources, self.files, self._known, self._preferred):
+            known.clear()
         self.searched[:] = [str(self.path)]
 
     @contextmanager
@@ -101,52 +129,93 @@ class UserFolder:
     def _note_added_paths(self) -> None:
         if self._path_before is None:
             return
-        added = self._added_in_front
+        added = self.added_in_front
         for entry in map(str, sys.path):
             if entry in self._path_before:
-                added = self._added_behind
+                added = self.added_behind
             elif entry not in added and "site-packages" not in entry:  # Some libraries add a folder of their own.
                 added.append(entry)
                 _added_paths.add(entry)
-                self._private_names.clear()
+                self._names.clear()
 
-    def private_name(self, name: str, importer: str) -> str | None:
-        """The module that `import name` means in the module `importer`. None leaves the import to Python."""
+    def full_name(self, name: str, importer: str) -> str:
+        """The module that `import name` means in the module `importer`."""
         first, dot, rest = name.partition(".")
-        if importer == f"{self.package}.{first}" and _is_installed(first):  # As in a math_verify.py that wraps it.
-            return None
+        key = importer.removeprefix(f"{self.package}.").partition(".")[0], first
         self._note_added_paths()
-        if first not in self._private_names:
-            self._private_names[first] = self._find(first)
-        found = self._private_names[first]
-        return found and found + dot + rest
+        if key not in self._names:
+            self._names[key] = self._private_name(first) if key in self._preferred else self._find(first)
+        return self._names[key] + dot + rest
 
-    def _find(self, name: str) -> str | None:
-        if name == "raylrl" or BuiltinImporter.find_spec(name) or FrozenImporter.find_spec(name):
-            return None
-        added_by_any = [entry for entry in sys.path if entry in _added_paths]
-        for entry in [*self._added_in_front, str(self.path), *self._added_behind, *added_by_any]:
+    def _find(self, name: str) -> str:
+        for entry in [*self.added_in_front, str(self.path), *self.added_behind]:
             path = Path(entry).resolve()
-            is_own = path == self.path
-            spec = PathFinder.find_spec(name, self.searched if is_own else [str(path)])
-            if spec is None:
+            spec = PathFinder.find_spec(name, self.searched if path == self.path else [str(path)])
+            if spec is None or name == "raylrl":
                 continue
-            # A script's folder comes before all that is installed. A package's folder, or a mere directory, does not.
-            comes_first = is_own and spec.origin is not None and not (path / "__init__.py").exists()
-            if comes_first or not _is_installed(name):
-                return UserFolder.at(path)._name_for(spec)
-        return None
+            folder = UserFolder.at(path)
+            is_installed = _is_installed(name)
+            is_loaded_privately = f"{folder.package}.{name}" in sys.modules.keys() | folder.files.keys()
+            if is_installed and (is_loaded_privately or spec.origin is None or not folder._is_found_by_python(name)):
+                return name
+            if is_loaded_privately or not folder._is_found_by_python(name):
+                return folder._private_name(name)
+            _owners[name] = folder
+            break
+        return name
 
-    def _name_for(self, spec: ModuleSpec) -> str | None:
-        """None for a library with compiled parts, which works only under its own name."""
-        files = [Path(spec.origin)] if spec.origin else []
-        if spec.origin and spec.submodule_search_locations:
-            files += Path(spec.origin).parent.rglob("*.so")
-        if not any(file.suffix == ".so" for file in files):
-            return f"{self.package}.{spec.name}"
-        if str(self.path) not in sys.path:
-            sys.path.append(str(self.path))
-        return None
+    def _is_found_by_python(self, name: str) -> bool:
+        """Whether a plain import gives the module of this folder."""
+        if name in _owners:
+            return _owners[name] is self
+        spec = getattr(sys.modules[name], "__spec__", None) if name in sys.modules else _spec_of(name, None)
+        places = [*(spec.submodule_search_locations or []), spec.origin] if spec else []
+        found_in = Path(places[0]).parent.resolve() if places and places[0] and Path(places[0]).exists() else None
+        return any(found_in == Path(entry).resolve() for entry in self.searched)
+
+    def _private_name(self, name: str) -> str:
+        """A process that the user's code spawns inherits only `sys.path`, so the package is put there too."""
+        if not PathFinder.find_spec(self.package):
+            code = f"import {__name__}\n{__name__}.adopt({layout()!r})\n"
+            folder = cache_folder(f"modules/{digest(self.package + code)}")
+            folder.mkdir(parents=True, exist_ok=True)
+            write_whole(folder / f"{self.package}.py", code.encode())
+            sys.path.append(str(folder))
+        return f"{self.package}.{name}"
+
+
+def layout() -> Layout:
+    """What another process must `adopt`, so that each name means there what it means here."""
+    found: Layout = []
+    for folder in dict.fromkeys(_folders.values()):
+        names = [name for name, owner in _owners.items() if owner is folder]
+        found.append((str(folder.path), folder.searched, folder.added_in_front, folder.added_behind, names))
+    return found
+
+
+def adopt(parents: Layout) -> None:
+    for path, searched, in_front, behind, names in parents:
+        folder = UserFolder.at(Path(path))
+        folder.searched[:] = searched
+        folder.added_in_front = in_front
+        folder.added_behind = behind
+        _added_paths.update(in_front, behind)
+        _folders.update(dict.fromkeys(searched, folder))
+        _owners.update(dict.fromkeys(names, folder))
+
+
+def stop_searching(entry: str | None) -> None:
+    """Takes a folder off `sys.path`, unless a user's file lies in it."""
+    if entry in sys.path and entry not in _folders:
+        sys.path[:] = [other for other in sys.path if other != entry]
+
+
+def is_in_a_users_folder(module: str) -> bool:
+    return module.partition(".")[0] in _owners
+
+
+def _first_part(relative: str) -> str:
+    return relative.partition("/")[0].removesuffix(".py")
 
 
 def _text_of(content: bytes) -> str | bytes:
@@ -156,95 +225,77 @@ def _text_of(content: bytes) -> str | bytes:
         return content
 
 
+def _spec_of(name: str, entries: list[str] | None) -> ModuleSpec | None:
+    """What Python would find by itself, with `entries` in place of `sys.path`."""
+    for finder in sys.meta_path:  # An editable install may have a finder of its own.
+        if isinstance(finder, _OwnModules):
+            continue
+        if spec := finder.find_spec(name, entries if finder is PathFinder else None):
+            return spec
+    return None
+
+
 def _is_installed(name: str) -> bool:
     """Whether Python finds the module in no folder of the user's. Ray and `python -m` search the current one too."""
-    theirs = {Path.cwd(), *(folder.path for folder in _folders.values())}
-    entries = [entry for entry in sys.path if entry not in _added_paths and Path(entry).resolve() not in theirs]
-    for finder in sys.meta_path:  # An editable install may have a finder of its own.
-        if not isinstance(finder, _PlainNames) and finder.find_spec(name, entries if finder is PathFinder else None):
-            return True
-    return False
+    theirs = {Path.cwd(), *(Path(entry).resolve() for entry in [*_folders, *_added_paths])}
+    return _spec_of(name, [entry for entry in sys.path if Path(entry).resolve() not in theirs]) is not None
 
 
 class _Loader(SourceFileLoader):
     def get_code(self, fullname: str) -> CodeType:
         """Never from a .pyc file, which misses an edit that is made within the same second."""
-        sources = _folder_of(fullname).sources
-        if fullname not in sources:
-            sources[fullname] = _text_of(self.get_data(self.path))
-        source = sources[fullname]
+        sources = _owners[fullname.partition(".")[0]].sources
+        if self.path not in sources:
+            sources[self.path] = _text_of(self.get_data(self.path))
+        source = sources[self.path]
         if isinstance(source, str):
             linecache.cache[self.path] = (len(source), None, source.splitlines(keepends=True), self.path)
         return compile(source, self.path, "exec", dont_inherit=True)
 
     def exec_module(self, module: ModuleType) -> None:
-        with _folder_of(module.__name__).loading():
+        with _owners[module.__name__.partition(".")[0]].loading():
             super().exec_module(module)
 
 
 class _OwnModules:
-    """Finds the modules within the folders' packages."""
+    """Finds the modules of the users' folders, under either kind of name."""
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: object = None) -> ModuleSpec | None:
-        if name.partition(".")[0] not in _folders:
+        folder = _owners.get(name.partition(".")[0])
+        if folder is None:
             return None
-        if file := _folder_of(name).files.get(name):
+        if file := folder.files.get(name):
             return spec_from_file_location(name, file, loader=_Loader(name, file), submodule_search_locations=None)
-        spec = PathFinder.find_spec(name, path)
+        spec = PathFinder.find_spec(name, path or folder.searched)
         if spec and isinstance(spec.loader, SourceFileLoader):
             spec.loader = _Loader(name, spec.loader.path)
+        elif spec and spec.submodule_search_locations:  # A mere directory would merge with those of other folders.
+            spec.submodule_search_locations = list(spec.submodule_search_locations)
         return spec
 
 
-class _PlainNames:
-    """The last resort for a library that imports a user's module by its plain name, as `pickle.load` does."""
-
-    def find_spec(self, name: str, path: Sequence[str] | None, target: object = None) -> ModuleSpec | None:
-        frame: Any = sys._getframe()
-        while frame and not _importer_in(frame.f_globals):
-            frame = frame.f_back
-        private = _private_name(name, frame.f_globals) if frame and path is None else None
-        return ModuleSpec(name, self, loader_state=private) if private else None  # type: ignore[arg-type]
-
-    def create_module(self, spec: ModuleSpec) -> None:
-        return None
-
-    def exec_module(self, module: ModuleType) -> None:
-        assert module.__spec__ is not None
-        sys.modules[module.__name__] = _pythons_import_module(module.__spec__.loader_state)
-
-
-def _folder_of(module: str) -> UserFolder:
-    return _folders[module.partition(".")[0]]
-
-
-def _importer_in(scope: Mapping[str, Any] | None) -> str | None:
-    """The name of the module whose globals these are, if that is a user's."""
-    name = scope.get("__name__") if isinstance(scope, dict) else None
-    return name if isinstance(name, str) and name.partition(".")[0] in _folders else None
-
-
-def _private_name(name: str, scope: Mapping[str, Any] | None) -> str | None:
-    importer = _importer_in(scope)
-    return _folder_of(importer).private_name(name, importer) if importer and name else None
+def _full_name(name: str, scope: Mapping[str, Any] | None) -> str:
+    """The module that `import name` means in the module whose globals are `scope`."""
+    importer = scope.get("__name__") if isinstance(scope, dict) else None
+    if not name or not isinstance(importer, str) or not is_in_a_users_folder(importer):
+        return name
+    return _owners[importer.partition(".")[0]].full_name(name, importer)
 
 
 def _import(name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0) -> ModuleType:
     # C code passes an empty list, and then looks for the plain name in `sys.modules`.
     is_left_to_python = level > 0 or (isinstance(fromlist, list) and not fromlist)
-    private = None if is_left_to_python else _private_name(name, globals or sys._getframe(1).f_globals)
-    if private is None:
-        return _pythons_import(name, globals, locals, fromlist, level)
-    module = _pythons_import(private, globals, locals, fromlist)
-    if fromlist:
+    full_name = name if is_left_to_python else _full_name(name, globals or sys._getframe(1).f_globals)
+    module = _pythons_import(full_name, globals, locals, fromlist, level)
+    if fromlist or full_name == name:
         return module
-    package, first, *_ = private.split(".")  # `import a.b` binds `a`.
+    package, first, *_ = full_name.split(".")  # `import a.b` binds `a`.
     return sys.modules[f"{package}.{first}"]
 
 
 def _import_module(name: str, package: str | None = None) -> ModuleType:
-    private = None if name.startswith(".") else _private_name(name, sys._getframe(1).f_globals)
-    return _pythons_import_module(private or name, package)
+    full_name = name if name.startswith(".") else _full_name(name, sys._getframe(1).f_globals)
+    return _pythons_import_module(full_name, package)
 
 
 @functools.cache
@@ -253,4 +304,3 @@ def _watch_imports() -> None:
     builtins.__import__ = _import
     importlib.import_module = _import_module
     sys.meta_path.insert(0, _OwnModules())
-    sys.meta_path.append(_PlainNames())

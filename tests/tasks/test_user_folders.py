@@ -2,6 +2,7 @@
 
 import pickle
 import sys
+from importlib.util import find_spec
 
 import pytest
 
@@ -79,10 +80,45 @@ def test_files_of_one_folder_share_their_modules_and_each_other(tmp_path):
     assert second.state is first.state and second.first.OWN is first.OWN
 
 
-def test_a_file_does_not_get_a_module_that_only_another_folder_has(tmp_path):
-    read(write(tmp_path / "a", {"main.py": "import only_here", "only_here.py": ""}) / "main.py").load()
-    with pytest.raises(UsageError, match="No module named 'only_here'"):
-        read(write(tmp_path / "b", {"main.py": "import only_here"}) / "main.py").load()
+SPAWNS = """
+import multiprocessing, shapes_of_mine
+from concurrent.futures import ProcessPoolExecutor
+def value():
+    with ProcessPoolExecutor(1, mp_context=multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(shapes_of_mine.value).result(60)
+"""
+
+
+def test_a_neighbour_has_its_plain_name(tmp_path):
+    write(tmp_path, {"main.py": "import only_mine", "only_mine.py": "class Scale: ..."})
+    module = read(tmp_path / "main.py").load().only_mine
+    assert sys.modules["only_mine"] is module and find_spec("only_mine").origin == str(tmp_path / "only_mine.py")
+    assert b"raylrl" not in pickle.dumps(module.Scale())
+
+
+def test_a_process_that_a_file_spawns_imports_its_neighbours_even_if_two_folders_have_them(tmp_path):
+    files = {"main.py": SPAWNS, "shapes_of_mine.py": WAYS["in_a_function"]}
+    loaded = [read(write(project(tmp_path / f"p{number}", number, ""), files) / "main.py").load() for number in (1, 2)]
+    assert [module.value() for module in loaded] == [1, 2]
+
+
+@pytest.mark.parametrize("package_is_first", [False, True])
+def test_a_package_that_python_can_import_anyway_is_loaded_once(tmp_path, package_is_first):
+    name = f"kit_{package_is_first}"
+    write(tmp_path, {"main.py": f"from {name} import STATE", f"{name}/__init__.py": "STATE = {}"})
+    sys.path.append(str(tmp_path))
+    modules = [read(tmp_path / "main.py"), UserModule(name)]
+    first, second = [module.load() for module in (modules[::-1] if package_is_first else modules)]
+    assert first.STATE is second.STATE
+
+
+def test_an_unrelated_neighbour_does_not_hide_a_library_and_one_that_could_be_meant_is_refused(tmp_path):
+    main = "import statistics\nMEAN = statistics.mean([1, 3])"
+    write(tmp_path / "unrelated", {"main.py": main, "statistics.py": "raise SystemExit"})
+    assert read(tmp_path / "unrelated/main.py").load().MEAN == 2
+    write(tmp_path / "either", {"main.py": main, "statistics.py": "def mean(values): ..."})
+    with pytest.raises(UsageError, match=r"uses statistics\.mean, which both .*either/statistics\.py and the library"):
+        read(tmp_path / "either/main.py").load()
 
 
 def test_a_library_wins_over_a_file_that_wraps_it_a_data_folder_and_a_packages_module(tmp_path):
