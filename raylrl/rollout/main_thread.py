@@ -10,6 +10,7 @@ import cloudpickle
 
 from raylrl.errors import CallExpired, first_line
 from raylrl.rollout.killable import call_in_process, completed
+from raylrl.rollout.module_state import Reach, State, pickled
 from raylrl.tasks.threads import CannotMove, Unfinished, without_arguments
 from raylrl.tasks.user_code import UserFunction, UserModule
 
@@ -28,10 +29,10 @@ class MainThread:
         try:
             if homes:
                 moved: Callable[[], Any] = _NamedCall(
-                    UserFunction(homes[0], name), _pickled((work.args, work.keywords))
+                    UserFunction(homes[0], name), pickled((work.args, work.keywords)), Reach(bare).data()
                 )
             else:
-                moved = _CopiedCall(name, cloudpickle.dumps(work))
+                moved = _CopiedCall(name, cloudpickle.dumps(work), Reach(bare).data())
         except Exception as error:  # Each object that cannot be pickled says so in its own way.
             raise CannotMove(f"it holds what cannot be copied there ({first_line(error)})") from None
         try:
@@ -44,10 +45,11 @@ class MainThread:
 
 @dataclass(frozen=True)
 class _NamedCall:
-    """Of a function at the top of a file. The process loads that file, and so has connections and caches of its own."""
+    """Of a function at the top of a file. The process loads that file, and so has connections of its own."""
 
     function: UserFunction
     arguments: bytes
+    state: State
 
     @property
     def __name__(self) -> str:
@@ -56,7 +58,7 @@ class _NamedCall:
     def __call__(self) -> Any:
         function = self.function.load()
         arguments, keywords = pickle.loads(self.arguments)
-        return function(*arguments, **keywords)
+        return _call_keeping(self.state, functools.partial(function, *arguments, **keywords))
 
 
 @dataclass(frozen=True)
@@ -65,6 +67,7 @@ class _CopiedCall:
 
     name: str
     work: bytes
+    state: State
 
     @property
     def __name__(self) -> str:
@@ -74,10 +77,22 @@ class _CopiedCall:
         work = pickle.loads(self.work)
         before = _state_of(work)
         try:
-            return completed(work())
+            return _call_keeping(self.state, work)
         finally:
             if _state_of(work) != before:
                 raise CannotMove("it changes its own state, and that change would be lost")
+
+
+def _call_keeping(state: State, work: functools.partial[Any]) -> Any:
+    """Runs it with the globals that the caller's process has, and refuses a change to them."""
+    Reach(work.func).take_on(state)
+    before = Reach(work.func).state()
+    try:
+        return completed(work())
+    finally:
+        for (module, name), value in Reach(work.func).state().items():
+            if before.get((module, name), value) != value:
+                raise CannotMove(f"it changes the variable {name}, and that change would be lost")
 
 
 def _state_of(work: functools.partial[Any]) -> bytes | None:
@@ -86,11 +101,3 @@ def _state_of(work: functools.partial[Any]) -> bytes | None:
         return bytes(cloudpickle.dumps(work.func))
     except Exception:  # It has come to hold something like a connection.
         return None
-
-
-def _pickled(arguments: object) -> bytes:
-    """By name where that works, so that an enum's member is the very one that the function's file defines."""
-    try:
-        return pickle.dumps(arguments)
-    except (pickle.PicklingError, AttributeError):
-        return bytes(cloudpickle.dumps(arguments))

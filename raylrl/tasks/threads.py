@@ -5,14 +5,18 @@ import asyncio
 import functools
 import inspect
 import signal
+import sys
 import threading
+import traceback
 from collections.abc import Awaitable, Callable, Sequence
 from concurrent.futures import Future
 from contextvars import ContextVar, copy_context
+from itertools import takewhile
 from queue import SimpleQueue
-from typing import Any
+from typing import Any, NoReturn
 
 from raylrl.errors import UsageError
+from raylrl.tasks.fallbacks import has_fallback
 
 OnMainThread = Callable[[Callable[..., Any], Sequence[Any], float | None], Awaitable[Any]]
 """Takes a function, its arguments and a time limit. Raises `CannotMove` or `Unfinished`."""
@@ -32,7 +36,7 @@ class CannotMove(Exception):
 
 
 class _NeedsMainThread(BaseException):
-    """Stops a call at its alarm. A user's `except Exception` lets this pass."""
+    """Stops a call at an alarm that it cannot do without. A user's `except Exception` lets this pass."""
 
 
 class _Attempt:
@@ -47,10 +51,10 @@ class _Attempt:
         """`outcome` is the call's error or its result. Many tools catch every error, and return its text."""
         if self.has_set_alarm:
             return SETS_ALARM
-        parts = outcome.values() if isinstance(outcome, dict) else [outcome]
+        parts = outcome.values() if isinstance(outcome, dict) else [outcome, getattr(outcome, "__cause__", None)]
         text = " ".join(str(part) for part in parts if isinstance(part, str | BaseException))
         # A tool may well return a page that quotes either error, so the words alone are no sign.
-        if self.has_set_handler and (isinstance(outcome, BaseException) or "main thread" in text):
+        if self.has_set_handler and "main thread" in text:
             return "it sets a signal handler"
         if any(f"this is thread id {thread_id}" in text for thread_id in self.thread_ids):
             return "it uses a SQLite connection that another thread has opened"
@@ -186,15 +190,13 @@ def without_arguments(function: Callable[..., Any]) -> Callable[..., Any]:
     return function.func if isinstance(function, functools.partial) else function
 
 
-def _note_signal(*, is_alarm: bool) -> None:
-    """Python refuses any other handler by itself, and some libraries go on well without theirs."""
-    attempt = _attempt.get(None)
-    if attempt is None or threading.current_thread() is threading.main_thread():
-        return
-    attempt.has_set_handler = True
-    if is_alarm:
-        attempt.has_set_alarm = True
-        raise _NeedsMainThread(SETS_ALARM)
+def _attempt_in_thread() -> _Attempt | None:
+    return None if threading.current_thread() is threading.main_thread() else _attempt.get(None)
+
+
+def _stop_at_alarm(attempt: _Attempt) -> NoReturn:
+    attempt.has_set_alarm = True
+    raise _NeedsMainThread(SETS_ALARM)
 
 
 _pythons_signal = _signal.signal
@@ -203,18 +205,29 @@ _pythons_setitimer = signal.setitimer
 
 
 def _set_handler(number: int, handler: Any) -> Any:
-    _note_signal(is_alarm=number in ALARMS)
+    """Python refuses any handler in a thread, and some code goes on well without its own."""
+    if attempt := _attempt_in_thread():
+        attempt.has_set_handler = True
+        frames = traceback.walk_stack(sys._getframe(1))
+        if number in ALARMS and not has_fallback(takewhile(lambda entry: entry[0].f_globals is not globals(), frames)):
+            _stop_at_alarm(attempt)
     return _pythons_signal(number, handler)
 
 
+def _is_skipped(seconds: float) -> bool:
+    """In a thread, there is no alarm to cancel, and none to set for a call that has done without its handler."""
+    attempt = _attempt_in_thread()
+    if attempt and seconds and not attempt.has_set_handler:
+        _stop_at_alarm(attempt)
+    return attempt is not None
+
+
 def _alarm(seconds: int) -> int:
-    _note_signal(is_alarm=True)
-    return _pythons_alarm(seconds)
+    return 0 if _is_skipped(seconds) else _pythons_alarm(seconds)
 
 
-def _setitimer(*arguments: Any) -> tuple[float, float]:
-    _note_signal(is_alarm=True)
-    return _pythons_setitimer(*arguments)
+def _setitimer(which: int, seconds: float, interval: float = 0.0) -> tuple[float, float]:
+    return (0.0, 0.0) if _is_skipped(seconds) else _pythons_setitimer(which, seconds, interval)
 
 
 @functools.cache

@@ -165,11 +165,13 @@ async def test_a_closure_with_an_alarm_is_moved_unless_it_would_lose_a_change(ll
     found, log = {"rope": 12}, []
 
     def stock(item: str) -> int:
+        signal.alarm(5)
         signal.alarm(0)
         return found[item]
 
     def note(item: str) -> None:
         log.append(item)
+        signal.alarm(5)
         signal.alarm(0)
 
     turns = call("stock", item="rope"), "12", call("note", item="rope")
