@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from raylrl.commands.effects.usage import Usage, is_our_task
+from raylrl.commands.effects.usage import Usage
 from raylrl.config.data import EVAL, TRAIN
 from raylrl.data.checks import checked, well_formed
 from raylrl.data.readers import read_records
@@ -24,10 +24,15 @@ def row_rules(usage: Usage) -> Iterator[Unread]:
         refusal = "no row has a turn by such a speaker. The file's name for the speaker goes on the left."
         yield Unread(["data.roles"], refusal, [TRAIN, EVAL])
 
-    is_rlaif = is_our_task(job) and job.spec.code.name == "rlaif"
-    if is_rlaif and usage.gave("language") and _no_row(job, lambda row: bool(row.get("language"))):
-        refusal = "no row is marked with a language. Name that column in data.columns.language, or leave it out."
-        yield Unread(["language"], refusal, [TRAIN, EVAL])
+
+def holds_for_the_rows(rule: Unread, usage: Usage) -> bool:
+    """Whether no row has the column that would give a task's setting its effect."""
+    column = rule.unless_column
+    if column is None:
+        return True
+    if usage.command == "score" or not usage.gave(*rule.keys):
+        return False
+    return _no_row(usage.job, lambda row: bool(row.get(column)))
 
 
 def _has_a_speaker(row: Row, speakers: list[str]) -> bool:

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
+from raylrl.commands.effects.row_rules import holds_for_the_rows
 from raylrl.commands.effects.usage import Usage, is_our_task, is_under
 from raylrl.config.data import EVAL, TRAIN
 from raylrl.config.settings import Settings
@@ -70,7 +71,7 @@ def _for_source(source: str, rules: list[Unread], job: Job) -> Iterator[Unread]:
 def _rules_of(job: Job, usage: Usage) -> Iterator[Unread]:
     # A user's subclass of a built-in task may read what that task does not.
     if is_our_task(job) or not job.task.unread_settings.__module__.startswith("raylrl."):
-        yield from job.task.unread_settings(usage.command)
+        yield from (rule for rule in job.task.unread_settings(usage.command) if holds_for_the_rows(rule, usage))
     if not is_our_task(job):
         return
     name = job.spec.code.name

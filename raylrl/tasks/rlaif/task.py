@@ -145,7 +145,8 @@ class Rlaif(Task):
             refusal = "it stands in only for a judge that is the policy. Set it for models.judge."
             sources = [f"models.frozen_judge.{name}" for name in ("path", "url", "alias")]
             unread += [Unread(sources, refusal, ["models.judge"]), Unread(["models.frozen_judge"])]
-        return unread
+        unmarked = "no row is marked with a language. Name that column in data.columns.language, or leave it out."
+        return [*unread, Unread(["language"], unmarked, ["data.train", "data.eval"], unless_column="language")]
 
     def notes(self) -> list[str]:
         notes = [f'The preference is "{self.settings.preference}"']
