@@ -23,7 +23,8 @@ def answer_in(row: Row, column: str) -> list[Message]:
     given = row.get(column)
     if given in (None, "", []):
         return []
-    if messages := given if isinstance(given, list) else messages_in(given):
+    messages = given if isinstance(given, list) else messages_in(given)
+    if messages:
         return _as_answers(messages)
     if isinstance(given, dict):
         raise ValueError(f"{column} is {describe(given)}; expected text or messages. Save an answer in JSON as text")
@@ -43,12 +44,13 @@ def _as_answers(messages: list[Any]) -> list[Message]:
 
 
 def demonstrations_in(row: Row, offer: list[Message], *, every_answer: bool, is_raw: bool) -> list[list[Message]]:
-    """Conversations that each end in a turn to teach. With `every_answer`, a whole conversation teaches all of its."""
+    """Conversations that each end in a turn to teach. `every_answer` adds a whole conversation's earlier ones."""
     prompt, completion = prompt_of(row, offer, is_raw=is_raw), answer_in(row, "completion")
     whole, first = prompt + completion, len(prompt)
     if every_answer and completion and isinstance(row["prompt"], str) and history_in(row):
         first = 1
-    if len(conversation := _conversation_beside(row)) > 1:  # A single message may be a whole dialogue in one text.
+    conversation = _conversation_beside(row)
+    if len(conversation) > 1:  # A single message may be a whole dialogue in one text.
         asked, answers = split_answers(conversation)
         if completion and answers and not all(map(is_same_turn, reversed(completion), reversed(answers))):
             raise ValueError("messages ends in an answer, and completion is another. Keep one of the two")
