@@ -105,10 +105,15 @@ def _export_fault(twin: Path, export: Path, rank: int, expected: list[float], dt
         source, attn_implementation="eager", output_loading_info=True
     )
     if rank:
-        from peft import PeftConfig, get_peft_model
+        from peft import PeftConfig, get_peft_model, get_peft_model_state_dict
 
         model = get_peft_model(model, PeftConfig.from_pretrained(str(export)))
         loading = model.load_adapter(str(export), "default", torch_device="cpu")._asdict()
+        # An adapter also holds each tensor under the name that the text model alone has for it.
+        loaded = {_within_the_decoder(name) for name in get_peft_model_state_dict(model)}
+        loading["unexpected_keys"] = [
+            name for name in loading["unexpected_keys"] if _within_the_decoder(name) not in loaded
+        ]
     elif differing := WeightFiles(twin).names ^ WeightFiles(export).names:
         return f"differs from the model's files in {min(differing)}"
     if unmatched := [*loading["missing_keys"], *loading["unexpected_keys"]]:
@@ -116,6 +121,10 @@ def _export_fault(twin: Path, export: Path, rank: int, expected: list[float], dt
     gap = (plain_logprobs(model.eval(), torch.tensor(PROMPT)) - torch.tensor(expected)).abs()
     gap = gap.max() if dtype == "float32" else gap.mean()  # In bf16, rounding may tip a router's choice for one token.
     return None if gap <= MAX_GAP[dtype] else f"is off by {gap:.1g}"
+
+
+def _within_the_decoder(tensor_name: str) -> str:
+    return tensor_name.rpartition(".layers.")[2]
 
 
 def _train_with_vllm(twin: Path, rank: int, compiles: bool) -> Outcome:
