@@ -23,7 +23,7 @@ def by_replicas(bench):
     """The batch grows with the engines. Linear is what their fixed delay allows."""
     bench = replace(bench, repeats=4 * bench.repeats)
     for replicas in (1, 4, 16):
-        words = [f"models.policy.{it}" for it in (f"replicas={replicas}", f"engine_kwargs.scheduler_delay_s={DELAY_S}")]
+        words = [f"models.policy.replicas={replicas}", f"models.policy.engine_kwargs.scheduler_delay_s={DELAY_S}"]
         rate = _scripted(bench, GROUPS_FOR_EACH * replicas, *words, staleness=1).per_second("replies/total")
         yield {"replicas": replicas, "replies_per_s": rate, "of_linear": rate / (replicas * GROUP / DELAY_S)}
 

@@ -13,23 +13,26 @@ from raylrl.records import Row
 class ArrowRow(dict[str, Any]):
     """A row as Arrow gives it. A run's digest of its rows is taken of this form, so it is only restored afterwards."""
 
-    schema: Any
+    json_types: dict[str, Any]
+    """The Arrow type of each column that holds JSON text."""
+    columns_of_calls: list[str]
 
     def restored(self) -> Row:
-        row = {column.name: _decoded(self[column.name], column.type) for column in self.schema}
-        return with_unpadded_calls(row, [column.name for column in self.schema if _has_calls(column.type)])
+        decoded = {name: _decoded(self[name], kind) for name, kind in self.json_types.items()}
+        return with_unpadded_calls(self | decoded, self.columns_of_calls)
 
 
 def rows_of(batches: Iterable[Any]) -> Iterator[Row]:
     """From record batches or tables."""
     for batch in batches:
-        schema = batch.schema
-        if not any(_has_calls(column.type) or _has_json(column.type) for column in schema):
+        json_types = {column.name: column.type for column in batch.schema if _has_json(column.type)}
+        columns_of_calls = [column.name for column in batch.schema if _has_calls(column.type)]
+        if not json_types and not columns_of_calls:
             yield from batch.to_pylist()
             continue
         for plain in batch.to_pylist():
             row = ArrowRow(plain)
-            row.schema = schema
+            row.json_types, row.columns_of_calls = json_types, columns_of_calls
             yield row
 
 

@@ -99,7 +99,9 @@ class Columns:
 
 def _with_system_column(row: Row) -> Row:
     """The row's `system` goes before its messages, unless those have a system message of their own."""
-    row = row | {"system": system_text(row["system"])} if isinstance(row["system"], list | dict) else row
+    system = system_text(row["system"])
+    if isinstance(row["system"], list | dict):
+        row = row | {"system": system}
     for name in ("messages", SHAREGPT):
         given = row.get(name)
         turns = unpacked(given)
@@ -107,7 +109,7 @@ def _with_system_column(row: Row) -> Row:
             turns = [{"role": "user", "content": given}] if isinstance(given, str) and given.strip() else []
         if turns and "system" not in map(role_of, turns):
             role, content = ("from", "value") if "from" in turns[0] else ("role", "content")
-            row = row | {name: [{role: "system", content: system_text(row["system"])}, *turns]}
+            row = row | {name: [{role: "system", content: system}, *turns]}
     return row
 
 

@@ -97,10 +97,9 @@ def _as_one_row(rows: list[Row]) -> Row:
             fields["name"] = row["name"]
         if row["content"] not in (None, "") or not fields.keys().isdisjoint(CALL_KEYS):
             messages.append({"role": row["role"], "content": _content_of(row["content"])} | fields)
-    others = {name: value for name, value in shared.items() if not _field_of(name)}
-    return {name: value for name, value in others.items() if name not in ("role", "content", "turn")} | {
-        "messages": messages
-    }
+    of_turns = {"role", "content", "turn", *filter(_field_of, shared)}
+    others = {name: value for name, value in shared.items() if name not in of_turns}
+    return others | {"messages": messages}
 
 
 @lru_cache(256)

@@ -67,7 +67,9 @@ def _with_lost_reasoning(
     if before_a_call := _reasoning_before_a_call(template):
         return prompt + before_a_call.replace(MARK * 2, reasoning) + whole.removeprefix(prompt)
     tagged = f"<think>\n{reasoning}\n</think>\n\n"
-    in_text = _without(given, "reasoning_content") | {"content": tagged + given["content"]} if turn is given else given
+    in_text = given
+    if "reasoning_content" in given:  # Otherwise its text has the tags already.
+        in_text = _without(given, "reasoning_content") | {"content": tagged + given["content"]}
     with_tags = _in_context(template, history, in_text, prompt)
     return with_tags if reasoning in with_tags[len(prompt) :] else prompt + tagged + whole.removeprefix(prompt)
 

@@ -107,12 +107,12 @@ class Prompts(Task):
 
     async def score(self, row: Row, replies: list[Reply], ctx: Context, environments: Sequence[Any] = ()) -> None:
         """Adds each part to the replies' rewards."""
-        work = {
-            it.__name__: self._in_this_process(it, row, replies, environments, ctx)
-            if "environments" in keywords.named
-            else self._scores(it, row, replies, ctx)
-            for it, keywords in zip(self._rewards, self.keywords, strict=True)
-        }
+        work = {}
+        for reward, keywords in zip(self._rewards, self.keywords, strict=True):
+            if "environments" in keywords.named:
+                work[reward.__name__] = self._in_this_process(reward, row, replies, environments, ctx)
+            else:
+                work[reward.__name__] = self._scores(reward, row, replies, ctx)
         work |= {name: _by_model(name, replies, ctx) for name in self.scorers}
         work |= {"rubric": self._grades(row, replies, ctx)} if self.settings.rubric else {}
         for name, scores in zip(work, await asyncio.gather(*work.values()), strict=True):
