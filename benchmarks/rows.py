@@ -22,8 +22,8 @@ import psutil
 from raylrl.commands.arguments import load_job
 from raylrl.commands.rows import LengthCheck
 from raylrl.data.items import shuffled_batches
-from raylrl.training.dataset import split
-from raylrl.training.sources import check_length, read_source
+from raylrl.rows.dataset import split
+from raylrl.rows.sources import check_length, read_source
 
 JOB = load_job(["task=learn2ask", "profile=cpu"], lambda: 0)
 

@@ -12,23 +12,23 @@ from raylrl.console import print_results, say
 from raylrl.report.report import Report, publishing
 from raylrl.rollout.buffer import Buffer
 from raylrl.rollout.rollouts import Rollouts
+from raylrl.rows.dataset import Dataset
+from raylrl.rows.preparation import prepare_dataset
+from raylrl.rows.sources import Source, read_sources
 from raylrl.sizing.fitting import fit_to_gpus
 from raylrl.store.output import Output
 from raylrl.store.run import Run
 from raylrl.tasks.job import Job
 from raylrl.training.batches import batches_with_advantages
-from raylrl.training.dataset import Dataset
 from raylrl.training.evaluation import evaluate, value_to_rank_by
 from raylrl.training.guards import Guards
 from raylrl.training.judge_trial import try_remote_models
 from raylrl.training.offline import train_offline
 from raylrl.training.policies import Policies
 from raylrl.training.preflight import check_columns, check_custom_functions, check_run_models, pin_data, pin_models
-from raylrl.training.preparation import prepare_dataset
 from raylrl.training.restarts import run_with_restarts
 from raylrl.training.reward_model import train_reward_model
 from raylrl.training.reward_trial import try_rewards
-from raylrl.training.sources import Source, read_sources
 from raylrl.training.warmup import sft_batches, warm_up
 
 

@@ -8,7 +8,7 @@ from peft import AutoPeftModelForCausalLM
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from raylrl.commands.selftest.tiny import save, tiny_model
-from raylrl.training.sources import read_source
+from raylrl.rows.sources import read_source
 from raylrl.training.warmup import sft_batches
 from tests.support.local import job_of, read_lines, said, write_lines
 from tests.support.runs import lines_of, samples_of, tiny

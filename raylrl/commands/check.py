@@ -23,6 +23,7 @@ from raylrl.console import print_results
 from raylrl.data.items import Item, Mixture
 from raylrl.errors import RunError, UsageError
 from raylrl.rollout.rollouts import Rollouts
+from raylrl.rows.sources import read_sources
 from raylrl.sizing.fitting import plan_for
 from raylrl.sizing.memory import estimate, peak_on_cpus_gb
 from raylrl.sizing.step_time import StepTime, rounded
@@ -33,7 +34,6 @@ from raylrl.tasks.job import Job
 from raylrl.training.judge_trial import try_judge, try_model
 from raylrl.training.policy import Policy
 from raylrl.training.preflight import check_columns, check_custom_functions, check_run_models
-from raylrl.training.sources import read_sources
 from raylrl.training.warmup import sft_batches
 
 

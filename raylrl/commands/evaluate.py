@@ -14,17 +14,17 @@ from raylrl.records import Episode
 from raylrl.report.progress import Progress
 from raylrl.report.report import publishing
 from raylrl.rollout.rollouts import Rollouts
+from raylrl.rows.division import Part, held_out, rows_to_evaluate
+from raylrl.rows.lineage import exported_ancestors, inherited_rule, say_if_trained_on, without_trained
+from raylrl.rows.preparation import prepared
+from raylrl.rows.sources import Source, check_length, read_source, source_keys
 from raylrl.sizing.fitting import fit_to_gpus
 from raylrl.store.folder import RunFolder, json_line, source_types
 from raylrl.store.output import Output
 from raylrl.tasks.job import Job
-from raylrl.training.division import Part, held_out, rows_to_evaluate
 from raylrl.training.evaluation import evaluate
-from raylrl.training.lineage import exported_ancestors, inherited_rule, say_if_trained_on, without_trained
 from raylrl.training.preflight import check_models
-from raylrl.training.preparation import prepared
 from raylrl.training.reward_model import say_if_untrained
-from raylrl.training.sources import Source, check_length, read_source, source_keys
 
 
 def main(job: Job) -> None:

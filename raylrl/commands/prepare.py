@@ -12,13 +12,13 @@ from raylrl.errors import UsageError
 from raylrl.filesystem import Store, is_url, parent_of, write_whole
 from raylrl.report.progress import Progress
 from raylrl.rollout.rollouts import Rollouts
+from raylrl.rows.journal import Journal, Prepared
+from raylrl.rows.preparation import check_enough, is_complete, journal_of, prepare_rows
+from raylrl.rows.sources import Source, read_source, source_keys
 from raylrl.sizing.fitting import fit_to_gpus
 from raylrl.store.output import lasting_path
 from raylrl.tasks.job import Job
-from raylrl.training.journal import Journal, Prepared
 from raylrl.training.preflight import check_models
-from raylrl.training.preparation import check_enough, is_complete, journal_of, prepare_rows
-from raylrl.training.sources import Source, read_source, source_keys
 
 
 def main(job: Job) -> None:

@@ -4,10 +4,10 @@ from raylrl.config.data import TRAIN
 from raylrl.console import print_results, say
 from raylrl.errors import PromptTooLong, UsageError
 from raylrl.records import Row
+from raylrl.rows.sources import check_length, read_source, source_keys
+from raylrl.rows.validation import Prompts
 from raylrl.store.folder import json_line
 from raylrl.tasks.job import Job
-from raylrl.training.sources import check_length, read_source, source_keys
-from raylrl.training.validation import Prompts
 
 TEMPLATE_TOKENS = 200  # More than a chat template adds, in all and for each message.
 TEMPLATE_TOKENS_PER_MESSAGE = 16

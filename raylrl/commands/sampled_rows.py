@@ -10,12 +10,12 @@ from raylrl.data.identity import identity_of
 from raylrl.data.items import Item
 from raylrl.errors import UsageError
 from raylrl.records import Row
+from raylrl.rows.preparation import as_prepared
+from raylrl.rows.sources import read_source
 from raylrl.store.checkpoints import CheckpointStore
 from raylrl.store.folder import prepared_file, row_hash
 from raylrl.store.saved_run import SavedRun
 from raylrl.tasks.job import Job
-from raylrl.training.preparation import as_prepared
-from raylrl.training.sources import read_source
 
 Mark = tuple[str, str, object]
 """A source, a kind of mark, and the mark that a row has."""

@@ -24,11 +24,11 @@ from raylrl.rollout.in_process import run_with_pools
 from raylrl.rollout.pool_client import PoolClient
 from raylrl.rollout.rollouts import Rollouts
 from raylrl.rollout.worker import Given, RolloutWorker
+from raylrl.rows.sources import read_options
 from raylrl.sizing.fitting import fit_to_gpus
 from raylrl.store.folder import json_line, stored_settings
 from raylrl.store.saved_run import SavedRun, run_and_step
 from raylrl.tasks.job import Job
-from raylrl.training.sources import read_options
 from raylrl.values import describe
 
 T = TypeVar("T")

@@ -18,11 +18,11 @@ from raylrl.records import Episode, Reply
 from raylrl.rollout.in_process import run_with_pools
 from raylrl.rollout.pool_client import PoolClient
 from raylrl.rollout.worker import RolloutWorker
+from raylrl.rows.sources import read_source, source_keys
 from raylrl.sizing.fitting import fit_to_gpus
 from raylrl.store.folder import json_line, sample_line
 from raylrl.tasks.job import Job
 from raylrl.training.preflight import check_models
-from raylrl.training.sources import read_source, source_keys
 
 POLL_S = 0.2
 

@@ -14,11 +14,11 @@ from raylrl.config.data import name_of_source
 from raylrl.data.items import Item, shuffled_batches
 from raylrl.records import Batch, Example, ForwardOutput, Metrics
 from raylrl.report.report import Report
+from raylrl.rows.dataset import Dataset
+from raylrl.rows.examples import offline_examples
 from raylrl.store.run import Run
 from raylrl.tasks.job import Job
-from raylrl.training.dataset import Dataset
 from raylrl.training.evaluation import value_to_rank_by
-from raylrl.training.examples import offline_examples
 from raylrl.training.policies import Policies
 from raylrl.training.policy import Policy
 from raylrl.training.supervised import train_supervised

@@ -16,12 +16,12 @@ from raylrl.models.digests import START_DIGESTS
 from raylrl.records import Batch
 from raylrl.report.report import Report
 from raylrl.rollout.rollouts import Rollouts
+from raylrl.rows.dataset import Dataset
 from raylrl.store.checkpointer import Checkpointer
 from raylrl.store.checkpoints import RL
 from raylrl.store.inputs import check_model_is_unchanged, parts_of
 from raylrl.store.run import Run
 from raylrl.tasks.job import Job
-from raylrl.training.dataset import Dataset
 from raylrl.training.policy import Policy
 
 ROWS_SAMPLED = 200

@@ -21,9 +21,9 @@ from raylrl.models.digests import check_adapter_has_its_base
 from raylrl.models.files import base_and_adapter, hub_commits, stored_quantization
 from raylrl.rollout.context import EpisodeContext
 from raylrl.rollout.pool_client import PoolClient
+from raylrl.rows.sources import Source
 from raylrl.store.folder import stored_settings
 from raylrl.tasks.job import Job
-from raylrl.training.sources import Source
 
 
 def check_columns(job: Job, *sources: Source) -> None:

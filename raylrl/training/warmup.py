@@ -14,10 +14,10 @@ from raylrl.models.files import is_fine_tuned
 from raylrl.records import Batch, Example, derive_seed
 from raylrl.report.report import Report
 from raylrl.rollout.rollouts import Rollouts
+from raylrl.rows.examples import taught, written_example
 from raylrl.store.run import Run
 from raylrl.tasks.job import Job
 from raylrl.training.evaluation import evaluate
-from raylrl.training.examples import taught, written_example
 from raylrl.training.policies import Policies
 from raylrl.training.policy import Policy
 from raylrl.training.supervised import train_supervised

@@ -13,8 +13,8 @@ import ray
 
 from raylrl.cluster.connection import cluster_gpus
 from raylrl.commands.rows import LengthCheck
+from raylrl.rows.sources import read_source
 from raylrl.training.preflight import check_columns
-from raylrl.training.sources import read_source
 from tests.support.local import job_of, read_lines, said, write_lines
 
 GOOD = json.dumps({"messages": said("cough"), "decision_truth": "stop"})

@@ -6,8 +6,8 @@ import json
 import pytest
 
 import raylrl as library
+from raylrl.rows.sources import read_source
 from raylrl.store.folder import RunFolder
-from raylrl.training.sources import read_source
 from tests.support.local import job_of, local_worker, read_lines, said, write_lines
 from tests.support.runs import tiny
 

@@ -10,10 +10,10 @@ from scipy import stats
 import raylrl as library
 from raylrl import Episode, Reply
 from raylrl.data.items import Item
+from raylrl.rows.sources import read_source
 from raylrl.store.folder import RunFolder
 from raylrl.store.lock import RunLock
 from raylrl.tasks.user_code import UserModule
-from raylrl.training.sources import read_source
 from tests.support.local import job_of, local_worker, write_lines
 from tests.support.runs import tiny
 

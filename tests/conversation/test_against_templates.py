@@ -13,8 +13,8 @@ import pytest
 from jinja2 import TemplateError
 
 from raylrl.commands.python_values import as_settings
-from raylrl.training.examples import offline_examples
-from raylrl.training.sources import read_source
+from raylrl.rows.examples import offline_examples
+from raylrl.rows.sources import read_source
 from tests.support.local import job_of
 from tests.support.templates import KINDS, TEMPLATES, save_tokenizer
 

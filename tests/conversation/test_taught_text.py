@@ -7,8 +7,8 @@ import datasets
 import pytest
 
 from raylrl import UsageError, as_messages
-from raylrl.training.examples import offline_examples
-from raylrl.training.sources import read_sources
+from raylrl.rows.examples import offline_examples
+from raylrl.rows.sources import read_sources
 from tests.support.local import PLAIN_TASK, job_of, said, write_lines
 from tests.support.templates import save_tokenizer
 

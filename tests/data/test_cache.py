@@ -10,9 +10,9 @@ import pytest
 
 from raylrl.data import cache
 from raylrl.errors import UsageError
-from raylrl.training import sources
-from raylrl.training.dataset import split
-from raylrl.training.sources import check_length, read_source
+from raylrl.rows import sources
+from raylrl.rows.dataset import split
+from raylrl.rows.sources import check_length, read_source
 from tests.support.local import PLAIN_TASK, job_of, write_lines
 
 ROWS = [{"messages": f"cough {it}", "session_id": it} for it in range(20)]

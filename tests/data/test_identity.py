@@ -7,9 +7,9 @@ import pytest
 
 from raylrl.data.identity import as_text, identity_of
 from raylrl.errors import UsageError
+from raylrl.rows.dataset import split
+from raylrl.rows.sources import read_source, read_sources
 from raylrl.tasks.prompts.task import Prompts
-from raylrl.training.dataset import split
-from raylrl.training.sources import read_source, read_sources
 from tests.support.local import PLAIN_TASK, job_of, said, write_lines
 from tests.support.runs import tiny
 

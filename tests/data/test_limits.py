@@ -6,8 +6,8 @@ import pytest
 from raylrl import read_rows
 from raylrl.data import checks, json_rows, tables
 from raylrl.errors import UsageError
-from raylrl.training.dataset import split
-from raylrl.training.sources import read_source
+from raylrl.rows.dataset import split
+from raylrl.rows.sources import read_source
 from tests.support.local import job_of, write_lines
 
 

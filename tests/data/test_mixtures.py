@@ -5,8 +5,8 @@ import pytest
 
 from raylrl.data.items import Item, Mixture, shuffled_batches
 from raylrl.errors import UsageError
-from raylrl.training.dataset import split
-from raylrl.training.sources import read_sources
+from raylrl.rows.dataset import split
+from raylrl.rows.sources import read_sources
 from tests.support.local import job_of, local_worker, read_lines, replies_of, write_lines
 
 REWARD = "reward=examples/rewards.py:correct"

@@ -5,8 +5,8 @@ import pytest
 from raylrl.data.readers import read_records
 from raylrl.errors import UsageError
 from raylrl.records import digest
-from raylrl.training.dataset import split
-from raylrl.training.sources import read_sources
+from raylrl.rows.dataset import split
+from raylrl.rows.sources import read_sources
 from tests.support.local import job_of, write_lines
 from tests.support.runs import tiny
 

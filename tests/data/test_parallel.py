@@ -9,8 +9,8 @@ import pytest
 from raylrl.data import parallel
 from raylrl.data.parallel import parallel_map
 from raylrl.errors import RunError, UsageError
-from raylrl.training.dataset import split
-from raylrl.training.sources import check_length, read_source
+from raylrl.rows.dataset import split
+from raylrl.rows.sources import check_length, read_source
 from tests.support.local import job_of, write_lines
 
 DEDUPLICATING = """

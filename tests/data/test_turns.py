@@ -1,7 +1,7 @@
 import pytest
 
 from raylrl.errors import UsageError
-from raylrl.training.sources import read_source
+from raylrl.rows.sources import read_source
 from tests.support.local import job_of, said, write_lines
 
 ROLES = "data.roles.doctor=assistant", "data.roles.patient=user"

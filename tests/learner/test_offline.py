@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from raylrl.records import Batch
-from raylrl.training.examples import offline_examples
+from raylrl.rows.examples import offline_examples
 from raylrl.training.offline import weighted_for_dpo
 from tests.support.learner import SHOW_GRADIENTS, gradients_seen, relative_error, trainer_of
 from tests.support.local import job_of, said

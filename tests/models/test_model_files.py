@@ -14,9 +14,9 @@ from raylrl.commands.selftest.tiny import save, tiny_model
 from raylrl.config.models import ModelSettings
 from raylrl.errors import UsageError
 from raylrl.models.files import base_and_adapter
+from raylrl.rows.sources import read_sources
 from raylrl.store.folder import RunFolder
 from raylrl.training.preflight import pin_data, pin_models
-from raylrl.training.sources import read_sources
 from tests.support.local import PLAIN_TASK, job_of, write_lines
 
 

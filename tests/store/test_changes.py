@@ -5,12 +5,12 @@ import pytest
 from raylrl.commands.selftest.tiny import save, tiny_model
 from raylrl.data.items import Item
 from raylrl.errors import UsageError
+from raylrl.rows.dataset import split
+from raylrl.rows.sources import Source, read_sources
 from raylrl.sizing.fitting import fit_to_gpus
 from raylrl.store.changes import allowed_changes
 from raylrl.store.checkpoints import Checkpoint, RunState
 from raylrl.store.folder import RunFolder
-from raylrl.training.dataset import split
-from raylrl.training.sources import Source, read_sources
 from tests.support.checkpoints import run_of
 from tests.support.local import PLAIN_TASK, job_of, write_lines
 

@@ -9,8 +9,8 @@ import pytest
 from raylrl.commands.evaluate import rows_for
 from raylrl.errors import UsageError
 from raylrl.records import digest
-from raylrl.training.dataset import split
-from raylrl.training.sources import read_source, read_sources
+from raylrl.rows.dataset import split
+from raylrl.rows.sources import read_source, read_sources
 from tests.support.earlier_rows import REWARD, written
 from tests.support.local import PLAIN_TASK, job_of, read_lines, said, write_lines
 from tests.support.runs import tiny

@@ -9,8 +9,8 @@ import torch
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
-from raylrl.training.dataset import split
-from raylrl.training.sources import read_sources
+from raylrl.rows.dataset import split
+from raylrl.rows.sources import read_sources
 from tests.support.checkpoints import checkpointer_of, run_of
 from tests.support.learner import relative_error, trainer_of, weights_of
 from tests.support.local import PLAIN_TASK, job_of

@@ -10,10 +10,10 @@ from raylrl.commands import evaluate
 from raylrl.commands.arguments import load_job
 from raylrl.data.items import shuffled_batches
 from raylrl.errors import UsageError
+from raylrl.rows.dataset import split_for
+from raylrl.rows.sources import read_sources
 from raylrl.store.output import Output
 from raylrl.store.run import Run
-from raylrl.training.dataset import split_for
-from raylrl.training.sources import read_sources
 from tests.support.local import job_of, said, write_lines
 from tests.support.runs import tiny
 

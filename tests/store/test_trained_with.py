@@ -15,9 +15,9 @@ from raylrl.models import digests
 from raylrl.models.files import fingerprint
 from raylrl.models.merge import model_folder
 from raylrl.records import Batch
+from raylrl.rows.cache_keys import preparation_key
 from raylrl.store.fork import parent_checkpoint
 from raylrl.store.inputs import input_digests
-from raylrl.training.cache_keys import preparation_key
 from tests.support.checkpoints import checkpointer_of, run_of
 from tests.support.learner import trainer_of
 from tests.support.local import PLAIN_TASK, job_of

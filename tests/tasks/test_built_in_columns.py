@@ -3,7 +3,7 @@
 import pytest
 
 from raylrl import SkipRow
-from raylrl.training.row_keys import conversation_rank
+from raylrl.rows.row_keys import conversation_rank
 from tests.support.local import job_of
 
 ROWS = {

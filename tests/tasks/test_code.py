@@ -2,9 +2,9 @@ import pytest
 
 from raylrl import Reply
 from raylrl.data.items import Item
+from raylrl.rows.sources import read_sources
 from raylrl.tasks.code.cases import setup_of
 from raylrl.tasks.code.task import program_in
-from raylrl.training.sources import read_sources
 from tests.support.local import context_of, job_of, local_worker
 from tests.support.turns import dictated
 

@@ -1,8 +1,8 @@
 import pytest
 
 from raylrl.errors import UsageError
-from raylrl.training.dataset import split
-from raylrl.training.sources import read_source
+from raylrl.rows.dataset import split
+from raylrl.rows.sources import read_source
 from tests.support.local import job_of
 
 TASK = """

@@ -7,7 +7,7 @@ import torch
 from raylrl import Reply
 from raylrl.data.items import Item
 from raylrl.errors import TaskError
-from raylrl.training.sources import read_sources
+from raylrl.rows.sources import read_sources
 from tests.support.judge import sections_of
 from tests.support.local import PLAIN_TASK, job_of, local_worker, said, write_lines
 from tests.support.models import CALL

@@ -7,7 +7,7 @@ import pytest
 from raylrl import Reply, Rubric
 from raylrl.commands.selftest.tiny import TEMPLATE
 from raylrl.data.items import Item
-from raylrl.training.sources import read_sources
+from raylrl.rows.sources import read_sources
 from tests.support.judge import longer_wins, sections_of, verdict
 from tests.support.local import context_of, job_of, local_worker, replies_of, said
 from tests.support.turns import dictated

@@ -6,8 +6,8 @@ import pytest
 
 from raylrl.errors import RunError
 from raylrl.report.progress import Progress
-from raylrl.training.preparation import prepared
-from raylrl.training.sources import read_source
+from raylrl.rows.preparation import prepared
+from raylrl.rows.sources import read_source
 from tests.support.local import job_of, local_worker, said, write_lines
 
 LOGS = [{"session_id": it, "messages": said(f"cough {it}", "Dry?", "Yes", "Rest")} for it in range(8)]

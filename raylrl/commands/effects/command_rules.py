@@ -9,9 +9,9 @@ from raylrl.config.models import START
 from raylrl.config.overrides import Tree, merge, nested
 from raylrl.data.readers import hub_repo
 from raylrl.errors import did_you_mean
+from raylrl.rows.lineage import exported_ancestors
 from raylrl.tasks.job import Job
 from raylrl.tasks.unread import Unread, keys_of
-from raylrl.training.lineage import exported_ancestors
 
 FILE_NAME = re.compile(r"\.((nd)?jsonl?|[ct]sv|parquet|arrow|xlsx|te?xt|md|html|ya?ml|log|out|gz)$", re.IGNORECASE)
 

@@ -10,9 +10,9 @@ from raylrl.data.readers import read_records
 from raylrl.data.turns import joined_turns, with_roles
 from raylrl.errors import UsageError
 from raylrl.records import Row
+from raylrl.rows.sources import read_options
 from raylrl.tasks.job import Job
 from raylrl.tasks.unread import Unread
-from raylrl.training.sources import read_options
 
 
 def row_rules(usage: Usage) -> Iterator[Unread]:

@@ -1,7 +1,7 @@
 import pytest
 
 from raylrl.data.items import Item
-from raylrl.training.sources import check_length, read_source
+from raylrl.rows.sources import check_length, read_source
 from tests.support.local import job_of, local_worker, read_lines, real_data, write_lines
 from tests.support.runs import tiny
 

@@ -12,9 +12,9 @@ from raylrl.data.parallel import parallel_map
 from raylrl.data.record import Record
 from raylrl.errors import PromptTooLong, SkipRow
 from raylrl.records import Row
+from raylrl.rows.row_keys import conversation_rank, hold_out_ranks, row_identity, told_apart
 from raylrl.tasks.api import Task
 from raylrl.tasks.job import Job
-from raylrl.training.row_keys import conversation_rank, hold_out_ranks, row_identity, told_apart
 
 Prompts = dict[str, list[Message]]
 Measure = Callable[[Job, Row, Prompts], object]

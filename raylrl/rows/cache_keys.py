@@ -16,8 +16,8 @@ from raylrl.errors import UsageError
 from raylrl.filesystem import is_url
 from raylrl.models.digests import SAMPLED_WEIGHTS, WEIGHTS, file_digest, model_digests
 from raylrl.models.files import DESCRIPTION_FILES, base_and_adapter, base_location, fingerprint, hub_commits
+from raylrl.rows.validation import has_pure_checks
 from raylrl.tasks.job import Job
-from raylrl.training.validation import has_pure_checks
 
 SHAPES_PROMPTS = {"chat_template", "chat_template_kwargs", "response_template", "special_tokens", "max_model_len"}
 

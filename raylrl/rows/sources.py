@@ -19,11 +19,11 @@ from raylrl.data.record import Record
 from raylrl.data.turns import joined_turns, with_roles
 from raylrl.errors import PromptTooLong, UsageError
 from raylrl.records import Row
+from raylrl.rows.cache_keys import rows_key
+from raylrl.rows.examples import check_examples
+from raylrl.rows.row_keys import conversation_rank, hold_out_ranks
+from raylrl.rows.validation import Measure, Prompts, usable_rows, valid_rows
 from raylrl.tasks.job import Job
-from raylrl.training.cache_keys import rows_key
-from raylrl.training.examples import check_examples
-from raylrl.training.row_keys import conversation_rank, hold_out_ranks
-from raylrl.training.validation import Measure, Prompts, usable_rows, valid_rows
 
 MIN_CACHED_BYTES = 2**21  # Fewer are read about as fast as their key is made.
 

@@ -18,13 +18,13 @@ from raylrl.models.files import cache_folder, private_folder
 from raylrl.records import Row
 from raylrl.report.progress import Progress
 from raylrl.rollout.rollouts import Rollouts
+from raylrl.rows.cache_keys import preparation_key
+from raylrl.rows.dataset import Dataset, split_for
+from raylrl.rows.journal import Journal, Prepared
+from raylrl.rows.sources import MIN_CACHED_BYTES, Source, cached_source, check_length, validated
 from raylrl.store.folder import prepared_file
 from raylrl.store.run import Run
 from raylrl.tasks.job import Job
-from raylrl.training.cache_keys import preparation_key
-from raylrl.training.dataset import Dataset, split_for
-from raylrl.training.journal import Journal, Prepared
-from raylrl.training.sources import MIN_CACHED_BYTES, Source, cached_source, check_length, validated
 
 CACHE_FORMAT = 1
 CACHE_FOLDER = f"prepared-v{CACHE_FORMAT}"

@@ -12,15 +12,15 @@ from raylrl.data.identity import IdentitySet
 from raylrl.data.items import Split
 from raylrl.errors import UsageError
 from raylrl.models.files import base_and_adapter, export_metadata
+from raylrl.rows.carry_over import maybe_trained_on
+from raylrl.rows.division import Part, held_out
+from raylrl.rows.earlier_run import EarlierRun
+from raylrl.rows.sources import Source, read_source
 from raylrl.store.checkpoints import Checkpoint, CheckpointStore, split_by_seed
 from raylrl.store.folder import stored_settings
 from raylrl.store.inputs import content_and_count
 from raylrl.store.saved_run import SavedRun
 from raylrl.tasks.job import Job
-from raylrl.training.carry_over import maybe_trained_on
-from raylrl.training.division import Part, held_out
-from raylrl.training.earlier_run import EarlierRun
-from raylrl.training.sources import Source, read_source
 
 NOTHING_HELD_OUT = Split(fraction=0.0, seed=None)
 

@@ -4,11 +4,11 @@ from functools import cached_property
 from typing import cast
 
 from raylrl.data.items import Split
+from raylrl.rows.sources import Source
 from raylrl.store.checkpoints import Checkpoint
 from raylrl.store.folder import DESCRIPTION, MASKED_BY_TYPE
 from raylrl.store.inputs import content_and_count
 from raylrl.store.saved_run import SavedRun
-from raylrl.training.sources import Source
 
 STEPS_READ = 100  # Samples can be very large, and further steps would tell little more.
 RowName = tuple[str, str]

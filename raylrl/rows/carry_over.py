@@ -15,11 +15,11 @@ from raylrl.console import say
 from raylrl.data.identity import IdentitySet
 from raylrl.data.items import SEEDS
 from raylrl.errors import UsageError
+from raylrl.rows.division import Division, Part, without_evaluated, without_held_out_questions
+from raylrl.rows.earlier_run import EarlierRun, RowName
+from raylrl.rows.earlier_split import earlier_identities, earlier_identities_of_skipped, earlier_ranks
+from raylrl.rows.sources import Source
 from raylrl.tasks.job import Job
-from raylrl.training.division import Division, Part, without_evaluated, without_held_out_questions
-from raylrl.training.earlier_run import EarlierRun, RowName
-from raylrl.training.earlier_split import earlier_identities, earlier_identities_of_skipped, earlier_ranks
-from raylrl.training.sources import Source
 
 NEGLIGIBLE_CHANCE = 1e-9
 NEXT_STEP = "Finish it with the release that began it, or fork it with start_from and name new rows in data.eval."

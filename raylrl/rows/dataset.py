@@ -13,12 +13,8 @@ from raylrl.console import say
 from raylrl.data.identity import IdentitySet
 from raylrl.data.items import Item, Mixture, Split, Subset
 from raylrl.errors import UsageError
-from raylrl.store.checkpoints import RL, RunState
-from raylrl.store.run import Run
-from raylrl.store.saved_run import run_and_step
-from raylrl.tasks.job import Job
-from raylrl.training.carry_over import carried_over
-from raylrl.training.division import (
+from raylrl.rows.carry_over import carried_over
+from raylrl.rows.division import (
     Division,
     Part,
     held_out,
@@ -27,11 +23,15 @@ from raylrl.training.division import (
     without_evaluated,
     without_held_out_questions,
 )
-from raylrl.training.earlier_run import EarlierRun
-from raylrl.training.earlier_split import earlier_identities, respelled_hashes
-from raylrl.training.lineage import Ancestor, exported_ancestors, inherited_rule, say_if_trained_on, without_trained
-from raylrl.training.row_keys import possible_identities
-from raylrl.training.sources import Source
+from raylrl.rows.earlier_run import EarlierRun
+from raylrl.rows.earlier_split import earlier_identities, respelled_hashes
+from raylrl.rows.lineage import Ancestor, exported_ancestors, inherited_rule, say_if_trained_on, without_trained
+from raylrl.rows.row_keys import possible_identities
+from raylrl.rows.sources import Source
+from raylrl.store.checkpoints import RL, RunState
+from raylrl.store.run import Run
+from raylrl.store.saved_run import run_and_step
+from raylrl.tasks.job import Job
 
 TO_EVALUATE = "Name rows that it has not seen in data.eval, or set eval.every=0."
 

@@ -15,10 +15,10 @@ from raylrl.data.identity import IdentitySet
 from raylrl.data.items import Item, Split, Subset, hold_out
 from raylrl.errors import UsageError
 from raylrl.records import digest
+from raylrl.rows.earlier_split import earlier_ranks
+from raylrl.rows.row_keys import MOST_ALIKE
+from raylrl.rows.sources import Source, ranks_of
 from raylrl.tasks.job import Job
-from raylrl.training.earlier_split import earlier_ranks
-from raylrl.training.row_keys import MOST_ALIKE
-from raylrl.training.sources import Source, ranks_of
 
 
 @dataclass(frozen=True)

@@ -13,10 +13,10 @@ from raylrl.data.checks import to_json
 from raylrl.data.identity import as_text
 from raylrl.data.items import Items, rank_of
 from raylrl.records import Row, digest
+from raylrl.rows.sources import Source, named_records
 from raylrl.store.folder import row_hash
 from raylrl.tasks.earlier_rows import NOT_READABLE_THEN, EarlierRows
 from raylrl.tasks.job import Job
-from raylrl.training.sources import Source, named_records
 
 
 def earlier_ranks(job: Job, source: Source, seed: int | None) -> Sequence[int]:
