@@ -20,11 +20,11 @@ PROBLEM = ("prompt", "question", "text", "messages")
 
 class CodeSettings(Settings):
     repairs: NonNegativeInt = 1
-    """Further turns after a failure."""
+    """How many more turns the policy gets to fix a program that fails, each after being told of the failure."""
     repair_discount: float = Field(0.5, ge=0, le=1)
-    """Multiplies the reward, for each repair."""
+    """The reward is multiplied by this once for each repair turn that the policy used."""
     partial_credit: bool = False
-    """The reward is the share of tests passed, and not 1 for all and else 0."""
+    """If true, the reward is the share of tests that pass. If false, it is 1 when all pass and 0 otherwise."""
 
 
 class Code(Task):

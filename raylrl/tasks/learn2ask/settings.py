@@ -14,13 +14,15 @@ class Extraction(Section):
     """How `prepare` asks the judge model for `info_truth`."""
 
     attempts: PositiveInt = 3
-    """How often the judge is asked for a readable list of what the patient disclosed."""
+    """How many times `prepare` asks the judge for a readable list of what the patient disclosed."""
     sampling: SamplingChanges = SamplingChanges()
 
 
 class Learn2AskSettings(Settings):
     train_mode: TrainMode = "Ra+Rs"
-    """Rewards both what is asked and when to stop, or only the first (Ra) or the second (Rs)."""
+    """What is rewarded: Ra rewards what the policy asks, Rs rewards stopping at the right time, and Ra+Rs rewards
+    both."""
     fusion_mode: FusionMode = "default"
-    """Whether a right decision multiplies the content score, or is added to it."""
+    """How train_mode=Ra+Rs combines its two scores. With default, the score for deciding rightly whether to stop
+    multiplies the content score. With sum, the two are added."""
     extraction: Extraction = Extraction()

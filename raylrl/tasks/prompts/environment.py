@@ -19,7 +19,8 @@ HOW_TO_CALL = 'To call a tool, answer with {"tool_name": NAME, "arguments": {...
 
 class EnvironmentSettings(PromptsSettings):
     environment: str | None = None
-    """Required: ./file.py:Class or package.module:Class. A function that makes one serves too."""
+    """The environment to train in, as ./file.py:Class or package.module:Class. A function that returns an environment
+    works too. This setting is required."""
 
     def named_functions(self) -> dict[str, str]:
         return super().named_functions() | ({self.environment: "environment"} if self.environment else {})

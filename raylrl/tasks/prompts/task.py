@@ -38,21 +38,24 @@ MODEL = "model:"  # Before the path of a reward model.
 
 class PromptsSettings(Settings):
     reward: CommaList[str] = []
-    """./file.py:function or module:function, with TRL's or verl's signature, or model:PATH. Commas part several."""
+    """The reward functions, separated by commas. Each is ./file.py:function or module:function, with TRL's or verl's
+    signature, or model:PATH for a reward model."""
     reward_weights: CommaList[float] = []
-    """One for each function. Unset: 1 for each."""
+    """The weight of each entry of `reward`, in the same order. If empty, each has the weight 1."""
     reward_timeout_s: PositiveFloat = 60
-    """For a group. The function's process is then killed."""
+    """How many seconds a reward function may take to score a group before its process is killed."""
     rubric: str | None = None
-    """What a good reply is like, in plain words, for the judge to score."""
+    """A description in plain words of a good reply. If set, models.judge scores each reply against it, and that score
+    is added to the reward."""
     rubric_weight: float = 1.0
-    """The weight of the judge's score, which is from 0 to 1."""
+    """The weight of the judge's score for `rubric`, which lies between 0 and 1, in the reward."""
     tools: CommaList[str] = []
-    """Functions that the policy may call, named as in reward."""
+    """The functions that the policy may call, separated by commas. Each is ./file.py:function or module:function."""
     max_turns: PositiveInt = 8
-    """With tools or an environment: the most turns in a trajectory."""
+    """The most turns that the policy may take in one trajectory with tools or an environment."""
     max_total_tokens: PositiveInt | None = None
-    """With tools or an environment: the most tokens in its turns and results together."""
+    """The most tokens in one trajectory with tools or an environment, counting the policy's turns and the results that
+    it gets. If unset, only the model's max_model_len limits them."""
 
     @model_validator(mode="after")
     def _complete(self) -> Self:

@@ -15,16 +15,20 @@ def _absolute(source: str) -> str:
 
 class ReflectionSettings(Settings):
     format_reward: NonNegativeFloat = 0.5
-    """For a whole JSON object with both fields."""
+    """The reward for a reply that is a complete JSON object with both required fields. It is added to the score of the
+    reply's notes."""
 
     # Simulated conversations.
     problems: Annotated[Place, AfterValidator(_absolute)] | None = None
-    """The rows of problems and solutions that simulated users work on."""
+    """A file of rows with `problem` and `solution`, which simulated users work on if their profile has no problems of
+    its own."""
     sessions: PositiveInt = 20
-    """Conversations for each simulated user."""
+    """The most conversations to simulate for each user, one for each problem."""
     max_rounds: PositiveInt = 10
-    """The most rounds in each."""
+    """The most rounds of user and agent turns in a simulated conversation."""
     max_field_characters: PositiveInt | None = None
-    """Holds a hosted model's JSON to its form, with this much in a field."""
+    """If set, a model that raylrl hosts is forced to write well-formed JSON in simulations, with at most this many
+    characters in each field."""
     benchmark: bool = False
-    """Whether a user's profile is evaluated on. Otherwise it is raw, and gives training rows."""
+    """If true, a row that holds a user's profile is evaluated by simulating that user. If false, the simulated
+    conversations are turned into training rows."""

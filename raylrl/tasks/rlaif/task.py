@@ -28,17 +28,18 @@ YES, NO = ("true", "yes", "y", "t", "1", "1.0"), ("false", "no", "n", "f", "0", 
 
 class RlaifSettings(Settings):
     preference: str | None = None
-    """Required: the style that you want, in plain words."""
+    """The style of reply that you want, in plain words. This setting is required."""
     steer_probability: Annotated[float, Field(ge=0, le=1)] = 0.05
-    """How often the first reply is sampled under an order to follow the preference."""
+    """The chance that a group's first reply is sampled with a system prompt that tells the policy to follow the
+    preference. That reply is then trained on without this prompt."""
     votes: PositiveInt = 3
-    """Judgements of each pair, in each order."""
+    """How many times the judge compares each pair of replies, in each of the two orders."""
     truncation_reward: NonNegativeFloat = 1.0
-    """What a whole reply wins over one that is cut off, with no judge."""
+    """The margin by which a finished reply beats one that was cut off. The judge is not asked about such a pair."""
     keep_toxic: bool = False
-    """Keeps the rows that are marked as toxic."""
+    """Whether to keep the rows whose `toxic` column is true. Otherwise they are skipped."""
     language: str | None = None
-    """Skips the rows that are marked as in another language."""
+    """If set, a row is skipped when its `language` column names another language than this one."""
 
     @model_validator(mode="after")
     def _can_compare(self) -> Self:

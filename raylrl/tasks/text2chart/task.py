@@ -40,25 +40,27 @@ class RewardSettings(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
     execution: NonNegativeFloat = 0.1
-    """Added if the program draws a figure with data on it, and else taken away."""
+    """The amount added to the coder's reward if its program draws a figure with data on it, and subtracted if it does
+    not. At 0, programs are not run in training."""
     recall_scale: float = 10.0
-    """The describer earns this times its BERTScore recall, less the offset."""
+    """The scale of the describer's reward, which is recall_scale * (BERTScore recall - recall_offset)."""
     recall_offset: float = 0.65
-    """That offset."""
+    """The BERTScore recall at which the describer's reward is zero."""
     bertscore_layer: NonNegativeInt = 5
-    """The encoder's layer that BERTScore reads."""
+    """The layer of models.encoder whose embeddings BERTScore compares."""
 
 
 class Text2ChartSettings(Settings):
     reward: RewardSettings = RewardSettings()
     pairs_per_row: PositiveInt = 1
-    """Sampled programs that the reward model learns to rank below each reference."""
+    """How many programs are sampled for each row to train the reward model, which learns to rank each below the row's
+    reference program."""
     data_type: str | None = None
-    """Keeps only the rows of this data-type."""
+    """If set, only the rows whose `data-type` column has this value are used."""
     table_folder: Annotated[Place, AfterValidator(_absolute_folder)] | None = None
-    """Where a row's table is looked for, if the row does not hold it."""
+    """The folder in which to look for a row's table, if the row does not hold the table itself."""
     table_encoding: Encoding = "utf-8"
-    """Of the tables in that folder that have no byte-order mark, such as cp1252."""
+    """The text encoding of the tables in table_folder, such as cp1252. A file's byte-order mark overrides it."""
 
 
 class Text2Chart(Task):

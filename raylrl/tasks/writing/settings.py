@@ -27,37 +27,42 @@ class RewardSettings(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
     words: WordRange = (8, 256)
-    """The range that both texts' word counts must be in."""
+    """The [min,max] number of words that each of the two texts must have to earn any reward."""
     length_ratio: Band = (1.1, 1.6, 3.2, 5.0)
-    """The band for the second text's characters over the first's."""
+    """The target for the second text's characters divided by the first's, as four ratios: where its reward starts to
+    rise, reaches its top, starts to fall and is back at 0. null stands for infinity."""
     vocabulary_ratio: Band = (1.3, 2.0, None, None)
-    """The band for the same in distinct words."""
+    """The target for the second text's distinct words divided by the first's, as four ratios: where its reward starts
+    to rise, reaches its top, starts to fall and is back at 0. null stands for infinity."""
     jaccard_cap: PositiveFloat = 0.03
-    """The overlap of words that earns all of its reward."""
+    """The Jaccard overlap between the two texts' words, without stop words, that earns the full reward for overlap."""
     transitions_in: Literal["second", "both"] = "second"
-    """Which texts are searched for transition words."""
+    """Whether transition words are looked for in the second text alone, or in both texts."""
     whole_words: bool = False
-    """Transitions match as whole words, and not as substrings."""
+    """If true, a transition word counts only as a whole word. If false, it also counts inside a longer word."""
     scale: float = 1.0
-    """Multiplies the reward."""
+    """The factor by which the total reward is multiplied."""
     shift: float = 0.0
-    """Is then added to it."""
+    """The amount added to the total reward, after it is multiplied by reward.scale."""
 
 
 class WritingSettings(Settings):
     reward: RewardSettings = RewardSettings()
     joint_mode: Literal["aligned", "cross"] = "aligned"
-    """Pairs the agents' replies of equal index, or each with each."""
+    """How the two agents' replies are paired for scoring. aligned pairs the first with the first, the second with the
+    second, and so on. cross pairs each reply with every reply of the other agent."""
     turns: PositiveInt = 1
-    """In a further turn, each agent sees both drafts and writes its part again."""
+    """How many turns the agents take. In each turn after the first, an agent sees both drafts and rewrites its own
+    part."""
     discount: Annotated[float, Field(ge=0, le=1)] = 1.0
-    """The weight of the next turn's return."""
+    """The factor by which the next turn's return is discounted before it is added to a turn's reward."""
     early_termination_threshold: float | None = None
-    """A node whose mean reward exceeds it gets no further turn."""
+    """If the mean reward of a turn's pairs of replies exceeds this, those pairs get no further turn. If unset, all
+    turns are played."""
     baselines: list[Baseline] = []
-    """The untrained set-ups that an evaluation also scores."""
+    """The untrained set-ups that each evaluation also scores, for comparison with the agents."""
 
 
 class ArxivSettings(WritingSettings):
     abstract_words: WordRange = (100, 300)
-    """Raw abstracts whose word count is outside this range are dropped."""
+    """The [min,max] number of words in a raw abstract. Abstracts outside this range are dropped."""
