@@ -28,8 +28,8 @@ class TimedRollouts(Rollouts):
         super().__init__(*arguments, **options)
         self._seconds = Counter()
 
-    async def rollout(self, item, episode_id):
-        episode = await super().rollout(item, episode_id)
+    async def rollout(self, item, episode_id, step):
+        episode = await super().rollout(item, episode_id, step)
         if episode_id.endswith("-0"):  # Once for each step, and at the same point of it.
             clocks = (it.actor.__ray_call__.remote(lambda _: time.process_time()) for it in self._workers.serving())
             now = Counter({"cpu/worker_s": sum(await asyncio.gather(*clocks)), "cpu/driver_s": time.process_time()})

@@ -36,7 +36,7 @@ class Refill:
         self,
         job: Job,
         items: Sequence[Item],
-        rollout: Callable[[Item, str], Awaitable[Episode]],
+        rollout: Callable[[Item, str, int], Awaitable[Episode]],
         retired: Iterable[str] = (),
     ) -> None:
         self._settings, self._policies, self._items, self._rollout = job.settings, job.task.policies, items, rollout
@@ -51,18 +51,18 @@ class Refill:
         )
         return item if comes_back else self._spare(item, slot)
 
-    async def fill(self, item: Item, slot: str) -> list[Episode]:
+    async def fill(self, item: Item, slot: str, step: int) -> list[Episode]:
         """The episodes of one slot in a batch, refills included."""
-        episodes, batch = [await self._episode(item, slot)], self._settings.batch
+        episodes, batch = [await self._episode(item, slot, step)], self._settings.batch
         while (batch.refills or batch.drop_flat) and self._drop_flat(episodes[-1]) and len(episodes) <= batch.refills:
             name = f"{slot}+{len(episodes)}"
-            episodes.append(await self._episode(self._spare(item, name), name))
+            episodes.append(await self._episode(self._spare(item, name), name, step))
             episodes[-1].counts["rows/refilled"] += 1
         return episodes
 
-    async def _episode(self, item: Item, name: str) -> Episode:
+    async def _episode(self, item: Item, name: str, step: int) -> Episode:
         self.retirement.note_sampled(item, name)
-        return await self._rollout(item, name)
+        return await self._rollout(item, name, step)
 
     def _spare(self, like: Item, name: str) -> Item:
         """If nearly all rows are retired, it may be one of those."""
@@ -157,5 +157,7 @@ class Buffer:
 
     async def _roll_out(self, step: int, items: list[Item]) -> list[Episode]:
         refill, named = self._refill, {f"{step}-{index}": item for index, item in enumerate(items)}
-        slots = await gather_or_cancel(refill.fill(refill.unless_retired(it, name), name) for name, it in named.items())
+        slots = await gather_or_cancel(
+            refill.fill(refill.unless_retired(it, name), name, step) for name, it in named.items()
+        )
         return [episode for slot in slots for episode in slot]

@@ -15,6 +15,7 @@ from raylrl.rollout.pool_client import PoolClient
 from raylrl.tasks.job import Job
 from raylrl.tasks.verdict_cache import VerdictCache
 
+NO_STEP = 0
 OF_WHOLE_TRAJECTORIES = ("reward", "credit", "dropped")
 
 
@@ -31,8 +32,8 @@ class EpisodeState:
         self.answers = 0
         self.verdicts = VerdictCache({})
         """Those of hosted judges. A remote judge's client has a cache for the whole run."""
-        # In RL, an id is STEP-SLOT. Other episodes, such as an evaluation's, are needed before any step's.
-        self._step = int(head) if (head := episode_id.partition("-")[0]).isdecimal() else 0
+        self.rl_step = NO_STEP
+        """The RL step that will train on the episode. Where pools take turns on GPUs, the earliest step goes first."""
         self._groups = itertools.count()
         self._asked: Counter[int] = Counter()
         self._branches: Counter[Reply] = Counter()
@@ -47,7 +48,14 @@ class EpisodeState:
             affinity, request = self._affinities[pool] if is_sticky else None, f"{method} for episode {self.episode_id}"
             async with self._call_lock:
                 return await self.pools.call(
-                    pool, method, arguments, load=load, slots=slots, affinity=affinity, request=request, step=self._step
+                    pool,
+                    method,
+                    arguments,
+                    load=load,
+                    slots=slots,
+                    affinity=affinity,
+                    request=request,
+                    step=self.rl_step,
                 )
 
         return Stub(send)

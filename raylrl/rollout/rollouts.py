@@ -24,6 +24,7 @@ from raylrl.data.items import Item
 from raylrl.errors import RoleFailure, RunError
 from raylrl.records import UNAPPLIED, BusySpans, Episode, Row
 from raylrl.report.prometheus import PoolMetrics
+from raylrl.rollout.episode import NO_STEP
 from raylrl.rollout.model_pools import ModelPools
 from raylrl.rollout.outage import OutageWatch
 from raylrl.rollout.pool_client import Roster, WorkerReport
@@ -87,8 +88,8 @@ class Rollouts:
 
     # The task's methods, each on one row in a worker.
 
-    async def rollout(self, item: Item, episode_id: str) -> Episode:
-        return await self._episode(self._worker(item).rollout(item, episode_id, self.steps), item, episode_id)
+    async def rollout(self, item: Item, episode_id: str, step: int = NO_STEP) -> Episode:
+        return await self._episode(self._worker(item).rollout(item, episode_id, self.steps, step), item, episode_id)
 
     async def evaluate(self, item: Item, episode_id: str) -> Episode:
         return await self._episode(self._worker(item).evaluate(item, episode_id, self.steps), item, episode_id)

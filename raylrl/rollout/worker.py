@@ -25,7 +25,7 @@ from raylrl.errors import (
 )
 from raylrl.records import Episode, Reply, Row
 from raylrl.rollout.context import EpisodeContext
-from raylrl.rollout.episode import gather_from_earlier_turns
+from raylrl.rollout.episode import NO_STEP, gather_from_earlier_turns
 from raylrl.rollout.failures import rank_failures
 from raylrl.rollout.playback import PlaybackContext, TrialContext
 from raylrl.rollout.pool_client import PoolClient, Roster, WorkerReport
@@ -66,8 +66,8 @@ class RolloutWorker:
         leave_uploaded_folder()
         self.job.adopt_chats(await asyncio.to_thread(pickle.loads, pickled))
 
-    async def rollout(self, item: Item, episode_id: str, steps: int | None = None) -> Episode:
-        episode = await self._sampled("rollout", item, episode_id, steps)
+    async def rollout(self, item: Item, episode_id: str, steps: int | None = None, step: int = NO_STEP) -> Episode:
+        episode = await self._sampled("rollout", item, episode_id, steps, step)
         for reply in (it for it in episode.replies if it.model in self._task.policies):
             if not (reply.token_ids and reply.sampling):
                 raise RunError(f"On row {item.id}, the task returned a reply that no policy sampled, to be trained on.")
@@ -79,13 +79,14 @@ class RolloutWorker:
         return episode
 
     async def evaluate(self, item: Item, episode_id: str, steps: int | None = None) -> Episode:
-        return await self._sampled("evaluate", item, episode_id, steps)
+        return await self._sampled("evaluate", item, episode_id, steps, NO_STEP)
 
-    async def _sampled(self, hook: str, item: Item, episode_id: str, steps: int | None) -> Episode:
+    async def _sampled(self, hook: str, item: Item, episode_id: str, steps: int | None, step: int) -> Episode:
         """After an uncaught `ContextOverflow`, runs the row again. From then on, this worker truncates trajectories."""
         while True:
             ctx = self._context(item, episode_id, is_eval=hook == "evaluate")
             ctx.steps, ctx.truncates_on_overflow = steps or ctx.steps, self._truncates_on_overflow
+            ctx.rl_step = step
             try:
                 episode = await self._episode(hook, item, ctx)
             except ContextOverflow:

@@ -87,6 +87,20 @@ async def test_a_full_context_in_a_task_group_is_the_policys_failure(job):
     assert reply.failure == "context"
 
 
+async def test_a_request_to_a_pool_carries_the_step_that_was_given_whatever_the_episodes_id(job):
+    worker = local_worker(job)
+    call = worker.pools.call
+    steps = []
+
+    async def recording_call(*arguments, step, **routing):
+        steps.append(step)
+        return await call(*arguments, **routing)
+
+    worker.pools.call = recording_call
+    await worker.rollout(Item("row", {"steps": []}), "7-0", step=3)
+    assert steps == [3]
+
+
 @pytest.mark.parametrize("step", ["bug", "unwrapping"])
 async def test_our_failure_hides_no_bug_beside_it(job, step):
     with pytest.raises(TaskError, match="KeyError: 'mine'"):

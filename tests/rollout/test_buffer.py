@@ -24,7 +24,7 @@ def scripted(rewards, *words, **fields):
     """One row in a step, whose groups get these rewards in turn."""
     script = iter(rewards)
 
-    async def rollout(item, name):
+    async def rollout(item, name, step):
         return Episode(name, item, {}, [Reply("policy", "", "stop", reward=it, **fields) for it in next(script)])
 
     return buffer_of(rollout, 9, "batch={prompts: 1, refills: 3, max_empty_steps: 2}", *words)
@@ -35,7 +35,7 @@ def scripted(rewards, *words, **fields):
 async def test_lag_reaches_its_bound_but_never_exceeds_it_and_slow_episodes_are_waited_for(staleness, sync_every):
     rng, version, lags = random.Random(0), 0, []
 
-    async def rollout(item, episode_id):
+    async def rollout(item, episode_id, step):
         episode = Episode(episode_id, item, {"started_under": version}, [Reply("policy", "", "stop")])
         await asyncio.sleep(rng.choice([0, 0, 0.01]))
         return episode
@@ -53,7 +53,7 @@ async def test_lag_reaches_its_bound_but_never_exceeds_it_and_slow_episodes_are_
 async def test_later_steps_are_sampled_while_the_learner_works_and_end_with_the_buffer():
     started, cancelled = [], []
 
-    async def rollout(item, episode_id):
+    async def rollout(item, episode_id, step):
         started.append(episode_id)
         try:
             await asyncio.sleep(0 if episode_id == "1-0" else 100)
@@ -75,6 +75,19 @@ async def test_flat_groups_are_dropped_and_replaced_by_the_same_rows_every_time(
     assert [it.counts["rows/refilled"] for it in runs[0]] == [0, 1, 1]
 
 
+async def test_each_episode_is_told_its_step_and_so_is_a_refill():
+    steps = {}
+
+    async def rollout(item, episode_id, step):
+        steps[episode_id] = step
+        return Episode(episode_id, item, {}, [Reply("policy", "", "stop", reward=1)])
+
+    with buffer_of(rollout, 2, "batch={prompts: 1, refills: 1}") as buffer:
+        await buffer.sample_episodes()
+        await buffer.sample_episodes()
+    assert steps == {"1-0": 1, "1-0+1": 1, "2-0": 2, "2-0+1": 2}
+
+
 async def test_without_refills_a_flat_group_stays_and_a_failing_judge_is_not_asked_for_more():
     (episode,) = await scripted([(1, 1)], "batch.refills=0").sample_episodes()
     assert not episode.replies[0].dropped
@@ -93,7 +106,7 @@ async def test_constant_rewards_end_with_a_diagnosis():
 async def rows_taken(state, steps, *words):
     """Of ten rows, the even ones are always solved."""
 
-    async def rollout(item, name):
+    async def rollout(item, name, step):
         return Episode(name, item.id, {}, [Reply("policy", "", "stop", reward=it) for it in (1, 1 - int(item.id) % 2)])
 
     job = job_of("batch.prompts=10", "retire.reward=1", *words)

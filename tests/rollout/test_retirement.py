@@ -21,7 +21,7 @@ async def sampled(job, is_solved, steps, retired=()):
     """The items of each step, and what is retired afterwards."""
     items = {}
 
-    async def rollout(item, name):
+    async def rollout(item, name, step):
         items[name] = item
         return Episode(name, item.id, item.row, [Reply("policy", "", "stop", reward=float(is_solved(item)))])
 
