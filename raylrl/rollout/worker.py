@@ -48,7 +48,7 @@ class RolloutWorker:
         enter(self._folder)
         self.job = Job(spec.build(), spec)
         self._task, self._settings = self.job.task, self.job.settings
-        self.pools, self._truncates_on_overflow = pools or PoolClient(self._settings), False
+        self.pools = pools or PoolClient(self._settings)
 
     async def start(self) -> None:
         """Each reply in progress may have an agent that blocks a thread. Python's default is 32 at most."""
@@ -82,15 +82,16 @@ class RolloutWorker:
         return await self._sampled("evaluate", item, episode_id, steps, NO_STEP)
 
     async def _sampled(self, hook: str, item: Item, episode_id: str, steps: int | None, step: int) -> Episode:
-        """After an uncaught `ContextOverflow`, runs the row again. From then on, this worker truncates trajectories."""
+        """After an uncaught `ContextOverflow`, runs the row again. A full context then ends its trajectory."""
+        truncates_on_overflow = False
         while True:
             ctx = self._context(item, episode_id, is_eval=hook == "evaluate")
-            ctx.steps, ctx.truncates_on_overflow = steps or ctx.steps, self._truncates_on_overflow
+            ctx.steps, ctx.truncates_on_overflow = steps or ctx.steps, truncates_on_overflow
             ctx.rl_step = step
             try:
                 episode = await self._episode(hook, item, ctx)
             except ContextOverflow:
-                self._truncates_on_overflow = True
+                truncates_on_overflow = True
             else:
                 return await with_teacher(episode, ctx) if self._settings.distill.coef else episode
 

@@ -51,6 +51,12 @@ class Grouped(Task):
         async def overflow():
             replies[0] = await policy.extend(replies[0], "x" * 9000)
 
+        async def caught_overflow():
+            try:
+                await overflow()
+            except ModelFailure:
+                replies[0].reward = 0.5
+
         replies = await policy.sample("hello")
         replies[0].reward = 1.0
         steps = dict(locals())
@@ -85,6 +91,14 @@ async def test_our_failure_in_a_task_group_costs_only_its_row(job, step):
 async def test_a_full_context_in_a_task_group_is_the_policys_failure(job):
     (reply,) = (await local_worker(job).rollout(Item("row", {"steps": ["overflow"]}), "1-0")).replies
     assert reply.failure == "context"
+
+
+async def test_a_task_that_catches_a_full_context_still_does_after_another_row_let_one_escape(job):
+    worker = local_worker(job)
+    await worker.rollout(Item("escapes", {"steps": ["overflow"]}), "1-0")
+    (reply,) = (await worker.rollout(Item("catches", {"steps": ["caught_overflow"]}), "1-1")).replies
+    assert reply.reward == 0.5
+    assert reply.failure is None
 
 
 async def test_a_request_to_a_pool_carries_the_step_that_was_given_whatever_the_episodes_id(job):
