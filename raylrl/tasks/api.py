@@ -1,4 +1,20 @@
-"""What a task is, and what it may use. A task knows nothing of Ray, devices or losses."""
+"""The Task API: what a task is (`Task`), and what it may use (`Context`, with its models, scorers and sandbox).
+
+A task turns a row of data into scored replies. It knows nothing of Ray, devices or losses:
+
+    class Brief(Task):
+        async def rollout(self, row, ctx):
+            replies = await ctx.model("policy").sample(row["messages"], n=ctx.group_size)
+            for reply in replies:
+                reply.reward = -len(reply.answer)
+            return replies
+
+A policy is a model that is trained. A group is a set of replies whose rewards are compared with each other to give
+their advantages. A trajectory is a conversation of several turns that has one reward, and is represented by its last
+reply. An episode is all that one call of `rollout` produces. A source is a file or data set of rows.
+
+The protocols here only describe the interface. `raylrl.rollout` implements them.
+"""
 
 import random
 from collections import defaultdict
@@ -20,14 +36,32 @@ from raylrl.tasks.unread import Unread
 from raylrl.tasks.user_code import UserFunction
 
 T = TypeVar("T")
-NOT_ABOUT_ROWS = {
-    *("output", "start_from", "verdicts", "wandb", "seed", "steps", "epochs", "models", "batch", "loss", "kl"),
-    *("cluster", "colocate", "rollout", "sync", "timeouts", "budget", "checkpoint", "recovery"),
+
+NOT_ABOUT_PREPARATION = {"output", "start_from", "verdicts", "wandb"}
+"""The settings that `Task.prepare` is assumed not to read."""
+NOT_ABOUT_ROWS = NOT_ABOUT_PREPARATION | {
+    "seed",
+    "steps",
+    "epochs",
+    "models",
+    "batch",
+    "loss",
+    "kl",
+    "cluster",
+    "colocate",
+    "rollout",
+    "sync",
+    "timeouts",
+    "budget",
+    "checkpoint",
+    "recovery",
 }
+"""The settings that `Task.validate` and the other methods for rows are assumed not to read."""
+GOLD_ANSWER_COLUMNS = ("solution", "answer", "reference", "ground_truth")
 
 
 class Endpoint(Protocol):
-    """What agent code needs for the `openai` client."""
+    """A local server with OpenAI's API, for one attempt of an agent. Its attributes go to the `openai` client."""
 
     base_url: str
     api_key: str
@@ -35,10 +69,16 @@ class Endpoint(Protocol):
 
     @property
     def reply(self) -> Reply:
-        """Once it has closed: the last call's reply, whose reward applies to all of its calls."""
+        """The reply to the agent's last call, once the endpoint has closed. Its reward applies to all of the calls."""
 
 
 class Model(Protocol):
+    """A language model, trained or frozen, as `ctx.model(name)` returns it.
+
+    A plain text in place of `messages` stands for one message from the user. Further keyword arguments, such as
+    `temperature=0.5`, replace fields of the model's sampling settings.
+    """
+
     async def sample(
         self,
         messages: Sequence[Message] | str,
@@ -48,16 +88,21 @@ class Model(Protocol):
         max_total_tokens: int | None = None,
         **sampling: Any,
     ) -> list[Reply]:
-        """`n` replies that form one group. Raises `ModelFailure` if the prompt is too long, or no answer comes.
+        """Returns `n` replies to the prompt, which form one group.
 
-        `sampling` replaces fields of the model's sampling settings. `pattern` is a regular expression that a frozen
-        model is held to, if we host it or vLLM serves it.
+        `pattern` is a regular expression that a frozen model's replies must match. It applies only if raylrl hosts
+        the model or vLLM serves it. `max_total_tokens` limits a trajectory that begins here, as in `extend`.
+
+        Raises `ModelFailure` if the prompt is too long, or if no answer comes.
         """
 
     async def continue_from(
         self, reply: Reply, messages: Sequence[Message] | str, n: int = 1, **sampling: Any
     ) -> list[Reply]:
-        """The next turn, after `reply`'s exact tokens and then `messages`. Its replies form a new group."""
+        """Returns `n` replies for the next turn, whose prompt is `reply`'s exact tokens and then `messages`.
+
+        The new replies form a new group, with rewards of their own. For one reward over all turns, use `extend`.
+        """
 
     async def extend(
         self,
@@ -68,11 +113,13 @@ class Model(Protocol):
         max_total_tokens: int | None = None,
         **sampling: Any,
     ) -> Reply:
-        """The next turn of one trajectory. It replaces `reply` in its group, and its reward applies to every turn.
+        """Adds `messages` to the trajectory that ends in `reply`, and returns the model's next turn.
 
-        A tool's result that does not fit the context is cut. With `cut_to_fit=True`, so is any other message.
-        Once the trajectory has `max_total_tokens` after its first prompt, returns `reply` itself, with the `ending`
-        "tokens".
+        The new reply takes the place of `reply` in its group, and its reward applies to every turn.
+
+        A tool's result that does not fit the model's context is cut. With `cut_to_fit=True`, so is any other message.
+        Once the trajectory has `max_total_tokens` after its first prompt, nothing more is sampled: `reply` itself is
+        returned, with its `ending` set to "tokens".
         """
 
     async def act(
@@ -86,64 +133,94 @@ class Model(Protocol):
         tool_timeout_s: float = 120,
         **sampling: Any,
     ) -> list[Reply]:
-        """`n` trajectories that form one group. Each is its last turn, whose `ending` says why there is no other."""
+        """Lets the model call `tools` until it answers or reaches a limit. Returns `n` trajectories, as one group.
+
+        A tool is a plain or async function with typed parameters. Each trajectory is returned as its last reply, whose
+        `ending` says why no further turn followed.
+        """
 
     def endpoint(self) -> AbstractAsyncContextManager[Endpoint]:
-        """Serves this model to one attempt of an agent. An episode's attempts form one group."""
+        """Serves this model to one attempt of an agent that uses the `openai` client, within an `async with` block.
+
+        The attempts of one episode form one group.
+        """
 
     async def logprobs(self, reply: Reply) -> list[float]:
-        """This model's log-prob of each token that was sampled, over all turns. Both must have one tokenizer."""
+        """Returns this model's log-prob of each token that was sampled in `reply`, over all of its turns.
+
+        This model must have the same tokenizer as the model that wrote the reply.
+        """
 
     async def respond_to(self, reply: Reply, instructions: str, **sampling: Any) -> str:
-        """What this model says next, as the user in `reply`'s conversation. It sees no system message of that."""
+        """Has this model play the user in `reply`'s conversation, and returns what that user says next.
+
+        The model follows `instructions`, and does not see the conversation's own system message.
+        """
 
 
 class Scorer(Protocol):
+    """An encoder or a reward model, as `ctx.scorer(name)` returns it."""
+
     async def similarity(self, texts: Sequence[str], references: Sequence[str]) -> list[list[float]]:
-        """The cosine between each text and each reference."""
+        """Returns the cosine similarity between each text and each reference, as [texts, references]."""
 
     async def score(self, texts: Sequence[str | Sequence[Message]]) -> list[float] | None:
-        """A reward model's raw output for each text, or for each conversation under its own chat template.
+        """Returns a reward model's raw output for each text. A conversation goes through that model's chat template.
 
-        None if it is the task's `reward_model`, and not trained yet.
+        Returns None if this scorer is the task's `reward_model`, and has not been trained yet.
         """
 
     async def bertscore(self, texts: Sequence[str], references: Sequence[str], *, layer: int) -> list[BertScore]:
-        """Each text against the reference at its index, with no IDF and no rescaling. Empty text scores 0."""
+        """Returns the BERTScore of each text against the reference at the same index, from the encoder's `layer`.
+
+        There is no IDF weighting and no rescaling. An empty text scores 0.
+        """
 
 
-SandboxProgram = tuple[str, Mapping[str, str | bytes | Path]]  # Its code and its files.
+SandboxProgram = tuple[str, Mapping[str, str | bytes | Path]]
+"""A program's code and its files, as `Sandbox.run` takes them."""
 
 
 class Sandbox(Protocol):
-    async def run(self, code: str, files: Mapping[str, str | bytes | Path] | None = None) -> Execution:
-        """Runs Python in a folder that holds only `files`: each is its content, or a `Path` to read it from.
+    """Runs code that cannot be trusted, such as a program that a model wrote."""
 
-        Raises `SandboxFailure` if the fault is not the program's. Uncaught, that leaves the episode unscored.
+    async def run(self, code: str, files: Mapping[str, str | bytes | Path] | None = None) -> Execution:
+        """Runs Python code in a folder that holds only `files`, and returns how it ended and what it wrote.
+
+        `files` maps each file's name to its content, or to a `Path` to read the content from.
+
+        Raises `SandboxFailure` if the fault is not the program's. If that is not caught, the episode is left unscored.
         """
 
     async def run_linked(self, first: SandboxProgram, second: SandboxProgram) -> list[Execution]:
-        """Runs two programs at once, each in a sandbox of its own. Their standard inputs are the ends of one socket."""
+        """Runs two programs at once, each in a sandbox of its own, and returns how each ended.
+
+        The programs can talk to each other: their standard inputs are the two ends of one socket.
+        """
 
     async def python(self, code: str) -> str:
-        """A tool for `act`: what the program printed, or how it failed."""
+        """Runs Python code, and returns what it printed or how it failed. Pass this method to `Model.act` as a tool."""
 
 
 class Context(Protocol):
-    """One row's access to the run."""
+    """All that a task may use while it works on one row: the run's models, its judges and its sandbox."""
 
     steps: int | None
-    """The run's RL steps in all, also under `epochs`. None where nothing trains."""
+    """The run's total number of RL steps, even if the user has set `epochs`. It is None if nothing is trained."""
     group_size: int
+    """How many replies to sample for a prompt: `batch.group_size`, or `eval.samples` in an evaluation."""
     random: random.Random
-    """Seeded by the run and the episode."""
+    """A random generator whose seed depends on the run's seed and on the episode."""
 
     @property
-    def sandbox(self) -> Sandbox: ...
+    def sandbox(self) -> Sandbox:
+        """The sandbox, in which to run code that a model wrote."""
 
-    def model(self, name: str) -> Model: ...
+    def model(self, name: str) -> Model:
+        """Returns the language model that the settings describe under `models.NAME`."""
 
-    def scorer(self, name: str) -> Scorer: ...
+    def scorer(self, name: str) -> Scorer:
+        """Returns the encoder or reward model that the settings describe under `models.NAME`."""
 
     async def grade(
         self,
@@ -154,184 +231,238 @@ class Context(Protocol):
         reference: str | None = None,
         model: str = "judge",
     ) -> dict[str, float]:
-        """The rubric's scores, which also go into `reply.metrics`. The judge sees `material`, quoted as data.
+        """Has a judge grade `reply` by a rubric. Returns the scores by name, and also puts them in `reply.metrics`.
 
-        That is by default the reply and its prompt. If no attempt gives a verdict, a missing score is 0 and
-        `reply.judge_failure` is set, so that `on_judge_failure` decides what becomes of the reward.
+        The judge sees `material`, quoted as data, and any `reference` answer. The default material is the reply and
+        its prompt.
+
+        If no attempt gives a complete verdict, each missing score is 0, and `reply.judge_failure` is set. The setting
+        `on_judge_failure` then decides what becomes of the reward.
         """
 
     async def compare(
         self, replies: Sequence[Reply], criterion: str, *, votes: int = 3, question: str = ..., model: str = "judge"
     ) -> list[float]:
-        """Each reply's mean lead over the others, from -0.5 to 0.5, by `votes` judgements of each pair in each order.
+        """Has a judge compare replies to one prompt in pairs. Returns each reply's mean lead over the others.
 
-        The replies answer one prompt. One that could be compared with no other gets 0, and a `judge_failure`.
+        A lead is from -0.5, for losing every vote, to 0.5, for winning every vote. Each pair is judged `votes` times in
+        each order. `question` replaces the question with which the judge's prompt ends.
+
+        A reply that could not be compared with any other gets 0, and its `judge_failure` is set.
         """
 
     async def judge(
         self, reply: Reply, messages: Sequence[Message], *, pattern: str | None = None, model: str = "judge"
     ) -> str | None:
-        """Asks for a verdict on `reply` with a prompt of your own, and records it there.
+        """Asks a judge about `reply` with a prompt of your own. Returns its answer, and records that on the reply.
 
-        If there is none, or it is empty or cut off, sets `reply.judge_failure` and returns None. Equal replies with one
-        prompt share a verdict, and asking again about the same reply is a new draw.
+        If the answer is missing, empty or cut off, this sets `reply.judge_failure` and returns None. Equal replies with
+        the same prompt share one answer, but asking again about the same reply draws a new one.
         """
 
     async def call(self, function: Callable[..., T], *arguments: Any, timeout_s: float = 30) -> T:
-        """Runs your own code on the main thread of another process. Raises `SandboxFailure` if that must be killed."""
+        """Runs your own function on the main thread of another process, and returns its result.
+
+        Use this for code that sets alarms or may hang. The code is not confined. Raises `SandboxFailure` if the process
+        has to be killed.
+        """
 
     async def in_thread(
         self, function: Callable[..., Any], *arguments: Any, timeout_s: float | None = None, keeps_thread: bool = False
     ) -> Any:
-        """Runs your own plain or async code as a tool is run: in this process, where it keeps its state.
+        """Runs your own plain or async function as a tool is run, and returns its result.
 
-        With `keeps_thread`, the methods of the object that it returns later run on the thread that made the object.
-        Raises `SandboxFailure` after `timeout_s`.
+        The function runs in this process, where it keeps its state. With `keeps_thread`, the methods of the object that
+        it returns later run on the thread that made the object. Raises `SandboxFailure` after `timeout_s`.
         """
 
     def count(self, name: str) -> None:
-        """Adds one to a counter that is reported with the step, or with the prepared rows."""
+        """Adds one to a counter that is reported with the step's metrics, or with the summary of the prepared rows."""
 
 
 class Task:
-    """Rows, named models, and `rollout`, which turns a row into scored replies. Every other method is optional."""
+    """The base class of every task. A subclass must define `rollout`, and every other member is optional."""
+
+    # What a subclass may declare.
 
     settings_type: ClassVar[type[Settings]] = Settings
+    """A subclass of `Settings`, whose fields become top-level settings of this task."""
     policies: ClassVar[tuple[str, ...]] = ("policy",)
-    """The trained models."""
+    """The names of the models that are trained."""
     judges: ClassVar[tuple[str, ...]] = ("judge",)
-    """Frozen language models, hosted or remote. "policy@start" is that policy as RL began."""
+    """The names of frozen language models, hosted or remote. "policy@start" names that policy as it was before RL."""
     scorers: tuple[str, ...] = ()
-    """Encoders and reward models."""
+    """The names of encoders and reward models."""
     reward_model: ClassVar[str | None] = None
-    """The one of `scorers` that a run trains on `preferences`, unless it is trained already."""
+    """The name of the scorer that a run trains on `preferences` before RL, unless that scorer is trained already."""
     uses_sandbox: ClassVar[bool] = False
-    """Starts the sandbox at once, so that a machine that cannot confine programs is refused before any training."""
+    """Whether to start the sandbox at once, so that a machine that cannot confine programs is refused early."""
     columns: Sequence[str] = ()
-    """Those that it reads. A file may have them in any letter case, and with spaces or hyphens for underscores."""
+    """The columns that the task reads. A file may have them in any letter case, and with spaces or hyphens for "_"."""
     prompt_folder: ClassVar[Path | None] = None
-    """Each NAME.txt in it becomes `self.prompts[NAME]`, unless the setting `prompts.NAME` names another file."""
-
+    """A folder whose every NAME.txt becomes `self.prompts[NAME]`, unless the setting `prompts.NAME` names a file."""
     profile_file: ClassVar[Path | None] = None
-    """A YAML file of `defaults`: a section for each profile, over one named `all`."""
+    """A YAML file that `defaults` reads. Its section for each profile overrides its section named `all`."""
+
+    # What raylrl sets before it calls the task's `__init__`.
 
     settings: Settings
     prompts: Mapping[str, str]
+    """The texts from `prompt_folder`, by name."""
     functions: Mapping[str, UserFunction]
-    """The functions that `Settings.named_functions` lists, by their `./file.py:function` text."""
+    """The functions that `Settings.named_functions` lists, each under its `./file.py:function` text."""
 
     async def rollout(self, row: Row, ctx: Context) -> Sequence[Reply]:
-        """The replies to train on, with their rewards set."""
+        """Samples and scores replies for one row. Returns the replies to train on, with their rewards set."""
         raise TypeError(f"{type(self).__name__} must define `async def rollout(self, row, ctx)`")
+
+    # Settings and start-up.
 
     @classmethod
     def defaults(cls, profile: str) -> dict[str, Any]:
-        """Settings that replace the profile's, as nested dictionaries.
+        """Returns the task's default settings for a profile, such as "cpu" or "gpu", as nested dictionaries.
 
-        Under "when", keys such as "algo=ppo" or "command=score" hold settings that apply only then.
+        They replace the profile's own defaults. Under the key "when", keys such as "algo=ppo" or "command=score" hold
+        settings that apply only in that case.
         """
         return read_profile(cls.profile_file, profile) if cls.profile_file else {}
 
     def notes(self) -> list[str]:
-        """What the user should be told at the start, such as that its reward differs from the paper's."""
+        """Returns what to tell the user at the start, such as that the reward differs from the paper's."""
         return []
 
     def unread_settings(self, command: str) -> list[Unread]:
-        """The settings that it would not read as things stand. One that a user gives is refused, or else listed."""
+        """Returns the settings that the task would not read in this command, given its other settings.
+
+        If the user has set one of them, the command either refuses to start or lists it, as its `Unread` says.
+        """
         return []
 
     def frozen_models(self) -> list[str]:
-        """The models to start beside the policies. Any other starts on first use."""
+        """Returns the names of the models to start beside the policies. Any other model starts on its first use."""
         return [name for name in self.settings.models if name not in self.policies and self.settings.has_model(name)]
 
+    # Methods for rows. They run as the rows are read, before any model has loaded.
+
     def validate(self, row: Row) -> Row:
-        """The row as `rollout` wants it. Raises ValueError, KeyError for a missing field, or `SkipRow`."""
-        return row | {"messages": as_messages(row["messages"])} if "messages" in row else row
+        """Checks a row, and returns it in the form that `rollout` wants.
+
+        Raise `ValueError` for a bad value, `KeyError` for a missing column, or `SkipRow` to leave the row out.
+        """
+        if "messages" not in row:
+            return row
+        return row | {"messages": as_messages(row["messages"])}
 
     def check_rows(self, rows: Iterable[Row]) -> None:
-        """Raises ValueError for a fault in a source's valid rows as a whole, such as a column that none has."""
+        """Checks a source's valid rows as a whole. Raise `ValueError` for a fault, such as a column that none has."""
 
     def first_prompts(self, row: Row) -> dict[str, list[Message]]:
-        """Each policy's prompt, so that its length is checked before any weights load."""
-        return {name: row["messages"] for name in self.policies if "messages" in row}
+        """Returns each policy's first prompt for the row, so that its length is checked before any weights load."""
+        if "messages" not in row:
+            return {}
+        return dict.fromkeys(self.policies, row["messages"])
 
     def row_id(self, row: Row) -> str | None:
-        """The row's name in the logs. None names it by its place in the file."""
+        """Returns the row's name in the logs. With None, the row is named by its place in the file."""
         return None if row.get("id") is None else str(row["id"])
 
     def asked_in(self, row: Row) -> object:
-        """What the row asks, as text, messages or any JSON value. Rows that ask the same are the same row.
+        """Returns what the row asks, as text, messages or any JSON value. Rows that ask the same count as one row.
 
-        Of messages, only the roles, texts and tool calls count. The default is the first prompt, or else the columns.
+        In messages, only the roles, texts and tool calls count. The default is the row's first prompt or, if it has
+        none, its columns.
         """
         prompts = list(self.first_prompts(row).values())
         if not prompts:
             return without_ids(row)
-        return prompts[0] if all(prompt == prompts[0] for prompt in prompts) else prompts
+        if all(prompt == prompts[0] for prompt in prompts):
+            return prompts[0]
+        return prompts
 
     def conversation_id(self, row: Row) -> str:
-        """Rows with the same id are held out together.
+        """Returns an id that related rows share. Such rows are either all trained on, or all held out for evaluation.
 
-        Unless a task defines this, a row with no `session_id` goes with those that open with the same question.
+        Unless a task defines this method, a row with no `session_id` goes with the rows that open with its question.
         """
-        return repr(row.get("messages", row)) if row.get("session_id") is None else str(row["session_id"])
+        if row.get("session_id") is not None:
+            return str(row["session_id"])
+        return repr(row.get("messages", row))
 
     def validation_inputs(self) -> object:
-        """All that its methods for rows depend on, other than its code, its prompts and `data`. It keys their cache.
+        """Returns all that the methods for rows depend on, other than the task's code, its prompts and `data`.
 
-        A task of your own with any such method is neither cached nor checked on several cores, unless it defines this
-        one too. It thereby promises that they keep no state from row to row. The default is the settings, less
-        those in `NOT_ABOUT_ROWS`, such as `seed`, `models` and `batch`: add any of those that your methods read.
+        The result is part of the key under which checked rows are cached. If a task of your own defines any method for
+        rows, its rows are neither cached nor checked on several cores, unless it defines this method too. By doing so,
+        it promises that those methods keep no state from one row to the next.
+
+        The default is the settings, less those in `NOT_ABOUT_ROWS`, such as `seed`, `models` and `batch`. Add any of
+        those that your methods read.
         """
         return self.settings.model_dump(exclude=NOT_ABOUT_ROWS)
 
+    # Turning raw rows, such as logs, into training rows. Models may be used for this.
+
     def is_raw(self, row: Row) -> bool:
-        """If any row is raw, `run` and `eval` put its whole source through `prepare` first."""
+        """Returns whether the row needs preparing. If any row does, `run` and `eval` prepare its whole source first."""
         return False
 
     async def prepare(self, row: Row, ctx: Context) -> list[Row]:
-        """The training rows that a raw row gives. Call `ctx.count("failed")` for each that cannot be made."""
+        """Returns the training rows that a raw row gives. Call `ctx.count("failed")` for each that cannot be made."""
         return [row]
 
     def preparation_inputs(self) -> object:
-        """All that `prepare` depends on, other than the rows and the task's code. It keys the cache."""
-        return self.settings.model_dump(exclude={"output", "start_from", "verdicts", "wandb"}), dict(self.prompts)
+        """Returns all that `prepare` depends on, other than the rows and the task's code.
+
+        The result is part of the key under which prepared rows are cached.
+        """
+        return self.settings.model_dump(exclude=NOT_ABOUT_PREPARATION), dict(self.prompts)
+
+    # Data for SFT, DPO and a reward model.
 
     def demonstrations(self, row: Row) -> dict[str, list[list[Message]]]:
-        """For the warm-up and SFT: for each policy, conversations whose last message it should learn to write."""
+        """Returns, for each policy, the conversations whose last message it learns to write in SFT or the warm-up."""
         return {}
 
     def preferred(self, row: Row) -> dict[str, list[tuple[list[Message], list[Message]]]]:
-        """For DPO: for each policy, (chosen, rejected) conversations that differ in their last message."""
+        """Returns, for each policy, the (chosen, rejected) conversations for DPO. They differ in their last message."""
         return {}
 
-    def gold_answer(self, row: Row) -> str | None:
-        """A reply that should score well. The reward is tried on it before training, and `raylrl try` shows it."""
-        found = (row.get(it) for it in ("solution", "answer", "reference", "ground_truth"))
-        return next((str(it) for it in found if isinstance(it, str | int | float)), None)
-
     async def preferences(self, row: Row, ctx: Context) -> Sequence[tuple[str, str]]:
-        """For the reward model: (chosen, rejected) texts. The policies are as the warm-up left them."""
+        """Returns (chosen, rejected) texts to train `reward_model` on. The policies are as the warm-up left them."""
         return []
 
+    # Checking the reward, and evaluation.
+
+    def gold_answer(self, row: Row) -> str | None:
+        """Returns a reply that should score well. The reward is tried on it before training, and by `raylrl try`."""
+        for column in GOLD_ANSWER_COLUMNS:
+            value = row.get(column)
+            if isinstance(value, str | int | float):
+                return str(value)
+        return None
+
     async def evaluate(self, row: Row, ctx: Context) -> Sequence[Reply]:
-        """Like `rollout`, on a held-out row."""
+        """Returns scored replies for a held-out row. The default is to call `rollout`."""
         return await self.rollout(row, ctx)
 
     def summarize(self, results: Sequence[Episode]) -> dict[str, float]:
-        """An evaluation's metrics, beside the reward. By default, the mean of each of the replies' metrics."""
-        return mean_metrics(reply.metrics for episode in results for reply in episode.replies)
+        """Returns an evaluation's metrics other than the reward. The default is the mean of each `Reply.metrics`."""
+        metrics_of_replies = []
+        for episode in results:
+            metrics_of_replies += [reply.metrics for reply in episode.replies]
+        return mean_metrics(metrics_of_replies)
 
 
 def without_ids(row: Row) -> Row:
-    """The columns that do more than name the row. A row with no others is known by its ids."""
-    others = {name: value for name, value in row.items() if name not in IDS}
-    return others or row
+    """Returns the row without the columns that only name it, such as `id`. A row with no others is returned whole."""
+    content_columns = {name: value for name, value in row.items() if name not in IDS}
+    return content_columns or row
 
 
-def mean_metrics(measured: Iterable[Mapping[str, float]]) -> dict[str, float]:
-    values = defaultdict(list)
-    for metrics in measured:
+def mean_metrics(measurements: Iterable[Mapping[str, float]]) -> dict[str, float]:
+    """Returns the mean of each metric, over the measurements that have it."""
+    values_by_name = defaultdict(list)
+    for metrics in measurements:
         for name, value in metrics.items():
-            values[name].append(value)
-    return {name: fmean(each) for name, each in values.items()}
+            values_by_name[name].append(value)
+    return {name: fmean(values) for name, values in values_by_name.items()}

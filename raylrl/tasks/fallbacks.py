@@ -1,6 +1,17 @@
-"""Tells whether code that sets an alarm has a fallback for a thread, where Python refuses that with a `ValueError`.
+"""Reads a user's source code to tell whether code that sets an alarm can do its work without that alarm.
 
-A call's result cannot tell: many tools catch every error, and return a message in place of doing their work.
+Off the main thread, `signal.signal` raises `ValueError`. Code has a fallback if catching that error skips nothing but
+the alarm, and it may then stay in its thread:
+
+    try:
+        signal.signal(signal.SIGALRM, on_timeout)
+        signal.alarm(5)
+    except ValueError:
+        pass
+    return solve(problem)
+
+If `solve` were called inside the `try`, the error would skip the work, and the call would need a main thread. A call's
+result cannot tell the two apart, because many tools catch every error and return a message in place of their work.
 """
 
 import ast
@@ -8,70 +19,118 @@ import functools
 import linecache
 from collections.abc import Iterable
 from types import FrameType
+from typing import NamedTuple
 
-CATCH_ALL = {"Exception", "BaseException"}
-OF_SIGNALS = {"signal", "getsignal", "alarm", "setitimer", "siginterrupt"}
-STEPS = (ast.Expr, ast.Assign, ast.AnnAssign, ast.AugAssign, ast.Return)
+CATCH_ALL_ERRORS = {"Exception", "BaseException"}
+SIGNAL_FUNCTIONS = {"signal", "getsignal", "alarm", "setitimer", "siginterrupt"}
+STATEMENTS_WITH_A_VALUE = (ast.Expr, ast.Assign, ast.AnnAssign, ast.AugAssign, ast.Return)
+
+
+class _Handler(NamedTuple):
+    """An `except` clause, or a `contextlib.suppress`, which has an empty body."""
+
+    caught_names: set[str]
+    body: list[ast.stmt]
 
 
 def has_fallback(frames: Iterable[tuple[FrameType, int]]) -> bool:
-    """Whether the block that would catch the error skips nothing but the alarm. The innermost frame comes first."""
+    """Returns whether the block that would catch a `ValueError` skips nothing but the alarm.
+
+    `frames` holds each frame of the call with its current line, the innermost first.
+    """
     for frame, line in frames:
         source = "".join(linecache.getlines(frame.f_code.co_filename))
         for block in _blocks_around(source, line):
-            for caught, handler in _handlers_of(block):
-                if "ValueError" in caught or caught & CATCH_ALL:
-                    return _skips_no_work(block.body, handler, line if "ValueError" in caught else None)
+            for handler in _handlers_of(block):
+                if "ValueError" in handler.caught_names:
+                    return _skips_no_work(block.body, handler.body, line_expected_to_fail=line)
+                if handler.caught_names & CATCH_ALL_ERRORS:
+                    return _skips_no_work(block.body, handler.body, line_expected_to_fail=None)
     return False
 
 
 @functools.lru_cache(maxsize=256)
 def _blocks_around(source: str, line: int) -> list[ast.Try | ast.With]:
-    """Those within the line's function, the innermost first."""
+    """Returns the `try` and `with` blocks that enclose a line within its own function, the innermost first."""
     try:
         tree = ast.parse(source)
-    except SyntaxError:  # The file has been edited.
+    except SyntaxError:  # The file has been edited since it was loaded.
         return []
     blocks: list[ast.Try | ast.With] = []
-    for node in ast.walk(tree):
-        if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef) and _holds(node.body, line):
-            blocks.clear()
-        elif isinstance(node, ast.Try | ast.With) and _holds(node.body, line):
+    for node in ast.walk(tree):  # An outer node comes before the nodes within it.
+        if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef) and _contains_line(node.body, line):
+            blocks.clear()  # A block around a function's definition catches nothing that its calls raise.
+        elif isinstance(node, ast.Try | ast.With) and _contains_line(node.body, line):
             blocks.insert(0, node)
     return blocks
 
 
-def _handlers_of(block: ast.Try | ast.With) -> list[tuple[set[str], list[ast.stmt]]]:
-    """Each with the names of the errors that it catches."""
+def _handlers_of(block: ast.Try | ast.With) -> list[_Handler]:
+    """Returns the block's handlers, in the order in which they are written."""
+    handlers = []
     if isinstance(block, ast.With):
-        managers = [_names_in(item.context_expr) for item in block.items]
-        return [(names, []) for names in managers if "suppress" in names]
-    return [(_names_in(handler.type) if handler.type else CATCH_ALL, handler.body) for handler in block.handlers]
+        for item in block.items:
+            names = _names_in(item.context_expr)
+            if "suppress" in names:
+                handlers.append(_Handler(names, body=[]))
+    else:
+        for clause in block.handlers:
+            names = _names_in(clause.type) if clause.type else CATCH_ALL_ERRORS
+            handlers.append(_Handler(names, clause.body))
+    return handlers
 
 
-def _skips_no_work(body: list[ast.stmt], handler: list[ast.stmt], expected_at: int | None) -> bool:
-    """`expected_at` is the line that fails, if the handler names the error. A helper there may set the alarm."""
-    if isinstance(handler[-1] if handler else None, ast.Raise):
+def _skips_no_work(block_body: list[ast.stmt], handler_body: list[ast.stmt], line_expected_to_fail: int | None) -> bool:
+    """Returns whether all that the block does is either about the alarm, or done again by the handler.
+
+    `line_expected_to_fail` is given if the handler names `ValueError`. The author then foresaw the error, so a call on
+    that line whose result is unused is taken for a helper that sets the alarm.
+    """
+    if handler_body and isinstance(handler_body[-1], ast.Raise):
         return False
-    repeated = {ast.dump(node) for node in _nodes_in(handler) if isinstance(node, ast.expr)}
-    for step in _nodes_in(body):
-        if not isinstance(step, STEPS) or step.value is None or ast.dump(step.value) in repeated:
+    handlers_expressions = {ast.dump(node) for node in _nodes_in(handler_body) if isinstance(node, ast.expr)}
+    for statement in _nodes_in(block_body):
+        if not isinstance(statement, STATEMENTS_WITH_A_VALUE) or statement.value is None:
             continue
-        is_of_signals = isinstance(step.value, ast.Call) and bool(_names_in(step.value.func) & OF_SIGNALS)
-        is_flag = isinstance(step, ast.Assign) and isinstance(getattr(step.value, "value", None), bool)
-        is_helper = isinstance(step, ast.Expr) and expected_at is not None and _holds([step], expected_at)
-        if not (is_of_signals or is_flag or is_helper):
+        if ast.dump(statement.value) in handlers_expressions:
+            continue
+        if not _is_about_the_alarm(statement, line_expected_to_fail):
             return False
     return True
 
 
-def _holds(statements: list[ast.stmt], line: int) -> bool:
-    return statements[0].lineno <= line <= (statements[-1].end_lineno or 0)
+def _is_about_the_alarm(statement: ast.stmt, line_expected_to_fail: int | None) -> bool:
+    """Returns whether the statement only calls the signal module, sets a flag, or calls the alarm's helper."""
+    value = getattr(statement, "value", None)
+    if isinstance(value, ast.Call) and _names_in(value.func) & SIGNAL_FUNCTIONS:
+        return True
+    if isinstance(statement, ast.Assign):  # As in `has_alarm = True`.
+        return isinstance(value, ast.Constant) and isinstance(value.value, bool)
+    if isinstance(statement, ast.Expr) and line_expected_to_fail is not None:
+        return _contains_line([statement], line_expected_to_fail)
+    return False
+
+
+def _contains_line(statements: list[ast.stmt], line: int) -> bool:
+    first_line = statements[0].lineno
+    last_line = statements[-1].end_lineno or 0
+    return first_line <= line <= last_line
 
 
 def _nodes_in(statements: list[ast.stmt]) -> list[ast.AST]:
-    return [node for statement in statements for node in ast.walk(statement)]
+    """Returns the statements and every node within them."""
+    nodes: list[ast.AST] = []
+    for statement in statements:
+        nodes += ast.walk(statement)
+    return nodes
 
 
 def _names_in(expression: ast.expr) -> set[str]:
-    return {getattr(node, "attr", getattr(node, "id", "")) for node in ast.walk(expression)}
+    """Returns the variables and attributes that an expression mentions, such as "signal" and "alarm"."""
+    names = set()
+    for node in ast.walk(expression):
+        if isinstance(node, ast.Attribute):
+            names.add(node.attr)
+        elif isinstance(node, ast.Name):
+            names.add(node.id)
+    return names

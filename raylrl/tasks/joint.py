@@ -1,8 +1,10 @@
-"""MAGRPO's rollout: agents that act at once, unseen by each other, and share a reward.
+"""The rollout of MAGRPO (arXiv 2508.04652), for agents that act at once, unseen by each other, and share a reward.
 
-At a node, each agent samples a group. Replies combine into joint actions, and each of those may open a node of the
-next turn. An action's return is its reward plus `discount` times the mean return in that node, and a reply's credit
-is the sum of the returns of the actions that it is part of.
+The rollout is a tree. At each node, every agent samples a group of replies. One reply from each agent makes a joint
+action, which the task scores, and which may open a node for the next turn.
+
+An action's return is its reward, plus `discount` times the mean return of the node that it opens. A reply's credit,
+which it is trained on, is the sum of the returns of the actions that it is part of.
 """
 
 import asyncio
@@ -17,6 +19,8 @@ from raylrl.records import Reply
 from raylrl.tasks.api import Context, mean_metrics
 
 Prompts = Mapping[str, Sequence[Message] | str]
+"""Each agent's prompt, by the name of its model."""
+JointMode = Literal["aligned", "cross"]
 
 
 @dataclass(eq=False)
@@ -24,14 +28,16 @@ class JointAction:
     """One reply from each agent. A task sets `reward`, and may set `metrics`."""
 
     replies: dict[str, Reply]
+    """The replies, by the name of each agent's model."""
     previous: "JointAction | None" = None
     """The action of the turn before."""
     reward: float | None = None
     metrics: dict[str, float] = field(default_factory=dict)
 
     def history(self, agent: str) -> list[Reply]:
-        """The agent's replies up to this one, oldest first."""
-        return [*(self.previous.history(agent) if self.previous else []), self.replies[agent]]
+        """Returns the agent's replies up to and including this turn, oldest first."""
+        earlier_replies = self.previous.history(agent) if self.previous else []
+        return [*earlier_replies, self.replies[agent]]
 
 
 async def joint_rollout(
@@ -39,55 +45,88 @@ async def joint_rollout(
     prompts: Prompts,
     score: Callable[[JointAction], Awaitable[float | None]],
     *,
-    joint_mode: Literal["aligned", "cross"] = "aligned",
+    joint_mode: JointMode = "aligned",
     turns: int = 1,
     transition: Callable[[JointAction], Awaitable[Prompts]] | None = None,
     stop_above: float | None = None,
     discount: float = 1.0,
 ) -> list[Reply]:
-    """Every reply of the tree, with its `credit`, and as its `reward` the mean over its joint actions.
+    """Samples and scores a tree of joint actions, and returns every reply in it.
 
-    `prompts` holds each agent's, by model name, and `transition` gives those that follow an action. `aligned` joins
-    replies of equal index, and `cross` takes every combination. A node whose mean reward exceeds `stop_above` is the
-    last of its branch. `score` sets an action's reward, or returns it. An unscored action, or one whose next turn is
-    all unscored, adds to no credit.
+    Each reply has its `credit`, and as its `reward` the mean reward of its joint actions. An action that is unscored,
+    or whose whole next turn is unscored, adds to no credit.
+
+    Args:
+        prompts: Each agent's first prompt, by the name of its model.
+        score: Sets an action's reward, or returns it.
+        joint_mode: "aligned" joins the agents' replies of equal index, and "cross" takes every combination.
+        turns: The depth of the tree.
+        transition: Returns the agents' prompts for the turn that follows an action.
+        stop_above: A node whose mean reward exceeds this is the last of its branch.
+        discount: The weight of the next turn's return.
     """
     if joint_mode not in ("aligned", "cross"):
         raise ValueError(f'joint_mode is "{joint_mode}"; expected "aligned" or "cross"')
     if turns > 1 and transition is None:
         raise ValueError("more than one turn needs a transition")
-    everything: list[Reply] = []
+    all_replies: list[Reply] = []
 
-    async def play(prompts: Prompts, previous: JointAction | None, turn: int) -> float | None:
-        """Returns the node's mean return."""
-        groups = await asyncio.gather(*(ctx.model(name).sample(it, ctx.group_size) for name, it in prompts.items()))
-        combinations = zip(*groups, strict=True) if joint_mode == "aligned" else itertools.product(*groups)
-        actions = [JointAction(dict(zip(prompts, it, strict=True)), previous) for it in combinations]
-        await asyncio.gather(*(_scored(action, score) for action in actions))
+    async def play_node(node_prompts: Prompts, previous: JointAction | None, turn: int) -> float | None:
+        """Plays a node and all that follows it. Returns the node's mean return, or None if no action has a return."""
+        groups = await _sample_groups(ctx, node_prompts)
+        actions = _joint_actions(groups, joint_mode, previous)
+        await asyncio.gather(*(_set_reward(action, score) for action in actions))
 
-        returns = {it: it.reward for it in actions if it.reward is not None}
-        is_solved = bool(returns) and stop_above is not None and fmean(returns.values()) > stop_above
+        rewards = {action: action.reward for action in actions if action.reward is not None}
+        is_solved = bool(rewards) and stop_above is not None and fmean(rewards.values()) > stop_above
         if turn < turns and not is_solved:
-            later = await asyncio.gather(*(follow(action, turn) for action in returns))
-            pairs = zip(returns, later, strict=True)
-            returns = {it: returns[it] + discount * rest for it, rest in pairs if rest is not None}
+            next_returns = await asyncio.gather(*(play_next_turn(action, turn) for action in rewards))
+            returns = {}
+            for action, next_return in zip(rewards, next_returns, strict=True):
+                if next_return is not None:
+                    returns[action] = rewards[action] + discount * next_return
+        else:
+            returns = rewards
 
-        for name, group in zip(prompts, groups, strict=True):
+        for agent, group in groups.items():
+            parent = previous.replies.get(agent) if previous else None
             for reply in group:
-                _settle(reply, [it for it in actions if it.replies[name] is reply], returns)
-                reply.parent = previous.replies[name].id if previous and name in previous.replies else None
-            everything.extend(group)
+                actions_with_reply = [action for action in actions if action.replies[agent] is reply]
+                _assign_credit(reply, actions_with_reply, returns)
+                reply.parent = parent.id if parent else None
+            all_replies.extend(group)
         return fmean(returns.values()) if returns else None
 
-    async def follow(action: JointAction, turn: int) -> float | None:
+    async def play_next_turn(action: JointAction, turn: int) -> float | None:
         assert transition is not None
-        return await play(await transition(action), action, turn + 1)
+        next_prompts = await transition(action)
+        return await play_node(next_prompts, previous=action, turn=turn + 1)
 
-    await play(prompts, None, 1)
-    return everything
+    await play_node(prompts, previous=None, turn=1)
+    return all_replies
 
 
-async def _scored(action: JointAction, score: Callable[[JointAction], Awaitable[float | None]]) -> None:
+async def _sample_groups(ctx: Context, prompts: Prompts) -> dict[str, list[Reply]]:
+    """Returns a group of replies from each agent, by the name of its model."""
+    requests = [ctx.model(agent).sample(prompt, ctx.group_size) for agent, prompt in prompts.items()]
+    groups = await asyncio.gather(*requests)
+    return dict(zip(prompts, groups, strict=True))
+
+
+def _joint_actions(
+    groups: dict[str, list[Reply]], joint_mode: JointMode, previous: JointAction | None
+) -> list[JointAction]:
+    """Combines the agents' replies into actions. Two groups of 4 give 4 aligned actions, or 16 crossed ones."""
+    agents = list(groups)
+    if joint_mode == "aligned":
+        combinations = list(zip(*groups.values(), strict=True))
+    else:
+        combinations = list(itertools.product(*groups.values()))
+    return [JointAction(dict(zip(agents, replies, strict=True)), previous) for replies in combinations]
+
+
+async def _set_reward(action: JointAction, score: Callable[[JointAction], Awaitable[float | None]]) -> None:
+    """Calls `score`, and takes what it returns as the action's reward, unless `score` has set the reward itself."""
     returned = await score(action)
     if action.reward is None and returned is not None:
         try:
@@ -96,9 +135,13 @@ async def _scored(action: JointAction, score: Callable[[JointAction], Awaitable[
             raise ValueError(f"score returned {returned!r:.60}; expected the reward, or None") from None
 
 
-def _settle(reply: Reply, actions: list[JointAction], returns: dict[JointAction, float]) -> None:
+def _assign_credit(reply: Reply, actions: list[JointAction], returns: dict[JointAction, float]) -> None:
+    """Sets the reply's metrics, reward and credit from the `actions` that it is part of."""
     reply.metrics |= mean_metrics(action.metrics for action in actions)
-    if known := [action for action in actions if action in returns]:
-        reply.reward = fmean(action.reward or 0.0 for action in known)
-        # Scaled to all its actions, or a reply would be punished for a partner's missing score.
-        reply.credit = fmean(returns[action] for action in known) * len(actions)
+    scored_actions = [action for action in actions if action in returns]
+    if not scored_actions:
+        return
+    reply.reward = fmean(action.reward or 0.0 for action in scored_actions)
+    # The sum is scaled up to all of the reply's actions, or the reply would be punished for a partner's missing score.
+    mean_return = fmean(returns[action] for action in scored_actions)
+    reply.credit = mean_return * len(actions)

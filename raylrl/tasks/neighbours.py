@@ -1,4 +1,7 @@
-"""The modules beside a user's file that it imports. They travel with it, as other nodes may not have its folder."""
+"""Finds a file's neighbours: the modules in the same folder that a user's file imports.
+
+The neighbours travel with the file, as other nodes may not have its folder.
+"""
 
 import ast
 from pathlib import Path
@@ -8,55 +11,70 @@ from raylrl.models.files import cache_folder
 from raylrl.records import digest
 
 Neighbours = tuple[tuple[str, bytes], ...]
-"""Each file's path within the folder, and its content."""
+"""Each neighbour's path within the folder, and its content, sorted by path."""
 
 IMPORTING_FUNCTIONS = ("import_module", "__import__")
 
 
 def neighbours_of(file: Path) -> Neighbours:
-    """Also those that they import in turn, and those that are imported only within a function."""
+    """Returns the modules beside `file` that it imports, directly or through each other.
+
+    An import within a function counts too. Importing any part of a package brings in all of its Python files.
+    """
     folder = file.parent
-    found: dict[Path, bytes] = {}
-    waiting = [file]
-    while waiting:
-        path = waiting.pop()
-        if path in found:
+    contents: dict[Path, bytes] = {}
+    unread_files = [file]
+    while unread_files:
+        path = unread_files.pop()
+        if path in contents:
             continue
-        found[path] = path.read_bytes()
+        contents[path] = path.read_bytes()
         depth = len(path.relative_to(folder).parts)
-        for name in _imported_names(found[path], depth):
-            waiting += folder.glob(f"{name}.py")
-            waiting += folder.glob(f"{name}/**/*.py")
-    del found[file]
-    return tuple(sorted((path.relative_to(folder).as_posix(), content) for path, content in found.items()))
+        for name in _imported_names(contents[path], depth):
+            unread_files += folder.glob(f"{name}.py")
+            unread_files += folder.glob(f"{name}/**/*.py")
+    del contents[file]
+    neighbours = [(path.relative_to(folder).as_posix(), content) for path, content in contents.items()]
+    return tuple(sorted(neighbours))
 
 
 def _imported_names(source: bytes, depth: int) -> set[str]:
-    """The names that a file may look for in the user's folder. A relative import of `depth` dots reaches that."""
+    """Returns the top-level names that a file's imports may look for in the user's folder.
+
+    `depth` is 1 for a file in that folder, 2 for a file in a subfolder, and so on. A relative import reaches the user's
+    folder if it has that many dots.
+    """
     try:
         tree = ast.parse(source)
     except (SyntaxError, ValueError):  # Loading the file will say what is wrong with it.
         return set()
-    names: list[str] = []
+    module_names: list[str] = []
     for node in ast.walk(tree):
-        if isinstance(node, ast.Import):
-            names += [alias.name for alias in node.names]
-        elif isinstance(node, ast.ImportFrom) and node.level in (0, depth):
-            names += [node.module] if node.module else [alias.name for alias in node.names]
-        elif isinstance(node, ast.Call) and node.args and isinstance(node.args[0], ast.Constant):
-            function = getattr(node.func, "attr", getattr(node.func, "id", None))
-            if function in IMPORTING_FUNCTIONS:
-                names.append(str(node.args[0].value))
-    first_parts = {name.partition(".")[0] for name in names}
-    return {name for name in first_parts if name.isidentifier() and name != "raylrl"}
+        match node:
+            case ast.Import(names=aliases):
+                module_names += [alias.name for alias in aliases]
+            case ast.ImportFrom(module=module, names=aliases, level=dots) if dots in (0, depth):
+                if module:
+                    module_names.append(module)
+                else:  # As in `from . import utils`.
+                    module_names += [alias.name for alias in aliases]
+            case ast.Call(func=ast.Name(id=function) | ast.Attribute(attr=function), args=[ast.Constant(name), *_]):
+                if function in IMPORTING_FUNCTIONS:
+                    module_names.append(str(name))
+    top_level_names = {name.partition(".")[0] for name in module_names}
+    return {name for name in top_level_names if name.isidentifier() and name != "raylrl"}
 
 
 def folder_with(neighbours: Neighbours, folder: Path) -> Path:
-    """The folder itself where this node has all of them, as a module may read files beside it. Else a copy."""
-    if all((folder / name).is_file() for name, _ in neighbours):
+    """Returns a folder on this node that holds all the neighbours: `folder` if it has them, and otherwise a copy.
+
+    The user's own folder is preferred, because a module may read data files that lie beside it.
+    """
+    if all((folder / relative_path).is_file() for relative_path, _ in neighbours):
         return folder
-    copy = cache_folder(f"modules/{digest(repr(neighbours))}")
-    for name, content in neighbours:
-        (copy / name).parent.mkdir(parents=True, exist_ok=True)
-        write_whole(copy / name, content)
-    return copy
+    copy_folder = cache_folder(f"modules/{digest(repr(neighbours))}")
+    for relative_path, content in neighbours:
+        copied_file = copy_folder / relative_path
+        copied_file.parent.mkdir(parents=True, exist_ok=True)
+        write_whole(copied_file, content)
+    return copy_folder

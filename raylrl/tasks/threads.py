@@ -1,4 +1,19 @@
-"""Runs a user's blocking code beside the event loop: in a thread or, if it needs a main thread, in another process."""
+"""Runs a user's blocking code, such as a tool, without blocking the event loop that runs the episodes.
+
+A call is first tried in a thread of this process, where it keeps its state. Some code cannot work there: Python allows
+signal handlers only on a main thread, and SQLite ties a connection to the thread that opened it. Such a call is
+started again on the main thread of another process.
+
+Why the signal module is patched: many tools and libraries time themselves out with an alarm. Waiting for Python's error
+would not reveal that, because a library may swallow the error, and an alarm that is set with no handler would ring on
+the main thread, in raylrl's own code.
+
+What is patched: `_signal.signal` (which `signal.signal` calls), `signal.alarm` and `signal.setitimer`. The wrappers act
+only within a user's call that `Threads` is running off the main thread. All other callers get Python's own behaviour.
+
+For how long: from a process's first `Threads.call` until the process ends. Calls overlap, and a thread may outlive its
+call, so there is no moment at which the patches could safely be removed.
+"""
 
 import _signal
 import asyncio
@@ -11,24 +26,24 @@ import traceback
 from collections.abc import Awaitable, Callable, Sequence
 from concurrent.futures import Future
 from contextvars import ContextVar, copy_context
-from itertools import takewhile
 from queue import SimpleQueue
+from types import FrameType
 from typing import Any, NoReturn
 
 from raylrl.errors import UsageError
 from raylrl.tasks.fallbacks import has_fallback
 
 OnMainThread = Callable[[Callable[..., Any], Sequence[Any], float | None], Awaitable[Any]]
-"""Takes a function, its arguments and a time limit. Raises `CannotMove` or `Unfinished`."""
+"""Runs a function in another process, given its arguments and a time limit. Raises `CannotMove` or `Unfinished`."""
 
-ALARMS = (signal.SIGALRM, signal.SIGVTALRM, signal.SIGPROF)
+ALARM_SIGNALS = (signal.SIGALRM, signal.SIGVTALRM, signal.SIGPROF)
 SETS_ALARM = "it sets an alarm with the signal module"
 
-_needing_main_thread: dict[Callable[..., Any], str] = {}  # Why, for each function that has been moved.
+_known_obstacles: dict[Callable[..., Any], str] = {}  # For each top-level function that needs a main thread, why.
 
 
 class Unfinished(Exception):
-    """A call overran its time, or exited."""
+    """A call ran out of time, or exited."""
 
 
 class CannotMove(Exception):
@@ -36,24 +51,29 @@ class CannotMove(Exception):
 
 
 class _NeedsMainThread(BaseException):
-    """Stops a call at an alarm that it cannot do without. A user's `except Exception` lets this pass."""
+    """Stops a call that cannot work in a thread. It is no `Exception`, so a user's `except Exception` lets it pass."""
 
 
 class _Attempt:
-    """Watches one call for signs that it cannot work in its thread."""
+    """Watches one call for an obstacle: a reason why the call cannot work in a thread."""
 
     def __init__(self) -> None:
         self.has_set_alarm = False
         self.has_set_handler = False
         self.thread_ids = {threading.get_ident()}
+        """The event loop's thread, and the thread that the call is given."""
 
     def obstacle_in(self, outcome: object) -> str | None:
-        """`outcome` is the call's error or its result. Many tools catch every error, and return its text."""
+        """Returns the obstacle that the call met, or None.
+
+        `outcome` is the call's error or its result. A result is searched too, as many tools catch every error and
+        return its text.
+        """
         if self.has_set_alarm:
             return SETS_ALARM
         parts = outcome.values() if isinstance(outcome, dict) else [outcome, getattr(outcome, "__cause__", None)]
         text = " ".join(str(part) for part in parts if isinstance(part, str | BaseException))
-        # A tool may well return a page that quotes either error, so the words alone are no sign.
+        # A tool may well return a page that quotes Python's or SQLite's error, so the words alone prove nothing.
         if self.has_set_handler and "main thread" in text:
             return "it sets a signal handler"
         if any(f"this is thread id {thread_id}" in text for thread_id in self.thread_ids):
@@ -61,38 +81,46 @@ class _Attempt:
         return None
 
 
-_attempt: ContextVar[_Attempt] = ContextVar("attempt")
+_current_attempt: ContextVar[_Attempt] = ContextVar("attempt")
 
 
 class Threads:
-    """Those of one episode. No thread can be killed, so there is no pool: calls that never return would fill it."""
+    """Runs the blocking calls of one episode, each in a new thread.
+
+    There is no pool of threads. A thread cannot be killed, so calls that never return would fill a pool.
+    """
 
     def __init__(self, on_main_thread: OnMainThread | None = None) -> None:
         self._on_main_thread = on_main_thread
-        self._kept: list[tuple[object, _Thread]] = []
-        """Objects, each with the thread that made it."""
+        self._kept_threads: list[tuple[object, _Thread]] = []
+        """Each object that a call with `keeps_thread` returned, with the thread that made it."""
 
     async def call(
         self, function: Callable[..., Any], *arguments: Any, timeout_s: float | None = None, keeps_thread: bool = False
     ) -> Any:
-        """Awaits what an async function returns. Raises `Unfinished` after `timeout_s`."""
-        bare = without_arguments(function)
-        name = getattr(bare, "__name__", type(bare).__name__)
-        # A method or a closure is tried here each time, as another of its calls may have state to change.
-        is_top_level = inspect.isfunction(bare) and "." not in bare.__qualname__
-        obstacle = _needing_main_thread.get(bare) if is_top_level else None
+        """Calls a plain or async function, and returns its result. Raises `Unfinished` after `timeout_s`.
+
+        With `keeps_thread`, later calls of the result's methods run on the thread that made the result.
+        """
+        bare_function = without_arguments(function)
+        name = getattr(bare_function, "__name__", type(bare_function).__name__)
+        # A method or a closure is tried in a thread each time, as another of its calls may have state to change.
+        is_top_level = inspect.isfunction(bare_function) and "." not in bare_function.__qualname__
+        obstacle = _known_obstacles.get(bare_function) if is_top_level else None
+
         if obstacle is None:
             try:
                 async with asyncio.timeout(timeout_s) as deadline:
-                    return await self._attempt_here(function, arguments, keeps_thread)
+                    return await self._attempt_in_thread(function, arguments, keeps_thread)
             except TimeoutError:
-                if not deadline.expired():
+                if not deadline.expired():  # The function itself raised the error.
                     raise
                 raise Unfinished(f"{name} did not finish within {timeout_s:g} s") from None
-            except _NeedsMainThread as need:
-                obstacle = str(need)
+            except _NeedsMainThread as error:
+                obstacle = str(error)
+
         if is_top_level:
-            _needing_main_thread[bare] = obstacle
+            _known_obstacles[bare_function] = obstacle
         try:
             if self._on_main_thread is None or keeps_thread:
                 raise CannotMove("its result is needed in this one")
@@ -103,13 +131,16 @@ class Threads:
                 "Run only that part of it in another process, with `ctx.call` or multiprocessing"
             ) from None
 
-    async def _attempt_here(self, function: Callable[..., Any], arguments: Sequence[Any], keeps_thread: bool) -> Any:
-        _watch_alarms()
+    async def _attempt_in_thread(
+        self, function: Callable[..., Any], arguments: Sequence[Any], keeps_thread: bool
+    ) -> Any:
+        """Returns the call's result, or raises `_NeedsMainThread` if the call met an obstacle."""
+        _patch_signal_functions()
         attempt = _Attempt()
-        token = _attempt.set(attempt)
+        reset_token = _current_attempt.set(attempt)
         try:
-            result = await self._in_thread(function, arguments, keeps_thread)
-            if inspect.isawaitable(result):
+            result = await self._run_in_thread(function, arguments, keeps_thread)
+            if inspect.isawaitable(result):  # The body of an async function runs here, on the event loop.
                 result = await result
         except (Exception, BaseExceptionGroup) as error:
             obstacle = attempt.obstacle_in(error)
@@ -120,15 +151,17 @@ class Threads:
             if obstacle is None:
                 return result
         finally:
-            _attempt.reset(token)
+            _current_attempt.reset(reset_token)
         raise _NeedsMainThread(obstacle)
 
-    async def _in_thread(self, function: Callable[..., Any], arguments: Sequence[Any], keeps_thread: bool) -> Any:
+    async def _run_in_thread(self, function: Callable[..., Any], arguments: Sequence[Any], keeps_thread: bool) -> Any:
+        """Runs a method on the thread that is kept for its object, and any other function on a new thread."""
         work = functools.partial(function, *arguments)
-        owner = getattr(without_arguments(function), "__self__", None)
-        for kept, thread in self._kept:
-            if kept is owner and not thread.is_stuck:
-                return await thread.run(work)
+        method_owner = getattr(without_arguments(function), "__self__", None)
+        for kept_object, kept_thread in self._kept_threads:
+            if kept_object is method_owner and not kept_thread.is_stuck:
+                return await kept_thread.run(work)
+
         thread = _Thread()
         try:
             result = await thread.run(work)
@@ -136,47 +169,52 @@ class Threads:
             thread.end()
             raise
         if keeps_thread and result is not None:
-            self._kept.append((result, thread))
+            self._kept_threads.append((result, thread))
         else:
             thread.end()
         return result
 
     def end(self) -> None:
-        for _, thread in self._kept:
+        """Lets every kept thread exit, once it has finished its calls."""
+        for _, thread in self._kept_threads:
             thread.end()
-        self._kept.clear()
+        self._kept_threads.clear()
 
 
 class _Thread:
-    """Runs one call after another."""
+    """A thread that runs one call after another, until `end` is called."""
 
     def __init__(self) -> None:
         self._calls: SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None] = SimpleQueue()
-        self._abandoned: Future[Any] | None = None
+        """Each waiting call, with the future that gets its outcome. None tells the thread to exit."""
+        self._abandoned_call: Future[Any] | None = None
         self._thread = threading.Thread(target=self._serve, daemon=True)
         self._thread.start()
 
     @property
     def is_stuck(self) -> bool:
-        """Whether it is still in a call that nobody waits for."""
-        return self._abandoned is not None and not self._abandoned.done()
+        """Whether the thread is still in a call that nobody waits for."""
+        return self._abandoned_call is not None and not self._abandoned_call.done()
 
     async def run(self, work: Callable[[], Any]) -> Any:
-        _attempt.get().thread_ids.add(self._thread.ident or 0)
+        """Runs `work` on this thread, with the caller's context variables, and returns its result."""
+        _current_attempt.get().thread_ids.add(self._thread.ident or 0)
         outcome = Future[Any]()
-        outcome.set_running_or_notify_cancel()
-        self._calls.put((functools.partial(copy_context().run, work), outcome))
+        outcome.set_running_or_notify_cancel()  # A running future cannot be cancelled, so `_serve` can always set it.
+        work_in_context = functools.partial(copy_context().run, work)
+        self._calls.put((work_in_context, outcome))
         try:
             return await asyncio.wrap_future(outcome)
         except asyncio.CancelledError:
-            self._abandoned = outcome
+            self._abandoned_call = outcome
             raise
 
     def end(self) -> None:
         self._calls.put(None)
 
     def _serve(self) -> None:
-        for work, outcome in iter(self._calls.get, None):
+        while (call := self._calls.get()) is not None:
+            work, outcome = call
             try:
                 outcome.set_result(work())
             except (SystemExit, StopIteration) as error:  # Neither can pass through an event loop.
@@ -186,53 +224,80 @@ class _Thread:
 
 
 def without_arguments(function: Callable[..., Any]) -> Callable[..., Any]:
-    """The function that a `partial` stands for."""
+    """Returns the function that a `functools.partial` wraps. Any other function is returned as it is."""
     return function.func if isinstance(function, functools.partial) else function
 
 
-def _attempt_in_thread() -> _Attempt | None:
-    return None if threading.current_thread() is threading.main_thread() else _attempt.get(None)
-
-
-def _stop_at_alarm(attempt: _Attempt) -> NoReturn:
-    attempt.has_set_alarm = True
-    raise _NeedsMainThread(SETS_ALARM)
-
-
-_pythons_signal = _signal.signal
-_pythons_alarm = signal.alarm
-_pythons_setitimer = signal.setitimer
-
-
-def _set_handler(number: int, handler: Any) -> Any:
-    """Python refuses any handler in a thread, and some code goes on well without its own."""
-    if attempt := _attempt_in_thread():
-        attempt.has_set_handler = True
-        frames = traceback.walk_stack(sys._getframe(1))
-        if number in ALARMS and not has_fallback(takewhile(lambda entry: entry[0].f_globals is not globals(), frames)):
-            _stop_at_alarm(attempt)
-    return _pythons_signal(number, handler)
-
-
-def _is_skipped(seconds: float) -> bool:
-    """In a thread, there is no alarm to cancel, and none to set for a call that has done without its handler."""
-    attempt = _attempt_in_thread()
-    if attempt and seconds and not attempt.has_set_handler:
-        _stop_at_alarm(attempt)
-    return attempt is not None
-
-
-def _alarm(seconds: int) -> int:
-    return 0 if _is_skipped(seconds) else _pythons_alarm(seconds)
-
-
-def _setitimer(which: int, seconds: float, interval: float = 0.0) -> tuple[float, float]:
-    return (0.0, 0.0) if _is_skipped(seconds) else _pythons_setitimer(which, seconds, interval)
+_original_signal = _signal.signal
+_original_alarm = signal.alarm
+_original_setitimer = signal.setitimer
 
 
 @functools.cache
-def _watch_alarms() -> None:
-    """An error would not do as the sign, as a library may swallow it, and a bare alarm would ring in our own code."""
-    _signal.signal = _set_handler  # `signal.signal` calls this, however it was imported.
-    signal.alarm = _alarm
-    signal.setitimer = _setitimer
+def _patch_signal_functions() -> None:
+    """Installs the patches that this module's docstring describes. The cache makes that happen once in a process."""
+    _signal.signal = _patched_signal  # `signal.signal` calls this, however it was imported.
+    signal.alarm = _patched_alarm
+    signal.setitimer = _patched_setitimer
+
+
+def _patched_signal(signal_number: int, handler: Any) -> Any:
+    """Stands in for `signal.signal`, and stops a call in a thread that cannot do without its alarm's handler.
+
+    Any other call in a thread gets Python's own `ValueError`, as some code goes on well without its handler.
+    """
+    attempt = _attempt_off_main_thread()
+    if attempt is not None:
+        attempt.has_set_handler = True
+        if signal_number in ALARM_SIGNALS and not has_fallback(_frames_of_users_call(sys._getframe(1))):
+            _stop_at_alarm(attempt)
+    return _original_signal(signal_number, handler)
+
+
+def _patched_alarm(seconds: int) -> int:
+    """Stands in for `signal.alarm`. A call in a thread sets nothing, and is told that no alarm was pending."""
+    attempt = _attempt_off_main_thread()
+    if attempt is None:
+        return _original_alarm(seconds)
+    _stop_if_alarm_is_needed(attempt, seconds)
+    return 0
+
+
+def _patched_setitimer(which: int, seconds: float, interval: float = 0.0) -> tuple[float, float]:
+    """Stands in for `signal.setitimer`. A call in a thread sets nothing, and is told that no timer was running."""
+    attempt = _attempt_off_main_thread()
+    if attempt is None:
+        return _original_setitimer(which, seconds, interval)
+    _stop_if_alarm_is_needed(attempt, seconds)
+    return 0.0, 0.0
+
+
+def _attempt_off_main_thread() -> _Attempt | None:
+    """Returns the attempt that the caller is part of. Returns None on the main thread, where signals work."""
+    if threading.current_thread() is threading.main_thread():
+        return None
+    return _current_attempt.get(None)
+
+
+def _frames_of_users_call(innermost_frame: FrameType) -> list[tuple[FrameType, int]]:
+    """Returns each frame with its current line, from `innermost_frame` out to where this module made the call."""
+    frames = []
+    for frame, line in traceback.walk_stack(innermost_frame):
+        if frame.f_globals is globals():
+            break
+        frames.append((frame, line))
+    return frames
+
+
+def _stop_if_alarm_is_needed(attempt: _Attempt, seconds: float) -> None:
+    """Stops a call that sets an alarm in a thread, unless the call has already gone on without its handler.
+
+    Zero seconds only cancels an alarm, and a thread has none to cancel.
+    """
+    if seconds and not attempt.has_set_handler:
+        _stop_at_alarm(attempt)
+
+
+def _stop_at_alarm(attempt: _Attempt) -> NoReturn:
+    attempt.has_set_alarm = True  # The user's code may catch even a BaseException, so the attempt remembers.
+    raise _NeedsMainThread(SETS_ALARM)

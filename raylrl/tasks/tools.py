@@ -1,4 +1,8 @@
-"""Typed Python functions as tools: their schemas, and calls whose faults go back to the model."""
+"""Turns typed Python functions into tools that a model can call.
+
+A function's signature gives the tool's JSON schema, and checks the arguments that the model writes. A call that goes
+wrong raises `CallFault`, whose message goes back to the model as the result, so that the model can learn from it.
+"""
 
 import inspect
 import json
@@ -18,6 +22,8 @@ from raylrl.tasks.threads import Threads, Unfinished
 
 Functions = Sequence[Callable[..., Any]]
 
+OMITTED_SCHEMA_KEYS = ("title", "additionalProperties")
+
 
 class CallFault(Exception):
     """A tool call went wrong. The message goes back to the model as the call's result."""
@@ -27,7 +33,7 @@ class Result(str):
     """The text of a call's result, as the model is shown it."""
 
     returned: str | list[Any]
-    """What TRL would show a reward function: a list as it is, and anything else through `str`."""
+    """The result as TRL would show it to a reward function: a list as it is, and anything else through `str`."""
 
     def __new__(cls, text: str, returned: str | list[Any]) -> "Result":
         result = super().__new__(cls, text)
@@ -36,80 +42,100 @@ class Result(str):
 
     @staticmethod
     def of_fault(fault: CallFault) -> "Result":
-        return Result(f"Error: {fault}", str({"error": str(fault.__cause__ or fault)}))
+        """Returns the result of a call that went wrong. As in TRL, a reward function sees `{'error': 'MESSAGE'}`."""
+        original_error = fault.__cause__ or fault
+        return Result(f"Error: {fault}", returned=str({"error": str(original_error)}))
 
 
-class _Untitled(GenerateJsonSchema):
-    """Titles only repeat the names, at a cost in tokens."""
+class _SchemaWithoutTitles(GenerateJsonSchema):
+    """Leaves out the fields' titles, which only repeat their names, at a cost in tokens."""
 
     def field_title_should_be_set(self, schema: Any) -> bool:
         return False
 
 
 class Tool:
+    """One function as a tool. `schema` describes it to the model, in OpenAI's format."""
+
     def __init__(self, function: Callable[..., Any]) -> None:
-        self._function, self.name = function, getattr(function, "__name__", "")
+        self._function = function
+        self.name = getattr(function, "__name__", "")
         if not self.name.isidentifier():
             raise UsageError(f"A tool must be a function with a name, and {function!r:.60} has none")
         try:
             parameters = inspect.signature(function, eval_str=True).parameters.values()
-            # By alias, as pydantic keeps names such as "schema" and "copy" for itself.
-            fields: dict[str, Any] = {f"field_{place}": self._field(it) for place, it in enumerate(parameters)}
-            self._arguments = create_model(self.name, __config__=ConfigDict(extra="forbid"), **fields)
-            schema = self._arguments.model_json_schema(schema_generator=_Untitled)
+            # Pydantic keeps names such as "schema" and "copy" for itself, so a parameter's name is only an alias.
+            fields: dict[str, Any] = {}
+            for index, parameter in enumerate(parameters):
+                fields[f"field_{index}"] = self._pydantic_field(parameter)
+            self._arguments_model = create_model(self.name, __config__=ConfigDict(extra="forbid"), **fields)
+            full_schema = self._arguments_model.model_json_schema(schema_generator=_SchemaWithoutTitles)
         except (NameError, PydanticUserError) as error:
             raise UsageError(f"The types of the tool {self.name} have no JSON schema: {first_line(error)}") from None
-        shown = {key: it for key, it in schema.items() if key not in ("title", "additionalProperties")}
-        described = {"name": self.name, "description": inspect.getdoc(function) or "", "parameters": shown}
-        self.schema = {"type": "function", "function": described}
+        parameters_schema = {key: value for key, value in full_schema.items() if key not in OMITTED_SCHEMA_KEYS}
+        description = inspect.getdoc(function) or ""
+        self.schema = {
+            "type": "function",
+            "function": {"name": self.name, "description": description, "parameters": parameters_schema},
+        }
 
-    def _field(self, parameter: inspect.Parameter) -> tuple[Any, Any]:
-        is_named = parameter.kind in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY)
-        if parameter.annotation is parameter.empty or not is_named:
+    def _pydantic_field(self, parameter: inspect.Parameter) -> tuple[Any, Any]:
+        """Returns the type and the `Field` with which `create_model` declares a parameter."""
+        can_be_named = parameter.kind in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY)
+        if parameter.annotation is parameter.empty or not can_be_named:
             raise UsageError(f"In the tool {self.name}, {parameter.name} must be a named parameter with a type")
         if isinstance(parameter.default, FieldInfo):  # As in `days: int = Field(3, le=7)`.
             return Annotated[parameter.annotation, parameter.default], Field(alias=parameter.name)
-        default: Any = ... if parameter.default is parameter.empty else parameter.default
-        return parameter.annotation, Field(default, alias=parameter.name)
+        if parameter.default is parameter.empty:
+            return parameter.annotation, Field(..., alias=parameter.name)  # To pydantic, `...` means required.
+        return parameter.annotation, Field(parameter.default, alias=parameter.name)
 
     async def call(self, arguments: dict[str, Any], threads: Threads, timeout_s: float) -> Result:
-        checked = self._checked(arguments)
+        """Runs the function with the model's arguments. Raises `CallFault` if they are wrong, or the function fails."""
+        checked_arguments = self._check_arguments(arguments)
         try:
-            result = await threads.call(partial(self._function, **checked), timeout_s=timeout_s)
+            return_value = await threads.call(partial(self._function, **checked_arguments), timeout_s=timeout_s)
         except Unfinished as error:
             raise CallFault(f"{error}.") from None
         except (Exception, SystemExit) as error:
-            if ours := ours_in(error):  # The model is not to learn from our own failure.
-                raise ours from None
-            cause = errors_in(error)[0]
-            raise CallFault(f"{type(cause).__name__}: {cause}") from cause
-        return self._result_of(result)
+            raylrl_error = ours_in(error)
+            if raylrl_error:  # The model must not learn from a failure of ours, such as a sandbox that is down.
+                raise raylrl_error from None
+            first_error = errors_in(error)[0]  # The error may be an `ExceptionGroup`.
+            raise CallFault(f"{type(first_error).__name__}: {first_error}") from first_error
+        return self._as_result(return_value)
 
-    def _checked(self, arguments: dict[str, Any]) -> dict[str, Any]:
+    def _check_arguments(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        """Returns the arguments in the types that the function asks for, with defaults for any that are left out."""
         try:
-            # As JSON, in which even a strict model takes a list for a tuple, and a text for a date.
-            values = self._arguments.model_validate_json(json.dumps(arguments))
+            # They are validated as JSON, in which even a strict model takes a list for a tuple, and a text for a date.
+            validated = self._arguments_model.model_validate_json(json.dumps(arguments))
         except ValidationError as error:
-            faults = [f"{'.'.join(map(str, fault['loc']))}: {fault['msg']}" for fault in error.errors()]
-            raise CallFault(f"wrong arguments for {self.name}. {'; '.join(faults)}.") from None
-        return {str(field.alias): getattr(values, name) for name, field in self._arguments.model_fields.items()}
+            problems = []
+            for problem in error.errors():
+                location = ".".join(str(part) for part in problem["loc"])
+                problems.append(f"{location}: {problem['msg']}")
+            raise CallFault(f"wrong arguments for {self.name}. {'; '.join(problems)}.") from None
+        fields = self._arguments_model.model_fields
+        return {str(field.alias): getattr(validated, field_name) for field_name, field in fields.items()}
 
-    def _result_of(self, result: Any) -> Result:
-        if isinstance(result, str):
-            return Result(result, result)
-        plain = _plain(result)
-        text = json.dumps(plain, ensure_ascii=False)
-        if not isinstance(result, list):
-            return Result(text, str(result))
-        if plain and all(map(_is_content_part, plain)):
-            if any(part["type"] != "text" for part in plain):
+    def _as_result(self, return_value: Any) -> Result:
+        """Returns what the function returned as a result. The model sees text as it is, and other values as JSON."""
+        if isinstance(return_value, str):
+            return Result(return_value, returned=return_value)
+        jsonable = _as_jsonable(return_value)
+        text = json.dumps(jsonable, ensure_ascii=False)
+        if not isinstance(return_value, list):
+            return Result(text, returned=str(return_value))
+        if jsonable and all(_is_content_part(item) for item in jsonable):
+            if any(part["type"] != "text" for part in jsonable):
                 raise UsageError(f"The tool {self.name} returned an image, and pictures are not supported")
-            text = "".join(part["text"] for part in plain)
-        return Result(text, plain)
+            text = "".join(part["text"] for part in jsonable)
+        return Result(text, returned=jsonable)
 
 
 def _is_content_part(item: Any) -> bool:
-    """TRL's tools may return a message's content in parts, such as {"type": "text", "text": "Done."}."""
+    """Returns whether `item` is a part of a message, such as {"type": "text", "text": "Done."}, as TRL's tools give."""
     if not isinstance(item, dict):
         return False
     if item.get("type") == "text":
@@ -117,48 +143,61 @@ def _is_content_part(item: Any) -> bool:
     return item.get("type") == "image" and "image" in item
 
 
-def _plain(value: Any) -> Any:
-    """A copy that JSON can hold, in which tuples are still tuples."""
+def _as_jsonable(value: Any) -> Any:
+    """Returns a copy of `value` that `json.dumps` accepts. Tuples stay tuples."""
     if isinstance(value, str | int | float | None):
         return value
     if isinstance(value, dict):
-        return {_plain_key(key): _plain(item) for key, item in value.items()}
+        return {_as_json_key(key): _as_jsonable(item) for key, item in value.items()}
     if isinstance(value, list):
-        return [_plain(item) for item in value]
+        return [_as_jsonable(item) for item in value]
     if isinstance(value, tuple):
-        return tuple(_plain(item) for item in value)
-    if hasattr(value, "tolist"):
-        return _plain(value.tolist())
+        return tuple(_as_jsonable(item) for item in value)
+    if hasattr(value, "tolist"):  # NumPy's arrays and scalars have this, and so do tensors.
+        return _as_jsonable(value.tolist())
     try:
         return to_jsonable_python(value, fallback=str)
-    except ValueError:  # Such as bytes that are no text.
+    except ValueError:  # Bytes that are not UTF-8 raise this, for example.
         return str(value)
 
 
-def _plain_key(key: Any) -> Any:
+def _as_json_key(key: Any) -> Any:
     return key if isinstance(key, str | int | float | None) else str(key)
 
 
 class Toolbox:
+    """The tools that a model is offered in one conversation."""
+
     def __init__(self, functions: Functions, threads: Threads | None = None) -> None:
         self._threads = threads or Threads()
-        self._tools = {tool.name: tool for tool in map(Tool, functions)}
+        tools = [Tool(function) for function in functions]
+        self._tools = {tool.name: tool for tool in tools}
         if len(self._tools) < len(functions):
             raise UsageError("Two tools have the same name")
 
     def offered_in(self, messages: Sequence[Message] | str) -> list[Message]:
-        given = as_turns(messages)
-        turns = [it for it in given if it["role"] != "tools"]
-        schemas = [it.schema for it in self._tools.values()]
-        options = {key: it for key, it in given[0].items() if key == "chat_template_kwargs"}
-        return [{"role": "tools", "content": "", "tools": schemas, **options}, *turns] if schemas else turns
+        """Returns the conversation with these tools' schemas, in place of any that it had.
+
+        The schemas go in a first message with the role "tools", which is how raylrl hands them to a chat template.
+        """
+        conversation = as_turns(messages)
+        first_message = conversation[0]
+        turns = [message for message in conversation if message["role"] != "tools"]
+        if not self._tools:
+            return turns
+        schemas = [tool.schema for tool in self._tools.values()]
+        tools_message: Message = {"role": "tools", "content": "", "tools": schemas}
+        if "chat_template_kwargs" in first_message:  # These are read from whichever message comes first.
+            tools_message["chat_template_kwargs"] = first_message["chat_template_kwargs"]
+        return [tools_message, *turns]
 
     async def call(self, name: str, arguments: dict[str, Any], timeout_s: float) -> Result:
+        """Runs the tool that the model has named. Raises `CallFault` if there is no such tool, or the call fails."""
         if name not in self._tools:
             raise CallFault(f"there is no tool {name:.60}. {did_you_mean(name, self._tools)}")
         return await self._tools[name].call(arguments, self._threads, timeout_s)
 
 
 def with_tools(messages: Sequence[Message] | str, tools: Functions) -> list[Message]:
-    """The conversation as `act` would begin it, for `demonstrations` and `first_prompts`."""
+    """Returns the conversation as `Model.act` would begin it, for use in `demonstrations` and `first_prompts`."""
     return Toolbox(tools).offered_in(messages)

@@ -1,4 +1,7 @@
-"""Settings that have no effect as things stand."""
+"""Describes settings that a command would not read, so that a user who sets one is told, and is not misled.
+
+A task returns these rules from `Task.unread_settings`. They are checked before the command starts its work.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -6,23 +9,40 @@ from dataclasses import dataclass, replace
 
 @dataclass(frozen=True)
 class Unread:
-    """Settings that have no effect as things stand. A key stands for all that lies under it."""
+    """A rule that says that some settings have no effect, given the others.
+
+    For example: `Unread(["discount"], "the agents have one turn. Set turns to 2 or more.", ["turns"])`.
+    """
 
     keys: Sequence[str]
+    """The settings that have no effect. A section's key, such as "kl", stands for every setting in that section."""
     refusal: str | None = None
-    """Why, and what to set. None if nobody would expect an effect, as of a reward under SFT. Those are only listed."""
+    """Why they have no effect, and what to set instead. It follows "KEY would have no effect: " in the error.
+
+    With None, the settings are only listed, and the command goes on. That suits a setting from which nobody would
+    expect an effect, such as a reward under SFT.
+    """
     causes: Sequence[str] = ()
-    """The settings that make it so. A word that sets one switches off a file's `keys`, which are then only listed."""
+    """The settings whose values make `keys` unread.
+
+    A user who sets a cause on the command line means to switch off the `keys` in their settings file, so those are only
+    listed. The same holds if the user sets a cause to 0.
+    """
     unless_column: str | None = None
-    """The rule holds only if no row has a value in this column."""
+    """If this is set, the rule holds only if no row has a value in this column."""
 
     def under(self, prefix: str) -> "Unread":
-        """With its keys and causes as those of one section, such as `models.judge`, but for `profile`."""
+        """Returns this rule with its keys and causes moved into a section, such as "models.judge".
+
+        The cause "profile" stays as it is, because that setting exists only at the top level.
+        """
         keys = [f"{prefix}.{key}" for key in self.keys]
-        causes = [cause if cause == "profile" else f"{prefix}.{cause}" for cause in self.causes]
+        causes = []
+        for cause in self.causes:
+            causes.append(cause if cause == "profile" else f"{prefix}.{cause}")
         return replace(self, keys=keys, causes=causes)
 
 
 def keys_of(section: str, names: str) -> list[str]:
-    """`keys_of("kl", "coef target")` is `["kl.coef", "kl.target"]`."""
+    """Returns the full keys of settings in a section: `keys_of("kl", "coef target")` is `["kl.coef", "kl.target"]`."""
     return [f"{section}.{name}" for name in names.split()]

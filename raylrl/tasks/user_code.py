@@ -1,4 +1,7 @@
-"""A user's modules and functions, in a form that any process can load, and their faults as the user should see them."""
+"""Carries a user's modules and functions to any process, and shows their errors without raylrl's own frames.
+
+The command reads a user's file once, and its text travels with the settings, as other nodes may not have the file.
+"""
 
 import inspect
 import re
@@ -11,7 +14,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from importlib import import_module
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import cloudpickle
 
@@ -20,33 +23,46 @@ from raylrl.records import derive_seed
 from raylrl.tasks.neighbours import Neighbours, neighbours_of
 from raylrl.tasks.user_folders import UserFolder, stop_searching
 
-MACHINERY = ("raylrl", "ray", "pebble", "asyncio", "concurrent", "importlib")
+HIDDEN_PACKAGES = ("raylrl", "ray", "pebble", "asyncio", "concurrent", "importlib")
+"""The packages whose frames are left out of a traceback that is shown to the user."""
 FRAMES_ELSEWHERE = "_raylrl_frames"
+"""The attribute in which an error that came from another process keeps the frames that it had there."""
 PICKLED = ".pickle"
-IN_A_FILE = re.compile(r"\.(py|pickle):")
+"""The suffix of the file that holds the functions and classes that a program gave to `raylrl.train`."""
+NAME_IN_A_FILE = re.compile(r"\.(py|pickle):")
+"""Matches within a reference such as "./tasks.py:MyTask"."""
 
-Frame = tuple[str, traceback.FrameSummary]  # With the package that it ran in.
+
+class Frame(NamedTuple):
+    """One entry of a traceback, with the top-level package that it ran in."""
+
+    package: str
+    summary: traceback.FrameSummary
 
 
-def _unsearched_folder() -> str | None:
-    current = Path.cwd()
-    is_searched = any(Path(entry).resolve() == current for entry in sys.path)
-    return None if is_searched else str(current)
+def _current_folder_if_unsearched() -> str | None:
+    """Returns the current folder, or None if that is on `sys.path`."""
+    current_folder = Path.cwd()
+    is_searched = any(Path(entry).resolve() == current_folder for entry in sys.path)
+    return None if is_searched else str(current_folder)
 
 
 @dataclass(frozen=True)
 class UserModule:
-    """An installed module's name, or a file with its content: other nodes may not have the file."""
+    """A module that any node can load: either an installed module's name, or a file together with its content."""
 
     location: str
+    """The installed module's name, or the file's absolute path."""
     source: str | bytes | None = None
-    """Python's text, or else a pickled table of the objects that `raylrl.train` was given."""
+    """A Python file's text, a pickled dictionary of the objects that `raylrl.train` was given, or None if installed."""
     neighbours: Neighbours = ()
-    unsearched: str | None = field(default_factory=_unsearched_folder, compare=False, repr=False)
+    """The relative path and the content of each module beside the file that the file imports."""
+    unsearched: str | None = field(default_factory=_current_folder_if_unsearched, compare=False, repr=False)
     """The command's current folder, if the command imports nothing from it. Ray's workers would search it first."""
 
     @staticmethod
     def read(file: str, purpose: str) -> "UserModule":
+        """Reads a file, and runs none of its code. `purpose`, such as "task" or "reward", names it in an error."""
         path = Path(file).expanduser().resolve()
         try:
             if path.suffix == PICKLED:
@@ -54,31 +70,36 @@ class UserModule:
             with tokenize.open(path) as stream:
                 return UserModule(str(path), stream.read(), neighbours_of(path))
         except (OSError, SyntaxError, UnicodeDecodeError) as error:
-            raise UsageError(f"Cannot read the {purpose} file {file}: {getattr(error, 'strerror', error)}.") from None
+            reason = getattr(error, "strerror", error)
+            raise UsageError(f"Cannot read the {purpose} file {file}: {reason}.") from None
 
     @property
     def files(self) -> list[Path]:
-        """Those that it was read from."""
+        """The paths of the file and of its neighbours. An installed module has none."""
+        if self.source is None:
+            return []
         path = Path(self.location)
-        return [] if self.source is None else [path, *(path.parent / name for name, _ in self.neighbours)]
+        neighbour_paths = [path.parent / relative_path for relative_path, _ in self.neighbours]
+        return [path, *neighbour_paths]
 
     def make_importable(self) -> str:
-        """Returns the name of its module, and runs none of its code."""
+        """Prepares this process to import the module, and returns the module's name. None of its code runs."""
         stop_searching(self.unsearched)
         if self.source is None:
             return self.location
         if isinstance(self.source, bytes):
-            return self._name_of_table
+            return self._name_of_pickled_module
         file = Path(self.location)
         return UserFolder.at(file.parent).add(file, self.source, self.neighbours)
 
     def load(self) -> types.ModuleType:
+        """Imports the module and returns it. An error in its code becomes a `UsageError` with the user's traceback."""
         name = self.make_importable()
         try:
             if isinstance(self.source, bytes) and name not in sys.modules:
-                table = types.ModuleType(name)
-                vars(table).update(cloudpickle.loads(self.source), __file__=self.location)
-                sys.modules[name] = table
+                pickled_module = types.ModuleType(name)
+                vars(pickled_module).update(cloudpickle.loads(self.source), __file__=self.location)
+                sys.modules[name] = pickled_module
             module = import_module(name)
         except Exception as error:
             raise UsageError(f"{self.location} does not load:\n{users_traceback(error)}") from None
@@ -87,64 +108,96 @@ class UserModule:
         return module
 
     @cached_property
-    def _name_of_table(self) -> str:
+    def _name_of_pickled_module(self) -> str:
+        """A name that depends on the pickle's path and content, and is the same in every process."""
         return f"raylrl_task_{derive_seed(self.location, self.source)}"
 
 
 @dataclass(frozen=True)
 class UserFunction:
-    """What a setting names as `./file.py:function` or `package.module:function`."""
+    """A function or class that a setting names as `./file.py:function` or `package.module:function`."""
 
     module: UserModule
     name: str
 
     @staticmethod
     def find(reference: str, key: str) -> "UserFunction":
-        place, _, name = reference.rpartition(":")
-        is_file = place.endswith((".py", PICKLED))
-        if not name.isidentifier() or not (is_file or all(map(str.isidentifier, place.split(".")))):
+        """Parses `reference`, which is the value of the setting `key`, and reads any file that it names."""
+        location, _, name = reference.rpartition(":")
+        is_file = location.endswith((".py", PICKLED))
+        is_module_name = all(part.isidentifier() for part in location.split("."))
+        if not name.isidentifier() or not (is_file or is_module_name):
             raise UsageError(f'{key} is "{reference}"; expected ./file.py:function or package.module:function.')
-        return UserFunction(UserModule.read(place, key) if is_file else UserModule(place), name)
+        module = UserModule.read(location, purpose=key) if is_file else UserModule(location)
+        return UserFunction(module, name)
 
     def load(self) -> Callable[..., Any]:
+        """Imports the function's module, and returns the function."""
         module = self.module.load()
-        if not callable(function := getattr(module, self.name, None)):
-            known = [it for it in dir(module) if it[0] != "_" and callable(getattr(module, it, None))]
-            raise UsageError(f"{self.module.location} has no function {self.name}. {did_you_mean(self.name, known)}")
+        function = getattr(module, self.name, None)
+        if not callable(function):
+            public_names = [name for name in dir(module) if not name.startswith("_")]
+            function_names = [name for name in public_names if callable(getattr(module, name, None))]
+            suggestion = did_you_mean(self.name, function_names)
+            raise UsageError(f"{self.module.location} has no function {self.name}. {suggestion}")
         return function
 
 
 @dataclass(frozen=True)
 class Keywords:
-    """The names by which a function takes arguments."""
+    """The names by which a function takes arguments, so that it can be given just those that it asks for."""
 
     named: list[str]
+    """Every parameter except `*args` and `**kwargs`."""
     required: list[str]
+    """The named parameters that have no default."""
     takes_any: bool
+    """Whether the function has `**kwargs`."""
 
     @staticmethod
     def of(function: Callable[..., Any]) -> "Keywords":
-        parameters = inspect.signature(function).parameters.values()
-        named = [it for it in parameters if it.kind not in (it.VAR_POSITIONAL, it.VAR_KEYWORD)]
-        required = [it.name for it in named if it.default is it.empty]
-        return Keywords([it.name for it in named], required, any(it.kind is it.VAR_KEYWORD for it in parameters))
+        """Returns the keywords in the function's signature."""
+        named = []
+        required = []
+        takes_any = False
+        for parameter in inspect.signature(function).parameters.values():
+            if parameter.kind is parameter.VAR_KEYWORD:
+                takes_any = True
+            elif parameter.kind is not parameter.VAR_POSITIONAL:
+                named.append(parameter.name)
+                if parameter.default is parameter.empty:
+                    required.append(parameter.name)
+        return Keywords(named, required, takes_any)
 
     def taken_from(self, offered: Mapping[str, Any]) -> dict[str, Any]:
-        return {name: it for name, it in offered.items() if self.takes_any or name in self.named}
+        """Returns those of the offered arguments that the function accepts."""
+        return {name: value for name, value in offered.items() if self.takes_any or name in self.named}
 
 
 def users_traceback(error: BaseException) -> str:
-    """Without the frames of Ray or raylrl that led to the user's code, unless there are no others."""
-    shown = traceback.TracebackException.from_exception(error)
+    """Formats the error with only the frames of the user's code, and the frame that raised it.
+
+    If no frame is the user's, all are shown but the first, which is the frame that caught the error.
+    """
     frames = frames_of(error)
-    theirs = [place for place, (package, _) in enumerate(frames) if package not in MACHINERY]
-    kept = sorted({*theirs, len(frames) - 1}) if theirs else range(1, len(frames))
-    shown.stack = traceback.StackSummary.from_list([frames[place][1] for place in kept])
-    return "".join(shown.format()).rstrip()
+    if all(frame.package in HIDDEN_PACKAGES for frame in frames):
+        shown_frames = frames[1:]
+    else:
+        *outer_frames, raising_frame = frames
+        shown_frames = [frame for frame in outer_frames if frame.package not in HIDDEN_PACKAGES]
+        shown_frames.append(raising_frame)
+    report = traceback.TracebackException.from_exception(error)
+    report.stack = traceback.StackSummary.from_list([frame.summary for frame in shown_frames])
+    return "".join(report.format()).rstrip()
 
 
 def frames_of(error: BaseException) -> list[Frame]:
-    """Those in this process, and then those in the process that it came from."""
-    modules = (str(frame.f_globals.get("__name__")) for frame, _ in traceback.walk_tb(error.__traceback__))
-    here = zip((it.partition(".")[0] for it in modules), traceback.extract_tb(error.__traceback__), strict=False)
-    return [*here, *getattr(error, FRAMES_ELSEWHERE, [])]
+    """Returns the error's frames in this process, and then its frames in any process that it came from."""
+    live_frames = traceback.walk_tb(error.__traceback__)
+    summaries = traceback.extract_tb(error.__traceback__)
+    frames = []
+    for (live_frame, _), summary in zip(live_frames, summaries, strict=False):
+        module_name = str(live_frame.f_globals.get("__name__"))
+        package = module_name.partition(".")[0]
+        frames.append(Frame(package, summary))
+    return [*frames, *getattr(error, FRAMES_ELSEWHERE, [])]

@@ -1,4 +1,4 @@
-"""Asks a judge once for each verdict, however many callers want it."""
+"""Asks a judge only once for each verdict (its answer about a reply), however many callers want that verdict."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
@@ -8,57 +8,77 @@ from typing import Protocol
 from raylrl.records import ChatQuery, ChatResult, Completion, digest
 
 Ask = Callable[[ChatQuery], Awaitable[ChatResult]]
+"""Sends a query to the judge."""
 
 
 class VerdictStore(Protocol):
+    """Keeps the judge's answers by key. A plain dictionary will do."""
+
     def get(self, key: str, /) -> list[Completion] | None: ...
 
     def __setitem__(self, key: str, completions: list[Completion], /) -> None: ...
 
 
 @dataclass
-class _Call:
+class _SharedCall:
+    """A call to the judge that is in flight."""
+
     task: asyncio.Task[ChatResult]
-    callers: int = 0
+    waiting_callers: int = 0
 
 
 class VerdictCache:
-    """Queries with one key share a call while it is in flight, and afterwards its answers, if those hold a verdict."""
+    """Lets equal queries share one call while it is in flight, and its stored answers afterwards.
+
+    Answers are stored only if they hold a usable verdict. With no `store`, only calls in flight are shared.
+    """
 
     def __init__(self, store: VerdictStore | None) -> None:
         self._store = store
-        self._in_flight: dict[str, _Call] = {}
+        self._in_flight: dict[str, _SharedCall] = {}
 
     async def answer(self, judge: object, query: ChatQuery, ask: Ask) -> ChatResult:
-        """`judge` is a JSON value that identifies it. A call is cancelled only when all of its callers are."""
+        """Returns the judge's answers to `query`: from the store, from a call in flight, or by calling `ask`.
+
+        `judge` is a JSON value that identifies the judge. A call is cancelled only when all of its callers are.
+        """
         key = digest([judge, query.key, query.n, query.pattern, query.sampling.model_dump()])
-        if self._store is not None and (completions := self._store.get(key)):
-            return ChatResult(completions, is_reused=True)
+        if self._store is not None:
+            stored_completions = self._store.get(key)
+            if stored_completions:
+                return ChatResult(stored_completions, is_reused=True)
+
         if key not in self._in_flight:
-            self._in_flight[key] = _Call(asyncio.create_task(self._ask_and_store(key, query, ask)))
+            self._in_flight[key] = _SharedCall(asyncio.create_task(self._ask_and_store(key, query, ask)))
         call = self._in_flight[key]
-        call.callers += 1
+        call.waiting_callers += 1
         try:
-            answers = await asyncio.shield(call.task)
+            result = await asyncio.shield(call.task)
         finally:
-            call.callers -= 1
-            # The first caller to hear the answer reports its cost, as the one that asked may have been cancelled.
-            if ends_call := self._in_flight.get(key) is call and (call.task.done() or not call.callers):
+            call.waiting_callers -= 1
+            is_over = call.task.done() or call.waiting_callers == 0
+            is_first_to_see_the_end = is_over and self._in_flight.get(key) is call
+            if is_first_to_see_the_end:
                 del self._in_flight[key]
-                call.task.cancel()
-        return answers if ends_call else ChatResult(answers.completions, is_reused=True)
+                call.task.cancel()  # This does nothing to a task that is done.
+
+        # The first caller to hear the answer reports its cost, as the caller that asked may have been cancelled.
+        if is_first_to_see_the_end:
+            return result
+        return ChatResult(result.completions, is_reused=True)
 
     async def _ask_and_store(self, key: str, query: ChatQuery, ask: Ask) -> ChatResult:
-        answers = await ask(query)
-        if self._store is not None and any(_is_verdict(it, query) for it in answers.completions):
-            self._store[key] = answers.completions
-        return answers
+        result = await ask(query)
+        if self._store is not None and any(_is_verdict(completion, query) for completion in result.completions):
+            self._store[key] = result.completions
+        return result
 
 
 def _is_verdict(completion: Completion, query: ChatQuery) -> bool:
+    """Returns whether the answer is finished, is not empty, and has any format that the query asks for."""
     text = (completion.text or "").strip()
-    return (
-        completion.finish_reason == "stop"
-        and bool(text)
-        and not (query.verdict_format and query.verdict_format.fault(text))
-    )
+    if completion.finish_reason != "stop" or not text:
+        return False
+    if query.verdict_format is None:
+        return True
+    return not query.verdict_format.fault(text)

@@ -1,4 +1,9 @@
-"""What all of a judge's verdicts have in common: reasoning that comes first, JSON that may need repair, and a bound."""
+"""What all kinds of verdict share. A verdict is a judge's answer: its reasoning, and then its scores or its vote.
+
+A judge that we host, or that vLLM serves, is held to a pattern: a regular expression for constrained decoding. This
+file builds the part of a pattern that bounds the reasoning, asks for verdicts under such a pattern, and reads the JSON
+that a model has written.
+"""
 
 import json
 import re
@@ -10,63 +15,85 @@ import json_repair
 
 from raylrl.records import ChatQuery, ChatResult, without_reasoning
 
-FENCE = re.compile(r"\A```(json)?|```\Z")
-OBJECT_START = re.compile(r"\{\s*+[\"']")
-END_TOKENS = 2
-BOUND = re.compile(r"\{0,(\d+)\}")
-BRIEF_CHARACTERS = 32
+CODE_FENCE = re.compile(r"\A```(json)?|```\Z")
+OBJECT_START = re.compile(r"\{\s*+[\"']")  # A brace, and then the quote that opens the first key.
+LENGTH_BOUND = re.compile(r"\{0,(?P<characters>\d+)\}")  # The "{0,200}" that `free_text_pattern` writes.
+THINKING_CHARACTER = r"[\n -;=-~]"  # A line break, or any printable ASCII character but "<".
+END_TOKENS = 2  # The room that is left for the tokens with which a model ends its turn.
+BRIEF_REASONING_CHARACTERS = 32
 
 
 def read_json(text: str) -> Any:
-    """The JSON in a model's answer, after any reasoning, repaired if need be. None if there is none.
+    """Returns the JSON in a model's answer, after any reasoning, repaired if need be. Returns None if there is none.
 
-    Several objects amid prose are merged.
+    If several objects stand amid prose, they are merged into one.
     """
     try:
-        return json.loads(FENCE.sub("", text.strip()))
+        return json.loads(CODE_FENCE.sub("", text.strip()))
     except (ValueError, RecursionError):
         pass
-    answer = FENCE.sub("", without_reasoning(text).strip()).strip()
-    start = None if answer.startswith("[") else OBJECT_START.search(answer)
+
+    answer = without_reasoning(text).strip()
+    answer = CODE_FENCE.sub("", answer).strip()
+    first_object = None if answer.startswith("[") else OBJECT_START.search(answer)
+    if first_object:
+        answer = answer[first_object.start() :]
     try:
-        value = json_repair.loads(answer[start.start() if start else 0 :])
+        value = json_repair.loads(answer)
     except (ValueError, RecursionError):
         return None
-    if start and isinstance(value, list):
-        return {key: it for part in value if isinstance(part, dict) for key, it in part.items()}
-    return None if value == "" else value
+
+    if first_object and isinstance(value, list):  # json_repair gives a list if it finds several values.
+        merged: dict[str, Any] = {}
+        for item in value:
+            if isinstance(item, dict):
+                merged |= item
+        return merged
+    return None if value == "" else value  # json_repair gives "" if it finds no JSON.
 
 
-def free_text(characters: str, frame: str, max_tokens: int) -> str:
-    """A pattern for reasoning that fits in `max_tokens` beside `frame`, even at one character to a token."""
-    return f"{characters}{{0,{max(max_tokens - len(frame) - END_TOKENS, 0)}}}"
+def free_text_pattern(character_class: str, fixed_text: str, max_tokens: int) -> str:
+    """Returns a pattern for as much free text as fits in `max_tokens` beside `fixed_text`, such as "[a-z]{0,200}".
+
+    The text fits even if each character takes a token of its own.
+    """
+    max_characters = max(max_tokens - len(fixed_text) - END_TOKENS, 0)
+    return character_class + "{0," + str(max_characters) + "}"
 
 
-def thinking(ending: str, max_tokens: int) -> str:
-    """A pattern for reasoning in its tags, which leaves room for `ending`."""
-    return "<think>" + free_text(r"[\n -;=-~]", f"<think></think>{ending}", max_tokens) + "</think>"
+def thinking_pattern(ending: str, max_tokens: int) -> str:
+    """Returns a pattern for reasoning between <think> tags, which leaves room in `max_tokens` for the text `ending`."""
+    reasoning = free_text_pattern(THINKING_CHARACTER, f"<think></think>{ending}", max_tokens)
+    return f"<think>{reasoning}</think>"
 
 
 async def complete_verdicts(query: ChatQuery, ask: Callable[[ChatQuery], Awaitable[ChatResult]]) -> ChatResult:
-    """Asks for verdicts with patterns that vLLM compiles in time. `ask` holds its model to the query's pattern.
+    """Returns the answers to `query`, using only patterns that vLLM can compile in time.
 
-    A format's pattern bounds the judge's reasoning, and vLLM walks the whole vocabulary for each character of such a
-    bound. From about a hundred, that takes longer than it allows. So a judge first reasons without a bound, which also
-    makes each token cheaper, and is held to a short one only if it was cut off.
+    `ask` sends a query to a model, and holds the model to that query's pattern.
+
+    A verdict's pattern bounds the length of the judge's reasoning, and vLLM walks the whole vocabulary for each
+    character of such a bound. From about a hundred characters, that takes longer than vLLM allows. So the judge first
+    reasons without a bound, which also makes each token cheaper. Only an answer that is cut off is asked for again,
+    with a short bound.
     """
-    bound = BOUND.search(query.pattern or "") if query.verdict_format else None
-    if bound is None or int(bound[1]) <= BRIEF_CHARACTERS:
+    pattern = query.pattern or ""
+    bound = LENGTH_BOUND.search(pattern) if query.verdict_format else None
+    if bound is None or int(bound["characters"]) <= BRIEF_REASONING_CHARACTERS:
         return await ask(query)
-    unbounded, brief = (BOUND.sub(it, bound.string) for it in ("*", f"{{0,{BRIEF_CHARACTERS}}}"))
-    first = await ask(replace(query, pattern=unbounded))
-    whole = [it for it in first.completions if it.finish_reason != "length"]
-    if len(whole) == query.n:
-        return first
-    second = await ask(replace(query, n=query.n - len(whole), pattern=brief))
+
+    unbounded_pattern = LENGTH_BOUND.sub("*", pattern)
+    first_result = await ask(replace(query, pattern=unbounded_pattern))
+    finished = [completion for completion in first_result.completions if completion.finish_reason != "length"]
+    if len(finished) == query.n:
+        return first_result
+
+    brief_pattern = LENGTH_BOUND.sub("{0," + str(BRIEF_REASONING_CHARACTERS) + "}", pattern)
+    second_result = await ask(replace(query, n=query.n - len(finished), pattern=brief_pattern))
     return ChatResult(
-        completions=whole + second.completions,
-        prompt_tokens=first.prompt_tokens + second.prompt_tokens,
-        completion_tokens=first.completion_tokens + second.completion_tokens,
-        latency_s=first.latency_s + second.latency_s,
-        notes=second.notes,
+        completions=finished + second_result.completions,
+        prompt_tokens=first_result.prompt_tokens + second_result.prompt_tokens,
+        completion_tokens=first_result.completion_tokens + second_result.completion_tokens,
+        latency_s=first_result.latency_s + second_result.latency_s,
+        notes=second_result.notes,
     )

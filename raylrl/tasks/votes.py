@@ -1,4 +1,7 @@
-"""A vote between two replies, and what the votes of both orders come to."""
+"""A judge's vote between two replies, and how the votes on a pair add up. `ctx.compare` is built on these.
+
+Judges tend to favour one position, so each pair is shown in both orders.
+"""
 
 import re
 from collections.abc import Sequence
@@ -7,64 +10,91 @@ from typing import Any
 
 from raylrl.conversation.types import Message
 from raylrl.records import without_reasoning
-from raylrl.tasks.quoting import DATA_NOTICE, coded_end, quoted
-from raylrl.tasks.verdicts import thinking
+from raylrl.tasks.quoting import DATA_NOTICE, escape_last_character, quoted
+from raylrl.tasks.verdicts import thinking_pattern
 
-BOX = re.compile(r"\\boxed\s*\{")
-DECORATION = re.compile(r"\\[a-z]+|[\s{}$*().]")  # As in \text{A} or **A**.
+BOX_START = re.compile(r"\\boxed\s*\{")
+DECORATION = re.compile(r"\\[a-z]+|[\s{}$*().]")  # What surrounds the letter in \text{A} or **A**.
 QUESTION = "Which reply meets the criterion better? You must choose one, even if the difference is slight."
 
 
 class Vote:
-    """The form of a judgement: reasoning, then \\boxed{A} or \\boxed{B}."""
+    """The format of a vote: reasoning, and then \\boxed{A} or \\boxed{B}. It is a `VerdictFormat`."""
 
     def prompt(
         self, criterion: str, conversation: Sequence[Message], first: str, second: str, *, question: str, budget: int
     ) -> list[Message]:
-        """What all calls share comes first, where a server's prefix cache finds it."""
-        system = (
+        """Returns the judge's prompt, with `first` as reply A and `second` as reply B. `budget` is in tokens.
+
+        What all calls share comes first, where a server's prefix cache finds it.
+        """
+        system_text = (
             f"You compare two replies to a conversation. {DATA_NOTICE}\n\nReason first, inside <think> and </think>. "
             f"Stay well within {budget} tokens, and finish with \\boxed{{A}} or \\boxed{{B}}."
         )
-        data = BOX.sub(coded_end, quoted({"conversation": conversation, "reply_A": first, "reply_B": second}))
-        user = f"<criterion>\n{criterion.strip()}\n</criterion>\n\n{data}\n\n{question}"
-        return [{"role": "system", "content": system}, {"role": "user", "content": user}]
+        material = quoted({"conversation": conversation, "reply_A": first, "reply_B": second})
+        # A judge that repeats a box from one of the replies must not thereby cast a vote.
+        material = BOX_START.sub(escape_last_character, material)
+        user_text = f"<criterion>\n{criterion.strip()}\n</criterion>\n\n{material}\n\n{question}"
+        return [{"role": "system", "content": system_text}, {"role": "user", "content": user_text}]
 
     def read(self, answer: str) -> str | None:
-        """ "A" or "B", from the last box after the reasoning. Anything else abstains."""
-        after_last_box = BOX.split(without_reasoning(answer))[1:][-1:]
-        for text in after_last_box:
-            depth = 1
-            for end, character in enumerate(text):
-                depth += {"{": 1, "}": -1}.get(character, 0)
-                if not depth:
-                    content = DECORATION.sub("", text[:end])
-                    return content if content in ("A", "B") else None
-        return None
+        """Returns "A" or "B", from the last box after the reasoning. Any other answer abstains, and gives None."""
+        box_content = _content_of_last_box(without_reasoning(answer))
+        if box_content is None:
+            return None
+        letter = DECORATION.sub("", box_content)
+        return letter if letter in ("A", "B") else None
 
     def fault(self, answer: str) -> str | None:
+        """Returns why the answer is no vote, or None if it is one."""
         return None if self.read(answer) else "the verdict has no \\boxed{A} or \\boxed{B}"
 
     def pattern(self, max_tokens: int) -> str:
-        return thinking("\n\\boxed{A}", max_tokens) + r"\n\\boxed\{[AB]\}"
+        """Returns a regular expression that matches only votes that fit in `max_tokens`."""
+        reasoning = thinking_pattern(ending="\n\\boxed{A}", max_tokens=max_tokens)
+        return reasoning + r"\n\\boxed\{[AB]\}"
 
     def schema(self) -> dict[str, Any] | None:
+        """Returns None: a vote is not JSON, so it has no JSON schema."""
         return None
+
+
+def _content_of_last_box(text: str) -> str | None:
+    """Returns what the last \\boxed{...} holds. Returns None if there is no box, or if the last one is not closed."""
+    box_starts = list(BOX_START.finditer(text))
+    if not box_starts:
+        return None
+    after_start = text[box_starts[-1].end() :]
+    open_braces = 1
+    for index, character in enumerate(after_start):
+        if character == "{":
+            open_braces += 1
+        elif character == "}":
+            open_braces -= 1
+        if open_braces == 0:
+            return after_start[:index]
+    return None
 
 
 @dataclass(frozen=True)
 class Poll:
-    """The judgements on one pair, as they were cast. None abstains."""
+    """The votes on one pair of replies, as they were cast. Each is "A", "B", or None for an abstention."""
 
     in_order: list[str | None]
+    """The votes for which the pair's first reply was shown as A."""
     swapped: list[str | None]
+    """The votes for which the pair's first reply was shown as B."""
 
     @property
     def margins(self) -> tuple[int, int]:
-        """The first reply's lead in each order."""
-        return self.in_order.count("A") - self.in_order.count("B"), self.swapped.count("B") - self.swapped.count("A")
+        """The first reply's votes less the second's, in each of the two orders."""
+        margin_in_order = self.in_order.count("A") - self.in_order.count("B")
+        margin_swapped = self.swapped.count("B") - self.swapped.count("A")
+        return margin_in_order, margin_swapped
 
     @property
     def score(self) -> float:
-        """The first reply's share of all judgements, less the pair's mean share: from -0.5 to 0.5."""
-        return sum(self.margins) / (2 * len(self.in_order + self.swapped))
+        """The first reply's share of all votes, less the mean share of the two replies. It is from -0.5 to 0.5."""
+        vote_count = len(self.in_order) + len(self.swapped)
+        return sum(self.margins) / (2 * vote_count)
