@@ -27,7 +27,7 @@ from types import SimpleNamespace
 
 from raylrl.commands.arguments import load_job
 from raylrl.data.items import Item
-from raylrl.records import Completion, Reply, derive_seed, digest
+from raylrl.records import Completion, Reply, TokenSequence, derive_seed, digest
 from raylrl.rollout.context import EpisodeContext
 from raylrl.rollout.in_process import LocalPools
 from raylrl.rollout.pool_client import PoolClient
@@ -77,7 +77,7 @@ class ScriptedReplica:
         ids = self._chat.encode_reply(f"<think>{REASONS}</think>{scores}")
         self.requests.append((request.prompt_ids, ids))
         await asyncio.sleep(VERDICT_S)
-        return [Completion("stop", ids)]
+        return [Completion("stop", TokenSequence(ids))]
 
 
 def tokens_computed(requests, block_tokens):

@@ -174,11 +174,12 @@ class Engine(Sleeping):
         They match the regular expression `request.pattern`, if there is one, and honour `request.sampling`: max_tokens,
         min_tokens, temperature, top_p, top_k and repetition_penalty. Each `Completion` has:
 
-        - `token_ids`, and their `logprobs` under the distribution that each was drawn from, after the temperature,
-          masks, penalty and truncation. A greedy token's is 0;
+        - `tokens.ids`, and in `tokens.arrays[SAMPLER_LOGPROBS]` their log-probs under the distribution that each was
+          drawn from, after the temperature, masks, penalty and truncation. A greedy token's log-prob is 0. Any other
+          array that the engine puts in `tokens.arrays` reaches the loss under its name;
         - `finish_reason`: "stop" if it ends with one of `self.chat.stop_ids` or `request.stop`, whose tokens it
           keeps, and else "length";
-        - `versions` and `version_starts`: `self.version` was `versions[i]` from token `version_starts[i]` on;
+        - `tokens.versions` and `tokens.version_starts`: each value that `self.version` had, and its first token;
         - `cached_tokens`: how many of the prompt's tokens were not computed for it.
         """
 

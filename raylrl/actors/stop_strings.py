@@ -25,15 +25,7 @@ class StopStrings:
         if not self._are_in(ids):
             return completion
         count = bisect_left(range(len(ids)), True, key=lambda count: self._are_in(ids[:count]))
-        versions = bisect_left(completion.version_starts, count)
-        return replace(
-            completion,
-            finish_reason="stop",
-            token_ids=ids[:count],
-            logprobs=completion.logprobs[:count],
-            versions=completion.versions[:versions],
-            version_starts=completion.version_starts[:versions],
-        )
+        return replace(completion, finish_reason="stop", tokens=completion.tokens.first(count))
 
     def _are_in(self, ids: list[int]) -> bool:
         text = self.decode(ids)

@@ -27,7 +27,7 @@ from raylrl.models.architecture import Architecture
 from raylrl.models.merge import int4_folder
 from raylrl.models.offload import EXACT_PINNED_SIZES
 from raylrl.models.weights import empty_model
-from raylrl.records import Completion, Request
+from raylrl.records import SAMPLER_LOGPROBS, Completion, Request, TokenSequence
 from raylrl.sync.layout import Checksums, WeightLayout, WeightProbe, some_of
 from raylrl.sync.tensors import checksum
 from raylrl.sync.weight_sync import can_broadcast
@@ -227,14 +227,14 @@ class VllmEngine(Engine):
             raise ModelFailure(f'vLLM ended a request to {self.chat.name} with "{choice.finish_reason}": {cause}')
         # For a greedy token, vLLM gives the log-prob that it would have had at temperature 1.
         logprobs = _of_own_tokens(choice.logprobs) if request.sampling.temperature else [0.0] * len(choice.token_ids)
-        return Completion(
-            finish_reason=choice.finish_reason,
-            token_ids=list(choice.token_ids),
-            logprobs=logprobs,
-            versions=list(starts := self._version_starts(choice, version)),
-            version_starts=list(starts.values()),
-            cached_tokens=output.num_cached_tokens,
+        start_by_version = self._version_starts(choice, version)
+        tokens = TokenSequence(
+            ids=list(choice.token_ids),
+            arrays={SAMPLER_LOGPROBS: logprobs},
+            versions=list(start_by_version),
+            version_starts=list(start_by_version.values()),
         )
+        return Completion(choice.finish_reason, tokens, cached_tokens=output.num_cached_tokens)
 
     def _version_starts(self, choice: Any, first_version: int) -> dict[int, int]:
         """The first token of each version, oldest first."""

@@ -1,4 +1,7 @@
-"""A user's own loss and advantage. Each asks by name for what it needs, and what it returns is checked."""
+"""Calls a user's own loss (`loss.custom`) or advantage function (`advantage.custom`), and checks what it returns.
+
+Such a function names, as its parameters, the values that it wants. A mistake in it is reported as a `UsageError`.
+"""
 
 from collections.abc import Mapping
 from typing import Any
@@ -10,73 +13,129 @@ from raylrl.config.settings import Settings
 from raylrl.errors import UsageError
 from raylrl.tasks.user_code import Keywords, UserFunction, users_traceback
 
-LOSS_TENSORS = ("logprobs", "old_logprobs", "ratios", "advantages", "sampler_logprobs", "entropies")
+TOKEN_ARRAYS = "token_arrays"
+"""The parameter by which a loss asks for a dictionary of all named per-token arrays, such as an engine's own."""
 
 
-class _Custom:
-    def __init__(self, key: str, function: UserFunction) -> None:
-        self._role, self._function = f"{key}, {function.name},", function.load()
+class _CustomFunction:
+    """What a custom loss and a custom advantage function have in common."""
+
+    def __init__(self, setting: str, function: UserFunction) -> None:
+        self._label = f"{setting}, {function.name},"  # Each error message begins with this.
+        self._function = function.load()
         self._keywords = Keywords.of(self._function)
 
     def asks_for(self, name: str) -> bool:
+        """Returns whether the function has a parameter of that name. A `**kwargs` parameter does not count."""
         return name in self._keywords.named
 
+    def _check_parameters(self, offered: Mapping[str, Any]) -> None:
+        """Raises UsageError if the function requires a parameter that is not among the `offered` values."""
+        for name in self._keywords.required:
+            if name not in offered:
+                raise UsageError(f"{self._label} asks for {name}. It can have: {', '.join(offered)}.")
+
     def _call(self, offered: Mapping[str, Any]) -> Any:
-        if unknown := [it for it in self._keywords.required if it not in offered]:
-            raise UsageError(f"{self._role} asks for {unknown[0]}. It can have: {', '.join(offered)}.")
+        """Calls the function with those of the `offered` values that it takes, and returns its result."""
+        self._check_parameters(offered)
+        arguments = self._keywords.taken_from(offered)
+        if not self.asks_for(TOKEN_ARRAYS):  # A loss may pass its `**kwargs` on to a function with fixed parameters.
+            arguments.pop(TOKEN_ARRAYS, None)
         try:
-            return self._function(**self._keywords.taken_from(offered))
-        except torch.OutOfMemoryError:
+            return self._function(**arguments)
+        except torch.OutOfMemoryError:  # This is not the function's mistake.
             raise
         except Exception as error:
-            raise UsageError(f"{self._role} failed:\n{users_traceback(error)}") from None
+            raise UsageError(f"{self._label} failed:\n{users_traceback(error)}") from None
 
-    def _one_each(self, result: Any, like: Tensor, unit: str) -> Tensor:
-        if not isinstance(result, Tensor) or result.shape != like.shape:
-            found = f"the shape {list(result.shape)}" if isinstance(result, Tensor) else f"a {type(result).__name__}"
-            raise UsageError(f"{self._role} returned {found}; expected a tensor with a value for each {unit}.")
-        return result
+    def _check_shape(self, result: Any, like: Tensor, unit: str) -> None:
+        """Raises UsageError unless `result` is a tensor with the shape of `like`, which has a value for each `unit`."""
+        if not isinstance(result, Tensor):
+            returned = f"a {type(result).__name__}"
+        elif result.shape != like.shape:
+            returned = f"the shape {list(result.shape)}"
+        else:
+            return
+        raise UsageError(f"{self._label} returned {returned}; expected a tensor with a value for each {unit}.")
 
 
-class CustomAdvantage(_Custom):
+class CustomAdvantage(_CustomFunction):
+    """A user's function from the rewards of one group, the replies to one prompt, to their advantages."""
+
     def __init__(self, function: UserFunction, settings: Settings) -> None:
         super().__init__("advantage.custom", function)
-        self._settings = settings.advantage.model_dump(exclude={"custom"})
+        self._offered_settings = settings.advantage.model_dump(exclude={"custom"})
 
     def __call__(self, rewards: Tensor, lengths: Tensor) -> Tensor:
-        """One group's advantages. Each tensor is [replies]."""
-        result = self._one_each(
-            self._call({"rewards": rewards, "lengths": lengths, **self._settings}), rewards, "reply"
-        )
-        if result.isfinite().all():
-            return result
-        if rewards.min() == rewards.max():  # As when a spread of zero, or of one reply, is divided by.
+        """Returns one group's advantages. Each tensor is [replies], and `lengths` counts each reply's tokens."""
+        advantages = self._call({"rewards": rewards, "lengths": lengths, **self._offered_settings})
+        self._check_shape(advantages, like=rewards, unit="reply")
+        if advantages.isfinite().all():
+            return advantages
+        if rewards.min() == rewards.max():  # The function has probably divided by the spread of equal rewards.
             return torch.zeros_like(rewards)
-        raise UsageError(f"{self._role} gave {result.tolist()} for the rewards {rewards.tolist()}.")
+        raise UsageError(f"{self._label} gave {advantages.tolist()} for the rewards {rewards.tolist()}.")
 
     def try_out(self) -> None:
-        self(torch.tensor([0.0, 1.0, 0.5], dtype=torch.float64), torch.tensor([2, 3, 1]))
+        """Calls the function on a made-up group, so that a mistake in it shows before any model is loaded."""
+        self(rewards=torch.tensor([0.0, 1.0, 0.5], dtype=torch.float64), lengths=torch.tensor([2, 3, 1]))
 
 
-class CustomLoss(_Custom):
-    """It takes over the KL penalty if it names `reference_logprobs`, and the correction if `sampler_logprobs`."""
+class CustomLoss(_CustomFunction):
+    """A user's function that gives each token's loss.
+
+    A loss that names `reference_logprobs` applies the KL penalty itself. A loss that names `sampler_logprobs` applies
+    the importance correction itself.
+    """
 
     def __init__(self, function: UserFunction, settings: Settings) -> None:
         super().__init__("loss.custom", function)
-        loss = settings.loss
-        self._settings = {"clip": loss.clip, "clip_high": loss.clip_high or loss.clip, "dual_clip": loss.dual_clip}
-        if self.asks_for("reference_logprobs") and (not settings.kl.coef or settings.kl.in_reward):
-            raise UsageError(f"{self._role} asks for reference_logprobs. Set kl.coef above 0, and kl.in_reward=false.")
+        self._offered_settings = {
+            "clip": settings.loss.clip,
+            "clip_high": settings.loss.clip_high or settings.loss.clip,
+            "dual_clip": settings.loss.dual_clip,
+        }
+        has_kl_in_loss = bool(settings.kl.coef) and not settings.kl.in_reward
+        if self.asks_for("reference_logprobs") and not has_kl_in_loss:
+            raise UsageError(f"{self._label} asks for reference_logprobs. Set kl.coef above 0, and kl.in_reward=false.")
 
     def __call__(self, **offered: Any) -> tuple[Tensor, Tensor]:
-        """Each token's loss, and where it was clipped. Every tensor is [tokens]."""
-        result, logprobs = self._call(offered | self._settings), offered["logprobs"]
-        losses, clipped = result if isinstance(result, tuple) and len(result) == 2 else (result, logprobs.isnan())
-        if not self._one_each(losses, logprobs, "token, as raylrl sums them over the whole batch").requires_grad:
-            raise UsageError(f"{self._role} returned a loss that does not depend on logprobs, so it has no gradient.")
-        return losses, self._one_each(clipped, logprobs, "token")
+        """Returns each token's loss, and whether the token was clipped. Both have the shape of `logprobs`: [tokens]."""
+        logprobs = offered["logprobs"]
+        result = self._call(offered | self._offered_settings)
+        if isinstance(result, tuple) and len(result) == 2:
+            token_losses, is_clipped = result
+        else:
+            token_losses = result
+            is_clipped = logprobs.isnan()  # This is False for every token, unless the model has diverged.
+
+        self._check_shape(token_losses, like=logprobs, unit="token, as raylrl sums them over the whole batch")
+        if not token_losses.requires_grad:
+            raise UsageError(f"{self._label} returned a loss that does not depend on logprobs, so it has no gradient.")
+        self._check_shape(is_clipped, like=logprobs, unit="token")
+        return token_losses, is_clipped
 
     def try_out(self) -> None:
-        tensors = {name: torch.full([5], 0.5, requires_grad=True) for name in (*LOSS_TENSORS, "reference_logprobs")}
-        constant = {name: it.detach() for name, it in tensors.items() if name.endswith(("_logprobs", "advantages"))}
-        self(**tensors | constant, lengths=[2, 3], kl_coef=0.1)
+        """Calls the loss on two made-up replies, so that a mistake in it shows before any model is loaded."""
+        lengths = [2, 3]
+
+        def made_up_values(*, has_gradient: bool) -> Tensor:
+            return torch.full([sum(lengths)], 0.5, requires_grad=has_gradient)
+
+        offered = {
+            "logprobs": made_up_values(has_gradient=True),
+            "old_logprobs": made_up_values(has_gradient=False),
+            "ratios": made_up_values(has_gradient=True),
+            "advantages": made_up_values(has_gradient=False),
+            "sampler_logprobs": made_up_values(has_gradient=False),
+            "entropies": made_up_values(has_gradient=True),
+            "reference_logprobs": made_up_values(has_gradient=False),
+            "lengths": lengths,
+            "kl_coef": 0.1,
+            TOKEN_ARRAYS: {},
+        }
+        if self.asks_for(TOKEN_ARRAYS):
+            # Only a real batch shows which arrays there are and what shapes they have, so the loss cannot be called.
+            self._check_parameters(offered | self._offered_settings)
+        else:
+            self(**offered)

@@ -1,8 +1,13 @@
-"""A batch cut into each rank's micro-batches, and what those yield put together again."""
+"""Cuts a batch into the micro-batches of one learner rank, and puts the ranks' results together again.
+
+A *rank* is one of a learner's processes. Every rank has the whole batch, and works out its own share from it. A
+*minibatch* is the part of a batch that makes one optimizer update, and a *micro-batch* is the part of that which goes
+through the model at once, as a `Pack`. In shapes, [trained] counts the tokens of a micro-batch that get a loss.
+"""
 
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -13,105 +18,168 @@ from raylrl.algos.losses import Aggregate, token_weights
 from raylrl.learner.packing import Pack
 from raylrl.learner.policy_model import PolicyModel
 from raylrl.learner.replay import Replay
-from raylrl.records import Example
-
-FILLER = Example(np.zeros(2, np.int64), prompt_length=1)  # Keeps a rank with no work in step, at weight zero.
+from raylrl.records import Example, TokenSequence
+from raylrl.records.tokens import ADVANTAGES, SAMPLER_LOGPROBS, TEACHER_ADVANTAGES, blanks_for, join_arrays
 
 
 @dataclass
 class MicroBatch:
-    """A pack, and what its loss needs. Every tensor is [trained]."""
+    """A pack of examples for the model, and everything that their loss needs."""
 
     pack: Pack
-    indices: list[int]  # Of its examples in the batch. Empty for a filler, and where another rank reports the pack.
+    tokens: TokenSequence
+    """The trained tokens, example by example. Each array is a tensor of the shape [trained, ...].
+
+    It has every array that any example of the whole batch has. It always has the advantages, and the sampler's
+    log-probs, which are NaN for an example that has none. The trainer adds what it computes before the updates.
+    """
+    indices: list[int]
+    """Where the examples are in the batch. This is empty for a filler, and if another rank reports this pack."""
     lengths: list[int]
+    """The number of trained tokens of each example."""
     weights: Tensor
-    mean_weight: float  # A token's weight in a mean over the update's tokens. Zero for a filler.
-    advantages: Tensor
-    sampler_logprobs: Tensor  # NaN where it has none.
-    replay: Replay | None = None  # Until this has run, `sampler_logprobs` do not compare with the learner's.
-    is_cut_off: Tensor | None = None  # Where top-k or top-p would not have let the learner's weights draw the token.
-    old_logprobs: Tensor | None = None
-    reference_logprobs: Tensor | None = None
-    old_values: Tensor | None = None
-    returns: Tensor | None = None
+    """[trained] The weight of each token's loss in the loss of the update."""
+    mean_weight: float
+    """One token's weight in a plain mean over all tokens of the update. It is zero for a filler."""
+    replay: Replay | None = None
+    """The top-k, top-p or penalty still to be replayed. Until then, the sampler's log-probs are not comparable."""
 
     @property
     def is_filler(self) -> bool:
-        """A dummy of weight zero, which lets a rank with no work join the others' collective calls."""
-        return not self.mean_weight
+        """Whether this is a dummy of weight zero, which lets a rank with no work join the others' collective calls."""
+        return self.mean_weight == 0
 
 
 def share_of_rank(
     model: PolicyModel, batch: list[Example], minibatch: range, needed: Sequence[int], aggregate: Aggregate, budget: int
 ) -> list[MicroBatch]:
-    """This rank's share of the update on one `minibatch`. What is not `needed` counts only in the weights."""
+    """Returns this rank's micro-batches for the update on one minibatch. Every rank gets the same number of them.
+
+    `minibatch` and `needed` are indices into `batch`. Only the `needed` examples are computed, and the rest of the
+    minibatch counts only in the weights. `budget` is the most tokens that one rank should compute at once.
+    """
     lengths = torch.tensor([batch[index].trained_tokens for index in minibatch])
-    budgets = torch.tensor([batch[index].max_tokens for index in minibatch])
-    prompts = torch.tensor([batch[index].group for index in minibatch])
-    weights = dict(zip(minibatch, token_weights(lengths, aggregate, budgets, prompts).tolist(), strict=True))
-    parts = model.module.split.size if model.module.split else 1
-    groups, (group, place) = dist.get_world_size() // parts, divmod(dist.get_rank(), parts)
-    plans = model.module.plan([batch[index] for index in needed], ranks=groups, budget=budget * parts)
-    shares = ([needed[it] for it in plan] for plan in plans[group])
-    own = [_micro_batch(model, batch, indices, weights, bool(indices) / int(lengths.sum())) for indices in shares]
-    return [replace(it, indices=[]) for it in own] if place else own  # Ranks that split a pack have the same losses.
+    max_lengths = torch.tensor([batch[index].max_tokens for index in minibatch])
+    groups = torch.tensor([batch[index].group for index in minibatch])
+    weights = token_weights(lengths, aggregate, budgets=max_lengths, groups=groups)
+    weight_by_index = dict(zip(minibatch, weights.tolist(), strict=True))
+    mean_weight = 1 / int(lengths.sum())
 
+    # Under sequence parallelism, a team of neighbouring ranks shares each pack. Otherwise each rank is its own team.
+    team_size = model.module.split.size if model.module.split else 1
+    team_count = dist.get_world_size() // team_size
+    team, place_in_team = divmod(dist.get_rank(), team_size)
+    needed_examples = [batch[index] for index in needed]
+    plans_by_team = model.module.plan(needed_examples, ranks=team_count, budget=budget * team_size)
 
-def _micro_batch(
-    model: PolicyModel, batch: list[Example], indices: list[int], weights: dict[int, float], mean_weight: float
-) -> MicroBatch:
-    examples = [batch[index] for index in indices] or [FILLER]
-    lengths = [example.trained_tokens for example in examples]
-    sampler = [
-        np.full(it.trained_tokens, np.nan) if it.sampler_logprobs is None else it.sampler_logprobs for it in examples
-    ]
-    columns = (
-        np.repeat([weights[index] for index in indices] or [0.0], lengths),
-        np.repeat([it.advantage for it in examples], lengths),
-        np.concatenate(sampler),
-    )
-    weight, advantage, sampled = (torch.tensor(it, dtype=torch.float32, device=model.device) for it in columns)
-    tree = model.module.pack(examples).to(model.device)
-    micro = MicroBatch(
-        tree, indices, lengths, weight, mean_weight, advantage, sampled, Replay.of(examples, model.device)
-    )
-    if batch[0].has_token_advantages:
-        joined = np.concatenate([it.targets or np.zeros((4, 1), np.float32) for it in examples], axis=1)
-        micro.advantages, micro.old_logprobs, micro.old_values, micro.returns = torch.tensor(
-            joined, device=model.device
+    blanks = _blanks_of_batch(batch)
+    micro_batches = []
+    for places_in_needed in plans_by_team[team]:
+        indices = [needed[place] for place in places_in_needed]
+        if indices:
+            examples = [batch[index] for index in indices]
+            example_weights = [weight_by_index[index] for index in indices]
+        else:
+            examples = [_filler_example(blanks)]
+            example_weights = [0.0]
+        lengths_of_examples = [example.trained_tokens for example in examples]
+        pack = model.module.pack(examples).to(model.device)
+        micro_batch = MicroBatch(
+            pack=pack,
+            tokens=TokenSequence(pack.targets, _arrays_on_device(examples, blanks, model.device)),
+            indices=indices if place_in_team == 0 else [],  # A team's ranks have the same losses, so one reports them.
+            lengths=lengths_of_examples,
+            weights=_for_each_token(example_weights, lengths_of_examples, model.device),
+            mean_weight=mean_weight if indices else 0.0,
+            replay=Replay.of(examples, model.device),
         )
-    if any(it.teacher_advantages is not None for it in examples):
-        added = [
-            np.zeros(it.trained_tokens) if it.teacher_advantages is None else it.teacher_advantages for it in examples
-        ]
-        micro.advantages = micro.advantages + micro.advantages.new_tensor(np.concatenate(added))
-    return micro
+        micro_batches.append(micro_batch)
+    return micro_batches
 
 
-def by_example(micro_batches: list[MicroBatch], values: list[Tensor], examples: list[Example]) -> list[np.ndarray]:
-    """Puts every rank's per-token values back in the batch's order. values: [kinds, trained] for each micro-batch."""
+def _blanks_of_batch(batch: list[Example]) -> dict[str, np.ndarray]:
+    """Returns, for each array of the batch, the value that a token gets if its example lacks the array.
+
+    These come from the whole batch, so that the arrays which a loss finds do not depend on the packing.
+    """
+    blanks = blanks_for(example.arrays for example in batch)
+    blanks[SAMPLER_LOGPROBS] = np.array(np.nan, np.float32)
+    if TEACHER_ADVANTAGES in blanks:
+        blanks[TEACHER_ADVANTAGES] = np.array(0, np.float32)
+    return blanks
+
+
+def _filler_example(blanks: dict[str, np.ndarray]) -> Example:
+    """Returns a dummy example with one trained token, for a rank that has no work.
+
+    Its arrays are zeros and not blanks, because a weight of zero would not remove a NaN from the gradient.
+    """
+    arrays = {}
+    for name, blank in blanks.items():
+        if name != SAMPLER_LOGPROBS:  # No sampler drew the dummy, and the loss expects NaN for that.
+            arrays[name] = np.zeros((1, *blank.shape), blank.dtype)
+    return Example(ids=np.zeros(2, np.int64), prompt_length=1, arrays=arrays)
+
+
+def _arrays_on_device(
+    examples: list[Example], blanks: dict[str, np.ndarray], device: torch.device
+) -> dict[str, Tensor]:
+    """Returns each named array of `examples` as one tensor of the shape [trained, ...], and their final advantages."""
+    joined = join_arrays([example.trained for example in examples], blanks)
+    arrays = {name: torch.tensor(values, device=device) for name, values in joined.items()}
+    arrays[SAMPLER_LOGPROBS] = arrays[SAMPLER_LOGPROBS].float()
+    if ADVANTAGES not in arrays:
+        advantages = [example.advantage for example in examples]
+        lengths = [example.trained_tokens for example in examples]
+        arrays[ADVANTAGES] = _for_each_token(advantages, lengths, device)
+    if TEACHER_ADVANTAGES in arrays:
+        arrays[ADVANTAGES] = arrays[ADVANTAGES] + arrays[TEACHER_ADVANTAGES]
+    return arrays
+
+
+def _for_each_token(value_by_example: list[float], lengths: list[int], device: torch.device) -> Tensor:
+    """Returns a [trained] tensor that repeats each example's value for each of the example's tokens."""
+    return torch.tensor(np.repeat(value_by_example, lengths), dtype=torch.float32, device=device)
+
+
+def gather_by_example(
+    micro_batches: list[MicroBatch], outputs: list[Tensor], examples: list[Example]
+) -> list[np.ndarray]:
+    """Collects the per-token outputs of all ranks, and returns them in the order of `examples`.
+
+    `outputs` has a tensor of the shape [kinds, trained] for each of this rank's micro-batches. The result has an array
+    of the shape [kinds, the example's trained tokens] for each example. Every rank must call this.
+    """
     lengths = [example.trained_tokens for example in examples]
-    whole = values[0].new_zeros(len(values[0]), sum(lengths))
-    slots = whole.split(lengths, dim=1)
-    for micro, of_micro in zip(micro_batches, values, strict=True):
-        for index, own in zip(micro.indices, of_micro.split(micro.lengths, dim=1), strict=False):
-            slots[index].copy_(own)
-    dist.all_reduce(whole)
-    return np.split(whole.cpu().numpy(), np.cumsum(lengths)[:-1], axis=1)
+    kinds = len(outputs[0])
+    whole_batch = outputs[0].new_zeros(kinds, sum(lengths))
+    example_views = whole_batch.split(lengths, dim=1)
+    for micro_batch, output in zip(micro_batches, outputs, strict=True):
+        example_outputs = output.split(micro_batch.lengths, dim=1)
+        # A micro-batch that this rank does not report has no indices, so nothing is copied from it.
+        for index, example_output in zip(micro_batch.indices, example_outputs, strict=False):
+            example_views[index].copy_(example_output)
+    dist.all_reduce(whole_batch)  # Each example was filled in by one rank, and is zeros on the others.
+    example_ends = np.cumsum(lengths)
+    return np.split(whole_batch.cpu().numpy(), example_ends[:-1], axis=1)
 
 
 class MetricSums:
-    """A step's sums. They stay on the device until it ends. Every rank must add the same names."""
+    """Sums named per-token values over a step. Every rank must add the same names.
+
+    The sums stay on the device until the step ends, so that adding to them never waits for the GPU.
+    """
 
     def __init__(self, device: torch.device) -> None:
         self._sums: dict[str, Tensor] = defaultdict(lambda: torch.zeros((), device=device))
 
-    def add(self, micro: MicroBatch, **by_token: Tensor) -> None:
-        for name, values in by_token.items():
-            self._sums[name] += values.detach().sum() if micro.indices else 0
+    def add(self, micro_batch: MicroBatch, **values_by_name: Tensor) -> None:
+        """Adds up each tensor under its name. A micro-batch that this rank does not report adds zero."""
+        for name, values in values_by_name.items():
+            self._sums[name] += values.detach().sum() if micro_batch.indices else 0
 
     def over_ranks(self) -> dict[str, float]:
+        """Returns each name's total over all ranks. Every rank must call this."""
         names = sorted(self._sums)
         totals = torch.stack([self._sums[name] for name in names])
         dist.all_reduce(totals)

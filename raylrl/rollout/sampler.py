@@ -193,10 +193,7 @@ class Sampler:
                 parent=parent,
                 prompt=query.messages,
                 prompt_ids=ids,
-                token_ids=it.token_ids,
-                logprobs=it.logprobs,
-                versions=it.versions,
-                version_starts=it.version_starts,
+                tokens=it.tokens.copy(),
                 sampling=query.sampling,
                 starts_in_reasoning=starts_in_reasoning,
             )

@@ -1,7 +1,11 @@
-"""Turns a step's episodes into a `Batch` for each policy. Every advantage is computed here, on the driver.
+"""Turns a step's episodes into a `Batch` for each policy (a trained model). Every advantage is computed here.
 
-Most algorithms compare the replies of a group. PPO and REINFORCE++ give each token an advantage of its own instead.
-Where an advantage needs log-probs or values, the learner first makes a forward pass, `LearnerGroup.compute_logprobs`.
+A *group* is the replies that share a baseline, usually those to one prompt. Most algorithms give each reply one
+advantage, by comparing it with its group. PPO and REINFORCE++ give each token an advantage of its own instead. This
+code runs on the driver, so where an advantage needs log-probs or values, it asks the learner for a forward pass first.
+
+A reply may be the last turn of a dialogue. A *chain* is a run of its turns that can be trained on as one sequence,
+because each turn's prompt begins with the exact tokens of the turn before. Each chain becomes one `Example`.
 """
 
 from collections import defaultdict
@@ -21,7 +25,8 @@ from raylrl.algos.schedules import learning_rate
 from raylrl.cluster.waiting import gather_or_cancel
 from raylrl.config.settings import OverlongSettings, Settings
 from raylrl.learner.custom import CustomAdvantage
-from raylrl.records import Batch, Episode, Example, ForwardOutput, Reply, TokenTargets, training_reward
+from raylrl.records import Batch, Episode, Example, ForwardOutput, Reply, training_reward
+from raylrl.records.tokens import ADVANTAGES, OLD_LOGPROBS, OLD_VALUES, RETURNS, TEACHER_ADVANTAGES, join_arrays
 from raylrl.rollout.failures import rank_failures, score_cut_short_groups
 from raylrl.training.policy import Policy
 
@@ -29,117 +34,126 @@ from raylrl.training.policy import Policy
 async def batches_with_advantages(
     episodes: Sequence[Episode], policies: Iterable[Policy], step: int, steps: int
 ) -> dict[str, Batch]:
-    """By policy. One with no reply to train on gets no batch. Also sets each reply's `advantage` or `dropped`."""
+    """Returns the batch of each policy, by name, for step `step` of `steps`. A policy with nothing to train has none.
+
+    This also records on each reply its `advantage`, or else why it was `dropped`.
+    """
     policies = list(policies)
+    # Replies that kept themselves from being scored are given the lowest rewards, before any baseline is computed.
     if not policies[0].job.settings.has_token_advantages:
         score_cut_short_groups(episodes)
     rank_failures(episodes)
+
     batches = await gather_or_cancel(_make_batch(episodes, policy, step, steps) for policy in policies)
-    return {policy.name: batch for policy, batch in zip(policies, batches, strict=True) if batch.examples}
+    batches_by_policy = {}
+    for policy, batch in zip(policies, batches, strict=True):
+        if batch.examples:
+            batches_by_policy[policy.name] = batch
+    return batches_by_policy
 
 
 async def _make_batch(episodes: Sequence[Episode], policy: Policy, step: int, steps: int) -> Batch:
-    settings, groups = policy.job.settings, scored_groups(policy.name, episodes)
-    penalize_overlong([reply for group in groups for reply in group], settings.overlong)
-    with_advantages = _with_token_advantages if settings.has_token_advantages else _with_group_advantages
-    examples, metrics = await with_advantages(groups, policy)
+    settings = policy.job.settings
+    groups = scored_groups(policy.name, episodes)
+    penalize_overlong(_replies_in(groups), settings.overlong)
+    if settings.has_token_advantages:
+        examples, metrics = await _examples_with_token_advantages(groups, policy)
+    else:
+        examples, metrics = await _examples_with_group_advantages(groups, policy)
+
     model = settings.models[policy.name]
     lr = learning_rate(model.lr, step, steps, schedule=model.lr_schedule, ramp_steps=model.lr_ramp_steps)
-    metrics |= {"lr": lr} | ({"kl_coef": policy.kl_coef} if settings.kl.coef else {})
+    metrics["lr"] = lr
+    if settings.kl.coef:
+        metrics["kl_coef"] = policy.kl_coef
     return Batch("rl", examples, lr, policy.kl_coef, metrics=metrics)
 
 
-async def _with_group_advantages(groups: list[list[Reply]], policy: Policy) -> tuple[list[Example], dict[str, float]]:
-    """With kl.in_reward, each reply's KL penalty is subtracted from its reward before the group's baseline."""
-    settings, custom = policy.job.settings, policy.job.function(policy.job.settings.advantage.custom)
-    replies = [reply for group in groups if not all(it.dropped for it in group) for reply in group]
-    kls, metrics = dict.fromkeys(replies, 0.0), {}
-    if replies and settings.kl.coef and settings.kl.in_reward:
-        chains = [(reply, chain) for reply in replies for chain in chains_of(reply)]
-        outputs = await policy.learner.compute_logprobs(
-            [example_of(*it) for it in chains], minibatches=1, with_reference=True
-        )
-        for (reply, _), output in zip(chains, outputs, strict=True):
-            kls[reply] += token_kl(output, settings).sum().item()
-        metrics = _kl_metrics(sum(kls.values()), sum(it.sampled_tokens for it in replies), len(replies))
-    penalties = {reply: policy.kl_coef * kl for reply, kl in kls.items()}
-    set_group_advantages(groups, settings, penalties, CustomAdvantage(custom, settings) if custom else None)
-    return list(examples_of(groups, settings).values()), metrics
-
-
-async def _with_token_advantages(groups: list[list[Reply]], policy: Policy) -> tuple[list[Example], dict[str, float]]:
-    settings, has_kl = policy.job.settings, bool(policy.job.settings.kl.coef and policy.job.settings.kl.in_reward)
-    if not (by_turn := examples_of(groups, settings)):
-        return [], {}
-    examples = list(by_turn.values())
-    outputs = await policy.learner.compute_logprobs(
-        examples, minibatches=settings.batch.minibatches, with_reference=has_kl
-    )
-    examples = add_token_targets(examples, outputs, settings, policy.kl_coef)
-    advantage_sums: dict[Reply, float] = defaultdict(float)
-    for (reply, _), example in zip(by_turn, examples, strict=True):
-        advantage_sums[reply] += example.advantage * example.trained_tokens
-    for reply, advantage_sum in advantage_sums.items():
-        reply.advantage = advantage_sum / reply.sampled_tokens
-    if not has_kl:
-        return examples, {}
-    kl = sum(token_kl(output, settings).sum().item() for output in outputs)
-    tokens = sum(example.trained_tokens for example in examples)
-    return examples, _kl_metrics(kl, tokens, len(examples))
-
-
-def add_token_targets(
-    examples: list[Example], outputs: list[ForwardOutput], settings: Settings, kl_coef: float
-) -> list[Example]:
-    """GAE over per-token rewards, whitened over the whole step. REINFORCE++ has no values, and a lambda of 1."""
-    rewards = [
-        ppo.token_rewards(it.reward, token_kl(own, settings), kl_coef)
-        for it, own in zip(examples, outputs, strict=True)
-    ]
-    values, lam = [torch.tensor(it.values) for it in outputs], settings.ppo.lam if settings.algo == "ppo" else 1.0
-    raw = ppo.generalized_advantages(rewards, values, gamma=settings.ppo.gamma, lam=lam)
-    whitened = ppo.whitened(torch.cat(raw)).split([len(it) for it in raw])
-    return [
-        replace(
-            example,
-            advantage=advantages.mean().item(),
-            targets=TokenTargets(advantages.numpy(), own.logprobs, own.values, unwhitened.numpy() + own.values),
-        )
-        for example, own, unwhitened, advantages in zip(examples, outputs, raw, whitened, strict=True)
-    ]
-
-
-def token_kl(outputs: ForwardOutput, settings: Settings) -> Tensor:
-    """The KL that goes into each token's reward: [trained tokens], and zeros if the KL is in the loss or off."""
-    logprobs = torch.tensor(outputs.logprobs)
-    if not (settings.kl.coef and settings.kl.in_reward):
-        return torch.zeros_like(logprobs)
-    return kl_penalty(logprobs, torch.tensor(outputs.reference_logprobs), settings.kl.estimator)
-
-
-def _kl_metrics(total: float, tokens: int, replies: int) -> dict[str, float]:
-    return {"kl": total / tokens, "kl_per_reply": total / replies}
-
-
 def scored_groups(model: str, episodes: Sequence[Episode]) -> list[list[Reply]]:
-    """The model's replies, by the baseline that they share. The unscored ones are marked as `dropped`."""
-    groups = defaultdict(list)
-    for index, episode in enumerate(episodes):
-        for reply in (it for it in episode.replies if it.model == model):
-            if reply.reward is None:
-                reply.dropped = reply.dropped or "unscored"
-            else:
-                groups[index, reply.group].append(reply)
+    """Returns the model's scored replies, in the groups that share a baseline. Marks the unscored ones as `dropped`."""
+    groups: dict[tuple[int, str], list[Reply]] = defaultdict(list)
+    for episode_index, episode in enumerate(episodes):
+        for reply in episode.replies:
+            if reply.model != model:
+                continue
+            if reply.reward is not None:
+                groups[episode_index, reply.group].append(reply)
+            elif not reply.dropped:
+                reply.dropped = "unscored"
     return list(groups.values())
 
 
 def penalize_overlong(replies: Sequence[Reply], settings: OverlongSettings) -> None:
-    """The penalty goes into each reply's `credit`, so that its reward stays the task's."""
-    for reply in replies if settings.share else []:
-        budgets = ((len(it.token_ids), it.sampling.max_tokens) for it in reply.turns if it.sampling)
-        penalty = settings.penalty * max(overlong_penalty(*it, share=settings.share) for it in budgets)
+    """Penalises each reply by how close its longest turn came to that turn's limit of tokens.
+
+    The penalty goes into the reply's `credit`, which is trained on, so that the logged `reward` stays the task's.
+    """
+    if not settings.share:
+        return
+    for reply in replies:
+        turn_penalties = []
+        for turn in reply.turns:
+            if turn.sampling:
+                budget = turn.sampling.max_tokens
+                turn_penalties.append(overlong_penalty(len(turn.token_ids), budget, share=settings.share))
+        penalty = settings.penalty * max(turn_penalties)
         reply.metrics["overlong_penalty"] = penalty
         reply.credit = training_reward(reply) - penalty
+
+
+def _replies_in(groups: list[list[Reply]]) -> list[Reply]:
+    replies = []
+    for group in groups:
+        replies += group
+    return replies
+
+
+def _without_dropped_groups(groups: list[list[Reply]]) -> list[list[Reply]]:
+    """Returns the groups in which at least one reply will be trained on."""
+    return [group for group in groups if not all(reply.dropped for reply in group)]
+
+
+# One advantage for each reply: GRPO and its relatives.
+
+
+async def _examples_with_group_advantages(
+    groups: list[list[Reply]], policy: Policy
+) -> tuple[list[Example], dict[str, float]]:
+    """Returns the examples to train on, and any metrics of the KL penalty.
+
+    With `kl.in_reward`, each reply's KL penalty is subtracted from its reward before its group's baseline is computed.
+    """
+    settings = policy.job.settings
+    custom_function = policy.job.function(settings.advantage.custom)
+    replies = _replies_in(_without_dropped_groups(groups))
+
+    kl_by_reply = dict.fromkeys(replies, 0.0)
+    metrics = {}
+    if replies and _has_kl_in_reward(settings):
+        kl_by_reply = await _summed_kls(replies, policy)
+        token_count = sum(reply.sampled_tokens for reply in replies)
+        metrics = _kl_metrics(sum(kl_by_reply.values()), tokens=token_count, replies=len(replies))
+    penalties = {reply: policy.kl_coef * kl for reply, kl in kl_by_reply.items()}
+
+    custom = CustomAdvantage(custom_function, settings) if custom_function else None
+    set_group_advantages(groups, settings, penalties, custom)
+    return list(examples_of(groups, settings).values()), metrics
+
+
+async def _summed_kls(replies: list[Reply], policy: Policy) -> dict[Reply, float]:
+    """Returns each reply's KL from the reference model, summed over the tokens of all its turns."""
+    examples = []
+    reply_of_each_example = []
+    for reply in replies:
+        for chain in chains_of(reply):
+            examples.append(example_of(reply, chain))
+            reply_of_each_example.append(reply)
+    outputs = await policy.learner.compute_logprobs(examples, minibatches=1, with_reference=True)
+
+    kl_by_reply = dict.fromkeys(replies, 0.0)
+    for reply, output in zip(reply_of_each_example, outputs, strict=True):
+        kl_by_reply[reply] += token_kl(output, policy.job.settings).sum().item()
+    return kl_by_reply
 
 
 def set_group_advantages(
@@ -148,98 +162,194 @@ def set_group_advantages(
     penalties: Mapping[Reply, float] | None = None,
     custom: CustomAdvantage | None = None,
 ) -> None:
-    """Sets each reply's `advantage` within its group, as GRPO and its relatives do. `penalties` lower the rewards."""
-    for group in (it for it in groups if not all(reply.dropped for reply in it)):
-        returns = torch.tensor(
-            [training_reward(it) - (penalties or {}).get(it, 0.0) for it in group], dtype=torch.float64
-        )
-        if custom:
-            advantages = custom(returns, torch.tensor([it.sampled_tokens for it in group]))
+    """Sets each reply's `advantage` by comparing it with its group. `penalties` are first taken off the rewards."""
+    if penalties is None:
+        penalties = {}
+    for group in _without_dropped_groups(groups):
+        penalized_rewards = [training_reward(reply) - penalties.get(reply, 0.0) for reply in group]
+        rewards = torch.tensor(penalized_rewards, dtype=torch.float64)
+        if custom is not None:
+            advantages = custom(rewards, lengths=torch.tensor([reply.sampled_tokens for reply in group]))
         else:
-            advantages = group_advantages(returns, **settings.advantage.model_dump(exclude={"custom"}))
+            advantages = group_advantages(rewards, **settings.advantage.model_dump(exclude={"custom"}))
         for reply, advantage in zip(group, advantages.tolist(), strict=True):
             reply.advantage = advantage
-    if settings.advantage.std == "batch" and not custom:
-        replies = [reply for group in groups for reply in group if reply.advantage is not None]
-        spread = stdev(it.advantage or 0.0 for it in replies) if len(replies) > 1 else 0.0
-        for reply in (it for it in replies if it.advantage):
-            reply.advantage = (reply.advantage or 0.0) / (
-                max(spread, settings.advantage.min_std) + settings.advantage.eps
-            )
+    if settings.advantage.std == "batch" and custom is None:
+        _divide_by_batch_std(_replies_in(groups), settings)
+
+
+def _divide_by_batch_std(replies: list[Reply], settings: Settings) -> None:
+    """Divides each reply's advantage by the standard deviation of all the advantages."""
+    advantages = [reply.advantage for reply in replies if reply.advantage is not None]
+    std = stdev(advantages) if len(advantages) > 1 else 0.0
+    divisor = max(std, settings.advantage.min_std) + settings.advantage.eps
+    for reply in replies:
+        if reply.advantage:
+            reply.advantage = reply.advantage / divisor
+
+
+# An advantage for each token: PPO and REINFORCE++.
+
+
+async def _examples_with_token_advantages(
+    groups: list[list[Reply]], policy: Policy
+) -> tuple[list[Example], dict[str, float]]:
+    """Returns the examples to train on, and any metrics of the KL penalty."""
+    settings = policy.job.settings
+    examples_by_chain = examples_of(groups, settings)
+    if not examples_by_chain:
+        return [], {}
+    examples = list(examples_by_chain.values())
+    outputs = await policy.learner.compute_logprobs(
+        examples, minibatches=settings.batch.minibatches, with_reference=_has_kl_in_reward(settings)
+    )
+    examples = add_token_targets(examples, outputs, settings, policy.kl_coef)
+
+    # A reply's own `advantage` is only logged. It is the mean over the tokens of all its chains.
+    advantage_sums: dict[Reply, float] = defaultdict(float)
+    for (reply, _last_turn), example in zip(examples_by_chain, examples, strict=True):
+        advantage_sums[reply] += example.advantage * example.trained_tokens
+    for reply, advantage_sum in advantage_sums.items():
+        reply.advantage = advantage_sum / reply.sampled_tokens
+
+    if not _has_kl_in_reward(settings):
+        return examples, {}
+    total_kl = sum(token_kl(output, settings).sum().item() for output in outputs)
+    token_count = sum(example.trained_tokens for example in examples)
+    return examples, _kl_metrics(total_kl, tokens=token_count, replies=len(examples))
+
+
+def add_token_targets(
+    examples: list[Example], outputs: list[ForwardOutput], settings: Settings, kl_coef: float
+) -> list[Example]:
+    """Returns the examples with each token's advantage, old log-prob, old value and return among their arrays.
+
+    `outputs` is the learner's forward pass over each example. The advantages come from generalised advantage estimation
+    (GAE), and are then whitened over the whole step. REINFORCE++ is the case with values of zero and a lambda of 1.
+    """
+    rewards = []
+    values = []
+    for example, output in zip(examples, outputs, strict=True):
+        rewards.append(ppo.token_rewards(example.reward, token_kl(output, settings), kl_coef))
+        values.append(torch.tensor(output.values))
+    lam = settings.ppo.lam if settings.algo == "ppo" else 1.0
+    raw_advantages = ppo.generalized_advantages(rewards, values, gamma=settings.ppo.gamma, lam=lam)
+    lengths = [len(advantages) for advantages in raw_advantages]
+    whitened_advantages = ppo.whitened(torch.cat(raw_advantages)).split(lengths)
+
+    examples_with_targets = []
+    for example, output, raw, whitened in zip(examples, outputs, raw_advantages, whitened_advantages, strict=True):
+        targets = {
+            ADVANTAGES: whitened.numpy(),
+            OLD_LOGPROBS: output.logprobs,
+            OLD_VALUES: output.values,
+            RETURNS: raw.numpy() + output.values,
+        }
+        examples_with_targets.append(replace(example, advantage=whitened.mean().item()).with_arrays(targets))
+    return examples_with_targets
+
+
+# The KL penalty, where it is part of the reward and not of the loss.
+
+
+def _has_kl_in_reward(settings: Settings) -> bool:
+    return bool(settings.kl.coef and settings.kl.in_reward)
+
+
+def token_kl(output: ForwardOutput, settings: Settings) -> Tensor:
+    """Returns the KL that goes into each token's reward: [trained tokens]. It is zeros unless `kl.in_reward` is on."""
+    logprobs = torch.tensor(output.logprobs)
+    if not _has_kl_in_reward(settings):
+        return torch.zeros_like(logprobs)
+    return kl_penalty(logprobs, torch.tensor(output.reference_logprobs), settings.kl.estimator)
+
+
+def _kl_metrics(total_kl: float, tokens: int, replies: int) -> dict[str, float]:
+    return {"kl": total_kl / tokens, "kl_per_reply": total_kl / replies}
+
+
+# From replies to examples.
 
 
 def examples_of(groups: list[list[Reply]], settings: Settings) -> dict[tuple[Reply, Reply], Example]:
-    """The sequences to train on, each keyed by its trajectory and its own last turn.
+    """Returns an example for each chain of each reply that is trained on, keyed by the reply and the chain's last turn.
 
-    Trajectories that branch from one turn each train that turn, with their own advantage.
+    If several dialogues branch from one turn, each of them trains that turn, with its own advantage.
     """
     examples = {}
-    for number, group in enumerate(groups):
+    for group_number, group in enumerate(groups):
         for reply in group:
             if reply.truncated and settings.loss.mask_truncated:
                 reply.dropped = "truncated"
             if reply.dropped:
                 continue
             for chain in chains_of(reply):
-                examples[reply, chain[-1]] = example_of(reply, chain, number, _from_teacher(chain, settings))
+                example = example_of(reply, chain, group_number)
+                if all(turn.teacher_logprobs for turn in chain):
+                    example = example.with_arrays({TEACHER_ADVANTAGES: _teacher_advantages(chain, settings)})
+                examples[reply, chain[-1]] = example
     return examples
 
 
-def _from_teacher(turns: Sequence[Reply], settings: Settings) -> np.ndarray | None:
-    """As an advantage, the teacher's log-prob less the sampler's gives the gradient of each token's reverse KL."""
-    if not all(it.teacher_logprobs for it in turns):
-        return None
-    gaps = np.concatenate([np.subtract(it.teacher_logprobs, it.logprobs) for it in turns])
+def _teacher_advantages(chain: Sequence[Reply], settings: Settings) -> np.ndarray:
+    """Returns what distillation adds to each token's advantage: [trained tokens].
+
+    As an advantage, the teacher's log-prob minus the sampler's gives the gradient of the token's reverse KL.
+    """
+    gaps = np.concatenate([np.subtract(turn.teacher_logprobs, turn.logprobs) for turn in chain])
     return np.asarray(settings.distill.coef * gaps, np.float32)
 
 
 def chains_of(reply: Reply) -> list[list[Reply]]:
-    """Merges a trajectory's turns into training sequences: a turn joins the latest that is its exact token prefix."""
+    """Returns the reply's turns, sorted into chains. Each turn joins the latest chain that it continues, if any."""
     chains: list[list[Reply]] = []
     for turn in reply.turns:
-        chain = next((it for it in reversed(chains) if _follows(turn, it[-1])), None)
-        if chain is None:
-            chains.append(chain := [])
-        chain.append(turn)
+        for chain in reversed(chains):
+            if _continues(turn, previous_turn=chain[-1]):
+                chain.append(turn)
+                break
+        else:
+            chains.append([turn])
     return chains
 
 
-def example_of(
-    reply: Reply, chain: Sequence[Reply] = (), group: int = 0, teacher_advantages: np.ndarray | None = None
-) -> Example:
-    """The example for one of the reply's chains, or else for its own turn."""
+def _continues(turn: Reply, previous_turn: Reply) -> bool:
+    """Returns whether `turn` goes on from the exact tokens of `previous_turn`, and was sampled in the same way."""
+    previous_ids = previous_turn.prompt_ids + previous_turn.token_ids
+    if turn.prompt_ids[: len(previous_ids)] != previous_ids:
+        return False
+    return _how_sampled(turn) == _how_sampled(previous_turn)
+
+
+def _how_sampled(turn: Reply) -> tuple[dict[str, object], bool]:
+    """Returns what the turns of one example must agree on: their sampling settings, and whether they have log-probs."""
+    assert turn.sampling is not None
+    return turn.sampling.model_dump(exclude={"max_tokens"}), bool(turn.logprobs)
+
+
+def example_of(reply: Reply, chain: Sequence[Reply] = (), group: int = 0) -> Example:
+    """Returns the example for one of the reply's chains. With no chain, it covers only the reply's own turn."""
     turns = chain or [reply]
     sampling = turns[0].sampling
     assert sampling is not None
-    logprobs = [logprob for turn in turns for logprob in turn.logprobs]
-    observations = []
-    for before, after in pairwise(turns):
-        observations.append((len(before.prompt_ids) + len(before.token_ids), len(after.prompt_ids)))
-    is_greedy = sampling.temperature == 0
+    is_greedy = sampling.temperature == 0  # Greedy sampling is top-k with a k of 1, at any temperature.
+
+    observations = []  # These are the tokens between two turns, such as a tool's result. They get no loss.
+    for previous_turn, turn in pairwise(turns):
+        previous_end = len(previous_turn.prompt_ids) + len(previous_turn.token_ids)
+        observations.append((previous_end, len(turn.prompt_ids)))
     return Example(
         ids=np.array(turns[-1].prompt_ids + turns[-1].token_ids, np.int32),
         prompt_length=len(turns[0].prompt_ids),
         advantage=reply.advantage or 0.0,
-        sampler_logprobs=np.array(logprobs, np.float32) if logprobs else None,
+        arrays=join_arrays([turn.tokens for turn in turns]),
+        reward=training_reward(reply),
+        observations=tuple(observations),
+        group=group,
         temperature=1.0 if is_greedy else sampling.temperature,
         min_tokens=sampling.min_tokens,
-        reward=training_reward(reply),
         max_tokens=sampling.max_tokens,
-        observations=tuple(observations),
-        teacher_advantages=teacher_advantages,
-        group=group,
         top_k=1 if is_greedy else sampling.top_k,
         top_p=sampling.top_p,
         repetition_penalty=sampling.repetition_penalty,
     )
-
-
-def _follows(turn: Reply, before: Reply) -> bool:
-    ids = before.prompt_ids + before.token_ids
-    return turn.prompt_ids[: len(ids)] == ids and _distribution(turn) == _distribution(before)
-
-
-def _distribution(turn: Reply) -> object:
-    """What the turns of one example must agree on."""
-    assert turn.sampling is not None
-    return turn.sampling.model_dump(exclude={"max_tokens"}), bool(turn.logprobs)

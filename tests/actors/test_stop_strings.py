@@ -1,5 +1,5 @@
 from raylrl.actors.stop_strings import StopStrings
-from raylrl.records import Completion
+from raylrl.records import Completion, TokenSequence
 
 
 def as_text(ids):
@@ -14,7 +14,10 @@ def test_a_string_is_reached_with_its_last_byte_and_not_by_a_character_that_the_
 
 
 def test_a_late_stop_loses_its_further_tokens_with_their_logprobs_and_versions():
-    late = Completion("length", list(b"ab.cd!"), [-1, -2, -3, -4, -5, -6], [4, 5, 6], [0, 2, 3])
-    assert StopStrings(["!", "b."], as_text).cut(late) == Completion("stop", list(b"ab."), [-1, -2, -3], [4, 5], [0, 2])
+    arrays = {"sampler_logprobs": [-1, -2, -3, -4, -5, -6], "routes": [[0, 1], [2, 3], [4, 5], [6, 7], [8, 9], [0, 1]]}
+    late = Completion("length", TokenSequence(list(b"ab.cd!"), arrays, versions=[4, 5, 6], version_starts=[0, 2, 3]))
+    kept_arrays = {"sampler_logprobs": [-1, -2, -3], "routes": [[0, 1], [2, 3], [4, 5]]}
+    kept = TokenSequence(list(b"ab."), kept_arrays, versions=[4, 5], version_starts=[0, 2])
+    assert StopStrings(["!", "b."], as_text).cut(late) == Completion("stop", kept)
     assert StopStrings(["!"], as_text).cut(late).finish_reason == "stop"
     assert StopStrings(["?"], as_text).cut(late) == late

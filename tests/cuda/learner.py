@@ -54,7 +54,7 @@ def random_batch(groups, group_size, prompt_tokens, reply_tokens, seed, sampling
             ids = np.concatenate([prompt, reply])
             fields = {"group": group, "max_tokens": reply_tokens}
             if sampling:
-                fields |= sampling | {"sampler_logprobs": np.zeros(len(reply), np.float32)}
+                fields |= sampling | {"arrays": {"sampler_logprobs": np.zeros(len(reply), np.float32)}}
             examples.append(Example(ids, len(prompt), float(chance.normal()), **fields))
     return Batch("rl", examples, 1e-6)
 

@@ -40,7 +40,9 @@ def second_gradient(llama, *words):
     """Of a step that starts away from the reference."""
     trainer = trainer_of(llama, *SHOW_GRADIENTS, "kl.coef=0.3", *words)
     trainer.reset_optimizer_and_reference()
-    examples = [replace(it, sampler_logprobs=np.full(it.trained_tokens, -6.5, np.float32)) for it in random_groups()]
+    examples = [
+        it.with_arrays({"sampler_logprobs": np.full(it.trained_tokens, -6.5, np.float32)}) for it in random_groups()
+    ]
     trainer.step(Batch("sft", examples, 1e-3))
     metrics = trainer.step(Batch("rl", examples, 1e-3))
     return gradients_seen(trainer), metrics

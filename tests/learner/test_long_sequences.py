@@ -40,7 +40,7 @@ TRAJECTORIES = [
     for first in (10, 90, 91)
 ]
 TRUNCATED = [
-    replace(example, sampler_logprobs=np.full(example.trained_tokens, -5.5, np.float32))
+    example.with_arrays({"sampler_logprobs": np.full(example.trained_tokens, -5.5, np.float32)})
     for example in random_groups(temperature=0.7, min_tokens=2, top_k=300, top_p=0.9, repetition_penalty=1.2)
 ]
 # In the last, one rank has no token that predicts a target, and another group has nothing to do.

@@ -1,7 +1,5 @@
 """What mixtures of experts need of the learner. `test_zero` has them on two ranks."""
 
-from dataclasses import replace
-
 import numpy as np
 import pytest
 import torch
@@ -43,7 +41,7 @@ def test_the_load_is_that_of_the_routers_choices_in_this_step(mixture, checkpoin
 def test_tokens_outside_the_band_leave_the_loss_and_those_over_the_cap_are_counted(llama):
     model, example = tiny_model(), Example(np.arange(3, 13), 5, 1.0)
     logprobs, ratios = naive_logprobs(model, example), torch.tensor([0.4, 0.6, 1.0, 3.0, 6.0])
-    example = replace(example, sampler_logprobs=(logprobs.detach() - ratios.log()).numpy())
+    example = example.with_arrays({"sampler_logprobs": (logprobs.detach() - ratios.log()).numpy()})
     trainer = trainer_of(llama, *SHOW_GRADIENTS, "loss.importance_band=[0.5,5]")
     metrics = trainer.step(Batch("rl", [example], lr=0))
     (-logprobs * torch.tensor([0, 0.6, 1.0, 2.0, 0])).mean().backward()

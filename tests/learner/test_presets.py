@@ -61,9 +61,9 @@ def test_a_preset_gives_trls_advantages_loss_and_gradient(llama, oracle, name):
 
     def take_old_logprobs(everything, *_):
         for micro in everything:
-            micro.old_logprobs = torch.cat([case["old"][place] for place in micro.indices])
+            micro.tokens.arrays["old_logprobs"] = torch.cat([case["old"][place] for place in micro.indices])
 
-    trainer._prepare = take_old_logprobs
+    trainer._before_updates = take_old_logprobs
     metrics = trainer.step(Batch("rl", list(examples.values()), lr=0))
     assert 0 < metrics["clip_fraction"] < 1
     assert metrics["loss"] == pytest.approx(case["loss"], abs=1e-5)

@@ -29,7 +29,7 @@ def as_sampled(model, examples, noise=0.0):
     rng = np.random.default_rng(0)
     exact = [naive_logprobs(model, it).detach().numpy() for it in examples]
     noisy = [(it + rng.normal(0, noise, len(it))).astype(np.float32) for it in exact]
-    return [replace(example, sampler_logprobs=it) for example, it in zip(examples, noisy, strict=True)]
+    return [example.with_arrays({"sampler_logprobs": it}) for example, it in zip(examples, noisy, strict=True)]
 
 
 def count_passes(trainer):

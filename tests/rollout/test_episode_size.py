@@ -1,5 +1,6 @@
 """An episode grows in proportion to its turns, and its replies read the same after they have travelled."""
 
+import gc
 import json
 import pickle
 import tracemalloc
@@ -62,6 +63,7 @@ async def episode_of(model, way, turns):
 def sizes_of(episode):
     """Its bytes as it travels, and as its receiver then holds it."""
     pickled = pickle.dumps(episode)
+    gc.collect()  # This empties the free lists, whose objects would be reused without being counted.
     tracemalloc.start()
     received = pickle.loads(pickled)
     for reply in received.replies:

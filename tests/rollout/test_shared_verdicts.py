@@ -9,7 +9,7 @@ import pytest
 from raylrl import Episode, Rubric
 from raylrl.config.settings import Settings
 from raylrl.errors import ModelFailure
-from raylrl.records import Completion
+from raylrl.records import Completion, TokenSequence
 from raylrl.rollout.outage import OutageWatch
 from tests.support.judge import Answer
 from tests.support.local import context_of, replies_of, said
@@ -34,7 +34,7 @@ class HostedJudge:
         except asyncio.CancelledError:
             self.cancelled += 1
             raise
-        return [Completion("stop", self._chat.encode_reply(self.script(number)))] * request.n
+        return [Completion("stop", TokenSequence(self._chat.encode_reply(self.script(number))))] * request.n
 
     def count_judge_tokens(self, tokens):
         pass

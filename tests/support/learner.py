@@ -54,8 +54,9 @@ def naive_gradients(model, examples, *, aggregate="token_mean", reference=None, 
     for example in examples:
         logprobs = naive_logprobs(model, example)
         losses = -example.advantage * logprobs
-        if example.sampler_logprobs is not None:
-            losses = losses * (logprobs.detach() - torch.tensor(example.sampler_logprobs)).exp().clamp(max=cap)
+        if "sampler_logprobs" in example.arrays:
+            sampler_logprobs = torch.tensor(example.arrays["sampler_logprobs"])
+            losses = losses * (logprobs.detach() - sampler_logprobs).exp().clamp(max=cap)
         if reference is not None:
             losses = losses + kl_coef * 0.5 * (logprobs - naive_logprobs(reference, example).detach()) ** 2
         per_sequence.append(losses)

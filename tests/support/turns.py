@@ -6,7 +6,7 @@ from transformers import AutoModelForCausalLM
 from raylrl.actors.stop_strings import StopStrings
 from raylrl.commands.selftest.tiny import EOS, TEMPLATE
 from raylrl.learner.logprobs import LogProbModel
-from raylrl.records import Completion
+from raylrl.records import SAMPLER_LOGPROBS, Completion, TokenSequence
 from raylrl.rollout.context import EpisodeContext
 from raylrl.rollout.pool_client import PoolClient
 from raylrl.training.batches import chains_of, example_of
@@ -29,9 +29,8 @@ def dictated(folder, *turns, words=()):
         if isinstance(text := left.pop(0), Exception):
             raise text
         ids = job.chat("policy").encode_reply(text)
-        return Completion(
-            "stop" if len(ids) <= budget else "length", ids[:budget], [-1.0] * len(ids[:budget]), [0], [0]
-        )
+        tokens = TokenSequence(ids, {SAMPLER_LOGPROBS: [-1.0] * len(ids)}, versions=[0], version_starts=[0])
+        return Completion("stop" if len(ids) <= budget else "length", tokens.first(budget))
 
     class Dictation(PoolClient):
         async def call(self, pool, method, arguments, **routing):
@@ -49,7 +48,7 @@ def logprob_gap(folder, replies):
     examples = [example_of(reply, it) for reply in replies for it in chains_of(reply)]
     assert sum(it.trained_tokens for it in examples) == sum(it.sampled_tokens for it in replies)
     module = LogProbModel(AutoModelForCausalLM.from_pretrained(folder), [EOS])
-    return gap(module(module.pack(examples))[0], np.concatenate([it.sampler_logprobs for it in examples]))
+    return gap(module(module.pack(examples))[0], np.concatenate([it.arrays[SAMPLER_LOGPROBS] for it in examples]))
 
 
 def stop_string_in(ids, decode):

@@ -84,7 +84,7 @@ async def test_a_steered_reply_is_judged_and_trained_without_its_steering(judge,
     assert sections_of(judge.requests[0])["conversation"] == "user: hello"
     examples_of(scored_groups("policy", [episode]), job.settings)
     assert sorted([steered.advantage, plain.advantage]) == [-1, 1]
-    assert example_of(steered).sampler_logprobs is None and example_of(plain).sampler_logprobs is not None
+    assert "sampler_logprobs" not in example_of(steered).arrays and "sampler_logprobs" in example_of(plain).arrays
 
 
 async def test_an_evaluation_is_a_win_rate_by_a_frozen_judge_even_if_the_policy_judges_in_training(llama):

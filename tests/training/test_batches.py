@@ -74,7 +74,7 @@ async def test_a_fully_masked_batch_skips_its_update(llama):
 def test_sampled_ids_and_their_distribution_reach_the_learner_unchanged():
     (example,) = examples([reply(1.0, sampling=Sampling(temperature=0.6, min_tokens=1))])
     assert (example.ids.tolist(), example.prompt_length) == ([4, 5, 6, 1], 2)
-    assert (example.sampler_logprobs.tolist(), example.temperature, example.min_tokens) == ([-1, -2], 0.6, 1)
+    assert (example.arrays["sampler_logprobs"].tolist(), example.temperature, example.min_tokens) == ([-1, -2], 0.6, 1)
 
 
 @pytest.mark.parametrize("change", [{"top_p": 0.9}, {"top_k": 5}, {"repetition_penalty": 1.1}, {"temperature": 0}])

@@ -16,7 +16,7 @@ from raylrl.actors.transformers.prefix_cache import PrefixCache
 from raylrl.actors.transformers.shared_cache import SharedCache
 from raylrl.errors import UsageError
 from raylrl.models.logits import sampling_logits
-from raylrl.records import Completion, Request
+from raylrl.records import SAMPLER_LOGPROBS, Completion, Request
 
 
 class Patterns:
@@ -159,11 +159,7 @@ class Decoder:
         chosen = zip(streams, tokens[:, 0].tolist(), logprobs.gather(1, tokens)[:, 0].tolist(), strict=True)
         for stream, token, logprob in chosen:
             completion = stream.completion
-            if self.version not in completion.versions:
-                completion.versions.append(self.version)
-                completion.version_starts.append(len(completion.token_ids))
-            completion.token_ids.append(token)
-            completion.logprobs.append(logprob)
+            completion.tokens.append(token, self.version, {SAMPLER_LOGPROBS: logprob})
             if token in self.stop_ids or (
                 stream.stop_strings and stream.stop_strings.are_reached(completion.token_ids)
             ):

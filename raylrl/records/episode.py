@@ -1,0 +1,94 @@
+"""`Episode`: everything that one rollout of one data row produced, as a rollout worker sends it to the driver."""
+
+from __future__ import annotations
+
+import operator
+from collections import Counter
+from dataclasses import dataclass, field, fields
+from typing import Any, Self
+
+from raylrl.records.reply import Reply, compact_earlier_turns
+from raylrl.records.requests import ChatResult
+
+Row = dict[str, Any]
+"""One row of the data, by column name."""
+
+UNAPPLIED = "endpoint/unapplied/"
+"""Begins a key of `Episode.counts`. The rest of the key names a field of an agent's requests that had no effect."""
+
+SET_ASIDE = "rows/set_aside"
+"""The key of `Episode.counts` that marks a row whose rollouts kept failing."""
+
+
+@dataclass
+class Usage:
+    """How one frozen (untrained) model, such as a judge, served an episode. `+=` adds another `Usage` to this one."""
+
+    calls: int = 0
+    """How many answers the model was asked for, not counting those that were `reused`."""
+    reused: int = 0
+    """How many answers were taken from another query with the same key."""
+    prompt_tokens: int = 0
+    completion_tokens: int = 0
+    latencies_s: list[float] = field(default_factory=list)
+    failures: Counter[str] = field(default_factory=Counter)
+    """How many answers failed, by the kind of failure."""
+    votes: Counter[str] = field(default_factory=Counter)
+    """A pairwise judge's votes, counted under "A", "B", "abstained", "orders agreed" and "orders differed"."""
+    judged: list[Reply] = field(default_factory=list)
+    """The replies that the model was asked to judge."""
+    notes: list[str] = field(default_factory=list)
+    """Remarks about the model that the user should be shown."""
+
+    def add(self, answers: ChatResult) -> None:
+        """Counts the result of one query."""
+        if answers.is_reused:
+            self.reused += len(answers.completions)
+            return
+        self.calls += len(answers.completions)
+        self.prompt_tokens += answers.prompt_tokens
+        self.completion_tokens += answers.completion_tokens
+        self.latencies_s.append(answers.latency_s)
+        self.notes = list(answers.notes)
+
+    def __iadd__(self, other: Usage) -> Self:
+        """Adds each field of `other` to the same field of this record.
+
+        The lists are extended in place, because copying them for each of a step's episodes would take quadratic time.
+        """
+        for usage_field in fields(self):
+            name = usage_field.name
+            total = operator.iadd(getattr(self, name), getattr(other, name))
+            setattr(self, name, total)
+        return self
+
+
+@dataclass
+class Episode:
+    """The replies that a task returned for one row, and what it took to get them."""
+
+    id: str
+    row_id: str
+    row: Row
+    replies: list[Reply]
+    counts: Counter[str] = field(default_factory=Counter)
+    """How often each event happened in the rollout, by the name of its metric."""
+    answers: int = 0
+    """How often a frozen model answered the task directly, and not as a judge."""
+    failure: str | None = None
+    """A description of the failed call that cut the rollout short, if one did."""
+    usage: dict[str, Usage] = field(default_factory=dict)
+    """The use of each frozen model, by the model's name."""
+    source: str = ""
+    """The setting that names the row's data set, such as `data.train.math`, if the run has named data sets."""
+    cached_tokens: Counter[str] = field(default_factory=Counter)
+    """For each model's engines, the prompt tokens that they found in their cache. Each completion counts its prompt."""
+    prefill_tokens: Counter[str] = field(default_factory=Counter)
+    """For each model's engines, the prompt tokens that they had to compute."""
+    identity: str = ""
+    """A digest of what the row asks. It does not depend on how the row is spelt, or on its place in the file."""
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Returns what pickle stores, after shrinking the turns that repeat each other's prompts."""
+        compact_earlier_turns(self.replies)
+        return vars(self)

@@ -1,0 +1,55 @@
+"""Small results that actors send back: a sandboxed program's outcome, a similarity score, health and timings.
+
+A *pool* is the set of Ray actors that do one job, such as one model's engines. Each of those actors is a *replica*.
+"""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+Status = Literal["ok", "error", "timeout", "memory", "output", "file_size", "processes"]
+"""How a sandboxed program ended: well, with an error, or by exceeding the limit that is named."""
+
+Metrics = dict[str, float | None]
+
+Span = tuple[float, float]
+"""A start and an end, in seconds since the epoch."""
+
+BusySpans = dict[str, dict[int, list[Span]]]
+"""When each replica was busy, by the name of its pool and then by its number."""
+
+
+@dataclass(frozen=True)
+class Execution:
+    """How a program ended in the sandbox. A program that exceeded a limit has neither files nor figures."""
+
+    status: Status
+    exit_code: int
+    """The program's exit code, which is negative if a signal ended it."""
+    stdout: str
+    stderr: str
+    files: dict[str, bytes] = field(default_factory=dict)
+    """The files that the program wrote or changed, by relative path."""
+    figures: list[bytes] = field(default_factory=list)
+    """If the status is "ok", a PNG image of each Matplotlib figure in which some data can be seen."""
+
+
+@dataclass(frozen=True)
+class BertScore:
+    """How similar a text is to a reference text, by the BERTScore measure."""
+
+    precision: float
+    recall: float
+    f1: float
+
+
+@dataclass(frozen=True)
+class Health:
+    """What a working replica answers to a health check."""
+
+    outage: str | None = None
+    """Why the server that the replica forwards to is down, if it is down."""
+    load: float = 0.0
+    """How many replicas this replica's work would fill. Above 1, work is queueing inside the replica.
+
+    A replica reports this only if it knows of a limit other than the number of calls that it may be sent at once.
+    """
