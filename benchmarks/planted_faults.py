@@ -27,17 +27,17 @@ WRONG_POSITIONS = "actors/transformers/shared_cache.py", "position_ids=positions
 WRONG_LOGPROBS = "actors/vllm_engine.py", "_of_own_tokens(choice.logprobs)", "_of_own_tokens(choice.logprobs)[::-1]"
 # It spares the first sync, which the checks before it need.
 BROADCAST_GARBLED = (
-    "learner/worker.py",
+    "sync/broadcast.py",
     "send(buckets)",
-    "send(it.roll(self.model.engine.global_steps) for it in buckets)",
+    "send(it.roll(worker.gather_buckets.__self__.model.engine.global_steps) for it in buckets)",
 )
-STORE_GARBLED = "learner/worker.py", "ray.put(flat.cpu()", "ray.put(flat.cpu().roll(1)"
+STORE_GARBLED = "sync/object_store.py", "ray.put(bucket.cpu()", "ray.put(bucket.cpu().roll(1)"
 LEARNER_DIES = (
-    "learner/worker.py",
-    "        except ChannelBroken:\n",
-    "        except ChannelBroken:\n            os._exit(1)\n",
+    "sync/broadcast.py",
+    "            except ChannelBroken:\n",
+    "            except ChannelBroken:\n                import os; os._exit(1)\n",
 )
-IPC_GARBLED = "sync/ipc.py", "buffer[: len(flat)] = flat", "buffer[: len(flat)] = flat * 1.01"
+IPC_GARBLED = "sync/shared_buffer.py", "buffer[: len(bucket)] = bucket", "buffer[: len(bucket)] = bucket * 1.01"
 SHIFTED_PART = "learner/sequence_parallel.py", ".split(length)[self.rank]", ".split(length)[0]"
 NO_ADVANTAGES = "learner/micro_batches.py", "[it.advantage for it in examples]", "[0.0 for it in examples]"
 ZERO = [f"ZeRO {stage}" for stage in range(4)]

@@ -28,7 +28,7 @@ class ScriptedEngine:
             Completion("length", self._tokens[it : it + count], [-1.5] * count, [self._version], [0]) for it in starts
         ]
 
-    async def receive(self, version, layout, stored):
+    async def receive(self, version, delivery):
         self._version = version
 
     async def verify(self, *arguments):
@@ -37,7 +37,7 @@ class ScriptedEngine:
     async def start(self, *arguments):
         pass
 
-    begin_sync = join_channel = start
+    begin_sync = run_transport = start
 
 
 @ray.remote(num_cpus=0)
@@ -46,6 +46,6 @@ class ScriptedWorker:
         context, answer = ray.get_runtime_context(), []
         ray.get(mailbox.register.remote(context.current_actor, context.get_node_id()))
         while (command := ray.get(mailbox.exchange.remote(0, answer)))[0] != "stop":
-            answer = {"layout": WeightLayout("float32", []), "join_channel": "nothing"}.get(command[0])
+            answer = {"layout": WeightLayout("float32", []), "run_transport": "nothing"}.get(command[0])
             if command[0] == "step":
                 answer = {"tokens_trained": sum(it.trained_tokens for it in ray.get(command[1][0]).examples)}

@@ -2,13 +2,11 @@
 
 import asyncio
 from abc import abstractmethod
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable
 from functools import cached_property, partial
 from statistics import fmean
 from typing import Any, TypeVar
 
-import torch
-from torch import Tensor
 from transformers import AutoConfig
 
 from raylrl.actors.cpu import thread_count
@@ -21,7 +19,9 @@ from raylrl.models.merge import model_folder
 from raylrl.models.weights import Shapes, choose_trained, compute_dtype, empty_model, tied_names, trained_shapes
 from raylrl.records import Completion, Health, Request
 from raylrl.sync.layout import MAX_MEAN_GAP, WeightLayout, WeightProbe, some_of
-from raylrl.sync.tensors import unflatten
+from raylrl.sync.messages import Delivery, TransportCall
+from raylrl.sync.routes import LocalTransports
+from raylrl.sync.transport import NamedTensors
 
 T = TypeVar("T")
 POLL_S = 0.02
@@ -36,8 +36,7 @@ class Engine(Sleeping):
       docs/settings.md.
 
     The memory plan counts any engine but vLLM as it does the transformers one, and refuses it `tensor_parallel`. A
-    weight sync calls `join_channel` if the engines have changed, and then `begin_sync`, `receive` and `verify`. An
-    engine that shares its learner's GPUs gets `listen` before each `receive`, and joins no channel.
+    weight sync calls `begin_sync`, `receive` and `verify`, and a transport may call `run_transport` before `receive`.
     """
 
     def __init__(self, name: str, settings: Settings, is_trained: bool) -> None:
@@ -52,6 +51,7 @@ class Engine(Sleeping):
         self.is_trained, self.version = is_trained, 0
         self.lora_config: Any = None  # Under LoRA, the PEFT config of the adapter that `_load` gets.
         self.tied_names: dict[str, str] = {}
+        self.transports = LocalTransports()
         self._expected: Shapes = {}
         self._serving, self._generating = asyncio.Event(), 0
         if is_trained:
@@ -114,16 +114,11 @@ class Engine(Sleeping):
         self._serving.clear()
         layout.check_covers(self._expected)
 
-    async def receive(self, version: int, layout: WeightLayout, stored: list[Any] | None) -> None:
-        """Loads new weights. Requests in flight keep their caches.
-
-        `stored` has a Ray object reference for each bucket. If it is None, the learner streams them.
-        """
+    async def receive(self, version: int, delivery: Delivery) -> None:
+        """Loads new weights from the transport that `delivery` names. Requests in flight keep their caches."""
         self._check_turn("load weights", only_weights=True)
-        tensors = None
-        if stored is not None:
-            tensors = unflatten(layout, map(torch.tensor, await asyncio.gather(*stored)))
-        await self._load(version, layout, tensors)
+        tensors = await self.transports.fetch(delivery)
+        await self._load(version, delivery if tensors is None else tensors)
         self.version = version
 
     async def verify(self, expected: WeightProbe, max_gap: float | None) -> float:
@@ -145,15 +140,11 @@ class Engine(Sleeping):
         """Loads the model from `self.folder`."""
 
     @abstractmethod
-    async def join_channel(self, address: tuple[str, int], first_rank: int, size: int, timeout_s: float) -> None:
-        """Each of its processes keeps a `raylrl.sync.channel.Channel(address, rank, size, device, timeout_s)`.
+    async def run_transport(self, call: TransportCall) -> list[Any]:
+        """Runs `LocalTransports.run(call, ...)` in each process that holds weights, and returns the results by rank.
 
-        Their ranks count up from `first_rank`. Making a channel blocks, so do it off the event loop.
+        The call may block, so it must not run on the event loop.
         """
-
-    @abstractmethod
-    async def listen(self) -> list[str]:
-        """Each of its processes takes a `raylrl.sync.ipc.IpcReceiver` as its channel. Returns their addresses."""
 
     @abstractmethod
     async def logprobs(self, ids: list[int]) -> list[float]:
@@ -184,8 +175,8 @@ class Engine(Sleeping):
         """
 
     @abstractmethod
-    async def _load(self, version: int, layout: WeightLayout, tensors: Iterator[tuple[str, Tensor]] | None) -> None:
+    async def _load(self, version: int, weights: NamedTensors | Delivery) -> None:
         """Loads new weights by name: under LoRA, only the adapter's.
 
-        If `tensors` is None, each process reads them from its channel's `receive(layout)`, which blocks.
+        If `weights` is a `Delivery`, each process reads the tensors from its own `LocalTransports.receive`.
         """

@@ -28,9 +28,11 @@ from raylrl.models.merge import int4_folder
 from raylrl.models.offload import EXACT_PINNED_SIZES
 from raylrl.models.weights import empty_model
 from raylrl.records import SAMPLER_LOGPROBS, Completion, Request, TokenSequence
-from raylrl.sync.layout import Checksums, WeightLayout, WeightProbe, some_of
+from raylrl.sync.layout import Checksums, WeightProbe, some_of
+from raylrl.sync.messages import Delivery, TransportCall
+from raylrl.sync.routes import choose_transport
 from raylrl.sync.tensors import checksum
-from raylrl.sync.weight_sync import can_broadcast
+from raylrl.sync.transport import NamedTensors
 
 SEPARATOR = "\x1e"
 EXCEPTION = re.compile(r"^[A-Za-z_][\w.]*(Error|Exception)\b.*", re.MULTILINE)
@@ -83,7 +85,8 @@ class VllmEngine(Engine):
         if self.device == "cuda" and self.is_deterministic:
             os.environ.setdefault("VLLM_BATCH_INVARIANT", "1")
             model, shared_cards = self.settings, self.settings.learner.workers if self.takes_turns else 0
-            may_broadcast = can_broadcast(model) and model.max_replicas * model.tensor_parallel > shared_cards
+            uses_nccl = choose_transport(model, is_on_learner_gpu=False).uses_nccl
+            may_broadcast = uses_nccl and model.max_replicas * model.tensor_parallel > shared_cards
             if self.is_trained and may_broadcast and torch.cuda.nccl.version() < NCCL_THAT_UNPINS:
                 raise UsageError("With deterministic=true, vLLM needs NCCL 2.29.7 or later, or a sync would hang.")
         if self.device == "cuda" and self.takes_turns:
@@ -151,7 +154,7 @@ class VllmEngine(Engine):
             "logprobs_mode": "processed_logprobs",  # The raw ones would ignore the temperature.
             "generation_config": "vllm",  # Not the checkpoint's sampling defaults.
             "disable_log_stats": True,
-            "worker_extension_cls": "raylrl.actors.vllm_worker.WeightReceiver",
+            "worker_extension_cls": "raylrl.actors.vllm_worker.WorkerExtension",
         }
         if self.config.get_text_config() is not self.config:
             arguments["language_model_only"] = True  # It then loads no vision tower.
@@ -276,11 +279,9 @@ class VllmEngine(Engine):
         finally:
             self._in_flight -= Counter([load])
 
-    async def join_channel(self, address: tuple[str, int], first_rank: int, size: int, timeout_s: float) -> None:
-        await self._llm.collective_rpc("raylrl_join", args=(address, first_rank, size, timeout_s))
-
-    async def listen(self) -> list[str]:
-        return list(await self._llm.collective_rpc("raylrl_listen"))
+    async def run_transport(self, call: TransportCall) -> list[Any]:
+        call_parts = (call.transport, call.method, call.arguments, call.keywords)
+        return list(await self._llm.collective_rpc("raylrl_run_transport", args=call_parts))
 
     async def _release(self) -> None:
         # Level 2 would discard the weights, and a judge's turn is followed by no sync that would bring them back.
@@ -304,19 +305,20 @@ class VllmEngine(Engine):
         finally:
             call.cancel()
 
-    async def _load(self, version: int, layout: WeightLayout, tensors: Iterator[tuple[str, Tensor]] | None) -> None:
+    async def _load(self, version: int, weights: NamedTensors | Delivery) -> None:
         self._loads += 1
         if self.lora_config:
-            assert tensors is not None
-            await self._add_adapter(tensors)
+            assert not isinstance(weights, Delivery)
+            await self._add_adapter(weights)
             return
         await self._llm.pause_generation(mode="keep", clear_cache=False)
-        if tensors is None:
-            await self._llm.collective_rpc("raylrl_receive", args=(layout.dtype, layout.buckets))
+        if isinstance(weights, Delivery):
+            delivery_parts = (weights.transport, weights.layout.dtype, weights.layout.buckets, weights.ticket)
+            await self._llm.collective_rpc("raylrl_receive", args=delivery_parts)
         else:  # vLLM's workers are no Ray workers, and cannot read the object store.
             with tempfile.TemporaryDirectory(prefix="raylrl-weights-") as folder:
                 file = Path(folder) / "model.safetensors"
-                order = _save(tensors, file)
+                order = _save(weights, file)
                 await self._llm.collective_rpc("raylrl_load", args=(str(file), order))
         await self._llm.update_weight_version(str(version))
         if self._awake.is_set():  # Otherwise it has no cache yet, and resumes as it gets one.

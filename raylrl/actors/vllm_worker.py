@@ -1,6 +1,10 @@
-"""Methods that vLLM mixes into each of its worker processes, through `worker_extension_cls`."""
+"""The code that runs inside each of vLLM's worker processes, chiefly to load new weights into the model.
 
-from collections.abc import Iterable, Iterator
+vLLM adds the methods of `WorkerExtension` to its own worker class, through its argument `worker_extension_cls`.
+`VllmEngine` calls them by name with `collective_rpc`, which runs a method in every worker and passes only plain values.
+"""
+
+from collections.abc import Iterable
 from contextlib import nullcontext
 from functools import cache
 from pathlib import Path
@@ -14,87 +18,120 @@ from vllm.utils.nccl import unpinned_nccl_env
 
 from raylrl.models.gpu_allocator import limit_gpu_memory, temporary_expandable_segments
 from raylrl.models.weight_files import WeightFiles
-from raylrl.sync.channel import Channel
-from raylrl.sync.ipc import IpcReceiver
 from raylrl.sync.layout import Checksums, WeightLayout
+from raylrl.sync.messages import Delivery, TransportCall
+from raylrl.sync.routes import LocalTransports
 from raylrl.sync.tensors import checksum
+from raylrl.sync.transport import EngineProcess, NamedTensors
+
+TRANSPORTS_OF_PROCESS = LocalTransports()  # vLLM never calls an extension's `__init__`, and a process has one worker.
 
 
-class WeightReceiver:
+class WorkerExtension:
+    """In these methods `self` is vLLM's worker. Their prefix keeps them from clashing with the worker's own."""
+
     def raylrl_limit_memory(self: Any, max_gb: float) -> None:
         limit_gpu_memory(self.device, max_gb)
 
     def raylrl_unapplied_adapters(self: Any, adapter_id: int) -> list[str]:
-        """The adapter's modules that vLLM has no layer for. It would sample without those, and say nothing."""
+        """Returns the adapter's modules that vLLM has no layer for. vLLM would sample without them, and say nothing."""
         manager = self.model_runner.lora_manager._adapter_manager
-        return sorted(manager.get_adapter(adapter_id).loras.keys() - manager.modules.keys())
+        adapted_modules = manager.get_adapter(adapter_id).loras.keys()
+        return sorted(adapted_modules - manager.modules.keys())
 
-    def raylrl_join(self: Any, address: list[Any], first_rank: int, size: int, timeout_s: float) -> None:
-        if hasattr(self, "raylrl_channel"):
-            self.raylrl_channel.close()
-        # For batch invariance, vLLM pins NCCL's settings. A group hangs if its members' differ, as the learner's would.
-        with unpinned_nccl_env():
-            self.raylrl_channel = Channel(address, first_rank + self.rank, size, self.device, timeout_s)
+    def raylrl_run_transport(self: Any, transport: str, method: str, arguments: Any, keywords: Any) -> Any:
+        """Runs a method of a weight transport's receiving side, and returns its result."""
+        call = TransportCall(transport, method, tuple(arguments), keywords)
+        return TRANSPORTS_OF_PROCESS.run(call, _engine_process(self))
 
-    def raylrl_listen(self: Any) -> str:
-        self.raylrl_channel = IpcReceiver(self.device)
-        return str(self.raylrl_channel.address)
+    def raylrl_receive(self: Any, transport: str, dtype: str, buckets: list[Any], ticket: Any) -> None:
+        """Loads the weights that a transport brings to this process. The arguments are the parts of a `Delivery`."""
+        delivery = Delivery(transport, WeightLayout(dtype, buckets), ticket)
+        _reload(self, TRANSPORTS_OF_PROCESS.receive(delivery, _engine_process(self)))
 
-    def raylrl_receive(self: Any, dtype: str, buckets: list[Any]) -> None:
-        _reload(self, self.raylrl_channel.receive(WeightLayout(dtype, buckets)))
-
-    def raylrl_load(self: Any, file: str, order: list[str]) -> None:
+    def raylrl_load(self: Any, file: str, names_in_order: list[str]) -> None:
+        """Loads the weights from a safetensors file. Each tensor is let go as soon as vLLM has taken it."""
         tensors = load_file(file)
-        _reload(self, ((name, tensors.pop(name)) for name in order))
+        _reload(self, ((name, tensors.pop(name)) for name in names_in_order))
 
     def raylrl_checksums(self: Any) -> Checksums:
-        """Checksums of this worker's shards, by the checkpoint's names. A fused tensor's goes under each part's.
+        """Returns the checksums of this worker's shards of the weights, by the names in the model's files.
 
-        A tensor is left out if vLLM has moved it out of sight, as it does with linear layers on a CPU.
+        vLLM fuses some tensors, such as q_proj, k_proj and v_proj into qkv_proj, and then each of those names gets the
+        fused tensor's checksum. A tensor is left out if vLLM has emptied it, as it does with linear layers on a CPU.
         """
-        model, found = self.get_model(), Checksums()
-        fused = getattr(model, "packed_modules_mapping", {})
+        model = self.get_model()
+        parts_of_fused_module = getattr(model, "packed_modules_mapping", {})
+        checksums: Checksums = {}
         for name, tensor in model.named_parameters():
-            if tensor.numel() and tensor.element_size() > 1 and tensor.dtype.is_floating_point:
-                module = name.rpartition(".")[0].rpartition(".")[2]
-                names = (name.replace(f".{module}.", f".{part}.") for part in fused.get(module, [module]))
-                found |= dict.fromkeys(names, checksum(tensor))
-        return found
+            is_quantized = tensor.element_size() == 1 or not tensor.dtype.is_floating_point
+            if is_quantized or tensor.numel() == 0:
+                continue
+            module_path = name.rpartition(".")[0]
+            module = module_path.rpartition(".")[2]
+            tensor_checksum = checksum(tensor)
+            for part in parts_of_fused_module.get(module, [module]):
+                checksums[name.replace(f".{module}.", f".{part}.")] = tensor_checksum
+        return checksums
 
 
-def _reload(worker: Any, trained: Iterable[tuple[str, Tensor]]) -> None:
-    """vLLM reloads a whole model in the form of its files, so frozen tensors and buffers come from those."""
-    with set_current_vllm_config(worker.vllm_config):  # vLLM may have made transformers' own class depend on it.
+def _engine_process(worker: Any) -> EngineProcess:
+    # For batch invariance vLLM pins NCCL's settings in the environment, and `unpinned_nccl_env` undoes that.
+    return EngineProcess(worker.rank, worker.device, default_nccl_settings=unpinned_nccl_env)
+
+
+def _reload(worker: Any, trained_tensors: Iterable[tuple[str, Tensor]]) -> None:
+    """Loads the trained tensors into the worker's model.
+
+    vLLM can only reload a whole model, in the form of its files. So frozen tensors and buffers are read from the files.
+    """
+    with set_current_vllm_config(worker.vllm_config):  # vLLM may have made transformers' model class depend on this.
         files = _weight_files(worker.model_config.model)
-    tensors, model = files.updated(trained, for_engine=True), worker.get_model()
+    tensors = files.updated(trained_tensors, for_engine=True)
+    model = worker.get_model()
+
     for module in model.modules():
-        if hasattr(module, "_try_load_streamed_expert"):
-            sinks = {_layer_of(name): it for name, it in model.named_parameters() if name.endswith(".sinks")}
-            tensors = _by_expert(tensors, sinks)
+        is_gpt_oss = hasattr(module, "_try_load_streamed_expert")
+        if is_gpt_oss:
+            tensors = _adapt_for_gpt_oss(tensors, _attention_sinks_by_layer(model))
         # On a CPU, vLLM packs experts for its kernel only when it makes that kernel, and would read new ones unpacked.
         if worker.device.type == "cpu" and hasattr(getattr(module, "quant_method", None), "moe_kernel"):
             module.quant_method.moe_kernel = None
-    if not any(name.endswith("lm_head") for name, _ in model.named_modules()):  # It reads a tied head's embedding.
-        tensors = (it for it in tensors if not it[0].endswith("lm_head.weight"))
+
+    has_own_head = any(name.endswith("lm_head") for name, _ in model.named_modules())
+    if not has_own_head:  # The model's head is tied, and vLLM reads the embedding in its place.
+        tensors = ((name, tensor) for name, tensor in tensors if not name.endswith("lm_head.weight"))
+
     with temporary_expandable_segments() if worker.device.type == "cuda" else nullcontext():
         worker.reload_weights(weights_iterator=tensors)
 
 
-def _by_expert(tensors: Iterable[tuple[str, Tensor]], sinks: dict[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
-    """For vLLM's gpt-oss, whose reload drops sinks and fused experts without an error. It does take single experts."""
+def _adapt_for_gpt_oss(tensors: Iterable[tuple[str, Tensor]], sinks_by_layer: dict[str, Tensor]) -> NamedTensors:
+    """Yields `tensors` in a form that vLLM's gpt-oss does load.
+
+    Its reload drops attention sinks and fused experts without an error. So sinks are copied into the model here, and a
+    tensor of fused experts, [experts, ...], is yielded as one tensor for each expert.
+    """
     for name, tensor in tensors:
-        block, is_of_experts, kind = name.partition(".experts.")
         if name.endswith(".sinks"):
-            own = sinks[_layer_of(name)]
-            own.data.copy_(tensor.split(len(own))[get_tensor_model_parallel_rank()])
-        elif is_of_experts:
-            yield from ((f"{block}.experts.{number}.{kind}", it) for number, it in enumerate(tensor))
+            held_sinks = sinks_by_layer[_layer_number(name)]  # [this worker's heads]
+            shards = tensor.split(len(held_sinks))
+            held_sinks.data.copy_(shards[get_tensor_model_parallel_rank()])
+        elif ".experts." in name:
+            block, _, parameter = name.partition(".experts.")
+            for expert_number, expert_tensor in enumerate(tensor):
+                yield f"{block}.experts.{expert_number}.{parameter}", expert_tensor
         else:
             yield name, tensor
 
 
-def _layer_of(name: str) -> str:
-    return next(it for it in name.split(".") if it.isdecimal())
+def _attention_sinks_by_layer(model: Any) -> dict[str, Tensor]:
+    return {_layer_number(name): tensor for name, tensor in model.named_parameters() if name.endswith(".sinks")}
+
+
+def _layer_number(name: str) -> str:
+    """Returns "3" for "model.layers.3.self_attn.sinks"."""
+    return next(part for part in name.split(".") if part.isdecimal())
 
 
 @cache

@@ -8,7 +8,7 @@ import asyncio
 from collections.abc import Collection
 
 from raylrl.cluster.placement import wait_for_room
-from raylrl.cluster.replica import Card, Replica, Service
+from raylrl.cluster.replica import Replica, Service, SharedGpu
 from raylrl.cluster.resources import card_resources, colocated_replicas, shared_cards
 from raylrl.cluster.turns import Turns
 from raylrl.cluster.waiting import gather_or_cancel, race, until_unhealthy
@@ -22,7 +22,7 @@ class Cards:
         self.turns = Turns()
         self._job, self._trained, self._resources = job, trained, card_resources(job, trained)
         self._holders: list[Replica] = []
-        self._cards: list[Card] = []
+        self._cards: list[SharedGpu] = []
         self._taking: asyncio.Task[None] | None = None
         self._watching: asyncio.Task[Exception] | None = None
 
@@ -38,12 +38,12 @@ class Cards:
         self.check()
         return not self.replicas_of(pool) or (self._take().done() and bool(self._cards))
 
-    async def held(self) -> list[Card]:
+    async def held(self) -> list[SharedGpu]:
         """Node by node. Empty if no role takes turns."""
         await asyncio.shield(self._take())
         return self._cards
 
-    def seats_of(self, pool: str) -> list[list[Card]]:
+    def seats_of(self, pool: str) -> list[list[SharedGpu]]:
         """The cards of each of the pool's replicas that takes turns."""
         widths = [self._job.settings.models[pool].tensor_parallel for _ in range(self.replicas_of(pool))]
         return [self._cards[number * width : (number + 1) * width] for number, width in enumerate(widths)]
@@ -77,5 +77,5 @@ class Cards:
         width = shared_cards(self._job, self._trained) // resources.count
         holders = sorted(zip((str(it.node) for it in self._holders), gpus, strict=True))
         places = [(node, gpu) for node, ids in holders for gpu in ids or [None] * width]
-        self._cards = [Card(number, *place) for number, place in enumerate(places)]
+        self._cards = [SharedGpu(number, *place) for number, place in enumerate(places)]
         self._watching = asyncio.create_task(race(until_unhealthy(it.check_health) for it in self._holders))

@@ -16,7 +16,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from raylrl.cluster.nodes import is_node_lost
-from raylrl.cluster.replica import Card, Replica, Service
+from raylrl.cluster.replica import Replica, Service, SharedGpu
 from raylrl.cluster.turns import Turns
 from raylrl.cluster.waiting import RetryBudget, gather_or_cancel, until_unhealthy
 from raylrl.config.settings import Settings
@@ -56,7 +56,7 @@ class Pool:
         service: Service,
         size: int,
         settings: Settings,
-        seats: Sequence[Sequence[Card]] = (),
+        seats: Sequence[Sequence[SharedGpu]] = (),
         turns: Turns | None = None,
     ) -> None:
         """`seats` has the cards of each replica that is to take `turns`."""
@@ -80,7 +80,7 @@ class Pool:
     @property
     def gpus(self) -> float:
         resources = self._service.resources
-        return sum(resources.gpus for it in self._replicas if it.node and not it.cards) if resources else 0
+        return sum(resources.gpus for it in self._replicas if it.node and not it.turn_gpus) if resources else 0
 
     @property
     def outage(self) -> str | None:
@@ -137,7 +137,7 @@ class Pool:
         for _ in range(size - len(staying)):
             replica = self._launch(retries=None)
             self._assign(replica, self._join(replica))
-        for replica in sorted(staying, key=lambda it: (not it.cards, it.state != "serving"))[size:]:
+        for replica in sorted(staying, key=lambda it: (not it.turn_gpus, it.state != "serving"))[size:]:
             if replica.state == "serving":
                 self._drains[replica] = replica.actor.drain.remote()
             replica.state = "leaving"
@@ -192,12 +192,12 @@ class Pool:
         return self._turns.of(self) if self._turns and self.seats else nullcontext()
 
     async def sleep(self) -> None:
-        await gather_or_cancel(self._switch(it, "sleep") for it in self.in_state("loaded", "serving") if it.cards)
+        await gather_or_cancel(self._switch(it, "sleep") for it in self.in_state("loaded", "serving") if it.turn_gpus)
         await asyncio.sleep(self._gpus_free_at - time.monotonic())
 
     async def wake(self, *, only_weights: bool = False) -> None:
         replicas = self.in_state("loaded", "serving")
-        await gather_or_cancel(self._switch(it, "wake", only_weights) for it in replicas if it.cards)
+        await gather_or_cancel(self._switch(it, "wake", only_weights) for it in replicas if it.turn_gpus)
 
     async def _switch(self, replica: Replica, method: str, *arguments: Any) -> None:
         work = replica.actor.call.remote(method, *arguments)
@@ -226,7 +226,7 @@ class Pool:
             self._assign(replica, self._watch(replica))
 
     def _launch(self, retries: RetryBudget | None) -> Replica:
-        seat = next((it for it in self.seats if all(it != other.cards for other in self._replicas)), ())
+        seat = next((it for it in self.seats if all(it != other.turn_gpus for other in self._replicas)), ())
         self._replicas.append(replica := Replica(self._service, next(self._numbers), self._settings.timeouts, seat))
         replica.retries = retries
         return replica
@@ -246,7 +246,7 @@ class Pool:
 
     async def _join(self, replica: Replica) -> None:
         try:
-            async with self.turn() if replica.cards else nullcontext():
+            async with self.turn() if replica.turn_gpus else nullcontext():
                 await replica.start(self._service)
         except RunError as error:
             self.fail(replica.actor, error)
@@ -285,7 +285,7 @@ class Pool:
     def _end(self, replica: Replica) -> None:
         self.stats()
         replica.stop()
-        if any(it.gpu for it in replica.cards):
+        if any(it.gpu for it in replica.turn_gpus):
             self._gpus_free_at = time.monotonic() + EXIT_S
         self._replicas, self._in_broadcast, self._being_synced = (
             [it for it in each if it is not replica]

@@ -25,7 +25,7 @@ State = Literal["starting", "loaded", "serving", "leaving", "ended"]
 
 
 @dataclass(frozen=True)
-class Card:
+class SharedGpu:
     """A GPU that roles may share, by taking turns or by a fraction each."""
 
     number: int | None
@@ -35,11 +35,11 @@ class Card:
     """Its name in that node's CUDA_VISIBLE_DEVICES. None if the roles are on CPUs."""
 
 
-def reserved_card() -> Card | None:
+def reserved_gpu() -> SharedGpu | None:
     """In an actor: the first GPU that Ray has reserved for it, in whole or in part."""
     context = ray.get_runtime_context()
     gpus = context.get_accelerator_ids()["GPU"]
-    return Card(None, context.get_node_id(), gpus[0]) if gpus else None
+    return SharedGpu(None, context.get_node_id(), gpus[0]) if gpus else None
 
 
 @dataclass(frozen=True)
@@ -80,15 +80,15 @@ class ServiceActor:
     async def gpu_ids(self) -> list[str]:
         return list(ray.get_runtime_context().get_accelerator_ids()["GPU"])
 
-    async def start(self, import_path: str, environment: dict[str, str], *arguments: Any) -> Card | None:
-        """Returns its `reserved_card`."""
+    async def start(self, import_path: str, environment: dict[str, str], *arguments: Any) -> SharedGpu | None:
+        """Returns its `reserved_gpu`."""
         os.environ.update(environment)
         leave_uploaded_folder()
         module, _, name = import_path.partition(":")
         with quick_imports():
             self._service = getattr(import_module(module), name)(*arguments)
         await self._service.start()
-        return reserved_card()
+        return reserved_gpu()
 
     @ray.method(concurrency_group="beside_loading")
     async def loading_progress(self) -> object:
@@ -148,12 +148,12 @@ class Stub:
 class Replica:
     """A handle on one `ServiceActor`. Its `Pool` makes it, and sends copies to the processes that call it."""
 
-    def __init__(self, service: Service, number: int, timeouts: Timeouts, cards: Sequence[Card] = ()) -> None:
+    def __init__(self, service: Service, number: int, timeouts: Timeouts, cards: Sequence[SharedGpu] = ()) -> None:
         """With `cards`, it takes turns on those, and reserves nothing."""
-        self.role, self.number, self.timeouts, self.cards = service.role, number, timeouts, cards
+        self.role, self.number, self.timeouts, self.turn_gpus = service.role, number, timeouts, cards
         self.state: State = "starting"
         self.node: str | None = None
-        self.reserved_card: Card | None = None
+        self.reserved_gpu: SharedGpu | None = None
         self.health = Health()
         """As of its last health check."""
         self.retries: RetryBudget | None = None
@@ -168,11 +168,11 @@ class Replica:
 
     async def start(self, service: Service) -> None:
         await self.wait_for_node()
-        gpus = ",".join(it.gpu for it in self.cards if it.gpu)
+        gpus = ",".join(it.gpu for it in self.turn_gpus if it.gpu)
         environment = service.environment | ({"CUDA_VISIBLE_DEVICES": gpus} if gpus else {})
         work = self.actor.start.remote(service.import_path, environment, *service.arguments)
         try:
-            self.reserved_card = await self.wait(work, "start_s", "loading", self.actor.loading_progress.remote)
+            self.reserved_gpu = await self.wait(work, "start_s", "loading", self.actor.loading_progress.remote)
         except RoleException as error:  # Restarting the run would only load as much again, and fail alike.
             raise RunError(str(error)) from None
 

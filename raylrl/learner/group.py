@@ -18,7 +18,7 @@ from ray.exceptions import RayError
 from raylrl.actors.cpu import KEEP_FREED_MEMORY
 from raylrl.cluster.cards import Cards
 from raylrl.cluster.jobs import model_credentials
-from raylrl.cluster.replica import Card, reserved_card
+from raylrl.cluster.replica import SharedGpu, reserved_gpu
 from raylrl.cluster.resources import learner_resources
 from raylrl.cluster.waiting import Wait, gather_or_cancel, race, until_unhealthy, with_deadline
 from raylrl.config.settings import Settings
@@ -44,7 +44,7 @@ class LearnerGroup:
     ) -> None:
         """Without `stop_ids`, the model is a reward model. It needs `cards` only if it takes turns."""
         self._cards = cards if settings.takes_turns(name, learner=True) else None
-        self._own_cards: list[Card] = []
+        self._own_cards: list[SharedGpu] = []
         self._switching = asyncio.Lock()
         self._may_be_asleep = False
         self.role = f"The learner of {name}"
@@ -97,9 +97,9 @@ class LearnerGroup:
             except RoleException as error:  # Another try would only load as much again, and fail alike.
                 raise RunError(str(error)) from None
 
-    async def reserved_cards(self) -> list[Card]:
+    async def reserved_gpus(self) -> list[SharedGpu]:
         """The GPUs that Ray has reserved for its workers, in whole or in part."""
-        calls = gather_or_cancel(worker.__ray_call__.remote(lambda _: reserved_card()) for worker in self._workers)
+        calls = gather_or_cancel(worker.__ray_call__.remote(lambda _: reserved_gpu()) for worker in self._workers)
         return [card for card in await self._wait(calls, "sync_s", "naming its GPUs") if card]
 
     def turn(self) -> contextlib.AbstractAsyncContextManager[None]:
@@ -171,11 +171,13 @@ class LearnerGroup:
         async with self.turn():
             return await self.command(command, *arguments, timeout_key=timeout_key)
 
-    async def command(self, command: str, *arguments: Any, timeout_key: str = "step_s") -> Any:
-        """Like `call`, for a caller that is within `turn`."""
+    async def command(
+        self, command: str, *arguments: Any, timeout_key: str = "step_s", request: str | None = None
+    ) -> Any:
+        """Does what `call` does, for a caller that is within `turn`. Errors call the work `request`, or `command`."""
         self.is_idle = False
         self._mailbox.send.remote((command, arguments))
-        return await self._answer(timeout_key, command)
+        return await self._answer(timeout_key, request or command)
 
     async def stop(self) -> None:
         async with self._switching:

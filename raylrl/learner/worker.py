@@ -3,7 +3,6 @@
 import os
 import threading
 import traceback
-from collections import deque
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
@@ -17,9 +16,9 @@ import torch.distributed as dist
 from ray._private.utils import estimate_available_memory
 
 from raylrl.actors.cpu import release_freed_memory, thread_count
-from raylrl.cluster.replica import Card, reserved_card
+from raylrl.cluster.replica import SharedGpu, reserved_gpu
 from raylrl.config.settings import Settings
-from raylrl.errors import ChannelBroken, RunError, StorageError, first_line
+from raylrl.errors import RunError, StorageError
 from raylrl.learner.custom import CustomLoss
 from raylrl.learner.policy_model import PolicyModel
 from raylrl.learner.reward_trainer import RewardTrainer
@@ -30,10 +29,12 @@ from raylrl.models.merge import model_folder
 from raylrl.models.offload import Offload, tensors_of
 from raylrl.records import ForwardOutput
 from raylrl.store.checkpoints import SavedModel
-from raylrl.sync.channel import Channel, Rendezvous, keep_nccl_log
-from raylrl.sync.ipc import send_by_ipc
+from raylrl.sync.channel import keep_nccl_log
 from raylrl.sync.layout import Checksums, WeightLayout, WeightProbe
+from raylrl.sync.messages import TransportCall
+from raylrl.sync.routes import LocalTransports
 from raylrl.sync.tensors import checksum, flatten
+from raylrl.sync.transport import LearnerProcess
 from raylrl.tasks.user_code import UserFunction
 
 
@@ -41,12 +42,14 @@ class Commands:
     """Every rank gets each command, and the driver sees rank 0's answer."""
 
     model: ZeroModel
-    card: Card | None = None
+    shared_gpu: SharedGpu | None = None
     _offload: Offload | None = None
     _has_weights = True
 
     def perform(self, command: str, arguments: tuple[Any, ...]) -> Any:
-        if self._offload and command not in ("sleep", "wake") and not (command == "hand_over" and self._has_weights):
+        needs_only_weights = command == "run_transport"
+        can_run_asleep = command in ("sleep", "wake") or (needs_only_weights and self._has_weights)
+        if self._offload and not can_run_asleep:
             raise RunError(f"it is asleep, and was asked to {command}.")
         return getattr(self, command)(*arguments)
 
@@ -96,8 +99,7 @@ class Learner(Commands):
         self.model = PolicyModel(model_folder(self.settings), self.settings, stop_ids, device, value_lr_factor)
         custom = CustomLoss(loss, settings) if loss else None
         self.trainer = Trainer(self.model, settings, self.settings.learner.micro_batch_tokens, custom)
-        self.channel: Channel | None = None
-        self._rendezvous: Rendezvous | None = None
+        self.transports = LocalTransports()
         self._bucket_bytes = int(settings.sync.bucket_mb * 2**20)
         self._initial_checksums = self.checksums()
 
@@ -135,52 +137,10 @@ class Learner(Commands):
     def layout(self) -> WeightLayout:
         return WeightLayout.of(self.model.shapes, self.model.dtype, self._bucket_bytes)
 
-    def host_channel(self, timeout_s: float) -> tuple[str, int] | None:
-        if dist.get_rank():
-            return None
-        self._rendezvous = Rendezvous(ray.util.get_node_ip_address(), timeout_s)
-        return self._rendezvous.address
-
-    def join_channel(self, size: int, timeout_s: float) -> str | None:
-        """Returns the transport."""
-        self._close_channel()
-        if self._rendezvous:
-            try:
-                self.channel = Channel(self._rendezvous.address, 0, size, self.model.device, timeout_s)
-            except RuntimeError as error:
-                raise ChannelBroken(f"not every engine joined its broadcast: {first_line(error)}") from None
-        return self.channel.transport if self.channel else None
-
-    def broadcast(self, layout: WeightLayout) -> None:
-        buckets = self.buckets(layout, are_wanted=dist.get_rank() == 0)
-        try:
-            if self.channel:
-                self.channel.send(buckets)
-        except ChannelBroken:
-            self._close_channel()
-            raise
-        finally:
-            deque(buckets, maxlen=0)  # To the end, whatever happens, as the other ranks gather with us.
-
-    def hand_over(self, layout: WeightLayout, addresses: dict[Card, list[str]]) -> None:
-        """Each rank gives the weights to the engine processes on its card, which listen at `addresses`."""
-        on_own_card = addresses.get(self.card, []) if self.card else []
-        buckets = self.buckets(layout, are_wanted=bool(on_own_card))
-        try:
-            if on_own_card:
-                send_by_ipc(on_own_card, layout, buckets, self.model.device)
-        finally:
-            deque(buckets, maxlen=0)
-
-    def _close_channel(self) -> None:
-        if self.channel:
-            self.channel.close()
-        self.channel = None
-
-    def put(self, layout: WeightLayout) -> list[Any]:
-        """The buckets, in Ray's object store."""
-        buckets = self.buckets(layout, are_wanted=dist.get_rank() == 0)
-        return [ray.put(flat.cpu().view(torch.uint8).numpy()) for flat in buckets]
+    def run_transport(self, call: TransportCall) -> Any:
+        """Runs a method of a weight transport's sending side in this worker, and returns its result."""
+        worker = LearnerProcess(dist.get_rank(), self.model.device, self.shared_gpu, gather_buckets=self.buckets)
+        return self.transports.run(call, worker)
 
     def buckets(self, layout: WeightLayout, *, are_wanted: bool) -> Iterator[torch.Tensor]:
         """Every rank takes part in gathering, also one that wants no buckets."""
@@ -205,7 +165,7 @@ def serve(
     stop_ids: list[int] | None,
     credentials: dict[str, str],
     loss: UserFunction | None,
-    cards: list[Card],
+    cards: list[SharedGpu],
 ) -> None:
     """Without `stop_ids`, the model is a reward model. If it takes turns, `cards` has one for each worker."""
     os.environ.update(credentials)
@@ -228,7 +188,7 @@ def serve(
         learner = _attempt(partial(Learner, name, settings, stop_ids, device, loss))
     answer = learner
     if not isinstance(learner, Exception):
-        learner.card, answer = card or reserved_card(), learner.notes()
+        learner.shared_gpu, answer = card or reserved_gpu(), learner.notes()
     while True:
         command, arguments = ray.get(mailbox.exchange.remote(dist.get_rank(), answer))
         if command == "stop":

@@ -34,7 +34,7 @@ LEVELS = (
 LEAST_FRACTION = 0.001
 ROOM_FOR_OTHERS = 0.05  # A GPU of which pinned fractions leave less is full.
 
-Card = list[Role]
+RolesOnGpu = list[Role]
 """The processes on one GPU, a role as often as it has one there."""
 
 
@@ -76,13 +76,13 @@ def shared_options(
             yield sized, {str(it): by_place[place_of(it)] for it in sized}
 
 
-def packed(roles: Sequence[Role], needs: Mapping[str, float]) -> list[Card]:
+def packed(roles: Sequence[Role], needs: Mapping[str, float]) -> list[RolesOnGpu]:
     """Each pinned fraction goes to the first GPU that has it free, and all other roles to the emptiest."""
     largest = {
         place_of(it): it for it in sorted(roles, key=lambda it: (it.gpus if must_share(it) else 0, needs[str(it)]))
     }
     processes = [it for it in roles if largest[place_of(it)] is it for _ in range(it.processes)]
-    cards: list[Card] = []
+    cards: list[RolesOnGpu] = []
     for role in filter(must_share, processes):
         if home := next((it for it in cards if _pinned_fraction(it) + role.gpus <= 1 + SLACK), None):
             home.append(role)
@@ -115,7 +115,7 @@ def with_memory_limits(roles: Sequence[Role], capacities: Mapping[str, Capacity]
     return limited
 
 
-def card_gb(card: Card, capacities: Mapping[str, Capacity]) -> float:
+def card_gb(card: RolesOnGpu, capacities: Mapping[str, Capacity]) -> float:
     return min(capacities[str(it)].card_gb for it in card)
 
 
@@ -128,12 +128,16 @@ def _learner(role: Role, capacity: Capacity, may_offload: bool) -> Role:
     return offloaded if may_offload and is_possible and estimate_of(offloaded).gb < estimate_of(kept).gb else kept
 
 
-def _pinned_fraction(card: Card) -> float:
+def _pinned_fraction(card: RolesOnGpu) -> float:
     return sum(it.gpus for it in card if must_share(it))
 
 
 def _with_caches(
-    roles: Sequence[Role], needs: dict[str, float], cards: list[Card], capacities: Mapping[str, Capacity], fill: float
+    roles: Sequence[Role],
+    needs: dict[str, float],
+    cards: list[RolesOnGpu],
+    capacities: Mapping[str, Capacity],
+    fill: float,
 ) -> list[Role]:
     """Gives a GPU's spare memory to its engines, for as many tokens each, and updates `needs` to match."""
     waiting = sorted((it for it in roles if it.kind == "engines"), key=lambda it: not has_pinned_memory(it))
@@ -152,7 +156,7 @@ def _with_caches(
     return [sized.get(str(it), it) for it in roles]
 
 
-def _with_fractions(roles: Sequence[Role], needs: Mapping[str, float], cards: list[Card]) -> list[Role]:
+def _with_fractions(roles: Sequence[Role], needs: Mapping[str, float], cards: list[RolesOnGpu]) -> list[Role]:
     """Ray counts fractions and enforces none. They follow memory, so that Ray's view of a GPU means something."""
     fractions = {}
     for card in cards:

@@ -12,15 +12,14 @@ from raylrl.sizing.learner_time import learning_s
 from raylrl.sizing.memory import element_bytes, sleeping_bytes
 from raylrl.sizing.options import Capacity, cache_gb, taken_gb
 from raylrl.sizing.roles import Role, place_of
-from raylrl.sizing.sharing import Card, must_share, packed
+from raylrl.sizing.sharing import RolesOnGpu, must_share, packed
 from raylrl.sizing.speeds import FAST, SLOW, USUAL, Pace, Speeds
 from raylrl.sizing.work import Work
-from raylrl.sync.weight_sync import can_broadcast
+from raylrl.sync.routes import choose_transport
 
 SWITCH_S = 1  # For a role to sleep and to wake, apart from moving its tensors.
 SYNC_S = 0.3  # For a sync's calls and its verification, apart from moving the weights.
 LOADED_BYTES_PER_S = 20e9  # Through a sync's buckets into an engine's weights. By IPC, that is all there is to do.
-STORED_BYTES_PER_S = 1e9  # Through the host, Ray's object store and a file.
 
 
 @dataclass(frozen=True)
@@ -117,7 +116,7 @@ class StepTimer:
         capacity = self.capacities[str(role)]
         return Speeds(capacity.kind, capacity.gpus_per_node, self.pace)
 
-    def _shared_cards(self, roles: Sequence[Role]) -> list[Card]:
+    def _shared_cards(self, roles: Sequence[Role]) -> list[RolesOnGpu]:
         sharing = [role for role in roles if must_share(role)]
         return packed(sharing, {str(role): taken_gb(role, self.capacities[str(role)]) for role in sharing})
 
@@ -140,15 +139,13 @@ class StepTimer:
         seconds = speeds.delay_s(SYNC_S + size / LOADED_BYTES_PER_S)
         if learner.model.learner.zero == 3:  # The workers first gather what they send.
             seconds += speeds.ring_s(size, learner.processes)
-        if not learner.shape.is_adapted and self._lie_together(learner, engines, roles):
-            return seconds
-        if not can_broadcast(engines.model.model_copy(update={"learner": learner.model.learner})):
-            return seconds + speeds.delay_s(size / STORED_BYTES_PER_S)
+        model = engines.model.model_copy(update={"learner": learner.model.learner})  # Each role has its own sizes.
+        transport = choose_transport(model, is_on_learner_gpu=self._lie_together(learner, engines, roles))
         gpus = {place_of(role): role.gpus * role.width * role.processes for role in roles}
-        return seconds + speeds.broadcast_s(size, leaves_node=sum(gpus.values()) > speeds.gpus_per_node)
+        return seconds + transport.transfer_s(size, speeds, leaves_node=sum(gpus.values()) > speeds.gpus_per_node)
 
     def _lie_together(self, learner: Role, engines: Role, roles: Sequence[Role]) -> bool:
-        """Whether every engine is on a card of the learner's, and so takes its weights by IPC."""
+        """Whether every engine is on a card of the learner's."""
         if self.in_turns:
             return engines.processes * engines.width <= learner.processes
         cards = [set(map(str, card)) for card in self._shared_cards(roles)]

@@ -1,96 +1,78 @@
-"""Weights from a learner's worker to the engine processes on the same card, through memory that all have mapped.
+"""The transport for engines that are on their learner's GPUs, where NCCL refuses to connect the two.
 
-NCCL refuses two members on one GPU. So the worker fills one buffer, a bucket at a time, and each engine copies it
-out: by CUDA IPC, or on a CPU through a mapped file. A Unix socket carries the buffer's handle and the signals.
+Each of the learner's workers hands the weights to the engine processes on its own GPU, through a buffer that they all
+have mapped: by CUDA IPC, or on CPUs through a file. `raylrl.sync.shared_buffer` holds that exchange.
+`raylrl.sync.transport` explains the three sides of a transport, and why torch is imported only inside methods.
 """
 
-import tempfile
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack, closing
-from multiprocessing.connection import Client, Connection, Listener
-from pathlib import Path
-from typing import Any
+from __future__ import annotations
 
-import torch
-from torch import Tensor
-from torch.multiprocessing.reductions import rebuild_cuda_tensor, reduce_tensor
+from typing import TYPE_CHECKING
 
-from raylrl.errors import ChannelBroken
-from raylrl.models.gpu_allocator import ordinary_segments
+from raylrl.config.models import ModelSettings
 from raylrl.sync.layout import WeightLayout
-from raylrl.sync.tensors import unflatten
+from raylrl.sync.messages import Delivery
+from raylrl.sync.transport import EngineProcess, LearnerProcess, LinkSpeeds, NamedTensors, Transport, suits_streaming
 
-DEVICE_ARGUMENT = 6  # Of `rebuild_cuda_tensor`. Each process numbers the GPUs that it sees in its own way.
-
-
-class IpcReceiver:
-    """For one sync. Its socket lies in a folder that only this user can open."""
-
-    def __init__(self, device: torch.device) -> None:
-        self._device, self._folder = device, tempfile.TemporaryDirectory(prefix="raylrl-ipc-")
-        self.address = str(Path(self._folder.name, "socket"))
-        self._listener = Listener(self.address, "AF_UNIX")
-
-    def receive(self, layout: WeightLayout) -> Iterator[tuple[str, Tensor]]:
-        return unflatten(layout, self._buckets(layout))
-
-    def close(self) -> None:
-        self._listener.close()
-        self._folder.cleanup()
-
-    def _buckets(self, layout: WeightLayout) -> Iterator[Tensor]:
-        with closing(self), self._listener.accept() as sender:
-            buffer = _mapped(sender.recv(), layout, self._device)
-            for number, elements in enumerate(layout.elements, start=1):
-                sender.recv()
-                flat = buffer[:elements].clone()  # vLLM keeps a tensor until the rest of its fused layer arrives.
-                _finish_copies(self._device)
-                if number == len(layout.buckets):  # The sender can free the buffer only once nobody has it mapped.
-                    del buffer
-                sender.send("taken")
-                yield flat
+if TYPE_CHECKING:
+    from raylrl.cluster.replica import Replica, SharedGpu
+    from raylrl.sync.link import SyncLink
+    from raylrl.sync.shared_buffer import BufferReceiver
 
 
-def send_by_ipc(addresses: Sequence[str], layout: WeightLayout, flats: Iterable[Tensor], device: torch.device) -> None:
-    """Sends to the `IpcReceiver` at each address. Afterwards, the card has the buffer's memory back."""
-    try:
-        with tempfile.TemporaryDirectory(prefix="raylrl-ipc-") as folder, ExitStack() as connections:
-            receivers = [connections.enter_context(Client(address, "AF_UNIX")) for address in addresses]
-            _send(receivers, layout, flats, device, Path(folder, "bucket"))
-    except (ConnectionError, EOFError, FileNotFoundError) as error:
-        raise ChannelBroken(f"the engine on its GPU stopped taking weights: {error!r}") from None
-    if device.type == "cuda":
-        torch.cuda.ipc_collect()
-        torch.cuda.empty_cache()
+class IpcTransport(Transport):
+    name = "ipc"
+    sends_last = True  # A learner that takes turns with its engines gives up all but its weights for this.
 
+    def __init__(self) -> None:
+        self._receiver: BufferReceiver | None = None  # An engine's process makes a new one for each sync.
 
-def _send(
-    receivers: list[Connection], layout: WeightLayout, flats: Iterable[Tensor], device: torch.device, file: Path
-) -> None:
-    """On a CPU, the buffer lies in `file`."""
-    if device.type == "cuda":
-        with ordinary_segments():
-            buffer = torch.empty(max(layout.elements), dtype=getattr(torch, layout.dtype), device=device)
-    else:
-        buffer = _mapped(str(file), layout, device)
-    for receiver in receivers:  # torch counts a buffer's users by its handles, so each gets one of its own.
-        receiver.send(list(reduce_tensor(buffer)[1]) if buffer.is_cuda else str(file))
-    for flat in flats:
-        buffer[: len(flat)] = flat
-        _finish_copies(device)
-        for receiver in receivers:
-            receiver.send("filled")
-        for receiver in receivers:
-            receiver.recv()
+    @classmethod
+    def can_serve(cls, model: ModelSettings, *, is_on_learner_gpu: bool) -> bool:
+        return is_on_learner_gpu and suits_streaming(model)
 
+    @classmethod
+    def transfer_s(cls, size_bytes: float, speeds: LinkSpeeds, *, leaves_node: bool) -> float:
+        """Returns 0, as the weights never leave the GPU, and the plan counts loading them for every transport."""
+        return 0.0
 
-def _mapped(handle: Any, layout: WeightLayout, device: torch.device) -> Tensor:
-    if device.type == "cuda":
-        handle[DEVICE_ARGUMENT] = device.index
-        return rebuild_cuda_tensor(*handle)
-    return torch.from_file(handle, shared=True, size=max(layout.elements), dtype=getattr(torch, layout.dtype))
+    # The driver's side
 
+    def describe(self) -> str:
+        return "by IPC"
 
-def _finish_copies(device: torch.device) -> None:
-    if device.type == "cuda":
-        torch.cuda.synchronize(device)
+    async def send(self, link: SyncLink, engines: list[Replica], version: int, layout: WeightLayout) -> None:
+        await link.put_both_weights_on_gpus()
+        sockets_by_engine = await link.ask_engines(engines, self.listen)
+        sockets_by_gpu: dict[SharedGpu, list[str]] = {}
+        for engine, sockets in zip(engines, sockets_by_engine, strict=True):
+            for gpu, socket in zip(link.shared_gpus[engine], sockets, strict=True):
+                sockets_by_gpu.setdefault(gpu, []).append(socket)
+        sending = link.ask_learner(self.hand_over, layout, sockets_by_gpu)
+        await link.stream(sending, engines, version, Delivery(self.name, layout))
+
+    # The sending side
+
+    def hand_over(
+        self, worker: LearnerProcess, layout: WeightLayout, sockets_by_gpu: dict[SharedGpu, list[str]]
+    ) -> None:
+        """Sends the weights to the engine processes on this worker's GPU. A worker with none only helps to gather."""
+        from raylrl.sync.shared_buffer import send_through_buffer
+
+        sockets = sockets_by_gpu.get(worker.shared_gpu, []) if worker.shared_gpu else []
+        with worker.buckets(layout, are_wanted=bool(sockets)) as buckets:
+            if sockets:
+                send_through_buffer(sockets, layout, buckets, worker.device)
+
+    # The receiving side
+
+    def listen(self, process: EngineProcess) -> str:
+        """Opens a Unix socket for this sync, at which the learner's worker will connect, and returns its path."""
+        from raylrl.sync.shared_buffer import BufferReceiver
+
+        self._receiver = BufferReceiver(process.device)
+        return self._receiver.socket_path
+
+    def receive(self, process: EngineProcess, delivery: Delivery) -> NamedTensors:
+        assert self._receiver is not None, "the engine is not listening"
+        return self._receiver.receive(delivery.layout)

@@ -1,4 +1,9 @@
-"""Which tensors travel, and in which buckets. Sender and receivers follow one layout, so only numbers are sent."""
+"""Which tensors a weight sync sends, and what an engine checks them against.
+
+Tensors travel in buckets: several tensors are laid end to end in one flat tensor. The learner and its engines follow
+the same layout, so only the tensors' values need to be sent. A layout passes through the learner's mailbox, which
+does without torch, so this file does not import it.
+"""
 
 from __future__ import annotations
 
@@ -9,72 +14,93 @@ from typing import TYPE_CHECKING
 
 from raylrl.errors import SyncError
 
-if TYPE_CHECKING:  # A layout passes through the mailbox, which is spared the cost of importing torch.
+if TYPE_CHECKING:
     import torch
 
 BucketShapes = Sequence[tuple[str, Sequence[int]]]
+"""The name and the shape of each tensor in one bucket, in order."""
 Checksums = dict[str, int]
+"""The `raylrl.sync.tensors.checksum` of each tensor, by the tensor's name."""
+
 MAX_NAMES_SHOWN = 5
-# The mean gap to the learner's log-probs that rounding cannot explain. Typical gaps are 1e-5 and 0.04.
+# By dtype, the largest mean gap between an engine's log-probs and the learner's that rounding can explain.
+# Typical gaps are 1e-5 in float32 and 0.04 in bfloat16.
 MAX_MEAN_GAP = {"float32": 1e-3, "bfloat16": 0.2}
 ELEMENT_BYTES = {"float32": 4, "bfloat16": 2}
 
 
 @dataclass(frozen=True)
 class WeightProbe:
-    """What the learner says of its weights, for an engine to verify its own against."""
+    """What the learner reports about its weights, for an engine to verify its own against."""
 
     ids: list[int]
+    """The tokens of a fixed text."""
     logprobs: list[float]
-    """Of each token of `ids` after the first."""
+    """The learner's log-prob of each token of `ids` after the first."""
     checksums: Checksums
+    """The checksums of the learner's trained tensors."""
     initial_checksums: Checksums
-    """The checksums of the model's files, which a new engine has loaded."""
+    """The checksums that those tensors have in the model's files, which a new engine has loaded."""
 
 
 @dataclass(frozen=True)
 class WeightLayout:
     dtype: str
+    """The name of the torch dtype in which every tensor is sent, such as "bfloat16"."""
     buckets: list[BucketShapes]
 
     @property
     def elements(self) -> list[int]:
-        """In each bucket."""
-        return [sum(math.prod(shape) for _, shape in bucket) for bucket in self.buckets]
+        """The number of elements in each bucket."""
+        return [sum(element_counts(bucket)) for bucket in self.buckets]
 
     @property
     def bytes(self) -> int:
+        """The size of all buckets together."""
         return ELEMENT_BYTES[self.dtype] * sum(self.elements)
 
     @staticmethod
     def of(shapes: Mapping[str, Sequence[int]], dtype: torch.dtype, bucket_bytes: int) -> WeightLayout:
-        """A tensor larger than `bucket_bytes` gets a bucket to itself."""
+        """Returns a layout that puts the tensors, in their order, into buckets of at most `bucket_bytes`.
+
+        A tensor is never split, so one that is larger than `bucket_bytes` gets a bucket to itself.
+        """
         buckets: list[list[tuple[str, Sequence[int]]]] = []
-        filled = 0
+        bytes_in_last_bucket = 0
         for name, shape in shapes.items():
-            size = math.prod(shape) * dtype.itemsize
-            if not buckets or filled + size > bucket_bytes:
+            tensor_bytes = math.prod(shape) * dtype.itemsize
+            if not buckets or bytes_in_last_bucket + tensor_bytes > bucket_bytes:
                 buckets.append([])
-                filled = 0
+                bytes_in_last_bucket = 0
             buckets[-1].append((name, tuple(shape)))
-            filled += size
+            bytes_in_last_bucket += tensor_bytes
         return WeightLayout(str(dtype).removeprefix("torch."), list(buckets))
 
     def check_covers(self, expected: Mapping[str, Sequence[int]]) -> None:
-        """Raises unless this holds exactly the tensors that a receiver expects."""
-        sent = {name: tuple(shape) for bucket in self.buckets for name, shape in bucket}
-        faults = {
-            "lacks": [name for name in expected if name not in sent],
-            "has the unknown": [name for name in sent if name not in expected],
-            "has another shape for": [
-                name for name in sent if name in expected and sent[name] != tuple(expected[name])
-            ],
-        }
-        for fault, names in faults.items():
-            if names:
-                raise SyncError(f"the update {fault} {some_of(names)}")
+        """Raises `SyncError` unless this layout holds exactly the `expected` tensors, each with its shape."""
+        sent_shapes = {}
+        for bucket in self.buckets:
+            for name, shape in bucket:
+                sent_shapes[name] = tuple(shape)
+
+        missing = [name for name in expected if name not in sent_shapes]
+        if missing:
+            raise SyncError(f"the update lacks {some_of(missing)}")
+        unknown = [name for name in sent_shapes if name not in expected]
+        if unknown:
+            raise SyncError(f"the update has the unknown {some_of(unknown)}")
+        misshapen = [name for name, shape in sent_shapes.items() if shape != tuple(expected[name])]
+        if misshapen:
+            raise SyncError(f"the update has another shape for {some_of(misshapen)}")
+
+
+def element_counts(bucket: BucketShapes) -> list[int]:
+    """Returns the number of elements in each tensor of the bucket."""
+    return [math.prod(shape) for _, shape in bucket]
 
 
 def some_of(names: Sequence[str]) -> str:
-    more = f" and {len(names) - MAX_NAMES_SHOWN} more" if len(names) > MAX_NAMES_SHOWN else ""
-    return f"{', '.join(names[:MAX_NAMES_SHOWN])}{more}"
+    """Returns the first few names for a message, as in "a, b, c, d, e and 3 more"."""
+    shown = ", ".join(names[:MAX_NAMES_SHOWN])
+    hidden_count = len(names) - MAX_NAMES_SHOWN
+    return f"{shown} and {hidden_count} more" if hidden_count > 0 else shown

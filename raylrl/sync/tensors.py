@@ -1,43 +1,50 @@
-"""Tensors into flat buckets and out again, and the checksums that show that they arrived."""
+"""Packs tensors into the flat buckets that a weight sync sends, unpacks them, and gives checksums to compare."""
 
-import math
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cache
 
 import torch
 from torch import Tensor
 
-from raylrl.sync.layout import WeightLayout
+from raylrl.sync.layout import WeightLayout, element_counts
 
-CHUNK = 2**20
+CHUNK = 2**20  # A checksum works on this many 16-bit words at a time, which bounds the memory that it needs.
+MAX_INT32 = 2**31 - 1
 
 
 def flatten(tensors: Sequence[Tensor], dtype: str) -> Tensor:
-    flat = torch.empty(sum(it.numel() for it in tensors), dtype=getattr(torch, dtype), device=tensors[0].device)
-    for piece, tensor in zip(flat.split([it.numel() for it in tensors]), tensors, strict=True):
+    """Returns one bucket, [total elements], that holds the tensors end to end in the torch dtype of that name."""
+    sizes = [tensor.numel() for tensor in tensors]
+    bucket = torch.empty(sum(sizes), dtype=getattr(torch, dtype), device=tensors[0].device)
+    for piece, tensor in zip(bucket.split(sizes), tensors, strict=True):
         piece.copy_(tensor.flatten())
-    return flat
+    return bucket
 
 
-def unflatten(layout: WeightLayout, flats: Iterable[Tensor]) -> Iterator[tuple[str, Tensor]]:
-    """`flats` may hold the layout's dtype, or its bytes."""
-    for bucket, flat in zip(layout.buckets, flats, strict=True):
-        pieces = flat.view(getattr(torch, layout.dtype)).split([math.prod(shape) for _, shape in bucket])
-        for (name, shape), piece in zip(bucket, pieces, strict=True):
+def unflatten(layout: WeightLayout, buckets: Iterable[Tensor]) -> Iterator[tuple[str, Tensor]]:
+    """Yields each tensor's name, and a view of it in its bucket. A bucket may hold the layout's dtype, or raw bytes."""
+    dtype = getattr(torch, layout.dtype)
+    for shapes, bucket in zip(layout.buckets, buckets, strict=True):
+        pieces = bucket.view(dtype).split(element_counts(shapes))
+        for (name, shape), piece in zip(shapes, pieces, strict=True):
             yield name, piece.view(tuple(shape))
 
 
 def checksum(tensor: Tensor) -> int:
-    """A weighted sum of its bits, the same on any device. In a plain sum, two changes could cancel.
+    """Returns a hash of the tensor's bits, which is the same on any device.
 
-    Log-probs cannot stand in for this: in bf16, rounding hides a small update.
+    Each 16-bit word is multiplied by a fixed random number before the words are summed, since in a plain sum two
+    changes could cancel. Comparing log-probs cannot replace a checksum: in bf16, rounding hides a small update.
     """
     multipliers = _multipliers(tensor.device)
-    chunks = tensor.detach().reshape(-1).view(torch.int16).split(CHUNK)
-    return hash(tuple(torch.stack([(it * multipliers[: len(it)]).sum() for it in chunks]).tolist()))
+    words = tensor.detach().reshape(-1).view(torch.int16)
+    chunk_sums = [(chunk * multipliers[: len(chunk)]).sum() for chunk in words.split(CHUNK)]
+    return hash(tuple(torch.stack(chunk_sums).tolist()))
 
 
 @cache
 def _multipliers(device: torch.device) -> Tensor:
-    drawn = torch.randint(2**31 - 1, (CHUNK,), generator=torch.Generator().manual_seed(0), dtype=torch.int32)
-    return (drawn | 1).to(device)
+    """Returns [CHUNK] random integers, the same in every process. They are odd, so that no product loses a bit."""
+    generator = torch.Generator().manual_seed(0)
+    random_integers = torch.randint(MAX_INT32, (CHUNK,), generator=generator, dtype=torch.int32)
+    return (random_integers | 1).to(device)

@@ -13,6 +13,8 @@ from raylrl.errors import RunError, SyncError
 from raylrl.models.offload import MIN_BYTES, tensors_of
 from raylrl.records import Example, Request
 from raylrl.sync.layout import WeightLayout, WeightProbe
+from raylrl.sync.messages import Delivery
+from raylrl.sync.object_store import ObjectStoreTransport
 from raylrl.sync.tensors import checksum, flatten
 from tests.support.local import job_of
 from tests.support.models import gap, twin_of
@@ -62,7 +64,9 @@ async def send(engine, model, version):
     layout = WeightLayout.of({name: it.shape for name, it in tensors.items()}, torch.float32, 20_000)
     flats = [flatten([tensors[name].data for name, _ in bucket], "float32").numpy() for bucket in layout.buckets]
     await engine.begin_sync(layout)
-    await engine.receive(version, layout, [asyncio.sleep(0, flat) for flat in flats])
+    await engine.receive(
+        version, Delivery(ObjectStoreTransport.name, layout, [asyncio.sleep(0, flat) for flat in flats])
+    )
 
 
 async def verify(engine, model, sent=None):
@@ -266,7 +270,7 @@ async def test_asleep_it_holds_no_weights_and_its_replies_then_go_on_from_their_
     later, passes = asyncio.ensure_future(engine.generate(request())), len(shapes)
     assert max(it.untyped_storage().nbytes() for it in tensors_of(engine._decoder)) < MIN_BYTES
     with pytest.raises(RunError, match="asleep was asked to load weights"):
-        await engine.receive(1, WeightLayout("float32", []), [])
+        await engine.receive(1, Delivery(ObjectStoreTransport.name, WeightLayout("float32", []), []))
     await engine.wake(only_weights=True)
     with pytest.raises(RunError, match="asleep was asked to verify"):
         await engine.verify(WeightProbe([], [], {}, {}), None)

@@ -9,6 +9,8 @@ from raylrl.actors.vllm_engine import VllmEngine
 from raylrl.config.models import Sampling
 from raylrl.errors import ModelFailure
 from raylrl.records import Request
+from raylrl.sync import channel
+from raylrl.sync.routes import LocalTransports
 from tests.support.local import PLAIN_TASK, job_of, write_lines
 from tests.support.runs import tiny
 
@@ -43,7 +45,10 @@ def test_a_worker_joins_the_broadcast_without_the_nccl_settings_that_vllm_pinned
     monkeypatch.setattr(os, "environ", {})
     monkeypatch.setattr(nccl, "_unpinned_env", None)
     monkeypatch.setattr(nccl, "_nccl_has_no_cache", lambda: True)
-    monkeypatch.setattr(vllm_worker, "Channel", lambda *arguments: dict(os.environ))
+    monkeypatch.setattr(vllm_worker, "TRANSPORTS_OF_PROCESS", LocalTransports())
+    monkeypatch.setattr(channel, "Channel", lambda *arguments: dict(os.environ))
     nccl.pin_nccl_env({"NCCL_MAX_NCHANNELS": "1"})
-    vllm_worker.WeightReceiver.raylrl_join(worker := SimpleNamespace(rank=0, device=None), [], 1, 2, 1)
-    assert "NCCL_MAX_NCHANNELS" in os.environ.keys() - worker.raylrl_channel.keys()
+    worker = SimpleNamespace(rank=0, device=None)
+    vllm_worker.WorkerExtension.raylrl_run_transport(worker, "broadcast", "join_as_receiver", [[], 1, 2, 1], {})
+    environment_when_joining = vllm_worker.TRANSPORTS_OF_PROCESS.by_name["broadcast"].channel
+    assert "NCCL_MAX_NCHANNELS" in os.environ.keys() - environment_when_joining.keys()

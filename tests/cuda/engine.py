@@ -8,8 +8,11 @@ import torch
 
 from raylrl.actors.vllm_engine import VllmEngine
 from raylrl.records import Request
-from raylrl.sync.ipc import send_by_ipc
+from raylrl.sync.ipc import IpcTransport
 from raylrl.sync.layout import WeightLayout, WeightProbe
+from raylrl.sync.messages import Delivery, TransportCall
+from raylrl.sync.object_store import ObjectStoreTransport
+from raylrl.sync.shared_buffer import send_through_buffer
 from raylrl.sync.tensors import checksum
 from tests.cuda.stand_in.ledger import GB, Ledger
 
@@ -60,12 +63,14 @@ async def sync(engine, settings):
     await engine.wake(only_weights=True)
     if engine.lora_config:
         buckets = [torch.zeros(elements, dtype=engine.dtype).view(torch.uint8).numpy() for elements in layout.elements]
-        await engine.receive(1, layout, [asyncio.sleep(0, bucket) for bucket in buckets])
+        stored = [asyncio.sleep(0, bucket) for bucket in buckets]
+        await engine.receive(1, Delivery(ObjectStoreTransport.name, layout, stored))
     else:
         sending = []
-        for card, address in enumerate(await engine.listen()):
+        addresses = await engine.run_transport(TransportCall.of(IpcTransport().listen))
+        for card, address in enumerate(addresses):
             sending.append(asyncio.to_thread(send_zeros, address, layout, torch.device("cuda", card)))
-        await asyncio.gather(*sending, engine.receive(1, layout, None))
+        await asyncio.gather(*sending, engine.receive(1, Delivery(IpcTransport.name, layout)))
     await engine.wake()
     checksums = dict.fromkeys(engine._expected, checksum(torch.zeros(2)))
     await engine.verify(WeightProbe(PROBE_IDS, [0.0] * (len(PROBE_IDS) - 1), checksums, checksums), max_gap=None)
@@ -75,4 +80,4 @@ def send_zeros(address, layout, device):
     """They come from the host, so that the test takes no more of the card than the buffer."""
     torch.cuda.set_device(device)
     buckets = (torch.empty(elements, dtype=getattr(torch, layout.dtype)) for elements in layout.elements)
-    send_by_ipc([address], layout, buckets, device)
+    send_through_buffer([address], layout, buckets, device)

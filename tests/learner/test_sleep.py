@@ -32,7 +32,7 @@ def test_a_learner_gives_up_its_memory_and_goes_on_as_if_it_had_not(llama, proce
                 assert all(map(torch.equal, learner.buckets(learner.layout(), are_wanted=True), sent))
                 learner.perform("sleep", (False,))
                 assert held_bytes(learner) < awake / 50
-                for command in ("probe", "hand_over"):
+                for command in ("probe", "run_transport"):
                     with pytest.raises(RunError, match=f"asleep, and was asked to {command}"):
                         learner.perform(command, ())
                 learner.perform("wake", ())

@@ -11,7 +11,7 @@ from raylrl.errors import UsageError
 from raylrl.sizing.fitting import plan_for
 from raylrl.sizing.memory import estimate_of
 from raylrl.sizing.roles import roles_of
-from raylrl.sync.weight_sync import can_broadcast
+from raylrl.sync.broadcast import BroadcastTransport
 from tests.sizing.shapes import (
     GB,
     HARDWARE,
@@ -36,6 +36,10 @@ SIZES = {
     "engine_kwargs",
     "learner",
 }
+
+
+def can_broadcast(model):
+    return BroadcastTransport.can_serve(model, is_on_learner_gpu=False)
 
 
 def planned(job, gpus, gpu_memory_gb=80, **cluster):

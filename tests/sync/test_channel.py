@@ -8,11 +8,9 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from raylrl.config.models import ModelSettings
 from raylrl.errors import ChannelBroken
 from raylrl.sync import channel
 from raylrl.sync.channel import Channel, Rendezvous
-from raylrl.sync.weight_sync import can_broadcast
 
 CPU = torch.device("cpu")
 LOG = """
@@ -71,11 +69,3 @@ def test_the_links_are_read_from_nccls_log_unless_the_user_has_a_log_of_their_ow
     channel.keep_nccl_log(tmp_path)
     (tmp_path / f"nccl-{os.getpid()}.log").write_text(LOG)
     assert channel.links_in(channel.read_nccl_log()) == ["NET/AWS Libfabric", "NET/Socket", "P2P"]
-
-
-@pytest.mark.parametrize(
-    ("engine", "learner", "replicas", "expected"),
-    [(1, 1, 2, True), (1, 0.3, 2, True), (0.3, 1, 1, True), (0.3, 1, 2, False), (0.3, 0.3, 1, False), (1, 0, 1, False)],
-)
-def test_weights_go_by_broadcast_unless_two_members_could_share_a_gpu(engine, learner, replicas, expected):
-    assert can_broadcast(ModelSettings(gpus=engine, replicas=replicas, learner={"gpus": learner})) == expected

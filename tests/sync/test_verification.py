@@ -10,6 +10,8 @@ from raylrl.commands.selftest.tiny import EOS, random_groups, save, tiny_model
 from raylrl.errors import SyncError
 from raylrl.learner.worker import Learner
 from raylrl.records import Batch
+from raylrl.sync.messages import Delivery
+from raylrl.sync.object_store import ObjectStoreTransport
 from raylrl.sync.tensors import CHUNK, checksum
 from tests.support.local import PLAIN_TASK, job_of
 
@@ -30,7 +32,7 @@ async def test_one_missed_update_at_the_papers_rate_is_refused_by_name(tmp_path,
     async def send():
         buckets = learner.buckets(learner.layout(), are_wanted=True)
         stored = [asyncio.sleep(0, it.view(torch.uint8).numpy()) for it in buckets]
-        await engine.receive(0, learner.layout(), stored)
+        await engine.receive(0, Delivery(ObjectStoreTransport.name, learner.layout(), stored))
 
     await send()
     await engine.verify(learner.weight_probe(PROBE), None)

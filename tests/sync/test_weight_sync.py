@@ -16,6 +16,7 @@ from raylrl.config.settings import Timeouts
 from raylrl.errors import RoleFailure, RunError, SyncError
 from raylrl.records import Batch, Example, Request
 from raylrl.rollout.rollouts import Rollouts
+from raylrl.sync.object_store import ObjectStoreTransport
 from raylrl.training.policy import Policy
 from tests.support.commands import is_alive
 from tests.support.local import job_of
@@ -124,11 +125,11 @@ async def assert_its_health_check_shows_its_queue(engine):
 
 
 async def assert_one_missed_update_is_refused(policy, engine):
-    async def lose_it(version, layout, tensors):
+    async def lose_it(version, weights):
         pass
 
     await engine.__ray_call__.remote(lambda replica: setattr(replica._service, "_load", lose_it))
-    policy.sync.streams = False
+    policy.sync.candidates = [ObjectStoreTransport]
     await policy.learner.step(Batch("rl", random_groups(), lr=5e-7))
     with pytest.raises(SyncError, match="does not hold the learner's"):
         await policy.sync_weights(9)
@@ -202,7 +203,7 @@ async def test_a_tensor_parallel_engine_follows_in_bf16_by_broadcast_and_through
     folder, bounds = save(tiny_model(tie_word_embeddings=False), tmp_path), {"max_gap": 0.1, "mean_gap": 0.03}
     async with started(folder, "dtype=bfloat16", "tensor_parallel=2", "learner.zero=2", *VLLM) as (policy, engines):
         await assert_parity_after_every_sync(policy, engines, **bounds)
-        policy.sync.streams = False
+        policy.sync.candidates = [ObjectStoreTransport]
         await assert_parity_after_every_sync(policy, engines, first=2, **bounds)
         await assert_one_missed_update_is_refused(policy, engines[0])
         await assert_its_children_die_with_it(engines[0])

@@ -5,6 +5,7 @@ import random
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -23,10 +24,10 @@ from raylrl.models.offload import Offload, copy_mapped_weights, tensors_of
 from raylrl.models.quantization import quantize_in_place
 from raylrl.models.weights import choose_trained, load_model, trained_tensors, without_towers
 from raylrl.records import Completion, Request, derive_seed
-from raylrl.sync.channel import Channel
-from raylrl.sync.ipc import IpcReceiver
-from raylrl.sync.layout import WeightLayout, WeightProbe
+from raylrl.sync.layout import WeightProbe
+from raylrl.sync.messages import Delivery, TransportCall
 from raylrl.sync.tensors import checksum
+from raylrl.sync.transport import EngineProcess, NamedTensors
 
 GATHER_S = 0.03  # A step's requests arrive within moments of each other, and are cheaper to prefill together.
 
@@ -56,7 +57,8 @@ class TransformersEngine(Engine):
         self._max_streams = 1 if self.is_deterministic else self.settings.sequences_at_once
         self._thread = ModelThread(model, self.threads)
         self._waiting: deque[_Group] = deque()
-        self._channel: Channel | IpcReceiver | None = None
+        # The model's device has an index, under which NCCL keeps its connection, and `self.device` has none.
+        self._process = EngineProcess(rank=0, device=model.device)
         self._offload, self._may_decode = Offload(model.device), asyncio.Event()
         self._may_decode.set()
         self._interrupted: list[Stream] = []
@@ -150,15 +152,8 @@ class TransformersEngine(Engine):
             (name, it.weight.to_dense().to(self.dtype)) for name, it in self._packed.items() if name in self._expected
         )
 
-    async def join_channel(self, address: tuple[str, int], first_rank: int, size: int, timeout_s: float) -> None:
-        device = self._decoder.model.device  # With its index, under which NCCL keeps the connection.
-        if isinstance(self._channel, Channel):
-            self._channel.close()
-        self._channel = await self._thread.run(Channel, address, first_rank, size, device, timeout_s)
-
-    async def listen(self) -> list[str]:
-        self._channel = IpcReceiver(self._decoder.model.device)
-        return [self._channel.address]
+    async def run_transport(self, call: TransportCall) -> list[Any]:
+        return [await self._thread.run(self.transports.run, call, self._process)]
 
     async def _release(self) -> None:
         self._may_decode.clear()
@@ -186,11 +181,10 @@ class TransformersEngine(Engine):
     async def _resume(self) -> None:
         self._may_decode.set()
 
-    async def _load(self, version: int, layout: WeightLayout, tensors: Iterator[tuple[str, Tensor]] | None) -> None:
-        if tensors is None:
-            assert self._channel is not None
-            tensors = self._channel.receive(layout)
-        await self._thread.run(self._copy_in, version, tensors)
+    async def _load(self, version: int, weights: NamedTensors | Delivery) -> None:
+        if isinstance(weights, Delivery):
+            weights = self.transports.receive(weights, self._process)
+        await self._thread.run(self._copy_in, version, weights)
 
     def _copy_in(self, version: int, tensors: Iterator[tuple[str, Tensor]]) -> None:
         self._decoder.forget_prefixes()

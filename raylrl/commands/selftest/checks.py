@@ -20,6 +20,11 @@ from raylrl.errors import RunError
 from raylrl.learner.group import LearnerGroup
 from raylrl.records import Batch, Request
 from raylrl.rollout.rollouts import Rollouts
+from raylrl.sync.broadcast import BroadcastTransport
+from raylrl.sync.ipc import IpcTransport
+from raylrl.sync.object_store import ObjectStoreTransport
+from raylrl.sync.routes import TRANSPORTS, choose_transport
+from raylrl.sync.transport import Transport
 from raylrl.tasks.job import Job
 from raylrl.training.policy import Policy
 
@@ -70,8 +75,9 @@ class _Roles:
     async def sampling(self) -> str:
         return f"its log-probs are within {await parity(self.policy):.1g} of the learner's"
 
-    async def sync(self, *, streams: bool) -> str:
-        self.policy.sync.streams = streams
+    async def sync(self, *, only_by: type[Transport] | None = None) -> str:
+        """Trains a step and syncs it, by the transport that a run would choose unless `only_by` names another."""
+        self.policy.sync.candidates = [only_by] if only_by else TRANSPORTS
         if not await self._train_and_sync():
             raise RunError("the engine failed in the sync, for the cause that is shown above")
         return f"{self.policy.sync.describe()}; {await self.sampling()}"
@@ -82,7 +88,7 @@ class _Roles:
         request = Request([5, 6, 7], 1, Sampling(max_tokens=tokens, min_tokens=tokens), seed=0)
         reply = asyncio.ensure_future(engine.stub("episode_s").generate(request))
         await asyncio.sleep(POLL_S)
-        found = await self.sync(streams=True)
+        found = await self.sync()
         async with self.policy.engines.turn():
             (completion,) = await reply
         if len(completion.token_ids) != tokens:
@@ -90,7 +96,7 @@ class _Roles:
         return f"both slept and woke; {found}"
 
     async def killed_engine(self) -> str:
-        self.policy.sync.streams = True
+        self.policy.sync.candidates = TRANSPORTS
         (engine,) = self.policy.engines.serving()
         await self.policy.learner.call("run", _in_learner("kill_in_next_broadcast"), engine.actor)
         if await self._train_and_sync():
@@ -122,14 +128,16 @@ async def check_engine(engine: str, testbed: Testbed, results: Results) -> None:
             await policy.reset_optimizer_and_reference()
             yield _Roles(policy)
 
-    no_nccl = "NCCL needs two GPUs" if testbed.gpus == 1 else None
+    # With a single GPU, the engine and the learner each have a fraction of it.
+    usual_transport = choose_transport(job.settings.models["policy"], is_on_learner_gpu=testbed.gpus == 1)
+    no_nccl = None if usual_transport is BroadcastTransport else "NCCL needs two GPUs"
     checks: dict[str, Check[_Roles]] = {
         f"{engine}: sampling": _Roles.sampling,
-        f"{engine}: broadcast": no_nccl or partial(_Roles.sync, streams=True),
-        f"{engine}: object store": partial(_Roles.sync, streams=False),
+        f"{engine}: broadcast": no_nccl or _Roles.sync,
+        f"{engine}: object store": partial(_Roles.sync, only_by=ObjectStoreTransport),
     }
-    if testbed.gpus == 1:  # The engine and the learner each have a fraction of it, so weights stream by IPC.
-        checks[f"{engine}: shared card"] = partial(_Roles.sync, streams=True)
+    if usual_transport is IpcTransport:
+        checks[f"{engine}: shared card"] = _Roles.sync
     if engine == testbed.usual_engine:
         checks[f"{engine}: killed engine"] = no_nccl or _Roles.killed_engine
     reason = why_no_vllm(testbed.gpus) if engine == "vllm" else None

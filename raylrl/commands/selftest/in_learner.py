@@ -21,6 +21,7 @@ from raylrl.learner.snapshot import restore, snapshot
 from raylrl.learner.worker import Learner
 from raylrl.records import Batch
 from raylrl.store.checkpoints import SavedModel
+from raylrl.sync.broadcast import BroadcastTransport
 
 NO_BF16: Outcome = ("not run", "this GPU has no bf16, so a run computes in fp32 and does not use it")
 MAX_GRADIENT_ERROR = {"float32": 1e-4, "bfloat16": 0.05}
@@ -95,15 +96,18 @@ def save_and_resume(learner: Learner, settings: Settings, place: str) -> Outcome
 
 def kill_in_next_broadcast(learner: Learner, engine: Any) -> None:
     """The engine dies once it has had two buckets."""
-    if channel := learner.channel:
+    transport = learner.transports.by_name[BroadcastTransport.name]
+    assert isinstance(transport, BroadcastTransport)
+    channel = transport.channel
+    if channel:
         send, sent = channel.broadcast, list[None]()
 
-        def broadcast(flat: Tensor) -> None:
+        def broadcast(bucket: Tensor) -> None:
             sent.append(None)
             if len(sent) == 3:
                 ray.kill(engine)
                 time.sleep(2)  # Ray kills in the background.
-            send(flat)
+            send(bucket)
 
         channel.broadcast = broadcast  # type: ignore[method-assign]
 

@@ -35,6 +35,8 @@ from raylrl.models.twin import MAX_ERROR, random_model, twin_config
 from raylrl.models.weight_files import WeightFiles
 from raylrl.models.weights import auto_class, empty_model, load_model
 from raylrl.records import Batch, Example, Request
+from raylrl.sync.messages import Delivery
+from raylrl.sync.object_store import ObjectStoreTransport
 
 PROMPT = list(range(20, 44))  # Longer than the twin's window.
 STEPS, LR, MAX_LENGTH = 2, 5e-3, 256
@@ -185,7 +187,7 @@ async def _train(engine: TransformersEngine | VllmEngine, settings: Settings) ->
         flats = [
             asyncio.sleep(0, it.cpu().view(torch.uint8).numpy()) for it in learner.buckets(layout, are_wanted=True)
         ]
-        await engine.receive(version, layout, flats)
+        await engine.receive(version, Delivery(ObjectStoreTransport.name, layout, ticket=flats))
         await engine.verify(learner.weight_probe(PROMPT), None)
         replies = await engine.generate(Request(PROMPT, 4, Sampling(max_tokens=12), seed=version))
         examples = [

@@ -1,0 +1,52 @@
+"""The list of transports (ways to move weights from a learner to its engines), and the choice among them.
+
+A weight sync, the plan's estimate of a step's time and the self-test all ask `choose_transport`, so they cannot
+disagree. Importing this file imports neither torch nor Ray.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+from raylrl.config.models import ModelSettings
+from raylrl.sync.broadcast import BroadcastTransport
+from raylrl.sync.ipc import IpcTransport
+from raylrl.sync.messages import Delivery, TransportCall
+from raylrl.sync.object_store import ObjectStoreTransport
+from raylrl.sync.transport import EngineProcess, LearnerProcess, NamedTensors, Transport
+
+# In order of preference. The last can serve any engine.
+TRANSPORTS: Sequence[type[Transport]] = (IpcTransport, BroadcastTransport, ObjectStoreTransport)
+
+
+def choose_transport(
+    model: ModelSettings, *, is_on_learner_gpu: bool, candidates: Sequence[type[Transport]] = TRANSPORTS
+) -> type[Transport]:
+    """Returns the first of `candidates` that can reach an engine of `model`.
+
+    `is_on_learner_gpu` says whether the engine shares the GPUs of its learner, in turns or with a fraction each.
+    """
+    for transport in candidates:
+        if transport.can_serve(model, is_on_learner_gpu=is_on_learner_gpu):
+            return transport
+    names = ", ".join(transport.name for transport in candidates)
+    raise ValueError(f"None of these transports can reach the engine: {names}.")
+
+
+class LocalTransports:
+    """One process's instance of each transport. An instance keeps its connections from one sync to the next."""
+
+    def __init__(self) -> None:
+        self.by_name: dict[str, Transport] = {transport.name: transport() for transport in TRANSPORTS}
+
+    def run(self, call: TransportCall, process: LearnerProcess | EngineProcess) -> Any:
+        """Runs a method of a transport's sending or receiving side in this process, and returns its result."""
+        method = getattr(self.by_name[call.transport], call.method)
+        return method(process, *call.arguments, **call.keywords)
+
+    async def fetch(self, delivery: Delivery) -> NamedTensors | None:
+        """Returns the delivered weights in an engine's actor, or None if each of its processes must `receive` them."""
+        return await self.by_name[delivery.transport].fetch(delivery)
+
+    def receive(self, delivery: Delivery, process: EngineProcess) -> NamedTensors:
+        """Returns the delivered weights in one process of an engine. Reading from the iterator may block."""
+        return self.by_name[delivery.transport].receive(process, delivery)

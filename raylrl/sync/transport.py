@@ -1,0 +1,148 @@
+"""The interface of a transport, which is one way to move weights from a policy's learner to its engines.
+
+A transport is one class with three sides, and each process that takes part in a sync has its own instance of it:
+
+    driver      tells the other two sides what to do, in methods that take a `SyncLink`
+    sending     runs in every worker of the learner, in methods that take a `LearnerProcess`
+    receiving   runs in every process of an engine, in methods that take an `EngineProcess`
+
+The driver's side reaches the others through its link: `link.ask_learner(self.put, layout)` runs `put` on the instance
+in each of the learner's workers. So neither the learner nor an engine knows any particular transport.
+
+To add a transport, subclass `Transport` in a file of its own, and list the class in `raylrl.sync.routes`. That file
+must import torch only inside its methods, as the memory plan and the learner's mailbox import it and do without torch.
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, ClassVar, Protocol
+
+from raylrl.config.models import ModelSettings
+from raylrl.sync.layout import WeightLayout
+from raylrl.sync.messages import Delivery
+
+if TYPE_CHECKING:
+    import torch
+
+    from raylrl.cluster.replica import Replica, SharedGpu
+    from raylrl.sync.link import SyncLink
+
+NamedTensors = Iterator[tuple[str, "torch.Tensor"]]
+
+
+class BucketSource(Protocol):
+    def __call__(self, layout: WeightLayout, *, are_wanted: bool) -> Iterator[torch.Tensor]: ...
+
+
+@dataclass(frozen=True)
+class LearnerProcess:
+    """One of the learner's workers, as a transport's sending side sees it."""
+
+    rank: int
+    device: torch.device
+    shared_gpu: SharedGpu | None
+    """The GPU that the worker is on, in the form in which the driver names the GPUs of engines."""
+    gather_buckets: BucketSource
+    """Yields each bucket of a layout as one flat tensor, or yields nothing if the buckets are not wanted."""
+
+    @contextmanager
+    def buckets(self, layout: WeightLayout, *, are_wanted: bool) -> Iterator[Iterator[torch.Tensor]]:
+        """Gives the buckets one at a time, and on the way out gathers any that the caller has not taken.
+
+        The workers gather each bucket together, so one that stopped early would leave the others waiting. For the same
+        reason, every worker must enter this block, even one that sends nothing.
+        """
+        buckets = self.gather_buckets(layout, are_wanted=are_wanted)
+        try:
+            yield buckets
+        finally:
+            deque(buckets, maxlen=0)  # This runs the iterator to its end, and keeps no bucket.
+
+
+@dataclass(frozen=True)
+class EngineProcess:
+    """One process of an engine, as a transport's receiving side sees it. A tensor-parallel engine has several."""
+
+    rank: int
+    """The process's place within its engine, from 0."""
+    device: torch.device
+    default_nccl_settings: Callable[[], AbstractContextManager[None]] = nullcontext
+    """Gives a block within which any NCCL settings that the engine has changed for its own use are undone."""
+
+
+class LinkSpeeds(Protocol):
+    """What the plan knows of the hardware's speed. `raylrl.sizing.speeds.Speeds` implements it."""
+
+    def broadcast_s(self, size: float, *, leaves_node: bool) -> float:
+        """Returns the seconds that it takes to send `size` bytes from one GPU to any number of others."""
+
+    def delay_s(self, usual_s: float) -> float:
+        """Returns `usual_s`, scaled to the fast, usual or slow pace that is being estimated."""
+
+
+class Transport(ABC):
+    """One way to move weights. A subclass adds whatever sending and receiving methods its driver's side calls."""
+
+    name: ClassVar[str]
+    uses_nccl: ClassVar[bool] = False
+    """Whether engines on GPUs join an NCCL group with the learner."""
+    sends_last: ClassVar[bool] = False
+    """Whether `send` may leave the learner partly asleep, so that every other transport must have sent before it."""
+
+    # Choosing and planning
+
+    @classmethod
+    @abstractmethod
+    def can_serve(cls, model: ModelSettings, *, is_on_learner_gpu: bool) -> bool:
+        """Returns whether this transport can reach an engine of `model`, on or off the GPUs of its learner."""
+
+    @classmethod
+    @abstractmethod
+    def transfer_s(cls, size_bytes: float, speeds: LinkSpeeds, *, leaves_node: bool) -> float:
+        """Returns the seconds that the plan counts for moving the weights, without gathering or loading them."""
+
+    # The driver's side
+
+    @abstractmethod
+    def describe(self) -> str:
+        """Returns the words that complete "The weights went to 2 engines ...", such as "by IPC"."""
+
+    def advice(self) -> str | None:
+        """Returns what the user could do to make this transport faster, if there is anything."""
+        return None
+
+    async def connect(self, link: SyncLink, engines: list[Replica]) -> None:  # noqa: B027
+        """Sets up whatever lasts from one sync to the next. It is called again whenever an engine joins or leaves."""
+
+    @abstractmethod
+    async def send(self, link: SyncLink, engines: list[Replica], version: int, layout: WeightLayout) -> Delivery | None:
+        """Sends the learner's weights, while the learner is awake.
+
+        A transport that streams has `engines` load the weights at once, with `link.stream`, and returns None. A
+        transport that leaves the weights somewhere returns a `Delivery`, which each engine gets once it is awake.
+        """
+
+    # The receiving side. A subclass implements one of these two.
+
+    async def fetch(self, delivery: Delivery) -> NamedTensors | None:
+        """Returns the weights in the engine's Ray actor, or None if each process must `receive` them itself."""
+        return None
+
+    def receive(self, process: EngineProcess, delivery: Delivery) -> NamedTensors:
+        """Returns the weights in one of the engine's processes. Reading from the iterator may block."""
+        raise NotImplementedError
+
+
+def suits_streaming(model: ModelSettings) -> bool:
+    """Returns whether the weights of `model` should go straight from the learner's device to an engine's.
+
+    No backend joins a GPU to a CPU, and a LoRA adapter is too small to gain from it.
+    """
+    if model.lora.rank:
+        return False
+    return bool(model.gpus) == bool(model.learner.gpus)
