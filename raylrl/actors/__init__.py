@@ -1,1 +1,1 @@
-"""What Ray actors host: engines, scorers and remote models."""
+"""The services that run in Ray actors: engines that sample, scorers, the sandbox, and the clients of remote models."""

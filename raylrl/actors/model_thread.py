@@ -1,4 +1,4 @@
-"""The one thread that works on a transformers model, which leaves its actor free to answer."""
+"""The one thread that does all work on a transformers model, which leaves the actor's event loop free to answer."""
 
 import asyncio
 from collections.abc import Callable
@@ -13,29 +13,37 @@ POLL_S = 0.5
 
 class ModelThread:
     def __init__(self, model: Any, threads: int) -> None:
-        self._executor = ThreadPoolExecutor(1, initializer=torch.set_num_threads, initargs=(threads,))
-        self._device, self._passes = model.device, 0
-        model.get_input_embeddings().register_forward_hook(self._count_pass)
+        """`threads` is how many threads torch may use within one operation."""
+        self._executor = ThreadPoolExecutor(max_workers=1, initializer=torch.set_num_threads, initargs=(threads,))
+        self._device = model.device
+        self._forward_passes = 0
+        model.get_input_embeddings().register_forward_hook(self._count_forward_pass)
 
     async def run(self, work: Callable[..., T], *arguments: Any) -> T:
+        """Returns `work(*arguments)`, which runs on the thread, without gradients, after all earlier work."""
         return await asyncio.get_running_loop().run_in_executor(self._executor, _without_gradients, work, arguments)
 
     async def respond(self) -> None:
-        """Returns once the thread is free, or has begun another pass: a long queue is no hang."""
-        passes, touch = self._passes, asyncio.ensure_future(self.run(self._touch_device))
+        """The health check: returns once the thread has shown that it is not hung.
+
+        The thread shows that by doing a trivial task on the device. As the task may wait behind a long queue of work,
+        beginning another forward pass counts too.
+        """
+        passes_before = self._forward_passes
+        trivial_task = asyncio.ensure_future(self.run(self._touch_device))
         try:
-            while not touch.done() and passes == self._passes:
-                await asyncio.wait([touch], timeout=POLL_S)
-            if touch.done():
-                touch.result()
+            while not trivial_task.done() and self._forward_passes == passes_before:
+                await asyncio.wait([trivial_task], timeout=POLL_S)
+            if trivial_task.done():
+                trivial_task.result()  # This raises if the task failed.
         finally:
-            touch.cancel()
+            trivial_task.cancel()
 
     def _touch_device(self) -> None:
         torch.zeros((), device=self._device).item()  # After a CUDA fault, this fails too.
 
-    def _count_pass(self, *hook_arguments: Any) -> None:
-        self._passes += 1
+    def _count_forward_pass(self, *hook_arguments: Any) -> None:
+        self._forward_passes += 1
 
 
 @torch.no_grad()

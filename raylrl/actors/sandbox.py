@@ -1,4 +1,9 @@
-"""Hosts a sandbox: a warm parent process, which forks for each program."""
+"""The service that runs the programs which a model has written, each confined in a process of its own.
+
+The service starts one parent process (`raylrl.sandbox.parent`), which imports the large libraries once and then forks
+for each program. For each program the service makes a pair of sockets, and passes one end to the parent over a control
+socket. The program goes out on the other end, and its result comes back on it.
+"""
 
 import asyncio
 import os
@@ -16,24 +21,30 @@ from raylrl.models.files import cache_folder
 from raylrl.records import Execution
 from raylrl.sandbox.protocol import SANDBOX_MODULES, Answer, Program
 
-SPARE_S = 120  # Beyond a program's own limit: for the parent's imports, staging and clean-up.
+Source = tuple[str, dict[str, bytes]]
+"""A program's code, and the contents of the files that it finds in its folder, by name."""
+
+SPARE_S = 120  # The time allowed beyond a program's own limit: for the parent's imports, staging and clean-up.
+# The parent's program. Its arguments are the control socket's descriptor, sandbox.unconfined, and our import path.
 LAUNCH = (
     "import sys; descriptor, unconfined, *sys.path[:] = sys.argv[1:]; from raylrl.sandbox.parent import serve; "
     "serve(int(descriptor), unconfined=unconfined == 'True')"
 )
 TRIAL = "import matplotlib.pyplot as plt; plt.plot([0, 1])"
 NO_ANSWER = "its process gave no answer"
+# The parent gets only these variables and those of the next list, so that no program can read a credential of ours.
 ENVIRONMENT = {
     "LANG": "C.UTF-8",
     "MPLBACKEND": "Agg",
     "PYTHONHASHSEED": "0",
-    # The parent must have no threads when it forks, and reserved address space counts as memory.
+    # The parent must have no threads when it forks, and reserved address space counts against a program's memory.
     "OMP_NUM_THREADS": "1",
     "OPENBLAS_NUM_THREADS": "1",
     "MALLOC_ARENA_MAX": "1",
     "ARROW_DEFAULT_MEMORY_POOL": "system",
     "JE_ARROW_MALLOC_CONF": "background_thread:false",
 }
+INHERITED_VARIABLES = ("LD_LIBRARY_PATH", "TMPDIR")
 
 
 class SandboxService:
@@ -42,40 +53,51 @@ class SandboxService:
         self._slots = asyncio.Semaphore(self._settings.concurrency)
 
     async def start(self) -> None:
-        """Refuses a machine that cannot confine a program, or where every reply would be blamed for our fault."""
+        """Starts the parent, and runs a trial program that draws a chart.
+
+        It raises if this machine cannot confine a program, or if the trial fails. Otherwise every reply's program would
+        fail too, and the policy would be blamed for a fault of ours.
+        """
         require_extra("sandbox", SANDBOX_MODULES, "The sandbox")
-        self._launch()
-        answer = await self._ask(TRIAL, {}, timeout_s=SPARE_S) or NO_ANSWER
+        self._launch_parent()
+        answer = await self._ask(TRIAL, {}, timeout_s=SPARE_S)
         if isinstance(answer, Execution) and answer.figures:
             return
+
         self.close()
         if isinstance(answer, Execution):
             raise UsageError(
                 f"The sandbox cannot draw a trial chart, which ended with status {answer.status}. "
                 f"Check the sandbox.* limits.\n{answer.stderr}"
             )
+        cause = answer or NO_ANSWER
         if self._settings.unconfined:
-            raise RunError(f"The sandbox cannot run a program: {answer}.")
+            raise RunError(f"The sandbox cannot run a program: {cause}.")
         raise UsageError(
-            f"The sandbox cannot confine a program here: {answer}. It needs Linux 5.13 or later with Landlock, and "
+            f"The sandbox cannot confine a program here: {cause}. It needs Linux 5.13 or later with Landlock, and "
             "libseccomp. To run a model's code with your own files and network in reach, set sandbox.unconfined=true."
         )
 
     async def run(self, code: str, files: dict[str, bytes]) -> Execution:
+        """Runs one program, and returns how it ended and what it produced."""
         (execution,) = await self.run_together([(code, files)])
         return execution
 
-    async def run_together(self, programs: list[tuple[str, dict[str, bytes]]]) -> list[Execution]:
-        """One program, or two that are linked. Two share a slot, since each would otherwise wait for the other's."""
+    async def run_together(self, programs: list[Source]) -> list[Execution]:
+        """Runs one program, or two that are linked by a socket, and returns the result of each.
+
+        Two linked programs share one slot, since each might otherwise hold a slot while it waits for the other's.
+        """
         async with self._slots:
             parent = self._parent
             answers = await self._ask_together(programs)
-            if None in answers:
-                if parent is self._parent:
+            if None in answers:  # The parent has died or hung, so the programs get one more try with a new one.
+                if parent is self._parent:  # Otherwise another call has replaced it already.
                     parent.kill()
                     self.close()
-                    self._launch()
+                    self._launch_parent()
                 answers = await self._ask_together(programs)
+
         executions = []
         for answer in answers:
             if not isinstance(answer, Execution):
@@ -83,52 +105,70 @@ class SandboxService:
             executions.append(answer)
         return executions
 
-    async def _ask_together(self, programs: list[tuple[str, dict[str, bytes]]]) -> list[Answer | None]:
-        timeout_s = self._settings.timeout_s
-        if len(programs) == 1:
-            return [await self._ask(*programs[0], timeout_s)]
-        one_end, other_end = socket.socketpair()
-        with one_end, other_end:
-            first = self._ask(*programs[0], timeout_s, one_end)
-            second = self._ask(*programs[1], timeout_s, other_end)
-            return list(await asyncio.gather(first, second))
-
     def close(self) -> None:
-        """The parent ends when its socket closes, as it does if this process dies."""
+        """Ends the parent, which exits when the control socket closes. So it also exits if this process dies."""
         self._control.close()
         self._parent.wait()
 
-    def _launch(self) -> None:
-        self._control, theirs = socket.socketpair()
-        inherited = {name: os.environ[name] for name in ("LD_LIBRARY_PATH", "TMPDIR") if name in os.environ}
-        arguments = str(theirs.fileno()), str(self._settings.unconfined), *map(os.path.abspath, sys.path)
-        with theirs:
+    def _launch_parent(self) -> None:
+        self._control, parents_end = socket.socketpair()
+        environment = dict(ENVIRONMENT)
+        for name in INHERITED_VARIABLES:
+            if name in os.environ:
+                environment[name] = os.environ[name]
+        environment["MPLCONFIGDIR"] = str(cache_folder("matplotlib"))
+        import_path = [os.path.abspath(folder) for folder in sys.path]  # noqa: PTH100 (Links stay as they are.)
+        arguments = [str(parents_end.fileno()), str(self._settings.unconfined), *import_path]
+        with parents_end:
             self._parent = subprocess.Popen(
                 [sys.executable, "-B", "-c", LAUNCH, *arguments],
-                env=ENVIRONMENT | inherited | {"MPLCONFIGDIR": str(cache_folder("matplotlib"))},
+                env=environment,
                 cwd="/",
                 stdin=subprocess.DEVNULL,
-                pass_fds=[theirs.fileno()],
-                start_new_session=True,  # Ctrl-C is for the driver, which then ends us in order.
+                pass_fds=[parents_end.fileno()],
+                start_new_session=True,  # Ctrl-C is for the driver, which then ends its actors in order.
             )
+
+    async def _ask_together(self, programs: list[Source]) -> list[Answer | None]:
+        """Does `_ask` for one program, or for two at once, each with one end of a pair of sockets."""
+        timeout_s = self._settings.timeout_s
+        if len(programs) == 1:
+            code, files = programs[0]
+            return [await self._ask(code, files, timeout_s)]
+
+        first_code, first_files = programs[0]
+        second_code, second_files = programs[1]
+        first_end, second_end = socket.socketpair()
+        with first_end, second_end:
+            first_answer = self._ask(first_code, first_files, timeout_s, link=first_end)
+            second_answer = self._ask(second_code, second_files, timeout_s, link=second_end)
+            return list(await asyncio.gather(first_answer, second_answer))
 
     async def _ask(
         self, code: str, files: dict[str, bytes], timeout_s: float, link: socket.socket | None = None
     ) -> Answer | None:
-        """None if the parent has died or hung. It closes `link`, so that the other end sees the program end."""
+        """Has the parent run a program. Returns its `Execution`, a text on why it could not run, or None.
+
+        None means that the parent has died or hung. `link` is the program's socket to another program. Our copy of it
+        is closed once it has been passed on, so that the other program sees the socket close when this one ends.
+        """
         parent = self._parent
         limits = self._settings.model_dump(exclude={*Pooled.model_fields, "concurrency", "timeout_s"})
-        ours, theirs = socket.socketpair()
-        reader, writer = await asyncio.open_connection(sock=ours)
+        our_end, parents_end = socket.socketpair()
+        reader, writer = await asyncio.open_connection(sock=our_end)
         try:
-            with theirs, link or nullcontext():
-                socket.send_fds(self._control, [b"."], [end.fileno() for end in (theirs, link) if end])
+            with parents_end, link or nullcontext():
+                descriptors = [parents_end.fileno()]
+                if link:
+                    descriptors.append(link.fileno())
+                socket.send_fds(self._control, [b"."], descriptors)  # Descriptors travel only with at least one byte.
             writer.write(pickle.dumps(Program(code, files, timeout_s, **limits)))
             async with asyncio.timeout(timeout_s + SPARE_S):
                 answer: Answer = pickle.loads(await reader.read())
             return answer
         except (OSError, EOFError, pickle.UnpicklingError) as error:
-            if isinstance(error, TimeoutError | BrokenPipeError) or parent.poll() is not None:
+            has_parent_exited = parent.poll() is not None
+            if has_parent_exited or isinstance(error, TimeoutError | BrokenPipeError):
                 return None
             return f"{NO_ANSWER} ({type(error).__name__})"
         finally:

@@ -1,8 +1,12 @@
-"""Hosts a text encoder, or a reward model."""
+"""The service that hosts a scorer: a model that reads texts and returns numbers, and samples nothing.
 
-from collections.abc import Callable
+Any encoder gives the similarity of texts and BERTScore. A reward model, which is a classifier with one output, also
+gives its score of a text or of a conversation.
+"""
+
+from collections.abc import Callable, Iterator
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -29,57 +33,83 @@ T = TypeVar("T")
 TEXTS_PER_PASS = 32
 
 
+class TokenVectors(NamedTuple):
+    """One text, as BERTScore compares it."""
+
+    vectors: Tensor
+    """[tokens, width], each of length 1."""
+    is_word: Tensor
+    """[tokens]: false for the markers CLS and SEP."""
+
+
 class ScorerService(Sleeping):
     def __init__(self, name: str, settings: Settings) -> None:
         super().__init__()
-        self._name, self._settings = name, settings.models[name]
+        self._name = name
+        self._settings = settings.models[name]
         self._device = torch.device("cuda" if self._settings.gpus else "cpu")
-        self._threads = thread_count(settings, name, self._settings.min_replicas)
+        self._threads = thread_count(settings, name, peers=self._settings.min_replicas)
 
     async def start(self) -> None:
-        folder, dtype = fetch(str(self._settings.path), self._settings.revisions), self._settings.dtype
+        """Loads the model, downloading it first if need be."""
+        folder = fetch(str(self._settings.path), self._settings.revisions)
         prepare_allocator(self._device, self._settings.max_gpu_memory_gb)
         self._tokens = Tokens(folder, self._settings.max_model_len)
         # Scores that differ in the third digit still rank replies, so only an explicit dtype lowers the precision.
-        precision = torch.float32 if dtype == "auto" else compute_dtype(dtype, self._device.type)
+        if self._settings.dtype == "auto":
+            dtype = torch.float32
+        else:
+            dtype = compute_dtype(self._settings.dtype, self._device.type)
         self._classifier = None
         if is_reward_model(self._settings):
-            self._classifier = load_classifier(folder, precision, self._tokens.pad_id).to(self._device)
+            self._classifier = load_classifier(folder, dtype, self._tokens.pad_id).to(self._device)
             self._encoder = self._classifier.base_model
         else:
-            self._encoder = AutoModel.from_pretrained(folder, dtype=precision).to(self._device)
-        self._thread, self._offload = ModelThread(self._encoder, self._threads), Offload(self._device)
+            self._encoder = AutoModel.from_pretrained(folder, dtype=dtype).to(self._device)
+        self._thread = ModelThread(self._encoder, self._threads)
+        self._offload = Offload(self._device)
 
     async def health(self) -> None:
+        """Returns once the model's thread has shown that it is not hung."""
         await self._thread.respond()
 
     async def similarity(self, texts: list[str], references: list[str]) -> list[list[float]]:
-        """The cosine between each text and each reference."""
-        vectors = await self._run(self._embed, texts + references)
-        return (vectors[: len(texts)] @ vectors[len(texts) :].T).tolist()
+        """Returns the cosine between the embedding of each text and that of each reference: [texts][references]."""
+        vectors = await self._run_when_awake(self._embed, texts + references)
+        text_vectors = vectors[: len(texts)]
+        reference_vectors = vectors[len(texts) :]
+        return (text_vectors @ reference_vectors.T).tolist()
 
     async def score(self, texts: list[str | list[Message]]) -> list[float]:
+        """Returns the reward model's score of each text or conversation."""
         if self._classifier is None:
             raise UsageError(f"models.{self._name}.path is no reward model: it needs a classifier with one output")
-        return await self._run(self._scores, texts)
+        return await self._run_when_awake(self._scores, texts)
 
     async def bertscore(self, texts: list[str], references: list[str], layer: int) -> list[BertScore]:
+        """Returns each text's BERTScore against the reference at the same index, from that layer's hidden states."""
         depth = self._encoder.config.get_text_config().num_hidden_layers
         if not 0 <= layer <= depth:
             raise UsageError(f"BERTScore asks for layer {layer}, and models.{self._name}.path has {depth}")
-        tokens = await self._run(self._token_vectors, list(dict.fromkeys(texts + references)), layer)
-        return [_greedy_match(*tokens[text], *tokens[other]) for text, other in zip(texts, references, strict=True)]
+        distinct_texts = list(dict.fromkeys(texts + references))
+        vectors_of = await self._run_when_awake(self._token_vectors, distinct_texts, layer)
+        scores = []
+        for text, reference in zip(texts, references, strict=True):
+            scores.append(_greedy_match(vectors_of[text], vectors_of[reference]))
+        return scores
 
-    async def _run(self, work: Callable[..., T], *arguments: Any) -> T:
+    async def _run_when_awake(self, work: Callable[..., T], *arguments: Any) -> T:
         await self._until_awake()
         return await self._thread.run(work, *arguments)
 
+    # Sleeping, while another role has the GPU
+
     async def _release(self) -> None:
-        """Its one thread first answers the calls that it has."""
-        await self._thread.run(self._move_out)
+        await self._thread.run(self._move_out)  # The thread first answers the calls that it already has.
 
     def _move_out(self) -> None:
-        copy_mapped_weights(model := self._classifier or self._encoder)
+        model = self._classifier or self._encoder
+        copy_mapped_weights(model)
         self._offload.move_out(tensors_of(model))
         release_freed_memory()
 
@@ -87,29 +117,35 @@ class ScorerService(Sleeping):
         await self._thread.run(self._offload.move_back)
 
     async def _resume(self) -> None:
-        """It has no cache."""
+        """Does nothing, as a scorer has no cache."""
 
-    def _passes(self, sequences: list[list[int]]) -> list[dict[str, Tensor]]:
-        starts = range(0, len(sequences), TEXTS_PER_PASS)
-        return [self._tokens.padded(sequences[start : start + TEXTS_PER_PASS], self._device) for start in starts]
+    # The work on the model's thread
+
+    def _batches(self, sequences: list[list[int]]) -> list[dict[str, Tensor]]:
+        """Returns the model's padded inputs for each forward pass over `sequences`."""
+        batches = []
+        for start in range(0, len(sequences), TEXTS_PER_PASS):
+            batches.append(self._tokens.padded(sequences[start : start + TEXTS_PER_PASS], self._device))
+        return batches
 
     def _scores(self, texts: list[str | list[Message]]) -> list[float]:
-        self._tokens.check_told_apart([[text for text in texts if isinstance(text, str)]])
+        plain_texts = [text for text in texts if isinstance(text, str)]
+        self._tokens.check_told_apart([plain_texts])  # It raises if cutting to the context makes texts the same.
         sequences = []
         for text in texts:
             if isinstance(text, str):
                 sequences += self._tokens.encode([text])
             else:
-                sequences.append(self._conversation(text))
-        scores = [scores_of(self._classifier, inputs) for inputs in self._passes(sequences)]
+                sequences.append(self._encode_conversation(text))
+        scores = [scores_of(self._classifier, inputs) for inputs in self._batches(sequences)]
         return torch.cat(scores).tolist()
 
-    def _conversation(self, messages: list[Message]) -> list[int]:
-        """A conversation is never cut, as the reply that is to be scored comes last."""
+    def _encode_conversation(self, messages: list[Message]) -> list[int]:
+        """Returns the conversation's token ids. It is never cut, as the reply that is to be scored comes last."""
         template = self._settings.chat_template or self._tokens.tokenizer.chat_template
         if template and template != "none":
             ids = self._chat.encode_conversation(messages)
-        else:  # The model was trained on plain text.
+        else:  # The model was trained on plain text, so any tool calls are written out as text too.
             turns = spelled_out(messages) if uses_tools(messages) else messages
             text = "\n\n".join(turn["content"] for turn in turns)
             (ids,) = self._tokens.encode([text], cut=False)
@@ -125,34 +161,49 @@ class ScorerService(Sleeping):
         return Chat(self._name, self._settings)
 
     def _embed(self, texts: list[str]) -> Tensor:
-        """Mean-pooled unit vectors, [texts, width]. A long text is read in several windows, never cut."""
+        """Returns [texts, width]: the mean of each text's last hidden states, scaled to length 1.
+
+        A text that is longer than the model's context is read in several windows, and never cut.
+        """
         windows = self._tokens.tokenizer(
             texts, max_length=self._tokens.max_length, truncation=True, return_overflowing_tokens=True
         )
-        pooled = [
-            (self._encoder(**inputs).last_hidden_state.float() * inputs["attention_mask"][..., None]).sum(1)
-            for inputs in self._passes(windows["input_ids"])
-        ]
-        owners = torch.tensor(windows["overflow_to_sample_mapping"], device=self._device)
-        sums = pooled[0].new_zeros(len(texts), pooled[0].shape[1]).index_add_(0, owners, torch.cat(pooled))
-        return normalize(sums, dim=-1)
+        sums_by_batch = []
+        for inputs in self._batches(windows["input_ids"]):
+            hidden = self._encoder(**inputs).last_hidden_state.float()  # [windows, tokens, width]
+            sums_by_batch.append((hidden * inputs["attention_mask"][..., None]).sum(1))
+        window_sums = torch.cat(sums_by_batch)  # [windows, width]
+        text_of_window = torch.tensor(windows["overflow_to_sample_mapping"], device=self._device)
+        text_sums = window_sums.new_zeros(len(texts), window_sums.shape[1]).index_add_(0, text_of_window, window_sums)
+        return normalize(text_sums, dim=-1)  # A sum and a mean are the same once they are scaled to length 1.
 
-    def _token_vectors(self, texts: list[str], layer: int) -> dict[str, tuple[Tensor, Tensor]]:
-        """For each text, unit vectors of [tokens, width], and which of the tokens are not CLS or SEP."""
-        tokenizer, sequences = self._tokens.tokenizer, self._tokens.encode([text.strip() for text in texts])
-        passes = (self._encoder(**it, output_hidden_states=True).hidden_states[layer] for it in self._passes(sequences))
-        vectors = (row for hidden in passes for row in normalize(hidden.float(), dim=-1).cpu())
-        markers = tokenizer.cls_token_id, tokenizer.sep_token_id, self._tokens.pad_id
-        return {
-            text: (row[: len(ids)], torch.tensor([it not in markers for it in ids]))
-            for text, ids, row in zip(texts, sequences, vectors, strict=True)
-        }
+    def _token_vectors(self, texts: list[str], layer: int) -> dict[str, TokenVectors]:
+        """Returns the vectors of each text's tokens at that layer, by text."""
+        tokenizer = self._tokens.tokenizer
+        marker_ids = (tokenizer.cls_token_id, tokenizer.sep_token_id, self._tokens.pad_id)
+        sequences = self._tokens.encode([text.strip() for text in texts])
+        vectors_of = {}
+        for text, ids, padded_vectors in zip(texts, sequences, self._unit_vectors(sequences, layer), strict=True):
+            is_word = torch.tensor([token not in marker_ids for token in ids])
+            vectors_of[text] = TokenVectors(padded_vectors[: len(ids)], is_word)
+        return vectors_of
+
+    def _unit_vectors(self, sequences: list[list[int]], layer: int) -> Iterator[Tensor]:
+        """Yields for each sequence its hidden states at that layer, scaled to length 1: [padded tokens, width]."""
+        for inputs in self._batches(sequences):
+            hidden = self._encoder(**inputs, output_hidden_states=True).hidden_states[layer]
+            yield from normalize(hidden.float(), dim=-1).cpu()
 
 
-def _greedy_match(text: Tensor, text_words: Tensor, reference: Tensor, reference_words: Tensor) -> BertScore:
-    """A marker can be another token's best match, but is not itself averaged over."""
-    if not text_words.any() or not reference_words.any():
+def _greedy_match(text: TokenVectors, reference: TokenVectors) -> BertScore:
+    """Returns BERTScore, for which each token is matched with the most similar token of the other text.
+
+    A marker such as CLS can be another token's best match, but is not itself averaged over.
+    """
+    if not text.is_word.any() or not reference.is_word.any():
         return BertScore(0.0, 0.0, 0.0)
-    cosines = text @ reference.T
-    precision, recall = cosines.amax(1)[text_words].mean().item(), cosines.amax(0)[reference_words].mean().item()
-    return BertScore(precision, recall, 2 * precision * recall / (precision + recall) if precision + recall else 0.0)
+    cosines = text.vectors @ reference.vectors.T  # [text's tokens, reference's tokens]
+    precision = cosines.amax(1)[text.is_word].mean().item()
+    recall = cosines.amax(0)[reference.is_word].mean().item()
+    f1 = 2 * precision * recall / (precision + recall) if precision + recall else 0.0
+    return BertScore(precision, recall, f1)

@@ -1,4 +1,7 @@
-"""The calls to an OpenAI-compatible server. Its library retries: with backoff, or for as long as `Retry-After` asks."""
+"""Calls an OpenAI-compatible server through the openai library, and turns the library's errors into ours.
+
+The library itself retries a failed call: with growing pauses, or after as long as the header `Retry-After` asks.
+"""
 
 import asyncio
 import os
@@ -11,45 +14,64 @@ from urllib.parse import parse_qsl, urlsplit
 import openai
 
 from raylrl.actors.remote.dialect import Dialect
+from raylrl.actors.remote.http_client import Call, HttpClient, Quota, current_call
 from raylrl.actors.remote.outcomes import cause_of, ending_of
 from raylrl.actors.remote.retry import RetryPolicy
-from raylrl.actors.remote.transport import Call, Quota, Transport, current_call
 from raylrl.config.models import ModelSettings, Sampling
 from raylrl.config.secrets import without_password
 from raylrl.errors import ModelFailure, RunError, UsageError
 from raylrl.records import ChatQuery, ChatResult, Completion
 
 MAX_ERROR_LENGTH = 300
+MAX_MODELS_SHOWN = 10
 CONNECT_TIMEOUT_S = 10
-BYTES_PER_TOKEN = 4
-CONTEXT_STEP, FILLER_TOKENS = 512, 64  # People choose contexts that are multiples of the first.
-GREETING = ChatQuery([{"role": "user", "content": "Hello."}], 1, Sampling(max_tokens=16))
+BYTES_PER_TOKEN = 4  # For an estimate of a prompt's tokens, as the server's tokenizer is unknown.
+SHORT_ANSWER_TOKENS = 16
+GREETING = ChatQuery([{"role": "user", "content": "Hello."}], 1, Sampling(max_tokens=SHORT_ANSWER_TOKENS))
+
+# These are for noticing that a server has cut a prompt. See `Client._was_cut`.
+SMALLEST_CONTEXT = 1000
+CONTEXT_STEP = 512  # People choose contexts that are multiples of this.
+CONTEXT_TOLERANCE = 4
+MAX_OVERESTIMATE = 1.5
+FILLER_TOKENS = 64
 
 
 class Client:
+    """The connection to one remote model."""
+
     model: str
+    """The model's name on the server. `connect` sets it."""
 
     def __init__(
         self, name: str, settings: ModelSettings, api_key: str | None, *, waits_out_outages: bool = False
     ) -> None:
-        self._name, self._settings, self._api_key = name, settings, api_key
+        """With `waits_out_outages`, a call waits for a server that is down to come back, instead of failing."""
+        self._name = name
+        self._settings = settings
+        self._api_key = api_key
         self._where = f"{name} at {without_password(str(settings.url))}"
         self._slots = asyncio.Semaphore(settings.concurrency)
         self._quota = Quota(settings.requests_per_minute, settings.tokens_per_minute)
-        transport = Transport(self._quota, settings.timeout_s)
-        self._api, self._api_without_retries = (self._open(transport, it) for it in (settings.retries, 0))
+        http_client = HttpClient(self._quota, settings.timeout_s)
+        self._api = self._open_api(http_client, retries=settings.retries)
+        self._api_without_retries = self._open_api(http_client, retries=0)
         self._dialect = Dialect(settings)
-        self._fatal: RunError | None = None
-        self._is_limit: dict[int, bool] = {}
-        self.retry_policy = RetryPolicy(partial(self._complete, GREETING, 1)) if waits_out_outages else None
+        self._fatal_error: RunError | None = None  # Once this is set, every later call raises it at once.
+        self._is_context_limit: dict[int, bool] = {}  # For each count of prompt tokens that `_was_cut` has tested.
+        self.retry_policy: RetryPolicy | None = None
+        if waits_out_outages:
+            self.retry_policy = RetryPolicy(greeting=partial(self._complete, GREETING, 1))
 
-    def _open(self, transport: Transport, retries: int) -> openai.AsyncOpenAI:
+    def _open_api(self, http_client: HttpClient, retries: int) -> openai.AsyncOpenAI:
         url = urlsplit(str(self._settings.url))
-        # The library sends what its variables name, such as an organisation and headers, to whichever server this is.
-        is_openai = (url.hostname or "").endswith(".openai.com")
-        hidden = {
-            name: os.environ.pop(name) for name in list(os.environ) if name.startswith("OPENAI_") and not is_openai
-        }
+        # The library reads $OPENAI_* as it is made, and would send what they name, such as an organisation and headers,
+        # to whichever server this is. So they are hidden from it meanwhile, unless the server is OpenAI's.
+        hidden_variables = {}
+        if not (url.hostname or "").endswith(".openai.com"):
+            for variable in list(os.environ):
+                if variable.startswith("OPENAI_"):
+                    hidden_variables[variable] = os.environ.pop(variable)
         try:
             return openai.AsyncOpenAI(
                 base_url=url._replace(query="").geturl(),
@@ -57,46 +79,60 @@ class Client:
                 api_key=self._api_key or "none",
                 timeout=openai.Timeout(self._settings.timeout_s, connect=CONNECT_TIMEOUT_S),
                 max_retries=retries,
-                http_client=transport,
+                http_client=http_client,
             )
         finally:
-            os.environ.update(hidden)
+            os.environ.update(hidden_variables)
 
     @property
     def takes_n(self) -> bool:
+        """Whether the server can give several answers in one call, as far as is known yet."""
         return "n" not in self._dialect.refused
 
     @property
     def takes_patterns(self) -> bool:
+        """Whether the server can hold an answer to a regular expression."""
         return self._dialect.takes_patterns
 
     async def connect(self) -> None:
-        """Finds an unreachable server now, before anything else is paid for."""
-        listing = await self._served_models()
-        served = [it.id for it in listing]
-        if not self._settings.path and len(served) > 1:
-            raise UsageError(f"{self._where} serves {', '.join(served[:10])}. Name one in models.{self._name}.path.")
-        self.model = self._settings.path or next(iter(served), self._name)
-        self._dialect.is_vllm = any(getattr(it, "owned_by", None) == "vllm" for it in listing)
+        """Finds the model's name on the server. It raises if the server cannot be reached, before anything is paid."""
+        served_models = await self._served_models()
+        served_names = [model.id for model in served_models]
+        if self._settings.path:
+            self.model = self._settings.path
+        elif len(served_names) > 1:
+            shown = ", ".join(served_names[:MAX_MODELS_SHOWN])
+            raise UsageError(f"{self._where} serves {shown}. Name one in models.{self._name}.path.")
+        else:
+            self.model = served_names[0] if served_names else self._name
+        self._dialect.is_vllm = any(getattr(model, "owned_by", None) == "vllm" for model in served_models)
 
     async def complete(self, query: ChatQuery, n: int) -> ChatResult:
-        """Returns from one to `n` answers, as not every server takes `n`."""
+        """Returns from one to `n` answers, as not every server gives several in one call."""
         async with self._slots:  # Calls that wait out an outage keep their slots, and so hold back the rest.
-            call = partial(self._complete, query, n)
-            return await (self.retry_policy.call(call) if self.retry_policy else call())
+            if self.retry_policy:
+                return await self.retry_policy.call(partial(self._complete, query, n))
+            return await self._complete(query, n)
 
     async def _complete(self, query: ChatQuery, n: int) -> ChatResult:
-        while True:  # Each further round follows a refused field, of which there are few.
+        """Makes the request, and makes it again without any field that the server says it does not take."""
+        while True:  # The loop ends, as each further round gives up one of the few optional fields.
             body = self._dialect.body(query, n)
             try:
                 return await self._request(body, query)
             except (openai.BadRequestError, openai.UnprocessableEntityError) as error:
-                if _cause(error) != "bad_request" or not self._dialect.learn(body, str(error), error.param):
+                will_differ = _cause(error) == "bad_request" and self._dialect.learn(body, str(error), error.param)
+                if not will_differ:
                     raise self._explained(error) from None
             except (openai.APIError, ValueError) as error:
                 raise self._explained(error) from None
 
     async def _served_models(self) -> list[Any]:
+        """Returns the models that the server lists, or none if it is there but does not list them.
+
+        The first try has no retries, so that a server which answers with an error costs no time. Only a server that
+        cannot be reached is tried again.
+        """
         for api in (self._api_without_retries, self._api):
             try:
                 page = await api.models.list()
@@ -104,80 +140,114 @@ class Client:
             except openai.AuthenticationError as error:
                 if not self._settings.path:
                     raise self._explained(error) from None
+                # Anthropic's listing wants the key in another header than its chat does, so a chat tests the key.
                 self.model = self._settings.path
-                with suppress(ModelFailure):  # Anthropic's listing wants the key in another header than its chat does.
+                with suppress(ModelFailure):
                     await self._complete(GREETING, 1)
                 return []
             except openai.APIConnectionError as error:
-                if type(error.__cause__).__name__ == "ReadTimeout":  # It is there, but busy.
+                if type(error.__cause__).__name__ == "ReadTimeout":  # The server is there, but busy.
                     return []
                 cause = str(error.__cause__ or "") or str(error)
-            except Exception:  # It answered, and not every server lists its models.
+            except Exception:  # The server answered, and not every server lists its models.
                 return []
         raise RunError(f"Cannot reach {self._where}: {cause}. Start the server, or correct models.{self._name}.url.")
 
     async def _request(self, body: dict[str, Any], query: ChatQuery) -> ChatResult:
-        if self._fatal:
-            raise self._fatal
+        """Sends `body`, with the library's retries, and returns the answers. It raises the library's own errors."""
+        if self._fatal_error:
+            raise self._fatal_error
         n = body.get("n", 1)
-        # OpenAI counts a request's whole budget against the limit, however little of it is used.
-        prompt_tokens = sum(len(it["content"].encode()) for it in query.messages) / BYTES_PER_TOKEN
-        call = Call(prompt_tokens + n * query.sampling.max_tokens, is_verdict=query.key is not None)
+        estimated_prompt_tokens = sum(len(message["content"].encode()) for message in query.messages) / BYTES_PER_TOKEN
+        # OpenAI counts all that a request may use against the limit, however little of it is used.
+        call = Call(tokens=estimated_prompt_tokens + n * query.sampling.max_tokens, is_verdict=query.key is not None)
         current_call.set(call)
         response = await self._api.chat.completions.create(model=self.model, messages=body["messages"], extra_body=body)
+
         completions = _completions(response)[:n]
-        if len(completions) < n:
+        if len(completions) < n:  # The server has ignored the field.
             self._dialect.refused.add("n")
-        used = [_count(response, name) for name in ("prompt_tokens", "completion_tokens")]
-        self._quota.tokens.charge(max(sum(used) - call.tokens, 0))
-        if await self._was_cut(body, used[0], prompt_tokens):
+        prompt_tokens = _usage(response, "prompt_tokens")
+        completion_tokens = _usage(response, "completion_tokens")
+        tokens_beyond_estimate = max(prompt_tokens + completion_tokens - call.tokens, 0)
+        self._quota.tokens.charge(tokens_beyond_estimate)
+        if await self._was_cut(body, prompt_tokens, estimated_prompt_tokens):
             raise ModelFailure(
-                f"{self._where} read only {used[0]} tokens of the prompt, and dropped the rest. "
+                f"{self._where} read only {prompt_tokens} tokens of the prompt, and dropped the rest. "
                 "Give it a longer context, as with OLLAMA_CONTEXT_LENGTH",
                 "too_long",
             )
         notes = [f"{self._where} {note}." for note in self._dialect.notes()]
-        return ChatResult(completions, used[0], used[1], time.monotonic() - call.sent_at, notes=notes)
+        latency_s = time.monotonic() - call.sent_at
+        return ChatResult(completions, prompt_tokens, completion_tokens, latency_s, notes=notes)
 
-    async def _was_cut(self, body: dict[str, Any], counted: int, estimated: float) -> bool:
-        """Ollama cuts a long prompt without a word. If a count suggests that, a longer prompt must count for more."""
-        is_round = abs(counted - round(counted / CONTEXT_STEP) * CONTEXT_STEP) <= 4
-        if counted < 1000 or not (is_round or estimated > 1.5 * counted):
+    async def _was_cut(self, body: dict[str, Any], counted_tokens: int, estimated_tokens: float) -> bool:
+        """Returns whether the server cut the prompt to fit its context, as Ollama does without saying so.
+
+        The server's count of the prompt's tokens is suspect if it looks like a context length, or is far below our
+        estimate. A longer prompt is then sent, and if the count does not grow with it, the count is the server's limit.
+        """
+        if counted_tokens < SMALLEST_CONTEXT:
             return False
-        if counted not in self._is_limit:
-            *earlier, last = body["messages"]
-            longer = body | {"messages": [*earlier, last | {"content": last["content"] + " and" * FILLER_TOKENS}]}
-            longer |= {name: 16 for name in ("max_tokens", "max_completion_tokens") if name in body}
+        nearest_usual_context = round(counted_tokens / CONTEXT_STEP) * CONTEXT_STEP
+        looks_like_context = abs(counted_tokens - nearest_usual_context) <= CONTEXT_TOLERANCE
+        is_far_below_estimate = estimated_tokens > MAX_OVERESTIMATE * counted_tokens
+        if not looks_like_context and not is_far_below_estimate:
+            return False
+
+        if counted_tokens not in self._is_context_limit:
+            longer_body = _with_longer_prompt(body)
             try:
-                response = await self._api.chat.completions.create(model=self.model, messages=[], extra_body=longer)
+                response = await self._api.chat.completions.create(
+                    model=self.model, messages=[], extra_body=longer_body
+                )
             except openai.APIError:  # A server that refuses a long prompt does not cut one.
                 return False
-            self._is_limit[counted] = _count(response, "prompt_tokens") < counted + FILLER_TOKENS / 2
-        return self._is_limit[counted]
+            added_tokens = _usage(response, "prompt_tokens") - counted_tokens
+            self._is_context_limit[counted_tokens] = added_tokens < FILLER_TOKENS / 2
+        return self._is_context_limit[counted_tokens]
 
     def _explained(self, error: Exception) -> Exception:
-        """A `RunError` if no later call can do better, and else a `ModelFailure`."""
-        key, cause, call = f"models.{self._name}", _cause(error), current_call.get()
-        said = call.flaw if call and call.flaw else str(error)
+        """Returns our error for the library's: a `RunError` if no later call can succeed, or else a `ModelFailure`."""
+        call = current_call.get()
+        text = call.flaw if call and call.flaw else str(error)
         if self._api_key:
-            said = said.replace(self._api_key, "***")
-        text = " ".join(said.split())[:MAX_ERROR_LENGTH]
+            text = text.replace(self._api_key, "***")
+        text = " ".join(text.split())[:MAX_ERROR_LENGTH]
+
+        setting = f"models.{self._name}"
+        cause = _cause(error)
         if cause == "no_credit":
-            self._fatal = RunError(f"{self._where} has no quota left: {text} Add credit, or raise its spending limit.")
+            advice = "Add credit, or raise its spending limit."
+            self._fatal_error = RunError(f"{self._where} has no quota left: {text} {advice}")
         elif cause == "bad_key":
-            advice = f"Set {key}.api_key_env to the variable that holds a valid key."
-            self._fatal = RunError(f"{self._where} refuses the key: {text} {advice}")
+            advice = f"Set {setting}.api_key_env to the variable that holds a valid key."
+            self._fatal_error = RunError(f"{self._where} refuses the key: {text} {advice}")
         elif cause == "no_model":
-            advice = f"Check {key}.path, and that {key}.url ends as the API's, in /v1."
-            self._fatal = RunError(f'{self._where} has no model "{self.model}": {text} {advice}')
-        return self._fatal or ModelFailure(text, cause)
+            advice = f"Check {setting}.path, and that {setting}.url ends as the API's, in /v1."
+            self._fatal_error = RunError(f'{self._where} has no model "{self.model}": {text} {advice}')
+        return self._fatal_error or ModelFailure(text, cause)
+
+
+def _with_longer_prompt(body: dict[str, Any]) -> dict[str, Any]:
+    """Returns a copy of the request whose prompt has about `FILLER_TOKENS` more, and that asks for a short answer."""
+    *earlier_messages, last_message = body["messages"]
+    longer_message = last_message | {"content": last_message["content"] + " and" * FILLER_TOKENS}
+    longer_body = body | {"messages": [*earlier_messages, longer_message]}
+    for limit_field in ("max_tokens", "max_completion_tokens"):
+        if limit_field in body:
+            longer_body[limit_field] = SHORT_ANSWER_TOKENS
+    return longer_body
 
 
 def _cause(error: Exception) -> str:
+    """Returns the word for why a call failed, such as "bad_key" or "timeout"."""
     if isinstance(error, openai.APIStatusError):
         return cause_of(error.status_code, error.response.text)
+    if isinstance(error, openai.APITimeoutError):
+        return "timeout"
     if isinstance(error, openai.APIConnectionError):
-        return "timeout" if isinstance(error, openai.APITimeoutError) else "connection"
+        return "connection"
     return "server"
 
 
@@ -189,17 +259,19 @@ def _completions(response: Any) -> list[Completion]:
 
 
 def _completion(choice: Any) -> Completion:
-    """The transport has turned down every answer that was broken off."""
-    if choice.message is None:  # A filter may leave nothing of it.
+    """Returns one of a response's choices as a `Completion`. `HttpClient` has turned down any that was broken off."""
+    if choice.message is None:  # A content filter may leave nothing of the answer.
         return Completion("refused", text="")
     if choice.message.refusal:
         return Completion("refused", text=str(choice.message.refusal))
     content = choice.message.content
     if isinstance(content, list):  # Some reasoning models answer in parts.
         content = "".join(part["text"] for part in content if part["type"] == "text")
-    return Completion(ending_of(choice.finish_reason) or "stop", text=content if isinstance(content, str) else "")
+    text = content if isinstance(content, str) else ""
+    return Completion(ending_of(choice.finish_reason) or "stop", text=text)
 
 
-def _count(response: Any, name: str) -> int:
-    count = getattr(response.usage, name, 0)
+def _usage(response: Any, field: str) -> int:
+    """Returns one of the response's counts of tokens, or 0 if the server does not give it."""
+    count = getattr(response.usage, field, 0)
     return count if isinstance(count, int) else 0

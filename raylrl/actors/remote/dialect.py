@@ -1,4 +1,8 @@
-"""What one server takes in a request. It is learned from the server's own refusals, as model names tell too little."""
+"""Builds the body of a request to one OpenAI-compatible server, leaving out what that server does not take.
+
+Servers differ in which fields they accept, and a model's name tells too little. So every field is sent at first, and a
+field that the server refuses is remembered, and left out or replaced from then on.
+"""
 
 import re
 from typing import Any
@@ -12,85 +16,120 @@ MESSAGE_FIELDS = ("role", "content", "name", "tool_calls", "tool_call_id")
 # These are sent only if they are set. vLLM and SGLang take them.
 NOT_IN_OPENAI_API = ("min_tokens", "top_k", "repetition_penalty", "chat_template_kwargs")
 OPTIONAL = ("temperature", "top_p", "n", "response_format", "structured_outputs", *NOT_IN_OPENAI_API)
+SYSTEM = "system"  # Among the refused fields, this stands for a message with the role "system".
+
+# Words by which an error says that a field is not accepted at all.
 REFUSES = re.compile(
     r"support|unrecogni[sz]ed|unknown|unexpected|unavailable|deprecated"
     r"|not (permitted|allowed|enabled)|must be|only one",
     re.IGNORECASE,
 )
+# Words by which an error says that two fields exclude each other.
 ONE_OF_TWO = re.compile(r"both|together", re.IGNORECASE)
+# How an error names a field, for the fields that are not simply looked for as a word.
 MENTIONS = {
-    "max_tokens": r"max_completion_tokens",
-    "n": r"(?<![\w\\'])n\b|'n'|candidate",
+    "max_tokens": r"max_completion_tokens",  # The error must name the field that is wanted in its place.
+    "n": r"(?<![\w\\'])n\b|'n'|candidate",  # An escaped newline is no mention.
     "response_format": r"response_format|json_schema",
-    "system": r"\bsystem\b",
+    SYSTEM: r"\bsystem\b",
 }
+# What the user is told happens instead. Any other field is just left out.
 CONSEQUENCES = {
     "max_tokens": "max_completion_tokens is sent in its place",
     "n": "each answer is a call of its own",
-    "system": "the system message goes at the start of the user's",
+    SYSTEM: "the system message goes at the start of the user's",
 }
 
 
 class Dialect:
+    """What has been learned about the fields that one server takes."""
+
     def __init__(self, settings: ModelSettings) -> None:
         self._settings = settings
         self.refused: set[str] = set()
+        """The names of the fields that the server does not take."""
         self.is_vllm = False
 
     @property
     def takes_patterns(self) -> bool:
+        """Whether the server can hold an answer to a regular expression."""
+        if "structured_outputs" in self.refused:
+            return False
         choice = self._settings.structured_output
-        return (choice == "regex" or (choice == "auto" and self.is_vllm)) and "structured_outputs" not in self.refused
+        return choice == "regex" or (choice == "auto" and self.is_vllm)
 
     def body(self, query: ChatQuery, n: int) -> dict[str, Any]:
-        """The request, less its model."""
-        sampling = query.sampling
-        limit = "max_completion_tokens" if "max_tokens" in self.refused else "max_tokens"
-        fields: dict[str, Any] = {limit: sampling.max_tokens}
-        # What the user set is sent even if it equals our default, since the server's own default may differ.
-        fields |= sampling.model_dump(exclude={"max_tokens"}, exclude_unset=True)
-        if self.is_vllm:  # It would fill these in from the checkpoint's own defaults.
-            fields |= {"temperature": sampling.temperature, "top_p": sampling.top_p}
+        """Returns the body of a request for `n` answers, without its field "model"."""
+        fields = self._sampling_fields(query)
         if n > 1:
             fields["n"] = n
-        if variables := self._settings.chat_template_kwargs | query.messages[0].get("chat_template_kwargs", {}):
-            fields["chat_template_kwargs"] = variables
-        fields |= self._structure(query)
-        body = {name: value for name, value in fields.items() if name not in self.refused}
-        body = {"messages": self._messages(query)} | body | self._settings.extra_body
-        return {name: value for name, value in body.items() if value is not None}
+        template_variables = self._settings.chat_template_kwargs | query.messages[0].get("chat_template_kwargs", {})
+        if template_variables:
+            fields["chat_template_kwargs"] = template_variables
+        fields |= self._answer_format_fields(query)
+
+        accepted_fields = {name: value for name, value in fields.items() if name not in self.refused}
+        body = {"messages": self._messages(query)} | accepted_fields | self._settings.extra_body
+        return {name: value for name, value in body.items() if value is not None}  # `extra_body` can remove a field so.
 
     def learn(self, sent: dict[str, Any], message: str, parameter: str | None) -> bool:
-        """Learns from a request that the server refused as bad. Returns whether the next one will differ."""
+        """Notes the fields that the server has refused, and returns whether there were any.
+
+        `sent` is the body of a request that the server called bad, `message` is the server's error, and `parameter` is
+        the field that the error points at, if it does. A field that the user set in `extra_body` is never given up.
+        """
         if parameter != "n" and not REFUSES.search(message):
             return False
-        names = [it for it in ("max_tokens", *OPTIONAL) if it in sent and it not in self._settings.extra_body]
-        names += ["system"] if sent["messages"][0]["role"] == "system" else []
-        named = {it for it in names if re.search(MENTIONS.get(it, rf"\b{it}\b"), message, re.IGNORECASE)}
-        named |= {parameter} if parameter in names and parameter in OPTIONAL else set()
-        if {"temperature", "top_p"} <= named and ONE_OF_TWO.search(message):
-            named.remove("temperature")
-        self.refused |= named
-        return bool(named)
+        suspects = [
+            name for name in ("max_tokens", *OPTIONAL) if name in sent and name not in self._settings.extra_body
+        ]
+        if sent["messages"][0]["role"] == "system":
+            suspects.append(SYSTEM)
+
+        newly_refused = set()
+        for name in suspects:
+            mention = MENTIONS.get(name, rf"\b{name}\b")
+            is_pointed_at = name == parameter and name in OPTIONAL
+            if is_pointed_at or re.search(mention, message, re.IGNORECASE):
+                newly_refused.add(name)
+        if {"temperature", "top_p"} <= newly_refused and ONE_OF_TWO.search(message):
+            newly_refused.remove("temperature")  # The server takes either, and the temperature is the one to keep.
+        self.refused |= newly_refused
+        return bool(newly_refused)
 
     def notes(self) -> list[str]:
-        return [f'does not take "{it}", so {CONSEQUENCES.get(it, "it is left out")}' for it in sorted(self.refused)]
+        """Returns a clause for each refused field, to go after the model's name in a message."""
+        notes = []
+        for name in sorted(self.refused):
+            consequence = CONSEQUENCES.get(name, "it is left out")
+            notes.append(f'does not take "{name}", so {consequence}')
+        return notes
+
+    def _sampling_fields(self, query: ChatQuery) -> dict[str, Any]:
+        sampling = query.sampling
+        limit_field = "max_completion_tokens" if "max_tokens" in self.refused else "max_tokens"
+        fields: dict[str, Any] = {limit_field: sampling.max_tokens}
+        # What the user set is sent even if it equals our default, since the server's own default may differ.
+        fields |= sampling.model_dump(exclude={"max_tokens"}, exclude_unset=True)
+        if self.is_vllm:  # vLLM would otherwise fill these in from the checkpoint's own defaults.
+            fields |= {"temperature": sampling.temperature, "top_p": sampling.top_p}
+        return fields
 
     def _messages(self, query: ChatQuery) -> list[Message]:
-        """A row's further fields, such as a turn's weight, are no part of the API."""
+        """Returns the query's messages with only the fields that the API knows. A row may add others, like a weight."""
         messages = []
         for message in query.messages:
             messages.append({field: message[field] for field in MESSAGE_FIELDS if field in message})
-        return without_system(messages) if "system" in self.refused else messages
+        return without_system(messages) if SYSTEM in self.refused else messages
 
-    def _structure(self, query: ChatQuery) -> dict[str, Any]:
-        if query.pattern and self.takes_patterns:
-            return {"structured_outputs": {"regex": query.pattern}}  # It can bound the length, unlike a schema.
-        if (
-            self._settings.structured_output != "none"
-            and query.verdict_format
-            and (schema := query.verdict_format.schema())
-        ):
-            described = {"name": "verdict", "strict": True, "schema": schema}
-            return {"response_format": {"type": "json_schema", "json_schema": described}}
-        return {}
+    def _answer_format_fields(self, query: ChatQuery) -> dict[str, Any]:
+        """Returns the fields that hold the answer to the query's pattern, or else to its verdict's JSON schema."""
+        if query.pattern and self.takes_patterns:  # A pattern is preferred, as it can also bound the answer's length.
+            return {"structured_outputs": {"regex": query.pattern}}
+        if self._settings.structured_output == "none" or not query.verdict_format:
+            return {}
+        schema = query.verdict_format.schema()
+        if not schema:
+            return {}
+        json_schema = {"name": "verdict", "strict": True, "schema": schema}
+        return {"response_format": {"type": "json_schema", "json_schema": json_schema}}

@@ -1,11 +1,15 @@
-"""What a server's answer says of itself: how a completion ended, or why a request was refused."""
+"""Reads from a remote model's response how a completion ended, or why a request failed.
+
+Providers and gateways word these things in many ways, and the patterns here list the wordings that are known.
+"""
 
 import json
 import re
 from collections.abc import Iterator
+from http import HTTPStatus
 from typing import Any
 
-# Each provider's word for the three endings that we know. After any other, the answer was broken off.
+# The providers' values of `finish_reason` for each of our three endings. Any other means the answer was broken off.
 ENDINGS = {
     "stop": re.compile(r"stop|stop_sequence|end_turn|eos|eos_token|complete", re.IGNORECASE),
     "length": re.compile(r"length|model_length|max_tokens|model_context_window_exceeded", re.IGNORECASE),
@@ -14,9 +18,11 @@ ENDINGS = {
         re.IGNORECASE,
     ),
 }
-# Other fields may quote the request, and a reply must not be able to end the run by what it says.
+# The fields in which servers explain an error. Other fields may quote the request, and so the policy's reply, which
+# must not be able to end the run by containing words such as "invalid API key".
 EXPLAINING_FIELDS = ("message", "msg", "error", "detail", "raw", "code", "error_code", "type", "reason")
 
+# The prompt does not fit the model's context.
 TOO_LONG = re.compile(
     r"context[_ ](length|window|limit)|(available|configured) context size|exceed_context_size|exceeds the context\b"
     r"|maximum (model|prompt|input|sequence) length|model token limit|string_above_max_length"
@@ -26,23 +32,26 @@ TOO_LONG = re.compile(
     r"|reduce the length of the messages|range of input length|`inputs` (tokens \+|must have less)",
     re.IGNORECASE,
 )
-# A rate limit may speak of quotas and billing too, so neither word is enough.
+# The account has no credit left. A rate limit may speak of "quota" and "billing" too, so neither word is enough.
 NO_CREDIT = re.compile(
     r"insufficient[_ ](quota|credits?|balance|funds)|credit[_ ]balance|credits are depleted|out of credits"
     r"|all available credits|spend(ing)?[_ ](limit|cap)|billing[_ ]hard[_ ]limit|API usage limits"
     r"|budget[_ ](has been )?exceeded|blocked_api_access|arrearage|account is in good standing",
     re.IGNORECASE,
 )
+# The API key is missing or wrong.
 BAD_KEY = re.compile(
     r"(invalid|incorrect|wrong|expired|missing|valid)[_ ](x-)?api[_ -]?key"
     r"|api[_ -]?key[_ ](is |has )?(not[_ ]valid|invalid|expired|missing|not found)"
     r"|authentication_error|(missing|invalid) authorization header",
     re.IGNORECASE,
 )
+# A content filter refused the prompt.
 FILTERED = re.compile(
     r"content_filter|content_policy|invalid_prompt|moderation|flagged|data_inspection_failed|content exists risk",
     re.IGNORECASE,
 )
+# A limit on tokens per minute, whose message may otherwise read like that for a prompt that is too long.
 RATE_LIMITED = re.compile(r"rate[_ ]limit|per min", re.IGNORECASE)
 
 
@@ -55,10 +64,10 @@ def ending_of(finish_reason: object) -> str | None:
 
 
 def flaw_in(body: str, *, is_verdict: bool) -> str | None:
-    """Why an answer with status 200 cannot be used, or None.
+    """Returns why the body of a response with status 200 cannot be used, or None if it can.
 
-    A verdict that was broken off may still parse, with a 1 where the judge was writing 10. So a server that has no
-    `finish_reason` at all can answer a prompt, but cannot judge.
+    A judge's verdict that was broken off may still parse, with a 1 where the judge was writing 10. So a server that
+    gives no `finish_reason` at all can answer a prompt, but cannot judge.
     """
     answer = _parsed(body)
     choices = answer.get("choices") if isinstance(answer, dict) else None
@@ -77,21 +86,26 @@ def flaw_in(body: str, *, is_verdict: bool) -> str | None:
 
 
 def cause_of(status: int, body: str) -> str:
-    """Why a request failed: "no_credit", "bad_key", "no_model", or else the kind of a `ModelFailure`."""
+    """Returns why a request failed, given the response's status and body.
+
+    After "no_credit", "bad_key" or "no_model", no later request can succeed. The other causes are the kinds of
+    `ModelFailure`: "rate_limit", "too_long", "server", "refused" and "bad_request".
+    """
     explanation = "\n".join(_explanations(_parsed(body)))
     is_filtered = FILTERED.search(explanation)
-    if status == 402 or NO_CREDIT.search(explanation):
+    if status == HTTPStatus.PAYMENT_REQUIRED or NO_CREDIT.search(explanation):
         return "no_credit"
-    if status == 401 or (status == 403 and not is_filtered):
+    if status == HTTPStatus.UNAUTHORIZED or (status == HTTPStatus.FORBIDDEN and not is_filtered):
         return "bad_key"
-    if status == 404:
+    if status == HTTPStatus.NOT_FOUND:
         return "no_model"
-    if status == 429:
+    if status == HTTPStatus.TOO_MANY_REQUESTS:
         return "rate_limit"
-    # Some servers and gateways report an overflow as a fault of their own.
-    if status == 413 or (TOO_LONG.search(explanation) and not RATE_LIMITED.search(explanation)):
+    # This comes before the test for status 500, which some servers and gateways give to a prompt that is too long.
+    says_too_long = TOO_LONG.search(explanation) and not RATE_LIMITED.search(explanation)
+    if status == HTTPStatus.REQUEST_ENTITY_TOO_LARGE or says_too_long:
         return "too_long"
-    if status >= 500:
+    if status >= HTTPStatus.INTERNAL_SERVER_ERROR:
         return "server"
     if BAD_KEY.search(explanation):
         return "bad_key"
@@ -99,6 +113,7 @@ def cause_of(status: int, body: str) -> str:
 
 
 def _parsed(body: str) -> Any:
+    """Returns the JSON value in `body`, or `body` itself if it is not JSON."""
     try:
         return json.loads(body)
     except ValueError:
@@ -106,7 +121,7 @@ def _parsed(body: str) -> Any:
 
 
 def _explanations(value: Any) -> Iterator[str]:
-    """The texts in which the server explains an error, however deeply it nests them."""
+    """Yields the texts in which the server explains an error, however deeply its JSON nests them."""
     if isinstance(value, str):
         yield value
     elif isinstance(value, list):

@@ -1,4 +1,7 @@
-"""Tells a server that is down from a request that it cannot answer, and waits for the first to come back."""
+"""Waits out an outage of a remote model's server, so that no reply goes unscored only because the server was down.
+
+This acts on a call that has failed after all of the openai library's own retries.
+"""
 
 import asyncio
 from collections.abc import Awaitable, Callable
@@ -7,53 +10,70 @@ from raylrl.errors import CAUSED_BY_OUTAGE, ModelFailure
 from raylrl.records import ChatResult
 
 Attempt = Callable[[], Awaitable[ChatResult]]
-FIRST_PAUSE_S, LONGEST_PAUSE_S = 0.5, 30
+FIRST_PAUSE_S = 0.5
+LONGEST_PAUSE_S = 30
 
 
 class RetryPolicy:
-    """After a failure, it repeats the last call that worked. If that fails too, the server is down."""
+    """Tells a server that is down from a request that the server cannot answer.
+
+    After a failure, it repeats the last call that worked, as a probe. If the probe fails too, the server is down.
+    """
 
     def __init__(self, greeting: Attempt) -> None:
+        """`greeting` makes a call that any working server answers. It is the probe until another call has worked."""
         self._known_good = greeting
         self._probe: asyncio.Task[bool] | None = None
         self.outage: str | None = None
+        """While the server is down, the error that the probe last met."""
 
     async def call(self, call: Attempt) -> ChatResult:
-        """It waits without end. The driver sets the limit, as it alone can save the run."""
-        has_failed_alone = False
+        """Returns the result of `call`, making it again after each outage.
+
+        There is no deadline here. The driver sets one, as only the driver can save the run before it ends.
+        """
+        has_failed_while_up = False
         while True:
             try:
-                answers = await call()
+                result = await call()
             except ModelFailure as error:
                 if error.kind not in CAUSED_BY_OUTAGE:
                     raise
-                if not await self._was_down():
-                    if has_failed_alone:  # The first such failure could be an outage that had just ended.
+                was_down = await self._wait_out_any_outage()
+                if not was_down:
+                    # The first such failure is forgiven, as it could come from an outage that had just ended.
+                    if has_failed_while_up:
                         raise
-                    has_failed_alone = True
+                    has_failed_while_up = True
             else:
                 self._known_good = call
-                return answers
+                return result
 
-    async def _was_down(self) -> bool:
+    async def _wait_out_any_outage(self) -> bool:
+        """Waits until the server is up, and returns whether it was down. All callers share one probe."""
         if self._probe is None or self._probe.done():
-            self._probe = asyncio.create_task(self._until_up())
+            self._probe = asyncio.create_task(self._probe_until_up())
         return await asyncio.shield(self._probe)
 
-    async def _until_up(self) -> bool:
+    async def _probe_until_up(self) -> bool:
+        """Probes with growing pauses until the server answers. Returns whether any probe failed."""
         pause_s = FIRST_PAUSE_S
         try:
-            while cause := await self._fault():
-                self.outage = cause
+            while True:
+                outage = await self._probe_once()
+                if not outage:
+                    return self.outage is not None
+                self.outage = outage
                 await asyncio.sleep(pause_s)
                 pause_s = min(2 * pause_s, LONGEST_PAUSE_S)
-            return self.outage is not None
         finally:
             self.outage = None
 
-    async def _fault(self) -> str | None:
+    async def _probe_once(self) -> str | None:
+        """Returns the error that shows the server to be down, or None if it is up."""
         try:
             await self._known_good()
         except ModelFailure as error:
-            return str(error) if error.kind in CAUSED_BY_OUTAGE else None
+            if error.kind in CAUSED_BY_OUTAGE:
+                return str(error)
         return None
