@@ -1,1 +1,1 @@
-"""The Ray cluster: connecting to it, what it has, and where each role goes."""
+"""The Ray cluster: connecting to it, finding what it has, placing roles on it, and keeping their actors alive."""

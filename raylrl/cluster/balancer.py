@@ -1,4 +1,8 @@
-"""The caller's side of a pool. Each request goes straight to one replica, and again to another if that one fails."""
+"""The caller's side of a pool, which is the replicas (Ray actors) of one service, such as a model's engines.
+
+Each request goes straight to the least loaded replica, and is sent again to another if that one fails. Every process
+that calls a pool has a balancer of its own.
+"""
 
 import asyncio
 import os
@@ -30,33 +34,38 @@ POLL_S = 0.05
 
 @dataclass
 class Affinity:
-    """Requests that share one of these go to the same replica, for as long as that serves."""
+    """Requests that share an `Affinity` go to the same replica, for as long as that replica serves."""
 
     actor: Any = None
+    """The actor of the replica that was chosen last."""
 
 
 class BusyTime:
-    """A context manager around each request to one replica. It records when at least one was in flight."""
+    """A context manager to put around each request to one replica. It records when at least one was in flight."""
 
     def __init__(self) -> None:
-        self._requests, self._since = 0, 0.0
+        self._requests_in_flight = 0
+        self._busy_since = 0.0
         self._spans: list[Span] = []
 
     def __enter__(self) -> None:
-        self._since = self._since if self._requests else time.time()
-        self._requests += 1
+        if self._requests_in_flight == 0:
+            self._busy_since = time.time()
+        self._requests_in_flight += 1
 
     def __exit__(self, *exception: object) -> None:
-        self._requests -= 1
-        if not self._requests:
-            self._spans.append((self._since, time.time()))
+        self._requests_in_flight -= 1
+        if self._requests_in_flight == 0:
+            self._spans.append((self._busy_since, time.time()))
 
     def take(self) -> list[Span]:
-        """The spans since the last call of this method. One that is still open is cut here."""
-        spans, self._spans, now = self._spans, [], time.time()
-        if self._requests:
-            spans.append((self._since, now))
-            self._since = now
+        """Returns each busy span's start and end since the last call. A span that is still open is cut at this time."""
+        spans = self._spans
+        self._spans = []
+        if self._requests_in_flight:
+            now = time.time()
+            spans.append((self._busy_since, now))
+            self._busy_since = now
         return spans
 
 
@@ -69,19 +78,22 @@ class Balancer:
         *,
         tries: int = 2,
     ) -> None:
-        """`serving` and `report_failure` lead to the pool's `serving` and `fail`.
+        """`serving` returns the replicas that serve, and `report_failure` tells the pool of an actor that has failed.
 
-        A request fails once `tries` replicas have died under it.
+        A request fails once `tries` replicas have died under it, not counting those whose whole node was lost.
         """
-        self._serving, self._report_failure, self._settings, self._tries = serving, report_failure, settings, tries
-        self._loads: Counter[Any] = Counter()
-        self._busy: dict[int, BusyTime] = defaultdict(BusyTime)
-        self._avoided: set[Any] = set()  # Actors that have failed or left, which `serving` may still list.
-        self._is_node_lost: dict[Any, asyncio.Task[bool]] = {}
+        self._serving = serving
+        self._report_failure = report_failure
+        self._settings = settings
+        self._tries = tries
+        self._load_by_actor: Counter[Any] = Counter()  # This balancer's requests in flight, weighted by their size.
+        self._busy_by_number: dict[int, BusyTime] = defaultdict(BusyTime)
+        self._avoided_actors: set[Any] = set()  # They have failed or left, though `serving` may still list them.
+        self._node_check_by_actor: dict[Any, asyncio.Task[bool]] = {}
 
     def busy_spans(self) -> dict[int, list[Span]]:
-        """By replica number, since the last call of this method."""
-        return {number: it.take() for number, it in self._busy.items()}
+        """Returns, by replica number, when the replica had requests of ours since the last call of this method."""
+        return {number: busy_time.take() for number, busy_time in self._busy_by_number.items()}
 
     async def call(
         self,
@@ -93,54 +105,70 @@ class Balancer:
         timeout_key: str = "episode_s",
         request: str = "",
     ) -> Any:
-        """`load` is the request's size, in any unit that the pool's requests share. `request` names it in errors."""
-        retries = RetryBudget(self._tries - 1, self._settings.recovery.node_retries)
+        """Calls a method of the service on one replica, and returns its result. It waits if no replica serves.
+
+        `load` is the request's size, in any unit that the pool's requests share. `timeout_key` names the deadline among
+        the `timeouts` settings, and `request` is what errors call the work.
+        """
+        retries = RetryBudget(after_faults=self._tries - 1, after_lost_nodes=self._settings.recovery.node_retries)
         while True:
             replica = await self._choose(affinity or Affinity())
             try:
                 return await self._send(replica, method, arguments, load, timeout_key, request)
             except ReplicaLeaving:
-                self._avoided.add(replica.actor)
+                self._avoided_actors.add(replica.actor)
             except RoleFailure as error:
                 if error.role != replica.role:  # The replica only passes on the failure of a role that it called.
                     raise
-                if isinstance(error, RoleTimeout | RoleException) and await _is_healthy(replica):
+                may_be_alive = isinstance(error, RoleTimeout | RoleException)
+                if may_be_alive and await _is_healthy(replica):  # The fault is then in this request.
                     raise CallFailed(str(error)) from None
-                if not retries.spend(is_node_lost=await asyncio.shield(self._give_up_on(replica, error))):
+                was_node_lost = await self._give_up_on(replica, error)
+                if not retries.spend(is_node_lost=was_node_lost):
                     raise ReplicaFailure(str(error)) from None
 
     async def _choose(self, affinity: Affinity) -> Replica:
-        while not (replicas := [it for it in self._serving() if it.actor not in self._avoided]):
+        """Returns the replica that `affinity` points to if it still serves, or else the least loaded."""
+        while True:
+            replicas = [replica for replica in self._serving() if replica.actor not in self._avoided_actors]
+            if replicas:
+                break
             await asyncio.sleep(POLL_S)
-        # Each caller knows only its own load, so each breaks ties from another place in the list.
-        first = os.getpid() % len(replicas)
-        chosen = min(
-            replicas[first:] + replicas[:first], key=lambda it: (it.actor != affinity.actor, self._loads[it.actor])
-        )
-        affinity.actor = chosen.actor
-        return chosen
+
+        for replica in replicas:
+            if replica.actor == affinity.actor:
+                return replica
+        # Each process knows only its own load. So that they do not all break ties alike, each starts at another place.
+        start = os.getpid() % len(replicas)
+        rotated = replicas[start:] + replicas[:start]
+        least_loaded = min(rotated, key=lambda replica: self._load_by_actor[replica.actor])
+        affinity.actor = least_loaded.actor
+        return least_loaded
 
     async def _send(
         self, replica: Replica, method: str, arguments: tuple[Any, ...], load: int, timeout_key: str, request: str
     ) -> Any:
-        work = replica.actor.serve.remote(method, *arguments)
-        self._loads[replica.actor] += load
+        result_ref = replica.actor.serve.remote(method, *arguments)
+        self._load_by_actor[replica.actor] += load
         try:
-            with self._busy[replica.number]:
-                return await replica.wait(work, timeout_key, request, replica.actor.progress.remote)
-        except (RoleTimeout, asyncio.CancelledError):  # Or the replica would go on working for nobody.
-            ray.cancel(work)
+            with self._busy_by_number[replica.number]:
+                return await replica.wait(result_ref, timeout_key, request, progress=replica.actor.progress.remote)
+        except (RoleTimeout, asyncio.CancelledError):
+            ray.cancel(result_ref)  # Otherwise the replica would go on working for nobody.
             raise
         finally:
-            self._loads[replica.actor] -= load
+            self._load_by_actor[replica.actor] -= load
 
-    def _give_up_on(self, replica: Replica, cause: RunError) -> asyncio.Task[bool]:
-        """The task tells whether the replica's whole node is gone. All of its requests share that one check."""
-        if replica.actor not in self._is_node_lost:
-            self._avoided.add(replica.actor)
+    async def _give_up_on(self, replica: Replica, cause: RunError) -> bool:
+        """Reports the replica as failed, and returns whether its whole node is gone.
+
+        All the requests that were on the replica share one report, and one check of the node.
+        """
+        if replica.actor not in self._node_check_by_actor:
+            self._avoided_actors.add(replica.actor)
             self._report_failure(replica.actor, cause)
-            self._is_node_lost[replica.actor] = asyncio.create_task(is_node_lost(replica.node))
-        return self._is_node_lost[replica.actor]
+            self._node_check_by_actor[replica.actor] = asyncio.create_task(is_node_lost(replica.node))
+        return await asyncio.shield(self._node_check_by_actor[replica.actor])
 
 
 async def _is_healthy(replica: Replica) -> bool:

@@ -1,4 +1,7 @@
-"""What a job's processes need from its driver: the uploaded working directory, and credentials."""
+"""What a run must know when it is submitted as a Ray job: where its uploaded files are, and which secrets to pass on.
+
+`ray job submit --working-dir` uploads a folder, and Ray unpacks a temporary copy of it on each node.
+"""
 
 import contextlib
 import os
@@ -12,17 +15,27 @@ import psutil
 from raylrl.config.settings import Settings
 from raylrl.filesystem import is_url
 
-UPLOADED = "runtime_resources"
-MISSING = re.compile(r"no such (file|model folder)|is no folder", re.IGNORECASE)
-FOR_THE_HUB = ("HF_TOKEN",)
-FOR_STORAGE = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
-FINDS_STORAGE = ("AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3", "AWS_REGION", "AWS_DEFAULT_REGION")
+UPLOADED = "runtime_resources"  # The folder, within Ray's temporary one, into which Ray unpacks uploads.
+SAYS_FILE_IS_MISSING = re.compile(r"no such (file|model folder)|is no folder", re.IGNORECASE)
+TEMPORARY_FILE_SYSTEMS = ("overlay", "tmpfs")
+HUB_VARIABLES = ("HF_TOKEN",)
+BUCKET_VARIABLES = (
+    "AWS_ACCESS_KEY_ID",
+    "AWS_SECRET_ACCESS_KEY",
+    "AWS_SESSION_TOKEN",
+    "AWS_ENDPOINT_URL",
+    "AWS_ENDPOINT_URL_S3",
+    "AWS_REGION",
+    "AWS_DEFAULT_REGION",
+)
 
 
 def missing_upload_hint(message: str) -> str:
-    if not MISSING.search(message) or "RAY_JOB_CONFIG_JSON_ENV_VAR" not in os.environ:
+    """Returns the advice to append to an error `message` about a missing file in a Ray job, and otherwise ""."""
+    job_config = os.environ.get("RAY_JOB_CONFIG_JSON_ENV_VAR")  # Ray sets it in the driver of a submitted job.
+    if job_config is None or not SAYS_FILE_IS_MISSING.search(message):
         return ""
-    if "working_dir" in os.environ["RAY_JOB_CONFIG_JSON_ENV_VAR"]:
+    if "working_dir" in job_config:
         return (
             " This job sees only what `--working-dir` uploaded, which leaves out all that .gitignore, .rayignore or "
             "`excludes` matches. Keep large files in a shared folder or a bucket."
@@ -31,36 +44,55 @@ def missing_upload_hint(message: str) -> str:
 
 
 def uploaded_folder() -> str | None:
-    """The job's working directory on this node, if it has one."""
-    return next((it for it in sys.path if Path(it).parent.name == "working_dir_files"), None)
+    """Returns this node's copy of the job's working directory, which Ray puts on the import path, or None."""
+    for folder in sys.path:
+        if Path(folder).parent.name == "working_dir_files":
+            return folder
+    return None
 
 
 def leave_uploaded_folder() -> None:
-    """Nodes that share Ray's temporary folder each unpack it anew, and imports can fail in a removed one."""
+    """Moves this process out of the job's working directory, if the job has one.
+
+    Nodes that share Ray's temporary folder each remove that directory and unpack it anew, and imports can fail in a
+    process whose working directory has been removed.
+    """
     if uploaded_folder():
         os.chdir(tempfile.gettempdir())
 
 
 def enter(folder: str | None) -> None:
+    """Makes `folder` the working directory, if it is given and exists on this node."""
     if folder:
         with contextlib.suppress(FileNotFoundError):
             os.chdir(folder)
 
 
 def why_it_would_vanish(path: Path) -> str | None:
+    """Returns a clause on why files at `path` would be lost after the job, or None if they would last."""
     if UPLOADED in path.parts:
         return "it lies in the job's copy of its working directory, which Ray removes"
-    if "KUBERAY_GEN_RAY_START_CMD" in os.environ:
-        mounts = (it for it in psutil.disk_partitions(all=True) if path.is_relative_to(it.mountpoint))
-        mount = max(mounts, key=lambda it: len(it.mountpoint), default=None)
-        if mount and mount.fstype in ("overlay", "tmpfs"):
+    is_kuberay_pod = "KUBERAY_GEN_RAY_START_CMD" in os.environ
+    if is_kuberay_pod:
+        enclosing_mounts = [
+            mount for mount in psutil.disk_partitions(all=True) if path.is_relative_to(mount.mountpoint)
+        ]
+        innermost = max(enclosing_mounts, key=lambda mount: len(mount.mountpoint), default=None)
+        if innermost and innermost.fstype in TEMPORARY_FILE_SYSTEMS:
             return "it lies in the pod's own file system, which ends with the pod"
     return None
 
 
 def model_credentials(settings: Settings) -> dict[str, str]:
-    """The credentials for actors that read or write models. They go as arguments: the dashboard shows runtime envs."""
-    places = [settings.output or os.environ.get("RAYLRL_STORAGE")]
-    places += [it for model in settings.models.values() for it in (model.path, model.adapter)]
-    names = (*FOR_THE_HUB, *(FOR_STORAGE + FINDS_STORAGE if any(is_url(it or "") for it in places) else ()))
+    """Returns the driver's environment variables that an actor needs to read or write models.
+
+    Those for buckets are included only if the run's output or a model is in one. Pass the result to the actor as an
+    argument and not in its runtime environment, which Ray's dashboard shows.
+    """
+    locations = [settings.output or os.environ.get("RAYLRL_STORAGE")]
+    for model in settings.models.values():
+        locations += [model.path, model.adapter]
+    names = list(HUB_VARIABLES)
+    if any(location and is_url(location) for location in locations):
+        names += BUCKET_VARIABLES
     return {name: os.environ[name] for name in names if os.environ.get(name)}

@@ -1,19 +1,22 @@
-"""The autoscaler's node provider under cluster/local.py."""
+"""The node provider with which Ray's autoscaler starts the pretend nodes of cluster/local.py, all on one machine."""
 
 from ray._private import ray_constants
 from ray.autoscaler._private.fake_multi_node.node_provider import FakeMultiNodeProvider
 
 from raylrl.cluster.jobs import UPLOADED
 
+ID_CHARACTERS_IN_FOLDER_NAME = 5
+
 
 class LocalNodes(FakeMultiNodeProvider):
-    """Each node unpacks a job's files into a folder of its own, as on a real cluster.
+    """Ray's provider of pretend nodes, changed so that each node unpacks a job's files into a folder of its own.
 
-    In Ray's shared one, a new node removes the working directory of every process that is running.
+    That is how it is on a real cluster. If they shared one folder, each new node would remove the working directory of
+    every process that is running.
     """
 
     def _next_hex_node_id(self) -> str:
         node_id = str(super()._next_hex_node_id())
-        # Ray reads it next, for this node, and the provider has no setting for it.
-        ray_constants.DEFAULT_RUNTIME_ENV_DIR_NAME = f"{UPLOADED}/{node_id[-5:]}"
+        # The provider has no setting for the folder. Ray reads this constant next, as it starts the node with this id.
+        ray_constants.DEFAULT_RUNTIME_ENV_DIR_NAME = f"{UPLOADED}/{node_id[-ID_CHARACTERS_IN_FOLDER_NAME:]}"
         return node_id

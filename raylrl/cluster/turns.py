@@ -1,9 +1,12 @@
-"""Colocation: roles take turns on the same GPUs. One is awake, and the rest have moved their tensors to the host.
+"""Colocation: roles take turns on the same GPUs. One is awake, and the others have moved their tensors to the host.
+
+A role here is a learner, or a pool (the replicas of one model's engine or scorer):
 
     a learner   has its turn for each command that it is given
-    a pool      has it while it loads, and while the oldest step's episodes wait for it
+    a pool      has its turn while it loads, and while the episodes of the oldest step are waiting for it
 
-So the RL loop is the same with and without turns, and a task may call its models in any order.
+As turns follow from who is asked to work, the RL loop is the same with and without them, and a task may call its models
+in any order.
 """
 
 import asyncio
@@ -13,41 +16,50 @@ from typing import Protocol
 
 
 class Sleeper(Protocol):
-    """Either call does nothing if the role is in that state already, or has stopped."""
+    """A role that takes turns. Either method does nothing if the role is in that state already, or has stopped."""
 
-    async def sleep(self) -> None: ...
+    async def sleep(self) -> None:
+        """Moves the role's tensors off the GPUs."""
 
-    async def wake(self) -> None: ...
+    async def wake(self) -> None:
+        """Moves the role's tensors back onto the GPUs."""
 
 
 class Turns:
+    """Keeps track of whose turn it is, and switches from one role to the next. It lives on the driver."""
+
     def __init__(self) -> None:
-        self._lock = asyncio.Lock()
-        self._holder: Sleeper | None = None
-        self._resident: list[Sleeper] = []  # Those that may have something on the GPUs.
-        self._switch: asyncio.Task[None] | None = None
-        self._offer: asyncio.Task[None] | None = None
+        self._lock = asyncio.Lock()  # A role holds it for the length of its turn.
+        self._awake_role: Sleeper | None = None  # None during a switch or a handover.
+        self._roles_on_gpus: list[Sleeper] = []  # The roles that may have something on the GPUs.
+        self._last_switch: asyncio.Task[None] | None = None
+        self._last_offer: asyncio.Task[None] | None = None
         self._reservations = 0
 
     @asynccontextmanager
     async def of(self, role: Sleeper) -> AsyncIterator[None]:
-        """Within this, `role` is awake. It stays so afterwards, until another needs the GPUs."""
+        """Gives `role` its turn: within the block it is awake. It stays awake until another role needs the GPUs."""
         async with self._lock:
-            if self._switch:  # Its caller may have been cancelled. If it failed, so does every later turn.
-                await asyncio.shield(self._switch)
-            if role is not self._holder:
-                self._switch = asyncio.create_task(self._switch_to(role))
-                await asyncio.shield(self._switch)
+            # A switch is shielded, so it may still be going on after its caller was cancelled. If it has failed, nobody
+            # knows who is on the GPUs, and awaiting it makes every later turn fail too.
+            if self._last_switch:
+                await asyncio.shield(self._last_switch)
+            if role is not self._awake_role:
+                self._last_switch = asyncio.create_task(self._switch_to(role))
+                await asyncio.shield(self._last_switch)
             yield
 
     def begin_handover(self, role: Sleeper) -> None:
-        """Call it within a turn, before the holder and `role` each go half to sleep, to pass weights between them."""
-        self._holder = None
-        self._resident.append(role)
+        """Notes that the awake role and `role` will both be half awake, so that weights can pass between them.
+
+        Call it within a turn. Whichever role has the next turn is then woken in full, and the other is put to sleep.
+        """
+        self._awake_role = None
+        self._roles_on_gpus.append(role)
 
     @contextmanager
     def reserved(self) -> Iterator[None]:
-        """Around several turns in a row. Waiting episodes get none in between, as each switch takes seconds."""
+        """Marks a block of several turns in a row, within which `offer` does nothing, as each switch takes seconds."""
         self._reservations += 1
         try:
             yield
@@ -55,32 +67,47 @@ class Turns:
             self._reservations -= 1
 
     def offer(self, oldest_steps: Mapping[Sleeper, int]) -> None:
-        """Given the oldest step that waits for each pool, wakes the pool that training needs first. Returns at once."""
-        if self._offer and self._offer.done():
-            self._offer.result()
-        if not oldest_steps or self._reservations or self._lock.locked() or (self._offer and not self._offer.done()):
+        """If the GPUs are free, begins to wake the pool that training needs first. Returns at once.
+
+        `oldest_steps` has each pool that episodes are waiting for, with the oldest training step among those episodes.
+        """
+        if self._last_offer:
+            if not self._last_offer.done():
+                return
+            self._last_offer.result()  # This raises if that switch failed.
+        if not oldest_steps or self._reservations or self._lock.locked():
             return
-        role = min(oldest_steps, key=lambda it: (oldest_steps[it], it is not self._holder))
-        if role is not self._holder:
-            self._offer = asyncio.create_task(self._give_to(role))
+
+        oldest_step = min(oldest_steps.values())
+        most_needed = [pool for pool, step in oldest_steps.items() if step == oldest_step]
+        if self._awake_role not in most_needed:
+            self._last_offer = asyncio.create_task(self._give_turn_to(most_needed[0]))
 
     async def can_go_on(self) -> bool:
-        """Waits for any switch in progress. After one that failed, nobody knows who is on the GPUs."""
-        return not any(await asyncio.gather(*filter(None, (self._offer, self._switch)), return_exceptions=True))
+        """Waits for any switch in progress, and returns False if one has failed."""
+        outcomes = await asyncio.gather(*self._tasks(), return_exceptions=True)
+        return not any(isinstance(outcome, BaseException) for outcome in outcomes)
 
     def stop(self) -> None:
-        for task in filter(None, (self._offer, self._switch)):
-            if not task.cancel() and not task.cancelled():
-                task.exception()  # Marks it as seen.
+        """Cancels any switch in progress."""
+        for task in self._tasks():
+            if not task.done():
+                task.cancel()
+            elif not task.cancelled():
+                task.exception()  # asyncio would log an exception that nobody has looked at.
 
-    async def _give_to(self, role: Sleeper) -> None:
+    def _tasks(self) -> list[asyncio.Task[None]]:
+        return [task for task in (self._last_offer, self._last_switch) if task is not None]
+
+    async def _give_turn_to(self, role: Sleeper) -> None:
         async with self.of(role):
-            pass
+            pass  # The role stays awake after its turn.
 
     async def _switch_to(self, role: Sleeper) -> None:
-        self._holder = None
-        for other in (it for it in self._resident if it is not role):
-            await other.sleep()
-        self._resident = [role]
+        self._awake_role = None
+        for other_role in self._roles_on_gpus:
+            if other_role is not role:
+                await other_role.sleep()
+        self._roles_on_gpus = [role]
         await role.wake()
-        self._holder = role
+        self._awake_role = role

@@ -1,4 +1,7 @@
-"""Waiting on other processes: with a deadline, and with errors that name the role, the request and the node."""
+"""Waiting for other processes: with a deadline, and with errors that name the role, the request and the node.
+
+A role is any part of a run that has processes of its own, such as a learner, an engine or a rollout worker.
+"""
 
 import asyncio
 import re
@@ -15,38 +18,51 @@ from raylrl.cluster.nodes import node_name
 from raylrl.errors import ModelFailure, RoleException, RoleFailure, RoleTimeout, RunError, SandboxFailure
 
 T = TypeVar("T")
-COLOUR = re.compile(r"\x1b\[[0-9;]*m")  # Ray colours its errors, whatever they are written to.
+COLOUR_CODE = re.compile(r"\x1b\[[0-9;]*m")  # Ray colours its errors, even when they do not go to a terminal.
 MAX_NODES_SHOWN = 4
 PROBES_PER_DEADLINE = 8
 HEALTH_EVERY_S = 1
 ProgressProbe = Callable[[], Awaitable[object]]
+"""Asks a role for a value that changes whenever the role has done some work."""
 
 
 @dataclass(eq=False)
 class Wait:
-    """A request that this process is waiting on, as it is described in messages."""
+    """A request that this process is waiting for, as messages describe it."""
 
     role: str
+    """The subject of a sentence, such as "The learner of policy"."""
     request: str = ""
     nodes: Sequence[str] = ()
+    """The ids of the nodes that the role is on."""
     since: float = field(default_factory=time.monotonic)
 
     @property
     def where(self) -> str:
-        names = ", ".join(map(node_name, self.nodes[:MAX_NODES_SHOWN]))
-        details = [self.request, names and f"on {names}{', ...' * (len(self.nodes) > MAX_NODES_SHOWN)}"]
-        return f" ({', '.join(filter(None, details))})" if any(details) else ""
+        """The request and the nodes, as in " (loading, on node 1a2b3c4d at 10.0.0.7)", or "" if neither is known."""
+        details = []
+        if self.request:
+            details.append(self.request)
+        if self.nodes:
+            names = [node_name(node) for node in self.nodes[:MAX_NODES_SHOWN]]
+            if len(self.nodes) > MAX_NODES_SHOWN:
+                names.append("...")
+            details.append(f"on {', '.join(names)}")
+        return f" ({', '.join(details)})" if details else ""
 
     def failure(self, kind: type[RoleFailure], what: str, advice: str) -> RoleFailure:
+        """Returns an error of that `kind`, which reads "ROLE WHAT (request, nodes)ADVICE"."""
         error = kind(f"{self.role} {what}{self.where}{advice}")
-        error.role, error.nodes = self.role, self.nodes
+        error.role = self.role
+        error.nodes = self.nodes
         return error
 
     def death(self, detail: object) -> RoleFailure:
+        """Returns the error for a role whose process has died. `detail` is Ray's own error."""
         return self.failure(RoleFailure, "died", f". Check its node for lack of memory, and Ray's logs.\n{detail}")
 
 
-_waits: dict[Wait, None] = {}
+_open_waits: dict[Wait, None] = {}  # This process's waits, oldest first. A dictionary serves as an ordered set.
 
 
 async def with_deadline(
@@ -59,46 +75,61 @@ async def with_deadline(
     nodes: Sequence[str] = (),
     progress: ProgressProbe | None = None,
 ) -> T:
-    """The result of `work`, which `role` is doing. `setting` is the one that gives the deadline.
+    """Returns the result of `work`, which `role` is doing, or raises an error that names the role.
 
-    The deadline starts anew whenever `progress` gives another answer than before.
+    That is a `RoleTimeout` after `timeout_s`, a `RoleFailure` if the role died, and a `RoleException` if it raised an
+    exception that is not one of ours. Our own errors are raised as they are. `setting` names the setting that gives
+    `timeout_s`. The deadline starts anew whenever `progress` gives another answer than before.
     """
-    _waits[wait := Wait(role, request, nodes)] = None
+    wait = Wait(role, request, nodes)
+    _open_waits[wait] = None
     renewal = None
     try:
         async with asyncio.timeout(timeout_s) as deadline:
-            renewal = asyncio.create_task(_renew(deadline, timeout_s, progress)) if progress else None
+            if progress:
+                renewal = asyncio.create_task(_renew_on_progress(deadline, timeout_s, progress))
             return await work
     except RayTaskError as error:
         if isinstance(error.cause, RunError | ModelFailure | SandboxFailure):
             raise error.cause from None
-        raise wait.failure(RoleException, "failed", f":\n{COLOUR.sub('', str(error))}") from None
+        remote_traceback = COLOUR_CODE.sub("", str(error))
+        raise wait.failure(RoleException, "failed", f":\n{remote_traceback}") from None
     except RayError as error:
         raise wait.death(error) from None
     except TimeoutError:
-        if isinstance(work, ray.ObjectRef) and ray.wait([work], timeout=0)[0]:  # Only this event loop was held up.
+        if _has_result(work):  # The role did answer, and it was this process's event loop that was held up.
             return await with_deadline(timeout_s, work, role=role, setting=setting, request=request, nodes=nodes)
-        advice = f". If it is only slow, raise {setting}. If it never started, `ray status` shows what is lacking."
         what = f"made no progress for {timeout_s:g} s" if progress else f"did not finish within {timeout_s:g} s"
+        advice = f". If it is only slow, raise {setting}. If it never started, `ray status` shows what is lacking."
         raise wait.failure(RoleTimeout, what, advice) from None
     finally:
-        del _waits[wait]
+        del _open_waits[wait]
         if renewal:
             renewal.cancel()
 
 
-async def _renew(deadline: asyncio.Timeout, timeout_s: float, progress: ProgressProbe) -> None:
-    seen: object = None
-    with suppress(RayError):  # The work itself then fails, and says why.
+def _has_result(work: Awaitable[object]) -> bool:
+    """Returns whether `work` is a call to Ray whose result has arrived."""
+    if not isinstance(work, ray.ObjectRef):
+        return False
+    ready, _ = ray.wait([work], timeout=0)
+    return bool(ready)
+
+
+async def _renew_on_progress(deadline: asyncio.Timeout, timeout_s: float, progress: ProgressProbe) -> None:
+    """Runs until it is cancelled, and moves `deadline` to `timeout_s` from now whenever there has been progress."""
+    last_value: object = None
+    with suppress(RayError):  # If the role has died, the work itself fails too, and says why.
         while True:
             await asyncio.sleep(timeout_s / PROBES_PER_DEADLINE)
-            if (now := await progress()) != seen and not deadline.expired():
-                seen = now
+            value = await progress()
+            if value != last_value and not deadline.expired():
+                last_value = value
                 deadline.reschedule(asyncio.get_running_loop().time() + timeout_s)
 
 
 async def until_unhealthy(check: Callable[[], Awaitable[object]]) -> RunError:
-    """The health check of every role, replica or learner. Repeats `check` until it raises, and returns the error."""
+    """Repeats a role's health `check` until it raises, and returns the error."""
     try:
         while True:
             await check()
@@ -108,16 +139,18 @@ async def until_unhealthy(check: Callable[[], Awaitable[object]]) -> RunError:
 
 
 def stalls(longer_than_s: float) -> list[str]:
-    """A line for each role that has left one of this process's requests unanswered for that long."""
-    oldest: dict[str, Wait] = {}
-    for wait in (it for it in _waits if it.request and time.monotonic() - it.since > longer_than_s):
-        oldest.setdefault(wait.role, wait)
-    return [f"{it.role} has not answered for {time.monotonic() - it.since:.0f} s{it.where}." for it in oldest.values()]
+    """Returns a sentence for each role that has left a named request of this process unanswered for that long."""
+    sentence_by_role: dict[str, str] = {}
+    for wait in _open_waits:
+        waited_s = time.monotonic() - wait.since
+        if wait.request and waited_s > longer_than_s and wait.role not in sentence_by_role:
+            sentence_by_role[wait.role] = f"{wait.role} has not answered for {waited_s:.0f} s{wait.where}."
+    return list(sentence_by_role.values())
 
 
 async def gather_or_cancel(work: Iterable[Awaitable[T]]) -> list[T]:
-    """Like `asyncio.gather`, but the first failure cancels the rest."""
-    futures = [asyncio.ensure_future(item) for item in work]
+    """Returns all the results in order, as `asyncio.gather` does, except that the first failure cancels the rest."""
+    futures = [asyncio.ensure_future(awaitable) for awaitable in work]
     try:
         return list(await asyncio.gather(*futures))
     finally:
@@ -126,11 +159,12 @@ async def gather_or_cancel(work: Iterable[Awaitable[T]]) -> list[T]:
 
 
 async def race(work: Iterable[Awaitable[T]]) -> T:
-    """The result or the error of whichever ends first. The rest are cancelled, and have unwound when this returns."""
-    futures = [asyncio.ensure_future(item) for item in work]
+    """Returns the result, or raises the error, of whichever ends first. The others are cancelled and waited for."""
+    futures = [asyncio.ensure_future(awaitable) for awaitable in work]
     try:
         await asyncio.wait(futures, return_when=asyncio.FIRST_COMPLETED)
-        return next(it for it in futures if it.done()).result()
+        finished = [future for future in futures if future.done()]
+        return finished[0].result()
     finally:
         for future in futures:
             future.cancel()
@@ -139,13 +173,15 @@ async def race(work: Iterable[Awaitable[T]]) -> T:
 
 @dataclass
 class RetryBudget:
-    """How often one thing may still fail. A lost node is no fault of the run's, so it is counted apart."""
+    """How many more times something may be tried again. A lost node is no fault of the run's, and is counted apart."""
 
     after_faults: int
     after_lost_nodes: int
 
     def spend(self, *, is_node_lost: bool) -> bool:
-        """Returns whether a retry was left."""
-        self.after_lost_nodes -= is_node_lost
-        self.after_faults -= not is_node_lost
-        return min(self.after_faults, self.after_lost_nodes) >= 0
+        """Uses up one retry of the matching kind, and returns whether there was one left to use."""
+        if is_node_lost:
+            self.after_lost_nodes -= 1
+        else:
+            self.after_faults -= 1
+        return self.after_faults >= 0 and self.after_lost_nodes >= 0

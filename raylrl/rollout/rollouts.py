@@ -9,6 +9,7 @@ from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, Self, cast
 
+from raylrl.cluster.autoscaler import Autoscaler
 from raylrl.cluster.balancer import Balancer
 from raylrl.cluster.jobs import model_credentials
 from raylrl.cluster.nodes import Inventory, live_nodes
@@ -16,7 +17,6 @@ from raylrl.cluster.placement import hardest_first, wait_for_room
 from raylrl.cluster.pool import Pool
 from raylrl.cluster.replica import Replica, Service, Stub
 from raylrl.cluster.resources import SANDBOX, Resources, pool_label, worker_resources
-from raylrl.cluster.scaling import Autoscaler
 from raylrl.cluster.waiting import gather_or_cancel
 from raylrl.config.models import ModelSettings
 from raylrl.console import say

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from raylrl.cluster.pool import PoolStats
-from raylrl.cluster.scaler import ScalingPolicy, Snapshot
+from raylrl.cluster.scaling_policy import ScalingPolicy, Snapshot
 from raylrl.config.settings import ClusterSettings
 
 
