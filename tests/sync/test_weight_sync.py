@@ -198,6 +198,18 @@ async def test_an_engine_follows_an_adapter_and_a_lost_learner_is_named(llama, e
 
 
 @pytest.mark.vllm
+async def test_vllm_follows_full_weights_by_broadcast_and_through_the_object_store(llama):
+    """This is not marked `long`, as reloading weights relies on parts of vLLM that any release may change."""
+    async with started(llama, *VLLM) as (policy, engines):
+        await assert_parity_after_every_sync(policy, engines)
+        assert "by broadcast" in policy.sync.describe()
+        policy.sync.candidates = [ObjectStoreTransport]
+        await assert_parity_after_every_sync(policy, engines, first=2)
+        assert "object store" in policy.sync.describe()
+        await assert_one_missed_update_is_refused(policy, engines[0])
+
+
+@pytest.mark.vllm
 @pytest.mark.long
 async def test_a_tensor_parallel_engine_follows_in_bf16_by_broadcast_and_through_the_object_store(tmp_path):
     folder, bounds = save(tiny_model(tie_word_embeddings=False), tmp_path), {"max_gap": 0.1, "mean_gap": 0.03}
