@@ -39,7 +39,7 @@ LEARNER_DIES = (
 )
 IPC_GARBLED = "sync/shared_buffer.py", "buffer[: len(bucket)] = bucket", "buffer[: len(bucket)] = bucket * 1.01"
 SHIFTED_PART = "learner/sequence_parallel.py", ".split(length)[self.rank]", ".split(length)[0]"
-NO_ADVANTAGES = "learner/micro_batches.py", "[it.advantage for it in examples]", "[0.0 for it in examples]"
+NO_ADVANTAGES = "learner/micro_batches.py", "[example.advantage for example in examples]", "[0.0 for _ in examples]"
 ZERO = [f"ZeRO {stage}" for stage in range(4)]
 # The groups to run, their faults, and the checks that must fail. An engine's checks stop at their first failure.
 TRIALS = [

@@ -5,7 +5,7 @@ import random
 
 import ray
 
-from raylrl.records import Completion
+from raylrl.records import SAMPLER_LOGPROBS, Completion, TokenSequence
 from raylrl.sync.layout import WeightLayout
 
 
@@ -25,7 +25,11 @@ class ScriptedEngine:
         count = request.sampling.max_tokens
         starts = (random.randrange(len(self._tokens) - count) for _ in range(request.n))
         return [
-            Completion("length", self._tokens[it : it + count], [-1.5] * count, [self._version], [0]) for it in starts
+            Completion(
+                "length",
+                TokenSequence(self._tokens[it : it + count], {SAMPLER_LOGPROBS: [-1.5] * count}, [self._version], [0]),
+            )
+            for it in starts
         ]
 
     async def receive(self, version, delivery):

@@ -179,7 +179,7 @@ async def test_an_engine_serves_only_verified_weights(llama):
     await send(engine, newer, version=1)
     await verify(engine, newer)
     completions = await waiting
-    assert worst_gap(newer, request(), completions) < 1e-4 and completions[0].versions == [1]
+    assert worst_gap(newer, request(), completions) < 1e-4 and completions[0].tokens.versions == [1]
 
 
 async def test_a_reply_in_flight_outlasts_a_sync_and_keeps_its_earlier_logprobs(llama):
@@ -194,8 +194,8 @@ async def test_a_reply_in_flight_outlasts_a_sync_and_keeps_its_earlier_logprobs(
     await verify(engine, newer)
     (completion,) = await in_flight
     under_older = naive_logprobs(older, Example(np.array(PROMPT + completion.token_ids), len(PROMPT), min_tokens=60))
-    first, switch = completion.version_starts
-    assert completion.versions == [0, 1] and first == 0 and switch >= 3
+    first, switch = completion.tokens.version_starts
+    assert completion.tokens.versions == [0, 1] and first == 0 and switch >= 3
     assert gap(under_older[:switch], completion.logprobs[:switch]) < 1e-4
     assert gap(under_older[switch], completion.logprobs[switch]) > 1e-2
 

@@ -43,7 +43,7 @@ async def gaps_to_learner(policy, engine, version):
     completions = await engine.call.remote("generate", Request(PROMPT, 3, Sampling(max_tokens=8), seed=version))
     gaps = []
     for completion in completions:
-        assert completion.versions == [version]
+        assert completion.tokens.versions == [version]
         learned = await policy.learner.call("probe", PROMPT + completion.token_ids)
         gaps += np.abs(np.subtract(learned[len(PROMPT) - 1 :], completion.logprobs)).tolist()
     return np.array(gaps)
@@ -69,7 +69,8 @@ async def assert_tempered_parity(policy, engine):
         assert len({tuple(it.token_ids) for it in first}) == 3
         fields = {"temperature": temperature, "min_tokens": 8}
         examples = [
-            Example(np.array(PROMPT + it.token_ids), len(PROMPT), 1.0, np.array(it.logprobs), **fields) for it in first
+            Example(np.array(PROMPT + it.token_ids), len(PROMPT), 1.0, it.tokens.numpy_arrays(), **fields)
+            for it in first
         ]
         assert (await policy.learner.step(Batch("rl", examples, lr=0)))["logprob_gap"] < 2e-5
 
@@ -79,8 +80,8 @@ async def assert_a_reply_in_flight_outlasts_a_sync(policy, engine, version):
     in_flight = asyncio.gather(*(engine.call.remote("generate", replace(long, seed=seed)) for seed in range(2)))
     await asyncio.sleep(0.1)
     await policy.sync_weights(version + 1)
-    assert [(len(it.token_ids), it.versions) for (it,) in await in_flight] == [(200, [version, version + 1])] * 2
-    assert all(it.version_starts[0] == 0 < it.version_starts[1] < 200 for (it,) in await in_flight)
+    assert [(len(it.token_ids), it.tokens.versions) for (it,) in await in_flight] == [(200, [version, version + 1])] * 2
+    assert all(it.tokens.version_starts[0] == 0 < it.tokens.version_starts[1] < 200 for (it,) in await in_flight)
 
 
 async def assert_a_withheld_tensor_fails_by_name(policy, engine):
@@ -109,7 +110,7 @@ async def assert_a_second_turn_is_cached_and_ends_at_a_stop_string(policy, engin
     stop, count = stop_string_in(whole.token_ids, tiny_tokenizer().decode)
     (stopped,) = await engine.call.remote("_generate", replace(asked, stop=[stop]))  # Nothing cuts this afterwards.
     assert (stopped.finish_reason, stopped.token_ids) == ("stop", whole.token_ids[:count])
-    assert stopped.versions == whole.versions
+    assert stopped.tokens.versions == whole.tokens.versions
     learned = await policy.learner.call("probe", asked.prompt_ids + stopped.token_ids)
     assert stopped.logprobs == pytest.approx(learned[-count:], abs=1e-4)
 

@@ -191,7 +191,7 @@ async def _train(engine: TransformersEngine | VllmEngine, settings: Settings) ->
         await engine.verify(learner.weight_probe(PROMPT), None)
         replies = await engine.generate(Request(PROMPT, 4, Sampling(max_tokens=12), seed=version))
         examples = [
-            Example(np.array(PROMPT + it.token_ids), len(PROMPT), (-1.0) ** n, np.array(it.logprobs))
+            Example(np.array(PROMPT + it.token_ids), len(PROMPT), (-1.0) ** n, it.tokens.numpy_arrays())
             for n, it in enumerate(replies)
         ]
         gaps.append(learner.trainer.step(Batch("rl", examples, LR * (version < STEPS)))["logprob_gap"])
