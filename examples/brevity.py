@@ -1,4 +1,7 @@
-"""raylrl run task=examples/brevity.py data.train=examples/questions.jsonl"""
+"""The smallest task, which rewards short replies.
+
+raylrl run task=examples/brevity.py data.train=examples/questions.jsonl
+"""
 
 from raylrl import Task
 

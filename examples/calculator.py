@@ -1,4 +1,7 @@
-"""A policy learns to use its tools, and not to guess: raylrl run task=examples/calculator.py"""
+"""Trains a policy to call its tools instead of guessing.
+
+raylrl run task=examples/calculator.py
+"""
 
 import re
 from pathlib import Path
@@ -23,20 +26,28 @@ class Calculator(Task):
     async def rollout(self, row, ctx):
         replies = await ctx.model("policy").act(row["prompt"], TOOLS, n=ctx.group_size, max_turns=2)
         for reply in replies:
-            reply.reward = reply.ending == "answered" and str(row["answer"]) in re.findall(r"\d+", reply.text)
+            is_right = str(row["answer"]) in re.findall(r"\d+", reply.text)
+            reply.reward = float(reply.ending == "answered" and is_right)
         return replies
 
     def demonstrations(self, row):
-        """A small model has never called a tool. These show it how, but just as often they show a guess."""
+        """Returns the conversations for the supervised warm-up, each of which teaches its last message.
+
+        A small model has never called a tool, so these show it how. They show a guess as often as a call, which leaves
+        it to RL to find out which is better.
+        """
         a, b = map(int, re.findall(r"\d+", row["prompt"]))
         tool = add if int(row["answer"]) == a + b else multiply
+        prompt = with_tools(row["prompt"], TOOLS)
+        guess = {"role": "assistant", "content": f"About {a}0, I guess."}
         call = {"role": "assistant", "tool_calls": [{"name": tool.__name__, "arguments": {"a": a, "b": b}}]}
-        asked, guess = with_tools(row["prompt"], TOOLS), {"role": "assistant", "content": f"About {a}0, I guess."}
-        result, answer = ({"role": role, "content": str(tool(a, b))} for role in ("tool", "assistant"))
-        return {"policy": [[*asked, guess], [*asked, call], [*asked, call, result, answer]]}
+        result = {"role": "tool", "content": str(tool(a, b))}
+        answer = {"role": "assistant", "content": result["content"]}
+        return {"policy": [[*prompt, guess], [*prompt, call], [*prompt, call, result, answer]]}
 
     @classmethod
     def defaults(cls, profile):
+        """Returns the settings that apply unless the user gives others."""
         return {
             "data": {"train": str(Path(__file__).with_name("sums.jsonl")), "eval_fraction": 0.2},
             "warmup": {"steps": 16, "rows": 8},

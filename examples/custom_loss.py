@@ -1,4 +1,4 @@
-"""GRPO, written out as a loss and an advantage of your own. Each asks by name for what it needs.
+"""GRPO, written as a custom loss and a custom advantage. raylrl fills each function's parameters by their names.
 
 raylrl run task=gsm8k loss.custom=examples/custom_loss.py:loss advantage.custom=examples/custom_loss.py:advantage
 """
@@ -8,11 +8,12 @@ from torch import Tensor
 
 
 def loss(logprobs: Tensor, old_logprobs: Tensor, advantages: Tensor, clip: float, clip_high: float) -> Tensor:
-    """Every tensor is [tokens]. raylrl sums the result over the whole batch, as `loss.aggregate` says."""
+    """Returns each token's loss. Every tensor is [tokens]. raylrl aggregates the result as `loss.aggregate` says."""
     ratios = (logprobs - old_logprobs).exp()
-    return -torch.minimum(ratios * advantages, ratios.clamp(1 - clip, 1 + clip_high) * advantages)
+    clipped_ratios = ratios.clamp(1 - clip, 1 + clip_high)
+    return -torch.minimum(ratios * advantages, clipped_ratios * advantages)
 
 
 def advantage(rewards: Tensor, eps: float) -> Tensor:
-    """For one group. rewards: [replies]."""
+    """Returns the advantage of each reply in one group. rewards: [replies]."""
     return (rewards - rewards.mean()) / (rewards.std() + eps)

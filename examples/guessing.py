@@ -1,15 +1,22 @@
-"""raylrl run task=environment environment=examples/guessing.py:Guessing max_turns=3"""
+"""An environment in Gymnasium's style, in which the policy guesses a number.
+
+raylrl run task=environment environment=examples/guessing.py:Guessing max_turns=3
+"""
 
 import random
 
 
 class Guessing:
-    """Gymnasium's convention. As `step` asks for an int, it gets the last number in the reply."""
-
     def reset(self, seed):
+        """Picks the number, and returns the first observation and an empty info."""
         self.number = random.Random(seed).randint(1, 8)
         return "I am thinking of a number from 1 to 8. Guess it.", {}
 
     def step(self, action: int):
+        """Returns (observation, reward, terminated, truncated, info).
+
+        `action` is annotated as an int, so raylrl passes the last number in the policy's reply.
+        """
         is_right = action == self.number
-        return "Higher." if action < self.number else "Lower.", float(is_right), is_right, False, {}
+        hint = "Higher." if action < self.number else "Lower."
+        return hint, float(is_right), is_right, False, {}

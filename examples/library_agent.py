@@ -1,4 +1,4 @@
-"""An agent from OpenAI's Agents SDK, which `pip install openai-agents` brings.
+"""Trains an agent that is built with OpenAI's Agents SDK. It needs `pip install openai-agents`.
 
 raylrl run task=examples/library_agent.py data.train=examples/sums.jsonl
 """
@@ -11,7 +11,7 @@ from openai import AsyncOpenAI
 
 from raylrl import Task
 
-set_tracing_disabled(True)  # Or it uploads each run to OpenAI.
+set_tracing_disabled(True)  # The SDK would otherwise upload a trace of each run to OpenAI.
 
 
 @function_tool
@@ -27,20 +27,26 @@ def multiply(a: int, b: int) -> int:
 
 
 async def solve(question: str, base_url: str, api_key: str, model: str) -> str:
+    """Returns the agent's final answer, or an empty text if it gave none."""
     async with AsyncOpenAI(base_url=base_url, api_key=api_key) as client:
         agent = Agent("Clerk", model=OpenAIChatCompletionsModel(model, client), tools=[add, multiply])
         try:
-            return (await Runner.run(agent, question, max_turns=4)).final_output
-        except AgentsException:  # It ran out of turns, or called a tool that does not exist.
+            result = await Runner.run(agent, question, max_turns=4)
+        except AgentsException:  # The agent ran out of turns, or called a tool that does not exist.
             return ""
+        return result.final_output
 
 
 class LibraryAgent(Task):
     async def rollout(self, row, ctx):
-        async def attempt():
-            async with ctx.model("policy").endpoint() as it:
-                answer = await solve(row["prompt"], it.base_url, it.api_key, it.model)
-            it.reply.reward = (row["answer"] in re.findall(r"\d+", answer)) - it.reply.sampled_tokens / 1000
-            return it.reply
+        attempts = [self.attempt(row, ctx) for _ in range(ctx.group_size)]
+        return await asyncio.gather(*attempts)
 
-        return await asyncio.gather(*(attempt() for _ in range(ctx.group_size)))
+    async def attempt(self, row, ctx):
+        """Runs the agent once against the policy, and returns its scored trajectory."""
+        async with ctx.model("policy").endpoint() as server:
+            answer = await solve(row["prompt"], server.base_url, server.api_key, server.model)
+        is_right = row["answer"] in re.findall(r"\d+", answer)
+        length_penalty = server.reply.sampled_tokens / 1000
+        server.reply.reward = float(is_right) - length_penalty
+        return server.reply

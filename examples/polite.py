@@ -1,3 +1,8 @@
+"""Rewards each reply with the score that an LLM judge gives it for politeness.
+
+raylrl run task=examples/polite.py data.train=examples/questions.jsonl models.judge.url=URL
+"""
+
 import asyncio
 
 from raylrl import Rubric, Task

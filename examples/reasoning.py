@@ -1,8 +1,9 @@
-"""Trains on a puzzle of reasoning-gym, which `pip install reasoning-gym` brings.
+"""An environment made from one of reasoning-gym's puzzles. It needs `pip install reasoning-gym`.
 
     raylrl run config=examples/reasoning.yaml
 
-Some of its other puzzles evaluate the answer as code. Score those in the sandbox, from a task of your own.
+Some of reasoning-gym's other puzzles run the policy's answer as code, and an environment is not confined. For those,
+write a task that scores the answer in the sandbox.
 """
 
 import reasoning_gym
@@ -12,8 +13,11 @@ PUZZLES = reasoning_gym.create_dataset("chain_sum", size=10_000, seed=0, max_ter
 
 class Puzzle:
     def reset(self, seed):
+        """Picks the puzzle with this index, and returns its question."""
         self.entry = PUZZLES[seed]
         return self.entry["question"]
 
     def step(self, answer):
-        return "", PUZZLES.score_answer(answer, self.entry), True
+        """Returns (observation, reward, done). A puzzle ends after one answer."""
+        reward = PUZZLES.score_answer(answer, self.entry)
+        return "", reward, True
