@@ -1,17 +1,30 @@
-"""Compares answers with math-verify. It sets alarms and can spin, so it runs through `ctx.call`."""
+"""Checks a reply's final answer with the math-verify library.
+
+That library sets alarms and can run for a very long time, so the task calls `is_correct` through `ctx.call`.
+"""
 
 import re
 
-# The data set's own way to mark the answer. A Markdown heading has words after the same mark.
-MARKED = re.compile(r"####\s*+(\$?-?[0-9][0-9,./]*+) *+$", re.MULTILINE)
+BOX = "\\boxed"
+# The data set marks its answers as in "#### 42". A Markdown heading has words after the same mark, and does not match.
+HASH_MARKED_NUMBER = re.compile(r"####\s*+(\$?-?[0-9][0-9,./]*+) *+$", re.MULTILINE)
 
 
 def is_marked(reply: str) -> bool:
-    return "\\boxed" in reply or bool(MARKED.search(reply))
+    """Returns whether the reply marks a final answer, with \\boxed{...} or with "####"."""
+    return BOX in reply or bool(HASH_MARKED_NUMBER.search(reply))
 
 
 def is_correct(reply: str, answer: str) -> bool:
-    from math_verify import parse, verify
+    """Returns whether the reply's final answer equals `answer`.
 
-    stated = reply if "\\boxed" in reply else [reply, *MARKED.findall(reply)][-1]
-    return bool(verify(parse(f"\\boxed{{{answer}}}"), parse(stated)))
+    A box counts first, and then the last number after "####". With neither, math-verify looks for the answer itself.
+    """
+    from math_verify import parse, verify  # Only the extra "gsm8k" installs it.
+
+    marked_numbers = HASH_MARKED_NUMBER.findall(reply)
+    text_with_answer = reply
+    if BOX not in reply and marked_numbers:
+        text_with_answer = marked_numbers[-1]
+    expected = parse(BOX + "{" + answer + "}")
+    return bool(verify(expected, parse(text_with_answer)))

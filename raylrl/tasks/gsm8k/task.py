@@ -1,4 +1,8 @@
-"""A reply earns 1 if its final answer is right, and else 0."""
+"""The task `gsm8k`: the policy solves a word problem, and earns 1 if its final answer is right, and otherwise 0.
+
+A row has a `question`, an `answer`, and perhaps a `system` message. This is the smallest built-in task, and a good one
+to copy.
+"""
 
 import asyncio
 import re
@@ -8,7 +12,8 @@ from raylrl import Context, Message, Reply, Row, SandboxFailure, Task, as_messag
 from raylrl.tasks.gsm8k.checking import is_correct, is_marked
 
 HERE = Path(__file__).parent
-NUMBER = re.compile(r"-?[0-9]+([./][0-9]+)?")
+NUMBER = re.compile(r"-?[0-9]+([./][0-9]+)?")  # Such as -3, 2.5 or 1/2.
+NUMBER_DECORATION = re.compile(r"[\s,$]")  # What is dropped from "$ 1,000".
 
 
 class Gsm8k(Task):
@@ -18,38 +23,55 @@ class Gsm8k(Task):
     columns = ("question", "answer", "system")
 
     async def rollout(self, row: Row, ctx: Context) -> list[Reply]:
-        replies = await ctx.model("policy").sample(self.first_prompts(row)["policy"], n=ctx.group_size)
-        await asyncio.gather(*(_check(reply, _final_answer(row), ctx) for reply in replies))
+        """Samples a group of solutions, and checks each one's answer."""
+        prompt = self.first_prompts(row)["policy"]
+        replies = await ctx.model("policy").sample(prompt, n=ctx.group_size)
+        right_answer = _final_answer(row)
+        await asyncio.gather(*(_set_reward(reply, right_answer, ctx) for reply in replies))
         return replies
 
     def first_prompts(self, row: Row) -> dict[str, list[Message]]:
         request = f"{row['question']}\n\n{self.prompts['instruction']}"
-        return {"policy": _asking(request, row)}
+        return {"policy": _conversation(request, row)}
 
     def validate(self, row: Row) -> Row:
-        if not isinstance(row["question"], str) or not row["question"].strip():
-            raise ValueError(f"question is {row['question']!r:.60}; expected text")
+        question = row["question"]
+        if not isinstance(question, str) or not question.strip():
+            raise ValueError(f"question is {question!r:.60}; expected text")
         if not NUMBER.fullmatch(_final_answer(row)):
             raise ValueError('answer must be a number, or end with "#### NUMBER"')
         return row
 
     def asked_in(self, row: Row) -> object:
-        return _asking(row["question"], row)
+        """Returns the question without our instruction, so that a row stays the same row if that is changed."""
+        return _conversation(row["question"], row)
 
 
-def _asking(request: str, row: Row) -> list[Message]:
-    system = [{"role": "system", "content": row["system"]}] if row.get("system") else []
-    return as_messages([*system, {"role": "user", "content": request}])
+def _conversation(request: str, row: Row) -> list[Message]:
+    """Returns `request` as a user's message, after the row's system message if it has one."""
+    messages = []
+    if row.get("system"):
+        messages.append({"role": "system", "content": row["system"]})
+    messages.append({"role": "user", "content": request})
+    return as_messages(messages)
 
 
 def _final_answer(row: Row) -> str:
-    return re.sub(r"[\s,$]", "", str(row["answer"]).rpartition("####")[2])
+    """Returns the number in the row's `answer`, which is either that number, or a solution that ends in "#### 42"."""
+    _, _, after_last_mark = str(row["answer"]).rpartition("####")
+    return NUMBER_DECORATION.sub("", after_last_mark)
 
 
-async def _check(reply: Reply, answer: str, ctx: Context) -> None:
-    # The last number of a reply that was cut off is no answer, unless it is marked as one.
-    has_answer = not reply.truncated or is_marked(reply.answer)
-    try:
-        reply.reward = reply.metrics["accuracy"] = has_answer and await ctx.call(is_correct, reply.answer, answer)
-    except SandboxFailure:
-        reply.failure, reply.metrics["accuracy"] = "timeout", 0
+async def _set_reward(reply: Reply, right_answer: str, ctx: Context) -> None:
+    # The last number of a reply that was cut off is not its answer, unless it is marked as the answer.
+    if reply.truncated and not is_marked(reply.answer):
+        is_right = False
+    else:
+        try:
+            is_right = await ctx.call(is_correct, reply.answer, right_answer)
+        except SandboxFailure:  # The check had to be killed. A reply with a `failure` ranks last in its group.
+            reply.failure = "timeout"
+            reply.metrics["accuracy"] = 0
+            return
+    reply.reward = is_right
+    reply.metrics["accuracy"] = is_right

@@ -1,4 +1,4 @@
-"""The published evaluation table. Each metric is a mean over samples."""
+"""Computes the evaluation table of the Learn2Ask paper. Each metric is a mean over the policy's replies."""
 
 from collections.abc import Sequence
 from statistics import fmean
@@ -8,23 +8,39 @@ from raylrl.tasks.learn2ask.reward import Scores
 
 
 def evaluation_table(results: Sequence[Episode]) -> dict[str, float]:
-    """Decisions need no judge, so they count even where it failed. A metric with no samples is left out."""
-    samples = [(episode.row["decision_truth"], reply.metrics) for episode in results for reply in episode.replies]
-    scored = [
-        (truth, Scores(parts["action_score"], parts["content_score"], parts["format_score"]))
-        for truth, parts in samples
-        if "content_score" in parts
-    ]
-    asked = [scores for truth, scores in scored if truth == "continue"]
-    columns: dict[str, Sequence[float]] = {
-        "content": [it.content for it in asked],
-        "content_hit_rate": [it.content == 1 for it in asked],
-        "content_when_correct": [it.content for it in asked if it.action],
-        "content_hit_rate_when_correct": [it.content == 1 for it in asked if it.action],
-        "continue_accuracy": [parts["action_score"] for truth, parts in samples if truth == "continue"],
-        "stop_accuracy": [parts["action_score"] for truth, parts in samples if truth == "stop"],
-        "decision_accuracy": [parts["action_score"] for _, parts in samples],
-        "format": [scores.format for _, scores in scored],
-        "default_reward": [scores.reward("Ra+Rs", "default") for _, scores in scored],
+    """Returns the table's metrics by name. A metric that no reply counts toward is left out.
+
+    The decision to ask or to stop needs no judge, so it counts even for a reply on which the judge failed.
+    """
+    all_decisions = []
+    decisions_by_truth: dict[str, list[float]] = {"continue": [], "stop": []}
+    all_scores = []
+    scores_where_question_was_due = []
+    for episode in results:
+        for reply in episode.replies:
+            decision_truth = episode.row["decision_truth"]
+            action_score = reply.metrics["action_score"]
+            all_decisions.append(action_score)
+            if decision_truth in decisions_by_truth:
+                decisions_by_truth[decision_truth].append(action_score)
+            if "content_score" not in reply.metrics:  # The judge failed.
+                continue
+            scores = Scores(action_score, reply.metrics["content_score"], reply.metrics["format_score"])
+            all_scores.append(scores)
+            if decision_truth == "continue":
+                scores_where_question_was_due.append(scores)
+
+    content_scores = [scores.content for scores in scores_where_question_was_due]
+    content_scores_when_correct = [scores.content for scores in scores_where_question_was_due if scores.action]
+    values_by_metric: dict[str, Sequence[float]] = {
+        "content": content_scores,
+        "content_hit_rate": [score == 1 for score in content_scores],
+        "content_when_correct": content_scores_when_correct,
+        "content_hit_rate_when_correct": [score == 1 for score in content_scores_when_correct],
+        "continue_accuracy": decisions_by_truth["continue"],
+        "stop_accuracy": decisions_by_truth["stop"],
+        "decision_accuracy": all_decisions,
+        "format": [scores.format for scores in all_scores],
+        "default_reward": [scores.reward(train_mode="Ra+Rs", fusion_mode="default") for scores in all_scores],
     }
-    return {name: fmean(values) for name, values in columns.items() if values}
+    return {metric: fmean(values) for metric, values in values_by_metric.items() if values}

@@ -1,49 +1,80 @@
-"""Cuts a logged consultation into training rows, and finds what the patient disclosed after each cut."""
+"""Cuts a logged consultation into training rows, and finds what the patient disclosed after each cut.
+
+In a consultation, the patient has the role "user", and the doctor has the role "assistant".
+"""
 
 import ast
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from typing import NamedTuple
 
 from raylrl import Context, Message, ModelFailure, quoted, without_reasoning
 from raylrl.tasks.learn2ask.settings import Extraction
 
-FIELDS = ("symptom", "symptom nature", "symptom location", "symptom severity", "symptom trigger")
+WANTED_FIELDS = ("symptom", "symptom nature", "symptom location", "symptom severity", "symptom trigger")
+TOKEN_COUNT = re.compile(r"[0-9]+ tokens")
 
 
-def cuts(messages: Sequence[Message]) -> Iterator[tuple[list[Message], list[Message]]]:
-    """(context, remaining chat) after each run of the patient's messages."""
-    for end, message in enumerate(messages, 1):
-        if message["role"] == "user" and (end == len(messages) or messages[end]["role"] != "user"):
-            yield list(messages[:end]), list(messages[end:])
+class Cut(NamedTuple):
+    """A consultation, divided at a point where the doctor must either ask or stop."""
+
+    context: list[Message]
+    remaining: list[Message]
+
+
+def cuts(messages: Sequence[Message]) -> list[Cut]:
+    """Returns a cut after each run of consecutive messages from the patient."""
+    all_cuts = []
+    for end, message in enumerate(messages, start=1):
+        patient_goes_on = end < len(messages) and messages[end]["role"] == "user"
+        if message["role"] == "user" and not patient_goes_on:
+            all_cuts.append(Cut(context=list(messages[:end]), remaining=list(messages[end:])))
+    return all_cuts
 
 
 def later_answers(remaining: Sequence[Message]) -> list[str]:
-    return [" ".join(it["content"].split()) for it in remaining if it["role"] == "user" and it["content"].strip()]
+    """Returns the patient's remaining messages, each on one line. They stand in for `extract` if there is no judge."""
+    answers = []
+    for message in remaining:
+        if message["role"] == "user" and message["content"].strip():
+            answers.append(" ".join(message["content"].split()))
+    return answers
 
 
 async def extract(remaining: Sequence[Message], prompt: str, settings: Extraction, ctx: Context) -> list[str] | None:
-    """The facts that the judge model finds. None if it failed, which is not the same as finding none."""
+    """Returns the facts that the judge model finds in the rest of a consultation, such as ["symptom: cough"].
+
+    Returns None if the judge failed, which is not the same as finding no fact.
+    """
     messages = [{"role": "system", "content": prompt}, {"role": "user", "content": quoted(remaining)}]
+    sampling_changes = settings.sampling.given()
     for _ in range(settings.attempts):
         try:
-            (reply,) = await ctx.model("judge").sample(messages, **settings.sampling.given())
+            (reply,) = await ctx.model("judge").sample(messages, **sampling_changes)
         except ModelFailure as error:  # The client has retried already.
-            ctx.count(f"failed because {re.sub(r'[0-9]+ tokens', 'N tokens', str(error))}")
+            cause = TOKEN_COUNT.sub("N tokens", str(error))  # Failures that differ only in a length share a counter.
+            ctx.count(f"failed because {cause}")
             return None
-        if not reply.truncated and (items := parse_items(reply.answer)) is not None:
-            return items
+        if reply.truncated:
+            continue
+        facts = parse_items(reply.answer)
+        if facts is not None:
+            return facts
     ctx.count("failed because the answer is no list")
     return None
 
 
 def parse_items(answer: str) -> list[str] | None:
-    """A JSON or Python list of "field: value" strings, without those of other fields or unknown values."""
+    """Returns the "field: value" strings in the answer's JSON or Python list, or None if it has no such list.
+
+    An item is left out if its field is not one of `WANTED_FIELDS`, or if its value is unknown.
+    """
     answer = without_reasoning(answer)
-    literal = answer[answer.find("[") : answer.rfind("]") + 1]
+    list_text = answer[answer.find("[") : answer.rfind("]") + 1]
     for parse in (json.loads, ast.literal_eval):
         try:
-            items = parse(literal)
+            items = parse(list_text)
         except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
             continue
         if isinstance(items, list) and all(isinstance(item, str) for item in items):
@@ -52,5 +83,7 @@ def parse_items(answer: str) -> list[str] | None:
 
 
 def _is_wanted(item: str) -> bool:
-    field, _, value = (part.strip().lower() for part in item.partition(":"))
-    return field in FIELDS and value not in ("", "unknown")
+    field, _, value = item.partition(":")
+    has_wanted_field = field.strip().lower() in WANTED_FIELDS
+    has_known_value = value.strip().lower() not in ("", "unknown")
+    return has_wanted_field and has_known_value

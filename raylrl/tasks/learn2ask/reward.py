@@ -1,37 +1,31 @@
-"""The reward, from its three parts: the decision (a), the question's content (c) and its format (f)."""
+"""Learn2Ask's reward, which has three parts: the decision to ask or to stop, the question's content, and its format."""
 
 import re
 from dataclasses import dataclass
 
 from raylrl.tasks.learn2ask.settings import FusionMode, TrainMode
 
-# Cosines of all-MiniLM-L6-v2: an unrelated question lies below the first, and one on target above the second.
-UNRELATED, ON_TARGET = 0.15, 0.5
-STOP = "<stop />"
-
-
-def reference_items(info_truth: str | None) -> list[str]:
-    return [item for item in (info_truth or "").split(", ") if item.strip()]
-
-
-def content_score(similarities: list[float]) -> float:
-    """With `format_score`, it stands in for the judge where there is no LLM."""
-    best = max(similarities, default=0.0)
-    return min(max((best - UNRELATED) / (ON_TARGET - UNRELATED), 0.0), 1.0)
-
-
-def format_score(response: str) -> float:
-    questions = len(re.findall(r"\w[^\w?]*\?", response))
-    return {1: 1.0, 2: 0.5}.get(questions, 0.0)
+STOP = "<stop />"  # The reply with which the policy ends the consultation.
+QUESTION_END = re.compile(r"\w[^\w?]*\?")  # A question mark after a word, so that "???" ends only one question.
+FORMAT_SCORE_BY_QUESTION_COUNT = {1: 1.0, 2: 0.5}
+# With all-MiniLM-L6-v2, an unrelated question has a cosine below the first, and one on target is above the second.
+UNRELATED_COSINE = 0.15
+ON_TARGET_COSINE = 0.5
 
 
 @dataclass(frozen=True)
 class Scores:
+    """The three parts of a reply's reward. Each is from 0 to 1."""
+
     action: float
+    """1 if the reply rightly asked or rightly stopped, and otherwise 0."""
     content: float
+    """How directly the question asks for something that the patient went on to disclose."""
     format: float
+    """1 for exactly one question, or for the stop tag alone."""
 
     def reward(self, train_mode: TrainMode, fusion_mode: FusionMode) -> float:
+        """Combines the parts. In the paper's terms, Ra rewards what is asked, and Rs rewards when to stop."""
         if train_mode == "Ra":
             return 2 * self.content + self.format
         if train_mode == "Rs":
@@ -42,9 +36,36 @@ class Scores:
 
 
 def scores_by_rule(response: str, decision_truth: str | None) -> Scores | None:
-    """None for the one case that needs a judge: a question, where one was due."""
-    if (STOP in response) != (decision_truth == "stop"):
-        return Scores(0.0, 0.0, 0.0)
-    if decision_truth == "stop":
-        return Scores(1.0, 1.0, float(response.strip() == STOP))
-    return None if response.strip() else Scores(1.0, 0.0, 0.0)
+    """Returns the scores of a response that needs no judge. Returns None for a question where a question was due."""
+    has_stopped = STOP in response
+    should_stop = decision_truth == "stop"
+    if has_stopped != should_stop:
+        return Scores(action=0.0, content=0.0, format=0.0)
+    if should_stop:
+        is_tag_alone = response.strip() == STOP
+        return Scores(action=1.0, content=1.0, format=float(is_tag_alone))
+    if not response.strip():
+        return Scores(action=1.0, content=0.0, format=0.0)
+    return None
+
+
+def reference_items(info_truth: str | None) -> list[str]:
+    """Splits a row's `info_truth` into the separate facts that the patient disclosed."""
+    items = (info_truth or "").split(", ")
+    return [item for item in items if item.strip()]
+
+
+def content_score(similarities: list[float]) -> float:
+    """Stands in for the judge's content score, given the question's cosine with each fact that was disclosed.
+
+    The score rises in a straight line from 0 at `UNRELATED_COSINE` to 1 at `ON_TARGET_COSINE`.
+    """
+    best_cosine = max(similarities, default=0.0)
+    score = (best_cosine - UNRELATED_COSINE) / (ON_TARGET_COSINE - UNRELATED_COSINE)
+    return min(max(score, 0.0), 1.0)
+
+
+def format_score(response: str) -> float:
+    """Stands in for the judge's format score: 1 for one question, 0.5 for two, and 0 for none or for more."""
+    question_count = len(QUESTION_END.findall(response))
+    return FORMAT_SCORE_BY_QUESTION_COUNT.get(question_count, 0.0)

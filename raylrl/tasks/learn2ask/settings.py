@@ -1,4 +1,4 @@
-"""Learn2Ask's own settings."""
+"""The settings that the task `learn2ask` adds to those of every task."""
 
 from typing import Literal
 

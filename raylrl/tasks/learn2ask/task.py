@@ -1,4 +1,14 @@
-"""Given the start of a logged consultation, ask one question or stop. The rest of the log supplies the reward."""
+"""The task `learn2ask`: given the start of a logged consultation, the policy asks the patient one question, or stops.
+
+The rest of the log supplies the reward. A training row has these columns:
+
+- `messages`: the consultation so far. The patient is the "user", and the doctor is the "assistant".
+- `decision_truth`: "continue" if the patient went on to say more, and otherwise "stop".
+- `info_truth`: the facts that the patient went on to disclose, separated by commas.
+- `cid`: the row's id, as "SESSION_NUMBER".
+
+A raw row is a whole consultation without those labels. `prepare` cuts it into training rows.
+"""
 
 import asyncio
 from collections.abc import Sequence
@@ -25,10 +35,11 @@ from raylrl.tasks.learn2ask.reward import STOP, Scores, content_score, format_sc
 from raylrl.tasks.learn2ask.settings import Learn2AskSettings
 
 HERE = Path(__file__).parent
-SPEAKERS = {"user": "patient", "assistant": "doctor"}
-SCORES = {"format_score": (0, 1), "content_score": (0, 1)}
-LABELS = ("cid", "decision_truth", "info_truth")
-SHAPES_ANSWERS = {"path", "adapter", "url", "extra_body", "chat_template", "chat_template_kwargs", "max_model_len"}
+SPEAKER_BY_ROLE = {"user": "patient", "assistant": "doctor"}
+JUDGE_SCORE_RANGES = {"format_score": (0, 1), "content_score": (0, 1)}
+LABEL_COLUMNS = ("cid", "decision_truth", "info_truth")
+# The settings of a model that change what it answers.
+ANSWER_SETTINGS = {"path", "adapter", "url", "extra_body", "chat_template", "chat_template_kwargs", "max_model_len"}
 WARMUP_QUESTIONS = (
     "Is it mild, moderate or severe?",
     "Did it start today, this week or earlier?",
@@ -43,72 +54,91 @@ class Learn2Ask(Task):
     settings_type = Learn2AskSettings
     settings: Learn2AskSettings
     scorers = ("encoder",)
-    columns = ("messages", *LABELS, "diagn")
+    columns = ("messages", *LABEL_COLUMNS, "diagn")  # `diagn` is the diagnosis, which is only carried along.
     prompt_folder = HERE / "prompts"
     profile_file = HERE / "profiles.yaml"
 
     async def rollout(self, row: Row, ctx: Context) -> list[Reply]:
-        replies = await ctx.model("policy").sample(self._prompt(row), n=ctx.group_size)
-        scores = {reply: scores_by_rule(reply.answer, row.get("decision_truth")) for reply in replies}
-        questions = [reply for reply in replies if scores[reply] is None]
+        """Samples a group of replies. Rules score the decisions, and a judge scores the questions that were due."""
+        replies = await ctx.model("policy").sample(self._prompt(row["messages"]), n=ctx.group_size)
+        scores_by_reply: dict[Reply, Scores] = {}
+        questions = []
+        for reply in replies:
+            rule_scores = scores_by_rule(reply.answer, row.get("decision_truth"))
+            if rule_scores is None:
+                questions.append(reply)
+            else:
+                scores_by_reply[reply] = rule_scores
+
         if self._has_judge:
-            graded = await asyncio.gather(*(self._judge(reply, row, ctx) for reply in questions))
+            question_scores = await asyncio.gather(*(self._score_by_judge(reply, row, ctx) for reply in questions))
         else:
-            graded = await self._stand_in(questions, row, ctx)
-        scores |= zip(questions, graded, strict=True)
-        for reply, parts in scores.items():
-            assert parts is not None
-            reply.reward = parts.reward(self.settings.train_mode, self.settings.fusion_mode)
-            reply.metrics["action_score"] = parts.action
+            question_scores = await self._score_by_similarity(questions, row, ctx)
+        scores_by_reply.update(zip(questions, question_scores, strict=True))
+
+        for reply, scores in scores_by_reply.items():
+            reply.reward = scores.reward(self.settings.train_mode, self.settings.fusion_mode)
+            reply.metrics["action_score"] = scores.action
+            # A judge that fails gives zeros, which count as scores only if the user has asked for that.
             if not reply.judge_failure or self.settings.on_judge_failure == "zero":
-                reply.metrics |= {"content_score": parts.content, "format_score": parts.format}
+                reply.metrics["content_score"] = scores.content
+                reply.metrics["format_score"] = scores.format
         return replies
 
-    async def _judge(self, reply: Reply, row: Row, ctx: Context) -> Scores:
+    async def _score_by_judge(self, question: Reply, row: Row, ctx: Context) -> Scores:
+        """Returns the scores of a question that was due, as the judge grades it against the row's `info_truth`."""
+        conversation = [*row["messages"], {"role": "assistant", "content": question.answer}]
         transcript = []
-        for turn in [*row["messages"], {"role": "assistant", "content": reply.answer}]:
-            if turn["role"] in SPEAKERS:
-                transcript.append({"role": SPEAKERS[turn["role"]], "content": " ".join(turn["content"].split())})
-        rubric = Rubric(self.prompts["judge"], SCORES, step=0.5, form="tags")
-        found = await ctx.grade(reply, rubric, transcript, reference=str(row.get("info_truth")))
-        return Scores(1.0, found["content_score"], found["format_score"])
+        for message in conversation:
+            if message["role"] in SPEAKER_BY_ROLE:
+                one_line = " ".join(message["content"].split())
+                transcript.append({"role": SPEAKER_BY_ROLE[message["role"]], "content": one_line})
+        rubric = Rubric(self.prompts["judge"], JUDGE_SCORE_RANGES, step=0.5, form="tags")
+        grades = await ctx.grade(question, rubric, material=transcript, reference=str(row.get("info_truth")))
+        return Scores(action=1.0, content=grades["content_score"], format=grades["format_score"])
 
-    async def _stand_in(self, questions: list[Reply], row: Row, ctx: Context) -> list[Scores]:
-        texts = [reply.answer for reply in questions]
-        similarities = await ctx.scorer("encoder").similarity(texts, reference_items(row.get("info_truth")))
-        pairs = zip(similarities, texts, strict=True)
-        return [Scores(1.0, content_score(each), format_score(text)) for each, text in pairs]
+    async def _score_by_similarity(self, questions: list[Reply], row: Row, ctx: Context) -> list[Scores]:
+        """Returns the scores of questions that were due, where there is no judge and an encoder stands in for it."""
+        texts = [question.answer for question in questions]
+        disclosed_facts = reference_items(row.get("info_truth"))
+        similarities = await ctx.scorer("encoder").similarity(texts, disclosed_facts)  # [questions, facts]
+        scores = []
+        for text, cosines in zip(texts, similarities, strict=True):
+            scores.append(Scores(action=1.0, content=content_score(cosines), format=format_score(text)))
+        return scores
 
-    def _prompt(self, row: Row) -> list[Message]:
-        return [{"role": "system", "content": self._instructions}, *row["messages"]]
+    def _prompt(self, consultation: list[Message]) -> list[Message]:
+        return [{"role": "system", "content": self._instructions}, *consultation]
 
     @cached_property
     def _instructions(self) -> str:
-        names = ["policy"] if self.settings.train_mode == "Ra" else ["policy", "stop_rule"]
-        return " ".join(self.prompts[name] for name in names)
+        """The policy's system message. With train_mode=Ra, it does not mention stopping."""
+        if self.settings.train_mode == "Ra":
+            return self.prompts["policy"]
+        return f"{self.prompts['policy']} {self.prompts['stop_rule']}"
 
     @property
     def _has_judge(self) -> bool:
         return self.settings.has_model("judge")
 
     def frozen_models(self) -> list[str]:
-        return ["judge" if self._has_judge else "encoder"]
+        return ["judge"] if self._has_judge else ["encoder"]
 
     def unread_settings(self, command: str) -> list[Unread]:
         settings = self.settings
-        unread = [
-            Unread(["system_prompt"], "each prompt of this task has its own. Replace it with prompts.policy=FILE.")
-        ]
+        refusal = "each prompt of this task has its own. Replace it with prompts.policy=FILE."
+        unread = [Unread(["system_prompt"], refusal)]
         if settings.train_mode != "Ra+Rs":
-            unread.append(Unread(["fusion_mode"]))  # An ablation crosses the two modes, so this is no mistake.
+            # An ablation tries every train_mode with every fusion_mode, so this is only listed, and not refused.
+            unread.append(Unread(["fusion_mode"]))
         if settings.train_mode == "Ra":
             refusal = "with train_mode=Ra the policy never stops. Leave it out."
-            unread.append(Unread(["prompts.stop_rule"], refusal, ["train_mode"]))
-        if not settings.has_model("judge"):
+            unread.append(Unread(["prompts.stop_rule"], refusal, causes=["train_mode"]))
+        if not self._has_judge:
             would_judge = command != "rows" and not settings.is_offline
             refusal = "there is no LLM judge. Set models.judge.url or models.judge.path."
-            keys = ["prompts.judge", "prompts.extraction", "extraction"]
-            unread.append(Unread(keys, refusal if would_judge else None, ["models.judge", "profile"]))
+            judge_keys = ["prompts.judge", "prompts.extraction", "extraction"]
+            unread.append(Unread(judge_keys, refusal if would_judge else None, causes=["models.judge", "profile"]))
         return unread
 
     def notes(self) -> list[str]:
@@ -121,30 +151,23 @@ class Learn2Ask(Task):
         ]
 
     def validate(self, row: Row) -> Row:
+        """Returns the row with parsed messages and, unless it is a raw log, with its labels in their standard form."""
         messages = as_messages(row["messages"])
         if not any(message["role"] == "user" for message in messages):
             raise ValueError("messages has none from the patient (role user)")
-        is_plain_text = messages[0]["content"] == row["messages"]
+        is_plain_text = messages[0]["content"] == row["messages"]  # A single text is one question, and never a log.
         row = row | {"messages": messages}
         if self.is_raw(row) and not is_plain_text:
             return row
-        decision, info = row.get("decision_truth"), row.get("info_truth")
-        label = "continue" if decision is None else as_label(decision)
-        if label not in ("continue", "stop"):
-            raise ValueError(f'decision_truth is {describe(decision)}; expected "continue" or "stop"')
-        if isinstance(info, list) and all(isinstance(item, str) for item in info):
-            info = ", ".join(info)
-        if not isinstance(info, str | None):
-            raise ValueError(f"info_truth is {describe(info)}; expected text")
-        if label == "stop" and "info_truth" in row:  # A table cannot tell its empty text from none.
-            info = info or ""
-        return row | {"decision_truth": label, "info_truth": info}
+        decision_truth = _decision_truth(row)
+        return row | {"decision_truth": decision_truth, "info_truth": _info_truth(row, decision_truth)}
 
     def first_prompts(self, row: Row) -> dict[str, list[Message]]:
+        """Returns the policy's prompt. For a raw log, that is the longest of the prompts that it will be cut into."""
+        consultation = row["messages"]
         if self.is_raw(row):
-            *_, (longest, _) = preparation.cuts(row["messages"])
-            row = {"messages": longest}
-        return {"policy": self._prompt(row)}
+            consultation = preparation.cuts(consultation)[-1].context
+        return {"policy": self._prompt(consultation)}
 
     def row_id(self, row: Row) -> str | None:
         return None if row.get("cid") is None else str(row["cid"])
@@ -153,33 +176,56 @@ class Learn2Ask(Task):
         return row["messages"]
 
     def conversation_id(self, row: Row) -> str:
+        """Returns an id that all cuts of one consultation share, so that they are held out together."""
         if row.get("session_id") is not None:
             return str(row["session_id"])
-        return str(row["cid"]).rsplit("_", 1)[0] if row.get("cid") is not None else repr(row["messages"][:2])
+        if row.get("cid") is not None:
+            session, *_ = str(row["cid"]).rsplit("_", maxsplit=1)
+            return session
+        opening_exchange = row["messages"][:2]
+        return repr(opening_exchange)
 
     def is_raw(self, row: Row) -> bool:
-        has_no_labels = all(row.get(label) is None for label in LABELS)
-        return has_no_labels and (row.get("session_id") is not None or row["messages"][-1]["role"] == "assistant")
+        """Returns whether the row is a whole log: it has no labels, and it has a session or ends with the doctor."""
+        if any(row.get(column) is not None for column in LABEL_COLUMNS):
+            return False
+        return row.get("session_id") is not None or row["messages"][-1]["role"] == "assistant"
 
     async def prepare(self, row: Row, ctx: Context) -> list[Row]:
+        """Cuts a log after each of the patient's turns, and labels each cut with what the patient disclosed later."""
         if not self.is_raw(row):
             ctx.count("already prepared")
             return [row]
-        session = derive_seed(row["messages"]) if row.get("session_id") is None else row["session_id"]
-        cuts = list(preparation.cuts(row["messages"]))
-        found = await asyncio.gather(*(self._disclosed(remaining, ctx) for _, remaining in cuts[:-1]))
+        session_id = row.get("session_id")
+        if session_id is None:
+            session_id = derive_seed(row["messages"])
+
+        def training_row(number: int, cut: preparation.Cut, decision_truth: str, facts: list[str]) -> Row:
+            return {
+                "cid": f"{session_id}_{number}",
+                "session_id": session_id,
+                "diagn": row.get("diagn"),
+                "messages": cut.context,
+                "decision_truth": decision_truth,
+                "info_truth": ", ".join(facts),
+            }
+
+        # Only after the last cut does the patient say no more.
+        *earlier_cuts, last_cut = preparation.cuts(row["messages"])
+        facts_by_cut = await asyncio.gather(*(self._disclosed_facts(cut.remaining, ctx) for cut in earlier_cuts))
         rows = []
-        for number, ((context, _), items) in enumerate(zip(cuts, [*found, []], strict=True), 1):
-            is_last = number == len(cuts)  # Only after the last cut does the patient say no more.
-            if not items and not is_last:
-                ctx.count("failed" if items is None else "dropped with nothing to ask")
-                continue
-            labels = {"decision_truth": "stop" if is_last else "continue", "info_truth": ", ".join(items or [])}
-            origin = {"cid": f"{session}_{number}", "session_id": session, "diagn": row.get("diagn")}
-            rows.append(origin | {"messages": context} | labels)
+        for number, (cut, facts) in enumerate(zip(earlier_cuts, facts_by_cut, strict=True), start=1):
+            if facts is None:
+                ctx.count("failed")
+            elif not facts:
+                ctx.count("dropped with nothing to ask")
+            else:
+                rows.append(training_row(number, cut, "continue", facts))
+        rows.append(training_row(len(earlier_cuts) + 1, last_cut, "stop", facts=[]))
         return rows
 
-    async def _disclosed(self, remaining: list[Message], ctx: Context) -> list[str] | None:
+    async def _disclosed_facts(self, remaining: list[Message], ctx: Context) -> list[str] | None:
+        """Returns what the patient disclosed in the rest of a consultation, or None if the judge failed."""
         if not self._has_judge:
             return preparation.later_answers(remaining)
         return await preparation.extract(remaining, self.prompts["extraction"], self.settings.extraction, ctx)
@@ -187,14 +233,46 @@ class Learn2Ask(Task):
     def preparation_inputs(self) -> object:
         if not self._has_judge:
             return None
-        judge = self.settings.models[self.settings.target_of("judge")]
-        return judge.model_dump(include=SHAPES_ANSWERS), self.settings.extraction, self.prompts["extraction"]
+        judge_name = self.settings.target_of("judge")  # The judge may be an alias of another model.
+        judge_settings = self.settings.models[judge_name].model_dump(include=ANSWER_SETTINGS)
+        return judge_settings, self.settings.extraction, self.prompts["extraction"]
 
     def demonstrations(self, row: Row) -> dict[str, list[list[Message]]]:
-        """Every context gets both kinds of reply, so the warm-up teaches their form, and leaves when to stop to RL."""
-        question = WARMUP_QUESTIONS[derive_seed(row["messages"]) % len(WARMUP_QUESTIONS)]
-        replies = [question] if self.settings.train_mode == "Ra" else [question, STOP]
-        return {"policy": [[*self._prompt(row), {"role": "assistant", "content": text}] for text in replies]}
+        """Returns a stock question and the stop tag as answers to the same prompt.
+
+        The warm-up thus teaches the form of both kinds of reply, and leaves it to RL to teach when to stop.
+        """
+        question_index = derive_seed(row["messages"]) % len(WARMUP_QUESTIONS)
+        answers = [WARMUP_QUESTIONS[question_index]]
+        if self.settings.train_mode != "Ra":
+            answers.append(STOP)
+        conversations = []
+        for answer in answers:
+            conversations.append([*self._prompt(row["messages"]), {"role": "assistant", "content": answer}])
+        return {"policy": conversations}
 
     def summarize(self, results: Sequence[Episode]) -> dict[str, float]:
         return evaluation_table(results)
+
+
+def _decision_truth(row: Row) -> str:
+    """Returns the row's `decision_truth` as "continue" or "stop". A row without one is taken to continue."""
+    decision = row.get("decision_truth")
+    if decision is None:
+        return "continue"
+    label = as_label(decision)
+    if label not in ("continue", "stop"):
+        raise ValueError(f'decision_truth is {describe(decision)}; expected "continue" or "stop"')
+    return label
+
+
+def _info_truth(row: Row, decision_truth: str) -> str | None:
+    """Returns the row's `info_truth` as one text, or None if it has none."""
+    info = row.get("info_truth")
+    if isinstance(info, list) and all(isinstance(fact, str) for fact in info):
+        info = ", ".join(info)
+    if not isinstance(info, str | None):
+        raise ValueError(f"info_truth is {describe(info)}; expected text")
+    if info is None and decision_truth == "stop" and "info_truth" in row:
+        return ""  # A row that stops has an empty text here, which a table cannot tell from a missing value.
+    return info

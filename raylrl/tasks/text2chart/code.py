@@ -1,50 +1,88 @@
-"""The program in a reply. Nothing inside the program is ever rewritten."""
+"""Extracts the plotting program from the coder's reply. Nothing inside the program is ever rewritten.
+
+The coder's reply usually continues a prefill: text that it is made to begin with, which opens a code fence and imports
+the plotting libraries.
+"""
 
 import re
 
 IMPORTS = ("import matplotlib.pyplot as plt", "import pandas as pd", "import numpy as np")
 SHOW = "plt.show()"
-# Upstream's models were taught to fence code with typographic quotes.
-MARK = "(?:`{3,}|[“”]{3})"
-OPENING = re.compile(rf"^[ \t]*{MARK}[ \t]*(?P<language>[\w+]*)[ \t]*$", re.MULTILINE)
-# At the start or the end of a line. Anywhere else, it is inside a string.
-CLOSING = re.compile(rf"^[ \t]*{MARK}|{MARK}[ \t]*$", re.MULTILINE)
-# In the first column. An indented one is in a loop or a function, where cutting would break the program.
-SHOW_STATEMENT = re.compile(r"^plt\.show\(\)", re.MULTILINE)
+# Three or more backticks. The paper's own models were taught to fence code with three typographic quotes.
+FENCE = "(?:`{3,}|[“”]{3})"
+# A line that holds only a fence, and perhaps the name of a language.
+OPENING_FENCE = re.compile(rf"^[ \t]*{FENCE}[ \t]*(?P<language>[\w+]*)[ \t]*$", re.MULTILINE)
+# A fence at the start or the end of a line. Anywhere else, it is inside a string.
+CLOSING_FENCE = re.compile(rf"^[ \t]*{FENCE}|{FENCE}[ \t]*$", re.MULTILINE)
+# An indented call is in a loop or a function, where cutting after it would break the program.
+UNINDENTED_SHOW = re.compile(r"^plt\.show\(\)", re.MULTILINE)
 
 
 def extract_program(prefill: str, text: str) -> str:
-    """The fenced program, with the three imports, up to and including `plt.show()`."""
-    body = _fenced(prefill, text.replace("\r\n", "\n"))
-    if show := SHOW_STATEMENT.search(body):
-        body = body[: show.end()]
-    elif SHOW not in body:
-        body = f"{body.rstrip()}\n{SHOW}"
-    lines = body.strip("\n").rstrip().split("\n")
-    after_future = max((index + 1 for index, it in enumerate(lines) if it.startswith("from __future__ ")), default=0)
-    missing = [it for it in IMPORTS if it not in map(str.rstrip, lines)]
-    return "\n".join([*lines[:after_future], *missing, *lines[after_future:]])
+    """Returns the fenced program in a reply, up to and including `plt.show()`. `text` is what follows the prefill.
+
+    If the program lacks that call or any of `IMPORTS`, they are added.
+    """
+    program = _fenced_code(prefill, text.replace("\r\n", "\n"))
+    show_call = UNINDENTED_SHOW.search(program)
+    if show_call:
+        program = program[: show_call.end()]
+    elif SHOW not in program:
+        program = f"{program.rstrip()}\n{SHOW}"
+    return _with_imports(program.strip("\n").rstrip())
 
 
 def continuation(prefill: str, program: str) -> str:
-    """What a coder would write after `prefill` to give `program`."""
-    given = set(prefill.split("\n")) & set(IMPORTS)
-    rest = "\n".join(line for line in program.split("\n") if line.rstrip() not in given).strip("\n")
-    return f"\n{rest}\n```" if OPENING.search(prefill) else f"\n```python\n{rest}\n```"
+    """Returns what a coder would write after `prefill` to give `program`. This is the inverse of `extract_program`."""
+    prefilled_imports = set(prefill.split("\n")) & set(IMPORTS)
+    remaining_lines = [line for line in program.split("\n") if line.rstrip() not in prefilled_imports]
+    code = "\n".join(remaining_lines).strip("\n")
+    if OPENING_FENCE.search(prefill):
+        return f"\n{code}\n```"
+    return f"\n```python\n{code}\n```"
 
 
-def _fenced(prefill: str, text: str) -> str:
-    if not _opens_own_fence(text):
-        text = prefill + text if text.startswith("\n") or not prefill else f"{prefill}\n{text}"
-    opening = OPENING.search(text)
-    return CLOSING.split(text[opening.end() :] if opening else text)[0]
+def _with_imports(program: str) -> str:
+    """Adds any of `IMPORTS` that the program lacks. They go after `__future__` imports, which must come first."""
+    lines = program.split("\n")
+    insert_at = 0
+    for index, line in enumerate(lines):
+        if line.startswith("from __future__ "):
+            insert_at = index + 1
+    present_lines = {line.rstrip() for line in lines}
+    missing_imports = [statement for statement in IMPORTS if statement not in present_lines]
+    return "\n".join([*lines[:insert_at], *missing_imports, *lines[insert_at:]])
+
+
+def _fenced_code(prefill: str, text: str) -> str:
+    """Returns the code between the reply's first opening fence and the next closing fence. Either may be missing."""
+    if _opens_own_fence(text):
+        reply = text
+    elif not prefill or text.startswith("\n"):
+        reply = prefill + text
+    else:
+        reply = f"{prefill}\n{text}"
+    opening = OPENING_FENCE.search(reply)
+    after_opening = reply[opening.end() :] if opening else reply
+    code, *_ = CLOSING_FENCE.split(after_opening)
+    return code
 
 
 def _opens_own_fence(text: str) -> bool:
-    """Even inside the prefill's. A first fence with no language closes the prefill's, unless prose led up to it."""
-    first = OPENING.search(text)
-    if not first or CLOSING.search(text[: first.start()]):
+    """Returns whether the model opened a code block of its own, as it may even within the block of the prefill.
+
+    A first fence that names a language opens a block. A first fence that names none closes the prefill's block, unless
+    only prose led up to it and another fence follows.
+    """
+    first_fence = OPENING_FENCE.search(text)
+    if not first_fence:
         return False
-    lead = text[: first.start()].strip()
-    is_prose = not lead or (lead.endswith((":", ".")) and "(" not in lead)
-    return bool(first["language"] or (is_prose and CLOSING.search(text, first.end())))
+    text_before = text[: first_fence.start()]
+    if CLOSING_FENCE.search(text_before):
+        return False
+    if first_fence["language"]:
+        return True
+    lead_in = text_before.strip()
+    is_prose = not lead_in or (lead_in.endswith((":", ".")) and "(" not in lead_in)
+    is_closed_later = CLOSING_FENCE.search(text, first_fence.end()) is not None
+    return is_prose and is_closed_later

@@ -1,4 +1,7 @@
-"""The published evaluation: the error ratio, and similarities to the references. The libraries load on first use."""
+"""The metrics of the Text2Chart paper: the share of programs that fail, and similarities to the references.
+
+The libraries for these metrics are imported on first use, as only an evaluation needs them.
+"""
 
 import logging
 import re
@@ -7,6 +10,8 @@ from collections.abc import Sequence
 from statistics import fmean
 
 from raylrl import Episode
+
+CODE_TOKEN = re.compile(r"\w+|[^\w\s]")  # A word, or a single punctuation mark.
 
 
 class _NoSynonyms:
@@ -17,11 +22,13 @@ class _NoSynonyms:
 
 
 def code_similarities(code: str, reference: str) -> dict[str, float]:
+    """Returns the METEOR and CodeBLEU scores of a program against the reference program."""
     from codebleu import calc_codebleu
     from nltk.translate.meteor_score import single_meteor_score
 
     logging.getLogger().addFilter(_is_not_about_data_flow)
-    tokens, reference_tokens = (re.findall(r"\w+|[^\w\s]", it) for it in (code, reference))
+    tokens = CODE_TOKEN.findall(code)
+    reference_tokens = CODE_TOKEN.findall(reference)
     return {
         "meteor": single_meteor_score(reference_tokens, tokens, wordnet=_NoSynonyms()),
         "codebleu": calc_codebleu([reference], [code], lang="python")["codebleu"],
@@ -29,11 +36,12 @@ def code_similarities(code: str, reference: str) -> dict[str, float]:
 
 
 def _is_not_about_data_flow(record: logging.LogRecord) -> bool:
-    """codebleu warns of each reference that assigns no variable."""
+    """Filters out the warning that codebleu logs for each reference that assigns no variable."""
     return "reference data-flows" not in record.getMessage()
 
 
 def description_similarities(description: str, reference: str) -> dict[str, float]:
+    """Returns the ROUGE-1 and ROUGE-L F-scores of a description against the reference description."""
     from rouge_score.rouge_scorer import RougeScorer
 
     scores = RougeScorer(["rouge1", "rougeL"]).score(reference, description)
@@ -41,10 +49,17 @@ def description_similarities(description: str, reference: str) -> dict[str, floa
 
 
 def error_ratios(results: Sequence[Episode]) -> dict[str, float]:
-    """By category. A program that could not be run counts in none."""
-    errors: dict[str, list[float]] = defaultdict(list)
+    """Returns the share of programs that failed in each `plot-category`, under "error_ratio/CATEGORY".
+
+    A program that the sandbox could not run at all is not counted.
+    """
+    failures_by_category: dict[str, list[float]] = defaultdict(list)
     for episode in results:
-        category = re.sub(r"\W+", "_", (episode.row.get("plot-category") or "").lower()).strip("_")
-        if category:
-            errors[category] += [it.metrics["error_ratio"] for it in episode.replies if "error_ratio" in it.metrics]
-    return {f"error_ratio/{category}": fmean(each) for category, each in sorted(errors.items()) if each}
+        category_label = episode.row.get("plot-category") or ""
+        category = re.sub(r"\W+", "_", category_label.lower()).strip("_")  # "3D Plots" becomes "3d_plots".
+        if not category:
+            continue
+        for reply in episode.replies:
+            if "error_ratio" in reply.metrics:
+                failures_by_category[category].append(reply.metrics["error_ratio"])
+    return {f"error_ratio/{category}": fmean(failures) for category, failures in sorted(failures_by_category.items())}

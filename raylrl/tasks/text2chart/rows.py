@@ -1,55 +1,84 @@
-"""Rows in Text2Chart31's layout, and the table that a row's program reads."""
+"""Checks rows in the layout of the Text2Chart31 data set, and finds the table that a row's program reads.
+
+A row has a chart's `description`, and perhaps a reference program in `code`. If the chart plots a table, `csv-name` is
+the file that the program opens, and `data-table` may hold that file's text.
+"""
 
 import codecs
-import contextlib
 from pathlib import Path, PurePosixPath
 
 from raylrl import Row, SandboxFailure
 
 TEXT_FIELDS = ("description", "code", "csv-name", "data-table", "data-type", "plot-category")
-PLACEHOLDERS = ("", "none", "nan", "null", "n/a")
+PLACEHOLDERS = ("", "none", "nan", "null", "n/a")  # What data sets write in a cell that has no value.
+ENCODING_BY_BYTE_ORDER_MARK = {
+    codecs.BOM_UTF8: "utf-8-sig",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+}
 
 
 def validated(row: Row) -> Row:
-    """Only `description` is required. A field with a placeholder in it becomes None."""
-    fields = {name: _text(name, row[name]) for name in TEXT_FIELDS if name in row}
-    if fields["description"] is None:
+    """Returns the row with None in each text field that holds a placeholder. Only `description` is required."""
+    fields = {name: _text_or_none(name, row[name]) for name in TEXT_FIELDS if name in row}
+    description = fields["description"]
+    if description is None:
         raise ValueError("description is empty")
-    name = PurePosixPath(fields.get("csv-name") or "table.csv")
-    if name.is_absolute() or ".." in name.parts or not name.parts:
-        raise ValueError(f'csv-name is "{name}"; expected a name within the folder that the program runs in')
-    if fields.get("data-table") and not fields.get("csv-name") and ".csv" in fields["description"]:
+    csv_name = fields.get("csv-name")
+    if csv_name:
+        path = PurePosixPath(csv_name)
+        if path.is_absolute() or ".." in path.parts or not path.parts:
+            raise ValueError(f'csv-name is "{path}"; expected a name within the folder that the program runs in')
+    elif fields.get("data-table") and ".csv" in description:
         raise ValueError("csv-name is missing, so data-table has no file to go in")
     return row | fields
 
 
 def tables(row: Row, folder: str | None, encoding: str = "utf-8") -> dict[str, str]:
-    """The files to stage for the row's programs. Raises `SandboxFailure` if one is nowhere to be had."""
+    """Returns the files that the row's programs need, by name: either its one table, or nothing.
+
+    A table that the row does not hold is looked for at FOLDER/ID/NAME, and then at FOLDER/NAME. Raises `SandboxFailure`
+    if it is at neither, because a program that then fails is not at fault.
+    """
     name = row.get("csv-name")
-    if name and row.get("data-table"):
-        return {name: row["data-table"]}
-    if not name or not any(name in (row.get(field) or "") for field in ("description", "code")):
+    if not name:
         return {}
-    root = Path(folder) if folder else None
-    candidates = [root / Path(str(row.get("id"))).name / name, root / name] if root else []
-    for path in candidates:
-        with contextlib.suppress(OSError):
-            return {name: _decoded(path, encoding)}
+    if row.get("data-table"):
+        return {name: row["data-table"]}
+    is_used = name in (row.get("description") or "") or name in (row.get("code") or "")
+    if not is_used:
+        return {}
+
+    if folder:
+        subfolder = Path(str(row.get("id"))).name  # Only the last part of the id is used, in case it is a path.
+        for path in (Path(folder, subfolder, name), Path(folder, name)):
+            try:
+                return {name: _read_table(path, encoding)}
+            except OSError:
+                continue
     raise SandboxFailure(f"the table {name} is neither in data-table nor readable in table_folder")
 
 
-def _decoded(table: Path, encoding: str) -> str:
-    """Programs expect UTF-8, and are not to blame for how a spreadsheet saved their table."""
-    content = table.read_bytes()
-    marks = {codecs.BOM_UTF8: "utf-8-sig", codecs.BOM_UTF16_LE: "utf-16", codecs.BOM_UTF16_BE: "utf-16"}
+def _read_table(path: Path, encoding: str) -> str:
+    """Returns a table's text. A byte-order mark overrides `encoding`.
+
+    The sandbox gets the text as UTF-8, which programs expect. They are not to blame for how a spreadsheet was saved.
+    """
+    content = path.read_bytes()
+    actual_encoding = encoding
+    for mark, marked_encoding in ENCODING_BY_BYTE_ORDER_MARK.items():
+        if content.startswith(mark):
+            actual_encoding = marked_encoding
     try:
-        return content.decode(next((name for mark, name in marks.items() if content.startswith(mark)), encoding))
+        return content.decode(actual_encoding)
     except UnicodeDecodeError:
-        raise SandboxFailure(f"{table} is not {encoding} text. Save it as UTF-8, or set table_encoding") from None
+        raise SandboxFailure(f"{path} is not {encoding} text. Save it as UTF-8, or set table_encoding") from None
 
 
-def _text(name: str, value: object) -> str | None:
-    if value is None or value != value:  # pandas saves an empty cell as NaN.
+def _text_or_none(name: str, value: object) -> str | None:
+    """Returns the text in the field `name`, or None if it is empty or a placeholder."""
+    is_nan = value != value  # pandas saves an empty cell as NaN, the only value that differs from itself.
+    if value is None or is_nan:
         return None
     if not isinstance(value, str):
         raise ValueError(f"{name} is {value!r:.60}; expected text")

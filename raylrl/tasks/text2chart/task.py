@@ -1,4 +1,11 @@
-"""The coder turns a chart's description into a program, and the describer turns that program back into words."""
+"""The task `text2chart`: a coder turns a chart's description into a program, and a describer turns it back into words.
+
+Both policies are trained. The coder's reward is a reward model's score, plus a bonus or a penalty for whether its
+program draws a chart. The describer's reward is how much of the original description it recovers, by BERTScore.
+
+Before RL, the reward model learns to prefer each row's reference program to the coder's own. Each policy's reply
+continues a prefill: fixed text that it is made to begin with.
+"""
 
 import asyncio
 from collections.abc import Sequence
@@ -25,11 +32,11 @@ from raylrl.tasks.text2chart.code import continuation, extract_program
 
 HERE = Path(__file__).parent
 SYNTHETIC_ROWS = HERE / "charts.jsonl"
-STDERR_KEPT = 1000
+STDERR_CHARACTERS_KEPT = 1000
 
 
 def _absolute_folder(name: str) -> str:
-    """Rollout workers do not share the driver's working directory."""
+    """Returns the folder's absolute path, as rollout workers do not share the command's working directory."""
     folder = Path(name).expanduser().resolve()
     if not folder.is_dir():
         raise ValueError(f"{folder} is no folder")
@@ -65,8 +72,8 @@ class Text2ChartSettings(Settings):
 
 class Text2Chart(Task):
     settings_type = Text2ChartSettings
-    columns = (*rows.TEXT_FIELDS, "plot-type")
     settings: Text2ChartSettings
+    columns = (*rows.TEXT_FIELDS, "plot-type")
     policies = ("coder", "describer")
     judges = ()
     scorers = ("reward", "encoder")
@@ -76,99 +83,136 @@ class Text2Chart(Task):
     profile_file = HERE / "profiles.yaml"
 
     async def rollout(self, row: Row, ctx: Context) -> list[Reply]:
-        programs = await self._write(row, ctx, ctx.group_size)
+        """Has the coder write a group of programs, and the describer describe each. Returns both policies' replies."""
+        programs = await self._write_programs(row, ctx, count=ctx.group_size)
+        codes = [program.info["code"] for program in programs]
+        must_run = bool(self.settings.reward.execution)
         descriptions, _ = await asyncio.gather(
-            self._describe([it.info["code"] for it in programs], row, ctx),
-            self._reward_programs(programs, row, ctx, must_run=bool(self.settings.reward.execution)),
+            self._describe(codes, row, ctx),
+            self._reward_programs(programs, row, ctx, must_run=must_run),
         )
         for description, program in zip(descriptions, programs, strict=True):
-            description.parent, description.group = program.id, program.group  # One reference, so one baseline.
+            description.parent = program.id
+            # The descriptions have different prompts but one reference, so they share a baseline.
+            description.group = program.group
         return [*programs, *descriptions]
 
-    async def _write(self, row: Row, ctx: Context, count: int) -> list[Reply]:
+    async def _write_programs(self, row: Row, ctx: Context, count: int) -> list[Reply]:
+        """Returns `count` replies of the coder, each with its extracted program in `info["code"]`."""
         programs = await ctx.model("coder").sample(self._prompt("coder", row["description"]), n=count)
-        for reply in programs:
-            reply.info["code"] = extract_program(reply.prefill, _after_prefill(reply))
+        for program in programs:
+            program.info["code"] = extract_program(program.prefill, _after_prefill(program))
         return programs
 
     async def _reward_programs(self, programs: list[Reply], row: Row, ctx: Context, *, must_run: bool) -> None:
-        scores = await ctx.scorer("reward").score([_for_reward_model(it.info["code"]) for it in programs])
+        """Sets each program's reward: the reward model's score, if that is trained, plus any reward for execution."""
+        texts = [_for_reward_model(program.info["code"]) for program in programs]
+        model_scores = await ctx.scorer("reward").score(texts)  # None until the reward model has been trained.
         if must_run:
-            await asyncio.gather(*(self._run(reply, row, ctx) for reply in programs))
-        size = self.settings.reward.execution
-        for index, reply in enumerate(programs):
-            parts = {} if scores is None else {"reward_model": scores[index]}
-            if size and "drew" in reply.metrics:
-                parts["execution_reward"] = size if reply.metrics["drew"] else -size
-            reply.metrics |= parts
-            reply.reward = sum(parts.values()) if parts and (not size or "execution_reward" in parts) else None
+            await asyncio.gather(*(self._run_program(program, row, ctx) for program in programs))
 
-    async def _run(self, reply: Reply, row: Row, ctx: Context) -> None:
+        execution_reward = self.settings.reward.execution
+        for index, program in enumerate(programs):
+            reward_parts = {}
+            if model_scores is not None:
+                reward_parts["reward_model"] = model_scores[index]
+            was_run = "drew" in program.metrics
+            if execution_reward and was_run:
+                reward_parts["execution_reward"] = execution_reward if program.metrics["drew"] else -execution_reward
+            program.metrics |= reward_parts
+
+            lacks_execution_reward = bool(execution_reward) and not was_run
+            if reward_parts and not lacks_execution_reward:
+                program.reward = sum(reward_parts.values())
+            else:
+                program.reward = None
+
+    async def _run_program(self, program: Reply, row: Row, ctx: Context) -> None:
+        """Runs a program in the sandbox, and records on the reply whether it failed and what it drew."""
         try:
-            result = await ctx.sandbox.run(
-                reply.info["code"], rows.tables(row, self.settings.table_folder, self.settings.table_encoding)
-            )
-        except SandboxFailure as failure:
+            files = rows.tables(row, self.settings.table_folder, self.settings.table_encoding)
+            execution = await ctx.sandbox.run(program.info["code"], files)
+        except SandboxFailure as failure:  # The fault is not the program's, so it is not trained on.
             ctx.count("sandbox/failures")
-            reply.dropped = reply.info["status"] = f"not run: {failure}"
+            program.dropped = f"not run: {failure}"
+            program.info["status"] = program.dropped
             return
-        reply.metrics |= {"error_ratio": result.status != "ok", "drew": bool(result.figures)}
-        reply.info |= {"status": result.status, "stderr": result.stderr[-STDERR_KEPT:]}
-        if result.figures:
-            reply.info["chart.png"] = result.figures[0]
+        program.metrics["error_ratio"] = execution.status != "ok"
+        program.metrics["drew"] = bool(execution.figures)
+        program.info["status"] = execution.status
+        program.info["stderr"] = execution.stderr[-STDERR_CHARACTERS_KEPT:]
+        if execution.figures:
+            program.info["chart.png"] = execution.figures[0]
 
-    async def _describe(self, programs: list[str], row: Row, ctx: Context) -> list[Reply]:
-        prompts = (self._prompt("describer", code) for code in programs)
-        descriptions = [it for (it,) in await asyncio.gather(*map(ctx.model("describer").sample, prompts))]
-        reward = self.settings.reward
-        texts = [_after_prefill(reply) for reply in descriptions]
-        scores = await ctx.scorer("encoder").bertscore(
-            texts, [row["description"]] * len(descriptions), layer=reward.bertscore_layer
-        )
-        for reply, score in zip(descriptions, scores, strict=True):
-            reply.metrics |= {"bertscore_recall": score.recall, "bertscore": score.f1}
-            reply.info["reference"] = row["description"]
-            reply.reward = reward.recall_scale * (score.recall - reward.recall_offset)
+    async def _describe(self, codes: list[str], row: Row, ctx: Context) -> list[Reply]:
+        """Returns the describer's reply to each program, rewarded for its recall of the row's own description."""
+        describer = ctx.model("describer")
+        requests = [describer.sample(self._prompt("describer", code)) for code in codes]
+        descriptions = [description for (description,) in await asyncio.gather(*requests)]
+
+        reward_settings = self.settings.reward
+        texts = [_after_prefill(description) for description in descriptions]
+        references = [row["description"]] * len(descriptions)
+        scores = await ctx.scorer("encoder").bertscore(texts, references, layer=reward_settings.bertscore_layer)
+        for description, score in zip(descriptions, scores, strict=True):
+            description.metrics["bertscore_recall"] = score.recall
+            description.metrics["bertscore"] = score.f1
+            description.info["reference"] = row["description"]
+            description.reward = reward_settings.recall_scale * (score.recall - reward_settings.recall_offset)
         return descriptions
 
     def _prompt(self, policy: str, text: str) -> list[Message]:
-        request = {"role": "user", "content": f"{self.prompts[policy]}\n\n{text}"}
+        """Returns the prompt of "coder" or "describer": its instruction and `text`, and then any prefill."""
+        prompt: list[Message] = [{"role": "user", "content": f"{self.prompts[policy]}\n\n{text}"}]
         prefill = self.prompts[f"{policy}_prefill"]
-        return [request, {"role": "prefill", "content": prefill}] if prefill else [request]
+        if prefill:
+            prompt.append({"role": "prefill", "content": prefill})
+        return prompt
 
     def demonstrations(self, row: Row) -> dict[str, list[list[Message]]]:
+        """Teaches the coder the reference program, and the describer its description. A row may have no program."""
         if not row.get("code"):
             return {}
-        code = extract_program("", row["code"])
-        turns = {
-            "coder": (row["description"], continuation(self.prompts["coder_prefill"], code)),
-            "describer": (code, f" {row['description'].strip()}"),
-        }
+        code = extract_program(prefill="", text=row["code"])
+        coder_answer = {"role": "assistant", "content": continuation(self.prompts["coder_prefill"], code)}
+        # The space separates the description from the describer's prefill.
+        describer_answer = {"role": "assistant", "content": f" {row['description'].strip()}"}
         return {
-            policy: [[*self._prompt(policy, given), {"role": "assistant", "content": wanted}]]
-            for policy, (given, wanted) in turns.items()
+            "coder": [[*self._prompt("coder", row["description"]), coder_answer]],
+            "describer": [[*self._prompt("describer", code), describer_answer]],
         }
 
     async def preferences(self, row: Row, ctx: Context) -> list[tuple[str, str]]:
+        """Returns pairs for the reward model, in which the reference program is chosen over one of the coder's."""
         if not row.get("code"):
             return []
-        # In the form that a sample would have, or the order of the imports alone would tell the two apart.
+        # The reference gets the form that a sample has, or the order of the imports alone would tell the two apart.
         prefill = self.prompts["coder_prefill"]
-        reference = extract_program(prefill, continuation(prefill, extract_program("", row["code"])))
-        programs = await self._write(row, ctx, self.settings.pairs_per_row)
-        return [(_for_reward_model(reference), _for_reward_model(it.info["code"])) for it in programs]
+        reference = extract_program(prefill="", text=row["code"])
+        reference_as_sampled = extract_program(prefill, continuation(prefill, reference))
+        chosen = _for_reward_model(reference_as_sampled)
+        programs = await self._write_programs(row, ctx, count=self.settings.pairs_per_row)
+        return [(chosen, _for_reward_model(program.info["code"])) for program in programs]
 
     async def evaluate(self, row: Row, ctx: Context) -> list[Reply]:
-        """The describer gets the reference program, if there is one, so its figures do not depend on the coder."""
-        reference = extract_program("", row["code"]) if row.get("code") else None
-        writing = asyncio.ensure_future(self._write(row, ctx, ctx.group_size))
-        given = [reference] * ctx.group_size if reference else [it.info["code"] for it in await writing]
-        programs, descriptions = await asyncio.gather(writing, self._describe(given, row, ctx))
+        """Scores both policies as in training, always runs the programs, and adds the paper's similarity metrics.
+
+        The describer gets the reference program, if the row has one, so that its metrics do not depend on the coder.
+        """
+        reference = extract_program(prefill="", text=row["code"]) if row.get("code") else None
+        writing = asyncio.ensure_future(self._write_programs(row, ctx, count=ctx.group_size))
+        if reference:
+            codes_to_describe = [reference] * ctx.group_size
+        else:
+            codes_to_describe = [program.info["code"] for program in await writing]
+        programs, descriptions = await asyncio.gather(writing, self._describe(codes_to_describe, row, ctx))
         await self._reward_programs(programs, row, ctx, must_run=True)
-        for reply in programs:
-            reply.metrics |= evaluation.code_similarities(reply.info["code"], reference) if reference else {}
-        for reply in descriptions:
-            reply.metrics |= evaluation.description_similarities(_after_prefill(reply), row["description"])
+
+        if reference:
+            for program in programs:
+                program.metrics |= evaluation.code_similarities(program.info["code"], reference)
+        for description in descriptions:
+            description.metrics |= evaluation.description_similarities(_after_prefill(description), row["description"])
         return [*programs, *descriptions]
 
     def summarize(self, results: Sequence[Episode]) -> dict[str, float]:
@@ -184,6 +228,7 @@ class Text2Chart(Task):
         return str(row["description"])
 
     def is_raw(self, row: Row) -> bool:
+        """Returns whether the setting `data_type` excludes the row. Preparing such a row only drops it."""
         return self.settings.data_type is not None and row.get("data-type") != self.settings.data_type
 
     async def prepare(self, row: Row, ctx: Context) -> list[Row]:
@@ -196,18 +241,25 @@ class Text2Chart(Task):
         return self.settings.data_type
 
     def notes(self) -> list[str]:
-        settings, notes = self.settings, []
-        if settings.data.train == str(SYNTHETIC_ROWS.resolve()) and not settings.replies:
+        settings = self.settings
+        if settings.replies:  # `raylrl score` is grading a file of replies, so nothing is sampled.
+            return []
+        notes = []
+        if settings.data.train == str(SYNTHETIC_ROWS.resolve()):
             notes.append("The rows are small and synthetic. For the published ones, see docs/text2chart.md.")
-        if settings.eval.sampling.temperature == 1 and not settings.replies:
+        if settings.eval.sampling.temperature == 1:
             notes.append("Evaluation is eased: it samples at temperature 1, where the published one uses 0.1.")
         return notes
 
 
 def _after_prefill(reply: Reply) -> str:
-    """What the model wrote, less its reasoning. The prefills begin the answer, whatever the template has opened."""
+    """Returns what the model wrote, without its prefill and without any reasoning.
+
+    A prefill is taken to begin the answer, even if the chat template has opened the model's reasoning before it.
+    """
     return without_reasoning(reply.text) if reply.prefill else reply.answer
 
 
 def _for_reward_model(code: str) -> str:
+    """Returns a program as the text that the reward model scores."""
     return f"Code:\n{code}\n"
