@@ -1,1 +1,1 @@
-"""Prompts from a file, with reward functions or a rubric: a task that needs no class."""
+"""The two tasks that need no class of the user's: `prompts` (task.py) and `environment` (environment.py)."""

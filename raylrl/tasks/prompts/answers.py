@@ -1,118 +1,159 @@
-"""A row's own answers, for SFT, the warm-up and DPO."""
+"""Reads the answers that a row itself holds, for SFT, the warm-up and DPO.
+
+The rows here have a `prompt` column, as `rows.normalised` leaves them. `tools_messages` and `has_no_template` are
+passed on to `prompt_of`: they are the message that offers the run's tools, and whether the policy has no chat template.
+"""
 
 from typing import Any
 
 from raylrl import Message, Row, as_label, as_messages, as_text, describe, messages_in
-from raylrl.tasks.prompts.rows import (
-    conversation_in,
-    history_in,
-    in_setting,
-    is_same_text,
-    is_same_turn,
-    prompt_of,
-    split_answers,
-)
+from raylrl.tasks.prompts.prompting import history_in, prompt_of, with_other_columns
+from raylrl.tasks.prompts.rows import conversation_in, is_same_text, is_same_turn, split_answers
 
-# Columns by which other trainers weigh a whole row, or its tokens.
-WEIGHTS_OF_ROWS = ("weight", "loss_weight", "loss_scale", "loss_mask", "completion_mask", "assistant_masks")
-RENAME = "If the column means something else, rename it with data.columns.NAME={column}"
+# Other trainers use these columns to weigh a whole row or its tokens, or to mark an answer as bad. raylrl does neither,
+# so it refuses a row that would be taught differently there.
+WEIGHT_COLUMNS = ("weight", "loss_weight", "loss_scale", "loss_mask", "completion_mask", "assistant_masks")
+GOOD_OR_BAD_COLUMNS = ("label", "kto_tag")
+NEUTRAL_WEIGHTS = ("1", "1.0", "true")
+RENAME_ADVICE = "If the column means something else, rename it with data.columns.NAME={column}"
+# An assistant's message with no text is still an answer if it has one of these.
+ANSWER_FIELDS = ("tool_calls", "function_calls", "reasoning_content", "weight")
 
 
-def answer_in(row: Row, column: str) -> list[Message]:
-    """The turns in a column that holds an answer: as text, as one message, or as a list of messages."""
-    given = row.get(column)
-    if given in (None, "", []):
+def answer_turns(row: Row, column: str) -> list[Message]:
+    """Returns the turns in a column that holds an answer as text, as one message, or as a list of messages."""
+    value = row.get(column)
+    if value in (None, "", []):
         return []
-    messages = given if isinstance(given, list) else messages_in(given)
-    if messages:
-        return _as_answers(messages)
-    if isinstance(given, dict):
-        raise ValueError(f"{column} is {describe(given)}; expected text or messages. Save an answer in JSON as text")
-    answer = {"role": "assistant", "content": as_text(given)}
+    raw_messages = value if isinstance(value, list) else messages_in(value)
+    if raw_messages:
+        return _parse_answers(raw_messages)
+    if isinstance(value, dict):
+        raise ValueError(f"{column} is {describe(value)}; expected text or messages. Save an answer in JSON as text")
+    answer = {"role": "assistant", "content": as_text(value)}
     if column == "completion" and row.get("reasoning_content"):
         answer["reasoning_content"] = row["reasoning_content"]
     return [answer]
 
 
-def _as_answers(messages: list[Any]) -> list[Message]:
-    """An answer may be empty, which a whole conversation may not."""
+def _parse_answers(raw_messages: list[Any]) -> list[Message]:
     try:
-        return as_messages(messages)
+        return as_messages(raw_messages)
     except ValueError:
-        with_question = as_messages([*messages, {"role": "user", "content": "?"}])
-        return with_question[:-1]
+        # An answer may be empty, but `as_messages` refuses an empty conversation. Any other fault is raised again.
+        placeholder = {"role": "user", "content": "?"}
+        return as_messages([*raw_messages, placeholder])[:-1]
 
 
-def demonstrations_in(row: Row, offer: list[Message], *, every_answer: bool, is_raw: bool) -> list[list[Message]]:
-    """Conversations that each end in a turn to teach. `every_answer` adds a whole conversation's earlier ones."""
-    prompt, completion = prompt_of(row, offer, is_raw=is_raw), answer_in(row, "completion")
-    whole, first = prompt + completion, len(prompt)
+def demonstrations_in(
+    row: Row, tools_messages: list[Message], *, every_answer: bool, has_no_template: bool
+) -> list[list[Message]]:
+    """Returns the conversations to teach, each of which ends in one of the row's answers.
+
+    Normally only the closing answers are taught. With `every_answer`, so are the earlier answers in a whole
+    conversation or in the column `history`.
+    """
+    prompt = prompt_of(row, tools_messages, has_no_template=has_no_template)
+    completion = answer_turns(row, "completion")
+    messages = prompt + completion
+    first_taught_index = len(prompt)
     if every_answer and completion and isinstance(row["prompt"], str) and history_in(row):
-        first = 1
-    conversation = _conversation_beside(row)
-    if len(conversation) > 1:  # A single message may be a whole dialogue in one text.
-        asked, answers = split_answers(conversation)
-        if completion and answers and not all(map(is_same_turn, reversed(completion), reversed(answers))):
-            raise ValueError("messages ends in an answer, and completion is another. Keep one of the two")
-        whole = in_setting(row, asked, offer) + (answers or completion)
-        first = 1 if every_answer else len(whole) - len(answers or completion)
-    ends = [end for end in range(first, len(whole)) if _is_an_answer(whole[end])]
-    if ends:
-        _check_is_no_bad_answer(row)
+        first_taught_index = 1  # A conversation's first message has no prompt before it, so it is never taught.
+
+    conversation = _conversation_to_teach(row)
+    if len(conversation) > 1:  # A single message may be a whole dialogue in one text, which `prompt_of` has unfolded.
+        leading_turns, closing_answers = split_answers(conversation)
+        _check_answers_agree(completion, closing_answers)
+        leading_messages = with_other_columns(row, leading_turns, tools_messages)
+        messages = leading_messages + (closing_answers or completion)
+        first_taught_index = 1 if every_answer else len(leading_messages)
+
+    answer_indices = [index for index in range(first_taught_index, len(messages)) if _is_an_answer(messages[index])]
+    if answer_indices:
+        _check_is_not_marked_bad(row)
         _check_has_no_weight(row)
-    return [whole[: end + 1] for end in ends]
+    return [messages[: index + 1] for index in answer_indices]
+
+
+def _check_answers_agree(completion: list[Message], closing_answers: list[Message]) -> None:
+    """Refuses a row whose completion and whose conversation end differently. Either may have more turns, or none."""
+    for completion_turn, closing_turn in zip(reversed(completion), reversed(closing_answers), strict=False):
+        if not is_same_turn(completion_turn, closing_turn):
+            raise ValueError("messages ends in an answer, and completion is another. Keep one of the two")
 
 
 def _is_an_answer(message: Message) -> bool:
-    """An empty turn is a gap in the data. It would teach the model to say nothing, so it must be marked for that."""
-    fields = ("tool_calls", "function_calls", "reasoning_content", "weight")
-    return message["role"] == "assistant" and bool(message["content"].strip() or any(map(message.get, fields)))
+    """Returns whether the message is an assistant's turn that can be taught.
+
+    An empty turn is taken for a gap in the data, as it would teach the model to say nothing. To teach that on purpose,
+    a row gives the turn a `weight`.
+    """
+    if message["role"] != "assistant":
+        return False
+    return bool(message["content"].strip()) or any(message.get(field) for field in ANSWER_FIELDS)
 
 
-def _conversation_beside(row: Row) -> list[Message]:
-    """The row's whole conversation, if it has one and that is what the row teaches."""
-    if not (given := messages_in(conversation_in(row))):
+def _conversation_to_teach(row: Row) -> list[Message]:
+    """Returns the row's whole conversation, or [] if it has none, or has an unrelated prompt and completion."""
+    raw_messages = messages_in(conversation_in(row))
+    if not raw_messages:
         return []
-    conversation, prompt = as_messages(given), row["prompt"]
-    # UltraChat's and No Robots' `prompt` repeats the text of one turn.
-    last_asked = prompt if isinstance(prompt, str) else prompt[-1]["content"]
-    if any(is_same_text(last_asked, message["content"]) for message in conversation):
+    conversation = as_messages(raw_messages)
+    if _repeats_the_prompt(conversation, row):  # UltraChat's and No Robots' `prompt` is the text of one turn.
         return conversation
     if row.get("completion"):
         return []
     raise ValueError("prompt is no part of messages, so it is unclear what is asked. Keep one of the two")
 
 
-def _check_is_no_bad_answer(row: Row) -> None:
+def _repeats_the_prompt(messages: list[Message], row: Row) -> bool:
+    """Returns whether any of the messages has the text with which the row's `prompt` ends."""
+    prompt = row["prompt"]
+    last_text = prompt if isinstance(prompt, str) else prompt[-1]["content"]
+    return any(is_same_text(last_text, message["content"]) for message in messages)
+
+
+def _check_is_not_marked_bad(row: Row) -> None:
     for column, value in row.items():
-        if column.lower() in ("label", "kto_tag") and as_label(value) == "false":
-            advice = RENAME.format(column=column)
+        if column.lower() in GOOD_OR_BAD_COLUMNS and as_label(value) == "false":
+            advice = RENAME_ADVICE.format(column=column)
             raise ValueError(f"{column} is false, which marks a bad answer, and it would be taught. {advice}")
 
 
 def _check_has_no_weight(row: Row) -> None:
     for column, value in row.items():
-        if column.lower() in WEIGHTS_OF_ROWS and value is not None and as_label(value) not in ("1", "1.0", "true"):
-            advice = RENAME.format(column=column)
+        if column.lower() in WEIGHT_COLUMNS and value is not None and as_label(value) not in NEUTRAL_WEIGHTS:
+            advice = RENAME_ADVICE.format(column=column)
             raise ValueError(f"{column} is {describe(value)}, and only turns can be marked, with 0 or 1. {advice}")
 
 
-def pair_in(row: Row, offer: list[Message], *, is_raw: bool) -> tuple[list[Message], list[Message]] | None:
-    """The conversations that end in the chosen answer and in the rejected one."""
-    chosen, rejected = answer_in(row, "chosen"), answer_in(row, "rejected")
+def preference_pair_in(
+    row: Row, tools_messages: list[Message], *, has_no_template: bool
+) -> tuple[list[Message], list[Message]] | None:
+    """Returns the conversations that end in the chosen answer and in the rejected one, or None if either is missing."""
+    chosen = answer_turns(row, "chosen")
+    rejected = answer_turns(row, "rejected")
     if not chosen or not rejected:
         return None
     _check_has_no_weight(row)
-    prompt = prompt_of(row, offer, is_raw=is_raw)
+    prompt = prompt_of(row, tools_messages, has_no_template=has_no_template)
     if len(chosen) == 1 and len(rejected) == 1:
         return prompt + chosen, prompt + rejected
-    # Some data sets repeat the prompt in both, perhaps with earlier turns than `prompt` has.
-    *asked, answer = chosen
-    is_same_prompt = len(chosen) == len(rejected) and all(map(is_same_turn, asked, rejected))
-    last_asked = row["prompt"] if isinstance(row["prompt"], str) else row["prompt"][-1]["content"]
-    if not is_same_prompt or not any(is_same_text(last_asked, message["content"]) for message in asked):
+
+    # Some data sets repeat the prompt in both columns, perhaps with earlier turns than `prompt` has.
+    *repeated_prompt, chosen_answer = chosen
+    *rejected_prompt, rejected_answer = rejected
+    if not _are_same_turns(repeated_prompt, rejected_prompt) or not _repeats_the_prompt(repeated_prompt, row):
         raise ValueError("after their prompt, chosen and rejected must each be one answer")
-    if not isinstance(row["prompt"], str) and sum(turn["role"] != "system" for turn in row["prompt"]) > len(asked):
-        raise ValueError("chosen and rejected repeat only a part of their prompt")
-    prompt = in_setting(row, asked, offer)
-    return [*prompt, answer], [*prompt, rejected[-1]]
+    if not isinstance(row["prompt"], str):
+        prompt_turns = [turn for turn in row["prompt"] if turn["role"] != "system"]
+        if len(prompt_turns) > len(repeated_prompt):
+            raise ValueError("chosen and rejected repeat only a part of their prompt")
+    prompt = with_other_columns(row, repeated_prompt, tools_messages)
+    return [*prompt, chosen_answer], [*prompt, rejected_answer]
+
+
+def _are_same_turns(first_turns: list[Message], second_turns: list[Message]) -> bool:
+    if len(first_turns) != len(second_turns):
+        return False
+    return all(is_same_turn(first, second) for first, second in zip(first_turns, second_turns, strict=True))

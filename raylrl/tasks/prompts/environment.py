@@ -1,4 +1,9 @@
-"""A policy acts in a user's environment: by `step`, as in Gymnasium and OpenEnv, or by its methods, as in TRL."""
+"""The task `environment`: the policy acts in an instance of a user's class, which has a `reset` method.
+
+The policy acts in one of two ways. If the class has `step`, as in Gymnasium and OpenEnv, each of the policy's answers
+is an action. Otherwise, as in TRL, the policy calls the class's methods as tools. Any reward functions or rubric are
+added to the environment's reward, as in the task `prompts`.
+"""
 
 import asyncio
 import inspect
@@ -8,13 +13,17 @@ from pathlib import Path
 from typing import Any
 
 from raylrl import Context, Keywords, Message, Reply, Row, UsageError
-from raylrl.tasks.prompts.rows import CONVERSATIONS, normalised, prompt_of
-from raylrl.tasks.prompts.steps import EXPECTED, ListTools, Outcome, action_of, offers_mcp_tools, outcome_of
-from raylrl.tasks.prompts.task import Prompts, PromptsSettings
+from raylrl.tasks.prompts.actions import ListTools, action_of, is_openenv_client, offers_mcp_tools
+from raylrl.tasks.prompts.outcomes import EXPECTED_RESULT, Outcome, outcome_of
+from raylrl.tasks.prompts.prompting import prompt_of
+from raylrl.tasks.prompts.rows import CONVERSATION_COLUMNS, normalised
+from raylrl.tasks.prompts.settings import PromptsSettings
+from raylrl.tasks.prompts.task import Prompts
 
-NO_TOOLS = ("reset", "close", "get_reward")
-REFUSED_ACTION = "(code: VALIDATION_ERROR)"  # How an OpenEnv client ends its error for an action that is not valid.
+METHODS_THAT_ARE_NO_TOOLS = ("reset", "close", "get_reward")
+INVALID_ACTION_SUFFIX = "(code: VALIDATION_ERROR)"  # An OpenEnv client's error for an invalid action ends with this.
 HOW_TO_CALL = 'To call a tool, answer with {"tool_name": NAME, "arguments": {...}}.'
+SEED_BITS = 31
 
 
 class EnvironmentSettings(PromptsSettings):
@@ -23,7 +32,10 @@ class EnvironmentSettings(PromptsSettings):
     works too. This setting is required."""
 
     def named_functions(self) -> dict[str, str]:
-        return super().named_functions() | ({self.environment: "environment"} if self.environment else {})
+        setting_by_function = super().named_functions()
+        if self.environment:
+            setting_by_function[self.environment] = "environment"
+        return setting_by_function
 
 
 class Environment(Prompts):
@@ -32,73 +44,78 @@ class Environment(Prompts):
 
     @classmethod
     def defaults(cls, profile: str) -> dict[str, Any]:
+        """Makes the default rows 10,000 seeds, so that an environment needs no file of rows."""
         return {"data": {"train": "seeds:10000"}}
 
     async def rollout(self, row: Row, ctx: Context) -> list[Reply]:
-        """Each reply has an environment of its own, and all of a group begin from one seed."""
-        start = {"seed": ctx.random.getrandbits(31)} | row
-        all_played = asyncio.Barrier(ctx.group_size)
-        all_scored = asyncio.Event()
-        environments: dict[int, Any] = {}
-        played: dict[int, Reply] = {}
+        """Plays a group of trajectories, each in an environment of its own. All of them begin from the same seed."""
+        seeded_row = {"seed": ctx.random.getrandbits(SEED_BITS)} | row
+        all_have_played = asyncio.Barrier(ctx.group_size)
+        all_are_scored = asyncio.Event()
+        environment_by_index: dict[int, Any] = {}
+        reply_by_index: dict[int, Reply] = {}
 
-        async def host(place: int) -> None:
-            """One task opens and closes an environment, as the sessions of anyio and MCP demand."""
-            environment = await ctx.in_thread(self.functions[str(self.settings.environment)].load(), keeps_thread=True)
+        async def host_environment(index: int) -> None:
+            """Opens an environment, plays in it, and keeps it open until the whole group has been scored.
+
+            The same asyncio task must open and close an environment, as the sessions of anyio and MCP demand.
+            """
+            make_environment = self.functions[str(self.settings.environment)].load()
+            environment = await ctx.in_thread(make_environment, keeps_thread=True)
             try:
-                environments[place] = environment
-                played[place] = await self._play(environment, start, ctx)
-                await all_played.wait()
-                if place == 0:
-                    await self._score_group(row, _in_order(played), _in_order(environments), ctx)
-                    all_scored.set()
-                await all_scored.wait()
+                environment_by_index[index] = environment
+                reply_by_index[index] = await self._play(environment, seeded_row, ctx)
+                await all_have_played.wait()
+                if index == 0:
+                    await self._score_group(row, _in_order(reply_by_index), _in_order(environment_by_index), ctx)
+                    all_are_scored.set()
+                await all_are_scored.wait()
             finally:
                 if hasattr(environment, "close"):
-                    await _call(environment, environment.close, ctx)
+                    await _call_method(environment, environment.close, ctx)
 
         async with asyncio.TaskGroup() as hosts:
-            for place in range(ctx.group_size):
-                hosts.create_task(host(place))
-        return _in_order(played)
+            for index in range(ctx.group_size):
+                hosts.create_task(host_environment(index))
+        return _in_order(reply_by_index)
 
     async def _score_group(self, row: Row, replies: list[Reply], environments: Sequence[Any], ctx: Context) -> None:
+        """Puts the separately sampled replies into one group, and adds any reward functions or rubric."""
         for reply in replies:
             reply.group = replies[0].group
-        await self.score({"prompt": replies[0].turns[0].prompt} | row, replies, ctx, environments)
+        first_prompt = replies[0].turns[0].prompt  # Reward functions get this if the row has no prompt of its own.
+        await self.score({"prompt": first_prompt} | row, replies, ctx, environments)
 
     async def _play(self, environment: Any, row: Row, ctx: Context) -> Reply:
-        reset = partial(environment.reset, **Keywords.of(environment.reset).taken_from(row))
-        opening = outcome_of(await _call(environment, reset, ctx), is_step=False).text
-        if offers_mcp_tools(environment):
-            listed = outcome_of(
-                await _call(environment, partial(environment.step, ListTools()), ctx), is_step=True
-            ).text
-            opening += f"\n\nYou have these tools: {listed}\n{HOW_TO_CALL}"
-        *turns, last = prompt_of(row, []) if "prompt" in row else [{"role": "user", "content": ""}]
-        prompt = [*turns, last | {"content": last["content"] + opening}]
-        if not prompt[-1]["content"].strip():
-            raise UsageError("The environment's reset returned no text, and the row has no prompt")
-        reward_reads_it = any("environments" in keywords.named for keywords in self.keywords)
-        is_scored_whole = hasattr(environment, "get_reward") or reward_reads_it
-        is_openenv_client = hasattr(environment, "_step_payload")  # Its other methods are no tools.
-        if hasattr(environment, "step") and (is_openenv_client or not is_scored_whole):
-            reply = await self._by_steps(environment, prompt, ctx)
+        """Returns one trajectory in the environment, with the environment's own reward."""
+        prompt = await _reset(environment, row, ctx)
+        if self._is_played_by_steps(environment):
+            reply = await self._play_by_steps(environment, prompt, ctx)
         else:
-            methods = inspect.getmembers(environment, inspect.ismethod)
-            tools = [method for name, method in methods if name not in NO_TOOLS and not name.startswith("_")]
-            (reply,) = await self.act(prompt, tools, 1, ctx)
+            (reply,) = await self.act(prompt, extra_tools=_methods_as_tools(environment), n=1, ctx=ctx)
         if hasattr(environment, "get_reward"):
             reply.reward = reply.metrics["reward/environment"] = await ctx.in_thread(environment.get_reward)
         return reply
 
-    async def _by_steps(self, environment: Any, prompt: list[Message], ctx: Context) -> Reply:
-        settings, policy = self.settings, ctx.model("policy")
+    def _is_played_by_steps(self, environment: Any) -> bool:
+        """Returns whether the policy's answers go to `step`. If not, the policy calls the methods as tools."""
+        if not hasattr(environment, "step"):
+            return False
+        if is_openenv_client(environment):  # A client's other methods manage its connection, and are no tools.
+            return True
+        # An environment that is scored at the end is one of TRL's, in which `step` is a tool like any other.
+        a_reward_takes_environments = any("environments" in keywords.named for keywords in self.keywords)
+        return not hasattr(environment, "get_reward") and not a_reward_takes_environments
+
+    async def _play_by_steps(self, environment: Any, prompt: list[Message], ctx: Context) -> Reply:
+        """Alternates the policy's turns with the environment's steps. The reward is the sum over the steps."""
+        settings = self.settings
+        policy = ctx.model("policy")
         if settings.tools:
             raise UsageError("An environment with `step` takes each reply as an action, so leave out `tools`")
         outcomes: list[Outcome] = []
         (reply,) = await policy.sample(prompt, max_total_tokens=settings.max_total_tokens)
-        while not reply.ending:
+        while not reply.ending:  # `extend` sets an ending too, once there is no room for another turn.
             outcome = await _step(environment, reply.answer.strip(), ctx)
             outcomes.append(outcome)
             if outcome.is_done:
@@ -106,72 +123,119 @@ class Environment(Prompts):
             elif len(reply.turns) >= settings.max_turns:
                 reply.ending = "turns"
             else:
-                seen = outcome.text.strip() or "(nothing)"
-                reply = await policy.extend(reply, seen, cut_to_fit=True, max_total_tokens=settings.max_total_tokens)
+                observation = outcome.text.strip() or "(nothing)"
+                reply = await policy.extend(
+                    reply, observation, cut_to_fit=True, max_total_tokens=settings.max_total_tokens
+                )
+
         has_other_reward = settings.reward or settings.rubric or settings.distill.coef
-        if not has_other_reward and all(outcome.is_bare for outcome in outcomes):
+        if not has_other_reward and all(outcome.is_only_observation for outcome in outcomes):
             raise UsageError(
-                f"The environment's step returned no reward, but only {outcomes[0].text!r:.80}; {EXPECTED}"
+                f"The environment's step returned no reward, but only {outcomes[0].text!r:.80}; {EXPECTED_RESULT}"
             )
-        reply.reward = reply.metrics["reward/environment"] = sum(float(outcome.reward or 0) for outcome in outcomes)
+        total_reward = sum(float(outcome.reward or 0) for outcome in outcomes)
+        reply.reward = total_reward
+        reply.metrics["reward/environment"] = total_reward
         reply.metrics["turns"] = len(reply.turns)
         return reply
 
     def notes(self) -> list[str]:
+        """Has nothing to note, but refuses at the start an environment that is not set, or that does not load."""
         if not self.settings.environment:
             raise UsageError("Name a class with reset and step: environment=./file.py:Class.")
         self.functions[self.settings.environment].load()
         return []
 
     def validate(self, row: Row) -> Row:
-        return normalised(row) if row.keys() & {"prompt", "messages"} else row
+        """Returns the row with any prompt in its standard form. A row needs no prompt, as `reset` may give one."""
+        if "prompt" in row or "messages" in row:
+            return normalised(row)
+        return row
 
     def first_prompts(self, row: Row) -> dict[str, list[Message]]:
-        return {}  # Only `reset` knows them.
+        return {}  # The prompt is not known until `reset` has been called.
 
     def asked_in(self, row: Row) -> object:
-        """Seed 3 of one environment is not seed 3 of another."""
-        prompt = prompt_of(row, []) if "prompt" in row else None
+        """Returns the environment's name, any prompt, and the columns that `reset` may be given.
+
+        The name is included because seed 3 of one environment is not seed 3 of another.
+        """
+        prompt = prompt_of(row, tools_messages=[]) if "prompt" in row else None
         if self._reset_keywords and not self._reset_keywords.takes_any:
-            names = {"seed", *self._reset_keywords.named}
+            reset_columns = {"seed", *self._reset_keywords.named}
         else:
-            names = row.keys() - {"id", "session_id", "completion", *CONVERSATIONS}
-        start = {name: row.get(name) for name in names - {"prompt"}}
+            reset_columns = row.keys() - {"id", "session_id", "completion", *CONVERSATION_COLUMNS}
+        reset_arguments = {column: row.get(column) for column in reset_columns - {"prompt"}}
         # The folder is left out, as files may move between a run's starts.
-        return {"environment": Path(str(self.settings.environment)).name, "prompt": prompt, "start": start}
+        environment_name = Path(str(self.settings.environment)).name
+        return {"environment": environment_name, "prompt": prompt, "start": reset_arguments}
 
     def validation_inputs(self) -> object:
         return super().validation_inputs(), self._reset_keywords
 
     @cached_property
     def _reset_keywords(self) -> Keywords | None:
-        """None if a function makes the environment, as only calling that would tell."""
-        make = self.functions[self.settings.environment].load() if self.settings.environment else None
-        reset = getattr(make, "reset", None)
+        """The parameters of `reset`. None if a function makes the environment, as only calling that would tell."""
+        if not self.settings.environment:
+            return None
+        make_environment = self.functions[self.settings.environment].load()
+        reset = getattr(make_environment, "reset", None)
         return Keywords.of(reset) if reset else None
 
 
-async def _call(environment: Any, method: Callable[[], Any], ctx: Context) -> Any:
-    """An OpenEnv client that has been awaited is tied to this event loop. From a thread, it would connect anew."""
+async def _reset(environment: Any, row: Row, ctx: Context) -> list[Message]:
+    """Resets the environment. Returns the first prompt: any prompt of the row's, with the first observation added."""
+    reset_arguments = Keywords.of(environment.reset).taken_from(row)
+    reset_result = await _call_method(environment, partial(environment.reset, **reset_arguments), ctx)
+    observation = outcome_of(reset_result, is_step=False).text
+    if offers_mcp_tools(environment):
+        listing_result = await _call_method(environment, partial(environment.step, ListTools()), ctx)
+        tool_list = outcome_of(listing_result, is_step=True).text
+        observation += f"\n\nYou have these tools: {tool_list}\n{HOW_TO_CALL}"
+
+    rows_prompt = prompt_of(row, tools_messages=[]) if "prompt" in row else [{"role": "user", "content": ""}]
+    *earlier_messages, last_message = rows_prompt
+    last_text = last_message["content"] + observation
+    if not last_text.strip():
+        raise UsageError("The environment's reset returned no text, and the row has no prompt")
+    return [*earlier_messages, last_message | {"content": last_text}]
+
+
+async def _step(environment: Any, text: str, ctx: Context) -> Outcome:
+    """Takes the action in the policy's text. An invalid action costs a turn, and the policy is told why."""
+    try:
+        action = action_of(environment, text)
+    except ValueError as error:
+        return _invalid_action(error)
+    try:
+        result = await _call_method(environment, partial(environment.step, action), ctx)
+    except RuntimeError as error:
+        if not str(error).endswith(INVALID_ACTION_SUFFIX):
+            raise
+        return _invalid_action(error)
+    return outcome_of(result, is_step=True)
+
+
+def _invalid_action(error: Exception) -> Outcome:
+    return Outcome(f"Error: that is no valid action. {error}")
+
+
+async def _call_method(environment: Any, method: Callable[[], Any], ctx: Context) -> Any:
+    """Calls one of the environment's plain or async methods, without blocking the event loop."""
+    # An OpenEnv client that has been awaited is tied to this event loop. From a thread, it would connect anew.
     if getattr(environment, "_execution_mode", None) == "async":
         return await method()
     return await ctx.in_thread(method)
 
 
-async def _step(environment: Any, text: str, ctx: Context) -> Outcome:
-    """A text that is no action costs a turn, and the policy is told why."""
-    try:
-        action = action_of(environment, text)
-    except ValueError as error:
-        return Outcome(f"Error: that is no valid action. {error}")
-    try:
-        result = await _call(environment, partial(environment.step, action), ctx)
-    except RuntimeError as error:
-        if not str(error).endswith(REFUSED_ACTION):
-            raise
-        return Outcome(f"Error: that is no valid action. {error}")
-    return outcome_of(result, is_step=True)
+def _methods_as_tools(environment: Any) -> list[Callable[..., Any]]:
+    tools: list[Callable[..., Any]] = []
+    for name, method in inspect.getmembers(environment, inspect.ismethod):
+        if name not in METHODS_THAT_ARE_NO_TOOLS and not name.startswith("_"):
+            tools.append(method)
+    return tools
 
 
-def _in_order(by_place: dict[int, Any]) -> list[Any]:
-    return [by_place[place] for place in sorted(by_place)]
+def _in_order(by_index: dict[int, Any]) -> list[Any]:
+    """Returns the dictionary's values, in the order of their indices."""
+    return [by_index[index] for index in sorted(by_index)]

@@ -1,4 +1,8 @@
-"""Calls a reward function as TRL or verl would. This runs in a process that can be killed."""
+"""Calls a user's reward function as TRL or verl would. This usually runs in another process, which can be killed.
+
+A function with TRL's signature is called once for a group of replies, and returns a list of scores. A function with
+verl's signature is called once for each reply.
+"""
 
 import copy
 import inspect
@@ -8,73 +12,83 @@ from dataclasses import dataclass, field
 from types import SimpleNamespace
 from typing import Any
 
-from raylrl import Keywords, Message, Row, UsageError, UserFunction
+from raylrl import Keywords, Row, UsageError, UserFunction
 from raylrl.tasks.prompts.rows import ground_truth
+from raylrl.tasks.prompts.transcripts import Transcript
 
-FROM_TRL = ("prompts", "completions", "completion_ids", "trainer_state", "log_extra", "log_metric")
-FROM_VERL = ("solution_str", "data_source", "ground_truth", "extra_info")
-
-
-@dataclass(frozen=True)
-class Written:
-    """One reply, with any turns before it."""
-
-    messages: list[Message]
-    text: str
-    token_ids: list[int]
-    version: int
+TRL_ARGUMENTS = ("prompts", "completions", "completion_ids", "trainer_state", "log_extra", "log_metric")
+VERL_ARGUMENTS = ("solution_str", "data_source", "ground_truth", "extra_info")
+# A function that takes none of these would see nothing of the replies.
+ARGUMENTS_WITH_REPLIES = {"completions", "completion_ids", "environments", "solution_str"}
 
 
 @dataclass
 class Score:
+    """What one part of the reward says about one reply."""
+
     value: float | None = None
+    """None means that this part does not apply to the reply."""
     metrics: dict[str, float] = field(default_factory=dict)
     info: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
 class RewardFunction:
+    """A user's reward function, in a form that can be pickled and called in any process."""
+
     function: UserFunction
-    steps: int | None = None
+    total_steps: int | None = None
+    """The run's number of RL steps, which TRL's functions read as `trainer_state.max_steps`."""
 
     @property
     def __name__(self) -> str:
+        """The function's name, by which the logs and the errors of `ctx.call` refer to it."""
         return self.function.name
 
     def keywords(self) -> Keywords:
+        """Returns the function's parameters. Raises `UsageError` if none of them would give it the replies."""
         keywords = Keywords.of(self.function.load())
-        if not keywords.takes_any and not {"completions", "completion_ids", "environments", "solution_str"} & set(
-            keywords.named
-        ):
+        if not keywords.takes_any and ARGUMENTS_WITH_REPLIES.isdisjoint(keywords.named):
             raise UsageError(
                 f"The reward {self.__name__} must take `completions`, as in TRL, or `solution_str`, as in verl. "
                 "If it makes a reward function, call it in a file of your own, and name the result."
             )
         return keywords
 
-    def __call__(self, row: Row, group: list[Written], **further: Any) -> Any:
-        """The scores, or something to await for them. A plain function runs outside any loop, so it may start one."""
-        keywords, scores = self.keywords(), [Score() for _ in group]
-        if is_verls(keywords):
-            offers, absent = [_verl_offer(row, it) for it in group], {}
-        else:
-            offers = [self._trl_offer(row, group, scores) | further]
-            absent = {name: [None] * len(group) for name in keywords.required}
-        results = [self.function.load()(**absent | keywords.taken_from(it)) for it in offers]
+    def __call__(self, row: Row, group: list[Transcript], **extra_arguments: Any) -> Any:
+        """Returns a `Score` for each reply in the group or, if the function is async, an awaitable of those scores.
 
-        def finish(results: list[Any]) -> list[Score]:
-            for score, value in zip(
-                scores, results if is_verls(keywords) else self._each(results[0], group), strict=True
-            ):
-                self._enter(score, value)
+        This method is not async itself, so that a plain function runs outside any event loop, and may start its own.
+        """
+        keywords = self.keywords()
+        function = self.function.load()
+        scores = [Score() for _ in group]
+        is_called_per_reply = has_verls_signature(keywords)
+        if is_called_per_reply:
+            arguments_by_call = [keywords.taken_from(_verl_arguments(row, transcript)) for transcript in group]
+        else:
+            offered = self._trl_arguments(row, group, scores) | extra_arguments
+            # A required column that this row lacks is None for each reply, as it would be in a table.
+            absent_columns = {name: [None] * len(group) for name in keywords.required}
+            arguments_by_call = [absent_columns | keywords.taken_from(offered)]
+        results = [function(**arguments) for arguments in arguments_by_call]
+
+        def fill_scores(finished_results: list[Any]) -> list[Score]:
+            values = finished_results if is_called_per_reply else self._value_per_reply(finished_results[0], group)
+            for score, value in zip(scores, values, strict=True):
+                self._record(score, value)
             return scores
 
-        async def awaited(results: list[Awaitable[Any]]) -> list[Score]:
-            return finish([await it for it in results])
+        async def await_and_fill_scores(pending_results: list[Awaitable[Any]]) -> list[Score]:
+            return fill_scores([await result for result in pending_results])
 
-        return awaited(results) if inspect.isawaitable(results[0]) else finish(results)
+        if inspect.isawaitable(results[0]):
+            return await_and_fill_scores(results)
+        return fill_scores(results)
 
-    def _trl_offer(self, row: Row, group: list[Written], scores: list[Score]) -> dict[str, Any]:
+    def _trl_arguments(self, row: Row, group: list[Transcript], scores: list[Score]) -> dict[str, Any]:
+        """Returns all that TRL offers a reward function. What the function logs goes into `scores`."""
+
         def log_extra(column: str, values: list[Any]) -> None:
             for score, value in zip(scores, values, strict=False):
                 score.info[column] = value
@@ -83,40 +97,68 @@ class RewardFunction:
             for score in scores:
                 score.metrics[name] = float(value)
 
-        columns = {name: [copy.deepcopy(value) for _ in group] for name, value in row.items()}
-        is_text = isinstance(row["prompt"], str)
-        completions = [it.text if is_text else it.messages for it in group]
-        state = SimpleNamespace(global_step=min(it.version for it in group), max_steps=self.steps)
-        ours = columns.pop("prompt"), completions, [it.token_ids for it in group], state, log_extra, log_metric
-        return columns | dict(zip(FROM_TRL, ours, strict=True))
+        columns = {}
+        for name, value in row.items():
+            columns[name] = [copy.deepcopy(value) for _ in group]  # The function may change what it is given.
+        prompts = columns.pop("prompt")
+        if isinstance(row["prompt"], str):
+            completions: list[Any] = [transcript.text for transcript in group]
+        else:
+            completions = [transcript.messages for transcript in group]
+        oldest_version = min(transcript.version for transcript in group)
+        return columns | {
+            "prompts": prompts,
+            "completions": completions,
+            "completion_ids": [transcript.token_ids for transcript in group],
+            "trainer_state": SimpleNamespace(global_step=oldest_version, max_steps=self.total_steps),
+            "log_extra": log_extra,
+            "log_metric": log_metric,
+        }
 
-    def _each(self, result: Any, group: list[Written]) -> list[Any]:
+    def _value_per_reply(self, result: Any, group: list[Transcript]) -> list[Any]:
+        """Returns the result of a function with TRL's signature as a list. That result may be an array or a tensor."""
         values = result.tolist() if hasattr(result, "tolist") else result
         if not isinstance(values, list | tuple) or len(values) != len(group):
             expected = f"a list with a number or None for each of {len(group)} completions"
             raise UsageError(f"The reward {self.__name__} returned {result!r:.80}; expected {expected}")
         return list(values)
 
-    def _enter(self, score: Score, value: Any) -> None:
+    def _record(self, score: Score, value: Any) -> None:
+        """Puts the function's value for one reply into `score`. NaN counts as None.
+
+        As in verl, the value may be a dictionary with a "score". Its other numbers become metrics, and the rest info.
+        """
         if isinstance(value, dict) and "score" in value:
-            for name, it in value.items():
-                if name != "score":
-                    (score.metrics if _is_number(it) else score.info)[f"{self.__name__}/{name}"] = it
+            for name, detail in value.items():
+                if name == "score":
+                    continue
+                if _is_number(detail):
+                    score.metrics[f"{self.__name__}/{name}"] = detail
+                else:
+                    score.info[f"{self.__name__}/{name}"] = detail
             value = value["score"]
         if value is not None and not hasattr(value, "__float__"):
             raise UsageError(f"The reward {self.__name__} gave {value!r:.80}; expected a number or None")
         score.value = None if value is None or math.isnan(value) else float(value)
 
 
-def is_verls(keywords: Keywords) -> bool:
+def has_verls_signature(keywords: Keywords) -> bool:
     return "solution_str" in keywords.named
 
 
-def _verl_offer(row: Row, written: Written) -> dict[str, Any]:
-    values = written.text, row.get("data_source"), ground_truth(row), dict(row.get("extra_info") or {})
-    return dict(zip(FROM_VERL, values, strict=True))
+def _verl_arguments(row: Row, transcript: Transcript) -> dict[str, Any]:
+    """Returns all that verl offers a reward function."""
+    return {
+        "solution_str": transcript.text,
+        "data_source": row.get("data_source"),
+        "ground_truth": ground_truth(row),
+        "extra_info": dict(row.get("extra_info") or {}),
+    }
 
 
 def _is_number(value: Any) -> bool:
-    """numpy's text has `__float__` too."""
-    return hasattr(value, "__float__") and not isinstance(value, str | bytes) and not getattr(value, "shape", ())
+    """Returns whether `value` is a single number. NumPy's strings and arrays have `__float__` too, but are not."""
+    if not hasattr(value, "__float__") or isinstance(value, str | bytes):
+        return False
+    dimensions = getattr(value, "shape", ())
+    return not dimensions

@@ -1,14 +1,16 @@
-"""A row's prompt, in the layouts of TRL, verl, LlamaFactory and ms-swift."""
+"""Brings a row in the layout of TRL, verl, LlamaFactory or ms-swift into one form, which has a `prompt` column.
+
+This file also has the small comparisons of messages that the prompt and the answers both need.
+"""
 
 import json
 import os
 import re
-from contextlib import suppress
 from typing import Any
 
-from raylrl import Message, Row, as_label, as_messages, as_text, describe, embedded_value, messages_in, unfolded
+from raylrl import Message, Row, as_label, as_messages, as_text, embedded_value
 
-CONVERSATIONS = ("messages", "conversations")
+CONVERSATION_COLUMNS = ("messages", "conversations")
 COLUMNS = (
     "prompt",
     "completion",
@@ -26,196 +28,137 @@ COLUMNS = (
     "chosen",
     "rejected",
 )
-TEMPLATE_MARKER = re.compile(r"<[|\uff5c][^\s<>]+>|<(s|bos|start_of_turn)>|\[(INST|gMASK)\]")
-INLINE_PICTURE = re.compile(r"<img>[^<>\s]+</img>")  # ms-swift's, with a path or a URL.
-HH_CUE = "\n\nAssistant:"
+VERL_OBJECT_COLUMNS = ("reward_model", "extra_info")
+# Alpaca's and ms-swift's columns. The request's parts are joined in this order, and the first answer is taken.
+REQUEST_COLUMNS = ("instruction", "query", "input", "context")
+ANSWER_COLUMNS = ("completion", "output", "response")
+INLINE_PICTURE = re.compile(r"<img>[^<>\s]+</img>")  # ms-swift names a picture's path or URL in this way.
+HH_ASSISTANT_CUE = "\n\nAssistant:"  # The data set hh-rlhf holds a whole dialogue in one text, with these cues.
+HH_HUMAN_CUE = "\n\nHuman:"
 
 
 def normalised(row: Row) -> Row:
-    """With a `prompt` that is text or messages. A whole conversation's closing answers become its `completion`."""
-    row = row | {key: _unpacked(row[key]) for key in ("reward_model", "extra_info") if key in row}
+    """Returns the row with a `prompt` that is either plain text or a list of messages.
+
+    If the row has a whole conversation instead, its closing answers become the `completion`, as the policy must not
+    see them.
+    """
+    row = row | {column: _parse_json_object(row[column]) for column in VERL_OBJECT_COLUMNS if column in row}
     if row.get("prompt") is None and conversation_in(row) is None:
-        row = row | _from_other_columns(row)
-    if (prompt := row.get("prompt")) is not None:
-        try:
-            messages = as_messages(prompt)
-        except ValueError as error:
-            raise ValueError(str(error).replace("messages is", "prompt is", 1)) from None
-        return row | {"prompt": prompt if messages == [{"role": "user", "content": prompt}] else messages}
-    asked, answers = split_answers(as_messages(conversation_in(row)))  # The policy must not see the answers.
+        row = row | _prompt_from_other_columns(row)
+    if row.get("prompt") is not None:
+        return row | {"prompt": _checked_prompt(row["prompt"])}
+
+    prompt, answers = split_answers(as_messages(conversation_in(row)))
     if answers and not row.get("completion"):
         row = row | {"completion": answers}
-    return row | {"prompt": as_messages(asked)}
+    return row | {"prompt": as_messages(prompt)}  # This raises if the conversation had nothing but answers.
 
 
-def conversation_in(row: Row) -> Any:
-    """The row's whole conversation as it was given, or None."""
-    return next((row[key] for key in CONVERSATIONS if row.get(key) is not None), None)
+def _checked_prompt(prompt: Any) -> str | list[Message]:
+    """Returns plain text as it is, because a reward function then gets text too. Any other prompt becomes messages."""
+    try:
+        messages = as_messages(prompt)
+    except ValueError as error:
+        raise ValueError(str(error).replace("messages is", "prompt is", 1)) from None  # Name the right column.
+    is_plain_text = messages == [{"role": "user", "content": prompt}]
+    return prompt if is_plain_text else messages
 
 
-def split_answers(messages: list[Message]) -> tuple[list[Message], list[Message]]:
-    """The messages before the assistant's closing turns, and those turns."""
-    end = len(messages)
-    while end and messages[end - 1]["role"] == "assistant":
-        end -= 1
-    return messages[:end], messages[end:]
+def _parse_json_object(value: Any) -> Any:
+    """Returns the object that a table's cell holds as JSON. Any other value is returned as it is."""
+    if not isinstance(value, str) or not value.lstrip().startswith("{"):
+        return value
+    try:
+        return json.loads(value)
+    except (ValueError, RecursionError):
+        return value
 
 
-def _from_other_columns(row: Row) -> Row:
-    """The `prompt` of a row that has none, from Alpaca's columns, from ms-swift's, or from a preference pair."""
-    columns = {as_label(name): value for name, value in row.items() if value not in (None, "")}
-    asked = [as_text(columns[name]) for name in ("instruction", "query", "input", "context") if name in columns]
-    if "instruction" in columns or "query" in columns:
-        if any(map(INLINE_PICTURE.search, asked)):
+def _prompt_from_other_columns(row: Row) -> Row:
+    """Returns a `prompt`, and any answers, from Alpaca's columns, from ms-swift's, or from a preference pair."""
+    filled_columns = {as_label(name): value for name, value in row.items() if value not in (None, "")}
+    if "instruction" in filled_columns or "query" in filled_columns:
+        request_parts = [as_text(filled_columns[name]) for name in REQUEST_COLUMNS if name in filled_columns]
+        if any(INLINE_PICTURE.search(part) for part in request_parts):
             raise ValueError("it names a picture between <img> tags, and a model can only be given text")
-        answers = [columns[name] for name in ("completion", "output", "response") if name in columns]
-        return {"prompt": "\n".join(asked)} | ({"completion": answers[0]} if answers else {})
+        new_columns: Row = {"prompt": "\n".join(request_parts)}
+        answers = [filled_columns[name] for name in ANSWER_COLUMNS if name in filled_columns]
+        if answers:
+            new_columns["completion"] = answers[0]
+        return new_columns
     if row.get("chosen") and row.get("rejected"):
-        return _with_common_prompt(row["chosen"], row["rejected"])
+        return _split_off_common_prompt(row["chosen"], row["rejected"])
     raise ValueError(f"it has neither prompt nor messages, only: {', '.join(row)}")
 
 
-def _with_common_prompt(chosen: Any, rejected: Any) -> Row:
-    """For a pair of whole conversations, or of hh-rlhf's whole texts."""
+def _split_off_common_prompt(chosen: Any, rejected: Any) -> Row:
+    """Returns the columns `prompt`, `chosen` and `rejected`, for a pair in which each side includes the prompt."""
     if isinstance(chosen, str) and isinstance(rejected, str) and not embedded_value(chosen):
-        prompt, cue, _ = os.path.commonprefix([chosen, rejected]).rpartition(HH_CUE)
-        if not cue:
-            raise ValueError("chosen and rejected are texts, so the row needs their prompt")
-        start = len(prompt + cue)
-        return {"prompt": prompt + cue, "chosen": chosen[start:].strip(), "rejected": rejected[start:].strip()}
+        return _split_texts(chosen, rejected)
     if isinstance(chosen, dict) or isinstance(rejected, dict):
         raise ValueError("chosen and rejected are single answers, so the row needs their prompt")
-    first, second = as_messages(chosen), as_messages(rejected)
-    shared = 0
-    while shared < min(len(first), len(second)) - 1 and is_same_turn(first[shared], second[shared]):
-        shared += 1
-    if not shared:
+    return _split_conversations(as_messages(chosen), as_messages(rejected))
+
+
+def _split_texts(chosen: str, rejected: str) -> Row:
+    """Splits two of hh-rlhf's dialogues after the last cue for the assistant that they share."""
+    common_start = os.path.commonprefix([chosen, rejected])
+    before_cue, cue, _ = common_start.rpartition(HH_ASSISTANT_CUE)
+    if not cue:
+        raise ValueError("chosen and rejected are texts, so the row needs their prompt")
+    prompt = before_cue + cue
+    return {
+        "prompt": prompt,
+        "chosen": chosen.removeprefix(prompt).strip(),
+        "rejected": rejected.removeprefix(prompt).strip(),
+    }
+
+
+def _split_conversations(chosen: list[Message], rejected: list[Message]) -> Row:
+    """Splits two conversations after the turns that they share. Each keeps at least its last turn as its answer."""
+    longest_prompt = min(len(chosen), len(rejected)) - 1
+    prompt_length = 0
+    while prompt_length < longest_prompt and is_same_turn(chosen[prompt_length], rejected[prompt_length]):
+        prompt_length += 1
+    if prompt_length == 0:
         raise ValueError("chosen and rejected begin differently, so the row needs their prompt")
-    return {"prompt": first[:shared], "chosen": first[shared:], "rejected": second[shared:]}
+    return {"prompt": chosen[:prompt_length], "chosen": chosen[prompt_length:], "rejected": rejected[prompt_length:]}
 
 
-def is_same_turn(one: Message, other: Message) -> bool:
-    """Whether two messages say the same, whatever else is noted on them."""
-    return _what_it_says(one) == _what_it_says(other)
-
-
-def _what_it_says(message: Message) -> object:
-    return message["role"], message["content"], [call["function"] for call in message.get("tool_calls", [])]
-
-
-def prompt_of(row: Row, offer: list[Message], *, is_raw: bool = False) -> list[Message]:
-    """As in TRL, the reply continues a last message from the assistant. `offer` replaces the row's own tools.
-
-    A raw prompt goes through no chat template, so a dialogue in its text stays as it is.
-    """
-    given = row["prompt"]
-    if not isinstance(given, str):
-        *turns, last = given if is_raw else unfolded(given)
-    elif TEMPLATE_MARKER.match(given):
-        if _system_in(row).strip() not in given:
-            raise ValueError("the prompt has been through a chat template, so its system column cannot be added to it")
-        return [*offer, {"role": "user", "content": given, "is_templated": True}]
-    else:
-        asked = [{"role": "user", "content": given}] if is_raw else _dialogue_in(given, row)
-        *turns, last = _leading_up_to(given, row) or history_in(row) + asked
-    if turns and last["role"] == "assistant":
-        if "tool_calls" in last or "reasoning_content" in last:
-            raise ValueError("a prompt's last message is continued, so it can have neither tool calls nor reasoning")
-        last = {"role": "prefill", "content": last["content"]}
-    return in_setting(row, [*turns, last], offer)
-
-
-def _dialogue_in(text: str, row: Row) -> list[Message]:
-    """An answer that a folded dialogue has begun is kept if the row's completion goes on from it."""
-    turns = unfolded([{"role": "user", "content": text}])
-    _, has_cue, begun = text.rpartition(HH_CUE)
-    is_folded = has_cue and turns[-1]["content"] != text
-    if is_folded and begun.strip() and "\n\nHuman:" not in begun and row.get("completion"):
-        turns.append({"role": "assistant", "content": begun.lstrip()})
-    return turns
-
-
-def _leading_up_to(text: str, row: Row) -> list[Message]:
-    """The row's conversation up to the question that its `prompt` repeats, as in UltraChat. Empty if there is none."""
-    if not (given := messages_in(conversation_in(row))):
-        return []
-    conversation, is_found = as_messages(given), False
-    for place, message in enumerate(conversation):
-        is_found = is_found or is_same_text(message["content"], text)  # No Robots repeats the system message.
-        if is_found and message["role"] == "user":
-            return conversation[: place + 1]
-    return []
-
-
-def is_same_text(one: str, other: str) -> bool:
-    """Whatever their letter case and spacing."""
-    return "".join(one.split()).casefold() == "".join(other.split()).casefold()
-
-
-def in_setting(row: Row, turns: list[Message], offer: list[Message]) -> list[Message]:
-    """The turns with what the row's other columns add: its system message, its tools and its template's options."""
-    own_offer, turns = (turns[:1], turns[1:]) if turns[0]["role"] == "tools" else ([], turns)
-    if (system := _system_in(row)) and not any(turn["role"] == "system" for turn in turns):
-        turns = [{"role": "system", "content": system}, *turns]
-    if not offer and (tools := row.get("tools") or _functions_in(row)):
-        offer = as_messages([{"role": "tools", "tools": tools}, {"role": "user", "content": "?"}])[:-1]
-    first, *rest = [*(offer or own_offer), *turns]
-    options = _template_options(row)
-    return [first | {"chat_template_kwargs": options} if options else first, *rest]
-
-
-def _system_in(row: Row) -> str:
-    first = row["prompt"][0]
-    own = first["content"] if isinstance(first, dict) and first["role"] == "system" else None
-    system = own or row.get("system") or row.get("system_prompt")
-    return as_text(system) if system else ""
-
-
-def _functions_in(row: Row) -> Any:
-    """OpenAI's older name for tools. A column of that name that holds no schemas is only a column."""
-    functions = row.get("functions")
-    functions = embedded_value(functions) if isinstance(functions, str) else functions
-    if isinstance(functions, list) and all(isinstance(entry, dict) and "parameters" in entry for entry in functions):
-        return functions
+def conversation_in(row: Row) -> Any:
+    """Returns the row's whole conversation, unparsed, or None if it has none."""
+    for column in CONVERSATION_COLUMNS:
+        if row.get(column) is not None:
+            return row[column]
     return None
 
 
-def history_in(row: Row) -> list[Message]:
-    """Earlier turns, as messages or as Alpaca's pairs of a question and its answer. Any other is only a column."""
-    if not (given := row.get("history")):
-        return []
-    if messages := messages_in(given):
-        return as_messages(messages)
-    pairs = embedded_value(given) if isinstance(given, str) else given
-    turns = []
-    for pair in pairs if isinstance(pairs, list) else []:
-        if not isinstance(pair, list) or len(pair) != 2 or not isinstance(pair[0], str):
-            return []
-        turns += [{"role": "user", "content": pair[0]}, {"role": "assistant", "content": as_text(pair[1])}]
-    return turns
-
-
-def _template_options(row: Row) -> dict[str, Any]:
-    options = {}
-    if (thinks := row.get("enable_thinking")) is not None:  # verl's column.
-        if as_label(thinks) not in ("true", "false"):
-            raise ValueError(f"enable_thinking is {describe(thinks)}; expected true or false")
-        options["enable_thinking"] = as_label(thinks) == "true"
-    if given := row.get("chat_template_kwargs"):
-        listed = embedded_value(given) if isinstance(given, str) else given
-        if not isinstance(listed, dict):
-            raise ValueError(f"chat_template_kwargs is {describe(given)}; expected an object")
-        options |= {key: value for key, value in listed.items() if value is not None}  # Parquet adds nulls.
-    return options
-
-
 def ground_truth(row: Row) -> Any:
-    """verl's, or else the column of that name."""
-    return (row["reward_model"] if isinstance(row.get("reward_model"), dict) else row).get("ground_truth")
+    """Returns verl's `reward_model.ground_truth`, or else the column `ground_truth`, or else None."""
+    if isinstance(row.get("reward_model"), dict):
+        return row["reward_model"].get("ground_truth")
+    return row.get("ground_truth")
 
 
-def _unpacked(value: Any) -> Any:
-    """A table holds an object as JSON in a cell."""
-    with suppress(ValueError, RecursionError):
-        return json.loads(value) if isinstance(value, str) and value.lstrip().startswith("{") else value
-    return value
+def split_answers(messages: list[Message]) -> tuple[list[Message], list[Message]]:
+    """Returns the messages before the assistant's closing turns, and then those closing turns."""
+    prompt_length = len(messages)
+    while prompt_length and messages[prompt_length - 1]["role"] == "assistant":
+        prompt_length -= 1
+    return messages[:prompt_length], messages[prompt_length:]
+
+
+def is_same_turn(first: Message, second: Message) -> bool:
+    """Returns whether two messages have the same role, text and tool calls, whatever other fields they have."""
+    return _essentials(first) == _essentials(second)
+
+
+def _essentials(message: Message) -> object:
+    called_functions = [call["function"] for call in message.get("tool_calls", [])]
+    return message["role"], message["content"], called_functions
+
+
+def is_same_text(first: str, second: str) -> bool:
+    """Returns whether two texts are equal, whatever their letter case and spacing."""
+    return "".join(first.split()).casefold() == "".join(second.split()).casefold()

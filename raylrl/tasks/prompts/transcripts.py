@@ -1,0 +1,55 @@
+"""Turns a reply into what a reward function or a reward model is shown: all that followed the first prompt."""
+
+from dataclasses import dataclass, replace
+
+from raylrl import Message, Reply
+
+
+@dataclass(frozen=True)
+class Transcript:
+    """Every turn of one reply. As in TRL and verl, the results of any tool calls are part of it."""
+
+    messages: list[Message]
+    text: str
+    """The turns and the results, joined by line breaks."""
+    token_ids: list[int]
+    version: int
+    """The number of RL steps that the policy had had when it began the reply."""
+
+
+def transcript_of(reply: Reply) -> Transcript:
+    """Returns all that followed the reply's first prompt. A prefill counts as part of the turn that it begins."""
+    first_turn = reply.turns[0]
+    prompt_length = len(first_turn.prompt)
+    if first_turn.prefill:  # The prompt's last message is the prefill, and the first turn takes its place.
+        prompt_length -= 1
+    messages = [message for message in reply.prompt[prompt_length:] if message["role"] != "prefill"]
+    messages.append({"role": "assistant", "content": reply.prefill + reply.text})
+
+    # An assistant's message has its tool calls parsed out of its content, so the text is taken as it was sampled.
+    policy_turns = iter(reply.turns)
+    texts = []
+    for message in messages:
+        if message["role"] == "assistant":
+            turn = next(policy_turns)
+            texts.append(turn.prefill + turn.text)
+        else:
+            texts.append(message["content"])
+
+    token_ids = reply.prompt_ids[len(first_turn.prompt_ids) :] + reply.token_ids
+    return Transcript(messages, "\n".join(texts), token_ids, version=min(first_turn.versions, default=0))
+
+
+def transcript_for_function(reply: Reply) -> Transcript:
+    """Returns the transcript with each tool's result as TRL gives it to a reward function.
+
+    The model saw every result as text. A reward function gets what the message keeps under "returned": a list, say.
+    """
+    transcript = transcript_of(reply)
+    messages = []
+    for original_message in transcript.messages:
+        message = dict(original_message)
+        if "returned" in message:
+            message["content"] = message.pop("returned")
+        messages.append(message)
+    return replace(transcript, messages=messages)
