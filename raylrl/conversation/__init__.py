@@ -1,1 +1,1 @@
-"""One type for a conversation, and the one reader of the layouts that people save conversations in."""
+"""The `Conversation` type, and the one reader of all the layouts in which people save conversations."""

@@ -1,47 +1,79 @@
-"""Tells the answer in a reply's text from its reasoning, and a think tag from the mention of one."""
+"""Extracts the answer from a reply's text, by removing the reasoning between <think> and </think>.
+
+A reply may also just mention those tags, as when it explains them or has them in code. A tag counts as *used* only if
+it is outside code fences and quotes, and stands at the edge of a line or a sentence or is followed at once by text.
+"""
 
 import re
 
-OPENING, CLOSING = "<think>", "</think>"
-FENCED = r"^[ \t]*```[^`\n]*\n(?s:.*?)^[ \t]*```[ \t]*$"
-QUOTED = r"""`[^`\n]*`|"[^"\n]*"|(?<!\w)[rbf]?'[^'\n]*'(?!\w)"""
-# A tag in use stands at the edge of a line or a sentence, or is followed at once by what it opens.
-LATE_OPENING = re.compile(
-    rf"{FENCED}|{QUOTED}|(?P<tag>(?:^|(?<=[.!?]))[ \t]*{OPENING}|{OPENING}(?=[\w\\\r\n]))", re.MULTILINE
+OPENING_TAG = "<think>"
+CLOSING_TAG = "</think>"
+
+CODE_FENCE = r"^[ \t]*```[^`\n]*\n(?s:.*?)^[ \t]*```[ \t]*$"
+# This matches inline code, or a string in double or single quotes, on one line. An apostrophe in a word is no quote.
+QUOTED_TEXT = r"""`[^`\n]*`|"[^"\n]*"|(?<!\w)[rbf]?'[^'\n]*'(?!\w)"""
+
+OPENING_AFTER_LINE_OR_SENTENCE = rf"(?:^|(?<=[.!?]))[ \t]*{OPENING_TAG}"
+OPENING_BEFORE_TEXT_OR_LINE_BREAK = rf"{OPENING_TAG}(?=[\w\\\r\n])"
+CLOSING_AFTER_LINE_OR_SENTENCE = rf"(?:^[ \t]*|(?<=[.!?}}])){CLOSING_TAG}"
+CLOSING_BEFORE_TEXT_OR_LINE_END = rf"{CLOSING_TAG}(?=[\w\\]|[ \t\r]*$)"
+
+# These patterns match fences and quotes too, so that a search skips over them. Only a used tag fills the group `tag`.
+USED_OPENING_TAG = re.compile(
+    rf"{CODE_FENCE}|{QUOTED_TEXT}|(?P<tag>{OPENING_AFTER_LINE_OR_SENTENCE}|{OPENING_BEFORE_TEXT_OR_LINE_BREAK})",
+    re.MULTILINE,
 )
-LONE_CLOSING = re.compile(
-    rf"{FENCED}|{QUOTED}|(?P<tag>(?:^[ \t]*|(?<=[.!?}}])){CLOSING}|{CLOSING}(?=[\w\\]|[ \t\r]*$))", re.MULTILINE
+USED_CLOSING_TAG = re.compile(
+    rf"{CODE_FENCE}|{QUOTED_TEXT}|(?P<tag>{CLOSING_AFTER_LINE_OR_SENTENCE}|{CLOSING_BEFORE_TEXT_OR_LINE_END})",
+    re.MULTILINE,
 )
 
 
 def answer_in(text: str, starts_in_reasoning: bool | None) -> str:
-    """Reasoning ends at its first closing tag, or else with the text.
+    """Returns `text` without its reasoning. A reasoning ends at its first closing tag, or else at the end of the text.
 
-    If it is unknown whether the prompt opened the reasoning, a closing tag with no opening one shows that it did.
+    `starts_in_reasoning` says whether the prompt ended with an opening tag. If that is unknown (None), a closing tag
+    with no opening tag before it shows that the prompt did.
     """
     if starts_in_reasoning:
-        text = _after_reasoning(text, 0)
-    elif starts_in_reasoning is None and (closed := _tag_end(LONE_CLOSING, text)):
-        opened = _tag_end(LATE_OPENING, text)
-        if not opened or opened > closed:
-            text = text[closed:].lstrip("\r\n")
-    parts = []
-    while opened := _tag_end(LATE_OPENING, text):
-        before = text[: opened - len(OPENING)]
-        if before.strip():
-            parts.append(before)
-        text = _after_reasoning(text, opened)
-    return "".join([*parts, text])
+        text = _text_after_reasoning(text, reasoning_start=0)
+    elif starts_in_reasoning is None:
+        text = _without_unopened_reasoning(text)
+
+    answer_parts = []
+    reasoning_start = _end_of_first_tag(USED_OPENING_TAG, text)
+    while reasoning_start is not None:
+        text_before_tag = text[: reasoning_start - len(OPENING_TAG)]
+        if text_before_tag.strip():
+            answer_parts.append(text_before_tag)
+        text = _text_after_reasoning(text, reasoning_start)
+        reasoning_start = _end_of_first_tag(USED_OPENING_TAG, text)
+    answer_parts.append(text)
+    return "".join(answer_parts)
 
 
-def _after_reasoning(text: str, start: int) -> str:
-    return text[start:].partition(CLOSING)[2].lstrip("\r\n")
+def _without_unopened_reasoning(text: str) -> str:
+    """Returns the text after the first closing tag if no opening tag precedes that, and otherwise the whole text."""
+    closing_tag_end = _end_of_first_tag(USED_CLOSING_TAG, text)
+    if closing_tag_end is None:
+        return text
+    opening_tag_end = _end_of_first_tag(USED_OPENING_TAG, text)
+    if opening_tag_end is None or opening_tag_end > closing_tag_end:
+        return text[closing_tag_end:].lstrip("\r\n")
+    return text
 
 
-def _tag_end(pattern: re.Pattern[str], text: str) -> int | None:
-    """Where the first tag ends that stands outside code and quotes."""
-    if "think>" in text:
-        for match in pattern.finditer(text):
-            if match["tag"]:
-                return match.end()
+def _text_after_reasoning(text: str, reasoning_start: int) -> str:
+    """Returns the text after the first closing tag from `reasoning_start` on, or "" if there is no such tag."""
+    _, _, text_after_tag = text[reasoning_start:].partition(CLOSING_TAG)
+    return text_after_tag.lstrip("\r\n")
+
+
+def _end_of_first_tag(pattern: re.Pattern[str], text: str) -> int | None:
+    """Returns the index just after the first used tag that `pattern` finds, or None if it finds none."""
+    if "think>" not in text:  # Most replies have no tag, and this test is far quicker than the pattern.
+        return None
+    for match in pattern.finditer(text):
+        if match["tag"]:
+            return match.end()
     return None

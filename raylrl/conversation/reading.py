@@ -1,116 +1,143 @@
-"""A whole conversation, from a list of messages, from such a list as text, or from a plain string."""
+"""Parses a whole conversation from a list of messages, from such a list written as text, or from a plain string.
+
+Beside the usual roles, a list may have two of raylrl's own. A first message with the role "tools" lists the tools on
+offer. A last message with the role "prefill" holds the text with which the next reply is made to begin.
+"""
 
 import re
 from typing import Any
 
-from raylrl.conversation.tools import has_foreign_nulls, parameters_of, read_schemas, unpadded_arguments
-from raylrl.conversation.turns import CALL_KEYS, ROLES, add_message, with_plain_keys
+from raylrl.conversation.tools import has_nulls_for_unknown_parameters, parameters_of, read_schemas, unpadded_arguments
+from raylrl.conversation.turns import CALL_KEYS, ROLES, add_message, normalized_fields
 from raylrl.conversation.types import Conversation, Turn
 from raylrl.values import as_label, as_text, describe, embedded_value, unpacked
 
-CONVERSATION_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](role|from|content|value)["']\s*:""", re.IGNORECASE)
+# This matches a text that begins as a list of messages does, such as [{"role":
+BEGINS_AS_CONVERSATION = re.compile(r"""\s*\[\s*\{\s*["'](role|from|content|value)["']\s*:""", re.IGNORECASE)
+# The second key of each pair is ShareGPT's.
+SPEAKER_KEYS = {"role", "from"}
+CONTENT_KEYS = {"content", "value"}
+MISPLACED_PREFILL = "a prefill must be the last message, after a prompt"
 
 
-def read_conversation(given: Any, *, ends_in_answer: bool = False) -> Conversation:
-    """A plain string is one user turn. Raises ValueError, saying what is wrong.
+def read_conversation(messages: Any, *, ends_in_answer: bool = False) -> Conversation:
+    """Returns the conversation that `messages` holds, or raises a ValueError that says what is wrong with it.
 
-    In a conversation that `ends_in_answer`, that last turn may come after a prefill, which it then goes on from.
+    A plain string is one user turn. With `ends_in_answer`, the last message may follow a prefill, which it continues.
     """
-    if isinstance(given, str):
-        given = _embedded_messages(given) or [{"role": "user", "content": given}]
-    if not isinstance(given, list | tuple):
-        raise ValueError(f"messages is {describe(given)}; expected a list of messages, or a string")
+    if isinstance(messages, str):
+        messages = _messages_written_in(messages) or [{"role": "user", "content": messages}]
+    if not isinstance(messages, list | tuple):
+        raise ValueError(f"messages is {describe(messages)}; expected a list of messages, or a string")
 
-    conversation = Conversation([])
-    for number, message in enumerate(given, 1):
-        if conversation.prefill is not None and not (ends_in_answer and number == len(given)):
-            raise ValueError("a prefill must be the last message, after a prompt")
-        _add(conversation, with_plain_keys(message, number), number)
+    conversation = Conversation(turns=[])
+    for message_number, message in enumerate(messages, 1):
+        is_final_answer = ends_in_answer and message_number == len(messages)
+        if conversation.prefill is not None and not is_final_answer:
+            raise ValueError(MISPLACED_PREFILL)
+        _add_to_conversation(conversation, normalized_fields(message, message_number), message_number)
+
     if conversation.prefill is not None and not conversation.turns:
-        raise ValueError("a prefill must be the last message, after a prompt")
+        raise ValueError(MISPLACED_PREFILL)
     if all(turn.is_empty for turn in conversation.turns) and not conversation.prefill:
         raise ValueError("messages is empty")
-    _name_results(conversation.turns)
-    _unpad_calls(conversation)
+    _add_tool_names_to_results(conversation.turns)
+    _remove_padding_from_calls(conversation)
     return conversation
 
 
-def _add(conversation: Conversation, fields: dict[str, Any], number: int) -> None:
+def _add_to_conversation(conversation: Conversation, fields: dict[str, Any], message_number: int) -> None:
+    """Adds one message to the conversation, as its tools, as its prefill or as turns. This modifies `fields`."""
     conversation.template_options |= fields.pop("chat_template_kwargs", {})
-    conversation.is_templated |= bool(fields.pop("is_templated", False))
+    if fields.pop("is_templated", False):
+        conversation.is_templated = True
+
     role = as_label(fields.get("role"))
     if role == "tools":
-        if number > 1:
+        if message_number > 1:
             raise ValueError("the tools must be the first message")
         if "tools" not in fields:
-            raise ValueError(f'message {number} has role "tools", and no list of them')
+            raise ValueError(f'message {message_number} has role "tools", and no list of them')
         conversation.tools = read_schemas(fields["tools"])
     elif role == "prefill":
-        begun: list[Turn] = []
-        add_message(begun, fields | {"role": "assistant"}, number)
-        conversation.prefill = begun[0].message()["content"]
+        # A prefill's content may have any form that an assistant's may, so it is read as an assistant's.
+        prefill_turns: list[Turn] = []
+        add_message(prefill_turns, fields | {"role": "assistant"}, message_number)
+        conversation.prefill = prefill_turns[0].message()["content"]
     else:
         turns = conversation.turns
-        add_message(turns, fields, number)
-        # A task may put a row's `system` column before messages that have been given it already.
+        add_message(turns, fields, message_number)
+        # A task may put a row's `system` column before messages that begin with the same system message already.
         if len(turns) == 2 and turns[0].role == "system" and turns[0] == turns[1]:
             turns.pop()
 
 
-def _unpad_calls(conversation: Conversation) -> None:
-    """The tools' schemas show which nulls in the calls were only added by a table."""
+def _remove_padding_from_calls(conversation: Conversation) -> None:
+    """Removes the null arguments that a table has added to tool calls. The tools' schemas show which calls have any."""
     for turn in conversation.turns:
         for call in turn.calls:
             function = call["function"]
             parameters = parameters_of(function["name"], conversation.tools)
-            if has_foreign_nulls(function["arguments"], parameters):
+            if has_nulls_for_unknown_parameters(function["arguments"], parameters):
                 function["arguments"] = unpadded_arguments(function["arguments"], parameters)
 
 
-def _name_results(turns: list[Turn]) -> None:
-    """OpenAI's results have only their call's id, and templates may want the tool's name."""
-    names = {}
+def _add_tool_names_to_results(turns: list[Turn]) -> None:
+    """Gives each tool result its tool's `name`, which templates may want. OpenAI's results have only a call's id."""
+    tool_name_by_call_id = {}
     for turn in turns:
         for call in turn.calls:
-            names[call["id"]] = call["function"]["name"]
-        if turn.role == "tool" and (name := names.get(str(turn.fields.get("tool_call_id")))):
-            turn.fields.setdefault("name", name)
+            tool_name_by_call_id[call["id"]] = call["function"]["name"]
+        if turn.role == "tool":
+            tool_name = tool_name_by_call_id.get(str(turn.fields.get("tool_call_id")))
+            if tool_name:
+                turn.fields.setdefault("name", tool_name)
 
 
 def has_speakers(value: Any) -> bool:
-    """Whether a value is a list of objects that each name a speaker."""
+    """Returns whether `value` is a list of one or more objects, each of which has a key that names a speaker."""
     if not isinstance(value, list) or not value:
         return False
-    return all(isinstance(item, dict) and {"role", "from"} & set(map(as_label, item)) for item in value)
+    return all(isinstance(element, dict) and _has_any_key(element, SPEAKER_KEYS) for element in value)
 
 
 def messages_in(value: Any) -> list[Any] | None:
-    """The messages that a value holds: one, a list of them, or such a list as text. None if it holds anything else."""
-    listed = [value] if isinstance(value, dict) else unpacked(value)
-    if not has_speakers(listed) or not any(role_of(message) for message in listed):
+    """Returns the unparsed messages that `value` holds, or None if it holds anything else.
+
+    The value may be one message, a list of messages, or such a list written as text.
+    """
+    messages = [value] if isinstance(value, dict) else unpacked(value)
+    if not has_speakers(messages) or not any(role_of(message) for message in messages):
         return None
-    for message in listed:
-        if {"content", "value", *CALL_KEYS}.isdisjoint(map(as_label, message)):
+    content_or_call_keys = CONTENT_KEYS.union(CALL_KEYS)
+    for message in messages:
+        if not _has_any_key(message, content_or_call_keys):
             return None
-    return list(listed)
+    return list(messages)
 
 
-def system_text(given: Any) -> str:
-    """The text of a `system` column, which may also hold a message or a list of parts."""
-    if not isinstance(given, list | dict):
-        return as_text(given)
-    messages = messages_in(given) or [{"role": "system", "content": given}]
+def system_text(value: Any) -> str:
+    """Returns the text in a row's `system` column, which may also hold messages or a list of content parts."""
+    if not isinstance(value, list | dict):
+        return as_text(value)
+    messages = messages_in(value) or [{"role": "system", "content": value}]
     return "\n\n".join(message["content"] for message in read_conversation(messages).messages())
 
 
 def role_of(message: dict[str, Any]) -> str | None:
-    """The role of a message that has not been parsed. None if its speaker is unknown."""
-    fields = with_plain_keys(message, 0)
+    """Returns the standard role of an unparsed message, such as "user" for "human". Returns None for an unknown one."""
+    fields = normalized_fields(message, message_number=0)
     return ROLES.get(as_label(fields.get("role")))
 
 
-def _embedded_messages(text: str) -> Any:
+def _has_any_key(message: dict[Any, Any], keys: set[str]) -> bool:
+    """Returns whether the message has one of the keys, whatever its letter case and stray spaces."""
+    return any(as_label(key) in keys for key in message)
+
+
+def _messages_written_in(text: str) -> Any:
+    """Returns the list of messages that `text` spells out in JSON or Python, or None if it is ordinary text."""
     value = embedded_value(text)
-    if value is None and CONVERSATION_AS_TEXT.match(text):
+    if value is None and BEGINS_AS_CONVERSATION.match(text):
         raise ValueError(f"messages is {describe(text)}, which begins as a conversation, and is cut short or broken")
     return value if has_speakers(value) else None

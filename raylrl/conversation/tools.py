@@ -1,123 +1,165 @@
-"""Tools' schemas and calls, from the layouts that people save them in."""
+"""Reads tools' schemas and tool calls from the layouts that people save them in, and gives them OpenAI's layout.
+
+Any list or object may also be given as JSON text, which `unpacked` parses.
+
+Data that has been stored in Arrow or Parquet is *padded*: all objects in a column share one layout, so each has gained
+the others' keys, with null values, and has taken their order of keys. This file undoes that too.
+"""
 
 from typing import Any
 
 from raylrl.conversation.types import Schema, tool_call
 from raylrl.values import describe, unpacked
 
-ARGUMENT_KEYS = ("arguments", "parameters", "input", "args")  # OpenAI's, Llama's, Anthropic's and LangChain's.
-OF_A_CALL = ("name", "id", "call_id", "type", "index", *ARGUMENT_KEYS)
-MAY_BE_NULL = ("default", "const")  # In a JSON schema, null means something only under these keys.
+# A call's arguments are under one of these keys: OpenAI's, Llama's, Anthropic's or LangChain's.
+ARGUMENT_KEYS = ("arguments", "parameters", "input", "args")
+KNOWN_CALL_KEYS = ("name", "id", "call_id", "type", "index", *ARGUMENT_KEYS)
+PARAMETER_KEYS = ("parameters", "input_schema")  # A tool's parameters are under OpenAI's key or Anthropic's.
+NULLABLE_SCHEMA_KEYS = ("default", "const")  # In a JSON schema, null means something only under these keys.
 
 
-def read_calls(given: Any, number: int) -> list[dict[str, Any]]:
-    """One call or a list of them, as objects or as JSON text. `number` is that of their message."""
-    given = unpacked(given)
-    calls = given if isinstance(given, list) else [given]
-    return [_read_call(unpacked(call), number) for call in calls]
+def read_calls(value: Any, message_number: int) -> list[dict[str, Any]]:
+    """Returns the tool calls in `value`, which is one call or a list of calls. Raises ValueError for a bad call."""
+    value = unpacked(value)
+    calls = value if isinstance(value, list) else [value]
+    return [_read_call(unpacked(call), message_number) for call in calls]
 
 
-def _read_call(call: Any, number: int) -> dict[str, Any]:
-    fault = ValueError(f"message {number} has the tool call {describe(call)}; expected a name and arguments")
-    function = unpacked(call.get("function") or call) if isinstance(call, dict) else None
+def _read_call(call: Any, message_number: int) -> dict[str, Any]:
+    if not isinstance(call, dict):
+        raise _bad_call_error(call, message_number)
+    function = unpacked(call.get("function") or call)
     if not isinstance(function, dict) or not isinstance(function.get("name"), str):
-        raise fault
-    arguments = unpacked(next((function[key] for key in ARGUMENT_KEYS if function.get(key)), {}))
-    others = [value for key, value in function.items() if key not in OF_A_CALL]
-    if not isinstance(arguments, dict) or (not arguments and any(others)):  # They may be under a name of their own.
-        raise fault
-    return tool_call(function["name"], dict(arguments), str(call.get("id") or f"call{number:05}"))
+        raise _bad_call_error(call, message_number)
+
+    arguments: Any = {}
+    for key in ARGUMENT_KEYS:
+        if function.get(key):
+            arguments = unpacked(function[key])
+            break
+    if not isinstance(arguments, dict):
+        raise _bad_call_error(call, message_number)
+    # A call that seems to have no arguments may have them under an unknown key, and they must not be lost.
+    values_of_unknown_keys = [value for key, value in function.items() if key not in KNOWN_CALL_KEYS]
+    if not arguments and any(values_of_unknown_keys):
+        raise _bad_call_error(call, message_number)
+
+    call_id = call.get("id") or f"call{message_number:05}"
+    return tool_call(function["name"], dict(arguments), str(call_id))
 
 
-def read_schemas(given: Any) -> list[Schema]:
-    """A list of tools in OpenAI's form, from a list of those, of bare functions or of Anthropic's tools."""
-    listed = unpacked(given)
-    tools = [unpacked(tool) for tool in listed] if isinstance(listed, list) else None
-    if tools is None or not all(isinstance(tool, dict) for tool in tools):
-        raise ValueError(f"tools is {describe(given)}; expected a list of schemas")
-    return [_read_schema(tool) for tool in tools]
+def _bad_call_error(call: Any, message_number: int) -> ValueError:
+    return ValueError(f"message {message_number} has the tool call {describe(call)}; expected a name and arguments")
+
+
+def read_schemas(value: Any) -> list[Schema]:
+    """Returns tools in OpenAI's layout, from a list of such tools, of bare functions or of Anthropic's tools."""
+    elements = unpacked(value)
+    if isinstance(elements, list):
+        tools = [unpacked(element) for element in elements]
+        if all(isinstance(tool, dict) for tool in tools):
+            return [_read_schema(tool) for tool in tools]
+    raise ValueError(f"tools is {describe(value)}; expected a list of schemas")
 
 
 def _read_schema(tool: dict[str, Any]) -> Schema:
     if _is_padded(tool):
         tool = _without_padding(tool)
     if "function" not in tool:
-        function = {key: value for key, value in tool.items() if (key, value) != ("type", "function")}
-        tool = {"type": "function", "function": function}
+        bare_function = dict(tool)
+        if bare_function.get("type") == "function":
+            del bare_function["type"]
+        tool = {"type": "function", "function": bare_function}
+
     function = unpacked(tool["function"])
     if not isinstance(function, dict) or not isinstance(function.get("name"), str):
         raise ValueError(f"the tool {describe(tool['function'])} has no name")
-    read = {}
+    standard_function = {}
     for key, value in function.items():
-        if key in ("parameters", "input_schema"):
-            read["parameters"] = unpacked(value)
+        if key in PARAMETER_KEYS:
+            standard_function["parameters"] = unpacked(value)
         else:
-            read[key] = value
-    return tool | {"function": read}
+            standard_function[key] = value
+    return tool | {"function": standard_function}
 
 
-def _is_padded(value: Any) -> bool:
-    """Whether a schema has been through Arrow, which gives each object the keys of all the others, as nulls."""
-    if isinstance(value, list):
-        return any(map(_is_padded, value))
-    if not isinstance(value, dict):
+def _is_padded(schema_part: Any) -> bool:
+    """Returns whether a part of a schema has a null, at any depth, where a JSON schema gives null no meaning."""
+    if isinstance(schema_part, list):
+        return any(_is_padded(element) for element in schema_part)
+    if not isinstance(schema_part, dict):
         return False
-    meaningful: list[Any] = []
-    for key, inner in value.items():
-        if key == "properties" and isinstance(inner, dict):  # A parameter may itself be named "default".
-            meaningful += inner.values()
-        elif key not in MAY_BE_NULL:
-            meaningful.append(inner)
-    return None in meaningful or _is_padded(meaningful)
+    non_nullable_values: list[Any] = []
+    for key, value in schema_part.items():
+        if key == "properties" and isinstance(value, dict):
+            # The keys in here are parameters' names, and a parameter may itself be named "default".
+            non_nullable_values += value.values()
+        elif key not in NULLABLE_SCHEMA_KEYS:
+            non_nullable_values.append(value)
+    return None in non_nullable_values or _is_padded(non_nullable_values)
 
 
-def _without_padding(value: Any) -> Any:
-    if isinstance(value, list):
-        return [_without_padding(item) for item in value]
-    if not isinstance(value, dict):
-        return value
-    kept = {key: _without_padding(inner) for key, inner in value.items() if inner is not None}
-    if isinstance(value.get("properties"), dict) and isinstance(value.get("required"), list):
-        kept["properties"] = _in_order(kept["properties"], value["required"])
-    return kept
+def _without_padding(schema_part: Any) -> Any:
+    """Returns a part of a schema without its null values, and with its properties in the order of `required`."""
+    if isinstance(schema_part, list):
+        return [_without_padding(element) for element in schema_part]
+    if not isinstance(schema_part, dict):
+        return schema_part
+    unpadded = {key: _without_padding(value) for key, value in schema_part.items() if value is not None}
+    if isinstance(schema_part.get("properties"), dict) and isinstance(schema_part.get("required"), list):
+        unpadded["properties"] = _reordered(unpadded["properties"], schema_part["required"])
+    return unpadded
 
 
-def _in_order(fields: dict[str, Any], names: list[Any]) -> dict[str, Any]:
-    """The fields that `names` lists change places to follow its order. The others stay where they are."""
-    listed = iter(sorted((key for key in fields if key in names), key=names.index))
-    order = [next(listed) if key in names else key for key in fields]
-    return {key: fields[key] for key in order}
+def _reordered(fields: dict[str, Any], order: list[Any]) -> dict[str, Any]:
+    """Returns `fields`, in which the keys that `order` lists have swapped places to follow it. Others stay in place.
+
+    For example, the keys b, x, a with the order [a, b] become a, x, b.
+    """
+    listed_keys = [key for key in fields if key in order]
+    listed_keys_in_order = iter(sorted(listed_keys, key=order.index))
+    reordered = {}
+    for old_key in fields:
+        new_key = next(listed_keys_in_order) if old_key in order else old_key
+        reordered[new_key] = fields[new_key]
+    return reordered
 
 
-def parameters_of(name: str, tools: list[Schema]) -> Schema:
-    """The JSON schema of that tool's arguments. It is empty if no such tool is offered."""
+def parameters_of(tool_name: str, tools: list[Schema]) -> Schema:
+    """Returns the JSON schema of the named tool's arguments. The schema is empty if `tools` has no such tool."""
     for tool in tools:
         parameters = tool["function"].get("parameters")
-        if tool["function"]["name"] == name and isinstance(parameters, dict):
+        if tool["function"]["name"] == tool_name and isinstance(parameters, dict):
             return parameters
     return {}
 
 
 def unpadded_arguments(value: Any, schema: Any) -> Any:
-    """A call's arguments as they were before Arrow stored them.
+    """Returns a call's arguments, or a value within them, as they were before Arrow stored them.
 
-    Arrow has one layout for all the calls in a column. A call so gains the other calls' arguments as nulls, takes their
-    order, and has its whole numbers turned to floats if another call has a fraction. The tool's schema undoes that.
+    Beside padding a call, Arrow turns its whole numbers into floats if another call has a fraction in the same place.
+    `schema`, which is the JSON schema for `value`, gives back the integers and the order of the keys.
     """
-    schema = schema if isinstance(schema, dict) else {}
+    if not isinstance(schema, dict):
+        schema = {}
     if isinstance(value, list):
-        return [unpadded_arguments(item, schema.get("items")) for item in value]
+        return [unpadded_arguments(element, schema.get("items")) for element in value]
     if isinstance(value, float) and value.is_integer() and schema.get("type") == "integer":
         return int(value)
     if not isinstance(value, dict):
         return value
+
     properties = schema["properties"] if isinstance(schema.get("properties"), dict) else {}
-    kept = {key: unpadded_arguments(inner, properties.get(key)) for key, inner in value.items() if inner is not None}
-    return _in_order(kept, list(properties)) if len(kept) < len(value) else kept
+    unpadded = {}
+    for key, inner_value in value.items():
+        if inner_value is not None:
+            unpadded[key] = unpadded_arguments(inner_value, properties.get(key))
+    was_padded = len(unpadded) < len(value)
+    return _reordered(unpadded, list(properties)) if was_padded else unpadded
 
 
-def has_foreign_nulls(arguments: dict[str, Any], schema: Schema) -> bool:
-    """Whether a call has a null for an argument that its tool lacks, as in a JSON file that was written from Arrow."""
+def has_nulls_for_unknown_parameters(arguments: dict[str, Any], schema: Schema) -> bool:
+    """Returns whether a call has a null for a parameter that its tool lacks, as in a JSON file written from Arrow."""
     properties = schema.get("properties")
     if not isinstance(properties, dict):
         return False

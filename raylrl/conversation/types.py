@@ -1,33 +1,39 @@
-"""A parsed conversation. Tasks and chat templates see it as `messages()`, which is a list of plain dictionaries."""
+"""The types of a parsed conversation.
+
+Tasks and chat templates do not see these types. They get `Conversation.messages()`, a list of plain dictionaries.
+"""
 
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 Message = dict[str, Any]
-Schema = dict[str, Any]  # A tool as OpenAI describes one: {"type": "function", "function": {"name": ...}}.
+# A schema describes a tool in OpenAI's layout, {"type": "function", "function": {"name": ...}}, or a tool's parameters.
+Schema = dict[str, Any]
 
 
 @dataclass(frozen=True)
 class Attachment:
-    """A part of a turn that is no text, such as a picture."""
+    """A part of a turn that is not text, such as a picture."""
 
     kind: str
     source: Any
-    """As the file has it: a path, a URL, bytes, or None if a column beside the conversation holds it."""
+    """The path, URL or bytes that the data file gives, or None if another column of the row holds the attachment."""
 
 
 @dataclass
 class Turn:
+    """What one speaker says before another speaks."""
+
     role: str
-    """One of "system", "user", "assistant" and "tool"."""
+    """The speaker, which is "system", "user", "assistant" or "tool"."""
     parts: list[str | Attachment] = field(default_factory=list)
     reasoning: str = ""
     calls: list[dict[str, Any]] = field(default_factory=list)
-    """Each is as `tool_call` makes it."""
+    """The turn's tool calls, each in the layout that `tool_call` returns."""
     weight: float | None = None
-    """How much the row wants this turn to be taught, if it says so. A turn of weight 0 is only context."""
+    """The turn's weight in supervised training, if the data gives one. A turn of weight 0 is only context."""
     fields: dict[str, Any] = field(default_factory=dict)
-    """All else that the message had, such as `name` or `tool_call_id`. A chat template may read any of it."""
+    """The message's other fields, such as `name` or `tool_call_id`. A chat template may read any of them."""
 
     @property
     def text(self) -> str:
@@ -39,7 +45,7 @@ class Turn:
         return not (self.text.strip() or self.reasoning or self.calls or has_attachments)
 
     def message(self) -> Message:
-        """Raises ValueError if the turn has more than text, as no model here can be given that."""
+        """Returns the turn as a plain dictionary. Raises ValueError for an attachment, as models get only text."""
         for part in self.parts:
             if isinstance(part, Attachment):
                 raise ValueError(
@@ -57,20 +63,26 @@ class Turn:
 
 @dataclass
 class Conversation:
+    """A list of turns, with all else that decides how a chat template renders them."""
+
     turns: list[Turn]
     tools: list[Schema] = field(default_factory=list)
     prefill: str | None = None
     """The text with which the next reply is made to begin."""
     template_options: dict[str, Any] = field(default_factory=dict)
-    """Keywords for the chat template, such as `enable_thinking`."""
+    """Keyword arguments for the chat template, such as `enable_thinking`."""
     is_templated: bool = False
-    """Whether its one turn is a text that has been through the chat template already."""
+    """Whether the only turn is a text that has been through the chat template already."""
 
     def without_last_turn(self) -> "Conversation":
         return replace(self, turns=self.turns[:-1])
 
     def messages(self) -> list[Message]:
-        """The tools are a first message, and the prefill is a last one. The first message also has the options."""
+        """Returns the conversation as a list of plain dictionaries.
+
+        Any tools become a first message with the role "tools", and any prefill a last one with the role "prefill".
+        The first message also carries the template's options.
+        """
         messages = [turn.message() for turn in self.turns]
         if self.is_templated:
             messages[0]["is_templated"] = True
@@ -84,5 +96,5 @@ class Conversation:
 
 
 def tool_call(name: str, arguments: dict[str, Any], call_id: str) -> dict[str, Any]:
-    """An entry of a message's `tool_calls`, as chat templates take it."""
+    """Returns an entry for a message's `tool_calls`, in the layout that chat templates take."""
     return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}

@@ -1,1 +1,4 @@
-"""A model's files, tokenizer and weights, as engines and learners both see them."""
+"""A model's files, tokenizer, chat template and weights, handled alike for the engines and for the learners.
+
+An engine is a process that samples from a model. A learner is a process that trains one.
+"""

@@ -1,4 +1,16 @@
-"""A model's text and tokens. Prompts are tokenised here, once, and nowhere else."""
+"""Converts between one model's messages and its token ids. Prompts are tokenised here, once, and nowhere else.
+
+A prompt is a list of messages, and has one of three forms:
+
+- Usually, the model's chat template renders it. A last message with the role "prefill" holds text with which the reply
+  is made to begin.
+- A *templated* prompt is one message, flagged `is_templated`, whose text has been through the template already.
+- A *raw* model (chat_template=none) has no template, and gets its messages' texts joined.
+
+*Markup* is text in which a special token's spelling means that token. In a message it must not, or the message could
+end its turn and forge another. So such spellings are *hidden* behind placeholders while the template runs, and a
+`HiddenSpellings` list records them until the encoder turns them into ordinary tokens.
+"""
 
 import copy
 import json
@@ -19,256 +31,88 @@ from raylrl.errors import PromptTooLong, UsageError
 from raylrl.messages import split_prefill, uses_tools
 from raylrl.models.context import usable_context
 from raylrl.models.files import base_and_adapter, load_tokenizer
-from raylrl.models.reasoning import OPENS_THINKING, REASONING_TOKENS, THINK_TAGS, with_think_tags
-from raylrl.models.template import MARK, PROBE_OFFER, ChatTemplate, spelled_out, with_calls
-from raylrl.models.tokens import Encoder, Quotes, any_of
+from raylrl.models.reasoning import ENDS_WITH_OPEN_THINK_TAG, REASONING_TOKENS, THINK_TAGS, with_think_tags
+from raylrl.models.stop_tokens import find_stop_ids
+from raylrl.models.template import MARKER, PROBE_PROMPT, ChatTemplate, spelled_out, with_calls
+from raylrl.models.text_encoder import HiddenSpellings, TextEncoder, pattern_to_hide
 from raylrl.models.tool_calls import CallReader, Parsed
-from raylrl.models.written import without_end, written_turn
+from raylrl.models.written_turns import split_off_final_stop, written_turn
 from raylrl.records import digest
 
 # Some tokenizers put a space before a text, which may be a token that no byte of the text accounts for. They also do
-# so after each special token, but that one's own spelling has bytes to spare.
+# so after each special token, but that token's own spelling has bytes to spare.
 ADDED_SPACES = 1
-DEFAULT_SYSTEM = "{%- if messages[0]['role'] != 'system' %}{%- set messages = [FIRST] + messages %}{%- endif %}"
+# This Jinja code goes before a template. It adds the message FIRST to a conversation that has no system message.
+ADD_DEFAULT_SYSTEM = "{%- if messages[0]['role'] != 'system' %}{%- set messages = [FIRST] + messages %}{%- endif %}"
 
 
 class Chat:
-    """The tokenizer, chat template, stop tokens and context length of one hosted model."""
+    """The tokenizer, chat template, stop tokens and context length of one model that raylrl hosts."""
 
     def __init__(self, name: str, model: ModelSettings, *, is_generic: bool = False) -> None:
-        """`is_generic` is as for `load_tokenizer`, and only for tokens that no model will read."""
-        self.name, self.tokenizer = name, load_tokenizer(model, is_generic=is_generic)
+        """`name` is the model's key under `models` in the settings.
+
+        With `is_generic`, the tokenizer loads faster, from tokenizer.json alone. That lacks any code of the model
+        family's own, so it is only for tokens that no model will read.
+        """
+        self.name = name
+        self.tokenizer = load_tokenizer(model, is_generic=is_generic)
         folder, _ = base_and_adapter(model, weights=False)
-        self._known, self._template_kwargs = len(self.tokenizer), model.chat_template_kwargs
-        self._raw = model.chat_template == "none"
-        if model.chat_template and not self._raw:
-            self.tokenizer.chat_template = _read_template(name, model.chat_template)
-        elif not self._raw and not self.tokenizer.chat_template:
-            raise UsageError(
-                f"{model.path} has no chat template. Set models.{name}.chat_template to a Jinja file, "
-                "or to none to send raw text."
-            )
+        self._vocabulary_size = len(self.tokenizer)
+        self._template_kwargs = model.chat_template_kwargs
 
-        self.template = ChatTemplate(name, self.tokenizer, model.chat_template_kwargs, is_raw=self._raw)
+        self._is_raw = model.chat_template == "none"
+        if not self._is_raw:
+            _choose_chat_template(name, model, self.tokenizer)
+        self.template = ChatTemplate(name, self.tokenizer, model.chat_template_kwargs, is_raw=self._is_raw)
 
-        config, generation = _read_json(folder / "config.json"), _read_json(folder / "generation_config.json")
+        config = _read_json(folder / "config.json")
         config |= config.get("text_config") or {}
-        listed = (generation or config).get("eos_token_id")
-        ends = [self._end_of_turn(), self.tokenizer.eos_token_id, *(listed if isinstance(listed, list) else [listed])]
-        self.stop_ids: list[int] = list(dict.fromkeys(end for end in ends if end is not None))
+        generation_config = _read_json(folder / "generation_config.json") or config
+        self.stop_ids: list[int] = find_stop_ids(self.template, self.tokenizer, generation_config.get("eos_token_id"))
         self.max_length = usable_context(config, model)
-        self._encoder = Encoder(name, self.tokenizer, self.max_length)
+        self._encoder = TextEncoder(name, self.tokenizer, self.max_length)
 
         self._response_template = model.response_template or getattr(self.tokenizer, "response_template", None)
         self._model_type = str(config.get("model_type"))
 
-        self._specials = [token.content for token in self.tokenizer.added_tokens_decoder.values() if token.special]
-        added = self.tokenizer.get_added_vocab()
-        # Such as </tool_response>. A prompt may mean them, and a tool's result never does.
-        self._markup = [spelling for spelling in added if spelling[0] in "<[" and spelling[1:]]
-        # Tags that are not special need no care, as decoding keeps them.
-        marks = set(REASONING_TOKENS) - (set(THINK_TAGS) - set(self._specials))
-        self._reasoning_ids = {added[spelling] for spelling in marks if spelling in added}
-        self._quotable, self._quotable_in_results = any_of(self._specials), any_of([*self._specials, *self._markup])
-        self._left_out_of_text = any_of(set(self._specials) - set(THINK_TAGS))
+        added_tokens = self.tokenizer.added_tokens_decoder.values()
+        added_token_ids = self.tokenizer.get_added_vocab()
+        self._special_tokens = [token.content for token in added_tokens if token.special]
+        # A tag token looks like </tool_response> or [INST]. A prompt may mean one, and a tool's result never does.
+        self._tag_tokens = [spelling for spelling in added_token_ids if spelling[0] in "<[" and len(spelling) > 1]
+        self._hidden_in_messages = pattern_to_hide(self._special_tokens)
+        self._hidden_in_tool_results = pattern_to_hide([*self._special_tokens, *self._tag_tokens])
+        self._dropped_from_replies = pattern_to_hide(set(self._special_tokens) - set(THINK_TAGS))
 
-    def _end_of_turn(self) -> int | None:
-        """The special token with which the template ends a reply. A tuned base model's configs do not list it."""
-        exchange = [{"role": "user", "content": "a"}, {"role": "assistant", "content": MARK}]
-        try:
-            _, has_reply, after = self.template.render(exchange, cue=False).rpartition(MARK)
-        except ValueError:
-            return None
-        closing = self.tokenizer.encode(after.strip(), add_special_tokens=False) if has_reply else []
-        added = self.tokenizer.added_tokens_decoder
-        is_special = [token in added and added[token].special for token in closing]
-        if not closing or not is_special[0]:
-            return None
-        # Where one token closes the text and the very next one the turn, only that one ends a whole reply.
-        return int(closing[-1] if all(is_special) and self._closes_every_reply(after.strip()) else closing[0])
-
-    def _closes_every_reply(self, closing: str) -> bool:
-        """Some templates add a further token after the conversation's last reply alone."""
-        turns = [("user", "a"), ("assistant", MARK), ("user", "a")]
-        text = self.template.render([{"role": role, "content": content} for role, content in turns])
-        return text.rpartition(MARK)[2].lstrip().startswith(closing)
-
-    def tokenizer_with_default(self, system_prompt: str) -> Any:
-        """A copy whose template, in any server, gives `system_prompt` to a conversation that has none."""
-        tokenizer, asked = copy.copy(self.tokenizer), [{"role": "user", "content": "a"}]
-        if system_prompt and not self._raw and isinstance(template := tokenizer.chat_template, str):
-            first = json.dumps({"role": "system", "content": system_prompt}, ensure_ascii=False)
-            tokenizer.chat_template = DEFAULT_SYSTEM.replace("FIRST", first) + template
-            try:
-                tokenizer.apply_chat_template(asked, tokenize=False, **self._template_kwargs)
-            except TemplateError:  # It has no system role.
-                return self.tokenizer
-        return tokenizer
+        # Think tags that are not special tokens need no care, as decoding keeps them.
+        ordinary_think_tags = set(THINK_TAGS) - set(self._special_tokens)
+        reasoning_tokens = set(REASONING_TOKENS) - ordinary_think_tags
+        self._reasoning_ids = {added_token_ids[token] for token in reasoning_tokens if token in added_token_ids}
 
     @cached_property
     def vocabulary(self) -> str:
-        """A digest. Models with the same one can read each other's tokens."""
+        """A digest of the vocabulary. Models with the same digest can read each other's tokens."""
         return digest(self.tokenizer.get_vocab())
 
-    def encode_prompt(self, messages: list[Message]) -> list[int]:
-        """The ids that ask for the next assistant turn, and begin it if there is a prefill."""
-        return self._encode(*self._prompt_text(messages))
-
-    def prompt_length(self, messages: list[Message], *, exact_above: int) -> int:
-        """In tokens. A prompt that surely has no more than `exact_above` is not tokenised, and gets an upper bound."""
-        text, quotes = self._prompt_text(messages)
-        # A token stands for a byte at least, of the text as it is or as a tokenizer normalises it.
-        size = max(len(text.encode()), len(unicodedata.normalize("NFKC", text).encode())) + ADDED_SPACES
-        is_bound = size <= exact_above and not quotes and not self._raw
-        return size if is_bound else len(self._encode(text, quotes))
-
-    def _prompt_text(self, messages: list[Message]) -> tuple[str, Quotes]:
-        quotes = Quotes()
-        if self._raw:
-            return self.template.render(messages), quotes
-        if _is_templated(messages):
-            return self._templated_text(messages), quotes
-        turns, prefill = split_prefill(self._quoted(messages, quotes))
-        return self.template.render(turns) + prefill, quotes
-
-    def _templated_text(self, messages: list[Message]) -> str:
-        text = str(messages[0]["content"])
-        if len(messages) > 1:
-            raise ValueError("the prompt has been through a chat template already, so nothing can be added to it")
-        if not text.startswith(tuple(self._markup)):
-            raise ValueError(f"the prompt has been through another model's chat template: it begins {text[:30]!r}")
-        bos = self.tokenizer.bos_token or ""  # People strip it, for a tokenizer to add.
-        wants_bos = self.template.render([{"role": "user", "content": "a"}]).startswith(bos)
-        return (bos if wants_bos else "") + text.removeprefix(bos)
-
-    def encode_conversation(self, messages: list[Message]) -> list[int]:
-        """The ids of all of it, with no cue for a further turn."""
-        quotes = Quotes()
-        return self._encoder.rendered(self.template.render(self._quoted(messages, quotes), cue=False), quotes)
-
-    def encode_reply(self, text: str, *, finished: bool = True) -> list[int]:
-        """The ids of a reply's text alone, to count or to probe with. `encode_demonstration` gives those to teach."""
-        return self._encoder.text(text) + (self.stop_ids[:1] if finished else [])
-
-    def encode_demonstration(self, conversation: list[Message]) -> tuple[list[int], list[int]]:
-        """The ids of the prompt, and those of the last message up to the stop token that ends it.
-
-        The two are tokenised as one text. A token that spans the cue's end and the answer's start is the answer's.
-        """
-        *history, last = conversation
-        if self._raw or _is_templated(history) or history[-1]["role"] == "prefill":
-            prompt, quotes = self._prompt_text(history)
-            text, end = self._continuation(prompt, last, quotes, is_markup=self._raw or _is_templated(history))
-        else:
-            quotes = Quotes()
-            prompt, text, end = written_turn(self.template, self._as_written(conversation, quotes), self._ends)
-        # No token spans a special one, so all before the prompt's last special token is tokenised only once.
-        cut = 0 if self._raw else self._encoder.last_boundary(prompt)
-        shared, cue = self._encode(prompt[:cut], quotes) if cut else [], prompt[cut:]
-        rest = self._encode(cue + text + end, quotes)
-        ids = shared + rest + ([] if end else self._end_after(history, last))
-        prompt_length = len(shared) + len(commonprefix([self._encode(cue, quotes), rest]))
-        if not prompt_length:
-            raise ValueError("the prompt and the answer begin as one token, so the answer has nothing to follow")
-        return ids[:prompt_length], ids[prompt_length:]
-
-    def _continuation(self, prompt: str, answer: Message, quotes: Quotes, *, is_markup: bool) -> tuple[str, str]:
-        """The text and any stop token of an answer that goes on from a prompt which the user has written out."""
-        if "tool_calls" in answer and not self._raw:
-            raise ValueError("an answer with tool calls needs a prompt of messages that ends before the assistant's")
-        text, end = without_end(with_calls(answer), self._ends)
-        if reasoning := answer.get("reasoning_content"):
-            opening = "" if OPENS_THINKING.search(prompt) else "<think>\n"
-            text = f"{opening}{reasoning}\n</think>\n\n{text}"
-        return (text if is_markup else quotes.hidden_in({"content": text}, self._framing)["content"]), end
-
-    def _as_written(self, conversation: list[Message], quotes: Quotes) -> list[Message]:
-        """The assistant's turns in a demonstration may use special tokens, but none that would end or forge a turn."""
-        messages = []
-        for message in conversation:
-            if message["role"] == "assistant":
-                text, _ = without_end(message["content"], self._ends)  # The template ends the turn itself.
-                messages.append(quotes.hidden_in(message | {"content": text}, self._framing))
-            else:
-                messages += self._quoted([message], quotes)
-        return messages
-
-    @cached_property
-    def _framing(self) -> re.Pattern[str]:
-        """A pattern for the special tokens that begin, end or pad a turn."""
-        roles = ("system", "user", "assistant", "user")
-        frame = self.template.render([{"role": role, "content": "a"} for role in roles])
-        named = [getattr(self.tokenizer, f"{kind}_token") for kind in ("bos", "eos", "pad", "unk")]
-        framing = {spelling for spelling in self._specials if spelling in frame or spelling in named}
-        return any_of((framing | set(self._ends)) - set(THINK_TAGS))
-
-    def _end_after(self, history: list[Message], last: Message) -> list[int]:
-        """For a template that closes no turn, such as GLM's: the model stops at the token that opens the next."""
-        if self._raw or _is_templated(history):
-            return self.stop_ids[:1]
-        following = {"role": "tool" if "tool_calls" in last else "user", "content": "a"}
+    def tokenizer_with_default(self, system_prompt: str) -> Any:
+        """Returns a tokenizer whose template, in any server, gives `system_prompt` to a conversation that has none."""
+        tokenizer = copy.copy(self.tokenizer)
+        if not system_prompt or self._is_raw or not isinstance(tokenizer.chat_template, str):
+            return tokenizer
+        system_message = json.dumps({"role": "system", "content": system_prompt}, ensure_ascii=False)
+        tokenizer.chat_template = ADD_DEFAULT_SYSTEM.replace("FIRST", system_message) + tokenizer.chat_template
         try:
-            ids = self._ids_after_reply(PROBE_OFFER, [following])
-        except ValueError:
-            return self.stop_ids[:1]
-        return ids[:1] if ids[0] in self.stop_ids else self.stop_ids[:1]
-
-    def read_calls(self, ids: list[int], tools: list[dict[str, Any]], prefill: str = "") -> Parsed:
-        count = len(ids) - (ids[-1] in self.stop_ids)
-        text, end = self.decode(ids[:count], markup=True), self.decode(ids[count:], markup=True)
-        parsed = self.call_reader.read(prefill + text, end, tools)
-        return replace(parsed, content=self._quotable.sub("", parsed.content))
-
-    @cached_property
-    def call_reader(self) -> CallReader:
-        return CallReader.fitting(self.template, self._ends, self._response_template, self._model_type)
-
-    def encode_next_turn(self, history: list[Message], reply_ids: list[int], messages: list[Message]) -> list[int]:
-        """The ids that follow a sampled reply to `history`: the end of its turn, `messages`, and the next cue."""
-        if self._raw:
-            turns = spelled_out(messages) if uses_tools(history) else messages
-            return self._encoder.continuation("".join(f"\n\n{message['content']}" for message in turns))
-        ids = self._ids_after_reply(history, messages)
-        if (end := reply_ids[-1]) not in self.stop_ids:
-            return ids
-        if end in ids[:2]:  # A template may close the text with one token, and the turn with the next.
-            return ids[ids.index(end) + 1 :]
-        follows_calls = uses_tools(history) and messages[0]["role"] == "tool"
-        return ids[1:] if follows_calls and ids[0] in self.stop_ids else ids
-
-    def _ids_after_reply(self, history: list[Message], messages: list[Message]) -> list[int]:
-        """Only what the template writes after the reply is taken, so one that rewrites history changes no token."""
-        quotes = Quotes()
-        before, _ = split_prefill(self._quoted(history, quotes))
-        after, prefill = split_prefill(self._quoted(messages, quotes))
-
-        def ids_after(**said: Any) -> list[int]:
-            rendered = self.template.render([*before, {"role": "assistant", "content": ""} | said, *after]) + prefill
-            _, has_reply, rest = rendered.rpartition(MARK)
-            return self._encoder.rendered(rest, quotes, is_continuation=True) if has_reply else []
-
-        results = list(takewhile(lambda message: message["role"] == "tool", after))
-        if uses_tools(before) and results:
-            # Templates want each result's call, and may end a turn of calls in a way of their own.
-            calls = [
-                tool_call(result.get("name", "f"), {"a": MARK}, result.get("tool_call_id", "")) for result in results
-            ]
-            ids = ids_after(tool_calls=calls)
-            for place, token in enumerate(ids):
-                if token in self.stop_ids:
-                    return ids[place:]
-        if not (ids := ids_after(content=MARK)):
-            raise ValueError(f"the chat template of {self.name} leaves out the assistant's earlier turns")
-        return ids
-
-    def decode(self, ids: list[int], *, markup: bool = False) -> str:
-        if max(ids, default=0) >= self._known:  # Embeddings often have spare rows, which a model can sample.
-            ids = [token for token in ids if token < self._known]
-        if not markup and self._reasoning_ids and not self._reasoning_ids.isdisjoint(ids):
-            return self._left_out_of_text.sub("", with_think_tags(self.decode(ids, markup=True)))
-        return str(self.tokenizer.decode(ids, skip_special_tokens=not markup))
+            tokenizer.apply_chat_template([{"role": "user", "content": "a"}], tokenize=False, **self._template_kwargs)
+        except TemplateError:  # The template has no system role.
+            return self.tokenizer
+        return tokenizer
 
     def check_fits(self, prompt_tokens: int, max_tokens: int, alias: str | None = None) -> None:
+        """Raises PromptTooLong unless the prompt and a reply of `max_tokens` fit in the context.
+
+        `alias` is the name whose settings gave `max_tokens`, if the model was called under another name than its own.
+        """
         if prompt_tokens + max_tokens > self.max_length:
             raise PromptTooLong(
                 f"the prompt is too long: {prompt_tokens} tokens after templating, and {max_tokens} for the reply "
@@ -276,22 +120,268 @@ class Chat:
                 f"(models.{self.name}.max_model_len)"
             )
 
+    # Prompts
+
+    def encode_prompt(self, messages: list[Message]) -> list[int]:
+        """Returns the ids that ask for the assistant's next turn, and that begin it if there is a prefill."""
+        text, hidden = self._prompt_text(messages)
+        return self._encode(text, hidden)
+
+    def prompt_length(self, messages: list[Message], *, exact_above: int) -> int:
+        """Returns the number of tokens in the prompt.
+
+        A prompt that surely has no more than `exact_above` tokens is not tokenised, and gets an upper bound instead.
+        """
+        text, hidden = self._prompt_text(messages)
+        # A token stands for a byte at least, of the text as it is or as a tokenizer normalises it.
+        normalized_text = unicodedata.normalize("NFKC", text)
+        upper_bound = max(len(text.encode()), len(normalized_text.encode())) + ADDED_SPACES
+        if upper_bound <= exact_above and not hidden and not self._is_raw:
+            return upper_bound
+        return len(self._encode(text, hidden))
+
+    def encode_conversation(self, messages: list[Message]) -> list[int]:
+        """Returns the ids of the whole conversation, with no generation prompt after it."""
+        hidden = HiddenSpellings()
+        text = self.template.render(self._hide_special_tokens(messages, hidden), add_generation_prompt=False)
+        return self._encoder.encode_rendered(text, hidden)
+
+    def _prompt_text(self, messages: list[Message]) -> tuple[str, HiddenSpellings]:
+        """Returns the prompt's text, and the spellings that are hidden in it."""
+        hidden = HiddenSpellings()
+        if self._is_raw:
+            return self.template.render(messages), hidden
+        if _is_templated(messages):
+            return self._templated_prompt_text(messages), hidden
+        turns, prefill = split_prefill(self._hide_special_tokens(messages, hidden))
+        return self.template.render(turns) + prefill, hidden
+
+    def _templated_prompt_text(self, messages: list[Message]) -> str:
+        """Returns the text of a templated prompt, with a BOS token if and only if the template writes one."""
+        text = str(messages[0]["content"])
+        if len(messages) > 1:
+            raise ValueError("the prompt has been through a chat template already, so nothing can be added to it")
+        if not text.startswith(tuple(self._tag_tokens)):
+            raise ValueError(f"the prompt has been through another model's chat template: it begins {text[:30]!r}")
+        # People often strip the BOS token from such a text, for a tokenizer to add it back.
+        bos = self.tokenizer.bos_token or ""
+        text_without_bos = text.removeprefix(bos)
+        template_writes_bos = self.template.render([{"role": "user", "content": "a"}]).startswith(bos)
+        return bos + text_without_bos if template_writes_bos else text_without_bos
+
+    def _hide_special_tokens(self, messages: list[Message], hidden: HiddenSpellings) -> list[Message]:
+        """Returns copies of the messages with special tokens' spellings hidden, and adds those to `hidden`."""
+        safe_messages = []
+        for message in messages:
+            pattern = self._hidden_in_tool_results if message["role"] == "tool" else self._hidden_in_messages
+            safe_messages.append(hidden.hide_in(message, pattern))
+        return safe_messages
+
+    def _encode(self, text: str, hidden: HiddenSpellings) -> list[int]:
+        if self._is_raw:
+            return self._encoder.encode_raw(text)
+        return self._encoder.encode_rendered(text, hidden)
+
+    # Answers that were written in advance
+
+    def encode_reply(self, text: str, *, finished: bool = True) -> list[int]:
+        """Returns the ids of a reply's text alone, and a stop token if the reply is `finished`.
+
+        These ids are for counting or probing. `encode_demonstration` gives the ids to train on.
+        """
+        ids = self._encoder.encode_text(text)
+        return ids + self.stop_ids[:1] if finished else ids
+
+    def encode_demonstration(self, conversation: list[Message]) -> tuple[list[int], list[int]]:
+        """Returns the ids of the prompt, and the ids of the last message up to and including its stop token.
+
+        The two are tokenised as one text. A token that spans the prompt's end and the answer's start is the answer's.
+        """
+        *history, answer = conversation
+        prompt_is_markup = self._is_raw or _is_templated(history)
+        if prompt_is_markup or history[-1]["role"] == "prefill":
+            prompt, hidden = self._prompt_text(history)
+            answer_text, stop_token = self._continuing_answer(prompt, answer, hidden, is_markup=prompt_is_markup)
+        else:
+            hidden = HiddenSpellings()
+            safe_conversation = self._hide_in_demonstration(conversation, hidden)
+            prompt, answer_text, stop_token = written_turn(self.template, safe_conversation, self._stop_tokens)
+
+        # The prompt is tokenised both with the answer and without it, to find where the answer's tokens begin. No token
+        # spans a special one, so only the prompt's tail, from its last special token on, has to be tokenised twice.
+        tail_start = 0 if self._is_raw else self._encoder.last_boundary(prompt)
+        prompt_tail = prompt[tail_start:]
+        head_ids = self._encode(prompt[:tail_start], hidden) if tail_start else []
+        tail_and_answer_ids = self._encode(prompt_tail + answer_text + stop_token, hidden)
+        ids = head_ids + tail_and_answer_ids
+        if not stop_token:
+            ids += self._missing_stop_ids(history, answer)
+
+        tail_ids = self._encode(prompt_tail, hidden)
+        prompt_length = len(head_ids) + len(commonprefix([tail_ids, tail_and_answer_ids]))
+        if not prompt_length:
+            raise ValueError("the prompt and the answer begin as one token, so the answer has nothing to follow")
+        return ids[:prompt_length], ids[prompt_length:]
+
+    def _continuing_answer(
+        self, prompt: str, answer: Message, hidden: HiddenSpellings, *, is_markup: bool
+    ) -> tuple[str, str]:
+        """Returns the text and any stop token of an answer that continues a raw, templated or prefilled prompt."""
+        if "tool_calls" in answer and not self._is_raw:
+            raise ValueError("an answer with tool calls needs a prompt of messages that ends before the assistant's")
+        text, stop_token = split_off_final_stop(with_calls(answer), self._stop_tokens)
+        reasoning = answer.get("reasoning_content")
+        if reasoning:
+            opening_tag = "" if ENDS_WITH_OPEN_THINK_TAG.search(prompt) else "<think>\n"
+            text = f"{opening_tag}{reasoning}\n</think>\n\n{text}"
+        if not is_markup:
+            text = hidden.hide_in({"content": text}, self._turn_delimiters)["content"]
+        return text, stop_token
+
+    def _hide_in_demonstration(self, conversation: list[Message], hidden: HiddenSpellings) -> list[Message]:
+        """Like `_hide_special_tokens`, but the assistant may use any special token that cannot end or forge a turn."""
+        safe_messages = []
+        for message in conversation:
+            if message["role"] == "assistant":
+                # A typed stop token is dropped, as the template ends the turn itself.
+                text, _ = split_off_final_stop(message["content"], self._stop_tokens)
+                safe_messages.append(hidden.hide_in(message | {"content": text}, self._turn_delimiters))
+            else:
+                safe_messages += self._hide_special_tokens([message], hidden)
+        return safe_messages
+
     @cached_property
-    def _ends(self) -> list[str]:
+    def _turn_delimiters(self) -> re.Pattern[str]:
+        """A pattern for the special tokens that begin, end or pad a turn."""
+        sample_roles = ("system", "user", "assistant", "user")
+        sample_text = self.template.render([{"role": role, "content": "a"} for role in sample_roles])
+        standard_tokens = [getattr(self.tokenizer, f"{kind}_token") for kind in ("bos", "eos", "pad", "unk")]
+        delimiters = set(self._stop_tokens)
+        for spelling in self._special_tokens:
+            if spelling in sample_text or spelling in standard_tokens:
+                delimiters.add(spelling)
+        return pattern_to_hide(delimiters - set(THINK_TAGS))
+
+    @cached_property
+    def _stop_tokens(self) -> list[str]:
         """The stop tokens, as a template spells them."""
-        added = self.tokenizer.added_tokens_decoder
-        known = [token for token in self.stop_ids if token < self._known]
-        return [added[token].content if token in added else self.decode([token], markup=True) for token in known]
+        added_tokens = self.tokenizer.added_tokens_decoder
+        spellings = []
+        for token_id in self.stop_ids:
+            if token_id >= self._vocabulary_size:
+                continue
+            if token_id in added_tokens:
+                spellings.append(added_tokens[token_id].content)
+            else:
+                spellings.append(self.decode([token_id], markup=True))
+        return spellings
 
-    def _quoted(self, messages: list[Message], quotes: Quotes) -> list[Message]:
-        """Hides special tokens' spellings from the tokenizer, so that no message can end its turn or forge one."""
-        return [
-            quotes.hidden_in(message, self._quotable_in_results if message["role"] == "tool" else self._quotable)
-            for message in messages
-        ]
+    def _missing_stop_ids(self, history: list[Message], answer: Message) -> list[int]:
+        """Returns, in a list, the stop token for an answer whose text ends without one.
 
-    def _encode(self, text: str, quotes: Quotes) -> list[int]:
-        return self._encoder.raw(text) if self._raw else self._encoder.rendered(text, quotes)
+        Some templates, such as GLM's, close no turn. Their model stops at the token that opens the next turn.
+        """
+        usual_stop_ids = self.stop_ids[:1]
+        if self._is_raw or _is_templated(history):
+            return usual_stop_ids
+        next_role = "tool" if "tool_calls" in answer else "user"
+        try:
+            next_turn_ids = self._ids_after_reply(PROBE_PROMPT, [{"role": next_role, "content": "a"}])
+        except ValueError:
+            return usual_stop_ids
+        if next_turn_ids[0] in self.stop_ids:
+            return next_turn_ids[:1]
+        return usual_stop_ids
+
+    # Further turns after a sampled reply
+
+    def encode_next_turn(self, history: list[Message], reply_ids: list[int], messages: list[Message]) -> list[int]:
+        """Returns the ids that follow a sampled reply to `history`.
+
+        They hold whatever the reply lacks of its turn's end, then `messages`, and then the next generation prompt.
+        """
+        if self._is_raw:
+            turns = spelled_out(messages) if uses_tools(history) else messages
+            return self._encoder.encode_continued_text("".join(f"\n\n{turn['content']}" for turn in turns))
+
+        ids = self._ids_after_reply(history, messages)
+        last_sampled_id = reply_ids[-1]
+        if last_sampled_id not in self.stop_ids:
+            return ids
+        # The reply has its stop token, which must not be repeated. That may be the second of `ids`, as a template may
+        # close the text with one token and the turn with the next.
+        if last_sampled_id in ids[:2]:
+            return ids[ids.index(last_sampled_id) + 1 :]
+        # After tool calls, the stop token that the model chose takes the place of the template's.
+        reply_called_tools = uses_tools(history) and messages[0]["role"] == "tool"
+        if reply_called_tools and ids[0] in self.stop_ids:
+            return ids[1:]
+        return ids
+
+    def _ids_after_reply(self, history: list[Message], messages: list[Message]) -> list[int]:
+        """Returns the ids of all that the template writes after a reply to `history`, if `messages` follow the reply.
+
+        A turn that holds a marker is rendered in the reply's place, and only the text after the marker is taken. So a
+        template that rewrites earlier turns changes no token that has been sampled.
+        """
+        hidden = HiddenSpellings()
+        earlier_turns, _ = split_prefill(self._hide_special_tokens(history, hidden))
+        later_turns, prefill = split_prefill(self._hide_special_tokens(messages, hidden))
+
+        def ids_after_marker(marked_reply: Message) -> list[int]:
+            text = self.template.render([*earlier_turns, marked_reply, *later_turns]) + prefill
+            _, marker, text_after_marker = text.rpartition(MARKER)
+            if not marker:
+                return []
+            return self._encoder.encode_rendered(text_after_marker, hidden, is_continuation=True)
+
+        tool_results = list(takewhile(lambda message: message["role"] == "tool", later_turns))
+        if uses_tools(earlier_turns) and tool_results:
+            # Templates want a call for each result, and may end a turn of calls in a way of their own.
+            marked_calls = [
+                tool_call(result.get("name", "f"), {"a": MARKER}, result.get("tool_call_id", ""))
+                for result in tool_results
+            ]
+            ids = ids_after_marker({"role": "assistant", "content": "", "tool_calls": marked_calls})
+            for index, token_id in enumerate(ids):
+                if token_id in self.stop_ids:  # The ids before this one are the rest of the last marked call.
+                    return ids[index:]
+
+        ids = ids_after_marker({"role": "assistant", "content": MARKER})
+        if not ids:
+            raise ValueError(f"the chat template of {self.name} leaves out the assistant's earlier turns")
+        return ids
+
+    # Reading replies
+
+    def decode(self, ids: list[int], *, markup: bool = False) -> str:
+        """Returns the text of `ids`, with its special tokens if `markup` is set.
+
+        Otherwise the special tokens are dropped, but those that mark reasoning become <think> and </think>.
+        """
+        # An embedding often has spare rows beyond the vocabulary, and a model can sample those.
+        if max(ids, default=0) >= self._vocabulary_size:
+            ids = [token_id for token_id in ids if token_id < self._vocabulary_size]
+        if not markup and self._reasoning_ids and not self._reasoning_ids.isdisjoint(ids):
+            tagged_text = with_think_tags(self.decode(ids, markup=True))
+            return self._dropped_from_replies.sub("", tagged_text)
+        return str(self.tokenizer.decode(ids, skip_special_tokens=not markup))
+
+    def read_calls(self, ids: list[int], tools: list[dict[str, Any]], prefill: str = "") -> Parsed:
+        """Returns the text, reasoning and tool calls of a sampled reply. `prefill` is the text before `ids`."""
+        text_length = len(ids)
+        if ids[-1] in self.stop_ids:
+            text_length -= 1
+        text = self.decode(ids[:text_length], markup=True)
+        stop_token = self.decode(ids[text_length:], markup=True)
+        parsed = self.call_reader.read(prefill + text, stop_token, tools)
+        content_without_special_tokens = self._hidden_in_messages.sub("", parsed.content)
+        return replace(parsed, content=content_without_special_tokens)
+
+    @cached_property
+    def call_reader(self) -> CallReader:
+        """The parser for this model's tool calls. Raises UsageError if none can read them."""
+        return CallReader.for_model(self.template, self._stop_tokens, self._response_template, self._model_type)
 
 
 def _is_templated(messages: list[Message]) -> bool:
@@ -299,13 +389,25 @@ def _is_templated(messages: list[Message]) -> bool:
 
 
 def _read_json(path: Path) -> dict[str, Any]:
-    return dict(json.loads(path.read_text("utf-8"))) if path.exists() else {}
+    """Returns the object in a JSON file, or an empty one if there is no such file."""
+    if not path.exists():
+        return {}
+    return dict(json.loads(path.read_text("utf-8")))
 
 
-def _read_template(name: str, template: str) -> str:
-    if "{{" in template:
-        return template
-    try:
-        return Path(template).expanduser().read_text("utf-8-sig")
-    except OSError as error:
-        raise UsageError(f"Cannot read models.{name}.chat_template={template}: {error.strerror}.") from None
+def _choose_chat_template(name: str, model: ModelSettings, tokenizer: Any) -> None:
+    """Gives the tokenizer any chat template that the settings hold or name. Raises UsageError if it ends with none."""
+    setting = model.chat_template
+    if not setting:
+        if not tokenizer.chat_template:
+            raise UsageError(
+                f"{model.path} has no chat template. Set models.{name}.chat_template to a Jinja file, "
+                "or to none to send raw text."
+            )
+    elif "{{" in setting:  # The setting is the Jinja code itself, and no file's path.
+        tokenizer.chat_template = setting
+    else:
+        try:
+            tokenizer.chat_template = Path(setting).expanduser().read_text("utf-8-sig")
+        except OSError as error:
+            raise UsageError(f"Cannot read models.{name}.chat_template={setting}: {error.strerror}.") from None

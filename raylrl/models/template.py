@@ -1,7 +1,11 @@
-"""A model's chat template: messages go in, and text comes out.
+"""Renders messages as text with a model's chat template.
 
-Templates differ in what they take, and most pass over what they do not know. So each is tried once on a few marked
-messages, and a conversation is then put in a form of which that template loses nothing.
+Templates differ in what they accept, and most silently ignore what they do not know. So each template is *probed* once:
+it renders a few short messages that contain a marker, and the marker's presence in the output shows that the template
+uses that field. A conversation is then converted to a form of which the template loses nothing.
+
+Two kinds of message are raylrl's own. A first message with the role "tools" lists the tools on offer, and a first
+message's `chat_template_kwargs` holds options for the template.
 """
 
 import json
@@ -15,32 +19,45 @@ from raylrl.conversation.turns import REASONING_KEYS
 from raylrl.conversation.types import Message, tool_call
 from raylrl.messages import without_system
 
-MARK = "\ufdd2"  # A Unicode non-character, which is reserved for a program's own use.
-PROBE_NAME = "probe_tool"
+MARKER = "\ufdd2"  # This is a Unicode non-character, which is reserved for a program's own use.
+
+# The conversation that probes use: one tool is offered, the user asks for a call, and the assistant makes it.
+PROBE_TOOL_NAME = "probe_tool"
 PROBE_PARAMETERS = {"type": "object", "properties": {"word": {"type": "string", "description": "Any."}}}
 PROBE_TOOLS = [
-    {"type": "function", "function": {"name": PROBE_NAME, "description": "Any.", "parameters": PROBE_PARAMETERS}}
+    {"type": "function", "function": {"name": PROBE_TOOL_NAME, "description": "Any.", "parameters": PROBE_PARAMETERS}}
 ]
-ASKED: Message = {"role": "user", "content": "Call it."}
-PROBE_OFFER: list[Message] = [{"role": "tools", "content": "", "tools": PROBE_TOOLS}, ASKED]
+PROBE_QUESTION: Message = {"role": "user", "content": "Call it."}
+PROBE_PROMPT: list[Message] = [{"role": "tools", "content": "", "tools": PROBE_TOOLS}, PROBE_QUESTION]
 PROBE_ARGUMENTS = {"word": "yes"}
-PROBE_CALL: Message = {
+PROBE_CALL_ID = "probe0000"
+PROBE_CALL_TURN: Message = {
     "role": "assistant",
     "content": "",
-    "tool_calls": [tool_call(PROBE_NAME, PROBE_ARGUMENTS, "probe0000")],
+    "tool_calls": [tool_call(PROBE_TOOL_NAME, PROBE_ARGUMENTS, PROBE_CALL_ID)],
 }
 
 
 class ChatTemplate:
-    def __init__(self, name: str, tokenizer: Any, options: dict[str, Any], *, is_raw: bool) -> None:
-        """A raw template only joins the messages' texts."""
-        self.name, self.is_raw = name, is_raw
-        self._tokenizer, self._options = tokenizer, options
+    """One model's chat template, with what probing has shown about it."""
 
-    def render(self, messages: list[Message], cue: bool = True) -> str:
-        """`cue` adds the text that asks for a reply. Raises ValueError if the template cannot show the messages."""
+    def __init__(self, name: str, tokenizer: Any, options: dict[str, Any], *, is_raw: bool) -> None:
+        """`name` names the model in errors, and `options` are passed to the template on every render.
+
+        With `is_raw`, the tokenizer's template is not used, and the messages' texts are only joined.
+        """
+        self.name = name
+        self.is_raw = is_raw
+        self._tokenizer = tokenizer
+        self._options = options
+
+    def render(self, messages: list[Message], add_generation_prompt: bool = True) -> str:
+        """Returns the messages as text. Raises ValueError if the template cannot show them.
+
+        The generation prompt is the text that asks for the assistant's next turn.
+        """
         options = self._options | messages[0].get("chat_template_kwargs", {})
-        if self._must_spell_out(messages):
+        if self._needs_tools_as_text(messages):
             messages = spelled_out(messages)
         if self.is_raw:
             return "\n\n".join(message["content"] for message in messages)
@@ -49,130 +66,166 @@ class ChatTemplate:
             messages = messages[1:]
         if messages[0]["role"] == "system" and not self._shows_system:
             messages = without_system(messages)
-        self._check_later_system(messages, options)
-        return self._apply(messages, cue, options)
+        self._check_later_system_messages(messages, options)
+        return self._adapt_and_apply(messages, add_generation_prompt, options)
 
-    def _must_spell_out(self, messages: list[Message]) -> bool:
-        """Whether the messages have tools, calls or results, and the template knows of none."""
+    def _needs_tools_as_text(self, messages: list[Message]) -> bool:
+        """Returns whether the messages have tools, calls or results that the template has no place for."""
         has_calls = any("tool_calls" in message for message in messages)
-        if messages[0]["role"] != "tools":
-            has_results = any(message["role"] == "tool" for message in messages)
-            return (has_calls or (has_results and not self._shows_tools)) and not self._shows_calls
-        if has_calls and self._shows_tools and not self._shows_calls:
-            raise ValueError(f"the chat template of {self.name} lists tools, and leaves out a turn's tool_calls")
-        return not self._shows_tools
+        offers_tools = messages[0]["role"] == "tools"
+        if offers_tools:
+            if has_calls and self._shows_tools and not self._shows_calls:
+                raise ValueError(f"the chat template of {self.name} lists tools, and leaves out a turn's tool_calls")
+            return not self._shows_tools
+        if has_calls:
+            return not self._shows_calls
+        has_results = any(message["role"] == "tool" for message in messages)
+        return has_results and not self._shows_tools and not self._shows_calls
 
     @cached_property
     def reads_reasoning(self) -> bool:
-        """Whether the template has a place for a turn's `reasoning_content`. Some have one only before a call."""
-        turns = PROBE_CALL, {"role": "assistant", "content": "a"}
-        return any(MARK in self._tried([ASKED, turn | {"reasoning_content": MARK}], cue=False) for turn in turns)
+        """Whether the template shows a turn's `reasoning_content`. Some templates do so only before a tool call."""
+        plain_answer: Message = {"role": "assistant", "content": "a"}
+        for turn in (PROBE_CALL_TURN, plain_answer):
+            marked_turn = turn | {"reasoning_content": MARKER}
+            if MARKER in self._probe([PROBE_QUESTION, marked_turn], add_generation_prompt=False):
+                return True
+        return False
 
     @cached_property
     def _shows_system(self) -> bool:
-        return MARK in self._tried([{"role": "system", "content": MARK}, ASKED])
+        return MARKER in self._probe([{"role": "system", "content": MARKER}, PROBE_QUESTION])
 
     @cached_property
     def _shows_tools(self) -> bool:
-        return PROBE_NAME in self._tried([ASKED], tools=PROBE_TOOLS)
+        return PROBE_TOOL_NAME in self._probe([PROBE_QUESTION], tools=PROBE_TOOLS)
 
     @cached_property
     def _shows_calls(self) -> bool:
-        call = PROBE_CALL | {"tool_calls": [tool_call(PROBE_NAME, {"word": MARK}, "probe0000")]}
-        return MARK in self._tried([ASKED, call], cue=False, tools=PROBE_TOOLS)
+        marked_call = tool_call(PROBE_TOOL_NAME, {"word": MARKER}, PROBE_CALL_ID)
+        marked_turn = PROBE_CALL_TURN | {"tool_calls": [marked_call]}
+        return MARKER in self._probe([PROBE_QUESTION, marked_turn], add_generation_prompt=False, tools=PROBE_TOOLS)
 
     @cached_property
-    def _wants_parts(self) -> bool:
-        """The templates of some vision models show a message only if its content is a list of parts."""
+    def _needs_content_as_parts(self) -> bool:
+        """Whether the template shows a message only if its content is a list of parts, as some vision models' do."""
 
-        def shows(content: Any) -> bool:
+        def shows_marker(content: Any) -> bool:
+            messages = [{"role": "user", "content": content}]
             try:
-                return MARK in self._call([{"role": "user", "content": content}], True, self._options)
+                return MARKER in self._apply(messages, add_generation_prompt=True, options=self._options)
             except ValueError:
                 return False
 
-        return not shows(MARK) and shows([{"type": "text", "text": MARK}])
+        return not shows_marker(MARKER) and shows_marker([{"type": "text", "text": MARKER}])
 
-    def _tried(self, messages: list[Message], cue: bool = True, **options: Any) -> str:
-        """The text of a probe, or nothing if the template refuses it."""
+    def _probe(self, messages: list[Message], add_generation_prompt: bool = True, **options: Any) -> str:
+        """Returns the text of a probe's messages. It is empty if the template is raw or refuses them."""
+        if self.is_raw:
+            return ""
         try:
-            return "" if self.is_raw else self._apply(messages, cue, self._options | options)
+            return self._adapt_and_apply(messages, add_generation_prompt, self._options | options)
         except ValueError:
             return ""
 
-    def _check_later_system(self, messages: list[Message], options: dict[str, Any]) -> None:
-        """Many templates read only a first system message, and pass over any other."""
-        for place, message in enumerate(messages):
-            if place and message["role"] == "system" and message["content"].strip():
-                marked = [*messages[:place], message | {"content": MARK * 2}, *messages[place + 1 :]]
-                if MARK * 2 not in self._apply(marked, True, options):
-                    raise ValueError(f"the chat template of {self.name} leaves out a system message that is not first")
+    def _check_later_system_messages(self, messages: list[Message], options: dict[str, Any]) -> None:
+        """Raises ValueError if the template ignores a system message that is not the first message, as many do."""
+        for index, message in enumerate(messages):
+            if index == 0 or message["role"] != "system" or not message["content"].strip():
+                continue
+            # A single marker may be in the messages already, as callers mark a turn with one.
+            double_marker = MARKER * 2
+            marked_messages = list(messages)
+            marked_messages[index] = message | {"content": double_marker}
+            text = self._adapt_and_apply(marked_messages, add_generation_prompt=True, options=options)
+            if double_marker not in text:
+                raise ValueError(f"the chat template of {self.name} leaves out a system message that is not first")
 
-    def _apply(self, messages: list[Message], cue: bool, options: dict[str, Any]) -> str:
-        given = []
-        for message in _with_linked_results(messages):
-            if reasoning := message.get("reasoning_content"):  # Each family reads it under a name of its own.
+    def _adapt_and_apply(self, messages: list[Message], add_generation_prompt: bool, options: dict[str, Any]) -> str:
+        """Gives the messages' fields the names and forms that the template reads, and returns their text."""
+        adapted_messages = []
+        for message in _with_results_linked_to_calls(messages):
+            reasoning = message.get("reasoning_content")
+            if reasoning:  # Each model family reads the reasoning under a key of its own.
                 message = message | dict.fromkeys(REASONING_KEYS, reasoning)
-            if self._wants_parts:
+            if self._needs_content_as_parts:
                 message = message | {"content": [{"type": "text", "text": message["content"]}]}
-            given.append(message)
-        return self._call(given, cue, options)
+            adapted_messages.append(message)
+        return self._apply(adapted_messages, add_generation_prompt, options)
 
-    def _call(self, messages: list[Message], cue: bool, options: dict[str, Any]) -> str:
+    def _apply(self, messages: list[Message], add_generation_prompt: bool, options: dict[str, Any]) -> str:
+        """Runs the template on the messages as they are. Raises ValueError if it refuses them."""
         try:
-            text = self._tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=cue, **options)
-        except (
-            TemplateError,
-            TypeError,
-        ) as error:  # A template that meets a type it does not expect raises the second.
+            text = self._tokenizer.apply_chat_template(
+                messages, tokenize=False, add_generation_prompt=add_generation_prompt, **options
+            )
+        except (TemplateError, TypeError) as error:  # A value of a type that the template does not expect: TypeError.
             raise ValueError(f"the chat template of {self.name} refuses the messages: {error}") from None
         return str(text)
 
 
-def _with_linked_results(messages: list[Message]) -> list[Message]:
-    """Templates find a result's tool by its call's id or by its `name`. Data that has neither means their order."""
-    linked: list[Message] = []
-    unanswered: list[dict[str, Any]] = []
-    for message in messages:
-        if calls := message.get("tool_calls"):
-            if len({call["id"] for call in calls}) < len(calls):  # Nine letters and digits suit every template.
-                calls = [call | {"id": f"c{len(linked):05}{place:03}"} for place, call in enumerate(calls)]
+def _with_results_linked_to_calls(messages: list[Message]) -> list[Message]:
+    """Returns the messages with a `name` and a `tool_call_id` in each tool result that answers a call.
+
+    Templates find a result's call by one of those two fields. Results that have neither answer the calls in order.
+    """
+    linked_messages: list[Message] = []
+    unanswered_calls: list[dict[str, Any]] = []
+    for message_index, message in enumerate(messages):
+        calls = message.get("tool_calls")
+        if calls:
+            distinct_ids = {call["id"] for call in calls}
+            if len(distinct_ids) < len(calls):
+                calls = _with_distinct_ids(calls, message_index)
                 message = message | {"tool_calls": calls}
-            unanswered = list(calls)
-        elif message["role"] == "tool" and unanswered:
-            call = _answered_by(message, unanswered)
-            unanswered.remove(call)
+            unanswered_calls = list(calls)
+        elif message["role"] == "tool" and unanswered_calls:
+            call = _call_answered_by(message, unanswered_calls)
+            unanswered_calls.remove(call)
             message = {"name": call["function"]["name"], "tool_call_id": call["id"]} | message
-        linked.append(message)
-    return linked
+        linked_messages.append(message)
+    return linked_messages
 
 
-def _answered_by(result: Message, calls: list[dict[str, Any]]) -> dict[str, Any]:
-    with_its_id = [call for call in calls if call["id"] == result.get("tool_call_id")]
-    with_its_name = [call for call in calls if call["function"]["name"] == result.get("name")]
-    return (with_its_id or with_its_name or calls)[0]
+def _with_distinct_ids(calls: list[dict[str, Any]], message_index: int) -> list[dict[str, Any]]:
+    """Returns the calls with new ids, each of nine letters and digits, which is a form that suits every template."""
+    return [call | {"id": f"c{message_index:05}{call_index:03}"} for call_index, call in enumerate(calls)]
+
+
+def _call_answered_by(result: Message, calls: list[dict[str, Any]]) -> dict[str, Any]:
+    """Returns the call with the result's id, or else the first with its tool's name, or else the first of all."""
+    for call in calls:
+        if call["id"] == result.get("tool_call_id"):
+            return call
+    for call in calls:
+        if call["function"]["name"] == result.get("name"):
+            return call
+    return calls[0]
 
 
 def spelled_out(messages: list[Message]) -> list[Message]:
-    """For a chat template that knows no tools: they, their calls and their results become plain text."""
+    """Returns the messages with their tools, calls and results as plain text, for a template that knows no tools."""
     turns: list[Message] = []
-    for role, run in groupby(messages, lambda message: message["role"]):
+    for role, consecutive_messages in groupby(messages, lambda message: message["role"]):
+        if role == "tools":
+            continue
         if role == "tool":
-            results = [f"<tool_response>\n{message['content']}\n</tool_response>" for message in run]
+            results = [f"<tool_response>\n{message['content']}\n</tool_response>" for message in consecutive_messages]
             turns.append({"role": "user", "content": "\n".join(results)})
-        elif role != "tools":
-            for message in run:
-                others = {key: value for key, value in message.items() if key != "tool_calls"}
-                turns.append(others | {"content": with_calls(message)})
+            continue
+        for message in consecutive_messages:
+            other_fields = {key: value for key, value in message.items() if key != "tool_calls"}
+            turns.append(other_fields | {"content": with_calls(message)})
+
     if messages[0]["role"] == "tools":
-        listed = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in messages[0]["tools"])
-        how = 'To call one, write <tool_call>{"name": NAME, "arguments": {...}}</tool_call>'
-        turns[0]["content"] = f"You have these tools:\n{listed}\n{how}\n\n{turns[0]['content']}"
+        tool_list = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in messages[0]["tools"])
+        instruction = 'To call one, write <tool_call>{"name": NAME, "arguments": {...}}</tool_call>'
+        turns[0]["content"] = f"You have these tools:\n{tool_list}\n{instruction}\n\n{turns[0]['content']}"
     return turns
 
 
 def with_calls(message: Message) -> str:
-    """A message's text, and then its calls as `spelled_out` writes them."""
+    """Returns a message's text, followed by each of its tool calls as JSON between <tool_call> tags."""
     text = str(message["content"])
     for call in message.get("tool_calls", []):
         text += f"<tool_call>{json.dumps(call['function'], ensure_ascii=False)}</tool_call>"

@@ -1,4 +1,9 @@
-"""How a model's tool calls are read, by transformers' response parser."""
+"""Reads the tool calls in a model's reply, with transformers' response parser.
+
+That parser takes a *response template*: a dictionary that says which patterns open and close a reply's reasoning, its
+text and its calls. The right one for a model is found by trial. The model's chat template writes a known call, and the
+first response template that reads that call back is used.
+"""
 
 import json
 import re
@@ -9,95 +14,144 @@ from types import SimpleNamespace
 from typing import Any
 
 from raylrl.errors import UsageError, first_line
-from raylrl.models.call_formats import FORMATS, casting_schemas, python_calls
-from raylrl.models.template import PROBE_ARGUMENTS, PROBE_CALL, PROBE_NAME, PROBE_OFFER, PROBE_TOOLS, ChatTemplate
-from raylrl.models.written import written_turn
+from raylrl.models.argument_types import schemas_for_casting
+from raylrl.models.call_formats import KNOWN_FORMATS, parse_python_calls
+from raylrl.models.template import (
+    PROBE_ARGUMENTS,
+    PROBE_CALL_TURN,
+    PROBE_PROMPT,
+    PROBE_TOOL_NAME,
+    PROBE_TOOLS,
+    ChatTemplate,
+)
+from raylrl.models.written_turns import written_turn
 
-Template = dict[str, Any]  # A response template, which tells the parser how a reply is built.
+ResponseTemplate = dict[str, Any]
 
-OPENING = re.compile(r'<[^<>\s]*tool[^<>\s]*>|\[TOOL\w*\]|\{"name":', re.IGNORECASE)
+# This matches the start of a call in most formats, such as <tool_call>, [TOOL_CALLS] or {"name":
+CALL_OPENING = re.compile(r'<[^<>\s]*tool[^<>\s]*>|\[TOOL\w*\]|\{"name":', re.IGNORECASE)
+MAX_FAULT_CHARACTERS = 200
 
 
 @dataclass(frozen=True)
 class Parsed:
+    """A reply, split into its text, its tool calls and its reasoning."""
+
     content: str
     calls: list[tuple[str, dict[str, Any]]] = field(default_factory=list)
+    """The tool's name and the arguments of each call."""
     thinking: str | None = None
     fault: str | None = None
-    """Why a call in it cannot be read. `content` is then all of the text."""
+    """Why a call in the reply cannot be read, if one cannot. `content` is then the whole reply."""
 
 
 @dataclass(frozen=True)
 class CallReader:
-    template: Template
-    cue: str
-    """What the chat template writes before a reply, which may open its reasoning."""
-    opening: str | None
-    """How a call begins. Left in the text, it marks one that the parser passed over."""
+    """Parses the replies of one model."""
+
+    response_template: ResponseTemplate
+    generation_prompt: str
+    """What the chat template writes before a reply. The parser needs it, as it may open the reply's reasoning."""
+    call_opening: str | None
+    """How this model begins a call. If that is left in a parsed reply's text, the parser has missed a call."""
 
     @staticmethod
-    def fitting(chat: ChatTemplate, ends: Sequence[str], own: Template | None, model_type: str) -> "CallReader":
-        """The first that reads back a call which the model's own chat template has written."""
-        name, asked = chat.name, chat.render(PROBE_OFFER)
-        cue = asked[len(commonprefix([asked, chat.render(PROBE_OFFER, cue=False)])) :]
+    def for_model(
+        chat_template: ChatTemplate,
+        stop_tokens: Sequence[str],
+        preferred_template: ResponseTemplate | None,
+        model_type: str,
+    ) -> "CallReader":
+        """Returns the first reader that reads back a call which `chat_template` has written, or raises UsageError.
+
+        `preferred_template` is any response template from the settings or the tokenizer, and is tried first.
+        """
+        name = chat_template.name
+        prompt = chat_template.render(PROBE_PROMPT)
+        prompt_messages_alone = chat_template.render(PROBE_PROMPT, add_generation_prompt=False)
+        generation_prompt = prompt.removeprefix(commonprefix([prompt, prompt_messages_alone]))
         try:
-            _, text, end = written_turn(chat, [*PROBE_OFFER, PROBE_CALL], ends)
+            call = written_turn(chat_template, [*PROBE_PROMPT, PROBE_CALL_TURN], stop_tokens)
         except ValueError as error:
             raise UsageError(f"{name} cannot be given tools, as {error}.") from None
-        opening = found[0] if (found := OPENING.search(text)) else None
-        for template in map(_keeping_all_text, _candidates(own, model_type)):
-            reader = CallReader(template, cue, opening)
-            if reader.read(text, end, PROBE_TOOLS).calls == [(PROBE_NAME, PROBE_ARGUMENTS)]:
+        opening_match = CALL_OPENING.search(call.text)
+        call_opening = opening_match.group() if opening_match else None
+
+        for candidate in _candidate_templates(preferred_template, model_type):
+            reader = CallReader(_with_all_text_kept(candidate), generation_prompt, call_opening)
+            parsed = reader.read(call.text, call.stop_token, PROBE_TOOLS)
+            if parsed.calls == [(PROBE_TOOL_NAME, PROBE_ARGUMENTS)]:
                 return reader
         raise UsageError(
-            f"No known parser reads the tool calls of {name}, which look like {text!r:.200}. "
+            f"No known parser reads the tool calls of {name}, which look like {call.text!r:.200}. "
             f"Set models.{name}.response_template to a response template for transformers."
         )
 
-    def read(self, text: str, end: str, tools: list[dict[str, Any]]) -> Parsed:
-        """Some formats close a call with the stop token, `end`. Others would take that for text."""
-        parsed = self._read(text.rstrip(), tools)
-        return with_end if parsed.fault and not (with_end := self._read(text + end, tools)).fault else parsed
+    def read(self, text: str, stop_token: str, tools: list[dict[str, Any]]) -> Parsed:
+        """Parses a reply, which is `text` followed by `stop_token`. `tools` are the schemas of the tools on offer."""
+        # Most formats would take the stop token for text, but some need it to close a call.
+        parsed = self._parse(text.rstrip(), tools)
+        if not parsed.fault:
+            return parsed
+        parsed_with_stop = self._parse(text + stop_token, tools)
+        return parsed if parsed_with_stop.fault else parsed_with_stop
 
-    def _read(self, text: str, tools: list[dict[str, Any]]) -> Parsed:
+    def _parse(self, text: str, tools: list[dict[str, Any]]) -> Parsed:
         from transformers.utils.chat_parsing import parse_response
 
         try:
-            message = parse_response(text, self.template, prefix=self.cue, tools=casting_schemas(self.template, tools))
-            in_python = (call for it in message.get("python_calls", []) for call in python_calls(it))
-            calls = [_name_and_arguments(it) for it in (*message.get("tool_calls", []), *in_python)]
+            schemas = schemas_for_casting(self.response_template, tools)
+            message = parse_response(text, self.response_template, prefix=self.generation_prompt, tools=schemas)
+            raw_calls = list(message.get("tool_calls", []))
+            for python_text in message.get("python_calls", []):
+                raw_calls += parse_python_calls(python_text)
+            calls = [_name_and_arguments(raw_call) for raw_call in raw_calls]
         except (ValueError, TypeError, KeyError, SyntaxError, RecursionError, MemoryError) as error:
-            return Parsed(text, fault=first_line(error.__cause__ or error)[:200])
-        if self.opening and self.opening in (message.get("content") or ""):
+            cause = first_line(error.__cause__ or error)
+            return Parsed(text, fault=cause[:MAX_FAULT_CHARACTERS])
+
+        content = message.get("content") or ""
+        if self.call_opening and self.call_opening in content:
             return Parsed(text, fault="it is not in the format that was asked for")
-        return Parsed(
-            (message.get("content") or "").strip(), calls, message.get("thinking") or message.get("reasoning_content")
-        )
+        thinking = message.get("thinking") or message.get("reasoning_content")
+        return Parsed(content.strip(), calls, thinking)
 
 
-def _candidates(own: Template | None, model_type: str) -> Iterator[Template]:
-    yield from filter(None, [own, *FORMATS])
-    from transformers.cli.serving.utils import get_response_template  # Last, as it imports torch.
+def _candidate_templates(preferred_template: ResponseTemplate | None, model_type: str) -> Iterator[ResponseTemplate]:
+    """Yields the response templates to try: the preferred one, then raylrl's, and then two of transformers' own."""
+    if preferred_template:
+        yield preferred_template
+    yield from KNOWN_FORMATS
 
-    models = (SimpleNamespace(config=SimpleNamespace(model_type=it)) for it in (model_type, "gemma4"))
-    yield from filter(None, (get_response_template(None, it) for it in models))
+    # These come last, as this import loads torch.
+    from transformers.cli.serving.utils import get_response_template
+
+    for candidate_type in (model_type, "gemma4"):
+        model_stand_in = SimpleNamespace(config=SimpleNamespace(model_type=candidate_type))
+        template = get_response_template(None, model_stand_in)
+        if template:
+            yield template
 
 
-def _keeping_all_text(template: Template) -> Template:
-    """Or what follows a call would replace what came before it."""
+def _with_all_text_kept(template: ResponseTemplate) -> ResponseTemplate:
+    """Returns a template that joins a reply's pieces of text. By default, text after a call replaces that before it."""
     fields = template.get("fields", {})
     if "content" not in fields or fields["content"].get("repeats"):
         return template
-    return template | {"fields": fields | {"content": fields["content"] | {"repeats": True, "join": "\n"}}}
+    joined_content = fields["content"] | {"repeats": True, "join": "\n"}
+    return template | {"fields": fields | {"content": joined_content}}
 
 
 def _name_and_arguments(call: Any) -> tuple[str, dict[str, Any]]:
+    """Returns the tool's name and the arguments of a call as the parser gives it. Raises ValueError for a bad call."""
     function = call.get("function", call) if isinstance(call, dict) else None
     if not isinstance(function, dict) or not isinstance(function.get("name"), str):
         raise ValueError('a call must be an object with a "name" and "arguments"')
     arguments = function.get("arguments", {})
-    arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
+    if isinstance(arguments, str):
+        arguments = json.loads(arguments)
     if not isinstance(arguments, dict):
         raise ValueError('"arguments" must be an object')
-    json.dumps([function["name"], arguments], ensure_ascii=False).encode()  # Half a surrogate pair cannot be tokenised.
+    # Encoding raises a ValueError if the call holds half a surrogate pair, which could not be tokenised later.
+    json.dumps([function["name"], arguments], ensure_ascii=False).encode()
     return function["name"], arguments
