@@ -1,6 +1,8 @@
-"""What a model needs, read from its config and its modules. Nothing here or elsewhere goes by a family's name.
+"""Describes a model's architecture, as read from its transformers config and its modules.
 
-It may miss something that a new family does. So each fast path is first tried on a small copy: see `twin`.
+Learners, engines and the memory plan ask an `Architecture` what a model needs, and never go by a family's name. The
+description may miss something that a new family does, so each fast path is also tried on a miniature of the model
+before it is used (see miniature.py).
 """
 
 import re
@@ -9,169 +11,261 @@ from typing import Any
 
 from raylrl.models.context import context_length, rope_parameters
 
+# These are values in a config's `layer_types`.
 KNOWN_LAYERS = {"full_attention", "sliding_attention", "linear_attention", "conv"}
 RECURRENT_LAYERS = {"linear_attention", "conv", "mamba"}
-FEED_FORWARD = re.compile(r"^[^\d]*\.\d+\.(mlp|feed_forward|block_sparse_moe|shared_mlp)$")
+# This matches the name of a layer's feed-forward block, such as model.layers.3.mlp.
+FEED_FORWARD_NAME = re.compile(r"^[^\d]*\.\d+\.(mlp|feed_forward|block_sparse_moe|shared_mlp)$")
+DEFAULT_CONVOLUTION_WIDTH = 4
 
 
 @dataclass(frozen=True)
 class AttentionLayer:
+    """The sizes and options of one attention layer."""
+
     heads: int
     key_heads: int
     head_dim: int
     window: int | None = None
+    """With sliding-window attention, the number of keys that a query sees."""
     softcap: float | None = None
+    """The bound within which a tanh keeps the attention scores, if the layer has one."""
     has_sinks: bool = False
+    """Whether each head's softmax has a further, learned score, whose weight goes to no value."""
     latent: int | None = None
-    """With latent attention, the elements that vLLM keeps for a token in place of its keys and values."""
+    """With latent attention, the number of elements that vLLM caches for a token in place of its keys and values."""
 
 
 @dataclass(frozen=True)
 class Architecture:
+    """What a model is made of. Modules are given by their dotted names, such as model.layers.0.mlp."""
+
     attention: tuple[AttentionLayer, ...]
     recurrent_layers: int
-    """Layers that mix tokens by a convolution or a recurrence, and not by attention."""
+    """The number of layers that mix tokens by a convolution or a recurrence, and not by attention."""
     recurrent_state: int
-    """The elements that those layers keep for one sequence."""
+    """The number of elements that all the recurrent layers together keep for one sequence."""
     feed_forwards: tuple[str, ...]
-    """Each layer's feed-forward block, with any routers and experts in it."""
+    """Each layer's feed-forward block, which contains any routers and experts."""
     experts: tuple[str, ...]
-    """The modules that hold routed experts, one for each such layer."""
+    """The modules that hold routed experts. Each mixture-of-experts layer has one."""
     routers: tuple[str, ...]
-    """The gates beside those modules: the one that chooses experts, and any that weights a shared expert."""
+    """The gates beside the experts: the gate that chooses experts, and any gate that weights a shared expert."""
     experts_in_layer: int
     experts_per_token: int
     towers: tuple[str, ...]
     """The modules for pictures or sound, which text never reaches."""
     folded: tuple[str, ...]
-    """The projections that vLLM folds into others as it loads them. It would not apply an adapter on one."""
+    """The projections that vLLM folds into others as it loads them. vLLM would not apply an adapter on these."""
     logit_scale: float
+    """The factor by which the model multiplies its head's output."""
     logit_softcap: float | None
+    """The bound within which a tanh keeps the logits, if the model has one."""
     max_positions: int
-    """Its context, with any stretching. 0 if its config names none."""
+    """The context length, with any stretching of the rotary embedding. It is 0 if the config names none."""
     rope_limit: int | None
-    """In a longer sequence than this, the rotary embedding changes for every token."""
+    """In a sequence that is longer than this, the rotary embedding changes for every token, even the earliest."""
     unknown_layers: tuple[str, ...]
+    """The config's layer types that are not among `KNOWN_LAYERS`."""
 
     @staticmethod
     def of(model: Any) -> "Architecture":
-        """`model` needs no weights."""
+        """Returns the architecture of a transformers model, which needs no weights."""
         config = model.config.get_text_config()
-        layers = list(config.per_layer_config) if config.is_heterogeneous else [config] * config.num_hidden_layers
-        usual = "sliding_attention" if any(first_of(it, "sliding_window") for it in layers) else "full_attention"
-        kinds = getattr(config, "layer_types", None) or [usual] * len(layers)
-        towers = _towers(model)
-        names = [name for name, _ in model.named_modules() if not is_within(name, towers)]
-        experts = [it for it in names if it.endswith(".experts")]
-        blocks = {it.rpartition(".")[0] for it in experts}
+        layer_configs = _layer_configs(config)
+        layer_types = _layer_types(config, layer_configs)
         has_sinks = any(name.endswith(".sinks") for name, _ in model.named_parameters())
-        pairs = list(zip(layers, kinds, strict=False))
-        recurrent = [layer for layer, kind in pairs if kind in RECURRENT_LAYERS]
+
+        attention_layers = []
+        recurrent_configs = []
+        for layer_config, layer_type in zip(layer_configs, layer_types, strict=False):
+            if layer_type in RECURRENT_LAYERS:
+                recurrent_configs.append(layer_config)
+            elif "attention" in layer_type:
+                attention_layers.append(_attention_layer(layer_config, layer_type, has_sinks))
+
+        towers = _tower_names(model)
+        text_module_names = [name for name, _ in model.named_modules() if not is_within(name, towers)]
+        experts = tuple(name for name in text_module_names if name.endswith(".experts"))
+        logit_multiplier = first_of(config, "logit_scale", "lm_head_multiplier") or 1
+        logit_divisor = first_of(config, "logits_scaling") or 1
         return Architecture(
-            attention=tuple(
-                _attention(*it, has_sinks) for it in pairs if "attention" in it[1] and it[1] not in RECURRENT_LAYERS
-            ),
-            recurrent_layers=len(recurrent),
-            recurrent_state=sum(map(_recurrent_state, recurrent)),
-            feed_forwards=tuple(filter(FEED_FORWARD.search, names)),
-            experts=tuple(experts),
-            routers=tuple(it for it in names if it.rpartition(".")[0] in blocks and it.endswith(("gate", "router"))),
+            attention=tuple(attention_layers),
+            recurrent_layers=len(recurrent_configs),
+            recurrent_state=sum(_recurrent_state_size(layer_config) for layer_config in recurrent_configs),
+            feed_forwards=tuple(name for name in text_module_names if FEED_FORWARD_NAME.search(name)),
+            experts=experts,
+            routers=_router_names(text_module_names, experts),
             experts_in_layer=first_of(config, "num_local_experts", "n_routed_experts", "num_experts") or 0,
             experts_per_token=first_of(config, "num_experts_per_tok", "top_k_experts", "moe_topk", "moe_k") or 0,
             towers=towers,
-            folded=tuple(it for it in names if _is_folded(model, it)),
-            logit_scale=(first_of(config, "logit_scale", "lm_head_multiplier") or 1)
-            / (first_of(config, "logits_scaling") or 1),
+            folded=tuple(name for name in text_module_names if _is_folded_by_vllm(model, name)),
+            logit_scale=logit_multiplier / logit_divisor,
             logit_softcap=first_of(config, "final_logit_softcapping", "logits_soft_cap"),
             max_positions=context_length(config.to_dict()) or first_of(config, "max_position_embeddings") or 0,
             rope_limit=_rope_limit(config),
-            unknown_layers=tuple(sorted(set(kinds) - KNOWN_LAYERS)),
+            unknown_layers=tuple(sorted(set(layer_types) - KNOWN_LAYERS)),
         )
 
     def sharing_obstacle(self, max_length: int | None) -> str | None:
-        """Why sequences of up to `max_length` tokens cannot share a prefix, as far as the config tells."""
+        """Returns why sequences of up to `max_length` tokens cannot share the computation of a common prefix.
+
+        Returns None if the config shows no such reason.
+        """
         if self.unknown_layers:
             return f"it has {' and '.join(self.unknown_layers)} layers"
-        if self.rope_limit and min(max_length or self.max_positions, self.max_positions) > self.rope_limit:
+        longest_sequence = min(max_length or self.max_positions, self.max_positions)
+        if self.rope_limit and longest_sequence > self.rope_limit:
             return f"its rotary embedding changes beyond {self.rope_limit} tokens, and its max_model_len is above that"
         return None
 
     def splitting_obstacle(self, parts: int) -> str | None:
-        """Why `parts` workers cannot each take a run of a sequence's tokens, and in attention a share of the heads."""
+        """Returns why the model cannot be trained with sequence parallelism over `parts` workers, or None if it can.
+
+        Each such worker takes a stretch of a sequence's tokens, and within attention a share of the heads.
+        """
         if self.recurrent_layers:
             return "its recurrent layers need a sequence's tokens in one place"
-        for it in self.attention:
-            if it.heads % parts or (it.key_heads % parts and parts % it.key_heads):
-                return f"its {it.heads} attention heads and {it.key_heads} key heads do not divide among {parts}"
+        for layer in self.attention:
+            heads_divide = layer.heads % parts == 0
+            # Where there are fewer key heads than workers, each key head is repeated for several workers.
+            key_heads_divide = layer.key_heads % parts == 0 or parts % layer.key_heads == 0
+            if not heads_divide or not key_heads_divide:
+                return f"its {layer.heads} attention heads and {layer.key_heads} key heads do not divide among {parts}"
         return None
 
     @property
     def features(self) -> list[str]:
-        """What it has that a Llama lacks, in words."""
-        present = {
-            "sliding windows": any(it.window for it in self.attention),
-            "soft caps": self.logit_softcap or any(it.softcap for it in self.attention),
-            "sinks": any(it.has_sinks for it in self.attention),
-            "latent attention": any(it.latent for it in self.attention),
+        """What the model has that a Llama lacks, in words."""
+        presence_by_feature = {
+            "sliding windows": any(layer.window for layer in self.attention),
+            "soft caps": self.logit_softcap or any(layer.softcap for layer in self.attention),
+            "sinks": any(layer.has_sinks for layer in self.attention),
+            "latent attention": any(layer.latent for layer in self.attention),
             "a scaled head": self.logit_scale != 1,
             "recurrent layers": self.recurrent_layers,
             "experts": self.experts,
             "a vision tower": self.towers,
         }
-        return [name for name, is_present in present.items() if is_present]
+        return [feature for feature, is_present in presence_by_feature.items() if is_present]
 
 
 def first_of(config: Any, *names: str) -> Any:
-    """The first of these that is a number. Families name the same one differently."""
-    return next((value for name in names if isinstance(value := getattr(config, name, None), int | float)), None)
+    """Returns the first of these attributes that is a number, or None. Families name the same number variously."""
+    for name in names:
+        value = getattr(config, name, None)
+        if isinstance(value, int | float):
+            return value
+    return None
 
 
 def is_within(name: str, modules: tuple[str, ...]) -> bool:
-    """Whether the module or tensor `name` is one of `modules`, or lies in one."""
-    return f"{name}.".startswith(tuple(f"{it}." for it in modules))
+    """Returns whether the module or tensor called `name` is one of `modules`, or lies inside one of them."""
+    prefixes = tuple(f"{module_name}." for module_name in modules)
+    return f"{name}.".startswith(prefixes)
 
 
-def _attention(config: Any, kind: str, has_sinks: bool) -> AttentionLayer:
-    heads, rank = first_of(config, "num_attention_heads") or 1, first_of(config, "kv_lora_rank")
+def _parent_name(name: str) -> str:
+    """Returns the name of the module that holds the module `name`. That is "" for a child of the model itself."""
+    parent_name, _, _ = name.rpartition(".")
+    return parent_name
+
+
+def _layer_configs(config: Any) -> list[Any]:
+    """Returns a config for each layer. In most models, all layers have the same one."""
+    if config.is_heterogeneous:
+        return list(config.per_layer_config)
+    return [config] * config.num_hidden_layers
+
+
+def _layer_types(config: Any, layer_configs: list[Any]) -> list[str]:
+    """Returns the type of each layer. If the config lists none, all layers have the same type of attention."""
+    listed_types = getattr(config, "layer_types", None)
+    if listed_types:
+        return list(listed_types)
+    has_window = any(first_of(layer_config, "sliding_window") for layer_config in layer_configs)
+    common_type = "sliding_attention" if has_window else "full_attention"
+    return [common_type] * len(layer_configs)
+
+
+def _attention_layer(config: Any, layer_type: str, has_sinks: bool) -> AttentionLayer:
+    heads = first_of(config, "num_attention_heads") or 1
+    latent_size = first_of(config, "kv_lora_rank")
+    if latent_size:  # The key's rotary part is cached beside the compressed keys and values.
+        latent_size += config.qk_rope_head_dim
     return AttentionLayer(
         heads=heads,
         key_heads=first_of(config, "num_key_value_heads") or heads,
         head_dim=first_of(config, "qk_head_dim", "head_dim") or config.hidden_size // heads,
-        window=first_of(config, "sliding_window") if kind == "sliding_attention" else None,
+        window=first_of(config, "sliding_window") if layer_type == "sliding_attention" else None,
         softcap=first_of(config, "attn_logit_softcapping"),
         has_sinks=has_sinks,
-        latent=rank and rank + config.qk_rope_head_dim,
+        latent=latent_size,
     )
 
 
-def _recurrent_state(config: Any) -> int:
-    """A delta rule's matrices or a state space's, and the last inputs of the convolution before it."""
-    width = first_of(config, "linear_conv_kernel_dim", "conv_L_cache", "mamba_d_conv", "conv_kernel") or 4
-    if heads := first_of(config, "linear_num_value_heads"):
-        values, keys = heads * config.linear_value_head_dim, config.linear_num_key_heads * config.linear_key_head_dim
-        return values * config.linear_key_head_dim + width * (2 * keys + values)
+def _recurrent_state_size(config: Any) -> int:
+    """Returns the number of elements that one recurrent layer keeps for a sequence.
+
+    The layer keeps the state of its recurrence, and the last few inputs of the convolution before that.
+    """
+    stated_width = first_of(config, "linear_conv_kernel_dim", "conv_L_cache", "mamba_d_conv", "conv_kernel")
+    convolution_width = stated_width or DEFAULT_CONVOLUTION_WIDTH
+    value_heads = first_of(config, "linear_num_value_heads")
+    if value_heads:
+        # A delta-rule layer has a key-by-value matrix for each head, and convolves its queries, keys and values.
+        value_channels = value_heads * config.linear_value_head_dim
+        key_channels = config.linear_num_key_heads * config.linear_key_head_dim
+        matrices_size = value_channels * config.linear_key_head_dim
+        return matrices_size + convolution_width * (2 * key_channels + value_channels)
+    # A state-space layer has a state for each channel. A layer that only convolves has none.
     channels = config.hidden_size * (first_of(config, "mamba_expand", "expand") or 1)
-    return int(channels * (width + (first_of(config, "mamba_d_state", "ssm_state_size", "state_size") or 0)))
+    state_per_channel = first_of(config, "mamba_d_state", "ssm_state_size", "state_size") or 0
+    return int(channels * (convolution_width + state_per_channel))
 
 
-def _towers(model: Any) -> tuple[str, ...]:
-    """In a model whose config holds a text model's, every module beside that text model and the head."""
+def _router_names(module_names: list[str], experts: tuple[str, ...]) -> tuple[str, ...]:
+    """Returns the gates and routers that have the same parent as a module of experts."""
+    expert_blocks = {_parent_name(name) for name in experts}
+    siblings_of_experts = [name for name in module_names if _parent_name(name) in expert_blocks]
+    return tuple(name for name in siblings_of_experts if name.endswith(("gate", "router")))
+
+
+def _tower_names(model: Any) -> tuple[str, ...]:
+    """Returns the outermost modules beside a multimodal model's text decoder and head. A text model has none."""
     if model.config.get_text_config() is model.config:
         return ()
-    paths = {module: name for name, module in model.named_modules()}
-    text = tuple(paths[it] for it in (model.get_decoder(), model.get_output_embeddings()) if it in paths)
-    on_the_way = {".".join(it.split(".")[:depth]) for it in text for depth in range(it.count(".") + 1)}
-    beside = (it for it in paths.values() if it.rpartition(".")[0] in on_the_way and it not in on_the_way)
-    return tuple(it for it in beside if not is_within(it, text))
+    name_by_module = {module: name for name, module in model.named_modules()}
+    text_modules = (model.get_decoder(), model.get_output_embeddings())
+    text_names = tuple(name_by_module[module] for module in text_modules if module in name_by_module)
+
+    # For example, the ancestors of model.language_model are "" and "model".
+    ancestors_of_text = set()
+    for name in text_names:
+        path = name.split(".")
+        for depth in range(len(path)):
+            ancestors_of_text.add(".".join(path[:depth]))
+
+    towers = []
+    for name in name_by_module.values():
+        branches_off = _parent_name(name) in ancestors_of_text and name not in ancestors_of_text
+        if branches_off and not is_within(name, text_names):
+            towers.append(name)
+    return tuple(towers)
 
 
-def _is_folded(model: Any, name: str) -> bool:
-    """Latent attention's expansion into keys and values, or a projection whose keys also serve as the values."""
-    attention, _, own = name.rpartition(".")
-    return own == "kv_b_proj" or (own == "k_proj" and getattr(model.get_submodule(attention), "v_proj", True) is None)
+def _is_folded_by_vllm(model: Any, name: str) -> bool:
+    attention_name, _, projection_name = name.rpartition(".")
+    if projection_name == "kv_b_proj":  # This is latent attention's expansion into keys and values.
+        return True
+    if projection_name == "k_proj":  # Where `v_proj` is None, the keys also serve as the values.
+        attention = model.get_submodule(attention_name)
+        return hasattr(attention, "v_proj") and attention.v_proj is None
+    return False
 
 
 def _rope_limit(config: Any) -> int | None:
+    """Returns the sequence length beyond which the rotary embedding changes, or None if it never does."""
     for rope in rope_parameters(config.to_dict()):
         if rope.get("rope_type") == "longrope":
             return int(rope["original_max_position_embeddings"])

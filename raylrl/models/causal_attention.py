@@ -1,10 +1,19 @@
-"""Causal attention for the last tokens of one sequence, on any device.
+"""Computes causal attention for one sequence, on any device. The queries are the last tokens of that sequence.
 
-In bf16 on a CPU it is made of matrix products, a block of queries at a time. Those use the processor's bf16
-instructions, which SDPA hardly does. SDPA also has no windows, soft caps or sinks, so those go a block at a time
-on any device. The backward pass computes each block's weights again, so memory stays linear.
+There are three implementations, and `causal_attention` chooses among them:
+
+- torch's `scaled_dot_product_attention` (SDPA) is the default.
+- `explicit_attention` is the plain formula. It serves for windows, soft caps and sinks, which SDPA lacks.
+- `attention_by_blocks` is made of matrix products. On a CPU those use the processor's bf16 instructions, which SDPA
+  hardly does.
+
+The last two run on a block of queries at a time, and their backward pass computes each block's weights again. So their
+memory grows linearly with the sequence's length.
+
+Several query heads may share one key head. The query heads that do so are called a *group*.
 """
 
+import math
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -15,131 +24,215 @@ from torch.nn.functional import pad, scaled_dot_product_attention
 from torch.utils.checkpoint import checkpoint
 
 QUERIES_PER_BLOCK = 112
+# For queries that follow a prefix, SDPA on a CPU keeps a mask over all pairs of tokens. It gets at most this many.
 MAX_MASKED_QUERIES = 256
 
 
 class Scoring(NamedTuple):
-    """How one layer turns the products of queries and keys into weights."""
+    """How one layer turns the products of queries and keys into attention weights."""
 
     scale: float
     window: int | None = None
-    """A query sees this many keys, its own included."""
+    """The number of keys that a query sees, its own included."""
     softcap: float | None = None
+    """The bound within which a tanh keeps the scores."""
     sinks: Tensor | None = None
-    """[heads]: a further score in each softmax, whose weight goes to no value."""
+    """[heads]: a further score in each head's softmax, whose weight goes to no value."""
 
     @staticmethod
     def of(query: Tensor, options: Mapping[str, Any]) -> "Scoring":
-        """From the keyword arguments that transformers gives an attention function."""
-        scale = options.get("scaling") or query.shape[-1] ** -0.5
-        return Scoring(scale, options.get("sliding_window"), options.get("softcap"), options.get("s_aux"))
+        """Returns the scoring that `options`, the keyword arguments of a transformers attention function, describe."""
+        head_dim = query.shape[-1]
+        return Scoring(
+            scale=options.get("scaling") or head_dim**-0.5,
+            window=options.get("sliding_window"),
+            softcap=options.get("softcap"),
+            sinks=options.get("s_aux"),
+        )
 
     def weights(self, scores: Tensor, mask: Tensor) -> Tensor:
-        """scores: [..., key heads, heads that share each, keys], already scaled. `mask` is added to them."""
-        scores = (self.softcap * (scores / self.softcap).tanh() if self.softcap else scores) + mask
+        """Returns the attention weights, in the shape of `scores`.
+
+        scores: [..., key heads, group, keys], already scaled. `mask` is added to the scores.
+        """
+        if self.softcap:
+            scores = self.softcap * (scores / self.softcap).tanh()
+        scores = scores + mask
         if self.sinks is None:
             return scores.softmax(-1)
-        sinks = self.sinks.to(scores.dtype).view(*scores.shape[-3:-1], 1).expand(*scores.shape[:-1], 1)
-        return torch.cat([scores, sinks], dim=-1).softmax(-1)[..., :-1]
+        key_heads, group_size = scores.shape[-3:-1]
+        sink_scores = self.sinks.to(scores.dtype).view(key_heads, group_size, 1).expand(*scores.shape[:-1], 1)
+        weights_with_sink = torch.cat([scores, sink_scores], dim=-1).softmax(-1)
+        return weights_with_sink[..., :-1]
 
 
 def as_wide_as(key: Tensor, value: Tensor) -> Tensor:
-    """Latent attention has narrower values than keys, which fused kernels refuse. This pads them with zeros."""
-    return pad(value, (0, missing)) if (missing := key.shape[-1] - value.shape[-1]) > 0 else value
+    """Returns `value`, padded with zeros to the last dimension of `key`.
+
+    Latent attention has narrower values than keys, which fused kernels refuse.
+    """
+    missing_columns = key.shape[-1] - value.shape[-1]
+    if missing_columns > 0:
+        return pad(value, (0, missing_columns))
+    return value
 
 
 def causal_attention(query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
-    """query: [queries, heads, dim]; key and value: [keys, key heads, dim]. Returns the query's shape."""
-    if scoring.softcap or scoring.sinks is not None or len(key) > (scoring.window or len(key)):
-        return _explicit_by_blocks(query, key, value, scoring)
-    # On a CPU, SDPA would keep a mask over all pairs of tokens for a branch that follows a prefix.
-    if query.is_cpu and (query.dtype == torch.bfloat16 or MAX_MASKED_QUERIES < len(query) < len(key)):
-        return by_blocks(query, key, value, scoring.scale)
-    if query.is_cuda:  # The one CUDA kernel that takes fp32 has no grouped heads.
-        key, value = (it.repeat_interleave(query.shape[1] // key.shape[1], dim=1) for it in (key, value))
-    q, k, v = (it.transpose(0, 1)[None] for it in (query, key, value))
-    mask = causal_lower_right(len(query), len(key))
-    output = scaled_dot_product_attention(q, k, v, mask, scale=scoring.scale, enable_gqa=q.shape[1] != k.shape[1])
+    """Returns the attention's output, in the shape of `query`.
+
+    query: [queries, heads, dim]; key and value: [keys, key heads, dim].
+    """
+    window_hides_keys = scoring.window and len(key) > scoring.window
+    if scoring.softcap or scoring.sinks is not None or window_hides_keys:
+        return _explicit_attention_in_blocks(query, key, value, scoring)
+    needs_large_mask = MAX_MASKED_QUERIES < len(query) < len(key)
+    if query.is_cpu and (query.dtype == torch.bfloat16 or needs_large_mask):
+        return attention_by_blocks(query, key, value, scoring.scale)
+    return _sdpa_attention(query, key, value, scoring.scale)
+
+
+def _sdpa_attention(query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+    if query.is_cuda:  # The one CUDA kernel that takes fp32 cannot share a key head among a group.
+        group_size = query.shape[1] // key.shape[1]
+        key = key.repeat_interleave(group_size, dim=1)
+        value = value.repeat_interleave(group_size, dim=1)
+    # SDPA takes and returns [batch, heads, tokens, dim].
+    output = scaled_dot_product_attention(
+        query.transpose(0, 1)[None],
+        key.transpose(0, 1)[None],
+        value.transpose(0, 1)[None],
+        causal_lower_right(len(query), len(key)),
+        scale=scale,
+        enable_gqa=query.shape[1] != key.shape[1],
+    )
     return output[0].transpose(0, 1)
 
 
 def explicit_attention(query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
-    """The formula as it stands, in fp32. It holds a score for every pair of a query and a key."""
-    places = torch.arange(len(key), device=key.device)
-    ages = places[len(key) - len(query) :, None] - places
-    mask = torch.where((ages < 0) | (ages >= (scoring.window or len(key))), -torch.inf, 0.0)[:, None, None]
-    scores = torch.einsum("qhgd,khd->qhgk", query.float().unflatten(1, (key.shape[1], -1)) * scoring.scale, key.float())
-    return torch.einsum("qhgk,khd->qhgd", scoring.weights(scores, mask), value.float()).flatten(1, 2).to(query.dtype)
+    """Computes `causal_attention` by the plain formula, in fp32. It holds a score for every query with every key."""
+    key_positions = torch.arange(len(key), device=key.device)
+    query_positions = key_positions[len(key) - len(query) :]
+    distances = query_positions[:, None] - key_positions  # [queries, keys]
+    window = scoring.window or len(key)
+    is_hidden = (distances < 0) | (distances >= window)
+    mask = torch.where(is_hidden, -torch.inf, 0.0)[:, None, None]
+
+    # The letters stand for queries, key heads, the heads in a group, dim and keys.
+    key_heads = key.shape[1]
+    scaled_query = query.float().unflatten(1, (key_heads, -1)) * scoring.scale
+    scores = torch.einsum("qhgd,khd->qhgk", scaled_query, key.float())
+    output = torch.einsum("qhgk,khd->qhgd", scoring.weights(scores, mask), value.float())
+    return output.flatten(1, 2).to(query.dtype)
 
 
-def _explicit_by_blocks(query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
-    """Each block of queries reads only the keys in its window."""
-    outputs, end, key, value = [], len(key) - len(query), key.float(), value.float()
-    for block in query.split(QUERIES_PER_BLOCK):
-        seen = slice(max(end + 1 - scoring.window, 0) if scoring.window else 0, end := end + len(block))
-        outputs.append(
-            checkpoint(
-                explicit_attention,
-                block,
-                key[seen],
-                value[seen],
-                scoring,
-                use_reentrant=False,
-                preserve_rng_state=False,
-            )
+def _explicit_attention_in_blocks(query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> Tensor:
+    """Runs `explicit_attention` on each block of queries, with only the keys that the block can see."""
+    key = key.float()
+    value = value.float()
+    outputs = []
+    block_start = len(key) - len(query)  # This is the position of the block's first query in the sequence.
+    for query_block in query.split(QUERIES_PER_BLOCK):
+        block_end = block_start + len(query_block)
+        first_visible_key = max(block_start + 1 - scoring.window, 0) if scoring.window else 0
+        visible = slice(first_visible_key, block_end)
+        output = checkpoint(
+            explicit_attention,
+            query_block,
+            key[visible],
+            value[visible],
+            scoring,
+            use_reentrant=False,
+            preserve_rng_state=False,
         )
+        outputs.append(output)
+        block_start = block_end
     return torch.cat(outputs)
 
 
-def by_blocks(query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-    return _ByBlocks.apply(query, key, value, scale)
+def attention_by_blocks(query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+    """Computes `causal_attention` by matrix products in the inputs' dtype, with no window, soft cap or sinks."""
+    return _AttentionByBlocks.apply(query, key, value, scale)
 
 
-class _ByBlocks(torch.autograd.Function):
+class _Block(NamedTuple):
+    """Consecutive queries, with the keys and values that they can see."""
+
+    rows: slice
+    """The block's place among all the queries."""
+    query: Tensor
+    """[key heads, group * block's queries, dim]"""
+    key: Tensor
+    """[key heads, visible keys, dim]"""
+    value: Tensor
+    """[key heads, visible keys, dim]"""
+
+    def scores(self, scale: float, shift: Tensor) -> Tensor:
+        """Returns the scaled scores plus `shift`, masked: [key heads, group * block's queries, visible keys]."""
+        query_count = self.rows.stop - self.rows.start
+        scores = torch.baddbmm(shift, self.query, self.key.mT, alpha=scale)
+        # Only the block's own keys, which are the last visible ones, can come after one of its queries.
+        causal_mask = self.query.new_full((query_count, query_count), -torch.inf).triu_(1)
+        scores.unflatten(1, (-1, query_count))[..., -query_count:].add_(causal_mask)
+        return scores
+
+
+class _AttentionByBlocks(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-        output, shifts = torch.empty_like(query, memory_format=torch.contiguous_format), []
-        for rows, q, k, v in _blocks(query, key, value):
-            # Scores are rounded as they leave the product. Near zero, those that matter lose the least.
-            shifts.append(_scores(q, k, q.new_zeros(()), scale, rows).amax(-1, keepdim=True).neg_())
-            _store(output[rows], _scores(q, k, shifts[-1], scale, rows).softmax(-1) @ v)
+        output = torch.empty_like(query, memory_format=torch.contiguous_format)
+        shifts = []
+        for block in _split_into_blocks(query, key, value):
+            # Scores are rounded as they leave the product, and lose the least near zero. So they are computed a second
+            # time, shifted so that each query's largest scores, which are those that matter, lie near zero.
+            no_shift = block.query.new_zeros(())
+            shift = block.scores(scale, no_shift).amax(-1, keepdim=True).neg_()
+            shifts.append(shift)
+            block_output = block.scores(scale, shift).softmax(-1) @ block.value
+            _copy_ungrouped(block_output, destination=output[block.rows])
         ctx.save_for_backward(query, key, value, *shifts)
         ctx.scale = scale
         return output
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, Tensor, Tensor, None]:
+    def backward(ctx: Any, output_grad: Tensor) -> tuple[Tensor, Tensor, Tensor, None]:
         query, key, value, *shifts = ctx.saved_tensors
         query_grad = torch.empty_like(query, memory_format=torch.contiguous_format)
-        key_grad, value_grad = (torch.zeros_like(it, dtype=torch.float32) for it in (key, value))
-        for (rows, q, k, v), shift in zip(_blocks(query, key, value), shifts, strict=True):
-            weights, output_grad = _scores(q, k, shift, ctx.scale, rows).softmax(-1), _grouped(upstream[rows], len(k))
-            score_grad = torch._softmax_backward_data(output_grad @ v.mT, weights, -1, weights.dtype)
-            _store(query_grad[rows], (score_grad @ k).mul_(ctx.scale))
-            key_grad[: k.shape[1]].add_((q.mT @ score_grad).permute(2, 0, 1), alpha=ctx.scale)
-            value_grad[: k.shape[1]].add_((output_grad.mT @ weights).permute(2, 0, 1))
+        # These two are sums over the blocks, so they are kept in fp32.
+        key_grad = torch.zeros_like(key, dtype=torch.float32)
+        value_grad = torch.zeros_like(value, dtype=torch.float32)
+        for block, shift in zip(_split_into_blocks(query, key, value), shifts, strict=True):
+            key_heads, visible_keys, _ = block.key.shape
+            weights = block.scores(ctx.scale, shift).softmax(-1)
+            block_output_grad = _grouped(output_grad[block.rows], key_heads)
+            score_grad = torch._softmax_backward_data(block_output_grad @ block.value.mT, weights, -1, weights.dtype)
+
+            block_query_grad = (score_grad @ block.key).mul_(ctx.scale)
+            _copy_ungrouped(block_query_grad, destination=query_grad[block.rows])
+            # Each of these products is [key heads, dim, visible keys], and is permuted to the keys' own layout.
+            key_grad[:visible_keys].add_((block.query.mT @ score_grad).permute(2, 0, 1), alpha=ctx.scale)
+            value_grad[:visible_keys].add_((block_output_grad.mT @ weights).permute(2, 0, 1))
         return query_grad, key_grad.to(key.dtype), value_grad.to(value.dtype), None
 
 
-def _blocks(query: Tensor, key: Tensor, value: Tensor) -> Iterator[tuple[slice, Tensor, Tensor, Tensor]]:
-    """Each block's rows and queries, and the [key heads, keys, dim] keys and values that it can see."""
-    count = -(-len(query) // QUERIES_PER_BLOCK)
-    for number in range(count):
-        rows = slice(len(query) * number // count, len(query) * (number + 1) // count)
-        k, v = (it[: len(key) - len(query) + rows.stop].transpose(0, 1).contiguous() for it in (key, value))
-        yield rows, _grouped(query[rows], len(k)), k, v
-
-
-def _scores(q: Tensor, k: Tensor, shift: Tensor, scale: float, rows: slice) -> Tensor:
-    count, scores = rows.stop - rows.start, torch.baddbmm(shift, q, k.mT, alpha=scale)
-    scores.unflatten(1, (-1, count))[..., -count:].add_(q.new_full((count, count), -torch.inf).triu_(1))
-    return scores
+def _split_into_blocks(query: Tensor, key: Tensor, value: Tensor) -> Iterator[_Block]:
+    """Yields blocks of nearly equal size, each with at most `QUERIES_PER_BLOCK` queries."""
+    block_count = math.ceil(len(query) / QUERIES_PER_BLOCK)
+    prefix_length = len(key) - len(query)
+    key_heads = key.shape[1]
+    for index in range(block_count):
+        rows = slice(len(query) * index // block_count, len(query) * (index + 1) // block_count)
+        visible_keys = prefix_length + rows.stop
+        block_key = key[:visible_keys].transpose(0, 1).contiguous()
+        block_value = value[:visible_keys].transpose(0, 1).contiguous()
+        yield _Block(rows, _grouped(query[rows], key_heads), block_key, block_value)
 
 
 def _grouped(by_token: Tensor, key_heads: int) -> Tensor:
-    """Heads that share keys pose as one head's queries: [tokens, heads, dim] to [key heads, queries, dim]."""
+    """Turns [tokens, heads, dim] into [key heads, group * tokens, dim], so that a group poses as one head's queries."""
     return by_token.transpose(0, 1).reshape(key_heads, -1, by_token.shape[-1]).contiguous()
 
 
-def _store(by_token: Tensor, grouped: Tensor) -> None:
-    by_token.copy_(grouped.view(by_token.shape[1], len(by_token), -1).transpose(0, 1))
+def _copy_ungrouped(grouped: Tensor, destination: Tensor) -> None:
+    """Copies [key heads, group * tokens, dim] into `destination`, which is [tokens, heads, dim]."""
+    tokens, heads, _ = destination.shape
+    destination.copy_(grouped.view(heads, tokens, -1).transpose(0, 1))

@@ -1,4 +1,7 @@
-"""A reward model, as its learner and its scorer both see it: a text in, one number out."""
+"""Loads and runs a reward model, which is a sequence classifier that gives each text one score.
+
+The learner that trains a reward model and the scorer that serves it both use this file, so they see a text alike.
+"""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -13,56 +16,73 @@ from raylrl.errors import PromptTooLong, UsageError
 from raylrl.models.context import context_length
 from raylrl.models.weights import load_model
 
-NO_LIMIT = 2**31  # A tokenizer with no limit states one that is too large for its own library.
+# A tokenizer with no limit states a length that is too large for its own library. This one stands in for it.
+UNLIMITED_LENGTH = 2**31
 
 
 class Tokens:
-    """A special token's spelling in a text stays text."""
+    """Tokenises and pads a reward model's texts. A special token's spelling in a text stays ordinary text."""
 
     def __init__(self, folder: Path, max_length: int | None) -> None:
+        """`folder` holds the model. `max_length` may lower the limits that its tokenizer and its config state."""
         self.tokenizer = AutoTokenizer.from_pretrained(folder)
         config = AutoConfig.from_pretrained(folder).get_text_config()
-        limits = max_length, self.tokenizer.model_max_length, context_length(config.to_dict()), NO_LIMIT
+        limits = [max_length, self.tokenizer.model_max_length, context_length(config.to_dict()), UNLIMITED_LENGTH]
         self.max_length: int = min(limit for limit in limits if limit)
-        pads = getattr(config, "pad_token_id", None), self.tokenizer.pad_token_id, self.tokenizer.eos_token_id
-        self.pad_id: int = next((pad for pad in pads if pad is not None), 0)
+        self.pad_id = _choose_pad_id(config, self.tokenizer)
 
     def encode(self, texts: list[str], *, cut: bool = True) -> list[list[int]]:
-        """With `cut`, a text that is too long loses its end."""
-        limit = {"truncation": True, "max_length": self.max_length} if cut else {"verbose": False}
-        encoded = self.tokenizer(texts, split_special_tokens=True, **limit)
+        """Returns each text's token ids. With `cut`, a text that is too long loses its end.
+
+        A text that has no tokens gets one padding token, so that the model has something to score.
+        """
+        if cut:
+            encoded = self.tokenizer(texts, split_special_tokens=True, truncation=True, max_length=self.max_length)
+        else:
+            encoded = self.tokenizer(texts, split_special_tokens=True, verbose=False)
         return [ids or [self.pad_id] for ids in encoded["input_ids"]]
 
     def check_told_apart(self, groups: Sequence[Sequence[str]]) -> None:
-        """Refuses rival texts if, in every group, all that differs between them lies beyond the context."""
-        for texts in groups:
-            if len(set(texts)) < 2:
-                return
-            first, *others = self.encode(list(texts))
-            if len(first) < self.max_length or any(ids != first for ids in others):
-                return
-        raise PromptTooLong(
-            f"the texts are too long: the reward model reads {self.max_length} tokens, and they differ only after "
-            "those. Shorten what they begin with, or use a model with a longer context"
-        )
+        """Raises PromptTooLong if, in every group of rival texts, the texts differ only beyond the model's context."""
+        if all(self._differ_only_beyond_context(texts) for texts in groups):
+            raise PromptTooLong(
+                f"the texts are too long: the reward model reads {self.max_length} tokens, and they differ only after "
+                "those. Shorten what they begin with, or use a model with a longer context"
+            )
+
+    def _differ_only_beyond_context(self, texts: Sequence[str]) -> bool:
+        if len(set(texts)) < 2:
+            return False
+        first_ids, *other_texts_ids = self.encode(list(texts))
+        fills_context = len(first_ids) >= self.max_length
+        return fills_context and all(ids == first_ids for ids in other_texts_ids)
 
     def padded(self, sequences: list[list[int]], device: torch.device) -> dict[str, Tensor]:
-        """Each is [sequences, longest]."""
-        ids = pad_sequence([torch.tensor(it) for it in sequences], batch_first=True, padding_value=self.pad_id)
-        mask = torch.arange(ids.shape[1]) < torch.tensor([[len(it)] for it in sequences])
+        """Returns the model's `input_ids` and `attention_mask`. Each is [sequences, longest], padded on the right."""
+        unpadded = [torch.tensor(sequence) for sequence in sequences]
+        ids = pad_sequence(unpadded, batch_first=True, padding_value=self.pad_id)
+        lengths = torch.tensor([len(sequence) for sequence in sequences])
+        mask = torch.arange(ids.shape[1]) < lengths[:, None]
         return {"input_ids": ids.to(device), "attention_mask": mask.long().to(device)}
 
 
+def _choose_pad_id(config: Any, tokenizer: Any) -> int:
+    for token_id in (getattr(config, "pad_token_id", None), tokenizer.pad_token_id, tokenizer.eos_token_id):
+        if token_id is not None:
+            return int(token_id)
+    return 0
+
+
 def load_classifier(folder: Path, dtype: torch.dtype, pad_id: int) -> Any:
-    """A model that has no head with one output gets a new one."""
+    """Returns the model in `folder` as a classifier with one output. A model that has no such head gets a new one."""
     try:
-        model = load_model(folder, dtype, AutoModelForSequenceClassification, {"num_labels": 1})
+        model = load_model(folder, dtype, AutoModelForSequenceClassification, config_changes={"num_labels": 1})
     except ValueError as error:
-        raise UsageError(f"{folder} cannot be made a reward model: {str(error)[:200]}") from None
-    model.config.get_text_config().pad_token_id = pad_id  # The model finds each text's last token by it.
+        raise UsageError(f"{folder} cannot be made a reward model: {error!s:.200}") from None
+    model.config.get_text_config().pad_token_id = pad_id  # The model finds each text's last token by this id.
     return model
 
 
 def scores_of(model: Any, inputs: dict[str, Tensor]) -> Tensor:
-    """The raw logits, [sequences]."""
+    """Returns the classifier's raw logit for each sequence, in fp32: [sequences]."""
     return model(**inputs).logits[:, 0].float()

@@ -1,4 +1,11 @@
-"""Names a model's parts by what they hold, so that a model may move, and cannot change unnoticed."""
+"""Computes a digest of the contents of each part of a model: its weights, config, adapter, tokenizer and chat template.
+
+Runs and exports store these digests. A model may then move to another folder, and cannot change unnoticed. Because the
+digests are stored, the way in which they are computed must stay as it is.
+
+An *export* is a model that raylrl has trained and saved. Its *marker* is the file raylrl.json in its folder, which
+records the *start*: the model that the export's training began with.
+"""
 
 import json
 import re
@@ -22,57 +29,97 @@ from raylrl.models.files import (
     is_weight_file,
     private_folder,
     sampled_digest,
+    tokenizer_folder,
     weight_files,
 )
 from raylrl.records import digest
 
 Digests = dict[str, str]
-"""By the name of each part. A part that cannot be seen from here, such as weights that lie on the hub, is left out."""
+"""Each part's digest, by the part's name. A part that is not at hand, such as weights on the hub, is left out."""
 
-WEIGHTS, SAMPLED_WEIGHTS, CONFIG = "weights", "sampled weights", "config"
-ADAPTER, TOKENIZER, TEMPLATE = "adapter", "tokenizer", "chat template"
-# In an export's marker, for the model that its training began with.
-START_DIGESTS, START_REVISIONS = "start_digests", "start_revisions"
-VOCABULARY_FILES = ["tokenizer.json", "*.model", "*.tiktoken", "merges.txt", "vocab.*", "added_tokens.json"]
-VOCABULARY_FILES += ["special_tokens_map.json"]
+# These are the names of the parts.
+WEIGHTS = "weights"
+SAMPLED_WEIGHTS = "sampled weights"  # This digest covers only small samples from the files of weights.
+CONFIG = "config"
+ADAPTER = "adapter"
+TOKENIZER = "tokenizer"
+TEMPLATE = "chat template"
+
+# Under these keys, a marker holds the start's digests and the revisions of its hub repositories.
+START_DIGESTS = "start_digests"
+START_REVISIONS = "start_revisions"
+
+VOCABULARY_FILES = [
+    "tokenizer.json",
+    "*.model",
+    "*.tiktoken",
+    "merges.txt",
+    "vocab.*",
+    "added_tokens.json",
+    "special_tokens_map.json",
+]
 TEMPLATE_FILES = ["chat_template.jinja", "chat_template.json", "additional_chat_templates/*"]
-# These say where a file was saved, and by which release. They change nothing that a model computes.
-PROVENANCE = ("transformers_version", "peft_version", "_name_or_path", "name_or_path", "base_model_name_or_path")
-REMEMBERED_BYTES = 2**26
-HUB_BLOB = re.compile(r"[0-9a-f]{64}")
+ADAPTER_WEIGHT_FILES = ["adapter_model.safetensors", "adapter_model.bin"]
+# These keys say where a file was saved, and by which release. They change nothing that a model computes.
+PROVENANCE_KEYS = ("transformers_version", "peft_version", "_name_or_path", "name_or_path", "base_model_name_or_path")
+REMEMBERED_BYTES = 2**26  # The digest of a file of this size or more is cached.
+SHA256_IN_HEX = re.compile(r"[0-9a-f]{64}")
 
 
 def model_digests(model: ModelSettings) -> Digests:
-    """It downloads no weights. The chat template is the one in effect, which may be that of the settings."""
+    """Returns the digests of the model's parts, without downloading any weights.
+
+    The chat template is the one in effect, which may come from the settings.
+    """
     base, adapter = base_and_adapter(model, weights=False)
     digests = _base_digests(base, base_location(model))
-    if adapter and (files := _weights_of_adapter(adapter)):
-        digests[ADAPTER] = digest([_content_of(files), _adapter_config(adapter)])
-    folder = adapter if adapter and (adapter / "tokenizer_config.json").exists() else base
-    options = _json_in(folder / "tokenizer_config.json")
-    own_template = options.pop("chat_template", None)
-    ends = _json_in(base / "generation_config.json").get("eos_token_id")
-    digests[TOKENIZER] = digest([_content_of(_matching(folder, VOCABULARY_FILES)), options, ends])
+    if adapter:
+        adapter_weights = _matching_files(adapter, ADAPTER_WEIGHT_FILES)
+        if adapter_weights:
+            digests[ADAPTER] = digest([_names_and_digests(adapter_weights), _adapter_config(adapter)])
+
+    folder = tokenizer_folder(base, adapter)
+    tokenizer_config = _json_without_provenance(folder / "tokenizer_config.json")
+    template_in_config = tokenizer_config.pop("chat_template", None)
+    stop_ids = _json_without_provenance(base / "generation_config.json").get("eos_token_id")
+    vocabulary_files = _matching_files(folder, VOCABULARY_FILES)
+    digests[TOKENIZER] = digest([_names_and_digests(vocabulary_files), tokenizer_config, stop_ids])
+
     if model.chat_template:
+        # The setting may name a file. If it does not, it has no fingerprint, and its own text is digested.
         digests[TEMPLATE] = fingerprint(model.chat_template) or digest(model.chat_template)
     else:
-        digests[TEMPLATE] = digest([_content_of(_matching(folder, TEMPLATE_FILES)), own_template])
+        template_files = _matching_files(folder, TEMPLATE_FILES)
+        digests[TEMPLATE] = digest([_names_and_digests(template_files), template_in_config])
     return digests
 
 
 def changed_parts(before: Mapping[str, str], now: Mapping[str, str]) -> list[str]:
-    """Of the parts that both have a digest for."""
-    changed = [part for part in before if now.get(part, before[part]) != before[part]]
-    return list(dict.fromkeys(WEIGHTS if part == SAMPLED_WEIGHTS else part for part in changed))
+    """Returns the names of the parts that have a digest both `before` and `now`, and whose digests differ.
+
+    A change in the sampled weights is reported as a change in the weights.
+    """
+    changed = []
+    for part, old_digest in before.items():
+        if part not in now or now[part] == old_digest:
+            continue
+        reported_part = WEIGHTS if part == SAMPLED_WEIGHTS else part
+        if reported_part not in changed:
+            changed.append(reported_part)
+    return changed
 
 
 def check_adapter_has_its_base(model: ModelSettings) -> None:
-    """Raises if raylrl exported the model's adapter, and trained it over another base than the model now has."""
+    """Raises UsageError if the model's adapter is an export that was trained over another base than the model has."""
     base, adapter = base_and_adapter(model, weights=False)
-    if not adapter or not (trained_over := export_metadata(model).get(START_DIGESTS)):
+    if not adapter:
+        return
+    digests_in_training = export_metadata(model).get(START_DIGESTS)
+    if not digests_in_training:
         return
     location = base_location(model)
-    if changed := changed_parts(trained_over, _base_digests(base, location)):
+    changed = changed_parts(digests_in_training, _base_digests(base, location))
+    if changed:
         raise UsageError(
             f"The adapter {model.adapter or model.path} was trained over another base: the {' and the '.join(changed)} "
             f"of {location} differ from that one's. Give that base as the model's path, and this folder as its adapter."
@@ -81,16 +128,25 @@ def check_adapter_has_its_base(model: ModelSettings) -> None:
 
 
 def start_of(model: ModelSettings) -> dict[str, Any] | None:
-    """The settings that name the model that an export's RL began with. Raises if that model has changed."""
+    """Returns the model settings that name the model with which an export's RL began, or None if none is recorded.
+
+    Raises UsageError if that model has changed since, in anything but its chat template.
+    """
     metadata = export_metadata(model)
-    if not metadata.get("start"):
+    recorded_start = metadata.get("start")
+    if not recorded_start:
         return None
-    start = {key: metadata["start"].get(key) for key in ("path", "adapter")}  # A marker may set nothing else.
-    if revisions := metadata.get(START_REVISIONS):
-        start["revisions"] = revisions | model.revisions
-    if before := metadata.get(START_DIGESTS):
-        now = model_digests(model.model_copy(update=start))
-        if changed := [part for part in changed_parts(before, now) if part != TEMPLATE]:
+    # A marker comes with a downloaded model, so it is not allowed to choose any other setting.
+    start = {"path": recorded_start.get("path"), "adapter": recorded_start.get("adapter")}
+    recorded_revisions = metadata.get(START_REVISIONS)
+    if recorded_revisions:
+        start["revisions"] = recorded_revisions | model.revisions
+
+    recorded_digests = metadata.get(START_DIGESTS)
+    if recorded_digests:
+        current_digests = model_digests(model.model_copy(update=start))
+        changed = [part for part in changed_parts(recorded_digests, current_digests) if part != TEMPLATE]
+        if changed:
             raise UsageError(
                 f"{model.path} was trained from {start['path']}, whose {' and '.join(changed)} changed since. "
                 "Restore that model, or give the path of the one to compare with."
@@ -99,68 +155,79 @@ def start_of(model: ModelSettings) -> dict[str, Any] | None:
 
 
 def folder_digest(folder: Path) -> str:
-    """Of all that transformers or peft reads in a model's folder, which must have its weights."""
-    described = [file for file in _matching(folder, DESCRIPTION_FILES + TEMPLATE_FILES) if file.name != EXPORT_MARKER]
-    weights = weight_files(folder) if (folder / "config.json").exists() else []
-    return digest(_content_of([*described, *weights, *_weights_of_adapter(folder)]))
+    """Returns one digest of all that transformers or peft reads in a model's folder, which must have its weights."""
+    small_files = _matching_files(folder, DESCRIPTION_FILES + TEMPLATE_FILES)
+    files = [file for file in small_files if file.name != EXPORT_MARKER]
+    if (folder / "config.json").exists():
+        files += weight_files(folder)
+    files += _matching_files(folder, ADAPTER_WEIGHT_FILES)
+    return digest(_names_and_digests(files))
 
 
 def file_digest(file: Path) -> str:
-    """Its SHA-256. That of a large file is remembered for as long as nothing writes to the file."""
-    target, status = file.resolve(), file.stat()
+    """Returns the file's SHA-256. That of a large file is cached on disk for as long as nothing writes to the file."""
+    real_file = file.resolve()
+    status = file.stat()
     if status.st_size < REMEMBERED_BYTES:
         return str(fingerprint(str(file)))
-    if target.parent.name == "blobs" and HUB_BLOB.fullmatch(target.name):  # The hub's cache names a file by it.
-        return target.name
-    # No program can set the last of these times back, as it can the one before.
-    name = digest([str(target), status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns])
+    if real_file.parent.name == "blobs" and SHA256_IN_HEX.fullmatch(real_file.name):
+        return real_file.name  # The hub's cache names a large file by its SHA-256.
+
+    # A program can set a file's mtime back, but not its ctime.
+    cache_key = digest([str(real_file), status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns])
     with suppress(OSError):
-        return (private_folder("digests") / name).read_text()
-    found = str(fingerprint(str(file)))
+        return (private_folder("digests") / cache_key).read_text()
+    sha256 = str(fingerprint(str(file)))
     with suppress(OSError):
-        write_whole(private_folder("digests") / name, found.encode())
-    return found
+        write_whole(private_folder("digests") / cache_key, sha256.encode())
+    return sha256
 
 
 def _base_digests(base: Path, location: str) -> Digests:
-    """Weights in a bucket are only sampled, as the driver would else have to download them."""
-    digests = {CONFIG: digest(_json_in(base / "config.json"))}
+    """Returns the digests of a base model's config and weights. `base` is the local copy of the model at `location`."""
+    digests = {CONFIG: digest(_json_without_provenance(base / "config.json"))}
     if is_url(location):
+        # Weights in a bucket are sampled where they lie, so that the driver does not have to download them.
         bucket = Store(location)
         sizes = {name: entry.size for name, entry in bucket.listing().items() if is_weight_file(name)}
         digests[SAMPLED_WEIGHTS] = sampled_digest(sizes, bucket.opened)
     elif has_weights(base):
         digests[SAMPLED_WEIGHTS] = str(fingerprint(str(base)))
     if has_weights(base):
-        digests[WEIGHTS] = digest(_content_of(weight_files(base)))
+        digests[WEIGHTS] = digest(_names_and_digests(weight_files(base)))
     return digests
 
 
-def _content_of(files: Iterable[Path]) -> list[tuple[str, str]]:
-    files = sorted(set(files))
+def _names_and_digests(files: Iterable[Path]) -> list[tuple[str, str]]:
+    """Returns the name and the SHA-256 of each distinct file, in the order of their paths."""
+    sorted_files = sorted(set(files))
+    names = [file.name for file in sorted_files]
     with ThreadPoolExecutor() as threads:
-        return list(zip([file.name for file in files], threads.map(file_digest, files), strict=True))
-
-
-def _weights_of_adapter(folder: Path) -> list[Path]:
-    return _matching(folder, ["adapter_model.safetensors", "adapter_model.bin"])
+        return list(zip(names, threads.map(file_digest, sorted_files), strict=True))
 
 
 def _adapter_config(folder: Path) -> dict[str, Any]:
-    """peft writes its lists of modules from sets, and so in any order."""
-    config = _json_in(folder / "adapter_config.json")
-    return {key: sorted(value, key=str) if isinstance(value, list) else value for key, value in config.items()}
+    """Returns the adapter's config with its lists sorted. peft writes those from sets, and so in any order."""
+    config = _json_without_provenance(folder / "adapter_config.json")
+    for key, value in config.items():
+        if isinstance(value, list):
+            config[key] = sorted(value, key=str)
+    return config
 
 
-def _matching(folder: Path, patterns: Iterable[str]) -> list[Path]:
-    return [file for pattern in patterns for file in folder.glob(pattern) if file.is_file()]
+def _matching_files(folder: Path, patterns: Iterable[str]) -> list[Path]:
+    files = []
+    for pattern in patterns:
+        files += [path for path in folder.glob(pattern) if path.is_file()]
+    return files
 
 
-def _json_in(file: Path) -> dict[str, Any]:
-    """Less its `PROVENANCE`. Empty if there is no such file."""
+def _json_without_provenance(file: Path) -> dict[str, Any]:
+    """Returns the object in a JSON file without its `PROVENANCE_KEYS`, or an empty one if there is no such file."""
     if not file.exists():
         return {}
     try:
-        return {key: value for key, value in json.loads(file.read_text("utf-8")).items() if key not in PROVENANCE}
+        contents = json.loads(file.read_text("utf-8"))
+        return {key: value for key, value in contents.items() if key not in PROVENANCE_KEYS}
     except (ValueError, AttributeError):
         raise UsageError(f"{file} does not hold a JSON object.") from None

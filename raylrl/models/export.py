@@ -1,4 +1,8 @@
-"""Writes trained weights as a folder that plain transformers or peft loads."""
+"""Writes trained weights as an *export*: a folder, on disk or in a bucket, that plain transformers or peft loads.
+
+Beside the usual files, an export has a *marker*, raylrl.json. That records how the model was prompted in training, and
+its *start*, which is the model that its training began with.
+"""
 
 import json
 import shutil
@@ -26,116 +30,173 @@ from raylrl.models.merge import model_folder, needs_merge, save_merged
 from raylrl.models.weight_files import WeightFiles
 from raylrl.models.weights import choose_trained, empty_model, stored_dtype
 
-FORMAT = 1
-UPLOAD_LAST = {"config.json": 1, "adapter_config.json": 1, EXPORT_MARKER: 2}
+MARKER_FORMAT = 1
+# Files are uploaded in the order of these ranks. Any other file has rank 0.
+UPLOAD_RANKS = {"config.json": 1, "adapter_config.json": 1, EXPORT_MARKER: 2}
 
 
 def export_dtype(settings: ModelSettings, computed_in: torch.dtype) -> torch.dtype:
+    """Returns the dtype to export in: fp32 for an adapter or a model that was stored so, and else `computed_in`."""
     stored_in = stored_dtype(model_folder(settings))
-    return torch.float32 if settings.lora.rank or torch.float32 in (computed_in, stored_in) else computed_in
+    if settings.lora.rank or stored_in == torch.float32:
+        return torch.float32
+    return computed_in
 
 
 def write_model(
     weights: dict[str, Tensor], name: str, settings: ModelSettings, destination: str | Path, **metadata: Any
 ) -> None:
-    """`weights` are the trained tensors, in `export_dtype`, and are used up. `metadata` go into the marker."""
-    base, chat = model_folder(settings), Chat(name, settings)
-    tokenizer = chat.tokenizer_with_default(str(metadata.get("system_prompt") or ""))
-    metadata |= {"is_raw": settings.chat_template == "none", "chat_template_kwargs": settings.chat_template_kwargs}
-    start = settings.model_copy(update=metadata.get("start"))
-    metadata[START_DIGESTS] = model_digests(start) | metadata.get(START_DIGESTS, {})
+    """Writes the export of the model called `name`. `metadata` go into its marker.
+
+    `weights` are the trained tensors, in the dtype that `export_dtype` gives. This may empty that dictionary.
+    """
+    base = model_folder(settings)
+    system_prompt = str(metadata.get("system_prompt") or "")
+    tokenizer = Chat(name, settings).tokenizer_with_default(system_prompt)
+
+    metadata["is_raw"] = settings.chat_template == "none"
+    metadata["chat_template_kwargs"] = settings.chat_template_kwargs
+    start_settings = settings.model_copy(update=metadata.get("start"))
+    metadata[START_DIGESTS] = model_digests(start_settings) | metadata.get(START_DIGESTS, {})
     metadata[START_REVISIONS] = settings.revisions
+
     with written_whole(destination, **metadata) as folder:
         if not settings.lora.rank:
-            config = AutoConfig.from_pretrained(base, trust_remote_code=False)
-            config.dtype = config.get_text_config().dtype = next(iter(weights.values())).dtype
-            # An expert is a view of its layer's tensor, and a file holds no views. Popping frees each when copied.
-            stored = WeightFiles(base).updated((name, weights.pop(name)) for name in list(weights))
-            save_torch_state_dict(
-                {name: it.clone(memory_format=torch.contiguous_format) for name, it in stored}, folder
-            )
-            config.save_pretrained(folder)
-            copy_side_files(base, folder)
+            _save_all_weights(weights, base, folder)
         elif not needs_merge(settings):
-            is_local = Path(str(settings.path)).expanduser().is_dir()
-            _save_adapter(settings, weights, str(base_and_adapter(settings)[0] if is_local else settings.path), folder)
-        else:  # The base had an adapter or new tokens merged in, so it exists in no place that our adapter could name.
-            with tempfile.TemporaryDirectory() as adapter:
-                _save_adapter(settings, weights, str(base), Path(adapter))
-                save_merged(base, Path(adapter), tokenizer, folder, "float32")  # bf16 would round most of RL away.
+            _save_adapter(settings, weights, _lasting_name_of_base(settings), folder)
+        else:
+            # The base had an adapter or new tokens merged in, so it exists in no place that our adapter could name.
+            # The adapter is therefore merged in too, and in fp32, as bf16 would round most of RL's update away.
+            with tempfile.TemporaryDirectory() as adapter_folder:
+                _save_adapter(settings, weights, str(base), Path(adapter_folder))
+                save_merged(base, Path(adapter_folder), tokenizer, folder, dtype="float32")
         tokenizer.save_pretrained(folder)
+
+
+def _save_all_weights(weights: dict[str, Tensor], base: Path, folder: Path) -> None:
+    """Saves the model in `base`, with the trained `weights` in place of its own. This empties `weights`."""
+    dtype = next(iter(weights.values())).dtype
+    config = AutoConfig.from_pretrained(base, trust_remote_code=False)
+    config.dtype = dtype
+    config.get_text_config().dtype = dtype
+
+    # An expert is a view of its layer's tensor, and a file holds no views, so every tensor is copied. Popping each
+    # from `weights` frees it once it has been copied.
+    popped_weights = ((name, weights.pop(name)) for name in list(weights))
+    stored_tensors = WeightFiles(base).updated(popped_weights)
+    copies = {name: tensor.clone(memory_format=torch.contiguous_format) for name, tensor in stored_tensors}
+    save_torch_state_dict(copies, folder)
+    config.save_pretrained(folder)
+    copy_side_files(base, folder)
+
+
+def _lasting_name_of_base(settings: ModelSettings) -> str:
+    """Returns how an exported adapter names its base: by its absolute folder, or else by its hub id or URL."""
+    if Path(str(settings.path)).expanduser().is_dir():
+        base_folder, _ = base_and_adapter(settings)
+        return str(base_folder)
+    return str(settings.path)
 
 
 @contextmanager
 def written_whole(destination: str | Path, **metadata: object) -> Iterator[Path]:
-    """A folder to write in, which then appears as `destination`, whole or not at all, in place of an earlier one."""
+    """Yields a local folder to write an export in. That then gets a marker with `metadata`, and becomes `destination`.
+
+    The export appears whole or not at all, and replaces any earlier one.
+    """
     if is_url(destination):
-        partial = Path(tempfile.mkdtemp(dir=cache_folder("exports")))
+        staging_folder = Path(tempfile.mkdtemp(dir=cache_folder("exports")))
     else:
-        partial = Path(destination).with_name(f".{Path(destination).name}.partial")
+        staging_folder = Path(destination).with_name(f".{Path(destination).name}.partial")
     try:
-        shutil.rmtree(partial, ignore_errors=True)
-        partial.mkdir(parents=True)
-        yield partial
-        (partial / EXPORT_MARKER).write_text(json.dumps({"format": FORMAT, **metadata}) + "\n")
+        shutil.rmtree(staging_folder, ignore_errors=True)
+        staging_folder.mkdir(parents=True)
+        yield staging_folder
+        (staging_folder / EXPORT_MARKER).write_text(json.dumps({"format": MARKER_FORMAT, **metadata}) + "\n")
         if not is_url(destination):
-            _replace(Path(destination), partial)
+            _replace_folder(Path(destination), staging_folder)
             return
     except (OSError, SafetensorError) as error:
-        shutil.rmtree(partial, ignore_errors=True)
+        shutil.rmtree(staging_folder, ignore_errors=True)
         raise StorageError(f"Cannot write {destination}: {first_line(error)}.") from None
+
     try:
-        retry_storage(_upload)(partial, str(destination))
+        retry_storage(_upload)(staging_folder, str(destination))
     except StorageError as error:
-        raise RunError(f"{error} The model is in {partial}, on {socket.gethostname()}.") from None
-    shutil.rmtree(partial)
+        raise RunError(f"{error} The model is in {staging_folder}, on {socket.gethostname()}.") from None
+    shutil.rmtree(staging_folder)
 
 
-def _replace(destination: Path, folder: Path) -> None:
-    earlier = destination.with_name(f".{destination.name}.earlier")
-    shutil.rmtree(earlier, ignore_errors=True)
+def _replace_folder(destination: Path, new_folder: Path) -> None:
+    """Renames `new_folder` to `destination`. Any folder that is there is moved aside first, and deleted last."""
+    old_folder = destination.with_name(f".{destination.name}.earlier")
+    shutil.rmtree(old_folder, ignore_errors=True)
     if destination.exists():
-        destination.rename(earlier)
-    folder.rename(destination)
-    shutil.rmtree(earlier, ignore_errors=True)
+        destination.rename(old_folder)
+    new_folder.rename(destination)
+    shutil.rmtree(old_folder, ignore_errors=True)
 
 
 def _upload(folder: Path, url: str) -> None:
-    """A bucket cannot rename. Nothing loads without a config, so an earlier one goes first, and ours comes last."""
+    """Replaces the files at `url` with those in `folder`.
+
+    A bucket cannot rename a folder. But nothing loads a model without its config, so an earlier export's config is
+    removed first, and the new config is uploaded after the files that it describes.
+    """
     bucket = Store(url)
-    bucket.remove(*sorted(bucket.sizes(), key=lambda name: -UPLOAD_LAST.get(name, 0)))
-    for file in sorted(folder.iterdir(), key=lambda it: UPLOAD_LAST.get(it.name, 0)):
+    old_names = sorted(bucket.sizes(), key=_upload_rank, reverse=True)
+    bucket.remove(*old_names)
+    for file in sorted(folder.iterdir(), key=lambda path: _upload_rank(path.name)):
         retry_storage(bucket.upload)(file.name, file)
 
 
-def _save_adapter(settings: ModelSettings, weights: dict[str, Tensor], base: str, folder: Path) -> None:
+def _upload_rank(file_name: str) -> int:
+    return UPLOAD_RANKS.get(file_name, 0)
+
+
+def _save_adapter(settings: ModelSettings, weights: dict[str, Tensor], base_name: str, folder: Path) -> None:
+    """Saves `weights` as a peft adapter whose config names `base_name` as its base model."""
     model = empty_model(model_folder(settings))
-    config = choose_trained(model, settings)
-    config.base_model_name_or_path, config.revision = base, settings.revisions.get(base)
-    if paths := _paths_of_the_decoder(model):
-        weights = _under_both_paths(config, weights, *paths)
-    config.save_pretrained(folder)
+    peft_config = choose_trained(model, settings)
+    peft_config.base_model_name_or_path = base_name
+    peft_config.revision = settings.revisions.get(base_name)
+    weights = _add_text_model_names(model, peft_config, weights)
+    peft_config.save_pretrained(folder)
     save_file(weights, folder / "adapter_model.safetensors", metadata={"format": "pt"})
 
 
-def _paths_of_the_decoder(model: Any) -> tuple[str, str] | None:
-    """Its path in a vision model, and in the text model that AutoModelForCausalLM makes of it. None if they agree."""
-    if MODEL_FOR_CAUSAL_LM_MAPPING.get(type(model.config), type(model)) is type(model):
-        return None
+def _add_text_model_names(model: Any, peft_config: Any, weights: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Returns a vision model's adapter weights with a copy of each under its name in the text model alone.
+
+    AutoModelForCausalLM loads only the text model of some vision models, and its decoder then has another path. peft
+    renames nothing between the two classes, so the adapter must hold both names. This also adds the second names to
+    the targets in `peft_config`. For any other model, `weights` are returned unchanged.
+    """
+    text_model_class = MODEL_FOR_CAUSAL_LM_MAPPING.get(type(model.config), type(model))
+    if text_model_class is type(model):
+        return weights
     with torch.device("meta"):
-        text_model = MODEL_FOR_CAUSAL_LM_MAPPING[type(model.config)](model.config.get_text_config())
-    own_path, text_path = _path_of_decoder(model), _path_of_decoder(text_model)
-    return (own_path, text_path) if own_path != text_path else None
+        text_model = text_model_class(model.config.get_text_config())
+    vision_prefix = _decoder_prefix(model)
+    text_prefix = _decoder_prefix(text_model)
+    if vision_prefix == text_prefix:
+        return weights
 
+    def name_in_text_model(name: str) -> str:
+        return name.replace(vision_prefix, text_prefix, 1)
 
-def _path_of_decoder(model: Any) -> str:
-    return next(f"{name}." for name, module in model.named_modules() if module is model.get_decoder())
-
-
-def _under_both_paths(config: Any, weights: dict[str, Tensor], own_path: str, text_path: str) -> dict[str, Tensor]:
-    """peft renames nothing between the two classes, so each finds the adapter only under its own names."""
     for setting in ("target_modules", "target_parameters"):
-        if targets := getattr(config, setting):
-            setattr(config, setting, sorted({*targets, *(name.replace(own_path, text_path, 1) for name in targets)}))
-    copies = {name.replace(own_path, text_path, 1): tensor.clone() for name, tensor in weights.items()}
+        targets = getattr(peft_config, setting)
+        if targets:
+            text_model_targets = {name_in_text_model(target) for target in targets}
+            setattr(peft_config, setting, sorted(text_model_targets.union(targets)))
+    copies = {name_in_text_model(name): tensor.clone() for name, tensor in weights.items()}
     return copies | weights
+
+
+def _decoder_prefix(model: Any) -> str:
+    """Returns the start of the names of all tensors in the model's decoder, such as "model.language_model."."""
+    decoder = model.get_decoder()
+    decoder_name = next(name for name, module in model.named_modules() if module is decoder)
+    return f"{decoder_name}."

@@ -1,10 +1,18 @@
-"""Finds a model's files: a folder, or a hub repository or a bucket that each node downloads once."""
+"""Finds a model's files, and reads what they say about the model.
+
+A model's `path` is a local folder, the id of a Hugging Face hub repository, or a bucket's URL. Each node downloads the
+last two once. The path holds either a whole model, with a config.json, or a peft adapter, with an adapter_config.json
+that names its *base* model. `revisions` maps a hub id to the commit or branch to use.
+
+Functions that take `weights=False` then need only the small files, such as the config and the tokenizer.
+"""
 
 import hashlib
 import json
 import os
 import shutil
 import socket
+import stat
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from fnmatch import fnmatch
@@ -18,232 +26,331 @@ from raylrl.imports import quick_imports
 from raylrl.liveness import locked
 from raylrl.records import derive_seed, digest
 
-DESCRIPTION_FILES = ["*.json", "*.jinja", "*.model", "*.tiktoken", "merges.txt", "vocab.txt"]
-WEIGHT_FILES = (["*.safetensors"], ["pytorch_model*.bin", "adapter_model.bin"])
-UNWANTED_FILES = ["*/*", "consolidated*"]  # Other runtimes' copies of the same weights.
-TOKENIZER_FILES = ("tokenizer.json", "vocab.json", "vocab.txt", "adapter_config.json")  # An adapter needs none.
-EXPORT_MARKER = "raylrl.json"
-SAMPLED_BYTES, SAMPLES = 2**12, 64
+CONFIG_FILES = ("config.json", "adapter_config.json")
+DESCRIPTION_FILES = ["*.json", "*.jinja", "*.model", "*.tiktoken", "merges.txt", "vocab.txt"]  # All the small files.
+SAFETENSORS_FILES = ["*.safetensors"]
+PICKLED_WEIGHT_FILES = ["pytorch_model*.bin", "adapter_model.bin"]
+UNSHARDED_WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin", "adapter_model.safetensors", "adapter_model.bin")
+UNWANTED_FILES = ["*/*", "consolidated*"]  # These are other runtimes' copies of the same weights.
+TOKENIZER_FILES = ("tokenizer.json", "vocab.json", "vocab.txt")
+EXPORT_MARKER = "raylrl.json"  # raylrl adds this file to the folder of every model that it has trained.
+
+SAMPLES_PER_FILE = 64
+BYTES_PER_SAMPLE = 2**12
 
 
 def cache_folder(name: str) -> Path:
-    root = os.environ.get("RAYLRL_CACHE") or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "raylrl"
+    """Returns the folder with this name in raylrl's cache on this node, and creates it if it is missing."""
+    user_cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache")
+    root = os.environ.get("RAYLRL_CACHE") or user_cache / "raylrl"
     folder = Path(root).expanduser() / name
     folder.mkdir(parents=True, exist_ok=True)
     return folder
 
 
 def private_folder(name: str) -> Path:
-    """A folder of the cache for rows and pickles, which only this user can read or write."""
-    if (folder := cache_folder(name)).stat().st_mode & 0o077:
-        folder.chmod(0o700)
+    """Returns a folder of the cache that only this user can read or write. It is for data rows and for pickles."""
+    folder = cache_folder(name)
+    if folder.stat().st_mode & (stat.S_IRWXG | stat.S_IRWXO):
+        folder.chmod(stat.S_IRWXU)
     return folder
 
 
+# Finding and downloading
+
+
 def fetch(path: str, revisions: Mapping[str, str], *, weights: bool = True) -> Path:
-    """The local folder for a folder or hub id. It needs no network once the files are cached."""
-    local = _from_bucket(path, weights) if is_url(path) else Path(path).expanduser()
-    if local.is_dir():
-        if not _is_complete(local, weights):
-            raise UsageError(f"{path} is not a model's folder: it lacks config.json{' or weights' * weights}.")
-        return local.resolve()
+    """Returns the local folder of the model at `path`. A hub model needs no network once its files are cached."""
+    folder = _download_from_bucket(path, weights) if is_url(path) else Path(path).expanduser()
+    if folder.is_dir():
+        if not _is_complete(folder, weights):
+            required_files = "config.json or weights" if weights else "config.json"
+            raise UsageError(f"{path} is not a model's folder: it lacks {required_files}.")
+        return folder.resolve()
     if path.startswith((".", "/", "~")):
         raise UsageError(f"{path}: no such model folder on {socket.gethostname()}.")
-    with locked(cache_folder("locks") / f"{derive_seed(path)}.lock"):
-        return _cached(path, revisions.get(path), weights) or _download(path, revisions.get(path), weights)
+
+    revision = revisions.get(path)
+    hash_of_path = derive_seed(path)
+    with locked(cache_folder("locks") / f"{hash_of_path}.lock"):
+        cached_folder = _find_in_hub_cache(path, revision, weights)
+        if cached_folder:
+            return cached_folder
+        return _download_from_hub(path, revision, weights)
 
 
 def base_and_adapter(model: ModelSettings, *, weights: bool = True) -> tuple[Path, Path | None]:
-    """The folders of the base model and of the adapter to merge into it. `path` may itself name an adapter."""
+    """Returns the folder of the base model, and that of any adapter to merge into it.
+
+    The adapter is `model.adapter`, or else `model.path` if that is itself an adapter.
+    """
     assert model.path is not None
     folder = fetch(model.path, model.revisions, weights=weights)
-    if not (folder / "config.json").exists():
-        base, revisions = _base_of(folder, model)
-        if model.adapter:
-            raise UsageError(f"{model.path} is itself an adapter, so {model.adapter} cannot go on top of it.")
-        try:
-            return fetch(base, revisions, weights=weights), folder
-        except UsageError as error:
-            raise type(error)(
-                f"{model.path} is an adapter, and its base model does not load. {error} "
-                "If that has moved, give it as the model's path, and this folder as its adapter."
-            ) from error
-    return folder, fetch(model.adapter, model.revisions, weights=weights) if model.adapter else None
+    if (folder / "config.json").exists():
+        adapter = fetch(model.adapter, model.revisions, weights=weights) if model.adapter else None
+        return folder, adapter
 
-
-def _base_of(adapter: Path, model: ModelSettings) -> tuple[str, dict[str, str]]:
-    """The base that an adapter names, and the revisions to fetch it by."""
-    config = json.loads((adapter / "adapter_config.json").read_text("utf-8"))
-    base = config["base_model_name_or_path"]
-    return base, ({base: config["revision"]} if config.get("revision") else {}) | model.revisions
+    base_path, revisions = _base_named_by(folder, model)
+    if model.adapter:
+        raise UsageError(f"{model.path} is itself an adapter, so {model.adapter} cannot go on top of it.")
+    try:
+        return fetch(base_path, revisions, weights=weights), folder
+    except UsageError as error:
+        raise type(error)(
+            f"{model.path} is an adapter, and its base model does not load. {error} "
+            "If that has moved, give it as the model's path, and this folder as its adapter."
+        ) from error
 
 
 def base_location(model: ModelSettings) -> str:
-    """The folder, URL or hub id of the base model."""
+    """Returns the folder, URL or hub id of the base model, as the settings or the adapter's config name it."""
     folder = fetch(str(model.path), model.revisions, weights=False)
-    return str(model.path) if (folder / "config.json").exists() else _base_of(folder, model)[0]
+    if (folder / "config.json").exists():
+        return str(model.path)
+    base_path, _ = _base_named_by(folder, model)
+    return base_path
 
 
 def hub_commits(model: ModelSettings) -> dict[str, str]:
-    """The commit that each of its hub repositories stands at here. The hub's cache names a folder by its commit."""
+    """Returns the commit that this node uses for each of the model's hub repositories, by the repository's id."""
     base, adapter = base_and_adapter(model, weights=False)
-    if adapter and not model.adapter:
-        folders = {str(model.path): adapter, _base_of(adapter, model)[0]: base}
+    if not adapter:
+        folder_by_path = {str(model.path): base}
+    elif model.adapter:
+        folder_by_path = {str(model.path): base, model.adapter: adapter}
     else:
-        folders = {str(model.path): base} | ({model.adapter: adapter} if model.adapter and adapter else {})
-    return {repo: it.name for repo, it in folders.items() if not (is_url(repo) or Path(repo).expanduser().is_dir())}
+        base_path, _ = _base_named_by(adapter, model)
+        folder_by_path = {str(model.path): adapter, base_path: base}
+
+    commits = {}
+    for path, folder in folder_by_path.items():
+        is_hub_id = not is_url(path) and not Path(path).expanduser().is_dir()
+        if is_hub_id:
+            commits[path] = folder.name  # The hub's cache names a folder by its commit.
+    return commits
 
 
-def load_tokenizer(model: ModelSettings, *, is_generic: bool = False) -> Any:
-    """An adapter that was saved with a tokenizer was trained with it: its template, its end and any added token.
-
-    A generic one is built from tokenizer.json alone. That spares the seconds in which AutoTokenizer imports torch.
-    """
-    base, adapter = base_and_adapter(model, weights=False)
-    folder = adapter if adapter and (adapter / "tokenizer_config.json").exists() else base
-    with quick_imports():
-        import transformers
-
-        is_generic &= (folder / "tokenizer.json").exists()
-        kind = transformers.PreTrainedTokenizerFast if is_generic else transformers.AutoTokenizer
-    try:
-        tokenizer = kind.from_pretrained(folder, trust_remote_code=False)
-    except Exception as error:
-        raise UsageError(f"Cannot load the tokenizer of {model.path}: {first_line(error)}") from None
-    if not tokenizer.chat_template and (of_processor := folder / "chat_template.json").exists():
-        tokenizer.chat_template = json.loads(of_processor.read_text("utf-8"))["chat_template"]
-    if unknown := next((it for it in model.special_tokens if it not in tokenizer.SPECIAL_TOKENS_ATTRIBUTES), None):
-        raise UsageError(
-            f"special_tokens has no {unknown}. {did_you_mean(unknown, tokenizer.SPECIAL_TOKENS_ATTRIBUTES)}"
-        )
-    tokenizer.add_special_tokens(dict(model.special_tokens))
-    return tokenizer
+def _base_named_by(adapter: Path, model: ModelSettings) -> tuple[str, dict[str, str]]:
+    """Returns the path of the base that an adapter names, and the revisions to fetch it by. The settings' own win."""
+    config = _read_json(adapter / "adapter_config.json")
+    base_path = config["base_model_name_or_path"]
+    adapter_revisions = {base_path: config["revision"]} if config.get("revision") else {}
+    return base_path, adapter_revisions | model.revisions
 
 
-def is_fine_tuned(model: ModelSettings) -> bool:
-    """Whether it has an adapter, or is a model that raylrl has trained."""
-    folder, adapter = base_and_adapter(model, weights=False)
-    return adapter is not None or (folder / EXPORT_MARKER).exists()
-
-
-def export_metadata(model: ModelSettings) -> dict[str, Any]:
-    """Empty unless raylrl trained it. `start` is the `path` and `adapter` that RL began with, and `split` its run's."""
-    folder, adapter = base_and_adapter(model, weights=False)
-    marker = (adapter or folder) / EXPORT_MARKER
-    return json.loads(marker.read_text("utf-8")) if marker.exists() else {}
-
-
-def is_reward_model(model: ModelSettings) -> bool:
-    """Whether it is a classifier with one output."""
-    file = fetch(str(model.path), model.revisions, weights=False) / "config.json"
-    config = json.loads(file.read_text("utf-8")) if file.exists() else {}
-    is_classifier = any(name.endswith("ForSequenceClassification") for name in config.get("architectures") or [])
-    return is_classifier and (len(config.get("id2label") or []) or config.get("num_labels")) == 1
-
-
-def fingerprint(path: str | None) -> str | None:
-    """A file's SHA-256, or a digest of samples from a folder's weights. None for what is not on this disk."""
-    if not path or not os.path.exists(local := Path(os.path.expanduser(path))):  # noqa: PTH110, PTH111 (any text)
-        return None
-    if local.is_file():
-        with local.open("rb") as stream:
-            return hashlib.file_digest(stream, "sha256").hexdigest()
-    sizes = {file.name: file.stat().st_size for file in local.glob("*") if is_weight_file(file.name)}
-    return sampled_digest(sizes, lambda name: (local / name).open("rb"))
-
-
-def sampled_digest(sizes: Mapping[str, int], opened: Callable[[str], AbstractContextManager[BinaryIO]]) -> str:
-    """Of the files with these names and sizes. Stored checkpoints hold this digest, so it must stay as it is."""
-    found = hashlib.sha256()
-    for name, size in sorted(sizes.items()):
-        with opened(name) as stream:
-            for number in range(1, SAMPLES + 1):
-                stream.seek(max(size * number // SAMPLES - SAMPLED_BYTES, 0))
-                found.update(stream.read(SAMPLED_BYTES))
-    return found.hexdigest()
-
-
-def is_weight_file(name: str) -> bool:
-    return any(fnmatch(name, pattern) for patterns in WEIGHT_FILES for pattern in patterns)
-
-
-def weight_files(folder: Path) -> list[Path]:
-    """The files that transformers loads, in its order of preference. A folder may also hold other runtimes' copies."""
-    for name in ("model.safetensors", "pytorch_model.bin"):
-        if (folder / name).exists():
-            return [folder / name]
-        if (index := folder / f"{name}.index.json").exists():
-            return sorted({folder / it for it in json.loads(index.read_text("utf-8"))["weight_map"].values()})
-    raise UsageError(f"{folder} holds no weights.")
-
-
-def copy_side_files(source: Path, destination: Path) -> None:
-    """The sampling defaults and any processor's settings, which neither a config nor a tokenizer saves."""
-    for file in (*source.glob("generation_config.json"), *source.glob("*processor_config.json")):
-        shutil.copyfile(file, destination / file.name)
-
-
-def stored_quantization(model: ModelSettings) -> str | None:
-    """The method by which its files are quantised, if they are."""
-    config = json.loads((base_and_adapter(model, weights=False)[0] / "config.json").read_text("utf-8"))
-    scheme = config.get("quantization_config")
-    return scheme.get("quant_method", "bitsandbytes") if scheme else None
-
-
-def _is_complete(folder: Path, weights: bool) -> bool:
-    if not any((folder / name).exists() for name in ("config.json", "adapter_config.json")):
-        return False
-    return not weights or has_weights(folder)
-
-
-def has_weights(folder: Path) -> bool:
-    for index in folder.glob("*.index.json"):
-        if all((folder / shard).exists() for shard in json.loads(index.read_text())["weight_map"].values()):
-            return True
-    whole = ("model.safetensors", "pytorch_model.bin", "adapter_model.safetensors", "adapter_model.bin")
-    return any((folder / name).exists() for name in whole)
-
-
-def _from_bucket(url: str, weights: bool) -> Path:
+def _download_from_bucket(url: str, weights: bool) -> Path:
+    """Returns a local copy of a bucket's folder. If any file in the bucket changes, a new copy is made."""
     bucket = Store(url)
-    files = {name: (it.size, it.mtime_ns) for name, it in bucket.listing().items() if it.is_file}
-    folder = cache_folder(f"buckets/{digest([url, files])}")
+    size_and_time_by_name = {}
+    for name, entry in bucket.listing().items():
+        if entry.is_file:
+            size_and_time_by_name[name] = (entry.size, entry.mtime_ns)
+    folder = cache_folder(f"buckets/{digest([url, size_and_time_by_name])}")
     with locked(folder.with_suffix(".lock")):
-        for name in files:
+        for name in size_and_time_by_name:
             is_wanted = weights or any(fnmatch(name, pattern) for pattern in DESCRIPTION_FILES)
             if is_wanted and not (folder / name).exists():
                 bucket.download(name, folder / name)
     return folder
 
 
-def _cached(repo: str, revision: str | None, weights: bool) -> Path | None:
+def _find_in_hub_cache(repo: str, revision: str | None, weights: bool) -> Path | None:
+    """Returns the repository's folder in the hub's local cache, or None unless that has all the files that we need."""
     from huggingface_hub import try_to_load_from_cache
 
-    try:
-        found = [
-            try_to_load_from_cache(repo, name, revision=revision) for name in ("config.json", "adapter_config.json")
-        ]
-    except ValueError:
-        return None
-    for folder in (Path(file).parent for file in found if isinstance(file, str)):
+    for config_name in CONFIG_FILES:
+        try:
+            config_file = try_to_load_from_cache(repo, config_name, revision=revision)
+        except ValueError:  # `repo` is not a valid id.
+            return None
+        if not isinstance(config_file, str):
+            continue
+        folder = Path(config_file).parent
         has_tokenizer = any((folder / name).exists() for name in TOKENIZER_FILES)
-        if has_tokenizer and _is_complete(folder, weights):
+        is_adapter = (folder / "adapter_config.json").exists()
+        if (has_tokenizer or is_adapter) and _is_complete(folder, weights):
             return folder
     return None
 
 
-def _download(repo: str, revision: str | None, weights: bool) -> Path:
+def _download_from_hub(repo: str, revision: str | None, weights: bool) -> Path:
     from huggingface_hub import hf_hub_download, list_repo_files, snapshot_download
 
+    # Each batch of files is downloaded only if the model is still incomplete. The small files come first, so that
+    # complete weights mean a complete model.
+    batches = [DESCRIPTION_FILES]
+    if weights:
+        batches += [SAFETENSORS_FILES, PICKLED_WEIGHT_FILES]
     try:
-        for config in sorted({"config.json", "adapter_config.json"} & set(list_repo_files(repo, revision=revision))):
+        repo_files = set(list_repo_files(repo, revision=revision))
+        for config_name in sorted(repo_files.intersection(CONFIG_FILES)):
             # As in transformers, all files come from the config's commit. A mirror may name a newer one than it holds.
-            folder = Path(hf_hub_download(repo, config, revision=revision)).parent
-            # The small files come first, so that complete weights mean a complete model.
-            for patterns in [DESCRIPTION_FILES, *(WEIGHT_FILES if weights else ())]:
-                snapshot_download(repo, revision=folder.name, allow_patterns=patterns, ignore_patterns=UNWANTED_FILES)
+            folder = Path(hf_hub_download(repo, config_name, revision=revision)).parent
+            commit = folder.name
+            for patterns in batches:
+                snapshot_download(repo, revision=commit, allow_patterns=patterns, ignore_patterns=UNWANTED_FILES)
                 if _is_complete(folder, weights):
                     return folder
     except Exception as error:  # The hub's client raises many unrelated types.
         raise UsageError(f"{repo} is no folder, nor a hub model that loads: {first_line(error)}") from None
     raise UsageError(f"The hub repository {repo} holds no model that transformers can load.")
+
+
+def _is_complete(folder: Path, weights: bool) -> bool:
+    """Returns whether the folder has a config and, if `weights` is set, all of its weights."""
+    if not any((folder / name).exists() for name in CONFIG_FILES):
+        return False
+    return not weights or has_weights(folder)
+
+
+# Reading what the files say
+
+
+def tokenizer_folder(base: Path, adapter: Path | None) -> Path:
+    """Returns the folder whose tokenizer the model uses.
+
+    An adapter that was saved with a tokenizer was trained with that tokenizer's template, EOS and added tokens.
+    """
+    if adapter and (adapter / "tokenizer_config.json").exists():
+        return adapter
+    return base
+
+
+def load_tokenizer(model: ModelSettings, *, is_generic: bool = False) -> Any:
+    """Returns the model's tokenizer, with the `special_tokens` of its settings added.
+
+    A generic tokenizer is built from tokenizer.json alone, if there is one. That spares the seconds in which
+    AutoTokenizer imports torch.
+    """
+    base, adapter = base_and_adapter(model, weights=False)
+    folder = tokenizer_folder(base, adapter)
+    with quick_imports():
+        import transformers
+
+        if is_generic and (folder / "tokenizer.json").exists():
+            tokenizer_class: Any = transformers.PreTrainedTokenizerFast
+        else:
+            tokenizer_class = transformers.AutoTokenizer
+    try:
+        tokenizer = tokenizer_class.from_pretrained(folder, trust_remote_code=False)
+    except Exception as error:
+        raise UsageError(f"Cannot load the tokenizer of {model.path}: {first_line(error)}") from None
+
+    processor_template_file = folder / "chat_template.json"  # Some vision models have a template only in this file.
+    if not tokenizer.chat_template and processor_template_file.exists():
+        tokenizer.chat_template = _read_json(processor_template_file)["chat_template"]
+
+    known_keys = tokenizer.SPECIAL_TOKENS_ATTRIBUTES
+    for key in model.special_tokens:
+        if key not in known_keys:
+            raise UsageError(f"special_tokens has no {key}. {did_you_mean(key, known_keys)}")
+    tokenizer.add_special_tokens(dict(model.special_tokens))
+    return tokenizer
+
+
+def is_fine_tuned(model: ModelSettings) -> bool:
+    """Returns whether the model has an adapter, or is one that raylrl has trained."""
+    base, adapter = base_and_adapter(model, weights=False)
+    return adapter is not None or (base / EXPORT_MARKER).exists()
+
+
+def export_metadata(model: ModelSettings) -> dict[str, Any]:
+    """Returns the contents of the model's `EXPORT_MARKER`, which are empty unless raylrl has trained the model.
+
+    There, `start` holds the `path` and `adapter` that RL began with, and `split` says which rows that run held out.
+    """
+    base, adapter = base_and_adapter(model, weights=False)
+    marker = (adapter or base) / EXPORT_MARKER
+    return _read_json(marker) if marker.exists() else {}
+
+
+def is_reward_model(model: ModelSettings) -> bool:
+    """Returns whether the model is a sequence classifier with one output."""
+    config_file = fetch(str(model.path), model.revisions, weights=False) / "config.json"
+    config = _read_json(config_file) if config_file.exists() else {}
+    class_names = config.get("architectures") or []
+    if not any(name.endswith("ForSequenceClassification") for name in class_names):
+        return False
+    labels = config.get("id2label")
+    output_count = len(labels) if labels else config.get("num_labels")
+    return output_count == 1
+
+
+def stored_quantization(model: ModelSettings) -> str | None:
+    """Returns the method by which the base model's files are quantised, or None if they are not."""
+    base, _ = base_and_adapter(model, weights=False)
+    quantization_config = _read_json(base / "config.json").get("quantization_config")
+    if not quantization_config:
+        return None
+    return quantization_config.get("quant_method", "bitsandbytes")
+
+
+def copy_side_files(source: Path, destination: Path) -> None:
+    """Copies the sampling defaults and any processor's settings, which neither a config nor a tokenizer saves."""
+    for file in (*source.glob("generation_config.json"), *source.glob("*processor_config.json")):
+        shutil.copyfile(file, destination / file.name)
+
+
+def _read_json(file: Path) -> Any:
+    return json.loads(file.read_text("utf-8"))
+
+
+# The files of weights
+
+
+def is_weight_file(name: str) -> bool:
+    return any(fnmatch(name, pattern) for pattern in (*SAFETENSORS_FILES, *PICKLED_WEIGHT_FILES))
+
+
+def has_weights(folder: Path) -> bool:
+    """Returns whether the folder has all the shards that an index lists, or has its weights in one file."""
+    for index_file in folder.glob("*.index.json"):
+        if all(shard.exists() for shard in _shards_listed_in(index_file)):
+            return True
+    return any((folder / name).exists() for name in UNSHARDED_WEIGHT_FILES)
+
+
+def weight_files(folder: Path) -> list[Path]:
+    """Returns the files of weights that transformers would load. A folder may also hold other copies of them."""
+    for name in ("model.safetensors", "pytorch_model.bin"):  # This is transformers' order of preference.
+        if (folder / name).exists():
+            return [folder / name]
+        index_file = folder / f"{name}.index.json"
+        if index_file.exists():
+            return _shards_listed_in(index_file)
+    raise UsageError(f"{folder} holds no weights.")
+
+
+def _shards_listed_in(index_file: Path) -> list[Path]:
+    shard_by_tensor = _read_json(index_file)["weight_map"]
+    return sorted({index_file.parent / shard_name for shard_name in shard_by_tensor.values()})
+
+
+def fingerprint(path: str | None) -> str | None:
+    """Returns a file's SHA-256, or the `sampled_digest` of a folder's weights, or None if `path` does not exist."""
+    if not path:
+        return None
+    # `path` may be any text, such as a whole chat template. pathlib raises errors for some, where os.path does not.
+    local_path = Path(os.path.expanduser(path))  # noqa: PTH111
+    if not os.path.exists(local_path):  # noqa: PTH110
+        return None
+    if local_path.is_file():
+        with local_path.open("rb") as stream:
+            return hashlib.file_digest(stream, "sha256").hexdigest()
+    sizes = {file.name: file.stat().st_size for file in local_path.glob("*") if is_weight_file(file.name)}
+    return sampled_digest(sizes, lambda name: (local_path / name).open("rb"))
+
+
+def sampled_digest(sizes: Mapping[str, int], open_file: Callable[[str], AbstractContextManager[BinaryIO]]) -> str:
+    """Returns a SHA-256 of evenly spaced samples from the files that have these names and sizes.
+
+    Stored checkpoints hold this digest, so it must stay as it is.
+    """
+    sha256 = hashlib.sha256()
+    for name, size in sorted(sizes.items()):
+        with open_file(name) as stream:
+            for sample_number in range(1, SAMPLES_PER_FILE + 1):
+                sample_end = size * sample_number // SAMPLES_PER_FILE
+                stream.seek(max(sample_end - BYTES_PER_SAMPLE, 0))
+                sha256.update(stream.read(BYTES_PER_SAMPLE))
+    return sha256.hexdigest()

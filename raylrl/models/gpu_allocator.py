@@ -1,52 +1,67 @@
-"""How torch's allocator takes a GPU's memory, in a process whose tensors change in size from one call to the next."""
+"""Configures how torch's allocator takes a GPU's memory, for processes whose tensors vary in size from call to call.
+
+torch takes memory from the GPU in *segments*. An ordinary segment has a fixed size, and once freed it is kept for a
+tensor of at most that size. Every batch that is a little longer than the last then takes new memory, until the process
+holds the whole GPU. An *expandable* segment grows in place instead.
+
+If the user has chosen a kind of segment in $PYTORCH_ALLOC_CONF, only `ordinary_segments` overrides that choice.
+"""
 
 import os
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager
 
 import torch
 
-GB = 2**30
-EXPANDABLE = "expandable_segments"
+BYTES_PER_GB = 2**30
+EXPANDABLE_OPTION = "expandable_segments"
 
 
 def prepare_allocator(device: torch.device, max_gb: float | None) -> None:
-    """Call it before a model goes onto the device. A user's own choice of segments in $PYTORCH_ALLOC_CONF is kept.
-
-    By default, torch keeps each freed block for a tensor of at most that size. Every pack that is a little longer than
-    the last then takes new memory, until the process holds the whole card. An expandable segment grows in place.
-    """
+    """Turns expandable segments on, and sets any memory limit. Call it before a model goes onto the device."""
     if device.type != "cuda":
         return
-    if EXPANDABLE not in _users_options():
+    if EXPANDABLE_OPTION not in _user_options():
         _set_expandable(True)
     if max_gb:
         limit_gpu_memory(device, max_gb)
 
 
 def limit_gpu_memory(device: torch.device, max_gb: float) -> None:
-    """At this limit, torch frees the blocks that it has cached, and raises OutOfMemoryError if that is not enough."""
-    share = max_gb * GB / torch.cuda.get_device_properties(device).total_memory
-    torch.cuda.set_per_process_memory_fraction(min(share, 1.0), device.index)
+    """Limits this process's tensors to `max_gb` of the GPU's memory.
+
+    At the limit, torch frees the blocks that it has cached, and raises OutOfMemoryError if that is not enough.
+    """
+    fraction = max_gb * BYTES_PER_GB / torch.cuda.get_device_properties(device).total_memory
+    torch.cuda.set_per_process_memory_fraction(min(fraction, 1.0), device.index)
 
 
 def ordinary_segments() -> AbstractContextManager[None]:
-    """For a tensor that another process will map. Sharing an expandable segment takes a call that containers forbid."""
-    return _segments(are_expandable=False)
+    """Returns a context in which new tensors get ordinary segments, so that another process can map them.
+
+    Sharing an expandable segment takes a system call that containers forbid.
+    """
+    return _using_segments(are_expandable=False)
 
 
 @contextmanager
 def temporary_expandable_segments() -> Iterator[None]:
-    """For short-lived tensors in a process that has ordinary segments. Afterwards, the card gets their memory back."""
-    with nullcontext() if EXPANDABLE in _users_options() else _segments(are_expandable=True):
+    """Gives expandable segments to short-lived tensors, in a process that otherwise has ordinary ones.
+
+    Afterwards, the memory of the tensors that have been freed goes back to the GPU.
+    """
+    if EXPANDABLE_OPTION in _user_options():
         yield
+    else:
+        with _using_segments(are_expandable=True):
+            yield
     torch.cuda.empty_cache()
 
 
 @contextmanager
-def _segments(*, are_expandable: bool) -> Iterator[None]:
-    were_expandable = torch.cuda.memory._snapshot()["allocator_settings"][EXPANDABLE]
-    torch.cuda.empty_cache()  # The cached blocks of one kind are of little use to the other.
+def _using_segments(*, are_expandable: bool) -> Iterator[None]:
+    were_expandable = torch.cuda.memory._snapshot()["allocator_settings"][EXPANDABLE_OPTION]
+    torch.cuda.empty_cache()  # The cached blocks of one kind of segment are of little use to the other.
     _set_expandable(are_expandable)
     try:
         yield
@@ -54,11 +69,13 @@ def _segments(*, are_expandable: bool) -> Iterator[None]:
         _set_expandable(were_expandable)
 
 
-def _users_options() -> str:
+def _user_options() -> str:
+    """Returns the allocator's options from the environment, as comma-separated name:value pairs."""
     return os.environ.get("PYTORCH_CUDA_ALLOC_CONF") or os.environ.get("PYTORCH_ALLOC_CONF", "")
 
 
 def _set_expandable(is_on: bool) -> None:
-    """torch resets every option that it is not given, so the user's other options are repeated."""
-    others = [option for option in _users_options().split(",") if option and EXPANDABLE not in option]
-    torch._C._accelerator_setAllocatorSettings(",".join([*others, f"{EXPANDABLE}:{is_on}"]))
+    # torch resets every option that it is not given, so the user's other options are repeated.
+    options = [option for option in _user_options().split(",") if option and EXPANDABLE_OPTION not in option]
+    options.append(f"{EXPANDABLE_OPTION}:{is_on}")
+    torch._C._accelerator_setAllocatorSettings(",".join(options))

@@ -1,4 +1,8 @@
-"""Makes one folder of weights out of a base model, an adapter and any added tokens, quantised or not as asked."""
+"""Prepares the folder of weights that learners and engines load, where a model's own files will not do.
+
+A model may be stored quantised, may have an adapter to merge in, or may have added tokens that need new rows in its
+embeddings. Each node converts such a model once, and keeps the result in its cache or in the model's `merge_folder`.
+"""
 
 import re
 import tempfile
@@ -29,126 +33,192 @@ from raylrl.models.quantized_files import DEQUANTIZERS, save_int4
 from raylrl.models.weights import load_model
 from raylrl.records import digest
 
-EMBEDDING = re.compile(r"\.(embed_tokens|wte|lm_head)(\.base_layer)?\.weight$")
+# This matches the name of a whole input or output embedding among an adapter's tensors.
+EMBEDDING_NAME = re.compile(r"\.(embed_tokens|wte|lm_head)(\.base_layer)?\.weight$")
 PROBE_TEXT = "A short text, on which two models that are the same give the same probabilities."
-MAX_GAP_FP32, MAX_GAP_HALF = 1e-3, 0.2
+# On that text, a merged model's log-probs may differ from the unmerged model's by this much on average.
+MAX_LOGPROB_GAP_IN_FP32 = 1e-3
+MAX_LOGPROB_GAP_IN_16_BITS = 0.2
+FOLDER_NAME_LENGTH = 16
+BITS_DROPPED_BY_BF16 = 16  # A bf16 value is the upper half of an fp32 value's bits.
 
 
 def model_folder(model: ModelSettings) -> Path:
-    """A folder of full weights. A model that must be dequantised or merged is so once on each node."""
+    """Returns a folder with the model's full weights, dequantised and merged if they need to be."""
     base, adapter = base_and_adapter(model)
     check_adapter_has_its_base(model)
-    if model.quantization and (method := stored_quantization(model)):
-        base = _made_once(model, "dequantized", [base], partial(DEQUANTIZERS[method], model, base))
+    stored_method = stored_quantization(model) if model.quantization else None
+    if stored_method:
+        save_dequantized = partial(DEQUANTIZERS[stored_method], model, base)
+        base = _convert_once(model, "dequantized", [base], save_dequantized)
     if not needs_merge(model):
         return base
+
     dtype = "float32" if model.dtype == "float32" else "auto"
-    return _made_once(
-        model, dtype, [base, adapter], lambda folder: save_merged(base, adapter, load_tokenizer(model), folder, dtype)
-    )
+
+    def save(destination: Path) -> None:
+        save_merged(base, adapter, load_tokenizer(model), destination, dtype)
+
+    sources = [base, adapter] if adapter else [base]
+    return _convert_once(model, conversion=dtype, sources=sources, save=save)
 
 
 def needs_merge(model: ModelSettings) -> bool:
-    """Whether it has an adapter, or more tokens than its embeddings have rows."""
+    """Returns whether the model has an adapter, or has more tokens than its embeddings have rows."""
     base, adapter = base_and_adapter(model, weights=False)
-    if adapter or not model.special_tokens:
-        return adapter is not None
+    if adapter:
+        return True
+    if not model.special_tokens:
+        return False
     config = AutoConfig.from_pretrained(base, trust_remote_code=False)
     return bool(len(load_tokenizer(model)) > config.get_text_config().vocab_size)
 
 
 def int4_folder(model: ModelSettings) -> Path:
-    """`model_folder` in 4 bits, for vLLM."""
-    whole = model_folder(model)
-    return _made_once(model, "int4", [whole], partial(save_int4, model, whole))
+    """Returns a folder with the weights of `model_folder`, quantised to the 4 bits that vLLM reads."""
+    full_weights = model_folder(model)
+    return _convert_once(model, "int4", [full_weights], partial(save_int4, model, full_weights))
 
 
-def _made_once(model: ModelSettings, recipe: object, sources: list[Path | None], save: Callable[[Path], None]) -> Path:
-    """The folder that `save` makes. It is kept under a name for the recipe and for what the sources hold."""
-    contents = [folder_digest(folder) for folder in sources if folder]
+def _convert_once(model: ModelSettings, conversion: str, sources: list[Path], save: Callable[[Path], None]) -> Path:
+    """Returns the folder that `save` fills, and calls `save` only if no earlier call has made that folder.
+
+    The folder is named for the kind of `conversion`, the added tokens, and the contents of the `sources`.
+    """
+    source_digests = [folder_digest(source) for source in sources]
     root = Path(model.merge_folder).expanduser() if model.merge_folder else cache_folder("merged")
     root.mkdir(parents=True, exist_ok=True)
-    made = root / digest([recipe, model.special_tokens, contents])[:16]
-    with locked(made.with_suffix(".lock")):
-        if not made.exists():
-            # Any role may get here first. If that is the learner, its new adapters must start as they otherwise would.
+    folder = root / digest([conversion, model.special_tokens, source_digests])[:FOLDER_NAME_LENGTH]
+    with locked(folder.with_suffix(".lock")):
+        if not folder.exists():
+            # Any process may get here first. If that is the learner, the conversion must not use up its random
+            # numbers, or its new adapters would start from other values than they otherwise would.
             with tempfile.TemporaryDirectory(dir=root) as scratch, torch.random.fork_rng(devices=[]):
-                (unfinished := Path(scratch, "model")).mkdir()
-                save(unfinished)
-                unfinished.rename(made)
-    return made
+                unfinished_folder = Path(scratch, "model")
+                unfinished_folder.mkdir()
+                save(unfinished_folder)
+                unfinished_folder.rename(folder)
+    return folder
 
 
 @torch.no_grad()
 def save_merged(base: Path, adapter: Path | None, tokenizer: Any, destination: Path, dtype: str) -> None:
-    """Raises unless the saved model then computes what peft computes with the adapter unmerged."""
-    from peft import PeftModel, load_peft_weights
+    """Saves `base` with any adapter merged in, and with an embedding row for each of the tokenizer's tokens.
 
-    saved = load_peft_weights(str(adapter), device="cpu") if adapter else {}
-    # An adapter for a vision model may have been trained on its text model alone, whose tensors have other names.
-    is_of_text_model = saved and not any("language_model." in it for it in saved)
-    model = load_model(base, dtype, AutoModelForCausalLM if is_of_text_model else None)
-    # An adapter that added tokens holds whole embeddings, of the size that they had in its training.
-    rows = max((len(it) for name, it in saved.items() if EMBEDDING.search(name)), default=0)
-    _resize(model, rows or max(len(tokenizer), len(model.get_input_embeddings().weight)))
-    ids = tokenizer(PROBE_TEXT, return_tensors="pt")["input_ids"][0]
+    Raises UsageError unless the saved model then computes what peft computes with the adapter unmerged.
+    """
+    model = _load_base_for_adapter(base, adapter, tokenizer, dtype)
+    probe_ids = tokenizer(PROBE_TEXT, return_tensors="pt")["input_ids"][0]
     if adapter:
         try:
-            with warnings.catch_warnings():
-                if (adapter / EXPORT_MARKER).exists():  # Ours may hold each tensor under its text model's name too.
-                    warnings.filterwarnings("ignore", "Found unexpected adapter keys")
-                adapted = PeftModel.from_pretrained(model, adapter, torch_device="cpu")
-            expected, model = plain_logprobs(adapted, ids), _merged(adapted)
+            adapted_model = _attach_adapter(model, adapter)
+            expected_logprobs = plain_logprobs(adapted_model, probe_ids)
+            model = _merge_adapter(adapted_model)
         except (RuntimeError, ValueError, AttributeError) as error:
             raise UsageError(
                 f"{adapter} cannot be merged into {base}: {first_line(error)} Check that this is its base, and that "
                 "the model's special_tokens has any token that it was trained with."
             ) from None
-        del adapted
-    _resize(model, max(len(tokenizer), len(model.get_input_embeddings().weight)))
+        del adapted_model
+
+    _resize_embeddings(model, max(len(tokenizer), _embedding_rows(model)))
     model.save_pretrained(destination)
     tokenizer.save_pretrained(destination)
     copy_side_files(base, destination)
-    limit = MAX_GAP_FP32 if model.dtype == torch.float32 else MAX_GAP_HALF
-    del model
-    if adapter:
-        gap = (plain_logprobs(load_model(destination, dtype), ids) - expected).abs().mean()
-        if not gap <= limit:
-            raise UsageError(
-                f"Once merged into {base}, {adapter} gives log-probs that are {gap:.3g} from peft's on average. "
-                "This kind of adapter cannot be merged. Give a whole model as the path."
-            )
+    if not adapter:
+        return
+
+    max_gap = MAX_LOGPROB_GAP_IN_FP32 if model.dtype == torch.float32 else MAX_LOGPROB_GAP_IN_16_BITS
+    del model  # Its memory is freed before the saved copy is loaded.
+    saved_logprobs = plain_logprobs(load_model(destination, dtype), probe_ids)
+    gap = (saved_logprobs - expected_logprobs).abs().mean()
+    if gap.isnan() or gap > max_gap:
+        raise UsageError(
+            f"Once merged into {base}, {adapter} gives log-probs that are {gap:.3g} from peft's on average. "
+            "This kind of adapter cannot be merged. Give a whole model as the path."
+        )
 
 
-def _resize(model: Any, rows: int) -> None:
-    """New rows get the mean of the old, so that every node makes the same, and no new token is likely."""
-    known = len(model.get_input_embeddings().weight)
-    if rows != known:
-        model.resize_token_embeddings(rows, mean_resizing=False)
-        for layer in (model.get_input_embeddings(), model.get_output_embeddings()):
-            layer.weight[known:] = layer.weight[:known].mean(0)
+def _load_base_for_adapter(base: Path, adapter: Path | None, tokenizer: Any, dtype: str) -> Any:
+    """Returns the base model, of the class and with the size of embeddings that the adapter was trained on."""
+    from peft import load_peft_weights
+
+    adapter_tensors = load_peft_weights(str(adapter), device="cpu") if adapter else {}
+    # An adapter for a vision model may have been trained on its text model alone, whose tensors have other names.
+    is_for_text_model = bool(adapter_tensors) and not any("language_model." in name for name in adapter_tensors)
+    model = load_model(base, dtype, model_class=AutoModelForCausalLM if is_for_text_model else None)
+
+    # An adapter that added tokens holds whole embeddings, of the size that they had in its training.
+    embedding_sizes = [len(tensor) for name, tensor in adapter_tensors.items() if EMBEDDING_NAME.search(name)]
+    if embedding_sizes:
+        _resize_embeddings(model, max(embedding_sizes))
+    else:
+        _resize_embeddings(model, max(len(tokenizer), _embedding_rows(model)))
+    return model
 
 
-def _merged(adapted: Any) -> Any:
-    """A layer at a time in fp32. An update from RL is far below bf16's spacing, so plain rounding would erase it."""
+def _attach_adapter(model: Any, adapter: Path) -> Any:
+    from peft import PeftModel
+
+    with warnings.catch_warnings():
+        # An adapter that raylrl has exported may hold each tensor under its name in the text model too.
+        if (adapter / EXPORT_MARKER).exists():
+            warnings.filterwarnings("ignore", "Found unexpected adapter keys")
+        return PeftModel.from_pretrained(model, adapter, torch_device="cpu")
+
+
+def _embedding_rows(model: Any) -> int:
+    return len(model.get_input_embeddings().weight)
+
+
+def _resize_embeddings(model: Any, rows: int) -> None:
+    """Gives the input and output embeddings this many rows.
+
+    New rows get the mean of the old ones, so that every node makes the same model, and no new token is likely.
+    """
+    old_rows = _embedding_rows(model)
+    if rows == old_rows:
+        return
+    model.resize_token_embeddings(rows, mean_resizing=False)
+    for embedding in (model.get_input_embeddings(), model.get_output_embeddings()):
+        embedding.weight[old_rows:] = embedding.weight[:old_rows].mean(0)
+
+
+def _merge_adapter(adapted_model: Any) -> Any:
+    """Returns the base of a peft model, with the adapter merged into its weights.
+
+    An update from RL is far below the spacing of bf16 values, so ordinary rounding would erase it. Each bf16 layer is
+    therefore merged in fp32, one layer at a time, and then rounded stochastically.
+    """
     from peft.tuners.tuners_utils import BaseTunerLayer
 
-    model, generator = adapted.get_base_model(), torch.Generator().manual_seed(0)
-    ends = model.get_input_embeddings(), model.get_output_embeddings()
-    if any(type(it).__module__.startswith("peft") for it in ends):  # A change to one must not reach the other.
-        head = getattr(ends[1], "base_layer", ends[1])
-        if "weight" in head._parameters:
-            head.weight = torch.nn.Parameter(head.weight.clone())
-        model.config.tie_word_embeddings = False
-    for layer in [it for it in model.modules() if isinstance(it, BaseTunerLayer)]:
+    model = adapted_model.get_base_model()
+    _untie_adapted_embeddings(model)
+    generator = torch.Generator().manual_seed(0)
+    adapted_layers = [module for module in model.modules() if isinstance(module, BaseTunerLayer)]
+    for layer in adapted_layers:
         if layer.get_base_layer().weight.dtype == torch.bfloat16:
             layer.float().merge()
-            for tensor in layer.get_base_layer().parameters():
-                tensor.data = _rounded_without_bias(tensor.data, generator)
-    return adapted.merge_and_unload()
+            for parameter in layer.get_base_layer().parameters():
+                parameter.data = _round_stochastically(parameter.data, generator)
+    return adapted_model.merge_and_unload()
 
 
-def _rounded_without_bias(values: Tensor, generator: torch.Generator) -> Tensor:
-    """From fp32 to one of the two nearest bf16 values, which is the upper half of its bits, and right on average."""
-    noise = torch.randint(2**16, values.shape, generator=generator, dtype=torch.int32)
-    return ((values.view(torch.int32) + noise) & -(2**16)).view(torch.float32).bfloat16()
+def _untie_adapted_embeddings(model: Any) -> None:
+    """Gives the head its own weight if peft adapts it or the input embedding, so that merging changes only that one."""
+    output_embedding = model.get_output_embeddings()
+    embeddings = (model.get_input_embeddings(), output_embedding)
+    if not any(type(embedding).__module__.startswith("peft") for embedding in embeddings):
+        return
+    head = getattr(output_embedding, "base_layer", output_embedding)
+    if "weight" in head._parameters:
+        head.weight = torch.nn.Parameter(head.weight.clone())
+    model.config.tie_word_embeddings = False
+
+
+def _round_stochastically(values: Tensor, generator: torch.Generator) -> Tensor:
+    """Rounds each fp32 value to one of the two nearest bf16 values, at random, so that it is right on average."""
+    noise = torch.randint(2**BITS_DROPPED_BY_BF16, values.shape, generator=generator, dtype=torch.int32)
+    upper_bits_mask = -(2**BITS_DROPPED_BY_BF16)  # This is 0xFFFF0000, as a signed integer.
+    rounded_bits = (values.view(torch.int32) + noise) & upper_bits_mask
+    return rounded_bits.view(torch.float32).bfloat16()

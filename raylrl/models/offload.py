@@ -1,7 +1,8 @@
-"""Takes a role's tensors off its device between its turns.
+"""Moves a process's tensors off its device and back, so that a learner and an engine can take turns on one GPU.
 
-Each storage is emptied in place and later filled again, as FSDP does. So every view of it stays valid, such as those
-into DeepSpeed's flat buffers. Its `offload_states` is missing at stage 0, and needs its own Adam at stage 3.
+Each tensor's storage is emptied in place and later filled again, as FSDP does. So every view of the storage stays
+valid, such as the views into DeepSpeed's flat buffers. DeepSpeed's own `offload_states` is not used, as it is missing
+at ZeRO stage 0, and needs DeepSpeed's own Adam at stage 3.
 """
 
 import ctypes
@@ -9,7 +10,7 @@ import gc
 import tempfile
 from collections.abc import Iterable, Iterator
 from types import FunctionType, ModuleType
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 import torch
 from torch import Tensor, UntypedStorage
@@ -17,83 +18,118 @@ from torch import Tensor, UntypedStorage
 from raylrl.liveness import tick
 from raylrl.models.files import cache_folder
 
-MIN_BYTES = 1024  # Counters and flags stay.
-PIECE_BYTES = 2**23  # torch rounds pinned memory up to a power of two, which wastes little of a tensor in such pieces.
-# For pinned memory that others allocate, such as the copy that vLLM makes of its weights as it falls asleep.
+MIN_BYTES = 1024  # Smaller tensors, such as counters and flags, stay on the device.
+# torch rounds each allocation of pinned memory up to a power of two. That wastes little of a tensor in such pieces.
+PIECE_BYTES = 2**23
+# This option of torch's allocator stops that rounding above 1 MB. It is for pinned memory that other code allocates,
+# such as the copy that vLLM makes of its weights as it falls asleep.
 EXACT_PINNED_SIZES = "pinned_max_round_threshold_mb:1"
 
 
 def tensors_of(*roots: object) -> Iterator[Tensor]:
-    """All that can be reached through attributes and containers, gradients included."""
-    waiting, seen = list(roots), dict[int, object]()
-    while waiting:
-        if id(it := waiting.pop()) in seen or issubclass(type(it), type | ModuleType | FunctionType):
+    """Yields every tensor that can be reached from `roots` through attributes and containers, gradients included."""
+    to_visit = list(roots)
+    visited_by_id: dict[int, object] = {}  # Holding each object keeps its id from being reused.
+    while to_visit:
+        current = to_visit.pop()
+        # Classes, modules and functions would lead on to every global object in the process.
+        if id(current) in visited_by_id or issubclass(type(current), type | ModuleType | FunctionType):
             continue
-        seen[id(it)] = it
-        if isinstance(it, Tensor):
-            yield it
-            waiting += [*vars(it).values(), it.grad if it.is_leaf else None]
+        visited_by_id[id(current)] = current
+        if isinstance(current, Tensor):
+            yield current
+            to_visit.extend(vars(current).values())
+            if current.is_leaf:
+                to_visit.append(current.grad)
         else:
-            waiting += filter(gc.is_tracked, gc.get_referents(it))
+            # Objects that the garbage collector does not track, such as numbers and strings, hold no tensors.
+            to_visit.extend(filter(gc.is_tracked, gc.get_referents(current)))
 
 
 def copy_mapped_weights(model: Any) -> None:
-    """On a CPU, transformers may leave a weight in its mapped file, whose storage cannot be emptied."""
-    for tensor in (it for it in model.parameters() if not it.untyped_storage().resizable()):
-        tensor.data = tensor.data.clone()
+    """Copies into memory any weight that transformers has left in its mapped file, whose storage cannot be emptied."""
+    for parameter in model.parameters():
+        if not parameter.untyped_storage().resizable():
+            parameter.data = parameter.data.clone()
+
+
+class _EmptiedStorage(NamedTuple):
+    storage: UntypedStorage
+    size_bytes: int
+    host_pieces: list[Tensor]
+    """The contents of a GPU's storage. This is empty for a CPU's, whose contents are in a file."""
 
 
 class Offload:
-    """A GPU's tensors wait in host memory, and a CPU's in a file."""
+    """Holds the contents of tensors that are off their device. A GPU's wait in host memory, and a CPU's in a file."""
 
     def __init__(self, device: torch.device) -> None:
         self._is_cuda = device.type == "cuda"
-        self._moved: list[tuple[UntypedStorage, int, list[Tensor]]] = []
+        self._emptied: list[_EmptiedStorage] = []
         self._file: IO[bytes] | None = None
 
     def move_out(self, tensors: Iterable[Tensor], keep: Iterable[Tensor] = ()) -> None:
+        """Saves and empties the storages of `tensors` on this device, except for the storages of `keep`."""
         if self._is_cuda:
             torch.cuda.synchronize()  # DeepSpeed works on streams of its own.
-        kept = {it.untyped_storage().data_ptr() for it in keep}
-        own = (it for it in tensors if it.is_cuda == self._is_cuda and not it.is_meta and it.layout == torch.strided)
-        for address, storage in {it.data_ptr(): it for it in map(Tensor.untyped_storage, own)}.items():
-            if address not in kept and storage.nbytes() >= MIN_BYTES and storage.resizable():
-                self._moved.append((storage, storage.nbytes(), self._saved(storage)))
-                storage.resize_(0)
-                tick("offload")
+        addresses_to_keep = {tensor.untyped_storage().data_ptr() for tensor in keep}
+        for address, storage in self._storages_by_address(tensors).items():
+            size_bytes = storage.nbytes()
+            if address in addresses_to_keep or size_bytes < MIN_BYTES or not storage.resizable():
+                continue
+            if self._is_cuda:
+                host_pieces = [piece.to("cpu", non_blocking=True) for piece in _pieces_of(storage)]
+            else:
+                host_pieces = []
+                self._append_to_file(storage)
+            self._emptied.append(_EmptiedStorage(storage, size_bytes, host_pieces))
+            storage.resize_(0)
+            tick("offload")  # This shows the driver that the process is working, and not hung.
         if self._is_cuda:
             torch.cuda.synchronize()
             torch.cuda.ipc_collect()
             torch.cuda.empty_cache()
 
     def move_back(self) -> None:
+        """Fills every emptied storage with its saved contents."""
         if self._file:
             self._file.seek(0)
-        for storage, size, pieces in self._moved:
-            storage.resize_(size)
+        for storage, size_bytes, host_pieces in self._emptied:
+            storage.resize_(size_bytes)
             if self._file:
-                self._file.readinto(_memory_of(storage))  # type: ignore[attr-defined]
-            for place, piece in zip(_pieces_of(storage), pieces, strict=True) if pieces else ():
-                place.copy_(piece, non_blocking=True)
+                self._file.readinto(_raw_memory_of(storage))  # type: ignore[attr-defined]
+            else:
+                for device_piece, host_piece in zip(_pieces_of(storage), host_pieces, strict=True):
+                    device_piece.copy_(host_piece, non_blocking=True)
             tick("offload")
         if self._is_cuda:
             torch.cuda.synchronize()
         if self._file:
             self._file.close()
-        self._moved, self._file = [], None
+        self._emptied = []
+        self._file = None
 
-    def _saved(self, storage: UntypedStorage) -> list[Tensor]:
-        if self._is_cuda:
-            return [it.to("cpu", non_blocking=True) for it in _pieces_of(storage)]
-        self._file = self._file or tempfile.TemporaryFile(dir=cache_folder("offload"))  # noqa: SIM115 (until move_back)
-        self._file.write(_memory_of(storage))
-        return []
+    def _storages_by_address(self, tensors: Iterable[Tensor]) -> dict[int, UntypedStorage]:
+        """Returns the distinct storages of those tensors that are dense, and on this kind of device."""
+        storages = {}
+        for tensor in tensors:
+            if tensor.is_cuda == self._is_cuda and not tensor.is_meta and tensor.layout == torch.strided:
+                storage = tensor.untyped_storage()
+                storages[storage.data_ptr()] = storage
+        return storages
+
+    def _append_to_file(self, storage: UntypedStorage) -> None:
+        if self._file is None:
+            self._file = tempfile.TemporaryFile(dir=cache_folder("offload"))  # noqa: SIM115 (`move_back` closes it)
+        self._file.write(_raw_memory_of(storage))
 
 
 def _pieces_of(storage: UntypedStorage) -> tuple[Tensor, ...]:
-    return tuple(torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage).split(PIECE_BYTES))
+    """Returns views of the storage's bytes, each of at most `PIECE_BYTES`."""
+    all_bytes = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+    return tuple(all_bytes.split(PIECE_BYTES))
 
 
-def _memory_of(storage: UntypedStorage) -> Any:
-    """Not through numpy, after which torch would refuse to empty the storage."""
+def _raw_memory_of(storage: UntypedStorage) -> Any:
+    """Returns a CPU storage's memory as a writable buffer. After a view through numpy, torch could not empty it."""
     return (ctypes.c_char * storage.nbytes()).from_address(storage.data_ptr())

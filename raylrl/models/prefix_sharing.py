@@ -1,4 +1,4 @@
-"""What the learner's packing and the transformers engine both need, to compute a shared prefix once."""
+"""Finds the common prefix of two token sequences, which the learner and the transformers engine compute only once."""
 
 from collections.abc import Sequence
 
@@ -6,7 +6,9 @@ import numpy as np
 
 
 def shared_length(first: Sequence[int] | np.ndarray, second: Sequence[int] | np.ndarray) -> int:
-    """The length of their common prefix."""
-    length = min(len(first), len(second))
-    differences = np.flatnonzero(np.not_equal(first[:length], second[:length]))
-    return int(differences[0]) if len(differences) else length
+    """Returns the number of tokens with which both sequences begin."""
+    shorter_length = min(len(first), len(second))
+    differing_positions = np.flatnonzero(np.not_equal(first[:shorter_length], second[:shorter_length]))
+    if len(differing_positions):
+        return int(differing_positions[0])
+    return shorter_length

@@ -1,4 +1,7 @@
-"""Converts a model's files: from FP8 or MXFP4 to bf16, and from full weights to the 4 bits that vLLM reads."""
+"""Converts a model's files from FP8 or MXFP4 to bf16, and from full weights to the 4 bits that vLLM reads.
+
+Each conversion reads the folder `source`, and writes a whole model, with its tokenizer, to the folder `destination`.
+"""
 
 import json
 import re
@@ -17,66 +20,102 @@ from raylrl.models.quantization import VLLM_SCHEME, quantizable, quantize
 from raylrl.models.weight_files import WeightFiles
 from raylrl.models.weights import empty_model, load_model
 
-FP8_SCALE = re.compile(r"_scale_inv$|(weight|input|activation|\.[kv])_scale$")
+# This matches the names of the scales that an FP8 model stores for its weights, activations and key-value cache.
+FP8_SCALE_NAME = re.compile(r"_scale_inv$|(weight|input|activation|\.[kv])_scale$")
 
 
-def _save_from_fp8(model: ModelSettings, base: Path, destination: Path) -> None:
-    """transformers infers a block's size from the number of scales, which is wrong wherever the last block is short."""
-    block = json.loads((base / "config.json").read_text("utf-8"))["quantization_config"].get("weight_block_size")
-    stored = dict(WeightFiles(base).updated([]))
-    tensors = {name: it for name, it in stored.items() if not FP8_SCALE.search(name)}
-    for name in [name for name, it in tensors.items() if it.element_size() == 1]:
-        weight, scales = tensors[name], stored.get(f"{name}_scale_inv", stored.get(f"{name}_scale"))
-        if scales is None or not weight.is_floating_point():
-            raise UsageError(f"{model.path} stores {name} in a form that is not plain FP8. Name its bf16 release.")
-        scales = scales.float()
-        for dim, size in zip((-2, -1), block if scales.ndim > 1 and block else (), strict=False):
-            scales = scales.repeat_interleave(size, dim).narrow(dim, 0, weight.shape[dim])
-        tensors[name] = (weight.float() * scales).bfloat16()
-    _save(model, base, tensors, destination, None)
+def _save_from_fp8(model: ModelSettings, source: Path, destination: Path) -> None:
+    """Multiplies each FP8 weight by its scales, and saves it in bf16.
 
-
-def _save_from_mxfp4(model: ModelSettings, base: Path, destination: Path) -> None:
-    whole = load_model(base, torch.bfloat16, quantization_config=Mxfp4Config(dequantize=True))
-    whole._weight_conversions = None  # Or saving would try to undo the dequantisation too.
-    whole.save_pretrained(destination)
-    load_tokenizer(model).save_pretrained(destination)
-    copy_side_files(base, destination)
-
-
-def save_int4(model: ModelSettings, whole: Path, destination: Path) -> None:
-    files, chosen, tensors, ignored = WeightFiles(whole), set(quantizable(empty_model(whole))), {}, ["lm_head"]
-    for name, tensor in files.updated([]):
-        if files.loaded_as.get(name) not in chosen:
+    transformers could do so too, but it infers a block's size from the number of scales, which is wrong wherever the
+    last block is short.
+    """
+    block_shape = _read_config(source)["quantization_config"].get("weight_block_size")
+    stored_tensors = dict(WeightFiles(source).stored_tensors())
+    tensors = {}
+    for name, tensor in stored_tensors.items():
+        if FP8_SCALE_NAME.search(name):
+            continue
+        is_quantized = tensor.element_size() == 1
+        if not is_quantized:
             tensors[name] = tensor
-            ignored += [name.removesuffix(".weight")] if tensor.ndim == 2 else []
+            continue
+        scales = stored_tensors.get(f"{name}_scale_inv", stored_tensors.get(f"{name}_scale"))
+        if scales is None or not tensor.is_floating_point():
+            raise UsageError(f"{model.path} stores {name} in a form that is not plain FP8. Name its bf16 release.")
+        tensors[name] = _dequantize_fp8(tensor, scales, block_shape)
+    _save_model(model, source, tensors, destination, quantization_config=None)
+
+
+def _dequantize_fp8(weight: Tensor, scales: Tensor, block_shape: list[int] | None) -> Tensor:
+    """Returns the weight in bf16. Given a `block_shape` of [rows, columns], each block has its own scale."""
+    scales = scales.float()
+    if block_shape and scales.ndim > 1:
+        for dim, block_size in zip((-2, -1), block_shape, strict=False):
+            scales = scales.repeat_interleave(block_size, dim).narrow(dim, 0, weight.shape[dim])
+    return (weight.float() * scales).bfloat16()
+
+
+def _save_from_mxfp4(model: ModelSettings, source: Path, destination: Path) -> None:
+    dequantized_model = load_model(source, torch.bfloat16, quantization_config=Mxfp4Config(dequantize=True))
+    # Saving undoes the conversions that loading has recorded, and would try to undo the dequantisation too.
+    dequantized_model._weight_conversions = None
+    dequantized_model.save_pretrained(destination)
+    load_tokenizer(model).save_pretrained(destination)
+    copy_side_files(source, destination)
+
+
+DEQUANTIZERS = {"fp8": _save_from_fp8, "mxfp4": _save_from_mxfp4}  # The keys are values of a config's `quant_method`.
+
+
+def save_int4(model: ModelSettings, source: Path, destination: Path) -> None:
+    """Saves the model with its quantizable weights in 4 bits, in the layout of the compressed-tensors library."""
+    files = WeightFiles(source)
+    names_to_quantize = set(quantizable(empty_model(source)))
+    tensors = {}
+    unquantized_modules = ["lm_head"]
+    for name, tensor in files.stored_tensors():
+        name_in_model = files.loaded_as.get(name)
+        if name_in_model not in names_to_quantize:
+            tensors[name] = tensor
+            if tensor.ndim == 2:
+                unquantized_modules.append(name.removesuffix(".weight"))
         elif tensor.ndim == 2:
             packed, scales = quantize(tensor)
-            tensors |= {
-                f"{name}_packed": packed.view(torch.int32),
-                f"{name}_scale": scales,
-                f"{name}_shape": torch.tensor(tensor.shape),
-            }
+            tensors[f"{name}_packed"] = packed.view(torch.int32)
+            tensors[f"{name}_scale"] = scales
+            tensors[f"{name}_shape"] = torch.tensor(tensor.shape)
         else:
             raise UsageError(
                 f"{model.path} stores its experts fused, and vLLM reads no such tensor in 4 bits. "
                 "Unset its quantization, or set its engine to transformers."
             )
-    groups = {"group_0": {"targets": ["Linear"], "weights": VLLM_SCHEME}}
-    scheme = {"quant_method": "compressed-tensors", "format": "pack-quantized", "config_groups": groups}
-    _save(model, whole, tensors, destination, scheme | {"ignore": ignored})
+    quantization_config = {
+        "quant_method": "compressed-tensors",
+        "format": "pack-quantized",
+        "config_groups": {"group_0": {"targets": ["Linear"], "weights": VLLM_SCHEME}},
+        "ignore": unquantized_modules,
+    }
+    _save_model(model, source, tensors, destination, quantization_config)
 
 
-def _save(
-    model: ModelSettings, source: Path, tensors: dict[str, Tensor], destination: Path, scheme: dict[str, Any] | None
+def _save_model(
+    model: ModelSettings,
+    source: Path,
+    tensors: dict[str, Tensor],
+    destination: Path,
+    quantization_config: dict[str, Any] | None,
 ) -> None:
+    """Saves `tensors` with the source's other files, and with `quantization_config` in place of the source's own."""
     save_torch_state_dict(tensors, destination)
-    config = json.loads((source / "config.json").read_text("utf-8"))
+    config = _read_config(source)
     config.pop("quantization_config", None)
-    config |= {"quantization_config": scheme} if scheme else {}
+    if quantization_config:
+        config["quantization_config"] = quantization_config
     (destination / "config.json").write_text(json.dumps(config, indent=2), "utf-8")
     load_tokenizer(model).save_pretrained(destination)
     copy_side_files(source, destination)
 
 
-DEQUANTIZERS = {"fp8": _save_from_fp8, "mxfp4": _save_from_mxfp4}
+def _read_config(folder: Path) -> Any:
+    return json.loads((folder / "config.json").read_text("utf-8"))

@@ -1,7 +1,8 @@
-"""A model's tensors as its files name them.
+"""Translates a transformers model's tensors back to the names and shapes that they have in the model's files.
 
-transformers renames some tensors as it loads them, and fuses a layer's experts into one. vLLM and every other reader of
-an export expect the files' own names and shapes.
+transformers renames some tensors as it loads them, and *converts* others, as when it fuses a layer's experts into one
+tensor. vLLM and every other reader of an export expect the files' own names and shapes. Here a *stored name* is a name
+in the files, and a *model name* is a name in the loaded model.
 """
 
 import re
@@ -21,70 +22,118 @@ from raylrl.models.architecture import Architecture, is_within
 from raylrl.models.files import weight_files
 from raylrl.models.weights import empty_model, tied_names
 
-LAYER = re.compile(r".*?\.\d+\.|.*")
+# This matches a name up to its first number, such as "model.layers.3." in "model.layers.3.mlp.up_proj.weight".
+LAYER_PREFIX = re.compile(r".*?\.\d+\.")
 
 
 class WeightFiles:
+    """The files of weights in one model's folder. Making one reads only the tensors' names."""
+
     def __init__(self, folder: Path) -> None:
-        self._model = model = empty_model(folder, with_towers=True)
-        self._files = {name: file for file in weight_files(folder) for name in load_state_dict(str(file), "meta")}
-        self.names = set(self._files)
-        self._tied, self._towers, in_model = tied_names(model), Architecture.of(model).towers, model.state_dict()
-        self._in_model = set(in_model)
-        transforms = get_model_conversion_mapping(model)
-        renamings, converters = (
-            [it for it in transforms if isinstance(it, kind)] for kind in (WeightRenaming, WeightConverter)
-        )
+        self._model = empty_model(folder, with_towers=True)
+        self._file_by_stored_name: dict[str, Path] = {}
+        for file in weight_files(folder):
+            for stored_name in load_state_dict(str(file), "meta"):
+                self._file_by_stored_name[stored_name] = file
+        self.names = set(self._file_by_stored_name)
+        """The stored names."""
+
+        self._first_name_by_tied_name = tied_names(self._model)
+        self._towers = Architecture.of(self._model).towers  # These are the modules for pictures or sound.
+        model_tensors = self._model.state_dict()
+        self._model_names = set(model_tensors)
+
         self.loaded_as: dict[str, str] = {}
-        """For each stored tensor that transformers loads, the model's tensor that it becomes, or becomes a part of."""
-        self._stored_as = defaultdict[str, list[str]](list)  # For those that are only renamed.
-        for stored in self._files:
-            name, converter = rename_source_key(stored, renamings, converters, model.base_model_prefix, in_model)
-            if name not in in_model and stored in in_model:
-                name, converter = stored, None
-            if name in in_model:
-                self.loaded_as[stored] = name
-                self._stored_as[name] += [] if converter else [stored]
-        model._weight_conversions = [it for it in transforms if it.was_used()]  # As loading it would have recorded.
+        """For each stored tensor that transformers loads, the name of the model's tensor that it becomes, or joins."""
+        self._stored_names = defaultdict[str, list[str]](list)
+        """The stored names of each model tensor. The list is empty if the tensor is converted, or is not stored."""
+        self._match_names(model_tensors)
+
+    def _match_names(self, model_tensors: dict[str, Tensor]) -> None:
+        """Fills `loaded_as` and `_stored_names`, by the rules with which transformers loads the files."""
+        transforms = get_model_conversion_mapping(self._model)
+        renamings = [transform for transform in transforms if isinstance(transform, WeightRenaming)]
+        converters = [transform for transform in transforms if isinstance(transform, WeightConverter)]
+        prefix = self._model.base_model_prefix
+        for stored_name in self._file_by_stored_name:
+            model_name, converter = rename_source_key(stored_name, renamings, converters, prefix, model_tensors)
+            if model_name not in model_tensors and stored_name in model_tensors:
+                model_name = stored_name
+                converter = None
+            if model_name in model_tensors:
+                self.loaded_as[stored_name] = model_name
+                if not converter:
+                    self._stored_names[model_name].append(stored_name)
+        # Loading the model would have recorded these, and `revert_weight_conversion` reads them.
+        self._model._weight_conversions = [transform for transform in transforms if transform.was_used()]
+
+    def stored_tensors(self) -> Iterator[tuple[str, Tensor]]:
+        """Yields the name and the value of every tensor in the files."""
+        return self._read(self._file_by_stored_name)
 
     def updated(
         self, tensors: Iterable[tuple[str, Tensor]], *, for_engine: bool = False
     ) -> Iterator[tuple[str, Tensor]]:
-        """Every stored tensor, with `tensors` in place of theirs. Those are under transformers' names, in its order.
+        """Yields every stored tensor with its stored name, taking its value from `tensors` where those have one.
 
-        An engine gets only the text model. It gets a tied head too, as its own copy of that would else stay stale.
+        `tensors` have model names, and are in the model's order. With `for_engine`, only the text model is yielded.
+        A head that is tied to the embedding is then yielded too, or the engine's own copy of it would stay stale.
         """
-        replaced = set[str]()
-        for _, of_layer in groupby(tensors, lambda named: LAYER.findall(named[0])[0]):
-            # Only that call holds the layer, so an engine has freed one layer before it receives the next.
-            yield from self._as_stored(dict(of_layer), replaced, for_engine)
-        kept = [it for it in self._files if self.loaded_as.get(it) not in replaced]
-        if for_engine:
-            kept = [it for it in kept if it in self.loaded_as and not is_within(self.loaded_as[it], self._towers)]
-        for file, names in groupby(kept, self._files.__getitem__):
-            yield from _read(file, list(names))
+        replaced_names: set[str] = set()
+        for _, layer_tensors in groupby(tensors, key=_layer_of):
+            # No variable here holds the layer, so an engine has freed one layer before it receives the next.
+            yield from self._layer_as_stored(dict(layer_tensors), replaced_names, for_engine)
 
-    def _as_stored(
-        self, layer: dict[str, Tensor], replaced: set[str], for_engine: bool
+        remaining_names = []
+        for stored_name in self._file_by_stored_name:
+            model_name = self.loaded_as.get(stored_name)
+            if model_name in replaced_names:
+                continue
+            if for_engine and (model_name is None or is_within(model_name, self._towers)):
+                continue
+            remaining_names.append(stored_name)
+        yield from self._read(remaining_names)
+
+    def _layer_as_stored(
+        self, layer: dict[str, Tensor], replaced_names: set[str], for_engine: bool
     ) -> Iterator[tuple[str, Tensor]]:
-        """One layer's tensors in the form of the files. It adds their names to `replaced`."""
-        if unknown := layer.keys() - self._in_model:  # Left out, it would silently keep its untrained value.
-            raise RunError(f"{self._model.name_or_path} has no tensor that {min(unknown)} could replace.")
-        for alias, name in self._tied.items():
-            if name in layer and (for_engine or self._stored_as[alias]):
-                layer[alias] = layer[name]
-        replaced.update(layer)
-        for name, tensor in layer.items():
-            for stored_name in self._stored_as[name]:
+        """Yields one layer's tensors in the form of the files, and adds their model names to `replaced_names`."""
+        unknown_names = layer.keys() - self._model_names
+        if unknown_names:  # If such a tensor were left out, the one that it should replace would stay untrained.
+            raise RunError(f"{self._model.name_or_path} has no tensor that {min(unknown_names)} could replace.")
+        for tied_name, first_name in self._first_name_by_tied_name.items():
+            if first_name in layer and (for_engine or self._stored_names[tied_name]):
+                layer[tied_name] = layer[first_name]
+        replaced_names.update(layer)
+
+        tensors_to_convert = {}
+        for model_name, tensor in layer.items():
+            if not self._stored_names[model_name]:
+                tensors_to_convert[model_name] = tensor
+            for stored_name in self._stored_names[model_name]:
                 yield stored_name, tensor
-        if converted := {name: tensor for name, tensor in layer.items() if not self._stored_as[name]}:
-            yield from revert_weight_conversion(self._model, converted).items()
+        if tensors_to_convert:
+            yield from revert_weight_conversion(self._model, tensors_to_convert).items()
+
+    def _read(self, stored_names: Iterable[str]) -> Iterator[tuple[str, Tensor]]:
+        """Yields the named tensors from the files, and opens a file once for each run of names that it holds."""
+        for file, names_in_file in groupby(stored_names, key=lambda name: self._file_by_stored_name[name]):
+            yield from _read_from_file(file, names_in_file)
 
 
-def _read(file: Path, names: list[str]) -> Iterator[tuple[str, Tensor]]:
+def _layer_of(name_and_tensor: tuple[str, Tensor]) -> str:
+    """Returns the prefix that all tensors of this tensor's layer share. A tensor outside the layers stands alone."""
+    name, _ = name_and_tensor
+    match = LAYER_PREFIX.match(name)
+    return match.group() if match else name
+
+
+def _read_from_file(file: Path, names: Iterable[str]) -> Iterator[tuple[str, Tensor]]:
     if file.suffix == ".safetensors":
-        with safe_open(file, "pt") as opened:
-            yield from ((it, opened.get_tensor(it)) for it in names)
+        with safe_open(file, "pt") as open_file:
+            for name in names:
+                yield name, open_file.get_tensor(name)
     else:
         tensors = load_state_dict(str(file))
-        yield from ((it, tensors[it]) for it in names)
+        for name in names:
+            yield name, tensors[name]

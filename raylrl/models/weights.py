@@ -1,4 +1,7 @@
-"""Loads a language model with transformers, and names its tensors, the same way for engines and learners."""
+"""Loads a language model with transformers, chooses which of its tensors are trained, and names those tensors.
+
+Engines and learners all use this file, so that they hold the same model and agree on the names in a weight sync.
+"""
 
 from __future__ import annotations
 
@@ -19,97 +22,133 @@ from transformers import (
     AutoModelForCausalLM,
     AutoModelForImageTextToText,
 )
-from transformers.pytorch_utils import Conv1D
 
-from raylrl.errors import UsageError, first_line
-from raylrl.models.architecture import Architecture, first_of, is_within
+from raylrl.errors import UsageError
+from raylrl.models.architecture import Architecture, first_of
+from raylrl.models.lora import add_lora
 
 if TYPE_CHECKING:  # The learner's benchmark runs on machines that have only torch and transformers.
-    from raylrl.config.models import Lora, ModelSettings
+    from raylrl.config.models import ModelSettings
 
 Shapes = dict[str, tuple[int, ...]]
-NOISE = re.compile(r"dropout|pdrop$|layerdrop$|jitter_noise$")
+"""The shape of each tensor, by the tensor's name."""
+
+# This matches the names of the attributes that hold a rate of dropout, or the noise that a router adds in training.
+NOISE_ATTRIBUTE = re.compile(r"dropout|pdrop$|layerdrop$|jitter_noise$")
 
 
 def compute_dtype(setting: str, device: str) -> torch.dtype:
-    """The dtype of the arithmetic. `auto` takes bf16 only where the hardware has instructions for it."""
+    """Returns the dtype to compute in. The setting "auto" means bf16 where the hardware has instructions for it."""
     if setting != "auto":
         return getattr(torch, setting)
     if device == "cuda":
-        is_fast = torch.cuda.is_bf16_supported(including_emulation=False)
+        has_fast_bf16 = torch.cuda.is_bf16_supported(including_emulation=False)
     else:
-        is_fast = torch.cpu._is_avx512_bf16_supported()
-    return torch.bfloat16 if is_fast else torch.float32
+        has_fast_bf16 = torch.cpu._is_avx512_bf16_supported()
+    return torch.bfloat16 if has_fast_bf16 else torch.float32
 
 
 def stored_dtype(folder: Path) -> torch.dtype | None:
-    """As the model's config states it."""
+    """Returns the dtype of the model's files, as its config states it."""
     return AutoConfig.from_pretrained(folder, trust_remote_code=False).dtype
 
 
 def auto_class(config: Any) -> Any:
-    """A text model that was published inside a vision one is loaded as that, so that it keeps its tensors' names."""
-    with_vision = MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING.get(type(config), None)
-    is_named = with_vision and with_vision.__name__ in (config.architectures or [])
-    is_vision = is_named or (with_vision and type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING)
-    return AutoModelForImageTextToText if is_vision else AutoModelForCausalLM
+    """Returns the class that loads a model with this config.
+
+    A text model that was published inside a vision model is loaded as the latter, so that its tensors keep their names.
+    """
+    vision_class = MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING.get(type(config), None)
+    if vision_class is None:
+        return AutoModelForCausalLM
+    was_published_with_vision = vision_class.__name__ in (config.architectures or [])
+    if was_published_with_vision or type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+        return AutoModelForImageTextToText
+    return AutoModelForCausalLM
 
 
 def load_model(
-    folder: Path, dtype: torch.dtype | str, kind: Any = None, changes: dict[str, Any] | None = None, **options: Any
+    folder: Path,
+    dtype: torch.dtype | str,
+    model_class: Any = None,
+    config_changes: dict[str, Any] | None = None,
+    **options: Any,
 ) -> Any:
-    """The whole model, without dropout. `changes` go into its config, and `options` to `from_pretrained`."""
-    config = AutoConfig.from_pretrained(folder, trust_remote_code=False, **changes or {})
+    """Returns the whole model in `folder`, without dropout. `options` are passed to `from_pretrained`.
+
+    A tensor whose shape is altered by `config_changes` is initialised anew.
+    """
+    config_changes = config_changes or {}
+    config = AutoConfig.from_pretrained(folder, trust_remote_code=False, **config_changes)
     if first_of(config.get_text_config(), "attn_logit_softcapping"):
-        options["attn_implementation"] = "eager"  # SDPA would drop the cap without a word.
-    model = (kind or auto_class(config)).from_pretrained(
-        folder, config=config, dtype=dtype, ignore_mismatched_sizes=bool(changes), **options
+        options["attn_implementation"] = "eager"  # SDPA would silently ignore the soft cap on the attention scores.
+    if model_class is None:
+        model_class = auto_class(config)
+    model = model_class.from_pretrained(
+        folder, config=config, dtype=dtype, ignore_mismatched_sizes=bool(config_changes), **options
     )
     return with_cpu_kernels(without_dropout(model))
 
 
 def with_cpu_kernels(model: Any) -> Any:
-    """Without this, transformers calls any installed package of GPU kernels even for tensors on a CPU."""
-    for namespace in (vars(sys.modules[it]) for it in {type(it).__module__ for it in model.modules()}):
-        functions = {name: it for name, it in namespace.items() if inspect.isfunction(it)}
-        namespace |= {
-            name: _by_device(it) for name, it in functions.items() if it.__code__.co_filename.endswith("hub_kernels.py")
-        }
+    """Makes the model's code use plain torch functions for tensors on a CPU, and returns the model.
+
+    transformers wraps some functions of a model's Python module so that they call any installed package of GPU kernels,
+    even for tensors on a CPU. This replaces each such function in that Python module.
+    """
+    python_module_names = {type(module).__module__ for module in model.modules()}
+    for python_module_name in python_module_names:
+        module_globals = vars(sys.modules[python_module_name])
+        for name, value in list(module_globals.items()):
+            if inspect.isfunction(value) and value.__code__.co_filename.endswith("hub_kernels.py"):
+                module_globals[name] = _dispatch_by_device(value)
     return model
 
 
-def _by_device(kernel: Callable[..., Any]) -> Callable[..., Any]:
-    plain = inspect.unwrap(kernel)
+def _dispatch_by_device(kernel: Callable[..., Any]) -> Callable[..., Any]:
+    """Returns a function that calls `kernel`, or the plain function that it wraps if the first argument is on a CPU."""
+    plain_function = inspect.unwrap(kernel)
 
     @wraps(kernel)
-    def chosen(*args: Any, **kwargs: Any) -> Any:
-        is_on_cpu = any(torch.is_tensor(it) and it.is_cpu for it in (*args, *kwargs.values())[:1])
-        return (plain if is_on_cpu else kernel)(*args, **kwargs)
+    def dispatch(*args: Any, **kwargs: Any) -> Any:
+        arguments = (*args, *kwargs.values())
+        if arguments and torch.is_tensor(arguments[0]) and arguments[0].is_cpu:
+            return plain_function(*args, **kwargs)
+        return kernel(*args, **kwargs)
 
-    return chosen
+    return dispatch
 
 
 def without_dropout(model: Any) -> Any:
-    """Dropout would make the learner's log-probs differ from the sampler's. So would a router's jitter."""
+    """Turns off the model's dropout and its routers' noise, and returns the model.
+
+    Either would make the learner's log-probs differ from those of the engine that sampled.
+    """
     for module in model.modules():
         if isinstance(module, torch.nn.Dropout):
             module.p = 0.0
-        for holder in (module, vars(module).get("config", module)):
-            vars(holder).update(
-                {key: 0.0 for key, it in vars(holder).items() if type(it) is float and NOISE.search(key)}
-            )
+        _zero_noise_attributes(module)
+        if "config" in vars(module):
+            _zero_noise_attributes(module.config)
     return model
 
 
+def _zero_noise_attributes(module_or_config: Any) -> None:
+    attributes = vars(module_or_config)
+    for name, value in attributes.items():
+        if type(value) is float and NOISE_ATTRIBUTE.search(name):
+            attributes[name] = 0.0
+
+
 def without_towers(model: Any) -> Any:
-    """Frees the parts for pictures or sound. An export takes them from the model's files."""
+    """Frees the modules for pictures or sound, and returns the model. An export takes those from the model's files."""
     for name in Architecture.of(model).towers:
         model.set_submodule(name, torch.nn.Identity())
     return model
 
 
 def empty_model(folder: Path, *, with_towers: bool = False) -> Any:
-    """The model's structure, with no memory behind its tensors."""
+    """Returns the model with no memory behind its tensors. Towers are the modules for pictures or sound."""
     config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
     with torch.device("meta"):
         model = auto_class(config).from_config(config)
@@ -117,85 +156,66 @@ def empty_model(folder: Path, *, with_towers: bool = False) -> Any:
 
 
 def choose_trained(model: Any, settings: ModelSettings) -> Any:
-    """Freezes all that training leaves alone, and adds any adapters in place. Returns their PEFT config, or None."""
+    """Freezes what is not trained, and adds any LoRA adapters in place. Returns their peft config, or None."""
     if settings.lora.rank:
         return add_lora(model, settings.lora, adapts_routers=settings.train_routers)
-    for name in () if settings.train_routers else Architecture.of(model).routers:
-        model.get_submodule(name).requires_grad_(False)
+    if not settings.train_routers:
+        for name in Architecture.of(model).routers:
+            model.get_submodule(name).requires_grad_(False)
     return None
 
 
-def add_lora(model: Any, lora: Lora, *, adapts_routers: bool = False) -> Any:
-    """Adds adapters in place and freezes the rest. Returns their PEFT config."""
-    import peft
-
-    architecture, depth = Architecture.of(model), model.config.get_text_config().num_hidden_layers
-    layers = list(range(max(depth - lora.layers, 0), depth)) if lora.layers else None
-    config = peft.LoraConfig(r=lora.rank, lora_alpha=lora.alpha or lora.rank, task_type="CAUSAL_LM")
-    linear = [name for name, it in model.named_modules() if isinstance(it, torch.nn.Linear | Conv1D) and "." in name]
-    # By a short name, peft would also adapt routers and routed experts, and whoever loads the export a tower.
-    paths = []
-    if not lora.targets and (architecture.experts or architecture.folded) and not adapts_routers:
-        paths = [it for it in linear if not is_within(it, architecture.routers + architecture.folded)]
-        paths = [it for it in paths if not layers or any(f".{layer}." in it for layer in layers)]
-        config.target_modules = set(paths)
-    elif layers:  # peft takes no layers beside "all-linear".
-        config.layers_to_transform = layers
-        config.target_modules = set(lora.targets or (it.rpartition(".")[2] for it in linear))
-    else:
-        config.target_modules = set(lora.targets) if lora.targets else "all-linear"
-    try:
-        peft.inject_adapter_in_model(config, model)
-    except ValueError as error:
-        raise UsageError(f"lora.targets does not fit this model: {first_line(error)}") from None
-    if paths or architecture.towers:
-        config.layers_to_transform = layers if config.target_parameters else None
-        config.target_modules = [
-            name
-            for name, it in model.named_modules()
-            if isinstance(it, peft.tuners.lora.LoraLayer) and not isinstance(it, peft.tuners.lora.ParamWrapper)
-        ]
-    else:
-        config.target_modules = sorted({name.rpartition(".")[2] for name in config.target_modules})
-    return config
-
-
 def idle_lora_targets(folder: Path, settings: ModelSettings) -> list[str]:
-    """Those of `lora.targets` without which the adapter would be the same. peft passes over them in silence."""
+    """Returns the entries of `lora.targets` that add nothing to the adapter. peft silently ignores those."""
 
-    def adapted_by(targets: list[str]) -> Shapes:
+    def adapter_shapes(targets: list[str]) -> Shapes:
         model = empty_model(folder)
-        add_lora(model, settings.lora.model_copy(update={"targets": targets}), adapts_routers=settings.train_routers)
+        lora = settings.lora.model_copy(update={"targets": targets})
+        add_lora(model, lora, adapts_routers=settings.train_routers)
         return trained_shapes(model)
 
-    targets, idle = settings.lora.targets or [], []
-    adapted = adapted_by(targets)
-    for target in targets:
-        if any(f".{target}.lora_" in name for name in adapted):
+    all_targets = settings.lora.targets or []
+    shapes_with_all_targets = adapter_shapes(all_targets)
+    idle_targets = []
+    for target in all_targets:
+        if any(f".{target}.lora_" in name for name in shapes_with_all_targets):
             continue
-        # peft also knows other names, such as those that a mixture's fused experts have in a checkpoint.
-        others = [other for other in targets if other != target]
+        # No adapter is named for this target. But peft also knows other names, such as those that fused experts have
+        # in a checkpoint, so the adapter is built again without it. If that fails, the target is needed.
+        other_targets = [other_target for other_target in all_targets if other_target != target]
         with suppress(UsageError):
-            if others and adapted_by(others) == adapted:
-                idle.append(target)
-    return idle
+            if other_targets and adapter_shapes(other_targets) == shapes_with_all_targets:
+                idle_targets.append(target)
+    return idle_targets
 
 
 def trained_tensors(model: Any) -> dict[str, torch.nn.Parameter]:
-    """What training changes, under the names of a saved model or adapter. A tied tensor stands once."""
+    """Returns the trained tensors, by their names in a saved model or adapter. A tied tensor is there once."""
     return {_saved_name(name): tensor for name, tensor in model.named_parameters() if tensor.requires_grad}
 
 
 def trained_shapes(model: Any) -> Shapes:
-    # Under ZeRO-3 a parameter is empty between uses, and keeps its shape aside.
+    """Returns the shape of each of the model's `trained_tensors`."""
+    # Under ZeRO-3 a parameter is empty between uses, and DeepSpeed keeps its real shape in `ds_shape`.
     return {name: tuple(getattr(tensor, "ds_shape", tensor.shape)) for name, tensor in trained_tensors(model).items()}
 
 
 def tied_names(model: Any) -> dict[str, str]:
-    """For each further name of a tied tensor, the name under which it travels."""
-    first = {tensor: name for name, tensor in model.named_parameters()}
-    return {name: first[it] for name, it in model.named_parameters(remove_duplicate=False) if name != first[it]}
+    """Maps each further name of a tied tensor to its first name, which is the one that `trained_tensors` uses.
+
+    For example, a model with a tied head gives {"lm_head.weight": "model.embed_tokens.weight"}.
+    """
+    first_name_by_tensor = {tensor: name for name, tensor in model.named_parameters()}
+    first_name_by_tied_name = {}
+    for name, tensor in model.named_parameters(remove_duplicate=False):
+        first_name = first_name_by_tensor[tensor]
+        if name != first_name:
+            first_name_by_tied_name[name] = first_name
+    return first_name_by_tied_name
 
 
 def _saved_name(name: str) -> str:
-    return f"base_model.model.{name.replace('.default', '')}" if ".lora_" in name else name
+    """Returns a parameter's name once saved. peft saves an adapter's with a prefix, and without the adapter's name."""
+    if ".lora_" in name:
+        return "base_model.model." + name.replace(".default", "")
+    return name

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from raylrl.models.causal_attention import QUERIES_PER_BLOCK, Scoring, by_blocks, causal_attention
+from raylrl.models.causal_attention import QUERIES_PER_BLOCK, Scoring, attention_by_blocks, causal_attention
 
 
 def naive(query, key, value, scale, window=None, softcap=None, sinks=None):
@@ -33,7 +33,7 @@ def errors(fast, queries, keys, key_heads, dtype, offset=0, **scoring):
     return [((ours - exact).norm() / exact.norm()).item() for ours, exact in zip(*outcomes, strict=True)]
 
 
-@pytest.mark.parametrize("fast", [usual, by_blocks])
+@pytest.mark.parametrize("fast", [usual, attention_by_blocks])
 @pytest.mark.parametrize("key_heads", [1, 2, 6])
 @pytest.mark.parametrize(
     ("queries", "earlier"), [(1, 5), (7, 0), (QUERIES_PER_BLOCK + 1, 0), (2 * QUERIES_PER_BLOCK + 9, 31)]

@@ -50,7 +50,7 @@ def test_updates_far_below_bf16s_spacing_hold_on_average(tmp_path):
 
 def test_a_merge_that_differs_from_peft_is_refused_and_not_kept(tmp_path, monkeypatch):
     settings, _ = adapter_of(tmp_path, tiny_model(), target_modules=["v_proj"])
-    monkeypatch.setattr(merge, "_merged", lambda adapted: adapted.unload())
+    monkeypatch.setattr(merge, "_merge_adapter", lambda adapted: adapted.unload())
     for _ in range(2):
         with pytest.raises(UsageError, match="from peft's on average"):
             merge.model_folder(settings)

@@ -4,7 +4,7 @@ import torch
 
 from benchmarks.families import config_of
 from raylrl.commands.selftest.tiny import EOS, tiny_model, tiny_tokenizer
-from raylrl.models.twin import random_model, twin_config
+from raylrl.models.miniature import miniature_config, random_model
 
 CALL = '<tool_call>{"name": "add", "arguments": {"a": 2, "b": 3}}</tool_call>'
 BROKEN_CALL = '<tool_call>{"name": "add", "arguments": {"a": 2,</tool_call>'
@@ -26,7 +26,7 @@ def save_caller(folder):
 
 def twin_of(family, **changes):
     """A tiny random model of a family in `benchmarks.families`. Its window, if it has one, is 8 tokens."""
-    config = twin_config(config_of(family))
+    config = miniature_config(config_of(family))
     config.get_text_config().update(changes)
     return random_model(config)
 

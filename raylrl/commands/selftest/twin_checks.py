@@ -31,7 +31,7 @@ from raylrl.models.architecture import Architecture
 from raylrl.models.chat import Chat
 from raylrl.models.files import base_and_adapter, copy_side_files
 from raylrl.models.logits import plain_logprobs
-from raylrl.models.twin import MAX_ERROR, random_model, twin_config
+from raylrl.models.miniature import MAX_ERROR, miniature_config, random_model
 from raylrl.models.weight_files import WeightFiles
 from raylrl.models.weights import auto_class, empty_model, load_model
 from raylrl.records import Batch, Example, Request
@@ -65,7 +65,9 @@ def check_twin(model: ModelSettings, results: Results, groups: list[str]) -> Non
 
 
 def write_twin(folder: Path, tokenizer: Any, destination: Path) -> Outcome:
-    twin = random_model(twin_config(AutoConfig.from_pretrained(folder), 64 * math.ceil(max(len(tokenizer), 384) / 64)))
+    twin = random_model(
+        miniature_config(AutoConfig.from_pretrained(folder), 64 * math.ceil(max(len(tokenizer), 384) / 64))
+    )
     twin.save_pretrained(destination)
     tokenizer.save_pretrained(destination)
     copy_side_files(folder, destination)

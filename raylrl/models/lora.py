@@ -1,0 +1,96 @@
+"""Adds LoRA adapters to a transformers model with peft, and chooses the layers that get them."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import torch
+from transformers.pytorch_utils import Conv1D
+
+from raylrl.errors import UsageError, first_line
+from raylrl.models.architecture import Architecture, is_within
+
+if TYPE_CHECKING:  # The learner's benchmark runs on machines that have only torch and transformers.
+    from raylrl.config.models import Lora
+
+
+def add_lora(model: Any, lora: Lora, *, adapts_routers: bool = False) -> Any:
+    """Adds adapters to the model in place, and freezes all else. Returns the peft config to save with the adapters.
+
+    peft takes a target either by its full name, such as "model.layers.0.mlp.up_proj", or by a short name, such as
+    "up_proj". A short name would also match routers and routed experts, and in a whole vision model its tower. So
+    full names are used where the model has any of those.
+    """
+    import peft
+
+    architecture = Architecture.of(model)
+    layer_numbers = _adapted_layer_numbers(model, lora)
+    linear_names = _linear_layer_names(model)
+    config = peft.LoraConfig(r=lora.rank, lora_alpha=lora.alpha or lora.rank, task_type="CAUSAL_LM")
+
+    # A folded projection is one that vLLM merges into another as it loads them, so it could not apply an adapter there.
+    has_layers_to_skip = (architecture.experts or architecture.folded) and not adapts_routers
+    full_names = []
+    if has_layers_to_skip and not lora.targets:
+        full_names = [name for name in linear_names if not is_within(name, architecture.routers + architecture.folded)]
+        if layer_numbers:
+            full_names = [name for name in full_names if _is_in_layers(name, layer_numbers)]
+        config.target_modules = set(full_names)
+    elif lora.targets:
+        config.layers_to_transform = layer_numbers
+        config.target_modules = set(lora.targets)
+    elif layer_numbers:  # peft takes no choice of layers together with "all-linear".
+        config.layers_to_transform = layer_numbers
+        config.target_modules = {_short_name(name) for name in linear_names}
+    else:
+        config.target_modules = "all-linear"
+
+    try:
+        peft.inject_adapter_in_model(config, model)
+    except ValueError as error:
+        raise UsageError(f"lora.targets does not fit this model: {first_line(error)}") from None
+
+    # The config is now rewritten to name what was adapted, so that whoever loads the saved adapter adapts the same.
+    if full_names or architecture.towers:
+        # Full names include their layers. Only `target_parameters`, which are fused experts, still need the numbers.
+        config.layers_to_transform = layer_numbers if config.target_parameters else None
+        config.target_modules = _adapted_module_names(model)
+    else:
+        config.target_modules = sorted({_short_name(name) for name in config.target_modules})
+    return config
+
+
+def _adapted_layer_numbers(model: Any, lora: Lora) -> list[int] | None:
+    """Returns the numbers of the model's last `lora.layers` layers, or None if all layers are to be adapted."""
+    if not lora.layers:
+        return None
+    layer_count = model.config.get_text_config().num_hidden_layers
+    return list(range(max(layer_count - lora.layers, 0), layer_count))
+
+
+def _linear_layer_names(model: Any) -> list[str]:
+    """Returns the full names of the linear layers, but not that of the head, which is a child of the model itself."""
+    names = []
+    for name, module in model.named_modules():
+        if isinstance(module, torch.nn.Linear | Conv1D) and "." in name:  # GPT-2's linear layers are Conv1D.
+            names.append(name)
+    return names
+
+
+def _adapted_module_names(model: Any) -> list[str]:
+    """Returns the full names of the modules that have an adapter. A ParamWrapper adapts a parameter, and no module."""
+    from peft.tuners.lora import LoraLayer, ParamWrapper
+
+    names = []
+    for name, module in model.named_modules():
+        if isinstance(module, LoraLayer) and not isinstance(module, ParamWrapper):
+            names.append(name)
+    return names
+
+
+def _is_in_layers(name: str, layer_numbers: list[int]) -> bool:
+    return any(f".{number}." in name for number in layer_numbers)
+
+
+def _short_name(full_name: str) -> str:
+    return full_name.split(".")[-1]
