@@ -1,4 +1,9 @@
-"""Matplotlib figures, as raw pixels. The program's process draws them, and the supervisor decides what they show."""
+"""Carries a sandboxed program's Matplotlib figures to its supervisor, as raw pixels.
+
+The program's process draws each figure twice: whole, and "bare", with its data hidden. The supervisor accepts a figure
+only if the two differ, so axes and titles alone are no figure. Each figure also carries the run's "seal", a random
+value, so that other bytes which a program writes to the pipe do not pass for a figure.
+"""
 
 import io
 import struct
@@ -12,92 +17,116 @@ from matplotlib.figure import Figure
 from PIL import Image
 
 MAX_FIGURES = 4
-MAX_PIXELS = 1000  # On each side.
+MAX_SIDE_PIXELS = 1000
 SEAL_BYTES = 16
-# The run's seal, the width and the height. Two RGBA images follow: the figure, and the figure without its data.
+IMAGES_PER_FIGURE = 2  # The whole figure, and the bare one.
+BYTES_PER_PIXEL = 4  # Red, green, blue and alpha.
+# Each figure is sent as this header, which has the seal, the width and the height, and then its two images.
 HEADER = struct.Struct(f"<{SEAL_BYTES}sHH")
-MAX_BYTES = MAX_FIGURES * (HEADER.size + 2 * 4 * MAX_PIXELS**2)
+MAX_BYTES = MAX_FIGURES * (HEADER.size + IMAGES_PER_FIGURE * BYTES_PER_PIXEL * MAX_SIDE_PIXELS**2)
 
 
-class Camera:
-    """In the program's process. It takes each figure when that is saved or shown, and any other at the end."""
+class FigureRecorder:
+    """Records figures in the program's process: each when it is saved or shown, and any still open at the end."""
 
     def __init__(self, seal: bytes) -> None:
+        """Replaces `Figure.savefig`, `Figure.show` and `plt.show` in this process."""
         self._seal = seal
-        self._pictures: dict[Any, bytes] = {}
-        save = Figure.savefig
+        self._encoded_by_figure: dict[Any, bytes] = {}
+        original_savefig = Figure.savefig
 
         def savefig(figure: Any, *arguments: Any, **options: Any) -> None:
-            save(figure, *arguments, **options)
-            self._take(figure)
+            original_savefig(figure, *arguments, **options)
+            self._record(figure)
+
+        def show_figure(figure: Any, warn: bool = True) -> None:
+            self._record(figure)
 
         def show(*arguments: Any, **options: Any) -> None:
-            self._take_open()
+            self._record_open_figures()
             plt.close("all")  # As when a person closes the windows.
 
         figure_class: Any = Figure
-        figure_class.savefig, figure_class.show = savefig, lambda figure, warn=True: self._take(figure)
+        figure_class.savefig = savefig
+        figure_class.show = show_figure
         plt.show = show
 
-    def send(self, descriptor: int) -> None:
-        self._take_open()
-        if self._pictures:  # A program that draws nothing may have closed the pipe.
-            with open(descriptor, "wb") as pipe:
-                pipe.write(b"".join(self._pictures.values()))
+    def send(self, pipe_descriptor: int) -> None:
+        """Records the figures that are still open, and writes all recorded figures to the pipe."""
+        self._record_open_figures()
+        if self._encoded_by_figure:  # A program that draws nothing may have closed the pipe.
+            with open(pipe_descriptor, "wb") as pipe:
+                pipe.write(b"".join(self._encoded_by_figure.values()))
 
-    def _take_open(self) -> None:
+    def _record_open_figures(self) -> None:
         for number in plt.get_fignums():
-            self._take(plt.figure(number))
+            self._record(plt.figure(number))
 
-    def _take(self, figure: Any) -> None:
-        if figure not in self._pictures and len(self._pictures) == MAX_FIGURES:
+    def _record(self, figure: Any) -> None:
+        """Keeps the figure as it looks at present, if its data can be seen. This replaces an earlier record of it."""
+        if figure not in self._encoded_by_figure and len(self._encoded_by_figure) == MAX_FIGURES:
             return
-        dpi, layout = figure.dpi, figure.get_layout_engine()
-        figure.dpi = min(dpi, (MAX_PIXELS - 1) / max(figure.get_size_inches()))
-        whole = bare = _pixels(figure)
-        if artists := [it for it in _data_artists(figure.axes) if it.get_visible()]:
-            figure.set_layout_engine("none")  # Or hiding the data could move the axes.
-            plt.setp(artists, visible=False)
-            bare = _pixels(figure)
-            plt.setp(artists, visible=True)
-            figure.set_layout_engine(layout or "none")
-        figure.dpi = dpi
+        original_dpi = figure.dpi
+        layout_engine = figure.get_layout_engine()
+        figure.dpi = min(original_dpi, (MAX_SIDE_PIXELS - 1) / max(figure.get_size_inches()))
+        whole = _draw(figure)
+        bare = whole
+        visible_data = [artist for artist in _data_artists(figure.axes) if artist.get_visible()]
+        if visible_data:
+            figure.set_layout_engine("none")  # Otherwise hiding the data could move the axes.
+            plt.setp(visible_data, visible=False)
+            bare = _draw(figure)
+            plt.setp(visible_data, visible=True)
+            figure.set_layout_engine(layout_engine or "none")
+        figure.dpi = original_dpi
+
         if (whole != bare).any():
-            header = HEADER.pack(self._seal, whole.shape[1], whole.shape[0])
-            self._pictures[figure] = header + whole.tobytes() + bare.tobytes()
+            height, width, _ = whole.shape
+            header = HEADER.pack(self._seal, width, height)
+            self._encoded_by_figure[figure] = header + whole.tobytes() + bare.tobytes()
 
 
-def _pixels(figure: Any) -> np.ndarray:
+def _draw(figure: Any) -> np.ndarray:
+    """Returns the figure's pixels, [height, width, 4]."""
     canvas = figure.canvas if isinstance(figure.canvas, FigureCanvasAgg) else FigureCanvasAgg(figure)
     canvas.draw()
     return np.array(canvas.buffer_rgba())
 
 
-def _data_artists(plots: list[Any]) -> Iterator[Any]:
-    """Not axes, titles, legends or colour bars."""
-    for axes in (it for it in plots if not hasattr(it, "_colorbar")):
+def _data_artists(all_axes: list[Any]) -> Iterator[Any]:
+    """Yields Matplotlib's objects that show data, which leaves out axes, titles, legends and colour bars."""
+    for axes in all_axes:
+        if hasattr(axes, "_colorbar"):
+            continue
         for kind in ("lines", "patches", "collections", "images", "tables"):
             yield from getattr(axes, kind)
+        # Child axes are insets. Parasites are the overlaid axes of mpl_toolkits.
         yield from _data_artists([*axes.child_axes, *getattr(axes, "parasites", [])])
 
 
-def pictures(sent: bytes, seal: bytes) -> list[bytes]:
-    """A PNG of each figure whose data makes a difference to it. The program can write anything into `sent`."""
-    found, start = [], 0
+def decode_as_pngs(received: bytes, seal: bytes) -> list[bytes]:
+    """Returns a PNG of each received figure whose data can be seen. This runs in the supervisor.
+
+    The program can write anything to the pipe, so reading stops at the first figure that is malformed or lacks `seal`.
+    """
+    pngs = []
+    offset = 0
     for _ in range(MAX_FIGURES):
-        if start + HEADER.size > len(sent):
+        if offset + HEADER.size > len(received):
             break
-        their_seal, width, height = HEADER.unpack_from(sent, start)
-        start, size = start + HEADER.size, 2 * height * width * 4
-        if their_seal != seal or not size or start + size > len(sent):
+        received_seal, width, height = HEADER.unpack_from(received, offset)
+        offset += HEADER.size
+        image_bytes = IMAGES_PER_FIGURE * height * width * BYTES_PER_PIXEL
+        if received_seal != seal or image_bytes == 0 or offset + image_bytes > len(received):
             break
-        whole, bare = np.frombuffer(sent, np.uint8, size, start).reshape(2, height, width, 4)
-        start += size
+        pixels = np.frombuffer(received, np.uint8, count=image_bytes, offset=offset)
+        whole, bare = pixels.reshape(IMAGES_PER_FIGURE, height, width, BYTES_PER_PIXEL)
+        offset += image_bytes
         if (whole != bare).any():
             png = io.BytesIO()
             Image.fromarray(whole).save(png, "png", compress_level=1)
-            found.append(png.getvalue())
-    return found
+            pngs.append(png.getvalue())
+    return pngs
 
 
 def warm_up() -> None:
@@ -105,7 +134,8 @@ def warm_up() -> None:
     import mpl_toolkits.mplot3d  # noqa: F401
     import pandas
 
-    pandas.read_csv(io.StringIO("name,value\na,1\nb,2")).plot.bar("name", "value", title="Title")
+    table = pandas.read_csv(io.StringIO("name,value\na,1\nb,2"))
+    table.plot.bar("name", "value", title="Title")
     plt.tight_layout()
     plt.savefig(io.BytesIO())
     plt.close("all")

@@ -1,6 +1,7 @@
-"""The system calls that a program makes only with its supervisor's leave, by seccomp's user notification.
+"""The system calls that a confined program makes only if its supervisor allows them.
 
-Processes are limited here because RLIMIT_NPROC counts all of a user's processes, and none of root's.
+The seccomp filter holds each such call, and notifies the supervisor through a descriptor, the "listener". Processes
+are limited in this way because RLIMIT_NPROC counts all of a user's processes, and none of root's.
 """
 
 import contextlib
@@ -13,42 +14,70 @@ import struct
 from raylrl.records import Status
 from raylrl.sandbox.monitor import ResourceMonitor
 
-STARTS, SIGNALS, FOLDERS = ("clone", "fork", "vfork"), ("kill", "tgkill"), ("mkdir", "mkdirat")
-GATED = (*STARTS, *SIGNALS, *FOLDERS)
+PROCESS_CALLS = ("clone", "fork", "vfork")  # A new thread comes from clone too.
+SIGNAL_CALLS = ("kill", "tgkill")
+FOLDER_CALLS = ("mkdir", "mkdirat")
+GATED_CALLS = (*PROCESS_CALLS, *SIGNAL_CALLS, *FOLDER_CALLS)
 
-# From linux/seccomp.h.
-RECEIVE, SEND, CONTINUE = 0xC0502100, 0xC0182101, 1
+# These come from linux/seccomp.h.
+SECCOMP_IOCTL_NOTIF_RECV = 0xC0502100
+SECCOMP_IOCTL_NOTIF_SEND = 0xC0182101
+SECCOMP_USER_NOTIF_FLAG_CONTINUE = 1
+# struct seccomp_notif: id, pid, flags, the call's number, architecture, instruction pointer, and six arguments.
 NOTIFICATION = struct.Struct("QIIiIQ6Q")
+# struct seccomp_notif_resp: id, return value, negative errno, flags.
 RESPONSE = struct.Struct("QqiI")
 
 
 class Gate:
-    def __init__(self, listener: int, group: int, usage: ResourceMonitor) -> None:
+    """Answers one program's gated calls, in its supervisor's process."""
+
+    def __init__(self, listener: int, process_group: int, monitor: ResourceMonitor) -> None:
         import pyseccomp
 
-        self.listener, self._group, self._usage = listener, group, usage
-        self._names = {pyseccomp.resolve_syscall(pyseccomp.Arch.NATIVE, name): name for name in GATED}
-        self.has_let_one_start = False
+        self.listener = listener
+        self._process_group = process_group
+        self._monitor = monitor
+        self._calls_by_number = {pyseccomp.resolve_syscall(pyseccomp.Arch.NATIVE, call): call for call in GATED_CALLS}
+        self.has_seen_process_start = False
+        """Whether the program has asked to start a process or a thread. Until then, it is a single process."""
 
     def answer(self) -> Status | None:
-        """Answers one waiting call, or else returns the limit that it would overrun."""
-        buffer = bytearray(NOTIFICATION.size)
-        with contextlib.suppress(FileNotFoundError):  # The caller has died, or a signal has interrupted it.
-            fcntl.ioctl(self.listener, RECEIVE, buffer)
-            call, _, _, number, _, _, first_argument, *_ = NOTIFICATION.unpack(buffer)
-            name = self._names[number]
-            self.has_let_one_start |= name in STARTS
-            if name in STARTS and not self._usage.has_room_for_a_process():
-                return "processes"
-            if name in FOLDERS and not self._usage.has_room_for_a_folder():
+        """Allows or refuses one waiting call, and returns None.
+
+        If the call would overrun a limit, returns that limit's status and leaves the call waiting.
+        """
+        notification = bytearray(NOTIFICATION.size)
+        # Either ioctl fails with ENOENT if the calling process has died, or a signal has interrupted its call.
+        with contextlib.suppress(FileNotFoundError):
+            fcntl.ioctl(self.listener, SECCOMP_IOCTL_NOTIF_RECV, notification)
+            notification_id, _, _, call_number, _, _, first_argument, *_ = NOTIFICATION.unpack(notification)
+            call = self._calls_by_number[call_number]
+            if call in PROCESS_CALLS:
+                self.has_seen_process_start = True
+                if not self._monitor.has_room_for_a_process():
+                    return "processes"
+            if call in FOLDER_CALLS and not self._monitor.has_room_for_a_folder():
                 return "file_size"
-            is_refused = name in SIGNALS and not self._is_own(ctypes.c_int(first_argument).value)
-            verdict = (-errno.EPERM, 0) if is_refused else (0, CONTINUE)
-            fcntl.ioctl(self.listener, SEND, RESPONSE.pack(call, 0, *verdict))
+
+            if call in SIGNAL_CALLS and not self._may_signal(pid=ctypes.c_int(first_argument).value):
+                response = RESPONSE.pack(notification_id, 0, -errno.EPERM, 0)
+            else:
+                response = RESPONSE.pack(notification_id, 0, 0, SECCOMP_USER_NOTIF_FLAG_CONTINUE)
+            fcntl.ioctl(self.listener, SECCOMP_IOCTL_NOTIF_SEND, response)
         return None
 
-    def _is_own(self, pid: int) -> bool:
-        """A program cannot leave its process group, and nothing else is in it."""
-        with contextlib.suppress(OSError):
-            return pid in (0, -self._group) or (pid > 0 and os.getpgid(pid) == self._group)
-        return False
+    def _may_signal(self, pid: int) -> bool:
+        """Returns whether a signal to `pid` would reach only the program's own processes.
+
+        A program cannot leave its process group, and nothing else is in that group. As `kill` reads a pid, 0 is the
+        caller's own group, and -N is the group N.
+        """
+        if pid in (0, -self._process_group):
+            return True
+        if pid < 0:
+            return False
+        try:
+            return os.getpgid(pid) == self._process_group
+        except OSError:
+            return False

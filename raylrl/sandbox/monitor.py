@@ -1,4 +1,7 @@
-"""What a run is using, seen from outside. The kernel limits each process and file, and this their sums."""
+"""Measures what a sandboxed program is using, from its supervisor's process.
+
+The kernel limits each single process and file. The checks here limit their sums.
+"""
 
 import contextlib
 from pathlib import Path
@@ -9,61 +12,84 @@ from raylrl.records import Status
 from raylrl.sandbox import figures
 from raylrl.sandbox.protocol import MB, Program
 
-MAX_FILES, MAX_FOLDERS = 256, 64
+MAX_FILES = 256
+MAX_FOLDERS = 64
 
 
 class ResourceMonitor:
-    def __init__(self, order: Program, folder: Path) -> None:
-        self._order, self._folder = order, folder
+    """Create it once the program's given files are in `folder`, and before the program starts.
+
+    Those files, and the memory that the program inherits from its supervisor, do not count against the limits.
+    """
+
+    def __init__(self, program: Program, folder: Path) -> None:
+        self._program = program
+        self._folder = folder
         self._inherited_bytes = psutil.Process().memory_info().rss
-        self._staged_folders = self._folders()
+        self._given_folder_count = self._count_folders()
 
     def has_room_for_a_process(self) -> bool:
-        """A thread counts as one too."""
-        count = 0
-        for process in family():
+        """Returns whether the program may start another process. A thread counts as a process."""
+        thread_count = 0
+        for process in program_processes():
             with contextlib.suppress(psutil.Error):
-                count += process.num_threads()
-        return count <= self._order.processes
+                thread_count += process.num_threads()
+        return thread_count <= self._program.processes  # The limit is on those beyond the first.
 
     def has_room_for_a_folder(self) -> bool:
+        """Returns whether the program may make another folder."""
         try:
-            return self._folders() - self._staged_folders < MAX_FOLDERS
+            return self._count_folders() - self._given_folder_count < MAX_FOLDERS
         except OSError:
             return False
 
     def files_overrun(self) -> Status | None:
-        sizes, staged = [], self._order.files
+        """Returns "file_size" if the program has added too many entries or bytes to its folder, and else None."""
+        sizes = []
         try:
             for path in self._folder.rglob("*"):
                 with contextlib.suppress(FileNotFoundError):
                     sizes.append(path.lstat().st_size)
-        except (FileNotFoundError, NotADirectoryError):  # A folder went away under us. The next check will tell.
+        except (FileNotFoundError, NotADirectoryError):  # A folder went away meanwhile. The next check will tell.
             return None
-        except OSError:  # Nested beyond the longest path.
+        except OSError:  # The folders are nested beyond the longest path that the system allows.
             return "file_size"
-        written = sum(sizes) - sum(map(len, staged.values()))
-        return "file_size" if len(sizes) - len(staged) > MAX_FILES or written > self._order.files_mb * MB else None
+
+        given_files = self._program.files
+        added_entries = len(sizes) - len(given_files)
+        added_bytes = sum(sizes) - sum(len(content) for content in given_files.values())
+        if added_entries > MAX_FILES or added_bytes > self._program.files_mb * MB:
+            return "file_size"
+        return None
 
     def processes_overrun(self, processes: list[psutil.Process]) -> Status | None:
-        order, memory, written = self._order, 0, 0
+        """Returns the status for the limit that the program's `processes` overrun together, or None."""
+        program = self._program
+        memory_bytes = 0
+        written_bytes = 0
         for process in processes:
             with contextlib.suppress(psutil.Error):
-                memory += (
-                    process.memory_full_info().pss if psutil.LINUX and processes[1:] else process.memory_info().rss
-                )
-                written += process.io_counters().write_chars if psutil.LINUX else 0
-        if len(processes) - 1 > order.processes:
-            return "processes"
-        if memory > self._inherited_bytes + order.memory_mb * MB:
-            return "memory"
-        # A deleted file that is still open takes room, and is in no folder.
-        return "file_size" if written > order.files_mb * MB + order.output_kb * 1024 + figures.MAX_BYTES else None
+                if psutil.LINUX and len(processes) > 1:
+                    # Forks share pages. PSS divides a shared page among its processes, but takes longer to read.
+                    memory_bytes += process.memory_full_info().pss
+                else:
+                    memory_bytes += process.memory_info().rss
+                if psutil.LINUX:
+                    written_bytes += process.io_counters().write_chars
 
-    def _folders(self) -> int:
+        if len(processes) - 1 > program.processes:
+            return "processes"
+        if memory_bytes > self._inherited_bytes + program.memory_mb * MB:
+            return "memory"
+        # A deleted file that is still open takes room, and is in no folder. So all bytes written are limited too.
+        if written_bytes > program.files_mb * MB + program.max_output_bytes + figures.MAX_BYTES:
+            return "file_size"
+        return None
+
+    def _count_folders(self) -> int:
         return sum(path.is_dir() for path in self._folder.rglob("*"))
 
 
-def family() -> list[psutil.Process]:
-    """The run's processes. Orphans are among them, as the supervisor adopts those."""
+def program_processes() -> list[psutil.Process]:
+    """Returns all of the program's processes, when called in its supervisor. The supervisor adopts any orphans."""
     return psutil.Process().children(recursive=True)

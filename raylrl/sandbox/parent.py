@@ -1,6 +1,8 @@
-"""The warm parent. For each connection that the service hands it, it forks a supervisor.
+"""The sandbox's warm parent: a process that has loaded the libraries once, and forks a supervisor for each program.
 
-A second descriptor may come with a connection. It links the program to another.
+The service (`raylrl.actors.sandbox`) asks for a run by passing a new connection over the control socket. The forked
+supervisor reads a pickled `Program` from that connection, and writes a pickled `Answer` back. A second descriptor, the
+"link", may come with a connection: it is a socket to another program, and becomes this program's standard input.
 """
 
 import contextlib
@@ -22,56 +24,80 @@ from raylrl.sandbox.confinement import Confinement
 from raylrl.sandbox.protocol import Answer
 from raylrl.sandbox.supervisor import folder_prefix, supervise
 
+ANY_CHILD = -1
 
-def serve(descriptor: int, *, unconfined: bool) -> None:
-    """Until the service closes its end of the socket, or dies."""
-    control = socket.socket(fileno=descriptor)
-    confinement, obstacle = None, None
-    try:
-        confinement = None if unconfined else Confinement()
-    except Exception as error:  # A missing library, kernel feature or platform: each raises its own type.
-        obstacle = f"{type(error).__name__}: {error}"
+
+def serve(control_descriptor: int, *, unconfined: bool) -> None:
+    """Forks a supervisor for each request, until the service closes its end of the control socket or dies."""
+    control = socket.socket(fileno=control_descriptor)
+    confinement = None
+    confinement_error = None
+    if not unconfined:
+        try:
+            confinement = Confinement()
+        except Exception as error:  # A missing library, kernel feature or platform each raise a type of their own.
+            confinement_error = f"{type(error).__name__}: {error}"
     figures.warm_up()
     gc.collect()
-    gc.freeze()  # Or each fork's first collection would copy the whole heap.
-    signal.signal(signal.SIGCHLD, _reap)
-    while connections := socket.recv_fds(control, 1, 2)[1]:
-        link = connections[1] if connections[1:] else None
-        with socket.socket(fileno=connections[0]) as caller:
-            if not os.fork():
+    gc.freeze()  # Otherwise each fork's first collection would copy the whole heap.
+    signal.signal(signal.SIGCHLD, _reap_supervisors)
+
+    while True:
+        _, descriptors, _, _ = socket.recv_fds(control, bufsize=1, maxfds=2)
+        if not descriptors:
+            return
+        link = descriptors[1] if len(descriptors) > 1 else None
+        with socket.socket(fileno=descriptors[0]) as connection:
+            is_child = os.fork() == 0
+            if is_child:
                 control.close()
-                _answer(caller, link, confinement, obstacle)
+                _become_supervisor(connection, link, confinement, confinement_error)
         if link is not None:
             os.close(link)
 
 
-def _reap(*signal_arguments: object) -> None:
-    """A supervisor that was killed has left its run behind: the processes in its session, and its folder."""
-    with contextlib.suppress(ChildProcessError):
-        while (ended := os.waitpid(-1, os.WNOHANG))[0]:
-            supervisor, status = ended
-            if not os.WIFSIGNALED(status):
-                continue
-            for pid in psutil.pids():
-                with contextlib.suppress(OSError):
-                    if os.getsid(pid) == supervisor:
-                        os.kill(pid, signal.SIGKILL)
-            for folder in Path(tempfile.gettempdir()).glob(f"{folder_prefix(supervisor)}*"):
-                shutil.rmtree(folder, ignore_errors=True)
+def _reap_supervisors(*signal_arguments: object) -> None:
+    """Handles SIGCHLD: collects each supervisor that has ended, and cleans up after any that a signal killed."""
+    with contextlib.suppress(ChildProcessError):  # No child is left.
+        while True:
+            supervisor_pid, wait_status = os.waitpid(ANY_CHILD, os.WNOHANG)
+            if supervisor_pid == 0:  # All the others are still running.
+                return
+            if os.WIFSIGNALED(wait_status):
+                _clean_up_after(supervisor_pid)
 
 
-def _answer(caller: socket.socket, link: int | None, confinement: Confinement | None, obstacle: str | None) -> NoReturn:
+def _clean_up_after(supervisor_pid: int) -> None:
+    """Removes what a killed supervisor has left behind: the processes in its session, and its program's folder."""
+    for pid in psutil.pids():
+        with contextlib.suppress(OSError):
+            if os.getsid(pid) == supervisor_pid:
+                os.kill(pid, signal.SIGKILL)
+    for folder in Path(tempfile.gettempdir()).glob(f"{folder_prefix(supervisor_pid)}*"):
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def _become_supervisor(
+    connection: socket.socket, link: int | None, confinement: Confinement | None, confinement_error: str | None
+) -> NoReturn:
+    """In a fresh fork: reads a program from `connection`, runs it, sends the answer, and exits.
+
+    If confinement was wanted and is not available, the program does not run, and `confinement_error` is the answer.
+    """
     answer: Answer
     try:
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-        os.setsid()
-        caller.setblocking(True)
-        with caller.makefile("rb") as stream:
-            order = pickle.load(stream)
-        try:
-            answer = obstacle or supervise(order, confinement, caller, link)
-        except Exception as error:
-            answer = "".join(traceback.format_exception_only(error)).strip()
-        caller.sendall(pickle.dumps(answer))
+        os.setsid()  # The session's id lets the parent find the program's processes, should this process be killed.
+        connection.setblocking(True)
+        with connection.makefile("rb") as stream:
+            program = pickle.load(stream)
+        if confinement_error:
+            answer = confinement_error
+        else:
+            try:
+                answer = supervise(program, confinement, connection, link)
+            except Exception as error:
+                answer = "".join(traceback.format_exception_only(error)).strip()
+        connection.sendall(pickle.dumps(answer))
     finally:
         os._exit(0)

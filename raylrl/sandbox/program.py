@@ -1,4 +1,8 @@
-"""The process that runs a program. Once the program starts, nothing that this process says is trusted."""
+"""The process that runs a sandboxed program. It is a fork of the program's supervisor.
+
+The process limits and confines itself, tells the supervisor that it is ready, and then runs the program's code as
+`__main__`. Once that code starts, nothing that this process says is trusted.
+"""
 
 import atexit
 import builtins
@@ -24,133 +28,171 @@ import numpy as np
 import psutil
 
 from raylrl.sandbox.confinement import Confinement
-from raylrl.sandbox.figures import Camera
+from raylrl.sandbox.figures import FigureRecorder
 from raylrl.sandbox.protocol import MB, OUT_OF_MEMORY_EXIT, Program
 
-READY = b"ready"
-FILE_NAME = "program.py"
-FIGURE_PIPE, HANDSHAKE = 3, 4
+READY = b"ready"  # What the process sends to its supervisor once it is confined.
+FILE_NAME = "program.py"  # The name of the program in its tracebacks and in `sys.argv`.
+
+# The numbers of the process's descriptors. Standard input is 0.
+STDOUT = 1
+STDERR = 2
+FIGURE_PIPE = 3
+HANDSHAKE = 4
+
 MAX_OPEN_FILES = 64
 SPARE_CPU_S = 5
-SPARE_FRAMES = 30  # Ours lie beneath the program's, and count towards the recursion limit.
-SET_PARENT_DEATH_SIGNAL = 1
+SPARE_FRAMES = 30  # The sandbox's own frames lie beneath the program's, and count towards the recursion limit.
+PR_SET_PDEATHSIG = 1  # The option of prctl that has the kernel signal a process when its parent dies.
+LINE_BUFFERED = 1
 
 
-def become(
-    order: Program, folder: Path, confinement: Confinement | None, seal: bytes, descriptors: list[int]
+def become_program(
+    program: Program, folder: Path, confinement: Confinement | None, seal: bytes, descriptors: list[int]
 ) -> NoReturn:
-    """Call it in a fresh fork. `descriptors` are for the three standard streams, figures and the handshake."""
+    """Turns a fresh fork into the program's process, runs the program in `folder`, and exits.
+
+    `descriptors` are, in this order: standard input, output and error, the pipe for figures, and the socket for the
+    handshake with the supervisor. `seal` is the random value that marks this run's figures as the recorder's.
+    """
     try:
-        _take_over(descriptors)
+        _detach_from_supervisor(descriptors)
         with socket.socket(fileno=HANDSHAKE) as handshake:
-            _enter(folder)
-            _limit(order)
+            _reset_interpreter(folder)
+            _set_limits(program)
+            # The supervisor gets seccomp's listener, through which it allows or refuses certain system calls.
             listeners = [confinement.apply(folder)] if confinement else []
             socket.send_fds(handshake, [READY], listeners)
             for listener in listeners:
                 os.close(listener)
-        _prepare_ending(Camera(seal))
-        status = _run(order.code)
+        _prepare_exit(FigureRecorder(seal))
+        exit_status = _run_as_main(program.code)
         # Python's own ending waits for threads, runs what atexit holds, and closes the files that were left open.
-        ctypes.pythonapi.Py_Exit(status)
+        ctypes.pythonapi.Py_Exit(exit_status)
     except BaseException:
         traceback.print_exc()
     finally:
         os._exit(1)
 
 
-def _take_over(descriptors: list[int]) -> None:
-    """Leaves no other descriptor of the supervisor's open."""
+def _detach_from_supervisor(descriptors: list[int]) -> None:
+    """Starts a process group, renumbers `descriptors` as 0, 1, 2 and so on, and closes the supervisor's others."""
     os.setpgid(0, 0)
-    spare = max(*descriptors, HANDSHAKE) + 1
-    moved = [os.dup2(descriptor, spare + place) for place, descriptor in enumerate(descriptors)]
-    for place, descriptor in enumerate(moved):
-        os.dup2(descriptor, place)
-    os.closerange(len(descriptors), spare + len(descriptors))
+    # They first move above all numbers in use, so that renumbering one cannot overwrite another.
+    first_free = max(*descriptors, HANDSHAKE) + 1
+    moved = [os.dup2(descriptor, first_free + index) for index, descriptor in enumerate(descriptors)]
+    for index, descriptor in enumerate(moved):
+        os.dup2(descriptor, index)
+    os.closerange(len(descriptors), first_free + len(descriptors))
     if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(SET_PARENT_DEATH_SIGNAL, signal.SIGKILL)
+        ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
-def _enter(folder: Path) -> None:
+def _reset_interpreter(folder: Path) -> None:
+    """Makes this interpreter look as if `python program.py` had started it in `folder`, with fixed random seeds."""
     os.chdir(folder)
     os.environ.update(HOME=str(folder), TMPDIR=str(folder))
-    tempfile.tempdir = None
+    tempfile.tempdir = None  # The module then reads TMPDIR again.
     sys.argv = [FILE_NAME]
     sys.path.insert(0, str(folder))
     sys.setrecursionlimit(sys.getrecursionlimit() + SPARE_FRAMES)
-    # The supervisor's streams remember its log file as seekable, which the pipes now in its place are not.
-    sys.stdout = sys.__stdout__ = open(1, "w", errors="surrogateescape", closefd=False)  # type: ignore[misc] # noqa: SIM115
-    sys.stderr = sys.__stderr__ = open(2, "w", 1, errors="backslashreplace", closefd=False)  # type: ignore[misc] # noqa: SIM115
+    # The inherited streams remember the supervisor's log file as seekable, which the pipes in its place are not.
+    stdout = open(STDOUT, "w", errors="surrogateescape", closefd=False)  # noqa: SIM115
+    sys.stdout = sys.__stdout__ = stdout  # type: ignore[misc]
+    stderr = open(STDERR, "w", LINE_BUFFERED, errors="backslashreplace", closefd=False)  # noqa: SIM115
+    sys.stderr = sys.__stderr__ = stderr  # type: ignore[misc]
     random.seed(0)
     np.random.seed(0)
 
 
-def _limit(order: Program) -> None:
-    signal.signal(signal.SIGXFSZ, signal.SIG_DFL)  # Python ignores it, and the supervisor would not hear.
+def _set_limits(program: Program) -> None:
+    """Sets the kernel's limits on this process. They are hard limits, so the program cannot raise them."""
+    # Python ignores the signal for a file that grows too large, and the supervisor would then not hear of it.
+    signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
     limits = {
-        resource.RLIMIT_FSIZE: int(order.files_mb * MB),
+        resource.RLIMIT_FSIZE: int(program.files_mb * MB),
         resource.RLIMIT_NOFILE: MAX_OPEN_FILES,
         resource.RLIMIT_CORE: 0,
-        resource.RLIMIT_CPU: math.ceil(order.timeout_s) + SPARE_CPU_S,  # In case the supervisor is killed.
+        resource.RLIMIT_CPU: math.ceil(program.timeout_s) + SPARE_CPU_S,  # In case the supervisor is killed.
     }
     if sys.platform == "linux":
-        limits[resource.RLIMIT_AS] = psutil.Process().memory_info().vms + order.memory_mb * MB
-    for kind, limit in limits.items():
-        hard = resource.getrlimit(kind)[1]
-        resource.setrlimit(kind, (limit if hard == resource.RLIM_INFINITY else min(limit, hard),) * 2)
+        inherited_address_space = psutil.Process().memory_info().vms
+        limits[resource.RLIMIT_AS] = inherited_address_space + program.memory_mb * MB
+    for kind, wanted_limit in limits.items():
+        _, hard_limit = resource.getrlimit(kind)
+        limit = wanted_limit if hard_limit == resource.RLIM_INFINITY else min(wanted_limit, hard_limit)
+        resource.setrlimit(kind, (limit, limit))
 
 
-def _prepare_ending(camera: Camera) -> None:
-    """Forgets what the supervisor does at its exit, such as removing our folder. The rest runs in reverse order."""
+def _prepare_exit(recorder: FigureRecorder) -> None:
+    """Replaces the exit handlers that came from the supervisor, one of which would remove the program's folder."""
     finalizers: Any = weakref.finalize
     finalizers._registry.clear()
     finalizers._registered_with_atexit = False
     atexit._clear()
-    atexit.register(_spare_modules, set(sys.modules) - {"__main__", "builtins", "sys"})
+
+    # These run after the program's own handlers, and in reverse order.
+    inherited_modules = set(sys.modules) - {"__main__", "builtins", "sys"}
+    atexit.register(_skip_teardown_of, inherited_modules)
     atexit.register(logging.shutdown)
-    atexit.register(_send_figures, camera, os.getpid())
+    atexit.register(_send_figures, recorder, os.getpid())
+
     c_library = ctypes.CDLL(None)
     if hasattr(c_library, "on_exit"):  # Once Python has ended, this skips the slow destructors of C++ libraries.
         c_library.on_exit(c_library._exit, None)
 
 
-def _spare_modules(inherited: set[str]) -> None:
-    """Keeps Python from taking the parent's libraries apart, which would take longer than most programs do."""
-    spared = [sys.modules.pop(name, None) for name in inherited]
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(spared))
+def _skip_teardown_of(module_names: set[str]) -> None:
+    """Keeps Python from taking these modules apart as it ends, which would take longer than most programs do."""
+    modules = [sys.modules.pop(name, None) for name in module_names]
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(modules))  # The leaked reference keeps them from being freed.
 
 
-def _send_figures(camera: Camera, first_pid: int) -> None:
+def _send_figures(recorder: FigureRecorder, first_pid: int) -> None:
+    """Sends the program's figures to the supervisor, unless this process is a fork that the program made."""
     if os.getpid() != first_pid:
         return
     try:
-        camera.send(FIGURE_PIPE)
+        recorder.send(FIGURE_PIPE)
     except Exception as error:  # A figure that cannot be drawn is the program's error, which atexit would ignore.
-        status = _report(error)
+        exit_status = _report_error(error)
         with suppress(Exception):
             sys.stdout.flush()
-        os._exit(status)
+        os._exit(exit_status)
 
 
-def _run(code: str) -> int:
-    """Returns the exit status. It keeps no reference to the program's objects, which are freed as Python ends."""
-    module = sys.modules["__main__"] = types.ModuleType("__main__")
+def _run_as_main(code: str) -> int:
+    """Runs the code as the module `__main__`, and returns the exit status.
+
+    No reference to the program's objects is kept here, so that they are freed as Python ends.
+    """
+    module = types.ModuleType("__main__")
+    sys.modules["__main__"] = module
     vars(module).update(__file__=FILE_NAME, __builtins__=builtins)
+    # The code is in no file, and this entry lets a traceback show its lines all the same.
     linecache.cache[FILE_NAME] = (len(code), None, code.splitlines(keepends=True), FILE_NAME)
     try:
         exec(compile(code, FILE_NAME, "exec"), vars(module))
-    except SystemExit as stop:
-        if isinstance(stop.code, int | None):
-            return (stop.code % 256 or 1) if stop.code else 0
-        print(stop.code, file=sys.stderr)
-        return 1
+    except SystemExit as exit_request:
+        return _report_exit(exit_request)
     except BaseException as error:
-        return _report(error)
+        return _report_error(error)
     return 0
 
 
-def _report(error: BaseException) -> int:
-    """Prints the traceback, less our own frame. Returns the exit status."""
-    frames = error.__traceback__.tb_next if error.__traceback__ else None
-    traceback.print_exception(type(error), error, frames)
+def _report_exit(exit_request: SystemExit) -> int:
+    """Returns the exit status for the program's `sys.exit(...)`. As in Python, an argument of text is printed."""
+    if not isinstance(exit_request.code, int | None):
+        print(exit_request.code, file=sys.stderr)
+        return 1
+    if not exit_request.code:
+        return 0
+    # A status has eight bits, and exit(256) must not pass for success.
+    return exit_request.code % 256 or 1
+
+
+def _report_error(error: BaseException) -> int:
+    """Prints the error's traceback without the sandbox's own frame, and returns the exit status."""
+    program_frames = error.__traceback__.tb_next if error.__traceback__ else None
+    traceback.print_exception(type(error), error, program_frames)
     return OUT_OF_MEMORY_EXIT if isinstance(error, MemoryError) else 1

@@ -1,4 +1,8 @@
-"""One run, watched from outside: staging, limits, the end of every process, and the result."""
+"""Supervises one run of a sandboxed program, from outside its confinement.
+
+The supervisor writes the program's given files, forks the program's process, watches its limits, ends every process
+that is left, and decides the result.
+"""
 
 import contextlib
 import ctypes
@@ -14,129 +18,221 @@ from pathlib import Path
 import psutil
 
 from raylrl.records import Execution, Status
-from raylrl.sandbox import figures, program
+from raylrl.sandbox import figures
 from raylrl.sandbox.confinement import Confinement
 from raylrl.sandbox.gate import Gate
-from raylrl.sandbox.monitor import ResourceMonitor, family
+from raylrl.sandbox.monitor import ResourceMonitor, program_processes
+from raylrl.sandbox.program import READY, become_program
 from raylrl.sandbox.protocol import OUT_OF_MEMORY_EXIT, Answer, Program
 
 CHECK_EVERY_S = 0.02
+POLL_WHILE_EXITING_MS = 1
 READ_BYTES = 2**20
-SET_CHILD_SUBREAPER = 36
-OVERRUNS: dict[int, Status] = {OUT_OF_MEMORY_EXIT: "memory", -signal.SIGXFSZ: "file_size", -signal.SIGXCPU: "timeout"}
+SETUP_ERROR_CHARS = 500
+ANY_CHILD = -1
+PR_SET_CHILD_SUBREAPER = 36  # The option of prctl that makes a process adopt its orphaned descendants.
+# The exit codes that show that the kernel stopped the program at a limit. A negative code is a signal.
+OVERRUN_BY_EXIT_CODE: dict[int, Status] = {
+    OUT_OF_MEMORY_EXIT: "memory",
+    -signal.SIGXFSZ: "file_size",
+    -signal.SIGXCPU: "timeout",
+}
 
 
-def supervise(order: Program, confinement: Confinement | None, caller: socket.socket, link: int | None) -> Answer:
-    """Call it in a process of its own. If `caller` closes, the run ends early. Standard input is `link`, or empty."""
+def supervise(program: Program, confinement: Confinement | None, caller: socket.socket, link: int | None) -> Answer:
+    """Runs the program in a new folder. Returns how it ended, or a text that says why it could not start.
+
+    Call this in a process of its own. If the `caller`'s connection closes, the run ends early. The program's standard
+    input is the descriptor `link`, or else is empty.
+    """
     if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(SET_CHILD_SUBREAPER, 1)  # Orphans become ours, so that we can see them end.
-    with tempfile.TemporaryDirectory(prefix=folder_prefix(os.getpid())) as name:
-        folder = Path(name)
-        for file, content in order.files.items():
-            (folder / file).parent.mkdir(parents=True, exist_ok=True)
-            (folder / file).write_bytes(content)
+        ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1)  # So that the program's orphans can be seen to end.
+    with tempfile.TemporaryDirectory(prefix=folder_prefix(os.getpid())) as folder_name:
+        folder = Path(folder_name)
+        for relative_path, content in program.files.items():
+            path = folder / relative_path
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(content)
         standard_input = os.open(os.devnull, os.O_RDONLY) if link is None else link
-        return _Run(order, folder, confinement, standard_input).finish(caller)
+        run = _Run(program, folder, confinement, standard_input)
+        return run.finish(caller)
 
 
-def folder_prefix(supervisor: int) -> str:
-    return f"raylrl-sandbox-{supervisor}-"
+def folder_prefix(supervisor_pid: int) -> str:
+    """Returns how the name of a program's folder begins, by which it can be found if its supervisor is killed."""
+    return f"raylrl-sandbox-{supervisor_pid}-"
 
 
 class _Run:
-    def __init__(self, order: Program, folder: Path, confinement: Confinement | None, standard_input: int) -> None:
-        self._order, self._folder = order, folder
-        self._gate: Gate | None = None
-        self._usage, self._seal = ResourceMonitor(order, folder), os.urandom(figures.SEAL_BYTES)
-        pipes, (self._handshake, theirs) = [os.pipe() for _ in range(3)], socket.socketpair()
+    """A program that is running. Creating the object starts the program, and `finish` waits for its result."""
+
+    def __init__(self, program: Program, folder: Path, confinement: Confinement | None, standard_input: int) -> None:
+        self._program = program
+        self._folder = folder
+        self._gate: Gate | None = None  # It answers a confined program's calls for processes, signals and folders.
+        self._monitor = ResourceMonitor(program, folder)
+        self._seal = os.urandom(figures.SEAL_BYTES)  # Only figures that carry this value are accepted.
+
+        stdout_reader, stdout_writer = os.pipe()
+        stderr_reader, stderr_writer = os.pipe()
+        figure_reader, figure_writer = os.pipe()
+        writers = [stdout_writer, stderr_writer, figure_writer]
+        self._handshake, programs_handshake = socket.socketpair()
+
         self._pid = os.fork()
-        if not self._pid:
-            descriptors = [standard_input, *(end for _, end in pipes), theirs.fileno()]
-            program.become(order, folder, confinement, self._seal, descriptors)
+        if self._pid == 0:
+            descriptors = [standard_input, *writers, programs_handshake.fileno()]
+            become_program(program, folder, confinement, self._seal, descriptors)  # This never returns.
+
         os.close(standard_input)
-        theirs.close()
-        for _, end in pipes:
-            os.close(end)
-        self._received = {start: bytearray() for start, _ in pipes}
-        self._open = set(self._received)
-        self._stdout, self._stderr, self._figures = self._received.values()
+        programs_handshake.close()
+        for writer in writers:
+            os.close(writer)
+        self._stdout = bytearray()
+        self._stderr = bytearray()
+        self._figure_bytes = bytearray()
+        self._buffer_by_pipe = {
+            stdout_reader: self._stdout,
+            stderr_reader: self._stderr,
+            figure_reader: self._figure_bytes,
+        }
+        self._open_pipes = set(self._buffer_by_pipe)
 
     def finish(self, caller: socket.socket) -> Answer:
+        """Waits until the program ends or overruns a limit, ends all of its processes, and returns the result."""
         try:
-            greeting, listeners, *_ = socket.recv_fds(self._handshake, len(program.READY), 1)
-            if listeners:
-                self._gate = Gate(listeners[0], self._pid, self._usage)
+            greeting, listeners, _, _ = socket.recv_fds(self._handshake, bufsize=len(READY), maxfds=1)
+            if listeners:  # An unconfined program sends none.
+                self._gate = Gate(listeners[0], process_group=self._pid, monitor=self._monitor)
             overrun = self._watch(caller)
         finally:
-            exit_code = self._end_all()
-        while self._open and (ready := select.select(list(self._open), [], [], 0)[0]):
-            self._read(ready[0])
-        limit = self._order.output_kb * 1024
-        stdout, stderr = (it[:limit].decode(errors="replace") for it in (self._stdout, self._stderr))
-        if greeting != program.READY:  # It is sent before the program starts, which so cannot pose as our fault.
-            return f"its process could not be set up: {stderr.strip()[-500:] or f'exit status {exit_code}'}"
+            exit_code = self._end_all_processes()
+        self._drain_pipes()
+        stdout = self._stdout[: self._program.max_output_bytes].decode(errors="replace")
+        stderr = self._stderr[: self._program.max_output_bytes].decode(errors="replace")
 
-        overrun = overrun or self._output_overrun() or self._usage.files_overrun() or OVERRUNS.get(exit_code)
+        # The greeting is sent before the program's code starts, so a program cannot pass its failure off as ours.
+        if greeting != READY:
+            cause = stderr.strip()[-SETUP_ERROR_CHARS:] or f"exit status {exit_code}"
+            return f"its process could not be set up: {cause}"
+
+        if overrun is None:
+            overrun = self._overrun_at_exit(exit_code)
         if overrun:
             return Execution(overrun, exit_code, stdout, stderr)
-        pictures = [] if exit_code else figures.pictures(bytes(self._figures), self._seal)
-        return Execution("error" if exit_code else "ok", exit_code, stdout, stderr, self._new_files(), pictures)
+        if exit_code != 0:
+            return Execution("error", exit_code, stdout, stderr, files=self._new_files())
+        pngs = figures.decode_as_pngs(bytes(self._figure_bytes), self._seal)
+        return Execution("ok", exit_code, stdout, stderr, files=self._new_files(), figures=pngs)
 
     def _watch(self, caller: socket.socket) -> Status | None:
-        """Until the program's first process ends, or it overruns a limit."""
-        process, started = psutil.Process(self._pid), time.monotonic()
-        next_check = started + CHECK_EVERY_S
-        while process.status() != psutil.STATUS_ZOMBIE:
-            events = select.poll()
-            for descriptor in (*self._open, caller.fileno(), *([self._gate.listener] if self._gate else [])):
-                events.register(descriptor, select.POLLIN)
-            for descriptor, event in events.poll(1000 * CHECK_EVERY_S if self._open else 1):
-                if descriptor == caller.fileno():
-                    return "timeout"
-                if descriptor in self._open:
-                    self._read(descriptor)
-                elif self._gate and event & select.POLLIN and (overrun := self._gate.answer()):
-                    return overrun
-            if overrun := self._output_overrun():
+        """Returns None once the program's first process has ended, or sooner the status of a limit that it overruns."""
+        first_process = psutil.Process(self._pid)
+        started_at = time.monotonic()
+        next_check_at = started_at + CHECK_EVERY_S
+        while first_process.status() != psutil.STATUS_ZOMBIE:
+            overrun = self._handle_events(caller)
+            if overrun:
                 return overrun
-            if time.monotonic() > started + self._order.timeout_s:
+            if self._has_sent_too_much():
+                return "output"
+            if time.monotonic() > started_at + self._program.timeout_s:
                 return "timeout"
-            if time.monotonic() > next_check:
-                processes = [process] if self._gate and not self._gate.has_let_one_start else family()
-                if overrun := self._usage.files_overrun() or self._usage.processes_overrun(processes):
+            if time.monotonic() > next_check_at:
+                overrun = self._usage_overrun(first_process)
+                if overrun:
                     return overrun
-                next_check = time.monotonic() + CHECK_EVERY_S
+                next_check_at = time.monotonic() + CHECK_EVERY_S
         return None
 
+    def _handle_events(self, caller: socket.socket) -> Status | None:
+        """Waits briefly for output or a gated call, and handles it. Returns a status if the run must end."""
+        poller = select.poll()
+        for pipe in self._open_pipes:
+            poller.register(pipe, select.POLLIN)
+        poller.register(caller.fileno(), select.POLLIN)
+        if self._gate:
+            poller.register(self._gate.listener, select.POLLIN)
+
+        # Once all of its pipes have closed, the program is usually about to exit, and no event will announce that.
+        timeout_ms = 1000 * CHECK_EVERY_S if self._open_pipes else POLL_WHILE_EXITING_MS
+        for descriptor, event in poller.poll(timeout_ms):
+            if descriptor == caller.fileno():  # The caller sends nothing more, so it has closed the connection.
+                return "timeout"
+            if descriptor in self._open_pipes:
+                self._read(descriptor)
+            elif self._gate and event & select.POLLIN:
+                overrun = self._gate.answer()
+                if overrun:
+                    return overrun
+        return None
+
+    def _usage_overrun(self, first_process: psutil.Process) -> Status | None:
+        """Returns the status of a limit on files, memory or processes that the running program overruns, or None."""
+        # Listing processes is slow, and the gate knows if the program has never started another.
+        is_single_process = self._gate is not None and not self._gate.has_seen_process_start
+        processes = [first_process] if is_single_process else program_processes()
+        overrun = self._monitor.files_overrun()
+        if overrun:
+            return overrun
+        return self._monitor.processes_overrun(processes)
+
+    def _overrun_at_exit(self, exit_code: int) -> Status | None:
+        """Returns the status of a limit that the program overran between the last check and its exit, or None."""
+        if self._has_sent_too_much():
+            return "output"
+        overrun = self._monitor.files_overrun()
+        if overrun:
+            return overrun
+        return OVERRUN_BY_EXIT_CODE.get(exit_code)
+
+    def _has_sent_too_much(self) -> bool:
+        printed_bytes = len(self._stdout) + len(self._stderr)
+        return printed_bytes > self._program.max_output_bytes or len(self._figure_bytes) > figures.MAX_BYTES
+
     def _read(self, pipe: int) -> None:
-        if chunk := os.read(pipe, READ_BYTES):
-            self._received[pipe] += chunk
+        """Adds what a readable pipe holds to its buffer, or notes that the pipe has closed."""
+        chunk = os.read(pipe, READ_BYTES)
+        if chunk:
+            self._buffer_by_pipe[pipe] += chunk
         else:
-            self._open.remove(pipe)
+            self._open_pipes.remove(pipe)
 
-    def _output_overrun(self) -> Status | None:
-        is_over = len(self._stdout) + len(self._stderr) > self._order.output_kb * 1024
-        return "output" if is_over or len(self._figures) > figures.MAX_BYTES else None
+    def _drain_pipes(self) -> None:
+        """Reads all that the pipes still hold, without waiting for more."""
+        while self._open_pipes:
+            readable_pipes, _, _ = select.select(list(self._open_pipes), [], [], 0)
+            if not readable_pipes:
+                return
+            self._read(readable_pipes[0])
 
-    def _end_all(self) -> int:
-        """Returns the first process's exit code, once no process is left."""
-        for kill in (os.killpg, os.kill):
-            with contextlib.suppress(ProcessLookupError, PermissionError):
-                kill(self._pid, signal.SIGKILL)
-        exit_code = os.waitstatus_to_exitcode(os.waitpid(self._pid, 0)[1])
-        with contextlib.suppress(ChildProcessError):
+    def _end_all_processes(self) -> int:
+        """Kills the program's processes. Returns the first process's exit code, once no process is left."""
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(self._pid, signal.SIGKILL)
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.kill(self._pid, signal.SIGKILL)  # The first process may not be in a group of its own.
+        _, wait_status = os.waitpid(self._pid, 0)
+        exit_code = os.waitstatus_to_exitcode(wait_status)
+
+        with contextlib.suppress(ChildProcessError):  # This ends the loop, when no child is left.
             while True:
-                if not os.waitpid(-1, os.WNOHANG)[0]:
-                    for process in family():  # Unconfined, one can leave the group.
+                ended_pid, _ = os.waitpid(ANY_CHILD, os.WNOHANG)
+                if ended_pid == 0:  # Some are still running. An unconfined process can leave the group.
+                    for process in program_processes():
                         with contextlib.suppress(psutil.Error):
                             process.kill()
         return exit_code
 
     def _new_files(self) -> dict[str, bytes]:
-        found = {}
-        for path in (it for it in sorted(self._folder.rglob("*")) if it.is_file() and not it.is_symlink()):
-            path.chmod(0o600)
-            name, content = str(path.relative_to(self._folder)), path.read_bytes()
-            if content != self._order.files.get(name):
-                found[name] = content
-        return found
+        """Returns the content of each plain file that the program wrote or changed, by relative path."""
+        new_files = {}
+        for path in sorted(self._folder.rglob("*")):
+            if not path.is_file() or path.is_symlink():
+                continue
+            path.chmod(0o600)  # The program may have created the file as unreadable.
+            relative_path = str(path.relative_to(self._folder))
+            content = path.read_bytes()
+            if content != self._program.files.get(relative_path):
+                new_files[relative_path] = content
+        return new_files
