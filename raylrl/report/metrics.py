@@ -1,4 +1,8 @@
-"""The metrics that a step's or an evaluation's episodes give: of each policy, and of each judge."""
+"""Computes metrics from the episodes of a step or an evaluation: of each policy, each judge and each data source.
+
+An episode is all that one row produced. A "group" is those of its replies that share a baseline. A "pool" is the
+replicas that serve one model.
+"""
 
 from collections import Counter, defaultdict
 from collections.abc import Container, Iterable, Mapping, Sequence
@@ -8,132 +12,226 @@ from raylrl.config.data import name_of_source
 from raylrl.records import Episode, Metrics, Reply, Usage
 from raylrl.tasks.api import mean_metrics
 
-TOTALS = ("calls", "reused", "prompt_tokens", "completion_tokens")
+CORRELATION_DECIMALS = 9  # Without rounding, the residue of subtracting a mean would pass for variation.
 
 
 def episode_metrics(episodes: Sequence[Episode]) -> dict[str, float]:
+    """Returns the metrics that belong to no one policy: the counts of replies, the judges' usage, and cache hits."""
     replies = [reply for episode in episodes for reply in episode.replies]
     return {
         "replies/total": len(replies),
-        "replies/unscored": sum(it.reward is None for it in replies),
+        "replies/unscored": sum(reply.reward is None for reply in replies),
         **usage_metrics(episodes),
         **cache_metrics(episodes),
     }
 
 
 def with_counters(metrics: Metrics, episodes: Sequence[Episode]) -> Metrics:
-    """Adds what `ctx.count` counted. It comes last, as a task may have chosen any name, even `step`."""
-    return metrics | named_apart(sum((episode.counts for episode in episodes), Counter[str]()), metrics)
+    """Returns `metrics` with the totals of the episodes' counters, such as those of `ctx.count`.
+
+    Call this last, since a task may have chosen any name for a counter, even `step`.
+    """
+    totals: Counter[str] = Counter()
+    for episode in episodes:
+        totals += episode.counts
+    return metrics | named_apart(totals, taken=metrics)
 
 
-def named_apart(of_task: Mapping[str, float | None], taken: Container[str], prefix: str = "") -> Metrics:
-    """A task's own metrics, under `prefix`. One whose name raylrl uses too, such as `loss`, becomes `task/loss`."""
-    return {prefix + (f"task/{name}" if prefix + name in taken else name): it for name, it in of_task.items()}
+def named_apart(task_metrics: Mapping[str, float | None], taken: Container[str], prefix: str = "") -> Metrics:
+    """Returns a task's own metrics with `prefix` before their names, and with none of the `taken` names.
+
+    For example, with the prefix "policy/", a task's `loss` becomes `policy/task/loss`, as `policy/loss` is taken.
+    """
+    renamed: Metrics = {}
+    for name, value in task_metrics.items():
+        if prefix + name in taken:
+            renamed[f"{prefix}task/{name}"] = value
+        else:
+            renamed[prefix + name] = value
+    return renamed
 
 
 def policy_metrics(name: str, episodes: Sequence[Episode], step: int, taken: Iterable[str] = ()) -> Metrics:
-    """`taken` are the names of the step's other metrics, such as the learner's."""
-    replies = [reply for episode in episodes for reply in episode.replies if reply.model == name]
-    groups = defaultdict(list)
-    for episode in episodes:
-        for reply in episode.replies:
-            if reply.model == name and reply.reward is not None:
-                groups[episode.id, reply.group].append(reply.reward)
+    """Returns the metrics of one policy's replies in an RL step, with the means of those that the task recorded.
+
+    `taken` has the names of the step's other metrics, such as the learner's, which the task's must not replace.
+    """
+    replies = [reply for episode in episodes for reply in _replies_of(name, episode)]
+    # These three keys are in every step's line, if only as null.
     metrics: Metrics = {"reward": None, "loss": None, "logprob_gap": None}
-    if groups:
-        metrics["reward"] = fmean(reward for rewards in groups.values() for reward in rewards)
-        if compared := [rewards for rewards in groups.values() if len(rewards) > 1]:
-            # The share of groups whose rewards are all equal, and which so teach nothing.
-            metrics["flat_groups"] = fmean(min(rewards) == max(rewards) for rewards in compared)
-        own = ([it for it in episode.replies if it.model == name] for episode in episodes)
-        metrics["length_reward_correlation"] = length_reward_correlation(own)
-    if turns := [turn for reply in replies for turn in reply.turns]:
-        metrics["reply_tokens"] = fmean(reply.sampled_tokens for reply in replies)
-        if logprobs := [it for turn in turns for it in turn.logprobs]:
-            metrics["entropy_sampled"] = -fmean(logprobs)
-        metrics["truncated"] = fmean(reply.truncated for reply in replies)
-        metrics["staleness_max"] = step - 1 - min(min(turn.versions) for turn in turns)
-    ours = {f"{name}/{key}": value for key, value in metrics.items()}
-    return named_apart(mean_metrics(it.metrics for it in replies), {*ours, *taken}, f"{name}/") | ours
+    metrics |= _reward_metrics(name, episodes)
+    metrics |= _sampling_metrics(replies, step)
+    built_in = {f"{name}/{key}": value for key, value in metrics.items()}
+    task_metrics = mean_metrics(reply.metrics for reply in replies)
+    return named_apart(task_metrics, taken={*built_in, *taken}, prefix=f"{name}/") | built_in
+
+
+def _replies_of(model: str, episode: Episode) -> list[Reply]:
+    return [reply for reply in episode.replies if reply.model == model]
+
+
+def _reward_metrics(policy: str, episodes: Sequence[Episode]) -> Metrics:
+    """Returns the metrics of the policy's rewards, or nothing if none of its replies is scored."""
+    rewards_by_group = defaultdict(list)
+    for episode in episodes:
+        for reply in _replies_of(policy, episode):
+            if reply.reward is not None:
+                rewards_by_group[episode.id, reply.group].append(reply.reward)
+    if not rewards_by_group:
+        return {}
+
+    metrics: Metrics = {"reward": fmean(reward for rewards in rewards_by_group.values() for reward in rewards)}
+    groups_of_several = [rewards for rewards in rewards_by_group.values() if len(rewards) > 1]
+    if groups_of_several:
+        # A flat group is one whose rewards are all equal, and which therefore teaches nothing.
+        metrics["flat_groups"] = fmean(min(rewards) == max(rewards) for rewards in groups_of_several)
+    replies_by_episode = [_replies_of(policy, episode) for episode in episodes]
+    metrics["length_reward_correlation"] = length_reward_correlation(replies_by_episode)
+    return metrics
+
+
+def _sampling_metrics(replies: Sequence[Reply], step: int) -> Metrics:
+    """Returns the replies' length, entropy, share cut off and staleness, or nothing if there are no replies."""
+    if not replies:
+        return {}
+    turns = [turn for reply in replies for turn in reply.turns]
+    metrics: Metrics = {"reply_tokens": fmean(reply.sampled_tokens for reply in replies)}
+    logprobs = [logprob for turn in turns for logprob in turn.logprobs]
+    if logprobs:
+        metrics["entropy_sampled"] = -fmean(logprobs)
+    metrics["truncated"] = fmean(reply.truncated for reply in replies)
+    # Version v of the weights has had v steps, so a reply from version step - 1 is not stale at all.
+    oldest_version = min(min(turn.versions) for turn in turns)
+    metrics["staleness_max"] = step - 1 - oldest_version
+    return metrics
 
 
 def source_metrics(episodes: Sequence[Episode], policies: Sequence[str]) -> Metrics:
-    """For each source of a mixture."""
+    """Returns the metrics of each named data source, as `source/NAME/...`. A run without named sources has none."""
+    episodes_by_source = defaultdict(list)
+    for episode in episodes:
+        if episode.source:
+            episodes_by_source[episode.source].append(episode)
+
     metrics: Metrics = {}
-    for key in dict.fromkeys(it.source for it in episodes if it.source):
-        own = [it for it in episodes if it.source == key]
-        replies = [reply for episode in own for reply in episode.replies if reply.model in policies]
-        lengths = ({"reply_tokens": it.sampled_tokens} for it in replies)
-        rewards = ({"reward": it.reward} for it in replies if it.reward is not None)
-        found = named_apart(mean_metrics(it.metrics for it in replies), ("reply_tokens", "reward", "rows"))
-        found |= mean_metrics(lengths) | mean_metrics(rewards) | {"rows": len(own)}
-        metrics |= {f"source/{name_of_source(key)}/{name}": it for name, it in found.items()}
+    for source, source_episodes in episodes_by_source.items():
+        replies = []
+        for episode in source_episodes:
+            replies += [reply for reply in episode.replies if reply.model in policies]
+        task_metrics = mean_metrics(reply.metrics for reply in replies)
+        values = named_apart(task_metrics, taken=("reply_tokens", "reward", "rows"))
+        if replies:
+            values["reply_tokens"] = fmean(reply.sampled_tokens for reply in replies)
+        rewards = [reply.reward for reply in replies if reply.reward is not None]
+        if rewards:
+            values["reward"] = fmean(rewards)
+        values["rows"] = len(source_episodes)
+        for name, value in values.items():
+            metrics[f"source/{name_of_source(source)}/{name}"] = value
     return metrics
 
 
 def cache_metrics(episodes: Sequence[Episode]) -> dict[str, float]:
-    """For each pool of engines that the episodes sampled from."""
+    """Returns, for each pool of engines, the share of prompt tokens that it had cached, and how many it computed."""
+    cached_by_pool: Counter[str] = Counter()
+    computed_by_pool: Counter[str] = Counter()
+    for episode in episodes:
+        cached_by_pool.update(episode.cached_tokens)
+        computed_by_pool.update(episode.prefill_tokens)
+
     metrics: dict[str, float] = {}
-    for pool in dict.fromkeys(pool for episode in episodes for pool in episode.prefill_tokens):
-        cached = sum(it.cached_tokens[pool] for it in episodes)
-        computed = sum(it.prefill_tokens[pool] for it in episodes)
-        metrics |= {f"{pool}/cache_hit_rate": cached / max(cached + computed, 1), f"{pool}/prefill_tokens": computed}
+    for pool, computed_tokens in computed_by_pool.items():
+        cached_tokens = cached_by_pool[pool]
+        metrics[f"{pool}/cache_hit_rate"] = cached_tokens / max(cached_tokens + computed_tokens, 1)
+        metrics[f"{pool}/prefill_tokens"] = computed_tokens
     return metrics
 
 
 def usage_metrics(episodes: Sequence[Episode]) -> dict[str, float]:
-    names = dict.fromkeys(name for episode in episodes for name in episode.usage)
-    each = {name: _usage_of_model([it.usage[name] for it in episodes if name in it.usage]) for name in names}
-    return {f"{name}/{key}": it for name, metrics in each.items() for key, it in metrics.items() if it is not None}
+    """Returns the calls, tokens, failures and biases of each frozen model, such as a judge, as `MODEL/...`."""
+    usages_by_model = defaultdict(list)
+    for episode in episodes:
+        for model, usage in episode.usage.items():
+            usages_by_model[model].append(usage)
+
+    metrics = {}
+    for model, usages in usages_by_model.items():
+        for name, value in _model_usage_metrics(usages).items():
+            if value is not None:
+                metrics[f"{model}/{name}"] = value
+    return metrics
 
 
-def _usage_of_model(usages: list[Usage]) -> dict[str, float | None]:
+def _model_usage_metrics(usages: list[Usage]) -> Metrics:
+    """Returns one model's metrics from its usage in each episode. A metric that cannot be computed is None."""
     total = Usage()
     for usage in usages:
         total += usage
-    votes, latencies = total.votes, total.latencies_s
-    failures = [(len(it.text), bool(it.judge_failure)) for it in total.judged]
+    votes = total.votes  # A judge that compares two replies votes for "A", the one shown first, or for "B".
+    lengths = [len(reply.text) for reply in total.judged]
+    has_failed = [bool(reply.judge_failure) for reply in total.judged]
     return {
-        **{name: getattr(total, name) for name in TOTALS},
+        "calls": total.calls,
+        "reused": total.reused,
+        "prompt_tokens": total.prompt_tokens,
+        "completion_tokens": total.completion_tokens,
         "failures": total.failures.total(),
         **{f"failures/{cause}": count for cause, count in total.failures.items()},
-        "latency_s": fmean(latencies) if latencies else None,
-        "latency_max_s": max(latencies, default=None),
-        "order_agreement": _share(votes["orders agreed"], votes["orders differed"]),
-        "first_position_rate": _share(votes["A"], votes["B"]),
-        "abstention_rate": _share(votes["abstained"], votes["A"] + votes["B"]),
-        "length_reward_correlation": length_reward_correlation(it.judged for it in usages),
-        "length_failure_correlation": _correlation(failures),
+        "latency_s": fmean(total.latencies_s) if total.latencies_s else None,
+        "latency_max_s": max(total.latencies_s, default=None),
+        "order_agreement": _share(votes["orders agreed"], others=votes["orders differed"]),
+        "first_position_rate": _share(votes["A"], others=votes["B"]),
+        "abstention_rate": _share(votes["abstained"], others=votes["A"] + votes["B"]),
+        "length_reward_correlation": length_reward_correlation(usage.judged for usage in usages),
+        "length_failure_correlation": _correlation(lengths, has_failed),
     }
 
 
-def length_reward_correlation(episodes: Iterable[Iterable[Reply]]) -> float | None:
-    return _correlation([pair for replies in episodes for pair in _within_groups(replies)])
+def length_reward_correlation(replies_by_episode: Iterable[Iterable[Reply]]) -> float | None:
+    """Returns the correlation of the replies' lengths in characters with their rewards, or None if it is undefined.
+
+    Both are taken relative to their group's mean, as only differences within a group are learned from.
+    """
+    relative_lengths: list[float] = []
+    relative_rewards: list[float] = []
+    for replies in replies_by_episode:
+        lengths_by_group = defaultdict(list)
+        rewards_by_group = defaultdict(list)
+        for reply in replies:
+            if reply.reward is not None:
+                lengths_by_group[reply.model, reply.group].append(len(reply.text))
+                rewards_by_group[reply.model, reply.group].append(reply.reward)
+        for group in lengths_by_group:
+            relative_lengths += _minus_mean(lengths_by_group[group])
+            relative_rewards += _minus_mean(rewards_by_group[group])
+    return _correlation(relative_lengths, relative_rewards)
 
 
-def _within_groups(replies: Iterable[Reply]) -> list[tuple[float, float]]:
-    """Each reply's length and reward, less its group's means: only these differences are learned from."""
-    groups = defaultdict(list)
-    for reply in (it for it in replies if it.reward is not None):
-        groups[reply.model, reply.group].append((len(reply.text), reply.reward or 0.0))
-    centres = {key: [fmean(column) for column in zip(*pairs, strict=True)] for key, pairs in groups.items()}
-    return [(x - centres[key][0], y - centres[key][1]) for key, pairs in groups.items() for x, y in pairs]
+def _minus_mean(values: Sequence[float]) -> list[float]:
+    mean = fmean(values)
+    return [value - mean for value in values]
 
 
-def _correlation(pairs: Sequence[tuple[float, float]]) -> float | None:
+def _correlation(lengths: Sequence[float], outcomes: Sequence[float]) -> float | None:
+    """Returns Pearson's correlation, or None if there are too few values, or if either side does not vary."""
     try:
-        return correlation([x for x, _ in pairs], [round(y, 9) for _, y in pairs])
-    except StatisticsError:  # Too few, or one of the two does not vary.
+        return correlation(lengths, [round(outcome, CORRELATION_DECIMALS) for outcome in outcomes])
+    except StatisticsError:
         return None
 
 
-def _share(part: int, rest: int) -> float | None:
-    return part / (part + rest) if part + rest else None
+def _share(count: int, others: int) -> float | None:
+    total = count + others
+    return count / total if total else None
 
 
 def usage_summary(name: str, usage: Usage) -> str:
+    """Returns a line for the user on a frozen model's calls, tokens and failures."""
+    failures = f"{usage.failures.total()} failures"
     causes = ", ".join(f"{count} {cause}" for cause, count in usage.failures.most_common())
+    if causes:
+        failures += f" ({causes})"
     return (
         f"{name}: {usage.calls} calls, {usage.prompt_tokens} + {usage.completion_tokens} tokens, "
-        f"{usage.reused} verdicts reused, {usage.failures.total()} failures{f' ({causes})' if causes else ''}."
+        f"{usage.reused} verdicts reused, {failures}."
     )

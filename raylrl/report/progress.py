@@ -1,4 +1,4 @@
-"""Progress on standard error: a live line on a terminal, and plain lines in a log."""
+"""Shows progress on standard error: as one live line on a terminal, and as plain lines in a log."""
 
 import sys
 import time
@@ -13,11 +13,11 @@ from rich.console import Console
 from raylrl.console import say
 
 T = TypeVar("T")
-STEPS_AVERAGED = 20
+STEPS_AVERAGED = 20  # The time that is left is estimated from this many recent steps.
 
 
 class Progress:
-    """A context manager."""
+    """Shows the phase that a command is in, and how far training is. The live line lasts for the `with` block."""
 
     def __init__(self) -> None:
         self._is_live = sys.stderr.isatty()
@@ -33,8 +33,10 @@ class Progress:
             disable=not self._is_live,
         )
         self._line = self._display.add_task("Starting", total=None, status="")
-        self._step_times: deque[float] = deque(maxlen=STEPS_AVERAGED)
-        self._started, self.doing = time.monotonic(), "Starting"
+        self._recent_step_seconds: deque[float] = deque(maxlen=STEPS_AVERAGED)
+        self._started_at = time.monotonic()
+        self.doing = "Starting"
+        """The text of the current phase, which `raylrl status` also shows."""
 
     def __enter__(self) -> Self:
         if self._is_live:
@@ -46,36 +48,44 @@ class Progress:
             self._display.stop()
 
     def phase(self, text: str, *, is_routine: bool = False) -> None:
-        """A routine phase comes round in every step, and is left out of a log."""
+        """Shows what the command is doing. A routine phase comes round in every step, and is left out of a log."""
         self.doing = text
         self._display.update(self._line, description=text)
         if not self._is_live and not is_routine:
-            say(f"[{_clock(time.monotonic() - self._started)}] {text}")
+            self._log(text)
 
     def step(self, step: int, steps: int, value: float | None, step_s: float, name: str = "reward") -> None:
-        self._step_times.append(step_s)
-        left = _clock((steps - step) * sum(self._step_times) / len(self._step_times))
-        status = f"step {step}/{steps}  {name} {'none' if value is None else f'{value:.3f}'}  {left} left"
+        """Shows that `step` of `steps` is done after `step_s` seconds, with the `value` of the metric `name`."""
+        self._recent_step_seconds.append(step_s)
+        seconds_left = (steps - step) * sum(self._recent_step_seconds) / len(self._recent_step_seconds)
+        value_text = "none" if value is None else f"{value:.3f}"
+        status = f"step {step}/{steps}  {name} {value_text}  {_format_duration(seconds_left)} left"
         self._display.update(self._line, completed=step, total=steps, status=status)
         if not self._is_live:
-            say(f"[{_clock(time.monotonic() - self._started)}] {status}")
+            self._log(status)
 
     async def each(self, phase: str, work: Iterable[Awaitable[T]]) -> list[T]:
-        """Awaits all of `work` at once, and shows how much is done."""
+        """Awaits all of `work` at once, and returns the results in order. Meanwhile, shows how many are done."""
         from raylrl.cluster.waiting import gather_or_cancel
 
-        pending, done = list(work), 0
+        awaitables = list(work)
+        done_count = 0
         self.phase(phase)
 
-        async def counted(item: Awaitable[T]) -> T:
-            nonlocal done
-            result = await item
-            done += 1
-            self.phase(f"{phase} {done}/{len(pending)}", is_routine=True)
+        async def await_and_count(awaitable: Awaitable[T]) -> T:
+            nonlocal done_count
+            result = await awaitable
+            done_count += 1
+            self.phase(f"{phase} {done_count}/{len(awaitables)}", is_routine=True)
             return result
 
-        return await gather_or_cancel(map(counted, pending))
+        return await gather_or_cancel(await_and_count(awaitable) for awaitable in awaitables)
+
+    def _log(self, text: str) -> None:
+        elapsed_s = time.monotonic() - self._started_at
+        say(f"[{_format_duration(elapsed_s)}] {text}")
 
 
-def _clock(seconds: float) -> str:
+def _format_duration(seconds: float) -> str:
+    """Returns a text such as "0:02:05"."""
     return str(timedelta(seconds=round(seconds)))

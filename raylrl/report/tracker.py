@@ -1,7 +1,8 @@
 """Sends a run to Weights & Biases, from a process that follows the run's folder. Training never waits for it.
 
-It is a process because wandb's calls cannot be cancelled: on a silent server they would hold a thread, and the run's
-exit, for ever. That also lets the last metrics go out after the driver has been killed.
+The sender is a process because wandb's calls cannot be cancelled: on a silent server they would hold a thread, and the
+run's exit, for ever. A process can also send the last metrics after the run's own process has been killed.
+`tracked` starts that process from the run, and `main` is what the process runs.
 """
 
 import hashlib
@@ -23,150 +24,213 @@ from raylrl.console import say
 from raylrl.errors import first_line
 from raylrl.filesystem import write_whole
 from raylrl.models.files import cache_folder
-from raylrl.report.page.curves import SECTIONS
+from raylrl.report.page.curves import STAGE_BY_STEP_KEY, step_key_of
 from raylrl.store.folder import METRICS, SETTINGS, WANDB_STATE, samples_file
 
-GRACE_S = 10
-FORMAT = 1
-LOOK_EVERY_S, RETRY_S = 3, 60
+GRACE_S = 10  # How much longer than `wandb.finish_s` the run waits, before it kills the sender.
+LOOK_EVERY_S = 3
+RETRY_S = 60
+STATE_FORMAT = 1
+RL_STEP_KEY = "step"
 TABLE_ROWS = 256
 COLUMNS = ("step", "row_id", "model", "group", "prompt", "text", "reward", "advantage", "parts", "verdict", "dropped")
+
+# As the run ends, it writes one of these bytes to the sender's standard input.
+RUN_SUCCEEDED = b"0"
+RUN_FAILED = b"1"
+STDIN = 0
 
 
 @contextmanager
 def tracked(settings: WandbSettings, folder: Path, name: str) -> Iterator[None]:
+    """Sends the run in `folder` to W&B while the `with` block lasts, if the settings ask for that."""
     if not settings.is_on:
         yield
         return
     command = [sys.executable, "-m", "raylrl.report.tracker", str(folder), name, json.dumps(settings.model_dump())]
-    # In a session of its own, as Ctrl-C must not end it before the run has saved.
+    # The sender gets a session of its own, as Ctrl-C must not end it before the run has saved.
     sender = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, start_new_session=True)
-    exit_code = b"1"
+    outcome = RUN_FAILED
     try:
         yield
-        exit_code = b"0"
+        outcome = RUN_SUCCEEDED
     finally:
         with suppress(subprocess.TimeoutExpired):
-            sender.communicate(exit_code, settings.finish_s + GRACE_S)
+            sender.communicate(input=outcome, timeout=settings.finish_s + GRACE_S)
         sender.kill()
-        if sender.wait():
+        if sender.wait() != 0:
             say("Weights & Biases may lack some of this run. The run's own folder has it all.")
 
 
 class Sender:
-    """Remembers the lines that it has sent by their digests, so a resume sends only new or redone ones."""
+    """Sends the lines of a run's metrics.jsonl, its settings and some of its samples to W&B.
+
+    A state file in the run's folder has a digest of each line that was sent, so a resume sends only new or redone ones.
+    """
 
     def __init__(self, folder: Path, name: str, settings: WandbSettings) -> None:
-        self._folder, self._name, self._settings = folder, name, settings
-        self._run: Any = None
-        self._config = b""
-        self._seen: tuple[int, int] | None = None
-        place, stored = [settings.entity, settings.project], {}
-        with suppress(OSError, ValueError):
-            stored = json.loads((folder / WANDB_STATE).read_bytes())
-        new = {
-            "format": FORMAT,
-            "place": place,
-            "id": os.environ.get("WANDB_RUN_ID") or os.urandom(6).hex(),
-            "sent": [],
-        }
-        self._state: dict[str, Any] = stored if stored.get("place") == place else new
+        self._folder = folder
+        self._name = name
+        self._settings = settings
+        self._wandb_run: Any = None
+        self._sent_config = b""
+        self._sent_metrics_stamp: tuple[int, int] | None = None
+        """The size and modification time that metrics.jsonl had when it was last sent."""
+        self._state = self._load_state()
 
     def send_news(self) -> None:
-        if not all((self._folder / it).exists() for it in (METRICS, SETTINGS)):
+        """Sends whatever the run has written since the last call."""
+        metrics_file = self._folder / METRICS
+        if not metrics_file.exists() or not (self._folder / SETTINGS).exists():
             return
-        status = (self._folder / METRICS).stat()
-        if (stamp := (status.st_size, status.st_mtime_ns)) == self._seen:
+        file_status = metrics_file.stat()
+        metrics_stamp = (file_status.st_size, file_status.st_mtime_ns)
+        if metrics_stamp == self._sent_metrics_stamp:
             return
-        self._run = self._run or self._begin()
-        if (config := (self._folder / SETTINGS).read_bytes()) != self._config:  # A resume rewrites it.
-            self._run.config.update(yaml.safe_load(config), allow_val_change=True)
-            self._config = config
-        sent = set(self._state["sent"])
-        for line in (self._folder / METRICS).read_bytes().split(b"\n")[:-1]:
-            if (name := hashlib.blake2b(line, digest_size=6).hexdigest()) not in sent:
-                with suppress(json.JSONDecodeError, StopIteration):  # It is not ours.
-                    self._log(json.loads(line))
-                    self._state["sent"].append(name)
-        self._remember()
-        self._seen = stamp
+        if not self._wandb_run:
+            self._wandb_run = self._start_wandb_run()
+        self._send_config_if_changed()
+        self._send_new_lines(metrics_file)
+        self._save_state()
+        self._sent_metrics_stamp = metrics_stamp
 
     def finish(self, exit_code: int) -> None:
-        if self._run:
-            self._run.finish(exit_code)
+        """Waits until W&B has all that was sent, and marks its run as finished or, if `exit_code` is not 0, failed."""
+        if self._wandb_run:
+            self._wandb_run.finish(exit_code)
 
-    def _begin(self) -> Any:
-        import wandb
+    def _load_state(self) -> dict[str, Any]:
+        """Returns the stored state if that is for the same W&B entity and project, and else a new one."""
+        place = [self._settings.entity, self._settings.project]
+        stored_state: dict[str, Any] = {}
+        with suppress(OSError, ValueError):
+            stored_state = json.loads((self._folder / WANDB_STATE).read_bytes())
+        if stored_state.get("place") == place:
+            return stored_state
+        wandb_run_id = os.environ.get("WANDB_RUN_ID") or os.urandom(6).hex()
+        return {"format": STATE_FORMAT, "place": place, "id": wandb_run_id, "sent": []}
 
-        self._remember()  # First, or a crash would leave a run there that no resume finds.
-        given = self._settings.model_dump(include={"project", "entity", "name", "tags"}, exclude_defaults=True)
-        unset: dict[str, Any] = {"project": "raylrl", "name": self._name, "dir": str(cache_folder("wandb"))}
-        options = {key: it for key, it in unset.items() if not os.environ.get(f"WANDB_{key.upper()}")} | given
-        # The command line may hold a secret, and this process's machine is not the one that trains.
-        quiet = wandb.Settings(silent=True, console="off", x_disable_meta=True, x_disable_stats=True, disable_git=True)
-        run = wandb.init(id=self._state["id"], resume="allow", settings=quiet, **options)
-        if not run.offline:  # The lines that were still queued when an earlier start ended never arrived.
-            del self._state["sent"][run.step :]
-        run.define_metric("*", step_metric="step")
-        for counter, stage in (it for it in SECTIONS.items() if it[0] != "step"):
-            run.define_metric(f"{stage}/*", step_metric=counter)
-        say(f"Weights & Biases: {Path(run.dir).parent if run.offline else run.url}")
-        return run
-
-    def _log(self, metrics: dict[str, Any]) -> None:
-        counter = next(it for it in SECTIONS if it in metrics)
-        step, prefix, every = (
-            metrics.pop(counter),
-            f"{SECTIONS[counter]}/" * (counter != "step"),
-            self._settings.samples_every,
-        )
-        entry = {counter: step} | {prefix + key: it for key, it in metrics.items() if it is not None}
-        is_evaluation = "time/step_s" not in metrics
-        if counter == "step" and every and (is_evaluation or step == 1 or step % every == 0):
-            with suppress(OSError):  # A resume has removed them, or left them in a bucket.
-                table = self._table(self._folder / samples_file(step, "eval" if is_evaluation else ""))
-                entry["eval/samples" if is_evaluation else "samples"] = table
-        self._run.log(entry)
-
-    @staticmethod
-    def _table(file: Path) -> Any:
-        import wandb
-
-        samples = map(json.loads, file.read_bytes().splitlines()[:TABLE_ROWS])
-        return wandb.Table(list(COLUMNS), [[_cell(key, it[key]) for key in COLUMNS] for it in samples])
-
-    def _remember(self) -> None:
+    def _save_state(self) -> None:
         write_whole(self._folder / WANDB_STATE, json.dumps(self._state).encode())
 
+    def _start_wandb_run(self) -> Any:
+        """Starts or resumes the run at W&B, and returns wandb's object for it."""
+        import wandb
 
-def _cell(column: str, value: Any) -> Any:
+        self._save_state()  # This comes first, or a crash would leave a run at W&B that no resume finds.
+        # The command line may hold a secret, and this process's machine is not the one that trains.
+        quiet = wandb.Settings(silent=True, console="off", x_disable_meta=True, x_disable_stats=True, disable_git=True)
+        wandb_run = wandb.init(id=self._state["id"], resume="allow", settings=quiet, **self._init_options())
+        if not wandb_run.offline:
+            # W&B's own `step` counts the lines that it has. Any that were queued when an earlier start ended are lost.
+            del self._state["sent"][wandb_run.step :]
+
+        # Each stage's metrics are plotted against that stage's own count of steps.
+        wandb_run.define_metric("*", step_metric=RL_STEP_KEY)
+        for step_key, stage in STAGE_BY_STEP_KEY.items():
+            if step_key != RL_STEP_KEY:
+                wandb_run.define_metric(f"{stage}/*", step_metric=step_key)
+        location = Path(wandb_run.dir).parent if wandb_run.offline else wandb_run.url
+        say(f"Weights & Biases: {location}")
+        return wandb_run
+
+    def _init_options(self) -> dict[str, Any]:
+        """Returns options for `wandb.init`. A setting overrides a WANDB_* variable, which overrides a default."""
+        defaults = {"project": "raylrl", "name": self._name, "dir": str(cache_folder("wandb"))}
+        options = {}
+        for option, default in defaults.items():
+            if not os.environ.get(f"WANDB_{option.upper()}"):
+                options[option] = default
+        return options | self._settings.model_dump(include={"project", "entity", "name", "tags"}, exclude_defaults=True)
+
+    def _send_config_if_changed(self) -> None:
+        config = (self._folder / SETTINGS).read_bytes()
+        if config != self._sent_config:  # A resume rewrites the file.
+            self._wandb_run.config.update(yaml.safe_load(config), allow_val_change=True)
+            self._sent_config = config
+
+    def _send_new_lines(self, metrics_file: Path) -> None:
+        sent_digests = set(self._state["sent"])
+        whole_lines = metrics_file.read_bytes().split(b"\n")[:-1]  # What follows the last newline is being written.
+        for line in whole_lines:
+            line_digest = hashlib.blake2b(line, digest_size=6).hexdigest()
+            if line_digest in sent_digests:
+                continue
+            with suppress(json.JSONDecodeError):  # A line that raylrl did not write is skipped.
+                metrics = json.loads(line)
+                step_key = step_key_of(metrics)
+                if step_key is not None:
+                    self._log(metrics, step_key)
+                    self._state["sent"].append(line_digest)
+
+    def _log(self, metrics: dict[str, Any], step_key: str) -> None:
+        """Sends one line of metrics, whose step is under `step_key`, with a table of samples if one is due."""
+        step = metrics.pop(step_key)
+        is_rl = step_key == RL_STEP_KEY
+        prefix = "" if is_rl else f"{STAGE_BY_STEP_KEY[step_key]}/"
+        entry = {step_key: step}
+        for name, value in metrics.items():
+            if value is not None:
+                entry[prefix + name] = value
+
+        samples_every = self._settings.samples_every
+        if is_rl and samples_every:
+            is_evaluation = "time/step_s" not in metrics
+            with suppress(OSError):  # A resume has removed the samples, or has left them in a bucket.
+                if is_evaluation:
+                    entry["eval/samples"] = _samples_table(self._folder / samples_file(step, "eval"))
+                elif step == 1 or step % samples_every == 0:
+                    entry["samples"] = _samples_table(self._folder / samples_file(step, ""))
+        self._wandb_run.log(entry)
+
+
+def _samples_table(file: Path) -> Any:
+    """Returns a `wandb.Table` of the first replies in a file of samples."""
+    import wandb
+
+    rows = []
+    for line in file.read_bytes().splitlines()[:TABLE_ROWS]:
+        sample = json.loads(line)
+        rows.append([_table_cell(column, sample[column]) for column in COLUMNS])
+    return wandb.Table(list(COLUMNS), rows)
+
+
+def _table_cell(column: str, value: Any) -> Any:
     if column == "prompt":
-        return "\n".join(f"{it['role']}: {it['content']}" for it in value)
-    return json.dumps(value) if column == "parts" else value
+        return "\n".join(f"{message['role']}: {message['content']}" for message in value)
+    if column == "parts":  # These are the reply's own metrics, by name.
+        return json.dumps(value)
+    return value
 
 
 def main(folder: str, name: str, settings_json: str) -> None:
-    settings, ended, told = WandbSettings.model_validate_json(settings_json), threading.Event(), []
+    """Runs the sender's process, until the run has ended and all is sent, or `wandb.finish_s` has passed since then."""
+    settings = WandbSettings.model_validate_json(settings_json)
+    run_ended = threading.Event()
+    run_succeeded = False
 
-    def await_the_end() -> None:
-        """Standard input ends when the run does, however that ends, and holds its exit status if there was time."""
-        told.append(os.read(0, 1))
-        ended.set()
+    def wait_for_run_to_end() -> None:
+        # Standard input ends when the run does, however that ends. It holds the outcome if the run had time to say it.
+        nonlocal run_succeeded
+        run_succeeded = os.read(STDIN, 1) == RUN_SUCCEEDED
+        run_ended.set()
         time.sleep(settings.finish_s)
-        os._exit(1)  # Its client would retry for ever.
+        os._exit(1)  # wandb's client would retry for ever.
 
-    threading.Thread(target=await_the_end, daemon=True).start()
-    sender, is_failing, is_last = Sender(Path(folder), name, settings), False, False
-    while not is_last:
-        is_last = ended.wait(RETRY_S if is_failing else LOOK_EVERY_S)
+    threading.Thread(target=wait_for_run_to_end, daemon=True).start()
+    sender = Sender(Path(folder), name, settings)
+    is_failing = False
+    has_run_ended = False
+    while not has_run_ended:
+        has_run_ended = run_ended.wait(RETRY_S if is_failing else LOOK_EVERY_S)
         try:
             sender.send_news()
             is_failing = False
-        except Exception as error:  # Its client raises many unrelated types.
+        except Exception as error:  # wandb's client raises many unrelated types.
             if not is_failing:
                 say(f"Weights & Biases failed: {first_line(error).rstrip('.')}. The run goes on, and will try again.")
             is_failing = True
-    sender.finish(0 if told == [b"0"] else 1)
+    sender.finish(exit_code=0 if run_succeeded else 1)
     sys.exit(1 if is_failing else 0)
 
 

@@ -1,81 +1,142 @@
-"""metrics.jsonl as a curve for each metric, and the warnings that a researcher would read from those curves."""
+"""Reads a run's metrics.jsonl as a curve for each metric, and finds the warning signs in those curves."""
 
 import json
 import math
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from statistics import fmean
+from typing import Any, NamedTuple
 
 from raylrl.store.checkpoints import RL, STEP_KEYS
 
-Curve = tuple[list[int], list[float]]  # Steps, and the metric at each.
-Series = dict[str, dict[str, Curve]]  # By stage, then by metric.
-SECTIONS = {key: "rl" if stage == RL else stage for stage, key in STEP_KEYS.items()}  # By the key of a line.
+Curve = tuple[list[int], list[float]]  # The steps, and the metric's value at each.
+Series = dict[str, dict[str, Curve]]  # By stage, and then by the metric's name.
+
+# Each line of metrics.jsonl has one key that counts the steps of its stage, such as "warmup_step". This maps that key
+# to the name under which the stage is shown: "warmup", "reward_model" or "rl".
+STAGE_BY_STEP_KEY = {step_key: "rl" if stage == RL else stage for stage, step_key in STEP_KEYS.items()}
+
 RECENT_STEPS = 20
-# A metric's last name, the recent mean above which it is a concern, and the words for that.
-LIMITS = {
-    "length_reward_correlation": (
+MAX_LOST_SHARE = 0.05  # The share of a judge's calls that may fail, and of replies that may go unscored.
+MIN_ENTROPY_SHARE = 0.1  # The share of its first entropy that a policy should keep.
+
+
+class Limit(NamedTuple):
+    threshold: float
+    """A recent mean above this value is a concern."""
+    warning: str
+    """The sentence for the user, in which {name} is the policy and {value} the recent mean."""
+
+
+# The limits on a policy's metrics, by the metric's name without the policy's.
+POLICY_LIMITS = {
+    "length_reward_correlation": Limit(
         0.5,
         "Reward follows length for {name}: within groups, their correlation is {value:.2f}. "
         "Check that longer replies are really better.",
     ),
-    "truncated": (0.25, "{value:.0%} of the replies of {name} are cut off. Raise its sampling.max_tokens."),
-    "flat_groups": (
+    "truncated": Limit(0.25, "{value:.0%} of the replies of {name} are cut off. Raise its sampling.max_tokens."),
+    "flat_groups": Limit(
         0.75,
         "{value:.0%} of the groups of {name} have equal rewards, and teach nothing. The rows are too easy or too hard.",
     ),
-    "logprob_gap": (
+    "logprob_gap": Limit(
         0.1,
         "The sampler's log-probs for {name} are {value:.2g} from the learner's. Lower staleness or the learning rate.",
     ),
-    "nonfinite_updates": (0, "Some updates of {name} were not finite, and were skipped. Lower the learning rate."),
+    "nonfinite_updates": Limit(0, "Some updates of {name} were not finite, and were skipped. Lower the learning rate."),
 }
-MAX_LOST_SHARE, MIN_ENTROPY_SHARE = 0.05, 0.1
+
+
+def step_key_of(metrics: Mapping[str, Any]) -> str | None:
+    """Returns the key that holds the step in a line of metrics.jsonl, or None if raylrl did not write that line."""
+    for step_key in STAGE_BY_STEP_KEY:
+        if step_key in metrics:
+            return step_key
+    return None
 
 
 def read_series(content: bytes) -> Series:
-    """A line that is cut short or not ours is passed over: the run may be writing."""
-    series: Series = {stage: defaultdict(lambda: ([], [])) for stage in SECTIONS.values()}
+    """Returns the curves in the content of a metrics.jsonl, with their finite values rounded to six digits.
+
+    A line that raylrl did not write is skipped. So is a line that is cut short, as the run may be writing it.
+    """
+    series: Series = {stage: defaultdict(lambda: ([], [])) for stage in STAGE_BY_STEP_KEY.values()}
     for line in content.splitlines():
-        with suppress(ValueError, TypeError, AttributeError, StopIteration):
+        with suppress(ValueError, TypeError, AttributeError):
             metrics = json.loads(line)
-            counter = next(it for it in SECTIONS if it in metrics)
-            step = int(metrics.pop(counter))
+            step_key = step_key_of(metrics)
+            if step_key is None:
+                continue
+            step = int(metrics.pop(step_key))
+            curves = series[STAGE_BY_STEP_KEY[step_key]]
             for name, value in metrics.items():
                 if isinstance(value, int | float) and math.isfinite(value):
-                    steps, values = series[SECTIONS[counter]][name]
+                    steps, values = curves[name]
                     steps.append(step)
                     values.append(float(f"{value:.6g}"))
     return {stage: dict(curves) for stage, curves in series.items()}
 
 
 def concerns(curves: dict[str, Curve]) -> Iterator[str]:
-    recent = {key: _recent_mean(values) for key, (_, values) in curves.items() if not key.startswith("eval/")}
-    for key, value in recent.items():
-        name, _, metric = key.partition("/")
-        is_policy = f"{name}/reward" in recent
-        if is_policy and metric in LIMITS and value > LIMITS[metric][0]:
-            yield LIMITS[metric][1].format(name=name, value=value)
-        if metric == "entropy_sampled" and value < MIN_ENTROPY_SHARE * (first := curves[key][1][0]):
-            yield f"The entropy of {name} has fallen from {first:.2g} to {value:.2g}, so it hardly explores."
-        if metric == "failures" and value > MAX_LOST_SHARE * recent.get(f"{name}/calls", 0):
-            yield f"{name} fails {value:.1f} times in a step, for {recent.get(f'{name}/calls', 0):.0f} answers."
-    if (unscored := recent.get("replies/unscored", 0)) > MAX_LOST_SHARE * (total := recent.get("replies/total", 1)):
-        yield f"{unscored / total:.0%} of the replies have no reward, and are not trained on."
-    yield from _fall(curves)
+    """Yields a sentence for each warning sign in the curves of the RL stage."""
+    recent_means = {}
+    for key, (_, values) in curves.items():
+        if not key.startswith("eval/"):
+            recent_means[key] = _recent_mean(values)
+
+    for key, recent_mean in recent_means.items():
+        model, _, metric = key.partition("/")
+        is_policy = f"{model}/reward" in recent_means
+        if is_policy and metric in POLICY_LIMITS:
+            limit = POLICY_LIMITS[metric]
+            if recent_mean > limit.threshold:
+                yield limit.warning.format(name=model, value=recent_mean)
+        if metric == "entropy_sampled":
+            _, entropies = curves[key]
+            first_entropy = entropies[0]
+            if recent_mean < MIN_ENTROPY_SHARE * first_entropy:
+                yield (
+                    f"The entropy of {model} has fallen from {first_entropy:.2g} to {recent_mean:.2g}, "
+                    "so it hardly explores."
+                )
+        if metric == "failures":
+            calls = recent_means.get(f"{model}/calls", 0)
+            if recent_mean > MAX_LOST_SHARE * calls:
+                yield f"{model} fails {recent_mean:.1f} times in a step, for {calls:.0f} answers."
+
+    unscored_replies = recent_means.get("replies/unscored", 0)
+    total_replies = recent_means.get("replies/total", 1)
+    if unscored_replies > MAX_LOST_SHARE * total_replies:
+        yield f"{unscored_replies / total_replies:.0%} of the replies have no reward, and are not trained on."
+
+    warning = _held_out_reward_warning(curves)
+    if warning:
+        yield warning
 
 
 def _recent_mean(values: list[float]) -> float:
-    """Leaves out the first half of a short run, so that a fault which training has cured raises no concern."""
-    return fmean(values[len(values) // 2 :][-RECENT_STEPS:])
+    """Returns the mean of the last `RECENT_STEPS` values.
+
+    The first half of a short run is left out, so that a fault which training has cured raises no concern.
+    """
+    second_half = values[len(values) // 2 :]
+    return fmean(second_half[-RECENT_STEPS:])
 
 
-def _fall(curves: dict[str, Curve]) -> Iterator[str]:
+def _held_out_reward_warning(curves: dict[str, Curve]) -> str | None:
+    """Returns a warning if the last held-out reward is below the best by more than twice the largest standard error."""
     steps, rewards = curves.get("eval/reward", ([], []))
-    errors = curves.get("eval/reward_stderr", ([], []))[1]
-    if errors and (best := max(rewards, default=0)) - rewards[-1] > 2 * max(errors):
-        yield (
-            f"Held-out reward has fallen to {rewards[-1]:.3g}, from {best:.3g} at step {steps[rewards.index(best)]}. "
-            "raylrl export RUN_DIR step=best gives the best checkpoint."
-        )
+    _, standard_errors = curves.get("eval/reward_stderr", ([], []))
+    if not standard_errors:
+        return None
+    best_reward = max(rewards, default=0)
+    last_reward = rewards[-1]
+    if best_reward - last_reward <= 2 * max(standard_errors):
+        return None
+    best_step = steps[rewards.index(best_reward)]
+    return (
+        f"Held-out reward has fallen to {last_reward:.3g}, from {best_reward:.3g} at step {best_step}. "
+        "raylrl export RUN_DIR step=best gives the best checkpoint."
+    )

@@ -1,4 +1,8 @@
-"""Puts the page together from a run's metrics and samples, and keeps it up to date while the run goes on."""
+"""Puts report.html together from a run's metrics and samples, and keeps it up to date while the run goes on.
+
+The page is one file that needs no server: page.html with its style, its scripts, the runs' facts as JSON, and a
+compressed "chunk" of samples for each step.
+"""
 
 import json
 import threading
@@ -15,103 +19,140 @@ from raylrl.console import say
 from raylrl.errors import first_line
 from raylrl.filesystem import Store, last_name, write_whole
 from raylrl.report.page.curves import concerns, read_series
-from raylrl.report.page.samples import MAX_BYTES, Chunk, SampleChunks, read_first
-from raylrl.store.folder import PAGE
+from raylrl.report.page.samples import MAX_BYTES, Chunk, SampleChunks, read_from_first_store
+from raylrl.store.folder import METRICS, PAGE, SETTINGS
 from raylrl.store.output import Output
 
-HERE = Path(__file__).parent
-SCRIPTS = ("dom.js", "charts.js", "samples.js", "main.js")
-LIBRARY = "plotly/plotly-basic.min.js"  # The plotly package has only the full bundle, which is slow to start.
-WRITE_EVERY_S, MAX_WAIT_S, LAST_WRITE_S = 15, 600, 30
-MAX_TIME_SHARE = 0.02
+ASSET_FOLDER = Path(__file__).parent
+SCRIPTS = ("dom.js", "plots.js", "charts.js", "replies.js", "samples.js", "main.js")  # They are joined in this order.
+PLOTLY = "plotly/plotly-basic.min.js"  # The Python package has only the full bundle, which is slow to start.
+
+WRITE_EVERY_S = 15
+MAX_TIME_SHARE = 0.02  # A page that is slow to write is written less often, so that it takes this share of the time.
+MAX_WAIT_S = 600  # However slow a page is to write, the next write begins after this long.
+LAST_WRITE_S = 30  # How long a run that has ended waits for its page.
 
 
 class RunView:
+    """What the page shows of one run. `stores` hold the run's folder, as a local copy and a bucket do."""
+
     def __init__(self, name: str, stores: Sequence[Store], max_bytes: int = MAX_BYTES) -> None:
-        self._name, self._stores, self._samples = name, stores, SampleChunks(stores, max_bytes)
+        """A file is read from the first of `stores` that has it. `max_bytes` is the budget for the samples."""
+        self._name = name
+        self._stores = stores
+        self._samples = SampleChunks(stores, max_bytes)
 
     def facts_and_chunks(self) -> tuple[dict[str, Any], list[Chunk]]:
-        has_metrics = any(it.has("metrics.jsonl") for it in self._stores)
-        series = read_series(read_first(self._stores, "metrics.jsonl") if has_metrics else b"")
-        settings = yaml.safe_load(read_first(self._stores, "config.yaml"))
+        """Reads the run as it stands. Returns the JSON for the page's scripts, and the chunks of samples."""
+        metrics_content = b""
+        if any(store.has(METRICS) for store in self._stores):
+            metrics_content = read_from_first_store(self._stores, METRICS)
+        series = read_series(metrics_content)
+        settings = yaml.safe_load(read_from_first_store(self._stores, SETTINGS))
         chunks = self._samples.chunks()
         facts = {
             "name": self._name,
             "settings": settings,
             "series": series,
             "concerns": list(concerns(series["rl"])),
-            "chunks": [{"kind": it.kind, "step": it.step, "replies": it.replies} for it in chunks],
+            "chunks": [{"kind": chunk.kind, "step": chunk.step, "replies": chunk.replies} for chunk in chunks],
             "stride": self._samples.stride,
         }
         return facts, chunks
 
 
 def document(runs: Sequence[RunView]) -> bytes:
-    shown, chunks_by_run = zip(*(it.facts_and_chunks() for it in runs), strict=True)
-    facts = {"written": time.strftime("%Y-%m-%d %H:%M:%S %Z"), "runs": shown}
-    page = Template(_own("page.html")).substitute(
-        style=_own("page.css"),
-        facts=json.dumps(facts, default=str).replace("<", "\\u003c"),  # No text can end the element that holds it.
-        library=_own(LIBRARY),
-        script="\n".join(map(_own, SCRIPTS)),
-        chunks="\n".join(_elements(chunks_by_run)),
+    """Returns the page's HTML, for one run or for several that are compared."""
+    facts_of_runs = []
+    chunk_elements = []
+    for run_index, run in enumerate(runs):
+        run_facts, chunks = run.facts_and_chunks()
+        facts_of_runs.append(run_facts)
+        chunk_elements += _chunk_elements(run_index, chunks)
+
+    facts = {"written": time.strftime("%Y-%m-%d %H:%M:%S %Z"), "runs": facts_of_runs}
+    # With "<" escaped, no text can end the <script> element that holds the JSON.
+    facts_json = json.dumps(facts, default=str).replace("<", "\\u003c")
+    page = Template(_read_asset("page.html")).substitute(
+        style=_read_asset("page.css"),
+        facts=facts_json,
+        library=_read_asset(PLOTLY),
+        script="\n".join(_read_asset(name) for name in SCRIPTS),
+        chunks="\n".join(chunk_elements),
     )
     return page.encode()
 
 
-def _elements(chunks_by_run: Sequence[list[Chunk]]) -> Iterator[str]:
-    """The samples end the page, those shown first in front, so that it is drawn while the rest are still being read."""
-    for number, chunks in enumerate(chunks_by_run):
-        for it in sorted(chunks, key=lambda it: (it.kind == "train", -it.step)):
-            yield f'<template id="{number}-{it.kind}-{it.step}">{it.content}</template>'
+def _chunk_elements(run_index: int, chunks: list[Chunk]) -> list[str]:
+    """Returns a <template> element for each chunk: first the evaluations, then training, each from its latest step.
+
+    These elements end the page. With those that are shown first in front, the browser can draw the page while it is
+    still reading the rest.
+    """
+    elements = []
+    for chunk in sorted(chunks, key=lambda chunk: (chunk.kind == "train", -chunk.step)):
+        elements.append(f'<template id="{run_index}-{chunk.kind}-{chunk.step}">{chunk.content}</template>')
+    return elements
 
 
-def _own(name: str) -> str:
-    return (HERE / name).read_text("utf-8")
+def _read_asset(name: str) -> str:
+    return (ASSET_FOLDER / name).read_text("utf-8")
 
 
 class PageWriter:
     """Rewrites a run's page from a thread. A page that cannot be written never stops a run."""
 
     def __init__(self, output: Output) -> None:
-        self._output, self._local, self._ended = output, output.local_folder, threading.Event()
-        self._run, self._rollbacks = self._new_view(), output.rollbacks
-        self._shown: tuple[int, int] | None = None
+        self._output = output
+        self._folder = output.local_folder
+        self._run_ended = threading.Event()
+        self._view = self._new_view()
+        self._rollbacks_seen = output.rollbacks
+        self._shown_metrics_stamp: tuple[int, int] | None = None
+        """The size and modification time that metrics.jsonl had when the page was last written."""
         self._has_warned = False
-
-    def _new_view(self) -> RunView:
-        return RunView(last_name(self._output.destination), self._output.stores)
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        writer = threading.Thread(target=self._write_until_ended, daemon=True)
-        writer.start()
+        """Keeps the page up to date within the `with` block, and writes it once more at the end."""
+        thread = threading.Thread(target=self._write_until_run_ends, daemon=True)
+        thread.start()
         try:
             yield
         finally:
-            self._ended.set()
-            writer.join(LAST_WRITE_S)
+            self._run_ended.set()
+            thread.join(LAST_WRITE_S)
 
-    def _write_until_ended(self) -> None:
-        took_s, is_last = 0.0, False
-        while not is_last:
-            is_last = self._ended.wait(min(max(WRITE_EVERY_S, took_s / MAX_TIME_SHARE), MAX_WAIT_S))
-            started = time.monotonic()
+    def _new_view(self) -> RunView:
+        return RunView(name=last_name(self._output.destination), stores=self._output.stores)
+
+    def _write_until_run_ends(self) -> None:
+        last_write_s = 0.0
+        has_run_ended = False
+        while not has_run_ended:
+            wait_s = max(WRITE_EVERY_S, last_write_s / MAX_TIME_SHARE)
+            has_run_ended = self._run_ended.wait(min(wait_s, MAX_WAIT_S))
+            started_at = time.monotonic()
             try:
                 if self._output.may_write():
-                    self._write()
+                    self._write_if_changed()
             except Exception as error:
                 if not self._has_warned:
                     say(f"{PAGE} was not written: {first_line(error)}. `raylrl view` makes it at any time.")
                 self._has_warned = True
-            took_s = time.monotonic() - started
+            last_write_s = time.monotonic() - started_at
 
-    def _write(self) -> None:
-        if not all((self._local / it).exists() for it in ("metrics.jsonl", "config.yaml")):
+    def _write_if_changed(self) -> None:
+        metrics_file = self._folder / METRICS
+        if not metrics_file.exists() or not (self._folder / SETTINGS).exists():
             return
-        if self._rollbacks != self._output.rollbacks:  # The steps that were done again have other samples.
-            self._run, self._rollbacks, self._shown = self._new_view(), self._output.rollbacks, None
-        status = (self._local / "metrics.jsonl").stat()
-        if (stamp := (status.st_size, status.st_mtime_ns)) != self._shown:
-            write_whole(self._local / PAGE, document([self._run]))
-            self._shown = stamp
+        if self._rollbacks_seen != self._output.rollbacks:
+            # The run went back to a checkpoint. The steps that it does again get other samples than the view has kept.
+            self._view = self._new_view()
+            self._rollbacks_seen = self._output.rollbacks
+            self._shown_metrics_stamp = None
+        file_status = metrics_file.stat()
+        metrics_stamp = (file_status.st_size, file_status.st_mtime_ns)
+        if metrics_stamp != self._shown_metrics_stamp:
+            write_whole(self._folder / PAGE, document([self._view]))
+            self._shown_metrics_stamp = metrics_stamp

@@ -1,141 +1,161 @@
+// Reads, filters and lists a run's samples. A "sample" is one reply, as a line of a file in the run's samples/ folder.
+// A "chunk" is one such file, which samples.py has compressed into a <template> at the end of the page.
+// replies.js makes the elements, and dom.js describes `runs`.
+
 const GROUPS_AT_ONCE = 10;
 const PAIRS_AT_ONCE = 3;
+const LOADING_POLL_MS = 10;
 
-// The browser may still be reading the file. An element is whole once something follows it.
-async function contentOf(run, { kind, step }) {
-  const element = () => document.getElementById(`${runs.indexOf(run)}-${kind}-${step}`);
-  while (!element()?.nextSibling && document.readyState === "loading") await new Promise((resume) => setTimeout(resume, 10));
-  return element().content.textContent;
+// Returns a chunk's base64. While the page is still loading, an element is whole once something follows it.
+async function chunkContent(run, chunk) {
+  const id = `${runs.indexOf(run)}-${chunk.kind}-${chunk.step}`;
+  while (!document.getElementById(id)?.nextSibling && document.readyState === "loading") {
+    await new Promise((resume) => setTimeout(resume, LOADING_POLL_MS));
+  }
+  return document.getElementById(id).content.textContent;
 }
 
-async function samplesOf(run, chunk) {
-  const text = atob(await contentOf(run, chunk));
-  const bytes = new Uint8Array(text.length);
-  for (let index = 0; index < text.length; index++) bytes[index] = text.charCodeAt(index);
+// Returns the text that was compressed with gzip and then encoded in base64.
+function decompress(base64) {
+  const binary = atob(base64);
+  const bytes = new Uint8Array(binary.length);
+  for (let index = 0; index < binary.length; index++) {
+    bytes[index] = binary.charCodeAt(index);
+  }
   const stream = new Blob([bytes]).stream().pipeThrough(new DecompressionStream("gzip"));
-  const [pictures, ...samples] = (await new Response(stream).text()).split("\n").flatMap((line) => {
-    try { return [JSON.parse(line)]; } catch { return []; } // The last is empty, and a crash may have cut one short.
-  });
-  return samples.map((sample) => ({ ...sample, pictures: new Map(Object.entries(pictures)) }));
+  return new Response(stream).text();
 }
 
-function turn(message) {
-  const calls = (message.tool_calls ?? []).map((it) => `${it.function.name}(${JSON.stringify(it.function.arguments)})`);
-  const tools = (message.tools ?? []).map((it) => it.function?.name ?? asText(it));
-  const text = [message.content, ...calls, ...tools].filter(Boolean).join("\n");
-  return make("div.turn", make("div.role", [message.role, message.name].filter(Boolean).join(" ")), make("div.text", text));
+// Returns a chunk's samples, each with `pictures`: a map from the path of each picture in the chunk to its base64.
+async function readSamples(run, chunk) {
+  const text = await decompress(await chunkContent(run, chunk));
+  const records = [];
+  for (const line of text.split("\n")) {
+    try {
+      records.push(JSON.parse(line));
+    } catch {
+      // The last line is empty, and a crash may have cut a line short.
+    }
+  }
+  const [picturesByPath, ...samples] = records;
+  const pictures = new Map(Object.entries(picturesByPath));
+  return samples.map((sample) => ({ ...sample, pictures }));
 }
 
-const folded = (title, ...content) => make("details", make("summary", title), ...content);
-
-// A trajectory's prompt holds its earlier turns too. Those belong to the reply, and the rest to the group.
-function promptAndTurns(sample) {
-  const first = sample.earlier?.[0]?.prompt;
-  if (first === undefined) return [sample.prompt, []];
-  if (typeof first === "number") return [sample.prompt.slice(0, first), sample.prompt.slice(first)];
-  return [first, sample.earlier.map((it) => ({ role: "assistant", content: it.text }))];
+// Returns a map whose values are the lists of samples that agree in all of the fields.
+function groupByFields(samples, fields) {
+  return Map.groupBy(samples, (sample) => JSON.stringify(fields.map((field) => sample[field])));
 }
 
-function promptOf(sample) {
-  const [messages] = promptAndTurns(sample);
-  const shownFrom = Math.max(messages.findLastIndex((it) => it.role === "user"), 0);
-  const before = messages.slice(0, shownFrom);
-  const title = counted(before.length, "earlier message");
-  return [before.length > 0 && folded(title, before.map(turn)), ...messages.slice(shownFrom).map(turn)];
-}
-
-function attachment(sample, [key, value]) {
-  if (!sample.pictures.has(value)) return value !== "" && value !== null && folded(key, make("div.text", asText(value)));
-  const type = value.endsWith(".svg") ? "svg+xml" : value.split(".").at(-1);
-  return Object.assign(make("img"), { alt: key, src: `data:image/${type};base64,${sample.pictures.get(value)}` });
-}
-
-function reply(sample, { title, isMatch = true } = {}) {
-  const { reward, advantage } = sample;
-  const sign = advantage > 0 ? "good" : advantage < 0 ? "bad" : "";
-  const faults = [sample.finish_reason === "length" && "cut off", sample.judge_failure, sample.dropped && `dropped: ${sample.dropped}`];
-  return make(isMatch ? "div.reply" : "div.reply.unmatched",
-    make("div.facts",
-      title && make("b", title),
-      make("b", reward === null ? "unscored" : `reward ${number(reward)}`),
-      typeof advantage === "number" && make(`span.${sign}`, `advantage ${advantage > 0 ? "+" : ""}${number(advantage)}`),
-      make("span", counted(sample.tokens, "token")),
-      sample.ending && make("span", `ending: ${sample.ending}`),
-      faults.filter(Boolean).map((it) => make("span.bad", it))),
-    promptAndTurns(sample)[1].map(turn),
-    make("div.text.written", sample.text),
-    make("div.facts", Object.entries(sample.parts).map(([name, value]) => make("span", `${name} ${number(value)}`))),
-    sample.verdict !== null && folded("verdict", make("div.text", sample.verdict)),
-    Object.entries(sample.info).map((entry) => attachment(sample, entry)));
-}
-
-function group(samples, heading, replies) {
-  const [first] = samples;
-  const facts = [...heading, `row ${first.row_id}`, first.model].map((it) => make("span", it));
-  return make("div.group", make("div.facts", facts), promptOf(first), make("div.replies", replies));
-}
-
-const grouped = (samples, ...keys) => Map.groupBy(samples, (it) => JSON.stringify(keys.map((key) => it[key])));
-
-async function* pairs(run) {
-  const evaluations = run.chunks.filter((it) => it.kind !== "train");
-  const chunks = [...new Set([evaluations[0], evaluations.find((it) => it.kind === "eval"), evaluations.at(-1)])].filter(Boolean);
-  const titles = chunks.map((it) => (it.kind === "base" ? "before the warm-up" : `step ${it.step}`));
-  const byRow = await Promise.all(chunks.map(async (it) => grouped(await samplesOf(run, it), "episode_id", "row_id", "model")));
-  for (const [row, samples] of byRow[0] ?? []) {
-    const found = byRow.map((it, index) => it.has(row) && reply(it.get(row)[0], { title: titles[index] }));
-    yield group(samples, [], found);
+// Yields an element for each held-out prompt, with its first reply in up to three evaluations: that from before the
+// warm-up if there is one (of the kind "base"), the first after it, and the last.
+async function* beforeAndAfterElements(run) {
+  const evaluations = run.chunks.filter((chunk) => chunk.kind !== "train");
+  if (evaluations.length === 0) return;
+  const firstAfterWarmUp = evaluations.find((chunk) => chunk.kind === "eval");
+  const chunks = [...new Set([evaluations[0], firstAfterWarmUp, evaluations.at(-1)])].filter(Boolean);
+  const columns = await Promise.all(
+    chunks.map(async (chunk) => ({
+      title: chunk.kind === "base" ? "before the warm-up" : `step ${chunk.step}`,
+      samplesByPrompt: groupByFields(await readSamples(run, chunk), ["episode_id", "row_id", "model"]),
+    })),
+  );
+  for (const [promptKey, samples] of columns[0].samplesByPrompt) {
+    const replyElements = [];
+    for (const { title, samplesByPrompt } of columns) {
+      if (samplesByPrompt.has(promptKey)) {
+        replyElements.push(replyElement(samplesByPrompt.get(promptKey)[0], { title }));
+      }
+    }
+    yield groupElement(samples[0], [], replyElements);
   }
 }
 
-// The latest step first. A group is shown whole if any of its replies passes the filters.
-async function* groups(run, filters) {
-  const bound = (name, unset) => (filters[name] === "" ? unset : Number(filters[name]));
-  const within = (value, low, high) => value >= bound(low, -Infinity) && value <= bound(high, Infinity);
-  const wanted = filters.text.toLowerCase();
-  const texts = (it) => [it.text, it.verdict, it.row_id, it.dropped, ...it.prompt.map((message) => message.content)];
-  const isMatch = (it) =>
-    (it.reward === null ? filters.least + filters.most === "" : within(it.reward, "least", "most")) &&
-    (!wanted || texts(it).some((text) => text?.toLowerCase().includes(wanted)));
+// Returns whether the value lies between two bounds, given as the form's texts. An empty text is no bound.
+function isWithin(value, lowText, highText) {
+  const low = lowText === "" ? -Infinity : Number(lowText);
+  const high = highText === "" ? Infinity : Number(highText);
+  return value >= low && value <= high;
+}
+
+// Returns whether the sample passes the filters on reward and text. An unscored reply fails any bound on the reward.
+function passesFilters(sample, filters) {
+  if (sample.reward === null) {
+    if (filters.least !== "" || filters.most !== "") return false;
+  } else if (!isWithin(sample.reward, filters.least, filters.most)) {
+    return false;
+  }
+  if (filters.text === "") return true;
+  const searchText = filters.text.toLowerCase();
+  const promptTexts = sample.prompt.map((message) => message.content);
+  const texts = [sample.text, sample.verdict, sample.row_id, sample.dropped, ...promptTexts];
+  return texts.some((text) => text?.toLowerCase().includes(searchText));
+}
+
+// Orders samples from the highest reward to the lowest, with the unscored ones last.
+function highestRewardFirst(first, second) {
+  return (second.reward ?? -Number.MAX_VALUE) - (first.reward ?? -Number.MAX_VALUE);
+}
+
+// Yields an element for each group in which any reply passes the filters, the latest step first. A group is shown
+// whole. It also yields null after each chunk, which lets a newer search take over.
+async function* groupElements(run, filters) {
   for (const chunk of run.chunks.toReversed()) {
-    if (chunk.kind !== filters.kind || !within(chunk.step, "firstStep", "lastStep")) continue;
-    for (const samples of grouped(await samplesOf(run, chunk), "episode_id", "model", "group").values()) {
-      if (!samples.some(isMatch)) continue;
-      const best = samples.toSorted((a, b) => (b.reward ?? -Number.MAX_VALUE) - (a.reward ?? -Number.MAX_VALUE));
-      yield group(samples, [`step ${chunk.step}`], best.map((it) => reply(it, { isMatch: isMatch(it) })));
+    if (chunk.kind !== filters.kind || !isWithin(chunk.step, filters.firstStep, filters.lastStep)) continue;
+    const groups = groupByFields(await readSamples(run, chunk), ["episode_id", "model", "group"]);
+    for (const samples of groups.values()) {
+      if (!samples.some((sample) => passesFilters(sample, filters))) continue;
+      const replyElements = samples
+        .toSorted(highestRewardFirst)
+        .map((sample) => replyElement(sample, { isMatch: passesFilters(sample, filters) }));
+      yield groupElement(samples[0], [`step ${chunk.step}`], replyElements);
     }
-    yield null; // Lets a newer search take over.
+    yield null;
   }
 }
 
-// Fills `place` from `source`, some at a time. A later call for the same place ends this one.
-const sources = new Map();
-async function list(place, button, source, atOnce, ifNone) {
-  sources.set(place, source);
-  place.replaceChildren();
-  button.onclick = async () => {
-    button.hidden = place.ariaBusy = true;
-    for (let left = atOnce; left > 0; ) {
-      const { value, done } = await source.next();
-      if (sources.get(place) !== source) return;
+const currentGeneratorByContainer = new Map();
+
+// Replaces the content of `container` with the first `countAtOnce` elements that the generator yields. Each click on
+// `moreButton` adds as many again. A later call for the same container ends this one.
+async function fillList(container, moreButton, generator, countAtOnce, textIfEmpty) {
+  async function showMore() {
+    container.ariaBusy = true;
+    moreButton.hidden = true;
+    let addedCount = 0;
+    while (addedCount < countAtOnce) {
+      const { value: element, done } = await generator.next();
+      if (currentGeneratorByContainer.get(container) !== generator) return;
       if (done) break;
-      if (value) place.append(value);
-      if (value && --left === 0) button.hidden = false;
+      if (element) {
+        container.append(element);
+        addedCount++;
+      }
     }
-    place.ariaBusy = false;
-    if (!place.children.length) place.append(make("p.faint", ifNone));
-  };
-  await button.onclick();
+    moreButton.hidden = addedCount < countAtOnce;
+    container.ariaBusy = false;
+    if (container.children.length === 0) container.append(make("p.faint", textIfEmpty));
+  }
+
+  currentGeneratorByContainer.set(container, generator);
+  container.replaceChildren();
+  moreButton.onclick = showMore;
+  await showMore();
 }
 
 function showPairs(run) {
-  return list(find("#pairs"), find("#more-pairs"), pairs(run), PAIRS_AT_ONCE, "There is no evaluation.");
+  const generator = beforeAndAfterElements(run);
+  return fillList(find("#pairs"), find("#more-pairs"), generator, PAIRS_AT_ONCE, "There is no evaluation.");
 }
 
 function showGroups(run) {
+  // The form's fields are kind, firstStep, lastStep, least and most (the bounds on the reward), and text.
   const filters = Object.fromEntries(new FormData(find("#filters")));
-  const count = sum(run.chunks.filter((it) => it.kind === filters.kind).map((it) => it.replies));
-  const thinned = run.stride > 1 ? ` To stay small, this page holds one step in ${run.stride}; samples/ has all.` : "";
-  find("#found").textContent = `From ${counted(count, "reply", "replies")}, the latest first.${thinned}`;
-  return list(find("#groups"), find("#more-groups"), groups(run, filters), GROUPS_AT_ONCE, "No reply passes these filters.");
+  const chunksOfKind = run.chunks.filter((chunk) => chunk.kind === filters.kind);
+  const replyCount = sum(chunksOfKind.map((chunk) => chunk.replies));
+  let status = `From ${countOf(replyCount, "reply", "replies")}, the latest first.`;
+  if (run.stride > 1) status += ` To stay small, this page holds one step in ${run.stride}; samples/ has all.`;
+  find("#found").textContent = status;
+  const generator = groupElements(run, filters);
+  return fillList(find("#groups"), find("#more-groups"), generator, GROUPS_AT_ONCE, "No reply passes these filters.");
 }

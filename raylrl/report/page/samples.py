@@ -1,4 +1,8 @@
-"""A run's samples for its page: each step's file, compressed, so that the browser reads only those that it shows."""
+"""Packs a run's samples for its page.
+
+Each file under samples/, which holds one step's replies, becomes a compressed "chunk". The browser then unpacks only
+the chunks that it shows.
+"""
 
 import base64
 import gzip
@@ -11,9 +15,23 @@ from typing import NamedTuple
 from raylrl.errors import StorageError
 from raylrl.filesystem import Store
 
+# Samples come from the evaluation before the warm-up ("base"), from the other evaluations, or from training.
+KINDS = ("base", "eval", "train")
+# A path within samples/. Training's files lie directly in that folder.
 SAMPLE_FILE = re.compile(r"(?:(?P<kind>eval|base)/)?step-(?P<step>\d+)\.jsonl")
-PICTURE = re.compile(rb'"(samples/files/[0-9a-f]+\.(?:png|jpe?g|gif|webp|svg))"')
+# A JSON string that is the path of a picture which a reply's `info` refers to.
+PICTURE_PATH = re.compile(rb'"(samples/files/[0-9a-f]+\.(?:png|jpe?g|gif|webp|svg))"')
 MAX_BYTES = 40 * 2**20
+GZIP_LEVEL = 4
+
+
+class SampleFile(NamedTuple):
+    path: str
+    """Relative to samples/."""
+    size: int
+    """In bytes. A file that has grown is a different `SampleFile`, and so is packed again."""
+    kind: str
+    step: int
 
 
 class Chunk(NamedTuple):
@@ -21,51 +39,82 @@ class Chunk(NamedTuple):
     step: int
     replies: int
     content: str
-    """In base64 and gzip: a line that maps the pictures' paths to their base64, and then the file's own lines."""
+    """JSON lines, in gzip and then base64. The first line maps pictures' paths to their base64. The file's follow."""
 
 
 class SampleChunks:
-    """Beyond its budget, it keeps every second step, then every fourth, and so on, with the first and the last."""
+    """Packs a run's samples within a budget, and keeps the chunks for the next time that the page is written.
+
+    Beyond the budget it takes every second step, then every fourth, and so on, always with the first and the last.
+    """
 
     def __init__(self, stores: Sequence[Store], max_bytes: int = MAX_BYTES) -> None:
         """A file is read from the first of `stores` that has it."""
-        self._stores, self._max_bytes = stores, max_bytes
-        self._made: dict[tuple[str, int], Chunk] = {}
+        self._stores = stores
+        self._max_bytes = max_bytes
+        self._chunk_by_file: dict[SampleFile, Chunk] = {}
         self.stride = 1
+        """One step in this many is taken."""
 
     def chunks(self) -> list[Chunk]:
-        sizes = {name: size for store in reversed(self._stores) for name, size in store.sizes("samples").items()}
-        found = sorted(filter(None, map(SAMPLE_FILE.fullmatch, sizes)), key=lambda it: int(it["step"]))
-        kinds = [[it for it in found if it["kind"] == kind] for kind in ("base", "eval", None)]
+        """Returns the chunks of the steps that are taken, by kind and then by step."""
+        files_by_kind = self._list_files()
+        most_files_of_a_kind = max(len(files) for files in files_by_kind.values())
         while True:
-            kept = {(it[0], sizes[it[0]]): it for files in kinds for it in self._thinned(files)}
-            self._made = {key: self._made[key] for key in kept if key in self._made}
-            if self._fill(kept, is_least=self.stride >= max(map(len, kinds))):
-                return [self._made[key] for key in kept if key in self._made]
+            chosen_files = []
+            for files in files_by_kind.values():
+                chosen_files += files[: -1 : self.stride] + files[-1:]
+            self._chunk_by_file = self._chunks_made_of(chosen_files)
+            can_take_fewer = self.stride < most_files_of_a_kind
+            if self._pack_all(chosen_files, stops_at_budget=can_take_fewer):
+                return list(self._chunks_made_of(chosen_files).values())
             self.stride *= 2
 
-    def _thinned(self, files: list[re.Match[str]]) -> list[re.Match[str]]:
-        return files[: -1 : self.stride] + files[-1:]
+    def _list_files(self) -> dict[str, list[SampleFile]]:
+        """Returns the sample files of each kind, in the order of their steps."""
+        size_by_path: dict[str, int] = {}
+        for store in reversed(self._stores):  # The first store's size stands, as its file is the one that is read.
+            size_by_path.update(store.sizes("samples"))
+        files_by_kind: dict[str, list[SampleFile]] = {kind: [] for kind in KINDS}
+        for path, size in size_by_path.items():
+            match = SAMPLE_FILE.fullmatch(path)
+            if match:
+                kind = match["kind"] or "train"
+                files_by_kind[kind].append(SampleFile(path, size, kind, int(match["step"])))
+        for files in files_by_kind.values():
+            files.sort(key=lambda file: file.step)
+        return files_by_kind
 
-    def _fill(self, kept: dict[tuple[str, int], re.Match[str]], *, is_least: bool) -> bool:
-        """Returns whether they fit."""
-        total = 0
-        for key, file in kept.items():
-            with suppress(StorageError):  # A resume has removed it since.
-                self._made[key] = self._made.get(key) or self._chunk(file)
-                total += len(self._made[key].content)
-            if total > self._max_bytes and not is_least:
+    def _chunks_made_of(self, files: list[SampleFile]) -> dict[SampleFile, Chunk]:
+        """Returns the chunks of those files that have been packed, in the order of `files`."""
+        return {file: self._chunk_by_file[file] for file in files if file in self._chunk_by_file}
+
+    def _pack_all(self, files: list[SampleFile], *, stops_at_budget: bool) -> bool:
+        """Packs each file that has no chunk yet. Returns False if it stopped because the chunks exceed the budget."""
+        total_bytes = 0
+        for file in files:
+            with suppress(StorageError):  # A resume has removed the file since it was listed.
+                if file not in self._chunk_by_file:
+                    self._chunk_by_file[file] = self._pack(file)
+                total_bytes += len(self._chunk_by_file[file].content)
+            if stops_at_budget and total_bytes > self._max_bytes:
                 return False
         return True
 
-    def _chunk(self, file: re.Match[str]) -> Chunk:
-        lines, pictures = read_first(self._stores, f"samples/{file[0]}"), {}
-        for name in sorted({it.decode() for it in PICTURE.findall(lines)}):
+    def _pack(self, file: SampleFile) -> Chunk:
+        lines = read_from_first_store(self._stores, f"samples/{file.path}")
+        picture_paths = {path.decode() for path in PICTURE_PATH.findall(lines)}
+        pictures = {}
+        for path in sorted(picture_paths):
             with suppress(StorageError):
-                pictures[name] = base64.b64encode(read_first(self._stores, name)).decode()
-        content = base64.b64encode(gzip.compress(json.dumps(pictures).encode() + b"\n" + lines, 4)).decode()
-        return Chunk(file["kind"] or "train", int(file["step"]), lines.count(b"\n"), content)
+                pictures[path] = base64.b64encode(read_from_first_store(self._stores, path)).decode()
+        compressed = gzip.compress(json.dumps(pictures).encode() + b"\n" + lines, GZIP_LEVEL)
+        return Chunk(file.kind, file.step, replies=lines.count(b"\n"), content=base64.b64encode(compressed).decode())
 
 
-def read_first(stores: Sequence[Store], name: str) -> bytes:
-    return next((it for it in stores[:-1] if it.has(name)), stores[-1]).read(name)
+def read_from_first_store(stores: Sequence[Store], path: str) -> bytes:
+    """Returns the file's content from the first store that has it. Raises `StorageError` if none does."""
+    for store in stores[:-1]:
+        if store.has(path):
+            return store.read(path)
+    return stores[-1].read(path)
