@@ -1,116 +1,149 @@
-"""The `ctx` that a task's code gets, with its models, scorers and sandbox. `raylrl.tasks.api` documents each method."""
+"""The `ctx` that a task's code gets for one row, and the object that `ctx.model(name)` returns.
 
-import asyncio
+These classes implement the protocols `Context` and `Model` of `raylrl.tasks.api`. `EpisodeContext` inherits its
+bookkeeping from `EpisodeState`, and `grade`, `compare` and `judge` from `Judging`. A "trajectory" is a conversation of
+several turns that is rewarded as a whole, and is represented by the reply of its last turn.
+"""
+
 import random
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
-from pathlib import Path, PurePosixPath
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from raylrl.cluster.resources import SANDBOX
 from raylrl.cluster.waiting import gather_or_cancel
 from raylrl.config.models import START
 from raylrl.conversation.types import Message
-from raylrl.errors import CallExpired, PromptTooLong, SandboxFailure, UsageError, did_you_mean
-from raylrl.messages import as_messages, as_turns
-from raylrl.records import BertScore, Execution, Reply, derive_seed
+from raylrl.errors import CallExpired, PromptTooLong, UsageError, did_you_mean
+from raylrl.messages import as_turns
+from raylrl.records import Reply, derive_seed
 from raylrl.rollout.endpoint import OpenEndpoint
-from raylrl.rollout.episode import EpisodeState
 from raylrl.rollout.judges import Judging
 from raylrl.rollout.killable import call_in_process
 from raylrl.rollout.main_thread import MainThread
 from raylrl.rollout.pool_client import PoolClient
 from raylrl.rollout.sampler import Sampler, dialogue_after
-from raylrl.rollout.tool_loop import TurnLimits, next_turn, run_tool_loop
-from raylrl.tasks.api import SandboxProgram
+from raylrl.rollout.sandbox_client import SandboxClient
+from raylrl.rollout.scorer_client import ScorerClient
+from raylrl.rollout.tool_loop import TurnLimits, length_limit, next_turn, run_tool_loop
 from raylrl.tasks.job import Job
 from raylrl.tasks.threads import Threads, Unfinished
 from raylrl.tasks.tools import Toolbox
 
-if TYPE_CHECKING:  # A rollout worker must not import torch.
-    from raylrl.actors.sandbox import SandboxService
-    from raylrl.actors.scorer import ScorerService
-
-MAX_SHOWN_CHARS = 2000
-
 
 class EpisodeContext(Judging):
+    """One row's access to the run: its models, judges, scorers and sandbox."""
+
     def __init__(self, job: Job, pools: PoolClient, episode_id: str, *, is_eval: bool = False) -> None:
         super().__init__(job, pools, episode_id, is_eval=is_eval)
-        self.steps: int | None = job.settings.steps
-        self.group_size = job.settings.eval.samples if is_eval else job.settings.batch.group_size
-        self.random = random.Random(derive_seed(job.settings.seed, episode_id))
+        settings = job.settings
+        self.steps: int | None = settings.steps
+        """How many RL steps the run has in all. None where nothing trains."""
+        self.group_size = settings.eval.samples if is_eval else settings.batch.group_size
+        """How many replies to sample for the row."""
+        self.random = random.Random(derive_seed(settings.seed, episode_id))
+        """A random generator that is seeded by the run and the episode."""
         self.sandbox = SandboxClient(self)
-        self._modules = (job.spec.code.module, *(function.module for function in job.spec.functions.values()))
-        self.threads = Threads(MainThread(self._modules, job.settings.rollout.processes).call)
+        """Runs a model's Python programs in confinement."""
+
+        # The user's code is the task's own file, and the file of each function that a setting names.
+        function_modules = [function.module for function in job.spec.functions.values()]
+        self._user_modules = (job.spec.code.module, *function_modules)
+        main_thread = MainThread(self._user_modules, settings.rollout.processes)
+        self.threads = Threads(on_main_thread=main_thread.call)
+        """Runs the user's blocking functions, such as tools, beside the worker's event loop."""
 
     def model(self, name: str) -> "ModelClient":
+        """Returns the language model that the settings have under `models.NAME`, to sample from."""
         self._require(name)
         return ModelClient(name, self)
 
-    def scorer(self, name: str) -> "ScorerClient":
+    def scorer(self, name: str) -> ScorerClient:
+        """Returns the encoder or reward model under `models.NAME`. The task must list that name in its `scorers`."""
         self._require(name)
         if name not in self.job.task.scorers:
             raise UsageError(f'ctx.scorer("{name}") needs "{name}" among the task\'s `scorers`.')
-        return ScorerClient(self.settings.target_of(name), self)
+        pool = self.settings.target_of(name)  # The name may be an alias of another model.
+        return ScorerClient(pool, self)
 
     async def call(self, function: Callable[..., Any], *arguments: Any, timeout_s: float = 30) -> Any:
-        named = self.settings.named_functions()
-        rewards = tuple(
-            function.module for name, function in self.job.spec.functions.items() if named[name] == "reward"
-        )
+        """Runs `function(*arguments)` on the main thread of another process, and returns its result.
+
+        Use this for code that may hang or that sets alarms, such as a maths checker. The arguments and the result are
+        copied. Raises `SandboxFailure` if the function overruns `timeout_s` or ends its process. A reply that was
+        passed as an argument, or whose `text` or `answer` was, then gets the failure "timeout" and ranks last.
+        """
+        kind_by_function = self.settings.named_functions()
+        reward_modules = []
+        for name, named_function in self.job.spec.functions.items():
+            if kind_by_function[name] == "reward":
+                reward_modules.append(named_function.module)
         try:
             return await call_in_process(
                 function,
                 *arguments,
                 timeout_s=timeout_s,
                 processes=self.settings.rollout.processes,
-                modules=rewards,
-                importable=self._modules,
+                modules=tuple(reward_modules),
+                importable=self._user_modules,
             )
-        except CallExpired:
+        except CallExpired:  # This is a kind of SandboxFailure.
             for reply in self.policy_replies:
-                if any(_stands_for(argument, reply) for argument in arguments):
+                if any(_comes_from_reply(argument, reply) for argument in arguments):
                     reply.failure = "timeout"
             raise
 
     async def in_thread(
         self, function: Callable[..., Any], *arguments: Any, timeout_s: float | None = None, keeps_thread: bool = False
     ) -> Any:
+        """Runs a blocking or async `function(*arguments)` without holding up other episodes, and returns its result.
+
+        The function runs in this process, so it keeps its state. With `keeps_thread`, later calls to the methods of
+        the object that it returns run on the same thread, as an SQLite connection needs. Raises `SandboxFailure` after
+        `timeout_s`.
+        """
         try:
             return await self.threads.call(function, *arguments, timeout_s=timeout_s, keeps_thread=keeps_thread)
         except Unfinished as error:
-            if timeout_s is None:
+            if timeout_s is None:  # With no deadline, the function must have exited, which is the task's own bug.
                 raise
             raise CallExpired(str(error)) from None
 
     def count(self, name: str) -> None:
+        """Adds one to the counter `name`, which is reported with the step's metrics, or with the prepared rows."""
         self.counts[name] += 1
 
     def _require(self, name: str) -> None:
+        """Raises a `UsageError` that says what to set, unless the run has a model of this name."""
         settings = self.settings
-        if name.endswith(START) and name not in settings.models:
+        if name.endswith(START) and name not in settings.models:  # "policy@start" is the policy as RL began.
             raise UsageError(f'ctx.model("{name}") needs "{name}" among the task\'s `judges`, so that it is kept.')
-        if not settings.has_model(name):
-            known = [it for it in settings.models if settings.has_model(it)]
-            hint = "" if name in settings.models else f" {did_you_mean(name, known)}"
-            raise UsageError(f'The task uses the model "{name}". Set models.{name}.path or models.{name}.url.{hint}')
+        if settings.has_model(name):
+            return
+        message = f'The task uses the model "{name}". Set models.{name}.path or models.{name}.url.'
+        if name not in settings.models:
+            known_names = [known_name for known_name in settings.models if settings.has_model(known_name)]
+            message += f" {did_you_mean(name, known_names)}"
+        raise UsageError(message)
 
 
-def _stands_for(argument: object, reply: Reply) -> bool:
+def _comes_from_reply(argument: object, reply: Reply) -> bool:
+    """Returns whether an argument of `ctx.call` is the reply itself, its `text` or its `answer`.
+
+    The text must be the very same string object, so that a reference answer which happens to equal a reply's text does
+    not get that reply blamed. An answer that differs from the text is built anew each time, so equality has to do.
+    """
     if argument is reply:
         return True
     if not isinstance(argument, str) or not argument:
         return False
     if reply.answer != reply.text and argument == reply.answer:
         return True
-    # Python keeps one copy of each text of a single character, so those do not tell replies apart.
+    # Python keeps one copy of each string of a single character, so such strings do not tell replies apart.
     return argument is reply.text and len(argument) > 1
 
 
 class ModelClient(Sampler):
-    """Adds the two kinds of agent to plain sampling: the loop over a task's tools, and a user's own agent code."""
+    """One model, as a task uses it. To `Sampler`'s plain sampling, it adds token budgets, tools and agents."""
 
     episode: EpisodeContext
 
@@ -123,12 +156,20 @@ class ModelClient(Sampler):
         max_total_tokens: int | None = None,
         **sampling: Any,
     ) -> list[Reply]:
+        """Returns `n` replies to the messages, which form one group. A string is taken as one user message.
+
+        `pattern` is a regular expression that a frozen model's replies must match. `max_total_tokens` is the budget
+        of a trajectory that starts here, and so caps this first turn. Any other keyword, such as `temperature=0`,
+        replaces that field of the model's sampling settings. Raises `ModelFailure` if the prompt is too long, or if no
+        answer comes.
+        """
         if max_total_tokens is None:
             return await super().sample(messages, n, pattern=pattern, **sampling)
-        each_turn = self.sampling(sampling)
-        replies = await super().sample(messages, n, pattern=pattern, **each_turn.capped(max_total_tokens).model_dump())
+        uncapped_sampling = self.sampling(sampling)
+        capped_sampling = uncapped_sampling.capped(max_total_tokens)
+        replies = await super().sample(messages, n, pattern=pattern, **capped_sampling.model_dump())
         for reply in replies:
-            reply.sampling = each_turn  # The loss and the overlong penalty go by the run's limit.
+            reply.sampling = uncapped_sampling  # The loss and the overlong penalty go by the run's limit.
         return replies
 
     async def extend(
@@ -140,19 +181,35 @@ class ModelClient(Sampler):
         max_total_tokens: int | None = None,
         **sampling: Any,
     ) -> Reply:
-        turns = as_turns(messages)
-        roles = ("tool", "user") if cut_to_fit else ("tool",)
-        if cut_to_fit or max_total_tokens:
-            self.require_hosted("cut_to_fit" if cut_to_fit else "max_total_tokens")
-        if max_total_tokens or (not self._is_remote and any(turn["role"] in roles for turn in turns)):
-            limit = max_total_tokens and len(reply.turns[0].prompt_ids) + max_total_tokens
-            said = dialogue_after(reply, [])[-1]
-            with suppress(PromptTooLong):  # The plain way meets it again, and knows what becomes of the trajectory.
-                following = await next_turn(self, reply, said, turns, self.sampling(sampling), limit, roles)
-                if following is None:
+        """Adds `messages` to the trajectory that ends with `reply`, and returns the model's next turn.
+
+        The new turn takes the place of `reply` in its group, and its reward applies to every turn. A tool's result
+        that does not fit the context is cut, and with `cut_to_fit` so is a user's message. Once the trajectory has
+        `max_total_tokens` after its first prompt, this returns `reply` itself, with the `ending` "tokens".
+        """
+        new_messages = as_turns(messages)
+        roles_to_cut = ("tool", "user") if cut_to_fit else ("tool",)
+        if cut_to_fit:
+            self.require_hosted("cut_to_fit")
+        if max_total_tokens:
+            self.require_hosted("max_total_tokens")
+
+        may_cut = not self._is_remote and any(message["role"] in roles_to_cut for message in new_messages)
+        if max_total_tokens or may_cut:
+            max_length = length_limit(reply, max_total_tokens)
+            reply_message = dialogue_after(reply, [])[-1]
+            # If even the cut messages do not fit, `Sampler.extend` below meets the same error. That method decides
+            # what becomes of a trajectory that has filled its context.
+            with suppress(PromptTooLong):
+                turn_sampling = self.sampling(sampling)
+                turn = await next_turn(
+                    self, reply, reply_message, new_messages, turn_sampling, max_length, roles_to_cut
+                )
+                if turn is None:
                     reply.ending = "tokens"
-                return following or reply
-        return await super().extend(reply, turns, **sampling)
+                    return reply
+                return turn
+        return await super().extend(reply, new_messages, **sampling)
 
     async def act(
         self,
@@ -165,81 +222,26 @@ class ModelClient(Sampler):
         tool_timeout_s: float = 120,
         **sampling: Any,
     ) -> list[Reply]:
+        """Lets the model call `tools` until it answers. Returns `n` such trajectories, which form one group.
+
+        Each tool is a plain or async function. Each trajectory is returned as its last turn, whose `ending` says why
+        it stopped: "answered", "turns" (it reached `max_turns`), "tokens" (it spent `max_total_tokens`, which counts
+        the tools' results too), "length" (a turn was cut off) or "context" (it filled the model's context).
+        """
         self.require_hosted("act")
-        if min(max_turns, 1 if max_total_tokens is None else max_total_tokens) < 1:
+        if max_turns < 1 or (max_total_tokens is not None and max_total_tokens < 1):
             raise ValueError("max_turns and max_total_tokens must be at least 1")
         toolbox = Toolbox(tools, self.episode.threads)
-        limits = TurnLimits(max_turns, max_total_tokens, tool_timeout_s)
-        replies = await self.sample(toolbox.offered_in(messages), n, max_total_tokens=max_total_tokens, **sampling)
-        return await gather_or_cancel(run_tool_loop(reply, self, toolbox, limits) for reply in replies)
+        limits = TurnLimits(turns=max_turns, tokens=max_total_tokens, tool_timeout_s=tool_timeout_s)
+        prompt_with_tools = toolbox.offered_in(messages)
+        first_turns = await self.sample(prompt_with_tools, n, max_total_tokens=max_total_tokens, **sampling)
+        return await gather_or_cancel(run_tool_loop(turn, self, toolbox, limits) for turn in first_turns)
 
     def endpoint(self) -> OpenEndpoint:
+        """Returns an async context manager that serves this model over OpenAI's API, for one attempt of an agent.
+
+        Give the agent the endpoint's `base_url` and `api_key`. After the `async with` block, the endpoint's `reply` is
+        the whole attempt as a trajectory, to be scored. All of an episode's attempts form one group.
+        """
         self.require_hosted("endpoint")
-        return OpenEndpoint(self, f"{self.episode.episode_id}/{self.episode.next_group()}")
-
-
-@dataclass(frozen=True)
-class ScorerClient:
-    name: str
-    episode: EpisodeState
-
-    async def similarity(self, texts: Sequence[str], references: Sequence[str]) -> list[list[float]]:
-        if not texts or not references:
-            return [[] for _ in texts]
-        return await self._scorer(texts).similarity(list(texts), list(references))
-
-    async def score(self, texts: Sequence[str | Sequence[Message]]) -> list[float] | None:
-        given = [it if isinstance(it, str) else as_messages(it) for it in texts]
-        return await self._scorer(given).score(given) if given else []
-
-    async def bertscore(self, texts: Sequence[str], references: Sequence[str], *, layer: int) -> list[BertScore]:
-        if len(texts) != len(references):
-            raise ValueError(f"bertscore needs a reference for each text, not {len(references)} for {len(texts)}")
-        return await self._scorer(texts).bertscore(list(texts), list(references), layer) if texts else []
-
-    def _scorer(self, texts: Sequence[object]) -> "ScorerService":
-        return self.episode.service(self.name, load=len(texts))
-
-
-@dataclass(frozen=True)
-class SandboxClient:
-    episode: EpisodeState
-
-    async def run(self, code: str, files: Mapping[str, str | bytes | Path] | None = None) -> Execution:
-        staged = await _staged(files or {})
-        sandbox: SandboxService = self.episode.service(SANDBOX)
-        return await sandbox.run(code, staged)
-
-    async def run_linked(self, first: SandboxProgram, second: SandboxProgram) -> list[Execution]:
-        programs = [(code, await _staged(files)) for code, files in (first, second)]
-        sandbox: SandboxService = self.episode.service(SANDBOX)
-        return await sandbox.run_together(programs)
-
-    async def python(self, code: str) -> str:
-        """Runs a Python program from scratch, and returns what it prints."""
-        result = await self.run(code)
-        text = result.stdout + result.stderr
-        text = text if len(text) <= MAX_SHOWN_CHARS else f"[the start is cut]\n{text[-MAX_SHOWN_CHARS:]}"
-        if result.status not in ("ok", "error"):
-            return f"{text}\nThe program overran a limit: {result.status}.".lstrip()
-        return text or f"The program printed nothing, and ended with status {result.exit_code}."
-
-
-async def _staged(files: Mapping[str, str | bytes | Path]) -> dict[str, bytes]:
-    return {_checked_name(name): await _content(file) for name, file in files.items()}
-
-
-def _checked_name(name: str) -> str:
-    path = PurePosixPath(name)
-    if not path.parts or path.is_absolute() or ".." in path.parts:
-        raise SandboxFailure(f"the file {name!r} would lie outside the program's folder")
-    return str(path)
-
-
-async def _content(file: str | bytes | Path) -> bytes:
-    if not isinstance(file, Path):
-        return file.encode() if isinstance(file, str) else file
-    try:
-        return await asyncio.to_thread(file.read_bytes)
-    except OSError as error:
-        raise SandboxFailure(f"the program's file {file} cannot be read: {error.strerror}") from None
+        return OpenEndpoint(self, trajectory_id=f"{self.episode.episode_id}/{self.episode.next_group()}")

@@ -1,166 +1,267 @@
-"""One attempt of a user's own agent: each of its calls is sampled, recorded, and joined to the one that it extends."""
+"""The object that `ctx.model(name).endpoint()` returns: it serves a model to one attempt of a user's own agent.
+
+The agent calls OpenAI's chat API over HTTP (`openai_server.py`). Each call is sampled and recorded as one turn. If a
+call's messages begin with an earlier call's request and answer, it "extends" that call, and its prompt continues from
+that call's exact tokens. All of the turns together are one trajectory, which the task scores.
+"""
 
 import asyncio
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from raylrl.config.models import Sampling
 from raylrl.conversation.types import Message
 from raylrl.errors import ContextOverflow, ModelFailure, PromptTooLong, UsageError
 from raylrl.records import UNAPPLIED, Reply
 from raylrl.rollout.cutting import cut_to_fit
-from raylrl.rollout.openai_api import UNSERVED, ApiError, ChatRequest, Json, Session, completion, shared_server
+from raylrl.rollout.openai_api import ADVICE_BY_UNSERVED_FIELD, ApiError, ChatRequest, Json, completion_body
+from raylrl.rollout.openai_server import Session, shared_server
 from raylrl.rollout.sampler import Sampler
 from raylrl.rollout.tool_loop import as_assistant_message
 
-GROUP = "endpoint"
+GROUP = "endpoint"  # All of an episode's attempts are in this one group, and so share a baseline.
+
+
+class MessageKey(NamedTuple):
+    """What identifies a message that an agent sends back. Clients trim text, and rewrite a tool call's id and JSON."""
+
+    role: str
+    trimmed_content: str
+    called_functions: list[Json]
+    offered_tools: Any
+    template_variables: Any
 
 
 @dataclass(frozen=True)
 class RecordedCall:
     reply: Reply
-    keys: list[Any] | None
-    """Its request and its answer, as `_match_key` gives them. None if the agent saw only a part of the tokens."""
+    keys: list[MessageKey] | None
+    """The keys of the call's messages, and then of its answer.
+
+    None if a stop string hid some of the sampled tokens from the agent. No later call can then extend this one.
+    """
 
 
 class OpenEndpoint:
-    def __init__(self, model: Sampler, trajectory_id: str) -> None:
-        self._is_eval = model.episode.is_eval
-        self.model, self._model, self._chat, self._id = model.name, model, model.chat, trajectory_id
-        self._calls: list[RecordedCall] = []
-        self._failure: Exception | None = None
-        self._overflow: PromptTooLong | None = None
-        self._answering: set[asyncio.Task[Any]] = set()
+    """An async context manager that implements `raylrl.tasks.api.Endpoint`."""
+
+    def __init__(self, sampler: Sampler, trajectory_id: str) -> None:
+        self.model = sampler.name
+        self._sampler = sampler
+        self._episode = sampler.episode
+        self._chat = sampler.chat  # The model's tokenizer and chat template.
+        self._trajectory_id = trajectory_id
         self._is_open = False
+        self._calls: list[RecordedCall] = []
+        self._tasks_in_progress: set[asyncio.Task[Any]] = set()
+        self._our_failure: Exception | None = None
+        """An error in answering a call that was not the agent's fault, such as an engine's."""
+        self._unresolved_overflow: PromptTooLong | None = None
+        """Set when a call's prompt does not fit the context, and cleared when a later call is answered."""
 
     async def __aenter__(self) -> Self:
-        self._server, self._is_open = shared_server(), True
+        self._server = shared_server()
+        self._is_open = True
         self.base_url = self._server.base_url
         self.api_key = self._server.admit(Session(self.model, self._complete, asyncio.get_running_loop()))
         return self
 
-    async def __aexit__(self, kind: object, error: BaseException | None, trace: object) -> None:
-        """A failure of ours is raised as itself, whatever the agent made of it."""
+    async def __aexit__(self, error_type: object, error: BaseException | None, traceback: object) -> None:
+        """Closes the endpoint. A failure of raylrl's is raised as itself, whatever the agent made of it."""
         self._server.revoke(self.api_key)
         self._is_open = False
-        for task in self._answering:
+        for task in self._tasks_in_progress:
             task.cancel()
-        if self._failure and isinstance(error, Exception | None):
-            raise self._failure from None
-        if self._overflow and isinstance(error, Exception):
-            kind = ContextOverflow if self._calls else ModelFailure
-            raise kind(f"the agent gave up, as {self._overflow}", "too_long") from None
+        if error is not None and not isinstance(error, Exception):  # A cancellation or an interrupt must pass.
+            return
+        if self._our_failure:
+            raise self._our_failure from None
+        if error is not None and self._unresolved_overflow:
+            # If even the first prompt was too long, no turn of the policy's has filled the context.
+            failure_type = ContextOverflow if self._calls else ModelFailure
+            raise failure_type(f"the agent gave up, as {self._unresolved_overflow}", "too_long") from None
 
     @property
     def reply(self) -> Reply:
+        """The last call's reply, with all other calls as its `earlier` turns. Read it after the `async with` block."""
         if self._is_open:
             raise ValueError("read an endpoint's reply after its `async with` block")
         if not self._calls:
-            raise self._overflow or ValueError("the agent made no call to the endpoint; give it base_url and api_key")
-        *earlier, last = (it.reply for it in self._calls)
-        last.earlier, last.group, last.metrics["turns"] = earlier, GROUP, len(self._calls)
-        last.ending = "context" if self._overflow else "length" if last.truncated else "answered"
-        return last
+            if self._unresolved_overflow:
+                raise self._unresolved_overflow
+            raise ValueError("the agent made no call to the endpoint; give it base_url and api_key")
+        turns = [call.reply for call in self._calls]
+        last_turn = turns[-1]
+        last_turn.earlier = turns[:-1]
+        last_turn.group = GROUP
+        last_turn.metrics["turns"] = len(turns)
+        if self._unresolved_overflow:
+            last_turn.ending = "context"
+        elif last_turn.truncated:
+            last_turn.ending = "length"
+        else:
+            last_turn.ending = "answered"
+        return last_turn
 
     async def _complete(self, request: ChatRequest) -> Json:
+        """Returns the response's body for one call of the agent. Any error is raised as an `ApiError` for the agent."""
         if not self._is_open:
             raise ApiError("This endpoint has closed.", 401, "invalid_api_key")
-        self._answering.add(task := asyncio.create_task(self._answer(request)))
-        task.add_done_callback(self._answering.discard)
+        task = asyncio.create_task(self._answer(request))
+        self._tasks_in_progress.add(task)
+        task.add_done_callback(self._tasks_in_progress.discard)
         try:
             return await task
         except ApiError:
             raise
         except PromptTooLong as error:
-            is_ended, self._overflow = (
-                self._model.episode.truncates_on_overflow and self._calls and not self._overflow,
-                error,
-            )
-            if is_ended:
-                return completion(self.model, {"role": "assistant", "content": ""}, "length", self._chat.max_length, 0)
-            raise ApiError(f"{error}.", code="context_length_exceeded") from None
+            return self._handle_overflow(error)
         except Exception as error:
-            self._failure = error
+            self._our_failure = error
             raise ApiError(str(error), 500, "server_error") from None
 
+    def _handle_overflow(self, error: PromptTooLong) -> Json:
+        """Raises OpenAI's error for a prompt that is too long, or returns an empty answer in its place.
+
+        The empty answer is for a row that runs again because the agent let that error escape. An agent that goes on
+        and overflows again gets the error after all, or it might never end.
+        """
+        is_repeated = self._unresolved_overflow is not None
+        self._unresolved_overflow = error
+        if self._episode.truncates_on_overflow and self._calls and not is_repeated:
+            empty_message = {"role": "assistant", "content": ""}
+            return completion_body(
+                self.model, empty_message, "length", prompt_tokens=self._chat.max_length, completion_tokens=0
+            )
+        raise ApiError(f"{error}.", code="context_length_exceeded") from None
+
     async def _answer(self, request: ChatRequest) -> Json:
-        self._check_served(request)
-        messages = self._model.as_given(request.conversation())
-        keys = list(map(_match_key, messages))
-        parent = self._extended_by(keys)
+        """Samples one turn for the request, records it, and returns the response's body."""
+        self._refuse_unserved(request)
+        messages = self._sampler.as_given(request.conversation())  # This adds the run's system prompt for a policy.
+        keys = [_key_of(message) for message in messages]
+        parent = self._call_extended_by(keys)
         max_tokens = request.max_completion_tokens or request.max_tokens
-        sampling = self._sampling(request)
-        room = self._chat.max_length - sampling.capped(max_tokens).max_tokens
+        sampling = self._sampling_for(request)
+        prompt_room = self._chat.max_length - sampling.capped(max_tokens).max_tokens
         try:
-            prompt, ids = self._prompt(messages, parent, room)
-        except PromptTooLong:
+            prompt, prompt_ids = self._build_prompt(messages, parent, prompt_room)
+        except PromptTooLong:  # This is a ValueError too, but is not a malformed request.
             raise
         except ValueError as error:
             raise ApiError(f"{error}.") from None
-        reply = await self._model.one_turn(prompt, ids, sampling, max_tokens, self._id, request.stops)
-        reply.id, reply.parent = f"{self._id}/{len(self._calls)}", parent.reply.id if parent else None
-        is_cut, self._overflow = reply.text != self._chat.decode(reply.token_ids), None
-        said = self._said(reply, request)
-        self._calls.append(RecordedCall(reply, None if is_cut else [*keys, _match_key(said)]))
-        return completion(self.model, said, reply.finish_reason, len(ids), len(reply.token_ids))
 
-    def _sampling(self, request: ChatRequest) -> Sampling:
-        """Counts the request's fields that have no effect, so that the run can name them."""
-        asked = request.model_dump(include={"temperature", "top_p"}, exclude_none=True)
-        sampling = self._model.sampling(asked if self._is_eval else {})
-        for name in request.unapplied_fields(sampling.model_dump()):
-            self._model.episode.counts[UNAPPLIED + name] += 1
+        reply = await self._sampler.one_turn(
+            prompt, prompt_ids, sampling, max_tokens=max_tokens, salt=self._trajectory_id, stop=request.stops
+        )
+        reply.id = f"{self._trajectory_id}/{len(self._calls)}"
+        reply.parent = parent.reply.id if parent else None
+        self._unresolved_overflow = None
+
+        message = self._message_for_agent(reply, request)
+        is_cut_at_stop_string = reply.text != self._chat.decode(reply.token_ids)
+        self._calls.append(RecordedCall(reply, keys=None if is_cut_at_stop_string else [*keys, _key_of(message)]))
+        return completion_body(
+            self.model,
+            message,
+            reply.finish_reason,
+            prompt_tokens=len(prompt_ids),
+            completion_tokens=len(reply.token_ids),
+        )
+
+    def _sampling_for(self, request: ChatRequest) -> Sampling:
+        """Returns the run's sampling settings. Only in an evaluation do the request's temperature and top_p apply.
+
+        Each field of the request that has no effect is counted, so that the run can name it to the user.
+        """
+        changes = {}
+        if self._episode.is_eval:
+            changes = request.model_dump(include={"temperature", "top_p"}, exclude_none=True)
+        sampling = self._sampler.sampling(changes)
+        for field in request.unapplied_fields(sampling.model_dump()):
+            self._episode.counts[UNAPPLIED + field] += 1
         return sampling
 
-    def _check_served(self, request: ChatRequest) -> None:
-        """These stop the run, as an agent that swallowed the error would be trained on something else."""
-        if name := request.unserved_field():
-            raise UsageError(f"The agent sent `{name}`, which the endpoint does not serve. {UNSERVED[name]}")
-        settings, asked = self._model.episode.settings, request.model or ""
-        if settings.has_model(asked) and settings.target_of(asked) != settings.target_of(self.model):
+    def _refuse_unserved(self, request: ChatRequest) -> None:
+        """Raises if the request needs a feature or a model that this endpoint lacks.
+
+        That stops the run, as an agent that swallowed the error would be trained on something other than was meant.
+        """
+        field = request.unserved_field()
+        if field:
+            advice = ADVICE_BY_UNSERVED_FIELD[field]
+            raise UsageError(f"The agent sent `{field}`, which the endpoint does not serve. {advice}")
+        # A name that the run does not know, such as "gpt-4o", is taken for this model. `target_of` resolves an alias.
+        settings = self._episode.settings
+        asked_model = request.model or ""
+        if settings.has_model(asked_model) and settings.target_of(asked_model) != settings.target_of(self.model):
             raise UsageError(
-                f'The agent asked the endpoint of {self.model} for the model "{asked}". '
-                f'Open ctx.model("{asked}").endpoint() for those calls'
+                f'The agent asked the endpoint of {self.model} for the model "{asked_model}". '
+                f'Open ctx.model("{asked_model}").endpoint() for those calls'
             )
 
-    def _extended_by(self, keys: list[Any]) -> RecordedCall | None:
-        """The latest of the longest calls whose request and answer begin the request with these `keys`."""
-        parent, longest = None, 0
+    def _call_extended_by(self, keys: list[MessageKey]) -> RecordedCall | None:
+        """Returns the longest call whose messages and answer begin the messages with these `keys`, or None.
+
+        Of several such calls that are equally long, the latest is returned.
+        """
+        parent = None
+        parent_length = 0
         for call in self._calls:
-            if call.keys and longest <= len(call.keys) < len(keys) and keys[: len(call.keys)] == call.keys:
-                parent, longest = call, len(call.keys)
+            if not call.keys:
+                continue
+            length = len(call.keys)
+            if parent_length <= length < len(keys) and keys[:length] == call.keys:
+                parent = call
+                parent_length = length
         return parent
 
-    def _prompt(
-        self, messages: list[Message], parent: RecordedCall | None, room: int
+    def _build_prompt(
+        self, messages: list[Message], parent: RecordedCall | None, prompt_room: int
     ) -> tuple[list[Message], list[int]]:
-        """The messages as the model sees them, with the tools' results cut to fit, and their ids."""
-        counts = self._model.episode.counts
+        """Returns the messages as the model sees them, and their ids. Tools' results are cut to fit `prompt_room`."""
+        counts = self._episode.counts
         if parent is None:
-            return cut_to_fit(messages, self._chat.encode_prompt, room, counts)
-        said, *added = messages[len(parent.reply.prompt) :]
-        added, ids = cut_to_fit(added, partial(self._model.ids_after, parent.reply), room, counts)
-        return [*parent.reply.prompt, said, *added], ids
+            return cut_to_fit(messages, self._chat.encode_prompt, prompt_room, counts)
+        parent_prompt = parent.reply.prompt
+        parent_answer, *new_messages = messages[len(parent_prompt) :]
+        encode_after_parent = partial(self._sampler.ids_after, parent.reply)
+        new_messages, prompt_ids = cut_to_fit(new_messages, encode_after_parent, prompt_room, counts)
+        return [*parent_prompt, parent_answer, *new_messages], prompt_ids
 
-    def _said(self, reply: Reply, request: ChatRequest) -> Message:
-        if request.reads_calls and not reply.truncated and (parsed := self._model.read_calls(reply)).calls:
-            if request.parallel_tool_calls is False:  # As under vLLM's server.
-                parsed = replace(parsed, calls=parsed.calls[:1])
-            said, thinking = as_assistant_message(reply, parsed), parsed.thinking
-            for stop in request.stops:
-                said["content"] = said["content"].partition(stop)[0]
-        else:
-            thinking, end, answer = reply.text.rpartition("</think>")
-            if end:
-                answer = answer.lstrip()
-            elif reply.starts_in_reasoning or answer.lstrip().startswith("<think>"):  # It never closed its reasoning.
-                thinking, answer = answer.lstrip(), ""
-            said = {"role": "assistant", "content": answer}
-        return said | {"reasoning_content": thinking.removeprefix("<think>").strip()} if thinking else said
+    def _message_for_agent(self, reply: Reply, request: ChatRequest) -> Message:
+        """Returns the reply as an assistant's message, with its reasoning and any tool calls apart from its content."""
+        if request.wants_tool_calls and not reply.truncated:
+            parsed = self._sampler.read_calls(reply)
+            if parsed.calls:
+                if request.parallel_tool_calls is False:  # vLLM's server also keeps only the first call.
+                    parsed = replace(parsed, calls=parsed.calls[:1])
+                message = as_assistant_message(reply, parsed)
+                for stop in request.stops:
+                    message["content"] = message["content"].partition(stop)[0]
+                return _with_reasoning(message, parsed.thinking)
+
+        reasoning, closing_tag, answer = reply.text.rpartition("</think>")
+        if closing_tag:
+            answer = answer.lstrip()
+        elif reply.starts_in_reasoning or answer.lstrip().startswith("<think>"):  # It never closed its reasoning.
+            reasoning = answer.lstrip()
+            answer = ""
+        return _with_reasoning({"role": "assistant", "content": answer}, reasoning)
 
 
-def _match_key(message: Message) -> Any:
-    """What identifies a message that an agent sends back. Clients trim text, and rewrite a call's id and JSON."""
-    calls = [it["function"] for it in message.get("tool_calls", [])]
-    return message["role"], message["content"].strip(), calls, message.get("tools"), message.get("chat_template_kwargs")
+def _with_reasoning(message: Message, reasoning: str | None) -> Message:
+    if not reasoning:
+        return message
+    return message | {"reasoning_content": reasoning.removeprefix("<think>").strip()}
+
+
+def _key_of(message: Message) -> MessageKey:
+    return MessageKey(
+        role=message["role"],
+        trimmed_content=message["content"].strip(),
+        called_functions=[call["function"] for call in message.get("tool_calls", [])],
+        offered_tools=message.get("tools"),
+        template_variables=message.get("chat_template_kwargs"),
+    )

@@ -1,4 +1,8 @@
-"""What one episode has done so far: its replies, its seeds, and its use of each model."""
+"""What one episode has done so far: its replies, its seeds, and its use of each model.
+
+An episode is one run of the task's code on one row. `EpisodeState` is the base of the `ctx` that this code gets. A
+"pool" is the replicas that serve one model, or the sandbox. A "group" is replies that share a baseline.
+"""
 
 import asyncio
 import itertools
@@ -9,43 +13,65 @@ from typing import Any
 from raylrl.cluster.balancer import Affinity
 from raylrl.cluster.replica import Stub
 from raylrl.config.models import START
-from raylrl.errors import UsageError
 from raylrl.records import Reply, Usage, derive_seed
 from raylrl.rollout.pool_client import PoolClient
 from raylrl.tasks.job import Job
 from raylrl.tasks.verdict_cache import VerdictCache
 
+# The `rl_step` of an episode that is not trained on, such as an evaluation's. It is served before those of any step.
 NO_STEP = 0
-OF_WHOLE_TRAJECTORIES = ("reward", "credit", "dropped")
 
 
 class EpisodeState:
     def __init__(self, job: Job, pools: PoolClient, episode_id: str, *, is_eval: bool = False) -> None:
-        self.job, self.settings, self.pools = job, job.settings, pools
-        self.episode_id, self.is_eval = episode_id, is_eval
-        self.truncates_on_overflow = False
-        """Whether a trajectory that fills its context just ends, as the task does not handle that error."""
-        self.counts: Counter[str] = Counter()
-        self.usage: dict[str, Usage] = defaultdict(Usage, {"judge": Usage()} if job.settings.has_model("judge") else {})
-        self.cached_tokens, self.prefill_tokens = Counter[str](), Counter[str]()
-        self.policy_replies: list[Reply] = []
-        self.answers = 0
-        self.verdicts = VerdictCache({})
-        """Those of hosted judges. A remote judge's client has a cache for the whole run."""
+        """`job` is the task with its settings. All of the episode's seeds and reply ids derive from `episode_id`."""
+        self.job = job
+        self.settings = job.settings
+        self.pools = pools
+        self.episode_id = episode_id
+        self.is_eval = is_eval
         self.rl_step = NO_STEP
         """The RL step that will train on the episode. Where pools take turns on GPUs, the earliest step goes first."""
-        self._groups = itertools.count()
-        self._asked: Counter[int] = Counter()
-        self._branches: Counter[Reply] = Counter()
-        self._affinities: dict[str, Affinity] = defaultdict(Affinity)
-        # One at a time, an episode's calls return in the order that its code made them.
+        self.truncates_on_overflow = False
+        """Whether a trajectory that fills its context just ends, in place of raising `ContextOverflow`.
+
+        The worker sets this when it runs a row again because the task let that error escape.
+        """
+
+        self.policy_replies: list[Reply] = []
+        """The replies of the trained models so far. A trajectory is listed once, as its latest turn."""
+        self.answers = 0
+        """How many replies the task has sampled from frozen models directly, and not as verdicts."""
+        self.counts: Counter[str] = Counter()
+        """The counters that are reported with the step, such as those of `ctx.count`."""
+        self.usage: dict[str, Usage] = defaultdict(Usage)
+        """The calls, tokens and failures of each frozen model."""
+        if job.settings.has_model("judge"):
+            self.usage["judge"] = Usage()  # The judge's metrics are reported even for a step that never calls it.
+        self.cached_tokens: Counter[str] = Counter()
+        """By pool of engines, the prompt tokens that an engine had cached."""
+        self.prefill_tokens: Counter[str] = Counter()
+        """By pool of engines, the prompt tokens that an engine had to compute."""
+        self.verdicts = VerdictCache({})
+        """The verdicts of hosted judges in this episode. A remote judge's client has a cache for the whole run."""
+
+        self._group_numbers = itertools.count()
+        self._times_asked_by_call: Counter[int] = Counter()
+        self._extension_counts: Counter[Reply] = Counter()
+        self._affinity_by_pool: dict[str, Affinity] = defaultdict(Affinity)  # Each remembers the replica last used.
+        # When they run one at a time, an episode's calls return in the order in which its code made them.
         self._call_lock = asyncio.Lock() if job.settings.deterministic else nullcontext()
 
     def service(self, pool: str, *, load: int = 1, slots: int = 1, is_sticky: bool = False) -> Any:
-        """A stub for the pool's service. Sticky requests all go to one replica, which has their prefix cached."""
+        """Returns a stub whose async methods each send a request to one replica of the pool.
+
+        `load` is a request's size, by which the least loaded replica is chosen. `slots` is how many of a replica's
+        places it fills, which is what a pool scales by. An episode's sticky requests all go to one replica, which has
+        the start of their prompts cached.
+        """
 
         async def send(method: str, arguments: tuple[Any, ...]) -> Any:
-            affinity, request = self._affinities[pool] if is_sticky else None, f"{method} for episode {self.episode_id}"
+            affinity = self._affinity_by_pool[pool] if is_sticky else None
             async with self._call_lock:
                 return await self.pools.call(
                     pool,
@@ -54,71 +80,47 @@ class EpisodeState:
                     load=load,
                     slots=slots,
                     affinity=affinity,
-                    request=request,
+                    request=f"{method} for episode {self.episode_id}",
                     step=self.rl_step,
                 )
 
         return Stub(send)
 
     def next_seed(self, *call: object) -> int:
-        """The seed depends on what is asked, not on the order in which a task's concurrent calls happen to run."""
-        key = derive_seed(*call)
-        self._asked[key] += 1
-        return derive_seed(self.settings.seed, self.episode_id, key, self._asked[key])
+        """Returns the seed for a request that the values in `call` describe. Asking the same again gives a new seed.
+
+        A seed so depends on what is asked, and not on the order in which a task's concurrent calls happen to run.
+        """
+        call_key = derive_seed(*call)
+        self._times_asked_by_call[call_key] += 1
+        return derive_seed(self.settings.seed, self.episode_id, call_key, self._times_asked_by_call[call_key])
 
     def next_group(self) -> str:
-        return str(next(self._groups))
+        """Returns the name of a new group: "0", then "1", and so on."""
+        return str(next(self._group_numbers))
 
     def add_group(self, replies: list[Reply]) -> list[Reply]:
-        """Gives one call's replies their ids and a group of their own. Returns them."""
+        """Records the replies of one call as a new group, gives them their ids, and returns them."""
         group = self.next_group()
         for index, reply in enumerate(replies):
-            reply.group, reply.id = group, f"{self.episode_id}/{group}.{index}"
-        if replies[0].model in self.job.task.policies:
+            reply.group = group
+            reply.id = f"{self.episode_id}/{group}.{index}"
+        model = replies[0].model
+        is_start_of_policy = model.endswith(START)  # A name such as "policy@start" is a policy as RL began.
+        if model in self.job.task.policies:
             self.policy_replies += replies
-        elif not replies[0].model.endswith(START):
+        elif not is_start_of_policy:
             self.answers += len(replies)
         return replies
 
-    def add_turn(self, before: Reply, turn: Reply) -> Reply:
-        """Makes `turn` stand for the trajectory, in the place of `before`. Returns it."""
-        self._branches[before] += 1
-        turn.id, turn.parent = f"{before.id}+{self._branches[before]}", before.id
-        turn.group, turn.earlier = before.group, before.turns
+    def add_turn(self, previous_turn: Reply, turn: Reply) -> Reply:
+        """Records `turn` as the next turn of a trajectory, and returns it. It takes the place of `previous_turn`."""
+        self._extension_counts[previous_turn] += 1  # A task may extend one turn several times.
+        turn.id = f"{previous_turn.id}+{self._extension_counts[previous_turn]}"
+        turn.parent = previous_turn.id
+        turn.group = previous_turn.group
+        turn.earlier = previous_turn.turns
         if turn.model in self.job.task.policies:
-            self.policy_replies = [*(it for it in self.policy_replies if it is not before), turn]
+            other_replies = [reply for reply in self.policy_replies if reply is not previous_turn]
+            self.policy_replies = [*other_replies, turn]
         return turn
-
-
-def refuse_idle_fields(reply: Reply, row_id: str) -> None:
-    """Raises if the task has set something on a returned reply that training would ignore."""
-    for number, turn in enumerate(reply.earlier):
-        for name in OF_WHOLE_TRAJECTORIES:
-            if getattr(turn, name) is not None:
-                raise UsageError(
-                    f"On row {row_id}, the task set `{name}` on reply.earlier[{number}], an earlier turn of a "
-                    f"trajectory. A trajectory is trained as a whole, so set `{name}` only on the reply that `extend` "
-                    "or `act` returned last. To score each turn by itself, sample it with `continue_from`."
-                )
-    if any(turn.advantage is not None for turn in reply.turns):
-        raise UsageError(
-            f"On row {row_id}, the task set a reply's `advantage`, which raylrl computes. Set its `credit`, which the "
-            "advantage is computed from, or give advantage.custom a function of your own."
-        )
-    has_cause = any(turn.dropped or turn.failure or turn.judge_failure for turn in reply.turns)
-    if reply.credit is not None and reply.reward is None and not has_cause:
-        raise UsageError(
-            f"On row {row_id}, the task set a reply's `credit` and no `reward`, which leaves the reply unscored. "
-            "Set its `reward` too, or neither."
-        )
-
-
-def gather_from_earlier_turns(reply: Reply, row_id: str) -> None:
-    """Checks a returned reply, and gives it what was recorded on its earlier turns."""
-    refuse_idle_fields(reply, row_id)
-    for turn in reversed(reply.earlier):
-        reply.metrics = turn.metrics | reply.metrics
-        reply.info = turn.info | reply.info
-        reply.judge_failure = reply.judge_failure or turn.judge_failure
-        if turn.failure != "timeout":  # The task caught that one, as it went on to a further turn.
-            reply.failure = reply.failure or turn.failure

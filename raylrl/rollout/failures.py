@@ -1,84 +1,125 @@
-"""Penalises replies that caused their own scoring failure. If dropped, they would never be trained against."""
+"""Penalises replies that kept themselves from being scored. If they were dropped, the policy would never learn to stop.
+
+Such a reply has a `failure`: the judge refused it, it was too long for the judge, it timed out its reward function, or
+it filled its context. A reply's `reward` is what is logged. Its `credit`, if set, is what it is trained on, and
+`training_reward` gives whichever applies. A "group" is the replies of one episode and model that share a baseline. A
+"source" is one of the data sets in a mixture, and each source may have its own scale of rewards.
+"""
 
 from collections import defaultdict
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from raylrl.records import Episode, Reply, training_reward
 
-MARGIN = 1.0  # How far a failure ranks below peers that all score alike, as a tie would teach nothing.
+MARGIN = 1.0  # How far a failed reply ranks below peers that all score alike, as a tie would teach nothing.
+
+
+class LastPlace(NamedTuple):
+    """What a reply gets so that it ranks last among some peers."""
+
+    reward: float
+    credit: float
 
 
 def score_cut_short_groups(episodes: Sequence[Episode]) -> None:
-    """A timeout that the task does not catch leaves its whole group unscored, and so nothing to rank the culprit below.
+    """Gives a reward to the other replies of each group in which one reply's timeout cut the rollout short.
 
-    The others get their source's worst reward. Only their lead over the culprit counts, as groups have their own
-    baselines.
+    If the task does not catch a timeout, the whole group is unscored, and there is nothing to rank the culprit below.
+    So the others get their source's worst reward. The value hardly matters: a group has its own baseline, so only
+    their lead over the culprit counts.
     """
-    scored = _scored_by_source(episodes)
-    worst = {key: _last_place(peers)[0] for key, peers in scored.items()}
-    scored_models = {model for _, model in scored}
+    last_places = _last_place_by_source(episodes)
+    scored_models = {model for _, model in last_places}
     for episode in episodes:
         if not episode.failure:
             continue
-        timed_out = {(reply.model, reply.group) for reply in episode.replies if reply.failure == "timeout"}
+        timed_out_groups = {(reply.model, reply.group) for reply in episode.replies if reply.failure == "timeout"}
         for reply in episode.replies:
-            is_cut_short = reply.dropped == episode.failure and (reply.model, reply.group) in timed_out
-            if is_cut_short and reply.model in scored_models:
-                reply.reward, reply.credit, reply.dropped = worst.get((episode.source, reply.model), 0.0), None, None
+            # When an error cuts a rollout short, the worker drops the blameless replies with that error's text.
+            is_dropped_by_failure = reply.dropped == episode.failure
+            is_beside_culprit = (reply.model, reply.group) in timed_out_groups
+            if is_dropped_by_failure and is_beside_culprit and reply.model in scored_models:
+                last_place = last_places.get((episode.source, reply.model))
+                reply.reward = last_place.reward if last_place else 0.0
+                reply.credit = None
+                reply.dropped = None
 
 
 def rank_failures(episodes: Sequence[Episode]) -> None:
-    """Gives each failed reply the worst reward of its group or, if none there is scored, of its source in `episodes`.
+    """Gives each failed reply the lowest reward and credit among its peers, unless its own are lower.
 
-    Its `credit`, which is what trains, is `MARGIN` lower still if those peers all tie. Another source's rewards are
-    on another scale. So where only other sources are scored, it gets 0, and a credit that is above none of theirs.
+    The peers are the scored replies of its group or, if there are none, of its source in `episodes`. If the peers all
+    tie, the failed reply's credit is `MARGIN` below theirs. If only other sources have scored replies, whose rewards
+    are on another scale, it gets the reward 0 and a credit that is above none of theirs. If no reply of its model is
+    scored at all, it is left as it is.
     """
-    of_source = {key: _last_place(peers) for key, peers in _scored_by_source(episodes).items()}
-    of_step: dict[str, tuple[float, float]] = defaultdict(lambda: (0.0, -MARGIN))
-    for (_, model), (_, credit) in of_source.items():
-        of_step[model] = 0.0, min(credit, of_step[model][1])
+    last_place_by_source = _last_place_by_source(episodes)
+    lowest_credit_by_model: dict[str, float] = {}
+    for (_, model), last_place in last_place_by_source.items():
+        lowest_credit_by_model[model] = min(last_place.credit, lowest_credit_by_model.get(model, -MARGIN))
+
     for episode in episodes:
-        groups = defaultdict(list)
-        for reply in filter(_is_scored, episode.replies):
-            groups[reply.model, reply.group].append(reply)
+        scored_by_group = defaultdict(list)
         for reply in episode.replies:
-            if not reply.failure or reply.model not in of_step:
+            if _is_scored(reply):
+                scored_by_group[reply.model, reply.group].append(reply)
+        for reply in episode.replies:
+            if not reply.failure or reply.model not in lowest_credit_by_model:
                 continue
-            if peers := groups[reply.model, reply.group]:
-                reward, credit = _last_place(peers)
+            group_peers = scored_by_group[reply.model, reply.group]
+            if group_peers:
+                last_place = _last_place(group_peers)
+            elif (episode.source, reply.model) in last_place_by_source:
+                last_place = last_place_by_source[episode.source, reply.model]
             else:
-                reward, credit = of_source.get((episode.source, reply.model), of_step[reply.model])
-            reply.credit = credit if reply.reward is None else min(credit, training_reward(reply))
-            _lower(reply, reward)
+                last_place = LastPlace(reward=0.0, credit=lowest_credit_by_model[reply.model])
 
-
-def _scored_by_source(episodes: Sequence[Episode]) -> dict[tuple[str, str], list[Reply]]:
-    """By source and model."""
-    scored = defaultdict(list)
-    for episode in episodes:
-        for reply in filter(_is_scored, episode.replies):
-            scored[episode.source, reply.model].append(reply)
-    return scored
-
-
-def _last_place(peers: Sequence[Reply]) -> tuple[float, float]:
-    """The reward and the credit of a reply that ranks last among `peers`."""
-    returns = list(map(training_reward, peers))
-    return min(peer.reward or 0.0 for peer in peers), min(returns) - MARGIN * (min(returns) == max(returns))
+            if reply.reward is None:
+                reply.credit = last_place.credit
+            else:
+                reply.credit = min(last_place.credit, training_reward(reply))
+            _lower_reward(reply, last_place.reward)
 
 
 def count_failures_against(episodes: Sequence[Episode]) -> None:
-    """In an evaluation, a failed reply gets its set's worst reward and at most 0, or failing could raise the mean."""
-    worst = {key: _last_place(peers)[0] for key, peers in _scored_by_source(episodes).items()}
+    """For an evaluation: gives each failed reply its source's worst reward, and at most 0.
+
+    Otherwise a policy could raise its mean reward by failing on the hard rows.
+    """
+    last_places = _last_place_by_source(episodes)
     for episode in episodes:
         for reply in episode.replies:
             if reply.failure:
-                _lower(reply, min(worst.get((episode.source, reply.model), 0.0), 0.0))
+                last_place = last_places.get((episode.source, reply.model))
+                worst_reward = last_place.reward if last_place else 0.0
+                _lower_reward(reply, min(worst_reward, 0.0))
+
+
+def _last_place_by_source(episodes: Sequence[Episode]) -> dict[tuple[str, str], LastPlace]:
+    """Returns the last place among the scored replies of each (source, model) that has any."""
+    scored_replies = defaultdict(list)
+    for episode in episodes:
+        for reply in episode.replies:
+            if _is_scored(reply):
+                scored_replies[episode.source, reply.model].append(reply)
+    return {source_and_model: _last_place(peers) for source_and_model, peers in scored_replies.items()}
+
+
+def _last_place(peers: Sequence[Reply]) -> LastPlace:
+    """Returns the reward and the credit of a reply that ranks last among `peers`, which are all scored."""
+    lowest_reward = min(peer.reward or 0.0 for peer in peers)
+    training_rewards = [training_reward(peer) for peer in peers]
+    credit = float(min(training_rewards))
+    if credit == max(training_rewards):
+        credit -= MARGIN
+    return LastPlace(lowest_reward, credit)
 
 
 def _is_scored(reply: Reply) -> bool:
     return reply.reward is not None and not reply.failure
 
 
-def _lower(reply: Reply, reward: float) -> None:
+def _lower_reward(reply: Reply, reward: float) -> None:
+    """Sets the reply's reward, unless it has a lower one."""
     reply.reward = reward if reply.reward is None else min(reply.reward, reward)

@@ -1,10 +1,16 @@
-"""A context's judging: it asks, asks again, and records on the reply and in the usage what came of it."""
+"""The methods of a task's `ctx` that ask a judge: `grade`, `compare` and `judge`.
+
+Each asks for a verdict, may ask again if the answer is unusable, and records the outcome on the reply and in the
+episode's `usage`. A "fault" is a sentence that says why there is no usable verdict. Each request has a "key": requests
+with the same key share one verdict, so equal replies are judged once.
+"""
 
 import itertools
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Sequence
 from statistics import fmean
+from typing import NamedTuple
 
 from raylrl.cluster.waiting import gather_or_cancel
 from raylrl.conversation.types import Message
@@ -19,21 +25,33 @@ from raylrl.tasks.quoting import Material
 from raylrl.tasks.rubric import Rubric
 from raylrl.tasks.votes import QUESTION, Poll, Vote
 
-VOTE = Vote()
+VOTE = Vote()  # Writes the prompt that compares two replies, and reads "A" or "B" from an answer.
 REFUSAL = "the judge refused to answer"
 ASK_AGAIN = "\n\nAn earlier answer could not be used. Be brief, and keep exactly to the form that was asked for."
 
+Votes = list[str | None]  # Each is "A" for the reply that was shown first, "B" for the other, or None to abstain.
+
+
+class Comparison(NamedTuple):
+    """What `compare` was asked to do with each pair of replies."""
+
+    criterion: str
+    question: str
+    votes_per_order: int
+    model: str
+
 
 class Judging(EpisodeState, ABC):
-    """The part of a context that judges. `raylrl.tasks.api.Context` documents the public methods."""
+    """The part of a context that judges. It implements those methods of `raylrl.tasks.api.Context`."""
 
     def __init__(self, job: Job, pools: PoolClient, episode_id: str, *, is_eval: bool = False) -> None:
         super().__init__(job, pools, episode_id, is_eval=is_eval)
-        self._draws: Counter[object] = Counter()
-        self._own_prompt_keys: dict[object, str] = {}
+        self._times_asked_by_prompt: Counter[tuple[str, object]] = Counter()
+        self._custom_prompt_keys: dict[tuple[str, str], str] = {}
 
     @abstractmethod
-    def model(self, name: str) -> Sampler: ...
+    def model(self, name: str) -> Sampler:
+        """Returns the model of that name."""
 
     async def grade(
         self,
@@ -44,24 +62,39 @@ class Judging(EpisodeState, ABC):
         reference: str | None = None,
         model: str = "judge",
     ) -> dict[str, float]:
+        """Has a judge grade the reply by the rubric. Returns each score by name, and adds them to `reply.metrics`.
+
+        The judge sees `material`, which is by default the reply's prompt and answer, and any `reference` answer. If
+        no attempt gives a usable verdict, each missing score is 0 and `reply.judge_failure` is set. The setting
+        `on_judge_failure` then decides what becomes of the reward.
+        """
         if material is None:
-            material = {"conversation": split_prefill(reply.prompt)[0], "reply": reply.answer}
-        judge, prompt = self._judge_of([reply], model), rubric.prompt(material, reference)
-        key, found, fault = self._key(prompt, reply), {}, None
-        for asked in _askings(prompt, self.settings.models[model].attempts):
+            conversation, _ = split_prefill(reply.prompt)
+            material = {"conversation": conversation, "reply": reply.answer}
+        judge = self._judge_for([reply], model)
+        prompt = rubric.prompt(material, reference)
+        key = self._next_key(prompt, subject=reply)
+        read_scores: dict[str, float] = {}
+        fault = None
+        for attempt_prompt in _prompts_for_attempts(prompt, self.settings.models[model].attempts):
             try:
-                answers = await judge.verdicts(asked, verdict_format=rubric, key=key)
-            except ModelFailure as error:  # The client has retried already.
-                fault = _blamed(reply, error.kind, str(error))
+                result = await judge.verdicts(attempt_prompt, verdict_format=rubric, key=key)
+            except ModelFailure as error:  # The model's client has retried the request already.
+                _blame_if_caused_by(reply, error.kind)
+                fault = str(error)
                 break
-            (answer,) = _recorded(answers, [reply])
-            found = rubric.read(answer.text or "") if answer.finish_reason == "stop" else {}
-            fault = self._fault(answer, rubric, model)
-            if not fault or answer.finish_reason == "refused":
-                _blamed(reply, answer.finish_reason, "")
+            _record_verdict(result, [reply])
+            (answer,) = result.completions
+            read_scores = rubric.read(answer.text or "") if answer.finish_reason == "stop" else {}
+            fault = self._check_answer(answer, rubric, model)
+            if not fault:
                 break
+            if answer.finish_reason == "refused":
+                _blame_if_caused_by(reply, "refused")
+                break
+
         reply.judge_failure = reply.judge_failure or fault
-        scores = dict.fromkeys(rubric.scores, 0.0) | found
+        scores = dict.fromkeys(rubric.scores, 0.0) | read_scores
         if not fault or self.settings.on_judge_failure == "zero":
             reply.metrics |= scores
         return scores
@@ -75,146 +108,205 @@ class Judging(EpisodeState, ABC):
         question: str = QUESTION,
         model: str = "judge",
     ) -> list[float]:
+        """Has a judge compare replies to one prompt. Returns each reply's mean lead over the others, from -0.5 to 0.5.
+
+        The judge casts `votes` votes on each pair in each of the two orders, by the `criterion`. A reply that could be
+        compared with no other gets 0, and a `judge_failure`.
+        """
         if votes < 1:
             raise ValueError(f"votes must be at least 1, not {votes}")
         pairs = list(itertools.combinations(replies, 2))
-        self._judge_of(replies if pairs else [], model)
-        results = await gather_or_cancel(self._compare_pair(pair, criterion, question, votes, model) for pair in pairs)
-        scores: dict[Reply, list[float]] = {reply: [] for reply in replies}
-        for (first, second), result in zip(pairs, results, strict=True):
-            if not isinstance(result, ModelFailure):
-                scores[first].append(result)
-                scores[second].append(0.0 - result)
-        for pair, result in zip(pairs, results, strict=True):
-            for reply in (it for it in pair if not scores[it]):
-                assert isinstance(result, ModelFailure)
-                reply.judge_failure = reply.judge_failure or _blamed(reply, result.kind, str(result))
-        return [fmean(scores[reply] or [0.0]) for reply in replies]
+        self._judge_for(replies if pairs else [], model)
+        comparison = Comparison(criterion, question, votes, model)
+        outcomes = await gather_or_cancel(self._compare_pair(pair, comparison) for pair in pairs)
+
+        leads_by_reply: dict[Reply, list[float]] = {reply: [] for reply in replies}
+        failed_pairs = []
+        for (first, second), outcome in zip(pairs, outcomes, strict=True):
+            if isinstance(outcome, ModelFailure):
+                failed_pairs.append(((first, second), outcome))
+            else:
+                leads_by_reply[first].append(outcome)
+                leads_by_reply[second].append(0.0 - outcome)  # Plain negation would turn a tie into -0.0.
+        for pair, failure in failed_pairs:
+            for reply in pair:
+                if not leads_by_reply[reply] and not reply.judge_failure:
+                    _blame_if_caused_by(reply, failure.kind)
+                    reply.judge_failure = str(failure)
+        return [fmean(leads_by_reply[reply] or [0.0]) for reply in replies]
 
     async def judge(
         self, reply: Reply, messages: Sequence[Message], *, pattern: str | None = None, model: str = "judge"
     ) -> str | None:
+        """Asks a judge about the reply with a prompt of your own. Returns its answer, also kept as `reply.verdict`.
+
+        `pattern` is a regular expression that the answer should match. If there is no answer, or if it is empty or cut
+        off, this sets `reply.judge_failure` and returns None. Equal replies with the same prompt share a verdict, and
+        asking again about the same reply draws a new one.
+        """
         prompt = list(messages)
-        judge, key, fault = self._judge_of([reply], model), self._own_prompt_key(prompt, reply), None
-        for asked in _askings(prompt, self._attempts_if_set(model)):
+        judge = self._judge_for([reply], model)
+        key = self._next_key_for_custom_prompt(prompt, reply)
+        fault = None
+        for attempt_prompt in _prompts_for_attempts(prompt, self._attempts_if_set(model)):
             try:
-                answers = await judge.verdicts(asked, pattern=pattern, key=key)
+                result = await judge.verdicts(attempt_prompt, pattern=pattern, key=key)
             except ModelFailure as error:
-                fault = _blamed(reply, error.kind, str(error))
+                _blame_if_caused_by(reply, error.kind)
+                fault = str(error)
                 break
-            (answer,) = _recorded(answers, [reply])
-            fault = self._fault(answer, None, model)
+            _record_verdict(result, [reply])
+            (answer,) = result.completions
+            fault = self._check_answer(answer, None, model)
             if not fault:
                 return answer.text
             if answer.finish_reason == "refused":
-                _blamed(reply, "refused", fault)
+                _blame_if_caused_by(reply, "refused")
                 break
         reply.judge_failure = fault
         return None
 
-    async def _compare_pair(
-        self, pair: tuple[Reply, Reply], criterion: str, question: str, votes: int, model: str
-    ) -> float | ModelFailure:
-        """The first reply's score, or why there is none."""
-        texts = [reply.answer for reply in pair]
-        conversation, _ = split_prefill(pair[0].prompt)
-        if texts[0] == texts[1]:
+    async def _compare_pair(self, pair: tuple[Reply, Reply], comparison: Comparison) -> float | ModelFailure:
+        """Returns the first reply's lead over the second, from -0.5 to 0.5, or the failure that left it unknown."""
+        first, second = pair
+        first_text = first.answer
+        second_text = second.answer
+        if first_text == second_text:
             return 0.0
         faults: list[str] = []
-
-        async def cast(first: str, second: str) -> list[str | None] | ModelFailure:
-            budget = self.settings.models[model].sampling.max_tokens
-            prompt = VOTE.prompt(criterion, conversation, first, second, question=question, budget=budget)
-            key = self._key(prompt, frozenset(pair))
-            cast_votes: list[str | None] = []
-            for asked in _askings(prompt, self._attempts_if_set(model)):
-                try:
-                    answers = await self.model(model).verdicts(asked, votes, verdict_format=VOTE, key=key)
-                except ModelFailure as error:
-                    return error
-                cast_votes = []
-                for answer in _recorded(answers, pair):
-                    if fault := self._fault(answer, VOTE, model):
-                        faults.append(fault)
-                    cast_votes.append(None if fault else VOTE.read(answer.text or ""))
-                if all(answer.finish_reason == "refused" for answer in answers.completions):
-                    return ModelFailure(REFUSAL, "refused")
-                if any(cast_votes):
-                    break
-            return cast_votes
-
-        in_order, swapped = await gather_or_cancel([cast(*texts), cast(*reversed(texts))])
-        if isinstance(in_order, ModelFailure):  # One order alone would score the judge's bias.
+        in_order, swapped = await gather_or_cancel(
+            [
+                self._collect_votes(pair, first_text, second_text, comparison, faults),
+                self._collect_votes(pair, second_text, first_text, comparison, faults),
+            ]
+        )
+        # Both orders are needed, as one alone would score the judge's bias towards a position.
+        if isinstance(in_order, ModelFailure):
             return in_order
         if isinstance(swapped, ModelFailure):
             return swapped
-        poll, counts = Poll(in_order, swapped), self.usage[model].votes
-        counts.update(vote or "abstained" for vote in in_order + swapped)
-        if not any(in_order + swapped):
+
+        all_votes = in_order + swapped
+        vote_counts = self.usage[comparison.model].votes
+        vote_counts.update(vote or "abstained" for vote in all_votes)
+        if not any(all_votes):
             return ModelFailure(faults[0], "unreadable")
-        if all(poll.margins):
-            counts["orders agreed" if poll.margins[0] * poll.margins[1] > 0 else "orders differed"] += 1
-        pair[0].info.setdefault("votes", []).append({"against": pair[1].id, "as_A": in_order, "as_B": swapped})
+        poll = Poll(in_order, swapped)
+        margin_in_order, margin_swapped = poll.margins  # Each is by how much the first reply won in that order.
+        if margin_in_order != 0 and margin_swapped != 0:
+            have_same_winner = margin_in_order * margin_swapped > 0
+            vote_counts["orders agreed" if have_same_winner else "orders differed"] += 1
+        first.info.setdefault("votes", []).append({"against": second.id, "as_A": in_order, "as_B": swapped})
         return poll.score
 
-    def _attempts_if_set(self, model: str) -> int:
-        """A vote may abstain, and a task may retry a prompt of its own. So by default each is asked for once."""
-        settings = self.settings.models[model]
-        return settings.attempts if "attempts" in settings.model_fields_set else 1
+    async def _collect_votes(
+        self, pair: tuple[Reply, Reply], text_a: str, text_b: str, comparison: Comparison, faults: list[str]
+    ) -> Votes | ModelFailure:
+        """Returns the judge's votes on the pair's texts, shown in this order. Adds to `faults` why any abstained."""
+        model = comparison.model
+        conversation, _ = split_prefill(pair[0].prompt)
+        budget = self.settings.models[model].sampling.max_tokens
+        prompt = VOTE.prompt(
+            comparison.criterion, conversation, text_a, text_b, question=comparison.question, budget=budget
+        )
+        key = self._next_key(prompt, subject=frozenset(pair))
+        votes: Votes = []
+        for attempt_prompt in _prompts_for_attempts(prompt, self._attempts_if_set(model)):
+            try:
+                judge = self.model(model)
+                result = await judge.verdicts(attempt_prompt, comparison.votes_per_order, verdict_format=VOTE, key=key)
+            except ModelFailure as error:
+                return error
+            _record_verdict(result, pair)
+            votes = []
+            for answer in result.completions:
+                fault = self._check_answer(answer, VOTE, model)
+                if fault:
+                    faults.append(fault)
+                    votes.append(None)
+                else:
+                    votes.append(VOTE.read(answer.text or ""))
+            if all(answer.finish_reason == "refused" for answer in result.completions):
+                return ModelFailure(REFUSAL, "refused")
+            if any(votes):
+                break
+        return votes
 
-    def _judge_of(self, replies: Sequence[Reply], model: str) -> Sampler:
+    def _attempts_if_set(self, model: str) -> int:
+        """Returns the model's `attempts` if that setting was given, and else 1.
+
+        `compare` and `judge` ask once by default, since a vote may abstain, and a task may retry a prompt of its own.
+        """
+        model_settings = self.settings.models[model]
+        return model_settings.attempts if "attempts" in model_settings.model_fields_set else 1
+
+    def _judge_for(self, replies: Sequence[Reply], model: str) -> Sampler:
+        """Returns the judge `model`, and notes in its usage that it is asked about these replies."""
         judge = self.model(model)
-        self.usage[model].judged += [it for it in replies if it not in self.usage[model].judged]
+        usage = self.usage[model]
+        usage.judged += [reply for reply in replies if reply not in usage.judged]
         return judge
 
-    def _key(self, prompt: list[Message], subject: object = None) -> str:
-        """Names a verdict for reuse. To ask the same of the same `subject` again is to want a second opinion."""
-        asked = digest(prompt)
-        self._draws[asked, subject] += 1
-        return digest([asked, self._draws[asked, subject]])
+    def _next_key(self, prompt: list[Message], subject: object = None) -> str:
+        """Returns the key for a verdict: a digest of the prompt, and of how often it has been asked about `subject`.
 
-    def _own_prompt_key(self, prompt: list[Message], reply: Reply) -> str:
-        """Only equal replies share a verdict, as a task may put one prompt to the judge as a vote for each reply."""
-        # The first key counts how often this reply has been asked about. Equal texts at one count share a new draw.
-        asked = self._key(prompt, reply), reply.prefill + reply.text
-        if asked not in self._own_prompt_keys:
-            self._own_prompt_keys[asked] = self._key(prompt)
-        return self._own_prompt_keys[asked]
+        Two replies with the same prompt so get the same key. Asking again about one reply gives a new key, as the task
+        then wants a second opinion.
+        """
+        prompt_digest = digest(prompt)
+        self._times_asked_by_prompt[prompt_digest, subject] += 1
+        return digest([prompt_digest, self._times_asked_by_prompt[prompt_digest, subject]])
 
-    def _fault(self, answer: Completion, verdict_format: VerdictFormat | None, model: str) -> str | None:
-        """Why the answer is no verdict, or None. A fault is also counted in the usage, by its cause."""
+    def _next_key_for_custom_prompt(self, prompt: list[Message], reply: Reply) -> str:
+        """Returns the key for a verdict under the task's own prompt, which only replies with equal texts share.
+
+        The prompt alone is not enough, as a task may put one prompt to the judge several times, as a vote for each
+        reply. So the nth question about each distinct text draws a verdict of its own.
+        """
+        nth_question_key = self._next_key(prompt, subject=reply)
+        question_and_text = (nth_question_key, reply.prefill + reply.text)
+        if question_and_text not in self._custom_prompt_keys:
+            self._custom_prompt_keys[question_and_text] = self._next_key(prompt)
+        return self._custom_prompt_keys[question_and_text]
+
+    def _check_answer(self, answer: Completion, verdict_format: VerdictFormat | None, model: str) -> str | None:
+        """Returns why the answer is no usable verdict, or None. A fault is counted in the model's usage, by cause."""
         text = answer.text or ""
         if answer.finish_reason == "refused":
-            cause, fault = "refused", REFUSAL
+            cause = "refused"
+            fault: str | None = REFUSAL
         elif answer.finish_reason != "stop":
-            cause, fault = "cut_off", f"the verdict was cut off at models.{model}.sampling.max_tokens"
+            cause = "cut_off"
+            fault = f"the verdict was cut off at models.{model}.sampling.max_tokens"
         elif not text.strip():
-            cause, fault = "empty", "the verdict is empty"
-        elif verdict_format and (unreadable := verdict_format.fault(text)):
-            cause, fault = "unreadable", unreadable
+            cause = "empty"
+            fault = "the verdict is empty"
         else:
+            cause = "unreadable"
+            fault = verdict_format.fault(text) if verdict_format else None
+        if not fault:
             return None
         self.usage[model].failures[cause] += 1
         return fault
 
 
-def _askings(prompt: list[Message], attempts: int) -> list[list[Message]]:
-    """The prompt for each attempt. All but the first say that an earlier answer could not be used."""
-    *earlier, last = prompt
-    again = [*earlier, last | {"content": last["content"] + ASK_AGAIN}]
-    return [prompt] + [again] * (attempts - 1)
+def _prompts_for_attempts(prompt: list[Message], attempts: int) -> list[list[Message]]:
+    """Returns the prompt for each attempt. All but the first say that an earlier answer could not be used."""
+    *earlier_messages, last_message = prompt
+    retry_prompt = [*earlier_messages, last_message | {"content": last_message["content"] + ASK_AGAIN}]
+    return [prompt] + [retry_prompt] * (attempts - 1)
 
 
-def _blamed(reply: Reply, cause: str, fault: str) -> str:
-    """Marks the reply as failed if it brought `cause` about itself. Returns `fault`."""
-    if cause in CAUSED_BY_INPUT:
-        reply.failure = cause
-    return fault
+def _blame_if_caused_by(reply: Reply, failure_kind: str) -> None:
+    """Marks the reply as failed, so that it ranks last, if its own text can cause this kind of failure in a judge."""
+    if failure_kind in CAUSED_BY_INPUT:
+        reply.failure = failure_kind
 
 
-def _recorded(answers: ChatResult, replies: Sequence[Reply]) -> list[Completion]:
+def _record_verdict(result: ChatResult, replies: Sequence[Reply]) -> None:
+    """Stores the judge's first answer on each reply, and whether all of that reply's verdicts so far were reused."""
     for reply in replies:
         # One new verdict shows that the judge is up, whatever the reply shares with its equals after that.
         has_new_verdict = reply.verdict is not None and not reply.is_verdict_reused
-        reply.verdict, reply.is_verdict_reused = answers.completions[0].text, answers.is_reused and not has_new_verdict
-    return answers.completions
+        reply.verdict = result.completions[0].text
+        reply.is_verdict_reused = result.is_reused and not has_new_verdict

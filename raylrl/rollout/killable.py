@@ -1,4 +1,8 @@
-"""Runs a task's own function in a process that can be killed, on that process's main thread, where alarms work."""
+"""Runs a task's own function in a helper process, as `ctx.call` does.
+
+A helper process can be killed if the function hangs. The function also runs on that process's main thread, which is
+the only thread where alarms work. A `UserModule` is one of the user's Python files, or a module that a setting names.
+"""
 
 import asyncio
 import ctypes
@@ -11,7 +15,7 @@ import sys
 import threading
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 import cloudpickle
 from pebble import ProcessExpired, ProcessPool
@@ -21,9 +25,24 @@ from raylrl.tasks.user_code import FRAMES_ELSEWHERE, UserModule, frames_of
 from raylrl.tasks.user_folders import Layout, adopt, layout
 
 DEFAULT_PROCESSES = min(os.cpu_count() or 1, 8)
-SET_PARENT_DEATH_SIGNAL = 1
+PR_SET_PDEATHSIG = 1  # The option of prctl that has the kernel signal a process when its parent dies.
 
-_pools: dict[object, tuple[tuple[UserModule, ...], ProcessPool]] = {}
+
+class _PoolKey(NamedTuple):
+    """Calls that agree in these fields share a pool of helper processes."""
+
+    processes: int
+    preloaded_count: int
+    module_locations: tuple[str, ...]
+
+
+class _StartedPool(NamedTuple):
+    pool: ProcessPool
+    modules: tuple[UserModule, ...]
+    """The modules, with their source, as they were when the pool started."""
+
+
+_started_pools: dict[_PoolKey, _StartedPool] = {}
 
 
 async def call_in_process(
@@ -34,13 +53,16 @@ async def call_in_process(
     modules: tuple[UserModule, ...] = (),
     importable: tuple[UserModule, ...] = (),
 ) -> Any:
-    """The deadline runs from when a process, which has loaded `modules`, takes the call up.
+    """Returns `function(*arguments)` from one of `processes` helper processes, or raises what the function raised.
 
-    `importable` has the user's other files, whose neighbours the function may import.
+    Raises `CallExpired` if the function overruns `timeout_s`, ends its process or calls `sys.exit`. A helper process
+    loads `modules` as it starts, and the deadline runs only from when it takes the call up. `importable` has the
+    user's other files, whose neighbouring files the function may import.
     """
     name = getattr(function, "__name__", "the function")
-    pool = _pool(processes or DEFAULT_PROCESSES, modules, importable)
-    future = pool.schedule(_run, [cloudpickle.dumps((function, arguments))], timeout=timeout_s)
+    pool = _pool_for(processes or DEFAULT_PROCESSES, modules, importable)
+    pickled_call = cloudpickle.dumps((function, arguments))
+    future = pool.schedule(_run_pickled_call, [pickled_call], timeout=timeout_s)
     try:
         result, error = cloudpickle.loads(await asyncio.wrap_future(future))
     except TimeoutError:
@@ -54,60 +76,75 @@ async def call_in_process(
     return result
 
 
-def _pool(processes: int, modules: tuple[UserModule, ...], importable: tuple[UserModule, ...]) -> ProcessPool:
-    """A process that overruns is replaced. So are all, once one of their files has been edited."""
-    files = tuple(module for module in importable if module.source is not None)
-    code = modules + files
-    key = processes, len(modules), tuple(module.location for module in code)
-    if key in _pools and _pools[key][0] != code:
-        threading.Thread(target=_end, args=[_pools.pop(key)[1]], daemon=True).start()
-    if key not in _pools:
+def _pool_for(processes: int, preloaded: tuple[UserModule, ...], importable: tuple[UserModule, ...]) -> ProcessPool:
+    """Returns the pool of helper processes for these modules, which starts on first use.
+
+    The pool itself replaces a process that overruns. The whole pool is replaced once one of its files has been edited.
+    """
+    importable_files = tuple(module for module in importable if module.source is not None)
+    all_modules = preloaded + importable_files
+    key = _PoolKey(processes, len(preloaded), tuple(module.location for module in all_modules))
+    if key in _started_pools and _started_pools[key].modules != all_modules:
+        outdated = _started_pools.pop(key)
+        threading.Thread(target=_shut_down, args=[outdated.pool], daemon=True).start()
+    if key not in _started_pools:
         context: Any = multiprocessing.get_context("spawn")  # Ray's threads would not survive a fork.
-        beginning = [modules, files, layout()]
-        _pools[key] = code, ProcessPool(processes, initializer=_begin, initargs=beginning, context=context)
-    return _pools[key][1]
+        user_folders = layout()
+        setup_arguments = [preloaded, importable_files, user_folders]
+        pool = ProcessPool(processes, initializer=_set_up_helper, initargs=setup_arguments, context=context)
+        _started_pools[key] = _StartedPool(pool, all_modules)
+    return _started_pools[key].pool
 
 
-def _end(pool: ProcessPool) -> None:
+def _shut_down(pool: ProcessPool) -> None:
+    """Lets the pool finish the calls that it has, and ends its processes."""
     pool.close()
     pool.join()
 
 
-def _begin(modules: tuple[UserModule, ...], importable: tuple[UserModule, ...], folders: Layout) -> None:
+# The rest of this file runs in a helper process.
+
+
+def _set_up_helper(preloaded: tuple[UserModule, ...], importable: tuple[UserModule, ...], user_folders: Layout) -> None:
     if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(SET_PARENT_DEATH_SIGNAL, signal.SIGKILL)
-        multiprocessing.set_start_method("fork", force=True)  # A spawned child could not import a user's file.
-    adopt(folders)
+        ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
+        # If the user's function starts processes, they must be forks. A spawned one could not import a user's file.
+        multiprocessing.set_start_method("fork", force=True)
+    adopt(user_folders)  # The user's files then have the same module names here as in the calling process.
     for module in importable:
         module.make_importable()
-    for module in modules:
-        with suppress(UsageError):  # The call that needs it will say so.
+    for module in preloaded:
+        with suppress(UsageError):  # If a module cannot be loaded, the call that needs it will say so.
             module.load()
 
 
 @functools.cache
-def _loop() -> asyncio.AbstractEventLoop:
-    """One for all calls, as a client that a module keeps is tied to it."""
+def _event_loop() -> asyncio.AbstractEventLoop:
+    """Returns the one event loop for all calls in this process, as a client that a module keeps is tied to its loop."""
     return asyncio.new_event_loop()
 
 
-def completed(result: Any) -> Any:
-    """Within such a process: what a function has returned, awaited if the function is async."""
-    return _loop().run_until_complete(result) if inspect.isawaitable(result) else result
+def awaited_if_async(result: Any) -> Any:
+    """In a helper process: returns what a function has returned, after awaiting it if the function is async."""
+    if inspect.isawaitable(result):
+        return _event_loop().run_until_complete(result)
+    return result
 
 
-def _run(call: bytes) -> bytes:
+def _run_pickled_call(pickled_call: bytes) -> bytes:
+    """Runs a pickled (function, arguments). Returns a pickled (result, None), or else (None, error)."""
     try:
-        function, arguments = cloudpickle.loads(call)
-        result = completed(function(*arguments))
+        function, arguments = cloudpickle.loads(pickled_call)
+        result = awaited_if_async(function(*arguments))
         return bytes(cloudpickle.dumps((result, None)))
-    except SystemExit as error:  # As when it runs a reply. Raised again as it is, it would end the rollout worker.
+    except SystemExit as error:  # This happens if the function executes a reply's code that exits.
         return bytes(cloudpickle.dumps((None, SystemExit(str(error.code)))))
     except Exception as error:
-        return bytes(cloudpickle.dumps((None, _portable(error))))
+        return bytes(cloudpickle.dumps((None, _picklable_copy(error))))
 
 
-def _portable(error: Exception) -> Exception:
+def _picklable_copy(error: Exception) -> Exception:
+    """Returns a copy of the error that survives pickling, with its traceback's frames attached for the report."""
     try:
         copy: Exception = cloudpickle.loads(cloudpickle.dumps(error))
     except Exception:  # Many libraries' errors cannot be rebuilt from their arguments.

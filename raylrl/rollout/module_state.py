@@ -1,4 +1,8 @@
-"""The variables of a user's modules that a function can reach. Each process has its own copy of them."""
+"""Finds the variables of a user's modules that a function can reach.
+
+Each process has its own copy of those variables. When `main_thread.py` moves a call to another process, it uses this
+file to carry their values there, and to notice if the call changes one.
+"""
 
 import functools
 import inspect
@@ -9,18 +13,27 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from types import CodeType, FunctionType
-from typing import Any
+from typing import Any, NamedTuple
 
 import cloudpickle
 
 from raylrl.tasks.user_folders import is_in_a_users_folder
 
-PLAIN = (dict, list, set, tuple, bytearray, str, bytes, int, float, type(None))
-PLAIN_MODULES = ("collections", "itertools", "types")
+# A value counts as data if it has one of these types, if its type is from one of these modules, or if its type is the
+# user's own. Any other object of a library is left out, since a client or a parser changes merely by being used.
+DATA_TYPES = (dict, list, set, tuple, bytearray, str, bytes, int, float, type(None))
+DATA_MODULES = ("collections", "itertools", "types")
 
-Place = tuple[str, str]
-"""A module, and a name within it."""
-State = dict[Place, bytes]
+
+class Place(NamedTuple):
+    """Where a variable is."""
+
+    module: str
+    name: str
+    """A global's name, "Class.attribute", or "variable of function" for a variable in a closure."""
+
+
+PickledVariables = dict[Place, bytes]
 
 
 @dataclass(frozen=True)
@@ -29,102 +42,133 @@ class _Variable:
     assign: Callable[[Any], None]
 
 
-class Reach:
-    """Each variable, in the modules that a function leads to, that its code or the code that it calls names."""
+class ReachableVariables:
+    """The variables in the user's modules that a function's code names, or that the code which it may call names.
+
+    The search goes by names alone, so it may find more than a call would really use.
+    """
 
     def __init__(self, function: Callable[..., Any]) -> None:
-        self._package = str(getattr(function, "__module__", "")).partition(".")[0]
-        self._names: set[str] = set()
-        self._scopes: dict[str, dict[str, Any]] = {}
+        self._function_package = _top_package(getattr(function, "__module__", ""))
+        self._names_in_code: set[str] = set()
+        self._globals_by_module: dict[str, dict[str, Any]] = {}
         self._variables: dict[Place, _Variable] = {}
+
+        # A variable's value may be a function, a class, an object or a module that leads to further variables.
         self._follow(function)
-        followed: set[Place] = set()
-        while waiting := self._variables.keys() - followed:
-            followed |= waiting
-            for place in sorted(waiting):
+        followed_places: set[Place] = set()
+        while True:
+            new_places = self._variables.keys() - followed_places
+            if not new_places:
+                break
+            followed_places |= new_places
+            for place in sorted(new_places):
                 self._follow(self._variables[place].value)
 
-    def data(self) -> State:
-        """A library's objects are left out, but for its containers: a client or a parser changes as it is used."""
-        state: State = {}
+    def data(self) -> PickledVariables:
+        """Returns the pickled value of each variable that holds data and can be pickled."""
+        data: PickledVariables = {}
         for place, variable in self._variables.items():
-            home = type(variable.value).__module__
-            if isinstance(variable.value, PLAIN) or home in PLAIN_MODULES or self._is_users(home):
+            type_module = type(variable.value).__module__
+            if isinstance(variable.value, DATA_TYPES) or type_module in DATA_MODULES or self._is_users(type_module):
                 with suppress(Exception):  # Each object that cannot be pickled says so in its own way.
-                    state[place] = pickled(variable.value)
-        return state
+                    data[place] = pickled(variable.value)
+        return data
 
-    def state(self) -> State:
-        """Its data, and a count of the writes to each database in memory. One in a file is shared by all processes."""
-        state = self.data()
+    def snapshot(self) -> PickledVariables:
+        """Returns what to compare to notice a change: the data, and the count of writes to each database in memory.
+
+        An SQLite database in a file is left out, as all processes share it.
+        """
+        snapshot = self.data()
         for place, variable in self._variables.items():
             if isinstance(variable.value, sqlite3.Connection):
-                with suppress(sqlite3.Error):  # It is closed.
-                    _, _, file = variable.value.execute("pragma database_list").fetchone()
-                    if not file:
-                        state[place] = pickled(variable.value.total_changes)
-        return state
+                with suppress(sqlite3.Error):  # The connection is closed.
+                    _, _, database_file = variable.value.execute("pragma database_list").fetchone()
+                    if not database_file:
+                        snapshot[place] = pickled(variable.value.total_changes)
+        return snapshot
 
-    def take_on(self, data: State) -> None:
-        """Gives this process the values that another has."""
-        for place, own in self.data().items():
-            if data.get(place, own) != own:
-                self._variables[place].assign(pickle.loads(data[place]))
+    def assign(self, other_data: PickledVariables) -> None:
+        """Gives the variables in this process the values that `data` returned in another, where those differ."""
+        for place, pickled_value in self.data().items():
+            if place in other_data and other_data[place] != pickled_value:
+                self._variables[place].assign(pickle.loads(other_data[place]))
 
     def _is_users(self, module: str | None) -> bool:
-        package = str(module).partition(".")[0]
-        return is_in_a_users_folder(package) or package == self._package
+        """Returns whether the module is the user's own code, and not a library."""
+        package = _top_package(module)
+        return is_in_a_users_folder(package) or package == self._function_package
 
     def _follow(self, value: Any) -> None:
-        functions = self._functions_in(value)
+        """Adds the variables that `value` leads to directly."""
+        functions = self._user_functions_in(value)
         for function in functions:
-            self._names |= _names_in(function.__code__)
-            self._scopes.setdefault(function.__globals__.get("__name__", ""), function.__globals__)
-            for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-                with suppress(ValueError):  # The cell is empty.
-                    variable = _Variable(cell.cell_contents, functools.partial(setattr, cell, "cell_contents"))
-                    self._variables.setdefault((function.__module__, f"{name} of {function.__name__}"), variable)
+            self._names_in_code |= _names_in(function.__code__)
+            self._globals_by_module.setdefault(function.__globals__.get("__name__", ""), function.__globals__)
+            self._add_closure_variables(function)
         if inspect.ismodule(value):
-            self._scopes.setdefault(value.__name__, vars(value))
-        for name in self._names & sys.modules.keys():  # Those that it imports as it runs.
+            self._globals_by_module.setdefault(value.__name__, vars(value))
+        for name in self._names_in_code & sys.modules.keys():  # A function may import these modules as it runs.
             if self._is_users(name):
-                self._scopes.setdefault(name, vars(sys.modules[name]))
+                self._globals_by_module.setdefault(name, vars(sys.modules[name]))
         if functions or inspect.ismodule(value):
-            for module in filter(self._is_users, self._scopes):
-                self._note_members(module)
+            for module in self._globals_by_module:
+                if self._is_users(module):
+                    self._add_module_variables(module)
 
-    def _note_members(self, module: str) -> None:
-        """With the attributes of its classes."""
-        scope = self._scopes[module]
-        for name in self._names & scope.keys():
-            value = scope[name]
-            self._variables.setdefault((module, name), _Variable(value, functools.partial(scope.__setitem__, name)))
+    def _add_closure_variables(self, function: FunctionType) -> None:
+        cells = function.__closure__ or ()
+        for name, cell in zip(function.__code__.co_freevars, cells, strict=True):
+            with suppress(ValueError):  # The cell is empty.
+                variable = _Variable(cell.cell_contents, assign=functools.partial(setattr, cell, "cell_contents"))
+                self._variables.setdefault(Place(function.__module__, f"{name} of {function.__name__}"), variable)
+
+    def _add_module_variables(self, module: str) -> None:
+        """Adds the module's globals that the code names, and the attributes of its classes that the code names."""
+        module_globals = self._globals_by_module[module]
+        for name in self._names_in_code & module_globals.keys():
+            value = module_globals[name]
+            variable = _Variable(value, assign=functools.partial(module_globals.__setitem__, name))
+            self._variables.setdefault(Place(module, name), variable)
             if inspect.isclass(value) and value.__module__ == module:
-                for attribute in self._names & vars(value).keys():
-                    variable = _Variable(vars(value)[attribute], functools.partial(setattr, value, attribute))
-                    self._variables.setdefault((module, f"{name}.{attribute}"), variable)
+                for attribute in self._names_in_code & vars(value).keys():
+                    variable = _Variable(vars(value)[attribute], assign=functools.partial(setattr, value, attribute))
+                    self._variables.setdefault(Place(module, f"{name}.{attribute}"), variable)
 
-    def _functions_in(self, value: Any) -> list[FunctionType]:
-        """The user's functions that calling it, or a method of it, may run."""
+    def _user_functions_in(self, value: Any) -> list[FunctionType]:
+        """Returns the user's functions that may run if `value`, or one of its methods, is called."""
         owner = value.__self__ if inspect.ismethod(value) else value
-        kind = owner if inspect.isclass(owner) else type(owner)
+        owner_class = owner if inspect.isclass(owner) else type(owner)
         candidates = [value]
-        if self._is_users(kind.__module__):
-            candidates += [member for base in kind.__mro__ for member in vars(base).values()]
+        if self._is_users(owner_class.__module__):
+            for base_class in owner_class.__mro__:
+                candidates += vars(base_class).values()
+        # A decorator keeps the function that it wraps as `__wrapped__`, and a class or static method as `__func__`.
         candidates += [inspect.getattr_static(candidate, "__wrapped__", None) for candidate in candidates]
         candidates += [candidate.__func__ for candidate in candidates if type(candidate) in (classmethod, staticmethod)]
-        return [found for found in candidates if inspect.isfunction(found) and self._is_users(found.__module__)]
+        functions = [candidate for candidate in candidates if inspect.isfunction(candidate)]
+        return [function for function in functions if self._is_users(function.__module__)]
 
 
 def pickled(value: object) -> bytes:
-    """By name where that works, so that an enum's member is the very one that the function's file defines."""
+    """Returns the value's pickle, from cloudpickle only if plain pickle fails.
+
+    Plain pickle refers to a class by name, so an enum's member stays the very one that the function's file defines.
+    """
     try:
         return pickle.dumps(value)
     except (pickle.PicklingError, AttributeError):
         return bytes(cloudpickle.dumps(value))
 
 
+def _top_package(module: str | None) -> str:
+    """Returns "a" for the module "a.b.c"."""
+    return str(module).partition(".")[0]
+
+
 def _names_in(code: CodeType) -> set[str]:
+    """Returns the names of globals, attributes and imports that the code uses, with those of the functions in it."""
     names = set(code.co_names)
     for constant in code.co_consts:
         if isinstance(constant, CodeType):

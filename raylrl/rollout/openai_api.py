@@ -1,32 +1,22 @@
-"""OpenAI's chat completions API, which each rollout worker serves to agents on loopback."""
+"""The requests, responses and errors of OpenAI's chat completions API, as far as an agent's endpoint serves them.
 
-import asyncio
-import functools
+`openai_server.py` carries them over HTTP, and `endpoint.py` samples the answers.
+"""
+
 import json
-import secrets
-import socket
-import threading
 import time
 import uuid
-from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
-from aiohttp import web
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeFloat, PositiveInt, TypeAdapter, ValidationError
 
 from raylrl.conversation.types import Message
 from raylrl.messages import as_messages, joined_parts
 
 Json = dict[str, Any]
-BLOCKED_AFTER_S = 60
-MAX_BODY_BYTES = 64 * 2**20
-BLOCKED = (
-    "This call blocks the event loop that must answer it. Use the async client, or run the agent with "
-    "`await asyncio.to_thread(agent, ...)`."
-)
-# Fields of OpenAI's and vLLM's that would change the prompt, or the form of the answer. Each has what to do instead.
-UNSERVED = {
+
+# The endpoint refuses these fields of OpenAI's and vLLM's, which would change the prompt or the form of the answer.
+ADVICE_BY_UNSERVED_FIELD = {
     "functions": "Send `tools`",
     "guided_json": "Send `response_format`",
     "structured_outputs": "Send `response_format`",
@@ -39,16 +29,18 @@ UNSERVED = {
     "web_search_options": "Give the agent a tool for that",
     "audio": "Ask for text",
 }
-# Fields that are only for a provider's own records, and that nobody expects to change the answer.
-BOOKKEEPING = ("user", "metadata", "store", "service_tier", "prompt_cache_key", "safety_identifier")
+# These fields are only for a provider's own records, and nobody expects them to change the answer.
+BOOKKEEPING_FIELDS = ("user", "metadata", "store", "service_tier", "prompt_cache_key", "safety_identifier")
 
 
 class ApiError(Exception):
+    """An error for the agent. The server sends it as a response with this HTTP `status` and this `body`."""
+
     def __init__(self, message: str, status: int = 400, code: str = "invalid_request") -> None:
         super().__init__(message)
         self.status = status
-        kind = "server_error" if status >= 500 else "invalid_request_error"
-        self.body = {"error": {"message": message, "type": kind, "param": None, "code": code}}
+        error_type = "server_error" if status >= 500 else "invalid_request_error"
+        self.body = {"error": {"message": message, "type": error_type, "param": None, "code": code}}
 
 
 class Function(BaseModel):
@@ -57,31 +49,35 @@ class Function(BaseModel):
     parameters: Json | None = None
 
 
-class ToolOffer(BaseModel):
+class Tool(BaseModel):
+    """An entry of a request's `tools`. A `tool_choice` that names one function has the same form."""
+
     type: Literal["function"] = "function"
     function: Function
 
 
 class AllowedTools(BaseModel):
     mode: Literal["auto", "required"] = "required"
-    tools: list[ToolOffer]
+    tools: list[Tool]
 
 
-class AllowedChoice(BaseModel):
+class AllowedToolsChoice(BaseModel):
+    """A `tool_choice` that narrows the tools which the model may call."""
+
     allowed_tools: AllowedTools
 
 
-TOOL_CHOICE: TypeAdapter[ToolOffer | AllowedChoice] = TypeAdapter(ToolOffer | AllowedChoice)
+NAMED_TOOL_CHOICE: TypeAdapter[Tool | AllowedToolsChoice] = TypeAdapter(Tool | AllowedToolsChoice)
 
 
 class ChatRequest(BaseModel):
-    """The run's own sampling applies, but for `temperature` and `top_p` in evaluation."""
+    """The body of a POST to /v1/chat/completions. Any field that is not listed here is kept in `model_extra`."""
 
     model_config = ConfigDict(extra="allow")
 
     model: str | None = None
     messages: list[Json]
-    tools: list[ToolOffer] | None = None
+    tools: list[Tool] | None = None
     tool_choice: str | Json | None = None
     parallel_tool_calls: bool | None = None
     response_format: Json | None = None
@@ -98,180 +94,160 @@ class ChatRequest(BaseModel):
 
     @staticmethod
     def read(body: bytes) -> "ChatRequest":
+        """Parses a request's body. Raises an `ApiError` that names the first field which is invalid."""
         try:
             return ChatRequest.model_validate_json(body)
         except ValidationError as error:
-            fault = error.errors()[0]
-            raise ApiError(f"{'.'.join(map(str, fault['loc'])) or 'The body'}: {fault['msg']}.") from None
+            first_error = error.errors()[0]
+            field_path = ".".join(str(part) for part in first_error["loc"])
+            raise ApiError(f"{field_path or 'The body'}: {first_error['msg']}.") from None
 
     @property
     def stops(self) -> list[str]:
-        return list(filter(None, [self.stop] if isinstance(self.stop, str) else self.stop or []))
+        """The request's stop strings, without any empty one."""
+        if self.stop is None:
+            return []
+        stops = [self.stop] if isinstance(self.stop, str) else self.stop
+        return [stop for stop in stops if stop]
 
     @property
-    def reads_calls(self) -> bool:
+    def wants_tool_calls(self) -> bool:
+        """Whether tool calls in the model's text should be parsed, and returned as `tool_calls`."""
         return bool(self.tools) and self.tool_choice != "none"
 
     def unserved_field(self) -> str | None:
+        """Returns the name of a field in this request that the endpoint must refuse, or None."""
         for name, value in (self.model_extra or {}).items():
-            if name in UNSERVED and value:
+            if name in ADVICE_BY_UNSERVED_FIELD and value:
                 return name
         return None
 
     def unapplied_fields(self, sampling: Json) -> list[str]:
-        """Those that ask for something that the call, with this `sampling`, does not do. Zero and off ask nothing."""
-        sent = {"temperature": self.temperature, "top_p": self.top_p} | (self.model_extra or {})
+        """Returns the names of the fields that ask for something which a call with this `sampling` ignores."""
+        sent_fields = {"temperature": self.temperature, "top_p": self.top_p} | (self.model_extra or {})
         names = []
-        for name, value in sent.items():
-            if value is None or name in BOOKKEEPING:
+        for name, value in sent_fields.items():
+            if value is None or name in BOOKKEEPING_FIELDS:
                 continue
-            is_unapplied = value != sampling[name] if name in sampling else bool(value) or name == "seed"
-            if is_unapplied:
+            if name in sampling:
+                if value != sampling[name]:
+                    names.append(name)
+            elif value or name == "seed":  # Zero and false ask for nothing, but 0 is a seed like any other.
                 names.append(name)
         return names
 
-    def _tool_order(self) -> str:
-        """What `tool_choice` demands, in words. It is empty where the model is free to choose."""
-        choice = self.tool_choice
-        if not self.tools or choice in (None, "auto", "none"):
-            return ""
-        if choice in ("required", "any"):
-            return "Answer with a call to one of the tools."
-        try:
-            named = TOOL_CHOICE.validate_python(choice)
-        except ValidationError:
-            raise ApiError('tool_choice: expected "auto", "none", "required" or a named function.') from None
-        allowed = named.allowed_tools if isinstance(named, AllowedChoice) else AllowedTools(tools=[named])
-        names = [tool.function.name for tool in allowed.tools]
-        if lacking := set(names) - {tool.function.name for tool in self.tools}:
-            raise ApiError(f"tool_choice names {min(lacking)}, which is not among the tools.")
-        if allowed.mode == "auto":
-            return f"Call no tool but {' or '.join(names)}."
-        return f"Answer with a call to the tool {' or '.join(names)}."
-
     def conversation(self) -> list[Message]:
+        """Returns the request as the messages of a prompt.
+
+        `response_format` and `tool_choice` become instructions at the end of the first message. They are not enforced
+        in sampling, since the learner would not apply the same mask. The tools become a first message with the role
+        "tools", and the first message also carries the variables for the chat template.
+        """
+        messages = self._parsed_messages()
+        for instruction in (self._format_instruction(), self._tool_instruction()):
+            if instruction:
+                messages[0]["content"] += f"\n\n{instruction}"
+        if self.tools:
+            schemas = [_complete_schema(tool) for tool in self.tools]
+            messages.insert(0, {"role": "tools", "content": "", "tools": schemas})
+
+        template_variables: Json = {}
+        if self.reasoning_effort:
+            template_variables["reasoning_effort"] = self.reasoning_effort
+        template_variables |= self.chat_template_kwargs or {}
+        if template_variables:
+            messages[0]["chat_template_kwargs"] = template_variables
+        return messages
+
+    def _parsed_messages(self) -> list[Message]:
         try:
-            # Parts go on lines of their own, as under vLLM's server.
-            turns = as_messages([it | {"content": joined_parts(it.get("content") or "", "\n")} for it in self.messages])
+            text_messages = []
+            for message in self.messages:
+                # The parts of a content go on lines of their own, as under vLLM's server.
+                text = joined_parts(message.get("content") or "", "\n")
+                text_messages.append(message | {"content": text})
+            return as_messages(text_messages)
         except ValueError as error:
             raise ApiError(f"{error}.") from None
-        if (wanted := self.response_format or {}).get("type", "text") != "text":
-            # Asked for, and not enforced: the learner would not apply the same mask.
-            described = wanted.get("json_schema")
-            schema = described.get("schema") if isinstance(described, dict) else None
-            turns[0]["content"] += f"\n\nAnswer in JSON{f', by this schema: {json.dumps(schema)}' if schema else '.'}"
-        if order := self._tool_order():  # It is not enforced either.
-            turns[0]["content"] += f"\n\n{order}"
-        blank = {"name": "", "description": "", "parameters": {"type": "object", "properties": {}}}
-        functions = (blank | it.function.model_dump(exclude_none=True) for it in self.tools or [])
-        schemas = [{"type": "function", "function": it} for it in functions]
-        if schemas:
-            turns.insert(0, {"role": "tools", "content": "", "tools": schemas})
-        variables = {"reasoning_effort": self.reasoning_effort} if self.reasoning_effort else {}
-        variables |= self.chat_template_kwargs or {}
-        if variables:
-            turns[0]["chat_template_kwargs"] = variables
-        return turns
+
+    def _format_instruction(self) -> str | None:
+        """Returns what `response_format` demands, in words for the model, or None if plain text will do."""
+        response_format = self.response_format or {}
+        if response_format.get("type", "text") == "text":
+            return None
+        json_schema = response_format.get("json_schema")
+        schema = json_schema.get("schema") if isinstance(json_schema, dict) else None
+        if schema:
+            return f"Answer in JSON, by this schema: {json.dumps(schema)}"
+        return "Answer in JSON."
+
+    def _tool_instruction(self) -> str | None:
+        """Returns what `tool_choice` demands, in words for the model, or None if the model is free to choose."""
+        if not self.tools or self.tool_choice in (None, "auto", "none"):
+            return None
+        if self.tool_choice in ("required", "any"):
+            return "Answer with a call to one of the tools."
+        try:
+            choice = NAMED_TOOL_CHOICE.validate_python(self.tool_choice)
+        except ValidationError:
+            raise ApiError('tool_choice: expected "auto", "none", "required" or a named function.') from None
+        allowed = choice.allowed_tools if isinstance(choice, AllowedToolsChoice) else AllowedTools(tools=[choice])
+        allowed_names = [tool.function.name for tool in allowed.tools]
+        unknown_names = set(allowed_names) - {tool.function.name for tool in self.tools}
+        if unknown_names:
+            raise ApiError(f"tool_choice names {min(unknown_names)}, which is not among the tools.")
+        if allowed.mode == "auto":
+            return f"Call no tool but {' or '.join(allowed_names)}."
+        return f"Answer with a call to the tool {' or '.join(allowed_names)}."
 
 
-def completion(model: str, message: Message, finish_reason: str, prompt_tokens: int, tokens: int) -> Json:
-    if calls := message.get("tool_calls"):
-        calls = [it | {"function": _with_text_arguments(it["function"])} for it in calls]
+def _complete_schema(tool: Tool) -> Json:
+    """Returns the tool's schema for a chat template, with an empty value for each field that the agent left out."""
+    defaults = {"name": "", "description": "", "parameters": {"type": "object", "properties": {}}}
+    return {"type": "function", "function": defaults | tool.function.model_dump(exclude_none=True)}
+
+
+def completion_body(
+    model: str, message: Message, finish_reason: str, *, prompt_tokens: int, completion_tokens: int
+) -> Json:
+    """Returns the body of a response that has one choice, the assistant's `message`."""
+    if message.get("tool_calls"):
+        calls = [_with_arguments_as_text(call) for call in message["tool_calls"]]
         message = message | {"content": message["content"] or None, "tool_calls": calls}
-    choice = {"index": 0, "message": message, "finish_reason": "tool_calls" if calls else finish_reason}
-    usage = {"prompt_tokens": prompt_tokens, "completion_tokens": tokens, "total_tokens": prompt_tokens + tokens}
-    head = {"id": f"chatcmpl-{uuid.uuid4().hex}", "object": "chat.completion", "created": int(time.time())}
-    return head | {"model": model, "choices": [choice | {"logprobs": None}], "usage": usage}
+        finish_reason = "tool_calls"
+    return {
+        "id": f"chatcmpl-{uuid.uuid4().hex}",
+        "object": "chat.completion",
+        "created": int(time.time()),
+        "model": model,
+        "choices": [{"index": 0, "message": message, "finish_reason": finish_reason, "logprobs": None}],
+        "usage": {
+            "prompt_tokens": prompt_tokens,
+            "completion_tokens": completion_tokens,
+            "total_tokens": prompt_tokens + completion_tokens,
+        },
+    }
 
 
-def as_events(answer: Json, request: ChatRequest) -> str:
-    """The whole message is in the first chunk."""
-    head = {key: answer[key] for key in ("id", "created", "model")} | {"object": "chat.completion.chunk"}
-    (choice,) = answer["choices"]
+def _with_arguments_as_text(call: Json) -> Json:
+    """Returns the tool call with its arguments as a string of JSON, as the API has them."""
+    function = call["function"]
+    arguments_text = json.dumps(function["arguments"], ensure_ascii=False)
+    return call | {"function": function | {"arguments": arguments_text}}
+
+
+def as_event_stream(body: Json, request: ChatRequest) -> str:
+    """Returns a response's body as server-sent events, for `stream=true`. The whole message is in the first chunk."""
+    header = {"id": body["id"], "created": body["created"], "model": body["model"], "object": "chat.completion.chunk"}
+    (choice,) = body["choices"]
     delta = dict(choice["message"])
     if "tool_calls" in delta:
-        delta["tool_calls"] = [it | {"index": index} for index, it in enumerate(delta["tool_calls"])]
-    parts: list[tuple[Json, str | None]] = [(delta, None), ({}, choice["finish_reason"])]
-    chunks = [head | {"choices": [{"index": 0, "delta": it, "finish_reason": end}]} for it, end in parts]
-    if (request.stream_options or {}).get("include_usage"):
-        chunks.append(head | {"choices": [], "usage": answer["usage"]})
-    return "".join(f"data: {it}\n\n" for it in [*map(json.dumps, chunks), "[DONE]"])
-
-
-def _with_text_arguments(function: Json) -> Json:
-    return function | {"arguments": json.dumps(function["arguments"], ensure_ascii=False)}
-
-
-@dataclass(frozen=True)
-class Session:
-    model: str
-    complete: Callable[[ChatRequest], Awaitable[Json]]
-    loop: asyncio.AbstractEventLoop
-
-
-class Server:
-    """A request's key names the endpoint that answers it.
-
-    The server has a thread of its own, so that it can refuse an agent which blocks the worker's event loop.
-    Otherwise each would wait for the other for good.
-    """
-
-    def __init__(self) -> None:
-        self._sessions: dict[str, Session] = {}
-        listener = socket.create_server(("127.0.0.1", 0), backlog=4096)
-        self.base_url = f"http://127.0.0.1:{listener.getsockname()[1]}/v1"
-        threading.Thread(target=asyncio.run, args=[self._serve(listener)], name="endpoints", daemon=True).start()
-
-    def admit(self, session: Session) -> str:
-        """Returns its key."""
-        self._sessions[key := f"sk-{secrets.token_hex(24)}"] = session
-        return key
-
-    def revoke(self, key: str) -> None:
-        del self._sessions[key]
-
-    async def _serve(self, listener: socket.socket) -> None:
-        application = web.Application(client_max_size=MAX_BODY_BYTES)
-        application.router.add_route("*", "/{path:.*}", self._handle)
-        # A call that its client has given up on is not trained on.
-        await (runner := web.AppRunner(application, access_log=None, handler_cancellation=True)).setup()
-        await web.SockSite(runner, listener, backlog=4096).start()
-        await asyncio.Event().wait()
-
-    async def _handle(self, request: web.Request) -> web.Response:
-        try:
-            return await self._respond(request)
-        except ApiError as refusal:
-            return web.json_response(refusal.body, status=refusal.status, headers={"x-should-retry": "false"})
-
-    async def _respond(self, request: web.Request) -> web.Response:
-        session = self._sessions.get(request.headers.get("Authorization", "").removeprefix("Bearer "))
-        if session is None:
-            raise ApiError("This needs the api_key of an endpoint that is open.", 401, "invalid_api_key")
-        if (request.method, request.path) == ("GET", "/v1/models"):
-            model = {"id": session.model, "object": "model", "created": 0, "owned_by": "raylrl"}
-            return web.json_response({"object": "list", "data": [model]})
-        if (request.method, request.path) != ("POST", "/v1/chat/completions"):
-            raise ApiError("This serves POST /v1/chat/completions. Set the agent to use chat completions.", 404)
-        asked = ChatRequest.read(await request.read())
-        answer = await _on_its_loop(session, asked)
-        if asked.stream:
-            return web.Response(text=as_events(answer, asked), content_type="text/event-stream")
-        return web.json_response(answer)
-
-
-async def _on_its_loop(session: Session, asked: ChatRequest) -> Json:
-    async def complete() -> Json:
-        return await session.complete(asked)
-
-    try:
-        is_free = asyncio.run_coroutine_threadsafe(asyncio.sleep(0), session.loop)
-        await asyncio.wait_for(asyncio.wrap_future(is_free), BLOCKED_AFTER_S)
-    except TimeoutError:
-        raise ApiError(BLOCKED) from None
-    return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(complete(), session.loop))
-
-
-@functools.cache
-def shared_server() -> Server:
-    return Server()
+        delta["tool_calls"] = [call | {"index": index} for index, call in enumerate(delta["tool_calls"])]
+    chunks = [
+        header | {"choices": [{"index": 0, "delta": delta, "finish_reason": None}]},
+        header | {"choices": [{"index": 0, "delta": {}, "finish_reason": choice["finish_reason"]}]},
+    ]
+    if request.stream_options and request.stream_options.get("include_usage"):
+        chunks.append(header | {"choices": [], "usage": body["usage"]})
+    events = [f"data: {json.dumps(chunk)}\n\n" for chunk in chunks]
+    return "".join(events) + "data: [DONE]\n\n"

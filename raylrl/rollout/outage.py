@@ -1,8 +1,9 @@
-"""What the driver does while a judge gives no verdicts. An outage must train nothing.
+"""Decides what a run does while a judge gives no verdicts. An outage must train nothing.
 
-If the judge is down, its client holds the calls (`raylrl.actors.remote.retry`), and the next step waits. If it is up
-and its verdicts are of no use, steps make no update: training only on the replies that need no verdict would teach the
-model to avoid the judge. Either ends the run if it lasts.
+There are two cases, and either ends the run if it lasts:
+- The judge is down. Its client holds the calls (`raylrl.actors.remote.retry`), and the next step waits.
+- The judge is up, but its verdicts are of no use. Steps then make no update, since training only on the replies that
+  need no verdict would teach the model to avoid the judge.
 """
 
 import asyncio
@@ -18,75 +19,130 @@ from raylrl.records import SET_ASIDE, Episode, Reply
 
 
 class OutageWatch:
+    """Tracks both cases in the driver. A "pool" is the replicas that serve one model."""
+
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
-        self._cause: str | None = None
-        self._is_silent = False  # The judge did not answer at all. That lasts until it does.
-        self._steps_held = 0
-        self._has_trained = False
-        self._down_since: dict[str, float] = {}
+
+        # These fields are for a judge that is down.
+        self._down_since_by_judge: dict[str, float] = {}
         self._judges_are_up = asyncio.Event()
         self._judges_are_up.set()
         self.last_seen_at = -math.inf
-        """When any pool was last seen to answer no request."""
+        """When any pool was last seen to be down, by `time.monotonic`."""
+
+        # These fields are for steps without a usable verdict.
+        self._reason_to_skip: str | None = None
+        """Why the latest step must make no update, or None if it may."""
+        self._is_judge_silent = False
+        """Whether the judge was asked and gave no answer at all. Steps are then skipped until it answers again."""
+        self._steps_skipped_in_a_row = 0
+        self._has_trained = False
 
     def observe(self, outages: Mapping[str, str], policies: Collection[str]) -> None:
-        """`outages` has the cause for each pool that is down now. Raises if a remote judge has been for too long."""
-        models, limit_s, now = self._settings.models, self._settings.judge_outage_s, time.monotonic()
-        self.last_seen_at = now if outages else self.last_seen_at
-        down = {name: it for name, it in outages.items() if name in models and name not in policies}
-        for name in self._down_since.keys() - down.keys():
-            say(f"{name} answers again, after {now - self._down_since.pop(name):.0f} s.")
-        for name, cause in down.items():
-            if name not in self._down_since:
+        """Takes the cause for each pool that is down at present, and tells the user when a judge goes or returns.
+
+        Raises if a remote judge has been down for longer than `judge_outage_s`.
+        """
+        models = self._settings.models
+        limit_s = self._settings.judge_outage_s
+        now = time.monotonic()
+        if outages:
+            self.last_seen_at = now
+        down_judges = {name: cause for name, cause in outages.items() if name in models and name not in policies}
+
+        for name in self._down_since_by_judge.keys() - down_judges.keys():
+            down_since = self._down_since_by_judge.pop(name)
+            say(f"{name} answers again, after {now - down_since:.0f} s.")
+        for name, cause in down_judges.items():
+            if name not in self._down_since_by_judge:
+                self._down_since_by_judge[name] = now
                 say(f"{name} is down: {cause.rstrip('.')}. Episodes wait, and no step is taken.")
-            if now - self._down_since.setdefault(name, now) > limit_s and models[name].url:
+            if models[name].url and now - self._down_since_by_judge[name] > limit_s:
                 raise RunError(f"{name} has been down for {limit_s:g} s (judge_outage_s): {cause.rstrip('.')}.")
-        (self._judges_are_up.clear if down else self._judges_are_up.set)()
+
+        if down_judges:
+            self._judges_are_up.clear()
+        else:
+            self._judges_are_up.set()
 
     async def until_judges_are_up(self) -> None:
+        """Waits until no judge is down."""
         await self._judges_are_up.wait()
 
     def record_step(self, episodes: Sequence[Episode]) -> str | None:
-        """Call it once for each step. Returns why its episodes must not be trained on, if they must not."""
-        episodes = [it for it in episodes if not it.counts[SET_ASIDE]]
+        """Returns why the step's episodes must not be trained on, or None if they may. Call it once for each step."""
+        # A row that was set aside for crashing again and again says nothing of the judge.
+        episodes = [episode for episode in episodes if not episode.counts[SET_ASIDE]]
         replies = [reply for episode in episodes for reply in episode.replies]
-        failures = [reply.judge_failure for reply in replies if reply.judge_failure]
+        judge_failures = [reply.judge_failure for reply in replies if reply.judge_failure]
+        failures = list(judge_failures)
         if all(episode.failure for episode in episodes):
             failures += [str(episode.failure) for episode in episodes]
-        if any(map(self._has_verdict, replies)) or _answers_directly(episodes) or _is_replay(episodes):
-            self._cause, self._is_silent = None, False
+
+        has_usable_verdict = any(self._has_usable_new_verdict(reply) for reply in replies)
+        if has_usable_verdict or _has_direct_answers(episodes) or _mostly_reuses_verdicts(episodes):
+            self._reason_to_skip = None
+            self._is_judge_silent = False
         elif failures:
-            self._cause = f"no usable verdict or answer came: {Counter(failures).most_common(1)[0][0]}"
-            was_asked = any(it.usage for it in episodes) or any(it.judge_failure for it in replies)
-            self._is_silent = was_asked and all(reply.verdict is None or reply.is_verdict_reused for reply in replies)
-        elif not self._is_silent:
-            self._cause = None
-        self._steps_held = self._steps_held + 1 if self._cause else 0
-        self._has_trained |= not self._cause
-        return self._cause
+            commonest_failure, _ = Counter(failures).most_common(1)[0]
+            self._reason_to_skip = f"no usable verdict or answer came: {commonest_failure}"
+            was_judge_asked = any(episode.usage for episode in episodes) or bool(judge_failures)
+            self._is_judge_silent = was_judge_asked and not any(_has_new_verdict(reply) for reply in replies)
+        elif not self._is_judge_silent:  # The step needed no verdict, and so cannot show that a silent judge is back.
+            self._reason_to_skip = None
+
+        if self._reason_to_skip:
+            self._steps_skipped_in_a_row += 1
+        else:
+            self._steps_skipped_in_a_row = 0
+            self._has_trained = True
+        return self._reason_to_skip
 
     def check_not_lasting(self, *, at_last_step: bool) -> None:
-        ends_in_outage = at_last_step and (self._is_silent or not self._has_trained)
-        if self._steps_held >= self._settings.judge_outage_steps or ends_in_outage:
-            raise RunError(f"The last {self._steps_held} steps made no update, because {self._cause}.")
+        """Raises if `judge_outage_steps` steps in a row have made no update.
 
-    def _has_verdict(self, reply: Reply) -> bool:
-        unreadable_counts = self._settings.on_judge_failure == "zero"
-        is_new = reply.verdict is not None and not reply.is_verdict_reused  # An old one says nothing of the judge now.
-        return is_new and (unreadable_counts or not reply.judge_failure)
+        At the run's last step, it also raises if the judge is silent, or if no step has made an update.
+        """
+        skipped_steps = self._steps_skipped_in_a_row
+        ends_in_outage = at_last_step and (self._is_judge_silent or not self._has_trained)
+        if skipped_steps >= self._settings.judge_outage_steps or ends_in_outage:
+            raise RunError(f"The last {skipped_steps} steps made no update, because {self._reason_to_skip}.")
+
+    def _has_usable_new_verdict(self, reply: Reply) -> bool:
+        """Under `on_judge_failure=zero`, a verdict that cannot be read is usable too, as it scores 0."""
+        if not _has_new_verdict(reply):
+            return False
+        return not reply.judge_failure or self._settings.on_judge_failure == "zero"
 
 
-def _answers_directly(episodes: Sequence[Episode]) -> bool:
-    """Whether a judge that the task samples directly has answered. A simulated user's answers do not hide failures."""
-    whole = [episode for episode in episodes if not episode.failure]
-    return any(it.answers for it in whole) and not any(reply.judge_failure for it in whole for reply in it.replies)
+def _has_new_verdict(reply: Reply) -> bool:
+    """A verdict that was reused from a cache says nothing of the judge at present, and so does not count."""
+    return reply.verdict is not None and not reply.is_verdict_reused
 
 
-def _is_replay(episodes: Sequence[Episode]) -> bool:
-    """Whether the step mostly reused stored verdicts, and failed only on inputs that the judge never could answer."""
-    usages = [usage for episode in episodes for usage in episode.usage.values()]
-    failures = sum((usage.failures for usage in usages), Counter[str]())
-    return (
-        bool(failures) and not failures.keys() & CAUSED_BY_OUTAGE and sum(it.reused for it in usages) > failures.total()
-    )
+def _has_direct_answers(episodes: Sequence[Episode]) -> bool:
+    """Returns whether a frozen model that the task samples directly has answered, with no judge failing beside it.
+
+    A task may use such a model as its judge. But it may also be a simulated user, whose answers must not hide failures.
+    """
+    finished_episodes = [episode for episode in episodes if not episode.failure]
+    if not any(episode.answers for episode in finished_episodes):
+        return False
+    return not any(reply.judge_failure for episode in finished_episodes for reply in episode.replies)
+
+
+def _mostly_reuses_verdicts(episodes: Sequence[Episode]) -> bool:
+    """Returns whether the step mostly reused stored verdicts, and failed only on inputs that the judge cannot answer.
+
+    This happens when a run repeats steps: the inputs that got no verdict before are the only ones to be asked anew.
+    """
+    failures_by_kind: Counter[str] = Counter()
+    reused_count = 0
+    for episode in episodes:
+        for usage in episode.usage.values():
+            failures_by_kind += usage.failures
+            reused_count += usage.reused
+    if not failures_by_kind or not CAUSED_BY_OUTAGE.isdisjoint(failures_by_kind):
+        return False
+    return reused_count > failures_by_kind.total()

@@ -1,14 +1,15 @@
-"""A rollout worker's view of the pools. It calls their replicas directly, so a request is one RPC.
+"""A rollout worker's view of the pools. A pool is the replicas that serve one model, or the sandbox.
 
-In each heartbeat the driver sends the worker a `Roster`, and gets a `WorkerReport` back. That is how a worker
-learns who serves, and how a pool learns that it is needed, how busy it is, and that a replica has failed.
+The worker calls replicas directly, so a request is one RPC and never passes through the driver. In each heartbeat, the
+driver sends the worker a `Roster` and gets a `WorkerReport` back. That is how a worker learns which replicas serve, and
+how a pool learns that it is needed, how busy it is, and that a replica has failed.
 """
 
 import asyncio
 import time
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from raylrl.cluster.balancer import POLL_S, Affinity, Balancer
 from raylrl.cluster.replica import Replica
@@ -21,21 +22,32 @@ Roster = dict[str, list[Replica] | Exception | None]
 """By pool: the replicas that serve, or why none ever will, or None for a reward model that is not trained yet."""
 
 
+class ReplicaFailureReport(NamedTuple):
+    pool: str
+    actor: Any
+    """Ray's handle of the replica."""
+    cause: RunError
+
+
 @dataclass
 class WorkerReport:
-    """`demand`, `waiting` and `stalls` are of this moment. The rest is what has happened since the last report."""
+    """A worker's answer to a heartbeat. The first three fields are of this moment, and the rest since the last one."""
 
     demand: Counter[str] = field(default_factory=Counter)
-    """By pool, the slots that the worker's requests fill or wait for."""
+    """By pool, the slots that the worker's requests fill or wait for. A slot is one sequence, program or call."""
     waiting: set[tuple[str, int]] = field(default_factory=set)
     """The pool and the RL step of each of those requests."""
     stalls: list[str] = field(default_factory=list)
-    failures: list[tuple[str, Any, RunError]] = field(default_factory=list)
-    """The pool, the actor and the cause, for each replica that has failed."""
+    """A line for the user on each wait that has lasted longer than `timeouts.stall_s`."""
+    failures: list[ReplicaFailureReport] = field(default_factory=list)
     calls: Counter[str] = field(default_factory=Counter)
+    """By pool, how many calls have ended."""
     call_seconds: dict[str, float] = field(default_factory=lambda: defaultdict(float))
+    """By pool, how long those calls took together."""
     judge_tokens: int = 0
+    """The tokens that hosted frozen models have read and written."""
     busy: BusySpans = field(default_factory=dict)
+    """When each replica had a request from this worker in flight. It is empty unless the driver asked for it."""
 
 
 class PoolClient:
@@ -43,31 +55,43 @@ class PoolClient:
         self._settings = settings
         self._roster: Roster = {}
         self._roster_version = -1
-        self._balancers: dict[str, Balancer] = {}
-        self._demand: Counter[str] = Counter()
-        self._waiting: Counter[tuple[str, int]] = Counter()
-        self._report = WorkerReport()
+        self._balancer_by_pool: dict[str, Balancer] = {}
+        self._slots_by_pool: Counter[str] = Counter()
+        self._requests_by_pool_and_step: Counter[tuple[str, int]] = Counter()
+        self._next_report = WorkerReport()
         self._calls_ended = 0
 
     def progress(self) -> float:
-        """The value changes all the while that a request is in flight, as each has a deadline of its own."""
-        return time.monotonic() if self._demand.total() else self._calls_ended
+        """Returns a value that changes whenever a call ends, and all the time while any call is in flight.
+
+        A worker that waits for a pool so never looks stuck. Each such call has a deadline of its own.
+        """
+        if self._slots_by_pool.total():
+            return time.monotonic()
+        return self._calls_ended
 
     def heartbeat(self, version: int, roster: Roster | None, with_busy_spans: bool) -> WorkerReport:
-        """`roster` is None if it has not changed. Its version tells a late one from a newer."""
+        """Takes the driver's roster, or None if that has not changed, and returns the worker's report.
+
+        Heartbeats may arrive out of order, so a roster is ignored if one with a higher `version` has come.
+        """
         if roster is not None and version > self._roster_version:
-            self._roster, self._roster_version = roster, version
-        report, self._report = self._report, WorkerReport()
-        report.demand, report.stalls = +self._demand, stalls(self._settings.timeouts.stall_s)
-        self._waiting = +self._waiting
-        report.waiting = set(self._waiting)
+            self._roster = roster
+            self._roster_version = version
+        report = self._next_report
+        self._next_report = WorkerReport()
+        # A counter's unary plus makes a copy without the entries that have fallen to zero.
+        report.demand = +self._slots_by_pool
+        self._requests_by_pool_and_step = +self._requests_by_pool_and_step
+        report.waiting = set(self._requests_by_pool_and_step)
+        report.stalls = stalls(self._settings.timeouts.stall_s)
         if with_busy_spans:
-            report.busy = {name: it.busy_spans() for name, it in self._balancers.items()}
+            report.busy = {pool: balancer.busy_spans() for pool, balancer in self._balancer_by_pool.items()}
         return report
 
     def count_judge_tokens(self, tokens: int) -> None:
-        """They go toward `budget.judge_tokens`."""
-        self._report.judge_tokens += tokens
+        """Reports tokens that a hosted frozen model has read or written. They count toward `budget.judge_tokens`."""
+        self._next_report.judge_tokens += tokens
 
     async def call(
         self,
@@ -81,32 +105,42 @@ class PoolClient:
         request: str,
         step: int,
     ) -> Any:
-        """Returns None if `pool` is a reward model that is not trained yet."""
-        self._demand[pool] += slots
-        self._waiting[pool, step] += 1
-        started = time.monotonic()
+        """Calls `method` on one of the pool's replicas, and returns its result.
+
+        Returns None if the pool is a reward model that is not trained yet. `load` is the request's size, by which
+        replicas are balanced, and `slots` is what it adds to the pool's demand. Requests with the same `affinity` go to
+        the same replica. `request` describes the call in errors. `step` is the RL step that needs the result.
+        """
+        self._slots_by_pool[pool] += slots
+        self._requests_by_pool_and_step[pool, step] += 1
+        started_at = time.monotonic()
         try:
             while pool not in self._roster:  # The driver starts a pool when it sees demand for it.
                 await asyncio.sleep(POLL_S)
             if self._roster[pool] is None:
                 return None
-            return await self._balancer(pool).call(method, arguments, load=load, affinity=affinity, request=request)
+            balancer = self._balancer_for(pool)
+            return await balancer.call(method, arguments, load=load, affinity=affinity, request=request)
         finally:
-            self._demand[pool] -= slots
-            self._waiting[pool, step] -= 1
+            self._slots_by_pool[pool] -= slots
+            self._requests_by_pool_and_step[pool, step] -= 1
             self._calls_ended += 1
-            self._report.calls[pool] += 1
-            self._report.call_seconds[pool] += time.monotonic() - started
+            self._next_report.calls[pool] += 1
+            self._next_report.call_seconds[pool] += time.monotonic() - started_at
 
-    def _balancer(self, pool: str) -> Balancer:
-        def serving() -> list[Replica]:
-            if isinstance(entry := self._roster.get(pool), Exception):
-                raise entry
-            return entry or []
+    def _balancer_for(self, pool: str) -> Balancer:
+        """Returns the object that chooses a replica for each call to the pool, and tries another if one fails."""
+        if pool in self._balancer_by_pool:
+            return self._balancer_by_pool[pool]
+
+        def serving_replicas() -> list[Replica]:
+            replicas_or_error = self._roster.get(pool)
+            if isinstance(replicas_or_error, Exception):
+                raise replicas_or_error
+            return replicas_or_error or []
 
         def report_failure(actor: Any, cause: RunError) -> None:
-            self._report.failures.append((pool, actor, cause))
+            self._next_report.failures.append(ReplicaFailureReport(pool, actor, cause))
 
-        if pool not in self._balancers:
-            self._balancers[pool] = Balancer(serving, report_failure, self._settings)
-        return self._balancers[pool]
+        self._balancer_by_pool[pool] = Balancer(serving_replicas, report_failure, self._settings)
+        return self._balancer_by_pool[pool]

@@ -1,7 +1,14 @@
-"""The rows that the policy has solved. A row is solved only under the reward and the environment that scored it."""
+"""Tracks the training rows that the policy has solved, which are "retired" so that other rows can take their places.
+
+A row is solved if its mean reward reaches `retire.reward`, and only under the reward and the environment that scored
+it. So a retired row's key, which checkpoints store, is SCORING:IDENTITY. SCORING is a digest of the code and settings
+that score the row's data source, and IDENTITY is a digest of what the row asks. A checkpoint of an earlier release may
+instead hold a bare `row_hash`, with no colon.
+"""
 
 from collections.abc import Iterable, Sequence
 from statistics import fmean
+from typing import Any
 
 from raylrl.config.data import TRAIN, name_of_source
 from raylrl.config.settings import Settings
@@ -11,62 +18,104 @@ from raylrl.store.folder import row_hash
 from raylrl.tasks.job import Job
 from raylrl.tasks.user_code import UserModule
 
+SCORING_DIGEST_LENGTH = 8
+UNNAMED_SOURCE = ""  # The `source` of each row in a run whose data has no named sources.
+
 
 class Retirement:
-    def __init__(self, job: Job, stored: Iterable[str] = ()) -> None:
-        """`stored` has the keys in `retired` at a checkpoint. Each is SCORING:IDENTITY, or an old run's `row_hash`."""
-        self._threshold, self._policies = job.settings.retire.reward, job.task.policies
-        self._sampled: dict[str, list[str]] = {}  # By episode, its row's keys, from before the task could change it.
-        self._scorings: dict[str, str] = {}
-        self.retired = set[str]()
+    def __init__(self, job: Job, stored_keys: Iterable[str] = ()) -> None:
+        """`stored_keys` is `retired` as a checkpoint has it. Any key of a scoring that has since changed is dropped."""
+        self._threshold = job.settings.retire.reward  # None turns retirement off.
+        self._policies = job.task.policies
+        self._keys_by_episode: dict[str, list[str]] = {}
+        self._scoring_by_source: dict[str, str] = {}
+        self.retired: set[str] = set()
+        """The keys of the retired rows."""
+
         if self._threshold is not None:
-            for key in job.settings.data.sources(TRAIN) or [TRAIN]:
-                self._scorings[key if name_of_source(key) else ""] = _scoring(job.of(key))
-            present = {"", *self._scorings.values()}
-            self.retired = {key for key in stored if key.rpartition(":")[0] in present}
-        self._has_row_hashes = any(":" not in key for key in self.retired)
+            for source in job.settings.data.sources(TRAIN) or [TRAIN]:
+                source_of_rows = source if name_of_source(source) else UNNAMED_SOURCE
+                self._scoring_by_source[source_of_rows] = _scoring_digest(job.of(source))
+            for key in stored_keys:
+                scoring, _, _ = key.rpartition(":")
+                if not scoring or scoring in self._scoring_by_source.values():
+                    self.retired.add(key)
+        self._has_bare_row_hashes = any(":" not in key for key in self.retired)
 
     def has(self, item: Item) -> bool:
-        return bool(self.retired) and not self.retired.isdisjoint(self._keys(item))
+        """Returns whether the row is retired."""
+        if not self.retired:
+            return False
+        return any(key in self.retired for key in self._keys_of(item))
 
     def note_sampled(self, item: Item, episode_id: str) -> None:
+        """Remembers the keys of an episode's row. Call it before the task runs, as the task may change the row."""
         if self._threshold is not None:
-            self._sampled[episode_id] = self._keys(item)
+            self._keys_by_episode[episode_id] = self._keys_of(item)
 
     def note_solved(self, episodes: Sequence[Episode]) -> None:
-        """Call it once for each step. A row that has come back and is no longer solved stays."""
+        """Retires each row that a step's episodes have solved. Call it once for each step.
+
+        A retired row is sampled again now and then. If it is not solved that time, it returns to training.
+        """
         if self._threshold is None:
             return
         for episode in episodes:
-            keys = self._sampled.pop(episode.id)
-            rewards = [reply.reward for reply in episode.replies if reply.model in self._policies]
-            if rewards and None not in rewards:
-                self.retired.difference_update(keys)
-                if fmean(reward or 0.0 for reward in rewards) >= self._threshold:
-                    self.retired.add(keys[0])
+            keys = self._keys_by_episode.pop(episode.id)
+            policy_replies = [reply for reply in episode.replies if reply.model in self._policies]
+            rewards = [reply.reward for reply in policy_replies if reply.reward is not None]
+            if not rewards or len(rewards) < len(policy_replies):  # With any reply unscored, nothing is known.
+                continue
+            self.retired.difference_update(keys)
+            if fmean(rewards) >= self._threshold:
+                self.retired.add(keys[0])
+        # A step's metrics sum the counts of its episodes, so only one episode carries the total.
         episodes[0].counts["rows/retired"] = len(self.retired)
 
-    def _keys(self, item: Item) -> list[str]:
-        key = f"{self._scorings[item.source]}:{item.identity or row_hash(item.row)}"
-        return [key, row_hash(item.row)] if self._has_row_hashes else [key]
+    def _keys_of(self, item: Item) -> list[str]:
+        """Returns the keys under which the row may be in `retired`. The first is the one to retire it under."""
+        identity = item.identity or row_hash(item.row)
+        keys = [f"{self._scoring_by_source[item.source]}:{identity}"]
+        if self._has_bare_row_hashes:
+            keys.append(row_hash(item.row))
+        return keys
 
 
-def _scoring(job: Job) -> str:
-    """A digest of how one source's rows are played and scored. Files count by their content, as they may move."""
-    settings, functions = job.settings, job.spec.functions
-    own_settings = {}
-    for name, value in settings.model_dump(mode="json").items():
-        is_given = name not in Settings.model_fields and value != type(settings).model_fields[name].default
-        if is_given and not name.endswith("_timeout_s"):  # A resume may change a timeout.
-            own_settings[name] = [
-                [_code(functions[part].module), functions[part].name] if str(part) in functions else part
-                for part in (value if isinstance(value, list) else [value])
-            ]
+def _scoring_digest(job: Job) -> str:
+    """Returns a digest of how one source's rows are played and scored: the task's code, own settings and prompts."""
+    settings = job.settings
+    task_code = job.spec.code
     prompts = {name: job.spec.prompts[name] for name in settings.prompts}
-    return digest(
-        [_code(job.spec.code.module), job.spec.code.class_name, own_settings, prompts, settings.system_prompt]
-    )[:8]
+    parts = [_code_of(task_code.module), task_code.class_name, _task_settings(job), prompts, settings.system_prompt]
+    return digest(parts)[:SCORING_DIGEST_LENGTH]
 
 
-def _code(module: UserModule) -> str:
-    return module.location if module.source is None else repr([module.source, module.neighbours])
+def _task_settings(job: Job) -> dict[str, list[Any]]:
+    """Returns those of the task's own settings that differ from their defaults, each as a list of values."""
+    settings = job.settings
+    task_settings = {}
+    for name, value in settings.model_dump(mode="json").items():
+        if name in Settings.model_fields:  # Every task has this setting.
+            continue
+        if value == type(settings).model_fields[name].default:
+            continue
+        if name.endswith("_timeout_s"):  # A resume may change a timeout.
+            continue
+        values = value if isinstance(value, list) else [value]
+        task_settings[name] = [_resolved_if_function(part, job) for part in values]
+    return task_settings
+
+
+def _resolved_if_function(value: Any, job: Job) -> Any:
+    """Returns [code, name] for a value that names a user's function, as "./file.py:reward" does, or else the value."""
+    if str(value) not in job.spec.functions:
+        return value
+    function = job.spec.functions[value]
+    return [_code_of(function.module), function.name]
+
+
+def _code_of(module: UserModule) -> str:
+    """Returns an installed module's name, or the content of a user's file and its neighbours, as files may move."""
+    if module.source is None:
+        return module.location
+    return repr([module.source, module.neighbours])

@@ -1,7 +1,8 @@
-"""Tries a row again when its process dies or its code fails, and sets aside one that keeps failing.
+"""Tries a row again when its process dies or its code fails, and sets aside a row that keeps failing.
 
-A row that crashes a process takes every other row in that process with it. So a row's last attempt runs alone, and the
-one before beside a few others: the others then pass, and the blame falls on the right one.
+A row that crashes a process takes every other row in that process with it. So after such deaths, a row's last attempt
+runs apart from all other rows' last two attempts, and its last but one runs beside only a few of them. The innocent
+rows then pass, and the blame falls on the right one.
 """
 
 import asyncio
@@ -19,20 +20,35 @@ from raylrl.records import SET_ASIDE, Episode
 from raylrl.rollout.outage import OutageWatch
 
 T = TypeVar("T")
-FEW_ROWS = 16
+FEW_ROWS = 16  # How many rows may make their last attempt but one at the same time.
 
 
 class RowRetries:
+    """Handles two kinds of error.
+
+    `ReplicaFailure` means that a process died under the row. `CallFailed` means that the row's call raised an error or
+    passed its deadline, and its subclass `TaskError` that the error came from the task's own code.
+    """
+
     def __init__(self, settings: RecoverySettings, outages: OutageWatch) -> None:
-        self._settings, self._outages = settings, outages
-        self._few_at_once, self._alone = asyncio.Semaphore(FEW_ROWS), asyncio.Lock()
-        self._begun = self._set_aside = 0
-        self._has_told = False
+        self._settings = settings
+        self._outages = outages
+        self._permits = asyncio.Semaphore(FEW_ROWS)
+        self._last_attempt_lock = asyncio.Lock()
+        self._rows_begun = 0
+        self._rows_set_aside = 0
+        self._has_reported_retry = False
 
     async def until_done(self, attempt: Callable[[], Awaitable[T]]) -> T:
-        deaths, has_failed = 0, False
+        """Returns the result of `attempt()`, or raises its error once the row has no attempt left.
+
+        A row may meet `recovery.retries` deaths. After a failed call it is tried only once more, since with the same
+        seeds a third attempt would fare no better.
+        """
+        deaths = 0
+        has_failed_before = False
         while True:
-            began = time.monotonic()
+            started_at = time.monotonic()
             try:
                 async with self._isolated(deaths):
                     return await attempt()
@@ -41,36 +57,54 @@ class RowRetries:
                 if deaths > self._settings.retries:
                     raise
             except CallFailed as error:
-                # An attempt that had to wait for a pool that was down is not held against its row.
-                if isinstance(error, TaskError) or self._outages.last_seen_at < began:
-                    if has_failed or not self._settings.retries:  # With the same seed, a third would fare no better.
-                        raise
-                    has_failed = True
-                    if not self._has_told:  # Or a fault that comes and goes would never be seen.
-                        self._has_told = True
-                        say(f"A row that fails is tried once more. The first to fail: {error}")
+                was_any_pool_down = self._outages.last_seen_at >= started_at
+                if was_any_pool_down and not isinstance(error, TaskError):
+                    continue  # An attempt that had to wait for a pool that was down is not held against its row.
+                if has_failed_before or self._settings.retries == 0:
+                    raise
+                has_failed_before = True
+                if not self._has_reported_retry:  # Without this line, a fault that comes and goes would never be seen.
+                    self._has_reported_retry = True
+                    say(f"A row that fails is tried once more. The first to fail: {error}")
 
     async def unless_set_aside(self, work: Awaitable[Episode], item: Item, episode_id: str) -> Episode:
-        self._begun += 1
+        """Returns the episode that `work` gives or, if its row has failed for good, an episode with no replies.
+
+        Raises if more than the share `recovery.max_set_aside` of all rows have failed for good.
+        """
+        self._rows_begun += 1
         try:
             return await work
         except (ReplicaFailure, CallFailed) as error:
-            self._set_aside += 1
-            if self._set_aside > max(self._settings.retries, self._settings.max_set_aside * self._begun):
-                count = f"{self._set_aside} of {self._begun} rows kept failing, beyond recovery.max_set_aside."
-                raise RunError(f"{count} {error}") from None
+            self._rows_set_aside += 1
+            # Early in a run the share comes to less than one row, so as many rows as `retries` are always allowed.
+            allowed_rows = max(self._settings.retries, self._settings.max_set_aside * self._rows_begun)
+            if self._rows_set_aside > allowed_rows:
+                raise RunError(
+                    f"{self._rows_set_aside} of {self._rows_begun} rows kept failing, "
+                    f"beyond recovery.max_set_aside. {error}"
+                ) from None
             say(f"Row {item.id} keeps failing, and is set aside. {error}")
             return Episode(
-                episode_id, item.id, item.row, [], Counter([SET_ASIDE]), failure=str(error), source=item.source
+                id=episode_id,
+                row_id=item.id,
+                row=item.row,
+                replies=[],
+                counts=Counter({SET_ASIDE: 1}),
+                failure=str(error),
+                source=item.source,
             )
 
     @asynccontextmanager
     async def _isolated(self, deaths: int) -> AsyncIterator[None]:
-        left = self._settings.retries - deaths
-        async with AsyncExitStack() as stack:
-            if deaths and not left:
-                await stack.enter_async_context(self._alone)
-            permits = {0: FEW_ROWS, 1: 1}.get(left, 0) if deaths else 0
-            for _ in range(permits):
-                await stack.enter_async_context(self._few_at_once)
+        """Waits until a row that has met this many deaths may run. A first attempt never waits."""
+        retries_left = self._settings.retries - deaths
+        async with AsyncExitStack() as held:
+            if deaths > 0 and retries_left == 0:
+                # A last attempt takes every permit. Without the lock, two could each take some, and wait for ever.
+                await held.enter_async_context(self._last_attempt_lock)
+                for _ in range(FEW_ROWS):
+                    await held.enter_async_context(self._permits)
+            elif deaths > 0 and retries_left == 1:
+                await held.enter_async_context(self._permits)
             yield

@@ -1,0 +1,90 @@
+"""Checks the replies that a task's `rollout` or `evaluate` returned, and puts them in the form that training expects.
+
+A trajectory of several turns is returned as its last turn, whose `earlier` lists the turns before it.
+"""
+
+import math
+from typing import Any
+
+from raylrl.errors import RunError, UsageError
+from raylrl.records import Reply
+
+# Rewards and metrics are clamped to this. Some tasks use sys.float_info.max for "best", which would overflow any sum.
+MAX_MAGNITUDE = 1e30
+FIELDS_OF_WHOLE_TRAJECTORY = ("reward", "credit", "dropped")
+
+
+def checked_replies(returned: Any, row_id: str) -> list[Reply]:
+    """Returns the replies in `returned`, each once, with plain finite numbers. Raises if the task made a mistake."""
+    if not isinstance(returned, list | tuple) or not all(isinstance(reply, Reply) for reply in returned):
+        raise RunError(f"On row {row_id}, the task returned {returned!r:.80}; expected a list of replies.")
+    replies = list(dict.fromkeys(returned))  # This drops any repeat of the same object, and keeps the order.
+    earlier_turns = {turn for reply in replies for turn in reply.earlier}
+    if not earlier_turns.isdisjoint(replies):
+        raise RunError(f"On row {row_id}, the task returned a trajectory and one of its turns. Return only the last.")
+    for reply in replies:
+        _refuse_ignored_fields(reply, row_id)
+        _inherit_from_earlier_turns(reply)
+        _clean_numbers(reply, row_id)
+    return replies
+
+
+def _refuse_ignored_fields(reply: Reply, row_id: str) -> None:
+    """Raises if the task has set something on a returned reply that training would ignore."""
+    for index, turn in enumerate(reply.earlier):
+        for name in FIELDS_OF_WHOLE_TRAJECTORY:
+            if getattr(turn, name) is not None:
+                raise UsageError(
+                    f"On row {row_id}, the task set `{name}` on reply.earlier[{index}], an earlier turn of a "
+                    f"trajectory. A trajectory is trained as a whole, so set `{name}` only on the reply that `extend` "
+                    "or `act` returned last. To score each turn by itself, sample it with `continue_from`."
+                )
+    if any(turn.advantage is not None for turn in reply.turns):
+        raise UsageError(
+            f"On row {row_id}, the task set a reply's `advantage`, which raylrl computes. Set its `credit`, which the "
+            "advantage is computed from, or give advantage.custom a function of your own."
+        )
+    has_reason_to_be_unscored = any(turn.dropped or turn.failure or turn.judge_failure for turn in reply.turns)
+    if reply.credit is not None and reply.reward is None and not has_reason_to_be_unscored:
+        raise UsageError(
+            f"On row {row_id}, the task set a reply's `credit` and no `reward`, which leaves the reply unscored. "
+            "Set its `reward` too, or neither."
+        )
+
+
+def _inherit_from_earlier_turns(reply: Reply) -> None:
+    """Gives a trajectory's last turn the metrics, info and failures of its earlier turns. A later turn's value wins."""
+    for turn in reversed(reply.earlier):
+        reply.metrics = turn.metrics | reply.metrics
+        reply.info = turn.info | reply.info
+        reply.judge_failure = reply.judge_failure or turn.judge_failure
+        if turn.failure != "timeout":  # The task must have caught a timeout, as it went on to a further turn.
+            reply.failure = reply.failure or turn.failure
+
+
+def _clean_numbers(reply: Reply, row_id: str) -> None:
+    """Turns the reply's reward, credit and metrics into floats.
+
+    A metric that is not finite is left out. A reward or credit that is not finite drops the reply from training.
+    """
+    try:
+        if reply.reward is not None:
+            reply.reward = _clamped_float(reply.reward)
+        if reply.credit is not None:
+            reply.credit = _clamped_float(reply.credit)
+        metrics = {name: _clamped_float(value) for name, value in reply.metrics.items()}
+    except (TypeError, ValueError) as error:
+        raise RunError(f"On row {row_id}, a reward, credit or metric is not a number: {error}.") from None
+    reply.metrics = {name: value for name, value in metrics.items() if math.isfinite(value)}
+    if not math.isfinite(reply.reward or 0.0) or not math.isfinite(reply.credit or 0.0):
+        reply.reward = None
+        reply.credit = None
+        reply.dropped = "its reward is not finite"
+
+
+def _clamped_float(value: Any) -> float:
+    """Returns the value as a float within ±`MAX_MAGNITUDE`. Infinities and NaN stay as they are."""
+    number = float(value)
+    if not math.isfinite(number):
+        return number
+    return min(max(number, -MAX_MAGNITUDE), MAX_MAGNITUDE)

@@ -1,0 +1,52 @@
+"""Decides how an exception that escaped from a task's code is reported: as raylrl's own error, or as the task's bug."""
+
+from raylrl.data.checks import to_json
+from raylrl.data.items import Item
+from raylrl.errors import CannotPlayBack, ModelFailure, SandboxFailure, TaskError, UsageError, errors_in, ours_in
+from raylrl.tasks.user_code import users_traceback
+
+COSTS_ONE_ROW = (ModelFailure, SandboxFailure)  # If the task lets one of these errors escape, the run goes on.
+MAX_ROW_CHARS = 500
+
+
+def error_to_report(error: BaseException, hook: str, item: Item) -> Exception:
+    """Returns the exception to raise for an `error` that escaped from the task's method `hook`, on the row `item`.
+
+    An error of raylrl's own is taken out of any exception group around it. Any other becomes a `TaskError` that shows
+    the user's part of the traceback, and the row.
+    """
+    our_error = ours_in(error)
+    if our_error is None:
+        our_error = _wrapped_playback_refusal(error)
+    if our_error is None:
+        return _as_task_error(error, hook, item)
+    if isinstance(our_error, UsageError) and not isinstance(our_error, COSTS_ONE_ROW):
+        error_type = CannotPlayBack if isinstance(our_error, CannotPlayBack) else UsageError
+        return error_type(f"Row {item.id}: {str(our_error).rstrip('.')}.")
+    return our_error
+
+
+def _as_task_error(error: BaseException, hook: str, item: Item) -> TaskError:
+    members = errors_in(error)  # These are the members of an exception group, or else the error itself.
+    if all(repr(member) == repr(members[0]) for member in members):
+        error = members[0]  # Each reply of a group often meets the same bug, which is then shown once.
+    row_text = to_json(item.row)
+    if len(row_text) > MAX_ROW_CHARS:
+        row_text = f"{row_text[:MAX_ROW_CHARS]}..."
+    return TaskError(f"The task's {hook} failed on row {item.id}:\n{users_traceback(error)}\nThe row: {row_text}")
+
+
+def _wrapped_playback_refusal(error: BaseException) -> CannotPlayBack | None:
+    """Returns a `CannotPlayBack` that was being handled when `error` was raised, however far back, or None.
+
+    raylrl raises that error when given replies cannot stand in for sampled ones. Agent frameworks wrap the errors that
+    they meet in their own, and such a refusal is still no bug of theirs.
+    """
+    errors = errors_in(error)
+    for candidate in errors:  # The list grows as this loop runs.
+        if isinstance(candidate, CannotPlayBack):
+            return candidate
+        if candidate.__context__ is not None:
+            # An error that was taken out of its group has that group as its context, so it can turn up again.
+            errors += [earlier for earlier in errors_in(candidate.__context__) if earlier not in errors]
+    return None
