@@ -1,4 +1,8 @@
-"""Logs what each stage of a run has measured: to the run folder, to Prometheus and to the screen."""
+"""Logs what each stage of a run has measured: to the run folder, to Prometheus and to the screen.
+
+An episode is all that one row produced. A "pool" is the replicas that serve one model. The "timeline" is an optional
+trace file of who worked when.
+"""
 
 import re
 import time
@@ -7,6 +11,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from statistics import fmean, median
+from typing import NamedTuple
 
 from raylrl.console import say
 from raylrl.filesystem import last_name
@@ -22,16 +27,25 @@ from raylrl.store.folder import source_types
 from raylrl.store.output import Output
 from raylrl.store.run import Run
 
-PHASES = {"wait": "Sampling and judging", "learn": "Learning", "sync": "Sending weights"}
+PHASE_TITLES = {"wait": "Sampling and judging", "learn": "Learning", "sync": "Sending weights"}
+MAX_TRUNCATED_SHARE = 0.5  # If a larger share of a policy's replies is cut off in a step, the user is warned.
+# An evaluation prints the metrics of all its rows, such as "reward", and three of each set, such as "math/pass@4".
+HEADLINE_NAME = re.compile(r"[^/]+(/(reward|loss|pass@\d+))?")
+
+
+class PhaseSpan(NamedTuple):
+    """When a phase of a step ran, in seconds since the epoch."""
+
+    title: str
+    start: float
+    end: float
 
 
 @contextmanager
 def publishing(output: Output) -> Iterator[None]:
-    """report.html and Weights & Biases follow the run folder in the background, for as long as this lasts."""
-    with (
-        tracked(output.settings.wandb, output.local_folder, last_name(output.destination)),
-        PageWriter(output).running(),
-    ):
+    """Keeps report.html and Weights & Biases up to date with the run folder, for as long as the `with` block lasts."""
+    run_name = last_name(output.destination)
+    with tracked(output.settings.wandb, output.local_folder, run_name), PageWriter(output).running():
         yield
 
 
@@ -39,20 +53,27 @@ class Report:
     """Whatever is passed to a `log_*` method reaches metrics.jsonl, and from there the page and Weights & Biases."""
 
     def __init__(self, run: Run, progress: Progress) -> None:
-        self._run, self._folder, self.progress = run, run.folder, progress
+        self._run = run
+        self._folder = run.folder
         self._policies = run.job.task.policies
-        self._phases: list[tuple[str, float, float]] = []
-        self._times: dict[str, float] = {}
-        self._step_times: list[float] = []
-        self._steps = self.steps_done = 0
-        self._has_warned = False
-        self._told_of_cuts: set[str] = set()
-        self._usage: dict[str, Usage] = defaultdict(Usage)
+        self.progress = progress
+        self.steps_done = 0
+        """The number of the last RL step that this report has logged."""
+        self._total_steps = 0
+        self._step_durations_s: list[float] = []
+        # These two fields are of the step in progress.
+        self._phase_spans: list[PhaseSpan] = []
+        self._phase_metrics: dict[str, float] = {}
+
+        self._total_usage_by_model: dict[str, Usage] = defaultdict(Usage)
+        self._has_warned_of_unscored = False
+        self._policies_warned_of_truncation: set[str] = set()
         self._prometheus = RunMetrics()
         self.start_clock()
 
     def begin(self, steps: int, row_counts: Mapping[str, int]) -> None:
-        self._steps = steps
+        """Writes the run's settings to its folder, once its steps and rows are known, and says where that is."""
+        self._total_steps = steps
         say(f"Writing to {self._run.output.destination}")
         job = self._run.job
         self._folder.write_settings(job.settings, {**row_counts, "steps": steps}, job.asked, source_types(job))
@@ -60,68 +81,72 @@ class Report:
             self._run.say_how_to_resume()
 
     def start_clock(self) -> None:
-        """The first RL step's time counts from here."""
-        self._last_step_ended, self._spans_taken_at = time.monotonic(), time.time()
+        """Starts to time the first RL step."""
+        self._step_started_at = time.monotonic()
+        self._idle_measured_at = time.time()
 
     @contextmanager
     def timed(self, phase: str) -> Iterator[None]:
-        """Shows one of `PHASES`, and adds its duration to the step's metrics as time/PHASE_s."""
-        self.progress.phase(PHASES[phase], is_routine=True)
-        started, since_epoch = time.monotonic(), time.time()
+        """Shows that the run is in a phase of `PHASE_TITLES`. Its duration becomes the step's metric time/PHASE_s."""
+        title = PHASE_TITLES[phase]
+        self.progress.phase(title, is_routine=True)
+        started_at = time.monotonic()
+        started_since_epoch = time.time()
         yield
-        self._times[f"time/{phase}_s"] = time.monotonic() - started
-        self._phases.append((PHASES[phase], since_epoch, time.time()))
+        self._phase_metrics[f"time/{phase}_s"] = time.monotonic() - started_at
+        self._phase_spans.append(PhaseSpan(title, started_since_epoch, time.time()))
 
     def idle_metrics(self, busy: BusySpans) -> dict[str, float]:
-        """Each pool's idle share since the last call of this method. The spans also go into any timeline."""
-        began, self._spans_taken_at = self._spans_taken_at, time.time()
+        """Returns each pool's idle share since the last call of this method. The spans also go into any timeline."""
+        began = self._idle_measured_at
+        ended = time.time()
+        self._idle_measured_at = ended
         if self._run.settings.timeline:
             self._folder.add_events(replica_events(busy))
-        return idle_metrics(busy, began, self._spans_taken_at)
+        return idle_metrics(busy, began, ended)
 
     def log_supervised(self, stage: Stage, step: int, metrics: Mapping[str, float]) -> None:
-        if stage == RL:  # SFT or DPO stands in its place.
-            metrics = {"time/step_s": (step_s := self._end_step(step)), **metrics}
+        """Logs a step of the warm-up, of a reward model's training, or of an SFT or DPO run."""
+        if stage == RL:  # SFT and DPO take the place of RL, and so their steps are timed and shown as its are.
+            step_s = self._end_step(step)
+            metrics = {"time/step_s": step_s, **metrics}
             self._prometheus.show(metrics)
-            losses = [it for name in self._policies if (it := metrics.get(f"{name}/loss")) is not None]
-            self.progress.step(step, self._steps, fmean(losses) if losses else None, step_s, "loss")
+            self.progress.step(step, self._total_steps, self._mean_over_policies(metrics, "loss"), step_s, "loss")
         self._folder.add_metrics({STEP_KEYS[stage]: step, **metrics})
 
-    def _end_step(self, step: int) -> float:
-        """Returns its duration."""
-        self._step_times.append(time.monotonic() - self._last_step_ended)
-        self._last_step_ended, self.steps_done = self._last_step_ended + self._step_times[-1], step
-        return self._step_times[-1]
-
     def log_outage(self, step: int, episodes: Sequence[Episode], cause: str) -> None:
+        """Says that a judge's outage keeps the step from training, and marks all of its replies as dropped."""
         say(f"Step {step} makes no update, because {cause}.")
-        for reply in (it for episode in episodes for it in episode.replies):
-            reply.dropped = reply.dropped or ("unscored" if reply.reward is None else "judge outage")
+        for episode in episodes:
+            for reply in episode.replies:
+                if not reply.dropped:
+                    reply.dropped = "unscored" if reply.reward is None else "judge outage"
 
     def log_step(self, step: int, measured: Mapping[str, float], episodes: Sequence[Episode]) -> Metrics:
         """Logs an RL step's samples and metrics. Returns `measured` with the times and the episodes' own metrics."""
         self._folder.add_samples(step, episodes)
-        phases, times, self._phases, self._times = self._phases, self._times, [], {}
-        if self._run.settings.timeline:
-            self._folder.add_events(event("driver", "steps", *phase, step=step) for phase in phases)
+        phase_metrics = self._end_phases(step)
         step_s = self._end_step(step)
+
         metrics: Metrics = {"step": step, "time/step_s": step_s, **episode_metrics(episodes)}
         metrics |= source_metrics(episodes, self._policies)
-        if estimated_s := self._run.job.estimated_step_s:
-            metrics["time/estimated_step_s"] = estimated_s
+        estimated_step_s = self._run.job.estimated_step_s
+        if estimated_step_s:
+            metrics["time/estimated_step_s"] = estimated_step_s
         for name in self._policies:
             metrics |= policy_metrics(name, episodes, step, taken=[*metrics, *measured])
-        metrics = with_counters({**metrics, **times, **measured}, episodes)
+        metrics = with_counters({**metrics, **phase_metrics, **measured}, episodes)
+
         self._folder.add_metrics(metrics)
         self._prometheus.show(metrics)
-        rewards = [reward for name in self._policies if (reward := metrics[f"{name}/reward"]) is not None]
-        self.progress.step(step, self._steps, fmean(rewards) if rewards else None, step_s)
+        self.progress.step(step, self._total_steps, self._mean_over_policies(metrics, "reward"), step_s)
         self._add_usage(episodes)
         self._warn_of_unscored(episodes)
-        self._warn_of_cuts(metrics)
+        self._warn_of_truncation(metrics)
         return metrics
 
     def log_eval(self, step: int, metrics: Metrics, episodes: Sequence[Episode]) -> None:
+        """Logs an evaluation's metrics and any samples, and prints its main figures."""
         if episodes:
             self._folder.add_samples(step, episodes, "eval")
         self._folder.add_metrics({"step": step, **metrics})
@@ -131,50 +156,105 @@ class Report:
         self._warn_of_unscored(episodes)
 
     def log_base_eval(self, metrics: Metrics, episodes: Sequence[Episode]) -> None:
-        """The evaluation before the warm-up. It logs no rewards, which may need a reward model that comes later."""
-        kept = {name.replace("eval/", "base/", 1): it for name, it in metrics.items() if "reward" not in name}
+        """Logs the evaluation before the warm-up, with its metrics under base/ in place of eval/.
+
+        Rewards are left out, as they may need a reward model that is trained later.
+        """
+        base_metrics = {}
+        for name, value in metrics.items():
+            if "reward" not in name:
+                base_metrics[name.replace("eval/", "base/", 1)] = value
         self._folder.add_samples(0, episodes, "base")
-        self._folder.add_metrics({"warmup_step": 0, **kept})
-        say(f"Evaluation before the warm-up: {_headlines(kept)}")
+        self._folder.add_metrics({"warmup_step": 0, **base_metrics})
+        say(f"Evaluation before the warm-up: {_headlines(base_metrics)}")
         self._add_usage(episodes)
 
     def say_totals(self) -> None:
-        if (estimated_s := self._run.job.estimated_step_s) and self._step_times:
-            say(f"A step took {median(self._step_times):.3g} s in the median. The plan estimated {estimated_s:.3g} s.")
-        for name, usage in self._usage.items():
+        """Prints how long a step took against the plan's estimate, and each frozen model's calls and tokens."""
+        estimated_s = self._run.job.estimated_step_s
+        if estimated_s and self._step_durations_s:
+            median_s = median(self._step_durations_s)
+            say(f"A step took {median_s:.3g} s in the median. The plan estimated {estimated_s:.3g} s.")
+        for name, usage in self._total_usage_by_model.items():
             say(usage_summary(name, usage))
 
-    def _add_usage(self, episodes: Sequence[Episode]) -> None:
-        for name, usage in (it for episode in episodes for it in episode.usage.items()):
-            notes = [it for it in usage.notes if it not in self._usage[name].notes]
-            self._usage[name] += replace(usage, latencies_s=[], judged=[], notes=notes)
-            for note in notes:
-                say(note)
+    def _end_phases(self, step: int) -> dict[str, float]:
+        """Writes the step's phases to any timeline, and returns their durations as metrics."""
+        spans = self._phase_spans
+        phase_metrics = self._phase_metrics
+        self._phase_spans = []
+        self._phase_metrics = {}
+        if self._run.settings.timeline:
+            events = [event("driver", "steps", span.title, span.start, span.end, step=step) for span in spans]
+            self._folder.add_events(events)
+        return phase_metrics
 
-    def _warn_of_cuts(self, metrics: Mapping[str, float | None]) -> None:
-        for name in (it for it in self._policies if it not in self._told_of_cuts):
-            if (share := metrics.get(f"{name}/truncated") or 0) > 0.5:
-                self._told_of_cuts.add(name)
+    def _end_step(self, step: int) -> float:
+        """Returns the duration of the step that has just ended, and starts to time the next."""
+        duration_s = time.monotonic() - self._step_started_at
+        self._step_durations_s.append(duration_s)
+        self._step_started_at += duration_s
+        self.steps_done = step
+        return duration_s
+
+    def _mean_over_policies(self, metrics: Mapping[str, float | None], metric: str) -> float | None:
+        """Returns the mean of POLICY/`metric` over the policies that have a value for it, or None if none has."""
+        values = []
+        for policy in self._policies:
+            value = metrics.get(f"{policy}/{metric}")
+            if value is not None:
+                values.append(value)
+        return fmean(values) if values else None
+
+    def _add_usage(self, episodes: Sequence[Episode]) -> None:
+        """Adds the episodes' use of frozen models to the run's totals, and prints each new note from such a model."""
+        for episode in episodes:
+            for model, usage in episode.usage.items():
+                known_notes = self._total_usage_by_model[model].notes
+                new_notes = [note for note in usage.notes if note not in known_notes]
+                # The totals do without the latencies and the replies, which would grow for as long as the run lasts.
+                self._total_usage_by_model[model] += replace(usage, latencies_s=[], judged=[], notes=new_notes)
+                for note in new_notes:
+                    say(note)
+
+    def _warn_of_truncation(self, metrics: Mapping[str, float | None]) -> None:
+        """Warns, once for each policy, if most of its replies in a step were cut off."""
+        for name in self._policies:
+            share = metrics.get(f"{name}/truncated") or 0
+            if share > MAX_TRUNCATED_SHARE and name not in self._policies_warned_of_truncation:
+                self._policies_warned_of_truncation.add(name)
                 say(f"{share:.0%} of the replies of {name} were cut off. Raise models.{name}.sampling.max_tokens.")
 
     def _warn_of_unscored(self, episodes: Sequence[Episode]) -> None:
-        faulty = [it for episode in episodes for it in episode.replies if _is_faulty(it)]
-        if faulty and not self._has_warned:
-            self._has_warned = True
-            causes = (
-                it for it in (faulty[0].judge_failure, faulty[0].failure, faulty[0].dropped) if it and it != "unscored"
-            )
-            cause = next(causes, "the task set no finite reward")
-            say(f"Some replies have no verdict or no reward: {cause}. metrics.jsonl counts them from here on.")
+        """Warns, once in a run, of the first reply that lacks a verdict or a reward."""
+        if self._has_warned_of_unscored:
+            return
+        for episode in episodes:
+            for reply in episode.replies:
+                cause = _why_unscored(reply)
+                if cause:
+                    self._has_warned_of_unscored = True
+                    say(f"Some replies have no verdict or no reward: {cause}. metrics.jsonl counts them from here on.")
+                    return
 
 
-def _is_faulty(reply: Reply) -> bool:
-    """A task may leave a reply unscored for being cut off."""
-    return bool(reply.judge_failure) or (reply.reward is None and reply.dropped != "truncated")
+def _why_unscored(reply: Reply) -> str | None:
+    """Returns why the reply lacks a verdict or a reward, or None if that is no cause for a warning."""
+    # A task may leave a reply unscored on purpose, for being cut off.
+    lacks_reward = reply.reward is None and reply.dropped != "truncated"
+    if not reply.judge_failure and not lacks_reward:
+        return None
+    for cause in (reply.judge_failure, reply.failure, reply.dropped):
+        if cause and cause != "unscored":
+            return cause
+    return "the task set no finite reward"
 
 
 def _headlines(metrics: Mapping[str, float | None]) -> str:
-    """Those of all rows, and each set's reward, loss and pass@K."""
-    known = {name.partition("/")[2]: it for name, it in metrics.items() if it is not None}
-    shown = {name: it for name, it in known.items() if re.fullmatch(r"[^/]+(/(reward|loss|pass@\d+))?", name)}
-    return ", ".join(f"{name} {value:.4g}" for name, value in shown.items())
+    """Returns an evaluation's main metrics as one line, without their prefix, as in "reward 0.52, rows 64"."""
+    headlines = {}
+    for full_name, value in metrics.items():
+        _, _, name = full_name.partition("/")
+        if value is not None and HEADLINE_NAME.fullmatch(name):
+            headlines[name] = value
+    return ", ".join(f"{name} {value:.4g}" for name, value in headlines.items())

@@ -1,4 +1,8 @@
-"""Runs a task in the command's own process, for the commands that must answer in seconds."""
+"""Gives a task its models when it runs in the command's own process, for the commands that must answer in seconds.
+
+In a run, each model is served by a "pool" of Ray actors, which a rollout worker calls through a `PoolClient`. Here the
+command is its own worker, and it does without Ray if it can.
+"""
 
 import asyncio
 import itertools
@@ -19,61 +23,76 @@ HEARTBEAT_EVERY_S = 0.1
 
 
 class LocalPools(PoolClient):
-    """Each service is frozen, lives in this process, and starts on first use. No Ray is started."""
+    """Serves each pool with one object in this process, which starts on first use. Ray is not started."""
 
     def __init__(self, job: Job) -> None:
         super().__init__(job.settings)
-        self._job, self._services = job, dict[str, asyncio.Future[Any]]()
+        self._job = job
+        # These are futures, so that calls which come while a service is starting all wait for the same one.
+        self._service_by_pool: dict[str, asyncio.Future[Any]] = {}
 
     async def call(self, pool: str, method: str, arguments: tuple[Any, ...], **routing: Any) -> Any:
+        """Returns the result of the service's method, or None if the pool is a reward model that is not trained yet."""
         if pool == self._job.untrained_reward_model():
             return None
-        if pool not in self._services:
-            self._services[pool] = asyncio.ensure_future(self._start(pool))
-        return await getattr(await self._services[pool], method)(*arguments)
+        if pool not in self._service_by_pool:
+            self._service_by_pool[pool] = asyncio.ensure_future(self._start_service(pool))
+        service = await self._service_by_pool[pool]
+        return await getattr(service, method)(*arguments)
 
-    async def _start(self, pool: str) -> Any:
+    async def _start_service(self, pool: str) -> Any:
+        """Builds and starts the object that one of the pool's Ray actors would hold."""
         recipe = ModelPools(self._job).service(pool)
-        module, _, class_name = recipe.import_path.partition(":")
+        module_name, _, class_name = recipe.import_path.partition(":")
         with quick_imports():
-            service = getattr(import_module(module), class_name)(*recipe.arguments)
+            service_class = getattr(import_module(module_name), class_name)
+            service = service_class(*recipe.arguments)
         await service.start()
         return service
 
 
 def run_with_pools(job: Job, used: Sequence[str], work: Callable[[PoolClient], Awaitable[T]]) -> T:
-    """Gives `work` the models `used`: in this process if all are on CPUs or behind URLs, and else as Ray actors."""
+    """Runs `work` with a client for the models that are `used`, and returns its result.
 
-    async def with_local_pools() -> T:
+    The models run in this process if all are on CPUs or behind URLs. If any needs a GPU or vLLM, all run as Ray actors.
+    """
+
+    async def work_with_local_pools() -> T:
         return await work(LocalPools(job))
 
-    async def with_actors() -> T:
+    async def work_with_actors() -> T:
         async with _client_of_actors(job) as client:
             return await work(client)
 
-    models = (job.settings.models[it] for it in job.hosted([*used, *job.undeclared_models()]))
-    if not any(it.gpus or it.engine_name == "vllm" for it in models):
-        return asyncio.run(with_local_pools())
-    return run_on_cluster(with_actors, job.settings, job_resources(job, used))
+    # The task may also call a model that the settings have, and that it has not declared.
+    hosted_names = job.hosted([*used, *job.undeclared_models()])
+    hosted_models = [job.settings.models[name] for name in hosted_names]
+    needs_ray = any(model.gpus or model.engine_name == "vllm" for model in hosted_models)
+    if needs_ray:
+        return run_on_cluster(work_with_actors, job.settings, job_resources(job, used))
+    return asyncio.run(work_with_local_pools())
 
 
 @asynccontextmanager
 async def _client_of_actors(job: Job) -> AsyncIterator[PoolClient]:
-    """Here the driver is its own rollout worker, so the heartbeat between the two needs no RPC."""
-    pools, client = ModelPools(job), PoolClient(job.settings)
+    """Yields a client for pools of Ray actors, which start on first use and stop at the end of the `with` block."""
+    pools = ModelPools(job)
+    client = PoolClient(job.settings)
 
-    async def beat() -> None:
+    async def exchange_heartbeats() -> None:
+        """Tells the client which replicas serve, and the pools what the client needs. Both are in this process."""
         for version in itertools.count():
             report = client.heartbeat(version, pools.roster(), with_busy_spans=False)
-            for name, actor, cause in (it for it in report.failures if it[0] in pools.running):
-                pools.running[name].fail(actor, cause)
+            for failure in report.failures:
+                if failure.pool in pools.running:
+                    pools.running[failure.pool].fail(failure.actor, failure.cause)
             pools.set_demand(report.demand)
             pools.offer_turn(report.waiting)
             await asyncio.sleep(HEARTBEAT_EVERY_S)
 
-    beating = asyncio.create_task(beat())
+    heartbeat_task = asyncio.create_task(exchange_heartbeats())
     try:
         yield client
     finally:
-        beating.cancel()
+        heartbeat_task.cancel()
         pools.stop_all()

@@ -145,7 +145,7 @@ async def test_an_engines_failure_is_not_scored_even_if_the_agent_swallows_it(ll
 
 
 async def test_an_agent_that_blocks_the_loop_is_told_so_and_does_not_hang(llama, monkeypatch):
-    monkeypatch.setattr("raylrl.rollout.openai_api.BLOCKED_AFTER_S", 0.2)
+    monkeypatch.setattr("raylrl.rollout.openai_server.BLOCKED_AFTER_S", 0.2)
     async with served(dictated(llama)) as (it, _):
         with (
             openai.OpenAI(base_url=it.base_url, api_key=it.api_key) as client,

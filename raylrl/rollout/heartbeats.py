@@ -1,0 +1,161 @@
+"""The driver's regular exchange with its rollout workers.
+
+Workers call the replicas of a pool directly, where a pool is the replicas that serve one model or the sandbox. So in
+each heartbeat, the driver sends each worker the "roster" of the replicas that serve. The worker's report then says what
+it waits for, which replicas have failed, and what it has spent.
+"""
+
+import asyncio
+import itertools
+from collections import Counter, defaultdict
+from contextlib import suppress
+
+from raylrl.cluster.pool import Pool
+from raylrl.cluster.replica import Replica
+from raylrl.cluster.resources import pool_label
+from raylrl.config.settings import Settings
+from raylrl.errors import RunError
+from raylrl.records import BusySpans
+from raylrl.report.prometheus import PoolMetrics
+from raylrl.rollout.model_pools import ModelPools
+from raylrl.rollout.pool_client import Roster, WorkerReport
+from raylrl.rollout.worker import RolloutWorker
+
+HEARTBEAT_EVERY_S = 0.2
+HEARTBEAT_WAIT_S = 0.5  # A worker whose task blocks its event loop must not hold up the driver for longer.
+
+
+class Heartbeats:
+    def __init__(self, pools: ModelPools, settings: Settings) -> None:
+        self._pools = pools
+        self._settings = settings
+        self._latest_report_by_worker: dict[Replica, WorkerReport] = {}
+        self._sent_roster_by_worker: dict[Replica, Roster | None] = {}
+        self._roster_versions = itertools.count()
+        self._exchanges: set[asyncio.Task[None]] = set()
+        self._busy_spans = _no_busy_spans()
+        self._judge_tokens = 0
+        self._prometheus = PoolMetrics()
+
+    def start(self, workers: Pool) -> None:
+        """Starts to exchange heartbeats with the rollout workers, in the background."""
+        self._workers = workers
+        self._background_task = asyncio.create_task(self._beat_for_ever())
+
+    def stop(self) -> None:
+        self._background_task.cancel()
+        for exchange in self._exchanges:
+            exchange.cancel()
+
+    def check(self) -> None:
+        """Raises the error that has ended the heartbeats, if one has."""
+        if self._background_task.done():
+            self._background_task.result()
+
+    def stalls(self) -> list[str]:
+        """Returns a line for the user on each wait in a worker that has lasted too long, without repeats."""
+        lines = [line for report in self._latest_report_by_worker.values() for line in report.stalls]
+        return list(dict.fromkeys(lines))
+
+    def take_judge_tokens(self) -> int:
+        """Returns the tokens that frozen models have read and written since the last call of this method."""
+        tokens = self._judge_tokens
+        self._judge_tokens = 0
+        return tokens
+
+    async def take_busy_spans(self) -> BusySpans:
+        """Returns when each replica had a request in flight from any worker, since the last call of this method."""
+        await self.beat(with_busy_spans=True)
+        reported_spans = self._busy_spans
+        self._busy_spans = _no_busy_spans()
+        spans_by_pool: BusySpans = {}
+        for name, pool in self._pools.running.items():
+            numbers = [replica.number for replica in pool.in_state("serving", "leaving")]
+            spans_by_pool[pool_label(name)] = {number: reported_spans[name][number] for number in numbers}
+        return spans_by_pool
+
+    async def beat(self, *, with_busy_spans: bool = False) -> None:
+        """Exchanges one heartbeat with every worker at once, and then tells each pool how much is asked of it.
+
+        An exchange that is slow goes on in the background. That worker's previous report stands until it ends.
+        """
+        workers = self._workers.in_state("serving")
+        self._forget_all_but(workers)
+        exchanges = []
+        for worker in workers:
+            exchanges.append(asyncio.create_task(self._exchange_with(worker, with_busy_spans)))
+        for client in self._remote_clients():
+            exchanges.append(asyncio.create_task(self._collect_tokens_of(client)))
+        if exchanges:
+            unfinished_exchanges = {exchange for exchange in self._exchanges if not exchange.done()}
+            self._exchanges = unfinished_exchanges | set(exchanges)
+            finished_exchanges, _ = await asyncio.wait(exchanges, timeout=HEARTBEAT_WAIT_S)
+            for exchange in finished_exchanges:
+                exchange.result()  # This raises any error that the exchange met.
+
+        demand: Counter[str] = Counter()
+        for report in self._latest_report_by_worker.values():
+            demand += report.demand
+        self._pools.set_demand(demand)
+
+    async def _beat_for_ever(self) -> None:
+        while True:
+            await self.beat()
+            waiting_pools_and_steps: set[tuple[str, int]] = set()
+            for report in self._latest_report_by_worker.values():
+                waiting_pools_and_steps |= report.waiting
+            self._pools.offer_turn(waiting_pools_and_steps)  # This matters where pools take turns on the same GPUs.
+            for name, pool in self._pools.running.items():
+                stats = pool.stats()
+                self._prometheus.show(name, serving=stats.serving, coming=stats.coming, demand=pool.demand)
+            await asyncio.sleep(HEARTBEAT_EVERY_S)
+
+    def _forget_all_but(self, workers: list[Replica]) -> None:
+        """Drops what is known of any worker that has gone, so that its demand does not count."""
+        reports = self._latest_report_by_worker
+        self._latest_report_by_worker = {worker: reports.get(worker, WorkerReport()) for worker in workers}
+        self._sent_roster_by_worker = {worker: self._sent_roster_by_worker.get(worker) for worker in workers}
+
+    def _remote_clients(self) -> list[Replica]:
+        """Returns the actors that call the models which are behind a URL."""
+        models = self._settings.models
+        clients = []
+        for name, pool in self._pools.running.items():
+            if name in models and models[name].url:
+                clients += pool.in_state("serving")
+        return clients
+
+    async def _exchange_with(self, worker: Replica, with_busy_spans: bool) -> None:
+        """Sends the worker the roster, if that has changed, and acts on the worker's report."""
+        stub: RolloutWorker = worker.stub("health_s")  # The call's deadline is the setting timeouts.health_s.
+        roster = self._pools.roster()
+        changed_roster = None if roster == self._sent_roster_by_worker.get(worker) else roster
+        self._sent_roster_by_worker[worker] = roster
+        try:
+            report = await stub.heartbeat(next(self._roster_versions), changed_roster, with_busy_spans)
+        except RunError:
+            # The worker's health check deals with a failure. If it was only unreachable, it gets the roster again.
+            self._sent_roster_by_worker[worker] = None
+            return
+
+        self._latest_report_by_worker[worker] = report
+        self._judge_tokens += report.judge_tokens
+        for failure in report.failures:
+            if failure.pool in self._pools.running:
+                self._pools.running[failure.pool].fail(failure.actor, failure.cause)
+        for name, calls in report.calls.items():
+            self._prometheus.add_calls(name, calls, report.call_seconds[name])
+        for name, spans_by_replica in report.busy.items():
+            for number, spans in spans_by_replica.items():
+                self._busy_spans[name][number] += spans
+
+    async def _collect_tokens_of(self, client: Replica) -> None:
+        """Adds a remote model's tokens. Its client counts them, as a call is billed even if its worker has died."""
+        with suppress(RunError):
+            tokens = await client.stub("health_s").take_tokens()
+            self._judge_tokens += tokens
+
+
+def _no_busy_spans() -> BusySpans:
+    """Returns a table that has an empty list of spans for any pool and any replica number."""
+    return defaultdict(lambda: defaultdict(list))
