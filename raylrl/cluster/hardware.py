@@ -10,8 +10,9 @@ from raylrl.cluster.gpu_memory import host_gb, local_cards_gb, smallest, with_si
 from raylrl.cluster.nodes import Inventory, Node, free_room, inventory
 from raylrl.cluster.placement import shortfall, suits
 from raylrl.cluster.resources import Resources, total_gpus
+from raylrl.config.infrastructure import ClusterSettings
 from raylrl.config.resolve import GPUS_NEEDED
-from raylrl.config.settings import ClusterSettings, Settings
+from raylrl.config.settings import Settings
 from raylrl.errors import UsageError
 
 USUAL_GPUS_PER_NODE = 8

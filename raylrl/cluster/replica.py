@@ -13,7 +13,7 @@ import ray
 from raylrl.cluster.jobs import leave_uploaded_folder
 from raylrl.cluster.resources import Resources
 from raylrl.cluster.waiting import ProgressProbe, RetryBudget, with_deadline
-from raylrl.config.settings import Timeouts
+from raylrl.config.supervision import Timeouts
 from raylrl.errors import ReplicaLeaving, RoleException, RunError
 from raylrl.imports import quick_imports
 from raylrl.liveness import process_activity

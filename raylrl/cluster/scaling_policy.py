@@ -13,7 +13,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from raylrl.cluster.pool import PoolStats
-from raylrl.config.settings import ClusterSettings
+from raylrl.config.infrastructure import ClusterSettings
 
 # Each threshold is a share of the span that is looked at. A pool grows only if all three of these hold:
 GROW_IDLE = 0.15  # the learners were idle for at least this share;

@@ -23,6 +23,7 @@ from raylrl.commands.earlier_run import (
 from raylrl.commands.foreign_run import beyond, check_tasks_are_trusted, check_trusted, texts_in
 from raylrl.config.data import OF_A_SOURCE, SourceSettings, named_sources
 from raylrl.config.given import Given
+from raylrl.config.infrastructure import ClusterSettings
 from raylrl.config.kinds import SourceTypes
 from raylrl.config.models import ModelSettings, Sampling
 from raylrl.config.overrides import Tree, check_keys, merge, parse_words, read_yaml, split_words
@@ -38,7 +39,7 @@ from raylrl.config.resolve import (
 )
 from raylrl.config.secrets import check_nothing_is_masked
 from raylrl.config.section import Section
-from raylrl.config.settings import ClusterSettings, Settings
+from raylrl.config.settings import Settings
 from raylrl.errors import UsageError, did_you_mean
 from raylrl.filesystem import absolute, is_url
 from raylrl.store.stored_command import StoredCommand

@@ -1,4 +1,8 @@
-"""The settings under `data`: where rows come from, and how they are read."""
+"""The settings under `data`: where rows come from, and how they are read.
+
+A *source* is one file, folder or data set of rows. `data.train` and `data.eval` are each either a single source, or
+several *named sources*. A source's *key* is where it stands in the settings: `data.train`, or `data.train.math`.
+"""
 
 import re
 from pathlib import PurePosixPath
@@ -8,94 +12,141 @@ from pydantic import ConfigDict, PositiveFloat, PositiveInt, field_validator
 
 from raylrl.config.kinds import Code, Kind, Place, Text
 from raylrl.config.section import Encoding, Section, ShareBelowOne
+from raylrl.config.traits import Trait, names_with
 
-TRAIN, EVAL = "data.train", "data.eval"
-# Of `data`, what each named source may have its own value for.
-OF_A_SOURCE = ("columns", "roles", "turn_rows", "encoding", "typed_cells", "skip_totals", "max_prompt_tokens")
+TRAIN = "data.train"
+EVAL = "data.eval"
+SOURCE_NAME = re.compile(r"[\w-]+")
+NOT_IN_A_SOURCE_NAME = re.compile(r"[^\w-]+")
 
 
 class SourceSettings(Section):
-    """One of several named sources. Further keys are those of `OF_A_SOURCE`, `system_prompt`, or its task's own."""
+    """The settings of one named source.
+
+    A source may have further keys, which are checked once its task is known: the settings of `data` that are marked
+    `PER_SOURCE`, `system_prompt`, `prompts`, and its task's own settings.
+    """
 
     model_config = ConfigDict(extra="allow")
 
-    path: Place
+    path: Annotated[Place, Trait.MAY_MOVE]
+    """The file, folder, glob pattern, bucket URL or hub data set that holds the source's rows."""
     weight: PositiveFloat | None = None
+    """The source's share of each training step, relative to the other sources' weights."""
     max_rows: PositiveInt | None = None
+    """The most of the source's rows to evaluate on, in place of eval.max_rows."""
     task: Code | None = None
+    """The task that plays and scores the source's rows. If unset, the run's task does."""
 
 
 def named_sources(value: Any) -> Any:
-    """A list of files is named by their stems, and a name with only a file becomes a table with that `path`."""
+    """Returns a value of `data.train` or `data.eval` with each of several sources as `name: {"path": ...}`.
+
+    Both `["a.csv"]` and `{"a": "a.csv"}` become `{"a": {"path": "a.csv"}}`. Any other value is returned as it is.
+    """
     if isinstance(value, list | tuple):
-        stems = [re.sub(r"[^\w-]+", "_", PurePosixPath(str(it)).name.partition(".")[0]) or "rows" for it in value]
-        names = (f"{it}_{place}" if stems.count(it) > 1 else it for place, it in enumerate(stems, 1))
-        value = dict(zip(names, value, strict=True))
-    if isinstance(value, dict):
-        return {name: {"path": it} if isinstance(it, str) else it for name, it in value.items()}
-    return value
+        value = _named_by_stems(value)
+    if not isinstance(value, dict):
+        return value
+    sources = {}
+    for name, source in value.items():
+        sources[name] = {"path": source} if isinstance(source, str) else source
+    return sources
+
+
+def _named_by_stems(paths: list[Any] | tuple[Any, ...]) -> dict[str, Any]:
+    """Names each path by its file's stem. Where several share a stem, each gets its position too: `rows_2`."""
+    stems = []
+    for path in paths:
+        stem = PurePosixPath(str(path)).name.partition(".")[0]
+        stems.append(NOT_IN_A_SOURCE_NAME.sub("_", stem) or "rows")
+
+    paths_by_name = {}
+    for position, (stem, path) in enumerate(zip(stems, paths, strict=True), start=1):
+        name = f"{stem}_{position}" if stems.count(stem) > 1 else stem
+        paths_by_name[name] = path
+    return paths_by_name
 
 
 def name_of_source(key: str) -> str:
-    """`math` for `data.train.math`, and nothing for `data.train` itself."""
+    """Returns the name in a source's key: "math" for `data.train.math`, and "" for `data.train` itself."""
     return key.removeprefix(TRAIN).removeprefix(EVAL).removeprefix(".")
 
 
 class DataSettings(Section):
-    train: Annotated[str | dict[str, SourceSettings] | None, Kind.PLACE] = None
-    """A file, folder, glob, bucket URL or hub data set. A list or a table of them is a mixture."""
-    eval: Annotated[str | dict[str, SourceSettings] | None, Kind.PLACE] = None
-    """The same, to evaluate on. Unset: a part of data.train."""
-    columns: dict[str, Text] = {}
-    """The file's name for each of the task's columns, as in data.columns.messages=dialogue."""
-    roles: dict[str, Literal["system", "user", "assistant", "tool"]] = {}
-    """The role of each of the file's speakers, as in data.roles.doctor=assistant."""
-    turn_rows: bool | None = None
-    """Whether each row is one turn of a conversation. Unset: as its columns suggest."""
+    train: Annotated[str | dict[str, SourceSettings] | None, Kind.PLACE, Trait.MAY_MOVE] = None
+    """The rows to train on: a file, a folder, a glob pattern, a bucket URL or a Hugging Face data set. To mix several,
+    give a list, or name each as in data.train.NAME=FILE."""
+    eval: Annotated[str | dict[str, SourceSettings] | None, Kind.PLACE, Trait.MAY_MOVE] = None
+    """The rows to evaluate on, in any form that data.train takes. If unset, a part of data.train is held out."""
+    columns: Annotated[dict[str, Text], Trait.PER_SOURCE] = {}
+    """Maps the task's column names to those in your file. For example, data.columns.messages=dialogue reads the column
+    `dialogue` as `messages`."""
+    roles: Annotated[dict[str, Literal["system", "user", "assistant", "tool"]], Trait.PER_SOURCE] = {}
+    """Maps the speakers in your file to chat roles, as in data.roles.doctor=assistant."""
+    turn_rows: Annotated[bool | None, Trait.PER_SOURCE] = None
+    """Whether each row of the file is a single turn, so that rows must be joined into conversations. If unset, this is
+    guessed from the columns."""
     revisions: dict[str, Text] = {}
-    """The branch, tag or commit of each hub data set. A run keeps the commits that it began with."""
-    encoding: Encoding = "utf-8"
-    """Of text files with no byte-order mark, such as cp1252, gbk or shift_jis."""
-    typed_cells: bool = False
-    """Gives a table's numbers and booleans as such. Otherwise they are text."""
-    skip_totals: bool = True
-    """Skips a table's last row if it holds only a word such as Total, and numbers."""
+    """The branch, tag or commit to read from each hub data set, by the data set's id. A resumed run keeps the commits
+    that it began with."""
+    encoding: Annotated[Encoding, Trait.PER_SOURCE, Trait.MAY_MOVE] = "utf-8"
+    """The encoding of text files, such as cp1252, gbk or shift_jis. A file's byte-order mark overrides it."""
+    typed_cells: Annotated[bool, Trait.PER_SOURCE, Trait.MAY_MOVE] = False
+    """Whether a table's cells that hold numbers or booleans are read as such. Otherwise they are read as text."""
+    skip_totals: Annotated[bool, Trait.PER_SOURCE, Trait.MAY_MOVE] = True
+    """Whether to skip a table's last row if it holds only numbers and a word such as Total."""
     eval_fraction: ShareBelowOne = 0.1
-    """The share of data.train's conversations that is held out, without data.eval."""
-    on_bad_row: Literal["error", "skip"] = "error"
-    """skip passes over bad rows, and counts them. Setting it unsets a task's on_long_row."""
-    on_long_row: Literal["skip"] | None = None
-    """skip passes over only the rows that are too long."""
-    max_prompt_tokens: PositiveInt | None = None
-    """A limit on a prompt, beside that of max_model_len."""
+    """The share of the conversations in data.train that is held out for evaluation, when data.eval is unset."""
+    on_bad_row: Annotated[Literal["error", "skip"], Trait.MAY_CHANGE] = "error"
+    """Whether an invalid row stops the command, or is skipped and counted. Setting this also unsets any default that
+    the task has for data.on_long_row."""
+    on_long_row: Annotated[Literal["skip"] | None, Trait.MAY_CHANGE] = None
+    """Set this to skip to pass over rows that are too long, while other invalid rows still stop the command."""
+    max_prompt_tokens: Annotated[PositiveInt | None, Trait.PER_SOURCE] = None
+    """A row counts as too long if its prompt has more tokens than this. The model's max_model_len applies as well."""
 
     @field_validator("train", "eval", mode="before")
     @classmethod
-    def _named(cls, value: Any) -> Any:
-        if not isinstance(value := named_sources(value), dict):
-            if not isinstance(value, str | None):
-                raise ValueError(f"it is {value!r:.60}; expected a file, a list of files, or named sources")
+    def _checked_sources(cls, value: Any) -> Any:
+        """Returns a single source as it is, and several as a `SourceSettings` for each name."""
+        value = named_sources(value)
+        if isinstance(value, str | None):
             return value
-        sources = {name: it for name, it in value.items() if it is not None}
+        if not isinstance(value, dict):
+            raise ValueError(f"it is {value!r:.60}; expected a file, a list of files, or named sources")
+
+        # A user removes an inherited source by setting it to null.
+        sources = {name: source for name, source in value.items() if source is not None}
         for name, source in sources.items():
-            if not re.fullmatch(r"[\w-]+", str(name)) or name in SourceSettings.model_fields:
+            if not SOURCE_NAME.fullmatch(str(name)) or name in SourceSettings.model_fields:
                 raise ValueError(
                     f'"{name}" cannot name a source. Write NAME.path=FILE, with letters and digits in NAME'
                 )
-            if not (isinstance(source, dict) and isinstance(source.get("path"), str)):
+            if not isinstance(source, dict) or not isinstance(source.get("path"), str):
                 raise ValueError(f"{name} needs a path")
-        return {str(name): SourceSettings.model_validate(it) for name, it in sources.items()} or None
+        if not sources:
+            return None
+        return {str(name): SourceSettings.model_validate(source) for name, source in sources.items()}
 
     @property
     def skips_long_rows(self) -> bool:
-        return "skip" in (self.on_long_row, self.on_bad_row)
+        """Whether a row that is too long is skipped, in place of stopping the command."""
+        return self.on_long_row == "skip" or self.on_bad_row == "skip"
 
     def sources(self, *kinds: str) -> dict[str, SourceSettings]:
-        """Those of `TRAIN` and `EVAL`, by their keys, such as `data.train` or `data.train.math`."""
-        found: dict[str, SourceSettings] = {}
-        for key, value in (it for it in ((TRAIN, self.train), (EVAL, self.eval)) if it[0] in kinds and it[1]):
+        """Returns the sources of the given `kinds`, each of which is `TRAIN` or `EVAL`, by their keys."""
+        sources_by_key: dict[str, SourceSettings] = {}
+        for kind, value in ((TRAIN, self.train), (EVAL, self.eval)):
+            if kind not in kinds or not value:
+                continue
             if isinstance(value, dict):
-                found |= {f"{key}.{name}": it for name, it in value.items()}
+                for name, source in value.items():
+                    sources_by_key[f"{kind}.{name}"] = source
             else:
-                found[key] = SourceSettings(path=str(value))
-        return found
+                sources_by_key[kind] = SourceSettings(path=value)
+        return sources_by_key
+
+
+# The settings of `data` for which each named source may have a value of its own.
+OF_A_SOURCE = names_with(Trait.PER_SOURCE, DataSettings)

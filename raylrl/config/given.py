@@ -1,15 +1,20 @@
-"""What one command was given in its own config file and words, apart from all defaults and all that it inherits."""
+"""What the user gave one command, apart from all defaults and from all that the command inherits from an earlier run.
+
+A user gives settings in two ways: in a config file, and as `key=value` *words* on the command line. Each is held as a
+*tree*, a nested dictionary such as `{"loss": {"clip": 0.3}}`, in which a *path* such as `("loss", "clip")` leads to one
+value.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from raylrl.config.models import ModelSettings
 from raylrl.config.overrides import Tree, merge, nested
 from raylrl.config.resolve import overlay
+from raylrl.config.traits import Trait, names_with
 
-# A model that a file gives any of these is one that the file meant to be hosted.
-OF_HOSTING = {"adapter", "engine", "engine_kwargs", "gpus", "quantization", "replicas", "tensor_parallel"}
-ABSENT = object()
+ABSENT = object()  # A default for `value_at` that tells a missing setting from one that is None.
 
 
 @dataclass(frozen=True)
@@ -17,36 +22,48 @@ class Given:
     from_file: Tree = field(default_factory=dict)
     from_words: Tree = field(default_factory=dict)
     stored: Tree = field(default_factory=dict)
-    """The settings of the run that the command resumes, forks or scores again."""
+    """The settings of the earlier run that the command resumes, forks or scores again."""
     resumes: bool = False
+    """Whether the command resumes that earlier run."""
 
     def combined(self) -> Tree:
-        """The words over the file. A word unsets the defaults that do not go with it, but not the file's values."""
+        """Returns the file's settings with the words laid over them.
+
+        `overlay` unsets what does not go with a new value: for example, a new `data.train` unsets `data.eval`. That is
+        right for a default, but a value from the user's own file is put back.
+        """
         tree = overlay(self.from_file, self.from_words)
-        for path in self._kept_paths():
-            value = value_at(self.from_file, path)
+        for path in self._paths_to_restore():
+            file_value = value_at(self.from_file, path)
             is_in_words = value_at(self.from_words, path, default=ABSENT) is not ABSENT
-            ran_without_it = self.resumes and value_at(self.stored, path) is None
-            if value is not None and not is_in_words and not ran_without_it:
-                tree = merge(tree, nested(path, value))
+            run_began_without_it = self.resumes and value_at(self.stored, path) is None
+            if file_value is not None and not is_in_words and not run_began_without_it:
+                tree = merge(tree, nested(path, file_value))
         return tree
 
-    def _kept_paths(self) -> list[tuple[str, ...]]:
-        """The settings that `overlay` may unset, and that the words give no reason to."""
+    def _paths_to_restore(self) -> list[tuple[str, ...]]:
+        """Returns the paths of the settings that `overlay` may unset, although the words give no reason to."""
         paths: list[tuple[str, ...]] = [("data", "eval")]
-        if self.from_words.get("steps") is None and self.from_words.get("epochs") is None:
+        words_set_the_length = self.from_words.get("steps") is not None or self.from_words.get("epochs") is not None
+        if not words_set_the_length:
             paths += [("steps",), ("epochs",)]
+
+        # A word that gives a model a `url` keeps the file's `path` as the model's name at that server, unless the file
+        # shows that the path was meant for raylrl to load.
+        hosting_settings = names_with(Trait.IMPLIES_HOSTING, ModelSettings)
         models = self.from_file.get("models")
         if isinstance(models, dict):
             for name, model in models.items():
-                if isinstance(model, dict) and not model.keys() & OF_HOSTING:
+                if isinstance(model, dict) and model.keys().isdisjoint(hosting_settings):
                     paths.append(("models", name, "path"))
         return paths
 
 
 def value_at(tree: Any, path: Sequence[str], default: Any = None) -> Any:
+    """Returns the value that `path` leads to in nested dictionaries, or `default` if there is none."""
+    value = tree
     for name in path:
-        if not isinstance(tree, dict) or name not in tree:
+        if not isinstance(value, dict) or name not in value:
             return default
-        tree = tree[name]
-    return tree
+        value = value[name]
+    return value

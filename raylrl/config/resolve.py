@@ -1,7 +1,19 @@
-"""Layers of defaults and the user's own choices, resolved into checked settings."""
+"""Lays the user's settings over the layers of defaults, and checks the result.
+
+A *layer* is a nested dictionary of unchecked settings. From the bottom up, the layers are:
+
+1. the *profile* (cpu, gpu or paper) in profiles.yaml, which holds the defaults for one size of hardware;
+2. the algorithm's defaults in algorithms.yaml;
+3. the task's defaults (if the user chooses another algorithm than the task's, 2 and 3 change places);
+4. the task's defaults for special cases, which it lists under `when`, as "algo=sft" or "command=eval";
+5. what the user gave.
+
+A *policy* is a model that RL trains. The other models, such as judges, are *frozen*.
+"""
 
 import difflib
 import os
+import string
 from collections.abc import Sequence
 from functools import reduce
 from pathlib import Path
@@ -9,182 +21,258 @@ from typing import Any, TypeVar
 
 from pydantic import ValidationError
 
-from raylrl.config.models import START
+from raylrl.config.models import START, ModelSettings
 from raylrl.config.overrides import Tree, merge, read_yaml
 from raylrl.config.settings import Settings
+from raylrl.config.traits import Trait, names_with
 from raylrl.errors import UsageError, did_you_mean
 
-S = TypeVar("S", bound=Settings)
+SettingsType = TypeVar("SettingsType", bound=Settings)
 
-GPUS_NEEDED = {"paper": 8, "gpu": 1, "cpu": 0}
-SOURCES = ("path", "url", "alias")
-SHAPES_REPLIES = (
-    "sampling",
-    "chat_template",
-    "chat_template_kwargs",
-    "response_template",
-    "special_tokens",
-    "revisions",
-    "dtype",
-    "quantization",
-    "engine",
-    "max_model_len",
-)
+PROFILES_FILE = Path(__file__).with_name("profiles.yaml")
+ALGORITHMS_FILE = Path(__file__).with_name("algorithms.yaml")
+GPUS_NEEDED = {"paper": 8, "gpu": 1, "cpu": 0}  # By profile, from the largest to the smallest.
+SOURCES = ("path", "url", "alias")  # The settings of a model that say where it comes from. It needs one of them.
+MISSPELLING_SIMILARITY = 0.75  # A model's name that is this similar to a declared one is taken for a misspelling.
+ZERO_STAGE_FOR_OFFLOAD = 3
 
 
 def named_profile(asked: object) -> str | None:
+    """Returns the profile that the user `asked` for, or else the one in $RAYLRL_PROFILE, or else None."""
     profile = str(asked or os.environ.get("RAYLRL_PROFILE") or "")
-    if profile and profile not in GPUS_NEEDED:
+    if not profile:
+        return None
+    if profile not in GPUS_NEEDED:
         raise UsageError(f'Unknown profile "{profile}". {did_you_mean(profile, GPUS_NEEDED)}')
-    return profile or None
+    return profile
 
 
 def largest_profile(gpus: float) -> str:
-    return next(name for name, needed in GPUS_NEEDED.items() if gpus >= needed)
+    """Returns the largest profile for which this many GPUs are enough."""
+    return next(profile for profile, needed in GPUS_NEEDED.items() if gpus >= needed)
 
 
 def read_profile(file: Path, profile: str) -> Tree:
+    """Returns the defaults that a task's file of profiles gives for `profile`.
+
+    The file's section for that profile lies over its section `all`, and both lie over any file that it `extends`.
+    """
     sections = read_yaml(file)
-    below = read_profile(file.parent / sections["extends"], profile) if "extends" in sections else {}
-    layer = reduce(overlay, (sections.get(name) or {} for name in ("all", profile)), below)
-    return dict(_beside(file, layer))
+    defaults: Tree = {}
+    if "extends" in sections:
+        defaults = read_profile(file.parent / sections["extends"], profile)
+    for section_name in ("all", profile):
+        defaults = overlay(defaults, sections.get(section_name) or {})
+    return dict(_with_paths_resolved(defaults, file.parent))
 
 
-def _beside(file: Path, value: Any) -> Any:
-    """A value that begins with "./" names a file beside this one."""
+def _with_paths_resolved(value: Any, folder: Path) -> Any:
+    """Returns `value` with each text in it that begins with "./" replaced by that file's absolute path in `folder`."""
     if isinstance(value, dict):
-        return {key: _beside(file, it) for key, it in value.items()}
-    return str((file.parent / value).resolve()) if isinstance(value, str) and value.startswith("./") else value
+        return {key: _with_paths_resolved(inner, folder) for key, inner in value.items()}
+    if isinstance(value, str) and value.startswith("./"):
+        return str((folder / value).resolve())
+    return value
 
 
 def layered(
     profile: str, task_layer: Tree, user: Tree, command: str, *, policies: Sequence[str], others: Sequence[str]
 ) -> Tree:
-    """`policies` and `others` are the trained and the frozen models that the task names."""
-    base = read_yaml(Path(__file__).with_name("profiles.yaml"))[profile]
-    each_model = base.pop("each_model")
-    each_policy = merge(each_model, base.pop("each_policy"), {"cpu_share": 1 / len(policies)})
-    asked = _models_in(user)
-    declared = [*policies, *others, *_models_in(task_layer)]
-    _check_model_names(asked, declared)
-    base["models"] = {name: each_policy if name in policies else each_model for name in [*declared, *asked]}
+    """Returns all the layers merged into one tree, whose values are yet to be checked.
 
-    layers = _over_the_profile(task_layer, user, command)
-    tree = reduce(overlay, layers, base)
-    for name in (it for it in policies if it + START in declared):
-        tree = merge(tree, {"models": {name + START: _start_of(name, tree, reduce(overlay, layers))}})
+    `policies` and `others` are the names of the trained and of the frozen models that the task declares.
+    """
+    user_models = _models_in(user)
+    declared_models = [*policies, *others, *_models_in(task_layer)]
+    _check_model_names(user_models, declared_models)
+
+    profile_layer = _profile_layer(profile, model_names=[*declared_models, *user_models], policies=policies)
+    upper_layers = _layers_over_the_profile(task_layer, user, command)
+    tree = reduce(overlay, upper_layers, profile_layer)
+
+    for policy in policies:
+        start_name = policy + START
+        if start_name in declared_models:
+            set_for_start = _models_in(reduce(overlay, upper_layers)).get(start_name, {})
+            start_model = _start_model(tree["models"][policy], set_for_start)
+            tree = merge(tree, {"models": {start_name: start_model}})
+
     for model in tree["models"].values():
         learner = model.get("learner")
-        if isinstance(learner, dict) and learner.get("gpus") and learner.get("offload") is True:
-            learner.setdefault("zero", 3)  # Offload needs a stage, and this is the one that a plan would choose.
-        if isinstance(learner, dict) and learner.get("sequence_parallel"):
-            learner.setdefault("workers", learner["sequence_parallel"])
+        if isinstance(learner, dict):
+            _add_implied_defaults(learner)
     return tree | {"profile": profile}
 
 
+def _profile_layer(profile: str, model_names: Sequence[str], policies: Sequence[str]) -> Tree:
+    """Returns the profile's defaults, with its `each_model` and `each_policy` written out for each model by name."""
+    layer: Tree = read_yaml(PROFILES_FILE)[profile]
+    model_defaults = layer.pop("each_model")
+    policy_defaults = merge(model_defaults, layer.pop("each_policy"), {"cpu_share": 1 / len(policies)})
+    layer["models"] = {}
+    for name in model_names:
+        layer["models"][name] = policy_defaults if name in policies else model_defaults
+    return layer
+
+
+def _layers_over_the_profile(task_layer: Tree, user: Tree, command: str) -> list[Tree]:
+    """Returns the layers of the algorithm, the task and the user, from the bottom up."""
+    task_algo = task_layer.get("algo") or "grpo"
+    algo = str(user.get("algo") or task_algo)
+    algo_layer = read_yaml(ALGORITHMS_FILE).get(algo, {})
+
+    general_layer = dict(task_layer)
+    cases = general_layer.pop("when", {})
+    case_layers = [cases.get(f"algo={algo}", {}), cases.get(f"command={command}", {})]
+
+    # A task's defaults adjust its own algorithm. They must not undo another one that the user asks for.
+    if algo == task_algo:
+        return [algo_layer, general_layer, *case_layers, user]
+    return [general_layer, algo_layer, *case_layers, user]
+
+
+def _start_model(policy: Tree, set_for_start: Tree) -> Tree:
+    """Returns the settings of `NAME@start`, the frozen copy of a policy, given what the task and the user set for it.
+
+    The copy takes the policy's weights and all that shapes its replies. Its hardware is that of any frozen model.
+    """
+    inherited_names = names_with(Trait.SHAPES_REPLIES, ModelSettings)
+    if not _has_a_source(set_for_start):
+        inherited_names += ["path", "adapter"]
+    inherited = {name: policy[name] for name in inherited_names if name in policy}
+    return merge(inherited, set_for_start)
+
+
+def _add_implied_defaults(learner: Tree) -> None:
+    """Adds to a model's `learner` settings, in place, the defaults that follow from its other settings."""
+    if learner.get("gpus") and learner.get("offload") is True:
+        # Offload needs a ZeRO stage, and this is the stage that planning the run's memory would choose.
+        learner.setdefault("zero", ZERO_STAGE_FOR_OFFLOAD)
+    if learner.get("sequence_parallel"):
+        learner.setdefault("workers", learner["sequence_parallel"])
+
+
 def pinned_models(task_layer: Tree, user: Tree, command: str) -> Tree:
-    """What the task and the user set for each model. A plan chooses only sizes that are not among these."""
-    return _models_in(reduce(overlay, _over_the_profile(task_layer, user, command)))
-
-
-def _over_the_profile(task_layer: Tree, user: Tree, command: str) -> list[Tree]:
-    own_algo = task_layer.get("algo") or "grpo"
-    algo = str(user.get("algo") or own_algo)
-    algo_layer = read_yaml(Path(__file__).with_name("algorithms.yaml")).get(algo, {})
-    task_layer, cases = _without(task_layer, "when"), task_layer.get("when", {})
-    case_layers = [cases.get(case, {}) for case in (f"algo={algo}", f"command={command}")]
-    # A task's defaults adjust its own algorithm. They must not undo another that the user asks for.
-    defaults = [algo_layer, task_layer] if algo == own_algo else [task_layer, algo_layer]
-    return [*defaults, *case_layers, user]
-
-
-def resolve(schema: type[S], tree: Tree, policies: Sequence[str]) -> S:
-    _check_models(settings := validated(schema, tree), policies)
-    return settings
-
-
-def validated(schema: type[S], tree: Tree) -> S:
-    try:
-        return schema.model_validate(tree)
-    except ValidationError as error:
-        raise UsageError("\n".join(map(describe_fault, error.errors()))) from None
-
-
-def _start_of(name: str, tree: Tree, asked: Tree) -> Tree:
-    """A frozen copy of a policy, but for what is `asked` of it. Its hardware is that of any frozen model."""
-    own, policy = _models_in(asked).get(name + START, {}), tree["models"][name]
-    inherited = SHAPES_REPLIES if any(map(own.get, SOURCES)) else (*SHAPES_REPLIES, "path", "adapter")
-    return merge({key: policy[key] for key in inherited if key in policy}, own)
-
-
-def _without(tree: Tree, key: str) -> Tree:
-    return {name: value for name, value in tree.items() if name != key}
-
-
-def _models_in(layer: Tree) -> Tree:
-    models = layer.get("models", {})
-    if not isinstance(models, dict) or not all(isinstance(model, dict) for model in models.values()):
-        raise UsageError("A model is set by its fields, such as models.policy.path=NAME.")
-    return models
+    """Returns what the task and the user set for each model. Planning chooses only sizes that are not among these."""
+    upper_layers = _layers_over_the_profile(task_layer, user, command)
+    return _models_in(reduce(overlay, upper_layers))
 
 
 def overlay(below: Tree, layer: Tree) -> Tree:
-    """`layer` over `below`, less what makes no sense beside it."""
+    """Returns `layer` merged over `below`, after unsetting whatever in `below` makes no sense beside `layer`."""
+    # A length replaces the one below it, whether each is in steps or in epochs.
     if "steps" in layer or "epochs" in layer:
         below = below | {"steps": None, "epochs": None}
-    if isinstance(layer.get("warmup"), dict) and layer["warmup"].keys() & {"steps", "epochs"}:
+    warmup = layer.get("warmup")
+    if isinstance(warmup, dict) and ("steps" in warmup or "epochs" in warmup):
         below = merge(below, {"warmup": {"steps": 0, "epochs": 0}})
-    if isinstance(layer.get("data"), dict) and "train" in layer["data"]:
-        earlier = below["data"] if isinstance(below.get("data"), dict) else {}
-        changes_a_mixture = all(isinstance(it.get("train"), dict) for it in (layer["data"], earlier))
-        if earlier.get("eval") and not changes_a_mixture:
+
+    data = layer.get("data")
+    if isinstance(data, dict) and "train" in data:
+        # Evaluation rows belong to the training rows that they came with. Changing one of several sources keeps them.
+        data_below = below["data"] if isinstance(below.get("data"), dict) else {}
+        changes_a_mixture = isinstance(data["train"], dict) and isinstance(data_below.get("train"), dict)
+        if data_below.get("eval") and not changes_a_mixture:
             below = merge(below, {"data": {"eval": None}})
-    if isinstance(layer.get("data"), dict) and "on_bad_row" in layer["data"]:
+    if isinstance(data, dict) and "on_bad_row" in data:
         below = merge(below, {"data": {"on_long_row": None}})
+
     for name, model in _models_in(layer).items():
         if model.get("url") and not _models_in(below).get(name, {}).get("url"):
-            # What a profile would host is not what that server serves.
+            # The model that raylrl would have hosted is not the one that this server serves.
             below = merge(below, {"models": {name: {"path": None}}})
         if model.get("url") or model.get("path"):
             below = merge(below, {"models": {name: {"alias": None}}})
     return merge(below, layer)
 
 
-def _check_model_names(asked: Tree, declared: list[str]) -> None:
-    for name, model in asked.items():
-        if name in declared:
+def _models_in(layer: Tree) -> Tree:
+    """Returns each model's settings in `layer`, by its name. Raises if a model is given as anything but its fields."""
+    models = layer.get("models", {})
+    if not isinstance(models, dict) or not all(isinstance(model, dict) for model in models.values()):
+        raise UsageError("A model is set by its fields, such as models.policy.path=NAME.")
+    return models
+
+
+def _has_a_source(model: Tree) -> bool:
+    return any(model.get(setting) for setting in SOURCES)
+
+
+def _check_model_names(user_models: Tree, declared_names: list[str]) -> None:
+    """Raises for a model that the task does not declare, unless the user plainly brings it as a model of their own."""
+    for name, model in user_models.items():
+        if name in declared_names:
             continue
-        # A user may bring a model of their own, such as "critic" or "judge_2". "polcy" is a slip.
-        near = difflib.get_close_matches(name.lower(), declared, n=1, cutoff=0.75)
-        is_slip = bool(near) and not name.startswith((f"{near[0]}_", *(f"{near[0]}{digit}" for digit in range(10))))
-        if is_slip or not any(model.get(source) for source in SOURCES):
-            known = {f"models.{known}" for known in declared}
-            raise UsageError(f"Unknown model models.{name}. {did_you_mean(f'models.{name}', known)}")
+        if _is_misspelt(name, declared_names) or not _has_a_source(model):
+            known_keys = {f"models.{declared_name}" for declared_name in declared_names}
+            raise UsageError(f"Unknown model models.{name}. {did_you_mean(f'models.{name}', known_keys)}")
+
+
+def _is_misspelt(name: str, declared_names: list[str]) -> bool:
+    """Returns whether `name` looks like a typing error for a declared name: "polcy" does, but "judge_2" does not."""
+    similar_names = difflib.get_close_matches(name.lower(), declared_names, n=1, cutoff=MISSPELLING_SIMILARITY)
+    if not similar_names:
+        return False
+    nearest = similar_names[0]
+    is_a_variant = any(name.startswith(nearest + character) for character in "_" + string.digits)
+    return not is_a_variant
+
+
+def resolve(schema: type[SettingsType], tree: Tree, policies: Sequence[str]) -> SettingsType:
+    """Returns the settings that `tree` gives, with each value checked, and the models checked against each other."""
+    settings = validated(schema, tree)
+    for name, model in settings.models.items():
+        _check_alias(name, model, settings)
+        if not model.is_hosted:
+            continue
+        _check_tensor_parallel(name, model)
+        if name in policies:
+            _check_policy(name, model, settings)
+    return settings
+
+
+def validated(schema: type[SettingsType], tree: Tree) -> SettingsType:
+    """Returns `tree` as an instance of `schema`. Raises a `UsageError` that has a line for each invalid value."""
+    try:
+        return schema.model_validate(tree)
+    except ValidationError as error:
+        lines = [describe_fault(fault) for fault in error.errors()]
+        raise UsageError("\n".join(lines)) from None
 
 
 def describe_fault(fault: Any) -> str:
-    key = ".".join(map(str, fault["loc"]))
-    if fault["type"] == "value_error":
+    """Returns one of the `errors()` of a pydantic `ValidationError` as a sentence that names the setting."""
+    key = ".".join(str(name) for name in fault["loc"])
+    if fault["type"] == "value_error":  # One of our own validators raised it.
         return f"{key or 'Settings'}: {fault['ctx']['error']}."
     if fault["type"] == "missing":
         return f"{key} is required."
-    return f"{key} is {fault['input']!r}; {fault['msg'].replace('Input', 'it', 1)}."
+    expectation = fault["msg"].replace("Input", "it", 1)  # pydantic writes "Input should be ...".
+    return f"{key} is {fault['input']!r}; {expectation}."
 
 
-def _check_models(settings: Settings, policies: Sequence[str]) -> None:
-    for name, model in settings.models.items():
-        key = f"models.{name}"
-        if model.alias and (not settings.has_model(model.alias) or settings.models[model.alias].alias):
-            targets = [other for other, it in settings.models.items() if it.is_set and not it.alias]
-            raise UsageError(f'{key}.alias is "{model.alias}". {did_you_mean(model.alias, targets)}')
-        if not model.is_hosted:
-            continue
-        if model.tensor_parallel > 1 and (model.engine_name != "vllm" or 0 < model.gpus < 1):
-            raise UsageError(f"{key}.tensor_parallel needs {key}.engine=vllm, on whole GPUs ({key}.gpus=1).")
-        if name in policies and model.learner.workers > 1 and 0 < model.learner.gpus < 1:
-            raise UsageError(f"Several learner workers cannot share GPUs. Set {key}.learner.gpus=1.")
-        if name in policies:
-            try:
-                model.sampling.changed(settings.eval.sampling.given())
-            except ValidationError as error:
-                raise UsageError(f"eval.sampling does not fit {key}.sampling: {error.errors()[0]['msg']}.") from None
+def _check_alias(name: str, model: ModelSettings, settings: Settings) -> None:
+    """Raises if the model is an alias of one that is not set, or of another alias."""
+    if not model.alias:
+        return
+    valid_targets = [other_name for other_name, other in settings.models.items() if other.is_set and not other.alias]
+    if model.alias not in valid_targets:
+        raise UsageError(f'models.{name}.alias is "{model.alias}". {did_you_mean(model.alias, valid_targets)}')
+
+
+def _check_tensor_parallel(name: str, model: ModelSettings) -> None:
+    key = f"models.{name}"
+    has_part_of_a_gpu = 0 < model.gpus < 1
+    if model.tensor_parallel > 1 and (model.engine_name != "vllm" or has_part_of_a_gpu):
+        raise UsageError(f"{key}.tensor_parallel needs {key}.engine=vllm, on whole GPUs ({key}.gpus=1).")
+
+
+def _check_policy(name: str, model: ModelSettings, settings: Settings) -> None:
+    key = f"models.{name}"
+    if model.learner.workers > 1 and 0 < model.learner.gpus < 1:
+        raise UsageError(f"Several learner workers cannot share GPUs. Set {key}.learner.gpus=1.")
+    try:
+        model.sampling.changed(settings.eval.sampling.given())
+    except ValidationError as error:
+        reason = error.errors()[0]["msg"]
+        raise UsageError(f"eval.sampling does not fit {key}.sampling: {reason}.") from None

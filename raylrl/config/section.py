@@ -1,10 +1,15 @@
-"""What all groups of settings have in common."""
+"""The base classes and the value types that all groups of settings share.
+
+A *section* is a group of settings under one name, such as `loss`. A *role* is one kind of process in a run, such as a
+model's engines, its learner or the sandbox.
+"""
 
 from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, PositiveFloat, field_validator
 
 from raylrl.config.kinds import Text
+from raylrl.config.traits import Trait
 
 T = TypeVar("T")
 Schedule = Literal["constant", "linear", "cosine"]
@@ -14,13 +19,17 @@ ShareBelowOne = Annotated[float, Field(ge=0, lt=1)]
 
 
 def listed(value: Any) -> Any:
-    """One value, or several with commas between, needs no brackets."""
+    """Returns `value` as a list, so that a user can write `tags=a` or `tags=a,b` without brackets."""
+    if value is None:
+        return []
     if isinstance(value, str):
-        return [it.strip() for it in value.split(",")]
-    return [] if value is None else value if isinstance(value, list | tuple) else [value]
+        return [part.strip() for part in value.split(",")]
+    if isinstance(value, list | tuple):
+        return value
+    return [value]
 
 
-def _text_encoding(name: str) -> str:
+def _checked_encoding(name: str) -> str:
     try:
         "".encode(name)
     except LookupError:
@@ -28,45 +37,54 @@ def _text_encoding(name: str) -> str:
     return name
 
 
-Encoding = Annotated[str, AfterValidator(_text_encoding)]
+Encoding = Annotated[str, AfterValidator(_checked_encoding)]
 CommaList = Annotated[list[T], BeforeValidator(listed)]
 
 
 class Section(BaseModel):
-    """A group of settings. It refuses unknown names, and cannot be changed."""
+    """A group of settings. A section refuses unknown names, and cannot be changed once it is made."""
 
+    # Building a validator is deferred until its first use, which keeps `import raylrl` quick.
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, defer_build=True)
 
 
 class Placed(Section):
-    """Where each of a role's processes may run."""
+    """The settings that say where in the cluster a role's processes may run."""
 
-    cpus: PositiveFloat | None = None
-    """CPUs reserved for each process. Unset: one for each GPU, or 0.1."""
-    accelerator: str | None = None
-    """Ray's name for the type of GPU to run on, such as H100."""
-    labels: dict[str, Text] = {}
-    """Node labels to run on, in Ray's selector syntax."""
+    cpus: Annotated[PositiveFloat | None, Trait.MAY_CHANGE] = None
+    """How many CPUs Ray reserves for each process. If unset, it reserves one for each GPU, and at least 0.1."""
+    accelerator: Annotated[str | None, Trait.MAY_CHANGE] = None
+    """The type of GPU to run on, by Ray's name for it, such as H100."""
+    labels: Annotated[dict[str, Text], Trait.MAY_CHANGE] = {}
+    """The labels that a node must have to run these processes, in Ray's label selector syntax."""
 
 
 class Pooled(Placed):
-    """A role with replicas: a count, or the least and the most."""
+    """The settings of a role that runs as a pool of interchangeable replicas."""
 
-    replicas: int | tuple[int, int] = 1
-    """A count, or [min,max] for a pool that grows and shrinks with its queue."""
+    replicas: Annotated[int | tuple[int, int], Trait.MAY_CHANGE, Trait.IMPLIES_HOSTING, Trait.FOR_ENGINES] = 1
+    """How many replicas to run. With [min,max], their number grows and shrinks with the queue of waiting work."""
 
     @field_validator("replicas", mode="before")
     @classmethod
-    def _rises(cls, value: Any) -> Any:
-        ends = value if isinstance(value, list | tuple) else [value, value]
-        if len(ends) != 2 or not all(type(it) is int for it in ends) or not 1 <= ends[0] <= ends[1]:
-            raise ValueError(f"{value} is neither a count from 1 nor [min,max] with 1 <= min <= max")
-        return value
+    def _check_replicas(cls, value: Any) -> Any:
+        bounds = value if isinstance(value, list | tuple) else [value, value]
+        # `isinstance` would take True and False for integers.
+        are_two_integers = len(bounds) == 2 and all(type(bound) is int for bound in bounds)
+        if are_two_integers:
+            minimum, maximum = bounds
+            if 1 <= minimum <= maximum:
+                return value
+        raise ValueError(f"{value} is neither a count from 1 nor [min,max] with 1 <= min <= max")
 
     @property
     def min_replicas(self) -> int:
-        return self.replicas if isinstance(self.replicas, int) else self.replicas[0]
+        if isinstance(self.replicas, int):
+            return self.replicas
+        return min(self.replicas)
 
     @property
     def max_replicas(self) -> int:
-        return self.replicas if isinstance(self.replicas, int) else self.replicas[1]
+        if isinstance(self.replicas, int):
+            return self.replicas
+        return max(self.replicas)

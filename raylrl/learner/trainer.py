@@ -17,7 +17,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from raylrl.algos.losses import Aggregate
-from raylrl.config.settings import Settings, WarmupSettings
+from raylrl.config.settings import Settings
+from raylrl.config.stages import WarmupSettings
 from raylrl.learner.custom import CustomLoss
 from raylrl.learner.expert_load import ExpertLoad
 from raylrl.learner.micro_batches import MetricSums, MicroBatch, gather_by_example, share_of_rank

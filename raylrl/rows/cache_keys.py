@@ -11,6 +11,7 @@ import psutil
 import raylrl
 from raylrl.config.kinds import Kind, leaves
 from raylrl.config.models import ModelSettings
+from raylrl.config.traits import Trait, names_with
 from raylrl.data.items import pickled
 from raylrl.errors import UsageError
 from raylrl.filesystem import is_url
@@ -19,7 +20,7 @@ from raylrl.models.files import DESCRIPTION_FILES, base_and_adapter, base_locati
 from raylrl.rows.validation import has_pure_checks
 from raylrl.tasks.job import Job
 
-SHAPES_PROMPTS = {"chat_template", "chat_template_kwargs", "response_template", "special_tokens", "max_model_len"}
+SHAPES_PROMPTS = set(names_with(Trait.SHAPES_PROMPTS, ModelSettings))
 
 
 def rows_key(job: Job, key: str, content: str | None, measure: object) -> str | None:

@@ -2,7 +2,7 @@
 
 import time
 
-from raylrl.config.settings import BudgetSettings
+from raylrl.config.supervision import BudgetSettings
 from raylrl.store.checkpoints import Spent
 
 HOUR_S = 3600

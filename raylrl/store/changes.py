@@ -1,64 +1,74 @@
-"""Which settings may differ when a run resumes: where it runs, for how long, and how hard it is pushed."""
+"""Decides whether a run may resume, or be forked, under settings that differ from those in its checkpoint.
+
+A *fork* is a new run that starts from another's checkpoint. What may change is declared on each setting's field, as a
+`Trait`. Files are compared by their content, so that they may move: a checkpoint's *inputs* hold a digest of each of
+the run's files of rows, prompts and parts of models, under the key of the setting that names it, or under a key such as
+"tokenizer of models.policy". Settings are compared as nested dictionaries, in the form in which they are stored.
+"""
 
 import re
 from collections.abc import Iterator
-from fnmatch import fnmatchcase
-from typing import Any
+from typing import Any, NamedTuple
 
 from raylrl.config.data import EVAL, TRAIN
 from raylrl.config.secrets import MASK, MASKS, holds_a_mask, without_password
+from raylrl.config.settings import Settings
+from raylrl.config.traits import Trait, traits_at
 from raylrl.errors import UsageError
 from raylrl.models.digests import SAMPLED_WEIGHTS, TEMPLATE
 from raylrl.store.checkpoints import Checkpoint
 from raylrl.store.inputs import OF, TEXT, changed_in_model, content_and_count, has_only_moved, parts_of
 
-RUN_SETTINGS = (
-    "steps epochs staleness colocate deterministic on_judge_failure judge_outage_* batch.group_size batch.passes "
-    "batch.minibatches batch.refills batch.drop_flat batch.max_empty_steps retire.* distill.* advantage.* overlong.* "
-    "loss.* kl.* ppo.* sandbox.* eval.* data.eval.*.max_rows sync.* checkpoint.every checkpoint.keep recovery.* "
-    "guards.* budget.* rollout.* cluster.* timeouts.* timeline wandb.* *_timeout_s "
-    "data.on_bad_row data.on_long_row"
-)
-MODEL_SETTINGS = (
-    "sampling.* attempts replicas cpus accelerator labels* engine engine_kwargs* gpus cpu_share tensor_parallel dtype "
-    "max_model_len gpu_memory_utilization max_gpu_memory_gb merge_folder url api_key_env concurrency *_per_minute "
-    "structured_output timeout_s retries lr lr_* betas weight_decay max_grad_norm learner.*"
-)
-MAY_CHANGE = [*RUN_SETTINGS.split(), *(f"models.*.{it}" for it in MODEL_SETTINGS.split())]
-# Files move from job to job. What they hold is compared, as the checkpoint's `inputs`. So is a model that is on disk.
-PATHS = (
-    "output",
-    "verdicts",
-    "task",
-    "data.train",
-    "data.eval",
-    "data.*.*.path",
-    "start_from",
-    "data.encoding",
-    "data.typed_cells",
-    "data.skip_totals",
-    "prompts.*",
-)
-# What decides which tensors a checkpoint holds, and what they are added to.
-OF_THE_WEIGHTS = ("path", "adapter", "revisions.*", "special_tokens.*", "quantization", "train_routers", "lora.*")
-# A resume may change these, but not the first ones to 0, nor the second ones from 0. At 0, a run has no held-out rows,
-# no checkpoints, or no KL reference.
-CANNOT_TURN_OFF, CANNOT_TURN_ON = ("eval.every", "checkpoint.every"), ("eval.every", "kl.coef")
+# These rules go by a setting's name, so that they hold for the settings that a task adds too.
+TIMEOUT_SUFFIX = "_timeout_s"
+USER_TABLE_SUFFIXES = ("_kwargs", "extra_body", "labels", "columns", "roles", "deepspeed", "special_tokens")
+
+NAMED_SOURCE = re.compile(r"data\.(train|eval)\.[^.]+")
+# The same field of a training source may not change, so this cannot be a trait.
+SIZE_OF_AN_EVALUATION_SET = re.compile(r"data\.eval\..+\.max_rows")
+
+
+class Difference(NamedTuple):
+    """A setting whose value has changed."""
+
+    path: tuple[str, ...]
+    old: Any
+    new: Any
+
+    @property
+    def key(self) -> str:
+        return ".".join(self.path)
+
+    @property
+    def traits(self) -> set[Trait]:
+        return traits_at(self.path, Settings)
+
+    def __str__(self) -> str:
+        return f"{self.key} was {_shown(self.old)}, and is now {_shown(self.new)}"
 
 
 def allowed_changes(checkpoint: Checkpoint, settings: dict[str, Any], inputs: dict[str, str]) -> list[str]:
-    """A phrase for each setting that has changed. Raises if one of them may not."""
-    allowed, refused = list[str](), list[str]()
-    for key, before, now in differences(checkpoint.settings, settings):
-        is_compared_by_content = _matches(key, PATHS) or _both_have(key, checkpoint.inputs, inputs)
-        if is_compared_by_content or has_only_moved(key, before, inputs):
+    """Returns a phrase for each setting that a resume changes. Raises if it changes anything that must stay."""
+    allowed = []
+    refused = []
+    for difference in _differences_under((), checkpoint.settings, settings):
+        is_compared_by_content = (
+            Trait.MAY_MOVE in difference.traits
+            or _both_have_a_digest(difference.key, checkpoint.inputs, inputs)
+            or has_only_moved(difference.key, difference.old, inputs)
+        )
+        if is_compared_by_content:
             continue
-        is_switched = (key in CANNOT_TURN_OFF and not now) or (key in CANNOT_TURN_ON and not before)
-        is_allowed = _matches(key, MAY_CHANGE) and not is_switched
-        (allowed if is_allowed else refused).append(f"{key} was {_shown(before)}, and is now {_shown(now)}")
+        if _resume_allows(difference):
+            allowed.append(str(difference))
+        else:
+            refused.append(str(difference))
+
     refused += _changed_inputs(checkpoint, inputs)
     for name in settings["models"]:
-        refused += _phrases(name, changed_in_model(name, checkpoint.inputs, inputs))
+        changed_parts = changed_in_model(name, checkpoint.inputs, inputs)
+        if changed_parts:
+            refused.append(_describe_changed_model(name, changed_parts))
     if refused:
         raise UsageError(
             f"This output holds a run that cannot resume with these settings: {'; '.join(refused)}. "
@@ -67,27 +77,39 @@ def allowed_changes(checkpoint: Checkpoint, settings: dict[str, Any], inputs: di
     return allowed
 
 
-def check_same_models(parent: Checkpoint, settings: dict[str, Any], inputs: dict[str, str]) -> None:
-    """A fork may change any setting but those of the weights that it starts from.
+def _resume_allows(difference: Difference) -> bool:
+    traits = difference.traits
+    if Trait.CANNOT_TURN_OFF in traits and not difference.new:
+        return False
+    if Trait.CANNOT_TURN_ON in traits and not difference.old:
+        return False
+    if Trait.MAY_CHANGE in traits:
+        return True
+    return difference.key.endswith(TIMEOUT_SUFFIX) or bool(SIZE_OF_AN_EVALUATION_SET.fullmatch(difference.key))
 
-    It may name another chat template. But the one that it inherits must be as it was.
+
+def check_same_models(parent: Checkpoint, settings: dict[str, Any], inputs: dict[str, str]) -> None:
+    """Raises unless a fork with these settings has the policies whose weights the checkpoint `parent` holds.
+
+    A fork may name another chat template. But a template that it inherits must be as it was.
     """
-    keys = ["warmup.separate"]
-    for name in parent.policies:
-        keys += [f"models.{name}.{setting}" for setting in OF_THE_WEIGHTS]
     refused = []
-    for key, before, now in differences(parent.settings, settings):
-        if _matches(key, keys) and not _both_have(key, parent.inputs, inputs):
-            refused.append(f"{key} was {_shown(before)}, and is now {_shown(now)}")
+    for difference in _differences_under((), parent.settings, settings):
+        if not _fork_allows(difference, parent) and not _both_have_a_digest(difference.key, parent.inputs, inputs):
+            refused.append(str(difference))
+
     for name in parent.policies:
         if name not in settings["models"]:
             refused.append(f"it has no {name}")
             continue
-        changed = changed_in_model(name, parent.inputs, inputs)
-        if parent.settings["models"][name].get("chat_template") != settings["models"][name]["chat_template"]:
-            changed = [part for part in changed if part != TEMPLATE]
-        refused += _phrases(name, changed)
-    if settings["algo"] == "ppo" != parent.settings["algo"]:
+        changed_parts = changed_in_model(name, parent.inputs, inputs)
+        parent_template = parent.settings["models"][name].get("chat_template")
+        if parent_template != settings["models"][name]["chat_template"]:
+            changed_parts = [part for part in changed_parts if part != TEMPLATE]
+        if changed_parts:
+            refused.append(_describe_changed_model(name, changed_parts))
+
+    if settings["algo"] == "ppo" and parent.settings["algo"] != "ppo":
         refused.append("it has no value head for algo=ppo")
     if refused:
         raise UsageError(
@@ -96,26 +118,50 @@ def check_same_models(parent: Checkpoint, settings: dict[str, Any], inputs: dict
         )
 
 
-def differences(before: dict[str, Any], now: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any, Any]]:
-    """A setting that only one release has is no difference. An entry of a table that the user fills is one."""
-    is_table = prefix == "models." or prefix.endswith(
-        ("_kwargs.", "extra_body.", "labels.", "columns.", "roles.", "deepspeed.", "special_tokens.")
-    )
-    is_table |= bool(re.fullmatch(r"data\.(train|eval)\.[^.]+\.", prefix))
+def _fork_allows(difference: Difference, parent: Checkpoint) -> bool:
+    match difference.path:
+        case ("models", name, *_) if name not in parent.policies:
+            return True  # The fork takes only the policies' weights, so a judge may be any model.
+        case _:
+            return Trait.FIXED_IN_A_FORK not in difference.traits
+
+
+def differences(before: dict[str, Any], now: dict[str, Any]) -> Iterator[tuple[str, Any, Any]]:
+    """Yields the dotted key, the old value and the new value of each setting that differs."""
+    for difference in _differences_under((), before, now):
+        yield difference.key, difference.old, difference.new
+
+
+def _differences_under(path: tuple[str, ...], before: dict[str, Any], now: dict[str, Any]) -> Iterator[Difference]:
+    """Yields the differences between two versions of the dictionary at `path`.
+
+    A setting that only one of them has was added or removed by a release of raylrl, and is no difference. But in a
+    table whose entries the user names, such as `models` or `engine_kwargs`, a new or missing entry is one.
+    """
+    key = ".".join(path)
+    is_user_table = key == "models" or key.endswith(USER_TABLE_SUFFIXES) or bool(NAMED_SOURCE.fullmatch(key))
     for name in before | now:
-        if not is_table and not (name in before and name in now):
+        is_in_both = name in before and name in now
+        if not is_in_both and not is_user_table:
             continue
-        old, new = before.get(name), now.get(name)
+        inner_path = (*path, str(name))
+        old = before.get(name)
+        new = now.get(name)
         if isinstance(old, dict) and isinstance(new, dict):
-            yield from differences(old, new, f"{prefix}{name}.")
+            yield from _differences_under(inner_path, old, new)
         elif not _is_same(old, new):
-            yield f"{prefix}{name}", old, new
+            yield Difference(inner_path, old, new)
 
 
 def _is_same(old: Any, new: Any) -> bool:
-    """What was masked cannot be compared, and each release has masked by rules of its own."""
+    """Returns whether two stored values are equal, as far as the masks in place of their secrets let us tell.
+
+    Each release has masked by rules of its own, so one of the two may be masked where the other is not.
+    """
     if isinstance(old, list) and isinstance(new, list):
-        return len(old) == len(new) and all(map(_is_same, old, new))
+        if len(old) != len(new):
+            return False
+        return all(_is_same(old_item, new_item) for old_item, new_item in zip(old, new, strict=True))
     if isinstance(old, dict) and isinstance(new, dict):
         return old.keys() == new.keys() and all(_is_same(old[key], new[key]) for key in old)
     if old in MASKS or (new == MASK and old is not None):
@@ -125,41 +171,44 @@ def _is_same(old: Any, new: Any) -> bool:
     return bool(old == new)
 
 
-def _both_have(key: str, before: dict[str, str], now: dict[str, str]) -> bool:
-    """Whether what the setting `key` names can be compared by its content, wherever it lies."""
-    if key in before and key in now:
+def _both_have_a_digest(key: str, old_inputs: dict[str, str], new_inputs: dict[str, str]) -> bool:
+    """Returns whether what the setting `key` names can be compared by its content, wherever it lies."""
+    if key in old_inputs and key in new_inputs:
         return True
-    model, _, setting = key.rpartition(".")
-    if setting == "path":
-        return SAMPLED_WEIGHTS in parts_of(model, before).keys() & parts_of(model, now).keys()
-    return TEXT in parts_of(key, before).keys() & parts_of(key, now).keys()
+    section, _, setting = key.rpartition(".")
+    if setting == "path":  # A model's digests are stored as parts of "models.NAME".
+        return SAMPLED_WEIGHTS in parts_of(section, old_inputs) and SAMPLED_WEIGHTS in parts_of(section, new_inputs)
+    return TEXT in parts_of(key, old_inputs) and TEXT in parts_of(key, new_inputs)
 
 
-def _changed_inputs(checkpoint: Checkpoint, now: dict[str, str]) -> Iterator[str]:
-    """A phrase for each of the task, the rows and the prompts that is not as it was."""
-    before = checkpoint.inputs
-    for key in before | now:
-        old, new = before.get(key, ""), now.get(key, "")
+def _changed_inputs(checkpoint: Checkpoint, new_inputs: dict[str, str]) -> Iterator[str]:
+    """Yields a phrase for the task, and for each source of rows and each prompt, that is not as it was."""
+    old_inputs = checkpoint.inputs
+    for key in old_inputs | new_inputs:
+        old_digest = old_inputs.get(key, "")
+        new_digest = new_inputs.get(key, "")
         if checkpoint.state.is_from_earlier_release and key.startswith((TRAIN, EVAL)):
-            old, new = content_and_count(old)[0], content_and_count(new)[0]
-        if old == new:
+            # A source's digest ends in its number of valid rows, and releases differ in which rows are valid.
+            old_digest, _ = content_and_count(old_digest)
+            new_digest, _ = content_and_count(new_digest)
+        if old_digest == new_digest or key.startswith("models."):  # The caller compares the models.
             continue
-        part, _, setting = key.rpartition(OF)
         if key == "task":
-            yield f"task was {before[key]}"
-        elif not key.startswith("models.") and (not part or (part == TEXT and key in before)):
+            yield f"task was {old_inputs[key]}"
+            continue
+        part, _, setting = key.rpartition(OF)  # A key without " of " is a setting's own, and has no part.
+        is_prompt_of_a_source = part == TEXT and key in old_inputs
+        if not part or is_prompt_of_a_source:
             yield f"{setting} does not give what it gave before"
 
 
-def _phrases(name: str, changed_parts: list[str]) -> list[str]:
-    if not changed_parts:
-        return []
-    return [f"models.{name}.path does not give the {' and the '.join(changed_parts)} that the run had"]
-
-
-def _matches(key: str, patterns: tuple[str, ...] | list[str]) -> bool:
-    return any(fnmatchcase(key, pattern) for pattern in patterns)
+def _describe_changed_model(name: str, changed_parts: list[str]) -> str:
+    return f"models.{name}.path does not give the {' and the '.join(changed_parts)} that the run had"
 
 
 def _shown(value: Any) -> str:
-    return "unset" if value is None else "set" if isinstance(value, dict) else str(value)
+    if value is None:
+        return "unset"
+    if isinstance(value, dict):
+        return "set"
+    return str(value)

@@ -26,6 +26,7 @@ from typing import Any, ClassVar, Protocol, TypeVar
 
 from raylrl.config.resolve import read_profile
 from raylrl.config.settings import Settings
+from raylrl.config.traits import Trait, names_with
 from raylrl.conversation.types import Message
 from raylrl.data.columns import IDS
 from raylrl.messages import as_messages
@@ -37,25 +38,9 @@ from raylrl.tasks.user_code import UserFunction
 
 T = TypeVar("T")
 
-NOT_ABOUT_PREPARATION = {"output", "start_from", "verdicts", "wandb"}
+NOT_ABOUT_PREPARATION = set(names_with(Trait.NOT_FOR_PREPARATION, Settings))
 """The settings that `Task.prepare` is assumed not to read."""
-NOT_ABOUT_ROWS = NOT_ABOUT_PREPARATION | {
-    "seed",
-    "steps",
-    "epochs",
-    "models",
-    "batch",
-    "loss",
-    "kl",
-    "cluster",
-    "colocate",
-    "rollout",
-    "sync",
-    "timeouts",
-    "budget",
-    "checkpoint",
-    "recovery",
-}
+NOT_ABOUT_ROWS = set(names_with(Trait.NOT_FOR_ROW_CHECKS, Settings))
 """The settings that `Task.validate` and the other methods for rows are assumed not to read."""
 GOLD_ANSWER_COLUMNS = ("solution", "answer", "reference", "ground_truth")
 

@@ -23,7 +23,8 @@ from raylrl.algos.advantages import group_advantages, overlong_penalty
 from raylrl.algos.losses import kl_penalty
 from raylrl.algos.schedules import learning_rate
 from raylrl.cluster.waiting import gather_or_cancel
-from raylrl.config.settings import OverlongSettings, Settings
+from raylrl.config.algorithm import OverlongSettings
+from raylrl.config.settings import Settings
 from raylrl.learner.custom import CustomAdvantage
 from raylrl.records import Batch, Episode, Example, ForwardOutput, Reply, training_reward
 from raylrl.records.tokens import ADVANTAGES, OLD_LOGPROBS, OLD_VALUES, RETURNS, TEACHER_ADVANTAGES, join_arrays

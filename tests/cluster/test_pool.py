@@ -13,7 +13,8 @@ from raylrl.cluster.pool import Pool
 from raylrl.cluster.replica import Replica, Service
 from raylrl.cluster.resources import Resources
 from raylrl.cluster.waiting import stalls
-from raylrl.config.settings import Settings, Timeouts
+from raylrl.config.settings import Settings
+from raylrl.config.supervision import Timeouts
 from raylrl.errors import CallFailed, ReplicaFailure, RoleFailure, RoleTimeout, RunError
 
 pytestmark = pytest.mark.usefixtures("cluster")

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from raylrl.cluster.pool import PoolStats
 from raylrl.cluster.scaling_policy import ScalingPolicy, Snapshot
-from raylrl.config.settings import ClusterSettings
+from raylrl.config.infrastructure import ClusterSettings
 
 
 def play(load, seconds, *, start_s=10, size=1, step_s=10, left_s=1e9, has_nodes=True):

@@ -5,7 +5,7 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from raylrl.commands.selftest.tiny import TEMPLATE, naive_logprobs, random_groups, save, tiny_model
-from raylrl.config.models import Lora
+from raylrl.config.trained_model import Lora
 from raylrl.errors import UsageError
 from raylrl.learner.snapshot import export
 from raylrl.models.weights import add_lora

@@ -4,7 +4,8 @@ from peft import AutoPeftModelForCausalLM, PeftModel
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
 from raylrl.commands.selftest.tiny import save
-from raylrl.config.models import Lora, ModelSettings
+from raylrl.config.models import ModelSettings
+from raylrl.config.trained_model import Lora
 from raylrl.models.export import write_model
 from raylrl.models.merge import model_folder
 from raylrl.models.weights import choose_trained, load_model, trained_tensors, without_towers

@@ -6,7 +6,7 @@ import psutil
 import pytest
 from wandb.proto.wandb_internal_pb2 import Record
 
-from raylrl.config.settings import WandbSettings
+from raylrl.config.supervision import WandbSettings
 from raylrl.report.tracker import GRACE_S, tracked
 from tests.support.page import add_step, episode_of, new_run
 

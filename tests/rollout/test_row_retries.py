@@ -2,7 +2,8 @@ import asyncio
 
 import pytest
 
-from raylrl.config.settings import RecoverySettings, Settings
+from raylrl.config.settings import Settings
+from raylrl.config.supervision import RecoverySettings
 from raylrl.data.items import Item
 from raylrl.errors import ReplicaFailure, RunError, TaskError
 from raylrl.records import SET_ASIDE, Episode

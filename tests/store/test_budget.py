@@ -2,7 +2,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from raylrl.config.settings import BudgetSettings
+from raylrl.config.supervision import BudgetSettings
 from raylrl.store import budget as module
 from raylrl.store.budget import Budget
 from raylrl.store.checkpoints import Spent

@@ -12,7 +12,7 @@ import ray
 
 from raylrl.commands.selftest.tiny import random_groups, save, tiny_model, tiny_tokenizer
 from raylrl.config.models import Sampling
-from raylrl.config.settings import Timeouts
+from raylrl.config.supervision import Timeouts
 from raylrl.errors import RoleFailure, RunError, SyncError
 from raylrl.records import Batch, Example, Request
 from raylrl.rollout.rollouts import Rollouts

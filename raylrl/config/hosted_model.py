@@ -1,0 +1,69 @@
+"""The settings under `models.NAME` of a hosted model: one whose weights raylrl loads and runs in its own engines.
+
+An *engine* is a process that samples from a model, by vLLM or by transformers. A *learner* is the group of processes
+that trains one. A *scorer* is a model that gives scores or embeddings, and writes no text.
+"""
+
+# ruff: noqa: RUF012 (pydantic copies mutable defaults)
+
+from typing import Annotated, Any, Literal
+
+from pydantic import PositiveFloat, PositiveInt
+
+from raylrl.config.section import PositiveShare, Section, Share
+from raylrl.config.traits import Trait
+
+SEQUENCES_AT_ONCE = {"vllm": 128, "transformers": 64}  # By engine. 128 is the default of vLLM's AsyncLLM.
+
+
+class HostedModelSettings(Section):
+    engine: Annotated[
+        Literal["vllm", "transformers"] | None,
+        Trait.MAY_CHANGE,
+        Trait.SHAPES_REPLIES,
+        Trait.IMPLIES_HOSTING,
+        Trait.FOR_ENGINES,
+    ] = None
+    """The inference engine that samples from the model. If unset, it is vllm on GPUs and transformers on CPUs."""
+    gpus: Annotated[Share, Trait.MAY_CHANGE, Trait.IMPLIES_HOSTING, Trait.IGNORED_IF_UNREAD] = 0
+    """The share of one GPU that each of the model's engine processes gets. At 0, the engines run on CPUs."""
+    cpu_share: Annotated[PositiveShare, Trait.MAY_CHANGE, Trait.IGNORED_IF_UNREAD] = 1
+    """The share of a node's CPU cores that the model's engine and learner compute on."""
+    tensor_parallel: Annotated[PositiveInt, Trait.MAY_CHANGE, Trait.IMPLIES_HOSTING, Trait.FOR_ENGINES] = 1
+    """How many GPUs each vLLM replica of the model is split over, by tensor parallelism."""
+    dtype: Annotated[
+        Literal["auto", "float32", "bfloat16"], Trait.MAY_CHANGE, Trait.SHAPES_REPLIES, Trait.SHAPES_EXPORTS
+    ] = "auto"
+    """The precision that the model's engine and learner compute in. auto is bfloat16 where the hardware supports it,
+    but float32 for a reward model or an encoder."""
+    quantization: Annotated[
+        Literal["none", "int4"] | None,
+        Trait.FIXED_IN_A_FORK,
+        Trait.SHAPES_REPLIES,
+        Trait.SHAPES_EXPORTS,
+        Trait.IMPLIES_HOSTING,
+    ] = None
+    """How the model's weights are quantised. int4 holds them in 4 bits, as for QLoRA. none converts FP8 or MXFP4 files
+    to bf16. If unset, the weights stay as they are in the model's files."""
+    max_model_len: Annotated[PositiveInt | None, Trait.MAY_CHANGE, Trait.SHAPES_PROMPTS, Trait.SHAPES_REPLIES] = None
+    """The most tokens in a prompt and its reply together. The model's own context length applies if it is shorter."""
+    gpu_memory_utilization: Annotated[PositiveShare, Trait.MAY_CHANGE, Trait.FOR_ENGINES] = 0.85
+    """The share of its GPU's memory that vLLM may use."""
+    max_gpu_memory_gb: Annotated[PositiveFloat | None, Trait.MAY_CHANGE, Trait.IGNORED_IF_UNREAD] = None
+    """The most GPU memory, in GB, that torch may reserve in each process that serves the model. If unset, a process on
+    a shared GPU gets what the others there are planned to leave free."""
+    engine_kwargs: Annotated[dict[str, Any], Trait.MAY_CHANGE, Trait.IMPLIES_HOSTING, Trait.FOR_ENGINES] = {}
+    """Further arguments for vLLM, which are passed on unchanged. The transformers engine reads only max_num_seqs, which
+    is 64 by default."""
+
+    @property
+    def engine_name(self) -> str:
+        """The engine that the model runs in, whether or not `engine` is set."""
+        if self.engine:
+            return self.engine
+        return "vllm" if self.gpus else "transformers"
+
+    @property
+    def sequences_at_once(self) -> int:
+        """The most sequences that one replica of the engine decodes at once."""
+        return self.engine_kwargs.get("max_num_seqs") or SEQUENCES_AT_ONCE[self.engine_name]

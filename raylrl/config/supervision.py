@@ -1,0 +1,102 @@
+"""The sections of settings that watch over a run: checkpoints, recovery, guards, budgets, deadlines and W&B.
+
+A *role* is one kind of process in a run, such as a model's engines, its learner or the rollout workers. A *replica* is
+one of the interchangeable copies in which a role runs.
+"""
+
+# ruff: noqa: RUF012 (pydantic copies mutable defaults)
+
+from typing import Annotated
+
+from pydantic import BeforeValidator, NonNegativeInt, PositiveFloat, PositiveInt
+
+from raylrl.config.section import CommaList, Section, Share
+from raylrl.config.traits import Trait
+
+
+class CheckpointSettings(Section):
+    every: Annotated[NonNegativeInt, Trait.MAY_CHANGE, Trait.CANNOT_TURN_OFF] = 20
+    """How many steps pass between checkpoints, in every stage of training. 0 turns checkpoints off, so that the run can
+    neither resume nor restart after a failure."""
+    keep: Annotated[PositiveInt, Trait.MAY_CHANGE] = 2
+    """How many of the latest checkpoints to keep. The best checkpoint is kept as well."""
+    best_by: str = "eval/reward"
+    """The metric whose highest value marks the best checkpoint. Put a minus before it, as in -eval/loss, if lower is
+    better."""
+
+
+class RecoverySettings(Section):
+    retries: NonNegativeInt = 3
+    """How many times the run restarts after a failure without reaching a new checkpoint, before it gives up. It also
+    limits how many replacements in a row a failed replica gets if none of them starts."""
+    node_retries: NonNegativeInt = 20
+    """How many restarts or replacements in a row are allowed when the cause is a lost node. These do not count against
+    recovery.retries."""
+    max_set_aside: Share = 0.1
+    """A row whose rollout keeps failing is set aside. The run stops if more than this share of rows is set aside."""
+
+
+class GuardSettings(Section):
+    warn_steps: PositiveInt = 5
+    """The run warns when a sign of trouble, such as flat rewards or collapsed entropy, lasts this many steps."""
+    stop_steps: NonNegativeInt = 25
+    """The run stops when a sign of trouble, such as flat rewards or collapsed entropy, lasts this many steps. With 0,
+    it never stops for that reason."""
+    max_logprob_gap: PositiveFloat | None = 0.2
+    """A mean difference above this between the sampler's and the learner's log-probs counts as a sign of trouble. null
+    turns this guard off."""
+    min_entropy_share: Share = 0.02
+    """An entropy below this share of its value at the first step counts as a sign of trouble."""
+
+
+class BudgetSettings(Section):
+    hours: PositiveFloat | None = None
+    """The run saves a checkpoint and ends after this many hours, counting the time before any resume."""
+    gpu_hours: PositiveFloat | None = None
+    """The run saves a checkpoint and ends once it has used this many GPU hours."""
+    judge_tokens: PositiveInt | None = None
+    """The run saves a checkpoint and ends once its judges and other frozen LLMs have read and written this many
+    tokens."""
+
+
+class Timeouts(Section):
+    start_s: PositiveFloat = 1800
+    """How many seconds a process may wait for its node, and then go without a sign of progress while it downloads,
+    loads and compiles."""
+    episode_s: PositiveFloat = 3600
+    """How many seconds a rollout worker may go without finishing a rollout or calling a model, and a replica without
+    answering any call."""
+    prepare_s: PositiveFloat = 86_400
+    """How many seconds a rollout worker that prepares raw rows may go without finishing one or calling a model."""
+    step_s: PositiveFloat = 3600
+    """How many seconds a learner may take for one micro-batch or one optimiser update."""
+    sync_s: PositiveFloat = 600
+    """How many seconds it may take to send weights from a learner to its engines."""
+    health_s: PositiveFloat = 300
+    """A process that answers no health check for this many seconds is replaced."""
+    stall_s: PositiveFloat = 600
+    """When the run has waited this many seconds for something, it prints what it is waiting for."""
+    storage_s: PositiveFloat = 1800
+    """How many seconds the run waits for a full disk or a failing bucket to recover."""
+
+
+class WandbSettings(Section):
+    project: str | None = None
+    """The Weights & Biases project. Setting this, wandb.entity, wandb.name or wandb.tags turns logging to W&B on. If
+    unset, the project is $WANDB_PROJECT, or else raylrl."""
+    entity: str | None = None
+    """The Weights & Biases user or team. If unset, it is $WANDB_ENTITY, or else your account's default."""
+    name: str | None = None
+    """The run's name in Weights & Biases. If unset, it is $WANDB_NAME, or else the name of the run's folder."""
+    tags: CommaList[Annotated[str, BeforeValidator(str)]] = []  # A tag such as 2024 is parsed as a number.
+    """The run's tags in Weights & Biases, separated by commas."""
+    samples_every: NonNegativeInt = 0
+    """How many steps pass between tables of prompts and replies in Weights & Biases. If it is above 0, each evaluation
+    gets a table too. At 0, no prompt or reply is uploaded."""
+    finish_s: PositiveFloat = 60
+    """How many seconds a finished run waits for its last upload to Weights & Biases."""
+
+    @property
+    def is_on(self) -> bool:
+        """Whether the run logs to Weights & Biases."""
+        return bool(self.project or self.entity or self.name or self.tags)
