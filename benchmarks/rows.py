@@ -21,7 +21,7 @@ import psutil
 
 from raylrl.commands.arguments import load_job
 from raylrl.commands.rows import LengthCheck
-from raylrl.data.items import shuffled_batches
+from raylrl.data.order import shuffled_batches
 from raylrl.rows.dataset import split
 from raylrl.rows.sources import check_length, read_source
 

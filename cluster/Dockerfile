@@ -1,5 +1,5 @@
 # One image for the head and the workers. From the repository's root:
-#   docker build -f cluster/Dockerfile -t registry.example.com/raylrl:0.1.0 .
+#   docker build -f cluster/Dockerfile -t registry.example.com/raylrl:0.2.0 .
 # The "devel" base has the compilers that DeepSpeed and vLLM call at run time.
 FROM nvidia/cuda:13.0.2-devel-ubuntu24.04
 

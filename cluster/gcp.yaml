@@ -7,7 +7,7 @@ upscaling_speed: 8
 idle_timeout_minutes: 5
 
 docker:
-  image: registry.example.com/raylrl:0.1.0
+  image: registry.example.com/raylrl:0.2.0
   container_name: raylrl
   run_options:
     - --ulimit nofile=65536:65536

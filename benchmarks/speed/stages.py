@@ -10,7 +10,8 @@ from benchmarks.speed.bench import spread
 from benchmarks.speed.work import Work
 from raylrl.cluster.waiting import gather_or_cancel
 from raylrl.commands import cli
-from raylrl.data.items import Item, shuffled_batches
+from raylrl.data.items import Item
+from raylrl.data.order import shuffled_batches
 from raylrl.training.batches import batches_with_advantages
 from tests.support.judge import ScriptedJudge
 

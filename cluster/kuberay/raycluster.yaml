@@ -17,7 +17,7 @@ spec:
       spec:
         containers:
           - name: ray-head
-            image: &image registry.example.com/raylrl:0.1.0
+            image: &image registry.example.com/raylrl:0.2.0
             resources:
               requests: {cpu: "8", memory: 32Gi}
               limits: {memory: 32Gi}

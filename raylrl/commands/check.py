@@ -20,7 +20,8 @@ from raylrl.config.data import TRAIN
 from raylrl.config.overrides import Tree, merge
 from raylrl.config.settings import RolloutSettings
 from raylrl.console import print_results
-from raylrl.data.items import Item, Mixture
+from raylrl.data.items import Item
+from raylrl.data.order import Mixture
 from raylrl.errors import RunError, UsageError
 from raylrl.rollout.rollouts import Rollouts
 from raylrl.rows.sources import read_sources

@@ -1,69 +1,92 @@
-"""What a command takes from a run that exists: the one that it resumes, forks or scores again."""
+"""What a command takes from a run that exists: the earlier run that it resumes, forks or scores again.
+
+Settings are passed around here as trees, which are nested dictionaries. A tree called `asked` or `user` has only what a
+user set, and one called `stored` has every setting of the earlier run.
+"""
 
 from pathlib import Path
 from typing import Any
 
 from raylrl.config.kinds import leaves
-from raylrl.config.models import MODEL_OPTIONS_OF_0_1_0, START
+from raylrl.config.models import START
 from raylrl.config.overrides import Tree
 from raylrl.config.resolve import SOURCES, overlay
 from raylrl.config.secrets import MASK, holds_a_mask
 from raylrl.config.settings import Settings
 from raylrl.errors import UsageError
-from raylrl.store.folder import MASKED_BY_TYPE, SETTINGS, stored_settings
+from raylrl.store.folder import SETTINGS, stored_settings
 from raylrl.store.saved_run import SavedRun, run_and_step
 from raylrl.store.stored_command import StoredCommand
+from raylrl.store.upgrade import was_hosted
 
-READ_OPTIONS_OF_0_1_0 = {
-    "typed_cells": True,
-    "skip_totals": False,
-    "revisions": {},
-}  # A run of 0.1.0 read its rows so, and stored none of these.
-
+SETTINGS_THAT_NAME_A_RUN = {"run": ("output", "start_from"), "check": ("output", "start_from"), "score": ("replies",)}
+"""For each command, the settings that may name an earlier run, in the order in which they are tried."""
 NOT_INHERITED = ("output", "start_from", "replies")
-NAMES_A_RUN = {"run": ("output", "start_from"), "check": ("output", "start_from"), "score": ("replies",)}
+SECTIONS_OF_AN_ALGORITHM = ("advantage", "loss", "kl", "overlong")
+"""The sections whose defaults depend on `algo`. So do those of `batch`, but for the `BATCH_SIZES`."""
+BATCH_SIZES = ("prompts", "group_size")
+KEPT_READ_OPTIONS = ("typed_cells", "skip_totals", "revisions")
 
 
 def earlier_run(given: Tree, command: str) -> StoredCommand | None:
-    """`given` has the user's top-level settings."""
-    for key in NAMES_A_RUN.get(command, ()):
-        if not isinstance(given.get(key), str) or not given[key]:
+    """Returns the run that the command resumes, forks or scores again, if any. `given` has its top-level settings."""
+    for key in SETTINGS_THAT_NAME_A_RUN.get(command, ()):
+        value = given.get(key)
+        if not isinstance(value, str) or not value:
             continue
-        place = given[key] if key == "output" else run_and_step(given[key])[0]
-        if key == "start_from" or stored_settings(place):
-            return SavedRun.open(place).command()
+        if key == "output":
+            folder = value
+        else:
+            folder, _step = run_and_step(value)
+        # `start_from` must name a run, while `output` may be a new folder and `replies` a plain file.
+        if key == "start_from" or stored_settings(folder):
+            return SavedRun.open(folder).command()
     return None
 
 
 def inherited_settings(run: StoredCommand, given: Tree, command: str) -> Tree:
-    """What was set for the earlier run. A resume that names a task inherits nothing, as it repeats a whole command."""
-    if command != "score" and given.get("task") and not given.get("start_from"):
+    """Returns the settings that the earlier run's user gave, and that this command inherits.
+
+    `given` has this command's top-level settings. A resume that names a task inherits nothing, as it repeats a whole
+    command.
+    """
+    is_fork = bool(given.get("start_from"))
+    if command != "score" and given.get("task") and not is_fork:
         return {}
-    asked = {key: value for key, value in run.asked().items() if key not in NOT_INHERITED}
-    if given.get("start_from"):
-        asked.get("wandb", {}).pop("name", None)
-    if "asked" not in run.description and given.get("algo", asked["algo"]) != asked["algo"]:
-        # 0.1.0 stored the old algorithm's defaults as if they had been set, and those would undo the new one's.
-        asked = {key: value for key, value in asked.items() if key not in ("advantage", "loss", "kl", "overlong")}
-        asked["batch"] = {key: asked["batch"][key] for key in ("prompts", "group_size")}
-    return asked
+    inherited = {key: value for key, value in run.asked().items() if key not in NOT_INHERITED}
+    if is_fork:
+        inherited.get("wandb", {}).pop("name", None)
+    if run.asked_includes_defaults and given.get("algo", inherited["algo"]) != inherited["algo"]:
+        return _without_defaults_of_algorithm(inherited)
+    return inherited
+
+
+def _without_defaults_of_algorithm(settings: Tree) -> Tree:
+    """Returns the settings without those that their `algo` has set, which would undo another algorithm's defaults."""
+    remaining = {key: value for key, value in settings.items() if key not in SECTIONS_OF_AN_ALGORITHM}
+    remaining["batch"] = {key: settings["batch"][key] for key in BATCH_SIZES}
+    return remaining
 
 
 def over_inherited(inherited: Tree, asked: Tree) -> Tree:
-    """Other training rows leave the evaluation's as they were, so that the two runs can be compared."""
-    whole, earlier_eval = overlay(inherited, asked), inherited.get("data", {}).get("eval")
-    if earlier_eval and "eval" not in asked.get("data", {}):
-        whole["data"]["eval"] = earlier_eval
-    return whole
+    """Returns this command's settings, `asked`, laid over the `inherited` ones.
+
+    A new `data.train` leaves the inherited `data.eval` in place, so that the two runs can be compared.
+    """
+    combined = overlay(inherited, asked)
+    inherited_eval = inherited.get("data", {}).get("eval")
+    if inherited_eval and "eval" not in asked.get("data", {}):
+        combined["data"]["eval"] = inherited_eval
+    return combined
 
 
-def is_same_task(one: str, other: str) -> bool:
-    """A task's file may have moved."""
-    return Path(one).name == Path(other).name
+def is_same_task(task: str, other_task: str) -> bool:
+    """Returns whether two values of `task` name the same task. Folders are ignored, as a task's file may have moved."""
+    return Path(task).name == Path(other_task).name
 
 
 def run_of_config(file: str) -> StoredCommand | None:
-    """The run whose config.yaml `file` is, if any."""
+    """Returns the run whose config.yaml `file` is, or None if the file belongs to no run."""
     path = Path(file).expanduser()
     if path.name == SETTINGS and stored_settings(str(path.parent)):
         return SavedRun.open(path.parent).command()
@@ -71,48 +94,78 @@ def run_of_config(file: str) -> StoredCommand | None:
 
 
 def check_no_text_was_masked(run: StoredCommand, asked: Tree, typed: Tree) -> None:
-    """An earlier release masked any text that looked like a secret, a prompt's too. `typed` are the user's words."""
-    if run.description.get(MASKED_BY_TYPE):
+    """Raises if `asked` has a text from `run` in which a part that only looked like a secret may have been masked.
+
+    `typed` has the settings that the user gave to this very command. Those are taken as they are.
+    """
+    if run.masks_only_secrets:
         return
-    own = leaves(typed, Settings)
+    typed_leaves = leaves(typed, Settings)
     for leaf in leaves(asked, Settings):
-        if holds_a_mask(leaf.value) and leaf not in own:
+        if holds_a_mask(leaf.value) and leaf not in typed_leaves:
             raise UsageError(f"{leaf.key} was stored with {MASK} in place of some of its text. Give it again.")
 
 
 def kept_defaults(defaults: Tree, run: StoredCommand) -> Tree:
-    """A recipe's `defaults` as `run` had them. Recipes are tuned anew from release to release, and a run must go on."""
+    """Returns a built-in task's `defaults` with the values that they had in `run`.
 
-    def kept(layer: Tree, stored: Tree, asked: Any) -> Tree:
-        asked, found = asked if isinstance(asked, dict) else {}, {}
-        for key, value in (it for it in layer.items() if it[0] in stored):
-            if isinstance(value, dict) and isinstance(stored[key], dict):
-                found[key] = kept(value, stored[key], asked.get(key))
-            else:  # A file of the recipe's may have moved, and what the user had set was no default.
-                is_file = isinstance(value, str) and Path(value).is_absolute()
-                found[key] = value if is_file or key in asked else stored[key]
-        return found
+    Those defaults are tuned anew from release to release, and a run must go on as it began. The layers under their key
+    `when`, each of which applies only in some case, are treated in the same way.
+    """
+    asked = {} if run.asked_includes_defaults else run.asked()
+    layers_by_case = {}
+    for case, layer in defaults.get("when", {}).items():
+        layers_by_case[case] = _with_stored_values(layer, run.settings, asked)
+    run_defaults = _with_stored_values(defaults, run.settings, asked)
+    for key in ("steps", "epochs"):  # The length is today's, as a resume may extend a run.
+        if key in defaults:
+            run_defaults[key] = defaults[key]
+    run_defaults["when"] = layers_by_case
+    return run_defaults
 
-    stored, asked = run.settings, run.description.get("asked")
-    cases = {case: kept(layer, stored, asked) for case, layer in defaults.get("when", {}).items()}
-    length = {key: defaults[key] for key in ("steps", "epochs") if key in defaults}  # A resume may extend a run.
-    return kept(defaults, stored, asked) | length | {"when": cases}
+
+def _with_stored_values(defaults: Tree, stored: Tree, asked: Any) -> Tree:
+    """Returns those of the defaults that the run had too, each with the run's value if that came from a default."""
+    if not isinstance(asked, dict):
+        asked = {}
+    values = {}
+    for key, default in defaults.items():
+        if key not in stored:
+            continue
+        is_file = isinstance(default, str) and Path(default).is_absolute()
+        if isinstance(default, dict) and isinstance(stored[key], dict):
+            values[key] = _with_stored_values(default, stored[key], asked.get(key))
+        elif is_file or key in asked:  # The task's files may have moved, and a value that the user set was no default.
+            values[key] = default
+        else:
+            values[key] = stored[key]
+    return values
 
 
 def kept_settings(stored: Tree, settings: Settings, user: Tree) -> Tree:
-    """A resumed run keeps how its rows were read, which tensors it trains, and its hub commits.
+    """Returns the settings that a resumed or forked run keeps from `stored`, whatever today's defaults are.
 
-    It also keeps its models and contexts under a GPU profile, as those follow what fits a card, release by release.
+    The run keeps how its rows were read, whether it trains a model's routers, and its hub commits. Under a GPU profile
+    it also keeps its models and their context lengths, as the defaults for those follow what fits a GPU, release by
+    release. `settings` are this command's as they resolve without the kept ones.
     """
-    data = READ_OPTIONS_OF_0_1_0 | stored.get("data", {})
     models = {}
-    for name, before in stored.get("models", {}).items():
-        is_named = any(map(user.get("models", {}).get(name, {}).get, SOURCES))
-        was_hosted = before.get("path") and not (before.get("url") or before.get("alias"))
-        if was_hosted and name in settings.models and settings.models[name].is_hosted:
-            models[name] = {"revisions": before.get("revisions", {})}
-            models[name] |= {key: before.get(key, it) for key, it in MODEL_OPTIONS_OF_0_1_0.items()}
-            if settings.profile != "cpu" and not name.endswith(START):  # A policy's start follows that policy.
-                keys = ("max_model_len",) if is_named else ("max_model_len", "path")
-                models[name] |= {key: before.get(key) for key in keys}
-    return {"data": {key: data[key] for key in READ_OPTIONS_OF_0_1_0}, "models": models}
+    for name, stored_model in stored.get("models", {}).items():
+        is_still_hosted = name in settings.models and settings.models[name].is_hosted
+        if not (was_hosted(stored_model) and is_still_hosted):
+            continue
+        kept_options = {"revisions": stored_model.get("revisions", {}), "train_routers": stored_model["train_routers"]}
+        follows_its_policy = name.endswith(START)  # NAME@start is the policy NAME as it was before RL.
+        if settings.profile != "cpu" and not follows_its_policy:
+            kept_options["max_model_len"] = stored_model.get("max_model_len")
+            if not _names_model(user, name):
+                kept_options["path"] = stored_model["path"]
+        models[name] = kept_options
+    read_options = {key: stored["data"][key] for key in KEPT_READ_OPTIONS}
+    return {"data": read_options, "models": models}
+
+
+def _names_model(user: Tree, name: str) -> bool:
+    """Returns whether the user says where the model `name` comes from, as with its `path` or its `url`."""
+    user_model = user.get("models", {}).get(name, {})
+    return any(user_model.get(key) for key in SOURCES)

@@ -19,7 +19,8 @@ from raylrl.rows.lineage import exported_ancestors, inherited_rule, say_if_train
 from raylrl.rows.preparation import prepared
 from raylrl.rows.sources import Source, check_length, read_source, source_keys
 from raylrl.sizing.fitting import fit_to_gpus
-from raylrl.store.folder import RunFolder, json_line, source_types
+from raylrl.store.folder import RunFolder, source_types
+from raylrl.store.json_lines import json_line
 from raylrl.store.output import Output
 from raylrl.tasks.job import Job
 from raylrl.training.evaluation import evaluate

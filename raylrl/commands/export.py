@@ -4,14 +4,15 @@ import math
 from collections.abc import Sequence
 from pathlib import Path
 
-from raylrl.config.models import MODEL_OPTIONS_OF_0_1_0, ModelSettings
+from raylrl.config.models import ModelSettings
 from raylrl.config.overrides import split_words
 from raylrl.config.secrets import check_nothing_is_masked
 from raylrl.config.settings import Settings
 from raylrl.console import print_results, say
 from raylrl.errors import DamagedCheckpoint, UsageError, did_you_mean
 from raylrl.filesystem import Store, absolute, join_path
-from raylrl.store.checkpoints import RL, Checkpoint, CheckpointStore
+from raylrl.store.checkpoint_store import CheckpointStore
+from raylrl.store.checkpoints import RL, Checkpoint
 from raylrl.store.folder import WARMED_UP
 from raylrl.store.inputs import check_model_is_unchanged
 from raylrl.store.saved_run import SavedRun
@@ -58,7 +59,7 @@ def main(words: Sequence[str]) -> None:
 
 
 def _settings_of(checkpoint: Checkpoint, name: str) -> ModelSettings:
-    stored = MODEL_OPTIONS_OF_0_1_0 | checkpoint.settings["models"][name]
+    stored = checkpoint.settings["models"][name]
     return ModelSettings.model_validate({key: stored[key] for key in SHAPES_AN_EXPORT & stored.keys()})
 
 
@@ -99,6 +100,6 @@ def _export(run: str, checkpoint: Checkpoint, name: str, destination: str) -> No
         destination,
         start=start,
         step=step,
-        split=checkpoint.recorded_split,
+        split=state.split,
         system_prompt=state.system_prompts.get(name),
     )

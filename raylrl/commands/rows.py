@@ -6,7 +6,7 @@ from raylrl.errors import PromptTooLong, UsageError
 from raylrl.records import Row
 from raylrl.rows.sources import check_length, read_source, source_keys
 from raylrl.rows.validation import Prompts
-from raylrl.store.folder import json_line
+from raylrl.store.json_lines import json_line
 from raylrl.tasks.job import Job
 
 TEMPLATE_TOKENS = 200  # More than a chat template adds, in all and for each message.

@@ -12,8 +12,9 @@ from raylrl.errors import UsageError
 from raylrl.records import Row
 from raylrl.rows.preparation import as_prepared
 from raylrl.rows.sources import read_source
-from raylrl.store.checkpoints import CheckpointStore
-from raylrl.store.folder import prepared_file, row_hash
+from raylrl.store.checkpoint_store import CheckpointStore
+from raylrl.store.folder import prepared_file
+from raylrl.store.samples import row_hash
 from raylrl.store.saved_run import SavedRun
 from raylrl.tasks.job import Job
 

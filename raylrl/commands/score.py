@@ -26,7 +26,8 @@ from raylrl.rollout.rollouts import Rollouts
 from raylrl.rollout.worker import Given, RolloutWorker
 from raylrl.rows.sources import read_options
 from raylrl.sizing.fitting import fit_to_gpus
-from raylrl.store.folder import json_line, stored_settings
+from raylrl.store.folder import stored_settings
+from raylrl.store.json_lines import json_line
 from raylrl.store.saved_run import SavedRun, run_and_step
 from raylrl.tasks.job import Job
 from raylrl.values import describe

@@ -8,7 +8,7 @@ from raylrl.console import print_results, printable
 from raylrl.errors import UsageError
 from raylrl.filesystem import absolute
 from raylrl.report.page.curves import RECENT_STEPS, concerns, read_series
-from raylrl.store.checkpoints import CheckpointStore
+from raylrl.store.checkpoint_store import CheckpointStore
 from raylrl.store.folder import METRICS, stored_settings
 from raylrl.store.lock import RunLock
 from raylrl.store.saved_run import SavedRun

@@ -20,7 +20,8 @@ from raylrl.rollout.pool_client import PoolClient
 from raylrl.rollout.worker import RolloutWorker
 from raylrl.rows.sources import read_source, source_keys
 from raylrl.sizing.fitting import fit_to_gpus
-from raylrl.store.folder import json_line, sample_line
+from raylrl.store.json_lines import json_line
+from raylrl.store.samples import sample_line
 from raylrl.tasks.job import Job
 from raylrl.training.preflight import check_models
 

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from raylrl.console import recorded, say
-from raylrl.data.items import CHUNK_BYTES, mapped
+from raylrl.data.sequences import CHUNK_BYTES, memory_mapped
 from raylrl.errors import UsageError
 from raylrl.filesystem import write_whole
 from raylrl.models.files import private_folder
@@ -64,7 +64,7 @@ def _load(key: str) -> Any:
             if os.fstat(stream.fileno()).st_uid != os.getuid():  # A pickle can run code.
                 return None
             header = [(int(size), checksum) for size, checksum in json.loads(stream.readline(CHUNK_BYTES))]
-            rest = memoryview(mapped(iter(partial(stream.read, CHUNK_BYTES), b"")))
+            rest = memoryview(memory_mapped(iter(partial(stream.read, CHUNK_BYTES), b"")))
     except (OSError, ValueError, TypeError, UsageError):
         return None
     parts = []

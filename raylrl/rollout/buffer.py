@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from typing import Any, Self
 
 from raylrl.cluster.waiting import gather_or_cancel
-from raylrl.data.items import Item, shuffled_batches
+from raylrl.data.items import Item
+from raylrl.data.order import shuffled_batches
 from raylrl.records import Episode
 from raylrl.rollout.refill import Refill
 from raylrl.rollout.rollouts import Rollouts

@@ -9,7 +9,8 @@ import random
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 
-from raylrl.data.items import Item, Mixture
+from raylrl.data.items import Item
+from raylrl.data.order import Mixture
 from raylrl.errors import RunError
 from raylrl.records import Episode, derive_seed, training_reward
 from raylrl.rollout.retirement import Retirement

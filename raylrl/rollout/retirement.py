@@ -14,7 +14,7 @@ from raylrl.config.data import TRAIN, name_of_source
 from raylrl.config.settings import Settings
 from raylrl.data.items import Item
 from raylrl.records import Episode, digest
-from raylrl.store.folder import row_hash
+from raylrl.store.samples import row_hash
 from raylrl.tasks.job import Job
 from raylrl.tasks.user_code import UserModule
 

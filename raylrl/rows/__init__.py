@@ -16,6 +16,8 @@ The other files serve those stages:
     row_keys.py     computes the two numbers that a split needs of each row: its identity and its rank
     cache_keys.py   digests everything that cached rows depend on
     journal.py      records finished work, so that a stopped preparation can go on
+    spelling.py     ranks rows by how their file spells them, for the runs that began with that rule
+    upgrade/        finds out which rows a run of release 0.1.0 trained on and held out
     examples.py     turns a row's written answers into tokens, for SFT, DPO and the warm-up
 
 `raylrl.data` parses the file formats, and knows nothing of tasks or runs. No model weights are loaded here.

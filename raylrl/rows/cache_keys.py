@@ -12,7 +12,7 @@ import raylrl
 from raylrl.config.kinds import Kind, leaves
 from raylrl.config.models import ModelSettings
 from raylrl.config.traits import Trait, names_with
-from raylrl.data.items import pickled
+from raylrl.data.sequences import pickled
 from raylrl.errors import UsageError
 from raylrl.filesystem import is_url
 from raylrl.models.digests import SAMPLED_WEIGHTS, WEIGHTS, file_digest, model_digests

@@ -1,23 +1,30 @@
-"""Divides the sources' rows into those to train on and those to evaluate on, so that no row is among both."""
+"""Divides the sources' rows into those to train on and those to evaluate on, so that no row is among both.
+
+A source is the valid rows of one `data.*` setting, and a job is a task with its settings. The rows to evaluate on are
+either a held-out share of each source in `data.train`, or the evaluation sets that `data.eval` names. Rows are compared
+by their identities. An identity is a digest of what a row asks, which is called its question here.
+"""
 
 import base64
 import hashlib
 import random
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from raylrl.config.data import EVAL, TRAIN, name_of_source
+from raylrl.config.data import EVAL, TRAIN, DataSettings, name_of_source
 from raylrl.console import say
-from raylrl.data.identity import IdentitySet
-from raylrl.data.items import Item, Split, Subset, hold_out
+from raylrl.data.identity import BIG_ENDIAN_UINT64, IdentitySet
+from raylrl.data.items import Item
+from raylrl.data.sequences import Subset
+from raylrl.data.split_rule import Split, hold_out
 from raylrl.errors import UsageError
 from raylrl.records import digest
-from raylrl.rows.earlier_split import earlier_ranks
-from raylrl.rows.row_keys import MOST_ALIKE
+from raylrl.rows.row_keys import MOST_ALIKE, possible_identities
 from raylrl.rows.sources import Source, ranks_of
+from raylrl.rows.spelling import ranks_by_spelling
 from raylrl.tasks.job import Job
 
 
@@ -26,133 +33,219 @@ class Part:
     """Some of one source's rows."""
 
     source: Source
-    identities: np.ndarray
-    """Of all the source's rows."""
+    source_identities: np.ndarray
+    """The identity of every row of the source, whether or not it is in this part. Shape: [rows of the source]."""
     is_in: np.ndarray
-    """For each of those, whether it is in this part."""
+    """For each row of the source, whether it is in this part. Shape: [rows of the source]."""
 
     @staticmethod
     def whole(source: Source) -> "Part":
-        return Part(source, source.identities, np.ones(len(source.items), bool))
+        """Returns the part that has all of the source's rows."""
+        return Part(source, source.identities, is_in=np.ones(len(source.items), bool))
 
     @property
-    def own_identities(self) -> np.ndarray:
-        return self.identities[self.is_in]
+    def identities(self) -> np.ndarray:
+        """Returns the identities of the rows in this part."""
+        return self.source_identities[self.is_in]
 
     @property
     def items(self) -> Subset[Item]:
+        """Returns the rows in this part."""
         return Subset(self.source.items, np.flatnonzero(self.is_in))
 
     def __len__(self) -> int:
         return int(self.is_in.sum())
 
     def without(self, is_removed: np.ndarray) -> "Part":
+        """Returns this part less some rows. `is_removed` has a flag for each row of the source."""
         return replace(self, is_in=self.is_in & ~is_removed)
+
+    def without_identities(self, removed: IdentitySet) -> "Part":
+        """Returns this part less the rows that have one of these identities."""
+        return self.without(removed.has(self.source_identities))
+
+
+def identities_in(parts: Iterable[Part]) -> IdentitySet:
+    """Returns the identities of all the rows in these parts."""
+    return IdentitySet(part.identities for part in parts)
 
 
 @dataclass(frozen=True)
 class Division:
+    """Which rows of each source are trained on, and which are evaluated on. A row may be neither."""
+
     trained: list[Part]
     evaluated: list[Part]
     left_out: dict[str, int] = field(default_factory=dict)
-    """By a source's key, how many of its rows are not trained on, as they ask what an evaluated row asks."""
+    """By a source's key, how many of its rows are not trained on because they ask what an evaluated row asks."""
     are_questions_apart: bool = False
-    """Whether it has been through `without_held_out_questions`."""
+    """Whether this division was made by `without_held_out_questions`."""
+
+    @staticmethod
+    def of_whole_sources(train: Sequence[Source], eval_sets: Sequence[Source]) -> "Division":
+        """Returns the division that trains on every row of `train`, and evaluates on every row of `eval_sets`."""
+        return Division([Part.whole(source) for source in train], [Part.whole(source) for source in eval_sets])
 
     @property
     def trained_identities(self) -> np.ndarray:
-        """Where only their conversations tell the rows apart, the held-out ones do not count as trained."""
-        trained = np.concatenate([part.own_identities for part in self.trained])
-        if self.are_questions_apart:
-            return trained[~IdentitySet(part.own_identities for part in self.evaluated).has(trained)]
-        return trained
+        """Returns the identities that count as trained on.
+
+        `without_held_out_questions` leaves a very common question on both sides, as only their conversations tell its
+        rows apart. Such a question does not count as trained on.
+        """
+        identities = np.concatenate([part.identities for part in self.trained])
+        if not self.are_questions_apart:
+            return identities
+        is_evaluated_too = identities_in(self.evaluated).has(identities)
+        return identities[~is_evaluated_too]
 
     @property
     def layout(self) -> str:
-        """A digest of which valid rows are trained on."""
-        return digest([is_in for part in self.trained for is_in in part.is_in.tolist()])
+        """Returns a digest of which valid rows are trained on."""
+        flags = []
+        for part in self.trained:
+            flags.extend(part.is_in.tolist())
+        return digest(flags)
+
+    def without_evaluating(self, removed: IdentitySet) -> "Division":
+        """Returns this division without the evaluated rows that have one of these identities."""
+        return replace(self, evaluated=[part.without_identities(removed) for part in self.evaluated])
 
     def recorded(self) -> dict[str, str]:
-        """With a bit for each row, and a digest of the rows that those bits are for."""
+        """Returns the division in a form that a checkpoint can store.
+
+        The entries "trained KEY" and "evaluated KEY" have a bit for each row of the source KEY, in base64. The entry
+        "KEY" has a digest of the rows that those bits are for.
+        """
         record = {}
-        for side, parts in (("trained", self.trained), ("evaluated", self.evaluated)):
+        for side, parts in self._parts_by_side().items():
             for part in parts:
-                record[f"{side} {part.source.key}"] = base64.b64encode(np.packbits(part.is_in).tobytes()).decode()
-                record[part.source.key] = _rows_digest(part.source)
+                bits = np.packbits(part.is_in).tobytes()
+                record[f"{side} {part.source.key}"] = base64.b64encode(bits).decode()
+                record[part.source.key] = _digest_of_rows(part.source)
         return record
 
     @staticmethod
     def from_record(record: Mapping[str, str], sources: Sequence[Source]) -> "Division | None":
-        """None if a source has other valid rows than when the record was made."""
-        division = Division([], [])
+        """Returns the division for which `recorded` gave `record`, or None if a source has other valid rows today."""
+        division = Division(trained=[], evaluated=[])
         for source in sources:
-            if source.key in record and record[source.key] != _rows_digest(source):
+            if source.key in record and record[source.key] != _digest_of_rows(source):
                 return None
-            for side, parts in (("trained", division.trained), ("evaluated", division.evaluated)):
-                if encoded := record.get(f"{side} {source.key}"):
-                    bits = np.unpackbits(np.frombuffer(base64.b64decode(encoded), np.uint8), count=len(source.items))
-                    parts.append(Part(source, source.identities, bits.astype(bool)))
+            for side, parts in division._parts_by_side().items():
+                encoded_bits = record.get(f"{side} {source.key}")
+                if encoded_bits:
+                    packed_bits = np.frombuffer(base64.b64decode(encoded_bits), np.uint8)
+                    is_in = np.unpackbits(packed_bits, count=len(source.items)).astype(bool)
+                    parts.append(Part(source, source.identities, is_in))
         return division
 
+    def _parts_by_side(self) -> dict[str, list[Part]]:
+        return {"trained": self.trained, "evaluated": self.evaluated}
 
-def _rows_digest(source: Source) -> str:
-    return hashlib.blake2b(source.identities.astype(">u8").tobytes(), digest_size=16).hexdigest()
+
+def _digest_of_rows(source: Source) -> str:
+    return hashlib.blake2b(source.identities.astype(BIG_ENDIAN_UINT64).tobytes(), digest_size=16).hexdigest()
+
+
+def divide(job: Job, train: Sequence[Source], eval_sets: Sequence[Source], rule: Split) -> Division:
+    """Returns the division that `rule` gives, in which no trained row asks what an evaluated row asks.
+
+    `train` has the sources of `data.train`, and `eval_sets` those of `data.eval`.
+    """
+    if rule["fraction"]:
+        return without_held_out_questions(held_out(job, train, rule))
+    # A source in which many rows ask the same names those rows by their columns, and another source may not. So each
+    # evaluated row is then compared under every identity that it could have.
+    may_differ_by_source = any(source.is_told_apart for source in (*train, *eval_sets))
+
+    def identities_to_compare(part: Part) -> np.ndarray:
+        if may_differ_by_source and part.source.key.startswith(EVAL):
+            rows = (item.row for item in part.source.items)
+            return possible_identities(job.of(part.source.key), rows)
+        return part.source_identities
+
+    return without_evaluated(Division.of_whole_sources(train, eval_sets), identities_to_compare)
 
 
 def held_out(job: Job, sources: Sequence[Source], rule: Split) -> Division:
-    """A part of each source, by its conversations alone."""
-    trained, evaluated = [], []
+    """Returns a division that holds out a share of each source's conversations. A question may be on both sides."""
+    trained = []
+    evaluated = []
     for source in sources:
-        ranks = ranks_of(job, source) if rule.get("by") == "identity" else earlier_ranks(job, source, rule["seed"])
-        _, held = hold_out(source.items, ranks, rule)
-        is_held = np.zeros(len(source.items), bool)
-        is_held[held.places] = True
+        _trained_items, held_out_items = hold_out(source.items, _ranks_under(rule, job, source), rule)
+        is_held_out = np.zeros(len(source.items), bool)
+        is_held_out[held_out_items.indices] = True
         whole = Part.whole(source)
-        trained.append(whole.without(is_held))
-        evaluated.append(whole.without(~is_held))
+        trained.append(whole.without(is_held_out))
+        evaluated.append(whole.without(~is_held_out))
     return Division(trained, evaluated)
 
 
+def _ranks_under(rule: Split, job: Job, source: Source) -> Sequence[int]:
+    """Returns the rank of each row's conversation. The rows with the lowest ranks are held out."""
+    if rule.get("by") == "identity":
+        return ranks_of(job, source)
+    return ranks_by_spelling(job, source, rule["seed"])
+
+
 def without_held_out_questions(division: Division) -> Division:
-    """A held-out question may come again in another conversation, or in another source."""
-    evaluated = IdentitySet(part.own_identities for part in division.evaluated)
+    """Returns the division without the trained rows that ask a held-out question, in any conversation or source.
+
+    `division` has one trained part and one held-out part of each source, as `held_out` gives. Two exceptions keep a
+    source from losing most of its rows: a question that the source repeats very often, and a source that has only
+    questions that it holds out itself. In both, it is the conversations that tell the rows apart.
+    """
+    all_held_out = identities_in(division.evaluated)
     remaining = []
-    for part, own_held in zip(division.trained, division.evaluated, strict=True):
-        # If a question comes in many conversations, as a greeting does, then those are what tells its rows apart.
-        is_held_here = IdentitySet([own_held.own_identities]).has(part.identities)
-        _, group_of, sizes = np.unique(part.identities, return_inverse=True, return_counts=True)
-        is_common = is_held_here & (sizes[group_of] > MOST_ALIKE)
-        has_other_questions = not is_held_here[part.is_in].all()
-        remaining.append(part.without(evaluated.has(part.identities) & ~is_common) if has_other_questions else part)
-    return replace(_reduced(division, remaining), are_questions_apart=True)
+    for trained_part, held_out_part in zip(division.trained, division.evaluated, strict=True):
+        identities = trained_part.source_identities
+        is_held_out_by_own_source = identities_in([held_out_part]).has(identities)
+        if is_held_out_by_own_source[trained_part.is_in].all():
+            remaining.append(trained_part)
+            continue
+        _, question_of_row, rows_of_question = np.unique(identities, return_inverse=True, return_counts=True)
+        is_repeated_often = rows_of_question[question_of_row] > MOST_ALIKE  # A greeting is an example.
+        is_exempt = is_held_out_by_own_source & is_repeated_often
+        remaining.append(trained_part.without(all_held_out.has(identities) & ~is_exempt))
+    return replace(_with_fewer_trained(division, remaining), are_questions_apart=True)
 
 
-def without_evaluated(division: Division, identities: Callable[[Part], np.ndarray]) -> Division:
-    """Without the rows that a set of data.eval has too, unless that set has their source's very name."""
-    by_name = defaultdict(list)
+def without_evaluated(division: Division, identities_of: Callable[[Part], np.ndarray]) -> Division:
+    """Returns the division without the trained rows that an evaluation set has too.
+
+    A set that is the very file or data set of a trained source takes no rows from that source, as the user then means
+    to evaluate on trained rows. `identities_of` gives the numbers by which the rows of a part's source are compared.
+    """
+    identities_by_name = defaultdict(list)
     for part in division.evaluated:
-        by_name[part.source.name].append(identities(part))
-    of_name = {name: IdentitySet([np.concatenate(each)]) for name, each in by_name.items()}
-    evaluated = IdentitySet(named.values for named in of_name.values())
+        identities_by_name[part.source.name].append(identities_of(part))
+    sets_by_name = {name: IdentitySet([np.concatenate(arrays)]) for name, arrays in identities_by_name.items()}
+    all_sets = IdentitySet(eval_set.values for eval_set in sets_by_name.values())
     remaining = []
     for part in division.trained:
-        asked = identities(part)
-        namesake = of_name.get(part.source.name) or IdentitySet()
-        remaining.append(part.without(evaluated.counts(asked) > namesake.counts(asked)))
-    return _reduced(division, remaining)
+        identities = identities_of(part)
+        set_of_same_name = sets_by_name.get(part.source.name, IdentitySet())
+        # `counts` gives, for each row, the number of sets that have it.
+        is_in_another_set = all_sets.counts(identities) > set_of_same_name.counts(identities)
+        remaining.append(part.without(is_in_another_set))
+    return _with_fewer_trained(division, remaining)
 
 
-def _reduced(division: Division, remaining: list[Part]) -> Division:
+def _with_fewer_trained(division: Division, remaining: list[Part]) -> Division:
+    """Returns the division with `remaining` as its trained parts, and with a count of the rows that each has lost."""
     left_out = {}
-    for before, after in zip(division.trained, remaining, strict=True):
-        left_out[after.source.key] = len(before) - len(after)
+    for part_before, part_after in zip(division.trained, remaining, strict=True):
+        left_out[part_after.source.key] = len(part_before) - len(part_after)
     return Division(remaining, division.evaluated, left_out)
 
 
 def report_left_out(job: Job, division: Division) -> None:
-    """Raises if a source has no row left."""
-    if named := job.settings.data.eval:
-        where = f"in {named if isinstance(named, str) else EVAL} too"
+    """Says how many rows of each source are left out of training. Raises if a source has no row left to train on."""
+    eval_setting = job.settings.data.eval
+    if eval_setting:
+        eval_name = eval_setting if isinstance(eval_setting, str) else EVAL
+        where = f"in {eval_name} too"
         advice = (
             "Unset data.eval to hold a part out, or give it the very name of data.train to evaluate on trained rows."
         )
@@ -160,29 +253,94 @@ def report_left_out(job: Job, division: Division) -> None:
         where = "among the held-out rows too"
         advice = "Remove that source, or name the rows to evaluate on in data.eval."
     for part in division.trained:
-        if not part:
+        if len(part) == 0:
             raise UsageError(f"Every row of {part.source.name} is {where}, so none is left to train on. {advice}")
-        if count := division.left_out.get(part.source.key):
-            say(f"{count} rows of {part.source.name} are {where}, and are not trained on.")
+        left_out_count = division.left_out.get(part.source.key)
+        if left_out_count:
+            say(f"{left_out_count} rows of {part.source.name} are {where}, and are not trained on.")
 
 
 def rows_to_evaluate(job: Job, parts: Sequence[Part], seed: int | None = None) -> list[Item]:
-    """Within each set's limit, the rows with the lowest identities, so that every run takes the same ones.
+    """Returns the rows of these parts, but no more from each than its `max_rows` allows.
 
-    A run that began before rows had an identity drew them by its `seed`.
+    The rows with the lowest identities are taken, so that every run takes the same ones. If the run's `Split` has a
+    `sample_seed`, that is given as `seed`, and the rows are drawn at random.
     """
-    sources, found = job.settings.data.sources(TRAIN, EVAL), list[Item]()
+    chosen_items = []
     for part in parts:
-        key, items = part.source.key, part.items
-        own_limit = sources[key].max_rows if key in sources else None
-        limit = min(own_limit or job.settings.eval.max_rows or len(items), len(items))
-        if limit < len(items):
-            of_set = f" of {name}" if (name := name_of_source(key)) else ""
-            setting = f"{key if own_limit else 'eval'}.max_rows"
-            say(f"Evaluation takes {limit} of {len(items)} held-out rows{of_set} ({setting}).")
+        items = part.items
+        count = _count_to_evaluate(job, part.source.key, available=len(items))
         if seed is None:
-            places = np.argsort(part.own_identities, kind="stable")[:limit].tolist()
+            indices = np.argsort(part.identities, kind="stable")[:count].tolist()
         else:
-            places = random.Random(seed).sample(range(len(items)), limit)
-        found += [items[place] for place in sorted(places)]
-    return found
+            indices = random.Random(seed).sample(range(len(items)), count)
+        for index in sorted(indices):
+            chosen_items.append(items[index])
+    return chosen_items
+
+
+def _count_to_evaluate(job: Job, source_key: str, available: int) -> int:
+    """Returns how many of a source's held-out rows are evaluated, and tells the user if that is not all of them."""
+    source_settings = job.settings.data.sources(TRAIN, EVAL).get(source_key)
+    if source_settings and source_settings.max_rows:
+        setting = f"{source_key}.max_rows"
+        limit: int | None = source_settings.max_rows
+    else:
+        setting = "eval.max_rows"
+        limit = job.settings.eval.max_rows
+    if not limit or limit >= available:
+        return available
+    source_name = name_of_source(source_key)
+    of_source = f" of {source_name}" if source_name else ""
+    say(f"Evaluation takes {limit} of {available} held-out rows{of_source} ({setting}).")
+    return limit
+
+
+@dataclass(frozen=True)
+class RunDivision:
+    """A run's division, together with what its checkpoints record of it."""
+
+    division: Division
+    rule: Split
+    trained_before: IdentitySet
+    """The rows that the run's weights have been trained on so far, by this run or by those that they come from."""
+
+    @staticmethod
+    def resumed(division: Division, rule: Split, trained_before: IdentitySet) -> "RunDivision":
+        """Returns the division of a run that resumes. As at its start, no held-out row is one that was trained on."""
+        if division.are_questions_apart:
+            division = division.without_evaluating(trained_before)
+        return RunDivision(division, rule, trained_before)
+
+    def record(self) -> Split:
+        """Returns the rule, with `trained` set to all the rows that the run's weights will have been trained on."""
+        record = self.rule.copy()
+        record["trained"] = IdentitySet([self.trained_before.values, self.division.trained_identities]).encoded()
+        return record
+
+
+def fraction_to_hold_out(job: Job, eval_sets: Sequence[Source]) -> float:
+    """Returns the share of `data.train` that a new run holds out, which is 0 if it has evaluation sets.
+
+    A run that does not evaluate holds rows out only if its user gave the share, as for a later `raylrl eval`.
+    """
+    if eval_sets:
+        return 0.0
+    fraction = job.settings.data.eval_fraction
+    if job.settings.eval.every:
+        return fraction
+    asked_data = job.asked.get("data", {})
+    if "eval_fraction" not in asked_data:
+        return 0.0
+    # A run's config.yaml lists every setting, and must give the same run again. So a default in it is not a wish.
+    lists_every_setting = asked_data.keys() >= DataSettings.model_fields.keys()
+    if lists_every_setting and fraction == DataSettings().eval_fraction:
+        return 0.0
+    return fraction
+
+
+def train_and_eval_sets(sources: Sequence[Source]) -> tuple[list[Source], list[Source]]:
+    """Returns the sources of `data.train`, and the sources of `data.eval`."""
+    train = [source for source in sources if source.key.startswith(TRAIN)]
+    eval_sets = [source for source in sources if source.key.startswith(EVAL)]
+    return train, eval_sets

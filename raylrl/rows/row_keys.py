@@ -5,8 +5,9 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from raylrl.data.identity import as_text, identity_of, opening_of
-from raylrl.data.items import StoredRow, rank_of
+from raylrl.data.identity import identity_as_hex, identity_of, opening_of
+from raylrl.data.items import StoredRow
+from raylrl.data.split_rule import rank_of
 from raylrl.records import Row
 from raylrl.tasks.api import Task, without_ids
 from raylrl.tasks.job import Job
@@ -58,7 +59,7 @@ def conversation_rank(task: Task, row: Row) -> tuple[int, bool]:
     if row.get("session_id") is not None or type(task).conversation_id is not Task.conversation_id:
         return rank_of(task.conversation_id(row), seed=None), True
     asked = row.get("messages") if type(task).asked_in is Task.asked_in else task.asked_in(row)
-    opening = opening_of(asked) or as_text(identity_of(without_ids(row)))
+    opening = opening_of(asked) or identity_as_hex(identity_of(without_ids(row)))
     return rank_of(opening, seed=None), False
 
 
@@ -72,7 +73,7 @@ def hold_out_ranks(ranks: "array[int]", is_named: Sequence[int], identities: "ar
     is_common = (sharers > MOST_ALIKE) | ((sharers > 1) & (sharers == len(first_places)))
     final = array("Q", ranks)
     for place in places[np.isin(openings, distinct_openings[is_common])]:
-        final[place] = rank_of(as_text(identities[place]), seed=None)
+        final[place] = rank_of(identity_as_hex(identities[place]), seed=None)
     _rank_alike(np.asarray(final), is_unnamed, np.asarray(identities))
     return final
 

@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 
 from raylrl.conversation.types import Message
 from raylrl.data.checks import RowCounts, checked
-from raylrl.data.items import MappedList, StoredRow, Subset, pickled
+from raylrl.data.items import StoredRow
 from raylrl.data.parallel import parallel_map
 from raylrl.data.record import Record
+from raylrl.data.sequences import MappedList, Subset, pickled
 from raylrl.errors import PromptTooLong, SkipRow
 from raylrl.records import Row
 from raylrl.rows.row_keys import conversation_rank, hold_out_ranks, row_identity, told_apart

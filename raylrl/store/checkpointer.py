@@ -1,7 +1,12 @@
 """Saves a run's state together with every learner's weights, while training goes on.
 
-between two steps    each rank copies its shard to host memory
-beside later steps   the ranks write; the logs are flushed; checkpoint.json commits; older checkpoints are pruned
+A learner is the group of processes (ranks) that trains one model. A checkpoint is made in two phases:
+
+    between two steps    each rank copies its shard of the weights and moments to host memory
+    beside later steps   the ranks write; the logs are flushed; checkpoint.json commits; older checkpoints are pruned
+
+A checkpoint is right only if the weights are exactly those that `run.state` describes. `Checkpointer.matches_state`
+says whether they are, and nothing is saved while it is false.
 """
 
 import asyncio
@@ -17,99 +22,149 @@ from raylrl.filesystem import retry_until_stored
 from raylrl.store.checkpoints import Checkpoint, SavedModel
 from raylrl.store.run import Run
 
+Period = tuple[str, int]
+"""A stage of the run, and how many whole intervals of `checkpoint.every` steps are done in that stage."""
+
 
 class Saveable(Protocol):
-    """What a checkpoint needs of a `LearnerGroup`."""
+    """What a checkpoint needs of a learner, such as a `LearnerGroup`."""
 
     @property
-    def is_ready(self) -> bool: ...
+    def is_ready(self) -> bool:
+        """Returns whether the learner is running, and can take a command."""
 
-    async def save(self, place: str, learners: int) -> None: ...
+    async def save(self, place: str, learners: int) -> None:
+        """Copies the shards, and begins to write them to the folder `place`. `learners` is how many save at once."""
 
-    async def saved(self) -> SavedModel: ...
+    async def saved(self) -> SavedModel:
+        """Waits until the shards of the last `save` are written, and returns their record."""
 
-    async def restore(self, place: str, saved: SavedModel, with_reference: bool) -> None: ...
+    async def restore(self, place: str, saved: SavedModel, with_reference: bool) -> None:
+        """Loads the shards in the folder `place`, and the weights of the KL reference too if `with_reference`."""
 
 
 class Checkpointer:
+    """Decides when a run is saved, and keeps saves and training steps out of each other's way."""
+
     def __init__(self, run: Run, learners: Callable[[], Mapping[str, Saveable]]) -> None:
-        """`learners` gives the present ones by model name, as they change between stages."""
-        self._run, self._settings, self._learners = run, run.settings, learners
+        """`learners` returns the present learners by model name. They change from stage to stage."""
+        self._run = run
+        self._settings = run.settings
+        self._learners = learners
         self.lock = asyncio.Lock()
         """Whoever commands the learners holds this, so that no checkpoint is taken in the middle of a step."""
         self.matches_state = False
-        """Whether the learners' weights are those of `run.state`. Not while they load, or after a step broke off."""
+        """Whether the learners' weights are those of `run.state`.
+
+        This is false while the weights load, during an update, and after an update that broke off unrecorded.
+        """
         self._writing: asyncio.Task[None] | None = None
+        """The task that writes the newest checkpoint in the background."""
         self._error: RunError | None = None
+        """Why the last attempt to write a checkpoint failed. It is None once one has been committed."""
         self._failing_since = 0.0
-        self._saved_period: tuple[str, int] | None = self._period()
-        self._saved_name = run.state.name if run.last_checkpoint else None  # It may still be being written.
+        # The period and the name of the newest checkpoint, which may still be being written. None after it has failed.
+        self._saved_period: Period | None = self._period()
+        self._saved_name = run.state.name if run.last_checkpoint else None
 
     @property
     def can_save(self) -> bool:
-        return self.matches_state and all(it.is_ready for it in self._learners().values())
+        """Returns whether a checkpoint could be taken at this moment."""
+        return self.matches_state and all(learner.is_ready for learner in self._learners().values())
 
     async def restore(self, name: str) -> None:
-        """Gives a learner that has just started what the last checkpoint has for it, if anything."""
-        if (last := self._run.last_checkpoint) and name in last.models:
-            has_reference = last.state.stage != "warmup" and bool(self._settings.kl.coef) and name in last.policies
-            place = self._run.checkpoints.folder_of(last.state.name, name)
-            await self._learners()[name].restore(place, last.models[name], has_reference)
+        """Gives the named model's learner, which has just started, what the last checkpoint has for it, if anything."""
+        checkpoint = self._run.last_checkpoint
+        if checkpoint is None or name not in checkpoint.models:
+            return
+        # Only a policy has a KL reference, which is taken at the end of the warm-up.
+        is_policy = name in checkpoint.policies
+        has_reference = is_policy and checkpoint.state.stage != "warmup" and bool(self._settings.kl.coef)
+        place = self._run.checkpoints.folder_of(checkpoint.state.name, name)
+        await self._learners()[name].restore(place, checkpoint.models[name], has_reference)
 
     @asynccontextmanager
     async def holding_saves(self) -> AsyncIterator[None]:
-        """Around work that changes the learners. Call `run.advance` within it, once the change is whole."""
+        """Keeps checkpoints out of work that may change the learners. Call `run.advance` once a change is whole.
+
+        Afterwards, whether the run can be saved depends on how the work ended:
+
+            `run.advance` was called       yes, even if an error came after that call, as from a failed weight sync
+            no `run.advance`, no error     as before, because the work changed nothing that `run.state` describes
+            no `run.advance`, an error     no, because the weights may be half updated
+        """
         await self.write_logs()
         async with self.lock:
             await self._wait_if_long_unsaved()
-            state, matched, self.matches_state = self._run.state, self.matches_state, False
+            matched_before = self.matches_state
+            self.matches_state = False
+            self._run.begin_update()
             try:
                 yield
-                self.matches_state = matched
+                self.matches_state = matched_before
             finally:
-                self.matches_state |= self._run.state is not state
+                if self._run.has_recorded_update:
+                    self.matches_state = True
 
     async def save_if_due(self) -> None:
-        """A slow store delays the next checkpoint and not training, unless the run must be repeatable."""
-        is_free = self._settings.deterministic or not self._writing or self._writing.done()
-        if self._period() != self._saved_period and is_free:
-            async with self.lock:
-                await self.begin_save()
+        """Begins a checkpoint if the run has entered a new period.
+
+        While the last checkpoint is still being written, the next one is put off, so that a slow store does not delay
+        training. A deterministic run waits instead, as it must save the same steps every time.
+        """
+        if self._period() == self._saved_period:
+            return
+        is_still_writing = self._writing is not None and not self._writing.done()
+        if is_still_writing and not self._settings.deterministic:
+            return
+        async with self.lock:
+            await self.begin_save()
 
     async def save_if_best(self, step: int, reward: float | None) -> None:
-        """Adds the reward to this step's checkpoint. If the step has none and is the best so far, it gets one."""
+        """Records an evaluation's `reward` in its step's checkpoint. A step with none gets one if it is the best."""
         run = self._run
-        if run.state.step != step:  # The step made no update, so the run's state is still that of an earlier one.
+        if run.state.step != step:  # The step made no update, so the run's state is still that of an earlier step.
             return
         run.state = run.state.replace(is_evaluated=True, reward=reward)
         async with self.lock:
             is_best = reward is not None and (run.best_reward is None or reward > run.best_reward)
-            if is_best or self._saved_name == run.state.name:
+            has_checkpoint = self._saved_name == run.state.name
+            if is_best or has_checkpoint:
                 await self.begin_save()
 
     async def begin_save(self) -> None:
-        """Returns once the shards are copied, and writes them in the background. The caller holds the lock."""
-        if not (self._settings.checkpoint.every and self.matches_state):
+        """Returns once the shards are copied, and writes them in the background. The caller holds `lock`.
+
+        Nothing is saved if checkpoints are off, or if the weights do not match the run's state.
+        """
+        if not self._settings.checkpoint.every or not self.matches_state:
             return
-        checkpoint, name = self._run.new_checkpoint(), self._run.state.name
+        checkpoint = self._run.new_checkpoint()
+        name = checkpoint.state.name
         if self._saved_name == name:
             self._writing = asyncio.create_task(self._rewrite_state(checkpoint, after=self._writing))
             return
         await self.written()
+        # This raises if another run has taken the output over. A store that fails is reported by the write itself.
         with suppress(StorageError):
             await asyncio.to_thread(self._run.lock.confirm)
-        learners, store = self._learners(), self._run.checkpoints
-        await gather_or_cancel(it.save(store.folder_of(name, model), len(learners)) for model, it in learners.items())
-        self._saved_period, self._saved_name = self._period(), name
+        learners = self._learners()
+        copies = []
+        for model_name, learner in learners.items():
+            place = self._run.checkpoints.folder_of(name, model_name)
+            copies.append(learner.save(place, len(learners)))
+        await gather_or_cancel(copies)
+        self._saved_period = self._period()
+        self._saved_name = name
         self._writing = asyncio.create_task(self._write(checkpoint, learners))
 
     async def written(self) -> None:
-        """Waits for the checkpoint that is being written, if there is one."""
+        """Waits for the checkpoint that is being written, if there is one. Cancelling the wait leaves the write be."""
         if self._writing:
             await asyncio.shield(self._writing)
 
     async def save(self) -> None:
-        """Returns once the present state is committed, or raises. The caller holds the lock."""
+        """Returns once the present state is committed, and raises if that fails. The caller holds `lock`."""
         await self.written()
         await self.begin_save()
         await self.written()
@@ -117,54 +172,68 @@ class Checkpointer:
             raise self._error
 
     async def save_before_stop(self) -> None:
-        """Raises nothing, as the cause of the stop matters more than any failure here."""
+        """Saves the run if it can. A failure is not raised, as the cause of the stop matters more."""
         with suppress(RunError):
             await self.written()
             if self.can_save:
                 await self.save()
-        if last := self._run.last_checkpoint:
-            say(f"The last checkpoint is {last.state.name}.")
+        if self._run.last_checkpoint:
+            say(f"The last checkpoint is {self._run.last_checkpoint.state.name}.")
 
     async def write_logs(self) -> None:
-        """Training waits for a disk that is full, as its logs would pile up in memory."""
+        """Writes the logs that are waiting. Training waits here for a full disk, as logs would pile up in memory."""
 
         async def write() -> None:
             self._run.folder.write_backlog()
 
         await retry_until_stored(write, self._settings.timeouts.storage_s)
 
-    def _period(self) -> tuple[str, int]:
-        """A checkpoint is due whenever this changes, so one is not missed if its own step made no update."""
-        return self._run.state.stage, self._run.state.step // (self._settings.checkpoint.every or 1)
+    def _period(self) -> Period:
+        """Returns the run's present period.
+
+        A checkpoint is due whenever the period changes, so none is missed if its own step made no update.
+        """
+        state = self._run.state
+        interval = self._settings.checkpoint.every or 1
+        return state.stage, state.step // interval
 
     async def _wait_if_long_unsaved(self) -> None:
-        """If checkpoints have failed for long, training stops until one works: more steps would be more to lose."""
+        """Stops training until a checkpoint works, if they have failed for long. More steps would be more to lose."""
+        if not isinstance(self._error, StorageError):
+            return
         timeout_s = self._settings.timeouts.storage_s
-        if isinstance(self._error, StorageError) and time.monotonic() - self._failing_since > timeout_s:
+        if time.monotonic() - self._failing_since > timeout_s:
             await retry_until_stored(self.save, timeout_s)
 
     async def _write(self, checkpoint: Checkpoint, learners: Mapping[str, Saveable]) -> None:
+        """Commits the checkpoint once every learner has written its shards. After a failure, it removes the shards."""
         try:
-            # Every learner is waited for, or a slow one would go on writing into what is cleared below.
-            saved = await asyncio.gather(*(it.saved() for it in learners.values()), return_exceptions=True)
-            if error := next((it for it in saved if isinstance(it, BaseException)), None):
-                raise error
-            await self._commit(checkpoint.replace(models=dict(zip(learners, saved, strict=True))))
+            # Every learner is waited for, or a slow one would go on writing into the folder that is cleared below.
+            outcomes = await asyncio.gather(*[learner.saved() for learner in learners.values()], return_exceptions=True)
+            saved_models = {}
+            for model_name, outcome in zip(learners, outcomes, strict=True):
+                if isinstance(outcome, BaseException):
+                    raise outcome
+                saved_models[model_name] = outcome
+            await self._commit(checkpoint.replace(models=saved_models))
         except RunError as error:
             self._note_failure(checkpoint.state.name, error)
-            self._saved_period = self._saved_name = None
+            self._saved_period = None
+            self._saved_name = None
             with suppress(RunError):
                 await asyncio.to_thread(self._run.clear_unfinished)
 
     async def _rewrite_state(self, checkpoint: Checkpoint, after: asyncio.Task[None] | None) -> None:
-        """For a step whose weights are saved already."""
+        """Commits a newer state for a step whose shards the task `after` writes, unless that task fails."""
         if after:
             await after
-        if (last := self._run.last_checkpoint) and last.state.name == checkpoint.state.name:
-            try:
-                await self._commit(checkpoint.replace(models=last.models))
-            except RunError as error:
-                self._note_failure(checkpoint.state.name, error)
+        last_checkpoint = self._run.last_checkpoint
+        if last_checkpoint is None or last_checkpoint.state.name != checkpoint.state.name:
+            return
+        try:
+            await self._commit(checkpoint.replace(models=last_checkpoint.models))
+        except RunError as error:
+            self._note_failure(checkpoint.state.name, error)
 
     async def _commit(self, checkpoint: Checkpoint) -> None:
         self._run.folder.write_backlog()
@@ -172,6 +241,7 @@ class Checkpointer:
         self._error = None
 
     def _note_failure(self, name: str, error: RunError) -> None:
+        """Keeps the error, and tells the user of the first failure in a row."""
         if not self._error:
             self._failing_since = time.monotonic()
             say(f"Checkpoint {name} was not written. {first_sentence(error)}")

@@ -1,8 +1,11 @@
-"""The run folder: the files in it. docs/run-folder.md gives the format."""
+"""The files in a run's folder: their names, and how the driver writes them. docs/run-folder.md gives their formats.
+
+The driver is the process that commands the run. A job is the run's task together with its resolved settings, and a
+source is one file, folder or data set of rows.
+"""
 
 import hashlib
 import json
-import math
 import os
 import re
 from collections import deque
@@ -18,34 +21,46 @@ from raylrl.config.overrides import Tree
 from raylrl.config.secrets import without_secrets
 from raylrl.config.settings import Settings
 from raylrl.console import say
-from raylrl.conversation.types import Message
 from raylrl.errors import StorageError, UsageError
 from raylrl.filesystem import Store, absolute, flush_to_disk, join_path, storage_errors, write_whole
-from raylrl.list_table import common_length
-from raylrl.records import SET_ASIDE, Episode, Reply, Row, digest
+from raylrl.records import SET_ASIDE, Episode
+from raylrl.store.json_lines import json_line
+from raylrl.store.samples import row_fields, sample_line
 from raylrl.store.trust import record_trust
+from raylrl.store.upgrade import MASKED_BY_TYPE
 from raylrl.tasks.job import Job
 
 FORMAT = 1
-METRICS, PAIRS, SETTINGS = "metrics.jsonl", "stages/pairs.jsonl", "config.yaml"
 DESCRIPTION = "run.json"
-MASKED_BY_TYPE = "masked_by_type"  # In a description that lacks it, any text may have been masked.
-TIMELINE, WARMED_UP = "timeline.json", "stages/sft"
-PAGE, WANDB_STATE = "report.html", "wandb.json"
-TIMELINE_OPENING = "[\n"  # The trace format allows a list that is never closed, so a run can append to it.
-MAX_COLUMN_CHARACTERS = 200  # A row's larger columns stay out of its samples.
-_ENCODER = json.JSONEncoder(default=str)
+SETTINGS = "config.yaml"
+METRICS = "metrics.jsonl"
+TIMELINE = "timeline.json"
+PAGE = "report.html"
+WANDB_STATE = "wandb.json"
+PAIRS = "stages/pairs.jsonl"
+"""The preference pairs on which the run trains its reward model."""
+WARMED_UP = "stages/sft"
+"""The folder of the policies' weights after the warm-up."""
+
+APPENDED_FILES = (METRICS, TIMELINE)
+TIMELINE_OPENING = "[\n"
+"""The trace format allows a list that is never closed, so a run can append to it."""
+FILE_SUFFIX = re.compile(r"\.\w{1,8}\Z", re.ASCII)
+CONTENT_HASH_DIGITS = 20
 
 
 class RunFolder:
-    """What the disk does not take now stays in a backlog, and is written in its order later."""
+    """Writes the driver's files. What the disk refuses stays in a backlog, and is written later in the same order."""
 
     def __init__(self, path: Path, place: str | None = None) -> None:
-        """The driver writes in `path`. Learners write in `place`, which differs if that is a bucket."""
+        """The driver writes in `path`. Learners write their weights in `place`, which differs if it is a bucket."""
         self.path = path
-        self.final, self.stages = join_path(place or path, "final"), join_path(place or path, "stages")
-        self.warmed_up = join_path(place or path, WARMED_UP)
+        weights_place = place or path
+        self.final = join_path(weights_place, "final")
+        self.stages = join_path(weights_place, "stages")
+        self.warmed_up = join_path(weights_place, WARMED_UP)
         self._backlog: deque[tuple[str, bytes]] = deque()
+        """The name and content of each write that is still to be made."""
         self._unflushed: set[Path] = set()
 
     def write_settings(
@@ -55,12 +70,19 @@ class RunFolder:
         asked: Tree | None = None,
         sources: SourceTypes | None = None,
     ) -> None:
-        """`asked` has the user's own settings, for commands that name only this folder."""
+        """Writes run.json and config.yaml without their secrets, and records that this user trusts them.
+
+        `asked` has only the settings that the user gave, for later commands that name nothing but this folder.
+        `sources` is what `source_types` gives.
+        """
+        settings_type = type(settings)
         description = {"format": FORMAT, **metadata, MASKED_BY_TYPE: True}
         if asked is not None:
-            description |= {"asked": without_secrets(asked, type(settings), sources), "directory": str(Path.cwd())}
-        config = without_secrets(settings.model_dump(mode="json"), type(settings), sources)
-        if settings.verdicts == str(self.path / "verdicts"):  # A run made from this file keeps its own.
+            description["asked"] = without_secrets(asked, settings_type, sources)
+            description["directory"] = str(Path.cwd())
+        config = without_secrets(settings.model_dump(mode="json"), settings_type, sources)
+        # A new run that is made from this config.yaml must cache its judges' verdicts in its own folder.
+        if settings.verdicts == str(self.path / "verdicts"):
             config["verdicts"] = None
         files = {
             DESCRIPTION: (json.dumps(description, indent=1, default=str) + "\n").encode(),
@@ -74,181 +96,143 @@ class RunFolder:
             self.add(name, content)
 
     def add_metrics(self, metrics: Mapping[str, Any]) -> None:
+        """Appends one line to metrics.jsonl."""
         self.add(METRICS, json_line(metrics))
 
     def add_events(self, events: Iterable[str]) -> None:
-        is_begun = (self.path / TIMELINE).exists() and (self.path / TIMELINE).stat().st_size
-        is_begun = is_begun or any(name == TIMELINE for name, _ in self._backlog)
-        self.add(TIMELINE, ("" if is_begun else TIMELINE_OPENING) + "".join(events))
+        """Appends trace events, each already written as text, to timeline.json."""
+        opening = "" if self._has_begun_timeline() else TIMELINE_OPENING
+        self.add(TIMELINE, opening + "".join(events))
 
     def add_samples(self, step: int, episodes: Sequence[Episode], kind: Literal["", "eval", "base"] = "") -> None:
-        samples = (
-            sample_line(step, episode, reply)
-            | row
-            | {"info": {key: self._kept(key, it) for key, it in reply.info.items()}}
-            for episode, row in zip(episodes, map(_of_the_row, episodes), strict=True)
-            for reply in episode.replies
-        )
-        self.add(samples_file(step, kind), "".join(map(json_line, samples)))
-        if failed := [it for it in episodes if it.counts[SET_ASIDE]]:
-            lines = ({"step": step, "row_id": it.row_id, "episode_id": it.id, "cause": it.failure} for it in failed)
-            self.add(samples_file(step, kind, "set-aside"), "".join(map(json_line, lines)))
+        """Writes a step's sample file, with a line for each reply. An episode is all that one row produced.
+
+        `kind` is empty for training, "eval" for an evaluation, and "base" for the evaluation before the warm-up. The
+        episodes that were set aside, as their rollout failed, are listed with their causes in a second file.
+        """
+        lines = []
+        for episode in episodes:
+            fields_of_row = row_fields(episode)
+            for reply in episode.replies:
+                info = {key: self._with_bytes_in_file(key, value) for key, value in reply.info.items()}
+                lines.append(json_line(sample_line(step, episode, reply) | fields_of_row | {"info": info}))
+        self.add(samples_file(step, kind), "".join(lines))
+
+        set_aside_lines = []
+        for episode in episodes:
+            if episode.counts[SET_ASIDE]:
+                fields = {"step": step, "row_id": episode.row_id, "episode_id": episode.id, "cause": episode.failure}
+                set_aside_lines.append(json_line(fields))
+        if set_aside_lines:
+            self.add(samples_file(step, kind, "set-aside"), "".join(set_aside_lines))
 
     def add_pairs(self, pairs: Iterable[tuple[str, str]]) -> None:
-        self.add(PAIRS, "".join(json_line({"chosen": chosen, "rejected": rejected}) for chosen, rejected in pairs))
+        """Writes the reward model's training pairs, each a chosen text and a rejected text."""
+        lines = [json_line({"chosen": chosen, "rejected": rejected}) for chosen, rejected in pairs]
+        self.add(PAIRS, "".join(lines))
 
     def pairs(self) -> list[tuple[str, str]]:
-        """The reward model's training pairs. Empty until they are added."""
-        lines = (self.path / PAIRS).read_bytes().splitlines() if (self.path / PAIRS).exists() else []
-        return [(it["chosen"], it["rejected"]) for it in map(json.loads, lines)]
+        """Returns the pairs that `add_pairs` wrote, or an empty list if it has not written any."""
+        file = self.path / PAIRS
+        if not file.exists():
+            return []
+        pairs = []
+        for line in file.read_bytes().splitlines():
+            pair = json.loads(line)
+            pairs.append((pair["chosen"], pair["rejected"]))
+        return pairs
 
     def add(self, name: str, content: str | bytes) -> None:
-        """The metrics and the timeline are appended to. Any other file appears whole."""
-        self._backlog.append((name, content.encode() if isinstance(content, str) else content))
+        """Writes to the named file now if the disk allows, and otherwise later.
+
+        The content is appended to the metrics and the timeline. Any other file is replaced, and appears whole.
+        """
+        if isinstance(content, str):
+            content = content.encode()
+        self._backlog.append((name, content))
         with suppress(StorageError):
             self.write_backlog()
 
     def write_backlog(self) -> None:
+        """Makes every write that is waiting. Raises `StorageError` at the first that fails, which stays waiting."""
         while self._backlog:
             name, content = self._backlog[0]
+            file = self.path / name
             with storage_errors("write to", self.path):
-                (file := self.path / name).parent.mkdir(parents=True, exist_ok=True)
-                (_append if name in (METRICS, TIMELINE) else write_whole)(file, content)
+                file.parent.mkdir(parents=True, exist_ok=True)
+                if name in APPENDED_FILES:
+                    _append_all_or_nothing(file, content)
+                else:
+                    write_whole(file, content)
             self._backlog.popleft()
             self._unflushed.add(file)
 
     def flush(self) -> None:
-        """What has been written then outlasts a crash of this machine. Any thread may call it."""
+        """Makes what has been written outlast a crash of this machine. Any thread may call this."""
         for file in self._unflushed.copy():
             self._unflushed.discard(file)
             with storage_errors("write to", self.path), suppress(FileNotFoundError):
                 flush_to_disk(file)
 
-    def _kept(self, key: object, value: Any) -> Any:
-        """Bytes go to a file, named by its content, and its path takes their place."""
+    def _has_begun_timeline(self) -> bool:
+        file = self.path / TIMELINE
+        if file.exists() and file.stat().st_size > 0:
+            return True
+        return any(name == TIMELINE for name, _content in self._backlog)
+
+    def _with_bytes_in_file(self, key: object, value: Any) -> Any:
+        """Returns what a sample's line shows for one entry of a reply's `info`.
+
+        Bytes are written to a file that is named by its content, and the file's path is returned. The file gets the
+        suffix of the key, if that is like `chart.png`. Any other value is returned as it is.
+        """
         if not isinstance(value, bytes):
             return value
-        suffix = re.search(r"\.\w{1,8}\Z", str(key), re.ASCII)
-        name = f"samples/files/{hashlib.sha256(value).hexdigest()[:20]}{suffix[0] if suffix else ''}"
+        suffix_match = FILE_SUFFIX.search(str(key))
+        suffix = suffix_match.group() if suffix_match else ""
+        content_hash = hashlib.sha256(value).hexdigest()[:CONTENT_HASH_DIGITS]
+        name = f"samples/files/{content_hash}{suffix}"
         self.add(name, value)
         return name
 
 
 def source_types(job: Job) -> SourceTypes:
-    """A source may have a task of its own, whose settings' types say which of them are secrets."""
+    """Returns the settings class of each named source's task. Its types say which of a source's settings are secret."""
     return {key: spec.code.load().settings_type for key, spec in job.spec.sources.items()}
 
 
 def storable(job: Job, tree: Tree) -> Tree:
-    """Some of the job's settings, without their secrets."""
+    """Returns `tree`, which has some or all of the job's settings, with its secrets masked."""
     return without_secrets(tree, type(job.settings), source_types(job))
 
 
 def samples_file(step: int, *folders: str) -> str:
+    """Returns the name of a step's sample file, such as `samples/eval/step-000002.jsonl`. A folder may be empty."""
     return str(PurePosixPath("samples", *folders, f"step-{step:06}.jsonl"))
 
 
 def prepared_file(source: str) -> str:
-    """Where a run keeps the rows that it prepared from the source with this key."""
+    """Returns the name of the file in which a run keeps the rows that it prepared from a source like `data.train`."""
     return f"rows/{source.removeprefix('data.')}.json"
 
 
 def stored_settings(output: str) -> dict[str, Any]:
-    """The settings of the run in `output`. Empty if there is none."""
+    """Returns the content of config.yaml in the folder `output`, or an empty dictionary if the folder holds no run."""
     with suppress(UsageError, yaml.YAMLError):
         store = Store(absolute(output))
-        if store.has(DESCRIPTION) and isinstance(settings := yaml.safe_load(store.read(SETTINGS)), dict):
-            return settings
+        if store.has(DESCRIPTION):
+            settings = yaml.safe_load(store.read(SETTINGS))
+            if isinstance(settings, dict):
+                return settings
     return {}
 
 
-def row_hash(row: Row) -> str:
-    """Names a row by its content, in any file."""
-    return digest(json_line(row))[:16]
-
-
-def _of_the_row(episode: Episode) -> dict[str, Any]:
-    small = {name: cell for name, cell in episode.row.items() if len(str(cell)) <= MAX_COLUMN_CHARACTERS}
-    return {"source": episode.source, "identity": episode.identity, "row_hash": row_hash(episode.row), "columns": small}
-
-
-def sample_line(step: int, episode: Episode, reply: Reply) -> dict[str, Any]:
-    return {
-        "step": step,
-        "row_id": episode.row_id,
-        "episode_id": episode.id,
-        "id": reply.id,
-        "model": reply.model,
-        "group": reply.group,
-        "parent": reply.parent,
-        "prompt": reply.prompt,
-        "text": reply.text,
-        "finish_reason": reply.finish_reason,
-        "tokens": reply.sampled_tokens,
-        **_tokens_of(reply),
-        "ending": reply.ending,
-        "earlier": _earlier_turns(reply),
-        "reward": reply.reward,
-        "parts": reply.metrics,
-        "credit": reply.credit,
-        "advantage": reply.advantage,
-        "versions": reply.versions,
-        "version_starts": reply.version_starts,
-        "verdict": reply.verdict,
-        "judge_failure": reply.judge_failure,
-        "failure": reply.failure,
-        "dropped": reply.dropped,
-    }
-
-
-def _earlier_turns(last: Reply) -> list[dict[str, Any]]:
-    """A prompt is a number of the last turn's messages, or else what follows those `kept` of the turn before."""
-    described = []
-    before: list[Message] = []
-    for turn in last.earlier:
-        prompt = turn.prompt
-        line: dict[str, Any] = {"id": turn.id, "parent": turn.parent, "prompt": prompt}
-        if prompt == last.prompt[: len(prompt)]:
-            line["prompt"] = len(prompt)
-        elif kept := common_length(prompt, before):
-            line |= {"kept": kept, "prompt": prompt[kept:]}
-        line |= {"text": turn.text, "finish_reason": turn.finish_reason, "tokens": len(turn.token_ids)}
-        described.append(line | {"versions": turn.versions} | _tokens_of(turn))
-        before = prompt
-    return described
-
-
-def _tokens_of(turn: Reply) -> dict[str, list[int]]:
-    """`added_ids` are those that came between the turn before and this one, such as a tool's result."""
-    tokens = {"token_ids": turn.token_ids}
-    if turn.earlier:
-        before = turn.earlier[-1].prompt_ids + turn.earlier[-1].token_ids
-        if turn.prompt_ids[: len(before)] == before:
-            tokens["added_ids"] = turn.prompt_ids[len(before) :]
-    return tokens
-
-
-def json_line(value: Any) -> str:
-    """Strict JSON, which has no NaN. It is ASCII, so no reader splits a line at a Unicode separator."""
-    return _ENCODER.encode(_plain(value)) + "\n"
-
-
-def _plain(value: Any) -> Any:
-    if value is None or isinstance(value, (str, int)):  # Most values are, and the check for a mapping is slow.
-        return value
-    if isinstance(value, Mapping):
-        return {str(key): _plain(it) for key, it in value.items()}
-    if isinstance(value, list | tuple):
-        return [_plain(it) for it in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value
-
-
-def _append(file: Path, content: bytes) -> None:
-    """Appends all of `content`, or none of it."""
-    size = file.stat().st_size if file.exists() else 0
+def _append_all_or_nothing(file: Path, content: bytes) -> None:
+    """Appends `content` to the file. If that fails part of the way, the file is cut back to its earlier size."""
+    size_before = file.stat().st_size if file.exists() else 0
     try:
         with file.open("ab") as stream:
             stream.write(content)
     except OSError:
-        os.truncate(file, size)
+        os.truncate(file, size_before)
         raise

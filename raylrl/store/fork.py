@@ -1,4 +1,9 @@
-"""Starts a run from another's checkpoint. It gets a copy, and so outlasts its parent and that one's pruning."""
+"""Starts a run (the fork) from the checkpoint of another run (its parent), as `start_from=RUN@STEP` asks.
+
+The fork gets a copy of the checkpoint, so it outlasts its parent and the pruning of the parent's checkpoints.
+Throughout this file, `settings` are the fork's settings as they are stored, and `inputs` are the digests of the fork's
+task, rows, prompts and models, by setting.
+"""
 
 import os
 import tempfile
@@ -10,15 +15,20 @@ from raylrl.config.settings import OFFLINE_ALGOS
 from raylrl.errors import DamagedCheckpoint, UsageError
 from raylrl.filesystem import Store, is_url
 from raylrl.store.changes import allowed_changes, check_same_models
-from raylrl.store.checkpoints import CHECKPOINT_FILE, Checkpoint, CheckpointStore, Spent
+from raylrl.store.checkpoint_store import CheckpointStore
+from raylrl.store.checkpoints import CHECKPOINT_FILE, Checkpoint, RunState, Spent
 from raylrl.store.folder import METRICS
 from raylrl.store.saved_run import run_and_step
+from raylrl.store.upgrade import split_for_fork
+
+UNRELATED_TO_SCORING = ("seed", "algo", "batch", "checkpoint")
+"""Settings that a resume may not change, or not wholly, though they have no effect on a row's reward."""
 
 
 def parent_checkpoint(start_from: str, settings: dict[str, Any], inputs: dict[str, str]) -> Checkpoint:
-    """Raises unless it is whole, and fits a run with these settings."""
-    run, step = run_and_step(start_from)
-    checkpoints = CheckpointStore(run)
+    """Returns the checkpoint that `start_from` names. Raises unless it is whole, and is of the fork's own models."""
+    parent_folder, step = run_and_step(start_from)
+    checkpoints = CheckpointStore(parent_folder)
     try:
         parent = checkpoints.open(checkpoints.name_for(step or "last"))
     except DamagedCheckpoint as error:
@@ -28,59 +38,88 @@ def parent_checkpoint(start_from: str, settings: dict[str, Any], inputs: dict[st
 
 
 def fork(start_from: str, destination: str, settings: dict[str, Any], inputs: dict[str, str]) -> None:
-    """Afterwards, `destination` resumes as if it had made that checkpoint itself, under `settings`."""
-    parent, source = parent_checkpoint(start_from, settings, inputs), Store(run_and_step(start_from)[0])
-    target, state = Store(destination), parent.state_under(settings)
-    # Any other setting might change their preparation.
-    prepared = ["rows"] if _could_resume(parent, settings, inputs) else []
-    for folder in (f"checkpoints/{state.name}", "stages", *prepared):
-        for name in (it for it in source.sizes(folder) if it != CHECKPOINT_FILE):
-            _copy(source, target, f"{folder}/{name}")
-    if source.has(METRICS):  # So that its curves begin at the beginning. Later lines go as in any resume.
-        target.write(METRICS, source.read(METRICS))
-    state = state.replace(is_evaluated=False, reward=None, streaks={}, spent=Spent())
-    state = state.replace(layout="", split=_inherited_split(parent), **_place_in_the_order(parent, settings, inputs))
-    if not _is_scored_alike(parent, settings, inputs):
-        state = state.replace(retired=[])
+    """Copies the parent's checkpoint to `destination`, which then resumes as if it had made that checkpoint itself."""
+    parent = parent_checkpoint(start_from, settings, inputs)
+    parent_folder, _step = run_and_step(start_from)
+    parent_store = Store(parent_folder)
+    fork_store = Store(destination)
+
+    folders = [f"checkpoints/{parent.state.name}", "stages"]
+    # The prepared rows are copied only where a resume would keep them, as any other setting might change them.
+    if _could_resume(parent, settings, inputs):
+        folders.append("rows")
+    for folder in folders:
+        for name in parent_store.sizes(folder):
+            if name != CHECKPOINT_FILE:
+                _copy(parent_store, fork_store, f"{folder}/{name}")
+    # The fork's curves begin with its parent's. Lines from after the checkpoint are cut later, as in any resume.
+    if parent_store.has(METRICS):
+        fork_store.write(METRICS, parent_store.read(METRICS))
+
+    state = _starting_state(parent, settings, inputs)
     CheckpointStore(destination).commit(parent.replace(state=state, settings=settings, inputs=inputs))
 
 
-def _inherited_split(parent: Checkpoint) -> dict[str, Any]:
-    """The fork splits its rows anew, but by its parent's rule, so that it is evaluated on the same rows."""
-    split = parent.recorded_split or {"fraction": 0.0, "seed": None}
-    return split if "trained" in split else {"sample_seed": parent.settings["seed"]} | split
+def _starting_state(parent: Checkpoint, settings: dict[str, Any], inputs: dict[str, str]) -> RunState:
+    """Returns the parent's state, less what belongs to the parent alone: its evaluation, guards and spending."""
+    state = parent.state_under(settings)
+    state = state.replace(is_evaluated=False, reward=None, streaks={}, spent=Spent())
+    # The fork splits its rows anew, but by its parent's rule, so that both are evaluated on the same rows.
+    state = state.replace(layout="", split=split_for_fork(parent.state.split, parent.settings))
+    if _continues_order_of_rows(parent, settings, inputs):
+        parent_layout = parent.state.layout or parent.state.parent_layout
+        state = state.replace(earlier_seeds=_earlier_seeds(parent, settings["seed"]), parent_layout=parent_layout)
+    else:
+        state = state.replace(rows_trained=0, earlier_seeds=[], parent_layout="")
+    if not _is_scored_alike(parent, settings, inputs):
+        state = state.replace(retired=[])
+    return state
 
 
-def _place_in_the_order(parent: Checkpoint, settings: dict[str, Any], inputs: dict[str, str]) -> dict[str, Any]:
-    """The fields of `RunState` that say which rows the fork takes next."""
+def _continues_order_of_rows(parent: Checkpoint, settings: dict[str, Any], inputs: dict[str, str]) -> bool:
+    """Returns whether the fork takes the rows that its parent would have taken next, or else starts its epochs anew."""
+    parent_algo = parent.settings["algo"]
+    algo = settings["algo"]
+    # A change such as from SFT to RL begins a new stage of training, which has epochs of its own.
+    if algo != parent_algo and (algo in OFFLINE_ALGOS or parent_algo in OFFLINE_ALGOS):
+        return False
+    for key in parent.inputs | inputs:
+        decides_rows = key.startswith((TRAIN, "task"))
+        if decides_rows and parent.inputs.get(key) != inputs.get(key):
+            return False
+    return _source_weights(parent.settings) == _source_weights(settings)
+
+
+def _earlier_seeds(parent: Checkpoint, seed: int) -> list[tuple[int, int]]:
+    """Returns each seed that the order of rows had before the fork's `seed`, with the rows taken by its end."""
     state = parent.state
-    of_rows = [key for key in parent.inputs | inputs if key.startswith((TRAIN, "task"))]
-    has_same_rows = all(parent.inputs.get(key) == inputs.get(key) for key in of_rows)
-    algos = {parent.settings["algo"], settings["algo"]}
-    is_new_stage = len(algos) > 1 and not algos.isdisjoint(OFFLINE_ALGOS)  # As from SFT to RL, with epochs of its own.
-    if is_new_stage or not has_same_rows or _weights(parent.settings) != _weights(settings):
-        return {"rows_trained": 0, "earlier_seeds": [], "parent_layout": ""}
-    earlier_seeds = list(state.earlier_seeds)
-    if settings["seed"] != parent.settings["seed"]:
-        taken = state.step * parent.settings["warmup"]["rows"] if state.stage == "warmup" else state.rows_trained
-        earlier_seeds.append((parent.settings["seed"], taken))
-    return {"earlier_seeds": earlier_seeds, "parent_layout": state.layout or state.parent_layout}
+    parent_seed = parent.settings["seed"]
+    if seed == parent_seed:
+        return list(state.earlier_seeds)
+    rows_taken = state.rows_trained
+    if state.stage == "warmup":  # The warm-up counts only its steps, each of which takes `warmup.rows` rows.
+        rows_taken = state.step * parent.settings["warmup"]["rows"]
+    return [*state.earlier_seeds, (parent_seed, rows_taken)]
 
 
-def _weights(settings: dict[str, Any]) -> list[tuple[str, float | None]]:
+def _source_weights(settings: dict[str, Any]) -> list[tuple[str, float | None]]:
+    """Returns the name and the weight of each source in `data.train`, or nothing if that names a single source."""
     sources = settings["data"]["train"]
-    return [(name, source.get("weight")) for name, source in sources.items()] if isinstance(sources, dict) else []
+    if not isinstance(sources, dict):
+        return []
+    return [(name, source.get("weight")) for name, source in sources.items()]
 
 
 def _is_scored_alike(parent: Checkpoint, settings: dict[str, Any], inputs: dict[str, str]) -> bool:
-    """Whether a row that the parent has solved counts as solved in the fork."""
+    """Returns whether a row that the parent has solved, and so retired, counts as solved in the fork too."""
     if parent.settings.get("retire", {}).get("reward") != settings["retire"]["reward"]:
         return False
-    unrelated = {key: parent.settings[key] for key in ("seed", "algo", "batch", "checkpoint")}
-    return _could_resume(parent, settings | unrelated, inputs)
+    as_in_parent = {key: parent.settings[key] for key in UNRELATED_TO_SCORING}
+    return _could_resume(parent, settings | as_in_parent, inputs)
 
 
 def _could_resume(parent: Checkpoint, settings: dict[str, Any], inputs: dict[str, str]) -> bool:
+    """Returns whether the parent itself could resume under these settings and inputs."""
     try:
         allowed_changes(parent, settings, inputs)
     except UsageError:
@@ -89,13 +128,17 @@ def _could_resume(parent: Checkpoint, settings: dict[str, Any], inputs: dict[str
 
 
 def _copy(source: Store, target: Store, name: str) -> None:
+    """Copies the named file between two stores, each of which is a folder or a bucket."""
     if is_url(target.place):
-        with tempfile.TemporaryDirectory() as folder:
-            source.download(name, file := Path(folder, "copy"))
-            target.upload(name, file)
+        with tempfile.TemporaryDirectory() as temporary_folder:
+            local_copy = Path(temporary_folder, "copy")
+            source.download(name, local_copy)
+            target.upload(name, local_copy)
         return
-    (file := Path(target.place, name)).parent.mkdir(parents=True, exist_ok=True)
-    try:  # No such file is ever changed in place, so on one disk a hard link serves, and takes no room.
-        os.link(Path(source.place, name), file)
+    target_file = Path(target.place, name)
+    target_file.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        # None of these files is ever changed in place, so on one disk a hard link serves, and takes no room.
+        os.link(Path(source.place, name), target_file)
     except OSError:
-        source.download(name, file)
+        source.download(name, target_file)

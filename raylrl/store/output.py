@@ -14,7 +14,8 @@ from raylrl.config.settings import Settings
 from raylrl.errors import UsageError
 from raylrl.filesystem import PROBE, Store, is_url, join_path, parent_of, storage_errors
 from raylrl.models.files import cache_folder
-from raylrl.store.checkpoints import CheckpointStore, RunState
+from raylrl.store.checkpoint_store import CheckpointStore
+from raylrl.store.checkpoints import RunState
 from raylrl.store.folder import METRICS, PAGE, PAIRS, TIMELINE, WANDB_STATE, RunFolder
 from raylrl.store.lock import LOCK_FILE
 from raylrl.store.mirror import Mirror

@@ -1,4 +1,9 @@
-"""A run: its folder, its lock, its checkpoints, and how far it has come. It outlasts restarts of the roles."""
+"""A run as the driver holds it: its folder, its lock, its checkpoints, and how far it has come.
+
+The driver is the process that commands the learners, engines and other roles. One `Run` outlasts every restart of
+those. A job is the run's task together with its resolved settings, and a fork is a run that starts from a copy of
+another run's checkpoint.
+"""
 
 import json
 import shlex
@@ -14,8 +19,9 @@ from raylrl.filesystem import last_name
 from raylrl.models.files import EXPORT_MARKER
 from raylrl.store.budget import Budget
 from raylrl.store.changes import allowed_changes
-from raylrl.store.checkpoints import RL, STAGES, STEP_KEYS, Checkpoint, CheckpointStore, RunState, Spent, Stage
-from raylrl.store.folder import METRICS, RunFolder, source_types, storable, stored_settings
+from raylrl.store.checkpoint_store import CheckpointStore
+from raylrl.store.checkpoints import RL, STAGES, STEP_KEYS, Checkpoint, RunState, Spent, Stage
+from raylrl.store.folder import DESCRIPTION, METRICS, RunFolder, source_types, storable, stored_settings
 from raylrl.store.fork import fork, parent_checkpoint
 from raylrl.store.inputs import input_digests
 from raylrl.store.lock import RunLock
@@ -25,85 +31,120 @@ from raylrl.tasks.job import Job
 
 
 class Run:
+    """One training run. Making it writes nothing, and `locked` then takes its folder and finds where it resumes."""
+
+    state: RunState
+    """How far the run has come, which may be further than its last checkpoint."""
+    folder: RunFolder
+
     def __init__(self, job: Job, output: Output, data_digests: Mapping[str, str] | None = None) -> None:
-        """`data_digests` are by each source's key. Making a run writes nothing."""
-        self.job, self.settings, self.output = job, job.settings, output
-        self.checkpoints, self.lock = CheckpointStore(output.destination), RunLock(output.destination)
+        """`data_digests` has a digest of each source of rows, by the source's setting, such as `data.train`."""
+        self.job = job
+        self.settings = job.settings
+        self.output = output
+        self.checkpoints = CheckpointStore(output.destination)
+        self.lock = RunLock(output.destination)
         self.budget = Budget(job.settings.budget, Spent())
         self.last_checkpoint: Checkpoint | None = None
         self.best_reward: float | None = None
+        """The highest `RunState.reward` that any checkpoint has."""
+        self.has_recorded_update = False
+        """Whether `advance` has been called since the last `begin_update`."""
+        self.doing: Callable[[], str] = lambda: "Starting"
+        """Returns the run's present phase, for `raylrl status`."""
+        self.stalls: list[str] = []
+        """A sentence for each thing that the run has long waited for, for `raylrl status`."""
+
         self._stored_settings = storable(job, job.settings.model_dump(mode="json"))
         digests = dict(data_digests or {})
-        if not job.settings.eval.every:  # Then a set only keeps rows out of training, and the layout checks that.
-            digests = {key: found for key, found in digests.items() if key.startswith(TRAIN)}
+        # Without evaluations, `data.eval` only keeps rows out of training, and `RunState.layout` checks that.
+        if not job.settings.eval.every:
+            digests = {key: digest for key, digest in digests.items() if key.startswith(TRAIN)}
         self._inputs = input_digests(job, digests)
-        self.doing: Callable[[], str] = lambda: "Starting"
-        self.stalls: list[str] = []
-        """These two are for `raylrl status`: its present phase, and what it has long waited for."""
         self._damaged: dict[str, str] = {}
+        """By name, the fault of each checkpoint that has failed to load."""
         self.rewind()
 
     def rewind(self) -> None:
         """Forgets what has happened since the last checkpoint. `roll_back` later does the same for the files."""
-        last = self.last_checkpoint
-        self.state = last.state_under(self._stored_settings) if last else RunState()
+        if self.last_checkpoint:
+            self.state = self.last_checkpoint.state_under(self._stored_settings)
+        else:
+            self.state = RunState()
         self.folder = RunFolder(self.output.local_folder, self.output.destination)
 
+    def begin_update(self) -> None:
+        """Notes that the learners' weights are about to change. `state` lags behind them until `advance` is called."""
+        self.has_recorded_update = False
+
     def advance(self, **changes: Any) -> None:
-        """Applies `changes` to `RunState` once a step is done, and clears `is_evaluated` and `reward` unless given."""
-        self.state = self.state.replace(**{"is_evaluated": False, "reward": None} | changes)
+        """Records a finished step by applying `changes` to `state`. The step counts as not evaluated, unless given."""
+        not_evaluated = {"is_evaluated": False, "reward": None}
+        self.state = self.state.replace(**(not_evaluated | changes))
+        self.has_recorded_update = True
 
     def end_stage(self, **changes: Any) -> None:
         """Advances to step 0 of the next stage that this job has."""
-        skipped = [] if self.job.untrained_reward_model() else ["reward_model"]
-        later = STAGES[STAGES.index(self.state.stage) + 1 :]
-        self.advance(stage=next(it for it in later if it not in skipped), step=0, **changes)
+        later_stages = STAGES[STAGES.index(self.state.stage) + 1 :]
+        if not self.job.untrained_reward_model():
+            later_stages = [stage for stage in later_stages if stage != "reward_model"]
+        self.advance(stage=later_stages[0], step=0, **changes)
 
     def is_past(self, stage: Stage) -> bool:
+        """Returns whether the run is in a later stage than this one."""
         return STAGES.index(self.state.stage) > STAGES.index(stage)
 
     def sync_due(self, step: int) -> bool:
-        """Checkpoint steps sync too, so that a resumed run and an unbroken one sample from the same weights."""
-        return any(every and step % every == 0 for every in (self.settings.sync.every, self.settings.checkpoint.every))
+        """Returns whether the engines get the learners' weights after this step.
+
+        A step with a checkpoint syncs too, so that a resumed run and an unbroken one sample from the same weights.
+        """
+        intervals = (self.settings.sync.every, self.settings.checkpoint.every)
+        return any(step % interval == 0 for interval in intervals if interval)
 
     @property
     def is_saved(self) -> bool:
-        return bool(self.last_checkpoint and self.last_checkpoint.state.name == self.state.name)
+        """Returns whether the last checkpoint is of the present step."""
+        return self.last_checkpoint is not None and self.last_checkpoint.state.name == self.state.name
 
     def resume_point(self) -> str:
-        return (
-            f"checkpoint {self.last_checkpoint.state.name}"
-            if self.last_checkpoint
-            else self.settings.start_from or "the beginning"
-        )
+        """Returns a phrase for where the run would go on from, such as "checkpoint step-000012"."""
+        if self.last_checkpoint:
+            return f"checkpoint {self.last_checkpoint.state.name}"
+        return self.settings.start_from or "the beginning"
 
     def is_exported(self) -> bool:
-        """Whether final/ holds the last checkpoint's weights."""
-        store, markers = self.output.store, [f"final/{name}/{EXPORT_MARKER}" for name in self.job.task.policies]
+        """Returns whether final/ holds the last checkpoint's weights of every policy."""
         step = self.last_checkpoint.state.step if self.last_checkpoint else 0
-        return all(store.has(it) and json.loads(store.read(it)).get("step") == step for it in markers)
+        for policy in self.job.task.policies:
+            record_file = f"final/{policy}/{EXPORT_MARKER}"
+            if not self.output.store.has(record_file):
+                return False
+            export_record = json.loads(self.output.store.read(record_file))
+            if export_record.get("step") != step:
+                return False
+        return True
 
     def find_checkpoint(self) -> list[str]:
-        """Rewinds to the last whole checkpoint, and changes no file. Returns how the settings differ from its own."""
-        self.last_checkpoint = last = self.checkpoints.latest(self._damaged)
+        """Rewinds to the last whole checkpoint, and returns a phrase for each setting that has changed since then.
+
+        Raises if the output holds a run that cannot go on under the present settings. No file is changed.
+        """
+        checkpoint = self.checkpoints.latest(self._damaged)
+        self.last_checkpoint = checkpoint
         self.rewind()
-        if last is None:
-            if self.output.store.sizes("final") or self._ran_with_checkpoints_off():
-                raise UsageError(
-                    f"{self.output.destination} already exists, with no checkpoint to resume. Choose another."
-                )
-            if self.settings.start_from:
-                parent_checkpoint(self.settings.start_from, self._stored_settings, self._inputs)
+        if checkpoint is None:
+            self._check_can_start()
             return []
         steps = self.settings.steps
-        if last.state.stage == RL and steps is not None and steps < last.state.step:
+        if checkpoint.state.stage == RL and steps is not None and steps < checkpoint.state.step:
             raise UsageError(
-                f"steps is {steps}, and this run has made {last.state.step}. `raylrl export` gives a kept step."
+                f"steps is {steps}, and this run has made {checkpoint.state.step}. `raylrl export` gives a kept step."
             )
         try:
-            return allowed_changes(last, self._stored_settings, self._inputs)
+            return allowed_changes(checkpoint, self._stored_settings, self._inputs)
         except UsageError:
-            if last.state.step or self._has_made_a_step():
+            if checkpoint.state.step > 0 or self._has_made_a_step():
                 raise
         say("This run never made a step, so it starts again under the new settings.")
         self.last_checkpoint = None
@@ -111,23 +152,26 @@ class Run:
         return []
 
     def skip_damaged_checkpoint(self, error: DamagedCheckpoint) -> None:
-        """The last checkpoint did not load, so the one before takes its place."""
+        """Rewinds to the checkpoint before the last one, which has failed to load."""
         assert self.last_checkpoint is not None
         self._damaged[self.last_checkpoint.state.name] = str(error)
         self.find_checkpoint()
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """Keeps any other run out of the output, and finds where this one resumes."""
-        self.budget = Budget(self.settings.budget, self.lock.acquire())
+        """Keeps any other run out of the output for as long as the context lasts, and finds where this run resumes."""
+        spent_by_earlier_holders = self.lock.acquire()
+        self.budget = Budget(self.settings.budget, spent_by_earlier_holders)
         try:
-            with self.lock.renewed(lambda: {"spent": self.budget.spent(), "doing": [self.doing(), *self.stalls]}):
+            with self.lock.renewed(self._news_for_lock):
                 if self.settings.start_from:
                     self._fork(self.settings.start_from)
                 changes = self.find_checkpoint()
+                # The lock and the checkpoint each record what was spent, and the higher figure counts.
                 self.budget = Budget(self.settings.budget, self.budget.spent(), self.state.spent)
                 if self.last_checkpoint:
-                    say(f"Resuming from {self.resume_point()}.{''.join(f' {it}.' for it in changes)}")
+                    change_sentences = "".join(f" {change}." for change in changes)
+                    say(f"Resuming from {self.resume_point()}.{change_sentences}")
                 with self.output.mirrored(may_write=lambda: not self.lock.is_lost):
                     yield
         except (Exception, KeyboardInterrupt) as cause:
@@ -138,61 +182,100 @@ class Run:
             self.lock.remove_if_alone()
 
     def roll_back(self) -> None:
-        """Deletes what was written after the last checkpoint. Call it only once that checkpoint has loaded."""
+        """Deletes what was written after the last checkpoint. Call this only once that checkpoint has loaded."""
         self.lock.confirm()
-        self.checkpoints.clear_after(self.last_checkpoint.state.name if self.last_checkpoint else None)
+        last_name_to_keep = self.last_checkpoint.state.name if self.last_checkpoint else None
+        self.checkpoints.clear_after(last_name_to_keep)
         self._damaged.clear()
         self.output.roll_back(self.state)
-        self.best_reward = (self.checkpoints.best() or (None, None))[1]
+        self._update_best_reward()
 
     def new_checkpoint(self) -> Checkpoint:
-        """Of the present state. Its models are added once the learners have written them."""
-        state, policies = self.state.replace(spent=self.budget.spent()), list(self.job.task.policies)
+        """Returns a checkpoint of the present state. Its models are added once the learners have written them."""
         return Checkpoint(
-            state=state, settings=self._stored_settings, inputs=self._inputs, policies=policies, models={}
+            state=self.state.replace(spent=self.budget.spent()),
+            settings=self._stored_settings,
+            inputs=self._inputs,
+            policies=list(self.job.task.policies),
+            models={},
         )
 
     def commit(self, checkpoint: Checkpoint) -> None:
-        """Call it once the shards are written. The logs are flushed first, so it is never ahead of them."""
+        """Makes a checkpoint whose shards are written the last one, and prunes the older ones.
+
+        The logs are flushed first, so that no checkpoint is ever ahead of them.
+        """
         self.lock.confirm()
         self.output.flush(self.folder)
         self.checkpoints.commit(checkpoint)
         self.last_checkpoint = checkpoint
         try:
-            self.best_reward = (self.checkpoints.best() or (None, None))[1]
+            self._update_best_reward()
             self.checkpoints.prune(self.settings.checkpoint.keep)
         except StorageError as error:
             say(f"Older checkpoints were not pruned. {error}")
 
     def clear_unfinished(self) -> None:
+        """Removes the shards of every checkpoint that was never committed."""
         self.lock.confirm()
         self.checkpoints.clear_unfinished()
 
     def say_how_to_resume(self) -> None:
-        job, words = self.job, []
-        if not self.output.store.has("run.json") or storable(job, job.asked) != job.asked:
+        """Prints the command that resumes this run."""
+        job = self.job
+        has_stored_settings = self.output.store.has(DESCRIPTION)
+        has_secrets = storable(job, job.asked) != job.asked
+        command = ["raylrl", "run"]
+        # Naming the output is enough, unless the folder lacks some of what the user gave.
+        if has_secrets or not has_stored_settings:
             for word in job.words:
                 if not word.removeprefix("--").startswith("output="):
-                    words.append(word_without_secrets(word, type(job.settings), source_types(job)))
-        command = shlex.join(["raylrl", "run", *words, f"output={self.output.destination}"])
-        say(f"To resume: {command}")
+                    command.append(word_without_secrets(word, type(job.settings), source_types(job)))
+        command.append(f"output={self.output.destination}")
+        say(f"To resume: {shlex.join(command)}")
+
+    def _news_for_lock(self) -> dict[str, Any]:
+        return {"spent": self.budget.spent(), "doing": [self.doing(), *self.stalls]}
+
+    def _update_best_reward(self) -> None:
+        best = self.checkpoints.best()
+        self.best_reward = best.reward if best else None
+
+    def _check_can_start(self) -> None:
+        """Raises if starting anew would overwrite an earlier run's results, or if `start_from` cannot be forked."""
+        if self.output.store.sizes("final") or self._ran_with_checkpoints_off():
+            raise UsageError(f"{self.output.destination} already exists, with no checkpoint to resume. Choose another.")
+        if self.settings.start_from:
+            parent_checkpoint(self.settings.start_from, self._stored_settings, self._inputs)
 
     def _fork(self, start_from: str) -> None:
-        """Copies that checkpoint, unless the output holds a run. A fork that failed before it began is made anew."""
-        begun, last = stored_settings(self.output.destination), self.checkpoints.latest()
-        if not begun and (not last or last.settings.get("start_from")):
+        """Copies the checkpoint that `start_from` names into the output, unless this fork has begun there before.
+
+        A fork that failed before it stored its settings is made anew. Raises if the output holds some other run.
+        """
+        settings_in_output = stored_settings(self.output.destination)
+        checkpoint = self.checkpoints.latest()
+        has_checkpoint_of_other_run = checkpoint is not None and not checkpoint.settings.get("start_from")
+        if not settings_in_output and not has_checkpoint_of_other_run:
             self.checkpoints.clear_after(None)
             say(f"Forking {start_from}.")
             fork(start_from, self.output.destination, self._stored_settings, self._inputs)
-        elif last_name(begun.get("start_from") or "") != last_name(start_from):
+            return
+        # Only the last parts of the two paths are compared, as the parent may have moved.
+        if last_name(settings_in_output.get("start_from") or "") != last_name(start_from):
             raise UsageError(
                 f"{self.output.destination} holds a run that did not start from {start_from}. Choose another."
             )
 
     def _has_made_a_step(self) -> bool:
-        lines = SavedRun(self.output.destination).metrics
-        return bool(self.output.store.sizes("final")) or any(it.get(key) for it in lines for key in STEP_KEYS.values())
+        """Returns whether the output has final weights, or metrics of a step after step 0 in any stage."""
+        if self.output.store.sizes("final"):
+            return True
+        for metrics in SavedRun(self.output.destination).metrics:
+            if any(metrics.get(step_key) for step_key in STEP_KEYS.values()):
+                return True
+        return False
 
     def _ran_with_checkpoints_off(self) -> bool:
-        earlier = stored_settings(self.output.destination).get("checkpoint", {})
-        return earlier.get("every") == 0 and self.output.store.has(METRICS)
+        checkpoint_settings = stored_settings(self.output.destination).get("checkpoint", {})
+        return checkpoint_settings.get("every") == 0 and self.output.store.has(METRICS)

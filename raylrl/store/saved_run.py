@@ -1,4 +1,4 @@
-"""A run or an evaluation as it lies in its folder, for reading."""
+"""Reads the folder of a run or of an evaluation. `raylrl.load_run` returns the `SavedRun` that is defined here."""
 
 import json
 import re
@@ -13,25 +13,30 @@ from raylrl.records import Row
 from raylrl.store.folder import DESCRIPTION, METRICS, SETTINGS, samples_file, stored_settings
 from raylrl.store.stored_command import StoredCommand
 
-AT_STEP = re.compile(r"(?P<run>.+)@(?P<step>\d+|best|last|[a-z_]+-\d+)")
-SAMPLE_FILE = re.compile(r"step-(\d+)\.jsonl")
+RUN_AT_STEP = re.compile(r"(?P<run>.+)@(?P<step>\d+|best|last|[a-z_]+-\d+)")
+"""A run's folder, and after an @ either a step's number, "best", "last" or a checkpoint's name like `warmup-000003`."""
+SAMPLE_FILE = re.compile(r"step-(?P<step>\d+)\.jsonl")
 
 
 def run_and_step(text: str) -> tuple[str, str | None]:
-    """The parts of RUN@STEP."""
-    match = AT_STEP.fullmatch(text)
-    return (absolute(match["run"]), match["step"]) if match else (absolute(text), None)
+    """Returns the absolute folder and the step that RUN@STEP names. The step is None if the text is only a folder."""
+    match = RUN_AT_STEP.fullmatch(text)
+    if not match:
+        return absolute(text), None
+    return absolute(match["run"]), match["step"]
 
 
 @dataclass(frozen=True)
 class SavedRun:
-    """Each property is read anew, so it follows a run that is still going."""
+    """A run as it lies in its folder or bucket. Each property is read anew, so it follows a run that is still going."""
 
     path: str
 
     @staticmethod
     def open(place: str | Path) -> "SavedRun":
-        if not stored_settings(path := absolute(str(place))):
+        """Returns the run in `place`. Raises if there is none."""
+        path = absolute(str(place))
+        if not stored_settings(path):
             raise UsageError(f"{path} holds no run: it has no run.json and config.yaml that can be read.")
         return SavedRun(path)
 
@@ -43,44 +48,67 @@ class SavedRun:
 
     @cached_property
     def store(self) -> Store:
+        """Returns the store through which the run's files are listed and read."""
         return Store(self.path)
 
     @property
     def settings(self) -> Tree:
+        """Returns the content of config.yaml, which has every setting of the run."""
         return stored_settings(self.path)
 
     @property
+    def description(self) -> Row:
+        """Returns the content of run.json, which has such facts as the numbers of rows and of steps."""
+        return dict(json.loads(self.store.read(DESCRIPTION)))
+
+    @property
     def metrics(self) -> list[Row]:
-        """A flat row for each step and for each evaluation."""
-        return self._lines(METRICS) if self.store.has(METRICS) else []
+        """Returns a flat row of metrics for each step and for each evaluation."""
+        if not self.store.has(METRICS):
+            return []
+        return self._read_lines(METRICS)
 
     @property
     def samples(self) -> list[Row]:
-        """A row for each reply in training."""
-        return [line for step in self.sampled_steps() for line in self.samples_at(step)]
+        """Returns a row for each reply that was sampled in training."""
+        return self._all_samples("")
 
     @property
     def eval_samples(self) -> list[Row]:
-        return [line for step in self.sampled_steps("eval/") for line in self.samples_at(step, "eval/")]
+        """Returns a row for each reply that was sampled in an evaluation."""
+        return self._all_samples("eval/")
 
     def sampled_steps(self, kind: str = "") -> list[int]:
-        files = filter(None, map(SAMPLE_FILE.fullmatch, self.store.sizes(f"samples/{kind}".rstrip("/"))))
-        return sorted(int(it[1]) for it in files)
+        """Returns the steps that have a sample file, in order.
+
+        `kind` is empty for training, "eval/" for evaluations, and "base/" for the evaluation before the warm-up.
+        """
+        steps = []
+        for name in self.store.sizes(f"samples/{kind}".rstrip("/")):
+            match = SAMPLE_FILE.fullmatch(name)
+            if match:
+                steps.append(int(match["step"]))
+        return sorted(steps)
 
     def samples_at(self, step: int, kind: str = "") -> list[Row]:
-        return self._lines(samples_file(step, kind))
-
-    @property
-    def description(self) -> Row:
-        return dict(json.loads(self.store.read(DESCRIPTION)))
+        """Returns a row for each reply of one step. `kind` is as in `sampled_steps`."""
+        return self._read_lines(samples_file(step, kind))
 
     def command(self) -> StoredCommand:
-        return StoredCommand(self.path, self.store.read(DESCRIPTION), self.store.read(SETTINGS))
+        """Returns the run's settings in the form in which a command that resumes, forks or rescores it takes them."""
+        return StoredCommand(self.path, run_json=self.store.read(DESCRIPTION), config_yaml=self.store.read(SETTINGS))
 
     def trust(self) -> None:
-        """`raylrl trust`: later commands may run the code that this run's settings name, and call their servers."""
+        """Lets later commands run the code and call the servers that this run names, as `raylrl trust` does."""
         self.command().trust()
 
-    def _lines(self, name: str) -> list[Row]:
-        """A last line with no end is still being written."""
-        return [json.loads(it) for it in self.store.read(name).split(b"\n")[:-1]]
+    def _all_samples(self, kind: str) -> list[Row]:
+        samples = []
+        for step in self.sampled_steps(kind):
+            samples.extend(self.samples_at(step, kind))
+        return samples
+
+    def _read_lines(self, name: str) -> list[Row]:
+        """Returns the rows of a JSONL file. A last line with no line break is still being written, and is left out."""
+        *whole_lines, _unfinished_line = self.store.read(name).split(b"\n")
+        return [json.loads(line) for line in whole_lines]

@@ -1,4 +1,7 @@
-"""The settings that a run stored, as another command takes them."""
+"""The settings that a run stored, as another command takes them to resume, fork or rescore that run.
+
+A run stores every resolved setting in config.yaml, and in run.json the settings that its user gave (`asked`).
+"""
 
 import glob
 import json
@@ -15,86 +18,125 @@ from raylrl.config.kinds import Kind, Leaf, SourceTypes, rewritten, with_parts_c
 from raylrl.config.overrides import Tree
 from raylrl.errors import UsageError
 from raylrl.store.trust import is_trusted, record_trust
+from raylrl.store.upgrade import ASKED_INCLUDES_DEFAULTS, MASKED_BY_TYPE, upgraded_description, upgraded_settings
+
+CODE_FILE_SUFFIXES = (".py", ".pickle")
 
 
 @dataclass(frozen=True)
 class StoredCommand:
-    """A run's two files of settings, each read once, so that what is checked for trust is what is used."""
+    """The content of a run's two files of settings. Each is read once, so what is checked for trust is what is used."""
 
     path: str
+    """The run's folder."""
     run_json: bytes
     config_yaml: bytes
 
     @cached_property
     def settings(self) -> Tree:
-        return dict(yaml.safe_load(self.config_yaml))
-
-    @property
-    def description(self) -> Tree:
-        try:
-            return dict(json.loads(self.run_json))
-        except (ValueError, TypeError):
-            raise UsageError(f"The run.json in {self.path} is damaged.") from None
-
-    @property
-    def is_trusted(self) -> bool:
-        return is_trusted([self.run_json, self.config_yaml])
-
-    def trust(self) -> None:
-        record_trust([self.run_json, self.config_yaml])
+        """Returns every setting that the run had, in today's shape."""
+        return upgraded_settings(self._parsed_config())
 
     def asked(self) -> Tree:
-        """What its user set. A run of 0.1.0 kept only the resolved settings."""
-        description = self.description
-        if "asked" not in description:
-            return dict(yaml.safe_load(self.config_yaml))
-        return dict(description["asked"], profile=self.settings["profile"])
+        """Returns a new copy of the settings that the run's user gave, with the hardware profile that the run had."""
+        asked = dict(self._description()["asked"])
+        if "profile" in self.settings:
+            asked["profile"] = self.settings["profile"]
+        return asked
+
+    @property
+    def asked_includes_defaults(self) -> bool:
+        """Returns whether `asked` gives every setting, because the run did not record which ones its user gave."""
+        return bool(self._description()[ASKED_INCLUDES_DEFAULTS])
+
+    @property
+    def masks_only_secrets(self) -> bool:
+        """Returns whether only secret settings were masked. If not, part of any text, such as a prompt, may be."""
+        return bool(self._description()[MASKED_BY_TYPE])
 
     @cached_property
     def directory(self) -> Path:
-        """The working directory that it was given in. A run of 0.1.0 did not record that."""
-        return Path(self.description.get("directory") or Path.cwd())
+        """Returns the working directory in which the run's command was given."""
+        return Path(self._description()["directory"])
+
+    @property
+    def is_trusted(self) -> bool:
+        """Returns whether this user wrote these very files, or has said to trust them."""
+        return is_trusted([self.run_json, self.config_yaml])
+
+    def trust(self) -> None:
+        """Records that this user trusts these very files."""
+        record_trust([self.run_json, self.config_yaml])
 
     def seen_from_here(
         self, tree: Tree, schema: type[BaseModel], sources: SourceTypes | None = None, named: Collection[str] = ()
     ) -> Tree:
-        """`tree` with its relative paths made absolute, where they lead to something in the run's `directory`.
+        """Returns the settings in `tree`, with each relative path made absolute if it exists in the run's `directory`.
 
-        A path is a value whose type says so, or one of `named`: the functions and models that a task finds in its own
-        settings. No other text is changed.
+        A value is a path if its type in `schema` or `sources` says so, or if it is one of `named`: the functions and
+        models that a task finds in its own settings. No other text is changed.
         """
         if self.directory == Path.cwd():
             return tree
 
-        def located_if_named(part: str) -> str:
-            if part in named:
-                return self._located_code(part) if ":" in part else self._located(part)
-            prefix, _, path = part.partition(":")  # As in model:./folder.
-            return f"{prefix}:{self._located(path)}" if path in named else part
+        def located_if_named(text: str) -> str:
+            if text in named:
+                is_function = ":" in text  # As in rewards.py:correct.
+                return self._located_code(text) if is_function else self._located(text)
+            prefix, _, path = text.partition(":")  # As in model:./folder.
+            if path in named:
+                return f"{prefix}:{self._located(path)}"
+            return text
 
-        def change(leaf: Leaf) -> Any:
+        def located_value(leaf: Leaf) -> Any:
             if not isinstance(leaf.value, str):
                 return leaf.value
             if leaf.kind is Kind.PLACE:
                 return self._located(leaf.value)
             if leaf.kind is Kind.CODE:
                 return self._located_code(leaf.value)
-            if leaf.kind is None and leaf.value in named:
+            if leaf.kind is not None:
+                return leaf.value
+            if leaf.value in named:
                 return located_if_named(leaf.value)
-            return with_parts_changed(leaf.value, located_if_named) if leaf.kind is None else leaf.value
+            # Plain text may be a list of named things, with commas between them.
+            return with_parts_changed(leaf.value, located_if_named)
 
-        return dict(rewritten(tree, schema, change, sources))
+        return dict(rewritten(tree, schema, located_value, sources))
+
+    def _parsed_config(self) -> Tree:
+        return dict(yaml.safe_load(self.config_yaml))
+
+    def _description(self) -> Tree:
+        """Returns a new copy of the content of run.json, in today's shape."""
+        try:
+            description = dict(json.loads(self.run_json))
+        except (ValueError, TypeError):
+            raise UsageError(f"The run.json in {self.path} is damaged.") from None
+        return upgraded_description(description, read_settings=self._parsed_config)
 
     def _located_code(self, reference: str) -> str:
-        """An installed task or module keeps its name, though a folder may have that name too."""
-        names_a_file = reference.partition(":")[0].endswith((".py", ".pickle"))
-        return self._located(reference) if names_a_file else reference
+        """Returns a reference like `rewards.py:correct` with its file located.
+
+        An installed task or module keeps its name, even if the run's directory has a folder of that name.
+        """
+        file_or_module, _, _function = reference.partition(":")
+        if file_or_module.endswith(CODE_FILE_SUFFIXES):
+            return self._located(reference)
+        return reference
 
     def _located(self, place: str) -> str:
-        if not place or "://" in place or place.startswith(("/", "~")):
+        """Returns `place` within the run's directory if it is relative and is found there, or else `place` itself."""
+        is_url_or_absolute = "://" in place or place.startswith(("/", "~"))
+        if not place or is_url_or_absolute:
             return place
-        for file in (place, place.rpartition(":")[0]):  # A function's name or a sheet's may follow.
-            for pattern in (glob.escape(file), file):
-                if next(glob.iglob(pattern, root_dir=self.directory, recursive=True), None):  # noqa: PTH207
-                    return str(self.directory / place)
+        without_suffix, _, _function_or_sheet = place.rpartition(":")
+        for file in (place, without_suffix):
+            # The name is tried literally, and then as a pattern.
+            if self._has_match(glob.escape(file)) or self._has_match(file):
+                return str(self.directory / place)
         return place
+
+    def _has_match(self, pattern: str) -> bool:
+        matches = glob.iglob(pattern, root_dir=self.directory, recursive=True)  # noqa: PTH207
+        return bool(next(matches, None))

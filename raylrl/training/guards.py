@@ -7,7 +7,8 @@ from raylrl.config.settings import Settings
 from raylrl.console import say
 from raylrl.errors import RunError
 from raylrl.records import Episode, training_reward
-from raylrl.store.checkpoints import CheckpointStore, RunState
+from raylrl.store.checkpoint_store import CheckpointStore
+from raylrl.store.checkpoints import RunState
 
 
 class Guards:

@@ -11,7 +11,8 @@ import torch
 from raylrl.algos.losses import dpo_loss
 from raylrl.algos.schedules import learning_rate
 from raylrl.config.data import name_of_source
-from raylrl.data.items import Item, shuffled_batches
+from raylrl.data.items import Item
+from raylrl.data.order import shuffled_batches
 from raylrl.records import Batch, Example, ForwardOutput, Metrics
 from raylrl.report.report import Report
 from raylrl.rows.dataset import Dataset

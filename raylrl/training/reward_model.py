@@ -10,7 +10,8 @@ from raylrl.cluster.placement import wait_for_room
 from raylrl.cluster.resources import learner_resources, pool_resources
 from raylrl.cluster.waiting import gather_or_cancel
 from raylrl.console import say
-from raylrl.data.items import Item, shuffled_batches
+from raylrl.data.items import Item
+from raylrl.data.order import shuffled_batches
 from raylrl.errors import RunError
 from raylrl.filesystem import join_path, retry_until_stored
 from raylrl.records import derive_seed

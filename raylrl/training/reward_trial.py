@@ -6,7 +6,8 @@ from itertools import islice
 
 from raylrl.config.data import name_of_source
 from raylrl.console import say
-from raylrl.data.items import Item, Mixture
+from raylrl.data.items import Item
+from raylrl.data.order import Mixture
 from raylrl.errors import CallFailed, CannotPlayBack, ReplicaFailure, TaskError, UsageError
 from raylrl.records import Reply
 from raylrl.rollout.rollouts import Rollouts

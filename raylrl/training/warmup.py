@@ -8,7 +8,9 @@ from raylrl.algos.schedules import learning_rate
 from raylrl.cluster.waiting import gather_or_cancel
 from raylrl.console import say
 from raylrl.conversation.types import Conversation, Message
-from raylrl.data.items import EarlierSeeds, Item, MappedList, shuffled_batches
+from raylrl.data.items import Item
+from raylrl.data.order import EarlierSeeds, shuffled_batches
+from raylrl.data.sequences import MappedList
 from raylrl.errors import PromptTooLong, UsageError
 from raylrl.models.files import is_fine_tuned
 from raylrl.records import Batch, Example, derive_seed

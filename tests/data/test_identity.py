@@ -5,7 +5,7 @@ import unicodedata
 
 import pytest
 
-from raylrl.data.identity import as_text, identity_of
+from raylrl.data.identity import identity_as_hex, identity_of
 from raylrl.errors import UsageError
 from raylrl.rows.dataset import split
 from raylrl.rows.sources import read_source, read_sources
@@ -76,7 +76,7 @@ def test_only_roles_texts_and_calls_make_an_identity():
     instructed = [{"role": "system", "content": "Be brief."}, *said("a")]
     assert identity_of(instructed) != identity_of("a") == identity_of(instructed, system_prompt="Be brief.")
     assert (
-        as_text(identity_of("a")) == "aa07fd0379bd763a"
+        identity_as_hex(identity_of("a")) == "aa07fd0379bd763a"
     )  # Exports store it. This is `b2sum -l 64` of [["user", "a"]].
 
 

@@ -3,7 +3,8 @@ from collections import Counter
 
 import pytest
 
-from raylrl.data.items import Item, Mixture, shuffled_batches
+from raylrl.data.items import Item
+from raylrl.data.order import Mixture, shuffled_batches
 from raylrl.errors import UsageError
 from raylrl.rows.dataset import split
 from raylrl.rows.sources import read_sources

@@ -3,7 +3,8 @@ import json
 import pytest
 
 from raylrl.data.columns import Columns
-from raylrl.data.items import hold_out, rank_of, shuffled_batches
+from raylrl.data.order import shuffled_batches
+from raylrl.data.split_rule import hold_out, rank_of
 from raylrl.messages import as_messages
 from tests.support.local import job_of, said
 from tests.support.processes import ROOT

@@ -10,7 +10,8 @@ import pytest
 from raylrl.commands.rescore import given_by
 from raylrl.records import Episode, Reply
 from raylrl.rollout.openai_api import ChatRequest
-from raylrl.store.folder import json_line, sample_line
+from raylrl.store.json_lines import json_line
+from raylrl.store.samples import sample_line
 from tests.support.models import CALL
 from tests.support.turns import dictated
 

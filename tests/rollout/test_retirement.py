@@ -10,7 +10,7 @@ from raylrl.rollout.outage import OutageWatch
 from raylrl.rows.dataset import split
 from raylrl.rows.sources import read_sources
 from raylrl.store.checkpoints import RunState
-from raylrl.store.folder import row_hash
+from raylrl.store.samples import row_hash
 from tests.support.local import job_of, said, write_lines
 from tests.support.runs import tiny
 

@@ -9,7 +9,7 @@ import pytest
 from raylrl.errors import UsageError
 from raylrl.records import derive_seed, digest
 from raylrl.rollout.retirement import Retirement
-from raylrl.store.folder import row_hash
+from raylrl.store.samples import row_hash
 from raylrl.training.warmup import sft_batches
 from tests.store.test_lineage import REWARD, begun, numbers, saved
 from tests.support.local import said, write_lines

@@ -11,7 +11,7 @@ from raylrl.commands.selftest.tiny import random_groups
 from raylrl.errors import DamagedCheckpoint, RunError, StorageError, UsageError
 from raylrl.filesystem import Store
 from raylrl.records import Batch
-from raylrl.store.checkpoints import CheckpointStore
+from raylrl.store.checkpoint_store import CheckpointStore
 from raylrl.store.folder import RunFolder
 from tests.support.checkpoints import LocalLearner, checkpointer_of, run_of
 from tests.support.learner import relative_error, trainer_of, weights_of

@@ -8,7 +8,7 @@ import pytest
 
 from raylrl.commands import evaluate
 from raylrl.commands.arguments import load_job
-from raylrl.data.items import shuffled_batches
+from raylrl.data.order import shuffled_batches
 from raylrl.errors import UsageError
 from raylrl.rows.dataset import split_for
 from raylrl.rows.sources import read_sources

@@ -11,7 +11,7 @@ import pytest
 from raylrl import Episode, Reply, Settings
 from raylrl.errors import UsageError
 from raylrl.report.progress import Progress
-from raylrl.store.folder import json_line
+from raylrl.store.json_lines import json_line
 from raylrl.training.evaluation import evaluate, value_to_rank_by
 from tests.support.local import PLAIN_TASK, job_of
 

@@ -2,7 +2,8 @@ import pytest
 
 from raylrl.errors import RunError
 from raylrl.records import Episode, Reply
-from raylrl.store.checkpoints import Checkpoint, CheckpointStore, RunState
+from raylrl.store.checkpoint_store import CheckpointStore
+from raylrl.store.checkpoints import Checkpoint, RunState
 from raylrl.training.guards import Guards
 from tests.support.local import job_of
 

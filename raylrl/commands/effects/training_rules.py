@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from raylrl.commands.effects.usage import Usage
 from raylrl.config.settings import Settings
-from raylrl.store.checkpoints import CheckpointStore
+from raylrl.store.checkpoint_store import CheckpointStore
 from raylrl.store.saved_run import run_and_step
 from raylrl.tasks.job import Job
 from raylrl.tasks.unread import Unread, keys_of

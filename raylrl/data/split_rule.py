@@ -1,0 +1,72 @@
+"""The rule by which a share of the rows is held out for evaluation.
+
+Each row has a key that names its conversation, and each key has a rank, which is a hash of the key. The rows with the
+lowest ranks are held out. So the rows of one conversation stay together, and adding rows moves no other row.
+"""
+
+from bisect import bisect_left
+from collections.abc import Iterable, Sequence
+from typing import Literal, NotRequired, TypedDict, TypeVar
+
+import numpy as np
+
+from raylrl.data.sequences import Subset
+from raylrl.records import derive_seed
+
+T = TypeVar("T")
+SEED_COUNT = 2**31
+"""How many different values `derive_seed` gives."""
+TIE_BREAK_RANGE = 2**32
+"""A rank is one hash times this number, plus a second hash that breaks ties."""
+
+
+class Split(TypedDict):
+    """The rule by which a run holds rows out, and what came of that rule. Checkpoints and exports store it."""
+
+    fraction: float
+    """The share of the conversations that is held out. It is 0 for a run that holds out none of `data.train`."""
+    seed: int | None
+    """None, unless the rule holds out an exact count of conversations in an order that this seed shuffles."""
+    by: NotRequired[Literal["identity", "spelling"]]
+    """What a row's key is made from: what the row asks (its identity), or how its file spells it, if this is absent.
+
+    A new run goes by identity, unless it inherits the rule of a run that went by spelling.
+    """
+    sample_seed: NotRequired[int | None]
+    """The seed that draws `eval.max_rows` of the held-out rows. Without one, the lowest identities are taken."""
+    trained: NotRequired[str]
+    """An encoded `IdentitySet` of the rows that the run trains on, and that its starting weights were trained on."""
+    carried_over: NotRequired[dict[str, str]]
+    """Each row's side, as `Division.recorded` gives it. It is present only if no rule gives the run's rows."""
+
+
+def rank_of(key: str, seed: int | None) -> int:
+    """Returns the rank of a conversation's key, which is spread evenly below `SEED_COUNT * TIE_BREAK_RANGE`."""
+    return derive_seed(seed, "hold out", key) * TIE_BREAK_RANGE + derive_seed(key)
+
+
+def rank_threshold(fraction: float) -> float:
+    """Returns the rank below which this share of all possible ranks lies."""
+    return fraction * SEED_COUNT * TIE_BREAK_RANGE
+
+
+def hold_out(items: Sequence[T], ranks: Iterable[int], split: Split) -> tuple[Subset[T], Subset[T]]:
+    """Returns the items to train on, and the held-out items. `ranks` has each item's `rank_of`.
+
+    If the rule would leave either side empty, one conversation is moved to that side. A lone conversation is trained
+    on, and so is everything if the fraction is 0.
+    """
+    fraction = split["fraction"]
+    item_ranks = np.fromiter(ranks, np.int64)
+    distinct_ranks = np.unique(item_ranks)
+    if split["seed"] is None:
+        # The ranks are compared as Python integers, because NumPy would round them to floats.
+        held_out_count = bisect_left(distinct_ranks, rank_threshold(fraction), key=int)
+    else:
+        held_out_count = round(fraction * len(distinct_ranks))
+    fewest_held_out = 1 if fraction else 0
+    most_held_out = len(distinct_ranks) - 1
+    held_out_count = min(max(held_out_count, fewest_held_out), most_held_out)
+    lowest_trained_rank = distinct_ranks[held_out_count]
+    is_trained = item_ranks >= lowest_trained_rank
+    return Subset(items, np.flatnonzero(is_trained)), Subset(items, np.flatnonzero(~is_trained))

@@ -1,0 +1,86 @@
+"""What the folder of a run of release 0.1.0 tells of the run's rows: how many were valid, and some on each side.
+
+A source is the valid rows of one `data.*` setting, as they are read today. "Then" is when that release read them.
+"""
+
+from functools import cached_property
+from typing import cast
+
+from raylrl.data.split_rule import Split
+from raylrl.rows.sources import Source
+from raylrl.store.checkpoints import Checkpoint
+from raylrl.store.folder import DESCRIPTION
+from raylrl.store.inputs import content_and_count
+from raylrl.store.saved_run import SavedRun
+from raylrl.store.upgrade import MASKED_BY_TYPE
+
+MAX_STEPS_READ = 100
+"""Sample files can be very large, and those of further steps would tell little more."""
+COUNT_NAMES = ("rows_train", "rows_skipped")
+EARLIER_PREFIX = "earlier_"
+"""When a later release rewrites run.json, it keeps the earlier release's counts under names with this prefix."""
+
+RowName = tuple[str, str]
+"""The `source` and the `id` of an item, by which a sample file names its row."""
+
+
+class EarlierRun:
+    """A run whose last checkpoint does not record which rows the run trains on."""
+
+    def __init__(self, folder: str, checkpoint: Checkpoint) -> None:
+        self._saved_run = SavedRun(folder)
+        self._inputs = checkpoint.inputs
+        self.rule = cast(Split, checkpoint.state.split or {"fraction": 0.0, "seed": None})
+        """The rule by which the run held rows out."""
+
+    @cached_property
+    def counts(self) -> dict[str, int]:
+        """Returns `rows_train` and `rows_skipped` as they were then, as far as run.json has them."""
+        if not self._saved_run.store.has(DESCRIPTION):
+            return {}
+        description = self._saved_run.description
+        is_rewritten = MASKED_BY_TYPE in description  # Only later releases write this key.
+        counts = {}
+        for name in COUNT_NAMES:
+            key = EARLIER_PREFIX + name if is_rewritten else name
+            if key in description:
+                counts[name] = description[key]
+        return counts
+
+    def valid_rows(self, source: Source) -> int | None:
+        """Returns how many of the source's rows were valid then.
+
+        Returns None for prepared rows, which have no digest, and for an evaluation set that the run did not read.
+        """
+        if not source.digest or source.key not in self._inputs:
+            return None
+        _content_digest, valid_count = content_and_count(self._inputs[source.key])
+        return valid_count
+
+    def skipped_rows(self, source: Source) -> int:
+        """Returns the most rows of the source that the run can have skipped."""
+        row_count = len(source.items) + source.skipped
+        valid_then = self.valid_rows(source)
+        if valid_then is None:
+            return self.counts.get("rows_skipped", row_count)
+        return max(row_count - valid_then, 0)
+
+    @cached_property
+    def evaluated(self) -> set[RowName]:
+        """Returns the rows that the run's samples show it to have evaluated, before or after its warm-up."""
+        return self._sampled_rows("eval/") | self._sampled_rows("base/")
+
+    @cached_property
+    def trained(self) -> set[RowName]:
+        """Returns the rows that the run's samples show it to have trained on, which need not be all of them."""
+        return self._sampled_rows("")
+
+    def _sampled_rows(self, kind: str) -> set[RowName]:
+        """Returns the rows in the last sample files of one subfolder of samples/."""
+        row_names = set()
+        for step in self._saved_run.sampled_steps(kind)[-MAX_STEPS_READ:]:
+            for line in self._saved_run.samples_at(step, kind):
+                # A line with an identity was written by a later release, in a resume that ended before it saved.
+                if "identity" not in line:
+                    row_names.add((line.get("source", ""), line["row_id"]))
+        return row_names

@@ -1,0 +1,81 @@
+"""Upgrades the state of a run that release 0.1.0 saved, once the run's rows have been read. No file is changed.
+
+A source is the valid rows of one `data.*` setting. A run's layout is a digest of which valid rows it trains on.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple, cast
+
+from raylrl.data.split_rule import Split
+from raylrl.rows.division import RunDivision, train_and_eval_sets
+from raylrl.rows.sources import Source
+from raylrl.rows.spelling import respelled_hashes
+from raylrl.rows.upgrade.carry_over import carried_over
+from raylrl.rows.upgrade.earlier_run import EARLIER_PREFIX, EarlierRun
+from raylrl.rows.upgrade.rules import division_by_earlier_rules
+from raylrl.store.checkpoints import RunState
+from raylrl.store.run import Run
+
+
+class UpgradedState(NamedTuple):
+    state: RunState
+    earlier_counts: dict[str, int]
+    """The earlier release's counts of rows, under the names by which run.json keeps them.
+
+    They must outlast this start of the run, which may rewrite run.json and then end before it saves a checkpoint.
+    """
+
+
+def upgraded_state(run: Run, sources: Sequence[Source]) -> UpgradedState:
+    """Returns the run's state as today's code needs it. A state that has recorded its rows is returned unchanged."""
+    state = run.state
+    has_recorded_rows = state.split is not None and "trained" in state.split
+    if state.retired and not has_recorded_rows:  # The solved rows are then named by hashes of their spelling.
+        state = state.replace(retired=respelled_hashes(run.job, sources, state.retired))
+    if not state.is_from_earlier_release or not run.last_checkpoint:
+        return UpgradedState(state, earlier_counts={})
+    earlier_run = EarlierRun(run.output.destination, run.last_checkpoint)
+    if _had_other_valid_rows(run, earlier_run, sources):
+        state = _with_carried_over_rows(state, run, earlier_run, sources)
+    earlier_counts = {EARLIER_PREFIX + name: count for name, count in earlier_run.counts.items()}
+    return UpgradedState(state, earlier_counts)
+
+
+def _had_other_valid_rows(run: Run, earlier_run: EarlierRun, sources: Sequence[Source]) -> bool:
+    """Returns whether the earlier release took other rows of the run's files to be valid than today's does."""
+    for source in sources:
+        valid_then = earlier_run.valid_rows(source)
+        if valid_then is not None and valid_then != len(source.items):
+            return True
+    has_skipped_any = any(source.skipped or earlier_run.skipped_rows(source) for source in sources)
+    if not has_skipped_any:
+        return False
+    # As many rows may have become valid as have ceased to be. That shows only in that no rule gives the run's layout.
+    train, eval_sets = train_and_eval_sets(sources)
+    recorded = cast(Split | None, run.state.split)
+    return division_by_earlier_rules(run.job, train, eval_sets, run.state.layout, recorded) is None
+
+
+def _with_carried_over_rows(state: RunState, run: Run, earlier_run: EarlierRun, sources: Sequence[Source]) -> RunState:
+    """Returns the state with a record of each row's side, and with its count of trained rows scaled to today's rows."""
+    settings = run.settings
+    train, eval_sets = train_and_eval_sets(sources)
+    division, trained_before = carried_over(run.job, earlier_run, train, eval_sets)
+    rule = Split(
+        fraction=earlier_run.rule["fraction"],
+        seed=earlier_run.rule["seed"],
+        by="spelling",
+        sample_seed=settings.seed,
+        carried_over=division.recorded(),
+    )
+    split = RunDivision(division, rule, trained_before).record()
+
+    # The run stands as far into its epochs as it did, so a run that had finished them still has.
+    rows_per_epoch = sum(len(part) for part in division.trained)
+    rows_per_epoch_then = earlier_run.counts.get("rows_train") or rows_per_epoch
+    rows_trained = math.ceil(state.rows_trained * rows_per_epoch / rows_per_epoch_then)
+    if settings.steps is None:
+        rows_in_all_epochs = math.ceil((settings.epochs or 1) * rows_per_epoch)
+        rows_trained = min(rows_trained, rows_in_all_epochs)
+    return state.replace(layout=division.layout, split=split, rows_trained=rows_trained)

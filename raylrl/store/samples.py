@@ -1,0 +1,107 @@
+"""The lines of a run's sample files, which have one line for each reply. docs/run-folder.md lists their fields.
+
+An episode is all that one row produced. A reply is one sampled turn, and the last reply of a conversation carries the
+turns before it in `earlier`.
+"""
+
+from typing import Any
+
+from raylrl.conversation.types import Message
+from raylrl.list_table import common_length
+from raylrl.records import Episode, Reply, Row, digest
+from raylrl.store.json_lines import json_line
+
+MAX_COLUMN_CHARACTERS = 200
+"""A row's longer columns stay out of its samples."""
+ROW_HASH_DIGITS = 16
+
+
+def row_hash(row: Row) -> str:
+    """Returns a digest of all of a row's columns, which names the row in whichever file it stands."""
+    return digest(json_line(row))[:ROW_HASH_DIGITS]
+
+
+def row_fields(episode: Episode) -> dict[str, Any]:
+    """Returns the fields that describe an episode's row. The line of each of the episode's replies has them."""
+    short_columns = {name: cell for name, cell in episode.row.items() if len(str(cell)) <= MAX_COLUMN_CHARACTERS}
+    return {
+        "source": episode.source,
+        "identity": episode.identity,
+        "row_hash": row_hash(episode.row),
+        "columns": short_columns,
+    }
+
+
+def sample_line(step: int, episode: Episode, reply: Reply) -> dict[str, Any]:
+    """Returns the fields that describe one reply, but for its `info` and the `row_fields`."""
+    return {
+        "step": step,
+        "row_id": episode.row_id,
+        "episode_id": episode.id,
+        "id": reply.id,
+        "model": reply.model,
+        "group": reply.group,
+        "parent": reply.parent,
+        "prompt": reply.prompt,
+        "text": reply.text,
+        "finish_reason": reply.finish_reason,
+        "tokens": reply.sampled_tokens,
+        **_token_fields(reply),
+        "ending": reply.ending,
+        "earlier": _earlier_turns(reply),
+        "reward": reply.reward,
+        "parts": reply.metrics,
+        "credit": reply.credit,
+        "advantage": reply.advantage,
+        "versions": reply.versions,
+        "version_starts": reply.version_starts,
+        "verdict": reply.verdict,
+        "judge_failure": reply.judge_failure,
+        "failure": reply.failure,
+        "dropped": reply.dropped,
+    }
+
+
+def _earlier_turns(last_turn: Reply) -> list[dict[str, Any]]:
+    """Returns the fields of each turn that came before `last_turn` in its conversation."""
+    lines = []
+    previous_prompt: list[Message] = []
+    for turn in last_turn.earlier:
+        line: dict[str, Any] = {"id": turn.id, "parent": turn.parent}
+        line |= _prompt_fields(turn.prompt, last_turn.prompt, previous_prompt)
+        line["text"] = turn.text
+        line["finish_reason"] = turn.finish_reason
+        line["tokens"] = len(turn.token_ids)
+        line["versions"] = turn.versions
+        line |= _token_fields(turn)
+        lines.append(line)
+        previous_prompt = turn.prompt
+    return lines
+
+
+def _prompt_fields(prompt: list[Message], last_prompt: list[Message], previous_prompt: list[Message]) -> dict[str, Any]:
+    """Returns an earlier turn's prompt in a short form, as the turns of a conversation repeat most of their messages.
+
+    If the last turn's prompt begins with this one, `prompt` is only the number of its messages. Otherwise `kept` is the
+    number of messages that it shares with the previous turn's prompt, and `prompt` has the messages after those.
+    """
+    if prompt == last_prompt[: len(prompt)]:
+        return {"prompt": len(prompt)}
+    shared_count = common_length(prompt, previous_prompt)
+    if shared_count:
+        return {"prompt": prompt[shared_count:], "kept": shared_count}
+    return {"prompt": prompt}
+
+
+def _token_fields(turn: Reply) -> dict[str, list[int]]:
+    """Returns the turn's `token_ids`, and its `added_ids` if its prompt continues the previous turn's tokens.
+
+    `added_ids` are the tokens that came between the previous turn and this one, such as those of a tool's result.
+    """
+    fields = {"token_ids": turn.token_ids}
+    if turn.earlier:
+        previous_turn = turn.earlier[-1]
+        previous_ids = previous_turn.prompt_ids + previous_turn.token_ids
+        if turn.prompt_ids[: len(previous_ids)] == previous_ids:
+            fields["added_ids"] = turn.prompt_ids[len(previous_ids) :]
+    return fields
