@@ -1,4 +1,8 @@
-"""What both engines do alike: sample from token ids, take new weights, and serve only once those are verified."""
+"""The base class of the engines. An engine samples from a model, taking token ids and giving token ids.
+
+An engine of a trained model also takes new weights from its learner, in a weight sync. It serves no request until it
+has verified that those weights are the learner's. It inherits from `Sleeping` how to give up its GPU for another role.
+"""
 
 import asyncio
 from abc import abstractmethod
@@ -14,6 +18,7 @@ from raylrl.actors.sleep import Sleeping
 from raylrl.actors.stop_strings import StopStrings
 from raylrl.config.settings import Settings
 from raylrl.errors import SyncError
+from raylrl.models.architecture import Architecture
 from raylrl.models.chat import Chat
 from raylrl.models.merge import model_folder
 from raylrl.models.weights import Shapes, choose_trained, compute_dtype, empty_model, tied_names, trained_shapes
@@ -25,35 +30,46 @@ from raylrl.sync.transport import NamedTensors
 
 T = TypeVar("T")
 POLL_S = 0.02
-UNKNOWN_TOKEN_LOGPROB = -30.0  # Finite, as it goes into advantages, and far below that of any token in use.
+UNKNOWN_TOKEN_LOGPROB = -30.0  # It is finite, as it goes into advantages, and far below that of any token in use.
 
 
 class Engine(Sleeping):
-    """To add an engine, implement the abstract methods here and in `Sleeping`, as their docstrings say. Register it:
+    """What every engine does alike.
+
+    To add an engine, implement the abstract methods here and in `Sleeping`, as their docstrings say. Then register:
 
     - its import path in `ENGINES` of `raylrl.rollout.model_pools`;
     - its name in `ModelSettings.engine` and `SEQUENCES_AT_ONCE` of `raylrl.config.models`. Then regenerate
       docs/settings.md.
 
-    The memory plan counts any engine but vLLM as it does the transformers one, and refuses it `tensor_parallel`. A
-    weight sync calls `begin_sync`, `receive` and `verify`, and a transport may call `run_transport` before `receive`.
+    The memory plan counts any engine but vLLM as it does the transformers one, and refuses it `tensor_parallel`.
+    A weight sync calls `begin_sync`, `receive` and `verify`, and a transport may call `run_transport` before `receive`.
     """
 
     def __init__(self, name: str, settings: Settings, is_trained: bool) -> None:
+        """`name` is the model's name in `settings.models`. The model is loaded later, by `start`."""
         super().__init__()
-        self.settings, self.takes_turns = settings.models[name], settings.takes_turns(name)
+        self.settings = settings.models[name]
+        self.is_trained = is_trained
+        self.is_deterministic = settings.deterministic
+        self.takes_turns = settings.takes_turns(name)
+        """Whether the engine shares its GPUs with other roles, and sleeps during their turns."""
         self.device = "cuda" if self.settings.gpus else "cpu"
         self.dtype = compute_dtype(self.settings.dtype, self.device)
         self.folder = model_folder(self.settings)
         self.chat = Chat(name, self.settings)
-        self.threads = thread_count(settings, name, self.settings.min_replicas * self.settings.tensor_parallel)
-        self.is_deterministic = settings.deterministic
-        self.is_trained, self.version = is_trained, 0
-        self.lora_config: Any = None  # Under LoRA, the PEFT config of the adapter that `_load` gets.
+        """The model's tokenizer, stop tokens and context length."""
+        self.threads = thread_count(settings, name, peers=self.settings.min_replicas * self.settings.tensor_parallel)
+        self.version = 0
+        """How many RL steps the present weights have had."""
+        self.lora_config: Any = None
+        """Under LoRA, the PEFT config of the adapter that `_load` gets."""
         self.tied_names: dict[str, str] = {}
+        """For a tensor that has two names, such as a tied head, maps the second name to the one that is sent."""
         self.transports = LocalTransports()
-        self._expected: Shapes = {}
-        self._serving, self._generating = asyncio.Event(), 0
+        self._expected: Shapes = {}  # The shape of each tensor that a sync must bring, by name.
+        self._serving = asyncio.Event()  # It is clear from the start of a sync until the weights are verified.
+        self._requests_running = 0
         if is_trained:
             self._learn_what_to_expect()
         else:
@@ -61,56 +77,81 @@ class Engine(Sleeping):
 
     @cached_property
     def config(self) -> Any:
+        """The model's transformers config."""
         return AutoConfig.from_pretrained(self.folder, trust_remote_code=False)
 
+    @cached_property
+    def architecture(self) -> Architecture:
+        """The kinds of layer that the model has, which are found without loading its weights."""
+        return Architecture.of(empty_model(self.folder))
+
     def _learn_what_to_expect(self) -> None:
-        """The trained tensors' names and shapes come from the model's config, as a check on the learner's list."""
+        """Works out the trained tensors' names and shapes from the model's config, as a check on the learner's list."""
         model = empty_model(self.folder)
         self.lora_config = choose_trained(model, self.settings)
-        self._expected, self.tied_names = trained_shapes(model), tied_names(model)
+        self._expected = trained_shapes(model)
+        self.tied_names = tied_names(model)
+
+    # Requests
 
     async def generate(self, request: Request) -> list[Completion]:
+        """Returns `request.n` completions. It waits until the engine is awake and has verified weights."""
         completions = await self._when_serving(partial(self._generate, request))
-        return list(map(StopStrings(request.stop, self.chat.decode).cut, completions)) if request.stop else completions
+        if not request.stop:
+            return completions
+        stop_strings = StopStrings(request.stop, self.chat.decode)
+        return [stop_strings.cut(completion) for completion in completions]
 
     async def read(self, ids: list[int]) -> list[float]:
-        """`logprobs` as a task's request, which waits for the engine's turn and for verified weights.
+        """Returns the log-prob of each token of `ids` after the first. It waits as `generate` does.
 
-        Another model with this tokenizer may have more spare embedding rows, and sample one. Such a token spells no
-        text, so this model reads on without it, and finds it all but impossible.
+        The ids may have been sampled by another model with the same tokenizer and more spare rows in its embedding. A
+        token from such a row spells no text, so this model reads on without it, and gives it a very low log-prob.
         """
-        rows = self.config.get_text_config().vocab_size
-        known = [token for token in ids if token < rows]
-        of_known = iter(await self._when_serving(partial(self.logprobs, known)))
-        return [next(of_known) if token < rows else UNKNOWN_TOKEN_LOGPROB for token in ids[1:]]
+        vocabulary_size = self.config.get_text_config().vocab_size
+        known_ids = [token for token in ids if token < vocabulary_size]
+        known_logprobs = iter(await self._when_serving(partial(self.logprobs, known_ids)))
+        logprobs = []
+        for token in ids[1:]:
+            logprobs.append(next(known_logprobs) if token < vocabulary_size else UNKNOWN_TOKEN_LOGPROB)
+        return logprobs
 
     async def _when_serving(self, work: Callable[[], Awaitable[T]]) -> T:
-        while not (self._serving.is_set() and self._awake.is_set()):
+        """Returns the result of `work`, which is begun once the engine is both awake and verified."""
+        while not (self._serving.is_set() and self._awake.is_set()):  # One may be lost during the wait for the other.
             await self._serving.wait()
             await self._awake.wait()
-        self._generating += 1
+        self._requests_running += 1
         try:
             return await work()
         finally:
-            self._generating -= 1
+            self._requests_running -= 1
 
     async def sleep(self) -> None:
+        """Frees the GPU. In a deterministic run, the requests that are running first finish."""
         self._awake.clear()
-        while self.is_deterministic and self._generating and self._serving.is_set():
+        while self.is_deterministic and self._requests_running and self._serving.is_set():
             await asyncio.sleep(POLL_S)  # A reply that was interrupted would round differently as it went on.
         await super().sleep()
 
     async def health(self) -> Health:
-        if self._serving.is_set():  # A sync may wait on another engine, and has a deadline of its own.
+        """Returns how full the engine is. It raises or hangs if the engine is broken."""
+        if self._serving.is_set():  # During a sync the engine may be waiting for another, and the sync has a deadline.
             await self._ping()
-        return Health(load=self._reported_load() if self._generating and self._awake.is_set() else 0.0)
+        is_working = self._requests_running and self._awake.is_set()
+        return Health(load=self._reported_load() if is_working else 0.0)
 
     def _reported_load(self) -> float:
-        """`Health.load`, for an engine that may queue requests while it has free slots."""
+        """Returns how many engines like this one its present work would fill, or 0 to be judged by its slots alone.
+
+        An engine overrides this if it may queue requests while it has free slots, as vLLM does when its cache is full.
+        """
         return 0.0
 
+    # The weight sync
+
     async def begin_sync(self, layout: WeightLayout) -> None:
-        """New requests wait from here until `verify` passes."""
+        """Holds back new requests until `verify` passes, and raises unless `layout` lists the trained tensors."""
         self._serving.clear()
         layout.check_covers(self._expected)
 
@@ -122,18 +163,27 @@ class Engine(Sleeping):
         self.version = version
 
     async def verify(self, expected: WeightProbe, max_gap: float | None) -> float:
+        """Compares the engine's checksums and log-probs with the learner's, and serves again if they agree.
+
+        Returns the mean gap between the log-probs. It raises `SyncError` if a tensor is stale, or if that gap exceeds
+        `max_gap`, which by default depends on the dtype.
+        """
         self._check_turn("verify its weights")
-        if stale := await self._stale_tensors(expected):
-            raise SyncError(f"it does not hold the learner's {some_of(stale)}")
-        pairs = zip(await self.logprobs(expected.ids), expected.logprobs, strict=True)
-        gap = fmean(abs(ours - theirs) for ours, theirs in pairs)
+        stale_names = await self._stale_tensors(expected)
+        if stale_names:
+            raise SyncError(f"it does not hold the learner's {some_of(stale_names)}")
+
+        logprob_pairs = zip(await self.logprobs(expected.ids), expected.logprobs, strict=True)
+        gap = fmean(abs(of_engine - of_learner) for of_engine, of_learner in logprob_pairs)
         max_gap = max_gap or MAX_MEAN_GAP[str(self.dtype).removeprefix("torch.")]
-        if not gap <= max_gap:
+        if not gap <= max_gap:  # Written so, a gap of NaN fails too.
             raise SyncError(
                 f"its log-probs differ from the learner's by {gap:.3g} on average, and sync.max_gap is {max_gap:g}"
             )
         self._serving.set()
         return gap
+
+    # What each engine implements
 
     @abstractmethod
     async def start(self) -> None:
@@ -148,11 +198,11 @@ class Engine(Sleeping):
 
     @abstractmethod
     async def logprobs(self, ids: list[int]) -> list[float]:
-        """The log-prob of each token of `ids` after the first."""
+        """Returns the log-prob of each token of `ids` after the first, without waiting for verified weights."""
 
     @abstractmethod
     async def _stale_tensors(self, expected: WeightProbe) -> list[str]:
-        """The names of the tensors whose `raylrl.sync.tensors.checksum` is not that in `expected.checksums`."""
+        """Returns the names of the tensors whose `raylrl.sync.tensors.checksum` is not in `expected.checksums`."""
 
     @abstractmethod
     async def _ping(self) -> None:
@@ -160,10 +210,11 @@ class Engine(Sleeping):
 
     @abstractmethod
     async def _generate(self, request: Request) -> list[Completion]:
-        """`request.n` completions of `request.prompt_ids`, seeded by `request.seed`. Cancelling it must stop them.
+        """Returns `request.n` completions of `request.prompt_ids`, seeded by `request.seed`.
 
-        They match the regular expression `request.pattern`, if there is one, and honour `request.sampling`: max_tokens,
-        min_tokens, temperature, top_p, top_k and repetition_penalty. Each `Completion` has:
+        Cancelling the call must stop the sampling. The completions match the regular expression `request.pattern`, if
+        there is one, and honour `request.sampling`: max_tokens, min_tokens, temperature, top_p, top_k and
+        repetition_penalty. Each `Completion` has:
 
         - `tokens.ids`, and in `tokens.arrays[SAMPLER_LOGPROBS]` their log-probs under the distribution that each was
           drawn from, after the temperature, masks, penalty and truncation. A greedy token's log-prob is 0. Any other

@@ -1,16 +1,18 @@
-"""vLLM's AsyncLLM as an engine."""
+"""The engine that samples with vLLM's `AsyncLLM`, which is the default on GPUs.
+
+This class runs in a Ray actor, and vLLM starts processes of its own that hold the weights. `collective_rpc` calls a
+method of `raylrl.actors.vllm_worker.WorkerExtension` in each of those. `raylrl.actors.engine.Engine` says what each of
+the inherited methods must do. vLLM is imported only inside methods, as it reads its environment when it is imported.
+"""
 
 import asyncio
-import json
-import os
 import re
 import socket
 import tempfile
 import uuid
 from collections import Counter
-from collections.abc import Awaitable, Iterable, Iterator
+from collections.abc import Awaitable, Iterable
 from dataclasses import replace
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -18,15 +20,12 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
-from raylrl.actors.cpu import CPU_KV_CACHE_BYTES
 from raylrl.actors.engine import POLL_S, Engine
+from raylrl.actors.vllm_arguments import set_vllm_environment, vllm_arguments
+from raylrl.actors.vllm_error_log import ErrorLog
 from raylrl.cluster.waiting import gather_or_cancel
 from raylrl.config.overrides import merge
 from raylrl.errors import ModelFailure, RunError, SyncError, UsageError
-from raylrl.models.architecture import Architecture
-from raylrl.models.merge import int4_folder
-from raylrl.models.offload import EXACT_PINNED_SIZES
-from raylrl.models.weights import empty_model
 from raylrl.records import SAMPLER_LOGPROBS, Completion, Request, TokenSequence
 from raylrl.sync.layout import Checksums, WeightProbe, some_of
 from raylrl.sync.messages import Delivery, TransportCall
@@ -34,70 +33,63 @@ from raylrl.sync.routes import choose_transport
 from raylrl.sync.tensors import checksum
 from raylrl.sync.transport import NamedTensors
 
-SEPARATOR = "\x1e"
-EXCEPTION = re.compile(r"^[A-Za-z_][\w.]*(Error|Exception)\b.*", re.MULTILINE)
-LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # vLLM's choices for max_lora_rank.
-NO_DEADLINE_S = 7 * 86_400
-NCCL_THAT_UNPINS = (2, 29, 7)
-MAX_ADAPTERS = 1024  # So that vLLM never evicts one and looks for its folder again. We remove the unused ones.
-
-
-class ErrorLog:
-    """Tells why vLLM did not start. Its core and its workers are processes of their own, which only log the cause.
-
-    Make this before vLLM is imported. Those processes then write their errors here too, beside Ray's logs.
-    """
-
-    def __init__(self) -> None:
-        self._folder = tempfile.TemporaryDirectory(prefix="raylrl-vllm-")
-        self._file, config = Path(self._folder.name, "errors.log"), Path(self._folder.name, "logging.json")
-        self._file.touch()
-        to_file = {"class": "logging.FileHandler", "filename": str(self._file), "level": "ERROR", "formatter": "bare"}
-        to_ray = {"class": "logging.StreamHandler", "stream": "ext://sys.stdout", "formatter": "dated"}
-        level = os.environ.get("VLLM_LOGGING_LEVEL", "INFO").upper()
-        settings = {
-            "version": 1,
-            "disable_existing_loggers": False,
-            "formatters": {
-                "bare": {"format": f"{SEPARATOR}%(message)s"},
-                "dated": {"format": "%(processName)s %(levelname)s %(asctime)s %(name)s: %(message)s"},
-            },
-            "handlers": {"file": to_file, "ray": to_ray},
-            "loggers": {"vllm": {"handlers": ["file", "ray"], "level": level, "propagate": False}},
-        }
-        config.write_text(json.dumps(settings))
-        os.environ.setdefault("VLLM_LOGGING_CONFIG_PATH", str(config))
-
-    def cause(self) -> str | None:
-        """The exception of the first process that failed to start. The others fail only because it did."""
-        for record in self._file.read_text(errors="replace").split(SEPARATOR):
-            if "failed to start" in record.partition("\n")[0] and (found := list(EXCEPTION.finditer(record))):
-                return record[found[-1].start() :].strip()
-        return None
+NCCL_THAT_UNPINS = (2, 29, 7)  # From this version on, vLLM can undo its own NCCL settings for our process group.
+LAYER_NUMBER = re.compile(r"\.\d+\.")  # Finds ".3." in "model.layers.3.mlp.up_proj.weight".
 
 
 class VllmEngine(Engine):
+    # Starting and stopping
+
     async def start(self) -> None:
         if self.lora_config:
             self._check_adapter()
-        # vLLM forks by default, which neither Ray's threads nor CUDA survive.
-        os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "spawn")
-        if self.device == "cuda" and self.is_deterministic:
-            os.environ.setdefault("VLLM_BATCH_INVARIANT", "1")
-            model, shared_cards = self.settings, self.settings.learner.workers if self.takes_turns else 0
-            uses_nccl = choose_transport(model, is_on_learner_gpu=False).uses_nccl
-            may_broadcast = uses_nccl and model.max_replicas * model.tensor_parallel > shared_cards
-            if self.is_trained and may_broadcast and torch.cuda.nccl.version() < NCCL_THAT_UNPINS:
-                raise UsageError("With deterministic=true, vLLM needs NCCL 2.29.7 or later, or a sync would hang.")
-        if self.device == "cuda" and self.takes_turns:
-            os.environ.setdefault("PYTORCH_ALLOC_CONF", EXACT_PINNED_SIZES)
-        if self.device == "cpu":
-            os.environ["OMP_NUM_THREADS"] = str(self.threads)
-            # We share out the threads, so vLLM need not bind them, nor start a further process to do so.
-            os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", "nobind")
-            os.environ.setdefault("VLLM_ENABLE_V1_MULTIPROCESSING", "0")
-        os.environ.setdefault("VLLM_ENGINE_READY_TIMEOUT_S", str(NO_DEADLINE_S))  # timeouts.start_s takes its place.
-        self._errors = ErrorLog()
+        if self.device == "cuda" and self.is_deterministic and self.is_trained:
+            self._check_nccl_version()
+        set_vllm_environment(self)
+        self._start_vllm()
+        if self.device == "cuda" and self.settings.max_gpu_memory_gb:
+            await self._llm.collective_rpc("raylrl_limit_memory", args=(self.settings.max_gpu_memory_gb,))
+
+        # This counts the loads of new weights. The version could not, as it is 0 both before and after a warm-up.
+        self._load_number = 0
+        self._adapter_by_load: dict[int, Any] = {}  # Under LoRA, vLLM's `LoRARequest` for each load that is in use.
+        self._requests_by_load: Counter[int] = Counter()  # The requests in flight, by the load that they began under.
+        self._sent_checksums: Checksums = {}  # Of the learner's tensors, as of the last sync.
+        self._held_checksums: Checksums = {}  # Of vLLM's own tensors, as of the last sync. Unused under LoRA.
+        if self.is_trained and not self.lora_config:
+            self._held_checksums = await self._checksums_in_workers()
+
+    def stop(self) -> None:
+        """Ends vLLM's own processes. Under Ray there is no need to call this, as they end with the actor."""
+        self._llm.shutdown()
+
+    def _check_adapter(self) -> None:
+        """Raises if the LoRA adapter is on something that vLLM would silently sample without."""
+        targets = self.lora_config.target_modules
+        unserved = list(self.lora_config.target_parameters or ())  # vLLM adapts modules, and no bare parameters.
+        for path in self.architecture.folded:  # vLLM folds these projections into others as it loads them.
+            module_name = path.rpartition(".")[2]
+            if path in targets or module_name in targets:
+                unserved.append(path)
+        if unserved:
+            key = f"models.{self.chat.name}"
+            raise UsageError(
+                f"vLLM cannot sample with an adapter on {min(unserved)}. "
+                f"Unset {key}.lora.targets and {key}.train_routers, or set {key}.engine=transformers."
+            )
+
+    def _check_nccl_version(self) -> None:
+        """Raises if a weight sync over NCCL would hang on the settings that vLLM pins for batch invariance."""
+        model = self.settings
+        gpus_shared_with_learner = model.learner.workers if self.takes_turns else 0
+        may_have_own_gpus = model.max_replicas * model.tensor_parallel > gpus_shared_with_learner
+        may_use_nccl = may_have_own_gpus and choose_transport(model, is_on_learner_gpu=False).uses_nccl
+        if may_use_nccl and torch.cuda.nccl.version() < NCCL_THAT_UNPINS:
+            raise UsageError("With deterministic=true, vLLM needs NCCL 2.29.7 or later, or a sync would hang.")
+
+    def _start_vllm(self) -> None:
+        name = self.chat.name
+        self._error_log = ErrorLog()
         try:
             from vllm import AsyncEngineArgs
             from vllm.v1.engine.async_llm import AsyncLLM
@@ -105,122 +97,49 @@ class VllmEngine(Engine):
             from raylrl.actors.vllm_load import LoadLogger
         except ModuleNotFoundError as error:
             raise UsageError(
-                f"vLLM is not installed ({error}). Install raylrl[gpu], "
-                f"or set models.{self.chat.name}.engine=transformers."
+                f"vLLM is not installed ({error}). Install raylrl[gpu], or set models.{name}.engine=transformers."
             ) from None
         try:
-            arguments = AsyncEngineArgs(**merge(self._arguments(), self.settings.engine_kwargs))
+            arguments = AsyncEngineArgs(**merge(vllm_arguments(self), self.settings.engine_kwargs))
         except TypeError as error:
-            raise UsageError(f"vLLM refuses models.{self.chat.name}.engine_kwargs: {error}") from None
+            raise UsageError(f"vLLM refuses models.{name}.engine_kwargs: {error}") from None
         self._load_logger = LoadLogger()
         try:
+            # vLLM wants a function that makes each logger.
             self._llm = AsyncLLM.from_engine_args(arguments, stat_loggers=[lambda *_: self._load_logger])
         except Exception as error:
-            cause = self._errors.cause() or f"{type(error).__name__}: {error}"
-            raise RunError(f"vLLM cannot start models.{self.chat.name}, on {socket.gethostname()}. {cause}") from None
-        if self.device == "cuda" and self.settings.max_gpu_memory_gb:
-            await self._llm.collective_rpc("raylrl_limit_memory", args=(self.settings.max_gpu_memory_gb,))
-        self._loads = 0  # Not the version, which is 0 both before and after a warm-up.
-        self._adapters: dict[int, Any] = {}
-        self._in_flight: Counter[int] = Counter()
-        self._sent: Checksums = {}
-        self._held = await self._shard_checksums() if self.is_trained and not self.lora_config else {}
-
-    def stop(self) -> None:
-        """Ends vLLM's own processes. Under Ray, they end with the actor."""
-        self._llm.shutdown()
-
-    @cached_property
-    def _architecture(self) -> Architecture:
-        return Architecture.of(empty_model(self.folder))
-
-    def _check_adapter(self) -> None:
-        key, targets = f"models.{self.chat.name}", self.lora_config.target_modules
-        folded = self._architecture.folded
-        adapted = [it for it in folded if it in targets or it.rpartition(".")[2] in targets]
-        if unserved := [*(self.lora_config.target_parameters or ()), *adapted]:
-            raise UsageError(
-                f"vLLM cannot sample with an adapter on {min(unserved)}. "
-                f"Unset {key}.lora.targets and {key}.train_routers, or set {key}.engine=transformers."
-            )
-
-    def _arguments(self) -> dict[str, Any]:
-        arguments: dict[str, Any] = {
-            "model": str(int4_folder(self.settings) if self.settings.quantization == "int4" else self.folder),
-            "dtype": str(self.dtype).removeprefix("torch."),
-            "max_model_len": self.chat.max_length,
-            "tensor_parallel_size": self.settings.tensor_parallel,
-            "enable_prefix_caching": True,
-            "logprobs_mode": "processed_logprobs",  # The raw ones would ignore the temperature.
-            "generation_config": "vllm",  # Not the checkpoint's sampling defaults.
-            "disable_log_stats": True,
-            "worker_extension_cls": "raylrl.actors.vllm_worker.WorkerExtension",
-        }
-        if self.config.get_text_config() is not self.config:
-            arguments["language_model_only"] = True  # It then loads no vision tower.
-        if self.settings.tensor_parallel > 1:
-            arguments["distributed_executor_backend"] = "mp"  # This actor already holds the GPUs.
-        if self.device == "cuda":
-            arguments["gpu_memory_utilization"] = self.settings.gpu_memory_utilization
-            arguments |= {"enable_sleep_mode": True} if self.takes_turns else {}
-        else:
-            arguments |= {"enforce_eager": True, "kv_cache_memory_bytes": CPU_KV_CACHE_BYTES}
-            # After part of a seeded request's prompt, vLLM rewinds its generator, and a CPU's cannot be rewound.
-            arguments["enable_chunked_prefill"] = False
-            if self._architecture.recurrent_layers:  # Their state is cached only between chunks.
-                arguments["enable_prefix_caching"] = False
-        if self.is_deterministic:  # Rounding depends on what is cached, and without batch invariance on the batch.
-            arguments |= {"enable_prefix_caching": False} | ({"max_num_seqs": 1} if self.device == "cpu" else {})
-        # On Ampere and Ada, vLLM has no fp32 head whose rounding is independent of the batch.
-        would_vary = self.is_deterministic and self.device == "cuda" and torch.cuda.get_device_capability()[0] == 8
-        arguments["hf_overrides"] = self._stretched_context()
-        if self.is_trained and not would_vary:
-            arguments["hf_overrides"]["head_dtype"] = "float32"  # As the learner computes it.
-        if self.lora_config:
-            rank = next((it for it in LORA_RANKS if it >= self.settings.lora.rank), self.settings.lora.rank)
-            # Two slots, so that replies in flight under the last adapter do not hold up new ones.
-            arguments |= {"enable_lora": True, "max_lora_rank": rank, "max_loras": 2, "max_cpu_loras": MAX_ADAPTERS}
-        # vLLM makes room for an adapter on every layer that could have one, which is gigabytes for a mixture's experts.
-        # Other models are left so, as vLLM renames some of their layers and would not find those among our targets.
-        if self.lora_config and self._architecture.experts:
-            targets = {module.rpartition(".")[2] for module in self.lora_config.target_modules}
-            arguments["lora_target_modules"] = sorted(targets)
-        return arguments
-
-    def _stretched_context(self) -> dict[str, Any]:
-        """What to change in the config, as vLLM expects `max_position_embeddings` to include YaRN's factor."""
-        text_config = self.config.get_text_config()
-        stated = getattr(text_config, "max_position_embeddings", None)
-        if not stated or self.chat.max_length <= stated:
-            return {}
-        change = {"max_position_embeddings": self.chat.max_length}
-        return change if text_config is self.config else {"text_config": change}
+            cause = self._error_log.cause() or f"{type(error).__name__}: {error}"
+            raise RunError(f"vLLM cannot start models.{name}, on {socket.gethostname()}. {cause}") from None
 
     async def _ping(self) -> None:
         await self._llm.check_health()
-        await self._llm.is_sleeping()  # Its core answers between two steps.
+        await self._llm.is_sleeping()  # The answer is of no interest, but only vLLM's core can give it, between steps.
 
     def _reported_load(self) -> float:
         return self._load_logger.load
 
+    # Sampling
+
     async def _generate(self, request: Request) -> list[Completion]:
-        if not request.sampling.temperature:  # Greedy samples are all the same.
+        if not request.sampling.temperature:  # Greedy samples are all the same, so only one is computed.
             completion = await self._complete(request, request.seed)
-            return [completion] + [replace(completion, cached_tokens=len(request.prompt_ids))] * (request.n - 1)
+            repeat = replace(completion, cached_tokens=len(request.prompt_ids))
+            return [completion] + [repeat] * (request.n - 1)
         # vLLM would split the request in just this way, but then report the cached tokens of only one sample.
         return await gather_or_cancel(self._complete(request, request.seed + index) for index in range(request.n))
 
     async def _complete(self, request: Request, seed: int) -> Completion:
+        """Samples one completion of the request."""
         from vllm.sampling_params import StructuredOutputsParams
 
-        version = self.version
+        version_at_start = self.version
         output = await self._run(
             request.prompt_ids,
             seed=seed,
-            logprobs=0,
+            logprobs=0,  # This asks for the sampled token's log-prob, and for those of no other tokens.
             stop_token_ids=list(self.chat.stop_ids),
             stop=list(request.stop),
-            detokenize=bool(request.stop),  # vLLM needs the text only to look for those.
+            detokenize=bool(request.stop),  # vLLM needs the text only to look for stop strings.
             structured_outputs=StructuredOutputsParams(regex=request.pattern) if request.pattern else None,
             **request.sampling.model_dump(),
         )
@@ -228,9 +147,12 @@ class VllmEngine(Engine):
         if choice.finish_reason not in ("stop", "length"):
             cause = "its pattern may not have compiled in time" if request.pattern else "its engine's log says why"
             raise ModelFailure(f'vLLM ended a request to {self.chat.name} with "{choice.finish_reason}": {cause}')
-        # For a greedy token, vLLM gives the log-prob that it would have had at temperature 1.
-        logprobs = _of_own_tokens(choice.logprobs) if request.sampling.temperature else [0.0] * len(choice.token_ids)
-        start_by_version = self._version_starts(choice, version)
+
+        if request.sampling.temperature:
+            logprobs = _logprobs_of_own_tokens(choice.logprobs)
+        else:  # A greedy token is certain, whereas vLLM gives the log-prob that it would have had at temperature 1.
+            logprobs = [0.0] * len(choice.token_ids)
+        start_by_version = self._version_starts(choice, version_at_start)
         tokens = TokenSequence(
             ids=list(choice.token_ids),
             arrays={SAMPLER_LOGPROBS: logprobs},
@@ -239,52 +161,47 @@ class VllmEngine(Engine):
         )
         return Completion(choice.finish_reason, tokens, cached_tokens=output.num_cached_tokens)
 
-    def _version_starts(self, choice: Any, first_version: int) -> dict[int, int]:
-        """The first token of each version, oldest first."""
-        spans = [] if self.lora_config else choice.weight_versions or []  # A request keeps the adapter it began with.
-        starts = {int(span.version): span.start for span in reversed(spans) if span.version.isdigit()}
-        return dict(sorted(starts.items())) or {first_version: 0}
+    def _version_starts(self, choice: Any, version_at_start: int) -> dict[int, int]:
+        """Returns the index of the first token that each version of the weights sampled, oldest version first."""
+        start_by_version: dict[int, int] = {}
+        if not self.lora_config:  # Under LoRA, a request keeps the adapter that it began with.
+            for span in choice.weight_versions or []:
+                if span.version.isdigit():  # Until its first sync, vLLM has a name of its own for the version.
+                    start_by_version.setdefault(int(span.version), span.start)
+        if not start_by_version:
+            return {version_at_start: 0}
+        return dict(sorted(start_by_version.items()))
 
     async def logprobs(self, ids: list[int]) -> list[float]:
         output = await self._run(ids, max_tokens=1, prompt_logprobs=0)
-        return _of_own_tokens(output.prompt_logprobs)
-
-    async def _stale_tensors(self, expected: WeightProbe) -> list[str]:
-        """vLLM shards, fuses and pads its tensors, so each must only have changed if the learner's has."""
-        if self.lora_config:
-            is_loaded = self._loads in await self._llm.list_loras()
-            return [name for name, it in expected.checksums.items() if not is_loaded or self._sent.get(name) != it]
-        sent_before, held_before = self._sent or expected.initial_checksums, self._held
-        self._sent, self._held = expected.checksums, await self._shard_checksums()
-        changed = {_short_name(name) for name, it in self._sent.items() if it != sent_before.get(name)}
-        changed |= {_short_name(alias) for alias, name in self.tied_names.items() if _short_name(name) in changed}
-        return [name for name, it in self._held.items() if _short_name(name) in changed and it == held_before.get(name)]
-
-    async def _shard_checksums(self) -> Checksums:
-        by_worker = await self._llm.collective_rpc("raylrl_checksums")
-        return {name: hash(tuple(it.get(name, 0) for it in by_worker)) for name in by_worker[0]}
+        return _logprobs_of_own_tokens(output.prompt_logprobs)
 
     async def _run(self, prompt_ids: list[int], detokenize: bool = False, **parameters: Any) -> Any:
+        """Makes one request to vLLM, with these `SamplingParams`, and returns its finished `RequestOutput`."""
         from vllm.sampling_params import RequestOutputKind, SamplingParams
 
-        load = self._loads
-        # The salt keeps one load's cached prefixes from another's requests, with no reset that could be refused.
-        prompt = {"prompt_token_ids": prompt_ids, "cache_salt": f"load-{load}"}
-        parameters |= {"detokenize": detokenize, "flat_logprobs": True, "output_kind": RequestOutputKind.FINAL_ONLY}
-        sampling = SamplingParams(**parameters)
-        self._in_flight[load] += 1
+        load_number = self._load_number
+        # The salt keeps a request from using prefixes that older weights cached. vLLM may refuse to reset its cache.
+        prompt = {"prompt_token_ids": prompt_ids, "cache_salt": f"load-{load_number}"}
+        sampling = SamplingParams(
+            detokenize=detokenize, flat_logprobs=True, output_kind=RequestOutputKind.FINAL_ONLY, **parameters
+        )
+        adapter = self._adapter_by_load.get(load_number)
+        self._requests_by_load[load_number] += 1
         try:
-            stream = self._llm.generate(prompt, sampling, uuid.uuid4().hex, lora_request=self._adapters.get(load))
-            return [output async for output in stream][-1]
+            stream = self._llm.generate(prompt, sampling, uuid.uuid4().hex, lora_request=adapter)
+            outputs = [output async for output in stream]
+            return outputs[-1]
         finally:
-            self._in_flight -= Counter([load])
+            self._requests_by_load[load_number] -= 1
+            if self._requests_by_load[load_number] == 0:
+                del self._requests_by_load[load_number]
 
-    async def run_transport(self, call: TransportCall) -> list[Any]:
-        call_parts = (call.transport, call.method, call.arguments, call.keywords)
-        return list(await self._llm.collective_rpc("raylrl_run_transport", args=call_parts))
+    # Sleeping, while another role has the GPUs
 
     async def _release(self) -> None:
-        # Level 2 would discard the weights, and a judge's turn is followed by no sync that would bring them back.
+        # Level 1 moves the weights to the host. Level 2 would discard them, and no sync would bring a judge's back.
+        # The mode "keep" holds on to unfinished requests.
         await self._unless_core_dies(self._llm.sleep(level=1, mode="keep"))
 
     async def _restore_weights(self) -> None:
@@ -294,10 +211,13 @@ class VllmEngine(Engine):
         await self._unless_core_dies(self._llm.wake_up(["kv_cache"]))
 
     async def _unless_core_dies(self, work: Awaitable[Any]) -> None:
-        """vLLM would leave the call unanswered for ever. After a `RunError`, the pool replaces this engine."""
+        """Waits for a call to vLLM's core, which vLLM would leave unanswered for ever if the core died.
+
+        In that case it raises a `RunError`, after which the driver replaces this engine.
+        """
         call = asyncio.ensure_future(work)
         try:
-            while not (call.done() or self._llm.errored):
+            while not call.done() and not self._llm.errored:
                 await asyncio.wait([call], timeout=POLL_S)
             if self._llm.errored:
                 raise RunError(f"vLLM's core for {self.chat.name} has died. Check its node for lack of memory.")
@@ -305,56 +225,120 @@ class VllmEngine(Engine):
         finally:
             call.cancel()
 
+    # Taking new weights
+
+    async def run_transport(self, call: TransportCall) -> list[Any]:
+        call_parts = (call.transport, call.method, call.arguments, call.keywords)
+        return list(await self._llm.collective_rpc("raylrl_run_transport", args=call_parts))
+
     async def _load(self, version: int, weights: NamedTensors | Delivery) -> None:
-        self._loads += 1
+        self._load_number += 1
         if self.lora_config:
-            assert not isinstance(weights, Delivery)
-            await self._add_adapter(weights)
+            assert not isinstance(weights, Delivery), "an adapter's transport must fetch it into the actor"
+            await self._add_adapter(dict(weights))
             return
-        await self._llm.pause_generation(mode="keep", clear_cache=False)
+
+        await self._llm.pause_generation(mode="keep", clear_cache=False)  # Requests in flight keep their caches.
         if isinstance(weights, Delivery):
             delivery_parts = (weights.transport, weights.layout.dtype, weights.layout.buckets, weights.ticket)
             await self._llm.collective_rpc("raylrl_receive", args=delivery_parts)
-        else:  # vLLM's workers are no Ray workers, and cannot read the object store.
+        else:  # The tensors are in this process, and reach vLLM's processes through a file.
             with tempfile.TemporaryDirectory(prefix="raylrl-weights-") as folder:
                 file = Path(folder) / "model.safetensors"
-                order = _save(weights, file)
-                await self._llm.collective_rpc("raylrl_load", args=(str(file), order))
+                names_in_order = _save(weights, file)
+                await self._llm.collective_rpc("raylrl_load", args=(str(file), names_in_order))
         await self._llm.update_weight_version(str(version))
-        if self._awake.is_set():  # Otherwise it has no cache yet, and resumes as it gets one.
+        if self._awake.is_set():  # Otherwise vLLM has no cache yet, and resumes by itself when it gets one.
             await self._llm.resume_generation()
 
-    async def _add_adapter(self, tensors: Iterator[tuple[str, Tensor]]) -> None:
+    async def _add_adapter(self, adapter: dict[str, Tensor]) -> None:
+        """Gives vLLM a new LoRA adapter, whose id is the load's number, and removes those that no request uses."""
         from vllm.lora.request import LoRARequest
 
-        for unused in [it for it in self._adapters if not self._in_flight[it]]:
-            await self._llm.remove_lora(self._adapters.pop(unused).lora_int_id)
+        unused_loads = [number for number in self._adapter_by_load if not self._requests_by_load[number]]
+        for number in unused_loads:
+            await self._llm.remove_lora(self._adapter_by_load.pop(number).lora_int_id)
+
+        adapter_id = self._load_number
         with tempfile.TemporaryDirectory(prefix="raylrl-adapter-") as folder:
             self.lora_config.save_pretrained(folder)
-            adapter = dict(tensors)
             _save(adapter.items(), Path(folder) / "adapter_model.safetensors")
-            self._adapters[self._loads] = LoRARequest(f"load-{self._loads}", self._loads, folder)
-            await self._llm.add_lora(self._adapters[self._loads])
-        unapplied, *_ = await self._llm.collective_rpc("raylrl_unapplied_adapters", args=(self._loads,))
-        if unapplied:
-            raise SyncError(f"vLLM would not apply the adapter on {some_of(unapplied)}")
-        self._sent = {name: checksum(tensor) for name, tensor in adapter.items()}
+            self._adapter_by_load[adapter_id] = LoRARequest(f"load-{adapter_id}", adapter_id, folder)
+            await self._llm.add_lora(self._adapter_by_load[adapter_id])
+        unapplied_by_worker = await self._llm.collective_rpc("raylrl_unapplied_adapters", args=(adapter_id,))
+        if unapplied_by_worker[0]:
+            raise SyncError(f"vLLM would not apply the adapter on {some_of(unapplied_by_worker[0])}")
+        self._sent_checksums = {name: checksum(tensor) for name, tensor in adapter.items()}
+
+    async def _stale_tensors(self, expected: WeightProbe) -> list[str]:
+        if self.lora_config:
+            return await self._stale_adapter_tensors(expected)
+        return await self._stale_model_tensors(expected)
+
+    async def _stale_adapter_tensors(self, expected: WeightProbe) -> list[str]:
+        """Returns the tensors that were not the learner's when they were given to vLLM, or all if vLLM lacks them."""
+        if self._load_number not in await self._llm.list_loras():
+            return list(expected.checksums)
+        return [name for name, value in expected.checksums.items() if self._sent_checksums.get(name) != value]
+
+    async def _stale_model_tensors(self, expected: WeightProbe) -> list[str]:
+        """Returns the tensors that have changed in the learner since the last sync, but not in vLLM.
+
+        No stricter test is possible: vLLM shards, fuses and pads its tensors, so its checksums are not the learner's.
+        """
+        previously_sent = self._sent_checksums or expected.initial_checksums
+        previously_held = self._held_checksums
+        self._held_checksums = await self._checksums_in_workers()
+        self._sent_checksums = expected.checksums
+
+        changed_in_learner = set()
+        for name, value in self._sent_checksums.items():
+            if value != previously_sent.get(name):
+                changed_in_learner.add(_short_name(name))
+        # The learner sends a tied tensor under one of its names, and vLLM may hold it under the other.
+        aliases = [alias for alias, name in self.tied_names.items() if _short_name(name) in changed_in_learner]
+        changed_in_learner.update(_short_name(alias) for alias in aliases)
+
+        stale_names = []
+        for name, value in self._held_checksums.items():
+            if _short_name(name) in changed_in_learner and value == previously_held.get(name):
+                stale_names.append(name)
+        return stale_names
+
+    async def _checksums_in_workers(self) -> Checksums:
+        """Returns one checksum for each of vLLM's tensors, which changes if any worker's shard of the tensor does."""
+        checksums_by_worker = await self._llm.collective_rpc("raylrl_checksums")
+        combined = {}
+        for name in checksums_by_worker[0]:
+            shard_checksums = tuple(checksums.get(name, 0) for checksums in checksums_by_worker)
+            combined[name] = hash(shard_checksums)
+        return combined
 
 
 def _short_name(name: str) -> str:
-    """What vLLM's name of a tensor and transformers' have in common: its layer, its module, and its own name."""
-    layer = re.search(r"\.\d+\.", name)
-    return name[layer.start() :] if layer else ".".join(name.split(".")[-2:])
+    """Returns the end of a tensor's name, on which vLLM and transformers agree even where their prefixes differ.
+
+    That is ".3.mlp.up_proj.weight" for "model.layers.3.mlp.up_proj.weight", and "norm.weight" for "model.norm.weight".
+    """
+    layer_number = LAYER_NUMBER.search(name)
+    if layer_number:
+        return name[layer_number.start() :]
+    return ".".join(name.split(".")[-2:])
 
 
-def _of_own_tokens(flat: Any) -> list[float]:
-    """From vLLM's flat log-probs, where each place's own token comes first. A prompt's first place has none."""
-    return [
-        flat.logprobs[start] for start, end in zip(flat.start_indices, flat.end_indices, strict=True) if start < end
-    ]
+def _logprobs_of_own_tokens(flat_logprobs: Any) -> list[float]:
+    """Returns the log-prob of the token at each position, from vLLM's `FlatLogprobs`.
+
+    That holds one list for all positions, and a range in the list for each. A position's own token comes first in its
+    range. The range of a prompt's first position is empty, and is skipped.
+    """
+    ranges = zip(flat_logprobs.start_indices, flat_logprobs.end_indices, strict=True)
+    logprobs = flat_logprobs.logprobs
+    return [logprobs[start] for start, end in ranges if start < end]
 
 
 def _save(tensors: Iterable[tuple[str, Tensor]], file: Path) -> list[str]:
-    separate = {name: tensor.clone() for name, tensor in tensors}
-    save_file(separate, file)
-    return list(separate)
+    """Writes the tensors to a safetensors file, and returns their names in order, which the file does not keep."""
+    copies = {name: tensor.clone() for name, tensor in tensors}  # safetensors refuses views of one bucket.
+    save_file(copies, file)
+    return list(copies)

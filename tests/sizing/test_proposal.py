@@ -143,6 +143,7 @@ def test_vllm_accepts_the_planned_arguments(own, case, monkeypatch):
     from vllm import AsyncEngineArgs
 
     from raylrl.actors import engine
+    from raylrl.actors.vllm_arguments import vllm_arguments
     from raylrl.actors.vllm_engine import VllmEngine
     from raylrl.models.files import fetch
 
@@ -154,7 +155,7 @@ def test_vllm_accepts_the_planned_arguments(own, case, monkeypatch):
         fit_to_gpus = planned(job, gpus, gb)
         for role in (it for it in roles_of(fit_to_gpus) if it.is_vllm):
             settings, sizes = fit_to_gpus.with_model(role.name, dtype="bfloat16").settings, role.model.engine_kwargs
-            arguments = merge(VllmEngine(role.name, settings, role.is_policy)._arguments(), sizes)
+            arguments = merge(vllm_arguments(VllmEngine(role.name, settings, role.is_policy)), sizes)
             config = AsyncEngineArgs(**arguments).create_engine_config()
             scheduler, cache_config = config.scheduler_config, config.cache_config
             assert scheduler.max_num_seqs == sizes["max_num_seqs"]

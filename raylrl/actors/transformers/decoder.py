@@ -1,6 +1,9 @@
-"""Samples from a transformers model, one token at a time, for a batch that sequences join and leave as they go."""
+"""Samples from a transformers model, one token at a time, for a batch that sequences join and leave as they go.
 
-import functools
+A *stream* is one sequence that is being sampled, and a *group* is the streams of one request, which share a prompt.
+The model is run by a cache, `SharedCache` or `PlainCache`, which has one row for each running stream, in order.
+"""
+
 import random
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -11,67 +14,38 @@ from torch import Tensor
 from transformers import RepetitionPenaltyLogitsProcessor, TopKLogitsWarper, TopPLogitsWarper
 
 from raylrl.actors.stop_strings import StopStrings
+from raylrl.actors.transformers.patterns import Matcher
 from raylrl.actors.transformers.plain_cache import PlainCache
 from raylrl.actors.transformers.prefix_cache import PrefixCache
 from raylrl.actors.transformers.shared_cache import SharedCache
-from raylrl.errors import UsageError
 from raylrl.models.logits import sampling_logits
 from raylrl.records import SAMPLER_LOGPROBS, Completion, Request
 
-
-class Patterns:
-    """Makes the logits processors that hold one model's samples to a regular expression."""
-
-    def __init__(self, tokenizer: Any, vocabulary: int, stop_ids: list[int]) -> None:
-        self._arguments = tokenizer, max(vocabulary, len(tokenizer)), stop_ids
-
-    @functools.cached_property
-    def _tokens(self) -> Any:
-        from llguidance.hf import from_tokenizer
-
-        return from_tokenizer(*self._arguments)
-
-    def matcher(self, pattern: str) -> "Matcher":
-        from llguidance import LLMatcher
-
-        matcher = LLMatcher(self._tokens, LLMatcher.grammar_from_regex(pattern), log_level=0)
-        if matcher.is_error():
-            raise UsageError(f"The pattern {pattern!r:.80} cannot be used: {matcher.get_error()}")
-        return Matcher(matcher)
-
-
-class Matcher:
-    """A logits processor for one sample, which must be called once for each token."""
-
-    def __init__(self, matcher: Any) -> None:
-        self._matcher, self._has_begun = matcher, False
-
-    def __call__(self, ids: Tensor, logits: Tensor) -> Tensor:
-        """ids: [1, tokens so far]; logits: [1, vocabulary]."""
-        if self._has_begun:
-            self._matcher.consume_token(int(ids[0, -1]))
-        self._has_begun = True
-        allowed = torch.frombuffer(bytearray(self._matcher.compute_logit_bias()), dtype=torch.uint8)
-        return logits.masked_fill(allowed[: logits.shape[1]].to(logits.device) == 0, -torch.inf)
+LogitsProcessor = Callable[[Any, Any], Tensor]
+"""Takes a stream's ids, [1, tokens], and its logits, [1, vocabulary], and returns new logits."""
 
 
 @dataclass(eq=False)
 class Stream:
-    """One of a request's samples. Its own random numbers make it independent of what else is in the batch."""
+    """One of a request's samples."""
 
     request: Request
     random: random.Random
+    """The stream's own random numbers, which make its draws independent of what else is in the batch."""
     matcher: Matcher | None = None
+    """Holds the stream to the request's regular expression, if there is one."""
     stop_strings: StopStrings | None = None
     completion: Completion = field(default_factory=lambda: Completion(finish_reason=""))
+    """What has been sampled so far. Its `finish_reason` is empty until the stream ends."""
 
     @property
     def ids(self) -> list[int]:
+        """The prompt, followed by the tokens that have been sampled."""
         return self.request.prompt_ids + self.completion.token_ids
 
     @property
     def cached_length(self) -> int:
-        """The last sampled token has not been through the model yet."""
+        """How many of `ids` have been through the model: all but the token that was sampled last."""
         return len(self.request.prompt_ids) + len(self.completion.token_ids) - 1
 
     @property
@@ -84,7 +58,7 @@ class Stream:
 
 
 class Decoder:
-    """Not thread-safe. `version` is recorded with each token. Each batch's cache adds to `prefixes`."""
+    """The batch of running streams. It is not thread-safe."""
 
     def __init__(
         self,
@@ -93,11 +67,16 @@ class Decoder:
         new_cache: Callable[[Any], SharedCache | PlainCache],
         prefixes: PrefixCache,
     ) -> None:
-        self.model, self.stop_ids, self._new_cache, self._prefixes = model, stop_ids, new_cache, prefixes
+        """`new_cache` makes an empty cache for the model. `prefixes` is where such caches keep finished sequences."""
+        self.model = model
+        self.stop_ids = stop_ids
         self.version = 0
+        """The version of the model's weights, which is recorded with each sampled token."""
         self.running: list[Stream] = []
+        self._new_cache = new_cache
         self._cache = new_cache(model)
-        self._stale: set[Stream] = set()  # Some of their keys and values are from older weights.
+        self._prefixes = prefixes
+        self._stale_streams: set[Stream] = set()  # Some of their keys and values come from older weights.
 
     @torch.inference_mode()
     def admit(self, groups: Sequence[Sequence[Stream]]) -> None:
@@ -105,85 +84,108 @@ class Decoder:
 
         A stream that has tokens already goes on from those, and must be a group of its own.
         """
-        added: list[Any] = []
+        new_rows: list[Any] = []  # For each group, its prefilled prompt and its number of unfinished streams.
+        # In sorted order, prompts with a common start follow one another, and so find it in the prefix cache.
         for group in sorted(groups, key=lambda group: group[0].ids):
-            logits, prompt = self._cache.prefill(group[0].ids)
-            if not group[0].completion.token_ids:
-                for stream in group:
-                    stream.completion.cached_tokens = prompt.cached_tokens if stream is group[0] else len(stream.ids)
+            first_stream = group[0]
+            logits, prompt = self._cache.prefill(first_stream.ids)
+            is_resumed = bool(first_stream.completion.token_ids)
+            if not is_resumed:
+                first_stream.completion.cached_tokens = prompt.cached_tokens
+                for stream in group[1:]:  # Nothing of the prompt is computed for these.
+                    stream.completion.cached_tokens = len(stream.ids)
             self._sample(group, logits.expand(len(group), -1))
-            if unfinished := [stream for stream in group if not stream.is_finished]:
+            unfinished = [stream for stream in group if not stream.is_finished]
+            if unfinished:
                 self.running += unfinished
-                added.append((prompt, len(unfinished)))
-        self._cache.add(added)
+                new_rows.append((prompt, len(unfinished)))
+        self._cache.add(new_rows)
 
     @torch.inference_mode()
     def step(self) -> None:
-        """Adds a token to each running stream, and drops those that finish."""
+        """Adds a token to each running stream, and drops the streams that finish."""
         if not self.running:
             return
         device = self.model.device
         positions = torch.tensor([[stream.cached_length] for stream in self.running], device=device)
-        tokens = torch.tensor([stream.completion.token_ids[-1:] for stream in self.running], device=device)
-        self._sample(self.running, self._cache.step(tokens, positions))
+        last_tokens = torch.tensor([stream.completion.token_ids[-1:] for stream in self.running], device=device)
+        self._sample(self.running, self._cache.step(last_tokens, positions))
+
         for row, stream in enumerate(self.running):
-            if stream.is_finished and stream not in self._stale:
-                self._cache.keep(row, stream.ids[:-1])
+            if stream.is_finished and stream not in self._stale_streams:
+                self._cache.keep(row, stream.ids[:-1])  # A later turn of the dialogue may go on from here.
         if all(stream.is_finished for stream in self.running):
             self.clear()
         for row in reversed(range(len(self.running))):
-            if self.running[row].is_finished:
+            if self.running[row].is_finished:  # The last row takes its place, both in the cache and here.
                 self._cache.drop(row)
                 self.running[row] = self.running[-1]
                 self.running.pop()
 
     def clear(self) -> None:
-        """Drops the batch."""
-        self.running, self._cache, self._stale = [], self._new_cache(self.model), set()
+        """Drops the whole batch."""
+        self.running = []
+        self._cache = self._new_cache(self.model)
+        self._stale_streams = set()
 
     def forget_prefixes(self) -> None:
-        """No later request uses what has been computed so far. The running streams go on with their own."""
+        """Makes sure that no later request uses what has been computed so far. The running streams keep their own."""
         self._prefixes.clear()
-        self._stale = set(self.running)
+        self._stale_streams = set(self.running)
 
     def _sample(self, streams: Sequence[Stream], logits: Tensor) -> None:
-        """logits: [streams, vocabulary]."""
+        """Draws one token for each stream, and appends it to the stream. logits: [streams, vocabulary]."""
         logprobs = self._distribution(streams, logits).log_softmax(-1)
         cumulative = logprobs.exp().cumsum(-1)
-        total = cumulative[:, -1:]
+        total = cumulative[:, -1:]  # [streams, 1]. It is 1, but for rounding.
         if not total.isfinite().all():
             raise FloatingPointError("the model's logits are not finite")
         draws = torch.tensor([[stream.random.random()] for stream in streams], device=logits.device) * total
         # Kept below the total, a draw cannot land on a token whose probability is zero.
-        tokens = torch.searchsorted(cumulative, draws.minimum(total.nextafter(total.new_zeros(()))), right=True)
-        chosen = zip(streams, tokens[:, 0].tolist(), logprobs.gather(1, tokens)[:, 0].tolist(), strict=True)
-        for stream, token, logprob in chosen:
+        just_below_total = total.nextafter(total.new_zeros(()))
+        tokens = torch.searchsorted(cumulative, draws.minimum(just_below_total), right=True)  # [streams, 1]
+
+        token_ids = tokens[:, 0].tolist()
+        token_logprobs = logprobs.gather(1, tokens)[:, 0].tolist()
+        for stream, token, logprob in zip(streams, token_ids, token_logprobs, strict=True):
             completion = stream.completion
             completion.tokens.append(token, self.version, {SAMPLER_LOGPROBS: logprob})
-            if token in self.stop_ids or (
-                stream.stop_strings and stream.stop_strings.are_reached(completion.token_ids)
-            ):
+            if token in self.stop_ids or _has_reached_stop_string(stream):
                 completion.finish_reason = "stop"
             elif not stream.tokens_left:
                 completion.finish_reason = "length"
 
     def _distribution(self, streams: Sequence[Stream], logits: Tensor) -> Tensor:
+        """Returns the logits to draw from, after each stream's sampling settings. Both are [streams, vocabulary]."""
         device = logits.device
-        temperatures = torch.tensor([it.request.sampling.temperature or 1.0 for it in streams], device=device)
-        cannot_stop = [len(it.completion.token_ids) < it.request.sampling.min_tokens for it in streams]
-        logits = sampling_logits(logits, temperatures, torch.tensor(cannot_stop, device=device), self.stop_ids)
+        # A greedy stream is given the temperature 1 here, and `_only_the_best` then leaves it one token.
+        temperatures = [stream.request.sampling.temperature or 1.0 for stream in streams]
+        cannot_stop = [len(stream.completion.token_ids) < stream.request.sampling.min_tokens for stream in streams]
+        logits = sampling_logits(
+            logits, torch.tensor(temperatures, device=device), torch.tensor(cannot_stop, device=device), self.stop_ids
+        )
         for row, stream in enumerate(streams):
-            for processor in [*filter(None, [stream.matcher]), *_processors(stream.request)]:
-                logits[row] = processor(torch.tensor([stream.ids], device=device), logits[row : row + 1])[0]
+            for processor in _logits_processors(stream):
+                ids = torch.tensor([stream.ids], device=device)
+                logits[row] = processor(ids, logits[row : row + 1])[0]
         return logits
 
 
-def _processors(request: Request) -> list[Any]:
-    sampling, processors = request.sampling, []
+def _has_reached_stop_string(stream: Stream) -> bool:
+    return stream.stop_strings is not None and stream.stop_strings.are_reached(stream.completion.token_ids)
+
+
+def _logits_processors(stream: Stream) -> list[LogitsProcessor]:
+    """Returns what must be applied to the stream's logits, in order, after the temperature and `min_tokens`."""
+    sampling = stream.request.sampling
+    processors: list[LogitsProcessor] = []
+    if stream.matcher:
+        processors.append(stream.matcher)
     if sampling.repetition_penalty != 1:
         processors.append(RepetitionPenaltyLogitsProcessor(sampling.repetition_penalty))
     if sampling.temperature == 0:
-        return [*processors, _only_the_best]
+        processors.append(_only_the_best)
+        return processors
     if sampling.top_k:
         processors.append(TopKLogitsWarper(sampling.top_k))
     if sampling.top_p < 1:
@@ -192,4 +194,6 @@ def _processors(request: Request) -> list[Any]:
 
 
 def _only_the_best(ids: Tensor, logits: Tensor) -> Tensor:
-    return torch.full_like(logits, -torch.inf).scatter_(1, logits.argmax(-1, keepdim=True), 0.0)
+    """Returns logits in which the most likely token is certain, for greedy sampling."""
+    best_tokens = logits.argmax(-1, keepdim=True)
+    return torch.full_like(logits, -torch.inf).scatter_(1, best_tokens, 0.0)

@@ -1,4 +1,9 @@
-"""A transformers model as an engine: the default without a GPU."""
+"""The engine that samples with plain transformers, which is the default without a GPU.
+
+Requests wait in a queue, and one asyncio task feeds them to the `Decoder`, which adds a token to every running sample
+in each step. A *stream* is one sample, and a *group* is the streams of one request. `raylrl.actors.engine.Engine` says
+what each of the inherited methods must do.
+"""
 
 import asyncio
 import random
@@ -14,8 +19,9 @@ from raylrl.actors.cpu import CPU_KV_CACHE_BYTES, release_freed_memory
 from raylrl.actors.engine import Engine
 from raylrl.actors.model_thread import ModelThread
 from raylrl.actors.stop_strings import StopStrings
-from raylrl.actors.transformers.decoder import Patterns, Stream
+from raylrl.actors.transformers.decoder import Stream
 from raylrl.actors.transformers.decoding_path import DecodingPath
+from raylrl.actors.transformers.patterns import Patterns
 from raylrl.actors.transformers.prefix_cache import PrefixCache
 from raylrl.models.architecture import Architecture
 from raylrl.models.gpu_allocator import prepare_allocator
@@ -29,13 +35,14 @@ from raylrl.sync.messages import Delivery, TransportCall
 from raylrl.sync.tensors import checksum
 from raylrl.sync.transport import EngineProcess, NamedTensors
 
-GATHER_S = 0.03  # A step's requests arrive within moments of each other, and are cheaper to prefill together.
+GATHER_S = 0.03  # A training step's requests arrive within moments of each other, and are cheaper to admit together.
 
 
 @dataclass(eq=False)
 class _Group:
     streams: list[Stream]
     done: asyncio.Future[None]
+    """It is resolved when every stream has finished, and cancelled if the request is."""
 
 
 class TransformersEngine(Engine):
@@ -43,95 +50,127 @@ class TransformersEngine(Engine):
 
     async def start(self) -> None:
         prepare_allocator(torch.device(self.device), self.settings.max_gpu_memory_gb)
-        model = without_towers(load_model(self.folder, self.dtype))
-        path = DecodingPath.of(model, self.chat.max_length)
+        model = without_towers(load_model(self.folder, self.dtype))  # A vision tower would only take memory.
+        decoding_path = DecodingPath.of(model, self.chat.max_length)
         prefixes = PrefixCache(self._max_cached_tokens(Architecture.of(model)))
         if self.is_trained:
-            choose_trained(model, self.settings)
+            choose_trained(model, self.settings)  # Under LoRA, this adds the adapter that syncs will fill.
         if self.settings.quantization == "int4":
             quantize_in_place(model, self.device)
-        self._decoder, self._packed = path.prepare(model.to(self.device).eval(), self.chat.stop_ids, prefixes)
+        model.to(self.device).eval()
+        # `_packed` has the linear layers whose weights are kept in oneDNN's layout, and `_weights` has the model's
+        # other trained tensors. Both are by the names that a sync sends.
+        self._decoder, self._packed = decoding_path.prepare(model, self.chat.stop_ids, prefixes)
         self._weights = trained_tensors(model)
-        self._patterns = Patterns(self.chat.tokenizer, len(model.get_input_embeddings().weight), self.chat.stop_ids)
+
+        embedding_rows = len(model.get_input_embeddings().weight)
+        self._patterns = Patterns(self.chat.tokenizer, embedding_rows, self.chat.stop_ids)
         # Rounding depends on what else is in the batch. With room for one stream, each group runs alone.
         self._max_streams = 1 if self.is_deterministic else self.settings.sequences_at_once
         self._thread = ModelThread(model, self.threads)
-        self._waiting: deque[_Group] = deque()
         # The model's device has an index, under which NCCL keeps its connection, and `self.device` has none.
         self._process = EngineProcess(rank=0, device=model.device)
-        self._offload, self._may_decode = Offload(model.device), asyncio.Event()
+        self._offload = Offload(model.device)
+        self._waiting: deque[_Group] = deque()
+        self._interrupted: list[Stream] = []  # The streams that lost their keys and values when the engine slept.
+        self._may_decode = asyncio.Event()  # It is clear while the engine sleeps.
         self._may_decode.set()
-        self._interrupted: list[Stream] = []
-        self._loop: asyncio.Task[None] | None = None
+        self._decoding_task: asyncio.Task[None] | None = None
 
     def _max_cached_tokens(self, architecture: Architecture) -> int:
-        """The memory plan counts a full batch for the prefix cache, beside the one that is being decoded."""
+        """Returns the size of the prefix cache: one full batch, which is what the memory plan counts for it."""
         if self.is_deterministic:  # Rounding depends on how much of a prompt happens to be cached.
             return 0
-        tokens = self.settings.sequences_at_once * self.chat.max_length
-        token_bytes = sum(2 * it.key_heads * it.head_dim for it in architecture.attention) * self.dtype.itemsize
-        # A frozen model fills all the room that it has, and no plan fits the roles to a host's memory.
-        return min(tokens, CPU_KV_CACHE_BYTES // token_bytes) if self.device == "cpu" and token_bytes else tokens
+        batch_tokens = self.settings.sequences_at_once * self.chat.max_length
+        elements_per_token = sum(2 * layer.key_heads * layer.head_dim for layer in architecture.attention)
+        bytes_per_token = elements_per_token * self.dtype.itemsize
+        # No plan fits the roles to a host's memory, and a model that gets no syncs fills all the room that it has.
+        if self.device == "cpu" and bytes_per_token:
+            return min(batch_tokens, CPU_KV_CACHE_BYTES // bytes_per_token)
+        return batch_tokens
 
     async def _ping(self) -> None:
         await self._thread.respond()
 
+    # Sampling
+
     async def _generate(self, request: Request) -> list[Completion]:
-        streams = [Stream(request, random.Random(derive_seed(request.seed, index))) for index in range(request.n)]
-        for stream in streams:
-            stream.matcher = self._patterns.matcher(request.pattern) if request.pattern else None
-            stream.stop_strings = StopStrings(request.stop, self.chat.decode) if request.stop else None
-        group = _Group(streams, asyncio.get_running_loop().create_future())
+        streams = [self._new_stream(request, index) for index in range(request.n)]
+        group = _Group(streams, done=asyncio.get_running_loop().create_future())
         self._waiting.append(group)
-        if self._loop is None or self._loop.done():
-            self._loop = asyncio.create_task(self._decode())
+        if self._decoding_task is None or self._decoding_task.done():
+            self._decoding_task = asyncio.create_task(self._decode_until_idle())
         try:
             await group.done
-        except asyncio.CancelledError:  # The decoder drops finished streams at its next token.
-            for stream in streams:
+        except asyncio.CancelledError:
+            for stream in streams:  # The decoder drops streams that count as finished at its next token.
                 stream.completion.finish_reason = "abort"
             if group in self._waiting:
                 self._waiting.remove(group)
             raise
         return [stream.completion for stream in streams]
 
-    async def _decode(self) -> None:
+    def _new_stream(self, request: Request, index: int) -> Stream:
+        stream = Stream(request, random.Random(derive_seed(request.seed, index)))
+        if request.pattern:
+            stream.matcher = self._patterns.matcher(request.pattern)
+        if request.stop:
+            stream.stop_strings = StopStrings(request.stop, self.chat.decode)
+        return stream
+
+    async def _decode_until_idle(self) -> None:
+        """Admits waiting groups and samples a token for all that run, over and over, until no group is left."""
         await asyncio.sleep(GATHER_S)
         active: list[_Group] = []
         while active or self._waiting:
+            # During a sync, the groups that are running go on, and no new one begins.
             if not active:
                 await self._serving.wait()
             while not self._may_decode.is_set():
                 await self._may_decode.wait()
-            resumed, self._interrupted = [[it] for it in self._interrupted if not it.is_finished], []
-            admitted = self._take_waiting() if self._serving.is_set() and not resumed else []
-            active += admitted
-            try:
-                if groups := resumed or [group.streams for group in admitted]:
-                    await self._thread.run(self._decoder.admit, groups)
-                await self._thread.run(self._decoder.step)
-            except Exception as error:  # The batch is lost; its callers hear why.
-                self._decoder.clear()
-                for group in active:
-                    if not group.done.done():
-                        group.done.set_exception(error)
+
+            # Each interrupted stream is prefilled again with the tokens that it has, as a group of its own.
+            to_admit = [[stream] for stream in self._interrupted if not stream.is_finished]
+            self._interrupted = []
+            if not to_admit and self._serving.is_set():
+                new_groups = self._take_waiting()
+                active += new_groups
+                to_admit = [group.streams for group in new_groups]
+            await self._sample_one_token(to_admit, active)
+
             for group in active:
                 if not group.done.done() and all(stream.is_finished for stream in group.streams):
                     group.done.set_result(None)
             active = [group for group in active if not group.done.done()]
             if not active:
-                self._decoder.clear()  # It still holds any streams that were cancelled during this token.
+                self._decoder.clear()  # The decoder still holds any streams that were cancelled during this token.
         release_freed_memory()
 
+    async def _sample_one_token(self, to_admit: list[list[Stream]], active: list[_Group]) -> None:
+        """Adds `to_admit` to the batch, and runs one step. If that fails, every active group gets the error."""
+        try:
+            if to_admit:
+                await self._thread.run(self._decoder.admit, to_admit)
+            await self._thread.run(self._decoder.step)
+        except Exception as error:
+            self._decoder.clear()
+            for group in active:
+                if not group.done.done():
+                    group.done.set_exception(error)
+
     def _take_waiting(self) -> list[_Group]:
-        running = len(self._decoder.running)
-        if running > self._max_streams // 2:  # Admitting copies the cache, so it waits for room worth the copy.
+        """Removes from the queue, and returns, the groups that fit the batch. An empty batch takes any one group."""
+        stream_count = len(self._decoder.running)
+        if stream_count > self._max_streams // 2:  # Admitting copies the cache, so it waits for room worth the copy.
             return []
-        taken: list[_Group] = []
-        while self._waiting and (not running or running + len(self._waiting[0].streams) <= self._max_streams):
-            taken.append(self._waiting.popleft())
-            running += len(taken[-1].streams)
-        return taken
+        groups: list[_Group] = []
+        while self._waiting:
+            count_with_next = stream_count + len(self._waiting[0].streams)
+            if stream_count > 0 and count_with_next > self._max_streams:
+                break
+            groups.append(self._waiting.popleft())
+            stream_count = count_with_next
+        return groups
 
     async def logprobs(self, ids: list[int]) -> list[float]:
         return await self._thread.run(self._logprobs, ids)
@@ -140,20 +179,7 @@ class TransformersEngine(Engine):
     def _logprobs(self, ids: list[int]) -> list[float]:
         return plain_logprobs(self._decoder.model, torch.tensor(ids, device=self.device)).tolist()
 
-    async def _stale_tensors(self, expected: WeightProbe) -> list[str]:
-        return await self._thread.run(
-            lambda: [it for it, own in self._held() if checksum(own) != expected.checksums[it]]
-        )
-
-    def _held(self) -> Iterator[tuple[str, Tensor]]:
-        """Every copy of each trained tensor."""
-        yield from ((name, it.to(self.dtype)) for name, it in self._weights.items())  # transformers keeps some in fp32.
-        yield from (
-            (name, it.weight.to_dense().to(self.dtype)) for name, it in self._packed.items() if name in self._expected
-        )
-
-    async def run_transport(self, call: TransportCall) -> list[Any]:
-        return [await self._thread.run(self.transports.run, call, self._process)]
+    # Sleeping, while another role has the GPU
 
     async def _release(self) -> None:
         self._may_decode.clear()
@@ -166,7 +192,7 @@ class TransformersEngine(Engine):
         for linear in self._packed.values():  # In oneDNN's layout, a weight has no storage that could be emptied.
             linear.weight = linear.weight.to_dense()
             self._offload.move_out([linear.weight])
-        copy_mapped_weights(self._decoder.model)
+        copy_mapped_weights(self._decoder.model)  # Nor can a weight be emptied that is still mapped from its file.
         self._offload.move_out(tensors_of(self._decoder.model))
         release_freed_memory()
 
@@ -176,17 +202,22 @@ class TransformersEngine(Engine):
     def _move_back(self) -> None:
         self._offload.move_back()
         for linear in self._packed.values():
-            linear.load(linear.weight)
+            linear.load(linear.weight)  # This puts the weight into oneDNN's layout again.
 
     async def _resume(self) -> None:
         self._may_decode.set()
 
+    # Taking new weights
+
+    async def run_transport(self, call: TransportCall) -> list[Any]:
+        return [await self._thread.run(self.transports.run, call, self._process)]
+
     async def _load(self, version: int, weights: NamedTensors | Delivery) -> None:
         if isinstance(weights, Delivery):
-            weights = self.transports.receive(weights, self._process)
+            weights = self.transports.receive(weights, self._process)  # It blocks only as the thread reads from it.
         await self._thread.run(self._copy_in, version, weights)
 
-    def _copy_in(self, version: int, tensors: Iterator[tuple[str, Tensor]]) -> None:
+    def _copy_in(self, version: int, tensors: NamedTensors) -> None:
         self._decoder.forget_prefixes()
         for name, tensor in tensors:
             if name in self._packed:
@@ -194,3 +225,17 @@ class TransformersEngine(Engine):
             if name in self._weights or name not in self._packed:  # A tied embedding is in both.
                 self._weights[name].data.copy_(tensor)
         self._decoder.version = version
+
+    async def _stale_tensors(self, expected: WeightProbe) -> list[str]:
+        return await self._thread.run(self._names_with_other_checksums, expected)
+
+    def _names_with_other_checksums(self, expected: WeightProbe) -> list[str]:
+        return [name for name, tensor in self._trained_copies() if checksum(tensor) != expected.checksums[name]]
+
+    def _trained_copies(self) -> Iterator[tuple[str, Tensor]]:
+        """Yields every copy of each trained tensor, in the dtype that it was sent in. Some are kept in fp32."""
+        for name, tensor in self._weights.items():
+            yield name, tensor.to(self.dtype)
+        for name, linear in self._packed.items():
+            if name in self._expected:
+                yield name, linear.weight.to_dense().to(self.dtype)

@@ -1,4 +1,7 @@
-"""Linear layers with their weights in oneDNN's own layout. Otherwise a CPU would lay them out for each token."""
+"""Linear layers that keep their weights in the layout of oneDNN, the library with which torch multiplies on x86 CPUs.
+
+With an ordinary layer, oneDNN would rearrange the whole weight again for each token that is decoded.
+"""
 
 import platform
 from typing import Any
@@ -8,37 +11,52 @@ from torch import Tensor, nn
 
 from raylrl.models.architecture import Architecture, is_within
 
-TYPICAL_ROWS = 16
+TYPICAL_ROWS = 16  # The batch size that oneDNN chooses the layout for.
 
 
 class PackedLinear(nn.Module):
-    """For inference only."""
+    """A replacement for an `nn.Linear`, for inference only. It computes in `dtype`."""
 
     def __init__(self, linear: nn.Linear, dtype: torch.dtype) -> None:
         super().__init__()
-        self.bias, self._dtype = linear.bias, dtype
+        self.bias = linear.bias
+        self._dtype = dtype
         self.load(linear.weight.data)
 
     def load(self, weight: Tensor) -> None:
+        """Replaces the weight with a rearranged copy of `weight`, [outputs, inputs]."""
         self.weight = torch.ops.mkldnn._reorder_linear_weight(weight.to(self._dtype), TYPICAL_ROWS)
 
     def forward(self, inputs: Tensor) -> Tensor:
+        """Returns [..., outputs] for inputs of [..., inputs]."""
         bias = None if self.bias is None else self.bias.to(self._dtype)
+        # The last three arguments would describe an activation to fuse with the product.
         return torch.ops.mkldnn._linear_pointwise(inputs.to(self._dtype), self.weight, bias, "none", [], "")
 
 
 def pack_linears(model: Any) -> dict[str, PackedLinear]:
-    """Replaces all but an adapter's, where this machine can. Returns them by the names that their weights travel by."""
-    if not (model.device.type == "cpu" and platform.machine() == "x86_64" and torch.backends.mkldnn.is_available()):
+    """Replaces the model's linear layers with `PackedLinear`s, where this machine can, but not a LoRA adapter's.
+
+    Returns the new layers, each by the name under which a weight sync sends its weight. For a tied head, that is the
+    embedding's name.
+    """
+    has_onednn = platform.machine() == "x86_64" and torch.backends.mkldnn.is_available()
+    if model.device.type != "cpu" or not has_onednn:
         return {}
-    first_names, packed = {id(tensor): name for name, tensor in model.named_parameters()}, {}
-    head, routers = list(model.get_output_embeddings().modules()), Architecture.of(model).routers
-    for path in [path for path, it in model.named_modules() if type(it) is nn.Linear and ".lora_" not in path]:
-        linear = model.get_submodule(path)
-        dtype = torch.float32 if linear in head else linear.weight.dtype
-        if is_within(path, routers):  # Some mixtures read their router's weight themselves.
+    name_by_tensor_id = {id(tensor): name for name, tensor in model.named_parameters()}
+    head_modules = list(model.get_output_embeddings().modules())
+    routers = Architecture.of(model).routers
+    # Only the paths are listed, so that each old layer's weight is freed as soon as the layer is replaced.
+    paths = [path for path, module in model.named_modules() if type(module) is nn.Linear and ".lora_" not in path]
+
+    packed = {}
+    for path in paths:
+        if is_within(path, routers):  # Some mixtures of experts read their router's weight themselves.
             continue
+        linear = model.get_submodule(path)
+        dtype = torch.float32 if linear in head_modules else linear.weight.dtype
         if dtype == torch.float32 or torch.ops.mkldnn._is_mkldnn_bf16_supported():
-            packed[first_names[id(linear.weight)]] = replacement = PackedLinear(linear, dtype)
+            replacement = PackedLinear(linear, dtype)
+            packed[name_by_tensor_id[id(linear.weight)]] = replacement
             model.set_submodule(path, replacement)
     return packed

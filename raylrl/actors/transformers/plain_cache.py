@@ -1,8 +1,12 @@
-"""Decoding for any model that transformers can run: each group is a batch of its own, with the model's own cache."""
+"""Runs any model that transformers can, for the decoder: each group is a batch of its own, with the model's own cache.
+
+A group is the samples of one prompt. The decoder sees a single list of rows, one for each sample of every group. This
+is the slower counterpart of `SharedCache`, and has the same methods.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,53 +14,73 @@ from torch import Tensor
 
 @dataclass(eq=False)
 class _Group:
-    """Its rows began together, so they are equally long and need no padding."""
+    """The samples of one prompt. They began together, so they are equally long and need no padding."""
 
-    ids: Tensor  # [rows, tokens]
+    ids: Tensor
+    """[samples, tokens]"""
     cache: Any
-    cached_tokens: int = 0  # No prompt goes on from another's cache.
+    """The model's own cache of `ids`, or None."""
+    cached_tokens: int = 0
+    """It is always 0, as no prompt goes on from another's cache."""
+
+
+class _Row(NamedTuple):
+    group: _Group
+    index_in_group: int
+    """The row's index in the group's `ids` and `cache`."""
 
 
 class PlainCache:
-    """Without `keeps_state`, it computes each whole sequence again for every token."""
-
     def __init__(self, model: Any, *, keeps_state: bool = True) -> None:
-        self._model, self._keeps_state = model, keeps_state
-        self._rows: list[tuple[_Group, int]] = []  # Each row's group, and its place in that.
+        """Without `keeps_state`, the model's cache is not used, and each sequence is computed again for every token."""
+        self._model = model
+        self._keeps_state = keeps_state
+        self._rows: list[_Row] = []
 
     def prefill(self, prompt: list[int]) -> tuple[Tensor, _Group]:
-        """The next token's logits, [1, vocabulary], and what `add` needs of this prompt."""
-        group = _Group(torch.tensor([prompt], device=self._model.device), None)
+        """Runs the prompt. Returns the next token's logits, [1, vocabulary], and the group to pass to `add`."""
+        group = _Group(torch.tensor([prompt], device=self._model.device), cache=None)
         return self._run(group), group
 
     def add(self, groups: Sequence[tuple[_Group, int]]) -> None:
-        self._rows += [(group, 0) for group, rows in groups for _ in range(rows)]
+        """Appends the given number of rows for each group. Until the next `step`, they share the prompt's one row."""
+        for group, row_count in groups:
+            self._rows += [_Row(group, index_in_group=0)] * row_count
 
     def step(self, tokens: Tensor, positions: Tensor) -> Tensor:
-        """tokens: [rows, 1]; returns [rows, vocabulary]."""
-        logits: dict[int, Tensor] = {}
-        for group in dict.fromkeys(group for group, _ in self._rows):
-            places = {row: place for row, (own, place) in enumerate(self._rows) if own is group}
-            if list(places.values()) != list(range(len(group.ids))):
-                kept = tokens.new_tensor(list(places.values()))
-                group.ids = group.ids[kept]
+        """Appends a token to each row, and returns the next logits. tokens: [rows, 1]; returns [rows, vocabulary]."""
+        row_numbers_by_group: dict[_Group, list[int]] = {}
+        for row_number, row in enumerate(self._rows):
+            row_numbers_by_group.setdefault(row.group, []).append(row_number)
+
+        logits_by_row: dict[int, Tensor] = {}
+        for group, row_numbers in row_numbers_by_group.items():
+            indices = [self._rows[row_number].index_in_group for row_number in row_numbers]
+            if indices != list(range(len(group.ids))):  # Rows have been added, dropped or moved since the last step.
+                selection = tokens.new_tensor(indices)
+                group.ids = group.ids[selection]
                 if group.cache is not None:
-                    group.cache.reorder_cache(kept)
-            group.ids = torch.cat([group.ids, tokens[list(places)]], dim=1)
-            for place, (row, of_row) in enumerate(zip(places, self._run(group), strict=True)):
-                self._rows[row], logits[row] = (group, place), of_row
-        return torch.stack([logits[row] for row in range(len(self._rows))])
+                    group.cache.reorder_cache(selection)
+            group.ids = torch.cat([group.ids, tokens[row_numbers]], dim=1)
+            group_logits = self._run(group)
+            for index, row_number in enumerate(row_numbers):
+                self._rows[row_number] = _Row(group, index)
+                logits_by_row[row_number] = group_logits[index]
+        return torch.stack([logits_by_row[row_number] for row_number in range(len(self._rows))])
 
     def keep(self, row: int, ids: list[int]) -> None:
-        """Nothing is kept for a later turn, as not every model's own cache can be rewound."""
+        """Does nothing. No row is kept for a later turn, as not every model's own cache can be rewound."""
 
     def drop(self, row: int) -> None:
-        """The last row takes the dropped one's place."""
+        """Removes a row. The last row takes its place."""
         self._rows[row] = self._rows[-1]
         self._rows.pop()
 
     def _run(self, group: _Group) -> Tensor:
-        ids = group.ids if group.cache is None else group.ids[:, -1:]
-        output = self._model(input_ids=ids, past_key_values=group.cache, use_cache=self._keeps_state, logits_to_keep=1)
+        """Runs the model on the group's tokens that are not in its cache. Returns [samples, vocabulary]."""
+        new_ids = group.ids if group.cache is None else group.ids[:, -1:]
+        output = self._model(
+            input_ids=new_ids, past_key_values=group.cache, use_cache=self._keeps_state, logits_to_keep=1
+        )
         group.cache = output.get("past_key_values") if self._keeps_state else None
         return output.logits[:, -1]

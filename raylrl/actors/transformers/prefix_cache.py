@@ -1,4 +1,7 @@
-"""The keys and values of recent sequences, from which a later turn, or a prompt with the same start, goes on."""
+"""Keeps the attention keys and values of recent sequences, so that a prompt that starts alike need not compute them.
+
+It serves a dialogue's later turns, and prompts with a common system message.
+"""
 
 from bisect import bisect_left
 from typing import Any
@@ -8,45 +11,56 @@ from torch import Tensor
 from raylrl.models.prefix_sharing import shared_length
 
 Layers = dict[Any, Tensor]
-"""For each attention module, [keys and values, 1, key heads, tokens, dim]."""
+"""One sequence's keys and values, by attention module: [2 (keys and values), 1, key heads, tokens, dim]."""
+TokenIds = tuple[int, ...]
 
 
 class PrefixCache:
-    """Holds up to `max_tokens`, and forgets its oldest sequences first. None of them is the start of another."""
+    """Holds up to `max_tokens`, and forgets its oldest sequences first. No sequence in it is the start of another."""
 
     def __init__(self, max_tokens: int) -> None:
         self.max_tokens = max_tokens
         self.clear()
 
     def clear(self) -> None:
-        self._layers: dict[tuple[int, ...], Layers] = {}  # The oldest is first.
-        self._sorted: list[tuple[int, ...]] = []  # In this order, a sequence shares the most with a neighbour.
-        self._tokens = 0
+        self._layers: dict[TokenIds, Layers] = {}  # The oldest sequence comes first.
+        self._sorted_sequences: list[TokenIds] = []
+        self._token_count = 0
 
     def longest_prefix(self, ids: list[int]) -> tuple[int, Layers]:
-        """How many of the first tokens of `ids` it has, and their keys and values."""
+        """Returns how many of the first tokens of `ids` are cached, and their keys and values."""
         length, closest = self._closest(tuple(ids))
-        return length, {layer: it[:, :, :, :length] for layer, it in self._layers[closest].items()} if length else {}
+        if length == 0:
+            return 0, {}
+        return length, {layer: tensor[:, :, :, :length] for layer, tensor in self._layers[closest].items()}
 
     def add(self, ids: list[int], layers: Layers) -> None:
-        """The tensors are not copied, so nothing may write to them afterwards."""
-        length, closest = self._closest(sequence := tuple(ids))
-        if length == len(sequence) or len(sequence) > self.max_tokens:
+        """Keeps the keys and values of `ids`. The tensors are not copied, so nothing may write to them afterwards."""
+        sequence = tuple(ids)
+        common_length, closest = self._closest(sequence)
+        is_cached_already = common_length == len(sequence)
+        if is_cached_already or len(sequence) > self.max_tokens:
             return
-        if length and length == len(closest):
+        extends_closest = common_length > 0 and common_length == len(closest)
+        if extends_closest:
             self._remove(closest)
-        self._sorted.insert(bisect_left(self._sorted, sequence), sequence)
+
+        self._sorted_sequences.insert(bisect_left(self._sorted_sequences, sequence), sequence)
         self._layers[sequence] = dict(layers)
-        self._tokens += len(sequence)
-        while self._tokens > self.max_tokens:
-            self._remove(next(iter(self._layers)))
+        self._token_count += len(sequence)
+        while self._token_count > self.max_tokens:
+            oldest = next(iter(self._layers))
+            self._remove(oldest)
 
-    def _closest(self, sequence: tuple[int, ...]) -> tuple[int, tuple[int, ...]]:
-        """The longest start that `sequence` shares with one that is held, and that one."""
-        place = bisect_left(self._sorted, sequence)
-        neighbours = self._sorted[max(place - 1, 0) : place + 1]
-        return max(((shared_length(it, sequence), it) for it in neighbours), default=(0, ()))
+    def _closest(self, sequence: TokenIds) -> tuple[int, TokenIds]:
+        """Returns the length of the longest start that `sequence` shares with a cached one, and that cached one."""
+        # That sequence is one of the two between which `sequence` would be sorted.
+        place = bisect_left(self._sorted_sequences, sequence)
+        neighbours = self._sorted_sequences[max(place - 1, 0) : place + 1]
+        candidates = [(shared_length(neighbour, sequence), neighbour) for neighbour in neighbours]
+        return max(candidates, default=(0, ()))
 
-    def _remove(self, sequence: tuple[int, ...]) -> None:
-        del self._layers[sequence], self._sorted[bisect_left(self._sorted, sequence)]
-        self._tokens -= len(sequence)
+    def _remove(self, sequence: TokenIds) -> None:
+        del self._layers[sequence]
+        del self._sorted_sequences[bisect_left(self._sorted_sequences, sequence)]
+        self._token_count -= len(sequence)

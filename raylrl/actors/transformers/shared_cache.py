@@ -1,4 +1,13 @@
-"""Keys and values for a batch that is being decoded. A group's prompt is stored, and read, once for all of its rows."""
+"""The keys and values of a batch that is being decoded, with each prompt stored, and read, once for all its samples.
+
+A *group* is the samples of one prompt, and a *row* is one sample, whose sampled tokens are its *reply*. Prompts are
+stored by group and replies by row, and each row attends to its group's prompt and to its own reply.
+
+transformers' own cache cannot do that, so this file registers an attention function, `SHARED_ATTENTION`. The model
+passes the keyword argument `shared` on to that function, which leaves the work to the object's `attend`: a `Prompt`
+during a prefill, and the `SharedCache` during a step. Only the recurrent layers of a hybrid model still use a
+transformers cache, here called their *states*.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -14,199 +23,300 @@ from raylrl.models.architecture import RECURRENT_LAYERS
 from raylrl.models.causal_attention import Scoring, as_wide_as, causal_attention
 
 SHARED_ATTENTION = "raylrl_shared"
-ROOM_TOKENS = 32  # Replies' room is set aside in such steps, as every token reads all of it.
+ROOM_TOKENS = 32  # Room for replies is added only this much at a time, as every step reads all of it.
+# Stored keys and values have the shape [2 (keys and values), groups or rows, key heads, tokens, dim].
+BATCH_DIM = 1
+TOKEN_DIM = 3
 
 
 @dataclass
 class Prompt:
-    """One prompt that has been through the model."""
+    """One prompt that is going, or has gone, through the model."""
 
     ids: list[int]
     states: Any
     """The recurrent layers' states, as a transformers cache. None if the model has no such layer."""
     layers: Layers = field(default_factory=dict)
+    """The keys and values so far, by attention module."""
     cached_tokens: int = 0
-    """How many of its tokens had been computed before."""
+    """How many of its tokens came from the prefix cache."""
 
     def attend(self, layer: Any, query: Tensor, key_and_value: Tensor, scoring: Scoring) -> Tensor:
+        """Stores the new tokens' keys and values, and returns the new tokens' causal attention.
+
+        query: [1, heads, new tokens, dim]; key_and_value: [2, 1, key heads, new tokens, dim].
+        Returns [1, new tokens, heads, dim].
+        """
         if layer in self.layers:
-            key_and_value = torch.cat([self.layers[layer], key_and_value], dim=3)
+            key_and_value = torch.cat([self.layers[layer], key_and_value], dim=TOKEN_DIM)
         self.layers[layer] = key_and_value
-        q, k, v = (it[0].transpose(0, 1) for it in (query, *key_and_value))
-        return causal_attention(q, k, v, scoring)[None]
+        key, value = key_and_value
+        return causal_attention(_by_token(query), _by_token(key), _by_token(value), scoring)[None]
 
 
 class SharedCache:
-    """Each layer's tensors are [keys and values, groups or rows, key heads, tokens, dim], padded with zeros."""
+    """Runs the model for the decoder, on one batch that holds every running sample."""
 
     def __init__(self, model: Any, prefixes: PrefixCache) -> None:
-        self._model, self._prefixes = model, prefixes
+        self._model = model
+        self._prefixes = prefixes
+        # Keys and values by attention module, padded with zeros. `_replies` may have spare rows and tokens at its ends.
         self._prompts: dict[Any, Tensor] = {}
         self._replies: dict[Any, Tensor] = {}
         self._states = self._new_states()
-        self._prompt_lengths: list[int] = []
-        self._groups: list[int] = []  # The group of each row.
-        self._lengths: list[int] = []  # The tokens in each row's reply.
-        self._is_arranged = False
+        self._prompt_lengths: list[int] = []  # By group.
+        self._group_of_row: list[int] = []
+        self._reply_lengths: list[int] = []  # By row, the reply's tokens that have been through the model.
+        self._is_arranged = False  # Whether `_arrange` has run since rows were last added or dropped.
 
     def prefill(self, ids: list[int]) -> tuple[Tensor, Prompt]:
-        """The next token's logits, [1, vocabulary], and what `add` needs of this prompt.
+        """Runs a prompt. Returns the next token's logits, [1, vocabulary], and the `Prompt` to pass to `add`.
 
-        What the prefix cache has of it, such as a system prompt or earlier turns, is not computed again. A recurrent
-        state cannot be rewound, so nothing is cached for a model that has one.
+        What the prefix cache has of it, such as a system message or earlier turns, is not computed again. A recurrent
+        state cannot be rewound to a prefix, so nothing is cached for a model that has one.
         """
-        cached, layers = self._prefixes.longest_prefix(ids[:-1])
-        prompt = Prompt(ids, self._new_states(), layers, cached)
-        tokens = torch.tensor([ids[cached:]], device=self._model.device)
-        logits = self._run(tokens, torch.arange(cached, len(ids), device=tokens.device)[None], prompt, prompt.states)
+        cached_count, layers = self._prefixes.longest_prefix(ids[:-1])  # The last token must run, for its logits.
+        prompt = Prompt(ids, self._new_states(), layers, cached_count)
+        tokens = torch.tensor([ids[cached_count:]], device=self._model.device)
+        positions = torch.arange(cached_count, len(ids), device=tokens.device)[None]
+        logits = self._run(tokens, positions, prompt, prompt.states)
         if self._states is None:
             self._prefixes.add(ids, prompt.layers)
         return logits, prompt
 
     def keep(self, row: int, ids: list[int]) -> None:
-        """Copies a row into the prefix cache. `ids` are all its tokens that have been through the model."""
+        """Copies a row into the prefix cache. `ids` are all the row's tokens that have been through the model."""
         if self._states is not None or len(ids) > self._prefixes.max_tokens:
             return
-        group, layers = self._groups[row], {}
+        group = self._group_of_row[row]
+        layers = {}
         for layer, prompts in self._prompts.items():
             prompt = prompts[:, group, None, :, : self._prompt_lengths[group]]
-            layers[layer] = torch.cat([prompt, self._replies[layer][:, row, None, :, : self._lengths[row]]], dim=3)
+            reply = self._replies[layer][:, row, None, :, : self._reply_lengths[row]]
+            layers[layer] = torch.cat([prompt, reply], dim=TOKEN_DIM)
         self._prefixes.add(ids, layers)
 
     def add(self, groups: Sequence[tuple[Prompt, int]]) -> None:
-        """`groups` has each prompt and its number of rows, which come after the present ones."""
-        present = len(self._groups)
-        rows = [len(self._prompt_lengths) + group for group, (_, count) in enumerate(groups) for _ in range(count)]
-        for layer in list(groups[0][0].layers) if groups else ():
+        """Appends rows to the batch. `groups` has each prefilled prompt, with the number of rows that it gets."""
+        if groups:
+            self._add_keys_and_values(groups)
+            if self._states is not None:
+                self._add_states(groups)
+        for prompt, row_count in groups:
+            group = len(self._prompt_lengths)
+            self._prompt_lengths.append(len(prompt.ids))
+            self._group_of_row += [group] * row_count
+            self._reply_lengths += [0] * row_count
+        self._is_arranged = False
+
+    def _add_keys_and_values(self, groups: Sequence[tuple[Prompt, int]]) -> None:
+        old_row_count = len(self._group_of_row)
+        new_row_count = sum(row_count for _, row_count in groups)
+        new_prompts = [prompt for prompt, _ in groups]
+        for layer in list(new_prompts[0].layers):
             # The prompts give up each layer as it is copied, so that memory never holds the batch twice.
-            prompts = [prompt.layers.pop(layer) for prompt, _ in groups]
-            replies = [prompts[0][..., :0, :].expand(-1, len(rows), -1, -1, -1)]
+            prompt_parts = [prompt.layers.pop(layer) for prompt in new_prompts]
+            empty_replies = prompt_parts[0][..., :0, :].expand(-1, new_row_count, -1, -1, -1)
+            reply_parts = [empty_replies]
             if self._prompt_lengths:
-                prompts, replies = [self._prompts[layer], *prompts], [self._replies[layer][:, :present], *replies]
-            self._prompts[layer], self._replies[layer] = _joined(prompts), _joined(replies)
-        if groups and self._states is not None:
-            by_row = [prompt.states for prompt, count in groups for _ in range(count)]
-            parts = [self._states] * bool(present) + by_row
-            for (states, key), *others in zip(*map(_state_slots, parts), strict=True):
-                states[key] = torch.cat([states[key], *(its[its_key][:1] for its, its_key in others)])
-            self._states = parts[0]
-        self._prompt_lengths += [len(prompt.ids) for prompt, _ in groups]
-        self._groups, self._lengths, self._is_arranged = self._groups + rows, self._lengths + [0] * len(rows), False
+                prompt_parts.insert(0, self._prompts[layer])
+                reply_parts.insert(0, self._replies[layer][:, :old_row_count])
+            self._prompts[layer] = _joined(prompt_parts)
+            self._replies[layer] = _joined(reply_parts)
+
+    def _add_states(self, groups: Sequence[tuple[Prompt, int]]) -> None:
+        """Gives each new row a copy of its prompt's recurrent states."""
+        caches = [self._states] if self._group_of_row else []
+        for prompt, row_count in groups:
+            caches += [prompt.states] * row_count
+        # The first cache becomes the batch's, and each of the others adds one row to every tensor in it.
+        slots_by_cache = [_state_slots(cache) for cache in caches]
+        for (table, key), *slots_of_new_rows in zip(*slots_by_cache, strict=True):
+            new_rows = [row_table[row_key][:1] for row_table, row_key in slots_of_new_rows]
+            table[key] = torch.cat([table[key], *new_rows])
+        self._states = caches[0]
 
     def drop(self, row: int) -> None:
-        """The last row takes the dropped one's place."""
-        last = len(self._groups) - 1
+        """Removes a row. The last row takes its place."""
+        last_row = len(self._group_of_row) - 1
         for replies in self._replies.values():
-            replies[:, row] = replies[:, last]
-        for states, key in _state_slots(self._states):
-            states[key][row] = states[key][last]
-            states[key] = states[key][:last]
-        for by_row in (self._groups, self._lengths):
-            by_row[row] = by_row[-1]
-            by_row.pop()
+            replies[:, row] = replies[:, last_row]
+        for table, key in _state_slots(self._states):
+            table[key][row] = table[key][last_row]
+            table[key] = table[key][:last_row]
+        for values_by_row in (self._group_of_row, self._reply_lengths):
+            values_by_row[row] = values_by_row[-1]
+            values_by_row.pop()
         self._is_arranged = False
 
     def step(self, tokens: Tensor, positions: Tensor) -> Tensor:
-        """tokens and positions: [rows, 1]; returns [rows, vocabulary]."""
-        rows, needed = len(self._groups), max(self._lengths) + 1
+        """Runs one more token of each row. tokens and positions: [rows, 1]. Returns the logits, [rows, vocabulary]."""
         if not self._is_arranged:
             self._arrange()
+        row_count = len(self._group_of_row)
+        needed_room = max(self._reply_lengths) + 1
         for layer, replies in self._replies.items():
-            if not needed <= replies.shape[3] < needed + ROOM_TOKENS:
-                self._replies[layer] = _joined([replies[:, :rows, :, :needed]], at_least=needed + ROOM_TOKENS - 1)
-        self._ends, self._masks = positions.new_tensor(self._lengths), dict[int | None, Tensor]()
-        self._lengths = [it + 1 for it in self._lengths]
+            spare_room = replies.shape[TOKEN_DIM] - needed_room
+            if not 0 <= spare_room < ROOM_TOKENS:  # There is too little, or too much as the longest reply has left.
+                in_use = replies[:, :row_count, :, :needed_room]
+                self._replies[layer] = _joined([in_use], min_tokens=needed_room + ROOM_TOKENS - 1)
+
+        # `attend` reads these two for every layer of this step.
+        self._new_token_indices = positions.new_tensor(self._reply_lengths)  # [rows]: the place within each reply.
+        self._mask_by_window: dict[int | None, Tensor] = {}
+        self._reply_lengths = [length + 1 for length in self._reply_lengths]
         return self._run(tokens, positions, self, self._states)
 
     def attend(self, layer: Any, query: Tensor, key_and_value: Tensor, scoring: Scoring) -> Tensor:
-        """query: [rows, heads, 1, dim]; key_and_value: [2, rows, key heads, 1, dim]. Returns [rows, 1, heads, dim]."""
-        (prompt_keys, prompt_values), (keys, values) = self._prompts[layer], self._replies[layer][:, : len(query)]
-        (rows, key_heads, room, dim), prompt_tokens = keys.shape, prompt_keys.shape[2]
-        keys[self._rows, :, self._ends], values[self._rows, :, self._ends] = key_and_value[:, :, :, 0]
-        if scoring.window not in self._masks:
-            self._masks[scoring.window] = self._mask(prompt_tokens, room, scoring.window).to(query.dtype)
-        # Heads that share keys pose as one head's several queries, so no key is copied.
-        grouped = query.reshape(rows, key_heads, -1, dim) * scoring.scale
-        scores = torch.cat([self._times_prompts(grouped, prompt_keys.mT), grouped @ keys.mT], dim=-1)
-        weights = scoring.weights(scores, self._masks[scoring.window])
-        output = self._times_prompts(weights[..., :prompt_tokens], prompt_values)
-        return output.add_(weights[..., prompt_tokens:] @ values).view(rows, 1, query.shape[1], -1)
+        """Stores each row's new key and value, and returns its attention over its prompt and its reply.
 
-    def _mask(self, prompt_tokens: int, room: int, window: int | None) -> Tensor:
-        """[rows, 1, 1, keys]: -inf for padding, and for keys outside the window."""
-        lengths, ends = self._own_prompt_lengths[:, None], self._ends[:, None]
-        in_prompt, in_reply = (torch.arange(it, device=ends.device) for it in (prompt_tokens, room))
-        ages = torch.cat([(lengths + ends - in_prompt).masked_fill(in_prompt >= lengths, -1), ends - in_reply], dim=1)
-        return torch.where((ages < 0) | (ages >= (window or torch.inf)), -torch.inf, 0.0)[:, None, None]
+        query: [rows, heads, 1, dim]; key_and_value: [2, rows, key heads, 1, dim]. Returns [rows, 1, heads, dim].
+        """
+        prompt_keys, prompt_values = self._prompts[layer]  # Each is [groups, key heads, prompt tokens, dim].
+        reply_keys, reply_values = self._replies[layer][:, : len(query)]
+        rows, key_heads, reply_room, dim = reply_keys.shape
+        prompt_tokens = prompt_keys.shape[2]
+        new_keys, new_values = key_and_value[:, :, :, 0]  # Each is [rows, key heads, dim].
+        reply_keys[self._row_numbers, :, self._new_token_indices] = new_keys
+        reply_values[self._row_numbers, :, self._new_token_indices] = new_values
 
-    def _run(self, tokens: Tensor, positions: Tensor, shared: "Prompt | SharedCache", states: Any) -> Tensor:
-        caches = {"shared": shared, "past_key_values": states, "use_cache": states is not None}
-        return self._model(input_ids=tokens, position_ids=positions, logits_to_keep=1, **caches).logits[:, -1]
+        if scoring.window not in self._mask_by_window:
+            self._mask_by_window[scoring.window] = self._mask(prompt_tokens, reply_room, scoring.window).to(query.dtype)
+        # The heads that share a key head are treated as several queries of that one head, so that no key is copied.
+        queries = query.reshape(rows, key_heads, -1, dim) * scoring.scale
+        scores = torch.cat([self._times_own_prompt(queries, prompt_keys.mT), queries @ reply_keys.mT], dim=-1)
+        weights = scoring.weights(scores, self._mask_by_window[scoring.window])  # The softmax over all keys.
+        output = self._times_own_prompt(weights[..., :prompt_tokens], prompt_values)
+        output.add_(weights[..., prompt_tokens:] @ reply_values)
+        return output.view(rows, 1, query.shape[1], -1)
 
-    def _new_states(self) -> Any:
-        if RECURRENT_LAYERS.isdisjoint(getattr(self._model.config.get_text_config(), "layer_types", None) or ()):
-            return None
-        states = DynamicCache(config=self._model.config)
-        states.layers = [it if isinstance(it, LinearAttentionLayer) else _KeepsNothing() for it in states.layers]
-        return states
+    def _mask(self, prompt_tokens: int, reply_room: int, window: int | None) -> Tensor:
+        """Returns [rows, 1, 1, prompt tokens + reply room]: -inf for padding and outside the window, else 0."""
+        prompt_lengths = self._prompt_length_of_row[:, None]
+        new_token_indices = self._new_token_indices[:, None]
+        prompt_indices = torch.arange(prompt_tokens, device=new_token_indices.device)
+        reply_indices = torch.arange(reply_room, device=new_token_indices.device)
+        # A key's age is how many tokens before the query it lies. Padding gets a negative age.
+        prompt_ages = prompt_lengths + new_token_indices - prompt_indices
+        prompt_ages = prompt_ages.masked_fill(prompt_indices >= prompt_lengths, -1)
+        reply_ages = new_token_indices - reply_indices
+        ages = torch.cat([prompt_ages, reply_ages], dim=1)
+        is_hidden = (ages < 0) | (ages >= (window or torch.inf))
+        return torch.where(is_hidden, -torch.inf, 0.0)[:, None, None]
 
-    def _times_prompts(self, by_row: Tensor, by_group: Tensor) -> Tensor:
-        """[rows, key heads, queries, a] by [groups, key heads, a, b]. A group's rows make one product."""
-        (groups, width), heads = self._members.shape, by_row.shape[1]
-        members = by_row.index_select(0, self._members.flatten()).unflatten(0, (groups, width)).transpose(1, 2)
-        products = members.reshape(groups, heads, -1, by_row.shape[3]) @ by_group
-        return products.unflatten(2, (width, -1)).transpose(1, 2).flatten(0, 1).index_select(0, self._seats)
+    def _times_own_prompt(self, by_row: Tensor, by_group: Tensor) -> Tensor:
+        """Returns each row's matrices times those of its group, with one product for all the rows of a group.
+
+        by_row: [rows, key heads, queries, a]; by_group: [groups, key heads, a, b].
+        Returns [rows, key heads, queries, b].
+        """
+        groups, width = self._grid.shape
+        _, key_heads, _, inner_size = by_row.shape
+        in_grid = by_row.index_select(0, self._grid.flatten()).unflatten(0, (groups, width))
+        stacked = in_grid.transpose(1, 2).reshape(groups, key_heads, -1, inner_size)  # [.., width * queries, a]
+        products = (stacked @ by_group).unflatten(2, (width, -1))  # [groups, key heads, width, queries, b]
+        by_cell = products.transpose(1, 2).flatten(0, 1)  # [groups * width, key heads, queries, b]
+        return by_cell.index_select(0, self._cell_of_row)
 
     def _arrange(self) -> None:
-        """Forgets the prompts that no row has any more, and seats the rows in a grid with a line for each group."""
-        kept = sorted(set(self._groups))
-        if len(kept) < len(self._prompt_lengths):
-            self._prompt_lengths = [self._prompt_lengths[it] for it in kept]
-            longest = max(self._prompt_lengths)
-            self._prompts = {layer: it[..., :longest, :][:, kept] for layer, it in self._prompts.items()}
-            self._groups = [kept.index(it) for it in self._groups]
-        members: list[list[int]] = [[] for _ in kept]
-        for row, group in enumerate(self._groups):
-            members[group].append(row)
-        width, self._rows = max(map(len, members)), torch.arange(len(self._groups), device=self._model.device)
-        self._members = self._rows.new_tensor([it + it[:1] * (width - len(it)) for it in members])
-        self._seats = self._rows.new_tensor(
-            [it * width + members[it].index(row) for row, it in enumerate(self._groups)]
-        )
-        self._own_prompt_lengths = self._rows.new_tensor([self._prompt_lengths[it] for it in self._groups])
+        """Makes the index tensors that `attend` needs for the present rows.
+
+        `_grid` is [groups, width], with the numbers of each group's rows on one line. A smaller group fills its line by
+        repeating its first row. If the rows' groups are [0, 1, 0], the grid is [[0, 2], [1, 1]], and `_cell_of_row`,
+        which is each row's index in the flattened grid, is [0, 2, 1].
+        """
+        self._forget_unused_prompts()
+        rows_by_group: list[list[int]] = [[] for _ in self._prompt_lengths]
+        for row, group in enumerate(self._group_of_row):
+            rows_by_group[group].append(row)
+        width = max(len(rows) for rows in rows_by_group)
+        grid = [rows + [rows[0]] * (width - len(rows)) for rows in rows_by_group]
+        cells = [group * width + rows_by_group[group].index(row) for row, group in enumerate(self._group_of_row)]
+        prompt_lengths = [self._prompt_lengths[group] for group in self._group_of_row]
+
+        self._row_numbers = torch.arange(len(self._group_of_row), device=self._model.device)
+        self._grid = self._row_numbers.new_tensor(grid)
+        self._cell_of_row = self._row_numbers.new_tensor(cells)
+        self._prompt_length_of_row = self._row_numbers.new_tensor(prompt_lengths)
         self._is_arranged = True
+
+    def _forget_unused_prompts(self) -> None:
+        """Drops the prompts whose rows have all finished, and numbers the remaining groups from 0 again."""
+        used_groups = sorted(set(self._group_of_row))
+        if len(used_groups) == len(self._prompt_lengths):
+            return
+        self._prompt_lengths = [self._prompt_lengths[group] for group in used_groups]
+        longest = max(self._prompt_lengths)
+        self._prompts = {layer: prompts[..., :longest, :][:, used_groups] for layer, prompts in self._prompts.items()}
+        self._group_of_row = [used_groups.index(group) for group in self._group_of_row]
+
+    def _run(self, tokens: Tensor, positions: Tensor, shared: "Prompt | SharedCache", states: Any) -> Tensor:
+        """Runs the model, with `shared` doing its attention. Returns the last position's logits, [rows, vocabulary]."""
+        output = self._model(
+            input_ids=tokens,
+            position_ids=positions,
+            logits_to_keep=1,
+            shared=shared,
+            past_key_values=states,
+            use_cache=states is not None,
+        )
+        return output.logits[:, -1]
+
+    def _new_states(self) -> Any:
+        """Returns an empty transformers cache for the model's recurrent layers alone, or None if it has none."""
+        layer_types = getattr(self._model.config.get_text_config(), "layer_types", None) or ()
+        if RECURRENT_LAYERS.isdisjoint(layer_types):
+            return None
+        states = DynamicCache(config=self._model.config)
+        for index, layer in enumerate(states.layers):
+            if not isinstance(layer, LinearAttentionLayer):
+                states.layers[index] = _KeepsNothing()
+        return states
 
 
 class _KeepsNothing(DynamicLayer):
-    """An attention layer's place in a hybrid's cache. Its keys and values are in the `SharedCache`."""
+    """Fills an attention layer's place in a hybrid model's cache. That layer's keys and values are in `SharedCache`."""
 
     def update(self, keys: Tensor, values: Tensor, *arguments: Any, **options: Any) -> tuple[Tensor, Tensor]:
         return keys, values
 
 
 def _state_slots(states: Any) -> list[tuple[dict[int, Tensor], int]]:
-    """Where a transformers cache holds each recurrent tensor. Those are [rows, ...]."""
-    layers = [] if states is None else [it for it in states.layers if isinstance(it, LinearAttentionLayer)]
-    tables = [table for it in layers for table in (it.conv_states, it.recurrent_states)]
-    return [(table, key) for table in tables for key, it in table.items() if it is not None]
+    """Returns a dictionary and a key for each recurrent tensor, [rows, ...], in a transformers cache or in None."""
+    if states is None:
+        return []
+    slots = []
+    for layer in states.layers:
+        if isinstance(layer, LinearAttentionLayer):
+            for table in (layer.conv_states, layer.recurrent_states):
+                slots += [(table, key) for key, tensor in table.items() if tensor is not None]
+    return slots
 
 
-def _joined(parts: Sequence[Tensor], at_least: int = 0) -> Tensor:
-    """Concatenates along the groups or rows, padding the tokens to the longest part, or to `at_least`."""
-    _, _, heads, _, dim = parts[0].shape
-    counts, tokens = [it.shape[1] for it in parts], max(at_least, *(it.shape[3] for it in parts))
-    whole = parts[0].new_zeros(2, sum(counts), heads, tokens, dim)
-    for place, part in zip(whole.split(counts, dim=1), parts, strict=True):
-        place[..., : part.shape[3], :] = part
-    return whole
+def _by_token(tensor: Tensor) -> Tensor:
+    """Turns [1, heads, tokens, dim] into [tokens, heads, dim]."""
+    return tensor[0].transpose(0, 1)
+
+
+def _joined(parts: Sequence[Tensor], min_tokens: int = 0) -> Tensor:
+    """Concatenates keys and values along their groups or rows, padded to the longest part or to `min_tokens`."""
+    _, _, key_heads, _, dim = parts[0].shape
+    sizes = [part.shape[BATCH_DIM] for part in parts]
+    longest = max(part.shape[TOKEN_DIM] for part in parts)
+    joined = parts[0].new_zeros(2, sum(sizes), key_heads, max(longest, min_tokens), dim)
+    for destination, part in zip(joined.split(sizes, dim=BATCH_DIM), parts, strict=True):
+        destination[..., : part.shape[TOKEN_DIM], :] = part
+    return joined
 
 
 def _attention(
     module: Any, query: Tensor, key: Tensor, value: Tensor, mask: None, **options: Any
 ) -> tuple[Tensor, None]:
-    """Without a `shared` cache, it is a pass over one whole sequence."""
-    shared = options.get("shared") or Prompt([], None)
-    output = shared.attend(module, query, torch.stack([key, as_wide_as(key, value)]), Scoring.of(query, options))
+    """The attention function that transformers calls. Without the option `shared`, it attends within one sequence."""
+    shared = options.get("shared") or Prompt(ids=[], states=None)
+    # Some models' values are narrower than their keys. They are padded to be stored together, and cut again after.
+    key_and_value = torch.stack([key, as_wide_as(key, value)])
+    output = shared.attend(module, query, key_and_value, Scoring.of(query, options))
     return output[..., : value.shape[-1]], None
 
 
