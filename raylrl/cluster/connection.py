@@ -1,4 +1,7 @@
-"""The Ray cluster: the one that is running, as under `ray job submit`, or else one of our own on this machine."""
+"""Connects to a Ray cluster: the one that is running, as under `ray job submit`, or else a new one on this machine.
+
+Ray is imported only inside functions, since commands that merely check settings import this file too.
+"""
 
 import asyncio
 import contextlib
@@ -23,15 +26,22 @@ from raylrl.errors import RunError, UsageError, first_line
 
 T = TypeVar("T")
 QUIET: dict[str, Any] = {"log_to_driver": False, "logging_level": logging.ERROR}
-EXIT_TIMEOUT_S, CONNECT_TIMEOUT_S = 3, 20
+EXIT_TIMEOUT_S = 3
+CONNECT_TIMEOUT_S = 20
+MIN_STARTUP_CONCURRENCY = 8
+HOST_AND_PORT = re.compile(r"[^/]+:\d+")
 
 
 def local_gpus() -> float:
+    """Returns how many GPUs this process may use on this machine."""
     return len(local_cards_gb())
 
 
 def cluster_gpus() -> float:
-    """Includes GPUs that an autoscaler could bring, or a cluster that has scaled to zero would pass for a laptop."""
+    """Returns how many GPUs the running cluster can have, or this machine's GPUs if no cluster is running.
+
+    The GPUs that an autoscaler could bring are counted, or a cluster that has scaled to zero would pass for a laptop.
+    """
     if not is_attached():
         return local_gpus()
     nodes = inventory()
@@ -44,24 +54,29 @@ def cluster_gpus() -> float:
 
 
 def run_on_cluster(work: Callable[[], Coroutine[Any, Any, T]], settings: Settings, resources: Sequence[Resources]) -> T:
-    """Runs `work` with Ray connected, if `claims` can ever fit. A cluster that we start always ends with it."""
+    """Runs `work` with Ray connected, and returns its result. If no cluster is running, one is started just for it.
+
+    `resources` are what each of the run's roles will ask for. It raises at once if those can never fit.
+    """
 
     async def once_workers_have_room() -> T:
-        await wait_for_room([it for it in resources if not (it.pool or it.learner)], settings.timeouts.start_s)
+        # Pools and learners wait for their own room as they start. The other roles, such as rollout workers, do not.
+        other_roles = [role for role in resources if not role.pool and not role.learner]
+        await wait_for_room(other_roles, settings.timeouts.start_s)
         return await work()
 
     if is_attached():
         check_fit(resources, inventory(), settings)
-        return _run(once_workers_have_room)
+        return _run_interruptibly(once_workers_have_room)
     if total_gpus(resources) > local_gpus():
-        listed = ", ".join(f"{it.role} {total_gpus([it]):g}" for it in resources if it.gpus)
+        listed = ", ".join(f"{role.role} {total_gpus([role]):g}" for role in resources if role.gpus)
         raise UsageError(
             f"These settings need more GPUs ({listed}) than this machine's {local_gpus():g}. "
             "Leave out gpus= to plan for this machine, choose profile=cpu, or submit the job to a cluster."
         )
     with _own_cluster():
         check_fit(resources, Inventory(live_nodes()), settings)
-        return _run(work)
+        return _run_interruptibly(work)
 
 
 def hold_own_cluster() -> None:
@@ -75,25 +90,31 @@ def hold_own_cluster() -> None:
 
 @contextlib.contextmanager
 def _own_cluster() -> Iterator[None]:
+    """Keeps a new cluster on this machine for the length of the block, and then ends all of its processes."""
     import ray
 
-    before = set(psutil.Process().children(recursive=True))
+    children_before = set(psutil.Process().children(recursive=True))
     try:
         os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
-        # Each role is a process, and Ray warns when those outnumber this fourfold. Its default is the core count.
-        os.environ.setdefault("RAY_worker_maximum_startup_concurrency", str(max(os.cpu_count() or 1, 8)))
+        # Ray warns when there are four times as many processes as this setting, whose default is the number of cores.
+        # Each role is a process, so on a small machine the default would always give that warning.
+        startup_concurrency = max(os.cpu_count() or 1, MIN_STARTUP_CONCURRENCY)
+        os.environ.setdefault("RAY_worker_maximum_startup_concurrency", str(startup_concurrency))
         ray.init(address="local", include_dashboard=False, **QUIET)
         yield
     finally:
-        interrupt = signal.signal(signal.SIGINT, signal.SIG_IGN)  # A second Ctrl-C would strand the processes.
-        ours = set(psutil.Process().children(recursive=True)) - before
+        previous_handler = signal.signal(signal.SIGINT, signal.SIG_IGN)  # A second Ctrl-C would strand the processes.
+        cluster_processes = set(psutil.Process().children(recursive=True)) - children_before
         ray.shutdown()
-        end_processes(ours)  # Ray leaves its agents and workers to notice, in their own time, that it has gone.
-        signal.signal(signal.SIGINT, interrupt)
+        end_processes(cluster_processes)  # Ray leaves its agents and workers to notice in their own time that it ended.
+        signal.signal(signal.SIGINT, previous_handler)
 
 
 def configured_address() -> str | None:
-    """That of $RAY_ADDRESS or of `ray start`. Not "auto", which would also find another command's private cluster."""
+    """Returns the address in $RAY_ADDRESS, or else that of a cluster from `ray start`, or None.
+
+    Ray's own address "auto" is not used, as it would also find the private cluster of another raylrl command.
+    """
     from ray._private.utils import read_ray_address
 
     address = os.environ.get("RAY_ADDRESS") or read_ray_address()
@@ -101,43 +122,48 @@ def configured_address() -> str | None:
 
 
 def is_attached() -> bool:
-    """Connects to the cluster that is running, if there is one."""
+    """Returns whether a cluster is running, and connects to it if this process has not yet."""
     import ray
 
     if ray.is_initialized():
         return True
-    if not (address := configured_address()):
+    address = configured_address()
+    if not address:
         return False
     if address.startswith(("http://", "https://")):
         raise UsageError(f"RAY_ADDRESS={address} is a job server. Use `ray job submit`, or set RAY_ADDRESS=local.")
     try:
-        if re.fullmatch(r"[^/]+:\d+", address):  # Ray itself would try a dead cluster's address for minutes.
+        if HOST_AND_PORT.fullmatch(address):  # Ray itself would try a dead cluster's address for minutes.
             host, _, port = address.rpartition(":")
             socket.create_connection((host.strip("[]"), int(port)), CONNECT_TIMEOUT_S).close()
         ray.init(address=address, **QUIET)
     except (OSError, ValueError) as error:
-        advice = "Set RAY_ADDRESS=local to run without it."
+        cause = first_line(error).rstrip(".")
         raise RunError(
-            f"Cannot reach the Ray cluster at {address}: {first_line(error).rstrip('.')}. {advice}"
+            f"Cannot reach the Ray cluster at {address}: {cause}. Set RAY_ADDRESS=local to run without it."
         ) from None
     return True
 
 
-def _run(work: Callable[[], Coroutine[Any, Any, T]]) -> T:
-    def unwind(*handler_arguments: object) -> None:
-        """As Ctrl-C does, where Ray's own handler would exit on the spot. A repeat must not cut the saving short."""
-        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+def _run_interruptibly(work: Callable[[], Coroutine[Any, Any, T]]) -> T:
+    """Runs `work` in an event loop, with SIGTERM acting as Ctrl-C does, so that a run can save before it ends.
+
+    Ray's own handler of SIGTERM would exit on the spot.
+    """
+
+    def interrupt(*handler_arguments: object) -> None:
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)  # A second SIGTERM must not cut the saving short.
         signal.raise_signal(signal.SIGINT)
 
-    previous = signal.signal(signal.SIGTERM, unwind)
+    previous_handler = signal.signal(signal.SIGTERM, interrupt)
     try:
         return asyncio.run(work())
     finally:
-        signal.signal(signal.SIGTERM, previous)
+        signal.signal(signal.SIGTERM, previous_handler)
 
 
 def end_processes(processes: Collection[psutil.Process], timeout_s: float = EXIT_TIMEOUT_S) -> None:
-    """Kills them, and waits until they are gone."""
+    """Kills the processes, and waits up to `timeout_s` for them to be gone."""
     for process in processes:
         with contextlib.suppress(psutil.NoSuchProcess):
             process.kill()

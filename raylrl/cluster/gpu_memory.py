@@ -1,15 +1,22 @@
-"""The memory of a node's GPUs and of its host. Sizes are in GB of 2**30 bytes."""
+"""Finds out how much memory the GPUs and the hosts of a cluster have, for the memory plan.
+
+Sizes are in GB of 2**30 bytes. A "card" is one GPU. Nothing here starts CUDA: the sizes come from `nvidia-smi`.
+"""
 
 import os
 import shutil
 import subprocess
 from contextlib import suppress
 from dataclasses import replace
+from typing import NamedTuple
 
 from raylrl.cluster.nodes import ASK_TIMEOUT_S, Inventory, Node
 
-GB = 2**30  # As GPUs are sold: an "80 GB" card has about 80 of these.
-# What a card of each of Ray's accelerator types reports. "A100" and "V100" are missing, as each comes in two sizes.
+GB = 2**30  # This is how GPUs are sold: an "80 GB" GPU has about 80 of these.
+MIB_PER_GB = 1024
+NVIDIA_SMI_TIMEOUT_S = 60
+ACCELERATOR_PREFIX = "accelerator_type:"  # Ray gives a node with H100s the resource "accelerator_type:H100".
+# What a GPU of each of Ray's accelerator types reports. "A100" and "V100" are missing, as each comes in two sizes.
 ACCELERATOR_GB = {
     "T4": 15.0,
     "L4": 22.5,
@@ -23,81 +30,125 @@ ACCELERATOR_GB = {
 }
 
 
+class _ListedGpu(NamedTuple):
+    """One line of what `nvidia-smi` prints."""
+
+    number: str
+    uuid: str
+    memory_gb: float | None
+
+
 def local_cards_gb() -> list[float | None]:
-    """The memory of each GPU in CUDA_VISIBLE_DEVICES, or None where it is unknown. Starts neither Ray nor CUDA."""
+    """Returns the memory of each GPU that CUDA_VISIBLE_DEVICES leaves this process, or None where it is unknown."""
     return _visible_cards_gb(os.environ.get("CUDA_VISIBLE_DEVICES"))
 
 
 def host_gb() -> float:
-    """This machine's memory, or its container's limit."""
+    """Returns this machine's memory, or its container's limit."""
     from ray._common.utils import get_system_memory
 
     return get_system_memory() / GB
 
 
 def smallest(sizes: list[float | None]) -> float | None:
-    """None if any is unknown."""
-    known = [it for it in sizes if it]
-    return min(known) if known and len(known) == len(sizes) else None
+    """Returns the smallest of the sizes, or None if there is none or any is unknown."""
+    known_sizes = [size for size in sizes if size]
+    if not known_sizes or len(known_sizes) < len(sizes):
+        return None
+    return min(known_sizes)
 
 
 def with_sizes(inventory: Inventory) -> Inventory:
-    """A GPU node that is up is asked. Any other is taken to be like one of its accelerator type."""
+    """Returns the inventory with each node's GPU memory and host memory filled in, as far as they can be found.
+
+    A GPU node that is up is asked. Any other is taken to be like a node of its accelerator type that did answer, or
+    else to have that type's usual memory.
+    """
     nodes = _asked(inventory.nodes)
-    by_type = ACCELERATOR_GB | {kind: it.card_gb for it in nodes if it.card_gb and (kind := _accelerator(it))}
-    sized = [
-        replace(
-            it,
-            card_gb=it.card_gb or by_type.get(_accelerator(it)),
-            host_gb=it.host_gb or it.resources.get("memory", 0) / GB or None,
-        )
-        for it in nodes
-    ]
-    return replace(inventory, nodes=sized)
+    gb_by_accelerator = dict(ACCELERATOR_GB)
+    for node in nodes:
+        accelerator = _accelerator(node)
+        if accelerator and node.card_gb:
+            gb_by_accelerator[accelerator] = node.card_gb
+
+    sized_nodes = []
+    for node in nodes:
+        card_gb = node.card_gb or gb_by_accelerator.get(_accelerator(node))
+        declared_host_gb = node.resources.get("memory", 0) / GB
+        sized_nodes.append(replace(node, card_gb=card_gb, host_gb=node.host_gb or declared_host_gb or None))
+    return replace(inventory, nodes=sized_nodes)
 
 
 def _asked(nodes: list[Node]) -> list[Node]:
+    """Returns `nodes`, with the sizes that each GPU node that is up reports about itself."""
     import ray
     from ray.exceptions import RayError
     from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-    ask = ray.remote(num_cpus=0)(_own_sizes)
-    calls = {
-        it.id: ask.options(scheduling_strategy=NodeAffinitySchedulingStrategy(it.id, soft=False)).remote()
-        for it in nodes
-        if it.id and it.gpus
-    }
-    ray.wait(list(calls.values()), num_returns=len(calls), timeout=ASK_TIMEOUT_S)
-    answers: dict[str | None, dict[str, float | None]] = {}
-    for node, call in calls.items():
-        with suppress(RayError):  # Its accelerator type may still tell.
-            answers[node] = ray.get(call, timeout=0)
-    return [replace(it, **answers.get(it.id, {})) for it in nodes]  # type: ignore[arg-type]
+    ask = ray.remote(num_cpus=0)(_sizes_of_this_node)
+    answer_refs = {}
+    for node in nodes:
+        if node.id and node.gpus:
+            on_that_node = NodeAffinitySchedulingStrategy(node.id, soft=False)
+            answer_refs[node.id] = ask.options(scheduling_strategy=on_that_node).remote()
+    ray.wait(list(answer_refs.values()), num_returns=len(answer_refs), timeout=ASK_TIMEOUT_S)
+
+    asked_nodes = []
+    for node in nodes:
+        if node.id in answer_refs:
+            with suppress(RayError):  # If the node has not answered, its accelerator type may still tell.
+                card_gb, node_host_gb = ray.get(answer_refs[node.id], timeout=0)
+                node = replace(node, card_gb=card_gb, host_gb=node_host_gb)
+        asked_nodes.append(node)
+    return asked_nodes
 
 
-def _own_sizes() -> dict[str, float | None]:
-    # Ray may hide all GPUs from a task that claims none, by an empty list.
-    cards = _visible_cards_gb(os.environ.get("CUDA_VISIBLE_DEVICES") or None)
-    return {"card_gb": smallest(cards), "host_gb": host_gb()}
+def _sizes_of_this_node() -> tuple[float | None, float]:
+    """Returns the memory of this node's smallest GPU, and that of its host."""
+    # Ray may hide all GPUs from a task that claims none, by setting the variable to "". That counts as unset here.
+    visible_devices = os.environ.get("CUDA_VISIBLE_DEVICES") or None
+    return smallest(_visible_cards_gb(visible_devices)), host_gb()
 
 
 def _accelerator(node: Node) -> str:
-    return next((it.partition(":")[2] for it in node.resources if it.startswith("accelerator_type:")), "")
+    """Returns Ray's name for the node's type of GPU, or "" if it has none."""
+    for resource in node.resources:
+        if resource.startswith(ACCELERATOR_PREFIX):
+            return resource.removeprefix(ACCELERATOR_PREFIX)
+    return ""
 
 
-def _visible_cards_gb(visible: str | None) -> list[float | None]:
+def _visible_cards_gb(visible_devices: str | None) -> list[float | None]:
+    """Returns the memory of each GPU that a value of CUDA_VISIBLE_DEVICES names, or of all GPUs for None."""
     if not shutil.which("nvidia-smi"):
         return []
-    command = ["nvidia-smi", "--query-gpu=index,uuid,memory.total", "--format=csv,noheader,nounits"]
-    listing = subprocess.run(command, capture_output=True, text=True, timeout=60, check=False).stdout
-    rows = [row for line in listing.splitlines() if len(row := line.split(", ")) == 3 and row[0].isdigit()]
-    cards = {(index, uuid): int(mib) / 1024 if mib.isdigit() else None for index, uuid, mib in rows}
-    if visible is None:
-        return list(cards.values())
-    found: list[float | None] = []
-    for name in map(str.strip, visible.split(",")):
-        named = [gb for (index, uuid), gb in cards.items() if name == index or (name and uuid.startswith(name))]
-        if not named and not name.startswith("MIG-"):
+    gpus = _list_gpus()
+    if visible_devices is None:
+        return [gpu.memory_gb for gpu in gpus]
+
+    sizes: list[float | None] = []
+    for entry in visible_devices.split(","):
+        name = entry.strip()  # A GPU's number, the start of its UUID, or a MIG partition's name.
+        matches = [gpu for gpu in gpus if name and (name == gpu.number or gpu.uuid.startswith(name))]
+        if matches:
+            sizes.append(matches[0].memory_gb)
+        elif name.startswith("MIG-"):
+            sizes.append(None)
+        else:
             break  # CUDA, too, reads the list only as far as its first entry that names no GPU.
-        found.append(named[0] if named else None)
-    return found
+    return sizes
+
+
+def _list_gpus() -> list[_ListedGpu]:
+    command = ["nvidia-smi", "--query-gpu=index,uuid,memory.total", "--format=csv,noheader,nounits"]
+    listing = subprocess.run(command, capture_output=True, text=True, timeout=NVIDIA_SMI_TIMEOUT_S, check=False).stdout
+    gpus = []
+    for line in listing.splitlines():
+        fields = line.split(", ")
+        if len(fields) != len(_ListedGpu._fields):  # It may print an error in place of the list.
+            continue
+        number, uuid, memory_mib = fields
+        if number.isdigit():
+            memory_gb = int(memory_mib) / MIB_PER_GB if memory_mib.isdigit() else None  # It may be "[N/A]".
+            gpus.append(_ListedGpu(number, uuid, memory_gb))
+    return gpus

@@ -1,6 +1,7 @@
-"""The nodes that a cluster has, and those that its autoscaler could bring.
+"""Lists the nodes that a Ray cluster has, and those that its autoscaler could bring.
 
 Ray does not publish its autoscaler's node types, so they are read where the autoscaler itself reads them.
+Ray is imported only inside functions, since commands that merely check settings import this file too.
 """
 
 import asyncio
@@ -13,51 +14,25 @@ from typing import Any
 import psutil
 import yaml
 
-ANSWER_S = 60
+LOST_AFTER_S = 60  # A node that runs no task within this time counts as lost.
 ASK_TIMEOUT_S = 60
-MAX_NODES = 1000  # KubeRay's default limit is two billion.
-HEAD = "node:__internal_head__"
-
-
-async def is_node_lost(node: str | None) -> bool:
-    """Tries to run a task on the node, as a process's peers see it die well before Ray declares its node dead."""
-    import ray
-    from ray.exceptions import RayError
-    from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
-
-    if node in (None, ray.get_runtime_context().get_node_id()):
-        return False
-    there = NodeAffinitySchedulingStrategy(node, soft=False)
-    try:
-        await asyncio.wait_for(ray.remote(num_cpus=0, scheduling_strategy=there)(lambda: None).remote(), ANSWER_S)
-    except (RayError, TimeoutError):
-        return True
-    return False
-
-
-def draining_nodes() -> set[str]:
-    """The nodes that are about to go, as in a spot preemption. Ray places nothing new on them."""
-    from ray._private.state import state
-
-    return set(state.get_draining_nodes())
-
-
-def node_name(node: str) -> str:
-    import ray
-
-    address = next((it["NodeManagerAddress"] for it in ray.nodes() if it["NodeID"] == node), "an unknown address")
-    return f"node {node[:8]} at {address}"
+MAX_NODES = 1000  # No more nodes than this are counted on. KubeRay's default limit is two billion.
+HEAD = "node:__internal_head__"  # The resource that Ray gives to the head node alone.
+HEAD_SHARE = 0.001  # A task asks for this much of it in order to run there.
+ID_CHARACTERS_SHOWN = 8
 
 
 @dataclass(frozen=True)
 class Node:
     resources: dict[str, float]
+    """Ray's resources, such as "CPU" and "GPU", with the amount of each."""
     labels: dict[str, str] = field(default_factory=dict)
     id: str | None = None
-    """None for one that could be started."""
+    """Ray's id of the node, or None for a node that is not up but could be started."""
     card_gb: float | None = None
     """The memory of its smallest GPU, where that has been found out."""
     host_gb: float | None = None
+    """The memory of its host, where that has been found out."""
 
     @property
     def gpus(self) -> int:
@@ -66,78 +41,151 @@ class Node:
 
 @dataclass(frozen=True)
 class Inventory:
+    """The nodes that a run could use."""
+
     nodes: list[Node]
+    """The nodes that are up, and an entry for each further node of each type that an autoscaler could start."""
     may_start: int = 0
-    """How many of the nodes that are not up may be started, whatever their types."""
+    """How many of the nodes that are not up may be started in all, whatever their types."""
     is_whole: bool = True
     """False if an autoscaler could bring nodes of which nothing is known."""
 
     def most(self, resource: str) -> float:
-        further = sorted((node.resources.get(resource, 0) for node in self.nodes if not node.id), reverse=True)
-        return sum(node.resources.get(resource, 0) for node in self.nodes if node.id) + sum(further[: self.may_start])
+        """Returns the most of a resource that the cluster can have, if it starts the nodes that are richest in it."""
+        on_live_nodes = [node.resources.get(resource, 0) for node in self.nodes if node.id]
+        on_further_nodes = [node.resources.get(resource, 0) for node in self.nodes if not node.id]
+        on_further_nodes.sort(reverse=True)
+        return sum(on_live_nodes) + sum(on_further_nodes[: self.may_start])
+
+
+async def is_node_lost(node: str | None) -> bool:
+    """Returns whether the node with this id is gone.
+
+    It tries to run a task there, as a process's peers see it die well before Ray declares its node dead.
+    """
+    import ray
+    from ray.exceptions import RayError
+    from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+    if node is None or node == ray.get_runtime_context().get_node_id():
+        return False
+    on_that_node = NodeAffinitySchedulingStrategy(node, soft=False)
+    empty_task = ray.remote(num_cpus=0, scheduling_strategy=on_that_node)(lambda: None)
+    try:
+        await asyncio.wait_for(empty_task.remote(), LOST_AFTER_S)
+    except (RayError, TimeoutError):
+        return True
+    return False
+
+
+def draining_nodes() -> set[str]:
+    """Returns the ids of the nodes that are about to go, as in a spot preemption. Ray places nothing new on them."""
+    from ray._private.state import state
+
+    return set(state.get_draining_nodes())
+
+
+def node_name(node: str) -> str:
+    """Returns how messages name the node with this id, as in "node 1a2b3c4d at 10.0.0.7"."""
+    import ray
+
+    address_by_id = {record["NodeID"]: record["NodeManagerAddress"] for record in ray.nodes()}
+    return f"node {node[:ID_CHARACTERS_SHOWN]} at {address_by_id.get(node, 'an unknown address')}"
 
 
 def free_room() -> Inventory:
-    """What no job holds, on the nodes that are up."""
+    """Returns the nodes that are up, each with only the resources that no job holds."""
     return Inventory(live_nodes(only_free=True))
 
 
 def live_nodes(*, only_free: bool = False) -> list[Node]:
+    """Returns the nodes that are up and not about to go. With `only_free`, each has only its unclaimed resources."""
     import ray
     from ray._private.state import available_resources_per_node
 
-    free, leaving = available_resources_per_node() if only_free else {}, draining_nodes()
-    return [
-        Node(free.get(it["NodeID"], {}) if only_free else it["Resources"], it["Labels"], it["NodeID"])
-        for it in ray.nodes()
-        if it["Alive"] and it["NodeID"] not in leaving
-    ]
+    free_by_id = available_resources_per_node() if only_free else {}
+    draining_ids = draining_nodes()
+    nodes = []
+    for record in ray.nodes():
+        node_id = record["NodeID"]
+        if record["Alive"] and node_id not in draining_ids:
+            resources = free_by_id.get(node_id, {}) if only_free else record["Resources"]
+            nodes.append(Node(resources, record["Labels"], node_id))
+    return nodes
 
 
 def inventory() -> Inventory:
+    """Returns the nodes of the connected cluster, with those that its autoscaler could bring."""
     import ray
     from ray.autoscaler.v2.sdk import get_cluster_resource_state
 
-    live, context = live_nodes(), ray.get_runtime_context()
+    live = live_nodes()
+    context = ray.get_runtime_context()
     session = context.get_session_name()
-    if any(node.id == context.get_node_id() and HEAD in node.resources for node in live):
+    is_on_head = any(node.id == context.get_node_id() and HEAD in node.resources for node in live)
+    if is_on_head:
         config = autoscaler_config(session)
     else:
-        on_head = ray.remote(num_cpus=0, resources={HEAD: 0.001})(autoscaler_config)
-        config = ray.get(on_head.remote(session), timeout=ASK_TIMEOUT_S)
+        config_on_head = ray.remote(num_cpus=0, resources={HEAD: HEAD_SHARE})(autoscaler_config)
+        config = ray.get(config_on_head.remote(session), timeout=ASK_TIMEOUT_S)
     if config is None:
         return Inventory(live)
-    ids = {node.id for node in live if HEAD not in node.resources}
-    states = get_cluster_resource_state(ray._private.worker.global_worker.gcs_client).node_states
-    return with_node_types(live, Counter(it.ray_node_type_name for it in states if it.node_id.hex() in ids), config)
+
+    worker_ids = {node.id for node in live if HEAD not in node.resources}
+    node_states = get_cluster_resource_state(ray._private.worker.global_worker.gcs_client).node_states
+    running_by_type = Counter(state.ray_node_type_name for state in node_states if state.node_id.hex() in worker_ids)
+    return with_node_types(live, running_by_type, config)
 
 
 def with_node_types(live: list[Node], running: Counter[str], config: dict[str, Any]) -> Inventory:
-    """`running` counts the workers that are up, by their type."""
-    head, kinds = config.get("head_node_type"), config.get("available_node_types", {})
+    """Returns the `live` nodes, together with those that an autoscaler with this `config` could still start.
+
+    `running` counts the worker nodes that are up, by the name of their type.
+    """
     may_start = min(config.get("max_workers", MAX_NODES), MAX_NODES) - running.total()
-    further = [
-        Node({name: float(amount) for name, amount in kind.get("resources", {}).items()}, kind.get("labels") or {})
-        for name, kind in kinds.items()
-        if name != head
-        for _ in range(min(kind.get("max_workers", MAX_NODES) - running[name], may_start))
-    ]
-    return Inventory(live + further, may_start, is_whole=bool(config) and all(node.resources for node in further))
+    further_nodes = []
+    for type_name, node_type in config.get("available_node_types", {}).items():
+        if type_name == config.get("head_node_type"):
+            continue
+        may_start_of_type = node_type.get("max_workers", MAX_NODES) - running[type_name]
+        for _ in range(min(may_start_of_type, may_start)):
+            resources = {name: float(amount) for name, amount in node_type.get("resources", {}).items()}
+            further_nodes.append(Node(resources, node_type.get("labels") or {}))
+    # A type may declare no resources, and leave them to be detected when a node starts.
+    is_whole = bool(config) and all(node.resources for node in further_nodes)
+    return Inventory(live + further_nodes, may_start, is_whole)
 
 
 def autoscaler_config(session: str) -> dict[str, Any] | None:
-    """Run it on the head node. None if there is no autoscaler, and empty if its settings cannot be read."""
-    try:
-        if "--no-monitor" in os.environ.get("KUBERAY_GEN_RAY_START_CMD", ""):  # It runs in a container of its own.
-            from ray.autoscaler._private.kuberay.autoscaling_config import AutoscalingConfigProducer
+    """Returns the settings of this Ray session's autoscaler: {} if they cannot be read, and None if there is none.
 
-            return dict(
-                AutoscalingConfigProducer(os.environ["RAY_CLUSTER_NAME"], os.environ["RAY_CLUSTER_NAMESPACE"])()
-            )
-        for process in psutil.process_iter(["cmdline"]):
-            options = dict(word.partition("=")[::2] for word in process.info["cmdline"] or [])
-            if session in options.get("--logs-dir", "") and (file := options.get("--autoscaling-config")):
-                return dict(yaml.safe_load((Path(process.cwd()) / Path(file).expanduser()).read_text("utf-8")))
-    except Exception:  # Kubernetes, YAML and the file system share no base class.
+    It must run on the head node.
+    """
+    try:
+        # Under KubeRay, the head starts with this option if the autoscaler runs in a container of its own.
+        if "--no-monitor" in os.environ.get("KUBERAY_GEN_RAY_START_CMD", ""):
+            return _kuberay_autoscaler_config()
+        return _config_of_autoscaler_process(session)
+    except Exception:  # The errors of Kubernetes, YAML and the file system share no other base class.
         return {}
+
+
+def _kuberay_autoscaler_config() -> dict[str, Any]:
+    from ray.autoscaler._private.kuberay.autoscaling_config import AutoscalingConfigProducer
+
+    produce_config = AutoscalingConfigProducer(os.environ["RAY_CLUSTER_NAME"], os.environ["RAY_CLUSTER_NAMESPACE"])
+    return dict(produce_config())
+
+
+def _config_of_autoscaler_process(session: str) -> dict[str, Any] | None:
+    """Returns the contents of the file that the session's autoscaler was started with, or None if none is running."""
+    for process in psutil.process_iter(["cmdline"]):
+        options = {}
+        for word in process.info["cmdline"] or []:
+            option, _, value = word.partition("=")
+            options[option] = value
+        config_file = options.get("--autoscaling-config")
+        if config_file and session in options.get("--logs-dir", ""):
+            path = Path(process.cwd()) / Path(config_file).expanduser()
+            return dict(yaml.safe_load(path.read_text("utf-8")))
     return None

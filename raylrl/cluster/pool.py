@@ -1,10 +1,14 @@
-"""The replicas of one service: who is alive, and how many there should be. Requests never pass through a pool.
+"""A pool: the replicas (Ray actors) of one service, such as a model's engines, the sandbox or the rollout workers.
+
+The pool knows which replicas are alive and how many there should be. Requests never pass through it, but go straight to
+a replica through a `Balancer`. A replica goes through these states:
 
     starting ──▶ loaded ──▶ serving ──▶ leaving ──▶ ended
 
 A replica that dies or fails its health check is replaced. Only a policy's engine that joins later waits in `loaded`,
-until a sync has verified its weights. One that leaves ends only after a sync has rebuilt the broadcast without it, as
-an NCCL group breaks if a member vanishes. Replicas that take turns load within a turn, and never leave.
+until a weight sync has verified its weights. An engine that leaves is ended only after a sync has been done without it,
+as the NCCL group that carries the weights breaks if a member vanishes. Replicas that take turns on their GPUs with
+other roles load during the pool's turn, and are the last to leave.
 """
 
 import asyncio
@@ -23,33 +27,34 @@ from raylrl.config.settings import Settings
 from raylrl.console import say
 from raylrl.errors import RoleException, RunError, first_sentence
 
-RESTART_AFTER_S = 2
-EXIT_S = 5  # Killing an actor returns at once, and vLLM's processes hold its GPU memory until they have followed it.
-LEAVING_GRACE_S = 1  # For callers to hear that a replica has left, so that none takes its end for a failure.
+RESTART_AFTER_S = 2  # The pause before another try, after a replacement has failed to start.
+EXIT_S = 5  # Killing an actor returns at once, and vLLM's processes hold their GPU memory until they have ended too.
+LEAVING_GRACE_S = 1  # The time for callers to hear that a replica has left, so that none takes its end for a failure.
 
 
 @dataclass
 class PoolStats:
-    """A pool's size, and running totals of how many seconds it has spent under each load."""
+    """A pool's size, and running totals of the seconds that it has spent under each kind of load."""
 
     serving: int = 0
     coming: int = 0
-    """Replicas that are starting, or that wait for weights."""
+    """How many replicas are starting, or are waiting for weights."""
     start_s: float = 0.0
-    """How long the latest replica took to start, with any wait for its node."""
+    """How long the latest replica took to start, including any wait for its node."""
     has_failed: bool = False
     """Whether the latest replica that was added failed to start."""
     busy_s: float = 0.0
+    """The time with any work at all."""
     queued_s: float = 0.0
-    """With more work than its replicas have slots or cache for."""
+    """The time with more work than the replicas have slots or cache for."""
     tight_s: float = 0.0
-    """With more work than one replica fewer would have slots or cache for."""
+    """The time with more work than one replica fewer would have slots or cache for."""
     needed_replica_s: float = 0.0
     """The integral over time of the number of replicas that would leave nothing queued."""
 
 
 class Pool:
-    """It lives on the driver's event loop, and begins to start its replicas as soon as it is made."""
+    """A pool lives on the driver's event loop, and begins to start its replicas as soon as it is made."""
 
     def __init__(
         self,
@@ -59,238 +64,329 @@ class Pool:
         seats: Sequence[Sequence[SharedGpu]] = (),
         turns: Turns | None = None,
     ) -> None:
-        """`seats` has the cards of each replica that is to take `turns`."""
-        self.seats, self._turns, self._gpus_free_at = seats, turns, 0.0
-        self.min_size, self.demand = size, 0
-        self._service, self._settings, self._numbers = service, settings, itertools.count()
-        self._replicas: list[Replica] = []
-        self._tasks: dict[Replica, asyncio.Task[None]] = {}  # Each starts, watches or ends its replica.
-        self._drains: dict[Replica, Any] = {}
-        self._in_broadcast: list[Replica] = []
-        self._being_synced: list[Replica] = []
-        self._stats, self._stats_at = PoolStats(), time.monotonic()
-        self._error: Exception | None = None
-        first = [self._launch(retries=None) for _ in range(size)]  # With no retries: see `_start`.
-        self._starting = asyncio.create_task(self._start(first))
+        """Each of `seats` is the GPUs for one replica that takes `turns`. Any further replicas get GPUs from Ray."""
+        self.seats = seats
+        self.min_size = size
+        self.demand = 0
+        """The sequences, programs or calls that callers have in flight or waiting."""
+        self._service = service
+        self._settings = settings
+        self._turns = turns
+        self._replica_numbers = itertools.count()
+        self._replicas: list[Replica] = []  # All that have not ended, oldest first.
+        self._tasks: dict[Replica, asyncio.Task[None]] = {}  # The one task that starts, watches or ends each replica.
+        self._drain_refs: dict[Replica, Any] = {}  # For a leaving replica, the call that ends with its last request.
+        self._being_synced: list[Replica] = []  # The engines of the present or the latest weight sync.
+        self._connected_to_learner: list[Replica] = []  # Those, and earlier ones that no finished sync has left out.
+        self._gpus_free_at = 0.0  # When the replica that was ended last will have let go of its seat's GPUs.
+        self._stats = PoolStats()
+        self._stats_updated_at = time.monotonic()
+        self._error: Exception | None = None  # Why no replica will come any more.
+        first_replicas = [self._launch(retries=None) for _ in range(size)]
+        self._starting = asyncio.create_task(self._start(first_replicas))
+
+    # What the pool has
 
     @property
     def is_started(self) -> bool:
+        """Whether the first replicas have all started, or failed to."""
         return self._starting.done()
 
     @property
     def gpus(self) -> float:
-        resources = self._service.resources
-        return sum(resources.gpus for it in self._replicas if it.node and not it.turn_gpus) if resources else 0
+        """How many GPUs Ray has reserved for the replicas. A replica that takes turns has none reserved."""
+        if self._service.resources is None:
+            return 0
+        holders = [replica for replica in self._replicas if replica.node and not replica.turn_gpus]
+        return sum(self._service.resources.gpus for _ in holders)
 
     @property
     def outage(self) -> str | None:
-        """Why a pool that has started answers no request now, if it does not."""
-        if serving := self.in_state("serving"):
-            return serving[0].health.outage
+        """Why a pool that has started answers no request at present, or None if it does answer."""
+        serving = self.in_state("serving")
+        if serving:
+            return serving[0].health.outage  # A remote model's one replica reports when its server is down.
         return "it is being replaced" if self.is_started else None
 
     def in_state(self, *states: str) -> list[Replica]:
+        """Returns the replicas that are in any of `states`, oldest first."""
         return [replica for replica in self._replicas if replica.state in states]
 
     def serving(self) -> list[Replica]:
-        """The replicas that take requests now. Raises if none is left, and none will come."""
-        if self._error and not self.in_state("starting", "loaded", "serving"):
+        """Returns the replicas that take requests. It raises if there are none, and none will come."""
+        if self._error and not self._staying():
             raise self._error
         return self.in_state("serving")
 
+    def _staying(self) -> list[Replica]:
+        return self.in_state("starting", "loaded", "serving")
+
     async def placed(self) -> None:
-        """Returns once each replica has its node. They go on to load."""
+        """Returns once each replica has its node. The replicas go on loading."""
         try:
             await gather_or_cancel(replica.wait_for_node() for replica in self._replicas)
         finally:
-            self.serving()  # If one failed to load and so ended the others, that is the cause to raise.
+            self.serving()  # If one replica failed to load and so ended the others, this raises that first cause.
 
     async def started(self) -> list[Replica]:
+        """Waits until the first replicas have loaded, and returns the replicas that serve."""
         await asyncio.wait([self._starting])
         return self.serving()
 
+    # Changing its replicas
+
     def stop(self, cause: Exception | None = None) -> None:
+        """Ends every replica. From then on, `serving` raises `cause`."""
         self._error = cause or RunError(f"{self._service.role} has been stopped.")
         self._starting.cancel()
         for replica in list(self._replicas):
             self._end(replica)
 
     def fail(self, actor: Any, cause: RunError) -> None:
-        """Ends the replica with this actor, and starts another in its place if retries are left."""
-        for replica in [it for it in self._replicas if it.actor == actor]:
-            has_served, recovery = replica.state == "serving", self._settings.recovery
-            retries = RetryBudget(recovery.retries, recovery.node_retries) if has_served else replica.retries
-            if replica.state == "leaving":
-                self._end(replica)
-            elif retries is None:
-                self._give_up(replica, cause)
-            else:
-                self._end(replica)
-                say(f"{first_sentence(cause)} It is being replaced.")
-                successor = self._launch(retries)
-                self._assign(successor, self._join(successor) if has_served else self._retry(successor, replica, cause))
+        """Ends the replica with this actor, and starts another in its place if retries are left.
+
+        Several callers may report the same failure. All reports after the first do nothing.
+        """
+        failed = next((replica for replica in self._replicas if replica.actor == actor), None)
+        if failed is None:
+            return
+        if failed.state == "leaving":
+            self._end(failed)
+            return
+        has_served = failed.state == "serving"
+        retries = failed.retries
+        if has_served:  # A replica that has worked shows that one can, so its replacement has a fresh budget.
+            retries = RetryBudget(self._settings.recovery.retries, self._settings.recovery.node_retries)
+        if retries is None:
+            self._give_up(failed, cause)
+            return
+
+        self._end(failed)
+        say(f"{first_sentence(cause)} It is being replaced.")
+        successor = self._launch(retries)
+        if has_served:
+            self._assign(successor, self._join(successor))
+        else:
+            self._assign(successor, self._retry(successor, failed, cause))
 
     def resize(self, size: int) -> None:
-        """Returns at once. The newest replicas leave first, so that the nodes that came for them can go too."""
-        self.stats()
-        staying = self.in_state("starting", "loaded", "serving")
+        """Begins to start or to end replicas, so that there will be `size`. Returns at once."""
+        self._update_stats()
+        staying = self._staying()
         for _ in range(size - len(staying)):
-            replica = self._launch(retries=None)
-            self._assign(replica, self._join(replica))
-        for replica in sorted(staying, key=lambda it: (not it.turn_gpus, it.state != "serving"))[size:]:
+            newcomer = self._launch(retries=None)
+            self._assign(newcomer, self._join(newcomer))
+
+        # The first to be kept are those that take turns, then those that serve. Among equals, the newest leave first,
+        # so that the nodes that came for them can go too.
+        in_order_of_keeping = sorted(staying, key=lambda replica: (not replica.turn_gpus, replica.state != "serving"))
+        for replica in in_order_of_keeping[size:]:
             if replica.state == "serving":
-                self._drains[replica] = replica.actor.drain.remote()
+                self._drain_refs[replica] = replica.actor.drain.remote()
             replica.state = "leaving"
-            if replica not in self._in_broadcast:
+            if replica not in self._connected_to_learner:  # Otherwise `end_sync` ends it.
                 self._assign(replica, self._leave(replica))
 
+    # Its load
+
     def set_demand(self, slots: int) -> None:
-        """`slots` counts the sequences, programs or calls that callers have in flight or waiting."""
-        self.stats()
+        """Records how many sequences, programs or calls the pool's callers have in flight or waiting."""
+        self._update_stats()
         self.demand = slots
 
     def stats(self) -> PoolStats:
-        """Brings the totals up to now. Whatever changes the pool's size or demand calls this first."""
-        stats, needed, now = self._stats, self._needed_replicas(), time.monotonic()
-        elapsed_s, self._stats_at = now - self._stats_at, now
-        stats.serving, stats.coming = len(self.in_state("serving")), len(self.in_state("starting", "loaded"))
-        stats.busy_s += elapsed_s * (needed > 0)
-        stats.queued_s += elapsed_s * (needed > stats.serving)
-        stats.tight_s += elapsed_s * (needed > stats.serving - 1)
+        """Returns a copy of the pool's statistics, as of now."""
+        self._update_stats()
+        return replace(self._stats)
+
+    def _update_stats(self) -> None:
+        """Adds the time since the last update to the totals. Whatever changes the size or the demand calls it first."""
+        now = time.monotonic()
+        elapsed_s = now - self._stats_updated_at
+        self._stats_updated_at = now
+        stats = self._stats
+        stats.serving = len(self.in_state("serving"))
+        stats.coming = len(self.in_state("starting", "loaded"))
+        needed = self._needed_replicas()
+        if needed > 0:
+            stats.busy_s += elapsed_s
+        if needed > stats.serving:
+            stats.queued_s += elapsed_s
+        if needed > stats.serving - 1:
+            stats.tight_s += elapsed_s
         stats.needed_replica_s += elapsed_s * needed
-        return replace(stats)
 
     def _needed_replicas(self) -> float:
-        """An engine may run out of cache before it does of slots. It tells that only in each health check."""
-        load = sum(it.health.load for it in self.in_state("serving")) if self.demand else 0
-        return max(self.demand / self._service.slots, load)
+        """Returns how many replicas the present work would fill, by their slots or by what they report themselves.
+
+        An engine may run out of cache before it runs out of slots, which it reports in each health check.
+        """
+        if not self.demand:  # The last health checks may be out of date.
+            return 0.0
+        reported_load = sum(replica.health.load for replica in self.in_state("serving"))
+        return max(self.demand / self._service.slots, reported_load)
+
+    # Weight syncs, for a policy's engines
 
     @property
     def wants_sync(self) -> bool:
-        """Whether an engine waits for a weight sync, to join or to leave."""
-        return bool(self.in_state("loaded")) or any(it.state == "leaving" for it in self._in_broadcast)
+        """Whether an engine is waiting for a weight sync, in order to join or to leave."""
+        is_any_leaving = any(replica.state == "leaving" for replica in self._connected_to_learner)
+        return is_any_leaving or bool(self.in_state("loaded"))
 
     async def begin_sync(self) -> list[Replica]:
-        """The engines that are to get the next weights. One that has died is left out."""
-        await gather_or_cancel(map(self._ping, self.in_state("loaded", "serving")))
+        """Returns the engines that are to get the next weights. An engine that turns out to be dead is left out."""
+        await gather_or_cancel(self._ping(replica) for replica in self.in_state("loaded", "serving"))
         self._being_synced = self.in_state("loaded", "serving")
-        self._in_broadcast = list(dict.fromkeys(self._in_broadcast + self._being_synced))
+        newcomers = [replica for replica in self._being_synced if replica not in self._connected_to_learner]
+        self._connected_to_learner = self._connected_to_learner + newcomers
         return list(self._being_synced)
 
     def end_sync(self) -> None:
-        """Call it once all engines from `begin_sync` have verified their weights. New ones then serve."""
-        self.stats()
-        for replica in self._in_broadcast:
+        """Lets new engines serve, and ends leaving ones. Call it once all from `begin_sync` have verified weights."""
+        self._update_stats()
+        for replica in self._connected_to_learner:
             if replica not in self._being_synced:
                 self._assign(replica, self._leave(replica))
             elif replica.state == "loaded":
                 replica.state = "serving"
-        self._in_broadcast = self._being_synced
+        self._connected_to_learner = self._being_synced
+
+    # Taking turns on GPUs with other roles
 
     def turn(self) -> AbstractAsyncContextManager[None]:
-        """Within this, all of its replicas are awake."""
-        return self._turns.of(self) if self._turns and self.seats else nullcontext()
+        """Returns a block within which all the pool's replicas are awake."""
+        if self._turns and self.seats:
+            return self._turns.of(self)
+        return nullcontext()
 
     async def sleep(self) -> None:
-        await gather_or_cancel(self._switch(it, "sleep") for it in self.in_state("loaded", "serving") if it.turn_gpus)
+        """Has the replicas that take turns move their tensors off the GPUs, and waits until the GPUs are free."""
+        await gather_or_cancel(self._switch(replica, "sleep") for replica in self._turn_takers())
         await asyncio.sleep(self._gpus_free_at - time.monotonic())
 
     async def wake(self, *, only_weights: bool = False) -> None:
-        replicas = self.in_state("loaded", "serving")
-        await gather_or_cancel(self._switch(it, "wake", only_weights) for it in replicas if it.turn_gpus)
+        """Has the replicas that take turns bring back their weights and, unless `only_weights`, their caches."""
+        await gather_or_cancel(self._switch(replica, "wake", only_weights) for replica in self._turn_takers())
+
+    def _turn_takers(self) -> list[Replica]:
+        return [replica for replica in self.in_state("loaded", "serving") if replica.turn_gpus]
 
     async def _switch(self, replica: Replica, method: str, *arguments: Any) -> None:
-        work = replica.actor.call.remote(method, *arguments)
+        """Calls the replica's "sleep" or "wake". If the replica dies or hangs in it, it is replaced."""
+        result_ref = replica.actor.call.remote(method, *arguments)
         try:
-            if method == "sleep":  # It may first finish the requests that it has.
-                await replica.wait(work, "episode_s", method, replica.actor.progress.remote)
+            if method == "sleep":  # The replica may first finish the requests that it has, which takes longer.
+                await replica.wait(result_ref, "episode_s", method, progress=replica.actor.progress.remote)
             else:
-                await replica.wait(work, "sync_s", method)
-        except RoleException:  # Such as a lack of memory, which a replacement would meet too.
+                await replica.wait(result_ref, "sync_s", method)
+        except RoleException:  # It raised an exception, such as for lack of memory, which a replacement would too.
             raise
         except RunError as error:
             self.fail(replica.actor, error)
 
+    # The life of one replica
+
     async def _start(self, replicas: list[Replica]) -> None:
-        """A first replica that fails to start is not replaced, as the cause is then in the settings or the model."""
+        """Starts the first replicas. A failure stops the pool, as its cause is then in the settings or the model."""
         try:
             async with self.turn():
                 await gather_or_cancel(replica.start(self._service) for replica in replicas)
         except Exception as error:
             self.stop(error)
             return
-        self.stats()
+        self._update_stats()
         self._stats.start_s = time.monotonic() - replicas[0].launched_at
         for replica in replicas:
-            replica.state = "serving"  # An engine itself holds requests back until its first sync.
+            replica.state = "serving"  # A policy's engine itself holds requests back until its first sync.
             self._assign(replica, self._watch(replica))
 
     def _launch(self, retries: RetryBudget | None) -> Replica:
-        seat = next((it for it in self.seats if all(it != other.turn_gpus for other in self._replicas)), ())
-        self._replicas.append(replica := Replica(self._service, next(self._numbers), self._settings.timeouts, seat))
+        """Asks Ray for a new replica's actor, on a free seat if there is one. Its service is not started yet."""
+        taken_seats = [replica.turn_gpus for replica in self._replicas]
+        free_seats = [seat for seat in self.seats if seat not in taken_seats]
+        seat = free_seats[0] if free_seats else ()
+        replica = Replica(self._service, next(self._replica_numbers), self._settings.timeouts, seat)
         replica.retries = retries
+        self._replicas.append(replica)
         return replica
 
     def _assign(self, replica: Replica, work: Coroutine[Any, Any, None]) -> None:
+        """Makes `work` the replica's task, and cancels the task that it had."""
         if replica in self._tasks:
             self._tasks[replica].cancel()
         self._tasks[replica] = asyncio.create_task(work)
 
     async def _retry(self, replica: Replica, failed: Replica, cause: RunError) -> None:
+        """Starts `replica` in place of `failed`, a replacement that never came to serve, if a retry is left."""
         assert replica.retries is not None
-        if replica.retries.spend(is_node_lost=await is_node_lost(failed.node)):
+        was_node_lost = await is_node_lost(failed.node)
+        if replica.retries.spend(is_node_lost=was_node_lost):
             await asyncio.sleep(RESTART_AFTER_S)
             await self._join(replica)
         else:
             self._give_up(replica, cause)
 
     async def _join(self, replica: Replica) -> None:
+        """Starts a replica that comes after the first ones, and then watches its health."""
+        turn = self.turn() if replica.turn_gpus else nullcontext()
         try:
-            async with self.turn() if replica.turn_gpus else nullcontext():
+            async with turn:
                 await replica.start(self._service)
         except RunError as error:
             self.fail(replica.actor, error)
             return
-        self.stats()
-        self._stats.start_s, self._stats.has_failed = time.monotonic() - replica.launched_at, False
+        self._update_stats()
+        self._stats.start_s = time.monotonic() - replica.launched_at
+        self._stats.has_failed = False
         replica.state = "loaded" if self._service.needs_weights else "serving"
-        if replica.retries:
+        is_replacement = replica.retries is not None
+        if is_replacement:
             say(f"{self._service.role} has been replaced.")
         await self._watch(replica)
 
     async def _watch(self, replica: Replica) -> None:
-        self.fail(replica.actor, await until_unhealthy(replica.check_health))
+        error = await until_unhealthy(replica.check_health)
+        self.fail(replica.actor, error)
 
     async def _ping(self, replica: Replica) -> None:
+        """Fails the replica unless its actor answers."""
         try:
             await replica.wait_for_node("health_s")
         except RunError as error:
             self.fail(replica.actor, error)
 
     async def _leave(self, replica: Replica) -> None:
-        if replica in self._drains:
-            with suppress(RunError):  # One that has died or frozen is ended all the same.
-                await replica.wait(self._drains[replica], "episode_s", progress=replica.actor.progress.remote)
+        """Ends a replica that is no longer needed, once it has answered the requests that it had."""
+        if replica in self._drain_refs:
+            with suppress(RunError):  # If it has died or frozen meanwhile, it is ended all the same.
+                await replica.wait(self._drain_refs[replica], "episode_s", progress=replica.actor.progress.remote)
             await asyncio.sleep(LEAVING_GRACE_S)
         self._end(replica)
 
     def _give_up(self, replica: Replica, cause: RunError) -> None:
+        """Ends the replica with no replacement. If it was the last, `serving` raises from then on."""
         self._stats.has_failed = True
         self._end(replica)
-        if self.in_state("starting", "loaded", "serving"):
+        if self._staying():
             say(f"{first_sentence(cause)} The run goes on without that replica.")
         else:
             self._error = RunError(f"No replacement came to serve, and recovery.retries are spent. {cause}")
 
     def _end(self, replica: Replica) -> None:
-        self.stats()
+        """Kills the replica's actor, and forgets the replica."""
+        self._update_stats()
         replica.stop()
-        if any(it.gpu for it in replica.turn_gpus):
+        if any(shared.gpu for shared in replica.turn_gpus):  # Roles may also take turns on CPUs, with no GPU to free.
             self._gpus_free_at = time.monotonic() + EXIT_S
-        self._replicas, self._in_broadcast, self._being_synced = (
-            [it for it in each if it is not replica]
-            for each in (self._replicas, self._in_broadcast, self._being_synced)
-        )
-        self._drains.pop(replica, None)
+        # These are new lists, as a caller may be looping over the old ones.
+        self._replicas = _without(self._replicas, replica)
+        self._connected_to_learner = _without(self._connected_to_learner, replica)
+        self._being_synced = _without(self._being_synced, replica)
+        self._drain_refs.pop(replica, None)
         if replica in self._tasks:
             self._tasks.pop(replica).cancel()
+
+
+def _without(replicas: list[Replica], unwanted: Replica) -> list[Replica]:
+    return [replica for replica in replicas if replica is not unwanted]
