@@ -20,9 +20,9 @@ WRONG_KEYS = (
     "by_blocks(query, key, value, scoring.scale",
     "by_blocks(query, key.flip(0), value, scoring.scale",
 )
-NO_TEMPERATURE = "learner/head.py", "of_logprob / chunk.temperatures", "of_logprob"
+NO_TEMPERATURE = "learner/head.py", "logprob_grad / chunk.temperatures", "logprob_grad"
 UNSCALED_LOSS = "learner/zero.py", "loss * dist.get_world_size()", "loss * 0.8 * dist.get_world_size()"
-NO_MOMENTS = "learner/snapshot.py", "for it in fragments if it.name in saved.updates]", "for it in fragments if False]"
+NO_MOMENTS = "learner/snapshot.py", "if fragment.name in saved.updates]", "if False]"
 WRONG_POSITIONS = "actors/transformers/shared_cache.py", "position_ids=positions,", "position_ids=positions * 0,"
 WRONG_LOGPROBS = "actors/vllm_engine.py", "_of_own_tokens(choice.logprobs)", "_of_own_tokens(choice.logprobs)[::-1]"
 # It spares the first sync, which the checks before it need.
@@ -38,7 +38,7 @@ LEARNER_DIES = (
     "            except ChannelBroken:\n                import os; os._exit(1)\n",
 )
 IPC_GARBLED = "sync/shared_buffer.py", "buffer[: len(bucket)] = bucket", "buffer[: len(bucket)] = bucket * 1.01"
-SHIFTED_PART = "learner/sequence_parallel.py", ".split(length)[self.rank]", ".split(length)[0]"
+SHIFTED_PART = "learner/sequence_parallel.py", ".split(part_length)[self.rank]", ".split(part_length)[0]"
 NO_ADVANTAGES = "learner/micro_batches.py", "[example.advantage for example in examples]", "[0.0 for _ in examples]"
 ZERO = [f"ZeRO {stage}" for stage in range(4)]
 # The groups to run, their faults, and the checks that must fail. An engine's checks stop at their first failure.

@@ -1,1 +1,1 @@
-"""Advantages, losses and schedules, as pure functions."""
+"""The mathematics of training, as pure functions over tensors: advantages, losses, schedules and truncated sampling."""

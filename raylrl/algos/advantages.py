@@ -1,11 +1,11 @@
-"""How much better a reply was than the others in its group."""
+"""How much better a reply was than the others in its *group*, which is usually the replies to the same prompt."""
 
 from typing import Literal
 
 import torch
 from torch import Tensor
 
-MIN_SPREAD = 1e-9
+MIN_SPREAD = 1e-9  # Rewards that differ by less than this count as equal.
 
 
 def group_advantages(
@@ -16,17 +16,28 @@ def group_advantages(
     min_std: float = 0.0,
     baseline: Literal["mean", "leave_one_out"] = "mean",
 ) -> Tensor:
-    """Each reply's reward relative to its group. rewards: [replies]; returns the same shape."""
+    """Returns each reply's reward minus the group's baseline, divided by the group's standard deviation.
+
+    `rewards` is [replies], and so is the result. The deviation is raised to at least `min_std`, and `eps` is added to
+    it. With a `std` of "none" or "batch" nothing is divided. For "batch", the caller divides once it has all groups.
+    """
     if rewards.max() - rewards.min() < MIN_SPREAD:  # Equal rewards leave rounding residue that division would blow up.
         return torch.zeros_like(rewards)
     centered = rewards - rewards.mean()
-    if baseline == "leave_one_out":  # r - (sum - r) / (n - 1) is that much larger.
+    if baseline == "leave_one_out":
+        # A reward minus the mean of the n - 1 others is n / (n - 1) times that reward minus the mean of all n.
         centered = centered * len(rewards) / (len(rewards) - 1)
-    if std in ("none", "batch"):  # For "batch", the caller divides once it has all groups.
+    if std in ("none", "batch"):
         return centered
-    return centered / (rewards.std(correction=1 if std == "sample" else 0).clamp(min=min_std) + eps)
+    deviation = rewards.std(correction=1 if std == "sample" else 0)
+    return centered / (deviation.clamp(min=min_std) + eps)
 
 
 def overlong_penalty(tokens: int, budget: int, *, share: float) -> float:
-    """DAPO's: it rises from 0 to 1 over the last `share` of the reply's budget."""
-    return min(max(1 - (budget - tokens) / (share * budget), 0.0), 1.0)
+    """Returns DAPO's length penalty, which rises from 0 to 1 over the last `share` of a reply's `budget` of tokens.
+
+    For example, with a budget of 100 and a share of 0.2, it is 0 up to 80 tokens, 0.5 at 90 and 1 at 100.
+    """
+    tokens_left = budget - tokens
+    penalty = 1 - tokens_left / (share * budget)
+    return min(max(penalty, 0.0), 1.0)

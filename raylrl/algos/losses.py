@@ -1,7 +1,10 @@
-"""Losses per token, and the weights that sum them into a batch's loss.
+"""The loss of each token, and the weights that add those up to the loss of a batch.
 
-Every tensor is [tokens] unless it says otherwise. Weights come from the whole batch, so the sum does not depend on
-how the batch is cut into micro-batches or spread over workers.
+Every tensor has the shape [tokens] unless its function says otherwise. The weights are computed from the whole batch,
+so the sum does not depend on how the batch is cut into micro-batches or spread over processes.
+
+A token's *old* log-prob is the learner's own, from before the step's first update. The *sampler's* is from the engine
+that drew the token. The *reference's* is from the model that the KL penalty is measured against.
 """
 
 from typing import Literal
@@ -11,65 +14,97 @@ from torch import Tensor
 
 Aggregate = Literal["token_mean", "sequence_mean", "sequence_sum", "budget_mean", "prompt_mean"]
 RatioLevel = Literal["token", "sequence_mean", "sequence"]
-MAX_LOG_RATIO = 20.0  # Keeps exp() finite.
+MAX_LOG_RATIO = 20.0  # Log-ratios are clamped to this size, so that their exponentials stay finite.
 
 
 def token_weights(
     lengths: Tensor, aggregate: Aggregate, budgets: Tensor | None = None, groups: Tensor | None = None
 ) -> Tensor:
-    """The weight of each token of each sequence. Every tensor is [sequences]. `groups` numbers their prompts."""
+    """Returns, for each sequence, the weight that each of its tokens has in the batch's loss.
+
+    Every tensor is [sequences]. `lengths` counts each sequence's tokens, `budgets` has the most tokens that it was
+    allowed, and `groups` has a number for its prompt.
+    """
     lengths = lengths.float()
-    if aggregate == "token_mean":
+    sequence_count = len(lengths)
+    if aggregate == "token_mean":  # The mean over all tokens.
         return torch.ones_like(lengths) / lengths.sum()
-    if aggregate == "sequence_mean":
-        return 1 / (lengths * len(lengths))
-    if aggregate == "prompt_mean":
+    if aggregate == "sequence_mean":  # The mean over sequences of each sequence's mean.
+        return 1 / (lengths * sequence_count)
+    if aggregate == "prompt_mean":  # The mean over prompts of the mean over each prompt's tokens.
         assert groups is not None
-        return 1 / (torch.bincount(groups, lengths)[groups] * len(groups.unique()))
-    if aggregate == "budget_mean":
+        tokens_by_prompt = torch.bincount(groups, weights=lengths)
+        prompt_count = len(groups.unique())
+        return 1 / (tokens_by_prompt[groups] * prompt_count)
+    if aggregate == "budget_mean":  # The sum over all tokens, divided by the number of tokens that were allowed.
         assert budgets is not None
         return torch.ones_like(lengths) / budgets.sum()
-    return torch.ones_like(lengths) / len(lengths)
+    # What remains is "sequence_sum": the mean over sequences of each sequence's sum.
+    return torch.ones_like(lengths) / sequence_count
+
+
+def ratio(logprobs: Tensor, base_logprobs: Tensor) -> Tensor:
+    """Returns each token's probability divided by its base probability, kept within a finite range."""
+    return (logprobs - base_logprobs).clamp(-MAX_LOG_RATIO, MAX_LOG_RATIO).exp()
 
 
 def policy_ratios(logprobs: Tensor, old_logprobs: Tensor, lengths: list[int], level: RatioLevel) -> Tensor:
-    """For each token, its own ratio, its sequence's geometric mean of those (GSPO), or their product (RLOO)."""
+    """Returns the ratio of the present policy to the old one, for each token. `lengths` splits them into sequences.
+
+    At the level "token", each token has its own ratio. Otherwise all tokens of a sequence share one: the geometric mean
+    of their ratios at "sequence_mean" (as in GSPO), or their product at "sequence" (as in RLOO).
+    """
     if level == "token":
         return ratio(logprobs, old_logprobs)
-    parts = (logprobs - old_logprobs).split(lengths)
-    shared = torch.cat([(it.mean() if level == "sequence_mean" else it.sum()).expand(len(it)) for it in parts])
-    return ratio(shared, torch.zeros_like(shared))
+    shared_by_sequence = []
+    for log_ratios in (logprobs - old_logprobs).split(lengths):
+        sequence_log_ratio = log_ratios.mean() if level == "sequence_mean" else log_ratios.sum()
+        shared_by_sequence.append(sequence_log_ratio.expand(len(log_ratios)))
+    shared_log_ratios = torch.cat(shared_by_sequence)
+    return ratio(shared_log_ratios, torch.zeros_like(shared_log_ratios))
 
 
 def clipped_policy_loss(
     ratios: Tensor, advantages: Tensor, *, clip: float, clip_high: float, dual_clip: float | None
 ) -> tuple[Tensor, Tensor]:
-    """PPO's clipped loss, and where a clip took the gradient away. `dual_clip` bounds it for negative advantages."""
-    plain = -advantages * ratios
-    loss = torch.maximum(plain, -advantages * ratios.clamp(1 - clip, 1 + clip_high))
+    """Returns PPO's clipped loss for each token, and whether a clip took that token's gradient away.
+
+    The ratio is clipped to between 1 - `clip` and 1 + `clip_high`. Where the advantage is negative, PPO's loss still
+    grows without bound with the ratio, so `dual_clip` caps the ratio there.
+    """
+    unclipped_losses = -advantages * ratios
+    clipped_losses = -advantages * ratios.clamp(1 - clip, 1 + clip_high)
+    losses = torch.maximum(unclipped_losses, clipped_losses)
     if dual_clip is not None:
-        loss = torch.where(advantages < 0, torch.minimum(loss, -advantages * dual_clip), loss)
-    return loss, loss != plain
+        losses = torch.where(advantages < 0, torch.minimum(losses, -advantages * dual_clip), losses)
+    return losses, losses != unclipped_losses
 
 
 def cispo_loss(logprobs: Tensor, ratios: Tensor, advantages: Tensor, *, clip_high: float) -> tuple[Tensor, Tensor]:
-    """CISPO's loss, and where the ratio is capped. The ratio is only a weight, so every token keeps its gradient."""
-    return -ratios.detach().clamp(max=1 + clip_high) * advantages * logprobs, ratios > 1 + clip_high
+    """Returns CISPO's loss for each token, and whether that token's ratio was capped.
+
+    The ratio is only a weight on the log-prob, so even a token whose ratio is capped keeps its gradient.
+    """
+    capped_ratios = ratios.detach().clamp(max=1 + clip_high)
+    return -capped_ratios * advantages * logprobs, ratios > 1 + clip_high
 
 
 def importance_weights(old_logprobs: Tensor, sampler_logprobs: Tensor, *, cap: float) -> Tensor:
-    """Corrects for a sampler that is stale or rounds differently, truncated at `cap` to bound the variance."""
+    """Returns the weights that correct for a sampler that is stale or rounds differently. `cap` bounds the variance."""
     return ratio(old_logprobs, sampler_logprobs).clamp(max=cap)
 
 
 def outside_band(old_logprobs: Tensor, sampler_logprobs: Tensor, *, low: float, high: float) -> Tensor:
-    """Where learner and sampler disagree too much to correct for, as when they route a token to other experts."""
-    ratios = ratio(old_logprobs, sampler_logprobs)
-    return (ratios < low) | (ratios > high)
+    """Returns True for each token whose importance weight is below `low` or above `high`.
+
+    There the learner and the sampler disagree too much to correct for, as when they route a token to different experts.
+    """
+    weights = ratio(old_logprobs, sampler_logprobs)
+    return (weights < low) | (weights > high)
 
 
 def kl_penalty(logprobs: Tensor, reference_logprobs: Tensor, estimator: Literal["k1", "k2", "k3"]) -> Tensor:
-    """An estimate of KL(policy || reference) from the sampled token."""
+    """Returns an estimate of KL(policy || reference) from each sampled token, by one of Schulman's three estimators."""
     log_ratio = reference_logprobs - logprobs
     if estimator == "k1":
         return -log_ratio
@@ -80,14 +115,10 @@ def kl_penalty(logprobs: Tensor, reference_logprobs: Tensor, estimator: Literal[
 
 
 def preference_loss(chosen: Tensor, rejected: Tensor) -> Tensor:
-    """Bradley and Terry's loss on a reward model's scores. Every tensor is [pairs]."""
+    """Returns each pair's Bradley-Terry loss, from the scores of its chosen and rejected texts. All are [pairs]."""
     return -torch.nn.functional.logsigmoid(chosen - rejected)
 
 
 def dpo_loss(chosen: Tensor, rejected: Tensor, beta: float) -> Tensor:
-    """Every tensor is [pairs], and holds a reply's summed log-prob less the reference's."""
+    """Returns DPO's loss of each pair. Both inputs are [pairs], and hold a reply's log-prob minus the reference's."""
     return preference_loss(beta * chosen, beta * rejected)
-
-
-def ratio(logprobs: Tensor, base_logprobs: Tensor) -> Tensor:
-    return (logprobs - base_logprobs).clamp(-MAX_LOG_RATIO, MAX_LOG_RATIO).exp()

@@ -1,4 +1,4 @@
-"""What PPO adds to the clipped policy loss: a value for each token, and the advantages that follow from it."""
+"""What PPO adds to the clipped policy loss: a value for each token, and the advantages that follow from the values."""
 
 from collections.abc import Sequence
 
@@ -7,11 +7,11 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 WHITENING_EPS = 1e-8
-REPLIES_AT_ONCE = 64  # GAE pads replies to the longest, which for a whole batch could take gigabytes.
+REPLIES_AT_ONCE = 64  # The replies are padded to the longest, which for a whole batch could take gigabytes.
 
 
 def token_rewards(score: float, kl: Tensor, kl_coef: float) -> Tensor:
-    """The KL penalty on each token of a reply, and its score on the last. kl: [tokens]; returns the same shape."""
+    """Returns each token's reward: its KL penalty, plus the reply's `score` on the last token. Both are [tokens]."""
     rewards = -kl_coef * kl
     rewards[-1] += score
     return rewards
@@ -20,35 +20,60 @@ def token_rewards(score: float, kl: Tensor, kl_coef: float) -> Tensor:
 def generalized_advantages(
     rewards: Sequence[Tensor], values: Sequence[Tensor], *, gamma: float, lam: float
 ) -> list[Tensor]:
-    """GAE. Each argument holds a [tokens] tensor for each reply, and nothing has a value after a reply's end."""
-    if len(rewards) > REPLIES_AT_ONCE:
-        parts = (slice(start, start + REPLIES_AT_ONCE) for start in range(0, len(rewards), REPLIES_AT_ONCE))
-        return [
-            it for part in parts for it in generalized_advantages(rewards[part], values[part], gamma=gamma, lam=lam)
-        ]
-    reward, value = pad_sequence(list(rewards)), pad_sequence(list(values))  # [longest, replies]
-    advantages = reward - value
-    advantages[:-1] += gamma * value[1:]
+    """Returns each token's advantage by generalised advantage estimation (GAE).
+
+    `rewards`, `values` and the result each have a [tokens] tensor for each reply. The value after a reply's end is 0.
+    """
+    advantages = []
+    for start in range(0, len(rewards), REPLIES_AT_ONCE):
+        replies = slice(start, start + REPLIES_AT_ONCE)
+        advantages += _advantages_of_few_replies(rewards[replies], values[replies], gamma, lam)
+    return advantages
+
+
+def _advantages_of_few_replies(
+    rewards: Sequence[Tensor], values: Sequence[Tensor], gamma: float, lam: float
+) -> list[Tensor]:
+    padded_rewards = pad_sequence(list(rewards))  # [longest reply, replies], with zeros after each reply's end.
+    padded_values = pad_sequence(list(values))
+
+    # First each token gets its TD error: its reward, plus the discounted value of the next token, minus its own value.
+    advantages = padded_rewards - padded_values
+    advantages[:-1] += gamma * padded_values[1:]
+
+    # An advantage is the sum of the TD errors from its token on, discounted by gamma * lam for each step. Each round
+    # doubles the span of tokens that have been summed, which takes far fewer rounds than going token by token.
     span = 1
-    while span < len(advantages):  # Each round doubles the span of later tokens that a token has summed.
+    while span < len(advantages):
         advantages[:-span] += (gamma * lam) ** span * advantages[span:]
         span *= 2
-    return [advantages[: len(it), index] for index, it in enumerate(rewards)]
+    return [advantages[: len(reply_rewards), column] for column, reply_rewards in enumerate(rewards)]
 
 
 def whitened(advantages: Tensor) -> Tensor:
-    """With a mean of 0 and a sample variance of 1. advantages: [tokens], of the whole batch; returns the same shape."""
-    exact = advantages.double()
-    variance = exact.var().item() if len(exact) > 1 else 0.0
-    return ((exact - exact.mean()) / (variance + WHITENING_EPS) ** 0.5).float()
+    """Returns a whole batch's advantages, [tokens], shifted and scaled to a mean of 0 and a sample variance of 1."""
+    in_float64 = advantages.double()
+    variance = in_float64.var().item() if len(in_float64) > 1 else 0.0
+    centered = in_float64 - in_float64.mean()
+    return (centered / (variance + WHITENING_EPS) ** 0.5).float()
 
 
 def clipped_value_loss(values: Tensor, old_values: Tensor, returns: Tensor, *, clip: float) -> Tensor:
-    """Every tensor is [tokens]."""
-    clipped = old_values + (values - old_values).clamp(-clip, clip)
-    return 0.5 * torch.maximum((values - returns).square(), (clipped - returns).square())
+    """Returns each token's value loss, which gains nothing from a value that moves over `clip` from its old one.
+
+    Every tensor is [tokens]. `returns` are the targets, and `old_values` are from before the step's first update.
+    """
+    clipped_values = old_values + (values - old_values).clamp(-clip, clip)
+    return 0.5 * torch.maximum((values - returns).square(), (clipped_values - returns).square())
 
 
 def runaway_tokens(ratios: Tensor, lengths: list[int], max_ratio: float) -> Tensor:
-    """True throughout each reply whose mean ratio exceeds `max_ratio`. ratios: [tokens]; returns the same shape."""
-    return torch.cat([(it.mean() > max_ratio).expand(len(it)) for it in ratios.split(lengths)])
+    """Returns True for every token of each reply whose mean ratio of new to old probability exceeds `max_ratio`.
+
+    `ratios` and the result are [tokens], and `lengths` splits them into replies.
+    """
+    flags_by_reply = []
+    for reply_ratios in ratios.split(lengths):
+        is_runaway = reply_ratios.mean() > max_ratio
+        flags_by_reply.append(is_runaway.expand(len(reply_ratios)))
+    return torch.cat(flags_by_reply)

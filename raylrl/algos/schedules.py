@@ -1,23 +1,32 @@
-"""What changes from step to step: the learning rate and the KL coefficient."""
+"""The two numbers that change from step to step: the learning rate, and the coefficient of the KL penalty."""
 
 import math
 from typing import Literal
 
-MAX_KL_ERROR = 0.2
+MAX_KL_ERROR = 0.2  # A KL that misses its target by more than this share counts as missing it by this share.
 
 
 def learning_rate(
     peak: float, step: int, steps: int, *, schedule: Literal["constant", "linear", "cosine"], ramp_steps: int
 ) -> float:
-    """The rate for `step`, from 1 to `steps`. A decay would reach zero one step after the last, so none is wasted."""
+    """Returns the learning rate for `step`, which counts from 1 to `steps`.
+
+    The rate rises linearly to `peak` over the first `ramp_steps`, and then follows the schedule. A decay would reach
+    zero one step after the last, so that no step is wasted on a rate of zero.
+    """
     if step <= ramp_steps:
         return peak * step / ramp_steps
     progress = (step - 1 - ramp_steps) / (steps - ramp_steps)
-    factors = {"constant": 1.0, "linear": 1 - progress, "cosine": (1 + math.cos(math.pi * progress)) / 2}
-    return peak * factors[schedule]
+    share_of_peak = {"constant": 1.0, "linear": 1 - progress, "cosine": (1 + math.cos(math.pi * progress)) / 2}
+    return peak * share_of_peak[schedule]
 
 
 def adapted_kl_coef(coef: float, kl: float, *, target: float, replies: int, horizon: int) -> float:
-    """The next step's coefficient, moved so that `kl`, the mean over replies of their sums, nears `target`."""
-    error = min(max(kl / target - 1, -MAX_KL_ERROR), MAX_KL_ERROR)
-    return coef * (1 + error * min(replies / horizon, 1))
+    """Returns the KL coefficient for the next step: higher if `kl` is above `target`, and lower if it is below.
+
+    `kl` is the step's mean over its replies of each reply's summed KL. The coefficient changes by about the KL's
+    relative error once in every `horizon` replies, of which this step had `replies`.
+    """
+    relative_error = min(max(kl / target - 1, -MAX_KL_ERROR), MAX_KL_ERROR)
+    share_of_horizon = min(replies / horizon, 1)
+    return coef * (1 + relative_error * share_of_horizon)

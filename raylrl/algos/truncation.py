@@ -1,41 +1,53 @@
-"""What a repetition penalty, top-k and top-p make of a distribution, in the order in which both engines apply them."""
+"""What a repetition penalty, top-k and top-p do to a distribution. Both engines apply them in that order."""
 
 import torch
 from torch import Tensor
 
 
 def penalized(logits: Tensor, seen_ids: Tensor, penalties: Tensor) -> Tensor:
-    """logits: [rows, vocabulary]; seen_ids: [rows, any], in which an id may repeat; penalties: [rows]."""
-    of_seen = logits.gather(1, seen_ids)
-    lowered = torch.where(of_seen < 0, of_seen * penalties[:, None], of_seen / penalties[:, None])
+    """Returns the logits with each row's repetition penalty applied to the tokens that the row has seen.
+
+    `logits` is [rows, vocabulary], and `penalties` is [rows]. `seen_ids` is [rows, any length], and an id may repeat.
+    """
+    seen_logits = logits.gather(1, seen_ids)
+    lowered = torch.where(seen_logits < 0, seen_logits * penalties[:, None], seen_logits / penalties[:, None])
     return logits.scatter(1, seen_ids, lowered)
 
 
 def truncated_logprobs(
     logits: Tensor, targets: Tensor, top_ks: Tensor, top_ps: Tensor, *, candidates: int
 ) -> tuple[Tensor, Tensor]:
-    """Each target's log-prob after top-k and then top-p, and whether those cut the target off.
+    """Returns the log-prob of each row's target token after top-k and then top-p, and whether those cut the target off.
 
-    logits: [rows, vocabulary]; every other tensor, and each result: [rows]. A top-k of 0 keeps all tokens. A target
-    that is cut off gets the log-prob that it would have as one more token kept, so that every log-prob is finite.
+    `logits` is [rows, vocabulary]. Every other tensor, and each result, is [rows]. A top-k of 0 keeps all tokens. A
+    target that is cut off gets the log-prob that it would have as one more kept token, so every log-prob is finite.
 
-    Only the likeliest `candidates` are sorted, and no top-k may exceed their number. A nucleus that is wider than that
-    is taken to hold exactly top-p of the mass, which puts its log-probs off by less than 1 / `candidates`.
+    Only the likeliest `candidates` tokens are sorted, and no top-k may exceed that number. The *nucleus* is the set of
+    tokens that top-p keeps. A nucleus of more than `candidates` tokens is taken to hold exactly top-p of the
+    probability, which makes its log-probs wrong by less than 1 / `candidates`.
     """
-    best = logits.topk(min(candidates, logits.shape[1])).values
-    top_ks, top_ps = top_ks[:, None], top_ps[:, None]
-    lowest_kept = best.gather(1, (top_ks - 1).clamp(0, best.shape[1] - 1))
-    lowest_kept = lowest_kept.masked_fill(top_ks == 0, -torch.inf)
-    log_total = logits.masked_fill(logits < lowest_kept, -torch.inf).logsumexp(1, keepdim=True)
+    top_ks = top_ks[:, None]
+    top_ps = top_ps[:, None]
+    best_logits = logits.topk(min(candidates, logits.shape[1])).values  # [rows, candidates], the highest first.
 
-    # Top-p keeps a token if the likelier ones together have less than top-p of what top-k left.
-    masses = (best - log_total).exp() * (best >= lowest_kept)
-    is_in_nucleus = masses.cumsum(1) - masses < top_ps
-    log_nucleus = (masses * is_in_nucleus).sum(1, keepdim=True).maximum(top_ps).log()
+    # Top-k keeps the tokens whose logit is at least the k-th highest. Probabilities below are shares of what it keeps.
+    lowest_kept_logit = best_logits.gather(1, (top_ks - 1).clamp(0, best_logits.shape[1] - 1))
+    lowest_kept_logit = lowest_kept_logit.masked_fill(top_ks == 0, -torch.inf)
+    log_total = logits.masked_fill(logits < lowest_kept_logit, -torch.inf).logsumexp(1, keepdim=True)
 
-    chosen = logits.gather(1, targets[:, None])
-    likelier_mass = (logits - log_total).exp_().mul_(logits > chosen).sum(1, keepdim=True)
-    is_cut_off = (chosen < lowest_kept) | ((likelier_mass >= top_ps) & (top_ps < 1))
-    log_mass = chosen - log_total
-    log_kept = torch.where(is_cut_off, log_nucleus.logaddexp(log_mass), log_nucleus)
-    return (log_mass - log_kept)[:, 0], is_cut_off[:, 0]
+    # Top-p keeps a token if all the likelier tokens together have less than top-p of the probability.
+    best_probabilities = (best_logits - log_total).exp() * (best_logits >= lowest_kept_logit)
+    is_in_nucleus = best_probabilities.cumsum(1) - best_probabilities < top_ps
+    nucleus_probability = (best_probabilities * is_in_nucleus).sum(1, keepdim=True).maximum(top_ps)
+    log_nucleus = nucleus_probability.log()
+
+    target_logit = logits.gather(1, targets[:, None])
+    probability_of_likelier = (logits - log_total).exp_().mul_(logits > target_logit).sum(1, keepdim=True)
+    is_cut_by_top_k = target_logit < lowest_kept_logit
+    is_cut_by_top_p = (probability_of_likelier >= top_ps) & (top_ps < 1)
+    is_cut_off = is_cut_by_top_k | is_cut_by_top_p
+
+    logprob_before_top_p = target_logit - log_total
+    log_kept = torch.where(is_cut_off, log_nucleus.logaddexp(logprob_before_top_p), log_nucleus)
+    logprobs = logprob_before_top_p - log_kept
+    return logprobs[:, 0], is_cut_off[:, 0]

@@ -1,1 +1,1 @@
-"""Training one model: packing, log-probs, DeepSpeed and the Ray Train group."""
+"""The learner, which trains one model: packing, log-probs, losses, DeepSpeed, and the Ray Train workers that run it."""

@@ -1,4 +1,7 @@
-"""The head's passes over its logits, fused by torch.compile, and the check that they are still right."""
+"""Compiles the two passes that the chunked output head makes over its logits, and checks that they are still right.
+
+The check builds a small random head, and compares its compiled passes with a plain log-softmax.
+"""
 
 from typing import Any
 
@@ -10,41 +13,70 @@ from raylrl.errors import first_line
 from raylrl.learner.attention import mismatch
 from raylrl.learner.compiling import Compiler, compiled
 from raylrl.learner.head import ChunkedHead, differentiate, entropies_of, summarize
-from raylrl.learner.packing import pack
+from raylrl.learner.packing import Pack, pack
 from raylrl.models.logits import sampling_logits
 from raylrl.records import Example
 
-ROWS, VOCABULARY, WIDTH, STOP = 37, 384, 64, 5
+TRIAL_ROWS = 37
+TRIAL_VOCABULARY = 384
+TRIAL_WIDTH = 64
+TRIAL_STOP_ID = 5
+TRIAL_SOFTCAP = 3.0
+TRIAL_TEMPERATURE = 0.7
 
 
 def compile_head(
     head: ChunkedHead, device: torch.device, dtype: torch.dtype, compiler: Compiler | None = None
 ) -> str | None:
-    """Leaves `head` as it is, and returns why, unless the compiled passes agree with a plain log-softmax."""
-    compiler, generator = compiler or compiled, torch.Generator().manual_seed(0)
-    hidden, weight, upstream = (
-        torch.randn(shape, generator=generator).to(device) for shape in [(ROWS, WIDTH), (VOCABULARY, WIDTH), (2, ROWS)]
-    )
-    candidate = ChunkedHead(nn.Parameter((weight / 4).to(dtype)), [STOP], softcap=head.softcap and 3.0)
-    candidate.weight.data[STOP] = hidden[:2].sum(0)  # Likely enough for its mask to matter.
-    inputs: list[Any] = [hidden.to(dtype).requires_grad_(), candidate.weight]
-    tree = pack([Example(STOP + 9 * np.arange(ROWS + 1), 1, temperature=0.7, min_tokens=ROWS // 2)]).to(device)
+    """Gives `head` compiled passes and returns None. If those fail their check, leaves it alone and returns why."""
+    if compiler is None:
+        compiler = compiled
+    generator = torch.Generator().manual_seed(0)
+    fp32_hidden = torch.randn(TRIAL_ROWS, TRIAL_WIDTH, generator=generator).to(device)
+    fp32_weight = torch.randn(TRIAL_VOCABULARY, TRIAL_WIDTH, generator=generator).to(device)
+    logprob_weights, entropy_weights = torch.randn(2, TRIAL_ROWS, generator=generator).to(device)
 
-    def outcome(logprobs: Tensor, entropies: Tensor) -> list[Tensor]:
-        plain, with_bonus = logprobs @ upstream[0], logprobs @ upstream[0] + entropies @ upstream[1]
-        gradients = [torch.autograd.grad(it, inputs, retain_graph=True) for it in (plain, with_bonus)]
-        return [logprobs, entropies, *gradients[0], *gradients[1]]
+    weight = nn.Parameter((fp32_weight / 4).to(dtype))
+    weight.data[TRIAL_STOP_ID] = fp32_hidden[:2].sum(0)  # This makes the stop token likely, so that its mask matters.
+    trial_head = ChunkedHead(weight, [TRIAL_STOP_ID], softcap=TRIAL_SOFTCAP if head.softcap else None)
+    hidden = fp32_hidden.to(dtype).requires_grad_()
+    trial_pack = _trial_pack().to(device)
 
-    logits = inputs[0].float() @ inputs[1].float().T
-    if candidate.softcap:
-        logits = candidate.softcap * (logits / candidate.softcap).tanh()
-    whole = sampling_logits(logits, tree.temperatures, tree.cannot_stop, [STOP]).log_softmax(-1)
-    expected = outcome(whole.gather(1, tree.targets[:, None])[:, 0], entropies_of(whole))
+    def outputs_and_gradients(logprobs: Tensor, entropies: Tensor) -> list[Tensor]:
+        """The backward pass has one branch for a loss with an entropy bonus and one for a loss without. Both run."""
+        inputs: list[Any] = [hidden, weight]
+        loss_without_bonus = logprobs @ logprob_weights
+        loss_with_bonus = logprobs @ logprob_weights + entropies @ entropy_weights
+        results = [logprobs, entropies]
+        for loss in (loss_without_bonus, loss_with_bonus):
+            results += torch.autograd.grad(loss, inputs, retain_graph=True)
+        return results
+
+    expected = outputs_and_gradients(*_plain_logprobs_and_entropies(trial_head, hidden, trial_pack))
     try:
-        candidate.summarize, candidate.differentiate = compiler(summarize), compiler(differentiate)
-        fault = mismatch(outcome(*candidate(inputs[0], tree)), expected)
+        trial_head.summarize = compiler(summarize)
+        trial_head.differentiate = compiler(differentiate)
+        actual = outputs_and_gradients(*trial_head(hidden, trial_pack))
+        fault = mismatch(actual, expected)
     except Exception as error:  # A machine without a compiler fails in many ways.
         fault = first_line(error)
     if not fault:
-        head.summarize, head.differentiate = candidate.summarize, candidate.differentiate
+        head.summarize = trial_head.summarize
+        head.differentiate = trial_head.differentiate
     return fault
+
+
+def _trial_pack() -> Pack:
+    """Returns one sequence with `TRIAL_ROWS` targets, spread over the vocabulary. The first half may not stop."""
+    ids = TRIAL_STOP_ID + 9 * np.arange(TRIAL_ROWS + 1)
+    return pack([Example(ids, prompt_length=1, temperature=TRIAL_TEMPERATURE, min_tokens=TRIAL_ROWS // 2)])
+
+
+def _plain_logprobs_and_entropies(head: ChunkedHead, hidden: Tensor, trial_pack: Pack) -> tuple[Tensor, Tensor]:
+    """Returns what `head` should return, computed from all the logits at once."""
+    logits = hidden.float() @ head.weight.float().T
+    if head.softcap:
+        logits = head.softcap * (logits / head.softcap).tanh()
+    logits = sampling_logits(logits, trial_pack.temperatures, trial_pack.cannot_stop, head.stop_ids)
+    all_logprobs = logits.log_softmax(-1)
+    return all_logprobs.gather(1, trial_pack.targets[:, None])[:, 0], entropies_of(all_logprobs)

@@ -1,6 +1,6 @@
-"""Fuses the element-wise work of a model's layers with torch.compile, and checks that each is still right.
+"""Fuses the element-wise work of a model's layers with torch.compile, and checks that each layer is still right.
 
-Modules of one kind share a graph, in which the number of tokens is a variable. Attention stays outside it.
+Modules of one kind share a compiled graph, in which the number of tokens is a variable. Attention stays uncompiled.
 """
 
 from collections.abc import Callable
@@ -19,56 +19,82 @@ from raylrl.learner.compiling import Compiler, compiled
 def compile_modules(
     modules: list[nn.Module], forward_pass: Callable[[], object], compiler: Compiler | None = None
 ) -> str | None:
-    """Compiles and checks each module as `forward_pass` reaches it. If one fails, all stay plain; returns why."""
-    compiler, faults = compiler or compiled, list[str]()
-    forwards = {it: _CompiledForward(it, compiler) for it in modules}
-    for module, forward in forwards.items():
-        module.forward = partial(forward.check, faults)
+    """Compiles all `modules` and returns None. If any fails its check, leaves them all plain and returns why.
+
+    `forward_pass` runs the whole model once. Each module is checked as that pass reaches it, on its real input.
+    """
+    if compiler is None:
+        compiler = compiled
+    faults: list[str] = []
+    compiled_forwards = {module: _CompiledForward(module, compiler) for module in modules}
+    for module, compiled_forward in compiled_forwards.items():
+        module.forward = partial(compiled_forward.check, faults)
     with torch.no_grad():
         forward_pass()
-    for module, forward in forwards.items():
-        module.forward = forward.plain if faults else forward
+    for module, compiled_forward in compiled_forwards.items():
+        module.forward = compiled_forward.plain if faults else compiled_forward
     return faults[0] if faults else None
 
 
 class _CompiledForward:
+    """Takes the place of one module's `forward` method. `plain` is the method that it replaces."""
+
     def __init__(self, module: nn.Module, compiler: Compiler) -> None:
-        self.plain, self._compiled = module.forward, compiler(module.forward)
-        self._trained = [it for it in module.parameters() if it.requires_grad]
-        self._dropouts = [it for it in module.modules() if isinstance(it, nn.Dropout)]
+        self.plain = module.forward
+        self._compiled = compiler(module.forward)
+        self._trained_weights = [weight for weight in module.parameters() if weight.requires_grad]
+        self._dropouts = [inner for inner in module.modules() if isinstance(inner, nn.Dropout)]
 
     def __call__(self, hidden: Tensor, *others: Any, **options: Any) -> Any:
-        """A pass without gradients takes the graph that has them. One of its own would round differently, and the
-        old, new and reference log-probs would then differ before any update.
-        """
-        if 1 in hidden.shape[1:3] or any(
-            it.p for it in self._dropouts
-        ):  # torch would compile another, unchecked graph.
+        # For a dimension of size 1 (such as a single token), or for dropout, torch would compile another graph, which
+        # nothing has checked.
+        has_dimension_of_one = 1 in hidden.shape[1:3]
+        if has_dimension_of_one or any(dropout.p for dropout in self._dropouts):
             return self.plain(hidden, *others, **options)
+
+        # A pass without gradients also takes the graph that has them. A graph of its own would round differently, and
+        # the old, present and reference log-probs would then differ before any update.
         needs_gradient = torch.is_grad_enabled()
         with torch.enable_grad():
-            output = self._compiled(hidden if hidden.requires_grad else _leaf(hidden), *others, **options)
-        return output if needs_gradient else tree_map_only(Tensor, Tensor.detach, output)
+            if not hidden.requires_grad:
+                hidden = _as_leaf(hidden)
+            output = self._compiled(hidden, *others, **options)
+        if needs_gradient:
+            return output
+        return tree_map_only(Tensor, Tensor.detach, output)  # The output may be a tensor, or a tuple that holds some.
 
     def check(self, faults: list[str], hidden: Tensor, *others: Any, **options: Any) -> Any:
-        """Gives the plain output, and adds to `faults` if the compiled one or its gradients differ."""
-
-        @torch.enable_grad()
-        def outcome(forward: Callable[..., Any]) -> list[Tensor]:
-            output = tree_leaves(forward(given := _leaf(hidden), *others, **options))[0]
-            upstream = torch.empty_like(output).normal_(generator=torch.Generator(output.device).manual_seed(0))
-            of_input, *of_weights = torch.autograd.grad(
-                output, [given, *self._trained], upstream, materialize_grads=True
-            )
-            return [output, of_input, *([torch.cat([it.flatten() for it in of_weights])] if of_weights else [])]
-
-        try:
-            fault = None if faults else mismatch(outcome(self), outcome(self.plain))
-        except Exception as error:  # A machine without a compiler fails in many ways.
-            fault = first_line(error)
-        faults += [fault] if fault else []
+        """Returns the plain output. Adds to `faults` if the compiled output or its gradients differ from it."""
+        if not faults:  # One fault decides for all modules, so the rest are not compiled.
+            try:
+                actual = self._output_and_gradients(self, hidden, others, options)
+                expected = self._output_and_gradients(self.plain, hidden, others, options)
+                fault = mismatch(actual, expected)
+                del actual, expected  # They would otherwise take up memory during the plain pass below.
+            except Exception as error:  # A machine without a compiler fails in many ways.
+                fault = first_line(error)
+            if fault:
+                faults.append(fault)
         return self.plain(hidden, *others, **options)
 
+    @torch.enable_grad()
+    def _output_and_gradients(
+        self, forward: Callable[..., Any], hidden: Tensor, others: tuple[Any, ...], options: dict[str, Any]
+    ) -> list[Tensor]:
+        """Returns the output of `forward`, the gradient of its input, and that of any trained weights as one vector."""
+        hidden = _as_leaf(hidden)
+        output = tree_leaves(forward(hidden, *others, **options))[0]
+        generator = torch.Generator(output.device).manual_seed(0)
+        output_grad = torch.empty_like(output).normal_(generator=generator)
+        input_grad, *weight_grads = torch.autograd.grad(
+            output, [hidden, *self._trained_weights], output_grad, materialize_grads=True
+        )
+        results = [output, input_grad]
+        if weight_grads:
+            results.append(torch.cat([gradient.flatten() for gradient in weight_grads]))
+        return results
 
-def _leaf(hidden: Tensor) -> Tensor:
+
+def _as_leaf(hidden: Tensor) -> Tensor:
+    """Returns the same values as the start of a new autograd graph."""
     return hidden.detach().requires_grad_()

@@ -1,4 +1,4 @@
-"""How evenly a mixture's routers spread a step's tokens over its experts."""
+"""Measures how evenly the routers of a mixture-of-experts model spread a step's tokens over its experts."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -13,26 +13,37 @@ from raylrl.models.architecture import Architecture
 
 
 class ExpertLoad:
+    """Counts the tokens that each expert gets. For a model without experts, it does nothing."""
+
     def __init__(self, model: Any, architecture: Architecture, device: torch.device) -> None:
-        self._layers = [model.get_submodule(it) for it in architecture.experts]
-        self._counts = torch.zeros(len(self._layers), architecture.experts_in_layer, device=device)
+        # Each of these modules holds all the routed experts of one layer.
+        self._layers = [model.get_submodule(name) for name in architecture.experts]
+        self._counts = torch.zeros(len(self._layers), architecture.experts_in_layer, device=device)  # [layers, experts]
 
     @contextmanager
     def counting(self) -> Iterator[None]:
-        """Put it around a forward pass alone, as gradient checkpointing routes the same tokens again."""
+        """Counts the tokens that are routed within this context.
+
+        Put only the forward pass in it, because gradient checkpointing routes the same tokens again in the backward.
+        """
         with ExitStack() as hooks:
-            for counts, layer in zip(self._counts, self._layers, strict=True):
-                hooks.enter_context(layer.register_forward_pre_hook(partial(_count, counts), with_kwargs=True))
+            for layer_counts, layer in zip(self._counts, self._layers, strict=True):
+                hook = layer.register_forward_pre_hook(partial(_count_routed_tokens, layer_counts), with_kwargs=True)
+                hooks.enter_context(hook)  # The hook is removed as the stack closes.
             yield
 
     def take_metrics(self) -> dict[str, float]:
-        """Over all ranks, since the last call. The busiest expert's load is in even shares, and the mean of layers."""
-        if not self._counts.numel():
+        """Returns the metrics of all the learner's processes since the last call. Every process must call this.
+
+        `expert_load_max` is the busiest expert's tokens over the mean expert's, averaged over the layers.
+        `experts_idle` is the share of experts that got no token.
+        """
+        if self._counts.numel() == 0:
             return {}
         counts = self._counts.clone()
         self._counts.zero_()
         dist.all_reduce(counts)
-        if not counts.any():  # This family does not tell its experts which of them were chosen.
+        if not counts.any():  # This kind of model does not pass its experts the indices of those that were chosen.
             return {}
         return {
             "expert_load_max": (counts.amax(1) / counts.mean(1)).mean().item(),
@@ -40,9 +51,12 @@ class ExpertLoad:
         }
 
 
-def _count(counts: Tensor, layer: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> None:
-    given = (*arguments, *options.values())
-    chosen = next((it for it in given if isinstance(it, Tensor) and not it.is_floating_point()), None)
-    if chosen is not None:
-        routed = chosen.flatten()  # Some families also route to experts that compute nothing, after the real ones.
-        counts.index_add_(0, routed.clamp(max=len(counts) - 1), (routed < len(counts)).float())
+def _count_routed_tokens(counts: Tensor, layer: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> None:
+    """Adds a call's tokens to `counts`, [experts]. The call's first tensor of integers holds the chosen experts."""
+    for argument in (*arguments, *options.values()):
+        if isinstance(argument, Tensor) and not argument.is_floating_point():
+            chosen_experts = argument.flatten()
+            # Some models also route to experts that compute nothing. Those are numbered after the real ones.
+            is_real = chosen_experts < len(counts)
+            counts.index_add_(0, chosen_experts.clamp(max=len(counts) - 1), is_real.float())
+            return

@@ -1,4 +1,12 @@
-"""A language model as the learner sees it: a pack in, the log-probs of its targets out, and for PPO their values."""
+"""A language model as the learner sees it: a pack goes in, and the log-probs of its targets come out.
+
+A *pack* is a micro-batch's sequences in one row, stored as a prefix tree so that shared tokens are computed once. Its
+*targets* are the tokens that get a loss, and [trained] in a shape counts them.
+
+There are two fast paths: packing, and a *chunked head*, which never holds all the logits at once. Each is used only if
+it agrees with plain transformers on the model's *miniature*, a tiny random model of the same architecture. On CUDA,
+fused kernels and torch.compile are checked too. Whatever fails its check is left out, with a note for the user.
+"""
 
 import copy
 from collections.abc import Callable, Sequence
@@ -22,31 +30,39 @@ from raylrl.learner.packing import Pack
 from raylrl.learner.recurrent import Recurrence, follow_trees, recurrence_fault
 from raylrl.models.architecture import Architecture
 from raylrl.models.logits import plain_logprobs, sampling_logits, use_fp32_head
-from raylrl.models.twin import twin_fault
+from raylrl.models.miniature import miniature_fault
 from raylrl.records import Example
 
 if TYPE_CHECKING:  # DeepSpeed takes seconds to import, and only a learner's workers need it.
     from raylrl.learner.sequence_parallel import SequenceParallel
 
-TRIAL_SEQUENCES, TRIAL_TOKENS = 8, 256  # The compiler tunes its kernels for the first pack that it sees.
+# The compiler tunes its kernels for the first pack that it sees, so that pack has a realistic size.
+TRIAL_SEQUENCES = 8
+TRIAL_TOKENS = 256
 
 
 @dataclass(frozen=True)
 class FastPaths:
-    """Why a model cannot take each fast path, or None where it can."""
+    """For each fast path, the reason why a model cannot take it, or None if the model can."""
 
     no_packing: str | None = None
     no_chunked_head: str | None = None
 
     @staticmethod
     def of(model: Any, max_length: int | None = None) -> "FastPaths":
-        """A path is taken only if it gives plain transformers' result on the model's twin. `model` needs no weights."""
+        """Finds the paths that `model` can take with sequences of up to `max_length`. The model needs no weights."""
         if not isinstance(model.get_output_embeddings(), nn.Linear):
-            return FastPaths(*["its output head has an adapter"] * 2)
-        obstacle = Architecture.of(model).sharing_obstacle(max_length) or twin_fault(model.config, _packing_error)
-        return FastPaths(obstacle, obstacle and twin_fault(model.config, _chunked_head_error))
+            reason = "its output head has an adapter"
+            return FastPaths(no_packing=reason, no_chunked_head=reason)
+        no_packing = Architecture.of(model).sharing_obstacle(max_length)
+        if not no_packing:
+            no_packing = miniature_fault(model.config, _packing_error)
+        if not no_packing:  # The trial of packing has used the chunked head too.
+            return FastPaths()
+        return FastPaths(no_packing=no_packing, no_chunked_head=miniature_fault(model.config, _chunked_head_error))
 
     def __str__(self) -> str:
+        """Returns the rest of a sentence that begins with "The learner"."""
         if not self.no_packing:
             return "packs sequences as a tree, and computes a shared prompt once"
         head = "an unchunked head" if self.no_chunked_head else "a chunked head"
@@ -54,146 +70,247 @@ class FastPaths:
 
 
 class LogProbModel(nn.Module):
-    """Takes over `model`. `notes` says which fast paths it could not use."""
+    """Wraps a transformers model, and changes it in place. `notes` tells the user which fast paths it cannot use."""
 
     def __init__(
         self, model: Any, stop_ids: list[int], paths: FastPaths | None = None, *, has_values: bool = False
     ) -> None:
         super().__init__()
-        head, paths = model.get_output_embeddings(), paths or FastPaths.of(model)
-        self.value_head = ValueHead(head.in_features) if has_values else None
-        self.model, self.stop_ids = model, stop_ids
-        self.architecture = architecture = Architecture.of(model)
-        self.kernel: Kernel = branch_by_branch
+        if paths is None:
+            paths = FastPaths.of(model)
+        lm_head = model.get_output_embeddings()
+        self.value_head = ValueHead(lm_head.in_features) if has_values else None
+        self.model = model
+        self.stop_ids = stop_ids
+        self.architecture = Architecture.of(model)
+        self.kernel: Kernel = branch_by_branch  # This attention runs anywhere. `try_kernel` may adopt a faster one.
         self.split: SequenceParallel | None = None
-        self.is_packed = self.shares_prefixes = not paths.no_packing
-        self.notes = [] if self.is_packed else [f"The learner {paths}."]
-        self._chunks_head, self._uses_recurrent_kernels = not paths.no_chunked_head, True
+        self.is_packed = not paths.no_packing
+        self.shares_prefixes = self.is_packed
+        self.notes: list[str] = []
+        self._has_chunked_head = not paths.no_chunked_head
+        self._uses_recurrent_kernels = True
+
         if self.is_packed:
             model.set_attn_implementation(TREE_ATTENTION)
-            if architecture.recurrent_layers:
+            if self.architecture.recurrent_layers:
                 follow_trees(model)
-        if self._chunks_head:
-            model.set_output_embeddings(
-                ChunkedHead(head.weight, stop_ids, head.bias, architecture.logit_scale, architecture.logit_softcap)
+        else:
+            self.notes.append(f"The learner {paths}.")
+
+        if self._has_chunked_head:
+            chunked_head = ChunkedHead(
+                lm_head.weight,
+                stop_ids,
+                lm_head.bias,
+                scale=self.architecture.logit_scale,
+                softcap=self.architecture.logit_softcap,
             )
+            model.set_output_embeddings(chunked_head)
         else:
             use_fp32_head(model)
 
     def split_over(self, split: "SequenceParallel") -> None:
-        """From now on, all ranks of its group must pass the same packs."""
+        """Turns on sequence parallelism. All processes in the group of `split` must then pass the same packs."""
         self.split = split
         self.model.set_attn_implementation(split.ATTENTION)
 
     def try_kernel(self, device: torch.device, dtype: torch.dtype, kernel: Kernel = fused) -> None:
-        """Adopts a fast attention kernel, if it proves right on this device for each kind of layer."""
+        """Adopts a fast attention kernel if it proves right on this device. Checks any recurrent kernels likewise."""
         if not self.is_packed:
             return
-        faults = (kernel_fault(kernel, it, device, dtype) for it in dict.fromkeys(self.architecture.attention))
-        if fault := next(filter(None, faults), None):
-            # Branch by branch, a GPU would align its causal mask with the same FlashAttention, so that is not trusted.
+        attention_fault = self._attention_fault(kernel, device, dtype)
+        if attention_fault:
+            # On a GPU, `branch_by_branch` would rely on the same FlashAttention to align a branch's causal mask with
+            # its prefix. So that is not trusted either, and no branch gets a prefix.
             self.shares_prefixes = False
-            self.notes.append(f"The fast attention kernel failed its check, so packs share no prompts: {fault}.")
+            self.notes.append(
+                f"The fast attention kernel failed its check, so packs share no prompts: {attention_fault}."
+            )
         else:
             self.kernel = kernel
-        if self.architecture.recurrent_layers and (fault := recurrence_fault(self.model, device, dtype)):
-            self._uses_recurrent_kernels = False
-            self.notes.append(f"The recurrent layers' kernels failed their check, so plain torch runs them: {fault}.")
+
+        if self.architecture.recurrent_layers:
+            fault = recurrence_fault(self.model, device, dtype)
+            if fault:
+                self._uses_recurrent_kernels = False
+                self.notes.append(
+                    f"The recurrent layers' kernels failed their check, so plain torch runs them: {fault}."
+                )
+
+    def _attention_fault(self, kernel: Kernel, device: torch.device, dtype: torch.dtype) -> str | None:
+        """Returns what is wrong with `kernel` on the first kind of attention layer on which it fails, if any."""
+        kinds_of_layer = dict.fromkeys(self.architecture.attention)  # This drops repeats, and keeps the order.
+        for layer in kinds_of_layer:
+            fault = kernel_fault(kernel, layer, device, dtype)
+            if fault:
+                return fault
+        return None
 
     def try_compiled_head(self, device: torch.device, dtype: torch.dtype, compiler: Compiler | None = None) -> None:
-        if self._chunks_head and (fault := compile_head(self.model.get_output_embeddings(), device, dtype, compiler)):
+        """Compiles the chunked head, if the compiled code proves right on this device."""
+        if not self._has_chunked_head:
+            return
+        fault = compile_head(self.model.get_output_embeddings(), device, dtype, compiler)
+        if fault:
             self.notes.append(f"The compiled head failed its check, so it runs uncompiled, which is slower: {fault}.")
 
     def try_compiled_layers(
         self, predict: Callable[[Pack], object], *, whole: bool, compiler: Compiler | None = None
     ) -> None:
-        """Compiles `whole` layers if they are of a plain kind, and else their norms. `predict` calls this module.
+        """Compiles the model's layers, if the compiled code proves right. `predict` runs this module on a pack.
 
-        Layers before the first trained one are left alone, so that the backward pass still ends there.
+        With `whole`, layers of a plain kind are compiled whole. Otherwise only the norms within them are compiled.
         """
-        architecture, device = self.architecture, next(self.parameters()).device
-        layers = (it for it in self.model.modules() if isinstance(it, GradientCheckpointingLayer))
-        modules = list(dropwhile(_is_frozen, layers))
-        if not (whole and self.is_packed) or architecture.experts or architecture.recurrent_layers or self.split:
-            modules = [it for layer in modules for it in layer.modules() if type(it).__name__.endswith("RMSNorm")]
+        modules = self._modules_to_compile(whole)
+        if not modules:
+            return
         vocabulary = self.model.config.get_text_config().vocab_size
         sequences = np.random.default_rng(0).integers(vocabulary, size=(TRIAL_SEQUENCES, TRIAL_TOKENS))
-        tree = self.pack([Example(it, len(it) - 2) for it in sequences[: None if self.is_packed else 1]]).to(device)
-        if modules and (fault := compile_modules(modules, partial(predict, tree), compiler)):
+        if not self.is_packed:
+            sequences = sequences[:1]
+        examples = [Example(ids, prompt_length=len(ids) - 2) for ids in sequences]
+        device = next(self.parameters()).device
+        trial_pack = self.pack(examples).to(device)
+        fault = compile_modules(modules, forward_pass=partial(predict, trial_pack), compiler=compiler)
+        if fault:
             self.notes.append(f"The compiled layers failed their check, so they run plain, which is slower: {fault}.")
 
+    def _modules_to_compile(self, whole: bool) -> list[nn.Module]:
+        all_layers = [module for module in self.model.modules() if isinstance(module, GradientCheckpointingLayer)]
+        # The layers before the first trained one are left alone, so that the backward pass still ends at that layer.
+        layers = list(dropwhile(_is_frozen, all_layers))
+        has_special_layers = self.architecture.experts or self.architecture.recurrent_layers
+        if whole and self.is_packed and not has_special_layers and self.split is None:
+            return layers
+        norms = []
+        for layer in layers:
+            norms += [module for module in layer.modules() if type(module).__name__.endswith("RMSNorm")]
+        return norms
+
     def plan(self, examples: Sequence[Example], *, ranks: int, budget: int) -> list[list[list[int]]]:
-        return packing.plan(examples, ranks=ranks, budget=budget if self.is_packed else 0, share=self.shares_prefixes)
+        """Returns each rank's micro-batches, as lists of indices into `examples`, of up to `budget` tokens each."""
+        if not self.is_packed:
+            budget = 0  # Every sequence is then over the budget, and gets a micro-batch to itself.
+        return packing.plan(examples, ranks=ranks, budget=budget, share=self.shares_prefixes)
 
     def pack(self, examples: Sequence[Example]) -> Pack:
+        """Returns the examples as one pack, which shares their prefixes if this model can."""
         return packing.pack(examples, share=self.shares_prefixes)
 
-    def forward(self, tree: Pack) -> tuple[Tensor, Tensor, Tensor | None]:
-        """[trained] log-probs and entropies in fp32, under the sampler's temperature and `min_tokens`; and values."""
-        logprobs, entropies, hidden = self._chunked(tree) if self._chunks_head else self._unchunked(tree)
-        whole = partial(self.split.joined, tree=tree) if self.split else lambda it: it
-        return whole(logprobs), whole(entropies), whole(self.value_head(hidden)) if self.value_head else None
+    def forward(self, pack: Pack) -> tuple[Tensor, Tensor, Tensor | None]:
+        """Returns each target's log-prob, entropy and, with a value head, value. Each is [trained], in fp32.
 
-    def _chunked(self, tree: Pack) -> tuple[Tensor, Tensor, Tensor]:
-        as_tree: dict[str, Any] = {}
-        own = self.split.own_part(tree) if self.split else tree
+        The log-probs and entropies are under the sampler's temperature and `min_tokens`.
+        """
+        if self._has_chunked_head:
+            logprobs, entropies, hidden = self._with_chunked_head(pack)
+        else:
+            logprobs, entropies, hidden = self._with_plain_head(pack)
+        logprobs = self._for_all_targets(logprobs, pack)
+        entropies = self._for_all_targets(entropies, pack)
+        values = None
+        if self.value_head is not None:
+            values = self._for_all_targets(self.value_head(hidden), pack)
+        return logprobs, entropies, values
+
+    def _for_all_targets(self, for_own_targets: Tensor, pack: Pack) -> Tensor:
+        """Under sequence parallelism, adds the other ranks' results to this rank's."""
+        if self.split is None:
+            return for_own_targets
+        return self.split.joined(for_own_targets, pack)
+
+    def _with_chunked_head(self, pack: Pack) -> tuple[Tensor, Tensor, Tensor | None]:
+        """Returns the log-probs, the entropies and the last hidden states of this rank's targets."""
+        own_part = pack if self.split is None else self.split.own_part(pack)
+        tree_options: dict[str, Any] = {}  # transformers passes these on to each layer, and to its attention function.
         if self.is_packed:
-            as_tree = {"position_ids": own.position_ids[None], "tree": tree, "kernel": self.kernel, "split": self.split}
+            tree_options = {
+                "position_ids": own_part.position_ids[None],
+                "tree": pack,
+                "kernel": self.kernel,
+                "split": self.split,
+            }
             if self.architecture.recurrent_layers:
-                as_tree["recurrence"] = Recurrence(tree, uses_kernels=self._uses_recurrent_kernels)
-        output = self.model.base_model(input_ids=own.input_ids[None], use_cache=False, **as_tree)
-        hidden = output.last_hidden_state[0, own.read_at]
-        logprobs, entropies = self.model.get_output_embeddings()(hidden, own)
-        if self.split and tree.replay and own.replay:
-            assert own.replay.logprobs is not None and own.replay.is_cut_off is not None
-            tree.replay.logprobs = self.split.joined(own.replay.logprobs, tree)
-            tree.replay.is_cut_off = self.split.joined(own.replay.is_cut_off.float(), tree).bool()
+                tree_options["recurrence"] = Recurrence(pack, uses_kernels=self._uses_recurrent_kernels)
+        output = self.model.base_model(input_ids=own_part.input_ids[None], use_cache=False, **tree_options)
+        hidden = output.last_hidden_state[0, own_part.read_at]
+        chunked_head = self.model.get_output_embeddings()
+        logprobs, entropies = chunked_head(hidden, own_part)
+
+        if self.split and pack.replay and own_part.replay:  # The head has filled in the replay of this rank's targets.
+            assert own_part.replay.logprobs is not None and own_part.replay.is_cut_off is not None
+            pack.replay.logprobs = self.split.joined(own_part.replay.logprobs, pack)
+            pack.replay.is_cut_off = self.split.joined(own_part.replay.is_cut_off.float(), pack).bool()
         return logprobs, entropies, hidden
 
-    def _unchunked(self, tree: Pack) -> tuple[Tensor, Tensor, Tensor | None]:
-        read_at, has_values = tree.read_at, self.value_head is not None
+    def _with_plain_head(self, pack: Pack) -> tuple[Tensor, Tensor, Tensor | None]:
+        """Returns the targets' log-probs and entropies, and for a value head their last hidden states."""
+        has_values = self.value_head is not None
         output = self.model(
-            input_ids=tree.input_ids[None], use_cache=False, logits_to_keep=read_at, output_hidden_states=has_values
+            input_ids=pack.input_ids[None],
+            use_cache=False,
+            logits_to_keep=pack.read_at,
+            output_hidden_states=has_values,
         )
-        kept = output.logits[0]
-        if len(kept) != len(read_at):  # Some models ignore logits_to_keep.
-            kept = kept[read_at]
-        logits = sampling_logits(kept, tree.temperatures, tree.cannot_stop, self.stop_ids)
-        if tree.replay:
-            tree.replay.fill_in(logits.__getitem__, tree.targets, logits.shape[1])
-        everything = logits.log_softmax(-1)
-        del logits  # The memory plan counts no such copy beside the entropy's.
-        logprobs = everything.gather(1, tree.targets[:, None])[:, 0]
-        return logprobs, entropies_of(everything), output.hidden_states[-1][0, read_at] if has_values else None
+        raw_logits = output.logits[0]
+        if len(raw_logits) != len(pack.read_at):  # Some models ignore `logits_to_keep`.
+            raw_logits = raw_logits[pack.read_at]
+        logits = sampling_logits(raw_logits, pack.temperatures, pack.cannot_stop, self.stop_ids)
+        if pack.replay:
+            pack.replay.fill_in(logits_of=logits.__getitem__, targets=pack.targets, vocabulary=logits.shape[1])
+        all_logprobs = logits.log_softmax(-1)
+        del logits  # The entropy makes a tensor of this size, and the memory estimate allows for only one of the two.
+
+        logprobs = all_logprobs.gather(1, pack.targets[:, None])[:, 0]
+        entropies = entropies_of(all_logprobs)
+        hidden = output.hidden_states[-1][0, pack.read_at] if has_values else None
+        return logprobs, entropies, hidden
 
 
 def _is_frozen(module: nn.Module) -> bool:
-    return not any(it.requires_grad for it in module.parameters())
+    return not any(parameter.requires_grad for parameter in module.parameters())
 
 
 @torch.enable_grad()
 def errors_against_plain(model: Any, paths: FastPaths) -> tuple[float, float]:
-    """The largest gap to plain transformers' log-probs on a small tree, and the gradient's error over its norm."""
-    module, examples = LogProbModel(copy.deepcopy(model), [], paths), trial_examples()
-    packs = [examples] if module.is_packed else [[it] for it in examples]
-    ours = torch.cat([module(module.pack(it))[0] for it in packs])
-    plain = torch.cat([plain_logprobs(model, torch.tensor(it.ids))[it.prompt_length - 1 :] for it in examples])
-    weights = torch.linspace(-1, 2, len(plain))
-    actual, expected = (
-        torch.cat(
-            [
-                it.flatten()
-                for it in torch.autograd.grad(logprobs @ weights, list(of.parameters()), materialize_grads=True)
-            ]
-        )
-        for logprobs, of in ((ours, module.model), (plain, model))
-    )
-    return (ours - plain).abs().max().item(), ((actual - expected).norm() / expected.norm()).item()
+    """Compares the fast `paths` with plain transformers on a few small examples.
+
+    Returns the largest gap between their log-probs, and the error of the gradient relative to the gradient's norm.
+    """
+    fast_module = LogProbModel(copy.deepcopy(model), stop_ids=[], paths=paths)
+    examples = trial_examples()
+    micro_batches = [examples] if fast_module.is_packed else [[example] for example in examples]
+
+    fast_parts = []
+    for micro_batch in micro_batches:
+        logprobs, _entropies, _values = fast_module(fast_module.pack(micro_batch))
+        fast_parts.append(logprobs)
+    fast = torch.cat(fast_parts)
+
+    plain_parts = []
+    for example in examples:
+        after_first_token = plain_logprobs(model, torch.tensor(example.ids))
+        plain_parts.append(after_first_token[example.prompt_length - 1 :])
+    plain = torch.cat(plain_parts)
+
+    token_weights = torch.linspace(-1, 2, len(plain))  # Unequal weights show up tokens that were mixed up.
+    fast_gradient = _flat_gradient(fast @ token_weights, fast_module.model)
+    plain_gradient = _flat_gradient(plain @ token_weights, model)
+    largest_gap = (fast - plain).abs().max().item()
+    gradient_error = ((fast_gradient - plain_gradient).norm() / plain_gradient.norm()).item()
+    return largest_gap, gradient_error
 
 
-def _packing_error(twin: Any) -> float:
-    return sum(errors_against_plain(twin, FastPaths()))
+def _flat_gradient(loss: Tensor, model: nn.Module) -> Tensor:
+    """Returns the gradient of `loss` for all of the model's parameters, as one vector."""
+    gradients = torch.autograd.grad(loss, list(model.parameters()), materialize_grads=True)
+    return torch.cat([gradient.flatten() for gradient in gradients])
 
 
-def _chunked_head_error(twin: Any) -> float:
-    return sum(errors_against_plain(twin, FastPaths(no_packing="only the head is tried")))
+def _packing_error(miniature: Any) -> float:
+    return sum(errors_against_plain(miniature, FastPaths()))
+
+
+def _chunked_head_error(miniature: Any) -> float:
+    return sum(errors_against_plain(miniature, FastPaths(no_packing="only the head is tried")))

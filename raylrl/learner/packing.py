@@ -1,13 +1,15 @@
-"""Packs sequences as a prefix tree, so that tokens they share are computed once, and nothing is padded.
+"""Packs sequences as a prefix tree, so that the tokens they share are computed once, and nothing is padded.
 
-Sorted by their ids, sequences that share a prefix stand side by side. Each then adds only its branch: the tokens
-after what it shares with the one before. A branch attends to its whole sequence, wherever those tokens are stored.
+Sorted by their ids, sequences that share a prefix stand side by side. Each sequence then adds only its *branch*: the
+tokens after those that it shares with the sequence before. A branch attends to its whole sequence, wherever in the pack
+those tokens are stored.
 
     sequences   a b c d      input_ids   a b c d e f g       branch "e f" attends to  a b c e f
                 a b c e f    positions   0 1 2 3 3 4 2       branch "g"   attends to  a b g
                 a b g
 
-This covers a group's prompt, a system prompt that groups share, identical replies, and the turns of a dialogue.
+This covers the prompt of a group of replies, a system prompt that groups share, identical replies, and the turns of a
+dialogue. In shapes, [tokens] counts the stored tokens, and [trained] counts the *targets*: the tokens that get a loss.
 """
 
 from collections.abc import Sequence
@@ -23,33 +25,53 @@ from raylrl.learner.replay import Replay
 from raylrl.models.prefix_sharing import shared_length
 from raylrl.records import Example
 
-MAX_KEYS_PER_TOKEN = 8  # Each branch gathers its own copy of the keys; this bounds that memory by the token budget.
+MAX_KEYS_PER_TOKEN = 8
+"""Each branch gathers its own copy of its sequence's keys. A pack has at most this many per token of its budget."""
+
+BIG_ENDIAN_UINT32 = ">u4"  # In this dtype, the bytes of two sequences sort in the same order as their ids.
 
 
-@dataclass
+@dataclass  # It is not frozen, as torch.compile would then look inside it, and compile anew for each count of branches.
 class Pack:
-    """One micro-batch. torch.compile would look into a frozen dataclass, and compile for each count of branches."""
+    """The model's input for one micro-batch: several sequences, stored as a prefix tree in one row of tokens."""
 
-    input_ids: Tensor  # [tokens]
-    position_ids: Tensor  # [tokens]
-    branch_lengths: list[int]  # These sum to tokens.
-    key_lengths: list[int]  # For each branch, the length of its whole sequence. These sum to keys.
-    starts: Tensor  # [2, branches + 1] The running sums of both, in int32.
-    key_index: Tensor  # [keys] Where each branch's sequence is stored.
-    forks: list[int]  # For each branch, where the prefix that it continues ends among the stored tokens. 0 for none.
-    read_at: Tensor  # [trained] The token whose hidden state predicts each target, example by example.
-    targets: Tensor  # [trained]
-    temperatures: Tensor  # [trained]
-    cannot_stop: Tensor  # [trained] True where `min_tokens` masked the stop tokens.
-    block_masks: dict[int | None, Any] = field(default_factory=dict)  # FlexAttention's, by window, for all layers.
+    input_ids: Tensor
+    """[tokens] The branches, one after another."""
+    position_ids: Tensor
+    """[tokens] Each token's position in its own sequence."""
+    branch_lengths: list[int]
+    """The length of each branch. These add up to [tokens]."""
+    key_lengths: list[int]
+    """For each branch, the length of its whole sequence. These add up to [keys]."""
+    starts: Tensor
+    """[2, branches + 1] The running sums, from 0, of `branch_lengths` and of `key_lengths`, in int32."""
+    key_index: Tensor
+    """[keys] For one branch after another, where each token of its whole sequence is stored."""
+    forks: list[int]
+    """For each branch, the index just after the stored token that it continues from, or 0 if it shares no prefix."""
+    read_at: Tensor
+    """[trained] The stored token whose hidden state predicts each target. The targets go example by example."""
+    targets: Tensor
+    """[trained] The id of each target."""
+    temperatures: Tensor
+    """[trained] The temperature at which each target was sampled."""
+    cannot_stop: Tensor
+    """[trained] True where the sampler's `min_tokens` forbade the stop tokens."""
+    block_masks: dict[int | None, Any] = field(default_factory=dict)
+    """FlexAttention's masks, by the size of the sliding window. The first layer makes one, and the others reuse it."""
     replay: Replay | None = None
+    """If this is set, the forward pass also applies the sampler's top-k, top-p and penalty, and stores the result."""
 
     def to(self, device: torch.device) -> "Pack":
-        moved: dict[str, Any] = {name: it.to(device) for name, it in vars(self).items() if isinstance(it, Tensor)}
-        return replace(self, **moved)
+        """Returns a copy with its tensors on `device`."""
+        moved_tensors: dict[str, Any] = {}
+        for name, value in vars(self).items():
+            if isinstance(value, Tensor):
+                moved_tensors[name] = value.to(device)
+        return replace(self, **moved_tensors)
 
     def of_targets(self, rows: Tensor | slice) -> "Pack":
-        """The same tokens, with only these of its targets."""
+        """Returns a pack with the same tokens, and only the targets that `rows` selects."""
         return replace(
             self,
             read_at=self.read_at[rows],
@@ -61,58 +83,94 @@ class Pack:
 
 
 def plan(examples: Sequence[Example], *, ranks: int, budget: int, share: bool = True) -> list[list[list[int]]]:
-    """For each rank, its micro-batches, as indices into `examples`.
+    """Returns the micro-batches of each rank (a learner's process), each as a list of indices into `examples`.
 
-    Ranks get about as many tokens, and exactly as many micro-batches, some perhaps empty: ZeRO needs them in step.
-    A sequence longer than `budget` gets a micro-batch to itself.
+    A micro-batch stores at most `budget` tokens, except that a longer sequence gets a micro-batch to itself. The ranks
+    get about the same number of tokens. They get exactly the same number of micro-batches, some of which may be empty,
+    because ZeRO needs the ranks in step. With `share` off, no prefix counts as shared.
     """
-    order = sorted(range(len(examples)), key=lambda index: examples[index].ids.astype(">u4").tobytes())
-    inputs = [examples[index].ids[:-1] for index in order]
-    shared = [0, *(shared_length(*pair) if share else 0 for pair in pairwise(inputs))]
-    costs = np.array([len(ids) for ids in inputs]) - shared
-    owners = ((np.cumsum(costs) - costs / 2) * ranks // costs.sum()).clip(max=ranks - 1).astype(int)
+    order = sorted(range(len(examples)), key=lambda index: examples[index].ids.astype(BIG_ENDIAN_UINT32).tobytes())
+    sequences = [examples[index].ids[:-1] for index in order]  # A last token is only a target, and is not stored.
+    shared_lengths = [0]
+    for previous, sequence in pairwise(sequences):
+        shared_lengths.append(shared_length(previous, sequence) if share else 0)
+    branch_lengths = np.array([len(sequence) for sequence in sequences]) - shared_lengths
 
-    plans: list[list[list[int]]] = [[] for _ in range(ranks)]
-    tokens = keys = 0
-    for index, ids, cost, owner in zip(order, inputs, costs, owners, strict=True):
-        tokens, keys = tokens + cost, keys + (len(ids) if cost else 0)
-        if not plans[owner] or (cost and tokens > budget) or keys > budget * MAX_KEYS_PER_TOKEN:
-            plans[owner].append([])
-            tokens = keys = len(ids)
-        plans[owner][-1].append(index)
-    count = max(map(len, plans))
-    return [micro_batches + [[] for _ in range(count - len(micro_batches))] for micro_batches in plans]
+    # Laid end to end, the branches are cut into equal parts, and each goes to the rank that has its midpoint.
+    midpoints = np.cumsum(branch_lengths) - branch_lengths / 2
+    owner_ranks = (midpoints * ranks // branch_lengths.sum()).clip(max=ranks - 1).astype(int)
+
+    plans_by_rank: list[list[list[int]]] = [[] for _ in range(ranks)]
+    token_count = 0  # These two count what the micro-batch that is being filled would hold with the next sequence.
+    key_count = 0
+    for index, sequence, branch_length, rank in zip(order, sequences, branch_lengths, owner_ranks, strict=True):
+        micro_batches = plans_by_rank[rank]
+        has_branch = branch_length > 0  # A sequence that lies wholly within the one before costs nothing.
+        if has_branch:
+            token_count += branch_length
+            key_count += len(sequence)
+        has_too_many_tokens = has_branch and token_count > budget
+        has_too_many_keys = key_count > budget * MAX_KEYS_PER_TOKEN
+        if not micro_batches or has_too_many_tokens or has_too_many_keys:
+            micro_batches.append([])
+            token_count = len(sequence)  # The first sequence of a micro-batch has nothing to share with.
+            key_count = len(sequence)
+        micro_batches[-1].append(index)
+
+    most_micro_batches = max(len(micro_batches) for micro_batches in plans_by_rank)
+    for micro_batches in plans_by_rank:
+        while len(micro_batches) < most_micro_batches:
+            micro_batches.append([])
+    return plans_by_rank
 
 
 def pack(examples: Sequence[Example], *, share: bool = True) -> Pack:
-    """Any order gives the same log-probs; the order from `plan` shares the most."""
-    branches, positions, paths, read_at = [], [], [], []
-    previous = path = np.zeros(0, np.int64)
-    stored = 0
+    """Returns the examples as one pack. Any order gives the same log-probs, and that of `plan` shares the most."""
+    branches = []
+    positions = []
+    branch_paths = []  # A sequence's path lists where in the pack each of its tokens is stored.
+    forks = []
+    read_at = []
+    targets = []
+    temperatures = []
+    cannot_stop = []
+
+    previous_ids = np.zeros(0, np.int64)
+    path = np.zeros(0, np.int64)
+    stored_count = 0
     for example in examples:
-        ids = example.ids[:-1]  # The last token is only ever a target.
-        shared = shared_length(previous, ids) if share else 0
-        added = len(ids) - shared
-        previous, path = ids, np.concatenate([path[:shared], np.arange(stored, stored + added)])
-        stored += added
-        read_at += [path[it.start - 1 : it.stop - 1] for it in example.turns]
-        if added:
-            branches.append(ids[shared:])
-            positions.append(np.arange(shared, len(ids)))
-            paths.append(path)
-    lengths = [[len(it) for it in each] for each in (branches, paths)]
+        ids = example.ids[:-1]  # The last token is only a target, and is not stored.
+        shared_count = shared_length(previous_ids, ids) if share else 0
+        added_count = len(ids) - shared_count
+        path = np.concatenate([path[:shared_count], np.arange(stored_count, stored_count + added_count)])
+        stored_count += added_count
+        previous_ids = ids
+        if added_count:
+            branches.append(ids[shared_count:])
+            positions.append(np.arange(shared_count, len(ids)))
+            branch_paths.append(path)
+            forks.append(int(path[shared_count - 1]) + 1 if shared_count else 0)
+
+        temperatures.append(np.full(example.trained_tokens, example.temperature, np.float32))
+        for turn in example.turns:
+            read_at.append(path[turn.start - 1 : turn.stop - 1])  # Each target is predicted at the token before it.
+            targets.append(example.ids[turn.start : turn.stop])
+            cannot_stop.append(np.arange(len(turn)) < example.min_tokens)
+
+    branch_lengths = [len(branch) for branch in branches]
+    key_lengths = [len(branch_path) for branch_path in branch_paths]
     return Pack(
         input_ids=_joined(branches).long(),
         position_ids=_joined(positions),
-        branch_lengths=lengths[0],
-        key_lengths=lengths[1],
-        starts=torch.tensor([[0, *accumulate(it)] for it in lengths], dtype=torch.int32),
-        key_index=_joined(paths),
-        forks=[int(path[own[0] - 1]) + 1 if own[0] else 0 for path, own in zip(paths, positions, strict=True)],
+        branch_lengths=branch_lengths,
+        key_lengths=key_lengths,
+        starts=torch.tensor([[0, *accumulate(branch_lengths)], [0, *accumulate(key_lengths)]], dtype=torch.int32),
+        key_index=_joined(branch_paths),
+        forks=forks,
         read_at=_joined(read_at),
-        targets=_joined([it.ids[turn.start : turn.stop] for it in examples for turn in it.turns]).long(),
-        temperatures=_joined([np.full(it.trained_tokens, it.temperature, np.float32) for it in examples]),
-        cannot_stop=_joined([np.arange(len(turn)) < it.min_tokens for it in examples for turn in it.turns]),
+        targets=_joined(targets).long(),
+        temperatures=_joined(temperatures),
+        cannot_stop=_joined(cannot_stop),
     )
 
 

@@ -1,4 +1,8 @@
-"""A policy under DeepSpeed: its log-probs and values, and those of its KL reference."""
+"""A policy (a language model that is being trained) under DeepSpeed: its log-probs, its values, and its KL reference.
+
+The model's input is a `Pack`, a micro-batch's sequences in one row. In shapes, [trained] counts the tokens of the pack
+that get a loss.
+"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -19,17 +23,24 @@ from raylrl.learner.zero import ZeroModel
 from raylrl.models.quantization import quantize_in_place
 from raylrl.models.weights import choose_trained, load_model, without_towers
 
+ADAPTER_NAME = "default"  # This is what PEFT calls a model's only LoRA adapter.
+
 
 class Prediction(NamedTuple):
-    """Every tensor is [trained]."""
+    """The result of a forward pass. Every tensor is [trained]."""
 
     logprobs: Tensor
     entropies: Tensor
     values: Tensor | None
+    """None unless the model has a value head."""
 
 
 class PolicyModel(ZeroModel):
-    """With a `value_lr_factor`, it has a value head. That is trained, but is neither sent to engines nor exported."""
+    """A policy and its optimizer.
+
+    Given a `value_lr_factor`, the model has a value head, whose learning rate is that multiple of the policy's. The
+    value head is trained and checkpointed, but it is neither sent to the engines nor exported.
+    """
 
     def __init__(
         self,
@@ -39,69 +50,94 @@ class PolicyModel(ZeroModel):
         device: torch.device,
         value_lr_factor: float | None = None,
     ) -> None:
-        self._stop_ids, self._value_lr_factor = stop_ids, value_lr_factor
+        # The base class's constructor calls `_wrapped` and `_parameter_groups`, which need these two.
+        self._stop_ids = stop_ids
+        self._value_lr_factor = value_lr_factor
         super().__init__(folder, settings, device)
         if device.type == "cuda" and self.dtype != torch.float32:
             self.module.try_kernel(device, self.dtype)
-            # A compiler picks among kernels by timing them, so two runs may round differently.
+            # A compiler picks among kernels by timing them, so two runs of compiled code may round differently.
             if settings.learner.compile and not torch.are_deterministic_algorithms_enabled():
                 self.module.try_compiled_head(device, self.dtype)
                 self.compile_layers()
 
     def compile_layers(self, compiler: Compiler | None = None) -> None:
-        """A compiled layer keeps its weights for the backward pass, which ZeRO-3 must free and int4 must not unpack."""
-        whole = self.stage < 3 and self._settings.quantization != "int4" and not self._settings.learner.tiled_mlp
-        # Under offload, what a compiled layer keeps would go to the host even in a pass without gradients.
-        if not self._settings.learner.offload_activations:
-            self.module.try_compiled_layers(self.predict, whole=whole, compiler=compiler)
+        """Compiles the model's layers, or only their norms, as far as the settings allow and the results are right."""
+        learner = self._settings.learner
+        if learner.offload_activations:
+            # What a compiled layer keeps for the backward pass would go to the host even in a pass without gradients.
+            return
+        # A compiled layer keeps its weights for the backward pass. ZeRO-3 has to free them, and int4 must not keep them
+        # unpacked. With those, and with tiled feed-forward blocks, only the norms are compiled.
+        compiles_whole_layers = self.stage < 3 and self._settings.quantization != "int4" and not learner.tiled_mlp
+        self.module.try_compiled_layers(self.predict, whole=compiles_whole_layers, compiler=compiler)
 
     def _pretrained(self, folder: Path, dtype: torch.dtype) -> Any:
+        """Returns the language model in `folder`, without any encoders that it has for pictures or sound."""
         return without_towers(load_model(folder, dtype))
 
     def _choose_trained(self, model: Any) -> None:
-        choose_trained(model, self._settings)
+        choose_trained(model, self._settings)  # This also adds any LoRA adapter.
         if self._settings.quantization == "int4":
             quantize_in_place(model, self.device)
 
     def _wrapped(self, model: Any) -> nn.Module:
-        for layer in [it for it in model.modules() if hasattr(it, "lora_dropout")]:
-            layer.lora_dropout["default"] = nn.Dropout(0.0)
+        for layer in _lora_layers(model):  # Each gets a dropout that is off, and that `adapter_dropout` can turn on.
+            layer.lora_dropout[ADAPTER_NAME] = nn.Dropout(0.0)
         paths = FastPaths.of(model, self._settings.max_model_len)
         module = LogProbModel(model, self._stop_ids, paths, has_values=self._value_lr_factor is not None)
-        if (learner := self._settings.learner).sequence_parallel > 1:
+
+        learner = self._settings.learner
+        if learner.sequence_parallel > 1:
             module.split_over(SequenceParallel(learner.sequence_parallel))
         if learner.tiled_mlp:
-            tile(model, blocks := module.architecture.feed_forwards, tile_tokens(learner.micro_batch_tokens))
-            for block in map(model.get_submodule, blocks):
-                set_z3_leaf_module(block, True)  # ZeRO-3 then gathers it once, however many tiles each rank has.
+            block_names = module.architecture.feed_forwards
+            tile(model, block_names, tile_tokens(learner.micro_batch_tokens))
+            for name in block_names:
+                # ZeRO-3 gathers the weights of a "leaf" module once for each call, however many tiles a rank has.
+                set_z3_leaf_module(model.get_submodule(name), True)
         return module
 
     def _parameter_groups(self) -> list[dict[str, Any]]:
-        head, groups = self.module.value_head, super()._parameter_groups()
-        return [*groups, {"params": list(head.parameters()), "lr_factor": self._value_lr_factor}] if head else groups
+        groups = super()._parameter_groups()
+        value_head = self.module.value_head
+        if value_head is not None:
+            groups.append({"params": list(value_head.parameters()), "lr_factor": self._value_lr_factor})
+        return groups
 
-    def _optimized(self) -> dict[str, Any]:
-        head = self.module.value_head
-        return super()._optimized() | (dict(head.named_parameters("value_head")) if head else {})
+    def _optimized_tensors(self) -> dict[str, Any]:
+        tensors = super()._optimized_tensors()
+        value_head = self.module.value_head
+        if value_head is not None:
+            tensors.update(value_head.named_parameters(prefix="value_head"))
+        return tensors
 
-    def predict(self, tree: Pack) -> Prediction:
-        return Prediction(*self.forward(tree))
+    def predict(self, pack: Pack) -> Prediction:
+        """Runs the model on a pack."""
+        logprobs, entropies, values = self.forward(pack)
+        return Prediction(logprobs, entropies, values)
 
     @contextmanager
     def adapter_dropout(self, probability: float) -> Iterator[None]:
-        """Only for supervised steps. In RL, dropout would make the learner's log-probs differ from the sampler's."""
-        layers = [it.lora_dropout["default"] for it in self.module.modules() if hasattr(it, "lora_dropout")]
-        for layer in layers:
-            layer.p = probability
+        """Turns on LoRA's dropout within this context.
+
+        It is only for supervised steps. In RL, dropout would make the learner's log-probs differ from the sampler's.
+        """
+        dropouts = [layer.lora_dropout[ADAPTER_NAME] for layer in _lora_layers(self.module)]
+        for dropout in dropouts:
+            dropout.p = probability
         try:
             yield
         finally:
-            for layer in layers:
-                layer.p = 0.0
+            for dropout in dropouts:
+                dropout.p = 0.0
 
     @contextmanager
     def as_reference(self) -> Iterator[None]:
-        """Within this, the model is the reference. Swapping weights needs no second model and no second engine."""
+        """Within this context, the model has the weights that `keep_reference` kept.
+
+        Swapping the weights in and out needs neither a second model nor a second DeepSpeed engine.
+        """
         self._swap_with_reference()
         try:
             yield
@@ -109,10 +145,14 @@ class PolicyModel(ZeroModel):
             self._swap_with_reference()
 
     def _swap_with_reference(self) -> None:
-        self._release_gathered()  # Those copies would keep the other weights alive.
-        for shard, kept in zip(self._shards(), self._reference, strict=True):
-            present = shard.clone()
-            shard.copy_(kept, non_blocking=True)
-            kept.copy_(present, non_blocking=True)
+        self._release_gathered()  # Any whole copies that ZeRO-3 holds would go on serving the weights from before.
+        for model_shard, stored_shard in zip(self._shards(), self._reference, strict=True):
+            outgoing = model_shard.clone()
+            model_shard.copy_(stored_shard, non_blocking=True)
+            stored_shard.copy_(outgoing, non_blocking=True)
         if self.device.type == "cuda":
             torch.cuda.synchronize()  # ZeRO-3 gathers on a stream of its own, which would not wait for the copies.
+
+
+def _lora_layers(model: nn.Module) -> list[Any]:
+    return [module for module in model.modules() if hasattr(module, "lora_dropout")]

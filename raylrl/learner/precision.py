@@ -1,4 +1,8 @@
-"""The fp32 master weights behind a model that computes in bf16."""
+"""The fp32 *master weights* behind a model that computes in bf16.
+
+The optimizer updates the master weights, and the model gets a rounded copy after each update. Small updates thus add
+up, where bf16 alone would round each of them away.
+"""
 
 import math
 from typing import Any
@@ -6,44 +10,60 @@ from typing import Any
 import torch
 from torch import Tensor
 
-HALF_STEP = 2**15  # bf16 is the upper half of an fp32's bits.
-CHUNK = {"cpu": 2**16, "cuda": 2**24}
+# A bf16 value is the upper 16 bits of an fp32 value. So, read as integers, neighbouring bf16 values are this far apart.
+BF16_STEP = 2**16
+MAX_OFFSET = BF16_STEP // 2 - 1  # An fp32 value this near to a bf16 value still rounds to it.
+ELEMENTS_PER_CHUNK = {"cpu": 2**16, "cuda": 2**24}
+HASH_MULTIPLIERS = (0x7FEB352D, 0x846CA68B)
 
 
 class MasterWeights:
-    """Gives `optimizer` fp32 copies of its tensors, which the model then holds in `dtype`. In fp32 they are one.
+    """Gives `optimizer` fp32 copies of its tensors, and converts the model's own to `dtype`. In fp32 the two are one.
 
-    This is mixed precision at ZeRO 0, as DeepSpeed gives it at the other stages. Autocast would leave embeddings and
-    norms in fp32, so the learner would compute with other weights than its engines.
+    This is mixed precision for ZeRO stage 0, as DeepSpeed provides it at the other stages. Autocast would not do: it
+    leaves embeddings and norms in fp32, so the learner would compute with other weights than the engines that sample.
     """
 
     def __init__(self, optimizer: torch.optim.Optimizer, dtype: torch.dtype) -> None:
-        self._masters: dict[Tensor, Tensor] = {}
-        self.max_norm = self.grad_norm = 0.0
+        self._masters: dict[Tensor, Tensor] = {}  # The key is the model's tensor.
+        self.max_norm = 0.0
+        """The norm to which the gradient is clipped, or 0 for no clipping."""
+        self.grad_norm = 0.0
+        """The norm of the last update's gradient, before clipping."""
         for group in optimizer.param_groups:
             for tensor in group["params"]:
                 self._masters[tensor] = tensor.data.float()
-                tensor.data, tensor.grad_dtype = tensor.data.to(dtype), torch.float32
-            group["params"] = [self._masters[it] for it in group["params"]]
+                tensor.data = tensor.data.to(dtype)
+                tensor.grad_dtype = torch.float32
+            group["params"] = [self._masters[tensor] for tensor in group["params"]]
         optimizer.register_step_pre_hook(self._take_gradients)
         optimizer.register_step_post_hook(self.copy_to_model)
 
     def __getitem__(self, tensor: Tensor) -> Tensor:
+        """Returns the master weights of one of the model's tensors."""
         return self._masters[tensor]
 
     def fill_in_gradients(self) -> None:
-        """Call it before ranks sum gradients. DeepSpeed would fill in a missing one in bf16, which torch refuses."""
-        for tensor in (it for it in self._masters if it.grad is None):
-            tensor.grad = torch.zeros_like(self._masters[tensor])
+        """Gives each tensor without a gradient one of zeros. Call this before the processes sum their gradients.
+
+        DeepSpeed would fill in a missing gradient in bf16, which torch refuses for a tensor whose `grad_dtype` is fp32.
+        """
+        for tensor, master in self._masters.items():
+            if tensor.grad is None:
+                tensor.grad = torch.zeros_like(master)
 
     def copy_to_model(self, *hook_arguments: Any) -> None:
+        """Rounds the master weights into the model. This runs after each of the optimizer's steps."""
         for tensor, master in self._masters.items():
             tensor.data.copy_(master)
             master.grad = None
 
     def _take_gradients(self, *hook_arguments: Any) -> None:
-        """Clips the gradients and gives them to the masters. AdamW gets none if they are not finite."""
-        gradients = [it.grad for it in self._masters if it.grad is not None]
+        """Hands the model's gradients to the master weights, and clips them. This runs before each optimizer step.
+
+        If the gradient is not finite, the master weights get none, and so the optimizer leaves them as they are.
+        """
+        gradients = [tensor.grad for tensor in self._masters if tensor.grad is not None]
         norm = torch.nn.utils.get_total_norm(gradients, foreach=True)
         self.grad_norm = norm.item()
         if not math.isfinite(self.grad_norm):
@@ -55,28 +75,34 @@ class MasterWeights:
 
 
 def dither_(values: Tensor, start: int, seed: int) -> None:
-    """Lets small updates reach bf16 weights from the first step. values: [count], in fp32, from element `start` on.
+    """Moves master weights by tiny random offsets, in place, so that small updates reach the bf16 model from step one.
 
-    Master weights that were loaded from bf16 lie exactly on its grid, so none rounds to another value until its updates
-    add up to half a step of that grid. At RL's learning rates that takes hundreds of steps. So each moves to a random
-    place among the fp32 values that round to it. An update of a hundredth of a step then moves a hundredth of the
-    weights by a whole one, which is right on average.
+    `values` is a flat fp32 run of one tensor's elements, and `start` is the index of the run's first element.
 
-    An element's offset depends only on `seed` and its place, so not on how the tensor is sharded. Values that are off
-    the grid already are left alone, and so are zeros, near which bf16's steps are small enough for any update.
+    Master weights that were loaded from bf16 lie exactly on bf16's grid, so none rounds to another value until its
+    updates add up to half a step of that grid. At RL's learning rates, that takes hundreds of steps. So each weight is
+    moved to a random place among the fp32 values that round to it. An update of a hundredth of a step then moves a
+    hundredth of the weights by a whole step, which is right on average.
+
+    An element's offset depends only on `seed` and on its index, so it does not depend on how the tensor is sharded. If
+    any value is off the grid already, all are left alone. So are zeros, near which bf16's steps are small enough.
     """
-    size = CHUNK[values.device.type]
-    chunks = values.view(torch.int32).split(size)
-    if any((bits & (2 * HALF_STEP - 1)).any() for bits in chunks):
-        return
-    for number, bits in enumerate(chunks):
-        places = torch.arange(len(bits), device=bits.device) + (start + number * size + seed % 2**32)
-        offsets = _scrambled(places) % (2 * HALF_STEP - 1) - (HALF_STEP - 1)
-        bits += offsets.int() * (bits.view(torch.float32) != 0)
+    chunk_size = ELEMENTS_PER_CHUNK[values.device.type]
+    chunks = values.view(torch.int32).split(chunk_size)
+    for bits in chunks:
+        is_off_grid = (bits & (BF16_STEP - 1)).any()
+        if is_off_grid:
+            return
+    for chunk_number, bits in enumerate(chunks):
+        first_index = start + chunk_number * chunk_size
+        seeded_indices = torch.arange(len(bits), device=bits.device) + (first_index + seed % 2**32)
+        offsets = _scrambled(seeded_indices) % (2 * MAX_OFFSET + 1) - MAX_OFFSET
+        is_nonzero = bits.view(torch.float32) != 0
+        bits += offsets.int() * is_nonzero
 
 
 def _scrambled(numbers: Tensor) -> Tensor:
-    """A hash of each int64, to 32 bits."""
-    for multiplier in (0x7FEB352D, 0x846CA68B):
+    """Returns a 32-bit hash of each int64 in `numbers`."""
+    for multiplier in HASH_MULTIPLIERS:
         numbers = ((numbers ^ (numbers >> 16)) * multiplier) & (2**32 - 1)
     return numbers ^ (numbers >> 16)

@@ -1,7 +1,12 @@
-"""Convolutions and the gated delta rule over a packed tree. A branch continues from its prefix, and sees no other.
+"""Runs the recurrent layers of hybrid models (short convolutions and the gated delta rule) over a tree.
 
-transformers has no interface for these, as it has for attention. Its hybrids call two functions of their own module,
-so those are replaced while a layer runs. The layer's projections still see the whole pack at once.
+A *tree* is a `Pack`, which stores several sequences in one row and their shared prefixes only once. A *branch* is the
+run of tokens that one sequence adds, and its *fork* is where the prefix that it continues ends. Each branch must go on
+from the state of its own prefix, and must not see the branch that happens to be stored before it.
+
+transformers has no interface for replacing these operations, as it has for attention. But its hybrid models call them
+as two functions of their own Python module, so those are swapped for ours while a layer runs. The layer's projections
+still see the whole pack at once.
 """
 
 import inspect
@@ -24,65 +29,106 @@ from raylrl.errors import first_line
 from raylrl.learner.attention import mismatch, trial_examples
 from raylrl.learner.packing import Pack, pack
 
-CONVOLUTION, DELTA_RULE = "causal_conv1d_fn", "torch_chunk_gated_delta_rule"
+# These are the names of the two functions in a hybrid model's module.
+CONVOLUTION = "causal_conv1d_fn"
+DELTA_RULE = "torch_chunk_gated_delta_rule"
+
 CHUNK_TOKENS = 64  # The delta rule pads each sequence to a multiple of this.
+
+# The check of the kernels uses these sizes.
+TRIAL_HEADS = 2
+TRIAL_HEAD_DIM = 64
+TRIAL_CONVOLUTION_WIDTH = 4
 
 
 class Segment(NamedTuple):
-    """A run of stored tokens, from which no branch forks before its end."""
+    """A run of stored tokens from which no branch forks, except at its end. The delta rule scans it in one go."""
 
     start: int
     end: int
-    after: int  # The end of the segment that it continues, or 0.
+    previous_end: int
+    """The end of the segment whose final state this segment starts from, or 0 if it starts from none."""
+
+    @property
+    def length(self) -> int:
+        return self.end - self.start
 
 
 class Recurrence:
-    """One pack's order of work, which all of its layers share. Without `uses_kernels`, they run as plain torch."""
+    """The order of work for one tree, which all layers share. Without `uses_kernels`, plain torch does the work."""
 
     def __init__(self, tree: Pack, *, uses_kernels: bool = True) -> None:
-        self._device, self._uses_kernels = tree.input_ids.device, uses_kernels
-        self._starts, self._forks = [0, *accumulate(tree.branch_lengths)], tree.forks
-        self._layouts: dict[int, tuple[Tensor, Tensor]] = {}
+        self._device = tree.input_ids.device
+        self._uses_kernels = uses_kernels
+        self._branch_bounds = [0, *accumulate(tree.branch_lengths)]  # Each branch's start, and then the last one's end.
+        self._forks = tree.forks
+        self._layouts_by_width: dict[int, tuple[Tensor, Tensor]] = {}
 
     def functions(self, namespace: dict[str, Any]) -> dict[str, Callable[..., Any]]:
-        """What takes the place of a model's own functions."""
-        ours: dict[str, Any] = {CONVOLUTION: self._convolve, DELTA_RULE: self._scan}
-        own = {
-            it: namespace[it] if self._uses_kernels else inspect.unwrap(namespace[it]) for it in ours if it in namespace
-        }
-        return {name: partial(ours[name], it) for name, it in own.items()}
+        """Returns, by name, the functions that take the place of those in `namespace`, the globals of a model."""
+        wrappers: dict[str, Callable[..., Any]] = {CONVOLUTION: self._convolve, DELTA_RULE: self._scan}
+        replacements: dict[str, Callable[..., Any]] = {}
+        for name, wrapper in wrappers.items():
+            if name not in namespace:
+                continue
+            original = namespace[name]
+            if not self._uses_kernels:  # An installed kernel is a wrapper around the function in plain torch.
+                original = inspect.unwrap(original)
+            replacements[name] = partial(wrapper, original)
+        return replacements
 
     def _convolve(
         self,
-        own: Callable[..., Tensor],
+        original: Callable[..., Tensor],
         inputs: Tensor,
         weight: Tensor,
         bias: Tensor | None = None,
         activation: str | None = None,
         **unused: Any,
     ) -> Tensor:
-        """inputs: [1, channels, tokens]. Each branch is laid out after the last tokens of its prefix."""
-        if (width := weight.shape[-1]) not in self._layouts:
-            self._layouts[width] = self._layout(width - 1)
-        gathered, kept = self._layouts[width]
-        laid_out = pad(inputs.mT, (0, 0, 1, 0)).index_select(1, gathered).mT
-        return own(laid_out, weight, bias, activation=activation).mT.index_select(1, kept).mT
+        """Returns the causal convolution of `inputs`, [1, channels, tokens], in the same shape.
 
-    def _layout(self, context: int) -> tuple[Tensor, Tensor]:
-        """The tokens to gather, counted from 1 so that 0 is padding, and where the pack's own then lie."""
-        before = np.arange(-1, self._starts[-1]).clip(min=0)
-        before[np.array(self._starts[:-1]) + 1] = self._forks
-        gathered, is_own = list[Any](), list[bool]()
-        for (start, end), fork in zip(pairwise(self._starts), self._forks, strict=True):
-            earlier = list(accumulate(range(context - 1), lambda token, _: before[token], initial=fork))[:context]
-            gathered += [earlier[::-1], np.arange(start, end) + 1]
-            is_own += [False] * context + [True] * (end - start)
-        kept = torch.tensor(np.flatnonzero(is_own), device=self._device)
-        return torch.tensor(np.concatenate(gathered), device=self._device).long(), kept
+        The tokens are first laid out so that each branch comes right after a copy of the last tokens of its prefix.
+        """
+        width = weight.shape[-1]
+        if width not in self._layouts_by_width:
+            self._layouts_by_width[width] = self._layout(context_length=width - 1)
+        tokens_to_gather, places_of_outputs = self._layouts_by_width[width]
+        # `.mT` swaps channels and tokens. `pad` puts a token of zeros first, which the layout refers to as token 0.
+        laid_out = pad(inputs.mT, (0, 0, 1, 0)).index_select(1, tokens_to_gather).mT
+        outputs = original(laid_out, weight, bias, activation=activation)
+        return outputs.mT.index_select(1, places_of_outputs).mT
+
+    def _layout(self, context_length: int) -> tuple[Tensor, Tensor]:
+        """Returns the tokens to lay out for a convolution, and the places in that layout of the branches' own tokens.
+
+        Each branch is preceded by `context_length` tokens of its prefix. Tokens are numbered from 1 here, so that 0 can
+        stand for padding. By that numbering, a branch's fork is the last token of its prefix.
+        """
+        branch_starts = np.array(self._branch_bounds[:-1])
+        token_count = self._branch_bounds[-1]
+        previous_token = np.arange(-1, token_count).clip(min=0)  # For each token, the one before it in its sequence.
+        previous_token[branch_starts + 1] = self._forks
+
+        laid_out: list[Any] = []
+        is_own_token: list[bool] = []
+        for (start, end), fork in zip(pairwise(self._branch_bounds), self._forks, strict=True):
+            context = []
+            token = fork
+            for _ in range(context_length):
+                context.insert(0, token)
+                token = previous_token[token]
+            laid_out.append(context)
+            laid_out.append(np.arange(start, end) + 1)
+            is_own_token += [False] * context_length
+            is_own_token += [True] * (end - start)
+        places_of_own_tokens = torch.tensor(np.flatnonzero(is_own_token), device=self._device)
+        tokens_to_gather = torch.tensor(np.concatenate(laid_out), device=self._device).long()
+        return tokens_to_gather, places_of_own_tokens
 
     def _scan(
         self,
-        own: Callable[..., Any],
+        original: Callable[..., Any],
         query: Tensor,
         key: Tensor,
         value: Tensor,
@@ -91,87 +137,135 @@ class Recurrence:
         use_qk_l2norm_in_kernel: bool = False,
         **unused: Any,
     ) -> tuple[Tensor, None]:
-        """Each tensor is [1, tokens, heads, ...]. Padding has g and beta of zero, which leave a state as it is."""
-        segments = sorted(it for batch in self._batches for it in batch)
-        pieces = [
-            dict(zip(segments, it[0].split([end - start for start, end, _ in segments]), strict=True))
-            for it in (query, key, value, g, beta)
-        ]
-        states, outputs = dict[int, Tensor](), dict[Segment, Tensor]()
+        """Returns the gated delta rule's output for the whole tree. Each tensor is [1, tokens, heads, ...].
+
+        The parameters have transformers' names: `g` is the log of the state's decay, and `beta` is the rate at which a
+        token is written to the state. Padding has zeros for both, which leave the state as it is.
+        """
+        segments = []
         for batch in self._batches:
-            q, k, v, decay, rate = (pad_sequence([of[it] for it in batch], batch_first=True) for of in pieces)
-            initial = torch.stack([states[it.after] for it in batch]) if batch[0].after else None
-            output, final = own(
-                q,
-                k,
-                v,
-                g=decay,
-                beta=rate,
-                initial_state=initial,
+            segments += batch
+        segments.sort()  # This is the order in which they are stored.
+        lengths = [segment.length for segment in segments]
+
+        def by_segment(tensor: Tensor) -> dict[Segment, Tensor]:
+            return dict(zip(segments, tensor[0].split(lengths), strict=True))
+
+        def padded(pieces: dict[Segment, Tensor], batch: list[Segment]) -> Tensor:
+            return pad_sequence([pieces[segment] for segment in batch], batch_first=True)
+
+        queries = by_segment(query)
+        keys = by_segment(key)
+        values = by_segment(value)
+        decays = by_segment(g)
+        rates = by_segment(beta)
+        states_by_end: dict[int, Tensor] = {}
+        outputs: dict[Segment, Tensor] = {}
+        for batch in self._batches:
+            has_prefixes = batch[0].previous_end > 0  # The segments of a batch are equally deep, so all have or none.
+            batch_outputs, final_states = original(
+                padded(queries, batch),
+                padded(keys, batch),
+                padded(values, batch),
+                g=padded(decays, batch),
+                beta=padded(rates, batch),
+                initial_state=_initial_states(batch, states_by_end) if has_prefixes else None,
                 output_final_state=True,
                 use_qk_l2norm_in_kernel=use_qk_l2norm_in_kernel,
             )
-            for segment, tokens, state in zip(batch, output.unbind(), final.unbind(), strict=True):
-                outputs[segment], states[segment.end] = tokens[: segment.end - segment.start], state
-        return torch.cat([outputs[it] for it in segments])[None], None
+            for segment, output, final_state in zip(batch, batch_outputs.unbind(), final_states.unbind(), strict=True):
+                outputs[segment] = output[: segment.length]
+                states_by_end[segment.end] = final_state
+        return torch.cat([outputs[segment] for segment in segments])[None], None
 
     @cached_property
     def _batches(self) -> list[list[Segment]]:
-        """Segments that lie as deep in the tree run together, if padding at most doubles the work of each."""
-        forks, depths = dict(zip(self._starts, self._forks, strict=False)), {0: 0}
-        batches = defaultdict[tuple[int, int], list[Segment]](list)
-        for start, end in pairwise(sorted({*self._starts, *self._forks})):
-            after = forks.get(start, start)
-            depths[end] = depths[after] + 1
-            batches[depths[end], ((end - start - 1) // CHUNK_TOKENS).bit_length()].append(Segment(start, end, after))
-        return [batches[it] for it in sorted(batches)]
+        """The tree's segments, in batches that are scanned together. A segment comes after the one that it continues.
+
+        Segments share a batch if they are equally deep in the tree, and padding at most doubles the work of each.
+        """
+        fork_by_branch_start = dict(zip(self._branch_bounds[:-1], self._forks, strict=True))
+        segment_bounds = sorted({*self._branch_bounds, *self._forks})
+        depth_by_end = {0: 0}
+        batches: dict[tuple[int, int], list[Segment]] = defaultdict(list)
+        for start, end in pairwise(segment_bounds):
+            # A segment in the middle of a branch continues the segment that is stored right before it.
+            previous_end = fork_by_branch_start.get(start, start)
+            depth = depth_by_end[previous_end] + 1
+            depth_by_end[end] = depth
+            size_class = ((end - start - 1) // CHUNK_TOKENS).bit_length()  # Classes are 1, 2, 3-4, 5-8... chunks long.
+            batches[depth, size_class].append(Segment(start, end, previous_end))
+        return [batches[depth_and_size] for depth_and_size in sorted(batches)]
+
+
+def _initial_states(batch: list[Segment], states_by_end: dict[int, Tensor]) -> Tensor:
+    return torch.stack([states_by_end[segment.previous_end] for segment in batch])
 
 
 def follow_trees(model: Any) -> None:
-    """Makes each decoder layer take a `recurrence`. It is an argument, so gradient checkpointing passes it again."""
-    for layer in model.modules():
-        if isinstance(layer, GradientCheckpointingLayer):
-            layer.forward = partial(_forward, layer)
+    """Makes each decoder layer take a `recurrence` argument, and run its recurrent operations through that.
+
+    It is an argument, and not a state of the model, so that gradient checkpointing passes it again when it recomputes.
+    """
+    for module in model.modules():
+        if isinstance(module, GradientCheckpointingLayer):
+            module.forward = partial(_forward_over_tree, module)
 
 
-def _forward(layer: Any, *arguments: Any, recurrence: Recurrence, **options: Any) -> Any:
-    namespace = _namespace(layer)
+def _forward_over_tree(layer: Any, *arguments: Any, recurrence: Recurrence, **options: Any) -> Any:
+    namespace = _globals_of_class(layer)
     with _replaced(namespace, recurrence.functions(namespace)):
         return type(layer).forward(layer, *arguments, **options)
 
 
 def recurrence_fault(model: Any, device: torch.device, dtype: torch.dtype) -> str | None:
-    """Tries any installed kernels on a small tree against plain torch, gradients included. None if they agree."""
-    tree, namespace = pack(trial_examples()).to(device), _namespace(model.get_decoder())
-    generator, tokens = torch.Generator().manual_seed(0), len(tree.input_ids)
-    shapes = (1, 3 * 128, tokens), (3 * 128, 4), (1, tokens, 2), (1, tokens, 2)
-    inputs = [torch.randn(it, generator=generator).to(device, dtype).requires_grad_() for it in shapes]
+    """Returns how any installed kernels differ from plain torch in output or gradients, or None if they agree."""
+    tree = pack(trial_examples()).to(device)
+    token_count = len(tree.input_ids)
+    namespace = _globals_of_class(model.get_decoder())
+    generator = torch.Generator().manual_seed(0)
 
-    def outcome(uses_kernels: bool) -> list[Tensor]:
+    def random_input(*shape: int) -> Tensor:
+        return torch.randn(shape, generator=generator).to(device, dtype).requires_grad_()
+
+    channels = 3 * TRIAL_HEADS * TRIAL_HEAD_DIM  # The convolution's output is cut into queries, keys and values.
+    hidden = random_input(1, channels, token_count)
+    convolution_weight = random_input(channels, TRIAL_CONVOLUTION_WIDTH)
+    raw_decays = random_input(1, token_count, TRIAL_HEADS)
+    raw_rates = random_input(1, token_count, TRIAL_HEADS)
+    inputs = [hidden, convolution_weight, raw_decays, raw_rates]
+
+    def output_and_gradients(uses_kernels: bool) -> list[Tensor]:
         functions = Recurrence(tree, uses_kernels=uses_kernels).functions(namespace)
-        output = functions[CONVOLUTION](inputs[0], inputs[1], activation="silu")
-        if DELTA_RULE in functions:
-            parts = (it.unflatten(-1, (2, -1)) for it in output.mT.chunk(3, -1))
-            output, _ = functions[DELTA_RULE](*parts, -inputs[2].float().exp() / 20, inputs[3].sigmoid(), True)
+        output = functions[CONVOLUTION](hidden, convolution_weight, activation="silu")
+        if DELTA_RULE in functions:  # Some models have only the convolution.
+            log_decays = -raw_decays.float().exp() / 20  # The decay is slow, so that a prefix's state still matters.
+            by_head = [part.unflatten(-1, (TRIAL_HEADS, -1)) for part in output.mT.chunk(3, dim=-1)]
+            query, key, value = by_head
+            output, _ = functions[DELTA_RULE](
+                query, key, value, g=log_decays, beta=raw_rates.sigmoid(), use_qk_l2norm_in_kernel=True
+            )
         gradients = torch.autograd.grad(output.float().square().sum(), inputs, allow_unused=True)
-        return [output, *(it for it in gradients if it is not None)]
+        used_gradients = [gradient for gradient in gradients if gradient is not None]
+        return [output, *used_gradients]
 
     try:
-        return mismatch(outcome(True), outcome(False))
+        return mismatch(output_and_gradients(uses_kernels=True), output_and_gradients(uses_kernels=False))
     except Exception as error:  # Another package's kernels fail in their own ways.
         return first_line(error)
 
 
 @contextmanager
 def _replaced(namespace: dict[str, Any], functions: dict[str, Any]) -> Iterator[None]:
-    """Within this, a module's code calls `functions` in place of its own of the same names."""
-    own = {name: namespace[name] for name in functions}
+    """Within this context, the code whose globals are `namespace` calls `functions` in place of its own."""
+    originals = {name: namespace[name] for name in functions}
     namespace.update(functions)
     try:
         yield
     finally:
-        namespace.update(own)
+        namespace.update(originals)
 
 
-def _namespace(module: Any) -> dict[str, Any]:
-    return vars(sys.modules[type(module).__module__])
+def _globals_of_class(instance: Any) -> dict[str, Any]:
+    """Returns the globals of the Python module that defines the class of `instance`."""
+    return vars(sys.modules[type(instance).__module__])

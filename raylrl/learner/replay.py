@@ -1,8 +1,11 @@
-"""What a sampler with the learner's own weights would have made of each sampled token.
+"""Replays the sampler's top-k, top-p and repetition penalty on the learner's own logits.
 
-The loss differentiates the whole tempered distribution, p. Under top-k, top-p or a repetition penalty an engine draws
-from another, q(p), and reports that one's log-probs: vLLM offers no others that include the temperature. The weight
-that corrects for an engine's stale p' is therefore q(p) / q(p'), for which the learner must work out q(p).
+The loss differentiates the model's whole distribution at the sampling temperature. Call that p. Under top-k, top-p or a
+repetition penalty, an engine draws from a changed distribution, q(p), and reports that distribution's log-probs, as
+vLLM offers no others that include the temperature. The engine's own p' is stale, and the importance weight that
+corrects for this is q(p) / q(p'). So the learner has to work out q(p) for each *target*, a token that gets a loss.
+
+In shapes, [trained] counts the targets of a micro-batch.
 """
 
 from collections.abc import Callable, Sequence
@@ -15,48 +18,65 @@ from torch import Tensor
 from raylrl.algos.truncation import penalized, truncated_logprobs
 from raylrl.records import Example
 
-LOGITS_PER_BLOCK = {"cpu": 2**22, "cuda": 2**25}  # Sorting needs whole rows, so a block is some rows of the logits.
+LOGITS_PER_BLOCK = {"cpu": 2**22, "cuda": 2**25}
+"""The most logits to hold at once. Sorting needs a target's whole vocabulary, so a block is a number of targets."""
+
 NUCLEUS_CANDIDATES = 4096
+"""How many of the likeliest tokens are sorted for top-p, if no top-k limits them."""
 
 
 @dataclass
 class Replay:
-    """The sampling of a pack's targets. A forward pass over a pack that has one fills in its last two fields."""
+    """How each target of a micro-batch was sampled. The forward pass fills in `logprobs` and `is_cut_off`."""
 
-    top_ks: Tensor  # [trained]
-    top_ps: Tensor  # [trained]
-    penalties: Tensor  # [trained]
-    ids: Tensor  # Those of all examples, one after another.
-    contexts: Tensor  # [trained, 2] The first and the last place in `ids` of what precedes each target.
-    longest_penalized: int  # The longest sequence that has a penalty, or 0.
+    top_ks: Tensor
+    """[trained]"""
+    top_ps: Tensor
+    """[trained]"""
+    penalties: Tensor
+    """[trained] The repetition penalty, which is 1 where there is none."""
+    ids: Tensor
+    """The token ids of all examples, one example after another."""
+    contexts: Tensor
+    """[trained, 2] The first and the last index in `ids` of the tokens that come before each target."""
+    longest_penalized: int
+    """The length of the longest sequence that has a repetition penalty, or 0 if none has."""
     candidates: int
-    logprobs: Tensor | None = None  # [trained]
-    is_cut_off: Tensor | None = None  # [trained]
+    """How many of each target's likeliest tokens have to be sorted."""
+    logprobs: Tensor | None = None
+    """[trained] Each target's log-prob under q(p)."""
+    is_cut_off: Tensor | None = None
+    """[trained] True where top-k or top-p leaves the target out of q(p)."""
 
     @staticmethod
     def of(examples: Sequence[Example], device: torch.device) -> "Replay | None":
-        """None if every example was drawn from the learner's own distribution."""
+        """Returns the replay for a micro-batch of `examples`, or None if none of them needs one."""
         if not any(example.needs_replay for example in examples):
             return None
         contexts: list[tuple[int, int]] = []
-        first = longest_penalized = 0
+        example_start = 0
+        longest_penalized = 0
         candidates = 1
         for example in examples:
             for turn in example.turns:
-                contexts += [(first, first + position - 1) for position in turn]
-            first += len(example.ids)
-            candidates = max(candidates, example.top_k or (NUCLEUS_CANDIDATES if example.top_p < 1 else 1))
+                contexts += [(example_start, example_start + position - 1) for position in turn]
+            example_start += len(example.ids)
+            if example.top_k:
+                candidates = max(candidates, example.top_k)
+            elif example.top_p < 1:
+                candidates = max(candidates, NUCLEUS_CANDIDATES)
             if example.repetition_penalty != 1:
                 longest_penalized = max(longest_penalized, len(example.ids))
-        lengths = [example.trained_tokens for example in examples]
 
-        def by_target(values: list[float], dtype: torch.dtype) -> Tensor:
-            return torch.tensor(np.repeat(values, lengths), dtype=dtype, device=device)
+        target_counts = [example.trained_tokens for example in examples]
+
+        def for_each_target(value_by_example: list[float], dtype: torch.dtype) -> Tensor:
+            return torch.tensor(np.repeat(value_by_example, target_counts), dtype=dtype, device=device)
 
         return Replay(
-            top_ks=by_target([example.top_k for example in examples], torch.int64),
-            top_ps=by_target([example.top_p for example in examples], torch.float32),
-            penalties=by_target([example.repetition_penalty for example in examples], torch.float32),
+            top_ks=for_each_target([example.top_k for example in examples], torch.int64),
+            top_ps=for_each_target([example.top_p for example in examples], torch.float32),
+            penalties=for_each_target([example.repetition_penalty for example in examples], torch.float32),
             ids=torch.tensor(np.concatenate([example.ids for example in examples]), dtype=torch.int64, device=device),
             contexts=torch.tensor(contexts, device=device),
             longest_penalized=longest_penalized,
@@ -64,6 +84,7 @@ class Replay:
         )
 
     def of_targets(self, rows: Tensor | slice) -> "Replay":
+        """Returns the replay of only the targets that `rows` selects."""
         return replace(
             self,
             top_ks=self.top_ks[rows],
@@ -74,21 +95,28 @@ class Replay:
 
     @torch.no_grad()
     def fill_in(self, logits_of: Callable[[slice], Tensor], targets: Tensor, vocabulary: int) -> None:
-        """`logits_of(rows)` gives those targets' tempered logits, [rows, vocabulary]. targets: [trained]."""
-        size = max(LOGITS_PER_BLOCK[targets.device.type] // max(vocabulary, self.longest_penalized), 1)
+        """Computes `logprobs` and `is_cut_off`, for a block of targets at a time.
+
+        `targets` has their ids: [trained]. `logits_of(rows)` returns the logits of a slice of them, already divided by
+        the temperature: [rows, vocabulary].
+        """
+        row_width = max(vocabulary, self.longest_penalized)
+        rows_per_block = max(LOGITS_PER_BLOCK[targets.device.type] // row_width, 1)
         self.logprobs = torch.empty_like(targets, dtype=torch.float32)
         self.is_cut_off = torch.empty_like(targets, dtype=torch.bool)
-        for start in range(0, len(targets), size):
-            rows = slice(start, start + size)
+        for start in range(0, len(targets), rows_per_block):
+            rows = slice(start, start + rows_per_block)
             logits = logits_of(rows)
             if self.longest_penalized:
                 logits = penalized(logits, self._seen_ids(rows), self.penalties[rows])
-            self.logprobs[rows], self.is_cut_off[rows] = truncated_logprobs(
+            logprobs, is_cut_off = truncated_logprobs(
                 logits, targets[rows], self.top_ks[rows], self.top_ps[rows], candidates=self.candidates
             )
+            self.logprobs[rows] = logprobs
+            self.is_cut_off[rows] = is_cut_off
 
     def _seen_ids(self, rows: slice) -> Tensor:
-        """[rows, longest_penalized]: the ids before each target, of which the last is repeated to fill the row."""
-        first, last = self.contexts[rows].split(1, dim=1)
-        places = first + torch.arange(self.longest_penalized, device=first.device)
-        return self.ids[places.minimum(last)]
+        """Returns the ids that come before each target: [rows, longest_penalized]. The last repeats to fill a row."""
+        first_indices, last_indices = self.contexts[rows].split(1, dim=1)
+        indices = first_indices + torch.arange(self.longest_penalized, device=first_indices.device)
+        return self.ids[indices.minimum(last_indices)]

@@ -1,4 +1,4 @@
-"""Trains a classifier with one output to rank the chosen text of each pair above the rejected one."""
+"""Trains a reward model: a classifier with one output, which learns to score a chosen text above a rejected one."""
 
 from pathlib import Path
 from typing import Any
@@ -18,9 +18,12 @@ from raylrl.models.export import written_whole
 from raylrl.models.files import fetch
 
 Pair = tuple[str, str]
+"""A chosen text, and the rejected text that it was preferred to."""
 
 
 class _Scores(nn.Module):
+    """The classifier as a module that takes padded sequences, and returns a score for each: [sequences]."""
+
     def __init__(self, model: Any) -> None:
         super().__init__()
         self.model = model
@@ -30,49 +33,80 @@ class _Scores(nn.Module):
 
 
 class RewardTrainer(ZeroModel):
-    """Every rank sees all pairs, and computes its own share."""
+    """A reward model and its optimizer. Every rank (a learner's process) gets all pairs, and computes its own share."""
 
     def __init__(self, settings: ModelSettings, device: torch.device) -> None:
         folder = fetch(str(settings.path), settings.revisions)
-        self._tokens = Tokens(folder, settings.max_model_len)
+        self._encoder = Tokens(folder, settings.max_model_len)
         super().__init__(folder, settings, device)
 
     def _pretrained(self, folder: Path, dtype: torch.dtype) -> Any:
-        return load_classifier(folder, dtype, self._tokens.pad_id)
+        return load_classifier(folder, dtype, self._encoder.pad_id)
 
     def _choose_trained(self, model: Any) -> None:
-        """All of it is trained. No sampler has to agree with its routers."""
+        """Freezes nothing. Even the routers of a mixture of experts are trained, as no sampler must agree with them."""
 
     def _wrapped(self, model: Any) -> nn.Module:
         return _Scores(model)
 
     def step(self, pairs: list[Pair], lr: float) -> dict[str, float]:
-        """The metrics are from before the update, so in a first epoch they are on pairs that it has not seen."""
-        if len(pairs) > 1:  # One such pair is no reason to stop a run.
-            self._tokens.check_told_apart(pairs)
-        ids = [self._tokens.encode(list(pair)) for pair in pairs]
-        size = max(self._settings.learner.micro_batch_tokens // (2 * max(len(it) for pair in ids for it in pair)), 1)
-        sums = torch.zeros(2, device=self.device)
-        for start in range(0, len(ids), size * dist.get_world_size()):
-            ours = ids[start + dist.get_rank() : start + size * dist.get_world_size() : dist.get_world_size()]
-            weight = 1 / len(pairs) if ours else 0.0  # A rank with no pair left keeps in step, at weight zero.
-            inputs = self._tokens.padded([it for pair in ours or ids[:1] for it in pair], self.device)
-            chosen, rejected = self.forward(inputs).view(-1, 2).unbind(1)
-            loss = preference_loss(chosen, rejected).sum() * weight
+        """Makes one update on the pairs, and returns its metrics.
+
+        The loss and accuracy are from before the update, so in the first epoch they are measured on unseen pairs.
+        """
+        # The check fails if the texts of every pair differ only beyond the model's context. A single such pair is no
+        # reason to stop a run.
+        if len(pairs) > 1:
+            self._encoder.check_told_apart(pairs)
+        encoded_pairs = [self._encoder.encode(list(pair)) for pair in pairs]
+        rank = dist.get_rank()
+        rank_count = dist.get_world_size()
+        pairs_per_round = self._pairs_per_micro_batch(encoded_pairs) * rank_count
+
+        loss_and_accuracy = torch.zeros(2, device=self.device)
+        for start in range(0, len(encoded_pairs), pairs_per_round):
+            own_pairs = encoded_pairs[start + rank : start + pairs_per_round : rank_count]
+            pair_weight = 1 / len(pairs)
+            if not own_pairs:  # A rank with no pair left has to keep in step, so it computes one at a weight of zero.
+                own_pairs = encoded_pairs[:1]
+                pair_weight = 0.0
+            chosen_scores, rejected_scores = self._scores(own_pairs)
+            loss = preference_loss(chosen_scores, rejected_scores).sum() * pair_weight
             self.accumulate(loss)
-            sums += torch.stack([loss.detach(), (chosen > rejected).sum() * weight])
-        dist.all_reduce(sums)
-        loss_sum, accuracy = sums.tolist()
-        return {"loss": loss_sum, "accuracy": accuracy, **update_metrics([self.update(lr)])}
+            accuracy = (chosen_scores > rejected_scores).sum() * pair_weight
+            loss_and_accuracy += torch.stack([loss.detach(), accuracy])
+
+        dist.all_reduce(loss_and_accuracy)
+        mean_loss, mean_accuracy = loss_and_accuracy.tolist()
+        grad_norm = self.update(lr)
+        return {"loss": mean_loss, "accuracy": mean_accuracy, **update_metrics([grad_norm])}
+
+    def _pairs_per_micro_batch(self, encoded_pairs: list[list[list[int]]]) -> int:
+        """Returns how many pairs fit in a micro-batch if all texts are padded to the longest. That is at least 1."""
+        longest_text = max(max(len(chosen), len(rejected)) for chosen, rejected in encoded_pairs)
+        return max(self._settings.learner.micro_batch_tokens // (2 * longest_text), 1)
+
+    def _scores(self, encoded_pairs: list[list[list[int]]]) -> tuple[Tensor, Tensor]:
+        """Returns the scores of the chosen texts and those of the rejected texts. Each is [pairs]."""
+        sequences = []
+        for chosen, rejected in encoded_pairs:
+            sequences += [chosen, rejected]
+        scores = self.forward(self._encoder.padded(sequences, self.device))
+        chosen_scores, rejected_scores = scores.view(-1, 2).unbind(1)
+        return chosen_scores, rejected_scores
 
     def export(self, destination: str | Path) -> None:
-        weights, model = whole_weights(self, torch.float32), self.module.model
-        if dist.get_rank() == 0:
-            with written_whole(destination) as folder:
-                saved = model.state_dict().keys()
-                buffers = {name: it.cpu() for name, it in model.named_buffers() if name in saved}
-                save_torch_state_dict(weights | buffers, folder)
-                model.config.architectures, model.config.dtype = [type(model).__name__], torch.float32
-                model.config.get_text_config().dtype = torch.float32
-                model.config.save_pretrained(folder)
-                self._tokens.tokenizer.save_pretrained(folder)
+        """Writes the model, in fp32, as a Hugging Face folder. Every rank must call this, and rank 0 writes."""
+        weights = whole_weights(self, torch.float32)
+        if dist.get_rank() != 0:
+            return
+        model = self.module.model
+        with written_whole(destination) as folder:  # The destination appears only once every file is written.
+            saved_names = model.state_dict().keys()
+            buffers = {name: buffer.cpu() for name, buffer in model.named_buffers() if name in saved_names}
+            save_torch_state_dict(weights | buffers, folder)
+            model.config.architectures = [type(model).__name__]
+            model.config.dtype = torch.float32
+            model.config.get_text_config().dtype = torch.float32
+            model.config.save_pretrained(folder)
+            self._encoder.tokenizer.save_pretrained(folder)

@@ -1,10 +1,13 @@
-"""Splits a pack's tokens over neighbouring ranks, with DeepSpeed's Ulysses.
+"""Sequence parallelism: splits the tokens of one pack over neighbouring ranks, with DeepSpeed's Ulysses.
 
-Each rank runs the model on an equal run of the stored tokens. For attention, Ulysses exchanges those for some of the
-heads over all tokens, so the tree's attention runs as it does on one rank. Every rank then gets all the log-probs and
-computes the whole loss, whose gradient flows only into its own tokens. DeepSpeed sums those over the ranks.
+A *rank* is one of a learner's processes. A *pack* is a micro-batch's sequences in one row, stored as a prefix tree, and
+its *targets* are the tokens that get a loss. Each rank runs the model on an equal part of the row. For attention,
+Ulysses exchanges that part for some of the heads over all tokens, so attention over the tree runs as it does on one
+rank. Every rank then gets all the log-probs and computes the whole loss, whose gradient flows only into that rank's own
+tokens. DeepSpeed sums those gradients over the ranks.
 """
 
+import math
 from dataclasses import replace
 from functools import cache
 from typing import Any
@@ -22,64 +25,103 @@ from raylrl.models.causal_attention import as_wide_as
 
 
 class SequenceParallel:
-    """Every rank must make one. Each `size` ranks in a row form a group, which keeps its exchanges within a node."""
+    """This rank's place in a group of `size` ranks that share each pack. Every rank of the learner must make one.
 
-    ATTENTION = "raylrl_split_tree"
+    The ranks of a group have consecutive numbers, which keeps their exchanges within one node.
+    """
+
+    ATTENTION = "raylrl_split_tree"  # transformers knows `split_attention` by this name.
 
     def __init__(self, size: int) -> None:
-        self.size, self.rank = size, dist.get_rank() % size
-        self.group: Any = dist.new_subgroups(size)[0]
+        self.size = size
+        self.rank = dist.get_rank() % size
+        own_group, _all_groups = dist.new_subgroups(size)
+        self.group: Any = own_group
 
     def own_part(self, tree: Pack) -> Pack:
-        """This rank's tokens, and the targets that they predict, after a dummy that keeps the head in every graph."""
-        length, own = self._length(tree), self._own_targets(tree)
-        tokens: dict[str, Any] = {
-            name: pad(getattr(tree, name), (0, length * self.size - len(tree.input_ids))).split(length)[self.rank]
-            for name in ("input_ids", "position_ids")
-        }
-        part = tree.of_targets(pad(own, (1, 0)))
-        return replace(part, read_at=part.read_at % length, **tokens)
+        """Returns the pack with only this rank's tokens, and only the targets that those tokens predict.
+
+        A dummy target comes first, so that the model's head is in the autograd graph even on a rank with no targets.
+        """
+        part_length = self._part_length(tree)
+        padding = part_length * self.size - len(tree.input_ids)
+
+        def own_tokens(per_token: Tensor) -> Tensor:
+            return pad(per_token, (0, padding)).split(part_length)[self.rank]
+
+        dummy_and_own_targets = pad(self._own_targets(tree), (1, 0))
+        part = tree.of_targets(dummy_and_own_targets)
+        return replace(
+            part,
+            input_ids=own_tokens(tree.input_ids),
+            position_ids=own_tokens(tree.position_ids),
+            read_at=part.read_at % part_length,
+        )
 
     def joined(self, part: Tensor, tree: Pack) -> Tensor:
-        """From a value for each target of `own_part`, those of the whole pack."""
-        own = (self._own_targets(tree),)
-        whole = part.new_zeros(len(tree.targets)).index_put_(own, part[1:].detach())
-        dist.all_reduce(whole, group=self.group)
-        return whole.index_put(own, part[1:])
+        """Returns a value for each target of the whole pack, given one for each target of this rank's `own_part`.
 
-    def _length(self, tree: Pack) -> int:
-        return -(-len(tree.input_ids) // self.size)
+        Every rank of the group must call this. Only this rank's own values carry a gradient.
+        """
+        own_targets = self._own_targets(tree)
+        own_values = part[1:]  # This drops the dummy target.
+        whole = part.new_zeros(len(tree.targets)).index_put_((own_targets,), own_values.detach())
+        dist.all_reduce(whole, group=self.group)
+        return whole.index_put((own_targets,), own_values)
+
+    def _part_length(self, tree: Pack) -> int:
+        """Returns how many tokens each rank has, counting the padding that makes the parts equal."""
+        return math.ceil(len(tree.input_ids) / self.size)
 
     def _own_targets(self, tree: Pack) -> Tensor:
-        return torch.where(tree.read_at // self._length(tree) == self.rank)[0]
+        """Returns the indices of the targets that this rank's tokens predict."""
+        predicting_ranks = tree.read_at // self._part_length(tree)
+        (indices,) = torch.where(predicting_ranks == self.rank)
+        return indices
 
 
 def split_attention(
     module: Any, query: Tensor, key: Tensor, value: Tensor, mask: None, *, split: SequenceParallel, **options: Any
 ) -> tuple[Tensor, None]:
-    """Like `tree_attention`, on this rank's tokens."""
-    _, heads, tokens, dim = query.shape
-    if options.get("s_aux") is not None:
+    """Computes attention for this rank's tokens. Takes [1, heads, tokens, dim], and returns [1, tokens, heads, dim]."""
+    _, heads, tokens, head_dim = query.shape
+    key_heads = key.shape[1]
+    value_dim = value.shape[-1]
+    if options.get("s_aux") is not None:  # These are attention sinks, one for each head. A rank needs its heads' only.
         options["s_aux"] = options["s_aux"].chunk(split.size)[split.rank]
-    options["position_ids"] = options["tree"].position_ids[None, :1]  # Ulysses gathers some, but the tree has them all.
-    ulysses = _ulysses(split.group, heads, key.shape[1], dim)
-    output, _ = ulysses(module, query, key, as_wide_as(key, value), mask, **options)
-    return output.view(1, tokens, heads, dim)[..., : value.shape[-1]], None
+    # Ulysses gathers the position ids from all ranks. The tree has them all already, so a single one is passed.
+    options["position_ids"] = options["tree"].position_ids[None, :1]
+    ulysses = _ulysses(split.group, heads, key_heads, head_dim)
+    output, _ = ulysses(module, query, key, as_wide_as(key, value), mask, **options)  # Narrow values are padded.
+    return output.view(1, tokens, heads, head_dim)[..., :value_dim], None
 
 
 @cache
-def _ulysses(group: Any, heads: int, key_heads: int, dim: int) -> Any:
-    return UlyssesSPAttentionHF(_over_all_tokens, 1, heads, dim, key_heads, 1, group, seq_length_is_variable=True)
+def _ulysses(group: Any, heads: int, key_heads: int, head_dim: int) -> Any:
+    """Returns DeepSpeed's attention, which exchanges tokens for heads, calls `_over_all_tokens`, and exchanges back."""
+    return UlyssesSPAttentionHF(
+        attn=_over_all_tokens,
+        batch_size=1,
+        attn_head_count=heads,
+        attn_head_size=head_dim,
+        kv_head_count=key_heads,
+        num_hidden_layers=1,
+        process_group=group,
+        seq_length_is_variable=True,
+    )
 
 
 def _over_all_tokens(
     module: Any, query: Tensor, key: Tensor, value: Tensor, mask: None, *, tree: Pack, **options: Any
 ) -> tuple[Tensor, None]:
-    """The padding that made the ranks' parts equal attends to nothing."""
-    stored = len(tree.input_ids)
-    query, key, value, padding = query[:, :, :stored], key[:, :, :stored], value[:, :, :stored], query.shape[2] - stored
+    """Computes attention over the whole tree, for this rank's heads. The padding at the end gets zeros."""
+    real_tokens = len(tree.input_ids)
+    padding = query.shape[2] - real_tokens
+    query = query[:, :, :real_tokens]
+    key = key[:, :, :real_tokens]
+    value = value[:, :, :real_tokens]
     output, _ = tree_attention(module, query, key, value, mask, tree=tree, **options)
-    return pad(output, (0, 0, 0, 0, 0, padding)), None
+    return pad(output, (0, 0, 0, 0, 0, padding)), None  # `output` is [1, tokens, heads, dim], and this pads the tokens.
 
 
 AttentionInterface.register(SequenceParallel.ATTENTION, split_attention)

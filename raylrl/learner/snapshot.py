@@ -1,9 +1,13 @@
-"""One rank's part in saving and restoring a model with its optimiser, and in exporting its weights."""
+"""One rank's part in saving a model with its optimizer, in restoring it, and in exporting its weights.
+
+A *rank* is one of a learner's processes. A checkpoint stores four kinds of tensor: the fp32 master weights, Adam's two
+moments, and the reference weights of the KL penalty. Each rank saves *slices*, which are runs of the elements of named
+tensors. As each slice records where it belongs, a checkpoint can be restored by any number of ranks, at any ZeRO stage.
+"""
 
 import math
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
-from itertools import chain
 from pathlib import Path
 
 import torch
@@ -13,91 +17,133 @@ from torch import Tensor
 from raylrl.config.models import ModelSettings
 from raylrl.errors import StorageError
 from raylrl.filesystem import Store
-from raylrl.learner.zero import ZeroModel
+from raylrl.learner.zero import Fragment, ZeroModel
 from raylrl.models.export import export_dtype, write_model
 from raylrl.store import shards
 from raylrl.store.checkpoints import Kind, SavedModel, Shard
 from raylrl.store.shards import Slice
 
-MOMENTS: tuple[Kind, ...] = ("exp_avg", "exp_avg_sq")
-MEMORY_SHARE = 0.5
+MOMENTS: tuple[Kind, ...] = ("exp_avg", "exp_avg_sq")  # These are torch's names for Adam's two moments.
+MEMORY_SHARE = 0.5  # A copy that waits to be written may take this share of the rank's free host memory.
+
+EncodedFile = tuple[Shard, bytes]
+"""The description of one file of a checkpoint, and the file's content."""
 
 
 def snapshot(model: ZeroModel, place: str, *, free_bytes: float = math.inf) -> Callable[[], SavedModel]:
-    """Copies this rank's share to host memory. The function that it returns writes that, in any thread.
+    """Copies this rank's share of a checkpoint to host memory, and returns a function that writes it to `place`.
 
-    If the copy would take too much of the `free_bytes` that this rank may use, the writing is done now.
+    That function may be called in any thread, while training goes on, and returns a description of what it saved. If
+    the copy would take too much of `free_bytes`, the files are written now, and the function only reports the outcome.
     """
-    moving = [it for it in model.fragments() if model.updates_of(it)]
-    slices: dict[Kind, list[Slice]] = {"weights": [it.slice_of(it.holder) for it in model.fragments()]}
-    slices |= {kind: [it.slice_of(model.adam_state(it)[kind]) for it in moving] for kind in MOMENTS}
-    slices = {kind: _own(each, is_shared=model.stage == 0) for kind, each in slices.items()}
-    slices["reference"] = _own(model.reference_slices(), is_shared=model.stage < 3)
-    saved = SavedModel(
+    fragments = model.fragments()
+    updated_fragments = [fragment for fragment in fragments if model.updates_of(fragment)]
+    slices_by_kind = _slices_to_save(model, fragments, updated_fragments)
+    description = SavedModel(
         dtype=str(model.dtype).removeprefix("torch."),
         shapes=model.shapes,
-        updates={it.name: model.updates_of(it) for it in moving},
+        updates={fragment.name: model.updates_of(fragment) for fragment in updated_fragments},
         parts=[],
     )
-    files = chain.from_iterable(shards.encoded(kind, dist.get_rank(), each) for kind, each in slices.items())
 
-    def write(files: Iterable[tuple[Shard, bytes]]) -> SavedModel:
+    def write(files: Iterable[EncodedFile]) -> SavedModel:
         store = Store(place)
-        return saved.replace(parts=[shards.write(store, *it) for it in files])
+        written_parts = [shards.write(store, shard, content) for shard, content in files]
+        return description.replace(parts=written_parts)
 
-    size = sum(it.values.nbytes for each in slices.values() for it in each)
-    if size > MEMORY_SHARE * free_bytes:
-        outcome = Future[SavedModel]()
-        try:
-            outcome.set_result(write(files))
-        except StorageError as error:
-            outcome.set_exception(error)
-        return outcome.result
-    copied = list(files)
-    return lambda: write(_released(copied))
+    total_bytes = 0
+    for slices in slices_by_kind.values():
+        total_bytes += sum(tensor_slice.values.nbytes for tensor_slice in slices)
+    if total_bytes <= MEMORY_SHARE * free_bytes:
+        copied_files = list(_encoded_files(slices_by_kind))
+        return lambda: write(_taken_one_by_one(copied_files))
 
-
-@torch.no_grad()
-def restore(model: ZeroModel, place: str, saved: SavedModel, *, with_reference: bool = False) -> None:
-    store, fragments = Store(place), model.fragments()
-    shards.fill(store, saved.parts, "weights", [it.slice_of(it.holder) for it in fragments])
-    moving = [it for it in fragments if it.name in saved.updates]
-    for fragment in moving:
-        model.adam_state(fragment)["step"].fill_(saved.updates[fragment.name])
-    for kind in MOMENTS:
-        shards.fill(store, saved.parts, kind, [it.slice_of(model.adam_state(it)[kind]) for it in moving])
-    model.adopt_master_weights()
-    if with_reference:
-        model.keep_reference()
-    if with_reference and any(it.kind == "reference" for it in saved.parts):  # A fork may be the first to need one.
-        shards.fill(store, saved.parts, "reference", model.reference_slices())
+    outcome: Future[SavedModel] = Future()
+    try:
+        outcome.set_result(write(_encoded_files(slices_by_kind)))
+    except StorageError as error:  # The caller expects this error from the function, as with a write that is put off.
+        outcome.set_exception(error)
+    return outcome.result
 
 
-def _own(slices: list[Slice], *, is_shared: bool) -> list[Slice]:
-    """The slices that this rank writes. If every rank has the whole tensors, each takes an equal part of them."""
-    if not is_shared:
-        return slices
-    rank, ranks = dist.get_rank(), dist.get_world_size()
-    bounds = ((it, len(it.values) * rank // ranks, len(it.values) * (rank + 1) // ranks) for it in slices)
-    return [Slice(it.name, low, it.values[low:high]) for it, low, high in bounds]
+def _slices_to_save(
+    model: ZeroModel, fragments: list[Fragment], updated_fragments: list[Fragment]
+) -> dict[Kind, list[Slice]]:
+    """Returns views of what this rank saves, by kind. Adam has moments only for the fragments that it has updated."""
+    slices_by_kind: dict[Kind, list[Slice]] = {"weights": [fragment.master_weights() for fragment in fragments]}
+    for moment in MOMENTS:
+        slices_by_kind[moment] = _moment_slices(model, updated_fragments, moment)
+    if model.stage == 0:  # Every rank has all of the optimizer's state.
+        slices_by_kind = {kind: _equal_share(slices) for kind, slices in slices_by_kind.items()}
+
+    slices_by_kind["reference"] = model.reference_slices()
+    if model.stage < 3:  # Every rank has the whole reference.
+        slices_by_kind["reference"] = _equal_share(slices_by_kind["reference"])
+    return slices_by_kind
 
 
-def _released(files: list[tuple[Shard, bytes]]) -> Iterator[tuple[Shard, bytes]]:
+def _moment_slices(model: ZeroModel, fragments: list[Fragment], moment: Kind) -> list[Slice]:
+    """Returns a view of one of Adam's moments for each fragment, which is this rank's part of one tensor."""
+    return [fragment.slice_of(model.adam_state(fragment)[moment]) for fragment in fragments]
+
+
+def _equal_share(whole_tensors: list[Slice]) -> list[Slice]:
+    """Returns this rank's part of tensors that every rank has whole, so that the ranks share the writing."""
+    rank = dist.get_rank()
+    rank_count = dist.get_world_size()
+    parts = []
+    for whole in whole_tensors:
+        start = len(whole.values) * rank // rank_count
+        end = len(whole.values) * (rank + 1) // rank_count
+        parts.append(Slice(whole.name, start, whole.values[start:end]))
+    return parts
+
+
+def _encoded_files(slices_by_kind: dict[Kind, list[Slice]]) -> Iterator[EncodedFile]:
+    """Yields the checkpoint's files. Each file's content is copied from the tensors only as it is asked for."""
+    for kind, slices in slices_by_kind.items():
+        yield from shards.encoded(kind, dist.get_rank(), slices)
+
+
+def _taken_one_by_one(files: list[EncodedFile]) -> Iterator[EncodedFile]:
+    """Yields each file and removes it from the list, so that its memory is freed once it has been written."""
     while files:
         yield files.pop(0)
 
 
+@torch.no_grad()
+def restore(model: ZeroModel, place: str, saved: SavedModel, *, with_reference: bool = False) -> None:
+    """Loads this rank's part of the checkpoint at `place` into the model and its optimizer."""
+    store = Store(place)
+    fragments = model.fragments()
+    shards.fill(store, saved.parts, "weights", [fragment.master_weights() for fragment in fragments])
+
+    updated_fragments = [fragment for fragment in fragments if fragment.name in saved.updates]
+    for fragment in updated_fragments:
+        model.adam_state(fragment)["step"].fill_(saved.updates[fragment.name])
+    for moment in MOMENTS:
+        shards.fill(store, saved.parts, moment, _moment_slices(model, updated_fragments, moment))
+    model.adopt_master_weights()
+
+    if with_reference:
+        model.keep_reference()
+        # A run that is forked from a checkpoint may be the first to need a reference. It keeps the restored weights.
+        if any(part.kind == "reference" for part in saved.parts):
+            shards.fill(store, saved.parts, "reference", model.reference_slices())
+
+
 def export(model: ZeroModel, name: str, settings: ModelSettings, destination: str | Path, **metadata: object) -> None:
-    """Every rank calls it, as the weights must be gathered, and only rank 0 writes."""
+    """Writes the model as a Hugging Face folder. Every rank must call this, to gather the weights. Rank 0 writes."""
     weights = whole_weights(model, export_dtype(settings, model.dtype))
     if dist.get_rank() == 0:
         write_model(weights, name, settings, destination, **metadata)
 
 
 def whole_weights(model: ZeroModel, dtype: torch.dtype) -> dict[str, Tensor]:
+    """Returns a CPU copy of each trained tensor on rank 0, and nothing on the others. Every rank must call this."""
     weights = {}
     for name in model.shapes:
-        whole = model.master_weight(name)
+        whole_tensor = model.master_weight(name)
         if dist.get_rank() == 0:
-            weights[name] = whole.to("cpu", dtype, copy=True)
+            weights[name] = whole_tensor.to("cpu", dtype, copy=True)
     return weights
