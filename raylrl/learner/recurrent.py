@@ -113,7 +113,7 @@ class Recurrence:
         laid_out: list[Any] = []
         is_own_token: list[bool] = []
         for (start, end), fork in zip(pairwise(self._branch_bounds), self._forks, strict=True):
-            context = []
+            context: list[int] = []
             token = fork
             for _ in range(context_length):
                 context.insert(0, token)

@@ -1,4 +1,9 @@
-"""What each Ray Train worker runs: load the model, then do what the mailbox says."""
+"""What each Ray Train worker of a learner runs: it loads the model, and then carries out the driver's commands.
+
+A command names a method of `Learner` or `RewardLearner`. It arrives through the `Mailbox` actor, and every worker gets
+it. A worker's *rank* is its number in the group. A learner may take turns on its GPUs with other models, such as the
+engines that sample. It then *sleeps* between its turns, with its tensors moved to host memory.
+"""
 
 import os
 import threading
@@ -37,16 +42,26 @@ from raylrl.sync.tensors import checksum, flatten
 from raylrl.sync.transport import LearnerProcess
 from raylrl.tasks.user_code import UserFunction
 
+BYTES_PER_MB = 2**20
+OUT_OF_MEMORY_ADVICE = (
+    "Lower its learner.micro_batch_tokens, or use learner.gradient_checkpointing, zero=3 or LoRA. "
+    "On a shared GPU, it may have reached its learner.max_gpu_memory_gb."
+)
+
 
 class Commands:
-    """Every rank gets each command, and the driver sees rank 0's answer."""
+    """The commands that all learners have. Every rank gets each command, and the driver sees rank 0's answer."""
 
     model: ZeroModel
     shared_gpu: SharedGpu | None = None
+    """The node and the GPU that this worker is on."""
     _offload: Offload | None = None
+    """Holds the tensors that were moved to host memory. It is None while the learner is awake."""
     _has_weights = True
+    """Whether the trained weights are on the device, which they may be even while the learner sleeps."""
 
     def perform(self, command: str, arguments: tuple[Any, ...]) -> Any:
+        """Calls the method named `command`, and returns its result. Raises RunError if it cannot run while asleep."""
         needs_only_weights = command == "run_transport"
         can_run_asleep = command in ("sleep", "wake") or (needs_only_weights and self._has_weights)
         if self._offload and not can_run_asleep:
@@ -54,38 +69,53 @@ class Commands:
         return getattr(self, command)(*arguments)
 
     def sleep(self, keeps_weights: bool) -> None:
-        """Makes room for another role. With `keeps_weights`, it can still hand those over to its engines."""
-        self._offload, self._has_weights = self._offload or Offload(self.model.device), keeps_weights
-        self._offload.move_out(tensors_of(self.model), keep=self.model.weight_tensors() if keeps_weights else ())
+        """Frees the GPU for another model. With `keeps_weights`, the weights stay, to be handed to the engines."""
+        if self._offload is None:
+            self._offload = Offload(self.model.device)
+        self._has_weights = keeps_weights
+        all_tensors = tensors_of(self.model)
+        staying_tensors = self.model.weight_tensors() if keeps_weights else []
+        self._offload.move_out(all_tensors, keep=staying_tensors)
         release_freed_memory()
 
     def wake(self) -> None:
+        """Moves everything back to the GPU."""
         if self._offload:
             self._offload.move_back()
-        self._offload, self._has_weights = None, True
+        self._offload = None
+        self._has_weights = True
 
     def notes(self) -> list[str]:
+        """Returns what the user should be told once the learner has started."""
         return []
 
     def run(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        """Calls `function` in this worker, with the learner as its first argument, and returns the result."""
         return function(self, *arguments)
 
     def save(self, place: str, learners: int) -> Callable[[], SavedModel]:
-        """All of the run's `learners` save at once, perhaps on this node. Ray knows of a container's limit."""
-        release_freed_memory()  # The copy is made in large blocks, which the gaps left by activations cannot hold.
-        ranks_here = learners * ray.train.get_context().get_local_world_size()
-        return snapshot(self.model, place, free_bytes=estimate_available_memory() / ranks_here)
+        """Copies this rank's part of a checkpoint, and returns a function that writes it to `place`.
+
+        `learners` is the number of learners in the run. They all save at once, perhaps on this node, so they have to
+        share its free memory.
+        """
+        release_freed_memory()  # The copy is made in large blocks, which do not fit in the gaps that activations left.
+        ranks_on_this_node = learners * ray.train.get_context().get_local_world_size()
+        free_bytes = estimate_available_memory()  # Ray's estimate takes a container's limit into account.
+        return snapshot(self.model, place, free_bytes=free_bytes / ranks_on_this_node)
 
     def restore(self, place: str, saved: SavedModel, with_reference: bool) -> None:
+        """Loads the checkpoint at `place`, and with `with_reference` also the reference weights of the KL penalty."""
         try:
             restore(self.model, place, saved, with_reference=with_reference)
-        except StorageError as error:  # The other ranks may be waiting for this one.
+        except StorageError as error:
+            # The driver takes a StorageError to be recoverable, but here the other ranks may be waiting for this one.
             raise RunError(str(error)) from None
         release_freed_memory()
 
 
 class Learner(Commands):
-    """The commands of a policy's learner."""
+    """The commands of the learner of a policy, which is a language model that is being trained."""
 
     model: PolicyModel
 
@@ -94,47 +124,41 @@ class Learner(Commands):
     ) -> None:
         self.name = name
         self.settings = settings.models[name]
-        is_ppo = settings.algo == "ppo"
-        value_lr_factor = settings.ppo.value_lr_factor if is_ppo else None
+        value_lr_factor = settings.ppo.value_lr_factor if settings.algo == "ppo" else None  # Only PPO has a value head.
         self.model = PolicyModel(model_folder(self.settings), self.settings, stop_ids, device, value_lr_factor)
-        custom = CustomLoss(loss, settings) if loss else None
-        self.trainer = Trainer(self.model, settings, self.settings.learner.micro_batch_tokens, custom)
+        custom_loss = CustomLoss(loss, settings) if loss else None
+        self.trainer = Trainer(self.model, settings, self.settings.learner.micro_batch_tokens, custom_loss)
         self.transports = LocalTransports()
-        self._bucket_bytes = int(settings.sync.bucket_mb * 2**20)
+        self._bucket_bytes = int(settings.sync.bucket_mb * BYTES_PER_MB)
         self._initial_checksums = self.checksums()
 
     def notes(self) -> list[str]:
         return self.model.module.notes
 
-    def step(self, batch: Any) -> dict[str, float]:
-        return self.trainer.step(ray.get(batch))
+    # Training.
 
-    def compute_logprobs(self, examples: Any, minibatches: int, with_reference: bool) -> list[ForwardOutput]:
-        outputs = self.trainer.compute_logprobs(ray.get(examples), minibatches, with_reference)
+    def step(self, batch_ref: Any) -> dict[str, float]:
+        """Trains on a `Batch` in Ray's object store, and returns the step's metrics."""
+        return self.trainer.step(ray.get(batch_ref))
+
+    def compute_logprobs(self, examples_ref: Any, minibatches: int, with_reference: bool) -> list[ForwardOutput]:
+        """Returns a forward pass over a list of examples in Ray's object store."""
+        outputs = self.trainer.compute_logprobs(ray.get(examples_ref), minibatches, with_reference)
         return outputs if dist.get_rank() == 0 else []  # Every rank has all of them, and one copy is enough to send.
 
     def reset_optimizer_and_reference(self) -> None:
+        """Forgets the optimizer's momentum, and makes the present weights the reference of the KL penalty."""
         self.trainer.reset_optimizer_and_reference()
         release_freed_memory()
 
-    def probe(self, ids: list[int]) -> list[float]:
-        return self.trainer.probe(ids)
-
-    def checksums(self) -> Checksums:
-        """A checksum of each trained tensor. Every rank helps to gather, and only rank 0 gets them."""
-        found: Checksums = {}
-        for names in ([name for name, _ in bucket] for bucket in self.layout().buckets):
-            with self.model.gathered(names) as tensors:
-                found.update(zip(names, map(checksum, tensors), strict=True) if dist.get_rank() == 0 else ())
-        return found
-
-    def weight_probe(self, ids: list[int]) -> WeightProbe:
-        return WeightProbe(ids, self.probe(ids), self.checksums(), self._initial_checksums)
-
     def export(self, destination: str, metadata: dict[str, object]) -> None:
+        """Writes the model as a Hugging Face folder."""
         export(self.model, self.name, self.settings, destination, **metadata)
 
+    # Sending weights to the engines. A *bucket* is a group of tensors that are sent together, as one flat tensor.
+
     def layout(self) -> WeightLayout:
+        """Returns the names and shapes of the trained tensors, sorted into buckets."""
         return WeightLayout.of(self.model.shapes, self.model.dtype, self._bucket_bytes)
 
     def run_transport(self, call: TransportCall) -> Any:
@@ -143,19 +167,48 @@ class Learner(Commands):
         return self.transports.run(call, worker)
 
     def buckets(self, layout: WeightLayout, *, are_wanted: bool) -> Iterator[torch.Tensor]:
-        """Every rank takes part in gathering, also one that wants no buckets."""
+        """Yields each bucket, if they are wanted. A rank that wants none must still iterate, to help gather them."""
         for bucket in layout.buckets:
-            with self.model.gathered([name for name, _ in bucket]) as tensors:
-                flats = [flatten(tensors, layout.dtype)] if are_wanted else []
-            yield from flats
+            names = [name for name, _shape in bucket]
+            with self.model.gathered(names) as tensors:
+                flat_bucket = flatten(tensors, layout.dtype) if are_wanted else None
+            if flat_bucket is not None:  # It is yielded only after the gathered tensors have been freed.
+                yield flat_bucket
+
+    def probe(self, ids: list[int]) -> list[float]:
+        """Returns the log-prob of each token of `ids` after the first."""
+        return self.trainer.probe(ids)
+
+    def checksums(self) -> Checksums:
+        """Returns a checksum of each trained tensor on rank 0. The other ranks help to gather, and return none."""
+        checksums: Checksums = {}
+        for bucket in self.layout().buckets:
+            names = [name for name, _shape in bucket]
+            with self.model.gathered(names) as tensors:
+                if dist.get_rank() == 0:
+                    checksums.update(zip(names, map(checksum, tensors), strict=True))
+        return checksums
+
+    def weight_probe(self, ids: list[int]) -> WeightProbe:
+        """Returns the log-probs and checksums by which an engine verifies that it has this learner's weights."""
+        return WeightProbe(ids, self.probe(ids), self.checksums(), self._initial_checksums)
 
 
 class RewardLearner(Commands):
     """The commands of a reward model's learner."""
 
+    model: RewardTrainer
+
     def __init__(self, name: str, settings: Settings, device: torch.device) -> None:
-        self.model = trainer = RewardTrainer(settings.models[name], device)
-        self.step, self.export = trainer.step, trainer.export
+        self.model = RewardTrainer(settings.models[name], device)
+
+    def step(self, pairs: list[tuple[str, str]], lr: float) -> dict[str, float]:
+        """Makes one update on pairs of a chosen and a rejected text, and returns its metrics."""
+        return self.model.step(pairs, lr)
+
+    def export(self, destination: str) -> None:
+        """Writes the model as a Hugging Face folder."""
+        self.model.export(destination)
 
 
 def serve(
@@ -167,57 +220,83 @@ def serve(
     loss: UserFunction | None,
     cards: list[SharedGpu],
 ) -> None:
-    """Without `stop_ids`, the model is a reward model. If it takes turns, `cards` has one for each worker."""
+    """Loads the model `name` in this worker, and then answers the mailbox's commands until it is told to stop.
+
+    Without `stop_ids`, the model is a reward model. `credentials` are environment variables, and `loss` is the user's
+    own loss, if any. If the learner takes turns on GPUs, `cards` has one GPU for each worker. Otherwise it is empty.
+    """
     os.environ.update(credentials)
-    context = ray.get_runtime_context()
-    ray.get(mailbox.register.remote(context.current_actor, context.get_node_id()))
-    if settings.deterministic:
-        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-        torch.use_deterministic_algorithms(True)
-    torch.set_num_threads(thread_count(settings, name, ray.train.get_context().get_local_world_size()))
-    torch.manual_seed(settings.seed)  # New adapters and heads start alike on every rank.
-    cards_here = [it for it in cards if it.node == context.get_node_id()]
-    card = cards_here[ray.train.get_context().get_local_rank()] if cards else None
-    device = _device_of(card.gpu) if card and card.gpu else ray.train.torch.get_device()
+    ray_context = ray.get_runtime_context()
+    ray.get(mailbox.register.remote(ray_context.current_actor, ray_context.get_node_id()))
+    _configure_torch(name, settings)
+
+    assigned_gpu = _gpu_of_this_worker(cards)
+    device = _device_of(assigned_gpu)
     if device.type == "cuda":
         torch.cuda.set_device(device)
-        keep_nccl_log(Path(context.get_temp_dir(), context.get_session_name(), "logs"))
+        keep_nccl_log(Path(ray_context.get_temp_dir(), ray_context.get_session_name(), "logs"))
+
     if stop_ids is None:
-        learner = _attempt(partial(RewardLearner, name, settings, device))
+        learner = _result_or_error(partial(RewardLearner, name, settings, device))
     else:
-        learner = _attempt(partial(Learner, name, settings, stop_ids, device, loss))
-    answer = learner
-    if not isinstance(learner, Exception):
-        learner.shared_gpu, answer = card or reserved_gpu(), learner.notes()
+        learner = _result_or_error(partial(Learner, name, settings, stop_ids, device, loss))
+    if isinstance(learner, Exception):
+        answer: Any = learner  # The driver ends the group when it gets this.
+    else:
+        learner.shared_gpu = assigned_gpu or reserved_gpu()
+        answer = learner.notes()
+
     while True:
         command, arguments = ray.get(mailbox.exchange.remote(dist.get_rank(), answer))
         if command == "stop":
             return
-        answer = _attempt(partial(learner.perform, command, arguments))
-        if callable(answer):  # The command goes on in the background.
-            threading.Thread(target=_finish, args=(mailbox, answer), daemon=True).start()
+        answer = _result_or_error(partial(learner.perform, command, arguments))
+        if callable(answer):  # The command has returned the rest of its work, which goes on in the background.
+            threading.Thread(target=_finish_in_background, args=(mailbox, answer), daemon=True).start()
             answer = None
 
 
-def _device_of(gpu: str) -> torch.device:
-    """The worker sees all of its node's GPUs, as NCCL needs for its links between them."""
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    return torch.device("cuda", visible.split(",").index(gpu) if visible else int(gpu))
+def _configure_torch(name: str, settings: Settings) -> None:
+    if settings.deterministic:
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # cuBLAS is deterministic only with this set.
+        torch.use_deterministic_algorithms(True)
+    workers_on_this_node = ray.train.get_context().get_local_world_size()
+    torch.set_num_threads(thread_count(settings, name, workers_on_this_node))
+    torch.manual_seed(settings.seed)  # New adapters and heads then start alike on every rank.
 
 
-def _finish(mailbox: Any, work: Callable[[], Any]) -> None:
-    mailbox.post_outcome.remote(_attempt(work))
+def _gpu_of_this_worker(shared_gpus: list[SharedGpu]) -> SharedGpu | None:
+    """Returns this worker's own among the GPUs on which the learner takes turns, or None if there are none."""
+    if not shared_gpus:
+        return None
+    this_node = ray.get_runtime_context().get_node_id()
+    gpus_on_this_node = [shared_gpu for shared_gpu in shared_gpus if shared_gpu.node == this_node]
+    return gpus_on_this_node[ray.train.get_context().get_local_rank()]
+
+
+def _device_of(assigned_gpu: SharedGpu | None) -> torch.device:
+    """Returns the torch device of the GPU that the worker was assigned, or else the device that Ray Train chose."""
+    if assigned_gpu is None or not assigned_gpu.gpu:
+        return ray.train.torch.get_device()
+    # The worker sees all of its node's GPUs, as NCCL needs for its links between them, so the index is looked up.
+    visible_gpus = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if visible_gpus:
+        return torch.device("cuda", visible_gpus.split(",").index(assigned_gpu.gpu))
+    return torch.device("cuda", int(assigned_gpu.gpu))
+
+
+def _finish_in_background(mailbox: Any, work: Callable[[], Any]) -> None:
+    mailbox.post_outcome.remote(_result_or_error(work))
     release_freed_memory()
 
 
-def _attempt(work: Callable[[], Any]) -> Any:
+def _result_or_error(work: Callable[[], Any]) -> Any:
+    """Returns the result of `work`, or the error that it raised. An unexpected error is returned with its traceback."""
     try:
         return work()
-    except RunError as error:
+    except RunError as error:  # These are raylrl's own, and their messages are written for the user.
         return error
     except torch.OutOfMemoryError:
-        advice = "Lower its learner.micro_batch_tokens, or use learner.gradient_checkpointing, zero=3 or LoRA."
-        advice += " On a shared GPU, it may have reached its learner.max_gpu_memory_gb."
-        return RuntimeError(f"{traceback.format_exc()}{advice}")
+        return RuntimeError(traceback.format_exc() + OUT_OF_MEMORY_ADVICE)
     except Exception:
         return RuntimeError(traceback.format_exc())

@@ -172,7 +172,8 @@ class ZeroModel(ABC):
         """Moves the master weights slightly off bf16's grid, so that small updates reach the model from the start."""
         model_seed = fingerprint(str(folder))  # A model that is trained again gets other offsets than the first time.
         for fragment in self.fragments():
-            dither_(fragment.master_weights().values, fragment.start, seed=derive_seed(model_seed, fragment.name))
+            seed = derive_seed(model_seed, fragment.name)
+            dither_(fragment.master_weights().values, fragment.start, seed)
 
     # Training.
 

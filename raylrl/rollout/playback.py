@@ -1,8 +1,14 @@
-"""A context in which given replies are played back in place of sampling, to score them again."""
+"""Runs a task's rollout on *given* replies, which are played back to the task wherever it would have sampled.
+
+This scores replies from a file or from an earlier run through the task's own code. A given reply that has `earlier`
+turns is a *trajectory*, a dialogue that is scored as a whole. Its turns are played one by one, as the task asks for
+them. A *trial* is a playback that only tests the task's reward, before a run starts.
+"""
 
 import inspect
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from itertools import pairwise
 from typing import Any, NoReturn
 
 from raylrl.conversation.types import Message
@@ -15,52 +21,78 @@ from raylrl.rollout.sampler import dialogue_after
 from raylrl.tasks.job import Job
 from raylrl.tasks.tools import CallFault, Toolbox
 
-OF_THE_TOOL_LOOP = ("turns", "tool_calls", "tool_errors")
+OF_THE_TOOL_LOOP = {"turns": 1, "tool_calls": 0, "tool_errors": 0}
+"""The metrics that `act` records on a reply, with the values that they have if the model answers at once."""
 
 
 class PlaybackContext(EpisodeContext):
-    """A given reply with `earlier` turns is a trajectory. Its turns are played as the task asks for them."""
+    """A task's `ctx` in which each model that `given` names plays back its replies. Other models are really called."""
 
     def __init__(
         self, job: Job, pools: PoolClient, episode_id: str, given: dict[str, list[Reply]], *, is_eval: bool = False
     ) -> None:
         super().__init__(job, pools, episode_id, is_eval=is_eval)
         self.unplayed = {name: list(replies) for name, replies in given.items()}
-        replies = [reply for each in given.values() for reply in each]
-        self.next_turns = {before: turn for it in replies for before, turn in zip(it.turns, it.turns[1:], strict=False)}
-        # Playing gives each reply a new id, so these links are kept as they were recorded.
-        by_id = {it.id: it for it in replies if it.id}
-        self.parents = {it: by_id.get(it.turns[0].parent or "") for it in replies}
-        first_turns = (it for it in next(given[it] for it in job.task.policies if it in given) if not self.parents[it])
-        self.group_size = self.group_size if by_id else len(list(first_turns))
+        """The given replies that the task has not yet asked for, by model."""
+        all_replies = []
+        for replies in given.values():
+            all_replies += replies
+
+        # Playing a reply gives it a new id. So the links between replies are worked out now, from the recorded ids.
+        replies_by_id = {reply.id: reply for reply in all_replies if reply.id}
+        self.parents: dict[Reply, Reply | None] = {}
+        """For each given reply, the given reply that it was sampled after by `continue_from`, if any."""
+        self.next_turns: dict[Reply, Reply] = {}
+        """For each turn of a trajectory but the last, the turn that follows it."""
+        for reply in all_replies:
+            parent_id = reply.turns[0].parent
+            self.parents[reply] = replies_by_id.get(parent_id) if parent_id else None
+            for turn, next_turn in pairwise(reply.turns):
+                self.next_turns[turn] = next_turn
+
+        if (
+            not replies_by_id
+        ):  # Replies without ids come from no run. However many there are, they are one group.
+            first_policy = next(name for name in job.task.policies if name in given)
+            self.group_size = len(given[first_policy])
 
     def model(self, name: str) -> ModelClient:
-        return PlayedModel(name, self) if name in self.unplayed else super().model(name)
+        if name in self.unplayed:
+            return PlayedModel(name, self)
+        return super().model(name)
 
 
 class TrialContext(PlaybackContext):
-    """No other model is called, and so none is loaded or paid for."""
+    """A playback in which no other model or service is called, so that none has to be loaded or paid for."""
 
     def model(self, name: str) -> ModelClient:
-        self._require(name)
-        return super().model(name) if name in self.unplayed else _SilentModel(name, self)
+        self._require(name)  # A model that the settings lack is reported, just as it would be in a run.
+        if name in self.unplayed:
+            return super().model(name)
+        return _SilentModel(name, self)
 
     def service(self, pool: str, **routing: Any) -> NoReturn:
         raise CannotPlayBack(f"a trial does not call {pool}")
 
 
 class _SilentModel(ModelClient):
+    """Stands in, during a trial, for a model that has no given replies."""
+
     async def sample(self, *arguments: Any, **options: Any) -> NoReturn:
         raise CannotPlayBack(f"a trial does not call {self.name}")
 
     async def verdicts(self, *arguments: Any, **options: Any) -> NoReturn:
-        raise ModelFailure("a trial asks no judge")  # The task then goes on to the other parts of its reward.
+        # After a judge's failure, the task goes on to the other parts of its reward, so those are still tried.
+        raise ModelFailure("a trial asks no judge")
 
 
 class PlayedModel(ModelClient):
+    """Has the methods of `ctx.model(name)`, but each returns given replies and ignores the sampling settings."""
+
     def __init__(self, name: str, ctx: PlaybackContext) -> None:
         super().__init__(name, ctx)
-        self._ctx, self._unplayed = ctx, ctx.unplayed[name]
+        self._ctx = ctx
+        self._unplayed = ctx.unplayed[name]  # The list is shared with the context, so it is changed in place.
 
     async def sample(
         self,
@@ -71,12 +103,12 @@ class PlayedModel(ModelClient):
         max_total_tokens: int | None = None,
         **sampling: Any,
     ) -> list[Reply]:
-        return self._play(self.as_given(messages), n, parent=None)
+        return self._play_first_turns(self.as_given(messages), n, parent=None)
 
     async def continue_from(
         self, reply: Reply, messages: Sequence[Message] | str, n: int = 1, **sampling: Any
     ) -> list[Reply]:
-        return self._play(dialogue_after(reply, as_turns(messages)), n, parent=reply)
+        return self._play_first_turns(dialogue_after(reply, as_turns(messages)), n, parent=reply)
 
     async def extend(
         self,
@@ -87,46 +119,74 @@ class PlayedModel(ModelClient):
         max_total_tokens: int | None = None,
         **sampling: Any,
     ) -> Reply:
+        """Returns the turn that followed `reply` in its given trajectory."""
         if reply not in self._ctx.next_turns:
             raise CannotPlayBack("the task asks to extend a reply, and no further turn is given")
         turn = self._ctx.next_turns[reply]
-        turn.ending = None  # The task decides that again.
+        turn.ending = None  # The task decides again how the trajectory ends.
         return self.episode.add_turn(reply, turn)
 
     async def act(
-        self, messages: Sequence[Message] | str, tools: Sequence[Callable[..., Any]], n: int = 1, **how: Any
+        self, messages: Sequence[Message] | str, tools: Sequence[Callable[..., Any]], n: int = 1, **options: Any
     ) -> list[Reply]:
-        """Each given reply is a whole trajectory. Only an object's methods are called again, to restore its state."""
-        replies = self._next(n, self.as_given(messages))
+        """Returns `n` given replies, each as a whole trajectory with tools.
+
+        A tool that is a method of an object may have changed that object, which the reward may then read. So the calls
+        to such tools are made again. Other tools, and the sandbox, are not called.
+        """
+        replies = self._take(n, self.as_given(messages))
         methods = [tool for tool in tools if inspect.ismethod(tool) and tool.__self__ is not self._ctx.sandbox]
-        stateful = Toolbox(methods, self._ctx.threads)
+        stateful_tools = Toolbox(methods, self._ctx.threads)
         for reply in replies:
-            turns = reply.prompt[len(reply.turns[0].prompt) :]
-            for call in (it["function"] for turn in turns for it in turn.get("tool_calls", [])):
-                with suppress(CallFault):
-                    await stateful.call(call["name"], call["arguments"], how.get("tool_timeout_s", 120))
-            reply.prompt = reply.prompt or self.as_given(messages)
-            reply.ending = reply.ending or ("length" if reply.truncated else "answered")
-            reply.metrics = dict(zip(OF_THE_TOOL_LOOP, (1, 0, 0), strict=True)) | reply.metrics
+            await _repeat_tool_calls(reply, stateful_tools, timeout_s=options.get("tool_timeout_s", 120))
+            # A reply from a user's file is only a final answer, and lacks what the tool loop would have recorded.
+            if not reply.prompt:
+                reply.prompt = self.as_given(messages)
+            if not reply.ending:
+                reply.ending = "length" if reply.truncated else "answered"
+            reply.metrics = OF_THE_TOOL_LOOP | reply.metrics
         return self.episode.add_group(replies)
 
     def endpoint(self) -> NoReturn:
         raise CannotPlayBack("given replies cannot be played back to an agent; use `raylrl eval`")
 
-    async def verdicts(self, prompt: list[Message], n: int = 1, **how: Any) -> ChatResult:
-        return ChatResult([Completion(it.finish_reason, text=it.text) for it in self._next(n, prompt)])
+    async def verdicts(self, prompt: list[Message], n: int = 1, **options: Any) -> ChatResult:
+        """Returns the texts of `n` given replies as a judge's answers."""
+        return ChatResult([Completion(reply.finish_reason, text=reply.text) for reply in self._take(n, prompt)])
 
-    def _next(self, n: int, prompt: list[Message], parent: Reply | None = None) -> list[Reply]:
-        """In their order, but first those that were sampled from this very prompt, or after this very reply."""
+    def _play_first_turns(self, prompt: list[Message], n: int, parent: Reply | None) -> list[Reply]:
+        """Returns the first turns of `n` given replies, as a group, as if they had been sampled for `prompt`."""
+        first_turns = [reply.turns[0] for reply in self._take(n, prompt, parent)]
+        for turn in first_turns:
+            turn.prompt = prompt
+            turn.parent = parent.id if parent else None
+            turn.ending = None
+        return self.episode.add_group(first_turns)
+
+    def _take(self, n: int, prompt: list[Message], parent: Reply | None = None) -> list[Reply]:
+        """Removes `n` replies from the unplayed ones, and returns them.
+
+        Replies that were sampled after this very `parent` are preferred, and among those the replies to this very
+        `prompt`. Otherwise the replies are taken in the order in which they were given.
+        """
         if n > len(self._unplayed):
             raise CannotPlayBack(f"the task asks {self.name} for {n} replies, and only {len(self._unplayed)} are left")
-        parents = self._ctx.parents
-        taken = sorted(self._unplayed, key=lambda it: (parents[it] is not parent, it.turns[0].prompt != prompt))[:n]
-        self._unplayed[:] = [it for it in self._unplayed if it not in taken]
+
+        def mismatches(reply: Reply) -> tuple[bool, bool]:
+            has_other_parent = self._ctx.parents[reply] is not parent
+            has_other_prompt = reply.turns[0].prompt != prompt
+            return has_other_parent, has_other_prompt
+
+        taken = sorted(self._unplayed, key=mismatches)[:n]
+        self._unplayed[:] = [reply for reply in self._unplayed if reply not in taken]
         return taken
 
-    def _play(self, prompt: list[Message], n: int, parent: Reply | None) -> list[Reply]:
-        replies = [it.turns[0] for it in self._next(n, prompt, parent)]
-        for reply in replies:
-            reply.prompt, reply.parent, reply.ending = prompt, parent.id if parent else None, None
-        return self.episode.add_group(replies)
+
+async def _repeat_tool_calls(reply: Reply, toolbox: Toolbox, timeout_s: float) -> None:
+    """Repeats each tool call of the trajectory, in order. A call that fails, or that `toolbox` lacks, is skipped."""
+    first_prompt_length = len(reply.turns[0].prompt)
+    for message in reply.prompt[first_prompt_length:]:
+        for tool_call in message.get("tool_calls", []):
+            function = tool_call["function"]
+            with suppress(CallFault):
+                await toolbox.call(function["name"], function["arguments"], timeout_s)

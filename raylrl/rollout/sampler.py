@@ -1,4 +1,12 @@
-"""Sampling from one model within an episode: messages go in, and replies come out with their exact tokens."""
+"""Samples from one model within an episode: messages go in, and replies come out with their exact tokens.
+
+`Sampler` is the base of what a task gets from `ctx.model(name)`, and `raylrl.tasks.api.Model` documents its public
+methods for users. An *episode* is one rollout of one row. The model may be:
+
+- a *policy*, which is being trained, or a *frozen* model, such as a judge or a copy of a policy as it was at the start;
+- *hosted* in raylrl's own engines, which deal in token ids, or *remote*, behind a URL that deals only in text;
+- an *alias*: a second name, with its own sampling settings, for another model, which is called its *target*.
+"""
 
 import time
 from collections.abc import Awaitable, Sequence
@@ -21,83 +29,112 @@ if TYPE_CHECKING:  # A rollout worker must not import torch.
     from raylrl.actors.engine import Engine
     from raylrl.actors.remote.model import RemoteModel
 
+OPPOSITE_ROLE = {"user": "assistant", "assistant": "user"}
+
 
 class Sampler:
-    """`raylrl.tasks.api.Model` documents the public methods. An alias uses its target, with its own settings."""
+    """One episode's access to the model called `name`."""
 
     def __init__(self, name: str, episode: EpisodeState) -> None:
-        self.name, self.episode = name, episode
-        self._target = episode.settings.target_of(name)
+        self.name = name
+        self.episode = episode
+        self._target = episode.settings.target_of(name)  # This is `name` itself, unless that is an alias.
         self._is_remote = bool(episode.settings.models[self._target].url)
         self._is_policy = name in episode.job.task.policies
 
     @property
     def chat(self) -> Chat:
+        """The tokenizer and chat template of a hosted model."""
         return self.episode.job.chat(self._target)
+
+    # What a task calls.
 
     async def sample(
         self, messages: Sequence[Message] | str, n: int = 1, *, pattern: str | None = None, **sampling: Any
     ) -> list[Reply]:
+        """Returns `n` replies to the messages, as one group. Each must match the regular expression `pattern`."""
         if pattern and self._is_policy and not self.episode.is_eval:
             raise ValueError("a trained model cannot be held to a pattern: the learner would not apply the same mask")
         prompt = self.as_given(messages)
         query = ChatQuery(prompt, n, self.sampling(sampling), pattern)
-        return self.episode.add_group(await self._replies(query, self._encoded(prompt)))
+        replies = await self._replies(query, self._encoded(prompt))
+        return self.episode.add_group(replies)
 
     async def continue_from(
         self, reply: Reply, messages: Sequence[Message] | str, n: int = 1, **sampling: Any
     ) -> list[Reply]:
-        turns = as_turns(messages)
-        query = ChatQuery(dialogue_after(reply, turns), n, self.sampling(sampling))
-        return self.episode.add_group(await self._replies(query, self.ids_after(reply, turns), parent=reply.id))
+        """Returns `n` replies to the dialogue of `reply` followed by `messages`, as a group of their own."""
+        new_messages = as_turns(messages)
+        query = ChatQuery(dialogue_after(reply, new_messages), n, self.sampling(sampling))
+        replies = await self._replies(query, self.ids_after(reply, new_messages), parent=reply.id)
+        return self.episode.add_group(replies)
 
     async def extend(self, reply: Reply, messages: Sequence[Message] | str, **sampling: Any) -> Reply:
-        turns = as_turns(messages)
+        """Returns the next turn after `reply` and `messages`. The new turn then stands for the whole dialogue."""
+        new_messages = as_turns(messages)
         try:
-            prompt, ids = dialogue_after(reply, turns), self.ids_after(reply, turns)
-            return self.episode.add_turn(
-                reply, await self.one_turn(prompt, ids, self.sampling(sampling), salt=reply.id)
-            )
+            prompt = dialogue_after(reply, new_messages)
+            prompt_ids = self.ids_after(reply, new_messages)
+            next_turn = await self.one_turn(prompt, prompt_ids, self.sampling(sampling), salt=reply.id)
+            return self.episode.add_turn(reply, next_turn)
         except PromptTooLong as error:
             if not self._is_policy:
                 raise
-            # A second overflow always raises, or a task that extends in a loop might never end.
-            if not self.episode.truncates_on_overflow or reply.ending == "context":
+            # A second overflow always raises, because a task that extends in a loop might otherwise never end.
+            has_overflowed_before = reply.ending == "context"
+            if has_overflowed_before or not self.episode.truncates_on_overflow:
                 raise ContextOverflow(str(error)) from None
             reply.ending = "context"
             return reply
 
     async def respond_to(self, reply: Reply, instructions: str, **sampling: Any) -> str:
-        flipped = {"user": "assistant", "assistant": "user"}
-        seen = (it for it in dialogue_after(reply, []) if it["role"] in flipped and "tool_calls" not in it)
-        turns = [{"role": flipped[it["role"]], "content": it["content"]} for it in seen]
-        turns[-1]["content"] = reply.answer
-        for turn in (it for it in turns if it["role"] == "user"):
-            turn["content"] = without_reasoning(turn["content"]).strip()
-        # Many templates refuse a conversation that the assistant opens.
-        opening = [{"role": "user", "content": "Hello."}] * (turns[0]["role"] == "assistant")
-        (said,) = await self.sample([{"role": "system", "content": instructions}, *opening, *turns], **sampling)
-        return said.answer.strip()
+        """Has this model play the user in the dialogue of `reply`, and returns what it says next.
+
+        The model sees the dialogue with its roles swapped, and without system messages, tools or reasoning.
+        """
+        swapped_turns = []
+        for message in dialogue_after(reply, []):
+            if message["role"] in OPPOSITE_ROLE and "tool_calls" not in message:
+                swapped_turns.append({"role": OPPOSITE_ROLE[message["role"]], "content": message["content"]})
+        swapped_turns[-1]["content"] = reply.answer
+        for turn in swapped_turns:
+            if turn["role"] == "user":
+                turn["content"] = without_reasoning(turn["content"]).strip()
+
+        opening = [{"role": "system", "content": instructions}]
+        if swapped_turns[0]["role"] == "assistant":  # Many templates refuse a conversation that the assistant opens.
+            opening.append({"role": "user", "content": "Hello."})
+        (response,) = await self.sample([*opening, *swapped_turns], **sampling)
+        return response.answer.strip()
 
     async def logprobs(self, reply: Reply) -> list[float]:
-        self.episode.job.check_reads_tokens_of(self.name, reply.model)
-        found: list[float] = []
-        ids, logprobs = list[int](), list[float]()
-        for turn in reversed(reply.turns):  # One pass over the last turn serves all that lead up to it.
-            prompt = turn.prompt_ids or self.episode.job.chat(reply.model).encode_prompt(turn.prompt)
-            if ids[: len(prompt) + len(turn.token_ids)] != prompt + turn.token_ids:
-                self.chat.check_fits(len(ids := prompt + turn.token_ids), 1, self.name)
-                engine: Engine = self.episode.service(self._target, load=len(ids), is_sticky=True)
-                logprobs = await engine.read(ids)
-            found[:0] = logprobs[len(prompt) - 1 :][: len(turn.token_ids)]
-        return found
+        """Returns this model's log-prob of each token that was sampled for `reply`, over all of its turns."""
+        job = self.episode.job
+        job.check_reads_tokens_of(self.name, reply.model)
+        reply_logprobs: list[float] = []
+        read_ids: list[int] = []
+        read_logprobs: list[float] = []  # There is one for each token of `read_ids` after the first.
+        # The last turn comes first, as one pass over it also covers each earlier turn that its prompt begins with.
+        for turn in reversed(reply.turns):
+            prompt_ids = turn.prompt_ids or job.chat(reply.model).encode_prompt(turn.prompt)
+            turn_ids = prompt_ids + turn.token_ids
+            if read_ids[: len(turn_ids)] != turn_ids:
+                read_ids = turn_ids
+                self.chat.check_fits(len(read_ids), 1, self.name)  # To read, an engine needs room for one new token.
+                engine: Engine = self.episode.service(self._target, load=len(read_ids), is_sticky=True)
+                read_logprobs = await engine.read(read_ids)
+            turn_logprobs = read_logprobs[len(prompt_ids) - 1 : len(turn_ids) - 1]
+            reply_logprobs = turn_logprobs + reply_logprobs
+        return reply_logprobs
+
+    # What the tool loop, the agent endpoint and the judging code call.
 
     def as_given(self, messages: Sequence[Message] | str) -> list[Message]:
-        """A policy, and its frozen start, get the run's system prompt."""
-        job = self.episode.job
-        return (
-            job.prompt(as_turns(messages)) if self.name.removesuffix(START) in job.task.policies else as_turns(messages)
-        )
+        """Returns the prompt as the model gets it. A policy, and its frozen copy, get the run's system prompt."""
+        turns = as_turns(messages)
+        if self._is_policy_or_its_start(self.name):
+            return self.episode.job.prompt(turns)
+        return turns
 
     async def one_turn(
         self,
@@ -108,9 +145,14 @@ class Sampler:
         salt: str = "",
         stop: Sequence[str] = (),
     ) -> Reply:
-        """A reply in no group yet. `salt` names its trajectory, so that its seed does not depend on which is first."""
-        (reply,) = await self._replies(ChatQuery(prompt, 1, sampling.capped(max_tokens), stop=stop), ids, salt=salt)
-        reply.sampling = sampling  # The loss and the overlong penalty go by the run's limit, not by what was left.
+        """Returns one reply to `prompt`, whose tokens are `ids`. The reply is in no group yet.
+
+        `max_tokens` may lower the limit in `sampling`. `salt` names the dialogue, and goes into the seed, so that two
+        dialogues with the same prompt get the same seeds whichever of them asks first.
+        """
+        query = ChatQuery(prompt, n=1, sampling=sampling.capped(max_tokens), stop=stop)
+        (reply,) = await self._replies(query, ids, salt=salt)
+        reply.sampling = sampling  # The loss and the overlong penalty go by the run's limit, and not by what was left.
         return reply
 
     async def verdicts(
@@ -122,112 +164,151 @@ class Sampler:
         verdict_format: VerdictFormat | None = None,
         pattern: str | None = None,
     ) -> ChatResult:
-        """A judge's answers, which are text and are never trained on, even if the judge is the policy."""
-        sampling, ids = self.sampling({}), self._encoded(prompt)
-        query = ChatQuery(
-            prompt,
-            n,
-            sampling,
-            verdict_format.pattern(sampling.max_tokens) if verdict_format else pattern,
-            verdict_format,
-            key,
-        )
-        generate = partial(complete_verdicts, ask=lambda it: self._generate(it, ids))
-        work = self._ask_remote(query) if self._is_remote else self.episode.verdicts.answer(self.name, query, generate)
-        return await self._with_usage(work, n)
+        """Returns `n` answers of this model as a judge. A later call with the same `key` reuses them.
+
+        The answers are only text, and are never trained on, even if the judge is the policy.
+        """
+        sampling = self.sampling({})
+        prompt_ids = self._encoded(prompt)
+        if verdict_format:
+            pattern = verdict_format.pattern(sampling.max_tokens)
+        query = ChatQuery(prompt, n, sampling, pattern, verdict_format, key)
+        if self._is_remote:  # A remote model's client keeps its own cache of verdicts.
+            return await self._with_usage(self._ask_remote(query), n)
+        # `complete_verdicts` gets the answers by calling `ask`, and the episode's cache calls that only for a new key.
+        ask_engine = partial(self._generate, prompt_ids=prompt_ids)
+        make_verdicts = partial(complete_verdicts, ask=ask_engine)
+        return await self._with_usage(self.episode.verdicts.answer(self.name, query, make_verdicts), n)
 
     def sampling(self, changes: dict[str, Any]) -> Sampling:
-        """The model's sampling settings, with those of an evaluation over them, and `changes` over those."""
-        job = self.episode.job
-        is_evaluated = self.episode.is_eval and self.name.removesuffix(START) in job.task.policies
-        for_eval = job.settings.eval.sampling.given() if is_evaluated else {}
-        return job.settings.models[self.name].sampling.changed(for_eval | changes)
+        """Returns the model's sampling settings, overridden by any of an evaluation, and then by `changes`."""
+        settings = self.episode.job.settings
+        eval_changes = {}
+        if self.episode.is_eval and self._is_policy_or_its_start(self.name):
+            eval_changes = settings.eval.sampling.given()
+        return settings.models[self.name].sampling.changed(eval_changes | changes)
 
     def ids_after(self, reply: Reply, turns: list[Message]) -> list[int]:
-        """The prompt of the next turn: the reply's own prompt and tokens, and then `turns`."""
+        """Returns the next turn's prompt in tokens: the reply's own prompt and tokens, and then those of `turns`."""
         if reply.model != self._target:
             raise ValueError(f"{self.name} cannot continue from the tokens of {reply.model}")
         if self._is_remote:
             return []
-        added = self.chat.encode_next_turn(self._with_own_variables(reply.prompt), reply.token_ids, turns)
-        return (reply.prompt_ids or self._encoded(reply.prompt)) + reply.token_ids + added
+        added_ids = self.chat.encode_next_turn(self._with_alias_variables(reply.prompt), reply.token_ids, turns)
+        prompt_ids = reply.prompt_ids or self._encoded(reply.prompt)  # A reply that was moved has no prompt ids.
+        return prompt_ids + reply.token_ids + added_ids
 
     def read_calls(self, reply: Reply) -> Parsed:
-        if not (tools := reply.prompt[0].get("tools")):
+        """Returns the reply split into its text and its tool calls. It has no calls if its prompt offered no tools."""
+        tools = reply.prompt[0].get("tools")
+        if not tools:
             return Parsed(reply.text)
         return self.chat.read_calls(reply.token_ids, tools, reply.prefill)
 
     def require_hosted(self, method: str) -> None:
+        """Raises UsageError if the model is remote. `method` names what the task tried to use."""
         if self._is_remote:
             raise UsageError(f"`{method}` needs a model that raylrl hosts, and {self.name} has a url")
 
-    def _encoded(self, prompt: list[Message]) -> list[int]:
-        return [] if self._is_remote else self.chat.encode_prompt(self._with_own_variables(prompt))
+    # The steps behind those.
 
-    def _with_own_variables(self, prompt: list[Message]) -> list[Message]:
-        """An alias has its target's template. Its own variables lie over the target's, and under a prompt's."""
-        own = self.episode.settings.models[self.name].chat_template_kwargs
-        if self.name == self._target or not own:
+    def _is_policy_or_its_start(self, name: str) -> bool:
+        """Returns whether `name` is a policy, or the frozen copy of one, whose name is the policy's plus `START`."""
+        return name.removesuffix(START) in self.episode.job.task.policies
+
+    def _encoded(self, prompt: list[Message]) -> list[int]:
+        """Returns the prompt's token ids, or an empty list for a remote model."""
+        if self._is_remote:
+            return []
+        return self.chat.encode_prompt(self._with_alias_variables(prompt))
+
+    def _with_alias_variables(self, prompt: list[Message]) -> list[Message]:
+        """Returns the prompt with an alias's own chat template variables added to its first message.
+
+        An alias uses its target's template. Its variables override the target's, and a prompt's own override both.
+        """
+        alias_variables = self.episode.settings.models[self.name].chat_template_kwargs
+        if self.name == self._target or not alias_variables:
             return prompt
-        first, *rest = prompt
-        return [first | {"chat_template_kwargs": own | first.get("chat_template_kwargs", {})}, *rest]
+        first_message, *later_messages = prompt
+        variables = alias_variables | first_message.get("chat_template_kwargs", {})
+        return [first_message | {"chat_template_kwargs": variables}, *later_messages]
 
     async def _replies(
-        self, query: ChatQuery, ids: list[int], *, parent: str | None = None, salt: str = ""
+        self, query: ChatQuery, prompt_ids: list[int], *, parent: str | None = None, salt: str = ""
     ) -> list[Reply]:
+        """Asks the model, and returns its answers as replies that have neither an id nor a group yet."""
         if query.n < 1:
             raise ValueError(f"n must be at least 1, not {query.n}")
         if uses_tools(query.messages):
             self.require_hosted("tools")
-        if self._is_remote:  # OpenAI's API has no prefill.
-            query = replace(query, messages=split_prefill(query.messages)[0])
-        prefill = split_prefill(query.messages)[1]
-        may_reason = query.pattern is None or "</think>" in query.pattern  # A pattern leaves no other way to end it.
-        starts_in_reasoning = may_reason and not self._is_remote and opens_reasoning(self.chat, ids, prefill)
-        work = self._ask_remote(query) if self._is_remote else self._generate(query, ids, salt)
-        return [
-            Reply(
+
+        # A prefill is text that the reply is made to begin with.
+        messages_without_prefill, prefill = split_prefill(query.messages)
+        if self._is_remote:
+            query = replace(query, messages=messages_without_prefill)  # OpenAI's API has no prefill.
+            starts_in_reasoning = False
+            answering = self._ask_remote(query)
+        else:
+            # A pattern without the closing tag leaves no way to end the reasoning, so its match is the answer.
+            may_reason = query.pattern is None or "</think>" in query.pattern
+            starts_in_reasoning = may_reason and opens_reasoning(self.chat, prompt_ids, prefill)
+            answering = self._generate(query, prompt_ids, salt)
+        result = await self._with_usage(answering, query.n)
+
+        replies = []
+        for completion in result.completions:
+            reply = Reply(
                 model=self._target,
-                text=it.text or "",
-                finish_reason=it.finish_reason,
+                text=completion.text or "",
+                finish_reason=completion.finish_reason,
                 parent=parent,
                 prompt=query.messages,
-                prompt_ids=ids,
-                tokens=it.tokens.copy(),
+                prompt_ids=prompt_ids,
+                tokens=completion.tokens.copy(),  # Greedy completions may all share one sequence.
                 sampling=query.sampling,
                 starts_in_reasoning=starts_in_reasoning,
             )
-            for it in (await self._with_usage(work, query.n)).completions
-        ]
+            replies.append(reply)
+        return replies
 
-    async def _generate(self, query: ChatQuery, ids: list[int], salt: str = "") -> ChatResult:
-        """One RPC to an engine. An episode's calls all go to one, which has the start of their prompts cached."""
-        episode, n, sampling = self.episode, query.n, query.sampling
-        self.chat.check_fits(len(ids), sampling.max_tokens, self.name)
-        load, started = len(ids) + n * sampling.max_tokens, time.time()
-        engine: Engine = episode.service(self._target, load=load, slots=n, is_sticky=True)
-        sampled = await engine.generate(
-            Request(ids, n, sampling, episode.next_seed(self.name + salt, ids), query.pattern, query.stop)
+    async def _generate(self, query: ChatQuery, prompt_ids: list[int], salt: str = "") -> ChatResult:
+        """Samples the answers in one call to an engine, and counts the tokens that this took."""
+        episode = self.episode
+        max_tokens = query.sampling.max_tokens
+        self.chat.check_fits(len(prompt_ids), max_tokens, self.name)
+        started = time.time()
+        # Being sticky, all of an episode's calls go to one engine, which has the start of their prompts cached.
+        engine: Engine = episode.service(
+            self._target, load=len(prompt_ids) + query.n * max_tokens, slots=query.n, is_sticky=True
         )
-        tokens, cached = sum(len(it.token_ids) for it in sampled), sum(it.cached_tokens for it in sampled)
-        episode.cached_tokens[self._target] += cached
-        episode.prefill_tokens[self._target] += n * len(ids) - cached
-        if self._target.removesuffix(START) not in episode.job.task.policies:
-            episode.pools.count_judge_tokens(len(ids) + tokens)
-        completions = [replace(it, text=_before_stop(self.chat.decode(it.token_ids), query.stop)) for it in sampled]
-        return ChatResult(completions, len(ids), tokens, time.time() - started)
+        seed = episode.next_seed(self.name + salt, prompt_ids)
+        sampled = await engine.generate(Request(prompt_ids, query.n, query.sampling, seed, query.pattern, query.stop))
+
+        completion_tokens = sum(len(completion.token_ids) for completion in sampled)
+        cached_tokens = sum(completion.cached_tokens for completion in sampled)
+        episode.cached_tokens[self._target] += cached_tokens
+        episode.prefill_tokens[self._target] += query.n * len(prompt_ids) - cached_tokens
+        if not self._is_policy_or_its_start(self._target):
+            episode.pools.count_judge_tokens(len(prompt_ids) + completion_tokens)
+
+        completions = []
+        for completion in sampled:
+            text = _before_stop(self.chat.decode(completion.token_ids), query.stop)
+            completions.append(replace(completion, text=text))
+        return ChatResult(completions, len(prompt_ids), completion_tokens, latency_s=time.time() - started)
 
     async def _ask_remote(self, query: ChatQuery) -> ChatResult:
         model: RemoteModel = self.episode.service(self._target)
         return await model.answer(query)
 
-    async def _with_usage(self, work: Awaitable[ChatResult], n: int) -> ChatResult:
-        """Adds a frozen model's call to the episode's usage, whether it answers or fails."""
+    async def _with_usage(self, answering: Awaitable[ChatResult], n: int) -> ChatResult:
+        """Awaits a call for `n` answers. A frozen model's call is added to the episode's usage, even if it fails."""
         if self._is_policy:
-            return await work
+            return await answering
         usage = self.episode.usage[self.name]
         try:
-            result = await work
+            result = await answering
         except ModelFailure as error:
             usage.calls += n
             usage.failures[error.kind] += n
@@ -236,10 +317,13 @@ class Sampler:
         return result
 
 
-def _before_stop(text: str, stop: Sequence[str]) -> str:
-    """A stop string's tokens are trained on, as they ended the reply, but it is no part of the text."""
-    return text[: min((text.index(it) for it in stop if it in text), default=None)]
+def _before_stop(text: str, stop_strings: Sequence[str]) -> str:
+    """Returns the text up to its first stop string. That string's tokens are still trained on, as they ended it."""
+    stop_positions = [text.index(stop_string) for stop_string in stop_strings if stop_string in text]
+    return text[: min(stop_positions, default=len(text))]
 
 
 def dialogue_after(reply: Reply, turns: list[Message]) -> list[Message]:
-    return [*split_prefill(reply.prompt)[0], {"role": "assistant", "content": reply.prefill + reply.text}, *turns]
+    """Returns the reply's prompt, then the reply (with its prefill) as an assistant message, and then `turns`."""
+    prompt_without_prefill, _prefill = split_prefill(reply.prompt)
+    return [*prompt_without_prefill, {"role": "assistant", "content": reply.prefill + reply.text}, *turns]

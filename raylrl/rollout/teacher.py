@@ -1,4 +1,7 @@
-"""On-policy distillation: the teacher reads each reply that a policy has sampled."""
+"""On-policy distillation: a frozen *teacher* model gives its log-probs for each reply that a trained model sampled.
+
+The driver later turns the gap between the teacher's log-probs and the sampler's into an advantage for each token.
+"""
 
 from statistics import fmean
 
@@ -10,24 +13,37 @@ from raylrl.rollout.context import EpisodeContext
 
 
 async def with_teacher(episode: Episode, ctx: EpisodeContext) -> Episode:
-    """Gives each turn its `teacher_logprobs`, and each reply the metric `teacher_kl`."""
-    # A reply that was moved to another prompt has no sampler's log-probs to compare with.
-    replies = [it for it in episode.replies if it.model in ctx.job.task.policies and it.logprobs]
-    await gather_or_cancel(_read(it, ctx) for it in replies)
-    if all(it.reward is None for it in replies):
-        # With no reward of the task's, this one is only logged, and the tokens' own advantages do all the teaching.
-        for reply in (it for it in replies if not (it.dropped or it.failure or it.judge_failure)):
-            reply.reward, reply.credit = -reply.metrics["teacher_kl"], 0.0
+    """Gives each turn its `teacher_logprobs`, and each reply the metric `teacher_kl`. Returns the same episode."""
+    # A reply that was moved to another prompt has no log-probs from the sampler to compare with, so it is left out.
+    replies = [reply for reply in episode.replies if reply.model in ctx.job.task.policies and reply.logprobs]
+    await gather_or_cancel(_add_teacher_logprobs(reply, ctx) for reply in replies)
+
+    task_gave_no_rewards = all(reply.reward is None for reply in replies)
+    if task_gave_no_rewards:
+        for reply in replies:
+            if reply.dropped or reply.failure or reply.judge_failure:
+                continue
+            # The reward is only logged. With a credit of zero, the tokens' own advantages do all the teaching.
+            reply.reward = -reply.metrics["teacher_kl"]
+            reply.credit = 0.0
     return episode
 
 
-async def _read(reply: Reply, ctx: EpisodeContext) -> None:
+async def _add_teacher_logprobs(reply: Reply, ctx: EpisodeContext) -> None:
+    """Has the teacher read all turns of the reply. If that fails, the reply is dropped from training."""
     try:
-        theirs = iter(await ctx.model(TEACHER).logprobs(reply))
+        teacher_logprobs = await ctx.model(TEACHER).logprobs(reply)
     except ModelFailure as error:
-        reply.dropped = reply.dropped or f"the teacher could not read it: {error}"
+        if not reply.dropped:
+            reply.dropped = f"the teacher could not read it: {error}"
         return
+
+    gaps = []
+    turn_start = 0
     for turn in reply.turns:
-        turn.teacher_logprobs = [next(theirs) for _ in turn.token_ids]
-    pairs = (pair for it in reply.turns for pair in zip(it.logprobs, it.teacher_logprobs, strict=True))
-    reply.metrics["teacher_kl"] = fmean(own - teachers for own, teachers in pairs)
+        turn_end = turn_start + len(turn.token_ids)
+        turn.teacher_logprobs = teacher_logprobs[turn_start:turn_end]
+        turn_start = turn_end
+        for sampler_logprob, teacher_logprob in zip(turn.logprobs, turn.teacher_logprobs, strict=True):
+            gaps.append(sampler_logprob - teacher_logprob)
+    reply.metrics["teacher_kl"] = fmean(gaps)

@@ -1,4 +1,9 @@
-"""Written answers as token sequences to train on: demonstrations for the warm-up and SFT, and pairs for DPO."""
+"""Turns the answers that are written in data rows into token sequences to train on.
+
+A *demonstration* is a conversation that ends in the assistant's answer. SFT, and the warm-up before RL, train on that
+last turn, unless the row gives it the weight 0, which marks it as mere context. DPO trains on pairs of demonstrations:
+a chosen one and a rejected one. SFT and DPO are *offline*, as nothing is sampled. A `Job` is a task with its settings.
+"""
 
 import math
 
@@ -12,8 +17,8 @@ from raylrl.tasks.job import Job
 
 
 def taught(demonstrations: list[list[Message]]) -> list[Conversation]:
-    """Those whose last turn is not marked as mere context. Raises ValueError for a bad one, saying what is wrong."""
-    conversations = map(_read_demonstration, demonstrations)
+    """Returns the demonstrations whose last turn is to be trained on. Raises ValueError for one that is malformed."""
+    conversations = [_read_demonstration(messages) for messages in demonstrations]
     return [conversation for conversation in conversations if conversation.turns[-1].weight != 0]
 
 
@@ -33,47 +38,68 @@ def _read_demonstration(messages: list[Message]) -> Conversation:
 
 
 def written_example(job: Job, name: str, conversation: Conversation, limit: float = math.inf) -> Example | None:
-    """Its last turn gets the loss. None if it is over `limit` tokens. Raises ValueError, saying what is wrong."""
-    chat, most_for_prompt = job.chat(name), job.settings.data.max_prompt_tokens
-    asked, answer = conversation.without_last_turn(), conversation.turns[-1]
+    """Returns the conversation in the tokens of the model `name`, with the loss on its last turn.
+
+    Returns None if it has more than `limit` tokens. Raises `PromptTooLong`, a ValueError, if it is within that limit
+    but does not fit the model's context, or if an offline run's `data.max_prompt_tokens` is exceeded.
+    """
+    chat = job.chat(name)
+    prompt_messages = conversation.without_last_turn().messages()
+    answer = conversation.turns[-1]
     try:
-        prompt, reply = chat.encode_demonstration([*job.prompt(asked.messages()), answer.message()])
-        length: float = len(prompt) + len(reply)
+        # `job.prompt` adds the run's system prompt.
+        prompt_ids, answer_ids = chat.encode_demonstration([*job.prompt(prompt_messages), answer.message()])
+        length: float = len(prompt_ids) + len(answer_ids)
     except PromptTooLong:
-        length = math.inf
+        length = math.inf  # One of the next two checks then ends the function.
     if length > limit:
         return None
     if length > chat.max_length:
         raise PromptTooLong(f"its demonstration exceeds models.{name}.max_model_len ({chat.max_length})")
-    if job.settings.is_offline and most_for_prompt and len(prompt) > most_for_prompt:
+
+    max_prompt_tokens = job.settings.data.max_prompt_tokens
+    if job.settings.is_offline and max_prompt_tokens and len(prompt_ids) > max_prompt_tokens:
         raise PromptTooLong(
-            f"the prompt is too long: {len(prompt)} tokens, and data.max_prompt_tokens is {most_for_prompt}"
+            f"the prompt is too long: {len(prompt_ids)} tokens, and data.max_prompt_tokens is {max_prompt_tokens}"
         )
-    return Example(np.array(prompt + reply, np.int32), len(prompt))
+    return Example(np.array(prompt_ids + answer_ids, np.int32), prompt_length=len(prompt_ids))
 
 
 def offline_examples(job: Job, row: Row) -> dict[str, list[Example]]:
-    """By policy. Under DPO, each chosen answer is followed by its rejected one."""
+    """Returns the row's examples for each trained model. Under DPO, each chosen one is followed by its rejected one."""
     if job.settings.algo == "dpo":
-        shown = {name: _compared(pairs) for name, pairs in job.task.preferred(row).items()}
+        pairs_by_model = job.task.preferred(row)
+        conversations_by_model = {name: _read_pairs(pairs) for name, pairs in pairs_by_model.items()}
     else:
-        shown = {name: taught(demonstrations) for name, demonstrations in job.task.demonstrations(row).items()}
-    examples = {}
-    for name, conversations in shown.items():
-        made = [written_example(job, name, conversation) for conversation in conversations]
-        examples[name] = [example for example in made if example]
-    return examples
+        demonstrations_by_model = job.task.demonstrations(row)
+        conversations_by_model = {name: taught(written) for name, written in demonstrations_by_model.items()}
+
+    examples_by_model: dict[str, list[Example]] = {}
+    for name, conversations in conversations_by_model.items():
+        examples_by_model[name] = []
+        for conversation in conversations:
+            example = written_example(job, name, conversation)
+            if example is not None:
+                examples_by_model[name].append(example)
+    return examples_by_model
 
 
-def _compared(pairs: list[tuple[list[Message], list[Message]]]) -> list[Conversation]:
-    conversations = taught([messages for pair in pairs for messages in pair])
-    if len(conversations) < 2 * len(pairs):
+def _read_pairs(pairs: list[tuple[list[Message], list[Message]]]) -> list[Conversation]:
+    """Returns the conversations of all pairs in one list: a chosen one, then its rejected one, and so on."""
+    demonstrations = []
+    for chosen, rejected in pairs:
+        demonstrations += [chosen, rejected]
+    conversations = taught(demonstrations)
+    if len(conversations) < len(demonstrations):
         raise ValueError("a chosen or a rejected answer has the weight 0, which leaves nothing to compare")
     return conversations
 
 
 def check_examples(job: Job, row: Row) -> Row:
-    if job.task.is_raw(row) or any(offline_examples(job, row).values()):
+    """Returns the row unchanged if an offline run can train on it. Otherwise raises ValueError, saying why not."""
+    if job.task.is_raw(row):  # The task has yet to prepare this row, so its answers cannot be checked.
+        return row
+    if any(offline_examples(job, row).values()):
         return row
     if job.settings.algo == "dpo":
         raise ValueError("algo=dpo needs a chosen and a rejected answer, and the row has none")
