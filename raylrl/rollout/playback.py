@@ -50,9 +50,7 @@ class PlaybackContext(EpisodeContext):
             for turn, next_turn in pairwise(reply.turns):
                 self.next_turns[turn] = next_turn
 
-        if (
-            not replies_by_id
-        ):  # Replies without ids come from no run. However many there are, they are one group.
+        if not replies_by_id:  # Replies without ids come from no run. However many there are, they are one group.
             first_policy = next(name for name in job.task.policies if name in given)
             self.group_size = len(given[first_policy])
 
