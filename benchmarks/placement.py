@@ -52,9 +52,9 @@ async def placed(case, folders, *, in_turns):
     )  # Logical GPUs have no size.
     job = job.changed({"models": {name: {"replicas": it.max_replicas} for name, it in job.settings.models.items()}})
     job.task.reward_model, module.ModelPools = None, EmptyPools
-    resources = job_resources(job, job.used_models(), job.task.policies)
+    resources = job_resources(job, job.roles)
     check_fit(resources, inventory(), job.settings)
-    rollouts = module.Rollouts(job, job.task.policies)
+    rollouts = module.Rollouts(job, job.roles)
     learners = {name: EmptyLearner(name, job.settings, [], cards=rollouts.pools.cards) for name in job.task.policies}
     try:
         async with rollouts:

@@ -42,6 +42,8 @@ class RoleFailure(RunError):
     role = ""
     nodes: Sequence[str] = ()
     """Where it ran, if that is known."""
+    is_of_learner = False
+    """Whether the process was a learner's. The engines and judges may then be kept when the run restarts."""
 
 
 class RoleTimeout(RoleFailure):

@@ -12,10 +12,11 @@ from contextlib import contextmanager
 from typing import Self
 
 from raylrl.cluster.pool import Pool, PoolStats
-from raylrl.cluster.resources import SANDBOX, pool_label
+from raylrl.cluster.resources import pool_label
 from raylrl.cluster.scaling_policy import ScalingPolicy, Snapshot
 from raylrl.config.settings import Settings
 from raylrl.console import say
+from raylrl.tasks.roles import SANDBOX
 
 READINGS_PER_SPAN = 10  # How often the load is read within `cluster.grow_after_s`.
 

@@ -5,22 +5,24 @@ cards for the whole run, and each role is sent to them by node and by index, and
 """
 
 import asyncio
-from collections.abc import Collection
 
 from raylrl.cluster.placement import wait_for_room
 from raylrl.cluster.replica import Replica, Service, SharedGpu
-from raylrl.cluster.resources import card_resources, colocated_replicas, shared_cards
+from raylrl.cluster.resources import colocated_replicas, holder_resources, shared_gpu_count
 from raylrl.cluster.turns import Turns
 from raylrl.cluster.waiting import gather_or_cancel, race, until_unhealthy
 from raylrl.tasks.job import Job
+from raylrl.tasks.roles import Roles
 
 
 class Cards:
     """They are taken when a role first needs them. Without a GPU, a card is only a place on a node."""
 
-    def __init__(self, job: Job, trained: Collection[str]) -> None:
+    def __init__(self, job: Job, roles: Roles) -> None:
         self.turns = Turns()
-        self._job, self._trained, self._resources = job, trained, card_resources(job, trained)
+        self._job = job
+        self._roles = roles
+        self._resources = holder_resources(job, roles)
         self._holders: list[Replica] = []
         self._cards: list[SharedGpu] = []
         self._taking: asyncio.Task[None] | None = None
@@ -31,7 +33,7 @@ class Cards:
         return sum(self._resources.gpus for it in self._holders if it.node) if self._resources else 0
 
     def replicas_of(self, pool: str) -> int:
-        return colocated_replicas(self._job, pool, self._trained)
+        return colocated_replicas(self._job, self._roles, pool)
 
     def are_ready_for(self, pool: str) -> bool:
         """If they are not, they are now on their way. Raises as `check` does."""
@@ -74,7 +76,7 @@ class Cards:
         self._holders = [Replica(service, number, timeouts) for number in range(resources.count)]
         await gather_or_cancel(it.wait_for_node() for it in self._holders)
         gpus = await gather_or_cancel(it.wait(it.actor.gpu_ids.remote(), "start_s") for it in self._holders)
-        width = shared_cards(self._job, self._trained) // resources.count
+        width = shared_gpu_count(self._job, self._roles) // resources.count
         holders = sorted(zip((str(it.node) for it in self._holders), gpus, strict=True))
         places = [(node, gpu) for node, ids in holders for gpu in ids or [None] * width]
         self._cards = [SharedGpu(number, *place) for number, place in enumerate(places)]

@@ -1,7 +1,12 @@
-"""The CPUs, GPUs and node labels that each role of a job needs."""
+"""The CPUs, GPUs and node labels that each of a job's roles asks Ray for.
+
+A role is a group of processes with one job, such as the policy's learner or the judge's engines. Under colocation,
+roles *take turns* on the same GPUs. Such roles reserve no GPU themselves. Idle actors, the *holders*, reserve the
+shared GPUs for the whole run, and the roles are then sent to those GPUs.
+"""
 
 import math
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
 from raylrl.config.models import LearnerSettings, ModelSettings
@@ -9,155 +14,229 @@ from raylrl.config.section import Placed
 from raylrl.config.settings import Settings
 from raylrl.errors import UsageError
 from raylrl.tasks.job import Job
+from raylrl.tasks.roles import SANDBOX, Role, Roles
 
 # Roles without a GPU take turns on the same cores, so they reserve a nominal share, and all fit a two-core node.
 CPUS_PER_ROLE = 0.1
-CPUS_ON_SHARED_CARDS = 0.001  # Their holder has reserved the cores, and Ray Train must ask for something.
-ACCELERATOR_SHARE = 0.001  # How Ray itself asks for a type of accelerator.
-SANDBOX = "the sandbox"  # The sandbox's pool. Other pools have their models' names, in which a space is unlikely.
+CPUS_ON_SHARED_GPUS = 0.001  # The GPUs' holder has reserved the cores, but Ray Train must ask for something.
+ACCELERATOR_SHARE = 0.001  # Ray itself asks for a type of accelerator as this much of a resource with its name.
+GPU_DECIMALS = 6  # Sums of fractions of a GPU are rounded to this, so that three thirds make exactly one.
 
 
 @dataclass(frozen=True)
 class Resources:
-    """`count` processes, each of which needs all of `bundle` on one node that has `labels`."""
+    """What one role needs: `count` processes, each of which needs all of `bundle` on one node that has `labels`."""
 
     role: str
+    """The role's name in messages, such as "policy learner"."""
     setting: str
-    """The section of the settings that sizes it."""
+    """The section of the settings that sizes the role, such as "models.policy.learner"."""
     bundle: dict[str, float]
+    """The amount of each Ray resource, such as {"CPU": 1, "GPU": 1}."""
     labels: dict[str, str] = field(default_factory=dict)
     count: int = 1
     pool: str | None = None
-    """The pool's name, if the role is one."""
+    """The pool's name, if the role is a pool of engines, scorers or sandboxes."""
     learner: str | None = None
-    """The model's name, if the role is a learner group."""
+    """The model's name, if the role is a learner."""
     alternative: "Resources | None" = None
-    """A role that runs before or after this one, and never beside it."""
+    """A role that takes this one's place in a later stage. The two never run at the same time."""
 
     @property
     def gpus(self) -> float:
+        """The GPUs of one process."""
         return self.bundle.get("GPU", 0)
 
     @property
     def is_selective(self) -> bool:
-        """Whether only some nodes suit it, by their labels or their accelerator."""
-        return bool(self.labels or self.bundle.keys() - {"CPU", "GPU"})
+        """Whether only some nodes suit the role, because it asks for labels or for a type of accelerator."""
+        special_resources = self.bundle.keys() - {"CPU", "GPU"}
+        return bool(self.labels or special_resources)
 
     @property
     def goes_early(self) -> bool:
-        """Whether it must be placed before the roles that fit anywhere."""
-        return self.is_selective or self.gpus > 1 or bool(self.learner and self.gpus and self.count > 1)
+        """Whether the role must be placed before the roles that fit anywhere, which could otherwise take its room."""
+        is_learner_on_several_gpus = self.learner is not None and self.gpus > 0 and self.count > 1
+        return self.is_selective or self.gpus > 1 or is_learner_on_several_gpus
 
     def __str__(self) -> str:
-        needs = [f"{amount:g} {name}" for name, amount in self.bundle.items() if name in ("CPU", "GPU")]
-        needs += [name.replace("_type:", " ") for name in self.bundle if name not in ("CPU", "GPU")]
-        needs += [f"label {name}={value}" for name, value in self.labels.items()]
-        return f"{self.role} ({self.count} x {', '.join(needs)})"
+        """Returns a description such as "policy learner (2 x 1 CPU, 1 GPU, accelerator H100, label zone=a)"."""
+        amounts = []
+        accelerators = []
+        for name, amount in self.bundle.items():
+            if name in ("CPU", "GPU"):
+                amounts.append(f"{amount:g} {name}")
+            else:
+                accelerators.append(name.replace("accelerator_type:", "accelerator "))
+        labels = [f"label {name}={value}" for name, value in self.labels.items()]
+        needs = ", ".join([*amounts, *accelerators, *labels])
+        return f"{self.role} ({self.count} x {needs})"
+
+
+def run_resources(job: Job) -> list[Resources]:
+    """Returns what a training run of `job` needs, over all of its stages.
+
+    A reward model is trained first and served afterwards, so its learner is listed with its scorer as `alternative`.
+    """
+    early_learners = [role.name for role in job.roles.learners if job.roles.main_stage not in role.stages]
+    all_resources = []
+    for resources in job_resources(job, job.roles):
+        if resources.pool in early_learners:
+            learner = learner_resources(job.settings, resources.pool)
+            all_resources.append(replace(learner, alternative=resources))
+        else:
+            all_resources.append(resources)
+    return all_resources
+
+
+def job_resources(job: Job, roles: Roles, *, with_on_demand: bool = False) -> list[Resources]:
+    """Returns what `roles` need at the same time. For a training run, that is what they need in its main stage.
+
+    Roles that start only when a task first calls them are left out, unless `with_on_demand` is set.
+    """
+    all_resources = []
+    holders = holder_resources(job, roles)
+    if holders:
+        all_resources.append(holders)
+    for role in roles.pools:
+        if with_on_demand or not role.is_on_demand:
+            pool = pool_resources(job.settings, role.name)
+            # The replicas that take turns are on the holders' GPUs, which are counted above.
+            replicas_apart = pool.count - colocated_replicas(job, roles, role.name)
+            all_resources.append(replace(pool, count=replicas_apart))
+    for role in roles.learners:
+        if roles.main_stage in role.stages:
+            all_resources.append(learner_resources(job.settings, role.name))
+    workers = worker_resources(job.settings)
+    if workers:
+        all_resources.append(workers)
+    return all_resources
 
 
 def pool_resources(settings: Settings, name: str) -> Resources:
-    """For the pool at its smallest size."""
+    """Returns what the pool of the model `name`, or of the sandbox, needs at its smallest size."""
     if name == SANDBOX:
-        box = settings.sandbox
-        return Resources("sandboxes", "sandbox", _bundle(box, 0), box.labels, box.min_replicas, pool=name)
+        sandbox = settings.sandbox
+        bundle = _bundle(sandbox, gpus=0)
+        return Resources("sandboxes", "sandbox", bundle, sandbox.labels, sandbox.min_replicas, pool=name)
     model = settings.models[name]
-    bundle = _bundle(model, model.gpus * model.tensor_parallel)
+    bundle = _bundle(model, gpus=model.gpus * model.tensor_parallel)
     return Resources(f"{name} engines", f"models.{name}", bundle, model.labels, model.min_replicas, pool=name)
 
 
 def learner_resources(settings: Settings, name: str) -> Resources:
-    own = settings.models[name].learner
-    bundle, labels = _bundle(own, own.gpus), own.labels
+    """Returns what the learner of the model `name` needs."""
+    learner = settings.models[name].learner
     if settings.takes_turns(name, learner=True):
-        bundle, labels = {"CPU": CPUS_ON_SHARED_CARDS}, {}
-    return Resources(f"{name} learner", f"models.{name}.learner", bundle, labels, own.workers, learner=name)
-
-
-def card_resources(job: Job, trained: Collection[str]) -> Resources | None:
-    """For the holders of the cards on which roles take turns. Each has as many as any engine needs on one node."""
-    if not (roles := _turn_takers(job, trained)):
-        return None
-    (first_key, first), *others = roles.items()
-    for key, role in others:
-        if (role.accelerator, role.labels) != (first.accelerator, first.labels):
-            raise UsageError(f"{key} takes turns with {first_key}, so both need the same accelerator and labels.")
-    width = _holder_width(roles.values())
-    bundle, count = _bundle(first, width * bool(first.gpus)), shared_cards(job, trained) // width
-    return Resources("roles that take turns", "colocate", bundle, first.labels, count)
-
-
-def shared_cards(job: Job, trained: Collection[str]) -> int:
-    """As many as the largest learner or frozen pool needs. A policy's engines follow their learner."""
-    roles = _turn_takers(job, trained)
-    counts = (
-        it.workers if isinstance(it, LearnerSettings) else it.min_replicas * it.tensor_parallel
-        for key, it in roles.items()
-        if f"{key}.learner" not in roles or key.removeprefix("models.") not in trained
-    )
-    width = _holder_width(roles.values())
-    return math.ceil(max(counts, default=0) / width) * width
-
-
-def colocated_replicas(job: Job, pool: str, trained: Collection[str]) -> int:
-    """How many of a pool's replicas take turns. Any further ones have GPUs of their own, and never sleep."""
-    if not job.settings.takes_turns(pool):
-        return 0
-    model, has_learner = job.settings.models[pool], pool in trained and job.settings.takes_turns(pool, learner=True)
-    cards = model.learner.workers if has_learner else shared_cards(job, trained)
-    return min(model.min_replicas, cards // model.tensor_parallel)
-
-
-def _turn_takers(job: Job, trained: Collection[str]) -> dict[str, ModelSettings | LearnerSettings]:
-    """By their keys in the settings."""
-    settings, roles = job.settings, dict[str, ModelSettings | LearnerSettings]()
-    for name in job.hosted(job.used_models() + job.undeclared_models()) if settings.colocate is True else ():
-        has_learner = name in trained or (trained and name == job.untrained_reward_model())
-        if has_learner and settings.takes_turns(name, learner=True):
-            roles[f"models.{name}.learner"] = settings.models[name].learner
-        if settings.takes_turns(name) and not (trained and settings.is_offline):
-            roles[f"models.{name}"] = settings.models[name]
-    return roles
-
-
-def _holder_width(roles: Iterable[ModelSettings | LearnerSettings]) -> int:
-    return math.lcm(*(it.tensor_parallel for it in roles if isinstance(it, ModelSettings)))
+        bundle = {"CPU": CPUS_ON_SHARED_GPUS}
+        labels = {}
+    else:
+        bundle = _bundle(learner, gpus=learner.gpus)
+        labels = learner.labels
+    return Resources(f"{name} learner", f"models.{name}.learner", bundle, labels, learner.workers, learner=name)
 
 
 def worker_resources(settings: Settings) -> Resources | None:
-    """None if they stay beside the driver, where they keep no other node from being released."""
-    own = settings.rollout
-    is_placed = own.cpus or own.labels or own.accelerator
-    return Resources("rollout workers", "rollout", _bundle(own, 0), own.labels, own.workers) if is_placed else None
+    """Returns what the rollout workers need, or None if the user has not said where they should run.
+
+    By default they stay beside the driver, where they keep no other node from being released.
+    """
+    rollout = settings.rollout
+    if not (rollout.cpus or rollout.labels or rollout.accelerator):
+        return None
+    return Resources("rollout workers", "rollout", _bundle(rollout, gpus=0), rollout.labels, rollout.workers)
 
 
-def job_resources(job: Job, used: Sequence[str], trained: Sequence[str] = ()) -> list[Resources]:
-    """For a command that calls the models `used`, and has a learner for those that are `trained`."""
-    settings = job.settings
-    served = [] if trained and settings.is_offline else job.hosted(used)
-    pools = [pool_resources(settings, name) for name in served + [SANDBOX] * job.uses_sandbox]
-    pools = [replace(it, count=it.count - colocated_replicas(job, str(it.pool), trained)) for it in pools]
-    learners = [learner_resources(settings, name) for name in trained]
-    return list(filter(None, [card_resources(job, trained), *pools, *learners, worker_resources(settings)]))
+def holder_resources(job: Job, roles: Roles) -> Resources | None:
+    """Returns what the holders of the shared GPUs need, or None if no role takes turns."""
+    sharing_roles = _roles_that_take_turns(job, roles)
+    if not sharing_roles:
+        return None
+    first_role = sharing_roles[0]
+    first_settings = _settings_of(job, first_role)
+    for role in sharing_roles[1:]:
+        role_settings = _settings_of(job, role)
+        if role_settings.accelerator != first_settings.accelerator or role_settings.labels != first_settings.labels:
+            raise UsageError(
+                f"{role.settings_key} takes turns with {first_role.settings_key}, "
+                "so both need the same accelerator and labels."
+            )
+    gpus_per_holder = _gpus_per_holder(job, sharing_roles)
+    holders = shared_gpu_count(job, roles) // gpus_per_holder
+    # Roles can take turns on CPUs too. A holder then only fixes their node.
+    bundle = _bundle(first_settings, gpus=gpus_per_holder if first_settings.gpus else 0)
+    return Resources("roles that take turns", "colocate", bundle, first_settings.labels, holders)
 
 
-def run_resources(job: Job) -> list[Resources]:
-    roles = job_resources(job, job.used_models(), trained=job.task.policies)
-    if name := job.untrained_reward_model():  # It is trained and then served, not both at once.
-        learner = learner_resources(job.settings, name)
-        roles = [replace(learner, alternative=it) if it.pool == name else it for it in roles]
-    return roles
+def shared_gpu_count(job: Job, roles: Roles) -> int:
+    """Returns on how many GPUs the roles take turns: as many as the largest learner or frozen pool needs."""
+    sharing_roles = _roles_that_take_turns(job, roles)
+    most_gpus = 0
+    for role in sharing_roles:
+        model = job.settings.models[role.name]
+        if role.kind == "learner":
+            most_gpus = max(most_gpus, model.learner.workers)
+        elif not _follows_its_learner(job, roles, role.name):
+            most_gpus = max(most_gpus, model.min_replicas * model.tensor_parallel)
+    gpus_per_holder = _gpus_per_holder(job, sharing_roles)
+    return math.ceil(most_gpus / gpus_per_holder) * gpus_per_holder
+
+
+def colocated_replicas(job: Job, roles: Roles, pool: str) -> int:
+    """Returns how many of a pool's replicas take turns. Any further ones have GPUs of their own, and never sleep."""
+    if not job.settings.takes_turns(pool):
+        return 0
+    model = job.settings.models[pool]
+    gpus = model.learner.workers if _follows_its_learner(job, roles, pool) else shared_gpu_count(job, roles)
+    return min(model.min_replicas, gpus // model.tensor_parallel)
 
 
 def pool_label(pool: str) -> str:
-    """A pool's name in metrics."""
+    """Returns a pool's name in metrics."""
     return "sandbox" if pool == SANDBOX else pool
 
 
-def total_gpus(roles: Iterable[Resources]) -> float:
-    return round(sum(it.gpus * it.count for it in roles), 6)
+def total_gpus(all_resources: Iterable[Resources]) -> float:
+    """Returns how many GPUs the roles reserve together. This may be a fraction."""
+    total = sum(resources.gpus * resources.count for resources in all_resources)
+    return round(total, GPU_DECIMALS)
 
 
-def _bundle(role: Placed, gpus: float) -> dict[str, float]:
-    bundle = {"CPU": role.cpus or max(gpus, CPUS_PER_ROLE), "GPU": gpus}
-    bundle |= {f"accelerator_type:{role.accelerator}": ACCELERATOR_SHARE} if role.accelerator else {}
-    return {name: amount for name, amount in bundle.items() if amount}
+def _roles_that_take_turns(job: Job, roles: Roles) -> list[Role]:
+    """Returns the roles that share GPUs. The sandbox never does, and without colocation no role does."""
+    if job.settings.colocate is not True:
+        return []
+    return [role for role in roles if job.settings.takes_turns(role.name, learner=role.kind == "learner")]
+
+
+def _follows_its_learner(job: Job, roles: Roles, pool: str) -> bool:
+    """Returns whether `pool` is a policy's engines that share exactly the GPUs of that policy's learner."""
+    return pool in roles.trained_models and job.settings.takes_turns(pool, learner=True)
+
+
+def _settings_of(job: Job, role: Role) -> ModelSettings | LearnerSettings:
+    """Returns the section of the settings that says where `role` runs."""
+    model = job.settings.models[role.name]
+    return model.learner if role.kind == "learner" else model
+
+
+def _gpus_per_holder(job: Job, sharing_roles: list[Role]) -> int:
+    """Returns the fewest GPUs that a whole number of replicas of every pool fills.
+
+    A holder's GPUs are on one node, so this keeps each tensor-parallel replica on one node too.
+    """
+    replica_sizes = []
+    for role in sharing_roles:
+        if role.kind != "learner":
+            replica_sizes.append(job.settings.models[role.name].tensor_parallel)
+    return math.lcm(*replica_sizes)  # This is 1 if there are none.
+
+
+def _bundle(placement: Placed, gpus: float) -> dict[str, float]:
+    """Returns the Ray resources of one process that has `gpus`. By default, it has a CPU for each GPU."""
+    bundle = {"CPU": placement.cpus or max(gpus, CPUS_PER_ROLE)}
+    if gpus:
+        bundle["GPU"] = gpus
+    if placement.accelerator:
+        bundle[f"accelerator_type:{placement.accelerator}"] = ACCELERATOR_SHARE
+    return bundle

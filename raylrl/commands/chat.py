@@ -39,9 +39,11 @@ def main(words: Sequence[str]) -> None:
         f"system_prompt={trained.get('system_prompt') or 'null'}",
         *(f"models.policy.{it}" for it in own),
     ]
-    job = fit_to_gpus(load_job([*given, *words[1:]], cluster_gpus, "chat"), ["policy"])
+    job = load_job([*given, *words[1:]], cluster_gpus, "chat")
+    roles = job.serving_roles(["policy"])
+    job = fit_to_gpus(job, roles)
     say(f"Talking to {folder}. An empty line begins a new conversation, and Ctrl-D ends.")
-    run_with_pools(job, ["policy"], lambda pools: _talk(job, pools))
+    run_with_pools(job, roles, lambda pools: _talk(job, pools))
 
 
 def _export_in(place: str) -> str:

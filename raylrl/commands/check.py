@@ -12,7 +12,7 @@ import yaml
 from raylrl.cluster.connection import is_attached, run_on_cluster
 from raylrl.cluster.nodes import free_room, inventory
 from raylrl.cluster.placement import check_fit, shortfall
-from raylrl.cluster.resources import SANDBOX, Resources, pool_resources, run_resources, total_gpus
+from raylrl.cluster.resources import Resources, pool_resources, run_resources, total_gpus
 from raylrl.cluster.waiting import gather_or_cancel
 from raylrl.commands.arguments import CheckOptions
 from raylrl.commands.smoke import smoke
@@ -32,7 +32,8 @@ from raylrl.store.folder import storable
 from raylrl.store.output import Output
 from raylrl.store.run import Run
 from raylrl.tasks.job import Job
-from raylrl.training.judge_trial import try_judge, try_model
+from raylrl.tasks.roles import SANDBOX
+from raylrl.training.judge_trial import try_model
 from raylrl.training.policy import Policy
 from raylrl.training.preflight import check_columns, check_custom_functions, check_run_models
 from raylrl.training.warmup import sft_batches
@@ -176,7 +177,7 @@ async def _on_cluster(
         job = job.changed({"rollout": RolloutSettings()})  # On the driver's node, where they need no other.
 
     async with AsyncExitStack() as stack:
-        rollouts = await stack.enter_async_context(Rollouts(job, trained=job.task.policies))
+        rollouts = await stack.enter_async_context(Rollouts(job, job.roles))
         policies = [await stack.enter_async_context(Policy(it, rollouts)) for it in job.task.policies if options.smoke]
         if options.smoke and not found.faults:
             with found.about("start"):
@@ -198,16 +199,18 @@ async def _on_cluster(
 async def _try_services(job: Job, rollouts: Rollouts, found: Findings, items: Sequence[Item], is_up: bool) -> None:
     """Tries the judges and the sandbox. Unless every role `is_up`, only those that cost no GPU and no new node."""
     settings, task = job.settings, job.task
-    for name in (it for it in job.frozen_models() if it == "judge" or settings.models[settings.target_of(it)].url):
+    for name in job.roles.frozen_models:
         target = settings.target_of(name)
+        if name != "judge" and not settings.models[target].url:
+            continue
         with found.about(name):
             if is_up and target in task.policies:
                 found.untried("it is the policy")
             elif not (is_up or settings.models[target].url or _is_free(target, job)):
                 found.untried("it would need a GPU or a node, which `check --smoke` takes")
             else:
-                found.passed(await (try_judge(job, rollouts, items) if name == "judge" else try_model(name, rollouts)))
-    if job.uses_sandbox:
+                found.passed(await try_model(job, name, rollouts, items))
+    if job.roles.uses_sandbox:
         with found.about("sandbox"):
             if is_up or _is_free(SANDBOX, job):
                 await rollouts.start(SANDBOX)

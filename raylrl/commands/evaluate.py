@@ -29,7 +29,7 @@ from raylrl.training.reward_model import say_if_untrained
 
 
 def main(job: Job) -> None:
-    if job.settings.is_offline:
+    if not job.roles.runs_rollouts:
         raise UsageError(
             f"eval samples replies, and algo={job.settings.algo} has none. A run with steps=0 gives its loss."
         )
@@ -37,9 +37,10 @@ def main(job: Job) -> None:
     job = _with_starts(job.with_verdict_cache_in(output.local_folder) if output else job)
     keys = source_keys(job, EVAL if job.settings.data.eval else TRAIN)
     sources = [read_source(job, it, measure=check_length) for it in keys]
-    check_models(job, used := job.used_models())
-    job = fit_to_gpus(job, used)
-    settings, resources = job.settings, job_resources(job, used)
+    roles = job.serving_roles()
+    check_models(job, roles)
+    job = fit_to_gpus(job, roles)
+    settings, resources = job.settings, job_resources(job, roles)
     say_if_untrained(job)
     with ExitStack() as stack:
         if output:

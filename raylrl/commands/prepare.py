@@ -18,6 +18,7 @@ from raylrl.rows.sources import Source, read_source, source_keys
 from raylrl.sizing.fitting import fit_to_gpus
 from raylrl.store.output import lasting_path
 from raylrl.tasks.job import Job
+from raylrl.tasks.roles import Roles
 from raylrl.training.preflight import check_models
 
 
@@ -27,10 +28,13 @@ def main(job: Job) -> None:
         raise UsageError("prepare writes one file, so data.train must name one source.")
     source = read_source(job, key, measure=None)
     write = _writer(job.settings.output, source.name) if job.settings.output else None
-    check_models(job, used := [name for name in job.frozen_models() if name not in job.scorers])
-    job = fit_to_gpus(job, used)
+    roles = job.serving_roles([name for name in job.roles.frozen_models if name not in job.roles.scorers])
+    check_models(job, roles)
+    job = fit_to_gpus(job, roles)
     journal = journal_of(job, source)
-    rows, counts = run_on_cluster(lambda: _prepare(job, source, journal), job.settings, job_resources(job, used))
+    rows, counts = run_on_cluster(
+        lambda: _prepare(job, roles, source, journal), job.settings, job_resources(job, roles)
+    )
     check_enough(source, rows, counts)
     text = "".join(to_json(row) + "\n" for row in rows).encode(errors="replace").decode()
     if write:
@@ -42,9 +46,9 @@ def main(job: Job) -> None:
         journal.remove()
 
 
-async def _prepare(job: Job, source: Source, journal: Journal) -> Prepared:
+async def _prepare(job: Job, roles: Roles, source: Source, journal: Journal) -> Prepared:
     with Progress() as progress:
-        async with Rollouts(job) as rollouts:
+        async with Rollouts(job, roles) as rollouts:
             return await prepare_rows(rollouts, source, journal, progress)
 
 

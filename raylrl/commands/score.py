@@ -101,15 +101,15 @@ def _scored(job: Job, lines: list[Given], work: Callable[[Score], Iterable[Await
 
     # A model for which a line has no replies samples its own, if the task calls it. Only evaluations call NAME@start.
     played = [name for name in job.settings.models if all(name in it for it in lines)]
-    used = [it for it in job.used_models() if it not in (*played, TEACHER) and job.settings.has_model(it)]
-    if not (used or job.uses_sandbox):
-        return run_with_pools(job, [], here)
+    used = [it for it in job.serving_roles().models if it not in (*played, TEACHER) and job.settings.has_model(it)]
+    if not (used or job.roles.uses_sandbox):
+        return run_with_pools(job, job.serving_roles([]), here)
     from raylrl.training.preflight import check_models  # These two import torch, which takes seconds.
     from raylrl.training.reward_model import say_if_untrained
 
-    check_models(job, [name for name in job.frozen_models() if name in job.scorers])
+    check_models(job, job.serving_roles([name for name in job.roles.frozen_models if name in job.roles.scorers]))
     say_if_untrained(job)
-    job = fit_to_gpus(job, [name for name in used if not name.endswith(START)])
+    job = fit_to_gpus(job, job.serving_roles([name for name in used if not name.endswith(START)]))
     return run_on_cluster(in_workers, job.settings, [])
 
 

@@ -36,7 +36,7 @@ async def smoke(job: Job, policy: Policy, rollouts: Rollouts, items: Sequence[It
         await policy.learner.step(Batch("rl", examples, model.lr))
     seconds = (time.monotonic() - started) / 2
     yield f"{name}: a step on {len(examples)} sequences of {len(examples[0].ids)} tokens took {seconds:.1f} s"
-    if job.settings.is_offline:
+    if not policy.has_engines:
         return
 
     await policy.sync_weights(1)

@@ -33,9 +33,10 @@ def main(job: Job, options: TryOptions) -> None:
     for key in source_keys(job, TRAIN):
         rows = read_source(job, key, measure=None).items
         items += random.Random(job.settings.seed).sample(rows, min(options.rows, len(rows)))
-    check_models(job, used := job.used_models())
-    job = fit_to_gpus(job, used)
-    run_with_pools(job, used, lambda pools: _try(job, items, pools, options))
+    roles = job.serving_roles()
+    check_models(job, roles)
+    job = fit_to_gpus(job, roles)
+    run_with_pools(job, roles, lambda pools: _try(job, items, pools, options))
 
 
 async def _try(job: Job, raw: list[Item], pools: PoolClient, options: TryOptions) -> None:
@@ -75,7 +76,8 @@ async def _scored_again(worker: RolloutWorker, item: Item, episode: Episode) -> 
     copies = {name: iter(it) for name, it in given.items()}
     for reply in episode.replies:
         for turn, copy in zip(reply.turns, next(copies[reply.model]).turns, strict=True):
-            copy.prompt_ids, copy.token_ids, copy.logprobs = turn.prompt_ids, turn.token_ids, turn.logprobs
+            copy.prompt_ids = turn.prompt_ids
+            copy.tokens = turn.tokens.copy()
             copy.sampling = turn.sampling
     scored = {name: iter(it) for name, it in (await worker.score(item, given, episode.id)).items()}
     return [next(scored[it.model]) for it in episode.replies]

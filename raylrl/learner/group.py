@@ -138,7 +138,7 @@ class LearnerGroup:
         self._fit.set_running_or_notify_cancel()
         threading.Thread(target=self._run_fit, name=f"fit-{self._name}", daemon=True).start()
         self._stuck = asyncio.Future[RunError]()
-        self._failure = asyncio.create_task(race([self._death(), self._hang(), self._stuck]))
+        self._failure = asyncio.create_task(self._first_failure())
 
     async def step(self, batch: Batch) -> dict[str, float]:
         return dict(await self.call("step", ray.put(batch)))
@@ -207,7 +207,9 @@ class LearnerGroup:
         if isinstance(answer, RunError):
             raise type(answer)(answer if isinstance(answer, DamagedCheckpoint) else f"{self.role}: {answer}")
         if isinstance(answer, Exception):  # It may be only what the others saw of one worker's death.
-            raise Wait(self.role, request, self.nodes).failure(RoleException, "failed", f":\n{answer}")
+            failure = Wait(self.role, request, self.nodes).failure(RoleException, "failed", f":\n{answer}")
+            failure.is_of_learner = True
+            raise failure
         return answer
 
     async def _wait(self, call: Any, timeout_key: str, request: str) -> Any:
@@ -220,13 +222,24 @@ class LearnerGroup:
         # A checkpoint is written beside later steps, whose work must not pass for its own.
         sign = partial(ticks, STORAGE) if timeout_key == "storage_s" else process_activity
         progress = partial(self._progress, sign) if self._workers else None
-        return await with_deadline(
-            timeout_s, work, role=self.role, setting=setting, request=request, nodes=self.nodes, progress=progress
-        )
+        try:
+            return await with_deadline(
+                timeout_s, work, role=self.role, setting=setting, request=request, nodes=self.nodes, progress=progress
+            )
+        except RoleFailure as failure:
+            failure.is_of_learner = True
+            raise
 
     async def _progress(self, sign: Callable[[], object]) -> object:
         """Progress in any worker counts, as the others may be waiting for that one."""
         return await gather_or_cancel(it.__ray_call__.remote(lambda worker: sign()) for it in self._workers)
+
+    async def _first_failure(self) -> RunError:
+        """Waits until a worker dies, hangs or gets stuck writing a checkpoint, and returns that failure."""
+        failure: RunError = await race([self._death(), self._hang(), self._stuck])
+        if isinstance(failure, RoleFailure):
+            failure.is_of_learner = True
+        return failure
 
     async def _death(self) -> RunError:
         await self._fit_ended()

@@ -6,7 +6,7 @@ command is its own worker, and it does without Ray if it can.
 
 import asyncio
 import itertools
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from importlib import import_module
 from typing import Any, TypeVar
@@ -17,6 +17,7 @@ from raylrl.imports import quick_imports
 from raylrl.rollout.model_pools import ModelPools
 from raylrl.rollout.pool_client import PoolClient
 from raylrl.tasks.job import Job
+from raylrl.tasks.roles import Roles
 
 T = TypeVar("T")
 HEARTBEAT_EVERY_S = 0.1
@@ -33,7 +34,7 @@ class LocalPools(PoolClient):
 
     async def call(self, pool: str, method: str, arguments: tuple[Any, ...], **routing: Any) -> Any:
         """Returns the result of the service's method, or None if the pool is a reward model that is not trained yet."""
-        if pool == self._job.untrained_reward_model():
+        if pool == self._job.roles.untrained_reward_model:
             return None
         if pool not in self._service_by_pool:
             self._service_by_pool[pool] = asyncio.ensure_future(self._start_service(pool))
@@ -51,8 +52,8 @@ class LocalPools(PoolClient):
         return service
 
 
-def run_with_pools(job: Job, used: Sequence[str], work: Callable[[PoolClient], Awaitable[T]]) -> T:
-    """Runs `work` with a client for the models that are `used`, and returns its result.
+def run_with_pools(job: Job, roles: Roles, work: Callable[[PoolClient], Awaitable[T]]) -> T:
+    """Runs `work` with a client for the pools of `roles`, and returns its result.
 
     The models run in this process if all are on CPUs or behind URLs. If any needs a GPU or vLLM, all run as Ray actors.
     """
@@ -61,22 +62,20 @@ def run_with_pools(job: Job, used: Sequence[str], work: Callable[[PoolClient], A
         return await work(LocalPools(job))
 
     async def work_with_actors() -> T:
-        async with _client_of_actors(job) as client:
+        async with _client_of_actors(job, roles) as client:
             return await work(client)
 
-    # The task may also call a model that the settings have, and that it has not declared.
-    hosted_names = job.hosted([*used, *job.undeclared_models()])
-    hosted_models = [job.settings.models[name] for name in hosted_names]
+    hosted_models = [job.settings.models[role.name] for role in roles if role.kind != "sandbox"]
     needs_ray = any(model.gpus or model.engine_name == "vllm" for model in hosted_models)
     if needs_ray:
-        return run_on_cluster(work_with_actors, job.settings, job_resources(job, used))
+        return run_on_cluster(work_with_actors, job.settings, job_resources(job, roles))
     return asyncio.run(work_with_local_pools())
 
 
 @asynccontextmanager
-async def _client_of_actors(job: Job) -> AsyncIterator[PoolClient]:
+async def _client_of_actors(job: Job, roles: Roles) -> AsyncIterator[PoolClient]:
     """Yields a client for pools of Ray actors, which start on first use and stop at the end of the `with` block."""
-    pools = ModelPools(job)
+    pools = ModelPools(job, roles)
     client = PoolClient(job.settings)
 
     async def exchange_heartbeats() -> None:

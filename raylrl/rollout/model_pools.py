@@ -1,4 +1,8 @@
-"""The driver's pools: one for each model that a task calls, and one for the sandbox. Each starts on first use."""
+"""The driver's pools: one for each model that a task calls, and one for the sandbox. Each starts on first use.
+
+A *pool* is the set of Ray actors, its *replicas*, that answer calls to one model. Rollout workers call those actors
+directly. They learn who they are from the *roster*, which the driver sends them.
+"""
 
 from collections import Counter
 from collections.abc import Collection
@@ -7,96 +11,140 @@ from raylrl.cluster.cards import Cards
 from raylrl.cluster.jobs import model_credentials
 from raylrl.cluster.pool import Pool
 from raylrl.cluster.replica import Service
-from raylrl.cluster.resources import SANDBOX, pool_resources
+from raylrl.cluster.resources import pool_resources
+from raylrl.cluster.turns import Sleeper
 from raylrl.config.models import ModelSettings
 from raylrl.errors import RunError
 from raylrl.models.files import is_reward_model
 from raylrl.rollout.pool_client import Roster
 from raylrl.tasks.job import Job
+from raylrl.tasks.roles import SANDBOX, Roles
 
-ENGINES = {  # By the setting models.NAME.engine. Each is a subclass of raylrl.actors.engine.Engine.
+# The classes that the actors host, as "module:Class". The driver never imports them, as some take seconds to import.
+ENGINE_CLASSES = {  # By the setting models.NAME.engine. Each is a subclass of raylrl.actors.engine.Engine.
     "vllm": "raylrl.actors.vllm_engine:VllmEngine",
     "transformers": "raylrl.actors.transformers.engine:TransformersEngine",
 }
-SCORER_SLOTS = 2  # One call at work, and one ready to follow it.
+SANDBOX_CLASS = "raylrl.actors.sandbox:SandboxService"
+REMOTE_MODEL_CLASS = "raylrl.actors.remote.model:RemoteModel"
+SCORER_CLASS = "raylrl.actors.scorer:ScorerService"
+SCORER_SLOTS = 2  # A scorer has one call at work, and one ready to follow it.
 
 
 class ModelPools:
-    def __init__(self, job: Job, trained: Collection[str] = (), *, waits_out_outages: bool = False) -> None:
-        """The engines of `trained` models serve only weights that a learner has sent."""
-        self._task, self._settings, self._api_keys = job.task, job.settings.shared(), job.api_keys()
-        self._scorers = job.scorers
-        self._trained, self._waits_out_outages = trained, waits_out_outages
-        self._untrained: set[str] = set()
-        self._errors: dict[str, Exception] = {}
+    """The pools of one command. In a training run, they may outlast a restart of the learners."""
+
+    def __init__(self, job: Job, roles: Roles | None = None, *, waits_out_outages: bool = False) -> None:
+        """By default, the `roles` are those of a command that trains nothing.
+
+        With `waits_out_outages`, a call to a model behind a URL that is down is held until the model answers again.
+        """
+        self.roles = roles or job.serving_roles()
+        self._task = job.task
+        self._settings = job.settings.shared()  # The actors do not load the task's code, so they get no task settings.
+        self._api_keys = job.api_keys()
+        self._waits_out_outages = waits_out_outages
+        self._untrained_reward_models: set[str] = set()
+        self._start_errors: dict[str, Exception] = {}
         self.running: dict[str, Pool] = {}
-        self.cards = Cards(job, trained)
+        self.cards = Cards(job, self.roles)
+        """The GPUs on which roles take turns, under colocation."""
         self.are_kept = False
-        """Whether they have outlasted a failed learner, and so lie where they leave room for its successor."""
+        """Whether the pools have outlasted a failed learner, and so lie where they leave room for its successor."""
 
     def get(self, name: str) -> Pool | None:
-        """Starts the pool if it is not running. None for an untrained reward model, and until its cards come."""
-        if name in self.running or name in self._untrained:
-            return self.running.get(name)
+        """Returns the pool `name`, and starts it if it is not running.
+
+        Returns None for a reward model that is not trained yet, and for a pool whose shared GPUs have not come yet.
+        """
+        if name in self.running:
+            return self.running[name]
+        if name in self._untrained_reward_models:
+            return None
         if name == self._task.reward_model and not is_reward_model(self._settings.models[name]):
-            self._untrained.add(name)
+            self._untrained_reward_models.add(name)
             return None
         if not self.cards.are_ready_for(name):
             return None
-        service, seats = self.service(name), self.cards.seats_of(name)
-        size = service.resources.count if service.resources else 1
-        self.running[name] = Pool(service, size, self._settings, seats, self.cards.turns)
+        service = self.service(name)
+        replica_count = service.resources.count if service.resources else 1
+        shared_gpus_of_replicas = self.cards.seats_of(name)
+        self.running[name] = Pool(service, replica_count, self._settings, shared_gpus_of_replicas, self.cards.turns)
         return self.running[name]
 
     def set_demand(self, demand: Counter[str]) -> None:
-        """Tells each pool its load, and starts any that a worker waits for. That worker gets the error if it cannot."""
-        for name in {*demand, *self.running} - self._errors.keys():
+        """Tells each pool how many calls it has in flight or waiting, and starts any pool that a worker waits for.
+
+        If a pool cannot start, its error goes into the roster, and the waiting worker raises it.
+        """
+        for name in {*demand, *self.running}:
+            if name in self._start_errors:
+                continue
             try:
-                if pool := self.get(name):
+                pool = self.get(name)
+                if pool:
                     pool.set_demand(demand[name])
+            except RunError as error:
+                self._start_errors[name] = error
             except Exception as error:
-                self._errors[name] = error if isinstance(error, RunError) else RunError(f"Cannot start {name}: {error}")
+                self._start_errors[name] = RunError(f"Cannot start {name}: {error}")
 
     def offer_turn(self, waiting: Collection[tuple[str, int]]) -> None:
-        """`waiting` has a pool and a step wherever an episode of that step waits for that pool."""
-        newest_first = sorted(waiting, key=lambda it: (-it[1], it[0]))
-        pools = ((self.running.get(name), step) for name, step in newest_first)
+        """Under colocation, says which pools episodes are waiting for, so that one of them may get the shared GPUs.
+
+        `waiting` has a pool's name and a step wherever an episode of that step waits for that pool.
+        """
+        # The newest steps come first, so that each pool ends up with the oldest step that waits for it.
+        oldest_step_by_pool: dict[Sleeper, int] = {}
+        for name, step in sorted(waiting, key=_newest_step_first):
+            pool = self.running.get(name)
+            if pool and pool.seats:  # Only a pool that takes turns has seats.
+                oldest_step_by_pool[pool] = step
         try:
-            self.cards.turns.offer({pool: step for pool, step in pools if pool and pool.seats})
+            self.cards.turns.offer(oldest_step_by_pool)
         except RunError as error:
-            if self._trained:  # A run's supervisor hears of it, and starts the run again.
+            if self.roles.is_training:  # The run's supervisor hears of it, and starts the run again.
                 raise
-            for pool in (it for it in self.running.values() if it.seats):
-                pool.stop(error)
+            for pool in self.running.values():
+                if pool.seats:
+                    pool.stop(error)
 
     def stop(self, name: str) -> None:
-        """It starts again on its next use."""
-        self._untrained.discard(name)
-        self._errors.pop(name, None)
+        """Stops the pool `name`. It starts again on its next use."""
+        self._untrained_reward_models.discard(name)
+        self._start_errors.pop(name, None)
         if name in self.running:
             self.running.pop(name).stop()
 
     def stop_all(self) -> None:
+        """Stops every pool, and gives back the shared GPUs."""
         for name in list(self.running):
             self.stop(name)
         self.cards.release()
 
     async def ready_for_restart(self) -> bool:
-        """Readies them for new learners and rollout workers. Returns False if they must start anew too."""
-        for name in [it for it in self.running if it != SANDBOX and self._settings.models[it].url]:
-            self.stop(name)  # A client starts in a moment, and would go on paying for the calls of dead workers.
+        """Readies the pools for new learners and rollout workers. Returns False if the pools must start anew too."""
+        for name in list(self.running):
+            # A remote model's client starts in a moment, and would otherwise go on paying for dead workers' calls.
+            if name != SANDBOX and self._settings.models[name].url:
+                self.stop(name)
         self.are_kept = await self.cards.turns.can_go_on()
         return self.are_kept
 
     def set_model(self, name: str, model: ModelSettings) -> None:
-        """Stops the pool, whose next replicas then start from `model`."""
+        """Stops the pool `name`, whose next replicas then start from `model`. A kept pool that has it stays up."""
         if self.are_kept and model == self._settings.models[name]:
             return
-        self._settings = self._settings.model_copy(update={"models": self._settings.models | {name: model}})
+        models = self._settings.models | {name: model}
+        self._settings = self._settings.model_copy(update={"models": models})
         self.stop(name)
 
     def roster(self) -> Roster:
-        roster: Roster = {**dict.fromkeys(self._untrained), **self._errors}
+        """Returns, for each pool, its serving replicas or its error. An untrained reward model has None."""
+        roster: Roster = {}
+        for name in self._untrained_reward_models:
+            roster[name] = None
+        roster.update(self._start_errors)
         for name, pool in self.running.items():
             try:
                 roster[name] = pool.serving()
@@ -105,25 +153,34 @@ class ModelPools:
         return roster
 
     def service(self, name: str) -> Service:
+        """Returns the recipe for one replica of the pool `name`: its class, its arguments and what it needs."""
         settings = self._settings
-        resources, credentials = pool_resources(settings, name), model_credentials(settings)
+        resources = pool_resources(settings, name)
         if name == SANDBOX:
-            path = "raylrl.actors.sandbox:SandboxService"
-            return Service("The sandbox", path, (settings,), resources, slots=settings.sandbox.concurrency)
+            return Service("The sandbox", SANDBOX_CLASS, (settings,), resources, slots=settings.sandbox.concurrency)
+
         model = settings.models[name]
-        if model.url:  # It stays on the driver's node, as it writes verdicts into the run folder.
-            path = "raylrl.actors.remote.model:RemoteModel"
-            arguments = name, settings, self._api_keys.get(name), self._waits_out_outages
-            return Service(f"The client of {name}", path, arguments, slots=model.concurrency)
-        if name in self._scorers:
-            path = "raylrl.actors.scorer:ScorerService"
-            return Service(f"The scorer {name}", path, (name, settings), resources, credentials, SCORER_SLOTS)
+        if model.url:
+            # The client asks for no resources, so it stays on the driver's node. It writes verdicts to the run folder.
+            arguments = (name, settings, self._api_keys.get(name), self._waits_out_outages)
+            return Service(f"The client of {name}", REMOTE_MODEL_CLASS, arguments, slots=model.concurrency)
+
+        credentials = model_credentials(settings)  # These are environment variables, such as the hub's token.
+        if name in self.roles.scorers:
+            return Service(f"The scorer {name}", SCORER_CLASS, (name, settings), resources, credentials, SCORER_SLOTS)
+
+        is_trained = name in self.roles.trained_models  # Its engines then serve only weights that a learner has sent.
         return Service(
             role=f"The {model.engine_name} engine of {name}",
-            import_path=ENGINES[model.engine_name],
-            arguments=(name, settings, name in self._trained),
+            import_path=ENGINE_CLASSES[model.engine_name],
+            arguments=(name, settings, is_trained),
             resources=resources,
             environment=credentials,
             slots=model.sequences_at_once,
-            needs_weights=name in self._trained,
+            needs_weights=is_trained,
         )
+
+
+def _newest_step_first(waiter: tuple[str, int]) -> tuple[int, str]:
+    pool_name, step = waiter
+    return -step, pool_name

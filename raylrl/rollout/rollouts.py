@@ -9,7 +9,7 @@ import asyncio
 import gc
 import pickle
 from collections import Counter
-from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Any, Self, cast
 
 from raylrl.cluster.autoscaler import Autoscaler
@@ -19,7 +19,7 @@ from raylrl.cluster.nodes import Inventory, live_nodes
 from raylrl.cluster.placement import hardest_first, wait_for_room
 from raylrl.cluster.pool import Pool
 from raylrl.cluster.replica import Replica, Service, Stub
-from raylrl.cluster.resources import SANDBOX, Resources, worker_resources
+from raylrl.cluster.resources import Resources, worker_resources
 from raylrl.cluster.waiting import gather_or_cancel
 from raylrl.config.models import ModelSettings
 from raylrl.console import say
@@ -33,6 +33,7 @@ from raylrl.rollout.outage import OutageWatch
 from raylrl.rollout.row_retries import RowRetries
 from raylrl.rollout.worker import OBJECTS_PER_COLLECTION, Given, RolloutWorker
 from raylrl.tasks.job import Job
+from raylrl.tasks.roles import SANDBOX, Roles
 
 FREED_ROOM_S = 60  # How long Ray gets to free what a failed learner held.
 
@@ -40,15 +41,15 @@ FREED_ROOM_S = 60  # How long Ray gets to free what a failed learner held.
 class Rollouts:
     """An async context manager that runs the rollout workers, and sends rows to them."""
 
-    def __init__(self, job: Job, trained: Collection[str] = (), *, pools_of_run: ModelPools | None = None) -> None:
-        """The engines of the `trained` models serve only weights that a learner has sent.
+    def __init__(self, job: Job, roles: Roles | None = None, *, pools_of_run: ModelPools | None = None) -> None:
+        """`roles` say who runs. By default, they are those of a command that trains nothing.
 
         A training run passes its own `pools_of_run`, which may outlast this object. In such a run, a row that keeps
         failing is set aside. In any other command it ends the command.
         """
         self.job = job
         self._is_training_run = pools_of_run is not None
-        self.pools = pools_of_run or ModelPools(job, trained)
+        self.pools = pools_of_run or ModelPools(job, roles)
         self.scaling = Autoscaler(job.settings, self.pools.running)
         self.outages = OutageWatch(job.settings)
         self.steps: int | None = None
@@ -229,16 +230,19 @@ class Rollouts:
         """Starts all pools that the task says it needs, side by side. Meanwhile, sends the workers their tokenizers."""
         job = self.job
         settings = job.settings
+        roles = self.pools.roles
+        if not roles.runs_rollouts:
+            return
         pool_names = []
-        for name in job.served_models():
+        for name in roles.models:  # A model behind a URL has a pool too, which is its client.
             target = settings.target_of(name)  # An alias shares the pool of the model that it refers to.
             if target not in pool_names:
                 pool_names.append(target)
         chats_by_model = {}
         for name in pool_names:
-            if settings.models[name].is_hosted and name not in job.scorers:
+            if settings.models[name].is_hosted and name not in roles.scorers:
                 chats_by_model[name] = job.chat(name)
-        if job.uses_sandbox:
+        if roles.uses_sandbox:
             pool_names.append(SANDBOX)
 
         pickled_chats = pickle.dumps(chats_by_model)

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING
 
-from raylrl.cluster.resources import SANDBOX
 from raylrl.errors import SandboxFailure
 from raylrl.records import Execution
 from raylrl.rollout.episode import EpisodeState
 from raylrl.tasks.api import SandboxProgram
+from raylrl.tasks.roles import SANDBOX
 
 if TYPE_CHECKING:
     from raylrl.actors.sandbox import SandboxService

@@ -15,6 +15,7 @@ from raylrl.errors import PromptTooLong, SkipRow
 from raylrl.records import Row
 from raylrl.rows.row_keys import conversation_rank, hold_out_ranks, row_identity, told_apart
 from raylrl.tasks.api import Task
+from raylrl.tasks.built_in import is_built_in
 from raylrl.tasks.job import Job
 
 Prompts = dict[str, list[Message]]
@@ -37,7 +38,7 @@ class UsableRows(NamedTuple):
 
 def has_pure_checks(task: Task) -> bool:
     """A user's own checks may read any file, or remember earlier rows, unless the task itself says what they use."""
-    if type(task).__module__.startswith("raylrl.") or "validation_inputs" in vars(type(task)):
+    if is_built_in(type(task)) or "validation_inputs" in vars(type(task)):
         return True
     hooks = (*ROW_HOOKS, *OFFLINE_HOOKS) if task.settings.is_offline else ROW_HOOKS
     return all(getattr(getattr(task, it), "__func__", None) is getattr(Task, it) for it in hooks)

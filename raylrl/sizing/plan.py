@@ -1,7 +1,7 @@
 """A job's plan for the GPUs at hand: a value for each size that its settings leave open."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from itertools import product
 
@@ -18,6 +18,7 @@ from raylrl.sizing.sharing import card_gb, must_share, packed, with_memory_limit
 from raylrl.sizing.step_time import StepTime, rounded, step_time
 from raylrl.sizing.work import Work
 from raylrl.tasks.job import Job
+from raylrl.tasks.roles import Roles
 
 LEAST_OF_LABEL = 0.9  # A card reports a little under its label: 22.5 GB for one that is sold as 24.
 
@@ -136,13 +137,14 @@ class Plan:
         return lines
 
 
-def make_plan(job: Job, used: Sequence[str], *, is_training: bool) -> Plan:
-    """For the models `used`, of which at least one is on a GPU. It reads their configs, and no weights."""
+def make_plan(job: Job, job_roles: Roles) -> Plan:
+    """Returns the plan for `job_roles`, of which at least one is on a GPU. It reads configs, and no weights."""
     # A command that leaves out the policies serves only judges, which are at work side by side.
+    used = [*job_roles.models, *job_roles.on_demand_models]
     colocate = job.settings.colocate if set(job.task.policies) <= set(used) else False
-    job, trained = job.changed({"colocate": False}), job.task.policies if is_training else ()
-    roles = [role for role in roles_for(job, used, is_training=is_training) if role.gpus]
-    resources = job_resources(job, used, trained)
+    job = job.changed({"colocate": False})
+    roles = [role for role in roles_for(job, job_roles, with_on_demand=True) if role.gpus]
+    resources = job_resources(job, job_roles, with_on_demand=True)
     work = Work(job.settings, job.task.policies, used)
     others = [required for required in resources if not required.gpus]
     colocate = colocate if len(roles) > 1 else False
@@ -152,7 +154,7 @@ def make_plan(job: Job, used: Sequence[str], *, is_training: bool) -> Plan:
     for choice, hardware in product([False, True] if count else [colocate], hardware_choices(job.settings, resources)):
         planner = Planner(roles, work, hardware, others)
         apart = None if choice is True else _side_by_side(planner)
-        turns = _in_turns(planner, job, used, trained) if choice else f"{count} is set."
+        turns = _in_turns(planner, job, job_roles) if choice else f"{count} is set."
         if plan := _chosen(apart, turns):
             _check_pinned_memory(plan)
             return plan if colocate == "auto" else replace(plan, reason="")
@@ -182,12 +184,12 @@ def _plan_of(planner: Planner, roles: list[Role], gpus_used: int, *, colocate: b
     return Plan(roles, planner.capacities, planner.hardware.gpus, gpus_used, colocate, planner.work, step)
 
 
-def _in_turns(planner: Planner, job: Job, used: Sequence[str], trained: Sequence[str]) -> Plan | str:
+def _in_turns(planner: Planner, job: Job, job_roles: Roles) -> Plan | str:
     """Or else why there is none."""
     hardware = planner.hardware
     try:
         plan = _plan_of(planner, sized_for_turns(planner), hardware.gpus, colocate=True)
-        resources = job_resources(job.changed(plan.changes), used, trained)
+        resources = job_resources(job.changed(plan.changes), job_roles, with_on_demand=True)
     except UsageError as error:
         return str(error)
     if (gpus := math.ceil(total_gpus(resources))) > hardware.gpus:

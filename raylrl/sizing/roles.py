@@ -1,8 +1,11 @@
-"""The hosted roles of a job, and which of their sizes a plan may choose."""
+"""A job's roles as a plan sees them: each with its model's shape, and with the sizes that the plan is trying.
 
-from collections.abc import Sequence
+A role is a group of processes with one job, such as the policy's learner or the judge's engines. A setting is *pinned*
+if the user or the task gave it. A plan chooses only the settings that are not pinned.
+"""
+
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal
+from typing import Any
 
 from raylrl.cluster.resources import Resources, learner_resources, pool_resources
 from raylrl.config.models import ModelSettings
@@ -11,50 +14,58 @@ from raylrl.config.settings import Settings
 from raylrl.errors import UsageError
 from raylrl.sizing.shape import ModelShape, shape_of
 from raylrl.tasks.job import Job
+from raylrl.tasks.roles import Role as JobRole
+from raylrl.tasks.roles import RoleKind, Roles
 
-Kind = Literal["learner", "engines", "scorer"]
+DEFAULT_CONTEXT = 4096  # For a model whose config states no longest sequence.
 
 
 @dataclass(frozen=True)
 class Role:
-    name: str  # The model's name.
-    kind: Kind
+    """One of a job's roles, at one size."""
+
+    name: str
+    """The model's name."""
+    kind: RoleKind
+    key: str
+    """The section of the settings that sizes the role: `models.NAME.learner` for a learner, and else `models.NAME`."""
     model: ModelSettings
+    """The model's settings, with what the plan has chosen so far."""
     settings: Settings
     shape: ModelShape
+    """The model's layers and parameter counts, as read from its config."""
     is_policy: bool = False
-    """Whether this job trains it by RL."""
+    """Whether the model is trained in the run's main stage. A reward model is not, as its stage comes earlier."""
     pinned: Tree = field(default_factory=dict)
-    """What the user or the task set: under `models.NAME.learner` for a learner, and else under `models.NAME`."""
+    """What the user or the task set under `key`."""
     planned: Tree = field(default_factory=dict)
-    """What a plan has chosen, under the same key."""
+    """What the plan has chosen under `key`."""
 
     def __str__(self) -> str:
         return f"{self.name} {self.kind}"
 
     @property
-    def key(self) -> str:
-        return f"models.{self.name}{'.learner' * (self.kind == 'learner')}"
-
-    @property
     def gpus(self) -> float:
-        """One process's share of a GPU."""
+        """The share of a GPU that one of the role's processes has. It is 0 for a role on CPUs."""
         return self.model.learner.gpus if self.kind == "learner" else self.model.gpus
 
     @property
     def width(self) -> int:
-        """The GPUs that one worker or replica lies on."""
+        """The number of GPUs that one worker or replica lies on."""
         return 1 if self.kind == "learner" else self.model.tensor_parallel
 
     @property
     def processes(self) -> int:
-        """Workers, or the least number of replicas."""
+        """The number of a learner's workers, or the least number of a pool's replicas."""
         return self.model.learner.workers if self.kind == "learner" else self.model.min_replicas
 
     @property
     def resources(self) -> Resources:
+        """What the role would ask Ray for at this size."""
         settings = self.settings.model_copy(update={"models": {self.name: self.model}})
-        return (learner_resources if self.kind == "learner" else pool_resources)(settings, self.name)
+        if self.kind == "learner":
+            return learner_resources(settings, self.name)
+        return pool_resources(settings, self.name)
 
     @property
     def is_vllm(self) -> bool:
@@ -62,51 +73,73 @@ class Role:
 
     @property
     def context(self) -> int:
-        """The longest sequence that it may be given, in tokens."""
-        limits = self.model.max_model_len, self.shape.architecture.max_positions
-        return min((limit for limit in limits if limit), default=4096)
+        """The longest sequence that the role may be given, in tokens."""
+        limits = [self.model.max_model_len, self.shape.architecture.max_positions]
+        known_limits = [limit for limit in limits if limit]
+        return min(known_limits, default=DEFAULT_CONTEXT)
 
     def sized(self, **sizes: Any) -> "Role":
-        """With those of `sizes` that are not pinned."""
-        free = _without(sizes, self.pinned)
+        """Returns the role with those of `sizes` that are not pinned. Each is a setting under `key`, as `workers=4`."""
+        free_sizes = _without_pinned(sizes, self.pinned)
+        model_changes: Tree
         if self.kind == "learner":
-            update: Tree = {"learner": self.model.learner.model_copy(update=free)}
+            model_changes = {"learner": self.model.learner.model_copy(update=free_sizes)}
         else:
-            update = free | {"engine_kwargs": self.model.engine_kwargs | free.get("engine_kwargs", {})}
-        return replace(self, model=self.model.model_copy(update=update), planned=merge(self.planned, free))
+            engine_kwargs = self.model.engine_kwargs | free_sizes.get("engine_kwargs", {})
+            model_changes = free_sizes | {"engine_kwargs": engine_kwargs}
+        model = self.model.model_copy(update=model_changes)
+        return replace(self, model=model, planned=merge(self.planned, free_sizes))
 
 
 def roles_of(job: Job) -> list[Role]:
-    """The roles that a training run starts."""
-    return roles_for(job, job.used_models(), is_training=True)
+    """Returns the roles that a training run starts at once, at the sizes that the job's settings give them."""
+    return roles_for(job, job.roles, with_on_demand=False)
 
 
-def roles_for(job: Job, used: Sequence[str], *, is_training: bool) -> list[Role]:
-    """A model behind a URL has none, and an alias has its target's."""
-    settings, task = job.settings, job.task
-    policies = task.policies if is_training else ()
-    for name in used:
-        if not settings.has_model(name) or (name in policies and not settings.models[name].is_hosted):
+def roles_for(job: Job, job_roles: Roles, *, with_on_demand: bool) -> list[Role]:
+    """Returns `job_roles` with their models' shapes, without the sandbox, which has no model.
+
+    Roles that start only when a task first calls them are left out, unless `with_on_demand` is set.
+    """
+    settings = job.settings
+    for name in job_roles.models:
+        is_trained_elsewhere = name in job_roles.trained_models and not settings.models[name].is_hosted
+        if not settings.has_model(name) or is_trained_elsewhere:
             raise UsageError(f"Set models.{name}.path to a hub id or a folder.")
-    trained = [*policies, job.untrained_reward_model()] if is_training else []
     roles = []
-    for name in (it for it in dict.fromkeys(map(settings.target_of, used)) if settings.models[it].is_hosted):
-        model, is_policy, pinned = settings.models[name], name in policies, job.pinned.get(name, {})
-        shape = shape_of(model, is_language_model=name not in job.scorers, is_policy=is_policy)
-        if name in trained:
-            roles.append(Role(name, "learner", model, settings, shape, is_policy, pinned.get("learner", {})))
-        kind: Kind = "scorer" if name in job.scorers else "engines"
-        if not (is_training and settings.is_offline):
-            roles.append(Role(name, kind, model, settings, shape, is_policy, pinned))
+    for job_role in job_roles:
+        if job_role.kind != "sandbox" and (with_on_demand or not job_role.is_on_demand):
+            roles.append(_with_shape(job, job_role, is_policy=job_role.name in job_roles.trained_models))
     return roles
 
 
+def _with_shape(job: Job, job_role: JobRole, *, is_policy: bool) -> Role:
+    name = job_role.name
+    model = job.settings.models[name]
+    shape = shape_of(model, is_language_model=name not in job.roles.scorers, is_policy=is_policy)
+    pinned = job.pinned.get(name, {})
+    if job_role.kind == "learner":
+        pinned = pinned.get("learner", {})
+    return Role(name, job_role.kind, job_role.settings_key, model, job.settings, shape, is_policy, pinned)
+
+
 def place_of(role: Role) -> str:
-    """A reward model's learner ends before its scorer starts, so the two have one place between them."""
+    """Returns a name for the room that `role` takes on the cluster. Roles with the same name never run together.
+
+    A reward model's learner ends before its scorer starts, so those two have one place between them.
+    """
     return str(role) if role.is_policy else role.name
 
 
-def _without(sizes: Tree, pinned: Tree) -> Tree:
-    nested = {key: _without(it, pinned.get(key, {})) for key, it in sizes.items() if isinstance(it, dict)}
-    flat = {key: it for key, it in sizes.items() if key not in nested and key not in pinned}
-    return flat | {key: it for key, it in nested.items() if it}
+def _without_pinned(sizes: Tree, pinned: Tree) -> Tree:
+    """Returns the entries of `sizes` that `pinned` does not have, at any depth."""
+    free_values = {}
+    free_sections = {}
+    for key, size in sizes.items():
+        if isinstance(size, dict):
+            free_section = _without_pinned(size, pinned.get(key, {}))
+            if free_section:
+                free_sections[key] = free_section
+        elif key not in pinned:
+            free_values[key] = size
+    return free_values | free_sections

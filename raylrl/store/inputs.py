@@ -25,11 +25,10 @@ def input_digests(job: Job, data_digests: Mapping[str, str]) -> dict[str, str]:
     for source, spec in job.spec.sources.items():
         for name in spec.settings.get("prompts", {}):
             inputs[f"{TEXT}{OF}{source}.prompts.{name}"] = digest(spec.prompts[name])
-    used = job.hosted([name for name in job.used_models() if job.settings.has_model(name)])
     for name, model in job.settings.models.items():
         if model.is_hosted:
             inputs |= _fingerprints(name, model)
-        if name in used:
+        if name in job.roles.hosted_models:
             inputs |= _parts_if_found(name, model)
     return inputs | _names_of_code(job)
 

@@ -20,7 +20,8 @@ from raylrl.models.files import EXPORT_MARKER
 from raylrl.store.budget import Budget
 from raylrl.store.changes import allowed_changes
 from raylrl.store.checkpoint_store import CheckpointStore
-from raylrl.store.checkpoints import RL, STAGES, STEP_KEYS, Checkpoint, RunState, Spent, Stage
+from raylrl.store.checkpoints import RL, STAGES, STEP_KEYS, Checkpoint, RunState, Spent
+from raylrl.store.checkpoints import Stage as StageName
 from raylrl.store.folder import DESCRIPTION, METRICS, RunFolder, source_types, storable, stored_settings
 from raylrl.store.fork import fork, parent_checkpoint
 from raylrl.store.inputs import input_digests
@@ -28,6 +29,10 @@ from raylrl.store.lock import RunLock
 from raylrl.store.output import Output
 from raylrl.store.saved_run import SavedRun
 from raylrl.tasks.job import Job
+from raylrl.tasks.stages import Stage
+
+# The names under which checkpoints store the stages that come before a run's main one.
+EARLY_STAGE_NAMES: dict[Stage, StageName] = {Stage.WARMUP: "warmup", Stage.REWARD_MODEL: "reward_model"}
 
 
 class Run:
@@ -83,16 +88,20 @@ class Run:
         self.state = self.state.replace(**(not_evaluated | changes))
         self.has_recorded_update = True
 
+    @property
+    def stage(self) -> Stage:
+        """The stage that the run is in."""
+        for stage, stored_name in EARLY_STAGE_NAMES.items():
+            if self.state.stage == stored_name:
+                return stage
+        return self.job.roles.main_stage
+
     def end_stage(self, **changes: Any) -> None:
         """Advances to step 0 of the next stage that this job has."""
-        later_stages = STAGES[STAGES.index(self.state.stage) + 1 :]
-        if not self.job.untrained_reward_model():
-            later_stages = [stage for stage in later_stages if stage != "reward_model"]
-        self.advance(stage=later_stages[0], step=0, **changes)
-
-    def is_past(self, stage: Stage) -> bool:
-        """Returns whether the run is in a later stage than this one."""
-        return STAGES.index(self.state.stage) > STAGES.index(stage)
+        names_in_job = [EARLY_STAGE_NAMES.get(stage, RL) for stage in self.job.roles.stages]
+        later_names = STAGES[STAGES.index(self.state.stage) + 1 :]
+        next_name = next(name for name in later_names if name in names_in_job)
+        self.advance(stage=next_name, step=0, **changes)
 
     def sync_due(self, step: int) -> bool:
         """Returns whether the engines get the learners' weights after this step.

@@ -1,142 +1,156 @@
-"""A job: a task with its resolved settings. The driver and every rollout worker have one."""
+"""A job: a task together with its resolved settings. The driver and every rollout worker have one.
+
+A *source* is one named set of rows, such as `data.train.math`. In a mixture, each source may have its own task, rewards
+and columns, so `Job.of` gives the job as the rows of one source see it.
+"""
 
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 
 from raylrl.config.data import EVAL, TRAIN
 from raylrl.config.given import Given
 from raylrl.config.overrides import Tree, merge
-from raylrl.config.settings import TEACHER, Settings
+from raylrl.config.settings import Settings
 from raylrl.conversation.types import Message
 from raylrl.errors import UsageError
 from raylrl.messages import with_system
 from raylrl.models.chat import Chat
-from raylrl.models.files import is_reward_model
 from raylrl.records import Row
 from raylrl.tasks.api import Task
 from raylrl.tasks.loading import TaskSpec
+from raylrl.tasks.roles import Roles
 from raylrl.tasks.user_code import UserFunction
 
 
 @dataclass
 class Job:
+    """A task that is ready to run. To change a setting, call `changed`, which returns another job."""
+
     task: Task
     spec: TaskSpec
+    """The task's code and settings, in a form from which another process can build the same task."""
     asked: Tree = field(default_factory=dict)
-    """The user's own settings, from the file and the words."""
+    """The settings that the user chose, without any defaults. On a resume, these include the stored choices."""
     words: Sequence[str] = ()
-    """The command line, for the hint on how to resume."""
+    """The arguments on the command line, from which the hint on how to resume is made."""
     pinned: Tree = field(default_factory=dict)
-    """By model, the settings that the user or the task gave, and that a plan must therefore keep."""
+    """For each model, the settings that the user or the task gave. The memory plan must not change those."""
     given: Given = field(default_factory=Given)
-    """The part of `asked` that this command's own file and words gave."""
+    """The part of `asked` that came from this command's own config file and arguments."""
     estimated_step_s: float | None = None
-    """By its plan, if it has one."""
+    """How long the plan expects a step to take. A job without GPUs has no plan."""
     chats: dict[str, Chat] = field(default_factory=dict)
-    """Those that have been loaded so far."""
-    _by_source: dict[str, "Job"] = field(default_factory=dict)
+    """For each model, its tokenizer and chat template, once `chat` has loaded them."""
+    _jobs_by_source: dict[str, "Job"] = field(default_factory=dict)
 
     @property
     def settings(self) -> Settings:
         return self.task.settings
 
+    @cached_property
+    def roles(self) -> Roles:
+        """Who runs in a training run of this job, and in which stages."""
+        return Roles(self.task, self._source_tasks())
+
+    def serving_roles(self, models: Sequence[str] | None = None) -> Roles:
+        """Returns who runs in a command that calls `models` and trains nothing.
+
+        By default, those are the task's policies and the frozen models that it calls.
+        """
+        if models is None:
+            models = [*self.task.policies, *self.roles.frozen_models]
+        return Roles(self.task, self._source_tasks(), served_models=models)
+
+    def of(self, source: str) -> "Job":
+        """Returns the job as the rows of `source` see it: with that source's task, rewards and columns.
+
+        A source that has none of its own sees this same job.
+        """
+        if source not in self.spec.sources:
+            return self
+        if source not in self._jobs_by_source:
+            self._jobs_by_source[source] = self._rebuilt_from(self.spec.of(source))
+        return self._jobs_by_source[source]
+
+    @property
+    def of_sources(self) -> list["Job"]:
+        """Each job that some training or evaluation rows see, once."""
+        jobs: list[Job] = []
+        for source in self.settings.data.sources(TRAIN, EVAL):
+            source_job = self.of(source)
+            if not any(source_job is listed_job for listed_job in jobs):
+                jobs.append(source_job)
+        return jobs or [self]
+
+    def _source_tasks(self) -> list[Task]:
+        return [source_job.task for source_job in self.of_sources]
+
     def chat(self, name: str) -> Chat:
+        """Returns the tokenizer and chat template of the model `name`, and loads them on the first call."""
         if name not in self.chats:
             self.chats[name] = Chat(name, self.settings.models[name])
         return self.chats[name]
 
-    def of(self, source: str) -> "Job":
-        """The job as the rows of one source see it: with that source's task, rewards and columns."""
-        if source in self.spec.sources and source not in self._by_source:
-            spec = self.spec.of(source)
-            self._by_source[source] = replace(self, task=spec.build(), spec=spec, _by_source={})
-        return self._by_source.get(source, self)
-
-    @property
-    def of_sources(self) -> list["Job"]:
-        """Each job that some rows see."""
-        jobs = [self.of(it) for it in self.settings.data.sources(TRAIN, EVAL)] or [self]
-        return list({id(it): it for it in jobs}.values())
-
-    @property
-    def scorers(self) -> list[str]:
-        return list(dict.fromkeys(name for it in self.of_sources for name in it.task.scorers))
-
-    @property
-    def uses_sandbox(self) -> bool:
-        return not self.settings.is_offline and any(it.task.uses_sandbox for it in self.of_sources)
-
-    def frozen_models(self) -> list[str]:
-        """Those that start beside the policies."""
-        names = [name for it in self.of_sources for name in it.task.frozen_models()]
-        names += [TEACHER] * bool(self.settings.distill.coef)
-        return [] if self.settings.is_offline else list(dict.fromkeys(names))
-
-    def used_models(self) -> list[str]:
-        return [*self.task.policies, *self.frozen_models()]
-
-    def served_models(self) -> list[str]:
-        """Those of a run's models that need engines."""
-        return [] if self.settings.is_offline else self.used_models()
+    def adopt_chats(self, chats: dict[str, Chat]) -> None:
+        """Takes tokenizers that another process has loaded. Loading one here would import torch, which is slow."""
+        self.chats |= chats
 
     def check_reads_tokens_of(self, reader: str, writer: str) -> None:
-        """Raises unless `reader` can give log-probs for the tokens that `writer` samples."""
-        own, other = map(self.settings.target_of, (reader, writer))
-        if not self.settings.models[own].is_hosted:
+        """Raises unless the model `reader` can give log-probs for the tokens that the model `writer` samples."""
+        hosted_reader = self.settings.target_of(reader)  # An alias stands for the model that it names.
+        hosted_writer = self.settings.target_of(writer)
+        if not self.settings.models[hosted_reader].is_hosted:
             raise UsageError(f"{reader} must give log-probs, so it needs models.{reader}.path, and can have no url.")
-        if self.chat(own).vocabulary != self.chat(other).vocabulary:
+        if self.chat(hosted_reader).vocabulary != self.chat(hosted_writer).vocabulary:
             raise UsageError(f"{reader} and {writer} have different tokenizers, so one cannot read the other's tokens.")
 
     def prompt(self, messages: list[Message]) -> list[Message]:
-        """As a policy is given it."""
+        """Returns `messages` as a policy is given them, which is with the setting `system_prompt` applied."""
         return with_system(messages, self.settings.system_prompt)
 
     def first_prompts(self, row: Row) -> dict[str, list[Message]]:
-        return {name: self.prompt(it) for name, it in self.task.first_prompts(row).items()}
-
-    def undeclared_models(self) -> list[str]:
-        """Those that a user's task may start on first use. Our own tasks list every model that they call."""
-        if all(type(it.task).frozen_models.__module__.startswith("raylrl.") for it in self.of_sources):
-            return []
-        return [it for it in self.settings.models if it not in self.used_models() and self.settings.has_model(it)]
-
-    def hosted(self, names: Sequence[str]) -> list[str]:
-        """The models that raylrl must host to serve `names`: an alias counts as its target, and a URL as none."""
-        return [it for it in dict.fromkeys(map(self.settings.target_of, names)) if self.settings.models[it].is_hosted]
-
-    def untrained_reward_model(self) -> str | None:
-        """Its name, unless the task has none or the user has named one that is trained."""
-        name = None if self.settings.is_offline else self.task.reward_model
-        model = self.settings.models[name] if name else None
-        return name if model and model.is_hosted and not is_reward_model(model) else None
+        """Returns each policy's first prompt for `row`. This is empty if the task does not say what they are."""
+        prompts = {}
+        for name, messages in self.task.first_prompts(row).items():
+            prompts[name] = self.prompt(messages)
+        return prompts
 
     def function(self, reference: str | None) -> UserFunction | None:
-        return self.spec.functions[reference] if reference else None
-
-    def adopt_chats(self, chats: dict[str, Chat]) -> None:
-        """Takes tokenizers that another process has loaded, as loading one here would import torch."""
-        self.chats |= chats
-
-    def with_model(self, name: str, **changes: object) -> "Job":
-        """The job with other weights for one model, such as those that a stage has trained."""
-        return self.changed({"models": {name: changes}})
-
-    def with_verdict_cache_in(self, run_folder: Path) -> "Job":
-        return self.changed({"verdicts": self.settings.verdicts or str(run_folder / "verdicts")})
-
-    def changed(self, changes: Tree) -> "Job":
-        spec = replace(self.spec, settings=merge(self.spec.settings, changes))
-        return replace(self, task=spec.build(), spec=spec, _by_source={})
+        """Returns the user's function that a setting names as `./file.py:function`, or None if the setting is unset."""
+        if not reference:
+            return None
+        return self.spec.functions[reference]
 
     def api_keys(self) -> dict[str, str]:
-        """Each remote model's key. They are read here, and go only to the actor that makes the calls."""
+        """Returns the API key of each model behind a URL that needs one.
+
+        The keys are read from this process's environment, and go only to the actor that makes the calls.
+        """
         keys = {}
         for name, model in self.settings.models.items():
             if model.url and model.api_key_env:
                 keys[name] = os.environ.get(model.api_key_env, "").strip()
                 if not keys[name]:
-                    # The value is not shown, in case it is the key itself.
+                    # The setting's value is not shown, in case the user put the key itself there.
                     raise UsageError(f"models.{name}.api_key_env must name an environment variable that is set.")
         return keys
+
+    def changed(self, changes: Tree) -> "Job":
+        """Returns a job like this one, with `changes` merged into its settings."""
+        settings = merge(self.spec.settings, changes)
+        return self._rebuilt_from(replace(self.spec, settings=settings))
+
+    def with_model(self, name: str, **changes: object) -> "Job":
+        """Returns a job with other settings for one model, such as the path of weights that a stage has trained."""
+        return self.changed({"models": {name: changes}})
+
+    def with_verdict_cache_in(self, run_folder: Path) -> "Job":
+        """Returns a job that keeps its judges' verdicts in `run_folder`, unless the user has chosen another place."""
+        cache_folder = self.settings.verdicts or str(run_folder / "verdicts")
+        return self.changed({"verdicts": cache_folder})
+
+    def _rebuilt_from(self, spec: TaskSpec) -> "Job":
+        return replace(self, task=spec.build(), spec=spec, _jobs_by_source={})

@@ -1,4 +1,7 @@
-"""The task's `evaluate` on held-out rows, and the metrics of all of them and of each named set."""
+"""Runs the task's `evaluate` on held-out rows, and computes the metrics of all rows and of each named set of them.
+
+An *episode* holds the replies to one row. Every row counts alike in a mean, however many replies it has.
+"""
 
 import math
 from collections import defaultdict
@@ -18,102 +21,186 @@ from raylrl.rollout.outage import OutageWatch
 from raylrl.rollout.rollouts import Rollouts
 from raylrl.tasks.job import Job
 
-MAX_LOST_SHARE = 0.1
+MAX_LOST_SHARE = 0.1  # An evaluation that failed to score more of its rows than this is not compared with others.
+
+ValueOfReply = Callable[[Reply], float | None]  # Gives a number to average, or None if the reply has none.
 
 
 async def evaluate(
     job: Job, rollouts: Rollouts, items: Sequence[Item], progress: Progress
 ) -> tuple[Metrics, list[Episode]]:
-    """Every evaluation of a run draws the same random numbers, so that their differences come from the weights."""
-    episodes = await progress.each("Evaluating", (rollouts.evaluate(it, f"eval-{n}") for n, it in enumerate(items)))
-    if outage := OutageWatch(job.settings).record_step(episodes):
-        say(f"This evaluation has no reward, because {outage}.")
+    """Evaluates on `items`. Returns the metrics, whose names begin with "eval/", and the episodes.
+
+    An episode's random numbers derive from its id, and every evaluation uses the same ids. So the differences between
+    a run's evaluations come from the weights alone.
+    """
+    calls = (rollouts.evaluate(item, f"eval-{number}") for number, item in enumerate(items))
+    episodes = await progress.each("Evaluating", calls)
+    judge_outage = OutageWatch(job.settings).record_step(episodes)
+    if judge_outage:
+        say(f"This evaluation has no reward, because {judge_outage}.")
     else:
-        count_failures_against(episodes)
-    sets = defaultdict(list)
-    for episode in (it for it in episodes if it.source):
-        sets[episode.source].append(episode)
-    # In an outage, a mean over only the replies that needed no verdict would mislead.
-    headline = _headline(job, [] if outage else episodes)
-    ours = episode_metrics(episodes) | headline
-    metrics = headline | ({} if sets else named_apart(_summary(job, episodes), ours)) | ours
-    for key, own in sets.items():
-        of_set = _headline(job, [] if outage else own)
-        of_set |= named_apart(_summary(job.of(key), own), of_set)
-        metrics |= {f"{name_of_source(key)}/{name}": it for name, it in of_set.items()}
-    return {f"eval/{name}": value for name, value in with_counters(metrics, episodes).items()}, episodes
+        count_failures_against(episodes)  # A reply that broke its own scoring gets a low reward, and is not left out.
+
+    episodes_by_set = defaultdict(list)
+    for episode in episodes:
+        if episode.source:
+            episodes_by_set[episode.source].append(episode)
+
+    # In an outage, a mean over only the replies that needed no verdict would mislead, so no episode counts.
+    headline = _headline_metrics(job, [] if judge_outage else episodes)
+    standard_metrics = episode_metrics(episodes) | headline
+    metrics = dict(headline)  # These come first wherever the metrics are shown.
+    if not episodes_by_set:
+        # A metric of the task's that has the name of a standard one is given another name.
+        metrics |= named_apart(_task_metrics(job, episodes), standard_metrics)
+    metrics |= standard_metrics
+    for source, set_episodes in episodes_by_set.items():
+        set_metrics = _headline_metrics(job, [] if judge_outage else set_episodes)
+        set_metrics |= named_apart(_task_metrics(job.of(source), set_episodes), set_metrics)
+        for name, value in set_metrics.items():
+            metrics[f"{name_of_source(source)}/{name}"] = value
+
+    metrics = with_counters(metrics, episodes)  # This adds what the task counted with `ctx.count`.
+    return {f"eval/{name}": value for name, value in metrics.items()}, episodes
 
 
 def value_to_rank_by(settings: Settings, metrics: Metrics, episodes: Sequence[Episode]) -> float | None:
-    """Higher is better. None if faults of ours or of the judge's took too many rows for it to be compared."""
+    """Returns the metric `checkpoint.best_by`, by which the best checkpoint is chosen, so that higher is better.
+
+    Returns None if the evaluation has no such value, or if failures left too many rows unscored for it to be compared.
+    """
+    is_lower_better = settings.checkpoint.best_by.startswith("-")
     name = settings.checkpoint.best_by.removeprefix("-")
-    lost = sum(bool(it.failure) or any(r.judge_failure and r.reward is None for r in it.replies) for it in episodes)
-    if name not in metrics and metrics.get("eval/rows") and not lost:
+    lost_rows = sum(not _is_fully_scored(episode) for episode in episodes)
+    if name not in metrics and metrics.get("eval/rows") and not lost_rows:
         raise UsageError(f"checkpoint.best_by is {name}, which the evaluation lacks. {did_you_mean(name, metrics)}")
-    if (value := metrics.get(name)) is None or math.isnan(value):
+    value = metrics.get(name)
+    if value is None or math.isnan(value):
         return None
-    if lost > MAX_LOST_SHARE * len(episodes):
-        say(f"{lost} of {len(episodes)} rows were not scored in full, so this checkpoint cannot be the best.")
+    if lost_rows > MAX_LOST_SHARE * len(episodes):
+        say(f"{lost_rows} of {len(episodes)} rows were not scored in full, so this checkpoint cannot be the best.")
         return None
-    return value if name == settings.checkpoint.best_by else -value
+    return -value if is_lower_better else value
 
 
-def pass_at(k: int, samples: int, passed: int) -> float:
-    """The chance that any of `k` replies passes, without bias: the share of all ways to choose `k` of the samples."""
-    return 1 - math.comb(samples - passed, k) / math.comb(samples, k)
+def _is_fully_scored(episode: Episode) -> bool:
+    """Returns False if a failed call cut the episode short, or if a judge's failure left a reply without a reward."""
+    if episode.failure:
+        return False
+    return not any(reply.judge_failure and reply.reward is None for reply in episode.replies)
 
 
-def _headline(job: Job, episodes: Sequence[Episode]) -> Metrics:
+def _headline_metrics(job: Job, episodes: Sequence[Episode]) -> Metrics:
+    """Returns the mean reward and its standard error, the number of scored rows, and pass@K.
+
+    With several policies it adds each one's own reward, and in distillation the KL from the teacher.
+    """
     policies = job.task.policies
-    rewards = _by_row(episodes, policies, lambda it: it.reward)
-    metrics: Metrics = {**_mean_and_error("reward", rewards), "rows": len(rewards)}
-    for name in policies if len(policies) > 1 else ():
-        if own := _by_row(episodes, [name], lambda it: it.reward):
-            metrics |= _mean_and_error(f"{name}/reward", own)
-    if divergences := _by_row(episodes, policies, lambda it: it.metrics.get("teacher_kl")):
-        metrics |= _mean_and_error("teacher_kl", divergences)
-    return metrics | _passes(job.settings.eval, episodes, policies)
+    row_rewards = _row_means(episodes, policies, lambda reply: reply.reward)
+    metrics = _mean_and_error("reward", row_rewards)
+    metrics["rows"] = len(row_rewards)
+    if len(policies) > 1:
+        for name in policies:
+            policy_rewards = _row_means(episodes, [name], lambda reply: reply.reward)
+            if policy_rewards:
+                metrics |= _mean_and_error(f"{name}/reward", policy_rewards)
+    teacher_kls = _row_means(episodes, policies, lambda reply: reply.metrics.get("teacher_kl"))
+    if teacher_kls:
+        metrics |= _mean_and_error("teacher_kl", teacher_kls)
+    return metrics | _pass_at_k_metrics(job.settings.eval, episodes, policies)
 
 
 def _mean_and_error(name: str, values: list[float]) -> Metrics:
-    error = stdev(values) / math.sqrt(len(values)) if len(values) > 1 else None
-    return {name: fmean(values) if values else None, f"{name}_stderr": error}
+    """Returns the mean of `values` as `name`, and its standard error. Each is None if there are too few values."""
+    mean = fmean(values) if values else None
+    standard_error = stdev(values) / math.sqrt(len(values)) if len(values) > 1 else None
+    return {name: mean, f"{name}_stderr": standard_error}
 
 
-def _passes(settings: EvalSettings, episodes: Sequence[Episode], policies: Sequence[str]) -> dict[str, float]:
-    """A row with fewer than K scored replies is left out of pass@K."""
+def pass_at(k: int, samples: int, passed: int) -> float:
+    """Returns the chance that at least one of `k` replies passes, given that `passed` of `samples` replies did.
 
-    def score(reply: Reply) -> float | None:
+    This is the unbiased estimate: the share of all ways to choose `k` of the samples that include one that passed.
+    """
+    return 1 - math.comb(samples - passed, k) / math.comb(samples, k)
+
+
+def _pass_at_k_metrics(settings: EvalSettings, episodes: Sequence[Episode], policies: Sequence[str]) -> Metrics:
+    """Returns pass@1, pass@2, pass@4 and so on, up to `eval.samples`. With one sample for each row, there are none.
+
+    A row with fewer than K scored replies is left out of pass@K.
+    """
+
+    def score_of(reply: Reply) -> float | None:
         if reply.failure:
             return -math.inf
-        return reply.reward if settings.pass_by == "reward" else reply.metrics.get(settings.pass_by)
+        if settings.pass_by == "reward":
+            return reply.reward
+        return reply.metrics.get(settings.pass_by)
 
-    rows = [it for episode in episodes for it in _by_policy(episode, policies, score)]
-    if episodes and settings.pass_by != "reward" and not rows:
-        parts = {name for it in episodes for reply in it.replies for name in reply.metrics}
-        say(f"No reply has {settings.pass_by} (eval.pass_by). {did_you_mean(settings.pass_by, parts)}")
-    counts = [(len(row), sum(it >= settings.pass_threshold for it in row)) for row in rows]
-    sizes = (2**it for it in range(settings.samples.bit_length() if settings.samples > 1 else 0))
-    chances = {k: [pass_at(k, *it) for it in counts if it[0] >= k] for k in sizes}
-    return {f"pass@{k}": fmean(it) for k, it in chances.items() if it}
+    scores_of_rows = []
+    for episode in episodes:
+        scores_of_rows.extend(_values_by_policy(episode, policies, score_of))
+    if episodes and not scores_of_rows and settings.pass_by != "reward":
+        _say_no_reply_has(settings.pass_by, episodes)
+
+    metrics: Metrics = {}
+    if settings.samples == 1:
+        return metrics
+    k = 1
+    while k <= settings.samples:
+        chances = []
+        for scores in scores_of_rows:
+            if len(scores) >= k:
+                passed = sum(score >= settings.pass_threshold for score in scores)
+                chances.append(pass_at(k, len(scores), passed))
+        if chances:
+            metrics[f"pass@{k}"] = fmean(chances)
+        k *= 2
+    return metrics
 
 
-def _summary(job: Job, episodes: Sequence[Episode]) -> Metrics:
+def _say_no_reply_has(metric_name: str, episodes: Sequence[Episode]) -> None:
+    known_names: set[str] = set()
+    for episode in episodes:
+        for reply in episode.replies:
+            known_names.update(reply.metrics)
+    say(f"No reply has {metric_name} (eval.pass_by). {did_you_mean(metric_name, known_names)}")
+
+
+def _task_metrics(job: Job, episodes: Sequence[Episode]) -> Metrics:
+    """Returns what the task's own `summarize` makes of `episodes`, as numbers."""
     metrics: Metrics = {}
     for name, value in job.task.summarize(episodes).items():
         try:
             metrics[name] = math.nan if value is None else float(value)
         except (TypeError, ValueError):
             raise UsageError(f"The task's summarize gives {name}={value!r:.60}; expected a number.") from None
-    metrics.pop("teacher_kl", None)  # It is among the replies' metrics, but is no metric of the task's.
+    # By default, `summarize` averages every metric of the replies. This one is raylrl's own, and is a headline already.
+    metrics.pop("teacher_kl", None)
     return metrics
 
 
-def _by_row(episodes: Sequence[Episode], policies: Sequence[str], of: Callable[[Reply], float | None]) -> list[float]:
-    """Each row's mean, in which every policy counts alike."""
-    return [fmean(map(fmean, values)) for it in episodes if (values := _by_policy(it, policies, of))]
+def _row_means(episodes: Sequence[Episode], policies: Sequence[str], value_of: ValueOfReply) -> list[float]:
+    """Returns each row's mean value, in which every policy counts alike. A row with no value is left out."""
+    row_means = []
+    for episode in episodes:
+        policy_means = [fmean(values) for values in _values_by_policy(episode, policies, value_of)]
+        if policy_means:
+            row_means.append(fmean(policy_means))
+    return row_means
 
 
-def _by_policy(episode: Episode, policies: Sequence[str], of: Callable[[Reply], float | None]) -> list[list[float]]:
-    each = ([of(it) for it in episode.replies if it.model == name] for name in policies)
-    return [known for values in each if (known := [it for it in values if it is not None])]
+def _values_by_policy(episode: Episode, policies: Sequence[str], value_of: ValueOfReply) -> list[list[float]]:
+    """Returns a list of values for each policy that has any in `episode`."""
+    values_by_policy = []
+    for name in policies:
+        values = []
+        for reply in episode.replies:
+            value = value_of(reply) if reply.model == name else None
+            if value is not None:
+                values.append(value)
+        if values:
+            values_by_policy.append(values)
+    return values_by_policy

@@ -1,6 +1,10 @@
-"""Signs that training is going nowhere. One that lasts gives a warning, and then stops the run with a diagnosis."""
+"""Watches for signs that training is going nowhere, such as flat rewards or a gradient that is not finite.
 
-from collections.abc import Iterator, Mapping, Sequence
+A sign's *streak* is the number of steps in a row in which it has shown. At `guards.warn_steps` the user is warned, and
+at `guards.stop_steps` the run stops with a diagnosis.
+"""
+
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from raylrl.config.settings import Settings
@@ -10,75 +14,115 @@ from raylrl.records import Episode, training_reward
 from raylrl.store.checkpoint_store import CheckpointStore
 from raylrl.store.checkpoints import RunState
 
+# The key of a diagnosis is the sign, as a clause for the message. Checkpoints store the streaks under these clauses.
+Diagnoses = dict[str, str]
+
 
 class Guards:
-    """The guards of one stage, which has `steps` in all. They go on from the streaks in `state`."""
+    """The guards of one stage, which has `steps` in all. They go on from the streaks that `state` has stored."""
 
     def __init__(
         self, settings: Settings, state: RunState, steps: int, checkpoints: CheckpointStore | None = None
     ) -> None:
-        self._settings, self._guards, self._steps, self._checkpoints = settings, settings.guards, steps, checkpoints
-        self.first_entropies, self._streaks = dict(state.first_entropies), dict(state.streaks)
-        self._diagnoses: dict[str, str] = {}
+        self._settings = settings
+        self._limits = settings.guards
+        self._steps = steps
+        self._checkpoints = checkpoints
+        self.first_entropies = dict(state.first_entropies)
+        """Each policy's entropy in its first step, against which a collapse is measured."""
+        self._streaks = dict(state.streaks)
+        self._diagnoses: Diagnoses = {}
 
     @property
     def state(self) -> dict[str, Any]:
-        """The fields of `RunState` that a restart needs, to go on counting."""
+        """The fields of `RunState` that a restart needs in order to go on counting."""
         return {"first_entropies": self.first_entropies, "streaks": self._streaks}
 
     def update(self, metrics: Mapping[str, float | None], episodes: Sequence[Episode] = ()) -> None:
-        """Call it once for each step. It counts for how many steps in a row each sign has shown."""
-        entropies = {name: it for name in self._settings.models if (it := metrics.get(f"{name}/entropy_sampled"))}
-        self.first_entropies = entropies | self.first_entropies
-        self._diagnoses = dict(self._signs(metrics, episodes))
+        """Finds the signs in one step, and counts their streaks. Call this once for each step."""
+        entropies = {}
+        for name in self._settings.models:
+            entropy = metrics.get(f"{name}/entropy_sampled")
+            if entropy:
+                entropies[name] = entropy
+        self.first_entropies = entropies | self.first_entropies  # An earlier step's value wins.
+
+        self._diagnoses = {}
+        for name in self._settings.models:
+            self._diagnoses |= self._diagnose_model(name, metrics)
+        # Distillation learns from the teacher, so it needs no signal from the rewards.
+        if episodes and not self._settings.distill.coef and not self._rewards_have_signal(episodes):
+            self._diagnoses["rewards have had no signal"] = (
+                "Replies that are compared got equal rewards, or none. The rows are too easy or too hard, or the "
+                "reward cannot tell replies apart. A group needs at least two scored replies."
+            )
+        # A sign that does not show in this step loses its streak.
         self._streaks = {sign: self._streaks.get(sign, 0) + 1 for sign in self._diagnoses}
 
     def check(self) -> None:
-        """Warns or raises, if a sign of the last `update` has lasted."""
+        """Warns or raises, if a sign that the last `update` found has lasted long enough."""
+        warn_steps = min(self._limits.warn_steps, self._steps)  # A short stage is warned about at its last step.
         for sign, diagnosis in self._diagnoses.items():
-            message = f"For {self._streaks[sign]} steps, {sign}. {diagnosis}"
-            if 0 < self._guards.stop_steps <= self._streaks[sign]:
-                healthy = self._checkpoints and self._checkpoints.last_healthy()
-                kept = f" Checkpoint {healthy}, from before any such sign, is kept." if healthy else ""
-                raise RunError(f"{message} To go on regardless, set guards.stop_steps=0.{kept}")
-            if self._streaks[sign] == min(self._guards.warn_steps, self._steps):
+            streak = self._streaks[sign]
+            message = f"For {streak} steps, {sign}. {diagnosis}"
+            if self._limits.stop_steps and streak >= self._limits.stop_steps:
+                raise RunError(self._with_next_steps(message))
+            if streak == warn_steps:
                 say(message)
 
-    def _signs(self, metrics: Mapping[str, float | None], episodes: Sequence[Episode]) -> Iterator[tuple[str, str]]:
-        """Each sign of trouble that shows in this step, and its diagnosis."""
-        for name in self._settings.models:
-            if metrics.get(f"{name}/nonfinite_updates"):
-                yield (
-                    f"the gradient of {name} has not been finite, and its updates were skipped",
-                    "Lower the learning rate, or check the size of the rewards.",
-                )
-            if (gap := metrics.get(f"{name}/logprob_gap") or 0) > (self._guards.max_logprob_gap or gap):
-                yield (
-                    f"the sampler's log-probs for {name} have been far from the learner's",
-                    f"The gap is {gap:.3g}, and guards.max_logprob_gap is {self._guards.max_logprob_gap:g}. If "
-                    f"{name}/sync_gap is small, lower staleness, sync.every or the learning rate; if not, compare the "
-                    "engine's dtype and kernels with the learner's.",
-                )
-            entropy, first = metrics.get(f"{name}/entropy_sampled"), self.first_entropies.get(name, 0)
-            if entropy is not None and entropy < self._guards.min_entropy_share * first:
-                yield (
-                    f"the entropy of {name} has stayed collapsed",
-                    f"It is {entropy:.3g}, and began at {first:.3g}, so the model no longer explores. Lower the "
-                    "learning rate, or raise kl.coef or loss.entropy_coef.",
-                )
-        if episodes and not (self._settings.distill.coef or self._has_signal(episodes)):
-            yield (
-                "rewards have had no signal",
-                "Replies that are compared got equal rewards, or none. The rows are too easy or too hard, or the "
-                "reward cannot tell replies apart. A group needs at least two scored replies.",
+    def _with_next_steps(self, message: str) -> str:
+        """Returns `message` with what the user can do about a run that a guard has stopped."""
+        message += " To go on regardless, set guards.stop_steps=0."
+        healthy_checkpoint = self._checkpoints.last_healthy() if self._checkpoints else None
+        if healthy_checkpoint:
+            message += f" Checkpoint {healthy_checkpoint}, from before any such sign, is kept."
+        return message
+
+    def _diagnose_model(self, name: str, metrics: Mapping[str, float | None]) -> Diagnoses:
+        """Returns the signs that a step's metrics show for the model `name`. A frozen model has no such metrics."""
+        diagnoses = {}
+        if metrics.get(f"{name}/nonfinite_updates"):
+            sign = f"the gradient of {name} has not been finite, and its updates were skipped"
+            diagnoses[sign] = "Lower the learning rate, or check the size of the rewards."
+
+        gap = metrics.get(f"{name}/logprob_gap") or 0
+        max_gap = self._limits.max_logprob_gap
+        if max_gap and gap > max_gap:
+            diagnoses[f"the sampler's log-probs for {name} have been far from the learner's"] = (
+                f"The gap is {gap:.3g}, and guards.max_logprob_gap is {max_gap:g}. If {name}/sync_gap is small, lower "
+                "staleness, sync.every or the learning rate; if not, compare the engine's dtype and kernels with the "
+                "learner's."
             )
 
-    def _has_signal(self, episodes: Sequence[Episode]) -> bool:
-        """By rewards, not advantages: KL and value heads give those to replies that all score alike."""
-        first: dict[object, float] = {}
-        for episode, reply in ((it, reply) for it in episodes for reply in it.replies if reply.reward is not None):
-            peers = reply.model if self._settings.has_token_advantages else (episode.id, reply.model, reply.group)
-            value = training_reward(reply)
-            if first.setdefault(peers, value) != value:
-                return True
-        return self._settings.has_token_advantages and sum(len(it.replies) for it in episodes) == len(first) > 0
+        entropy = metrics.get(f"{name}/entropy_sampled")
+        first_entropy = self.first_entropies.get(name, 0)
+        if entropy is not None and entropy < self._limits.min_entropy_share * first_entropy:
+            diagnoses[f"the entropy of {name} has stayed collapsed"] = (
+                f"It is {entropy:.3g}, and began at {first_entropy:.3g}, so the model no longer explores. Lower the "
+                "learning rate, or raise kl.coef or loss.entropy_coef."
+            )
+        return diagnoses
+
+    def _rewards_have_signal(self, episodes: Sequence[Episode]) -> bool:
+        """Returns whether any two replies that are compared with each other have different rewards.
+
+        This looks at rewards and not at advantages, because a KL penalty or a value head gives advantages even to
+        replies that all score alike.
+        """
+        # PPO and REINFORCE++ compare all of a model's replies in a step. The other algorithms compare within a group.
+        compares_whole_step = self._settings.has_token_advantages
+        first_reward_by_group: dict[object, float] = {}
+        reply_count = 0
+        for episode in episodes:
+            reply_count += len(episode.replies)
+            for reply in episode.replies:
+                if reply.reward is None:
+                    continue
+                group = reply.model if compares_whole_step else (episode.id, reply.model, reply.group)
+                reward = training_reward(reply)
+                first_reward = first_reward_by_group.setdefault(group, reward)
+                if reward != first_reward:
+                    return True
+        # PPO and REINFORCE++ can also learn from one scored reply for each model, which has nothing to differ from.
+        is_each_reply_alone = reply_count > 0 and reply_count == len(first_reward_by_group)
+        return compares_whole_step and is_each_reply_alone

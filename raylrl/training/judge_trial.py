@@ -1,6 +1,9 @@
-"""Trial calls to judges and other frozen models, so that one that can never work is found before any training."""
+"""Makes trial calls to judges and other frozen models, so that one that can never work is found before any training.
 
-from collections import Counter
+No policy is loaded yet. Instead, stock replies are *played back* to the task: its rollout runs as usual, but is handed
+those replies where it would sample. So the task's own prompt goes to the judge, and its own parser reads the verdict.
+"""
+
 from collections.abc import AsyncIterator, Sequence
 from contextlib import suppress
 
@@ -16,64 +19,99 @@ STOCK_REPLIES = ("Could you tell me more about that?", "I see. What would you li
 
 
 async def try_remote_models(job: Job, rollouts: Rollouts, items: Sequence[Item]) -> None:
-    """A model that can never answer is found before any GPU is taken."""
-    for name in job.frozen_models():
-        if job.settings.models[job.settings.target_of(name)].url:
-            with suppress(CallFailed):  # A task's code may need more than a stock reply has, such as its tokens.
-                await (try_judge(job, rollouts, items) if name == "judge" else try_model(name, rollouts))
+    """Raises if a model behind a URL can never answer. Call this before any GPU is taken."""
+    for name in job.roles.frozen_models:
+        serving_model = job.settings.models[job.settings.target_of(name)]  # An alias is served by the model it names.
+        if not serving_model.url:
+            continue
+        # The task's code may fail because it needs more than a stock reply has, such as tokens. That proves nothing.
+        with suppress(CallFailed):
+            await try_model(job, name, rollouts, items)
 
 
-async def try_judge(job: Job, rollouts: Rollouts, items: Sequence[Item]) -> str:
-    """Goes through the task's rollout, so that its own prompt is sent and its own parser reads the verdict."""
-    faults: list[str] = []
-    async for item in _prepared(job, rollouts, items[:ROWS_TRIED]):
-        try:
-            replies = await _judged(job, rollouts, item)
-        except CannotPlayBack:
-            break
-        if failure := next((it.judge_failure for it in replies if it.judge_failure), None):
-            faults.append(f"The judge gave no verdict on a trial reply to row {item.id}: {failure.rstrip('.')}.")
-            if len(faults) == FAILURES_ALLOWED:
-                break
-        elif replies:
-            return f"its verdict on a trial reply to row {item.id} was parsed"
-    if faults:
-        raise RunError(faults[0])
-    return f"{await try_model('judge', rollouts)}, but no trial reply made the task ask for a verdict"
+async def try_model(job: Job, name: str, rollouts: Rollouts, items: Sequence[Item]) -> str:
+    """Tries the frozen model `name`, and raises if it does not work. Returns a clause that says what was shown."""
+    if name == "judge":
+        return await _try_judge(job, rollouts, items)
+    return await _ping(name, rollouts)
 
 
-async def _prepared(job: Job, rollouts: Rollouts, items: Sequence[Item]) -> AsyncIterator[Item]:
-    """Raw logs are prepared one at a time, as far as the trial needs them."""
-    failed = 0
-    for item in items:
-        task = job.of(item.source).task
-        rows, counts = await rollouts.prepare(item) if task.is_raw(item.row) else ([item.row], Counter[str]())
-        failed = failed + 1 if counts["failed"] else 0
-        if failed == min(FAILURES_ALLOWED, len(items)):
-            causes = "; ".join(it for it in counts if it.startswith("failed ")) or "its answers were of no use"
-            raise RunError(f"The judge could not prepare {failed} raw rows in turn, up to {item.id}: {causes}.")
-        for row in rows:
-            yield Item(item.id, task.validate(row) if task.is_raw(item.row) else row, item.source)
-
-
-async def _judged(job: Job, rollouts: Rollouts, item: Item) -> list[Reply]:
-    """The stock replies for which the task asked for a verdict."""
-    for size in (1, 2):  # A pairwise judge needs two.
-        given = {name: [Reply(name, it, "stop") for it in _texts(job, item, name)[:size]] for name in job.task.policies}
-        replies = (reply for each in (await rollouts.score(item, given)).values() for reply in each)
-        if judged := [it for it in replies if it.verdict is not None or it.judge_failure]:
-            return judged
-    return []
-
-
-async def try_model(name: str, rollouts: Rollouts) -> str:
-    if failure := await rollouts.ping_model(name):
+async def _ping(name: str, rollouts: Rollouts) -> str:
+    failure = await rollouts.ping_model(name)
+    if failure:
         raise RunError(f"{name} does not answer: {failure.rstrip('.')}.")
     return "it answers"
 
 
-def _texts(job: Job, item: Item, name: str) -> list[str]:
-    shown = [
-        conversation[-1]["content"] for conversation in job.of(item.source).task.demonstrations(item.row).get(name, [])
-    ]
-    return [*shown[:1], *STOCK_REPLIES]
+async def _try_judge(job: Job, rollouts: Rollouts, items: Sequence[Item]) -> str:
+    """Goes through the first rows until the judge gives one usable verdict, or has failed too often."""
+    faults: list[str] = []
+    async for item in _prepared_rows(job, rollouts, items[:ROWS_TRIED]):
+        try:
+            judged_replies = await _judged_stock_replies(job, rollouts, item)
+        except CannotPlayBack:  # This task must really sample, as an agent with tools does.
+            break
+        failures = [reply.judge_failure for reply in judged_replies if reply.judge_failure]
+        if failures:
+            faults.append(f"The judge gave no verdict on a trial reply to row {item.id}: {failures[0].rstrip('.')}.")
+            if len(faults) == FAILURES_ALLOWED:
+                break
+        elif judged_replies:
+            return f"its verdict on a trial reply to row {item.id} was parsed"
+    if faults:
+        raise RunError(faults[0])
+    ping_result = await _ping("judge", rollouts)
+    return f"{ping_result}, but no trial reply made the task ask for a verdict"
+
+
+async def _prepared_rows(job: Job, rollouts: Rollouts, items: Sequence[Item]) -> AsyncIterator[Item]:
+    """Yields `items` as rows that the task can roll out.
+
+    A *raw* row is one that the judge must first turn into such rows, as with the log of a whole dialogue. Raw rows are
+    prepared one at a time, and only as far as the trial reads.
+    """
+    failures_in_a_row = 0
+    for item in items:
+        task = job.of(item.source).task
+        if not task.is_raw(item.row):
+            failures_in_a_row = 0
+            yield Item(item.id, item.row, item.source)
+            continue
+        rows, counts = await rollouts.prepare(item)
+        failures_in_a_row = failures_in_a_row + 1 if counts["failed"] else 0
+        if failures_in_a_row == min(FAILURES_ALLOWED, len(items)):
+            named_causes = [counter for counter in counts if counter.startswith("failed ")]
+            causes = "; ".join(named_causes) or "its answers were of no use"
+            raise RunError(
+                f"The judge could not prepare {failures_in_a_row} raw rows in turn, up to {item.id}: {causes}."
+            )
+        for row in rows:
+            yield Item(item.id, task.validate(row), item.source)
+
+
+async def _judged_stock_replies(job: Job, rollouts: Rollouts, item: Item) -> list[Reply]:
+    """Plays stock replies back on one row. Returns those for which the task asked the judge for a verdict."""
+    for group_size in (1, 2):  # A pairwise judge is asked nothing until there are two replies.
+        played_replies = {}
+        for name in job.task.policies:
+            texts = _trial_texts(job, item, name)[:group_size]
+            played_replies[name] = [Reply(name, text, finish_reason="stop") for text in texts]
+        scored_replies = await rollouts.score(item, played_replies)
+
+        judged_replies = []
+        for replies in scored_replies.values():
+            for reply in replies:
+                if reply.verdict is not None or reply.judge_failure:
+                    judged_replies.append(reply)
+        if judged_replies:
+            return judged_replies
+    return []
+
+
+def _trial_texts(job: Job, item: Item, name: str) -> list[str]:
+    """Returns replies that the policy `name` might give. The row's own demonstration comes first, if it has one."""
+    conversations = job.of(item.source).task.demonstrations(item.row).get(name, [])
+    if not conversations:
+        return list(STOCK_REPLIES)
+    demonstrated_reply = conversations[0][-1]["content"]
+    return [demonstrated_reply, *STOCK_REPLIES]

@@ -9,6 +9,7 @@ from typing import Self
 from raylrl.cluster.resources import run_resources
 from raylrl.cluster.waiting import gather_or_cancel
 from raylrl.console import say
+from raylrl.conversation.types import Message
 from raylrl.data.items import Item
 from raylrl.filesystem import join_path, retry_until_stored
 from raylrl.learner.group import LearnerGroup
@@ -18,26 +19,31 @@ from raylrl.report.report import Report
 from raylrl.rollout.rollouts import Rollouts
 from raylrl.rows.dataset import Dataset
 from raylrl.store.checkpointer import Checkpointer
-from raylrl.store.checkpoints import RL
 from raylrl.store.inputs import check_model_is_unchanged, parts_of
 from raylrl.store.run import Run
 from raylrl.tasks.job import Job
+from raylrl.tasks.stages import Stage
 from raylrl.training.policy import Policy
 
-ROWS_SAMPLED = 200
+ROWS_READ_FOR_SYSTEM_PROMPT = 200
 
 
 class Policies:
     """An async context manager, which stops every learner on the way out. Iterating gives each `Policy`."""
 
     def __init__(self, run: Run, rollouts: Rollouts, report: Report) -> None:
-        self._run, self._rollouts, self._report = run, rollouts, report
-        self._by_name = {name: Policy(name, rollouts) for name in run.job.task.policies}
+        self._run = run
+        self._rollouts = rollouts
+        self._report = report
+        self._by_name = {name: Policy(name, rollouts) for name in run.job.roles.trained_models}
         self._exits = AsyncExitStack()
         self.reward_learners: dict[str, LearnerGroup] = {}
-        """The reward model's learner, while that stage lasts. It is saved with the policies."""
+        """The reward model's learner, by its name, while that stage lasts. It is saved with the policies."""
         self.checkpointer = Checkpointer(run, self.learners)
-        self.is_started = self.is_finishing = False
+        self.is_started = False
+        """Whether every role has loaded, and the learners hold the weights of the last checkpoint."""
+        self.is_finishing = False
+        """Whether the last checkpoint and the export have begun. A spent budget does not interrupt those."""
 
     async def __aenter__(self) -> Self:
         for policy in self:
@@ -52,40 +58,67 @@ class Policies:
 
     @property
     def kl_coefs(self) -> dict[str, float]:
+        """Each policy's present KL coefficient, which a checkpoint keeps."""
         return {policy.name: policy.kl_coef for policy in self}
 
     def learners(self) -> dict[str, LearnerGroup]:
-        return {policy.name: policy.learner for policy in self} | self.reward_learners
+        """Returns every learner of the present stage, by its model's name."""
+        policy_learners = {policy.name: policy.learner for policy in self}
+        return policy_learners | self.reward_learners
 
     async def start(self, data: Dataset) -> None:
-        """Places the roles, restores the last checkpoint, and deletes what was logged after it."""
-        run, rollouts, resources = self._run, self._rollouts, run_resources(self._run.job)
+        """Places and loads every role, restores the last checkpoint, and deletes what was logged after it."""
+        run = self._run
         await asyncio.to_thread(self._check_models_are_unchanged)
-        for policy in self:
-            if policy.name in run.state.staged:
-                await policy.start_rl_from(run.folder.warmed_up)
-            if run.settings.kl.target:
-                policy.kl_coef = run.state.kl_coefs.get(policy.name) or policy.kl_coef
-        if run.is_past("reward_model") and (reward_model := run.job.untrained_reward_model()):
-            await self.serve_reward_model(reward_model)
-            resources = [it.alternative or it for it in resources]
-        await rollouts.place(resources, {policy.name: policy.learner.place for policy in self})
+        await self._adopt_results_of_earlier_stages()
+        await self._place_roles()
         await run.output.check_seen_by_all_nodes()  # Placing the roles may have brought new nodes.
+
         self._report.progress.phase("Loading models")
         async with self.checkpointer.lock:
-            await gather_or_cancel([rollouts.start_all(), *map(self._start_policy, self)])
+            policy_starts = [self._start_policy(policy) for policy in self]
+            await gather_or_cancel([self._rollouts.start_all(), *policy_starts])
             await retry_until_stored(lambda: asyncio.to_thread(run.roll_back), run.settings.timeouts.storage_s)
-            self.checkpointer.matches_state, self.is_started = run.last_checkpoint is not None, True
-        shared = _system_prompts(run.job, data.train)
-        run.state = run.state.replace(layout=data.split_digest, split=data.split, system_prompts=shared)
+            self.checkpointer.matches_state = run.last_checkpoint is not None
+            self.is_started = True
+
+        system_prompts = _shared_system_prompts(run.job, data.train)
+        run.state = run.state.replace(layout=data.split_digest, split=data.split, system_prompts=system_prompts)
         self._report.begin(data.steps, data.counts())
-        rollouts.steps = data.steps
+        self._rollouts.steps = data.steps
+
+    async def _adopt_results_of_earlier_stages(self) -> None:
+        """On a resume, points the roles at what the warm-up and the reward model's stage have exported."""
+        run = self._run
+        for policy in self:
+            if policy.name in run.state.staged:  # These are the policies that the warm-up exported.
+                await policy.start_rl_from(run.folder.warmed_up)
+            if run.settings.kl.target:  # The coefficient adapts, so it goes on from the checkpoint's value.
+                policy.kl_coef = run.state.kl_coefs.get(policy.name) or policy.kl_coef
+        reward_model = run.job.roles.untrained_reward_model
+        if reward_model and self._is_in_main_stage():
+            await self.serve_reward_model(reward_model)
+
+    async def _place_roles(self) -> None:
+        """Gets each role its nodes. The learners begin to load as soon as they have theirs."""
+        all_resources = run_resources(self._run.job)
+        if self._is_in_main_stage():  # A reward model is trained by now, so its scorer takes its learner's place.
+            all_resources = [resources.alternative or resources for resources in all_resources]
+        place_learner = {policy.name: policy.learner.place for policy in self}
+        await self._rollouts.place(all_resources, place_learner)
 
     async def _start_policy(self, policy: Policy) -> None:
+        """Loads a policy and restores its weights. The engines get them too, unless the warm-up will change them."""
         await policy.start()
         await self.checkpointer.restore(policy.name)
-        if (state := self._run.state).stage != "warmup":
-            await policy.sync_weights(state.step if state.stage == RL else 0)
+        if self._is_in_main_stage():
+            await policy.sync_weights(version=self._run.state.step)
+        elif self._run.stage is not Stage.WARMUP:
+            await policy.sync_weights(version=0)
+
+    def _is_in_main_stage(self) -> bool:
+        """Returns whether the run has reached RL, or SFT or DPO if it ends with one of those."""
+        return self._run.stage is self._run.job.roles.main_stage
 
     async def reset_optimizer_and_reference(self) -> None:
         """Makes the present weights the KL reference and version 0 on the engines, and resets the optimisers."""
@@ -93,72 +126,117 @@ class Policies:
 
     @asynccontextmanager
     async def updating(self) -> AsyncIterator[None]:
-        """Around one RL step's work on the learners. No checkpoint and no other sync comes in between."""
+        """Encloses one RL step's work on the learners, so that no checkpoint and no other sync comes in between.
+
+        The autoscaler counts this time as learning. Under colocation, the GPUs go to no other role until it ends.
+        """
         async with self.checkpointer.holding_saves():
             with self._rollouts.scaling.learning(), self._rollouts.pools.cards.turns.reserved():
                 yield
 
     async def train(self, batches: Mapping[str, Batch], version: int | None = None) -> dict[str, float]:
-        """One step of each learner that has a batch. In RL, `version` becomes every policy's weight version."""
-        for policy in self if version is not None else ():
-            policy.version = version
-        return _merged(await gather_or_cancel(self._by_name[name].train(it) for name, it in batches.items()))
+        """Makes one step of each learner that has a batch, all at the same time. Returns their metrics.
+
+        `batches` are by the policy's name. In RL, `version` becomes every policy's weight version.
+        """
+        if version is not None:
+            for policy in self:
+                policy.version = version
+        learner_steps = [self._by_name[name].train(batch) for name, batch in batches.items()]
+        return _merged(await gather_or_cancel(learner_steps))
 
     async def sync_weights(self, version: int) -> dict[str, float]:
-        return _merged(await gather_or_cancel(policy.sync_weights(version) for policy in self))
+        """Sends each policy's weights to its engines, as `version`. Returns the syncs' metrics."""
+        syncs = [policy.sync_weights(version) for policy in self]
+        return _merged(await gather_or_cancel(syncs))
 
     async def new_reward_learner(self, name: str) -> LearnerGroup:
-        """It is not started, and stops with the policies' learners at the latest."""
+        """Returns a learner for the reward model `name`, not yet started. It stops with the policies at the latest."""
         learner = LearnerGroup(name, self._run.settings, stop_ids=None, cards=self._rollouts.pools.cards)
         return await self._exits.enter_async_context(learner)
 
     async def serve_reward_model(self, name: str) -> None:
-        """Its scorer then starts from the weights that this run has trained."""
-        job = self._run.job.with_model(name, path=join_path(self._run.folder.stages, name))
+        """Makes the scorer of the reward model `name` load the weights that this run has trained."""
+        trained_path = join_path(self._run.folder.stages, name)
+        job = self._run.job.with_model(name, path=trained_path)
         await self._rollouts.set_model(name, job.settings.models[name])
 
     async def export(self) -> None:
-        state, final = self._run.state, self._run.folder.final
+        """Writes each policy to the run's final/ folder, as a standard Hugging Face model."""
+        state = self._run.state
+        final_folder = self._run.folder.final
         self._report.say_totals()
         self._report.progress.phase("Saving")
         if self._run.settings.checkpoint.every:  # With no checkpoint, a refusal would lose the weights.
             await asyncio.to_thread(self._check_models_are_unchanged)
-        inputs, exports = self._run.new_checkpoint().inputs, []
+        input_digests = self._run.new_checkpoint().inputs
+        exports = []
         for policy in self:
-            metadata: dict[str, object] = {"step": state.step, "split": state.split}
-            metadata["system_prompt"] = state.system_prompts.get(policy.name)
-            if policy.name not in state.staged:
-                metadata[START_DIGESTS] = parts_of(f"models.{policy.name}", inputs)
-            exports.append(policy.export(final, **metadata))
+            metadata: dict[str, object] = {
+                "step": state.step,
+                "split": state.split,
+                "system_prompt": state.system_prompts.get(policy.name),
+            }
+            if policy.name not in state.staged:  # RL began from the user's model, and not from the warm-up's export.
+                metadata[START_DIGESTS] = parts_of(f"models.{policy.name}", input_digests)
+            exports.append(policy.export(final_folder, **metadata))
         await gather_or_cancel(exports)
-        say(f"The weights after step {state.step} are in {final}")
+        say(f"The weights after step {state.step} are in {final_folder}")
 
     def _check_models_are_unchanged(self) -> None:
-        """A restart and an export read the policies' files again, perhaps days after the run began."""
-        inputs = self._run.new_checkpoint().inputs
+        """Raises if a policy's files are not those that the run began with.
+
+        A restart and an export read those files again, perhaps days after the run began.
+        """
+        input_digests = self._run.new_checkpoint().inputs
         for policy in self:
-            check_model_is_unchanged(policy.name, self._run.settings.models[policy.name], inputs)
+            check_model_is_unchanged(policy.name, self._run.settings.models[policy.name], input_digests)
 
     async def finish(self) -> None:
-        """Writes the last checkpoint, and the final models if RL has begun."""
-        checkpointer, self.is_finishing = self.checkpointer, True
+        """Writes the last checkpoint and, if the run has reached its main stage, the final models."""
+        self.is_finishing = True
+        checkpointer = self.checkpointer
         await checkpointer.write_logs()
         async with checkpointer.lock:
-            await checkpointer.begin_save()
-            if checkpointer.matches_state and self._run.state.stage == RL:
+            await checkpointer.begin_save()  # The checkpoint is written in the background, beside the export.
+            if checkpointer.matches_state and self._is_in_main_stage():
                 await self.export()
             await retry_until_stored(checkpointer.save, self._run.settings.timeouts.storage_s)
 
 
-def _system_prompts(job: Job, items: Sequence[Item]) -> dict[str, str]:
-    """By policy, the system message that all of a sample of the rows' prompts have, if there is such a one."""
-    found: dict[str, set[str | None]] = defaultdict(set)
-    for item in items[:: max(len(items) // ROWS_SAMPLED, 1)]:
+def _shared_system_prompts(job: Job, items: Sequence[Item]) -> dict[str, str]:
+    """Returns each policy's system prompt, if all of its prompts have the same one. An export records it.
+
+    Only an evenly spaced sample of the rows is read.
+    """
+    texts_by_policy: dict[str, set[str | None]] = defaultdict(set)
+    stride = max(len(items) // ROWS_READ_FOR_SYSTEM_PROMPT, 1)
+    for item in items[::stride]:
         for name, prompt in job.of(item.source).first_prompts(item.row).items():
-            found[name].add(next((it["content"] for it in prompt if it["role"] == "system"), None))
-    found = found or {name: {job.settings.system_prompt} for name in job.task.policies}
-    return {name: text for name, texts in found.items() if len(texts) == 1 and (text := texts.pop())}
+            texts_by_policy[name].add(_system_text_of(prompt))
+    if not texts_by_policy:  # The task does not say what its prompts are, so only the setting is known.
+        for name in job.task.policies:
+            texts_by_policy[name].add(job.settings.system_prompt)
+
+    system_prompts = {}
+    for name, texts in texts_by_policy.items():
+        if len(texts) == 1:
+            only_text = texts.pop()
+            if only_text:
+                system_prompts[name] = only_text
+    return system_prompts
 
 
-def _merged(each: Iterable[Mapping[str, float]]) -> dict[str, float]:
-    return {name: value for metrics in each for name, value in metrics.items()}
+def _system_text_of(prompt: Sequence[Message]) -> str | None:
+    """Returns the content of the prompt's first system message, or None if it has no such message."""
+    for message in prompt:
+        if message["role"] == "system":
+            return message["content"]
+    return None
+
+
+def _merged(metrics_of_policies: Iterable[Mapping[str, float]]) -> dict[str, float]:
+    all_metrics: dict[str, float] = {}
+    for metrics in metrics_of_policies:
+        all_metrics.update(metrics)
+    return all_metrics

@@ -1,10 +1,13 @@
-"""A trained model as the driver sees it: a learner group, and the engines that sample from its weights."""
+"""A trained model as the driver sees it: a learner and, if the run samples from the model, its engines.
+
+The *learner* is the Ray Train group that holds the trained weights. The *engines* sample from a copy of those weights,
+which a *sync* brings up to date.
+"""
 
 import math
 import shutil
-from contextlib import suppress
 from functools import partial
-from typing import Any, Self
+from typing import Self
 
 from raylrl.algos.schedules import adapted_kl_coef
 from raylrl.cluster.pool import Pool
@@ -21,116 +24,161 @@ from raylrl.sync.weight_sync import PROBE_TEXT, WeightSync
 
 
 class Policy:
-    """An async context manager, which stops the learner on the way out."""
+    """One trained model. It is an async context manager, which stops the learner on the way out."""
 
     def __init__(self, name: str, rollouts: Rollouts) -> None:
-        self.name, self.job, self._rollouts = name, rollouts.job, rollouts
+        self.name = name
+        self.job = rollouts.job
+        self._rollouts = rollouts
         self._cards = rollouts.pools.cards
+        self.has_engines = self.job.roles.has_pool(name)
+        """Whether anything samples from this model. Under SFT and DPO, nothing does."""
         self.kl_coef = self.job.settings.kl.coef
+        """The KL coefficient of the next step. It changes only if `kl.target` is set."""
         self.version: int | None = None
-        """How many RL steps the learner's weights have had. None before the engines first need them."""
+        """How many RL steps the learner's weights have had. This is None until the engines first need the weights."""
         self.learner = self._new_learner()
+        self._sync: WeightSync | None = None
         self._has_described_sync = False
-        self._start = self.job.settings.models[name].model_dump(include={"path", "adapter"})
+        # Where the weights that RL begins with are. An export records this, and the model NAME@start loads them.
+        self._start_model = self.job.settings.models[name].model_dump(include={"path", "adapter"})
 
     async def __aenter__(self) -> Self:
         return self
 
     async def __aexit__(self, *exception: object) -> None:
         await self.learner.stop()
-        if hasattr(self, "sync") and self.sync.is_transferring:  # Such engines could serve no other learner.
+        if self._sync and self._sync.is_transferring:
+            # Engines that were left in the middle of a transfer could not take the weights of another learner.
             self._rollouts.pools.stop(self.name)
 
     @property
     def engines(self) -> Pool:
+        """The pool that samples from this model. It exists once a policy that `has_engines` has started."""
         return self._rollouts.pools.running[self.name]
 
     @property
+    def sync(self) -> WeightSync:
+        """What moves the weights to the engines. It exists once a policy that `has_engines` has started."""
+        assert self._sync is not None
+        return self._sync
+
+    @property
     def wants_sync(self) -> bool:
-        """Whether an engine waits to join or to leave, which it does only at a sync."""
+        """Whether an engine waits to join or to leave the pool, which it can do only during a sync."""
         pool = self._rollouts.pools.running.get(self.name)
-        return self.version is not None and bool(pool and pool.wants_sync)
+        if pool is None or self.version is None:
+            return False
+        return pool.wants_sync
 
     async def start(self) -> None:
-        """Loads the learner and the engines side by side, and connects them."""
-        if self.job.settings.is_offline:
-            notes = await self.learner.start()
-        else:
-            notes = await self._start_with_engines()
-        for note in notes:
+        """Loads the learner and any engines at the same time, and connects them."""
+        if not self.has_engines:
+            await self._start_learner()
+            return
+        await gather_or_cancel([self._start_learner(), self._rollouts.start(self.name)])
+        # After each sync, the learner and the engines must give the same log-probs for these tokens.
+        chat = self.job.chat(self.name)
+        probe_ids = chat.encode_reply(PROBE_TEXT, finished=False)[: chat.max_length - 1]
+        self._sync = WeightSync(
+            self.name, self.job.settings, self.learner, probe_ids, lambda: self.engines, self._cards.turns
+        )
+        await self._sync.connect(await self.engines.begin_sync())
+
+    async def _start_learner(self) -> None:
+        for note in await self.learner.start():
             say(f"{self.name}: {note}")
 
-    async def _start_with_engines(self) -> list[str]:
-        notes: Any = (await gather_or_cancel([self.learner.start(), self._rollouts.start(self.name)]))[0]
-        chat = self.job.chat(self.name)
-        probe = chat.encode_reply(PROBE_TEXT, finished=False)[: chat.max_length - 1]
-        self.sync = WeightSync(
-            self.name, self.job.settings, self.learner, probe, lambda: self.engines, self._cards.turns
-        )
-        await self.sync.connect(await self.engines.begin_sync())
-        return list(notes)
-
     async def reset_optimizer_and_reference(self) -> None:
+        """Empties the optimiser's state. The present weights become the KL reference, and version 0 on the engines."""
         await self.learner.call("reset_optimizer_and_reference")
         await self.sync_weights(version=0)
 
     async def train(self, batch: Batch) -> dict[str, float]:
-        """One step of the learner. Returns its metrics, each under the model's name."""
-        metrics, kl = await self.learner.step(batch) | batch.metrics, self.job.settings.kl
-        if batch.kind == "rl" and kl.target and math.isfinite(metrics.get("kl_per_reply", math.nan)):
-            self.kl_coef = adapted_kl_coef(
-                self.kl_coef, metrics["kl_per_reply"], target=kl.target, replies=len(batch.examples), horizon=kl.horizon
-            )
+        """Makes one step of the learner. Returns its metrics, each under the model's name, as in "policy/loss"."""
+        metrics = await self.learner.step(batch)
+        metrics |= batch.metrics
+        if batch.kind == "rl":
+            self._adapt_kl_coef(metrics.get("kl_per_reply", math.nan), replies=len(batch.examples))
         return {f"{self.name}/{name}": value for name, value in metrics.items()}
 
+    def _adapt_kl_coef(self, measured_kl: float, replies: int) -> None:
+        """Moves the KL coefficient so that the KL approaches `kl.target`, if the user has set one."""
+        kl = self.job.settings.kl
+        if kl.target and math.isfinite(measured_kl):
+            self.kl_coef = adapted_kl_coef(
+                self.kl_coef, measured_kl, target=kl.target, replies=replies, horizon=kl.horizon
+            )
+
     async def sync_weights(self, version: int) -> dict[str, float]:
-        """Sends the weights to the engines that are up. One that is being replaced gets them once it has loaded."""
+        """Sends the learner's weights, as `version`, to the engines that are up. Returns the sync's metrics.
+
+        An engine that is being replaced gets the weights from a later sync, once it has loaded.
+        """
         self.version = version
-        while engines := not self.job.settings.is_offline and await self.engines.begin_sync():
-            with suppress(EngineFailure), self._cards.turns.reserved():
-                await self.sync.connect(engines)
-                gap = await self.sync.send(version)
-                self.engines.end_sync()
-                if not self._has_described_sync:
-                    self._has_described_sync = True
-                    say(f"{self.name}: {self.sync.describe()}.")
-                return {f"{self.name}/sync_gap": gap}
-        return {}
+        if not self.has_engines:
+            return {}
+        while True:
+            engines = await self.engines.begin_sync()
+            if not engines:
+                return {}
+            try:
+                with self._cards.turns.reserved():  # Under colocation, no other role takes the GPUs meanwhile.
+                    await self.sync.connect(engines)
+                    logprob_gap = await self.sync.send(version)
+                    self.engines.end_sync()
+            except EngineFailure:  # The pool replaces the engines that failed. The others are synced again.
+                continue
+            if not self._has_described_sync:
+                self._has_described_sync = True
+                say(f"{self.name}: {self.sync.describe()}.")
+            return {f"{self.name}/sync_gap": logprob_gap}
 
     async def export(self, folder: str, **metadata: object) -> None:
-        """Writes a standard model to `folder`/NAME. `metadata` go into its raylrl.json."""
-        export = partial(self.learner.call, "export", join_path(folder, self.name), metadata | {"start": self._start})
-        await retry_until_stored(export, self.job.settings.timeouts.storage_s)
+        """Writes a standard Hugging Face model to `folder`/NAME, with `metadata` in its raylrl.json."""
+        destination = join_path(folder, self.name)
+        write_export = partial(self.learner.call, "export", destination, metadata | {"start": self._start_model})
+        await retry_until_stored(write_export, self.job.settings.timeouts.storage_s)
 
     async def start_rl_from(self, folder: str) -> bool:
-        """Makes the warm-up's export in `folder` the model that RL begins with, and so also NAME@start.
+        """Makes the warm-up's export in `folder` the model that RL begins with, and so also the model NAME@start.
 
-        Returns whether it merged the warm-up's adapter. The learner and the engines are then new, and not started.
+        Returns whether the warm-up's adapter is merged into the base model. In that case the learner and the engines
+        have been replaced, and the caller must `start` this policy again.
         """
-        self._start = {"path": join_path(folder, self.name), "adapter": None}
+        self._start_model = {"path": join_path(folder, self.name), "adapter": None}
         if self.job.settings.uses_start_model(self.name):
-            start = self.name + START
-            await self._rollouts.set_model(start, self.job.with_model(start, **self._start).settings.models[start])
+            start_name = self.name + START
+            job_with_start = self.job.with_model(start_name, **self._start_model)
+            await self._rollouts.set_model(start_name, job_with_start.settings.models[start_name])
         if not self.job.settings.merges_warmup(self.name):
             return False
         await self.learner.stop()
-        self.job = self.job.with_model(self.name, **self._start, merge_folder=_merge_folder(folder, self.name))
+        self.job = self.job.with_model(self.name, **self._start_model, merge_folder=_merge_folder(folder, self.name))
         self.learner = self._new_learner()
         await self._rollouts.set_model(self.name, self.job.settings.models[self.name])
         return True
 
     def _new_learner(self) -> LearnerGroup:
-        job = self.job
-        return LearnerGroup(
-            self.name, job.settings, job.chat(self.name).stop_ids, job.function(job.settings.loss.custom), self._cards
-        )
+        settings = self.job.settings
+        stop_ids = self.job.chat(self.name).stop_ids
+        custom_loss = self.job.function(settings.loss.custom)
+        return LearnerGroup(self.name, settings, stop_ids, custom_loss, self._cards)
 
 
 def remove_merged_models(run: Run) -> None:
-    for folder in filter(None, (_merge_folder(run.folder.warmed_up, it) for it in run.job.task.policies)):
-        shutil.rmtree(folder, ignore_errors=True)
+    """Deletes the copies of the policies into which the warm-up's adapters were merged. A resume makes them again."""
+    for name in run.job.roles.trained_models:
+        folder = _merge_folder(run.folder.warmed_up, name)
+        if folder:
+            shutil.rmtree(folder, ignore_errors=True)
 
 
-def _merge_folder(warmed_up: str, name: str) -> str | None:
-    """The warm-up's merged adapter lies in the run's folder and not in the cache, as no later run could reuse it."""
-    return None if is_url(warmed_up) else join_path(warmed_up, f".{name}.merged")
+def _merge_folder(warmup_folder: str, name: str) -> str | None:
+    """Returns where to keep the model `name` with its warm-up adapter merged in. None means the user's cache.
+
+    No later run could reuse that model, so it lies in the run's own folder, unless that folder is in a bucket.
+    """
+    if is_url(warmup_folder):
+        return None
+    return join_path(warmup_folder, f".{name}.merged")

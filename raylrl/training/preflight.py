@@ -1,147 +1,200 @@
-"""What is settled before Ray starts: the cheap checks on a job's models and rows, and its hub commits.
+"""The cheap checks on a job's models, rows and functions, which are made before Ray starts and any weights load.
 
-transformers' modelling code takes seconds to import, so only the checks that need it import it.
+transformers' modelling code takes seconds to import, so only the checks that need it import it. Those checks build an
+*empty* model, which has every module of the real one but no weights.
 """
 
 import asyncio
 import copy
 import warnings
-from collections.abc import Sequence
-from contextlib import suppress
 
-from raylrl.config.data import EVAL, TRAIN
+from raylrl.config.data import TRAIN
 from raylrl.config.models import ModelSettings
 from raylrl.config.settings import TEACHER
 from raylrl.data.items import Item
-from raylrl.data.readers import hub_repo
 from raylrl.errors import UsageError, did_you_mean
 from raylrl.learner.custom import CustomAdvantage, CustomLoss
 from raylrl.models.architecture import Architecture
 from raylrl.models.digests import check_adapter_has_its_base
-from raylrl.models.files import base_and_adapter, hub_commits, stored_quantization
+from raylrl.models.files import base_and_adapter, stored_quantization
 from raylrl.rollout.context import EpisodeContext
 from raylrl.rollout.pool_client import PoolClient
 from raylrl.rows.sources import Source
 from raylrl.store.folder import stored_settings
 from raylrl.tasks.job import Job
+from raylrl.tasks.roles import Roles
 
 
 def check_columns(job: Job, *sources: Source) -> None:
-    """If the task says nothing about its rows, tries its rollout on the first, as far as the first call to a model."""
-    for own, item in ((job.of(it.key), it.items[0]) for it in sources if it.key.startswith(TRAIN)):
-        if not (job.settings.is_offline or own.task.first_prompts(item.row) or own.task.is_raw(item.row)):
-            asyncio.set_event_loop(None)  # Or asyncio.gather would make one, and leave tasks on it.
-            with warnings.catch_warnings():
-                warnings.filterwarnings("ignore", "coroutine .* was never awaited")  # This check abandons them.
-                _begin_rollout(own, item)
+    """Raises if the task reads a column that the first training row of a source lacks.
+
+    A task that states its prompts, or that prepares raw rows, has been checked against its rows already. For any other
+    task, this runs the rollout as far as its first call to a model.
+    """
+    if not job.roles.runs_rollouts:
+        return
+    for source in sources:
+        if not source.key.startswith(TRAIN):
+            continue
+        source_job = job.of(source.key)
+        first_item = source.items[0]
+        if source_job.task.first_prompts(first_item.row) or source_job.task.is_raw(first_item.row):
+            continue
+        asyncio.set_event_loop(None)  # Otherwise asyncio.gather would make an event loop, and leave tasks on it.
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "coroutine .* was never awaited")  # This check abandons them.
+            _begin_rollout(source_job, first_item)
 
 
 def _begin_rollout(job: Job, item: Item) -> None:
-    rollout = job.task.rollout(copy.deepcopy(item.row), EpisodeContext(job, PoolClient(job.settings), "check"))
+    """Runs the task's rollout until it first waits for something, and explains a KeyError for a missing column."""
+    context = EpisodeContext(job, PoolClient(job.settings), "check")
+    rollout = job.task.rollout(copy.deepcopy(item.row), context)
     try:
-        rollout.send(None)
+        rollout.send(None)  # This drives the coroutine by hand, with no event loop.
     except KeyError as error:
-        if error.args and isinstance(error.args[0], str) and error.args[0] not in item.row:
+        missing_key = error.args[0] if error.args else None
+        if isinstance(missing_key, str) and missing_key not in item.row:
             columns = ", ".join(item.row)
-            raise UsageError(f'The task reads "{error.args[0]}", and row {item.id} has only: {columns}.') from None
+            raise UsageError(f'The task reads "{missing_key}", and row {item.id} has only: {columns}.') from None
     except Exception:  # Without models or an event loop, any other failure may be this check's own doing.
         return
     finally:
         rollout.close()
 
 
-def check_run_models(job: Job) -> None:
-    check_models(job, job.used_models(), trained=job.task.policies)
-    for name in job.task.policies:
-        _check_lora(job, name)
-
-
-def _check_lora(job: Job, name: str) -> None:
-    """Refuses targets and layers that the user names and the model lacks. A task's defaults may suit other models."""
-    model, key = job.settings.models[name], f"models.{name}.lora"
-    asked = job.asked.get("models", {}).get(name, {}).get("lora", {})
-    if not model.lora.rank or not (asked.get("targets") or asked.get("layers")):
-        return
-    stored = stored_settings(job.settings.output) if job.settings.output else {}
-    if stored.get("models", {}).get(name, {}).get("lora") == model.lora.model_dump():
-        return  # The run has begun, and cannot resume with another adapter.
-    from raylrl.models.weights import empty_model, idle_lora_targets
-
-    folder = base_and_adapter(model, weights=False)[0]
-    empty = empty_model(folder)
-    depth = empty.config.get_text_config().num_hidden_layers
-    if asked.get("layers") and (model.lora.layers or 0) > depth:
-        raise UsageError(f"{key}.layers is {model.lora.layers}, and {model.path} has only {depth} layers.")
-    if asked.get("targets") and (idle := idle_lora_targets(folder, model)):
-        modules = sorted({path.split(".")[-2] for path, weight in empty.named_parameters() if weight.ndim > 1})
-        raise UsageError(
-            f'{key}.targets has "{idle[0]}", which adapts nothing in {model.path}. {did_you_mean(idle[0], modules)}'
-        )
-
-
 def check_custom_functions(job: Job) -> None:
-    """Calls a user's own loss and advantage once, on made-up tensors."""
-    if loss := job.function(job.settings.loss.custom):
+    """Calls a user's own loss and advantage functions once, on made-up tensors, so that a fault in them shows now."""
+    loss = job.function(job.settings.loss.custom)
+    if loss:
         CustomLoss(loss, job.settings).try_out()
-    if advantage := job.function(job.settings.advantage.custom):
+    advantage = job.function(job.settings.advantage.custom)
+    if advantage:
         CustomAdvantage(advantage, job.settings).try_out()
 
 
-def check_models(job: Job, used: Sequence[str], trained: Sequence[str] = ()) -> None:
-    """Finds each model's config and tokenizer, but no weights."""
+def check_run_models(job: Job) -> None:
+    """Raises unless every model of a training run can be loaded, and trained as its settings say."""
+    check_models(job, job.roles)
+    for name in job.roles.trained_models:
+        _check_lora(job, name)
+
+
+def check_models(job: Job, roles: Roles) -> None:
+    """Raises unless each model that `roles` start can be loaded. This reads configs and tokenizers, but no weights."""
     settings = job.settings
-    job.api_keys()
-    for name in used:
+    job.api_keys()  # This raises if a key is missing from the environment.
+    for name in roles.models:
         if not settings.has_model(name):
             raise UsageError(f"Set models.{name}.path to a hub id or a folder.")
-        if name in trained and not settings.models[name].is_hosted:
+        if name in roles.trained_models and not settings.models[name].is_hosted:
             raise UsageError(f"{name} is trained, so it needs models.{name}.path, and can have no url or alias.")
-        if name in job.scorers:
+        if name in roles.scorers:
             _check_scorer(job, name)
-    for name in job.hosted(used):
-        check_adapter_has_its_base(settings.models[name])
-        if name not in job.scorers:
-            job.chat(name)
-            _check_quantization(settings.models[settings.target_of(name)], name, is_trained=name in trained)
+
+    for name in roles.hosted_models:
+        model = settings.models[name]
+        check_adapter_has_its_base(model)
+        if name not in roles.scorers:
+            job.chat(name)  # This raises if the tokenizer or the chat template does not load.
+            _check_quantization(model, name, is_trained=name in roles.trained_models)
             if settings.deterministic:
-                _check_can_be_deterministic(settings.models[name], name)
-    for name in job.task.policies if TEACHER in used and settings.distill.coef else ():
-        job.check_reads_tokens_of(TEACHER, name)
-        if not (sampling := settings.models[name].sampling).matches_learner or sampling.temperature != 1:
-            raise UsageError(
-                f"The teacher's log-probs compare only with those of plain sampling. In models.{name}.sampling, set "
-                "temperature=1, and no top_p, top_k or repetition_penalty."
-            )
-    for name in filter(None, [*trained, job.untrained_reward_model() if trained else None]):
-        _check_long_sequence_settings(settings.models[name], name, is_policy=name in trained)
+                _check_can_be_deterministic(model, name)
+
+    if TEACHER in roles.models and settings.distill.coef:
+        for name in job.task.policies:
+            _check_can_be_taught(job, name)
+    for learner in roles.learners:
+        is_reward_model = learner.name == roles.untrained_reward_model
+        _check_long_sequence_settings(settings.models[learner.name], learner.name, is_reward_model=is_reward_model)
+
+
+def _check_scorer(job: Job, name: str) -> None:
+    """Raises unless the encoder or reward model `name` is a whole model that raylrl hosts."""
+    model = job.settings.models[job.settings.target_of(name)]
+    if model.url:
+        raise UsageError(f"{name} is a scorer, which raylrl hosts itself. Set models.{name}.path, and no url.")
+    if model.lora.rank or model.special_tokens or _is_adapter(model):
+        raise UsageError(
+            f"{name} is a scorer, and can have no adapter, LoRA or new token. Give models.{name}.path a whole model."
+        )
+
+
+def _is_adapter(model: ModelSettings) -> bool:
+    _, adapter_folder = base_and_adapter(model, weights=False)
+    return bool(adapter_folder)
+
+
+def _check_can_be_taught(job: Job, name: str) -> None:
+    """Raises unless the teacher's log-probs can be compared with those of the policy `name`."""
+    job.check_reads_tokens_of(TEACHER, name)
+    sampling = job.settings.models[name].sampling
+    if not sampling.matches_learner or sampling.temperature != 1:
+        raise UsageError(
+            f"The teacher's log-probs compare only with those of plain sampling. In models.{name}.sampling, set "
+            "temperature=1, and no top_p, top_k or repetition_penalty."
+        )
+
+
+def _check_lora(job: Job, name: str) -> None:
+    """Refuses LoRA targets and layers that the user names and the model lacks.
+
+    A task's own defaults are not checked, as they may name modules that only other models have.
+    """
+    model = job.settings.models[name]
+    users_lora = job.asked.get("models", {}).get(name, {}).get("lora", {})
+    if not model.lora.rank or not (users_lora.get("targets") or users_lora.get("layers")):
+        return
+    if _has_begun_with_this_lora(job, name):  # A refusal would be no help, as it cannot resume with another adapter.
+        return
+    from raylrl.models.weights import empty_model, idle_lora_targets
+
+    key = f"models.{name}.lora"
+    base_folder, _ = base_and_adapter(model, weights=False)
+    empty = empty_model(base_folder)
+    layer_count = empty.config.get_text_config().num_hidden_layers
+    if users_lora.get("layers") and (model.lora.layers or 0) > layer_count:
+        raise UsageError(f"{key}.layers is {model.lora.layers}, and {model.path} has only {layer_count} layers.")
+    if not users_lora.get("targets"):
+        return
+    unmatched_targets = idle_lora_targets(base_folder, model)
+    if unmatched_targets:
+        module_names = set()
+        for path, weight in empty.named_parameters():
+            if weight.ndim > 1:
+                module_names.add(path.split(".")[-2])  # For "layers.0.mlp.up_proj.weight", this is "up_proj".
+        target = unmatched_targets[0]
+        raise UsageError(
+            f'{key}.targets has "{target}", which adapts nothing in {model.path}. {did_you_mean(target, module_names)}'
+        )
+
+
+def _has_begun_with_this_lora(job: Job, name: str) -> bool:
+    """Returns whether the output folder holds a run whose policy `name` has the same LoRA settings."""
+    if not job.settings.output:
+        return False
+    stored_models = stored_settings(job.settings.output).get("models", {})
+    return stored_models.get(name, {}).get("lora") == job.settings.models[name].lora.model_dump()
 
 
 def _check_quantization(model: ModelSettings, name: str, *, is_trained: bool) -> None:
-    key, method = f"models.{name}", stored_quantization(model)
-    if method and (is_trained or model.quantization) and not _can_dequantize(method):
-        raise UsageError(
-            f"{model.path} is quantised by {method}, which cannot be trained or converted. Give {key}.path the model "
-            f"that it was made from. With {key}.quantization=int4 and LoRA, that trains in 4 bits."
-        )
-    if method and is_trained and not model.quantization:
-        raise UsageError(
-            f"{model.path} is stored in {method.upper()}, which cannot be trained as it is. "
-            f"Set {key}.quantization=none to train a bf16 copy of it, or int4 for LoRA over a 4-bit one."
-        )
+    """Raises if the model is stored or held in a quantised form that does not allow what the job does with it."""
+    key = f"models.{name}"
+    stored_method = stored_quantization(model)  # Such as "fp8" or "gptq", or None if its files are not quantised.
+    if stored_method:
+        must_be_converted = is_trained or model.quantization is not None
+        if must_be_converted and not _can_dequantize(stored_method):
+            raise UsageError(
+                f"{model.path} is quantised by {stored_method}, which cannot be trained or converted. Give {key}.path "
+                f"the model that it was made from. With {key}.quantization=int4 and LoRA, that trains in 4 bits."
+            )
+        if is_trained and not model.quantization:
+            raise UsageError(
+                f"{model.path} is stored in {stored_method.upper()}, which cannot be trained as it is. "
+                f"Set {key}.quantization=none to train a bf16 copy of it, or int4 for LoRA over a 4-bit one."
+            )
     if is_trained and model.quantization == "int4" and (not model.lora.rank or model.learner.zero == 3):
         raise UsageError(f"A model in 4 bits is frozen and not sharded. Set {key}.lora.rank, and no learner.zero=3.")
-
-
-def _check_can_be_deterministic(model: ModelSettings, name: str) -> None:
-    if not model.gpus or model.engine_name != "vllm":
-        return
-    from raylrl.models.weights import empty_model
-
-    if Architecture.of(empty_model(base_and_adapter(model, weights=False)[0])).recurrent_layers:
-        raise UsageError(
-            f"{model.path} has recurrent layers, for which vLLM has no deterministic kernels on a GPU. "
-            f"Set deterministic=false, or models.{name}.engine=transformers."
-        )
 
 
 def _can_dequantize(method: str) -> bool:
@@ -150,52 +203,42 @@ def _can_dequantize(method: str) -> bool:
     return method in DEQUANTIZERS
 
 
-def _check_long_sequence_settings(model: ModelSettings, name: str, *, is_policy: bool) -> None:
-    key, parts = f"models.{name}.learner", model.learner.sequence_parallel
-    if parts == 1 and not model.learner.tiled_mlp:
+def _check_can_be_deterministic(model: ModelSettings, name: str) -> None:
+    """Raises if the model's engine cannot sample the same replies twice."""
+    if not model.gpus or model.engine_name != "vllm":
         return
-    if not is_policy:
+    from raylrl.models.weights import empty_model
+
+    base_folder, _ = base_and_adapter(model, weights=False)
+    if Architecture.of(empty_model(base_folder)).recurrent_layers:
+        raise UsageError(
+            f"{model.path} has recurrent layers, for which vLLM has no deterministic kernels on a GPU. "
+            f"Set deterministic=false, or models.{name}.engine=transformers."
+        )
+
+
+def _check_long_sequence_settings(model: ModelSettings, name: str, *, is_reward_model: bool) -> None:
+    """Raises if `learner.sequence_parallel` or `learner.tiled_mlp` is set for a model that cannot use it."""
+    key = f"models.{name}.learner"
+    sequence_parallel = model.learner.sequence_parallel
+    if sequence_parallel == 1 and not model.learner.tiled_mlp:
+        return
+    if is_reward_model:
         raise UsageError(f"{name} is a reward model, which cannot use {key}.sequence_parallel or tiled_mlp.")
     from raylrl.learner.logprobs import FastPaths
     from raylrl.models.weights import choose_trained, empty_model
 
-    choose_trained(empty := empty_model(base_and_adapter(model, weights=False)[0]), model)
-    # Both rest on what packing proves: that only attention and recurrent layers mix tokens.
-    architecture, unpacked = Architecture.of(empty), FastPaths.of(empty, model.max_model_len).no_packing
-    if parts > 1 and (reason := architecture.splitting_obstacle(parts) or unpacked):
-        raise UsageError(f"{model.path} cannot use {key}.sequence_parallel={parts}: {reason}.")
-    if model.learner.tiled_mlp and (unpacked or not architecture.feed_forwards):
-        reason = unpacked or "its layers have no feed-forward block of their own"
-        raise UsageError(f"{model.path} cannot use {key}.tiled_mlp: {reason}.")
-
-
-def _check_scorer(job: Job, name: str) -> None:
-    model = job.settings.models[job.settings.target_of(name)]
-    if model.url:
-        raise UsageError(f"{name} is a scorer, which raylrl hosts itself. Set models.{name}.path, and no url.")
-    if model.lora.rank or model.special_tokens or base_and_adapter(model, weights=False)[1]:
-        raise UsageError(
-            f"{name} is a scorer, and can have no adapter, LoRA or new token. Give models.{name}.path a whole model."
-        )
-
-
-def pin_data(job: Job) -> Job:
-    """Fixes each hub data set at a commit, so that every resume gets the same files."""
-    data, commits = job.settings.data, {}
-    for repo in filter(None, map(hub_repo, (it.path for it in data.sources(TRAIN, EVAL).values()))):
-        from huggingface_hub import HfApi
-
-        with suppress(Exception):  # Its reader says what is wrong, or finds a copy in the datasets library's cache.
-            commits[repo] = (
-                HfApi().resolve_revision(repo, repo_type="dataset", revision=data.revisions.get(repo)).resolved
-            )
-    return job.changed({"data": {"revisions": commits}}) if commits else job
-
-
-def pin_models(job: Job) -> Job:
-    """Fixes each hub model at a commit, so that every node and every resume gets the same files."""
-    used = map(job.settings.target_of, job.used_models())
-    models = {name: job.settings.models[name] for name in used}
-    return job.changed(
-        {"models": {name: {"revisions": hub_commits(it)} for name, it in models.items() if it.is_hosted}}
-    )
+    base_folder, _ = base_and_adapter(model, weights=False)
+    empty = empty_model(base_folder)
+    choose_trained(empty, model)  # This adds any adapter, and freezes what is not trained.
+    architecture = Architecture.of(empty)
+    # Both settings cut a sequence into parts. That is safe only if nothing but attention and recurrent layers mixes
+    # tokens, which is also the condition for packing several sequences into one.
+    packing_obstacle = FastPaths.of(empty, model.max_model_len).no_packing
+    if sequence_parallel > 1:
+        obstacle = architecture.splitting_obstacle(sequence_parallel) or packing_obstacle
+        if obstacle:
+            raise UsageError(f"{model.path} cannot use {key}.sequence_parallel={sequence_parallel}: {obstacle}.")
+    if model.learner.tiled_mlp and (packing_obstacle or not architecture.feed_forwards):
+        obstacle = packing_obstacle or "its layers have no feed-forward block of their own"
+        raise UsageError(f"{model.path} cannot use {key}.tiled_mlp: {obstacle}.")

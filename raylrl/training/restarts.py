@@ -1,13 +1,13 @@
-"""Starts the run again from its last checkpoint, after a failure that replacing a replica cannot mend.
+"""Starts the run again from its last checkpoint, after a failure that replacing one replica cannot mend.
 
-If a learner fails during RL and its node is still there, the engines and hosted judges stay up, as loading them takes
-most of a start. After any other failure, every role starts anew.
+An *attempt* lasts from one start of the learners to the next failure, or to the run's end. The *pools* are the engines,
+hosted judges and sandboxes. If a learner fails during the run's main stage and its node is still there, the pools stay
+up for the next attempt, as loading them takes most of a start. After any other failure, every role starts anew.
 """
 
 import asyncio
 import shlex
 from collections.abc import Callable, Coroutine
-from contextlib import ExitStack
 from typing import Any
 
 from raylrl.cluster.nodes import is_node_lost
@@ -36,46 +36,101 @@ Train = Callable[[Run, Rollouts, Policies, Report], Coroutine[Any, Any, None]]
 
 
 async def run_with_restarts(run: Run, train: Train) -> None:
-    """Each new checkpoint renews the retries, so only a failure that keeps the run from its next one ends it."""
-    recovery, reached, retries = run.settings.recovery, None, RetryBudget(0, 0)
-    with Progress() as progress, ExitStack() as held:
-        run.doing, pools = lambda: progress.doing, None
-        while not (overrun := run.budget.overrun()):
-            if not pools:
-                held.close()
-                pools = ModelPools(run.job, run.job.task.policies, waits_out_outages=True)
-                held.callback(remove_merged_models, run)  # Only after the engines that loaded them have stopped.
-                held.callback(pools.stop_all)
-            try:
-                return await _attempt(run, train, pools, progress)
-            except DamagedCheckpoint as error:
-                run.skip_damaged_checkpoint(error)
-                pools = None
-            except RoleFailure as error:
-                if not run.settings.checkpoint.every:
-                    raise
-                if is_first := reached != run.resume_point():
-                    reached, retries = run.resume_point(), RetryBudget(recovery.retries, recovery.node_retries)
-                is_lost = isinstance(error, NodeDraining) or any(await gather_or_cancel(map(is_node_lost, error.nodes)))
-                if not retries.spend(is_node_lost=is_lost):
-                    setting = "recovery.node_retries" if is_lost else "recovery.retries"
-                    raise RunError(f"The run does not get past {reached}, and {setting} are spent. {error}") from None
-                # Without its node, a learner may fit only if all roles are placed anew. If it fails again, a role that
-                # stayed up may be the cause, such as one that has taken its node's memory.
-                may_keep = isinstance(error, LearnerFailure) and is_first and not is_lost and _is_in_rl(run)
-                if not (may_keep and await pools.ready_for_restart()):
+    """Calls `train` until it succeeds, the run's budget is spent, or the retries for its failures are used up."""
+    retries = _Retries(run)
+    pools: ModelPools | None = None
+    keeps_pools = False
+    with Progress() as progress:
+        run.doing = lambda: progress.doing  # This is what `raylrl status` shows.
+        try:
+            while True:
+                budget_overrun = run.budget.overrun()
+                if budget_overrun:
+                    _say_budget_is_spent(budget_overrun, run)
+                    return
+                if pools and not keeps_pools:
+                    _stop_pools(pools, run)
                     pools = None
-                say(f"{first_sentence(error)} {'The learners' if pools else 'All roles'} start again from {reached}.")
-        _say_budget_is_spent(overrun, run)
+                if not pools:
+                    pools = ModelPools(run.job, run.job.roles, waits_out_outages=True)
+                try:
+                    await _attempt(run, train, pools, progress)
+                    return
+                except DamagedCheckpoint as damage:
+                    run.skip_damaged_checkpoint(damage)
+                    keeps_pools = False
+                except RoleFailure as failure:
+                    if not run.settings.checkpoint.every:  # There is nothing to start again from.
+                        raise
+                    keeps_pools = await _prepare_restart(run, failure, retries, pools)
+        finally:
+            if pools:
+                _stop_pools(pools, run)
 
 
-def _is_in_rl(run: Run) -> bool:
-    """By its last checkpoint. The stages before RL change which weights the pools load."""
-    return bool(run.last_checkpoint and run.last_checkpoint.state.stage == RL)
+class _Retries:
+    """Counts the failures since the last checkpoint.
+
+    Each new checkpoint renews the retries, so only a failure that keeps the run from its next checkpoint ends the run.
+    """
+
+    def __init__(self, run: Run) -> None:
+        self._run = run
+        self._resume_point: str | None = None
+        self._budget = RetryBudget(0, 0)
+        self.failures_since_checkpoint = 0
+
+    def spend(self, failure: RoleFailure, *, has_lost_node: bool) -> None:
+        """Counts `failure`, and raises if no retry is left for it. Lost nodes have retries of their own."""
+        recovery = self._run.settings.recovery
+        if self._resume_point != self._run.resume_point():
+            self._resume_point = self._run.resume_point()
+            self._budget = RetryBudget(recovery.retries, recovery.node_retries)
+            self.failures_since_checkpoint = 0
+        self.failures_since_checkpoint += 1
+        if not self._budget.spend(is_node_lost=has_lost_node):
+            setting = "recovery.node_retries" if has_lost_node else "recovery.retries"
+            message = f"The run does not get past {self._resume_point}, and {setting} are spent. {failure}"
+            raise RunError(message) from None
+
+
+async def _prepare_restart(run: Run, failure: RoleFailure, retries: _Retries, pools: ModelPools) -> bool:
+    """Spends a retry on `failure`, and tells the user. Returns whether the pools stay up for the next attempt."""
+    has_lost_node = await _has_lost_node(failure)
+    retries.spend(failure, has_lost_node=has_lost_node)
+    # Without its node, a learner may fit only if all roles are placed anew. If it fails a second time, a role that
+    # stayed up may be the cause, such as one that has taken its node's memory.
+    is_first_learner_failure = isinstance(failure, LearnerFailure) and retries.failures_since_checkpoint == 1
+    keeps_pools = False
+    if is_first_learner_failure and not has_lost_node and _resumes_in_main_stage(run):
+        keeps_pools = await pools.ready_for_restart()
+    restarted_roles = "The learners" if keeps_pools else "All roles"
+    say(f"{first_sentence(failure)} {restarted_roles} start again from {run.resume_point()}.")
+    return keeps_pools
+
+
+async def _has_lost_node(failure: RoleFailure) -> bool:
+    """Returns whether a node of the failed role is gone, or is about to go."""
+    if isinstance(failure, NodeDraining):
+        return True
+    are_nodes_lost = await gather_or_cancel(is_node_lost(node) for node in failure.nodes)
+    return any(are_nodes_lost)
+
+
+def _resumes_in_main_stage(run: Run) -> bool:
+    """Returns whether the last checkpoint is past the earlier stages, which change the weights that the pools load."""
+    return run.last_checkpoint is not None and run.last_checkpoint.state.stage == RL
+
+
+def _stop_pools(pools: ModelPools, run: Run) -> None:
+    try:
+        pools.stop_all()
+    finally:
+        remove_merged_models(run)  # This must wait until the engines that loaded them have stopped.
 
 
 async def _attempt(run: Run, train: Train, pools: ModelPools, progress: Progress) -> None:
-    """The learners and the rollout workers begin and end within this, and so does every episode."""
+    """Trains from the last checkpoint. The learners, the rollout workers and every episode begin and end in here."""
     run.rewind()
     await run.output.check_seen_by_all_nodes()
     report = Report(run, progress)
@@ -84,27 +139,26 @@ async def _attempt(run: Run, train: Train, pools: ModelPools, progress: Progress
         Policies(run, rollouts, report) as policies,
     ):
         try:
-            await Supervisor(run, rollouts, policies).supervise(train(run, rollouts, policies, report))
-        except BudgetSpent as cause:
+            supervisor = Supervisor(run, rollouts, policies)
+            await supervisor.supervise(train(run, rollouts, policies, report))
+        except BudgetSpent as overrun:
             await policies.finish()
-            _say_budget_is_spent(str(cause), run)
-        except Exception as cause:
-            will_restart = isinstance(cause, RoleFailure) and run.settings.checkpoint.every
-            if not (will_restart or run.is_saved) and policies.checkpointer.can_save and report.steps_done:
-                await policies.export()  # Or the learners' work would be lost.
-            if isinstance(cause, RoleFailure) and policies.is_started and _is_of_a_learner(cause, policies):
-                raise LearnerFailure(cause) from None
+            _say_budget_is_spent(str(overrun), run)
+        except Exception as error:
+            will_restart = isinstance(error, RoleFailure) and run.settings.checkpoint.every
+            has_unsaved_steps = report.steps_done and not run.is_saved
+            if has_unsaved_steps and not will_restart and policies.checkpointer.can_save:
+                await policies.export()  # Otherwise the learners' work would be lost.
+            if isinstance(error, RoleFailure) and error.is_of_learner and policies.is_started:
+                raise LearnerFailure(error) from None
             raise
         except asyncio.CancelledError:  # `ray job stop` leaves three seconds, which stopping the roles may use up.
             run.output.begin_last_upload()
             raise
 
 
-def _is_of_a_learner(failure: RoleFailure, policies: Policies) -> bool:
-    return any(it.role == failure.role for it in policies.learners().values())
-
-
 def _say_budget_is_spent(overrun: str, run: Run) -> None:
+    """Says which limit was reached and, if the run has no final models yet, how to get its weights."""
     say(overrun)
     if run.last_checkpoint and not run.is_exported():
         say(f"For the weights of {run.resume_point()}: raylrl export {shlex.quote(run.output.destination)}")

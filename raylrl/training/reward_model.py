@@ -1,8 +1,12 @@
-"""Trains the task's reward model on the pairs that the task builds, and then hosts it as a scorer."""
+"""The reward model's stage: trains the task's reward model on pairs that the task builds, and then hosts it.
+
+A pair is a chosen text and a rejected one. The trained model runs as a *scorer*, which the task calls during RL.
+"""
 
 import math
 import random
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from raylrl.algos.schedules import learning_rate
@@ -14,6 +18,7 @@ from raylrl.data.items import Item
 from raylrl.data.order import shuffled_batches
 from raylrl.errors import RunError
 from raylrl.filesystem import join_path, retry_until_stored
+from raylrl.learner.group import LearnerGroup
 from raylrl.records import derive_seed
 from raylrl.report.report import Report
 from raylrl.rollout.rollouts import Rollouts
@@ -22,54 +27,62 @@ from raylrl.tasks.job import Job
 from raylrl.training.policies import Policies
 from raylrl.training.supervised import train_supervised
 
+Pair = tuple[str, str]  # The chosen text, and the rejected one.
+
 
 def say_if_untrained(job: Job) -> None:
-    """A note for the commands that train nothing."""
-    if name := job.untrained_reward_model():
+    """Tells the user of a command that trains nothing if the task's reward model is not trained yet."""
+    name = job.roles.untrained_reward_model
+    if name:
         say(f"models.{name}.path is no trained reward model, so rewards go without its score. A run writes one.")
 
 
 async def train_reward_model(
     run: Run, items: Sequence[Item], rollouts: Rollouts, policies: Policies, report: Report
 ) -> None:
-    name, checkpointer, start_s = str(run.job.task.reward_model), policies.checkpointer, run.settings.timeouts.start_s
-    settings, model = run.settings.reward_model, run.settings.models[name]
+    """Builds pairs from `items`, trains the reward model on them, and starts its scorer."""
+    name = str(run.job.task.reward_model)
+    stage_settings = run.settings.reward_model
+    model = run.settings.models[name]
+    checkpointer = policies.checkpointer
     seed = derive_seed(run.settings.seed, "reward model")
-    rows = random.Random(seed).sample(items, min(settings.max_rows or len(items), len(items)))
-    await wait_for_room([learner_resources(run.settings, name)], start_s)
+    row_count = min(stage_settings.max_rows or len(items), len(items))
+    rows = random.Random(seed).sample(items, row_count)
+
+    # The learner loads while the pairs are built.
+    await wait_for_room([learner_resources(run.settings, name)], run.settings.timeouts.start_s)
     learner = await policies.new_reward_learner(name)
-    pairs: Any = (await gather_or_cancel([_pairs(run, rows, name, rollouts, report), learner.start()]))[0]
+    results: list[Any] = await gather_or_cancel([_build_pairs(run, rows, name, rollouts, report), learner.start()])
+    pairs: list[Pair] = results[0]
     async with checkpointer.holding_saves():
-        policies.reward_learners[name] = learner
+        policies.reward_learners[name] = learner  # From here on, checkpoints include the reward model.
         await checkpointer.restore(name)
-    batches = list(shuffled_batches(pairs, settings.pairs, math.ceil(settings.epochs * len(pairs)), seed))
 
-    async def preference_step(step: int) -> dict[str, float]:
+    pairs_in_all = math.ceil(stage_settings.epochs * len(pairs))
+    batches = list(shuffled_batches(pairs, stage_settings.pairs, pairs_in_all, seed))
+
+    async def take_step(step: int) -> dict[str, float]:
         lr = learning_rate(model.lr, step, len(batches), schedule=model.lr_schedule, ramp_steps=model.lr_ramp_steps)
-        return {f"{name}/{key}": it for key, it in (await learner.call("step", batches[step - 1], lr)).items()}
+        metrics = await learner.call("step", batches[step - 1], lr)
+        return {f"{name}/{key}": value for key, value in metrics.items()}
 
-    await train_supervised("Reward model", len(batches), preference_step, run, checkpointer, report)
-    async with checkpointer.holding_saves():
-        destination = join_path(run.folder.stages, name)
-        await retry_until_stored(lambda: learner.call("export", destination), run.settings.timeouts.storage_s)
-        await checkpointer.written()
-        await policies.reward_learners.pop(name).stop()
-        run.end_stage()
-    await checkpointer.save_if_due()
+    await train_supervised(len(batches), take_step, run, checkpointer, report)
+    destination = await _export_and_end_stage(run, name, learner, policies)
     say(f"The reward model, trained on {len(pairs)} pairs, is in {destination}")
-    await policies.serve_reward_model(name)
-    await wait_for_room([] if run.settings.takes_turns(name) else [pool_resources(run.settings, name)], start_s)
-    await rollouts.start(name)
+    await _start_scorer(run, name, rollouts, policies)
 
 
-async def _pairs(
-    run: Run, rows: Sequence[Item], name: str, rollouts: Rollouts, report: Report
-) -> list[tuple[str, str]]:
-    if pairs := run.folder.pairs():
-        return pairs
-    sampling = (rollouts.preferences(item, f"pairs-{number}") for number, item in enumerate(rows))
-    found = await report.progress.each("Building pairs", sampling)
-    pairs = [(chosen, rejected) for each in found for chosen, rejected in each if chosen != rejected]
+async def _build_pairs(run: Run, rows: Sequence[Item], name: str, rollouts: Rollouts, report: Report) -> list[Pair]:
+    """Returns the task's pairs for `rows`. The run folder keeps them, so that a resume trains on the same ones."""
+    stored_pairs = run.folder.pairs()
+    if stored_pairs:
+        return stored_pairs
+    calls = (rollouts.preferences(item, episode_id=f"pairs-{number}") for number, item in enumerate(rows))
+    pairs = []
+    for pairs_of_row in await report.progress.each("Building pairs", calls):
+        for chosen, rejected in pairs_of_row:
+            if chosen != rejected:
+                pairs.append((chosen, rejected))
     if not pairs:
         raise RunError(
             f"{len(rows)} rows gave no pair of different texts to train {name} on. "
@@ -77,3 +90,25 @@ async def _pairs(
         )
     run.folder.add_pairs(pairs)
     return pairs
+
+
+async def _export_and_end_stage(run: Run, name: str, learner: LearnerGroup, policies: Policies) -> str:
+    """Exports the reward model, stops its learner, and moves the run on to RL. Returns where the export is."""
+    checkpointer = policies.checkpointer
+    destination = join_path(run.folder.stages, name)
+    async with checkpointer.holding_saves():
+        await retry_until_stored(partial(learner.call, "export", destination), run.settings.timeouts.storage_s)
+        await checkpointer.written()  # The learner may still be writing its part of a checkpoint.
+        del policies.reward_learners[name]
+        await learner.stop()
+        run.end_stage()
+    await checkpointer.save_if_due()
+    return destination
+
+
+async def _start_scorer(run: Run, name: str, rollouts: Rollouts, policies: Policies) -> None:
+    """Starts the trained reward model's scorer, in the room that its learner has left."""
+    await policies.serve_reward_model(name)
+    if not run.settings.takes_turns(name):  # A scorer that takes turns goes on GPUs that the run holds already.
+        await wait_for_room([pool_resources(run.settings, name)], run.settings.timeouts.start_s)
+    await rollouts.start(name)

@@ -1,4 +1,8 @@
-"""Tries the reward on a gold answer and on an empty reply, before any weights load."""
+"""Tries the reward on a row's right answer and on an empty reply, before any weights load.
+
+A reward that crashes on every row that is tried stops the run. One that gives both replies the same score gets a
+warning. The replies are *played back*: the task's rollout runs as usual, but is handed them where it would sample.
+"""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -18,51 +22,67 @@ ROWS_TRIED = 3  # A fault of one row alone is no reason to stop: a run sets such
 
 
 async def try_rewards(job: Job, rollouts: Rollouts, items: Sequence[Item]) -> None:
-    for source, part in items.parts.items() if isinstance(items, Mixture) else [("", items)]:
-        with suppress(CannotPlayBack):
-            await _try_source(job.of(source), rollouts, list(islice(part, ROWS_TRIED)))
+    """Tries the reward on the first rows of each source, as each source of a mixture may have its own reward."""
+    items_by_source = items.parts if isinstance(items, Mixture) else {"": items}
+    for source, source_items in items_by_source.items():
+        first_items = list(islice(source_items, ROWS_TRIED))
+        with suppress(CannotPlayBack):  # Some tasks must really sample, as an agent with tools does.
+            await _try_source(job.of(source), rollouts, first_items)
 
 
 async def _try_source(job: Job, rollouts: Rollouts, items: list[Item]) -> None:
-    crashes, ties = list[TaskError](), list[str]()
+    """Tries rows until one shows that the reward works. If none does, it raises or warns."""
+    crashes: list[TaskError] = []
+    ties: list[str] = []
     for item in items:
         gold = job.task.gold_answer(item.row)
         try:
-            first, empty = await _rewards(job, rollouts, item, gold or STOCK_REPLIES[0])
-            if gold and first is not None and first == empty:  # Rewards for mathematics often read only such a box.
-                first, empty = await _rewards(job, rollouts, item, f"\\boxed{{{gold}}}")
+            answer_reward, empty_reward = await _rewards(job, rollouts, item, gold or STOCK_REPLIES[0])
+            if gold and _is_tie(answer_reward, empty_reward):
+                # Rewards for mathematics often read only an answer in a box.
+                answer_reward, empty_reward = await _rewards(job, rollouts, item, f"\\boxed{{{gold}}}")
         except TaskError as error:
             crashes.append(error)
+            continue
         except (CallFailed, ReplicaFailure):  # The run's own retries will tell whether that is this row's fault.
             return
-        else:
-            if gold is None or first is None or first != empty:
-                return
-            ties.append(f"In row {item.id}, {gold!r:.60} and an empty reply both get {first:g}.")
+        if gold is None or not _is_tie(answer_reward, empty_reward):
+            return
+        ties.append(f"In row {item.id}, {gold!r:.60} and an empty reply both get {answer_reward:g}.")
+
     if not ties:
         raise UsageError(f"The reward fails when it is tried on an answer and on an empty reply. {crashes[0]}")
-    of_source = f" of {name}" if (name := name_of_source(items[0].source)) else ""
-    say(f"The reward{of_source} does not tell a gold answer from none. {ties[0]} Ignore this if it needs a format.")
+    source_name = name_of_source(items[0].source)
+    reward_name = f"The reward of {source_name}" if source_name else "The reward"
+    say(f"{reward_name} does not tell a gold answer from none. {ties[0]} Ignore this if it needs a format.")
+
+
+def _is_tie(answer_reward: float | None, empty_reward: float | None) -> bool:
+    return answer_reward is not None and answer_reward == empty_reward
 
 
 async def _rewards(job: Job, rollouts: Rollouts, item: Item, answer: str) -> tuple[float | None, float | None]:
-    """Of `answer`, and of an empty reply in its group."""
-    texts = [answer, *[""] * max(job.settings.batch.group_size - 1, 1)]
-    given = {name: [_played_reply(job, name, it) for it in texts] for name in job.task.policies}
-    first, empty, *_ = (await rollouts.try_reward(item, given))[job.task.policies[0]]
-    return first.reward, empty.reward
+    """Returns the rewards of `answer` and of an empty reply, in a full group whose other replies are all empty."""
+    empty_count = max(job.settings.batch.group_size - 1, 1)
+    texts = [answer] + [""] * empty_count
+    played_replies = {}
+    for name in job.task.policies:
+        played_replies[name] = [_played_reply(job, name, text) for text in texts]
+    scored_replies = await rollouts.try_reward(item, played_replies)
+    first_policys_replies = scored_replies[job.task.policies[0]]
+    return first_policys_replies[0].reward, first_policys_replies[1].reward
 
 
 def _played_reply(job: Job, name: str, text: str) -> Reply:
-    """It has all that a sampled one has, as a task may count its tokens."""
-    ids, sampling = job.chat(name).encode_reply(text), job.settings.models[name].sampling
+    """Returns `text` as a reply of the policy `name`. It has tokens like a sampled one, as a task may count them."""
+    token_ids = job.chat(name).encode_reply(text)
     return Reply(
         name,
         text,
-        "stop",
-        token_ids=ids,
-        logprobs=[0.0] * len(ids),
+        finish_reason="stop",
+        token_ids=token_ids,
+        logprobs=[0.0] * len(token_ids),
         versions=[0],
         version_starts=[0],
-        sampling=sampling,
+        sampling=job.settings.models[name].sampling,
     )

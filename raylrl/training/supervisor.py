@@ -1,10 +1,12 @@
-"""Runs beside training. It notices failures, gives new engines their weights, and saves before any stop."""
+"""Runs beside training. It notices failures, gives new engines their weights, and saves before any stop.
+
+Whoever commands the learners holds the checkpointer's lock. So taking that lock waits for a step in progress to end.
+"""
 
 import asyncio
 import math
 import time
 from collections.abc import Coroutine
-from contextlib import nullcontext
 from typing import Any
 
 from raylrl.cluster.nodes import draining_nodes, node_name
@@ -15,87 +17,127 @@ from raylrl.rollout.rollouts import Rollouts
 from raylrl.store.run import Run
 from raylrl.training.policies import Policies
 
-WATCH_EVERY_S, SYNC_POLL_S = 0.5, 0.1
+WATCH_EVERY_S = 0.5
+SYNC_POLL_S = 0.1
 
 
 class Supervisor:
+    """Watches over one attempt at a run, which lasts until the run ends or must restart."""
+
     def __init__(self, run: Run, rollouts: Rollouts, policies: Policies) -> None:
-        self._run, self._rollouts, self._policies, self._checkpointer = run, rollouts, policies, policies.checkpointer
+        self._run = run
+        self._rollouts = rollouts
+        self._policies = policies
+        self._checkpointer = policies.checkpointer
         self._reported_stalls_at = -math.inf
-        self._draining = draining_nodes()
+        self._known_draining_nodes = draining_nodes()
         self._wants_checkpoint = False
 
     async def supervise(self, training: Coroutine[Any, Any, None]) -> None:
-        tasks = [asyncio.create_task(it) for it in (training, self._watch(), self._work_between_steps())]
+        """Runs `training` to its end. If it fails, or a role does, this saves what can be saved and then raises."""
+        tasks = [
+            asyncio.create_task(training),
+            asyncio.create_task(self._watch()),
+            asyncio.create_task(self._work_between_steps()),
+        ]
         try:
             await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-            next(it for it in tasks if it.done()).result()
-        except (Exception, asyncio.CancelledError) as cause:  # The second is Ctrl-C or SIGTERM.
-            async with self._checkpointer.lock if self._should_finish_step(cause) else nullcontext():
-                await _cancel(tasks)
-                await self._checkpointer.save_before_stop()
+            first_ended = next(task for task in tasks if task.done())
+            first_ended.result()  # This raises the task's error. The two helpers end only by an error.
+        except (Exception, asyncio.CancelledError) as cause:  # A cancellation comes from Ctrl-C or SIGTERM.
+            if self._should_finish_step(cause):
+                async with self._checkpointer.lock:
+                    await self._stop_and_save(tasks)
+            else:
+                await self._stop_and_save(tasks)
             raise
         finally:
             await _cancel(tasks)
             self._run.budget.add(gpus=0, judge_tokens=self._rollouts.take_judge_tokens())
 
+    async def _stop_and_save(self, tasks: list[asyncio.Task[None]]) -> None:
+        await _cancel(tasks)
+        await self._checkpointer.save_before_stop()
+
     def _should_finish_step(self, cause: BaseException) -> bool:
-        """Whether a step in progress is waited for before the run stops. After a role's failure it might never end."""
-        if not self._policies.is_started or (isinstance(cause, RoleFailure) and not isinstance(cause, NodeDraining)):
+        """Returns whether to wait for a step in progress before the run stops because of `cause`."""
+        if not self._policies.is_started:
             return False
+        if isinstance(cause, RoleFailure):
+            # After a role has failed, the step might never end. On a node that is only draining, it still can.
+            return isinstance(cause, NodeDraining)
         if isinstance(cause, Exception):
             return True
-        if self._run.settings.checkpoint.every:
-            say("Saving, after any step in progress. Ctrl-C stops at once.")
-        return bool(self._run.settings.checkpoint.every)
+        # The user has stopped the run. Waiting is worth it only if the step can then be saved.
+        if not self._run.settings.checkpoint.every:
+            return False
+        say("Saving, after any step in progress. Ctrl-C stops at once.")
+        return True
 
     async def _watch(self) -> None:
-        run, rollouts = self._run, self._rollouts
+        """Counts what the run spends, and raises as soon as something means that it must stop or restart."""
         while True:
             await asyncio.sleep(WATCH_EVERY_S)
-            learners = self._policies.learners().values()
-            run.budget.add(
-                gpus=rollouts.gpus + sum(it.gpus for it in learners), judge_tokens=rollouts.take_judge_tokens()
-            )
+            learners = list(self._policies.learners().values())
+            gpus_held = self._rollouts.gpus + sum(learner.gpus for learner in learners)
+            self._run.budget.add(gpus=gpus_held, judge_tokens=self._rollouts.take_judge_tokens())
             self._report_stalls()
-            rollouts.check()
-            if failure := next(filter(None, (it.failure for it in learners)), None):
-                raise failure
-            if run.lock.is_lost:
-                run.lock.confirm()  # It raises, and names the cause.
-            self._check_draining({node for it in learners for node in it.nodes})
-            if (overrun := run.budget.overrun()) and not self._policies.is_finishing:
-                raise BudgetSpent(overrun)
+
+            self._rollouts.check()
+            learner_nodes = set()
+            for learner in learners:
+                if learner.failure:
+                    raise learner.failure
+                learner_nodes.update(learner.nodes)
+            if self._run.lock.is_lost:  # Another process has taken over the run folder.
+                self._run.lock.confirm()  # This raises, and names the cause.
+            self._check_draining(learner_nodes)
+            budget_overrun = self._run.budget.overrun()
+            if budget_overrun and not self._policies.is_finishing:
+                raise BudgetSpent(budget_overrun)
 
     async def _work_between_steps(self) -> None:
-        """A sync for an engine that joins or leaves, and a checkpoint out of turn, both need idle learners."""
+        """Does what needs idle learners: a sync for an engine that joins or leaves, and a checkpoint out of turn."""
         while True:
             await asyncio.sleep(SYNC_POLL_S)
-            if self._wants_checkpoint or any(it.wants_sync for it in self._policies):
-                async with self._checkpointer.lock:
-                    for policy in (it for it in self._policies if it.wants_sync):
+            wants_sync = any(policy.wants_sync for policy in self._policies)
+            if not (wants_sync or self._wants_checkpoint):
+                continue
+            async with self._checkpointer.lock:
+                for policy in self._policies:
+                    if policy.wants_sync:
                         await policy.sync_weights(policy.version or 0)
-                    if self._wants_checkpoint:
-                        self._wants_checkpoint = False
-                        await self._checkpointer.begin_save()
+                if self._wants_checkpoint:
+                    self._wants_checkpoint = False
+                    await self._checkpointer.begin_save()
 
     def _report_stalls(self) -> None:
+        """Tells the user which roles have not answered for `timeouts.stall_s`, at most once in that time."""
         stall_s = self._run.settings.timeouts.stall_s
-        self._run.stalls = found = stalls(stall_s) + self._rollouts.stalls()
-        if found and time.monotonic() - self._reported_stalls_at > stall_s:
+        stall_sentences = stalls(stall_s) + self._rollouts.stalls()  # The driver's own waits, and the workers'.
+        self._run.stalls = stall_sentences
+        if stall_sentences and time.monotonic() - self._reported_stalls_at > stall_s:
             self._reported_stalls_at = time.monotonic()
-            say(f"The run is waiting. {' '.join(found)}")
+            say(f"The run is waiting. {' '.join(stall_sentences)}")
 
     def _check_draining(self, learner_nodes: set[str]) -> None:
-        """A node drains after notice of a pre-emption. Others may follow it, so the run takes a checkpoint."""
-        draining = draining_nodes() if self._run.settings.checkpoint.every else set()
-        if leaving := draining & learner_nodes:
-            raise NodeDraining(f"A learner's {node_name(min(leaving))} is about to be preempted.")
-        self._wants_checkpoint |= bool(draining - self._draining)
-        self._draining = draining
+        """Raises if a learner's node is draining, which Ray marks a node as once the cloud is about to take it back.
+
+        If any other node begins to drain, the run takes a checkpoint, as more nodes may follow it.
+        """
+        if not self._run.settings.checkpoint.every:  # Without checkpoints, notice is of no use.
+            return
+        draining = draining_nodes()
+        draining_learner_nodes = draining & learner_nodes
+        if draining_learner_nodes:
+            raise NodeDraining(f"A learner's {node_name(min(draining_learner_nodes))} is about to be preempted.")
+        if draining - self._known_draining_nodes:
+            self._wants_checkpoint = True
+        self._known_draining_nodes = draining
 
 
 async def _cancel(tasks: list[asyncio.Task[None]]) -> None:
+    """Cancels `tasks`, and waits until they have ended. Their errors are dropped."""
     for task in tasks:
         task.cancel()
     await asyncio.gather(*tasks, return_exceptions=True)

@@ -1,7 +1,11 @@
-"""The warm-up: SFT on the task's demonstrations, before RL. The learning rate's own warm-up is `lr_ramp_steps`."""
+"""The warm-up stage: SFT on the task's demonstrations, before RL.
+
+A demonstration is a conversation that shows a policy what to write. This stage has nothing to do with the learning
+rate's own warm-up, which is the setting `lr_ramp_steps`.
+"""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from raylrl.algos.schedules import learning_rate
@@ -19,100 +23,168 @@ from raylrl.rollout.rollouts import Rollouts
 from raylrl.rows.examples import taught, written_example
 from raylrl.store.run import Run
 from raylrl.tasks.job import Job
+from raylrl.tasks.stages import Stage
 from raylrl.training.evaluation import evaluate
 from raylrl.training.policies import Policies
 from raylrl.training.policy import Policy
 from raylrl.training.supervised import train_supervised
 
-SftBatch = dict[str, list[Example]]
-
-
-def sft_batches(job: Job, items: Sequence[Item], earlier_seeds: EarlierSeeds = ()) -> list[SftBatch]:
-    """Each step's examples, by policy. They are built before any weights load, so a fault shows at once."""
-    warmup = job.settings.warmup
-    policies = [name for name in job.task.policies if (warmup.steps or warmup.epochs) and _needs_warmup(job, name)]
-    if not policies:
-        return []
-    shown = MappedList((item, it) for item in items if (it := job.of(item.source).task.demonstrations(item.row)))
-    if not shown:
-        raise UsageError("The warm-up needs demonstrations, and the task gives none. Set warmup.steps=0.")
-    rows = warmup.rows * warmup.steps or math.ceil(warmup.epochs * len(shown))
-    seed = derive_seed(job.settings.seed, "warm-up")
-    earlier = [(derive_seed(earlier_seed, "warm-up"), taken) for earlier_seed, taken in earlier_seeds]
-    batches = list(shuffled_batches(range(len(shown)), warmup.rows, rows, seed, earlier_seeds=earlier))
-    examples = {
-        (index, name): _examples(job, name, *shown[index])
-        for index in sorted({index for batch in batches for index in batch})
-        for name in policies
-    }
-    if skipped := sum(it is None for each in examples.values() for it in each):
-        say(f"Skipped {skipped} demonstrations that are too long or not valid.")
-    return [
-        {name: [it for index in batch for it in examples[index, name] if it] for name in policies} for batch in batches
-    ]
+SftBatch = dict[str, list[Example]]  # One step's examples, by the policy's name.
+Demonstrations = dict[str, list[list[Message]]]  # One row's conversations, by the policy's name.
 
 
 async def warm_up(
-    run: Run, steps: list[SftBatch], held_out: Sequence[Item], rollouts: Rollouts, policies: Policies, report: Report
+    run: Run, batches: list[SftBatch], held_out: Sequence[Item], rollouts: Rollouts, policies: Policies, report: Report
 ) -> None:
-    """Leaves the policies ready for RL, even if there are no `steps`."""
-    settings, checkpointer = run.settings, policies.checkpointer
-    if held_out and steps and settings.eval.before_warmup and not (run.state.step or settings.is_offline):
-        async with checkpointer.lock:
-            await policies.sync_weights(0)
-        report.log_base_eval(*await evaluate(run.job, rollouts, held_out, report.progress))
+    """Trains on `batches`, one for each step, and leaves the policies ready for the next stage.
 
-    async def sft_step(step: int) -> dict[str, float]:
-        lr = learning_rate(settings.warmup.lr, step, len(steps), schedule=settings.warmup.lr_schedule, ramp_steps=0)
-        return await policies.train(
-            {name: Batch("sft", it, lr, step=step) for name, it in steps[step - 1].items() if it}
-        )
+    It must be called even if there are no batches, as it also sets the KL reference and gives the engines weights.
+    """
+    settings = run.settings
+    is_before_first_step = bool(batches) and run.state.step == 0
+    if settings.eval.before_warmup and held_out and is_before_first_step and Stage.RL in run.job.roles.stages:
+        async with policies.checkpointer.lock:
+            await policies.sync_weights(version=0)
+        metrics, episodes = await evaluate(run.job, rollouts, held_out, report.progress)
+        report.log_base_eval(metrics, episodes)
 
-    await train_supervised("Warm-up", len(steps), sft_step, run, checkpointer, report)
-    trained = [policy for policy in policies if any(examples.get(policy.name) for examples in steps)]
-    exported = [policy for policy in trained if settings.warmup.separate or settings.uses_start_model(policy.name)]
+    async def take_step(step: int) -> dict[str, float]:
+        lr = learning_rate(settings.warmup.lr, step, len(batches), schedule=settings.warmup.lr_schedule, ramp_steps=0)
+        batch_by_policy = {}
+        for name, examples in batches[step - 1].items():
+            if examples:
+                batch_by_policy[name] = Batch("sft", examples, lr, step=step)
+        return await policies.train(batch_by_policy)
+
+    await train_supervised(len(batches), take_step, run, policies.checkpointer, report)
+    await _end_warmup(run, batches, policies, report)
+
+
+async def _end_warmup(run: Run, batches: list[SftBatch], policies: Policies, report: Report) -> None:
+    """Exports the warmed-up policies that a later stage loads from files, and moves the run on to its next stage."""
+    policies_to_export = []
+    for policy in policies:
+        was_trained = any(batch.get(policy.name) for batch in batches)
+        is_loaded_later = run.settings.warmup.separate or run.settings.uses_start_model(policy.name)
+        if was_trained and is_loaded_later:
+            policies_to_export.append(policy)
+
+    checkpointer = policies.checkpointer
     async with checkpointer.holding_saves():
-        if exported:
+        if policies_to_export:
             report.progress.phase("Saving the warm-up's result")
             await checkpointer.written()  # A learner may be replaced, and must first have written its shards.
-            await gather_or_cancel(_export_as_start(policy, run) for policy in exported)
+            await gather_or_cancel(_export_as_start(policy, run) for policy in policies_to_export)
             say(f"The weights after the warm-up are in {run.folder.warmed_up}")
         await policies.reset_optimizer_and_reference()
-        run.end_stage(staged=[policy.name for policy in exported], kl_coefs=policies.kl_coefs, earlier_seeds=[])
+        exported_names = [policy.name for policy in policies_to_export]
+        run.end_stage(staged=exported_names, kl_coefs=policies.kl_coefs, earlier_seeds=[])
     await checkpointer.save_if_due()
 
 
 async def _export_as_start(policy: Policy, run: Run) -> None:
+    """Exports a warmed-up policy, and makes that export the model that RL starts from."""
     await policy.export(run.folder.warmed_up, split=run.state.split)
-    if await policy.start_rl_from(run.folder.warmed_up):
+    has_new_learner = await policy.start_rl_from(run.folder.warmed_up)
+    if has_new_learner:
         await policy.start()
 
 
+def sft_batches(job: Job, items: Sequence[Item], earlier_seeds: EarlierSeeds = ()) -> list[SftBatch]:
+    """Returns each warm-up step's examples. They are built before any weights load, so that a fault shows at once.
+
+    `earlier_seeds` matters for a run that was forked from one with another seed. It has each such seed, with the number
+    of rows that were taken under it, so that the order goes on without repeating a row.
+    """
+    warmup = job.settings.warmup
+    if not (warmup.steps or warmup.epochs):
+        return []
+    policy_names = [name for name in job.task.policies if _needs_warmup(job, name)]
+    if not policy_names:
+        return []
+    demonstrated_rows = _demonstrated_rows(job, items)
+    if not demonstrated_rows:
+        raise UsageError("The warm-up needs demonstrations, and the task gives none. Set warmup.steps=0.")
+    indices_of_steps = _row_indices_of_steps(job, len(demonstrated_rows), earlier_seeds)
+
+    # Only the rows that some step takes are tokenised, and each of those only once.
+    indices_taken = set()
+    for indices in indices_of_steps:
+        indices_taken.update(indices)
+    examples_of_row: dict[tuple[int, str], list[Example]] = {}
+    skipped = 0
+    for index in sorted(indices_taken):
+        item, demonstrations = demonstrated_rows[index]
+        for name in policy_names:
+            examples = _examples_of(job, name, item, demonstrations)
+            examples_of_row[index, name] = [example for example in examples if example is not None]
+            skipped += len(examples) - len(examples_of_row[index, name])
+    if skipped:
+        say(f"Skipped {skipped} demonstrations that are too long or not valid.")
+
+    batches = []
+    for indices in indices_of_steps:
+        batch: SftBatch = {name: [] for name in policy_names}
+        for name in policy_names:
+            for index in indices:
+                batch[name].extend(examples_of_row[index, name])
+        batches.append(batch)
+    return batches
+
+
+def _demonstrated_rows(job: Job, items: Sequence[Item]) -> Sequence[tuple[Item, Demonstrations]]:
+    """Returns the rows for which the task gives demonstrations, each with them."""
+
+    def each_demonstrated_row() -> Iterator[tuple[Item, Demonstrations]]:
+        for item in items:
+            demonstrations = job.of(item.source).task.demonstrations(item.row)
+            if demonstrations:
+                yield item, demonstrations
+
+    return MappedList(each_demonstrated_row())  # This list lies in a file, as the rows may not fit in memory.
+
+
+def _row_indices_of_steps(job: Job, row_count: int, earlier_seeds: EarlierSeeds) -> list[list[int]]:
+    """Returns, for each step, which of `row_count` rows it trains on."""
+    warmup = job.settings.warmup
+    rows_in_all = warmup.rows * warmup.steps if warmup.steps else math.ceil(warmup.epochs * row_count)
+    seed = derive_seed(job.settings.seed, "warm-up")
+    earlier_warmup_seeds = [(derive_seed(run_seed, "warm-up"), rows_taken) for run_seed, rows_taken in earlier_seeds]
+    return list(shuffled_batches(range(row_count), warmup.rows, rows_in_all, seed, earlier_seeds=earlier_warmup_seeds))
+
+
 def _needs_warmup(job: Job, name: str) -> bool:
+    """Returns whether the policy `name` takes part in the warm-up. If that is a guess, it tells the user."""
     model = job.settings.models[name]
-    if model.warmup is None and is_fine_tuned(model):
+    if model.warmup is not None:
+        return model.warmup
+    if is_fine_tuned(model):
         say(f"{name} is fine-tuned already, so it skips the warm-up. To warm it up, set models.{name}.warmup=true.")
         return False
-    if model.warmup is None and Path(str(model.path)).is_dir():
+    if Path(str(model.path)).is_dir():
         say(f"{name} is warmed up first. If {model.path} is fine-tuned already, set models.{name}.warmup=false.")
-    return model.warmup is not False
+    return True
 
 
-def _examples(job: Job, name: str, item: Item, shown: dict[str, list[list[Message]]]) -> list[Example | None]:
-    """One policy's examples from a row's demonstrations. None stands for one that is skipped."""
+def _examples_of(job: Job, name: str, item: Item, demonstrations: Demonstrations) -> list[Example | None]:
+    """Returns the examples that one row gives the policy `name`. None stands for a demonstration that is skipped."""
+    source_job = job.of(item.source)
     try:
-        return [_example(job.of(item.source), name, conversation) for conversation in taught(shown.get(name, []))]
+        conversations = taught(demonstrations.get(name, []))
+        return [_example_of(source_job, name, conversation) for conversation in conversations]
     except PromptTooLong as error:
         raise PromptTooLong(f"Row {item.id}: {error}. Fix it, or set data.on_bad_row=skip.") from None
     except ValueError as error:
-        if job.of(item.source).settings.data.on_bad_row == "skip":
+        if source_job.settings.data.on_bad_row == "skip":
             return [None]
         raise UsageError(f"Row {item.id}: {error}. Fix it, or set data.on_bad_row=skip.") from None
 
 
-def _example(job: Job, name: str, conversation: Conversation) -> Example | None:
+def _example_of(job: Job, name: str, conversation: Conversation) -> Example | None:
+    """Returns a demonstration as tokens, or None if it is too long and the user has chosen to skip long rows."""
+    max_tokens = job.settings.warmup.max_tokens or math.inf
     try:
-        return written_example(job, name, conversation, job.settings.warmup.max_tokens or math.inf)
+        return written_example(job, name, conversation, max_tokens)
     except PromptTooLong:
         if job.settings.data.skips_long_rows:
             return None

@@ -24,7 +24,7 @@ def up(gpus, cpus=32, accelerator=None, **labels):
 
 def lack(nodes, *words, profile="paper"):
     job = job_of(f"profile={profile}", *SIZES[profile], *words)
-    resources = job_resources(job, ["policy", *job.task.frozen_models()], ["policy"])
+    resources = job_resources(job, job.roles)
     return shortfall(resources, nodes if isinstance(nodes, Inventory) else Inventory([HEAD, *nodes]))
 
 

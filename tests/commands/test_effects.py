@@ -372,7 +372,7 @@ def test_a_task_of_ones_own_keeps_a_model_that_it_may_call(tmp_path, call):
     (tmp_path / "helper.py").write_text("def ask(ctx):\n    return ctx.model('teacher')\n")
     (tmp_path / "mine.py").write_text(imports + OWN_TASK.replace("return []", f"return {call}"))
     (tmp_path / "profiles.yaml").write_text("cpu: {steps: 3}")
-    assert "teacher" in job_for(f"run task={tmp_path / 'mine.py'} models.teacher.path=M").frozen_models()
+    assert "teacher" in job_for(f"run task={tmp_path / 'mine.py'} models.teacher.path=M").roles.frozen_models
 
 
 def test_only_a_mixture_has_routers_to_train(llama, tmp_path):

@@ -16,7 +16,7 @@ from raylrl.errors import UsageError
 from raylrl.models.files import base_and_adapter
 from raylrl.rows.sources import read_sources
 from raylrl.store.folder import RunFolder
-from raylrl.training.preflight import pin_data, pin_models
+from raylrl.training.pinning import pin_data, pin_models
 from tests.support.local import PLAIN_TASK, job_of, write_lines
 
 

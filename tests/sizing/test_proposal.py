@@ -333,7 +333,8 @@ def test_no_role_gets_more_processes_than_a_batch_can_occupy(folders):
 
 
 def test_a_command_that_trains_nothing_gives_all_gpus_to_its_engines(folders):
-    (role,) = plan_for(on(one_policy(folders["7B"]), 8), ["policy"]).roles
+    job = on(one_policy(folders["7B"]), 8)
+    (role,) = plan_for(job, job.serving_roles(["policy"])).roles
     assert (str(role), role.processes) == ("policy engines", 8)
 
 

@@ -32,7 +32,7 @@ VLLM = ("engine=vllm", "max_model_len=512", "engine_kwargs.kv_cache_memory_bytes
 async def started(folder, *words):
     model = [f"models.policy.{word}" for word in (f"path={folder}", "dtype=float32", *words)]
     job = job_of(*model, "sync.bucket_mb=0.03")  # Small enough to part the pieces of vLLM's fused layers.
-    async with Rollouts(job, trained=["policy"]) as rollouts, Policy("policy", rollouts) as policy:
+    async with Rollouts(job, job.roles) as rollouts, Policy("policy", rollouts) as policy:
         await policy.start()
         await policy.reset_optimizer_and_reference()
         yield policy, [it.actor for it in policy.engines.serving()]

@@ -35,11 +35,13 @@ def test_no_code_outside_the_tasks_names_one():
 
 @pytest.mark.parametrize("profile", ["cpu", "gpu", "paper"])
 @pytest.mark.parametrize("task", BUILT_IN)
-def test_every_profile_puts_its_roles_on_its_kind_of_device_under_every_algorithm(task, profile):
+def test_every_profile_puts_its_roles_on_its_kind_of_device_under_every_algorithm(task, profile, llama):
+    # The list of roles depends on whether a reward model is trained already, so that model must be at hand.
+    needed_by_task = {"rlaif": ["preference=Dry."], "text2chart": [f"models.reward.path={llama}"]}
     for algo in get_args(Algo):
-        job = job_of(f"profile={profile}", f"algo={algo}", *["preference=Dry."] * (task == "rlaif"), task=task)
-        settings, policies = job.settings, job.task.policies
-        resources = job_resources(job, [*policies, *job.task.frozen_models()], policies)
+        job = job_of(f"profile={profile}", f"algo={algo}", *needed_by_task.get(task, []), task=task)
+        settings = job.settings
+        resources = job_resources(job, job.roles)
         assert {it.gpus > 0 for it in resources if it.setting.startswith("models.")} == {profile != "cpu"}
         assert algo == "ppo" or settings.batch.group_size > 1
 

@@ -67,9 +67,11 @@ def _temperature_rules(usage: Usage) -> Iterator[Unread]:
     if usage.command == "rows":
         return
     temperatures = {}
-    for name in job.served_models():
+    if not job.roles.runs_rollouts:
+        return
+    for name in job.roles.models:
         server = settings.models.get(settings.target_of(name)) if name in settings.models else None
-        if not server or not server.is_hosted or server.engine_name != "vllm" or name in job.scorers:
+        if not server or not server.is_hosted or server.engine_name != "vllm" or name in job.roles.scorers:
             continue
         temperatures[f"models.{name}.sampling.temperature"] = settings.models[name].sampling.temperature
         if name in job.task.policies and (usage.command == "eval" or (usage.trains and settings.eval.every)):
@@ -101,14 +103,14 @@ def _uncalled(usage: Usage, name: str) -> Unread | None:
         return None
     if settings.is_offline:
         return Unread(keys)
-    if usage.has_only_our_tasks and (name == "judge" or name in job.scorers):
-        is_called = name in known and name in job.used_models()
+    if usage.has_only_our_tasks and (name == "judge" or name in job.roles.scorers):
+        is_called = name in known and name in job.roles.models
         return None if is_called else Unread(keys)
     return None
 
 
 def _known_models(job: Job) -> set[str]:
-    names = set(job.scorers)
+    names = {*job.roles.scorers, *job.roles.trained_models}
     for own in [job, *job.of_sources]:
         names.update(own.task.policies, own.task.judges, own.task.scorers)
     return names
@@ -117,7 +119,7 @@ def _known_models(job: Job) -> set[str]:
 def _rules_by_kind(usage: Usage, name: str, model: ModelSettings) -> Iterator[Unread]:
     """Their keys and causes are the model's own."""
     job = usage.job
-    is_trained = name in job.task.policies or name == job.task.reward_model
+    is_trained = name in job.roles.trained_models or name == job.task.reward_model
     if not is_trained:
         refusal = f"{name} is not trained. Leave it out, or set it for models.{job.task.policies[0]}."
         yield Unread(OF_TRAINING, refusal)
@@ -141,7 +143,7 @@ def _rules_by_kind(usage: Usage, name: str, model: ModelSettings) -> Iterator[Un
     elif model.is_hosted:
         yield Unread(OF_A_SERVER, f"raylrl hosts {name} itself. To call a server, set models.{name}.url.", ["url"])
         yield Unread(OF_A_CLIENT)
-        if name in job.scorers:
+        if name in job.roles.scorers:
             yield from _scorer_rules(name, model)
         else:
             yield from _engine_rules(name, model)
@@ -172,7 +174,7 @@ def _rules_by_files(usage: Usage, name: str, model: ModelSettings) -> Iterator[U
     """Entries of a table that name nothing in the model's files."""
     settings = usage.job.settings
     target = settings.target_of(name)
-    has_template = settings.models[target].is_hosted and name not in usage.job.scorers
+    has_template = settings.models[target].is_hosted and name not in usage.job.roles.scorers
     try:
         if model.is_hosted and model.revisions and usage.gave(f"models.{name}.revisions"):
             yield from _revision_rules(model)

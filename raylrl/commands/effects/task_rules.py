@@ -10,6 +10,7 @@ from raylrl.config.data import EVAL, TRAIN
 from raylrl.config.settings import Settings
 from raylrl.conversation.turns import ATTACHMENT_KEYS
 from raylrl.data.columns import COMMON, SHAREGPT
+from raylrl.tasks.built_in import is_defined_by_user
 from raylrl.tasks.job import Job
 from raylrl.tasks.unread import Unread, keys_of
 
@@ -70,7 +71,7 @@ def _for_source(source: str, rules: list[Unread], job: Job) -> Iterator[Unread]:
 
 def _rules_of(job: Job, usage: Usage) -> Iterator[Unread]:
     # A user's subclass of a built-in task may read what that task does not.
-    if is_our_task(job) or not job.task.unread_settings.__module__.startswith("raylrl."):
+    if is_our_task(job) or is_defined_by_user(job.task, "unread_settings"):
         yield from (rule for rule in job.task.unread_settings(usage.command) if holds_for_the_rows(rule, usage))
     if not is_our_task(job):
         return
@@ -81,7 +82,7 @@ def _rules_of(job: Job, usage: Usage) -> Iterator[Unread]:
     if name == "environment" and not job.settings.is_offline:
         refusal = "an environment's prompt comes from its reset, and is not measured. Set models.policy.max_model_len."
         yield Unread(["data.max_prompt_tokens"], refusal, ["task"])
-    if not job.uses_sandbox:
+    if not job.roles.uses_sandbox:
         yield Unread(["sandbox"])
     if not any(model.url for model in job.settings.models.values()):
         yield Unread(["verdicts"])

@@ -145,7 +145,7 @@ def _kl_rules(usage: Usage) -> Iterator[Unread]:
 def _judge_rules(usage: Usage) -> Iterator[Unread]:
     """Any frozen model's failure counts as a judge's, and a user's own task may report one by itself."""
     job = usage.job
-    if job.frozen_models() or not usage.has_only_our_tasks:
+    if job.roles.frozen_models or not usage.has_only_our_tasks:
         return
     has_idle_judge = job.settings.has_model("judge")
     refusal = "this run calls no judge, and it does not apply to reward functions or the sandbox. Leave it out."

@@ -10,7 +10,7 @@ from importlib import import_module
 from typing import Any
 
 from raylrl.cluster.nodes import Node
-from raylrl.cluster.resources import job_resources, learner_resources
+from raylrl.cluster.resources import learner_resources, run_resources
 from raylrl.commands.selftest.results import Check, Outcome, Results
 from raylrl.commands.selftest.testbed import SHARED_GPU, Testbed, why_no_vllm
 from raylrl.commands.selftest.tiny import EOS, random_groups
@@ -122,8 +122,9 @@ async def check_engine(engine: str, testbed: Testbed, results: Results) -> None:
 
     @asynccontextmanager
     async def roles(job: Job) -> AsyncIterator[_Roles]:
-        await testbed.make_room(job_resources(job, ["policy"], ["policy"]))
-        async with Rollouts(job, trained=["policy"]) as rollouts, Policy("policy", rollouts) as policy:
+        # The task's frozen models are never called here, so they need no room.
+        await testbed.make_room([resources for resources in run_resources(job) if resources.pool in (None, "policy")])
+        async with Rollouts(job, job.roles) as rollouts, Policy("policy", rollouts) as policy:
             await policy.start()
             await policy.reset_optimizer_and_reference()
             yield _Roles(policy)

@@ -1,0 +1,220 @@
+"""Who runs in a command, and in which stages. This is the one place that works it out.
+
+A *role* is a group of processes with one job, such as the policy's learner or the judge's engines. Placement, the
+memory plan, the checks before a run and the start-up all read this list, so they cannot disagree.
+
+A model has one role for each way in which it is used. In a GRPO run with a hosted judge, the roles are:
+
+    policy learner    in WARMUP and RL
+    policy engines    in WARMUP and RL
+    judge engines     in WARMUP and RL
+
+A model behind a URL has no role, because raylrl does not host it. An alias has none of its own either: the roles of
+the model that it names serve it.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal
+
+from raylrl.config.settings import TEACHER
+from raylrl.models.files import is_reward_model
+from raylrl.tasks.api import Task
+from raylrl.tasks.built_in import is_defined_by_user
+from raylrl.tasks.stages import Stage, main_stage_of
+
+SANDBOX = "the sandbox"  # The sandbox's name. Other roles have their models' names, in which a space is unlikely.
+
+# A learner trains a model. Engines sample from a language model. A scorer serves an encoder or a reward model. The
+# sandbox runs the programs that a policy writes.
+RoleKind = Literal["learner", "engines", "scorer", "sandbox"]
+
+
+@dataclass(frozen=True)
+class Role:
+    """A group of processes that raylrl hosts."""
+
+    name: str
+    """The model's name under `models`, or `SANDBOX`."""
+    kind: RoleKind
+    stages: tuple[Stage, ...] = ()
+    """The stages in which the role is up. This is empty in a command that trains nothing."""
+    is_on_demand: bool = False
+    """Whether the role starts only when the task first calls it, because the task did not say that it needs it."""
+
+    @property
+    def settings_key(self) -> str:
+        """The section of the settings that sizes and places the role."""
+        if self.kind == "sandbox":
+            return "sandbox"
+        if self.kind == "learner":
+            return f"models.{self.name}.learner"
+        return f"models.{self.name}"
+
+
+class Roles:
+    """The roles of one command. Iterating gives each `Role`.
+
+    Get them from `Job.roles` for a training run, and from `Job.serving_roles` for any other command. The lists of
+    names are cheap. Whatever gives a `Role` or the stages may read the config file of the task's reward model.
+    """
+
+    def __init__(self, task: Task, source_tasks: Sequence[Task], served_models: Sequence[str] | None = None) -> None:
+        """`source_tasks` are the tasks that see rows: in a mixture, each source of rows may have its own task.
+
+        `served_models` names the models of a command that trains nothing. It is None for a training run.
+        """
+        self._task = task
+        self._source_tasks = source_tasks
+        self._settings = task.settings
+        self._served_models = served_models
+        self.is_training = served_models is None
+        self.main_stage = main_stage_of(task.settings)
+        """The stage that a run of this job ends with: RL, SFT or DPO."""
+
+    # The models' names, as the task calls them. These include aliases, and models behind a URL.
+
+    @cached_property
+    def trained_models(self) -> list[str]:
+        """The models that have a learner from a run's start to its end. A command that is not a run has none."""
+        if not self.is_training:
+            return []
+        return list(self._task.policies)
+
+    @cached_property
+    def frozen_models(self) -> list[str]:
+        """The models that the tasks call and that start beside the policies, such as judges and a teacher."""
+        if not self.runs_rollouts:
+            return []
+        names = []
+        for task in self._source_tasks:
+            names.extend(task.frozen_models())
+        if self._settings.distill.coef:
+            names.append(TEACHER)
+        return _without_repeats(names)
+
+    @cached_property
+    def models(self) -> list[str]:
+        """The models that the command needs from its start."""
+        if self._served_models is not None:
+            return list(self._served_models)
+        return [*self.trained_models, *self.frozen_models]
+
+    @cached_property
+    def hosted_models(self) -> list[str]:
+        """The models that raylrl must host to serve `models`. An alias counts as its target, and a URL as none."""
+        return self._hosted(self.models)
+
+    @cached_property
+    def on_demand_models(self) -> list[str]:
+        """The models that have settings, but that no task has declared. A user's task may still call them.
+
+        Only a user's own `frozen_models` can leave out a model that the task calls. The ones in raylrl never do.
+        """
+        if not any(is_defined_by_user(task, "frozen_models") for task in self._source_tasks):
+            return []
+        declared = [*self._task.policies, *self.trained_models, *self.frozen_models]
+        names = []
+        for name in self._settings.models:
+            if name not in declared and self._settings.has_model(name):
+                names.append(name)
+        return names
+
+    @cached_property
+    def scorers(self) -> list[str]:
+        """The models that the tasks use as encoders or reward models, and not to sample text."""
+        names: list[str] = []
+        for task in self._source_tasks:
+            names.extend(task.scorers)
+        return _without_repeats(names)
+
+    @cached_property
+    def untrained_reward_model(self) -> str | None:
+        """The name of the reward model that a run must train. None if there is none, or if it is trained already."""
+        name = self._task.reward_model
+        if not name or not self.runs_rollouts:
+            return None
+        model = self._settings.models[name]
+        if not model.is_hosted or is_reward_model(model):
+            return None
+        return name
+
+    @property
+    def runs_rollouts(self) -> bool:
+        """Whether the task's `rollout` is called at all. SFT and DPO sample nothing and call no judge."""
+        return self.main_stage is Stage.RL
+
+    @property
+    def uses_sandbox(self) -> bool:
+        """Whether a task has said that it runs programs."""
+        return self.runs_rollouts and any(task.uses_sandbox for task in self._source_tasks)
+
+    # The stages and the roles.
+
+    @cached_property
+    def stages(self) -> tuple[Stage, ...]:
+        """The run's stages, in order. A command that is not a run has none."""
+        if not self.is_training:
+            return ()
+        if self.untrained_reward_model:
+            return (Stage.WARMUP, Stage.REWARD_MODEL, self.main_stage)
+        return (Stage.WARMUP, self.main_stage)
+
+    def __iter__(self) -> Iterator[Role]:
+        return iter(self._roles)
+
+    @property
+    def learners(self) -> list[Role]:
+        """The roles that train a model."""
+        return [role for role in self if role.kind == "learner"]
+
+    @property
+    def pools(self) -> list[Role]:
+        """The roles that answer a task's calls. Each is a pool of Ray actors."""
+        return [role for role in self if role.kind != "learner"]
+
+    def has_pool(self, name: str) -> bool:
+        """Returns whether engines or a scorer serve the model `name`."""
+        return any(role.name == name for role in self.pools)
+
+    def _hosted(self, names: Sequence[str]) -> list[str]:
+        """Returns the models that raylrl must host to serve `names`, once each."""
+        hosted = []
+        for name in names:
+            if name not in self._settings.models:  # The checks before a run refuse this, and say what to set.
+                continue
+            target = self._settings.target_of(name)  # The name itself, unless it is an alias.
+            if self._settings.models[target].is_hosted:
+                hosted.append(target)
+        return _without_repeats(hosted)
+
+    @cached_property
+    def _roles(self) -> list[Role]:
+        roles = []
+        for name in self._hosted([*self.models, *self.on_demand_models]):
+            roles.extend(self._roles_of_model(name, is_on_demand=name not in self.hosted_models))
+        if self.uses_sandbox:
+            roles.append(Role(SANDBOX, "sandbox", self.stages))
+        return roles
+
+    def _roles_of_model(self, name: str, *, is_on_demand: bool) -> list[Role]:
+        """Returns a hosted model's roles: its learner if it is trained, and its pool if a task calls it."""
+        if self.is_training and name == self.untrained_reward_model:
+            # The learner ends before the scorer starts, so the two can have the same place on the cluster.
+            learner = Role(name, "learner", (Stage.REWARD_MODEL,), is_on_demand)
+            scorer = Role(name, "scorer", (self.main_stage,), is_on_demand)
+            return [learner, scorer]
+
+        roles = []
+        if name in self.trained_models:
+            roles.append(Role(name, "learner", self.stages))
+        if self.runs_rollouts or not self.is_training:
+            kind: RoleKind = "scorer" if name in self.scorers else "engines"
+            roles.append(Role(name, kind, self.stages, is_on_demand))
+        return roles
+
+
+def _without_repeats(names: Sequence[str]) -> list[str]:
+    """Returns `names` in their order, with each name only the first time that it appears."""
+    return list(dict.fromkeys(names))
