@@ -30,15 +30,27 @@ USED_CLOSING_TAG = re.compile(
 
 
 def answer_in(text: str, starts_in_reasoning: bool | None) -> str:
-    """Returns `text` without its reasoning. A reasoning ends at its first closing tag, or else at the end of the text.
+    """Returns `text` without its reasoning, by the rule of `split_reasoning`."""
+    _, answer = split_reasoning(text, starts_in_reasoning)
+    return answer
 
-    `starts_in_reasoning` says whether the prompt ended with an opening tag. If that is unknown (None), a closing tag
-    with no opening tag before it shows that the prompt did.
+
+def split_reasoning(text: str, starts_in_reasoning: bool | None) -> tuple[list[str], str]:
+    """Returns each block of reasoning in `text`, without its tags, and the answer, which is all the rest.
+
+    A reasoning ends at its first closing tag, or else at the end of the text. `starts_in_reasoning` says whether the
+    prompt ended with an opening tag. If that is unknown (None), a closing tag with no opening tag before it shows that
+    the prompt did.
     """
+    reasonings = []
     if starts_in_reasoning:
-        text = _text_after_reasoning(text, reasoning_start=0)
+        reasoning, text = _split_at_closing_tag(text)
+        reasonings.append(reasoning)
     elif starts_in_reasoning is None:
-        text = _without_unopened_reasoning(text)
+        closing_tag_end = _end_of_unopened_closing_tag(text)
+        if closing_tag_end is not None:
+            reasonings.append(text[: closing_tag_end - len(CLOSING_TAG)])
+            text = text[closing_tag_end:].lstrip("\r\n")
 
     answer_parts = []
     reasoning_start = _end_of_first_tag(USED_OPENING_TAG, text)
@@ -46,27 +58,28 @@ def answer_in(text: str, starts_in_reasoning: bool | None) -> str:
         text_before_tag = text[: reasoning_start - len(OPENING_TAG)]
         if text_before_tag.strip():
             answer_parts.append(text_before_tag)
-        text = _text_after_reasoning(text, reasoning_start)
+        reasoning, text = _split_at_closing_tag(text[reasoning_start:])
+        reasonings.append(reasoning)
         reasoning_start = _end_of_first_tag(USED_OPENING_TAG, text)
     answer_parts.append(text)
-    return "".join(answer_parts)
+    return reasonings, "".join(answer_parts)
 
 
-def _without_unopened_reasoning(text: str) -> str:
-    """Returns the text after the first closing tag if no opening tag precedes that, and otherwise the whole text."""
+def _end_of_unopened_closing_tag(text: str) -> int | None:
+    """Returns the index just after the first closing tag if no opening tag precedes that tag, and otherwise None."""
     closing_tag_end = _end_of_first_tag(USED_CLOSING_TAG, text)
     if closing_tag_end is None:
-        return text
+        return None
     opening_tag_end = _end_of_first_tag(USED_OPENING_TAG, text)
     if opening_tag_end is None or opening_tag_end > closing_tag_end:
-        return text[closing_tag_end:].lstrip("\r\n")
-    return text
+        return closing_tag_end
+    return None
 
 
-def _text_after_reasoning(text: str, reasoning_start: int) -> str:
-    """Returns the text after the first closing tag from `reasoning_start` on, or "" if there is no such tag."""
-    _, _, text_after_tag = text[reasoning_start:].partition(CLOSING_TAG)
-    return text_after_tag.lstrip("\r\n")
+def _split_at_closing_tag(text: str) -> tuple[str, str]:
+    """Returns the text before the first closing tag and the text after it, which is "" if there is no such tag."""
+    text_before_tag, _, text_after_tag = text.partition(CLOSING_TAG)
+    return text_before_tag, text_after_tag.lstrip("\r\n")
 
 
 def _end_of_first_tag(pattern: re.Pattern[str], text: str) -> int | None:

@@ -11,6 +11,7 @@ from functools import partial
 from typing import Any, NamedTuple, Self
 
 from raylrl.config.models import Sampling
+from raylrl.conversation.answers import OPENING_TAG, split_reasoning
 from raylrl.conversation.types import Message
 from raylrl.errors import ContextOverflow, ModelFailure, PromptTooLong, UsageError
 from raylrl.records import UNAPPLIED, Reply
@@ -240,21 +241,16 @@ class OpenEndpoint:
                 message = as_assistant_message(reply, parsed)
                 for stop in request.stops:
                     message["content"] = message["content"].partition(stop)[0]
-                return _with_reasoning(message, parsed.thinking)
+                return _with_reasoning(message, parsed.thinking) if parsed.thinking else message
 
-        reasoning, closing_tag, answer = reply.text.rpartition("</think>")
-        if closing_tag:
-            answer = answer.lstrip()
-        elif reply.starts_in_reasoning or answer.lstrip().startswith("<think>"):  # It never closed its reasoning.
-            reasoning = answer.lstrip()
-            answer = ""
-        return _with_reasoning({"role": "assistant", "content": answer}, reasoning)
+        reasonings, answer = split_reasoning(reply.text, reply.starts_in_reasoning)
+        if not reasonings:
+            return {"role": "assistant", "content": answer}
+        return _with_reasoning({"role": "assistant", "content": answer.lstrip()}, "\n".join(reasonings))
 
 
-def _with_reasoning(message: Message, reasoning: str | None) -> Message:
-    if not reasoning:
-        return message
-    return message | {"reasoning_content": reasoning.removeprefix("<think>").strip()}
+def _with_reasoning(message: Message, reasoning: str) -> Message:
+    return message | {"reasoning_content": reasoning.removeprefix(OPENING_TAG).strip()}
 
 
 def _key_of(message: Message) -> MessageKey:

@@ -153,3 +153,18 @@ async def test_reasoning_that_is_never_closed_is_no_answer(llama):
     async with served(dictated(llama, "<think>It may be 5")) as (_, ask):
         message = (await ask(said("a"))).message
     assert (message.content, message.reasoning_content) == ("", "It may be 5")
+
+
+@pytest.mark.parametrize(
+    ("text", "content", "reasoning"),
+    [
+        ("<think>hm</think>\nEnd it with `</think>`.", "End it with `</think>`.", "hm"),
+        ("The tag </think> ends reasoning.", "The tag </think> ends reasoning.", None),
+        ("<think>hm</think>Five.\n<think>or six", "Five.\n", "hm\nor six"),
+    ],
+)
+async def test_an_agent_gets_the_same_answer_that_a_task_would_grade(llama, text, content, reasoning):
+    async with served(dictated(llama, text)) as (endpoint, ask):
+        message = (await ask(said("a"))).message
+    assert message.content == endpoint.reply.answer == content
+    assert getattr(message, "reasoning_content", None) == reasoning
