@@ -38,6 +38,7 @@ async def test_a_choice_of_a_tool_that_is_not_offered_is_an_error(llama):
             await ask(said("a"), tools=[ADD], tool_choice={"type": "function", "function": {"name": "sub"}})
 
 
+@pytest.mark.usefixtures("cluster")
 async def test_the_run_names_once_the_fields_that_it_does_not_apply(llama, capsys):
     ctx = dictated(llama, "One.")
     harmless = {"frequency_penalty": 0, "top_p": 1, "user": "me", "logit_bias": {}}
