@@ -11,13 +11,13 @@ from raylrl.data.items import Item
 from raylrl.errors import CannotPlayBack, UsageError
 from raylrl.records import Reply, Row
 from raylrl.rollout.playback import OF_THE_TOOL_LOOP
-from raylrl.rollout.worker import Given
+from raylrl.rollout.worker import RepliesByModel
 from raylrl.store.saved_run import SavedRun
 from raylrl.tasks.api import mean_metrics
 from raylrl.tasks.job import Job
 
 MOST_SHOWN, LEAST_CHANGE = 10, 1e-9
-Score = Callable[[Item, Given, str, bool], Awaitable[Given]]
+Score = Callable[[Item, RepliesByModel, str, bool], Awaitable[RepliesByModel]]
 
 
 class Recorded(NamedTuple):
@@ -25,7 +25,7 @@ class Recorded(NamedTuple):
 
     item: Item
     lines: list[Row]
-    given: Given
+    given: RepliesByModel
     is_eval: bool
 
     async def scored(self, score: Score) -> list[tuple[Row, Reply]]:
@@ -37,7 +37,7 @@ class Recorded(NamedTuple):
         return paired(self.lines, given)
 
 
-def paired(lines: Sequence[Row], given: Given) -> list[tuple[Row, Reply]]:
+def paired(lines: Sequence[Row], given: RepliesByModel) -> list[tuple[Row, Reply]]:
     """Each of an episode's lines, with its reply."""
     replies = {name: iter(of_model) for name, of_model in given.items()}
     return [(line, next(replies[line["model"]])) for line in lines]
@@ -69,7 +69,7 @@ def recorded_episodes(job: Job, run: SavedRun, step: str | None) -> list[Recorde
     return recorded
 
 
-def given_by(lines: Sequence[Row]) -> Given:
+def given_by(lines: Sequence[Row]) -> RepliesByModel:
     """The replies in an episode's sample lines, unscored."""
     given = defaultdict(list)
     for line in lines:

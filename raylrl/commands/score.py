@@ -23,7 +23,7 @@ from raylrl.report.progress import Progress
 from raylrl.rollout.in_process import run_with_pools
 from raylrl.rollout.pool_client import PoolClient
 from raylrl.rollout.rollouts import Rollouts
-from raylrl.rollout.worker import Given, RolloutWorker
+from raylrl.rollout.worker import RepliesByModel, RolloutWorker
 from raylrl.rows.sources import read_options
 from raylrl.sizing.fitting import fit_to_gpus
 from raylrl.store.folder import stored_settings
@@ -82,7 +82,7 @@ def _score_file(job: Job, source: str) -> None:
     )
 
 
-def _scored(job: Job, lines: list[Given], work: Callable[[Score], Iterable[Awaitable[T]]]) -> list[T]:
+def _scored(job: Job, lines: list[RepliesByModel], work: Callable[[Score], Iterable[Awaitable[T]]]) -> list[T]:
     """Where the rewards need no model and no sandbox, no Ray starts."""
 
     async def in_workers() -> list[T]:
@@ -152,7 +152,7 @@ def _reply(model: str, given: Any) -> Reply:
     return Reply(model, text, finish_reason)
 
 
-def _line(given: Given) -> dict[str, Any]:
+def _line(given: RepliesByModel) -> dict[str, Any]:
     fields = {"rewards": "reward", "parts": "metrics", "verdicts": "verdict", "judge_failures": "judge_failure"}
     return {
         key: {name: [getattr(reply, field) for reply in replies] for name, replies in given.items()}

@@ -31,7 +31,7 @@ from raylrl.rollout.heartbeats import Heartbeats
 from raylrl.rollout.model_pools import ModelPools
 from raylrl.rollout.outage import OutageWatch
 from raylrl.rollout.row_retries import RowRetries
-from raylrl.rollout.worker import OBJECTS_PER_COLLECTION, Given, RolloutWorker
+from raylrl.rollout.worker import OBJECTS_PER_COLLECTION, RepliesByModel, RolloutWorker
 from raylrl.tasks.job import Job
 from raylrl.tasks.roles import SANDBOX, Roles
 
@@ -100,11 +100,13 @@ class Rollouts:
         work = self._retrying_worker(item).evaluate(item, episode_id, self.steps)
         return await self._episode(work, item, episode_id)
 
-    async def score(self, item: Item, given: Given, episode_id: str = "", is_eval: bool = False) -> Given:
+    async def score(
+        self, item: Item, given: RepliesByModel, episode_id: str = "", is_eval: bool = False
+    ) -> RepliesByModel:
         """Runs the task with the `given` replies in place of sampled ones, and returns them scored."""
         return await self._retrying_worker(item).score(item, given, episode_id, is_eval)
 
-    async def try_reward(self, item: Item, given: Given) -> Given:
+    async def try_reward(self, item: Item, given: RepliesByModel) -> RepliesByModel:
         """Scores the `given` replies with no call to a model. It is not retried, as a failure is what it looks for."""
         return await self._any_worker().try_reward(item, given)
 

@@ -33,7 +33,7 @@ OBJECTS_PER_COLLECTION = 50_000
 SPARE_THREADS = 32  # This is also the most threads that Python's default executor has.
 
 Hook = Literal["rollout", "evaluate", "prepare", "preferences"]
-Given = dict[str, list[Reply]]
+RepliesByModel = dict[str, list[Reply]]
 
 
 class RolloutWorker:
@@ -99,12 +99,14 @@ class RolloutWorker:
         """Returns the episode of a held-out row."""
         return await self._sample_episode("evaluate", item, episode_id, total_steps, NO_STEP)
 
-    async def score(self, item: Item, given: Given, episode_id: str = "", is_eval: bool = False) -> Given:
+    async def score(
+        self, item: Item, given: RepliesByModel, episode_id: str = "", is_eval: bool = False
+    ) -> RepliesByModel:
         """Runs the task with the `given` replies in place of sampled ones, and returns them scored."""
         ctx = PlaybackContext(self.job.of(item.source), self.pools, episode_id or item.id, given, is_eval=is_eval)
         return await self._play_back(item, given, ctx)
 
-    async def try_reward(self, item: Item, given: Given) -> Given:
+    async def try_reward(self, item: Item, given: RepliesByModel) -> RepliesByModel:
         """Scores the `given` replies as `score` does, but with no call to any other model."""
         ctx = TrialContext(self.job.of(item.source), self.pools, "trial", given)
         ctx.steps = ctx.steps or 1
@@ -173,12 +175,12 @@ class RolloutWorker:
             if len(turn.prompt_ids) + len(turn.token_ids) > chat.max_length:
                 reply.dropped = "too long under its new prompt"
 
-    async def _play_back(self, item: Item, given: Given, ctx: PlaybackContext) -> Given:
+    async def _play_back(self, item: Item, given: RepliesByModel, ctx: PlaybackContext) -> RepliesByModel:
         """Returns the scored form of each given reply, in the given order. Any that the task omitted is unscored."""
         episode = await self._run_episode("evaluate" if ctx.is_eval else "rollout", item, ctx)
         # The task may end a trajectory at an earlier turn than the last that is given, so they match by first turn.
         returned_by_first_turn = {reply.turns[0]: reply for reply in episode.replies}
-        scored: Given = {}
+        scored: RepliesByModel = {}
         for model, given_replies in given.items():
             scored[model] = []
             for given_reply in given_replies:
