@@ -1,26 +1,41 @@
-"""The sandbox gets only a test's input. What comes out is compared here, where the candidate cannot reach."""
+"""Runs a program against its hidden tests.
+
+The program's sandbox gets only a test's input. What comes out is compared elsewhere, where the program cannot reach.
+
+Each test gives a fault: None if it passed, and otherwise a sentence for the policy that reveals nothing of the test.
+
+The .txt files beside this one are Python code that runs in the sandbox. They are fragments that are joined into whole
+scripts here, and that read their orders from the file instructions.json.
+"""
 
 import asyncio
 import json
 import re
 import textwrap
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from raylrl import Context, SandboxFailure
-from raylrl.tasks.code.cases import Call, Case, Check, Exchange
-from raylrl.tasks.code.values import unpacked
+from raylrl.tasks.code.cases import CallCase, Case, CheckCase, StdioCase
+from raylrl.tasks.code.values import unpack
 
-HERE = Path(__file__).parent
-VALUES = (HERE / "values.py").read_text("utf-8")
-HARNESS = (HERE / "harness.txt").read_text("utf-8")
-LINK = VALUES + (HERE / "link.txt").read_text("utf-8")
-CHECKER = LINK + (HERE / "proxies.txt").read_text("utf-8") + (HERE / "checker.txt").read_text("utf-8")
-ANSWERER = LINK + HARNESS + (HERE / "answering.txt").read_text("utf-8")
-MAX_FAULT_CHARS = 300
-FIRST_CALL_MARK = "[The test calls the program.]\n"
-WRONG = "It gives a wrong result."
+
+def _script(*fragment_names: str) -> str:
+    return "".join(Path(__file__).with_name(name).read_text("utf-8") for name in fragment_names)
+
+
+STDIO_SCRIPT = _script("harness.txt")
+CALLS_SCRIPT = _script("values.py", "harness.txt")
+CHECKER_SCRIPT = _script("values.py", "link.txt", "proxies.txt", "checker.txt")
+ANSWERER_SCRIPT = _script("values.py", "link.txt", "harness.txt", "answering.txt")
+
+MAX_FAULT_CHARACTERS = 300
+FIRST_CALL_MARK = "[The test calls the program.]\n"  # The checker writes this to stderr, where it survives a crash.
+WRONG_RESULT = "It gives a wrong result."
+# A packed value that is longer than this factor times the expected value's repr, plus this margin, cannot be right.
+PACKED_LENGTH_FACTOR = 10
+PACKED_LENGTH_MARGIN = 10_000
 
 
 @dataclass(frozen=True)
@@ -28,73 +43,125 @@ class Grade:
     passed: int
     total: int
     fault: str | None
-    """The first, with nothing of the tests but what the program itself said."""
+    """The first test's fault, if any test failed. It holds nothing of the tests, but what the program itself said."""
 
 
 async def grade(program: str, setup: str, cases: list[Case], ctx: Context) -> Grade:
-    runs = [_exchange(program, case, ctx) for case in cases if isinstance(case, Exchange)]
-    if calls := [case for case in cases if isinstance(case, Call)]:
-        runs.append(_calls(program, setup, calls, ctx))
-    runs += [_checked(program, setup, case, ctx) for case in cases if isinstance(case, Check)]
+    """Runs all the cases at once, and returns how many tests passed. `setup` is code that runs before the tests."""
+    runs = [_run_stdio_case(program, case, ctx) for case in cases if isinstance(case, StdioCase)]
+    call_cases = [case for case in cases if isinstance(case, CallCase)]
+    if call_cases:
+        runs.append(_run_call_cases(program, setup, call_cases, ctx))
+    runs += [_run_check_case(program, setup, case, ctx) for case in cases if isinstance(case, CheckCase)]
     faults = []
-    for of_one_run in await asyncio.gather(*runs):
-        faults += of_one_run
-    first = next(filter(None, faults), None)
-    shown = first and first[:MAX_FAULT_CHARS].encode(errors="replace").decode()
-    return Grade(faults.count(None), len(faults), shown)
+    for faults_of_run in await asyncio.gather(*runs):
+        faults += faults_of_run
+
+    failures = [fault for fault in faults if fault]
+    first_fault = None
+    if failures:  # A program's message may hold a lone surrogate, which no tokenizer accepts.
+        first_fault = failures[0][:MAX_FAULT_CHARACTERS].encode(errors="replace").decode()
+    return Grade(passed=faults.count(None), total=len(faults), fault=first_fault)
 
 
-async def _calls(program: str, setup: str, calls: list[Call], ctx: Context) -> list[str | None]:
-    order = {"setup": setup, "calls": [call.to_evaluate for call in calls]}
-    run = await ctx.sandbox.run(VALUES + HARNESS, {"solution.py": program, "order.json": json.dumps(order)})
-    lines = run.files.get("values.jsonl", b"").split(b"\n", len(calls))[:-1]
-    faults = [_fault(line, call) for line, call in zip(lines, calls, strict=False)]
-    return faults + [_ending(run) or "It ended before the tests had run."] * (len(calls) - len(faults))
+def defines(program: str, name: str) -> bool:
+    """Returns whether the program defines `name` at its top level: as a function, as a class, or by assignment."""
+    return bool(re.search(rf"^((def|class) {name}\b|{name} *=)", program, re.MULTILINE))
 
 
-async def _checked(program: str, setup: str, check: Check, ctx: Context) -> list[str | None]:
-    """The test runs in one sandbox, and calls the program in another, which never holds the test."""
-    if not re.search(rf"^((def|class) {check.name}\b|{check.name} *=)", program, re.MULTILINE):  # It is only the body.
-        program = textwrap.indent(textwrap.dedent(program), "    ")
-    order = asdict(check) | {"setup": setup, "wrong": WRONG, "first_call_mark": FIRST_CALL_MARK}
-    program_files = {"solution.py": f"{check.problem}\n{program}", "order.json": json.dumps({"name": check.name})}
-    test, run = await ctx.sandbox.run_linked((CHECKER, {"order.json": json.dumps(order)}), (ANSWERER, program_files))
-    if test.status == "ok":
-        result = json.loads(test.files["result.json"])
-    elif FIRST_CALL_MARK in test.stderr:
-        return [_ending(run) or (WRONG if test.status == "error" else _ending(test))]
-    else:
-        result = {"refusals": [_ending(test)]}
-    if result["refusals"]:
-        raise SandboxFailure(f"the row's own test does not run. {result['refusals'][0]}")
-    if run.status not in ("ok", "error"):  # Or the share would depend on which sandbox ran out of time first.
-        return [_ending(run)]
-    return [fault and (_ending(run) or fault) for fault in result["faults"]]
+async def _run_stdio_case(program: str, case: StdioCase, ctx: Context) -> list[str | None]:
+    """Runs the program on the case's input, and returns a list with that one test's fault."""
+    files = {"solution.py": program, "instructions.json": json.dumps({"input": case.stdin})}
+    execution = await ctx.sandbox.run(STDIO_SCRIPT, files)
+    crash = _describe_crash(execution)
+    if crash:
+        return [crash]
+    if _trimmed_lines(execution.stdout) != _trimmed_lines(case.expected):
+        return [WRONG_RESULT]
+    return [None]
 
 
-async def _exchange(program: str, case: Exchange, ctx: Context) -> list[str | None]:
-    files = {"solution.py": program, "order.json": json.dumps({"input": case.given})}
-    run = await ctx.sandbox.run(HARNESS, files)
-    return [_ending(run) or (None if _lines(run.stdout) == _lines(case.expected) else WRONG)]
+async def _run_call_cases(program: str, setup: str, cases: list[CallCase], ctx: Context) -> list[str | None]:
+    """Evaluates every case's expression in one sandbox, and returns each case's fault."""
+    instructions = {"setup": setup, "calls": [case.expression_to_evaluate for case in cases]}
+    files = {"solution.py": program, "instructions.json": json.dumps(instructions)}
+    execution = await ctx.sandbox.run(CALLS_SCRIPT, files)
+    # The harness writes a line for each call. What follows the last line that is expected is unfinished or forged.
+    *lines, _ = execution.files.get("values.jsonl", b"").split(b"\n", maxsplit=len(cases))
+    faults = [_fault_of_call(line, case) for line, case in zip(lines, cases, strict=False)]
+    unanswered_count = len(cases) - len(faults)
+    unanswered_fault = _describe_crash(execution) or "It ended before the tests had run."
+    return faults + [unanswered_fault] * unanswered_count
 
 
-def _fault(line: bytes, call: Call) -> str | None:
-    if len(line) > 10 * len(repr(call.expected)) + 10_000:  # It cannot be right, and may be slow to read.
-        return WRONG
+def _fault_of_call(line: bytes, case: CallCase) -> str | None:
+    """Returns the fault in the harness's line for one call, which holds either a packed value or an error."""
+    if len(line) > PACKED_LENGTH_FACTOR * len(repr(case.expected)) + PACKED_LENGTH_MARGIN:  # It may be slow to read.
+        return WRONG_RESULT
     try:
         outcome = json.loads(line)
         if "error" in outcome:
             return f"It raises {outcome['error']}"
-        return None if call.accepts(unpacked(outcome["value"])) else WRONG
-    except Exception:  # The value is forged, or cannot be compared.
-        return WRONG
+        return None if case.accepts(unpack(outcome["value"])) else WRONG_RESULT
+    except Exception:  # The program has forged the line, or its value cannot be compared.
+        return WRONG_RESULT
 
 
-def _ending(run: Any) -> str | None:
-    if run.status == "error":
-        return f"It fails with {(run.stderr.strip().splitlines() or [f'exit status {run.exit_code}'])[-1]}"
-    return None if run.status == "ok" else f"It overruns a limit: {run.status}."
+async def _run_check_case(program: str, setup: str, case: CheckCase, ctx: Context) -> list[str | None]:
+    """Runs the test in one sandbox, which calls the program in another. Returns a fault for each of its asserts.
+
+    Raises `SandboxFailure` if the row's test is itself broken.
+    """
+    if not defines(program, case.name):  # The program is only the body of the function that the problem begins.
+        program = textwrap.indent(textwrap.dedent(program), "    ")
+    checker_instructions = {
+        "problem": case.problem,
+        "test": case.test,
+        "name": case.name,
+        "setup": setup,
+        "wrong_result": WRONG_RESULT,
+        "first_call_mark": FIRST_CALL_MARK,
+    }
+    checker_files = {"instructions.json": json.dumps(checker_instructions)}
+    program_files = {"solution.py": f"{case.problem}\n{program}", "instructions.json": json.dumps({"name": case.name})}
+    checker_execution, program_execution = await ctx.sandbox.run_linked(
+        (CHECKER_SCRIPT, checker_files), (ANSWERER_SCRIPT, program_files)
+    )
+    program_crash = _describe_crash(program_execution)
+
+    if checker_execution.status != "ok":
+        checker_crash = _describe_crash(checker_execution)
+        if FIRST_CALL_MARK not in checker_execution.stderr:  # The program had not been called, so it is not to blame.
+            raise SandboxFailure(f"the row's own test does not run. {checker_crash}")
+        if program_crash:
+            return [program_crash]
+        # The checker's own error is not shown, as it might quote the test.
+        return [WRONG_RESULT] if checker_execution.status == "error" else [checker_crash]
+
+    result = json.loads(checker_execution.files["result.json"])
+    if result["test_defects"]:
+        raise SandboxFailure(f"the row's own test does not run. {result['test_defects'][0]}")
+    if program_execution.status not in ("ok", "error"):
+        # A program that overran a limit passes nothing, or its share would depend on which sandbox timed out first.
+        return [program_crash]
+    faults = []
+    for fault in result["faults"]:
+        faults.append(program_crash if fault and program_crash else fault)  # A crash says more than its effect does.
+    return faults
 
 
-def _lines(text: str) -> list[str]:
+def _describe_crash(execution: Any) -> str | None:
+    """Returns a sentence on how a run in the sandbox went wrong, or None if it ended normally."""
+    if execution.status == "ok":
+        return None
+    if execution.status != "error":
+        return f"It overruns a limit: {execution.status}."
+    error_lines = execution.stderr.strip().splitlines()
+    if not error_lines:
+        return f"It fails with exit status {execution.exit_code}"
+    return f"It fails with {error_lines[-1]}"
+
+
+def _trimmed_lines(text: str) -> list[str]:
+    """Returns the text's lines, without the white space at their ends or around the whole text."""
     return [line.rstrip() for line in text.strip().splitlines()]

@@ -1,4 +1,8 @@
-"""A program earns 1 if it passes every hidden test. After a failure it hears why, and may try again for less."""
+"""The task `code`: the policy writes a Python program, and earns 1 if that passes every hidden test.
+
+After a failure, the policy is told why, and may repair its program for a smaller reward. The tests may be asserts as in
+MBPP, pairs of input and output, or a `check` function as in HumanEval.
+"""
 
 import asyncio
 import builtins
@@ -6,16 +10,22 @@ import re
 import textwrap
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from pydantic import Field, NonNegativeInt
 
 from raylrl import Context, Message, ModelFailure, Reply, Row, Settings, Task, Unread, as_messages
-from raylrl.tasks.code.cases import Exchange, called_names, cases_of, setup_of
-from raylrl.tasks.code.grading import grade
+from raylrl.tasks.code.cases import StdioCase, called_names, cases_of, setup_of
+from raylrl.tasks.code.grading import defines, grade
 
 HERE = Path(__file__).parent
-FENCED = re.compile(r"^ *```[ \t]*(\w*)[ \t]*\r?\n(.*?)(?:^ *```|\Z)", re.DOTALL | re.MULTILINE)
-PROBLEM = ("prompt", "question", "text", "messages")
+PROBLEM_COLUMNS = ("prompt", "question", "text", "messages")
+# A block between ``` fences. The closing fence may be missing, as it is from a reply that was cut off.
+FENCED_BLOCK = re.compile(
+    r"^ *```[ \t]*(?P<language>\w*)[ \t]*\r?\n(?P<code>.*?)(?:^ *```|\Z)", re.DOTALL | re.MULTILINE
+)
+PYTHON_NAMES = ("py", "python", "python3")
+BYTES_PER_KB = 1024
 
 
 class CodeSettings(Settings):
@@ -33,7 +43,7 @@ class Code(Task):
     judges = ()
     uses_sandbox = True
     columns = (
-        *PROBLEM,
+        *PROBLEM_COLUMNS,
         "system",
         "task_id",
         "starter_code",
@@ -49,16 +59,26 @@ class Code(Task):
     profile_file = HERE / "profiles.yaml"
 
     async def rollout(self, row: Row, ctx: Context) -> list[Reply]:
-        replies = await ctx.model("policy").sample(self.first_prompts(row)["policy"], n=ctx.group_size)
-        return list(await asyncio.gather(*(self._see_through(it, row, ctx) for it in replies)))
+        prompt = self.first_prompts(row)["policy"]
+        first_attempts = await ctx.model("policy").sample(prompt, n=ctx.group_size)
+        return list(await asyncio.gather(*(self._grade_and_repair(reply, row, ctx) for reply in first_attempts)))
 
-    async def _see_through(self, reply: Reply, row: Row, ctx: Context) -> Reply:
-        settings, cases, shares = self.settings, cases_of(row), []
-        setup, ending = setup_of(row), "turns"
-        for repairs_left in range(settings.repairs, -1, -1):
-            result = await grade(program_in(reply.answer, called_names(cases)), setup, cases, ctx)
-            shares.append(result.passed / result.total)
-            if not result.fault or not repairs_left:
+    async def _grade_and_repair(self, reply: Reply, row: Row, ctx: Context) -> Reply:
+        """Tests a program, and lets the policy repair it until it passes or no turn is left. Returns the last turn."""
+        settings = self.settings
+        cases = cases_of(row)
+        setup = setup_of(row)
+        function_names = called_names(cases)
+        passed_shares = []  # The share of the tests that each attempt passed.
+        while True:
+            result = await grade(program_in(reply.answer, function_names), setup, cases, ctx)
+            passed_shares.append(result.passed / result.total)
+            repairs_used = len(passed_shares) - 1
+            if not result.fault:
+                reply.ending = "answered"
+                break
+            if repairs_used == settings.repairs:
+                reply.ending = "turns"
                 break
             feedback = f"It passes {result.passed} of {result.total} tests. {result.fault}\n\n{self.prompts['repair']}"
             try:
@@ -66,76 +86,104 @@ class Code(Task):
             except ModelFailure as error:
                 if error.kind != "too_long":
                     raise
-                ending = "context"
+                reply.ending = "context"
                 break
-        earned = shares[-1] if settings.partial_credit else float(shares[-1] == 1)
-        reply.reward = earned * settings.repair_discount ** (len(shares) - 1)
-        reply.metrics |= {"passed": shares[-1] == 1, "passed_at_once": shares[0] == 1, "tests_passed": shares[-1]}
-        reply.ending, reply.info["fault"] = ending if result.fault else "answered", result.fault
+
+        final_share = passed_shares[-1]
+        has_passed = final_share == 1
+        undiscounted_reward = final_share if settings.partial_credit else float(has_passed)
+        reply.reward = undiscounted_reward * settings.repair_discount**repairs_used
+        reply.metrics["passed"] = has_passed
+        reply.metrics["passed_at_once"] = passed_shares[0] == 1
+        reply.metrics["tests_passed"] = final_share
+        reply.info["fault"] = result.fault
         return reply
 
     def first_prompts(self, row: Row) -> dict[str, list[Message]]:
-        *turns, last = _asked(row)
-        cases, parts = cases_of(row), [last["content"]]
-        starter = str(row.get("starter_code") or "").strip("\n")
-        if starter.strip() not in last["content"]:
-            parts.append(f"Start from this code:\n```python\n{starter}\n```")
-        if unnamed := [name for name in called_names(cases) if not _is_named(name, "\n".join(parts))]:
-            parts.append(f"The tests call {', '.join(unnamed)}.")
-        if any(isinstance(case, Exchange) for case in cases):
-            parts.append("The program reads standard input, and prints its answer.")
-        parts.append(self.prompts["instruction"])
-        return {"policy": [*turns, last | {"content": "\n\n".join(parts)}]}
+        """Returns the problem, with whatever else the policy must know to pass tests that it cannot see."""
+        *earlier_messages, last_message = _problem_messages(row)
+        cases = cases_of(row)
+        paragraphs = [last_message["content"]]
+        starter_code = str(row.get("starter_code") or "").strip("\n")
+        if starter_code.strip() not in last_message["content"]:  # An empty text is in any problem.
+            paragraphs.append(f"Start from this code:\n```python\n{starter_code}\n```")
+        problem_text = "\n".join(paragraphs)
+        unmentioned_names = [name for name in called_names(cases) if not _is_mentioned(name, problem_text)]
+        if unmentioned_names:
+            paragraphs.append(f"The tests call {', '.join(unmentioned_names)}.")
+        if any(isinstance(case, StdioCase) for case in cases):
+            paragraphs.append("The program reads standard input, and prints its answer.")
+        paragraphs.append(self.prompts["instruction"])
+        return {"policy": [*earlier_messages, last_message | {"content": "\n\n".join(paragraphs)}]}
 
     def validate(self, row: Row) -> Row:
+        # These two calls raise if the problem, the tests or their set-up cannot be read.
         self.first_prompts(row)
         setup_of(row)
         limit_kb = self.settings.sandbox.output_kb
-        if any(len(it.expected.strip().encode()) > 1024 * limit_kb for it in cases_of(row) if isinstance(it, Exchange)):
-            raise ValueError(f"a test expects more output than sandbox.output_kb ({limit_kb}) lets a program print")
+        for case in cases_of(row):
+            if isinstance(case, StdioCase) and len(case.expected.strip().encode()) > limit_kb * BYTES_PER_KB:
+                raise ValueError(f"a test expects more output than sandbox.output_kb ({limit_kb}) lets a program print")
         return row
 
     def gold_answer(self, row: Row) -> str | None:
+        """Returns HumanEval's `canonical_solution`, or MBPP's `code`, or else a column such as `solution`."""
         return row.get("canonical_solution") or row.get("code") or super().gold_answer(row)
 
     def unread_settings(self, command: str) -> list[Unread]:
         if self.settings.repairs:
             return []
+        # `raylrl score` switches repairs off by itself, so the user has made no mistake there.
         refusal = None if command == "score" else "a program gets no repair. Set repairs to 1 or more."
-        return [Unread(["repair_discount", "prompts.repair"], refusal, ["repairs"])]
+        return [Unread(["repair_discount", "prompts.repair"], refusal, causes=["repairs"])]
 
     def row_id(self, row: Row) -> str | None:
+        """Returns the row's `id` or, if it has no such column, its `task_id`."""
         return super().row_id({"id": row.get("task_id")} | row)
 
     def asked_in(self, row: Row) -> object:
-        return _asked(row)
+        return _problem_messages(row)
 
 
-def program_in(text: str, called: Sequence[str]) -> str:
-    """Tests, usage or output may follow it. So: the last block that defines what is called, or is marked as Python."""
-    found = [(kind.lower(), textwrap.dedent(body)) for kind, body in FENCED.findall(text)]
-    blocks = [(bool(kind), body) for kind, body in found if kind in ("", "py", "python", "python3")] or [(False, text)]
-
-    def rank(block: tuple[bool, str]) -> tuple[int, bool]:
-        is_marked, body = block
-        defined = sum(bool(re.search(rf"^((def|class) {it}\b|{it} *=)", body, re.MULTILINE)) for it in called)
-        return defined, is_marked and not defined
-
-    return max(reversed(blocks), key=rank)[1]
+class _CodeBlock(NamedTuple):
+    code: str
+    is_marked_as_python: bool
 
 
-def _is_named(function: str, problem: str) -> bool:
-    """A built-in name, such as sum, may stand there as a plain word."""
-    return bool(re.search(rf"\b{function}\b", problem)) and not hasattr(builtins, function)
+def program_in(text: str, function_names: Sequence[str]) -> str:
+    """Returns the program in a reply, which may also have blocks with tests, usage or output.
+
+    The program is the last of the blocks that define the most of `function_names`. If no block defines any, it is the
+    last block that is marked as Python, or else the last unmarked block. A reply with no such block is taken whole.
+    """
+    blocks = []
+    for match in FENCED_BLOCK.finditer(text):
+        language = match["language"].lower()
+        if not language or language in PYTHON_NAMES:
+            blocks.append(_CodeBlock(textwrap.dedent(match["code"]), is_marked_as_python=bool(language)))
+    if not blocks:
+        return text
+
+    def rank(block: _CodeBlock) -> tuple[int, bool]:
+        defined_count = sum(defines(block.code, name) for name in function_names)
+        return defined_count, defined_count == 0 and block.is_marked_as_python
+
+    best_block = max(reversed(blocks), key=rank)  # Of equal blocks, `max` takes the first that it sees.
+    return best_block.code
 
 
-def _asked(row: Row) -> list[Message]:
-    """The problem, after the row's `system` unless it has a system message of its own."""
-    problem = _problem(row)
-    if not row.get("system") or any(turn["role"] == "system" for turn in problem):
-        return problem
-    return as_messages([{"role": "system", "content": row["system"]}, *problem])
+def _is_mentioned(function_name: str, problem_text: str) -> bool:
+    """Returns whether the problem names the function. A built-in name, such as sum, may be just a word there."""
+    if hasattr(builtins, function_name):
+        return False
+    return bool(re.search(rf"\b{function_name}\b", problem_text))
 
 
-def _problem(row: Row) -> list[Message]:
-    return as_messages(row[next((it for it in PROBLEM if row.get(it) is not None), PROBLEM[0])])
+def _problem_messages(row: Row) -> list[Message]:
+    """Returns the problem as messages. The row's `system` comes first, unless the problem has a system message."""
+    filled_columns = [column for column in PROBLEM_COLUMNS if row.get(column) is not None]
+    problem_column = filled_columns[0] if filled_columns else "prompt"
+    messages = as_messages(row[problem_column])
+    if not row.get("system") or any(message["role"] == "system" for message in messages):
+        return messages
+    return as_messages([{"role": "system", "content": row["system"]}, *messages])

@@ -1,7 +1,7 @@
-"""Carries a value that a program returned out of its sandbox, as JSON.
+"""Carries a value that a program returned out of its sandbox, as JSON: `pack` runs inside, and `unpack` outside.
 
 The value is rebuilt from Python's and NumPy's types alone, so none of the program's code takes part in a comparison.
-This file also runs in the sandbox, and so imports nothing of ours.
+This file's text is also run in the sandbox, so it imports nothing of raylrl's.
 """
 
 import ast
@@ -16,69 +16,84 @@ from typing import Any
 
 COLLECTIONS = {"list": list, "tuple": tuple, "set": set, "frozenset": frozenset}
 PLAIN_TYPES = (type(None), bool, int, float, complex, str, bytes, Decimal, Fraction, dict, *COLLECTIONS.values())
-NUMPY_TYPES = re.compile(r"bool|u?int(8|16|32|64)|float(16|32|64)|complex(64|128)|str|object")
+NUMPY_DTYPE_NAME = re.compile(r"bool|u?int(8|16|32|64)|float(16|32|64)|complex(64|128)|str|object")
 MAX_ITEMS = 10**6  # An iterable may never end.
 MAX_DECIMAL_BITS = 10_000  # Python refuses to write a much longer integer in decimal.
 
 
 def is_plain(value: Any) -> bool:
-    """Whether it is rebuilt with its own type."""
-    return type(value) in PLAIN_TYPES or _numpy_type(value) is not None
+    """Returns whether `unpack` rebuilds this value with its own type. An instance of a subclass is not plain."""
+    return type(value) in PLAIN_TYPES or _numpy_dtype_name(value) is not None
 
 
-def _numpy_type(value: Any) -> str | None:
-    """That of an array's items, or of a scalar."""
-    kind = type(value)
-    if kind.__module__ != "numpy" or not hasattr(value, "dtype"):
+def _numpy_dtype_name(value: Any) -> str | None:
+    """Returns the dtype of a NumPy array or scalar, or None for any other value or an unsupported dtype."""
+    if type(value).__module__ != "numpy" or not hasattr(value, "dtype"):
         return None
-    name = "str" if value.dtype.kind == "U" else value.dtype.name
-    return name if NUMPY_TYPES.fullmatch(name) else None
+    is_text = value.dtype.kind == "U"
+    name = "str" if is_text else value.dtype.name  # A text dtype's own name includes its length.
+    return name if NUMPY_DTYPE_NAME.fullmatch(name) else None
 
 
-def packed(value: Any, refer: Callable[[Any], Any] | None = None) -> Any:
-    """A JSON scalar, or a list of a kind and its parts. `refer` may give a form of its own for any other value."""
-    kind = type(value)
-    if value is None or kind in (bool, float, str):
+def pack(value: Any, refer: Callable[[Any], Any] | None = None) -> Any:
+    """Returns the value as a JSON scalar, or as a list that begins with its kind: (1, 2) is ["tuple", [1, 2]].
+
+    A value that is not plain is packed as the built-in value that it equals, or else as ["unequal"].
+
+    `refer` is offered each value that is neither an integer nor a JSON scalar. It may return a packed form of its own.
+    """
+    value_type = type(value)
+    if value is None or value_type in (bool, float, str):
         return value
-    if kind is int:
+    if value_type is int:
         return value if value.bit_length() < MAX_DECIMAL_BITS else ["int", hex(value)]
-    if refer and (reference := refer(value)):
+    reference = refer(value) if refer else None
+    if reference:
         return reference
-    if kind is bytes:
+    if value_type is bytes:
         return ["bytes", value.hex()]
-    if kind is complex:
+    if value_type is complex:
         return ["complex", value.real, value.imag]
-    if kind is Decimal:
+    if value_type is Decimal:
         return ["decimal", str(value)]
-    if kind is Fraction:
-        return ["fraction", packed(value.numerator), packed(value.denominator)]
-    if kind is dict:
-        return ["dict", [[packed(key, refer), packed(item, refer)] for key, item in value.items()]]
-    if kind in COLLECTIONS.values():
-        return [kind.__name__, [packed(item, refer) for item in value]]
-    if item_type := _numpy_type(value):
-        return ["numpy", item_type, value.shape, [packed(item, refer) for item in value.ravel().tolist()]]
-    equal = built_in_equal(value)
-    return ["unequal"] if equal is None else packed(equal)
+    if value_type is Fraction:
+        return ["fraction", pack(value.numerator), pack(value.denominator)]
+    if value_type is dict:
+        return ["dict", [[pack(key, refer), pack(item, refer)] for key, item in value.items()]]
+    if value_type in COLLECTIONS.values():
+        return [value_type.__name__, [pack(item, refer) for item in value]]
+    dtype_name = _numpy_dtype_name(value)
+    if dtype_name:
+        return ["numpy", dtype_name, value.shape, [pack(item, refer) for item in value.ravel().tolist()]]
+    equal_value = equal_built_in_value(value)
+    return ["unequal"] if equal_value is None else pack(equal_value)
 
 
-def built_in_equal(value: Any) -> Any:
-    """The value's own `==` says which built-in value it stands for, as a set does for a dictionary's keys. Or None."""
-    if type(value).__eq__ is object.__eq__ or _equals(value, object()):  # What equals everything stands for nothing.
+def equal_built_in_value(value: Any) -> Any:
+    """Returns a built-in value that `value` equals by its own `==`, or None if there is none.
+
+    For example, a `Counter` equals a dictionary, and a dictionary's keys equal a set.
+    """
+    compares_by_identity = type(value).__eq__ is object.__eq__
+    if compares_by_identity or _equals(value, object()):  # A value that equals everything stands for nothing.
         return None
     items = None
-    with suppress(TypeError):
-        items = None if isinstance(value, Iterator) else list(islice(value, MAX_ITEMS))
-    for spell in _spellings(value, items):
+    if not isinstance(value, Iterator):  # Reading an iterator would use it up.
+        with suppress(TypeError):
+            items = list(islice(value, MAX_ITEMS))
+    for convert in _conversions(value, items):
         with suppress(Exception):
-            spelling = spell(value)
-            if _equals(value, spelling):
-                return spelling
+            converted = convert(value)
+            if _equals(value, converted):
+                return converted
     return None
 
 
-def _spellings(value: Any, items: list[Any] | None) -> Iterator[Callable[[Any], Any]]:
-    """Each gives a built-in value that `value` may equal, or raises."""
+def _conversions(value: Any, items: list[Any] | None) -> Iterator[Callable[[Any], Any]]:
+    """Yields functions that each turn `value` into a built-in value that it may equal, or raise.
+
+    `items` holds what iterating over the value gives, or is None if it cannot be iterated over.
+    """
     if items is not None:
         if hasattr(value, "keys"):
             yield dict
@@ -90,24 +105,27 @@ def _spellings(value: Any, items: list[Any] | None) -> Iterator[Callable[[Any], 
     yield operator.index
     yield lambda number: float(str(number))  # A float32 equals its short spelling, which `float` would lengthen.
     yield from (float, int, complex)
-    yield lambda text: "".join(str(text))
-    yield lambda shown: ast.literal_eval(repr(shown))
+    yield lambda text: "".join(str(text))  # `str` may give a subclass of str, but `join` gives a plain one.
+    yield lambda literal: ast.literal_eval(repr(literal))
     yield lambda record: tuple(vars(record).values())
     yield lambda wrapper: next(field for field in vars(wrapper).values() if _equals(wrapper, field))
 
 
-def _equals(value: Any, other: Any) -> bool:
+def _equals(value: Any, other_value: Any) -> bool:
     try:
-        return bool(value == other)
+        return bool(value == other_value)
     except Exception:
         return False
 
 
-def unpacked(form: Any, resolve: Callable[[Any], Any] | None = None) -> Any:
-    """The inverse of `packed`, as `resolve` is of `refer`. A program can forge `form`, so this may raise anything."""
-    match form:
+def unpack(packed: Any, resolve: Callable[[Any], Any] | None = None) -> Any:
+    """Rebuilds a value that `pack` has packed. `resolve` rebuilds the forms that `pack`'s `refer` has made.
+
+    A program can forge `packed`, so this may raise any exception.
+    """
+    match packed:
         case None | bool() | int() | float() | str():
-            return form
+            return packed
         case ["int", digits]:
             return int(digits, 16)
         case ["bytes", digits]:
@@ -117,24 +135,25 @@ def unpacked(form: Any, resolve: Callable[[Any], Any] | None = None) -> Any:
         case ["decimal", str(digits)]:
             return Decimal(digits)
         case ["fraction", numerator, denominator]:
-            return Fraction(unpacked(numerator), unpacked(denominator))
+            return Fraction(unpack(numerator), unpack(denominator))
         case ["dict", pairs]:
-            return {unpacked(key, resolve): unpacked(item, resolve) for key, item in pairs}
-        case ["numpy", item_type, shape, items] if NUMPY_TYPES.fullmatch(item_type):
-            return _array([unpacked(item, resolve) for item in items], item_type, shape)
+            return {unpack(key, resolve): unpack(item, resolve) for key, item in pairs}
+        case ["numpy", dtype_name, shape, items] if NUMPY_DTYPE_NAME.fullmatch(dtype_name):
+            return _numpy_value([unpack(item, resolve) for item in items], dtype_name, shape)
         case ["unequal"]:
             return object()
         case [kind, items] if kind in COLLECTIONS:
-            return COLLECTIONS[kind](unpacked(item, resolve) for item in items)
+            return COLLECTIONS[kind](unpack(item, resolve) for item in items)
     if resolve is None:
         raise ValueError("it is no packed value")
-    return resolve(form)
+    return resolve(packed)
 
 
-def _array(items: list[Any], item_type: str, shape: list[int]) -> Any:
-    """It is a scalar if it has no dimension."""
+def _numpy_value(items: list[Any], dtype_name: str, shape: list[int]) -> Any:
+    """Returns an array of the items, or a NumPy scalar if `shape` has no dimensions."""
     import numpy as np
 
-    if item_type != "object" and not all(isinstance(item, int | float | complex | str) for item in items):
+    if dtype_name != "object" and not all(isinstance(item, int | float | complex | str) for item in items):
         raise ValueError("it is no packed array")  # A forged Decimal could take hours to convert.
-    return np.fromiter(items, object).astype(item_type).reshape(shape)[()]
+    array = np.fromiter(items, object).astype(dtype_name).reshape(shape)
+    return array[()]  # This index unwraps an array with no dimensions, and leaves any other as it is.
