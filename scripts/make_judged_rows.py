@@ -5,8 +5,8 @@ import json
 import random
 from pathlib import Path
 
-from raylrl.tasks.reflection.notes import KEYS, reflection_prompt
-from raylrl.tasks.reflection.rows import CORRECTIONS
+from raylrl.tasks.reflection.notes import REFLECTION_KEYS, reflection_prompt
+from raylrl.tasks.reflection.rows import CORRECTIONS_COLUMN
 
 TASKS = Path(__file__).parents[1] / "raylrl/tasks"
 
@@ -50,8 +50,14 @@ def reflections():
         for demand in demands:
             turns = [f"Explain {topic}.", "Sure, here is an overview.", demand]
             conversation = [{"role": ("user", "assistant")[n % 2], "content": it} for n, it in enumerate(turns)]
-            answer = {"role": "assistant", "content": json.dumps(dict(zip(KEYS, ["A correction.", note], strict=True)))}
-            yield {"messages": [*reflection_prompt(instruction, "", conversation), answer], CORRECTIONS: [demand]}
+            answer = {
+                "role": "assistant",
+                "content": json.dumps(dict(zip(REFLECTION_KEYS, ["A correction.", note], strict=True))),
+            }
+            yield {
+                "messages": [*reflection_prompt(instruction, "", conversation), answer],
+                CORRECTIONS_COLUMN: [demand],
+            }
 
 
 def users(rng):

@@ -1,68 +1,100 @@
-"""One user works through the problems in order: once with the policy's notes carried forward, and once with none."""
+"""The paper's benchmark: a simulated user works through a list of problems with an agent, twice.
+
+In the arm "memory", the policy updates its notes on the user after each conversation, and the agent reads those notes
+in the next. In the arm "no_memory", the agent has no notes. Good notes should leave the user less to correct.
+"""
 
 import asyncio
 import re
 from collections.abc import Sequence
+from typing import Literal
 
 from raylrl import Message, ModelFailure, Reply, Row, Rubric
 from raylrl.tasks.reflection.notes import fields_of, reflection_prompt
 from raylrl.tasks.reflection.rows import corrections_in
-from raylrl.tasks.reflection.simulation import Cast, Session, converse
+from raylrl.tasks.reflection.simulation import Cast, converse
+
+Arm = Literal["memory", "no_memory"]
 
 
 async def run_benchmark(cast: Cast, user: Row, problems: Sequence[Row]) -> list[Reply]:
-    """A reply for each conversation: its last draft answer. Those of "policy" had memory."""
-    alone = asyncio.gather(*(_attempt(cast, user, problem, "no_memory") for problem in problems))
-    with_memory, without = await asyncio.gather(_with_memory(cast, user, problems), alone)
-    return [*with_memory, *without]
+    """Returns a `Reply` that stands for each conversation, in both arms. Its reward is whether the problem was solved.
+
+    The reply's prompt is the conversation, and its text is the user's last draft answer.
+    """
+    no_memory_arm = asyncio.gather(*(_attempt_problem(cast, user, problem, "no_memory") for problem in problems))
+    with_memory, without_memory = await asyncio.gather(_run_memory_arm(cast, user, problems), no_memory_arm)
+    return [*with_memory, *without_memory]
 
 
-async def _with_memory(cast: Cast, user: Row, problems: Sequence[Row]) -> list[Reply]:
-    notes, results = "", []
+async def _run_memory_arm(cast: Cast, user: Row, problems: Sequence[Row]) -> list[Reply]:
+    """Attempts the problems in order, with the policy's notes carried from each conversation to the next."""
+    notes = ""
+    results = []
     for problem in problems:
-        result = await _attempt(cast, user, problem, "memory", notes)
-        if result.prompt:
-            new_notes = await _reflect(cast, notes, result.prompt)
-            notes = new_notes or notes
-            result.metrics["memory/notes_written"], result.info["notes"] = bool(new_notes), notes
+        result = await _attempt_problem(cast, user, problem, "memory", notes)
+        conversation = result.prompt  # It is empty if the conversation failed.
+        if conversation:
+            new_notes = await _update_notes(cast, notes, conversation)
+            if new_notes:
+                notes = new_notes
+            result.metrics["memory/notes_written"] = bool(new_notes)
+            result.info["notes"] = notes
         results.append(result)
     return results
 
 
-async def _reflect(cast: Cast, notes: str, conversation: Sequence[Message]) -> str | None:
+async def _update_notes(cast: Cast, notes: str, conversation: Sequence[Message]) -> str | None:
+    """Returns the policy's new notes after a conversation, or None if it wrote none that can be used."""
+    prompt = reflection_prompt(cast.prompts["reflection"], notes, conversation)
     try:
-        (reply,) = await cast.ctx.model("policy").sample(
-            reflection_prompt(cast.prompts["reflection"], notes, conversation)
-        )
+        (reply,) = await cast.ctx.model("policy").sample(prompt)
     except ModelFailure:
         return None
-    return None if reply.truncated else fields_of(reply.answer).get("agent_notes")
+    if reply.truncated:
+        return None
+    return fields_of(reply.answer).get("agent_notes")
 
 
-async def _attempt(cast: Cast, user: Row, problem: Row, arm: str, notes: str = "") -> Reply:
-    result = Reply("policy" if arm == "memory" else arm, "", "stop")
+async def _attempt_problem(cast: Cast, user: Row, problem: Row, arm: Arm, notes: str = "") -> Reply:
+    """Simulates one conversation, and returns a `Reply` that stands for it."""
+    # An evaluation reports rewards by model, so only the arm that uses the policy's notes goes under its name.
+    model = "policy" if arm == "memory" else arm
+    result = Reply(model=model, text="", finish_reason="stop")
     try:
         session = await converse(cast, user, problem, notes)
-    except ModelFailure as error:  # It costs one conversation, and not all of this user's.
+    except ModelFailure as error:  # A failure costs one conversation, and not all of this user's.
         result.dropped = str(error)
         cast.ctx.count("conversations/failed")
         return result
-    result.prompt, result.text = session.conversation, session.draft
-    result.reward = await _success(cast, problem, session, result)
-    result.metrics = {f"{arm}/user_effort": len(corrections_in(session.log)), f"{arm}/length": len(result.prompt)}
+    result.prompt = session.conversation
+    result.text = session.draft_answer
+    result.reward = await _task_success(cast, problem, session.draft_answer, result)
+    result.metrics = {
+        f"{arm}/user_effort": len(corrections_in(session.log)),
+        f"{arm}/length": len(session.conversation),
+    }
     if not result.judge_failure:
         result.metrics[f"{arm}/task_success"] = result.reward
     return result
 
 
-async def _success(cast: Cast, problem: Row, session: Session, result: Reply) -> float:
-    if not session.draft:
+async def _task_success(cast: Cast, problem: Row, draft_answer: str, result: Reply) -> float:
+    """Returns 1 if the draft agrees with the problem's solution, and otherwise 0. Any verdict is recorded on `result`.
+
+    With no judge, the draft must contain the solution's words.
+    """
+    if not draft_answer:
         return 0.0
     if not cast.settings.has_model("judge"):
-        return float(_words(problem["solution"]) in _words(session.draft))
-    rubric, material = Rubric(cast.prompts["success"], {"accuracy": (0, 1)}), problem | {"draft_answer": session.draft}
-    return (await cast.ctx.grade(result, rubric, material))["accuracy"]
+        return float(_spaced_words(problem["solution"]) in _spaced_words(draft_answer))
+    rubric = Rubric(cast.prompts["success"], {"accuracy": (0, 1)})
+    material = problem | {"draft_answer": draft_answer}
+    grades = await cast.ctx.grade(result, rubric, material)
+    return grades["accuracy"]
 
 
-def _words(text: str) -> str:
-    return " " + " ".join(re.findall(r"\w+", text.lower())) + " "
+def _spaced_words(text: str) -> str:
+    """Returns the text's words in lower case, with a space on both sides of each, so that only whole words match."""
+    words = re.findall(r"\w+", text.lower())
+    return " " + " ".join(words) + " "

@@ -1,4 +1,4 @@
-"""The reflection: the prompt that asks for it, and how it is read."""
+"""Asks for a reflection, and reads it. A reflection is a JSON object with reasoning, and then notes on a user."""
 
 import json
 import re
@@ -7,34 +7,48 @@ from typing import Any
 
 from raylrl import Message, quoted, read_json
 
-KEYS = ("user_preferences_reasoning", "agent_notes")
-SPEAKERS = {"user": "User", "assistant": "Assistant"}
-# Models forget to escape these, and JSON would read \frac as a form feed and "rac".
-LATEX = re.compile(r"(?<!\\)\\(?=[bf][a-z]|(times|text|theta|tan|right|neq)\b)")
+REFLECTION_KEYS = ("user_preferences_reasoning", "agent_notes")
+SPEAKER_BY_ROLE = {"user": "User", "assistant": "Assistant"}
+# The single backslash of a LaTeX command. Models forget to escape it, and JSON reads \frac as a form feed and "rac".
+UNESCAPED_LATEX_BACKSLASH = re.compile(r"(?<!\\)\\(?=[bf][a-z]|(times|text|theta|tan|right|neq)\b)")
 NO_NOTES = "None yet."
 
 
 def reflection_prompt(instruction: str, notes: str, conversation: Sequence[Message]) -> list[Message]:
+    """Returns the prompt that asks a model to update `notes` after a conversation."""
     material: Any = {"notes": notes or NO_NOTES, "conversation": transcript(conversation)}
     return [{"role": "user", "content": f"{instruction}\n\n{quoted(material)}"}]
 
 
 def transcript(conversation: Sequence[Message]) -> list[Message]:
-    return [it | {"role": SPEAKERS[it["role"]]} for it in conversation if it["role"] in SPEAKERS]
+    """Returns only the user's and the assistant's messages, with their roles as a quoted transcript spells them."""
+    messages = []
+    for message in conversation:
+        if message["role"] in SPEAKER_BY_ROLE:
+            messages.append(message | {"role": SPEAKER_BY_ROLE[message["role"]]})
+    return messages
 
 
 def fields_of(answer: str) -> dict[str, str]:
-    """The non-empty values of the JSON object in a model's answer, as text. Anything but an object has none."""
-    parsed = read_json(LATEX.sub(r"\\\\", answer))
-    return {key: text for key, it in parsed.items() if (text := as_text(it))} if isinstance(parsed, dict) else {}
+    """Returns the non-empty values of the JSON object in a model's answer, as text. With no object, returns {}."""
+    escaped_answer = UNESCAPED_LATEX_BACKSLASH.sub(r"\\\\", answer)
+    parsed = read_json(escaped_answer)
+    if not isinstance(parsed, dict):
+        return {}
+    fields = {}
+    for key, value in parsed.items():
+        text = field_text(value)
+        if text:
+            fields[key] = text
+    return fields
 
 
-def as_text(value: Any) -> str:
+def field_text(value: Any) -> str:
+    """Returns a JSON value as stripped text. The text is empty for null, and for a list or object with no content."""
+    if value is None:
+        return ""
     if isinstance(value, list | dict):
-        parts = value.values() if isinstance(value, dict) else value
-        return json.dumps(value, ensure_ascii=False) if any(map(as_text, parts)) else ""
-    return "" if value is None else str(value).strip()
-
-
-def is_true(value: Any) -> bool:
-    return str(value).strip().lower() == "true"
+        items = value.values() if isinstance(value, dict) else value
+        has_content = any(map(field_text, items))
+        return json.dumps(value, ensure_ascii=False) if has_content else ""
+    return str(value).strip()

@@ -1,4 +1,4 @@
-"""Reflection's own settings."""
+"""The settings that the task `reflection` adds to those of every task."""
 
 from pathlib import Path
 from typing import Annotated
@@ -8,7 +8,8 @@ from pydantic import AfterValidator, NonNegativeFloat, PositiveInt
 from raylrl import Place, Settings
 
 
-def _absolute(source: str) -> str:
+def _absolute_if_local(source: str) -> str:
+    """Returns a local file's absolute path. Any other source, such as a URL, is returned as it is."""
     path = Path(source).expanduser()
     return str(path.resolve()) if path.exists() else source
 
@@ -19,7 +20,7 @@ class ReflectionSettings(Settings):
     reply's notes."""
 
     # Simulated conversations.
-    problems: Annotated[Place, AfterValidator(_absolute)] | None = None
+    problems: Annotated[Place, AfterValidator(_absolute_if_local)] | None = None
     """A file of rows with `problem` and `solution`, which simulated users work on if their profile has no problems of
     its own."""
     sessions: PositiveInt = 20

@@ -1,4 +1,8 @@
-"""One conversation between a simulated user, who has a problem and preferences, and an agent, who may have notes."""
+"""Simulates one conversation between a user, who has a problem and preferences, and an agent, who may have notes.
+
+There are three roles, each with settings under `models.ROLE`: "user", "agent", and "teacher", which writes gold notes.
+A role's player is the model that actually answers for it.
+"""
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -8,106 +12,148 @@ from raylrl import Context, Message, ModelFailure, Reply, Row, quoted
 from raylrl.tasks.reflection.notes import fields_of, transcript
 from raylrl.tasks.reflection.settings import ReflectionSettings
 
-FLAGS = ("enforce_preferences", "should_terminate")
+# The keys of the JSON object with which the user answers, as prompts/user.txt describes them.
 USER_KEYS = ("enforce_preferences", "reasoning", "draft_answer", "should_terminate", "response")
-END = "TERMINATE"
+BOOLEAN_KEYS = ("enforce_preferences", "should_terminate")
+END_MARKER = "TERMINATE"  # The user puts this in a response to end the conversation.
+JSON_STRING_CHARACTER = r"[ !#-\[\]-~]"  # Any printable ASCII character but a double quote and a backslash.
 
 
 def player_of(role: str, settings: ReflectionSettings) -> str:
-    """A role with no model of its own is played by the judge, or failing that by the `cpu` profile's stand-in."""
+    """Returns the name of the model that plays a role.
+
+    A role with no model of its own is played by the judge or, failing that, by the `cpu` profile's small stand-in. In
+    the benchmark, the policy plays an agent that has no model.
+    """
     if role == "agent" and settings.benchmark and not settings.has_model(role):
         return "policy"
-    return next((name for name in (role, "judge", "stand_in") if settings.has_model(name)), role)
+    for name in (role, "judge", "stand_in"):
+        if settings.has_model(name):
+            return name
+    return role  # Asking for this model then fails, with an error that names the role's setting.
 
 
 @dataclass(frozen=True)
 class Cast:
+    """The models that play the roles, with the task's settings and prompts."""
+
     ctx: Context
     settings: ReflectionSettings
     prompts: Mapping[str, str]
 
-    async def say(self, role: str, messages: Sequence[Message], pattern: str | None = None) -> Reply:
-        """With the role's sampling settings, whoever plays it."""
+    async def sample(self, role: str, messages: Sequence[Message], pattern: str | None = None) -> Reply:
+        """Returns one reply from the role's player, sampled with the role's settings and not with the player's."""
         player = player_of(role, self.settings)
-        of_role, of_player = self.settings.models[role].sampling, self.settings.models[player].sampling
-        # A default is named only where it replaces something, as a remote model is sent whatever is named.
-        named = of_role.model_fields_set | of_player.model_fields_set
-        if player == "policy":
-            named = set(of_role.model_dump())  # An evaluation's settings are replaced too.
-        (reply,) = await self.ctx.model(player).sample(messages, pattern=pattern, **of_role.model_dump(include=named))
+        roles_sampling = self.settings.models[role].sampling
+        players_sampling = self.settings.models[player].sampling
+        if player == "policy":  # Every field is passed, so that an evaluation's sampling settings are replaced too.
+            passed_fields = set(roles_sampling.model_dump())
+        else:  # A remote model is sent whatever is passed, so a default is passed only where it replaces something.
+            passed_fields = roles_sampling.model_fields_set | players_sampling.model_fields_set
+        sampling = roles_sampling.model_dump(include=passed_fields)
+        (reply,) = await self.ctx.model(player).sample(messages, pattern=pattern, **sampling)
         return reply
 
-    async def fill_in(
+    async def sample_json(
         self, role: str, messages: Sequence[Message], keys: Sequence[str], required: Collection[str]
     ) -> dict[str, str]:
-        """The fields of the role's JSON answer. Raises `ModelFailure` if no attempt has all that are `required`."""
+        """Asks a role for a JSON object with `keys`, and returns its non-empty fields as text.
+
+        Raises `ModelFailure` if none of the role's attempts is finished and has all the `required` keys.
+        """
         for _ in range(self.settings.models[role].attempts):
-            reply = await self.say(role, messages, self._pattern(role, keys))
+            reply = await self.sample(role, messages, self._json_pattern(role, keys))
             fields = fields_of(reply.answer)
-            if reply.finish_reason == "stop" and fields.keys() >= set(required):
+            if reply.finish_reason == "stop" and all(key in fields for key in required):
                 return fields
         raise ModelFailure(f"the {role} gave no whole JSON object with {' and '.join(required)}")
 
-    def _pattern(self, role: str, keys: Sequence[str]) -> str | None:
-        """For a model that is too small to write JSON unaided. One behind a URL is taken to be large enough."""
-        player = self.settings.models[self.settings.target_of(player_of(role, self.settings))]
-        if player.url or not self.settings.max_field_characters:
+    def _json_pattern(self, role: str, keys: Sequence[str]) -> str | None:
+        """Returns a regular expression for an object with `keys`, for a model that is too small to write JSON unaided.
+
+        Returns None unless `max_field_characters` is set. A model behind a URL is taken to be large enough.
+        """
+        player = self.settings.target_of(player_of(role, self.settings))  # The player may be an alias.
+        max_characters = self.settings.max_field_characters
+        if self.settings.models[player].url or not max_characters:
             return None
-        text = rf'"[A-Za-z0-9][ !#-\[\]-~]{{0,{self.settings.max_field_characters - 1}}}"'
-        return r"\{" + ", ".join(f'"{key}": {"(true|false)" if key in FLAGS else text}' for key in keys) + r"\}"
+        # A text must begin with a letter or a digit, so that it is never blank.
+        text_pattern = '"[A-Za-z0-9]' + JSON_STRING_CHARACTER + "{0," + str(max_characters - 1) + '}"'
+        field_patterns = []
+        for key in keys:
+            value_pattern = "(true|false)" if key in BOOLEAN_KEYS else text_pattern
+            field_patterns.append(f'"{key}": {value_pattern}')
+        return r"\{" + ", ".join(field_patterns) + r"\}"
 
 
 @dataclass
 class Session:
+    """One simulated conversation."""
+
     conversation: list[Message]
     log: list[dict[str, str]] = field(default_factory=list)
-    """The user's JSON of each turn."""
+    """The JSON object that the user wrote in each turn. Only its "response" goes into the conversation."""
 
     @property
-    def draft(self) -> str:
-        return next((it["draft_answer"] for it in reversed(self.log) if "draft_answer" in it), "")
+    def draft_answer(self) -> str:
+        """The user's latest answer to the problem, or "" if the user has given none."""
+        for entry in reversed(self.log):
+            if "draft_answer" in entry:
+                return entry["draft_answer"]
+        return ""
 
 
 async def converse(cast: Cast, user: Row, problem: Row, notes: str = "") -> Session:
+    """Lets the user and the agent take turns, until the user ends the conversation or `max_rounds` is reached."""
     session = Session([{"role": "assistant", "content": cast.prompts["greeting"]}])
     for _ in range(cast.settings.max_rounds):
-        turn = await _user_turn(cast, user, problem, session)
-        session.log.append(turn)
-        session.conversation.append({"role": "user", "content": turn["response"]})
-        if END in turn["response"]:
+        user_fields = await _user_turn(cast, user, problem, session)
+        session.log.append(user_fields)
+        session.conversation.append({"role": "user", "content": user_fields["response"]})
+        if END_MARKER in user_fields["response"]:
             break
-        session.conversation.append({"role": "assistant", "content": await _agent_turn(cast, notes, session)})
+        agent_answer = await _agent_turn(cast, notes, session)
+        session.conversation.append({"role": "assistant", "content": agent_answer})
     return session
 
 
 async def _user_turn(cast: Cast, user: Row, problem: Row, session: Session) -> dict[str, str]:
-    numbered = list(enumerate(user["preferences"], 1))
+    """Returns the fields of the user's next turn, in which the user first checks each preference."""
+    preference_lines = []
+    preference_keys = []
+    for number, preference in enumerate(user["preferences"], start=1):
+        preference_lines.append(f"{number}. {preference}")
+        preference_keys.append(f"preference_{number}_satisfied")
     material: Any = {
         "persona": user["persona"],
-        "preferences": "\n".join(f"{number}. {text}" for number, text in numbered),
+        "preferences": "\n".join(preference_lines),
         "problem": problem["problem"],
         "conversation": transcript(session.conversation),
-        "your_draft_answer": session.draft or "I don't know",
+        "your_draft_answer": session.draft_answer or "I don't know",
     }
     messages = [{"role": "system", "content": cast.prompts["user"]}, {"role": "user", "content": quoted(material)}]
-    keys = [*(f"preference_{number}_satisfied" for number, _ in numbered), *USER_KEYS]
-    return await cast.fill_in("user", messages, keys, required=["enforce_preferences", "response"])
+    keys = [*preference_keys, *USER_KEYS]
+    return await cast.sample_json("user", messages, keys, required=["enforce_preferences", "response"])
 
 
 async def _agent_turn(cast: Cast, notes: str, session: Session) -> str:
-    system = cast.prompts["agent"]
+    """Returns the agent's next message. An agent that has notes first picks out those that apply."""
+    system_text = cast.prompts["agent"]
     if notes:
-        recalled = await _recall(cast, notes, session)
-        system += "\n\n" + quoted({"your_notes_on_this_user": notes, "notes_that_apply_now": recalled})
+        relevant_notes = await _relevant_notes(cast, notes, session)
+        system_text += "\n\n" + quoted({"your_notes_on_this_user": notes, "notes_that_apply_now": relevant_notes})
     # The greeting is left out, as many chat templates refuse a conversation that the assistant opens.
-    return (await cast.say("agent", [{"role": "system", "content": system}, *session.conversation[1:]])).answer
+    _greeting, *turns = session.conversation
+    reply = await cast.sample("agent", [{"role": "system", "content": system_text}, *turns])
+    return reply.answer
 
 
-async def _recall(cast: Cast, notes: str, session: Session) -> str:
+async def _relevant_notes(cast: Cast, notes: str, session: Session) -> str:
+    """Returns the notes that the agent finds relevant to its next message, or all of them if it gives no answer."""
     material: Any = {"notes": notes, "conversation": transcript(session.conversation)}
     messages = [{"role": "user", "content": f"{cast.prompts['recall']}\n\n{quoted(material)}"}]
     try:
-        fields = await cast.fill_in("agent", messages, ["reasoning", "relevant_notes"], required=["reasoning"])
+        fields = await cast.sample_json("agent", messages, ["reasoning", "relevant_notes"], required=["reasoning"])
     except ModelFailure:
         cast.ctx.count("recalls/failed")
         return notes

@@ -1,4 +1,9 @@
-"""The policy writes notes on a user after a conversation, and a judge grades them against a teacher's."""
+"""The task `reflection`: after a conversation, the policy writes notes on how this user wants to be answered.
+
+A judge grades those notes against the gold notes, which a teacher model wrote. Training needs rows that have gold
+notes. `prepare` makes such rows from logged conversations, or from users' profiles, for which it simulates
+conversations first. `rows.py` describes each kind of row.
+"""
 
 import asyncio
 import functools
@@ -10,15 +15,18 @@ from pathlib import Path
 from raylrl import Context, Message, ModelFailure, Reply, Row, Rubric, Task, read_rows
 from raylrl.tasks.reflection import rows
 from raylrl.tasks.reflection.benchmark import run_benchmark
-from raylrl.tasks.reflection.notes import KEYS, fields_of, reflection_prompt
+from raylrl.tasks.reflection.notes import REFLECTION_KEYS, fields_of, reflection_prompt
 from raylrl.tasks.reflection.settings import ReflectionSettings
 from raylrl.tasks.reflection.simulation import Cast, converse, player_of
 
 HERE = Path(__file__).parent
-ROLES = ("teacher", "user", "agent")
+ROLES = ("teacher", "user", "agent")  # The parts that models play in preparing rows and in the benchmark.
 TOP_SCORE = 3
-# Cosines of all-MiniLM-L6-v2: notes on other preferences lie below the first, and the right ones above the second.
-UNRELATED, ON_TARGET = 0.3, 0.9
+# With all-MiniLM-L6-v2, notes on other preferences have a cosine below the first, and right ones are above the second.
+UNRELATED_COSINE = 0.3
+ON_TARGET_COSINE = 0.9
+ANSWER_SETTINGS = {"path", "adapter", "url", "extra_body", "chat_template"}  # These change what a model answers.
+TOKEN_COUNT = re.compile(r"[0-9]+ tokens")
 
 
 class Reflection(Task):
@@ -31,110 +39,159 @@ class Reflection(Task):
     columns = rows.COLUMNS
 
     async def rollout(self, row: Row, ctx: Context) -> list[Reply]:
-        replies = await ctx.model("policy").sample(row["messages"][:-1], n=ctx.group_size)
-        await asyncio.gather(*(self._score(reply, row, ctx) for reply in replies))
+        replies = await ctx.model("policy").sample(_prompt(row), n=ctx.group_size)
+        await asyncio.gather(*(self._set_reward(reply, row, ctx) for reply in replies))
         return replies
 
-    async def _score(self, reply: Reply, row: Row, ctx: Context) -> None:
+    async def _set_reward(self, reply: Reply, row: Row, ctx: Context) -> None:
+        """Rewards a reply for having the right format, and for the quality of its notes."""
         fields = fields_of(reply.answer)
-        # Repair would make a whole object of one that was cut off.
-        reply.metrics["format"] = fields.keys() >= set(KEYS) and not reply.truncated
-        notes, gold = fields.get("agent_notes"), rows.gold_notes(row)
-        if notes and self.settings.has_model("judge"):
-            corrections = "\n".join(f"{n}. {' '.join(it.split())}" for n, it in enumerate(row[rows.CORRECTIONS], 1))
-            material = {"corrections": corrections or "None.", "gold_notes": gold, "candidate_notes": notes}
-            rubric = Rubric(self.prompts["judge"], {"reflection_score": (0, TOP_SCORE)}, role="user")
-            score = (await ctx.grade(reply, rubric, material))["reflection_score"]
+        # JSON repair would make a whole object of one that was cut off, so being cut off is checked too.
+        has_right_format = all(key in fields for key in REFLECTION_KEYS) and not reply.truncated
+        reply.metrics["format"] = has_right_format
+
+        notes = fields.get("agent_notes")
+        if not notes:
+            score = 0.0
+            reply.metrics["reflection_score"] = score
+        elif self.settings.has_model("judge"):
+            score = await self._score_by_judge(reply, notes, row, ctx)  # `ctx.grade` records the metric itself.
         else:
-            reply.metrics["reflection_score"] = score = await _by_similarity(notes, gold, ctx) if notes else 0.0
-        reply.reward = self.settings.format_reward * reply.metrics["format"] + score
+            score = await _score_by_similarity(notes, rows.gold_notes(row), ctx)
+            reply.metrics["reflection_score"] = score
+        reply.reward = self.settings.format_reward * has_right_format + score
+
+    async def _score_by_judge(self, reply: Reply, notes: str, row: Row, ctx: Context) -> float:
+        """Returns the judge's score for the notes, from 0 to `TOP_SCORE`."""
+        correction_lines = []
+        for number, correction in enumerate(row[rows.CORRECTIONS_COLUMN], start=1):
+            one_line = " ".join(correction.split())
+            correction_lines.append(f"{number}. {one_line}")
+        material = {
+            "corrections": "\n".join(correction_lines) or "None.",
+            "gold_notes": rows.gold_notes(row),
+            "candidate_notes": notes,
+        }
+        rubric = Rubric(self.prompts["judge"], {"reflection_score": (0, TOP_SCORE)}, role="user")
+        grades = await ctx.grade(reply, rubric, material)
+        return grades["reflection_score"]
 
     async def evaluate(self, row: Row, ctx: Context) -> list[Reply]:
+        """Runs the benchmark on a user's profile. A training row is scored as in training."""
         if rows.kind_of(row) == "profile":
-            return await run_benchmark(Cast(ctx, self.settings, self.prompts), row, row["problems"])
+            cast = Cast(ctx, self.settings, self.prompts)
+            return await run_benchmark(cast, user=row, problems=row["problems"])
         return await self.rollout(row, ctx)
 
     def validate(self, row: Row) -> Row:
         match rows.kind_of(row):
             case "training":
-                return rows.training_row(row)
+                return rows.validate_training_row(row)
             case "log":
-                return rows.log(row)
+                return rows.validate_log(row)
             case "logs":
-                return row | {"generated_conversations": list(map(rows.log, row["generated_conversations"]))}
-            case "profile":  # The problems travel with it, as the workers may not see their file.
-                problems = list(map(rows.problem, row.get("problems") or self._problems))
-                return rows.profile(row) | {"problems": problems[: self.settings.sessions]}
+                logs = [rows.validate_log(log) for log in row["generated_conversations"]]
+                return row | {"generated_conversations": logs}
+            case "profile":
+                # The problems go into the row, as the rollout workers may not see their file.
+                raw_problems = row.get("problems") or self._shared_problems
+                problems = [rows.validate_problem(problem) for problem in raw_problems]
+                return rows.validate_profile(row) | {"problems": problems[: self.settings.sessions]}
 
     @functools.cached_property
-    def _problems(self) -> list[Row]:
+    def _shared_problems(self) -> list[Row]:
+        """The rows of the setting `problems`, for every profile that has no problems of its own."""
         if not self.settings.problems:
             raise ValueError("a user's profile needs problems. Set problems=FILE")
-        return read_rows(self.settings.problems, rows.problem, ("problem", "solution"))
+        return read_rows(self.settings.problems, rows.validate_problem, ("problem", "solution"))
 
     def validation_inputs(self) -> object:
-        return super().validation_inputs(), self.settings.problems and self._problems
+        """Adds the content of the file `problems` to the settings, which hold only its path."""
+        shared_problems = self._shared_problems if self.settings.problems else None
+        return super().validation_inputs(), shared_problems
 
     def is_raw(self, row: Row) -> bool:
-        return rows.kind_of(row) not in (("training", "profile") if self.settings.benchmark else ("training",))
+        kind = rows.kind_of(row)
+        if kind == "profile":
+            return not self.settings.benchmark  # The benchmark takes a profile as it is.
+        return kind != "training"
 
     async def prepare(self, row: Row, ctx: Context) -> list[Row]:
+        """Returns a training row for each of the row's logged conversations, or for each of a profile's problems."""
         if not self.is_raw(row):
             ctx.count("already prepared")
             return [row]
         cast = Cast(ctx, self.settings, self.prompts)
-        if rows.kind_of(row) == "profile":
-            work = [self._simulated_row(cast, row, problem) for problem in row["problems"]]
+        kind = rows.kind_of(row)
+        if kind == "profile":
+            pending_rows = [self._row_by_simulation(cast, row, problem) for problem in row["problems"]]
         else:
-            logs = row["generated_conversations"] if rows.kind_of(row) == "logs" else [row]
-            work = [self._taught_row(cast, it["conversation"], it["full_conversation_log"]) for it in logs]
-        # One user's rows are held out together.
-        origin = {} if row.get("i") is None else {"session_id": f"user-{row['i']}"}
-        made = []
-        for result in await asyncio.gather(*work, return_exceptions=True):
+            logs = row["generated_conversations"] if kind == "logs" else [row]
+            pending_rows = [
+                self._row_by_teacher(cast, log["conversation"], log["full_conversation_log"]) for log in logs
+            ]
+
+        shared_columns = {}
+        if row.get("i") is not None:  # `i` numbers the user. Rows with one `session_id` are held out together.
+            shared_columns["session_id"] = f"user-{row['i']}"
+        training_rows = []
+        for result in await asyncio.gather(*pending_rows, return_exceptions=True):
             if isinstance(result, ModelFailure):
+                cause = TOKEN_COUNT.sub("N tokens", str(result))  # Failures that differ in a length share a counter.
                 ctx.count("failed")
-                ctx.count(f"failed because {re.sub(r'[0-9]+ tokens', 'N tokens', str(result))}")
+                ctx.count(f"failed because {cause}")
             elif isinstance(result, BaseException):
                 raise result
             else:
-                made.append(origin | result)
-        return made
+                training_rows.append(shared_columns | result)
+        return training_rows
 
-    async def _simulated_row(self, cast: Cast, user: Row, problem: Row) -> Row:
+    async def _row_by_simulation(self, cast: Cast, user: Row, problem: Row) -> Row:
+        """Simulates the user's conversation about a problem, and returns a training row for it."""
         session = await converse(cast, user, problem)
-        return await self._taught_row(cast, session.conversation, session.log)
+        return await self._row_by_teacher(cast, session.conversation, session.log)
 
-    async def _taught_row(self, cast: Cast, conversation: Sequence[Message], log: list[Row]) -> Row:
-        prompt = reflection_prompt(self.prompts["reflection"], "", conversation)
-        fields = await cast.fill_in("teacher", prompt, KEYS, required=KEYS)
-        answer = {"role": "assistant", "content": json.dumps({key: fields[key] for key in KEYS}, ensure_ascii=False)}
-        return {"messages": [*prompt, answer], rows.CORRECTIONS: rows.corrections_in(log)}
+    async def _row_by_teacher(self, cast: Cast, conversation: Sequence[Message], log_entries: list[Row]) -> Row:
+        """Has the teacher write the gold notes for a conversation, and returns a training row with them."""
+        prompt = reflection_prompt(self.prompts["reflection"], notes="", conversation=conversation)
+        fields = await cast.sample_json("teacher", prompt, REFLECTION_KEYS, required=REFLECTION_KEYS)
+        reflection = {key: fields[key] for key in REFLECTION_KEYS}
+        teachers_reply = {"role": "assistant", "content": json.dumps(reflection, ensure_ascii=False)}
+        return {"messages": [*prompt, teachers_reply], rows.CORRECTIONS_COLUMN: rows.corrections_in(log_entries)}
 
     def preparation_inputs(self) -> object:
         settings = self.settings
-        players = [settings.models[settings.target_of(player_of(role, settings))] for role in ROLES]
-        models = [it.model_dump(include={"path", "adapter", "url", "extra_body", "chat_template"}) for it in players]
-        limits = settings.seed, settings.max_rounds, settings.max_field_characters
-        return models, [settings.models[role].sampling for role in ROLES], limits, dict(self.prompts)
+        players_settings = []
+        roles_sampling = []
+        for role in ROLES:
+            player = settings.target_of(player_of(role, settings))  # The player may be an alias of another model.
+            players_settings.append(settings.models[player].model_dump(include=ANSWER_SETTINGS))
+            roles_sampling.append(settings.models[role].sampling)
+        simulation_settings = (settings.seed, settings.max_rounds, settings.max_field_characters)
+        return players_settings, roles_sampling, simulation_settings, dict(self.prompts)
 
     def first_prompts(self, row: Row) -> dict[str, list[Message]]:
         if rows.kind_of(row) == "training":
-            return {"policy": row["messages"][:-1]}
-        return {"policy": reflection_prompt(self.prompts["reflection"], "", [])}  # Its conversations are yet to come.
+            return {"policy": _prompt(row)}
+        # Any other row's prompts have yet to be made, so only the instruction's length can be checked.
+        return {"policy": reflection_prompt(self.prompts["reflection"], notes="", conversation=[])}
 
     def demonstrations(self, row: Row) -> dict[str, list[list[Message]]]:
+        """Teaches the policy the teacher's reply."""
         return {"policy": [row["messages"]]}
 
     def frozen_models(self) -> list[str]:
-        roles = [role for role in ROLES if self.settings.has_model(role)]
-        return ["judge" if self.settings.has_model("judge") else "encoder", *roles]
+        grader = "judge" if self.settings.has_model("judge") else "encoder"
+        roles_with_a_model = [role for role in ROLES if self.settings.has_model(role)]
+        return [grader, *roles_with_a_model]
 
     def notes(self) -> list[str]:
-        settings, notes = self.settings, []
-        if Path(str(settings.data.train)).parent == HERE.resolve() and not settings.benchmark:
+        """Returns what to tell the user at the start. These notes have nothing to do with the policy's."""
+        settings = self.settings
+        notes = []
+        if _is_shipped_with_the_task(str(settings.data.train)) and not settings.benchmark:
             notes.append("The authors' rows are not public, so these are synthetic. Set data.train to your own.")
-        elif settings.problems and Path(settings.problems).parent == HERE.resolve():
+        elif settings.problems and _is_shipped_with_the_task(settings.problems):
             notes.append("Any user's profile gets three synthetic problems. Set problems=FILE to your own.")
         if not settings.has_model("judge"):
             notes.append(
@@ -145,6 +202,18 @@ class Reflection(Task):
         return notes
 
 
-async def _by_similarity(notes: str, gold: str, ctx: Context) -> float:
-    ((cosine,),) = await ctx.scorer("encoder").similarity([notes], [gold])
-    return TOP_SCORE * min(max((cosine - UNRELATED) / (ON_TARGET - UNRELATED), 0.0), 1.0)
+def _prompt(training_row: Row) -> list[Message]:
+    """Returns a training row's messages without the teacher's reply."""
+    return training_row["messages"][:-1]
+
+
+def _is_shipped_with_the_task(file: str) -> bool:
+    return Path(file).parent == HERE.resolve()
+
+
+async def _score_by_similarity(notes: str, gold_notes: str, ctx: Context) -> float:
+    """Stands in for the judge. The score rises from 0 at `UNRELATED_COSINE` to `TOP_SCORE` at `ON_TARGET_COSINE`."""
+    similarities = await ctx.scorer("encoder").similarity([notes], [gold_notes])
+    cosine = similarities[0][0]
+    share = (cosine - UNRELATED_COSINE) / (ON_TARGET_COSINE - UNRELATED_COSINE)
+    return TOP_SCORE * min(max(share, 0.0), 1.0)

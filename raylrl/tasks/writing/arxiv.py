@@ -1,4 +1,4 @@
-"""Two agents expand an abstract into an introduction: one the background, the other the methods."""
+"""The task `arxiv`: two agents expand an abstract into an introduction, one its background and one its methods."""
 
 import re
 from pathlib import Path
@@ -8,7 +8,9 @@ from raylrl.tasks.writing.settings import ArxivSettings
 from raylrl.tasks.writing.task import Writing, required_text
 
 HERE = Path(__file__).parent
-FIELDS = ("abstract_text", "abstract", "source")
+ABSTRACT_COLUMNS = ("abstract_text", "abstract", "source")
+ID_COLUMNS = ("article_id", "paper_id", "id")
+SENTENCE_TAG = re.compile("</?S>")  # The published data set wraps each sentence of an abstract in these tags.
 PUBLISHED_MIN_WORDS = 128
 
 
@@ -17,47 +19,65 @@ class Arxiv(Writing):
     settings: ArxivSettings
     prompt_folder = HERE / "prompts" / "arxiv"
     profile_file = HERE / "arxiv.yaml"
-    columns = (*FIELDS, "article_id", "paper_id")
+    columns = (*ABSTRACT_COLUMNS, "article_id", "paper_id")
 
     def source(self, row: Row) -> str:
         return f"ABSTRACT: {_cleaned(row['abstract_text'])}"
 
     def notes(self) -> list[str]:
-        settings, notes = self.settings, []
-        if settings.reward.words[0] < PUBLISHED_MIN_WORDS:
+        settings = self.settings
+        notes = []
+        min_words, _ = settings.reward.words
+        if min_words < PUBLISHED_MIN_WORDS:
             notes.append(
-                f"The reward is eased for a small model: each text needs {settings.reward.words[0]} words "
+                f"The reward is eased for a small model: each text needs {min_words} words "
                 f"(reward.words), where the published one asks for {PUBLISHED_MIN_WORDS}."
             )
-        first, second = (settings.models[agent].sampling.max_tokens for agent in self.policies)
-        if first < second and not settings.replies:
+        first_agent, second_agent = self.policies
+        first_budget = settings.models[first_agent].sampling.max_tokens
+        second_budget = settings.models[second_agent].sampling.max_tokens
+        is_sampling = not settings.replies  # `raylrl score` grades a file of replies instead.
+        if first_budget < second_budget and is_sampling:
             notes.append(
-                f"The agents are cut off at {first} and {second} tokens, which gives them most of the reward for "
-                "their length ratio. In the published set-up, both have the same budget."
+                f"The agents are cut off at {first_budget} and {second_budget} tokens, which gives them most of the "
+                "reward for their length ratio. In the published set-up, both have the same budget."
             )
         return notes
 
     def validate(self, row: Row) -> Row:
-        field = next((name for name in FIELDS if row.get(name) is not None), FIELDS[0])
-        required_text(_cleaned(row[field]), field)
-        return {name: value for name, value in row.items() if name != field} | {"abstract_text": row[field]}
+        """Returns the row with its abstract in the column `abstract_text`."""
+        filled_columns = [column for column in ABSTRACT_COLUMNS if row.get(column) is not None]
+        abstract_column = filled_columns[0] if filled_columns else "abstract_text"
+        abstract = row[abstract_column]
+        required_text(_cleaned(abstract), abstract_column)  # This refuses an abstract that has nothing but tags.
+        other_columns = {column: value for column, value in row.items() if column != abstract_column}
+        return other_columns | {"abstract_text": abstract}
 
     def row_id(self, row: Row) -> str | None:
-        return next((str(row[name]) for name in ("article_id", "paper_id", "id") if row.get(name) is not None), None)
+        for column in ID_COLUMNS:
+            if row.get(column) is not None:
+                return str(row[column])
+        return None
 
     def is_raw(self, row: Row) -> bool:
+        """Returns whether the abstract is a list of sentences, as it is in the published data set."""
         return isinstance(row["abstract_text"], list)
 
     async def prepare(self, row: Row, ctx: Context) -> list[Row]:
-        text, (least, most) = _cleaned(row["abstract_text"]), self.settings.abstract_words
-        if self.is_raw(row) and not least <= len(text.split()) <= most:
-            ctx.count(f"dropped as not {least} to {most} words long")
+        """Joins an abstract into one text. A raw abstract whose length is outside `abstract_words` is dropped."""
+        abstract = _cleaned(row["abstract_text"])
+        min_words, max_words = self.settings.abstract_words
+        if self.is_raw(row) and not min_words <= len(abstract.split()) <= max_words:
+            ctx.count(f"dropped as not {min_words} to {max_words} words long")
             return []
-        return [row | {"abstract_text": text}]
+        return [row | {"abstract_text": abstract}]
 
     def preparation_inputs(self) -> object:
         return self.settings.abstract_words
 
 
 def _cleaned(abstract: object) -> str:
-    return " ".join(re.sub("</?S>", " ", required_text(abstract, "the abstract")).split())
+    """Returns the abstract as one line of text, without any tags around its sentences."""
+    text = required_text(abstract, "the abstract")
+    words = SENTENCE_TAG.sub(" ", text).split()
+    return " ".join(words)

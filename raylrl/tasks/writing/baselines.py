@@ -1,4 +1,10 @@
-"""The published baselines: other ways to get the two texts, with no training."""
+"""The paper's baselines: other ways to get the two texts, from models that have had no training.
+
+- "single": one model writes both texts, as two paragraphs.
+- "parallel": two agents write at once, unseen by each other.
+- "sequential": the second agent sees what the first has written.
+- "discussion": the agents write in parallel, and then each revises its text after seeing the other's.
+"""
 
 import asyncio
 import re
@@ -8,29 +14,46 @@ from raylrl import Context, Reply
 from raylrl.tasks.writing.requests import first_requests, revision_requests
 from raylrl.tasks.writing.settings import Baseline
 
-UNTRAINED = ("untrained_0", "untrained_1")
+UNTRAINED_AGENTS = ("untrained_0", "untrained_1")
+BLANK_LINE = re.compile(r"\n\s*\n")
 
 
 async def write(
     baseline: Baseline, source: str, prompts: Mapping[str, str], ctx: Context
 ) -> tuple[list[Reply], list[str]]:
-    """The last replies, and the two texts."""
-    requests = first_requests(source, prompts)
-
-    async def ask(model: str, *parts: str) -> Reply:
-        (reply,) = await ctx.model(model).sample("\n\n".join(parts))
-        return reply
-
+    """Has a baseline write about `source`. Returns each model's last reply, and the two texts to score."""
     if baseline == "single":
-        reply = await ask("single", source, prompts["single"])
-        return [reply], [*re.split(r"\n\s*\n", reply.answer.strip(), maxsplit=1), ""][:2]
+        reply = await _ask("single", [source, prompts["single"]], ctx)
+        return [reply], _two_paragraphs(reply.answer)
 
+    requests = first_requests(source, prompts)
     if baseline == "sequential":
-        first = await ask(UNTRAINED[0], requests[0])
-        replies = [first, await ask(UNTRAINED[1], requests[1], prompts["partner"], first.answer)]
+        first_agent, second_agent = UNTRAINED_AGENTS
+        first_request, second_request = requests
+        first_reply = await _ask(first_agent, [first_request], ctx)
+        second_reply = await _ask(second_agent, [second_request, prompts["partner"], first_reply.answer], ctx)
+        replies = [first_reply, second_reply]
     else:
-        replies = list(await asyncio.gather(*map(ask, UNTRAINED, requests)))
+        replies = await _ask_both_agents(requests, ctx)
     if baseline == "discussion":
-        revisions = revision_requests(source, [reply.answer for reply in replies], prompts)
-        replies = list(await asyncio.gather(*map(ask, UNTRAINED, revisions)))
+        drafts = [reply.answer for reply in replies]
+        replies = await _ask_both_agents(revision_requests(source, drafts, prompts), ctx)
     return replies, [reply.answer for reply in replies]
+
+
+async def _ask(model: str, paragraphs: list[str], ctx: Context) -> Reply:
+    (reply,) = await ctx.model(model).sample("\n\n".join(paragraphs))
+    return reply
+
+
+async def _ask_both_agents(requests: list[str], ctx: Context) -> list[Reply]:
+    calls = [_ask(agent, [request], ctx) for agent, request in zip(UNTRAINED_AGENTS, requests, strict=True)]
+    return list(await asyncio.gather(*calls))
+
+
+def _two_paragraphs(text: str) -> list[str]:
+    """Splits the text at its first blank line. If it has none, the second paragraph is empty."""
+    paragraphs = BLANK_LINE.split(text.strip(), maxsplit=1)
+    if len(paragraphs) == 1:
+        paragraphs.append("")
+    return paragraphs

@@ -1,5 +1,6 @@
-"""The writing tasks' own settings."""
+"""The settings that the tasks `tldr` and `arxiv` add to those of every task."""
 
+import math
 from typing import Annotated, Literal
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, NonNegativeInt, PositiveFloat, PositiveInt
@@ -9,16 +10,19 @@ from raylrl import Settings
 Baseline = Literal["single", "parallel", "sequential", "discussion"]
 
 
-def _ascending(bounds: tuple[float | None, ...]) -> tuple[float | None, ...]:
-    values = [float("inf") if it is None else it for it in bounds]
+def _check_ascending(bounds: tuple[float | None, ...]) -> tuple[float | None, ...]:
+    """Returns the bounds unchanged, or raises if they are not in ascending order. None stands for infinity."""
+    values = []
+    for bound in bounds:
+        values.append(math.inf if bound is None else bound)
     if values != sorted(values):
         raise ValueError(f"{list(bounds)} must be in ascending order")
     return bounds
 
 
-# Where it starts to rise, reaches 1, starts to fall and reaches 0. None is infinity.
-Band = Annotated[tuple[float, float, float | None, float | None], AfterValidator(_ascending)]
-WordRange = Annotated[tuple[NonNegativeInt, NonNegativeInt], AfterValidator(_ascending)]
+# The four values at which a score starts to rise, reaches 1, starts to fall and is back at 0. None is infinity.
+Band = Annotated[tuple[float, float, float | None, float | None], AfterValidator(_check_ascending)]
+WordRange = Annotated[tuple[NonNegativeInt, NonNegativeInt], AfterValidator(_check_ascending)]
 
 
 class RewardSettings(BaseModel):

@@ -1,4 +1,7 @@
-"""What the two writing tasks share: two agents each write a text about one source, and share one reward."""
+"""What the tasks `tldr` and `arxiv` share: two agents each write a text about one source, and share one reward.
+
+The agents are trained with MAGRPO, by `joint_rollout`. A joint action is a pair of texts, one from each agent.
+"""
 
 from abc import ABC, abstractmethod
 from collections import defaultdict
@@ -16,20 +19,20 @@ class Writing(Task, ABC):
     settings_type = WritingSettings
     settings: WritingSettings
     policies = AGENTS
-    judges = ("single", *baselines.UNTRAINED)
+    judges = ("single", *baselines.UNTRAINED_AGENTS)  # These frozen models judge nothing. They write the baselines.
 
     @abstractmethod
     def source(self, row: Row) -> str:
-        """The text to write about."""
+        """Returns the text that the agents write about."""
 
     async def rollout(self, row: Row, ctx: Context) -> list[Reply]:
         async def score(action: JointAction) -> None:
-            action.metrics = self._measure([reply.answer for reply in action.replies.values()])
+            action.metrics = self._measure(_texts_of(action))
             action.reward = self._reward(action.metrics)
 
-        async def revise(action: JointAction) -> dict[str, str]:
-            drafts = [reply.answer for reply in action.replies.values()]
-            return dict(zip(AGENTS, revision_requests(self.source(row), drafts, self.prompts), strict=True))
+        async def next_requests(action: JointAction) -> dict[str, str]:
+            requests = revision_requests(self.source(row), drafts=_texts_of(action), prompts=self.prompts)
+            return dict(zip(AGENTS, requests, strict=True))
 
         return await joint_rollout(
             ctx,
@@ -37,61 +40,78 @@ class Writing(Task, ABC):
             score,
             joint_mode=self.settings.joint_mode,
             turns=self.settings.turns,
-            transition=revise,
+            transition=next_requests,
             stop_above=self.settings.early_termination_threshold,
             discount=self.settings.discount,
         )
 
     def _measure(self, texts: list[str]) -> dict[str, float]:
-        return measure(texts[0], texts[1], self.settings.reward)
+        """Returns the metrics of a pair of texts."""
+        first_text, second_text = texts
+        return measure(first_text, second_text, self.settings.reward)
 
     def _reward(self, metrics: dict[str, float]) -> float:
         return metrics["gated_total_reward"] * self.settings.reward.scale + self.settings.reward.shift
 
     def first_prompts(self, row: Row) -> dict[str, list[Message]]:
-        requests = zip(AGENTS, first_requests(self.source(row), self.prompts), strict=True)
-        return {agent: [{"role": "user", "content": request}] for agent, request in requests}
+        requests = first_requests(self.source(row), self.prompts)
+        prompts = {}
+        for agent, request in zip(AGENTS, requests, strict=True):
+            prompts[agent] = [{"role": "user", "content": request}]
+        return prompts
 
     def asked_in(self, row: Row) -> object:
         return self.source(row)
 
     def frozen_models(self) -> list[str]:
-        needs = (["single"] if it == "single" else baselines.UNTRAINED for it in self.settings.baselines)
-        return list(dict.fromkeys(name for names in needs for name in names))
+        """Returns the untrained models that the chosen baselines need."""
+        names: list[str] = []
+        for baseline in self.settings.baselines:
+            needed_models = ["single"] if baseline == "single" else baselines.UNTRAINED_AGENTS
+            names += [name for name in needed_models if name not in names]
+        return names
 
     def unread_settings(self, command: str) -> list[Unread]:
         unread = []
         if self.settings.turns == 1:
             refusal = "the agents have one turn. Set turns to 2 or more."
-            unread.append(Unread(["discount", "early_termination_threshold"], refusal, ["turns"]))
+            unread.append(Unread(["discount", "early_termination_threshold"], refusal, causes=["turns"]))
         if not self.settings.baselines:
             unread.append(Unread([f"models.{name}" for name in self.judges]))
         return unread
 
     async def evaluate(self, row: Row, ctx: Context) -> list[Reply]:
-        replies = await self.rollout(row, ctx)
-        drafts = {reply.parent for reply in replies}
-        replies = [reply for reply in replies if reply.id not in drafts]
+        """Returns the agents' final texts, without the drafts that they revised, and then each baseline's replies."""
+        all_replies = await self.rollout(row, ctx)
+        draft_ids = {reply.parent for reply in all_replies}
+        results = [reply for reply in all_replies if reply.id not in draft_ids]
         for baseline in self.settings.baselines:
-            written, texts = await baselines.write(baseline, self.source(row), self.prompts, ctx)
-            for reply in written:
-                reply.metrics, reply.info["baseline"] = self._measure(texts), baseline
+            baseline_replies, texts = await baselines.write(baseline, self.source(row), self.prompts, ctx)
+            for reply in baseline_replies:
+                reply.metrics = self._measure(texts)
+                reply.info["baseline"] = baseline
                 reply.reward = self._reward(reply.metrics)
-            replies += written
-        return replies
+            results += baseline_replies
+        return results
 
     def summarize(self, results: Sequence[Episode]) -> dict[str, float]:
-        values = defaultdict(list)
-        for reply in (it for episode in results for it in episode.replies):
-            prefix = f"baseline/{reply.info['baseline']}/" if "baseline" in reply.info else ""
-            for name, value in reply.metrics.items():
-                values[prefix + name].append(value)
-        return {name: fmean(each) for name, each in values.items()}
+        """Returns the mean of each metric. A baseline's metrics are kept apart, under "baseline/NAME/"."""
+        values_by_name = defaultdict(list)
+        for episode in results:
+            for reply in episode.replies:
+                prefix = f"baseline/{reply.info['baseline']}/" if "baseline" in reply.info else ""
+                for name, value in reply.metrics.items():
+                    values_by_name[prefix + name].append(value)
+        return {name: fmean(values) for name, values in values_by_name.items()}
+
+
+def _texts_of(action: JointAction) -> list[str]:
+    return [reply.answer for reply in action.replies.values()]
 
 
 def required_text(value: object, field: str) -> str:
-    """Text, or a list of sentences joined."""
-    if isinstance(value, list) and all(isinstance(it, str) for it in value):
+    """Returns a text, or a list of sentences joined. Raises `ValueError`, naming `field`, if it is neither or empty."""
+    if isinstance(value, list) and all(isinstance(sentence, str) for sentence in value):
         value = " ".join(value)
     if not isinstance(value, str):
         raise ValueError(f"{field} is {value!r:.60}; expected text")

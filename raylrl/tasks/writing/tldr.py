@@ -1,4 +1,4 @@
-"""Two agents summarise a post: one briefly, the other more fully."""
+"""The task `tldr`: two agents summarise a Reddit post, the first briefly and the second more fully."""
 
 from pathlib import Path
 
@@ -6,29 +6,34 @@ from raylrl import Row
 from raylrl.tasks.writing.task import Writing, required_text
 
 HERE = Path(__file__).parent
-SECTIONS = {"subreddit": "SUBREDDIT: r/", "title": "TITLE: ", "post": "POST: "}
+LABEL_BY_SECTION = {"subreddit": "SUBREDDIT: r/", "title": "TITLE: ", "post": "POST: "}
 
 
 class Tldr(Writing):
     prompt_folder = HERE / "prompts" / "tldr"
     profile_file = HERE / "tldr.yaml"
-    columns = ("prompt", "source", "info", *SECTIONS)
+    columns = ("prompt", "source", "info", *LABEL_BY_SECTION)
 
     def source(self, row: Row) -> str:
         return _without_cue(row["prompt"])
 
     def validate(self, row: Row) -> Row:
-        fields = row["info"] if isinstance(row.get("info"), dict) else row
-        if row.get("prompt") is None and fields.get("post") is not None:
-            required_text(fields["post"], "post")
-            sections = (f"{label}{fields[name]}" for name, label in SECTIONS.items() if fields.get(name))
-            return {"id": fields.get("id")} | row | {"prompt": "\n\n".join(sections)}
-        field = "source" if row.get("prompt") is None and "source" in row else "prompt"
-        prompt = required_text(row[field], field)
-        required_text(_without_cue(prompt), field)
+        """Returns the row with the whole post in `prompt`.
+
+        The post may already be in `prompt` or `source`. Or its sections may be columns, or fields of the column `info`.
+        """
+        sections = row["info"] if isinstance(row.get("info"), dict) else row
+        if row.get("prompt") is None and sections.get("post") is not None:
+            required_text(sections["post"], "post")
+            paragraphs = [f"{label}{sections[name]}" for name, label in LABEL_BY_SECTION.items() if sections.get(name)]
+            return {"id": sections.get("id"), **row, "prompt": "\n\n".join(paragraphs)}
+
+        column = "source" if row.get("prompt") is None and "source" in row else "prompt"
+        prompt = required_text(row[column], column)
+        required_text(_without_cue(prompt), column)  # This refuses a prompt that is nothing but the cue.
         return row | {"prompt": prompt}
 
 
 def _without_cue(prompt: str) -> str:
-    """The hub's posts end in a cue for a base model. The agents are asked in their own words."""
+    """Removes the "TL;DR:" with which the published posts end. The agents get their own instructions instead."""
     return prompt.strip().removesuffix("TL;DR:").rstrip()
