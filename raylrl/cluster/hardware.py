@@ -1,4 +1,8 @@
-"""The GPUs that a plan may use: those that are declared, this machine's, or a Ray cluster's."""
+"""Works out which GPUs the memory plan may use: those that the settings declare, this machine's, or a Ray cluster's.
+
+The plan chooses each role's GPUs and sizes before a run starts. The `cluster.*` settings, here called `declared`, may
+describe hardware in place of, or in addition to, what is found.
+"""
 
 import math
 from collections.abc import Sequence
@@ -16,117 +20,175 @@ from raylrl.config.settings import Settings
 from raylrl.errors import UsageError
 
 USUAL_GPUS_PER_NODE = 8
-MAX_UNSEEN_NODES = 64  # How far a plan may count on nodes of which nothing is known.
+MAX_UNSEEN_NODES = 64  # A plan counts on at most this many nodes of which nothing is known.
+GROWTH_DIVISOR = 8  # Each larger choice of hardware starts an eighth more nodes than the last, and at least one more.
 
 
 @dataclass(frozen=True)
 class Hardware:
+    """One set of nodes that a plan can be made for."""
+
     inventory: Inventory
     gpus: int
-    """The most that a plan may claim."""
+    """The most GPUs that the plan may claim."""
     is_cluster: bool = False
-    """Whether the nodes are Ray's, whose CPUs, labels and accelerators decide where a role can go."""
+    """Whether the nodes are Ray's, so that their CPUs, labels and accelerators decide where a role can go."""
 
     @cached_property
     def gpu_nodes(self) -> list[Node]:
-        return [it for it in self.inventory.nodes if it.gpus and (it.id or self.inventory.may_start > 0)]
+        """The nodes with GPUs that are up, or that may be started."""
+        may_start_any = self.inventory.may_start > 0
+        return [node for node in self.inventory.nodes if node.gpus and (node.id or may_start_any)]
 
     @property
     def is_one_node(self) -> bool:
-        up = sum(bool(it.id) for it in self.gpu_nodes)
-        return up + min(len(self.gpu_nodes) - up, self.inventory.may_start) == 1
+        """Whether all the GPUs that can be had are on a single node."""
+        live_count = len([node for node in self.gpu_nodes if node.id])
+        further_count = min(len(self.gpu_nodes) - live_count, self.inventory.may_start)
+        return live_count + further_count == 1
 
     def nodes_for(self, role: Resources) -> list[Node]:
-        """The nodes that Ray may put the role on. If there is none, all, so that `shortfall` is the one to say why."""
-        return [it for it in self.gpu_nodes if self.is_cluster and suits(it, role)] or self.gpu_nodes
+        """Returns the GPU nodes that the role may be put on.
+
+        If none suits it, all are returned, so that planning goes on until `shortfall` can say what is wrong.
+        """
+        if not self.is_cluster:
+            return self.gpu_nodes
+        suitable_nodes = [node for node in self.gpu_nodes if suits(node, role)]
+        return suitable_nodes or self.gpu_nodes
 
     def shortfall(self, resources: Sequence[Resources]) -> str | None:
+        """Returns a sentence on the first role that finds no room, or None. Outside a cluster, only GPUs count."""
         if not self.is_cluster:
-            resources = [replace(it, bundle={"CPU": 0, "GPU": it.gpus}, labels={}) for it in resources if it.gpus]
+            gpu_roles = [role for role in resources if role.gpus]
+            resources = [replace(role, bundle={"CPU": 0, "GPU": role.gpus}, labels={}) for role in gpu_roles]
         return shortfall(resources, self.inventory)
 
 
 def hardware_choices(settings: Settings, resources: Sequence[Resources]) -> list[Hardware]:
-    """From the cheapest to the largest. A plan takes the first that it fits. `resources` are for the error messages."""
+    """Returns the hardware that a plan may try, from the cheapest to the largest. It takes the first that it fits.
+
+    `resources` are the roles' needs, which only the error for too few GPUs uses.
+    """
     declared = settings.cluster
-    if declared.describes_gpus:  # Nothing is looked up, so that these words give one plan wherever they are typed.
-        return [_alike(declared.gpus or 0, Node({"GPU": USUAL_GPUS_PER_NODE}), declared)]
-    found = found_hardware()
-    wanted = declared.gpus or max(GPUS_NEEDED[settings.profile], 1)
-    is_all_known = found.inventory.is_whole and not declared.wait_for_nodes
-    if not is_all_known or (not found.gpus and declared.gpu_memory_gb):
-        return _with_unseen_nodes(found, wanted, declared)
-    if not found.gpus or found.gpus < (declared.gpus or 0):
-        raise UsageError(_too_few(found, declared, resources))
-    whole = replace(found.inventory, nodes=[_as_declared(it, declared) for it in found.inventory.nodes])
-    inventories = [whole]
-    if found.is_cluster and (idle := _idle_part(whole)) != whole and idle.most("GPU") >= wanted:
-        inventories.insert(0, idle)  # To count another job's GPUs would be to wait for them, or to start as many.
-    return [
-        Hardware(it, declared.gpus or int(it.most("GPU")), found.is_cluster)
-        for each in inventories
-        for it in _growing(each, wanted)
-    ]
+    if declared.describes_gpus:  # Nothing is looked up, so that the same settings give the same plan on any machine.
+        return [_like_nodes(declared.gpus or 0, _usual_node(), declared)]
+
+    present = found_hardware()
+    wanted_gpus = declared.gpus or max(GPUS_NEEDED[settings.profile], 1)
+    are_all_nodes_known = present.inventory.is_whole and not declared.wait_for_nodes
+    plans_for_absent_gpus = not present.gpus and declared.gpu_memory_gb
+    if not are_all_nodes_known or plans_for_absent_gpus:
+        return _choices_with_unseen_nodes(present, wanted_gpus, declared)
+    if not present.gpus or present.gpus < (declared.gpus or 0):
+        raise UsageError(_too_few_message(present, declared, resources))
+
+    all_nodes = replace(present.inventory, nodes=[_as_declared(node, declared) for node in present.inventory.nodes])
+    inventories = [all_nodes]
+    if present.is_cluster:
+        # The idle GPUs are tried first. To count on another job's would be to wait for them, or to start as many more.
+        idle_part = _idle_part(all_nodes)
+        if idle_part != all_nodes and idle_part.most("GPU") >= wanted_gpus:
+            inventories.insert(0, idle_part)
+
+    choices = []
+    for largest in inventories:
+        for candidate in _with_more_and_more_nodes(largest, wanted_gpus):
+            choices.append(Hardware(candidate, declared.gpus or int(candidate.most("GPU")), present.is_cluster))
+    return choices
 
 
 def found_hardware() -> Hardware:
-    """This machine or the attached cluster, with all the nodes that an autoscaler could bring."""
+    """Returns the running cluster, with all the nodes that its autoscaler could bring, or else this machine."""
     if is_attached():
         nodes = with_sizes(inventory())
         return Hardware(nodes, int(nodes.most("GPU")), is_cluster=True)
-    cards = local_cards_gb()
-    machine = Node({"GPU": len(cards), "CPU": 1}, id="local", card_gb=smallest(cards), host_gb=host_gb())
-    return Hardware(Inventory([machine]), len(cards))
+    gpu_sizes_gb = local_cards_gb()
+    gpu_count = len(gpu_sizes_gb)
+    machine = Node({"GPU": gpu_count, "CPU": 1}, id="local", card_gb=smallest(gpu_sizes_gb), host_gb=host_gb())
+    return Hardware(Inventory([machine]), gpu_count)
 
 
-def _growing(whole: Inventory, wanted: int) -> list[Inventory]:
-    """Nodes cost money, so the first starts only those that `wanted` GPUs take, and each later one a few more."""
-    most = min(whole.may_start, sum(not it.id for it in whole.nodes))
-    counts = [next((it for it in range(most) if replace(whole, may_start=it).most("GPU") >= wanted), most)]
-    while counts[-1] < most:
-        counts.append(min(counts[-1] + max(counts[-1] // 8, 1), most))
-    return [replace(whole, may_start=it) for it in counts]
+def _with_more_and_more_nodes(largest: Inventory, wanted_gpus: int) -> list[Inventory]:
+    """Returns copies of `largest` that may start ever more of its nodes, up to all that it may start.
+
+    Nodes cost money, so the first copy starts only as many as it takes to have `wanted_gpus`.
+    """
+    further_nodes = [node for node in largest.nodes if not node.id]
+    most_to_start = min(largest.may_start, len(further_nodes))
+    count = 0
+    while count < most_to_start and replace(largest, may_start=count).most("GPU") < wanted_gpus:
+        count += 1
+
+    inventories = [replace(largest, may_start=count)]
+    while count < most_to_start:
+        growth = max(count // GROWTH_DIVISOR, 1)
+        count = min(count + growth, most_to_start)
+        inventories.append(replace(largest, may_start=count))
+    return inventories
 
 
-def _idle_part(whole: Inventory) -> Inventory:
-    free = {it.id: it.gpus for it in free_room().nodes}
-    nodes = [
-        replace(it, resources=it.resources | {"GPU": free.get(it.id, 0)}) if it.id and it.gpus else it
-        for it in whole.nodes
-    ]
-    return replace(whole, nodes=nodes)
+def _idle_part(all_nodes: Inventory) -> Inventory:
+    """Returns the inventory with only the GPUs that no job holds."""
+    free_gpus_by_id = {node.id: node.gpus for node in free_room().nodes}
+    nodes = []
+    for node in all_nodes.nodes:
+        if node.id and node.gpus:
+            node = replace(node, resources=node.resources | {"GPU": free_gpus_by_id.get(node.id, 0)})
+        nodes.append(node)
+    return replace(all_nodes, nodes=nodes)
 
 
-def _with_unseen_nodes(found: Hardware, wanted: int, declared: ClusterSettings) -> list[Hardware]:
-    """Nodes that are yet to come are taken to be like the one with the smallest cards so far."""
-    sample = min(found.gpu_nodes, key=lambda it: it.card_gb or math.inf, default=Node({"GPU": USUAL_GPUS_PER_NODE}))
+def _choices_with_unseen_nodes(present: Hardware, wanted_gpus: int, declared: ClusterSettings) -> list[Hardware]:
+    """Returns choices that count on nodes which are yet to come, each with one more full node than the last.
+
+    Those nodes are taken to be like the known node with the smallest GPUs.
+    """
+    sample = min(present.gpu_nodes, key=lambda node: node.card_gb or math.inf, default=_usual_node())
     if declared.gpus:
-        return [_alike(declared.gpus, sample, declared)]
-    first, step = max(wanted, sum(it.gpus for it in found.gpu_nodes if it.id)), declared.gpus_per_node or sample.gpus
-    further = range((first // step + 1) * step, MAX_UNSEEN_NODES * step + 1, step)
-    return [_alike(it, sample, declared) for it in (first, *further)]
+        return [_like_nodes(declared.gpus, sample, declared)]
+
+    live_gpus = sum(node.gpus for node in present.gpu_nodes if node.id)
+    fewest_gpus = max(wanted_gpus, live_gpus)
+    gpus_per_node = declared.gpus_per_node or sample.gpus
+    choices = [_like_nodes(fewest_gpus, sample, declared)]
+    for node_count in range(fewest_gpus // gpus_per_node + 1, MAX_UNSEEN_NODES + 1):
+        choices.append(_like_nodes(node_count * gpus_per_node, sample, declared))
+    return choices
 
 
-def _alike(gpus: int, sample: Node, declared: ClusterSettings) -> Hardware:
-    sample, each = _as_declared(sample, declared), declared.gpus_per_node or sample.gpus
-    nodes = [
-        replace(sample, resources={"GPU": min(each, gpus - first), "CPU": 1}, id=f"declared-{first}")
-        for first in range(0, gpus, each)
-    ]
+def _usual_node() -> Node:
+    return Node({"GPU": USUAL_GPUS_PER_NODE})
+
+
+def _like_nodes(gpus: int, sample: Node, declared: ClusterSettings) -> Hardware:
+    """Returns made-up hardware with `gpus` in all, on nodes like `sample`. The last node may have fewer."""
+    gpus_per_node = declared.gpus_per_node or sample.gpus
+    sample = _as_declared(sample, declared)
+    nodes = []
+    for first_gpu in range(0, gpus, gpus_per_node):
+        gpus_on_node = min(gpus_per_node, gpus - first_gpu)
+        nodes.append(replace(sample, resources={"GPU": gpus_on_node, "CPU": 1}, id=f"declared-{first_gpu}"))
     return Hardware(Inventory(nodes), gpus)
 
 
 def _as_declared(node: Node, declared: ClusterSettings) -> Node:
-    card_gb, node_gb = declared.gpu_memory_gb or node.card_gb, declared.host_memory_gb or node.host_gb
-    return replace(node, card_gb=card_gb, host_gb=node_gb)
+    """Returns the node with the memory sizes that the settings give, in place of those that were found."""
+    return replace(
+        node, card_gb=declared.gpu_memory_gb or node.card_gb, host_gb=declared.host_memory_gb or node.host_gb
+    )
 
 
-def _too_few(found: Hardware, declared: ClusterSettings, resources: Sequence[Resources]) -> str:
-    has = f"this {'cluster' if found.is_cluster else 'machine'} has {found.gpus or 'none'}"
+def _too_few_message(present: Hardware, declared: ClusterSettings, resources: Sequence[Resources]) -> str:
+    place = "cluster" if present.is_cluster else "machine"
+    what_there_is = f"this {place} has {present.gpus or 'none'}"
     if declared.gpus:
-        return f"cluster.gpus is {declared.gpus}, and {has}. To plan for others, give their size: gpu_memory_gb=80."
-    listed = ", ".join(f"{it.role} {total_gpus([it]):g}" for it in resources if it.gpus)
+        return (
+            f"cluster.gpus is {declared.gpus}, and {what_there_is}. "
+            "To plan for others, give their size: gpu_memory_gb=80."
+        )
+    needs = ", ".join(f"{role.role} {total_gpus([role]):g}" for role in resources if role.gpus)
     return (
-        f"These settings need GPUs ({listed}), and {has}. Choose profile=cpu, or submit the job to a cluster with "
-        "GPUs. To see a plan for those, add such words as gpus=8 gpu_memory_gb=80 to `raylrl check`."
+        f"These settings need GPUs ({needs}), and {what_there_is}. Choose profile=cpu, or submit the job to a cluster "
+        "with GPUs. To see a plan for those, add such words as gpus=8 gpu_memory_gb=80 to `raylrl check`."
     )

@@ -1,4 +1,8 @@
-"""One replica of a service: the Ray actor that hosts it, and the handle by which any process calls it."""
+"""One replica of a service: the Ray actor that hosts it, and the handle through which any process calls it.
+
+A *service* is a plain Python object that is run in a process of its own: an engine, a scorer, the sandbox, a remote
+model's client or a rollout worker. `raylrl.cluster.pool` keeps the replicas of each service alive.
+"""
 
 import asyncio
 import os
@@ -19,102 +23,123 @@ from raylrl.imports import quick_imports
 from raylrl.liveness import process_activity
 from raylrl.records import Health
 
-MAX_CALLS_AT_ONCE = 100_000  # Requests that wait for weights must never crowd out the sync that brings them.
+MAX_CALLS_AT_ONCE = 100_000  # Requests that wait for weights must never crowd out the sync that brings those.
 DRAIN_POLL_S = 0.1
 State = Literal["starting", "loaded", "serving", "leaving", "ended"]
 
 
 @dataclass(frozen=True)
 class SharedGpu:
-    """A GPU that roles may share, by taking turns or by a fraction each."""
+    """Identifies a GPU that several roles may be on, by taking turns or by having a fraction each."""
 
     number: int | None
-    """Its place among the cards on which roles take turns, if it is one of those."""
+    """Its place among the GPUs on which roles take turns, or None if it is not one of those."""
     node: str
+    """Ray's id of its node."""
     gpu: str | None
-    """Its name in that node's CUDA_VISIBLE_DEVICES. None if the roles are on CPUs."""
+    """Its name in that node's CUDA_VISIBLE_DEVICES. It is None if the roles take turns on CPUs."""
 
 
 def reserved_gpu() -> SharedGpu | None:
-    """In an actor: the first GPU that Ray has reserved for it, in whole or in part."""
+    """Returns the first GPU that Ray has reserved, in whole or in part, for the actor that calls this."""
     context = ray.get_runtime_context()
-    gpus = context.get_accelerator_ids()["GPU"]
-    return SharedGpu(None, context.get_node_id(), gpus[0]) if gpus else None
+    gpu_ids = context.get_accelerator_ids()["GPU"]
+    if not gpu_ids:
+        return None
+    return SharedGpu(number=None, node=context.get_node_id(), gpu=gpu_ids[0])
 
 
 @dataclass(frozen=True)
 class Service:
-    """How to start one replica of an engine, a scorer, the sandbox, a remote model's client or a rollout worker."""
+    """How to start one replica of a service."""
 
     role: str
-    """Its name in messages."""
+    """The service's name in messages, such as "The engine of policy"."""
     import_path: str
-    """`module:Class`, so that whoever starts it need not import torch or vLLM. The class has an async `start`."""
+    """The service's class as `module:Class`, so that whoever starts it need not import torch or vLLM.
+
+    The class has an async method `start`. It may also have an async `health` and a plain `progress`.
+    """
     arguments: tuple[Any, ...] = field(repr=False)
+    """The arguments of the class's constructor."""
     resources: Resources | None = None
-    """Without any, it runs on the driver's node and reserves nothing: a head node often offers no CPUs."""
+    """What Ray reserves for a replica. With None, it runs on the driver's node, which often offers no CPUs."""
     environment: dict[str, str] = field(default_factory=dict, repr=False)
     slots: int = 1
-    """The sequences, programs or calls that it works on at once."""
+    """How many sequences, programs or calls a replica works on at once."""
     needs_weights: bool = False
-    """Whether it may serve only weights that a learner has sent."""
+    """Whether a replica may serve only once a learner has sent it weights."""
 
 
-# With task events, both sides of every request would report it to the head node.
+# With task events, both the caller and the actor would report every request to the head node.
 @ray.remote(max_concurrency=MAX_CALLS_AT_ONCE, concurrency_groups={"beside_loading": 1}, enable_task_events=False)
 class ServiceActor:
-    """The one Ray actor class that hosts a service."""
+    """The Ray actor that hosts a service. Every service uses this one class."""
 
     def __init__(self, label: str) -> None:
         self._label = label
         self._service: Any = None
-        self._requests_begun = self._requests_ended = self._requests_answered = 0
+        self._requests_begun = 0
+        self._requests_ended = 0  # With an answer, an error or a cancellation.
+        self._requests_answered = 0
         self._is_leaving = False
 
     def __repr__(self) -> str:
+        """Returns the name by which Ray's logs and dashboard show the actor. Ray may ask before `__init__` has run."""
         return getattr(self, "_label", "ServiceActor")
 
     async def node(self) -> str:
+        """Returns the id of the node that the actor is on."""
         return str(ray.get_runtime_context().get_node_id())
 
     async def gpu_ids(self) -> list[str]:
+        """Returns the GPUs that Ray has reserved for the actor."""
         return list(ray.get_runtime_context().get_accelerator_ids()["GPU"])
 
     async def start(self, import_path: str, environment: dict[str, str], *arguments: Any) -> SharedGpu | None:
-        """Returns its `reserved_gpu`."""
+        """Makes the service and starts it. Returns the GPU that Ray has reserved for the actor, if there is one."""
         os.environ.update(environment)
         leave_uploaded_folder()
-        module, _, name = import_path.partition(":")
+        module_name, _, class_name = import_path.partition(":")
         with quick_imports():
-            self._service = getattr(import_module(module), name)(*arguments)
+            service_class = getattr(import_module(module_name), class_name)
+            self._service = service_class(*arguments)
         await self._service.start()
         return reserved_gpu()
 
     @ray.method(concurrency_group="beside_loading")
     async def loading_progress(self) -> object:
-        """This runs on a thread of its own, as loading a model blocks the actor's main one."""
+        """Returns a value that changes while the process is at work.
+
+        It runs on a thread of its own, since loading a model blocks the actor's main thread.
+        """
         return process_activity()
 
     async def progress(self) -> object:
-        """The value changes while requests are being answered, or while the service waits for another role."""
-        return self._requests_answered, self._service.progress() if hasattr(self._service, "progress") else None
+        """Returns a value that changes while requests are being answered, or while the service waits for its turn."""
+        service_progress = self._service.progress() if hasattr(self._service, "progress") else None
+        return self._requests_answered, service_progress
 
     async def health(self) -> Health:
-        """Raises or hangs if the service is broken."""
-        return (await self._service.health() if hasattr(self._service, "health") else None) or Health()
+        """Returns what the service reports about itself. It raises or hangs if the service is broken."""
+        if not hasattr(self._service, "health"):
+            return Health()
+        report: Health | None = await self._service.health()
+        return report or Health()
 
     async def call(self, method: str, *arguments: Any) -> Any:
-        """For the driver's commands, such as the parts of a weight sync."""
+        """Calls a method of the service. The driver uses it for commands, such as the steps of a weight sync."""
         try:
             return await getattr(self._service, method)(*arguments)
-        except Exception as error:  # A model's text may hold a lone surrogate, and Ray dies of sending one.
-            error.args = tuple(
-                it.encode(errors="backslashreplace").decode() if isinstance(it, str) else it for it in error.args
-            )
+        except Exception as error:
+            error.args = tuple(_without_lone_surrogates(argument) for argument in error.args)
             raise
 
     async def serve(self, method: str, *arguments: Any) -> Any:
-        """For requests. A leaving engine gets no more weights, so it refuses a caller that has yet to hear of that."""
+        """Calls a method of the service for a request, which is counted, and which a leaving replica refuses.
+
+        A leaving engine gets no more weights, so it must not answer a caller that has yet to hear that it is leaving.
+        """
         if self._is_leaving:
             raise ReplicaLeaving
         self._requests_begun += 1
@@ -126,19 +151,20 @@ class ServiceActor:
         return answer
 
     async def drain(self) -> None:
-        """Refuses new requests, and returns once those in flight have ended."""
+        """Refuses new requests from now on, and returns once those in flight have ended."""
         self._is_leaving = True
         while self._requests_begun > self._requests_ended:
             await asyncio.sleep(DRAIN_POLL_S)
 
 
 class Stub:
-    """Stands for a service in another process. Each call of one of its methods is one RPC.
+    """Stands for a service in another process. Calling any method on it calls that method of the service.
 
-    Annotate it with the service's class, so that readers and mypy can follow the call.
+    Annotate a stub with the service's class, so that readers and mypy can follow the call.
     """
 
     def __init__(self, send: Callable[[str, tuple[Any, ...]], Awaitable[Any]]) -> None:
+        """`send` makes the remote call, given the method's name and its arguments."""
         self._send = send
 
     def __getattr__(self, method: str) -> Callable[..., Awaitable[Any]]:
@@ -148,65 +174,98 @@ class Stub:
 class Replica:
     """A handle on one `ServiceActor`. Its `Pool` makes it, and sends copies to the processes that call it."""
 
-    def __init__(self, service: Service, number: int, timeouts: Timeouts, cards: Sequence[SharedGpu] = ()) -> None:
-        """With `cards`, it takes turns on those, and reserves nothing."""
-        self.role, self.number, self.timeouts, self.turn_gpus = service.role, number, timeouts, cards
+    def __init__(self, service: Service, number: int, timeouts: Timeouts, turn_gpus: Sequence[SharedGpu] = ()) -> None:
+        """Asks Ray for the actor. With `turn_gpus`, it goes to their node and reserves nothing, to take turns there."""
+        self.role = service.role
+        self.number = number
+        self.timeouts = timeouts
+        self.turn_gpus = turn_gpus
         self.state: State = "starting"
         self.node: str | None = None
+        """The id of the actor's node, once the actor has answered."""
         self.reserved_gpu: SharedGpu | None = None
+        """The GPU that Ray has reserved for the actor, once it has started."""
         self.health = Health()
-        """As of its last health check."""
+        """What the service reported in its last health check."""
         self.retries: RetryBudget | None = None
-        """How often it may be replaced if it fails before it has served. None for one that only added capacity."""
+        """How often it may be replaced if it fails before it has served. None unless it is itself a replacement."""
         self.launched_at = time.monotonic()
-        options = _on_node(cards[0].node) if cards else _actor_options(service.resources)
+        options = _options_for_node(turn_gpus[0].node) if turn_gpus else _actor_options(service.resources)
         self.actor = ServiceActor.options(**options).remote(f"{service.role} {number}")  # type: ignore[attr-defined]
 
     async def wait_for_node(self, timeout_key: str = "start_s") -> None:
-        """Returns once its actor answers with its node, which needs no loaded model."""
-        self.node = await self.wait(self.actor.node.remote(), timeout_key, "" if self.node else "waiting for a node")
+        """Waits until the actor answers, which needs no loaded model, and records the node that it is on."""
+        request = "" if self.node else "waiting for a node"
+        self.node = await self.wait(self.actor.node.remote(), timeout_key, request)
 
     async def start(self, service: Service) -> None:
+        """Waits for the actor's node, and then until the service has loaded there."""
         await self.wait_for_node()
-        gpus = ",".join(it.gpu for it in self.turn_gpus if it.gpu)
-        environment = service.environment | ({"CUDA_VISIBLE_DEVICES": gpus} if gpus else {})
-        work = self.actor.start.remote(service.import_path, environment, *service.arguments)
+        environment = dict(service.environment)
+        gpu_ids = [shared.gpu for shared in self.turn_gpus if shared.gpu]
+        if gpu_ids:
+            environment["CUDA_VISIBLE_DEVICES"] = ",".join(gpu_ids)
+        result_ref = self.actor.start.remote(service.import_path, environment, *service.arguments)
         try:
-            self.reserved_gpu = await self.wait(work, "start_s", "loading", self.actor.loading_progress.remote)
-        except RoleException as error:  # Restarting the run would only load as much again, and fail alike.
+            self.reserved_gpu = await self.wait(result_ref, "start_s", "loading", self.actor.loading_progress.remote)
+        except RoleException as error:
+            # After a `RoleException` the driver would restart the run, which would only load again and fail alike.
             raise RunError(str(error)) from None
 
     def stub(self, timeout_key: str) -> Any:
-        """Its service, for the driver's commands."""
-        return Stub(lambda method, arguments: self.wait(self.actor.call.remote(method, *arguments), timeout_key))
+        """Returns a `Stub` of the service for the driver's commands, with the deadline `timeouts.TIMEOUT_KEY`."""
+
+        def send(method: str, arguments: tuple[Any, ...]) -> Awaitable[Any]:
+            return self.wait(self.actor.call.remote(method, *arguments), timeout_key)
+
+        return Stub(send)
 
     async def check_health(self) -> None:
+        """Updates `health`. It raises a `RunError` if the service is dead, hung or broken."""
         self.health = await self.wait(self.actor.health.remote(), "health_s", "a health check")
 
     async def wait(self, work: Any, timeout_key: str, request: str = "", progress: ProgressProbe | None = None) -> Any:
-        """The result of a call to its actor. `timeout_key` names one of the `timeouts` settings."""
-        timeout_s, setting, nodes = (
-            getattr(self.timeouts, timeout_key),
-            f"timeouts.{timeout_key}",
-            [self.node] if self.node else [],
-        )
+        """Returns the result of `work`, a call to the actor, or raises an error that names the role and `request`.
+
+        `timeout_key` names one of the `timeouts` settings. The deadline starts anew whenever `progress` changes.
+        """
         return await with_deadline(
-            timeout_s, work, role=self.role, setting=setting, request=request, nodes=nodes, progress=progress
+            getattr(self.timeouts, timeout_key),
+            work,
+            role=self.role,
+            setting=f"timeouts.{timeout_key}",
+            request=request,
+            nodes=[self.node] if self.node else [],
+            progress=progress,
         )
 
     def stop(self) -> None:
+        """Has Ray kill the actor. It returns before the process has ended."""
         self.state = "ended"
         ray.kill(self.actor)
 
 
-def _on_node(node: str) -> dict[str, Any]:
+def _without_lone_surrogates(value: Any) -> Any:
+    """Returns a string with any lone surrogate written as an escape, and any other value as it is.
+
+    An error may quote a model's text, which may hold a lone surrogate, and a Ray actor dies of sending one in an error.
+    """
+    return value.encode(errors="backslashreplace").decode() if isinstance(value, str) else value
+
+
+def _options_for_node(node: str) -> dict[str, Any]:
+    """Returns Ray's options for an actor that goes to that node, and reserves nothing."""
     return {"num_cpus": 0, "label_selector": {"ray.io/node-id": node}}
 
 
 def _actor_options(resources: Resources | None) -> dict[str, Any]:
+    """Returns Ray's options for an actor that reserves `resources`, or for None, one beside this process."""
     if resources is None:
-        return _on_node(ray.get_runtime_context().get_node_id())
-    others = {name: it for name, it in resources.bundle.items() if name not in ("CPU", "GPU")}
-    # Tensor-parallel workers are the actor's child processes and use its GPUs, so it needs no placement group.
-    counts = {"num_cpus": resources.bundle["CPU"], "num_gpus": resources.gpus}
-    return counts | {"resources": others, "label_selector": resources.labels}
+        return _options_for_node(ray.get_runtime_context().get_node_id())
+    # An engine's tensor-parallel workers are the actor's child processes and use its GPUs, so one bundle is enough.
+    return {
+        "num_cpus": resources.bundle["CPU"],
+        "num_gpus": resources.gpus,
+        "resources": {name: amount for name, amount in resources.bundle.items() if name not in ("CPU", "GPU")},
+        "label_selector": resources.labels,
+    }
