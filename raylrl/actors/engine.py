@@ -38,9 +38,9 @@ class Engine(Sleeping):
 
     To add an engine, implement the abstract methods here and in `Sleeping`, as their docstrings say. Then register:
 
-    - its import path in `ENGINES` of `raylrl.rollout.model_pools`;
-    - its name in `ModelSettings.engine` and `SEQUENCES_AT_ONCE` of `raylrl.config.models`. Then regenerate
-      docs/settings.md.
+    - its import path in `ENGINE_CLASSES` of `raylrl.rollout.model_pools`;
+    - its name in the setting `engine` and in `SEQUENCES_AT_ONCE` of `raylrl.config.hosted_model`. Then
+      regenerate docs/settings.md.
 
     The memory plan counts any engine but vLLM as it does the transformers one, and refuses it `tensor_parallel`.
     A weight sync calls `begin_sync`, `receive` and `verify`, and a transport may call `run_transport` before `receive`.

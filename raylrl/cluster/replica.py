@@ -54,7 +54,7 @@ class Service:
     """How to start one replica of a service."""
 
     role: str
-    """The service's name in messages, such as "The engine of policy"."""
+    """The service's name in messages, such as "The vllm engine of policy"."""
     import_path: str
     """The service's class as `module:Class`, so that whoever starts it need not import torch or vLLM.
 

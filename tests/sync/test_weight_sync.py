@@ -24,14 +24,15 @@ from tests.support.turns import stop_string_in
 
 pytestmark = pytest.mark.usefixtures("cluster")
 PROMPT = list(range(10, 290))  # Longer than a block of vLLM's prefix cache, so that a stale one would be used.
+SMALL_BUCKETS = "sync.bucket_mb=0.03"  # Small enough to part the pieces of vLLM's fused layers.
 SHARDED = ("replicas=2", "learner.workers=2", "learner.zero=3")
 VLLM = ("engine=vllm", "max_model_len=512", "engine_kwargs.kv_cache_memory_bytes=16000000")
 
 
 @asynccontextmanager
-async def started(folder, *words):
+async def started(folder, *words, run_words=()):
     model = [f"models.policy.{word}" for word in (f"path={folder}", "dtype=float32", *words)]
-    job = job_of(*model, "sync.bucket_mb=0.03")  # Small enough to part the pieces of vLLM's fused layers.
+    job = job_of(*model, *run_words, SMALL_BUCKETS)
     async with Rollouts(job, job.roles) as rollouts, Policy("policy", rollouts) as policy:
         await policy.start()
         await policy.reset_optimizer_and_reference()
@@ -196,6 +197,15 @@ async def test_an_engine_follows_an_adapter_and_a_lost_learner_is_named(llama, e
             await assert_its_health_check_shows_its_queue(engines[0])
         await assert_a_withheld_tensor_fails_by_name(policy, engines[0])
         await (assert_an_overdue_write_counts_as_a_hang if engine else assert_its_death_is_named)(policy.learner)
+
+
+@pytest.mark.slow
+async def test_an_engine_in_turns_gets_weights_by_ipc_and_one_beside_it_by_broadcast(llama):
+    async with started(llama, "replicas=2", run_words=["colocate=true"]) as (policy, _):
+        await policy.learner.step(Batch("rl", random_groups(), lr=2e-2))
+        metrics = await policy.sync_weights(1)
+        assert metrics["policy/sync_gap"] < 1e-4
+        assert "2 engines by IPC and by broadcast over gloo" in policy.sync.describe()
 
 
 @pytest.mark.vllm

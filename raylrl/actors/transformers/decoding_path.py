@@ -4,8 +4,8 @@
 2. With `PlainCache`, each request is a batch of its own, with the cache that the model has in transformers.
 3. With no cache, each whole sequence is computed again for every token.
 
-A model gets the fastest way in which its *twin*, a small copy with random weights, gives the same log-probs as it does
-in a plain forward pass.
+A model gets the fastest way in which its *miniature*, a small copy with random weights, gives the same log-probs as in
+a plain forward pass.
 """
 
 import copy
@@ -25,7 +25,7 @@ from raylrl.actors.transformers.shared_cache import SHARED_ATTENTION, SharedCach
 from raylrl.config.models import Sampling
 from raylrl.models.architecture import Architecture
 from raylrl.models.logits import plain_logprobs, use_fp32_head
-from raylrl.models.twin import twin_fault
+from raylrl.models.miniature import miniature_fault
 from raylrl.records import Request
 
 
@@ -43,13 +43,13 @@ class DecodingPath:
         """Returns the fastest way that decodes `model` correctly, for sequences of up to `max_length` tokens."""
         no_shared_cache = Architecture.of(model).sharing_obstacle(max_length)
         if not no_shared_cache:
-            no_shared_cache = twin_fault(model.config, _error_with_shared_cache)
+            no_shared_cache = miniature_fault(model.config, _error_with_shared_cache)
         if not no_shared_cache:
             return DecodingPath()
-        if twin_fault(model.config, _error_without_cache):
-            # The twin fails even with no cache, so it shows nothing, and the model's own cache is taken on trust.
+        if miniature_fault(model.config, _error_without_cache):
+            # The miniature fails even with no cache, so it shows nothing, and the model's own cache is taken on trust.
             return DecodingPath(no_shared_cache)
-        return DecodingPath(no_shared_cache, no_own_cache=twin_fault(model.config, _error_with_own_cache))
+        return DecodingPath(no_shared_cache, no_own_cache=miniature_fault(model.config, _error_with_own_cache))
 
     def __str__(self) -> str:
         """Returns what the engine does on this path, as a sentence without its subject."""
@@ -105,7 +105,7 @@ def _decode_to_the_end(decoder: Decoder, groups: list[list[Stream]]) -> None:
         decoder.step()
 
 
-# These are made once, as `twin_fault` remembers its answer for each function. Any reason selects a slower way.
+# These are made once, as `miniature_fault` remembers its answer for each function. Any reason selects a slower way.
 _ON_TRIAL = "another is tried"
 _error_with_shared_cache = partial(decoding_error, DecodingPath())
 _error_with_own_cache = partial(decoding_error, DecodingPath(no_shared_cache=_ON_TRIAL))
