@@ -55,7 +55,9 @@ async def placed(case, folders, *, in_turns):
     resources = job_resources(job, job.roles)
     check_fit(resources, inventory(), job.settings)
     rollouts = module.Rollouts(job, job.roles)
-    learners = {name: EmptyLearner(name, job.settings, [], cards=rollouts.pools.cards) for name in job.task.policies}
+    learners = {
+        name: EmptyLearner(name, job.settings, [], turn_gpus=rollouts.pools.turn_gpus) for name in job.task.policies
+    }
     try:
         async with rollouts:
             await rollouts.place(resources, {name: it.place for name, it in learners.items()})
@@ -70,7 +72,9 @@ async def placed(case, folders, *, in_turns):
 
             if in_turns:
                 roles = [it for it in resources if it.learner or it.pool in job.settings.models]
-                return verified_turns(await rollouts.pools.cards.held(), roles, [await whereabouts(it) for it in roles])
+                return verified_turns(
+                    await rollouts.pools.turn_gpus.held(), roles, [await whereabouts(it) for it in roles]
+                )
             return verified(resources, await asyncio.gather(*map(whereabouts, resources)))
     finally:
         await asyncio.gather(*(it.stop() for it in learners.values()))

@@ -16,10 +16,10 @@ import ray
 from ray.exceptions import RayError
 
 from raylrl.actors.cpu import KEEP_FREED_MEMORY
-from raylrl.cluster.cards import Cards
 from raylrl.cluster.jobs import model_credentials
 from raylrl.cluster.replica import SharedGpu, reserved_gpu
 from raylrl.cluster.resources import learner_resources
+from raylrl.cluster.turn_gpus import TurnGpus
 from raylrl.cluster.waiting import Wait, gather_or_cancel, race, until_unhealthy, with_deadline
 from raylrl.config.settings import Settings
 from raylrl.errors import DamagedCheckpoint, RoleException, RoleFailure, RoleTimeout, RunError
@@ -40,10 +40,10 @@ class LearnerGroup:
         settings: Settings,
         stop_ids: list[int] | None,
         loss: UserFunction | None = None,
-        cards: Cards | None = None,
+        turn_gpus: TurnGpus | None = None,
     ) -> None:
-        """Without `stop_ids`, the model is a reward model. It needs `cards` only if it takes turns."""
-        self._cards = cards if settings.takes_turns(name, learner=True) else None
+        """Without `stop_ids`, the model is a reward model. It needs `turn_gpus` only if it takes turns."""
+        self._turn_gpus = turn_gpus if settings.takes_turns(name, learner=True) else None
         self._own_cards: list[SharedGpu] = []
         self._switching = asyncio.Lock()
         self._may_be_asleep = False
@@ -83,8 +83,8 @@ class LearnerGroup:
 
     async def place(self) -> None:
         """Returns once every worker has its node. They go on to load."""
-        if self._cards:
-            self._own_cards = (await self._cards.held())[: self._settings.models[self._name].learner.workers]
+        if self._turn_gpus:
+            self._own_cards = (await self._turn_gpus.held())[: self._settings.models[self._name].learner.workers]
         self._launch()
         self._workers = await self._wait(self._mailbox.registered.remote(), "start_s", "waiting for nodes")
 
@@ -104,7 +104,7 @@ class LearnerGroup:
 
     def turn(self) -> contextlib.AbstractAsyncContextManager[None]:
         """Within this it is awake, and takes `command`."""
-        return self._cards.turns.of(self) if self._cards else contextlib.nullcontext()
+        return self._turn_gpus.turns.of(self) if self._turn_gpus else contextlib.nullcontext()
 
     async def sleep(self, *, keeps_weights: bool = False) -> None:
         self._may_be_asleep = True

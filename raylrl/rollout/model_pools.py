@@ -7,11 +7,11 @@ directly. They learn who they are from the *roster*, which the driver sends them
 from collections import Counter
 from collections.abc import Collection
 
-from raylrl.cluster.cards import Cards
 from raylrl.cluster.jobs import model_credentials
 from raylrl.cluster.pool import Pool
 from raylrl.cluster.replica import Service
 from raylrl.cluster.resources import pool_resources
+from raylrl.cluster.turn_gpus import TurnGpus
 from raylrl.cluster.turns import Sleeper
 from raylrl.config.models import ModelSettings
 from raylrl.errors import RunError
@@ -47,7 +47,7 @@ class ModelPools:
         self._untrained_reward_models: set[str] = set()
         self._start_errors: dict[str, Exception] = {}
         self.running: dict[str, Pool] = {}
-        self.cards = Cards(job, self.roles)
+        self.turn_gpus = TurnGpus(job, self.roles)
         """The GPUs on which roles take turns, under colocation."""
         self.are_kept = False
         """Whether the pools have outlasted a failed learner, and so lie where they leave room for its successor."""
@@ -64,12 +64,12 @@ class ModelPools:
         if name == self._task.reward_model and not is_reward_model(self._settings.models[name]):
             self._untrained_reward_models.add(name)
             return None
-        if not self.cards.are_ready_for(name):
+        if not self.turn_gpus.are_ready_for(name):
             return None
         service = self.service(name)
         replica_count = service.resources.count if service.resources else 1
-        shared_gpus_of_replicas = self.cards.seats_of(name)
-        self.running[name] = Pool(service, replica_count, self._settings, shared_gpus_of_replicas, self.cards.turns)
+        shared_gpus_of_replicas = self.turn_gpus.seats_of(name)
+        self.running[name] = Pool(service, replica_count, self._settings, shared_gpus_of_replicas, self.turn_gpus.turns)
         return self.running[name]
 
     def set_demand(self, demand: Counter[str]) -> None:
@@ -101,7 +101,7 @@ class ModelPools:
             if pool and pool.seats:  # Only a pool that takes turns has seats.
                 oldest_step_by_pool[pool] = step
         try:
-            self.cards.turns.offer(oldest_step_by_pool)
+            self.turn_gpus.turns.offer(oldest_step_by_pool)
         except RunError as error:
             if self.roles.is_training:  # The run's supervisor hears of it, and starts the run again.
                 raise
@@ -120,7 +120,7 @@ class ModelPools:
         """Stops every pool, and gives back the shared GPUs."""
         for name in list(self.running):
             self.stop(name)
-        self.cards.release()
+        self.turn_gpus.release()
 
     async def ready_for_restart(self) -> bool:
         """Readies the pools for new learners and rollout workers. Returns False if the pools must start anew too."""
@@ -128,7 +128,7 @@ class ModelPools:
             # A remote model's client starts in a moment, and would otherwise go on paying for dead workers' calls.
             if name != SANDBOX and self._settings.models[name].url:
                 self.stop(name)
-        self.are_kept = await self.cards.turns.can_go_on()
+        self.are_kept = await self.turn_gpus.turns.can_go_on()
         return self.are_kept
 
     def set_model(self, name: str, model: ModelSettings) -> None:

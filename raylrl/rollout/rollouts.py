@@ -173,7 +173,7 @@ class Rollouts:
         each role needs. `learners` has, for each learner group, the function that places it.
         """
         await self._make_room(resources)
-        await self.pools.cards.held()
+        await self.pools.turn_gpus.held()
         unplaced_roles = []
         for role in resources:
             if role.learner or (role.pool and role.pool not in self.pools.running):
@@ -222,7 +222,7 @@ class Rollouts:
     async def start(self, name: str) -> list[Replica]:
         """Starts a pool without waiting for its first use. Returns its replicas once they have loaded."""
         if self.job.settings.takes_turns(name):
-            await self.pools.cards.held()
+            await self.pools.turn_gpus.held()
         pool = self.pools.get(name)  # A reward model that is not trained yet has no pool.
         replicas = await pool.started() if pool else []
         await self._heartbeats.beat()
@@ -269,7 +269,7 @@ class Rollouts:
         """Raises if a pool has no replica left, or if a judge has been down for too long. Call it regularly."""
         for pool in self.pools.running.values():
             pool.serving()  # This raises if the pool has failed for good.
-        self.pools.cards.check()
+        self.pools.turn_gpus.check()
         self._heartbeats.check()
         outages = {name: pool.outage for name, pool in self.pools.running.items() if pool.outage}
         self.outages.observe(outages, self.job.task.policies)
@@ -277,7 +277,7 @@ class Rollouts:
     @property
     def gpus(self) -> float:
         """How many GPUs the pools and the shared cards hold at present."""
-        return self.pools.cards.gpus + sum(pool.gpus for pool in self.pools.running.values())
+        return self.pools.turn_gpus.gpus + sum(pool.gpus for pool in self.pools.running.values())
 
     def stalls(self) -> list[str]:
         """Returns a line for the user on each wait in a worker that has lasted too long."""

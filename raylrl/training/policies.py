@@ -131,7 +131,7 @@ class Policies:
         The autoscaler counts this time as learning. Under colocation, the GPUs go to no other role until it ends.
         """
         async with self.checkpointer.holding_saves():
-            with self._rollouts.scaling.learning(), self._rollouts.pools.cards.turns.reserved():
+            with self._rollouts.scaling.learning(), self._rollouts.pools.turn_gpus.turns.reserved():
                 yield
 
     async def train(self, batches: Mapping[str, Batch], version: int | None = None) -> dict[str, float]:
@@ -152,7 +152,7 @@ class Policies:
 
     async def new_reward_learner(self, name: str) -> LearnerGroup:
         """Returns a learner for the reward model `name`, not yet started. It stops with the policies at the latest."""
-        learner = LearnerGroup(name, self._run.settings, stop_ids=None, cards=self._rollouts.pools.cards)
+        learner = LearnerGroup(name, self._run.settings, stop_ids=None, turn_gpus=self._rollouts.pools.turn_gpus)
         return await self._exits.enter_async_context(learner)
 
     async def serve_reward_model(self, name: str) -> None:

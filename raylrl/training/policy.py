@@ -30,7 +30,7 @@ class Policy:
         self.name = name
         self.job = rollouts.job
         self._rollouts = rollouts
-        self._cards = rollouts.pools.cards
+        self._turn_gpus = rollouts.pools.turn_gpus
         self.has_engines = self.job.roles.has_pool(name)
         """Whether anything samples from this model. Under SFT and DPO, nothing does."""
         self.kl_coef = self.job.settings.kl.coef
@@ -81,7 +81,7 @@ class Policy:
         chat = self.job.chat(self.name)
         probe_ids = chat.encode_reply(PROBE_TEXT, finished=False)[: chat.max_length - 1]
         self._sync = WeightSync(
-            self.name, self.job.settings, self.learner, probe_ids, lambda: self.engines, self._cards.turns
+            self.name, self.job.settings, self.learner, probe_ids, lambda: self.engines, self._turn_gpus.turns
         )
         await self._sync.connect(await self.engines.begin_sync())
 
@@ -123,7 +123,7 @@ class Policy:
             if not engines:
                 return {}
             try:
-                with self._cards.turns.reserved():  # Under colocation, no other role takes the GPUs meanwhile.
+                with self._turn_gpus.turns.reserved():  # Under colocation, no other role takes the GPUs meanwhile.
                     await self.sync.connect(engines)
                     logprob_gap = await self.sync.send(version)
                     self.engines.end_sync()
@@ -163,7 +163,7 @@ class Policy:
         settings = self.job.settings
         stop_ids = self.job.chat(self.name).stop_ids
         custom_loss = self.job.function(settings.loss.custom)
-        return LearnerGroup(self.name, settings, stop_ids, custom_loss, self._cards)
+        return LearnerGroup(self.name, settings, stop_ids, custom_loss, self._turn_gpus)
 
 
 def remove_merged_models(run: Run) -> None:
