@@ -73,6 +73,11 @@ def test_a_right_program_passes_and_a_wrong_one_fails(passes, check, right, wron
     assert not passes(check, f"def f(x):\n    {wrong}")
 
 
+@pytest.mark.parametrize("keyword", ["function", "operation", "self"])
+def test_a_check_may_pass_a_keyword_that_the_link_itself_uses(passes, keyword):
+    assert passes(f"assert c({keyword}=1) == 2", f"def f({keyword}):\n    return {keyword} + 1")
+
+
 @pytest.mark.parametrize(
     ("check", "program"),
     [
