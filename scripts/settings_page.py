@@ -1,56 +1,114 @@
-"""Prints docs/settings.md, from the settings' types: python scripts/settings_page.py > docs/settings.md"""
+"""Prints docs/settings.md, from the settings' classes: python scripts/settings_page.py > docs/settings.md"""
 
 import re
+from collections.abc import Iterable
 
-from raylrl.config.listing import listing
+from raylrl.config.listing import Setting, listing
 from raylrl.config.settings import Settings
 from raylrl.tasks.loading import BUILT_IN, TaskCode
 
-OPENING = """# Settings
+INTRODUCTION = """# Settings
 
-<!-- Made by scripts/settings_page.py from the settings' types. Change those, and run it again. -->
+<!-- scripts/settings_page.py makes this page from the settings' docstrings. Change those, and run it again. -->
 
-Later layers win: the defaults below, the profile, the algorithm's, the task's own, `config=FILE.yaml`, then `key=value`
-words. If you choose another `algo` than the task's, its layer goes over the task's. `null` unsets a value.
-`raylrl run task=NAME --help` shows the result, as does a run's `config.yaml`.
+This page lists every setting. Give a setting on the command line as `key=value`, or in a YAML file that you name with
+`config=FILE.yaml`. In a file, `loss.clip=0.3` is written `loss: {clip: 0.3}`. The value `null` unsets a setting.
 
-`profile` is `cpu`, `gpu` (LoRA, with models that fit one GPU of 24 GB) or `paper` (all weights, with models that fit
-eight of 80 GB). The GPUs that an autoscaler could bring count too. The values are in
-[`raylrl/config/profiles.yaml`](../raylrl/config/profiles.yaml), and in each task's folder. For a role on GPUs, the
-[sizes](memory.md#what-the-plan-chooses) that you and the task leave unset come from a plan, and not from the
-defaults below.
+The defaults in the tables are only the starting point. Each of these overrides those before it:
+
+1. the defaults in the tables below
+2. the profile's defaults
+3. the defaults of the algorithm that `algo` names
+4. the task's defaults
+5. your config file
+6. your `key=value` words
+
+If you choose another `algo` than the one that the task uses by default, the algorithm's defaults override the task's.
+To see the values that a task would really run with, use `raylrl run task=NAME --help`. A run also writes its values to
+`config.yaml` in its folder.
+
+A profile is a set of defaults for one size of hardware. Unless you set `profile`, raylrl takes the largest one that
+your cluster has enough GPUs for, counting those that an autoscaler could add.
+
+| `profile` | Is for |
+|---|---|
+| `cpu` | tiny models, on a machine with no GPU |
+| `gpu` | LoRA, with models that fit on one GPU of 24 GB |
+| `paper` | training all weights, with models that fit on eight GPUs of 80 GB |
+
+The profiles' values are in [`raylrl/config/profiles.yaml`](../raylrl/config/profiles.yaml), and each task adds its own
+in its folder. On GPUs, raylrl [chooses the GPU counts and memory settings](memory.md) that you and the task leave unset
+to fit your hardware, so their defaults below do not apply.
+"""
+MODELS_INTRODUCTION = """Each of a task's models has these settings under its own name, as in `models.policy.lr` or
+`models.judge.url`. A model needs a `path` for raylrl to load, the `url` of a server, or an `alias`. The settings from
+`engine` to `engine_kwargs` are for a model that raylrl loads, those from `api_key_env` to `extra_body` are for one
+behind a URL, and those from `warmup` on are for one that is trained.
+
 """
 
-
-# Keys that stand in several sections with the same meaning. Each set gets one row.
-RECURRING = {
-    r"(.*\.)(cpus|accelerator|labels)": ("cpus`, `.accelerator`, `.labels", "See [Placement](clusters.md#placement)."),
-    r"(?!models\.)(.*\.sampling\.)\w+": ("*", "Each replaces the model's own, if set."),
-}
+# Some keys recur in several sections with the same meaning. In each section, they share one row of the table.
+PLACEMENT_KEY = re.compile(r"(?P<section>.*)\.(cpus|accelerator|labels)")
+SAMPLING_OVERRIDE_KEY = re.compile(r"(?!models\.)(?P<section>.*\.sampling)\.\w+")
 
 
-def row(setting):
-    for pattern, (keys, meaning) in RECURRING.items():
-        if found := re.fullmatch(pattern, setting.key):
-            return f"| `{found[1]}{keys}` | | {meaning} |\n"
+def table_row(setting: Setting) -> str:
+    placement = PLACEMENT_KEY.fullmatch(setting.key)
+    if placement:
+        keys = f"`{placement['section']}.cpus`, `.accelerator`, `.labels`"
+        meaning = (
+            "The CPUs, type of GPU and node labels that each process needs. See [Placement](clusters.md#placement)."
+        )
+        return f"| {keys} | | {meaning} |\n"
+    sampling_override = SAMPLING_OVERRIDE_KEY.fullmatch(setting.key)
+    if sampling_override:
+        meaning = (
+            "Any of the `models.NAME.sampling` settings. One that is set here is used in place of the model's own."
+        )
+        return f"| `{sampling_override['section']}.*` | | {meaning} |\n"
     return f"| `{setting.key}` | `{setting.value or 'null'}` | {setting.meaning} |\n"
 
 
-def table(title, settings, opening=""):
-    rows = "".join(dict.fromkeys(map(row, settings)))
-    return f"\n## {title}\n\n{opening}| Key | Default | Meaning |\n|---|---|---|\n{rows}" if rows else ""
+def section(title: str, settings: Iterable[Setting], introduction: str = "") -> str:
+    """Returns a heading with a table of `settings` under it, or "" if there are none."""
+    rows = []
+    for setting in settings:
+        row = table_row(setting)
+        if row not in rows:
+            rows.append(row)
+    if not rows:
+        return ""
+    return f"\n## {title}\n\n{introduction}| Key | Default | Meaning |\n|---|---|---|\n{''.join(rows)}"
 
 
-def page():
-    models = [it for it in listing(Settings, {"models": {"NAME": {}}}) if it.key.startswith("models.")]
-    text, listed = OPENING + table("The run", listing(Settings, {})) + table("Models", models), {}
-    for task in BUILT_IN:
-        settings = listing(TaskCode.find(task).load().settings_type, {})
-        own = [it for it in settings if it.key.partition(".")[0] not in Settings.model_fields]
-        base = next((name for name, its in listed.items() if its and set(its) < set(own)), None)
-        further = [it for it in own if it not in listed.get(base, ())]
-        text += table(f"task={task}", further, f"Those of `task={base}`, and:\n\n" if base else "")
-        listed[task] = own
+def settings_added_by(task_name: str) -> list[Setting]:
+    settings = listing(TaskCode.find(task_name).load().settings_type, {})
+    return [setting for setting in settings if setting.key.partition(".")[0] not in Settings.model_fields]
+
+
+def task_section(task_name: str, settings: list[Setting], earlier_tasks: dict[str, list[Setting]]) -> str:
+    """Returns a task's section. If the task extends an earlier one's settings, only the further ones are listed."""
+    title = f"task={task_name}"
+    for earlier_name, earlier_settings in earlier_tasks.items():
+        if earlier_settings and set(earlier_settings) < set(settings):
+            further_settings = [setting for setting in settings if setting not in earlier_settings]
+            introduction = f"This task has all the settings of `task={earlier_name}`, and these as well:\n\n"
+            return section(title, further_settings, introduction)
+    return section(title, settings)
+
+
+def page() -> str:
+    with_a_model = listing(Settings, {"models": {"NAME": {}}})
+    model_settings = [setting for setting in with_a_model if setting.key.startswith("models.")]
+    text = INTRODUCTION
+    text += section("The run", listing(Settings, {}))
+    text += section("Models", model_settings, MODELS_INTRODUCTION)
+
+    earlier_tasks: dict[str, list[Setting]] = {}
+    for task_name in BUILT_IN:
+        settings = settings_added_by(task_name)
+        text += task_section(task_name, settings, earlier_tasks)
+        earlier_tasks[task_name] = settings
     return text
 
 

@@ -13,7 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from raylrl import Rubric, as_messages, read_json
-from raylrl.commands.arguments import TaskArguments
+from raylrl.commands.task_arguments import TaskArguments
 from raylrl.config.listing import listing
 from raylrl.config.settings import Settings
 from raylrl.data import json_rows

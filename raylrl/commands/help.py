@@ -4,47 +4,84 @@ import shutil
 import textwrap
 from collections.abc import Iterable, Sequence
 
-from raylrl.commands.arguments import TaskArguments
+from raylrl.commands.task_arguments import TaskArguments
 from raylrl.config.listing import Setting, listing
 from raylrl.config.resolve import named_profile
 from raylrl.config.secrets import without_secrets
 from raylrl.config.settings import Settings
 from raylrl.tasks.loading import read_prompts
 
-KEY_WIDTH, MIN_WIDTH = 46, 100
+MEANING_COLUMN = 46  # Each setting's meaning starts this many characters into the line.
+MIN_WIDTH = 100
+WIDTH_WITHOUT_A_TERMINAL = 120
 
 
 def task_help(words: Sequence[str]) -> str:
-    """It asks no cluster for its GPUs, and needs no required setting."""
-    given = TaskArguments.read(words)
-    task, profile = given.task_type, named_profile(given.asked.get("profile")) or "cpu"
-    values = without_secrets(given.layered(profile, "run"), task.settings_type, given.source_types)
-    policy, *others = dict.fromkeys([*task.policies, *values["models"]])
-    settings = list(listing(task.settings_type, values))
-    plain = {it.key: it.value for it in listing(Settings, {"models": dict.fromkeys(others, {})})}  # noqa: RUF024
+    """Returns the help text for the task that `words` name, showing the values that they would give.
+
+    This asks no cluster for its GPUs, and checks no values, so it works before a required setting is given.
+    """
+    arguments = TaskArguments.read(words)
+    task_type = arguments.task_type
+    profile = named_profile(arguments.asked.get("profile")) or "cpu"
+    values = without_secrets(arguments.layered(profile, "run"), task_type.settings_type, arguments.source_types)
+    settings = list(listing(task_type.settings_type, values))
+
+    first_policy = task_type.policies[0]
+    other_models = list(task_type.policies[1:])
+    other_models += [name for name in values["models"] if name not in task_type.policies]
+    # These are the settings that every task has, with the defaults that their fields declare.
+    base_settings = listing(Settings, {"models": {name: {} for name in other_models}})
+    base_values = {setting.key: setting.value for setting in base_settings}
+
+    task_settings = [setting for setting in settings if setting.key.partition(".")[0] not in Settings.model_fields]
+    for name in sorted(read_prompts(task_type, {})):
+        task_settings.append(Setting(f"prompts.{name}", "null", f'A file that replaces the task\'s "{name}" prompt.'))
+    run_settings = [
+        setting for setting in settings if setting.key in base_values and not setting.key.startswith("models.")
+    ]
     sections = {
-        "The task's own": [it for it in settings if it.key.partition(".")[0] not in Settings.model_fields]
-        + [
-            Setting(f"prompts.{it}", "null", "A file in place of this prompt.") for it in sorted(read_prompts(task, {}))
-        ],
-        "The run": [it for it in settings if it.key in plain and not it.key.startswith("models.")],
-        f"The model {policy}": [it for it in settings if it.key.startswith(f"models.{policy}.")],
+        "The task's own settings": task_settings,
+        "The run's settings": run_settings,
+        f"The model {first_policy}": _settings_of_model(first_policy, settings),
     }
-    for name in others:
-        own = (it for it in settings if it.key.startswith(f"models.{name}."))
-        changed = [it for it in own if it.value != plain[it.key] or it.key.endswith((".path", ".url"))]
-        sections[f"The model {name}, which has all the same settings. These differ from their usual values"] = changed
-    heading = f"The settings of task {given.code.name}, under profile={profile}. Give others as key=value."
+    for name in other_models:
+        title = f"The model {name}, which takes the same settings. Beside its path and url, these have other defaults"
+        sections[title] = [
+            setting
+            for setting in _settings_of_model(name, settings)
+            if setting.value != base_values[setting.key] or setting.key.endswith((".path", ".url"))
+        ]
+
+    heading = f"The settings of task {arguments.code.name}, under profile={profile}. Change any of them with key=value."
     if profile != "cpu":
-        heading += " The sizes of roles on GPUs come from a plan, unless you set them. `raylrl check` shows it."
-    return "\n\n".join([heading, *(f"{title}:\n{_lines(found)}" for title, found in sections.items() if found)])
+        heading += (
+            " The GPU counts and memory settings that you leave unset are chosen to fit your hardware, and may differ"
+            " from those below. `raylrl check` shows what is chosen."
+        )
+    paragraphs = [heading]
+    for title, section_settings in sections.items():
+        if section_settings:
+            paragraphs.append(f"{title}:\n{_in_two_columns(section_settings)}")
+    return "\n\n".join(paragraphs)
 
 
-def _lines(settings: Iterable[Setting]) -> str:
-    width, indent, lines = max(shutil.get_terminal_size((120, 0)).columns, MIN_WIDTH), " " * KEY_WIDTH, []
+def _settings_of_model(name: str, settings: Iterable[Setting]) -> list[Setting]:
+    return [setting for setting in settings if setting.key.startswith(f"models.{name}.")]
+
+
+def _in_two_columns(settings: Iterable[Setting]) -> str:
+    """Returns `key=value` on the left and the meaning on the right. After a long word, the meaning starts below it."""
+    terminal_width = shutil.get_terminal_size((WIDTH_WITHOUT_A_TERMINAL, 0)).columns
+    meaning_width = max(terminal_width, MIN_WIDTH) - MEANING_COLUMN
+    lines = []
     for setting in settings:
-        word, meaning = f"  {setting.key}={setting.value}", textwrap.wrap(setting.meaning, width - KEY_WIDTH)
-        if len(word) < KEY_WIDTH - 1 and meaning:
-            word = word.ljust(KEY_WIDTH) + meaning.pop(0)
-        lines += [word, *(indent + it for it in meaning)]
+        first_line = f"  {setting.key}={setting.value}"
+        meaning_lines = textwrap.wrap(setting.meaning, meaning_width)
+        leaves_a_gap = len(first_line) < MEANING_COLUMN - 1
+        if leaves_a_gap and meaning_lines:
+            first_line = first_line.ljust(MEANING_COLUMN) + meaning_lines.pop(0)
+        lines.append(first_line)
+        for meaning_line in meaning_lines:
+            lines.append(" " * MEANING_COLUMN + meaning_line)
     return "\n".join(lines)

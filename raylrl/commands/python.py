@@ -1,7 +1,7 @@
 """`raylrl.train` and `raylrl.evaluate`: the commands, with keywords for settings and Python's objects for files.
 
-Each call runs the command in a process of its own. So it works from any thread and inside an event loop, leaves no GPU
-memory in a notebook's kernel, and is resumed, forked and inspected like any other run.
+Each call runs the command in a process of its own. So a call works from any thread and inside an event loop, and leaves
+no GPU memory in a notebook's kernel. Its run can be resumed, forked and inspected like any other.
 """
 
 import atexit
@@ -12,88 +12,131 @@ import subprocess
 import sys
 import threading
 from collections import deque
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from raylrl.cluster.connection import configured_address
 from raylrl.commands.python_values import as_settings
 from raylrl.errors import RunError, UsageError
 from raylrl.store.saved_run import SavedRun
 
-ERROR_PREFIX, KEPT_LINES = "raylrl: ", 200
+ERROR_PREFIX = "raylrl: "  # The command's last message begins with this if the command fails.
+EXIT_BAD_INPUT = 2  # The command's exit status for bad settings or rows.
+KEPT_STDERR_LINES = 200
+# This program starts a local Ray cluster, prints its address, and keeps it up until its standard input is closed.
 HOLD_A_CLUSTER = "from raylrl.cluster.connection import hold_own_cluster; hold_own_cluster()"
+CLUSTER_STOP_TIMEOUT_S = 30
 
-_own_cluster: list[tuple[subprocess.Popen[str], str]] = []
-_starting = threading.Lock()
+
+class LocalCluster(NamedTuple):
+    holder: subprocess.Popen[str]
+    """The process that runs `HOLD_A_CLUSTER`."""
+    address: str
+
+
+_own_cluster: list[LocalCluster] = []  # The clusters that this process has started. Only the last may still be up.
+_cluster_lock = threading.Lock()
 
 
 def train(**settings: Any) -> SavedRun:
-    """`raylrl run`. Raises `UsageError` for bad settings or rows, and `RunError` for any other failure."""
-    return SavedRun(_command("run", settings))
+    """Trains as `raylrl run` does, and returns the finished run.
+
+    Raises `UsageError` for bad settings or rows, and `RunError` for any other failure.
+    """
+    run_folder = _run_command("run", settings)
+    return SavedRun(run_folder)
 
 
 def evaluate(**settings: Any) -> dict[str, float | None]:
-    """`raylrl eval`. Returns the eval/* metrics."""
-    return dict(json.loads(_command("eval", settings)))
+    """Evaluates a model as `raylrl eval` does, and returns the eval/* metrics."""
+    return dict(json.loads(_run_command("eval", settings)))
 
 
 def load_run(folder: str | Path) -> SavedRun:
+    """Returns the run that is stored in `folder`."""
     return SavedRun.open(folder)
 
 
-def _command(name: str, settings: dict[str, Any]) -> str:
-    """Returns its last line of output. Its progress goes to `sys.stderr`, which in a notebook is the cell."""
-    given, errors = json.dumps(as_settings(settings), ensure_ascii=False), deque[str](maxlen=KEPT_LINES)
-    environment = os.environ | {"RAY_ADDRESS": _cluster(), "PYTHONIOENCODING": "utf-8"}
-    process = _start("-m", "raylrl", name, "config=/dev/stdin", env=environment, stderr=subprocess.PIPE)
+def _run_command(name: str, settings: dict[str, Any]) -> str:
+    """Runs `raylrl NAME` with these settings, and returns the last line of its standard output.
+
+    The command's progress is copied to `sys.stderr`, which in a notebook is the cell.
+    """
+    config_text = json.dumps(as_settings(settings), ensure_ascii=False)  # JSON is valid YAML.
+    environment = os.environ | {"RAY_ADDRESS": _cluster_address(), "PYTHONIOENCODING": "utf-8"}
+    process = _start_python("-m", "raylrl", name, "config=/dev/stdin", env=environment, stderr=subprocess.PIPE)
     assert process.stdin and process.stdout and process.stderr
-    is_interrupted = False
+    last_stderr_lines = deque[str](maxlen=KEPT_STDERR_LINES)
+    was_interrupted = False
     with process:
         with process.stdin:
-            process.stdin.write(given)
+            process.stdin.write(config_text)
         while process.returncode is None:
             try:
                 for line in process.stderr:
-                    errors.append(line)
+                    last_stderr_lines.append(line)
                     sys.stderr.write(line)
                 process.wait()
-            except KeyboardInterrupt:  # The run saves at the first, and stops at once at the second.
-                is_interrupted = True
+            except KeyboardInterrupt:  # The run saves at the first interrupt, and stops at once at the second.
+                was_interrupted = True
                 process.send_signal(signal.SIGINT)
         output = process.stdout.read()
-    if is_interrupted:
+    if was_interrupted:
         raise KeyboardInterrupt
     if process.returncode:
-        message = f"\n{''.join(errors)}".rpartition(f"\n{ERROR_PREFIX}")[2].strip()
-        raise (UsageError if process.returncode == 2 else RunError)(message or f"It ended with {process.returncode}.")
+        raise _error_of_command(process.returncode, last_stderr_lines)
     return output.splitlines()[-1]
 
 
-def _cluster() -> str:
-    """The address of the one that is running, or else of our own, which lasts as long as this process."""
+def _error_of_command(exit_status: int, stderr_lines: Iterable[str]) -> RunError:
+    """Returns an exception with the command's last message, or with all of `stderr_lines` if it crashed without one."""
+    stderr_text = "\n" + "".join(stderr_lines)
+    _, _, last_message = stderr_text.rpartition(f"\n{ERROR_PREFIX}")
+    message = last_message.strip() or f"The command ended with exit status {exit_status}."
+    if exit_status == EXIT_BAD_INPUT:
+        return UsageError(message)
+    return RunError(message)
+
+
+def _cluster_address() -> str:
+    """Returns the address of a running Ray cluster. If there is none, starts one that lasts as long as this process."""
     if "ray" in sys.modules and sys.modules["ray"].is_initialized():
         return str(sys.modules["ray"].get_runtime_context().gcs_address)
-    with _starting:
-        if not (_own_cluster and _own_cluster[-1][0].poll() is None):
-            if address := configured_address():
+    with _cluster_lock:
+        own_cluster_is_up = bool(_own_cluster) and _own_cluster[-1].holder.poll() is None
+        if not own_cluster_is_up:
+            address = configured_address()
+            if address:
                 return address
-            holder = _start("-c", HOLD_A_CLUSTER)
-            atexit.register(_stop, holder)
-            assert holder.stdout
-            if not (address := holder.stdout.readline().strip()):
-                raise RunError("Ray did not start. Its own error is on this process's standard error.")
-            _own_cluster.append((holder, address))
-        return _own_cluster[-1][1]
+            _own_cluster.append(_start_cluster())
+        return _own_cluster[-1].address
 
 
-def _start(*arguments: str, **options: Any) -> subprocess.Popen[str]:
-    """In a session of its own, as a notebook sends its interrupts to all processes in the kernel's."""
-    pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    command = [sys.executable, *arguments]
-    return subprocess.Popen(command, start_new_session=True, encoding="utf-8", errors="replace", **pipes, **options)
+def _start_cluster() -> LocalCluster:
+    holder = _start_python("-c", HOLD_A_CLUSTER)
+    atexit.register(_stop_cluster, holder)
+    assert holder.stdout
+    address = holder.stdout.readline().strip()
+    if not address:
+        raise RunError("Ray did not start. Its own error is on this process's standard error.")
+    return LocalCluster(holder, address)
 
 
-def _stop(holder: subprocess.Popen[str]) -> None:
+def _stop_cluster(holder: subprocess.Popen[str]) -> None:
     with suppress(subprocess.TimeoutExpired):
-        holder.communicate(timeout=30)
+        holder.communicate(timeout=CLUSTER_STOP_TIMEOUT_S)  # This closes its standard input, and waits for it to end.
+
+
+def _start_python(*arguments: str, **options: Any) -> subprocess.Popen[str]:
+    """Starts this Python with `arguments`, with pipes to its standard input and output."""
+    return subprocess.Popen(
+        [sys.executable, *arguments],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        start_new_session=True,  # A notebook sends its interrupts to all processes in the kernel's session.
+        encoding="utf-8",
+        errors="replace",
+        **options,
+    )

@@ -1,4 +1,7 @@
-"""Python's values as settings. Rows, functions and classes go into files, which the settings then name."""
+"""Turns the keywords of `raylrl.train` and `raylrl.evaluate` into settings that can be written as JSON.
+
+The command runs in another process. So rows, functions and classes are written to files, which the settings then name.
+"""
 
 import hashlib
 import json
@@ -13,113 +16,175 @@ from typing import Any
 
 import cloudpickle
 
-from raylrl.config.overrides import merge, nested
+from raylrl.config.overrides import Tree, merge, nested
 from raylrl.data.arrow import with_unpadded_calls
 from raylrl.errors import UsageError, first_line
 from raylrl.filesystem import write_whole
 from raylrl.models.files import cache_folder, private_folder
 from raylrl.tasks.user_code import PICKLED
 
-OF_ROWS = re.compile(r"data\.(train|eval)(\.[^.]+(\.path)?)?")
+# The keys whose value may be rows: data.train, data.train.NAME and data.train.NAME.path, and the same for data.eval.
+KEY_OF_ROWS = re.compile(r"data\.(train|eval)(\.[^.]+(\.path)?)?")
+DIGEST_CHARACTERS = 20
 
 
 def as_settings(value: Any, key: str = "") -> Any:
-    """A dictionary's keys may have dots, as on the command line."""
-    if OF_ROWS.fullmatch(key) and isinstance(value, Mapping) and hasattr(value, "with_format"):
-        raise UsageError(f"{key} is a data set of several splits ({', '.join(map(str, value))}). Give one of them.")
-    if OF_ROWS.fullmatch(key) and (rows := _rows_in(value)) is not None:
-        return _rows_file(rows, key)
+    """Returns `value`, which was given for the setting `key`, as plain JSON values. The top level has the key ""."""
+    if KEY_OF_ROWS.fullmatch(key):
+        if isinstance(value, Mapping) and _is_hugging_face_data(value):
+            splits = ", ".join(str(split) for split in value)
+            raise UsageError(f"{key} is a data set of several splits ({splits}). Give one of them.")
+        rows = _rows_in(value)
+        if rows is not None:
+            return _write_rows(rows, key)
     if isinstance(value, Mapping):
-        # Below the top, a dot may be part of a name, as in a hub id.
-        paths = ([str(name)] if key else str(name).split(".") for name in value)
-        parts = (as_settings(it, f"{key}.{name}".lstrip(".")) for name, it in value.items())
-        return merge(*map(nested, paths, parts))
+        return _mapping_as_settings(value, key)
     if isinstance(value, list | tuple):
-        return [as_settings(it, f"{key}.{place}") for place, it in enumerate(value)]
+        return [as_settings(item, f"{key}.{index}") for index, item in enumerate(value)]
     if isinstance(value, os.PathLike):
         return os.fspath(value)
     if callable(value):
-        return _pickle_file(value, key)
-    if not isinstance(value := _plain(value), str | int | float | list | None):
-        raise UsageError(f"{key} is a {type(value).__name__}. A model is named by its folder or its hub id.")
-    return value
+        return _write_pickle(value, key)
+
+    plain_value = _without_numpy(value)
+    if not isinstance(plain_value, str | int | float | list | None):
+        raise UsageError(f"{key} is a {type(plain_value).__name__}. A model is named by its folder or its hub id.")
+    return plain_value
+
+
+def _mapping_as_settings(mapping: Mapping[Any, Any], key: str) -> Tree:
+    """Returns a nested dictionary. At the top level, a name may have dots in it, as on the command line."""
+    is_top_level = not key
+    tree: Tree = {}
+    for name, value in mapping.items():
+        # Below the top level, a dot may be part of a name, as in a hub id.
+        path = str(name).split(".") if is_top_level else [str(name)]
+        inner_key = f"{key}.{name}".lstrip(".")
+        tree = merge(tree, nested(path, as_settings(value, inner_key)))
+    return tree
+
+
+def _is_hugging_face_data(value: Any) -> bool:
+    """Returns whether `value` is a `Dataset` or a `DatasetDict`, without importing their library."""
+    return hasattr(value, "with_format")
 
 
 def _rows_in(value: Any) -> Iterable[Any] | None:
-    """None for a path, and for a list or a table of sources."""
+    """Returns the rows of a data frame, a data set or an iterable, or None if `value` only names files of rows.
+
+    In Arrow's tables, every tool call has the arguments of all the others too, as nulls. `with_unpadded_calls` removes
+    those from the columns that it is given.
+    """
     if isinstance(value, str | os.PathLike | Mapping | None):
         return None
     if isinstance(value, list | tuple):
-        return value if not value or isinstance(value[0], Mapping) else None
-    if hasattr(value, "to_dicts"):  # polars
-        return [with_unpadded_calls(row, row) for row in value.to_dicts()]
-    if hasattr(value, "iloc"):  # pandas, whose several kinds of missing value all become None
-        return list(map(_from_pandas, value.astype(object).where(value.notna(), None).to_dict("records")))
-    if hasattr(value, "with_format"):  # datasets
-        return (with_unpadded_calls(row, row) for row in value.with_format(None))
-    return value if isinstance(value, Iterable) else None
+        is_list_of_files = bool(value) and not isinstance(value[0], Mapping)
+        return None if is_list_of_files else value
+    if hasattr(value, "to_dicts"):  # It is a polars data frame.
+        return [with_unpadded_calls(row, row.keys()) for row in value.to_dicts()]
+    if hasattr(value, "iloc"):  # It is a pandas data frame.
+        frame = value.astype(object).where(value.notna(), None)  # Its several kinds of missing value all become None.
+        return [_from_pandas(row) for row in frame.to_dict("records")]
+    if _is_hugging_face_data(value):
+        return (with_unpadded_calls(row, row.keys()) for row in value.with_format(None))
+    if isinstance(value, Iterable):
+        return value
+    return None
 
 
 def _from_pandas(row: dict[str, Any]) -> dict[str, Any]:
-    """A list that has come from Arrow, as by `read_parquet`, is a NumPy array."""
-    from_arrow = [name for name, cell in row.items() if getattr(cell, "ndim", 0)]
-    return with_unpadded_calls(row | {name: _with_lists(row[name]) for name in from_arrow}, from_arrow)
+    """Returns a row with lists in place of NumPy arrays, which is how pandas holds a list that came from Arrow."""
+    array_columns = [name for name, cell in row.items() if getattr(cell, "ndim", 0) > 0]
+    converted_cells = {name: _with_lists(row[name]) for name in array_columns}
+    return with_unpadded_calls(row | converted_cells, array_columns)
 
 
 def _with_lists(value: Any) -> Any:
-    value = _plain(value)
+    """Returns `value` with a list in place of each NumPy array in it, at any depth."""
+    value = _without_numpy(value)
     if isinstance(value, list):
         return [_with_lists(item) for item in value]
-    return {key: _with_lists(inner) for key, inner in value.items()} if isinstance(value, dict) else value
+    if isinstance(value, dict):
+        return {key: _with_lists(inner) for key, inner in value.items()}
+    return value
 
 
-def _plain(value: Any) -> Any:
+def _without_numpy(value: Any) -> Any:
+    """Returns a NumPy array or scalar as Python's list or number, and any other value as it is."""
     return value.tolist() if hasattr(value, "tolist") else value
 
 
-def _rows_file(rows: Iterable[Any], key: str) -> str:
-    def encoded(value: Any) -> Any:
-        if hasattr(value, "tolist") or hasattr(value, "isoformat"):
-            return value.isoformat() if hasattr(value, "isoformat") else value.tolist()
+def _write_rows(rows: Iterable[Any], key: str) -> str:
+    """Writes the rows to a JSON Lines file, and returns its path."""
+
+    def as_json(value: Any) -> Any:
+        if hasattr(value, "isoformat"):  # It is a date or a time.
+            return value.isoformat()
+        if hasattr(value, "tolist"):
+            return value.tolist()
         raise UsageError(f"{key} holds a {type(value).__name__}. A row can have text, numbers, lists and dictionaries.")
 
-    lines = (json.dumps(dict(it) if isinstance(it, Mapping) else it, default=encoded) + "\n" for it in rows)
-    name = next(it for it in reversed(key.split(".")) if it != "path")
-    return _kept(f"{name}.jsonl", "".join(lines).encode())
+    lines = []
+    for row in rows:
+        plain_row = dict(row) if isinstance(row, Mapping) else row
+        lines.append(json.dumps(plain_row, default=as_json) + "\n")
+    # The rows of data.train go into train.jsonl, and those of data.train.math.path into math.jsonl.
+    names_in_key = [name for name in key.split(".") if name != "path"]
+    return _write_to_cache(f"{names_in_key[-1]}.jsonl", "".join(lines).encode())
 
 
-def _pickle_file(value: Any, key: str) -> str:
-    name = getattr(getattr(value, "func", value), "__name__", type(value).__name__)
-    name = name if name.isidentifier() else re.sub(r"\W", "_", key)  # As for a lambda.
-    own = _own_modules(value)
-    for module in own:
+def _write_pickle(value: Any, key: str) -> str:
+    """Pickles a function or a class into a file, and returns the `FILE:NAME` by which a setting refers to it."""
+    unwrapped = getattr(value, "func", value)  # A functools.partial goes by the name of its function.
+    name = getattr(unwrapped, "__name__", type(value).__name__)
+    if not name.isidentifier():  # A lambda is named for its setting.
+        name = re.sub(r"\W", "_", key)
+
+    # Other nodes could not import the user's own modules, so their code goes into the pickle.
+    user_modules = _user_modules(value)
+    for module in user_modules:
         cloudpickle.register_pickle_by_value(module)
     try:
-        return f"{_kept(f'objects{PICKLED}', cloudpickle.dumps({name: value}))}:{name}"
+        file = _write_to_cache(f"objects{PICKLED}", cloudpickle.dumps({name: value}))
     except Exception as error:  # Each object that cannot be pickled says so in its own way.
         raise UsageError(f"{key} cannot be sent to other processes: {first_line(error)}.") from None
     finally:
-        for module in own:
+        for module in user_modules:
             cloudpickle.unregister_pickle_by_value(module)
+    return f"{file}:{name}"
 
 
-def _own_modules(value: Any) -> list[ModuleType]:
-    """The user's own, beside the notebook or beside the object's file. Other nodes could not import them."""
-    home = getattr(sys.modules.get(getattr(value, "__module__", "")), "__file__", None)
-    folders = [Path.cwd(), *([Path(home).parent] if home else [])]
-    installed = [Path(__file__).parents[1], *map(Path, map(sysconfig.get_path, ("stdlib", "purelib", "platlib")))]
-    found = []
+def _user_modules(value: Any) -> list[ModuleType]:
+    """Returns the imported modules that are not installed, and lie in the working directory or beside `value`'s file.
+
+    A module that someone has already told cloudpickle to pickle by value is left out, so that it stays registered.
+    """
+    user_folders = [Path.cwd()]
+    defining_module = sys.modules.get(getattr(value, "__module__", ""))
+    defining_file = getattr(defining_module, "__file__", None)
+    if defining_file:
+        user_folders.append(Path(defining_file).parent)
+    raylrl_folder = Path(__file__).parents[1]
+    library_folders = [raylrl_folder]
+    library_folders += [Path(sysconfig.get_path(name)) for name in ("stdlib", "purelib", "platlib")]
+    registered_names = cloudpickle.list_registry_pickle_by_value()
+
+    user_modules = []
     for name, module in sys.modules.copy().items():
-        if (file := getattr(module, "__dict__", {}).get("__file__")) and name == module.__name__:
-            is_near, is_installed = (any(map(Path(file).is_relative_to, it)) for it in (folders, installed))
-            if is_near and not is_installed and file.endswith(".py") and "site-packages" not in file:
-                found.append(module)
-    return [it for it in found if it.__name__ not in cloudpickle.list_registry_pickle_by_value()]
+        file = getattr(module, "__dict__", {}).get("__file__")  # Asking a lazy module for an attribute would load it.
+        if not file or name != module.__name__ or name in registered_names:
+            continue
+        is_nearby = any(Path(file).is_relative_to(folder) for folder in user_folders)
+        is_installed = "site-packages" in file or any(Path(file).is_relative_to(folder) for folder in library_folders)
+        if is_nearby and not is_installed and file.endswith(".py"):
+            user_modules.append(module)
+    return user_modules
 
 
-def _kept(name: str, content: bytes) -> str:
-    """Named by its content, so that a resume or a fork finds the very same."""
-    private_folder("python")  # A pickled function holds the values that it refers to, perhaps a key.
-    file = cache_folder(f"python/{hashlib.sha256(content).hexdigest()[:20]}") / name
+def _write_to_cache(name: str, content: bytes) -> str:
+    """Writes a file, and returns its path. Its folder is named by its content, so that a resume finds the same path."""
+    private_folder("python")  # A pickled function holds the values that it refers to, perhaps an API key.
+    digest = hashlib.sha256(content).hexdigest()[:DIGEST_CHARACTERS]
+    file = cache_folder(f"python/{digest}") / name
     write_whole(file, content)
     return str(file)

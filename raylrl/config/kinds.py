@@ -1,4 +1,12 @@
-"""What a setting's text stands for. That follows from the setting's declaration, and not from the text."""
+"""What the text of a setting stands for, such as a path or a secret, and how to visit all the values of one kind.
+
+A value's kind follows from its setting's declared type, and never from the text: a prompt that looks like a path is
+still a prompt. Kinds decide what is masked before settings are stored, and which paths are made absolute when a stored
+run is opened from another directory.
+
+A *tree* is a nested dictionary of settings, and its *schema* is the pydantic class that declares them. A *section* is
+a group of settings that has such a class, and a *table* is a dictionary whose entries the user names.
+"""
 
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
@@ -11,7 +19,7 @@ from pydantic import AnyUrl, BaseModel, SecretBytes, SecretStr
 
 
 class Kind(Enum):
-    """A setting gets one by `Annotated`. On a list or a table, it holds for all the values in there."""
+    """A setting declares its kind with `Annotated`. On a list or a table, the kind holds for all the values in it."""
 
     TEXT = auto()
     """Words or names, which are stored and given back exactly as they are."""
@@ -22,26 +30,28 @@ class Kind(Enum):
     CODE = auto()
     """A Python file or an installed module, perhaps with a name in it after a colon."""
     SECRET = auto()
+    """A credential, which is never printed or stored."""
 
 
 Text = Annotated[str, Kind.TEXT]
 Place = Annotated[str, Kind.PLACE]
 Code = Annotated[str, Kind.CODE]
+# A setting of one of these types has a kind without declaring one.
 KIND_OF_TYPE = {PathLike: Kind.PLACE, AnyUrl: Kind.ADDRESS, SecretStr: Kind.SECRET, SecretBytes: Kind.SECRET}
 SourceTypes = Mapping[str, type[BaseModel]]
-"""The settings' type of each named source's task, by the source's key."""
+"""Each named source of rows may have its own task. This maps a key such as "data.train.math" to that task's schema."""
 
 
 @dataclass(frozen=True)
 class Leaf:
-    """One value in a tree of settings that is neither a list nor a table."""
+    """One value in a tree of settings that is neither a list nor a dictionary."""
 
     path: tuple[str, ...]
-    """The names that lead to it. A list adds none."""
+    """The names that lead to the value. All items of a list have the path of the list."""
     value: Any
     kind: Kind | None
     types: tuple[Any, ...]
-    """Those that its declaration allows."""
+    """The types that the setting's declaration allows for the value."""
 
     @property
     def key(self) -> str:
@@ -49,95 +59,130 @@ class Leaf:
 
 
 def rewritten(tree: Any, schema: type[BaseModel], change: Callable[[Leaf], Any], sources: SourceTypes | None) -> Any:
-    """A copy of `tree`, with `change` applied to each leaf. The tree may be as the user gave it, and unchecked."""
+    """Returns a copy of `tree` in which each leaf is replaced by what `change` returns for it.
 
-    def visit(value: Any, annotation: Any, path: tuple[str, ...], kind: Kind | None) -> Any:
-        types, kind = _unpacked(annotation, kind)
+    The tree may be as the user gave it, with unknown names and values of the wrong type.
+    """
+    schemas_of_sources = sources or {}
+
+    def visit(value: Any, annotation: Any, path: tuple[str, ...], outer_kind: Kind | None) -> Any:
+        types, declared_kind = _types_and_kind(annotation)
+        kind = declared_kind or outer_kind
         if isinstance(value, dict):
-            table = {}
-            for name, inner in value.items():
-                if section := _section_among(types):
-                    source_type = (sources or {}).get(".".join(path), schema)
-                    table[name] = visit(inner, _field_type(section, name, source_type), (*path, str(name)), None)
-                else:
-                    table[name] = visit(inner, _entry_type(types), (*path, str(name)), kind)
-            return table
+            return visit_dictionary(value, types, path, kind)
+
+        item_type = _item_type(types)
         if isinstance(value, list | tuple):
             # A list may stand for a table whose entries get their names later, as with data.train.
-            item_type = _item_type(types) or _entry_type(types)
-            return type(value)(visit(item, item_type, path, kind) for item in value)
-        if isinstance(value, str) and str not in types and (item_type := _item_type(types)):  # A CommaList.
+            item_type = item_type or _entry_type(types)
+            items = [visit(item, item_type, path, kind) for item in value]
+            return type(value)(items)
+        if isinstance(value, str) and str not in types and item_type:  # A list that is written as "a,b".
             return with_parts_changed(value, lambda part: visit(part, item_type, path, kind))
         return change(Leaf(path, value, kind, types))
+
+    def visit_dictionary(
+        dictionary: dict[Any, Any], types: tuple[Any, ...], path: tuple[str, ...], kind: Kind | None
+    ) -> dict[Any, Any]:
+        section = _section_among(types)
+        changed = {}
+        for name, value in dictionary.items():
+            inner_path = (*path, str(name))
+            if section:  # Each field of a section declares its own kind.
+                task_schema = schemas_of_sources.get(".".join(path), schema)
+                changed[name] = visit(value, _field_type(section, name, task_schema), inner_path, None)
+            else:
+                changed[name] = visit(value, _entry_type(types), inner_path, kind)
+        return changed
 
     return visit(tree, schema, (), None)
 
 
 def leaves(tree: Any, schema: type[BaseModel], sources: SourceTypes | None = None) -> list[Leaf]:
-    found = []
+    """Returns all the leaves of `tree`, in order."""
+    all_leaves = []
 
-    def note(leaf: Leaf) -> Any:
-        found.append(leaf)
+    def collect(leaf: Leaf) -> Any:
+        all_leaves.append(leaf)
         return leaf.value
 
-    rewritten(tree, schema, note, sources)
-    return found
+    rewritten(tree, schema, collect, sources)
+    return all_leaves
 
 
 def with_parts_changed(text: str, change: Callable[[str], str]) -> str:
-    """Applies `change` to each part between commas, and keeps the spaces around it."""
-    parts = []
+    """Returns `text` with `change` applied to each part between commas. The spaces around each part are kept."""
+    changed_parts = []
     for part in text.split(","):
-        parts.append(part.replace(part.strip(), change(part.strip()), 1))
-    return ",".join(parts)
+        stripped = part.strip()
+        changed_parts.append(part.replace(stripped, change(stripped), 1))
+    return ",".join(changed_parts)
 
 
 def is_section(annotation: Any) -> bool:
+    """Returns whether `annotation` is a pydantic class, and so declares a group of settings."""
     return isinstance(annotation, type) and issubclass(annotation, BaseModel)
 
 
-def _unpacked(annotation: Any, kind: Kind | None) -> tuple[tuple[Any, ...], Kind | None]:
-    """The plain types that `annotation` allows, and the kind that it declares, or else `kind`."""
+def _types_and_kind(annotation: Any) -> tuple[tuple[Any, ...], Kind | None]:
+    """Returns the plain types that `annotation` allows, and any kind that it declares.
+
+    For `Place | None`, they are `(str, NoneType)` and `Kind.PLACE`.
+    """
     types = []
+    kind = None
     for member in _members(annotation):
         if isinstance(member, Kind):
             kind = member
             continue
         types.append(member)
-        for base, kind_of_base in KIND_OF_TYPE.items():
-            if isinstance(member, type) and issubclass(member, base):
+        for base_type, kind_of_base in KIND_OF_TYPE.items():
+            if isinstance(member, type) and issubclass(member, base_type):
                 kind = kind_of_base
     return tuple(types), kind
 
 
 def _members(annotation: Any) -> Iterator[Any]:
-    origin, arguments = get_origin(annotation), get_args(annotation)
+    """Yields the plain types and the `Kind`s inside `annotation`, through any unions and `Annotated`."""
+    origin = get_origin(annotation)
     if origin is Annotated:
-        yield from _members(arguments[0])
-        yield from (mark for mark in arguments[1:] if isinstance(mark, Kind))
+        inner_type, *marks = get_args(annotation)
+        yield from _members(inner_type)
+        yield from (mark for mark in marks if isinstance(mark, Kind))
     elif origin in (Union, UnionType):
-        for argument in arguments:
-            yield from _members(argument)
+        for alternative in get_args(annotation):
+            yield from _members(alternative)
     else:
         yield annotation
 
 
 def _section_among(types: tuple[Any, ...]) -> Any:
-    return next(filter(is_section, types), None)
+    """Returns the first of `types` that is a section, or None."""
+    for candidate in types:
+        if is_section(candidate):
+            return candidate
+    return None
 
 
-def _field_type(section: type[BaseModel], name: str, source_type: type[BaseModel]) -> Any:
-    """A named source takes further keys: those of `data`, and those of its task, whose type is `source_type`."""
-    holders: list[Any] = [section]
+def _field_type(section: type[BaseModel], name: str, task_schema: type[BaseModel]) -> Any:
+    """Returns the declared type of the setting `name` in `section`, or `Any` if it is not declared.
+
+    A section that allows extra keys is a named source of rows. It may hold settings of its task, whose schema is
+    `task_schema`, and settings of `data`.
+    """
+    declaring_classes: list[Any] = [section]
     if section.model_config.get("extra") == "allow":
-        holders += [source_type, source_type.model_fields["data"].annotation]
-    for holder in holders:
-        if name in holder.model_fields:
-            return holder.model_fields[name].rebuild_annotation()
+        data_section = task_schema.model_fields["data"].annotation
+        declaring_classes += [task_schema, data_section]
+    for declaring_class in declaring_classes:
+        if name in declaring_class.model_fields:
+            # pydantic takes the marks of `Annotated` off a field's annotation. This puts them back.
+            return declaring_class.model_fields[name].rebuild_annotation()
     return Any
 
 
 def _entry_type(types: tuple[Any, ...]) -> Any:
+    """Returns V if one of `types` is a mapping such as `dict[str, V]`, and otherwise `Any`."""
     for candidate in types:
         if _is_generic_of(candidate, Mapping):
             return get_args(candidate)[-1]
@@ -145,7 +190,7 @@ def _entry_type(types: tuple[Any, ...]) -> Any:
 
 
 def _item_type(types: tuple[Any, ...]) -> Any:
-    """None unless one of `types` is a list, a tuple or a set of something."""
+    """Returns T if one of `types` is a list, a tuple or a set of T, and otherwise None."""
     for candidate in types:
         if _is_generic_of(candidate, Collection) and not _is_generic_of(candidate, Mapping):
             return get_args(candidate)[0]
@@ -153,5 +198,6 @@ def _item_type(types: tuple[Any, ...]) -> Any:
 
 
 def _is_generic_of(annotation: Any, base: type) -> bool:
+    """Returns whether `annotation` is a subclass of `base` with type arguments, as `list[str]` is of `Collection`."""
     origin = get_origin(annotation)
     return isinstance(origin, type) and issubclass(origin, base) and bool(get_args(annotation))

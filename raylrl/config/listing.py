@@ -1,4 +1,7 @@
-"""Every setting of a type, with its default and its meaning, which is the docstring under the field."""
+"""Lists every setting of a settings class with its value and its meaning, for `--help` and docs/settings.md.
+
+A setting's meaning is the docstring under its field. A *section* is a field that holds a group of further settings.
+"""
 
 import ast
 import inspect
@@ -17,59 +20,95 @@ from raylrl.config.overrides import Tree
 class Setting(NamedTuple):
     key: str
     value: str
-    """As it would be typed."""
+    """The value as a user would type it after "key="."""
     meaning: str
 
 
 def listing(schema: type[BaseModel], values: Tree, prefix: str = "") -> Iterator[Setting]:
-    """`values` replace the type's own defaults. A table of sections, such as `models`, is listed by its names there."""
+    """Yields each setting of `schema`, with its value in the nested dictionary `values`, or else its default.
+
+    A dictionary of sections, such as `models`, is listed once for each name that it has in `values`.
+    """
     for name, field in schema.model_fields.items():
-        kind: Any = field.annotation
-        inner = values[name] if isinstance(values.get(name), dict) else {}
-        if is_section(kind):
-            own = field.default.model_dump() if isinstance(field.default, BaseModel) else {}
-            yield from listing(kind, own | inner, f"{prefix}{name}.")
-        elif get_origin(kind) is dict and is_section(entry := get_args(kind)[1]):
-            for entry_name, given in inner.items():
-                yield from listing(entry, given, f"{prefix}{name}.{entry_name}.")
-        else:
-            value = values.get(name, None if field.is_required() else field.get_default(call_default_factory=True))
-            meaning = field.description or next(filter(None, (_docstrings(it).get(name) for it in schema.__mro__)), "")
-            choices = f" One of: {', '.join(found)}." if (found := _choices(kind))[1:] else ""
-            yield Setting(prefix + name, _typed(value), (meaning + choices).strip())
+        annotation: Any = field.annotation
+        key = prefix + name
+        inner_values = values[name] if isinstance(values.get(name), dict) else {}
+        if is_section(annotation):
+            section_defaults = field.default.model_dump() if isinstance(field.default, BaseModel) else {}
+            yield from listing(annotation, section_defaults | inner_values, f"{key}.")
+            continue
+        if get_origin(annotation) is dict:
+            _, entry_type = get_args(annotation)
+            if is_section(entry_type):
+                for entry_name, entry_values in inner_values.items():
+                    yield from listing(entry_type, entry_values, f"{key}.{entry_name}.")
+                continue
+        default = None if field.is_required() else field.get_default(call_default_factory=True)
+        yield Setting(key, _as_typed(values.get(name, default)), _meaning(schema, name))
 
 
-def _typed(value: Any) -> str:
-    return value if isinstance(value, str) else json.dumps(value, default=str, separators=(",", ": "))
+def _as_typed(value: Any) -> str:
+    if isinstance(value, str):
+        return value
+    return json.dumps(value, default=str, separators=(",", ": "))  # YAML needs the space after a colon.
 
 
-def _choices(kind: Any) -> list[str]:
-    if get_origin(kind) is Literal:
-        return list(map(str, get_args(kind)))
-    return [choice for it in get_args(kind) for choice in _choices(it)]
+def _meaning(schema: type[BaseModel], name: str) -> str:
+    """Returns the description of the field `name`, followed by its choices if it has several."""
+    field = schema.model_fields[name]
+    meaning = field.description or _inherited_docstring(schema, name)
+    choices = _choices(field.annotation)
+    if len(choices) > 1:
+        meaning += f" One of: {', '.join(choices)}."
+    return meaning.strip()
+
+
+def _choices(annotation: Any) -> list[str]:
+    """Returns the values of every `Literal` within `annotation`."""
+    if get_origin(annotation) is Literal:
+        return [str(choice) for choice in get_args(annotation)]
+    choices = []
+    for argument in get_args(annotation):
+        choices += _choices(argument)
+    return choices
+
+
+def _inherited_docstring(schema: type[BaseModel], name: str) -> str:
+    """Returns the docstring of the field `name` in `schema`, or in the nearest base class that has one, or else ""."""
+    for base_class in schema.__mro__:
+        docstring = _field_docstrings(base_class).get(name)
+        if docstring:
+            return docstring
+    return ""
 
 
 @cache
-def _docstrings(schema: type) -> dict[str, str]:
-    """Read here, and not by pydantic, which would parse the source in every process that imports a setting."""
+def _field_docstrings(schema: type) -> dict[str, str]:
+    """Returns the docstring of each field that the class itself declares, on one line, by the field's name.
+
+    pydantic can read these too, but it would parse the source in every process that imports the settings.
+    """
     if not is_section(schema) or schema is BaseModel:
         return {}
-    found = {}
-    for field, after in pairwise(_body(schema)):
-        match field, after:
+    docstrings = {}
+    for statement, next_statement in pairwise(_class_body(schema)):
+        match statement, next_statement:
+            # This is `name: type = default`, followed by a string.
             case ast.AnnAssign(target=ast.Name(id=name)), ast.Expr(value=ast.Constant(value=str(text))):
-                found[name] = " ".join(text.split())
-    return found
+                docstrings[name] = " ".join(text.split())
+    return docstrings
 
 
-def _body(schema: type) -> list[ast.stmt]:
-    classes = (it for it in ast.walk(_parsed(inspect.getmodule(schema))) if isinstance(it, ast.ClassDef))
-    return next((it.body for it in classes if it.name == schema.__name__), [])
+def _class_body(schema: type) -> list[ast.stmt]:
+    for node in ast.walk(_syntax_tree(inspect.getmodule(schema))):
+        if isinstance(node, ast.ClassDef) and node.name == schema.__name__:
+            return node.body
+    return []
 
 
 @cache
-def _parsed(module: Any) -> ast.Module:
+def _syntax_tree(module: Any) -> ast.Module:
     try:
         return ast.parse(inspect.getsource(module))
-    except (OSError, TypeError):
+    except (OSError, TypeError):  # The module has no source file, as in a notebook.
         return ast.parse("")

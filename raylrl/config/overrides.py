@@ -1,4 +1,9 @@
-"""`key=value` words and YAML files, as nested dictionaries whose keys are checked against the settings' types."""
+"""Reads the settings that a user gives, as `key=value` *words* on the command line or in a YAML file.
+
+Both become a *tree*: a nested dictionary, in which `loss.clip=0.3` is `{"loss": {"clip": 0.3}}`, and the *path* of that
+value is `["loss", "clip"]`. Keys are checked here against the *schema*, the class that declares the settings. Values
+are checked later, once all the layers of defaults have been merged under them.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from copy import deepcopy
@@ -14,78 +19,45 @@ from raylrl.config.kinds import is_section
 from raylrl.errors import UsageError, did_you_mean, first_line
 
 Tree = dict[str, Any]
-HIDDEN_DOLLAR = "\ufdd3"  # A Unicode non-character.
-_SOURCES = object()  # At and below data.train, a word is text unless it is in brackets. Their tasks check the keys.
+HIDDEN_DOLLAR = "\ufdd3"  # A Unicode non-character, which is reserved for a program's own use.
+SOURCE_FIELDS = ("train", "eval")  # The fields of `data` that hold one source of rows, or several named ones.
+# This stands in for the type of everything at and below data.train and data.eval. The keys that a named source may have
+# depend on its task, so they are checked later.
+_TYPE_OF_SOURCES = object()
 
 
 def split_words(words: Sequence[str]) -> dict[str, str]:
-    """Dotted keys and their unparsed values. The last of a repeated key wins."""
+    """Returns the unparsed value of each `key=value` or `--key=value` word, by its key. The last word of a key wins."""
+    texts_by_key = {}
     for word in words:
-        if "=" not in word.lstrip("="):
+        has_a_key = "=" in word.lstrip("=")
+        if not has_a_key:
             raise UsageError(f'"{word}" is not a setting. Write key=value, with no space around the "=".')
-    return dict(word.removeprefix("--").split("=", 1) for word in words)
+        key, text = word.removeprefix("--").split("=", 1)
+        texts_by_key[key] = text
+    return texts_by_key
 
 
 def parse_words(words: dict[str, str], schema: type[BaseModel]) -> Tree:
+    """Returns the tree that the result of `split_words` gives. Raises for a key that `schema` does not have."""
     tree: Tree = {}
     for key, text in words.items():
-        value = _parse_value(key, text, _type_at(key.split("."), schema))
-        tree = merge(tree, with_named_sources(nested(key.split("."), value)))
+        path = key.split(".")
+        value = _parse_value(key, text, _type_at(path, schema))
+        tree = merge(tree, with_named_sources(nested(path, value)))
     return tree
 
 
 def nested(path: Sequence[str], value: Any) -> Tree:
-    """The tree that holds only `value`, at `path`."""
-    return {path[0]: nested(path[1:], value) if path[1:] else value}
-
-
-def with_named_sources(tree: Tree) -> Tree:
-    """With each named source as a table, so that a later layer can change one of its keys. A list is replaced whole."""
-    if not isinstance(data := tree.get("data"), dict):
-        return tree
-    return tree | {
-        "data": data | {key: named_sources(data[key]) for key in ("train", "eval") if isinstance(data.get(key), dict)}
-    }
-
-
-def read_yaml(path: str | Path) -> Tree:
-    try:
-        tree = deepcopy(_parsed_yaml(Path(path).expanduser().read_text("utf-8-sig")))
-    except OSError as error:
-        raise UsageError(f"Cannot read the settings file {path}: {error.strerror}.") from None
-    except Exception as error:  # YAML and OmegaConf share no base class.
-        raise UsageError(f"{path} is not a valid YAML file: {' '.join(str(error).split())}") from None
-    if not isinstance(tree, dict):
-        raise UsageError(f"{path} must hold settings as `key: value` lines, not a list.")
-    return with_named_sources({str(key): value for key, value in tree.items()})
-
-
-@lru_cache
-def _parsed_yaml(text: str) -> Any:
-    """A job reads the same few files for each of its profiles and sources, and parsing them is most of its cost."""
-    return _parsed_by(OmegaConf.create, text)
-
-
-def _parsed_by(parse: Callable[[str], Any], text: str) -> Any:
-    """OmegaConf takes "${" for the start of a reference, and refuses much LaTeX. So it does not get to see that."""
-
-    def restored(value: Any) -> Any:
-        if isinstance(value, dict):
-            return {key: restored(it) for key, it in value.items()}
-        if isinstance(value, list):
-            return list(map(restored, value))
-        return value.replace(HIDDEN_DOLLAR, "$") if isinstance(value, str) else value
-
-    return restored(OmegaConf.to_container(parse(text.replace("${", f"{HIDDEN_DOLLAR}{{"))))
-
-
-def check_keys(tree: Tree, schema: type[BaseModel]) -> None:
-    for path in _leaf_paths(tree):
-        _type_at(path, schema)
+    """Returns the tree that holds only `value`, at `path`."""
+    name, *inner_path = path
+    if not inner_path:
+        return {name: value}
+    return {name: nested(inner_path, value)}
 
 
 def merge(*layers: Tree) -> Tree:
-    """Later layers win, key by key."""
+    """Returns the trees merged into a new one. Dictionaries are merged key by key, and otherwise later values win."""
     merged: Tree = {}
     for layer in layers:
         for key, value in layer.items():
@@ -96,68 +68,158 @@ def merge(*layers: Tree) -> Tree:
     return merged
 
 
-def _leaf_paths(tree: Tree) -> Iterator[list[str]]:
-    for key, value in tree.items():
+def leaf_paths(tree: Tree) -> Iterator[tuple[str, ...]]:
+    """Yields the path of each value in `tree`. An empty dictionary counts as a value."""
+    for name, value in tree.items():
         if isinstance(value, dict) and value:
-            yield from ([str(key), *rest] for rest in _leaf_paths(value))
+            for inner_path in leaf_paths(value):
+                yield (str(name), *inner_path)
         else:
-            yield [str(key)]
+            yield (str(name),)
 
 
-def _type_at(path: list[str], schema: type[BaseModel]) -> Any:
-    current: Any = schema
-    for depth, part in enumerate(path):
-        if current in (Any, dict[str, Any] | None) or current is _SOURCES:
+def with_named_sources(tree: Tree) -> Tree:
+    """Returns `tree` with each `data.train.NAME: FILE` written out as `data.train.NAME.path: FILE`, and likewise eval.
+
+    A later layer can then change one key of that source and keep its path. A list of files stays a list, which a later
+    layer replaces whole.
+    """
+    if not isinstance(tree.get("data"), dict):
+        return tree
+    data = dict(tree["data"])
+    for name in SOURCE_FIELDS:
+        if isinstance(data.get(name), dict):
+            data[name] = named_sources(data[name])
+    return tree | {"data": data}
+
+
+def read_yaml(path: str | Path) -> Tree:
+    """Returns the tree in a YAML file of settings. Its keys are not checked."""
+    try:
+        text = Path(path).expanduser().read_text("utf-8-sig")
+        tree = deepcopy(_parsed_yaml(text))  # The caller may change it, and the cached one must stay as it is.
+    except OSError as error:
+        raise UsageError(f"Cannot read the settings file {path}: {error.strerror}.") from None
+    except Exception as error:  # The errors of YAML and of OmegaConf share no base class.
+        reason = " ".join(str(error).split())
+        raise UsageError(f"{path} is not a valid YAML file: {reason}") from None
+    if not isinstance(tree, dict):
+        raise UsageError(f"{path} must hold settings as `key: value` lines, not a list.")
+    return with_named_sources({str(key): value for key, value in tree.items()})
+
+
+@lru_cache
+def _parsed_yaml(text: str) -> Any:
+    """Parses a file's text. This is cached, as a command reads the same few files for each profile and each source."""
+    return _parsed_without_references(OmegaConf.create, text)
+
+
+def _parsed_without_references(parse: Callable[[str], Any], text: str) -> Any:
+    """Returns what `parse`, a function of OmegaConf, makes of `text`, as plain dictionaries and lists.
+
+    OmegaConf takes "${" for the start of a reference to another value, and so refuses much LaTeX. The dollar is
+    therefore hidden from it.
+    """
+    config = parse(text.replace("${", HIDDEN_DOLLAR + "{"))
+    return _with_dollars_restored(OmegaConf.to_container(config))
+
+
+def _with_dollars_restored(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _with_dollars_restored(inner) for key, inner in value.items()}
+    if isinstance(value, list):
+        return [_with_dollars_restored(item) for item in value]
+    if isinstance(value, str):
+        return value.replace(HIDDEN_DOLLAR, "$")
+    return value
+
+
+def check_keys(tree: Tree, schema: type[BaseModel]) -> None:
+    """Raises for the first key in `tree` that `schema` does not have."""
+    for path in leaf_paths(tree):
+        _type_at(path, schema)
+
+
+def _type_at(path: Sequence[str], schema: type[BaseModel]) -> Any:
+    """Returns the declared type of the setting at `path`. Raises, with a suggestion, if there is no such setting."""
+    annotation: Any = schema
+    for depth, name in enumerate(path):
+        takes_any_key = annotation in (Any, dict[str, Any] | None) or annotation is _TYPE_OF_SOURCES
+        if takes_any_key:
             break
-        if get_origin(current) is dict:
-            current = get_args(current)[1]
-        elif is_section(current) and part in current.model_fields:
-            is_sources = current is DataSettings and part in ("train", "eval")
-            current = _SOURCES if is_sources else current.model_fields[part].annotation
+        if get_origin(annotation) is dict:
+            _, annotation = get_args(annotation)
+        elif annotation is DataSettings and name in SOURCE_FIELDS:
+            annotation = _TYPE_OF_SOURCES
+        elif is_section(annotation) and name in annotation.model_fields:
+            annotation = annotation.model_fields[name].annotation
         else:
-            known = _all_keys(schema, model=path[1] if path[0] == "models" and depth > 1 else "policy")
-            raise UsageError(f"Unknown setting {'.'.join(path)}. {_suggestion(path, depth, known)}")
-    return current
+            raise UsageError(f"Unknown setting {'.'.join(path)}. {_suggestion(path, depth, schema)}")
+    return annotation
 
 
-def _suggestion(path: list[str], depth: int, known: list[str]) -> str:
-    """Offers the same name in another section if there is just one, and else the nearest beside it."""
-    section = "".join(f"{part}." for part in path[:depth])
-    moved = [key for key in known if key.split(".")[-1] == path[-1]]
-    moved = [key for key in moved if key.startswith(section)] or moved
-    if len(moved) == 1:
-        return f"Did you mean {moved[0]}?"
-    beside = [key for key in known if key.startswith(section) and key.count(".") < len(path)]
-    return did_you_mean(".".join(path), beside or known)
+def _suggestion(path: Sequence[str], depth: int, schema: type[BaseModel]) -> str:
+    """Returns a sentence that offers a key in place of `path`, of which only the first `depth` names are known.
+
+    If just one setting ends in the same name, that is offered: `models.policy.sampling.max_tokens` for
+    `models.policy.max_tokens`. Otherwise the nearest spelling in the same section is.
+    """
+    is_within_a_model = path[0] == "models" and depth > 1
+    known_keys = _all_keys(schema, model_name=path[1] if is_within_a_model else "policy")
+    section_prefix = "".join(f"{name}." for name in path[:depth])
+
+    namesakes = [key for key in known_keys if key.split(".")[-1] == path[-1]]
+    namesakes_in_section = [key for key in namesakes if key.startswith(section_prefix)]
+    candidates = namesakes_in_section or namesakes
+    if len(candidates) == 1:
+        return f"Did you mean {candidates[0]}?"
+
+    neighbours = [key for key in known_keys if key.startswith(section_prefix) and key.count(".") < len(path)]
+    return did_you_mean(".".join(path), neighbours or known_keys)
 
 
-def _all_keys(schema: type[BaseModel], model: str, prefix: str = "") -> list[str]:
+def _all_keys(schema: type[BaseModel], model_name: str, prefix: str = "") -> list[str]:
+    """Returns the dotted key of each section and setting in `schema`. Those under `models` are of `model_name`."""
     keys = []
     for name, field in schema.model_fields.items():
-        inner: Any = field.annotation
-        keys.append(prefix + name)
-        if get_origin(inner) is dict and is_section(get_args(inner)[1]):
-            keys += _all_keys(get_args(inner)[1], model, f"{prefix}{name}.{model}.")
-        elif is_section(inner):
-            keys += _all_keys(inner, model, f"{prefix}{name}.")
+        annotation: Any = field.annotation
+        key = prefix + name
+        keys.append(key)
+        if is_section(annotation):
+            keys += _all_keys(annotation, model_name, f"{key}.")
+        elif get_origin(annotation) is dict:
+            _, entry_type = get_args(annotation)
+            if is_section(entry_type):
+                keys += _all_keys(entry_type, model_name, f"{key}.{model_name}.")
     return keys
 
 
+def _parse_value(key: str, text: str, annotation: Any) -> Any:
+    """Returns the value of the word `key=text`, for a setting whose declared type is `annotation`."""
+    if annotation is _TYPE_OF_SOURCES:
+        is_list_or_table = text[:1] + text[-1:] in ("[]", "{}")
+        stays_text = not is_list_or_table or key.endswith("system_prompt")
+    else:
+        stays_text = _is_text(annotation)
+    if stays_text:  # YAML would cut text at "#", and would read "1e3" as a number.
+        return None if text == "null" else text
+
+    try:
+        tree = _parsed_without_references(lambda word: OmegaConf.from_dotlist([word]), f"value={text}")
+    except Exception as error:
+        raise UsageError(f'Cannot read {key}="{text}": {first_line(error)}.') from None
+    return tree["value"]
+
+
 def _is_text(annotation: Any) -> bool:
-    origin, arguments = get_origin(annotation), get_args(annotation)
+    """Returns whether a setting of this type holds text, or either text or None."""
+    origin = get_origin(annotation)
+    arguments = get_args(annotation)
     if origin is Literal:
         return all(isinstance(choice, str) for choice in arguments)
     if origin is Annotated:
         return _is_text(arguments[0])
-    return annotation in (str, Path, SecretStr) or (type(None) in arguments and any(map(_is_text, arguments)))
-
-
-def _parse_value(key: str, text: str, annotation: Any) -> Any:
-    is_plain = annotation is _SOURCES and (text[:1] + text[-1:] not in ("[]", "{}") or key.endswith("system_prompt"))
-    if is_plain or _is_text(annotation):  # Text stays text: YAML would cut it at "#" and read "1e3" as a number.
-        return None if text == "null" else text
-    try:
-        parsed: Any = _parsed_by(lambda it: OmegaConf.from_dotlist([it]), f"value={text}")
-    except Exception as error:
-        raise UsageError(f'Cannot read {key}="{text}": {first_line(error)}.') from None
-    return parsed["value"]
+    if annotation in (str, Path, SecretStr):
+        return True
+    is_optional = type(None) in arguments
+    return is_optional and any(_is_text(alternative) for alternative in arguments)

@@ -1,4 +1,9 @@
-"""Keeps credentials out of what is printed and stored. A setting's declaration says whether it can hold one."""
+"""Keeps credentials out of the settings that are printed and stored, by putting a mask in their place.
+
+A setting's declared `Kind` says whether it can hold a credential. Where a setting declares none, its name and its value
+decide. A *tree* is a nested dictionary of settings, a *leaf* is one value in it, and its *schema* is the class that
+declares it. `sources` gives the schema for each named source of rows that has a task of its own.
+"""
 
 import re
 from typing import Any
@@ -11,92 +16,119 @@ from raylrl.config.settings import Settings
 from raylrl.errors import UsageError
 
 MASK = "***"
-MASKS = (MASK, "*" * 10)  # The second is how pydantic writes a SecretStr.
+PYDANTIC_MASK = "*" * 10  # This is how pydantic writes a SecretStr.
+MASKS = (MASK, PYDANTIC_MASK)
+
 SECRET_NAME = re.compile(r"(api[_-]?keys?|secret|password|authorization|(^|[_-])token)$", re.IGNORECASE)
-# These mean a credential in a request, though not among a task's own settings.
-SECRET_IN_A_BODY = ("key", "connection_string")
-SECRET_IN_A_QUERY = re.compile(r"(key|token|secret|password|auth\w*|credential|sig|signature|^code)$", re.IGNORECASE)
-OF_A_TOKENIZER = re.compile(r"(^|_)(bos|eos|eot|pad|unk|sep|cls|mask|stop|start|end|think)_token$", re.IGNORECASE)
+# A name such as eos_token matches SECRET_NAME, and is no credential.
+TOKENIZER_TOKEN_NAME = re.compile(r"(^|_)(bos|eos|eot|pad|unk|sep|cls|mask|stop|start|end|think)_token$", re.IGNORECASE)
+# These names mean a credential in a request's body, though not among a task's own settings.
+SECRET_NAMES_IN_A_BODY = ("key", "connection_string")
+SECRET_NAME_IN_A_QUERY = re.compile(
+    r"(key|token|secret|password|auth\w*|credential|sig|signature|^code)$", re.IGNORECASE
+)
+# A user may call a source or a model anything, such as "token". So this many names at the start of a path, as in
+# data.train.NAME and models.NAME, are not searched for SECRET_NAME.
+NAMES_TO_SKIP = {"data": 3, "models": 2}
+
 WHOLE_URL = re.compile(r"[\w+]+://\S+")
-URL_PASSWORD = re.compile(r"(?<=://)[^/@\s]+@")
-URL_QUERY = re.compile(r"\b\w+://[^\s?]*\?\S+")
-# A key goes by many names there, so only values that are known to be none are shown.
-QUERY_VALUE = re.compile(r"(?<=[?&])(?!(?:api-version|region|endpoint_override|scheme)=)([^=&]+)=[^&'\"]*")
-MASKED_URL = re.compile(r"://(\*\*\*@|\S*[?&][^=&\s]+=\*\*\*)")
+USER_AND_PASSWORD = re.compile(r"(?<=://)[^/@\s]+@")  # The "me:word@" in https://me:word@host.
+URL_WITH_A_QUERY = re.compile(r"\b\w+://[^\s?]*\?\S+")
+# One name=value in a URL's query, unless its name is one of the few that are known to hold no credential.
+QUERY_PARAMETER = re.compile(r"(?<=[?&])(?!(?:api-version|region|endpoint_override|scheme)=)(?P<name>[^=&]+)=[^&'\"]*")
+MASKED_URL = re.compile(r"://(\*\*\*@|\S*[?&][^=&\s]+=\*\*\*)")  # It has a mask before its host, or in its query.
 
 
 def without_password(text: str) -> str:
-    """Masks what may be a credential in each URL of `text`, before the host or in the query."""
-    return URL_QUERY.sub(lambda url: QUERY_VALUE.sub(rf"\1={MASK}", url[0]), URL_PASSWORD.sub(f"{MASK}@", text))
+    """Returns `text` with whatever may be a credential masked in each of its URLs, before the host and in the query.
+
+    A key goes by many names in a query, so every value there is masked but those that are known to be harmless.
+    """
+
+    def with_query_masked(url: re.Match[str]) -> str:
+        return QUERY_PARAMETER.sub(rf"\g<name>={MASK}", url.group())
+
+    text = USER_AND_PASSWORD.sub(f"{MASK}@", text)
+    return URL_WITH_A_QUERY.sub(with_query_masked, text)
 
 
 def without_secrets(tree: Tree, schema: type[BaseModel] = Settings, sources: SourceTypes | None = None) -> Tree:
-    return dict(rewritten(tree, schema, _masked, sources))
+    """Returns a copy of `tree` with a mask in place of each credential."""
+    return dict(rewritten(tree, schema, _masked_value, sources))
 
 
 def word_without_secrets(word: str, schema: type[BaseModel] = Settings, sources: SourceTypes | None = None) -> str:
-    """For a `key=value` word, whose value may be a table or a list that holds a secret."""
+    """Returns a `key=value` word of the command line, with its whole value masked if any part of that is a secret."""
     try:
         tree = parse_words(split_words([word]), schema)
-    except UsageError:  # It is no setting, as with config=FILE.
+    except UsageError:  # The word is no setting, as with config=FILE.
         return word
     if without_secrets(tree, schema, sources) == tree:
         return word
-    return f"{word.partition('=')[0]}={MASK}"
+    key, _, _ = word.partition("=")
+    return f"{key}={MASK}"
 
 
 def check_nothing_is_masked(tree: Tree, schema: type[BaseModel], sources: SourceTypes | None = None) -> None:
-    """Raises if a mask stands where a secret was, as that would be sent in the secret's place."""
+    """Raises if a mask stands where a secret was, as the mask would be sent in the secret's place."""
     for leaf in leaves(tree, schema, sources):
         if _is_masked(leaf):
             raise UsageError(f"{leaf.key} holds a secret, which the run did not store. Give it again.")
 
 
 def holds_a_mask(value: Any) -> bool:
-    """Whether it looks masked. Earlier releases masked any text that looked like a secret, whatever its setting."""
+    """Returns whether `value` is a mask or has a masked URL in it, whatever setting it belongs to."""
     return isinstance(value, str) and (value == MASK or bool(MASKED_URL.search(value)))
+
+
+def is_undeclared_url(leaf: Leaf) -> bool:
+    """Returns whether the whole value is one URL, in a setting that declares no kind, such as a plain `str`."""
+    return leaf.kind is None and isinstance(leaf.value, str) and bool(WHOLE_URL.fullmatch(leaf.value))
 
 
 def _is_masked(leaf: Leaf) -> bool:
     if _is_secret(leaf):
         return leaf.value in MASKS
-    return (_is_declared_url(leaf) or is_undeclared_url(leaf)) and holds_a_mask(leaf.value)
+    may_be_a_url = _is_declared_url(leaf) or is_undeclared_url(leaf)
+    return may_be_a_url and holds_a_mask(leaf.value)
 
 
-def _masked(leaf: Leaf) -> Any:
+def _masked_value(leaf: Leaf) -> Any:
     if _is_secret(leaf):
         return MASK
     if _is_declared_url(leaf) and isinstance(leaf.value, str):
         return without_password(leaf.value)
-    if is_undeclared_url(leaf):
-        return QUERY_VALUE.sub(_masked_if_secret, URL_PASSWORD.sub(f"{MASK}@", leaf.value))
+    if is_undeclared_url(leaf):  # Its query may be part of what the task means, so less of it is masked.
+        url = USER_AND_PASSWORD.sub(f"{MASK}@", leaf.value)
+        return QUERY_PARAMETER.sub(_masked_if_secret, url)
     return leaf.value
 
 
 def _masked_if_secret(parameter: re.Match[str]) -> str:
-    return f"{parameter[1]}={MASK}" if SECRET_IN_A_QUERY.search(parameter[1]) else parameter[0]
+    name = parameter.group("name")
+    if SECRET_NAME_IN_A_QUERY.search(name):
+        return f"{name}={MASK}"
+    return parameter.group()
 
 
 def _is_secret(leaf: Leaf) -> bool:
-    """A value that can be any text is one if it stands under a name such as `api_key`, unless it has another kind."""
+    """Returns whether the whole value is a credential.
+
+    A declared kind decides. Without one, a value that can be any text is secret under a name such as `api_key`.
+    """
     if leaf.value is None or leaf.value == "":
         return False
     if leaf.kind is not None:
         return leaf.kind is Kind.SECRET
     if str not in leaf.types and Any not in leaf.types:
         return False
-    # The third name is one that the user gave a source, and the second one that they gave a model.
-    given_names = {"data": 3, "models": 2}.get(leaf.path[0], 0)
-    for name in leaf.path[given_names:]:
-        if SECRET_NAME.search(name) and not OF_A_TOKENIZER.search(name):
+    section = leaf.path[0]
+    for name in leaf.path[NAMES_TO_SKIP.get(section, 0) :]:
+        if SECRET_NAME.search(name) and not TOKENIZER_TOKEN_NAME.search(name):
             return True
-    return "extra_body" in leaf.path and leaf.path[-1] in SECRET_IN_A_BODY
+    return "extra_body" in leaf.path and leaf.path[-1] in SECRET_NAMES_IN_A_BODY
 
 
 def _is_declared_url(leaf: Leaf) -> bool:
+    """Returns whether the setting's kind is one whose value may be a URL."""
     return leaf.kind in (Kind.PLACE, Kind.ADDRESS)
-
-
-def is_undeclared_url(leaf: Leaf) -> bool:
-    """Whether its type does not tell, as with a plain `str` or `Any`, and all of its value is one URL."""
-    return leaf.kind is None and isinstance(leaf.value, str) and bool(WHOLE_URL.fullmatch(leaf.value))

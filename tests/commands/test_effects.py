@@ -181,7 +181,7 @@ def test_a_word_may_switch_off_a_part_of_the_config(tmp_path):
 
 def test_pythons_keywords_count_as_words(monkeypatch):
     keywords = {"task": "gsm8k", "budget": {"hours": 1}}
-    monkeypatch.setattr("raylrl.commands.arguments.read_yaml", lambda path: keywords)
+    monkeypatch.setattr("raylrl.commands.task_arguments.read_yaml", lambda path: keywords)
     with pytest.raises(UsageError, match=r"budget.hours would have no effect"):
         job_for("eval config=/dev/stdin")
 
@@ -228,7 +228,7 @@ def test_under_eval_a_given_sampling_wins_over_the_tasks_default(tmp_path, monke
     assert [evaluated_at(f"{command} {file}") for command in ("eval", "run")] == [0.7, 0]
     assert [evaluated_at(two_policies, name) for name in ("coder", "describer")] == [0, 0.1]
     keywords = as_settings({"task": "gsm8k", "profile": "gpu", "models.policy.sampling.temperature": 0.7})
-    monkeypatch.setattr("raylrl.commands.arguments.read_yaml", lambda path: keywords)
+    monkeypatch.setattr("raylrl.commands.task_arguments.read_yaml", lambda path: keywords)
     assert evaluated_at("eval config=/dev/stdin") == 0.7
 
 
