@@ -52,7 +52,7 @@ TRIALS = [
     ("transformers,vllm", [IPC_GARBLED], ["transformers: taking turns", "vllm: taking turns"]),
     ("transformers,run", [LEARNER_DIES, NO_ADVANTAGES], ["transformers: killed engine", "whole run"]),
 ]
-ON_A_CPU_TOO = "commands/selftest/checks.py", "(True,)) if testbed.gpus else", "(True,)) if True else"
+ON_A_CPU_TOO = "commands/selftest/checks.py", '_head") if testbed.gpus else', '_head") if True else'
 
 
 def outcomes(groups, faults):

@@ -1,9 +1,14 @@
-"""Reinforcement learning of language models on Ray. What a program or a task needs is exported here, and no more."""
+"""Reinforcement learning of language models on Ray. What a program or a task needs is exported here, and no more.
+
+Each name is imported when it is first used. So `import raylrl` is quick, and the learner's tensor code can be imported
+on a machine that has only torch and transformers.
+"""
 
 from importlib import import_module
+from itertools import chain
 from typing import TYPE_CHECKING, Any
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # These imports are only for type checkers and editors. They must agree with `_EXPORTS`.
     from raylrl.commands.compare import compare
     from raylrl.commands.python import evaluate, load_run, train
     from raylrl.config.kinds import Place
@@ -26,6 +31,7 @@ if TYPE_CHECKING:
     from raylrl.tasks.verdicts import read_json
     from raylrl.values import as_label, as_text, describe, embedded_value
 
+# The exported names, by the module within raylrl that defines them.
 _EXPORTS = {
     "commands.compare": ["compare"],
     "commands.python": ["evaluate", "load_run", "train"],
@@ -49,12 +55,12 @@ _EXPORTS = {
     "tasks.verdicts": ["read_json"],
     "values": ["as_label", "as_text", "describe", "embedded_value"],
 }
-__all__ = sorted(name for names in _EXPORTS.values() for name in names)
+__all__ = sorted(chain.from_iterable(_EXPORTS.values()))
 
 
 def __getattr__(name: str) -> Any:
-    # Lazy, so that the learner's tensor code imports on a machine that has only torch and transformers.
-    for module, names in _EXPORTS.items():
-        if name in names:
-            return getattr(import_module(f"raylrl.{module}"), name)
+    """Imports and returns an exported name. Python calls this for any attribute that the module does not have."""
+    for module_name, exported_names in _EXPORTS.items():
+        if name in exported_names:
+            return getattr(import_module(f"raylrl.{module_name}"), name)
     raise AttributeError(f"module 'raylrl' has no attribute {name!r}")

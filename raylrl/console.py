@@ -1,4 +1,4 @@
-"""Standard output holds a command's results and nothing else. All other text goes to standard error."""
+"""Prints to the terminal. Standard output holds only a command's results, and all other text goes to standard error."""
 
 import sys
 from collections.abc import Iterable, Iterator
@@ -6,47 +6,66 @@ from contextlib import contextmanager, redirect_stdout
 from contextvars import ContextVar
 from typing import TextIO
 
-_real_outputs: list[TextIO] = []
-_recording: ContextVar[list[str] | None] = ContextVar("recording", default=None)
+ELLIPSIS = "..."
+
+# Each active `only_results` has put here the stream that it replaced. The first is the real standard output.
+_replaced_outputs: list[TextIO] = []
+_recorded_lines: ContextVar[list[str] | None] = ContextVar("recorded_lines", default=None)
 
 
 def say(text: str) -> None:
+    """Prints a message for the user on standard error."""
     print(text, file=sys.stderr, flush=True)
-    if (lines := _recording.get()) is not None:
+    lines = _recorded_lines.get()
+    if lines is not None:
         lines.append(text)
 
 
 @contextmanager
 def recorded() -> Iterator[list[str]]:
-    """All that this thread says meanwhile."""
-    token = _recording.set(lines := list[str]())
+    """Yields a list that collects every text that this thread passes to `say` within the context."""
+    lines: list[str] = []
+    reset_token = _recorded_lines.set(lines)
     try:
         yield lines
     finally:
-        _recording.reset(token)
+        _recorded_lines.reset(reset_token)
 
 
 def printable(line: str) -> str:
-    """With its control characters spelled out, so that a model's text cannot command the terminal."""
-    return "".join(it if it.isprintable() or it == "\t" else it.encode("unicode_escape").decode() for it in line)
+    """Returns the line with its control characters escaped, so that a model's text cannot command the terminal."""
+    pieces = []
+    for character in line:
+        if character.isprintable() or character == "\t":
+            pieces.append(character)
+        else:
+            pieces.append(character.encode("unicode_escape").decode())
+    return "".join(pieces)
 
 
 def one_line(text: str, limit: int = 100) -> str:
-    return printable(text if len(text) <= limit else f"{text[: limit - 3]}...")
+    """Returns the text cut to `limit` characters, and then with its line breaks and control characters escaped."""
+    if len(text) > limit:
+        text = text[: limit - len(ELLIPSIS)] + ELLIPSIS
+    return printable(text)
 
 
 def print_results(lines: Iterable[str]) -> None:
-    output = _real_outputs[0] if _real_outputs else sys.stdout
-    output.writelines(it.removesuffix("\n") + "\n" for it in lines)
+    """Prints a command's results on the real standard output, even within `only_results`."""
+    output = _replaced_outputs[0] if _replaced_outputs else sys.stdout
+    output.writelines(line.removesuffix("\n") + "\n" for line in lines)
     output.flush()
 
 
 @contextmanager
 def only_results() -> Iterator[None]:
-    """Ray prints its nodes' warnings to standard output, from a thread, and a task's code may print too."""
-    _real_outputs.append(sys.stdout)
+    """Sends all that is printed within the context to standard error, except for what `print_results` prints.
+
+    Ray prints its nodes' warnings to standard output, from a thread, and a task's code may print too.
+    """
+    _replaced_outputs.append(sys.stdout)
     try:
         with redirect_stdout(sys.stderr):
             yield
     finally:
-        _real_outputs.pop()
+        _replaced_outputs.pop()

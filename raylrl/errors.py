@@ -1,35 +1,35 @@
-"""Errors whose message is the whole story: they are shown without a traceback."""
+"""raylrl's own errors, and helpers for their messages. Each message tells the whole story, so no traceback is shown.
+
+A *role* is one kind of process in a run, such as a learner, an engine or a judge. A *pool* holds the identical
+*replicas* of one role, and replaces those that fail. A *sync* sends a learner's new weights to its engines.
+"""
 
 import difflib
 from collections.abc import Iterable, Sequence
 
-CAUSED_BY_OUTAGE = {
-    "connection",
-    "timeout",
-    "server",
-    "rate_limit",
-}  # The kinds of `ModelFailure` that an outage gives.
-CAUSED_BY_INPUT = {"refused", "too_long"}  # The kinds that the text which was sent can cause.
+# These are values of `ModelFailure.kind`: those that an outage causes, and those that the text sent can cause.
+CAUSED_BY_OUTAGE = {"connection", "timeout", "server", "rate_limit"}
+CAUSED_BY_INPUT = {"refused", "too_long"}
 
 
 class RunError(Exception):
-    """The run cannot go on. Exit status 1."""
+    """The run cannot go on. The command ends with exit status 1."""
 
 
 class UsageError(RunError):
-    """Bad settings or data. Exit status 2."""
+    """The settings or the data are at fault. The command ends with exit status 2."""
 
 
 class CannotPlayBack(UsageError):
-    """The task asks for more than the given replies can stand for."""
+    """A task is being run on given replies, with no model, and asks for something that those cannot supply."""
 
 
 class SkipRow(ValueError):
-    """From a task's `validate`: the row is of no use, and is skipped and counted whatever `data.on_bad_row` says."""
+    """A task's `validate` raises this to have a useless row skipped and counted, whatever `data.on_bad_row` says."""
 
 
 class StorageError(UsageError):
-    """A folder or a bucket cannot be read or written, perhaps only for now."""
+    """A folder or a bucket cannot be read or written, perhaps only for a while."""
 
 
 class DamagedCheckpoint(RunError):
@@ -40,8 +40,9 @@ class RoleFailure(RunError):
     """A process died, hung or failed. The run can start again from its last checkpoint."""
 
     role = ""
+    """The name by which messages call the process."""
     nodes: Sequence[str] = ()
-    """Where it ran, if that is known."""
+    """The nodes that the process ran on, if those are known."""
     is_of_learner = False
     """Whether the process was a learner's. The engines and judges may then be kept when the run restarts."""
 
@@ -51,7 +52,7 @@ class RoleTimeout(RoleFailure):
 
 
 class RoleException(RoleFailure):
-    """A role raised an exception that is none of ours."""
+    """A role raised an exception that is not one of raylrl's own."""
 
 
 class LearnerFailure(RoleFailure):
@@ -59,11 +60,12 @@ class LearnerFailure(RoleFailure):
 
     def __init__(self, failure: RoleFailure) -> None:
         super().__init__(failure)
-        self.role, self.nodes = failure.role, failure.nodes
+        self.role = failure.role
+        self.nodes = failure.nodes
 
 
 class NodeDraining(RoleFailure):
-    """A learner's node is about to go."""
+    """A node that a learner runs on is about to be shut down."""
 
 
 class BudgetSpent(RunError):
@@ -87,7 +89,7 @@ class TaskError(CallFailed):
 
 
 class ChannelBroken(RunError):
-    """A broadcast failed, and left the learner healthy."""
+    """A broadcast of weights to the engines failed, and left the learner healthy."""
 
 
 class EngineFailure(RoleFailure):
@@ -95,13 +97,14 @@ class EngineFailure(RoleFailure):
 
 
 class SyncError(RunError):
-    """An engine's weights are not the learner's."""
+    """An engine's weights differ from the learner's after a sync."""
 
 
 class ModelFailure(Exception):
     """One call to a model got no answer. The run goes on."""
 
     kind = "server"
+    """The cause, in one word, such as "timeout" or "refused"."""
 
     def __init__(self, message: str, kind: str | None = None) -> None:
         super().__init__(message)
@@ -109,13 +112,13 @@ class ModelFailure(Exception):
 
 
 class PromptTooLong(ModelFailure, UsageError, ValueError):
-    """A prompt and its reply budget exceed the context of a model that we host."""
+    """A prompt and its reply budget exceed the context of a model that raylrl hosts."""
 
     kind = "too_long"
 
 
 class ContextOverflow(PromptTooLong):
-    """A trajectory's own turns have filled the context."""
+    """The turns of a multi-turn conversation have filled the model's context."""
 
 
 class SandboxFailure(Exception):
@@ -127,43 +130,51 @@ class CallExpired(SandboxFailure):
 
 
 def errors_in(error: BaseException) -> list[BaseException]:
-    """Those within an `ExceptionGroup`, such as a `TaskGroup` raises, at any depth. Any other error stands alone."""
+    """Returns the errors within an `ExceptionGroup`, at any depth. Any other error is returned alone in a list."""
     if not isinstance(error, BaseExceptionGroup):
         return [error]
-    found = []
-    for part in error.exceptions:
-        found += errors_in(part)
-    return found
+    errors = []
+    for inner_error in error.exceptions:
+        errors += errors_in(inner_error)
+    return errors
 
 
 def ours_in(error: BaseException) -> Exception | None:
-    """The error of ours that has escaped from a user's code, alone or in a group. None if the fault is that code's.
+    """Returns raylrl's own error if one has passed through a user's code, or None if that code is itself at fault.
 
-    An error that stops the run comes first. One that costs only a row does not hide a bug that stands beside it.
+    `error` may be an `ExceptionGroup`. In a group, an error that stops the run takes precedence. A failed call, which
+    costs only one row, is returned only if the group holds nothing else, so that it never hides a bug of the user's.
     """
     errors = errors_in(error)
-    for part in errors:
-        if isinstance(part, RunError) and not isinstance(part, ModelFailure):
-            return part
-    failures = [part for part in errors if isinstance(part, ModelFailure | SandboxFailure)]
-    if len(failures) < len(errors):
+    for candidate in errors:
+        if isinstance(candidate, RunError) and not isinstance(candidate, ModelFailure):
+            return candidate
+    failed_calls = [candidate for candidate in errors if isinstance(candidate, ModelFailure | SandboxFailure)]
+    if len(failed_calls) < len(errors):
         return None
-    # A prompt that is too long counts against the policy or the row, which an outage beside it must not.
-    return min(failures, key=lambda failure: isinstance(failure, PromptTooLong))
+    # A prompt that is too long counts against the policy or the row, and an outage must not. So any other cause wins.
+    for failed_call in failed_calls:
+        if not isinstance(failed_call, PromptTooLong):
+            return failed_call
+    return failed_calls[0]
 
 
 def did_you_mean(name: str, known: Iterable[str]) -> str:
-    """A sentence that offers the known name nearest to `name`, or else lists them all."""
+    """Returns a sentence that offers the known name nearest to `name`, or lists them all if none is near."""
     names = sorted(known)
     nearest = difflib.get_close_matches(name, names, n=1)
-    return f"Did you mean {nearest[0]}?" if nearest else f"Choose from: {', '.join(names) or 'nothing'}."
+    if nearest:
+        return f"Did you mean {nearest[0]}?"
+    return f"Choose from: {', '.join(names) or 'nothing'}."
 
 
 def first_sentence(error: BaseException) -> str:
-    """Our own errors say what happened in their first sentence, and give advice after it."""
-    return first_line(error).partition(". ")[0].rstrip(":.") + "."
+    """Returns an error's first sentence. raylrl's errors say there what happened, and give advice after it."""
+    sentence, _, _ = first_line(error).partition(". ")
+    return sentence.rstrip(":.") + "."
 
 
 def first_line(error: BaseException) -> str:
-    """A library's error, short enough to quote in ours."""
-    return next(iter(str(error).strip().splitlines()), type(error).__name__)
+    """Returns the first line of an error's message, or else its type's name, to quote in a message of raylrl's."""
+    lines = str(error).strip().splitlines()
+    return lines[0] if lines else type(error).__name__

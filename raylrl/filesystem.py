@@ -1,4 +1,8 @@
-"""Files in a folder, or in a bucket at an s3:// or gs:// URL, through pyarrow. Keys come from the environment."""
+"""Reads and writes files in a local folder or in a bucket, through pyarrow.
+
+A *place* is a local path, or an s3:// or gs:// URL. A URL may have options after a "?", such as the bucket's region.
+The keys for a bucket come from the environment.
+"""
 
 import os
 import shutil
@@ -15,26 +19,34 @@ from raylrl.console import say
 from raylrl.errors import RunError, StorageError, UsageError, first_line
 
 SCHEMES = ("s3", "gs")
-PROBE = ".probe-"
-CHUNK_BYTES = 2**24
+PROBE_PREFIX = ".probe-"  # A file that is written only to test a place has a name that begins so.
+COPY_CHUNK_BYTES = 2**24
 
+# This decorator calls a function again after each StorageError, with growing pauses, for up to five minutes.
 retry_storage = retry(
     retry=retry_if_exception_type(StorageError), wait=wait_exponential(max=60), stop=stop_after_delay(300), reraise=True
 )
 
 
 async def retry_until_stored(write: Callable[[], Awaitable[object]], timeout_s: float) -> None:
-    """Gives someone time to see to a full disk, or to a bucket that is down."""
+    """Calls `write` until it raises no StorageError. Raises RunError if it still does after `timeout_s`.
 
-    def warn(state: Any) -> None:
-        if state.attempt_number == 1:
-            say(f"{state.outcome.exception()} The run waits for up to {timeout_s:g} s (timeouts.storage_s).")
+    This gives someone time to see to a full disk, or to a bucket that is down.
+    """
 
-    waits: dict[str, Any] = {"wait": wait_exponential(0.5, max=30), "stop": stop_after_delay(timeout_s)}
+    def warn_once(retry_state: Any) -> None:
+        if retry_state.attempt_number == 1:
+            say(f"{retry_state.outcome.exception()} The run waits for up to {timeout_s:g} s (timeouts.storage_s).")
+
+    attempts = AsyncRetrying(
+        retry=retry_if_exception_type(StorageError),
+        wait=wait_exponential(multiplier=0.5, max=30),
+        stop=stop_after_delay(timeout_s),
+        before_sleep=warn_once,
+        reraise=True,
+    )
     try:
-        async for attempt in AsyncRetrying(
-            retry=retry_if_exception_type(StorageError), before_sleep=warn, reraise=True, **waits
-        ):
+        async for attempt in attempts:
             with attempt:
                 await write()
     except StorageError as error:
@@ -46,22 +58,36 @@ def is_url(place: str | Path) -> bool:
 
 
 def join_path(place: str | Path, *names: str) -> str:
-    """A path or a URL below `place`. A URL keeps its options, which follow the "?"."""
-    base, mark, options = str(place).partition("?") if is_url(place) else (str(place), "", "")
-    return "/".join([base.rstrip("/"), *names]) + mark + options
+    """Returns the path or URL of `names` below `place`. A URL keeps its options."""
+    path, options = _split_off_options(str(place)) if is_url(place) else (str(place), "")
+    return "/".join([path.rstrip("/"), *names]) + options
 
 
 def absolute(place: str) -> str:
-    return place if is_url(place) else str(Path(place).expanduser().resolve())
+    """Returns a local path in its absolute form, with links resolved. Returns a URL unchanged."""
+    if is_url(place):
+        return place
+    return str(Path(place).expanduser().resolve())
 
 
 def last_name(place: str) -> str:
-    return (place.partition("?")[0] if is_url(place) else place).rstrip("/").rpartition("/")[2]
+    """Returns the last part of a path or a URL, such as "run" for s3://bucket/run?region=a."""
+    if is_url(place):
+        place, _ = _split_off_options(place)
+    return place.rstrip("/").split("/")[-1]
 
 
 def parent_of(url: str) -> str:
-    base, mark, options = url.partition("?")
-    return base.rstrip("/").rpartition("/")[0] + mark + options
+    """Returns the URL of the folder that holds `url`, with the same options."""
+    path, options = _split_off_options(url)
+    parent_path, _, _ = path.rstrip("/").rpartition("/")
+    return parent_path + options
+
+
+def _split_off_options(url: str) -> tuple[str, str]:
+    """Returns the URL without its options, and the options with their leading "?", or "" if there are none."""
+    path, question_mark, options = url.partition("?")
+    return path, question_mark + options
 
 
 @contextmanager
@@ -75,26 +101,29 @@ def storage_errors(action: str, place: str | Path) -> Iterator[None]:
         if is_url(place):
             advice = "Check that the bucket exists, and that the environment has keys for it."
             raise StorageError(f"Cannot {action} {place}: {first_line(error).rstrip('.')}. {advice}") from None
-        number = getattr(error, "errno", None)
-        raise StorageError(
-            f"Cannot {action} {place}: {os.strerror(number) if number else first_line(error)}."
-        ) from None
+        error_number = getattr(error, "errno", None)
+        cause = os.strerror(error_number) if error_number else first_line(error)
+        raise StorageError(f"Cannot {action} {place}: {cause}.") from None
 
 
 def write_whole(file: Path, *content: bytes | memoryview, flush: bool = False) -> None:
-    """The file appears whole or not at all."""
-    partial = file.with_name(f".{file.name}.{os.getpid()}")
+    """Writes the pieces of `content` to a local file, which appears whole or not at all.
+
+    With `flush`, the contents are on the disk before the file appears.
+    """
+    partial_file = file.with_name(f".{file.name}.{os.getpid()}")
     try:
-        with partial.open("wb") as stream:
+        with partial_file.open("wb") as stream:
             stream.writelines(content)
         if flush:
-            flush_to_disk(partial)
-        partial.replace(file)
+            flush_to_disk(partial_file)
+        partial_file.replace(file)
     finally:
-        partial.unlink(missing_ok=True)
+        partial_file.unlink(missing_ok=True)
 
 
 def flush_to_disk(path: Path) -> None:
+    """Waits until the operating system has written a file's contents, or a folder's entries, to the disk."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -102,134 +131,161 @@ def flush_to_disk(path: Path) -> None:
         os.close(descriptor)
 
 
-def _local_sizes(root: Path) -> Iterator[tuple[str, int]]:
-    """Linked folders are not entered, or pruning a checkpoint that was moved and linked would delete the moved one."""
+def _local_sizes(root: Path) -> dict[str, int]:
+    """Returns the size of every file below `root`, by its relative name.
+
+    Linked folders are not entered, or pruning a checkpoint that was moved and linked would delete the moved one.
+    """
 
     def raise_unless_gone(error: OSError) -> None:
         if not isinstance(error, FileNotFoundError | NotADirectoryError):
             raise error
 
-    for file in (Path(parent, name) for parent, _, names in os.walk(root, onerror=raise_unless_gone) for name in names):
-        with suppress(FileNotFoundError):  # A live run has pruned it since.
-            yield file.relative_to(root).as_posix(), file.stat().st_size
+    sizes = {}
+    for folder, _, file_names in os.walk(root, onerror=raise_unless_gone):
+        for file_name in file_names:
+            file = Path(folder, file_name)
+            with suppress(FileNotFoundError):  # A live run may have deleted the file since it was listed.
+                sizes[file.relative_to(root).as_posix()] = file.stat().st_size
+    return sizes
 
 
 class Store:
-    """The files at and below one path or URL, by their relative names. Every failure is a `StorageError`.
+    """The files at and below one place, by their relative names. Every failure is a `StorageError`.
 
-    It adds what pyarrow lacks on a local disk: atomic, synced writes, and a listing that does not follow links.
+    On a local disk, this adds what pyarrow lacks: atomic, synced writes, and a listing that does not follow links.
+    Streams are opened with `compression=None`, or pyarrow would compress or decompress a file by its extension.
     """
 
     def __init__(self, place: str | Path) -> None:
         from pyarrow.fs import FileSystem, LocalFileSystem
 
-        self.place, self._is_local = str(place), not is_url(place)
+        self.place = str(place)
+        self._is_local = not is_url(place)
         if self._is_local:
-            self._system, self._root = LocalFileSystem(), str(Path(place).absolute())
+            self._file_system = LocalFileSystem()
+            self._root = str(Path(place).absolute())
             return
-        parts, shown = urlsplit(self.place), without_password(self.place)
-        if parts.scheme not in SCHEMES or not parts.netloc:
-            raise UsageError(f"{shown} is neither a folder nor an s3:// or gs:// URL with a bucket.")
-        if parts.password:
-            raise UsageError(f"{shown} holds a key, which would be stored. Set it in the environment.")
-        self._root = f"{parts.netloc.rpartition('@')[2]}{unquote(parts.path)}".rstrip("/")
+
+        url = urlsplit(self.place)
+        safe_place = without_password(self.place)
+        if url.scheme not in SCHEMES or not url.netloc:
+            raise UsageError(f"{safe_place} is neither a folder nor an s3:// or gs:// URL with a bucket.")
+        if url.password:
+            raise UsageError(f"{safe_place} holds a key, which would be stored. Set it in the environment.")
+        _, _, bucket_name = url.netloc.rpartition("@")  # A user's name may precede it.
+        self._root = f"{bucket_name}{unquote(url.path)}".rstrip("/")
         with storage_errors("reach", place):
-            self._system, _ = FileSystem.from_uri(parts._replace(path="").geturl())
+            self._file_system, _ = FileSystem.from_uri(url._replace(path="").geturl())
 
     def listing(self) -> dict[str, Any]:
-        """pyarrow's `FileInfo` for each file and folder at its top."""
-        return {name: it for name, it in self._list("", recursive=False).items() if not name.startswith(PROBE)}
+        """Returns pyarrow's `FileInfo` for each file and folder directly in this place, by its name."""
+        entries = self._list("", recursive=False)
+        return {name: entry for name, entry in entries.items() if not name.startswith(PROBE_PREFIX)}
 
     def sizes(self, folder: str = "") -> dict[str, int]:
-        """The size of every file below `folder`, by its name within that."""
+        """Returns the size of every file below `folder`, by its name relative to that folder."""
         if self._is_local:
             with storage_errors("list", self.place):
-                return dict(_local_sizes(Path(self._path(folder))))
-        return {name: it.size for name, it in self._list(folder, recursive=True).items() if it.is_file}
+                return _local_sizes(Path(self._path(folder)))
+        entries = self._list(folder, recursive=True)
+        return {name: entry.size for name, entry in entries.items() if entry.is_file}
 
     def has(self, name: str) -> bool:
-        return self._kind(name) != "NotFound"
+        """Returns whether there is a file or a folder with this name."""
+        return self._file_type(name) != "NotFound"
 
     def is_folder(self) -> bool:
-        return self._kind("") == "Directory"
+        """Returns whether the place itself is a folder."""
+        return self._file_type("") == "Directory"
 
     def read(self, name: str = "") -> bytes:
-        with storage_errors("read", self.place), self._system.open_input_stream(self._path(name), None) as stream:
+        """Returns the contents of the named file, or by default of the place itself."""
+        with storage_errors("read", self.place), self._open_to_read(name) as stream:
             return bytes(stream.read())
 
     @contextmanager
     def opened(self, name: str) -> Iterator[BinaryIO]:
-        """A stream that can seek, for reading parts of a large file."""
-        with storage_errors("read", self.place), self._system.open_input_file(self._path(name)) as stream:
+        """Yields a stream that can seek, for reading parts of a large file."""
+        with storage_errors("read", self.place), self._file_system.open_input_file(self._path(name)) as stream:
             yield stream
 
     def write(self, name: str, content: bytes) -> None:
-        """The file appears whole or not at all, and outlasts a crash of this machine."""
+        """Writes a file, which appears whole or not at all, and outlasts a crash of this machine."""
         with storage_errors("write to", self.place):
             if not self._is_local:
-                with self._system.open_output_stream(self._path(name), None) as stream:
+                with self._open_to_write(name) as stream:
                     stream.write(content)
                 return
-            (file := Path(self._path(name))).parent.mkdir(parents=True, exist_ok=True)
+            file = Path(self._path(name))
+            file.parent.mkdir(parents=True, exist_ok=True)
             write_whole(file, content, flush=True)
             with suppress(OSError):  # Some file systems cannot flush a folder.
                 flush_to_disk(file.parent)
 
     def remove(self, *names: str) -> None:
-        """Removes files in this order. One that is not there is no error."""
+        """Removes files in this order. A file that is not there is no error."""
         for name in names:
             with storage_errors("remove from", self.place), suppress(FileNotFoundError):
-                self._system.delete_file(self._path(name))
-            with suppress(OSError):  # As in a bucket, a folder ends with its last file.
-                for folder in Path(name).parents[:-1] if self._is_local else ():
-                    Path(self._root, folder).rmdir()
+                self._file_system.delete_file(self._path(name))
+            if self._is_local:
+                self._remove_empty_parents(name)
 
     def upload(self, name: str, file: Path) -> None:
-        with (
-            file.open("rb") as source,
-            storage_errors("write to", self.place),
-            self._system.open_output_stream(self._path(name), None) as stream,
-        ):
-            shutil.copyfileobj(source, stream, CHUNK_BYTES)
+        """Copies a local file into this place, under `name`."""
+        with file.open("rb") as source, storage_errors("write to", self.place), self._open_to_write(name) as target:
+            shutil.copyfileobj(source, target, COPY_CHUNK_BYTES)
 
     def download(self, name: str, file: Path) -> None:
-        """The local file appears whole or not at all."""
-        partial = file.with_name(f".{file.name}.partial")
-        with (
-            storage_errors("read", self.place),
-            self._system.open_input_stream(self._path(name), None) as stream,
-            partial.open("wb") as target,
-        ):
-            shutil.copyfileobj(stream, target, CHUNK_BYTES)
-        partial.replace(file)
+        """Copies the named file to a local file, which appears whole or not at all."""
+        partial_file = file.with_name(f".{file.name}.partial")
+        with storage_errors("read", self.place), self._open_to_read(name) as source, partial_file.open("wb") as target:
+            shutil.copyfileobj(source, target, COPY_CHUNK_BYTES)
+        partial_file.replace(file)
 
     @contextmanager
     def probe(self) -> Iterator[str]:
-        """The name of an empty file in this place, for as long as the context lasts."""
-        name = f"{PROBE}{os.urandom(4).hex()}"
+        """Writes an empty file in this place, yields its name, and removes it afterwards."""
+        name = f"{PROBE_PREFIX}{os.urandom(4).hex()}"
         self.write(name, b"")
         try:
             yield name
         finally:
-            with suppress(StorageError):  # A key that may only add objects still serves.
+            with suppress(StorageError):  # A key that may only add objects is still good enough for a run.
                 self.remove(name)
 
     def check_writable(self) -> None:
+        """Raises StorageError unless a file can be written here."""
         with self.probe():
             pass
 
+    def _remove_empty_parents(self, name: str) -> None:
+        """Removes the local folders that held only this file. In a bucket too, a folder ends with its last file."""
+        folders_below_root = Path(name).parents[:-1]
+        with suppress(OSError):  # The first folder that is not empty ends the loop.
+            for folder in folders_below_root:
+                Path(self._root, folder).rmdir()
+
     def _list(self, folder: str, *, recursive: bool) -> dict[str, Any]:
+        """Returns each entry's `FileInfo`, by its name relative to `folder`. A file or a missing folder has none."""
         from pyarrow.fs import FileSelector
 
-        root = self._path(folder)
+        path = self._path(folder)
         with storage_errors("list", self.place), suppress(NotADirectoryError):
-            found = self._system.get_file_info(FileSelector(root, allow_not_found=True, recursive=recursive))
-            return {it.path.removeprefix(f"{root}/"): it for it in found}
+            entries = self._file_system.get_file_info(FileSelector(path, allow_not_found=True, recursive=recursive))
+            return {entry.path.removeprefix(f"{path}/"): entry for entry in entries}
         return {}
 
-    def _kind(self, name: str) -> str:
+    def _file_type(self, name: str) -> str:
+        """Returns the name of pyarrow's `FileType` for this entry, such as "File", "Directory" or "NotFound"."""
         with storage_errors("read", self.place):
-            return str(self._system.get_file_info(self._path(name)).type.name)
+            return str(self._file_system.get_file_info(self._path(name)).type.name)
+
+    def _open_to_read(self, name: str) -> Any:
+        return self._file_system.open_input_stream(self._path(name), compression=None)
+
+    def _open_to_write(self, name: str) -> Any:
+        return self._file_system.open_output_stream(self._path(name), compression=None)
 
     def _path(self, name: str) -> str:
         return f"{self._root}/{name}".rstrip("/")

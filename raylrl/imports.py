@@ -1,4 +1,4 @@
-"""Imports that need care: large ones, which are most of a role's start-up, and those of optional packages."""
+"""Helps with imports that need care: large ones, which are most of a process's start-up, and optional packages."""
 
 import atexit
 import gc
@@ -9,26 +9,36 @@ from importlib.util import find_spec
 
 from raylrl.errors import UsageError
 
-LARGE_IMPORT_MODULES = 100
+LARGE_IMPORT_MODULES = 100  # An import that loads this many modules counts as large.
 
-atexit.register(gc.unfreeze)  # Or extensions report their objects as leaked.
+# `quick_imports` freezes objects. If they stayed frozen at exit, compiled extensions would report them as leaked.
+atexit.register(gc.unfreeze)
 
 
 def require_extra(extra: str, modules: Iterable[str], needed_by: str) -> None:
-    """Raises unless each of `modules`, which pip installs with raylrl[`extra`], can be imported."""
-    if missing := [it for it in modules if not find_spec(it)]:
+    """Raises UsageError unless all `modules`, which pip installs with raylrl[`extra`], can be imported.
+
+    `needed_by` names the feature that needs them, and begins the error's message.
+    """
+    missing = [module for module in modules if not find_spec(module)]
+    if missing:
         raise UsageError(f"{needed_by} needs {', '.join(missing)}. In raylrl's folder, run: pip install '.[{extra}]'")
 
 
 @contextmanager
 def quick_imports() -> Iterator[None]:
-    """Modules are never garbage, so the collector neither scans them as they load nor in its later passes."""
-    was_enabled, modules = gc.isenabled(), len(sys.modules)
+    """Speeds up the imports within the context, by keeping the garbage collector away from them.
+
+    Modules never become garbage. So the collector is paused while they load, and after a large import all existing
+    objects are frozen, which leaves them out of its later passes.
+    """
+    was_enabled = gc.isenabled()
+    module_count_before = len(sys.modules)
     gc.disable()
     try:
         yield
     finally:
-        if len(sys.modules) >= modules + LARGE_IMPORT_MODULES:
+        if len(sys.modules) - module_count_before >= LARGE_IMPORT_MODULES:
             gc.freeze()
         if was_enabled:
             gc.enable()

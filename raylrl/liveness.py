@@ -1,4 +1,8 @@
-"""Tells a process that is slow from one that hangs, so that a deadline can time silence and not work."""
+"""Tells a process that is slow from one that hangs, so that a deadline can limit silence and not work.
+
+Whoever waits for a process asks it for `process_activity` from time to time. If the answer has changed, the process has
+made progress. Work that would not show in that answer by itself reports its progress by calling `tick`.
+"""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -8,42 +12,52 @@ from pathlib import Path
 import psutil
 from filelock import FileLock, Timeout
 
-NOISE_BYTES = 2**24  # An idle Ray worker reads, writes and grows a little too.
+# Memory and I/O are counted in units of this size, as an idle Ray worker reads, writes and grows a little too.
+NOISE_BYTES = 2**24
 LOCK_POLL_S = 1
-STORAGE = "storage"
+STORAGE = "storage"  # This is the kind of work that writing or reading a checkpoint's files ticks.
 
-_ticks: Counter[str] = Counter()
+_tick_counts: Counter[str] = Counter()
 
 
 def tick(work: str) -> None:
-    """Says that a piece of this `work` is done, where that leaves no trace in the host's memory or files."""
-    _ticks[work] += 1
+    """Records that this process has finished one more piece of the kind of work that is called `work`."""
+    _tick_counts[work] += 1
 
 
 def ticks(work: str) -> int:
-    return _ticks[work]
+    """Returns how often this process has called `tick` for this kind of work."""
+    return _tick_counts[work]
 
 
 def process_activity() -> object:
-    """It changes while this process or a child downloads, loads or compiles.
+    """Returns a value that keeps changing while this process or a child downloads, loads, compiles or ticks.
 
     Processor time does not count, as a process that waits for a lost peer in NCCL or CUDA spins.
     """
-    processes, size, moved = [psutil.Process(), *psutil.Process().children(recursive=True)], 0, 0
+    this_process = psutil.Process()
+    processes = [this_process, *this_process.children(recursive=True)]
+    memory_bytes = 0
+    io_bytes = 0
     for process in processes:
-        with suppress(psutil.Error, AttributeError):  # It may have ended, and macOS counts no input or output.
-            size += process.memory_info().rss
-            moved += process.io_counters().read_chars + process.io_counters().write_chars
-    return _ticks.total(), {it.pid for it in processes}, size // NOISE_BYTES, moved // NOISE_BYTES
+        with suppress(psutil.Error, AttributeError):  # The process may have ended, and macOS has no `io_counters`.
+            memory_bytes += process.memory_info().rss
+            io_counters = process.io_counters()
+            io_bytes += io_counters.read_chars + io_counters.write_chars
+    process_ids = {process.pid for process in processes}
+    return _tick_counts.total(), process_ids, memory_bytes // NOISE_BYTES, io_bytes // NOISE_BYTES
 
 
 @contextmanager
 def locked(path: Path) -> Iterator[None]:
-    """A lock on a download or a merge. Waiting for it counts as work, as its holder has a deadline of its own."""
+    """Holds a lock on the file at `path`, so that only one process makes a download or merges a model.
+
+    Waiting for the lock counts as progress, as the process that holds it has a deadline of its own.
+    """
     lock = FileLock(path)
     while not lock.is_locked:
         with suppress(Timeout):
-            lock.acquire(LOCK_POLL_S)
+            lock.acquire(timeout=LOCK_POLL_S)
         tick("lock")
     try:
         yield

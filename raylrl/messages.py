@@ -1,4 +1,8 @@
-"""A conversation as tasks and chat templates see it: a list of messages, each a plain dictionary."""
+"""Helpers for a conversation as tasks and chat templates see it: a list of messages, each a plain dictionary.
+
+Beside the usual roles, a list may have two of raylrl's own. A first message with the role "tools" lists the tools on
+offer. A last message with the role "prefill" holds the text with which the next reply is made to begin.
+"""
 
 import re
 from collections.abc import Sequence
@@ -7,20 +11,22 @@ from typing import Any
 from raylrl.conversation.reading import read_conversation
 from raylrl.conversation.types import Message
 
+# Some data sets, such as hh-rlhf, fold a whole dialogue into one text: "Human: ...\n\nAssistant: ...".
 FOLDED_DIALOGUE = re.compile(r"\s*Human:.*\n\nAssistant:", re.DOTALL)
-SPEAKER = re.compile(r"(?:\A\s*|\n\n)(Human|Assistant):")
-# On a prompt's first message: options for the chat template, and whether the text has been through one already.
+SPEAKER_LABEL = re.compile(r"(?:\A\s*|\n\n)(Human|Assistant):")
+# A prompt's first message may hold options for the chat template, and say that its text has been through one already.
 FOR_THE_TEMPLATE = ("chat_template_kwargs", "is_templated")
 
 
 def as_messages(conversation: Any, *, reasoning: bool = True) -> list[Message]:
-    """A conversation in any layout as messages. A plain string is one user turn. Raises ValueError for a bad one.
+    """Returns a conversation in any supported layout as a list of messages. Raises ValueError for a bad one.
 
-    Each message keeps all of its fields. With `reasoning=False`, the assistant's turns lose their reasoning.
+    A plain string is one user turn. Each message keeps all of its fields. With `reasoning=False`, the assistant's
+    turns lose their reasoning.
     """
     if isinstance(conversation, str) and not conversation.lstrip().startswith("["):
         conversation = [{"role": "user", "content": conversation}]
-    if _is_plain(conversation):
+    if _needs_no_parsing(conversation):
         return [{"role": message["role"], "content": message["content"]} for message in conversation]
     parsed = read_conversation(conversation)
     if not reasoning:
@@ -29,68 +35,83 @@ def as_messages(conversation: Any, *, reasoning: bool = True) -> list[Message]:
     return parsed.messages()
 
 
-def _is_plain(conversation: Any) -> bool:
-    """Whether it is valid as it stands, and has only roles and texts. Nearly all are, and this is quick to see."""
+def _needs_no_parsing(conversation: Any) -> bool:
+    """Returns whether this is a valid list of messages with only a role and a text each. Nearly all of them are."""
     if not isinstance(conversation, list) or not conversation:
         return False
-    for place, message in enumerate(conversation):
+    for index, message in enumerate(conversation):
         if type(message) is not dict or len(message) != 2 or type(message.get("content")) is not str:
             return False
         role = message.get("role")
-        if role not in ("user", "assistant") and not (role == "system" and place == 0):
+        if role not in ("user", "assistant") and not (role == "system" and index == 0):
             return False
     return bool(conversation[0]["content"].strip())
 
 
 def as_turns(messages: Sequence[Message] | str) -> list[Message]:
-    """What a task's code passes as a prompt. Here a string is always one user turn."""
-    return [{"role": "user", "content": messages}] if isinstance(messages, str) else as_messages(messages)
+    """Returns the messages of a prompt that a task's code has passed. Here a string is always one user turn."""
+    if isinstance(messages, str):
+        return [{"role": "user", "content": messages}]
+    return as_messages(messages)
 
 
 def unfolded(prompt: list[Message]) -> list[Message]:
-    """The turns of a whole dialogue that stands in one, as in hh-rlhf, without its last answer. Any other as it is."""
-    *turns, last = prompt
-    if any(turn["role"] != "system" for turn in turns) or not FOLDED_DIALOGUE.match(last["content"]):
+    """Splits a message that holds a whole "Human: ... Assistant: ..." dialogue into turns, and drops its last answer.
+
+    Only system messages may precede that message, and they are kept. Any other prompt is returned unchanged.
+    """
+    *turns, last_message = prompt
+    if any(turn["role"] != "system" for turn in turns) or not FOLDED_DIALOGUE.match(last_message["content"]):
         return prompt
-    _, *pieces = SPEAKER.split(last["content"])
+    # Splitting gives the text before the first label, and then each speaker followed by that speaker's text.
+    _, *pieces = SPEAKER_LABEL.split(last_message["content"])
     for speaker, text in zip(pieces[::2], pieces[1::2], strict=True):
-        turns.append({"role": "user" if speaker == "Human" else "assistant", "content": text.strip()})
+        role = "user" if speaker == "Human" else "assistant"
+        turns.append({"role": role, "content": text.strip()})
     while turns[-1]["role"] == "assistant":
         turns.pop()
     return turns
 
 
 def split_prefill(messages: list[Message]) -> tuple[list[Message], str]:
-    """The turns, and the text with which the reply is made to begin."""
-    return (messages[:-1], messages[-1]["content"]) if messages[-1]["role"] == "prefill" else (messages, "")
+    """Returns the messages without any prefill, and the prefill's text, which is empty if there is none."""
+    if messages[-1]["role"] == "prefill":
+        return messages[:-1], messages[-1]["content"]
+    return messages, ""
 
 
 def with_system(messages: list[Message], text: str | None) -> list[Message]:
-    """With `text` as the system message, unless the prompt has one, or has been through a template."""
+    """Returns the prompt with `text` as its system message, unless it has one or has been through a chat template."""
     if not text or any(message["role"] == "system" or message.get("is_templated") for message in messages):
         return messages
-    if messages[0]["role"] == "tools":
-        return [messages[0], {"role": "system", "content": text}, *messages[1:]]
-    options = {key: value for key, value in messages[0].items() if key in FOR_THE_TEMPLATE}
-    return [{"role": "system", "content": text} | options, *messages]
+    system_message = {"role": "system", "content": text}
+    first_message = messages[0]
+    if first_message["role"] == "tools":
+        return [first_message, system_message, *messages[1:]]
+    # The template's options are read from the first message, which the system message becomes.
+    template_fields = {key: value for key, value in first_message.items() if key in FOR_THE_TEMPLATE}
+    return [system_message | template_fields, *messages]
 
 
 def without_system(messages: list[Message]) -> list[Message]:
-    """For a model that has no system role."""
-    first, *rest = messages
-    if first["role"] != "system":
+    """Returns the messages with a leading system message's text given to the user, for a model with no system role."""
+    first_message, *later_messages = messages
+    if first_message["role"] != "system":
         return messages
-    if rest and rest[0]["role"] == "user":
-        return [rest[0] | {"content": f"{first['content']}\n\n{rest[0]['content']}"}, *rest[1:]]
-    return [first | {"role": "user"}, *rest]
+    if later_messages and later_messages[0]["role"] == "user":
+        user_message = later_messages[0]
+        joined_text = f"{first_message['content']}\n\n{user_message['content']}"
+        return [user_message | {"content": joined_text}, *later_messages[1:]]
+    return [first_message | {"role": "user"}, *later_messages]
 
 
 def uses_tools(messages: Sequence[Message]) -> bool:
+    """Returns whether the messages offer tools, or call any."""
     return any(message["role"] == "tools" or "tool_calls" in message for message in messages)
 
 
 def joined_parts(content: Any, between: str) -> Any:
-    """A list of text parts as one text. Any other content as it is."""
+    """Returns a list of text parts as one text, with `between` between the parts. Returns other content unchanged."""
     if not isinstance(content, list):
         return content
     if all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in content):

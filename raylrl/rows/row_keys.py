@@ -81,7 +81,7 @@ def hold_out_ranks(ranks: "array[int]", is_named: Sequence[int], identities: "ar
 def _rank_alike(ranks: np.ndarray, is_unnamed: np.ndarray, identities: np.ndarray) -> None:
     """Gives one rank to the rows that ask the same, in place. The rows of a longer named conversation keep theirs.
 
-    Otherwise a held-out row's many twins could be neither trained on nor evaluated.
+    Otherwise a held-out row's many duplicates could be neither trained on nor evaluated.
     """
     _, group_of, sizes = np.unique(ranks, return_inverse=True, return_counts=True)
     places = np.flatnonzero(is_unnamed | (sizes[group_of] == 1))

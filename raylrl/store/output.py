@@ -12,7 +12,7 @@ from raylrl.cluster.nodes import live_nodes
 from raylrl.cluster.waiting import gather_or_cancel, with_deadline
 from raylrl.config.settings import Settings
 from raylrl.errors import UsageError
-from raylrl.filesystem import PROBE, Store, is_url, join_path, parent_of, storage_errors
+from raylrl.filesystem import PROBE_PREFIX, Store, is_url, join_path, parent_of, storage_errors
 from raylrl.models.files import cache_folder
 from raylrl.store.checkpoint_store import CheckpointStore
 from raylrl.store.checkpoints import RunState
@@ -109,7 +109,7 @@ class Output:
             with self._bucket.probe() as name:
                 yield join_path(self.destination, name)
         else:
-            with tempfile.NamedTemporaryFile(dir=_nearest(self.local_folder), prefix=PROBE) as file:
+            with tempfile.NamedTemporaryFile(dir=_nearest(self.local_folder), prefix=PROBE_PREFIX) as file:
                 yield file.name
 
 

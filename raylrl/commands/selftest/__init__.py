@@ -1,1 +1,1 @@
-"""`raylrl selftest`: each part that depends on the hardware, against a plain computation, on a tiny model."""
+"""`raylrl selftest` runs each part that depends on the hardware on a tiny model, and compares it with plain code."""

@@ -1,4 +1,9 @@
-"""The checks of the learner and of each engine, in groups that share their roles."""
+"""The self-test's checks of the learner and of each engine, which run on a Ray cluster with a tiny model.
+
+Each group of checks starts its *roles*, the processes of a learner or of engines, once, and all its checks share them.
+Settings are given as *words*, which are "key=value" strings as on the command line. A *job* is a task with its resolved
+settings. A check returns a sentence on what it measured, and raises an error if it fails.
+"""
 
 import asyncio
 import json
@@ -28,52 +33,120 @@ from raylrl.sync.transport import Transport
 from raylrl.tasks.job import Job
 from raylrl.training.policy import Policy
 
-REPLACEMENT_S, POLL_S = 300, 0.2
+REPLACEMENT_TIMEOUT_S = 300
+POLL_S = 0.2
 LONG_REPLY_TOKENS = 300
 LARGE_LR = 2e-2  # One step at this rate takes the tiny model far from where it was.
+ZERO_STAGES = (0, 1, 2, 3)
+ZERO_3_WORD = "models.policy.learner.zero=3"
 
 
 async def check_learner(testbed: Testbed, results: Results) -> None:
-    words = [f"models.policy.learner.workers={1 if testbed.gpus == 1 else 2}"]
-    nodes = testbed.two_nodes()
-    cores = sorted(it.resources.get("CPU", 0) for it in nodes)
-    if (
-        nodes and (over_half := cores[1] // 2 + 1) <= cores[0]
-    ):  # Ray Train uses one node, unless two workers overfill it.
-        words += [f"models.policy.learner.cpus={over_half}", _on("models.policy.learner", *nodes)]
-    job = testbed.job("transformers", min(testbed.gpus, 1), *words)
+    """Starts a learner, and runs the checks of in_learner.py in its workers."""
+    job = testbed.job("transformers", testbed.whole_gpu, *_learner_words(testbed))
 
     @asynccontextmanager
-    async def learner() -> AsyncIterator[LearnerGroup]:
+    async def started_learner() -> AsyncIterator[LearnerGroup]:
         await testbed.make_room([learner_resources(job.settings, "policy")])
-        async with LearnerGroup("policy", job.settings, [EOS]) as group:
-            await group.start()
-            yield group
+        async with LearnerGroup("policy", job.settings, [EOS]) as learner:
+            await learner.start()
+            yield learner
 
-    async def in_workers(function: str, arguments: tuple[Any, ...], group: LearnerGroup) -> Outcome:
-        status, found = await group.call("run", _in_learner(function), job.settings.shared(), *arguments)
-        return status, f"{found}{', across two nodes' * (len(group.nodes) > 1)}"
+    def in_workers(function_name: str, *arguments: Any) -> Check[LearnerGroup]:
+        """Returns a check that calls this function of in_learner.py in every worker, with the job's settings."""
+
+        async def check(learner: LearnerGroup) -> Outcome:
+            function = _function_in_learner(function_name)
+            status, detail = await learner.call("run", function, job.settings.shared(), *arguments)
+            if len(learner.nodes) > 1:
+                detail += ", across two nodes"
+            return status, detail
+
+        return check
 
     checks: dict[str, Check[LearnerGroup]] = {
-        "attention kernel": partial(in_workers, "attention", ()),
-        "chunked head": partial(in_workers, "head", (False,)),
-        "compiled head": partial(in_workers, "head", (True,))
-        if testbed.gpus
-        else "only a learner on a GPU compiles it",
-        **{f"ZeRO {stage}": partial(in_workers, "zero_stage", (stage,)) for stage in range(4)},
-        "long sequences": partial(in_workers, "long_sequences", ()),
-        "save and resume": partial(in_workers, "save_and_resume", (str(testbed.folder / "checkpoint"),)),
+        "attention kernel": in_workers("check_attention"),
+        "chunked head": in_workers("check_chunked_head"),
+        "compiled head": in_workers("check_compiled_head") if testbed.gpus else "only a learner on a GPU compiles it",
     }
-    await results.add_all(learner(), checks)
+    for stage in ZERO_STAGES:
+        checks[f"ZeRO {stage}"] = in_workers("check_zero_stage", stage)
+    checks["long sequences"] = in_workers("check_long_sequences")
+    checks["save and resume"] = in_workers("check_save_and_resume", str(testbed.folder / "checkpoint"))
+    await results.add_all(started_learner(), checks)
+
+
+def _learner_words(testbed: Testbed) -> list[str]:
+    """Returns the settings of a learner with two workers if there is room, on two nodes if that can be arranged."""
+    workers = 1 if testbed.gpus == 1 else 2
+    words = [f"models.policy.learner.workers={workers}"]
+    nodes = testbed.two_nodes()
+    if nodes:
+        # Ray Train puts both workers on one node, unless together they need more cores than either node has.
+        fewer_cores, more_cores = sorted(node.resources.get("CPU", 0) for node in nodes)
+        cores_per_worker = more_cores // 2 + 1
+        if cores_per_worker <= fewer_cores:
+            words.append(f"models.policy.learner.cpus={cores_per_worker}")
+            words.append(_placement_word("models.policy.learner", *nodes))
+    return words
+
+
+async def check_engine(engine: str, testbed: Testbed, results: Results) -> None:
+    """Starts a learner and an engine of this kind, and checks sampling, each way to sync weights, and colocation."""
+    job = _job_with_separate_engine(engine, testbed)
+    # With a single GPU, the engine and the learner each have a fraction of it.
+    usual_transport = choose_transport(job.settings.models["policy"], is_on_learner_gpu=testbed.gpus == 1)
+    why_no_broadcast = None if usual_transport is BroadcastTransport else "NCCL needs two GPUs"
+    why_no_engine = why_no_vllm(testbed.gpus) if engine == "vllm" else None
+
+    # A check that cannot run here is replaced by the reason for that.
+    checks: dict[str, Check[_PolicyChecks]] = {
+        f"{engine}: sampling": _PolicyChecks.sampling,
+        f"{engine}: broadcast": why_no_broadcast or _PolicyChecks.sync,
+        f"{engine}: object store": partial(_PolicyChecks.sync, only_by=ObjectStoreTransport),
+    }
+    if usual_transport is IpcTransport:
+        checks[f"{engine}: shared card"] = _PolicyChecks.sync
+    if engine == testbed.usual_engine:
+        checks[f"{engine}: killed engine"] = why_no_broadcast or _PolicyChecks.killed_engine
+    if why_no_engine:
+        checks = dict.fromkeys(checks, why_no_engine)
+    await results.add_all(_started_policy(testbed, job), checks)
+
+    workers = 2 if testbed.gpus > 1 else 1
+    colocated_words = [ZERO_3_WORD, "colocate=true", f"models.policy.learner.workers={workers}"]
+    colocated_job = testbed.job(engine, testbed.whole_gpu, *colocated_words)
+    checks = {f"{engine}: taking turns": why_no_engine or _PolicyChecks.taking_turns}
+    await results.add_all(_started_policy(testbed, colocated_job), checks)
+
+
+def _job_with_separate_engine(engine: str, testbed: Testbed) -> Job:
+    """Returns a job whose engine and learner run at the same time, on different nodes if there are two."""
+    words = [ZERO_3_WORD]
+    nodes = testbed.two_nodes()
+    if nodes:
+        learner_node, engine_node = nodes
+        words.append(_placement_word("models.policy.learner", learner_node))
+        words.append(_placement_word("models.policy", engine_node))
+    else:
+        workers = 2 if testbed.gpus > 2 else 1
+        words.append(f"models.policy.learner.workers={workers}")
+    gpus_per_process = SHARED_GPU if testbed.gpus == 1 else testbed.whole_gpu
+    return testbed.job(engine, gpus_per_process, *words)
 
 
 @dataclass
-class _Roles:
+class _PolicyChecks:
+    """The checks of a policy, which is a learner with its engines, once that has started."""
+
     policy: Policy
     version: int = 0
+    """The number of steps trained, which is the version of the learner's weights."""
 
     async def sampling(self) -> str:
-        return f"its log-probs are within {await parity(self.policy):.1g} of the learner's"
+        """Checks that the log-probs with which the engines sample are the learner's."""
+        logprob_gap = await parity(self.policy)
+        return f"its log-probs are within {logprob_gap:.1g} of the learner's"
 
     async def sync(self, *, only_by: type[Transport] | None = None) -> str:
         """Trains a step and syncs it, by the transport that a run would choose unless `only_by` names another."""
@@ -82,77 +155,68 @@ class _Roles:
             raise RunError("the engine failed in the sync, for the cause that is shown above")
         return f"{self.policy.sync.describe()}; {await self.sampling()}"
 
-    async def turns(self) -> str:
-        """A long reply is begun before the learner's turn, and must go on after it."""
-        (engine, *_), tokens = self.policy.engines.serving(), LONG_REPLY_TOKENS
-        request = Request([5, 6, 7], 1, Sampling(max_tokens=tokens, min_tokens=tokens), seed=0)
-        reply = asyncio.ensure_future(engine.stub("episode_s").generate(request))
-        await asyncio.sleep(POLL_S)
-        found = await self.sync()
+    async def taking_turns(self) -> str:
+        """Checks that a long reply goes on after its engine has slept, to let a learner on the same device train."""
+        engine = self.policy.engines.serving()[0]
+        sampling = Sampling(max_tokens=LONG_REPLY_TOKENS, min_tokens=LONG_REPLY_TOKENS)
+        request = Request(prompt_ids=[5, 6, 7], n=1, sampling=sampling, seed=0)
+        engine_with_deadline = engine.stub("episode_s")  # Its calls time out after timeouts.episode_s.
+        pending_completions = asyncio.ensure_future(engine_with_deadline.generate(request))
+        await asyncio.sleep(POLL_S)  # This lets the reply begin.
+        sync_detail = await self.sync()
         async with self.policy.engines.turn():
-            (completion,) = await reply
-        if len(completion.token_ids) != tokens:
-            raise RunError(f"a reply of {tokens} tokens had {len(completion.token_ids)} after its engine had slept")
-        return f"both slept and woke; {found}"
+            (completion,) = await pending_completions
+        reply_length = len(completion.token_ids)
+        if reply_length != LONG_REPLY_TOKENS:
+            raise RunError(f"a reply of {LONG_REPLY_TOKENS} tokens had {reply_length} after its engine had slept")
+        return f"both slept and woke; {sync_detail}"
 
     async def killed_engine(self) -> str:
+        """Checks that the learner survives an engine's death in a broadcast, and that a new engine gets the weights."""
         self.policy.sync.candidates = TRANSPORTS
         (engine,) = self.policy.engines.serving()
-        await self.policy.learner.call("run", _in_learner("kill_in_next_broadcast"), engine.actor)
+        await self.policy.learner.call("run", _function_in_learner("kill_in_next_broadcast"), engine.actor)
         if await self._train_and_sync():
             raise RunError("the sync passed, though its engine was killed")
-        async with asyncio.timeout(REPLACEMENT_S):
-            while not self.policy.wants_sync:
+        async with asyncio.timeout(REPLACEMENT_TIMEOUT_S):
+            while not self.policy.wants_sync:  # The policy wants a sync once the new engine is up.
                 await asyncio.sleep(POLL_S)
         if not await self.policy.sync_weights(self.version):
             raise RunError("the replacement did not get its weights")
         return f"the learner went on, and the engine was replaced; {await self.sampling()}"
 
     async def _train_and_sync(self) -> bool:
+        """Trains one step on random replies, and returns whether an engine then got the new weights."""
         self.version += 1
-        await self.policy.learner.step(Batch("rl", random_groups(seed=self.version), LARGE_LR))
+        await self.policy.learner.step(Batch("rl", random_groups(seed=self.version), lr=LARGE_LR))
         return bool(await self.policy.sync_weights(self.version))
 
 
-async def check_engine(engine: str, testbed: Testbed, results: Results) -> None:
-    words = ["models.policy.learner.zero=3", f"models.policy.learner.workers={2 if testbed.gpus > 2 else 1}"]
-    if nodes := testbed.two_nodes():
-        words = [words[0], _on("models.policy.learner", nodes[0]), _on("models.policy", nodes[1])]
-    job = testbed.job(engine, SHARED_GPU if testbed.gpus == 1 else min(testbed.gpus, 1), *words)
-
-    @asynccontextmanager
-    async def roles(job: Job) -> AsyncIterator[_Roles]:
-        # The task's frozen models are never called here, so they need no room.
-        await testbed.make_room([resources for resources in run_resources(job) if resources.pool in (None, "policy")])
-        async with Rollouts(job, job.roles) as rollouts, Policy("policy", rollouts) as policy:
-            await policy.start()
-            await policy.reset_optimizer_and_reference()
-            yield _Roles(policy)
-
-    # With a single GPU, the engine and the learner each have a fraction of it.
-    usual_transport = choose_transport(job.settings.models["policy"], is_on_learner_gpu=testbed.gpus == 1)
-    no_nccl = None if usual_transport is BroadcastTransport else "NCCL needs two GPUs"
-    checks: dict[str, Check[_Roles]] = {
-        f"{engine}: sampling": _Roles.sampling,
-        f"{engine}: broadcast": no_nccl or _Roles.sync,
-        f"{engine}: object store": partial(_Roles.sync, only_by=ObjectStoreTransport),
-    }
-    if usual_transport is IpcTransport:
-        checks[f"{engine}: shared card"] = _Roles.sync
-    if engine == testbed.usual_engine:
-        checks[f"{engine}: killed engine"] = no_nccl or _Roles.killed_engine
-    reason = why_no_vllm(testbed.gpus) if engine == "vllm" else None
-    await results.add_all(roles(job), dict.fromkeys(checks, reason) if reason else checks)
-    words = [words[0], "colocate=true", f"models.policy.learner.workers={2 if testbed.gpus > 1 else 1}"]
-    job = testbed.job(engine, min(testbed.gpus, 1), *words)
-    await results.add_all(roles(job), {f"{engine}: taking turns": reason or _Roles.turns})
+@asynccontextmanager
+async def _started_policy(testbed: Testbed, job: Job) -> AsyncIterator[_PolicyChecks]:
+    # The task's frozen models are never called here, so they need no room.
+    await testbed.make_room([resources for resources in run_resources(job) if resources.pool in (None, "policy")])
+    async with Rollouts(job, job.roles) as rollouts, Policy("policy", rollouts) as policy:
+        await policy.start()
+        await policy.reset_optimizer_and_reference()
+        yield _PolicyChecks(policy)
 
 
-def _on(role: str, *nodes: Node) -> str:
-    selector = f"in({','.join(str(it.id) for it in nodes)})"
-    return f"{role}.labels={json.dumps({'ray.io/node-id': selector})}"
+def _placement_word(settings_prefix: str, *nodes: Node) -> str:
+    """Returns the setting that keeps a role on these nodes, by one of Ray's label selectors."""
+    node_ids = ",".join(str(node.id) for node in nodes)
+    labels = {"ray.io/node-id": f"in({node_ids})"}
+    return f"{settings_prefix}.labels={json.dumps(labels)}"
 
 
-def _in_learner(name: str) -> Callable[..., Any]:
-    """By name, so that the mailbox that carries it need not import torch and DeepSpeed."""
-    return lambda *arguments: getattr(import_module("raylrl.commands.selftest.in_learner"), name)(*arguments)
+def _function_in_learner(name: str) -> Callable[..., Any]:
+    """Returns a function that calls the one with this name in in_learner.py, and imports that module only when called.
+
+    The function reaches the workers through another Ray actor, which then need not import torch and DeepSpeed.
+    """
+
+    def call(*arguments: Any) -> Any:
+        function = getattr(import_module("raylrl.commands.selftest.in_learner"), name)
+        return function(*arguments)
+
+    return call

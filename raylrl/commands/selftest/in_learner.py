@@ -1,4 +1,8 @@
-"""The checks that run inside a learner's workers, on every rank."""
+"""The self-test's checks that run inside a learner's worker processes, on every rank at once.
+
+checks.py calls these functions by name. Each gets the worker's own `Learner` and the run's settings, and returns an
+outcome: a status, and a sentence on what was measured.
+"""
 
 import time
 from dataclasses import replace
@@ -19,126 +23,222 @@ from raylrl.learner.compiled_head import compile_head
 from raylrl.learner.head import ChunkedHead
 from raylrl.learner.snapshot import restore, snapshot
 from raylrl.learner.worker import Learner
-from raylrl.records import Batch
+from raylrl.records import Batch, Example
 from raylrl.store.checkpoints import SavedModel
 from raylrl.sync.broadcast import BroadcastTransport
 
 NO_BF16: Outcome = ("not run", "this GPU has no bf16, so a run computes in fp32 and does not use it")
 MAX_GRADIENT_ERROR = {"float32": 1e-4, "bfloat16": 0.05}
-MICRO_BATCH_TOKENS = 40  # So that a step has several.
+MICRO_BATCH_TOKENS = 40  # This is small, so that a step has several micro-batches.
+RESUME_LR = 1e-2
+# A GPU sums gradients in an order that varies, and Adam magnifies the difference where they are near zero.
+MAX_RESUME_ERROR_ON_GPU = 0.05
+BUCKETS_BEFORE_KILL = 2
+KILL_DELAY_S = 2
 
 
-def attention(learner: Learner, settings: Settings) -> Outcome:
+def check_attention(learner: Learner, settings: Settings) -> Outcome:
+    """Compares this device's attention kernel with the plain formula, on several kinds of attention layer."""
     if not _has_bf16(learner):
         return NO_BF16
-    device, plain = learner.model.device, learner.model.module.architecture.attention[0]
+    device = learner.model.device
     kernel = fused if device.type == "cuda" else branch_by_branch
-    kinds = plain, replace(plain, window=1), replace(plain, window=1, softcap=1), replace(plain, has_sinks=True)
-    fault = next(filter(None, (kernel_fault(kernel, it, device, torch.bfloat16) for it in kinds)), None)
-    return outcome(
-        not fault,
-        fault or f"{kernel.__name__} and its gradients match explicit attention in bf16, with windows, caps and sinks",
-    )
+    plain_layer = learner.model.module.architecture.attention[0]
+    # The 1s only switch a feature on. `kernel_fault` chooses a window and a soft cap that suit its own inputs.
+    layers = [
+        plain_layer,
+        replace(plain_layer, window=1),
+        replace(plain_layer, window=1, softcap=1),
+        replace(plain_layer, has_sinks=True),
+    ]
+    for layer in layers:
+        fault = kernel_fault(kernel, layer, device, torch.bfloat16)
+        if fault:
+            return "failed", fault
+    detail = f"{kernel.__name__} and its gradients match explicit attention in bf16, with windows, caps and sinks"
+    return "passed", detail
 
 
-def head(learner: Learner, settings: Settings, is_compiled: bool) -> Outcome:
+def check_chunked_head(learner: Learner, settings: Settings) -> Outcome:
+    """Compares the output head that computes log-probs in chunks, uncompiled, with a plain log-softmax."""
+    return _check_head(learner, compiler=lambda function: function)
+
+
+def check_compiled_head(learner: Learner, settings: Settings) -> Outcome:
+    """Compares that head, compiled as a run compiles it, with a plain log-softmax."""
+    return _check_head(learner, compiler=None)
+
+
+def _check_head(learner: Learner, compiler: Any) -> Outcome:
     if not _has_bf16(learner):
         return NO_BF16
-    compiler = None if is_compiled else lambda function: function
-    fault = compile_head(ChunkedHead(torch.nn.Parameter(), []), learner.model.device, torch.bfloat16, compiler)
-    return outcome(not fault, fault or "it and its gradients match a plain log-softmax, in bf16")
+    # The head needs no weight and no stop tokens, as `compile_head` makes its comparison on random ones of its own.
+    empty_head = ChunkedHead(torch.nn.Parameter(), [])
+    fault = compile_head(empty_head, learner.model.device, torch.bfloat16, compiler)
+    if fault:
+        return "failed", fault
+    return "passed", "it and its gradients match a plain log-softmax, in bf16"
 
 
-def zero_stage(learner: Learner, settings: Settings, stage: int) -> Outcome:
-    return _gradient(learner, settings, may_offload=stage > 0, zero=stage)
+def check_zero_stage(learner: Learner, settings: Settings, stage: int) -> Outcome:
+    """Compares the gradient at this ZeRO stage with plain transformers'."""
+    return _check_gradient(learner, settings, {"zero": stage}, may_offload=stage > 0)
 
 
-def long_sequences(learner: Learner, settings: Settings) -> Outcome:
-    """Any two workers split each pack. On a GPU, activations are offloaded too."""
-    savings = {"sequence_parallel": dist.get_world_size(), "tiled_mlp": True, "offload_activations": True}
-    return _gradient(learner, settings, may_offload=False, zero=3, **savings)
+def check_long_sequences(learner: Learner, settings: Settings) -> Outcome:
+    """Compares the gradient with plain transformers', with every setting that saves memory on long sequences.
+
+    If there are two workers, they split each micro-batch's tokens. Activations are offloaded only on a GPU.
+    """
+    learner_settings = {
+        "zero": 3,
+        "sequence_parallel": dist.get_world_size(),
+        "tiled_mlp": True,
+        "offload_activations": True,
+    }
+    return _check_gradient(learner, settings, learner_settings, may_offload=False)
 
 
-def _gradient(learner: Learner, settings: Settings, *, may_offload: bool, **sizes: Any) -> Outcome:
-    examples, found = random_groups(), []
-    plain = AutoModelForCausalLM.from_pretrained(settings.models["policy"].path, dtype=torch.float32)
-    torch.cat([-it.advantage * naive_logprobs(plain, it) for it in examples]).mean().backward()
-    expected = {name: it.grad.flatten() for name, it in plain.named_parameters()}
-    usual = "bfloat16" if _has_bf16(learner) else "float32"
-    for dtype, offload in dict.fromkeys([("float32", False), (usual, False), (usual, may_offload)]):
-        other = _another(learner, settings, dtype, offload=offload, **sizes)
-        other.trainer.step(Batch("rl", examples, lr=0))
-        if other.notes():
-            return outcome(False, " ".join(other.notes()))
-        error = _relative_error(other, expected)
-        found.append((error <= MAX_GRADIENT_ERROR[dtype], f"{error:.1g} in {dtype}{' with offload' * offload}"))
-    where = f"on {dist.get_world_size()} workers over {dist.get_backend()}"
-    errors = ", ".join(text for _, text in found)
-    return outcome(all(it for it, _ in found), f"{where}, the gradient is off by {errors}")
+def _check_gradient(
+    learner: Learner, settings: Settings, learner_settings: dict[str, Any], *, may_offload: bool
+) -> Outcome:
+    """Compares gradients in fp32, then in the dtype that a run would use, and then with the optimiser offloaded."""
+    examples = random_groups()
+    expected_gradients = _plain_gradients(settings, examples)
+    usual_dtype = _usual_dtype(learner)
+    dtypes_and_offloads = [("float32", False)]
+    if usual_dtype != "float32":
+        dtypes_and_offloads.append((usual_dtype, False))
+    if may_offload:
+        dtypes_and_offloads.append((usual_dtype, True))
+
+    has_passed = True
+    error_texts = []
+    for dtype, offload in dtypes_and_offloads:
+        trial_learner = _new_learner(learner, settings, dtype, {"offload": offload} | learner_settings)
+        trial_learner.trainer.step(Batch("rl", examples, lr=0))
+        fallback_notes = trial_learner.notes()  # A note says that a fast path could not be used.
+        if fallback_notes:
+            return "failed", " ".join(fallback_notes)
+        error = _relative_gradient_error(trial_learner, expected_gradients)
+        is_close = error <= MAX_GRADIENT_ERROR[dtype]
+        has_passed = has_passed and is_close
+        error_text = f"{error:.1g} in {dtype}"
+        if offload:
+            error_text += " with offload"
+        error_texts.append(error_text)
+    workers = f"{dist.get_world_size()} workers over {dist.get_backend()}"
+    return outcome(has_passed, f"on {workers}, the gradient is off by {', '.join(error_texts)}")
 
 
-def save_and_resume(learner: Learner, settings: Settings, place: str) -> Outcome:
-    """At ZeRO 3 each rank reads only what it wrote, so the nodes need share no folder."""
-    dtype = "bfloat16" if _has_bf16(learner) else "float32"
-    unbroken, resumed = (_another(learner, settings, dtype, zero=3) for _ in range(2))
-    unbroken.trainer.step(Batch("rl", random_groups(), lr=1e-2))
-    of_ranks: list[Any] = [None] * dist.get_world_size()
-    dist.all_gather_object(of_ranks, snapshot(unbroken.model, place)())
-    restore(resumed.model, place, SavedModel.joined(of_ranks), with_reference=True)
-    before = _masters(unbroken)
-    for it in (unbroken, resumed):
-        it.trainer.step(Batch("rl", random_groups(seed=1), lr=1e-2))
-    error = _ratio_of_norms(_masters(resumed) - _masters(unbroken), _masters(unbroken) - before, learner)
-    # A GPU sums gradients in an order that varies, and Adam magnifies that where they are near zero.
-    limit = 0.05 if learner.model.device.type == "cuda" else 0
-    return outcome(error <= limit, f"the next update is off an unbroken learner's by {error:.1g}")
+def _plain_gradients(settings: Settings, examples: list[Example]) -> dict[str, Tensor]:
+    """Returns each parameter's policy gradient, flattened, as plain transformers computes it in fp32 on the CPU."""
+    model = AutoModelForCausalLM.from_pretrained(settings.models["policy"].path, dtype=torch.float32)
+    token_losses = [-example.advantage * naive_logprobs(model, example) for example in examples]
+    torch.cat(token_losses).mean().backward()
+    return {name: parameter.grad.flatten() for name, parameter in model.named_parameters()}
+
+
+def check_save_and_resume(learner: Learner, settings: Settings, checkpoint_folder: str) -> Outcome:
+    """Checks that a learner that has loaded a checkpoint makes the same next update as the learner that saved it.
+
+    At ZeRO stage 3 each rank reads only what it wrote, so the nodes need share no folder.
+    """
+    dtype = _usual_dtype(learner)
+    original = _new_learner(learner, settings, dtype, {"zero": 3})
+    resumed = _new_learner(learner, settings, dtype, {"zero": 3})
+    original.trainer.step(Batch("rl", random_groups(), lr=RESUME_LR))
+
+    write_snapshot = snapshot(original.model, checkpoint_folder)
+    saved_by_rank: list[Any] = [None] * dist.get_world_size()
+    dist.all_gather_object(saved_by_rank, write_snapshot())
+    del write_snapshot  # It holds a copy of the learner's state.
+    restore(resumed.model, checkpoint_folder, SavedModel.joined(saved_by_rank), with_reference=True)
+
+    weights_at_checkpoint = _master_weights(original)
+    original.trainer.step(Batch("rl", random_groups(seed=1), lr=RESUME_LR))
+    resumed.trainer.step(Batch("rl", random_groups(seed=1), lr=RESUME_LR))
+    original_weights = _master_weights(original)
+    difference = _master_weights(resumed) - original_weights
+    update = original_weights - weights_at_checkpoint
+    error = _ratio_of_norms(difference, update, learner.model.device)
+    max_error = MAX_RESUME_ERROR_ON_GPU if learner.model.device.type == "cuda" else 0
+    return outcome(error <= max_error, f"the next update is off an unbroken learner's by {error:.1g}")
 
 
 def kill_in_next_broadcast(learner: Learner, engine: Any) -> None:
-    """The engine dies once it has had two buckets."""
+    """Makes the next broadcast of weights kill `engine`, a Ray actor, once a few buckets of tensors have been sent."""
     transport = learner.transports.by_name[BroadcastTransport.name]
     assert isinstance(transport, BroadcastTransport)
     channel = transport.channel
-    if channel:
-        send, sent = channel.broadcast, list[None]()
+    if not channel:  # Only the rank that sends has a channel.
+        return
+    real_broadcast = channel.broadcast
+    buckets_sent = 0
 
-        def broadcast(bucket: Tensor) -> None:
-            sent.append(None)
-            if len(sent) == 3:
-                ray.kill(engine)
-                time.sleep(2)  # Ray kills in the background.
-            send(bucket)
+    def broadcast(bucket: Tensor) -> None:
+        nonlocal buckets_sent
+        if buckets_sent == BUCKETS_BEFORE_KILL:
+            ray.kill(engine)
+            time.sleep(KILL_DELAY_S)  # Ray kills in the background.
+        buckets_sent += 1
+        real_broadcast(bucket)
 
-        channel.broadcast = broadcast  # type: ignore[method-assign]
+    channel.broadcast = broadcast  # type: ignore[method-assign]
 
 
 def _has_bf16(learner: Learner) -> bool:
-    """Any CPU can compute in it, however slowly."""
+    """Returns whether the learner's device computes in bf16. Any CPU can, however slowly."""
     return learner.model.device.type == "cpu" or learner.model.dtype == torch.bfloat16
 
 
-def _another(learner: Learner, settings: Settings, dtype: str, **sharding: Any) -> Learner:
-    """With no momentum and no clipping, Adam's first moment is the very gradient that it was given."""
-    own = {"dtype": dtype, "betas": (0, 0.999), "max_grad_norm": 0}
-    changes = {"policy": own | {"learner": sharding | {"micro_batch_tokens": MICRO_BATCH_TOKENS}}}
-    changed = Settings.model_validate(merge(settings.model_dump(), {"models": changes, "kl": {"coef": 0.1}}))
-    other = Learner("policy", changed, [EOS], learner.model.device)
-    other.reset_optimizer_and_reference()
-    return other
+def _usual_dtype(learner: Learner) -> str:
+    return "bfloat16" if _has_bf16(learner) else "float32"
 
 
-def _relative_error(learner: Learner, expected: dict[str, Tensor]) -> float:
-    held = [it.slice_of(learner.model.adam_state(it)["exp_avg"]) for it in learner.model.fragments()]
-    plain = torch.cat([expected[it.name][it.start : it.start + len(it.values)] for it in held])
-    return _ratio_of_norms(torch.cat([it.values.cpu() for it in held]) - plain, plain, learner)
+def _new_learner(learner: Learner, settings: Settings, dtype: str, learner_settings: dict[str, Any]) -> Learner:
+    """Returns a further learner on the same device, with these changes to the settings under models.policy.learner.
+
+    The new learner has no momentum and no clipping, so Adam's first moment is the very gradient of its last step. It
+    also has a KL penalty, so that it keeps a reference model.
+    """
+    policy_changes = {
+        "dtype": dtype,
+        "betas": (0, 0.999),
+        "max_grad_norm": 0,
+        "learner": learner_settings | {"micro_batch_tokens": MICRO_BATCH_TOKENS},
+    }
+    changes = {"models": {"policy": policy_changes}, "kl": {"coef": 0.1}}
+    changed_settings = Settings.model_validate(merge(settings.model_dump(), changes))
+    new_learner = Learner("policy", changed_settings, [EOS], learner.model.device)
+    new_learner.reset_optimizer_and_reference()
+    return new_learner
 
 
-def _masters(learner: Learner) -> Tensor:
-    return torch.cat([it.slice_of(it.holder).values.cpu() for it in learner.model.fragments()])
+def _relative_gradient_error(learner: Learner, expected_gradients: dict[str, Tensor]) -> float:
+    """Returns the norm of the error in a `_new_learner`'s last gradient, divided by the expected gradient's norm."""
+    actual_pieces = []
+    expected_pieces = []
+    # A fragment is the stretch of one flattened tensor whose optimiser state this rank holds.
+    for fragment in learner.model.fragments():
+        first_moments = learner.model.adam_state(fragment)["exp_avg"]
+        gradient = fragment.slice_of(first_moments)
+        actual_pieces.append(gradient.values.cpu())
+        end = gradient.start + len(gradient.values)
+        expected_pieces.append(expected_gradients[gradient.name][gradient.start : end])
+    expected = torch.cat(expected_pieces)
+    return _ratio_of_norms(torch.cat(actual_pieces) - expected, expected, learner.model.device)
 
 
-def _ratio_of_norms(difference: Tensor, whole: Tensor, learner: Learner) -> float:
-    """Each norm is taken over the shards of all ranks."""
-    squares = torch.stack([difference.square().sum(), whole.square().sum()]).to(learner.model.device)
-    dist.all_reduce(squares)
-    return (squares[0] / squares[1]).sqrt().item()
+def _master_weights(learner: Learner) -> Tensor:
+    """Returns a copy of this rank's share of the optimiser's fp32 weights, as one flat tensor on the CPU."""
+    pieces = [fragment.slice_of(fragment.holder).values.cpu() for fragment in learner.model.fragments()]
+    return torch.cat(pieces)
+
+
+def _ratio_of_norms(numerator: Tensor, denominator: Tensor, device: torch.device) -> float:
+    """Returns the ratio of two vectors' norms, where each rank holds a part of each vector."""
+    sums_of_squares = torch.stack([numerator.square().sum(), denominator.square().sum()]).to(device)
+    dist.all_reduce(sums_of_squares)
+    numerator_squares, denominator_squares = sums_of_squares
+    return (numerator_squares / denominator_squares).sqrt().item()

@@ -1,45 +1,67 @@
-"""The checks of a model's own tokenizer and chat template, each against the text that the template itself writes."""
+"""The self-test's checks of a model's tokenizer and chat template, each against what the template itself writes.
+
+Each check returns a status, and a sentence on what it found. Decoding with `markup=True` keeps the special tokens.
+"""
 
 from raylrl.commands.selftest.results import Outcome, outcome
 from raylrl.conversation.types import Message, tool_call
 from raylrl.models.chat import Chat
 
 ANSWER = "The sum is five."
-ASKED: list[Message] = [{"role": "user", "content": "What is 2 + 3?"}]
-ANSWERED: list[Message] = [*ASKED, {"role": "assistant", "content": ANSWER}]
-ARGUMENTS = {"count": 2, "text": 'a "b"'}
-TYPES = {"count": {"type": "integer", "description": "How often."}, "text": {"type": "string", "description": "What."}}
-PARAMETERS = {"type": "object", "properties": TYPES, "required": list(TYPES)}
-TOOL = {"type": "function", "function": {"name": "repeat", "description": "Repeats a text.", "parameters": PARAMETERS}}
+QUESTION: list[Message] = [{"role": "user", "content": "What is 2 + 3?"}]
+QUESTION_AND_ANSWER: list[Message] = [*QUESTION, {"role": "assistant", "content": ANSWER}]
+
+TOOL_NAME = "repeat"
+TOOL_ARGUMENTS = {"count": 2, "text": 'a "b"'}
+TOOL_PARAMETERS = {
+    "type": "object",
+    "properties": {
+        "count": {"type": "integer", "description": "How often."},
+        "text": {"type": "string", "description": "What."},
+    },
+    "required": ["count", "text"],
+}
+TOOL = {
+    "type": "function",
+    "function": {"name": TOOL_NAME, "description": "Repeats a text.", "parameters": TOOL_PARAMETERS},
+}
 
 
-def end_of_turn(chat: Chat) -> Outcome:
-    after = chat.decode(chat.encode_conversation(ANSWERED), markup=True).rpartition(ANSWER)[2].strip()
-    if stop := next(
-        (it for stop in chat.stop_ids if (it := chat.decode([stop], markup=True)) and after.startswith(it)), None
-    ):
-        return "passed", f"the template ends a reply with {stop}, at which sampling stops"
-    return "failed", f"the template ends a reply with {after!r}, which is no stop token, so replies would run on"
+def check_end_of_turn(chat: Chat) -> Outcome:
+    """Checks that the template ends a reply with a token at which sampling stops."""
+    text = chat.decode(chat.encode_conversation(QUESTION_AND_ANSWER), markup=True)
+    _, _, ending = text.rpartition(ANSWER)
+    ending = ending.strip()
+    for stop_id in chat.stop_ids:
+        stop_token = chat.decode([stop_id], markup=True)
+        if stop_token and ending.startswith(stop_token):
+            return "passed", f"the template ends a reply with {stop_token}, at which sampling stops"
+    return "failed", f"the template ends a reply with {ending!r}, which is no stop token, so replies would run on"
 
 
-def multi_turn(chat: Chat) -> Outcome:
-    further: list[Message] = [{"role": "user", "content": "And 2 + 4?"}]
-    _, reply = chat.encode_demonstration(ANSWERED)
-    whole = chat.encode_prompt([*ANSWERED, *further])
-    added = chat.encode_next_turn(ASKED, reply, further)
-    if whole == chat.encode_prompt(ASKED) + reply + added:
+def check_multi_turn(chat: Chat) -> Outcome:
+    """Checks that the tokens which raylrl appends to a reply, for a further turn, are those of the template."""
+    next_question: list[Message] = [{"role": "user", "content": "And 2 + 4?"}]
+    _, reply_ids = chat.encode_demonstration(QUESTION_AND_ANSWER)
+    template_ids = chat.encode_prompt([*QUESTION_AND_ANSWER, *next_question])
+    appended_ids = chat.encode_next_turn(QUESTION, reply_ids, next_question)
+    if template_ids == chat.encode_prompt(QUESTION) + reply_ids + appended_ids:
         return "passed", "a further turn extends the tokens of the one before"
-    if chat.decode(whole, markup=True).endswith(chat.decode(added, markup=True)):
+    appended_text = chat.decode(appended_ids, markup=True)
+    if chat.decode(template_ids, markup=True).endswith(appended_text):
         return "passed", "the template rewrites earlier turns, and a trajectory keeps the tokens that were sampled"
-    return "failed", f"a further turn would be {chat.decode(added, markup=True)!r}, which the template does not write"
+    return "failed", f"a further turn would be {appended_text!r}, which the template does not write"
 
 
-def tool_calls(chat: Chat) -> Outcome:
-    call: Message = {"role": "assistant", "content": "", "tool_calls": [tool_call("repeat", ARGUMENTS, "call00001")]}
-    _, written = chat.encode_demonstration([{"role": "tools", "content": "", "tools": [TOOL]}, *ASKED, call])
-    read = chat.read_calls(written, [TOOL])
-    found = f"{chat.decode(written, markup=True)!r} is read as {read.fault or read.calls}"
-    return outcome(read.calls == [("repeat", ARGUMENTS)], found)
+def check_tool_calls(chat: Chat) -> Outcome:
+    """Checks that a tool call, as the template writes it, is read back with the same name and arguments."""
+    tools_message: Message = {"role": "tools", "content": "", "tools": [TOOL]}
+    call = tool_call(TOOL_NAME, TOOL_ARGUMENTS, call_id="call00001")
+    call_message: Message = {"role": "assistant", "content": "", "tool_calls": [call]}
+    _, call_ids = chat.encode_demonstration([tools_message, *QUESTION, call_message])
+    parsed = chat.read_calls(call_ids, [TOOL])
+    detail = f"{chat.decode(call_ids, markup=True)!r} is read as {parsed.fault or parsed.calls}"
+    return outcome(parsed.calls == [(TOOL_NAME, TOOL_ARGUMENTS)], detail)
 
 
-TEMPLATE_CHECKS = {"end of turn": end_of_turn, "multi-turn": multi_turn, "tool calls": tool_calls}
+TEMPLATE_CHECKS = {"end of turn": check_end_of_turn, "multi-turn": check_multi_turn, "tool calls": check_tool_calls}

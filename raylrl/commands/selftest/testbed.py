@@ -1,4 +1,8 @@
-"""The checks' model, and their settings for the cluster at hand."""
+"""Provides what the self-test's hardware checks run on: a tiny model on every node, and settings that fit the cluster.
+
+Settings are given as *words*, which are "key=value" strings as on the command line. A *job* is a task with its resolved
+settings.
+"""
 
 import asyncio
 import os
@@ -22,91 +26,130 @@ from raylrl.commands.selftest.tiny import save, tiny_model
 from raylrl.tasks.job import Job
 from raylrl.tasks.loading import MAIN_TASK
 
-NODE_BOOT_S, ANSWER_S = 1800, 120
-DEADLINES = "timeouts.start_s=240", "timeouts.step_s=120", "timeouts.sync_s=90", "timeouts.episode_s=120"
-SHARED_GPU = 0.3
+NODE_BOOT_TIMEOUT_S = 1800
+NODE_ANSWER_TIMEOUT_S = 120
+TIMEOUT_WORDS = ("timeouts.start_s=240", "timeouts.step_s=120", "timeouts.sync_s=90", "timeouts.episode_s=120")
+SHARED_GPU = 0.3  # This is each process's fraction, where up to three processes share one GPU.
 
 
 @dataclass(frozen=True)
 class Testbed:
+    """The folder and the hardware of one run of the self-test."""
+
     folder: Path
-    """It lies at the same path on every node."""
+    """A temporary folder, which has the same path on every node."""
     gpus: int
+    """The number of GPUs in the cluster."""
 
     @property
     def model(self) -> Path:
+        """The folder of the tiny model."""
         return self.folder / "model"
 
     @property
+    def whole_gpu(self) -> int:
+        """The number of GPUs for a process that does not share its device: 1, or 0 on a cluster without GPUs."""
+        return min(self.gpus, 1)
+
+    @property
     def dtype(self) -> str:
-        """What a run would compute in on a GPU, and on a CPU what allows the tightest comparison."""
+        """The dtype setting. On a GPU it is what a run would use, and on a CPU what allows the tightest comparison."""
         return "auto" if self.gpus else "float32"
 
     @property
     def max_gap(self) -> float:
-        """The mean gap between sampler and learner that rounding explains in the tiny model."""
+        """The mean gap between an engine's log-probs and the learner's that rounding explains in the tiny model."""
         return 0.05 if self.gpus else 1e-4
 
     @property
     def usual_engine(self) -> str:
-        return "vllm" if self.gpus and not why_no_vllm(self.gpus) else "transformers"
+        """The engine that a run would use on this hardware."""
+        if self.gpus and not why_no_vllm(self.gpus):
+            return "vllm"
+        return "transformers"
 
     def write_model(self) -> None:
-        """Stored in bf16, as published models are. Every attention kernel takes heads of this size."""
-        save(tiny_model(head_dim=64).bfloat16(), self.model)
+        """Saves the tiny model on this node, in bf16 as published models are."""
+        model = tiny_model(head_dim=64)  # Every attention kernel takes heads of this size.
+        save(model.bfloat16(), self.model)
 
     def model_words(self, name: str, engine: str, gpus: float) -> list[str]:
+        """Returns the settings that host the tiny model under `name`, with `gpus` for each of its engines."""
         words = [f"path={self.model}", f"dtype={self.dtype}", f"engine={engine}", f"gpus={gpus}", "max_model_len=2048"]
         if engine == "vllm":
             words += ["gpu_memory_utilization=0.1", "engine_kwargs={kv_cache_memory_bytes: 64000000, max_num_seqs: 32}"]
-        return [f"models.{name}.{it}" for it in words]
+        return [f"models.{name}.{word}" for word in words]
 
     def words(self, engine: str, gpus: float) -> list[str]:
-        """For the main task's policy, with this share of a GPU for its engine and for each of its learner's workers."""
-        run = f"task={MAIN_TASK}", "profile=cpu", f"sync.max_gap={self.max_gap}", "sync.bucket_mb=0.03", *DEADLINES
-        return [*run, *self.model_words("policy", engine, gpus), f"models.policy.learner.gpus={gpus}"]
+        """Returns settings to train the tiny model on the main task, with `gpus` for each engine and learner worker."""
+        return [
+            f"task={MAIN_TASK}",
+            "profile=cpu",
+            f"sync.max_gap={self.max_gap}",
+            "sync.bucket_mb=0.03",  # Buckets are small, so that even the tiny model is sent in several.
+            *TIMEOUT_WORDS,
+            *self.model_words("policy", engine, gpus),
+            f"models.policy.learner.gpus={gpus}",
+        ]
 
-    def job(self, engine: str, gpus: float, *words: str) -> Job:
-        return load_job([*self.words(engine, gpus), *words], lambda: self.gpus)
+    def job(self, engine: str, gpus: float, *further_words: str) -> Job:
+        """Returns the job that `words` and then `further_words` describe."""
+        return load_job([*self.words(engine, gpus), *further_words], count_gpus=lambda: self.gpus)
 
     def two_nodes(self) -> list[Node]:
-        """Two nodes that are up and can host the roles, or none."""
-        nodes = [it for it in live_nodes(only_free=True) if it.resources.get("GPU" if self.gpus else "CPU", 0) >= 1]
-        return nodes[:2] if len(nodes) > 1 else []
+        """Returns two live nodes that each have a free device, or an empty list if there are not two."""
+        device = "GPU" if self.gpus else "CPU"
+        nodes = [node for node in live_nodes(only_free=True) if node.resources.get(device, 0) >= 1]
+        return nodes[:2] if len(nodes) >= 2 else []
 
     async def make_room(self, resources: Sequence[Resources]) -> None:
-        """Brings any nodes that the roles need, and gives each node the model."""
-        await wait_for_room(resources, NODE_BOOT_S)
-        await on_every_node(_write_missing, self.model, {it.name: it.read_bytes() for it in self.model.iterdir()})
+        """Waits until the cluster has room for `resources`, which may take new nodes, and gives each node the model."""
+        await wait_for_room(resources, NODE_BOOT_TIMEOUT_S)
+        contents_by_name = {file.name: file.read_bytes() for file in self.model.iterdir()}
+        await on_every_node(_write_missing_files, self.model, contents_by_name)
 
 
 async def on_every_node(function: Callable[..., Any], *arguments: Any) -> list[Any]:
+    """Calls the function once on each live node, and returns the results."""
     task = ray.remote(num_cpus=0)(function)
-    places = (NodeAffinitySchedulingStrategy(it.id, soft=False) for it in live_nodes())
-    calls = gather_or_cancel(task.options(scheduling_strategy=it).remote(*arguments) for it in places)
-    return await asyncio.wait_for(calls, ANSWER_S)
+    calls = []
+    for node in live_nodes():
+        only_on_this_node = NodeAffinitySchedulingStrategy(node.id, soft=False)
+        calls.append(task.options(scheduling_strategy=only_on_this_node).remote(*arguments))
+    return await asyncio.wait_for(gather_or_cancel(calls), NODE_ANSWER_TIMEOUT_S)
 
 
 def why_no_vllm(gpus: int) -> str | None:
+    """Returns why vLLM cannot run on a cluster with this many GPUs, or None if it can."""
     if not util.find_spec("vllm"):
         return "vLLM is not installed"
-    is_for_cpus = "cpu" in (version_of("vllm") or "cpu")  # Another CPU build goes by a name of its own.
-    return None if is_for_cpus != bool(gpus) else "this build of vLLM is for other hardware"
+    # One build for CPUs has "cpu" in its version. Another is installed under a name of its own, so has no version here.
+    version = version_of("vllm")
+    is_built_for_gpus = bool(version) and "cpu" not in str(version)
+    if is_built_for_gpus != bool(gpus):
+        return "this build of vLLM is for other hardware"
+    return None
 
 
 def version_of(package: str) -> str | None:
-    return next((it.version for it in metadata.distributions(name=package)), None)
+    """Returns the installed version of a package, or None if it is not installed."""
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return None
 
 
 def describe_node() -> dict[str, Any]:
-    command = ["nvidia-smi", "--query-gpu=name,memory.total,driver_version", "--format=csv,noheader"]
-    cards = (
-        subprocess.run(command, capture_output=True, text=True, check=False).stdout if shutil.which(command[0]) else ""
-    )
-    return {"cores": os.cpu_count(), "cards": cards.splitlines()}
+    """Returns this node's number of cores, and a line for each GPU with its name, memory and driver."""
+    gpu_lines = []
+    if shutil.which("nvidia-smi"):
+        command = ["nvidia-smi", "--query-gpu=name,memory.total,driver_version", "--format=csv,noheader"]
+        gpu_lines = subprocess.run(command, capture_output=True, text=True, check=False).stdout.splitlines()
+    return {"cores": os.cpu_count(), "cards": gpu_lines}
 
 
-def _write_missing(folder: Path, files: dict[str, bytes]) -> None:
+def _write_missing_files(folder: Path, contents_by_name: dict[str, bytes]) -> None:
     folder.mkdir(parents=True, exist_ok=True)
-    for name in files.keys() - {it.name for it in folder.iterdir()}:
-        (folder / name).write_bytes(files[name])
+    for name, contents in contents_by_name.items():
+        if not (folder / name).exists():
+            (folder / name).write_bytes(contents)

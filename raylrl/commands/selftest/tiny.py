@@ -1,4 +1,7 @@
-"""Tiny random models and batches, and the plain transformers computation that the fast paths are compared with."""
+"""Tiny random models and batches, and the plain transformers computation that the fast paths are compared with.
+
+The self-test, the test suite and the benchmarks all use these, as they need no download.
+"""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -12,7 +15,12 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFa
 
 from raylrl.records import Example
 
-BOS, EOS, VOCABULARY = 0, 1, 384
+SPECIAL_TOKENS = ["<|begin|>", "<|end|>", "<|turn|>"]  # These get the first ids, in this order.
+BOS = 0
+EOS = 1
+FIRST_ORDINARY_ID = len(SPECIAL_TOKENS)
+MAX_TOKENIZER_SIZE = 320
+VOCABULARY = 384  # The model's embedding has spare rows beyond the tokenizer's, as many real ones do.
 TEMPLATE = (
     "{{ bos_token }}{% for m in messages %}<|turn|>{{ m.role }}\n{{ m.content }}<|end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|turn|>assistant\n{% endif %}"
@@ -21,22 +29,30 @@ CORPUS = "the patient has a cough and a fever . is it dry or wet ? user assistan
 
 
 def tiny_tokenizer(corpus: str = CORPUS) -> Any:
-    """Byte-level, with a few merges. It adds BOS itself, and pads with EOS."""
-    core = Tokenizer(models.BPE())
-    core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
-    specials, alphabet = ["<|begin|>", "<|end|>", "<|turn|>"], pre_tokenizers.ByteLevel.alphabet()
+    """Returns a byte-level BPE tokenizer with a few merges from `corpus`. It adds BOS itself, and pads with EOS."""
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
     trainer = trainers.BpeTrainer(
-        vocab_size=320, special_tokens=specials, initial_alphabet=alphabet, show_progress=False
+        vocab_size=MAX_TOKENIZER_SIZE,
+        special_tokens=SPECIAL_TOKENS,
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
     )
-    core.train_from_iterator([corpus], trainer)
-    core.post_processor = processors.TemplateProcessing(single="<|begin|> $A", special_tokens=[("<|begin|>", BOS)])
-    tokens = {"bos_token": "<|begin|>", "eos_token": "<|end|>", "pad_token": "<|end|>"}
-    return PreTrainedTokenizerFast(tokenizer_object=core, chat_template=TEMPLATE, **tokens)
+    tokenizer.train_from_iterator([corpus], trainer)
+    tokenizer.post_processor = processors.TemplateProcessing(single="<|begin|> $A", special_tokens=[("<|begin|>", BOS)])
+    return PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer,
+        chat_template=TEMPLATE,
+        bos_token="<|begin|>",
+        eos_token="<|end|>",
+        pad_token="<|end|>",
+    )
 
 
 def tiny_model(kind: str = "llama", **changes: Any) -> Any:
-    """Its embedding has spare rows beyond the tokenizer's. Weights are large enough for context to matter."""
-    shape = {
+    """Returns a random model whose transformers `model_type` is `kind`. `changes` override settings in its config."""
+    default_settings = {
         "vocab_size": VOCABULARY,
         "hidden_size": 64,
         "intermediate_size": 96,
@@ -45,38 +61,54 @@ def tiny_model(kind: str = "llama", **changes: Any) -> Any:
         "num_key_value_heads": 2,
         "head_dim": 32,
         "max_position_embeddings": 8192,
-        "initializer_range": 0.1,
+        "initializer_range": 0.1,  # Weights are large enough for a token's context to matter.
         "tie_word_embeddings": True,
         "bos_token_id": BOS,
         "eos_token_id": EOS,
         "pad_token_id": None,
     }
     torch.manual_seed(0)
-    return AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **shape | changes)).eval()
+    config = AutoConfig.for_model(kind, **(default_settings | changes))
+    return AutoModelForCausalLM.from_config(config).eval()
 
 
 def save(model: Any, folder: Path, corpus: str = CORPUS) -> Path:
+    """Saves the model with a tiny tokenizer, and returns `folder`."""
     model.save_pretrained(folder)
     tiny_tokenizer(corpus).save_pretrained(folder)
     return folder
 
 
 def naive_logprobs(model: Any, example: Example) -> Tensor:
+    """Returns the log-prob of each token after the example's prompt, under its temperature and `min_tokens`."""
     ids = torch.tensor(example.ids).long()
-    logits = model(ids[None]).logits[0, example.prompt_length - 1 : -1].float() / example.temperature
-    banned = torch.zeros_like(logits, dtype=torch.bool)
-    banned[: example.min_tokens, EOS] = True
-    logprobs = logits.masked_fill(banned, -torch.inf).log_softmax(-1)
-    return logprobs.gather(1, ids[example.prompt_length :, None])[:, 0]
+    reply_ids = ids[example.prompt_length :]
+    all_logits = model(ids[None]).logits[0]
+    # The logits at one position are for the token at the next.
+    reply_logits = all_logits[example.prompt_length - 1 : -1].float() / example.temperature
+    is_banned = torch.zeros_like(reply_logits, dtype=torch.bool)
+    is_banned[: example.min_tokens, EOS] = True
+    logprobs = reply_logits.masked_fill(is_banned, -torch.inf).log_softmax(-1)
+    return logprobs.gather(1, reply_ids[:, None])[:, 0]
 
 
 def random_groups(sizes: Sequence[int] = (3, 2, 4), seed: int = 0, **fields: Any) -> list[Example]:
-    """Groups with one system prompt, prompts of their own, and uneven replies that end in EOS."""
+    """Returns examples of random tokens with random advantages, in groups of these sizes. `fields` are set on each.
+
+    All groups share a system prompt, and each has a question of its own. The replies vary in length and end in EOS.
+    """
     rng = np.random.default_rng(seed)
-    system, examples = rng.integers(3, VOCABULARY, 6), []
-    for size in sizes:
-        prompt = np.concatenate([system, rng.integers(3, VOCABULARY, rng.integers(1, 12))])
-        for _ in range(size):
-            reply = np.append(rng.integers(3, VOCABULARY, rng.integers(2, 9)), EOS)
-            examples.append(Example(np.concatenate([prompt, reply]), len(prompt), float(rng.normal()), **fields))
+
+    def random_ids(length: Any) -> np.ndarray:
+        return rng.integers(FIRST_ORDINARY_ID, VOCABULARY, length)
+
+    system_prompt = random_ids(length=6)
+    examples = []
+    for group_size in sizes:
+        question = random_ids(length=rng.integers(1, 12))
+        prompt = np.concatenate([system_prompt, question])
+        for _ in range(group_size):
+            reply = np.append(random_ids(length=rng.integers(2, 9)), EOS)
+            ids = np.concatenate([prompt, reply])
+            examples.append(Example(ids, prompt_length=len(prompt), advantage=float(rng.normal()), **fields))
     return examples

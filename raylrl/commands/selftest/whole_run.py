@@ -1,4 +1,8 @@
-"""A few steps of the main task by the real command, with an adapter, a hosted judge and the task's own rows."""
+"""The self-test's last check: a few steps of the main task, run by the real command in a process of its own.
+
+The run uses the task's own rows, a LoRA adapter, and the tiny model both as the policy and as its judge. Settings are
+given as *words*, which are "key=value" strings as on the command line.
+"""
 
 import asyncio
 import json
@@ -17,69 +21,102 @@ from raylrl.commands.selftest.testbed import SHARED_GPU, Testbed
 from raylrl.errors import RunError
 from raylrl.filesystem import Store, join_path
 
-STEPS, RUN_S, SHOWN_LINES = 3, 420, 15
-SETTINGS = (
-    f"steps={STEPS} staleness=1 warmup.steps=1 kl.coef=0.01 batch.prompts=4 batch.group_size=4 eval.every=0 "
-    "models.policy.lora.rank=4 models.policy.lr=1e-2 models.policy.sampling.max_tokens=8 "
-    "models.judge.sampling.max_tokens=90"
+STEPS = 3
+RUN_TIMEOUT_S = 420
+SHOWN_ERROR_LINES = 15
+RUN_WORDS = (
+    "models.policy.replicas=1",
+    "models.judge.replicas=1",
+    "models.policy.learner.workers=1",
+    f"steps={STEPS}",
+    "staleness=1",
+    "warmup.steps=1",
+    "kl.coef=0.01",
+    "batch.prompts=4",
+    "batch.group_size=4",
+    "eval.every=0",
+    "models.policy.lora.rank=4",
+    "models.policy.lr=1e-2",
+    "models.policy.sampling.max_tokens=8",
+    "models.judge.sampling.max_tokens=90",
 )
 
 
 def words_for(testbed: Testbed, engine: str) -> list[str]:
-    """All roles share one GPU, as under the `gpu` profile."""
+    """Returns the run's settings. The learner and both engines share one GPU, as under the `gpu` profile."""
     gpus = SHARED_GPU if testbed.gpus else 0
-    pinned = "models.policy.replicas=1", "models.judge.replicas=1", "models.policy.learner.workers=1"
-    return [*testbed.words(engine, gpus), *testbed.model_words("judge", engine, gpus), *pinned, *SETTINGS.split()]
+    return [*testbed.words(engine, gpus), *testbed.model_words("judge", engine, gpus), *RUN_WORDS]
 
 
 async def check_whole_run(testbed: Testbed, results: Results) -> None:
+    """Runs the check and adds its row to `results`, if the run has a place that all of its processes can write to."""
     words = words_for(testbed, testbed.usual_engine)
+    shared_storage = os.environ.get("RAYLRL_STORAGE")
 
-    async def check(_: None) -> str:
-        await testbed.make_room(run_resources(load_job(words, lambda: testbed.gpus)))
-        return _judged(
-            await _train([*words, f"output={join_path(storage or str(testbed.folder), testbed.folder.name)}"]), testbed
-        )
+    async def train_and_inspect(_roles: None) -> str:
+        job = load_job(words, count_gpus=lambda: testbed.gpus)
+        await testbed.make_room(run_resources(job))
+        output = join_path(shared_storage or str(testbed.folder), testbed.folder.name)
+        run_folder = await _train([*words, f"output={output}"])
+        return _inspect_run(run_folder, testbed)
 
-    storage = os.environ.get("RAYLRL_STORAGE")
-    is_on_one_node = len(live_nodes()) == 1 and any("GPU" in it.resources for it in live_nodes()) == bool(testbed.gpus)
-    no_storage = "on several nodes, it needs a shared folder or a bucket in $RAYLRL_STORAGE"
-    checks: dict[str, Check[None]] = {"whole run": check if storage or is_on_one_node else no_storage}
-    await results.add_all(nullcontext(), checks)
+    check: Check[None] = train_and_inspect
+    if not shared_storage and not _fits_on_only_node(testbed):
+        check = "on several nodes, it needs a shared folder or a bucket in $RAYLRL_STORAGE"
+    await results.add_all(nullcontext(), {"whole run": check})
+
+
+def _fits_on_only_node(testbed: Testbed) -> bool:
+    """Returns whether the cluster is one node, with the hardware under test. If it lacks the GPUs, others will join."""
+    nodes = live_nodes()
+    if len(nodes) != 1:
+        return False
+    node_has_gpus = "GPU" in nodes[0].resources
+    return node_has_gpus == bool(testbed.gpus)
 
 
 async def _train(words: list[str]) -> str:
-    """Returns the run's folder."""
+    """Runs the training command on this cluster, and returns the run's folder, which the command prints last."""
     environment = os.environ | {"RAY_ADDRESS": ray.get_runtime_context().gcs_address}
-    command = sys.executable, "-m", "raylrl.run", *words
-    run = await asyncio.create_subprocess_exec(*command, env=environment, stdout=PIPE, stderr=PIPE)
-    ending = asyncio.get_running_loop().call_later(RUN_S, run.kill)
+    command = [sys.executable, "-m", "raylrl.run", *words]
+    process = await asyncio.create_subprocess_exec(*command, env=environment, stdout=PIPE, stderr=PIPE)
+    kill_timer = asyncio.get_running_loop().call_later(RUN_TIMEOUT_S, process.kill)
     try:
-        out, err = await run.communicate()
+        stdout, stderr = await process.communicate()
     finally:
-        ending.cancel()
-        if run.returncode is None:
-            run.kill()
-    if run.returncode:
-        last_lines = err.decode(errors="replace").splitlines()[-SHOWN_LINES:]
-        raise RunError("\n".join([f"the run ended with status {run.returncode}:", *last_lines]))
-    return out.decode().splitlines()[-1]
+        kill_timer.cancel()
+        if process.returncode is None:
+            process.kill()
+    if process.returncode:
+        last_lines = stderr.decode(errors="replace").splitlines()[-SHOWN_ERROR_LINES:]
+        raise RunError("\n".join([f"the run ended with status {process.returncode}:", *last_lines]))
+    return stdout.decode().splitlines()[-1]
 
 
-def _judged(folder: str, testbed: Testbed) -> str:
-    store = Store(folder)
-    steps = [it for line in store.read("metrics.jsonl").splitlines() if "time/step_s" in (it := json.loads(line))]
-    verdicts = sum(it["judge/calls"] for it in steps)
+def _inspect_run(run_folder: str, testbed: Testbed) -> str:
+    """Returns a summary of the finished run. Raises RunError if its metrics or its files show that it went wrong."""
+    store = Store(run_folder)
+    logged_metrics = [json.loads(line) for line in store.read("metrics.jsonl").splitlines()]
+    steps = [metrics for metrics in logged_metrics if "time/step_s" in metrics]
+    verdicts = sum(step["judge/calls"] for step in steps)
+    gradient_norms = [step.get("policy/grad_norm") for step in steps]
     # Only the first step's replies are sure to come from the weights that train on them.
-    gap, norms = steps[0].get("policy/logprob_gap"), [it.get("policy/grad_norm") for it in steps]
-    faults = {
-        f"it made {len(steps)} of {STEPS} steps": len(steps) != STEPS,
-        "the judge gave no verdict, or one that did not parse": not verdicts
-        or any(it["judge/failures"] for it in steps),
-        f"its gradients' norms were {norms}": not any(norms) or any(it.get("policy/nonfinite_updates") for it in steps),
-        f"the sampler's log-probs were {gap} from the learner's": gap is None or not gap <= testbed.max_gap,
-        "it exported no adapter": not store.has("final/policy/adapter_model.safetensors"),
-    }
-    if found := [text for text, is_so in faults.items() if is_so]:
-        raise RunError("; ".join(found))
-    return f"{STEPS} steps with LoRA and {verdicts} verdicts; its log-probs were within {gap:.1g} of the learner's"
+    logprob_gap = steps[0].get("policy/logprob_gap")
+    is_gap_small = logprob_gap is not None and logprob_gap <= testbed.max_gap
+
+    faults = []
+    if len(steps) != STEPS:
+        faults.append(f"it made {len(steps)} of {STEPS} steps")
+    if not verdicts or any(step["judge/failures"] for step in steps):
+        faults.append("the judge gave no verdict, or one that did not parse")
+    if not any(gradient_norms) or any(step.get("policy/nonfinite_updates") for step in steps):
+        faults.append(f"its gradients' norms were {gradient_norms}")
+    if not is_gap_small:
+        faults.append(f"the sampler's log-probs were {logprob_gap} from the learner's")
+    if not store.has("final/policy/adapter_model.safetensors"):
+        faults.append("it exported no adapter")
+    if faults:
+        raise RunError("; ".join(faults))
+    return (
+        f"{STEPS} steps with LoRA and {verdicts} verdicts; its log-probs were within {logprob_gap:.1g} of the learner's"
+    )
