@@ -6,7 +6,7 @@ from raylrl.console import say
 from raylrl.conversation.types import Message
 from raylrl.errors import UsageError
 from raylrl.models.chat import Chat
-from raylrl.models.cues import opens_reasoning
+from raylrl.models.open_reasoning import opens_reasoning
 from raylrl.records import Reply, Row
 from raylrl.tasks.job import Job
 

@@ -19,7 +19,7 @@ from raylrl.conversation.types import Message
 from raylrl.errors import ContextOverflow, ModelFailure, PromptTooLong, UsageError
 from raylrl.messages import as_turns, split_prefill, uses_tools
 from raylrl.models.chat import Chat
-from raylrl.models.cues import opens_reasoning
+from raylrl.models.open_reasoning import opens_reasoning
 from raylrl.models.tool_calls import Parsed
 from raylrl.records import ChatQuery, ChatResult, Reply, Request, VerdictFormat, without_reasoning
 from raylrl.rollout.episode import EpisodeState
