@@ -1,1 +1,1 @@
-"""Finds the settings that a command was given and would not read."""
+"""Finds the settings that a user gave a command and that the command would not read. `check.py` is the entry point."""

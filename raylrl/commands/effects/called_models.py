@@ -1,65 +1,82 @@
-"""Whether a user's own task may call a model, as far as its code tells."""
+"""Tells whether a user's own task may call a model of a given name, by reading the task's source code.
+
+A *job* is a task with its settings. Each source of rows may have a task of its own, and so has a job of its own.
+"""
 
 import ast
 from collections.abc import Iterator
 
-from raylrl.commands.effects.usage import is_our_task
+from raylrl.commands.effects.usage import is_built_in_task
 from raylrl.config.kinds import leaves
 from raylrl.tasks.job import Job
 
-TAKE_A_NAME_FIRST = ("model", "scorer")
-TAKE_A_MODEL_KEYWORD = ("judge", "grade", "compare")
+# These are the methods of a task's context that reach a model, as in ctx.model("critic") or ctx.judge(model="critic").
+METHODS_TAKING_A_NAME_FIRST = ("model", "scorer")
+METHODS_TAKING_A_MODEL_KEYWORD = ("judge", "grade", "compare")
+PACKAGES_THAT_CALL_NO_OTHER_MODEL = ("raylrl", "builtins", "abc", "typing")
 
 
-def may_call(job: Job, name: str) -> bool:
-    """True unless all of each user's task is in files that neither spell out the name nor compute a model's name."""
-    for own in job.of_sources:
-        if not is_our_task(own) and (_code_may_call(own, name) or _settings_name(own, name)):
+def may_call(job: Job, model_name: str) -> bool:
+    """Returns False only if it is certain that none of the user's tasks in this job calls the model."""
+    for source_job in job.of_sources:
+        if is_built_in_task(source_job):
+            continue
+        if _code_may_call(source_job, model_name) or _settings_mention(source_job, model_name):
             return True
     return False
 
 
-def _code_may_call(job: Job, name: str) -> bool:
+def _code_may_call(job: Job, model_name: str) -> bool:
+    """Returns whether the task's files spell out the name, compute a model's name, or are not all its code."""
     module = job.spec.code.module
-    if not isinstance(module.source, str) or _has_an_installed_base(job):
+    # An installed or a pickled task has no source text.
+    if not isinstance(module.source, str) or _has_an_installed_base_class(job):
         return True
-    sources: list[str | bytes] = [module.source]
-    sources += [content for _, content in module.neighbours]
-    for source in sources:
+    source_texts: list[str | bytes] = [module.source]
+    source_texts += [content for _file_name, content in module.neighbours]  # The files beside it that it imports.
+    for source_text in source_texts:
         try:
-            nodes = list(ast.walk(ast.parse(source)))
+            syntax_tree = ast.parse(source_text)
         except (SyntaxError, ValueError):  # Such a file cannot be imported either.
             continue
-        for node in nodes:
-            if isinstance(node, ast.Constant) and node.value == name:
-                return True
-            if any(not isinstance(argument, ast.Constant) for argument in _model_arguments(node)):
+        for node in ast.walk(syntax_tree):
+            spells_out_the_name = isinstance(node, ast.Constant) and node.value == model_name
+            computes_a_name = any(not isinstance(argument, ast.Constant) for argument in _model_arguments(node))
+            if spells_out_the_name or computes_a_name:
                 return True
     return False
 
 
-def _has_an_installed_base(job: Job) -> bool:
-    """Whether the task inherits from a class that is neither raylrl's nor in the user's own files."""
-    stems = {file.stem for file in job.spec.code.module.files}
-    for base in type(job.task).__mro__[1:]:
-        parts = base.__module__.split(".")
-        if parts[0] not in ("raylrl", "builtins", "abc", "typing") and parts[-1] not in stems:
+def _has_an_installed_base_class(job: Job) -> bool:
+    """Returns whether the task inherits from a class that is neither raylrl's nor in the user's own files."""
+    user_module_names = {file.stem for file in job.spec.code.module.files}
+    _task_class, *base_classes = type(job.task).__mro__
+    for base_class in base_classes:
+        package = base_class.__module__.partition(".")[0]
+        module_name = base_class.__module__.rpartition(".")[2]
+        if package not in PACKAGES_THAT_CALL_NO_OTHER_MODEL and module_name not in user_module_names:
             return True
     return False
 
 
 def _model_arguments(node: ast.AST) -> Iterator[ast.expr]:
+    """Yields the arguments that may hold a model's name, if `node` calls one of the methods that reach a model."""
     if not isinstance(node, ast.Call) or not isinstance(node.func, ast.Attribute):
         return
-    if node.func.attr in TAKE_A_NAME_FIRST:
+    method_name = node.func.attr
+    if method_name in METHODS_TAKING_A_NAME_FIRST:
         yield from node.args[:1]
-        yield from (keyword.value for keyword in node.keywords)
-    elif node.func.attr in TAKE_A_MODEL_KEYWORD:
-        yield from (keyword.value for keyword in node.keywords if keyword.arg in ("model", None))
+        for keyword in node.keywords:
+            yield keyword.value
+    elif method_name in METHODS_TAKING_A_MODEL_KEYWORD:
+        for keyword in node.keywords:
+            if keyword.arg == "model" or keyword.arg is None:  # None stands for **kwargs.
+                yield keyword.value
 
 
-def _settings_name(job: Job, name: str) -> bool:
-    """Whether the task's defaults have the model, or a setting has its name as a value."""
-    if name in job.task.defaults(job.settings.profile).get("models", {}):
+def _settings_mention(job: Job, model_name: str) -> bool:
+    """Returns whether the task's defaults have the model, or whether any setting has its name as a value."""
+    if model_name in job.task.defaults(job.settings.profile).get("models", {}):
         return True
-    return any(leaf.value == name for leaf in leaves(job.settings.model_dump(), type(job.settings)))
+    setting_values = [leaf.value for leaf in leaves(job.settings.model_dump(), type(job.settings))]
+    return model_name in setting_values

@@ -1,7 +1,11 @@
-"""Refuses a setting that has no effect where its user would expect one, and lists the other unread ones.
+"""Refuses a setting that has no effect where its user would expect one, and lists the other settings that are not read.
 
-Only the command's own file and words are judged, and never a default or what an earlier run stored. One config or one
-list of words often serves several stages and commands, so a key that plainly belongs to another is only listed.
+The other files in this folder yield *rules*. A rule is an `Unread`: some `keys` that the command will not read, a
+`refusal` that says why, and the `causes`, which are the settings that make it so. If the user deliberately gave one of
+the keys, the command stops with the refusal. If the rule has no refusal, the key is only listed.
+
+Only the command's own config file and `key=value` words are judged, and never a default or what an earlier run stored.
+One config often serves several stages and commands, so a key that plainly belongs to another of them is only listed.
 """
 
 from collections.abc import Iterator, Sequence
@@ -29,34 +33,28 @@ from raylrl.tasks.unread import Unread
 
 
 def in_effect(job: Job, command: str) -> Job:
-    """The job to carry out. Raises if its user would be misled about any setting."""
+    """Returns the job that the command should carry out. Raises if its user would be misled about any setting."""
     job = with_given_sampling(Usage(job, command))
     usage = Usage(job, command)
-    unread = []
+    listed = []
     if not usage.given.resumes:  # A stored run goes on with the words and the task that it began with.
         check_task_defaults(job)
-        unread += replaced_words(job.words)
+        listed += replaced_words(job.words)
 
-    # A config.yaml holds the defaults of its own profile, and a word may choose another.
-    profiles = {job.settings.profile, str(usage.given.from_file.get("profile"))} & GPUS_NEEDED.keys()
-    defaults = [_defaults(job, profile) for profile in profiles]
-    deliberate = [key for key, path in usage.paths.items() if _is_deliberate(usage, path, defaults)]
-    refused: dict[str, str] = {}
+    deliberate_keys = _deliberate_keys(usage)
+    refusals_by_key: dict[str, str] = {}
     for rule in _rules(usage):
-        for key in deliberate:
+        for key in deliberate_keys:
             if not is_under(key, rule.keys):
                 continue
-            is_switched_off = _is_set_to_zero(usage, rule.causes) or (
-                usage.typed(*rule.causes) and not usage.typed(key)
-            )
-            if rule.refusal and not is_switched_off:
-                refused.setdefault(key, rule.refusal)
-            elif key not in unread:
-                unread.append(key)
-    if refused:
-        raise UsageError(_described(refused))
-    if unread:
-        say(f"These settings are not read here: {', '.join(unread)}.")
+            if rule.refusal and not _is_switched_off_on_purpose(key, rule, usage):
+                refusals_by_key.setdefault(key, rule.refusal)
+            elif key not in listed:
+                listed.append(key)
+    if refusals_by_key:
+        raise UsageError(_error_message(refusals_by_key))
+    if listed:
+        say(f"These settings are not read here: {', '.join(listed)}.")
     return job
 
 
@@ -69,15 +67,20 @@ def _rules(usage: Usage) -> Iterator[Unread]:
         yield from training_rules(usage)
 
 
-def _is_set_to_zero(usage: Usage, keys: Sequence[str]) -> bool:
-    """Whether the user has switched any of these off, as in a sweep over kl.coef that includes 0."""
+def _is_switched_off_on_purpose(key: str, rule: Unread, usage: Usage) -> bool:
+    """Returns whether the user has knowingly done what makes `key` unread, so that refusing it would only annoy."""
     given = usage.given.combined()
-    return any(value_at(given, key.split(".")) in (0, "0") for key in keys)
+    for cause in rule.causes:
+        if value_at(given, cause.split(".")) in (0, "0"):  # As in a sweep over kl.coef that includes 0.
+            return True
+    # A word overrides the file that has the key, as in `config=ppo.yaml algo=grpo`.
+    return usage.typed(*rule.causes) and not usage.typed(key)
 
 
-def _described(refused: dict[str, str]) -> str:
+def _error_message(refusals_by_key: dict[str, str]) -> str:
+    """Returns a line for each distinct refusal, which names all the keys that it applies to."""
     keys_by_refusal: dict[str, list[str]] = {}
-    for key, refusal in refused.items():
+    for key, refusal in refusals_by_key.items():
         keys_by_refusal.setdefault(refusal, []).append(key)
     lines = []
     for refusal, keys in keys_by_refusal.items():
@@ -85,31 +88,51 @@ def _described(refused: dict[str, str]) -> str:
     return "\n".join(lines)
 
 
-def _defaults(job: Job, profile: str) -> Tree:
-    """What a profile, the algorithm and the task give a run."""
-    settings, task = job.settings, job.task
-    task_defaults = task.defaults(profile)
-    algo = {"algo": settings.algo}
-    return layered(profile, task_defaults, algo, "run", policies=task.policies, others=list(settings.models))
+def _deliberate_keys(usage: Usage) -> list[str]:
+    """Returns the keys that the user gave with a value that asks for something."""
+    # A run's config.yaml holds the defaults of its own profile, and a word may choose another profile.
+    named_profiles = {usage.job.settings.profile, str(usage.given.from_file.get("profile"))}
+    default_trees = [_run_defaults(usage.job, profile) for profile in named_profiles if profile in GPUS_NEEDED]
+    return [key for key, path in usage.given_paths.items() if _is_deliberate(usage, path, default_trees)]
 
 
-def _is_deliberate(usage: Usage, path: Sequence[str], defaults: list[Tree]) -> bool:
-    """A value that is unset, off, the default or already stored asks for nothing, as with most of a config.yaml."""
-    value, declared_default = _resolved(usage.job.settings, path)
-    if value is None or value == declared_default:
+def _run_defaults(job: Job, profile: str) -> Tree:
+    """Returns the defaults that the profile, the job's algorithm and its task give a run."""
+    return layered(
+        profile,
+        task_layer=job.task.defaults(profile),
+        user={"algo": job.settings.algo},
+        command="run",
+        policies=job.task.policies,
+        others=list(job.settings.models),
+    )
+
+
+def _is_deliberate(usage: Usage, path: Sequence[str], default_trees: list[Tree]) -> bool:
+    """Returns whether the value at `path` asks for something.
+
+    A value asks for nothing if it is unset, off, a default or already stored, as most values in a config.yaml are.
+    """
+    value, field_default = _value_and_field_default(usage.job.settings, path)
+    if value is None or value == field_default:
         return False
-    if declared_default is not ABSENT and not value:
+    is_a_field = field_default is not ABSENT  # In a table such as engine_kwargs, 0 and false do ask for something.
+    if is_a_field and not value:
         return False
-    is_default = any(value == value_at(tree, path) for tree in defaults)
-    is_emptied = value_at(usage.given.from_words, path) == {}  # It keeps its default entries.
-    if is_default and not is_emptied:
+    is_default = any(value == value_at(tree, path) for tree in default_trees)
+    # A table that a word sets to {} keeps its default entries, although the user meant to clear them.
+    was_emptied = value_at(usage.given.from_words, path) == {}
+    if is_default and not was_emptied:
         return False
-    stored = value_at(usage.given.stored, path)
-    return value != stored and MASK not in str(stored)
+    stored_value = value_at(usage.given.stored, path)
+    return value != stored_value and MASK not in str(stored_value)
 
 
-def _resolved(settings: BaseModel, path: Sequence[str]) -> tuple[Any, Any]:
-    """The checked value at `path`, and its field's default, as JSON has them. An entry of a table has no default."""
+def _value_and_field_default(settings: BaseModel, path: Sequence[str]) -> tuple[Any, Any]:
+    """Returns the checked value at `path` and its field's default, both as JSON values.
+
+    An entry of a table, such as one of engine_kwargs, has no field, and its default is `ABSENT`.
+    """
     value: Any = settings
     default: Any = ABSENT
     for name in path:

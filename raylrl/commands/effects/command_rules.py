@@ -1,4 +1,8 @@
-"""What a command does not read, of its own settings and of those for evaluation and rows."""
+"""The rules for what a particular command does not read, and for the settings of evaluation and of the rows' sources.
+
+Each rule is an `Unread`: the `keys` that will not be read, and the `causes`, the settings that make it so. If the user
+gave one of the keys, the command stops with the rule's `refusal`, or only lists the key if there is no refusal.
+"""
 
 import re
 from collections.abc import Iterator
@@ -13,42 +17,45 @@ from raylrl.rows.lineage import exported_ancestors
 from raylrl.tasks.job import Job
 from raylrl.tasks.unread import Unread, keys_of
 
-FILE_NAME = re.compile(r"\.((nd)?jsonl?|[ct]sv|parquet|arrow|xlsx|te?xt|md|html|ya?ml|log|out|gz)$", re.IGNORECASE)
+FILE_EXTENSION = re.compile(r"\.((nd)?jsonl?|[ct]sv|parquet|arrow|xlsx|te?xt|md|html|ya?ml|log|out|gz)$", re.IGNORECASE)
 
 
 def command_rules(usage: Usage) -> Iterator[Unread]:
-    command, settings = usage.command, usage.job.settings
+    command = usage.command
+    settings = usage.job.settings
     if command in ("eval", "try"):
-        paths = [f"models.{name}.path" for name in usage.job.task.policies]
-        advice = f"Give what `raylrl export RUN step=N` writes as {' and '.join(paths)}."
-        yield Unread(["start_from"], f"{command} loads no checkpoint. {advice}", paths)
+        path_keys = [f"models.{name}.path" for name in usage.job.task.policies]
+        advice = f"Give what `raylrl export RUN step=N` writes as {' and '.join(path_keys)}."
+        yield Unread(["start_from"], f"{command} loads no checkpoint. {advice}", causes=path_keys)
     if command in ("rows", "score", "try"):
-        names_a_file = FILE_NAME.search(settings.output or "")  # Anything else is a run's.
+        # An output that is no file's name is a run's folder, in a config that serves `raylrl run` too.
+        names_a_file = FILE_EXTENSION.search(settings.output or "")
         refusal = f"{command} writes to standard output. Redirect that with > FILE."
-        yield Unread(["output"], refusal if names_a_file else None, [COMMAND])
+        yield Unread(["output"], refusal if names_a_file else None, causes=[COMMAND])
     if usage.trains:
         refusal = "only `raylrl score` reads it. To train on written answers, give them as rows, with algo=sft."
-        yield Unread(["replies"], refusal, [COMMAND])
+        yield Unread(["replies"], refusal, causes=[COMMAND])
     elif command != "score":
         yield Unread(["replies"])
 
-    no_budget = f"only a run keeps to a budget. Give {command} fewer rows, and leave the budget out."
+    budget_refusal = f"only a run keeps to a budget. Give {command} fewer rows, and leave the budget out."
     if command in ("eval", "prepare", "score"):
-        yield Unread(["budget"], no_budget, [COMMAND])
+        yield Unread(["budget"], budget_refusal, causes=[COMMAND])
     if command == "try":
-        yield Unread(["budget.judge_tokens"], no_budget, [COMMAND])
+        yield Unread(["budget.judge_tokens"], budget_refusal, causes=[COMMAND])
 
     if command in ("rows", "prepare", "try") and not usage.gave(TRAIN):
-        yield Unread([EVAL], f"{command} reads only {TRAIN}. Give these rows as {TRAIN}.", [COMMAND])
+        yield Unread([EVAL], f"{command} reads only {TRAIN}. Give these rows as {TRAIN}.", causes=[COMMAND])
     if command == "eval" and not settings.output:
         yield Unread(["wandb"])
     if usage.trains or command == "eval":
-        yield from _split_rules(usage)
+        yield from _held_out_rules(usage)
         yield from _evaluation_rules(usage)
     yield from _revision_rules(usage)
 
 
-def _split_rules(usage: Usage) -> Iterator[Unread]:
+def _held_out_rules(usage: Usage) -> Iterator[Unread]:
+    """Yields the rules for the settings that choose which rows are evaluated on."""
     settings = usage.job.settings
     if settings.data.eval and usage.gave(EVAL):
         yield Unread(["data.eval_fraction"])
@@ -56,71 +63,97 @@ def _split_rules(usage: Usage) -> Iterator[Unread]:
         refusal = f"the run has a {EVAL} of its own. To hold out a part of {TRAIN}, set {EVAL}=null."
         yield Unread(["data.eval_fraction"], refusal)
     elif usage.command == "eval" and not settings.data.eval and usage.gave("data.eval_fraction"):
-        yield from _export_rules(usage.job)
+        yield from _exported_model_rules(usage.job)
+
     for key in settings.data.sources(EVAL):
-        yield Unread([f"{key}.weight"], f"each evaluated row counts alike. To limit a set, give it {key}.max_rows.")
+        refusal = f"every evaluated row has the same weight. To limit the size of this set, give {key}.max_rows."
+        yield Unread([f"{key}.weight"], refusal)
     if settings.data.eval:
-        refusal = f"it limits a source's held-out rows, and beside {EVAL} there are none. Set its weight, or steps."
-        limits = [f"{key}.max_rows" for key in settings.data.sources(TRAIN)]
-        yield Unread(limits, refusal if usage.trains else None, [EVAL])
+        refusal = (
+            f"it limits a source's held-out rows, and none are held out when {EVAL} is set. "
+            "To train on less of the source, set its weight, or steps."
+        )
+        limit_keys = [f"{key}.max_rows" for key in settings.data.sources(TRAIN)]
+        yield Unread(limit_keys, refusal if usage.trains else None, causes=[EVAL])
+
+
+def _exported_model_rules(job: Job) -> Iterator[Unread]:
+    """Yields a rule if the policy was exported by a run that held out another share of its rows than is asked for."""
+    for ancestor in exported_ancestors(job):
+        fraction = ancestor.split["fraction"]
+        if not fraction:
+            continue
+        if fraction != job.settings.data.eval_fraction:
+            refusal = f"an export is evaluated on the {fraction:g} that its run held out. Name other rows in {EVAL}."
+            yield Unread(["data.eval_fraction"], refusal)
+        return  # The first run that held out any rows decides.
 
 
 def _evaluation_rules(usage: Usage) -> Iterator[Unread]:
     settings = usage.job.settings
     if usage.trains and not settings.eval.every:
-        limits = [f"{key}.max_rows" for key in settings.data.sources(TRAIN, EVAL)]
-        yield Unread(["eval", "checkpoint.best_by", *limits])
-    elif settings.is_offline:
+        limit_keys = [f"{key}.max_rows" for key in settings.data.sources(TRAIN, EVAL)]
+        yield Unread(["eval", "checkpoint.best_by", *limit_keys])
+    elif settings.is_offline:  # SFT and DPO are evaluated by their loss, and sample nothing.
         yield Unread(keys_of("eval", "samples pass_by pass_threshold sampling"))
     elif settings.eval.samples == 1:
         refusal = "pass@K needs several replies to a row. Set eval.samples to 2 or more."
-        yield Unread(["eval.pass_by", "eval.pass_threshold"], refusal, ["eval.samples"])
-    elif usage.has_only_our_tasks and _is_evaluated_greedily(usage.job):
+        yield Unread(["eval.pass_by", "eval.pass_threshold"], refusal, causes=["eval.samples"])
+    elif usage.has_only_built_in_tasks and _is_evaluated_greedily(usage.job):
         refusal = "the evaluation is greedy, so its replies would be copies. Set eval.sampling.temperature above 0."
-        yield Unread(["eval.samples"], refusal, ["eval.sampling.temperature"])
-
-
-def _export_rules(job: Job) -> Iterator[Unread]:
-    fractions = [ancestor.split["fraction"] for ancestor in exported_ancestors(job) if ancestor.split["fraction"]]
-    if fractions and fractions[0] != job.settings.data.eval_fraction:
-        refusal = f"an export is evaluated on the {fractions[0]:g} that its run held out. Name other rows in {EVAL}."
-        yield Unread(["data.eval_fraction"], refusal)
+        yield Unread(["eval.samples"], refusal, causes=["eval.sampling.temperature"])
 
 
 def _is_evaluated_greedily(job: Job) -> bool:
-    changes = job.settings.eval.sampling.given()
-    return not any(job.settings.models[name].sampling.changed(changes).temperature for name in job.task.policies)
+    """Returns whether every policy is evaluated at temperature 0."""
+    changes_for_evaluation = job.settings.eval.sampling.given()
+    for name in job.task.policies:
+        sampling = job.settings.models[name].sampling.changed(changes_for_evaluation)
+        if sampling.temperature > 0:
+            return False
+    return True
 
 
 def _revision_rules(usage: Usage) -> Iterator[Unread]:
+    """Yields a rule for each key of `data.revisions` that is none of the hub data sets that the command reads."""
     data = usage.job.settings.data
     repos = set()
     for source in data.sources(TRAIN, EVAL).values():
-        if repo := hub_repo(source.path):
+        repo = hub_repo(source.path)
+        if repo:
             repos.add(repo)
-    unpinned = repos - data.revisions.keys()
+    all_repos_have_a_revision = repos <= data.revisions.keys()
     for name in data.revisions.keys() - repos:
         key = f"data.revisions.{name}"
-        if "/" in name and not unpinned:  # It pins the rows of another stage.
+        looks_like_a_repo = "/" in name
+        if looks_like_a_repo and all_repos_have_a_revision:  # It is for another stage that shares this config.
             yield Unread([key])
         else:
-            refusal = f"a key there names one of the run's hub data sets. {did_you_mean(name, repos)}"
-            yield Unread([key], refusal, [TRAIN, EVAL] if "/" in name else [])
+            refusal = f"each key of data.revisions must be one of the run's hub data sets. {did_you_mean(name, repos)}"
+            yield Unread([key], refusal, causes=[TRAIN, EVAL] if looks_like_a_repo else [])
 
 
 def with_given_sampling(usage: Usage) -> Job:
-    """Under `raylrl eval`, the sampling that a user gives a policy wins over the task's default `eval.sampling`."""
-    job, policies = usage.job, usage.job.task.policies
+    """Returns the job, changed so that under `raylrl eval` a policy's sampling that the user gave takes effect.
+
+    Otherwise a task's default, such as eval.sampling.temperature=0, would override the user's
+    models.policy.sampling.temperature=0.7.
+    """
+    job = usage.job
     if usage.command != "eval":
         return job
+    policies = job.task.policies
     changes: Tree = {}
-    for option, task_value in job.settings.eval.sampling.given().items():
-        with_their_own = [name for name in policies if usage.gave(f"models.{name}.sampling.{option}")]
-        if usage.gave(f"eval.sampling.{option}") or not with_their_own:
+    for option, task_default in job.settings.eval.sampling.given().items():
+        policies_given_it = [name for name in policies if usage.gave(f"models.{name}.sampling.{option}")]
+        if usage.gave(f"eval.sampling.{option}") or not policies_given_it:
             continue
         changes = merge(changes, nested(["eval", "sampling", option], None))
+        # Any other policy, and its frozen copy `NAME@start`, is still evaluated with the task's default.
         for name in job.settings.models:
             policy = name.removesuffix(START)
-            if policy in policies and policy not in with_their_own:  # Any other policy is evaluated as before.
-                changes = merge(changes, nested(["models", name, "sampling", option], task_value))
-    return job.changed(changes) if changes else job
+            if policy in policies and policy not in policies_given_it:
+                changes = merge(changes, nested(["models", name, "sampling", option], task_default))
+    if not changes:
+        return job
+    return job.changed(changes)

@@ -1,4 +1,10 @@
-"""Settings that name something which none of the rows has. The rows are read only as far as the first that has it."""
+"""The rules for settings that name something which none of the rows has, such as a speaker or a column.
+
+Each rule is an `Unread`: the `keys` that will not be read, and the `causes`, the settings that make it so. If the user
+gave one of the keys, the command stops with the rule's `refusal`, or only lists the key if there is no refusal.
+
+The rows are read only as far as the first that has the thing in question.
+"""
 
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -16,46 +22,56 @@ from raylrl.tasks.unread import Unread
 
 
 def row_rules(usage: Usage) -> Iterator[Unread]:
-    job = usage.job
-    if usage.command == "score":  # Its rows come with its replies.
+    """Yields a rule for `data.roles` if no row has any of the speakers that it names."""
+    if usage.command == "score":  # That command's rows come with its replies, and not from `data`.
         return
-    speakers = list(job.settings.data.roles)
-    if speakers and usage.gave("data.roles") and _no_row(job, lambda row: _has_a_speaker(row, speakers)):
-        refusal = "no row has a turn by such a speaker. The file's name for the speaker goes on the left."
-        yield Unread(["data.roles"], refusal, [TRAIN, EVAL])
+    speakers = list(usage.job.settings.data.roles)
+    if not speakers or not usage.gave("data.roles"):
+        return
+    if _no_row_matches(usage.job, lambda row: _has_a_speaker(row, speakers)):
+        refusal = "no row has a turn by such a speaker. Write data.roles.SPEAKER=ROLE, with the speaker as in the file."
+        yield Unread(["data.roles"], refusal, causes=[TRAIN, EVAL])
 
 
 def holds_for_the_rows(rule: Unread, usage: Usage) -> bool:
-    """Whether no row has the column that would give a task's setting its effect."""
+    """Returns whether a task's rule applies. A rule with `unless_column` applies only if no row has that column."""
     column = rule.unless_column
     if column is None:
         return True
     if usage.command == "score" or not usage.gave(*rule.keys):
         return False
-    return _no_row(usage.job, lambda row: bool(row.get(column)))
+    return _no_row_matches(usage.job, lambda row: bool(row.get(column)))
 
 
 def _has_a_speaker(row: Row, speakers: list[str]) -> bool:
-    """A row has one of the speakers if it matters which role they get."""
+    """Returns whether the row has a turn by one of `speakers`, which is so if it matters which role they get."""
     as_users = with_roles(row, dict.fromkeys(speakers, "user"))
     as_assistants = with_roles(row, dict.fromkeys(speakers, "assistant"))
     return as_users != as_assistants
 
 
-def _no_row(job: Job, has_it: Callable[[Row], bool]) -> bool:
-    """False where that cannot be told here. The command's own reading then reports any fault in the rows."""
+def _no_row_matches(job: Job, matches: Callable[[Row], bool]) -> bool:
+    """Returns True only if all the job's rows could be read here, and `matches` is false for each of them.
+
+    A fault in the rows is left for the command to report, when it reads them itself.
+    """
     sources = job.settings.data.sources(TRAIN, EVAL)
+    if not sources:
+        return False
     for key, source in sources.items():
-        if Path(source.path).is_fifo() or Path(source.path).is_char_device():  # It can be read only once.
+        path = Path(source.path)
+        if path.is_fifo() or path.is_char_device():  # A pipe can be read only once.
             return False
-        own = job.of(key)
-        options = read_options(own)
+        source_job = job.of(key)
+        options = read_options(source_job)
+        rename_columns = options.columns.applied
         try:
-            records = read_records(source.path, options)
-            named = (checked(well_formed(record), options.columns.applied) for record in records)
-            for record in joined_turns(named, own.settings.data.turn_rows):
-                if not record.fault and has_it(record.value):
+            raw_records = read_records(source.path, options)
+            renamed_records = (checked(well_formed(record), rename_columns) for record in raw_records)
+            # A record holds either a row, as its `value`, or the `fault` that kept that row from being read.
+            for record in joined_turns(renamed_records, source_job.settings.data.turn_rows):
+                if not record.fault and matches(record.value):
                     return False
         except UsageError:
             return False
-    return bool(sources)
+    return True

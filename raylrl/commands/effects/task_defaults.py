@@ -1,4 +1,8 @@
-"""The parts of a task's own defaults that would never apply, for a slip in their name."""
+"""Refuses the parts of a task's own defaults that would never apply, because their name is misspelt.
+
+A task's `profile_file` is a YAML file with a section of defaults for each *profile* (cpu, gpu or paper), and perhaps
+`all` and `extends`. Under `when`, its defaults may hold *cases*, such as "algo=sft", that apply only then.
+"""
 
 import difflib
 from pathlib import Path
@@ -10,13 +14,21 @@ from raylrl.config.settings import Algo
 from raylrl.errors import UsageError, did_you_mean
 from raylrl.tasks.job import Job
 
-SECTIONS = ("extends", "all", *GPUS_NEEDED)
+PROFILES = tuple(GPUS_NEEDED)
+SECTIONS = ("extends", "all", *PROFILES)
 COMMANDS_WITH_A_TASK = ("run", "try", "check", "rows", "prepare", "score", "eval")
 CASES = [f"algo={algo}" for algo in get_args(Algo)] + [f"command={command}" for command in COMMANDS_WITH_A_TASK]
+MISSPELLING_SIMILARITY = 0.8  # A section's name that is this similar to a known one is taken for a misspelling.
 
 
 def check_task_defaults(job: Job) -> None:
-    for task_type in dict.fromkeys(type(own.task) for own in [job, *job.of_sources]):
+    """Raises if the run's task, or that of any source of rows, has defaults under an unknown section or case."""
+    task_types = []
+    for each_job in (job, *job.of_sources):
+        if type(each_job.task) not in task_types:
+            task_types.append(type(each_job.task))
+
+    for task_type in task_types:
         if task_type.profile_file:
             _check_sections(Path(task_type.profile_file))
         for case in task_type.defaults(job.settings.profile).get("when", {}):
@@ -28,14 +40,15 @@ def check_task_defaults(job: Job) -> None:
 
 
 def _check_sections(file: Path) -> None:
-    """A section of another name may be there for the YAML anchors in it."""
+    """Raises for an unknown section of a profile file, unless it may be there only to hold YAML anchors (`&name`)."""
     sections = read_yaml(file)
     has_anchors = " &" in file.read_text("utf-8-sig")
     for name in sections:
         if name in SECTIONS:
             continue
-        is_slip = name == "when" or bool(difflib.get_close_matches(name.lower(), SECTIONS, cutoff=0.8))
-        if is_slip or not has_anchors:
+        similar_names = difflib.get_close_matches(name.lower(), SECTIONS, cutoff=MISSPELLING_SIMILARITY)
+        is_mistake = name == "when" or bool(similar_names)  # `when` belongs inside a section.
+        if is_mistake or not has_anchors:
             raise UsageError(f'{file} has the section "{name}", which is no profile. {did_you_mean(name, SECTIONS)}')
     if "extends" in sections:
         _check_sections(file.parent / sections["extends"])

@@ -1,11 +1,18 @@
-"""What a task does not read. With several sources, a setting is read if the task of any source reads it."""
+"""The rules for what a task does not read.
+
+Each rule is an `Unread`: the `keys` that will not be read, and the `causes`, the settings that make it so. If the user
+gave one of the keys, the command stops with the rule's `refusal`, or only lists the key if there is no refusal.
+
+A *job* is a task with its settings. Each *source* of rows, such as data.train.math, has a job of its own, and perhaps
+another task than the run's. One of the run's settings counts as read if the task of any source reads it.
+"""
 
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
 from raylrl.commands.effects.row_rules import holds_for_the_rows
-from raylrl.commands.effects.usage import Usage, is_our_task, is_under
+from raylrl.commands.effects.usage import Usage, is_built_in_task, is_under
 from raylrl.config.data import EVAL, TRAIN
 from raylrl.config.settings import Settings
 from raylrl.conversation.turns import ATTACHMENT_KEYS
@@ -15,8 +22,9 @@ from raylrl.tasks.job import Job
 from raylrl.tasks.unread import Unread, keys_of
 
 SANDBOX_LIMITS = keys_of("sandbox", "timeout_s memory_mb output_kb files_mb processes")
-# What the readers and the built-in tasks look for in a row, beyond the `columns` of a task.
-BESIDE_A_PROMPT = (
+
+# The readers and the built-in tasks look for these columns in a row, beyond the `columns` that a task declares.
+PROMPT_SHAPING_COLUMNS = (
     "system",
     "system_prompt",
     "history",
@@ -25,89 +33,118 @@ BESIDE_A_PROMPT = (
     "chat_template_kwargs",
     "enable_thinking",
 )
-ALPACA_QUESTIONS, ALPACA_ANSWERS = ("instruction", "query"), ("output", "response")
-OTHER_COLUMNS = (
-    *(*COMMON, SHAREGPT, *BESIDE_A_PROMPT, *ALPACA_QUESTIONS, "input", "role", "content", "turn"),
-    *("answer", "solution", "reference", "ground_truth", "canonical_solution", "code"),
-    *("conversation_id", "question_id", "info"),
+ALPACA_QUESTION_COLUMNS = ("instruction", "query")
+ALPACA_ANSWER_COLUMNS = ("output", "response")  # These are read only beside an Alpaca question.
+TURN_COLUMNS = ("role", "content", "turn")
+ANSWER_COLUMNS = ("answer", "solution", "reference", "ground_truth", "canonical_solution", "code")
+UNDECLARED_COLUMNS = (
+    *COMMON,
+    SHAREGPT,
+    *PROMPT_SHAPING_COLUMNS,
+    *ALPACA_QUESTION_COLUMNS,
+    *TURN_COLUMNS,
+    *ANSWER_COLUMNS,
+    "input",
+    "conversation_id",
+    "question_id",
+    "info",
 )
 
 
 def task_rules(usage: Usage) -> Iterator[Unread]:
-    job = usage.job
-    rules_of_sources = []
-    for key in job.settings.data.sources(TRAIN, EVAL) or [TRAIN]:
-        rules = list(_rules_of(job.of(key), usage))
-        rules_of_sources.append((job.of(key), rules))
-        if key not in (TRAIN, EVAL):
-            yield from _for_source(key, rules, job)
+    run_job = usage.job
+    source_keys = list(run_job.settings.data.sources(TRAIN, EVAL)) or [TRAIN]
+    rules_by_source = {}
+    for source_key in source_keys:
+        rules_by_source[source_key] = list(_rules_of(run_job.of(source_key), usage))
+        is_named_source = source_key not in (TRAIN, EVAL)
+        if is_named_source:
+            yield from _for_keys_of_source(source_key, rules_by_source[source_key], run_job)
 
-    for _, rules in rules_of_sources:
+    for rules in rules_by_source.values():
         for rule in rules:
-            keys = []
-            for key in rule.keys:
-                if not any(_reads(own, own_rules, key, job) for own, own_rules in rules_of_sources):
-                    keys.append(key)
-            yield replace(rule, keys=keys)
+            unread_keys = [key for key in rule.keys if not _any_source_reads(key, rules_by_source, run_job)]
+            yield replace(rule, keys=unread_keys)
 
 
-def _reads(own: Job, own_rules: list[Unread], key: str, job: Job) -> bool:
-    """Whether one source's job reads the run's `key`. A source with another task gets none of the run's task's own."""
+def _any_source_reads(key: str, rules_by_source: dict[str, list[Unread]], run_job: Job) -> bool:
+    """Returns whether the task of any source reads the run's setting `key`."""
     section = key.partition(".")[0]
-    is_shared = section in Settings.model_fields and section != "prompts"
-    if own.spec.code != job.spec.code and not is_shared:
-        return False
-    return not any(is_under(key, rule.keys) for rule in own_rules)
+    belongs_to_the_runs_task = section not in Settings.model_fields or section == "prompts"
+    for source_key, rules in rules_by_source.items():
+        has_another_task = run_job.of(source_key).spec.code != run_job.spec.code
+        if has_another_task and belongs_to_the_runs_task:  # That task never gets to see the setting.
+            continue
+        if not any(is_under(key, rule.keys) for rule in rules):
+            return True
+    return False
 
 
-def _for_source(source: str, rules: list[Unread], job: Job) -> Iterator[Unread]:
-    """The rules for a source's own keys. An evaluation set inherits those of the training source of its name."""
-    if source.replace(TRAIN, EVAL, 1) in job.settings.data.sources(EVAL) and source.startswith(TRAIN):
+def _for_keys_of_source(source_key: str, rules: list[Unread], run_job: Job) -> Iterator[Unread]:
+    """Yields `rules` for a named source's own keys: a rule for `rubric` becomes one for `data.train.NAME.rubric`."""
+    # An evaluation set inherits the keys of the training source of the same name, and so may read them.
+    evaluation_key = source_key.replace(TRAIN, EVAL, 1)
+    if source_key.startswith(TRAIN) and evaluation_key in run_job.settings.data.sources(EVAL):
         return
     for rule in rules:
-        keys = [f"{source}.{key.removeprefix('data.')}" for key in rule.keys]
-        yield Unread(keys, rule.refusal, [*rule.causes, source])
+        keys = [f"{source_key}.{key.removeprefix('data.')}" for key in rule.keys]
+        yield Unread(keys, rule.refusal, causes=[*rule.causes, source_key])
 
 
 def _rules_of(job: Job, usage: Usage) -> Iterator[Unread]:
-    # A user's subclass of a built-in task may read what that task does not.
-    if is_our_task(job) or is_defined_by_user(job.task, "unread_settings"):
-        yield from (rule for rule in job.task.unread_settings(usage.command) if holds_for_the_rows(rule, usage))
-    if not is_our_task(job):
+    """Yields the rules for the task of one source."""
+    # A user's subclass of a built-in task may read what that task does not, so the rules that it inherits do not count.
+    if is_built_in_task(job) or is_defined_by_user(job.task, "unread_settings"):
+        for rule in job.task.unread_settings(usage.command):
+            if holds_for_the_rows(rule, usage):
+                yield rule
+    if not is_built_in_task(job):
         return
-    name = job.spec.code.name
+
+    task_name = job.spec.code.name
     if not job.task.uses_sandbox:
-        refusal = f"task={name} runs nothing in the sandbox, and your own functions are not confined. Leave it out."
+        refusal = (
+            f"task={task_name} runs nothing in the sandbox, and your own functions are not confined. Leave it out."
+        )
         yield Unread(SANDBOX_LIMITS, refusal)
-    if name == "environment" and not job.settings.is_offline:
+    if task_name == "environment" and not job.settings.is_offline:
         refusal = "an environment's prompt comes from its reset, and is not measured. Set models.policy.max_model_len."
-        yield Unread(["data.max_prompt_tokens"], refusal, ["task"])
+        yield Unread(["data.max_prompt_tokens"], refusal, causes=["task"])
     if not job.roles.uses_sandbox:
         yield Unread(["sandbox"])
-    if not any(model.url for model in job.settings.models.values()):
+    if not any(model.url for model in job.settings.models.values()):  # Only a remote judge's verdicts are cached.
         yield Unread(["verdicts"])
     if job.settings.data.columns and not _may_read_any_column(job, usage.command):
         yield from _column_rules(job)
 
 
 def _may_read_any_column(job: Job, command: str) -> bool:
-    """An environment may, and so may a reward that takes `**kwargs`, or that `raylrl rows` has not been told of."""
-    task: Any = job.task
-    if job.spec.code.name != "prompts":
-        return job.spec.code.name == "environment"
-    if command == "rows" and not task.settings.reward and not task.settings.is_offline:
+    """Returns whether a built-in task passes its rows to code of the user's that may read any column."""
+    task_name = job.spec.code.name
+    if task_name == "environment":
         return True
-    return any(keywords.takes_any for keywords in task.keywords)
+    if task_name != "prompts":
+        return False
+    task: Any = job.task
+    reward_is_yet_to_be_named = command == "rows" and not task.settings.reward and not task.settings.is_offline
+    if reward_is_yet_to_be_named:
+        return True
+    # The task has the signature of each reward function. One that has `**kwargs` takes any column.
+    return any(signature.takes_any for signature in task.keywords)
 
 
 def _column_rules(job: Job) -> Iterator[Unread]:
-    mapped = job.settings.data.columns
-    known = {*job.task.columns, *OTHER_COLUMNS}
-    if not mapped.keys().isdisjoint(ALPACA_QUESTIONS):
-        known.update(ALPACA_ANSWERS)
-    columns = ", ".join(job.task.columns)
-    refusal = f"the task reads no such column. The file's name goes on the right, and on the left one of: {columns}."
-    for ours, theirs in mapped.items():
-        hides_a_column = theirs in (*BESIDE_A_PROMPT, *ATTACHMENT_KEYS)  # Under another name, it is only a column.
-        if ours not in known and not hides_a_column:
-            yield Unread([f"data.columns.{ours}"], refusal, ["reward"])
+    """Yields a rule for each entry of `data.columns` that renames a column to a name which nothing reads."""
+    renamings = job.settings.data.columns
+    columns_read = {*job.task.columns, *UNDECLARED_COLUMNS}
+    if not renamings.keys().isdisjoint(ALPACA_QUESTION_COLUMNS):
+        columns_read.update(ALPACA_ANSWER_COLUMNS)
+    refusal = (
+        "the task reads no such column. Write data.columns.TASK_COLUMN=FILE_COLUMN, where TASK_COLUMN is one of: "
+        f"{', '.join(job.task.columns)}."
+    )
+    for new_name, name_in_file in renamings.items():
+        # Renaming a column such as `system` has an effect under any new name: it no longer shapes the prompt.
+        hides_a_special_column = name_in_file in (*PROMPT_SHAPING_COLUMNS, *ATTACHMENT_KEYS)
+        if new_name not in columns_read and not hides_a_special_column:
+            yield Unread([f"data.columns.{new_name}"], refusal, causes=["reward"])

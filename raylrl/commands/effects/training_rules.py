@@ -1,24 +1,31 @@
-"""What a run does not read, by its algorithm and its stages."""
+"""The rules for what a training run does not read, given its algorithm and its stages.
+
+Each rule is an `Unread`: the `keys` that will not be read, and the `causes`, the settings that make it so. If the user
+gave one of the keys, the command stops with the rule's `refusal`, or only lists the key if there is no refusal.
+
+Before RL, a run may have two further stages: a supervised *warm-up*, and the training of a task's own reward model.
+"""
 
 from collections.abc import Iterator
 
+from pydantic import BaseModel
+
 from raylrl.commands.effects.usage import Usage
+from raylrl.config.algorithm import AdvantageSettings, KlSettings, PpoSettings
 from raylrl.config.settings import Settings
+from raylrl.config.stages import WarmupSettings
 from raylrl.store.checkpoint_store import CheckpointStore
 from raylrl.store.saved_run import run_and_step
 from raylrl.tasks.job import Job
 from raylrl.tasks.unread import Unread, keys_of
 from raylrl.tasks.user_code import Keywords
 
-CLIPS = keys_of("loss", "clip clip_high dual_clip")
-OF_A_WARMUP = keys_of("warmup", "rows max_tokens lr lr_schedule max_grad_norm lora_dropout separate")
-
 
 def training_rules(usage: Usage) -> Iterator[Unread]:
     settings = usage.job.settings
     yield from _stage_rules(usage)
     if settings.is_offline:
-        yield from _offline_rules(settings)
+        yield from _sft_and_dpo_rules(settings)
     else:
         yield from _advantage_rules(usage)
         yield from _loss_rules(usage)
@@ -29,23 +36,22 @@ def training_rules(usage: Usage) -> Iterator[Unread]:
         yield Unread(["wandb"])
 
 
+def _all_keys(section_name: str, section: type[BaseModel], *, but: list[str]) -> list[str]:
+    """Returns the dotted key of each setting in a section, except for the settings whose names are in `but`."""
+    return [f"{section_name}.{name}" for name in section.model_fields if name not in but]
+
+
 def _stage_rules(usage: Usage) -> Iterator[Unread]:
-    job, settings = usage.job, usage.job.settings
-    policies = job.task.policies
-    if not (settings.warmup.steps or settings.warmup.epochs):
-        keys = [*OF_A_WARMUP, *(f"models.{name}.warmup" for name in policies)]
-        if settings.is_offline:
-            advice = f"algo={settings.algo} takes batch.prompts and the model's own, such as models.{policies[0]}.lr."
-            yield Unread(keys, f"this run has no warm-up. In its place, {advice}")
-        elif usage.gave("warmup.steps", "warmup.epochs"):
-            yield Unread(keys)
-        else:
-            advice = f"Set warmup.steps, or for a rising learning rate models.{policies[0]}.lr_ramp_steps."
-            yield Unread(keys, f"this run has no supervised warm-up. {advice}")
+    job = usage.job
+    settings = job.settings
+    has_warmup = settings.warmup.steps or settings.warmup.epochs
+    if not has_warmup:
+        yield _rule_without_warmup(usage)
         yield Unread(["eval.before_warmup"])
-    elif not any(settings.models[name].lora.rank for name in policies):
-        ranks = [f"models.{name}.lora.rank" for name in policies]
-        yield Unread(["warmup.lora_dropout"], f"all weights are trained. For LoRA, set {ranks[0]}.", ranks)
+    elif not any(settings.models[name].lora.rank for name in job.task.policies):
+        rank_keys = [f"models.{name}.lora.rank" for name in job.task.policies]
+        refusal = f"all weights are trained. For LoRA, set {rank_keys[0]}."
+        yield Unread(["warmup.lora_dropout"], refusal, causes=rank_keys)
 
     if not job.task.reward_model:
         yield Unread(["reward_model"])
@@ -53,10 +59,26 @@ def _stage_rules(usage: Usage) -> Iterator[Unread]:
         yield from _fork_rules(settings.start_from)
 
 
+def _rule_without_warmup(usage: Usage) -> Unread:
+    """Returns the rule for the warm-up's settings, in a run that has no warm-up."""
+    settings = usage.job.settings
+    policies = usage.job.task.policies
+    keys = _all_keys("warmup", WarmupSettings, but=["steps", "epochs"])
+    keys += [f"models.{name}.warmup" for name in policies]
+    if settings.is_offline:
+        advice = f"algo={settings.algo} takes batch.prompts and the model's own, such as models.{policies[0]}.lr."
+        return Unread(keys, f"this run has no warm-up. In its place, {advice}")
+    if usage.gave("warmup.steps", "warmup.epochs"):  # The user has turned the warm-up off.
+        return Unread(keys)
+    advice = f"Set warmup.steps, or for a rising learning rate models.{policies[0]}.lr_ramp_steps."
+    return Unread(keys, f"this run has no supervised warm-up. {advice}")
+
+
 def _fork_rules(start_from: str) -> Iterator[Unread]:
-    run, step = run_and_step(start_from)
-    checkpoints = CheckpointStore(run)
-    stage = checkpoints.name_for(step or "last").partition("-")[0]
+    """Yields a rule for each stage that the checkpoint which the run starts from has already passed."""
+    run_folder, step = run_and_step(start_from)
+    checkpoint_name = CheckpointStore(run_folder).name_for(step or "last")  # Such as "warmup-20" or "step-100".
+    stage, _, _ = checkpoint_name.partition("-")
     advice = "Start a new run, from what `raylrl export` writes or from the base model."
     if stage != "warmup":
         yield Unread(["warmup"], f"the checkpoint of start_from is past the warm-up. {advice}")
@@ -64,99 +86,110 @@ def _fork_rules(start_from: str) -> Iterator[Unread]:
         yield Unread(["reward_model"], f"the checkpoint of start_from is past that stage. {advice}")
 
 
-def _offline_rules(settings: Settings) -> Iterator[Unread]:
-    algo = f"algo={settings.algo}"
-    yield Unread(["loss", "distill"], f"{algo} has a loss of its own. Leave it out, or choose an RL algo.", ["algo"])
-    one_update = f"{algo} makes one update in a step. Set batch.prompts and epochs."
-    yield Unread(["batch.passes", "batch.minibatches"], one_update, ["algo"])
+def _sft_and_dpo_rules(settings: Settings) -> Iterator[Unread]:
+    algo_word = f"algo={settings.algo}"
+    refusal = f"{algo_word} has a loss of its own. Leave it out, or choose an RL algo."
+    yield Unread(["loss", "distill"], refusal, causes=["algo"])
+    refusal = f"{algo_word} makes one update in a step. Set batch.prompts and epochs."
+    yield Unread(["batch.passes", "batch.minibatches"], refusal, causes=["algo"])
     if settings.algo == "sft":
-        yield Unread(["kl"], "algo=sft has no KL term. Leave it out.", ["algo"])
+        yield Unread(["kl"], "algo=sft has no KL term. Leave it out.", causes=["algo"])
     else:
         refusal = "algo=dpo reads only kl.coef, which is its beta. Leave it out."
-        yield Unread(keys_of("kl", "estimator in_reward target horizon"), refusal, ["algo"])
+        yield Unread(_all_keys("kl", KlSettings, but=["coef"]), refusal, causes=["algo"])
     yield Unread(["advantage", "overlong", "retire", "ppo", "staleness", "sync", "on_judge_failure", "reward_model"])
     yield Unread(keys_of("batch", "group_size refills drop_flat max_empty_steps"))
 
 
 def _advantage_rules(usage: Usage) -> Iterator[Unread]:
     settings = usage.job.settings
-    advantage, algo = settings.advantage, f"algo={settings.algo}"
+    algo_word = f"algo={settings.algo}"
     if settings.algo != "ppo":
-        keys = keys_of("ppo", "lam value_coef value_clip value_lr_factor max_ratio")
-        if settings.algo != "reinforce_pp":
-            keys.append("ppo.gamma")
-        yield Unread(keys, f"{algo} does not read it. Set algo=ppo, or leave it out.", ["algo"])
+        names_read = ["gamma"] if settings.algo == "reinforce_pp" else []
+        refusal = f"{algo_word} does not read it. Set algo=ppo, or leave it out."
+        yield Unread(_all_keys("ppo", PpoSettings, but=names_read), refusal, causes=["algo"])
 
     if settings.has_token_advantages:
-        yield Unread(["advantage"], f"{algo} compares no groups. Leave it out, or set algo=grpo.", ["algo"])
-    elif advantage.custom:
-        options = ["baseline", "std", "eps", "min_std"]
-        yield from _not_asked_for(usage, "advantage", advantage.custom, options)
-    elif advantage.std == "none":
-        refusal = "with advantage.std=none, nothing is divided by a spread. Set advantage.std, or leave it out."
-        yield Unread(["advantage.eps", "advantage.min_std"], refusal, ["advantage.std", "algo"])
+        refusal = f"{algo_word} compares no groups. Leave it out, or set algo=grpo."
+        yield Unread(["advantage"], refusal, causes=["algo"])
+    elif settings.advantage.custom:
+        options = [name for name in AdvantageSettings.model_fields if name != "custom"]
+        yield from _custom_function_rules(usage, "advantage", settings.advantage.custom, options)
+    elif settings.advantage.std == "none":
+        refusal = "with advantage.std=none, advantages are not divided by anything. Set advantage.std, or leave it out."
+        yield Unread(["advantage.eps", "advantage.min_std"], refusal, causes=["advantage.std", "algo"])
     if not settings.overlong.share:
-        yield Unread(["overlong.penalty"], "overlong.share is 0. Set it above 0.", ["overlong.share", "algo"])
+        yield Unread(["overlong.penalty"], "overlong.share is 0. Set it above 0.", causes=["overlong.share", "algo"])
 
 
 def _loss_rules(usage: Usage) -> Iterator[Unread]:
-    loss, batch = usage.job.settings.loss, usage.job.settings.batch
+    loss = usage.job.settings.loss
+    batch = usage.job.settings.batch
     if loss.custom:
-        yield Unread(["loss.objective"], "loss.custom takes its place. Leave one of them out.", ["loss.custom"])
+        refusal = "loss.custom takes its place. Leave one of them out."
+        yield Unread(["loss.objective"], refusal, causes=["loss.custom"])
         options = ["clip_high", "dual_clip"]
         if usage.gave("loss.clip"):
-            stands_in_for_clip_high = not loss.clip_high and "clip_high" in _keywords(usage.job, loss.custom).named
-            if not stands_in_for_clip_high:
+            # A function that takes `clip_high` is given loss.clip for it, while loss.clip_high is unset.
+            is_passed_as_clip_high = not loss.clip_high and "clip_high" in _signature(usage.job, loss.custom).named
+            if not is_passed_as_clip_high:
                 options.append("clip")
-        yield from _not_asked_for(usage, "loss", loss.custom, options)
+        yield from _custom_function_rules(usage, "loss", loss.custom, options)
     elif batch.passes == 1 and batch.minibatches == 1:
-        yield Unread(CLIPS)  # With one update in a step every ratio is 1, so any clip holds without being read.
+        # With one update in a step every ratio is 1, so any clip holds without being read.
+        yield Unread(["loss.clip", "loss.clip_high", "loss.dual_clip"])
     elif loss.objective == "cispo":
-        keys = ["loss.dual_clip", "loss.clip"] if loss.clip_high else ["loss.dual_clip"]
-        yield Unread(keys, "CISPO only caps the ratio from above. Set loss.clip_high.", ["loss.objective", "algo"])
+        keys = ["loss.dual_clip"]
+        if loss.clip_high:  # Otherwise loss.clip stands in for it.
+            keys.append("loss.clip")
+        refusal = "CISPO only caps the ratio from above. Set loss.clip_high."
+        yield Unread(keys, refusal, causes=["loss.objective", "algo"])
 
 
-def _not_asked_for(usage: Usage, section: str, reference: str, options: list[str]) -> Iterator[Unread]:
-    """The `options` that a custom function has no argument for."""
+def _custom_function_rules(usage: Usage, section: str, reference: str, options: list[str]) -> Iterator[Unread]:
+    """Yields a rule for each of a section's `options` that the user's function `reference` has no parameter for."""
     for option in options:
         key = f"{section}.{option}"
         if not usage.gave(key):
             continue
-        keywords = _keywords(usage.job, reference)
-        if not keywords.takes_any and option not in keywords.named:
+        signature = _signature(usage.job, reference)
+        if not signature.takes_any and option not in signature.named:
             refusal = f"the function of {section}.custom does not take it. Give that an argument named {option}."
-            yield Unread([key], refusal, [f"{section}.custom"])
+            yield Unread([key], refusal, causes=[f"{section}.custom"])
 
 
-def _keywords(job: Job, reference: str) -> Keywords:
+def _signature(job: Job, reference: str) -> Keywords:
+    """Loads the user's `./file.py:function`, and returns its `named` parameters and whether it takes `**kwargs`."""
     return Keywords.of(job.spec.functions[reference].load())
 
 
 def _kl_rules(usage: Usage) -> Iterator[Unread]:
-    kl, causes = usage.job.settings.kl, ["kl.coef", "algo"]
+    kl = usage.job.settings.kl
     if not kl.coef:
         refusal = "kl.coef is 0, so the run has no KL term. Set kl.coef above 0."
+        causes = ["kl.coef", "algo"]
         yield Unread(["kl.target", "kl.horizon"], refusal, causes)
         yield Unread(["kl.estimator", "kl.in_reward"], None if usage.gave("kl.coef") else refusal, causes)
     elif not kl.target:
-        yield Unread(["kl.horizon"], "the coefficient is fixed. For it to adapt, set kl.target.", ["kl.target"])
-
-
-def _judge_rules(usage: Usage) -> Iterator[Unread]:
-    """Any frozen model's failure counts as a judge's, and a user's own task may report one by itself."""
-    job = usage.job
-    if job.roles.frozen_models or not usage.has_only_our_tasks:
-        return
-    has_idle_judge = job.settings.has_model("judge")
-    refusal = "this run calls no judge, and it does not apply to reward functions or the sandbox. Leave it out."
-    yield Unread(["on_judge_failure"], None if has_idle_judge else refusal, ["task", "rubric", "reward"])
+        yield Unread(["kl.horizon"], "the coefficient is fixed. For it to adapt, set kl.target.", causes=["kl.target"])
 
 
 def _batch_rules(settings: Settings) -> Iterator[Unread]:
     if settings.retire.reward is None:
-        yield Unread(["retire.comeback"], "no row is retired. Set retire.reward.", ["retire.reward", "algo"])
+        yield Unread(["retire.comeback"], "no row is retired. Set retire.reward.", causes=["retire.reward", "algo"])
     if not settings.batch.refills:
         yield Unread(["batch.max_empty_steps"])
     if settings.distill.coef:
         refusal = "the teacher gives a gradient even where rewards are equal, so no group is dropped. Leave it out."
-        yield Unread(["batch.refills", "batch.drop_flat"], refusal, ["distill.coef", "algo"])
+        yield Unread(["batch.refills", "batch.drop_flat"], refusal, causes=["distill.coef", "algo"])
+
+
+def _judge_rules(usage: Usage) -> Iterator[Unread]:
+    """Yields a rule for `on_judge_failure`, if nothing in the run can fail as a judge does."""
+    job = usage.job
+    # Any frozen model's failure counts as a judge's, and a user's own task may report such a failure by itself.
+    if job.roles.frozen_models or not usage.has_only_built_in_tasks:
+        return
+    has_idle_judge = job.settings.has_model("judge")  # The config then serves another run too, which calls the judge.
+    refusal = "this run calls no judge, and it does not apply to reward functions or the sandbox. Leave it out."
+    yield Unread(["on_judge_failure"], None if has_idle_judge else refusal, causes=["task", "rubric", "reward"])

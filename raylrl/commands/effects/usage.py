@@ -1,15 +1,19 @@
-"""What the rules look at: a job, its command, and what that command was given."""
+"""`Usage`: what the rules in this folder look at, which is a job, its command, and what the user gave that command.
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+A *job* is a task with its complete settings. A user gives settings in a config file, and as `key=value` *words*.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from raylrl.config.given import Given
-from raylrl.config.overrides import Tree, merge, split_words
+from raylrl.config.overrides import leaf_paths, merge, split_words
 from raylrl.tasks.job import Job
 from raylrl.tasks.loading import BUILT_IN
 
-COMMAND = "command"  # Among a rule's `causes`: the command itself, which counts as one of its words.
+# A rule lists this among its `causes` if the choice of command is why a setting is not read. It counts as a word.
+COMMAND = "command"
 STANDARD_INPUT = "/dev/stdin"
 
 
@@ -20,51 +24,51 @@ class Usage:
 
     @cached_property
     def given(self) -> Given:
-        """`raylrl.train` and `raylrl.evaluate` pass their keywords on standard input, and those count as words."""
+        """What the user gave this command, in its file and in its words.
+
+        `raylrl.train` and `raylrl.evaluate` pass their keywords as a file on standard input, and those count as words.
+        """
         given = self.job.given
         if split_words(self.job.words).get("config") != STANDARD_INPUT:
             return given
-        return Given({}, merge(given.from_file, given.from_words), given.stored, given.resumes)
+        return replace(given, from_file={}, from_words=merge(given.from_file, given.from_words))
 
     @cached_property
-    def paths(self) -> dict[str, tuple[str, ...]]:
-        """By its dotted key, the path of each value that was given. A name in a table may itself hold a dot."""
+    def given_paths(self) -> dict[str, tuple[str, ...]]:
+        """The path of each value that the user gave, by its dotted key.
+
+        Splitting the key would not give the path, as a name in it may itself hold a dot, as a hub id can.
+        """
         tree = merge(self.given.from_file, self.given.from_words)
         return {".".join(path): path for path in leaf_paths(tree)}
 
     @property
     def trains(self) -> bool:
-        """`check` finds what a run would refuse."""
+        """Whether the rules for training apply. They do under `check` too, which finds what a run would refuse."""
         return self.command in ("run", "check")
 
     @property
-    def has_only_our_tasks(self) -> bool:
-        """A user's task may read any setting and call any model."""
-        return all(is_our_task(job) for job in self.job.of_sources)
+    def has_only_built_in_tasks(self) -> bool:
+        """Whether no source of rows has a task of the user's, which might read any setting and call any model."""
+        return all(is_built_in_task(source_job) for source_job in self.job.of_sources)
 
     def gave(self, *keys: str) -> bool:
-        return any(is_under(key, keys) for key in self.paths)
+        """Returns whether the user's file or words give any of `keys`, or a setting under one of them."""
+        return any(is_under(given_key, keys) for given_key in self.given_paths)
 
     def typed(self, *keys: str) -> bool:
-        """Whether a word, and not the file, gave any of these."""
+        """Returns whether the user's words give any of `keys`, or a setting under one of them."""
         if COMMAND in keys:
             return True
         return any(is_under(".".join(path), keys) for path in leaf_paths(self.given.from_words))
 
 
-def is_our_task(job: Job) -> bool:
+def is_built_in_task(job: Job) -> bool:
+    """Returns whether the job's task is one of raylrl's own, and not one from a user's file or another package."""
     code = job.spec.code
     return code.module.source is None and code.name in BUILT_IN
 
 
 def is_under(key: str, sections: Sequence[str]) -> bool:
+    """Returns whether `key` is one of `sections` or lies within one, as "kl.coef" lies within "kl"."""
     return any(key == section or key.startswith(f"{section}.") for section in sections)
-
-
-def leaf_paths(tree: Tree) -> Iterator[tuple[str, ...]]:
-    for name, value in tree.items():
-        if isinstance(value, dict) and value:
-            for rest in leaf_paths(value):
-                yield (str(name), *rest)
-        else:
-            yield (str(name),)

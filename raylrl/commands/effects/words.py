@@ -1,49 +1,66 @@
-"""Words that a later word replaces. That is how a list of words is adjusted, but it is no way to name several files."""
+"""Finds a `key=value` word that a later word with the same key replaces.
+
+Appending a word is the usual way to adjust a command. But a user who writes `reward=F reward=G` probably wants both.
+"""
 
 from collections.abc import Sequence
 from itertools import pairwise
+from typing import NamedTuple
 
 from raylrl.errors import UsageError
 
-SEVERAL_FUNCTIONS = "Name several with commas between, as in {key}=A,B."
-SEVERAL_SOURCES = "Name several as a list, as in {key}=[A,B], or each by a name, as in {key}.first=A {key}.second=B."
-TAKES_SEVERAL = {
-    "reward": SEVERAL_FUNCTIONS,
-    "tools": SEVERAL_FUNCTIONS,
-    "data.train": SEVERAL_SOURCES,
-    "data.eval": SEVERAL_SOURCES,
-}
+FUNCTION_KEYS = ("reward", "tools")
+SOURCE_KEYS = ("data.train", "data.eval")
+
+
+class Word(NamedTuple):
+    key: str
+    value: str
 
 
 def replaced_words(words: Sequence[str]) -> list[str]:
-    """A phrase for each reward, tool or source that is replaced. Raises if the two stand side by side, as in a list."""
-    pairs = [word.removeprefix("--").split("=", 1) for word in words]
-    configs = {value for key, value in pairs if key == "config"}
-    if len(configs) > 1:
+    """Returns a phrase for each reward, tool or source of rows that a later word replaces.
+
+    Raises if the two words stand side by side, as then they were meant as a list.
+    """
+    parsed_words = [Word(*word.removeprefix("--").split("=", 1)) for word in words]
+    config_files = {word.value for word in parsed_words if word.key == "config"}
+    if len(config_files) > 1:
         raise UsageError("config is given twice, and only one file is read. Put the settings of both into one file.")
 
     phrases = []
-    for key, advice in TAKES_SEVERAL.items():
-        is_source = advice == SEVERAL_SOURCES
-        places = []
-        for place, (name, _) in enumerate(pairs):
-            if name == key or (is_source and name.startswith(f"{key}.")):
-                places.append(place)
-        for earlier, later in pairwise(places):
-            if not _replaces(pairs[earlier], pairs[later], key):
+    for setting in (*FUNCTION_KEYS, *SOURCE_KEYS):
+        positions = [position for position, word in enumerate(parsed_words) if _sets(word, setting)]
+        for earlier_position, later_position in pairwise(positions):
+            earlier = parsed_words[earlier_position]
+            later = parsed_words[later_position]
+            if not _replaces(earlier, later, setting):
                 continue
-            if later == earlier + 1:
-                both = f"{pairs[later][0]} replaces the {pairs[earlier][0]} before it"
-                raise UsageError(f"{both}. {advice.format(key=key)}")
-            phrases.append(f"the earlier {pairs[earlier][0]}")
+            if later_position == earlier_position + 1:
+                raise UsageError(f"{later.key} replaces the {earlier.key} before it. {_how_to_name_several(setting)}")
+            phrases.append(f"the earlier {earlier.key}")
     return phrases
 
 
-def _replaces(earlier: list[str], later: list[str], key: str) -> bool:
-    """Words that set the keys of named sources add to each other, and to a table in braces."""
-    (earlier_key, earlier_value), (later_key, later_value) = earlier, later
-    if earlier == later or "null" in (earlier_value, later_value):
+def _sets(word: Word, setting: str) -> bool:
+    """Returns whether `word` sets `setting`, or a named source within it, as data.train.math=FILE does."""
+    return word.key == setting or (setting in SOURCE_KEYS and word.key.startswith(f"{setting}."))
+
+
+def _replaces(earlier: Word, later: Word, setting: str) -> bool:
+    """Returns whether `later` discards the value that `earlier` gave `setting`."""
+    if earlier == later or earlier.value == "null" or later.value == "null":
         return False
-    earlier_is_table = earlier_key != key or earlier_value.startswith("{")
-    later_is_table = later_key != key or later_value.startswith("{")
-    return not (earlier_is_table and later_is_table)
+    are_merged = _gives_a_table(earlier, setting) and _gives_a_table(later, setting)
+    return not are_merged
+
+
+def _gives_a_table(word: Word, setting: str) -> bool:
+    """Returns whether `word` gives named entries, as data.train.math=FILE and data.train={math: FILE} both do."""
+    return word.key != setting or word.value.startswith("{")
+
+
+def _how_to_name_several(key: str) -> str:
+    if key in SOURCE_KEYS:
+        return f"Name several as a list, as in {key}=[A,B], or each by a name, as in {key}.first=A {key}.second=B."
+    return f"Name several with commas between, as in {key}=A,B."

@@ -1,0 +1,96 @@
+"""The rules for a model's settings that name something which the model's files do not have.
+
+Each rule is an `Unread`: the `keys` that will not be read, and the `causes`, the settings that make it so. If the user
+gave one of the keys, the command stops with the rule's `refusal`, or only lists the key if there is no refusal.
+Here the keys and causes are relative to one model: "revisions" stands for models.NAME.revisions.
+"""
+
+import inspect
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from raylrl.commands.effects.usage import Usage
+from raylrl.config.models import ModelSettings
+from raylrl.errors import UsageError, did_you_mean
+from raylrl.models.architecture import Architecture
+from raylrl.models.chat import Chat
+from raylrl.models.files import base_and_adapter, hub_commits
+from raylrl.tasks.unread import Unread
+
+# These are the variables that some chat templates have in place of enable_thinking.
+OTHER_THINKING_SWITCH = re.compile(r"reasoning_effort|\sthinking is (not )?defined")
+
+
+def model_file_rules(usage: Usage, name: str, model: ModelSettings) -> Iterator[Unread]:
+    """Yields the rules for the model `name`. Its files are opened only for a setting that the user gave."""
+    job = usage.job
+    serving_name = job.settings.target_of(name)  # For an alias, this is the model that it stands for.
+    serving_model = job.settings.models[serving_name]
+    has_template = serving_model.is_hosted and name not in job.roles.scorers
+    is_trained_policy = usage.trains and name in job.task.policies and model.is_hosted
+    try:
+        if model.is_hosted and model.revisions and usage.gave(f"models.{name}.revisions"):
+            yield from _revision_rules(model)
+        if has_template and model.chat_template_kwargs and usage.gave(f"models.{name}.chat_template_kwargs"):
+            yield from _template_rules(serving_name, serving_model, model.chat_template_kwargs)
+        if is_trained_policy and model.train_routers and usage.gave(f"models.{name}.train_routers"):
+            yield from _router_rules(name, model)
+    except UsageError:  # The command's own check of its models says why they do not load.
+        return
+
+
+def _revision_rules(model: ModelSettings) -> Iterator[Unread]:
+    """Yields a rule for each key of `revisions` that is none of the hub repositories that the model is loaded from."""
+    if model.revisions.keys() <= {model.path, model.adapter}:
+        return
+    repos = hub_commits(model).keys()
+    all_repos_have_a_revision = repos <= model.revisions.keys()
+    for name in model.revisions.keys() - repos:
+        key = f"revisions.{name}"
+        looks_like_a_repo = "/" in name
+        if looks_like_a_repo and all_repos_have_a_revision:  # It is for another stage that shares this config.
+            yield Unread([key])
+        else:
+            refusal = f"each key of revisions must be one of the model's hub repositories. {did_you_mean(name, repos)}"
+            yield Unread([key], refusal, causes=["path", "adapter"] if looks_like_a_repo else [])
+
+
+def _template_rules(name: str, model: ModelSettings, variables: dict[str, Any]) -> Iterator[Unread]:
+    """Yields a rule for each of `variables` that the model's chat template does not mention."""
+    if model.chat_template == "none":
+        refusal = "with chat_template=none there is no template. Leave it out."
+        yield Unread(["chat_template_kwargs"], refusal, causes=["chat_template"])
+        return
+    tokenizer = Chat(name, model, is_generic=True).tokenizer
+    template = str(tokenizer.chat_template)
+    words_in_template = re.findall(r"\w+", template)
+    known_names = {*words_in_template, *inspect.signature(tokenizer.apply_chat_template).parameters}
+    for variable in variables.keys() - known_names:
+        key = f"chat_template_kwargs.{variable}"
+        turns_thinking_off = variable == "enable_thinking" and not variables[variable]
+        if turns_thinking_off and not _reasons_anyway(template):  # The model does not think, just as the user asks.
+            yield Unread([key])
+        else:
+            refusal = f"the chat template of {model.path} has no such variable. Check its spelling, or leave it out."
+            yield Unread([key], refusal, causes=["chat_template"])
+
+
+def _reasons_anyway(template: str) -> bool:
+    """Returns whether the chat template opens the model's reasoning itself, or has a switch of another name for it."""
+    if OTHER_THINKING_SWITCH.search(template):
+        return True
+    _, _, generation_prompt = template.rpartition("add_generation_prompt")
+    return "<think>" in generation_prompt and "</think>" not in generation_prompt
+
+
+def _router_rules(name: str, model: ModelSettings) -> Iterator[Unread]:
+    """Yields a rule for `train_routers` if the model is no mixture of experts."""
+    from raylrl.models.weights import empty_model  # It takes seconds to import.
+
+    Chat(name, model, is_generic=True)  # This raises UsageError if the files are not those of a model.
+    base_folder, _ = base_and_adapter(model, weights=False)
+    architecture = Architecture.of(empty_model(base_folder))
+    if not architecture.routers and not architecture.experts:
+        refusal = f"{model.path} is no mixture of experts, so it has no routers. Leave it out."
+        yield Unread(["train_routers"], refusal, causes=["path"])
