@@ -9,9 +9,10 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
-from raylrl.config.models import LearnerSettings, ModelSettings
+from raylrl.config.models import ModelSettings
 from raylrl.config.section import Placed
 from raylrl.config.settings import Settings
+from raylrl.config.trained_model import LearnerSettings
 from raylrl.errors import UsageError
 from raylrl.tasks.job import Job
 from raylrl.tasks.roles import SANDBOX, Role, Roles

@@ -17,8 +17,8 @@ from raylrl.cluster.waiting import gather_or_cancel
 from raylrl.commands.arguments import CheckOptions
 from raylrl.commands.smoke import smoke
 from raylrl.config.data import TRAIN
+from raylrl.config.infrastructure import RolloutSettings
 from raylrl.config.overrides import Tree, merge
-from raylrl.config.settings import RolloutSettings
 from raylrl.console import print_results
 from raylrl.data.items import Item
 from raylrl.data.order import Mixture

@@ -1,1 +1,1 @@
-"""Typed settings, and how profiles, files and overrides resolve into them."""
+"""A run's typed settings (`settings.py`), and how defaults and the user's choices resolve into them (`resolve.py`)."""

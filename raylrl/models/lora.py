@@ -11,7 +11,7 @@ from raylrl.errors import UsageError, first_line
 from raylrl.models.architecture import Architecture, is_within
 
 if TYPE_CHECKING:  # The learner's benchmark runs on machines that have only torch and transformers.
-    from raylrl.config.models import Lora
+    from raylrl.config.trained_model import Lora
 
 
 def add_lora(model: Any, lora: Lora, *, adapts_routers: bool = False) -> Any:

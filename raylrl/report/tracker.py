@@ -19,7 +19,7 @@ from typing import Any
 
 import yaml
 
-from raylrl.config.settings import WandbSettings
+from raylrl.config.supervision import WandbSettings
 from raylrl.console import say
 from raylrl.errors import first_line
 from raylrl.filesystem import write_whole

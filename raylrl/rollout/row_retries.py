@@ -12,7 +12,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
 from typing import TypeVar
 
-from raylrl.config.settings import RecoverySettings
+from raylrl.config.supervision import RecoverySettings
 from raylrl.console import say
 from raylrl.data.items import Item
 from raylrl.errors import CallFailed, ReplicaFailure, RunError, TaskError

@@ -9,7 +9,8 @@ from collections.abc import Callable, Sequence
 from statistics import fmean, stdev
 
 from raylrl.config.data import name_of_source
-from raylrl.config.settings import EvalSettings, Settings
+from raylrl.config.settings import Settings
+from raylrl.config.stages import EvalSettings
 from raylrl.console import say
 from raylrl.data.items import Item
 from raylrl.errors import UsageError, did_you_mean

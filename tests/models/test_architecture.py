@@ -7,7 +7,7 @@ from transformers.models.qwen3_next import modeling_qwen3_next
 
 from raylrl.actors.vllm_engine import VllmEngine
 from raylrl.commands.selftest.tiny import save
-from raylrl.config.models import Lora
+from raylrl.config.trained_model import Lora
 from raylrl.errors import RunError, UsageError
 from raylrl.models.weight_files import WeightFiles
 from raylrl.models.weights import add_lora, load_model, without_towers

@@ -6,7 +6,7 @@ import openai
 import pytest
 
 from raylrl import ModelFailure
-from raylrl.config.settings import OverlongSettings
+from raylrl.config.algorithm import OverlongSettings
 from raylrl.data.items import Item
 from raylrl.errors import CallFailed
 from raylrl.training.batches import chains_of, penalize_overlong
