@@ -170,6 +170,8 @@ def test_the_recovery_pages_commands_extend_fork_and_export_a_run(run_shown, wor
 @pytest.mark.long
 @pytest.mark.parametrize("command", standalone_commands(), ids=lambda command: command.line[:70])
 def test_every_other_command_that_can_run_here_runs(run_shown, command):
+    if "reasoning.yaml" in command.line:
+        pytest.importorskip("reasoning_gym")
     run_shown(command)
 
 
