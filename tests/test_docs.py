@@ -142,7 +142,8 @@ async def test_the_manuals_joint_task_shares_its_reward():
 def test_the_migration_table_names_settings_that_exist():
     from trl import GRPOConfig
 
-    our_names, trl_names = set(), set()
+    our_names = set()
+    trl_names = set()
     for line in (ROOT / "docs/migrating.md").read_text().splitlines():
         if line.startswith("| `"):
             _, our_cell, trl_cell, *_ = line.split("|")
