@@ -8,7 +8,7 @@ from raylrl.commands.selftest.tiny import save, tiny_tokenizer
 from raylrl.conversation.types import tool_call
 from raylrl.errors import ModelFailure
 from tests.support.local import job_of, said
-from tests.support.models import twin_of
+from tests.support.models import miniature_of
 from tests.support.reward_model import PAIRS, plain_scores, reward_trainer_of
 
 LONG_PROMPT = "the patient has a fever " * 40
@@ -58,7 +58,7 @@ async def test_texts_that_differ_only_beyond_the_context_are_refused(bert):
 
 @pytest.mark.parametrize("family", ["Qwen3.5", "Gemma 3"])
 async def test_a_model_with_a_nested_text_config_is_trained_and_scores(family, tmp_path, process_group):
-    start = save(twin_of(family, pad_token_id=None, max_position_embeddings=48), tmp_path / "start")
+    start = save(miniature_of(family, pad_token_id=None, max_position_embeddings=48), tmp_path / "start")
     trainer, trained = reward_trainer_of(start), tmp_path / "trained"
     trainer.step(PAIRS, lr=1e-3)
     trainer.export(trained)

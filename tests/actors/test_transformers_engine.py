@@ -17,7 +17,7 @@ from raylrl.sync.messages import Delivery
 from raylrl.sync.object_store import ObjectStoreTransport
 from raylrl.sync.tensors import checksum, flatten
 from tests.support.local import job_of
-from tests.support.models import gap, twin_of
+from tests.support.models import gap, miniature_of
 from tests.support.turns import stop_string_in
 
 PROMPT = list(range(10, 30))
@@ -202,7 +202,7 @@ async def test_a_reply_in_flight_outlasts_a_sync_and_keeps_its_earlier_logprobs(
 
 @pytest.mark.parametrize("family", ["Llama", "Mistral", "Qwen3-Next"])
 async def test_later_turns_compute_only_their_new_tokens_unless_a_hybrids_and_keep_their_logprobs(tmp_path, family):
-    model = twin_of(family)  # Mistral has a window, which the turns outgrow.
+    model = miniature_of(family)  # Mistral has a window, which the turns outgrow.
     engine = await engine_of(save(model, tmp_path))
     shapes, prompts = shapes_seen(engine), [PROMPT, PROMPT, PROMPT[:11]]
     for turn in range(3):
@@ -260,7 +260,7 @@ async def test_a_failed_batch_tells_its_callers_and_the_engine_goes_on(llama):
 
 @pytest.mark.parametrize("family", ["Llama", "Qwen3-Next"])
 async def test_asleep_it_holds_no_weights_and_its_replies_then_go_on_from_their_tokens(tmp_path, family):
-    engine = await engine_of(save(twin_of(family), tmp_path))
+    engine = await engine_of(save(miniature_of(family), tmp_path))
     asked, shapes = request(max_tokens=30, min_tokens=30), shapes_seen(engine)
     unbroken, passes = await engine.generate(asked), len(shapes)
     replies = asyncio.ensure_future(engine.generate(asked))

@@ -12,7 +12,7 @@ from raylrl.commands.selftest.tiny import save, tiny_model
 from tests.sizing.shapes import HARDWARE, QWEN3_POLICIES, TASKS, own_models, write_folders
 from tests.support.judge import Answer, longer_wins, verdict
 from tests.support.local import PLAIN_TASK, job_of, said, write_lines
-from tests.support.models import twin_of
+from tests.support.models import miniature_of
 from tests.support.reflection import play_every_part
 from tests.support.runs import tiny
 
@@ -203,7 +203,7 @@ def test_a_run_finds_a_judge_that_cannot_work_before_it_loads_a_model(raylrl, ju
 @pytest.mark.parametrize(("engine", "is_refused"), [("vllm", True), ("transformers", False)])
 def test_a_deterministic_hybrid_is_refused_for_vllm_on_a_gpu(raylrl, tmp_path, monkeypatch, engine, is_refused):
     monkeypatch.chdir(tmp_path)  # The plan is written there.
-    folder = save(twin_of("Qwen3.5"), tmp_path / "hybrid")
+    folder = save(miniature_of("Qwen3.5"), tmp_path / "hybrid")
     rows = write_lines(tmp_path / "rows.jsonl", [{"messages": f"Question {number}?"} for number in range(40)])
     words = f"task={PLAIN_TASK}", f"data.train={rows}", "gpus=1", "gpu_memory_gb=80", "deterministic=true"
     result = raylrl("check", *words, f"models.policy.path={folder}", f"models.policy.engine={engine}")

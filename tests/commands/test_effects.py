@@ -16,7 +16,7 @@ from raylrl.commands.effects.check import in_effect
 from raylrl.commands.python_values import as_settings
 from raylrl.commands.selftest.tiny import save
 from tests.support.local import PLAIN_TASK, write_lines
-from tests.support.models import twin_of
+from tests.support.models import miniature_of
 
 ROOT = Path(__file__).parents[2]
 CORRECT, BRIEF = "examples/rewards.py:correct", "examples/rewards.py:brief"
@@ -379,7 +379,7 @@ def test_only_a_mixture_has_routers_to_train(llama, tmp_path):
     line = f"run {PROMPTS} models.policy.train_routers=true models.policy.path="
     with pytest.raises(UsageError, match=r"train_routers would have no effect: .* no mixture"):
         job_for(f"{line}{llama}")
-    assert job_for(f"{line}{save(twin_of('Qwen3-MoE'), tmp_path)}").settings.models["policy"].train_routers
+    assert job_for(f"{line}{save(miniature_of('Qwen3-MoE'), tmp_path)}").settings.models["policy"].train_routers
 
 
 def test_one_row_with_the_speaker_or_the_language_is_enough(tmp_path):

@@ -11,7 +11,7 @@ from raylrl.learner.snapshot import export
 from raylrl.models.weights import add_lora
 from raylrl.records import Batch, Example
 from tests.support.learner import trainer_of
-from tests.support.models import gap, twin_of
+from tests.support.models import gap, miniature_of
 
 pytestmark = pytest.mark.usefixtures("process_group")
 PROBE = Example(np.arange(3, 20), 1)
@@ -67,7 +67,7 @@ def test_a_small_update_over_a_merged_bf16_base_survives_the_export(tmp_path):
 
 
 def test_a_text_model_is_exported_inside_its_vision_model_with_the_tower_and_the_processor_as_they_were(tmp_path):
-    base = save(twin_of("Gemma 3"), tmp_path / "base")
+    base = save(miniature_of("Gemma 3"), tmp_path / "base")
     (base / "preprocessor_config.json").write_text(processor := '{"size": {"height": 896, "width": 896}}')
     train_and_export(base, tmp_path / "out")
     before, after = (load_file(it / "model.safetensors") for it in (base, tmp_path / "out"))

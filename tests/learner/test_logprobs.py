@@ -14,7 +14,7 @@ from raylrl.learner import attention, head
 from raylrl.learner.logprobs import FastPaths, LogProbModel, errors_against_plain
 from raylrl.records import Example
 from tests.support.learner import relative_error
-from tests.support.models import gap, leaky_model, twin_of
+from tests.support.models import gap, leaky_model, miniature_of
 
 CPU = torch.device("cpu")
 
@@ -67,7 +67,9 @@ def test_windows_soft_caps_sinks_experts_recurrence_and_scaled_heads_are_packed_
     def checkpoint(module):
         module.train().model.gradient_checkpointing_enable({"use_reentrant": False})
 
-    module = assert_equals_naive(twin_of(family), awkward_examples(temperature=0.6, min_tokens=2), 1000, checkpoint)
+    module = assert_equals_naive(
+        miniature_of(family), awkward_examples(temperature=0.6, min_tokens=2), 1000, checkpoint
+    )
     assert module.shares_prefixes and not module.notes
 
 
@@ -104,7 +106,7 @@ def test_prompts_are_shared_only_below_the_length_at_which_rotary_embeddings_cha
 @pytest.mark.filterwarnings("ignore:flex_attention called without")
 @pytest.mark.parametrize("family", ["Gemma 2", "gpt-oss"])
 def test_flex_attention_gives_the_plain_logprobs(family):
-    model, examples = twin_of(family), awkward_examples()
+    model, examples = miniature_of(family), awkward_examples()
     module = LogProbModel(copy.deepcopy(model), [EOS])
     module.kernel = attention.fused
     assert gap(module(module.pack(examples))[0], torch.cat([naive_logprobs(model, it) for it in examples])) < 2e-5
@@ -115,13 +117,13 @@ def test_a_kernel_that_forgets_an_argument_is_refused(family, forgotten):
     def kernel(query, key, value, tree, scoring):
         return attention.branch_by_branch(query, key, value, tree, scoring._replace(**{forgotten: None}))
 
-    module = LogProbModel(twin_of(family), [EOS])
+    module = LogProbModel(miniature_of(family), [EOS])
     module.try_kernel(CPU, torch.float32, kernel)
     assert not module.shares_prefixes and "failed its check" in module.notes[0]
 
 
 def test_a_wrong_recurrent_kernel_is_refused_and_plain_torch_takes_its_place(monkeypatch):
-    model = twin_of("Qwen3-Next")
+    model = miniature_of("Qwen3-Next")
     module, source = LogProbModel(copy.deepcopy(model), [EOS]), sys.modules[type(model).__module__]
     right = inspect.unwrap(source.torch_chunk_gated_delta_rule)
     forgetful = wraps(right)(lambda *tensors, **options: right(*tensors, **options | {"initial_state": None}))

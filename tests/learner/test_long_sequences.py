@@ -16,7 +16,7 @@ from raylrl.store.checkpoints import SavedModel
 from raylrl.training.preflight import check_run_models
 from tests.support.learner import SHOW_GRADIENTS, gradients_seen, relative_error, trainer_of, weights_of, with_targets
 from tests.support.local import PLAIN_TASK, job_of
-from tests.support.models import leaky_model, twin_of
+from tests.support.models import leaky_model, miniature_of
 from tests.support.ppo import ppo_trainer_of, with_rewards
 from tests.support.ranks import fork_ranks, found_by_ranks
 
@@ -93,7 +93,7 @@ def run_cases(folder, results):
 def found(tmp_path_factory):
     folder = tmp_path_factory.mktemp("models")
     for family in {family for family, _ in WORK.values()}:
-        save(tiny_model() if family == "Llama" else twin_of(family), folder / family)
+        save(tiny_model() if family == "Llama" else miniature_of(family), folder / family)
     return found_by_ranks("tests.learner.test_long_sequences", folder, tmp_path_factory.mktemp("ranks"))
 
 
@@ -116,7 +116,7 @@ def test_a_checkpoint_resumes_under_another_split(found, ranks):
 
 @pytest.mark.parametrize("family", ["Qwen3", "Qwen3.5-MoE", "gpt-oss"])
 def test_tiling_keeps_the_gradient_and_saves_less(tmp_path, process_group, family):
-    folder, gradients, sizes = save(twin_of(family), tmp_path), [], []
+    folder, gradients, sizes = save(miniature_of(family), tmp_path), [], []
 
     def keep(tensor):
         sizes[-1] += 0 if isinstance(tensor._base, torch.nn.Parameter) else tensor.numel()
@@ -142,7 +142,7 @@ def refusal(folder, *words):
 def test_what_cannot_be_split_is_refused_with_the_reason(llama, tmp_path, monkeypatch):
     assert "multiple of sequence_parallel" in refusal(llama, "sequence_parallel=2", "workers=3")
     assert "4 attention heads and 2 key heads do not divide among 3" in refusal(llama, "sequence_parallel=3")
-    assert "recurrent layers" in refusal(save(twin_of("Qwen3-Next"), tmp_path / "hybrid"), "sequence_parallel=2")
+    assert "recurrent layers" in refusal(save(miniature_of("Qwen3-Next"), tmp_path / "hybrid"), "sequence_parallel=2")
     leaky = save(leaky_model(monkeypatch), tmp_path / "leaky")
     assert all("from plain transformers" in refusal(leaky, it) for it in ("sequence_parallel=2", "tiled_mlp=true"))
 

@@ -7,14 +7,14 @@ import torch
 from raylrl.commands.selftest.tiny import naive_logprobs, random_groups, save, tiny_model
 from raylrl.records import Batch, Example
 from tests.support.learner import SHOW_GRADIENTS, gradients_seen, relative_error, trainer_of
-from tests.support.models import twin_of
+from tests.support.models import miniature_of
 
 pytestmark = pytest.mark.usefixtures("process_group")
 
 
 @pytest.fixture(scope="module")
 def mixture(tmp_path_factory):
-    return save(twin_of("Qwen3-MoE"), tmp_path_factory.mktemp("mixture"))
+    return save(miniature_of("Qwen3-MoE"), tmp_path_factory.mktemp("mixture"))
 
 
 @pytest.mark.parametrize("rank", [0, 4])
@@ -32,7 +32,7 @@ def test_the_load_is_that_of_the_routers_choices_in_this_step(mixture, checkpoin
     trainer, ids = trainer_of(mixture, f"models.policy.learner.gradient_checkpointing={checkpointing}"), np.arange(3, 9)
     trainer.step(Batch("rl", random_groups(), lr=0))
     metrics = trainer.step(Batch("rl", [Example(ids, 2, 1.0)], lr=0))
-    routed = twin_of("Qwen3-MoE")(torch.tensor(ids[None, :-1]), output_router_logits=True).router_logits
+    routed = miniature_of("Qwen3-MoE")(torch.tensor(ids[None, :-1]), output_router_logits=True).router_logits
     counts = torch.stack([it.topk(2).indices.flatten().bincount(minlength=8) for it in routed]).float()
     assert metrics["expert_load_max"] == pytest.approx(counts.amax(1).mean().item() / (5 * 2 / 8))
     assert metrics["experts_idle"] == pytest.approx((counts == 0).float().mean().item())

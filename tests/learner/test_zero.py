@@ -21,7 +21,7 @@ from tests.support.learner import (
     weights_of,
     with_targets,
 )
-from tests.support.models import twin_of
+from tests.support.models import miniature_of
 from tests.support.ppo import Critic, naive_ppo, ppo_trainer_of, with_rewards
 from tests.support.ranks import fork_ranks, found_by_ranks
 from tests.support.reward_model import PAIRS, naive_preference_gradients, reward_trainer_of, save_classifier
@@ -110,7 +110,7 @@ def found(llama, tmp_path_factory):
     results = tmp_path_factory.mktemp("ranks")
     save_classifier(llama, results / "classifier")
     for family in dict(FAMILY_CASES):
-        save(twin_of(family), results / family)
+        save(miniature_of(family), results / family)
     return found_by_ranks("tests.learner.test_zero", llama, results)["2-0"] | {"classifier": results / "classifier"}
 
 
@@ -126,7 +126,7 @@ def test_two_ranks_give_the_plain_gradient_at_every_stage(found, case, batch):
 
 @pytest.mark.parametrize(("family", "case"), FAMILY_CASES)
 def test_mixtures_give_the_plain_gradient_with_frozen_routers_also_when_a_rank_misses_an_expert(found, family, case):
-    model = without_towers(twin_of(family))
+    model = without_towers(miniature_of(family))
     for name, examples in FAMILY_BATCHES.items():
         gradients, metrics = found[family, case, name]
         expected = {key: it for key, it in naive_gradients(model, examples).items() if not ROUTER.search(key)}

@@ -12,13 +12,13 @@ from raylrl.errors import RunError, UsageError
 from raylrl.models.weight_files import WeightFiles
 from raylrl.models.weights import add_lora, load_model, without_towers
 from tests.support.local import PLAIN_TASK, job_of
-from tests.support.models import gap, twin_of
+from tests.support.models import gap, miniature_of
 
 
 def test_default_lora_leaves_out_what_vllm_would_not_apply():
-    latent = add_lora(twin_of("DeepSeek-V3"), Lora(rank=4)).target_modules
+    latent = add_lora(miniature_of("DeepSeek-V3"), Lora(rank=4)).target_modules
     assert any("kv_a_proj" in it for it in latent) and not any("kv_b_proj" in it for it in latent)
-    model = without_towers(twin_of("Gemma 4", attention_k_eq_v=True))
+    model = without_towers(miniature_of("Gemma 4", attention_k_eq_v=True))
     adapted = add_lora(model, Lora(rank=4)).target_modules
     keys, values = ({it.removesuffix(kind) for it in adapted if it.endswith(kind)} for kind in (".k_proj", ".v_proj"))
     assert keys and keys == values and any(getattr(it, "v_proj", True) is None for it in model.modules())
@@ -28,14 +28,14 @@ def test_default_lora_leaves_out_what_vllm_would_not_apply():
     ("family", "word"), [("DeepSeek-V3", "lora.targets=[kv_b_proj]"), ("Qwen3-MoE", "train_routers=true")]
 )
 async def test_an_adapter_that_vllm_would_not_apply_is_refused(tmp_path, family, word):
-    words = f"path={save(twin_of(family), tmp_path)}", "engine=vllm", "lora.rank=4", word
+    words = f"path={save(miniature_of(family), tmp_path)}", "engine=vllm", "lora.rank=4", word
     settings = job_of(*(f"models.policy.{it}" for it in words), task=PLAIN_TASK).settings
     with pytest.raises(UsageError, match="vLLM cannot sample with an adapter on"):
         await VllmEngine("policy", settings, True).start()
 
 
 def test_a_hybrid_runs_on_a_cpu_where_gpu_kernels_are_installed(tmp_path, monkeypatch):
-    folder, ids = save(model := twin_of("Qwen3-Next"), tmp_path / "model"), torch.arange(3, 20)[None]
+    folder, ids = save(model := miniature_of("Qwen3-Next"), tmp_path / "model"), torch.arange(3, 20)[None]
     expected = model(ids).logits
     (tmp_path / "gpu_kernels.py").write_text("def scan(*args, **kwargs):\n    raise ValueError('not on a GPU')\n")
     monkeypatch.syspath_prepend(tmp_path)

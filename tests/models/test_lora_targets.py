@@ -7,7 +7,7 @@ from raylrl.errors import UsageError
 from raylrl.store.folder import RunFolder
 from raylrl.training.preflight import check_run_models
 from tests.support.local import PLAIN_TASK, job_of
-from tests.support.models import twin_of
+from tests.support.models import miniature_of
 
 
 def job_with(folder, word, *others):
@@ -28,7 +28,7 @@ def test_what_the_model_lacks_is_refused_unless_the_run_has_begun_with_it(llama,
 
 
 def test_the_names_of_a_mixtures_fused_experts_pass(tmp_path):
-    folder = save(twin_of("Qwen3-MoE"), tmp_path)
+    folder = save(miniature_of("Qwen3-MoE"), tmp_path)
     check_run_models(job_with(folder, "lora.targets=[self_attn.q_proj,gate_proj,up_proj,down_proj]"))
 
 

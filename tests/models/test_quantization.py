@@ -18,7 +18,7 @@ from raylrl.records import Batch, Example
 from raylrl.training.preflight import check_run_models
 from tests.support.learner import SHOW_GRADIENTS, gradients_seen, relative_error, trainer_of
 from tests.support.local import PLAIN_TASK, job_of
-from tests.support.models import gap, twin_of
+from tests.support.models import gap, miniature_of
 
 pytestmark = pytest.mark.usefixtures("process_group")
 INT4, LORA = "models.policy.quantization=int4", "models.policy.lora.rank=4"
@@ -51,7 +51,7 @@ def test_each_weight_is_within_half_a_step_of_its_groups_scale():
 
 @pytest.mark.parametrize(("family", "zero"), [("Qwen3", 0), ("Qwen3-MoE", 2)])
 async def test_lora_over_4_bits_is_lora_over_the_rounded_model_in_the_learner_and_the_engine(tmp_path, family, zero):
-    whole = save(model := twin_of(family), tmp_path / "whole")
+    whole = save(model := miniature_of(family), tmp_path / "whole")
     unrounded, names = naive_logprobs(model, PROBE), quantizable(model)
     for tensor in map(model.get_parameter, names):
         tensor.data = restored(tensor.data)
@@ -70,7 +70,7 @@ async def test_lora_over_4_bits_is_lora_over_the_rounded_model_in_the_learner_an
 @pytest.mark.vllm
 @pytest.mark.long
 async def test_vllm_holds_the_same_4_bits_as_the_learner(tmp_path):
-    whole, ids = save(model := twin_of("Qwen3").bfloat16(), tmp_path), PROBE.ids.tolist()
+    whole, ids = save(model := miniature_of("Qwen3").bfloat16(), tmp_path), PROBE.ids.tolist()
     words = INT4, "models.policy.engine=vllm", "models.policy.dtype=bfloat16", "models.policy.max_model_len=256"
     await (engine := VllmEngine("policy", job_for(whole, *words).settings, False)).start()
     try:
@@ -94,7 +94,7 @@ def test_an_fp8_checkpoint_whose_last_blocks_are_short_trains_as_a_bf16_copy(tmp
 
 
 def test_an_mxfp4_checkpoint_trains_as_a_bf16_copy(tmp_path):
-    folder = save(twin_of("gpt-oss").bfloat16(), tmp_path / "mxfp4")
+    folder = save(miniature_of("gpt-oss").bfloat16(), tmp_path / "mxfp4")
     tensors, expected = load_file(folder / "model.safetensors"), {}
     magnitudes = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])  # E2M1, from the OCP's specification.
     for name in [it for it in tensors if it.endswith("_proj") and "experts" in it]:

@@ -24,7 +24,7 @@ def save_caller(folder):
     return folder
 
 
-def twin_of(family, **changes):
+def miniature_of(family, **changes):
     """A tiny random model of a family in `benchmarks.families`. Its window, if it has one, is 8 tokens."""
     config = miniature_config(config_of(family))
     config.get_text_config().update(changes)
