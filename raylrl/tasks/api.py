@@ -345,7 +345,8 @@ class Task:
         """Returns each policy's first prompt for the row, so that its length is checked before any weights load."""
         if "messages" not in row:
             return {}
-        return dict.fromkeys(self.policies, row["messages"])
+        messages: list[Message] = row["messages"]
+        return dict.fromkeys(self.policies, messages)
 
     def row_id(self, row: Row) -> str | None:
         """Returns the row's name in the logs. With None, the row is named by its place in the file."""
