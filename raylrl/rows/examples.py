@@ -58,7 +58,8 @@ def written_example(job: Job, name: str, conversation: Conversation, limit: floa
         raise PromptTooLong(f"its demonstration exceeds models.{name}.max_model_len ({chat.max_length})")
 
     max_prompt_tokens = job.settings.data.max_prompt_tokens
-    if job.settings.is_offline and max_prompt_tokens and len(prompt_ids) > max_prompt_tokens:
+    is_offline = not job.roles.runs_rollouts
+    if is_offline and max_prompt_tokens and len(prompt_ids) > max_prompt_tokens:
         raise PromptTooLong(
             f"the prompt is too long: {len(prompt_ids)} tokens, and data.max_prompt_tokens is {max_prompt_tokens}"
         )

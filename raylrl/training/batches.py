@@ -111,7 +111,11 @@ def _replies_in(groups: list[list[Reply]]) -> list[Reply]:
 
 def _without_dropped_groups(groups: list[list[Reply]]) -> list[list[Reply]]:
     """Returns the groups in which at least one reply will be trained on."""
-    return [group for group in groups if not all(reply.dropped for reply in group)]
+    trained_groups = []
+    for group in groups:
+        if not all(reply.dropped for reply in group):
+            trained_groups.append(group)
+    return trained_groups
 
 
 # One advantage for each reply: GRPO and its relatives.

@@ -6,6 +6,7 @@ from dataclasses import replace
 import ray
 
 from raylrl.learner.group import LearnerGroup
+from raylrl.learner.ray_train import LearnerJob
 from raylrl.rollout.model_pools import ModelPools
 
 
@@ -34,14 +35,14 @@ class EmptyPools(ModelPools):
         return replace(super().service(name), import_path="tests.support.placement:Whereabouts", arguments=())
 
 
-class EmptyLearner(LearnerGroup):
+class EmptyJob(LearnerJob):
     """Ray Train's own placement, without the NCCL group that logical GPUs could not form."""
 
     def _trainer(self, storage):
         from ray.train import RunConfig
         from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 
-        mailbox = self._mailbox
+        mailbox = self.mailbox
 
         def loop():
             context = ray.get_runtime_context()
@@ -49,7 +50,13 @@ class EmptyLearner(LearnerGroup):
             while ray.get(mailbox.exchange.remote(ray.train.get_context().get_world_rank(), []))[0] != "stop":
                 pass
 
-        return DataParallelTrainer(loop, scaling_config=self._scaling(), run_config=RunConfig(storage_path=storage))
+        scaling_config = self._scaling_config()
+        return DataParallelTrainer(loop, scaling_config=scaling_config, run_config=RunConfig(storage_path=storage))
+
+
+class EmptyLearner(LearnerGroup):
+    def _job(self):
+        return EmptyJob(**vars(super()._job()))
 
     async def where(self):
         return [await it.__ray_call__.remote(lambda _: where()) for it in await self._mailbox.handles.remote()]
