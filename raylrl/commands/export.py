@@ -8,6 +8,7 @@ from raylrl.config.models import ModelSettings
 from raylrl.config.overrides import split_words
 from raylrl.config.secrets import check_nothing_is_masked
 from raylrl.config.settings import Settings
+from raylrl.config.traits import Trait, names_with
 from raylrl.console import print_results, say
 from raylrl.errors import DamagedCheckpoint, UsageError, did_you_mean
 from raylrl.filesystem import Store, absolute, join_path
@@ -19,18 +20,7 @@ from raylrl.store.saved_run import SavedRun
 from raylrl.store.trust import hazards, refusal
 
 OPTIONS = ("step", "output")
-SHAPES_AN_EXPORT = {
-    "path",
-    "adapter",
-    "revisions",
-    "special_tokens",
-    "dtype",
-    "lora",
-    "train_routers",
-    "quantization",
-    "chat_template",
-    "chat_template_kwargs",
-}
+SHAPES_AN_EXPORT = set(names_with(Trait.SHAPES_EXPORTS, ModelSettings))
 
 
 def main(words: Sequence[str]) -> None:

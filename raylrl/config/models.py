@@ -17,7 +17,6 @@ from raylrl.config.trained_model import LearnerSettings, Lora, TrainedModelSetti
 from raylrl.config.traits import Trait
 
 START = "@start"  # `NAME@start` is the name of a frozen copy of the policy NAME, as it was when RL began.
-MODEL_OPTIONS_OF_0_1_0 = {"train_routers": True}  # What a run has whose stored settings lack them.
 
 # A command makes a model's local path absolute as it reads it, so the path means the same in any working directory.
 ModelAddress = Annotated[str, Kind.ADDRESS]

@@ -1,4 +1,9 @@
-"""Rows from Arrow, which is what Parquet files and `datasets` hold. Arrow changes nested values, and that is undone."""
+"""Reads rows from Arrow, the format in which Parquet files and the `datasets` library hold them.
+
+Arrow changes nested values in two ways, and both are undone here. `datasets` stores objects that differ from row to row
+as JSON text. And Arrow gives every object in a column the same fields, so each tool call's arguments are padded with
+nulls for the arguments of all other calls.
+"""
 
 import json
 from collections.abc import Iterable, Iterator
@@ -9,81 +14,101 @@ from raylrl.conversation.tools import ARGUMENT_KEYS, parameters_of, read_schemas
 from raylrl.conversation.types import Schema
 from raylrl.records import Row
 
+ArrowType = Any
+"""A `pyarrow.DataType`. pyarrow is slow to import, so this file does not import it."""
+COLUMNS_OF_TOOL_SCHEMAS = ("tools", "functions")
+
 
 class ArrowRow(dict[str, Any]):
-    """A row as Arrow gives it. A run's digest of its rows is taken of this form, so it is only restored afterwards."""
+    """A row as Arrow gives it. A run's digest of its rows is taken of this form, so the row is restored only later."""
 
-    json_types: dict[str, Any]
-    """The Arrow type of each column that holds JSON text."""
+    json_types: dict[str, ArrowType]
+    """The type of each column that holds JSON text."""
     columns_of_calls: list[str]
+    """The columns that hold tool calls."""
 
     def restored(self) -> Row:
-        decoded = {name: _decoded(self[name], kind) for name, kind in self.json_types.items()}
-        return with_unpadded_calls(self | decoded, self.columns_of_calls)
+        """Returns the row as it was before Arrow stored it."""
+        decoded_columns = {name: _decoded(self[name], arrow_type) for name, arrow_type in self.json_types.items()}
+        return with_unpadded_calls(self | decoded_columns, self.columns_of_calls)
 
 
 def rows_of(batches: Iterable[Any]) -> Iterator[Row]:
-    """From record batches or tables."""
+    """Yields the rows of Arrow record batches or tables. A row that must be restored is an `ArrowRow`."""
     for batch in batches:
         json_types = {column.name: column.type for column in batch.schema if _has_json(column.type)}
         columns_of_calls = [column.name for column in batch.schema if _has_calls(column.type)]
         if not json_types and not columns_of_calls:
             yield from batch.to_pylist()
             continue
-        for plain in batch.to_pylist():
-            row = ArrowRow(plain)
-            row.json_types, row.columns_of_calls = json_types, columns_of_calls
+        for plain_row in batch.to_pylist():
+            row = ArrowRow(plain_row)
+            row.json_types = json_types
+            row.columns_of_calls = columns_of_calls
             yield row
 
 
-def _fields(kind: Any) -> list[Any]:
-    """A struct's fields, or the one field of a list's items."""
-    return [kind.field(place) for place in range(kind.num_fields)]
+def _inner_fields(arrow_type: ArrowType) -> list[Any]:
+    """Returns a struct's fields, or the one field that describes a list's items. Any other type has none."""
+    return [arrow_type.field(index) for index in range(arrow_type.num_fields)]
 
 
-def _is_json(kind: Any) -> bool:
-    """`datasets` keeps objects that differ from row to row as JSON text, and marks their type."""
-    return getattr(kind, "extension_name", None) == "arrow.json"
+def _is_json(arrow_type: ArrowType) -> bool:
+    return getattr(arrow_type, "extension_name", None) == "arrow.json"
 
 
-def _has_json(kind: Any) -> bool:
-    return _is_json(kind) or any(_has_json(inner.type) for inner in _fields(kind))
-
-
-def _has_calls(kind: Any) -> bool:
-    fields = {inner.name: inner.type for inner in _fields(kind)}
-    if "name" in fields and any(fields[key].num_fields for key in ARGUMENT_KEYS if key in fields):
+def _has_json(arrow_type: ArrowType) -> bool:
+    """Returns whether the type is JSON text, or has some at any depth."""
+    if _is_json(arrow_type):
         return True
-    return any(map(_has_calls, fields.values()))
+    return any(_has_json(field.type) for field in _inner_fields(arrow_type))
 
 
-def _decoded(value: Any, kind: Any) -> Any:
-    if value is None or not _has_json(kind):
+def _has_calls(arrow_type: ArrowType) -> bool:
+    """Returns whether the type has a tool call at any depth: a struct with a name, and with nested arguments."""
+    field_types = {field.name: field.type for field in _inner_fields(arrow_type)}
+    if "name" in field_types:
+        for key in ARGUMENT_KEYS:
+            if key in field_types and field_types[key].num_fields > 0:
+                return True
+    return any(_has_calls(field_type) for field_type in field_types.values())
+
+
+def _decoded(value: Any, arrow_type: ArrowType) -> Any:
+    """Returns the value with each JSON text in it parsed, at whatever depth its type has one."""
+    if value is None or not _has_json(arrow_type):
         return value
-    if _is_json(kind):
+    if _is_json(arrow_type):
         return json.loads(value)
     if isinstance(value, list):
-        return [_decoded(item, kind.field(0).type) for item in value]
-    return {inner.name: _decoded(value[inner.name], inner.type) for inner in _fields(kind)}
+        element_type = arrow_type.field(0).type
+        return [_decoded(element, element_type) for element in value]
+    return {field.name: _decoded(value[field.name], field.type) for field in _inner_fields(arrow_type)}
 
 
 def with_unpadded_calls(row: Row, columns: Iterable[str]) -> Row:
-    """The row with the tool calls in those columns as they were before Arrow stored them."""
+    """Returns the row with the tool calls in these columns as they were before Arrow padded their arguments."""
     tools: list[Schema] = []
     with suppress(ValueError):  # A task that reads the tools reports what is wrong with them.
         tools = read_schemas(row.get("tools") or [])
-    return row | {name: _unpadded(row[name], tools) for name in columns if name not in ("tools", "functions")}
+    restored_row = dict(row)
+    for name in columns:
+        if name not in COLUMNS_OF_TOOL_SCHEMAS:
+            restored_row[name] = _unpadded(row[name], tools)
+    return restored_row
 
 
 def _unpadded(value: Any, tools: list[Schema]) -> Any:
+    """Returns the value with the padding removed from the arguments of every tool call in it, at any depth."""
     if isinstance(value, list):
-        return [_unpadded(item, tools) for item in value]
+        return [_unpadded(element, tools) for element in value]
     if not isinstance(value, dict):
         return value
     restored = {}
-    for key, inner in value.items():
+    for key, field in value.items():
         if key in ARGUMENT_KEYS and isinstance(value.get("name"), str):
-            restored[key] = unpadded_arguments(inner, parameters_of(value["name"], tools))
+            tool_parameters = parameters_of(value["name"], tools)
+            restored[key] = unpadded_arguments(field, tool_parameters)
         else:
-            restored[key] = _unpadded(inner, tools)
+            restored[key] = _unpadded(field, tools)
     return restored

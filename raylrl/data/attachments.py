@@ -1,4 +1,4 @@
-"""Refuses a row that has pictures, sound or video. The model would be trained on its text without them."""
+"""Refuses a row that has pictures, sound or video, as the model would be trained on the row's text without them."""
 
 import json
 import mimetypes
@@ -11,33 +11,44 @@ from raylrl.conversation.turns import ATTACHMENT_KEYS
 from raylrl.records import Row
 
 PLACEHOLDER = re.compile(r"<(image|video|audio)>")
-MAX_NAME_CHARACTERS = 300  # A longer text is the file itself, in base64.
+"""The mark with which a prompt shows where an attachment belongs."""
+MEDIA_TYPES = ("image", "video", "audio")
+MAX_NAME_CHARACTERS = 300
+"""A longer text is no name, but the file itself in base64."""
 
 
 def check_is_only_text(row: Row, declared: Container[str]) -> None:
-    """A task that lists such a column among its `declared` ones uses it in a way of its own."""
-    for name in _columns_of_attachments(tuple(row)):
-        if not row[name] or row[name] == "[]":
+    """Raises ValueError if the row has an attachment that is meant for the model.
+
+    `declared` are the columns that the task lists as its own. The task uses such a column in its own way, so that
+    column is refused only if the row's text has a placeholder for it.
+    """
+    for name in _columns_named_like_attachments(tuple(row)):
+        value = row[name]
+        if not value or value == "[]":
             continue
-        texts = json.dumps({other: row[other] for other in row if other != name}, default=str)
-        is_for_the_model = name.lower() in ATTACHMENT_KEYS and name not in declared and _is_attachment(row[name])
-        if is_for_the_model or PLACEHOLDER.search(texts):
+        other_columns = {other_name: row[other_name] for other_name in row if other_name != name}
+        has_placeholder = PLACEHOLDER.search(json.dumps(other_columns, default=str))
+        is_for_the_model = name.lower() in ATTACHMENT_KEYS and name not in declared and _is_attachment(value)
+        if is_for_the_model or has_placeholder:
             raise ValueError(
                 f"it has a column {name}, and a model can only be given text. If the model needs nothing from that "
                 f"column, rename it with data.columns.NAME={name}"
             )
 
 
-@lru_cache(256)
-def _columns_of_attachments(names: tuple[str, ...]) -> list[str]:
-    """Such as `images` and `image_path`."""
-    return [name for name in names if name.lower().startswith((*ATTACHMENT_KEYS, "img"))]
+@lru_cache(maxsize=256)
+def _columns_named_like_attachments(names: tuple[str, ...]) -> list[str]:
+    """Returns those of the names that begin like an attachment's, such as `images` and `image_path`."""
+    prefixes = (*ATTACHMENT_KEYS, "img")
+    return [name for name in names if name.lower().startswith(prefixes)]
 
 
 def _is_attachment(value: Any) -> bool:
-    """A short name that is neither a file's nor a URL is something else, such as a container's image."""
+    """Returns whether a cell holds or names a media file. Another short name, such as a container's image, does not."""
     if not isinstance(value, str):
         return isinstance(value, list | dict | bytes)
-    kind, _ = mimetypes.guess_type(value)
-    is_media_file = str(kind).startswith(("image", "video", "audio"))
-    return is_media_file or value.startswith(("http://", "https://", "[", "{")) or len(value) > MAX_NAME_CHARACTERS
+    mime_type, _encoding = mimetypes.guess_type(value)
+    names_media_file = mime_type is not None and mime_type.startswith(MEDIA_TYPES)
+    is_url_or_json = value.startswith(("http://", "https://", "[", "{"))
+    return names_media_file or is_url_or_json or len(value) > MAX_NAME_CHARACTERS

@@ -1,4 +1,9 @@
-"""What was computed from rows, kept for later commands. A cache that cannot be read or written costs only time."""
+"""Keeps what was computed from rows, for later commands. A cache that cannot be read or written costs only time.
+
+Each entry is one file, named by its key, in a folder that only this user can read. The file begins with a JSON line
+that has the size and the checksum of each part. The parts follow: first a pickle, and then each large buffer that the
+pickle refers to.
+"""
 
 import json
 import os
@@ -6,11 +11,10 @@ import pickle
 import shutil
 import time
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
-from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import IO, Any, TypeVar
 
 from raylrl.console import recorded, say
 from raylrl.data.sequences import CHUNK_BYTES, memory_mapped
@@ -22,70 +26,94 @@ T = TypeVar("T")
 FOLDER = "rows"
 MAX_BYTES = 20 * 10**9
 MAX_UNUSED_S = 14 * 24 * 3600
+PICKLE_PROTOCOL = 5  # This is the first protocol that can leave buffers outside the pickle.
 
 
-def cached(key: str | None, compute: Callable[[], T], *, keeps: Callable[[T], bool] = lambda _: True) -> T:
-    """What `compute` returns and says, from the cache if it is there. With no `key`, the cache is not used.
+def cached(key: str | None, compute: Callable[[], T], *, keeps: Callable[[T], bool] = lambda _value: True) -> T:
+    """Returns the result of `compute`, from the cache if it is there. Without a `key`, the cache is not used.
 
-    `keeps` may refuse a new value, as its inputs may have changed since `key` was made.
+    The messages that `compute` printed are cached too, and are printed again. A new result is stored only if `keeps`
+    accepts it, as its inputs may have changed since `key` was made.
     """
     if key is None:
         return compute()
     value: T
-    if found := _load(key):
-        value, lines = found
-        for line in lines:
-            say(line)
+    entry = _load(key)
+    if entry is not None:
+        value, messages = entry
+        for message in messages:
+            say(message)
         return value
-    with recorded() as lines:
+    with recorded() as messages:
         value = compute()
     if keeps(value):
         with suppress(OSError):
-            _store(key, (value, lines))
+            _store(key, (value, messages))
     return value
 
 
-def _store(key: str, value: object) -> None:
-    """The file has a line with each part's size and checksum, and then the parts: a pickle and its buffers."""
+def _store(key: str, entry: object) -> None:
+    """Writes an entry, unless it is larger than the whole cache or would take half of the disk's free space."""
     buffers: list[pickle.PickleBuffer] = []
-    parts = [memoryview(pickle.dumps(value, 5, buffer_callback=buffers.append)), *(it.raw() for it in buffers)]
-    folder, size = private_folder(FOLDER), sum(map(len, parts))
-    if size <= MAX_BYTES:
-        _prune(folder, MAX_BYTES - size)
-        if size < shutil.disk_usage(folder).free / 2:  # Checkpoints may need the same disk.
-            header = json.dumps([(len(it), zlib.crc32(it)) for it in parts]) + "\n"
-            write_whole(folder / key, header.encode(), *parts)
+    parts = [memoryview(pickle.dumps(entry, PICKLE_PROTOCOL, buffer_callback=buffers.append))]
+    for buffer in buffers:
+        parts.append(buffer.raw())
+    folder = private_folder(FOLDER)
+    size = sum(len(part) for part in parts)
+    if size > MAX_BYTES:
+        return
+    _prune(folder, max_bytes=MAX_BYTES - size)
+    if size >= shutil.disk_usage(folder).free / 2:  # Checkpoints may need the same disk.
+        return
+    header = json.dumps([(len(part), zlib.crc32(part)) for part in parts]) + "\n"
+    write_whole(folder / key, header.encode(), *parts)
 
 
 def _load(key: str) -> Any:
-    """None if it is missing or damaged. Buffers are copied, as a mapped file that NFS loses would end the process."""
+    """Returns the entry under `key`, or None if it is missing or damaged."""
     try:
-        with (file := private_folder(FOLDER) / key).open("rb") as stream:
-            if os.fstat(stream.fileno()).st_uid != os.getuid():  # A pickle can run code.
+        file = private_folder(FOLDER) / key
+        with file.open("rb") as stream:
+            if os.fstat(stream.fileno()).st_uid != os.getuid():  # Another user's pickle could run any code.
                 return None
-            header = [(int(size), checksum) for size, checksum in json.loads(stream.readline(CHUNK_BYTES))]
-            rest = memoryview(memory_mapped(iter(partial(stream.read, CHUNK_BYTES), b"")))
+            header = json.loads(stream.readline(CHUNK_BYTES))
+            sizes_and_checksums = [(int(size), checksum) for size, checksum in header]
+            # A local copy is mapped, and not the file itself: a mapped file that NFS loses would end the process.
+            content = memoryview(memory_mapped(_chunks_of(stream)))
     except (OSError, ValueError, TypeError, UsageError):
         return None
     parts = []
-    for size, checksum in header:
-        parts.append(rest[:size])
-        if zlib.crc32(parts[-1]) != checksum:
+    for size, checksum in sizes_and_checksums:
+        part = content[:size]
+        if zlib.crc32(part) != checksum:
             return None
-        rest = rest[size:]
+        parts.append(part)
+        content = content[size:]
     with suppress(OSError):
-        os.utime(file)
-    return pickle.loads(parts[0], buffers=parts[1:])
+        os.utime(file)  # This marks the entry as recently used, for `_prune`.
+    pickled_entry, *buffers = parts
+    return pickle.loads(pickled_entry, buffers=buffers)
+
+
+def _chunks_of(stream: IO[bytes]) -> Iterator[bytes]:
+    while chunk := stream.read(CHUNK_BYTES):
+        yield chunk
 
 
 def _prune(folder: Path, max_bytes: int) -> None:
-    """The least recently used files go first. That includes any that a killed command left half written."""
-    files = {}
+    """Removes the files that have long been unused, and then the least recently used, until the rest fit `max_bytes`.
+
+    That includes any file that a killed command left half written.
+    """
+    statuses = {}
     for file in folder.iterdir():
-        with suppress(FileNotFoundError):  # Another command has pruned it.
-            files[file] = file.stat()
-    total = sum(it.st_size for it in files.values())
-    for file, status in sorted(files.items(), key=lambda it: it[1].st_mtime):
-        if total > max_bytes or time.time() - status.st_mtime > MAX_UNUSED_S:
+        with suppress(FileNotFoundError):  # Another command has just pruned it.
+            statuses[file] = file.stat()
+    total_bytes = sum(status.st_size for status in statuses.values())
+    least_recent_first = sorted(statuses, key=lambda file: statuses[file].st_mtime)
+    for file in least_recent_first:
+        status = statuses[file]
+        unused_s = time.time() - status.st_mtime
+        if total_bytes > max_bytes or unused_s > MAX_UNUSED_S:
             file.unlink(missing_ok=True)
-            total -= status.st_size
+            total_bytes -= status.st_size

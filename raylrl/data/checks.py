@@ -1,4 +1,8 @@
-"""Checks rows one at a time, and reports the bad ones by their places."""
+"""Checks rows one at a time, and reports the bad ones by their places.
+
+A record is a row together with its place in its file. A check that fails does not raise. It gives the record a fault,
+so that one message can list all the bad rows.
+"""
 
 import json
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -12,21 +16,28 @@ from raylrl.records import Row
 from raylrl.values import describe
 
 MAX_PLACES_SHOWN = 5
+MAX_CHARACTERS_OF_COLUMNS_SHOWN = 200
+
 Check = Callable[[Row], Row]
+"""Returns the row, changed or not. It raises ValueError for a bad row, and KeyError for a missing column."""
+
 to_json = json.JSONEncoder(ensure_ascii=False, check_circular=False, default=str).encode
 
 
 def read_rows(source: str, check: Check = dict, columns: Sequence[str] = ()) -> list[Row]:
-    """The rows of anything that `data.train` could name, each through `check`. A bad one is an error with its place.
+    """Returns the rows of anything that `data.train` could name, each as `check` returns it.
 
-    `columns` are found in any letter case, as a task's are.
+    A bad row is an error that names its place. The `columns` are found in any letter case, as a task's columns are.
     """
-    names, counts = Columns(columns, is_for_a_model=False), RowCounts()
-    records = (
-        checked(well_formed(it), lambda row: check(names.applied(row)))
-        for it in read_records(source, ReadOptions(names))
-    )
-    rows = [it.value for it in counts.good(records)]
+    column_names = Columns(columns, is_for_a_model=False)
+
+    def rename_and_check(row: Row) -> Row:
+        return check(column_names.applied(row))
+
+    records = read_records(source, ReadOptions(column_names))
+    checked_records = (checked(well_formed(record), rename_and_check) for record in records)
+    counts = RowCounts()
+    rows = [record.value for record in counts.good(checked_records)]
     if counts.bad:
         raise UsageError(str(counts.bad))
     counts.conclude(source, skips=False)
@@ -34,12 +45,13 @@ def read_rows(source: str, check: Check = dict, columns: Sequence[str] = ()) -> 
 
 
 def well_formed(record: Record) -> Record:
-    """The record, with a fault added unless it is an object of valid text within the limits."""
-    return with_json(record)[0]
+    """Returns the record, with a fault added unless its value is an object of valid text within the limits on size."""
+    checked_record, _json = with_json(record)
+    return checked_record
 
 
 def with_json(record: Record) -> tuple[Record, bytes | None]:
-    """The record as `well_formed` gives it, and its value's JSON unless it has a fault."""
+    """Returns the record as `well_formed` does, and its value as JSON. The JSON is None if the record has a fault."""
     if record.fault:
         return record, None
     if not isinstance(record.value, dict):
@@ -48,86 +60,105 @@ def with_json(record: Record) -> tuple[Record, bytes | None]:
         text = to_json(record.value)
     except RecursionError:
         return record._replace(value=None, fault=TOO_DEEP), None
-    # Counting brackets is far quicker than walking the row, and few rows have enough to be too deep.
+    # Counting brackets is far quicker than walking the row, and few rows have enough brackets to be too deep.
     if text.count("{") + text.count("[") > MAX_DEPTH and is_too_deep(record.value):
         return record._replace(value=None, fault=TOO_DEEP), None
     if len(text) > MAX_ROW_CHARACTERS:
         return record._replace(value=None, fault=TOO_LARGE), None
     try:
         return record, text.encode()
-    except UnicodeEncodeError:
+    except UnicodeEncodeError:  # The reader keeps bytes that are not UTF-8 as lone surrogates, which do not encode.
         return record._replace(fault=f"the text is not valid UTF-8. {OTHER_ENCODING}"), None
 
 
 def checked(record: Record, check: Check) -> Record:
-    """The record with the row that `check` returns, or with the fault that it raises."""
+    """Returns the record with the row that `check` returns, or with what `check` raises as its fault."""
     if record.fault:
         return record
     try:
         row = check(record.value)
     except KeyError as error:
-        found = f"The row has {describe(list(record.value), 200)}, and data.columns maps other names"
-        return record._replace(fault=f"{error.args[0]} is missing. {found}")
+        missing_column = error.args[0]
+        columns = describe(list(record.value), MAX_CHARACTERS_OF_COLUMNS_SHOWN)
+        fault = f"{missing_column} is missing. The row has {columns}, and data.columns maps other names"
+        return record._replace(fault=fault)
     except ValueError as error:
         return record._replace(fault=str(error) or type(error).__name__, is_skipped=isinstance(error, SkipRow))
     except (TypeError, AttributeError, IndexError, RecursionError) as error:
         return record._replace(fault=f"checking it raised {error!r}")
-    return record if row is record.value else Record(record.source, record.unit, record.number, row)
+    if row is record.value:
+        return record
+    return Record(record.source, record.unit, record.number, row)
 
 
 class Faults:
-    """How many records are bad, and the first few."""
+    """A count of bad records, and the first few of them. As text, it is the message that reports them."""
 
     def __init__(self) -> None:
-        self._count, self._first = 0, list[Record]()
+        self._count = 0
+        self._first_records: list[Record] = []
+        """The first bad record, whose fault is shown, and the next few, whose places are shown."""
 
     def add(self, record: Record) -> None:
+        """Counts one bad record."""
         self._count += 1
-        if len(self._first) <= MAX_PLACES_SHOWN:
-            self._first.append(record)
+        if len(self._first_records) <= MAX_PLACES_SHOWN:
+            self._first_records.append(record)
 
     def __len__(self) -> int:
         return self._count
 
     def __str__(self) -> str:
-        first, *shown = self._first
-        fault, rest = str(first.fault), len(self) - 1
-        text = f"{first.place}: {fault}{'' if fault.endswith(('.', '?')) else '.'}"
-        if rest:
-            places = [f"{it.unit} {it.number}" if it.source == first.source else it.place for it in shown]
-            places += ["..."] * (rest > len(shown))
-            text += f"\n{rest} more {'rows are' if rest > 1 else 'row is'} bad ({', '.join(places)})."
-        return text
+        first_record, *next_records = self._first_records
+        message = f"{first_record.place}: {first_record.fault}"
+        if not message.endswith((".", "?")):
+            message += "."
+        further_count = self._count - 1
+        if further_count == 0:
+            return message
+        places = []
+        for record in next_records:
+            is_in_same_file = record.source == first_record.source
+            places.append(f"{record.unit} {record.number}" if is_in_same_file else record.place)
+        if further_count > len(next_records):
+            places.append("...")
+        rows_are = "rows are" if further_count > 1 else "row is"
+        return f"{message}\n{further_count} more {rows_are} bad ({', '.join(places)})."
 
 
 class RowCounts:
-    """Counts a source's records as they pass."""
+    """Counts the records of one file or data set as they pass, and at the end says what was wrong with them."""
 
     def __init__(self) -> None:
-        self.read, self.bad, self.errors = 0, Faults(), Faults()
+        self.read = 0
+        self.bad = Faults()
+        """Every record with a fault."""
+        self.errors = Faults()
+        """The bad records that stop the command, unless `data.on_bad_row` is "skip"."""
 
     def good(self, records: Iterable[Record]) -> Iterator[Record]:
+        """Yields the records that have no fault, and counts them all."""
         for record in records:
             self.read += 1
-            if self.passes(record):
+            if record.fault is None:
                 yield record
+            else:
+                self.add_bad(record)
 
-    def passes(self, record: Record) -> bool:
-        if record.fault is not None:
-            self.bad.add(record)
-            if not record.is_skipped:
-                self.errors.add(record)
-        return record.fault is None
+    def add_bad(self, record: Record) -> None:
+        """Notes the fault of a record that has already been counted in `read`."""
+        self.bad.add(record)
+        if not record.is_skipped:
+            self.errors.add(record)
 
     def conclude(self, source: str, *, skips: bool) -> None:
-        """A bad record is an error, unless such are skipped."""
-        if not self.read:
+        """Raises if `source` has no good row, or has errors that the user has not chosen to skip. Reports any skips."""
+        if self.read == 0:
             raise UsageError(f"{source} holds no rows.")
         if len(self.bad) == self.read:
             raise UsageError(f"{self.bad} No usable row is left in {source}.")
         if self.errors and not skips:
-            raise UsageError(
-                f"{self.errors} Fix {'them' if len(self.errors) > 1 else 'it'}, or set data.on_bad_row=skip."
-            )
+            pronoun = "them" if len(self.errors) > 1 else "it"
+            raise UsageError(f"{self.errors} Fix {pronoun}, or set data.on_bad_row=skip.")
         if self.bad:
             say(f"Skipped {len(self.bad)} of {self.read} rows. {self.bad}")

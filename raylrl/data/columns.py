@@ -1,4 +1,8 @@
-"""A row's column names, from however they were typed to how the task knows them, and how a table is to be read."""
+"""Gives a row's columns the names by which its task knows them, however they were typed. Also the options for reading.
+
+For example, a task that declares the column `session_id` finds it as `Session ID`, and `data.columns.prompt=Frage`
+makes the file's column `Frage` the task's `prompt`.
+"""
 
 import re
 from collections.abc import Iterable, Mapping
@@ -15,109 +19,163 @@ from raylrl.values import unpacked
 
 IDS = ("id", "session_id")
 COMMON = ("messages", *IDS)
+"""The columns that every task knows, whether or not it declares them."""
 SHAREGPT = "conversations"
-OF_TEXT = ("prompt", "question", "system", "completion", "chosen", "rejected")
-OF_ALPACA = ("instruction", "input", "output", "query", "context", "response")
+"""The name that the ShareGPT format has for `messages`."""
+TEXT_COLUMNS = ("prompt", "question", "system", "completion", "chosen", "rejected")
+"""The columns that a model reads or is taught."""
+ALPACA_COLUMNS = ("instruction", "input", "output", "query", "context", "response")
+"""The columns that take the place of a prompt and its completion in Alpaca's format and in those like it."""
+SEPARATORS = re.compile(r"[\s_\-\ufeff\u200b]+")
+"""White space, underscores, hyphens, and two invisible characters: the byte order mark and the zero-width space."""
 
 
 def plain(name: str) -> str:
-    return re.sub(r"[\s_\-\ufeff\u200b]+", "", name).casefold()
+    """Returns a column's name without its separators and letter case, so `Session ID` gives `sessionid`."""
+    return SEPARATORS.sub("", name).casefold()
 
 
 class Columns:
+    """The columns that a task knows, and how to find them in a file's rows."""
+
     def __init__(
         self, declared: Iterable[str] = (), mapped: Mapping[str, str] | None = None, *, is_for_a_model: bool = True
     ) -> None:
-        """`mapped` gives the file's name for each of the task's. A column that it names is not kept twice.
+        """`declared` are the task's own columns. `mapped` is `data.columns`: the file's name for each of the task's.
 
-        Rows that are for a model are refused if they have a picture or the like, which the model would not be shown.
+        A mapped column is not kept under the file's name too. If the rows are for a model, a row with a picture or the
+        like is refused, as the model would not be shown that.
         """
         self._is_for_a_model = is_for_a_model
-        own, self._mapped = {plain(it): it for it in declared}, dict(mapped or {})
-        self._declared = set(own.values())
-        self._known = {plain(it): it for it in COMMON} | {SHAREGPT: "messages"} | own
-        self._keeps_originals = not own  # A task that declares none may read any of them as the file has it.
-        self._renamed = lru_cache(256)(self._renamed_from)
+        self._mapped = dict(mapped or {})
+        declared_by_plain_name = {plain(name): name for name in declared}
+        self._declared = set(declared_by_plain_name.values())
+        self._known_by_plain_name = {plain(name): name for name in COMMON}
+        self._known_by_plain_name[SHAREGPT] = "messages"
+        self._known_by_plain_name.update(declared_by_plain_name)
+        # A task that declares no columns may read any of them under the name that the file has.
+        self._keeps_file_names = not self._declared
+        # Most rows of a file have the same columns, so their names are worked out only once.
+        self._cached_renaming = lru_cache(maxsize=256)(self._renaming)
 
     def count_in(self, names: Iterable[str]) -> int:
-        return len(set(map(plain, names)) & {*self._known, *map(plain, self._mapped.values())})
+        """Returns how many of the task's columns are among `names`, which may be a table's header."""
+        known_names = set(self._known_by_plain_name)
+        known_names.update(plain(file_name) for file_name in self._mapped.values())
+        return len({plain(name) for name in names} & known_names)
 
     def applied(self, row: Row) -> Row:
-        """Raises ValueError if a mapped column is missing, or two names mean the same."""
+        """Returns the row as the task is given it.
+
+        Raises ValueError if a mapped column is missing, if two columns mean the same, or if the row has an attachment.
+        """
         if isinstance(row, ArrowRow):
             row = row.restored()
-        if isinstance(row, TableRow):
-            row = self._with_text_cells(self._with_our_names(row), row)
-        else:
-            row = self._with_our_names(row)
+        row = self._with_text_as_typed(row) if isinstance(row, TableRow) else self._with_task_names(row)
         for name in IDS:
-            if isinstance(number := row.get(name), float) and number.is_integer():
-                row = row | {name: int(number)}  # pandas saves 12 as 12.0 once its column has a gap.
+            value = row.get(name)
+            if isinstance(value, float) and value.is_integer():
+                row = row | {name: int(value)}  # pandas saves 12 as 12.0 once its column has a gap.
         if self._is_for_a_model:
             check_is_only_text(row, self._declared)
-        return _with_system_column(row) if row.get("system") else row
+        if row.get("system"):
+            return _with_system_message(row)
+        return row
 
-    def _with_our_names(self, row: Row) -> Row:
-        renamed = self._renamed(tuple(row))
-        return {ours: row[theirs] for ours, theirs in renamed} if renamed else row
+    def _with_task_names(self, row: Row) -> Row:
+        renaming = self._cached_renaming(tuple(row))
+        if not renaming:
+            return row
+        return {task_name: row[file_name] for task_name, file_name in renaming}
 
-    def _with_text_cells(self, row: Row, table_row: TableRow) -> Row:
-        """What a model reads or is taught stays as it was typed, even if it looks like JSON. Messages do not."""
-        names = self._declared & set(OF_TEXT)
-        if "completion" in self._declared and row.keys().isdisjoint(("prompt", "messages")):
-            names |= set(OF_ALPACA)
-        row, texts = dict(row), self._with_our_names(table_row | table_row.texts)
-        for name, text in texts.items():
-            if plain(name) in names and not messages_in(row[name]):
+    def _with_text_as_typed(self, table_row: TableRow) -> Row:
+        """Returns a table's row under the task's names, with the cells that a model reads or is taught left unparsed.
+
+        An answer that looks like JSON must be taught as it was typed. A cell that holds messages does stay parsed.
+        """
+        row = dict(self._with_task_names(table_row))
+        text_columns = self._declared & set(TEXT_COLUMNS)
+        has_prompt_column = "prompt" in row or "messages" in row
+        if "completion" in self._declared and not has_prompt_column:
+            text_columns |= set(ALPACA_COLUMNS)
+        row_as_typed = self._with_task_names(table_row | table_row.texts)
+        for name, text in row_as_typed.items():
+            if plain(name) in text_columns and not messages_in(row[name]):
                 row[name] = text
         return row
 
-    def _renamed_from(self, names: tuple[str, ...]) -> list[tuple[str, str]] | None:
-        """Each of our names with the file's. None if they are the same."""
-        mapped = {ours: self._find(ours, theirs, names) for ours, theirs in self._mapped.items()}
-        found: dict[str, str] = {}
-        for name in (it for it in names if it not in mapped.values()):
-            ours = self._known.get(plain(name), name.strip())
-            if ours != name and ours in names:  # The exact name wins.
-                ours = name
-            if ours in found and ours not in mapped:
-                raise ValueError(f'"{found[ours]}" and "{name}" both mean {ours}. Choose one with data.columns.{ours}')
-            found[ours] = name
-            if self._keeps_originals:
-                found.setdefault(name.strip(), name)
-        renamed = list((found | mapped).items())
-        return None if renamed == [(it, it) for it in names] else renamed
+    def _renaming(self, file_names: tuple[str, ...]) -> list[tuple[str, str]] | None:
+        """Returns each name that the task gets with the file's name for that column, or None if no name changes."""
+        mapped_names = {}
+        for task_name, asked_name in self._mapped.items():
+            mapped_names[task_name] = _find_mapped_column(task_name, asked_name, file_names)
+        other_names: dict[str, str] = {}
+        for file_name in file_names:
+            if file_name in mapped_names.values():
+                continue
+            task_name = self._known_by_plain_name.get(plain(file_name), file_name.strip())
+            if task_name in file_names:  # A column that has exactly that name keeps it.
+                task_name = file_name
+            if task_name in other_names and task_name not in mapped_names:
+                raise ValueError(
+                    f'"{other_names[task_name]}" and "{file_name}" both mean {task_name}. '
+                    f"Choose one with data.columns.{task_name}"
+                )
+            other_names[task_name] = file_name
+            if self._keeps_file_names:
+                other_names.setdefault(file_name.strip(), file_name)
+        renaming = list((other_names | mapped_names).items())
+        if renaming == [(name, name) for name in file_names]:
+            return None
+        return renaming
 
-    @staticmethod
-    def _find(ours: str, theirs: str, names: tuple[str, ...]) -> str:
-        if theirs in names:
-            return theirs
-        if (name := next((it for it in names if plain(it) == plain(theirs)), None)) is None:
-            raise ValueError(f'data.columns.{ours} is "{theirs}", which the row lacks. {did_you_mean(theirs, names)}')
-        return name
+
+def _find_mapped_column(task_name: str, asked_name: str, file_names: tuple[str, ...]) -> str:
+    """Returns the file's column that `data.columns.TASK_NAME=ASKED_NAME` means. Raises ValueError if there is none."""
+    if asked_name in file_names:
+        return asked_name
+    for file_name in file_names:
+        if plain(file_name) == plain(asked_name):
+            return file_name
+    suggestion = did_you_mean(asked_name, file_names)
+    raise ValueError(f'data.columns.{task_name} is "{asked_name}", which the row lacks. {suggestion}')
 
 
-def _with_system_column(row: Row) -> Row:
-    """The row's `system` goes before its messages, unless those have a system message of their own."""
+def _with_system_message(row: Row) -> Row:
+    """Returns the row with its `system` column as its first message, unless its messages have a system message."""
     system = system_text(row["system"])
     if isinstance(row["system"], list | dict):
         row = row | {"system": system}
     for name in ("messages", SHAREGPT):
-        given = row.get(name)
-        turns = unpacked(given)
-        if not has_speakers(turns):
-            turns = [{"role": "user", "content": given}] if isinstance(given, str) and given.strip() else []
-        if turns and "system" not in map(role_of, turns):
-            role, content = ("from", "value") if "from" in turns[0] else ("role", "content")
-            row = row | {name: [{role: "system", content: system}, *turns]}
+        turns = _turns_in(row.get(name))
+        if not turns or any(role_of(turn) == "system" for turn in turns):
+            continue
+        is_sharegpt = "from" in turns[0]
+        system_turn = {"from": "system", "value": system} if is_sharegpt else {"role": "system", "content": system}
+        row = row | {name: [system_turn, *turns]}
     return row
+
+
+def _turns_in(cell: object) -> list[Row]:
+    """Returns the turns of a cell that holds a conversation. A plain text is one user turn, and anything else none."""
+    turns: list[Row] = unpacked(cell)
+    if has_speakers(turns):
+        return turns
+    if isinstance(cell, str) and cell.strip():
+        return [{"role": "user", "content": cell}]
+    return []
 
 
 @dataclass(frozen=True)
 class ReadOptions:
+    """How a file is read. Each field but `columns` is the `data.*` setting of the same name."""
+
     columns: Columns = field(default_factory=Columns)
-    """Their names help to find a table's header."""
+    """The task's columns, whose names help to find a table's header and delimiter."""
     encoding: str = "utf-8"
     typed_cells: bool = False
+    """Whether a table's numbers and booleans are parsed, or left as text."""
     skip_totals: bool = True
+    """Whether a table's last row is left out if it only gives totals."""
     revisions: Mapping[str, str] = field(default_factory=dict)
+    """The commit or branch to read, by hub data set."""

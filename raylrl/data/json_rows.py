@@ -1,159 +1,257 @@
-"""Records from JSON text: a row on each line, arrays of rows, or indented objects one after another."""
+"""Reads records from JSON text: a row on each line, arrays of rows, or indented objects one after another.
+
+A record is a row together with its place in the file. A file's head is its first million characters or so. An aside is
+a line that is not JSON but is harmless: a comment, or the code fence around an answer that was copied from a chat.
+"""
 
 import json
 import re
 from collections.abc import Iterator
-from functools import partial
 from itertools import chain, islice
 from typing import Any, TextIO
 
-from raylrl.data.record import HELD_OUT, MAX_ROW_CHARACTERS, TOO_DEEP, TOO_LARGE, Record, numbered
+from raylrl.data.record import HELD_OUT_NAME, MAX_ROW_CHARACTERS, TOO_DEEP, TOO_LARGE, Record, numbered
 from raylrl.errors import UsageError, first_line
 
-WRAPPERS = ("data", "rows", "records", "items", "examples", "train")
-OPENING = re.compile(r"""[\s\ufeff]*(\{\s*(["'}]|\Z)|\[\s*([\[\]{"]|\Z))""")
-WHOLE_LINE = re.compile(r'^\ufeff?\{\s*"[^"\n]+"\s*:.*\},?\s*$', re.MULTILINE)
-SPREAD_OUT = re.compile(r"""[\s\ufeff]*(\[|\{[ \t]*\n|\{.*[,\[{][ \t]*\n(?![\s\ufeff]*(\{"|\Z)))""")
-ASIDE = re.compile(r"[\s\ufeff]*(```|//|#).*\n?")  # A comment, or the fence around a chat's answer.
-NAMED_AS_LINES = re.compile(r"\.(jsonl|ndjson)(\.gz)?$", re.IGNORECASE)
-CONTENT = re.compile(r"[^\s\ufeff]")
+# In these patterns, \ufeff is a byte order mark. Files that were joined may have one at the start of any line.
+JSON_OPENING = re.compile(r"""[\s\ufeff]*(\{\s*(["'}]|\Z)|\[\s*([\[\]{"]|\Z))""")
+"""A brace or a bracket, followed by what could begin or end its content."""
+OBJECT_ON_ONE_LINE = re.compile(r'^\ufeff?\{\s*"[^"\n]+"\s*:.*\},?\s*$', re.MULTILINE)
+SPANS_LINES = re.compile(r"""[\s\ufeff]*(\[|\{[ \t]*\n|\{.*[,\[{][ \t]*\n(?![\s\ufeff]*(\{"|\Z)))""")
+"""An array, or an object that its first line leaves open, unless a new object or the end of the file comes next."""
+ASIDE = re.compile(r"[\s\ufeff]*(```|//|#).*\n?")
+VISIBLE_CHARACTER = re.compile(r"[^\s\ufeff]")
+JSONL_FILE_NAME = re.compile(r"\.(jsonl|ndjson)(\.gz)?$", re.IGNORECASE)
+
+NAMES_OF_ROW_LISTS = ("data", "rows", "records", "items", "examples", "train")
+LINES_SEARCHED_FOR_OBJECT = 3
 CHUNK_CHARACTERS = 2**20
+LONGEST_CUT_TOKEN = 16
+"""A parse error this near the end of the text that has been read may only be a value cut short, such as `-Infin`."""
 TOO_LONG = f"{TOO_LARGE}. If it is a whole data set, save it with a row on each line"
-# pandas writes NaN for an empty cell.
-DECODER = json.JSONDecoder(parse_constant=lambda name: None if name == "NaN" else float(name))
+
+
+def _parse_constant(name: str) -> float | None:
+    """Returns the value of NaN, Infinity or -Infinity. NaN is None, because pandas writes it for an empty cell."""
+    return None if name == "NaN" else float(name)
+
+
+DECODER = json.JSONDecoder(parse_constant=_parse_constant)
 
 
 def is_json(head: str) -> bool:
-    """A broken first line does not hide it."""
-    head = _without_asides(head)
-    return bool(OPENING.match(head) or WHOLE_LINE.search("\n".join(head.lstrip().split("\n", 3)[:3])))
+    """Returns whether a file with this head is JSON. A broken first line is overlooked if a whole object follows."""
+    head = _without_leading_asides(head)
+    if JSON_OPENING.match(head):
+        return True
+    first_lines = head.lstrip().split("\n", LINES_SEARCHED_FOR_OBJECT)[:LINES_SEARCHED_FOR_OBJECT]
+    return OBJECT_ON_ONE_LINE.search("\n".join(first_lines)) is not None
 
 
 def read_json(text: TextIO, head: str, source: str) -> Iterator[Record]:
-    records = _Documents(text, source).records() if SPREAD_OUT.match(_without_asides(head)) else _lines(text, source)
-    first = list(islice(records, 2))
-    if len(first) == 1 and isinstance(first[0].value, dict) and (rows := _rows_within(first[0].value, source)):
-        return numbered(source, rows)
-    return chain(first, records)
+    """Returns the records in `text`, which begins with `head`. `source` is the file's name in records and errors."""
+    if SPANS_LINES.match(_without_leading_asides(head)):
+        records = _DocumentReader(text, source).records()
+    else:
+        records = _records_by_line(text, source)
+    first_records = list(islice(records, 2))
+    is_single_object = len(first_records) == 1 and isinstance(first_records[0].value, dict)
+    if is_single_object:
+        inner_rows = _rows_within(first_records[0].value, source)
+        if inner_rows:
+            return numbered(source, inner_rows)
+    return chain(first_records, records)
 
 
-def _without_asides(head: str) -> str:
+def _without_leading_asides(head: str) -> str:
     start = 0
     while aside := ASIDE.match(head, start):
         start = aside.end()
     return head[start:]
 
 
-def _rows_within(whole: dict[str, Any], source: str) -> list[Any] | None:
-    """A file's only object may hold its rows under a name, or by column, as pandas and `datasets` save them."""
-    lists = {name: it for name, it in whole.items() if isinstance(it, list) and it}
-    if whole.keys() - {"index"} == lists.keys() - {"index"} == {"columns", "data"}:
-        return [
-            dict(zip(map(str, whole["columns"]), it, strict=False)) if isinstance(it, list) else it
-            for it in whole["data"]
-        ]
-    tables = [name for name, it in lists.items() if isinstance(it[0], dict)]
-    if len(named := [it for it in tables if it in WRAPPERS]) == 1 and not whole.keys() & {"prompt", "messages"}:
-        if held_out := next(filter(HELD_OUT.search, tables), None):
-            raise UsageError(
-                f"{source} holds several splits, {named[0]} and {held_out}. Save each in a file of its own."
-            )
-        return lists[named[0]]
-    if whole and len(lists) == len(whole) and not tables and len({len(it) for it in lists.values()}) == 1:
-        if NAMED_AS_LINES.search(source):  # One row of lists looks the same, so only the name can tell.
+def _rows_within(document: dict[str, Any], source: str) -> list[Any] | None:
+    """Returns the rows that a file's only object holds, or None if that object is itself a row.
+
+    pandas and `datasets` save a table as one object in several ways, and each is shown below.
+    """
+    lists = {name: value for name, value in document.items() if isinstance(value, list) and value}
+    lists_of_objects = [name for name, values in lists.items() if isinstance(values[0], dict)]
+
+    # {"columns": ["a", "b"], "data": [[1, 2], ...]}, perhaps with an "index".
+    if document.keys() - {"index"} == lists.keys() - {"index"} == {"columns", "data"}:
+        return _rows_from_cells(document["columns"], document["data"])
+
+    # {"data": [{"a": 1}, ...], "version": 2}
+    row_lists = [name for name in lists_of_objects if name in NAMES_OF_ROW_LISTS]
+    has_prompt = "prompt" in document or "messages" in document
+    if len(row_lists) == 1 and not has_prompt:
+        for name in lists_of_objects:
+            if HELD_OUT_NAME.search(name):
+                raise UsageError(
+                    f"{source} holds several splits, {row_lists[0]} and {name}. Save each in a file of its own."
+                )
+        return lists[row_lists[0]]
+
+    # {"a": [1, ...], "b": [2, ...]}
+    has_only_plain_lists = len(lists) == len(document) and not lists_of_objects
+    if has_only_plain_lists and len({len(values) for values in lists.values()}) == 1:
+        if JSONL_FILE_NAME.search(source):  # One row of lists looks the same, so only the file's name can tell.
             return None
-        return [dict(zip(whole, it, strict=True)) for it in zip(*whole.values(), strict=True)]
-    index: Any = next(iter(whole.values()), {})
-    if all(isinstance(it, dict) and it.keys() == index.keys() for it in whole.values()) and "".join(index).isdigit():
-        return [{name: column[key] for name, column in whole.items()} for key in index]
-    return None
+        return [dict(zip(document, cells, strict=True)) for cells in zip(*document.values(), strict=True)]
+
+    # {"a": {"0": 1, ...}, "b": {"0": 2, ...}}
+    return _rows_from_numbered_cells(document)
 
 
-def _lines(text: TextIO, source: str) -> Iterator[Record]:
-    for number, line in enumerate(iter(partial(text.readline, MAX_ROW_CHARACTERS + 1), ""), 1):
+def _rows_from_cells(columns: list[Any], cells_of_rows: list[Any]) -> list[Any]:
+    """Returns a row for each list of cells. An entry that is no list is passed on, to be reported as a bad row."""
+    names = [str(column) for column in columns]
+    rows = []
+    for cells in cells_of_rows:
+        rows.append(dict(zip(names, cells, strict=False)) if isinstance(cells, list) else cells)
+    return rows
+
+
+def _rows_from_numbered_cells(document: dict[str, Any]) -> list[Any] | None:
+    """Returns the rows of an object in which every column maps the same row numbers to cells. None for any other."""
+    columns = list(document.values())
+    if not columns or not all(isinstance(column, dict) for column in columns):
+        return None
+    row_numbers = columns[0].keys()
+    if not "".join(row_numbers).isdigit() or any(column.keys() != row_numbers for column in columns):
+        return None
+    rows = []
+    for row_number in row_numbers:
+        rows.append({name: column[row_number] for name, column in document.items()})
+    return rows
+
+
+def _records_by_line(text: TextIO, source: str) -> Iterator[Record]:
+    """Yields a record for each line but the blank ones and the asides. A line that does not parse gets a fault."""
+    number = 0
+    while line := text.readline(MAX_ROW_CHARACTERS + 1):
+        number += 1
         if len(line) > MAX_ROW_CHARACTERS:
             raise UsageError(f"{source}, line {number}: {TOO_LONG}.")
-        if line[0] == "{" or (CONTENT.search(line) and not ASIDE.match(line)):
-            try:
-                yield Record(source, "line", number, _decoded(line))
-            except (RecursionError, ValueError) as error:
-                yield Record(source, "line", number, fault=_fault(error))
+        # Nearly every line begins with a brace, and that test spares it the two slower ones.
+        if line[0] != "{" and (not VISIBLE_CHARACTER.search(line) or ASIDE.match(line)):
+            continue
+        try:
+            record = Record(source, "line", number, _parse_line(line))
+        except (RecursionError, ValueError) as error:
+            record = Record(source, "line", number, fault=_describe_fault(error))
+        yield record
 
 
-def _decoded(line: str) -> Any:
-    if line[0] == "{":  # The usual line needs no search for white space at either end.
+def _parse_line(line: str) -> Any:
+    if line[0] == "{":  # The usual line needs no search for white space at either end, which `decode` would make.
         value, end = DECODER.raw_decode(line)
         if line[end:] == "\n":
             return value
     return DECODER.decode(line.lstrip("\ufeff"))
 
 
-def _fault(error: Exception) -> str:
+def _describe_fault(error: Exception) -> str:
     if isinstance(error, json.JSONDecodeError):
-        return f"not valid JSON ({error.msg.removesuffix(' at')}, column {error.colno})"
-    return f"not readable as JSON ({TOO_DEEP if isinstance(error, RecursionError) else first_line(error)})"
+        return f"not valid JSON ({_message_without_place(error)}, column {error.colno})"
+    cause = TOO_DEEP if isinstance(error, RecursionError) else first_line(error)
+    return f"not readable as JSON ({cause})"
 
 
-class _Documents:
-    """Holds one row's text at a time. A fault leaves no way to find the next row, so it ends the reading."""
+def _message_without_place(error: json.JSONDecodeError) -> str:
+    """Returns the parser's message, less the " at" with which some lead up to a position."""
+    return error.msg.removesuffix(" at")
+
+
+class _DocumentReader:
+    """Reads arrays of rows, and objects that span lines, holding little more than one row's text at a time.
+
+    After a fault there is no way to find the next row, so a fault ends the reading with an error.
+    """
 
     def __init__(self, text: TextIO, source: str) -> None:
-        self._text, self._source = text, source
-        self._buffer, self._at, self._lines_before = "", 0, 0
+        self._text = text
+        self._source = source
+        self._buffer = ""
+        self._position = 0
+        """The index of the first character in the buffer that has not been consumed."""
+        self._lines_before_buffer = 0
 
     def records(self) -> Iterator[Record]:
+        """Returns a record for each element of each array, and for each value that stands outside an array."""
         return numbered(self._source, self._rows())
 
     def _rows(self) -> Iterator[Any]:
         while self._peek():
-            if aside := ASIDE.match(self._buffer, self._at):
-                self._at = aside.end()
+            aside = ASIDE.match(self._buffer, self._position)
+            if aside:
+                self._position = aside.end()
             elif self._take("["):
-                yield from self._items()
+                yield from self._array_elements()
             else:
-                yield self._value()
+                yield self._take_value()
 
-    def _items(self) -> Iterator[Any]:
+    def _array_elements(self) -> Iterator[Any]:
+        """Yields the elements of an array whose opening bracket has been consumed. A trailing comma is allowed."""
         while not self._take("]"):
-            yield self._value()
+            yield self._take_value()
             if not self._take(",") and self._peek() != "]":
-                raise self._refusal('not valid JSON (expected "," or "]" after a row)', self._at)
+                raise self._error('not valid JSON (expected "," or "]" after a row)', self._position)
 
     def _peek(self) -> str:
-        while not (found := CONTENT.search(self._buffer, self._at)):
-            self._at = len(self._buffer)
+        """Skips white space, and returns the next character without consuming it. Returns "" at the end of the file."""
+        while True:
+            visible = VISIBLE_CHARACTER.search(self._buffer, self._position)
+            if visible:
+                self._position = visible.start()
+                return visible.group()
+            self._position = len(self._buffer)
             if not self._read_more():
                 return ""
-        self._at = found.start()
-        return found[0]
 
-    def _take(self, mark: str) -> bool:
-        is_there = self._peek() == mark
-        self._at += is_there
-        return is_there
+    def _take(self, character: str) -> bool:
+        """Consumes the next visible character if it is this one, and returns whether it was."""
+        if self._peek() != character:
+            return False
+        self._position += 1
+        return True
 
-    def _value(self) -> Any:
+    def _take_value(self) -> Any:
+        """Consumes and returns the next JSON value, reading more of the file until the value is whole."""
         self._peek()
         while True:
             try:
-                value, self._at = DECODER.raw_decode(self._buffer, self._at)
+                value, self._position = DECODER.raw_decode(self._buffer, self._position)
                 return value
             except json.JSONDecodeError as error:
-                may_be_cut = error.pos > len(self._buffer) - 16 or error.msg.startswith("Unterminated")
-                if may_be_cut and len(self._buffer) - self._at > MAX_ROW_CHARACTERS:
-                    raise self._refusal(TOO_LONG, self._at) from None
-                if not (may_be_cut and self._read_more()):
-                    raise self._refusal(f"not valid JSON ({error.msg.removesuffix(' at')})", error.pos) from None
+                is_near_end = error.pos > len(self._buffer) - LONGEST_CUT_TOKEN
+                may_be_cut_short = is_near_end or error.msg.startswith("Unterminated")
+                if may_be_cut_short and self._unconsumed_count() > MAX_ROW_CHARACTERS:
+                    raise self._error(TOO_LONG, self._position) from None
+                has_more_text = may_be_cut_short and self._read_more()
+                if not has_more_text:
+                    raise self._error(f"not valid JSON ({_message_without_place(error)})", error.pos) from None
             except (RecursionError, ValueError) as error:
-                raise self._refusal(_fault(error), self._at) from None
+                raise self._error(_describe_fault(error), self._position) from None
+
+    def _unconsumed_count(self) -> int:
+        return len(self._buffer) - self._position
 
     def _read_more(self) -> bool:
-        held = len(self._buffer) - self._at
-        if more := self._text.read(max(CHUNK_CHARACTERS, min(held, MAX_ROW_CHARACTERS + 1 - held))):
-            self._lines_before += self._buffer.count("\n", 0, self._at)
-            self._buffer, self._at = self._buffer[self._at :] + more, 0
-        return bool(more)
+        """Drops the consumed text from the buffer and adds more of the file. Returns False at the end of the file."""
+        # The buffer doubles, so that a long row is parsed only a few times, but it stops just past the limit on a row.
+        unconsumed_count = self._unconsumed_count()
+        growth = min(unconsumed_count, MAX_ROW_CHARACTERS + 1 - unconsumed_count)
+        new_text = self._text.read(max(CHUNK_CHARACTERS, growth))
+        if not new_text:
+            return False
+        self._lines_before_buffer += self._buffer.count("\n", 0, self._position)
+        self._buffer = self._buffer[self._position :] + new_text
+        self._position = 0
+        return True
 
-    def _refusal(self, fault: str, position: int) -> UsageError:
-        line = self._lines_before + self._buffer.count("\n", 0, position) + 1
-        return UsageError(f"{self._source}, line {line}: {fault}.")
+    def _error(self, fault: str, position: int) -> UsageError:
+        """Returns the error for a fault at this position in the buffer."""
+        line_number = self._lines_before_buffer + self._buffer.count("\n", 0, position) + 1
+        return UsageError(f"{self._source}, line {line_number}: {fault}.")

@@ -1,4 +1,14 @@
-"""Records from all that a `data.*` setting can name: files, folders, globs, buckets and the hub."""
+"""Reads the records of a source, which is anything that a setting like `data.train` can name.
+
+    rows.jsonl, folder/, part-*.csv    a file, a folder or a pattern on this machine
+    book.xlsx:Sheet2                   one sheet of a workbook
+    s3://bucket/rows/                  an object, a folder or a pattern in a bucket
+    owner/name/subset:split            a data set on the Hugging Face hub, with an optional subset and split
+    hf://datasets/owner/name/FILE      one file of such a data set
+    seeds:100                          that many rows, each with only a `seed`
+
+A record is a row together with its place in its file. `revisions` has the commit or branch to read, by hub data set.
+"""
 
 import glob
 import os
@@ -15,127 +25,187 @@ from raylrl.console import say
 from raylrl.data.arrow import rows_of
 from raylrl.data.columns import ReadOptions
 from raylrl.data.formats import BATCH_ROWS, read_file
-from raylrl.data.record import HELD_OUT, Record, numbered
+from raylrl.data.record import HELD_OUT_NAME, Record, numbered
 from raylrl.errors import UsageError, first_line
 from raylrl.filesystem import Store, is_url, join_path
 from raylrl.models.files import fingerprint
 from raylrl.records import digest
 
 SUFFIXES = (".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".xlsx", ".xlsm", ".xls", ".ods", ".parquet", ".arrow", ".gz")
-NOT_ROWS = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json")
+METADATA_FILES = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json")
+"""The files that the `datasets` library saves beside the rows."""
+HIDDEN_PREFIXES = (".", "~$", "_")
+"""How the names of hidden files, of Excel's lock files and of markers like Spark's `_SUCCESS` begin."""
+
 HUB_FILE = re.compile(r"hf://datasets/(?P<repo>[^/]+/[^/]+)/(?P<file>.+)")
 HUB_DATASET = re.compile(r"(?P<repo>\w[\w.-]*/[\w.-]+)(?:/(?P<subset>[\w.-]+))?(?::(?P<split>.+))?")
-COMMIT = re.compile(r"[0-9a-f]{40}")
+COMMIT_HASH = re.compile(r"[0-9a-f]{40}")
 SEEDS = re.compile(r"seeds:(?P<count>\d+)")
-SHEET = re.compile(r"(?P<file>.+\.(?:xls[xm]?|ods)):(?P<sheet>.+)", re.IGNORECASE)
+WORKBOOK_AND_SHEET = re.compile(r"(?P<file>.+\.(?:xls[xm]?|ods)):(?P<sheet>.+)", re.IGNORECASE)
 
 
 class File(NamedTuple):
+    """A file of rows on this machine."""
+
     path: Path
     name: str
-    """In errors, and in the ids of rows."""
+    """The file's name in errors, and in the ids of its rows."""
     sheet: str | None = None
 
 
 def read_records(source: str, reading: ReadOptions | None = None) -> Iterator[Record]:
-    """The names in the records are the file's own."""
+    """Returns the source's records, which are read as they are asked for. Their columns have the file's own names."""
     try:
-        return _read(source, reading or ReadOptions())
+        return _records_of(source, reading or ReadOptions())
     except OSError as error:
         raise UsageError(f"Cannot read {source}: {error.strerror}.") from None
 
 
-def _read(source: str, reading: ReadOptions) -> Iterator[Record]:
-    if match := SEEDS.fullmatch(source):
-        return numbered("seeds", ({"seed": it} for it in range(int(match["count"]))))
-    if files := _files(source, reading.revisions):
-        return _read_files(files, reading)
+def _records_of(source: str, options: ReadOptions) -> Iterator[Record]:
+    seeds_match = SEEDS.fullmatch(source)
+    if seeds_match:
+        seeds = range(int(seeds_match["count"]))
+        return numbered("seeds", ({"seed": seed} for seed in seeds))
+    files = _local_files(source, options.revisions)
+    if files:
+        return _read_files(files, options)
     if is_url(source):
-        return _read_bucket(source, reading)
+        return _read_bucket(source, options)
     if hub_repo(source):
-        return _read_hub_dataset(source, reading.revisions)
+        return _read_hub_dataset(source, options.revisions)
     raise UsageError(f"{source}: no such file or folder (the working directory is {Path.cwd()}).")
 
 
 def content_digest(source: str, revisions: Mapping[str, str], *, min_bytes: int) -> str | None:
-    """It changes with anything that `source` holds. None if that is less than `min_bytes`, or is not known unread."""
-    with suppress(OSError):  # Reading it says what is wrong.
-        if not (files := _files(source, revisions)):
-            commit = revisions.get(hub_repo(source) or "", "")
-            return digest([source, commit]) if COMMIT.fullmatch(commit) else None
-        is_pipe = not all(it.path.is_file() for it in files)
-        if not is_pipe and sum(it.path.stat().st_size for it in files) >= min_bytes:
-            return digest([(it.name, it.sheet, fingerprint(str(it.path))) for it in files])
+    """Returns a digest that changes with anything that the source holds, without parsing the source.
+
+    Returns None if the source's files have fewer than `min_bytes`, or if its content is not known until it is read, as
+    with a pipe, a bucket, or a hub data set that is not pinned to a commit.
+    """
+    with suppress(OSError):  # Reading the source reports what is wrong.
+        files = _local_files(source, revisions)
+        if not files:
+            return _digest_of_pinned_dataset(source, revisions)
+        has_only_regular_files = all(file.path.is_file() for file in files)
+        if has_only_regular_files and sum(file.path.stat().st_size for file in files) >= min_bytes:
+            return digest([(file.name, file.sheet, fingerprint(str(file.path))) for file in files])
     return None
 
 
-def _files(source: str, revisions: Mapping[str, str]) -> list[File]:
-    """Those on this disk that `source` names, if any."""
-    path = Path(os.path.expanduser(source))  # noqa: PTH111 (pathlib's raises for an unknown user)
-    if is_url(source):
-        match = HUB_FILE.fullmatch(source)
-        return [File(_download(match["repo"], match["file"], revisions), source)] if match else []
-    if path.is_dir():
-        return [File(path / it, str(path / it)) for it in _data_files(Store(path).sizes(), source)]
-    if path.exists():
-        return [File(path, source)]
-    if (match := SHEET.fullmatch(str(path))) and Path(match["file"]).is_file():
-        return [File(Path(match["file"]), source, match["sheet"])]
-    return [File(it, str(it)) for it in _matches(str(path)) or _matches(str(path).replace("[", "[[]"))]
+def _digest_of_pinned_dataset(source: str, revisions: Mapping[str, str]) -> str | None:
+    revision = revisions.get(hub_repo(source) or "", "")
+    if not COMMIT_HASH.fullmatch(revision):
+        return None
+    return digest([source, revision])
 
 
 def hub_repo(source: str) -> str | None:
-    """The hub data set that `source` names, if any."""
-    looks_local = Path(source).suffix.lower() in SUFFIXES or Path(source.partition("/")[0]).is_dir()
-    match = HUB_FILE.fullmatch(source) or (not looks_local and HUB_DATASET.fullmatch(source))
-    return match["repo"] if match else None
+    """Returns the `owner/name` of the hub data set that the source names, or None if it names none."""
+    file_match = HUB_FILE.fullmatch(source)
+    if file_match:
+        return file_match["repo"]
+    first_folder, _, _ = source.partition("/")
+    looks_local = Path(source).suffix.lower() in SUFFIXES or Path(first_folder).is_dir()
+    if looks_local:
+        return None
+    dataset_match = HUB_DATASET.fullmatch(source)
+    return dataset_match["repo"] if dataset_match else None
 
 
-def _matches(pattern: str) -> list[Path]:
-    found = map(Path, glob.glob(pattern, recursive=True))  # noqa: PTH207
-    return sorted(it for it in found if it.is_file() and _is_shown(it.name))
+def _local_files(source: str, revisions: Mapping[str, str]) -> list[File]:
+    """Returns the files on this machine that the source names, if any. A single file of the hub is downloaded first."""
+    if is_url(source):
+        hub_match = HUB_FILE.fullmatch(source)
+        if not hub_match:
+            return []
+        return [File(_download_from_hub(hub_match["repo"], hub_match["file"], revisions), name=source)]
+    path = Path(os.path.expanduser(source))  # noqa: PTH111 (pathlib's version raises for an unknown user)
+    if path.is_dir():
+        names = _files_of_rows(Store(path).sizes(), folder=source)
+        return [File(path / name, name=str(path / name)) for name in names]
+    if path.exists():
+        return [File(path, name=source)]
+    sheet_match = WORKBOOK_AND_SHEET.fullmatch(str(path))
+    if sheet_match and Path(sheet_match["file"]).is_file():
+        return [File(Path(sheet_match["file"]), name=source, sheet=sheet_match["sheet"])]
+    matching_paths = _matching_files(str(path))
+    if not matching_paths:
+        matching_paths = _matching_files(_with_literal_brackets(str(path)))
+    return [File(matching_path, name=str(matching_path)) for matching_path in matching_paths]
 
 
-def _is_shown(name: str) -> bool:
-    """Hidden files, an editor's locks and a writer's markers are not rows."""
-    return not any(it.startswith((".", "~$", "_")) or it in NOT_ROWS for it in name.split("/"))
+def _with_literal_brackets(pattern: str) -> str:
+    """Returns the pattern with each `[` escaped, so that it matches a name such as `logs [old]`."""
+    return pattern.replace("[", "[[]")
 
 
-def _data_files(names: Iterable[str], folder: str) -> list[str]:
-    files = sorted(it for it in names if _is_shown(it) and it.lower().endswith(SUFFIXES))
+def _matching_files(pattern: str) -> list[Path]:
+    paths = [Path(match) for match in glob.glob(pattern, recursive=True)]  # noqa: PTH207
+    return sorted(path for path in paths if path.is_file() and _may_hold_rows(path.name))
+
+
+def _may_hold_rows(name: str) -> bool:
+    """Returns False if the file, or a folder in its relative path, is hidden or holds only metadata."""
+    return not any(part.startswith(HIDDEN_PREFIXES) or part in METADATA_FILES for part in name.split("/"))
+
+
+def _files_of_rows(names: Iterable[str], folder: str) -> list[str]:
+    """Returns those of a folder's files that hold rows. Raises if there is none, or if they mix training with tests."""
+    files = sorted(name for name in names if _may_hold_rows(name) and name.lower().endswith(SUFFIXES))
     if not files:
         raise UsageError(f"{folder} holds no JSON, JSONL, CSV, TSV, Excel or Parquet file.")
-    training = next((it for it in files if not HELD_OUT.search(it)), None)
-    if training and (held_out := next(filter(HELD_OUT.search, files), None)):
+    training_files = [file for file in files if not HELD_OUT_NAME.search(file)]
+    held_out_files = [file for file in files if HELD_OUT_NAME.search(file)]
+    if training_files and held_out_files:
+        training_file = training_files[0]
+        example_pattern = "*train*" if "train" in training_file else training_file
         raise UsageError(
-            f"{folder} holds several splits, such as {training} and {held_out}. Name one split's files, or all, "
-            f"with a pattern such as {join_path(folder, '*train*' if 'train' in training else training)}."
+            f"{folder} holds several splits, such as {training_file} and {held_out_files[0]}. Name one split's files, "
+            f"or all, with a pattern such as {join_path(folder, example_pattern)}."
         )
     return files
 
 
-def _read_files(files: list[File], reading: ReadOptions) -> Iterator[Record]:
+def _read_files(files: list[File], options: ReadOptions) -> Iterator[Record]:
     if len(files) > 1:
         say(f"Reading {len(files)} files, from {files[0].name} to {files[-1].name}.")
-    return chain.from_iterable(read_file(it.path, it.name, reading, it.sheet) for it in files)
+    return chain.from_iterable(read_file(file.path, file.name, options, file.sheet) for file in files)
 
 
-def _read_bucket(url: str, reading: ReadOptions) -> Iterator[Record]:
-    place, mark, options = url.partition("?")
-    root = place.partition("*")[0].rpartition("/")[0] if "*" in place else place
-    bucket, pattern = Store(root + mark + options), place.removeprefix(f"{root}/").replace("[", "[[]")
-    if "*" in place:
-        at_its_depth = (it for it in bucket.sizes() if "**" in pattern or it.count("/") == pattern.count("/"))
-        names = sorted(it for it in at_its_depth if fnmatchcase(it, pattern.replace("**/", "*")) and _is_shown(it))
+def _read_bucket(url: str, options: ReadOptions) -> Iterator[Record]:
+    """Yields the records of an object, a folder or a pattern in a bucket. One object at a time is downloaded."""
+    place, question_mark, query = url.partition("?")  # The query has options for the bucket, such as its region.
+    is_pattern = "*" in place
+    root = place
+    if is_pattern:  # The root is then the last folder before the first wildcard.
+        before_wildcard, _, _ = place.partition("*")
+        root, _, _ = before_wildcard.rpartition("/")
+    bucket = Store(root + question_mark + query)
+    if is_pattern:
+        names = _matching_objects(bucket, _with_literal_brackets(place.removeprefix(f"{root}/")))
+    elif bucket.is_folder():
+        names = _files_of_rows(bucket.sizes(), folder=url)
     else:
-        names = _data_files(bucket.sizes(), url) if bucket.is_folder() else [""]
+        names = [""]  # The empty name stands for the object at the root itself.
     for name in names:
-        with tempfile.TemporaryDirectory() as folder:
-            bucket.download(name, copy := Path(folder, "rows"))
-            yield from read_file(copy, join_path(root, name) if name else root, reading)
+        with tempfile.TemporaryDirectory() as temporary_folder:
+            local_copy = Path(temporary_folder, "rows")
+            bucket.download(name, local_copy)
+            yield from read_file(local_copy, join_path(root, name) if name else root, options)
 
 
-def _download(repo: str, file: str, revisions: Mapping[str, str]) -> Path:
+def _matching_objects(bucket: Store, pattern: str) -> list[str]:
+    """Returns the objects that match a glob pattern, in which only `**` reaches into further folders."""
+    names = []
+    for name in bucket.sizes():
+        # To `fnmatchcase`, `*` matches slashes too, so the depth is compared separately.
+        has_fitting_depth = "**" in pattern or name.count("/") == pattern.count("/")
+        if has_fitting_depth and fnmatchcase(name, pattern.replace("**/", "*")) and _may_hold_rows(name):
+            names.append(name)
+    return sorted(names)
+
+
+def _download_from_hub(repo: str, file: str, revisions: Mapping[str, str]) -> Path:
     from huggingface_hub import hf_hub_download
 
     try:
@@ -147,12 +217,11 @@ def _download(repo: str, file: str, revisions: Mapping[str, str]) -> Path:
 def _read_hub_dataset(source: str, revisions: Mapping[str, str]) -> Iterator[Record]:
     import datasets
 
-    repo, subset, split = HUB_DATASET.findall(source)[0]
+    repo, subset, split = HUB_DATASET.findall(source)[0]  # A part that the source lacks is empty.
+    repo_and_subset = [repo, subset] if subset else [repo]
     try:
-        rows = datasets.load_dataset(
-            repo, *filter(None, [subset]), split=split or "train", revision=revisions.get(repo)
-        )
+        dataset = datasets.load_dataset(*repo_and_subset, split=split or "train", revision=revisions.get(repo))
     except Exception as error:
         raise UsageError(f"{source} is no local file, nor a hub data set that loads: {first_line(error)}") from None
-    # Undecoded, as a picture's object would differ in each process, and so would the rows' digest.
-    return numbered(source, rows_of(rows.with_format("arrow").iter(BATCH_ROWS)))
+    # The rows are taken as Arrow, undecoded: a decoded picture would differ in each process, and so would their digest.
+    return numbered(source, rows_of(dataset.with_format("arrow").iter(BATCH_ROWS)))

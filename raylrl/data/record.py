@@ -1,4 +1,4 @@
-"""A value that was read, where it came from, and how large it may be."""
+"""A record: one value that was read from a file, with the place where it stood. Also the limits on a row's size."""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -6,55 +6,73 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
-MAX_ROW_CHARACTERS = 50_000_000  # Over ten million tokens.
+MAX_ROW_CHARACTERS = 50_000_000  # That is over ten million tokens.
 MAX_DEPTH = 100
 TOO_LARGE = f"the row has over {MAX_ROW_CHARACTERS:,} characters, which is the limit"
 TOO_DEEP = f"the row is nested over {MAX_DEPTH} deep, which is the limit"
 OTHER_ENCODING = "Save it as UTF-8, or name its encoding in data.encoding, such as cp1252, gbk or utf-16-le"
-HELD_OUT = re.compile(r"(?i)(?<![a-z])(test(ing)?|val(id(ation)?)?|dev|eval(uation)?|h[eo]ld.?out)(set)?(?![a-z])")
+HELD_OUT_NAME = re.compile(
+    r"(?<![a-z])(test(ing)?|val(id(ation)?)?|dev|eval(uation)?|h[eo]ld.?out)(set)?(?![a-z])", re.IGNORECASE
+)
+"""Finds a whole word, such as "test" or "validation", which marks a file or a list as not meant for training."""
 
 
 class Record(NamedTuple):
-    """With a `fault`, it could not be read, or is no valid row."""
+    """A value that was read, or the reason why it is no usable row."""
 
     source: str
+    """The name of the file or data set."""
     unit: str
+    """What `number` counts: "line" or "row"."""
     number: int
     value: Any = None
     fault: str | None = None
+    """Why the value could not be read, or is no valid row. It is None for a good record."""
     is_skipped: bool = False
-    """Its fault is one that is never an error."""
+    """Whether the fault only leaves the row out, and is never an error."""
 
     @property
     def place(self) -> str:
+        """Returns the record's place for a message, such as `data/rows.jsonl, line 4`."""
         return f"{self.source}, {self.unit} {self.number}"
 
     @property
     def short_place(self) -> str:
+        """Returns the record's place for a row's id, such as `rows.jsonl:4`."""
         return f"{_file_name(self.source)}:{self.number}"
 
 
 class TableRow(dict[str, Any]):
-    """A table's row in which some cells were parsed. `texts` has those cells as they were typed."""
+    """A table's row in which some cells were parsed into numbers, booleans, lists or objects."""
 
     def __init__(self, values: dict[str, Any], texts: dict[str, str]) -> None:
         super().__init__(values)
         self.texts = texts
+        """By column, each of the parsed cells as it was typed."""
 
 
-@lru_cache(256)
+@lru_cache(maxsize=256)
 def _file_name(source: str) -> str:
     return Path(source).name
 
 
 def numbered(source: str, rows: Iterable[Any]) -> Iterator[Record]:
-    return (Record(source, "row", number, row) for number, row in enumerate(rows, 1))
+    """Yields a record for each of the rows, numbered from 1."""
+    for number, row in enumerate(rows, start=1):
+        yield Record(source, "row", number, row)
 
 
-def is_too_deep(value: Any) -> bool:
-    level = [value]
-    for _ in range(MAX_DEPTH):
-        inner = (it for each in level for it in (each.values() if isinstance(each, dict) else each))
-        if not (level := [it for it in inner if isinstance(it, (dict, list))]):
+def is_too_deep(row: dict[str, Any]) -> bool:
+    """Returns whether the row has lists or objects nested over `MAX_DEPTH` deep. It walks one level at a time."""
+    containers: list[Any] = [row]
+    for _depth in range(MAX_DEPTH):
+        inner_containers = []
+        for container in containers:
+            children = container.values() if isinstance(container, dict) else container
+            for child in children:
+                if isinstance(child, (dict, list)):
+                    inner_containers.append(child)
+        if not inner_containers:
             return False
+        containers = inner_containers
     return True

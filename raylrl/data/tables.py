@@ -1,226 +1,160 @@
-"""Records from delimited text and from workbooks: finds the delimiter, the sheet and the header."""
+"""Turns the lines of a table, from delimited text or a workbook's sheet, into records.
 
-import csv
-import io
+A record is a row together with its place in its file. A table that a person has made may have a title above its
+header, a line of totals at its end, and its header again wherever two files were joined. None of those becomes a row.
+"""
+
 import re
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager
-from itertools import count, islice
-from statistics import fmean
-from typing import IO, Any, NamedTuple, TextIO
+from itertools import islice
+from typing import Any, NamedTuple
 
 from raylrl.console import say
+from raylrl.data.cells import Column
 from raylrl.data.columns import IDS, Columns, ReadOptions, plain
-from raylrl.data.record import MAX_ROW_CHARACTERS, TOO_LARGE, Record, TableRow
-from raylrl.errors import UsageError, first_line
-from raylrl.values import embedded_value
+from raylrl.data.record import Record, TableRow
+from raylrl.errors import UsageError
 
-# Not "007", "+1" or "1.50", whose spelling a number would lose.
-NUMBER = re.compile(r"-?(0|[1-9]\d{0,17})(\.(0|\d{0,17}[1-9]))?(e-\d\d)?", re.ASCII)
-TRUTHS = {"true": True, "false": False}
-DELIMITERS = "\x1f,;\t|"  # The first wins a tie, and stands for none: a single column.
-DECLARED_DELIMITER = re.compile(r'"?sep=(.)"?\n', re.IGNORECASE)
 TOTALS = re.compile(r"\W*((grand|sub)\W?)?(totals?|sum)[\W\d_]*", re.IGNORECASE)
-FENCE = re.compile(r"```\w*")
-MAX_TITLE_ROWS, ROWS_SAMPLED, MAX_NAME_CHARACTERS = 12, 50, 200
-
-
-class Typed(str):
-    """A workbook's number or boolean, which is its spelling too."""
-
-    value: float
-
-
-def from_workbook(value: Any) -> str:
-    if not isinstance(value, int | float):
-        return str(value).replace("\r\n", "\n")
-    value = int(value) if isinstance(value, float) and value.is_integer() else value  # It has only floats.
-    cell = Typed(value)
-    cell.value = value
-    return cell
-
-
-def _number(cell: str) -> float | None:
-    if not NUMBER.fullmatch(cell := cell.strip()):
-        return None
-    return int(cell) if cell.lstrip("-").isdigit() else float(cell)
-
-
-def _truth(cell: str) -> bool | None:
-    return TRUTHS.get(cell.strip().lower())
-
-
-class Column:
-    """Shown every cell first, and then asked for their values."""
-
-    def __init__(self, is_typed: bool, *, in_workbook: bool) -> None:
-        self._is_typed = is_typed
-        scalars = [_number, _truth] if is_typed and not in_workbook else []
-        self._readers: list[Callable[[str], Any]] = [*scalars, embedded_value]
-        self._cells_read = 0
-        self.spoilt_at: int | None = None
-        """The line that made it text, after others that had a type."""
-
-    def see(self, cell: str, line: int) -> None:
-        if self._readers and cell.strip():
-            self._readers = [read for read in self._readers if read(cell) is not None]
-            self.spoilt_at = line if self._cells_read and not self._readers else None
-            self._cells_read += 1
-
-    def value(self, cell: str) -> Any:
-        if isinstance(cell, Typed):
-            return cell.value if self._is_typed else str(cell)
-        if not cell.strip():
-            return None
-        return self._readers[0](cell) if self._readers else cell
+"""A line with a word like "Total" or "Sum", and otherwise nothing but numbers and punctuation."""
+LINES_SAMPLED = 50
+"""How many of a table's first lines are looked at to find its header and its delimiter."""
+LINES_SEARCHED_FOR_HEADER = 12
+MAX_NAME_CHARACTERS = 200
+"""Only this much of a cell is compared with the header, as no column has a longer name."""
 
 
 class Line(NamedTuple):
+    """One line of a table."""
+
     number: int
     cells: list[str]
-    """Without the empty ones at its end."""
+    """The line's cells, without the empty ones at its end."""
     width: int
-    """With them."""
+    """How many cells the line has, with the empty ones at its end."""
 
 
-def read_delimited(
-    opened: Callable[[], AbstractContextManager[TextIO]], head: str, source: str, options: ReadOptions
+def line_of(number: int, cells: Iterable[str]) -> Line:
+    """Returns the line that has these cells."""
+    trimmed_cells = list(cells)
+    width = len(trimmed_cells)
+    while trimmed_cells and not trimmed_cells[-1].strip():
+        trimmed_cells.pop()
+    return Line(number, trimmed_cells, width)
+
+
+def first_lines(lines: Iterator[Line]) -> list[Line]:
+    """Returns the sample of a table from which its header and its delimiter are found."""
+    return list(islice(lines, LINES_SAMPLED))
+
+
+def find_header(sample: list[Line], columns: Columns) -> Line:
+    """Returns the line that names most of the task's `columns`.
+
+    If no line does, this returns the first line that is as wide as most lines are, which a title is not.
+    """
+    candidates = sample[:LINES_SEARCHED_FOR_HEADER]
+    best_named = max(candidates, key=lambda line: (columns.count_in(line.cells), len(line.cells)))
+    lines_above = candidates[: candidates.index(best_named)]
+    cell_count = len(best_named.cells)
+    is_below_possible_header = cell_count > 1 and any(len(line.cells) >= cell_count for line in lines_above)
+    # Below a line that could be the header, a single name is as likely a cell, such as the language code "id".
+    names_needed = 2 if is_below_possible_header else 1
+    if columns.count_in(best_named.cells) >= names_needed:
+        return best_named
+    lines_by_cell_count = Counter(len(line.cells) for line in sample)
+    # Of two counts that are equally common, the higher one is taken.
+    usual_cell_count = max(lines_by_cell_count, key=lambda count: (lines_by_cell_count[count], count))
+    for line in candidates:
+        if len(line.cells) >= usual_cell_count:
+            return line
+    return candidates[0]
+
+
+def table_records(
+    read_lines: Callable[[], Iterator[Line]], source: str, options: ReadOptions, *, in_workbook: bool
 ) -> Iterator[Record]:
-    csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
-    declared = DECLARED_DELIMITER.match(head)
-    delimiter = declared[1] if declared else max(DELIMITERS, key=lambda it: _fit(head, it, options.columns))
-    sample = _sample_of(head, delimiter=delimiter)
-    later_names = _header(sample, options.columns).cells[1:] if sample else []
-    # Only a file that was typed as "a, b" loses its cells' leading spaces.
-    dialect = {"delimiter": delimiter, "skipinitialspace": {it[:1] for it in later_names} == {" "}}
+    """Yields a record for each row of a table. `source` is the file's name in records and messages.
 
-    def lines() -> Iterator[Line]:
-        with opened() as text:
-            yield from (it for it in _split(text, dialect, source) if not (declared and it.number == 1))
-
-    if delimiter == "\t":  # Scripts join cells with tabs, and quote none.
-        try:
-            deque(lines(), maxlen=0)
-        except UsageError:
-            dialect["quoting"] = csv.QUOTE_NONE
-            if len({it.width for it in lines()}) > 1:
-                raise
-    return _records(lines, source, "line", options)
-
-
-def read_workbook(file: IO[bytes], source: str, options: ReadOptions, sheet: str | None) -> Iterator[Record]:
-    from python_calamine import CalamineWorkbook
-
-    try:
-        book = CalamineWorkbook.from_filelike(file)
-        sheets = {it: book.get_sheet_by_name(it).to_python(skip_empty_area=False) for it in book.sheet_names}
-    except BaseException as error:  # A Rust panic is no Exception.
-        if isinstance(error, KeyboardInterrupt | SystemExit):
-            raise
-        raise UsageError(f"{source} is no workbook that can be read: {first_line(error)}.") from None
-
-    def lines(name: str) -> Iterator[Line]:
-        found = (_line(number, map(from_workbook, row)) for number, row in enumerate(sheets[name], 1))
-        return (it for it in found if it.cells)
-
-    headers = {name: _header(sample, options.columns) for name in sheets if (sample := _sample(lines(name)))}
-    likely = [name for name, it in headers.items() if options.columns.count_in(it.cells)] or list(headers)
-    if sheet not in sheets and (sheet or len(likely) > 1):
-        raise UsageError(f"{source} has the sheets {', '.join(headers)}. Name one after a colon: FILE:{likely[0]}.")
-    return _records(lambda: lines(sheet or likely[0]), source, "row", options) if likely else iter(())
-
-
-def _line(number: int, cells: Iterable[str]) -> Line:
-    kept = list(cells)
-    width = len(kept)
-    while kept and not kept[-1].strip():
-        kept.pop()
-    return Line(number, kept, width)
-
-
-def _split(text: TextIO, dialect: dict[str, Any], source: str) -> Iterator[Line]:
-    bounded = iter(lambda: text.readline(MAX_ROW_CHARACTERS + 1), "")
-    reader, number = csv.reader(bounded, strict=True, **dialect), 1
-    try:
-        for cells in reader:
-            if sum(map(len, cells)) + len(cells) > MAX_ROW_CHARACTERS:
-                raise csv.Error("limit")
-            if (line := _line(number, cells)).cells and not (line.width == 1 and FENCE.fullmatch(cells[0])):
-                yield line
-            number = reader.line_num + 1
-    except csv.Error as error:
-        fault = 'a quoted cell does not end where it should. A quote within a cell is written twice: ""'
-        raise UsageError(f"{source}, line {number}: {TOO_LARGE if 'limit' in str(error) else fault}.") from None
-
-
-def _sample(lines: Iterator[Line]) -> list[Line]:
-    return list(islice(lines, ROWS_SAMPLED))
-
-
-def _sample_of(head: str, **dialect: Any) -> list[Line]:
-    return _sample(it for it in map(_line, count(), csv.reader(io.StringIO(head), **dialect)) if it.cells)
-
-
-def _fit(head: str, delimiter: str, columns: Columns) -> tuple[int, int]:
-    """How well a delimiter explains the start of a file: the task's columns that it finds, then a regular width."""
-    if not (sample := _sample_of(head, delimiter=delimiter, skipinitialspace=True)):
-        return 0, 0
-    header = _header(sample, columns)
-    body = [it for it in sample if it.number > header.number] or [header]
-    is_regular = fmean(it.width > 1 and len(it.cells) <= header.width for it in body) > 0.5
-    return columns.count_in(header.cells), header.width if is_regular and header.width > 1 else 0
-
-
-def _header(sample: list[Line], columns: Columns) -> Line:
-    """The line with most of the task's columns. Failing that, the first that is as wide as most: a title is not."""
-    top = sample[:MAX_TITLE_ROWS]
-    named = max(top, key=lambda it: (columns.count_in(it.cells), len(it.cells)))
-    # Below a line that could be the header, one such name is as likely a cell, such as the language code "id".
-    is_below_one = any(len(it.cells) >= len(named.cells) > 1 for it in top[: top.index(named)])
-    if columns.count_in(named.cells) > is_below_one:
-        return named
-    usual = max(Counter(len(it.cells) for it in sample).items(), key=lambda it: it[::-1])[0]
-    return next((it for it in top if len(it.cells) >= usual), top[0])
-
-
-def _records(lines: Callable[[], Iterator[Line]], source: str, unit: str, options: ReadOptions) -> Iterator[Record]:
-    if not (sample := _sample(lines())):
+    `read_lines` returns the table's lines that are not empty, from the first. It is called several times, because a
+    column's type depends on all of its cells, and a large table is never held in memory here.
+    """
+    unit = "row" if in_workbook else "line"
+    sample = first_lines(read_lines())
+    if not sample:
         return
-    header = _header(sample, options.columns)
-    names = [it.strip() for it in header.cells] + [""] * (header.width - len(header.cells))
-    if twice := next((name for name, times in Counter(names).items() if name and times > 1), None):
-        raise UsageError(f'{source}, {unit} {header.number}: two columns are named "{twice}". Rename one.')
-    spelled, ids = list(map(plain, header.cells)), set(map(plain, IDS))
-    table = [Column(options.typed_cells or plain(it) in ids, in_workbook=unit == "row") for it in names]
+    header = find_header(sample, options.columns)
+    names = _column_names(header, place=f"{source}, {unit} {header.number}")
+    plain_id_names = {plain(name) for name in IDS}
+    columns = []
+    for name in names:
+        is_typed = options.typed_cells or plain(name) in plain_id_names
+        columns.append(Column(is_typed, in_workbook=in_workbook))
 
-    (last,) = deque(lines(), maxlen=1)
-    if has_totals := options.skip_totals and last != header and TOTALS.fullmatch(" ".join(last.cells)):
-        say(f"{source}, {unit} {last.number} is left out, as a spreadsheet's totals. data.skip_totals=false keeps it.")
+    last_line = deque(read_lines(), maxlen=1).pop()
+    totals_line = None
+    if options.skip_totals and last_line != header and TOTALS.fullmatch(" ".join(last_line.cells)):
+        totals_line = last_line
+        say(
+            f"{source}, {unit} {totals_line.number} is left out, as a spreadsheet's totals. "
+            "data.skip_totals=false keeps it."
+        )
 
-    def body() -> Iterator[Line]:
-        """Files that were joined repeat their header."""
-        below = (it for it in lines() if it.number > header.number and not (has_totals and it == last))
-        return (it for it in below if [plain(cell[:MAX_NAME_CHARACTERS]) for cell in it.cells] != spelled)
+    for line in _body(read_lines(), header, totals_line):
+        if len(line.cells) <= len(names):
+            for column, cell in zip(columns, line.cells, strict=False):
+                column.see(cell, line.number)
+    for name, column in zip(names, columns, strict=True):
+        if name and column.became_text_at:
+            say(
+                f'{source}: all of the column "{name}" is read as text, because its cell in {unit} '
+                f"{column.became_text_at} is."
+            )
 
-    for line in (it for it in body() if len(it.cells) <= len(names)):
-        for column, cell in zip(table, line.cells, strict=False):
-            column.see(cell, line.number)
-    for name, column in (it for it in zip(names, table, strict=True) if it[0] and it[1].spoilt_at):
-        say(f'{source}: all of the column "{name}" is read as text, because its cell in {unit} {column.spoilt_at} is.')
-    for number, cells, _ in body():
+    for number, cells, _width in _body(read_lines(), header, totals_line):
         if len(cells) > len(names):
             fault = f"it has {len(cells)} cells, and the header has {len(names)}. Quote a cell that holds a delimiter"
             yield Record(source, unit, number, fault=fault)
         else:
-            yield Record(source, unit, number, _row(names, table, cells + [""] * (len(names) - len(cells))))
+            yield Record(source, unit, number, _row(names, columns, _padded(cells, len(names))))
 
 
-def _row(names: list[str], table: list[Column], cells: list[str]) -> dict[str, Any]:
-    row, texts = {}, {}
-    for name, column, cell in zip(names, table, cells, strict=True):
-        if name:
-            row[name] = value = column.value(cell)
-            if value is not None and not isinstance(value, str):
-                texts[name] = str(cell)
-    return TableRow(row, texts) if texts else row
+def _column_names(header: Line, place: str) -> list[str]:
+    """Returns a name for each of the header's cells, which is empty for an empty cell. Raises if two are the same."""
+    names = _padded([cell.strip() for cell in header.cells], header.width)
+    for name, count in Counter(names).items():
+        if name and count > 1:
+            raise UsageError(f'{place}: two columns are named "{name}". Rename one.')
+    return names
+
+
+def _padded(cells: list[str], width: int) -> list[str]:
+    missing_count = width - len(cells)
+    return cells + [""] * missing_count
+
+
+def _body(lines: Iterator[Line], header: Line, totals_line: Line | None) -> Iterator[Line]:
+    """Yields the lines below the header, but for the totals and for any line that repeats the header."""
+    plain_header = [plain(cell) for cell in header.cells]
+    for line in lines:
+        if line.number <= header.number or line == totals_line:
+            continue
+        if [plain(cell[:MAX_NAME_CHARACTERS]) for cell in line.cells] != plain_header:
+            yield line
+
+
+def _row(names: list[str], columns: list[Column], cells: list[str]) -> dict[str, Any]:
+    """Returns a line's row, without the columns that have no name. It is a `TableRow` if any cell was parsed."""
+    row = {}
+    texts_of_parsed_cells = {}
+    for name, column, cell in zip(names, columns, cells, strict=True):
+        if not name:
+            continue
+        value = column.value(cell)
+        row[name] = value
+        if value is not None and not isinstance(value, str):
+            texts_of_parsed_cells[name] = str(cell)
+    if texts_of_parsed_cells:
+        return TableRow(row, texts_of_parsed_cells)
+    return row

@@ -56,7 +56,7 @@ def valid_rows(task: Task, records: Iterable[Record], counts: RowCounts) -> Mapp
         for result in _map_for(task)(validate, fields):
             counts.read += 1
             if isinstance(result, Record):
-                counts.passes(result)
+                counts.add_bad(result)
             else:
                 yield result
 
@@ -98,7 +98,7 @@ def usable_rows(
     places, identities, ranks, is_named, raw = array("Q"), array("Q"), array("Q"), bytearray(), 0
     for place, result in enumerate(_map_for(task)(examine, range(len(valid)))):
         if isinstance(result, Record):
-            counts.passes(result)
+            counts.add_bad(result)
             continue
         is_raw, identity, ranked = result
         places.append(place)

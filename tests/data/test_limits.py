@@ -4,7 +4,7 @@ import tracemalloc
 import pytest
 
 from raylrl import read_rows
-from raylrl.data import checks, json_rows, tables
+from raylrl.data import checks, delimited, json_rows
 from raylrl.errors import UsageError
 from raylrl.rows.dataset import split
 from raylrl.rows.sources import read_source
@@ -13,7 +13,7 @@ from tests.support.local import job_of, write_lines
 
 @pytest.mark.parametrize("layout", ['{"id": "%s"}\n', '[\n{"id": "%s"}]', "id\n%s\n", 'id\n"%s"\n'])
 def test_a_row_over_the_limit_is_refused(tmp_path, monkeypatch, layout):
-    for module in (checks, json_rows, tables):
+    for module in (checks, delimited, json_rows):
         monkeypatch.setattr(module, "MAX_ROW_CHARACTERS", 1000)
     monkeypatch.setattr(json_rows, "CHUNK_CHARACTERS", 64)
     (file := tmp_path / "rows").write_text(layout % ("x" * 900))
