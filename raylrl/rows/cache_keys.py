@@ -1,4 +1,9 @@
-"""Everything that a source's valid or prepared rows depend on, as one key for the cache. Files count by content."""
+"""Digests everything that a source's checked or prepared rows depend on, into one key for the cache.
+
+A source is one file, folder or data set of rows, and a job is a task with its settings. To prepare rows is to have the
+task turn raw logs into training rows, often with a model's help. Files count by their content, and not by their names
+or times.
+"""
 
 import hashlib
 import json
@@ -21,83 +26,117 @@ from raylrl.rows.validation import has_pure_checks
 from raylrl.tasks.job import Job
 
 SHAPES_PROMPTS = set(names_with(Trait.SHAPES_PROMPTS, ModelSettings))
+"""The settings of a model that affect how long a prompt is, or may be."""
+TOKENIZER_FILE_PATTERNS = [*DESCRIPTION_FILES, "additional_chat_templates/*"]
 
 
 def rows_key(job: Job, key: str, content: str | None, measure: object) -> str | None:
-    """For the rows of the source `key`, whose digest is `content`, once `measure` has checked their lengths.
+    """Returns the cache key for a source's checked rows, or None if there is any doubt that they may be cached.
 
-    When in doubt there is no key.
+    `key` is the source's setting, such as `data.train`, and `content` is a digest of its files. `measure` is the
+    function that checks each row's length, if any.
     """
-    task, settings, code = job.task, job.settings, job.spec.code
+    task = job.task
+    code = job.spec.code
     if content is None or not has_pure_checks(task):
         return None
     try:
-        if (installed := _installed_code()) is None:
+        installed_code = _installed_code()
+        if installed_code is None:
             return None
-        of_task = code.text(), code.module.neighbours, code.class_name, code.name, dict(task.prompts)
-        of_rows = list(task.columns), task.policies, task.validation_inputs(), settings.data.model_dump()
-        of_lengths = measure and [
-            getattr(measure, "__qualname__", type(measure).__qualname__),
-            (settings.system_prompt, settings.algo, bool(settings.eval.every), settings.eval.sampling.max_tokens),
-            [_tokenizer_inputs(settings.models[it]) for it in task.policies],
-        ]
-    except (UsageError, OSError):  # Reading the rows reports that in its turn, if it matters.
+        # A module's neighbours are the user's other files that it imports.
+        task_inputs = [code.text(), code.module.neighbours, code.class_name, code.name, dict(task.prompts)]
+        row_inputs = [list(task.columns), task.policies, task.validation_inputs(), job.settings.data.model_dump()]
+        length_inputs = _length_inputs(job, measure) if measure else None
+    except (UsageError, OSError):  # If the fault matters, reading the rows reports it.
         return None
-    # repr() would not do, as it cuts long arrays short and shows nothing of most objects.
-    text = json.dumps([key, content, installed, of_task, of_rows, of_lengths], default=lambda it: pickled(it).hex())
+    all_inputs = [key, content, installed_code, task_inputs, row_inputs, length_inputs]
+    # What JSON cannot hold is pickled. repr() would not do, as it cuts long arrays short and shows little of an object.
+    text = json.dumps(all_inputs, default=lambda value: pickled(value).hex())
     return hashlib.sha256(text.encode()).hexdigest()
 
 
 def preparation_key(job: Job) -> str:
-    """For what the job's task makes of a raw row.
+    """Returns a digest of all that decides what the job's task makes of a raw row.
 
-    The task's `preparation_inputs` name models, functions and files by their paths. What those hold is added here.
+    The task's `preparation_inputs` name models, functions and files only by their paths. So this adds the content of
+    each one whose path appears among those inputs.
     """
-    inputs, contents = repr(job.task.preparation_inputs()), list[object]()
+    inputs_text = repr(job.task.preparation_inputs())
+    contents: list[object] = []
     for model in job.settings.models.values():
-        if model.is_hosted and repr(model.path) in inputs:
+        if model.is_hosted and repr(model.path) in inputs_text:
             contents.append(_model_content(model))
     for reference, function in job.spec.functions.items():
-        if repr(reference) in inputs:
+        if repr(reference) in inputs_text:
             contents.append([function.module.source, function.module.neighbours])
     for leaf in leaves(job.settings.model_dump(), type(job.settings)):
-        # A plain `str` may name a file too. If it is only like a file's name, that costs at most a new preparation.
-        if leaf.kind in (Kind.PLACE, None) and isinstance(leaf.value, str | Path) and repr(str(leaf.value)) in inputs:
-            file = os.path.expanduser(leaf.value)  # noqa: PTH111 (pathlib's raises for much text)
+        # A setting of no special kind may name a file too. A mere likeness costs at most one new preparation.
+        may_name_a_file = leaf.kind in (Kind.PLACE, None) and isinstance(leaf.value, str | Path)
+        if may_name_a_file and repr(str(leaf.value)) in inputs_text:
+            # The value may be any text. pathlib raises errors for some, where os.path does not.
+            file = os.path.expanduser(leaf.value)  # noqa: PTH111
             if os.path.isfile(file):  # noqa: PTH113
                 contents.append(file_digest(Path(file)))
     code = job.spec.code
-    return hashlib.sha256(repr([code.text(), code.module.neighbours, inputs, contents]).encode()).hexdigest()
+    return hashlib.sha256(repr([code.text(), code.module.neighbours, inputs_text, contents]).encode()).hexdigest()
 
 
 def _model_content(model: ModelSettings) -> object:
-    """A hub's or a bucket's weights may not be on this node yet, and the key must not change once they are."""
+    """Returns the digests and hub commits that identify a model, or None if the model cannot be found.
+
+    The weights of a model on the hub or in a bucket may not be on this node yet, and the key must not change once they
+    are. So the digests that need those weights are left out.
+    """
     try:
-        digests, commits = model_digests(model), hub_commits(model)
+        digests = model_digests(model)
+        commits = hub_commits(model)
         location = base_location(model)
     except UsageError:  # If the preparation needs this model, it will say what is wrong.
         return None
-    if is_url(location) or location in commits:
+    is_on_hub = location in commits
+    if is_on_hub or is_url(location):
         digests.pop(WEIGHTS, None)
-    if location in commits:
+    if is_on_hub:
         digests.pop(SAMPLED_WEIGHTS, None)
     return digests, commits
 
 
 def _installed_code() -> object | None:
-    """raylrl's own, and every package's version. None if any is newer than this process, which may have the old one."""
-    files = sorted(Path(raylrl.__file__).parent.rglob("*.py"))
-    packages = [it for folder in sys.path for it in Path(folder).glob("*.dist-info")]
-    if max(it.stat().st_mtime for it in (*files, *packages)) > psutil.Process().create_time():
+    """Returns the versions of Python and of every package, and a digest of each of raylrl's own files.
+
+    Returns None if any of them is newer than this process, which may then be running the older code.
+    """
+    source_files = sorted(Path(raylrl.__file__).parent.rglob("*.py"))
+    package_records: list[Path] = []
+    for folder in sys.path:
+        package_records.extend(Path(folder).glob("*.dist-info"))
+    last_change = max(path.stat().st_mtime for path in (*source_files, *package_records))
+    if last_change > psutil.Process().create_time():
         return None
-    return sys.version, sorted({it.name for it in packages}), [fingerprint(str(it)) for it in files]
+    package_versions = sorted({record.name for record in package_records})  # Such as "numpy-2.1.0.dist-info".
+    return sys.version, package_versions, [fingerprint(str(file)) for file in source_files]
+
+
+def _length_inputs(job: Job, measure: object) -> object:
+    """Returns all that decides whether `measure` finds a row too long."""
+    settings = job.settings
+    measure_name = getattr(measure, "__qualname__", type(measure).__qualname__)
+    run_settings = [settings.system_prompt, settings.algo, bool(settings.eval.every), settings.eval.sampling.max_tokens]
+    tokenizers = [_tokenizer_inputs(settings.models[policy]) for policy in job.task.policies]
+    return [measure_name, run_settings, tokenizers]
 
 
 def _tokenizer_inputs(model: ModelSettings) -> object:
+    """Returns all that decides how many tokens a model's prompt has and may have. A model behind a URL gives None."""
     if not model.is_hosted:
         return None
-    folders = filter(None, base_and_adapter(model, weights=False))
-    patterns = [*DESCRIPTION_FILES, "additional_chat_templates/*"]
-    files = [file for folder in folders for pattern in patterns for file in sorted(folder.glob(pattern))]
-    contents = [(it.name, fingerprint(str(it))) for it in files], fingerprint(model.chat_template)
-    return contents, model.model_dump(include=SHAPES_PROMPTS), model.sampling.max_tokens
+    file_digests = []
+    for folder in base_and_adapter(model, weights=False):
+        if folder is None:  # The model has no adapter.
+            continue
+        for pattern in TOKENIZER_FILE_PATTERNS:
+            for file in sorted(folder.glob(pattern)):
+                file_digests.append((file.name, fingerprint(str(file))))
+    contents = [file_digests, fingerprint(model.chat_template)]  # The setting may name a file of its own.
+    return [contents, model.model_dump(include=SHAPES_PROMPTS), model.sampling.max_tokens]

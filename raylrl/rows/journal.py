@@ -1,4 +1,8 @@
-"""The raw rows that a preparation has finished, so that one that is stopped can go on from them."""
+"""Records each raw row that a preparation has finished, so that a preparation that is stopped can go on from there.
+
+To prepare a raw row, such as a chat log, is to have the task turn it into training rows. That may take costly calls to
+a model. The journal lies in this user's cache. If that cannot be used, the preparation still works, but cannot go on.
+"""
 
 import json
 from collections import Counter
@@ -10,31 +14,41 @@ from raylrl.models.files import private_folder
 from raylrl.records import Row
 
 Prepared = tuple[list[Row], Counter[str]]
-"""Training rows, and what the task counted as it made them."""
+"""Training rows, and what the task counted as it made them, such as how many "failed"."""
 
 
 class Journal:
-    """A JSON line for each raw row. Several commands may add to it at once, and any may be killed within a line."""
+    """A file with a JSON line for each raw row. Several commands may add to it at once, and any may die mid-line."""
 
     def __init__(self, name: str) -> None:
+        """Opens the journal of this name, and reads what it holds."""
         self.finished: dict[tuple[int, str], Prepared] = {}
-        """What earlier commands made, by the raw row's place and id."""
+        """What earlier commands have made, by the raw row's index and id."""
         self._file: Path | None = None
-        with suppress(OSError):  # Without a cache, a preparation only cannot go on after it is stopped.
+        with suppress(OSError):
             self._file = private_folder(FOLDER) / f"{name}.jsonl"
-            with self._file.open("rb") as lines:
-                for line in lines:
-                    with suppress(ValueError):
-                        place, row_id, rows, counts = json.loads(line)
-                        self.finished[place, row_id] = rows, Counter(counts)
+            self._read(self._file)
 
-    def add(self, place: int, row_id: str, result: Prepared) -> None:
-        if self._file:
-            with suppress(OSError), self._file.open("ab", buffering=0) as file:
-                # The line break comes first, to end any line that was cut short.
-                file.write(b"\n" + json.dumps([place, row_id, *result], default=str).encode())
+    def add(self, index: int, row_id: str, result: Prepared) -> None:
+        """Appends the result for one raw row."""
+        if self._file is None:
+            return
+        rows, counts = result
+        line = json.dumps([index, row_id, rows, counts], default=str).encode()
+        # One unbuffered write keeps the lines of several commands apart. The line break comes first, so that it ends
+        # any line that was cut short.
+        with suppress(OSError), self._file.open("ab", buffering=0) as stream:
+            stream.write(b"\n" + line)
 
     def remove(self) -> None:
-        if self._file:
+        """Deletes the journal's file."""
+        if self._file is not None:
             with suppress(OSError):
                 self._file.unlink()
+
+    def _read(self, file: Path) -> None:
+        with file.open("rb") as lines:
+            for line in lines:
+                with suppress(ValueError):  # The line is empty, or was cut short.
+                    index, row_id, rows, counts = json.loads(line)
+                    self.finished[index, row_id] = (rows, Counter(counts))

@@ -1,11 +1,16 @@
-"""Raw logs through the task's `prepare`. `run` and `eval` keep the result, as a model's work on it is costly."""
+"""Has the task turn raw rows, such as chat logs, into training rows, through its `prepare` method.
+
+That may take costly calls to a model, so the result is kept: in this user's cache for any later command, and in a run's
+own folder for its resumes. It is stored as one JSON object with the `rows`, and with the `counts` that the task made.
+A source is the valid rows of one `data.*` setting, a job is a task with its settings, and `Rollouts` is what runs the
+task's code on the cluster.
+"""
 
 import hashlib
 import json
 from collections import Counter
 from contextlib import suppress
 from dataclasses import replace
-from itertools import starmap
 from pathlib import Path
 
 from raylrl.console import say
@@ -28,97 +33,133 @@ from raylrl.tasks.job import Job
 
 CACHE_FORMAT = 1
 CACHE_FOLDER = f"prepared-v{CACHE_FORMAT}"
-MAX_FAILED_SHARE = 0.1  # More suggests an outage, whose gaps should not be kept for later runs.
-
-
-def journal_of(job: Job, source: Source) -> Journal:
-    """It holds work that was paid for, so remove it only once complete rows are stored elsewhere."""
-    return Journal(f"{_cache_key(job, source)}-{job.settings.seed}")
-
-
-def is_complete(rows: list[Row], counts: Counter[str]) -> bool:
-    return counts["failed"] <= MAX_FAILED_SHARE * len(rows)
-
-
-async def prepare_rows(rollouts: Rollouts, source: Source, journal: Journal, progress: Progress) -> Prepared:
-    """Goes on from any preparation of the same rows that was stopped, or that an outage cut short."""
-    if journal.finished:
-        say(f"Going on from {len(journal.finished)} rows of {source.name} that were prepared before.")
-
-    async def prepare(place: int, item: Item) -> Prepared:
-        if result := journal.finished.get((place, item.id)):
-            return result
-        _, counts = result = await rollouts.prepare(item)
-        if not counts["failed"]:  # A failure is tried again, as an outage may be why the preparation was stopped.
-            journal.add(place, item.id, result)
-        return result
-
-    with rollouts.scaling:
-        results = await progress.each(f"Preparing {source.name}", starmap(prepare, enumerate(source.items)))
-    rows = [row for prepared, _ in results for row in prepared]
-    counts = sum((each for _, each in results), Counter[str]())
-    say(_summary(source, rows, counts))
-    return rows, counts
-
-
-async def prepared(job: Job, rollouts: Rollouts, source: Source, progress: Progress) -> Source:
-    return as_prepared(job, source, *await _cached(job, rollouts, source, progress)) if source.raw_rows else source
+CACHE_KEY_DIGITS = 24
+MAX_FAILED_SHARE = 0.1
+"""More failures than this, for each row that was made, suggest an outage, whose gaps should not be cached."""
 
 
 async def prepare_dataset(run: Run, sources: list[Source], rollouts: Rollouts, progress: Progress) -> Dataset:
-    """Prepares any raw rows, and splits them. They are kept in the run's folder, as a resume might prepare others."""
-    job, folder, found = run.job, run.folder, []
+    """Returns the run's dataset: its sources with any raw rows prepared, and split into training and evaluation."""
+    ready_sources = []
     for source in sources:
-        name = prepared_file(source.key)
-        is_new_to_a_fork = not run.state.has_recorded_split and not (folder.path / name).exists()
-        if not source.raw_rows:
-            found.append(source)
-        elif not run.last_checkpoint or is_new_to_a_fork:
-            stored, file = await _cached(job, rollouts, source, progress)
-            found.append(as_prepared(job, source, stored, file))
-            folder.add(name, stored)
-        elif (file := folder.path / name).exists():
-            found.append(as_prepared(job, source, file.read_bytes(), file))
-        else:
-            raise UsageError(f"The run cannot resume without its prepared rows, and {name} is missing.")
-    return split_for(run, found)
+        if source.raw_rows:
+            source = await _prepared_for_run(run, source, rollouts, progress)
+        ready_sources.append(source)
+    return split_for(run, ready_sources)
+
+
+async def _prepared_for_run(run: Run, source: Source, rollouts: Rollouts, progress: Progress) -> Source:
+    """Returns the source with its rows prepared. The run's folder keeps them, as preparing again might give others."""
+    file_name = prepared_file(source.key)
+    file = run.folder.path / file_name
+    # A fork has a checkpoint before it has trained, and has its parent's rows only if its settings would give those.
+    is_new_to_a_fork = not run.state.has_recorded_split and not file.exists()
+    if run.last_checkpoint is None or is_new_to_a_fork:
+        stored, cache_file = await _load_or_prepare(run.job, rollouts, source, progress)
+        prepared_source = as_prepared(run.job, source, stored, taken_from=cache_file)
+        run.folder.add(file_name, stored)
+        return prepared_source
+    if not file.exists():
+        raise UsageError(f"The run cannot resume without its prepared rows, and {file_name} is missing.")
+    return as_prepared(run.job, source, file.read_bytes(), taken_from=file)
+
+
+async def prepared(job: Job, rollouts: Rollouts, source: Source, progress: Progress) -> Source:
+    """Returns the source with its rows prepared, or the source itself if it has no raw rows."""
+    if not source.raw_rows:
+        return source
+    stored, cache_file = await _load_or_prepare(job, rollouts, source, progress)
+    return as_prepared(job, source, stored, taken_from=cache_file)
 
 
 def as_prepared(job: Job, source: Source, stored: bytes, taken_from: Path | None = None) -> Source:
-    """With its prepared rows, validated. A first start and a resume both read them from `stored`, and so agree."""
-    kept, own, name = json.loads(stored), job.of(source.key), f"{source.name} (prepared)"
-    rows, counts = kept["rows"], Counter(kept["counts"])
+    """Returns the source with the prepared rows in `stored`, each validated and measured, in place of its raw ones.
+
+    A first start and a resume both read the rows from their stored form, and so get exactly the same. `taken_from` is
+    the file that had them, if they are not new.
+    """
+    preparation = json.loads(stored)
+    rows = preparation["rows"]
+    counts = Counter(preparation["counts"])
     if taken_from:
         say(f"{_summary(source, rows, counts)} Taken from {taken_from}.")
     check_enough(source, rows, counts)
+    source_job = job.of(source.key)
+    name_in_errors = f"{source.name} (prepared)"
 
-    def read() -> Source:
-        return validated(own, name, map(well_formed, numbered(name, rows)), key=source.key, measure=check_length)
+    def validate_rows() -> Source:
+        records = (well_formed(record) for record in numbered(name_in_errors, rows))
+        return validated(source_job, name_in_errors, records, key=source.key, measure=check_length)
 
-    content = f"{name} {hashlib.sha256(stored).hexdigest()}" if len(stored) >= MIN_CACHED_BYTES else None
-    result = cached_source(own, source.key, lambda: content, check_length, read)
-    return replace(result, name=source.name, skipped=source.skipped + result.skipped)
+    content_digest = None
+    if len(stored) >= MIN_CACHED_BYTES:
+        content_digest = f"{name_in_errors} {hashlib.sha256(stored).hexdigest()}"
+    valid = cached_source(source_job, source.key, lambda: content_digest, check_length, validate_rows)
+    return replace(valid, name=source.name, skipped=source.skipped + valid.skipped)
 
 
-async def _cached(job: Job, rollouts: Rollouts, source: Source, progress: Progress) -> tuple[bytes, Path | None]:
-    """The prepared rows as they are stored, and the file that had them if they are not new."""
-    name = f"{_cache_key(job, source)}.json"
+async def _load_or_prepare(
+    job: Job, rollouts: Rollouts, source: Source, progress: Progress
+) -> tuple[bytes, Path | None]:
+    """Returns the source's prepared rows in their stored form, and the cache's file that had them, if any did."""
+    file_name = f"{_cache_key(job, source)}.json"
     with suppress(OSError):
-        file = cache_folder(CACHE_FOLDER) / name
-        return file.read_bytes(), file
-    rows, counts = await prepare_rows(rollouts, source, journal := journal_of(job, source), progress)
-    # A model's JSON may hold a lone surrogate, which must not cost all the rows.
+        cache_file = cache_folder(CACHE_FOLDER) / file_name
+        return cache_file.read_bytes(), cache_file
+    journal = journal_of(job, source)
+    rows, counts = await prepare_rows(rollouts, source, journal, progress)
+    # A model's JSON may hold a lone surrogate, which UTF-8 cannot encode. That must not cost all the rows.
     stored = to_json({"format": CACHE_FORMAT, "counts": counts, "rows": rows}).encode(errors="replace")
     if is_complete(rows, counts):
         try:
-            write_whole(private_folder(CACHE_FOLDER) / name, stored, flush=True)
+            write_whole(private_folder(CACHE_FOLDER) / file_name, stored, flush=True)
             journal.remove()
         except OSError as error:
             say(f"The prepared rows are not cached: {error}.")
     return stored, None
 
 
+async def prepare_rows(rollouts: Rollouts, source: Source, journal: Journal, progress: Progress) -> Prepared:
+    """Runs the task's `prepare` on each of the source's rows, and returns all the new rows and the summed counts.
+
+    The results that `journal` has from a preparation that was stopped, or that an outage cut short, are not made again.
+    """
+    if journal.finished:
+        say(f"Going on from {len(journal.finished)} rows of {source.name} that were prepared before.")
+
+    async def prepare_one(index: int, item: Item) -> Prepared:
+        if (index, item.id) in journal.finished:
+            return journal.finished[index, item.id]
+        new_rows, new_counts = await rollouts.prepare(item)
+        # A failure is left out, so that it is tried again: an outage may be the very reason for a stop.
+        if not new_counts["failed"]:
+            journal.add(index, item.id, (new_rows, new_counts))
+        return new_rows, new_counts
+
+    with rollouts.scaling:  # Meanwhile, the models' replicas follow the demand.
+        preparations = (prepare_one(index, item) for index, item in enumerate(source.items))
+        results = await progress.each(f"Preparing {source.name}", preparations)
+    rows = []
+    counts: Counter[str] = Counter()
+    for rows_of_item, counts_of_item in results:
+        rows.extend(rows_of_item)
+        counts += counts_of_item
+    say(_summary(source, rows, counts))
+    return rows, counts
+
+
+def journal_of(job: Job, source: Source) -> Journal:
+    """Returns the journal of this preparation. It holds paid work, so remove it only once complete rows are stored."""
+    return Journal(f"{_cache_key(job, source)}-{job.settings.seed}")
+
+
+def is_complete(rows: list[Row], counts: Counter[str]) -> bool:
+    """Returns whether few enough rows have failed for the result to be kept for later commands."""
+    return counts["failed"] <= MAX_FAILED_SHARE * len(rows)
+
+
 def check_enough(source: Source, rows: list[Row], counts: Counter[str]) -> None:
+    """Raises if the preparation gave no rows, or had more than one failure for every two rows that it gave."""
     if counts["failed"] > len(rows) / 2:
         raise RunError(
             f"{counts['failed']} rows of {source.name} could not be prepared, and only {len(rows)} could. "
@@ -129,12 +170,16 @@ def check_enough(source: Source, rows: list[Row], counts: Counter[str]) -> None:
 
 
 def _summary(source: Source, rows: list[Row], counts: Counter[str]) -> str:
+    summary = f"Prepared {len(rows)} rows from {len(source.items)} in {source.name}"
+    if not counts:
+        return f"{summary}."
     details = "; ".join(f"{name}: {count}" for name, count in sorted(counts.items()))
-    return f"Prepared {len(rows)} rows from {len(source.items)} in {source.name}{f' ({details})' if details else ''}."
+    return f"{summary} ({details})."
 
 
 def _cache_key(job: Job, source: Source) -> str:
-    digest = hashlib.sha256(preparation_key(job.of(source.key)).encode())
+    """Returns a digest of the source's raw rows, and of all that decides what the task makes of them."""
+    content_hash = hashlib.sha256(preparation_key(job.of(source.key)).encode())
     for item in source.items:
-        digest.update(to_json(item.row).encode())
-    return digest.hexdigest()[:24]
+        content_hash.update(to_json(item.row).encode())
+    return content_hash.hexdigest()[:CACHE_KEY_DIGITS]

@@ -1,4 +1,10 @@
-"""A job's sources of rows: read, validated, and measured after templating. No weights load here."""
+"""The first stage of the row pipeline: reads each of a job's sources, and keeps the rows that are valid and that fit.
+
+A job is a task together with its settings. A source is the file, folder or data set that one setting names, and that
+setting is the source's key: `data.train`, `data.eval`, or a named one such as `data.train.math`. A named source may
+have a task and settings of its own, and `job.of(key)` is the job as that source sees it. A measure is a function that
+checks a row's length in tokens. It loads tokenizers, but no weights.
+"""
 
 import hashlib
 from array import array
@@ -16,6 +22,7 @@ from raylrl.data.identity import identity_of
 from raylrl.data.items import Item, Items
 from raylrl.data.readers import content_digest, read_records
 from raylrl.data.record import Record
+from raylrl.data.sequences import UINT64
 from raylrl.data.turns import joined_turns, with_roles
 from raylrl.errors import PromptTooLong, UsageError
 from raylrl.records import Row
@@ -25,53 +32,66 @@ from raylrl.rows.row_keys import conversation_rank, hold_out_ranks
 from raylrl.rows.validation import Measure, Prompts, usable_rows, valid_rows
 from raylrl.tasks.job import Job
 
-MIN_CACHED_BYTES = 2**21  # Fewer are read about as fast as their key is made.
+MIN_CACHED_BYTES = 2**21
+"""A smaller source is not cached, as it is read about as fast as its cache key is made."""
+CONTENT_HASH_DIGITS = 32
 
 
 @dataclass(frozen=True)
 class Source:
-    """The valid rows of one `data.*` setting."""
+    """The valid rows of one source."""
 
     name: str
+    """The file, folder or data set, as the setting gives it."""
     items: Sequence[Item]
     skipped: int = 0
+    """How many rows were left out as bad or too long."""
     digest: str = ""
-    """Of the rows as they were read, wherever from, and of how many were valid. A resume compares it."""
+    """A hash of the rows as they were read, a hyphen, and the number of valid rows. A resume compares it.
+
+    It does not depend on where the rows lie. It is empty for rows that the task has prepared.
+    """
     key: str = TRAIN
-    """The setting that names it, such as `data.eval` or `data.train.math`."""
     cache_key: str | None = None
-    """Of all that its items depend on, if they may be cached."""
+    """A digest of all that the items depend on, or None if they may not be cached."""
     raw_rows: int = 0
+    """How many of the rows are raw: logs from which the task must still prepare training rows."""
     hold_out_ranks: Sequence[int] = ()
-    """Each item's `rank_of`, if they were found as the items were checked."""
+    """The rank of each item's conversation, if the ranks were found as the items were checked."""
     is_told_apart: bool = False
-    """Whether some of its rows ask so much alike that they are known by their columns."""
+    """Whether so many rows ask the same that their identities were made from their columns instead."""
 
     @property
     def identities(self) -> np.ndarray:
-        """Items that no task has validated are known by their columns."""
+        """Returns each item's identity, a digest of what it asks. Items that no task has checked go by their columns."""
         if isinstance(self.items, Items):
             return np.asarray(self.items.identities)
         return np.array([identity_of(item.row) for item in self.items], np.uint64)
 
 
 def ranks_of(job: Job, source: Source) -> Sequence[int]:
+    """Returns the rank of each item's conversation. The items with the lowest ranks are held out for evaluation."""
     if source.hold_out_ranks:
         return source.hold_out_ranks
     task = job.of(source.key).task
-    ranks, is_named = zip(*(conversation_rank(task, item.row) for item in source.items), strict=True)
-    return hold_out_ranks(array("Q", ranks), is_named, array("Q", source.identities))
+    ranks = array(UINT64)
+    named_flags = []
+    for item in source.items:
+        rank, is_named = conversation_rank(task, item.row)
+        ranks.append(rank)
+        named_flags.append(is_named)
+    return hold_out_ranks(ranks, named_flags, array(UINT64, source.identities))
 
 
 def source_keys(job: Job, *kinds: str) -> list[str]:
-    """Of `TRAIN`, of `EVAL`, or of both."""
+    """Returns the keys of the job's sources of these `kinds`, each of which is `TRAIN` or `EVAL`."""
     if TRAIN in kinds and not job.settings.data.train:
         raise UsageError("This task has no rows of its own. Set data.train to a file, a folder or a hub data set.")
     return list(job.settings.data.sources(*kinds))
 
 
 def read_sources(job: Job) -> list[Source]:
-    """Those of `data.train`, and then those of `data.eval`.
+    """Returns the sources of `data.train`, and then those of `data.eval`.
 
     A run that does not evaluate still reads the sets that its user named, to keep their rows out of training.
     """
@@ -81,85 +101,118 @@ def read_sources(job: Job) -> list[Source]:
         if job.settings.eval.every:
             sources.append(read_source(job, key, measure=measure))
         elif job.asked.get("data", {}).get("eval"):
-            sources.append(replace(read_source(job, key, measure=None), raw_rows=0))  # So that none is prepared.
+            unused_set = read_source(job, key, measure=None)
+            sources.append(replace(unused_set, raw_rows=0))  # With no raw rows, the set is not prepared.
     return sources
 
 
 def read_options(job: Job) -> ReadOptions:
+    """Returns the options with which the job's files are read."""
     data = job.settings.data
     return ReadOptions(
-        Columns(job.task.columns, data.columns), data.encoding, data.typed_cells, data.skip_totals, data.revisions
+        columns=Columns(declared=job.task.columns, mapped=data.columns),
+        encoding=data.encoding,
+        typed_cells=data.typed_cells,
+        skip_totals=data.skip_totals,
+        revisions=data.revisions,
     )
 
 
 def read_source(job: Job, key: str, *, measure: Measure | None) -> Source:
-    job, name = job.of(key), job.settings.data.sources(TRAIN, EVAL)[key].path
+    """Returns the source `key`, from the cache if nothing that it depends on has changed since it was last read."""
+    name = job.settings.data.sources(TRAIN, EVAL)[key].path
+    source_job = job.of(key)
 
-    def content() -> str | None:
-        return content_digest(name, job.settings.data.revisions, min_bytes=MIN_CACHED_BYTES)
+    def digest_content() -> str | None:
+        return content_digest(name, source_job.settings.data.revisions, min_bytes=MIN_CACHED_BYTES)
 
-    return cached_source(job, key, content, measure, partial(_read_and_validated, job, name, key, measure))
+    def read() -> Source:
+        content_hash = hashlib.sha256()
+        name_columns = read_options(source_job).columns.applied
+        records = named_records(source_job, name, name_columns, on_read=content_hash.update)
+        source = validated(source_job, name, records, key=key, measure=measure)
+        return replace(source, digest=f"{content_hash.hexdigest()[:CONTENT_HASH_DIGITS]}-{len(source.items)}")
+
+    return cached_source(source_job, key, digest_content, measure, read)
 
 
 def cached_source(
-    job: Job, key: str, content: Callable[[], str | None], measure: Measure | None, read: Callable[[], Source]
+    job: Job, key: str, digest_content: Callable[[], str | None], measure: Measure | None, read: Callable[[], Source]
 ) -> Source:
-    """What `read` gives, from the cache if it can be. `content` gives a digest of the rows, or None for no cache."""
-    before = rows_key(job, key, content(), measure)
+    """Returns the source that `read` gives, from the cache if it is there.
 
-    def read_with_key() -> Source:
+    `digest_content` returns a digest of the unchecked rows, or None if they are not to be cached. It is called again
+    after the reading, and a source that has changed meanwhile is not cached.
+    """
+    cache_key = rows_key(job, key, digest_content(), measure)
+
+    def read_with_cache_key() -> Source:
         source = read()
-        is_unchanged = before and rows_key(job, key, content(), measure) == before
-        return replace(source, cache_key=before) if is_unchanged else source
+        if cache_key and rows_key(job, key, digest_content(), measure) == cache_key:
+            return replace(source, cache_key=cache_key)
+        return source
 
-    return cached(before, read_with_key, keeps=lambda source: bool(source.cache_key))
-
-
-def _read_and_validated(job: Job, name: str, key: str, measure: Measure | None) -> Source:
-    content = hashlib.sha256()
-    records = named_records(job, name, read_options(job).columns.applied, content.update)
-    source = validated(job, name, records, key=key, measure=measure)
-    return replace(source, digest=f"{content.hexdigest()[:32]}-{len(source.items)}")
+    return cached(cache_key, read_with_cache_key, keeps=lambda source: source.cache_key is not None)
 
 
 def named_records(
-    job: Job, name: str, name_columns: Check, on_read: Callable[[bytes], object] = len
+    job: Job, name: str, name_columns: Check, on_read: Callable[[bytes], object] | None = None
 ) -> Iterator[Record]:
-    """A source's rows as the task is given them. `on_read` gets the JSON of each row as the file has it."""
+    """Returns the rows of the file or data set `name` as the task is given them, each with its place.
+
+    `name_columns` gives a row the task's names for its columns. `on_read` is called with the JSON of each row as the
+    file has it.
+    """
     data = job.settings.data
 
-    def named() -> Iterator[Record]:
-        for record, text in map(with_json, read_records(name, read_options(job))):
-            on_read(text or to_json(record.value).encode(errors="replace"))
+    def with_named_columns() -> Iterator[Record]:
+        for unchecked_record in read_records(name, read_options(job)):
+            record, row_json = with_json(unchecked_record)
+            if on_read is not None:
+                if row_json is None:  # The row is malformed, and still counts as part of the file's content.
+                    row_json = to_json(record.value).encode(errors="replace")
+                on_read(row_json)
             yield checked(record, name_columns)
 
-    # Only a task that reads `messages` can want them joined. Any other may mean something else by `role` and `text`.
-    turn_rows = data.turn_rows if data.turn_rows or {"messages", "prompt"} & set(job.task.columns) else False
-    records = joined_turns(named(), turn_rows)
-    if data.roles:
-        return (checked(record, partial(with_roles, roles=data.roles)) for record in records)
-    return records
+    # Unless the user says so, rows are joined into conversations only for a task that reads those. Any other task may
+    # mean something else by columns such as `role` and `text`.
+    reads_conversations = "messages" in job.task.columns or "prompt" in job.task.columns
+    turn_rows = data.turn_rows
+    if turn_rows is None and not reads_conversations:
+        turn_rows = False
+    records = joined_turns(with_named_columns(), turn_rows)
+    if not data.roles:
+        return records
+    map_speakers = partial(with_roles, roles=data.roles)
+    return (checked(record, map_speakers) for record in records)
 
 
 def validated(job: Job, name: str, records: Iterable[Record], *, key: str, measure: Measure | None) -> Source:
-    """`measure` checks a row's length. Raises at the first stage that finds a bad row, unless those are skipped."""
-    task, data, counts = job.task, job.settings.data, RowCounts()
-    valid = valid_rows(task, records, counts)
+    """Returns the source that has those of the records that the task accepts and that `measure` finds short enough.
+
+    Bad rows raise, at the first pass that finds any, unless the settings say to skip them.
+    """
+    data = job.settings.data
+    counts = RowCounts()
+    valid = valid_rows(job.task, records, counts)
     if counts.errors and data.on_bad_row == "error":
         measure = None  # The source is refused anyway, so no tokenizer need load.
     usable = usable_rows(job, valid, counts, measure, is_split=not data.eval)
-    source = key if name_of_source(key) else ""
-    items = Items(usable.rows, source, usable.identities)
     counts.conclude(name, skips=data.on_bad_row == "skip")
+
+    key_if_named = key if name_of_source(key) else ""
+    items = Items(usable.rows, source=key_if_named, identities=usable.identities)
     try:
-        task.check_rows(it.row for it in items)
+        job.task.check_rows(item.row for item in items)
     except ValueError as error:
-        advice = f" A source can have its own settings, such as {source}.reward." if source else ""
-        raise UsageError(f"{source or name}: {str(error).rstrip('.')}.{advice}") from None
+        fault = str(error).rstrip(".")
+        if key_if_named:
+            raise UsageError(f"{key}: {fault}. A source can have its own settings, such as {key}.reward.") from None
+        raise UsageError(f"{name}: {fault}.") from None
     return Source(
         name,
         items,
-        len(counts.bad),
+        skipped=len(counts.bad),
         key=key,
         raw_rows=usable.raw_rows,
         hold_out_ranks=usable.hold_out_ranks,
@@ -168,21 +221,31 @@ def validated(job: Job, name: str, records: Iterable[Record], *, key: str, measu
 
 
 def check_length(job: Job, row: Row, prompts: Prompts) -> None:
-    """Raises ValueError unless each policy's first prompt leaves room for its reply."""
+    """The measure for RL. Raises ValueError unless each policy's first prompt leaves room for the policy's reply."""
     settings = job.settings
-    for name, messages in (prompts or job.task.first_prompts(row)).items():
+    max_prompt_tokens = settings.data.max_prompt_tokens
+    if not prompts:
+        prompts = job.task.first_prompts(row)
+    for name, messages in prompts.items():
         model = settings.models[name]
-        if model.is_hosted:
-            chat, limit = job.chat(name), settings.data.max_prompt_tokens
-            for_eval = settings.eval.sampling.max_tokens if settings.eval.every else None
-            for_reply = max(model.sampling.max_tokens, for_eval or 0)
-            room = min(chat.max_length - for_reply, limit or chat.max_length)
-            length = chat.prompt_length(job.prompt(messages), exact_above=room)
-            if limit and length > limit:
-                raise PromptTooLong(f"the prompt is too long: {length} tokens, and data.max_prompt_tokens is {limit}")
-            chat.check_fits(length, for_reply)
+        if not model.is_hosted:  # A model behind a URL has no tokenizer here.
+            continue
+        chat = job.chat(name)
+        reply_tokens = model.sampling.max_tokens
+        if settings.eval.every and settings.eval.sampling.max_tokens:
+            reply_tokens = max(reply_tokens, settings.eval.sampling.max_tokens)
+        room = chat.max_length - reply_tokens
+        if max_prompt_tokens:
+            room = min(room, max_prompt_tokens)
+        # A prompt that surely fits the room is not tokenised, and gets an upper bound for its length.
+        length = chat.prompt_length(job.prompt(messages), exact_above=room)
+        if max_prompt_tokens and length > max_prompt_tokens:
+            raise PromptTooLong(
+                f"the prompt is too long: {length} tokens, and data.max_prompt_tokens is {max_prompt_tokens}"
+            )
+        chat.check_fits(length, reply_tokens)
 
 
 def check_answers(job: Job, row: Row, prompts: Prompts) -> None:
-    """The measure under SFT and DPO, which train on the row's own answers."""
+    """The measure for SFT and DPO. Raises ValueError unless the row has written answers to train on, and they fit."""
     check_examples(job, row)

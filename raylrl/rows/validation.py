@@ -1,4 +1,11 @@
-"""The two passes over a source's rows: the task validates each, and then each one's prompt is measured."""
+"""The two passes over a source's rows: the task validates each row, and then each row's prompt is measured.
+
+A source is one file, folder or data set of rows, and a job is a task with its settings. A record is a row together with
+its place in its file, or with its fault. A raw row is a log from which the task must still prepare training rows.
+
+Both passes may run on all cores, and may see millions of rows. So what goes to a worker and back is kept to plain
+tuples and bytes, which pickle several times faster than objects.
+"""
 
 from array import array
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -10,7 +17,7 @@ from raylrl.data.checks import RowCounts, checked
 from raylrl.data.items import StoredRow
 from raylrl.data.parallel import parallel_map
 from raylrl.data.record import Record
-from raylrl.data.sequences import MappedList, Subset, pickled
+from raylrl.data.sequences import UINT64, MappedList, Subset, pickled
 from raylrl.errors import PromptTooLong, SkipRow
 from raylrl.records import Row
 from raylrl.rows.row_keys import conversation_rank, hold_out_ranks, row_identity, told_apart
@@ -19,99 +26,173 @@ from raylrl.tasks.built_in import is_built_in
 from raylrl.tasks.job import Job
 
 Prompts = dict[str, list[Message]]
+"""A row's first prompt for each policy, by the policy's name."""
 Measure = Callable[[Job, Row, Prompts], object]
-"""Raises ValueError if a row is too long. It is given the row's `Task.first_prompts` if those are at hand."""
-ROW_HOOKS = ("validate", "check_rows", "first_prompts", "row_id", "asked_in", "conversation_id", "is_raw")
-OFFLINE_HOOKS = ("demonstrations", "preferred")
+"""A function that raises ValueError if a row is too long. The prompts that it is given are empty if not at hand."""
+Examined = tuple[bool, int, tuple[int, bool] | None]
+"""What the second pass finds of a good row: whether it is raw, its identity, and its `conversation_rank` if wanted."""
+
+ROW_METHODS = ("validate", "check_rows", "first_prompts", "row_id", "asked_in", "conversation_id", "is_raw")
+"""The methods of `Task` that are called as rows are checked."""
+OFFLINE_ROW_METHODS = ("demonstrations", "preferred")
+"""The further methods that are called under SFT and DPO."""
 
 
 class UsableRows(NamedTuple):
-    """With what would otherwise take one more pass each."""
+    """The rows that passed both passes, with the facts that would otherwise each take one more pass."""
 
     rows: Sequence[StoredRow]
     raw_rows: int
+    """How many of the rows are raw."""
     identities: Sequence[int]
+    """For each row, a digest of what it asks."""
     hold_out_ranks: Sequence[int]
-    """Each row's `rank_of`, or none at all."""
+    """For each row, the rank that decides whether it is held out. It is empty unless every row has one."""
     is_told_apart: bool
+    """Whether so many rows ask the same that their identities were made from their columns instead."""
 
 
 def has_pure_checks(task: Task) -> bool:
-    """A user's own checks may read any file, or remember earlier rows, unless the task itself says what they use."""
+    """Returns whether the task's checks of a row may be cached, and may run in several processes.
+
+    A user's own checks may read any file or remember earlier rows. They count as pure only if the task's own class
+    defines `validation_inputs`, and so says what they depend on.
+    """
     if is_built_in(type(task)) or "validation_inputs" in vars(type(task)):
         return True
-    hooks = (*ROW_HOOKS, *OFFLINE_HOOKS) if task.settings.is_offline else ROW_HOOKS
-    return all(getattr(getattr(task, it), "__func__", None) is getattr(Task, it) for it in hooks)
+    method_names = list(ROW_METHODS)
+    if task.settings.is_offline:
+        method_names += OFFLINE_ROW_METHODS
+    return not any(_overrides(task, name) for name in method_names)
+
+
+def _overrides(task: Task, method_name: str) -> bool:
+    function = getattr(getattr(task, method_name), "__func__", None)
+    return function is not getattr(Task, method_name)
 
 
 def valid_rows(task: Task, records: Iterable[Record], counts: RowCounts) -> MappedList[StoredRow]:
-    def validate(fields: tuple[Any, ...]) -> bytes | Record:
-        """The row as it is stored, or its record with a fault."""
-        record = checked(Record._make(fields), task.validate)
-        return record if record.fault else pickled((*record[:4], task.row_id(record.value)))
+    """The first pass. Returns the rows that the task's `validate` accepts, and adds every record to `counts`."""
 
-    def good() -> Iterator[bytes]:
-        # A plain tuple pickles faster. A bad record's value is of no use, and may be too deep to pickle.
-        fields = (tuple(it._replace(value=None) if it.fault else it) for it in records)
-        for result in _map_for(task)(validate, fields):
+    def validate(record_fields: tuple[Any, ...]) -> bytes | Record:
+        """Returns the pickle of the valid row's `StoredRow`, or else the record with its fault."""
+        record = checked(Record._make(record_fields), task.validate)
+        if record.fault:
+            return record
+        return pickled((record.source, record.unit, record.number, record.value, task.row_id(record.value)))
+
+    def as_plain_tuples() -> Iterator[tuple[Any, ...]]:
+        for record in records:
+            if record.fault:  # A bad record's value is of no use, and may be nested too deep to pickle.
+                record = record._replace(value=None)
+            yield tuple(record)
+
+    def pickles_of_valid_rows() -> Iterator[bytes]:
+        for result in _map_for(task)(validate, as_plain_tuples()):
             counts.read += 1
             if isinstance(result, Record):
                 counts.add_bad(result)
             else:
                 yield result
 
-    return MappedList[Any](good(), to_pickle=bytes)  # They are pickled already.
+    return MappedList[Any](pickles_of_valid_rows(), to_pickle=bytes)  # The rows are pickled already.
 
 
 def usable_rows(
     job: Job, valid: Sequence[StoredRow], counts: RowCounts, measure: Measure | None, *, is_split: bool
 ) -> UsableRows:
-    """Those that have a prompt that fits. `is_split` says that a part of them may be held out."""
-    task, skips_long_rows = job.task, job.settings.data.skips_long_rows
-    # A task that does not validate its rows still needs a prompt in each, if it needs one in any.
-    needs_prompt = any(checked(Record(*it[:4]), task.first_prompts).value for it in valid)
+    """The second pass. Returns those of the `valid` rows whose prompts fit, and adds the others to `counts` as bad.
 
-    def fitting(row: Row) -> Row:
-        prompts = task.first_prompts(row) if needs_prompt else {}
-        if needs_prompt and not prompts:
-            raise KeyError("messages")
-        # A raw log that is too long may still give shorter rows, which are measured in their turn.
-        if measure and not (skips_long_rows and task.is_raw(row)):
-            try:
-                measure(job, row, prompts)
-            except PromptTooLong as error:
-                raise SkipRow(str(error)) if skips_long_rows else error from None
-        return {"row": row, "identity": row_identity(job, row)}
+    `is_split` says that a share of the rows may be held out, so that their ranks are needed.
+    """
+    # A task that does not validate its rows still needs a prompt in every row, if it finds one in any.
+    needs_prompt = any(checked(_record_of(stored_row), job.task.first_prompts).value for stored_row in valid)
+    examiner = _RowExaminer(job, measure, needs_prompt=needs_prompt, needs_rank=is_split)
 
-    def examine(place: int) -> tuple[bool, int, tuple[int, bool] | None] | Record:
-        """Whether the row is raw, its identity, and its `conversation_rank`. Or else its record with a fault."""
-        record = checked(Record(*valid[place][:4]), fitting)
-        if record.fault:
-            return record
-        row, identity = record.value["row"], record.value["identity"]
-        is_raw = bool(task.is_raw(row))
-        if is_split and not is_raw:
-            with suppress(Exception):  # The split raises it again, if this command makes one.
-                return is_raw, identity, conversation_rank(task, row)
-        return is_raw, identity, None
+    def examine_at(index: int) -> Examined | Record:
+        return examiner.examine(_record_of(valid[index]))
 
-    places, identities, ranks, is_named, raw = array("Q"), array("Q"), array("Q"), bytearray(), 0
-    for place, result in enumerate(_map_for(task)(examine, range(len(valid)))):
+    usable_indices = array(UINT64)
+    identities = array(UINT64)
+    ranks = array(UINT64)
+    named_flags = bytearray()
+    raw_count = 0
+    for index, result in enumerate(_map_for(job.task)(examine_at, range(len(valid)))):
         if isinstance(result, Record):
             counts.add_bad(result)
             continue
-        is_raw, identity, ranked = result
-        places.append(place)
+        is_raw, identity, rank_and_is_named = result
+        usable_indices.append(index)
         identities.append(identity)
-        raw += is_raw
-        if ranked:
-            ranks.append(ranked[0])
-            is_named.append(ranked[1])
-    rows = valid if len(places) == len(valid) else Subset(valid, places)
-    final = told_apart(identities, rows, has_prompts=needs_prompt)
-    final_ranks = hold_out_ranks(ranks, is_named, final) if len(ranks) == len(places) else ()
-    return UsableRows(rows, raw, final, final_ranks, is_told_apart=final is not identities)
+        if is_raw:
+            raw_count += 1
+        if rank_and_is_named:
+            rank, is_named = rank_and_is_named
+            ranks.append(rank)
+            named_flags.append(is_named)
+
+    rows = valid if len(usable_indices) == len(valid) else Subset(valid, usable_indices)
+    identities_by_columns = told_apart(identities, rows, has_prompts=needs_prompt)
+    if identities_by_columns is not None:
+        identities = identities_by_columns
+    has_every_rank = len(ranks) == len(rows)
+    return UsableRows(
+        rows=rows,
+        raw_rows=raw_count,
+        identities=identities,
+        hold_out_ranks=hold_out_ranks(ranks, named_flags, identities) if has_every_rank else (),
+        is_told_apart=identities_by_columns is not None,
+    )
+
+
+class _RowExaminer:
+    """Does the second pass's work on one row at a time."""
+
+    def __init__(self, job: Job, measure: Measure | None, *, needs_prompt: bool, needs_rank: bool) -> None:
+        self._job = job
+        self._task = job.task
+        self._measure = measure
+        self._needs_prompt = needs_prompt
+        self._needs_rank = needs_rank
+        self._skips_long_rows = job.settings.data.skips_long_rows
+
+    def examine(self, record: Record) -> Examined | Record:
+        """Returns what there is to know of a good row, or else the record with its fault."""
+        row = record.value
+        # `checked` turns what the task's code raises into a fault. It wants a row back, so the identity comes in one.
+        result = checked(record, self._check_and_identify)
+        if result.fault:
+            return result
+        identity = result.value["identity"]
+        is_raw = bool(self._task.is_raw(row))
+        if self._needs_rank and not is_raw:
+            with suppress(Exception):  # The split raises the error again, if this command makes a split.
+                return is_raw, identity, conversation_rank(self._task, row)
+        return is_raw, identity, None
+
+    def _check_and_identify(self, row: Row) -> Row:
+        """Raises if the row lacks a prompt or is too long, and otherwise returns `{"identity": ...}`."""
+        prompts: Prompts = {}
+        if self._needs_prompt:
+            prompts = self._task.first_prompts(row)
+            if not prompts:
+                raise KeyError("messages")  # This is reported as a missing column.
+        # A raw log that is too long may still give shorter rows, which are measured once they are prepared.
+        if self._measure and not (self._skips_long_rows and self._task.is_raw(row)):
+            try:
+                self._measure(self._job, row, prompts)
+            except PromptTooLong as error:
+                if self._skips_long_rows:
+                    raise SkipRow(str(error)) from None
+                raise
+        return {"identity": row_identity(self._job, row)}
+
+
+def _record_of(stored_row: StoredRow) -> Record:
+    file, unit, number, row, _row_id = stored_row
+    return Record(file, unit, number, row)
 
 
 def _map_for(task: Task) -> Callable[..., Iterator[Any]]:
+    """Returns a `map` that uses all cores if the task's checks allow that, and otherwise the plain one."""
     return parallel_map if has_pure_checks(task) else map

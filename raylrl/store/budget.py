@@ -1,4 +1,4 @@
-"""What a run has spent, over all of its starts."""
+"""Counts what a run has spent over all of its starts, and compares that with the limits in `budget.*`."""
 
 import time
 
@@ -9,25 +9,39 @@ HOUR_S = 3600
 
 
 class Budget:
+    """The hours, GPU hours and judge tokens that a run has spent. Its clock runs from the moment that it is made."""
+
     def __init__(self, limits: BudgetSettings, *earlier: Spent) -> None:
-        """`earlier` are records of one total, of which the highest is the latest."""
-        self._limits, self._read_at = limits, time.monotonic()
-        self._spent = Spent(**{name: max(getattr(it, name) for it in earlier) for name in Spent.model_fields})
-        self._gpus = 0.0
+        """`earlier` are records of the same totals from different moments. Totals only grow, so the highest counts."""
+        self._limits = limits
+        self._spent = Spent(
+            hours=max(record.hours for record in earlier),
+            gpu_hours=max(record.gpu_hours for record in earlier),
+            judge_tokens=max(record.judge_tokens for record in earlier),
+        )
+        self._counted_at = time.monotonic()
+        """The moment up to which `_spent` counts."""
+        self._gpus_held = 0.0
 
     def spent(self) -> Spent:
-        spent, hours = self._spent, (time.monotonic() - self._read_at) / HOUR_S
-        return spent.replace(hours=spent.hours + hours, gpu_hours=spent.gpu_hours + self._gpus * hours)
+        """Returns the totals up to this moment."""
+        counted = self._spent
+        hours_since = (time.monotonic() - self._counted_at) / HOUR_S
+        return counted.replace(
+            hours=counted.hours + hours_since, gpu_hours=counted.gpu_hours + self._gpus_held * hours_since
+        )
 
     def add(self, *, gpus: float, judge_tokens: int = 0) -> None:
-        """`gpus` are those that the run holds from now on."""
+        """Adds `judge_tokens` to the total, and notes that the run holds `gpus` GPUs from this moment on."""
         spent = self.spent()
-        self._read_at, self._gpus = time.monotonic(), gpus
+        self._counted_at = time.monotonic()
+        self._gpus_held = gpus
         self._spent = spent.replace(judge_tokens=spent.judge_tokens + judge_tokens)
 
     def overrun(self) -> str | None:
+        """Returns a message that names the first limit that has been reached, or None if none has."""
         spent = self.spent()
-        for name, limit in self._limits:
+        for name, limit in self._limits:  # Each limit has the same name as its total in `Spent`.
             if limit is not None and getattr(spent, name) >= limit:
                 return f"budget.{name}={limit:g} is spent. To go on, raise it."
         return None

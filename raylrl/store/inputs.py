@@ -1,4 +1,17 @@
-"""What a run depends on beside its settings, as a checkpoint's `inputs`. Files may move, and may not change."""
+"""A run's inputs: digests of all that it depends on beside its settings. Those files may move, but may not change.
+
+A checkpoint stores the inputs as a flat dictionary. Each key is a setting, or "PART of SETTING":
+
+    task                                  the task's name
+    data.train                            a digest of the rows, a hyphen, and how many rows were valid
+    prompts.judge                         a digest of that prompt's text
+    text of data.train.math.prompts.judge the same, for a prompt that one source of rows has of its own
+    models.policy.path                    a fingerprint of the file or folder on this disk that the setting names
+    tokenizer of models.policy            a digest of one part of a model, wherever the model lies
+    names of reward                       the functions or models that the setting names, without their folders
+
+A job is a task together with its settings.
+"""
 
 from collections.abc import Mapping
 from typing import Any
@@ -11,31 +24,34 @@ from raylrl.models.files import fingerprint
 from raylrl.records import digest
 from raylrl.tasks.job import Job
 
-# An input's key is a setting's, or "PART of SETTING". Earlier releases stored only the first kind.
 OF = " of "
-NAMES, TEXT = "names", "text"
-FINGERPRINTED = {"path": WEIGHTS, "adapter": ADAPTER, "chat_template": TEMPLATE}
+NAMES = "names"
+TEXT = "text"
+PART_NAMED_BY_SETTING = {"path": WEIGHTS, "adapter": ADAPTER, "chat_template": TEMPLATE}
+"""The settings of a model that get a fingerprint, each with the part of the model that it names."""
 
 
 def input_digests(job: Job, data_digests: Mapping[str, str]) -> dict[str, str]:
-    """`data_digests` are by each source's key."""
-    inputs = {"task": job.spec.code.name} | dict(data_digests)
+    """Returns the job's inputs. `data_digests` has the digest of each source of rows, by the source's setting."""
+    inputs = {"task": job.spec.code.name, **data_digests}
     for name in job.settings.prompts:
         inputs[f"prompts.{name}"] = digest(job.spec.prompts[name])
-    for source, spec in job.spec.sources.items():
-        for name in spec.settings.get("prompts", {}):
-            inputs[f"{TEXT}{OF}{source}.prompts.{name}"] = digest(spec.prompts[name])
+    for source_key, source_spec in job.spec.sources.items():
+        for name in source_spec.settings.get("prompts", {}):
+            inputs[f"{TEXT}{OF}{source_key}.prompts.{name}"] = digest(source_spec.prompts[name])
     for name, model in job.settings.models.items():
         if model.is_hosted:
             inputs |= _fingerprints(name, model)
-        if name in job.roles.hosted_models:
-            inputs |= _parts_if_found(name, model)
+        if name in job.roles.hosted_models:  # These are the models that the run really loads.
+            inputs |= _part_digests_if_found(name, model)
     return inputs | _names_of_code(job)
 
 
 def check_model_is_unchanged(name: str, model: ModelSettings, inputs: Mapping[str, str]) -> None:
     """Raises unless the model's files are still those that a run with these `inputs` was trained with."""
-    if changed := changed_in_model(name, inputs, _fingerprints(name, model) | _parts(name, model)):
+    present_inputs = _fingerprints(name, model) | _part_digests(name, model)
+    changed = changed_in_model(name, before=inputs, now=present_inputs)
+    if changed:
         raise UsageError(
             f"{model.path} does not have the {' and the '.join(changed)} that {name} was trained with. "
             "Put back the model as it was, and try again."
@@ -43,50 +59,70 @@ def check_model_is_unchanged(name: str, model: ModelSettings, inputs: Mapping[st
 
 
 def content_and_count(source_digest: str) -> tuple[str, int | None]:
-    """The parts of a source's digest: one of the rows as they were read, and how many of those were valid."""
-    content, _, count = source_digest.partition("-")
-    return content, int(count) if count.isdecimal() else None
+    """Returns the two parts of a source's digest: the hash of its rows as they were read, and how many were valid."""
+    content_hash, _, valid_count = source_digest.partition("-")
+    if not valid_count.isdecimal():
+        return content_hash, None
+    return content_hash, int(valid_count)
 
 
 def parts_of(key: str, inputs: Mapping[str, str]) -> Digests:
-    """The digest of each part of what `key` names, such as the tokenizer of models.policy."""
+    """Returns the inputs of the form "PART of KEY", by part. For `models.policy`, one such part is "tokenizer"."""
     suffix = OF + key
-    return {name.removesuffix(suffix): found for name, found in inputs.items() if name.endswith(suffix)}
+    digests_by_part = {}
+    for input_key, part_digest in inputs.items():
+        if input_key.endswith(suffix):
+            digests_by_part[input_key.removesuffix(suffix)] = part_digest
+    return digests_by_part
 
 
 def changed_in_model(name: str, before: Mapping[str, str], now: Mapping[str, str]) -> list[str]:
-    """The parts of one model that differ between two sets of inputs, as far as both tell."""
-    key = f"models.{name}"
-    changed = changed_parts(parts_of(key, before), parts_of(key, now))
-    if not parts_of(key, before):  # A checkpoint of an earlier release has only these.
-        for setting, part in FINGERPRINTED.items():
-            stored = before.get(f"{key}.{setting}")
-            if stored and now.get(f"{key}.{setting}", stored) != stored:
-                changed.append(part)
+    """Returns the parts of the named model that differ between two sets of inputs, as far as both sets tell.
+
+    If `before` has no digests of the model's parts, then the coarser fingerprints are compared.
+    """
+    model_key = f"models.{name}"
+    parts_before = parts_of(model_key, before)
+    if parts_before:
+        return changed_parts(parts_before, parts_of(model_key, now))
+    changed = []
+    for setting, part in PART_NAMED_BY_SETTING.items():
+        key = f"{model_key}.{setting}"
+        if before.get(key) and key in now and now[key] != before[key]:
+            changed.append(part)
     return changed
 
 
-def has_only_moved(key: str, before: Any, inputs: Mapping[str, str]) -> bool:
-    """Whether the setting `key` names code, by the same names as `before`. The code itself may be mended."""
-    return parts_of(key, inputs).get(NAMES) == _without_folders(before)
+def has_only_moved(key: str, old_value: Any, inputs: Mapping[str, str]) -> bool:
+    """Returns whether the setting `key` names the same code as its `old_value` did, though perhaps in other folders.
+
+    Only the names are compared, so that a user may mend the code itself and then resume.
+    """
+    return parts_of(key, inputs).get(NAMES) == _without_folders(old_value)
 
 
 def _fingerprints(name: str, model: ModelSettings) -> dict[str, str]:
+    """Returns an input for each of the model's settings that names a file or folder on this disk."""
     inputs = {}
-    for setting in FINGERPRINTED:
-        if found := fingerprint(getattr(model, setting)):
-            inputs[f"models.{name}.{setting}"] = found
+    for setting in PART_NAMED_BY_SETTING:
+        file_fingerprint = fingerprint(getattr(model, setting))
+        if file_fingerprint:
+            inputs[f"models.{name}.{setting}"] = file_fingerprint
     return inputs
 
 
-def _parts(name: str, model: ModelSettings) -> dict[str, str]:
-    return {f"{part}{OF}models.{name}": found for part, found in model_digests(model).items()}
+def _part_digests(name: str, model: ModelSettings) -> dict[str, str]:
+    """Returns an input for each part of the model, such as its weights and its tokenizer."""
+    return {f"{part}{OF}models.{name}": part_digest for part, part_digest in model_digests(model).items()}
 
 
-def _parts_if_found(name: str, model: ModelSettings) -> dict[str, str]:
-    """A model that is not there is reported by the check of the models. A bucket that fails is reported here."""
+def _part_digests_if_found(name: str, model: ModelSettings) -> dict[str, str]:
+    """Returns `_part_digests`, or nothing for a missing model, which the check of the models reports in its own words.
+
+    A bucket that fails does raise here, as the model may well be there.
+    """
     try:
-        return _parts(name, model)
+        return _part_digests(name, model)
     except StorageError:
         raise
     except UsageError:
@@ -94,22 +130,46 @@ def _parts_if_found(name: str, model: ModelSettings) -> dict[str, str]:
 
 
 def _names_of_code(job: Job) -> dict[str, str]:
-    """For each setting that names a function, a source's task or a reward model: its value without the folders."""
-    named = set[str]()
-    for own in (job, *job.of_sources):
-        named.update(own.spec.functions, own.settings.implied_models(own.settings.model_dump()).values())
-    values: dict[str, list[str]] = {}
-    keys = set()
+    """Returns an input for each setting that names a function, a source's task or a reward model."""
+    references = _functions_and_models_named(job)
+    values_by_key: dict[str, list[str]] = {}  # A setting that is a list gives one leaf for each of its values.
+    keys_that_name_code = set()
     for leaf in leaves(job.settings.model_dump(), type(job.settings)):
         if not isinstance(leaf.value, str) or leaf.kind not in (None, Kind.CODE):
             continue
-        values.setdefault(leaf.key, []).append(leaf.value)
-        parts = [part.strip() for part in (leaf.value, *leaf.value.split(","))]
-        if leaf.kind is Kind.CODE or any(part in named or part.partition(":")[2] in named for part in parts):
-            keys.add(leaf.key)
-    return {f"{NAMES}{OF}{key}": _without_folders(values[key]) for key in sorted(keys)}
+        values_by_key.setdefault(leaf.key, []).append(leaf.value)
+        if leaf.kind is Kind.CODE or _mentions_any(leaf.value, references):
+            keys_that_name_code.add(leaf.key)
+    return {f"{NAMES}{OF}{key}": _without_folders(values_by_key[key]) for key in sorted(keys_that_name_code)}
+
+
+def _functions_and_models_named(job: Job) -> set[str]:
+    """Returns each function, and each model's path, that the job's task or a source's task finds in its settings."""
+    references: set[str] = set()
+    for each_job in (job, *job.of_sources):
+        references.update(each_job.spec.functions)
+        paths_by_model_name = each_job.settings.implied_models(each_job.settings.model_dump())
+        references.update(paths_by_model_name.values())
+    return references
+
+
+def _mentions_any(value: str, references: set[str]) -> bool:
+    """Returns whether the value, or a part of it between commas, is a reference, perhaps after a prefix like `model:`."""
+    for text in (value, *value.split(",")):
+        stripped_text = text.strip()
+        _prefix, _, after_prefix = stripped_text.partition(":")
+        if stripped_text in references or after_prefix in references:
+            return True
+    return False
 
 
 def _without_folders(value: Any) -> str:
-    text = ",".join(map(str, value)) if isinstance(value, list) else str(value)
-    return ",".join(part.strip().removeprefix("model:").rpartition("/")[2] for part in text.split(","))
+    """Returns the last part of each path in a setting's value, so `a/b.py:f, model:c/d` gives `b.py:f,d`."""
+    values = value if isinstance(value, list) else [value]
+    text = ",".join(str(element) for element in values)
+    names = []
+    for reference in text.split(","):
+        path = reference.strip().removeprefix("model:")
+        _folders, _, name = path.rpartition("/")
+        names.append(name)
+    return ",".join(names)

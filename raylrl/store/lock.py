@@ -1,7 +1,8 @@
-"""One run at a time holds an output. It rewrites a file there every few seconds, so a crashed run's lock lapses.
+"""Lets only one run at a time hold an output folder or bucket.
 
-No clocks are compared: a newcomer watches whether the file still changes. The file also carries what the run has
-spent, which a crash must not forget.
+The holder rewrites a lock file there every few seconds, so the lock of a crashed run lapses. No clocks are compared: a
+newcomer watches whether the file still changes. The file also carries what the run has spent, which a crash must not
+forget, and what the run is doing, for `raylrl status`.
 """
 
 import os
@@ -21,74 +22,104 @@ from raylrl.filesystem import Store
 from raylrl.store.checkpoints import Spent, Stored
 
 LOCK_FILE = "raylrl-lock.json"
-RENEW_S, LAPSE_S, SETTLE_S = 5.0, 30.0, 0.2
+RENEW_S = 5.0
+"""How often the holder rewrites the file."""
+LAPSE_S = 30.0
+"""How long the file must stay unchanged before its holder counts as dead."""
+SETTLE_S = 0.2
+"""The least time that a newcomer waits after its first write, to see whether another newcomer has overwritten it."""
+READS_PER_RENEWAL = 5
+TOKEN_BYTES = 8
+NO_FILE = ""
+"""The token of the record that stands for a lock file that is missing or unreadable."""
 
 
 class LockRecord(Stored):
+    """The content of the lock file."""
+
     format: int = 1
     token: str | None = None
-    """None once it has been given up."""
+    """A random name for the holder. It is None once the holder has given the lock up."""
     host: str = ""
     pid: int = 0
     process: str | None = None
-    """Tells this process from any other, if the reader sees the same processes as the writer."""
+    """What `_process_identity` gives for the holder."""
     renewals: int = 0
+    """A counter that makes the file change with every renewal."""
     spent: Spent = Spent()
     doing: list[str] = []
-    """Its phase, and anything that it has long waited for."""
+    """The run's phase, and then anything that the run has long waited for."""
 
 
 class RunLock:
+    """The lock on one output, as one process sees it."""
+
     def __init__(self, place: str) -> None:
-        self._place, self._store = place, Store(place)
+        self._place = place
+        self._store = Store(place)
         pid = os.getpid()
-        self._ours = LockRecord(token=os.urandom(8).hex(), host=socket.gethostname(), pid=pid, process=_identity(pid))
+        self._ours = LockRecord(
+            token=os.urandom(TOKEN_BYTES).hex(), host=socket.gethostname(), pid=pid, process=_process_identity(pid)
+        )
+        """The record that this process writes."""
         self.is_lost = False
+        """Whether another run has been seen to take the lock over."""
 
     def acquire(self) -> Spent:
-        """Returns what earlier holders have spent."""
-        earlier = self._read()
-        if earlier.token and self._is_live(earlier):
-            raise self._refusal(earlier)
-        started, self._ours = time.monotonic(), self._ours.replace(spent=earlier.spent)
+        """Takes the lock, and returns what its earlier holders have spent. Raises if a live run holds it."""
+        earlier_record = self._read()
+        if self._has_live_holder(earlier_record):
+            raise self._refusal(earlier_record)
+        self._ours = self._ours.replace(spent=earlier_record.spent)
+        write_started = time.monotonic()
         self._write(self._ours)
-        time.sleep(max(SETTLE_S, 2 * (time.monotonic() - started)))  # Of two that start at once, the later writer wins.
-        if (found := self._read()).token != self._ours.token:
-            raise self._refusal(found)
-        return earlier.spent
+        write_s = time.monotonic() - write_started
+        # Of two runs that start at once, the later writer wins. A slow store gets longer to show the other's write.
+        time.sleep(max(SETTLE_S, 2 * write_s))
+        present_record = self._read()
+        if present_record.token != self._ours.token:
+            raise self._refusal(present_record)
+        return earlier_record.spent
 
     @contextmanager
     def renewed(self, news: Callable[[], dict[str, Any]]) -> Iterator[None]:
-        """`news` gives the record's `spent` and `doing`."""
-        ended = threading.Event()
+        """Renews the lock from a thread for as long as the context lasts, and then gives the lock up.
 
-        def renew() -> None:
-            while not ended.wait(RENEW_S):
+        `news` returns the present values of the record's `spent` and `doing`.
+        """
+        has_ended = threading.Event()
+
+        def renew_until_ended() -> None:
+            while not has_ended.wait(RENEW_S):
                 self._ours = self._ours.replace(renewals=self._ours.renewals + 1, **news())
                 self._write_unless_lost(self._ours)
 
-        renewer = threading.Thread(target=renew, daemon=True)
+        renewer = threading.Thread(target=renew_until_ended, daemon=True)
         renewer.start()
         try:
             yield
         finally:
-            ended.set()
+            has_ended.set()
             renewer.join()
-            self._write_unless_lost(LockRecord(spent=news()["spent"]))
+            self._write_unless_lost(LockRecord(token=None, spent=news()["spent"]))
 
     def holder(self) -> LockRecord | None:
-        """The record of the run that is alive and holds it, if one does."""
+        """Returns the record of the live run that holds the lock, or None if none does."""
         record = self._read()
-        return record if record.token and self._is_live(record) else None
+        return record if self._has_live_holder(record) else None
 
     def confirm(self) -> None:
-        """A run that was frozen or cut off for long may have been replaced, and must then write nothing more."""
-        self.is_lost = self.is_lost or self._read().token not in (self._ours.token, "")
+        """Raises if another run has taken the lock over, after which this run must write nothing more.
+
+        That can happen to a run that was frozen, or cut off from its storage, for longer than `LAPSE_S`.
+        """
+        if not self.is_lost and self._read().token not in (self._ours.token, NO_FILE):
+            self.is_lost = True
         if self.is_lost:
             raise RunError(f"Another run has taken over {self._place}.")
 
     def remove_if_alone(self) -> None:
-        """A run that wrote nothing else leaves nothing."""
+        """Removes a lock that has been given up if it is the only file, so that a run that wrote nothing leaves none."""
         with suppress(RunError):
             if list(self._store.listing()) == [LOCK_FILE] and not self._read().token:
                 self._store.remove(LOCK_FILE)
@@ -98,24 +129,26 @@ class RunLock:
             self.confirm()
             self._write(record)
 
-    def _is_live(self, record: LockRecord) -> bool:
-        ours = self._ours.process
-        if ours and record.process and ours.partition(" ")[0] == record.process.partition(" ")[0]:
-            return _identity(record.pid) == record.process
+    def _has_live_holder(self, record: LockRecord) -> bool:
+        """Returns whether a live run holds this record. For a run on another machine, this may take `LAPSE_S`."""
+        if not record.token:
+            return False
+        if _share_processes(self._ours.process, record.process):
+            return _process_identity(record.pid) == record.process
         say(f"A run on {record.host} held this output. Watching for up to {LAPSE_S:g} s whether it still does.")
         deadline = time.monotonic() + LAPSE_S
         while time.monotonic() < deadline:
-            time.sleep(RENEW_S / 5)
-            if (now := self._read()) != record:
-                return bool(now.token)
+            time.sleep(RENEW_S / READS_PER_RENEWAL)
+            present_record = self._read()
+            if present_record != record:  # The holder has renewed the lock, or has given it up.
+                return bool(present_record.token)
         return False
 
     def _read(self) -> LockRecord:
-        """With an empty token, if the file is gone or unreadable."""
         with suppress(ValidationError):
             if self._store.has(LOCK_FILE):
                 return LockRecord.model_validate_json(self._store.read(LOCK_FILE))
-        return LockRecord(token="")
+        return LockRecord(token=NO_FILE)
 
     def _write(self, record: LockRecord) -> None:
         self._store.write(LOCK_FILE, record.model_dump_json().encode())
@@ -127,12 +160,26 @@ class RunLock:
         )
 
 
-def _identity(pid: int) -> str | None:
-    """Names the host and its process namespace, by when process 1 began, and after a space, when this process did."""
+def _process_identity(pid: int) -> str | None:
+    """Returns "NAMESPACE START", which tells a process from any other with its pid, or None if it is not running.
+
+    NAMESPACE is the host's name and the time when process 1 began, so it differs between containers and between boots.
+    START is the time when the process itself began.
+    """
     try:
-        first, process = psutil.Process(1), psutil.Process(pid)
+        first_process = psutil.Process(1)
+        process = psutil.Process(pid)
         if process.status() == psutil.STATUS_ZOMBIE:
             return None
-        return f"{socket.gethostname()}/{first.create_time()} {process.create_time()}"
+        return f"{socket.gethostname()}/{first_process.create_time()} {process.create_time()}"
     except psutil.Error:
         return None
+
+
+def _share_processes(identity: str | None, other_identity: str | None) -> bool:
+    """Returns whether two processes are in the same namespace, so that each can look the other up by its pid."""
+    if not identity or not other_identity:
+        return False
+    namespace, _, _start = identity.partition(" ")
+    other_namespace, _, _other_start = other_identity.partition(" ")
+    return namespace == other_namespace

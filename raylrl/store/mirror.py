@@ -1,4 +1,8 @@
-"""For an output in a bucket: the driver writes its own files in a local folder, which a thread uploads."""
+"""Keeps a bucket in step with a local folder, for a run whose output is a bucket.
+
+An object in a bucket cannot be appended to. So the driver, the process that commands the run, writes its logs in a
+local folder, and a thread uploads whatever has changed.
+"""
 
 import shutil
 import socket
@@ -6,49 +10,85 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import NamedTuple
 
 from raylrl.console import say
 from raylrl.errors import RunError, StorageError
 from raylrl.filesystem import Store
 
 UPLOAD_EVERY_S = 10
-SMALL_BYTES, GROWTH = 2**23, 1.1  # An object cannot be appended to, so a large file goes up only once it has grown.
+# Each upload sends a whole file. So in the background, a large file goes up again only once it has grown by a tenth.
+LARGE_BYTES = 2**23
+GROWTH_FACTOR = 1.1
+NOT_HIDDEN = "[!.]*"
+"""A pattern that leaves out files whose names begin with a dot, as those are still being written."""
+
+
+class FileVersion(NamedTuple):
+    """What tells one content of a file from the next."""
+
+    size: int
+    modified_ns: int
+
+    @staticmethod
+    def of(file: Path) -> "FileVersion":
+        status = file.stat()
+        return FileVersion(status.st_size, status.st_mtime_ns)
 
 
 class Mirror:
+    """Copies the files of a local folder to a bucket."""
+
     def __init__(self, bucket: Store, local: Path, may_write: Callable[[], bool]) -> None:
-        self._bucket, self._local, self._may_write = bucket, local, may_write
-        self._uploaded: dict[Path, tuple[int, int]] = {}
-        self._ended = threading.Event()
+        """`may_write` returns False once another run has taken the bucket over, and nothing is uploaded after that."""
+        self._bucket = bucket
+        self._local = local
+        self._may_write = may_write
+        self._versions_in_bucket: dict[Path, FileVersion] = {}
+        self._has_ended = threading.Event()
         self.lock = threading.Lock()
+        """Whoever holds this can change both copies without an upload coming in between."""
 
     def fetch(self, *names: str) -> None:
         """Downloads each of these files that the bucket has."""
         with self.lock:
-            for name in filter(self._bucket.has, names):
-                (file := self._local / name).parent.mkdir(parents=True, exist_ok=True)
+            for name in names:
+                if not self._bucket.has(name):
+                    continue
+                file = self._local / name
+                file.parent.mkdir(parents=True, exist_ok=True)
                 self._bucket.download(name, file)
-                self._uploaded[file] = _stamp(file)
+                self._versions_in_bucket[file] = FileVersion.of(file)
 
     def upload(self, *, everything: bool = True, skipped: str = "") -> None:
+        """Uploads each file that has changed, but for any with the name `skipped`.
+
+        Unless `everything` is set, a large file that has grown only a little is left for later.
+        """
         with self.lock:
-            for file in (
-                it for it in self._local.rglob("[!.]*") if it.name != skipped and it.is_file() and self._may_write()
-            ):
-                stamp, sent = _stamp(file), self._uploaded.get(file, (-1, 0))
-                if stamp != sent and (everything or not SMALL_BYTES <= sent[0] <= stamp[0] <= GROWTH * sent[0]):
+            for file in self._local.rglob(NOT_HIDDEN):
+                if file.name == skipped or not file.is_file() or not self._may_write():
+                    continue
+                version = FileVersion.of(file)
+                version_in_bucket = self._versions_in_bucket.get(file)
+                if version == version_in_bucket:
+                    continue
+                if everything or not _can_wait(version, version_in_bucket):
                     self._bucket.upload(file.relative_to(self._local).as_posix(), file)
-                    self._uploaded[file] = stamp
+                    self._versions_in_bucket[file] = version
 
     @contextmanager
     def uploading(self) -> Iterator[None]:
-        """If an upload fails for a while, training goes on."""
+        """Uploads in the background for as long as the context lasts, and then finishes and removes the local folder.
+
+        Training goes on if uploads fail for a while. If the last one fails, the local folder stays.
+        """
         uploader = threading.Thread(target=self._upload_until_ended, daemon=True)
         uploader.start()
-        has_succeeded = False
+        has_run_succeeded = False
         try:
             yield
-            has_succeeded = True
+            has_run_succeeded = True
         finally:
             self.begin_last_upload()
             uploader.join()
@@ -57,26 +97,30 @@ class Mirror:
                 shutil.rmtree(self._local, ignore_errors=True)
             except StorageError as error:
                 message = f"{error} The run's logs are in {self._local}, on {socket.gethostname()}."
-                if has_succeeded:
+                if has_run_succeeded:
                     raise RunError(message) from None
-                say(message)  # The run's own error matters more.
+                say(message)  # The run's own error matters more, so this one is not raised over it.
 
     def begin_last_upload(self) -> None:
-        self._ended.set()
+        """Has the thread upload everything at once, and then end."""
+        self._has_ended.set()
 
     def _upload_until_ended(self) -> None:
-        is_failing = is_last = False
-        while not is_last:
-            is_last = self._ended.wait(UPLOAD_EVERY_S)
+        is_failing = False
+        is_last_upload = False
+        while not is_last_upload:
+            is_last_upload = self._has_ended.wait(UPLOAD_EVERY_S)
             try:
-                self.upload(everything=is_last)
+                self.upload(everything=is_last_upload)
                 is_failing = False
             except StorageError as error:
-                if not (is_failing or is_last):
+                if not is_failing and not is_last_upload:
                     say(f"{error} The run goes on, and will try again.")
                 is_failing = True
 
 
-def _stamp(file: Path) -> tuple[int, int]:
-    status = file.stat()
-    return status.st_size, status.st_mtime_ns
+def _can_wait(version: FileVersion, version_in_bucket: FileVersion | None) -> bool:
+    """Returns whether the bucket has a large version of the file, and the file has since grown only a little."""
+    if version_in_bucket is None or version_in_bucket.size < LARGE_BYTES:
+        return False
+    return version_in_bucket.size <= version.size <= GROWTH_FACTOR * version_in_bucket.size

@@ -1,51 +1,86 @@
-"""Takes a run's logs back to a checkpoint, so that each step that is done again stands in them once."""
+"""Takes a run's logs back to a checkpoint, so that each step that is done again stands in them only once."""
 
 import json
 import os
 import re
 from pathlib import Path
+from typing import NamedTuple
 
 from raylrl.filesystem import Store
 from raylrl.store.checkpoints import RL, STAGES, STEP_KEYS, RunState
 from raylrl.store.folder import METRICS, PAIRS
 
-Moment = tuple[int, int, bool]  # The stage, the step, and whether it is the evaluation after that step.
 SAMPLE_FILE = re.compile(r"(?:(?P<kind>eval|base)/)?(?:set-aside/)?step-(?P<step>\d+)\.jsonl")
+"""A file in samples/. Those in eval/ are of an evaluation, and those in base/ of the one before the warm-up."""
+
+
+class Moment(NamedTuple):
+    """A point in a run. Moments compare in the order in which they happen."""
+
+    stage_number: int
+    """The stage's index in `STAGES`."""
+    step: int
+    is_evaluation: bool
+    """Whether this is the evaluation that follows the step, and not the step itself."""
+
+
+BEFORE_THE_RUN = Moment(stage_number=-1, step=0, is_evaluation=False)
+"""The moment of a file or a line that is not of any step, and so is never removed."""
 
 
 def remove_later_files(store: Store, state: RunState) -> None:
-    later = [f"samples/{name}" for name in store.sizes("samples") if _moment_of_file(name) > _moment_of(state)]
-    store.remove(*later, *[PAIRS] * (STAGES.index(state.stage) < STAGES.index("reward_model")))
+    """Removes the sample files, and the reward model's training pairs, that were written after `state`."""
+    checkpoint_moment = _moment_of_state(state)
+    later_files = []
+    for name in store.sizes("samples"):
+        if _moment_of_file(name) > checkpoint_moment:
+            later_files.append(f"samples/{name}")
+    if checkpoint_moment.stage_number < STAGES.index("reward_model"):
+        later_files.append(PAIRS)
+    store.remove(*later_files)
 
 
 def cut_metrics(folder: Path, state: RunState) -> None:
-    """The file is truncated in place, which works on a full disk too."""
-    if not (file := folder / METRICS).exists():
+    """Cuts metrics.jsonl at the first line that is unfinished, or that was written after `state`.
+
+    The file is truncated in place, which works on a full disk too.
+    """
+    file = folder / METRICS
+    if not file.exists():
         return
-    kept = 0
+    checkpoint_moment = _moment_of_state(state)
+    bytes_to_keep = 0
     with file.open("rb") as stream:
         for line in stream:
-            if not line.endswith(b"\n") or _moment_of_line(line) > _moment_of(state):
+            if not line.endswith(b"\n") or _moment_of_line(line) > checkpoint_moment:
                 break
-            kept += len(line)
-    os.truncate(file, kept)
+            bytes_to_keep += len(line)
+    os.truncate(file, bytes_to_keep)
 
 
-def _moment_of(state: RunState) -> Moment:
-    return STAGES.index(state.stage), state.step, state.is_evaluated
+def _moment_of_state(state: RunState) -> Moment:
+    return Moment(STAGES.index(state.stage), state.step, is_evaluation=state.is_evaluated)
 
 
 def _moment_of_file(name: str) -> Moment:
-    if not (match := SAMPLE_FILE.fullmatch(name)):
-        return -1, 0, False
-    return STAGES.index("warmup" if match["kind"] == "base" else RL), int(match["step"]), bool(match["kind"])
+    match = SAMPLE_FILE.fullmatch(name)
+    if not match:
+        return BEFORE_THE_RUN
+    stage = "warmup" if match["kind"] == "base" else RL
+    return Moment(STAGES.index(stage), int(match["step"]), is_evaluation=match["kind"] is not None)
 
 
 def _moment_of_line(line: bytes) -> Moment:
+    """Returns the moment of a line of metrics. The key that numbers its step tells its stage."""
     try:
         metrics = json.loads(line)
-        stage = next(it for it, key in STEP_KEYS.items() if key in metrics)
-        step = int(metrics[STEP_KEYS[stage]])
-        return STAGES.index(stage), step, "time/step_s" not in metrics if stage == RL else step == 0
-    except (ValueError, TypeError, StopIteration):  # It is not ours, so it stays.
-        return -1, 0, False
+        for stage, step_key in STEP_KEYS.items():
+            if step_key not in metrics:
+                continue
+            step = int(metrics[step_key])
+            # In the main stage, only a training step is timed. An earlier stage is evaluated only at its step 0.
+            is_evaluation = "time/step_s" not in metrics if stage == RL else step == 0
+            return Moment(STAGES.index(stage), step, is_evaluation)
+    except (ValueError, TypeError):  # raylrl did not write this line.
+        pass
+    return BEFORE_THE_RUN

@@ -1,7 +1,11 @@
-"""Which runs this user trusts, and which of a run's settings need that trust.
+"""Records which runs this user trusts, and finds those of a run's settings that need such trust.
 
-The user's home holds a digest of each run.json and config.yaml that they wrote, or said to trust. So a run keeps its
-trust when it moves, and loses it when someone edits its settings.
+A command that resumes, forks or rescores a run takes settings from the run's folder. Some settings run code or send
+data to a server, and each of those is called a hazard. A folder that came from someone else must not get to use them
+unasked.
+
+The user's home holds a digest of each run.json and config.yaml that the user wrote, or said to trust. So a run keeps
+its trust when it moves, and loses it when someone edits its settings.
 """
 
 import hashlib
@@ -24,16 +28,25 @@ from raylrl.errors import UsageError
 from raylrl.filesystem import SCHEMES, storage_errors
 from raylrl.tasks.loading import task_names
 
-RUNS_A_TASK, RUNS_A_FUNCTION = "is run, with any function that its own settings name", "is run"
-# A plan sets most of these options of an engine. Any other may name a class or turn on a model's own code.
-ONLY_SIZES = (
+RUNS_A_TASK = "is run, with any function that its own settings name"
+RUNS_A_FUNCTION = "is run"
+TABLES_FOR_LIBRARIES = (("engine_kwargs",), ("learner", "deepspeed"))
+"""The paths, within a model's settings, of the tables that are passed on unchecked to vLLM and DeepSpeed."""
+HARMLESS_OPTIONS = (
     "max_num_seqs",
     "max_num_batched_tokens",
     "kv_cache_memory_bytes",
     "gpu_memory_utilization",
     "enforce_eager",
 )
+"""The options in those tables that only size an engine, and that raylrl mostly sets itself.
+
+Any other option may name a class to import, or turn on a model's own code.
+"""
 LIKE_A_FUNCTION = re.compile(r"(.+\.(py|pickle)|(?!model:)[\w.]+):\w+")
+"""A text like `rewards.py:correct` or `package.module:correct`, but not `model:NAME`."""
+HARMLESS_BUCKET_OPTIONS = re.compile(r"(region=[\w-]+)?")
+ONLY_FOR_THIS_USER = 0o700
 
 
 class Hazard(NamedTuple):
@@ -42,99 +55,123 @@ class Hazard(NamedTuple):
     key: str
     value: str
     effect: str
+    """What the setting does, as the rest of a sentence that begins with KEY=VALUE."""
 
     def __str__(self) -> str:
         return printable(f"{self.key}={without_password(self.value)} {self.effect}")
 
 
 def record_trust(files: Iterable[bytes]) -> None:
-    """`files` are the contents of a run's run.json and config.yaml."""
+    """Records that this user trusts `files`, which are the contents of a run's run.json and config.yaml."""
     for content in files:
-        record = _record_of(content)
-        with storage_errors("write to", record.parent):
-            record.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-            record.touch()
+        marker = _marker_for(content)
+        with storage_errors("write to", marker.parent):
+            marker.parent.mkdir(mode=ONLY_FOR_THIS_USER, parents=True, exist_ok=True)
+            marker.touch()
 
 
 def is_trusted(files: Iterable[bytes]) -> bool:
+    """Returns whether this very user has recorded trust in each of these contents."""
     try:
-        return all(_record_of(content).stat().st_uid == os.getuid() for content in files)
+        return all(_marker_for(content).stat().st_uid == os.getuid() for content in files)
     except OSError:
         return False
 
 
-def _record_of(content: bytes) -> Path:
-    state = Path(os.path.expanduser(os.environ.get("XDG_STATE_HOME") or "~/.local/state"))  # noqa: PTH111 (no home)
-    return state / "raylrl/trusted" / hashlib.sha256(content).hexdigest()
+def _marker_for(content: bytes) -> Path:
+    """Returns the path of the empty file whose presence says that this content is trusted."""
+    state_folder = os.environ.get("XDG_STATE_HOME") or "~/.local/state"
+    state_path = Path(os.path.expanduser(state_folder))  # noqa: PTH111 (pathlib's version raises if there is no home)
+    return state_path / "raylrl/trusted" / hashlib.sha256(content).hexdigest()
 
 
-def refusal(place: str, found: Iterable[Hazard]) -> UsageError:
-    listed = "".join(f"  {hazard}\n" for hazard in found)
+def refusal(place: str, untrusted_hazards: Iterable[Hazard]) -> UsageError:
+    """Returns the error that lists the hazards of the untrusted run in `place`, and says how to trust that run."""
+    listing = "".join(f"  {hazard}\n" for hazard in untrusted_hazards)
     return UsageError(
-        f"There is no record here that you made or trust the run in {place}. By its settings:\n{listed}"
+        f"There is no record here that you made or trust the run in {place}. By its settings:\n{listing}"
         f"Nothing has run. If you trust it, say so once: raylrl trust {shlex.quote(place)}\n"
         "Or give each of these settings yourself."
     )
 
 
 def hazards(tree: Tree, schema: type[BaseModel] = Settings, sources: SourceTypes | None = None) -> list[Hazard]:
-    """Those that the settings' types show. `Settings.named_functions` may list further functions."""
-    found = []
+    """Returns the hazards among the settings in `tree`, as far as the settings' types show them.
+
+    `schema` is the settings class of the task, and `sources` has that of each source of rows with a task of its own. A
+    task may find further functions in settings that are plain text, and `Settings.named_functions` lists those.
+    """
+    all_hazards = []
     for leaf in leaves(tree, schema, sources):
-        if effect := _effect(leaf):
-            found.append(Hazard(leaf.key, str(leaf.value), effect))
-    if isinstance(tree.get("models"), dict):
-        for name, model in tree["models"].items():
-            found += _options_for_libraries(name, model)
-    return found
+        effect = _effect_of(leaf)
+        if effect:
+            all_hazards.append(Hazard(leaf.key, str(leaf.value), effect))
+    models = tree.get("models")
+    if isinstance(models, dict):
+        for name, model in models.items():
+            all_hazards.extend(_hazards_for_libraries(name, model))
+    return all_hazards
 
 
-def _options_for_libraries(name: str, model: Any) -> Iterator[Hazard]:
-    """They are passed on unchecked, so each is taken whole, whatever it holds."""
-    for table in (("engine_kwargs",), ("learner", "deepspeed")):
-        options = value_at(model, table)
+def likely_hazards(tree: Tree) -> list[Hazard]:
+    """Returns the `hazards`, and also each plain text that looks like the name of a function.
+
+    This serves where the task may not be loaded, and so cannot say which of its settings name functions.
+    """
+    all_hazards = hazards(tree)
+    for leaf in leaves(tree, Settings):
+        if leaf.kind is not None or not isinstance(leaf.value, str):
+            continue
+        for part in leaf.value.split(","):
+            text = part.strip()
+            if LIKE_A_FUNCTION.fullmatch(text):
+                all_hazards.append(Hazard(leaf.key, text, RUNS_A_FUNCTION))
+    return all_hazards
+
+
+def _hazards_for_libraries(name: str, model: Any) -> Iterator[Hazard]:
+    """Yields a hazard for each option that the named model passes on to a library, whatever the option holds."""
+    for table_path in TABLES_FOR_LIBRARIES:
+        options = value_at(model, table_path)
         if not isinstance(options, dict):
             continue
         for option, value in options.items():
-            if value and option not in ONLY_SIZES:
-                key = ".".join(["models", name, *table, str(option)])
+            if value and option not in HARMLESS_OPTIONS:
+                key = ".".join(["models", name, *table_path, str(option)])
                 yield Hazard(key, str(value), "goes to a library that may run code by it")
     if value_at(model, ("engine_kwargs", "trust_remote_code")) and model.get("path"):
         yield Hazard(f"models.{name}.path", str(model["path"]), "has its own code run, by trust_remote_code")
 
 
-def likely_hazards(tree: Tree) -> list[Hazard]:
-    """For a list to show where the task may not be loaded, and so cannot say which of its settings are functions."""
-    found = hazards(tree)
-    for leaf in leaves(tree, Settings):
-        if leaf.kind is None and isinstance(leaf.value, str):
-            for part in map(str.strip, leaf.value.split(",")):
-                if LIKE_A_FUNCTION.fullmatch(part):
-                    found.append(Hazard(leaf.key, part, RUNS_A_FUNCTION))
-    return found
-
-
-def _effect(leaf: Leaf) -> str | None:
-    name = leaf.path[-1]
+def _effect_of(leaf: Leaf) -> str | None:
+    """Returns what makes one setting a hazard, or None if it is harmless."""
     if not leaf.value:
         return None
+    name = leaf.path[-1]
     if leaf.kind is Kind.CODE and name == "task":
-        return None if leaf.value in task_names() else RUNS_A_TASK
+        is_installed = leaf.value in task_names()
+        return None if is_installed else RUNS_A_TASK
     if leaf.kind is Kind.CODE:
         return RUNS_A_FUNCTION
     if leaf.key == "sandbox.unconfined":
         return "lets the programs in its rows and replies reach your files"
     if name.endswith("api_key_env"):
         return "is the variable whose value is sent as a key"
-    if leaf.kind in (Kind.PLACE, Kind.ADDRESS) or is_undeclared_url(leaf):
-        return "is sent requests, with any key for it" if _names_a_server(str(leaf.value)) else None
+    may_be_address = leaf.kind in (Kind.PLACE, Kind.ADDRESS) or is_undeclared_url(leaf)
+    if may_be_address and _names_a_server(str(leaf.value)):
+        return "is sent requests, with any key for it"
     return None
 
 
 def _names_a_server(address: str) -> bool:
-    """A bucket's URL leads to its provider, unless its options name another host."""
-    scheme, is_url, rest = address.partition("://")
-    if not is_url:
+    """Returns whether an address may lead to any host.
+
+    The URL of a bucket or of the hub leads only to its provider, unless it has options, which may name another host.
+    """
+    if "://" not in address:
         return False
-    options = rest.partition("?")[2]
-    return scheme not in (*SCHEMES, "hf") or not re.fullmatch(r"(region=[\w-]+)?", options)
+    scheme, _, location = address.partition("://")
+    if scheme not in (*SCHEMES, "hf"):
+        return True
+    _path, _, options = location.partition("?")
+    return not HARMLESS_BUCKET_OPTIONS.fullmatch(options)
