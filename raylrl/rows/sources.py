@@ -63,7 +63,7 @@ class Source:
 
     @property
     def identities(self) -> np.ndarray:
-        """Returns each item's identity, a digest of what it asks. Items that no task has checked go by their columns."""
+        """Returns each item's identity, a digest of what it asks. Unchecked items go by their columns."""
         if isinstance(self.items, Items):
             return np.asarray(self.items.identities)
         return np.array([identity_of(item.row) for item in self.items], np.uint64)

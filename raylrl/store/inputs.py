@@ -154,10 +154,10 @@ def _functions_and_models_named(job: Job) -> set[str]:
 
 
 def _mentions_any(value: str, references: set[str]) -> bool:
-    """Returns whether the value, or a part of it between commas, is a reference, perhaps after a prefix like `model:`."""
+    """Returns whether the value, or a part of it between commas, is a reference, with or without a prefix."""
     for text in (value, *value.split(",")):
         stripped_text = text.strip()
-        _prefix, _, after_prefix = stripped_text.partition(":")
+        _prefix, _, after_prefix = stripped_text.partition(":")  # As in model:./folder.
         if stripped_text in references or after_prefix in references:
             return True
     return False

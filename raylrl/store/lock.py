@@ -119,7 +119,7 @@ class RunLock:
             raise RunError(f"Another run has taken over {self._place}.")
 
     def remove_if_alone(self) -> None:
-        """Removes a lock that has been given up if it is the only file, so that a run that wrote nothing leaves none."""
+        """Removes a given-up lock if it is the only file, so that a run that wrote nothing leaves none."""
         with suppress(RunError):
             if list(self._store.listing()) == [LOCK_FILE] and not self._read().token:
                 self._store.remove(LOCK_FILE)

@@ -1,7 +1,9 @@
-"""Rows as they were spelled before they had an identity. Runs of that time were split by that very spelling.
+"""Gives rows the very spelling that release 0.1.0 gave them, because runs of that release were split by that spelling.
 
-This is a frozen copy, so that those runs keep their held-out rows whatever becomes of the readers. Never improve it.
-It checks nothing, so a row that was not valid then may raise one of `NOT_READABLE_THEN`.
+This is a frozen copy of how that release named a row's columns, normalised its messages and chose the key of its
+conversation. It lets those runs keep their held-out rows, whatever becomes of today's readers. Never change what it
+returns, not even to fix a fault. It checks nothing, so a row that was not valid then may raise one of
+`NOT_READABLE_THEN`. A job is a task together with its settings.
 """
 
 import json
@@ -19,158 +21,250 @@ from raylrl.tasks.api import Task
 from raylrl.tasks.job import Job
 from raylrl.values import embedded_value
 
-ROLES = {"human": "user", "developer": "system", "observation": "tool"}
-ROLES |= {"gpt": "assistant", "model": "assistant", "chatgpt": "assistant"}
-BUILT_IN = ("prompts.environment", "prompts.task", "code.task", "gsm8k.task", "text2chart.task", "writing.task")
 NOT_READABLE_THEN = (AttributeError, IndexError, KeyError, TypeError, ValueError)
+BUILT_IN = ("prompts.environment", "prompts.task", "code.task", "gsm8k.task", "text2chart.task", "writing.task")
+"""The modules, under `raylrl.tasks`, of the built-in tasks whose treatment of rows is copied here.
+
+A task that derives from several of them is treated as the first.
+"""
+ROLE_OF_SPEAKER = {
+    "human": "user",
+    "developer": "system",
+    "observation": "tool",
+    "gpt": "assistant",
+    "model": "assistant",
+    "chatgpt": "assistant",
+}
+SEPARATORS = re.compile(r"[\s_\-\ufeff\u200b]+")
+"""White space, underscores, hyphens, and two invisible characters: the byte order mark and the zero-width space."""
+ASSISTANT_CUE = "\n\nAssistant:"
+"""What precedes each answer in a conversation that is written as one text, as in Anthropic's HH data."""
+CODE_PROMPT_COLUMNS = ("prompt", "question", "text", "messages")
 
 
 class EarlierRows:
+    """One job's task, as release 0.1.0 had it treat rows."""
+
     def __init__(self, job: Job) -> None:
-        self._job, self._task = job, job.task
-        modules = [kind.__module__ for kind in type(job.task).__mro__]
-        self._built_in = next((name for name in BUILT_IN if f"raylrl.tasks.{name}" in modules), None)
+        self._job = job
+        self._task = job.task
+        self._built_in = _built_in_module_of(job.task)
         self._has_own_ids = not self._task.conversation_id.__module__.startswith("raylrl.")
+        """Whether the user's own code defines the task's `conversation_id`."""
         self._parses_messages: bool | None = None
+        """Whether the user's `validate` replaces a row's `messages`. It is None until a row has shown that."""
 
     def with_named_columns(self, row: Row) -> Row:
-        """A row of the file, with the task's names for its columns."""
-        turns = row.get("conversations")
-        if isinstance(turns, list) and row.get("system"):
-            speakers = [turn.get("from", turn.get("role")) for turn in turns if isinstance(turn, dict)]
-            if "system" not in speakers:
-                row = row | {"conversations": [{"from": "system", "value": row["system"]}, *turns]}
-        names = _names(list(row), self._known_columns, self._job.settings.data.columns, not self._task.columns)
-        row = {ours: row[theirs] for ours, theirs in names.items()}
+        """Returns a row of the file with the task's names for its columns."""
+        row = _with_sharegpt_system_turn(row)
+        names = _file_names_by_task_name(
+            list(row), self._known_columns, self._job.settings.data.columns, keeps_file_names=not self._task.columns
+        )
+        row = {task_name: row[file_name] for task_name, file_name in names.items()}
         for name in ("id", "session_id"):
             if isinstance(row.get(name), float) and row[name].is_integer():
                 row[name] = int(row[name])
         return row
 
     def validated(self, as_read: Row | None, as_now: Row) -> Row:
-        """What the task's `validate` gave for a row. `as_read` is None for a row that was prepared."""
+        """Returns what the task's `validate` gave for a row then, or today's row if that cannot be worked out.
+
+        `as_read` is the row as `with_named_columns` gives it, or None for a row that the task has prepared. `as_now` is
+        what `validate` gives for it today.
+        """
         with suppress(*NOT_READABLE_THEN):
             if as_read is not None and self._built_in == "prompts.task":
                 return _with_prompt(as_read)
             if as_read is not None and self._built_in == "prompts.environment":
-                return _with_prompt(as_read) if as_read.keys() & {"prompt", "messages"} else as_read
+                has_prompt = "prompt" in as_read or "messages" in as_read
+                return _with_prompt(as_read) if has_prompt else as_read
             if "messages" in as_now and not self._built_in:
                 return as_now | {"messages": self._messages(as_read, as_now)}
         return as_now
 
     def first_prompts(self, row: Row) -> dict[str, list[Message]]:
-        """`row` is one that `validated` gave."""
+        """Returns each policy's first prompt for a row that `validated` gave."""
         if self._built_in == "prompts.task":
-            row = row | {"system": None}  # That column was no part of a prompt.
+            row = row | {"system": None}  # That column was no part of a prompt then.
         return self._task.first_prompts(row)
 
     def conversation_id(self, row: Row) -> str:
-        """`row` is one that `validated` gave."""
-        match None if self._has_own_ids else self._built_in:
+        """Returns the key by which a row that `validated` gave was held out or not."""
+        if self._has_own_ids:
+            return self._task.conversation_id(row)
+        match self._built_in:
             case "prompts.environment":
                 return repr(row.get("session_id", row))
             case "prompts.task" if row.get("session_id") is None:
                 return repr(row["prompt"])
             case "code.task":
-                columns = ("prompt", "question", "text", "messages")
-                return repr(_as_messages(next(row[name] for name in columns if row.get(name) is not None)))
+                prompts = (row[name] for name in CODE_PROMPT_COLUMNS if row.get(name) is not None)
+                return repr(_as_messages(next(prompts)))
             case "gsm8k.task":
                 return str(row["question"])
             case "text2chart.task":
                 return str(row["description"])
             case "writing.task":
-                return str(cast(Any, self._task).source(row))
+                writing_task = cast(Any, self._task)
+                return str(writing_task.source(row))  # This is the text that the policy is to write about.
         return self._task.conversation_id(row)
 
     @cached_property
     def _known_columns(self) -> dict[str, str]:
-        known = {"messages": "messages", "conversations": "messages", "id": "id", "sessionid": "session_id"}
-        return known | {_plain(name): name for name in self._task.columns}
+        """Returns the task's name for each column that it knows, by that column's `_plain` name."""
+        common_columns = {"messages": "messages", "conversations": "messages", "id": "id", "sessionid": "session_id"}
+        return common_columns | {_plain(name): name for name in self._task.columns}
 
     def _messages(self, as_read: Row | None, as_now: Row) -> Any:
+        """Returns the `messages` that a task which is not among `BUILT_IN` had in a validated row then."""
         if as_read is None or "messages" not in as_read:
             return _as_messages(as_now["messages"])
         if type(self._task).validate is Task.validate:
             return _as_messages(as_read["messages"])
-        if self._parses_messages is None:  # A new task is asked, as a user's may remember the rows that it has seen.
-            validated = self._job.spec.build().validate(dict(as_read))
-            self._parses_messages = validated["messages"] is not as_read["messages"]
+        if self._parses_messages is None:
+            # A new instance of the task is asked, as a user's task may remember the rows that it has seen.
+            validated_row = self._job.spec.build().validate(dict(as_read))
+            self._parses_messages = validated_row["messages"] is not as_read["messages"]
         if isinstance(as_now["messages"], str):
             return as_now["messages"]
         if not self._parses_messages:
             return as_read["messages"]
-        from_file, from_task = _as_messages(as_read["messages"]), _as_messages(as_now["messages"])
-        from_column = {"role": "system", "content": as_read.get("system")}
-        if from_task[0] == from_column != from_file[0]:
+
+        from_file = _as_messages(as_read["messages"])
+        from_task = _as_messages(as_now["messages"])
+        # Today's readers put the row's `system` column before its messages, which that release did not.
+        from_system_column = {"role": "system", "content": as_read.get("system")}
+        if from_task[0] == from_system_column and from_file[0] != from_system_column:
             from_task = from_task[1:]
-        is_unedited = [message["content"] for message in from_file] == [message["content"] for message in from_task]
-        return from_file if is_unedited else from_task
+        # If the task has left the texts alone, it had the file's own spelling of the messages.
+        if _contents_of(from_file) == _contents_of(from_task):
+            return from_file
+        return from_task
+
+
+def _built_in_module_of(task: Task) -> str | None:
+    """Returns the first of `BUILT_IN` that defines the task's class or one of its base classes, if any does."""
+    modules = [task_class.__module__ for task_class in type(task).__mro__]
+    for name in BUILT_IN:
+        if f"raylrl.tasks.{name}" in modules:
+            return name
+    return None
+
+
+def _contents_of(messages: list[Message]) -> list[Any]:
+    return [message["content"] for message in messages]
 
 
 def _plain(name: str) -> str:
-    return re.sub(r"[\s_\-\ufeff\u200b]+", "", name).casefold()
+    """Returns a column's name without its separators and letter case, so `Session ID` gives `sessionid`."""
+    return SEPARATORS.sub("", name).casefold()
 
 
-def _names(
-    columns: Sequence[str], known: Mapping[str, str], asked: Mapping[str, str], keeps_originals: bool
+def _with_sharegpt_system_turn(row: Row) -> Row:
+    """Returns a ShareGPT row with its `system` column as its first turn, unless it has a system turn already."""
+    turns = row.get("conversations")
+    if not isinstance(turns, list) or not row.get("system"):
+        return row
+    speakers = [turn.get("from", turn.get("role")) for turn in turns if isinstance(turn, dict)]
+    if "system" in speakers:
+        return row
+    return row | {"conversations": [{"from": "system", "value": row["system"]}, *turns]}
+
+
+def _file_names_by_task_name(
+    file_names: Sequence[str], known: Mapping[str, str], asked: Mapping[str, str], *, keeps_file_names: bool
 ) -> dict[str, str]:
-    """The file's name for each of the task's."""
-    by_plain_name = {_plain(name): name for name in reversed(columns)}
-    mapped = {ours: theirs if theirs in columns else by_plain_name[_plain(theirs)] for ours, theirs in asked.items()}
-    found = {}
-    for name in columns:
-        if name in mapped.values():
+    """Returns, for each column that the task gets, the file's name for that column.
+
+    `known` has the task's names by their `_plain` forms, and `asked` is the setting `data.columns`. With
+    `keeps_file_names`, a column that is renamed is given under the file's name too.
+    """
+    # The names are reversed so that the first wins if two have the same plain form.
+    file_names_by_plain_name = {_plain(name): name for name in reversed(file_names)}
+    mapped_names = {}
+    for task_name, asked_name in asked.items():
+        if asked_name in file_names:
+            mapped_names[task_name] = asked_name
+        else:
+            mapped_names[task_name] = file_names_by_plain_name[_plain(asked_name)]
+    other_names = {}
+    for file_name in file_names:
+        if file_name in mapped_names.values():
             continue
-        ours = known.get(_plain(name), name.strip())
-        found[name if ours in columns else ours] = name
-        if keeps_originals:
-            found.setdefault(name.strip(), name)
-    return found | mapped
+        task_name = known.get(_plain(file_name), file_name.strip())
+        if task_name in file_names:  # A column that has exactly that name keeps it.
+            task_name = file_name
+        other_names[task_name] = file_name
+        if keeps_file_names:
+            other_names.setdefault(file_name.strip(), file_name)
+    return other_names | mapped_names
 
 
 def _with_prompt(row: Row) -> Row:
+    """Returns the row as the `prompts` task validated it: with a `prompt`, and any closing answer as `completion`."""
     row = dict(row)
-    for column in ("reward_model", "extra_info"):
+    for column in ("reward_model", "extra_info"):  # These columns of verl's format may be JSON text.
         if isinstance(row.get(column), str) and row[column].lstrip().startswith("{"):
             with suppress(ValueError):
                 row[column] = json.loads(row[column])
-    conversation = row["messages"] if row.get("messages") is not None else row.get("conversations")
+    conversation = row.get("messages")
+    if conversation is None:
+        conversation = row.get("conversations")
     if row.get("prompt") is None and not conversation:
-        row |= _with_common_prompt(row["chosen"], row["rejected"])
+        row |= _split_off_common_prompt(row["chosen"], row["rejected"])
+
     if row.get("prompt") is not None:
         messages = _as_messages(row["prompt"])
-        is_text = messages == [{"role": "user", "content": row["prompt"]}]
-        return row if is_text else row | {"prompt": messages}
-    messages = _as_messages(conversation, reasoning=True)
+        is_plain_text = messages == [{"role": "user", "content": row["prompt"]}]
+        return row if is_plain_text else row | {"prompt": messages}
+
+    messages = _as_messages(conversation, keeps_reasoning=True)
     while messages[-1]["role"] == "assistant":
         answer = messages.pop()
-        row["completion"] = row.get("completion") or [answer]
+        if not row.get("completion"):
+            row["completion"] = [answer]
     return row | {"prompt": _as_messages(messages)}
 
 
-def _with_common_prompt(chosen: Any, rejected: Any) -> Row:
-    if isinstance(chosen, str) and isinstance(rejected, str) and not embedded_value(chosen):
-        prompt, cue, _ = os.path.commonprefix([chosen, rejected]).rpartition("\n\nAssistant:")
-        start = len(prompt + cue)
-        return {"prompt": prompt + cue, "chosen": chosen[start:].strip(), "rejected": rejected[start:].strip()}
-    first, second = _as_messages(chosen, reasoning=True), _as_messages(rejected, reasoning=True)
-    shared = 0
-    while shared < min(len(first), len(second)) - 1 and first[shared] == second[shared]:
-        shared += 1
-    return {"prompt": first[:shared], "chosen": first[shared:], "rejected": second[shared:]}
+def _split_off_common_prompt(chosen: Any, rejected: Any) -> Row:
+    """Returns the `prompt` with which both conversations begin, and the `chosen` and `rejected` remainders."""
+    are_plain_texts = isinstance(chosen, str) and isinstance(rejected, str) and not embedded_value(chosen)
+    if are_plain_texts:
+        before_cue, cue, _ = os.path.commonprefix([chosen, rejected]).rpartition(ASSISTANT_CUE)
+        prompt = before_cue + cue
+        return {"prompt": prompt, "chosen": chosen[len(prompt) :].strip(), "rejected": rejected[len(prompt) :].strip()}
+    chosen_messages = _as_messages(chosen, keeps_reasoning=True)
+    rejected_messages = _as_messages(rejected, keeps_reasoning=True)
+    most_shared = min(len(chosen_messages), len(rejected_messages)) - 1  # Each side keeps at least its last message.
+    shared_count = 0
+    while shared_count < most_shared and chosen_messages[shared_count] == rejected_messages[shared_count]:
+        shared_count += 1
+    return {
+        "prompt": chosen_messages[:shared_count],
+        "chosen": chosen_messages[shared_count:],
+        "rejected": rejected_messages[shared_count:],
+    }
 
 
-def _as_messages(conversation: Any, *, reasoning: bool = False) -> list[Message]:
+def _as_messages(conversation: Any, *, keeps_reasoning: bool = False) -> list[Message]:
+    """Returns the normalised messages of a list of turns, of such a list written as text, or of one plain text."""
     if isinstance(conversation, str):
         turns = embedded_value(conversation)
-        if not (turns and isinstance(turns, list) and all(map(_names_a_speaker, turns))):
+        if not turns or not isinstance(turns, list) or not all(_names_a_speaker(turn) for turn in turns):
             return [{"role": "user", "content": conversation}]
         conversation = turns
-    messages = [_as_message(message, number, reasoning) for number, message in enumerate(conversation, 1)]
-    names = {call["id"]: call["function"]["name"] for message in messages for call in message.get("tool_calls", [])}
+    messages = []
+    for number, turn in enumerate(conversation, start=1):
+        messages.append(_as_message(turn, number, keeps_reasoning))
+
+    # A tool's result that lacks the tool's name gets it from the call that it answers.
+    tool_names_by_call_id = {}
     for message in messages:
-        if message.get("tool_call_id") in names:
-            message.setdefault("name", names[message["tool_call_id"]])
+        for call in message.get("tool_calls", []):
+            tool_names_by_call_id[call["id"]] = call["function"]["name"]
+    for message in messages:
+        if message.get("tool_call_id") in tool_names_by_call_id:
+            message.setdefault("name", tool_names_by_call_id[message["tool_call_id"]])
     return messages
 
 
@@ -178,33 +272,43 @@ def _names_a_speaker(turn: Any) -> bool:
     return isinstance(turn, dict) and any(key.strip().lower() in ("role", "from") for key in turn)
 
 
-def _as_message(given: dict[str, Any], number: int, reasoning: bool) -> Message:
-    if "role" not in given or "content" not in given:
-        given = {str(key).strip().lower(): value for key, value in given.items()}
-    speaker = unicodedata.normalize("NFKC", str(given.get("role", given.get("from")))).strip().lower()
-    role = ROLES.get(speaker, speaker)
-    content = given.get("content", given.get("value"))
+def _as_message(turn: dict[str, Any], number: int, keeps_reasoning: bool) -> Message:
+    """Returns one normalised message. `number` counts the turns from 1. The order of the keys is part of the result."""
+    if "role" not in turn or "content" not in turn:
+        turn = {str(key).strip().lower(): value for key, value in turn.items()}
+    speaker = unicodedata.normalize("NFKC", str(turn.get("role", turn.get("from")))).strip().lower()
+    role = ROLE_OF_SPEAKER.get(speaker, speaker)
+    content = turn.get("content", turn.get("value"))
     if isinstance(content, list):
         content = "".join(part["text"] for part in content)
     message = {"role": role, "content": content or ""}
-    kept = {"tool": ["name", "tool_call_id"], "tools": ["tools"]}
-    if reasoning:
-        kept["assistant"] = ["reasoning_content"]
-    for key in kept.get(role, []):
-        if isinstance(given.get(key), list if key == "tools" else str):
-            message[key] = given[key]
+
+    if role == "tool":
+        for key in ("name", "tool_call_id"):
+            if isinstance(turn.get(key), str):
+                message[key] = turn[key]
+    if role == "tools" and isinstance(turn.get("tools"), list):
+        message["tools"] = turn["tools"]
+    if role == "assistant" and keeps_reasoning and isinstance(turn.get("reasoning_content"), str):
+        message["reasoning_content"] = turn["reasoning_content"]
     for key in ("chat_template_kwargs", "is_templated"):
-        if given.get(key):
-            message[key] = given[key]
-    if role == "assistant" and (calls := given.get("tool_calls")):
-        message["tool_calls"] = [_as_call(call, number) for call in (calls if isinstance(calls, list) else [calls])]
+        if turn.get(key):
+            message[key] = turn[key]
+
+    calls = turn.get("tool_calls")
+    if role == "assistant" and calls:
+        if not isinstance(calls, list):
+            calls = [calls]
+        message["tool_calls"] = [_as_call(call, number) for call in calls]
     return message
 
 
-def _as_call(call: dict[str, Any], number: int) -> dict[str, Any]:
+def _as_call(call: dict[str, Any], turn_number: int) -> dict[str, Any]:
+    """Returns one normalised tool call. A call without an id gets one from the number of its turn."""
     function = call.get("function", call)
     arguments = function.get("arguments") or {}
     if isinstance(arguments, str):
         arguments = json.loads(arguments)
-    called = {"name": str(function["name"]), "arguments": dict(arguments)}
-    return {"id": str(call.get("id") or f"call{number:05}"), "type": "function", "function": called}
+    normalised_function = {"name": str(function["name"]), "arguments": dict(arguments)}
+    call_id = str(call.get("id") or f"call{turn_number:05}")
+    return {"id": call_id, "type": "function", "function": normalised_function}
