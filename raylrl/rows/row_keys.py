@@ -1,4 +1,11 @@
-"""The two numbers that a split needs of each row: its identity, and the rank of its conversation."""
+"""Computes the two numbers that the split into training and evaluation needs of each row.
+
+A row's identity is a digest of what the row asks. No identity may be both trained on and held out. A row's rank is a
+hash of the conversation that it belongs to, and the rows with the lowest ranks are held out. A source is one file,
+folder or data set of rows, and a job is a task with its settings.
+
+A run that resumes must find the same split again, so no release may change these numbers.
+"""
 
 from array import array
 from collections.abc import Iterable, Sequence
@@ -7,87 +14,129 @@ import numpy as np
 
 from raylrl.data.identity import identity_as_hex, identity_of, opening_of
 from raylrl.data.items import StoredRow
+from raylrl.data.sequences import UINT64
 from raylrl.data.split_rule import rank_of
 from raylrl.records import Row
 from raylrl.tasks.api import Task, without_ids
 from raylrl.tasks.job import Job
 
-MOST_ALIKE = 8  # What more rows than this have in common, such as a greeting or worked examples, is no question.
-MOST_SHARE_OF_A_PROMPT = 0.25
-MOST_SHARE_OF_A_START = 0.05  # Without a prompt, as in an environment, equal columns need not give an equal question.
+MOST_ALIKE = 8
+"""What more rows than this have in common, such as a greeting or some worked examples, is not their question."""
+# The largest share of a source that one identity may have before its rows are told apart by their columns. It is lower
+# for rows without a prompt, as in an environment, where equal columns need not lead to an equal question.
+MAX_SHARE_WITH_PROMPTS = 0.25
+MAX_SHARE_WITHOUT_PROMPTS = 0.05
 
 
 def row_identity(job: Job, row: Row) -> int:
+    """Returns the identity of what the job's task says that the row asks."""
     return identity_of(job.task.asked_in(row), job.settings.system_prompt)
 
 
-def told_apart(identities: "array[int]", rows: Sequence[StoredRow], *, has_prompts: bool) -> "array[int]":
-    """Rows whose identity a large share of their source has, as where a game hides a word, go by their columns.
+def told_apart(identities: "array[int]", rows: Sequence[StoredRow], *, has_prompts: bool) -> "array[int] | None":
+    """Returns new identities if a large share of a source's rows have the same one, and otherwise None.
 
-    To hold all of them out, or none, would be no sample of the source. Returns `identities` itself if there are none.
+    In a game that hides a word, for example, every row has the same prompt. To hold all of them out, or none, would be
+    no sample of the source. So such rows get identities that are made from their columns, and other rows keep theirs.
     """
-    most_share = MOST_SHARE_OF_A_PROMPT if has_prompts else MOST_SHARE_OF_A_START
-    distinct, counts = np.unique(identities, return_counts=True)
-    common = distinct[counts > max(MOST_ALIKE, most_share * len(identities))]
-    final = array("Q", identities) if len(common) else identities
-    for identity in common:
-        places = np.flatnonzero(np.asarray(identities) == identity).tolist()
-        by_columns = [identity_of(without_ids(rows[place][3])) for place in places]
-        is_each_its_own = not has_prompts or len(distinct) == 1 or rows[places[0]][3].get("session_id") is not None
-        if len(set(by_columns)) == 1 and is_each_its_own:  # Then even a row's ids count.
-            by_columns = [identity_of(rows[place][3]) for place in places]
+    max_share = MAX_SHARE_WITH_PROMPTS if has_prompts else MAX_SHARE_WITHOUT_PROMPTS
+    distinct_identities, row_counts = np.unique(identities, return_counts=True)
+    common_identities = distinct_identities[row_counts > max(MOST_ALIKE, max_share * len(identities))]
+    if len(common_identities) == 0:
+        return None
+    new_identities = array(UINT64, identities)
+    for common_identity in common_identities:
+        indices = np.flatnonzero(np.asarray(identities) == common_identity).tolist()
+        by_columns = [identity_of(without_ids(_row_in(rows[index]))) for index in indices]
+        # Rows that differ only in their ids are normally copies. But they are meant as separate rows if they have no
+        # prompt, if they make up the whole source, or if they name their sessions.
+        has_session_id = _row_in(rows[indices[0]]).get("session_id") is not None
+        do_ids_count = not has_prompts or len(distinct_identities) == 1 or has_session_id
+        if len(set(by_columns)) == 1 and do_ids_count:
+            by_columns = [identity_of(_row_in(rows[index])) for index in indices]
         if len(set(by_columns)) > 1:
-            for place, own in zip(places, by_columns, strict=True):
-                final[place] = own
-    return final
+            for index, identity in zip(indices, by_columns, strict=True):
+                new_identities[index] = identity
+    return new_identities
+
+
+def _row_in(stored_row: StoredRow) -> Row:
+    _file, _unit, _number, row, _row_id = stored_row
+    return row
 
 
 def possible_identities(job: Job, rows: Iterable[Row]) -> np.ndarray:
-    """Each identity that these rows could have in another source, where they may or may not be `told_apart`."""
-    found = array("Q")
+    """Returns the three identities that each row could have in another source, whether told apart there or not."""
+    identities = array(UINT64)
     for row in rows:
-        found.extend([row_identity(job, row), identity_of(without_ids(row)), identity_of(row)])
-    return np.asarray(found)
+        identities.extend([row_identity(job, row), identity_of(without_ids(row)), identity_of(row)])
+    return np.asarray(identities)
 
 
 def conversation_rank(task: Task, row: Row) -> tuple[int, bool]:
-    """The row's `rank_of`, and whether the task or the row named its conversation.
+    """Returns the rank of the row's conversation, and whether the task or the row has named that conversation.
 
-    If neither did, rows that open with the same question have one rank, whatever their system messages and later turns.
-    No setting has a part in it, so an edited instruction moves no row.
+    If neither has, rows that open with the same question have the same rank, whatever their system messages and later
+    turns. No setting affects the rank, so an edited instruction moves no row to the other side.
     """
-    if row.get("session_id") is not None or type(task).conversation_id is not Task.conversation_id:
+    task_names_conversations = type(task).conversation_id is not Task.conversation_id
+    if row.get("session_id") is not None or task_names_conversations:
         return rank_of(task.conversation_id(row), seed=None), True
-    asked = row.get("messages") if type(task).asked_in is Task.asked_in else task.asked_in(row)
-    opening = opening_of(asked) or identity_as_hex(identity_of(without_ids(row)))
-    return rank_of(opening, seed=None), False
+    # The default `asked_in` gives the row's prompt, which settings may shape. So the row's own messages are read.
+    has_default_asked_in = type(task).asked_in is Task.asked_in
+    asked = row.get("messages") if has_default_asked_in else task.asked_in(row)
+    conversation_key = opening_of(asked)
+    if not conversation_key:
+        conversation_key = identity_as_hex(identity_of(without_ids(row)))
+    return rank_of(conversation_key, seed=None), False
 
 
 def hold_out_ranks(ranks: "array[int]", is_named: Sequence[int], identities: "array[int]") -> "array[int]":
-    """From each row's `conversation_rank`. Rows with an opening that too many share are each ranked by identity."""
-    is_unnamed = ~np.array(is_named, bool)
-    places = np.flatnonzero(is_unnamed)
-    openings, asked = np.asarray(ranks)[places], np.asarray(identities)[places]
-    _, first_places = np.unique(asked, return_index=True)
-    distinct_openings, sharers = np.unique(openings[first_places], return_counts=True)
-    is_common = (sharers > MOST_ALIKE) | ((sharers > 1) & (sharers == len(first_places)))
-    final = array("Q", ranks)
-    for place in places[np.isin(openings, distinct_openings[is_common])]:
-        final[place] = rank_of(identity_as_hex(identities[place]), seed=None)
-    _rank_alike(np.asarray(final), is_unnamed, np.asarray(identities))
-    return final
+    """Returns the rank by which each of a source's rows is held out or not.
 
-
-def _rank_alike(ranks: np.ndarray, is_unnamed: np.ndarray, identities: np.ndarray) -> None:
-    """Gives one rank to the rows that ask the same, in place. The rows of a longer named conversation keep theirs.
-
-    Otherwise a held-out row's many duplicates could be neither trained on nor evaluated.
+    `ranks` and `is_named` have the two results of `conversation_rank` for each row. Those ranks are corrected in two
+    ways that depend on the whole source: a common opening names no conversation, and duplicates get the same rank.
     """
-    _, group_of, sizes = np.unique(ranks, return_inverse=True, return_counts=True)
-    places = np.flatnonzero(is_unnamed | (sizes[group_of] == 1))
-    places = places[np.lexsort((ranks[places], identities[places]))]
-    _, starts, counts = np.unique(identities[places], return_index=True, return_counts=True)
-    differs = ranks[places[starts]] != ranks[places[starts + counts - 1]]
-    for start, count in zip(starts[differs], counts[differs], strict=True):
-        # The lowest rank stands for them all. It is hashed again, as the lowest of many would be held out too often.
-        ranks[places[start : start + count]] = rank_of(str(ranks[places[start]]), seed=None)
+    is_unnamed = ~np.array(is_named, bool)
+    final_ranks = array(UINT64, ranks)
+    for index in _rows_with_common_opening(np.asarray(ranks), is_unnamed, np.asarray(identities)):
+        final_ranks[index] = rank_of(identity_as_hex(identities[index]), seed=None)
+    _give_duplicates_one_rank(np.asarray(final_ranks), is_unnamed, np.asarray(identities))  # The view shares memory.
+    return final_ranks
+
+
+def _rows_with_common_opening(ranks: np.ndarray, is_unnamed: np.ndarray, identities: np.ndarray) -> np.ndarray:
+    """Returns the indices of the unnamed rows whose opening many different questions share, as they would a greeting.
+
+    The rank of an unnamed row is a hash of its opening, and so stands for that here. All shapes: [rows].
+    """
+    unnamed_indices = np.flatnonzero(is_unnamed)
+    openings = ranks[unnamed_indices]
+    _, first_row_of_question = np.unique(identities[unnamed_indices], return_index=True)
+    distinct_openings, question_counts = np.unique(openings[first_row_of_question], return_counts=True)
+    is_shared_by_many = question_counts > MOST_ALIKE
+    is_shared_by_all = (question_counts > 1) & (question_counts == len(first_row_of_question))
+    common_openings = distinct_openings[is_shared_by_many | is_shared_by_all]
+    return unnamed_indices[np.isin(openings, common_openings)]
+
+
+def _give_duplicates_one_rank(ranks: np.ndarray, is_unnamed: np.ndarray, identities: np.ndarray) -> None:
+    """Changes `ranks` in place, so that rows with the same identity have the same rank. All shapes: [rows].
+
+    Otherwise the many duplicates of a held-out row could be neither trained on nor evaluated. The rows of a named
+    conversation that has several rows keep their rank, as they must stay together.
+    """
+    _, conversation_of_row, rows_in_conversation = np.unique(ranks, return_inverse=True, return_counts=True)
+    is_alone = rows_in_conversation[conversation_of_row] == 1
+    movable = np.flatnonzero(is_unnamed | is_alone)
+    # Sorted by identity and then by rank, each group of duplicates lies together, from its lowest rank to its highest.
+    movable = movable[np.lexsort((ranks[movable], identities[movable]))]
+    _, group_starts, group_sizes = np.unique(identities[movable], return_index=True, return_counts=True)
+    lowest_ranks = ranks[movable[group_starts]]
+    highest_ranks = ranks[movable[group_starts + group_sizes - 1]]
+    has_several_ranks = lowest_ranks != highest_ranks
+    for start, size in zip(group_starts[has_several_ranks], group_sizes[has_several_ranks], strict=True):
+        duplicates = movable[start : start + size]
+        lowest_rank = ranks[duplicates[0]]
+        # The lowest rank stands for the group. It is hashed again, as the lowest of many would be held out too often.
+        ranks[duplicates] = rank_of(str(lowest_rank), seed=None)

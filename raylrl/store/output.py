@@ -1,4 +1,8 @@
-"""Where a run's files go: a folder that all nodes share, or a bucket, with a local copy for the driver's own files."""
+"""Where a run's files go: a folder that all nodes share, or a bucket.
+
+The driver is the process that commands the run, and writes its settings and logs. For a bucket, the driver writes those
+in a local folder, which a `Mirror` uploads. Learners write their weights straight to the destination.
+"""
 
 import contextlib
 import os
@@ -7,95 +11,124 @@ import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from raylrl.cluster.jobs import model_credentials, why_it_would_vanish
+from raylrl.cluster.jobs import why_it_would_vanish
 from raylrl.cluster.nodes import live_nodes
-from raylrl.cluster.waiting import gather_or_cancel, with_deadline
 from raylrl.config.settings import Settings
 from raylrl.errors import UsageError
-from raylrl.filesystem import PROBE_PREFIX, Store, is_url, join_path, parent_of, storage_errors
+from raylrl.filesystem import PROBE_PREFIX, Store, is_url, join_path, storage_errors
 from raylrl.models.files import cache_folder
 from raylrl.store.checkpoint_store import CheckpointStore
 from raylrl.store.checkpoints import RunState
 from raylrl.store.folder import METRICS, PAGE, PAIRS, TIMELINE, WANDB_STATE, RunFolder
 from raylrl.store.lock import LOCK_FILE
 from raylrl.store.mirror import Mirror
+from raylrl.store.node_check import first_fault_on_nodes
 from raylrl.store.rollback import cut_metrics, remove_later_files
 
-SHARE_IT = "Set output, or RAYLRL_STORAGE, to a folder that all nodes share, or to an s3:// or gs:// URL."
+DEFAULT_STORAGE = "~/raylrl-runs"
+ADVICE_TO_SHARE = "Set output, or RAYLRL_STORAGE, to a folder that all nodes share, or to an s3:// or gs:// URL."
+# What a run that resumes from a bucket needs in its local folder, because it reads these or appends to them.
+FILES_NEEDED_LOCALLY = (METRICS, TIMELINE, PAIRS, WANDB_STATE)
+FOLDERS_NEEDED_LOCALLY = ("rows", "verdicts")
 
 
 class Output:
-    """Making one checks the place, and leaves nothing there. It must be empty, or hold a run to resume."""
+    """The place of one run's files. Making an `Output` checks that place, and leaves nothing there."""
 
     def __init__(self, settings: Settings, task_name: str, *, may_resume: bool = False) -> None:
-        storage = os.environ.get("RAYLRL_STORAGE") or "~/raylrl-runs"
-        stamp = f"{task_name}-{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(2).hex()}"
-        asked = settings.output or join_path(storage, stamp)
-        self.settings, self._bucket = settings, Store(asked) if is_url(asked) else None
-        self._mirror: Mirror | None = None
-        self._nodes_checked: set[str | None] = set()
-        if self._bucket:
-            self.destination, self.local_folder = asked, cache_folder("runs") / stamp
-        else:
-            self.local_folder = lasting_path(asked)
-            self.destination = str(self.local_folder)
+        """Raises unless the place is new or empty, or holds a run and `may_resume` is set.
+
+        Without the setting `output`, the run gets a new folder that is named for its task and the time.
+        """
+        self.settings = settings
+        unique_name = f"{task_name}-{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(2).hex()}"
+        storage = os.environ.get("RAYLRL_STORAGE") or DEFAULT_STORAGE
+        place = settings.output or join_path(storage, unique_name)
+
+        self._bucket = Store(place) if is_url(place) else None
+        self.local_folder = cache_folder("runs") / unique_name if self._bucket else lasting_path(place)
+        """The folder in which the driver writes."""
+        self.destination = place if self._bucket else str(self.local_folder)
+        """The path or URL at which the run's files end up."""
         self.store: Store = self._bucket or Store(self.local_folder)
-        self.stores = [Store(self.local_folder), *filter(None, [self._bucket])]
-        """Where a file of this run may lie, the nearest first."""
+        """The files at the destination."""
+        self.stores = [Store(self.local_folder)]
+        """Every store in which a file of this run may lie, the nearest first."""
+        if self._bucket:
+            self.stores.append(self._bucket)
+
         self.may_write: Callable[[], bool] = lambda: True
-        """False once another run has taken the output over."""
+        """Returns False once another run has taken the output over."""
         self.rollbacks = 0
-        if self.local_folder.is_file() or (self.store.listing() and not (may_resume and self._holds_a_run())):
-            what = "neither an empty folder nor a run of raylrl" if may_resume else "not an empty folder"
-            raise UsageError(f"output={asked} already exists and is {what}. Choose another.")
+        """How often the logs have been cut back. A reader that follows them starts again when this changes."""
+        self._mirror: Mirror | None = None
+        self._checked_node_ids: set[str | None] = set()
+
+        self._check_is_free(place, may_resume)
         if self._bucket:
             self._bucket.check_writable()
 
+    def _check_is_free(self, place: str, may_resume: bool) -> None:
+        if not self.local_folder.is_file():
+            is_empty = not self.store.listing()
+            if is_empty or (may_resume and self._holds_a_run()):
+                return
+        what_it_is = "neither an empty folder nor a run of raylrl" if may_resume else "not an empty folder"
+        raise UsageError(f"output={place} already exists and is {what_it_is}. Choose another.")
+
     def _holds_a_run(self) -> bool:
-        return any(LOCK_FILE in it for it in self.store.listing()) or bool(CheckpointStore(self.destination).names())
+        # The lock's name is searched for within each name, as a run may have died while it wrote a temporary copy.
+        has_lock_file = any(LOCK_FILE in name for name in self.store.listing())
+        return has_lock_file or bool(CheckpointStore(self.destination).names())
 
     async def check_seen_by_all_nodes(self) -> None:
-        """Raises unless every node can use the output, as a model must not go to a disk that ends with its node."""
+        """Raises unless every node that can run an actor can use the output. Each node is checked only once."""
         import ray
 
-        self._nodes_checked.add(ray.get_runtime_context().get_node_id())
-        nodes = [it for it in live_nodes() if it.id not in self._nodes_checked and it.resources.get("CPU")]
-        if not nodes:
+        driver_node_id = ray.get_runtime_context().get_node_id()
+        self._checked_node_ids.add(driver_node_id)
+        new_node_ids = []
+        for node in live_nodes():
+            if node.id not in self._checked_node_ids and node.resources.get("CPU"):
+                new_node_ids.append(node.id)
+        if not new_node_ids:
             return
         with self._probe() as probe:
-            asked = [_ask(it.id, probe, model_credentials(self.settings)) for it in nodes]
-            timeout_s, role = self.settings.timeouts.start_s, "A node's check of output"
-            faults = await with_deadline(timeout_s, gather_or_cancel(asked), role=role, setting="timeouts.start_s")
-        if fault := next(filter(None, faults), None):
-            raise UsageError(f"Not every node can use {self.destination}: {fault} {SHARE_IT}")
-        self._nodes_checked.update(it.id for it in nodes)
+            fault = await first_fault_on_nodes(new_node_ids, probe, self.settings)
+        if fault:
+            raise UsageError(f"Not every node can use {self.destination}: {fault} {ADVICE_TO_SHARE}")
+        self._checked_node_ids.update(new_node_ids)
 
     @contextlib.contextmanager
     def mirrored(self, may_write: Callable[[], bool] = lambda: True) -> Iterator[None]:
-        """If the output is a bucket, it follows the local folder in the background for as long as this lasts."""
+        """Keeps the bucket, if the output is one, in step with the local folder for as long as the context lasts."""
         self.may_write = may_write
-        if self._bucket:
-            self._mirror = Mirror(self._bucket, self.local_folder, may_write)
-            kept = (f"{folder}/{it}" for folder in ("rows", "verdicts") for it in self._bucket.sizes(folder))
-            self._mirror.fetch(METRICS, TIMELINE, PAIRS, WANDB_STATE, *kept)
-        with self._mirror.uploading() if self._mirror else contextlib.nullcontext():
+        if not self._bucket:
+            yield
+            return
+        self._mirror = Mirror(self._bucket, self.local_folder, may_write)
+        needed_files = list(FILES_NEEDED_LOCALLY)
+        for folder in FOLDERS_NEEDED_LOCALLY:
+            needed_files.extend(f"{folder}/{name}" for name in self._bucket.sizes(folder))
+        self._mirror.fetch(*needed_files)
+        with self._mirror.uploading():
             yield
 
     def begin_last_upload(self) -> None:
+        """Starts to upload all that the bucket lacks, without waiting. A run that is told to stop calls this early."""
         if self._mirror:
             self._mirror.begin_last_upload()
 
     def flush(self, folder: RunFolder) -> None:
-        """Makes the driver's files outlast a crash, but for the page, which is large and can be made again."""
+        """Makes the driver's files outlast a crash, but for the report page, which is large and can be made again."""
         folder.flush()
         if self._mirror:
             self._mirror.upload(skipped=PAGE)
 
     def roll_back(self, state: RunState) -> None:
-        with (
-            self._mirror.lock if self._mirror else contextlib.nullcontext(),
-            storage_errors("write to", self.local_folder),
-        ):
+        """Removes the metrics and samples that were logged after `state`, both locally and in the bucket."""
+        pause_of_uploads = self._mirror.lock if self._mirror else contextlib.nullcontext()
+        with pause_of_uploads, storage_errors("write to", self.local_folder):
             cut_metrics(self.local_folder, state)
             remove_later_files(Store(self.local_folder), state)
             if self._bucket:
@@ -104,56 +137,29 @@ class Output:
 
     @contextlib.contextmanager
     def _probe(self) -> Iterator[str]:
-        """A file beside the run's own, for as long as the context lasts."""
+        """Gives the path or URL of a temporary file that lies where the run's files go, for other nodes to look for."""
         if self._bucket:
             with self._bucket.probe() as name:
                 yield join_path(self.destination, name)
         else:
-            with tempfile.NamedTemporaryFile(dir=_nearest(self.local_folder), prefix=PROBE_PREFIX) as file:
+            with tempfile.NamedTemporaryFile(dir=_nearest_existing(self.local_folder), prefix=PROBE_PREFIX) as file:
                 yield file.name
 
 
 def lasting_path(output: str) -> Path:
-    """Refuses a place that cannot be written, or that ends with the job."""
+    """Returns `output` as an absolute path. Raises if it cannot be written, or would vanish with the cluster's job."""
     path = Path(output).expanduser().resolve()
-    if cause := why_it_would_vanish(path):
-        raise UsageError(f"output={output} would be lost: {cause}. {SHARE_IT}")
-    folder = _nearest(path.parent if path.is_file() else path)
+    cause_of_loss = why_it_would_vanish(path)
+    if cause_of_loss:
+        raise UsageError(f"output={output} would be lost: {cause_of_loss}. {ADVICE_TO_SHARE}")
+    folder = _nearest_existing(path.parent if path.is_file() else path)
     if not folder.is_dir() or not os.access(folder, os.W_OK):
         raise UsageError(f"output={output} cannot be made: {folder} is not a folder that you can write to.")
     return path
 
 
-def _nearest(path: Path) -> Path:
-    return next(it for it in (path, *path.parents) if it.exists())
-
-
-async def _ask(node: str | None, probe: str, credentials: dict[str, str]) -> str | None:
-    import ray
-    from ray.exceptions import TaskUnschedulableError
-
-    there = ray.remote(num_cpus=0, label_selector={"ray.io/node-id": node})(_fault_on_node)
-    with contextlib.suppress(TaskUnschedulableError):  # The node has gone, as an idle one may at any moment.
-        return await there.remote(probe, credentials)
-    return None
-
-
-def _fault_on_node(probe: str, credentials: dict[str, str]) -> str | None:
-    import ray
-
-    os.environ.update(credentials)
-    node = f"the node at {ray.util.get_node_ip_address()}"
-    try:
-        if is_url(probe):
-            Store(probe).read()
-            Store(parent_of(probe)).check_writable()
-        else:
-            Path(probe).stat()
-            tempfile.TemporaryFile(dir=Path(probe).parent).close()
-    except UsageError as error:
-        return f"{node} says: {error}"
-    except FileNotFoundError:
-        return f"{node} does not find a file that the driver wrote there."
-    except OSError as error:
-        return f"{node} cannot write there: {error.strerror}."
-    return None
+def _nearest_existing(path: Path) -> Path:
+    """Returns the absolute `path` if it exists, and otherwise the nearest of its parents that does."""
+    while not path.exists():
+        path = path.parent
+    return path
