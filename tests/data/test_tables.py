@@ -181,6 +181,12 @@ def test_a_sheet_is_named_and_columns_are_mapped(raylrl, saved):
     assert "Did you mean Chat Log?" in raylrl(*words, "data.columns.messages=Chat Lag").err
 
 
+def test_an_empty_workbook_holds_no_rows_whichever_sheet_is_named(saved):
+    file = saved(workbook(), "empty.xlsx")
+    with pytest.raises(UsageError, match="holds no rows"):
+        read_rows(f"{file}:train")
+
+
 def test_a_task_that_declares_no_columns_still_has_the_files_own_names(saved):
     assert read_rows(saved("ID, Answer \n1,a\n")) == [{"id": 1, "ID": 1, "Answer": "a"}]
 
