@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from raylrl.filesystem import Store
-from raylrl.store.checkpoints import RL, STAGES, STEP_KEYS, RunState
+from raylrl.store.checkpoints import RL, STAGES, STEP_KEYS, RunState, Stage
 from raylrl.store.folder import METRICS, PAIRS
 
 SAMPLE_FILE = re.compile(r"(?:(?P<kind>eval|base)/)?(?:set-aside/)?step-(?P<step>\d+)\.jsonl")
@@ -66,7 +66,7 @@ def _moment_of_file(name: str) -> Moment:
     match = SAMPLE_FILE.fullmatch(name)
     if not match:
         return BEFORE_THE_RUN
-    stage = "warmup" if match["kind"] == "base" else RL
+    stage: Stage = "warmup" if match["kind"] == "base" else RL
     return Moment(STAGES.index(stage), int(match["step"]), is_evaluation=match["kind"] is not None)
 
 
