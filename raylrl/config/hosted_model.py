@@ -4,8 +4,6 @@ An *engine* is a process that samples from a model, by vLLM or by transformers. 
 that trains one. A *scorer* is a model that gives scores or embeddings, and writes no text.
 """
 
-# ruff: noqa: RUF012 (pydantic copies mutable defaults)
-
 from typing import Annotated, Any, Literal
 
 from pydantic import PositiveFloat, PositiveInt

@@ -13,7 +13,7 @@ from raylrl.config.hosted_model import HostedModelSettings
 from raylrl.config.kinds import Kind, Place, Text
 from raylrl.config.remote_model import RemoteModelSettings
 from raylrl.config.section import Pooled, PositiveShare, Section
-from raylrl.config.trained_model import LearnerSettings, Lora, TrainedModelSettings  # noqa: F401
+from raylrl.config.trained_model import TrainedModelSettings
 from raylrl.config.traits import Trait
 
 START = "@start"  # `NAME@start` is the name of a frozen copy of the policy NAME, as it was when RL began.

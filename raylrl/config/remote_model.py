@@ -1,7 +1,5 @@
 """The settings under `models.NAME` of a remote model: one that an OpenAI-compatible server serves at its `url`."""
 
-# ruff: noqa: RUF012 (pydantic copies mutable defaults)
-
 from typing import Annotated, Any, Literal
 
 from pydantic import NonNegativeInt, PositiveFloat, PositiveInt

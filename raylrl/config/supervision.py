@@ -4,8 +4,6 @@ A *role* is one kind of process in a run, such as a model's engines, its learner
 one of the interchangeable copies in which a role runs.
 """
 
-# ruff: noqa: RUF012 (pydantic copies mutable defaults)
-
 from typing import Annotated
 
 from pydantic import BeforeValidator, NonNegativeInt, PositiveFloat, PositiveInt

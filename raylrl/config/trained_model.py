@@ -3,8 +3,6 @@
 A model's *learner* is the group of DeepSpeed worker processes that trains it.
 """
 
-# ruff: noqa: RUF012 (pydantic copies mutable defaults)
-
 from typing import Annotated, Any, Self
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
