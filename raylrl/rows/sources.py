@@ -95,7 +95,7 @@ def read_sources(job: Job) -> list[Source]:
 
     A run that does not evaluate still reads the sets that its user named, to keep their rows out of training.
     """
-    measure = check_answers if job.settings.is_offline else check_length
+    measure = check_length if job.roles.runs_rollouts else check_answers
     sources = [read_source(job, key, measure=measure) for key in source_keys(job, TRAIN)]
     for key in source_keys(job, EVAL):
         if job.settings.eval.every:
