@@ -125,7 +125,7 @@ class Run:
     def is_exported(self) -> bool:
         """Returns whether final/ holds the last checkpoint's weights of every policy."""
         step = self.last_checkpoint.state.step if self.last_checkpoint else 0
-        for policy in self.job.task.policies:
+        for policy in self.job.roles.trained_models:
             record_file = f"final/{policy}/{EXPORT_MARKER}"
             if not self.output.store.has(record_file):
                 return False
@@ -205,7 +205,7 @@ class Run:
             state=self.state.replace(spent=self.budget.spent()),
             settings=self._stored_settings,
             inputs=self._inputs,
-            policies=list(self.job.task.policies),
+            policies=list(self.job.roles.trained_models),
             models={},
         )
 

@@ -77,7 +77,10 @@ class Roles:
 
     @cached_property
     def trained_models(self) -> list[str]:
-        """The models that have a learner from a run's start to its end. A command that is not a run has none."""
+        """The models that have a learner from a run's start to its end. A command that is not a run has none.
+
+        To train a further model, such as a separate critic, list it here. Only a task's policies also get engines.
+        """
         if not self.is_training:
             return []
         return list(self._task.policies)
@@ -209,6 +212,8 @@ class Roles:
         roles = []
         if name in self.trained_models:
             roles.append(Role(name, "learner", self.stages))
+            if name not in self._task.policies:  # Nothing samples from this model.
+                return roles
         if self.runs_rollouts or not self.is_training:
             kind: RoleKind = "scorer" if name in self.scorers else "engines"
             roles.append(Role(name, kind, self.stages, is_on_demand))

@@ -114,7 +114,7 @@ def _rule_if_not_called(usage: Usage, name: str) -> Unread | None:
     settings = job.settings
     keys = [f"models.{name}"]
     is_target_of_an_alias = any(model.alias == name for model in settings.models.values())
-    if name in job.task.policies or is_target_of_an_alias:
+    if name in job.roles.trained_models or is_target_of_an_alias:
         return None
 
     if _is_unknown_to_the_task(usage, name):
