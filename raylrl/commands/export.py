@@ -13,7 +13,7 @@ from raylrl.console import print_results, say
 from raylrl.errors import DamagedCheckpoint, UsageError, did_you_mean
 from raylrl.filesystem import Store, absolute, join_path
 from raylrl.store.checkpoint_store import CheckpointStore
-from raylrl.store.checkpoints import RL, Checkpoint
+from raylrl.store.checkpoints import MAIN_STAGE, Checkpoint
 from raylrl.store.folder import WARMED_UP
 from raylrl.store.inputs import check_model_is_unchanged
 from raylrl.store.saved_run import SavedRun
@@ -82,7 +82,7 @@ def _export(run: str, checkpoint: Checkpoint, name: str, destination: str) -> No
     store = Store(CheckpointStore(run).folder_of(state.name, name))
     fill(store, saved.parts, "weights", [Slice(key, 0, it) for key, it in flat.items()])
     weights = {key: flat.pop(key).view(shape) for key, shape in saved.shapes.items()}
-    step = state.step if state.stage == RL else 0
+    step = state.step if state.stage == MAIN_STAGE else 0
     write_model(
         weights,
         name,

@@ -22,7 +22,7 @@ from raylrl.report.progress import Progress
 from raylrl.report.prometheus import RunMetrics
 from raylrl.report.timeline import event, idle_metrics, replica_events
 from raylrl.report.tracker import tracked
-from raylrl.store.checkpoints import RL, STEP_KEYS, Stage
+from raylrl.store.checkpoints import MAIN_STAGE, STEP_KEYS, StageName
 from raylrl.store.folder import source_types
 from raylrl.store.output import Output
 from raylrl.store.run import Run
@@ -105,9 +105,9 @@ class Report:
             self._folder.add_events(replica_events(busy))
         return idle_metrics(busy, began, ended)
 
-    def log_supervised(self, stage: Stage, step: int, metrics: Mapping[str, float]) -> None:
+    def log_supervised(self, stage: StageName, step: int, metrics: Mapping[str, float]) -> None:
         """Logs a step of the warm-up, of a reward model's training, or of an SFT or DPO run."""
-        if stage == RL:  # SFT and DPO take the place of RL, and so their steps are timed and shown as its are.
+        if stage == MAIN_STAGE:  # The steps of SFT and DPO are timed and shown as RL's are.
             step_s = self._end_step(step)
             metrics = {"time/step_s": step_s, **metrics}
             self._prometheus.show(metrics)

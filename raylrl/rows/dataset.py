@@ -31,7 +31,7 @@ from raylrl.rows.lineage import Ancestor, exported_ancestors, inherited_rule, sa
 from raylrl.rows.sources import Source
 from raylrl.rows.upgrade.rules import division_by_earlier_rules
 from raylrl.rows.upgrade.state import upgraded_state
-from raylrl.store.checkpoints import RL, RunState
+from raylrl.store.checkpoints import MAIN_STAGE, RunState
 from raylrl.store.run import Run
 from raylrl.store.saved_run import run_and_step
 from raylrl.tasks.job import Job
@@ -71,7 +71,7 @@ class Dataset:
 
     def is_finished(self, state: RunState) -> bool:
         """Returns whether the run has made its last step and its last evaluation, in which a budget may run out."""
-        if state.stage != RL or state.step != self.steps:
+        if state.stage != MAIN_STAGE or state.step != self.steps:
             return False
         return state.is_evaluated or not self.eval_due(state.step)
 
@@ -85,7 +85,7 @@ class Dataset:
                 "This run cannot resume, as other rows are now skipped or held out. Give it back its max_model_len, "
                 "its sampling.max_tokens and its task's conversation_id, or choose another output."
             )
-        if state.stage != RL:
+        if state.stage != MAIN_STAGE:
             return self
         rows_per_step = settings.batch.prompts
         if settings.steps is None:

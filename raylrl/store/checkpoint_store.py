@@ -10,7 +10,7 @@ from typing import NamedTuple
 from raylrl.console import say
 from raylrl.errors import DamagedCheckpoint, UsageError
 from raylrl.filesystem import Store, join_path
-from raylrl.store.checkpoints import CHECKPOINT_FILE, RL, Checkpoint, RunState, checkpoint_name, position_of
+from raylrl.store.checkpoints import CHECKPOINT_FILE, MAIN_STAGE, Checkpoint, RunState, checkpoint_name, position_of
 
 
 class BestCheckpoint(NamedTuple):
@@ -93,7 +93,7 @@ class CheckpointStore:
             if not best:
                 raise UsageError(f"No checkpoint in {self.place} was evaluated, so none is the best.")
             return best.name
-        name = checkpoint_name(RL, int(step)) if step.isdecimal() else step
+        name = checkpoint_name(MAIN_STAGE, int(step)) if step.isdecimal() else step
         if name not in names:
             choices = ", ".join(_as_typed_by_user(existing_name) for existing_name in names)
             raise UsageError(f"There is no checkpoint for step={step}. Choose from: {choices}, best, last.")
@@ -180,6 +180,6 @@ class CheckpointStore:
 def _as_typed_by_user(name: str) -> str:
     """Returns the bare step for a checkpoint of the main stage (`12` for `step-000012`), and any other name whole."""
     stage, _, step = name.partition("-")
-    if stage == RL:
+    if stage == MAIN_STAGE:
         return str(int(step))
     return name

@@ -16,10 +16,10 @@ from raylrl.store.upgrade import upgraded_checkpoint
 FORMAT = 1
 CHECKPOINT_FILE = "checkpoint.json"
 
-Stage = Literal["warmup", "reward_model", "step"]
-RL: Final = "step"
+StageName = Literal["warmup", "reward_model", "step"]
+MAIN_STAGE: Final = "step"
 """The name under which the main stage is stored."""
-STEP_KEYS: dict[Stage, str] = {"warmup": "warmup_step", "reward_model": "reward_model_step", "step": "step"}
+STEP_KEYS: dict[StageName, str] = {"warmup": "warmup_step", "reward_model": "reward_model_step", "step": "step"}
 """The stages in the order that they run, each with the key that numbers its steps in metrics.jsonl."""
 STAGES = list(STEP_KEYS)
 
@@ -85,7 +85,7 @@ class RunState(Stored):
     Every random number derives from the seed and a place in the run, so no state of a random generator is stored.
     """
 
-    stage: Stage = "warmup"
+    stage: StageName = "warmup"
     step: int = 0
     """How many steps of that stage are done."""
     rows_trained: int = 0
@@ -171,7 +171,7 @@ class Checkpoint(Stored):
             raise DamagedCheckpoint(f"its {CHECKPOINT_FILE} cannot be read") from None
 
 
-def checkpoint_name(stage: Stage, step: int) -> str:
+def checkpoint_name(stage: StageName, step: int) -> str:
     """Returns the name of a checkpoint's folder, such as `step-000012`."""
     return f"{stage}-{step:06}"
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from raylrl.filesystem import Store
-from raylrl.store.checkpoints import RL, STAGES, STEP_KEYS, RunState, Stage
+from raylrl.store.checkpoints import MAIN_STAGE, STAGES, STEP_KEYS, RunState, StageName
 from raylrl.store.folder import METRICS, PAIRS
 
 SAMPLE_FILE = re.compile(r"(?:(?P<kind>eval|base)/)?(?:set-aside/)?step-(?P<step>\d+)\.jsonl")
@@ -66,7 +66,7 @@ def _moment_of_file(name: str) -> Moment:
     match = SAMPLE_FILE.fullmatch(name)
     if not match:
         return BEFORE_THE_RUN
-    stage: Stage = "warmup" if match["kind"] == "base" else RL
+    stage: StageName = "warmup" if match["kind"] == "base" else MAIN_STAGE
     return Moment(STAGES.index(stage), int(match["step"]), is_evaluation=match["kind"] is not None)
 
 
@@ -79,7 +79,7 @@ def _moment_of_line(line: bytes) -> Moment:
                 continue
             step = int(metrics[step_key])
             # In the main stage, only a training step is timed. An earlier stage is evaluated only at its step 0.
-            is_evaluation = "time/step_s" not in metrics if stage == RL else step == 0
+            is_evaluation = "time/step_s" not in metrics if stage == MAIN_STAGE else step == 0
             return Moment(STAGES.index(stage), step, is_evaluation)
     except (ValueError, TypeError):  # raylrl did not write this line.
         pass

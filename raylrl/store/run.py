@@ -20,8 +20,7 @@ from raylrl.models.files import EXPORT_MARKER
 from raylrl.store.budget import Budget
 from raylrl.store.changes import allowed_changes
 from raylrl.store.checkpoint_store import CheckpointStore
-from raylrl.store.checkpoints import RL, STAGES, STEP_KEYS, Checkpoint, RunState, Spent
-from raylrl.store.checkpoints import Stage as StageName
+from raylrl.store.checkpoints import MAIN_STAGE, STAGES, STEP_KEYS, Checkpoint, RunState, Spent, StageName
 from raylrl.store.folder import DESCRIPTION, METRICS, RunFolder, source_types, storable, stored_settings
 from raylrl.store.fork import fork, parent_checkpoint
 from raylrl.store.inputs import input_digests
@@ -98,7 +97,7 @@ class Run:
 
     def end_stage(self, **changes: Any) -> None:
         """Advances to step 0 of the next stage that this job has."""
-        names_in_job = [EARLY_STAGE_NAMES.get(stage, RL) for stage in self.job.roles.stages]
+        names_in_job = [EARLY_STAGE_NAMES.get(stage, MAIN_STAGE) for stage in self.job.roles.stages]
         later_names = STAGES[STAGES.index(self.state.stage) + 1 :]
         next_name = next(name for name in later_names if name in names_in_job)
         self.advance(stage=next_name, step=0, **changes)
@@ -146,7 +145,7 @@ class Run:
             self._check_can_start()
             return []
         steps = self.settings.steps
-        if checkpoint.state.stage == RL and steps is not None and steps < checkpoint.state.step:
+        if checkpoint.state.stage == MAIN_STAGE and steps is not None and steps < checkpoint.state.step:
             raise UsageError(
                 f"steps is {steps}, and this run has made {checkpoint.state.step}. `raylrl export` gives a kept step."
             )

@@ -346,7 +346,10 @@ class Task:
         if "messages" not in row:
             return {}
         messages: list[Message] = row["messages"]
-        return dict.fromkeys(self.policies, messages)
+        prompts = {}
+        for name in self.policies:
+            prompts[name] = messages
+        return prompts
 
     def row_id(self, row: Row) -> str | None:
         """Returns the row's name in the logs. With None, the row is named by its place in the file."""

@@ -26,7 +26,7 @@ from raylrl.report.progress import Progress
 from raylrl.report.report import Report
 from raylrl.rollout.model_pools import ModelPools
 from raylrl.rollout.rollouts import Rollouts
-from raylrl.store.checkpoints import RL
+from raylrl.store.checkpoints import MAIN_STAGE
 from raylrl.store.run import Run
 from raylrl.training.policies import Policies
 from raylrl.training.policy import remove_merged_models
@@ -119,7 +119,7 @@ async def _has_lost_node(failure: RoleFailure) -> bool:
 
 def _resumes_in_main_stage(run: Run) -> bool:
     """Returns whether the last checkpoint is past the earlier stages, which change the weights that the pools load."""
-    return run.last_checkpoint is not None and run.last_checkpoint.state.stage == RL
+    return run.last_checkpoint is not None and run.last_checkpoint.state.stage == MAIN_STAGE
 
 
 def _stop_pools(pools: ModelPools, run: Run) -> None:

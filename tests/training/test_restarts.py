@@ -4,12 +4,12 @@ import pytest
 
 from raylrl.cluster.waiting import Wait
 from raylrl.errors import LearnerFailure, RoleFailure, RunError
-from raylrl.store.checkpoints import RL, RunState
+from raylrl.store.checkpoints import MAIN_STAGE, RunState
 from raylrl.training import restarts
 from tests.support.local import job_of
 
 
-async def attempts_until_the_end(monkeypatch, script, stage=RL, retries=1):
+async def attempts_until_the_end(monkeypatch, script, stage=MAIN_STAGE, retries=1):
     """Each attempt's pools. In the script, "commit" is a new checkpoint, and any other word ends an attempt."""
     events, seen = iter(script), SimpleNamespace(commits=0, pools=[])
 
@@ -41,7 +41,7 @@ async def test_lost_nodes_have_their_own_budget_and_a_checkpoint_renews_both(mon
 
 @pytest.mark.parametrize(
     ("fault", "stage", "are_kept"),
-    [("bug", RL, True), ("spot", RL, False), ("other", RL, False), ("bug", "warmup", False)],
+    [("bug", MAIN_STAGE, True), ("spot", MAIN_STAGE, False), ("other", MAIN_STAGE, False), ("bug", "warmup", False)],
 )
 async def test_the_pools_outlast_only_a_learner_that_fails_in_rl_on_a_live_node(monkeypatch, fault, stage, are_kept):
     stopped = []
