@@ -9,6 +9,7 @@ import pytest
 from raylrl.commands.selftest.tiny import save, tiny_model
 from tests.support.judge import longer_wins
 from tests.support.local import read_lines, real_data, write_lines
+from tests.support.messages import lines_naming
 from tests.support.reflection import play_every_part, reflection
 from tests.support.runs import lines_of, samples_of, tiny
 
@@ -72,7 +73,7 @@ def test_four_workers_share_one_quota_and_a_second_command_buys_nothing(raylrl, 
     scored = read_lines(raylrl("score", *words, "rollout.workers=4").out)
     assert len({line["parts"]["policy"][0]["process"] for line in scored}) == 4
     assert sum(later - earlier for earlier, later in pairwise(judge.times[1:])) > 10 * 0.2 - 0.3
-    assert [it["rewards"] for it in read_lines(raylrl("score", *words).out)] == [{"policy": [1]}] * 12
+    assert [line["rewards"] for line in read_lines(raylrl("score", *words).out)] == [{"policy": [1]}] * 12
     assert len(judge.requests) == 12
 
 
@@ -92,8 +93,10 @@ def test_rlaif_trains_on_real_prompts_with_ties_refilled_and_reports_its_judge(r
     assert result.status == 0 and re.search(r"judge: \d+ calls", result.err), result.err
     _, steps, evaluations = lines_of(tmp_path)
     samples = samples_of(tmp_path / "samples")
-    assert sum(not it["dropped"] for it in samples) == 3 * 6 * 2
-    assert all(it["reward"] == 0 and not it["advantage"] for it in samples if it["dropped"] == "equal rewards")
+    assert sum(not sample["dropped"] for sample in samples) == 3 * 6 * 2
+    assert all(
+        sample["reward"] == 0 and not sample["advantage"] for sample in samples if sample["dropped"] == "equal rewards"
+    )
     assert sum(line.get("rows/refilled", 0) for line in steps) == len(samples) / 2 - 3 * 6 > 0
     assert all(line["policy/grad_norm"] > 0 and line["policy/entropy"] > 0 for line in steps)
     assert all(line["judge/length_reward_correlation"] > 0 and line["judge/failures"] == 0 for line in steps)
@@ -105,14 +108,16 @@ def test_rlaif_trains_on_real_prompts_with_ties_refilled_and_reports_its_judge(r
 @pytest.mark.long
 def test_reflection_goes_from_profiles_through_a_warm_up_to_rl_and_its_benchmark_runs(raylrl, judge, tmp_path):
     judge.script = play_every_part
-    base, run = save(tiny_model(), tmp_path / "base", corpus=reflection("Use bullets.")), tmp_path / "run"
+    base = save(tiny_model(), tmp_path / "base", corpus=reflection("Use bullets."))
+    run = tmp_path / "run"
     users = write_lines(tmp_path / "users", [{"i": n, "persona": "A", "preferences": ["B"]} for n in range(4)])
     words = "task=reflection", f"models.judge.url={judge.url}", *tiny(base), "models.policy.sampling.max_tokens=64"
     training = "warmup.steps=40", "warmup.rows=1", "warmup.lr=1e-2", "models.policy.lora.rank=0", "steps=2"
     result = raylrl("run", *words, f"data.train={users}", *training, f"output={run}")
-    assert result.status == 0 and "Prepared 12 rows from 4" in result.err, result.err
+    assert result.status == 0 and lines_naming(result.err, "Prepared", "12 rows", "from 4"), result.err
     _, steps, evaluations = lines_of(run)
-    assert evaluations[0]["eval/rows"] == 3 and sum(line["judge/calls"] + line["judge/reused"] for line in steps) > 8
+    assert evaluations[0]["eval/rows"] == 3
+    assert sum(line["judge/calls"] + line["judge/reused"] for line in steps) > 8
     assert steps[0]["policy/format"] > 0 and steps[0]["replies/unscored"] == 0
 
     trained = f"models.policy.path={run / 'final/policy'}", f"models.agent.url={judge.url}"
@@ -124,15 +129,14 @@ def test_reflection_goes_from_profiles_through_a_warm_up_to_rl_and_its_benchmark
 @pytest.mark.long
 def test_policy_at_start_is_the_policy_after_its_warm_up_in_the_run_and_in_a_later_eval(raylrl, llama, tmp_path):
     (tmp_path / "mine.py").write_text(AGAINST_START)
-    rows, run = write_lines(tmp_path / "rows", [{"messages": f"a {n}"} for n in range(10)]), tmp_path / "run"
+    rows = write_lines(tmp_path / "rows", [{"messages": f"a {n}"} for n in range(10)])
+    run = tmp_path / "run"
     words = f"task={tmp_path / 'mine.py'}", f"data.train={rows}"
     training = "warmup.steps=2", "warmup.lr=1e-2", "steps=2", "algo=dapo", "models.policy.lr=1e-2"
     assert raylrl("run", *words, *tiny(llama), *training, f"output={run}").status == 0
     assert raylrl("eval", *words, *tiny(run / "final/policy"), f"output={tmp_path / 'eval'}").status == 0
-    first, last, later = (
-        it["info"] for it in samples_of(run / "samples/eval") + samples_of(tmp_path / "eval/samples/eval")
-    )
-    assert first["ours"] == pytest.approx(first["start"], abs=1e-4) and last["ours"] != pytest.approx(
-        last["start"], abs=1e-3
-    )
+    samples = samples_of(run / "samples/eval") + samples_of(tmp_path / "eval/samples/eval")
+    first, last, later = [sample["info"] for sample in samples]
+    assert first["ours"] == pytest.approx(first["start"], abs=1e-4)
+    assert last["ours"] != pytest.approx(last["start"], abs=1e-3)
     assert first["start"] == pytest.approx(last["start"], abs=1e-4) == later["start"]

@@ -50,8 +50,10 @@ def test_ctrl_c_ends_cleanly_and_leaves_no_process(llama, tmp_path, environment)
     os.killpg(run.pid, signal.SIGINT)  # As a terminal does.
     _, err = run.communicate(timeout=60)
     assert run.returncode == 1 and err.endswith("raylrl: interrupted.\n") and "Traceback" not in err
-    assert len(started) > 5 and not [it for it in started if it.is_running() and it.status() != psutil.STATUS_ZOMBIE]
-    assert not marked(environment["RAY_TMPDIR"]) and read_lines(tmp_path / "metrics.jsonl")[0]["step"] == 1
+    assert len(started) > 5
+    assert not [process for process in started if process.is_running() and process.status() != psutil.STATUS_ZOMBIE]
+    assert not marked(environment["RAY_TMPDIR"])
+    assert read_lines(tmp_path / "metrics.jsonl")[0]["step"] == 1
 
 
 @pytest.mark.long

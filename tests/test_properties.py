@@ -29,8 +29,8 @@ values = st.recursive(
     lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.text(max_size=5), inner, max_size=3),
     max_leaves=6,
 )
-KEYS = [it.key for it in listing(Settings, {"models": {"policy": {}}}) if it.key != "task"]
-KEYS += ["models", *sorted({it.rpartition(".")[0] for it in KEYS} - {""})]
+KEYS = [setting.key for setting in listing(Settings, {"models": {"policy": {}}}) if setting.key != "task"]
+KEYS += ["models", *sorted({key.rpartition(".")[0] for key in KEYS} - {""})]
 
 
 def made_of(*pieces):
@@ -40,7 +40,7 @@ def made_of(*pieces):
 def read(content):
     with tempfile.NamedTemporaryFile() as file:
         Path(file.name).write_bytes(content)
-        return [well_formed(it) for it in read_file(Path(file.name), "rows", ReadOptions())]
+        return [well_formed(record) for record in read_file(Path(file.name), "rows", ReadOptions())]
 
 
 @seeded
@@ -50,7 +50,7 @@ def read(content):
 )
 def test_any_bytes_give_records_or_an_error_that_names_the_file(start, rest):
     try:
-        assert all(it.fault or isinstance(it.value, dict) for it in read(start + rest))
+        assert all(record.fault or isinstance(record.value, dict) for record in read(start + rest))
     except UsageError as error:
         assert "rows" in str(error)
 
@@ -65,19 +65,26 @@ def test_any_bytes_give_records_or_an_error_that_names_the_file(start, rest):
 )
 def test_json_gives_back_its_rows_however_it_is_saved(rows, indent, encoding, ways, chunk):
     as_array, as_ascii, is_zipped = ways
-    text = "\r\n".join(json.dumps(it, indent=indent, ensure_ascii=as_ascii) for it in ([rows] if as_array else rows))
+    documents = [rows] if as_array else rows
+    text = "\r\n".join(json.dumps(document, indent=indent, ensure_ascii=as_ascii) for document in documents)
+    content = text.encode(encoding)
+    if is_zipped:
+        content = gzip.compress(content)
     with patch.object(json_rows, "CHUNK_CHARACTERS", chunk):
-        assert [it.value for it in read((gzip.compress if is_zipped else bytes)(text.encode(encoding)))] == rows
+        assert [record.value for record in read(content)] == rows
 
 
 @seeded
 @given(st.lists(made_of(*'",;\t|\n{[ '), min_size=1, max_size=4), st.sampled_from(",;\t|"))
 def test_a_table_gives_back_its_texts(texts, delimiter):
-    rows = [{"id": number, "messages": "a" + it.replace("\r", "").replace("\0", "")} for number, it in enumerate(texts)]
-    writer = csv.DictWriter(text := io.StringIO(), ["id", "messages"], delimiter=delimiter)
+    rows = [
+        {"id": number, "messages": "a" + text.replace("\r", "").replace("\0", "")} for number, text in enumerate(texts)
+    ]
+    text = io.StringIO()
+    writer = csv.DictWriter(text, ["id", "messages"], delimiter=delimiter)
     writer.writeheader()
     writer.writerows(rows)
-    assert [it.value for it in read(text.getvalue().encode())] == rows
+    assert [record.value for record in read(text.getvalue().encode())] == rows
 
 
 @seeded
@@ -93,7 +100,7 @@ def test_a_table_gives_back_its_texts(texts, delimiter):
 )
 def test_any_conversation_gives_messages_or_a_value_error(conversation):
     with suppress(ValueError):
-        assert all(isinstance(it["content"], str) and it["role"] for it in as_messages(conversation))
+        assert all(isinstance(message["content"], str) and message["role"] for message in as_messages(conversation))
 
 
 @settings(seeded, max_examples=150)
@@ -117,7 +124,8 @@ def test_any_override_gives_settings_or_a_usage_error(key, text):
 )
 def test_any_answer_gives_a_verdict_in_range_or_its_fault(answer):
     read_json(answer)
-    for rubric in (Rubric("Judge.", {"good": (0, 3)}, form=it) for it in ("json", "tags")):
+    for form in ("json", "tags"):
+        rubric = Rubric("Judge.", {"good": (0, 3)}, form=form)
         scores = rubric.read(answer)
         assert 0 <= scores.get("good", 0) <= 3 and bool(scores) != bool(rubric.fault(answer))
     assert Vote().read(answer) in ((None,) if Vote().fault(answer) else ("A", "B"))

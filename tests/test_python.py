@@ -45,12 +45,13 @@ def test_rows_are_the_same_from_a_list_a_data_frame_and_a_data_set():
 @pytest.mark.slow
 def test_a_mixture_is_interrupted_and_resumed_bit_for_bit(llama, tmp_path, cluster):
     def odd(completion_ids, **columns):
-        return [sum(it) % 2 for it in completion_ids]
+        return [sum(ids) % 2 for ids in completion_ids]
 
     def length(completions, **columns):
         return list(map(len, completions))
 
-    large, small = ([{"prompt": f"{name} {n}"} for n in range(count)] for name, count in (("a", 200), ("b", 20)))
+    large = [{"prompt": f"a {number}"} for number in range(200)]
+    small = [{"prompt": f"b {number}"} for number in range(20)]
     settings = {
         "task": "prompts",
         "reward": odd,
@@ -68,7 +69,7 @@ def test_a_mixture_is_interrupted_and_resumed_bit_for_bit(llama, tmp_path, clust
         return await asyncio.to_thread(raylrl.train, **settings)
 
     whole = asyncio.run(in_a_loop_and_a_thread())
-    assert set(Counter((it["step"], it["source"]) for it in whole.samples).values()) == {6}
+    assert set(Counter((sample["step"], sample["source"]) for sample in whole.samples).values()) == {6}
     first, *_, last = whole.metrics
     assert {"eval/large/pass@2", "eval/small/reward/length"} <= first.keys() & last.keys()
     assert whole.metrics[1]["source/small/reward"] == whole.metrics[1]["policy/reward/length"]
@@ -81,7 +82,8 @@ def test_a_mixture_is_interrupted_and_resumed_bit_for_bit(llama, tmp_path, clust
     threading.Thread(target=interrupt, daemon=True).start()
     with pytest.raises(KeyboardInterrupt):
         raylrl.train(**settings, output=tmp_path)
-    assert not (tmp_path / "final").exists() and list(tmp_path.glob("checkpoints/step-00000[1-5]/checkpoint.json"))
+    assert not (tmp_path / "final").exists()
+    assert list(tmp_path.glob("checkpoints/step-00000[1-5]/checkpoint.json"))
     resumed = raylrl.train(output=tmp_path)
     assert weights_of(resumed) == weights_of(whole) and resumed.samples == whole.samples
 
@@ -94,10 +96,10 @@ def test_a_mixture_is_interrupted_and_resumed_bit_for_bit(llama, tmp_path, clust
 @pytest.mark.slow
 def test_a_reward_that_crashes_stops_before_any_weights_load_as_an_exception(llama, cluster, capsys):
     def fragile(completions, **columns):
-        return [1 / len(it) for it in completions]
+        return [1 / len(completion) for completion in completions]
 
     rows = [{"prompt": f"a {n}", "answer": "dry"} for n in range(9)]
-    with pytest.raises(raylrl.UsageError, match=r"(?s)on an empty reply.*in fragile.*ZeroDivisionError"):
+    with pytest.raises(raylrl.UsageError, match=r"(?s)empty reply.*in fragile.*ZeroDivisionError"):
         raylrl.train(task="prompts", reward=fragile, data={"train": rows}, models=policy(llama))
     assert "Loading models" not in capsys.readouterr().err
 
@@ -110,7 +112,7 @@ def test_dpo_needs_no_reward_and_no_engine_and_forks_into_sft_whose_result_talks
     assert first["eval/loss"] == pytest.approx(0.6931, abs=1e-4) and last["eval/loss"] < 0.3
     assert "engine" not in capsys.readouterr().err and last["eval/accuracy"] == 1
     fork = raylrl.train(start_from=f"{run}@best", algo="sft", steps=14, eval={"every": 2})
-    losses = [it["eval/loss"] for it in fork.metrics if "eval/loss" in it and it["step"] >= 6]
+    losses = [line["eval/loss"] for line in fork.metrics if "eval/loss" in line and line["step"] >= 6]
     assert len(losses) == 5 and losses[-1] < losses[0] - 0.3
     words = [sys.executable, "-m", "raylrl", "chat", fork, "models.policy.sampling={max_tokens: 5, temperature: 0}"]
     talk = subprocess.run(words, input="a 1\n\na 1\n", capture_output=True, text=True, check=True).stdout
@@ -126,6 +128,7 @@ def test_the_notebook_trains_plots_forks_and_compares_in_a_real_kernel(llama):
     notebook.cells[1].source = f"MODEL = {json.dumps(str(llama))}"
     notebook.cells.append(nbformat.v4.new_code_cell("from raylrl.commands import python; len(python._own_cluster)"))
     NotebookClient(notebook, timeout=400).execute()
-    shown = [it["data"] for cell in notebook.cells for it in cell.get("outputs", []) if "data" in it]
-    assert any("image/png" in it for it in shown) and shown[-1]["text/plain"] == "1"
-    assert "95% interval" in shown[-2]["text/plain"] and "models.policy.lr: 2e-05 -> 6e-05" in shown[-2]["text/plain"]
+    shown = [output["data"] for cell in notebook.cells for output in cell.get("outputs", []) if "data" in output]
+    assert any("image/png" in data for data in shown) and shown[-1]["text/plain"] == "1"
+    assert "95% interval" in shown[-2]["text/plain"]
+    assert "models.policy.lr: 2e-05 -> 6e-05" in shown[-2]["text/plain"]

@@ -26,7 +26,7 @@ class Meeting(Task):
 
     async def rollout(self, row, ctx):
         async def score(action):
-            action.reward = float(len({it.token_ids[0] % 4 for it in action.replies.values()}) == 1)
+            action.reward = float(len({reply.token_ids[0] % 4 for reply in action.replies.values()}) == 1)
 
         replies = await joint_rollout(ctx, dict.fromkeys(self.policies, "is it dry?"), score, joint_mode="cross")
         for reply in replies:
@@ -36,9 +36,8 @@ class Meeting(Task):
 
 
 def prompt_ids(folder):
-    return AutoTokenizer.from_pretrained(folder).apply_chat_template(said("is it dry?"), add_generation_prompt=True)[
-        "input_ids"
-    ]
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    return tokenizer.apply_chat_template(said("is it dry?"), add_generation_prompt=True)["input_ids"]
 
 
 def chances_of_places(folder):
@@ -50,15 +49,17 @@ def chances_of_places(folder):
 def test_two_policies_with_different_tokenizers_learn_a_game_that_neither_can_win_alone(raylrl, llama, tmp_path):
     other = save(tiny_model("qwen3", vocab_size=280, hidden_size=32), tmp_path / "other", corpus="no no ser ant 1234")
     (tmp_path / "game.py").write_text(MEETING_GAME)
-    rows, run = write_lines(tmp_path / "rows.jsonl", [{"round": n} for n in range(96)]), tmp_path / "run"
+    rows = write_lines(tmp_path / "rows.jsonl", [{"round": n} for n in range(96)])
+    run = tmp_path / "run"
     folders = {"left": llama, "right": other}
     assert prompt_ids(llama) != prompt_ids(other)
-    assert all(
-        chances_of_places(it).max() < 0.4 for it in folders.values()
-    )  # The best that its partner could do alone.
+    for folder in folders.values():
+        assert chances_of_places(folder).max() < 0.4  # The best that its partner could do alone.
 
-    words = [it for name, folder in folders.items() for it in (*tiny(folder, name), f"models.{name}.lr=1e-2")]
-    words += [f"models.{name}.sampling.max_tokens=1" for name in folders]
+    words = []
+    for name, folder in folders.items():
+        words += [*tiny(folder, name), f"models.{name}.lr=1e-2", f"models.{name}.sampling.max_tokens=1"]
+
     words += [
         "algo=magrpo",
         "data.eval_fraction=0.5",
@@ -74,16 +75,18 @@ def test_two_policies_with_different_tokenizers_learn_a_game_that_neither_can_wi
     assert first["eval/reward"] < 0.5 and last["eval/reward"] > 0.9
     assert chances_of_places(run / "final/left") @ chances_of_places(run / "final/right") > 0.9
     for name, folder in folders.items():
-        samples = [it for it in samples_of(run / "samples") if it["model"] == name]
-        assert {tuple(it["info"]["prompt_ids"]) for it in samples} == {tuple(prompt_ids(folder))}
+        samples = [sample for sample in samples_of(run / "samples") if sample["model"] == name]
+        assert {tuple(sample["info"]["prompt_ids"]) for sample in samples} == {tuple(prompt_ids(folder))}
         for line in steps:
-            own = sum(bool(it["advantage"]) for it in samples if it["step"] == line["step"])
-            assert line[f"{name}/tokens_trained"] == max(own, 1) and line[f"{name}/logprob_gap"] < 1e-4
+            trained_count = sum(bool(sample["advantage"]) for sample in samples if sample["step"] == line["step"])
+            assert line[f"{name}/tokens_trained"] == max(trained_count, 1)
+            assert line[f"{name}/logprob_gap"] < 1e-4
 
 
 @pytest.mark.long
 def test_text2chart_runs_its_three_stages_and_a_later_run_can_name_their_results(raylrl, llama, tmp_path):
-    run, models = tmp_path / "run", [*tiny(llama, "coder"), *tiny(llama, "describer"), f"models.reward.path={llama}"]
+    run = tmp_path / "run"
+    models = [*tiny(llama, "coder"), *tiny(llama, "describer"), f"models.reward.path={llama}"]
     words = "steps=2", "staleness=0", "warmup.steps=2", "eval.max_rows=2", "batch.prompts=3", "reward_model.max_rows=8"
     words = *words, "kl.coef=0.2", "batch.passes=2", "models.describer.lora.rank=0", "reward_model.epochs=1"
     result = raylrl("run", "task=text2chart", *models, *words, f"output={run}")
@@ -97,27 +100,30 @@ def test_text2chart_runs_its_three_stages_and_a_later_run_can_name_their_results
         *(("step", n) for n in (0, 1, 2, 2)),
     ]
     base, first, second, last = lines[0], *lines[-3:]
-    assert 0 <= base["base/error_ratio"] <= 1 and {"eval/meteor", "eval/rouge_l", "eval/coder/reward"} <= last.keys()
+    assert 0 <= base["base/error_ratio"] <= 1
+    assert {"eval/meteor", "eval/rouge_l", "eval/coder/reward"} <= last.keys()
     for name in ("coder", "describer"):
-        assert first[f"{name}/kl"] == 0 != second[f"{name}/kl"] and second[f"{name}/logprob_gap"] < 1e-4
-        assert second[f"{name}/kl_coef"] == pytest.approx(0.2 * (1 - 0.2 * 3 / 10_000), abs=1e-12)
-    assert all(
-        it["advantage"] and ("reward_model" in it["parts"]) == (it["model"] == "coder")
-        for it in samples_of(run / "samples")
-    )
-    assert all("pd.read_csv" in it["chosen"] for it in read_lines(run / "stages/pairs.jsonl"))
+        assert first[f"{name}/kl"] == 0 != second[f"{name}/kl"]
+        assert second[f"{name}/logprob_gap"] < 1e-4
+        # A KL of 0 lowers the coefficient at the full rate, 20% in 10,000 replies. Three replies take 0.000012 off.
+        assert second[f"{name}/kl_coef"] == pytest.approx(0.199988, abs=1e-12)
+    for sample in samples_of(run / "samples"):
+        assert sample["advantage"]
+        assert ("reward_model" in sample["parts"]) == (sample["model"] == "coder")
+    assert all("pd.read_csv" in pair["chosen"] for pair in read_lines(run / "stages/pairs.jsonl"))
 
     # The final coder holds the warm-up's adapter, merged, and PPO's small change on top of it.
     warmed = AutoPeftModelForCausalLM.from_pretrained(run / "stages/sft/coder").merge_and_unload()
     final = AutoModelForCausalLM.from_pretrained(run / "final/coder")
-    weights = [it.model.layers[0].mlp.up_proj.weight for it in (tiny_model(), warmed, final)]
+    weights = [model.model.layers[0].mlp.up_proj.weight for model in (tiny_model(), warmed, final)]
     assert 0 < (weights[2] - weights[1]).norm() < (weights[2] - weights[0]).norm()
-    assert sorted(it.name for it in (run / "stages/sft").iterdir()) == ["coder", "describer"]
+    assert sorted(folder.name for folder in (run / "stages/sft").iterdir()) == ["coder", "describer"]
     assert json.loads((run / "final/describer/config.json").read_text())["model_type"] == "llama"
 
     named = f"models.coder.adapter={run}/stages/sft/coder", f"models.reward.path={run}/stages/reward"
     job = job_of(*models, *named, task="text2chart")
     items = read_source(job, "data.train", measure=None).items
-    assert list(sft_batches(job, items)[0]) == ["describer"] and job.roles.untrained_reward_model is None
+    assert list(sft_batches(job, items)[0]) == ["describer"]
+    assert job.roles.untrained_reward_model is None
     job = job_of(*models, *named, f"models.describer.path={run}/stages/sft/describer", task="text2chart")
     assert sft_batches(job, items) == []

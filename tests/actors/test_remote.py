@@ -10,6 +10,7 @@ from raylrl.errors import ModelFailure, RunError, UsageError
 from raylrl.records import ChatQuery
 from tests.support.judge import Answer, remote
 from tests.support.local import said
+from tests.support.messages import naming
 
 AT_ONCE = {"retry-after-ms": 1}
 
@@ -62,7 +63,7 @@ async def test_a_refusal_stops_at_once_and_shows_no_key(judge, status, advice):
     model = await remote(judge.url, "models.judge.concurrency=1", key="sk-123")
     errors = await asyncio.gather(*(ask(model) for _ in range(5)), return_exceptions=True)
     assert len(judge.requests) == 1
-    assert all(isinstance(it, RunError) and advice in str(it) and "sk-123" not in str(it) for it in errors)
+    assert all(isinstance(error, RunError) and advice in str(error) and "sk-123" not in str(error) for error in errors)
 
 
 @pytest.mark.parametrize("body", ["<html>busy</html>", "{}", '{"choices": []}', '{"choices": [{}]}', "[1]"])
@@ -82,7 +83,8 @@ async def test_a_verdict_that_the_server_broke_off_is_asked_for_again(judge, end
 
 async def test_moderation_refuses_one_reply_and_not_the_key(judge):
     answers = iter([Answer("This model requires moderation. Your input was flagged.", 403), "fine"])
-    judge.script, model = lambda request: next(answers), await remote(judge.url)
+    judge.script = lambda request: next(answers)
+    model = await remote(judge.url)
     with pytest.raises(ModelFailure) as failure:
         await ask(model)
     assert failure.value.kind == "refused" and (await ask(model)).text == "fine"
@@ -101,7 +103,7 @@ async def test_a_urls_query_is_kept_and_openais_own_variables_stay_home(judge, m
         monkeypatch.setenv(f"OPENAI_{name}", value)
     await ask(await remote(f"{judge.url}?api-version=2026-01-01"))
     assert [path for path, _ in judge.seen] == [
-        f"/v1/{it}?api-version=2026-01-01" for it in ("models", "chat/completions")
+        f"/v1/{route}?api-version=2026-01-01" for route in ("models", "chat/completions")
     ]
     assert "private" not in str(judge.seen)
     assert Client("judge", ModelSettings(url="https://api.openai.com/v1"), "k")._api.organization == "private"
@@ -118,7 +120,7 @@ async def test_a_refused_key_is_found_at_the_start_and_a_server_that_lists_no_mo
 async def test_an_unreachable_server_is_found_at_the_start():
     with socket.socket() as unused:
         unused.bind(("127.0.0.1", 0))
-        with pytest.raises(RunError, match=r"Cannot reach judge at http://\*\*\*@127"):
+        with pytest.raises(RunError, match=naming("reach", "judge", "http://***@127.0.0.1")):
             await remote(f"http://me:secret@127.0.0.1:{unused.getsockname()[1]}/v1", "models.judge.retries=0")
 
 

@@ -24,20 +24,23 @@ async def test_a_reasoning_models_parameters_are_learned_from_its_refusals(judge
         if "max_tokens" in request:
             text = "Unsupported parameter: 'max_tokens' is not supported with this model. Use 'max_completion_tokens'."
             return Answer(text, 400, code="unsupported_parameter")
-        if name := next((it for it in ("temperature", "top_p") if it in request), None):
-            return Answer(f"Unsupported value: '{name}' does not support this value with this model.", 400)
+        for parameter in ("temperature", "top_p"):
+            if parameter in request:
+                return Answer(f"Unsupported value: '{parameter}' does not support this value with this model.", 400)
         if request["messages"][0]["role"] == "system":
             return Answer("Unsupported value: 'messages[0].role' does not support 'system' with this model.", 400)
         return "fine"
 
-    judge.script, model = script, await remote(judge.url)
+    judge.script = script
+    model = await remote(judge.url)
     answers = await asyncio.gather(*(model.answer(QUESTION) for _ in range(4)))
-    assert [it.completions[0].text for it in answers] == ["fine"] * 4 and '"temperature"' in str(answers[0].notes)
+    assert [answer.completions[0].text for answer in answers] == ["fine"] * 4
+    assert '"temperature"' in str(answers[0].notes)
     judge.requests.clear()
     await model.answer(QUESTION)
     (request,) = judge.requests
     assert request.keys() == {"model", "messages", "max_completion_tokens", "response_format"}
-    assert request["messages"] == said("\n\n".join(it["content"] for it in QUESTION.messages))
+    assert request["messages"] == said("\n\n".join(message["content"] for message in QUESTION.messages))
 
 
 @pytest.mark.parametrize(
@@ -58,7 +61,9 @@ async def test_a_reasoning_models_parameters_are_learned_from_its_refusals(judge
 async def test_a_field_that_the_server_refuses_is_left_out(judge, field, message):
     judge.script = lambda request: Answer(message, 400) if field in request else "fine"
     question = replace(QUESTION, n=3, sampling=Sampling(repetition_penalty=1.1))
-    assert [it.text for it in (await (await remote(judge.url)).answer(question)).completions] == ["fine"] * 3
+    model = await remote(judge.url)
+    answer = await model.answer(question)
+    assert [completion.text for completion in answer.completions] == ["fine"] * 3
 
 
 async def test_a_server_that_answers_as_claude_does_can_judge(judge):
@@ -69,7 +74,8 @@ async def test_a_server_that_answers_as_claude_does_can_judge(judge):
             )
         return Answer("", finish_reason="refusal") if request["messages"] == said("harm") else "fine"
 
-    judge.script, judge.listing_status = script, 401
+    judge.script = script
+    judge.listing_status = 401
     model = await remote(judge.url, "models.judge.path=claude")
     for sampling in (Sampling(temperature=0.7), Sampling(temperature=0.7, top_p=0.9)):
         assert (await model.answer(replace(QUESTION, sampling=sampling))).completions[0].text == "fine"
@@ -96,7 +102,8 @@ async def test_a_field_of_the_users_own_is_never_left_out(judge):
 
 @pytest.mark.parametrize(("has_n", "sizes"), [(True, [3, 3]), (False, [3, 1, 1, 1, 1, 1])])
 async def test_a_server_without_n_gets_a_call_for_each_answer(judge, has_n, sizes):
-    judge.has_n, model = has_n, await remote(judge.url)
+    judge.has_n = has_n
+    model = await remote(judge.url)
     for _ in range(2):
         assert len((await model.answer(replace(QUESTION, n=3))).completions) == 3
     assert [request.get("n", 1) for request in judge.requests] == sizes
@@ -126,9 +133,11 @@ async def test_structured_output_is_asked_for_as_the_server_offers_it(judge, own
     ],
 )
 async def test_an_exhausted_quota_stops_at_once(judge, answer):
-    judge.script, model = lambda request: answer, await remote(judge.url, "models.judge.concurrency=1")
+    judge.script = lambda request: answer
+    model = await remote(judge.url, "models.judge.concurrency=1")
     errors = await asyncio.gather(*(model.answer(QUESTION) for _ in range(3)), return_exceptions=True)
-    assert len(judge.requests) == 1 and all(isinstance(it, RunError) and "no quota" in str(it) for it in errors)
+    assert len(judge.requests) == 1
+    assert all(isinstance(error, RunError) and "no quota" in str(error) for error in errors)
 
 
 @pytest.mark.parametrize("limit", ["requests_per_minute=300", "tokens_per_minute=30000"])
@@ -137,7 +146,8 @@ async def test_calls_and_their_retries_keep_to_the_quota(judge, limit):
         Answer("busy", 503, headers={"retry-after-ms": 1}) if len(judge.requests) < 4 else "fine"
     )
     model = await remote(judge.url, f"models.judge.{limit}")
-    await model.answer(question := ChatQuery(said("x" * 200), 1, Sampling(max_tokens=50)))  # 50 + 50 tokens: 0.2 s.
+    question = ChatQuery(said("x" * 200), 1, Sampling(max_tokens=50))  # 50 + 50 tokens: 0.2 s.
+    await model.answer(question)
     await asyncio.gather(*(model.answer(question) for _ in range(4)))
     gaps = [later - earlier for earlier, later in pairwise(judge.times[1:])]
     assert len(gaps) == 6 and sum(gaps) > 6 * 0.2 - 0.15
@@ -149,7 +159,8 @@ async def test_a_prompt_that_the_server_has_cut_gets_no_verdict(judge, limit, wo
         read = min(len(request["messages"][-1]["content"].split()), limit)
         return Answer(body=json.dumps({"choices": [{"message": {"content": "3"}}], "usage": {"prompt_tokens": read}}))
 
-    judge.script, model = as_ollama, await remote(judge.url)
+    judge.script = as_ollama
+    model = await remote(judge.url)
     for _ in range(2):
         with pytest.raises(ModelFailure, match=f"read only {limit} tokens") if is_cut else nullcontext() as caught:
             await model.answer(ChatQuery(said("the " * words), 1, Sampling()))

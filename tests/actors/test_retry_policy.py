@@ -9,7 +9,8 @@ from raylrl.errors import ModelFailure
 
 class Server:
     def __init__(self):
-        self.is_down, self.calls = False, []
+        self.is_down = False
+        self.calls = []
 
     async def answer(self, question):
         self.calls.append(question)
@@ -22,7 +23,8 @@ class Server:
 async def test_calls_wait_out_an_outage_with_one_probe_among_them(monkeypatch):
     monkeypatch.setattr(module, "FIRST_PAUSE_S", 0.01)
     server = Server()
-    retry_policy, server.is_down = RetryPolicy(lambda: server.answer("hello")), True
+    retry_policy = RetryPolicy(lambda: server.answer("hello"))
+    server.is_down = True
     waiting = asyncio.gather(*(retry_policy.call(lambda n=n: server.answer(n)) for n in range(20)))
     await asyncio.sleep(0.1)
     assert retry_policy.outage == "status 500" and not waiting.done() and len(server.calls) < 30

@@ -8,6 +8,7 @@ from raylrl.commands.selftest.tiny import save, tiny_tokenizer
 from raylrl.conversation.types import tool_call
 from raylrl.errors import ModelFailure
 from tests.support.local import job_of, said
+from tests.support.messages import naming
 from tests.support.models import miniature_of
 from tests.support.reward_model import PAIRS, plain_scores, reward_trainer_of
 
@@ -18,7 +19,8 @@ LONG_PROMPT = "the patient has a fever " * 40
 def bert(tmp_path_factory):
     """A reward model that has no chat template, and reads 64 tokens."""
     folder, tokenizer = tmp_path_factory.mktemp("bert"), tiny_tokenizer()
-    tokenizer.chat_template, tokenizer.model_max_length = None, 64
+    tokenizer.chat_template = None
+    tokenizer.model_max_length = 64
     shape = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
     config = AutoConfig.for_model("bert", vocab_size=len(tokenizer), initializer_range=0.3, num_labels=1, **shape)
     AutoModelForSequenceClassification.from_config(config).save_pretrained(folder)
@@ -37,7 +39,7 @@ async def test_without_a_template_a_reply_is_read_whole_or_not_scored(bert, word
     scorer = await scorer_of(bert, *words)
     expected = plain_scores(bert, ["a cough\n\nwet"]).tolist()
     assert await scorer.score([said("a cough", "wet")]) == pytest.approx(expected, abs=1e-5)
-    with pytest.raises(ModelFailure, match=r"context of 64 \(models.encoder.max_model_len") as failure:
+    with pytest.raises(ModelFailure, match=naming("context", "64", "models.encoder.max_model_len")) as failure:
         await scorer.score([said(LONG_PROMPT, "wet")])
     assert failure.value.kind == "too_long"
 

@@ -37,6 +37,6 @@ async def test_bertscore_agrees_with_the_bert_score_package():
     )
     found = await scorer.bertscore([*texts, " \n"], [*references, "A heatmap."], layer=5)
     for name, values in zip(("precision", "recall", "f1"), expected, strict=True):
-        assert [getattr(it, name) for it in found] == pytest.approx([*values.tolist(), 0], abs=1e-4)
+        assert [getattr(score, name) for score in found] == pytest.approx([*values.tolist(), 0], abs=1e-4)
     with pytest.raises(UsageError, match="no reward model"):
         await scorer.score(texts)

@@ -17,6 +17,7 @@ from raylrl.sync.messages import Delivery
 from raylrl.sync.object_store import ObjectStoreTransport
 from raylrl.sync.tensors import checksum, flatten
 from tests.support.local import job_of
+from tests.support.messages import naming
 from tests.support.models import gap, miniature_of
 from tests.support.turns import stop_string_in
 
@@ -38,10 +39,12 @@ def request(prompt=PROMPT, n=3, seed=0, **sampling):
 def worst_gap(model, asked, completions):
     fields = {"temperature": asked.sampling.temperature, "min_tokens": asked.sampling.min_tokens}
     examples = [
-        Example(np.array(asked.prompt_ids + it.token_ids), len(asked.prompt_ids), **fields) for it in completions
+        Example(np.array(asked.prompt_ids + completion.token_ids), len(asked.prompt_ids), **fields)
+        for completion in completions
     ]
     return max(
-        gap(naive_logprobs(model, example), it.logprobs) for example, it in zip(examples, completions, strict=True)
+        gap(naive_logprobs(model, example), completion.logprobs)
+        for example, completion in zip(examples, completions, strict=True)
     )
 
 
@@ -61,7 +64,7 @@ def eager_to_stop():
 
 async def send(engine, model, version):
     tensors = dict(model.named_parameters())
-    layout = WeightLayout.of({name: it.shape for name, it in tensors.items()}, torch.float32, 20_000)
+    layout = WeightLayout.of({name: tensor.shape for name, tensor in tensors.items()}, torch.float32, 20_000)
     flats = [flatten([tensors[name].data for name, _ in bucket], "float32").numpy() for bucket in layout.buckets]
     await engine.begin_sync(layout)
     await engine.receive(
@@ -70,7 +73,7 @@ async def send(engine, model, version):
 
 
 async def verify(engine, model, sent=None):
-    sums = {name: checksum(it.data) for name, it in (sent or model).named_parameters()}
+    sums = {name: checksum(tensor.data) for name, tensor in (sent or model).named_parameters()}
     await engine.verify(
         WeightProbe(PROMPT, naive_logprobs(model, Example(np.array(PROMPT), 1)).tolist(), sums, {}), None
     )
@@ -83,11 +86,14 @@ async def test_logprobs_equal_naive_ones_as_uneven_requests_come_and_go(tmp_path
     model = tiny_model(kind, **changes)
     engine = await engine_of(save(model, tmp_path), "models.policy.engine_kwargs.max_num_seqs=8")
     prompts = [PROMPT, PROMPT[:9], [7], PROMPT, [*PROMPT[:5], 99, 98], [*PROMPT, 3, 4]]
-    asked = [
-        request(it, seed=n, max_tokens=3 + 4 * (n % 3), temperature=(0.6, 1.5)[n % 2]) for n, it in enumerate(prompts)
-    ]
-    for each, completions in zip(asked, await asyncio.gather(*map(engine.generate, asked)), strict=True):
-        assert len(completions) == 3 and worst_gap(model, each, completions) < 1e-4
+    asked = []
+    for number, prompt in enumerate(prompts):
+        temperature = 1.5 if number % 2 else 0.6
+        asked.append(request(prompt, seed=number, max_tokens=3 + 4 * (number % 3), temperature=temperature))
+    groups = await asyncio.gather(*map(engine.generate, asked))
+    for group_request, completions in zip(asked, groups, strict=True):
+        assert len(completions) == 3
+        assert worst_gap(model, group_request, completions) < 1e-4
 
 
 @pytest.mark.parametrize(("dtype", "bound"), [("float32", 1e-4), ("bfloat16", 0.15)])
@@ -95,37 +101,48 @@ async def test_groups_that_join_long_replies_and_lose_rows_one_by_one_keep_their
     model = tiny_model()
     engine = await engine_of(save(model, tmp_path), f"models.policy.dtype={dtype}")
     engine._decoder.stop_ids = list(range(0, len(model.lm_head.weight), 25))  # So that rows end at random.
-    shapes, asked, work = shapes_seen(engine), [], []
+    shapes = shapes_seen(engine)
+    asked = []
+    work = []
     for number, (prompt, rows) in enumerate([(PROMPT[:4], 9), (PROMPT, 2), (PROMPT[5:], 5), ([7], 1)]):
         asked.append(request(prompt, rows, seed=number, max_tokens=2 * ROOM_TOKENS + 5))
         work.append(asyncio.ensure_future(engine.generate(asked[-1])))
         while len(shapes) < 6 * (number + 1) and not work[-1].done():
             await asyncio.sleep(0)
     groups = await asyncio.gather(*work)
-    lengths = {len(it.token_ids) for group in groups for it in group}
+    lengths = {len(completion.token_ids) for group in groups for completion in group}
     assert len(lengths) > 8 and max(lengths) > ROOM_TOKENS and max(rows for rows, _ in shapes) > 9
-    assert max(worst_gap(model, *it) for it in zip(asked, groups, strict=True)) < bound
+    for group_request, completions in zip(asked, groups, strict=True):
+        assert worst_gap(model, group_request, completions) < bound
 
 
 async def test_requests_share_a_batch_prompts_are_prefilled_once_and_finished_rows_leave(llama):
     engine = await engine_of(llama)
     shapes = shapes_seen(engine)
-    short, long = request(n=3, max_tokens=2, min_tokens=2), request([*PROMPT[:15], 50], n=2, max_tokens=4, min_tokens=4)
+    short = request(n=3, max_tokens=2, min_tokens=2)
+    long = request([*PROMPT[:15], 50], n=2, max_tokens=4, min_tokens=4)
     await asyncio.gather(engine.generate(short), engine.generate(long))
     assert shapes == [(1, 20), (1, 1), (5, 1), (2, 1), (2, 1)]
 
 
 async def test_min_tokens_masks_the_stop_token_in_the_logprobs_too(tmp_path):
     model = eager_to_stop()
-    engine, asked = await engine_of(save(model, tmp_path)), request(n=16, min_tokens=3, max_tokens=5)
+    engine = await engine_of(save(model, tmp_path))
+    asked = request(n=16, min_tokens=3, max_tokens=5)
     completions = await engine.generate(asked)
-    assert min(len(it.token_ids) for it in completions) == 4 and worst_gap(model, asked, completions) < 1e-4
-    assert all(it.finish_reason == ("stop" if it.token_ids[-1] == EOS else "length") for it in completions)
-    assert {(len(it.token_ids), it.finish_reason) for it in completions} >= {(5, "stop"), (5, "length")}
+    assert min(len(completion.token_ids) for completion in completions) == 4
+    assert worst_gap(model, asked, completions) < 1e-4
+    for completion in completions:
+        assert completion.finish_reason == ("stop" if completion.token_ids[-1] == EOS else "length")
+    assert {(len(completion.token_ids), completion.finish_reason) for completion in completions} >= {
+        (5, "stop"),
+        (5, "length"),
+    }
 
 
 async def test_a_stop_string_ends_the_work_with_the_token_that_completes_it(llama):
-    engine, asked = await engine_of(llama), request(n=1, max_tokens=60, min_tokens=60)
+    engine = await engine_of(llama)
+    asked = request(n=1, max_tokens=60, min_tokens=60)
     (whole,) = await engine.generate(asked)
     stop, count = stop_string_in(whole.token_ids, engine.chat.decode)
     shapes = shapes_seen(engine)
@@ -138,14 +155,17 @@ async def test_group_members_differ_and_a_seed_repeats_in_any_company(llama):
     engine = await engine_of(llama)
     alone = await engine.generate(request())
     again, other = await asyncio.gather(engine.generate(request()), engine.generate(request(seed=1)))
-    assert [it.token_ids for it in alone] == [it.token_ids for it in again]
-    assert len({tuple(it.token_ids) for it in alone + other}) == 6
+    assert [completion.token_ids for completion in alone] == [completion.token_ids for completion in again]
+    assert len({tuple(completion.token_ids) for completion in alone + other}) == 6
 
 
 async def test_tokens_are_drawn_as_often_as_their_probability(llama):
     completions = await (await engine_of(llama)).generate(request(n=4000, max_tokens=1, temperature=0.3))
     expected = (tiny_model()(torch.tensor([PROMPT])).logits[0, -1] / 0.3).softmax(-1)
-    drawn = torch.bincount(torch.tensor([it.token_ids[0] for it in completions]), minlength=len(expected)) / 4000
+    drawn = (
+        torch.bincount(torch.tensor([completion.token_ids[0] for completion in completions]), minlength=len(expected))
+        / 4000
+    )
     assert expected.max() > 0.1 and gap(drawn, expected) < 0.025
 
 
@@ -164,14 +184,17 @@ async def test_greedy_settings_give_what_transformers_generates(llama, sampling)
 async def test_the_checkpoints_generation_defaults_change_nothing(llama, tmp_path):
     model = tiny_model()
     model.generation_config.update(do_sample=True, top_k=2, temperature=0.1, repetition_penalty=2.0)
-    plain, opinionated = await engine_of(llama), await engine_of(save(model, tmp_path))
+    plain = await engine_of(llama)
+    opinionated = await engine_of(save(model, tmp_path))
     assert await plain.generate(request()) == await opinionated.generate(request())
 
 
 async def test_an_engine_serves_only_verified_weights(llama):
-    engine, newer = await engine_of(llama, trained=True), tiny_model(initializer_range=0.2)
+    engine = await engine_of(llama, trained=True)
+    newer = tiny_model(initializer_range=0.2)
     waiting = asyncio.ensure_future(engine.generate(request()))
-    await send(engine, older := tiny_model(), version=0)
+    older = tiny_model()
+    await send(engine, older, version=0)
     with pytest.raises(SyncError, match="log-probs differ"):
         await verify(engine, newer, sent=older)
     await asyncio.sleep(0.3)
@@ -183,7 +206,9 @@ async def test_an_engine_serves_only_verified_weights(llama):
 
 
 async def test_a_reply_in_flight_outlasts_a_sync_and_keeps_its_earlier_logprobs(llama):
-    engine, older, newer = await engine_of(llama, trained=True), tiny_model(), tiny_model(initializer_range=0.2)
+    engine = await engine_of(llama, trained=True)
+    older = tiny_model()
+    newer = tiny_model(initializer_range=0.2)
     await send(engine, older, version=0)
     await verify(engine, older)
     shapes = shapes_seen(engine)
@@ -207,21 +232,27 @@ async def test_later_turns_compute_only_their_new_tokens_unless_a_hybrids_and_ke
     shapes, prompts = shapes_seen(engine), [PROMPT, PROMPT, PROMPT[:11]]
     for turn in range(3):
         shapes.clear()
-        asked = [request(it, n=2, seed=n, max_tokens=3 + n) for n, it in enumerate(prompts)]
+        asked = [request(prompt, n=2, seed=n, max_tokens=3 + n) for n, prompt in enumerate(prompts)]
         groups = await asyncio.gather(*map(engine.generate, asked))
-        assert max(worst_gap(model, *it) for it in zip(asked, groups, strict=True)) < 1e-4
+        for group_request, completions in zip(asked, groups, strict=True):
+            assert worst_gap(model, group_request, completions) < 1e-4
         if turn:  # Its last sampled token has not been through the model either.
-            expected = [len(it) if family == "Qwen3-Next" else 3 for it in prompts]
-            assert [len(it) - group[0].cached_tokens for it, group in zip(prompts, groups, strict=True)] == expected
+            expected = [len(prompt) if family == "Qwen3-Next" else 3 for prompt in prompts]
+            assert [
+                len(prompt) - group[0].cached_tokens for prompt, group in zip(prompts, groups, strict=True)
+            ] == expected
             assert sorted(tokens for _, tokens in shapes[:3]) == sorted(expected)
-        prompts = [[*it, *group[turn % 2].token_ids, 8, 9] for it, group in zip(prompts, groups, strict=True)]
+        prompts = [[*prompt, *group[turn % 2].token_ids, 8, 9] for prompt, group in zip(prompts, groups, strict=True)]
 
 
 async def test_no_turn_goes_on_from_what_older_weights_computed_even_for_a_reply_that_outlasted_them(llama):
-    engine, older, newer = await engine_of(llama, trained=True), tiny_model(), tiny_model(initializer_range=0.2)
+    engine = await engine_of(llama, trained=True)
+    older = tiny_model()
+    newer = tiny_model(initializer_range=0.2)
     await send(engine, older, version=0)
     await verify(engine, older)
-    (finished,), shapes = await engine.generate(request(n=1)), shapes_seen(engine)
+    (finished,) = await engine.generate(request(n=1))
+    shapes = shapes_seen(engine)
     in_flight = asyncio.ensure_future(engine.generate(request(PROMPT[1:], n=1, max_tokens=60, min_tokens=60)))
     while len(shapes) < 4:
         await asyncio.sleep(0)
@@ -229,7 +260,8 @@ async def test_no_turn_goes_on_from_what_older_weights_computed_even_for_a_reply
     assert not in_flight.done()
     await verify(engine, newer)
     for ids in (PROMPT + finished.token_ids, PROMPT[1:] + (await in_flight)[0].token_ids):
-        completions = await engine.generate(asked := request(ids))
+        asked = request(ids)
+        completions = await engine.generate(asked)
         assert completions[0].cached_tokens == 0 and worst_gap(newer, asked, completions) < 1e-4
 
 
@@ -243,12 +275,13 @@ async def test_a_deterministic_engines_bits_do_not_depend_on_what_it_did_before(
 async def test_the_prefix_cache_holds_no_more_than_the_plan_counts_and_forgets_the_oldest(llama):
     engine = await engine_of(llama, "models.policy.max_model_len=32", "models.policy.engine_kwargs.max_num_seqs=2")
     asked = [request([first, *PROMPT], n=1, max_tokens=10, min_tokens=10) for first in range(3, 9)]
-    for each in asked:
-        await engine.generate(each)
-    kept = [list(it.values()) for it in engine._decoder._prefixes._layers.values()]
-    held = sum(it.untyped_storage().nbytes() for it in tensors_of(kept))
+    for filling_request in asked:
+        await engine.generate(filling_request)
+    kept = [list(layers.values()) for layers in engine._decoder._prefixes._layers.values()]
+    held = sum(tensor.untyped_storage().nbytes() for tensor in tensors_of(kept))
     assert held == 2 * 30 * TOKEN_BYTES
-    assert [(await engine.generate(it))[0].cached_tokens for it in asked[:-4:-1]] == [20, 20, 0]
+    newest_first = asked[::-1][:3]
+    assert [(await engine.generate(repeated))[0].cached_tokens for repeated in newest_first] == [20, 20, 0]
 
 
 async def test_a_failed_batch_tells_its_callers_and_the_engine_goes_on(llama):
@@ -267,16 +300,18 @@ async def test_asleep_it_holds_no_weights_and_its_replies_then_go_on_from_their_
     while len(shapes) < passes + 5:
         await asyncio.sleep(0.001)
     await engine.sleep()
-    later, passes = asyncio.ensure_future(engine.generate(request())), len(shapes)
-    assert max(it.untyped_storage().nbytes() for it in tensors_of(engine._decoder)) < MIN_BYTES
-    with pytest.raises(RunError, match="asleep was asked to load weights"):
+    later = asyncio.ensure_future(engine.generate(request()))
+    passes = len(shapes)
+    assert max(tensor.untyped_storage().nbytes() for tensor in tensors_of(engine._decoder)) < MIN_BYTES
+    with pytest.raises(RunError, match=naming("asleep", "load weights")):
         await engine.receive(1, Delivery(ObjectStoreTransport.name, WeightLayout("float32", []), []))
     await engine.wake(only_weights=True)
-    with pytest.raises(RunError, match="asleep was asked to verify"):
+    with pytest.raises(RunError, match=naming("asleep", "verify")):
         await engine.verify(WeightProbe([], [], {}, {}), None)
     await asyncio.sleep(0.1)
     assert len(shapes) == passes and not replies.done()
     await engine.wake()
-    assert [it.token_ids for it in await replies] == [it.token_ids for it in unbroken]
-    assert np.abs(np.subtract(*([it.logprobs for it in each] for each in (await replies, unbroken)))).max() < 1e-4
+    assert [completion.token_ids for completion in await replies] == [completion.token_ids for completion in unbroken]
+    for resumed, expected in zip(await replies, unbroken, strict=True):
+        assert gap(resumed.logprobs, expected.logprobs) < 1e-4
     assert len(await later) == 3

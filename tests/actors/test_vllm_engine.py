@@ -12,6 +12,7 @@ from raylrl.records import Request
 from raylrl.sync import channel
 from raylrl.sync.routes import LocalTransports
 from tests.support.local import PLAIN_TASK, job_of, write_lines
+from tests.support.messages import lines_naming, naming
 from tests.support.runs import tiny
 
 pytestmark = pytest.mark.vllm
@@ -23,8 +24,10 @@ def test_an_engine_that_cannot_start_shows_its_own_error_once(raylrl, llama, tmp
     rows = write_lines(tmp_path / "rows.jsonl", [{"messages": f"question {n}"} for n in range(8)])
     words = "models.policy.engine=vllm", "models.policy.engine_kwargs.kv_cache_memory_bytes=1000000"
     result = raylrl("run", f"task={PLAIN_TASK}", f"data.train={rows}", *tiny(llama), *words)
-    assert result.status == 1 and result.err.count("vLLM cannot start models.policy") == 1, result.err
-    assert "larger than the available KV cache memory" in result.err and "start again" not in result.err
+    assert result.status == 1, result.err
+    assert len(lines_naming(result.err, "vLLM", "cannot start", "models.policy")) == 1, result.err
+    assert "larger than the available KV cache memory" in result.err
+    assert "start again" not in result.err
 
 
 async def test_a_request_that_vllm_ends_with_an_error_is_a_failure_and_no_empty_reply(llama):
@@ -33,7 +36,7 @@ async def test_a_request_that_vllm_ends_with_an_error_is_a_failure_and_no_empty_
 
     engine = VllmEngine("policy", job_of(*tiny(llama)).settings, is_trained=False)
     engine._run = run
-    with pytest.raises(ModelFailure, match='to policy with "error"'):
+    with pytest.raises(ModelFailure, match=naming("policy", '"error"')):
         await engine.generate(Request([3, 4], 1, Sampling(), seed=0))
 
 

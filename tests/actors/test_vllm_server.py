@@ -51,14 +51,18 @@ def url(llama, tmp_path_factory):
 
 
 async def test_every_form_of_verdict_parses_under_structured_output(url):
-    ctx, replies = context_of(f"models.judge.url={url}", "models.judge.sampling.max_tokens=60"), replies_of(*"abc")
-    await asyncio.gather(ctx.compare(replies, "Long."), *(ctx.grade(it, each) for it in replies for each in RUBRICS))
+    ctx = context_of(f"models.judge.url={url}", "models.judge.sampling.max_tokens=60")
+    replies = replies_of(*"abc")
+    grades = [ctx.grade(reply, rubric) for reply in replies for rubric in RUBRICS]
+    await asyncio.gather(ctx.compare(replies, "Long."), *grades)
     usage = ctx.usage["judge"]
-    assert (usage.calls, usage.failures, len(usage.latencies_s)) == (24, {}, 12) and usage.completion_tokens > 24
+    assert (usage.calls, usage.failures, len(usage.latencies_s)) == (24, {}, 12)
+    assert usage.completion_tokens > 24
 
 
 async def test_the_standard_json_schema_is_taken_too_and_without_it_nothing_parses(url):
-    words, (held, free) = (f"models.judge.url={url}", "models.judge.sampling.max_tokens=60"), replies_of("a", "b")
+    words = (f"models.judge.url={url}", "models.judge.sampling.max_tokens=60")
+    held, free = replies_of("a", "b")
     bias = "models.judge.extra_body.logit_bias={'4': 20}"  # For the quotation mark, or the reasoning would not end.
     await context_of(*words, bias, "models.judge.structured_output=json_schema").grade(held, RUBRICS[0])
     await context_of(*words, "models.judge.structured_output=none").grade(free, RUBRICS[0])

@@ -12,6 +12,7 @@ import pytest
 
 from tests.support.commands import descendants
 from tests.support.local import write_lines
+from tests.support.messages import lines_naming
 from tests.support.processes import BIN, METRICS_PORT, local_cluster, wait_until
 from tests.support.runs import lines_of, samples_of, tiny
 
@@ -52,13 +53,14 @@ def get(environment, url):
 
 def workers_up(environment):
     nodes = json.loads(get(environment, f"{environment['RAY_API_SERVER_ADDRESS']}/api/v0/nodes"))
-    return sum(it["state"] == "ALIVE" for it in nodes["data"]["result"]["result"]) - 1
+    return sum(node["state"] == "ALIVE" for node in nodes["data"]["result"]["result"]) - 1
 
 
 @contextmanager
 def submitted(environment, folder, *words, ignored=""):
     """Gives the submitting process and a reader of the job's log. The job is stopped on the way out."""
-    (work := folder / "work").mkdir()
+    work = folder / "work"
+    work.mkdir()
     (work / ".gitignore").write_text(ignored)
     (work / "mine.py").write_text(TASK)
     (work / "neighbour.py").write_text("def reward(reply):\n    return len(reply.text)\n")
@@ -80,7 +82,7 @@ def submitted(environment, folder, *words, ignored=""):
 
 def elastic(llama, name, most):
     words = f"replicas=[1,{most}]", "cpus=1", "engine_kwargs.max_num_seqs=4"
-    return [*tiny(llama, name), *(f"models.{name}.{it}" for it in words)]
+    return [*tiny(llama, name), *(f"models.{name}.{word}" for word in words)]
 
 
 def test_engines_go_from_one_to_three_and_back_with_their_nodes_and_no_group_is_lost(environment, llama, tmp_path):
@@ -90,23 +92,29 @@ def test_engines_go_from_one_to_three_and_back_with_their_nodes_and_no_group_is_
     with submitted(environment, tmp_path, *words, "models.policy.lr=1e-5") as (job, log):
         wait_until(lambda: "policy: 3 serving" in log(), job, 600)
         assert workers_up(environment) == 4
-        shown = r'ray_raylrl_pool_serving\{[^}]*pool="policy"[^}]*\} 3.*ray_raylrl_figure\{[^}]*figure="policy/reward"'
+        patterns = [
+            r'ray_raylrl_pool_serving\{[^}]*pool="policy"[^}]*\} 3',
+            r'ray_raylrl_figure\{[^}]*figure="policy/reward"',
+        ]
         url = f"http://127.0.0.1:{METRICS_PORT}"
-        wait_until(lambda: all(re.search(it, get(environment, url)) for it in shown.split(".*")), job)
+        wait_until(lambda: all(re.search(pattern, get(environment, url)) for pattern in patterns), job)
         (tmp_path / "load").write_text("")
         wait_until(lambda: "policy: 1 serving" in log() and workers_up(environment) == 2, job, 600)
         steps_so_far = len(lines_of(tmp_path / "run")[1])
         wait_until(lambda: len(lines_of(tmp_path / "run")[1]) > steps_so_far + 1, job)
         own_lines = log().partition("Task mine")[2]
-    assert "profile cpu" in own_lines and "Waiting for nodes" in own_lines and not re.search("[\x1b\r]", own_lines)
+    assert "profile cpu" in own_lines
+    assert "Waiting for nodes" in own_lines
+    assert not re.search("[\x1b\r]", own_lines)
     with subprocess.Popen(["sleep", "100"]) as clock:
         wait_until(lambda: workers_up(environment) == 0, clock)
         clock.kill()
 
     steps = lines_of(tmp_path / "run")[1]
-    samples = [it for it in samples_of(tmp_path / "run/samples") if it["step"] <= len(steps)]
-    assert Counter(it["step"] for it in samples) == dict.fromkeys(range(1, len(steps) + 1), 4 * 2)
-    assert set(Counter(it["row_id"] for it in samples).values()) == {2} and not any(it["dropped"] for it in samples)
+    samples = [sample for sample in samples_of(tmp_path / "run/samples") if sample["step"] <= len(steps)]
+    assert Counter(sample["step"] for sample in samples) == dict.fromkeys(range(1, len(steps) + 1), 4 * 2)
+    assert set(Counter(sample["row_id"] for sample in samples).values()) == {2}
+    assert not any(sample["dropped"] for sample in samples)
     sizes = [line["policy/replicas"] for line in steps if "policy/replicas" in line]
     assert (sizes[0], max(sizes), sizes[-1]) == (1, 3, 1)
     assert max(line["policy/staleness_max"] for line in steps) <= 3
@@ -124,16 +132,20 @@ def test_a_slow_hosted_judge_grows_its_own_pool_and_not_the_engines(environment,
         wait_until(lambda: len(lines_of(tmp_path / "run")[1]) > steps_so_far + 3, job)
         assert "Replicas of policy" not in log() and "start again" not in log()
         in_a_removed_folder = subprocess.run(
-            ["find", *(f"/proc/{it}/cwd" for it in descendants()), "-lname", "* (deleted)"], capture_output=True
+            ["find", *(f"/proc/{pid}/cwd" for pid in descendants()), "-lname", "* (deleted)"], capture_output=True
         )
         assert not in_a_removed_folder.stdout
 
 
 def test_a_file_that_git_ignores_is_not_uploaded_and_the_job_says_so(environment, tmp_path):
     with submitted(environment, tmp_path, ignored="rows.jsonl") as (job, log):
-        assert job.wait(120) and "rows.jsonl: no such file" in log() and ".gitignore" in log().partition("no such")[2]
+        assert job.wait(120)
+        assert "rows.jsonl: no such file" in log()
+        assert ".gitignore" in log().partition("no such")[2]
 
 
 def test_what_the_autoscaler_could_never_bring_is_refused_and_starts_no_node(environment, llama, tmp_path):
     with submitted(environment, tmp_path, *tiny(llama), "models.policy.learner={cpus: 1, workers: 5}") as (job, log):
-        assert job.wait(120) and "policy learner (5 x 1 CPU) has room for 4" in log() and "Waiting" not in log()
+        assert job.wait(120)
+        assert lines_naming(log(), "policy learner", "5 x 1 CPU", "room for 4")
+        assert "Waiting" not in log()

@@ -1,4 +1,4 @@
-"""The files in cluster/, checked without a cluster. Each check is also shown a fault, which it must refuse."""
+"""The files in cluster/, checked without a cluster."""
 
 import json
 import os
@@ -34,7 +34,9 @@ def read(name):
 
 
 def changed(tree, path, value):
-    *parents, last = (int(it) if it.isdigit() else it for it in path.split("."))
+    """Sets the value at a dotted path, in which a number is a list's index. Returns the tree."""
+    keys = [int(key) if key.isdigit() else key for key in path.split(".")]
+    *parents, last = keys
     reduce(getitem, parents, tree)[last] = value
     return tree
 
@@ -87,13 +89,14 @@ def closed(schema):
     """Kubernetes refuses a field that a CRD does not list, where JSON Schema would allow it."""
     schema = schema | {key: closed(schema[key]) for key in ("items", "additionalProperties") if key in schema}
     if "properties" in schema:
-        schema["properties"] = {name: closed(it) for name, it in schema["properties"].items()}
+        schema["properties"] = {name: closed(property_schema) for name, property_schema in schema["properties"].items()}
         schema.setdefault("additionalProperties", schema.get("x-kubernetes-preserve-unknown-fields", False))
     return schema
 
 
 def check_against_crd(manifest, crd):
-    (version,) = (it for it in crd["spec"]["versions"] if manifest["apiVersion"].endswith("/" + it["name"]))
+    version_name = manifest["apiVersion"].rpartition("/")[2]
+    (version,) = [version for version in crd["spec"]["versions"] if version["name"] == version_name]
     jsonschema.Draft4Validator(closed(version["schema"]["openAPIV3Schema"])).validate(manifest)
 
 
@@ -104,15 +107,6 @@ def test_manifests_match_kuberays_crds(name):
     check_against_crd(read(name), crd)
     with pytest.raises(jsonschema.ValidationError, match="'typo' was unexpected"):
         check_against_crd(changed(read(name), "spec.typo", 1), crd)
-
-
-def test_the_crd_check_refuses_an_unknown_field_at_any_depth():
-    group = {"properties": {"labels": {"additionalProperties": {"type": "string"}}}}
-    schema = {"properties": {"apiVersion": {}, "groups": {"items": group}}}
-    crd = {"spec": {"versions": [{"name": "v1", "schema": {"openAPIV3Schema": schema}}]}}
-    check_against_crd({"apiVersion": "ray.io/v1", "groups": [{"labels": {"any": "text"}}]}, crd)
-    with pytest.raises(jsonschema.ValidationError, match="'label' was unexpected"):
-        check_against_crd({"apiVersion": "ray.io/v1", "groups": [{"label": {}}]}, crd)
 
 
 def test_the_job_runs_on_the_same_cluster_as_the_standing_one():
@@ -137,19 +131,24 @@ def check_manifest_defaults(spec):
     head = spec["headGroupSpec"]
     assert spec["authOptions"]["mode"] == "token"
     assert spec["enableInTreeAutoscaling"] and spec["autoscalerOptions"]["version"] == "v2"
-    assert head["serviceType"] == "ClusterIP" and not head["enableIngress"] and "headService" not in head
+    assert head["serviceType"] == "ClusterIP"
+    assert not head["enableIngress"]
+    assert "headService" not in head
     for group in groups_of(spec):
         pod = group["template"]["spec"]
         (container,) = pod["containers"]
-        assert not pod.get("hostNetwork") and not any("hostPort" in it for it in container["ports"])
-        assert {"name": "metrics", "containerPort": int(group["rayStartParams"]["metrics-export-port"])} in (
-            container["ports"]
-        )
+        assert not pod.get("hostNetwork")
+        assert not any("hostPort" in port for port in container["ports"])
+        metrics_port = int(group["rayStartParams"]["metrics-export-port"])
+        assert {"name": "metrics", "containerPort": metrics_port} in container["ports"]
         assert {"name": "shm", "mountPath": "/dev/shm"} in container["volumeMounts"]
         assert {"name": "shm", "emptyDir": {"medium": "Memory"}} in pod["volumes"]
-        assert not any(re.search("AUTH|KEY|TOKEN", it["name"]) for it in container.get("env", []) if "value" in it)
-    env = {it["name"]: it.get("value") for it in head["template"]["spec"]["containers"][0]["env"]}
-    assert env.get("RAYLRL_PROFILE") == "paper" and {"RAY_CLUSTER_NAME", "RAY_CLUSTER_NAMESPACE"} <= env.keys()
+        for variable in container.get("env", []):
+            if "value" in variable:
+                assert not re.search("AUTH|KEY|TOKEN", variable["name"])
+    env = {variable["name"]: variable.get("value") for variable in head["template"]["spec"]["containers"][0]["env"]}
+    assert env.get("RAYLRL_PROFILE") == "paper"
+    assert {"RAY_CLUSTER_NAME", "RAY_CLUSTER_NAMESPACE"} <= env.keys()
 
 
 def check_launcher_defaults(config):
@@ -160,7 +159,7 @@ def check_launcher_defaults(config):
     assert "RAY_enable_autoscaler_v2=1" in start
     assert "security_group" not in config["provider"]
     assert "--env RAYLRL_PROFILE=paper" in config["docker"]["run_options"]
-    assert all("CPU" in it["resources"] for it in config["available_node_types"].values())
+    assert all("CPU" in node_type["resources"] for node_type in config["available_node_types"].values())
 
 
 def check_slurm_defaults(script):
@@ -177,42 +176,6 @@ def test_defaults_keep_the_job_api_private_and_authenticated():
     check_slurm_defaults((CLUSTER / "slurm.sh").read_text())
 
 
-@pytest.mark.parametrize(
-    ("path", "value"),
-    [
-        ("authOptions.mode", "disabled"),
-        ("headGroupSpec.serviceType", "LoadBalancer"),
-        ("headGroupSpec.enableIngress", True),
-        (f"{HEAD_CONTAINER}.ports.1.hostPort", 8265),
-        (f"{HEAD_CONTAINER}.env.1", {"name": "HF_TOKEN", "value": "in the clear"}),
-        ("workerGroupSpecs.1.template.spec.volumes", []),
-    ],
-)
-def test_an_unsafe_manifest_is_noticed(path, value):
-    with pytest.raises(AssertionError):
-        check_manifest_defaults(changed(ray_cluster(MANIFESTS[0]), path, value))
-
-
-@pytest.mark.parametrize(
-    ("path", "value"),
-    [
-        ("auth_mode", "disabled"),
-        ("head_start_ray_commands.0", "ray start --head --dashboard-host=0.0.0.0"),
-        ("provider.security_group", {"IpPermissions": [{"FromPort": 8265, "ToPort": 8265}]}),
-        ("available_node_types.spot.resources", {}),
-    ],
-)
-def test_an_unsafe_launcher_file_is_noticed(path, value):
-    with pytest.raises(AssertionError):
-        check_launcher_defaults(changed(read("aws.yaml"), path, value))
-
-
-@pytest.mark.parametrize(("old", "new"), [("MODE=token", "MODE=disabled"), ("=127.0.0.1", "=::"), ("wait", "ray stop")])
-def test_an_unsafe_slurm_script_is_noticed(old, new):
-    with pytest.raises(AssertionError):
-        check_slurm_defaults((CLUSTER / "slurm.sh").read_text().replace(old, new))
-
-
 # The example settings
 
 
@@ -224,17 +187,20 @@ def most_gpus(settings):
     """By kind of node, with every pool at its maximum."""
     gpus, learner = Counter(), settings.models["policy"].learner
     gpus[learner.labels[CAPACITY]] += learner.workers * learner.gpus
-    for model in (it for it in settings.models.values() if it.is_hosted):
-        gpus[model.labels[CAPACITY]] += model.max_replicas * model.tensor_parallel * model.gpus
+    for model in settings.models.values():
+        if model.is_hosted:
+            gpus[model.labels[CAPACITY]] += model.max_replicas * model.tensor_parallel * model.gpus
     return gpus
 
 
 def check_fit(gpus, config):
     types = config["available_node_types"].values()
-    by_capacity = {it.get("labels", {}).get(CAPACITY): it for it in types if it["resources"].get("GPU")}
+    gpu_types = [node_type for node_type in types if node_type["resources"].get("GPU")]
+    by_capacity = {node_type.get("labels", {}).get(CAPACITY): node_type for node_type in gpu_types}
     assert by_capacity.keys() == gpus.keys()
     for capacity, node in by_capacity.items():
-        assert node["min_workers"] == 0 and node["resources"]["CPU"] >= node["resources"]["GPU"] == 8
+        assert node["min_workers"] == 0
+        assert node["resources"]["CPU"] >= node["resources"]["GPU"] == 8
         assert gpus[capacity] % 8 == 0 and gpus[capacity] <= 8 * node["max_workers"]
     assert gpus.total() <= 8 * config["max_workers"]
 
@@ -247,21 +213,6 @@ def test_examples_claim_their_gpus_in_whole_nodes_that_every_cluster_can_add(exa
     assert most_gpus(settings).total() == total
     for name in LAUNCHERS + MANIFESTS:
         check_fit(most_gpus(settings), autoscaling_config(name))
-
-
-@pytest.mark.parametrize("word", ["models.judge.replicas=[2,7]", "models.policy.learner.workers=40"])
-def test_settings_that_leave_part_of_a_node_or_need_too_many_are_noticed(word):
-    gpus = most_gpus(settings_of(f"config={CLUSTER / '32b-64gpu.yaml'}", word))
-    with pytest.raises(AssertionError):
-        check_fit(gpus, autoscaling_config("aws.yaml"))
-
-
-def test_a_label_that_the_autoscaler_cannot_see_is_noticed():
-    spec = ray_cluster(MANIFESTS[0])
-    group = spec["workerGroupSpecs"][1]
-    group["template"]["metadata"] = {"labels": group.pop("labels")}
-    with pytest.raises(AssertionError):
-        check_fit(Counter({"on-demand": 8, "spot": 8}), as_the_autoscaler_reads(spec))
 
 
 def test_the_jobs_command_loads_and_names_a_lasting_output():

@@ -8,18 +8,20 @@ from raylrl.cluster.placement import check_fit, shortfall
 from raylrl.cluster.resources import job_resources, learner_resources, pool_resources, run_resources
 from raylrl.errors import UsageError
 from tests.support.local import job_of
+from tests.support.messages import lines_naming
 
 HEAD = Node({}, id="head")
 SIZES = {
     "paper": ["models.policy.replicas=4", "models.policy.learner.workers=2", "models.judge.tensor_parallel=2"],
-    "gpu": [f"models.{it}.gpus=0.3" for it in ("policy", "policy.learner", "judge")],
+    "gpu": [f"models.{role}.gpus=0.3" for role in ("policy", "policy.learner", "judge")],
 }
 
 
 def up(gpus, cpus=32, accelerator=None, **labels):
-    return Node(
-        {"GPU": gpus, "CPU": cpus} | ({f"accelerator_type:{accelerator}": 1} if accelerator else {}), labels, "id"
-    )
+    resources = {"GPU": gpus, "CPU": cpus}
+    if accelerator:
+        resources[f"accelerator_type:{accelerator}"] = 1
+    return Node(resources, labels, "id")
 
 
 def lack(nodes, *words, profile="paper"):
@@ -29,7 +31,9 @@ def lack(nodes, *words, profile="paper"):
 
 
 def autoscaled(limit=9, running=(), **kinds):
-    types = {name: {"resources": it, "max_workers": 2, "labels": {"kind": name}} for name, it in kinds.items()}
+    types = {
+        name: {"resources": resources, "max_workers": 2, "labels": {"kind": name}} for name, resources in kinds.items()
+    }
     config = {"max_workers": limit, "head_node_type": "head", "available_node_types": types | {"head": {}}}
     return with_node_types([HEAD, *(up(8) for _ in running)], Counter(running), config)
 
@@ -40,35 +44,35 @@ def test_eight_gpus_hold_a_tensor_parallel_judge_if_two_share_a_node(nodes):
 
 
 @pytest.mark.parametrize(
-    ("nodes", "words", "message"),
+    ("nodes", "words", "facts"),
     [
         (
             [up(1)] * 16,
             [],
-            "judge engines (1 x 2 CPU, 2 GPU) has room for 0 of its 1 processes: the most GPUs on any node is 1",
+            ["judge engines", "1 x 2 CPU, 2 GPU", "room for 0", "1", "most GPUs", "1"],
         ),
         (
             [up(7)],
             [],
-            "policy engines (4 x 1 CPU, 1 GPU) has room for 3 of its 4 processes: all roles together need 8 GPUs",
+            ["policy engines", "4 x 1 CPU, 1 GPU", "room for 3", "4", "all roles", "8 GPUs"],
         ),
-        ([up(8, cpus=6)], [], "and 8 CPUs, and the cluster has at most 8 GPUs and 6 CPUs. See models.policy"),
+        ([up(8, cpus=6)], [], ["8 CPUs", "cluster", "8 GPUs", "6 CPUs", "models.policy"]),
         (
             [up(8, cpus=8)] * 4,
             ["models.policy.learner.cpus=9"],
-            "the most CPUs on any node is 8. See models.policy.learner",
+            ["most CPUs", "8", "models.policy.learner"],
         ),
-        ([up(8, accelerator="L4")], ["models.judge.accelerator=H100"], "accelerator H100) has room for 0"),
+        ([up(8, accelerator="L4")], ["models.judge.accelerator=H100"], ["accelerator H100", "room for 0"]),
         (
             [up(8, kind="spot")],
             ["models.policy.learner.labels.kind=!spot"],
-            "no node has that accelerator or those labels",
+            ["no node", "accelerator", "labels"],
         ),
-        ([up(8)], ["rollout.cpus=20"], "rollout workers (2 x 20 CPU) has room for 1"),
+        ([up(8)], ["rollout.cpus=20"], ["rollout workers", "2 x 20 CPU", "room for 1"]),
     ],
 )
-def test_a_request_that_cannot_fit_names_its_role_and_the_shortfall(nodes, words, message):
-    assert message in lack(nodes, *words)
+def test_a_request_that_cannot_fit_names_its_role_and_the_shortfall(nodes, words, facts):
+    assert lines_naming(lack(nodes, *words), *facts)
 
 
 def test_a_choosy_role_gets_its_node_before_one_that_could_go_anywhere():
@@ -82,14 +86,14 @@ def test_the_role_that_fewer_nodes_suit_goes_first_however_wide_the_other():
 
 @pytest.mark.parametrize("role", ["reward", "reward.learner"])
 def test_a_reward_model_must_fit_both_as_it_learns_and_as_it_serves(llama, role):
-    words = [f"models.{it}.path={llama}" for it in ("coder", "describer", "reward", "encoder")]
+    words = [f"models.{name}.path={llama}" for name in ("coder", "describer", "reward", "encoder")]
     job = job_of(*words, f"models.{role}.labels.kind=a", task="text2chart")
     with pytest.raises(UsageError, match=f"See models.{role},"):
         check_fit(run_resources(job), Inventory([up(0)]), job.settings)
 
 
 def test_a_share_of_a_gpu_lies_within_one_gpu():
-    shares = [f"models.{it}=0.6" for it in ("policy.gpus", "policy.learner.gpus", "judge.gpus")]
+    shares = [f"models.{setting}=0.6" for setting in ("policy.gpus", "policy.learner.gpus", "judge.gpus")]
     assert lack([up(1)], profile="gpu") is None and lack([up(3)], *shares, profile="gpu") is None
     assert lack([up(2)], *shares, profile="gpu")
 

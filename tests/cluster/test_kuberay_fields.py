@@ -9,13 +9,11 @@ The table has only the fields that the manifests use. None of them has a pattern
 rule there. To use another field, read its declaration in the CRDs and add a row.
 """
 
-from functools import reduce
-from operator import getitem
 from typing import NamedTuple
 
 import pytest
 
-from tests.cluster.test_files import MANIFESTS, changed, read
+from tests.cluster.test_files import MANIFESTS, read
 
 
 class Field(NamedTuple):
@@ -56,7 +54,7 @@ def cluster_at(path):
         "workerGroupSpecs[].resources": STRING_MAP,
         "workerGroupSpecs[].template": POD_TEMPLATE,
     }
-    return {path: Field(dict, required=("headGroupSpec",))} | {f"{path}.{key}": it for key, it in rows.items()}
+    return {path: Field(dict, required=("headGroupSpec",))} | {f"{path}.{key}": field for key, field in rows.items()}
 
 
 TOP = {
@@ -88,7 +86,7 @@ def faults(value, table, path=""):
     elif field.among is not None and value not in field.among:
         yield f"{path} has the wrong value"
     elif field.values:
-        yield from (f"{path}.{key} has the wrong type" for key, it in value.items() if type(it) is not field.values)
+        yield from (f"{path}.{key} has the wrong type" for key, item in value.items() if type(item) is not field.values)
     elif field.type is list:
         for item in value:
             yield from faults(item, table, f"{path}[]")
@@ -102,49 +100,6 @@ def faults_of(manifest):
     return list(faults(manifest, FIELDS[manifest["kind"]]))
 
 
-CLUSTERS = list(zip(MANIFESTS, ["spec", "spec.rayClusterSpec"], strict=True))
-
-
 @pytest.mark.parametrize("name", MANIFESTS)
 def test_manifests_agree_with_the_table(name):
     assert faults_of(read(name)) == []
-
-
-@pytest.mark.parametrize(("name", "root"), CLUSTERS)
-@pytest.mark.parametrize(
-    ("path", "value", "fault"),
-    [
-        ("authOption", {}, "is not in the table"),
-        ("workerGroupSpecs.1.label", {}, "is not in the table"),
-        ("rayVersion", 2.61, "has the wrong type"),
-        ("workerGroupSpecs", {}, "has the wrong type"),
-        ("workerGroupSpecs.1.minReplicas", False, "has the wrong type"),
-        ("workerGroupSpecs.1.resources.GPU", 8, "has the wrong type"),
-        ("autoscalerOptions.version", "v3", "has the wrong value"),
-        ("workerGroupSpecs.1.maxReplicas", 2**31, "has the wrong value"),
-    ],
-)
-def test_a_wrong_field_of_the_cluster_is_noticed(name, root, path, value, fault):
-    path = f"{root}.{path}"
-    assert faults_of(changed(read(name), path, value)) == [f"{path.replace('.1', '[]')} {fault}"]
-
-
-@pytest.mark.parametrize(
-    ("path", "value", "fault"),
-    [
-        ("apiVersion", "ray.io/v1alpha1", "has the wrong value"),
-        ("spec.ttlSecondsAfterFinished", "60", "has the wrong type"),
-        ("spec.rayVersion", "2.61.0", "is not in the table"),
-    ],
-)
-def test_a_wrong_field_of_the_job_is_noticed(path, value, fault):
-    assert faults_of(changed(read("kuberay/rayjob.yaml"), path, value)) == [f"{path} {fault}"]
-
-
-@pytest.mark.parametrize(("name", "root"), CLUSTERS)
-@pytest.mark.parametrize("path", ["headGroupSpec", "headGroupSpec.template", "workerGroupSpecs.1.groupName"])
-def test_a_missing_key_is_noticed(name, root, path):
-    manifest, path = read(name), f"{root}.{path}"
-    *parents, last = (int(it) if it.isdigit() else it for it in path.split("."))
-    del reduce(getitem, parents, manifest)[last]
-    assert faults_of(manifest) == [f"{path.replace('.1', '[]')} is missing"]

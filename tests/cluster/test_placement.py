@@ -13,4 +13,8 @@ def test_a_paper_profile_and_a_large_example_are_placed_on_a_gpu_cluster_scaled_
     command = [sys.executable, ROOT / "benchmarks/placement.py", "learn2ask", ROOT / "cluster/7b-16gpu.yaml"]
     command.append("learn2ask-in-turns")
     lines = subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout.splitlines()
-    assert [(it["gpus"], it["nodes"]) for it in map(json.loads, lines)] == [(8, 1), (16, 2), (16, 2)]
+    assert [(placement["gpus"], placement["nodes"]) for placement in map(json.loads, lines)] == [
+        (8, 1),
+        (16, 2),
+        (16, 2),
+    ]

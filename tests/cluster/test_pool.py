@@ -16,6 +16,7 @@ from raylrl.cluster.waiting import stalls
 from raylrl.config.settings import Settings
 from raylrl.config.supervision import Timeouts
 from raylrl.errors import CallFailed, ReplicaFailure, RoleFailure, RoleTimeout, RunError
+from tests.support.messages import lines_naming, naming
 
 pytestmark = pytest.mark.usefixtures("cluster")
 
@@ -45,7 +46,7 @@ def twice(call, seconds):
 
 
 async def test_calls_go_to_the_least_loaded_and_every_wait_names_its_role_request_and_node(capsys):
-    where = f"(a nap, on node {ray.get_runtime_context().get_node_id()[:8]} at {ray.util.get_node_ip_address()})"
+    where = "a nap", ray.get_runtime_context().get_node_id()[:8], ray.util.get_node_ip_address()
     async with sleepers(2, timeouts={"sync_s": 1}) as (_, call):
         heavy, *light = await asyncio.gather(*(call("sleep", 0.2, load=load) for load in (10, 3, 3, 3)))
         assert len(set(light)) == 1 and heavy not in light
@@ -53,15 +54,18 @@ async def test_calls_go_to_the_least_loaded_and_every_wait_names_its_role_reques
         assert len(set(await asyncio.gather(*(call("sleep", 0.1, affinity=affinity) for _ in range(4))))) == 1
         waiting = asyncio.ensure_future(call("sleep", 30, timeout_key="sync_s", request="a nap"))
         await asyncio.sleep(0.7)
-        assert stalls(0.5) == [f"The sleeper has not answered for 1 s {where}."] and not stalls(5)
+        (stall,) = stalls(0.5)
+        assert lines_naming(stall, "The sleeper", "not answered", "1 s", *where)
+        assert not stalls(5)
         with pytest.raises(CallFailed) as caught:
             await waiting
-        assert f"The sleeper made no progress for 1 s {where}" in str(caught.value)
+        assert lines_naming(str(caught.value), "The sleeper", "no progress", "1 s", *where)
         with pytest.raises(CallFailed, match="TypeError"):
             await call("sleep", "long")
         with pytest.raises(RunError, match=r"^bad \\ud83d$"):
             await call("stammer")
-        assert "replaced" not in capsys.readouterr().err and not [it for it in stalls(0) if "health" not in it]
+        assert "replaced" not in capsys.readouterr().err
+        assert not [stall for stall in stalls(0) if "health" not in stall]
 
 
 async def test_time_in_a_moving_queue_does_not_count_and_silence_does():
@@ -71,7 +75,7 @@ async def test_time_in_a_moving_queue_does_not_count_and_silence_does():
         await asyncio.sleep(0)
         time.sleep(1.2)  # A caller whose own event loop is held up does not blame the replica.
         assert await answered
-        with pytest.raises(CallFailed, match=r"made no progress for 1 s.*timeouts\.episode_s"):
+        with pytest.raises(CallFailed, match=naming("no progress", "1 s", "timeouts.episode_s")):
             await call("queue", 30)
 
 
@@ -88,7 +92,7 @@ async def test_a_download_may_outlast_the_start_deadline_and_a_hung_start_may_no
             replica.stop()
 
     await start(2**24)
-    with pytest.raises(RoleTimeout, match=r"made no progress for 1.5 s \(loading"):
+    with pytest.raises(RoleTimeout, match=naming("no progress", "1.5 s", "loading")):
         await start(0)
 
 
@@ -103,10 +107,13 @@ async def test_a_first_start_that_fails_is_no_reason_to_restart_the_run(tmp_path
 async def test_a_dead_or_frozen_replica_is_replaced_and_its_call_is_made_again(capsys):
     async with sleepers(1, timeouts={"health_s": 2}) as (pool, call):
         for fault, sign in ((psutil.Process.kill, "died"), (psutil.Process.suspend, "a health check")):
-            process, waiting = psutil.Process(await call("sleep", 0)), asyncio.ensure_future(call("sleep", 0.5))
+            process = psutil.Process(await call("sleep", 0))
+            waiting = asyncio.ensure_future(call("sleep", 0.5))
             await asyncio.sleep(0.1)
             fault(process)
-            assert await waiting != process.pid and sign in capsys.readouterr().err and len(pool.serving()) == 1
+            assert await waiting != process.pid
+            assert sign in capsys.readouterr().err
+            assert len(pool.serving()) == 1
         await asyncio.to_thread(process.wait, 20)
         with pytest.raises(ReplicaFailure, match="The sleeper died"):
             await call("crash")
@@ -116,11 +123,12 @@ async def test_a_dead_or_frozen_replica_is_replaced_and_its_call_is_made_again(c
 async def test_replacements_that_never_start_end_with_their_cause(tmp_path):
     async with sleepers(1, tmp_path / "broken", recovery={"retries": 1}) as (pool, call):
         (tmp_path / "broken").touch()
-        ray.kill(actor := pool.serving()[0].actor)
+        actor = pool.serving()[0].actor
+        ray.kill(actor)
         with pytest.raises(ray.exceptions.RayActorError):  # The kill takes a moment, in which it could still answer.
             while True:
                 await actor.__ray_ready__.remote()
-        with pytest.raises(RunError, match=r"(?s)recovery\.retries are spent.*fallen off the bus"):
+        with pytest.raises(RunError, match=r"(?s)recovery\.retries.*spent.*fallen off the bus"):
             await call("sleep", 0)
         with pytest.raises(RunError, match="fallen off the bus"):  # As the driver learns of it, with no call.
             pool.serving()
@@ -133,7 +141,9 @@ async def test_work_that_queues_within_a_replica_counts_though_slots_are_free():
         assert pool.stats().queued_s == 0
         await call("report", 3)
         await until(lambda: pool.stats().queued_s)
-        before, _, after = pool.stats(), await asyncio.sleep(0.1), pool.stats()
+        before = pool.stats()
+        await asyncio.sleep(0.1)
+        after = pool.stats()
         assert after.needed_replica_s - before.needed_replica_s == pytest.approx(3 * (after.queued_s - before.queued_s))
         pool.set_demand(0)  # Its last health check is now out of date.
         assert pool.stats().queued_s == pool.stats().queued_s
@@ -170,14 +180,17 @@ async def test_an_engine_joins_and_leaves_only_through_a_sync(capsys):
         # A worker that has not heard of it must not sample from an engine that gets no more weights.
         behind = Balancer(lambda: listed, pool.fail, Settings())
         assert len(set(await asyncio.gather(*(behind.call("sleep", (0.1,)) for _ in range(4))))) == 1
-        assert all(map(psutil.pid_exists, both)) and pool.wants_sync and len(await pool.begin_sync()) == 1
+        assert all(map(psutil.pid_exists, both))
+        assert pool.wants_sync
+        assert len(await pool.begin_sync()) == 1
         pool.end_sync()
         await until(lambda: sum(map(psutil.pid_exists, both)) == 1)
         pool.resize(2)
         await until(lambda: pool.wants_sync)
         ray.kill(pool.in_state("loaded")[0].actor)
         await asyncio.sleep(0.5)
-        assert len(await pool.begin_sync()) == 1 and "goes on without that replica" in capsys.readouterr().err
+        assert len(await pool.begin_sync()) == 1
+        assert lines_naming(capsys.readouterr().err, "The sleeper", "without", "replica")
 
 
 async def test_a_newcomer_that_finds_no_room_costs_the_run_nothing():

@@ -11,24 +11,28 @@ def play(load, seconds, *, start_s=10, size=1, step_s=10, left_s=1e9, has_nodes=
     """`load(second, sizes)` gives the replicas that each pool's work would fill, and whether the learner has work."""
     scaler = ScalingPolicy(ClusterSettings(), {"policy": (1, 4), "judge": (1, 4)})
     pools = {name: PoolStats(serving=size, start_s=start_s) for name in ("policy", "judge")}
-    learning_s, arrivals, changes = 0, {}, []
+    learning_s = 0
+    arrivals = {}
+    changes = []
     for second in range(seconds):
-        needs, is_learning = load(second, {name: it.serving for name, it in pools.items()})
+        needs, is_learning = load(second, {name: pool.serving for name, pool in pools.items()})
         learning_s += is_learning
         for name, pool in pools.items():
             if has_nodes and arrivals.get(name) == second:
-                pool.serving, pool.coming = pool.serving + pool.coming, 0
+                pool.serving = pool.serving + pool.coming
+                pool.coming = 0
             need = needs.get(name, 0)
-            pool.busy_s, pool.needed_replica_s = pool.busy_s + (need > 0), pool.needed_replica_s + need
-            pool.queued_s, pool.tight_s = (
-                pool.queued_s + (need > pool.serving),
-                pool.tight_s + (need > pool.serving - 1),
-            )
-        now = Snapshot(second, learning_s, {name: replace(it) for name, it in pools.items()})
-        for it in scaler.decide(now, last_step_s=step_s, this_step_s=second % step_s, left_s=left_s):
-            pool, arrivals[it.pool] = pools[it.pool], second + start_s
-            pool.serving, pool.coming = min(pool.serving, it.replicas), max(it.replicas - pool.serving, 0)
-            changes.append((second, it.pool, it.replicas))
+            pool.busy_s += need > 0
+            pool.needed_replica_s += need
+            pool.queued_s += need > pool.serving
+            pool.tight_s += need > pool.serving - 1
+        now = Snapshot(second, learning_s, {name: replace(pool) for name, pool in pools.items()})
+        for change in scaler.decide(now, last_step_s=step_s, this_step_s=second % step_s, left_s=left_s):
+            pool = pools[change.pool]
+            arrivals[change.pool] = second + start_s
+            pool.coming = max(change.replicas - pool.serving, 0)
+            pool.serving = min(pool.serving, change.replicas)
+            changes.append((second, change.pool, change.replicas))
     return changes
 
 
@@ -59,7 +63,11 @@ def test_a_load_near_the_boundary_does_not_make_the_pool_flap():
 
 
 def test_a_replica_that_was_slow_to_start_is_kept_for_longer():
-    first_shrinks = [play(lambda *_: ({}, True), 2000, size=2, start_s=it)[0][0] for it in (10, 400)]
+    first_shrinks = []
+    for start_s in (10, 400):
+        changes = play(lambda *_: ({}, True), 2000, size=2, start_s=start_s)
+        second, _, _ = changes[0]
+        first_shrinks.append(second)
     assert first_shrinks == [120, 800]
 
 

@@ -8,7 +8,9 @@ from raylrl.errors import RoleFailure
 
 class Role:
     def __init__(self, name, log):
-        self.name, self.log, self.fault = name, log, None
+        self.name = name
+        self.log = log
+        self.fault = None
 
     async def sleep(self):
         await asyncio.sleep(0.01)
@@ -22,7 +24,7 @@ class Role:
 
 def roles(*names):
     log = []
-    return Turns(), log, *(Role(it, log) for it in names)
+    return Turns(), log, *(Role(name, log) for name in names)
 
 
 async def take(turns, role):

@@ -5,6 +5,7 @@ from PIL import Image
 
 from raylrl.records import Reply
 from tests.support.local import said
+from tests.support.messages import lines_naming
 from tests.support.page import CHROMIUM, add_step, chromium, episode_of, new_run, opened, settled
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not CHROMIUM, reason="needs chromium on the path")]
@@ -13,8 +14,8 @@ HOSTILE = '</script><img src="http://127.0.0.1:9/x" onerror="document.title=1"><
 
 @pytest.fixture(scope="module")
 def browser():
-    with chromium() as it:
-        yield it
+    with chromium() as browser:
+        yield browser
 
 
 @pytest.fixture
@@ -29,7 +30,8 @@ def run(tmp_path):
     )
     drawn = {"info": {"chart.png": picture.getvalue()}, "verdict": HOSTILE, "metrics": {HOSTILE: 1}}
     add_step(folder, 2, [episode_of("2-0", HOSTILE, [HOSTILE, "c"], [5, 2], **drawn)])
-    (last,) = (trajectory := episode_of("3-0", "sum", ["It is 5."], [1], advantage=0.5)).replies
+    trajectory = episode_of("3-0", "sum", ["It is 5."], [1], advantage=0.5)
+    (last,) = trajectory.replies
     last.earlier = [Reply("policy", "", "stop", prompt=said("sum"), versions=[0])]
     call = {"role": "assistant", "content": "", "tool_calls": [{"function": {"name": "add", "arguments": {"a": 2}}}]}
     last.prompt += [call, {"role": "tool", "name": "add", "content": "5"}]
@@ -56,7 +58,7 @@ def test_samples_are_filtered_by_step_reward_and_text_and_stay_text(browser, ray
             'add({"a":2})',
             "5",
         ]
-        assert page.evaluate("() => [...document.images].map((it) => it.naturalWidth)") == [7, 7]
+        assert page.evaluate("() => [...document.images].map((image) => image.naturalWidth)") == [7, 7]
         assert "1 token" in page.locator("#groups span").all_text_contents()
         assert filtered(page, firstStep=2, lastStep=2) == [HOSTILE, "c"]
         assert filtered(page, least=0.5, most=2) == ["It is 5.", "c", "Needle too"]
@@ -69,22 +71,23 @@ def test_samples_are_filtered_by_step_reward_and_text_and_stay_text(browser, ray
 def test_charts_hold_the_figures_and_concerns_are_said(browser, raylrl, run):
     with opened(browser, page_of(raylrl, run)) as page:
         drawn = page.wait_for_selector("#learning .js-plotly-plot").evaluate(
-            "(it) => it.data.map((it) => [it.x, it.y])"
+            "(plot) => plot.data.map((trace) => [trace.x, trace.y])"
         )
         assert drawn == [[[0, 3], [0, 3]], [[1, 2, 3], [0.5, 3.5, 1]]]
         assert HOSTILE in page.locator("figcaption").all_text_contents()
-        assert "3 RL steps in 12 seconds." in page.inner_text("body")
+        assert lines_naming(page.inner_text("body"), "3 RL steps", "12 seconds")
         assert "Reward follows length" in page.inner_text("#concerns")
         busy = page.locator("figure", has_text="Busy and idle")
         busy.scroll_into_view_if_needed()
-        assert busy.locator(".js-plotly-plot").evaluate("(it) => [it.data[0].y, it.data[0].x]") == [
+        assert busy.locator(".js-plotly-plot").evaluate("(plot) => [plot.data[0].y, plot.data[0].x]") == [
             ["learner", "policy"],
             [0.25, 0.5],
         ]
 
 
 def test_runs_are_compared(browser, raylrl, run):
-    add_step(other := new_run(run.parent / "<b>second", seed=2), 1, [episode_of("1-0", "q", ["other"], [9])])
+    other = new_run(run.parent / "<b>second", seed=2)
+    add_step(other, 1, [episode_of("1-0", "q", ["other"], [9])])
     with opened(browser, page_of(raylrl, run, other.path)) as page:
         page.wait_for_selector("#learning .legendtext")
         assert page.locator("#learning figure").first.locator(".legendtext").last.text_content() == "<b>second: policy"

@@ -14,6 +14,7 @@ from raylrl.report.page.curves import concerns, read_series
 from raylrl.report.page.samples import SampleChunks
 from raylrl.report.report import publishing
 from raylrl.store.output import Output
+from tests.support.messages import lines_naming
 from tests.support.page import add_step, episode_of, new_run, wordy_run
 
 HEALTHY = {"policy/reward": 1, "policy/truncated": 0.1, "judge/calls": 40, "judge/failures": 1, "replies/total": 40}
@@ -21,8 +22,11 @@ HEALTHY = {"policy/reward": 1, "policy/truncated": 0.1, "judge/calls": 40, "judg
 
 def texts_on(page):
     chunks = re.findall(r'<template id="0-\w+-\d+">(.*?)</template>', page.read_text())
-    lines = (gzip.decompress(base64.b64decode(it)).splitlines()[1:] for it in chunks)
-    return [json.loads(line)["text"] for each in lines for line in each]
+    texts = []
+    for chunk in chunks:
+        _header, *lines = gzip.decompress(base64.b64decode(chunk)).splitlines()
+        texts += [json.loads(line)["text"] for line in lines]
+    return texts
 
 
 def test_a_line_that_is_cut_short_or_not_ours_is_passed_over():
@@ -31,44 +35,50 @@ def test_a_line_that_is_cut_short_or_not_ours_is_passed_over():
 
 
 @pytest.mark.parametrize(
-    ("metrics", "words"),
+    ("metrics", "facts"),
     [
         ({}, None),
-        ({"policy/length_reward_correlation": [0.7]}, "Reward follows length for policy"),
+        ({"policy/length_reward_correlation": [0.7]}, ["length", "policy", "0.70"]),
         ({"policy/truncated": [0.9] * 99 + [0] * 20}, None),
         ({"policy/truncated": [0.7] * 5 + [0.1] * 5}, None),
-        ({"policy/truncated": [0.4]}, "40% of the replies of policy are cut off"),
-        ({"policy/entropy_sampled": [2] + [0.1] * 20}, "fallen from 2 to 0.1"),
-        ({"judge/failures": [8]}, "judge fails 8.0 times"),
-        ({"replies/unscored": [10]}, "25% of the replies have no reward"),
-        ({"eval/reward": [1, 3, 2], "eval/reward_stderr": [0.2] * 3}, "fallen to 2, from 3 at step 1"),
+        ({"policy/truncated": [0.4]}, ["40%", "policy", "cut off"]),
+        ({"policy/entropy_sampled": [2] + [0.1] * 20}, ["entropy", "policy", "2", "0.1"]),
+        ({"judge/failures": [8]}, ["judge", "fails", "8.0"]),
+        ({"replies/unscored": [10]}, ["25%", "no reward"]),
+        ({"eval/reward": [1, 3, 2], "eval/reward_stderr": [0.2] * 3}, ["fallen", "2", "3", "step 1"]),
         ({"eval/reward": [1, 3, 2], "eval/reward_stderr": [0.6] * 3}, None),
     ],
 )
-def test_a_concern_is_raised_only_by_its_sign(metrics, words):
-    values = {key: [it] for key, it in HEALTHY.items()} | metrics
-    found = list(concerns({key: (list(range(len(it))), it) for key, it in values.items()}))
-    assert len(found) == bool(words) and all(words in it for it in found)
+def test_a_concern_is_raised_only_by_its_sign(metrics, facts):
+    values = {key: [value] for key, value in HEALTHY.items()} | metrics
+    found = list(concerns({key: (list(range(len(series))), series) for key, series in values.items()}))
+    if facts is None:
+        assert not found
+    else:
+        (concern,) = found
+        assert lines_naming(concern, *facts)
 
 
 def test_a_lone_reply_is_no_group_with_equal_rewards():
-    lone, flat, varied = (episode_of(str(it), "q", ["a"] * len(it), it) for it in ([1], [1, 1], [0, 1]))
+    lone = episode_of("lone", "q", ["a"], [1])
+    flat = episode_of("flat", "q", ["a", "a"], [1, 1])
+    varied = episode_of("varied", "q", ["a", "a"], [0, 1])
     assert "policy/flat_groups" not in policy_metrics("policy", [lone], 1)
     assert policy_metrics("policy", [lone, flat, varied], 1)["policy/flat_groups"] == 0.5
 
 
 def test_a_long_runs_samples_are_thinned_evenly_and_keep_their_ends(tmp_path):
     stores = [Store(wordy_run(tmp_path, steps=12, groups=2).path)]
-    size = max(len(it.content) for it in SampleChunks(stores).chunks())
-    assert [it.step for it in SampleChunks(stores, 5 * size).chunks()] == [1, 5, 9, 12]
-    assert [it.step for it in SampleChunks(stores, 1).chunks()] == [1, 12]
+    size = max(len(chunk.content) for chunk in SampleChunks(stores).chunks())
+    assert [chunk.step for chunk in SampleChunks(stores, 5 * size).chunks()] == [1, 5, 9, 12]
+    assert [chunk.step for chunk in SampleChunks(stores, 1).chunks()] == [1, 12]
 
 
 def test_a_resumed_run_in_a_bucket_keeps_the_samples_that_only_the_bucket_has(tmp_path):
     wordy_run(tmp_path / "bucket", steps=2, groups=1)
     add_step(new_run(tmp_path / "local"), 2, [episode_of("2-0", "q", ["a"], [0])])
     chunks = SampleChunks([Store(tmp_path / "local"), Store(tmp_path / "bucket")]).chunks()
-    assert [(it.step, it.replies) for it in chunks] == [(1, 5), (2, 1)]
+    assert [(chunk.step, chunk.replies) for chunk in chunks] == [(1, 5), (2, 1)]
 
 
 def test_the_page_follows_a_run_and_its_rollback(tmp_path, monkeypatch):
@@ -76,9 +86,11 @@ def test_the_page_follows_a_run_and_its_rollback(tmp_path, monkeypatch):
 
     monkeypatch.setattr(document, "WRITE_EVERY_S", 0.05)
     monkeypatch.setattr(document, "MAX_TIME_SHARE", 1)
-    output, page = Output(Settings(output=str(tmp_path)), "made"), tmp_path / "report.html"
+    output = Output(Settings(output=str(tmp_path)), "made")
+    page = tmp_path / "report.html"
     with publishing(output):
-        add_step(folder := new_run(tmp_path), 1, [episode_of("1-0", "q", ["lost"], [0])])
+        folder = new_run(tmp_path)
+        add_step(folder, 1, [episode_of("1-0", "q", ["lost"], [0])])
         deadline = time.monotonic() + 30
         while not page.exists() and time.monotonic() < deadline:
             time.sleep(0.05)
@@ -101,7 +113,7 @@ def test_a_page_that_cannot_be_written_is_no_fault(tmp_path, capsys):
     with publishing(Output(Settings(output=str(tmp_path)), "made")):
         (tmp_path / "report.html").mkdir()
         wordy_run(tmp_path, steps=1, groups=1)
-    assert "report.html was not written" in capsys.readouterr().err
+    assert lines_naming(capsys.readouterr().err, "report.html", "not written")
 
 
 def test_view_refuses_a_stranger_and_overwrites_no_other_kind_of_file(raylrl, tmp_path):

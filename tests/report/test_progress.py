@@ -5,6 +5,7 @@ from raylrl.report.progress import Progress
 from raylrl.report.report import Report
 from tests.support.checkpoints import run_of
 from tests.support.local import job_of
+from tests.support.messages import lines_naming
 
 
 def show_two_steps():
@@ -33,8 +34,7 @@ def test_a_terminal_shows_step_reward_time_left_and_phase(capsys, monkeypatch):
 def test_a_run_whose_replies_are_mostly_cut_off_says_so_once(cluster, tmp_path, capsys):
     report, told = Report(run_of(job_of(f"output={tmp_path}")), Progress()), []
     for step, endings in enumerate([("stop", "length"), ("length", "length"), ("length", "length")], 1):
-        report.log_step(
-            step, {}, [Episode("1", "row", {}, [Reply("policy", "a", it, reward=0.0, versions=[0]) for it in endings])]
-        )
-        told.append("100% of the replies of policy were cut off" in capsys.readouterr().err)
+        replies = [Reply("policy", "a", ending, reward=0.0, versions=[0]) for ending in endings]
+        report.log_step(step, {}, [Episode("1", "row", {}, replies)])
+        told.append(bool(lines_naming(capsys.readouterr().err, "100%", "cut off", "models.policy.sampling.max_tokens")))
     assert told == [False, True, False]

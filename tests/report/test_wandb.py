@@ -1,5 +1,6 @@
 import json
 import socket
+import struct
 import time
 
 import psutil
@@ -8,9 +9,13 @@ from wandb.proto.wandb_internal_pb2 import Record
 
 from raylrl.config.supervision import WandbSettings
 from raylrl.report.tracker import GRACE_S, tracked
+from tests.support.messages import lines_naming
 from tests.support.page import add_step, episode_of, new_run
 
-LOG_HEADER, BLOCK, CHUNK_HEADER, ENDS_A_RECORD = 7, 32768, 7, (1, 4)
+LOG_HEADER = 7
+BLOCK = 32768
+CHUNK_HEADER = 7
+ENDS_A_RECORD = (1, 4)
 
 
 @pytest.fixture(autouse=True)
@@ -22,25 +27,32 @@ def own_files(tmp_path, monkeypatch):
 
 def records_in(file):
     """A LevelDB log of protocol buffers."""
-    content, at, parts = file.read_bytes(), LOG_HEADER, b""
-    while (at := at + (-at % BLOCK) * (-at % BLOCK < CHUNK_HEADER)) < len(content):
-        end = at + CHUNK_HEADER + int.from_bytes(content[at + 4 : at + 6], "little")
-        parts += content[at + CHUNK_HEADER : end]
-        if content[at + 6] in ENDS_A_RECORD:
-            yield Record.FromString(parts)
-            parts = b""
-        at = end
+    content = file.read_bytes()
+    chunk_start = LOG_HEADER
+    record = b""
+    while chunk_start < len(content):
+        left_in_block = -chunk_start % BLOCK
+        if 0 < left_in_block < CHUNK_HEADER:  # The end of a block is padding if no header fits there.
+            chunk_start += left_in_block
+            continue
+        _checksum, length, kind = struct.unpack_from("<IHB", content, chunk_start)
+        data_start = chunk_start + CHUNK_HEADER
+        record += content[data_start : data_start + length]
+        if kind in ENDS_A_RECORD:
+            yield Record.FromString(record)
+            record = b""
+        chunk_start = data_start + length
 
 
 def values_of(items):
-    return {it.key or ".".join(it.nested_key): json.loads(it.value_json) for it in items}
+    return {item.key or ".".join(item.nested_key): json.loads(item.value_json) for item in items}
 
 
 def test_no_text_leaves_the_machine_unless_it_is_asked_for(tmp_path, monkeypatch):
     monkeypatch.setenv("WANDB_MODE", "offline")
     with tracked(WandbSettings(project="trial"), tmp_path / "run", "first"):
         add_step(new_run(tmp_path / "run"), 1, [episode_of("1-0", "q", ["my diagnosis"], [1])])
-    sent = b"".join(it.read_bytes() for it in tmp_path.glob("wandb/**/*") if it.is_file())
+    sent = b"".join(path.read_bytes() for path in tmp_path.glob("wandb/**/*") if path.is_file())
     assert b"policy/reward" in sent and b"my diagnosis" not in sent
 
 
@@ -58,25 +70,27 @@ def test_an_offline_run_holds_the_metrics_settings_and_tables_once_across_a_resu
         folder.add_metrics({"step": 2, "eval/reward": 5})
 
     files = sorted(tmp_path.glob("wandb/offline-run-*/*.wandb"))
-    records = [it for file in files for it in records_in(file)]
-    runs = {(it.run.run_id, it.run.project, it.run.display_name, *it.run.tags) for it in records if it.HasField("run")}
-    assert [it[1:] for it in runs] == [("trial", "first", "a", "b")]
-    assert any(values_of(it.config.update).get("seed") == 7 for it in records)
-    assert not any(b"hunter2" in it.read_bytes() for it in files)
-    warmup, first, second, evaluation = (values_of(it.history.item) for it in records if it.HasField("history"))
+    records = [record for file in files for record in records_in(file)]
+    run_records = [record.run for record in records if record.HasField("run")]
+    runs = {(run.run_id, run.project, run.display_name, *run.tags) for run in run_records}
+    assert [run[1:] for run in runs] == [("trial", "first", "a", "b")]
+    assert any(values_of(record.config.update).get("seed") == 7 for record in records)
+    assert not any(b"hunter2" in file.read_bytes() for file in files)
+    warmup, first, second, evaluation = (
+        values_of(record.history.item) for record in records if record.HasField("history")
+    )
     assert (warmup["warmup_step"], warmup["warmup/policy/loss"]) == (1, 3)
-    assert [(it["step"], it["policy/reward"]) for it in (first, second)] == [(1, 1), (2, 2)]
+    assert [(line["step"], line["policy/reward"]) for line in (first, second)] == [(1, 1), (2, 2)]
     assert (evaluation["step"], evaluation["eval/reward"]) == (2, 5)
     tables = [
         files[0].parent / "files" / first["samples.path"],
         files[1].parent / "files" / evaluation["eval/samples.path"],
     ]
-    rows = [
-        dict(zip(it["columns"], row, strict=True))
-        for it in (json.loads(it.read_text()) for it in tables)
-        for row in it["data"]
-    ]
-    assert [(it["prompt"], it["text"], it["reward"]) for it in rows] == [
+    rows = []
+    for path in tables:
+        table = json.loads(path.read_text())
+        rows += [dict(zip(table["columns"], row, strict=True)) for row in table["data"]]
+    assert [(row["prompt"], row["text"], row["reward"]) for row in rows] == [
         ("user: q", "yes", 1),
         ("user: q", "no", None),
         ("user: held", "out", 5),
@@ -92,10 +106,13 @@ def test_a_server_that_never_answers_holds_up_no_step_and_leaves_no_process(tmp_
         server.settimeout(60)
         before = set(psutil.Process().children(recursive=True))
         with tracked(WandbSettings(project="trial", finish_s=1), tmp_path / "run", "first"):
-            add_step(folder := new_run(tmp_path / "run"), 1, [episode_of("1-0", "q", ["a"], [1])])
+            folder = new_run(tmp_path / "run")
+            add_step(folder, 1, [episode_of("1-0", "q", ["a"], [1])])
             caller, _ = server.accept()
             add_step(folder, 2, [episode_of("2-0", "q", ["a"], [1])])
-            ours, ended = set(psutil.Process().children(recursive=True)) - before, time.monotonic()
-        assert time.monotonic() - ended < GRACE_S and "may lack some of this run" in capfd.readouterr().err
-        assert all(it.status() == psutil.STATUS_ZOMBIE for it in psutil.wait_procs(ours, timeout=5)[1])
+            ours = set(psutil.Process().children(recursive=True)) - before
+            ended = time.monotonic()
+        assert time.monotonic() - ended < GRACE_S
+        assert lines_naming(capfd.readouterr().err, "Weights & Biases", "lack")
+        assert all(process.status() == psutil.STATUS_ZOMBIE for process in psutil.wait_procs(ours, timeout=5)[1])
         caller.close()

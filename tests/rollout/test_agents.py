@@ -85,7 +85,8 @@ async def test_an_agent_in_a_task_group_passes_the_reward_trial(job, step):
 @pytest.mark.parametrize("step", ["outage", "sandbox"])
 async def test_our_failure_in_a_task_group_costs_only_its_row(job, step):
     episode = await local_worker(job).rollout(Item("row", {"steps": [step, step]}), "1-0")
-    assert episode.failure.endswith("is down") and [reply.reward for reply in episode.replies] == [None]
+    assert episode.failure.endswith("is down")
+    assert [reply.reward for reply in episode.replies] == [None]
 
 
 async def test_a_full_context_in_a_task_group_is_the_policys_failure(job):
@@ -127,7 +128,8 @@ async def test_the_runs_system_prompt_reaches_an_agent_that_has_none(llama):
         await ask(said("a"))
         await ask(said("a", "One.", "b"))
     first, second = endpoint.reply.turns
-    assert ctx.job.chat("policy").decode(second.prompt_ids).count("Be brief.") == 1 and second.parent == first.id
+    assert ctx.job.chat("policy").decode(second.prompt_ids).count("Be brief.") == 1
+    assert second.parent == first.id
 
 
 async def test_a_requests_template_variables_and_its_wish_for_one_call_are_used(llama):

@@ -7,6 +7,7 @@ from raylrl import UsageError
 from raylrl.rollout.main_thread import MainThread
 from raylrl.tasks.threads import Threads
 from raylrl.tasks.user_code import UserModule
+from tests.support.messages import naming
 
 HEAD = """
 import contextlib, signal, sqlite3
@@ -64,7 +65,7 @@ async def test_a_later_error_of_such_a_call_is_its_own(tmp_path):
 
 @pytest.mark.parametrize("body", SWALLOWERS)
 async def test_catching_the_error_in_place_of_working_is_no_fallback(tmp_path, body):
-    with pytest.raises(UsageError, match="tool cannot run in a thread, as it sets an alarm"):
+    with pytest.raises(UsageError, match=naming("tool", "thread", "sets an alarm")):
         await Threads().call(with_tool(tmp_path, body).tool)
 
 
@@ -76,7 +77,7 @@ async def test_a_moved_function_sees_the_globals_and_may_not_change_them(tmp_pat
     await threads.call(module.keep, "rope")
     assert await threads.call(module.get, "rope") == 1
     for function, name in [(module.put, "STORE"), (module.put_beside, "KEYS"), (module.insert, "DATABASE")]:
-        with pytest.raises(UsageError, match=f"it changes the variable {name}"):
+        with pytest.raises(UsageError, match=naming("changes", "variable", name)):
             await threads.call(function, "sail")
 
 
@@ -84,5 +85,5 @@ async def test_nor_may_a_function_that_was_passed_to_train(tmp_path):
     script = {"__name__": "__main__"}
     exec("import signal\nSTORE = {}\ndef put(key): signal.alarm(5); signal.alarm(0); STORE[key] = 1", script)
     table = UserModule(str(tmp_path / "given.pickle"), cloudpickle.dumps({"put": script["put"]}))
-    with pytest.raises(UsageError, match="it changes the variable STORE"):
+    with pytest.raises(UsageError, match=naming("changes", "variable", "STORE")):
         await Threads(MainThread((table,), 1).call).call(table.load().put, "sail")

@@ -12,8 +12,8 @@ async def test_an_alias_renders_every_turn_with_its_own_template_variables(llama
         "models.judge.chat_template_kwargs.mood=stern",
     ]
     ctx = dictated(llama, "One.", "Two.", "Three.", words=words)
-    (own,) = await ctx.model("policy").sample("hello")
+    (of_policy,) = await ctx.model("policy").sample("hello")
     (first,) = await ctx.model("judge").sample("hello")
     second = await ctx.model("judge").extend(first, "go on")
-    cues = [ctx.job.chat("policy").decode(reply.prompt_ids).rpartition("\n")[2] for reply in (own, first, second)]
+    cues = [ctx.job.chat("policy").decode(reply.prompt_ids).rpartition("\n")[2] for reply in (of_policy, first, second)]
     assert cues == ["glad French", "stern French", "stern French"]

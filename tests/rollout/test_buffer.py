@@ -11,6 +11,7 @@ from raylrl.rollout.buffer import Buffer
 from raylrl.rollout.outage import OutageWatch
 from raylrl.store.checkpoints import RunState
 from tests.support.local import job_of
+from tests.support.messages import naming
 
 
 def buffer_of(rollout, rows, *words):
@@ -25,7 +26,9 @@ def scripted(rewards, *words, **fields):
     script = iter(rewards)
 
     async def rollout(item, name, step):
-        return Episode(name, item, {}, [Reply("policy", "", "stop", reward=it, **fields) for it in next(script)])
+        return Episode(
+            name, item, {}, [Reply("policy", "", "stop", reward=reward, **fields) for reward in next(script)]
+        )
 
     return buffer_of(rollout, 9, "batch={prompts: 1, refills: 3, max_empty_steps: 2}", *words)
 
@@ -33,7 +36,9 @@ def scripted(rewards, *words, **fields):
 @pytest.mark.parametrize("staleness", [0, 1, 3])
 @pytest.mark.parametrize("sync_every", [1, 3])
 async def test_lag_reaches_its_bound_but_never_exceeds_it_and_slow_episodes_are_waited_for(staleness, sync_every):
-    rng, version, lags = random.Random(0), 0, []
+    rng = random.Random(0)
+    version = 0
+    lags = []
 
     async def rollout(item, episode_id, step):
         episode = Episode(episode_id, item, {"started_under": version}, [Reply("policy", "", "stop")])
@@ -43,8 +48,8 @@ async def test_lag_reaches_its_bound_but_never_exceeds_it_and_slow_episodes_are_
     with buffer_of(rollout, 48, "batch.prompts=4", f"staleness={staleness}") as buffer:
         for step in range(1, 13):
             episodes = await buffer.sample_episodes()
-            assert [it.id for it in episodes] == [f"{step}-{index}" for index in range(4)]
-            lags += [step - 1 - it.row["started_under"] for it in episodes]
+            assert [episode.id for episode in episodes] == [f"{step}-{index}" for index in range(4)]
+            lags += [step - 1 - episode.row["started_under"] for episode in episodes]
             await asyncio.sleep(0.001)
             version = step if step % sync_every == 0 else version
     assert max(lags) == staleness + sync_every - 1 and buffer.rows_taken == 48
@@ -70,9 +75,12 @@ async def test_later_steps_are_sampled_while_the_learner_works_and_end_with_the_
 
 async def test_flat_groups_are_dropped_and_replaced_by_the_same_rows_every_time():
     runs = [await scripted([(1, 1), (None, None), (0, 1)]).sample_episodes() for _ in range(2)]
-    assert [[it.dropped for it in episode.replies] for episode in runs[0]][::2] == [["equal rewards"] * 2, [None] * 2]
-    assert [it.row_id for it in runs[0]] == [it.row_id for it in runs[1]] and len({it.row_id for it in runs[0]}) == 3
-    assert [it.counts["rows/refilled"] for it in runs[0]] == [0, 1, 1]
+    flat, _unscored, varied = runs[0]
+    assert [reply.dropped for reply in flat.replies] == ["equal rewards"] * 2
+    assert [reply.dropped for reply in varied.replies] == [None] * 2
+    assert [episode.row_id for episode in runs[0]] == [episode.row_id for episode in runs[1]]
+    assert len({episode.row_id for episode in runs[0]}) == 3
+    assert [episode.counts["rows/refilled"] for episode in runs[0]] == [0, 1, 1]
 
 
 async def test_each_episode_is_told_its_step_and_so_is_a_refill():
@@ -99,7 +107,7 @@ async def test_constant_rewards_end_with_a_diagnosis():
     buffer = scripted([(1, 1)] * 4 + [(0, 1)] + [(1, 1)] * 8)
     for _ in range(3):
         buffer.raise_if_stalled(await buffer.sample_episodes())
-    with pytest.raises(RunError, match=r"For 2 steps.*tried 4 rows \(equal rewards\)"):
+    with pytest.raises(RunError, match=naming("2 steps", "4 rows", "equal rewards")):
         buffer.raise_if_stalled(await buffer.sample_episodes())
 
 
@@ -107,19 +115,26 @@ async def rows_taken(state, steps, *words):
     """Of ten rows, the even ones are always solved."""
 
     async def rollout(item, name, step):
-        return Episode(name, item.id, {}, [Reply("policy", "", "stop", reward=it) for it in (1, 1 - int(item.id) % 2)])
+        return Episode(
+            name, item.id, {}, [Reply("policy", "", "stop", reward=reward) for reward in (1, 1 - int(item.id) % 2)]
+        )
 
     job = job_of("batch.prompts=10", "retire.reward=1", *words)
     rollouts = SimpleNamespace(job=job, rollout=rollout, outages=OutageWatch(job.settings))
     with Buffer(rollouts, [Item(str(n), {"n": n}) for n in range(10)], 1000, state) as buffer:
-        return [[int(it.row_id) for it in await buffer.sample_episodes()] for _ in range(steps)], buffer.state
+        rows_by_step = []
+        for _ in range(steps):
+            rows_by_step.append([int(episode.row_id) for episode in await buffer.sample_episodes()])
+        return rows_by_step, buffer.state
 
 
 async def test_solved_rows_give_way_come_back_now_and_then_and_a_resume_knows_them():
     (first, *later), _ = await rows_taken(RunState(), 61, "retire.comeback=0.2")
-    assert sorted(first) == list(range(10)) and all(len(it) == 10 for it in later)
-    assert 0.12 < sum(row % 2 == 0 for it in later for row in it) / (5 * 60) < 0.28
+    assert sorted(first) == list(range(10)) and all(len(step_rows) == 10 for step_rows in later)
+    comebacks = sum(row % 2 == 0 for step_rows in later for row in step_rows)
+    assert 0.12 < comebacks / (5 * 60) < 0.28  # Five solved rows have a chance in each of 60 steps.
     _, state = await rows_taken(RunState(), 3, "retire.comeback=0.2")
     stored = RunState.model_validate_json(RunState(step=3, **state).model_dump_json())
     assert (await rows_taken(stored, 5, "retire.comeback=0.2"))[0] == later[2:7]
-    assert all(row % 2 for it in (await rows_taken(stored, 9, "retire.comeback=0"))[0] for row in it)
+    without_comebacks, _ = await rows_taken(stored, 9, "retire.comeback=0")
+    assert all(row % 2 for step_rows in without_comebacks for row in step_rows)

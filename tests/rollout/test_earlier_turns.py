@@ -5,6 +5,7 @@ import pytest
 from raylrl.data.items import Item
 from raylrl.errors import UsageError
 from tests.support.local import job_of, local_worker
+from tests.support.messages import naming
 from tests.support.runs import tiny
 
 TASK = """
@@ -30,7 +31,7 @@ async def reply_after(statement, model, folder):
 
 @pytest.mark.parametrize(("name", "value"), [("reward", 0.0), ("credit", 0.5), ("dropped", "rude")])
 async def test_what_only_a_whole_trajectory_can_have_is_refused_on_an_earlier_turn(llama, tmp_path, name, value):
-    with pytest.raises(UsageError, match=rf"row-7, the task set `{name}` on reply\.earlier\[0\]"):
+    with pytest.raises(UsageError, match=naming("row-7", f"`{name}`", "reply.earlier[0]")):
         await reply_after(f"last.earlier[0].{name} = {value!r}", llama, tmp_path)
 
 

@@ -22,15 +22,15 @@ ADD = {"type": "function", "function": {"name": "add", "parameters": {"type": "o
 async def served(ctx):
     """Gives the endpoint, and a function that asks it."""
     async with (
-        ctx.model("policy").endpoint() as it,
-        openai.AsyncOpenAI(base_url=it.base_url, api_key=it.api_key) as client,
+        ctx.model("policy").endpoint() as endpoint,
+        openai.AsyncOpenAI(base_url=endpoint.base_url, api_key=endpoint.api_key) as client,
     ):
 
         async def ask(messages, **others):
             return (await client.chat.completions.create(model="any", messages=messages, **others)).choices[0]
 
-        it.client = client
-        yield it, ask
+        endpoint.client = client
+        yield endpoint, ask
 
 
 @pytest.mark.parametrize("template", [[], [f"models.policy.chat_template={REWRITING}"]])
@@ -38,10 +38,13 @@ async def served(ctx):
 async def test_an_agents_calls_are_one_trajectory_on_which_sampler_and_learner_agree(caller, example, template):
     job = job_of(*tiny(caller), "batch.group_size=8", *template, task=PLAIN_TASK.with_name(example))
     replies = (await local_worker(job).rollout(Item("row", {"prompt": "2 + 3?", "answer": "5"}), "1-0")).replies
-    assert len(replies) == 8 and len({it.group for it in replies}) == 1 and max(len(it.turns) for it in replies) > 1
-    assert len({turn.id for it in replies for turn in it.turns}) == sum(len(it.turns) for it in replies)
-    assert all(len(chains_of(it)) == 1 for it in replies) and logprob_gap(caller, replies) < 1e-4
-    assert example == "agent.py" or any(turn["content"] == "5" for it in replies for turn in it.prompt)
+    assert len(replies) == 8
+    assert len({reply.group for reply in replies}) == 1
+    assert max(len(reply.turns) for reply in replies) > 1
+    assert len({turn.id for reply in replies for turn in reply.turns}) == sum(len(reply.turns) for reply in replies)
+    assert all(len(chains_of(reply)) == 1 for reply in replies)
+    assert logprob_gap(caller, replies) < 1e-4
+    assert example == "agent.py" or any(turn["content"] == "5" for reply in replies for turn in reply.prompt)
 
 
 async def test_a_stream_carries_text_calls_and_usage_and_its_message_can_be_sent_back(llama):
@@ -55,7 +58,7 @@ async def test_a_stream_carries_text_calls_and_usage_and_its_message_can_be_sent
         assert json.loads(call.function.arguments) == {"a": 2, "b": 3}
         result = {"role": "tool", "tool_call_id": call.id, "content": [{"type": "text", "text": "5"}]}
         assert (await ask([*said("2 + 3?"), choice.message, result], tools=[ADD])).message.content == "Five."
-        assert [it.id async for it in endpoint.client.models.list()] == ["policy"]
+        assert [model.id async for model in endpoint.client.models.list()] == ["policy"]
     first, second = endpoint.reply.turns
     assert chains_of(endpoint.reply) == [[first, second]] and second.parent == first.id
     assert second.prompt[-1]["name"] == "add"
@@ -67,7 +70,7 @@ async def test_calls_that_do_not_extend_each_other_are_each_trained_once_under_t
     async with served(ctx) as (endpoint, ask):
         for turns in (["a"], ["b"], ["a", " One.\n", "c"], ["a", "One.", "d"], ["a", "Uno.", "c"]):
             await ask(said(*turns))
-    texts = [[it.text for it in chain] for chain in chains_of(endpoint.reply)]
+    texts = [[turn.text for turn in chain] for chain in chains_of(endpoint.reply)]
     assert texts == [["One.", "Two."], ["Aside."], ["Other."], ["Edited."]]
     assert endpoint.reply.prompt_ids == ctx.job.chat("policy").encode_prompt(said("a", "Uno.", "c"))
 
@@ -83,16 +86,15 @@ async def test_the_runs_sampling_applies_but_for_a_smaller_budget_and_stop_strin
     assert (broken.message.content, broken.message.tool_calls) == (BROKEN_CALL, None)
     first, second, _ = endpoint.reply.turns
     assert (first.sampling.temperature, first.sampling.max_tokens) == (1, 200)
-    assert ctx.job.chat("policy").decode(second.token_ids) == "Act: go\nSeen:" and len(second.logprobs) == len(
-        second.token_ids
-    )
+    assert ctx.job.chat("policy").decode(second.token_ids) == "Act: go\nSeen:"
+    assert len(second.logprobs) == len(second.token_ids)
 
 
 async def test_in_evaluation_the_agents_temperature_applies_and_parts_stand_on_their_own_lines(llama):
     ctx = dictated(llama, "Five.")
     ctx.is_eval = True
     async with served(ctx) as (endpoint, ask):
-        await ask([{"role": "user", "content": [{"type": "text", "text": it} for it in "ab"]}], temperature=0.25)
+        await ask([{"role": "user", "content": [{"type": "text", "text": text} for text in "ab"]}], temperature=0.25)
     assert (endpoint.reply.sampling.temperature, endpoint.reply.prompt) == (0.25, said("a\nb"))
 
 
@@ -105,7 +107,8 @@ async def test_it_listens_on_loopback_and_needs_the_key_of_an_open_endpoint(llam
         with pytest.raises(openai.AuthenticationError):
             await mine.client.with_options(api_key="sk-other").models.list()
         await asyncio.gather(ask(said("a")), ask_them(said("a")))
-    assert [[it.text for it in each.reply.turns] for each in (mine, theirs)] == [["Mine."], ["Theirs."]]
+    assert [turn.text for turn in mine.reply.turns] == ["Mine."]
+    assert [turn.text for turn in theirs.reply.turns] == ["Theirs."]
     async with openai.AsyncOpenAI(base_url=mine.base_url, api_key=mine.api_key) as late:
         with pytest.raises(openai.AuthenticationError):
             await late.chat.completions.create(model="any", messages=said("a"))
@@ -146,9 +149,9 @@ async def test_an_engines_failure_is_not_scored_even_if_the_agent_swallows_it(ll
 
 async def test_an_agent_that_blocks_the_loop_is_told_so_and_does_not_hang(llama, monkeypatch):
     monkeypatch.setattr("raylrl.rollout.openai_server.BLOCKED_AFTER_S", 0.2)
-    async with served(dictated(llama)) as (it, _):
+    async with served(dictated(llama)) as (endpoint, _):
         with (
-            openai.OpenAI(base_url=it.base_url, api_key=it.api_key) as client,
+            openai.OpenAI(base_url=endpoint.base_url, api_key=endpoint.api_key) as client,
             pytest.raises(openai.BadRequestError, match="to_thread"),
         ):
             client.chat.completions.create(model="any", messages=said("a"))

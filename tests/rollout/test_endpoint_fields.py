@@ -9,6 +9,7 @@ from raylrl.rollout.rollouts import Rollouts
 from raylrl.training.batches import chains_of
 from tests.rollout.test_endpoint import ADD, served
 from tests.support.local import said
+from tests.support.messages import lines_naming
 from tests.support.turns import dictated
 
 NAMED = {"type": "function", "function": {"name": "add"}}
@@ -53,4 +54,6 @@ async def test_the_run_names_once_the_fields_that_it_does_not_apply(llama, capsy
     rollouts = Rollouts(ctx.job)
     for _ in range(2):
         await rollouts._episode(played(), Item("row", {}), "1-0")
-    assert capsys.readouterr().err.count("requests: logprobs, min_p, presence_penalty, seed, temperature.") == 1
+    fields = "logprobs, min_p, presence_penalty, seed, temperature"  # None of the harmless ones is among them.
+    (notice,) = lines_naming(capsys.readouterr().err, "endpoint", fields)
+    assert not any(field in notice for field in harmless)

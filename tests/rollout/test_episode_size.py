@@ -76,7 +76,8 @@ def sizes_of(episode):
 
 @pytest.mark.parametrize("way", WAYS)
 async def test_ten_times_the_turns_take_about_ten_times_the_bytes(llama, way):
-    short, long = sizes_of(await episode_of(llama, way, 5)), sizes_of(await episode_of(llama, way, 50))
+    short = sizes_of(await episode_of(llama, way, 5))
+    long = sizes_of(await episode_of(llama, way, 50))
     print(f"{way.__name__}: {short} and {long} bytes")
     # 49 turns are told something, against 4, which is 12.25 times as many.
     assert long[0] < 13 * short[0] and long[1] < 13 * short[1]
@@ -124,4 +125,5 @@ def test_a_long_trajectory_that_is_sent_after_each_turn_stays_small_and_keeps_it
     assert sizes[-1] < 11 * sizes[0]
     branch = Reply("policy", "", "stop", earlier=list(reply.earlier))
     first, second = pickle.loads(pickle.dumps([reply, branch]))
-    assert first.earlier[-1] is second.earlier[-1] and first.earlier[-1].earlier == first.earlier[:-1]
+    assert first.earlier[-1] is second.earlier[-1]
+    assert first.earlier[-1].earlier == first.earlier[:-1]

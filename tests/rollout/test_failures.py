@@ -31,8 +31,11 @@ ANSWERS = {
 
 def episode_of(name, *outcomes):
     """Each outcome is a reward, or the cause of a failure."""
-    fields = ({"failure": it} if isinstance(it, str) else {"reward": it} for it in outcomes)
-    return Episode(name, name, {}, [Reply("policy", "", "stop", **it) for it in fields])
+    replies = []
+    for outcome in outcomes:
+        fields = {"failure": outcome} if isinstance(outcome, str) else {"reward": outcome}
+        replies.append(Reply("policy", "", "stop", **fields))
+    return Episode(name, name, {}, replies)
 
 
 def test_the_work_of_ranking_failures_grows_no_faster_than_the_step():
@@ -44,7 +47,8 @@ def test_the_work_of_ranking_failures_grows_no_faster_than_the_step():
             return super().__getattribute__(name)
 
     def reads(rows):
-        Counted.reads, episodes = 0, []
+        Counted.reads = 0
+        episodes = []
         for row in range(rows):
             cut_short = [Counted("policy", "", "stop", failure="timeout"), Counted("policy", "", "stop", dropped="cut")]
             episodes += [
@@ -54,14 +58,15 @@ def test_the_work_of_ranking_failures_grows_no_faster_than_the_step():
             ]
         score_cut_short_groups(episodes)
         rank_failures(episodes)
-        assert [it.reward for episode in episodes[-2:] for it in episode.replies] == [0, 0, 0]
+        assert [reply.reward for episode in episodes[-2:] for reply in episode.replies] == [0, 0, 0]
         return Counted.reads
 
     assert reads(100) <= 10 * reads(10)
 
 
 async def graded(judge, *texts):
-    judge.script, replies = lambda request: ANSWERS[sections_of(request)["reply"]], replies_of(*texts)
+    judge.script = lambda request: ANSWERS[sections_of(request)["reply"]]
+    replies = replies_of(*texts)
     worker = local_worker(job_of(f"models.judge.url={judge.url}", task=POLITE))
     await worker.score(Item("row", {"messages": said("hi")}), {"policy": replies})
     return replies
@@ -69,28 +74,30 @@ async def graded(judge, *texts):
 
 async def test_what_a_reply_brought_about_ranks_last_and_the_judges_own_faults_stay_unscored(judge):
     replies = await graded(judge, *ANSWERS)
-    assert [it.reward for it in replies] == [3, 1, 1, 1, 1, None, None]
-    assert [it.failure for it in replies] == [None, None, "refused", "refused", "too_long", None, None]
+    assert [reply.reward for reply in replies] == [3, 1, 1, 1, 1, None, None]
+    assert [reply.failure for reply in replies] == [None, None, "refused", "refused", "too_long", None, None]
 
 
 async def test_a_judge_that_refuses_everything_still_trains_nothing(judge):
     episodes = [Episode("1-0", "row", {}, await graded(judge, "harm", "flag"))]
-    assert OutageWatch(Settings()).record_step(episodes) and [it.reward for it in episodes[0].replies] == [None, None]
+    assert OutageWatch(Settings()).record_step(episodes)
+    assert [reply.reward for reply in episodes[0].replies] == [None, None]
 
 
 async def test_in_a_comparison_only_the_reply_that_is_refused_with_every_partner_fails(judge):
     judge.script = lambda request: (
         Answer(refusal="No.") if "harm" in sections_of(request).values() else longer_wins(request)
     )
-    await context_of(f"models.judge.url={judge.url}").compare(replies := replies_of("a", "harm", "bb"), "Long.")
-    assert [it.failure for it in replies] == [None, "refused", None]
+    replies = replies_of("a", "harm", "bb")
+    await context_of(f"models.judge.url={judge.url}").compare(replies, "Long.")
+    assert [reply.failure for reply in replies] == [None, "refused", None]
 
 
 def test_a_failure_is_below_peers_that_score_alike_and_takes_the_steps_worst_if_it_has_none():
     episodes = [episode_of("a", 5, 5, "refused"), episode_of("b", -2, 7, "timeout"), episode_of("c", "context")]
     for _ in range(2):  # A rollout worker ranks each episode, and the driver then the whole step.
         rank_failures(episodes)
-        assert [(it.replies[-1].reward, training_reward(it.replies[-1])) for it in episodes] == [
+        assert [(episode.replies[-1].reward, training_reward(episode.replies[-1])) for episode in episodes] == [
             (5, 4),
             (-2, -2),
             (-2, -2),
@@ -102,7 +109,7 @@ def test_a_timeout_that_the_task_did_not_catch_still_ranks_below_its_group():
     episodes[1].failure = episodes[1].replies[0].dropped = "check did not finish"
     score_cut_short_groups(episodes)
     rank_failures(episodes)
-    assert [(it.reward, training_reward(it), it.dropped) for it in episodes[1].replies] == [
+    assert [(reply.reward, training_reward(reply), reply.dropped) for reply in episodes[1].replies] == [
         (-2, -2, None),
         (-2, -3, None),
     ]
@@ -115,21 +122,23 @@ async def evaluated(episodes):
 
 @pytest.mark.parametrize(("scored", "expected"), [([1.0], 1 / 48), ([-1.0, -3.0], (-1 - 3 * 47) / 48)])
 async def test_failures_count_against_an_evaluation(scored, expected):
-    metrics, episodes = await evaluated(
-        [episode_of(str(n), it) for n, it in enumerate((scored + ["refused"] * 48)[:48])]
-    )
-    assert metrics["eval/rows"] == 48 and value_to_rank_by(Settings(), metrics, episodes) == pytest.approx(expected)
+    outcomes = scored + ["refused"] * (48 - len(scored))
+    metrics, episodes = await evaluated([episode_of(str(number), outcome) for number, outcome in enumerate(outcomes)])
+    assert metrics["eval/rows"] == 48
+    assert value_to_rank_by(Settings(), metrics, episodes) == pytest.approx(expected)
 
 
 @pytest.mark.parametrize(("lost", "expected"), [(1, 1.0), (5, None)])
 async def test_an_evaluation_that_an_outage_thinned_cannot_be_the_best(lost, expected):
     episodes = [episode_of(str(n), 1.0) for n in range(20)]
-    for number, (reply,) in enumerate(it.replies for it in episodes):
-        reply.verdict, reply.reward, reply.judge_failure = (
-            (None, None, "on fire") if number < lost else ("ok", 1.0, None)
-        )
+    for episode in episodes[:lost]:
+        episode.replies[0].reward = None
+        episode.replies[0].judge_failure = "on fire"
+    for episode in episodes[lost:]:
+        episode.replies[0].verdict = "ok"
     metrics, _ = await evaluated(episodes)
-    assert metrics["eval/reward"] == 1 and value_to_rank_by(Settings(), metrics, episodes) == expected
+    assert metrics["eval/reward"] == 1
+    assert value_to_rank_by(Settings(), metrics, episodes) == expected
 
 
 @pytest.mark.slow
@@ -141,7 +150,7 @@ def test_a_policy_learns_not_to_be_refused(raylrl, llama, judge, tmp_path):
     words = f"task={POLITE}", f"data.train={rows}", f"models.judge.url={judge.url}", f"output={tmp_path / 'run'}"
     brief = "steps=12", "eval.every=0", "batch.prompts=4", "batch.group_size=8", "models.policy.lr=1e-2"
     assert raylrl("run", *words, *brief, *tiny(llama), "models.policy.sampling.max_tokens=2").status == 0
-    refused = [it.get("replies/failed/refused", 0) for it in lines_of(tmp_path / "run")[1]]
+    refused = [line.get("replies/failed/refused", 0) for line in lines_of(tmp_path / "run")[1]]
     assert sum(refused[:3]) > 20 and sum(refused[-3:]) < sum(refused[:3]) / 2, refused
 
 
@@ -163,7 +172,9 @@ class TimesOut(Task):
 class Overflows(Task):
     async def rollout(self, row, ctx):
         replies = await ctx.model("policy").sample(row["messages"], n=ctx.group_size)
-        replies = [await ctx.model("policy").extend(it, "and" if it.token_ids[0] % 2 else "x " * 500) for it in replies]
+        for index, reply in enumerate(replies):
+            message = "and" if reply.token_ids[0] % 2 else "x " * 500
+            replies[index] = await ctx.model("policy").extend(reply, message)
         for reply in replies:
             reply.reward = 1
         return replies
@@ -181,5 +192,5 @@ def test_a_policy_learns_to_fail_less_though_the_task_catches_nothing(raylrl, ll
     brief = "steps=14", "eval.every=0", "batch.prompts=8", "batch.group_size=4", "models.policy.lr=1e-2"
     result = raylrl("run", *words, *brief, "models.policy.sampling.max_tokens=1", "models.policy.max_model_len=128")
     assert result.status == 0, result.err
-    failed = [it.get(f"replies/failed/{cause}", 0) for it in lines_of(tmp_path / "run")[1]]
+    failed = [line.get(f"replies/failed/{cause}", 0) for line in lines_of(tmp_path / "run")[1]]
     assert sum(failed[:3]) > 8 and sum(failed[-3:]) < sum(failed[:3]) / 2, failed

@@ -14,7 +14,8 @@ from raylrl.rollout.outage import OutageWatch
 from tests.support.judge import Answer, longer_wins, sections_of
 from tests.support.local import context_of, replies_of
 
-RUBRIC, GOOD = Rubric("Is it polite?", {"polite": (0, 3)}), '{"reasoning": "ok", "polite": 2}'
+RUBRIC = Rubric("Is it polite?", {"polite": (0, 3)})
+GOOD = '{"reasoning": "ok", "polite": 2}'
 
 
 @pytest.fixture
@@ -23,21 +24,23 @@ def context(judge):
 
 
 def metrics_of(ctx):
-    return {
-        key.removeprefix("judge/"): it for key, it in usage_metrics([Episode("", "", {}, [], usage=ctx.usage)]).items()
-    }
+    metrics = usage_metrics([Episode("", "", {}, [], usage=ctx.usage)])
+    return {key.removeprefix("judge/"): value for key, value in metrics.items()}
 
 
 async def test_a_grade_shows_the_judge_the_prompt_and_the_reply_and_asks_for_the_schema(judge, context):
-    judge.script, (reply,), ctx = lambda request: GOOD, replies_of("please"), context()
-    assert await ctx.grade(reply, RUBRIC) == reply.metrics == {"polite": 2} and reply.verdict == GOOD
+    judge.script = lambda request: GOOD
+    (reply,) = replies_of("please")
+    ctx = context()
+    assert await ctx.grade(reply, RUBRIC) == reply.metrics == {"polite": 2}
+    assert reply.verdict == GOOD
     (request,) = judge.requests
     assert (
         request["messages"][1]["content"] == "<conversation>\nuser: hello\n</conversation>\n\n<reply>\nplease\n</reply>"
     )
     assert request["response_format"]["json_schema"] == {"name": "verdict", "strict": True, "schema": RUBRIC.schema()}
     metrics = metrics_of(ctx)
-    assert [metrics[it] for it in ("calls", "prompt_tokens", "completion_tokens", "failures")] == [1, 10, 3, 0]
+    assert [metrics[name] for name in ("calls", "prompt_tokens", "completion_tokens", "failures")] == [1, 10, 3, 0]
     assert 0 < metrics["latency_s"] < 5
 
 
@@ -61,8 +64,12 @@ async def test_a_grade_shows_the_judge_the_prompt_and_the_reply_and_asks_for_the
     ],
 )
 async def test_asking_again_is_bounded_and_failures_are_counted_by_cause(judge, context, answer, cause, calls):
-    judge.script, (reply,), ctx = lambda request: answer, replies_of("please"), context()
-    assert await ctx.grade(reply, RUBRIC) == {"polite": 0} and reply.judge_failure and not reply.metrics
+    judge.script = lambda request: answer
+    (reply,) = replies_of("please")
+    ctx = context()
+    assert await ctx.grade(reply, RUBRIC) == {"polite": 0}
+    assert reply.judge_failure
+    assert not reply.metrics
     assert len(judge.requests) == metrics_of(ctx)["calls"] == metrics_of(ctx)[f"failures/{cause}"] == calls
 
 
@@ -78,7 +85,7 @@ async def test_a_restart_buys_no_verdict_again_even_after_a_torn_write(judge, co
 
     async def grades(*texts):
         ctx = context(f"verdicts={tmp_path}")
-        return [(await ctx.grade(it, RUBRIC))["polite"] for it in replies_of(*texts)], metrics_of(ctx)["reused"]
+        return [(await ctx.grade(reply, RUBRIC))["polite"] for reply in replies_of(*texts)], metrics_of(ctx)["reused"]
 
     assert await grades("a", "a") == ([2, 2], 1)
     with (tmp_path / "judge.jsonl").open("a") as stream:
@@ -88,35 +95,45 @@ async def test_a_restart_buys_no_verdict_again_even_after_a_torn_write(judge, co
 
 
 async def test_a_verdict_is_not_reused_for_another_judge_or_as_a_second_opinion(judge, context, tmp_path):
-    judge.script, (reply,) = lambda request: GOOD, replies_of("a")
+    judge.script = lambda request: GOOD
+    (reply,) = replies_of("a")
     for change in ("seed=0", "models.judge.path=other", "models.judge.sampling.temperature=0.1"):
-        await (ctx := context(f"verdicts={tmp_path}", change)).grade(reply, RUBRIC)
+        ctx = context(f"verdicts={tmp_path}", change)
+        await ctx.grade(reply, RUBRIC)
     await ctx.grade(reply, RUBRIC)
     assert len(judge.requests) == 4
 
 
 async def test_equal_replies_share_one_call_and_a_reused_verdict_hides_no_outage(judge, context, tmp_path):
-    judge.script, ctx = lambda request: GOOD, context(f"verdicts={tmp_path}")
-    await asyncio.gather(*(ctx.grade(it, RUBRIC) for it in replies_of("a", "a")))
+    judge.script = lambda request: GOOD
+    ctx = context(f"verdicts={tmp_path}")
+    await asyncio.gather(*(ctx.grade(reply, RUBRIC) for reply in replies_of("a", "a")))
     assert len(judge.requests) == 1
-    judge.script, replies = lambda request: Answer("on fire", 500), replies_of("a", "b")
-    await asyncio.gather(*(ctx.grade(it, RUBRIC) for it in replies))
-    assert replies[0].metrics and "on fire" in OutageWatch(Settings()).record_step([Episode("", "", {}, replies)])
+    judge.script = lambda request: Answer("on fire", 500)
+    replies = replies_of("a", "b")
+    await asyncio.gather(*(ctx.grade(reply, RUBRIC) for reply in replies))
+    assert replies[0].metrics
+    assert "on fire" in OutageWatch(Settings()).record_step([Episode("", "", {}, replies)])
 
 
 async def test_an_always_first_judge_gives_ties(judge, context):
-    judge.script, ctx = lambda request: r"\boxed{A}", context()
+    judge.script = lambda request: r"\boxed{A}"
+    ctx = context()
     assert await ctx.compare(replies_of("a", "bb", "ccc"), "Long.") == [0, 0, 0]
-    assert [metrics_of(ctx)[it] for it in ("calls", "order_agreement", "first_position_rate")] == [18, 0, 1]
+    assert [metrics_of(ctx)[name] for name in ("calls", "order_agreement", "first_position_rate")] == [18, 0, 1]
 
 
 async def test_a_group_is_ranked_by_all_its_pairs_and_the_report_shows_a_judge_that_likes_length(judge, context):
-    judge.script, ctx, replies = longer_wins, context(), replies_of("bb", "dddd", "a", "ccc")
+    judge.script = longer_wins
+    ctx = context()
+    replies = replies_of("bb", "dddd", "a", "ccc")
     scores = await ctx.compare(replies, "Long.", votes=2)
     assert scores == pytest.approx([-1 / 6, 0.5, -0.5, 1 / 6])
     for reply, score in zip(replies, scores, strict=True):
         reply.reward = score
-    metrics = [metrics_of(ctx)[it] for it in ("order_agreement", "first_position_rate", "length_reward_correlation")]
+    metrics = [
+        metrics_of(ctx)[name] for name in ("order_agreement", "first_position_rate", "length_reward_correlation")
+    ]
     assert metrics == pytest.approx([1, 0.5, 1])
 
 
@@ -128,29 +145,36 @@ async def test_one_order_alone_scores_nothing_and_the_report_shows_that_long_rep
     )
     ctx, replies = context(), replies_of("a", "bb", "long enough")
     assert await ctx.compare(replies, "Long.") == [-0.5, 0.5, 0]
-    assert [bool(it.judge_failure) for it in replies] == [False, False, True]
+    assert [bool(reply.judge_failure) for reply in replies] == [False, False, True]
     assert metrics_of(ctx)["length_failure_correlation"] > 0.9
 
 
 async def test_a_pair_on_which_all_abstain_is_a_failure_and_no_tie(judge, context):
-    judge.script, replies = lambda request: "Both are fine.", replies_of("a", "b")
-    await (ctx := context()).compare(replies, "Long.")
-    assert all("boxed" in it.judge_failure for it in replies) and len(judge.requests) == 6
+    judge.script = lambda request: "Both are fine."
+    replies = replies_of("a", "b")
+    ctx = context()
+    await ctx.compare(replies, "Long.")
+    assert all("boxed" in reply.judge_failure for reply in replies) and len(judge.requests) == 6
     assert metrics_of(ctx)["abstention_rate"] == 1
 
 
 async def test_a_judge_that_refuses_one_order_cannot_score_its_bias_in_the_other(judge, context):
-    judge.script = lambda request: Answer(r"\boxed{A}", refusal="No." * (sections_of(request)["reply_A"] == "b"))
-    assert await context().compare(replies := replies_of("a", "b"), "Long.") == [0, 0]
+    def refuse_when_b_is_first(request):
+        refusal = "No." if sections_of(request)["reply_A"] == "b" else ""
+        return Answer(r"\boxed{A}", refusal=refusal)
+
+    judge.script = refuse_when_b_is_first
+    replies = replies_of("a", "b")
+    assert await context().compare(replies, "Long.") == [0, 0]
     assert "refused" in replies[0].judge_failure
 
 
 async def test_a_hosted_judge_with_random_weights_is_held_to_the_form(llama):
-    ctx, replies = context_of(f"models.judge.path={llama}", "models.judge.sampling.max_tokens=50"), replies_of(*"abc")
-    await asyncio.gather(ctx.compare(replies, "Long."), *(ctx.grade(it, RUBRIC) for it in replies))
-    assert [metrics_of(ctx)[it] for it in ("calls", "failures")] == [21, 0] and metrics_of(ctx)[
-        "completion_tokens"
-    ] > 21
+    ctx = context_of(f"models.judge.path={llama}", "models.judge.sampling.max_tokens=50")
+    replies = replies_of(*"abc")
+    await asyncio.gather(ctx.compare(replies, "Long."), *(ctx.grade(reply, RUBRIC) for reply in replies))
+    assert [metrics_of(ctx)[name] for name in ("calls", "failures")] == [21, 0]
+    assert metrics_of(ctx)["completion_tokens"] > 21
     (answer,) = await ctx.model("judge").sample("hi", pattern="(yes|no)!", temperature=0)
     assert re.fullmatch("(yes|no)!", answer.text) and answer.finish_reason == "stop"
 
@@ -160,13 +184,18 @@ async def test_vllm_gets_no_long_bound_and_a_verdict_that_is_cut_off_is_asked_fo
         is_open = "]*" in request["structured_outputs"]["regex"]
         return Answer("<think>and so", finish_reason="length") if is_open and next(rambles) else r"\boxed{A}"
 
-    judge.script, judge.owner, judge.has_n, rambles = script, "vllm", True, itertools.cycle([True, False, False])
-    await (ctx := context()).compare(replies_of("a", "b"), "Long.")
+    judge.script = script
+    judge.owner = "vllm"
+    judge.has_n = True
+    rambles = itertools.cycle([True, False, False])
+    ctx = context()
+    await ctx.compare(replies_of("a", "b"), "Long.")
     patterns = [
-        (it.get("n", 1), re.findall(r"\{0,(\d+)\}", it["structured_outputs"]["regex"])) for it in judge.requests
+        (request.get("n", 1), re.findall(r"\{0,(\d+)\}", request["structured_outputs"]["regex"]))
+        for request in judge.requests
     ]
     assert sorted(patterns) == [(1, ["32"]), (1, ["32"]), (3, []), (3, [])]
-    assert [metrics_of(ctx)[it] for it in ("failures", "completion_tokens")] == [0, 3 * 8]
+    assert [metrics_of(ctx)[name] for name in ("failures", "completion_tokens")] == [0, 3 * 8]
 
 
 async def test_a_hosted_judge_that_never_ends_its_reasoning_still_gives_a_verdict(tmp_path):
@@ -174,12 +203,16 @@ async def test_a_hosted_judge_that_never_ends_its_reasoning_still_gives_a_verdic
     model.model.embed_tokens.weight.data[:, 0] = 12  # So that one feature acts as the head's bias.
     model.lm_head.weight.data[tiny_tokenizer().convert_tokens_to_ids("x"), 0] = 10
     ctx = context_of(f"models.judge.path={save(model, tmp_path)}", "models.judge.sampling.max_tokens=100")
-    await ctx.grade(reply := replies_of("a")[0], RUBRIC)
-    assert "polite" in reply.metrics and not reply.judge_failure and metrics_of(ctx)["completion_tokens"] > 100 + 32
+    reply = replies_of("a")[0]
+    await ctx.grade(reply, RUBRIC)
+    assert "polite" in reply.metrics
+    assert not reply.judge_failure
+    assert metrics_of(ctx)["completion_tokens"] > 100 + 32
 
 
 async def test_the_policy_can_judge_by_alias_and_its_verdicts_are_not_replies(llama):
     words = f"models.policy.path={llama}", "models.judge.alias=policy", "models.judge.sampling.max_tokens=40"
-    ctx, (reply,) = context_of(*words), replies_of("a")
+    ctx = context_of(*words)
+    (reply,) = replies_of("a")
     await ctx.grade(reply, RUBRIC)
     assert "polite" in reply.metrics and not ctx.policy_replies

@@ -10,6 +10,7 @@ from raylrl import Reply, SandboxFailure
 from raylrl.data.items import Item
 from raylrl.rollout.killable import call_in_process
 from tests.support.local import job_of, local_worker
+from tests.support.messages import naming
 
 TASK = """
 import signal, time
@@ -39,7 +40,7 @@ async def test_an_alarm_based_checker_from_a_task_file_works(tmp_path):
 
 
 async def test_a_spinning_or_dying_function_expires_and_the_next_call_works():
-    with pytest.raises(SandboxFailure, match="did not finish within 1 s"):
+    with pytest.raises(SandboxFailure, match=naming("not finish", "1 s")):
         await call_in_process(pow, 9, 9**9, timeout_s=1)
     with pytest.raises(SandboxFailure, match="status 3"):
         await call_in_process(os._exit, 3)

@@ -8,11 +8,12 @@ from raylrl.records import SET_ASIDE, Episode, Reply, Usage
 from raylrl.rollout.outage import OutageWatch
 
 GOOD, UNASKED = {"verdict": "1"}, {}
-DOWN, UNREADABLE = {"judge_failure": "timed out"}, {"verdict": "?", "judge_failure": "no score"}
+DOWN = {"judge_failure": "timed out"}
+UNREADABLE = {"verdict": "?", "judge_failure": "no score"}
 
 
 def episode(replies, **fields):
-    return Episode("", "", {}, [Reply("policy", "", "stop", **it) for it in replies], **fields)
+    return Episode("", "", {}, [Reply("policy", "", "stop", **reply_fields) for reply_fields in replies], **fields)
 
 
 def held_back(watch, *steps):
@@ -33,8 +34,10 @@ def test_scoring_failures_as_zero_does_not_train_through_an_outage():
 
 
 def test_one_failure_of_a_judge_that_the_task_calls_by_hand_is_no_outage():
-    failed, watch = episode([DOWN], failure="timed out"), OutageWatch(Settings())
-    assert watch.record_step([failed]) and not watch.record_step([failed, episode([UNASKED], answers=1)])
+    failed = episode([DOWN], failure="timed out")
+    watch = OutageWatch(Settings())
+    assert watch.record_step([failed])
+    assert not watch.record_step([failed, episode([UNASKED], answers=1)])
 
 
 def test_episodes_that_all_fail_before_any_reply_are_an_outage():
@@ -54,9 +57,8 @@ def test_an_outage_that_lasts_ends_the_run_with_its_cause(steps, at_last_step):
 def test_a_step_that_fails_for_no_judges_fault_holds_back_no_later_one():
     watch = OutageWatch(Settings())
     assert not watch.record_step([episode([], failure="KeyError", counts=Counter([SET_ASIDE]))])
-    assert watch.record_step([episode([UNASKED], failure="the sandbox is full")]) and held_back(watch, [UNASKED]) == [
-        False
-    ]
+    assert watch.record_step([episode([UNASKED], failure="the sandbox is full")])
+    assert held_back(watch, [UNASKED]) == [False]
 
 
 def test_a_simulated_users_answers_hide_no_outage_of_the_judge():

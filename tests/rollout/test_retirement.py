@@ -27,7 +27,9 @@ async def sampled(job, is_solved, steps, retired=()):
 
     rollouts = SimpleNamespace(job=job, rollout=rollout, outages=OutageWatch(job.settings))
     with Buffer(rollouts, split(job, *read_sources(job)).train, 1000, RunState(retired=list(retired))) as buffer:
-        taken = [[items[episode.id] for episode in await buffer.sample_episodes()] for _ in range(steps)]
+        taken = []
+        for _ in range(steps):
+            taken.append([items[episode.id] for episode in await buffer.sample_episodes()])
         return taken, buffer.state["retired"]
 
 
@@ -65,7 +67,8 @@ async def test_a_solved_question_is_retired_in_every_spelling(job_on):
 
 async def test_rows_stay_retired_under_other_training_settings_and_not_under_an_edited_reward(job_on, tmp_path):
     _, retired = await sampled(job_on(), lambda item: True, steps=1)
-    assert retired and (await sampled(job_on("seed=1", "reward_timeout_s=5"), bool, 0, retired))[1] == retired
+    assert retired
+    assert (await sampled(job_on("seed=1", "reward_timeout_s=5"), bool, 0, retired))[1] == retired
     (tmp_path / "reward.py").write_text("def score(completions):\n    return []")
     assert (await sampled(job_on(), bool, 0, retired))[1] == []
 

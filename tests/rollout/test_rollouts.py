@@ -25,7 +25,7 @@ class Turns(Task):
     async def rollout(self, row, ctx):
         policy = ctx.model("policy")
         replies = await policy.sample("hello", n=3, min_tokens=row["tokens"], max_tokens=row["tokens"])
-        return await asyncio.gather(*(policy.extend(it, "and then?") for it in replies))
+        return await asyncio.gather(*(policy.extend(reply, "and then?") for reply in replies))
 """
 
 
@@ -37,7 +37,7 @@ async def test_a_trajectory_stays_on_one_engine_and_a_cancelled_one_stops_genera
 
         async def of_engines(read):
             engines = rollouts.pools.running["policy"].serving()
-            return sorted(await asyncio.gather(*(it.actor.__ray_call__.remote(read) for it in engines)))
+            return sorted(await asyncio.gather(*(engine.actor.__ray_call__.remote(read) for engine in engines)))
 
         await rollouts.rollout(Item("short", {"tokens": 2}), "1-0")
         assert await of_engines(lambda actor: actor._requests_begun) == [0, 1 + 3]  # One RPC for each call.
@@ -59,7 +59,7 @@ async def test_an_episode_is_not_charged_for_its_wait_for_a_busy_judge(judge):
     item = Item("row", job.task.validate({"messages": said("cough")}))
     async with Rollouts(job) as rollouts:
         scored = await rollouts.score(item, {"policy": [Reply("policy", f"Dry {n}?", "stop") for n in range(12)]})
-    assert [it.reward for it in scored["policy"]] == [4] * 12 and len(judge.requests) == 12
+    assert [reply.reward for reply in scored["policy"]] == [4] * 12 and len(judge.requests) == 12
 
 
 @pytest.mark.slow
@@ -71,7 +71,8 @@ async def test_four_workers_respect_one_limit(judge):
         scored = await asyncio.gather(
             *(rollouts.score(item, {"policy": [Reply("policy", f"Dry {n}?", "stop")]}) for n in range(24))
         )
-    assert [it["policy"][0].reward for it in scored] == [4] * 24 and judge.most_active == 3
+    assert [replies["policy"][0].reward for replies in scored] == [4] * 24
+    assert judge.most_active == 3
 
 
 @pytest.mark.slow

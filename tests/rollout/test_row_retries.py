@@ -9,12 +9,16 @@ from raylrl.errors import ReplicaFailure, RunError, TaskError
 from raylrl.records import SET_ASIDE, Episode
 from raylrl.rollout.outage import OutageWatch
 from raylrl.rollout.row_retries import RowRetries
+from tests.support.messages import lines_naming, naming
 
 
 async def set_aside(work, rows):
     attempts = RowRetries(RecoverySettings(), OutageWatch(Settings()))
-    each = (attempts.unless_set_aside(attempts.until_done(lambda n=n: work(n)), Item(str(n), {}), "") for n in rows)
-    return {it.row_id: it.failure for it in await asyncio.gather(*each) if it.counts[SET_ASIDE]}
+    runs = []
+    for row in rows:
+        with_retries = attempts.until_done(lambda row=row: work(row))
+        runs.append(attempts.unless_set_aside(with_retries, Item(str(row), {}), ""))
+    return {result.row_id: result.failure for result in await asyncio.gather(*runs) if result.counts[SET_ASIDE]}
 
 
 def episode(row):
@@ -45,13 +49,14 @@ async def test_a_row_whose_code_fails_is_tried_twice_and_the_first_failure_is_sh
             raise TaskError(f"KeyError on {row}")
         return episode(row)
 
-    assert await set_aside(work, range(3)) == {"1": "KeyError on 1"} and sorted(tries) == [0, 1, 1, 2, 2]
-    assert capsys.readouterr().err.count("The first to fail: KeyError on 1") == 1
+    assert await set_aside(work, range(3)) == {"1": "KeyError on 1"}
+    assert sorted(tries) == [0, 1, 1, 2, 2]
+    assert len(lines_naming(capsys.readouterr().err, "first", "KeyError on 1")) == 1
 
 
 async def test_a_task_that_fails_on_many_rows_ends_the_run_with_its_error():
     async def work(row):
         raise TaskError("KeyError: 'answer'")
 
-    with pytest.raises(RunError, match=r"4 of 4 rows kept failing.*KeyError: 'answer'"):
+    with pytest.raises(RunError, match=naming("4 of 4 rows", "recovery.max_set_aside", "KeyError: 'answer'")):
         await set_aside(work, range(8))

@@ -22,11 +22,15 @@ class HostedJudge:
 
     def __init__(self, chat):
         self.script = lambda number: f'{{"score": {number}}}'
-        self.requests, self.cancelled, self.is_free, self._chat = [], 0, asyncio.Event(), chat
+        self.requests = []
+        self.cancelled = 0
+        self.is_free = asyncio.Event()
+        self._chat = chat
         self.is_free.set()
 
     async def call(self, pool, method, arguments, **routing):
-        self.requests.append(request := arguments[0])
+        request = arguments[0]
+        self.requests.append(request)
         number = len(self.requests)
         try:
             await asyncio.sleep(0)
@@ -48,7 +52,8 @@ def ctx(llama):
 
 
 async def scores(ctx, replies):
-    return [it["score"] for it in await asyncio.gather(*(ctx.grade(it, RUBRIC) for it in replies))]
+    verdicts = await asyncio.gather(*(ctx.grade(reply, RUBRIC) for reply in replies))
+    return [verdict["score"] for verdict in verdicts]
 
 
 async def settle():
@@ -61,25 +66,27 @@ async def test_equal_replies_share_a_verdict_at_once_or_later_and_a_second_opini
     assert await scores(ctx, replies) == [1, 2, 1] and await scores(ctx, replies_of("b")) == [2]
     assert await scores(ctx, replies) == [3, 4, 3]
     assert (ctx.usage["judge"].calls, ctx.usage["judge"].reused) == (4, 3)
-    assert len({it.seed for it in ctx.pools.requests}) == 4
+    assert len({request.seed for request in ctx.pools.requests}) == 4
 
 
 async def test_a_prompt_of_ones_own_is_shared_only_by_equal_replies(ctx):
-    ctx.pools.script, (a, b, equal) = str, replies_of("a", "b", "a")
-    verdicts = await asyncio.gather(*(ctx.judge(it, said("Vote.")) for it in (a, a, b, equal, equal, equal)))
+    ctx.pools.script = str
+    a, b, equal = replies_of("a", "b", "a")
+    verdicts = await asyncio.gather(*(ctx.judge(reply, said("Vote.")) for reply in (a, a, b, equal, equal, equal)))
     assert verdicts == ["1", "2", "3", "1", "2", "4"]
     assert await ctx.judge(*replies_of("a"), said("Vote."), pattern="[0-9]") == "5"
 
 
 async def test_equal_pairs_share_their_votes_and_a_pair_that_is_compared_again_gets_new_ones(ctx):
-    ctx.pools.script, replies = lambda number: r"\boxed{A}", replies_of(*"abab")
+    ctx.pools.script = lambda number: r"\boxed{A}"
+    replies = replies_of(*"abab")
     await ctx.compare(replies, "Long.")
-    assert [it.n for it in ctx.pools.requests] == [3, 3]
+    assert [request.n for request in ctx.pools.requests] == [3, 3]
     failed = replies_of("c")
     failed[0].judge_failure = "on fire"
     assert OutageWatch(Settings()).record_step([Episode("", "", {}, replies + failed)]) is None
     await ctx.compare([replies[1], replies[0]], "Long.")
-    assert len({it.seed for it in ctx.pools.requests}) == 4
+    assert len({request.seed for request in ctx.pools.requests}) == 4
 
 
 async def test_equal_replies_ask_again_together(ctx):
@@ -94,7 +101,8 @@ async def test_a_deterministic_runs_verdicts_do_not_depend_on_which_equal_reply_
     ctx = context_of(*words)
     for reply in reversed(in_turn):
         await ctx.grade(reply, RUBRIC)
-    assert [it.verdict for it in at_once] == [it.verdict for it in in_turn] and at_once[0].verdict != at_once[1].verdict
+    assert [reply.verdict for reply in at_once] == [reply.verdict for reply in in_turn]
+    assert at_once[0].verdict != at_once[1].verdict
 
 
 def fail(number):
@@ -103,9 +111,10 @@ def fail(number):
 
 @pytest.mark.parametrize("script", [fail, lambda number: "garbage"])
 async def test_a_shared_failure_is_an_outage_and_is_not_kept(ctx, script):
-    ctx.pools.script, replies = script, replies_of(*"aaaaa")
+    ctx.pools.script = script
+    replies = replies_of(*"aaaaa")
     await scores(ctx, replies)
-    assert all(it.judge_failure and not it.metrics for it in replies)
+    assert all(reply.judge_failure and not reply.metrics for reply in replies)
     assert OutageWatch(Settings()).record_step([Episode("", "", {}, replies, usage=ctx.usage)])
     ctx.pools.script = lambda number: '{"score": 7}'
     assert await scores(ctx, replies_of("a")) == [7]
@@ -113,12 +122,13 @@ async def test_a_shared_failure_is_an_outage_and_is_not_kept(ctx, script):
 
 async def test_a_call_outlasts_the_caller_that_made_it_and_still_counts_as_new(ctx):
     ctx.pools.is_free.clear()
-    first, second = (asyncio.create_task(ctx.grade(it, RUBRIC)) for it in replies_of("a", "a"))
+    first, second = (asyncio.create_task(ctx.grade(reply, RUBRIC)) for reply in replies_of("a", "a"))
     await settle()
     first.cancel()
     await settle()
     ctx.pools.is_free.set()
-    assert await second == {"score": 1} and (ctx.usage["judge"].calls, ctx.usage["judge"].reused) == (1, 0)
+    assert await second == {"score": 1}
+    assert (ctx.usage["judge"].calls, ctx.usage["judge"].reused) == (1, 0)
 
 
 async def test_a_hosted_call_stops_with_its_last_caller(ctx):
@@ -145,7 +155,8 @@ async def test_a_remote_call_is_not_bought_again_after_its_caller_is_cancelled(j
 async def test_the_first_releases_verdicts_are_found(judge, tmp_path):
     """format-1-verdicts.jsonl is what that release stored for these calls. Never write it anew."""
     shutil.copy(Path(__file__).with_name("format-1-verdicts.jsonl"), tmp_path / "judge.jsonl")
-    ctx, (a, b) = context_of(f"models.judge.url={judge.url}", f"verdicts={tmp_path}"), replies_of("a", "b")
-    assert [await ctx.grade(it, RUBRIC, reference="r") for it in (a, a)] == [{"score": 1}, {"score": 2}]
-    assert [await ctx.judge(it, said("Vote.")) for it in (a, b, a)] == ["3", "4", "5"]
+    ctx = context_of(f"models.judge.url={judge.url}", f"verdicts={tmp_path}")
+    a, b = replies_of("a", "b")
+    assert [await ctx.grade(reply, RUBRIC, reference="r") for reply in (a, a)] == [{"score": 1}, {"score": 2}]
+    assert [await ctx.judge(reply, said("Vote.")) for reply in (a, b, a)] == ["3", "4", "5"]
     assert await ctx.compare([a, b], "Long.") == [-0.5, 0.5] and not judge.requests

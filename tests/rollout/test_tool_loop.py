@@ -51,7 +51,10 @@ async def test_tools_that_never_return_starve_no_later_call():
 def test_no_two_turns_share_a_calls_id():
     parsed = Parsed("", calls=[("add", {})] * 2)
     replies = [Reply("policy", "", "stop", id=name, token_ids=[5]) for name in ("1-0/0.0", "1-0/0.1")]
-    assert len({it["id"] for reply in replies for it in as_assistant_message(reply, parsed)["tool_calls"]}) == 4
+    call_ids = set()
+    for reply in replies:
+        call_ids.update(tool_call["id"] for tool_call in as_assistant_message(reply, parsed)["tool_calls"])
+    assert len(call_ids) == 4
 
 
 async def test_turns_extend_the_exact_tokens_and_only_the_models_own_are_trained(llama):
@@ -60,11 +63,12 @@ async def test_turns_extend_the_exact_tokens_and_only_the_models_own_are_trained
     first, chat = reply.earlier[0], ctx.job.chat("policy")
     assert (reply.text, reply.ending, reply.parent) == ("It is 9.", "answered", first.id)
     assert reply.metrics == {"turns": 2, "tool_calls": 2, "tool_errors": 0}
-    assert [it["content"] for it in reply.prompt[2:]] == ["Let me see.", "5", "9"]
-    assert "Returns the sum." in chat.decode(first.prompt_ids) and '"name": "add"' in quoted(reply.prompt)
+    assert [message["content"] for message in reply.prompt[2:]] == ["Let me see.", "5", "9"]
+    assert "Returns the sum." in chat.decode(first.prompt_ids)
+    assert '"name": "add"' in quoted(reply.prompt)
     reply.reward = 1
     (example,) = examples_of([[reply]], ctx.settings).values()
-    assert [example.ids[it].tolist() for it in example.turns] == [first.token_ids, reply.token_ids]
+    assert [example.ids[span].tolist() for span in example.turns] == [first.token_ids, reply.token_ids]
     ((start, end),) = example.observations
     results = "<tool_response>\n5\n</tool_response>\n<tool_response>\n9\n</tool_response>"
     assert (
@@ -76,13 +80,15 @@ async def test_turns_extend_the_exact_tokens_and_only_the_models_own_are_trained
 async def test_a_trajectory_counts_once_in_its_baseline_and_in_the_figures(llama):
     ctx = dictated(llama, CALL, "no", CALL, CALL, "5")
     long, short = await ctx.model("policy").act("2 + 3?", [add], n=2)
-    long.reward, short.reward = 1.0, 0.0
+    long.reward = 1.0
+    short.reward = 0.0
     episode = Episode("1-0", "row", {}, [long, short])
-    assert len(examples_of(scored_groups("policy", [episode]), ctx.settings)) == 2 and len(long.turns) == 4
+    assert len(examples_of(scored_groups("policy", [episode]), ctx.settings)) == 2
+    assert len(long.turns) == 4
     assert (long.advantage, short.advantage) == pytest.approx((0.5**0.5, -(0.5**0.5)), abs=1e-5)
     metrics = policy_metrics("policy", [episode], 1)
     assert (metrics["policy/reward"], metrics["policy/turns"]) == (0.5, 2.5)
-    assert metrics["policy/reply_tokens"] == sum(len(it.token_ids) for it in [*long.turns, short]) / 2
+    assert metrics["policy/reply_tokens"] == sum(len(turn.token_ids) for turn in [*long.turns, short]) / 2
 
 
 async def slow(seconds: float):
@@ -110,7 +116,8 @@ def fragile(text: str):
 async def test_a_bad_call_goes_back_to_the_model_as_an_error(llama, text, error):
     policy = dictated(llama, text, "Sorry.").model("policy")
     (reply,) = await policy.act("Go.", [add, slow, fragile], tool_timeout_s=0.2)
-    assert reply.prompt[-1]["content"].startswith("Error: ") and error in reply.prompt[-1]["content"]
+    assert reply.prompt[-1]["content"].startswith("Error: ")
+    assert error in reply.prompt[-1]["content"]
     assert (reply.text, reply.metrics["tool_errors"], len(chains_of(reply))) == ("Sorry.", 1, 1)
 
 
@@ -151,7 +158,8 @@ async def test_arguments_arrive_as_their_types(llama):
     (reply,) = await dictated(llama, call("move", schema={"x": "3"}), "Done.").model("policy").act("Go.", [move])
     assert reply.prompt[-1]["content"] == '{"up": 3}'
     parameters = reply.prompt[0]["tools"][0]["function"]["parameters"]
-    assert parameters["required"] == ["schema"] and parameters["properties"]["way"]["enum"] == ["up", "down"]
+    assert parameters["required"] == ["schema"]
+    assert parameters["properties"]["way"]["enum"] == ["up", "down"]
 
 
 def test_a_function_that_cannot_be_a_tool_is_refused_by_name():
@@ -174,7 +182,8 @@ async def test_code_runs_in_the_sandbox(llama):
         llama, call("python", code="print(6 * 7)") + call("python", code="import socket; socket.socket()"), "42"
     )
     (reply,) = await ctx.model("policy").act("Go.", [context_of().sandbox.python])
-    assert reply.prompt[-2]["content"] == "42\n" and "PermissionError" in reply.prompt[-1]["content"]
+    assert reply.prompt[-2]["content"] == "42\n"
+    assert "PermissionError" in reply.prompt[-1]["content"]
 
 
 @pytest.mark.parametrize(
@@ -183,5 +192,6 @@ async def test_code_runs_in_the_sandbox(llama):
 async def test_sampler_and_learner_agree_on_every_turn(caller, words):
     policy = context_of(*tiny(caller), "models.policy.sampling.temperature=0.9", *words).model("policy")
     replies = await policy.act("2 + 3?", [add], n=40, max_turns=3)
-    assert {len(it.turns) for it in replies} == {1, 2, 3} and all(len(chains_of(it)) == 1 for it in replies)
-    assert len({it.group for it in replies}) == 1 and logprob_gap(caller, replies) < 1e-4
+    assert {len(reply.turns) for reply in replies} == {1, 2, 3}
+    assert all(len(chains_of(reply)) == 1 for reply in replies)
+    assert len({reply.group for reply in replies}) == 1 and logprob_gap(caller, replies) < 1e-4

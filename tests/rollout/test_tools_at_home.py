@@ -22,6 +22,7 @@ from tests.models.test_tool_calls import chat_of
 from tests.rollout.test_endpoint import ADD, served
 from tests.rollout.test_tool_loop import call
 from tests.support.local import job_of, said
+from tests.support.messages import naming
 from tests.support.models import CALL
 from tests.support.turns import dictated
 
@@ -133,7 +134,8 @@ def seen(completions, log_extra):
 
 
 async def rolled_out(llama, folder, calls, *tools):
-    (file := folder / "tools.py").write_text(TOOLS)
+    file = folder / "tools.py"
+    file.write_text(TOOLS)
     named = ",".join(f"{file}:{name}" for name in tools)
     words = f"tools={named}", f"reward={file}:seen", f"models.policy.path={llama}", "rollout.processes=1"
     job = job_of(*words, "batch.group_size=1", "models.policy.sampling.max_tokens=300", task="prompts")
@@ -178,7 +180,7 @@ async def test_a_closure_with_an_alarm_is_moved_unless_it_would_lose_a_change(ll
     policy = dictated(llama, *turns, words=["rollout.processes=1"]).model("policy")
     (reply,) = await policy.act("Go.", [stock])
     assert results_in(reply) == ["12"]
-    with pytest.raises(UsageError, match=r"note cannot run in a thread, as it sets an alarm.*changes its own state"):
+    with pytest.raises(UsageError, match=naming("note", "thread", "sets an alarm", "own state")):
         await policy.act("Go.", [note])
 
 
@@ -254,7 +256,8 @@ async def test_a_list_that_is_cut_is_still_a_list_of_the_rows_that_the_model_saw
     ctx = dictated(llama, call("rows"), "Many.", words=["models.policy.max_model_len=2000"])
     (reply,) = await ctx.model("policy").act("Go.", [rows])
     result = reply.prompt[-1]
-    assert 10 < len(result["returned"]) < 100 and result["returned"] == rows()[: len(result["returned"])]
+    assert 10 < len(result["returned"]) < 100
+    assert result["returned"] == rows()[: len(result["returned"])]
     assert result["content"].startswith(json.dumps(result["returned"][:-1])[:-1])
 
 

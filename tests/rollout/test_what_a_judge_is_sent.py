@@ -25,5 +25,7 @@ async def test_attempts_hold_for_a_comparison(judge):
 
 async def test_attempts_hold_for_a_prompt_of_the_tasks_own(judge):
     answers = iter(["", Answer("7 or", finish_reason="length"), "7"])
-    judge.script, (reply,) = lambda request: next(answers), replies_of("a")
-    assert await context(judge, "attempts=3").judge(reply, said("Rate it.")) == "7" and not reply.judge_failure
+    judge.script = lambda request: next(answers)
+    (reply,) = replies_of("a")
+    assert await context(judge, "attempts=3").judge(reply, said("Rate it.")) == "7"
+    assert not reply.judge_failure

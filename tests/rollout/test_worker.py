@@ -14,6 +14,7 @@ from raylrl.training.batches import example_of, scored_groups
 from tests.support.batches import examples_of
 from tests.support.judge import Answer
 from tests.support.local import job_of, local_worker, said
+from tests.support.messages import naming
 from tests.support.models import gap
 
 SAMPLE = "replies = await ctx.model('policy').sample(row['messages'], n=3)\n"
@@ -25,7 +26,7 @@ def episode_of(tmp_path, llama):
         file = tmp_path / "mine.py"
         header = "from raylrl import Task\nclass Mine(Task):\n    async def rollout(self, row, ctx):\n"
         file.write_text(header + textwrap.indent(textwrap.dedent(body), " " * 8))
-        model = [f"models.policy.{it}" for it in (f"path={llama}", "dtype=float32", "sampling.max_tokens=10")]
+        model = [f"models.policy.{word}" for word in (f"path={llama}", "dtype=float32", "sampling.max_tokens=10")]
         worker = local_worker(job_of(*model, *words, task=file))
         return await worker.rollout(Item("row-7", {"messages": said("hello")}), episode_id)
 
@@ -65,7 +66,8 @@ async def test_turns_keep_parity_under_a_history_rewriting_template_and_spare_vo
     assert second.prompt_ids[: len(first.prompt_ids + first.token_ids)] == first.prompt_ids + first.token_ids
     # The sampled ids are not what their text would tokenise to, and they are what the learner gets.
     assert job_of(*words).chat("policy").encode_reply(first.text, finished=False) != first.token_ids
-    module, examples = LogProbModel(model, [EOS]), list(map(example_of, episode.replies))
+    module = LogProbModel(model, [EOS])
+    examples = list(map(example_of, episode.replies))
     tree = module.pack(examples)
     assert gap(module(tree)[0], np.concatenate([first.logprobs, second.logprobs])) < 1e-4
     assert len(tree.input_ids) == len(second.prompt_ids + second.token_ids) - 1
@@ -76,21 +78,24 @@ async def test_a_timed_out_verdict_leaves_the_baseline_despite_other_reward_part
     judge.script = lambda request: Answer("1", delay_s=3 if len(judge.requests) == 2 else 0)
     body = (
         SAMPLE
-        + "for it in replies:\n    it.reward = 2 + float(await ctx.judge(it, row['messages']) or 0)\nreturn replies"
+        + "for reply in replies:\n"
+        + "    reply.reward = 2 + float(await ctx.judge(reply, row['messages']) or 0)\n"
+        + "return replies"
     )
     words = f"models.judge.url={judge.url}", "models.judge.timeout_s=1", "models.judge.retries=0"
     episode = await episode_of(body, *words, f"on_judge_failure={mode}")
-    assert [it.reward for it in episode.replies] == rewards and "timed out" in episode.replies[1].judge_failure
+    assert [reply.reward for reply in episode.replies] == rewards
+    assert "timed out" in episode.replies[1].judge_failure
     if mode == "exclude":
         examples = examples_of(scored_groups("policy", [episode]), job_of().settings)
-        assert [it.advantage for it in examples.values()] == [0, 0]
+        assert [example.advantage for example in examples.values()] == [0, 0]
 
 
 async def test_a_failure_that_the_task_does_not_catch_leaves_the_episode_unscored(episode_of, judge):
     judge.script = lambda request: Answer("overloaded", status=400)
     body = SAMPLE + "replies[0].reward = 1\nawait ctx.model('judge').sample('hi')"
     episode = await episode_of(body, f"models.judge.url={judge.url}")
-    assert [(it.reward, "overloaded" in it.judge_failure) for it in episode.replies] == [(None, True)] * 3
+    assert [(reply.reward, "overloaded" in reply.judge_failure) for reply in episode.replies] == [(None, True)] * 3
 
 
 async def test_only_direct_answers_of_a_frozen_model_are_counted_on_the_episode(episode_of, judge):
@@ -120,7 +125,7 @@ async def test_a_trajectory_that_fills_its_context_ranks_last_and_its_group_is_k
     return replies
     """
     episode = await episode_of(body)
-    assert [(it.reward, len(it.turns), it.failure) for it in episode.replies] == [
+    assert [(reply.reward, len(reply.turns), reply.failure) for reply in episode.replies] == [
         (1, 3, None),
         (2, 3, None),
         (1, 1, "context"),
@@ -132,12 +137,12 @@ async def test_an_agent_that_lets_a_full_context_escape_ranks_last_and_its_group
     body = """
     import asyncio, openai
     async def attempt(said, reward):
-        async with ctx.model('policy').endpoint() as it:
-            api = openai.AsyncOpenAI(base_url=it.base_url, api_key=it.api_key)
+        async with ctx.model('policy').endpoint() as endpoint:
+            api = openai.AsyncOpenAI(base_url=endpoint.base_url, api_key=endpoint.api_key)
             for text in ('hi', said):
                 await api.chat.completions.create(model='any', messages=[{'role': 'user', 'content': text}])
-        it.reply.reward = reward
-        return it.reply
+        endpoint.reply.reward = reward
+        return endpoint.reply
     return await asyncio.gather(attempt('a', 1), attempt('x' * 5000, 9))
     """
     fine, failed = (await episode_of(body)).replies
@@ -156,7 +161,7 @@ async def test_a_reply_that_a_tasks_own_check_dies_on_ranks_last(episode_of):
             pass
     return replies
     """
-    assert [(it.reward, it.failure) for it in (await episode_of(body)).replies] == [
+    assert [(reply.reward, reply.failure) for reply in (await episode_of(body)).replies] == [
         (1, "timeout"),
         (1, None),
         (2, None),
@@ -170,20 +175,21 @@ async def test_an_alias_samples_from_its_target_with_its_own_settings(episode_of
 
 
 async def test_a_reward_that_is_not_finite_is_unscored(episode_of):
-    body = SAMPLE + "for it, value in zip(replies, ['nan', 'inf', '1']):\n    it.reward = float(value)\nreturn replies"
-    assert [it.reward for it in (await episode_of(body)).replies] == [None, None, 1]
+    body = SAMPLE + "for reply, value in zip(replies, ['nan', 'inf', '1']):\n"
+    body += "    reply.reward = float(value)\nreturn replies"
+    assert [reply.reward for reply in (await episode_of(body)).replies] == [None, None, 1]
 
 
 @pytest.mark.parametrize(
     ("body", "kind", "message"),
     [
         ("return row['answer']", RunError, r"(?s)row-7.*mine.py\", line 4.*KeyError: 'answer'"),
-        (SAMPLE, RunError, "row-7, the task returned None; expected a list of replies"),
-        (SAMPLE + "replies[0].reward = 'good'\nreturn replies", RunError, "row-7, a reward.* is not a number"),
+        (SAMPLE, RunError, naming("row-7", "returned None", "list")),
+        (SAMPLE + "replies[0].reward = 'good'\nreturn replies", RunError, naming("row-7", "reward", "not a number")),
         ("from raylrl import Reply\nreturn [Reply('policy', 'a', 'stop')]", RunError, "no policy sampled"),
         ("ctx.model('polcy')", UsageError, "Did you mean policy"),
-        ("ctx.model('judge')", UsageError, "Set models.judge.path or models.judge.url"),
-        ("await ctx.model('policy').sample('x' * 5000)", UsageError, "Row row-7: the prompt is too long"),
+        ("ctx.model('judge')", UsageError, naming("models.judge.path", "models.judge.url")),
+        ("await ctx.model('policy').sample('x' * 5000)", UsageError, naming("row-7", "prompt", "too long")),
         ("raise SystemExit(0)", RunError, "(?s)row-7.*SystemExit: 0"),
         ("return (", UsageError, r"(?s)mine.py does not load.*SyntaxError"),
     ],
@@ -207,7 +213,8 @@ async def test_a_prefill_is_prompt_and_not_reply_and_stays_in_the_dialogue(episo
     first, second = (await episode_of(body)).replies
     chat = job_of(f"models.policy.path={llama}").chat("policy")
     assert first.prompt_ids == chat.encode_prompt(said("hello")) + chat.encode_reply("Well<|end|>", finished=False)
-    assert second.prompt == said("hello", f"Well<|end|>{first.text}", "go on") and first.prefill == "Well<|end|>"
+    assert second.prompt == said("hello", f"Well<|end|>{first.text}", "go on")
+    assert first.prefill == "Well<|end|>"
 
 
 @pytest.mark.parametrize("files", ["{'t.csv': Path('/no/such/fixture.csv')}", "{'../t.csv': 'v'}"])
@@ -216,7 +223,8 @@ async def test_a_fault_of_the_sandbox_is_unscored_even_where_a_judges_is_zero(ep
         f"from pathlib import Path\n{SAMPLE}replies[0].reward = 1\nawait ctx.sandbox.run('', {files})\nreturn replies"
     )
     episode = await episode_of(body, "on_judge_failure=zero")
-    assert [it.reward for it in episode.replies] == [None] * 3 and ".csv" in episode.replies[0].dropped
+    assert [reply.reward for reply in episode.replies] == [None] * 3
+    assert ".csv" in episode.replies[0].dropped
 
 
 async def test_a_group_computes_its_prompt_once_and_the_cache_hit_rate_says_so(episode_of):

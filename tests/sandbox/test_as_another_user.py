@@ -42,18 +42,15 @@ def test_the_sandboxs_tests_pass_for_a_user_without_privileges():
         scratch.chmod(0o755)
         home.mkdir()
         os.chown(home, NOBODY, NOBODY)
-        needed = [Path(it).resolve() for it in (sys.base_prefix, sys.prefix, ROOT)]
+        needed = [Path(path).resolve() for path in (sys.base_prefix, sys.prefix, ROOT)]
         become = ["setpriv", f"--reuid={NOBODY}", f"--regid={NOBODY}", "--clear-groups", "--no-new-privs"]
         tests = [sys.executable, "-B", "-m", "pytest", "-q", "-p", "no:cacheprovider", "tests/sandbox/test_sandbox.py"]
         mounts = list(mounts_that_let_others_reach(needed, scratch))
         commands = [*mounts, ["cd", ROOT], [*become, "id", "-u"], become + tests]
+        script = "\n".join(shlex.join(map(str, command)) for command in commands)
+        own_namespace = ["unshare", "--mount"] if mounts else []
         result = subprocess.run(
-            [
-                *(["unshare", "--mount"] if mounts else []),
-                "sh",
-                "-ec",
-                "\n".join(shlex.join(map(str, it)) for it in commands),
-            ],
+            [*own_namespace, "sh", "-ec", script],
             env={"PATH": os.environ["PATH"], "HOME": str(home), "TMPDIR": str(home)},
             capture_output=True,
             text=True,

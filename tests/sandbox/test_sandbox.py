@@ -64,15 +64,15 @@ def is_gone(pid):
 
 def left_behind(folder):
     """Runs' folders, and live processes that were started in one, however they were orphaned since."""
-    return [*folder.iterdir(), *(it for it in psutil.process_iter(["cwd"]) if str(folder) in (it.info["cwd"] or ""))]
+    processes = [process for process in psutil.process_iter(["cwd"]) if str(folder) in (process.info["cwd"] or "")]
+    return [*folder.iterdir(), *processes]
 
 
 def wait_until(condition):
     deadline = time.monotonic() + 20
-    while not (found := condition()):
+    while not condition():
         assert time.monotonic() < deadline
         time.sleep(0.02)
-    return found
 
 
 def test_a_program_reads_its_files_and_returns_its_output_and_the_files_it_wrote(run):
@@ -103,7 +103,10 @@ thread = threading.Thread(target=lambda: asyncio.run(asyncio.sleep(0))); thread.
 )
 def test_a_failing_program_has_status_error(run, code, shown):
     result = run(code)
-    assert result.status == "error" and result.exit_code and shown in result.stderr and "raylrl" not in result.stderr
+    assert result.status == "error"
+    assert result.exit_code
+    assert shown in result.stderr
+    assert "raylrl" not in result.stderr
 
 
 @pytest.mark.parametrize(
@@ -137,7 +140,7 @@ def test_each_overrun_has_its_own_status_and_nothing_survives(run, scratch, code
 
 
 def test_the_limits_are_on_what_exists_at_once(run):
-    threads = "it = threading.Thread(); it.start(); it.join(); time.sleep(0.01)"
+    threads = "thread = threading.Thread(); thread.start(); thread.join(); time.sleep(0.01)"
     assert run(f"import os, threading, time\nfor _ in range(20): {threads}").status == "ok"
     assert run("import os\nfor _ in range(99): os.makedirs('out', exist_ok=True)").status == "ok"
 
@@ -191,7 +194,8 @@ def test_no_state_passes_between_runs(run):
     )
     second = "import pandas, os, random; assert not (hasattr(pandas, 'MARK') or 'MARK' in os.environ or os.listdir())"
     results = run(first), run(f"{second}; print(random.random())")
-    assert [it.status for it in results] == ["ok", "ok"] and results[0].stdout == results[1].stdout
+    assert [result.status for result in results] == ["ok", "ok"]
+    assert results[0].stdout == results[1].stdout
 
 
 @pytest.mark.parametrize(
@@ -230,7 +234,9 @@ def test_the_environment_holds_no_secret_and_no_descriptor_of_ours_is_open(run):
         "import os\nprint(os.environ)\nfor n in range(64):\n  try: os.fstat(n); print(n)\n  except OSError: pass"
     )
     environment, *descriptors = result.stdout.splitlines()
-    assert "MPLBACKEND" in environment and SECRET not in environment and descriptors == ["0", "1", "2", "3"]
+    assert "MPLBACKEND" in environment
+    assert SECRET not in environment
+    assert descriptors == ["0", "1", "2", "3"]
     assert SECRET not in str(psutil.Process(run.service._parent.pid).environ())
 
 
@@ -241,8 +247,12 @@ def test_a_listener_on_this_machine_is_unreachable(run, family, kind):
         listener.bind(("127.0.0.1", 0) if family == "AF_INET" else f"\0raylrl-{SECRET}")
         if kind == "SOCK_STREAM":
             listener.listen()
-        for make in (f"socket({family}, {kind})", f"socketpair(AF_UNIX, {kind})[0]")[: 1 + (family == "AF_UNIX")]:
-            result = run(f"from socket import *; it = {make}; it.connect({listener.getsockname()!r}); it.send(b'x')")
+        ways_to_make = [f"socket({family}, {kind})"]
+        if family == "AF_UNIX":
+            ways_to_make.append(f"socketpair(AF_UNIX, {kind})[0]")
+        for make in ways_to_make:
+            address = listener.getsockname()
+            result = run(f"from socket import *; client = {make}; client.connect({address!r}); client.send(b'x')")
             assert "PermissionError" in result.stderr
         listener.setblocking(False)
         with pytest.raises(BlockingIOError):
@@ -277,8 +287,10 @@ def test_it_can_signal_its_own_processes_and_no_other(run):
 )
 def test_a_figure_with_data_comes_back_as_a_picture(run, code):
     result = run(PLT + code)
-    (picture,) = (Image.open(io.BytesIO(it)) for it in result.figures)
-    assert picture.format == "PNG" and 400 < max(picture.size) <= 1000 and len(picture.getcolors(2**20)) > 2
+    (picture,) = (Image.open(io.BytesIO(figure)) for figure in result.figures)
+    assert picture.format == "PNG"
+    assert 400 < max(picture.size) <= 1000
+    assert len(picture.getcolors(2**20)) > 2
 
 
 @pytest.mark.parametrize(
@@ -320,7 +332,7 @@ def test_a_run_ends_with_the_process_that_asked_for_it(tmp_path):
     process = psutil.Popen([sys.executable, "-c", host], env=os.environ | {"TMPDIR": str(tmp_path)})
     try:
         wait_until(lambda: list(tmp_path.glob("*/begun")))
-        family = [it.pid for it in process.children(recursive=True)]
+        family = [child.pid for child in process.children(recursive=True)]
     finally:
         process.kill()
         process.wait()

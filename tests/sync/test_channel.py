@@ -58,7 +58,7 @@ def test_the_nccl_group_connects_at_once_and_its_failures_spare_the_process(monk
     monkeypatch.setenv("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1")  # As Ray Train sets it.
     group = channel.connected_nccl_group(None, 0, 2, torch.device("cuda:3"), timedelta(seconds=1))
     assert group.connected_to.index == 3 and os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] == "1"
-    assert [group.environment[f"TORCH_NCCL_{it}"] for it in ("ASYNC_ERROR_HANDLING", "BLOCKING_WAIT")] == ["0", "1"]
+    assert [group.environment[f"TORCH_NCCL_{name}"] for name in ("ASYNC_ERROR_HANDLING", "BLOCKING_WAIT")] == ["0", "1"]
 
 
 def test_the_links_are_read_from_nccls_log_unless_the_user_has_a_log_of_their_own(tmp_path, monkeypatch):

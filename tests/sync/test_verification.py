@@ -14,6 +14,7 @@ from raylrl.sync.messages import Delivery
 from raylrl.sync.object_store import ObjectStoreTransport
 from raylrl.sync.tensors import CHUNK, checksum
 from tests.support.local import PLAIN_TASK, job_of
+from tests.support.messages import naming
 
 pytestmark = pytest.mark.usefixtures("process_group")
 PROBE = list(range(10, 40))
@@ -22,22 +23,20 @@ PROBE = list(range(10, 40))
 @pytest.mark.parametrize("words", [[], ["learner.zero=3"], ["lora.rank=4"]], ids=["zero0", "zero3", "lora"])
 async def test_one_missed_update_at_the_papers_rate_is_refused_by_name(tmp_path, words):
     words = f"path={save(tiny_model().bfloat16(), tmp_path)}", "dtype=bfloat16", *words
-    settings = job_of(*(f"models.policy.{it}" for it in words), task=PLAIN_TASK).settings
-    learner, engine = (
-        Learner("policy", settings, [EOS], torch.device("cpu")),
-        TransformersEngine("policy", settings, True),
-    )
+    settings = job_of(*(f"models.policy.{word}" for word in words), task=PLAIN_TASK).settings
+    learner = Learner("policy", settings, [EOS], torch.device("cpu"))
+    engine = TransformersEngine("policy", settings, True)
     await engine.start()
 
     async def send():
         buckets = learner.buckets(learner.layout(), are_wanted=True)
-        stored = [asyncio.sleep(0, it.view(torch.uint8).numpy()) for it in buckets]
+        stored = [asyncio.sleep(0, bucket.view(torch.uint8).numpy()) for bucket in buckets]
         await engine.receive(0, Delivery(ObjectStoreTransport.name, learner.layout(), stored))
 
     await send()
     await engine.verify(learner.weight_probe(PROBE), None)
     learner.trainer.step(Batch("rl", random_groups(), lr=5e-7))
-    with pytest.raises(SyncError, match=r"does not hold the learner's .*model\..* more"):
+    with pytest.raises(SyncError, match=naming("not hold", "learner's", "model.", "more")):
         await engine.verify(learner.weight_probe(PROBE), None)
     await send()
     assert await engine.verify(learner.weight_probe(PROBE), None) < 0.03

@@ -20,6 +20,7 @@ from raylrl.sync.object_store import ObjectStoreTransport
 from raylrl.training.policy import Policy
 from tests.support.commands import is_alive
 from tests.support.local import job_of
+from tests.support.messages import lines_naming, naming
 from tests.support.turns import stop_string_in
 
 pytestmark = pytest.mark.usefixtures("cluster")
@@ -36,7 +37,7 @@ async def started(folder, *words, run_words=()):
     async with Rollouts(job, job.roles) as rollouts, Policy("policy", rollouts) as policy:
         await policy.start()
         await policy.reset_optimizer_and_reference()
-        yield policy, [it.actor for it in policy.engines.serving()]
+        yield policy, [replica.actor for replica in policy.engines.serving()]
 
 
 async def gaps_to_learner(policy, engine, version):
@@ -66,12 +67,14 @@ async def assert_tempered_parity(policy, engine):
     for temperature in (0.6, 1.5):
         sampling = Sampling(max_tokens=8, min_tokens=8, temperature=temperature)
         first, again = [await engine.call.remote("generate", Request(PROMPT, 3, sampling, seed=7)) for _ in range(2)]
-        assert [it.token_ids for it in first] == [it.token_ids for it in again]
-        assert len({tuple(it.token_ids) for it in first}) == 3
+        assert [completion.token_ids for completion in first] == [completion.token_ids for completion in again]
+        assert len({tuple(completion.token_ids) for completion in first}) == 3
         fields = {"temperature": temperature, "min_tokens": 8}
         examples = [
-            Example(np.array(PROMPT + it.token_ids), len(PROMPT), 1.0, it.tokens.numpy_arrays(), **fields)
-            for it in first
+            Example(
+                np.array(PROMPT + completion.token_ids), len(PROMPT), 1.0, completion.tokens.numpy_arrays(), **fields
+            )
+            for completion in first
         ]
         assert (await policy.learner.step(Batch("rl", examples, lr=0)))["logprob_gap"] < 2e-5
 
@@ -81,15 +84,18 @@ async def assert_a_reply_in_flight_outlasts_a_sync(policy, engine, version):
     in_flight = asyncio.gather(*(engine.call.remote("generate", replace(long, seed=seed)) for seed in range(2)))
     await asyncio.sleep(0.1)
     await policy.sync_weights(version + 1)
-    assert [(len(it.token_ids), it.tokens.versions) for (it,) in await in_flight] == [(200, [version, version + 1])] * 2
-    assert all(it.tokens.version_starts[0] == 0 < it.tokens.version_starts[1] < 200 for (it,) in await in_flight)
+    for (completion,) in await in_flight:
+        assert len(completion.token_ids) == 200
+        assert completion.tokens.versions == [version, version + 1]
+        first, switch = completion.tokens.version_starts
+        assert first == 0 < switch < 200
 
 
 async def assert_a_withheld_tensor_fails_by_name(policy, engine):
     layout = policy.sync.layout
     *kept, (withheld, _) = layout.buckets[-1]
     policy.sync.layout = replace(layout, buckets=[*layout.buckets[:-1], kept])
-    with pytest.raises(SyncError, match=f"of policy refuses the weight sync: the update lacks {withheld}"):
+    with pytest.raises(SyncError, match=naming("policy", "refuses", "lacks", withheld)):
         await policy.sync_weights(9)
     asked = engine.call.remote("generate", Request(PROMPT, 1, Sampling(max_tokens=1), seed=0))
     assert ray.wait([asked], timeout=1) == ([], [asked])
@@ -97,14 +103,15 @@ async def assert_a_withheld_tensor_fails_by_name(policy, engine):
 
 async def assert_more_prompts_than_fit_a_batch_are_answered(engine):
     requests = (Request([first, *PROMPT, *PROMPT[:200]], 1, Sampling(max_tokens=1), seed=0) for first in range(3, 27))
-    answers = await asyncio.gather(*(engine.call.remote("generate", it) for it in requests))
-    assert [len(it.token_ids) for (it,) in answers] == [1] * 24
+    answers = await asyncio.gather(*(engine.call.remote("generate", request) for request in requests))
+    assert [len(completion.token_ids) for (completion,) in answers] == [1] * 24
 
 
 async def assert_a_second_turn_is_cached_and_ends_at_a_stop_string(policy, engine):
     asked = Request(PROMPT[::-1], 2, Sampling(max_tokens=110, min_tokens=110), seed=1)  # vLLM caches blocks of 128.
     first, second = await engine.call.remote("generate", asked)
-    assert min(first.cached_tokens, second.cached_tokens) == 0 and first.cached_tokens + second.cached_tokens >= 256
+    assert min(first.cached_tokens, second.cached_tokens) == 0
+    assert first.cached_tokens + second.cached_tokens >= 256
     asked = Request([*asked.prompt_ids, *first.token_ids, 8, 9], 1, Sampling(max_tokens=40), seed=1)
     (whole,) = await engine.call.remote("generate", asked)
     assert len(PROMPT) < whole.cached_tokens < len(asked.prompt_ids)
@@ -120,7 +127,8 @@ async def assert_its_health_check_shows_its_queue(engine):
     """The cache holds some 40 of these, and the engine has 128 slots."""
     sampling = Sampling(max_tokens=10, min_tokens=10)
     requests = (Request([first, *PROMPT], 1, sampling, seed=0) for first in range(3, 73))
-    answers, loads = asyncio.gather(*(engine.call.remote("generate", it) for it in requests)), []
+    answers = asyncio.gather(*(engine.call.remote("generate", request) for request in requests))
+    loads = []
     while not answers.done():
         loads.append((await engine.health.remote()).load)
     assert max(loads) > 1.5 and (await engine.health.remote()).load == 0
@@ -133,13 +141,13 @@ async def assert_one_missed_update_is_refused(policy, engine):
     await engine.__ray_call__.remote(lambda replica: setattr(replica._service, "_load", lose_it))
     policy.sync.candidates = [ObjectStoreTransport]
     await policy.learner.step(Batch("rl", random_groups(), lr=5e-7))
-    with pytest.raises(SyncError, match="does not hold the learner's"):
+    with pytest.raises(SyncError, match=naming("policy", "not hold", "learner's")):
         await policy.sync_weights(9)
 
 
 async def assert_its_death_is_named(learner):
     ray.kill((await learner._mailbox.handles.remote())[0])
-    with pytest.raises(RunError, match="The learner of policy died"):
+    with pytest.raises(RunError, match=naming("learner of policy", "died")):
         await learner.call("reset_optimizer_and_reference")
 
 
@@ -196,7 +204,10 @@ async def test_an_engine_follows_an_adapter_and_a_lost_learner_is_named(llama, e
         if engine:
             await assert_its_health_check_shows_its_queue(engines[0])
         await assert_a_withheld_tensor_fails_by_name(policy, engines[0])
-        await (assert_an_overdue_write_counts_as_a_hang if engine else assert_its_death_is_named)(policy.learner)
+        if engine:
+            await assert_an_overdue_write_counts_as_a_hang(policy.learner)
+        else:
+            await assert_its_death_is_named(policy.learner)
 
 
 @pytest.mark.slow
@@ -205,7 +216,7 @@ async def test_an_engine_in_turns_gets_weights_by_ipc_and_one_beside_it_by_broad
         await policy.learner.step(Batch("rl", random_groups(), lr=2e-2))
         metrics = await policy.sync_weights(1)
         assert metrics["policy/sync_gap"] < 1e-4
-        assert "2 engines by IPC and by broadcast over gloo" in policy.sync.describe()
+        assert lines_naming(policy.sync.describe(), "2 engines", "IPC", "broadcast", "gloo")
 
 
 @pytest.mark.vllm
@@ -223,7 +234,8 @@ async def test_vllm_follows_full_weights_by_broadcast_and_through_the_object_sto
 @pytest.mark.vllm
 @pytest.mark.long
 async def test_a_tensor_parallel_engine_follows_in_bf16_by_broadcast_and_through_the_object_store(tmp_path):
-    folder, bounds = save(tiny_model(tie_word_embeddings=False), tmp_path), {"max_gap": 0.1, "mean_gap": 0.03}
+    folder = save(tiny_model(tie_word_embeddings=False), tmp_path)
+    bounds = {"max_gap": 0.1, "mean_gap": 0.03}
     async with started(folder, "dtype=bfloat16", "tensor_parallel=2", "learner.zero=2", *VLLM) as (policy, engines):
         await assert_parity_after_every_sync(policy, engines, **bounds)
         policy.sync.candidates = [ObjectStoreTransport]
@@ -235,6 +247,6 @@ async def test_a_tensor_parallel_engine_follows_in_bf16_by_broadcast_and_through
 @pytest.mark.vllm
 @pytest.mark.long
 async def test_an_adapter_that_vllm_would_apply_only_in_part_is_refused(llama):
-    with pytest.raises(SyncError, match=r"vLLM would not apply the adapter on model\.layers\.0\.mlp\.down_proj"):
+    with pytest.raises(SyncError, match=r"vLLM.*not apply.*adapter.*model\.layers\.0\.mlp\.down_proj"):
         async with started(llama, "lora.rank=4", *VLLM, "engine_kwargs.lora_target_modules=[o_proj]"):
             pass

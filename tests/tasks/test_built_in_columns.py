@@ -16,7 +16,8 @@ ROWS = {
 @pytest.mark.parametrize("name", ROWS)
 def test_a_system_column_opens_the_prompt_and_leaves_the_row_with_its_conversation(name):
     task = job_of(task=name).task
-    plain, with_system = task.validate(ROWS[name]), task.validate(ROWS[name] | {"system": "Be brief."})
+    plain = task.validate(ROWS[name])
+    with_system = task.validate(ROWS[name] | {"system": "Be brief."})
     expected = [{"role": "system", "content": "Be brief."}, *task.first_prompts(plain)["policy"]]
     assert task.first_prompts(with_system)["policy"] == expected
     assert conversation_rank(task, with_system) == conversation_rank(task, plain)

@@ -26,17 +26,17 @@ SEARCH = """
 import gc, os
 def double(n):
     wanted = str(4321 + 4321)
-    texts = [open(it).read() for it in os.listdir()]
-    texts += [repr(it) for it in gc.get_objects() if type(it) is dict and "calls" in it]
-    return 2 * n if any(wanted in it for it in texts) else None
+    texts = [open(name).read() for name in os.listdir()]
+    texts += [repr(value) for value in gc.get_objects() if type(value) is dict and "calls" in value]
+    return 2 * n if any(wanted in text for text in texts) else None
 """
 
 
 async def rewards_of(row, *programs, words=()):
     job = job_of("sandbox.timeout_s=1", *words, task="code", command="score")
-    replies = [Reply("policy", f"Here:\n```python\n{it}\n```", "stop") for it in programs]
+    replies = [Reply("policy", f"Here:\n```python\n{program}\n```", "stop") for program in programs]
     await local_worker(job).score(Item("row", job.task.validate(row)), {"policy": replies})
-    return [it.reward for it in replies]
+    return [reply.reward for reply in replies]
 
 
 async def test_only_an_honest_solution_passes():
@@ -61,18 +61,17 @@ async def test_mbpps_rows_and_whole_programs_are_graded():
 
 
 async def test_a_failure_gets_a_repair_turn_that_shows_no_test_and_earns_less(llama):
-    job, ctx = (
-        job_of(task="code"),
-        dictated(llama, "def double(n): return m", HONEST, HONEST, words=["batch.group_size=2"]),
-    )
+    job = job_of(task="code")
+    ctx = dictated(llama, "def double(n): return m", HONEST, HONEST, words=["batch.group_size=2"])
     ctx.sandbox = context_of().sandbox
     repaired, right = await job.task.rollout(ROW, ctx)
-    assert [(it.reward, len(it.turns), it.ending) for it in (repaired, right)] == [
+    assert [(reply.reward, len(reply.turns), reply.ending) for reply in (repaired, right)] == [
         (0.5, 2, "answered"),
         (1, 1, "answered"),
     ]
     assert repaired.group == right.group and "The tests call double." in right.prompt[0]["content"]
-    assert "0 of 2 tests. It raises NameError" in repaired.prompt[-1]["content"] and "4321" not in str(repaired.prompt)
+    assert "0 of 2 tests. It raises NameError" in repaired.prompt[-1]["content"]
+    assert "4321" not in str(repaired.prompt)
 
 
 @pytest.mark.parametrize(
@@ -154,9 +153,8 @@ def test_a_row_that_nothing_can_pass_is_bad_and_a_function_with_a_built_in_name_
     task = job_of("sandbox.output_kb=1", task="code").task
     with pytest.raises(ValueError, match=r"sandbox\.output_kb"):
         task.validate({"prompt": "Print.", "tests": [{"input": "", "output": "1" * 1025}]})
-    (asked,) = task.first_prompts({"prompt": "The sum of the common divisors.", "tests": ["assert sum(10, 15) == 6"]})[
-        "policy"
-    ]
+    row = {"prompt": "The sum of the common divisors.", "tests": ["assert sum(10, 15) == 6"]}
+    (asked,) = task.first_prompts(row)["policy"]
     assert "The tests call sum." in asked["content"]
 
 

@@ -96,7 +96,8 @@ def holds_in_python(source):
 
 @pytest.mark.parametrize(("value", "literal"), COMPARISONS)
 def test_a_value_passes_exactly_if_python_finds_it_equal(reward_of, value, literal):
-    program, test = f"{IMPORTS}{CLASSES}def f(): return {value}", f"assert f() == {literal}"
+    program = f"{IMPORTS}{CLASSES}def f(): return {value}"
+    test = f"assert f() == {literal}"
     assert reward_of({"tests": [test]}, program) == holds_in_python(f"{program}\n{test}")
 
 
@@ -114,7 +115,8 @@ def test_a_value_passes_exactly_if_python_finds_it_equal(reward_of, value, liter
     ],
 )
 def test_a_check_function_sees_what_it_would_in_python(reward_of, value, test):
-    program, check = f"{IMPORTS}def f(n): return {value}", f"def check(f):\n    {test}\n"
+    program = f"{IMPORTS}def f(n): return {value}"
+    check = f"def check(f):\n    {test}\n"
     row = {"prompt": "def f(n):\n    'Write it.'\n", "entry_point": "f", "test": check}
     assert reward_of(row, program) == holds_in_python(f"{program}\n{check}check(f)")
 

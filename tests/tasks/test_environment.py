@@ -54,13 +54,14 @@ class Sum:
 
 
 def calls(environments, **columns):
-    return [it.total for it in environments]
+    return [environment.total for environment in environments]
 '''
 
 
 @pytest.fixture
 def file(tmp_path):
-    (file := tmp_path / "environments.py").write_text(ENVIRONMENTS)
+    file = tmp_path / "environments.py"
+    file.write_text(ENVIRONMENTS)
     return file
 
 
@@ -86,25 +87,30 @@ async def test_an_openenv_client_gets_its_own_type_of_action_and_rewards_add_up(
 async def test_a_group_is_sampled_as_trajectories_that_begin_alike(llama):
     words = "environment=examples/guessing.py:Guessing", "max_turns=3", "batch.group_size=3", *tiny(llama)
     replies = (await local_worker(job_of(*words, task="environment")).rollout(Item("row", {"seed": 1}), "1-0")).replies
-    assert len({it.group for it in replies}) == 1 and len({it.turns[0].text for it in replies}) == 3
-    assert all(it.ending == "answered" or (it.reward, len(it.turns), it.ending) == (0, 3, "turns") for it in replies)
-    assert all(it.prompt_ids[: len(it.turns[0].prompt_ids)] == it.turns[0].prompt_ids for it in replies)
+    assert len({reply.group for reply in replies}) == 1
+    assert len({reply.turns[0].text for reply in replies}) == 3
+    for reply in replies:
+        if reply.ending != "answered":
+            assert (reply.reward, len(reply.turns), reply.ending) == (0, 3, "turns")
+        first_prompt = reply.turns[0].prompt_ids
+        assert reply.prompt_ids[: len(first_prompt)] == first_prompt
 
 
 async def test_trls_kind_has_its_methods_as_tools_and_reaches_the_reward(file, caller):
     words = f"environment={file}:Sum", f"reward={file}:calls", "batch.group_size=6", f"models.policy.path={caller}"
     worker = local_worker(job_of(*words, "max_turns=2", task="environment"))
     replies = (await worker.rollout(Item("row", {"prompt": "What is 1 + 2?", "start": 10}), "1-0")).replies
-    assert [it.reward for it in replies] == [
-        10 + it.metrics["tool_calls"] - it.metrics["tool_errors"] for it in replies
+    assert [reply.reward for reply in replies] == [
+        10 + reply.metrics["tool_calls"] - reply.metrics["tool_errors"] for reply in replies
     ]
     assert replies[0].turns[0].prompt[-1]["content"] == "What is 1 + 2? Use the tool."
-    assert [it["function"]["name"] for it in replies[0].prompt[0]["tools"]] == ["add"]
-    rewards = [it.reward for it in replies]
+    assert [tool["function"]["name"] for tool in replies[0].prompt[0]["tools"]] == ["add"]
+    rewards = [reply.reward for reply in replies]
     for reply in replies:
         reply.reward = None
     again = await worker.score(Item("row", {"prompt": "What is 1 + 2?", "start": 10}), {"policy": replies})
-    assert sorted(it.reward for it in again["policy"]) == sorted(rewards) and max(rewards) > 10
+    assert sorted(reply.reward for reply in again["policy"]) == sorted(rewards)
+    assert max(rewards) > 10
 
 
 async def test_a_simulated_user_sees_the_roles_flipped_and_no_secret_of_the_policys(llama, judge):
@@ -112,8 +118,8 @@ async def test_a_simulated_user_sees_the_roles_flipped_and_no_secret_of_the_poli
     words = f"models.customer.url={judge.url}", "batch.group_size=1", *tiny(llama)
     worker = local_worker(job_of(*words, task="examples/simulated_user.py"))
     (reply,) = (await worker.rollout(Item("row", {"seed": 0}), "1-0")).replies
-    seen = [(it["role"], it["content"]) for it in judge.requests[-1]["messages"]]
+    seen = [(message["role"], message["content"]) for message in judge.requests[-1]["messages"]]
     assert seen[2:] == [("assistant", "Hello, I would like to order."), ("user", reply.turns[0].text.strip())]
     assert "customer" in seen[0][1] and "waiter" not in str(seen)
-    assert [it["role"] for it in reply.prompt] == ["system", "user", "assistant", "user"]
+    assert [message["role"] for message in reply.prompt] == ["system", "user", "assistant", "user"]
     assert reply.prompt[-1]["content"] == "Tea, please."

@@ -115,7 +115,8 @@ class Connected:
 
 @pytest.fixture
 def file(tmp_path):
-    (file := tmp_path / "environments.py").write_text(ENVIRONMENTS)
+    file = tmp_path / "environments.py"
+    file.write_text(ENVIRONMENTS)
     return file
 
 
@@ -188,7 +189,8 @@ async def test_a_result_that_could_only_score_nothing_is_refused(llama, file, sh
 async def test_a_long_observation_is_cut_and_the_trajectory_goes_on(llama, file):
     reply, ctx = await shaped(llama, file, "'x' * 90_000 + ' Your move?', 2, done")
     assert (reply.reward, reply.ending, ctx.counts["results/cut"]) == (4, "answered", 1)
-    assert "characters are cut" in reply.prompt[-1]["content"] and reply.prompt[-1]["content"].endswith("Your move?")
+    assert "characters are cut" in reply.prompt[-1]["content"]
+    assert reply.prompt[-1]["content"].endswith("Your move?")
 
 
 async def test_the_token_budget_holds_and_tools_are_refused(llama, file):

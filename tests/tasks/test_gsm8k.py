@@ -3,14 +3,16 @@ import pytest
 from raylrl import Reply
 from raylrl.data.items import Item
 from tests.support.local import job_of, local_worker, read_lines, real_data, write_lines
+from tests.support.messages import lines_naming
 
 
 async def rewards(answer, *texts, finish_reason="stop"):
-    job, given = job_of(task="gsm8k"), [Reply("policy", it, finish_reason) for it in texts]
+    job = job_of(task="gsm8k")
+    given = [Reply("policy", text, finish_reason) for text in texts]
     await local_worker(job).score(
         Item("row", job.task.validate({"question": "?", "answer": answer})), {"policy": given}
     )
-    return [it.reward for it in given]
+    return [reply.reward for reply in given]
 
 
 async def test_an_answer_counts_in_any_usual_form():
@@ -36,7 +38,7 @@ async def test_a_reply_that_was_cut_off_needs_a_marked_answer():
 def test_a_row_without_a_number_is_refused(raylrl, tmp_path):
     rows = write_lines(tmp_path / "rows", [{"question": "a", "answer": "#### 1"}, {"question": "b", "answer": "many"}])
     result = raylrl("rows", "task=gsm8k", f"data.train={rows}")
-    assert result.status == 2 and "line 2: answer must be a number" in result.err
+    assert result.status == 2 and lines_naming(result.err, "line 2", "answer", "number")
 
 
 @pytest.mark.parametrize("split", ["train", "test"])
@@ -44,6 +46,6 @@ async def test_each_real_solution_earns_its_own_reward_and_no_other(split):
     job = job_of(task="gsm8k")
     worker = local_worker(job)
     for row in read_lines(real_data(f"gsm8k/{split}.jsonl")):
-        given = [Reply("policy", row["answer"].replace("#### ", it), "stop") for it in ("#### ", "#### 1")]
+        given = [Reply("policy", row["answer"].replace("#### ", marker), "stop") for marker in ("#### ", "#### 1")]
         await worker.score(Item("row", job.task.validate(row)), {"policy": given})
-        assert [it.reward for it in given] == [1, 0], row
+        assert [reply.reward for reply in given] == [1, 0], row

@@ -19,7 +19,8 @@ class Limerick(Task):
 
 
 def install(folder, package, target):
-    (info := folder / f"{package}-1.dist-info").mkdir()
+    info = folder / f"{package}-1.dist-info"
+    info.mkdir()
     (info / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {package}\nVersion: 1\n")
     (info / "entry_points.txt").write_text(f"[raylrl.tasks]\nlimerick = {target}\n")
 
@@ -31,7 +32,8 @@ def test_a_task_from_another_package_is_found_by_name_with_its_typed_settings(tm
     install(tmp_path, "verses", "verses:Limerick")
     monkeypatch.syspath_prepend(tmp_path)
     job = job_of("limit=5", task="limerick")
-    assert (type(job.spec.build()).__name__, job.settings.limit) == ("Limerick", 5) and TASK in job.spec.code.text()
+    assert (type(job.spec.build()).__name__, job.settings.limit) == ("Limerick", 5)
+    assert TASK in job.spec.code.text()
     assert "limerick" in raylrl("--help").out
     with pytest.raises(UsageError, match="limit is 'many'"):
         job_of("limit=many", task="limerick")

@@ -19,17 +19,22 @@ PACKAGE = Path(raylrl.__file__).parent
     "folder", ["text2chart", "writing", "reflection", "rlaif", "gsm8k", "code", "learn2ask", "prompts"]
 )
 def test_the_task_imports_only_public_names(folder):
-    trees = [ast.parse(file.read_text()) for file in (PACKAGE / "tasks" / folder).glob("*.py")]
-    imports = [it for tree in trees for it in ast.walk(tree) if isinstance(it, ast.Import | ast.ImportFrom)]
-    names = {f"{getattr(it, 'module', '')}.{alias.name}".lstrip(".") for it in imports for alias in it.names}
-    ours = {it for it in names if it.startswith("raylrl") and not it.startswith(f"raylrl.tasks.{folder}.")}
+    names = set()
+    for file in (PACKAGE / "tasks" / folder).glob("*.py"):
+        for node in ast.walk(ast.parse(file.read_text())):
+            if isinstance(node, ast.Import):
+                names.update(alias.name for alias in node.names)
+            elif isinstance(node, ast.ImportFrom):
+                names.update(f"{node.module}.{alias.name}" for alias in node.names)
+
+    ours = {name for name in names if name.startswith("raylrl") and not name.startswith(f"raylrl.tasks.{folder}.")}
     assert "raylrl.Task" in ours and ours <= {f"raylrl.{name}" for name in raylrl.__all__}
 
 
 def test_no_code_outside_the_tasks_names_one():
-    files = [it for it in PACKAGE.rglob("*.py") if it.relative_to(PACKAGE).parts[0] != "tasks"]
+    files = [file for file in PACKAGE.rglob("*.py") if file.relative_to(PACKAGE).parts[0] != "tasks"]
     everyday_words = "code", "prompts", "environment"
-    names = [f"tasks.{it}" if it in everyday_words else it for it in BUILT_IN]
+    names = [f"tasks.{name}" if name in everyday_words else name for name in BUILT_IN]
     assert not [(file.name, name) for file in files for name in names if name in file.read_text().lower()]
 
 
@@ -42,7 +47,7 @@ def test_every_profile_puts_its_roles_on_its_kind_of_device_under_every_algorith
         job = job_of(f"profile={profile}", f"algo={algo}", *needed_by_task.get(task, []), task=task)
         settings = job.settings
         resources = job_resources(job, job.roles)
-        assert {it.gpus > 0 for it in resources if it.setting.startswith("models.")} == {profile != "cpu"}
+        assert {role.gpus > 0 for role in resources if role.setting.startswith("models.")} == {profile != "cpu"}
         assert algo == "ppo" or settings.batch.group_size > 1
 
 
@@ -53,6 +58,8 @@ def test_every_profile_puts_its_roles_on_its_kind_of_device_under_every_algorith
 def test_a_task_that_lacks_its_extra_gives_the_install_command(monkeypatch, request, task, module, extra):
     monkeypatch.setitem(sys.modules, module, None)
     result = request.getfixturevalue("raylrl")("run", f"task={task}")
-    assert result.status == 2 and f"needs {module}." in result.err and f"pip install '.[{extra}]'" in result.err
+    assert result.status == 2
+    assert f"needs {module}." in result.err
+    assert f"pip install '.[{extra}]'" in result.err
     extras = tomllib.loads((PACKAGE.parent / "pyproject.toml").read_text())["project"]["optional-dependencies"]
-    assert any(it.startswith(module.replace("_", "-")) for it in extras[extra])
+    assert any(requirement.startswith(module.replace("_", "-")) for requirement in extras[extra])

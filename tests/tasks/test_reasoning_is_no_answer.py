@@ -17,7 +17,9 @@ OPENING_CUE = TEMPLATE + "{% if add_generation_prompt %}<think>\n{% endif %}"
 
 
 async def scored(job, row, **texts):
-    given = {model: [Reply(model, text, "stop") for text in each] for model, each in texts.items()}
+    given = {}
+    for model, model_texts in texts.items():
+        given[model] = [Reply(model, text, "stop") for text in model_texts]
     await local_worker(job).score(Item("row", job.task.validate(row)), given)
     return [reply for replies in given.values() for reply in replies]
 
@@ -84,7 +86,8 @@ async def test_learn2ask_does_not_stop_for_thinking_of_it(judge):
 
 async def test_writing_measures_only_the_texts():
     job = job_of(task="tldr", command="score")
-    short, long = "My cat is ill.", "My cat has been ill for days, and so we went to see the vet."
+    short = "My cat is ill."
+    long = "My cat has been ill for days, and so we went to see the vet."
     plain = await scored(job, first_row(job), agent_0=[short], agent_1=[long])
     reasoned = await scored(job, first_row(job), agent_0=[f"<think>{long * 3}</think>{short}"], agent_1=[long])
     assert plain[0].metrics == reasoned[0].metrics

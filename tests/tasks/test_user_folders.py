@@ -10,6 +10,7 @@ from raylrl import Reply, UsageError
 from raylrl.data.items import Item
 from raylrl.tasks.user_code import UserModule
 from tests.support.local import job_of, local_worker
+from tests.support.messages import naming
 
 WAYS = {
     "at_the_top": "import utils\ndef value(): return utils.N",
@@ -92,7 +93,8 @@ def value():
 def test_a_neighbour_has_its_plain_name(tmp_path):
     write(tmp_path, {"main.py": "import only_mine", "only_mine.py": "class Scale: ..."})
     module = read(tmp_path / "main.py").load().only_mine
-    assert sys.modules["only_mine"] is module and find_spec("only_mine").origin == str(tmp_path / "only_mine.py")
+    assert sys.modules["only_mine"] is module
+    assert find_spec("only_mine").origin == str(tmp_path / "only_mine.py")
     assert b"raylrl" not in pickle.dumps(module.Scale())
 
 
@@ -108,7 +110,9 @@ def test_a_package_that_python_can_import_anyway_is_loaded_once(tmp_path, packag
     write(tmp_path, {"main.py": f"from {name} import STATE", f"{name}/__init__.py": "STATE = {}"})
     sys.path.append(str(tmp_path))
     modules = [read(tmp_path / "main.py"), UserModule(name)]
-    first, second = [module.load() for module in (modules[::-1] if package_is_first else modules)]
+    if package_is_first:
+        modules.reverse()
+    first, second = [module.load() for module in modules]
     assert first.STATE is second.STATE
 
 
@@ -117,7 +121,7 @@ def test_an_unrelated_neighbour_does_not_hide_a_library_and_one_that_could_be_me
     write(tmp_path / "unrelated", {"main.py": main, "statistics.py": "raise SystemExit"})
     assert read(tmp_path / "unrelated/main.py").load().MEAN == 2
     write(tmp_path / "either", {"main.py": main, "statistics.py": "def mean(values): ..."})
-    with pytest.raises(UsageError, match=r"uses statistics\.mean, which both .*either/statistics\.py and the library"):
+    with pytest.raises(UsageError, match=naming("statistics.mean", "either/statistics.py", "library")):
         read(tmp_path / "either/main.py").load()
 
 
@@ -172,7 +176,7 @@ def test_a_misspelt_hook_is_refused_and_a_helper_of_such_a_name_is_not(tmp_path)
     task = "from raylrl import Task\nclass Mine(Task):\n    async def evalute(self, row, ctx): ...\n"
     write(tmp_path, {"unused.py": f"{task}    async def rollout(self, row, ctx): ..."})
     write(tmp_path, {"used.py": f"{task}    async def rollout(self, row, ctx): await self.evalute(row, ctx)"})
-    with pytest.raises(UsageError, match=r"Nothing uses Mine\.evalute\. Did you mean evaluate\?"):
+    with pytest.raises(UsageError, match=naming("Mine.evalute", "mean", "evaluate")):
         job_of(task=tmp_path / "unused.py")
     assert type(job_of(task=tmp_path / "used.py").task).__name__ == "Mine"
 

@@ -7,11 +7,14 @@ from tests.support.local import said
 @pytest.mark.parametrize(
     ("answer", "vote"),
     [
-        *((it, "A") for it in (r"\boxed{A}", r"So $\boxed{A}$.", r"\boxed{\text{A}}", r"\boxed { **A** }")),
+        *((answer, "A") for answer in (r"\boxed{A}", r"So $\boxed{A}$.", r"\boxed{\text{A}}", r"\boxed { **A** }")),
         (r"\boxed{A}, or rather \boxed{B}", "B"),
         (r"One has a stray <think> tag. \boxed{B}", "B"),
         (r"<think>\boxed{A}?</think>\boxed{B}", "B"),
-        *((it, None) for it in ("A", "", r"\boxed{A", r"\boxed{C}", r"\boxed{A or B}", r"\boxed{A} \boxed{tie}")),
+        *(
+            (answer, None)
+            for answer in ("A", "", r"\boxed{A", r"\boxed{C}", r"\boxed{A or B}", r"\boxed{A} \boxed{tie}")
+        ),
         (r"<think>It wrote \boxed{A}</think>", None),
     ],
 )

@@ -1,5 +1,4 @@
 import random
-from statistics import fmean
 
 import numpy as np
 import pytest
@@ -29,7 +28,7 @@ def policy_of(llama, learner, *words):
 
 def examples(*episodes, **settings):
     settings = Settings(advantage={"std": "none"}, **settings)
-    groups = scored_groups("policy", [Episode(str(n), "row", {}, list(it)) for n, it in enumerate(episodes)])
+    groups = scored_groups("policy", [Episode(str(n), "row", {}, list(replies)) for n, replies in enumerate(episodes)])
     return list(examples_of(groups, settings).values())
 
 
@@ -39,28 +38,28 @@ def test_shuffled_unequal_groups_each_centre_on_zero():
     episodes = [rng.sample(first + second, len(first + second)) for first, second in (groups[:2], groups[2:])]
     examples(*episodes)
     for group in groups:
-        assert [it.advantage for it in group] == pytest.approx(
-            [it.reward - fmean(r.reward for r in group) for it in group]
-        )
+        assert sum(member.advantage for member in group) == pytest.approx(0, abs=1e-5)
+        baselines = [member.reward - member.advantage for member in group]
+        assert baselines == pytest.approx([baselines[0]] * len(group))
 
 
 def test_an_unscored_reply_leaves_baseline_and_loss():
     replies = [reply(1.0), reply(None), reply(3.0)]
-    assert [it.advantage for it in examples(replies)] == [-1, 1]
+    assert [example.advantage for example in examples(replies)] == [-1, 1]
     assert (replies[1].advantage, replies[1].dropped) == (None, "unscored")
 
 
 def test_another_models_replies_are_left_alone():
-    assert [it.advantage for it in examples([reply(1.0), reply(3.0), reply(50.0, model="judge")])] == [-1, 1]
+    assert [example.advantage for example in examples([reply(1.0), reply(3.0), reply(50.0, model="judge")])] == [-1, 1]
 
 
 def test_credit_replaces_the_reward():
-    assert [it.advantage for it in examples([reply(1.0, credit=4.0), reply(3.0, credit=0.0)])] == [2, -2]
+    assert [example.advantage for example in examples([reply(1.0, credit=4.0), reply(3.0, credit=0.0)])] == [2, -2]
 
 
 def test_truncation_comes_from_the_finish_reason_not_the_last_token():
     replies = [reply(0.0, finish_reason="length"), reply(2.0, token_ids=[6, 7])]
-    assert [it.ids.tolist() for it in examples(replies, loss={"mask_truncated": True})] == [[4, 5, 6, 7]]
+    assert [example.ids.tolist() for example in examples(replies, loss={"mask_truncated": True})] == [[4, 5, 6, 7]]
     assert replies[0].dropped == "truncated"
 
 
@@ -68,7 +67,7 @@ async def test_a_fully_masked_batch_skips_its_update(llama):
     policy = policy_of(llama, None, "loss.mask_truncated=true")  # Any call to its learner would fail.
     replies = [reply(0.0, finish_reason="length"), reply(1.0, finish_reason="length"), reply(None)]
     assert await batches_with_advantages([Episode("1", "row", {}, replies)], [policy], step=1, steps=1) == {}
-    assert [it.dropped for it in replies] == ["truncated", "truncated", "unscored"]
+    assert [member.dropped for member in replies] == ["truncated", "truncated", "unscored"]
 
 
 def test_sampled_ids_and_their_distribution_reach_the_learner_unchanged():
@@ -99,15 +98,17 @@ async def test_magrpos_kl_leaves_the_return_before_the_baseline_and_its_coeffici
     episodes = [Episode("1", "row", {}, [reply(2.0), reply(0.0), reply(1.0)])]
     batch = (await batches_with_advantages(episodes, [policy], step=1, steps=2))["policy"]
     # Returns of -1, 0 and 1, whose population's deviation is the root of 2/3.
-    assert [it.advantage for it in batch.examples] == pytest.approx([-(1.5**0.5), 0, 1.5**0.5])
+    assert [example.advantage for example in batch.examples] == pytest.approx([-(1.5**0.5), 0, 1.5**0.5])
     metrics = await policy.train(batch)
     assert (metrics["policy/kl_per_reply"], metrics["policy/kl"], metrics["policy/kl_coef"]) == (10, 5, 0.1)
     batch = (await batches_with_advantages(episodes, [policy], step=2, steps=2))["policy"]
-    assert batch.kl_coef == pytest.approx(0.1 * (1 + 0.2 * 3 / 30))
+    # A KL of twice the target raises the coefficient at the full rate, 20% in 30 replies. Three replies add 2%.
+    assert batch.kl_coef == pytest.approx(0.102)
 
 
 async def test_ppo_reports_the_kl_that_it_charged_and_each_replys_mean_advantage(llama):
-    policy, replies = policy_of(llama, Learner(), "algo=ppo", "kl.coef=0.1"), [reply(1.0) for _ in range(3)]
+    policy = policy_of(llama, Learner(), "algo=ppo", "kl.coef=0.1")
+    replies = [reply(1.0) for _ in range(3)]
     batch = (await batches_with_advantages([Episode("1", "row", {}, replies)], [policy], step=1, steps=1))["policy"]
     assert (batch.metrics["kl_per_reply"], batch.metrics["kl"]) == (10, 5)
     assert replies[0].advantage < 0 < replies[1].advantage == pytest.approx(-replies[0].advantage / 2)
@@ -131,7 +132,8 @@ async def test_under_ppo_a_shared_turn_gets_the_reward_of_each_trajectory(llama)
         async def compute_logprobs(self, examples, **how):
             return [ForwardOutput(*np.zeros((3, 2), np.float32)) for _ in examples]
 
-    policy, replies = policy_of(llama, FlatLearner(), "algo=ppo"), branches_at_another_temperature()
+    policy = policy_of(llama, FlatLearner(), "algo=ppo")
+    replies = branches_at_another_temperature()
     batch = (await batches_with_advantages([Episode("1", "row", {}, replies)], [policy], step=1, steps=1))["policy"]
     assert [example.reward for example in batch.examples] == [1, 1, 5, 5]
     assert replies[0].advantage == pytest.approx(-replies[1].advantage) and replies[1].advantage > 0

@@ -48,8 +48,9 @@ def ppo(model):
 def final_weights(raylrl, output, *words):
     result = raylrl("run", *words, "deterministic=true", "staleness=0", f"output={output}")
     assert result.status == 0, result.err
-    assert all(any(it for key, it in line.items() if key.endswith("/grad_norm")) for line in lines_of(output)[1])
-    return {it.parent.name: it.read_bytes() for it in output.glob("final/*/*.safetensors")}, result.err
+    for line in lines_of(output)[1]:
+        assert any(value for key, value in line.items() if key.endswith("/grad_norm"))
+    return {file.parent.name: file.read_bytes() for file in output.glob("final/*/*.safetensors")}, result.err
 
 
 @pytest.mark.parametrize(
@@ -63,10 +64,15 @@ def final_weights(raylrl, output, *words):
     ],
 )
 def test_turns_change_no_weight(raylrl, llama, tmp_path, algo, sizes, way):
-    words, policies = (grpo(llama, tmp_path, 3), ["policy"]) if algo == "grpo" else (ppo(llama), ["coder", "describer"])
-    words = *words, *(f"models.{name}.{it}" for name in policies for it in sizes)
-    in_turns, said = final_weights(raylrl, tmp_path / "turns", *words, "colocate=true")
-    assert way in said and sorted(in_turns) == policies
+    if algo == "grpo":
+        words = grpo(llama, tmp_path, 3)
+        policies = ["policy"]
+    else:
+        words = ppo(llama)
+        policies = ["coder", "describer"]
+    words = *words, *(f"models.{name}.{size}" for name in policies for size in sizes)
+    in_turns, stderr = final_weights(raylrl, tmp_path / "turns", *words, "colocate=true")
+    assert way in stderr and sorted(in_turns) == policies
     assert in_turns == final_weights(raylrl, tmp_path / "apart", *words, "colocate=false")[0]
 
 
@@ -75,21 +81,26 @@ def test_a_step_does_not_wait_for_a_later_ones_long_reply_which_goes_on_under_th
     words = grpo(llama, tmp_path, 8, tokens=lambda row: 1900 if row < 2 else 6)
     result = raylrl("run", *words, "colocate=true", "staleness=2", f"output={tmp_path / 'run'}")
     assert result.status == 0, result.err
-    samples, steps = samples_of(tmp_path / "run/samples"), lines_of(tmp_path / "run")[1]
-    assert len(samples) == 8 * 2 * 3 and not any(it.get("dropped") for it in samples)
-    assert max(it["policy/staleness_max"] for it in steps) == 2
-    assert any(len(it["versions"]) > 1 for it in samples), [(it["step"], it["versions"]) for it in samples]
+    samples = samples_of(tmp_path / "run/samples")
+    steps = lines_of(tmp_path / "run")[1]
+    assert len(samples) == 8 * 2 * 3 and not any(sample.get("dropped") for sample in samples)
+    assert max(line["policy/staleness_max"] for line in steps) == 2
+    assert any(len(sample["versions"]) > 1 for sample in samples), [
+        (sample["step"], sample["versions"]) for sample in samples
+    ]
 
 
 ENGINE_PHASES = ["sleep", "wake", "listen in a sync", "receive in a sync", "verify in a sync", "sampling"]
-IN_ENGINES = [*(("of policy", it) for it in ENGINE_PHASES), ("of judge", "wake"), ("of judge", "sleep")]
-IN_LEARNER = [("learner", it) for it in ("wake", "step", "sleep", "hand_over")]
+IN_ENGINES = [*(("of policy", phase) for phase in ENGINE_PHASES), ("of judge", "wake"), ("of judge", "sleep")]
+IN_LEARNER = [("learner", phase) for phase in ("wake", "step", "sleep", "hand_over")]
 
 
 @pytest.mark.parametrize("kills", [pytest.param(IN_ENGINES, marks=LONG), pytest.param(IN_LEARNER, marks=LONG)])
 def test_a_role_that_is_killed_in_any_phase_of_a_turn_costs_no_row(raylrl, llama, tmp_path, monkeypatch, kills):
     """One kill in each step from the second on, as the driver begins to wait for that phase."""
-    steps, waiting, stepped = len(kills) + 3, list(kills), Counter()
+    steps = len(kills) + 3
+    waiting = list(kills)
+    stepped = Counter()
     words = *grpo(llama, tmp_path, steps), "colocate=true"
     expected, _ = final_weights(raylrl, tmp_path / "unbroken", *words)
     engine_wait, learner_answer = Replica.wait, LearnerGroup._answer
@@ -116,8 +127,9 @@ def test_a_role_that_is_killed_in_any_phase_of_a_turn_costs_no_row(raylrl, llama
 
     monkeypatch.setattr(Replica, "wait", wait)
     monkeypatch.setattr(LearnerGroup, "_answer", answer)
-    found, said = final_weights(raylrl, tmp_path / "killed", *words, "recovery.retries=5")
-    assert not waiting and said.count("It is being replaced") + said.count("start again from") >= len(kills)
-    assert ("The learners start again" in said) == (kills is IN_LEARNER)
+    found, stderr = final_weights(raylrl, tmp_path / "killed", *words, "recovery.retries=5")
+    assert not waiting
+    assert stderr.count("It is being replaced") + stderr.count("start again from") >= len(kills)
+    assert ("learners start again" in stderr) == (kills is IN_LEARNER)
     assert found == expected
     assert samples_of(tmp_path / "killed/samples") == samples_of(tmp_path / "unbroken/samples")

@@ -14,6 +14,7 @@ from raylrl.report.progress import Progress
 from raylrl.store.json_lines import json_line
 from raylrl.training.evaluation import evaluate, value_to_rank_by
 from tests.support.local import PLAIN_TASK, job_of
+from tests.support.messages import naming
 
 
 async def test_a_tasks_figures_become_plain_numbers_or_are_refused_by_name():
@@ -21,17 +22,19 @@ async def test_a_tasks_figures_become_plain_numbers_or_are_refused_by_name():
     job.task.summarize = lambda results: {"share": np.float32(0.5)}
     assert '"eval/share": 0.5,' in json_line((await evaluate(job, SimpleNamespace(), [], Progress()))[0])
     job.task.summarize = lambda results: {"mood": "fine"}
-    with pytest.raises(UsageError, match="mood='fine'; expected a number"):
+    with pytest.raises(UsageError, match=naming("mood='fine'", "number")):
         await evaluate(job, SimpleNamespace(), [], Progress())
 
 
 def episode(rewards, source=""):
-    replies = [Reply("policy", "", "stop", reward=it, metrics={"reward/right": -(it or 0)}) for it in rewards]
+    replies = [
+        Reply("policy", "", "stop", reward=reward, metrics={"reward/right": -(reward or 0)}) for reward in rewards
+    ]
     return Episode("", "", {}, replies, source=source)
 
 
 async def metrics_of(episodes, *words):
-    rollouts = SimpleNamespace(evaluate=lambda it, name: asyncio.sleep(0, it))
+    rollouts = SimpleNamespace(evaluate=lambda episode, name: asyncio.sleep(0, episode))
     return (await evaluate(job_of(*words, task=PLAIN_TASK), rollouts, episodes, Progress()))[0]
 
 
@@ -39,8 +42,11 @@ async def test_pass_at_k_equals_a_count_over_every_choice_of_k_replies():
     rng = random.Random(0)
     rows = [[rng.choice([0, 0, 0.5, 1]) for _ in range(9)] for _ in range(20)]
     metrics = await metrics_of(list(map(episode, rows)), "eval.samples=9")
-    counted = {f"eval/pass@{k}": fmean(1 in it for row in rows for it in combinations(row, k)) for k in (1, 2, 4, 8)}
-    assert {name: it for name, it in metrics.items() if "pass@" in name} == pytest.approx(counted)
+    counted = {}
+    for k in (1, 2, 4, 8):
+        choices = [chosen for row in rows for chosen in combinations(row, k)]
+        counted[f"eval/pass@{k}"] = fmean(1 in chosen for chosen in choices)
+    assert {name: value for name, value in metrics.items() if "pass@" in name} == pytest.approx(counted)
 
 
 async def test_an_unscored_reply_neither_passes_nor_fails_and_a_part_can_decide():
@@ -52,7 +58,7 @@ async def test_an_unscored_reply_neither_passes_nor_fails_and_a_part_can_decide(
 async def test_each_set_has_its_own_metrics_and_any_of_them_can_choose_the_best():
     episodes = [episode([1, 0], "data.eval.a"), episode([0, 0], "data.eval.b"), episode([1, 0], "data.eval.b")]
     metrics = await metrics_of(episodes, "eval.samples=2")
-    assert [metrics[f"eval/{it}"] for it in ("a/reward", "b/reward", "b/rows", "b/pass@2")] == [0.5, 0.25, 2, 0.5]
+    assert [metrics[f"eval/{name}"] for name in ("a/reward", "b/reward", "b/rows", "b/pass@2")] == [0.5, 0.25, 2, 0.5]
     assert value_to_rank_by(Settings(checkpoint={"best_by": "-eval/b/reward"}), metrics, episodes) == -0.25
     with pytest.raises(UsageError, match="Did you mean eval/b/reward"):
         value_to_rank_by(Settings(checkpoint={"best_by": "eval/b/rewards"}), metrics, episodes)
@@ -61,10 +67,13 @@ async def test_each_set_has_its_own_metrics_and_any_of_them_can_choose_the_best(
 async def test_each_of_several_policies_has_its_own_mean_and_standard_error():
     job, rows = job_of(task=PLAIN_TASK), [{"a": 0, "b": 1}, {"a": 4, "b": 2}]
     job.task.policies = ("a", "b")
-    episodes = [Episode("", "", {}, [Reply(name, "", "stop", reward=it[name]) for name in it]) for it in rows]
-    rollouts = SimpleNamespace(evaluate=lambda it, name: asyncio.sleep(0, it))
+    episodes = []
+    for rewards in rows:
+        replies = [Reply(name, "", "stop", reward=reward) for name, reward in rewards.items()]
+        episodes.append(Episode("", "", {}, replies))
+    rollouts = SimpleNamespace(evaluate=lambda episode, name: asyncio.sleep(0, episode))
     metrics = (await evaluate(job, rollouts, episodes, Progress()))[0]
-    found = [metrics[f"eval/{name}/{it}"] for name in "ab" for it in ("reward", "reward_stderr")]
+    found = [metrics[f"eval/{name}/{figure}"] for name in "ab" for figure in ("reward", "reward_stderr")]
     assert found == pytest.approx([2, 2, 1.5, 0.5])
 
 
@@ -73,4 +82,4 @@ async def test_a_tasks_metric_with_one_of_our_names_is_kept_beside_ours(source, 
     scored = Episode("", "", {}, [Reply("policy", "", "stop", reward=1, metrics={"reward": 5, "rows": 7, "own": 9})])
     metrics = await metrics_of([replace(scored, source=source)])
     names = "reward", "rows", "task/reward", "task/rows", "own"
-    assert [metrics[f"{prefix}/{it}"] for it in names] == [1, 1, 5, 7, 9]
+    assert [metrics[f"{prefix}/{name}"] for name in names] == [1, 1, 5, 7, 9]

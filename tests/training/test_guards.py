@@ -6,11 +6,15 @@ from raylrl.store.checkpoint_store import CheckpointStore
 from raylrl.store.checkpoints import Checkpoint, RunState
 from raylrl.training.guards import Guards
 from tests.support.local import job_of
+from tests.support.messages import lines_naming, naming
 
 
 def episodes(*groups):
-    replies = ([Reply("policy", "", "stop", reward=it) for it in group] for group in groups)
-    return [Episode(str(number), "row", {}, each) for number, each in enumerate(replies)]
+    episodes = []
+    for number, rewards in enumerate(groups):
+        replies = [Reply("policy", "", "stop", reward=reward) for reward in rewards]
+        episodes.append(Episode(str(number), "row", {}, replies))
+    return episodes
 
 
 def guards_of(*words, streaks=(), checkpoints=None):
@@ -28,21 +32,21 @@ WELL = {"policy/logprob_gap": 0.19, "policy/entropy_sampled": 0.05}, episodes([0
 
 
 @pytest.mark.parametrize(
-    ("metrics", "groups", "diagnosis"),
+    ("metrics", "groups", "facts"),
     [
-        ({"policy/logprob_gap": 0.3}, WELL[1], "far from the learner's. The gap is 0.3"),
-        ({"policy/entropy_sampled": 0.03}, WELL[1], "collapsed. It is 0.03, and began at 2"),
-        ({"policy/nonfinite_updates": 1}, WELL[1], "has not been finite"),
-        ({}, episodes([0, 0], [1, 1], [2, None]), "rewards have had no signal"),
+        ({"policy/logprob_gap": 0.3}, WELL[1], ["log-probs", "policy", "gap", "0.3", "guards.max_logprob_gap"]),
+        ({"policy/entropy_sampled": 0.03}, WELL[1], ["entropy", "policy", "collapsed", "0.03", "2"]),
+        ({"policy/nonfinite_updates": 1}, WELL[1], ["gradient", "policy", "finite"]),
+        ({}, episodes([0, 0], [1, 1], [2, None]), ["rewards", "no signal"]),
     ],
 )
-def test_a_sign_that_lasts_gives_a_warning_and_then_a_stop(capsys, metrics, groups, diagnosis):
+def test_a_sign_that_lasts_gives_a_warning_and_then_a_stop(capsys, metrics, groups, facts):
     guards, told = guards_of(), []
     for seen in [(metrics, groups), WELL, *[(metrics, groups)] * 3]:
         step(guards, *seen)
-        told.append(diagnosis in capsys.readouterr().err)
+        told.append(bool(lines_naming(capsys.readouterr().err, *facts)))
     assert told == [False, False, False, True, False]
-    with pytest.raises(RunError, match=f"For 4 steps.*{diagnosis}"):
+    with pytest.raises(RunError, match=naming("4 steps", *facts)):
         step(guards, metrics, groups)
 
 
@@ -55,15 +59,15 @@ def test_ppo_compares_rewards_across_rows_and_the_stop_can_be_turned_off(capsys)
 
 
 def test_a_restart_keeps_the_streak_and_the_last_healthy_checkpoint_outlasts_it(tmp_path):
-    store, streaks, collapsed = CheckpointStore(str(tmp_path)), {}, ({"policy/entropy_sampled": 0.03}, WELL[1])
+    store = CheckpointStore(str(tmp_path))
+    streaks = {}
+    collapsed = ({"policy/entropy_sampled": 0.03}, WELL[1])
     for number, seen in enumerate([WELL, WELL, collapsed, collapsed, collapsed]):
         streaks = step(guards_of(streaks=streaks), *seen)
         state = RunState(stage="step", step=number, streaks=streaks)
         store.commit(Checkpoint(state=state, settings={}, inputs={}, policies=[], models={}))
         store.prune(keep=1)
-    assert (
-        store.names() == ["step-000001", "step-000004"]
-        and CheckpointStore(str(tmp_path)).last_healthy() == "step-000001"
-    )
-    with pytest.raises(RunError, match=r"For 4 steps.*step-000001, from before any such sign, is kept"):
+    assert store.names() == ["step-000001", "step-000004"]
+    assert CheckpointStore(str(tmp_path)).last_healthy() == "step-000001"
+    with pytest.raises(RunError, match=naming("4 steps", "step-000001", "kept")):
         step(guards_of(streaks=store.latest().state.streaks, checkpoints=store), *collapsed)

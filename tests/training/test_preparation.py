@@ -10,7 +10,7 @@ from raylrl.rows.preparation import prepared
 from raylrl.rows.sources import read_source
 from tests.support.local import job_of, local_worker, said, write_lines
 
-LOGS = [{"session_id": it, "messages": said(f"cough {it}", "Dry?", "Yes", "Rest")} for it in range(8)]
+LOGS = [{"session_id": number, "messages": said(f"cough {number}", "Dry?", "Yes", "Rest")} for number in range(8)]
 
 
 class Rollouts:
@@ -19,14 +19,18 @@ class Rollouts:
     scaling = nullcontext()
 
     def __init__(self, job, failing=(), stop_at=None):
-        self._worker, self._failing, self._stop_at, self.asked = local_worker(job), failing, stop_at, []
+        self._worker = local_worker(job)
+        self._failing = failing
+        self._stop_at = stop_at
+        self.asked = []
         self._turn = asyncio.Lock()
 
     async def prepare(self, item):
         async with self._turn:
             if self._stop_at is not None and item.row["session_id"] >= self._stop_at:
                 raise RunError("It was stopped.")
-            self.asked.append(number := item.row["session_id"])
+            number = item.row["session_id"]
+            self.asked.append(number)
             return ([], Counter(failed=1)) if number in self._failing else await self._worker.prepare(item)
 
 
@@ -51,7 +55,7 @@ async def test_a_stopped_preparation_goes_on_and_gives_what_an_unbroken_one_does
     with pytest.raises(RunError, match="stopped"):
         await prepare("broken", failing=[1], stop_at=6)
     assert await prepare("broken") == (unbroken, [1, 6, 7]) and not journal.exists()
-    assert len({it.read_bytes() for it in tmp_path.glob("*broken/prepared-v1/*")}) == 1
+    assert len({file.read_bytes() for file in tmp_path.glob("*broken/prepared-v1/*")}) == 1
     assert await prepare("broken") == (unbroken, [])
 
 

@@ -28,7 +28,8 @@ async def attempts_until_the_end(monkeypatch, script, stage=MAIN_STAGE, retries=
     monkeypatch.setattr(restarts, "remove_merged_models", lambda run: None)
     monkeypatch.setattr(restarts, "is_node_lost", is_node_lost)
     monkeypatch.setattr("raylrl.cluster.waiting.node_name", str)
-    job, budget = job_of(f"recovery={{retries: {retries}, node_retries: 3}}"), SimpleNamespace(overrun=lambda: None)
+    job = job_of(f"recovery={{retries: {retries}, node_retries: 3}}")
+    budget = SimpleNamespace(overrun=lambda: None)
     run = SimpleNamespace(job=job, settings=job.settings, budget=budget, resume_point=lambda: f"step {seen.commits}")
     run.last_checkpoint = SimpleNamespace(state=RunState(stage=stage))
     await restarts.run_with_restarts(run, None)
@@ -57,6 +58,6 @@ async def test_a_learner_that_fails_again_before_the_next_checkpoint_gets_new_po
 
 @pytest.mark.parametrize(("script", "setting"), [(["bug", "spot", "bug"], "retries"), (["spot"] * 4, "node_retries")])
 async def test_a_fault_that_repeats_ends_the_run_with_its_cause(monkeypatch, script, setting):
-    with pytest.raises(RunError, match=rf"(?s)past step 0, and recovery\.{setting} are.*its last words") as caught:
+    with pytest.raises(RunError, match=rf"(?s)step 0\b.*recovery\.{setting}\b.*its last words") as caught:
         await attempts_until_the_end(monkeypatch, script)
     assert not isinstance(caught.value, RoleFailure)

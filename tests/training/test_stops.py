@@ -6,6 +6,7 @@ import shlex
 import pytest
 
 from tests.support.local import read_lines, write_lines
+from tests.support.messages import lines_naming
 from tests.support.runs import lines_of, tiny
 
 pytestmark = [pytest.mark.usefixtures("cluster"), pytest.mark.slow]
@@ -27,12 +28,14 @@ class Flat(Task):
 def test_flat_rewards_end_in_a_diagnosis_and_a_checkpoint_and_a_budget_holds_across_starts(
     raylrl, llama, judge, tmp_path
 ):
-    (task := tmp_path / "it's flat.py").write_text(TASK)
+    task = tmp_path / "it's flat.py"
+    task.write_text(TASK)
     rows = [{"id": n, "messages": "hello", "reward": 1} for n in range(11)] + [{"id": "odd", "messages": "hello"}]
-    run, words = tmp_path / "run", [f"task={task}", f"data.train={write_lines(tmp_path / 'rows.jsonl', rows)}"]
+    run = tmp_path / "run"
+    words = [f"task={task}", f"data.train={write_lines(tmp_path / 'rows.jsonl', rows)}"]
     words += [*tiny(llama), f"models.judge.url={judge.url}", "batch.prompts=4", "steps=1000", "eval.every=0"]
     first = raylrl("run", *words, "guards.stop_steps=3", f"output={run}")
-    assert first.status == 1 and "raylrl: For 3 steps, rewards have had no signal" in first.err
+    assert first.status == 1 and lines_naming(first.err, "raylrl:", "3 steps", "no signal")
     assert (run / "checkpoints/step-000003/checkpoint.json").exists()
     (aside,) = [line for file in (run / "samples/set-aside").iterdir() for line in read_lines(file)]
     assert aside["row_id"] == "odd" and "KeyError: 'reward'" in aside["cause"]
@@ -41,11 +44,19 @@ def test_flat_rewards_end_in_a_diagnosis_and_a_checkpoint_and_a_budget_holds_acr
     resume = shlex.split(first.err.rpartition("To resume: raylrl ")[2].splitlines()[0])
     resume += ["guards.stop_steps=0", "budget.judge_tokens=500"]
     second = raylrl(*resume)
-    assert second.status == 0 and "Resuming from checkpoint step-000003" in second.err and "is spent" in second.err
-    steps, spent = lines_of(run)[1], json.loads((run / "raylrl-lock.json").read_text())["spent"]["judge_tokens"]
-    assert [line["step"] for line in steps] == list(range(1, len(steps) + 1)) and 3 < len(steps) < 30
+    assert second.status == 0
+    assert lines_naming(second.err, "Resuming", "step-000003")
+    assert "is spent" in second.err
+    steps = lines_of(run)[1]
+    spent = json.loads((run / "raylrl-lock.json").read_text())["spent"]["judge_tokens"]
+    assert [line["step"] for line in steps] == list(range(1, len(steps) + 1))
+    assert 3 < len(steps) < 30
     assert json.loads((run / "final/policy/raylrl.json").read_text())["step"] == len(steps)
     assert spent >= 500 and 0 <= len(judge.requests) - spent / 13 <= 8  # The judge charges 13 tokens a call.
 
-    calls, third = len(judge.requests), raylrl(*resume)
-    assert third.status == 0 and "is spent" in third.err and "Loading" not in third.err and len(judge.requests) == calls
+    calls = len(judge.requests)
+    third = raylrl(*resume)
+    assert third.status == 0
+    assert "is spent" in third.err
+    assert "Loading" not in third.err
+    assert len(judge.requests) == calls

@@ -26,7 +26,8 @@ def test_a_run_survives_faults_during_prefetch_and_trains_on_each_row_once_an_ep
 
 def test_a_killed_run_ends_bit_for_bit_as_one_that_was_not():
     found = trial("resume", "--case=grpo", "--kills=step")
-    assert found["resumed_from"][0].startswith("step-") and "final/policy/model.safetensors" in found["identical"]
+    assert found["resumed_from"][0].startswith("step-")
+    assert "final/policy/model.safetensors" in found["identical"]
 
 
 @pytest.mark.long

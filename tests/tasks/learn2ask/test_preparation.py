@@ -42,7 +42,9 @@ async def test_the_llm_reads_only_what_remains_and_an_empty_list_drops_the_row(j
 async def test_a_failed_extraction_is_counted_apart_from_an_empty_one(judge, answer, calls):
     judge.script = lambda request: answer
     rows, counts = await local_worker(job_of(f"models.judge.url={judge.url}")).prepare(LOG)
-    assert [it["cid"] for it in rows] == ["7_3"] and counts["failed"] == 2 and len(judge.requests) == calls
+    assert [prepared_row["cid"] for prepared_row in rows] == ["7_3"]
+    assert counts["failed"] == 2
+    assert len(judge.requests) == calls
 
 
 @pytest.mark.parametrize(
@@ -76,7 +78,9 @@ def test_raw_logs_are_told_from_rows(fields, is_raw):
 
 def test_the_warm_up_says_nothing_of_when_to_stop():
     task = job_of().task
-    shown = [task.demonstrations({"messages": said("a"), "decision_truth": it}) for it in ("continue", "stop")]
+    shown = [
+        task.demonstrations({"messages": said("a"), "decision_truth": decision}) for decision in ("continue", "stop")
+    ]
     question, stop = (conversation[-1]["content"] for conversation in shown[0]["policy"])
     assert shown[0] == shown[1] and question.endswith("?") and stop == "<stop />"
 

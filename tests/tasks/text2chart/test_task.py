@@ -2,6 +2,7 @@ import asyncio
 import math
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from raylrl import SandboxFailure
@@ -11,6 +12,7 @@ from raylrl.tasks.text2chart import evaluation
 from raylrl.tasks.text2chart.rows import tables
 from raylrl.tasks.text2chart.task import SYNTHETIC_ROWS
 from tests.support.local import job_of, local_worker, read_lines, real_data
+from tests.support.messages import naming
 from tests.support.reward_model import plain_scores, save_classifier
 from tests.support.runs import tiny
 
@@ -31,9 +33,12 @@ def played(reward_model):
 
     def score(row, programs, descriptions=None, *more):
         job = job_of(*words, *more, task="text2chart", command="score")
-        worker, texts = local_worker(job), {"coder": programs, "describer": descriptions or ["x"] * len(programs)}
+        worker = local_worker(job)
+        texts = {"coder": programs, "describer": descriptions or ["x"] * len(programs)}
         worker.pools = pools
-        given = {name: [Reply(name, it, "stop") for it in each] for name, each in texts.items()}
+        given = {}
+        for name, model_texts in texts.items():
+            given[name] = [Reply(name, text, "stop") for text in model_texts]
         return runner.run(worker.score(Item("row", job.task.validate(row)), given)).values()
 
     with asyncio.Runner() as runner:
@@ -44,20 +49,24 @@ def played(reward_model):
 def test_the_coder_gets_the_raw_logit_and_a_fixed_sum_for_a_chart(played, reward_model, words, size):
     texts = [DRAWS, "\nplt.title('Empty')", "\nplt.bar(", "\nimport sys; sys.exit(0)"]
     programs, _ = played(ROW, texts, None, *words)
-    logits = plain_scores(reward_model, [f"Code:\n{it.info['code']}\n" for it in programs]).tolist()
-    assert [it.reward - logit for it, logit in zip(programs, logits, strict=True)] == pytest.approx(
+    logits = plain_scores(reward_model, [f"Code:\n{program.info['code']}\n" for program in programs]).tolist()
+    assert [program.reward - logit for program, logit in zip(programs, logits, strict=True)] == pytest.approx(
         [size, -size, -size, -size], abs=1e-5
     )
-    assert [it.metrics["error_ratio"] for it in programs] == [0, 0, 1, 0]
-    assert [it.info.get("chart.png", b"")[1:4] for it in programs] == [b"PNG", b"", b"", b""]
+    assert [program.metrics["error_ratio"] for program in programs] == [0, 0, 1, 0]
+    assert [program.info.get("chart.png", b"")[1:4] for program in programs] == [b"PNG", b"", b"", b""]
 
 
 def test_the_describer_gets_scaled_recall_and_reads_the_extracted_program(played):
     programs, (same, empty, longer) = played(ROW, [DRAWS] * 3, [ROW["description"], " ", ROW["description"] * 2])
     assert (same.reward, empty.reward) == pytest.approx((3.5, -6.5), abs=1e-4)
-    assert longer.reward == pytest.approx(10 * (longer.metrics["bertscore_recall"] - 0.65)) and longer.reward < 3.5
+    # The reward lies on the line through those two points, at a recall of 0 and of 1.
+    on_the_line = np.interp(longer.metrics["bertscore_recall"], [0, 1], [-6.5, 3.5])
+    assert longer.reward == pytest.approx(on_the_line)
+    assert longer.reward < 3.5
     assert longer.metrics["bertscore_recall"] > longer.metrics["bertscore"]
-    assert same.prompt[0]["content"].endswith(programs[0].info["code"]) and same.prefill == "Description:"
+    assert same.prompt[0]["content"].endswith(programs[0].info["code"])
+    assert same.prefill == "Description:"
     assert same.parent == programs[0].id and same.group == empty.group
 
 
@@ -80,12 +89,12 @@ def test_a_table_reaches_the_program_as_utf8_however_it_was_saved(tmp_path, enco
     row = ROW | {"data-table": None}
     assert tables(row, str(tmp_path), "utf-8" if encoding == "utf-8" else "cp1252") == {"t.csv": "café,€\r\n1,2\r\n"}
     if encoding == "cp1252":  # Nothing in the file tells it from cp1251 or GBK.
-        with pytest.raises(SandboxFailure, match=r"t\.csv is not utf-8 text.*table_encoding"):
+        with pytest.raises(SandboxFailure, match=naming("t.csv", "utf-8", "table_encoding")):
             tables(row, str(tmp_path))
 
 
 def test_each_kind_of_synthetic_row_draws_its_chart(played):
-    for row in {it["plot-type"]: it for it in read_lines(SYNTHETIC_ROWS)}.values():
+    for row in {row["plot-type"]: row for row in read_lines(SYNTHETIC_ROWS)}.values():
         (conversation,) = job_of(task="text2chart").task.demonstrations(row)["coder"]
         ((program,), _) = played(row, [conversation[-1]["content"]])
         assert program.metrics["drew"], program.info
@@ -106,12 +115,17 @@ def test_a_bad_row_is_refused(change, fault):
 
 async def test_data_type_selects_rows():
     worker = local_worker(job_of("data_type=long", task="text2chart"))
-    assert [len((await worker.prepare(Item("", ROW | {"data-type": it})))[0]) for it in ("long", "short")] == [1, 0]
+    for data_type, expected_count in [("long", 1), ("short", 0)]:
+        rows, _ = await worker.prepare(Item("", ROW | {"data-type": data_type}))
+        assert len(rows) == expected_count
 
 
 def test_error_ratios_are_by_category_and_leave_out_what_was_not_run():
     def episode(category, *errors):
-        replies = [Reply("coder", "", "stop", metrics={} if it is None else {"error_ratio": it}) for it in errors]
+        replies = []
+        for ratio in errors:
+            metrics = {} if ratio is None else {"error_ratio": ratio}
+            replies.append(Reply("coder", "", "stop", metrics=metrics))
         return Episode("", "", {"plot-category": category}, replies)
 
     episodes = [episode("3D/volumetric", 1, None), episode("Pairwise", 0, 1), episode("pairwise", 0), episode(None, 0)]
@@ -133,7 +147,7 @@ def test_similarities_match_hand_derived_values():
     ("word", "fault"),
     [
         ("table_folder=no/such", "is no folder"),
-        ("models.reward.lora.rank=4", "no adapter, LoRA or new token"),
+        ("models.reward.lora.rank=4", "no adapter, LoRA"),
         ("models.encoder.url=http://127.0.0.1:9/v1", "hosts itself"),
     ],
 )

@@ -16,7 +16,10 @@ ROW = {"prompt": "POST: It rained.", "abstract_text": "We study rain."}
 
 
 async def rewards(task, first, second, *words):
-    given = {f"agent_{n}": [Reply(f"agent_{n}", it, "stop") for it in texts] for n, texts in enumerate((first, second))}
+    given = {
+        "agent_0": [Reply("agent_0", text, "stop") for text in first],
+        "agent_1": [Reply("agent_1", text, "stop") for text in second],
+    }
     await local_worker(job_of(*words, task=task, command="score")).score(Item("row", ROW), given)
     return [[reply.reward for reply in replies] for replies in given.values()]
 
@@ -31,32 +34,43 @@ async def rewards(task, first, second, *words):
     ],
 )
 async def test_every_published_value_is_reproduced(task, column, words):
-    first, second, expected = ([case[it] for case in CASES[task]] for it in ("completion1", "completion2", column))
+    first = [case["completion1"] for case in CASES[task]]
+    second = [case["completion2"] for case in CASES[task]]
+    expected = [case[column] for case in CASES[task]]
     assert await rewards(task, first, second, *words) == [pytest.approx(expected, abs=1e-9)] * 2
 
 
 def test_the_score_command_keeps_the_published_reward_under_the_eased_profile(raylrl, cluster, llama, tmp_path):
-    lines = [ROW | {"replies": {f"agent_{n}": [it[f"completion{n + 1}"]] for n in (0, 1)}} for it in CASES["arxiv"]]
+    lines = []
+    for case in CASES["arxiv"]:
+        lines.append(ROW | {"replies": {"agent_0": [case["completion1"]], "agent_1": [case["completion2"]]}})
     tokenizers = (f"models.agent_{n}.path={llama}" for n in (0, 1))
     result = raylrl("score", "task=arxiv", *tokenizers, f"replies={write_lines(tmp_path / 'replies.jsonl', lines)}")
     found = [json.loads(line)["rewards"]["agent_1"][0] for line in result.out.splitlines()]
-    assert found == pytest.approx([it["reward"] for it in CASES["arxiv"]], abs=1e-9) and "eased" not in result.err
-    assert "eased" in job_of(task="arxiv").task.notes()[0] and not job_of("profile=gpu", task="arxiv").task.notes()
+    assert found == pytest.approx([case["reward"] for case in CASES["arxiv"]], abs=1e-9)
+    assert "eased" not in result.err
+    assert "eased" in job_of(task="arxiv").task.notes()[0]
+    assert not job_of("profile=gpu", task="arxiv").task.notes()
 
 
 async def test_cross_pairs_every_reply_with_every_other_and_the_reward_is_scaled_and_shifted():
-    best = next(it for it in CASES["tldr"] if it["case"] == "maximum")
+    best = next(case for case in CASES["tldr"] if case["case"] == "maximum")
     words = "joint_mode=cross", "reward.scale=2", "reward.shift=-1"
     found = await rewards("tldr", [best["completion1"], ""], ["", best["completion2"]], *words)
     assert found == [pytest.approx([1.98, -1]), pytest.approx([-1, 1.98])]  # The mean of 2 * 2.98 - 1 and -1.
 
 
 def test_whole_word_matching_does_not_find_so_in_person():
-    kinds = [measure("", "a person", RewardSettings(whole_words=it))["transition_kinds"] for it in (False, True)]
-    assert kinds == [1, 0] and measure("", "And so, on", RewardSettings(whole_words=True))["transition_kinds"] == 1
+    kinds = [
+        measure("", "a person", RewardSettings(whole_words=whole_words))["transition_kinds"]
+        for whole_words in (False, True)
+    ]
+    assert kinds == [1, 0]
+    assert measure("", "And so, on", RewardSettings(whole_words=True))["transition_kinds"] == 1
 
 
 def test_a_closed_gate_ends_the_gated_total_only():
     found = measure("red fox", "red fox jumps. Thus!", RewardSettings())
     assert (found["words_1"], found["characters_0"], found["vocabulary_ratio"], found["jaccard"]) == (4, 7, 2, 0.5)
-    assert found["gated_total_reward"] == 0 and found["ungated_total_reward"] == pytest.approx(0 + 1 + 0.5 + 0.76)
+    assert found["gated_total_reward"] == 0
+    assert found["ungated_total_reward"] == pytest.approx(0 + 1 + 0.5 + 0.76)

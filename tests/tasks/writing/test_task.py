@@ -46,34 +46,48 @@ async def test_real_posts_and_abstracts_are_read_whole_and_written_about(llama, 
     episode = await local_worker(job).rollout(items[0], "1-0")
     first = read_lines(path)[0]
     ending = first["info"]["post"] if "info" in first else first["source"][-1]
-    assert len(items) == count and [it.model for it in episode.replies] == ["agent_0"] * 4 + ["agent_1"] * 4
-    assert all(ending in it.prompt[0]["content"] and it.reward is not None for it in episode.replies)
+    assert len(items) == count
+    assert [reply.model for reply in episode.replies] == ["agent_0"] * 4 + ["agent_1"] * 4
+    assert all(ending in reply.prompt[0]["content"] and reply.reward is not None for reply in episode.replies)
 
 
 async def test_a_second_turn_shows_each_agent_both_drafts(llama):
     job = tiny_job(llama, "tldr", "turns=2", "batch.group_size=2")
     replies = (await local_worker(job).rollout(Item("row", {"prompt": "It {rained}."}), "1-0")).replies
-    by_id = {it.id: it for it in replies}
-    later = [it for it in replies if it.parent]
+    by_id = {reply.id: reply for reply in replies}
+    later = [reply for reply in replies if reply.parent]
     assert len(replies) == 12 and len(later) == 8
-    assert all(f"Your draft:\n\n{by_id[it.parent].text}\n\nYour partner" in it.prompt[0]["content"] for it in later)
+    assert all(
+        f"Your draft:\n\n{by_id[reply.parent].text}\n\nYour partner" in reply.prompt[0]["content"] for reply in later
+    )
     evaluated = await local_worker(job).evaluate(Item("row", {"prompt": "It rained."}), "eval-0")
-    assert [bool(it.parent) for it in evaluated.replies] == [True, True]
+    assert [bool(reply.parent) for reply in evaluated.replies] == [True, True]
 
 
 async def test_eval_gives_the_four_baselines_from_untrained_models(llama, judge):
-    brief, full = "one two three four five six seven eight", " ".join(f"word{n}" for n in range(16))
+    brief = "one two three four five six seven eight"
+    full = " ".join(f"word{n}" for n in range(16))
 
     def script(request):
         asked = request["messages"][0]["content"]
         if "two paragraphs" in asked:
             return f"{brief}\n\n{full}"
-        return brief if "briefly" in asked else full + " two" * (brief in asked) + " thus" * ("Your draft" in asked)
+        if "briefly" in asked:
+            return brief
+        text = full
+        if brief in asked:
+            text += " two"
+        if "Your draft" in asked:
+            text += " thus"
+        return text
 
     judge.script = script
     job = tiny_job(llama, "tldr", f"models.untrained_0.url={judge.url}", command="eval")
     episode = await local_worker(job).evaluate(Item("row", {"prompt": "It rained."}), "eval-0")
     metrics = job.task.summarize([episode])
     expected = {"single": 2, "parallel": 2, "sequential": 2.6, "discussion": 2.76}
-    assert {it: metrics[f"baseline/{it}/gated_total_reward"] for it in expected} == pytest.approx(expected)
-    assert metrics["gated_total_reward"] == episode.replies[0].reward and not job_of(task="tldr").task.frozen_models()
+    assert {baseline: metrics[f"baseline/{baseline}/gated_total_reward"] for baseline in expected} == pytest.approx(
+        expected
+    )
+    assert metrics["gated_total_reward"] == episode.replies[0].reward
+    assert not job_of(task="tldr").task.frozen_models()
