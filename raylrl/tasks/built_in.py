@@ -10,14 +10,11 @@ from raylrl.tasks.loading import BUILT_IN
 def is_defined_by_user(task: Task, method_name: str) -> bool:
     """Returns whether a user wrote the task's method of that name.
 
-    That is not so if the task only inherits the method, whether from `Task` or from a built-in task.
+    That is not so if the task inherits the method from one of raylrl's classes. It is so if the task inherits the
+    method from another class of the user's, wherever that class stands among the task's bases.
     """
-    for task_class in type(task).__mro__:  # From the task's own class up to `Task`.
-        if is_built_in(task_class):
-            return False
-        if method_name in vars(task_class):
-            return True
-    return False
+    defining_module: str = getattr(task, method_name).__module__
+    return not defining_module.startswith("raylrl.")
 
 
 def is_built_in(task_class: type) -> bool:
