@@ -172,6 +172,7 @@ class ScorerService(Sleeping):
         for inputs in self._batches(windows["input_ids"]):
             hidden = self._encoder(**inputs).last_hidden_state.float()  # [windows, tokens, width]
             sums_by_batch.append((hidden * inputs["attention_mask"][..., None]).sum(1))
+            del hidden  # It would otherwise take up the GPU's memory during the next batch's forward pass.
         window_sums = torch.cat(sums_by_batch)  # [windows, width]
         text_of_window = torch.tensor(windows["overflow_to_sample_mapping"], device=self._device)
         text_sums = window_sums.new_zeros(len(texts), window_sums.shape[1]).index_add_(0, text_of_window, window_sums)
