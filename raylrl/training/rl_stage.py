@@ -83,7 +83,7 @@ class RlStage:
         self._is_update_done = True
 
     async def sync_weights_if_due(self, step: int) -> None:
-        """Sends the learners' weights to the engines every `sync.every` steps, and before any evaluation."""
+        """Sends the learners' weights to the engines every `sync.every` steps, and for a checkpoint or evaluation."""
         if self._run.sync_due(step) or self._data.eval_due(step):
             with self._report.timed("sync"):
                 self._step_metrics |= await self._policies.sync_weights(version=step)
