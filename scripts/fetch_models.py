@@ -1,4 +1,4 @@
-"""Downloads the models of every built-in task's `cpu` profile. Once they are cached, it needs no network."""
+"""Downloads the models of every built-in task's `cpu` profile. Once they are cached, this needs no network."""
 
 import sys
 
@@ -7,10 +7,17 @@ from raylrl.errors import UsageError
 from raylrl.models.files import fetch
 from raylrl.tasks.loading import BUILT_IN
 
-try:
-    for task in BUILT_IN:
-        for model in load_job([f"task={task}", "profile=cpu"], count_gpus=lambda: 0).settings.models.values():
-            if model.is_hosted:
+
+def fetch_cpu_models() -> None:
+    for task_name in BUILT_IN:
+        job = load_job([f"task={task_name}", "profile=cpu"], count_gpus=lambda: 0)
+        for model in job.settings.models.values():
+            if model.is_hosted:  # A model behind a URL has no files to download.
                 fetch(model.path, model.revisions)
-except UsageError as error:
-    sys.exit(str(error))
+
+
+if __name__ == "__main__":
+    try:
+        fetch_cpu_models()
+    except UsageError as error:
+        sys.exit(str(error))

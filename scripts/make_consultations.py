@@ -12,7 +12,7 @@ from collections.abc import Iterator
 
 CONSULTATIONS = 260
 
-# diagnosis: (symptom, natures, locations, triggers)
+# Each diagnosis, with its symptom and then two options each for the symptom's nature, location and trigger.
 CASES = {
     "Bronchitis": ("a cough", ["dry", "wet"], ["throat", "chest"], ["cold air", "exercise"]),
     "Migraine": ("a headache", ["throbbing", "pressing"], ["temples", "forehead"], ["bright light", "stress"]),
@@ -25,9 +25,10 @@ CASES = {
     "Caries": ("a toothache", ["throbbing", "stabbing"], ["upper jaw", "lower jaw"], ["sweets", "cold drinks"]),
     "Conjunctivitis": ("sore eyes", ["itchy", "gritty"], ["left eye", "right eye"], ["pollen", "screens"]),
 }
+SEVERITIES = ["mild", "severe"]
 OPENINGS = ["I have {}.", "I've had {} since Monday.", "Hello, I woke up with {}.", "I need something for {}."]
 CLOSINGS = ["Please recommend a medicine.", "That is all.", "Nothing else.", "Just name a medicine."]
-# field: (question, answer)
+# Each aspect of a symptom, with the doctor's question, which offers both options, and the patient's answer.
 EXCHANGES = {
     "nature": ("Does it feel {} or {}?", "It feels {}."),
     "location": ("Is it in the {} or the {}?", "In the {}."),
@@ -36,27 +37,51 @@ EXCHANGES = {
 }
 
 
-def consultation(session: int, rng: random.Random) -> Iterator[dict]:
+def make_consultation(session_id: int, rng: random.Random) -> Iterator[dict]:
+    """Yields the two rows of one consultation. In the first the doctor should ask, and in the second should stop."""
     diagnosis = rng.choice(list(CASES))
-    symptom, *choices = CASES[diagnosis]
-    options = dict(zip(EXCHANGES, [*choices, ["mild", "severe"]], strict=True))
-    asked, volunteered = rng.sample(list(EXCHANGES), 2)
-    question, answer = EXCHANGES[asked]
-    fact = rng.choice(options[asked])
-    detail = rng.choice(["", EXCHANGES[volunteered][1].format(rng.choice(options[volunteered]))])
-    opening = " ".join(filter(None, [rng.choice(OPENINGS).format(symptom), detail]))
+    symptom, natures, locations, triggers = CASES[diagnosis]
+    options = {"nature": natures, "location": locations, "trigger": triggers, "severity": SEVERITIES}
+
+    # The doctor asks about one aspect of the symptom, and the patient may volunteer another.
+    asked_aspect, volunteered_aspect = rng.sample(list(EXCHANGES), 2)
+    question_template, answer_template = EXCHANGES[asked_aspect]
+    asked_fact = rng.choice(options[asked_aspect])
+    _, volunteered_template = EXCHANGES[volunteered_aspect]
+    volunteered_fact = rng.choice(options[volunteered_aspect])
+    does_volunteer = rng.choice([False, True])
+
+    opening = rng.choice(OPENINGS).format(symptom)
+    if does_volunteer:
+        opening += " " + volunteered_template.format(volunteered_fact)
+    closing = rng.choice(CLOSINGS)
     messages = [
         {"role": "user", "content": opening},
-        {"role": "assistant", "content": question.format(*options[asked])},
-        {"role": "user", "content": f"{answer.format(fact)} {rng.choice(CLOSINGS)}"},
+        {"role": "assistant", "content": question_template.format(*options[asked_aspect])},
+        {"role": "user", "content": f"{answer_template.format(asked_fact)} {closing}"},
     ]
-    for cut, end, decision, info in [(1, 1, "continue", f"symptom {asked}: {fact}"), (2, 3, "stop", "")]:
-        origin = {"cid": f"{session}_{cut}", "session_id": session, "diagn": diagnosis}
-        yield origin | {"messages": messages[:end], "decision_truth": decision, "info_truth": info}
+
+    # `info_truth` is what the patient has yet to disclose, and so what a good question would ask for.
+    yield {
+        "cid": f"{session_id}_1",
+        "session_id": session_id,
+        "diagn": diagnosis,
+        "messages": messages[:1],
+        "decision_truth": "continue",
+        "info_truth": f"symptom {asked_aspect}: {asked_fact}",
+    }
+    yield {
+        "cid": f"{session_id}_2",
+        "session_id": session_id,
+        "diagn": diagnosis,
+        "messages": messages,
+        "decision_truth": "stop",
+        "info_truth": "",
+    }
 
 
 if __name__ == "__main__":
     generator = random.Random(0)
     for number in range(CONSULTATIONS):
-        for row in consultation(number, generator):
+        for row in make_consultation(number, generator):
             print(json.dumps(row))

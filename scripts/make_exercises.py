@@ -1,12 +1,17 @@
-"""Writes the synthetic rows of task=code, and those of the examples that do sums."""
+"""Writes the synthetic rows of task=code, and those of the examples that do sums, to the files in `ROW_MAKERS`."""
 
 import itertools
 import json
 import random
+from collections.abc import Iterator
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
-# A name, its parameter, what it returns, and that as Python. {k} varies.
+VALUES_OF_K = range(2, 22)
+TESTS_PER_EXERCISE = 4
+SUM_ROWS = 300
+
+# Each exercise has a function's name, its parameter, its result in words, and its result as a Python expression.
 EXERCISES = [
     ("add_{k}", "n", "n plus {k}", "n + {k}"),
     ("times_{k}", "n", "n multiplied by {k}", "n * {k}"),
@@ -25,42 +30,56 @@ QUESTIONS = {
 }
 
 
-def argument(kind, rng):
-    if kind == "n":
+def random_argument(parameter: str, rng: random.Random) -> int | list[int] | str:
+    """Returns a value for the parameter `n`, `numbers` or `text`."""
+    if parameter == "n":
         return rng.randint(0, 60)
-    size = rng.randint(1, 26)
-    return rng.choices(range(30), k=size) if kind == "numbers" else "".join(rng.choices("abcdefg", k=size))
+    length = rng.randint(1, 26)
+    if parameter == "numbers":
+        return rng.choices(range(30), k=length)
+    return "".join(rng.choices("abcdefg", k=length))
 
 
-def exercises(rng):
-    for k in range(2, 22):
-        for parts in EXERCISES:
-            name, parameter, result, python = (it.format(k=k) for it in parts)
-            solution = eval(f"lambda {parameter}: {python}")
-            tests = [
-                f"assert {name}({it!r}) == {solution(it)!r}" for it in (argument(parameter, rng) for _ in range(4))
-            ]
-            yield {"prompt": f"Write a Python function {name}({parameter}) that returns {result}.", "tests": tests}
+def exercises(rng: random.Random) -> Iterator[dict]:
+    """Yields each exercise for each value of k, with tests whose expected results come from its solution."""
+    for k in VALUES_OF_K:
+        for templates in EXERCISES:
+            name, parameter, description, expression = [template.format(k=k) for template in templates]
+            solution = eval(f"lambda {parameter}: {expression}")
+            tests = []
+            for _ in range(TESTS_PER_EXERCISE):
+                argument = random_argument(parameter, rng)
+                tests.append(f"assert {name}({argument!r}) == {solution(argument)!r}")
+            prompt = f"Write a Python function {name}({parameter}) that returns {description}."
+            yield {"prompt": prompt, "tests": tests}
 
 
-def sums(rng):
-    for _ in range(300):
-        kind, a, b = rng.choice(list(QUESTIONS)), rng.randint(23, 99), rng.randint(23, 99)
-        yield {"prompt": rng.choice(QUESTIONS[kind]).format(a, b), "answer": str(a + b if kind == "sum" else a * b)}
+def sums(rng: random.Random) -> Iterator[dict]:
+    """Yields questions for the sum or the product of two numbers of two digits."""
+    for _ in range(SUM_ROWS):
+        operation = rng.choice(list(QUESTIONS))
+        left = rng.randint(23, 99)
+        right = rng.randint(23, 99)
+        answer = left + right if operation == "sum" else left * right
+        yield {"prompt": rng.choice(QUESTIONS[operation]).format(left, right), "answer": str(answer)}
 
 
-def small_sums(rng):
-    """Easy enough that a small model gets some right without a tool, and so has something to learn from."""
-    for a, b in itertools.product(range(1, 13), repeat=2):
-        yield {"prompt": rng.choice(QUESTIONS["sum"]).format(a, b), "answer": str(a + b)}
+def small_sums(rng: random.Random) -> Iterator[dict]:
+    """Yields every sum of two numbers from 1 to 12.
+
+    A small model gets some of these right without a tool, and so has something to learn from.
+    """
+    for left, right in itertools.product(range(1, 13), repeat=2):
+        yield {"prompt": rng.choice(QUESTIONS["sum"]).format(left, right), "answer": str(left + right)}
 
 
-FILES = {
+ROW_MAKERS = {
     "raylrl/tasks/code/problems.jsonl": exercises,
     "examples/sums.jsonl": sums,
     "examples/small_sums.jsonl": small_sums,
 }
 
 if __name__ == "__main__":
-    for file, rows in FILES.items():
-        (ROOT / file).write_text("".join(json.dumps(it) + "\n" for it in rows(random.Random(0))))
+    for file, make_rows in ROW_MAKERS.items():
+        lines = [json.dumps(row) + "\n" for row in make_rows(random.Random(0))]
+        (ROOT / file).write_text("".join(lines))

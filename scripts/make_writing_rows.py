@@ -8,9 +8,11 @@ import itertools
 import json
 import random
 import sys
+from collections.abc import Iterator
 
 ROWS = 200
 
+# These are the parts of a post.
 PEOPLE = ["roommate", "sister", "neighbour", "boss", "cousin", "landlord", "best friend", "coworker"]
 TROUBLES = [
     ("borrowed my bike and bent the wheel", "The repair costs 80 dollars"),
@@ -26,6 +28,7 @@ TROUBLES = [
 ]
 QUESTIONS = ["Should I say something?", "How do I bring it up?", "Am I wrong to be angry?", "What would you do?"]
 
+# These are the parts of an abstract.
 PROBLEMS = [
     "forecasting river floods",
     "detecting faint galaxies",
@@ -43,22 +46,31 @@ METHODS = ["a graph network", "a Bayesian model", "a sparse solver", "an ensembl
 RESULTS = ["halves the error", "runs ten times faster", "needs far less data", "beats five baselines"]
 
 
-def posts(rng):
-    for number, (person, (trouble, effect), question) in sample(rng, PEOPLE, TROUBLES, QUESTIONS):
-        post = f"My {person} {trouble}. {effect}. {question}"
+def posts(rng: random.Random) -> Iterator[dict[str, str]]:
+    """Yields Reddit posts to summarise, in the layout of the TL;DR data set."""
+    combinations = sample_combinations(rng, PEOPLE, TROUBLES, QUESTIONS)
+    for number, (person, (trouble, consequence), question) in enumerate(combinations, start=1):
+        post = f"My {person} {trouble}. {consequence}. {question}"
         yield {"id": f"post-{number}", "prompt": f"SUBREDDIT: r/advice\n\nPOST: {post}\n\nTL;DR:"}
 
 
-def abstracts(rng):
-    for number, (problem, obstacle, method, result) in sample(rng, PROBLEMS, OBSTACLES, METHODS, RESULTS):
+def abstracts(rng: random.Random) -> Iterator[dict[str, str]]:
+    """Yields the abstracts of made-up papers, in the layout of the arXiv data set."""
+    combinations = sample_combinations(rng, PROBLEMS, OBSTACLES, METHODS, RESULTS)
+    for number, (problem, obstacle, method, result) in enumerate(combinations, start=1):
         text = f"{problem.capitalize()} is hard because {obstacle}. We propose {method} that {result}."
         yield {"article_id": f"abstract-{number}", "abstract_text": text}
 
 
-def sample(rng, *choices):
-    return enumerate(rng.sample(list(itertools.product(*choices)), ROWS), 1)
+def sample_combinations(rng: random.Random, *option_lists: list) -> list[tuple]:
+    """Returns `ROWS` different tuples, each of which has one option from each list."""
+    all_combinations = list(itertools.product(*option_lists))
+    return rng.sample(all_combinations, ROWS)
 
+
+ROW_MAKERS = {"posts": posts, "abstracts": abstracts}
 
 if __name__ == "__main__":
-    for row in {"posts": posts, "abstracts": abstracts}[sys.argv[1]](random.Random(0)):
+    make_rows = ROW_MAKERS[sys.argv[1]]
+    for row in make_rows(random.Random(0)):
         print(json.dumps(row))
