@@ -13,7 +13,7 @@ from typing import TypeVar
 from pydantic import PositiveInt, ValidationError
 
 from raylrl.commands.earlier_run import kept_settings
-from raylrl.commands.foreign_run import beyond, check_trusted
+from raylrl.commands.foreign_run import check_trusted, hazards_not_in
 from raylrl.commands.task_arguments import TaskArguments
 from raylrl.config.given import value_at
 from raylrl.config.infrastructure import ClusterSettings
@@ -74,7 +74,7 @@ def _with_what_the_run_keeps(
     hazards_before = hazards(settings.model_dump(), schema)
     kept_values = kept_settings(earlier.settings, settings, asked)
     settings = replace(task_arguments, asked=merge(kept_values, asked)).settings(settings.profile, command)
-    new_hazards = beyond(hazards(settings.model_dump(), schema), hazards_before)
+    new_hazards = hazards_not_in(hazards(settings.model_dump(), schema), hazards_before)
     check_trusted(earlier, new_hazards, asked)
     return settings
 

@@ -1,4 +1,8 @@
-"""`raylrl chat RUN`: talks to a run's result, under the template and the system prompt that it was trained with."""
+"""`raylrl chat RUN`: lets the user talk to the model that a run trained, in the terminal.
+
+The model gets the chat template and the system prompt that it was trained with. Those are recorded in its *export*,
+the folder that holds it as a Hugging Face model. Each line of standard input is one turn of the user's.
+"""
 
 import asyncio
 import json
@@ -23,61 +27,88 @@ MAX_TOKENS = 512
 
 
 def main(words: Sequence[str]) -> None:
-    """Each line of standard input is a turn. Further words are settings, with the model as `policy`."""
+    """Chats with the run or export that the first word names. Further words are settings, for the model `policy`."""
     if not words or "=" in words[0]:
         raise UsageError("Name a run or an export: raylrl chat RUN_DIR.")
-    folder = _export_in(absolute(words[0]))
-    trained = json.loads(Store(folder).read(EXPORT_MARKER))
-    own = [
-        f"path={folder}",
-        f"sampling.max_tokens={MAX_TOKENS}",
-        *["chat_template=none"] * trained.get("is_raw", False),
-    ]
-    own += [f"chat_template_kwargs={json.dumps(trained.get('chat_template_kwargs', {}))}"]
-    given = [
-        "task=prompts",
-        f"system_prompt={trained.get('system_prompt') or 'null'}",
-        *(f"models.policy.{it}" for it in own),
-    ]
-    job = load_job([*given, *words[1:]], cluster_gpus, "chat")
+    export_folder = _find_export(absolute(words[0]))
+    user_settings = words[1:]  # These come last, so that they override the export's.
+    job = load_job([*_settings_from_export(export_folder), *user_settings], cluster_gpus, command="chat")
+
     roles = job.serving_roles(["policy"])
     job = fit_to_gpus(job, roles)
-    say(f"Talking to {folder}. An empty line begins a new conversation, and Ctrl-D ends.")
+    say(f"Talking to {export_folder}. An empty line begins a new conversation, and Ctrl-D ends.")
     run_with_pools(job, roles, lambda pools: _talk(job, pools))
 
 
-def _export_in(place: str) -> str:
+def _find_export(place: str) -> str:
+    """Returns `place` if it is an export itself, or else the export of the only policy of the run in `place`."""
     store = Store(place)
     if store.has(EXPORT_MARKER):
         return place
-    names = sorted(it.partition("/")[0] for it in store.sizes("final") if it.endswith(f"/{EXPORT_MARKER}"))
-    if not names:
+
+    policy_names = []
+    for file in store.sizes("final"):  # A run exports each policy to final/POLICY/.
+        if file.endswith(f"/{EXPORT_MARKER}"):
+            policy_names.append(file.split("/")[0])
+    if not policy_names:
         raise UsageError(f"{place} holds no finished model. `raylrl export` makes one from a checkpoint.")
-    if len(names) > 1:
-        raise UsageError(f"This run has several policies. Name one, such as {join_path(place, 'final', names[0])}.")
-    return join_path(place, "final", names[0])
+    first_export = join_path(place, "final", min(policy_names))
+    if len(policy_names) > 1:
+        raise UsageError(f"This run has several policies. Name one, such as {first_export}.")
+    return first_export
+
+
+def _settings_from_export(export_folder: str) -> list[str]:
+    """Returns the `key=value` words that serve the exported model in the way in which it was trained."""
+    training_facts = json.loads(Store(export_folder).read(EXPORT_MARKER))
+    system_prompt = training_facts.get("system_prompt") or "null"
+    template_kwargs = training_facts.get("chat_template_kwargs", {})
+    words = [
+        "task=prompts",
+        f"system_prompt={system_prompt}",
+        f"models.policy.path={export_folder}",
+        f"models.policy.sampling.max_tokens={MAX_TOKENS}",
+    ]
+    if training_facts.get("is_raw", False):  # The model was trained on plain text.
+        words.append("models.policy.chat_template=none")
+    words.append(f"models.policy.chat_template_kwargs={json.dumps(template_kwargs)}")
+    return words
 
 
 async def _talk(job: Job, pools: PoolClient) -> None:
-    policy, last = EpisodeContext(job, pools, "chat").model("policy"), list[Reply]()
-    while line := await _next_line():
+    """Answers each line of standard input, until the input ends."""
+    policy = EpisodeContext(job, pools, "chat").model("policy")
+    last_reply: Reply | None = None
+    while line := await _read_line():
+        user_text = line.strip()
+        if not user_text:
+            last_reply = None
+            continue
         try:
-            if not (text := line.strip()):
-                last = []
-                continue
-            last = await (policy.continue_from(last[0], text) if last else policy.sample(text))
+            if last_reply is None:
+                replies = await policy.sample(user_text)
+            else:
+                replies = await policy.continue_from(last_reply, user_text)
         except PromptTooLong:
             say("The context is full. An empty line begins a new conversation.")
-        else:
-            print_results(map(printable, last[0].text.splitlines() or [""]))
+            continue
+        last_reply = replies[0]
+        reply_lines = last_reply.text.splitlines() or [""]
+        print_results(printable(reply_line) for reply_line in reply_lines)
 
 
-async def _next_line() -> str:
-    """From a daemon thread, as Ctrl-C would have to wait for one of asyncio's own."""
-    loop, line = asyncio.get_running_loop(), asyncio.Future[str]()
+async def _read_line() -> str:
+    """Returns the next line of standard input, or "" at its end.
+
+    A daemon thread reads the line. With one of asyncio's own threads, Ctrl-C would have to wait for the read to end.
+    """
+    loop = asyncio.get_running_loop()
+    line = asyncio.Future[str]()
+
+    def read() -> None:
+        loop.call_soon_threadsafe(line.set_result, sys.stdin.readline())
+
     if sys.stdin.isatty():
         print("> ", end="", file=sys.stderr, flush=True)
-    threading.Thread(
-        target=lambda: loop.call_soon_threadsafe(line.set_result, sys.stdin.readline()), daemon=True
-    ).start()
+    threading.Thread(target=read, daemon=True).start()
     return await line

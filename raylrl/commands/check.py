@@ -1,13 +1,14 @@
-"""`raylrl check`: what would fail, found before GPUs are paid for. It goes on after a fault, to list them all."""
+"""`raylrl check`: finds what would fail in a run, before any GPU is paid for.
 
-import math
-from collections.abc import Callable, Iterator, Sequence
+It prints a line for each topic, such as the rows, the storage or the judge. It goes on after a fault, so as to list
+them all, and skips only the topics that depend on a failed one. With `--smoke`, it also starts every role and trains.
+
+A *role* is one kind of process in a run, such as a policy's learner or a judge's engines. A *pool* is the replicas of
+one role. A *source* is the rows that one `data.*` setting names. A *job* is a task with its checked settings.
+"""
+
+from collections.abc import Iterator, Sequence
 from contextlib import AsyncExitStack, contextmanager
-from dataclasses import dataclass, field
-from functools import partial
-from pathlib import Path
-
-import yaml
 
 from raylrl.cluster.connection import is_attached, run_on_cluster
 from raylrl.cluster.nodes import free_room, inventory
@@ -15,20 +16,16 @@ from raylrl.cluster.placement import check_fit, shortfall
 from raylrl.cluster.resources import Resources, pool_resources, run_resources, total_gpus
 from raylrl.cluster.waiting import gather_or_cancel
 from raylrl.commands.arguments import CheckOptions
+from raylrl.commands.check_plan import show_and_apply_plan, show_memory
 from raylrl.commands.smoke import smoke
 from raylrl.config.data import TRAIN
 from raylrl.config.infrastructure import RolloutSettings
-from raylrl.config.overrides import Tree, merge
 from raylrl.console import print_results
 from raylrl.data.items import Item
 from raylrl.data.order import Mixture
 from raylrl.errors import RunError, UsageError
 from raylrl.rollout.rollouts import Rollouts
-from raylrl.rows.sources import read_sources
-from raylrl.sizing.fitting import plan_for
-from raylrl.sizing.memory import estimate, peak_on_cpus_gb
-from raylrl.sizing.step_time import StepTime, rounded
-from raylrl.store.folder import storable
+from raylrl.rows.sources import Source, read_sources
 from raylrl.store.output import Output
 from raylrl.store.run import Run
 from raylrl.tasks.job import Job
@@ -39,62 +36,31 @@ from raylrl.training.preflight import check_columns, check_custom_functions, che
 from raylrl.training.warmup import sft_batches
 
 
-def planned(job: Job, options: CheckOptions, show: Callable[[str], None], rows: int = 0) -> Job:
-    cluster = job.settings.cluster
-    if not (plan := plan_for(job)):
-        show("no role is on a GPU")
-        return job
-    show("\n".join(plan.table()))
-    settings = job.settings
-    trained = rows * (1 - settings.data.eval_fraction if settings.eval.every and not settings.data.eval else 1)
-    steps = settings.steps or math.ceil((settings.epochs or 1) * trained / settings.batch.prompts)
-    if plan.step and steps:
-        show(_duration(steps, plan.step, plan.gpus_used))
-    if cluster.gpu_memory_gb and not options.is_for_elsewhere(cluster):
-        plan.check_against_found_gpus()
-    if cluster.gpus or options.plan:
-        file = Path(options.plan or f"{job.spec.code.name}-{cluster.gpus}gpu.yaml").expanduser()
-        chosen = merge(job.asked, {"profile": job.settings.profile}, plan.changes)
-        _write(file, storable(job, chosen), plan.gpus)
-        show(f"to keep these sizes, run `raylrl run config={file}`")
-    return job.changed(plan.changes)
+def main(job: Job, options: CheckOptions) -> None:
+    """Checks each topic in turn. At the end it raises one error that lists every fault, if there was any."""
+    checks = Checks(job, options)
+    checks.check_credentials()
+    checks.check_rows()
+    checks.check_storage()
+    checks.check_models()
+    if checks.resources:  # Without these, the models failed their check, and no later topic can be checked.
+        checks.check_warmup()
+        checks.check_plan_and_memory()
+        checks.check_on_cluster()
+    checks.findings.raise_if_any_fault()
 
 
-def _duration(steps: int, step: StepTime, gpus: int) -> str:
-    least_hours, most_hours = steps * step.least_s / 3600, steps * step.most_s / 3600
-    return (
-        f"about {steps} steps would take {rounded(least_hours)} to {rounded(most_hours)} hours, "
-        f"or {rounded(least_hours * gpus)} to {rounded(most_hours * gpus)} GPU-hours"
-    )
-
-
-def report_memory(job: Job, show: Callable[[str], None]) -> None:
-    for it in estimate(job):
-        parts = ", ".join(f"{name} {gb:.1f}" for name, gb in it.parts.items() if gb >= 0.05)
-        show(f"{it.role}, about {it.gb:.1f} GB {'on each GPU' if it.gpus else 'in each process'} ({parts})")
-    if gb := peak_on_cpus_gb(job):
-        show(f"the roles on CPUs, about {gb:.1f} GB together")
-
-
-def _write(file: Path, settings: Tree, gpus: int) -> None:
-    settings.get("cluster", {}).pop("gpus", None)  # The sizes now say how many, and the real nodes can be asked.
-    text = f"# For {gpus} GPUs, by an estimate of each role's memory.\n"
-    text += yaml.safe_dump(settings, sort_keys=False, allow_unicode=True)
-    try:
-        if file.exists() and file.read_text("utf-8") != text:
-            raise UsageError(f"{file} exists, and holds other settings. Name another file in plan=FILE.")
-        file.write_text(text, "utf-8")
-    except (OSError, UnicodeDecodeError) as error:
-        raise UsageError(f"Cannot write {file}: {getattr(error, 'strerror', error)}.") from None
-
-
-@dataclass
 class Findings:
-    faults: dict[str, RunError] = field(default_factory=dict)
-    _topic: str = ""
+    """Prints what is found about each topic, and remembers the faults."""
+
+    def __init__(self) -> None:
+        self.faults: dict[str, RunError] = {}
+        """The error of each topic that has failed."""
+        self._topic = ""
 
     @contextmanager
     def about(self, topic: str) -> Iterator[None]:
+        """Makes `topic` the current one. A RunError ends only this `with` block, and is recorded as its fault."""
         self._topic = topic
         try:
             yield
@@ -103,122 +69,203 @@ class Findings:
             print_results([f"FAULT {topic}: {error}"])
 
     def passed(self, text: str) -> None:
+        """Prints what was shown to work in the current topic."""
         print_results([f"ok    {self._topic}: {text}"])
 
     def untried(self, text: str) -> None:
+        """Prints why the current topic could not be tried."""
         print_results([f"-     {self._topic}: {text}"])
 
-
-def main(job: Job, options: CheckOptions) -> None:
-    items: Sequence[Item] = []
-    found, resources, output = Findings(), list[Resources](), None
-    with found.about("credentials"):
-        found.passed(f"each of {len(job.api_keys())} key variables is set")
-    with found.about("rows"):
-        check_columns(job, *(sources := read_sources(job)))
-        train = {it.key: it.items for it in sources if it.key.startswith(TRAIN)}
-        items = Mixture(train, dict.fromkeys(train, 1))
-        found.passed("; ".join(f"{len(it.items)} in {it.name}, and {it.skipped} skipped" for it in sources))
-    with found.about("storage"):
-        output = Output(job.settings, job.spec.code.name, may_resume=True)
-        if items:
-            (run := Run(job, output, {it.key: it.digest for it in sources})).find_checkpoint()
-        found.passed(
-            f"{output.destination} can be written" + (f", and a run starts from {run.resume_point()}" if items else "")
-        )
-    if "credentials" not in found.faults:
-        with found.about("models"):
-            check_custom_functions(job)
-            check_run_models(job)
-            resources = run_resources(job)
-            found.passed("each one's config and tokenizer load")
-    if resources and items and not any(it.raw_rows for it in sources):
-        with found.about("warm-up"):
-            if steps := sft_batches(job, items):
-                found.passed(f"its demonstrations give {len(steps)} steps")
-    if resources:
-        with found.about("plan"):
-            job = planned(job, options, found.passed, len(items))
-            resources = run_resources(job)
-        if "plan" in found.faults:  # Without their sizes, roles on GPUs have nothing to place.
-            resources = [it for it in resources if not it.gpus]
-        else:
-            with found.about("memory"):
-                report_memory(job, found.passed)
-        with found.about("placement"):  # For a machine of our own, this is where it is refused.
-            elsewhere = options.is_for_elsewhere(job.settings.cluster)
-            work = partial(_on_cluster, job, options, found, items, resources, output)
-            run_on_cluster(work, job.settings, [] if elsewhere or is_attached() else resources)
-    if found.faults:
-        kind = UsageError if all(isinstance(it, UsageError) for it in found.faults.values()) else RunError
-        raise kind("\n".join(f"{topic}: {error}" for topic, error in found.faults.items()))
+    def raise_if_any_fault(self) -> None:
+        """Raises an error that lists the faults. It is a UsageError only if all lie in the user's settings or rows."""
+        if not self.faults:
+            return
+        message = "\n".join(f"{topic}: {error}" for topic, error in self.faults.items())
+        if all(isinstance(error, UsageError) for error in self.faults.values()):
+            raise UsageError(message)
+        raise RunError(message)
 
 
-async def _on_cluster(
-    job: Job,
-    options: CheckOptions,
-    found: Findings,
-    items: Sequence[Item],
-    resources: list[Resources],
-    output: Output | None,
-) -> None:
-    settings, nodes = job.settings, inventory()
-    with found.about("placement"):
-        if "plan" in found.faults:
-            check_fit(resources, nodes, settings)
-            found.untried("the roles on GPUs have no plan")
-        elif options.is_for_elsewhere(settings.cluster):
-            found.untried(f"the plan claims {total_gpus(resources):g} GPUs, on a cluster other than this")
-        elif check_fit(resources, nodes, settings):
-            found.passed(f"there is room for {'; '.join(str(it) for it in resources if it.count)}")
-        else:
-            found.untried("the nodes that are known have no room, so a run will wait for others")
-    if not options.smoke or found.faults:
-        job = job.changed({"rollout": RolloutSettings()})  # On the driver's node, where they need no other.
+class Checks:
+    """The steps of the command, with what each one finds out for the later ones."""
 
-    async with AsyncExitStack() as stack:
-        rollouts = await stack.enter_async_context(Rollouts(job, job.roles))
-        policies = [await stack.enter_async_context(Policy(it, rollouts)) for it in job.task.policies if options.smoke]
-        if options.smoke and not found.faults:
-            with found.about("start"):
-                await rollouts.place(resources, {it.name: it.learner.place for it in policies})
-                await gather_or_cancel([rollouts.start_all(), *(policy.start() for policy in policies)])
-                found.passed("every role has loaded")
-        is_up = options.smoke and not found.faults
-        if output:
-            with found.about("storage"):
-                await output.check_seen_by_all_nodes()
-                found.passed("every node that is up can read it and write to it")
-        await _try_services(job, rollouts, found, items, is_up)
-        for policy in policies if is_up else []:
-            with found.about("smoke"):
-                async for line in smoke(job, policy, rollouts, items):
-                    found.passed(line)
+    def __init__(self, job: Job, options: CheckOptions) -> None:
+        self.job = job
+        self.options = options
+        self.findings = Findings()
+        self.sources: Sequence[Source] = []
+        self.train_items: Sequence[Item] = []
+        """The training rows. This stays empty if the rows fail their check."""
+        self.output: Output | None = None
+        """Where the run would be stored. This stays None if that place is refused."""
+        self.resources: list[Resources] = []
+        """The CPUs and GPUs that each role would ask for. This stays empty unless the models pass their check."""
 
+    def check_credentials(self) -> None:
+        """Checks that each environment variable that should hold an API key is set."""
+        with self.findings.about("credentials"):
+            api_keys = self.job.api_keys()
+            self.findings.passed(f"each of {len(api_keys)} key variables is set")
 
-async def _try_services(job: Job, rollouts: Rollouts, found: Findings, items: Sequence[Item], is_up: bool) -> None:
-    """Tries the judges and the sandbox. Unless every role `is_up`, only those that cost no GPU and no new node."""
-    settings, task = job.settings, job.task
-    for name in job.roles.frozen_models:
-        target = settings.target_of(name)
-        if name != "judge" and not settings.models[target].url:
-            continue
-        with found.about(name):
-            if is_up and target in task.policies:
-                found.untried("it is the policy")
-            elif not (is_up or settings.models[target].url or _is_free(target, job)):
-                found.untried("it would need a GPU or a node, which `check --smoke` takes")
+    def check_rows(self) -> None:
+        """Reads and validates every source, and checks that the rows have the columns that the task reads."""
+        with self.findings.about("rows"):
+            self.sources = read_sources(self.job)
+            check_columns(self.job, *self.sources)
+            items_by_source = {source.key: source.items for source in self.sources if source.key.startswith(TRAIN)}
+            equal_weights = dict.fromkeys(items_by_source, 1.0)
+            self.train_items = Mixture(items_by_source, equal_weights)
+            counts = [f"{len(source.items)} in {source.name}, and {source.skipped} skipped" for source in self.sources]
+            self.findings.passed("; ".join(counts))
+
+    def check_storage(self) -> None:
+        """Checks that the output can be written, and that any run that is already there can be resumed."""
+        with self.findings.about("storage"):
+            self.output = Output(self.job.settings, self.job.spec.code.name, may_resume=True)
+            finding = f"{self.output.destination} can be written"
+            if self.train_items:  # Whether a run can be resumed depends on its rows being the same.
+                row_digests = {source.key: source.digest for source in self.sources}
+                run = Run(self.job, self.output, row_digests)
+                run.find_checkpoint()
+                finding += f", and a run starts from {run.resume_point()}"
+            self.findings.passed(finding)
+
+    def check_models(self) -> None:
+        """Checks the user's own functions and each model's files. No weights are loaded."""
+        if "credentials" in self.findings.faults:
+            return
+        with self.findings.about("models"):
+            check_custom_functions(self.job)
+            check_run_models(self.job)
+            self.resources = run_resources(self.job)
+            self.findings.passed("each one's config and tokenizer load")
+
+    def check_warmup(self) -> None:
+        """Builds the batches of the supervised warm-up, if the run has one. Raw rows have no demonstrations yet."""
+        has_raw_rows = any(source.raw_rows for source in self.sources)
+        if not self.train_items or has_raw_rows:
+            return
+        with self.findings.about("warm-up"):
+            batches = sft_batches(self.job, self.train_items)
+            if batches:
+                self.findings.passed(f"its demonstrations give {len(batches)} steps")
+
+    def check_plan_and_memory(self) -> None:
+        """Chooses the sizes of the roles on GPUs, and then shows each role's memory at those sizes."""
+        with self.findings.about("plan"):
+            row_count = len(self.train_items)
+            self.job = show_and_apply_plan(self.job, self.options, row_count, show=self.findings.passed)
+            self.resources = run_resources(self.job)
+        if "plan" in self.findings.faults:
+            # The roles on GPUs have no sizes, so only the others can be placed.
+            self.resources = [role for role in self.resources if not role.gpus]
+            return
+        with self.findings.about("memory"):
+            show_memory(self.job, show=self.findings.passed)
+
+    def check_on_cluster(self) -> None:
+        """Connects to Ray, or starts it, and checks everything that needs it."""
+        with self.findings.about("placement"):
+            # Before `run_on_cluster` starts Ray on this machine, it raises if `resources` could never fit here.
+            would_run_on_this_machine = not self._is_for_another_cluster() and not is_attached()
+            resources = self.resources if would_run_on_this_machine else []
+            run_on_cluster(self._check_with_ray, self.job.settings, resources)
+
+    def _is_for_another_cluster(self) -> bool:
+        """Returns whether the settings only describe the GPUs, which need not be here."""
+        return self.options.is_for_elsewhere(self.job.settings.cluster)
+
+    async def _check_with_ray(self) -> None:
+        self._check_placement()
+        should_start_all = self.options.smoke and not self.findings.faults
+        if not should_start_all:
+            # By default the rollout workers are on the driver's node, so the trials below need no other node.
+            self.job = self.job.changed({"rollout": RolloutSettings()})
+
+        async with AsyncExitStack() as stack:
+            rollouts = await stack.enter_async_context(Rollouts(self.job, self.job.roles))
+            policies = []
+            if self.options.smoke:
+                for name in self.job.task.policies:
+                    policies.append(await stack.enter_async_context(Policy(name, rollouts)))
+            if should_start_all:
+                await self._start_all_roles(rollouts, policies)
+            all_roles_are_up = should_start_all and not self.findings.faults
+
+            await self._check_storage_from_every_node()
+            await self._try_judges_and_remote_models(rollouts, all_roles_are_up)
+            await self._try_sandbox(rollouts, all_roles_are_up)
+            if all_roles_are_up:
+                await self._try_training(rollouts, policies)
+
+    def _check_placement(self) -> None:
+        """Checks that the cluster's nodes have room for the roles. `check_fit` raises if they never will."""
+        nodes = inventory()
+        with self.findings.about("placement"):
+            if "plan" in self.findings.faults:
+                check_fit(self.resources, nodes, self.job.settings)
+                self.findings.untried("the roles on GPUs have no plan")
+            elif self._is_for_another_cluster():
+                gpus = total_gpus(self.resources)
+                self.findings.untried(f"the plan claims {gpus:g} GPUs, on a cluster other than this")
+            elif check_fit(self.resources, nodes, self.job.settings):
+                placed_roles = [str(role) for role in self.resources if role.count]
+                self.findings.passed(f"there is room for {'; '.join(placed_roles)}")
             else:
-                found.passed(await try_model(job, name, rollouts, items))
-    if job.roles.uses_sandbox:
-        with found.about("sandbox"):
-            if is_up or _is_free(SANDBOX, job):
-                await rollouts.start(SANDBOX)
-                found.passed("it ran a trial program" + (" unconfined" if settings.sandbox.unconfined else ""))
+                self.findings.untried("the nodes that are known have no room, so a run will wait for others")
+
+    async def _start_all_roles(self, rollouts: Rollouts, policies: list[Policy]) -> None:
+        with self.findings.about("start"):
+            place_learner_by_policy = {policy.name: policy.learner.place for policy in policies}
+            await rollouts.place(self.resources, place_learner_by_policy)
+            policy_starts = [policy.start() for policy in policies]
+            await gather_or_cancel([rollouts.start_all(), *policy_starts])
+            self.findings.passed("every role has loaded")
+
+    async def _check_storage_from_every_node(self) -> None:
+        if not self.output:
+            return
+        with self.findings.about("storage"):
+            await self.output.check_seen_by_all_nodes()
+            self.findings.passed("every node that is up can read it and write to it")
+
+    async def _try_judges_and_remote_models(self, rollouts: Rollouts, all_roles_are_up: bool) -> None:
+        """Calls the judge, and each model behind a URL. Unless all roles are up, none may cost a GPU or a new node."""
+        settings = self.job.settings
+        for name in self.job.roles.frozen_models:
+            serving_model = settings.target_of(name)  # This differs from `name` if `name` is an alias.
+            is_remote = bool(settings.models[serving_model].url)
+            if name != "judge" and not is_remote:
+                continue
+            with self.findings.about(name):
+                if all_roles_are_up and serving_model in self.job.task.policies:
+                    self.findings.untried("it is the policy")
+                elif all_roles_are_up or is_remote or self._starts_at_no_cost(serving_model):
+                    finding = await try_model(self.job, name, rollouts, self.train_items)
+                    self.findings.passed(finding)
+                else:
+                    self.findings.untried("it would need a GPU or a node, which `check --smoke` takes")
+
+    async def _try_sandbox(self, rollouts: Rollouts, all_roles_are_up: bool) -> None:
+        if not self.job.roles.uses_sandbox:
+            return
+        with self.findings.about("sandbox"):
+            if all_roles_are_up or self._starts_at_no_cost(SANDBOX):
+                await rollouts.start(SANDBOX)  # A sandbox runs a trial program as it starts.
+                manner = " unconfined" if self.job.settings.sandbox.unconfined else ""
+                self.findings.passed(f"it ran a trial program{manner}")
             else:
-                found.untried("it would need a node, which `check --smoke` takes")
+                self.findings.untried("it would need a node, which `check --smoke` takes")
 
+    def _starts_at_no_cost(self, pool_name: str) -> bool:
+        """Returns whether the pool is no policy's, needs no GPU, and fits on the nodes that are already up."""
+        required = pool_resources(self.job.settings, pool_name)
+        if pool_name in self.job.task.policies or required.gpus:
+            return False
+        return not shortfall([required], free_room())
 
-def _is_free(pool: str, job: Job) -> bool:
-    required = pool_resources(job.settings, pool)
-    return pool not in job.task.policies and not required.gpus and not shortfall([required], free_room())
+    async def _try_training(self, rollouts: Rollouts, policies: list[Policy]) -> None:
+        for policy in policies:
+            with self.findings.about("smoke"):
+                async for finding in smoke(self.job, policy, rollouts, self.train_items):
+                    self.findings.passed(finding)

@@ -1,4 +1,8 @@
-"""`raylrl eval`: a model's metrics on the held-out rows, without training."""
+"""`raylrl eval`: prints a model's metrics on the evaluation rows, without training it.
+
+With `output=FOLDER`, it also stores the metrics and the samples as a run does, for `raylrl view` and `raylrl compare`.
+A *source* is the rows that one `data.*` setting names. An *episode* is all the replies that one row produced.
+"""
 
 from contextlib import ExitStack
 
@@ -27,78 +31,109 @@ from raylrl.training.evaluation import evaluate
 from raylrl.training.preflight import check_models
 from raylrl.training.reward_model import say_if_untrained
 
+Metrics = dict[str, float | None]
+
 
 def main(job: Job) -> None:
+    """Evaluates the job's policies, and prints the metrics as one line of JSON."""
     if not job.roles.runs_rollouts:
         raise UsageError(
             f"eval samples replies, and algo={job.settings.algo} has none. A run with steps=0 gives its loss."
         )
-    output = Output(job.settings, job.spec.code.name) if job.settings.output else None
-    job = _with_starts(job.with_verdict_cache_in(output.local_folder) if output else job)
-    keys = source_keys(job, EVAL if job.settings.data.eval else TRAIN)
-    sources = [read_source(job, it, measure=check_length) for it in keys]
+    output = None
+    if job.settings.output:
+        output = Output(job.settings, job.spec.code.name)
+        job = job.with_verdict_cache_in(output.local_folder)
+    job = _with_start_models(job)
+
+    rows_setting = EVAL if job.settings.data.eval else TRAIN
+    sources = [read_source(job, key, measure=check_length) for key in source_keys(job, rows_setting)]
+
     roles = job.serving_roles()
     check_models(job, roles)
     job = fit_to_gpus(job, roles)
-    settings, resources = job.settings, job_resources(job, roles)
-    say_if_untrained(job)
+    resources = job_resources(job, roles)
+    say_if_untrained(job)  # This concerns the task's reward model, which only a run trains.
+
     with ExitStack() as stack:
         if output:
-            stack.enter_context(output.mirrored())
-            stack.enter_context(publishing(output))
-        metrics, episodes = run_on_cluster(lambda: _evaluate(job, sources, resources), settings, resources)
+            stack.enter_context(output.mirrored())  # A bucket follows the local folder.
+            stack.enter_context(publishing(output))  # So do report.html and Weights & Biases.
+        metrics, episodes = run_on_cluster(lambda: _evaluate(job, sources, resources), job.settings, resources)
         if output:
-            folder = RunFolder(output.local_folder)
-            counts = {"rows_eval": len(episodes), "rows_skipped": sum(source.skipped for source in sources)}
-            folder.write_settings(settings, counts, job.asked, source_types(job))
-            folder.add_metrics({"step": 0, **metrics})
-            folder.add_samples(0, episodes, "eval")
-            folder.write_backlog()
+            _save_results(job, output, sources, metrics, episodes)
     if metrics["eval/reward"] is None:
         raise RunError("The evaluation gave no reward.")
     print_results([json_line(metrics)])
 
 
-def _with_starts(job: Job) -> Job:
-    """With no training, NAME@start is the model that NAME was trained from."""
-    for name in filter(job.settings.uses_start_model, job.task.policies):
-        if start := start_of(job.settings.models[name]):
-            job = job.with_model(name + START, **start)
-            say(f"{name}{START} is {start['path']}, from which {name} was trained.")
+def _with_start_models(job: Job) -> Job:
+    """Returns the job with each model NAME@start set to the model that the policy NAME was trained from.
+
+    In a run, NAME@start is a frozen copy of the policy as it was when RL began. Nothing is trained here, so that copy
+    would be the policy itself.
+    """
+    for name in job.task.policies:
+        if not job.settings.uses_start_model(name):
+            continue
+        start_settings = start_of(job.settings.models[name])  # Only a model that raylrl exported records its start.
+        if start_settings:
+            job = job.with_model(name + START, **start_settings)
+            say(f"{name}{START} is {start_settings['path']}, from which {name} was trained.")
         else:
             say(f"{name}{START} is {name} itself. To compare it with another model, set models.{name}{START}.path.")
     return job
 
 
+async def _evaluate(job: Job, sources: list[Source], resources: list[Resources]) -> tuple[Metrics, list[Episode]]:
+    """Prepares any raw rows, loads the models, and runs the task on each row. Ray must be connected."""
+    with Progress() as progress:
+        async with Rollouts(job) as rollouts:
+            prepared_sources = []
+            for source in sources:
+                prepared_sources.append(await prepared(job, rollouts, source, progress))
+            items = rows_for(job, prepared_sources)
+
+            await rollouts.place(resources)
+            progress.phase("Loading models")
+            await rollouts.start_all()
+            with rollouts.scaling:  # Replicas are added and removed with the load.
+                return await evaluate(job, rollouts, items, progress)
+
+
 def rows_for(job: Job, sources: list[Source]) -> list[Item]:
-    """The sets of data.eval, or else the held-out rows of data.train that no policy has been trained on."""
-    ancestors = exported_ancestors(job)
+    """Returns the rows of `data.eval`, or else the held-out rows of `data.train` that no policy was trained on."""
+    ancestors = exported_ancestors(job)  # These are the earlier runs that exported the policies' models.
     if job.settings.data.eval:
         parts = [Part.whole(source) for source in sources]
         say_if_trained_on(parts, ancestors)
         return rows_to_evaluate(job, parts)
-    fractions = [ancestor.split["fraction"] for ancestor in ancestors if ancestor.split["fraction"]]
-    rule = inherited_rule(ancestors, fractions[0] if fractions else job.settings.data.eval_fraction)
-    parts = held_out(job, sources, rule).evaluated
+
+    # The rows are split as the ancestors split them, so that the same ones are held out.
+    eval_fraction = job.settings.data.eval_fraction
+    for ancestor in ancestors:
+        if ancestor.split["fraction"]:
+            eval_fraction = ancestor.split["fraction"]
+            break
+    split_rule = inherited_rule(ancestors, eval_fraction)
+    parts = held_out(job, sources, split_rule).evaluated  # Each part has the held-out rows of one source.
     if not any(parts):
         raise UsageError(f"No row of {sources[-1].name} is held out. To evaluate on it, name it in data.eval.")
+
     advice = "Name the rows to evaluate on in data.eval."
     for ancestor in ancestors:
-        trained = ancestor.trained(job, sources)
-        if trained is None:
+        trained_rows = ancestor.trained(job, sources)
+        if trained_rows is None:
             raise UsageError(f"The run of {ancestor.name} held out no rows, and may have trained on these. {advice}")
-        parts = without_trained(parts, trained, ancestor.name, advice)
+        parts = without_trained(parts, trained_rows, ancestor.name, advice)
     return rows_to_evaluate(job, parts)
 
 
-async def _evaluate(
-    job: Job, sources: list[Source], resources: list[Resources]
-) -> tuple[dict[str, float | None], list[Episode]]:
-    with Progress() as progress:
-        async with Rollouts(job) as rollouts:
-            items = rows_for(job, [await prepared(job, rollouts, source, progress) for source in sources])
-            await rollouts.place(resources)
-            progress.phase("Loading models")
-            await rollouts.start_all()
-            with rollouts.scaling:
-                return await evaluate(job, rollouts, items, progress)
+def _save_results(job: Job, output: Output, sources: list[Source], metrics: Metrics, episodes: list[Episode]) -> None:
+    """Writes the output folder like that of a run which was evaluated at step 0, and never trained."""
+    folder = RunFolder(output.local_folder)
+    row_counts = {"rows_eval": len(episodes), "rows_skipped": sum(source.skipped for source in sources)}
+    folder.write_settings(job.settings, metadata=row_counts, asked=job.asked, sources=source_types(job))
+    folder.add_metrics({"step": 0, **metrics})
+    folder.add_samples(0, episodes, "eval")
+    folder.write_backlog()  # This makes any write that is still waiting, and raises if one fails.

@@ -1,7 +1,11 @@
-"""`raylrl export RUN_DIR step=N`: standard models from a checkpoint, with no cluster."""
+"""`raylrl export RUN_DIR step=N`: saves each policy in a run's checkpoint as a Hugging Face model or adapter.
+
+A checkpoint holds only the trained weights, split among the files of the learner's workers. This command joins them,
+and takes everything else from the policy's *base*, the model that its training began with. It needs no cluster.
+"""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from raylrl.config.models import ModelSettings
@@ -20,76 +24,118 @@ from raylrl.store.saved_run import SavedRun
 from raylrl.store.trust import hazards, refusal
 
 OPTIONS = ("step", "output")
-SHAPES_AN_EXPORT = set(names_with(Trait.SHAPES_EXPORTS, ModelSettings))
+SETTINGS_OF_AN_EXPORT = set(names_with(Trait.SHAPES_EXPORTS, ModelSettings))
+"""The names of the model settings that affect what is exported."""
 
 
 def main(words: Sequence[str]) -> None:
-    """Prints each model's folder."""
-    if not words or words[0].partition("=")[0] in OPTIONS:
-        raise UsageError("Name a run: raylrl export RUN_DIR step=N, where N may be best or last.")
-    run, options = absolute(words[0]), split_words(words[1:])
-    if unknown := next((it for it in options if it not in OPTIONS), None):
-        raise UsageError(f"export takes no {unknown}. {did_you_mean(unknown, OPTIONS)}")
-    checkpoints = CheckpointStore(run)
-    name = checkpoints.name_for(options.get("step", "last"))
-    output = absolute(options["output"]) if options.get("output") else join_path(run, "exports", name)
+    """Exports the checkpoint that `words` name, and prints the folder of each policy's model."""
+    run_folder, options = _parse_words(words)
+    checkpoints = CheckpointStore(run_folder)
+    checkpoint_name = checkpoints.name_for(options.get("step", "last"))
+    user_chose_output = bool(options.get("output"))
+    output = absolute(options["output"]) if user_chose_output else join_path(run_folder, "exports", checkpoint_name)
+
     try:
-        checkpoint = checkpoints.open(name)
-        policies = checkpoint.policies
-        if taken := next((it for it in policies if options.get("output") and Store(output).sizes(it)), None):
-            raise UsageError(f"{join_path(output, taken)} already exists. Choose another output.")
-        for policy in policies:
-            _check(run, checkpoint, policy)
-        say(f"Exporting checkpoint {name}.")
-        for policy in policies:
-            _export(run, checkpoint, policy, join_path(output, policy))
-            print_results([join_path(output, policy)])
+        checkpoint = checkpoints.open(checkpoint_name)
+        if user_chose_output:  # In the run's own `exports` folder, an earlier export is simply replaced.
+            _check_nothing_is_overwritten(output, checkpoint.policies)
+        for policy_name in checkpoint.policies:
+            _check_policy(run_folder, checkpoint, policy_name)
+
+        say(f"Exporting checkpoint {checkpoint_name}.")
+        for policy_name in checkpoint.policies:
+            destination = join_path(output, policy_name)
+            _export_policy(run_folder, checkpoint, policy_name, destination)
+            print_results([destination])
     except DamagedCheckpoint as error:
-        raise UsageError(f"Checkpoint {name} is damaged: {error}. Choose another step.") from None
+        raise UsageError(f"Checkpoint {checkpoint_name} is damaged: {error}. Choose another step.") from None
 
 
-def _settings_of(checkpoint: Checkpoint, name: str) -> ModelSettings:
-    stored = checkpoint.settings["models"][name]
-    return ModelSettings.model_validate({key: stored[key] for key in SHAPES_AN_EXPORT & stored.keys()})
+def _parse_words(words: Sequence[str]) -> tuple[str, dict[str, str]]:
+    """Returns the run's folder, which the first word names, and the `key=value` options after it."""
+    if not words or words[0].split("=")[0] in OPTIONS:
+        raise UsageError("Name a run: raylrl export RUN_DIR step=N, where N may be best or last.")
+    run_folder = absolute(words[0])
+    options = split_words(words[1:])
+    for key in options:
+        if key not in OPTIONS:
+            raise UsageError(f"export takes no {key}. {did_you_mean(key, OPTIONS)}")
+    return run_folder, options
 
 
-def _check(run: str, checkpoint: Checkpoint, name: str) -> None:
-    """Raises unless the policy's base is as it was in training, and the checkpoint leads nowhere that it should not."""
-    if name != Path(name).name or name.startswith("."):  # It becomes a folder's name, in place of an earlier folder.
-        raise DamagedCheckpoint(f'"{name}" cannot be the name of a policy')
-    settings = _settings_of(checkpoint, name)
-    tree = {"models": {name: settings.model_dump()}}
-    check_nothing_is_masked(tree, Settings)
-    if (found := hazards(tree)) and not SavedRun.open(run).command().is_trusted:
-        raise refusal(run, found)
-    check_model_is_unchanged(name, settings, checkpoint.inputs)
+def _check_nothing_is_overwritten(output: str, policy_names: Iterable[str]) -> None:
+    for policy_name in policy_names:
+        existing_files = Store(output).sizes(policy_name)
+        if existing_files:
+            raise UsageError(f"{join_path(output, policy_name)} already exists. Choose another output.")
 
 
-def _export(run: str, checkpoint: Checkpoint, name: str, destination: str) -> None:
+def _check_policy(run_folder: str, checkpoint: Checkpoint, policy_name: str) -> None:
+    """Raises unless the policy's name and settings are safe to use, and its base is as it was in training.
+
+    Someone else may have written the checkpoint.
+    """
+    # The name becomes that of a folder, which replaces any folder that is there. So it must not be a path.
+    if policy_name != Path(policy_name).name or policy_name.startswith("."):
+        raise DamagedCheckpoint(f'"{policy_name}" cannot be the name of a policy')
+
+    model_settings = _model_settings(checkpoint, policy_name)
+    settings_tree = {"models": {policy_name: model_settings.model_dump()}}
+    check_nothing_is_masked(settings_tree, Settings)  # A run stores its secrets masked, and they are no use like that.
+    hazardous_settings = hazards(settings_tree)  # These would run code, or send something to another machine.
+    if hazardous_settings and not SavedRun.open(run_folder).command().is_trusted:
+        raise refusal(run_folder, hazardous_settings)
+    check_model_is_unchanged(policy_name, model_settings, checkpoint.inputs)
+
+
+def _model_settings(checkpoint: Checkpoint, policy_name: str) -> ModelSettings:
+    """Returns the policy's stored settings that affect its export, with the default for every other setting."""
+    stored_settings = checkpoint.settings["models"][policy_name]
+    relevant_settings = {key: value for key, value in stored_settings.items() if key in SETTINGS_OF_AN_EXPORT}
+    return ModelSettings.model_validate(relevant_settings)
+
+
+def _export_policy(run_folder: str, checkpoint: Checkpoint, policy_name: str, destination: str) -> None:
+    """Reads the policy's weights from the checkpoint, and writes its model to `destination`."""
+    # torch takes seconds to import, so it is imported only once every check has passed.
     import torch
 
     from raylrl.models.export import export_dtype, write_model
     from raylrl.store.shards import Slice, fill
 
-    state, saved, settings = checkpoint.state, checkpoint.models[name], _settings_of(checkpoint, name)
-    start = settings.model_dump(include={"path", "adapter"})
-    if name in state.staged:
-        start = {"path": join_path(run, WARMED_UP, name), "adapter": None}
-        if settings.lora.rank and checkpoint.settings["warmup"]["separate"]:
-            settings = settings.model_copy(update=start)
-    dtype = export_dtype(settings, getattr(torch, saved.dtype))
-    flat = {key: torch.empty(math.prod(shape), dtype=dtype) for key, shape in saved.shapes.items()}
-    store = Store(CheckpointStore(run).folder_of(state.name, name))
-    fill(store, saved.parts, "weights", [Slice(key, 0, it) for key, it in flat.items()])
-    weights = {key: flat.pop(key).view(shape) for key, shape in saved.shapes.items()}
-    step = state.step if state.stage == MAIN_STAGE else 0
+    state = checkpoint.state
+    saved_model = checkpoint.models[policy_name]
+    model_settings = _model_settings(checkpoint, policy_name)
+
+    # The export records the model with which RL began. After a supervised warm-up, that is the warm-up's export.
+    start_model = model_settings.model_dump(include={"path", "adapter"})
+    if policy_name in state.staged:
+        start_model = {"path": join_path(run_folder, WARMED_UP, policy_name), "adapter": None}
+        if model_settings.lora.rank and checkpoint.settings["warmup"]["separate"]:
+            # RL trained a new adapter on top of the warmed-up model, so that model is the base.
+            model_settings = model_settings.model_copy(update=start_model)
+
+    # Each file holds runs of elements of the flattened tensors. So flat tensors are filled, and then reshaped.
+    dtype = export_dtype(model_settings, getattr(torch, saved_model.dtype))
+    flat_weights = {name: torch.empty(math.prod(shape), dtype=dtype) for name, shape in saved_model.shapes.items()}
+    policy_files = Store(CheckpointStore(run_folder).folder_of(state.name, policy_name))
+    fill(
+        policy_files,
+        shards=saved_model.parts,
+        kind="weights",
+        targets=[Slice(name, start=0, values=tensor) for name, tensor in flat_weights.items()],
+    )
+    # `pop` leaves only one reference to each tensor, so that `write_model` can free its memory.
+    weights = {name: flat_weights.pop(name).view(shape) for name, shape in saved_model.shapes.items()}
+
     write_model(
         weights,
-        name,
-        settings,
+        policy_name,
+        model_settings,
         destination,
-        start=start,
-        step=step,
+        start=start_model,
+        step=state.step if state.stage == MAIN_STAGE else 0,  # The steps of a warm-up are not counted.
         split=state.split,
-        system_prompt=state.system_prompts.get(name),
+        system_prompt=state.system_prompts.get(policy_name),
     )

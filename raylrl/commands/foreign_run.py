@@ -1,4 +1,9 @@
-"""Stops a command that would run the code, or call the servers, that only an untrusted run's folder names."""
+"""Stops a command that would run code, or call a server, that only an untrusted run's folder names.
+
+A command that resumes, forks or rescores a run takes settings from the run's folder, which someone else may have
+written. A *hazard* is a setting that runs code, or that sends something to another machine. A run is *trusted* if this
+user made it, or has named it in `raylrl trust`. A *fork* is a new run that starts from another's checkpoint.
+"""
 
 from collections.abc import Iterable
 from pathlib import Path
@@ -14,57 +19,89 @@ from raylrl.store.stored_command import StoredCommand
 from raylrl.store.trust import RUNS_A_TASK, Hazard, hazards, likely_hazards, refusal
 
 
-def check_trusted(run: StoredCommand, taken: Iterable[Hazard], own: Tree) -> None:
-    """`taken` are the hazards that the command has from `run`, and `own` is what the user set for that command."""
-    if untrusted := _untrusted(run, taken, own):
+def check_trusted(run: StoredCommand, inherited_hazards: Iterable[Hazard], user_settings: Tree) -> None:
+    """Raises if the command has taken any hazard from `run`, and `run` is not trusted with it.
+
+    `user_settings` are those that the user gave for this command.
+    """
+    untrusted = _untrusted_hazards(run, inherited_hazards, user_settings)
+    if untrusted:
         raise refusal(run.path, untrusted)
 
 
-def check_tasks_are_trusted(run: StoredCommand, asked: Tree, own: Tree) -> None:
-    """Call it before any task that `asked` names is loaded, as loading a file runs it."""
-    untrusted = _untrusted(run, beyond(likely_hazards(asked), likely_hazards(own)), own)
+def check_tasks_are_trusted(run: StoredCommand, all_settings: Tree, user_settings: Tree) -> None:
+    """Raises if `all_settings` name a task's file that the user did not name, and `run` is not trusted with it.
+
+    Call this before any of those tasks is loaded, as loading a file runs it.
+    """
+    inherited_hazards = hazards_not_in(likely_hazards(all_settings), likely_hazards(user_settings))
+    untrusted = _untrusted_hazards(run, inherited_hazards, user_settings)
     if any(hazard.effect == RUNS_A_TASK for hazard in untrusted):
         raise refusal(run.path, untrusted)
 
 
-def beyond(found: Iterable[Hazard], known: list[Hazard]) -> list[Hazard]:
-    return [hazard for hazard in dict.fromkeys(found) if hazard not in known]
+def hazards_not_in(candidates: Iterable[Hazard], known_hazards: list[Hazard]) -> list[Hazard]:
+    """Returns the candidates that are not among `known_hazards`, in order and each once."""
+    new_hazards = []
+    for hazard in candidates:
+        if hazard not in known_hazards and hazard not in new_hazards:
+            new_hazards.append(hazard)
+    return new_hazards
 
 
-def texts_in(tree: Tree) -> set[tuple[str, str]]:
-    """Each value, and each part of one between commas, with its key."""
-    found = set()
-    for leaf in leaves(tree, Settings):
-        for text in (str(leaf.value), *str(leaf.value).split(",")):
-            found.add((leaf.key, text.strip()))
-    return found
+def texts_in(settings: Tree) -> set[tuple[str, str]]:
+    """Returns each setting's dotted key paired with its value as text, and with each part of that between commas.
+
+    For example, `reward=a,b` gives ("reward", "a,b"), ("reward", "a") and ("reward", "b").
+    """
+    keys_and_texts = set()
+    for setting in leaves(settings, Settings):
+        whole_text = str(setting.value)
+        for text in [whole_text, *whole_text.split(",")]:
+            keys_and_texts.add((setting.key, text.strip()))
+    return keys_and_texts
 
 
-def _untrusted(run: StoredCommand, taken: Iterable[Hazard], own: Tree) -> list[Hazard]:
+def _untrusted_hazards(run: StoredCommand, inherited_hazards: Iterable[Hazard], user_settings: Tree) -> list[Hazard]:
+    """Returns those of the hazards that were taken from `run` for which the user has not vouched."""
     if run.is_trusted:
         return []
-    parent = _parent_of_resubmitted_fork(run, own)
+    parent = _parent_of_resubmitted_fork(run, user_settings)
     if parent is None:
-        return list(taken)
-    of_parent = {(key, parent.directory / text) for key, text in texts_in(parent.asked())}
-    others = beyond(taken, hazards(parent.asked()))
-    return [hazard for hazard in others if (hazard.key, parent.directory / hazard.value) not in of_parent]
+        return list(inherited_hazards)
+
+    # The fork may have stored as an absolute path what its parent stored as a relative one. So values are also
+    # compared as paths from the parent's working directory.
+    parents_paths = {(key, parent.directory / text) for key, text in texts_in(parent.asked())}
+    untrusted = []
+    for hazard in hazards_not_in(inherited_hazards, hazards(parent.asked())):
+        if (hazard.key, parent.directory / hazard.value) not in parents_paths:
+            untrusted.append(hazard)
+    return untrusted
 
 
-def _parent_of_resubmitted_fork(run: StoredCommand, own: Tree) -> StoredCommand | None:
-    """The run that `own` forks, if `run` is what that same command wrote before, in this very place.
+def _parent_of_resubmitted_fork(run: StoredCommand, user_settings: Tree) -> StoredCommand | None:
+    """Returns the run that this command forks, if the same command wrote `run` before, in this very place. Or None.
 
-    A fork's command does not repeat its parent's code, and may come back on a node that has no record of trust. It then
-    goes on with what both the parent and its own output name. Neither folder is believed alone.
+    The command of a fork does not repeat the code that its parent names. If it is submitted again, it may land on a
+    node that has no record of trust. It then goes on with the hazards that both the parent and its own output name.
+    Neither folder is believed alone.
     """
-    output, start_from = str(own.get("output") or ""), str(own.get("start_from") or "")
-    for key, text in (("output", output), ("start_from", start_from)):
-        if not text or run.settings.get(key) != without_password(text):
+    output = str(user_settings.get("output") or "")
+    start_from = str(user_settings.get("start_from") or "")
+    if not output or run.settings.get("output") != without_password(output):
+        return None
+    if not start_from or run.settings.get("start_from") != without_password(start_from):
+        return None
+    if not is_url(output):
+        original_folder = (run.directory / Path(output).expanduser()).resolve()
+        if str(original_folder) != run.path:
             return None
-    if not is_url(output) and str((run.directory / Path(output).expanduser()).resolve()) != run.path:
+
+    parent_path, _step = run_and_step(start_from)
+    if not stored_settings(parent_path):
         return None
-    place = run_and_step(start_from)[0]
-    if not stored_settings(place):
+    parent = SavedRun(parent_path).command()
+    if parent.config_yaml == run.config_yaml:  # A folder cannot vouch for itself, or for a copy of itself.
         return None
-    parent = SavedRun(place).command()
-    return None if parent.config_yaml == run.config_yaml else parent
+    return parent

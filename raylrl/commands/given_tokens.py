@@ -1,4 +1,8 @@
-"""Token ids for the replies that `raylrl score` is given, as a reward may count them."""
+"""Gives token ids to the replies that `raylrl score` reads, because a reward may count a reply's tokens.
+
+The replies come from the user's file, which has only their texts, or from a run's samples. A *sample* is the line that
+a run stored for one reply. It describes the reply's last turn, and has the turns before that in `earlier`.
+"""
 
 from collections.abc import Sequence
 
@@ -10,57 +14,77 @@ from raylrl.models.open_reasoning import opens_reasoning
 from raylrl.records import Reply, Row
 from raylrl.tasks.job import Job
 
-ANY_PROMPT: list[Message] = [{"role": "user", "content": "a"}]  # A file's reply has no prompt until it is played.
+PLACEHOLDER_PROMPT: list[Message] = [{"role": "user", "content": "a"}]
+"""Stands in for the prompt of a reply from a file, which has no prompt until the task asks for that reply."""
 
 
 class GivenTokens:
+    """Holds the tokenizer and the chat template of each policy, and fills in the tokens of replies with them."""
+
     def __init__(self, job: Job) -> None:
         self._chats: dict[str, Chat] = {}
-        self._last_encoded: tuple[str, list[Message], list[int]] = "", [], []
+        # The replies of a group come one after another and have the same prompt, so the last prompt's ids are kept.
+        self._last_model_and_prompt: tuple[str, list[Message]] | None = None
+        self._last_prompt_ids: list[int] = []
         for name in job.task.policies:
-            if job.settings.models[name].is_hosted:
-                try:
-                    self._chats[name] = Chat(name, job.settings.models[name], is_generic=True)
-                except UsageError as error:
-                    say(f"The replies of {name} carry only the token ids that a run has stored: {error}")
+            model = job.settings.models[name]
+            if not model.is_hosted:  # A model behind a URL has no tokenizer here.
+                continue
+            try:
+                self._chats[name] = Chat(name, model, is_generic=True)
+            except UsageError as error:
+                say(f"The replies of {name} carry only the token ids that a run has stored: {error}")
 
-    def add_to(self, reply: Reply, line: Row | None = None) -> None:
-        """With the reply's sample `line`, those that were sampled. Otherwise those that its text would have."""
+    def add_to(self, reply: Reply, sample: Row | None = None) -> None:
+        """Sets the token ids of each turn of `reply`, and of each turn's prompt.
+
+        They are the ids that were sampled, if `sample` has those. Otherwise they are the ids of the text.
+        """
         chat = self._chats.get(reply.model)
-        stored_turns = _turns_in(line) if line else [{} for _ in reply.turns]
-        for turn, stored in zip(reply.turns, stored_turns, strict=True):
-            if "token_ids" in stored:
-                turn.token_ids = stored["token_ids"]
+        stored_turns = _stored_turns(sample) if sample else [{} for _ in reply.turns]
+        for turn, stored_turn in zip(reply.turns, stored_turns, strict=True):
+            if "token_ids" in stored_turn:
+                turn.token_ids = stored_turn["token_ids"]
             elif chat:
-                turn.token_ids = _of_length(
-                    chat.encode_reply(turn.text, finished=not turn.truncated), stored.get("tokens")
-                )
-            if "added_ids" in stored:
-                before = turn.earlier[-1]
-                turn.prompt_ids = before.prompt_ids + before.token_ids + stored["added_ids"]
+                text_ids = chat.encode_reply(turn.text, finished=not turn.truncated)
+                turn.token_ids = _fit_to_length(text_ids, stored_turn.get("tokens"))
+
+            if "added_ids" in stored_turn:  # These came between the previous turn and this one, as a tool's result.
+                previous_turn = turn.earlier[-1]
+                turn.prompt_ids = previous_turn.prompt_ids + previous_turn.token_ids + stored_turn["added_ids"]
             elif chat and turn.prompt:
-                turn.prompt_ids = self._encoded(turn.model, turn.prompt)
-            if chat:
-                cue = turn.prompt_ids or self._encoded(turn.model, ANY_PROMPT)
-                turn.starts_in_reasoning = opens_reasoning(chat, cue, turn.prefill)
+                turn.prompt_ids = self._encode_prompt(turn.model, turn.prompt)
 
-    def _encoded(self, name: str, prompt: list[Message]) -> list[int]:
-        """A group's replies come one after the other, and have one prompt."""
-        if self._last_encoded[:2] != (name, prompt):
-            self._last_encoded = name, prompt, self._chats[name].encode_prompt(prompt)
-        return self._last_encoded[2]
+            if chat:  # Some templates end the prompt with a tag such as <think>, which the reply's text then lacks.
+                prompt_ids = turn.prompt_ids or self._encode_prompt(turn.model, PLACEHOLDER_PROMPT)
+                turn.starts_in_reasoning = opens_reasoning(chat, prompt_ids, turn.prefill)
 
-
-def _turns_in(line: Row) -> Sequence[Row]:
-    """A line's own `tokens` are those of all its turns."""
-    earlier = line.get("earlier", [])
-    earlier_tokens = sum(turn.get("tokens", 0) for turn in earlier)
-    is_counted = all("tokens" in turn for turn in [line, *earlier])
-    return [*earlier, line | {"tokens": line["tokens"] - earlier_tokens if is_counted else None}]
+    def _encode_prompt(self, model_name: str, prompt: list[Message]) -> list[int]:
+        if self._last_model_and_prompt != (model_name, prompt):
+            self._last_prompt_ids = self._chats[model_name].encode_prompt(prompt)
+            self._last_model_and_prompt = (model_name, prompt)
+        return self._last_prompt_ids
 
 
-def _of_length(ids: list[int], length: int | None) -> list[int]:
-    """An older run kept only the number of a reply's tokens. Its last token is repeated, or others left out."""
+def _stored_turns(sample: Row) -> Sequence[Row]:
+    """Returns the stored fields of each of the sample's turns, in order. In each, `tokens` counts only that turn."""
+    earlier_turns = sample.get("earlier", [])
+    last_turn_tokens = None
+    if all("tokens" in turn for turn in [sample, *earlier_turns]):
+        # The sample's own `tokens` counts all of its turns together.
+        last_turn_tokens = sample["tokens"] - sum(turn["tokens"] for turn in earlier_turns)
+    last_turn = sample | {"tokens": last_turn_tokens}
+    return [*earlier_turns, last_turn]
+
+
+def _fit_to_length(ids: list[int], length: int | None) -> list[int]:
+    """Returns `ids` made to have `length` tokens, for an older run that stored only how many tokens a reply had.
+
+    The last token stays last. So [1, 2, 3] becomes [1, 3] for a length of 2, and [1, 2, 3, 3] for a length of 4.
+    """
     if not length or not ids:
         return ids
-    return ids[:-1][: length - 1] + ids[-1:] * max(length - len(ids) + 1, 1)
+    *leading_ids, last_id = ids
+    if len(ids) >= length:
+        return [*leading_ids[: length - 1], last_id]
+    return ids + [last_id] * (length - len(ids))

@@ -1,4 +1,8 @@
-"""`raylrl prepare`: raw logs to training rows, in a JSONL file or on standard output."""
+"""`raylrl prepare`: turns raw data, such as logs, into training rows. They go to a JSONL file or to standard output.
+
+The task's own `prepare` does the work, and may call models for it. What is finished goes into a *journal* on disk, so
+a command that is interrupted and given again does not pay for the same calls twice.
+"""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -23,26 +27,35 @@ from raylrl.training.preflight import check_models
 
 
 def main(job: Job) -> None:
-    key, *others = source_keys(job, TRAIN)
-    if others:
+    """Prepares the rows of `data.train`, and writes them to `output` if that is set."""
+    source_key, *other_source_keys = source_keys(job, TRAIN)
+    if other_source_keys:
         raise UsageError("prepare writes one file, so data.train must name one source.")
-    source = read_source(job, key, measure=None)
-    write = _writer(job.settings.output, source.name) if job.settings.output else None
-    roles = job.serving_roles([name for name in job.roles.frozen_models if name not in job.roles.scorers])
+    source = read_source(job, source_key, measure=None)  # The lengths of the prompts are not checked.
+    write_output = None
+    if job.settings.output:
+        write_output = _checked_writer(job.settings.output, raw_file=source.name)
+
+    # Preparation may call the models that generate and are never trained. It needs no policy and no reward model.
+    model_names = [name for name in job.roles.frozen_models if name not in job.roles.scorers]
+    roles = job.serving_roles(model_names)
     check_models(job, roles)
     job = fit_to_gpus(job, roles)
+
     journal = journal_of(job, source)
-    rows, counts = run_on_cluster(
-        lambda: _prepare(job, roles, source, journal), job.settings, job_resources(job, roles)
-    )
-    check_enough(source, rows, counts)
-    text = "".join(to_json(row) + "\n" for row in rows).encode(errors="replace").decode()
-    if write:
-        write(text)
+    resources = job_resources(job, roles)
+    # `counts` has what the task counted as it went, such as the rows that it failed to make.
+    rows, counts = run_on_cluster(lambda: _prepare(job, roles, source, journal), job.settings, resources)
+    check_enough(source, rows, counts)  # This raises if there are no rows, or too many have failed.
+
+    text = "".join(to_json(row) + "\n" for row in rows)
+    text = text.encode(errors="replace").decode()  # A lone surrogate, which UTF-8 cannot hold, becomes "?".
+    if write_output:
+        write_output(text)
         say(f"Wrote {job.settings.output}")
     else:
         print_results([text])
-    if is_complete(rows, counts):
+    if is_complete(rows, counts):  # Otherwise the journal stays, so that a second try does only what is missing.
         journal.remove()
 
 
@@ -52,14 +65,15 @@ async def _prepare(job: Job, roles: Roles, source: Source, journal: Journal) -> 
             return await prepare_rows(rollouts, source, journal, progress)
 
 
-def _writer(output: str, source: str) -> Callable[[str], None]:
-    """Checks the place now, before any model is paid for."""
-    if Path(output).expanduser().resolve() == Path(source).expanduser().resolve():
+def _checked_writer(output: str, raw_file: str) -> Callable[[str], None]:
+    """Returns a function that writes a text to `output`. A bad place is refused here, before any model is paid for."""
+    if Path(output).expanduser().resolve() == Path(raw_file).expanduser().resolve():
         raise UsageError(f"output={output} is the raw file itself. Name another, so that the logs are kept.")
     if is_url(output):
         Store(parent_of(output)).check_writable()
-        return lambda text: Store(output).write("", text.encode())
-    path = lasting_path(output)
+        return lambda text: Store(output).write("", text.encode())  # The empty name stands for the URL itself.
+
+    path = lasting_path(output)  # This raises for a place that cannot be written, or that would vanish with the job.
     if path.is_dir():
         raise UsageError(f"output={output} is a folder. Name the JSONL file to write.")
     path.parent.mkdir(parents=True, exist_ok=True)

@@ -1,4 +1,7 @@
-"""`raylrl rows`: the validated rows, as JSON lines. It starts no Ray and loads no weights."""
+"""`raylrl rows`: checks the rows of `data.train`, and prints them as the task reads them, one JSON object to a line.
+
+The command starts no Ray and loads no weights, so it is the quickest way to try out a file of rows.
+"""
 
 from raylrl.config.data import TRAIN
 from raylrl.console import print_results, say
@@ -9,43 +12,56 @@ from raylrl.rows.validation import Prompts
 from raylrl.store.json_lines import json_line
 from raylrl.tasks.job import Job
 
-TEMPLATE_TOKENS = 200  # More than a chat template adds, in all and for each message.
+# These are more tokens than any chat template adds to a prompt as a whole, and to each of its messages.
+TEMPLATE_TOKENS = 200
 TEMPLATE_TOKENS_PER_MESSAGE = 16
 
 
+def main(job: Job) -> None:
+    """Prints the valid rows of each source that `data.train` names."""
+    for source_key in source_keys(job, TRAIN):
+        source = read_source(job, source_key, measure=LengthCheck())
+        if source.raw_rows:
+            say(
+                f"{source.raw_rows} of these are raw. "
+                "`raylrl prepare` turns them into training rows or drops them, as does a run."
+            )
+        print_results(json_line(item.row) for item in source.items)
+
+
 class LengthCheck:
-    """Loads a tokenizer, which takes seconds, only for a row that could be too long."""
+    """Checks that each row's prompts fit. A tokenizer takes seconds to load, so it is loaded only if one might not."""
 
     def __init__(self) -> None:
-        self._has_tokenizer = True
+        self._can_load_tokenizer = True
 
     def __call__(self, job: Job, row: Row, prompts: Prompts) -> None:
-        if not self._has_tokenizer or _surely_fits(job, prompts or job.task.first_prompts(row)):
+        """Raises PromptTooLong if a prompt of `row` is too long. `prompts` has each policy's, if they are at hand."""
+        if not self._can_load_tokenizer:
+            return
+        if _surely_fits(job, prompts or job.task.first_prompts(row)):
             return
         try:
             check_length(job, row, prompts)
         except PromptTooLong:
             raise
-        except UsageError as error:
-            self._has_tokenizer = False
+        except UsageError as error:  # The model's files are not to be had. The rest of the check is still of use.
+            self._can_load_tokenizer = False
             say(f"Prompt lengths are not checked: {error}")
 
 
-def main(job: Job) -> None:
-    for key in source_keys(job, TRAIN):
-        source = read_source(job, key, measure=LengthCheck())
-        if raw := source.raw_rows:
-            say(f"{raw} of these are raw. `raylrl prepare` turns them into training rows or drops them, as does a run.")
-        print_results(json_line(item.row) for item in source.items)
-
-
 def _surely_fits(job: Job, prompts: Prompts) -> bool:
-    settings = job.settings
-    for name, messages in prompts.items():
-        model, most = settings.models[name], TEMPLATE_TOKENS
-        for message in job.prompt(messages):
-            most += len(message["content"].encode()) + TEMPLATE_TOKENS_PER_MESSAGE
-        room = (model.max_model_len or 0) - model.sampling.max_tokens
-        if most > room or most > (settings.data.max_prompt_tokens or room):
+    """Returns whether each policy's prompt would be short enough even if each of its bytes were a token."""
+    max_prompt_tokens = job.settings.data.max_prompt_tokens
+    for policy_name, messages in prompts.items():
+        most_tokens = TEMPLATE_TOKENS
+        for message in job.prompt(messages):  # This adds the run's system prompt, if it has one.
+            most_tokens += len(message["content"].encode()) + TEMPLATE_TOKENS_PER_MESSAGE
+
+        model = job.settings.models[policy_name]
+        context_length = model.max_model_len or 0  # If the settings do not give it, nothing is sure to fit.
+        if most_tokens > context_length - model.sampling.max_tokens:
+            return False
+        if max_prompt_tokens and most_tokens > max_prompt_tokens:
             return False
     return True

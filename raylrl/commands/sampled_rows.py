@@ -1,8 +1,23 @@
-"""Finds the row that a line of a run's samples answers, wherever that row now stands in its source."""
+"""Finds the row that each of a run's samples answers, wherever that row stands in its source today.
+
+A *sample* is the line that a run stored for one reply, and a *source* is the rows that one `data.*` setting names.
+`raylrl score replies=RUN` needs each sample's row to compute its reward again. A sample and a row are matched by
+*marks*. These are the kinds of mark, from the surest to the least sure:
+
+- "row_hash": a digest of all of the row's columns.
+- "identity": a digest of what the row asks, whatever its spelling or place.
+
+An older run stored no identities. For its samples, these take the place of "identity":
+
+- "place": the row's id, if its source is unchanged. Such an id may be only a place in a file, like `rows.jsonl:4`.
+- "prompt": a digest of the first prompt.
+- "id": the row's id, if the task itself gives the row one.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from typing import NamedTuple
 
 from raylrl.config.data import EVAL, TRAIN
 from raylrl.conversation.types import Message
@@ -18,77 +33,108 @@ from raylrl.store.samples import row_hash
 from raylrl.store.saved_run import SavedRun
 from raylrl.tasks.job import Job
 
-Mark = tuple[str, str, object]
-"""A source, a kind of mark, and the mark that a row has."""
+
+class Mark(NamedTuple):
+    """Something by which a row is recognised within its source."""
+
+    source: str
+    kind: str
+    value: object
 
 
 class SampledRows:
-    """A line's row is one with the same identity. A line from before there were identities goes by what it does have.
+    """An index of the rows that the given samples may answer."""
 
-    That is its row's hash, its prompt, or an id. A place in a file is an id only for as long as the file is unchanged.
-    """
-
-    def __init__(self, job: Job, run: SavedRun, lines: Sequence[Row], *, is_eval: bool) -> None:
+    def __init__(self, job: Job, run: SavedRun, samples: Sequence[Row], *, is_eval: bool) -> None:
         self._job = job
-        self._items: dict[Mark, list[Item]] = defaultdict(list)
-        wanted = {mark for line in lines for mark in self._marks_of_line(line)}
-        has_old_lines = not all(line.get("identity") for line in lines)
-        identities, ids = {line.get("identity") for line in lines}, {line["row_id"] for line in lines}
-        digests = _digests_of_sources(run) if has_old_lines else {}
-        data = job.settings.data
-        for key in data.sources(EVAL if is_eval and data.eval else TRAIN):
-            source = read_source(job, key, measure=None)
-            is_unchanged = source.digest.partition("-")[0] == digests.get(key, "").partition("-")[0]
-            if run.store.has(prepared_file(key)):
-                source = as_prepared(job, source, run.store.read(prepared_file(key)))
-            for item in source.items:
-                if not (has_old_lines or item.identity in identities or item.id in ids):  # Hashing a row is slow.
-                    continue
-                marks: list[Mark] = [
-                    (item.source, "identity", item.identity),
-                    (item.source, "row_hash", row_hash(item.row)),
-                ]
-                if has_old_lines:
-                    marks += self._further_marks(item, is_unchanged)
-                for mark in wanted.intersection(marks):
-                    self._items[mark].append(item)
+        self._items_by_mark: dict[Mark, list[Item]] = defaultdict(list)
+        self._wanted_marks: set[Mark] = set()
+        for sample in samples:
+            self._wanted_marks.update(self._marks_of_sample(sample))
+        self._sampled_identities = {sample.get("identity") for sample in samples}
+        self._sampled_ids = {sample["row_id"] for sample in samples}
+        self._has_older_samples = not all(sample.get("identity") for sample in samples)
 
-    def item_of(self, line: Row) -> Item | None:
-        """Of several rows that ask the same, the one with the line's very columns, or else with its id."""
-        for mark in self._marks_of_line(line):
-            if items := self._items.get(mark):
-                return next((item for item in items if item.id == line["row_id"]), items[0])
+        stored_digests = _stored_source_digests(run) if self._has_older_samples else {}
+        data_settings = job.settings.data
+        rows_setting = EVAL if is_eval and data_settings.eval else TRAIN
+        for source_key in data_settings.sources(rows_setting):
+            source = read_source(job, source_key, measure=None)
+            is_unchanged = _content_part(source.digest) == _content_part(stored_digests.get(source_key, ""))
+            if run.store.has(prepared_file(source_key)):  # The run had raw rows, and sampled from what it made of them.
+                source = as_prepared(job, source, stored=run.store.read(prepared_file(source_key)))
+            for item in source.items:
+                self._index(item, source_is_unchanged=is_unchanged)
+
+    def item_of(self, sample: Row) -> Item | None:
+        """Returns the row that `sample` answers, or None if it is gone.
+
+        The surest mark that any row has decides. If several rows have that mark, one with the sample's id is preferred.
+        """
+        for mark in self._marks_of_sample(sample):
+            items = self._items_by_mark.get(mark)
+            if not items:
+                continue
+            for item in items:
+                if item.id == sample["row_id"]:
+                    return item
+            return items[0]
         return None
 
-    def _marks_of_line(self, line: Row) -> Iterator[Mark]:
-        """The surest comes first."""
-        source = line.get("source", "")
-        yield source, "row_hash", line.get("row_hash")
-        if line.get("identity"):
-            yield source, "identity", line["identity"]
+    def _index(self, item: Item, source_is_unchanged: bool) -> None:
+        """Files the row under each of its marks that some sample has too."""
+        may_be_sampled = (
+            self._has_older_samples or item.identity in self._sampled_identities or item.id in self._sampled_ids
+        )
+        if not may_be_sampled:  # Hashing a row is slow.
             return
-        yield source, "place", line["row_id"]
-        yield source, "prompt", identity_of(first_prompt(line), self._job.of(source).settings.system_prompt)
-        yield source, "id", line["row_id"]
+        marks = [Mark(item.source, "identity", item.identity), Mark(item.source, "row_hash", row_hash(item.row))]
+        if self._has_older_samples:
+            marks.extend(self._marks_for_older_samples(item, source_is_unchanged))
+        for mark in self._wanted_marks.intersection(marks):
+            self._items_by_mark[mark].append(item)
 
-    def _further_marks(self, item: Item, is_unchanged: bool) -> Iterator[Mark]:
-        job = self._job.of(item.source)
-        if is_unchanged:
-            yield item.source, "place", item.id
-        for prompt in job.task.first_prompts(item.row).values():
-            yield item.source, "prompt", identity_of(prompt, job.settings.system_prompt)
-        if job.task.row_id(item.row):
-            yield item.source, "id", item.id
+    def _marks_of_sample(self, sample: Row) -> Iterator[Mark]:
+        """Yields the marks that the sample's row should have, with the surest first."""
+        source = sample.get("source", "")
+        yield Mark(source, "row_hash", sample.get("row_hash"))
+        if sample.get("identity"):
+            yield Mark(source, "identity", sample["identity"])
+            return
+        yield Mark(source, "place", sample["row_id"])
+        system_prompt = self._job.of(source).settings.system_prompt
+        yield Mark(source, "prompt", identity_of(first_prompt(sample), system_prompt))
+        yield Mark(source, "id", sample["row_id"])
+
+    def _marks_for_older_samples(self, item: Item, source_is_unchanged: bool) -> Iterator[Mark]:
+        """Yields those of the row's marks by which a sample without an identity can find it."""
+        source_job = self._job.of(item.source)  # A source may have its own task and settings.
+        if source_is_unchanged:
+            yield Mark(item.source, "place", item.id)
+        for prompt in source_job.task.first_prompts(item.row).values():
+            yield Mark(item.source, "prompt", identity_of(prompt, source_job.settings.system_prompt))
+        if source_job.task.row_id(item.row):
+            yield Mark(item.source, "id", item.id)
 
 
-def first_prompt(line: Row) -> list[Message]:
-    """Of a sample line's first turn."""
-    prompt = line["earlier"][0]["prompt"] if line.get("earlier") else line["prompt"]
-    return list(line["prompt"][:prompt] if isinstance(prompt, int) else prompt)
+def first_prompt(sample: Row) -> list[Message]:
+    """Returns the prompt of the sample's first turn."""
+    first_turn = sample["earlier"][0] if sample.get("earlier") else sample
+    prompt = first_turn["prompt"]
+    if isinstance(prompt, int):  # This short form stands for the first so many messages of the last turn's prompt.
+        return list(sample["prompt"][:prompt])
+    return list(prompt)
 
 
-def _digests_of_sources(run: SavedRun) -> dict[str, str]:
+def _stored_source_digests(run: SavedRun) -> dict[str, str]:
+    """Returns the digest that each source had, by its key, or nothing if the run has no checkpoint that can be read."""
     with suppress(UsageError):
-        if checkpoint := CheckpointStore(run.path).latest():
+        checkpoint = CheckpointStore(run.path).latest()
+        if checkpoint:
             return checkpoint.inputs
     return {}
+
+
+def _content_part(source_digest: str) -> str:
+    """Returns the part of a source's digest that covers its rows. What follows a dash says how many were valid."""
+    return source_digest.split("-")[0]

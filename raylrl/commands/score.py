@@ -1,7 +1,14 @@
-"""`raylrl score`: the task's own rollout, with given replies played back in place of sampling."""
+"""`raylrl score`: shows what rewards a task gives to replies that already exist, without training or sampling them.
+
+With `replies=FILE`, each line of the file is a row with its replies, and a line of rewards is printed for each. With
+`replies=RUN`, a run's own replies are scored again, and the command prints what has changed.
+
+The replies are *played back*: the task's rollout runs as usual, but is handed them where it would sample. A *source*
+is the rows that one `data.*` setting names, and it may have its own task and settings.
+"""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable, Iterator
 from functools import partial
 from itertools import chain
 from typing import Any, TypeVar
@@ -9,7 +16,7 @@ from typing import Any, TypeVar
 from raylrl.cluster.connection import run_on_cluster
 from raylrl.cluster.waiting import gather_or_cancel
 from raylrl.commands.given_tokens import GivenTokens
-from raylrl.commands.rescore import Score, changes, paired, recorded_episodes
+from raylrl.commands.rescore import ScoreFunction, describe_changes, pair_with_replies, recorded_episodes
 from raylrl.config.data import TRAIN, name_of_source
 from raylrl.config.models import START
 from raylrl.config.settings import TEACHER
@@ -17,6 +24,7 @@ from raylrl.console import print_results, say
 from raylrl.data.checks import RowCounts, checked, well_formed
 from raylrl.data.items import Item
 from raylrl.data.readers import read_records
+from raylrl.data.record import Record
 from raylrl.errors import UsageError, did_you_mean
 from raylrl.records import Reply, Row
 from raylrl.report.progress import Progress
@@ -36,125 +44,204 @@ T = TypeVar("T")
 
 
 def main(job: Job) -> None:
-    if not (source := job.settings.replies):
-        form = 'Each line is a row plus "replies": {"policy": ["text", ...]}'
-        raise UsageError(f"Set replies=FILE, or replies=RUN_DIR. {form}.")
-    place, step = run_and_step(source)
-    if stored_settings(place):
-        _score_run(job, SavedRun(place), step)
+    """Scores the replies of the run or the file that the setting `replies` names."""
+    replies_place = job.settings.replies
+    if not replies_place:
+        line_format = 'Each line is a row plus "replies": {"policy": ["text", ...]}'
+        raise UsageError(f"Set replies=FILE, or replies=RUN_DIR. {line_format}.")
+    run_folder, step = run_and_step(replies_place)
+    is_run = bool(stored_settings(run_folder))
+    if is_run:
+        _score_run(job, SavedRun(run_folder), step)
     else:
-        _score_file(job, source)
+        _score_file(job, replies_place)
 
 
 def _score_run(job: Job, run: SavedRun, step: str | None) -> None:
-    episodes, tokens = recorded_episodes(job, run, step), GivenTokens(job)
-    for episode in episodes:
-        for line, reply in paired(episode.lines, episode.given):
-            tokens.add_to(reply, line)
-    results = _scored(job, [it.given for it in episodes], lambda score: (it.scored(score) for it in episodes))
-    if not (pairs := [pair for it in results for pair in it]):
-        raise UsageError("The run's replies cannot be played back: the task now asks for others, or serves an agent.")
-    if left_out := sum(not it for it in results):
-        say(f"{left_out} episodes are left out, as the task now asks for turns that they lack.")
-    print_results(changes(pairs))
-
-
-def _score_file(job: Job, source: str) -> None:
-    counts = RowCounts()
-    lines = map(well_formed, read_records(source, read_options(job)))
-    records = [checked(record, partial(_parsed, job)) for record in lines]
-    good = []
-    for record in counts.good(records):
-        good.append((Item(record.short_place, record.value["row"], record.value["source"]), record.value["given"]))
-    counts.conclude(source, skips=job.settings.data.on_bad_row == "skip")
+    """Scores the run's stored replies again, and prints how their rewards have changed."""
+    episodes = recorded_episodes(job, run, step)
     tokens = GivenTokens(job)
-    for _, given in good:
-        for reply in chain.from_iterable(given.values()):
-            tokens.add_to(reply)
-    results = _scored(job, [it for _, it in good], lambda score: (score(*it, "", False) for it in good))
-    failures = [it.judge_failure for given in results for each in given.values() for it in each if it.judge_failure]
-    if failures:
-        say(f"The judge failed on {len(failures)} replies. The first cause: {failures[0]}.")
-    scored = iter(results)
-    # A skipped row keeps its line, so that output and input still pair up.
-    print_results(
-        json_line({"rewards": {}, "skipped": it.fault} if it.fault else _line(next(scored))) for it in records
+    for episode in episodes:
+        for sample, reply in pair_with_replies(episode.samples, episode.replies):
+            tokens.add_to(reply, sample)
+
+    pairs_by_episode = _play_back(
+        job,
+        replies_by_row=[episode.replies for episode in episodes],
+        make_calls=lambda score: (episode.score_again(score) for episode in episodes),
     )
+    pairs = list(chain.from_iterable(pairs_by_episode))
+    if not pairs:
+        raise UsageError("The run's replies cannot be played back: the task now asks for others, or serves an agent.")
+    left_out_count = pairs_by_episode.count([])
+    if left_out_count:
+        say(f"{left_out_count} episodes are left out, as the task now asks for turns that they lack.")
+    print_results(describe_changes(pairs))
 
 
-def _scored(job: Job, lines: list[RepliesByModel], work: Callable[[Score], Iterable[Awaitable[T]]]) -> list[T]:
-    """Where the rewards need no model and no sandbox, no Ray starts."""
+def _score_file(job: Job, file: str) -> None:
+    """Scores the replies in `file`, and prints one line of JSON for each of its lines."""
+    # A record is one line of the file. It has either a `fault`, or as its `value` what `_parse_line` returned.
+    parse_line = partial(_parse_line, job)
+    records = [checked(well_formed(record), parse_line) for record in read_records(file, read_options(job))]
+    counts = RowCounts()
+    items = []
+    replies_by_row: list[RepliesByModel] = []
+    for record in counts.good(records):
+        items.append(Item(record.short_place, record.value["row"], record.value["source"]))
+        replies_by_row.append(record.value["replies"])
+    counts.conclude(file, skips=job.settings.data.on_bad_row == "skip")  # Unless it skips them, faults raise here.
 
-    async def in_workers() -> list[T]:
-        with Progress() as progress:
-            async with Rollouts(job) as rollouts:
-                return await progress.each("Scoring", work(rollouts.score))
+    tokens = GivenTokens(job)
+    for reply in _each_reply(replies_by_row):
+        tokens.add_to(reply)
 
-    async def here(pools: PoolClient) -> list[T]:
-        worker, slots = RolloutWorker(job.spec, pools), asyncio.Semaphore(job.settings.rollout.concurrency)
+    def make_calls(score: ScoreFunction) -> Iterator[Awaitable[RepliesByModel]]:
+        episode_id = ""
+        is_eval = False
+        for item, replies in zip(items, replies_by_row, strict=True):
+            yield score(item, replies, episode_id, is_eval)
 
-        async def limited(item: Awaitable[T]) -> T:
-            async with slots:
-                return await item
+    scored_by_row = _play_back(job, replies_by_row, make_calls)
+    judge_failures = [reply.judge_failure for reply in _each_reply(scored_by_row) if reply.judge_failure]
+    if judge_failures:
+        say(f"The judge failed on {len(judge_failures)} replies. The first cause: {judge_failures[0]}.")
+    print_results(_result_lines(records, scored_by_row))
 
-        return await gather_or_cancel(map(limited, work(worker.score)))
 
-    # A model for which a line has no replies samples its own, if the task calls it. Only evaluations call NAME@start.
-    played = [name for name in job.settings.models if all(name in it for it in lines)]
-    used = [it for it in job.serving_roles().models if it not in (*played, TEACHER) and job.settings.has_model(it)]
-    if not (used or job.roles.uses_sandbox):
-        return run_with_pools(job, job.serving_roles([]), here)
-    from raylrl.training.preflight import check_models  # These two import torch, which takes seconds.
+def _each_reply(replies_by_row: list[RepliesByModel]) -> Iterator[Reply]:
+    for replies_by_model in replies_by_row:
+        for replies in replies_by_model.values():
+            yield from replies
+
+
+def _play_back(
+    job: Job, replies_by_row: list[RepliesByModel], make_calls: Callable[[ScoreFunction], Iterable[Awaitable[T]]]
+) -> list[T]:
+    """Starts whatever the rewards need, awaits the calls that `make_calls` gives, and returns their results in order.
+
+    `make_calls` is handed the function that scores one row's replies. If the rewards need no model and no sandbox,
+    that function runs in this process, and Ray is not started.
+    """
+    needed_models = _models_that_may_be_called(job, replies_by_row)
+    if not needed_models and not job.roles.uses_sandbox:
+        no_roles = job.serving_roles([])
+        return run_with_pools(job, no_roles, lambda pools: _score_in_this_process(job, pools, make_calls))
+
+    # These two modules import torch, which takes seconds.
+    from raylrl.training.preflight import check_models
     from raylrl.training.reward_model import say_if_untrained
 
-    check_models(job, job.serving_roles([name for name in job.roles.frozen_models if name in job.roles.scorers]))
+    reward_models = [name for name in job.roles.frozen_models if name in job.roles.scorers]
+    check_models(job, job.serving_roles(reward_models))
     say_if_untrained(job)
-    job = fit_to_gpus(job, job.serving_roles([name for name in used if not name.endswith(START)]))
-    return run_on_cluster(in_workers, job.settings, [])
+    # NAME@start, the frozen copy of a policy, is called only by evaluations, so no GPU is planned for it.
+    models_to_plan = [name for name in needed_models if not name.endswith(START)]
+    fitted_job = fit_to_gpus(job, job.serving_roles(models_to_plan))
+    return run_on_cluster(lambda: _score_in_ray_workers(fitted_job, make_calls), fitted_job.settings, resources=[])
 
 
-def _parsed(job: Job, line: Row) -> Row:
-    source = _source_of(job, line)
-    job = job.of(source)
-    line = read_options(job).columns.applied(line)
-    replies = line["replies"]
-    if not isinstance(replies, dict):
-        raise ValueError(f'replies is {describe(replies)}; expected {{"{job.task.policies[0]}": ["text", ...]}}')
-    for name, texts in replies.items():
-        if name not in job.settings.models:
-            raise ValueError(f'replies names the model "{name}". {did_you_mean(name, job.settings.models)}')
-        if not isinstance(texts, list) or not texts:
-            raise ValueError(f"replies.{name} is {describe(texts)}; expected a list of at least one reply")
-    if not replies.keys() & set(job.task.policies):
-        raise ValueError(f"replies has none from {' or '.join(job.task.policies)}")
-    row = job.task.validate({key: value for key, value in line.items() if key != "replies"})
-    given = {name: [_reply(name, text) for text in texts] for name, texts in replies.items()}
-    return {"row": row, "source": source, "given": given}
+def _models_that_may_be_called(job: Job, replies_by_row: list[RepliesByModel]) -> list[str]:
+    """Returns the models for which some row has no replies. Such a model samples its own, if the task calls it."""
+    names = []
+    for name in job.serving_roles().models:
+        if name == TEACHER or not job.settings.has_model(name):
+            continue
+        is_played_back = name in job.settings.models and all(name in replies for replies in replies_by_row)
+        if not is_played_back:
+            names.append(name)
+    return names
+
+
+async def _score_in_this_process(
+    job: Job, pools: PoolClient, make_calls: Callable[[ScoreFunction], Iterable[Awaitable[T]]]
+) -> list[T]:
+    worker = RolloutWorker(job.spec, pools)
+    slots = asyncio.Semaphore(job.settings.rollout.concurrency)
+
+    async def when_a_slot_is_free(call: Awaitable[T]) -> T:
+        async with slots:
+            return await call
+
+    return await gather_or_cancel(when_a_slot_is_free(call) for call in make_calls(worker.score))
+
+
+async def _score_in_ray_workers(job: Job, make_calls: Callable[[ScoreFunction], Iterable[Awaitable[T]]]) -> list[T]:
+    with Progress() as progress:
+        async with Rollouts(job) as rollouts:
+            return await progress.each("Scoring", make_calls(rollouts.score))
+
+
+def _parse_line(job: Job, line: Row) -> Row:
+    """Returns a line's validated `row`, its `source` and its `replies`. Raises ValueError if the line is faulty."""
+    source_key = _source_of(job, line)
+    source_job = job.of(source_key)
+    line = read_options(source_job).columns.applied(line)  # This applies the user's `data.columns`.
+    _check_replies_column(source_job, line["replies"])
+
+    other_columns = {name: value for name, value in line.items() if name != "replies"}
+    row = source_job.task.validate(other_columns)
+    replies = {}
+    for model_name, entries in line["replies"].items():
+        replies[model_name] = [_parse_reply(model_name, entry) for entry in entries]
+    return {"row": row, "source": source_key, "replies": replies}
 
 
 def _source_of(job: Job, line: Row) -> str:
-    """The key of the named source by whose settings the line is scored. Empty for the run's own."""
-    sources = {key: source for key, source in job.settings.data.sources(TRAIN).items() if name_of_source(key)}
-    for key in sources:
-        if len(sources) == 1 or line.get("source") in (key, name_of_source(key)):
+    """Returns the key of the named source by whose settings the line is scored, or "" for the job's own settings."""
+    all_sources = job.settings.data.sources(TRAIN)
+    named_sources = {key: source for key, source in all_sources.items() if name_of_source(key)}
+    for key in named_sources:
+        # A line may call its source either `data.train.math` or `math`.
+        if len(named_sources) == 1 or line.get("source") in (key, name_of_source(key)):
             return key
-    if any(source.task or source.model_extra for source in sources.values()):
-        names = ", ".join(map(name_of_source, sources))
+    # `model_extra` holds the settings that a source overrides for its own rows.
+    if any(source.task or source.model_extra for source in named_sources.values()):
+        names = ", ".join(name_of_source(key) for key in named_sources)
         raise ValueError(f"the sources of data.train have settings of their own, so it needs a source, from: {names}")
     return ""
 
 
-def _reply(model: str, given: Any) -> Reply:
-    fields = given if isinstance(given, dict) else {"text": given}
-    text, finish_reason = fields.get("text"), fields.get("finish_reason") or "stop"
+def _check_replies_column(job: Job, replies: Any) -> None:
+    """Raises ValueError unless `replies` has a list of replies for each of some models, of which one is a policy."""
+    policy_names = job.task.policies
+    if not isinstance(replies, dict):
+        raise ValueError(f'replies is {describe(replies)}; expected {{"{policy_names[0]}": ["text", ...]}}')
+    for name, entries in replies.items():
+        if name not in job.settings.models:
+            raise ValueError(f'replies names the model "{name}". {did_you_mean(name, job.settings.models)}')
+        if not isinstance(entries, list) or not entries:
+            raise ValueError(f"replies.{name} is {describe(entries)}; expected a list of at least one reply")
+    if not any(name in replies for name in policy_names):
+        raise ValueError(f"replies has none from {' or '.join(policy_names)}")
+
+
+def _parse_reply(model_name: str, entry: Any) -> Reply:
+    """Returns the reply for an entry that is either a text, or an object with `text` and perhaps `finish_reason`."""
+    fields = entry if isinstance(entry, dict) else {"text": entry}
+    text = fields.get("text")
+    finish_reason = fields.get("finish_reason") or "stop"
     if not isinstance(text, str) or finish_reason not in ("stop", "length"):
-        raise ValueError(f'a reply is {describe(given)}; expected text, and a finish_reason of "stop" or "length"')
-    return Reply(model, text, finish_reason)
+        raise ValueError(f'a reply is {describe(entry)}; expected text, and a finish_reason of "stop" or "length"')
+    return Reply(model_name, text, finish_reason)
 
 
-def _line(given: RepliesByModel) -> dict[str, Any]:
-    fields = {"rewards": "reward", "parts": "metrics", "verdicts": "verdict", "judge_failures": "judge_failure"}
-    return {
-        key: {name: [getattr(reply, field) for reply in replies] for name, replies in given.items()}
-        for key, field in fields.items()
-    }
+def _result_lines(records: list[Record], scored_by_row: list[RepliesByModel]) -> Iterator[str]:
+    """Yields a line of JSON for each record. A skipped record gets one too, so that output and input pair up."""
+    remaining_results = iter(scored_by_row)
+    for record in records:
+        if record.fault:
+            yield json_line({"rewards": {}, "skipped": record.fault})
+        else:
+            yield json_line(_result_fields(next(remaining_results)))
+
+
+def _result_fields(scored_replies: RepliesByModel) -> Row:
+    """Returns what is printed for one row. Each field has, for each model, a list with a value for each reply."""
+    fields: Row = {"rewards": {}, "parts": {}, "verdicts": {}, "judge_failures": {}}
+    for name, replies in scored_replies.items():
+        fields["rewards"][name] = [reply.reward for reply in replies]
+        fields["parts"][name] = [reply.metrics for reply in replies]
+        fields["verdicts"][name] = [reply.verdict for reply in replies]
+        fields["judge_failures"][name] = [reply.judge_failure for reply in replies]
+    return fields

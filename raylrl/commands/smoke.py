@@ -1,13 +1,18 @@
-"""Proves a cluster with the job's own models: the largest step, a broadcast, log-prob parity, and a restart."""
+"""The trials of `raylrl check --smoke`, which prove a cluster with the run's own models.
+
+For one policy, they take the largest training step that the run could take, send the new weights from the learner to
+the inference engines, compare the engines' log-probs with the learner's, and restart the engines.
+"""
 
 import math
 import time
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Iterator, Sequence
 from statistics import fmean
 
 import numpy as np
 
 from raylrl.config.models import Sampling
+from raylrl.conversation.types import Message
 from raylrl.data.items import Item
 from raylrl.errors import RunError
 from raylrl.records import Batch, Example, Request
@@ -18,69 +23,122 @@ from raylrl.tasks.job import Job
 from raylrl.training.batches import add_token_targets
 from raylrl.training.policy import Policy
 
-SAMPLED_TOKENS = 16
-ORDINARY_IDS = (3, 256)  # Every vocabulary has them.
+TRIAL_STEPS = 2  # The optimiser's state takes up its memory only from the second step on.
+TRIAL_VERSION = 1  # The version number under which the engines get the trained weights.
+MICRO_BATCHES_PER_WORKER = 2
+LOWEST_ORDINARY_ID = 3  # Every vocabulary has the ids from this one up to the next constant.
+END_OF_ORDINARY_IDS = 256
+PARITY_TOKENS = 16  # The length of the prompt, and the greatest length of each reply, when log-probs are compared.
+PARITY_REPLIES = 4
 
 
 async def smoke(job: Job, policy: Policy, rollouts: Rollouts, items: Sequence[Item]) -> AsyncIterator[str]:
-    """Says what each part found. The policy's learner and engines are up."""
-    name, model = policy.name, job.settings.models[policy.name]
+    """Runs each trial, and yields a line on what it showed. The policy's learner and engines must be up."""
+    name = policy.name
     await policy.reset_optimizer_and_reference()
-    examples, started = _largest_examples(job, name, items), time.monotonic()
-    if job.settings.has_token_advantages:
-        outputs = await policy.learner.compute_logprobs(
-            examples, minibatches=job.settings.batch.minibatches, with_reference=False
-        )
-        examples, started = add_token_targets(examples, outputs, job.settings, kl_coef=0), time.monotonic()
-    for _ in range(2):  # The optimiser's state exists only from the second.
-        await policy.learner.step(Batch("rl", examples, model.lr))
-    seconds = (time.monotonic() - started) / 2
-    yield f"{name}: a step on {len(examples)} sequences of {len(examples[0].ids)} tokens took {seconds:.1f} s"
-    if not policy.has_engines:
+    examples = _largest_examples(job, name, items)
+    step_s = await _time_training_step(job, policy, examples)
+    yield f"{name}: a step on {len(examples)} sequences of {len(examples[0].ids)} tokens took {step_s:.1f} s"
+    if not policy.has_engines:  # Nothing is sampled under SFT or DPO.
         return
 
-    await policy.sync_weights(1)
+    await policy.sync_weights(TRIAL_VERSION)
     yield f"{name}: {policy.sync.describe()}"
     gap = await parity(policy)
     yield f"{name}: sampled log-probs are within {gap:.2g} of the learner's, on average"
 
-    started = time.monotonic()
+    restart_began = time.monotonic()
     await rollouts.stop(name)
     await rollouts.start(name)
-    await policy.sync_weights(1)
+    await policy.sync_weights(TRIAL_VERSION)
     gap = await parity(policy)
-    yield f"{name}: the engines restarted in {time.monotonic() - started:.0f} s, and are again within {gap:.2g}"
+    restart_s = time.monotonic() - restart_began
+    yield f"{name}: the engines restarted in {restart_s:.0f} s, and are again within {gap:.2g}"
 
 
-def _largest_examples(job: Job, name: str, items: Sequence[Item]) -> list[Example]:
-    """The longest prompt with replies of the whole budget: enough to fill two micro-batches on every worker."""
-    model, chat = job.settings.models[name], job.chat(name)
-    prompts = (it for item in items if (it := job.of(item.source).first_prompts(item.row).get(name)))
-    longest = max(prompts, key=lambda prompt: sum(len(it["content"]) for it in prompt), default=None)
-    reply = min(model.sampling.max_tokens, chat.max_length - 1)
-    prompt = min(len(chat.encode_prompt(longest)) if longest else chat.max_length, chat.max_length - reply)
-    count = 2 * model.learner.workers * max(math.floor(model.learner.micro_batch_tokens / (prompt + reply)), 1)
-    rng = np.random.default_rng(0)  # Random ids share no prefix.
-    sequences = (rng.integers(*ORDINARY_IDS, prompt + reply, np.int32) for _ in range(count))
-    return [Example(ids, prompt, (-1.0) ** n, reward=n % 2, max_tokens=reply) for n, ids in enumerate(sequences)]
+async def _time_training_step(job: Job, policy: Policy, examples: list[Example]) -> float:
+    """Trains the policy on `examples` for a few steps, and returns the mean seconds that a step took."""
+    settings = job.settings
+    if settings.has_token_advantages:  # PPO and REINFORCE++ compute each token's advantage from a forward pass.
+        outputs = await policy.learner.compute_logprobs(
+            examples, minibatches=settings.batch.minibatches, with_reference=False
+        )
+        examples = add_token_targets(examples, outputs, settings, kl_coef=0)
+
+    learning_rate = settings.models[policy.name].lr
+    began = time.monotonic()
+    for _ in range(TRIAL_STEPS):
+        await policy.learner.step(Batch("rl", examples, learning_rate))
+    return (time.monotonic() - began) / TRIAL_STEPS
+
+
+def _largest_examples(job: Job, policy_name: str, items: Sequence[Item]) -> list[Example]:
+    """Returns made-up examples that are as long as the longest prompt with the longest reply that is allowed.
+
+    There are enough of them to fill two micro-batches on each of the learner's workers.
+    """
+    model = job.settings.models[policy_name]
+    chat = job.chat(policy_name)
+    reply_length = min(model.sampling.max_tokens, chat.max_length - 1)
+    prompt_length = chat.max_length - reply_length
+    longest_prompt = max(_first_prompts(job, policy_name, items), key=_count_characters, default=None)
+    if longest_prompt:  # If the task does not state its prompts, any of them might fill the context.
+        prompt_length = min(len(chat.encode_prompt(longest_prompt)), prompt_length)
+
+    sequence_length = prompt_length + reply_length
+    examples_per_micro_batch = max(math.floor(model.learner.micro_batch_tokens / sequence_length), 1)
+    example_count = MICRO_BATCHES_PER_WORKER * model.learner.workers * examples_per_micro_batch
+
+    # Random ids share no prefix, which the learner would compute only once.
+    rng = np.random.default_rng(0)
+    examples = []
+    for index in range(example_count):
+        ids = rng.integers(LOWEST_ORDINARY_ID, END_OF_ORDINARY_IDS, size=sequence_length, dtype=np.int32)
+        # The advantages and the rewards alternate, so that the step has a gradient.
+        advantage = 1.0 if index % 2 == 0 else -1.0
+        examples.append(Example(ids, prompt_length, advantage, reward=index % 2, max_tokens=reply_length))
+    return examples
+
+
+def _first_prompts(job: Job, policy_name: str, items: Sequence[Item]) -> Iterator[list[Message]]:
+    """Yields the policy's first prompt for each row whose task states it."""
+    for item in items:
+        prompt = job.of(item.source).first_prompts(item.row).get(policy_name)
+        if prompt:
+            yield prompt
+
+
+def _count_characters(prompt: list[Message]) -> int:
+    return sum(len(message["content"]) for message in prompt)
 
 
 async def parity(policy: Policy) -> float:
-    """The largest of the engines' mean gaps. A sync verifies a prefill, and this verifies decoding."""
+    """Returns the largest of the engines' gaps, and raises if one is above the limit.
+
+    An engine's *gap* is the mean absolute difference between its log-probs of the tokens that it sampled and the
+    learner's log-probs of those tokens. A weight sync verifies only the engine's prefill, and this verifies decoding.
+    """
     job = policy.job
-    ids = job.chat(policy.name).encode_reply(PROBE_TEXT, finished=False)[:SAMPLED_TOKENS]
-    request, gaps = Request(ids, 4, Sampling(max_tokens=SAMPLED_TOKENS), seed=0), []
+    prompt_ids = job.chat(policy.name).encode_reply(PROBE_TEXT, finished=False)[:PARITY_TOKENS]
+    request = Request(prompt_ids, n=PARITY_REPLIES, sampling=Sampling(max_tokens=PARITY_TOKENS), seed=0)
+    gaps = []
     for index, engine in enumerate(policy.engines.serving()):
-        role, differences = f"Engine {index} of {policy.name}", list[float]()
-        async with policy.engines.turn():
-            completions = await engine.stub("sync_s").generate(request)
-        for it in completions:
-            learned = (await policy.learner.call("probe", ids + it.token_ids))[len(ids) - 1 :]
-            differences += np.abs(np.subtract(learned, it.logprobs)).tolist()
-        gaps.append(fmean(differences))
+        async with policy.engines.turn():  # Engines that share GPUs with the learner are awake only in this block.
+            completions = await engine.stub(timeout_key="sync_s").generate(request)
+
+        differences: list[float] = []
+        for completion in completions:
+            # `probe` returns the log-prob of each token after the first.
+            sequence_logprobs = await policy.learner.call("probe", prompt_ids + completion.token_ids)
+            learner_logprobs = sequence_logprobs[len(prompt_ids) - 1 :]
+            differences += np.abs(np.subtract(learner_logprobs, completion.logprobs)).tolist()
+
+        gap = fmean(differences)
         limit = job.settings.sync.max_gap or MAX_MEAN_GAP[policy.sync.layout.dtype]
-        if not gaps[-1] <= limit:
+        if math.isnan(gap) or gap > limit:
             raise RunError(
-                f"{role} samples with log-probs {gaps[-1]:.3g} from the learner's; sync.max_gap is {limit:g}."
+                f"Engine {index} of {policy.name} samples with log-probs {gap:.3g} from the learner's; "
+                f"sync.max_gap is {limit:g}."
             )
+        gaps.append(gap)
     return max(gaps)

@@ -1,4 +1,7 @@
-"""`raylrl status RUN`: whether it is alive, how far it has come, and what is wrong with it."""
+"""`raylrl status RUN`: says whether a run is alive, how far it has come, and what is wrong with it.
+
+The command only reads the run's folder, so it works on a run that is going, has stopped or has finished.
+"""
 
 from collections.abc import Iterator, Sequence
 from datetime import timedelta
@@ -7,40 +10,79 @@ from statistics import fmean
 from raylrl.console import print_results, printable
 from raylrl.errors import UsageError
 from raylrl.filesystem import absolute
-from raylrl.report.page.curves import RECENT_STEPS, concerns, read_series
+from raylrl.report.page.curves import RECENT_STEPS, Curve, concerns, read_series
 from raylrl.store.checkpoint_store import CheckpointStore
 from raylrl.store.folder import METRICS, stored_settings
 from raylrl.store.lock import RunLock
 from raylrl.store.saved_run import SavedRun
 
+STEP_TIME = "time/step_s"
+
 
 def main(words: Sequence[str]) -> None:
+    """Prints the status of the run that `words` names."""
     if len(words) != 1:
         raise UsageError("Name a run: raylrl status RUN_DIR.")
-    print_results(map(printable, _status(absolute(words[0]))))
+    run_folder = absolute(words[0])
+    print_results(printable(line) for line in _status_lines(run_folder))
 
 
-def _status(place: str) -> Iterator[str]:
-    if holder := RunLock(place).holder():
-        yield f"Running on {holder.host}, as process {holder.pid}: {' '.join(holder.doing) or 'Starting'}"
-        if not stored_settings(place):  # It writes those once its models have loaded.
+def _status_lines(run_folder: str) -> Iterator[str]:
+    driver = RunLock(run_folder).holder()  # The process that drives a run holds the folder's lock while it lives.
+    if driver:
+        activity = " ".join(driver.doing) or "Starting"
+        yield f"Running on {driver.host}, as process {driver.pid}: {activity}"
+        if not stored_settings(run_folder):  # A run writes its settings only once its models have loaded.
             return
-    run = SavedRun.open(place)
-    curves = read_series(run.store.read(METRICS) if run.store.has(METRICS) else b"")["rl"]
-    steps, times = curves.get("time/step_s", ([0], []))
-    step, total = steps[-1], run.description.get("steps") or run.settings.get("steps")
-    if not holder:
-        is_finished = run.store.sizes("final") and step >= (total or 0)
-        yield "Finished." if is_finished else f"Not running. To resume: raylrl run output={place}"
-    yield f"Step {step}{f' of {total}' if total else ''}."
-    if times:
-        pace = fmean(times[-RECENT_STEPS:])
-        left = f", with {timedelta(seconds=round(pace * (total - step)))} left" if total and total > step else ""
-        yield f"A step takes {pace:.3g} s{left}."
-    for name in (it for it in curves if it.endswith(("/reward", "eval/loss")) or "pass@" in it):
-        at, values = curves[name]
-        yield f"{name}: {values[-1]:.4g} at step {at[-1]}, from {values[0]:.4g}."
-    if last := CheckpointStore(place).latest():
-        yield f"The last checkpoint is {last.state.name}."
-        yield from (f"Warning: for {count} steps, {sign}." for sign, count in last.state.streaks.items())
-    yield from (f"Warning: {it}" for it in concerns(curves))
+
+    run = SavedRun.open(run_folder)
+    metrics_content = run.store.read(METRICS) if run.store.has(METRICS) else b""
+    curves = read_series(metrics_content)["rl"]  # For each metric of the RL stage, this has its steps and its values.
+    timed_steps, step_times_s = curves.get(STEP_TIME, ([0], []))
+    last_step = timed_steps[-1]
+    total_steps = run.description.get("steps") or run.settings.get("steps") or 0  # 0 if it is not known.
+
+    if not driver:
+        has_final_model = bool(run.store.sizes("final"))
+        if has_final_model and last_step >= total_steps:
+            yield "Finished."
+        else:
+            yield f"Not running. To resume: raylrl run output={run_folder}"
+    yield from _progress_lines(last_step, total_steps, step_times_s)
+    yield from _headline_metric_lines(curves)
+    yield from _checkpoint_lines(run_folder)
+    for concern in concerns(curves):
+        yield f"Warning: {concern}"
+
+
+def _progress_lines(last_step: int, total_steps: int, step_times_s: Sequence[float]) -> Iterator[str]:
+    """Yields the step that the run has reached, its recent pace, and the time that is left at that pace."""
+    if total_steps:
+        yield f"Step {last_step} of {total_steps}."
+    else:
+        yield f"Step {last_step}."
+    if not step_times_s:
+        return
+    mean_step_s = fmean(step_times_s[-RECENT_STEPS:])
+    if total_steps > last_step:
+        time_left = timedelta(seconds=round(mean_step_s * (total_steps - last_step)))
+        yield f"A step takes {mean_step_s:.3g} s, with {time_left} left."
+    else:
+        yield f"A step takes {mean_step_s:.3g} s."
+
+
+def _headline_metric_lines(curves: dict[str, Curve]) -> Iterator[str]:
+    """Yields the last and the first value of each reward, each evaluation's loss and each pass@K."""
+    for name, (steps, values) in curves.items():
+        if name.endswith(("/reward", "eval/loss")) or "pass@" in name:
+            yield f"{name}: {values[-1]:.4g} at step {steps[-1]}, from {values[0]:.4g}."
+
+
+def _checkpoint_lines(run_folder: str) -> Iterator[str]:
+    """Yields the last checkpoint's name, and each warning sign that had lasted up to that checkpoint."""
+    checkpoint = CheckpointStore(run_folder).latest()
+    if not checkpoint:
+        return
+    yield f"The last checkpoint is {checkpoint.state.name}."
+    for warning_sign, step_count in checkpoint.state.streaks.items():
+        yield f"Warning: for {step_count} steps, {warning_sign}."

@@ -23,7 +23,7 @@ from raylrl.commands.earlier_run import (
     over_inherited,
     run_of_config,
 )
-from raylrl.commands.foreign_run import beyond, check_tasks_are_trusted, check_trusted, texts_in
+from raylrl.commands.foreign_run import check_tasks_are_trusted, check_trusted, hazards_not_in, texts_in
 from raylrl.config.data import OF_A_SOURCE, SourceSettings, named_sources
 from raylrl.config.given import Given
 from raylrl.config.kinds import SourceTypes
@@ -117,7 +117,7 @@ class TaskArguments:
         for reference, key in combined._functions(command).items():
             if reference not in texts_not_from_the_run:
                 all_hazards.append(Hazard(key, reference, RUNS_A_FUNCTION))
-        inherited_hazards = beyond(all_hazards, hazards(self.asked, schema, source_types))
+        inherited_hazards = hazards_not_in(all_hazards, hazards(self.asked, schema, source_types))
         check_trusted(earlier, inherited_hazards, self.asked)
         return combined
 

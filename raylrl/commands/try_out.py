@@ -1,14 +1,21 @@
-"""`raylrl try`: a few rows through the task, with no learner. With `watch`, each saved edit scores them again."""
+"""`raylrl try`: runs the task on a few rows, and prints each prompt, reply and reward. Nothing is trained.
+
+With `watch=true` the command keeps running. Whenever the user saves their task, reward or config, it scores the same
+replies again, so that they see what the edit changed.
+
+A *source* is the rows that one `data.*` setting names, and it may have its own task. An *episode* is all the replies
+that one row produced. A *raw* row is one that the task must first turn into training rows.
+"""
 
 import asyncio
 import json
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from raylrl.cluster.waiting import gather_or_cancel
 from raylrl.commands.arguments import TryOptions, load_job
-from raylrl.commands.rescore import given_by, shown
+from raylrl.commands.rescore import format_score, pair_with_replies, replies_from_samples
 from raylrl.config.data import TRAIN
 from raylrl.config.overrides import split_words
 from raylrl.console import print_results, printable, say
@@ -26,108 +33,195 @@ from raylrl.tasks.job import Job
 from raylrl.training.preflight import check_models
 
 POLL_S = 0.2
+LABEL_WIDTH = 10
+LABEL_GAP = "  "
+
+SaveTimes = dict[Path, int | None]
+"""When each file was last saved, in nanoseconds. The time is None while the file is missing."""
 
 
 def main(job: Job, options: TryOptions) -> None:
-    items = []
-    for key in source_keys(job, TRAIN):
-        rows = read_source(job, key, measure=None).items
-        items += random.Random(job.settings.seed).sample(rows, min(options.rows, len(rows)))
+    """Picks the rows, starts the task's models, and tries the task."""
+    items = _pick_rows(job, rows_per_source=options.rows)
     roles = job.serving_roles()
     check_models(job, roles)
     job = fit_to_gpus(job, roles)
-    run_with_pools(job, roles, lambda pools: _try(job, items, pools, options))
+    run_with_pools(job, roles, lambda pools: _try_rows(job, items, pools, options))
 
 
-async def _try(job: Job, raw: list[Item], pools: PoolClient, options: TryOptions) -> None:
-    worker, stamps = RolloutWorker(job.spec, pools), _stamps(job)
-    worker.job.adopt_chats(job.chats)
-    items = [it for each in await gather_or_cancel(_prepared(job, worker, it) for it in raw) for it in each]
-    episodes = await gather_or_cancel(worker.rollout(it, f"try-{n}") for n, it in enumerate(items))
-    print_results(_shown(job, items, [it.replies for it in episodes]))
-    replies = [it.replies for it in episodes]
-    while options.watch:
-        say(f"Watching {', '.join(it.name for it in stamps) or 'no file'}. Ctrl-C ends it.")
-        while stamps == (now := {it: _stamp(it) for it in stamps}):
-            await asyncio.sleep(POLL_S)
-        stamps = now
+def _pick_rows(job: Job, rows_per_source: int) -> list[Item]:
+    """Returns some rows of each source of `data.train`, drawn at random by the job's seed."""
+    picked_items = []
+    for source_key in source_keys(job, TRAIN):
+        source_items = read_source(job, source_key, measure=None).items
+        count = min(rows_per_source, len(source_items))
+        picked_items += random.Random(job.settings.seed).sample(source_items, count)
+    return picked_items
+
+
+async def _try_rows(job: Job, picked_items: list[Item], pools: PoolClient, options: TryOptions) -> None:
+    """Samples and prints an episode for each row, and then watches for edits if that was asked for."""
+    worker = RolloutWorker(job.spec, pools)
+    save_times = _save_times(_watched_files(job))  # These are taken first, so that an edit during sampling is noticed.
+    worker.job.adopt_chats(job.chats)  # The worker need not load the tokenizers again.
+
+    prepared_items = await gather_or_cancel(_prepare_if_raw(job, worker, item) for item in picked_items)
+    items = [item for item in prepared_items if item is not None]
+    episodes = await gather_or_cancel(worker.rollout(item, f"try-{index}") for index, item in enumerate(items))
+    print_results(_describe_rows(job, items, [episode.replies for episode in episodes]))
+    if options.watch:
+        await _score_again_after_each_edit(job, pools, items, episodes, save_times)
+
+
+async def _prepare_if_raw(job: Job, worker: RolloutWorker, item: Item) -> Item | None:
+    """Returns the row itself or, if it is raw, the first training row that it gives. None if it gives none."""
+    task = job.of(item.source).task
+    if not task.is_raw(item.row):
+        return item
+    rows, _counts = await worker.prepare(item)
+    if not rows:
+        return None
+    return Item(item.id, task.validate(rows[0]), item.source)
+
+
+async def _score_again_after_each_edit(
+    job: Job, pools: PoolClient, items: list[Item], episodes: list[Episode], save_times: SaveTimes
+) -> None:
+    """Reloads the task whenever a file is saved, and prints the episodes with their new rewards, until Ctrl-C."""
+    previous_replies = [episode.replies for episode in episodes]
+    while True:
+        file_names = ", ".join(file.name for file in save_times) or "no file"
+        say(f"Watching {file_names}. Ctrl-C ends it.")
+        save_times = await _wait_for_edit(save_times)
         try:
-            edited = load_job([*job.words, f"profile={job.settings.profile}"], lambda: 0, "try")
-            stamps, worker = _stamps(edited), RolloutWorker(edited.spec, pools)
+            # The profile is named, so that it stays the same and the GPUs are never counted.
+            words = [*job.words, f"profile={job.settings.profile}"]
+            edited_job = load_job(words, count_gpus=lambda: 0, command="try")
+            edited_save_times = _save_times(_watched_files(edited_job))  # The edit may have named other files.
+            worker = RolloutWorker(edited_job.spec, pools)
+            save_times = edited_save_times
             worker.job.adopt_chats(job.chats)
-            scored = await gather_or_cancel(_scored_again(worker, *it) for it in zip(items, episodes, strict=True))
-        except RunError as error:  # The next edit may mend it.
+            scored_replies = await gather_or_cancel(
+                _score_again(worker, item, episode) for item, episode in zip(items, episodes, strict=True)
+            )
+        except RunError as error:  # The next edit may mend the fault.
             say(str(error))
-        else:
-            print_results(_shown(edited, items, scored, before=replies))
-            replies = scored
+            continue
+        print_results(_describe_rows(edited_job, items, scored_replies, previous_replies))
+        previous_replies = scored_replies
 
 
-async def _prepared(job: Job, worker: RolloutWorker, item: Item) -> list[Item]:
-    if not (task := job.of(item.source).task).is_raw(item.row):
-        return [item]
-    return [Item(item.id, task.validate(it), item.source) for it in (await worker.prepare(item))[0][:1]]
-
-
-async def _scored_again(worker: RolloutWorker, item: Item, episode: Episode) -> list[Reply]:
+async def _score_again(worker: RolloutWorker, item: Item, episode: Episode) -> list[Reply]:
+    """Returns copies of the episode's replies, in the same order, scored by the task that `worker` has loaded."""
     if not episode.replies:
         return []
-    given = given_by([json.loads(json_line(sample_line(0, episode, it))) for it in episode.replies])
-    copies = {name: iter(it) for name, it in given.items()}
-    for reply in episode.replies:
-        for turn, copy in zip(reply.turns, next(copies[reply.model]).turns, strict=True):
-            copy.prompt_ids = turn.prompt_ids
-            copy.tokens = turn.tokens.copy()
-            copy.sampling = turn.sampling
-    scored = {name: iter(it) for name, it in (await worker.score(item, given, episode.id)).items()}
-    return [next(scored[it.model]) for it in episode.replies]
+    # The copies go through the form in which a run stores replies, which leaves out all that the old reward did.
+    samples = [json.loads(json_line(sample_line(0, episode, reply))) for reply in episode.replies]
+    copies = replies_from_samples(samples)
+    for reply, (_sample, reply_copy) in zip(episode.replies, pair_with_replies(samples, copies), strict=True):
+        for turn, turn_copy in zip(reply.turns, reply_copy.turns, strict=True):
+            turn_copy.prompt_ids = turn.prompt_ids
+            turn_copy.tokens = turn.tokens.copy()
+            turn_copy.sampling = turn.sampling
+    scored_copies = await worker.score(item, copies, episode.id)
+    return [pair.reply for pair in pair_with_replies(samples, scored_copies)]
 
 
-def _stamps(job: Job) -> dict[Path, int | None]:
-    """When each file that the rewards depend on was last saved."""
-    files = [Path(it).expanduser() for it in [split_words(job.words).get("config")] if it]
-    for own in job.of_sources:
-        modules = [own.spec.code.module, *(it.module for it in own.spec.functions.values())]
-        files += [*(file for it in modules for file in it.files), *map(Path, own.settings.prompts.values())]
-    return {it: _stamp(it) for it in files}
+def _watched_files(job: Job) -> list[Path]:
+    """Returns the files that the rewards depend on: the config, and each source's task, functions and prompts."""
+    files = []
+    config_file = split_words(job.words).get("config")
+    if config_file:
+        files.append(Path(config_file).expanduser())
+    for source_job in job.of_sources:
+        files.extend(source_job.spec.code.module.files)
+        for function in source_job.spec.functions.values():
+            files.extend(function.module.files)
+        for prompt_file in source_job.settings.prompts.values():
+            files.append(Path(prompt_file))
+    return files
 
 
-def _stamp(file: Path) -> int | None:
-    """None while an editor has moved it aside."""
-    try:
-        return file.stat().st_mtime_ns
-    except FileNotFoundError:
-        return None
+def _save_times(files: Iterable[Path]) -> SaveTimes:
+    times: SaveTimes = {}
+    for file in files:
+        try:
+            times[file] = file.stat().st_mtime_ns
+        except FileNotFoundError:  # Some editors move a file aside while they save it.
+            times[file] = None
+    return times
 
 
-def _shown(
-    job: Job, items: Sequence[Item], groups: Sequence[list[Reply]], before: Sequence[list[Reply]] = ()
+async def _wait_for_edit(known_times: SaveTimes) -> SaveTimes:
+    """Waits until any of the files has been saved again, and returns their new times."""
+    while True:
+        current_times = _save_times(known_times.keys())
+        if current_times != known_times:
+            return current_times
+        await asyncio.sleep(POLL_S)
+
+
+def _describe_rows(
+    job: Job,
+    items: Sequence[Item],
+    replies_by_row: Sequence[list[Reply]],
+    previous_replies_by_row: Sequence[list[Reply]] = (),
 ) -> Iterator[str]:
-    for number, (item, replies) in enumerate(zip(items, groups, strict=True)):
+    """Yields the text that shows each row's prompts and replies, with any previous reward that was different."""
+    for row_index, (item, replies) in enumerate(zip(items, replies_by_row, strict=True)):
         yield f"=== Row {item.id}"
-        asked = None
-        for place, reply in enumerate(replies):
-            if asked != (asked := reply.turns[0].prompt):
-                yield from (_block(it["role"], it["content"]) for it in asked if it["content"])
-                if (gold := job.of(item.source).task.gold_answer(item.row)) is not None and not place:
-                    yield _block("gold", gold)
-            old = before[number][place].reward if before else reply.reward
-            parts = ", ".join(f"{name} {shown(it)}" for name, it in reply.metrics.items())
-            faults = ["cut off"] * reply.truncated + [
-                it for it in (reply.judge_failure, reply.failure, reply.dropped) if it
-            ]
-            notes = [f"was {shown(old)}"] * (old != reply.reward) + [parts] * bool(parts) + faults
-            yield printable(f"--- {reply.model}: reward {shown(reply.reward)}{''.join(f'; {it}' for it in notes)}")
-            for turn in reply.prompt[len(asked) :]:
-                calls = "".join(json.dumps(it["function"], ensure_ascii=False) for it in turn.get("tool_calls", []))
-                yield _block(turn["role"], turn["content"] + calls)
-            yield _block("assistant", reply.text)
-            for name, value in (it for it in reply.info.items() if not isinstance(it[1], bytes)):
-                yield _block("info", f"{name}: {value}")
-            if reply.verdict:
-                yield _block("verdict", reply.verdict)
+        shown_prompt = None
+        for reply_index, reply in enumerate(replies):
+            first_prompt = reply.turns[0].prompt
+            if first_prompt != shown_prompt:  # Replies in a row that share a prompt have it shown once.
+                shown_prompt = first_prompt
+                for message in first_prompt:
+                    if message["content"]:
+                        yield _labelled(message["role"], message["content"])
+                gold_answer = job.of(item.source).task.gold_answer(item.row)
+                if gold_answer is not None and reply_index == 0:
+                    yield _labelled("gold", gold_answer)
+
+            previous_reward = reply.reward
+            if previous_replies_by_row:
+                previous_reward = previous_replies_by_row[row_index][reply_index].reward
+            yield _reply_heading(reply, previous_reward)
+            yield from _reply_body(reply)
 
 
-def _block(label: str, text: str) -> str:
-    """Further lines are indented, so that no text can pass for a line of ours."""
-    return f"{label:>10}  " + f"\n{'':12}".join(map(printable, text.splitlines() or [""]))
+def _reply_heading(reply: Reply, previous_reward: float | None) -> str:
+    """Returns a line such as `--- policy: reward 1; was 0; correct 1; cut off`."""
+    clauses = [f"--- {reply.model}: reward {format_score(reply.reward)}"]
+    if previous_reward != reply.reward:
+        clauses.append(f"was {format_score(previous_reward)}")
+    if reply.metrics:
+        clauses.append(", ".join(f"{name} {format_score(value)}" for name, value in reply.metrics.items()))
+    if reply.truncated:
+        clauses.append("cut off")
+    for fault in (reply.judge_failure, reply.failure, reply.dropped):
+        if fault:
+            clauses.append(fault)
+    return printable("; ".join(clauses))
+
+
+def _reply_body(reply: Reply) -> Iterator[str]:
+    """Yields the conversation after its first prompt, then what the task noted in `info`, and any judge's verdict."""
+    first_prompt = reply.turns[0].prompt
+    for message in reply.prompt[len(first_prompt) :]:
+        text = message["content"]
+        for tool_call in message.get("tool_calls", []):
+            text += json.dumps(tool_call["function"], ensure_ascii=False)
+        yield _labelled(message["role"], text)
+    yield _labelled("assistant", reply.text)
+    for name, value in reply.info.items():
+        if not isinstance(value, bytes):  # A picture cannot be printed.
+            yield _labelled("info", f"{name}: {value}")
+    if reply.verdict:
+        yield _labelled("verdict", reply.verdict)
+
+
+def _labelled(label: str, text: str) -> str:
+    """Returns `text` behind a label. Its further lines are indented, so that none can pass for a line of raylrl's."""
+    lines = [printable(line) for line in text.splitlines()]
+    indent = " " * LABEL_WIDTH + LABEL_GAP
+    return label.rjust(LABEL_WIDTH) + LABEL_GAP + f"\n{indent}".join(lines)

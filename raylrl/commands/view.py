@@ -1,4 +1,7 @@
-"""`raylrl view RUN_DIR ...`: opens a run's page, or one that compares several runs."""
+"""`raylrl view RUN_DIR ...`: writes a page of a run's curves and samples, and opens it in a browser.
+
+Several runs are compared on one page. With `output=FILE.html`, the page goes to that file and no browser is opened.
+"""
 
 import os
 import sys
@@ -15,35 +18,67 @@ from raylrl.report.page.document import RunView, document
 from raylrl.report.page.samples import MAX_BYTES
 from raylrl.store.folder import PAGE, stored_settings
 
+OUTPUT_PREFIX = "output="
+FILE_NAME_DIGITS = 12
+
 
 def main(words: Sequence[str]) -> None:
-    """Prints the page's path."""
-    outputs = [it.removeprefix("output=") for it in words if it.startswith("output=")]
-    places = [absolute(it.removesuffix(PAGE) or ".") for it in words if not it.startswith("output=")]
-    if not places:
-        raise UsageError("Name a run: raylrl view RUN_DIR. Several are compared.")
-    if stranger := next((it for it in places if "batch" not in stored_settings(it)), None):
-        raise UsageError(f"{stranger} holds no run: it has no run.json and config.yaml that can be read.")
-    if outputs and (is_url(outputs[-1]) or not outputs[-1].endswith(".html")):
-        raise UsageError(f"output={outputs[-1]} must be a file on this machine whose name ends in .html.")
-    names = list(map(last_name, places))
-    names = names if len(set(names)) == len(names) else places
-    runs = [RunView(name, [Store(it)], MAX_BYTES // len(places)) for name, it in zip(names, places, strict=True)]
-    file = Path(absolute(outputs[-1])) if outputs else _usual_file(places)
+    """Writes the page of the runs that `words` name, and prints its path."""
+    run_folders, output = _parse_words(words)
+    _check_arguments(run_folders, output)
+
+    sample_bytes_per_run = MAX_BYTES // len(run_folders)
+    runs = []
+    for label, folder in zip(_labels(run_folders), run_folders, strict=True):
+        runs.append(RunView(label, [Store(folder)], sample_bytes_per_run))
+
+    file = Path(absolute(output)) if output else _default_file(run_folders)
     with storage_errors("write to", file.parent):
         file.parent.mkdir(parents=True, exist_ok=True)
         write_whole(file, document(runs))
     print_results([str(file)])
-    if not outputs and _has_screen():
+    if not output and _has_screen():
         webbrowser.open(file.as_uri())
 
 
-def _usual_file(places: list[str]) -> Path:
-    if len(places) == 1 and os.access(places[0], os.W_OK):
-        return Path(places[0], PAGE)
-    return cache_folder("pages") / f"{digest(places)[:12]}.html"
+def _parse_words(words: Sequence[str]) -> tuple[list[str], str | None]:
+    """Returns the runs' folders, and the value of the last `output=` word if there is one."""
+    run_folders = []
+    output = None
+    for word in words:
+        if word.startswith(OUTPUT_PREFIX):
+            output = word.removeprefix(OUTPUT_PREFIX)
+        else:
+            folder = word.removesuffix(PAGE) or "."  # The path of a run's page stands for that run.
+            run_folders.append(absolute(folder))
+    return run_folders, output
+
+
+def _check_arguments(run_folders: list[str], output: str | None) -> None:
+    if not run_folders:
+        raise UsageError("Name a run: raylrl view RUN_DIR. Several are compared.")
+    for folder in run_folders:
+        if "batch" not in stored_settings(folder):  # Every run's settings have this section.
+            raise UsageError(f"{folder} holds no run: it has no run.json and config.yaml that can be read.")
+    if output is not None and (is_url(output) or not output.endswith(".html")):
+        raise UsageError(f"output={output} must be a file on this machine whose name ends in .html.")
+
+
+def _labels(run_folders: list[str]) -> list[str]:
+    """Returns what the page calls each run: its folder's name, or its whole path if any two names are the same."""
+    names = [last_name(folder) for folder in run_folders]
+    are_distinct = len(set(names)) == len(names)
+    return names if are_distinct else run_folders
+
+
+def _default_file(run_folders: list[str]) -> Path:
+    """Returns the run's own page if there is one run and its folder can be written, or else a file in the cache."""
+    if len(run_folders) == 1 and os.access(run_folders[0], os.W_OK):
+        return Path(run_folders[0], PAGE)
+    return cache_folder("pages") / f"{digest(run_folders)[:FILE_NAME_DIGITS]}.html"
 
 
 def _has_screen() -> bool:
-    """Or Python would start a text browser, which runs no scripts."""
-    return sys.platform != "linux" or any(map(os.environ.get, ("DISPLAY", "WAYLAND_DISPLAY", "BROWSER")))
+    """Returns whether a graphical browser can open. Without one, Python starts a text browser, which runs no script."""
+    has_display_or_browser = any(os.environ.get(name) for name in ("DISPLAY", "WAYLAND_DISPLAY", "BROWSER"))
+    return sys.platform != "linux" or has_display_or_browser

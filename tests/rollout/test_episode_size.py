@@ -7,7 +7,7 @@ import tracemalloc
 
 import pytest
 
-from raylrl.commands.rescore import given_by
+from raylrl.commands.rescore import replies_from_samples
 from raylrl.records import Episode, Reply
 from raylrl.rollout.openai_api import ChatRequest
 from raylrl.store.json_lines import json_line
@@ -92,7 +92,7 @@ async def test_a_trajectorys_sample_line_grows_likewise_and_gives_back_each_turn
         lines.append(json_line(sample_line(1, episode, reply)))
     print(f"{way.__name__}: lines of {len(lines[0])} and {len(lines[1])} bytes")
     assert len(lines[1]) < 13 * len(lines[0])
-    (given,) = given_by([json.loads(lines[1])])["policy"]
+    (given,) = replies_from_samples([json.loads(lines[1])])["policy"]
     assert [turn.prompt for turn in given.turns] == [turn.prompt for turn in reply.turns]
 
 

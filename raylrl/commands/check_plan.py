@@ -1,0 +1,99 @@
+"""The part of `raylrl check` that shows a run's plan, how long the run would take, and the memory that it would need.
+
+A *role* is one kind of process in a run, such as a policy's learner or a judge's engines. The *plan* gives each role
+that is on GPUs the sizes that the user left open, such as its number of GPUs, by an estimate of its memory.
+"""
+
+import math
+from collections.abc import Callable
+from pathlib import Path
+
+import yaml
+
+from raylrl.commands.arguments import CheckOptions
+from raylrl.config.overrides import Tree, merge
+from raylrl.config.settings import Settings
+from raylrl.errors import UsageError
+from raylrl.sizing.fitting import plan_for
+from raylrl.sizing.memory import estimate, peak_on_cpus_gb
+from raylrl.sizing.step_time import StepTime, rounded
+from raylrl.store.folder import storable
+from raylrl.tasks.job import Job
+
+SECONDS_PER_HOUR = 3600
+SMALLEST_SHOWN_GB = 0.05  # Anything less would be printed as 0.0.
+
+
+def show_and_apply_plan(job: Job, options: CheckOptions, row_count: int, show: Callable[[str], None]) -> Job:
+    """Shows the plan, and returns the job with the planned sizes among its settings.
+
+    If the user gave `gpus=N` or `plan=FILE`, the sizes are also written to a file that `config=` accepts.
+    """
+    plan = plan_for(job)
+    if not plan:
+        show("no role is on a GPU")
+        return job
+    show("\n".join(plan.table()))
+    steps = _expected_steps(job.settings, row_count)
+    if plan.step and steps:
+        show(_describe_duration(steps, step_time=plan.step, gpus=plan.gpus_used))
+
+    cluster = job.settings.cluster
+    if cluster.gpu_memory_gb and not options.is_for_elsewhere(cluster):
+        # The plan took the user's word for the GPUs' memory, and the real GPUs must bear it out.
+        plan.check_against_found_gpus()
+    if cluster.gpus or options.plan:
+        default_name = f"{job.spec.code.name}-{cluster.gpus}gpu.yaml"
+        file = Path(options.plan or default_name).expanduser()
+        asked_and_planned = merge(job.asked, {"profile": job.settings.profile}, plan.changes)
+        without_secrets = storable(job, asked_and_planned)
+        _write_config(file, without_secrets, plan.gpus)
+        show(f"to keep these sizes, run `raylrl run config={file}`")
+    return job.changed(plan.changes)
+
+
+def show_memory(job: Job, show: Callable[[str], None]) -> None:
+    """Shows the estimated memory of each role, with its parts, and then that of all the roles on CPUs together."""
+    for role_memory in estimate(job):
+        parts = [f"{name} {gb:.1f}" for name, gb in role_memory.parts.items() if gb >= SMALLEST_SHOWN_GB]
+        where = "on each GPU" if role_memory.gpus else "in each process"
+        show(f"{role_memory.role}, about {role_memory.gb:.1f} GB {where} ({', '.join(parts)})")
+    cpu_roles_gb = peak_on_cpus_gb(job)
+    if cpu_roles_gb:
+        show(f"the roles on CPUs, about {cpu_roles_gb:.1f} GB together")
+
+
+def _expected_steps(settings: Settings, row_count: int) -> int:
+    """Returns the `steps` setting, or else about as many steps as the epochs over `row_count` rows would take."""
+    if settings.steps:
+        return settings.steps
+    trained_rows: float = row_count
+    holds_rows_out = settings.eval.every and not settings.data.eval
+    if holds_rows_out:
+        trained_rows = row_count * (1 - settings.data.eval_fraction)
+    epochs = settings.epochs or 1
+    return math.ceil(epochs * trained_rows / settings.batch.prompts)
+
+
+def _describe_duration(steps: int, step_time: StepTime, gpus: int) -> str:
+    least_hours = steps * step_time.least_s / SECONDS_PER_HOUR
+    most_hours = steps * step_time.most_s / SECONDS_PER_HOUR
+    return (
+        f"about {steps} steps would take {rounded(least_hours)} to {rounded(most_hours)} hours, "
+        f"or {rounded(least_hours * gpus)} to {rounded(most_hours * gpus)} GPU-hours"
+    )
+
+
+def _write_config(file: Path, settings: Tree, gpus: int) -> None:
+    """Writes `settings` as YAML. A file that already has other content is never overwritten."""
+    # `cluster.gpus` is left out: the sizes say how many GPUs are needed, and a run can ask the real nodes for theirs.
+    settings.get("cluster", {}).pop("gpus", None)
+    text = f"# For {gpus} GPUs, by an estimate of each role's memory.\n"
+    text += yaml.safe_dump(settings, sort_keys=False, allow_unicode=True)
+    try:
+        if file.exists() and file.read_text("utf-8") != text:
+            raise UsageError(f"{file} exists, and holds other settings. Name another file in plan=FILE.")
+        file.write_text(text, "utf-8")
+    except (OSError, UnicodeDecodeError) as error:
+        reason = getattr(error, "strerror", error)
+        raise UsageError(f"Cannot write {file}: {reason}.") from None
