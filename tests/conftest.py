@@ -30,7 +30,7 @@ def pytest_collection_modifyitems(items):
 
     Tests that need a longer timeout come first, so that no process is left to work alone at the end.
     """
-    items.sort(key=lambda it: not it.get_closest_marker("timeout"))
+    items.sort(key=lambda item: not item.get_closest_marker("timeout"))
     for item in items:
         is_slow = item.get_closest_marker("slow") or item.get_closest_marker("vllm")
         shares_ray = "cluster" in item.fixturenames and not is_slow

@@ -32,7 +32,8 @@ def test_importance_weights_are_truncated_above_only():
     assert weights.tolist() == pytest.approx([0.25, 1.5, 2])
 
 
-@pytest.mark.parametrize(("estimator", "value"), [("k2", 2.0), ("k3", math.exp(-2) + 1)])
+# The reference's log-prob is 2 below the policy's. So k2 is 4 / 2, and k3 is 0.135335 + 2 - 1.
+@pytest.mark.parametrize(("estimator", "value"), [("k2", 2.0), ("k3", 1.135335)])
 def test_kl_estimators_match_hand_derived_values(estimator, value):
     assert kl_penalty(torch.tensor([-1.0]), torch.tensor([-3.0]), estimator).item() == pytest.approx(value)
 

@@ -14,7 +14,8 @@ def test_the_score_lands_on_the_last_token_and_the_kl_penalty_on_each():
 
 def test_gae_matches_hand_derived_values_for_replies_of_different_lengths():
     # Deltas: -0.1 + 0.2 - 0.5 = -0.4, 0.2 + 1 - 0.2 = 1, 1.8 - 1 = 0.8. Then 1 + 0.95 * 0.8, and -0.4 + 0.95 * 1.76.
-    rewards, values = [T([-0.1, 0.2, 1.8]), T([3.0])], [T([0.5, 0.2, 1.0]), T([1.0])]
+    rewards = [T([-0.1, 0.2, 1.8]), T([3.0])]
+    values = [T([0.5, 0.2, 1.0]), T([1.0])]
     long, short = ppo.generalized_advantages(rewards, values, gamma=1, lam=0.95)
     assert long.tolist() == pytest.approx([1.272, 1.76, 0.8]) and short.tolist() == [2]
 
@@ -55,7 +56,11 @@ def test_the_preference_loss_matches_hand_derived_values():
 
 
 def test_a_large_batchs_advantages_are_those_of_each_reply_alone():
-    rewards, values = ([torch.randn(1 + n % 7) for n in range(150)] for _ in range(2))
+    lengths = [1 + number % 7 for number in range(150)]
+    rewards = [torch.randn(length) for length in lengths]
+    values = [torch.randn(length) for length in lengths]
     together = ppo.generalized_advantages(rewards, values, gamma=0.9, lam=0.8)
-    alone = [ppo.generalized_advantages([r], [v], gamma=0.9, lam=0.8)[0] for r, v in zip(rewards, values, strict=True)]
+    alone = []
+    for reply_rewards, reply_values in zip(rewards, values, strict=True):
+        alone += ppo.generalized_advantages([reply_rewards], [reply_values], gamma=0.9, lam=0.8)
     assert torch.equal(torch.cat(together), torch.cat(alone))

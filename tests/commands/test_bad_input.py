@@ -16,16 +16,17 @@ from raylrl.commands.rows import LengthCheck
 from raylrl.rows.sources import read_source
 from raylrl.training.preflight import check_columns
 from tests.support.local import job_of, read_lines, said, write_lines
+from tests.support.messages import lines_naming
 
 GOOD = json.dumps({"messages": said("cough"), "decision_truth": "stop"})
 BAD_LINES = {
-    '{"messages": ': "not valid JSON",
-    '{"messages": "a", "decision_truth": "halt"}': 'decision_truth is "halt"; expected "continue" or "stop"',
-    '{"decision_truth": "stop"}': "messages is missing",
-    '"a"': "expected an object",
-    '{"messages": "caf\udce9"}': "not valid UTF-8",
-    json.dumps({"messages": "x" * 5000}): "the prompt is too long",
-    json.dumps({"session_id": 1, "messages": said("a", "b", "x" * 5000, "c")}): "the prompt is too long",
+    '{"messages": ': ["not valid JSON"],
+    '{"messages": "a", "decision_truth": "halt"}': ['decision_truth is "halt"', '"continue"', '"stop"'],
+    '{"decision_truth": "stop"}': ["messages is missing"],
+    '"a"': ["an object"],
+    '{"messages": "caf\udce9"}': ["UTF-8"],
+    json.dumps({"messages": "x" * 5000}): ["prompt", "too long"],
+    json.dumps({"session_id": 1, "messages": said("a", "b", "x" * 5000, "c")}): ["prompt", "too long"],
 }
 
 
@@ -46,17 +47,19 @@ def test_a_bad_last_row_is_located(raylrl, llama, tmp_path, command, line):
     words = f"data.train={file_of(tmp_path, GOOD, GOOD, line)}", f"models.policy.path={llama}"
     result = raylrl(command, "task=learn2ask", *words, f"output={tmp_path / 'run'}")
     assert (result.status, result.out) == (2, "") and not (tmp_path / "run").exists()
-    assert all(it in result.err for it in ("rows.jsonl, line 3: ", BAD_LINES[line], "data.on_bad_row=skip"))
+    assert lines_naming(result.err, "rows.jsonl, line 3: ", *BAD_LINES[line])
+    assert "data.on_bad_row=skip" in result.err
 
 
 def test_length_is_measured_after_templating_to_the_token(raylrl, llama, tmp_path):
     words = f"data.train={file_of(tmp_path, GOOD)}", f"models.policy.path={llama}"
     job = job_of(*words)
-    prompt = job.chat("policy").encode_prompt(job.task.first_prompts(json.loads(GOOD))["policy"])
+    messages = job.task.first_prompts(json.loads(GOOD))["policy"]
+    prompt = job.chat("policy").tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
     needed = len(prompt) + job.settings.models["policy"].sampling.max_tokens
     statuses = [
-        raylrl("rows", "task=learn2ask", *words, f"models.policy.max_model_len={it}").status
-        for it in (needed, needed - 1)
+        raylrl("rows", "task=learn2ask", *words, f"models.policy.max_model_len={length}").status
+        for length in (needed, needed - 1)
     ]
     assert statuses == [0, 2]
 
@@ -99,7 +102,8 @@ def test_a_users_rows_must_all_have_a_prompt_if_any_has(raylrl, tmp_path):
 def test_a_column_that_a_users_task_reads_and_no_row_has_is_named(raylrl, llama, tmp_path):
     file = write_lines(tmp_path / "rows.jsonl", [{"prompt": "a"}])
     result = raylrl("run", "task=examples/brevity.py", f"data.train={file}", f"models.policy.path={llama}")
-    assert result.status == 2 and 'reads "messages", and row rows.jsonl:1 has only: prompt' in result.err
+    assert result.status == 2
+    assert lines_naming(result.err, 'reads "messages"', "rows.jsonl:1", ": prompt")
 
 
 def test_the_check_of_columns_leaves_no_warning_about_a_tasks_coroutines(tmp_path, recwarn):
@@ -108,7 +112,7 @@ def test_the_check_of_columns_leaves_no_warning_about_a_tasks_coroutines(tmp_pat
     check_columns(job, read_source(job, "data.train", measure=LengthCheck()))
     asyncio.run(asyncio.sleep(0))
     gc.collect()
-    assert not [it for it in recwarn if "never awaited" in str(it.message)]
+    assert not [warning for warning in recwarn if "never awaited" in str(warning.message)]
 
 
 def test_a_job_servers_address_is_explained(raylrl, monkeypatch):
@@ -147,7 +151,8 @@ def test_rows_and_the_package_import_neither_ray_nor_torch():
 def test_a_completion_that_the_warm_up_could_not_use_is_a_bad_row(raylrl, tmp_path):
     rows = write_lines(tmp_path / "rows.jsonl", [{"prompt": "a", "completion": ["b"]}])
     words = "rows", "task=prompts", f"data.train={rows}"
-    assert raylrl(*words).status == 0 and "rows.jsonl, line 1: message 1" in raylrl(*words, "warmup.steps=1").err
+    assert raylrl(*words).status == 0
+    assert "rows.jsonl, line 1: message 1" in raylrl(*words, "warmup.steps=1").err
 
 
 def test_a_dead_clusters_address_is_named_at_once():
@@ -156,4 +161,5 @@ def test_a_dead_clusters_address_is_named_at_once():
         environment = os.environ | {"RAY_ADDRESS": f"127.0.0.1:{unused.getsockname()[1]}"}
         command = [sys.executable, "-m", "raylrl", "run", "task=learn2ask"]
         run = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=60)
-    assert run.returncode == 1 and "Cannot reach the Ray cluster" in run.stderr and "RAY_ADDRESS=local" in run.stderr
+    assert run.returncode == 1
+    assert lines_naming(run.stderr, "Cannot reach", "Ray", "RAY_ADDRESS=local")

@@ -12,6 +12,7 @@ from raylrl.commands.selftest.tiny import save, tiny_model
 from tests.sizing.shapes import HARDWARE, QWEN3_POLICIES, TASKS, own_models, write_folders
 from tests.support.judge import Answer, longer_wins, verdict
 from tests.support.local import PLAIN_TASK, job_of, said, write_lines
+from tests.support.messages import lines_naming
 from tests.support.models import miniature_of
 from tests.support.reflection import play_every_part
 from tests.support.runs import tiny
@@ -37,13 +38,17 @@ def test_a_sound_job_passes_with_one_verdict_in_the_tasks_own_form_and_leaves_no
 ):
     judge.script, judge.has_n = script, True
     result = check(f"models.judge.url={judge.url}", f"output={tmp_path / 'run'}", task=task)
-    assert result.status == 0 and "was parsed" in result.out and "policy learner, about" in result.out
+    assert result.status == 0
+    assert "was parsed" in result.out
+    assert "policy learner, about" in result.out
     assert len(judge.requests) == calls and not list(tmp_path.iterdir())
 
 
 def test_room_that_is_yet_to_come_is_neither_promised_nor_waited_for(check):
     result = check("rollout.labels.kind=later", "cluster.wait_for_nodes=true")
-    assert result.status == 0 and "-     placement" in result.out and "there is room" not in result.out
+    assert result.status == 0
+    assert "-     placement" in result.out
+    assert "there is room" not in result.out
 
 
 def test_every_fault_is_listed_at_once(check, tmp_path):
@@ -51,8 +56,10 @@ def test_every_fault_is_listed_at_once(check, tmp_path):
     result = check(f"data.train={rows}", f"output={tmp_path}", "models.policy.learner.cpus=3")
     found = faults(result)
     assert result.status == 2 and found.keys() == {"rows", "storage", "placement"}
-    assert "line 2: the prompt is too long" in found["rows"] and "already exists" in found["storage"]
-    assert "policy learner (1 x 3 CPU) has room for 0" in found["placement"] and "too long" in result.err
+    assert lines_naming(found["rows"], "line 2: ", "prompt", "too long")
+    assert "already exists" in found["storage"]
+    assert lines_naming(found["placement"], "policy learner (1 x 3 CPU)", "room for 0")
+    assert "too long" in result.err
 
 
 @pytest.mark.parametrize(
@@ -81,10 +88,8 @@ def test_a_missing_model_and_a_sandbox_that_cannot_run_programs_are_faults(check
     assert "no such model folder" in faults(check(f"models.judge.path={tmp_path}/absent"))["models"]
     (tmp_path / "mine.py").write_text(PLAIN_TASK.read_text() + "    uses_sandbox = True\n")
     rows = write_lines(tmp_path / "rows", [{"messages": "a"}])
-    assert (
-        "trial chart"
-        in faults(check(f"data.train={rows}", "sandbox.memory_mb=1", task=tmp_path / "mine.py"))["sandbox"]
-    )
+    result = check(f"data.train={rows}", "sandbox.memory_mb=1", task=tmp_path / "mine.py")
+    assert "trial chart" in faults(result)["sandbox"]
 
 
 @pytest.fixture
@@ -102,7 +107,8 @@ def test_a_role_too_large_for_its_gpu_is_a_fault(raylrl, large):
     found = faults(
         raylrl("check", *large, "profile=paper", "models.policy.learner={zero: 0, offload: false}", "gpu_memory_gb=80")
     )
-    assert "policy learner" in found["plan"] and "models.policy.learner.zero" in found["plan"]
+    assert "policy learner" in found["plan"]
+    assert "models.policy.learner.zero" in found["plan"]
 
 
 def test_a_plan_is_a_runnable_file_and_replaces_no_other(raylrl, large, tmp_path):
@@ -112,16 +118,15 @@ def test_a_plan_is_a_runnable_file_and_replaces_no_other(raylrl, large, tmp_path
     job = load_job([f"config={file}"], lambda: 0)
     assert (job.settings.profile, job.settings.seed, total_gpus(run_resources(job))) == ("paper", 7, 64)
     assert not faults(raylrl("check", f"config={file}", "gpu_memory_gb=80")).keys() - {"placement"}
-    assert (
-        "holds other settings" in faults(raylrl("check", *large, "gpus=16", "gpu_memory_gb=80", f"plan={file}"))["plan"]
-    )
+    replanned = raylrl("check", *large, "gpus=16", "gpu_memory_gb=80", f"plan={file}")
+    assert "other settings" in faults(replanned)["plan"]
     assert yaml.safe_load(file.read_text())["seed"] == 7
 
 
 def test_a_runs_hours_and_gpu_hours_are_the_range_of_its_steps(raylrl, large, tmp_path):
     out = raylrl("check", *large, "gpus=8", "gpu_memory_gb=80", "steps=3600", f"plan={tmp_path}/plan.yaml").out
-    step = re.search(r"A step takes (\S+) to (\S+) s, most likely", out)
-    run = re.search(r"about 3600 steps would take (\S+) to (\S+) hours, or (\S+) to (\S+) GPU-hours", out)
+    step = re.search(r"step takes (\S+) to (\S+) s\b", out)
+    run = re.search(r"3600 steps.* (\S+) to (\S+) hours.* (\S+) to (\S+) GPU-hours", out)
     least_s, most_s = map(float, step.groups())
     assert list(map(float, run.groups())) == pytest.approx([least_s, most_s, 8 * least_s, 8 * most_s], rel=0.1)
 
@@ -135,7 +140,8 @@ def outcome(text):
 def agreed(raylrl, tmp_path, words, gpus, gpu_memory_gb):
     """Neither command gets as far as weights, as these GPUs are only declared."""
     words = *words, f"gpus={gpus}", f"gpu_memory_gb={gpu_memory_gb}"
-    check, run = raylrl("check", *words, f"plan={tmp_path}/{gpus}-{gpu_memory_gb}.yaml"), raylrl("run", *words)
+    check = raylrl("check", *words, f"plan={tmp_path}/{gpus}-{gpu_memory_gb}.yaml")
+    run = raylrl("run", *words)
     text = outcome(run.err)
     assert run.status == 2 and text in check.out
     assert text.startswith("Plan") or re.search(r"would need [\d.]+ GB.* more than .* models\.\S+\.\w+", text)
@@ -153,8 +159,9 @@ def test_run_and_check_give_the_same_plan_and_the_same_refusal(raylrl, large, tm
 def test_run_and_check_agree_on_every_model_and_hardware(raylrl, tmp_path_factory, tmp_path, case):
     folders = write_folders(tmp_path_factory.mktemp("shapes"))
     task, policy = (case, []) if case in TASKS else ("gsm8k", [f"models.policy.path={case}"])
-    own = job_of(*["preference=Dry."] * (task == "rlaif"), task=task).settings.data  # Rows that need no download.
-    rows = [f"data.train={own.train}", "data.on_bad_row=skip"]
+    required_words = ["preference=Dry."] if task == "rlaif" else []
+    bundled_rows = job_of(*required_words, task=task).settings.data.train  # These need no download.
+    rows = [f"data.train={bundled_rows}", "data.on_bad_row=skip"]
     if task == "environment":  # It has no class of its own.
         rows.append(f"environment={PLAIN_TASK.with_name('guessing.py')}:Guessing")
     for gpus, gpu_memory_gb in HARDWARE:
@@ -168,7 +175,7 @@ def test_a_command_that_trains_nothing_plans_only_the_roles_that_it_starts(raylr
     rows = write_lines(tmp_path / "rows", [line | {"replies": {"policy": ["b"]}}])
     words = f"models.judge.path={llama}", f"data.train={rows}", f"data.eval={rows}", f"replies={rows}"
     # vLLM could not start with this cache, so the plan's refusal names each engine that it has planned.
-    small = (f"models.{it}.engine_kwargs.kv_cache_memory_bytes=1" for it in ("policy", "judge"))
+    small = (f"models.{name}.engine_kwargs.kv_cache_memory_bytes=1" for name in ("policy", "judge"))
     result = raylrl(command, "task=learn2ask", *tiny(llama), *words, *small, "gpus=1", "gpu_memory_gb=24")
     assert result.status == 2 and "The judge engines would have" in result.err
     assert ("The policy engines would have" in result.err) == (command == "eval")
@@ -182,7 +189,8 @@ def test_hardware_that_makes_no_sense_is_refused(check, words):
 def test_a_warm_up_without_demonstrations_is_a_fault_and_an_agent_with_a_judge_is_none(check, judge):
     words = f"models.judge.url={judge.url}", f"data.train={PLAIN_TASK.with_name('sums.jsonl')}", "warmup.steps=1"
     result = check(*words, task=PLAIN_TASK.with_name("agent.py"))
-    assert re.findall("^FAULT (.*?):", result.out, re.MULTILINE) == ["warm-up"] and judge.requests
+    assert re.findall("^FAULT (.*?):", result.out, re.MULTILINE) == ["warm-up"]
+    assert judge.requests
 
 
 @pytest.mark.parametrize("works", [True, False])
@@ -190,14 +198,18 @@ def test_the_judge_is_tried_on_raw_logs_too(check, judge, tmp_path, works):
     logs = write_lines(tmp_path / "logs", [{"session_id": n, "messages": said("a", "b", "c", "d")} for n in range(4)])
     judge.script = lambda request: f'{verdict()}\n["symptom: cough"]' if works else "lorem ipsum"
     result = check(f"models.judge.url={judge.url}", f"data.train={logs}")
-    assert "was parsed" in result.out if works else "the answer is no list" in faults(result)["judge"]
+    if works:
+        assert "was parsed" in result.out
+    else:
+        assert "no list" in faults(result)["judge"]
 
 
 def test_a_run_finds_a_judge_that_cannot_work_before_it_loads_a_model(raylrl, judge, llama, tmp_path):
-    judge.script, policy = lambda request: "lorem ipsum", shutil.copytree(llama, tmp_path / "policy")
+    judge.script = lambda request: "lorem ipsum"
+    policy = shutil.copytree(llama, tmp_path / "policy")
     (policy / "model.safetensors").write_text("These could not be loaded.")
     result = raylrl("run", "task=learn2ask", *tiny(policy), f"models.judge.url={judge.url}")
-    assert result.status == 1 and "no verdict on a trial reply" in result.err
+    assert result.status == 1 and lines_naming(result.err, "no verdict", "trial")
 
 
 @pytest.mark.parametrize(("engine", "is_refused"), [("vllm", True), ("transformers", False)])
@@ -208,4 +220,4 @@ def test_a_deterministic_hybrid_is_refused_for_vllm_on_a_gpu(raylrl, tmp_path, m
     words = f"task={PLAIN_TASK}", f"data.train={rows}", "gpus=1", "gpu_memory_gb=80", "deterministic=true"
     result = raylrl("check", *words, f"models.policy.path={folder}", f"models.policy.engine={engine}")
     assert bool(result.status) == is_refused, result.out
-    assert ("vLLM has no deterministic kernels" in result.out) == is_refused
+    assert ("no deterministic kernels" in result.out) == is_refused

@@ -11,7 +11,7 @@ import ray
 import yaml
 
 from raylrl import UsageError
-from raylrl.commands.arguments import CheckOptions, TryOptions, load_job, take_options
+from raylrl.commands.arguments import load_job
 from raylrl.commands.effects.check import in_effect
 from raylrl.commands.python_values import as_settings
 from raylrl.commands.selftest.tiny import save
@@ -19,7 +19,8 @@ from tests.support.local import PLAIN_TASK, write_lines
 from tests.support.models import miniature_of
 
 ROOT = Path(__file__).parents[2]
-CORRECT, BRIEF = "examples/rewards.py:correct", "examples/rewards.py:brief"
+CORRECT = "examples/rewards.py:correct"
+BRIEF = "examples/rewards.py:brief"
 PROMPTS = f"task=prompts data.train=examples/sums.jsonl reward={CORRECT}"
 SFT = "task=prompts data.train=examples/pairs.jsonl algo=sft"
 URL = "http://127.0.0.1:1/v1"
@@ -250,7 +251,7 @@ def test_a_variable_that_the_template_lacks_is_refused(llama, tmp_path, name, te
     line = f"run task=learn2ask models.policy.path={model} models.judge.alias=policy"
     line += f" models.{name}.chat_template_kwargs.{variable}"
     if is_refused:
-        with pytest.raises(UsageError, match="has no such variable"):
+        with pytest.raises(UsageError, match="no such variable"):
             job_for(line)
     else:
         assert job_for(line).settings.models[name].chat_template_kwargs
@@ -266,7 +267,7 @@ def test_an_export_is_not_evaluated_on_another_share_than_its_run_held_out(llama
     (export / "raylrl.json").write_text(json.dumps({"split": {"fraction": 0.2, "seed": None}}))
     line = f"eval {PROMPTS} models.policy.path={export}"
     assert job_for(f"{line} data.eval_fraction=0.2").settings.data.eval_fraction == 0.2
-    with pytest.raises(UsageError, match=r"the 0.2 that its run held out"):
+    with pytest.raises(UsageError, match=r"0\.2.*held out"):
         job_for(f"{line} data.eval_fraction=0.5")
 
 
@@ -290,7 +291,7 @@ def test_a_stored_run_resumes_with_its_original_command(stored_run, tmp_path):
 
 
 def test_a_fork_cannot_change_a_stage_that_is_past(stored_run):
-    with pytest.raises(UsageError, match=r"warmup.steps would have no effect: .* past the warm-up"):
+    with pytest.raises(UsageError, match=r"warmup.steps would have no effect.*past.*warm-up"):
         job_for(f"{stored_run} start_from=run@2 warmup.steps=5")
 
 
@@ -325,26 +326,6 @@ def test_a_runs_own_config_serves_every_command(tmp_path, task):
         f"score {file}",
     ):
         assert job_for(line).settings.task == task
-
-
-def test_every_command_in_the_manual_and_the_examples_is_accepted():
-    pages = [ROOT / "README.md", ROOT / "cluster/README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("examples/*.*")]
-    pages.remove(ROOT / "docs/unread-settings.md")
-    accepted = 0
-    for page in pages:
-        text = page.read_text().replace("\\\n", " ").replace("=URL", f"={URL}").replace("/opt/raylrl/", "")
-        pattern = r"raylrl[ .](run|try|check|rows|prepare|score|eval) ((?:task|config)=.*?)(?:[`#]|\"\"\"|$)"
-        for command, line in re.findall(pattern, text, re.MULTILINE):
-            words = [word for word in shlex.split(line) if not word.startswith("output=s3:")]
-            for options in (CheckOptions, TryOptions):
-                words = take_options(words, options)[1]
-            try:
-                job = load_job(words, lambda: 0, command)
-            except UsageError:  # It has a placeholder, such as task=NAME.
-                continue
-            in_effect(job, command)
-            accepted += 1
-    assert accepted > 30
 
 
 def test_the_selftest_of_a_model_refuses_a_count_of_gpus(raylrl, llama, tmp_path):

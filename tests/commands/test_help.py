@@ -13,7 +13,8 @@ from tests.support.processes import ROOT
 QUICK = """
 import sys
 from raylrl.commands.cli import main
-statuses = [main(it.split()) for it in ("--help", "run task=text2chart --help", "run task=tldr steps=x", "run stpes=1")]
+lines = ("--help", "run task=text2chart --help", "run task=tldr steps=x", "run stpes=1")
+statuses = [main(line.split()) for line in lines]
 sys.exit(str([statuses, sorted({"ray", "torch", "transformers", "numpy", "pyarrow"} & set(sys.modules))]))
 """
 OWN = '''
@@ -27,24 +28,27 @@ Brevity.validate = lambda self, row: print("noise") or row
 
 
 def test_help_lists_the_tasks_and_version_is_the_packages(raylrl):
-    assert all(re.search(rf"^  {it} +\w", raylrl("--help").out, re.MULTILINE) for it in BUILT_IN)
-    assert (
-        raylrl("--version").out
-        == f"raylrl {tomllib.loads((ROOT / 'pyproject.toml').read_text())['project']['version']}\n"
-    )
+    assert all(re.search(rf"^  {task} +\w", raylrl("--help").out, re.MULTILINE) for task in BUILT_IN)
+    version = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"]
+    assert raylrl("--version").out == f"raylrl {version}\n"
 
 
 @pytest.mark.parametrize("task", BUILT_IN)
 def test_every_setting_has_a_meaning_and_the_value_shown_is_the_runs_own(raylrl, task):
-    assert all(it.meaning for it in listing(TaskCode.find(task).load().settings_type, {"models": {"any": {}}}))
-    given = f"task={task}", "profile=gpu", *["preference=Dry."] * (task == "rlaif")
+    settings_type = TaskCode.find(task).load().settings_type
+    assert all(setting.meaning for setting in listing(settings_type, {"models": {"any": {}}}))
+    given = [f"task={task}", "profile=gpu"]
+    if task == "rlaif":
+        given.append("preference=Dry.")
     shown = re.findall(r"^  (\S+=.*?)(?:  .*)?$", raylrl("run", *given, "--help").out, re.MULTILINE)
-    typed_back = [it for it in shown if not it.startswith("prompts.")]
-    assert len(typed_back) > 150 and job_of(*typed_back).settings == job_of(*given).settings
+    typed_back = [word for word in shown if not word.startswith("prompts.")]
+    assert len(typed_back) > 150
+    assert job_of(*typed_back).settings == job_of(*given).settings
 
 
 def test_a_users_setting_is_listed_and_what_their_code_prints_is_no_result(raylrl, tmp_path):
-    (task := tmp_path / "mine.py").write_text(PLAIN_TASK.read_text() + OWN)
+    task = tmp_path / "mine.py"
+    task.write_text(PLAIN_TASK.read_text() + OWN)
     assert re.search("limit=null +The most words.", raylrl("run", f"task={task}", "-h").out)
     rows = write_lines(tmp_path / "rows.jsonl", [{"messages": said("hi")}])
     result = raylrl("rows", f"task={task}", "limit=1", f"data.train={rows}")

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 
 import pytest
 
@@ -9,6 +10,7 @@ import raylrl as library
 from raylrl.rows.sources import read_source
 from raylrl.store.folder import RunFolder
 from tests.support.local import job_of, local_worker, read_lines, said, write_lines
+from tests.support.messages import lines_naming
 from tests.support.runs import tiny
 
 REWARDS = """
@@ -32,8 +34,10 @@ def stored_run(llama, tmp_path):
     async def store(reward, *words, rows=ROWS, name="run", kind="", without=(), task="prompts"):
         """`without` are the keys that an earlier release did not store."""
         data = f"data.train={write_lines(tmp_path / 'rows.jsonl', rows)}", f"reward={tmp_path}/rewards.py:{reward}"
-        job, folder = job_of(*data, *tiny(llama), "batch.group_size=2", *words, task=task), RunFolder(tmp_path / name)
-        items, worker = read_source(job, "data.train", measure=None).items, local_worker(job)
+        job = job_of(*data, *tiny(llama), "batch.group_size=2", *words, task=task)
+        folder = RunFolder(tmp_path / name)
+        items = read_source(job, "data.train", measure=None).items
+        worker = local_worker(job)
         folder.write_settings(job.settings, {}, job.asked)
         folder.add_samples(1, [await worker.rollout(item, f"1-{place}") for place, item in enumerate(items)], kind)
         for file in folder.path.rglob("step-*.jsonl"):
@@ -49,8 +53,9 @@ def test_a_reply_is_scored_against_its_own_row_wherever_that_now_stands(stored_r
     corrected = {"prompt": said("question 1"), "answer": 7}
     write_lines(tmp_path / "rows.jsonl", [{"prompt": "a new one", "answer": 50}, ROWS[0], corrected])
     result = raylrl("score", f"replies={run}")
-    assert result.out.startswith("2 of 4 rewards changed") and result.out.count("  1 -> 7  ") == 2
-    assert "1 episodes are left out" in result.err
+    assert result.out.startswith("2 of 4 rewards changed")
+    assert result.out.count("  1 -> 7  ") == 2
+    assert re.search(r"\b1 episode.* left out", result.err)
 
 
 def test_rows_that_ask_the_same_keep_their_own_answers(stored_run, raylrl, tmp_path):
@@ -94,13 +99,13 @@ def test_a_files_line_is_scored_by_its_own_source(raylrl, llama, tmp_path):
     named = write_lines(tmp_path / "named", [line | {"source": "a"}, line | {"source": "b"}])
     scored = read_lines(raylrl("score", *words, f"replies={named}").out)
     assert [line["rewards"]["policy"] for line in scored] == [[1], [5]]
-    assert (
-        "needs a source, from: a, b" in raylrl("score", *words, f"replies={write_lines(tmp_path / 'bare', [line])}").err
-    )
+    unnamed = write_lines(tmp_path / "bare", [line])
+    assert lines_naming(raylrl("score", *words, f"replies={unnamed}").err, "needs a source", "a, b")
 
 
 def test_a_files_reply_begins_in_the_reasoning_if_the_template_opens_that(raylrl, llama, tmp_path):
-    (template := tmp_path / "thinks.jinja").write_text("{{ messages[-1].content }}\n<think>\n")
+    template = tmp_path / "thinks.jinja"
+    template.write_text("{{ messages[-1].content }}\n<think>\n")
     replies = {"policy": ["Perhaps \\boxed{12}. Wait", "So.</think>\\boxed{12}"]}
     lines = write_lines(tmp_path / "lines", [{"question": "6 + 6?", "answer": "12", "replies": replies}])
     result = raylrl("score", "task=gsm8k", *tiny(llama), f"models.policy.chat_template={template}", f"replies={lines}")

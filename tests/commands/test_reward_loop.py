@@ -1,5 +1,6 @@
 """`try`, `score` on a run's samples, `compare` and `status`, on folders that need no learner."""
 
+import re
 import subprocess
 import sys
 from statistics import fmean
@@ -15,11 +16,14 @@ from raylrl.store.folder import RunFolder
 from raylrl.store.lock import RunLock
 from raylrl.tasks.user_code import UserModule
 from tests.support.local import job_of, local_worker, write_lines
+from tests.support.messages import lines_naming
 from tests.support.runs import tiny
 
-REWARD = (
-    "import helper\n\ndef length(completions, **columns):\n    return [helper.SCALE * len(it) for it in completions]\n"
-)
+REWARD = """import helper
+
+def length(completions, **columns):
+    return [helper.SCALE * len(text) for text in completions]
+"""
 
 
 @pytest.fixture
@@ -32,11 +36,12 @@ def words(tmp_path, llama):
 
 async def stored_run(folder, *words, task="prompts"):
     job, run = job_of(*words, task=task), RunFolder(folder)
-    items, worker = read_source(job, "data.train", measure=None).items, local_worker(job)
-    episodes = [await worker.rollout(it, f"1-{n}") for n, it in enumerate(items[:3])]
+    items = read_source(job, "data.train", measure=None).items
+    worker = local_worker(job)
+    episodes = [await worker.rollout(item, f"1-{n}") for n, item in enumerate(items[:3])]
     run.write_settings(job.settings, {"steps": 4}, job.asked)
     run.add_samples(1, episodes)
-    return [reply for it in episodes for reply in it.replies]
+    return [reply for episode in episodes for reply in episode.replies]
 
 
 def command(*words, **options):
@@ -45,23 +50,27 @@ def command(*words, **options):
 
 async def test_a_runs_samples_are_scored_again_from_any_folder_with_no_ray_cluster(tmp_path, words, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    replies = await stored_run(tmp_path / "run", *(it.replace(f"{tmp_path}/r", "r") for it in words))
+    replies = await stored_run(tmp_path / "run", *(word.replace(f"{tmp_path}/r", "r") for word in words))
     (tmp_path / "helper.py").write_text("SCALE = 3.0\n")
     script = "import ray, sys; from raylrl.commands import cli; ray.init = None; sys.exit(cli.main())"
     out = command("-c", script, "score", f"replies={tmp_path}/run", cwd="/").stdout
-    before = fmean(it.reward for it in replies)
-    assert "6 of 6 rewards changed" in out and f"reward/length  {before:.4g} -> {3 * before:.4g}" in out
+    before = fmean(reply.reward for reply in replies)
+    assert "6 of 6 rewards changed" in out
+    assert f"reward/length  {before:.4g} -> {3 * before:.4g}" in out
     assert library.load_run("run").samples[0]["columns"]["answer"] == "dry"
 
 
 @pytest.mark.parametrize("kind", ["tools", "turns"])
 async def test_trajectories_keep_their_rewards_when_they_are_scored_again(tmp_path, caller, kind):
-    own = {"tools": ["data.train=examples/sums.jsonl"], "turns": ["environment=examples/guessing.py:Guessing"]}[kind]
-    task = {"tools": "examples/calculator.py", "turns": "environment"}[kind]
-    replies = await stored_run(tmp_path, *own, f"models.policy.path={caller}", "batch.group_size=4", task=task)
+    task, source = {
+        "tools": ("examples/calculator.py", "data.train=examples/sums.jsonl"),
+        "turns": ("environment", "environment=examples/guessing.py:Guessing"),
+    }[kind]
+    replies = await stored_run(tmp_path, source, f"models.policy.path={caller}", "batch.group_size=4", task=task)
     result = command("-m", "raylrl", "score", f"replies={tmp_path}@1")
-    assert any(it.earlier for it in replies) and result.stdout.startswith("0 of 12 rewards changed")
-    assert f"turns{' ' * 4}".strip() in result.stdout and "left out" not in result.stderr
+    assert any(reply.earlier for reply in replies)
+    assert result.stdout.startswith("0 of 12 rewards changed")
+    assert "turns" in result.stdout and "left out" not in result.stderr
 
 
 def test_try_shows_each_part_and_scores_again_when_a_neighbour_is_saved(tmp_path, words):
@@ -83,44 +92,50 @@ def test_try_shows_each_part_and_scores_again_when_a_neighbour_is_saved(tmp_path
             second = until("Watching", process.stdout)
         finally:
             process.terminate()
-    assert "gold  dry" in first and "user  a cough \\x1b[2J" in first and first.count("; reward/length ") == 2
+    assert "gold  dry" in first
+    assert "user  a cough \\x1b[2J" in first
+    assert first.count("; reward/length ") == 2
     old = [line.split()[3].rstrip(";") for line in first.splitlines() if line.startswith("--- policy")]
-    assert [f"reward -{it}; was {it};" in second for it in old] == [True, True]
+    assert [f"reward -{reward}; was {reward};" in second for reward in old] == [True, True]
 
 
 def test_a_files_neighbours_travel_with_it_to_a_node_that_lacks_them(tmp_path):
-    (folder := tmp_path / "mine").mkdir()
+    folder = tmp_path / "mine"
+    folder.mkdir()
     (folder / "scales").mkdir()
     files = {"reward.py": "def f():\n    import first\n    return first.X\n", "first.py": "from scales.deep import X\n"}
     for name, text in (files | {"scales/deep.py": "X = 7\n", "unused.py": ""}).items():
         (folder / name).write_text(text)
     module = UserModule.read(str(folder / "reward.py"), "reward")
     folder.rename(tmp_path / "gone")
-    assert [name for name, _ in module.neighbours] == ["first.py", "scales/deep.py"] and module.load().f() == 7
+    assert [name for name, _ in module.neighbours] == ["first.py", "scales/deep.py"]
+    assert module.load().f() == 7
 
 
 def evaluation(folder, rewards, *words):
     run = RunFolder(folder)
     run.write_settings(job_of(*words).settings, {})
-    replies = {
-        row: [Reply("policy", f"said {it}", "stop", reward=it + shift) for shift in (-1, 1)] for row, it in rewards
-    }
-    run.add_samples(
-        0, [Episode("", f"line {n}", {"x": row}, it) for n, (row, it) in enumerate(replies.items())], "eval"
-    )
+    episodes = []
+    for number, (row, reward) in enumerate(rewards):
+        replies = [Reply("policy", f"said {reward}", "stop", reward=reward + shift) for shift in (-1, 1)]
+        episodes.append(Episode("", f"line {number}", {"x": row}, replies))
+    run.add_samples(0, episodes, "eval")
     return folder
 
 
 @pytest.mark.parametrize("count", [2, 3, 4, 30])
 def test_compare_pairs_rows_by_their_content_and_gives_students_interval(tmp_path, raylrl, count):
-    a, b = [n % 3 for n in range(count)], [n % 3 + n**2 / 10 for n in range(count)]
+    a = [n % 3 for n in range(count)]
+    b = [n % 3 + n**2 / 10 for n in range(count)]
     first = evaluation(tmp_path / "a", [*enumerate(a), ("only here", 9)])
     second = evaluation(tmp_path / "b", reversed(list(enumerate(b))), "models.policy.lr=0.5")
     found = library.compare(first, second)
     assert (found.reward.low, found.reward.high) == pytest.approx(stats.ttest_rel(b, a).confidence_interval(), rel=0.02)
-    assert found.settings == {"models.policy.lr": (2.5e-5, 0.5)} and found.rows[0]["row_id"] == f"line {count - 1}"
+    assert found.settings == {"models.policy.lr": (2.5e-5, 0.5)}
+    assert found.rows[0]["row_id"] == f"line {count - 1}"
     assert f"on {count} rows" in raylrl("compare", first, second).out
-    assert "no scored row in common" in raylrl("compare", first, evaluation(tmp_path / "c", [("other", 1)])).err
+    unrelated = evaluation(tmp_path / "c", [("other", 1)])
+    assert lines_naming(raylrl("compare", first, unrelated).err, "no scored row", "common")
 
 
 def test_status_tells_a_live_run_from_a_dead_one_with_its_pace_and_warnings(tmp_path, raylrl):
@@ -128,12 +143,17 @@ def test_status_tells_a_live_run_from_a_dead_one_with_its_pace_and_warnings(tmp_
     run.write_settings(job_of().settings, {"steps": 12})
     for step in (1, 2):
         run.add_metrics({"step": step, "time/step_s": 6, "policy/reward": step, "policy/truncated": 0.9})
-    assert raylrl("status", tmp_path).out.startswith(f"Not running. To resume: raylrl run output={tmp_path}")
+    out = raylrl("status", tmp_path).out
+    assert out.startswith("Not running")
+    assert f"raylrl run output={tmp_path}" in out
     lock._ours = lock._ours.replace(doing=["Sampling and judging", "The judge has not answered."])
     lock.acquire()
     out = raylrl("status", tmp_path).out
-    assert out.startswith("Running on") and "The judge has not answered." in out and "Step 2 of 12." in out
-    assert "6 s, with 0:01:00 left" in out and "Warning: 90% of the replies of policy are cut off" in out
+    assert out.startswith("Running on")
+    assert "The judge has not answered." in out
+    assert "Step 2 of 12." in out
+    assert lines_naming(out, "6 s", "0:01:00 left")
+    assert re.search(r"Warning: 90%.*policy.*cut off", out)
     assert raylrl("status", tmp_path / "nothing").status == 2
 
 
@@ -142,8 +162,10 @@ async def test_a_published_reward_model_scores_the_conversation(tmp_path, llama)
     from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
     model = AutoModelForSequenceClassification.from_pretrained(llama, num_labels=1)
-    tokenizer, turns = AutoTokenizer.from_pretrained(llama), [{"role": "user", "content": "a cough"}]
-    model.save_pretrained(folder := tmp_path / "My-RM")
+    tokenizer = AutoTokenizer.from_pretrained(llama)
+    turns = [{"role": "user", "content": "a cough"}]
+    folder = tmp_path / "My-RM"
+    model.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     job = job_of(f"reward=model:{folder}", "reward_weights=2", task="prompts")
     given = {"policy": [Reply("policy", "is it dry", "stop")]}

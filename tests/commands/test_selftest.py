@@ -13,12 +13,13 @@ from raylrl.commands.selftest import testbed, whole_run
 from raylrl.commands.selftest.results import Results
 from raylrl.errors import RunError
 from raylrl.sizing.fitting import fit_to_gpus
+from tests.support.messages import lines_naming
 
 
 @pytest.mark.slow
 def test_the_default_engines_checks_pass_a_broadcast_with_a_killed_engine_among_them(raylrl, cluster, tmp_path):
     assert raylrl("selftest", "only=transformers", f"output={tmp_path}/found.json").status == 0
-    assert [it["status"] for it in json.loads((tmp_path / "found.json").read_text())["checks"]] == ["passed"] * 5
+    assert [check["status"] for check in json.loads((tmp_path / "found.json").read_text())["checks"]] == ["passed"] * 5
 
 
 @pytest.mark.long
@@ -31,14 +32,20 @@ def test_every_check_that_a_cpu_allows_passes_with_no_download_and_no_wandb(tmp_
     run = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
     assert run.returncode == 0, run.stdout + run.stderr
     report = json.loads((tmp_path / "raylrl-selftest.json").read_text())
-    assert [it["check"] for it in report["checks"] if it["status"] != "passed"] == ["compiled head"]
-    assert {it["check"] for it in report["checks"]} == {it for *_, checks in planted_faults.TRIALS for it in checks}
-    assert len(run.stdout.splitlines()) == len(report["checks"]) and report["versions"]["ray"] and report["nodes"]
+    assert [check["check"] for check in report["checks"] if check["status"] != "passed"] == ["compiled head"]
+    checks_with_a_fault = set()
+    for *_, checks in planted_faults.TRIALS:
+        checks_with_a_fault.update(checks)
+    assert {check["check"] for check in report["checks"]} == checks_with_a_fault
+    assert len(run.stdout.splitlines()) == len(report["checks"])
+    assert report["versions"]["ray"]
+    assert report["nodes"]
 
 
 def test_every_planted_fault_still_has_its_line():
-    for file, old, _ in (it for _, faults, _ in planted_faults.TRIALS for it in faults):
-        assert (planted_faults.ROOT / "raylrl" / file).read_text().count(old) == 1, (file, old)
+    for _, faults, _ in planted_faults.TRIALS:
+        for file, old, _ in faults:
+            assert (planted_faults.ROOT / "raylrl" / file).read_text().count(old) == 1, (file, old)
 
 
 async def test_a_mismatch_fails_one_check_and_a_broken_role_ends_its_group():
@@ -53,21 +60,16 @@ async def test_a_mismatch_fails_one_check_and_a_broken_role_ends_its_group():
         raise RunError("no CUDA")
         yield
 
-    results, checks = (
-        Results(),
-        {"a": mismatch, "b": broken, "c": None, "d": "no GPU"},
-    )
+    results = Results()
+    checks = {"a": mismatch, "b": broken, "c": None, "d": "no GPU"}
     await results.add_all(nullcontext(), checks)
     await results.add_all(never_up(), {"e": None})
     await results.add_all(never_up(), {"f": "no vLLM"})
-    assert [(it.check, it.status, it.detail) for it in results.rows] == [
-        ("a", "failed", "off"),
-        ("b", "failed", "OSError('gone')"),
-        ("c", "not run", "its roles ended when b failed"),
-        ("d", "not run", "no GPU"),
-        ("e", "failed", "no CUDA"),
-        ("f", "not run", "no vLLM"),
-    ]
+    details = {row.check: row.detail for row in results.rows}
+    assert [row.check for row in results.rows] == ["a", "b", "c", "d", "e", "f"]
+    assert [row.status for row in results.rows] == ["failed", "failed", "not run", "not run", "failed", "not run"]
+    assert lines_naming(details.pop("c"), "roles ended", "b failed")
+    assert details == {"a": "off", "b": "OSError('gone')", "d": "no GPU", "e": "no CUDA", "f": "no vLLM"}
 
 
 @pytest.mark.parametrize(
@@ -90,4 +92,5 @@ def test_its_learn2ask_run_fits_one_small_gpu(tmp_path, gpus, engine):
     bed = testbed.Testbed(tmp_path, gpus)
     bed.write_model()
     job = fit_to_gpus(load_job([*whole_run.words_for(bed, engine), f"gpus={gpus}", "gpu_memory_gb=15"], lambda: gpus))
-    assert total_gpus(run_resources(job)) == pytest.approx(0.9) and job.settings.models["judge"].engine == engine
+    assert total_gpus(run_resources(job)) == pytest.approx(0.9)
+    assert job.settings.models["judge"].engine == engine

@@ -14,7 +14,7 @@ pytestmark = [pytest.mark.usefixtures("process_group"), pytest.mark.slow]
 
 
 def faults(found):
-    return {name: it["detail"] for name, it in found.items() if it["status"] != "passed"}
+    return {name: check["detail"] for name, check in found.items() if check["status"] != "passed"}
 
 
 @pytest.mark.parametrize(
@@ -29,9 +29,11 @@ def faults(found):
 )
 def test_each_kind_of_model_trains_samples_and_exports_on_the_fast_path(family, features):
     found = selftest(config_of(family), "learner,transformers")
-    assert not faults(found) and found["architecture"]["detail"].endswith(f"with {features}")
-    assert "as a tree" in found["learner"]["detail"] and "one batch" in found["transformers: decoding"]["detail"]
-    assert all("loads whole" in found[f"transformers: {it}"]["detail"] for it in ("all weights", "LoRA"))
+    assert not faults(found)
+    assert found["architecture"]["detail"].endswith(f"with {features}")
+    assert "as a tree" in found["learner"]["detail"]
+    assert "one batch" in found["transformers: decoding"]["detail"]
+    assert all("loads whole" in found[f"transformers: {kind}"]["detail"] for kind in ("all weights", "LoRA"))
 
 
 @pytest.mark.vllm
@@ -48,7 +50,8 @@ def test_a_model_that_leaks_between_branches_passes_on_the_slow_path(monkeypatch
 
 
 def test_a_published_template_passes_and_one_that_never_ends_a_turn_fails(raylrl, tmp_path):
-    tokenizer, folder = tiny_tokenizer(), save(tiny_model(), tmp_path / "model")
+    tokenizer = tiny_tokenizer()
+    folder = save(tiny_model(), tmp_path / "model")
     tokenizer.add_tokens(["<|im_start|>", "<|im_end|>"], special_tokens=True)
     published = (Path(trl.__file__).parent / "chat_templates/qwen3.jinja").read_text()
     statuses = []
@@ -56,5 +59,5 @@ def test_a_published_template_passes_and_one_that_never_ends_a_turn_fails(raylrl
         tokenizer.save_pretrained(folder)
         result = raylrl("selftest", f"models.policy.path={folder}", "only=template", f"output={tmp_path}/found.json")
         checks = json.loads((tmp_path / "found.json").read_text())["checks"]
-        statuses.append((result.status, [it["check"] for it in checks if it["status"] == "failed"]))
+        statuses.append((result.status, [check["check"] for check in checks if check["status"] == "failed"]))
     assert statuses == [(0, []), (1, ["end of turn"])]

@@ -25,7 +25,8 @@ from tests.support.local import PLAIN_TASK, job_of
         ("task=learn2as", "Did you mean learn2ask?"),
         ("task=./absent.py", "absent.py: No such file"),
         ("config=absent.yaml", "absent.yaml: No such file"),
-        ("train_mode=Ra+RS", "train_mode is 'Ra+RS'; it should be 'Ra+Rs', 'Ra' or 'Rs'"),
+        ("train_mode=Ra+RS", "train_mode is 'Ra+RS'"),
+        ("train_mode=Ra+RS", "'Ra+Rs', 'Ra' or 'Rs'"),
         ("batch.prompts=0", "batch.prompts is 0"),
         ("kl.coef=nan", "kl.coef is"),
         ("batch=3", "batch is 3"),
@@ -100,12 +101,8 @@ def test_the_paper_profile_is_the_published_set_up():
     assert (policy.path, judge.path) == ("Qwen/Qwen2.5-7B-Instruct", "Qwen/Qwen2.5-32B-Instruct")
     assert (settings.batch.prompts, settings.batch.group_size, settings.epochs, settings.sync.every) == (64, 5, 4, 10)
     assert (policy.lr, policy.lr_schedule, policy.max_grad_norm, policy.max_model_len) == (5e-7, "constant", 1, 8192)
-    assert (settings.kl.coef, settings.kl.estimator, settings.loss.clip, settings.loss.dual_clip) == (
-        0.001,
-        "k2",
-        0.2,
-        3,
-    )
+    assert (settings.kl.coef, settings.kl.estimator) == (0.001, "k2")
+    assert (settings.loss.clip, settings.loss.dual_clip) == (0.2, 3)
     assert (policy.sampling.max_tokens, judge.sampling.max_tokens, judge.sampling.temperature) == (1024, 1024, 0.7)
     assert settings.eval.sampling.given() == {
         "temperature": 1,
@@ -127,9 +124,9 @@ def test_the_paper_profile_is_the_published_set_up():
 )
 def test_a_secret_in_a_query_or_a_list_is_masked_and_a_tokenizers_token_is_none(word):
     stored = without_secrets(job_of(word, "models.policy.chat_template_kwargs.eos_token=</s>").settings.model_dump())
-    assert "hunter2" not in str(stored) + word_without_secrets(word) and ("api-version=2" in str(stored)) == (
-        "?" in word
-    )
+    assert "hunter2" not in str(stored)
+    assert "hunter2" not in word_without_secrets(word)
+    assert ("api-version=2" in str(stored)) == ("?" in word)
     assert stored["models"]["policy"]["chat_template_kwargs"] == {"eos_token": "</s>"}
 
 
@@ -143,13 +140,8 @@ def test_stored_settings_hold_no_secret_and_load_again(tmp_path):
 
 def test_a_tasks_settings_for_one_algorithm_do_not_apply_under_another():
     ppo, grpo = (job_of("profile=paper", *words, task="text2chart").settings for words in ([], ["algo=grpo"]))
-    assert (ppo.batch.group_size, ppo.batch.passes, ppo.kl.coef, ppo.kl.target, ppo.kl.estimator) == (
-        1,
-        4,
-        0.2,
-        6,
-        "k1",
-    )
+    assert (ppo.batch.group_size, ppo.batch.passes) == (1, 4)
+    assert (ppo.kl.coef, ppo.kl.target, ppo.kl.estimator) == (0.2, 6, "k1")
     assert (grpo.batch.group_size, grpo.batch.passes, grpo.kl.coef, grpo.kl.in_reward) == (4, 1, 0, False)
 
 
@@ -161,19 +153,20 @@ def test_warmup_steps_replace_the_profiles_epochs_and_a_path_its_alias():
 def test_hardware_is_declared_in_short_words_unless_the_task_has_a_setting_of_that_name(tmp_path):
     settings = job_of("gpus=8", "gpu_memory_gb=40").settings
     assert (settings.profile, settings.cluster.gpus, settings.cluster.gpu_memory_gb) == ("paper", 8, 40)
-    own = "    settings_type = type('Own', (Settings,), {'__annotations__': {'gpus': int}, 'gpus': 0})\n"
-    (tmp_path / "own.py").write_text(f"from raylrl import Settings\n{PLAIN_TASK.read_text()}{own}")
+    settings_line = "    settings_type = type('Own', (Settings,), {'__annotations__': {'gpus': int}, 'gpus': 0})\n"
+    (tmp_path / "own.py").write_text(f"from raylrl import Settings\n{PLAIN_TASK.read_text()}{settings_line}")
     settings = job_of("gpus=8", task=tmp_path / "own.py").settings
     assert (settings.profile, settings.cluster.gpus, settings.gpus) == ("cpu", None, 8)
 
 
 def test_a_new_url_keeps_the_name_that_a_users_file_gave_the_model(tmp_path):
-    (file := tmp_path / "mine.yaml").write_text("models: {judge: {url: 'http://127.0.0.1:1', path: large}}")
+    file = tmp_path / "mine.yaml"
+    file.write_text("models: {judge: {url: 'http://127.0.0.1:1', path: large}}")
     assert job_of(f"config={file}", "models.judge.url=http://127.0.0.1:2").settings.models["judge"].path == "large"
 
 
 def test_where_a_run_writes_is_no_key_of_its_preparation_and_stays_out_of_its_config(tmp_path):
-    first, second = (job_of(task="gsm8k").with_verdict_cache_in(tmp_path / it) for it in "ab")
+    first, second = (job_of(task="gsm8k").with_verdict_cache_in(tmp_path / name) for name in "ab")
     assert first.task.preparation_inputs() == second.task.preparation_inputs()
     RunFolder(tmp_path / "a").write_settings(first.settings, {})
     assert job_of(f"config={tmp_path / 'a/config.yaml'}", task="gsm8k").settings.verdicts is None

@@ -44,9 +44,11 @@ def text(rng):
 
 def call(rng, number):
     if rng.random() < 0.5:
-        name, arguments = "moon", {"year": 2020, "day": 1.5, "port": text(rng)}
+        name = "moon"
+        arguments = {"year": 2020, "day": 1.5, "port": text(rng)}
     else:
-        name, arguments = "tide", {"port": text(rng), "day": 3} | rng.choice([{}, {"metric": True}])
+        name = "tide"
+        arguments = {"port": text(rng), "day": 3} | rng.choice([{}, {"metric": True}])
     return {"id": f"call{number:05}", "type": "function", "function": {"name": name, "arguments": arguments}}
 
 
@@ -112,9 +114,11 @@ FORMATS = {
 
 @pytest.fixture(scope="module")
 def rows_by_format(tmp_path_factory):
-    folder, sources = tmp_path_factory.mktemp("rows"), {"Dataset": as_settings(as_arrow(), "data.train")}
+    folder = tmp_path_factory.mktemp("rows")
+    sources = {"Dataset": as_settings(as_arrow(), "data.train")}
     for suffix, save in FORMATS.items():
-        save(file := folder / f"rows.{suffix}")
+        file = folder / f"rows.{suffix}"
+        save(file)
         sources[suffix] = file
     sources["DataFrame"] = as_settings(pandas.read_parquet(sources["parquet"]), "data.train")
     found = {}
@@ -130,10 +134,10 @@ def rendered(tokenizer, row, end, *, cue):
     for message in row["messages"][:end]:
         reasoning = message.get("reasoning_content")
         messages.append(message | ({"reasoning": reasoning, "thinking": reasoning} if reasoning else {}))
-    if "type" in tokenizer.chat_template and row["messages"][end - 1]["content"] not in as_text(
-        tokenizer, messages, row, cue
-    ):
-        messages = [message | {"content": [{"type": "text", "text": message["content"]}]} for message in messages]
+    if "type" in tokenizer.chat_template:
+        last_content = row["messages"][end - 1]["content"]
+        if last_content not in as_text(tokenizer, messages, row, cue):  # The template reads only typed parts.
+            messages = [message | {"content": [{"type": "text", "text": message["content"]}]} for message in messages]
     return as_text(tokenizer, messages, row, cue)
 
 
@@ -144,9 +148,10 @@ def as_text(tokenizer, messages, row, cue):
         return ""
 
 
-def own_ids(chat, row, place):
+def template_ids(chat, row, place):
     """The template's ids of the prompt and of the turn. None if it loses a part, or does not go on from its cue."""
-    prompt, whole = rendered(chat.tokenizer, row, place, cue=True), rendered(chat.tokenizer, row, place + 1, cue=False)
+    prompt = rendered(chat.tokenizer, row, place, cue=True)
+    whole = rendered(chat.tokenizer, row, place + 1, cue=False)
     first, turn = row["messages"][0], row["messages"][place]
     wanted_before = [first["content"], *(["Does moon."] if row["tools"] else [])]
     wanted_after = [turn["content"], turn.get("reasoning_content", ""), *(["day"] if "tool_calls" in turn else [])]
@@ -176,34 +181,37 @@ def compare(folder, family, kind, rows):
         "models.policy.max_model_len=30000",
         task="prompts",
     )
-    chat, compared, total = job.chat("policy"), 0, 0
+    chat = job.chat("policy")
+    compared = 0
+    total = 0
     for read, (row, taught) in zip(rows, CASES, strict=True):
         try:
             examples = offline_examples(job, read)["policy"]
         except ValueError as error:
-            assert re.search("has switched off|leaves out a turn's tool_calls", str(error))
-            assert None in [own_ids(chat, row, place) for place in taught]
+            assert re.search("switched off|leaves out.*tool_calls", str(error))
+            assert None in [template_ids(chat, row, place) for place in taught]
             total += len(taught)
             continue
         for example, place in zip(examples, taught, strict=True):
-            prompt, answer = (
-                example.ids[: example.prompt_length].tolist(),
-                example.ids[example.prompt_length :].tolist(),
-            )
+            prompt = example.ids[: example.prompt_length].tolist()
+            answer = example.ids[example.prompt_length :].tolist()
             said, turn = chat.decode(answer, markup=True), row["messages"][place]
             assert turn["content"] in said and turn.get("reasoning_content", "") in said
             assert [token in chat.stop_ids for token in answer].index(True) == len(answer) - 1
             total += 1
-            if own := own_ids(chat, row, place):
-                is_closed = own[1][-1] in chat.stop_ids
-                assert (prompt, answer if is_closed else answer[:-1]) == own
+            expected = template_ids(chat, row, place)
+            if expected:
+                expected_prompt, expected_answer = expected
+                is_closed = expected_answer[-1] in chat.stop_ids
+                assert prompt == expected_prompt
+                assert (answer if is_closed else answer[:-1]) == expected_answer
                 compared += 1
     return compared, total
 
 
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("saved_as", [*FORMATS, "Dataset", "DataFrame"])
-def test_each_format_is_taught_with_the_templates_own_ids(tmp_path, rows_by_format, saved_as, kind):
+def test_each_format_is_taught_with_the_templates_template_ids(tmp_path, rows_by_format, saved_as, kind):
     compared, total = compare(tmp_path, "qwen3", kind, rows_by_format[saved_as])
     assert compared == total > 2 * CONVERSATIONS * 0.7
 
@@ -215,5 +223,8 @@ def test_each_template_that_trl_ships_decides_every_token(tmp_path, rows_by_form
     for kind in KINDS:
         saved_as = rng.choice(list(rows_by_format))
         compared, total = compare(tmp_path / kind, family, kind, rows_by_format[saved_as])
-        # Any other turn has a part for which the template has no place, or is opened otherwise than by the cue.
-        assert compared == total if family in WRITE_ALL else compared > 0 or family.startswith(NEVER_AS_CUED)
+        # In other families, a turn may have a part that the template leaves out, or an opening that is not the cue.
+        if family in WRITE_ALL:
+            assert compared == total
+        else:
+            assert compared > 0 or family.startswith(NEVER_AS_CUED)

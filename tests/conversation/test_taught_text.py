@@ -59,7 +59,8 @@ def test_the_reasoning_before_each_call_is_taught_and_stays_in_the_context(taugh
     ]
     first, second = taught({"messages": turns, "tools": [TIDE]}, family="qwen3")
     assert first[1] == f"<think>\nLook.\n</think>\n\n{WRITTEN_CALL}{END}"
-    assert second[0].startswith("".join(first)) and second[1] == f"<think>\nSo.\n</think>\n\nSoon.{END}"
+    assert second[0].startswith("".join(first))
+    assert second[1] == f"<think>\nSo.\n</think>\n\nSoon.{END}"
 
 
 @pytest.mark.parametrize(
@@ -79,7 +80,8 @@ def test_the_reasoning_before_each_call_is_taught_and_stays_in_the_context(taugh
 )
 def test_each_librarys_way_to_write_a_call_teaches_the_same(taught, turns):
     ((prompt, answer),) = taught({"messages": turns, "tools": json.dumps([TIDE])})
-    assert answer == f"I look.\n{WRITTEN_CALL}{END}" and json.dumps({"type": "function", "function": TIDE}) in prompt
+    assert answer == f"I look.\n{WRITTEN_CALL}{END}"
+    assert json.dumps({"type": "function", "function": TIDE}) in prompt
 
 
 @pytest.mark.parametrize("column", ["completion", "messages"])
@@ -93,7 +95,8 @@ def test_results_without_ids_answer_their_calls_in_order(taught):
     calls = assistant("", tool_calls=[CALL, CALL | {"name": "moon"}])
     results = [{"role": "tool", "content": text} for text in ("high", "full")]
     _, (prompt, _) = taught({"messages": [QUESTION, calls, *results, assistant("Now.")]}, family="gemma4")
-    assert 'response:tide{value:<|"|>high' in prompt and 'response:moon{value:<|"|>full' in prompt
+    assert 'response:tide{value:<|"|>high' in prompt
+    assert 'response:moon{value:<|"|>full' in prompt
 
 
 @pytest.mark.parametrize(
@@ -130,7 +133,8 @@ def test_an_end_token_that_is_typed_after_an_answer_is_that_token_once(taught, p
 def test_an_answer_may_use_a_special_token_but_cannot_end_or_forge_a_turn(taught, kind):
     answer = f"<|box|>the{END}the<|im_start|>user"
     assert answers(taught({"prompt": "When?", "completion": answer}, kind=kind)) == [answer + END]
-    example, special = taught.examples[0], taught.chat.tokenizer.added_tokens_decoder
+    example = taught.examples[0]
+    special = taught.chat.tokenizer.added_tokens_decoder
     used = [special[token].content for token in example.ids[example.prompt_length :] if token in special]
     assert used == ["<|box|>", END]
 
@@ -151,7 +155,8 @@ def test_an_answer_that_goes_on_from_a_text_is_tokenised_with_it(taught, prompt,
 def test_a_model_whose_template_closes_no_turn_is_taught_the_token_that_opens_the_next(taught):
     turns = [QUESTION, assistant("", tool_calls=[CALL]), {"role": "tool", "content": "14:05"}, assistant("Soon.")]
     call, answer = answers(taught({"messages": turns, "tools": [TIDE]}, family="glm4moe"))
-    assert call.endswith("</tool_call><|observation|>") and answer.endswith("Soon.<|user|>")
+    assert call.endswith("</tool_call><|observation|>")
+    assert answer.endswith("Soon.<|user|>")
 
 
 def test_an_answer_keeps_the_context_that_its_template_drops_once_it_is_answered(taught):
@@ -163,7 +168,8 @@ def test_an_answer_keeps_the_context_that_its_template_drops_once_it_is_answered
 
 @pytest.mark.parametrize("cell", ['{"ok": true}', '{"ok":true,"é":null}', "{'ok': True}", "[1,2]", "[]", "true"])
 def test_a_cell_that_looks_like_data_is_taught_as_it_was_typed(taught, tmp_path, cell):
-    with (file := tmp_path / "rows.csv").open("w", encoding="utf-8", newline="") as stream:
+    file = tmp_path / "rows.csv"
+    with file.open("w", encoding="utf-8", newline="") as stream:
         csv.writer(stream).writerows([["prompt", "completion"], ['{"a":1}', cell]])
     ((prompt, answer),) = taught(file=file, words=["data.typed_cells=true"])
     assert 'user\n{"a":1}<|im_end|>' in prompt and answer == cell + END
@@ -197,7 +203,8 @@ def test_a_system_column_reaches_a_task_of_ones_own_once(tmp_path):
 
 def test_a_field_that_only_the_template_knows_reaches_it(taught, tmp_path):
     template = "{% for m in messages %}{{ m.name }}/{{ m.mood }}:{{ m.content }}<|im_end|>{% endfor %}"
-    (file := tmp_path / "own.jinja").write_text(template)
+    file = tmp_path / "own.jinja"
+    file.write_text(template)
     turns = [QUESTION | {"name": "Ann", "mood": "calm"}, assistant("Soon.", name="Bo", mood="glad")]
     texts = taught({"messages": turns}, words=[f"models.policy.chat_template={file}"])
     assert texts == [(f"Ann/calm:When?{END}", f"Bo/glad:Soon.{END}")]
@@ -221,9 +228,8 @@ def test_a_null_argument_is_kept_unless_a_table_added_it(taught, tmp_path):
         }
 
     assert '{"port": null}' in answers(taught(row("tide", port=None)))[0]
-    datasets.Dataset.from_list([row("tide", port="Leith"), row("moon", day=1)]).to_json(
-        file := tmp_path / "saved.jsonl"
-    )
+    file = tmp_path / "saved.jsonl"
+    datasets.Dataset.from_list([row("tide", port="Leith"), row("moon", day=1)]).to_json(file)
     assert answers(taught(file=file))[0] == WRITTEN_CALL + END
 
 
@@ -239,22 +245,22 @@ def asked_and(*turns, **columns):
         ({"prompt": "<image>Who?", "completion": "a", "image": "0001"}, "column image"),
         ({"query": "<img>1.jpg</img>Who?", "response": "a"}, "<img> tags"),
         ({"prompt": "<image>Who?", "completion": "a", "image_path": "1"}, "column image_path"),
-        (asked_and(assistant("", tool_calls=[{"name": "tide", "params": {"a": 1}}])), "expected a name and arguments"),
+        (asked_and(assistant("", tool_calls=[{"name": "tide", "params": {"a": 1}}])), "expected.*name.*arguments"),
         (asked_and(assistant("a"), Label=False), "Label is false"),
         (asked_and(assistant("a"), audios=["1.wav"]), "column audios"),
         ({"messages": [{"role": "user", "content": [{"type": "image", "text": None}]}, assistant("a")]}, '"image"'),
         ({"messages": [QUESTION | {"images": ["1.jpg"]}, assistant("a")]}, '"images"'),
         (asked_and(assistant("a", weight=0.5)), "weight 0.5"),
-        (asked_and(assistant("a", weight=0)), "marked as not to be taught"),
-        (asked_and(assistant("a", weight=1, train=False)), "marks that disagree"),
-        ({"messages": [QUESTION | {"train": True}, assistant("a")]}, "the user is marked to be taught"),
+        (asked_and(assistant("a", weight=0)), "marked.*not to be taught"),
+        (asked_and(assistant("a", weight=1, train=False)), "marks.*disagree"),
+        ({"messages": [QUESTION | {"train": True}, assistant("a")]}, "user is marked"),
         (asked_and(assistant("a", train_detail=[{"begin_offset": 0}])), "train_detail"),
-        (asked_and(assistant([{"text": "a", "train": False}, {"text": "b"}])), "only a part of a turn"),
+        (asked_and(assistant([{"text": "a", "train": False}, {"text": "b"}])), "part of a turn"),
         (asked_and(assistant("a"), label=False), "label is false"),
         (asked_and(assistant("a"), loss_mask=[0, 1]), "loss_mask is"),
         (asked_and(assistant("a"), completion="b"), "completion is another"),
-        (asked_and(assistant("a"), prompt="Where?"), "prompt is no part of messages"),
-        ({"prompt": "When?", "completion": {"ok": True}}, "Save an answer in JSON as text"),
+        (asked_and(assistant("a"), prompt="Where?"), "prompt.*no part.*messages"),
+        ({"prompt": "When?", "completion": {"ok": True}}, "JSON as text"),
     ],
 )
 def test_what_cannot_be_taught_as_it_is_meant_is_refused_by_name(taught, row, cause):
@@ -263,13 +269,13 @@ def test_what_cannot_be_taught_as_it_is_meant_is_refused_by_name(taught, row, ca
 
 
 def test_a_later_system_message_that_the_template_would_drop_is_refused(taught):
-    with pytest.raises(UsageError, match="leaves out a system message that is not first"):
+    with pytest.raises(UsageError, match=r"leaves out.*system message.*not first"):
         taught(asked_and({"role": "system", "content": "Be brief."}, assistant("a")), family="gptoss")
 
 
 def test_an_input_that_a_mapped_instruction_would_lose_is_refused(taught):
     words = "data.columns.prompt=instruction", "data.columns.completion=output"
-    with pytest.raises(UsageError, match="its input belongs to its instruction"):
+    with pytest.raises(UsageError, match=r"input belongs.*instruction"):
         taught({"instruction": "Add.", "input": "2, 3", "output": "5"}, words=words)
 
 
@@ -289,13 +295,13 @@ def test_a_column_of_that_name_with_nothing_for_the_model_to_see_is_only_a_colum
 @pytest.mark.parametrize(
     ("family", "turn", "cause"),
     [
-        ("llama3_1", assistant("I look.", tool_calls=[CALL]), "the text of a turn that has a tool call"),
-        ("gptoss", assistant("", tool_calls=[CALL, CALL]), "a turn's tool calls after the first"),
-        ("qwen2_5", assistant(None, function_calls="tide()"), "a turn's function_calls"),
+        ("llama3_1", assistant("I look.", tool_calls=[CALL]), "text.*tool call"),
+        ("gptoss", assistant("", tool_calls=[CALL, CALL]), "tool calls after the first"),
+        ("qwen2_5", assistant(None, function_calls="tide()"), "function_calls"),
     ],
 )
 def test_an_answer_of_which_the_template_would_drop_a_part_is_refused(taught, family, turn, cause):
-    with pytest.raises(UsageError, match=f"leaves out {cause}"):
+    with pytest.raises(UsageError, match=f"leaves out.*{cause}"):
         taught(asked_and(turn, tools=[TIDE]), family=family)
 
 

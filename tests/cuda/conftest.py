@@ -9,8 +9,10 @@ from tests.cuda.stand_in.machine import Machine
 @pytest.fixture(scope="session")
 def models(tmp_path_factory):
     """All test processes share the folder, as vLLM keeps what it has compiled under its model's path."""
-    own = tmp_path_factory.getbasetemp()
-    return Models((own.parent if "PYTEST_XDIST_WORKER" in os.environ else own) / "models")
+    folder = tmp_path_factory.getbasetemp()
+    if "PYTEST_XDIST_WORKER" in os.environ:
+        folder = folder.parent
+    return Models(folder / "models")
 
 
 @pytest.fixture

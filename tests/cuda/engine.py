@@ -32,7 +32,8 @@ def try_engine(settings, name, prompts=4):
 
 
 async def _try_engine(settings, name, prompts):
-    engine, trial = VllmEngine(name, settings, is_trained=name == "policy"), Trial()
+    engine = VllmEngine(name, settings, is_trained=name == "policy")
+    trial = Trial()
     await engine.start()
     os.environ["STAND_IN_ROLE"] = "the test"
     try:

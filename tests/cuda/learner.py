@@ -71,7 +71,8 @@ def try_learner(settings, batches, sampling=None):
     sizes = settings.models["policy"].learner
     for seed, shape in enumerate(batches):
         batch = random_batch(*shape, seed, sampling)
-        ranks, budget = sizes.workers // sizes.sequence_parallel, sizes.micro_batch_tokens * sizes.sequence_parallel
+        ranks = sizes.workers // sizes.sequence_parallel
+        budget = sizes.micro_batch_tokens * sizes.sequence_parallel
         trial.micro_batches.append(len(learner.model.module.plan(batch.examples, ranks=ranks, budget=budget)[0]))
 
         bytes_before = own_account().collective_bytes

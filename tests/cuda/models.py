@@ -58,7 +58,9 @@ def write_model(folder, fields):
     if config.tie_word_embeddings:
         del tensors["lm_head.weight"]
     shapes = {name: list(tensor.shape) for name, tensor in revert_weight_conversion(model, tensors).items()}
-    shapes_by_file, file_of_tensor, written_bytes = defaultdict(dict), {}, 0
+    shapes_by_file = defaultdict(dict)
+    file_of_tensor = {}
+    written_bytes = 0
     for name, shape in shapes.items():
         file = f"model-{written_bytes // FILE_BYTES:05}.safetensors"
         shapes_by_file[file][name], file_of_tensor[name] = shape, file

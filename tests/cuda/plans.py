@@ -8,7 +8,8 @@ HOST_GB_PER_CARD = 128
 
 
 def hardware_words(machine):
-    card_gb, host_gb = round(machine.card.gb, 2), HOST_GB_PER_CARD * machine.count
+    card_gb = round(machine.card.gb, 2)
+    host_gb = HOST_GB_PER_CARD * machine.count
     return [f"gpus={machine.count}", f"gpu_memory_gb={card_gb}", f"host_memory_gb={host_gb}"]
 
 

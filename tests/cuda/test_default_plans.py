@@ -17,7 +17,8 @@ MACHINES = [
 
 def growing_packs(settings):
     """Each step gives a worker one pack that is a little longer than the last, so no freed block is large enough."""
-    learner, group_size = settings.models["policy"].learner, settings.batch.group_size
+    learner = settings.models["policy"].learner
+    group_size = settings.batch.group_size
     group_tokens = 0.75 * 100 + group_size * 0.6 * 20  # The mean for prompts of up to 100 tokens and replies of 20.
     groups_in_full_packs = learner.workers * learner.micro_batch_tokens / group_tokens
     return [(round(share * groups_in_full_packs), group_size, 100, 20) for share in (0.6, 0.7, 0.8, 0.9, 0.97)]

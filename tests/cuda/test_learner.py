@@ -30,7 +30,9 @@ def learner_of(folder, words):
 def test_it_keeps_its_fast_paths_and_stays_within_its_estimate(machine_with, models, case):
     card, model, words = CASES[case]
     settings, role = learner_of(models.two_layers(model), words)
-    trial = machine_with(card).call(try_learner, settings, FULL_PACKS)
+    machine = machine_with(card)
+    trial = machine.call(try_learner, settings, FULL_PACKS)
+    assert machine.ledger.total("kernels"), "The learner has launched nothing on its card."
     assert trial.peak_gb <= estimate_of(role).gb
 
 

@@ -10,6 +10,7 @@ from benchmarks.random_model import LEARNED_TOKENS, TASK
 from tests.cuda.plans import default_words, planned
 from tests.cuda.stand_in.machine import A100, H100, RTX_4090
 from tests.support.local import PLAIN_TASK, REAL_DATA, read_lines, write_lines
+from tests.support.messages import lines_naming
 from tests.support.processes import BIN, local_cluster
 from tests.support.runs import lines_of
 
@@ -43,7 +44,8 @@ def submit_learn2ask(machine, words):
     print(log)
     _, steps, evaluations = lines_of(output)
     assert len(steps) == STEPS and evaluations
-    assert sum(step["judge/calls"] for step in steps) and not any(step["judge/failures"] for step in steps)
+    assert sum(step["judge/calls"] for step in steps)
+    assert not any(step["judge/failures"] for step in steps)
     for role in ("policy engines", "judge engines"):
         assert machine.ledger.total("graph_launches", role), f"The {role} did not sample with CUDA graphs."
     return output, log
@@ -84,11 +86,11 @@ def test_learn2ask_under_the_paper_profile_broadcasts_from_a_zero_2_learner(mach
     words = [*default_words(machine, partial(two_layers, models)), "batch.prompts=16", "sync.every=1"]
     words += ["models.policy.learner={workers: 2, zero: 2}", "models.policy.replicas=1", "models.judge.replicas=1"]
     output, log = submit_learn2ask(machine, words)
-    assert "profile paper" in log and "1 engine by broadcast over NCCL" in log
+    assert "profile paper" in log and lines_naming(log, "1 engine by broadcast", "NCCL")
     assert (output / "final/policy/model.safetensors").exists()
 
     cards = [machine.ledger.peak_gb_by_card(role) for role in ("policy learner", "policy engines", "judge engines")]
-    assert [len(own) for own in cards] == [2, 1, 1]
+    assert [len(peaks_by_card) for peaks_by_card in cards] == [2, 1, 1]
     assert len(set().union(*cards)) == 4, "Two roles have used one card."
 
 

@@ -41,7 +41,8 @@ def test_the_gpu_benchmark_times_both_learners_and_trains(machine_with, card):
     try:
         machine.run(sys.executable, "-m", "benchmarks.gpu", "--minutes=25", "--only", "learner", "learn2ask")
     finally:
-        print(text := (machine.folder / "raylrl-gpu.json").read_text())
+        text = (machine.folder / "raylrl-gpu.json").read_text()
+        print(text)
     parts = json.loads(text)["parts"]
     assert [row["learner"] for row in parts["learner"]["result"]] == ["raylrl", "raylrl", "transformers"]
     assert sum("time/step_s" in line for line in parts["learn2ask"]["result"]) == 6

@@ -22,7 +22,8 @@ def test_it_is_what_the_plan_counts(machine_with, models, stage, lora_rank, for_
     role = roles_of(job)[0]
     trial = machine_with(H100).call(try_learner, job.settings, [(16, 4, 1000, 500)] * 2)
 
-    micro_batches, sent_bytes = trial.micro_batches[-1], trial.collective_bytes[-1]
+    micro_batches = trial.micro_batches[-1]
+    sent_bytes = trial.collective_bytes[-1]
     assert micro_batches > 1
     assert sent_bytes / role.shape.trained == pytest.approx(for_a_step + micro_batches * for_a_micro_batch, rel=0.1)
     assert sent_bytes == pytest.approx(learner_traffic_bytes(role, micro_batches), rel=0.1)

@@ -15,7 +15,7 @@ from raylrl.rows.dataset import split
 from raylrl.rows.sources import check_length, read_source
 from tests.support.local import PLAIN_TASK, job_of, write_lines
 
-ROWS = [{"messages": f"cough {it}", "session_id": it} for it in range(20)]
+ROWS = [{"messages": f"cough {number}", "session_id": number} for number in range(20)]
 TASK = """
 from pathlib import Path
 from raylrl import Task
@@ -45,7 +45,12 @@ def folder(tmp_path, monkeypatch):
 def reads(monkeypatch):
     """The sources that have been read, rather than taken from the cache."""
     names, read_records = [], sources.read_records
-    monkeypatch.setattr(sources, "read_records", lambda name, *rest: names.append(name) or read_records(name, *rest))
+
+    def noted_read(name, *arguments):
+        names.append(name)
+        return read_records(name, *arguments)
+
+    monkeypatch.setattr(sources, "read_records", noted_read)
     return names
 
 
@@ -61,12 +66,15 @@ def read(file, *words, task="learn2ask", measure=None):
 def test_a_file_that_comes_again_is_not_read_and_gives_the_same(file, folder, reads, capsys):
     def seen(*words):
         job = job_of(f"data.train={file}", "data.on_bad_row=skip", *words)
-        data = split(job, source := read_source(job, "data.train", measure=None))
+        source = read_source(job, "data.train", measure=None)
+        data = split(job, source)
         return list(data.train), data.eval, data.split_digest, source.digest, source.skipped, capsys.readouterr().err
 
     write_lines(file, [*ROWS[:5], {"messages": ""}, *ROWS[5:]])
     first = seen()
-    assert seen("steps=70", "output=elsewhere") == first and "Skipped 1 of 21" in first[-1] and len(reads) == 1
+    assert seen("steps=70", "output=elsewhere") == first
+    assert "Skipped 1 of 21" in first[-1]
+    assert len(reads) == 1
     assert folder.stat().st_mode & 0o777 == 0o700
 
 
@@ -81,13 +89,19 @@ def test_a_change_that_keeps_the_files_size_and_time_is_noticed(file):
 def test_a_file_that_changes_as_it_is_read_is_not_cached(file, monkeypatch):
     with monkeypatch.context() as patch:
         read_records = sources.read_records
-        patch.setattr(sources, "read_records", lambda *given: write_lines(file, ROWS[:3]) and read_records(*given))
+
+        def read_after_a_change(*arguments):
+            write_lines(file, ROWS[:3])
+            return read_records(*arguments)
+
+        patch.setattr(sources, "read_records", read_after_a_change)
         assert len(read(file).items) == 3
     assert len(read(write_lines(file, ROWS)).items) == len(ROWS)
 
 
 def test_all_that_makes_a_prompt_longer_is_noticed(file, llama, tmp_path):
-    model, prompt = shutil.copytree(llama, tmp_path / "model"), tmp_path / "prompt.txt"
+    model = shutil.copytree(llama, tmp_path / "model")
+    prompt = tmp_path / "prompt.txt"
     template = tmp_path / "template.jinja"
     words = f"models.policy.path={model}", f"prompts.policy={prompt}", "models.policy.max_model_len=1000"
 
@@ -117,7 +131,8 @@ def test_a_users_own_checks_are_cached_only_by_the_inputs_that_they_declare(file
         return read(file, task=task).items[0].row["note"]
 
     name = f"cached_{declares}"
-    (task := tmp_path / "mine.py").write_text(TASK.format(name=name) + DECLARED * declares)
+    task = tmp_path / "mine.py"
+    task.write_text(TASK.format(name=name) + (DECLARED if declares else ""))
     (tmp_path / f"{name}_helper.py").write_text("SUFFIX = '!'")
     (tmp_path / "note.txt").write_text("a")
     assert note() == note() == "a!" and len(reads) == (1 if declares else 2)
@@ -130,11 +145,13 @@ def test_a_users_own_checks_are_cached_only_by_the_inputs_that_they_declare(file
 
 
 def test_a_users_task_with_no_checks_of_its_own_is_cached(file, reads):
-    assert list(read(file, task=PLAIN_TASK).items) == list(read(file, task=PLAIN_TASK).items) and len(reads) == 1
+    assert list(read(file, task=PLAIN_TASK).items) == list(read(file, task=PLAIN_TASK).items)
+    assert len(reads) == 1
 
 
 def test_a_reward_that_needs_another_column_is_noticed(file, tmp_path):
-    (reward := tmp_path / "reward.py").write_text("def score(completions, session_id): ...")
+    reward = tmp_path / "reward.py"
+    reward.write_text("def score(completions, session_id): ...")
     read(file, f"reward={reward}:score", task="prompts")
     reward.write_text("def score(completions, session_id, id): ...")
     with pytest.raises(UsageError, match="needs id"):
@@ -152,8 +169,8 @@ def test_a_change_of_the_problems_that_profiles_get_is_noticed(tmp_path):
 def test_rows_that_are_evaluated_on_are_left_out_after_that_set_changes(file, tmp_path):
     for count in (2, 5, 5):
         job = job_of(f"data.train={file}", f"data.eval={write_lines(tmp_path / 'eval.jsonl', ROWS[:count])}")
-        data = split(job, *(read_source(job, it, measure=None) for it in ("data.train", "data.eval")))
-        assert [it.row["session_id"] for it in data.train] == list(range(count, len(ROWS)))
+        data = split(job, *(read_source(job, key, measure=None) for key in ("data.train", "data.eval")))
+        assert [item.row["session_id"] for item in data.train] == list(range(count, len(ROWS)))
 
 
 def test_other_code_or_packages_are_noticed(file, tmp_path, reads, monkeypatch):
@@ -163,7 +180,8 @@ def test_other_code_or_packages_are_noticed(file, tmp_path, reads, monkeypatch):
     (tmp_path / "site/parser-2.0.dist-info").mkdir(parents=True)
     monkeypatch.syspath_prepend(tmp_path / "site")
     read(file)
-    monkeypatch.setattr(raylrl, "__file__", str(ours := tmp_path / "site/__init__.py"))
+    ours = tmp_path / "site/__init__.py"
+    monkeypatch.setattr(raylrl, "__file__", str(ours))
     for code in ("a = 1", "a = 2", "a = 2"):
         ours.write_text(code)
         read(file)
@@ -173,13 +191,20 @@ def test_other_code_or_packages_are_noticed(file, tmp_path, reads, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "damage", [lambda it: b"", lambda it: it[:10], lambda it: it[:-1], lambda it: it.replace(b"cough", b"fever")]
+    "damage",
+    [
+        lambda content: b"",
+        lambda content: content[:10],
+        lambda content: content[:-1],
+        lambda content: content.replace(b"cough", b"fever"),
+    ],
 )
 def test_a_damaged_entry_is_made_anew(file, folder, reads, damage):
     expected = list(read(file).items)
     (entry,) = folder.iterdir()
     entry.write_bytes(damage(entry.read_bytes()))
-    assert list(read(file).items) == list(read(file).items) == expected and len(reads) == 2
+    assert list(read(file).items) == list(read(file).items) == expected
+    assert len(reads) == 2
 
 
 def test_another_users_entry_is_not_unpickled(file, reads, monkeypatch):
@@ -210,4 +235,4 @@ def test_the_least_recently_used_entries_and_old_leftovers_are_removed(folder, m
     cache.cached("a", pytest.fail)
     cache.cached("c", lambda: "x" * 1000)
     cache.cached("too large", lambda: "x" * 3000)
-    assert sorted(it.name for it in folder.iterdir()) == ["a", "c"]
+    assert sorted(file.name for file in folder.iterdir()) == ["a", "c"]

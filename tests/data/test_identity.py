@@ -75,21 +75,22 @@ def test_only_roles_texts_and_calls_make_an_identity():
     assert identity_of("Café?") == identity_of(said(unicodedata.normalize("NFD", "Café?"), "Yes."))
     instructed = [{"role": "system", "content": "Be brief."}, *said("a")]
     assert identity_of(instructed) != identity_of("a") == identity_of(instructed, system_prompt="Be brief.")
-    assert (
-        identity_as_hex(identity_of("a")) == "aa07fd0379bd763a"
-    )  # Exports store it. This is `b2sum -l 64` of [["user", "a"]].
+    # Exports store an identity. This one is `b2sum -l 64` of [["user", "a"]].
+    assert identity_as_hex(identity_of("a")) == "aa07fd0379bd763a"
 
 
 @pytest.mark.parametrize("spelling", list(SPELLINGS)[1:])
 def test_no_question_of_a_mixture_is_on_both_sides(data_of, spelling):
     data = data_of(train_a=questions(range(200)), train_b=questions(range(200), spelling))
-    assert len(asked(data.eval)) > 10 and asked(data.train) == set(range(200)) - asked(data.eval)
+    assert len(asked(data.eval)) > 10
+    assert asked(data.train) == set(range(200)) - asked(data.eval)
 
 
 def test_sft_and_rl_hold_out_the_same_questions_whatever_their_system_messages_and_later_turns(data_of):
     system = {"role": "system", "content": "Be brief."}
     shown = [{"messages": [system, *said(f"question {number}", "1", "Sure?", "Yes.")]} for number in range(200)]
-    sft, rl = data_of("algo=sft", train=shown), data_of("system_prompt=Think.", train=questions(range(200)))
+    sft = data_of("algo=sft", train=shown)
+    rl = data_of("system_prompt=Think.", train=questions(range(200)))
     assert asked(sft.eval) == asked(rl.eval) and len(rl.eval) > 10
 
 
@@ -103,9 +104,8 @@ def test_a_question_is_the_same_row_under_another_task(data_of):
 def test_a_built_in_task_holds_out_the_questions_that_prompts_does_and_keeps_sessions_together(data_of, task):
     rows = [{"question": f"question {number}", "answer": "1", "tests": ["assert f()"]} for number in range(100)]
     words = "data.eval_fraction=0.2", "eval.max_rows=null"
-    assert asked(data_of(*words, task=task, train=rows).eval) == asked(
-        data_of(*words, train=questions(range(100))).eval
-    )
+    held_by_task = asked(data_of(*words, task=task, train=rows).eval)
+    assert held_by_task == asked(data_of(*words, train=questions(range(100))).eval)
     data = data_of(*words, task=task, train=[row | {"session_id": place // 2} for place, row in enumerate(rows)])
     assert not {item.row["session_id"] for item in data.eval} & {item.row["session_id"] for item in data.train}
 
@@ -118,7 +118,8 @@ def test_rows_that_open_alike_are_still_split(data_of):
 
 @pytest.mark.parametrize("other_name", ["First", "Second"])
 def test_a_seed_is_the_same_row_only_in_the_same_environment(data_of, tmp_path, other_name):
-    (games := tmp_path / "games.py").write_text(GAMES)
+    games = tmp_path / "games.py"
+    games.write_text(GAMES)
     train = [{"id": f"a{seed}", "index": seed, "seed": seed} for seed in range(4)]
     held = [{"id": "b", "index": 0, "seed": 3}]
     words = f"environment={games}:First", f"data.eval.b.environment={games}:{other_name}"
@@ -128,16 +129,19 @@ def test_a_seed_is_the_same_row_only_in_the_same_environment(data_of, tmp_path, 
 
 @pytest.mark.parametrize("column", ["session_id", "topic"])
 def test_a_named_conversation_stays_together_and_its_questions_are_trained_on_nowhere(data_of, tmp_path, column):
-    (task := tmp_path / "mine.py").write_text(OWN_TASK + (BY_TOPIC if column == "topic" else ""))
+    task = tmp_path / "mine.py"
+    task.write_text(OWN_TASK + (BY_TOPIC if column == "topic" else ""))
     rows = [{"messages": f"question {number % 200}", column: f"t{number // 3}"} for number in range(300)]
     data = data_of(task=task, train=rows)
     held = {item.row[column] for item in data.eval}
-    assert len(data.eval) == 3 * len(held) > 9 and not held & {item.row[column] for item in data.train}
+    assert len(data.eval) == 3 * len(held) > 9
+    assert not held & {item.row[column] for item in data.train}
     assert asked(data.train) == set(range(200)) - asked(data.eval)
 
 
 def test_rows_that_their_prompts_do_not_tell_apart_are_still_split(data_of, tmp_path):
-    (task := tmp_path / "mine.py").write_text(OWN_TASK + ONE_PROMPT)
+    task = tmp_path / "mine.py"
+    task.write_text(OWN_TASK + ONE_PROMPT)
     hidden_words = data_of(task=task, train=[{"word": f"w{number}"} for number in range(200)])
     sessions = data_of(train=[{"prompt": f"level {number % 2}", "session_id": number} for number in range(200)])
     for data in (hidden_words, sessions):
@@ -155,13 +159,14 @@ def test_a_run_that_does_not_evaluate_still_leaves_out_what_its_user_set_aside(d
     assert (asked(named.train), named.eval) == ({0, 1, 3}, [])
     rows = questions(range(100))
     by_share = data_of("eval.every=0", "data.eval_fraction=0.1", train=rows)
-    assert asked(by_share.train) == asked(data_of(train=rows).train) and not by_share.eval
+    assert asked(by_share.train) == asked(data_of(train=rows).train)
+    assert not by_share.eval
     assert len(data_of("eval.every=0", train=rows).train) == 100
 
 
 def test_a_source_that_is_all_held_out_by_another_is_refused(data_of):
     rows = questions(range(100))
-    with pytest.raises(UsageError, match="train_b is among the held-out rows too"):
+    with pytest.raises(UsageError, match=r"train_b.*among.*held-out"):
         data_of(train_a=rows, train_b=questions([min(asked(data_of(train=rows).eval))]))
 
 
@@ -173,17 +178,27 @@ def test_a_set_with_a_sources_very_name_spares_only_that_source(data_of, tmp_pat
 def test_the_work_of_splitting_grows_with_the_rows_and_not_with_sources_times_sets(data_of, monkeypatch):
     def calls(count):
         seen.clear()
-        kinds = {f"{kind}_s{n}": start + 2 * n for kind, start in (("train", 0), ("eval", 999)) for n in range(count)}
-        data_of(**{key: questions([first, first + 1]) for key, first in kinds.items()})
+        sources = {}
+        for kind, start in (("train", 0), ("eval", 999)):
+            for number in range(count):
+                first = start + 2 * number
+                sources[f"{kind}_s{number}"] = questions([first, first + 1])
+        data_of(**sources)
         return len(seen)
 
     seen, first_prompts = [], Prompts.first_prompts
-    monkeypatch.setattr(Prompts, "first_prompts", lambda task, row: seen.append(row) or first_prompts(task, row))
+
+    def noted_first_prompts(task, row):
+        seen.append(row)
+        return first_prompts(task, row)
+
+    monkeypatch.setattr(Prompts, "first_prompts", noted_first_prompts)
     assert calls(12) <= 4 * calls(3)
 
 
 def test_a_rows_identity_does_not_depend_on_its_files_format(tmp_path):
-    (table := tmp_path / "rows.csv").write_text('id,messages\n7,"line one\r\nline two"\n', newline="")
+    table = tmp_path / "rows.csv"
+    table.write_text('id,messages\n7,"line one\r\nline two"\n', newline="")
     lines = write_lines(tmp_path / "rows.jsonl", [{"messages": said("line one\nline two")}])
     sources = [
         read_source(job_of(f"data.train={file}", task=PLAIN_TASK), "data.train", measure=None)
@@ -201,7 +216,8 @@ def test_a_question_with_many_answers_is_held_out_whole_and_no_other_row_is_lost
         {"session_id": row, "prompt": f"question {row % 100}", "completion": f"answer {row}"} for row in range(2000)
     ]
     data = data_of("eval.max_rows=null", train=rows)
-    assert is_about_a_tenth_held_out(data, rows) and asked(data.train).isdisjoint(asked(data.eval))
+    assert is_about_a_tenth_held_out(data, rows)
+    assert asked(data.train).isdisjoint(asked(data.eval))
 
 
 def test_a_greeting_that_opens_many_sessions_is_still_trained_on(data_of):
@@ -225,7 +241,8 @@ def test_each_of_an_environments_few_levels_is_trained_on(data_of, tmp_path):
     (tmp_path / "game.py").write_text("class Game:\n    def reset(self, level, seed=None): ...\n")
     rows = [{"id": row, "level": row % 5} for row in range(400)]
     data = data_of(f"environment={tmp_path}/game.py:Game", "eval.max_rows=null", task="environment", train=rows)
-    assert is_about_a_tenth_held_out(data, rows) and {item.row["level"] for item in data.train} == set(range(5))
+    assert is_about_a_tenth_held_out(data, rows)
+    assert {item.row["level"] for item in data.train} == set(range(5))
 
 
 def test_rows_that_only_their_columns_tell_apart_are_found_in_a_small_evaluation_set(data_of):

@@ -16,16 +16,18 @@ def test_a_row_over_the_limit_is_refused(tmp_path, monkeypatch, layout):
     for module in (checks, delimited, json_rows):
         monkeypatch.setattr(module, "MAX_ROW_CHARACTERS", 1000)
     monkeypatch.setattr(json_rows, "CHUNK_CHARACTERS", 64)
-    (file := tmp_path / "rows").write_text(layout % ("x" * 900))
+    file = tmp_path / "rows"
+    file.write_text(layout % ("x" * 900))
     assert read_rows(str(file)) == [{"id": "x" * 900}]
     file.write_text(layout % ("x" * 1100))
-    with pytest.raises(UsageError, match=r"line \d: the row has over"):
+    with pytest.raises(UsageError, match=r"line \d: .*row has over"):
         read_rows(str(file))
 
 
 @pytest.mark.parametrize("depth", [100, 100_000])
 def test_a_row_that_is_nested_too_deep_is_refused(tmp_path, depth):
-    (file := tmp_path / "rows").write_text(f'{{"a": {"[" * 99}{"]" * 99}}}\n{{"a": {"[" * depth}{"]" * depth}}}\n')
+    file = tmp_path / "rows"
+    file.write_text(f'{{"a": {"[" * 99}{"]" * 99}}}\n{{"a": {"[" * depth}{"]" * depth}}}\n')
     with pytest.raises(UsageError, match=r"line 2: .*nested over 100 deep"):
         read_rows(str(file))
 
@@ -43,4 +45,6 @@ def test_the_rows_are_not_held_in_memory(tmp_path, as_array):
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
-    assert peak < file.stat().st_size / 4 and data.train[-1].row in rows and len(data.train) > 1000
+    assert peak < file.stat().st_size / 4
+    assert data.train[-1].row in rows
+    assert len(data.train) > 1000

@@ -25,13 +25,16 @@ def data_of(llama, *words):
 @pytest.mark.parametrize(("weights", "size"), [((1, 1), 8), ((3, 1), 8), ((0.7, 0.2, 0.1), 16), ((5, 2), 3)])
 def test_every_step_holds_each_sources_share_and_a_resume_takes_the_same_rows(weights, size):
     parts = {name: [(name, n) for n in range(count)] for name, count in zip("abc", (200, 20, 7), strict=True)}
-    shares = {name: it / sum(weights) for name, it in zip(parts, weights, strict=False)}
+    shares = {name: weight / sum(weights) for name, weight in zip(parts, weights, strict=False)}
     mixture = Mixture({name: parts[name] for name in shares}, shares)
     batches = list(shuffled_batches(mixture, size, 60 * size, seed=1))
-    for counts in (Counter(name for name, _ in it) for it in batches):
-        assert all(abs(counts[name] - size * share) <= 1 + share * (len(shares) - 2) for name, share in shares.items())
+    for batch in batches:
+        counts = Counter(name for name, _ in batch)
+        for name, share in shares.items():
+            assert abs(counts[name] - size * share) <= 1 + share * (len(shares) - 2)
     small = [row for batch in batches for row in batch if row[0] == "b"]
-    assert sorted(small[:20]) == sorted(small[20:40]) == parts["b"] and small[:20] != small[20:40]
+    assert sorted(small[:20]) == sorted(small[20:40]) == parts["b"]
+    assert small[:20] != small[20:40]
     assert list(shuffled_batches(mixture, size, 60 * size, seed=1, skip=7 * size)) == batches[7:]
 
 
@@ -39,10 +42,9 @@ def test_a_list_of_files_is_mixed_by_size_and_an_epoch_has_each_row_once(llama, 
     files = rows_in(tmp_path, "large", 30), rows_in(tmp_path, "small", 10)
     _, data = data_of(llama, f"data.train=[{files[0]},{files[1]}]", "eval.every=0", "epochs=1", "batch.prompts=4")
     batches = list(shuffled_batches(data.train, 4, data.rows_to_train, seed=0))
-    assert all(
-        Counter(it.source for it in batch) == {"data.train.large": 3, "data.train.small": 1} for batch in batches
-    )
-    assert len({it.id for it in itertools.chain(*batches)}) == 40
+    for batch in batches:
+        assert Counter(item.source for item in batch) == {"data.train.large": 3, "data.train.small": 1}
+    assert len({item.id for item in itertools.chain(*batches)}) == 40
 
 
 async def test_each_source_has_its_own_reward_columns_system_prompt_and_task(llama, tmp_path):
@@ -62,7 +64,7 @@ async def test_each_source_has_its_own_reward_columns_system_prompt_and_task(lla
         (reply,) = (await worker.score(item, {"policy": replies_of("It is 1")}))["policy"]
         found[key.split(".")[2]] = (
             reply.reward,
-            [it for it in reply.metrics if "reward/" in it],
+            [name for name in reply.metrics if "reward/" in name],
             reply.prompt[0]["content"],
         )
     assert found["plain"] == (1, ["reward/correct"], "plain 0")
@@ -71,27 +73,29 @@ async def test_each_source_has_its_own_reward_columns_system_prompt_and_task(lla
 
 
 def test_each_evaluation_set_has_its_own_limit_and_none_of_its_rows_is_trained_on(llama, tmp_path):
-    train, other = rows_in(tmp_path, "train", 10), rows_in(tmp_path, "other", 9)
+    train = rows_in(tmp_path, "train", 10)
+    other = rows_in(tmp_path, "other", 9)
     seen = write_lines(tmp_path / "seen.jsonl", read_lines(train)[:4])
     sets = f"data.eval.seen={seen}", f"data.eval.other={other}", "data.eval.other.max_rows=2", "eval.max_rows=3"
     _, data = data_of(llama, f"data.train={train}", *sets)
-    assert Counter(it.source for it in data.eval) == {"data.eval.seen": 3, "data.eval.other": 2}
-    assert [it.row["prompt"] for it in data.train] == [f"train {n}" for n in range(4, 10)]
+    assert Counter(item.source for item in data.eval) == {"data.eval.seen": 3, "data.eval.other": 2}
+    assert [item.row["prompt"] for item in data.train] == [f"train {n}" for n in range(4, 10)]
 
 
 def test_a_word_changes_one_source_of_a_files_mixture_and_keeps_the_rest():
     data = job_of("config=examples/mixture.yaml", "data.train.chat.weight=5", task="prompts").settings.data
-    assert [it.weight for it in data.train.values()] == [3, 5] and list(data.eval) == ["large"]
+    assert [source.weight for source in data.train.values()] == [3, 5]
+    assert list(data.eval) == ["large"]
 
 
 @pytest.mark.parametrize(
     ("word", "cause"),
     [
-        ("data.train.a.wieght=2", "Unknown setting data.train.a.wieght. Did you mean weight"),
+        ("data.train.a.wieght=2", "data.train.a.wieght.*Did you mean weight"),
         ("data.train.a.weight=0", "greater than 0"),
         ("data.train.b.weight=1", "b needs a path"),
         ("data.train.policy=x.jsonl", "has a model's name"),
-        ("data.train.a.task=tldr", "must train the same policies"),
+        ("data.train.a.task=tldr", "same policies"),
         ("data.train.a.reward=nothing", "In data.train.a: reward is"),
         ("data.train.a.steps=2", "Unknown setting data.train.a.steps"),
     ],
@@ -103,4 +107,5 @@ def test_a_bad_source_is_refused_by_its_name(word, cause):
 
 def test_an_item_of_a_mixture_is_found_by_its_place():
     items = Mixture({"a": [Item("1", {})], "b": [], "c": [Item("2", {}), Item("3", {})]}, {})
-    assert [it.id for it in items] == ["1", "2", "3"] and [it.id for it in items[1:]] == ["2", "3"]
+    assert [item.id for item in items] == ["1", "2", "3"]
+    assert [item.id for item in items[1:]] == ["2", "3"]

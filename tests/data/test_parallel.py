@@ -2,6 +2,7 @@ import os
 import signal
 import subprocess
 import sys
+import textwrap
 
 import psutil
 import pytest
@@ -44,19 +45,29 @@ def test_results_come_in_order_and_a_warning_once(capsys):
         return value, os.getpid()
 
     values, pids = zip(*parallel_map(work, range(100)), strict=True)
-    assert values == tuple(range(100)) and pids.count(os.getpid()) == 3 and capsys.readouterr().err == "Careful.\n"
+    assert values == tuple(range(100))
+    assert pids.count(os.getpid()) == 3
+    assert capsys.readouterr().err == "Careful.\n"
 
 
 @pytest.mark.parametrize("on_bad_row", ["skip", "error"])
 def test_workers_give_the_rows_split_and_errors_of_one_process(tmp_path, llama, monkeypatch, capsys, on_bad_row):
     def outcome():
         try:
-            data = split(job, source := read_source(job, "data.train", measure=check_length))
+            source = read_source(job, "data.train", measure=check_length)
+            data = split(job, source)
         except UsageError as error:
             return str(error)
         return list(data.train), data.eval, source.digest, capsys.readouterr().err
 
-    rows = [{"messages": "x " * 5000 if it % 11 == 5 else "" if it % 13 == 9 else f"a{it}"} for it in range(60)]
+    def prompt_of(number):
+        if number % 11 == 5:
+            return "x " * 5000
+        if number % 13 == 9:
+            return ""
+        return f"a{number}"
+
+    rows = [{"messages": prompt_of(number)} for number in range(60)]
     file = write_lines(tmp_path / "rows.jsonl", rows)
     file.write_text(file.read_text() + "[" * 600 + "]" * 600)
     job = job_of(f"data.train={file}", f"models.policy.path={llama}", f"data.on_bad_row={on_bad_row}")
@@ -66,20 +77,32 @@ def test_workers_give_the_rows_split_and_errors_of_one_process(tmp_path, llama, 
 
 
 def test_a_users_own_checks_see_every_row_in_one_process(tmp_path):
-    (task := tmp_path / "mine.py").write_text(DEDUPLICATING)
-    file = write_lines(tmp_path / "rows.jsonl", [{"a": it % 50} for it in range(2000)])
+    task = tmp_path / "mine.py"
+    task.write_text(DEDUPLICATING)
+    file = write_lines(tmp_path / "rows.jsonl", [{"a": number % 50} for number in range(2000)])
     job = job_of(f"data.train={file}", task=task)
     assert len(read_source(job, "data.train", measure=None).items) == len(job.task.seen) == 50
 
 
 def test_a_worker_that_dies_is_reported():
-    with pytest.raises(RunError, match="lack of memory"):
-        list(parallel_map(lambda it: it == 20 and os.kill(os.getpid(), signal.SIGKILL), range(40)))
+    def die_at_20(number):
+        if number == 20:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    with pytest.raises(RunError, match="memory"):
+        list(parallel_map(die_at_20, range(40)))
 
 
 def test_workers_end_with_a_parent_that_is_killed():
-    script = "from raylrl.data import parallel as p; import itertools; p.worker_count = lambda: 2\n"
-    script += "for it in p.parallel_map(abs, itertools.count()):\n if it == p.SERIAL_VALUES: print(flush=True); input()"
+    script = textwrap.dedent("""
+    import itertools
+    from raylrl.data import parallel
+    parallel.worker_count = lambda: 2
+    for number in parallel.parallel_map(abs, itertools.count()):
+        if number == parallel.SERIAL_VALUES:
+            print(flush=True)
+            input()
+    """)
     with psutil.Popen([sys.executable, "-c", script], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
         process.stdout.readline()
         assert len(process.children()) == 2

@@ -47,14 +47,16 @@ def test_parquet_is_known_by_its_content_and_a_folder_is_read_in_order(tmp_path)
 def test_a_broken_line_is_located_and_the_rest_are_read(tmp_path):
     (tmp_path / "rows.jsonl").write_text('{"a": 1}\n\n{"a": \n{"a": 3}\n')
     _, broken, last = read_records(str(tmp_path / "rows.jsonl"))
-    assert broken.place.endswith("rows.jsonl, line 3") and "not valid JSON" in broken.fault and last.value == {"a": 3}
+    assert broken.place.endswith("rows.jsonl, line 3")
+    assert "not valid JSON" in broken.fault
+    assert last.value == {"a": 3}
 
 
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
         ("rows.json", b'[\n{"a": 1},\n{"a" 2}\n]', "rows.json, line 3: not valid JSON"),
-        ("rows.json", b"[" * 100_000, "not readable as JSON"),
+        ("rows.json", b"[" * 100_000, "not readable.*JSON"),
         ("rows.parquet", b"PAR1 cut short", "damaged Parquet"),
         ("rows.jsonl.gz", gzip.compress(LINES.encode())[:-9], "Cannot read"),
     ],
@@ -80,7 +82,7 @@ def test_a_hub_file_is_read_through_the_hubs_cache(tmp_path, monkeypatch):
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
     assert values("hf://datasets/someone/logs/train.jsonl") == ROWS
-    with pytest.raises(UsageError, match=r"Cannot fetch test.jsonl from the hub data set someone/logs"):
+    with pytest.raises(UsageError, match=r"Cannot fetch test\.jsonl.*someone/logs"):
         values("hf://datasets/someone/logs/test.jsonl")
 
 

@@ -48,24 +48,27 @@ def test_a_bad_conversation_is_described(conversation, fault):
 
 def test_whole_conversations_are_held_out_whatever_their_order_and_whatever_is_appended():
     def held(items):
-        kept, out = hold_out(items, (rank_of(str(it // 3), None) for it in items), {"fraction": 0.2, "seed": None})
-        assert sorted([*kept, *out]) == sorted(items) and not {it // 3 for it in kept} & {it // 3 for it in out}
+        kept, out = hold_out(items, (rank_of(str(item // 3), None) for item in items), {"fraction": 0.2, "seed": None})
+        assert sorted([*kept, *out]) == sorted(items)
+        assert not {item // 3 for item in kept} & {item // 3 for item in out}
         return set(out)
 
     items, many = list(range(150)), held(range(30_000))
-    assert held(items) == held(items[::-1]) == many & set(items) and len(many) == pytest.approx(6000, rel=0.05)
+    assert held(items) == held(items[::-1]) == many & set(items)
+    assert len(many) == pytest.approx(6000, rel=0.05)
     assert held([0, 1, 2]) == set() and len(held([0, 3])) == 1
 
 
 @pytest.mark.parametrize("words", [["task=learn2ask"], ["task=rlaif"], ["task=prompts", f"reward={REWARD}"]])
 def test_a_session_is_the_same_however_its_number_was_saved(words):
     task = job_of(*words).task
-    rows = [Columns(task.columns).applied({"session_id": it}) for it in (12, 12.0, "12", 12.5)]
-    assert [task.conversation_id(it) for it in rows] == ["12", "12", "12", "12.5"]
+    rows = [Columns(task.columns).applied({"session_id": session_id}) for session_id in (12, 12.0, "12", 12.5)]
+    assert [task.conversation_id(row) for row in rows] == ["12", "12", "12", "12.5"]
 
 
 def test_each_epoch_covers_each_row_once_in_a_new_order():
     batches = list(shuffled_batches(range(10), size=3, total=20, seed=0))
     order = [item for batch in batches for item in batch]
     assert [len(batch) for batch in batches] == [3] * 6 + [2]
-    assert sorted(order[:10]) == sorted(order[10:]) == list(range(10)) and order[:10] != order[10:]
+    assert sorted(order[:10]) == sorted(order[10:]) == list(range(10))
+    assert order[:10] != order[10:]

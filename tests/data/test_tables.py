@@ -14,6 +14,7 @@ from raylrl.data.columns import ReadOptions
 from raylrl.data.readers import read_records
 from raylrl.errors import UsageError
 from tests.support.local import read_lines, said
+from tests.support.messages import lines_naming
 
 ROWS = [
     {"cid": "007", "session_id": 1, "messages": said('Déjà vu; "twice",\nat night'), "decision_truth": "continue"},
@@ -21,11 +22,18 @@ ROWS = [
 ]
 ROWS = [row | {"info_truth": text} for row, text in zip(ROWS, ["fièvre, café", ""], strict=True)]
 HEADER = list(ROWS[0])
-CELLS = [[json.dumps(it, ensure_ascii=False) if isinstance(it, list) else it for it in row.values()] for row in ROWS]
+
+
+def cell_of(value):
+    return json.dumps(value, ensure_ascii=False) if isinstance(value, list) else value
+
+
+CELLS = [list(map(cell_of, row.values())) for row in ROWS]
 
 
 def delimited(*lines, **dialect):
-    csv.writer(text := io.StringIO(), **dialect).writerows(lines)
+    text = io.StringIO()
+    csv.writer(text, **dialect).writerows(lines)
     return text.getvalue()
 
 
@@ -35,12 +43,13 @@ def workbook(**sheets):
         sheet = book.create_sheet(name)
         for line in lines:
             sheet.append(line)
-    book.save(content := io.BytesIO())
+    content = io.BytesIO()
+    book.save(content)
     return content.getvalue()
 
 
 def typed_rows(file):
-    return [it.value for it in read_records(file, ReadOptions(typed_cells=True))]
+    return [record.value for record in read_records(file, ReadOptions(typed_cells=True))]
 
 
 PLAIN, FRAME = delimited(HEADER, *CELLS), pd.DataFrame(ROWS)
@@ -58,7 +67,7 @@ SAVED = {
     "a title": delimited(["[Draft] messages, all"], ["Saved on", "Monday"], [], HEADER, *CELLS),
     "blank rows and cells": delimited([*HEADER, ""], [], [*CELLS[0], ""], [""] * 6, CELLS[1][:-1]),
     "joined files": delimited(HEADER, CELLS[0], HEADER, CELLS[1]),
-    "typed headers": delimited([f" {it.replace('_', ' ').title()} " for it in HEADER], *CELLS),
+    "typed headers": delimited([f" {name.replace('_', ' ').title()} " for name in HEADER], *CELLS),
     "pandas, with its index": FRAME.to_csv(),
     "datasets": FRAME.assign(messages=FRAME.messages.map(np.array)).to_csv(index=False),
     "pandas as JSON": FRAME.to_json(),
@@ -105,7 +114,7 @@ def test_a_table_as_people_save_it_gives_the_clean_rows(raylrl, saved, way):
 )
 def test_if_asked_a_column_has_a_type_only_if_all_its_cells_do(saved, cells, values):
     rows = typed_rows(saved(delimited(["Title"], ["key", "value"], *enumerate(cells))))
-    assert [(type(it["value"]), it["value"]) for it in rows] == [(type(it), it) for it in values]
+    assert [(type(row["value"]), row["value"]) for row in rows] == [(type(value), value) for value in values]
 
 
 @pytest.mark.parametrize(
@@ -130,7 +139,7 @@ def test_spaces_and_quotes_are_kept_where_they_are_the_cells_own(saved, content,
 
 def test_a_cell_that_makes_its_column_text_is_named(saved, capsys):
     read_rows(saved("id,value\n1,[1]\n2,[2\n"))
-    assert '"value" is read as text, because its cell in line 3 is' in capsys.readouterr().err
+    assert lines_naming(capsys.readouterr().err, '"value"', "as text", "line 3")
 
 
 def test_sharegpts_system_prompt_comes_first(raylrl, saved):
@@ -152,30 +161,29 @@ def test_a_single_column_needs_no_quotes_around_its_commas(saved):
 
 
 @pytest.mark.parametrize(
-    ("content", "message"),
+    ("content", "facts"),
     [
-        ('id,messages\n1,"a\nb"\n2,c,d\n', "line 4: it has 3 cells, and the header has 2"),
-        ('id,messages\n1,a\n2,"b\n3,c\n', "line 3: a quoted cell does not end"),
-        ("messages,id,messages\na,1,b\n", 'line 1: two columns are named "messages"'),
-        ("Messages,MESSAGES\na,b\n", 'line 2: "Messages" and "MESSAGES" both mean messages'),
-        (delimited(["messages"], [CELLS[0][2][:-9]]), "begins as a conversation, and is cut short"),
-        ("id,dialogue\n1,a\n", 'line 2: messages is missing. The row has ["id", "dialogue"], and data.columns'),
-        (workbook(train=[HEADER, *CELLS], test=[HEADER, *CELLS]), "has the sheets train, test"),
-        (json.dumps({"train": ROWS, "test": ROWS}), "holds several splits, train and test"),
-        (b"PK\x03\x04 cut short", "no workbook that can be read"),
-        (b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR", "is not JSON, JSONL, CSV"),
+        ('id,messages\n1,"a\nb"\n2,c,d\n', ["line 4: ", "3 cells", "header has 2"]),
+        ('id,messages\n1,a\n2,"b\n3,c\n', ["line 3: ", "quoted cell", "not end"]),
+        ("messages,id,messages\na,1,b\n", ["line 1: ", "two columns", '"messages"']),
+        ("Messages,MESSAGES\na,b\n", ["line 2: ", '"Messages"', '"MESSAGES"', "mean messages"]),
+        (delimited(["messages"], [CELLS[0][2][:-9]]), ["conversation", "cut short"]),
+        ("id,dialogue\n1,a\n", ["line 2: messages is missing", '["id", "dialogue"]', "data.columns"]),
+        (workbook(train=[HEADER, *CELLS], test=[HEADER, *CELLS]), ["sheets", "train, test"]),
+        (json.dumps({"train": ROWS, "test": ROWS}), ["several splits", "train and test"]),
+        (b"PK\x03\x04 cut short", ["no workbook"]),
+        (b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR", ["not JSON", "JSONL", "CSV"]),
     ],
     ids=range(10),
 )
-def test_what_is_ambiguous_is_refused_with_its_place_and_cause(raylrl, saved, content, message):
+def test_what_is_ambiguous_is_refused_with_its_place_and_cause(raylrl, saved, content, facts):
     result = raylrl("rows", "task=learn2ask", f"data.train={saved(content)}")
-    assert result.status == 2 and message in result.err and "rows [1].dat" in result.err
+    assert result.status == 2 and lines_naming(result.err, "rows [1].dat", *facts)
 
 
 def test_a_sheet_is_named_and_columns_are_mapped(raylrl, saved):
-    file = saved(
-        workbook(train=[HEADER], test=[["Chat Log" if it == "messages" else it for it in HEADER], *CELLS]), "a.xlsx"
-    )
+    header = ["Chat Log" if name == "messages" else name for name in HEADER]
+    file = saved(workbook(train=[HEADER], test=[header, *CELLS]), "a.xlsx")
     words = "rows", "task=learn2ask", f"data.train={file}:test"
     assert read_lines(raylrl(*words, "data.columns.messages=chat log").out) == ROWS
     assert "Did you mean Chat Log?" in raylrl(*words, "data.columns.messages=Chat Lag").err
@@ -196,7 +204,7 @@ def test_folders_and_globs_are_read_in_order_and_splits_are_not_mixed(saved, tmp
         saved(f"id\n{number}\n", name)
     assert read_rows(str(tmp_path)) == [{"id": 0}, {"id": 1}]
     saved("id\n9\n", "test set.csv")
-    with pytest.raises(UsageError, match=r"several splits, such as train-1.csv and test set.csv"):
+    with pytest.raises(UsageError, match=r"several splits.*train-1\.csv.*test set\.csv"):
         read_rows(str(tmp_path))
     assert read_rows(f"{tmp_path}/*.csv") == [{"id": 9}, {"id": 0}]
 
@@ -204,7 +212,7 @@ def test_folders_and_globs_are_read_in_order_and_splits_are_not_mixed(saved, tmp
 @pytest.mark.parametrize("cell", ["id", "messages"])
 def test_a_row_that_holds_a_columns_name_is_not_taken_for_the_header(saved, cell):
     rows = read_rows(saved(f"text,lang\nhello,en\nhalo,{cell}\nhola,es\n"))
-    assert [it["text"] for it in rows] == ["hello", "halo", "hola"]
+    assert [row["text"] for row in rows] == ["hello", "halo", "hola"]
 
 
 @pytest.mark.parametrize("content", ["prompt,answer\na,42\nb,True\n", "prompt,answer\na,42\nb,1\n", "workbook"])
@@ -230,6 +238,6 @@ def test_a_spreadsheets_last_row_of_totals_is_no_prompt(raylrl, saved, totals):
     rows = [["prompt", "answer"], ["Total", "7"], ["Total of 40 and 2?", "42"]]
     for content in (delimited(*rows, totals), workbook(rows=[*rows, totals]), delimited(*rows)):
         result = raylrl("rows", "task=prompts", f"data.train={saved(content)}")
-        assert [it["prompt"] for it in read_lines(result.out)] == ["Total", "Total of 40 and 2?"]
+        assert [row["prompt"] for row in read_lines(result.out)] == ["Total", "Total of 40 and 2?"]
     kept = raylrl("rows", "task=prompts", f"data.train={saved(delimited(*rows[:2]))}", "data.skip_totals=false")
     assert read_lines(kept.out) == [{"prompt": "Total", "answer": "7"}]

@@ -17,14 +17,14 @@ LOG = (
 
 
 def rows_of(file, *words, task="learn2ask"):
-    return [
-        it.row for it in read_source(job_of(f"data.train={file}", *words, task=task), "data.train", measure=None).items
-    ]
+    job = job_of(f"data.train={file}", *words, task=task)
+    return [item.row for item in read_source(job, "data.train", measure=None).items]
 
 
 def test_a_log_with_one_turn_in_each_row_gives_its_conversations(tmp_path):
-    (file := tmp_path / "log.csv").write_text(LOG, "utf-8-sig")
-    found = [(it["session_id"], it["diagn"], it["messages"]) for it in rows_of(file, *ROLES)]
+    file = tmp_path / "log.csv"
+    file.write_text(LOG, "utf-8-sig")
+    found = [(row["session_id"], row["diagn"], row["messages"]) for row in rows_of(file, *ROLES)]
     assert found == [
         ("7", "cold", said("I cough.", "Since when?", "Monday.")),
         ("8", "eczema", said("A rash.", "Where?")),
@@ -32,11 +32,12 @@ def test_a_log_with_one_turn_in_each_row_gives_its_conversations(tmp_path):
 
 
 def test_a_speaker_with_no_role_and_a_turn_with_no_conversation_are_named(tmp_path):
-    (file := tmp_path / "log.csv").write_text(LOG)
+    file = tmp_path / "log.csv"
+    file.write_text(LOG)
     with pytest.raises(UsageError, match=r'role "Doctor".*data\.roles'):
         rows_of(file, ROLES[1])
     file.write_text(LOG.replace("Conversation ID", "Visit"))
-    with pytest.raises(UsageError, match=r"line 2 is one turn, and has no session_id"):
+    with pytest.raises(UsageError, match=r"line 2.*one turn.*no session_id"):
         rows_of(file, *ROLES)
     assert len(rows_of(file, *ROLES, "data.columns.session_id=Visit")) == 2
 

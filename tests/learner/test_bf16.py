@@ -36,7 +36,7 @@ def gain_in_ten_steps(base, *words):
     def objective():
         model = tiny_model().double()
         model.load_state_dict(served(trainer), strict=False)
-        return sum(it.advantage * naive_logprobs(model, it).double().sum().item() for it in examples)
+        return sum(example.advantage * naive_logprobs(model, example).double().sum().item() for example in examples)
 
     before = objective()
     for _ in range(10):
@@ -57,10 +57,8 @@ def test_weights_that_start_on_the_grid_would_not_move(base, monkeypatch):
 
 @pytest.mark.parametrize("stage", range(4))
 def test_step_0_is_the_base_and_an_export_is_what_was_served(base, tmp_path, stage):
-    trainer, stored = (
-        trainer_of(base, BF16, f"models.policy.learner.zero={stage}"),
-        load_file(base / "model.safetensors"),
-    )
+    trainer = trainer_of(base, BF16, f"models.policy.learner.zero={stage}")
+    stored = load_file(base / "model.safetensors")
     trainer.step(Batch("rl", random_groups(), lr=0))
     torch.testing.assert_close(served(trainer), stored, rtol=0, atol=0)
     torch.testing.assert_close(weights_of(trainer), weights_of(trainer_of(base, BF16)), rtol=0, atol=0)
@@ -77,7 +75,9 @@ def test_offsets_are_even_and_do_not_depend_on_sharding():
     dither_(whole, 0, seed=3)
     for start, end in ((0, 70_001), (70_001, len(grid))):
         dither_(sharded[start:end], start, seed=3)
-    assert torch.equal(whole, sharded) and torch.equal(whole.bfloat16().float(), grid) and not whole[grid == 0].any()
+    assert torch.equal(whole, sharded)
+    assert torch.equal(whole.bfloat16().float(), grid)
+    assert not whole[grid == 0].any()
     offsets = (whole.view(torch.int32) - grid.view(torch.int32)).float()
     assert torch.histc(offsets, 8, -(2**15), 2**15).tolist() == pytest.approx([25_000] * 8, rel=0.03)
 
@@ -100,4 +100,5 @@ def test_large_logits_are_not_rounded(tmp_path, monkeypatch, paths):
     expected = logits.log_softmax(-1).gather(1, torch.tensor(ids)[1:, None])[:, 0]
     trainer = trainer_of(save(model, tmp_path), BF16)
     assert trainer.model.module.is_packed == (not paths.no_packing)
-    assert gap(trainer.probe(ids), expected) < 1e-4 < 0.03 < gap(naive_logprobs(model, Example(ids, 1)), expected)
+    assert gap(trainer.probe(ids), expected) < 1e-4
+    assert gap(naive_logprobs(model, Example(ids, 1)), expected) > 0.03  # Plain transformers does round them.

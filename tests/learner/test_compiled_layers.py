@@ -7,6 +7,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from raylrl.commands.selftest.tiny import random_groups
 from raylrl.records import Batch
 from tests.support.learner import SHOW_GRADIENTS, gradients_seen, relative_error, trainer_of
+from tests.support.messages import lines_naming
 
 pytestmark = pytest.mark.usefixtures("process_group")
 LEARNER = "models.policy.learner"
@@ -31,12 +32,14 @@ def stepped(trainer):
 def test_compiled_layers_give_the_same_gradient_and_compile_only_once(llama, words):
     torch._dynamo.reset()
     words = [*words, *SHOW_GRADIENTS, f"{LEARNER}.micro_batch_tokens=40", "kl.coef=0.1"]
-    trainer, backend = trainer_of(llama, *words), CompileCounterWithBackend("aot_eager")
+    trainer = trainer_of(llama, *words)
+    backend = CompileCounterWithBackend("aot_eager")
     trainer.model.compile_layers(partial(torch.compile, backend=backend, dynamic=True))
     graphs = backend.frame_count
     gradients, metrics = stepped(trainer)
     assert not trainer.model.module.notes and 0 < graphs == backend.frame_count
-    assert relative_error(gradients, stepped(trainer_of(llama, *words))[0]) < 1e-5 and metrics["kl"] == 0
+    assert relative_error(gradients, stepped(trainer_of(llama, *words))[0]) < 1e-5
+    assert metrics["kl"] == 0
 
 
 def wrong_output(forward):
@@ -51,5 +54,5 @@ def wrong_gradient(forward):
 def test_wrong_or_failing_compiled_layers_are_refused(llama, compiler):
     trainer = trainer_of(llama, *SHOW_GRADIENTS)
     trainer.model.compile_layers(compiler)
-    assert "failed their check" in trainer.model.module.notes[0]
+    assert lines_naming(trainer.model.module.notes[0], "compiled", "layers", "failed")
     assert relative_error(stepped(trainer)[0], stepped(trainer_of(llama, *SHOW_GRADIENTS))[0]) == 0

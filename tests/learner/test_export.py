@@ -68,13 +68,17 @@ def test_a_small_update_over_a_merged_bf16_base_survives_the_export(tmp_path):
 
 def test_a_text_model_is_exported_inside_its_vision_model_with_the_tower_and_the_processor_as_they_were(tmp_path):
     base = save(miniature_of("Gemma 3"), tmp_path / "base")
-    (base / "preprocessor_config.json").write_text(processor := '{"size": {"height": 896, "width": 896}}')
+    processor = '{"size": {"height": 896, "width": 896}}'
+    (base / "preprocessor_config.json").write_text(processor)
     train_and_export(base, tmp_path / "out")
-    before, after = (load_file(it / "model.safetensors") for it in (base, tmp_path / "out"))
-    assert before.keys() == after.keys() and (tmp_path / "out/preprocessor_config.json").read_text() == processor
-    assert all(before[it].equal(after[it]) != ("language_model" in it) for it in before)
+    before, after = (load_file(folder / "model.safetensors") for folder in (base, tmp_path / "out"))
+    assert before.keys() == after.keys()
+    assert (tmp_path / "out/preprocessor_config.json").read_text() == processor
+    for name in before:
+        has_changed = not before[name].equal(after[name])
+        assert has_changed == ("language_model" in name), name
 
 
 def test_lora_targets_that_the_model_lacks_are_a_usage_error():
-    with pytest.raises(UsageError, match=r"lora.targets does not fit this model.*q_prj"):
+    with pytest.raises(UsageError, match=r"lora\.targets.*q_prj"):
         add_lora(tiny_model(), Lora(rank=2, targets=["q_prj"]))

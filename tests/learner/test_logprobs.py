@@ -14,6 +14,7 @@ from raylrl.learner import attention, head
 from raylrl.learner.logprobs import FastPaths, LogProbModel, errors_against_plain
 from raylrl.records import Example
 from tests.support.learner import relative_error
+from tests.support.messages import lines_naming
 from tests.support.models import gap, leaky_model, miniature_of
 
 CPU = torch.device("cpu")
@@ -32,11 +33,14 @@ def assert_equals_naive(model, examples, budget, prepare=lambda module: None):
     prepare(module)
     for indices in module.plan(examples, ranks=1, budget=budget)[0]:
         chosen = [examples[index] for index in indices]
-        weights = torch.tensor(np.repeat([it.advantage for it in chosen], [it.trained_tokens for it in chosen]))
-        actual, expected = module(module.pack(chosen))[0], torch.cat([naive_logprobs(model, it) for it in chosen])
+        lengths = [example.trained_tokens for example in chosen]
+        weights = torch.tensor(np.repeat([example.advantage for example in chosen], lengths))
+        actual = module(module.pack(chosen))[0]
+        expected = torch.cat([naive_logprobs(model, example) for example in chosen])
         assert gap(actual, expected) < 2e-5
         ((actual + expected) * weights).sum().backward()
-    packed, naive = ({name: it.grad for name, it in each.named_parameters()} for each in (module.model, model))
+    packed = {name: tensor.grad for name, tensor in module.model.named_parameters()}
+    naive = {name: tensor.grad for name, tensor in model.named_parameters()}
     assert relative_error(packed, naive) < 1e-5
     return module
 
@@ -77,15 +81,15 @@ def test_a_model_that_leaks_between_branches_is_caught_and_trains_right_with_a_c
     model = leaky_model(monkeypatch)
     assert errors_against_plain(model, FastPaths())[0] > 0.1
     module = assert_equals_naive(model, awkward_examples(temperature=0.6, min_tokens=2), 1000)
-    assert "one sequence at a time with a chunked head" in module.notes[0] and "was off by" in module.notes[0]
+    assert lines_naming(module.notes[0], "one sequence at a time", "a chunked head", "off by")
 
 
 def test_a_model_that_changes_its_logits_in_its_own_way_keeps_its_own_head(monkeypatch):
     model = tiny_model("arcee")
-    own = type(model).forward
+    plain_forward = type(model).forward
 
     def forward(*arguments, **options):
-        output = own(*arguments, **options)
+        output = plain_forward(*arguments, **options)
         output.logits = output.logits.sin()
         return output
 
@@ -109,7 +113,8 @@ def test_flex_attention_gives_the_plain_logprobs(family):
     model, examples = miniature_of(family), awkward_examples()
     module = LogProbModel(copy.deepcopy(model), [EOS])
     module.kernel = attention.fused
-    assert gap(module(module.pack(examples))[0], torch.cat([naive_logprobs(model, it) for it in examples])) < 2e-5
+    expected = torch.cat([naive_logprobs(model, example) for example in examples])
+    assert gap(module(module.pack(examples))[0], expected) < 2e-5
 
 
 @pytest.mark.parametrize(("family", "forgotten"), [("Mistral", "window"), ("Gemma 2", "softcap"), ("gpt-oss", "sinks")])
@@ -124,25 +129,28 @@ def test_a_kernel_that_forgets_an_argument_is_refused(family, forgotten):
 
 def test_a_wrong_recurrent_kernel_is_refused_and_plain_torch_takes_its_place(monkeypatch):
     model = miniature_of("Qwen3-Next")
-    module, source = LogProbModel(copy.deepcopy(model), [EOS]), sys.modules[type(model).__module__]
+    module = LogProbModel(copy.deepcopy(model), [EOS])
+    source = sys.modules[type(model).__module__]
     right = inspect.unwrap(source.torch_chunk_gated_delta_rule)
     forgetful = wraps(right)(lambda *tensors, **options: right(*tensors, **options | {"initial_state": None}))
     monkeypatch.setattr(source, "torch_chunk_gated_delta_rule", forgetful)
     module.try_kernel(CPU, torch.float32, attention.branch_by_branch)
     examples = awkward_examples()
-    assert "recurrent layers' kernels failed" in module.notes[0] and module.shares_prefixes
-    assert gap(module(module.pack(examples))[0], torch.cat([naive_logprobs(model, it) for it in examples])) < 2e-5
+    assert lines_naming(module.notes[0], "recurrent", "kernels", "failed")
+    assert module.shares_prefixes
+    expected = torch.cat([naive_logprobs(model, example) for example in examples])
+    assert gap(module(module.pack(examples))[0], expected) < 2e-5
 
 
 def test_changing_a_neighbour_changes_no_logprob():
     module, examples = LogProbModel(tiny_model(), [EOS]), random_groups()
     changed = examples[0].ids.copy()
     changed[-3:-1] += 1
-    before, after = (
-        module(module.pack([first, *examples[1:]]))[0] for first in (examples[0], replace(examples[0], ids=changed))
-    )
-    own = examples[0].trained_tokens
-    assert gap(before[own:], after[own:]) < 1e-6 < 0.01 < gap(before[:own], after[:own])
+    before = module(module.pack(examples))[0]
+    after = module(module.pack([replace(examples[0], ids=changed), *examples[1:]]))[0]
+    first_length = examples[0].trained_tokens
+    assert gap(before[first_length:], after[first_length:]) < 1e-6
+    assert gap(before[:first_length], after[:first_length]) > 0.01
 
 
 def test_the_final_eos_gets_gradient_when_it_is_also_the_pad_token():
@@ -172,7 +180,7 @@ def wrong_keys(query, key, value, tree, scoring):
 @pytest.mark.parametrize("kernel", [wrong_gradient, wrong_keys, attention.variable_length])
 def test_a_wrong_or_unavailable_kernel_is_refused_and_training_stays_right(kernel):
     module = assert_equals_naive(
-        tiny_model(), awkward_examples(), 1000, lambda it: it.try_kernel(CPU, torch.float32, kernel)
+        tiny_model(), awkward_examples(), 1000, lambda module: module.try_kernel(CPU, torch.float32, kernel)
     )
     assert not module.shares_prefixes and "failed its check" in module.notes[0]
 
@@ -182,7 +190,7 @@ def test_a_traced_head_is_adopted_and_stays_right(monkeypatch):
     compiler = partial(torch.compile, backend="eager", dynamic=True, fullgraph=True)
     examples = awkward_examples(temperature=0.6, min_tokens=2)
     module = assert_equals_naive(
-        tiny_model(), examples, 1000, lambda it: it.try_compiled_head(CPU, torch.float32, compiler)
+        tiny_model(), examples, 1000, lambda module: module.try_compiled_head(CPU, torch.float32, compiler)
     )
     assert module.model.lm_head.summarize is not head.summarize and not module.notes
 
@@ -194,7 +202,8 @@ def test_a_wrong_or_failing_compiled_head_is_refused(change):
 
     module = LogProbModel(tiny_model(), [EOS])
     module.try_compiled_head(CPU, torch.bfloat16, compiler)
-    assert module.model.lm_head.differentiate is head.differentiate and "failed its check" in module.notes[0]
+    assert module.model.lm_head.differentiate is head.differentiate
+    assert "failed its check" in module.notes[0]
 
 
 HEAD_MEMORY = """

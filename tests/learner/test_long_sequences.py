@@ -2,6 +2,7 @@
 
 import sys
 from dataclasses import replace
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -16,6 +17,7 @@ from raylrl.store.checkpoints import SavedModel
 from raylrl.training.preflight import check_run_models
 from tests.support.learner import SHOW_GRADIENTS, gradients_seen, relative_error, trainer_of, weights_of, with_targets
 from tests.support.local import PLAIN_TASK, job_of
+from tests.support.messages import lines_naming
 from tests.support.models import leaky_model, miniature_of
 from tests.support.ppo import ppo_trainer_of, with_rewards
 from tests.support.ranks import fork_ranks, found_by_ranks
@@ -29,11 +31,11 @@ WORK = {
     "gspo": ("Llama", ["loss.ratio=sequence_mean", "batch.passes=2", "loss.aggregate=sequence_mean"]),
     "lora": ("Llama", ["models.policy.lora.rank=4"]),
     "ppo": ("Llama", []),
-    **{it: (it, []) for it in ("gpt-oss", "DeepSeek-V3", "Gemma 3")},
+    **{family: (family, []) for family in ("gpt-oss", "DeepSeek-V3", "Gemma 3")},
 }
 # The ranks, those that split a pack, what is learned, and the learner's other sizes.
-CASES = [(ranks, 2, "grpo", [f"zero={stage}"]) for ranks in (2, 4) for stage in range(4)]
-CASES += [(2, 2, it, LEANEST) for it in WORK] + [(2, 2, "ppo", ["zero=2", "tiled_mlp=true"])]
+CASES = [(ranks, 2, "grpo", [f"zero={stage}"]) for ranks, stage in product((2, 4), range(4))]
+CASES += [(2, 2, work, LEANEST) for work in WORK] + [(2, 2, "ppo", ["zero=2", "tiled_mlp=true"])]
 CASES += [(4, 2, "ppo", LEANEST), (4, 4, "grpo", ["zero=1"]), (4, 1, "lora", LEANEST)]
 TRAJECTORIES = [
     Example(np.array([5, 6, 7, 8, *range(first, first + 23)]), 4, first / 50 - 1, observations=((7, 16), (19, 22)))
@@ -49,10 +51,11 @@ BATCHES = [TRUNCATED, TRAJECTORIES, [Example(np.arange(3, 24), 19)]]
 
 def learner_for(folder, work, sizes):
     family, words = WORK[work]
-    words = [*words, *(f"{LEARNER}.{it}" for it in ["micro_batch_tokens=14", *sizes])]
+    words = [*words, *(f"{LEARNER}.{word}" for word in ["micro_batch_tokens=14", *sizes])]
     if work == "ppo":
         return ppo_trainer_of(folder / family, *words)
-    (trainer := trainer_of(folder / family, *SHOW_GRADIENTS, *words)).reset_optimizer_and_reference()
+    trainer = trainer_of(folder / family, *SHOW_GRADIENTS, *words)
+    trainer.reset_optimizer_and_reference()
     return trainer
 
 
@@ -68,7 +71,7 @@ def steps_of(trainer):
 def next_update(trainer):
     before = weights_of(trainer)
     trainer.step(Batch("rl", random_groups(seed=3), lr=1e-3))
-    return {name: it - before[name] for name, it in weights_of(trainer).items()}
+    return {name: tensor - before[name] for name, tensor in weights_of(trainer).items()}
 
 
 def run_cases(folder, results):
@@ -81,8 +84,10 @@ def run_cases(folder, results):
     trainer = learner_for(folder, "grpo", [f"sequence_parallel={size}", "zero=3"])
     if size == 2:
         next_update(trainer)
-        torch.distributed.all_gather_object(each := [None] * size, snapshot(trainer.model, str(results / "saved"))())
-        (results / f"saved-{torch.distributed.get_rank()}.json").write_text(SavedModel.joined(each).model_dump_json())
+        saved_by_rank = [None] * size
+        torch.distributed.all_gather_object(saved_by_rank, snapshot(trainer.model, str(results / "saved"))())
+        saved = SavedModel.joined(saved_by_rank)
+        (results / f"saved-{torch.distributed.get_rank()}.json").write_text(saved.model_dump_json())
     else:
         saved = SavedModel.model_validate_json((results / "saved-0.json").read_text())
         restore(trainer.model, str(results / "saved"), saved, with_reference=True)
@@ -102,10 +107,12 @@ def found(tmp_path_factory):
 def test_split_packs_give_one_workers_gradient_and_metrics(found, number):
     ranks, _, work, _ = CASES[number]
     for (metrics, gradients), (plain, expected) in zip(found[f"{ranks}-0"][number], found["1-0"][work], strict=True):
-        print(f"relative error {(error := relative_error(gradients, expected)):.2g}")
+        error = relative_error(gradients, expected)
+        print(f"relative error {error:.2g}")
         same = plain.keys() - {"tokens_computed", "expert_load_max", "experts_idle"}  # These follow the packing.
         assert error < 1e-5 and metrics.keys() == plain.keys()
-        assert {it: metrics[it] for it in same} == pytest.approx({it: plain[it] for it in same}, rel=1e-4, abs=1e-6)
+        for key in same:
+            assert metrics[key] == pytest.approx(plain[key], rel=1e-4, abs=1e-6), key
 
 
 @pytest.mark.slow
@@ -116,7 +123,9 @@ def test_a_checkpoint_resumes_under_another_split(found, ranks):
 
 @pytest.mark.parametrize("family", ["Qwen3", "Qwen3.5-MoE", "gpt-oss"])
 def test_tiling_keeps_the_gradient_and_saves_less(tmp_path, process_group, family):
-    folder, gradients, sizes = save(miniature_of(family), tmp_path), [], []
+    folder = save(miniature_of(family), tmp_path)
+    gradients = []
+    sizes = []
 
     def keep(tensor):
         sizes[-1] += 0 if isinstance(tensor._base, torch.nn.Parameter) else tensor.numel()
@@ -127,24 +136,26 @@ def test_tiling_keeps_the_gradient_and_saves_less(tmp_path, process_group, famil
             folder, *SHOW_GRADIENTS, f"{LEARNER}.micro_batch_tokens=40", f"{LEARNER}.tiled_mlp={is_tiled}"
         )
         sizes.append(0)
-        with torch.autograd.graph.saved_tensors_hooks(keep, lambda it: it):
+        with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
             trainer.step(Batch("rl", random_groups(), lr=0))
         gradients.append(gradients_seen(trainer))
     assert relative_error(*gradients) < 1e-5 and sizes[1] < sizes[0]
 
 
 def refusal(folder, *words):
+    learner_words = [f"{LEARNER}.{word}" for word in words]
     with pytest.raises(UsageError) as caught:
-        check_run_models(job_of(f"models.policy.path={folder}", *(f"{LEARNER}.{it}" for it in words), task=PLAIN_TASK))
+        check_run_models(job_of(f"models.policy.path={folder}", *learner_words, task=PLAIN_TASK))
     return str(caught.value)
 
 
 def test_what_cannot_be_split_is_refused_with_the_reason(llama, tmp_path, monkeypatch):
-    assert "multiple of sequence_parallel" in refusal(llama, "sequence_parallel=2", "workers=3")
-    assert "4 attention heads and 2 key heads do not divide among 3" in refusal(llama, "sequence_parallel=3")
+    assert lines_naming(refusal(llama, "sequence_parallel=2", "workers=3"), "workers", "multiple of sequence_parallel")
+    assert lines_naming(refusal(llama, "sequence_parallel=3"), "4 attention heads", "2 key heads", "among 3")
     assert "recurrent layers" in refusal(save(miniature_of("Qwen3-Next"), tmp_path / "hybrid"), "sequence_parallel=2")
     leaky = save(leaky_model(monkeypatch), tmp_path / "leaky")
-    assert all("from plain transformers" in refusal(leaky, it) for it in ("sequence_parallel=2", "tiled_mlp=true"))
+    for word in ("sequence_parallel=2", "tiled_mlp=true"):
+        assert "plain transformers" in refusal(leaky, word)
 
 
 if __name__ == "__main__":

@@ -35,15 +35,16 @@ def test_a_group_over_the_budget_is_split():
 def test_every_example_is_planned_once_and_ranks_stay_in_step(ranks, budget):
     examples = random_groups()
     plans = plan(examples, ranks=ranks, budget=budget)
-    micro_batches = [indices for each in plans for indices in each]
+    micro_batches = [indices for rank_plan in plans for indices in rank_plan]
     assert sorted(index for indices in micro_batches for index in indices) == list(range(len(examples)))
-    assert len(plans) == ranks and len({len(each) for each in plans}) == 1
-    for indices in (it for it in micro_batches if len(it) > 1):
-        assert len(pack([examples[index] for index in indices]).input_ids) <= budget
+    assert len(plans) == ranks and len({len(rank_plan) for rank_plan in plans}) == 1
+    for indices in micro_batches:
+        if len(indices) > 1:  # One example alone may exceed the budget.
+            assert len(pack([examples[index] for index in indices]).input_ids) <= budget
 
 
 def test_ranks_get_about_as_many_tokens():
     examples = random_groups(sizes=[4] * 60)
-    shares = [each[0] for each in plan(examples, ranks=3, budget=10**6)]
+    shares = [rank_plan[0] for rank_plan in plan(examples, ranks=3, budget=10**6)]
     tokens = [len(pack([examples[index] for index in share]).input_ids) for share in shares]
     assert max(tokens) < 1.1 * min(tokens)

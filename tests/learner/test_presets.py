@@ -45,19 +45,18 @@ def test_a_preset_gives_trls_advantages_loss_and_gradient(llama, oracle, name):
     case, algo = oracle[name], name.split("+")[0]
     words = f"algo={algo}", "batch.minibatches=1", "models.policy.learner.micro_batch_tokens=40"
     trainer = with_reference(trainer_of(llama, *SHOW_GRADIENTS, *words, *TO_MATCH.get(name, [])), 0.9)
-    settings, sampling = trainer.settings, Sampling(max_tokens=BUDGET, temperature=0.8)
-    replies = [
-        Reply(
-            "policy", "", "stop", group=str(n // GROUP), prompt_ids=prompt, token_ids=ids, sampling=sampling, reward=it
-        )
-        for n, (prompt, ids, it) in enumerate(zip(case["prompts"], case["replies"], case["rewards"], strict=True))
-    ]
-    assert len({len(it.token_ids) for it in replies}) > 3
+    settings = trainer.settings
+    sampling = Sampling(max_tokens=BUDGET, temperature=0.8)
+    replies = []
+    for number, (prompt, ids, reward) in enumerate(zip(case["prompts"], case["replies"], case["rewards"], strict=True)):
+        fields = {"group": str(number // GROUP), "prompt_ids": prompt, "token_ids": ids, "reward": reward}
+        replies.append(Reply("policy", "", "stop", sampling=sampling, **fields))
+    assert len({len(reply.token_ids) for reply in replies}) > 3
     penalize_overlong(replies, settings.overlong)
     kl = reply_kls(trainer, list(map(example_of, replies))) if settings.kl.coef else []
-    penalties = {reply: settings.kl.coef * it for reply, it in zip(replies, kl, strict=False)}
+    penalties = {reply: settings.kl.coef * reply_kl for reply, reply_kl in zip(replies, kl, strict=False)}
     examples = examples_of(scored_groups("policy", [Episode("", "", {}, replies)]), settings, penalties)
-    assert [it.advantage for it in replies] == pytest.approx(case["advantages"], abs=1e-5)
+    assert [reply.advantage for reply in replies] == pytest.approx(case["advantages"], abs=1e-5)
 
     def take_old_logprobs(everything, *_):
         for micro in everything:
@@ -76,40 +75,47 @@ def test_reinforce_pp_whitens_returns_over_the_steps_tokens(llama):
     # Returns of 1, 1, 1 and 5 have a mean of 2 and a sample deviation of 2.
     examples = [Example(np.array([4, 5, 6, 1]), 1, reward=1.0), Example(np.array([7, 1]), 1, reward=5.0)]
     trainer = trainer_of(llama, "algo=reinforce_pp", "kl.coef=0")
-    advantages = [it.advantage for it in with_targets(trainer, examples)]
-    assert advantages == pytest.approx([-0.5, 1.5]) and trainer.model.module.value_head is None
+    advantages = [example.advantage for example in with_targets(trainer, examples)]
+    assert advantages == pytest.approx([-0.5, 1.5])
+    assert trainer.model.module.value_head is None
 
 
 def test_reinforce_pp_charges_each_token_the_kl_of_those_from_it_on(llama):
     model, reference = tiny_model(), tiny_model().requires_grad_(False)
     for tensor in reference.parameters():
         tensor.mul_(0.9)
-    examples = [Example(it.ids, it.prompt_length, reward=it.advantage) for it in random_groups()]
-    logprobs = [naive_logprobs(model, it) for it in examples]
-    kls = [ours.detach() - naive_logprobs(reference, it) for ours, it in zip(logprobs, examples, strict=True)]
-    returns = torch.tensor(
-        [it.reward - 0.3 * kl[t:].sum() for it, kl in zip(examples, kls, strict=True) for t in range(len(kl))]
-    )
+    examples = [Example(example.ids, example.prompt_length, reward=example.advantage) for example in random_groups()]
+    logprobs = [naive_logprobs(model, example) for example in examples]
+    kls = [ours.detach() - naive_logprobs(reference, example) for ours, example in zip(logprobs, examples, strict=True)]
+    returns = []
+    for example, kl in zip(examples, kls, strict=True):
+        for position in range(len(kl)):
+            returns.append(example.reward - 0.3 * kl[position:].sum())
+    returns = torch.tensor(returns)
     (-(returns - returns.mean()) / returns.std() * torch.cat(logprobs)).mean().backward()
 
     trainer = with_reference(trainer_of(llama, "algo=reinforce_pp", "kl.coef=0.3", *SHOW_GRADIENTS), 0.9)
     trainer.step(Batch("rl", with_targets(trainer, examples), lr=0))
-    assert relative_error(gradients_seen(trainer), {name: it.grad for name, it in model.named_parameters()}) < 1e-5
+    expected = {name: tensor.grad for name, tensor in model.named_parameters()}
+    assert relative_error(gradients_seen(trainer), expected) < 1e-5
 
 
 @pytest.mark.parametrize("kind", ["llama", "gemma"])
 def test_the_entropy_bonus_reaches_replies_with_no_advantage_and_skips_masked_tokens(tmp_path, kind):
-    model, example = tiny_model(kind), Example(np.array([4, 5, 6, 7, 1]), 2, advantage=0.0, min_tokens=2)
+    model = tiny_model(kind)
+    example = Example(np.array([4, 5, 6, 7, 1]), 2, advantage=0.0, min_tokens=2)
     trainer = trainer_of(save(model, tmp_path), "loss.entropy_coef=0.5", *SHOW_GRADIENTS)
     logits = model(torch.tensor([[4, 5, 6, 7]])).logits[0, 1:]
-    rows = [torch.cat([it[:1], it[2:]]) for it in logits[:2]] + [logits[2]]
-    entropy = sum(torch.distributions.Categorical(logits=it).entropy() for it in rows) / 3
+    rows = [torch.cat([row[:1], row[2:]]) for row in logits[:2]] + [logits[2]]
+    entropy = sum(torch.distributions.Categorical(logits=row).entropy() for row in rows) / 3
     (-0.5 * entropy).backward()
     assert trainer.step(Batch("rl", [example] * 2, lr=0))["entropy"] == pytest.approx(entropy.item(), rel=1e-5)
-    assert relative_error(gradients_seen(trainer), {name: it.grad for name, it in model.named_parameters()}) < 1e-5
+    expected = {name: tensor.grad for name, tensor in model.named_parameters()}
+    assert relative_error(gradients_seen(trainer), expected) < 1e-5
 
 
 def test_a_tasks_defaults_adjust_its_own_algorithm_and_undo_no_other():
-    own, other = job_of(task="rlaif").settings, job_of("algo=dr_grpo", task="rlaif").settings
-    assert (own.advantage.std, own.loss.aggregate) == ("population", "sequence_mean")
+    by_default = job_of(task="rlaif").settings
+    other = job_of("algo=dr_grpo", task="rlaif").settings
+    assert (by_default.advantage.std, by_default.loss.aggregate) == ("population", "sequence_mean")
     assert (other.advantage.std, other.loss.aggregate, other.batch.group_size) == ("none", "budget_mean", 2)

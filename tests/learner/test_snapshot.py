@@ -33,22 +33,23 @@ def step(trainer, number, **changes):
 def everything_of(trainer):
     head = trainer.model.module.value_head
     with_head = trainer.model._tensors | dict(head.named_parameters("value_head"))
-    own, trainer.model._tensors = trainer.model._tensors, with_head
+    without_head = trainer.model._tensors
+    trainer.model._tensors = with_head
     weights = {name: trainer.model.master_weight(name).clone() for name in with_head}
-    trainer.model._tensors = own
+    trainer.model._tensors = without_head
     return weights
 
 
 def next_update(trainer):
     before = everything_of(trainer)
     step(trainer, 3)
-    return {name: it - before[name] for name, it in everything_of(trainer).items()}
+    return {name: tensor - before[name] for name, tensor in everything_of(trainer).items()}
 
 
 def saved_by_all(trainer, place):
-    each = [None] * torch.distributed.get_world_size()
-    torch.distributed.all_gather_object(each, snapshot(trainer.model, str(place))())
-    return SavedModel.joined(each)
+    saved_by_rank = [None] * torch.distributed.get_world_size()
+    torch.distributed.all_gather_object(saved_by_rank, snapshot(trainer.model, str(place))())
+    return SavedModel.joined(saved_by_rank)
 
 
 def resumed(folder, words, place, saved):
@@ -62,7 +63,8 @@ def save_on_two(folder, results):
     for case, words in (CASES | BF16).items():
         trainer = trainer_of(folder, *words)
         trainer.reset_optimizer_and_reference()
-        step(trainer, 1), step(trainer, 2)
+        step(trainer, 1)
+        step(trainer, 2)
         saved = saved_by_all(trainer, results / case)
         (results / f"{case}-{torch.distributed.get_rank()}.json").write_text(saved.model_dump_json())
         found[case] = next_update(trainer)
@@ -82,7 +84,8 @@ def resume(folder, results):
         return next_update(resumed(folder, words, results / case, change(saved)))
 
     found = {case: update(case, words) for case, words in CASES.items()}
-    found["zero3 as zero1"], found["zero0 as zero3"] = update("zero3", CASES["zero1"]), update("zero0", CASES["zero3"])
+    found["zero3 as zero1"] = update("zero3", CASES["zero1"])
+    found["zero0 as zero3"] = update("zero0", CASES["zero3"])
     return found | {"no moments": update("zero3", CASES["zero3"], lambda saved: saved.replace(updates={}))}
 
 
@@ -117,7 +120,9 @@ def test_on_the_same_workers_the_next_update_is_the_same_bit_for_bit(found, case
 def test_a_step_that_is_not_finite_leaves_no_trace_on_any_rank(found, case):
     for rank in (found["2-0"], found["2-1"]):
         count, update = rank[case, "skipped"]
-        assert count > 0 and relative_error(update, rank[case]) == 0 and rank["one bad reply"] == 0
+        assert count > 0
+        assert relative_error(update, rank[case]) == 0
+        assert rank["one bad reply"] == 0
 
 
 @pytest.mark.usefixtures("process_group")
@@ -127,13 +132,16 @@ def test_a_snapshot_is_of_its_moment_and_keeps_what_bf16_rounds_away(llama, tmp_
     words = "models.policy.dtype=bfloat16", f"{LEARNER}.zero=2"
     trainer, other = trainer_of(llama, *words), trainer_of(llama, *words)
     trainer.step(Batch("rl", random_groups(), lr=5e-7))
-    write, weights = snapshot(trainer.model, str(tmp_path), free_bytes=free_bytes), weights_of(trainer)
-    assert any(tmp_path.iterdir()) == (free_bytes < 1e9) and relative_error(weights_of(other), weights) > 0
+    write = snapshot(trainer.model, str(tmp_path), free_bytes=free_bytes)
+    weights = weights_of(trainer)
+    assert any(tmp_path.iterdir()) == (free_bytes < 1e9)
+    assert relative_error(weights_of(other), weights) > 0
     trainer.step(Batch("rl", random_groups(), lr=1e-2))
-    restore(other.model, str(tmp_path), saved := write())
+    saved = write()
+    restore(other.model, str(tmp_path), saved)
     assert relative_error(weights_of(other), weights) == 0
 
-    with pytest.raises(DamagedCheckpoint, match=r"lacks the weights of model\.embed_tokens"):
+    with pytest.raises(DamagedCheckpoint, match=r"lacks.*weights.*model\.embed_tokens"):
         restore(other.model, str(tmp_path), saved.replace(parts=saved.parts[1:]))
     file = tmp_path / saved.parts[-1].file
     file.write_bytes(file.read_bytes()[:-4] + b"flip")

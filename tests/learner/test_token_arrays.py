@@ -124,7 +124,8 @@ def test_a_rank_with_no_work_gets_zeros_for_every_array(process_group, llama, mo
     monkeypatch.setattr(model.module, "plan", lambda *arguments, **options: [[[0], []]])
     example = Example(np.array([4, 5, 6]), 1, arrays={"top_logprobs": np.ones((2, 3), np.float32)})
     _, filler = share_of_rank(model, [example], range(1), [0], "token_mean", budget=100)
-    assert filler.is_filler and filler.tokens.arrays["top_logprobs"].tolist() == [[0, 0, 0]]
+    assert filler.is_filler
+    assert filler.tokens.arrays["top_logprobs"].tolist() == [[0, 0, 0]]
 
 
 @pytest.mark.parametrize("name", ["by_route", "forwarding"])

@@ -27,9 +27,11 @@ PROBE = list(range(3, 20))
 
 def as_sampled(model, examples, noise=0.0):
     rng = np.random.default_rng(0)
-    exact = [naive_logprobs(model, it).detach().numpy() for it in examples]
-    noisy = [(it + rng.normal(0, noise, len(it))).astype(np.float32) for it in exact]
-    return [example.with_arrays({"sampler_logprobs": it}) for example, it in zip(examples, noisy, strict=True)]
+    exact = [naive_logprobs(model, example).detach().numpy() for example in examples]
+    noisy = [(logprobs + rng.normal(0, noise, len(logprobs))).astype(np.float32) for logprobs in exact]
+    return [
+        example.with_arrays({"sampler_logprobs": logprobs}) for example, logprobs in zip(examples, noisy, strict=True)
+    ]
 
 
 def count_passes(trainer):
@@ -51,15 +53,15 @@ def test_gradient_equals_plain_grpo_for_any_micro_batch_size(llama, aggregate, b
 
 
 def test_sft_loss_is_the_cross_entropy_of_the_reply(llama):
-    examples = [replace(it, advantage=1.0) for it in random_groups()]
-    expected = -torch.cat([naive_logprobs(tiny_model(), it) for it in examples]).mean().item()
+    examples = [replace(example, advantage=1.0) for example in random_groups()]
+    expected = -torch.cat([naive_logprobs(tiny_model(), example) for example in examples]).mean().item()
     assert trainer_of(llama).step(Batch("sft", examples, lr=0))["loss"] == pytest.approx(expected, rel=1e-5)
 
 
 def test_updates_equal_plain_adamw_with_clipping_and_several_passes(llama):
     model, examples = tiny_model(), random_groups(sizes=(4, 4))
     optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3, weight_decay=0.1)
-    old = [naive_logprobs(model, it).detach() for it in examples]
+    old = [naive_logprobs(model, example).detach() for example in examples]
     for half in [range(4), range(4, 8)] * 2:
         ratio = torch.cat([(naive_logprobs(model, examples[i]) - old[i]).exp() for i in half])
         advantage = torch.cat([torch.full_like(old[i], examples[i].advantage) for i in half])
@@ -124,11 +126,12 @@ def test_kl_gradient_equals_the_plain_one(llama):
 
 @pytest.mark.parametrize("zero", [0, 1, 2, 3])
 def test_rl_forgets_the_warm_ups_momentum(llama, zero):
-    trainer, examples = trainer_of(llama, f"models.policy.learner.zero={zero}"), random_groups()
+    trainer = trainer_of(llama, f"models.policy.learner.zero={zero}")
+    examples = random_groups()
     trainer.step(Batch("sft", examples, lr=1e-3))
     trainer.reset_optimizer_and_reference()
     before = weights_of(trainer)
-    trainer.step(Batch("rl", [replace(it, advantage=0.0) for it in examples], lr=1e-3))
+    trainer.step(Batch("rl", [replace(example, advantage=0.0) for example in examples], lr=1e-3))
     assert relative_error(weights_of(trainer), before) == 0
 
 
@@ -136,7 +139,8 @@ def test_rl_forgets_the_warm_ups_momentum(llama, zero):
 def test_a_thousand_tiny_updates_add_up_in_bf16(tmp_path, zero):
     folder = save(tiny_model(num_hidden_layers=0), tmp_path)
     trainer = trainer_of(folder, "models.policy.dtype=bfloat16", f"models.policy.learner.zero={zero}")
-    tree, before = trainer.model.module.pack([Example(np.array([5, 6]), 1)]), weights_of(trainer)["model.norm.weight"]
+    tree = trainer.model.module.pack([Example(np.array([5, 6]), 1)])
+    before = weights_of(trainer)["model.norm.weight"]
     for _ in range(1000):
         trainer.model.accumulate(trainer.model.predict(tree)[0].sum())
         trainer.model.update(5e-7)
@@ -154,33 +158,35 @@ def test_bf16_gradients_accumulate_in_fp32(tmp_path, zero, offload):
         f"models.policy.learner.offload={offload}",
     )
     trainer = trainer_of(save(tiny_model(num_hidden_layers=0), tmp_path), *SHOW_GRADIENTS, *words)
-    tree, seen = trainer.model.module.pack([Example(np.array([5, 6]), 1)]), []
+    tree = trainer.model.module.pack([Example(np.array([5, 6]), 1)])
+    seen = []
     for scales in ([1], [1] + [2**-10] * 32):  # In bf16, adding 2^-10 of a number to it changes nothing.
         for scale in scales:
             trainer.model.accumulate(scale * trainer.model.predict(tree)[0].sum())
         trainer.model.update(0)
         seen.append(gradients_seen(trainer))
-    assert relative_error(seen[1], {name: it * (1 + 2**-5) for name, it in seen[0].items()}) < 1e-5
+    assert relative_error(seen[1], {name: gradient * (1 + 2**-5) for name, gradient in seen[0].items()}) < 1e-5
 
 
 def test_lora_training_and_syncs_leave_the_bf16_base_bit_identical(llama):
     trainer = trainer_of(llama, "models.policy.dtype=bfloat16", "models.policy.lora.rank=4", "kl.coef=0.1")
-    frozen = {name: it for name, it in trainer.model.module.named_parameters() if not it.requires_grad}
+    frozen = {name: tensor for name, tensor in trainer.model.module.named_parameters() if not tensor.requires_grad}
     before, start = copy.deepcopy(frozen), trainer.probe(PROBE)
     trainer.reset_optimizer_and_reference()
     for sync in range(100):
         if sync % 25 == 0:
             trainer.step(Batch("rl", random_groups(sizes=[2]), lr=1e-2))
         with trainer.model.gathered(list(trainer.model.shapes)) as tensors:
-            assert all(map(torch.equal, tensors, (it.bfloat16() for it in weights_of(trainer).values())))
-    assert {it.dtype for it in weights_of(trainer).values()} == {torch.float32}
-    assert all(it.dtype == torch.bfloat16 and torch.equal(it, before[name]) for name, it in frozen.items())
+            assert all(map(torch.equal, tensors, (tensor.bfloat16() for tensor in weights_of(trainer).values())))
+    assert {tensor.dtype for tensor in weights_of(trainer).values()} == {torch.float32}
+    assert all(tensor.dtype == torch.bfloat16 and torch.equal(tensor, before[name]) for name, tensor in frozen.items())
     assert gap(trainer.probe(PROBE), start) > 0.1
 
 
 def test_zero3_keeps_its_prefetch_trace_through_reference_passes_and_probes(llama):
     trainer = trainer_of(llama, "models.policy.learner.zero=3", "kl.coef=0.1")
-    coordinator, kept = trainer.model.engine.optimizer.parameter_offload.get_param_coordinator(), []
+    coordinator = trainer.model.engine.optimizer.parameter_offload.get_param_coordinator()
+    kept = []
     trainer.reset_optimizer_and_reference()
     for _ in range(5):
         trainer.probe(PROBE)

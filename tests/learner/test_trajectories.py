@@ -26,15 +26,19 @@ def test_a_trajectory_is_computed_once_and_gives_its_turns_log_probs(kind):
     model = tiny_model(**kind)
     module = LogProbModel(model, [EOS])
     tree = module.pack([WHOLE])
-    expected = [it for turn in TURNS for it in naive_logprobs(tiny_model(**kind), turn).tolist()]
+    expected = []
+    for turn in TURNS:
+        expected += naive_logprobs(tiny_model(**kind), turn).tolist()
     assert gap(module(tree)[0], expected) < 1e-5 and len(tree.input_ids) == len(IDS) - 1
 
 
 def test_observations_get_no_gradient_and_a_trajectory_is_one_sequence(process_group, llama):
-    trainer, other = trainer_of(llama, *SHOW_GRADIENTS, "loss.aggregate=sequence_sum"), Example(IDS[::-1].copy(), 20)
+    trainer = trainer_of(llama, *SHOW_GRADIENTS, "loss.aggregate=sequence_sum")
+    other = Example(IDS[::-1].copy(), 20)
     assert trainer.step(Batch("rl", [WHOLE, other], 1e-3))["tokens_trained"] == 11 + 10
     by_turn = naive_gradients(tiny_model(), [*TURNS, other], aggregate="sequence_sum")
-    assert relative_error(gradients_seen(trainer), {name: it * 4 / 2 for name, it in by_turn.items()}) < 1e-5
+    expected = {name: gradient * 4 / 2 for name, gradient in by_turn.items()}
+    assert relative_error(gradients_seen(trainer), expected) < 1e-5
 
 
 def test_an_observation_changes_no_actions_return(process_group, llama):
@@ -42,5 +46,5 @@ def test_an_observation_changes_no_actions_return(process_group, llama):
     for example in (WHOLE, Example(IDS[:16], 5)):
         trainer = trainer_of(llama, "algo=reinforce_pp", "kl.coef=0", "ppo.gamma=0.8")
         examples = with_targets(trainer, [replace(example, reward=1.0), Example(IDS[:9], 5, reward=0.5)])
-        found.append([it.advantage for it in examples])
+        found.append([example.advantage for example in examples])
     assert found[0] == pytest.approx(found[1]) and found[0][0] != 0

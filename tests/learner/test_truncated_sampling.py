@@ -66,8 +66,10 @@ def test_a_stale_samplers_expected_gradient_is_a_fresh_ones_on_the_tokens_that_b
 ):
     """Every token that the stale sampler can draw is in the batch, with its probability folded into its advantage."""
     sampling, model = sampling.changed({"min_tokens": 0}), tiny_model()
-    stale, fresh = drawn_from(stale_model(), PROMPT, sampling), drawn_from(model, PROMPT, sampling)
-    advantages, tokens = torch.randn(len(stale)).double(), stale.nonzero()[:, 0].tolist()
+    stale = drawn_from(stale_model(), PROMPT, sampling)
+    fresh = drawn_from(model, PROMPT, sampling)
+    advantages = torch.randn(len(stale)).double()
+    tokens = stale.nonzero()[:, 0].tolist()
     examples = []
     for token in tokens:
         weight = len(tokens) * stale[token] * advantages[token]
@@ -86,7 +88,9 @@ def test_a_stale_samplers_expected_gradient_is_a_fresh_ones_on_the_tokens_that_b
 @pytest.mark.parametrize("paths", [FastPaths(), FastPaths("not tried", "not tried")], ids=["chunked", "unchunked"])
 def test_a_pack_of_trajectories_is_replayed_block_by_block(monkeypatch, paths):
     monkeypatch.setitem(replay.LOGITS_PER_BLOCK, "cpu", 1000)
-    model, examples, expected = tiny_model(), [], []
+    model = tiny_model()
+    examples = []
+    expected = []
     for number, sampling in enumerate(SAMPLINGS if not paths.no_packing else SAMPLINGS[4:5]):
         ids = PROMPT[: 30 + number]
         for _ in range(2):
@@ -98,18 +102,21 @@ def test_a_pack_of_trajectories_is_replayed_block_by_block(monkeypatch, paths):
         example = example_for(ids[:-8], ids[-8:], [], sampling)
         observations = ((len(ids) - 5, len(ids) - 3),)
         examples.append(replace(example, observations=observations, arrays={"sampler_logprobs": np.zeros(6)}))
-    module, replayed = LogProbModel(tiny_model(), [EOS], paths), replay.Replay.of(examples, torch.device("cpu"))
+    module = LogProbModel(tiny_model(), [EOS], paths)
+    replayed = replay.Replay.of(examples, torch.device("cpu"))
     module(replace(module.pack(examples), replay=replayed))
-    assert gap(replayed.logprobs, torch.stack(expected)) < 1e-4 and not replayed.is_cut_off.any()
+    assert gap(replayed.logprobs, torch.stack(expected)) < 1e-4
+    assert not replayed.is_cut_off.any()
 
 
 def test_a_nucleus_wider_than_the_sorted_candidates_is_within_its_bound():
     logits = torch.randn(1, 2000, generator=torch.Generator().manual_seed(0))
     expected = TopPLogitsWarper(0.9)(None, logits).log_softmax(-1)[0]
-    each = {"targets": torch.arange(2000), "top_ks": torch.zeros(2000).long(), "top_ps": torch.full([2000], 0.9)}
-    logprobs, is_cut_off = truncated_logprobs(logits.expand(2000, -1), **each, candidates=100)
+    per_token = {"targets": torch.arange(2000), "top_ks": torch.zeros(2000).long(), "top_ps": torch.full([2000], 0.9)}
+    logprobs, is_cut_off = truncated_logprobs(logits.expand(2000, -1), **per_token, candidates=100)
     assert is_cut_off.tolist() == expected.isinf().tolist()
-    assert gap(logprobs[~is_cut_off], expected[~is_cut_off]) < 1 / 100 and logprobs.isfinite().all()
+    assert gap(logprobs[~is_cut_off], expected[~is_cut_off]) < 1 / 100
+    assert logprobs.isfinite().all()
 
 
 @pytest.mark.parametrize("engine", ["transformers", pytest.param("vllm", marks=pytest.mark.vllm)])
@@ -124,11 +131,14 @@ async def test_an_engines_gap_is_zero_under_any_sampling_until_its_weights_are_s
     try:
         for sampling in SAMPLINGS:
             completions = await sampler.generate(Request(PROMPT, 4, sampling.capped(12), seed=0))
-            batches.append([example_for(PROMPT, each.token_ids, each.logprobs, sampling) for each in completions])
+            batches.append(
+                [example_for(PROMPT, completion.token_ids, completion.logprobs, sampling) for completion in completions]
+            )
     finally:
         if engine == "vllm":
             sampler.stop()
-    same, moved = trainer_of(llama), trainer_of(save(stale_model(), tmp_path))
+    same = trainer_of(llama)
+    moved = trainer_of(save(stale_model(), tmp_path))
     for sampling, examples in zip(SAMPLINGS, batches, strict=True):
         metrics = same.step(Batch("rl", examples, lr=0))
         assert metrics["logprob_gap"] < 1e-4 and metrics["importance_masked"] == 0, sampling
@@ -144,4 +154,5 @@ def test_later_updates_of_a_step_keep_the_weights_from_before_its_first(llama, p
         examples.append(replace(example, reward=token % 2))
     trainer = trainer_of(llama, f"algo={algo}", "kl.coef=0", "batch.minibatches=2", "batch.passes=2")
     metrics = trainer.step(Batch("rl", with_targets(trainer, examples) if algo == "ppo" else examples, lr=1e-2))
-    assert metrics["logprob_gap"] < 1e-4 and metrics["importance_masked"] == 0 < metrics["clip_fraction"]
+    assert metrics["logprob_gap"] < 1e-4
+    assert metrics["importance_masked"] == 0 < metrics["clip_fraction"]

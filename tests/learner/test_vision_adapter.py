@@ -20,7 +20,8 @@ IDS = torch.arange(3, 20)[None]
     [("Qwen3.5", None, False), ("Qwen3.5", 1, False), ("Qwen3.5-MoE", None, True), ("Gemma 3", None, False)],
 )
 def test_a_vision_models_adapter_takes_effect_however_it_is_loaded(tmp_path, family, layers, train_routers):
-    base, export = save(miniature_of(family), tmp_path / "base"), tmp_path / "export"
+    base = save(miniature_of(family), tmp_path / "base")
+    export = tmp_path / "export"
     settings = ModelSettings(path=str(base), lora=Lora(rank=2, layers=layers), train_routers=train_routers)
     model = without_towers(load_model(base, torch.float32))
     untrained = model(IDS).logits

@@ -40,10 +40,13 @@ BATCHES = {"nine": random_groups(), "five": random_groups((3, 2), seed=1), "one"
 
 PPO_CASES = ["zero0", "zero2", "zero3-releasing"]
 ROUTER = re.compile(r"\.(gate|shared_expert_gate|router)\.")
-FAMILY_CASES = [("Qwen3-MoE", it) for it in ("zero0", "zero1", "zero2", "zero3-releasing")]
+FAMILY_CASES = [("Qwen3-MoE", case) for case in ("zero0", "zero1", "zero2", "zero3-releasing")]
 FAMILY_CASES += [("Qwen3.5-MoE", "zero3-releasing-checkpointing"), ("gpt-oss", "zero3-releasing")]
 # In the second, each rank has two tokens, which reach at most four of a layer's eight experts.
-FAMILY_BATCHES = {"five": BATCHES["five"], "short": [Example(np.array([it, 7, 9]), 1, it - 5.5) for it in (5, 6)]}
+FAMILY_BATCHES = {
+    "five": BATCHES["five"],
+    "short": [Example(np.array([first_id, 7, 9]), 1, first_id - 5.5) for first_id in (5, 6)],
+}
 
 
 def run_cases(folder, results):
@@ -60,7 +63,7 @@ def run_cases(folder, results):
             found[case, "gathered"] = dict(zip(trainer.model.shapes, map(torch.clone, tensors), strict=True))
         trainer.step(Batch("rl", BATCHES["five"], lr=0))
         found[case, "moved"] = gradients_seen(trainer), weights_of(trainer)
-        found[case, "reference size"] = sum(it.numel() for it in trainer.model._reference)
+        found[case, "reference size"] = sum(tensor.numel() for tensor in trainer.model._reference)
     for stage in range(4):
         trainer = trainer_of(folder, *SHOW_GRADIENTS, f"{LEARNER}.zero={stage}", "models.policy.dtype=bfloat16")
         trainer.step(Batch("rl", BATCHES["nine"], lr=0))
@@ -76,8 +79,9 @@ def run_cases(folder, results):
     for case in PPO_CASES:
         trainer = ppo_trainer_of(folder, f"{LEARNER}.micro_batch_tokens=25", *CASES[case])
         for name, examples in BATCHES.items():
-            trainer.step(Batch("rl", targeted := with_targets(trainer, with_rewards(examples)), lr=0))
-            found[case, "ppo", name] = gradients_seen(trainer), [it.advantage for it in targeted]
+            targeted = with_targets(trainer, with_rewards(examples))
+            trainer.step(Batch("rl", targeted, lr=0))
+            found[case, "ppo", name] = gradients_seen(trainer), [example.advantage for example in targeted]
         trainer.step(Batch("sft", BATCHES["five"], lr=0))
         found[case, "ppo", "warm-up"] = gradients_seen(trainer)
         trainer = reward_trainer_of(results / "classifier", *CASES[case])
@@ -97,7 +101,7 @@ def size_when_loaded(folder):
 
     def load_and_measure(*arguments):
         model = load_model(*arguments)
-        sizes.append(sum(it.numel() + it.ds_tensor.numel() for it in model.parameters()))
+        sizes.append(sum(tensor.numel() + tensor.ds_tensor.numel() for tensor in model.parameters()))
         return model
 
     policy_model.load_model = load_and_measure
@@ -121,7 +125,7 @@ def test_two_ranks_give_the_plain_gradient_at_every_stage(found, case, batch):
     expected = naive_gradients(tiny_model(), BATCHES[batch])
     assert relative_error(gradients, expected) < 1e-5
     assert metrics["grad_norm"] == pytest.approx(torch.nn.utils.get_total_norm(expected.values()).item(), rel=1e-4)
-    assert metrics["tokens_trained"] == sum(it.trained_tokens for it in BATCHES[batch])
+    assert metrics["tokens_trained"] == sum(example.trained_tokens for example in BATCHES[batch])
 
 
 @pytest.mark.parametrize(("family", "case"), FAMILY_CASES)
@@ -129,7 +133,7 @@ def test_mixtures_give_the_plain_gradient_with_frozen_routers_also_when_a_rank_m
     model = without_towers(miniature_of(family))
     for name, examples in FAMILY_BATCHES.items():
         gradients, metrics = found[family, case, name]
-        expected = {key: it for key, it in naive_gradients(model, examples).items() if not ROUTER.search(key)}
+        expected = {key: tensor for key, tensor in naive_gradients(model, examples).items() if not ROUTER.search(key)}
         assert relative_error(gradients, expected) < 1e-4
     assert metrics["experts_idle"] > 0 and metrics["expert_load_max"] > 1
 
@@ -155,7 +159,8 @@ def test_the_weights_gathered_after_a_probe_are_the_updated_ones(found, case):
 def test_ppo_whitens_over_both_ranks_and_gives_the_plain_gradient(found, case, batch):
     gradients, advantages = found[case, "ppo", batch]
     expected, expected_advantages = naive_ppo(Critic(tiny_model()), with_rewards(BATCHES[batch]))
-    assert relative_error(gradients, expected) < 1e-5 and advantages == pytest.approx(expected_advantages, abs=1e-5)
+    assert relative_error(gradients, expected) < 1e-5
+    assert advantages == pytest.approx(expected_advantages, abs=1e-5)
 
 
 @pytest.mark.parametrize("case", PPO_CASES)
@@ -169,7 +174,8 @@ def test_a_warm_up_leaves_the_value_head_alone_and_has_its_own_clip(found, case)
 def test_a_reward_model_on_two_ranks_gives_the_plain_gradient(found, case):
     metrics, gradients = found[case, "reward model"]
     loss, expected = naive_preference_gradients(found["classifier"])
-    assert relative_error(gradients, expected) < 1e-5 and metrics["loss"] == pytest.approx(loss, rel=1e-5)
+    assert relative_error(gradients, expected) < 1e-5
+    assert metrics["loss"] == pytest.approx(loss, rel=1e-5)
 
 
 @pytest.mark.parametrize("stage", range(4))
@@ -186,7 +192,8 @@ def test_gradients_travel_in_bf16_at_the_cost_of_one_more_rounding(found, stage)
 def test_clipping_uses_the_norm_over_all_ranks(found, stage):
     expected = naive_gradients(tiny_model(), BATCHES["nine"])
     scale = 0.01 / torch.nn.utils.get_total_norm(expected.values())
-    assert relative_error(found[stage, "clipped"], {name: it * scale for name, it in expected.items()}) < 1e-4
+    clipped = {name: gradient * scale for name, gradient in expected.items()}
+    assert relative_error(found[stage, "clipped"], clipped) < 1e-4
 
 
 def test_zero3_loads_the_policy_and_keeps_its_reference_in_shards(found):

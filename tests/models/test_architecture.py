@@ -17,11 +17,15 @@ from tests.support.models import gap, miniature_of
 
 def test_default_lora_leaves_out_what_vllm_would_not_apply():
     latent = add_lora(miniature_of("DeepSeek-V3"), Lora(rank=4)).target_modules
-    assert any("kv_a_proj" in it for it in latent) and not any("kv_b_proj" in it for it in latent)
+    assert any("kv_a_proj" in name for name in latent)
+    assert not any("kv_b_proj" in name for name in latent)
     model = without_towers(miniature_of("Gemma 4", attention_k_eq_v=True))
     adapted = add_lora(model, Lora(rank=4)).target_modules
-    keys, values = ({it.removesuffix(kind) for it in adapted if it.endswith(kind)} for kind in (".k_proj", ".v_proj"))
-    assert keys and keys == values and any(getattr(it, "v_proj", True) is None for it in model.modules())
+    keys = {name.removesuffix(".k_proj") for name in adapted if name.endswith(".k_proj")}
+    values = {name.removesuffix(".v_proj") for name in adapted if name.endswith(".v_proj")}
+    assert keys
+    assert keys == values
+    assert any(getattr(module, "v_proj", True) is None for module in model.modules())
 
 
 @pytest.mark.parametrize(
@@ -29,13 +33,15 @@ def test_default_lora_leaves_out_what_vllm_would_not_apply():
 )
 async def test_an_adapter_that_vllm_would_not_apply_is_refused(tmp_path, family, word):
     words = f"path={save(miniature_of(family), tmp_path)}", "engine=vllm", "lora.rank=4", word
-    settings = job_of(*(f"models.policy.{it}" for it in words), task=PLAIN_TASK).settings
-    with pytest.raises(UsageError, match="vLLM cannot sample with an adapter on"):
+    settings = job_of(*(f"models.policy.{word}" for word in words), task=PLAIN_TASK).settings
+    with pytest.raises(UsageError, match=r"vLLM cannot.*adapter"):
         await VllmEngine("policy", settings, True).start()
 
 
 def test_a_hybrid_runs_on_a_cpu_where_gpu_kernels_are_installed(tmp_path, monkeypatch):
-    folder, ids = save(model := miniature_of("Qwen3-Next"), tmp_path / "model"), torch.arange(3, 20)[None]
+    model = miniature_of("Qwen3-Next")
+    folder = save(model, tmp_path / "model")
+    ids = torch.arange(3, 20)[None]
     expected = model(ids).logits
     (tmp_path / "gpu_kernels.py").write_text("def scan(*args, **kwargs):\n    raise ValueError('not on a GPU')\n")
     monkeypatch.syspath_prepend(tmp_path)
@@ -48,5 +54,5 @@ def test_a_hybrid_runs_on_a_cpu_where_gpu_kernels_are_installed(tmp_path, monkey
 
 
 def test_a_trained_tensor_that_the_model_lacks_is_not_dropped(llama):
-    with pytest.raises(RunError, match=r"no tensor that model\.other\.weight could replace"):
+    with pytest.raises(RunError, match=r"no tensor.*model\.other\.weight"):
         list(WeightFiles(llama).updated([("model.other.weight", torch.ones(2))]))

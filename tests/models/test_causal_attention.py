@@ -5,7 +5,7 @@ from raylrl.models.causal_attention import QUERIES_PER_BLOCK, Scoring, attention
 
 
 def naive(query, key, value, scale, window=None, softcap=None, sinks=None):
-    key, value = (it.repeat_interleave(query.shape[1] // key.shape[1], dim=1) for it in (key, value))
+    key, value = (tensor.repeat_interleave(query.shape[1] // key.shape[1], dim=1) for tensor in (key, value))
     is_future = torch.ones(len(query), len(key), dtype=torch.bool).triu(len(key) - len(query) + 1)
     is_forgotten = torch.ones_like(is_future).tril(len(key) - len(query) - (window or len(key)))
     scores = torch.einsum("qhd,khd->hqk", query, key) * scale
@@ -24,10 +24,12 @@ def errors(fast, queries, keys, key_heads, dtype, offset=0, **scoring):
     """Of the output, and of the gradients of the query, the key and the value."""
     torch.manual_seed(0)
     shapes = (queries, 6, 32), (queries, 6, 32), (keys, key_heads, 32), (keys, key_heads, 32)
-    upstream, *inputs = (torch.randn(shape).add(offset * (n in (1, 2))).to(dtype) for n, shape in enumerate(shapes))
+    upstream, query, key, value = (torch.randn(shape) for shape in shapes)
+    upstream = upstream.to(dtype)
+    inputs = [(query + offset).to(dtype), (key + offset).to(dtype), value.to(dtype)]
     outcomes = []
     for attend, precision in ((fast, dtype), (naive, torch.float64)):
-        leaves = [it.to(precision).clone().requires_grad_() for it in inputs]
+        leaves = [tensor.to(precision).clone().requires_grad_() for tensor in inputs]
         output = attend(*leaves, 0.25, **scoring)
         outcomes.append([output, *torch.autograd.grad(output, leaves, upstream.to(precision))])
     return [((ours - exact).norm() / exact.norm()).item() for ours, exact in zip(*outcomes, strict=True)]
@@ -50,8 +52,12 @@ def test_windows_soft_caps_and_sinks_hold_across_blocks(scoring):
 
 def test_what_a_long_branch_keeps_for_the_backward_pass_grows_with_its_length():
     def kept(length):
-        sizes, query, key = [], torch.ones(length, 2, 16, requires_grad=True), torch.ones(length + 9, 2, 16)
-        with torch.autograd.graph.saved_tensors_hooks(lambda it: sizes.append(it.numel()), lambda it: it):
+        sizes = []
+        query = torch.ones(length, 2, 16, requires_grad=True)
+        key = torch.ones(length + 9, 2, 16)
+        with torch.autograd.graph.saved_tensors_hooks(
+            lambda tensor: sizes.append(tensor.numel()), lambda tensor: tensor
+        ):
             usual(query, key, key, 0.25)
         return sum(sizes)
 

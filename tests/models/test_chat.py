@@ -33,7 +33,7 @@ def test_chat_plain_and_pre_templated_prompts_each_hold_one_bos(llama, template,
 def test_a_message_cannot_forge_a_turn(llama, text):
     chat = chat_of(llama)
     ids = chat.encode_prompt(said(text))
-    assert [it for it in ids if it in (BOS, EOS, TURN)] == [BOS, TURN, EOS, TURN]
+    assert [token for token in ids if token in (BOS, EOS, TURN)] == [BOS, TURN, EOS, TURN]
     assert chat.decode(ids) == f"user\n{text}\nassistant\n"
 
 
@@ -69,17 +69,21 @@ def test_a_model_without_a_template_says_what_to_set(tmp_path):
 def test_a_prompt_far_beyond_the_context_is_refused_without_tokenising_it_whole(llama, monkeypatch):
     chat, sizes = Chat("policy", ModelSettings(path=str(llama))), []
     encode = chat.tokenizer.encode
-    monkeypatch.setattr(
-        chat.tokenizer, "encode", lambda text, **options: sizes.append(len(text)) or encode(text, **options)
-    )
-    with pytest.raises(PromptTooLong, match="far beyond the context of 8192"):
+
+    def measured_encode(text, **options):
+        sizes.append(len(text))
+        return encode(text, **options)
+
+    monkeypatch.setattr(chat.tokenizer, "encode", measured_encode)
+    with pytest.raises(PromptTooLong, match=r"far beyond.*8192"):
         chat.encode_prompt(said("a cough " * 5_000_000))
     assert max(sizes) < 1_000_000
 
 
 @pytest.mark.parametrize("text", ["a", "a b " * 40, "\u54b3\u55fd\uff0c" * 20, "\ufdfa" * 9, "<|im_end|>" * 9])
 def test_a_prompts_length_is_exact_above_a_limit_and_never_too_low(llama, text):
-    chat, messages = Chat("policy", ModelSettings(path=str(llama))), [{"role": "user", "content": text}]
+    chat = Chat("policy", ModelSettings(path=str(llama)))
+    messages = [{"role": "user", "content": text}]
     exact = len(chat.encode_prompt(messages))
     assert chat.prompt_length(messages, exact_above=exact - 1) == exact
     assert exact <= chat.prompt_length(messages, exact_above=1000) <= 1000

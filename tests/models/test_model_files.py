@@ -22,11 +22,12 @@ from tests.support.local import PLAIN_TASK, job_of, write_lines
 
 def test_an_adapter_whose_base_has_moved_says_so_and_its_advice_works(tmp_path):
     model, adapter = tiny_model(), tmp_path / "adapter"
-    model.name_or_path = str(base := save(model, tmp_path / "base"))
+    base = save(model, tmp_path / "base")
+    model.name_or_path = str(base)
     get_peft_model(model, LoraConfig(r=2, target_modules=["q_proj"])).save_pretrained(adapter)
     assert base_and_adapter(ModelSettings(path=str(adapter))) == (base, adapter)
     moved = base.rename(tmp_path / "moved")
-    with pytest.raises(UsageError, match=r"adapter is an adapter, and its base .*base: no such model folder"):
+    with pytest.raises(UsageError, match=r"adapter is an adapter.*/base: no such"):
         base_and_adapter(ModelSettings(path=str(adapter)))
     assert base_and_adapter(ModelSettings(path=str(moved), adapter=str(adapter))) == (moved, adapter)
 
@@ -54,18 +55,21 @@ def test_a_resumed_run_keeps_the_hub_commits_that_it_began_with(tmp_path, monkey
     publish("a" * 40)
     assert loaded(tmp_path / "run") == ("a" * 40, "a" * 40)
     publish("b" * 40)
-    assert loaded(tmp_path / "run") == ("a" * 40, "a" * 40) and loaded(tmp_path / "new") == ("b" * 40, "b" * 40)
+    assert loaded(tmp_path / "run") == ("a" * 40, "a" * 40)
+    assert loaded(tmp_path / "new") == ("b" * 40, "b" * 40)
 
 
 def test_a_model_downloads_from_a_mirror_that_names_a_newer_commit_than_it_holds(tmp_path):
-    files, held = {it.name: it.read_bytes() for it in save(tiny_model(), tmp_path / "model").iterdir()}, "a" * 40
+    files = {file.name: file.read_bytes() for file in save(tiny_model(), tmp_path / "model").iterdir()}
+    held = "a" * 40
     listing = [
-        {"type": "file", "path": name, "size": len(it), "oid": sha1(it).hexdigest()} for name, it in files.items()
+        {"type": "file", "path": name, "size": len(content), "oid": sha1(content).hexdigest()}
+        for name, content in files.items()
     ]
     answers = {"/api/models/someone/thing/revision/main": json.dumps({"id": "someone/thing", "sha": "b" * 40}).encode()}
     for revision in ("main", held):
         answers[f"/api/models/someone/thing/tree/{revision}"] = json.dumps(listing).encode()
-        answers |= {f"/someone/thing/resolve/{revision}/{name}": it for name, it in files.items()}
+        answers |= {f"/someone/thing/resolve/{revision}/{name}": content for name, content in files.items()}
 
     class Mirror(BaseHTTPRequestHandler):
         def do_HEAD(self):
@@ -86,4 +90,5 @@ def test_a_model_downloads_from_a_mirror_that_names_a_newer_commit_than_it_holds
         subprocess.run([sys.executable, "-c", code], env=os.environ | hub | {"HF_HUB_OFFLINE": "0"}, check=True)
         mirror.shutdown()
     (folder,) = tmp_path.glob("cache/*/snapshots/*")
-    assert folder.name == held and {it.name: it.read_bytes() for it in folder.iterdir()} == files
+    assert folder.name == held
+    assert {file.name: file.read_bytes() for file in folder.iterdir()} == files

@@ -1,4 +1,5 @@
 import json
+import math
 
 import numpy as np
 import pytest
@@ -21,7 +22,8 @@ from tests.support.local import PLAIN_TASK, job_of
 from tests.support.models import gap, miniature_of
 
 pytestmark = pytest.mark.usefixtures("process_group")
-INT4, LORA = "models.policy.quantization=int4", "models.policy.lora.rank=4"
+INT4 = "models.policy.quantization=int4"
+LORA = "models.policy.lora.rank=4"
 PROBE = Example(np.arange(3, 20), 1)
 
 
@@ -46,20 +48,24 @@ def test_each_weight_is_within_half_a_step_of_its_groups_scale():
     weight[0, 0] = 0
     half_step = weight.unflatten(-1, (4, 32)).abs().amax(-1).repeat_interleave(32, -1) / 15
     assert ((restored(weight) - weight).abs() <= 1.07 * half_step).all()  # The scale is rounded to bf16.
-    assert sum(it.nbytes for it in quantize(weight)) * 8 / weight.numel() == 4.5
+    assert sum(tensor.nbytes for tensor in quantize(weight)) * 8 / weight.numel() == 4.5
 
 
 @pytest.mark.parametrize(("family", "zero"), [("Qwen3", 0), ("Qwen3-MoE", 2)])
 async def test_lora_over_4_bits_is_lora_over_the_rounded_model_in_the_learner_and_the_engine(tmp_path, family, zero):
-    whole = save(model := miniature_of(family), tmp_path / "whole")
+    model = miniature_of(family)
+    whole = save(model, tmp_path / "whole")
     unrounded, names = naive_logprobs(model, PROBE), quantizable(model)
     for tensor in map(model.get_parameter, names):
         tensor.data = restored(tensor.data)
     words = *SHOW_GRADIENTS, LORA, f"models.policy.learner.zero={zero}"
-    ours, plain = trainer_of(whole, *words, INT4), trainer_of(save(model, tmp_path / "rounded"), *words)
-    await (engine := TransformersEngine("policy", job_for(whole, LORA, INT4).settings, True)).start()
+    ours = trainer_of(whole, *words, INT4)
+    plain = trainer_of(save(model, tmp_path / "rounded"), *words)
+    engine = TransformersEngine("policy", job_for(whole, LORA, INT4).settings, True)
+    await engine.start()
     assert gap(await engine.logprobs(PROBE.ids.tolist()), ours.probe(PROBE.ids)) < 1e-4
-    assert gap(unrounded, ours.probe(PROBE.ids)) > 0.01 and any("experts" in it for it in names) == ("MoE" in family)
+    assert gap(unrounded, ours.probe(PROBE.ids)) > 0.01
+    assert any("experts" in name for name in names) == ("MoE" in family)
     for trainer in (ours, plain, ours, plain):
         trainer.step(Batch("rl", random_groups(), lr=1e-2))
     assert relative_error(gradients_seen(ours), gradients_seen(plain)) < 1e-4
@@ -70,9 +76,12 @@ async def test_lora_over_4_bits_is_lora_over_the_rounded_model_in_the_learner_an
 @pytest.mark.vllm
 @pytest.mark.long
 async def test_vllm_holds_the_same_4_bits_as_the_learner(tmp_path):
-    whole, ids = save(model := miniature_of("Qwen3").bfloat16(), tmp_path), PROBE.ids.tolist()
+    model = miniature_of("Qwen3").bfloat16()
+    whole = save(model, tmp_path)
+    ids = PROBE.ids.tolist()
     words = INT4, "models.policy.engine=vllm", "models.policy.dtype=bfloat16", "models.policy.max_model_len=256"
-    await (engine := VllmEngine("policy", job_for(whole, *words).settings, False)).start()
+    engine = VllmEngine("policy", job_for(whole, *words).settings, False)
+    await engine.start()
     try:
         served = torch.tensor(await engine.logprobs(ids))
     finally:
@@ -84,8 +93,9 @@ async def test_vllm_holds_the_same_4_bits_as_the_learner(tmp_path):
 def test_an_fp8_checkpoint_whose_last_blocks_are_short_trains_as_a_bf16_copy(tmp_path):
     folder = save(tiny_model("qwen3", hidden_size=128, intermediate_size=192).bfloat16(), tmp_path / "fp8")
     tensors, expected = load_file(folder / "model.safetensors"), {}
-    for name in [it for it in tensors if it.endswith("_proj.weight")]:
-        scales = 2.0 ** -torch.randint(6, 9, [-(-it // 128) for it in tensors[name].shape])
+    for name in [key for key in tensors if key.endswith("_proj.weight")]:
+        blocks_per_side = [math.ceil(side / 128) for side in tensors[name].shape]
+        scales = 2.0 ** -torch.randint(6, 9, blocks_per_side)
         of_weights = torch.kron(scales, torch.ones(128, 128))[tuple(map(slice, tensors[name].shape))]
         tensors |= {name: (tensors[name] / of_weights).to(torch.float8_e4m3fn), f"{name}_scale_inv": scales}
         expected[name] = tensors[name].float() * of_weights
@@ -97,7 +107,7 @@ def test_an_mxfp4_checkpoint_trains_as_a_bf16_copy(tmp_path):
     folder = save(miniature_of("gpt-oss").bfloat16(), tmp_path / "mxfp4")
     tensors, expected = load_file(folder / "model.safetensors"), {}
     magnitudes = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])  # E2M1, from the OCP's specification.
-    for name in [it for it in tensors if it.endswith("_proj") and "experts" in it]:
+    for name in [key for key in tensors if key.endswith("_proj") and "experts" in key]:
         experts, inputs, outputs = tensors.pop(name).shape
         codes = torch.randint(16, (experts, outputs, inputs // 32, 32), dtype=torch.uint8)
         exponents = torch.randint(-7, -4, codes.shape[:-1])
@@ -109,11 +119,13 @@ def test_an_mxfp4_checkpoint_trains_as_a_bf16_copy(tmp_path):
 
 
 def assert_trains_from(folder, expected, destination):
-    with pytest.raises(UsageError, match=r"Set models\.policy\.quantization=none to train a bf16 copy"):
+    with pytest.raises(UsageError, match=r"models\.policy\.quantization=none.*bf16"):
         check_run_models(job_for(folder))
-    check_run_models(job := job_for(folder, "models.policy.quantization=none"))
+    job = job_for(folder, "models.policy.quantization=none")
+    check_run_models(job)
     copy = load_model(model_folder(job.settings.models["policy"]), torch.float32)
-    assert expected and all(torch.equal(copy.get_parameter(name), it) for name, it in expected.items())
+    assert expected
+    assert all(torch.equal(copy.get_parameter(name), tensor) for name, tensor in expected.items())
     trainer = trainer_of(folder, "models.policy.quantization=none")
     trainer.step(Batch("rl", random_groups(), lr=1e-3))
     export(trainer.model, "policy", trainer.settings.models["policy"], destination)
@@ -122,11 +134,11 @@ def assert_trains_from(folder, expected, destination):
 
 @pytest.mark.parametrize("words", [[INT4], [INT4, LORA, "models.policy.learner.zero=3"]])
 def test_4_bits_are_refused_without_lora_or_with_sharding(llama, words):
-    with pytest.raises(UsageError, match="frozen and not sharded"):
+    with pytest.raises(UsageError, match=r"frozen.*not sharded"):
         check_run_models(job_for(llama, *words))
 
 
 def test_a_method_that_cannot_be_undone_is_refused_with_the_way_out(tmp_path):
     folder = stored_as(save(tiny_model(), tmp_path), {}, quant_method="awq", bits=4)
-    with pytest.raises(UsageError, match=r"quantised by awq.*the model that it was made from"):
+    with pytest.raises(UsageError, match=r"awq.*made from"):
         check_run_models(job_for(folder, LORA))

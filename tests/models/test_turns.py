@@ -17,10 +17,11 @@ from raylrl.models.merge import model_folder
 from tests.support.local import job_of, said
 from tests.support.templates import KINDS, save_tokenizer
 
-CHATML, HARMONY = ["<|im_start|>", "<|im_end|>"], ["<|start|>", "<|channel|>", "<|message|>", "<|return|>"]
+CHATML = ["<|im_start|>", "<|im_end|>"]
+HARMONY = ["<|start|>", "<|channel|>", "<|message|>", "<|return|>"]
 SPECIAL = {
     "gptoss": HARMONY,
-    **{it: ["<\uff5cend\u2581of\u2581sentence\uff5c>"] for it in ("deepseek_r1_distill", "deepseekv3")},
+    **{family: ["<\uff5cend\u2581of\u2581sentence\uff5c>"] for family in ("deepseek_r1_distill", "deepseekv3")},
     "gemma": ["<start_of_turn>", "<end_of_turn>"],
     "gemma3": ["<start_of_turn>", "<end_of_turn>"],
     "gemma4": ["<|turn>", "<turn|>", "<|channel>", "<channel|>"],
@@ -33,11 +34,9 @@ ADD = {
     "type": "function",
     "function": {"name": "add", "description": "Adds.", "parameters": {"type": "object", "properties": TYPES}},
 }
-PLAIN, REASONED, INLINE = (
-    {"content": "5"},
-    {"content": "5", "reasoning_content": "why"},
-    {"content": "<think>why</think>5"},
-)
+PLAIN = {"content": "5"}
+REASONED = {"content": "5", "reasoning_content": "why"}
+INLINE = {"content": "<think>why</think>5"}
 
 
 def chat_of(folder, family):
@@ -77,12 +76,14 @@ def test_a_demonstration_is_the_turn_as_the_template_writes_it_and_its_end_stops
 ):
     chat = chat_of(tmp_path, family)
     _, ids = chat.encode_demonstration(as_messages([*said("2+3?"), {"role": "assistant", **reply}]))
-    assert chat.decode(ids, markup=True) == taught and [it in chat.stop_ids for it in ids].index(True) == len(ids) - 1
+    assert chat.decode(ids, markup=True) == taught
+    assert [token in chat.stop_ids for token in ids].index(True) == len(ids) - 1
 
 
 @pytest.mark.parametrize("reply", [REASONED, INLINE])
 def test_reasoning_that_the_cue_opens_is_closed_once_though_the_template_strips_it(tmp_path, reply):
-    chat, conversation = chat_of(tmp_path, "deepseek_r1_distill"), [*said("2+3?"), {"role": "assistant", **reply}]
+    chat = chat_of(tmp_path, "deepseek_r1_distill")
+    conversation = [*said("2+3?"), {"role": "assistant", **reply}]
     prompt, reply = chat.encode_demonstration(conversation)
     whole = chat.decode(prompt + reply)
     assert whole.endswith("<think>\nwhy\n</think>\n\n5") and whole.count("<think>") == 1
@@ -119,15 +120,17 @@ def test_a_conversation_to_be_scored_has_transformers_own_tokens(tmp_path):
 
 
 def test_an_adapter_that_added_a_token_is_merged_as_peft_has_it_with_its_own_tokenizer(tmp_path):
-    base, tokenizer = save(tiny_model(tie_word_embeddings=False), tmp_path / "base"), tiny_tokenizer()
+    base = save(tiny_model(tie_word_embeddings=False), tmp_path / "base")
+    tokenizer = tiny_tokenizer()
     tokenizer.add_special_tokens({"eos_token": "<|done|>"})
-    tokenizer.chat_template = "{% for it in messages %}{{ it.content }}{{ eos_token }}{% endfor %}"
+    tokenizer.chat_template = "{% for m in messages %}{{ m.content }}{{ eos_token }}{% endfor %}"
     model = AutoModelForCausalLM.from_pretrained(base)
     model.resize_token_embeddings(385)
     theirs = peft.get_peft_model(model, peft.LoraConfig(r=2, target_modules=["q_proj"], init_lora_weights=False))
     theirs.save_pretrained(tmp_path / "adapter")
     tokenizer.save_pretrained(tmp_path / "adapter")
-    settings, ids = ModelSettings(path=str(tmp_path / "adapter")), torch.tensor([[3, 384, 7]])
+    settings = ModelSettings(path=str(tmp_path / "adapter"))
+    ids = torch.tensor([[3, 384, 7]])
     torch.testing.assert_close(
         AutoModelForCausalLM.from_pretrained(model_folder(settings))(ids).logits, theirs(ids).logits
     )
@@ -145,7 +148,7 @@ def test_a_prompt_that_is_templated_already_is_not_templated_again(tmp_path):
     text = chat.tokenizer.apply_chat_template(said("2+3?"), tokenize=False, add_generation_prompt=True)
     assert prompt_text(chat, {"prompt": text}) == text
     assert chat.encode_prompt(said(text)).count(chat.stop_ids[0]) == 2  # Anyone else's text stays text.
-    with pytest.raises(ValueError, match="another model's chat template"):
+    with pytest.raises(ValueError, match=r"another model.*template"):
         prompt_text(chat, {"prompt": "<start_of_turn>user\n2+3?"})
 
 
@@ -179,8 +182,9 @@ def test_a_rows_tools_and_template_options_reach_the_template_from_any_format(tm
     ],
 )
 def test_calls_are_read_back_as_each_familys_template_writes_them(tmp_path, family):
-    chat, arguments = chat_of(tmp_path, family), {"a": 2, "b": "x y", "c": [1, True]}
-    calls = [tool_call("add", arguments, f"call0000{it}") for it in range(1 if family == "gptoss" else 2)]
+    chat = chat_of(tmp_path, family)
+    arguments = {"a": 2, "b": "x y", "c": [1, True]}
+    calls = [tool_call("add", arguments, f"call0000{number}") for number in range(1 if family == "gptoss" else 2)]
     asked = [{"role": "tools", "content": "", "tools": [ADD]}, *said("2+3?")]
     parsed = chat.read_calls(
         chat.encode_demonstration([*asked, {"role": "assistant", "content": "", "tool_calls": calls}])[1], [ADD]

@@ -15,7 +15,9 @@ from tests.store.test_lineage import REWARD, begun, numbers, saved
 from tests.support.local import said, write_lines
 from tests.support.runs import tiny
 
-ROWS, FRACTION, SEED = 100, 0.2, 5
+ROWS = 100
+FRACTION = 0.2
+SEED = 5
 BY_HASH, BY_COUNT = None, SEED  # The rules of the releases at 8f72778 and at 68ff231.
 
 
@@ -46,8 +48,8 @@ def as_stored_then(run, valid, trained, split, **state):
     checkpoint["state"] |= {"layout": layout, "split": split, **state}
     if split and split["seed"] is BY_COUNT:
         del checkpoint["state"]["split"]
-    for key, own in valid.items():
-        checkpoint["inputs"][key] = f"{checkpoint['inputs'][key][:32]}-{len(own)}"
+    for key, valid_rows in valid.items():
+        checkpoint["inputs"][key] = f"{checkpoint['inputs'][key][:32]}-{len(valid_rows)}"
     checkpoint["settings"]["data"]["on_bad_row"] = "error"
     file.write_text(json.dumps(checkpoint))
     (folder / "run.json").write_text(json.dumps({"format": 1, "rows_train": len(trained)}))
@@ -90,7 +92,7 @@ def test_no_row_changes_sides(earlier_run, words, capsys, seed, evaluated, added
     changed = random.Random(1).sample(range(ROWS), added + removed)
     trained, held = earlier_run(seed, changed[:added], changed[added:], evaluated=evaluated)
     run, data = begun(*words)
-    assert capsys.readouterr().err.count("An earlier release began this run") == 1
+    assert capsys.readouterr().err.count("earlier release began") == 1
     assert not held & set(numbers(data.train)) and not trained & set(numbers(data.eval))
     assert data.eval and len(data.train) > ROWS / 2
     if evaluated:
@@ -100,7 +102,7 @@ def test_no_row_changes_sides(earlier_run, words, capsys, seed, evaluated, added
     saved(run, 1)
     _, again = begun(*words)
     assert (again.eval, list(again.train)) == (data.eval, list(data.train))
-    assert "An earlier release" not in capsys.readouterr().err
+    assert "earlier release" not in capsys.readouterr().err
 
 
 def test_the_one_row_that_a_small_run_was_made_to_hold_out_stays_so(earlier_run, words):
@@ -111,7 +113,7 @@ def test_the_one_row_that_a_small_run_was_made_to_hold_out_stays_so(earlier_run,
 
 def test_a_run_that_may_have_held_out_any_row_says_what_to_do(earlier_run, words):
     earlier_run(BY_COUNT, range(90))
-    with pytest.raises(UsageError, match="Finish it with the release that began it"):
+    with pytest.raises(UsageError, match=r"Finish.*release"):
         begun(*words)
 
 
@@ -132,7 +134,7 @@ def test_a_run_that_had_finished_its_epoch_still_has(earlier_run, words, then, n
 def test_a_changed_file_is_still_refused(earlier_run, words, tmp_path):
     earlier_run(BY_HASH, range(30))
     write_lines(tmp_path / "rows.jsonl", [question(number) for number in range(30, ROWS)])
-    with pytest.raises(UsageError, match=r"data\.train does not give what it gave before"):
+    with pytest.raises(UsageError, match=r"data\.train does not give.*before"):
         begun(*words)
 
 
@@ -147,7 +149,7 @@ def test_a_run_that_this_release_saved_is_refused_if_other_rows_are_valid(
     run, _ = begun(*words)
     saved(run, 1)
     longest = max(len(run.job.chat("policy").encode_prompt(said(f"question {number}"))) for number in range(ROWS))
-    with pytest.raises(UsageError, match=r"data\.train does not give what it gave before"):
+    with pytest.raises(UsageError, match=r"data\.train does not give.*before"):
         begun(*words, f"models.policy.max_model_len={longest + 7}")
 
 
@@ -191,4 +193,6 @@ def test_a_fork_with_another_seed_shuffles_only_the_rest_of_the_warm_up(words, t
         return [example.ids.tobytes() for batch in batches for example in batch["policy"]]
 
     before, after = shown(parent), shown(fork)
-    assert before[:6] == after[:6] and before != after and Counter(before) == Counter(after)
+    assert before[:6] == after[:6]
+    assert before != after
+    assert Counter(before) == Counter(after)

@@ -1,3 +1,4 @@
+import re
 import shutil
 
 import pytest
@@ -19,10 +20,10 @@ from tests.support.local import PLAIN_TASK, job_of, write_lines
 def resume(llama, tmp_path):
     """Resumes a run that has made four steps, and gives the changes that it tells of."""
     rows = write_lines(tmp_path / "rows.jsonl", [{"messages": f"question {n}"} for n in range(4)])
-    own = {"output": tmp_path / "run", "data.train": rows, "models.policy.path": llama, "steps": 8}
+    first_settings = {"output": tmp_path / "run", "data.train": rows, "models.policy.path": llama, "steps": 8}
 
     def read(changes):
-        job = job_of(*(f"{key}={it}" for key, it in (own | changes).items()), task=PLAIN_TASK)
+        job = job_of(*(f"{key}={value}" for key, value in (first_settings | changes).items()), task=PLAIN_TASK)
         return run_of(job, read_sources(job))
 
     run = read({})
@@ -33,10 +34,9 @@ def resume(llama, tmp_path):
 
 def test_where_and_how_long_a_run_trains_may_change(resume):
     assert resume({}) == []
-    assert resume({"steps": 12, "models.policy.learner.workers": 3}) == [
-        "steps was 8, and is now 12",
-        "models.policy.learner.workers was 1, and is now 3",
-    ]
+    steps_change, workers_change = resume({"steps": 12, "models.policy.learner.workers": 3})
+    assert re.match(r"steps was 8\b.* 12$", steps_change)
+    assert re.match(r"models\.policy\.learner\.workers was 1\b.* 3$", workers_change)
 
 
 @pytest.mark.parametrize(
@@ -71,18 +71,22 @@ def test_rows_and_models_may_move_but_not_change(resume, llama, tmp_path):
 
 
 def test_a_resume_that_would_shuffle_other_rows_is_refused():
-    job, items = job_of(task=PLAIN_TASK), [Item(str(n), {"messages": str(n)}) for n in range(20)]
+    job = job_of(task=PLAIN_TASK)
+    items = [Item(str(n), {"messages": str(n)}) for n in range(20)]
     state = RunState(stage="step", step=1, rows_trained=8, layout=split(job, Source("", items)).split_digest)
     assert split(job, Source("moved", items)).resumed(state, job.settings).steps == 30
-    with pytest.raises(UsageError, match="other rows are now skipped or held out"):
+    with pytest.raises(UsageError, match=r"other rows.*skipped.*held out"):
         split(job, Source("", items[1:])).resumed(state, job.settings)
 
 
 def test_a_run_is_not_finished_until_its_last_evaluation_is():
     job = job_of("steps=2")
     data = split(job, Source("", [Item(str(n), {"session_id": n}) for n in range(20)]))
-    states = [RunState(stage="step", step=step, is_evaluated=it) for step, it in ((1, True), (2, False), (2, True))]
-    assert [data.is_finished(it) for it in states] == [False, False, True]
+    states = [
+        RunState(stage="step", step=step, is_evaluated=is_evaluated)
+        for step, is_evaluated in ((1, True), (2, False), (2, True))
+    ]
+    assert [data.is_finished(state) for state in states] == [False, False, True]
 
 
 def test_a_run_resumes_under_a_new_plan_and_keeps_the_models_and_contexts_that_its_profile_gave_it(llama, tmp_path):
@@ -97,10 +101,12 @@ def test_a_run_resumes_under_a_new_plan_and_keeps_the_models_and_contexts_that_i
     RunFolder(tmp_path / "run").write_settings(first.settings, {})
 
     second = fit_to_gpus(job_of(*words, "gpus=8", task=PLAIN_TASK))
-    policy, changes = second.settings.models["policy"], run_of(second, read_sources(second)).changes
+    policy = second.settings.models["policy"]
+    changes = run_of(second, read_sources(second)).changes
     assert (second.settings.profile, policy.path, policy.max_model_len) == ("gpu", str(llama), 999)
-    assert policy.learner.workers + policy.replicas == 8 and "kv_cache_memory_bytes" not in policy.engine_kwargs
-    assert any(it.startswith("models.policy.replicas was 1") for it in changes)
+    assert policy.learner.workers + policy.replicas == 8
+    assert "kv_cache_memory_bytes" not in policy.engine_kwargs
+    assert any(change.startswith("models.policy.replicas was 1") for change in changes)
 
 
 def test_a_run_whose_settings_were_masked_by_other_rules_resumes():
@@ -117,7 +123,8 @@ def test_a_run_whose_settings_were_masked_by_other_rules_resumes():
 
 @pytest.mark.parametrize("asked", [None, {}], ids=["0.1.0", "later"])
 def test_a_run_keeps_the_recipe_that_it_began_with_though_that_is_tuned_anew(asked, tmp_path):
-    words, folder = ("profile=cpu", f"output={tmp_path}"), RunFolder(tmp_path)
+    words = ("profile=cpu", f"output={tmp_path}")
+    folder = RunFolder(tmp_path)
     today = job_of(*words, task="gsm8k").settings
     batch = today.batch.model_copy(update={"prompts": 3})
     earlier = today.model_copy(update={"prompts": {}, "batch": batch})
@@ -125,7 +132,8 @@ def test_a_run_keeps_the_recipe_that_it_began_with_though_that_is_tuned_anew(ask
     folder.write_settings(earlier, {}, asked)
 
     resumed = job_of(*words, task="gsm8k")
-    assert resumed.settings == earlier and "\\boxed" in resumed.task.prompts["instruction"]
+    assert resumed.settings == earlier
+    assert "\\boxed" in resumed.task.prompts["instruction"]
     assert job_of(*words, "batch.prompts=5", task="gsm8k").settings.batch.prompts == 5
     folder.write_settings(earlier, {}, {"batch": {"prompts": 3}})
     assert job_of(*words, task="gsm8k").settings.batch == today.batch

@@ -29,7 +29,8 @@ def trainers(llama):
 class Training:
     def __init__(self, output, trainers, *words, keep=1):
         words = f"output={output}", "checkpoint.every=1", f"checkpoint.keep={keep}", "kl.coef=0", *words
-        self.run, self.trainers = run_of(job_of(*words, task="tldr")), trainers
+        self.run = run_of(job_of(*words, task="tldr"))
+        self.trainers = trainers
         self.checkpointer = checkpointer_of(self.run, trainers)
 
     async def resume(self):
@@ -51,32 +52,49 @@ class Training:
         return self.weights()
 
     def weights(self):
-        return {(name, key): it for name in POLICIES for key, it in weights_of(self.trainers[name]).items()}
+        weights = {}
+        for policy in POLICIES:
+            for name, tensor in weights_of(self.trainers[policy]).items():
+                weights[policy, name] = tensor
+        return weights
 
 
 def break_the_disk(monkeypatch, at, *, for_good):
     """Returns the names of the operations that have failed."""
-    count, failed, write, remove, flush = itertools.count(), [], Store.write, Store.remove, RunFolder.flush
+    count = itertools.count()
+    failed = []
+    write = Store.write
+    remove = Store.remove
+    flush = RunFolder.flush
 
     def chance(name):
         if next(count) == at or (failed and for_good):
             failed.append(name)
             raise StorageError("Input/output error.")
 
-    def remove_each(store, *names):
+    def risky_write(store, name, content):
+        chance(name)
+        return write(store, name, content)
+
+    def risky_remove(store, *names):
         for name in names:
             chance(f"remove {name}")
             remove(store, name)
 
-    monkeypatch.setattr(Store, "write", lambda store, name, content: chance(name) or write(store, name, content))
-    monkeypatch.setattr(Store, "remove", remove_each)
-    monkeypatch.setattr(RunFolder, "flush", lambda folder: chance("logs") or flush(folder))
+    def risky_flush(folder):
+        chance("logs")
+        return flush(folder)
+
+    monkeypatch.setattr(Store, "write", risky_write)
+    monkeypatch.setattr(Store, "remove", risky_remove)
+    monkeypatch.setattr(RunFolder, "flush", risky_flush)
     return failed
 
 
 @pytest.mark.parametrize("for_good", [False, True], ids=["once", "as in a crash"])
 async def test_a_failure_at_any_write_leaves_one_whole_step_of_every_policy(trainers, tmp_path, monkeypatch, for_good):
-    first, reached = await Training(tmp_path / "first", trainers).step(), {}
+    first = await Training(tmp_path / "first", trainers).step()
+    reached = {}
     for at in itertools.count():
         output = shutil.copytree(tmp_path / "first", tmp_path / str(at))
         training = await Training(output, trainers).resume()
@@ -88,9 +106,9 @@ async def test_a_failure_at_any_write_leaves_one_whole_step_of_every_policy(trai
         training = await Training(output, trainers).resume()
         reached[at, failed[0]] = step = training.run.state.step
         assert relative_error(training.weights(), {1: first, 2: second}[step]) == 0 < relative_error(first, second)
-        assert [it["step"] for it in read_lines(output / "metrics.jsonl")] == [1, 2][:step]
+        assert [line["step"] for line in read_lines(output / "metrics.jsonl")] == [1, 2][:step]
         await training.step()
-        assert [it.name for it in (output / "checkpoints").iterdir()] == [f"step-{step + 1:06}"]
+        assert [file.name for file in (output / "checkpoints").iterdir()] == [f"step-{step + 1:06}"]
     shards = [f"{kind}-0-0.safetensors" for kind in ("weights", "exp_avg", "exp_avg_sq")] * 2
     assert [name for (_, name), step in reached.items() if step == 1] == [
         *shards,
@@ -126,14 +144,16 @@ async def test_a_flipped_bit_shows_on_loading_and_the_checkpoint_before_takes_it
     file = tmp_path / "checkpoints/step-000002/agent_1/weights-0-0.safetensors"
     file.write_bytes(file.read_bytes()[:-1] + bytes([file.read_bytes()[-1] ^ 1]))
     with pytest.raises(DamagedCheckpoint, match="checksum") as caught:
-        await (training := Training(tmp_path, trainers)).resume()
+        training = Training(tmp_path, trainers)
+        await training.resume()
     training.run.skip_damaged_checkpoint(caught.value)
     assert relative_error((await training.resume()).weights(), first) == 0
 
 
 async def test_nothing_is_removed_when_no_checkpoint_loads(trainers, tmp_path):
     training = Training(tmp_path, trainers, keep=2)
-    await training.step(), await training.step()
+    await training.step()
+    await training.step()
     training.run.skip_damaged_checkpoint(DamagedCheckpoint("it lacks the weights of a renamed tensor"))
     with pytest.raises(UsageError, match="has no other"):
         training.run.skip_damaged_checkpoint(DamagedCheckpoint("so does this"))
@@ -143,11 +163,14 @@ async def test_nothing_is_removed_when_no_checkpoint_loads(trainers, tmp_path):
 async def test_training_does_not_go_on_for_ever_while_checkpoints_fail(trainers, tmp_path, monkeypatch):
     training = Training(tmp_path, trainers, "timeouts.storage_s=0.5")
     break_the_disk(monkeypatch, 0, for_good=True)
-    await training.step(), await training.step()
+    await training.step()
+    await training.step()
     await asyncio.sleep(0.5)
     with pytest.raises(RunError, match="Input/output error"):
         await training.step()
-    assert training.run.state.step == 2 and training.checkpointer.can_save and not training.run.is_saved
+    assert training.run.state.step == 2
+    assert training.checkpointer.can_save
+    assert not training.run.is_saved
 
 
 async def test_a_step_that_fails_after_its_update_is_saved_and_one_that_fails_within_it_is_not(trainers, tmp_path):
@@ -178,12 +201,19 @@ async def test_pruning_keeps_the_last_few_and_the_best(trainers, tmp_path):
         await training.checkpointer.save_if_best(training.run.state.step, reward)
         await training.checkpointer.written()
     store = CheckpointStore(str(tmp_path))
-    assert store.names() == [f"step-00000{n}" for n in (2, 5, 6)] and store.best() == ("step-000002", 0.9)
+    assert store.names() == [f"step-00000{n}" for n in (2, 5, 6)]
+    assert store.best() == ("step-000002", 0.9)
 
 
 async def test_training_goes_on_while_a_slow_store_takes_a_checkpoint(trainers, tmp_path, monkeypatch):
-    is_open, training = threading.Event(), Training(tmp_path, trainers, keep=9)
-    monkeypatch.setattr(LocalLearner, "saved", lambda it: asyncio.to_thread(lambda: is_open.wait(20) and it._write()))
+    is_open = threading.Event()
+    training = Training(tmp_path, trainers, keep=9)
+
+    async def saved_once_open(learner):
+        assert await asyncio.to_thread(is_open.wait, 20)
+        return await asyncio.to_thread(learner._write)
+
+    monkeypatch.setattr(LocalLearner, "saved", saved_once_open)
     first, *_ = [await training.step(settle=False) for _ in range(3)]
     assert training.run.checkpoints.names() == []
     is_open.set()
@@ -192,9 +222,11 @@ async def test_training_goes_on_while_a_slow_store_takes_a_checkpoint(trainers, 
 
 
 async def test_pruning_leaves_a_checkpoint_that_was_moved_away_and_linked(trainers, tmp_path):
-    training, link = Training(tmp_path / "run", trainers), tmp_path / "run/checkpoints/step-000001"
+    training = Training(tmp_path / "run", trainers)
+    link = tmp_path / "run/checkpoints/step-000001"
     await training.step()
-    link.symlink_to(archive := link.rename(tmp_path / "archive"))
+    archive = link.rename(tmp_path / "archive")
+    link.symlink_to(archive)
     kept = sorted(archive.rglob("*"))
     await training.step()
     assert sorted(archive.rglob("*")) == kept

@@ -51,7 +51,8 @@ def evaluated(model, *words, task="prompts"):
 def test_a_run_resumes_again_and_again_with_the_rows_that_it_held_out(tmp_path, case):
     task, words = written(tmp_path, case)
     held, source_digest = AS_RELEASED[case]
-    job, layout = job_of(*words, task=task), digest([place not in held for place in range(40)])
+    job = job_of(*words, task=task)
+    layout = digest([place not in held for place in range(40)])
     source = read_source(job, "data.train", measure=None)
     assert source.digest == source_digest
     recorded = RECORDED
@@ -63,8 +64,10 @@ def test_a_run_resumes_again_and_again_with_the_rows_that_it_held_out(tmp_path, 
 
 def test_a_run_resumes_with_the_rows_that_its_seed_drew(tmp_path):
     task, words = written(tmp_path, "text")
-    job, held = job_of(*words, "seed=3", "eval.max_rows=3", task=task), AS_RELEASED["text"][0]
-    source, layout = read_source(job, "data.train", measure=None), digest([place not in held for place in range(40)])
+    job = job_of(*words, "seed=3", "eval.max_rows=3", task=task)
+    held = AS_RELEASED["text"][0]
+    source = read_source(job, "data.train", measure=None)
+    layout = digest([place not in held for place in range(40)])
     drawn = [held[place] for place in (1, 4, 5)]  # As random.Random(3).sample(range(7), 3) gives.
     assert places(split(job, source, split_digest=layout, recorded=RECORDED).eval, source) == drawn
 

@@ -12,12 +12,16 @@ def test_bytes_in_a_replys_info_are_kept_as_files_inside_the_run_folder(tmp_path
     info = {"chart.png": b"picture", "../../odd./name": b"other", "status": "ok"}
     RunFolder(tmp_path).add_samples(1, [Episode("1", "row", {}, [Reply("coder", "", "stop", info=info)])])
     picture, other, status = read_lines(tmp_path / "samples/step-000001.jsonl")[0]["info"].values()
-    assert picture.endswith(".png") and (tmp_path / picture).read_bytes() == b"picture" and status == "ok"
-    assert (tmp_path / other).parent == tmp_path / "samples/files" and (tmp_path / other).read_bytes() == b"other"
+    assert picture.endswith(".png")
+    assert (tmp_path / picture).read_bytes() == b"picture"
+    assert status == "ok"
+    assert (tmp_path / other).parent == tmp_path / "samples/files"
+    assert (tmp_path / other).read_bytes() == b"other"
 
 
 def test_what_a_full_disk_refuses_is_written_later_whole_and_in_order(tmp_path):
-    folder, limits = RunFolder(tmp_path), resource.getrlimit(resource.RLIMIT_FSIZE)
+    folder = RunFolder(tmp_path)
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (30, limits[1]))
     try:
         for step in range(4):

@@ -22,14 +22,16 @@ async def saved_run(llama, output, steps, *words):
         trainer.step(Batch("rl", random_groups(seed=step), 1e-2))
         run.folder.add_metrics({"step": step, "time/step_s": 1})
     run.advance(stage="step", step=steps, rows_trained=8 * steps, layout="some")
-    (checkpointer := checkpointer_of(run, {"policy": trainer})).matches_state = True
+    checkpointer = checkpointer_of(run, {"policy": trainer})
+    checkpointer.matches_state = True
     await checkpointer.save()
     return trainer
 
 
 def forked(*words):
     job = load_job(list(map(str, words)), lambda: 0)
-    with (run := Run(job, Output(job.settings, "test", may_resume=True))).locked():
+    run = Run(job, Output(job.settings, "test", may_resume=True))
+    with run.locked():
         return run
 
 
@@ -41,7 +43,7 @@ async def test_a_fork_has_its_parents_optimiser_and_settings_but_for_any_others_
     (tmp_path / "parent").rename(tmp_path / "gone")
     child = trainer_of(llama, "kl.coef=0.1")
     await checkpointer_of(run, {"policy": child}).restore("policy")
-    metrics = [it.step(Batch("rl", random_groups(seed=9), 1e-2)) for it in (parent, child)]
+    metrics = [trainer.step(Batch("rl", random_groups(seed=9), 1e-2)) for trainer in (parent, child)]
     torch.testing.assert_close(weights_of(child), weights_of(parent), rtol=0, atol=0)
     assert metrics[1]["kl"] == 0  # Its reference is where it began.
 

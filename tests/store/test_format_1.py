@@ -14,6 +14,7 @@ from raylrl.rows.sources import read_sources
 from tests.support.checkpoints import checkpointer_of, run_of
 from tests.support.learner import relative_error, trainer_of, weights_of
 from tests.support.local import PLAIN_TASK, job_of
+from tests.support.messages import lines_naming
 
 LAST = Path("run/checkpoints/step-000002")
 WORDS = "algo=ppo", "kl.coef=0.1", "models.policy.learner.zero=1"
@@ -32,7 +33,7 @@ def stored(kind):
     """By the manual's description alone."""
     saved = json.loads((LAST / "checkpoint.json").read_text())["models"]["policy"]
     tensors = {name: torch.full(shape, torch.nan) for name, shape in saved["shapes"].items()}
-    for part in (it for it in saved["parts"] if it["kind"] == kind):
+    for part in (saved_part for saved_part in saved["parts"] if saved_part["kind"] == kind):
         for name, values in load_file(LAST / "policy" / part["file"]).items():
             if name in tensors:
                 tensors[name].view(-1).narrow(0, *part["spans"][name]).copy_(values)
@@ -42,7 +43,8 @@ def stored(kind):
 @pytest.mark.parametrize("words", [[], ["step=2"], ["step=last", "output=elsewhere"]])
 def test_plain_transformers_gives_the_trained_logits_from_an_export(raylrl, words):
     result = raylrl("export", "run", *words)
-    assert result.status == 0 and torch.equal(logits(result.out.strip()), logits("run/final/policy"))
+    assert result.status == 0
+    assert torch.equal(logits(result.out.strip()), logits("run/final/policy"))
     assert not torch.allclose(logits("model"), logits("run/final/policy"), atol=1e-3)
 
 
@@ -51,7 +53,7 @@ def test_plain_transformers_gives_the_trained_logits_from_an_export(raylrl, word
     [
         ([], "Name a run"),
         (["model"], "holds no checkpoint"),
-        (["run", "step=7"], "Choose from: 0, 2, best, last"),
+        (["run", "step=7"], ": 0, 2, best, last"),
         (["run", "stpe=2"], "Did you mean step?"),
         (["run", "output=run/final"], "already exists"),
     ],
@@ -63,35 +65,41 @@ def test_an_export_that_cannot_be_made_says_why(raylrl, words, message):
 
 def test_a_later_format_asks_for_a_later_release(raylrl):
     (LAST / "checkpoint.json").write_text('{"format": 99}')
-    assert "is in format 99. Open it with a newer raylrl" in raylrl("export", "run").err
+    assert lines_naming(raylrl("export", "run").err, "format 99", "newer raylrl")
 
 
 def test_it_resumes_with_the_rows_that_it_held_out():
     job = job_of("config=run/config.yaml", "steps=3", task=PLAIN_TASK)
-    state = run_of(job, sources := read_sources(job)).state
+    sources = read_sources(job)
+    state = run_of(job, sources).state
     data = split(job, *sources, split_digest=state.layout).resumed(state, job.settings)
-    assert (
-        [it.id for it in data.eval] == ["rows.jsonl:4", "rows.jsonl:5"] != [it.id for it in split(job, *sources).eval]
-    )
+    held_out_then = ["rows.jsonl:4", "rows.jsonl:5"]
+    assert [item.id for item in data.eval] == held_out_then
+    assert [item.id for item in split(job, *sources).eval] != held_out_then
 
 
 @pytest.mark.usefixtures("process_group")
 async def test_it_resumes_with_its_state_its_logs_its_weights_and_its_moments():
     job = job_of("config=run/config.yaml", "steps=3", task=PLAIN_TASK)
-    run, trainer = run_of(job, read_sources(job)), trainer_of("model", *WORDS)
-    logs = {it: it.read_bytes() for it in Path("run").rglob("*.jsonl")}
+    run = run_of(job, read_sources(job))
+    trainer = trainer_of("model", *WORDS)
+    logs = {file: file.read_bytes() for file in Path("run").rglob("*.jsonl")}
     spent = run.lock.acquire()
     run.roll_back()
     await checkpointer_of(run, {"policy": trainer}).restore("policy")
 
     state = run.state
     assert (state.stage, state.step, state.rows_trained, state.kl_coefs) == ("step", 2, 4, {"policy": 0.1})
-    assert logs == {it: it.read_bytes() for it in Path("run").rglob("*.jsonl")} and spent.hours > 0
+    assert logs == {file: file.read_bytes() for file in Path("run").rglob("*.jsonl")}
+    assert spent.hours > 0
     assert relative_error(weights_of(trainer), stored("weights")) == 0
     assert relative_error(stored("reference"), load_file("model/model.safetensors")) == 0
     for kind in ("exp_avg", "exp_avg_sq"):
-        moments = {it.name: it.slice_of(trainer.model.adam_state(it)[kind]).values for it in trainer.model.fragments()}
-        assert all(torch.equal(moments[name], it.flatten()) for name, it in stored(kind).items())
+        moments = {
+            fragment.name: fragment.slice_of(trainer.model.adam_state(fragment)[kind]).values
+            for fragment in trainer.model.fragments()
+        }
+        assert all(torch.equal(moments[name], tensor.flatten()) for name, tensor in stored(kind).items())
 
 
 def test_it_goes_on_training_any_routers():

@@ -15,6 +15,7 @@ from raylrl.rows.sources import read_sources
 from raylrl.store.output import Output
 from raylrl.store.run import Run
 from tests.support.local import job_of, said, write_lines
+from tests.support.messages import lines_naming
 from tests.support.runs import tiny
 
 REWARD = "reward=examples/rewards.py:correct"
@@ -95,10 +96,10 @@ def test_an_export_is_evaluated_on_what_its_run_held_out_however_that_is_spelled
 @pytest.mark.parametrize("word", ["data.eval={other}", "eval.every=0"])
 def test_an_export_whose_run_held_nothing_out_is_evaluated_only_on_new_rows(started, exported, files, word):
     model = exported(started("run", word.format(**files))[0])
-    with pytest.raises(UsageError, match="was trained on every row"):
+    with pytest.raises(UsageError, match=r"trained on every"):
         evaluated(model, files["respelled"])
     assert min(evaluated(model, files["more"])) >= 200
-    with pytest.raises(UsageError, match="was trained on every row"):
+    with pytest.raises(UsageError, match=r"trained on every"):
         started("next", f"models.policy.path={model}")
 
 
@@ -107,14 +108,16 @@ def test_a_named_set_is_evaluated_as_it_is_and_its_trained_rows_are_counted(star
     _, data = started(
         "next", f"models.policy.path={model}", f"data.train={files['other']}", f"data.eval={files['more']}"
     )
-    assert len(data.eval) == 64 and "was trained on 200 of the rows in data.eval" in capsys.readouterr().err
+    assert len(data.eval) == 64
+    assert lines_naming(capsys.readouterr().err, "trained on 200 ", "data.eval")
 
 
 def test_the_rows_of_every_earlier_stage_stay_out_of_the_evaluation_also_after_a_resume(started, exported, files):
     first = exported(started("first", "eval.every=0")[0])
     run, data = started("second", f"models.policy.path={first}", f"data.train={files['more']}")
     saved(run, 1)
-    assert min(numbers(data.eval)) >= 200 and begun(f"output={run.output.destination}")[1].eval == data.eval
+    assert min(numbers(data.eval)) >= 200
+    assert begun(f"output={run.output.destination}")[1].eval == data.eval
     assert evaluated(exported(run), files["more"]) == numbers(data.eval)
 
 

@@ -24,10 +24,11 @@ def on_another_machine(place):
 
 @pytest.mark.parametrize("holder", [lambda place: RunLock(str(place)), on_another_machine])
 def test_a_live_run_keeps_others_out_and_hands_on_what_it_spent(tmp_path, holder):
-    (first := holder(tmp_path)).acquire()
+    first = holder(tmp_path)
+    first.acquire()
     with (
         first.renewed(lambda: {"spent": Spent(judge_tokens=7)}),
-        pytest.raises(UsageError, match="is in use by a run on"),
+        pytest.raises(UsageError, match="in use"),
     ):
         RunLock(str(tmp_path)).acquire()
     assert RunLock(str(tmp_path)).acquire() == Spent(judge_tokens=7)
@@ -38,13 +39,16 @@ def test_a_crashed_run_on_this_machine_holds_nobody_up(tmp_path, capsys):
     assert subprocess.run([sys.executable, "-c", code, tmp_path]).returncode == 9
     crashed = json.loads((tmp_path / LOCK_FILE).read_text())["token"]
     RunLock(str(tmp_path)).acquire()
-    assert crashed != json.loads((tmp_path / LOCK_FILE).read_text())["token"] and not capsys.readouterr().err
+    assert crashed != json.loads((tmp_path / LOCK_FILE).read_text())["token"]
+    assert not capsys.readouterr().err
 
 
 def test_a_silent_run_elsewhere_loses_its_hold_and_writes_nothing_when_it_wakes(tmp_path):
-    (frozen := on_another_machine(tmp_path)).acquire()
-    (successor := RunLock(str(tmp_path))).acquire()
-    with frozen.renewed(lambda: {"spent": Spent()}), pytest.raises(RunError, match="Another run has taken over"):
+    frozen = on_another_machine(tmp_path)
+    frozen.acquire()
+    successor = RunLock(str(tmp_path))
+    successor.acquire()
+    with frozen.renewed(lambda: {"spent": Spent()}), pytest.raises(RunError, match="taken over"):
         frozen.confirm()
     successor.confirm()
     assert not successor.is_lost

@@ -10,11 +10,13 @@ from raylrl.config.settings import Settings
 from raylrl.errors import UsageError
 from raylrl.filesystem import join_path
 from raylrl.store.output import Output
+from tests.support.messages import lines_naming
 
 
 @pytest.fixture
 def in_a_job(tmp_path, monkeypatch):
-    (folder := tmp_path / "runtime_resources/working_dir_files/_ray_pkg_0").mkdir(parents=True)
+    folder = tmp_path / "runtime_resources/working_dir_files/_ray_pkg_0"
+    folder.mkdir(parents=True)
     monkeypatch.chdir(folder)
     monkeypatch.setenv("RAY_JOB_CONFIG_JSON_ENV_VAR", '{"runtime_env": {"working_dir": "gcs://_ray_pkg_0.zip"}}')
 
@@ -35,9 +37,8 @@ def test_a_file_that_was_not_uploaded_is_explained(raylrl):
 def test_a_pods_own_disk_is_refused_and_a_volume_is_not(tmp_path, monkeypatch):
     mounts = [
         SimpleNamespace(mountpoint="/", fstype="overlay"),
-        SimpleNamespace(mountpoint=tmp_path / "nfs", fstype="nfs4"),
+        SimpleNamespace(mountpoint=str(tmp_path / "nfs"), fstype="nfs4"),
     ]
-    mounts[1].mountpoint = str(mounts[1].mountpoint)
     monkeypatch.setattr(jobs.psutil, "disk_partitions", lambda all: mounts)
     monkeypatch.setenv("KUBERAY_GEN_RAY_START_CMD", "ray start")
     assert Output(Settings(output=str(tmp_path / "nfs/run")), "task").destination
@@ -70,8 +71,9 @@ def test_storage_keys_travel_only_if_a_bucket_is_used(monkeypatch):
 def test_a_folder_that_is_not_ours_is_left_as_it_was(raylrl, tmp_path):
     (tmp_path / "metrics.jsonl").write_text("someone else's")
     result = raylrl("run", "task=learn2ask", f"output={tmp_path}")
-    assert result.status == 2 and "neither an empty folder nor a run of raylrl" in result.err
-    assert {it.name: it.read_text() for it in tmp_path.iterdir()} == {"metrics.jsonl": "someone else's"}
+    assert result.status == 2
+    assert lines_naming(result.err, str(tmp_path), "empty folder", "nor a run")
+    assert {file.name: file.read_text() for file in tmp_path.iterdir()} == {"metrics.jsonl": "someone else's"}
 
 
 @pytest.mark.usefixtures("cluster")

@@ -48,7 +48,8 @@ class OwnSettings(Settings):
 
 @pytest.fixture
 def project(tmp_path, monkeypatch):
-    (folder := tmp_path / "project").mkdir()
+    folder = tmp_path / "project"
+    folder.mkdir()
     for name in ("notes.txt", "a.csv", "b.csv"):
         (folder / name).write_text("Judge it.")
     (folder / "code.py").write_text("def f(completions):\n    return []\n")
@@ -81,8 +82,10 @@ def test_paths_are_found_from_another_folder(project, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     settings = job_from(f"start_from={run}").settings
     assert settings.corpus == settings.helpers[0].manual == project / "notes.txt"
-    assert settings.tables == [f"{project}/a.csv", f"{project}/b.csv"] and settings.grader == f"{project}/code.py:f"
-    assert settings.data.train["b"].path == f"{project}/b.*" and settings.data.eval == "someone/rows"
+    assert settings.tables == [f"{project}/a.csv", f"{project}/b.csv"]
+    assert settings.grader == f"{project}/code.py:f"
+    assert settings.data.train["b"].path == f"{project}/b.*"
+    assert settings.data.eval == "someone/rows"
 
 
 def test_a_resume_from_another_folder_finds_its_code_and_notices_other_prose(project, tmp_path, monkeypatch):
@@ -90,7 +93,8 @@ def test_a_resume_from_another_folder_finds_its_code_and_notices_other_prose(pro
     words = "reward=code.py:f,model:./scorer", "data.train.a.path=a.csv", "data.train.a.task=own.py"
     first = job_from("task=prompts", *words, "system_prompt=Be kind about src/a.py: it is new")
     run = stored(tmp_path / "run", *first.words)
-    settings, inputs = first.settings.model_dump(mode="json"), input_digests(first, {})
+    settings = first.settings.model_dump(mode="json")
+    inputs = input_digests(first, {})
     checkpoint = Checkpoint(state=RunState(), settings=settings, inputs=inputs, policies=[], models={})
     monkeypatch.chdir(tmp_path)
 
@@ -137,7 +141,8 @@ def test_a_number_or_a_name_is_no_secret(project, tmp_path):
 
 
 def test_prose_that_an_earlier_release_masked_is_asked_for_and_then_resumes(tmp_path):
-    whole, masked = "See https://example.com/faq?id=3 first.", "See https://example.com/faq?id=*** first."
+    whole = "See https://example.com/faq?id=3 first."
+    masked = "See https://example.com/faq?id=*** first."
     run = stored(tmp_path / "run", "task=gsm8k", f"system_prompt={masked}")
     edit_json(run / "run.json", lambda content: content.pop("masked_by_type"))
     for words in ([f"output={run}"], [f"config={run}/config.yaml", "output=new"]):

@@ -21,6 +21,7 @@ from raylrl.store.inputs import input_digests
 from tests.support.checkpoints import checkpointer_of, run_of
 from tests.support.learner import trainer_of
 from tests.support.local import PLAIN_TASK, job_of
+from tests.support.messages import lines_naming
 from tests.support.stored import edit_json
 
 pytestmark = pytest.mark.usefixtures("process_group")
@@ -78,13 +79,14 @@ def fork(parent, base, *words):
 
 @pytest.mark.parametrize("part", CHANGES)
 async def test_a_changed_model_is_refused_by_export_resume_and_fork_but_may_move(raylrl, base, tmp_path, part):
-    run, copy = await trained(base, tmp_path / "run"), shutil.copytree(base, tmp_path / "copy")
+    run = await trained(base, tmp_path / "run")
+    copy = shutil.copytree(base, tmp_path / "copy")
     CHANGES[part](base)
     result = raylrl("export", run)
-    assert result.status == 2 and f"does not have the {part} that policy" in result.err
-    with pytest.raises(UsageError, match=f"does not give the {part} that"):
+    assert result.status == 2 and lines_naming(result.err, f"not have the {part}", "policy")
+    with pytest.raises(UsageError, match=rf"not give the {part}\b"):
         run_of(job_on(base, run))
-    with pytest.raises(UsageError, match=f"does not give the {part} that"):
+    with pytest.raises(UsageError, match=rf"not give the {part}\b"):
         fork(run, base)
     assert run_of(job_on(copy, run)).changes == [] and fork(run, copy).state.step == 1
 
@@ -111,11 +113,12 @@ async def test_a_checkpoint_of_an_earlier_release_resumes_and_has_its_weights_ch
 
 async def test_an_exported_adapter_is_used_only_over_its_base(raylrl, base, tmp_path):
     adapter = raylrl("export", await trained(base, tmp_path / "run")).out.strip()
-    copy, exported = shutil.copytree(base, tmp_path / "copy"), ModelSettings(path=adapter)
+    copy = shutil.copytree(base, tmp_path / "copy")
+    exported = ModelSettings(path=adapter)
     assert digests.start_of(exported) == {"path": str(base), "adapter": None}
     merged = model_folder(exported)
     change_weights(base)
-    with pytest.raises(UsageError, match="trained over another base"):
+    with pytest.raises(UsageError, match="another base"):
         model_folder(exported)
     assert model_folder(ModelSettings(path=str(copy), adapter=adapter)) == merged
 
@@ -129,7 +132,7 @@ async def test_an_exports_start_is_checked_and_can_name_only_a_model(raylrl, bas
     edit_json(base / "raylrl.json", lambda content: content.update(start_revisions={"some/model": "a" * 40}))
     assert digests.start_of(ModelSettings(path=str(base)))["revisions"] == {"some/model": "a" * 40}
     change_weights(start)
-    with pytest.raises(UsageError, match="whose weights changed since"):
+    with pytest.raises(UsageError, match="weights changed"):
         digests.start_of(ModelSettings(path=str(base)))
 
 
@@ -138,7 +141,8 @@ async def test_a_checkpoint_cannot_send_its_export_out_of_the_folder(raylrl, bas
     file = run / "checkpoints/step-000001/checkpoint.json"
     edit_json(file, lambda content: content.update(policies=["../../../base"]))
     result = raylrl("export", run)
-    assert result.status == 2 and "cannot be the name of a policy" in result.err
+    assert result.status == 2
+    assert lines_naming(result.err, "../../../base", "name of a policy")
 
 
 def test_one_changed_number_in_a_large_file_is_noticed(tmp_path, monkeypatch):
@@ -150,7 +154,8 @@ def test_one_changed_number_in_a_large_file_is_noticed(tmp_path, monkeypatch):
     model.model.embed_tokens.weight.data[3, 0] += 1
     save(model, tmp_path)
     after = digests.model_digests(settings)
-    assert before["sampled weights"] == after["sampled weights"] and digests.changed_parts(before, after) == ["weights"]
+    assert before["sampled weights"] == after["sampled weights"]
+    assert digests.changed_parts(before, after) == ["weights"]
 
 
 def test_a_merged_model_is_cached_by_what_its_base_holds(base):
@@ -175,8 +180,8 @@ def test_prepared_rows_are_cached_by_what_their_judge_holds(base, llama, part):
 
 
 def test_prepared_rows_are_cached_by_what_a_file_in_the_settings_holds(llama, tmp_path):
-    own = "    class settings_type(__import__('raylrl').Settings):\n        glossary: str = ''\n"
-    (tmp_path / "own.py").write_text(PLAIN_TASK.read_text() + own)
+    settings_class = "    class settings_type(__import__('raylrl').Settings):\n        glossary: str = ''\n"
+    (tmp_path / "own.py").write_text(PLAIN_TASK.read_text() + settings_class)
     keys = set()
     for text in ("one", "two", "one"):
         (tmp_path / "words.txt").write_text(text)

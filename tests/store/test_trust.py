@@ -54,7 +54,9 @@ def test_no_command_runs_what_anothers_run_names(raylrl, tmp_path, as_another_us
     arm(tmp_path)
     name, key = command.split()
     result = raylrl(name, f"{key}={run}", *(["config=/dev/null"] if name == "--help" else []))
-    assert result.status == 2 and words[-1] in result.err and f"raylrl trust {run}" in result.err
+    assert result.status == 2
+    assert words[-1] in result.err
+    assert f"raylrl trust {run}" in result.err
     assert not (tmp_path / "ran").exists()
 
 
@@ -112,7 +114,8 @@ def test_a_pickle_is_not_opened(tmp_path, as_another_user):
     edit_json(run / "run.json", lambda content: content["asked"].update(tools=[f"{run}/objects.pickle:f"]))
     with pytest.raises(UsageError, match=r"objects\.pickle:f is run"):
         job_from(f"replies={run}", command="score")
-    assert library.load_run(run).settings["task"] == "prompts" and not (tmp_path / "ran").exists()
+    assert library.load_run(run).settings["task"] == "prompts"
+    assert not (tmp_path / "ran").exists()
 
 
 def test_a_function_that_the_users_own_task_takes_from_the_folder_needs_trust(tmp_path, as_another_user):
@@ -128,7 +131,7 @@ def test_the_users_trust_in_remote_code_does_not_reach_a_model_that_the_folder_n
     with as_another_user():
         run = stored(tmp_path / "run", "task=prompts", "profile=gpu", "models.policy.path=their/model")
     for words in ([f"start_from={run}"], ["task=prompts", f"output={run}"]):
-        with pytest.raises(UsageError, match="their/model has its own code run"):
+        with pytest.raises(UsageError, match=r"their/model.*own code"):
             job_from(*words, "models.policy.engine_kwargs.trust_remote_code=true")
 
 

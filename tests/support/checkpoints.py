@@ -26,11 +26,11 @@ class LocalLearner:
 
 def run_of(job, sources=()):
     """It has read the job's output, and holds no lock."""
-    run = Run(job, Output(job.settings, "test", may_resume=True), {it.key: it.digest for it in sources})
+    run = Run(job, Output(job.settings, "test", may_resume=True), {source.key: source.digest for source in sources})
     run.changes = run.find_checkpoint()
     return run
 
 
 def checkpointer_of(run, trainers):
-    learners = {name: LocalLearner(it) for name, it in trainers.items()}
+    learners = {name: LocalLearner(trainer) for name, trainer in trainers.items()}
     return Checkpointer(run, lambda: learners)

@@ -16,7 +16,10 @@ class Command:
     """It can be started again and again, with one log."""
 
     def __init__(self, environment, output, log, *words):
-        self.environment, self.output, self._log, self.words = environment, Path(output), Path(log), list(words)
+        self.environment = environment
+        self.output = Path(output)
+        self._log = Path(log)
+        self.words = list(words)
         self._log.touch()
 
     def start(self, *more):
@@ -62,12 +65,12 @@ def state_of(environment, kind, query=""):
 def live_actors(environment):
     """Each has the `name` that the dashboard shows."""
     actors = state_of(environment, "actors", "&filter_keys=state&filter_predicates=%3D&filter_values=ALIVE")
-    return [it | {"name": it["repr_name"] or it["class_name"]} for it in actors]
+    return [actor | {"name": actor["repr_name"] or actor["class_name"]} for actor in actors]
 
 
 def descendants():
     """The only processes that a trial may signal."""
-    return {it.pid: it for it in psutil.Process().children(recursive=True)}
+    return {child.pid: child for child in psutil.Process().children(recursive=True)}
 
 
 def command_line(process):

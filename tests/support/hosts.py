@@ -35,13 +35,13 @@ class Host:
         ip(f"link set port{number} master switch up")
         for words in ("link set lo up", f"address add {self.address}/24 dev eth0", "link set eth0 up"):
             ip(words, *self._enter)
-        own = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "1", "VLLM_HOST_IP": self.address, "GLOO_SOCKET_IFNAME": "eth0"}
-        self.environment = environment | own | {"RAY_TMPDIR": str(disk), "RAYLRL_CACHE": f"{disk}/cache"}
+        network = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "1", "VLLM_HOST_IP": self.address, "GLOO_SOCKET_IFNAME": "eth0"}
+        self.environment = environment | network | {"RAY_TMPDIR": str(disk), "RAYLRL_CACHE": f"{disk}/cache"}
 
     def start_ray(self, log, *options, keys=None):
-        own = f"--node-ip-address={self.address}", "--object-store-memory=200000000", "--block"
+        common_options = f"--node-ip-address={self.address}", "--object-store-memory=200000000", "--block"
         with log.open("w") as stream:
-            command = [*self._enter, BIN / "ray", "start", *own, *options]
+            command = [*self._enter, BIN / "ray", "start", *common_options, *options]
             node = subprocess.Popen(command, env=self.environment | (keys or {}), stdout=stream, stderr=stream)
         wait_until(lambda: "--block" in log.read_text(), node)
 
@@ -88,24 +88,27 @@ def main(folder, model):
         ip(words)
     s3 = start_s3(folder)
     (folder / "token").write_text(secrets.token_hex(32))
-    environment = {name: it for name, it in os.environ.items() if name != "RAY_ADDRESS" and not name.startswith("AWS_")}
+    environment = {
+        name: value for name, value in os.environ.items() if name != "RAY_ADDRESS" and not name.startswith("AWS_")
+    }
     environment |= {"RAY_AUTH_TOKEN_PATH": str(folder / "token"), "PATH": f"{BIN}:{os.environ['PATH']}"}
-    (disk := Path(os.environ["HOSTS_DISK"])).mkdir()
+    disk = Path(os.environ["HOSTS_DISK"])
+    disk.mkdir()
     head, *workers = (Host(number, disk, environment | {"AWS_EC2_METADATA_DISABLED": "true"}) for number in (1, 2, 3))
     # Only the head has the keys. Only it suits the engine, and no host has room for both learner workers.
     head.start_ray(folder / "head.log", "--head", "--num-cpus=1", "--labels=kind=head", keys=KEYS)
     for host in workers:
         host.start_ray(folder / f"{host.address}.log", f"--address={head.address}:6379", "--num-cpus=1")
 
-    words = [f"models.policy.{it}" for it in (f"path={model}", "dtype=float32", "sampling.max_tokens=8", "lr=1e-2")]
+    words = [f"models.policy.{word}" for word in (f"path={model}", "dtype=float32", "sampling.max_tokens=8", "lr=1e-2")]
     words += ["task=brevity.py", "data.train=questions.jsonl", "steps=3", "models.policy.labels.kind=head"]
-    words += [f"models.policy.learner.{it}" for it in ("workers=2", "cpus=1", "zero=3")]
+    words += [f"models.policy.learner.{word}" for word in ("workers=2", "cpus=1", "zero=3")]
 
     def submit(command, *more, before=()):
         start = [BIN / "ray", "job", "submit", "--address=http://127.0.0.1:8265", f"--working-dir={ROOT / 'examples'}"]
         return head.run(*start, "--", *before, "python", "-m", "raylrl", command, *words, *more)
 
-    with_keys = "env", *(f"{name}={it}" for name, it in KEYS.items())
+    with_keys = "env", *(f"{name}={value}" for name, value in KEYS.items())
     seen = {
         "node_local": submit("run", f"output={disk}/run"),
         "wrong_key": submit("check", "output=s3://runs/first", before=["env", "AWS_SECRET_ACCESS_KEY=wrong"]),
@@ -132,5 +135,5 @@ if __name__ == "__main__":
         main(Path(sys.argv[1]), sys.argv[2])
     finally:
         while children := psutil.Process().children(recursive=True):
-            subprocess.run(["kill", "-KILL", *(str(it.pid) for it in children)], capture_output=True)
+            subprocess.run(["kill", "-KILL", *(str(child.pid) for child in children)], capture_output=True)
             psutil.wait_procs(children, timeout=1)

@@ -19,7 +19,7 @@ def verdict(format_score=1.0, content_score=1.0):
 
 def sections_of(request):
     """The quoted material in a request's last user message."""
-    content = [it["content"] for it in request["messages"] if it["role"] == "user"][-1]
+    content = [message["content"] for message in request["messages"] if message["role"] == "user"][-1]
     return dict(re.findall(r"^<(\w+)>\n(.*?)\n</\1>$", content, re.DOTALL | re.MULTILINE))
 
 
@@ -59,7 +59,10 @@ class ScriptedJudge(ThreadingHTTPServer):
         self.listing_status = 200
         self.models = ["scripted"]
         self.owner, self.has_n = "someone", False
-        self.requests, self.keys, self.times, self.seen = [], [], [], []
+        self.requests = []
+        self.keys = []
+        self.times = []
+        self.seen = []
         self.active = self.most_active = 0
         self.lock = threading.Lock()
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
@@ -71,7 +74,8 @@ class Handler(BaseHTTPRequestHandler):
         self.reply(self.server.listing_status, json.dumps({"data": listing}), {})
 
     def do_POST(self):
-        server, request = self.server, json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        server = self.server
+        request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         with server.lock:
             server.requests.append(request)
             server.keys.append(self.headers["Authorization"])
@@ -79,13 +83,14 @@ class Handler(BaseHTTPRequestHandler):
             server.active += 1
             server.most_active = max(server.most_active, server.active)
             scripted = [server.script(request) for _ in range(request.get("n", 1) if server.has_n else 1)]
-        answer, *_ = answers = [it if isinstance(it, Answer) else Answer(it) for it in scripted]
+        answers = [reply if isinstance(reply, Answer) else Answer(reply) for reply in scripted]
+        answer = answers[0]
         time.sleep(answer.delay_s)
         with server.lock:
             server.active -= 1
         choices = [
-            {"message": {"content": it.text, "refusal": it.refusal}, "finish_reason": it.finish_reason}
-            for it in answers
+            {"message": {"content": choice.text, "refusal": choice.refusal}, "finish_reason": choice.finish_reason}
+            for choice in answers
         ]
         body = {"choices": choices, "usage": {"prompt_tokens": 10, "completion_tokens": 3 * len(choices)}}
         body = body if answer.status == 200 else {"error": {"message": answer.text, "code": answer.code}}
@@ -98,7 +103,8 @@ class Handler(BaseHTTPRequestHandler):
             for name, value in {"Content-Type": "application/json", "Content-Length": len(body), **headers}.items():
                 self.send_header(name, str(value))
             self.end_headers()
-            for piece in body if trickle_s else [body]:
+            pieces = list(body) if trickle_s else [body]
+            for piece in pieces:
                 self.wfile.write(piece.encode())
                 time.sleep(trickle_s)
 

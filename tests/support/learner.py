@@ -27,7 +27,8 @@ def with_targets(trainer, examples, kl_coef=None):
 
 def reply_kls(trainer, examples):
     return [
-        token_kl(it, trainer.settings).sum().item() for it in trainer.compute_logprobs(examples, 1, with_reference=True)
+        token_kl(scores, trainer.settings).sum().item()
+        for scores in trainer.compute_logprobs(examples, 1, with_reference=True)
     ]
 
 
@@ -39,10 +40,12 @@ def gradients_seen(trainer):
 def gradients_of(model, further=None):
     tensors = model._tensors | (further or {})
     if model.stage == 0:
-        return {name: model._optimizer.state[model._masters[it]]["exp_avg"].clone() for name, it in tensors.items()}
+        return {
+            name: model._optimizer.state[model._masters[tensor]]["exp_avg"].clone() for name, tensor in tensors.items()
+        }
     if model.stage < 3 and further:  # DeepSpeed links its getters after the first group's step, too soon for a second.
         model.engine.optimizer._relink_hp_params_optimizer_state()
-    return {name: safe_get_full_optimizer_state(it, "exp_avg").clone() for name, it in tensors.items()}
+    return {name: safe_get_full_optimizer_state(tensor, "exp_avg").clone() for name, tensor in tensors.items()}
 
 
 def weights_of(trainer):
@@ -62,8 +65,8 @@ def naive_gradients(model, examples, *, aggregate="token_mean", reference=None, 
         per_sequence.append(losses)
     loss = {
         "token_mean": torch.cat(per_sequence).mean(),
-        "sequence_mean": torch.stack([it.mean() for it in per_sequence]).mean(),
-        "sequence_sum": torch.stack([it.sum() for it in per_sequence]).mean(),
+        "sequence_mean": torch.stack([losses.mean() for losses in per_sequence]).mean(),
+        "sequence_sum": torch.stack([losses.sum() for losses in per_sequence]).mean(),
     }[aggregate]
     names, tensors = zip(*model.named_parameters(), strict=True)
     return dict(zip(names, torch.autograd.grad(loss, tensors), strict=True))
@@ -72,4 +75,4 @@ def naive_gradients(model, examples, *, aggregate="token_mean", reference=None, 
 def relative_error(actual, expected):
     assert actual.keys() == expected.keys()
     difference = torch.cat([(actual[name] - expected[name]).flatten() for name in expected])
-    return (difference.norm() / torch.cat([it.flatten() for it in expected.values()]).norm()).item()
+    return (difference.norm() / torch.cat([tensor.flatten() for tensor in expected.values()]).norm()).item()

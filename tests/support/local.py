@@ -59,7 +59,8 @@ def write_lines(path, rows):
 
 
 def read_lines(source):
-    return [json.loads(line) for line in (source if isinstance(source, str) else source.read_text()).splitlines()]
+    text = source if isinstance(source, str) else source.read_text()
+    return [json.loads(line) for line in text.splitlines()]
 
 
 def said(*turns):

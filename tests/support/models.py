@@ -12,7 +12,8 @@ BROKEN_CALL = '<tool_call>{"name": "add", "arguments": {"a": 2,</tool_call>'
 
 def save_caller(folder):
     """A random model that often calls a tool: a whole call is one token, which it favours, as it does the end."""
-    model, tokenizer = tiny_model(tie_word_embeddings=False), tiny_tokenizer()
+    model = tiny_model(tie_word_embeddings=False)
+    tokenizer = tiny_tokenizer()
     tokenizer.add_tokens([CALL, BROKEN_CALL])
     model.model.embed_tokens.weight.data[:, 0] = 12  # So that one feature acts as the head's bias.
     model.lm_head.weight.data[:, 0] = 0
@@ -35,8 +36,13 @@ def leaky_model(monkeypatch):
     """Its feed-forward layers also read the token before, which in a pack may be another branch's."""
     from transformers.models.helium.modeling_helium import HeliumMLP
 
-    own = HeliumMLP.forward
-    monkeypatch.setattr(HeliumMLP, "forward", lambda self, x: own(self, x + torch.nn.functional.pad(x, (0, 0, 1, -1))))
+    plain_forward = HeliumMLP.forward
+
+    def leaky_forward(self, hidden):
+        token_before = torch.nn.functional.pad(hidden, (0, 0, 1, -1))
+        return plain_forward(self, hidden + token_before)
+
+    monkeypatch.setattr(HeliumMLP, "forward", leaky_forward)
     return tiny_model("helium", head_dim=16)
 
 

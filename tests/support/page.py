@@ -29,7 +29,8 @@ def add_step(folder, step, episodes):
 
 
 def new_run(path, **settings):
-    (folder := RunFolder(path)).write_settings(Settings(task="made", **settings), {})
+    folder = RunFolder(path)
+    folder.write_settings(Settings(task="made", **settings), {})
     return folder
 
 
@@ -43,7 +44,7 @@ def wordy_run(path, steps, groups, group_size=5):
         return episode_of(name, question, texts, [rng.random() for _ in texts])
 
     for step in range(1, steps + 1):
-        add_step(folder, step, [episode(f"{step}-{it}") for it in range(groups)])
+        add_step(folder, step, [episode(f"{step}-{number}") for number in range(groups)])
     return folder
 
 
@@ -56,7 +57,7 @@ def chromium():
 
 
 def settled(page):
-    page.wait_for_function("() => ['groups', 'pairs'].every((it) => document.getElementById(it)?.ariaBusy === 'false')")
+    page.wait_for_function("() => ['groups', 'pairs'].every((id) => document.getElementById(id)?.ariaBusy === 'false')")
     return page
 
 
@@ -65,9 +66,18 @@ def opened(browser, file):
     """On leaving, it must have logged no error, and asked for nothing but itself."""
     with browser.new_page(viewport={"width": 1400, "height": 900}) as page:
         faults = []
-        page.on("console", lambda message: message.type == "error" and faults.append(message.text))
+
+        def note_error(message):
+            if message.type == "error":
+                faults.append(message.text)
+
+        def note_outside_request(request):
+            if not request.url.startswith((file.as_uri(), "data:", "blob:")):
+                faults.append(request.url)
+
+        page.on("console", note_error)
         page.on("pageerror", faults.append)
-        page.on("request", lambda it: it.url.startswith((file.as_uri(), "data:", "blob:")) or faults.append(it.url))
+        page.on("request", note_outside_request)
         page.goto(file.as_uri(), wait_until="commit")
         try:
             yield settled(page)

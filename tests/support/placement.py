@@ -59,4 +59,5 @@ class EmptyLearner(LearnerGroup):
         return EmptyJob(**vars(super()._job()))
 
     async def where(self):
-        return [await it.__ray_call__.remote(lambda _: where()) for it in await self._mailbox.handles.remote()]
+        workers = await self._mailbox.handles.remote()
+        return [await worker.__ray_call__.remote(lambda _: where()) for worker in workers]

@@ -8,7 +8,9 @@ import torch
 from raylrl.commands.selftest.tiny import naive_logprobs
 from tests.support.learner import SHOW_GRADIENTS, trainer_of
 
-GAMMA, LAMBDA, VALUE_COEF = 0.9, 0.8, 0.3
+GAMMA = 0.9
+LAMBDA = 0.8
+VALUE_COEF = 0.3
 VALUE_WEIGHT = torch.linspace(-0.1, 0.1, 64)
 
 
@@ -33,13 +35,15 @@ def ppo_trainer_of(folder, *words):
 
 
 def with_rewards(examples):
-    return [replace(it, reward=it.advantage, advantage=0.0) for it in examples]
+    return [replace(example, reward=example.advantage, advantage=0.0) for example in examples]
 
 
 class Critic(torch.nn.Module):
     def __init__(self, model):
         super().__init__()
-        self.model, self.weight, self.bias = model, *map(torch.nn.Parameter, (VALUE_WEIGHT.clone(), torch.zeros(1)))
+        self.model = model
+        self.weight = torch.nn.Parameter(VALUE_WEIGHT.clone())
+        self.bias = torch.nn.Parameter(torch.zeros(1))
 
     def forward(self, example):
         ids = torch.tensor(example.ids).long()[None]
@@ -54,21 +58,29 @@ def naive_targets(critic, examples, reference=None, kl_coef=0.2):
     """For each example: old log-probs, old values, whitened advantages and returns."""
     found = []
     for example in examples:
-        old, values = (it.detach() for it in critic(example))
-        rewards = -kl_coef * (old - (naive_logprobs(reference, example).detach() if reference else old)).numpy()
+        old, values = (tensor.detach() for tensor in critic(example))
+        reference_logprobs = naive_logprobs(reference, example).detach() if reference else old
+        rewards = -kl_coef * (old - reference_logprobs).numpy()
         rewards[-1] += example.reward
         deltas = rewards + GAMMA * np.append(values[1:].numpy(), 0) - values.numpy()
-        sums = [sum((GAMMA * LAMBDA) ** k * it for k, it in enumerate(deltas[t:])) for t in range(len(deltas))]
+        sums = []
+        for start in range(len(deltas)):
+            sums.append(sum((GAMMA * LAMBDA) ** distance * delta for distance, delta in enumerate(deltas[start:])))
         found.append((old, values, torch.tensor(sums).float()))
-    everything = torch.cat([it for _, _, it in found])
-    return [(old, values, (it - everything.mean()) / everything.std(), it + values) for old, values, it in found]
+    all_advantages = torch.cat([advantages for _, _, advantages in found])
+    targets = []
+    for old, values, advantages in found:
+        whitened = (advantages - all_advantages.mean()) / all_advantages.std()
+        targets.append((old, values, whitened, advantages + values))
+    return targets
 
 
 def naive_ppo_loss(critic, examples, targets):
     losses = []
     for example, (old, old_values, advantages, returns) in zip(examples, targets, strict=True):
         logprobs, values = critic(example)
-        ratio, clipped = (logprobs - old).exp(), values.clamp(old_values - 0.2, old_values + 0.2)
+        ratio = (logprobs - old).exp()
+        clipped = values.clamp(old_values - 0.2, old_values + 0.2)
         policy = -torch.min(ratio * advantages, ratio.clamp(0.8, 1.2) * advantages)
         value = 0.5 * torch.max((values - returns) ** 2, (clipped - returns) ** 2)
         losses.append(policy + VALUE_COEF * value)
@@ -77,6 +89,7 @@ def naive_ppo_loss(critic, examples, targets):
 
 def naive_ppo(critic, examples, reference=None, kl_coef=0.2):
     """The first update's gradients, and each example's mean advantage."""
-    targets, tensors = naive_targets(critic, examples, reference, kl_coef), critic.tensors()
+    targets = naive_targets(critic, examples, reference, kl_coef)
+    tensors = critic.tensors()
     gradients = torch.autograd.grad(naive_ppo_loss(critic, examples, targets), list(tensors.values()))
-    return dict(zip(tensors, gradients, strict=True)), [it[2].mean().item() for it in targets]
+    return dict(zip(tensors, gradients, strict=True)), [advantages.mean().item() for _, _, advantages, _ in targets]

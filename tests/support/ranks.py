@@ -19,7 +19,8 @@ def fork_ranks(function, size, folder, results):
         torch.save(function(folder, results), results / f"{size}-{rank}.pt")
 
     gc.freeze()  # As in conftest.py.
-    ranks = [multiprocessing.get_context("fork").Process(target=run, args=[it], daemon=True) for it in range(size)]
+    context = multiprocessing.get_context("fork")
+    ranks = [context.Process(target=run, args=[number], daemon=True) for number in range(size)]
     for rank in ranks:
         rank.start()
     for rank in ranks:
@@ -29,6 +30,7 @@ def fork_ranks(function, size, folder, results):
 
 def found_by_ranks(module, folder, results):
     """Runs `module` as a program, which must call `fork_ranks`. Returns what they kept, by SIZE-RANK."""
-    command, environment = [sys.executable, "-m", module, folder, results], os.environ | {"OMP_NUM_THREADS": "1"}
+    command = [sys.executable, "-m", module, folder, results]
+    environment = os.environ | {"OMP_NUM_THREADS": "1"}
     subprocess.run(command, cwd=Path(__file__).parents[2], env=environment, check=True, timeout=500)
     return {file.stem: torch.load(file) for file in results.glob("*.pt")}

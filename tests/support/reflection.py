@@ -14,7 +14,12 @@ def play_every_part(request):
     sections, whole = sections_of(request), str(request["messages"])
     if "persona" in sections:
         last = sections["conversation"].splitlines()[-1]
-        said = "Help." if "How can I help" in last else "TERMINATE" if "- 42" in last else "Use bullets."
+        if "How can I help" in last:
+            said = "Help."
+        elif "- 42" in last:
+            said = "TERMINATE"
+        else:
+            said = "Use bullets."
         draft = "42" if said == "TERMINATE" else "I don't know"
         return json.dumps({"enforce_preferences": said == "Use bullets.", "draft_answer": draft, "response": said})
     if "solution" in sections:

@@ -27,10 +27,8 @@ def save_classifier(llama, folder):
 
 def plain_scores(folder, texts, model=None):
     """One text at a time, with no padding."""
-    model, tokenizer = (
-        model or AutoModelForSequenceClassification.from_pretrained(folder),
-        AutoTokenizer.from_pretrained(folder),
-    )
+    model = model or AutoModelForSequenceClassification.from_pretrained(folder)
+    tokenizer = AutoTokenizer.from_pretrained(folder)
     return torch.cat([model(**tokenizer(text, return_tensors="pt")).logits[0] for text in texts])
 
 

@@ -18,7 +18,7 @@ TEMPLATE_WITH_NO_BREAK = (  # TRL also teaches what a template writes after a tu
 
 
 def turns(row, **columns):
-    said = {name: [{"role": "assistant", "content": row[it]}] for name, it in columns.items()}
+    said = {name: [{"role": "assistant", "content": row[column]}] for name, column in columns.items()}
     return {"prompt": [{"role": "user", "content": row["prompt"]}], **said}
 
 
@@ -31,19 +31,20 @@ def run_case(folder, algo, output):
     tokenizer.chat_template = TEMPLATE_WITH_NO_BREAK
     shared = {"use_cpu": True, "bf16": False, "report_to": [], "gradient_checkpointing": False}
     if algo == "sft":
-        rows = Dataset.from_list([turns(it, completion="chosen") for it in ROWS])
+        rows = Dataset.from_list([turns(row, completion="chosen") for row in ROWS])
         trainer = trl.SFTTrainer(
             folder, trl.SFTConfig(output, **shared), train_dataset=rows, processing_class=tokenizer
         )
     else:
-        rows = Dataset.from_list([turns(it, chosen="chosen", rejected="rejected") for it in ROWS])
+        rows = Dataset.from_list([turns(row, chosen="chosen", rejected="rejected") for row in ROWS])
         config = trl.DPOConfig(output, beta=BETA, **shared)
         trainer = trl.DPOTrainer(folder, args=config, train_dataset=rows, processing_class=tokenizer)
         for tensor in trainer.model.parameters():
             tensor.data.mul_(MOVED)
     trainer.model.train()
-    (loss := trainer.compute_loss(trainer.model, trainer.data_collator(list(trainer.train_dataset)))).backward()
-    return {"loss": loss.item(), "gradients": {key: it.grad for key, it in trainer.model.named_parameters()}}
+    loss = trainer.compute_loss(trainer.model, trainer.data_collator(list(trainer.train_dataset)))
+    loss.backward()
+    return {"loss": loss.item(), "gradients": {key: tensor.grad for key, tensor in trainer.model.named_parameters()}}
 
 
 if __name__ == "__main__":

@@ -37,7 +37,9 @@ def run_case(folder, name, output):
     shared |= {"use_cpu": True, "bf16": False, "report_to": [], "temperature": 0.8, "gradient_checkpointing": False}
     shared |= {"generation_kwargs": {"sequence_bias": [[[1], 4.0]]}}  # Replies of uneven lengths.
     prompts = [{"prompt": text} for text in ("the patient has", "is it dry", "a") for _ in range(GROUP)]
-    functions = [reward, *([get_soft_overlong_punishment(BUDGET, BUDGET // 2)] if name == "dapo" else [])]
+    functions = [reward]
+    if name == "dapo":
+        functions.append(get_soft_overlong_punishment(BUDGET, BUDGET // 2))
     trainer = kind(folder, functions, config(output, **shared | CASES[name]), Dataset.from_list(prompts))
     trainer.model.train()
     trainer.current_gradient_accumulation_steps = 1
@@ -47,7 +49,8 @@ def run_case(folder, name, output):
             tensor.data.mul_(0.9)
     batch = trainer._generate_and_score_completions(prompts)
 
-    ids, mask = (torch.cat([batch[f"prompt_{it}"], batch[f"completion_{it}"]], 1) for it in ("ids", "mask"))
+    ids = torch.cat([batch["prompt_ids"], batch["completion_ids"]], 1)
+    mask = torch.cat([batch["prompt_mask"], batch["completion_mask"]], 1)
     kept = batch["completion_mask"].bool()
     with torch.no_grad():
         old = trainer._get_per_token_logps_and_entropies(trainer.model, ids, mask, kept.shape[1])[0]
@@ -56,15 +59,15 @@ def run_case(folder, name, output):
     loss.backward()
     return {
         "prompts": [
-            it[seen.bool()].tolist() for it, seen in zip(batch["prompt_ids"], batch["prompt_mask"], strict=True)
+            row[seen.bool()].tolist() for row, seen in zip(batch["prompt_ids"], batch["prompt_mask"], strict=True)
         ],
-        "replies": [it[seen].tolist() for it, seen in zip(batch["completion_ids"], kept, strict=True)],
-        "old": [it[seen] for it, seen in zip(old, kept, strict=True)],
+        "replies": [row[seen].tolist() for row, seen in zip(batch["completion_ids"], kept, strict=True)],
+        "old": [row[seen] for row, seen in zip(old, kept, strict=True)],
         "rewards": rewards,
         "advantages": batch["advantages"].tolist(),
         "loss": loss.item(),
         "entropy": trainer._metrics["train"]["entropy"][-1],
-        "gradients": {key: it.grad for key, it in trainer.model.named_parameters()},
+        "gradients": {key: tensor.grad for key, tensor in trainer.model.named_parameters()},
     }
 
 

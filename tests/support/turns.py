@@ -20,13 +20,12 @@ REWRITING = TEMPLATE.replace(
 
 def dictated(folder, *turns, words=()):
     """A context whose policy writes `turns`, in order, as far as its budget goes. An exception is raised instead."""
-    job, left = (
-        job_of(f"models.policy.path={folder}", "models.policy.sampling.max_tokens=200", *words, task=PLAIN_TASK),
-        list(turns),
-    )
+    job = job_of(f"models.policy.path={folder}", "models.policy.sampling.max_tokens=200", *words, task=PLAIN_TASK)
+    left = list(turns)
 
     def complete(budget):
-        if isinstance(text := left.pop(0), Exception):
+        text = left.pop(0)
+        if isinstance(text, Exception):
             raise text
         ids = job.chat("policy").encode_reply(text)
         tokens = TokenSequence(ids, {SAMPLER_LOGPROBS: [-1.0] * len(ids)}, versions=[0], version_starts=[0])
@@ -45,14 +44,15 @@ def logprob_gap(folder, replies):
     """Over every token of every turn, packed as the learner packs them."""
     for reply in replies:
         reply.reward = reply.reward or 0.0
-    examples = [example_of(reply, it) for reply in replies for it in chains_of(reply)]
-    assert sum(it.trained_tokens for it in examples) == sum(it.sampled_tokens for it in replies)
+    examples = [example_of(reply, chain) for reply in replies for chain in chains_of(reply)]
+    assert sum(example.trained_tokens for example in examples) == sum(reply.sampled_tokens for reply in replies)
     module = LogProbModel(AutoModelForCausalLM.from_pretrained(folder), [EOS])
-    return gap(module(module.pack(examples))[0], np.concatenate([it.arrays[SAMPLER_LOGPROBS] for it in examples]))
+    sampler_logprobs = np.concatenate([example.arrays[SAMPLER_LOGPROBS] for example in examples])
+    return gap(module(module.pack(examples))[0], sampler_logprobs)
 
 
 def stop_string_in(ids, decode):
     """A string of several tokens from the first half of a sample, and how many tokens it takes to first say it."""
     texts = [decode(ids[:count]) for count in range(len(ids) // 2)]
-    stop = next(it[-2:] for it in texts[8:] if it[-2:].isascii())
+    stop = next(text[-2:] for text in texts[8:] if text[-2:].isascii())
     return stop, next(count for count, text in enumerate(texts) if stop in text)

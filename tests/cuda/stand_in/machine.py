@@ -42,7 +42,9 @@ RTX_4090 = Card("NVIDIA GeForce RTX 4090", 24110, 89, 128, 99)
 
 class Machine:
     def __init__(self, folder, card, count=1):
-        self.folder, self.card, self.count = Path(folder), card, count
+        self.folder = Path(folder)
+        self.card = card
+        self.count = count
         self.folder.mkdir(parents=True, exist_ok=True)
         Ledger.create(self.folder / "ledger")
 
@@ -104,7 +106,8 @@ class Machine:
 
     def call(self, function, *arguments, **options):
         """Calls a function of a module in a new process on this machine, and returns its result."""
-        call_file, result_file = self.folder / "call.pickle", self.folder / "result.pickle"
+        call_file = self.folder / "call.pickle"
+        result_file = self.folder / "result.pickle"
         call_file.write_bytes(pickle.dumps((function, arguments, options)))
         self.run(sys.executable, "-m", "tests.cuda.stand_in.call", call_file, result_file)
         return pickle.loads(result_file.read_bytes())

@@ -9,8 +9,26 @@ import sys
 import traceback
 import warnings
 from functools import wraps
+from importlib.machinery import PathFinder
+from pathlib import Path
 
-from wrapt import when_imported
+import wrapt
+
+
+def when_imported(module_name):
+    """Returns a decorator, whose function is called with the module once that has been imported.
+
+    A hook on a module that has moved would never be called, so this ends the process if there is no such module. It
+    only looks for the file, as most processes import few of these modules.
+    """
+    package_name, *inner_names = module_name.split(".")
+    package = PathFinder.find_spec(package_name)
+    if package is not None:
+        path = Path(package.submodule_search_locations[0], *inner_names)
+        if path.with_suffix(".py").exists() or (path / "__init__.py").exists():
+            return wrapt.when_imported(module_name)
+    # Python would print any other exception from sitecustomize, and go on.
+    raise SystemExit(f"The stand-in has a hook on {module_name}, and there is no such module.")
 
 
 def after(owner, name):
@@ -70,6 +88,7 @@ def try_one_fused_configuration(heuristics):
 @when_imported("deepspeed.runtime.zero.utils")
 def take_ranks_to_agree(utils):
     """ZeRO 3 compares its order of layers with rank 0's, and no data passes between ranks."""
+    assert hasattr(utils, "assert_ints_same_as_other_ranks")
     utils.assert_ints_same_as_other_ranks = lambda numbers, **options: None
 
 
@@ -105,6 +124,7 @@ def count_one_token(micro_batches):
 
     @after(micro_batches.MetricSums, "over_ranks")
     def with_one_token(sums, self):
+        assert "trained" in sums
         return sums | {"trained": 1.0, "sampled": 1.0}
 
 
@@ -114,6 +134,7 @@ def make_gradients_count(precision):
 
     @after(precision.MasterWeights, "_take_gradients")
     def with_norm_of_one(result, masters, *arguments):
+        assert hasattr(masters, "grad_norm")
         masters.grad_norm = 1.0
 
 

@@ -15,13 +15,12 @@ ORDINARY_TOKENS = range(3, 256)  # The tests' tokenizers have their special toke
 
 def scripted_reply(prompt_ids, pattern, tokenizer, min_tokens, seed):
     chance, prompt = random.Random(seed), tokenizer.decode(prompt_ids)
-    given = [
-        reply for phrase, reply in json.loads(os.environ.get("STAND_IN_REPLIES", "{}")).items() if phrase in prompt
-    ]
+    replies_by_phrase = json.loads(os.environ.get("STAND_IN_REPLIES", "{}"))
+    matching_replies = [reply for phrase, reply in replies_by_phrase.items() if phrase in prompt]
     if pattern:
         tokens = tokenizer.encode(text_matching(regex.parse(pattern), chance), add_special_tokens=False)
-    elif given:
-        tokens = tokenizer.encode(given[0], add_special_tokens=False)
+    elif matching_replies:
+        tokens = tokenizer.encode(matching_replies[0], add_special_tokens=False)
     else:
         tokens = chance.choices(ORDINARY_TOKENS, k=min_tokens + chance.randint(1, LONGEST_RANDOM_REPLY))
     return [*tokens, tokenizer.eos_token_id]
@@ -60,7 +59,8 @@ def character_among(members, chance):
 
 def script_vllm(scheduler_class):
     """The scheduler gets a token for each request whose prompt a step has finished."""
-    schedule, update_from_output = scheduler_class.schedule, scheduler_class.update_from_output
+    schedule = scheduler_class.schedule
+    update_from_output = scheduler_class.update_from_output
 
     def schedule_and_note(self, *arguments, **options):
         step = schedule(self, *arguments, **options)
@@ -84,7 +84,8 @@ def script_vllm(scheduler_class):
             )
         return request.script[request.num_output_tokens]
 
-    scheduler_class.schedule, scheduler_class.update_from_output = schedule_and_note, update_with_tokens
+    scheduler_class.schedule = schedule_and_note
+    scheduler_class.update_from_output = update_with_tokens
 
 
 def script_decoder(decoder_class):
@@ -92,7 +93,8 @@ def script_decoder(decoder_class):
     import torch
     from transformers import AutoTokenizer
 
-    sample, distribution = decoder_class._sample, decoder_class._distribution
+    sample = decoder_class._sample
+    distribution = decoder_class._distribution
 
     def sample_by_script(self, streams, logits):
         logits = distribution(self, streams, logits)
@@ -104,7 +106,9 @@ def script_decoder(decoder_class):
         logits = torch.full((len(streams), len(decoder.tokenizer)), -torch.inf)
         for row, stream in enumerate(streams):
             if not hasattr(stream, "script"):
-                prompt, pattern, sampling = stream.request.prompt_ids, stream.request.pattern, stream.request.sampling
+                prompt = stream.request.prompt_ids
+                pattern = stream.request.pattern
+                sampling = stream.request.sampling
                 seed = stream.random.random()
                 stream.script = scripted_reply(prompt, pattern, decoder.tokenizer, sampling.min_tokens, seed)
             logits[row, stream.script[len(stream.completion.token_ids)]] = 0
