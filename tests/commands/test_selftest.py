@@ -6,14 +6,15 @@ from contextlib import asynccontextmanager, nullcontext
 
 import pytest
 
-from benchmarks import planted_faults
 from raylrl.cluster.resources import run_resources, total_gpus
 from raylrl.commands.arguments import load_job
 from raylrl.commands.selftest import testbed, whole_run
 from raylrl.commands.selftest.results import Results
 from raylrl.errors import RunError
 from raylrl.sizing.fitting import fit_to_gpus
+from tests.support import planted_faults
 from tests.support.messages import lines_naming
+from tests.support.processes import ROOT
 
 
 @pytest.mark.slow
@@ -34,8 +35,8 @@ def test_every_check_that_a_cpu_allows_passes_with_no_download_and_no_wandb(tmp_
     report = json.loads((tmp_path / "raylrl-selftest.json").read_text())
     assert [check["check"] for check in report["checks"] if check["status"] != "passed"] == ["compiled head"]
     checks_with_a_fault = set()
-    for *_, checks in planted_faults.TRIALS:
-        checks_with_a_fault.update(checks)
+    for trial in planted_faults.TRIALS:
+        checks_with_a_fault.update(trial.failing_checks)
     assert {check["check"] for check in report["checks"]} == checks_with_a_fault
     assert len(run.stdout.splitlines()) == len(report["checks"])
     assert report["versions"]["ray"]
@@ -43,9 +44,9 @@ def test_every_check_that_a_cpu_allows_passes_with_no_download_and_no_wandb(tmp_
 
 
 def test_every_planted_fault_still_has_its_line():
-    for _, faults, _ in planted_faults.TRIALS:
-        for file, old, _ in faults:
-            assert (planted_faults.ROOT / "raylrl" / file).read_text().count(old) == 1, (file, old)
+    for trial in planted_faults.TRIALS:
+        for edit in trial.edits:
+            assert (ROOT / "raylrl" / edit.file).read_text().count(edit.old) == 1, edit
 
 
 async def test_a_mismatch_fails_one_check_and_a_broken_role_ends_its_group():

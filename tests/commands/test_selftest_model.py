@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 import trl
 
-from benchmarks.families import config_of, selftest
 from raylrl.commands.selftest.tiny import save, tiny_model, tiny_tokenizer
+from tests.support.families import config_of, selftest
 from tests.support.models import leaky_model
 
 pytestmark = [pytest.mark.usefixtures("process_group"), pytest.mark.slow]

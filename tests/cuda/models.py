@@ -11,9 +11,9 @@ from filelock import FileLock
 from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.core_model_loading import revert_weight_conversion
 
-from benchmarks.random_model import task_tokenizer
 from raylrl.commands.selftest.tiny import BOS, EOS
 from tests.sizing.shapes import CONFIGS
+from tests.support.learn2ask_tokenizer import task_tokenizer
 
 BF16_BYTES = 2
 FILE_BYTES = 4 * 2**30  # A file is mapped whole, which Linux refuses for one that is larger than its memory.

@@ -6,9 +6,9 @@ from functools import partial
 
 import pytest
 
-from benchmarks.random_model import LEARNED_TOKENS, TASK
 from tests.cuda.plans import default_words, planned
 from tests.cuda.stand_in.machine import A100, H100, RTX_4090
+from tests.support.learn2ask_tokenizer import LEARNED_TOKENS, TASK
 from tests.support.local import PLAIN_TASK, REAL_DATA, read_lines, write_lines
 from tests.support.messages import lines_naming
 from tests.support.processes import BIN, local_cluster

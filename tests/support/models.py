@@ -2,9 +2,9 @@
 
 import torch
 
-from benchmarks.families import config_of
 from raylrl.commands.selftest.tiny import EOS, tiny_model, tiny_tokenizer
 from raylrl.models.miniature import miniature_config, random_model
+from tests.support.families import config_of
 
 CALL = '<tool_call>{"name": "add", "arguments": {"a": 2, "b": 3}}</tool_call>'
 BROKEN_CALL = '<tool_call>{"name": "add", "arguments": {"a": 2,</tool_call>'
@@ -26,7 +26,7 @@ def save_caller(folder):
 
 
 def miniature_of(family, **changes):
-    """A tiny random model of a family in `benchmarks.families`. Its window, if it has one, is 8 tokens."""
+    """A tiny random model of a family in `tests.support.families`. Its window, if it has one, is 8 tokens."""
     config = miniature_config(config_of(family))
     config.get_text_config().update(changes)
     return random_model(config)

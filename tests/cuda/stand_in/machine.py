@@ -10,7 +10,7 @@ from pathlib import Path
 
 import psutil
 
-from benchmarks.gpu import end_with_children
+from raylrl.cluster.connection import end_processes
 from tests.cuda.stand_in.build import BUILT, CUDA, LIBRARY
 from tests.cuda.stand_in.ledger import Ledger
 
@@ -96,7 +96,7 @@ class Machine:
             try:
                 process.wait()
             except BaseException:  # Such as the test's timeout.
-                end_with_children(process)
+                end_processes([*process.children(recursive=True), process], timeout_s=10)
                 raise
         output = log.read_text(errors="replace")
         assert status in (None, process.returncode), (
