@@ -30,7 +30,7 @@ class _InTokens(Generic[Number]):
     """A field of `Reply` whose list is stored in `reply.tokens`, as one of its attributes or one of its named arrays.
 
     This is a descriptor: Python calls `__get__` when the field is read, and `__set__` when it is assigned. An array
-    that the reply lacks reads as an empty list, and assigning an empty list removes the array.
+    that the reply lacks reads as an empty list. The reply keeps that list, so that appending to it has an effect.
     """
 
     def __init__(self, name: str, *, is_array: bool = False) -> None:
@@ -41,19 +41,19 @@ class _InTokens(Generic[Number]):
         if reply is None:  # The field is being looked up on the class, as `dataclass` does.
             return self  # type: ignore[return-value]
         if self._is_array:
-            return reply.tokens.arrays.get(self._name, [])
+            return reply.tokens.arrays.setdefault(self._name, [])
         return getattr(reply.tokens, self._name)
 
     def __set__(self, reply: Reply, values: list[Number]) -> None:
         if isinstance(values, _InTokens):  # The constructor was given no value, and passes on the field's default.
             return
+        if isinstance(reply.tokens, dict):  # `Reply(**dataclasses.asdict(reply))` passes the sequence as a dictionary.
+            reply.tokens = TokenSequence(**reply.tokens)
         tokens = reply.tokens.copy()  # A copy of the reply may share the sequence, and must not change with it.
-        if not self._is_array:
-            setattr(tokens, self._name, values)
-        elif len(values) > 0:
+        if self._is_array:
             tokens.arrays[self._name] = values
         else:
-            tokens.arrays.pop(self._name, None)
+            setattr(tokens, self._name, values)
         reply.tokens = tokens
 
 

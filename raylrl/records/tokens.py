@@ -96,15 +96,17 @@ class TokenSequence:
     def numpy_arrays(self) -> dict[str, np.ndarray]:
         """Returns the named arrays as NumPy arrays. Raises ValueError for one that has the wrong length.
 
-        A list of Python floats becomes float32. A NumPy array keeps its dtype.
+        A list of Python floats becomes float32. A NumPy array keeps its dtype. An empty list counts as no array.
         """
         import numpy as np
 
         arrays = {}
         for name, values in self.arrays.items():
+            if isinstance(values, list) and not values:
+                continue
             if len(values) != len(self.ids):
                 raise ValueError(f"the array {name} has {len(values)} values, but there are {len(self.ids)} tokens")
-            if isinstance(values, list) and values and type(values[0]) is float:
+            if isinstance(values, list) and type(values[0]) is float:
                 array = np.array(values, np.float32)  # This is the usual case, and naming the dtype is quicker.
             else:
                 array = np.asarray(values)
