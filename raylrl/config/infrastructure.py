@@ -57,8 +57,8 @@ class SandboxSettings(Pooled):
     processes: NonNegativeInt = 16
     """How many extra processes and threads a program in the sandbox may have at once."""
     unconfined: bool = False
-    """Whether to run programs even on a machine where the sandbox cannot confine them. They can then reach your files
-    and your network."""
+    """Whether to run programs without confinement, as is needed on a machine that cannot confine them. They can then
+    reach your files and your network, on any machine."""
 
 
 class SyncSettings(Section):
