@@ -92,7 +92,7 @@ def learner(part):
 def learn2ask(part):
     """The `gpu` profile as the plan sizes it for one card, with the same random model as policy and as judge."""
     model, run = part.folder / "model", part.folder / "run"
-    part.python("benchmarks.random_model", SHAPE, model)
+    part.python("benchmarks.fixtures.random_model", SHAPE, model)
     engine = "vllm" if util.find_spec("vllm") else "transformers"
     words = ["task=learn2ask", "profile=gpu", "gpus=1", f"steps={LEARN2ASK_STEPS}", "warmup.steps=1", f"output={run}"]
     words += [f"data.train={ROWS}", "data.eval=null", "eval.every=0", "models.judge.sampling.max_tokens=128"]

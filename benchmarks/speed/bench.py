@@ -16,7 +16,7 @@ from raylrl.commands.arguments import load_job
 from raylrl.sizing.fitting import fit_to_gpus
 
 ROOT = Path(__file__).parents[2]
-RANDOM_REWARD = ROOT / "benchmarks/random_reward.py"
+RANDOM_REWARD = ROOT / "benchmarks/fixtures/random_reward.py"
 BASE = "profile=cpu", "kl.coef=0", "eval.every=0", "checkpoint.every=0"
 
 
@@ -88,7 +88,7 @@ class Bench:
         with tempfile.TemporaryDirectory() as folder:
             files = {"rows": str(write_rows(Path(folder, "rows.jsonl"), rows)), "result": f"{folder}/result.json"}
             words = json.dumps({"model": self.job().settings.models["policy"].path, **files, **arguments})
-            costs = _costs(Path(__file__).with_name(script), words)
+            costs = _costs(Path(__file__).parent / "peers" / script, words)
             return Run(json.loads(Path(files["result"]).read_text()), *costs)
 
 

@@ -6,7 +6,7 @@ from statistics import median
 from benchmarks.speed.work import Work
 from tests.support.judge import Answer, ScriptedJudge
 
-WORK, TASK = Work(4, 4, 64, 64), Path(__file__).with_name("uneven_task.py")
+WORK, TASK = Work(4, 4, 64, 64), Path(__file__).parent / "tasks/uneven.py"
 
 
 def measure(bench):

@@ -15,7 +15,7 @@ from raylrl.data.order import shuffled_batches
 from raylrl.training.batches import batches_with_advantages
 from tests.support.judge import ScriptedJudge
 
-WORK, TASK = Work(4, 5, 400, 32), Path(__file__).with_name("stage_task.py")
+WORK, TASK = Work(4, 5, 400, 32), Path(__file__).parent / "tasks/one_stage.py"
 STAGES = "sampling", "judging", "sandbox", "learner", "sync", "checkpoint_pause", "checkpoint_write"
 
 

@@ -24,7 +24,7 @@ PASSES = 4  # One to sample, one forward, and a backward pass that costs two.
 
 
 def with_a_tool(bench):
-    return measure(bench, [WITH_A_TOOL], {"TRL": PEERS["TRL"]}, Path(__file__).with_name("turns_task.py"))
+    return measure(bench, [WITH_A_TOOL], {"TRL": PEERS["TRL"]}, Path(__file__).parent / "tasks/fixed_turns.py")
 
 
 def measure(bench, works=WORKS, peers=PEERS, task=RANDOM_REWARD):

@@ -5,7 +5,8 @@ import json
 import psutil
 
 from benchmarks import gpu
-from benchmarks.random_model import filled_up, task_tokenizer
+from benchmarks.fixtures.random_model import filled_up
+from tests.support.learn2ask_tokenizer import task_tokenizer
 
 HANGS_WITH_A_CHILD = """
 import subprocess, sys

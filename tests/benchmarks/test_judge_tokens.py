@@ -1,4 +1,4 @@
-from benchmarks.judge_tokens import PrefixCache, count_step
+from benchmarks.components.judge_tokens import PrefixCache, count_step
 from tests.support.local import job_of, said
 
 

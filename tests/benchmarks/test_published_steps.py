@@ -2,7 +2,7 @@ from dataclasses import replace
 
 import pytest
 
-from benchmarks.published_steps import PUBLISHED, estimate, table
+from benchmarks.speed.published_steps import PUBLISHED, estimate, table
 from tests.sizing.shapes import write_folders
 from tests.support.processes import ROOT
 

@@ -47,7 +47,12 @@ def job_of(case):
     _, tokens, *changes = CASES[case]
     lengths = [f"max_model_len={tokens}", f"learner.micro_batch_tokens={tokens}", "sampling.max_tokens=8"]
     policy = ["dtype=float32", "engine_kwargs.max_num_seqs=32", *lengths, *changes]
-    words = [f"task={HERE / 'random_reward.py'}", "profile=cpu", f"batch.group_size={GROUP_SIZE}", "kl.coef=0"]
+    words = [
+        f"task={HERE.parent / 'fixtures/random_reward.py'}",
+        "profile=cpu",
+        f"batch.group_size={GROUP_SIZE}",
+        "kl.coef=0",
+    ]
     return load_job([*words, *(f"models.policy.{it}" for it in policy)], lambda: 0)
 
 

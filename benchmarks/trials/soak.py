@@ -17,7 +17,7 @@ from statistics import median
 
 import psutil
 
-sys.path.insert(0, str(Path(__file__).parents[1]))
+sys.path.insert(0, str(Path(__file__).parents[2]))
 
 from raylrl.commands.selftest.tiny import save, tiny_model
 from tests.support.commands import Command, descendants, live_actors, state_of

@@ -13,7 +13,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-sys.path.insert(0, str(Path(__file__).parents[1]))
+sys.path.insert(0, str(Path(__file__).parents[2]))
 
 from raylrl.commands.selftest.tiny import save, tiny_model
 from tests.support.judge import Answer, ScriptedJudge
@@ -38,7 +38,7 @@ def main():
     with tempfile.TemporaryDirectory() as name, ScriptedJudge() as judge:
         judge.script, folder = script, Path(name)
         rows = write_lines(folder / "rows.jsonl", [{"messages": f"question {n}"} for n in range(1000)])
-        words = [f"task={Path(__file__).parents[1] / 'examples/polite.py'}", f"data.train={rows}", "profile=cpu"]
+        words = [f"task={Path(__file__).parents[2] / 'examples/polite.py'}", f"data.train={rows}", "profile=cpu"]
         words += [f"models.policy.path={save(tiny_model(), folder / 'model')}", "models.policy.sampling.max_tokens=16"]
         words += [f"models.judge.url={judge.url}", f"models.judge.concurrency={SLOTS}", f"output={folder / 'run'}"]
         words += [f"steps={arguments.steps}", "batch.prompts=32", "batch.group_size=5", "staleness=1", "eval.every=0"]

@@ -20,7 +20,8 @@ from raylrl.sizing.memory import peak_on_cpus_gb
 
 TOLERANCE, POLL_S, TOKENS = 0.15, 0.05, 384
 POLICY = "dtype=float32", f"max_model_len={TOKENS}", f"learner.micro_batch_tokens={TOKENS}", "sampling.max_tokens=16"
-WORDS = [f"task={Path(__file__).with_name('random_reward.py')}", "profile=cpu", "steps=3", "kl.coef=0", "eval.every=0"]
+WORDS = [f"task={Path(__file__).parents[1] / 'fixtures/random_reward.py'}", "profile=cpu"]
+WORDS += ["steps=3", "kl.coef=0", "eval.every=0"]
 WORDS += ["batch={prompts: 3, group_size: 4}", "checkpoint.every=0", "models.policy.engine_kwargs.max_num_seqs=12"]
 WORDS += [f"models.policy.{it}" for it in POLICY]
 

@@ -23,7 +23,7 @@ from pathlib import Path
 
 import psutil
 
-sys.path.insert(0, str(Path(__file__).parents[1]))
+sys.path.insert(0, str(Path(__file__).parents[2]))
 
 from raylrl.commands.selftest.tiny import save, tiny_model
 from tests.support.commands import Command, command_line, descendants, is_alive, live_actors

@@ -11,7 +11,7 @@ import tempfile
 import time
 from pathlib import Path
 
-EXAMPLES = Path(__file__).parents[1] / "examples"
+EXAMPLES = Path(__file__).parents[2] / "examples"
 TARGETS_S = {"try_s": 20, "edit_s": 3, "score_s": 4}
 RAYLRL = sys.executable, "-m", "raylrl"
 
