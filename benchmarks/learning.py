@@ -1,8 +1,8 @@
-"""Does a task learn under the `cpu` profile, and in what time and memory?
+"""Checks that a task learns under the `cpu` profile, and measures the time and the memory that it takes.
 
-    python benchmarks/learning.py [--task learn2ask] [--seeds 1 2 3] [SETTING=VALUE ...]
+    python -m benchmarks.learning [--task learn2ask] [--seeds 1 2 3] [SETTING=VALUE ...]
 
-Prints a JSON line for each seed. Exits 1 unless every seed meets the targets below.
+It prints a JSON line for each seed, and exits with status 1 unless every seed meets the task's `Targets`.
 """
 
 import argparse
@@ -16,87 +16,145 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 
-MIN_EVAL_ROWS = 48
-MIN_STANDARD_ERRORS = 3  # Of the gain, for the task and for each of its policies.
-TARGETS = {"seconds": 1200, "gb": 16, "gain": 0, "decision_accuracy": 0}
-STRICTER = {
-    "learn2ask": {"seconds": 600, "gb": 8, "gain": 1.0, "decision_accuracy": 0.85},
-    "reflection": {"seconds": 900},
-    "rlaif": {"seconds": 900},
+
+class Targets(NamedTuple):
+    max_seconds: float = 1200
+    max_gb: float = 16
+    min_reward_gain: float = 0
+    min_decision_accuracy: float = 0
+
+
+class Gain(NamedTuple):
+    """How much a held-out reward has risen from the first evaluation to the last."""
+
+    size: float
+    standard_error: float
+
+
+ROOT = Path(__file__).parents[1]  # Nothing is imported from `benchmarks`, so that this file also runs by its path.
+STRICTER_TARGETS = {
+    "learn2ask": Targets(max_seconds=600, max_gb=8, min_reward_gain=1.0, min_decision_accuracy=0.85),
+    "reflection": Targets(max_seconds=900),
+    "rlaif": Targets(max_seconds=900),
 }
-# With peft installed, transformers loads an adapter's folder too.
-LOAD = "import sys, transformers as t; [t.AutoModelForCausalLM.from_pretrained(it) for it in sys.argv[1:]]"
+MIN_EVAL_ROWS = 48
+MIN_STANDARD_ERRORS = 3  # The task's reward, and that of each of its policies, must gain more than this many.
+REPORTED_METRICS = ("reward", "reward_stderr", "decision_accuracy", "error_ratio", "format", "similarity")
+REWARD_METRIC = re.compile(r"eval/(\w+/)?reward")  # The task's "eval/reward", or a policy's, as in "eval/coder/reward".
+POLL_S = 0.5
+# A program that loads each folder that it is given. With peft installed, transformers loads an adapter's folder too.
+LOAD_MODELS = """
+import sys
+from transformers import AutoModelForCausalLM
+for folder in sys.argv[1:]:
+    AutoModelForCausalLM.from_pretrained(folder)
+"""
 
 
-def memory_gb(root):
-    """Resident memory over the process tree. They share the same libraries, so only the largest share counts."""
-    infos = []
-    with contextlib.suppress(psutil.Error):
-        for process in [root, *root.children(recursive=True)]:
+def memory_gb(parent):
+    """Returns the resident memory of a process and all of its descendants.
+
+    Their shared pages hold mostly the same libraries, so those count only once, for the process that has most.
+    """
+    usages = []
+    with contextlib.suppress(psutil.Error):  # Any of the processes may end meanwhile.
+        for process in [parent, *parent.children(recursive=True)]:
             with contextlib.suppress(psutil.Error):
-                infos.append(process.memory_info())
-    shared = [getattr(info, "shared", 0) for info in infos]
-    return (sum(info.rss for info in infos) - sum(shared) + max(shared, default=0)) / 1e9
+                usages.append(process.memory_info())
+    shared_bytes = [getattr(usage, "shared", 0) for usage in usages]  # Only Linux reports these.
+    private_bytes = sum(usage.rss for usage in usages) - sum(shared_bytes)
+    return (private_bytes + max(shared_bytes, default=0)) / 1e9
 
 
-def peak_memory_gb(command):
-    """Runs it to its end, in the project's root."""
-    run, peak_gb = psutil.Popen(command, cwd=Path(__file__).parents[1], stdout=subprocess.DEVNULL), 0.0
-    while run.poll() is None:
-        peak_gb = max(peak_gb, memory_gb(run))
+def run_for_peak_memory_gb(command):
+    """Runs the command in the repository's root, and returns the peak memory of its processes. Exits if it fails."""
+    process = psutil.Popen(command, cwd=ROOT, stdout=subprocess.DEVNULL)
+    peak_gb = 0.0
+    while process.poll() is None:
+        peak_gb = max(peak_gb, memory_gb(process))
         with contextlib.suppress(psutil.TimeoutExpired):
-            run.wait(0.5)
-    if run.returncode:
-        raise SystemExit(f"The run failed with status {run.returncode}.")
+            process.wait(POLL_S)
+    if process.returncode:
+        raise SystemExit(f"The run failed with status {process.returncode}.")
     return peak_gb
 
 
-def gains_and_errors(first, last):
-    """The two evaluations count as independent. They share their rows, so if anything that overstates the error."""
-    names = [it for it in last if re.fullmatch(r"eval/(\w+/)?reward", it) and f"{it}_stderr" in last]
-    errors = {it: math.hypot(first[f"{it}_stderr"], last[f"{it}_stderr"]) for it in names}
-    return {it.removeprefix("eval/"): (last[it] - first[it], errors[it]) for it in names}
+def reward_gains(first_eval, last_eval):
+    """Returns the `Gain` of each reward between two evaluations, under a name such as "reward" or "coder/reward".
+
+    The evaluations count as independent. They share their rows, so if anything that overstates the standard error.
+    """
+    gains = {}
+    for metric in last_eval:
+        error_metric = f"{metric}_stderr"
+        if REWARD_METRIC.fullmatch(metric) and error_metric in last_eval:
+            standard_error = math.hypot(first_eval[error_metric], last_eval[error_metric])
+            gains[metric.removeprefix("eval/")] = Gain(last_eval[metric] - first_eval[metric], standard_error)
+    return gains
+
+
+def meets_targets(task, gains, last_eval, seconds, peak_gb):
+    """Returns whether a run of the task has learned enough, within its time and memory."""
+    targets = STRICTER_TARGETS.get(task, Targets())
+    return (
+        gains["reward"].size >= targets.min_reward_gain
+        and all(gain.size > MIN_STANDARD_ERRORS * gain.standard_error for gain in gains.values())
+        and last_eval["eval/rows"] >= MIN_EVAL_ROWS
+        and last_eval.get("eval/decision_accuracy", 0) >= targets.min_decision_accuracy
+        and seconds <= targets.max_seconds
+        and peak_gb < targets.max_gb
+    )
 
 
 def measure(task, seed, settings, output):
-    words = shlex.join([f"task={task}", "profile=cpu", f"seed={seed}", f"output={output}", *settings])
-    started, peak_gb = time.monotonic(), peak_memory_gb(["make", "run", f"ARGS={words}"])
-    seconds = time.monotonic() - started
-    subprocess.run([sys.executable, "-c", LOAD, *(output / "final").iterdir()], check=True)
-    lines = [json.loads(line) for line in (output / "metrics.jsonl").read_text().splitlines()]
-    first, *_, last = (line for line in lines if "eval/reward" in line)
-    result = {"seed": seed, "seconds": round(seconds), "peak_gb": round(peak_gb, 2), "eval_rows": last["eval/rows"]}
-    for name in ("reward", "reward_stderr", "decision_accuracy", "error_ratio", "format", "similarity"):
-        stages = [lines[0].get(f"base/{name}"), first.get(f"eval/{name}"), last.get(f"eval/{name}")]
-        if known := [round(it, 3) for it in stages if it is not None]:
-            result[name] = known
-    targets, gains = TARGETS | STRICTER.get(task, {}), gains_and_errors(first, last)
-    result["gains"] = {name: [round(it, 3) for it in pair] for name, pair in gains.items()}
-    met = [
-        gains["reward"][0] >= targets["gain"],
-        all(gain > MIN_STANDARD_ERRORS * error for gain, error in gains.values()),
-        last["eval/rows"] >= MIN_EVAL_ROWS and last.get("eval/decision_accuracy", 0) >= targets["decision_accuracy"],
-        seconds <= targets["seconds"] and peak_gb < targets["gb"],
-    ]
-    return result | {"meets_targets": all(met)}
+    """Trains with `make run`, checks that transformers can load the exported models, and returns the seed's result."""
+    arguments = shlex.join([f"task={task}", "profile=cpu", f"seed={seed}", f"output={output}", *settings])
+    started_at = time.monotonic()
+    peak_gb = run_for_peak_memory_gb(["make", "run", f"ARGS={arguments}"])
+    seconds = time.monotonic() - started_at
+    subprocess.run([sys.executable, "-c", LOAD_MODELS, *(output / "final").iterdir()], check=True)
+
+    metric_lines = [json.loads(line) for line in (output / "metrics.jsonl").read_text().splitlines()]
+    first_eval, *_, last_eval = [line for line in metric_lines if "eval/reward" in line]
+    result = {
+        "seed": seed,
+        "seconds": round(seconds),
+        "peak_gb": round(peak_gb, 2),
+        "eval_rows": last_eval["eval/rows"],
+    }
+    for name in REPORTED_METRICS:
+        before_warmup = metric_lines[0].get(f"base/{name}")
+        before_rl = first_eval.get(f"eval/{name}")
+        after_rl = last_eval.get(f"eval/{name}")
+        logged_values = [round(value, 3) for value in (before_warmup, before_rl, after_rl) if value is not None]
+        if logged_values:
+            result[name] = logged_values
+
+    gains = reward_gains(first_eval, last_eval)
+    result["gains"] = {name: [round(gain.size, 3), round(gain.standard_error, 3)] for name, gain in gains.items()}
+    result["meets_targets"] = meets_targets(task, gains, last_eval, seconds, peak_gb)
+    return result
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--task", default="learn2ask")
     parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3], help="the profiles are tuned on seed 0")
     parser.add_argument("--keep", type=Path, help="a folder to keep the runs in")
     parser.add_argument("settings", nargs="*")
     arguments = parser.parse_args()
+
     results = []
     for seed in arguments.seeds:
-        with tempfile.TemporaryDirectory() as folder:
-            output = (arguments.keep or Path(folder)) / f"{arguments.task}-seed-{seed}"
-            results.append(measure(arguments.task, seed, arguments.settings, output))
-        print(json.dumps(results[-1]), flush=True)
+        with tempfile.TemporaryDirectory() as temporary_folder:
+            runs_folder = arguments.keep or Path(temporary_folder)
+            result = measure(arguments.task, seed, arguments.settings, runs_folder / f"{arguments.task}-seed-{seed}")
+        print(json.dumps(result), flush=True)
+        results.append(result)
     return 0 if all(result["meets_targets"] for result in results) else 1
 
 

@@ -1,27 +1,51 @@
-"""The arithmetic that a step cannot do without, and how fast this device can do any."""
+"""The arithmetic that a step cannot do without, and how fast this device can do arithmetic at best.
+
+Together they give the shortest time that a step could take. That time, as a share of the measured one, is the step's
+MFU (model FLOPs utilisation).
+"""
 
 import time
 
 import torch
 
+FLOPS_PER_MULTIPLY_ADD = 2
+TIMED_PRODUCTS = 10
+
 
 def forward_flops(config, *, prompts, group_size, prompt_tokens, new_tokens, observed_tokens=0):
-    """Of one pass, with each prompt computed once, and the head only where a token is sampled."""
-    width, heads = config.hidden_size, config.num_attention_heads
-    dim = getattr(config, "head_dim", None) or width // heads
-    weights = width * (2 * dim * (heads + config.num_key_value_heads) + 3 * config.intermediate_size)
-    sampled, own = group_size * new_tokens, new_tokens + observed_tokens
-    attended = prompt_tokens**2 / 2 + group_size * own * (prompt_tokens + own / 2)
-    layer = 2 * weights * (prompt_tokens + group_size * own) + 4 * heads * dim * attended
-    return prompts * (config.num_hidden_layers * layer + 2 * width * config.vocab_size * sampled)
+    """Returns the floating-point operations of one forward pass of a Llama-like model with this transformers config.
+
+    Each of the `prompts` is computed once, and has `group_size` replies. A reply has `new_tokens` sampled tokens, and
+    `observed_tokens` that came from tools. The head is computed only where a token is sampled.
+    """
+    width = config.hidden_size
+    heads = config.num_attention_heads
+    head_dim = getattr(config, "head_dim", None) or width // heads
+    # The query and output projections have all heads, and the key and value projections have the key-value heads.
+    attention_weights = 2 * width * head_dim * (heads + config.num_key_value_heads)
+    feed_forward_weights = 3 * width * config.intermediate_size  # The gate, up and down projections.
+
+    # The rest counts for one prompt and its replies.
+    reply_tokens = new_tokens + observed_tokens
+    computed_tokens = prompt_tokens + group_size * reply_tokens
+    # A token attends to the tokens before it. In a reply, those are the prompt and, on average, half of the reply.
+    attended_pairs = prompt_tokens**2 / 2 + group_size * reply_tokens * (prompt_tokens + reply_tokens / 2)
+    # For each pair, every head multiplies the query by the key, and then the score by the value.
+    attention_multiply_adds = 2 * heads * head_dim * attended_pairs
+    layer_multiply_adds = (attention_weights + feed_forward_weights) * computed_tokens + attention_multiply_adds
+    head_multiply_adds = width * config.vocab_size * group_size * new_tokens
+
+    multiply_adds = config.num_hidden_layers * layer_multiply_adds + head_multiply_adds
+    return prompts * FLOPS_PER_MULTIPLY_ADD * multiply_adds
 
 
 def matmul_peak(dtype, device="cpu"):
-    """In FLOP/s: the best of several large products."""
-    size, best_s = 8192 if device == "cuda" else 2048, float("inf")
+    """Returns the device's FLOP/s in the fastest of several products of large matrices."""
+    size = 8192 if device == "cuda" else 2048
     matrix = torch.randn(size, size, device=device).to(dtype)
-    for _ in range(10):
-        started = time.perf_counter()
-        (matrix @ matrix.T)[0, 0].item()
-        best_s = min(best_s, time.perf_counter() - started)
-    return 2 * size**3 / best_s
+    seconds = []
+    for _ in range(TIMED_PRODUCTS):
+        started_at = time.perf_counter()
+        (matrix @ matrix.T)[0, 0].item()  # Reading a value waits until a GPU has finished.
+        seconds.append(time.perf_counter() - started_at)
+    return FLOPS_PER_MULTIPLY_ADD * size**3 / min(seconds)

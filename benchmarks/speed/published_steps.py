@@ -1,9 +1,9 @@
-"""The plan's estimate of a step, beside steps that other frameworks have timed on H100s.
+"""Prints raylrl's estimate of a step's time, beside the times that other frameworks have published for H100s.
 
     python -m benchmarks.published_steps
 
-It needs no GPU and no download. Each job is planned with the published batch, lengths and layout of GPUs. The figures
-come from these files:
+It needs no GPU and no download. The estimate is the one that `raylrl check` shows, for the published batch, lengths
+and layout of GPUs. The published figures come from these files:
 
     NeMo RL v0.5   github.com/NVIDIA-NeMo/RL at 4c1a0cd49: docs/about/performance-summary.md, "H100 BF16 Benchmarks",
                    and the recipes in examples/configs/recipes/llm/performance
@@ -21,70 +21,84 @@ from raylrl.sizing.step_time import StepTime, rounded, step_time
 from raylrl.sizing.work import Lengths
 from tests.sizing.shapes import one_policy, write_folders
 
-# A DGX H100's.
-NODES = "/gpu_memory_gb=80", "/gpus_per_node=8", "/host_memory_gb=2048"
+# In this file, a setting that begins with a slash is the whole job's. Any other is under `models.policy`.
+DGX_H100_NODES = ("/gpu_memory_gb=80", "/gpus_per_node=8", "/host_memory_gb=2048")
 # NeMo RL's page gives no prompt length. This is about what its tokens per second imply beside the replies.
 PROMPT_TOKENS = 100
-TRAINER_TOKENS = 16384
-LLAMA_8B, QWEN_4B, QWEN_32B = "meta-llama/Llama-3.1-8B-Instruct", "Qwen/Qwen3-4B-Instruct-2507", "Qwen/Qwen3-32B"
+NEMO_GROUP_SIZE = 32
+NEMO_REPLIES_PER_UPDATE = 512
+PRIME_SEQUENCE_TOKENS = 16384
+LLAMA_8B = "meta-llama/Llama-3.1-8B-Instruct"
+QWEN_4B = "Qwen/Qwen3-4B-Instruct-2507"
+QWEN_32B = "Qwen/Qwen3-32B"
 
 
 @dataclass(frozen=True)
 class Published:
+    """A job whose step another framework has timed."""
+
     source: str
     title: str
     seconds: float
     model: str
-    """Its name in tests/sizing/shapes.py."""
+    """The name of the model's config in tests/sizing/shapes.py."""
     words: tuple[str, ...]
-    """The job's settings, as `one_policy` takes them."""
+    """The settings that describe the job to raylrl."""
     lengths: Lengths
 
 
 def nemo_rl(
     model: str, seconds: float, *, gpus: int, is_on_policy: bool, width: int, prompts: int, context: int, reply: int
 ) -> Published:
-    """GRPO with a KL term, 32 replies to a prompt, and an update for every 512 replies.
+    """Returns one of NeMo RL's jobs, which are GRPO with a KL term.
 
-    On policy, sampling and learning take turns on all GPUs. One step off policy, each has half of them.
+    On policy, sampling and learning take turns on all GPUs. One step off policy, each has half of them. `width` is the
+    number of GPUs in one engine. `context` is the most tokens in a sequence, and `reply` the mean tokens in a reply.
     """
-    own_gpus = gpus if is_on_policy else gpus // 2
-    longest = context - PROMPT_TOKENS
+    gpus_per_side = gpus if is_on_policy else gpus // 2
+    max_reply_tokens = context - PROMPT_TOKENS
+    updates_per_step = prompts * NEMO_GROUP_SIZE // NEMO_REPLIES_PER_UPDATE
     words = (
         f"/gpus={gpus}",
         f"/colocate={is_on_policy}",
         f"/staleness={0 if is_on_policy else 1}",
-        f"/batch={{prompts: {prompts}, group_size: 32, minibatches: {prompts * 32 // 512}}}",
+        f"/batch={{prompts: {prompts}, group_size: {NEMO_GROUP_SIZE}, minibatches: {updates_per_step}}}",
         "/kl.coef=0.01",
         f"max_model_len={context}",
-        f"sampling.max_tokens={longest}",
-        f"learner.workers={own_gpus}",
+        f"sampling.max_tokens={max_reply_tokens}",
+        f"learner.workers={gpus_per_side}",
         f"tensor_parallel={width}",
-        f"replicas={own_gpus // width}",
+        f"replicas={gpus_per_side // width}",
     )
-    title = f"{_short(model)}, {gpus} GPUs, {'on policy' if is_on_policy else 'one step off'}"
-    return Published("NeMo RL", title, seconds, model, words, Lengths(PROMPT_TOKENS, reply_share=reply / longest))
+    title = f"{_short_name(model)}, {gpus} GPUs, {'on policy' if is_on_policy else 'one step off'}"
+    lengths = Lengths(prompt=PROMPT_TOKENS, reply_share=reply / max_reply_tokens)
+    return Published("NeMo RL", title, seconds, model, words, lengths)
 
 
 def prime_rl(model: str, seconds: float, *, loss: str, rank: int) -> Published:
-    """The trainer alone, fully sharded and checkpointed, on two sequences for each of 8 GPUs.
+    """Returns one of prime-rl's jobs: its trainer alone, sharded and checkpointed, on two sequences for each of 8 GPUs.
 
-    Under either loss that is one forward and one backward pass, as in a step of SFT.
+    Under either loss that is one forward and one backward pass, as in a step of SFT. `rank` is LoRA's, or 0 for none.
     """
     words = (
         "/gpus=8",
         "/algo=sft",
         "/batch.prompts=16",
-        f"max_model_len={TRAINER_TOKENS}",
+        f"max_model_len={PRIME_SEQUENCE_TOKENS}",
         f"lora.rank={rank}",
-        f"learner={{workers: 8, zero: 3, gradient_checkpointing: true, micro_batch_tokens: {TRAINER_TOKENS}}}",
+        "learner={workers: 8, zero: 3, gradient_checkpointing: true}",
+        f"learner.micro_batch_tokens={PRIME_SEQUENCE_TOKENS}",
     )
-    title = f"{_short(model)}, 8 GPUs, {loss} trainer, {'LoRA' if rank else 'all weights'}"
-    return Published("prime-rl", title, seconds, model, words, Lengths(prompt=0, answer=TRAINER_TOKENS))
+    title = f"{_short_name(model)}, 8 GPUs, {loss} trainer, {'LoRA' if rank else 'all weights'}"
+    return Published("prime-rl", title, seconds, model, words, Lengths(prompt=0, answer=PRIME_SEQUENCE_TOKENS))
 
 
-def _short(model: str) -> str:
-    return model.partition("/")[2].partition("-Instruct")[0] or f"Qwen3-{model}"
+def _short_name(model: str) -> str:
+    """Returns the name for the table: "Qwen3-4B" for "Qwen/Qwen3-4B-Instruct-2507", "Qwen3-30B-A3B" for "30B-A3B"."""
+    if "/" not in model:
+        return f"Qwen3-{model}"
+    _owner, name = model.split("/")
+    return name.split("-Instruct")[0]
 
 
 PUBLISHED = (
@@ -104,23 +118,27 @@ PUBLISHED = (
 
 
 def estimate(published: Published, folders: Mapping[str, Path]) -> StepTime:
-    plan = plan_for(one_policy(folders[published.model], *NODES, *published.words))
+    """Returns raylrl's estimate of the job's step. `folders` has a folder with each model's config, by its name."""
+    job = one_policy(folders[published.model], *DGX_H100_NODES, *published.words)
+    plan = plan_for(job)
     assert plan is not None
     work = replace(plan.work, lengths=published.lengths)
     return step_time(plan.roles, plan.capacities, work, in_turns=plan.colocate)
 
 
 def table(folders: Mapping[str, Path]) -> list[str]:
+    """Returns the lines of the table in docs/memory.md."""
     lines = ["| Source | Job | Published, s | Estimate, s | Range, s | Ratio |", "|---|---|---|---|---|---|"]
     for published in PUBLISHED:
         step = estimate(published, folders)
-        span = f"{rounded(step.least_s)} to {rounded(step.most_s)}"
+        time_range = f"{rounded(step.least_s)} to {rounded(step.most_s)}"
         ratio = f"{step.seconds / published.seconds:.1f}"
-        cells = published.source, published.title, f"{published.seconds:g}", rounded(step.seconds), span, ratio
+        cells = [published.source, published.title, f"{published.seconds:g}", rounded(step.seconds), time_range, ratio]
         lines.append(f"| {' | '.join(cells)} |")
     return lines
 
 
 if __name__ == "__main__":
     with TemporaryDirectory() as root:
-        print_results(table(write_folders(Path(root))))
+        model_folders = write_folders(Path(root))
+        print_results(table(model_folders))

@@ -1,4 +1,4 @@
-"""From the command to the end of the first warm-up step, for the task of `make run`."""
+"""Times a run of Learn2Ask, the task of `make run`, from the command to the end of its first warm-up step."""
 
 import subprocess
 import sys
@@ -6,21 +6,26 @@ import tempfile
 import time
 from pathlib import Path
 
-from benchmarks.speed.bench import spread
+from benchmarks.speed.bench import time_columns
+
+POLL_S = 0.1
 
 
 def measure(bench):
-    yield {"task": "learn2ask", **spread([_once(bench) for _ in range(bench.repeats)])}
+    """Yields one row, which covers `bench.repeats` starts."""
+    seconds = [_seconds_to_first_step(bench) for _ in range(bench.repeats)]
+    yield {"task": "learn2ask", **time_columns(seconds)}
 
 
-def _once(bench):
+def _seconds_to_first_step(bench):
+    """Starts a run, stops it once it has logged a step, and returns how long that took."""
     with tempfile.TemporaryDirectory(dir=bench.output) as folder:
-        words = "task=learn2ask", "profile=cpu", *bench.settings, "checkpoint.every=0", f"output={folder}"
-        started = time.monotonic()
-        with subprocess.Popen([sys.executable, "-m", "raylrl", "run", *words], stdout=subprocess.DEVNULL) as run:
+        words = ["task=learn2ask", "profile=cpu", *bench.settings, "checkpoint.every=0", f"output={folder}"]
+        started_at = time.monotonic()
+        with subprocess.Popen([sys.executable, "-m", "raylrl", "run", *words], stdout=subprocess.DEVNULL) as process:
             while not Path(folder, "metrics.jsonl").exists():
-                if run.poll() is not None:
-                    raise SystemExit(f"A run failed with status {run.returncode}.")
-                time.sleep(0.1)
-            run.terminate()
-            return time.monotonic() - started
+                if process.poll() is not None:
+                    raise SystemExit(f"A run failed with status {process.returncode}.")
+                time.sleep(POLL_S)
+            process.terminate()
+            return time.monotonic() - started_at

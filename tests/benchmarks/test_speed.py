@@ -6,8 +6,9 @@ import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
+from benchmarks import ROOT
 from benchmarks.speed.arithmetic import forward_flops
-from benchmarks.speed.bench import ROOT, Bench, Run
+from benchmarks.speed.bench import Bench, Run
 from benchmarks.speed.time_to_reward import Curve, compare
 from benchmarks.speed.work import Work
 from raylrl.commands.selftest.tiny import tiny_model
@@ -50,13 +51,13 @@ def test_steps_that_fill_or_drain_the_pipeline_do_not_count(monkeypatch, tmp_pat
     bench = Bench(1, tmp_path, [], [1])
     bench.chat, bench.run = None, run
     monkeypatch.setattr(Work, "rows", lambda *arguments: [])
-    assert bench.timed(Work(1, 2, 3, 4), 3, staleness=2).steps == [4, 5, 6]
+    assert bench.time_steps(Work(1, 2, 3, 4), 3, staleness=2).steps == [4, 5, 6]
 
 
 def test_idle_shares_are_weighted_by_each_steps_time():
     keys = "time/step_s", "time/learn_s", "time/idle/judge"
     run = Run([dict(zip(keys, it, strict=True)) for it in [(9, 1, 0.0), (1, 1, 1.0)]], 0)
-    assert run.idle() == pytest.approx({"judge_idle": 0.1, "learner_idle": 0.8})
+    assert run.idle_shares() == pytest.approx({"judge_idle": 0.1, "learner_idle": 0.8})
 
 
 def test_evaluations_do_not_count_toward_the_time_to_a_reward():

@@ -1,4 +1,7 @@
-"""Gives each reply the row's `results` in turn. The model is too small to call a tool, so none waits for a call."""
+"""The task of the `tool_turns` benchmark. It answers each reply with the row's `results`, one after another.
+
+They stand for a tool's results. The model is too small to call a tool, so a result comes whatever the reply says.
+"""
 
 import asyncio
 
@@ -9,11 +12,12 @@ class FixedTurns(Task):
     async def rollout(self, row, ctx):
         policy = ctx.model("policy")
 
-        async def finish(reply):
-            for result in row["results"]:
-                reply = await policy.extend(reply, result)
+        async def take_later_turns(reply):
+            for tool_result in row["results"]:
+                reply = await policy.extend(reply, tool_result)
             assert len(reply.prompt_ids + reply.token_ids) == row["tokens"]
             reply.reward = ctx.random.random()
             return reply
 
-        return await asyncio.gather(*map(finish, await policy.sample(row["messages"], n=ctx.group_size)))
+        first_turns = await policy.sample(row["messages"], n=ctx.group_size)
+        return await asyncio.gather(*(take_later_turns(reply) for reply in first_turns))
