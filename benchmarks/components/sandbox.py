@@ -1,8 +1,9 @@
-"""Chart programs per second: the sandbox, against starting Python for each.
+"""Measures how many chart programs the sandbox runs each second, beside starting a new Python for each program.
 
-    python benchmarks/sandbox.py [--programs 60] [--concurrency 2]
+    python -m benchmarks.sandbox [--programs 60] [--concurrency 2]
 
-Both sides run Text2Chart's synthetic programs, and end with a PNG of each. Exits 1 below 3 times as fast.
+Both ways run the synthetic programs of the Text2Chart task, and end with a PNG of each. The exit status is 1 unless the
+sandbox is at least three times as fast.
 """
 
 import argparse
@@ -12,6 +13,7 @@ import os
 import sys
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 
 from raylrl.actors.sandbox import ENVIRONMENT, SandboxService
@@ -21,7 +23,14 @@ from raylrl.tasks.text2chart.task import SYNTHETIC_ROWS
 MIN_SPEEDUP = 3
 
 
-async def in_new_python(code, files):
+async def draw_in_sandbox(sandbox, code, files):
+    """Runs the program beside the `files`, which are bytes by name. Returns whether it drew a chart."""
+    result = await sandbox.run(code, files)
+    return bool(result.figures)
+
+
+async def draw_in_new_python(code, files):
+    """Does what `draw_in_sandbox` does, in a new and unconfined process with the sandbox's environment variables."""
     with tempfile.TemporaryDirectory() as folder:
         for name, content in files.items():
             Path(folder, name).write_bytes(content)
@@ -29,39 +38,45 @@ async def in_new_python(code, files):
         process = await asyncio.create_subprocess_exec(
             sys.executable, "-c", code, cwd=folder, env=os.environ | ENVIRONMENT
         )
-        return await process.wait() == 0 and Path(folder, "chart.png").exists()
+        status = await process.wait()
+        return status == 0 and Path(folder, "chart.png").exists()
 
 
-async def per_second(run, rows, concurrency):
-    slots = asyncio.Semaphore(concurrency)
+async def charts_per_second(draw, rows, concurrency):
+    """Has `draw` run each row's program on the row's table, `concurrency` at a time, and returns the rate."""
+    free_slots = asyncio.Semaphore(concurrency)
 
-    async def one(row):
-        async with slots:
-            if not await run(row["code"], {row["csv-name"]: row["data-table"].encode()}):
-                raise SystemExit(f"{row['id']} drew no chart.")
+    async def draw_row(row):
+        files = {row["csv-name"]: row["data-table"].encode()}
+        async with free_slots:
+            has_chart = await draw(row["code"], files)
+        if not has_chart:
+            raise SystemExit(f"{row['id']} drew no chart.")
 
-    await one(rows[0])  # Untimed: it fills the font cache.
-    started = time.monotonic()
-    await asyncio.gather(*map(one, rows))
-    return len(rows) / (time.monotonic() - started)
+    await draw_row(rows[0])  # This one is not timed, as it fills matplotlib's cache of fonts.
+    started_at = time.monotonic()
+    await asyncio.gather(*(draw_row(row) for row in rows))
+    return len(rows) / (time.monotonic() - started_at)
 
 
 async def main():
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--programs", type=int, default=60)
     parser.add_argument("--concurrency", type=int, default=2)
     arguments = parser.parse_args()
-    rows = [json.loads(line) for line in SYNTHETIC_ROWS.read_text().splitlines()][: arguments.programs]
-    service = SandboxService(Settings(sandbox={"concurrency": arguments.concurrency}))
-    await service.start()
+    lines = SYNTHETIC_ROWS.read_text().splitlines()[: arguments.programs]
+    rows = [json.loads(line) for line in lines]
 
-    async def in_sandbox(code, files):
-        return (await service.run(code, files)).figures
+    sandbox = SandboxService(Settings(sandbox={"concurrency": arguments.concurrency}))
+    await sandbox.start()
+    sandbox_rate = await charts_per_second(partial(draw_in_sandbox, sandbox), rows, arguments.concurrency)
+    new_python_rate = await charts_per_second(draw_in_new_python, rows, arguments.concurrency)
+    sandbox.close()
 
-    ours, plain = [await per_second(run, rows, arguments.concurrency) for run in (in_sandbox, in_new_python)]
-    service.close()
-    print(json.dumps({"sandbox": round(ours, 2), "new_python": round(plain, 2), "speedup": round(ours / plain, 2)}))
-    return 0 if ours >= MIN_SPEEDUP * plain else 1
+    speedup = sandbox_rate / new_python_rate
+    result = {"sandbox": round(sandbox_rate, 2), "new_python": round(new_python_rate, 2), "speedup": round(speedup, 2)}
+    print(json.dumps(result))
+    return 0 if speedup >= MIN_SPEEDUP else 1
 
 
 if __name__ == "__main__":

@@ -1,71 +1,100 @@
-"""Measures the peak resident size of real learners and engines on this CPU, beside the estimate for each.
+"""Measures the peak resident size of real learners and engines on this CPU, beside raylrl's estimate for each.
 
-Every case runs in a fresh process, on one thread. Prints a table, and exits 1 unless all are within 25%.
+    python -m benchmarks.memory [--at-once 2] [CASE ...]
+
+Every case runs in a fresh process, on one thread. The program prints a table, and exits with status 1 unless every
+estimate is within 25% of its measurement.
 """
 
 import argparse
 import asyncio
 import os
-import re
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
+from benchmarks import ROOT
+from benchmarks.memory.resident import peak_resident_kb
 from raylrl.commands.arguments import load_job
 from raylrl.records import Batch, Example, Request
 
-HERE = Path(__file__).parent
+
+class Case(NamedTuple):
+    role: str
+    """Either "learner" or "engines"."""
+    tokens: int
+    """The length of the model's context, and of a micro-batch."""
+    policy_settings: list[str]
+    """Further settings under `models.policy`. The dtype is fp32 unless they name another."""
+
+
 TOLERANCE = 0.25
 GROUP_SIZE = 4
-SMALL, LARGE = (f"path=HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M"))
-LORA, BF16, CHECKPOINTING = "lora.rank=16", "dtype=bfloat16", "learner.gradient_checkpointing=true"
-
-# The role, the tokens of its context and of its micro-batches, and the policy's other settings. fp32 unless named.
+KB_PER_GB = 2**20
+SMALL = "path=HuggingFaceTB/SmolLM2-135M-Instruct"
+LARGE = "path=HuggingFaceTB/SmolLM2-360M-Instruct"
+LORA = "lora.rank=16"
+BF16 = "dtype=bfloat16"
 CASES = {
-    "360M": ("learner", 384, LARGE),
-    "360M-lora": ("learner", 384, LARGE, LORA),
-    "135M": ("learner", 512, SMALL),
-    "135M-lora": ("learner", 512, SMALL, LORA),
-    "360M-engine": ("engines", 256, LARGE),
-    "360M-lora-engine": ("engines", 256, LARGE, LORA),
-    "135M-engine": ("engines", 256, SMALL),
-    "135M-lora-engine": ("engines", 256, SMALL, LORA),
-    "135M-bf16": ("learner", 64, SMALL, BF16),
-    "135M-bf16-zero1": ("learner", 64, SMALL, BF16, "learner.zero=1"),
-    "135M-bf16-zero2": ("learner", 64, SMALL, BF16, "learner.zero=2"),
-    "135M-bf16-zero3": ("learner", 64, SMALL, BF16, "learner.zero=3"),
-    "135M-zero2": ("learner", 256, SMALL, "learner.zero=2"),
-    "135M-checkpointing": ("learner", 768, SMALL, CHECKPOINTING),
-    "360M-lora-8-layers": ("learner", 768, LARGE, LORA, "lora.layers=8"),
+    "360M": Case("learner", 384, [LARGE]),
+    "360M-lora": Case("learner", 384, [LARGE, LORA]),
+    "135M": Case("learner", 512, [SMALL]),
+    "135M-lora": Case("learner", 512, [SMALL, LORA]),
+    "360M-engine": Case("engines", 256, [LARGE]),
+    "360M-lora-engine": Case("engines", 256, [LARGE, LORA]),
+    "135M-engine": Case("engines", 256, [SMALL]),
+    "135M-lora-engine": Case("engines", 256, [SMALL, LORA]),
+    "135M-bf16": Case("learner", 64, [SMALL, BF16]),
+    "135M-bf16-zero1": Case("learner", 64, [SMALL, BF16, "learner.zero=1"]),
+    "135M-bf16-zero2": Case("learner", 64, [SMALL, BF16, "learner.zero=2"]),
+    "135M-bf16-zero3": Case("learner", 64, [SMALL, BF16, "learner.zero=3"]),
+    "135M-zero2": Case("learner", 256, [SMALL, "learner.zero=2"]),
+    "135M-checkpointing": Case("learner", 768, [SMALL, "learner.gradient_checkpointing=true"]),
+    "360M-lora-8-layers": Case("learner", 768, [LARGE, LORA, "lora.layers=8"]),
 }
 
 
 def job_of(case):
-    _, tokens, *changes = CASES[case]
-    lengths = [f"max_model_len={tokens}", f"learner.micro_batch_tokens={tokens}", "sampling.max_tokens=8"]
-    policy = ["dtype=float32", "engine_kwargs.max_num_seqs=32", *lengths, *changes]
-    words = [
-        f"task={HERE.parent / 'fixtures/random_reward.py'}",
-        "profile=cpu",
-        f"batch.group_size={GROUP_SIZE}",
-        "kl.coef=0",
+    """Returns the task and the settings of a run that would have the case's learner or engine."""
+    policy_settings = [
+        "dtype=float32",
+        "engine_kwargs.max_num_seqs=32",
+        f"max_model_len={case.tokens}",
+        f"learner.micro_batch_tokens={case.tokens}",
+        "sampling.max_tokens=8",
+        *case.policy_settings,
     ]
-    return load_job([*words, *(f"models.policy.{it}" for it in policy)], lambda: 0)
+    task = ROOT / "benchmarks/fixtures/random_reward.py"
+    settings = [f"task={task}", "profile=cpu", f"batch.group_size={GROUP_SIZE}", "kl.coef=0"]
+    settings += [f"models.policy.{setting}" for setting in policy_settings]
+    return load_job(settings, count_gpus=lambda: 0)
+
+
+def random_ids(rng, shape):
+    """Returns an array of ordinary token ids. SmolLM2's special tokens have lower ids than these."""
+    return rng.integers(100, 10_000, shape)
 
 
 def full_micro_batch(rng, tokens):
-    """One group, whose prompt takes half of the budget, and whose replies take the other half."""
-    prompt = rng.integers(100, 10_000, tokens // 2)
-    replies = rng.integers(100, 10_000, (GROUP_SIZE, tokens // 2 // GROUP_SIZE + 1))
-    return [Example(np.concatenate([prompt, reply]), len(prompt), float(rng.normal())) for reply in replies]
+    """Returns one group, whose prompt takes half of the micro-batch's `tokens`, and whose replies take the rest."""
+    prompt = random_ids(rng, tokens // 2)
+    reply_tokens = tokens // 2 // GROUP_SIZE + 1  # A reply's last token is only predicted, and so takes no room.
+    examples = []
+    for reply in random_ids(rng, (GROUP_SIZE, reply_tokens)):
+        ids = np.concatenate([prompt, reply])
+        examples.append(Example(ids, prompt_length=len(prompt), advantage=float(rng.normal())))
+    return examples
 
 
-def learn(job, tokens):
-    """The peak comes in the second step's second micro-batch, beside both Adam's moments and the first's gradients."""
-    os.environ.update(DS_ACCELERATOR="cpu", LOCAL_RANK="0")
+def use_learner(job, tokens):
+    """Takes a step of one micro-batch, and a step of two.
+
+    The peak comes in the very last micro-batch, beside both of Adam's moments and the gradients of the one before.
+    """
+    os.environ.update(DS_ACCELERATOR="cpu", LOCAL_RANK="0")  # DeepSpeed needs these before it is imported.
     import torch
     import torch.distributed as dist
 
@@ -77,69 +106,90 @@ def learn(job, tokens):
     learner = Learner("policy", job.settings, job.chat("policy").stop_ids, torch.device("cpu"))
     learner.reset_optimizer_and_reference()
     rng = np.random.default_rng(0)
-    for count in (1, 2):
-        examples = [example for _ in range(count) for example in full_micro_batch(rng, tokens)]
-        assert learner.trainer.step(Batch("rl", examples, 1e-6))["tokens_computed"] == count * tokens
+    for micro_batches in (1, 2):
+        examples = []
+        for _ in range(micro_batches):
+            examples += full_micro_batch(rng, tokens)
+        metrics = learner.trainer.step(Batch("rl", examples, lr=1e-6))
+        assert metrics["tokens_computed"] == micro_batches * tokens
         release_freed_memory()
     dist.destroy_process_group()
 
 
-async def sample(job, tokens):
-    """Two groups fill the batch. One ends early, and a third takes its place, for which the cache is copied."""
+async def use_engine(job, tokens):
+    """Samples three groups, each of which fills half of the engine's batch.
+
+    The first group ends early, and the third takes its place, for which the engine copies its cache.
+    """
     import ray  # noqa: F401 (an actor's process has it loaded)
 
     from raylrl.actors.transformers.engine import TransformersEngine
 
-    model = job.settings.models["policy"]
     engine = TransformersEngine("policy", job.settings, is_trained=True)
     engine.threads = 1
     await engine.start()
-    engine._serving.set()  # No learner is there to verify its weights against.
-    longest, streams = model.sampling.max_tokens, model.engine_kwargs["max_num_seqs"]
-    prompts = np.random.default_rng(0).integers(100, 10_000, (3, tokens - longest)).tolist()
-    samplings = [model.sampling.changed({"min_tokens": it, "max_tokens": it}) for it in (2, longest, longest)]
-    requests = [Request(prompt, streams // 2, it, seed=0) for prompt, it in zip(prompts, samplings, strict=True)]
-    await asyncio.gather(*map(engine.generate, requests))
+    engine._serving.set()  # An engine serves only once it has verified its weights, and here it has no learner.
+
+    model = job.settings.models["policy"]
+    max_tokens = model.sampling.max_tokens
+    group_size = model.engine_kwargs["max_num_seqs"] // 2
+    rng = np.random.default_rng(0)
+    requests = []
+    for reply_tokens in (2, max_tokens, max_tokens):
+        prompt_ids = random_ids(rng, tokens - max_tokens).tolist()
+        sampling = model.sampling.changed({"min_tokens": reply_tokens, "max_tokens": reply_tokens})
+        requests.append(Request(prompt_ids, n=group_size, sampling=sampling, seed=0))
+    await asyncio.gather(*(engine.generate(request) for request in requests))
 
 
 def run_here(case):
-    kind, tokens, *_ = CASES[case]
-    if kind == "learner":
-        learn(job_of(case), tokens)
+    """Runs the case in this process, and prints the process's peak memory in kB."""
+    if case.role == "learner":
+        use_learner(job_of(case), case.tokens)
     else:
-        asyncio.run(sample(job_of(case), tokens))
-    print(re.search(r"VmHWM:.*", Path("/proc/self/status").read_text())[0])
+        asyncio.run(use_engine(job_of(case), case.tokens))
+    print(f"peak_kb={peak_resident_kb()}")
 
 
-def measured_gb(case):
-    output = subprocess.check_output([sys.executable, __file__, "--here", case], text=True)
-    return int(re.search(r"VmHWM:\s*(\d+) kB", output)[1]) / 2**20
+def measure_gb(case_name):
+    """Runs the case in a fresh process, and returns the peak memory of that process."""
+    command = [sys.executable, "-m", "benchmarks.memory", "--here", case_name]
+    output = subprocess.check_output(command, cwd=ROOT, text=True)
+    peak_kb = output.split("peak_kb=")[1].split()[0]  # The libraries may have printed lines of their own.
+    return int(peak_kb) / KB_PER_GB
 
 
-def estimated_gb(case):
-    from raylrl.sizing.memory import estimate
+def estimate_gb(case):
+    from raylrl.sizing.memory import estimate  # Only the parent process imports this, so it adds to no measurement.
 
-    return next(it.gb for it in estimate(job_of(case)) if it.role == f"policy {CASES[case][0]}")
+    gb_by_role = {need.role: need.gb for need in estimate(job_of(case))}
+    return gb_by_role[f"policy {case.role}"]
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("cases", nargs="*", metavar="CASE", help=f"by default all: {', '.join(CASES)}")
     parser.add_argument("--at-once", type=int, default=2, help="how many cases run side by side")
     parser.add_argument("--here", choices=CASES, help=argparse.SUPPRESS)
-    options = parser.parse_args()
-    if unknown := set(options.cases) - set(CASES):
-        parser.error(f"unknown cases: {', '.join(sorted(unknown))}")
-    if options.here:
-        return run_here(options.here)
-    cases, errors = options.cases or list(CASES), []
+    arguments = parser.parse_args()
+    unknown_names = set(arguments.cases) - set(CASES)
+    if unknown_names:
+        parser.error(f"unknown cases: {', '.join(sorted(unknown_names))}")
+    if arguments.here:
+        run_here(CASES[arguments.here])
+        return 0
+
+    case_names = arguments.cases or list(CASES)
+    errors = []
     print("| Case | Tokens | Measured, GB | Estimate, GB | Error |\n|---|---|---|---|---|")
-    with ThreadPoolExecutor(options.at_once) as pool:
-        for case, measured in zip(cases, pool.map(measured_gb, cases), strict=True):
-            estimated = estimated_gb(case)
-            errors.append(estimated / measured - 1)
-            print(f"| `{case}` | {CASES[case][1]} | {measured:.2f} | {estimated:.2f} | {errors[-1]:+.0%} |", flush=True)
-    return int(max(map(abs, errors)) > TOLERANCE)
+    with ThreadPoolExecutor(arguments.at_once) as threads:
+        for name, measured_gb in zip(case_names, threads.map(measure_gb, case_names), strict=True):
+            case = CASES[name]
+            estimated_gb = estimate_gb(case)
+            error = estimated_gb / measured_gb - 1
+            errors.append(error)
+            print(f"| `{name}` | {case.tokens} | {measured_gb:.2f} | {estimated_gb:.2f} | {error:+.0%} |", flush=True)
+    return 0 if all(abs(error) <= TOLERANCE for error in errors) else 1
 
 
 if __name__ == "__main__":

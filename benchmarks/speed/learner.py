@@ -87,7 +87,7 @@ def _measure_raylrl(steps, shape, work, micro_batch_tokens):
     with torch.device(DEVICE):
         module = LogProbModel(AutoModelForCausalLM.from_config(config_of(shape)), stop_ids=[0]).train()
     optimizer = torch.optim.AdamW(module.parameters(), lr=LEARNING_RATE, fused=True)
-    masters = MasterWeights(optimizer, DTYPE)  # The model then computes in DTYPE, and the optimiser updates fp32 copies.
+    masters = MasterWeights(optimizer, DTYPE)  # The model computes in DTYPE, and the optimiser updates fp32 copies.
     masters.max_norm = MAX_GRAD_NORM
     if DEVICE == "cuda":
         module.try_kernel(torch.device(DEVICE), DTYPE)
