@@ -3,9 +3,9 @@
     python -m benchmarks.judge_tokens DIALOGUES.jsonl REPLIES.json [--replicas 1 2 4 8] [--distinct 5 3 1]
 
 The task, its prompts, its calls and their routing to the judge's replicas are raylrl's own. So is the cutting of rows
-from the raw logs in DIALOGUES. The policy's replies are sampled once, from --model, and kept in REPLIES, so that another
-checkout can be counted on the same replies. With --distinct N, a group repeats its first N replies, as a sharper policy
-would.
+from the raw logs in DIALOGUES. The policy's replies are sampled once, from --model, and kept in REPLIES, so that
+another checkout can be counted on the same replies. With --distinct N, a group repeats its first N replies, as a
+sharper policy would.
 
 The judge is scripted, as is the extraction of each row's reference. Each replica has a prefix cache like vLLM's, which
 starts empty and never fills. Each line that is printed has:

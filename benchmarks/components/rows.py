@@ -7,7 +7,7 @@ Each file is read twice, each time in a new process: first with an empty cache, 
 `raylrl rows` checks them, or with --tokenizer as a run does.
 
 Memory is the peak of the private pages of the process and its workers, since the kernel can drop pages that are mapped
-from files. The exit status is 1 if the first reading's time or memory grows more than elevenfold, which allows for noise.
+from files. The exit status is 1 if the first reading's time or memory grows more than elevenfold.
 """
 
 import argparse
@@ -29,7 +29,7 @@ from raylrl.data.order import shuffled_batches
 from raylrl.rows.dataset import split
 from raylrl.rows.sources import check_length, read_source
 
-MAX_GROWTH = 11  # For ten times the rows.
+MAX_GROWTH = 11  # For ten times the rows, with a tenth more for noise.
 POLL_S = 0.1
 BYTES_PER_MB = 1e6
 

@@ -39,7 +39,7 @@ SETTINGS = [
     f"models.policy.learner.micro_batch_tokens={CONTEXT_TOKENS}",
     "models.policy.sampling.max_tokens=16",
 ]
-# How Ray titles the process of a learner's worker, and that of one of raylrl's services before and after it has its name.
+# Ray titles the process of a learner's worker with the first of these, and an engine's with one of the others.
 ACTOR_TITLES = ("ray::RayTrainW", "ray::Service", "ray::The ")
 
 

@@ -1,199 +1,166 @@
-"""Does a run survive fault after fault, and how long does each take to recover from?
+"""Checks that a run survives fault after fault, and measures how long it takes to recover from each.
 
-    scripts/loopback unshare --mount python benchmarks/faults.py [--faults 30] [--seed 0] [--short]
+    scripts/loopback unshare --mount python -m benchmarks.faults [--faults 30] [--seed 0] [--short]
 
-A tiny model trains with overlap under the real autoscaler, with its output on a small disk of its own. Every kind of
-fault comes once, in a seeded order, and then some come again. Exits 1 unless the run finishes, has trained on each row
-once in each epoch, and leaves no process.
+A tiny model trains under Ray's real autoscaler, with sampling and learning overlapped, and with its output on a small
+disk of its own. Every kind of fault in `fault_kinds.py` comes once, in a seeded order, and then some come again. The
+exit status is 1 unless the run finishes, has trained on each row once in each epoch, and leaves no process behind.
 """
 
 import argparse
-import contextlib
 import json
+import math
 import random
 import signal
 import subprocess
 import sys
 import tempfile
-import threading
 import time
-from collections import Counter, defaultdict
-from functools import partial
+from collections import defaultdict
+from contextlib import contextmanager
 from pathlib import Path
 
-import psutil
-
-sys.path.insert(0, str(Path(__file__).parents[2]))
-
+from benchmarks.trials.fault_kinds import CHECKPOINT_EVERY, STALENESS, Faults, healthy_verdict
 from raylrl.commands.selftest.tiny import save, tiny_model
 from tests.support.commands import Command, command_line, descendants, is_alive, live_actors
-from tests.support.judge import Answer, ScriptedJudge
+from tests.support.judge import ScriptedJudge
 from tests.support.local import write_lines
 from tests.support.processes import local_cluster
 from tests.support.runs import lines_of, samples_of, tiny
 
-ROWS, PROMPTS, GROUP, STALENESS, EVERY = 50, 4, 2, 1, 5
-HEALTH_S, OUTAGE_S = 20, 5
-ROLES = {
-    "engine": "engine of policy",
-    "hosted judge": "engine of critic",
-    "scorer": "The scorer",
-    "sandbox": "The sandbox",
-    "rollout worker": "A rollout worker",
-    "judge's client": "The client of judge",
-    "learner": "RayTrainWorker",
-}
-COSTS_NO_PROCESS = ("judge fails", "judge hangs", "disk full")
-RAYS_OWN = ("IDLE", "Agent", "AutoscalingCoordinator")  # They serve the cluster, and outlast any job.
-SHORT = ["rollout worker killed", "receiver dies mid-broadcast", "judge fails", "disk full", "learner killed"]
+TASK_FILE = Path(__file__).with_name("faulty_task.py")
+ROW_COUNT = 50
+PROMPTS = 4
+GROUP_SIZE = 2
+CLEAN_UP_S = 60
+RAYS_OWN_PROCESSES = ("IDLE", "Agent", "AutoscalingCoordinator")  # They serve the cluster, and outlast any job.
+SHORT_TRIAL = ["rollout worker killed", "receiver dies mid-broadcast", "judge fails", "disk full", "learner killed"]
 
 
-def score(request):
-    return json.dumps({"score": len(str(request)) % 4})
-
-
-class Faults:
-    def __init__(self, run, judge, folder, rng):
-        self.run, self.judge, self.folder, self.rng, self.victims = run, judge, folder, rng, []
-        self.kinds = {
-            f"{role} {fate}": partial(self.signal_role, name, number)
-            for role, name in ROLES.items()
-            for fate, number in (("killed", signal.SIGKILL), ("frozen", signal.SIGSTOP))
-        }
-        self.kinds |= {
-            "engine's node removed": partial(self.remove_node, ROLES["engine"]),
-            "learner's node removed": partial(self.remove_node, ROLES["learner"]),
-            "learner's node drained": self.drain_node,
-            "receiver dies mid-broadcast": (folder / "arm").touch,
-            "judge fails": partial(self.fail_judge, Answer("on fire", 500)),
-            "judge hangs": partial(self.fail_judge, Answer(delay_s=OUTAGE_S)),
-            "disk full": self.fill_disk,
-            "driver killed": partial(self.submit_again, signal.SIGKILL),
-            "driver terminated": partial(self.submit_again, signal.SIGTERM),
-        }
-
-    def actor(self, name):
-        found = [it for it in live_actors(self.run.environment) if name in it["name"]]
-        return self.rng.choice(sorted(found, key=lambda it: it["pid"]))
-
-    def pids_of(self, *names):
-        return {it["pid"] for it in live_actors(self.run.environment) if any(name in it["name"] for name in names)}
-
-    def signal_role(self, name, number):
-        self.victims.append(victim := descendants()[self.actor(name)["pid"]])
-        victim.send_signal(number)
-
-    def remove_node(self, name):
-        raylet = descendants()[self.actor(name)["pid"]].parent()
-        assert "raylet" in raylet.name()
-        for process in [raylet, *raylet.children(recursive=True)]:
-            with contextlib.suppress(psutil.NoSuchProcess):
-                process.kill()
-
-    def drain_node(self):
-        words = f"--node-id={self.actor(ROLES['learner'])['node_id']}", "--deadline-remaining-seconds=120"
-        words = *words, "--reason=DRAIN_NODE_REASON_PREEMPTION", "--reason-message=spot"
-        subprocess.run(
-            [Path(sys.executable).with_name("ray"), "drain-node", *words], env=self.run.environment, check=True
-        )
-
-    def fail_judge(self, answer):
-        with self.until_told("judge is down"):
-            self.judge.script = lambda request: answer
-        self.judge.script = score
-
-    def fill_disk(self):
-        """The run deletes a checkpoint that it could not finish and goes on, so any room that it frees is taken too."""
-        ballast, is_over = self.run.output.with_name("ballast"), threading.Event()
-
-        def keep_full():
-            with ballast.open("wb", 0) as stream:
-                while not is_over.is_set():
-                    try:
-                        stream.write(bytes(4096))
-                    except OSError:
-                        time.sleep(0.001)
-
-        filler = threading.Thread(target=keep_full, daemon=True)
-        with self.until_told("No space left on device. The run waits"):
-            filler.start()
-        is_over.set()
-        filler.join()
-        ballast.unlink()
-
-    @contextlib.contextmanager
-    def until_told(self, words):
-        """The fault lasts until the run has spoken of it, and then for a while in which it must make no step."""
-        said = len(self.run.log)
-        yield
-        self.run.wait_until(lambda: words in self.run.log[said:])
-        time.sleep(1)
-        step = self.run.step
-        time.sleep(OUTAGE_S - 1)
-        assert self.run.step == step
-
-    def submit_again(self, number, *words):
-        step = self.run.step
-        self.run.process.send_signal(number)
-        self.run.process.wait(120)
-        if number == signal.SIGTERM:
-            assert (self.run.output / f"checkpoints/step-{self.run.step:06}/checkpoint.json").exists()
-            assert self.run.step >= step and self.run.process.returncode == 1
-        self.run.start(*words)
-
-    def suffer(self, kind):
-        """Returns the seconds until every role is back, and the run is further than episodes in hand could take it."""
-        run, began, said = self.run, time.monotonic(), len(self.run.log)
-        judges = self.pids_of(ROLES["hosted judge"], ROLES["scorer"], ROLES["sandbox"])
-        self.kinds[kind]()
-        furthest = run.step
-
-        def is_whole():
-            since = run.log[said:]
-            if "start again" in since or "Resuming" in since:
-                return "Writing to" in since
-            lost = since.count("It is being replaced")
-            return kind in COSTS_NO_PROCESS or 0 < lost <= since.count("has been replaced")
-
-        run.wait_until(is_whole)
-        furthest = max(furthest, run.step)
-        run.wait_until(lambda: run.step > furthest + STALENESS + 1)
-        seconds = time.monotonic() - began
-        run.wait_until(lambda: run.step > furthest + EVERY + 1)
-        if kind in ("learner killed", "learner frozen"):
-            assert "The learners start again" in run.log[said:] and judges <= self.pids_of("")
-        return seconds
-
-
-def words_for(folder, judge, *, is_short):
-    model = save(tiny_model(), folder / "model")
-    rows = write_lines(folder / "rows.jsonl", [{"id": n, "messages": f"question {n}"} for n in range(ROWS)])
-    task = f"{Path(__file__).with_name('faulty_task.py')}:{'Lean' if is_short else 'EveryRole'}"
-    words = [f"task={task}", f"data.train={rows}", "profile=cpu", "epochs=10000", "eval.every=0", *tiny(model)]
-    words += [f"batch.prompts={PROMPTS}", f"batch.group_size={GROUP}", f"staleness={STALENESS}", "sync.bucket_mb=0.03"]
-    words += [f"checkpoint.every={EVERY}", f"timeouts.health_s={HEALTH_S}", "timeouts.sync_s=120"]
-    words += [f"models.judge.{it}" for it in (f"url={judge.url}", "retries=1", "timeout_s=2")]
+def run_settings(folder, judge_url, *, is_short):
+    """Writes a tiny model and some rows into the folder, and returns the settings of a run that does not end."""
+    model_folder = save(tiny_model(), folder / "model")
+    rows = [{"id": number, "messages": f"question {number}"} for number in range(ROW_COUNT)]
+    rows_file = write_lines(folder / "rows.jsonl", rows)
+    task_class = "FewRoles" if is_short else "EveryRole"
+    settings = [
+        f"task={TASK_FILE}:{task_class}",
+        f"data.train={rows_file}",
+        "profile=cpu",
+        "epochs=10000",
+        "eval.every=0",
+        *tiny(model_folder),
+        f"batch.prompts={PROMPTS}",
+        f"batch.group_size={GROUP_SIZE}",
+        f"staleness={STALENESS}",
+        "sync.bucket_mb=0.03",  # The tiny weights then take several buckets, between which an engine can die.
+        f"checkpoint.every={CHECKPOINT_EVERY}",
+        "timeouts.health_s=20",
+        "timeouts.sync_s=120",
+        f"models.judge.url={judge_url}",
+        "models.judge.retries=1",
+        "models.judge.timeout_s=2",
+    ]
     if not is_short:
-        words += [*tiny(model, "critic"), f"models.encoder.path={model}", "models.policy.replicas=2"]
-        words += ["models.policy.learner={workers: 2, zero: 2, labels: {raylrl/capacity: on-demand}}"]
-        words += ["models.policy.labels={raylrl/capacity: spot}", "models.policy.cpus=0.6"]
-    return words
+        settings += [
+            *tiny(model_folder, "critic"),
+            f"models.encoder.path={model_folder}",
+            "models.policy.replicas=2",
+            "models.policy.learner={workers: 2, zero: 2, labels: {raylrl/capacity: on-demand}}",
+            "models.policy.labels={raylrl/capacity: spot}",
+            "models.policy.cpus=0.6",
+        ]
+    return settings
 
 
-def check_rows(output, epochs):
-    steps, samples = lines_of(output)[1], samples_of(output / "samples")
-    order = [it["row_id"] for it in samples[::GROUP]]
-    assert [it["step"] for it in steps] == list(range(1, -(-epochs * ROWS // PROMPTS) + 1))
-    assert len(order) == epochs * ROWS and not any(it["dropped"] or it["reward"] is None for it in samples)
-    assert all(Counter(order[at : at + ROWS]) == Counter(map(str, range(ROWS))) for at in range(0, len(order), ROWS))
-    assert max(it["policy/staleness_max"] for it in steps) <= STALENESS and (output / "final/policy").exists()
+def check_rows(run_folder, epochs):
+    """Asserts that the finished run has trained on each row once in each epoch. Returns its number of steps."""
+    steps = lines_of(run_folder)[1]  # The lines of the RL steps in metrics.jsonl.
+    expected_step_count = math.ceil(epochs * ROW_COUNT / PROMPTS)
+    assert [metrics["step"] for metrics in steps] == list(range(1, expected_step_count + 1))
+    assert max(metrics["policy/staleness_max"] for metrics in steps) <= STALENESS
+    assert (run_folder / "final/policy").exists()
+
+    samples = samples_of(run_folder / "samples")
+    assert not any(sample["dropped"] or sample["reward"] is None for sample in samples)
+    trained_row_ids = [sample["row_id"] for sample in samples[::GROUP_SIZE]]  # One id for each group of replies.
+    assert len(trained_row_ids) == epochs * ROW_COUNT
+    all_row_ids = {str(number) for number in range(ROW_COUNT)}
+    for epoch_start in range(0, len(trained_row_ids), ROW_COUNT):
+        assert set(trained_row_ids[epoch_start : epoch_start + ROW_COUNT]) == all_row_ids
     return len(steps)
 
 
-def left_behind(faults):
-    processes = [it for it in map(command_line, descendants().values()) if it.startswith("ray::") or "sandbox" in it]
-    found = [*processes, *(it["name"] for it in live_actors(faults.run.environment))]
-    return [it for it in found if not any(name in it for name in RAYS_OWN)] + [*filter(is_alive, faults.victims)]
+def leftovers(environment, signalled_processes):
+    """Returns a description of each process and each actor of the run that is still there."""
+    names = [actor["name"] for actor in live_actors(environment)]
+    for process in descendants().values():
+        command = command_line(process)
+        if command.startswith("ray::") or "sandbox" in command:
+            names.append(command)
+    descriptions = [str(process) for process in signalled_processes if is_alive(process)]
+    for name in names:
+        if not any(rays_own in name for rays_own in RAYS_OWN_PROCESSES):
+            descriptions.append(name)
+    return descriptions
+
+
+def check_nothing_is_left(environment, signalled_processes):
+    """Asserts that all of the run's processes and actors are gone within CLEAN_UP_S."""
+    deadline = time.monotonic() + CLEAN_UP_S
+    while True:
+        still_there = leftovers(environment, signalled_processes)
+        if not still_there:
+            return
+        assert time.monotonic() < deadline, still_there
+        time.sleep(0.5)
+
+
+def kinds_to_inflict(arguments, all_kinds, rng):
+    """Returns the kinds of fault that the command line asks for, in order."""
+    each_kind_once = rng.sample(all_kinds, len(all_kinds))
+    repeated_kinds = rng.choices(all_kinds, k=arguments.faults)
+    if arguments.only:
+        return arguments.only
+    if arguments.short:
+        return SHORT_TRIAL
+    return (each_kind_once + repeated_kinds)[: arguments.faults]
+
+
+def run_trial(run, faults, kinds):
+    """Starts the run, inflicts the faults, lets the run finish, and checks it. Returns the result to print."""
+    run.start()
+    run.wait_until(lambda: run.step > CHECKPOINT_EVERY)
+    recovery_s_by_kind = defaultdict(list)
+    for kind in kinds:
+        recovery_s = round(faults.inflict_and_recover(kind))
+        recovery_s_by_kind[kind].append(recovery_s)
+        print(f"{kind}: {recovery_s} s", file=sys.stderr, flush=True)
+
+    epochs = run.step * PROMPTS // ROW_COUNT + 2  # The run is to finish its present epoch, and one more.
+    faults.restart_driver(signal.SIGTERM, f"epochs={epochs}")
+    run.finish()
+    step_count = check_rows(run.output, epochs)
+    check_nothing_is_left(run.environment, faults.signalled_processes)
+    return {"faults": len(kinds), "steps": step_count, "recovery_s": recovery_s_by_kind}
+
+
+@contextmanager
+def small_disk(mount_point):
+    """Mounts a disk of 64 MB, which the trial can fill without harm to anything else."""
+    mount_point.mkdir()
+    subprocess.run(["mount", "-t", "tmpfs", "-o", "size=64m", "tmpfs", mount_point], check=True)
+    try:
+        yield mount_point
+    finally:
+        subprocess.run(["umount", "--lazy", mount_point], check=True)
+
+
+def print_log(run):
+    """Prints the run's log to standard error, without the progress lines, which end with the time that is left."""
+    for line in run.log.splitlines():
+        if not line.removesuffix(".").endswith(" left"):
+            print(line, file=sys.stderr)
 
 
 def main():
@@ -203,35 +170,28 @@ def main():
     parser.add_argument("--short", action="store_true", help="five faults, with few roles, on one node")
     parser.add_argument("--only", nargs="+", metavar="KIND", help="these kinds, in this order")
     arguments = parser.parse_args()
-    rng, seconds = random.Random(arguments.seed), defaultdict(list)
-    nodes = ("--nodes=0", "--head-cpus=2") if arguments.short else ("--nodes=6", "--cpus=1", "--idle-s=120")
-    with tempfile.TemporaryDirectory() as name, ScriptedJudge() as judge, local_cluster(*nodes) as environment:
-        judge.script, folder = score, Path(name)
-        (folder / "disk").mkdir()
-        subprocess.run(["mount", "-t", "tmpfs", "-o", "size=64m", "tmpfs", folder / "disk"], check=True)
-        run = Command(
-            environment, folder / "disk/run", folder / "log", *words_for(folder, judge, is_short=arguments.short)
-        )
+
+    rng = random.Random(arguments.seed)
+    cluster_flags = ["--nodes=0", "--head-cpus=2"] if arguments.short else ["--nodes=6", "--cpus=1", "--idle-s=120"]
+    with (
+        tempfile.TemporaryDirectory() as folder_name,
+        ScriptedJudge() as judge,
+        local_cluster(*cluster_flags) as environment,
+        small_disk(Path(folder_name, "disk")) as disk,
+    ):
+        folder = Path(folder_name)
+        judge.script = healthy_verdict
+        settings = run_settings(folder, judge.url, is_short=arguments.short)
+        run = Command(environment, disk / "run", folder / "log", *settings)  # `raylrl run`, with that output and log.
         faults = Faults(run, judge, folder, rng)
-        kinds = rng.sample(list(faults.kinds), len(faults.kinds)) + rng.choices(list(faults.kinds), k=arguments.faults)
+        kinds = kinds_to_inflict(arguments, list(faults.inflict_by_kind), rng)
         try:
-            run.start().wait_until(lambda: run.step > EVERY)
-            for kind in arguments.only or (SHORT if arguments.short else kinds[: arguments.faults]):
-                seconds[kind].append(round(faults.suffer(kind)))
-                print(f"{kind}: {seconds[kind][-1]} s", file=sys.stderr, flush=True)
-            epochs = run.step * PROMPTS // ROWS + 2
-            faults.submit_again(signal.SIGTERM, f"epochs={epochs}")
-            run.finish()
-            steps, deadline = check_rows(run.output, epochs), time.monotonic() + 60
-            while left := left_behind(faults):
-                assert time.monotonic() < deadline, left
-                time.sleep(0.5)
+            result = run_trial(run, faults, kinds)
         finally:
             run.process.kill()
-            print(*(it for it in run.log.splitlines() if " left" not in it[-6:]), sep="\n", file=sys.stderr)
-            subprocess.run(["umount", "--lazy", folder / "disk"], check=True)
+            print_log(run)
         judge.shutdown()
-    print(json.dumps({"faults": sum(map(len, seconds.values())), "steps": steps, "recovery_s": seconds}))
+    print(json.dumps(result))
 
 
 if __name__ == "__main__":

@@ -1,10 +1,13 @@
-"""Is each `paper` profile, and each large example at its most replicas, placed as it is planned?
+"""Checks that each task's `paper` profile, and each large example at its most replicas, is placed as it is planned.
 
-    scripts/loopback python benchmarks/placement.py [TASK or FILE.yaml ...]
+    scripts/loopback python -m benchmarks.placement [TASK or FILE.yaml ...]
 
-Ray's autoscaler brings nodes of 8 logical GPUs, from none. The roles load no model, and the plan reads the
-configs in tests/sizing/shapes.py. Prints a JSON line for each case, and fails if a role has other GPUs or
-nodes than it asked for, or if a GPU is claimed twice.
+Ray's autoscaler brings nodes of 8 logical GPUs, from none. A *role* is anything that needs a place on them: a learner,
+or a *pool*, which is the replicas of one engine, scorer or sandbox. The roles load no model, and the plan reads the
+configs in tests/sizing/shapes.py. In the case "learn2ask-in-turns", all models take turns on the same GPUs.
+
+The program prints a JSON line for each case. It fails if a role has other GPUs or nodes than it asked for, or if a GPU
+is claimed twice.
 """
 
 import asyncio
@@ -13,120 +16,174 @@ import os
 import sys
 import time
 from collections import Counter
-from contextlib import ExitStack
-from importlib import import_module
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from unittest.mock import patch
 
-ROOT = Path(__file__).parents[2]
-os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
-sys.path.insert(0, str(ROOT))
+from benchmarks import ROOT
+from raylrl.console import only_results, print_results
+from raylrl.tasks.loading import BUILT_IN
+from tests.support.processes import local_cluster
 
-from raylrl.console import only_results, print_results  # noqa: E402
-from raylrl.tasks.loading import BUILT_IN  # noqa: E402
-from tests.support.processes import local_cluster  # noqa: E402
+# Ray reads some of its environment variables as it is imported. So whatever imports Ray is imported only inside the
+# functions below, which run once the variables of the local cluster are set.
 
 RELEASE_S = 60
-TURNS = "learn2ask-in-turns"
+IN_TURNS = "learn2ask-in-turns"
+DEFAULT_CASES = [*BUILT_IN, IN_TURNS, str(ROOT / "cluster/7b-16gpu.yaml"), str(ROOT / "cluster/32b-64gpu.yaml")]
 
 
-async def placed(case, folders, *, in_turns):
-    from raylrl.cluster.connection import cluster_gpus, is_attached
-    from raylrl.cluster.nodes import Inventory, free_room, inventory, live_nodes
-    from raylrl.cluster.placement import check_fit
-    from raylrl.cluster.resources import job_resources
-    from raylrl.commands.arguments import load_job
-    from raylrl.rollout import rollouts as module
-    from raylrl.sizing.fitting import fit_to_gpus
-    from tests.sizing.shapes import own_models
-    from tests.support.placement import EmptyLearner, EmptyPools
-
-    words = own_models(folders, f"config={case}" if case.endswith(".yaml") else f"task={case}", "profile=paper")
-    words += ["colocate=true", "gpus=16"] if in_turns else ["colocate=false"]
-    assert is_attached()
-    async with asyncio.timeout(RELEASE_S):  # Or the plan would take the last case's GPUs for another job's.
-        while free_room().most("GPU") < Inventory(live_nodes()).most("GPU"):
-            await asyncio.sleep(0.5)
-    job = fit_to_gpus(
-        load_job([*words, "gpu_memory_gb=80", "host_memory_gb=1024"], cluster_gpus)
-    )  # Logical GPUs have no size.
-    job = job.changed({"models": {name: {"replicas": it.max_replicas} for name, it in job.settings.models.items()}})
-    job.task.reward_model, module.ModelPools = None, EmptyPools
-    resources = job_resources(job, job.roles)
-    check_fit(resources, inventory(), job.settings)
-    rollouts = module.Rollouts(job, job.roles)
-    learners = {
-        name: EmptyLearner(name, job.settings, [], turn_gpus=rollouts.pools.turn_gpus) for name in job.task.policies
-    }
-    try:
-        async with rollouts:
-            await rollouts.place(resources, {name: it.place for name, it in learners.items()})
-
-            async def whereabouts(required):
-                if required.pool:
-                    return await asyncio.gather(
-                        *(it.stub("start_s").where() for it in await rollouts.start(required.pool))
-                    )
-                await learners[required.learner].start()
-                return await learners[required.learner].where()
-
-            if in_turns:
-                roles = [it for it in resources if it.learner or it.pool in job.settings.models]
-                return verified_turns(
-                    await rollouts.pools.turn_gpus.held(), roles, [await whereabouts(it) for it in roles]
-                )
-            return verified(resources, await asyncio.gather(*map(whereabouts, resources)))
-    finally:
-        await asyncio.gather(*(it.stop() for it in learners.values()))
-
-
-def verified(resources, found):
-    from raylrl.cluster.nodes import live_nodes
-
-    labels = {node.id: node.labels for node in live_nodes()}
-    for required, processes in zip(resources, found, strict=True):
-        assert [len(it["gpus"]) for it in processes] == [required.gpus] * required.count, required
-        assert all(required.labels.items() <= labels[it["node"]].items() for it in processes), required
-        assert all(bool(it["group"]) == bool(required.learner) for it in processes), required
-    users = Counter((it["node"], gpu) for processes in found for it in processes for gpu in it["gpus"])
-    assert set(users.values()) == {1}, users
-    return {"gpus": len(users), "nodes": len({node for node, _ in users})}
-
-
-def verified_turns(cards, resources, found):
-    """Ray has given out the cards once. Each role lies on them in their order, and reserves none."""
+def reserved_gpu_count():
+    """Returns how many of the cluster's GPUs some job holds."""
     from raylrl.cluster.nodes import Inventory, free_room, live_nodes
 
-    places = [(it.node, it.gpu) for it in cards]
-    assert len(set(places)) == Inventory(live_nodes()).most("GPU") - free_room().most("GPU")
-    for required, processes in zip(resources, found, strict=True):
-        assert not any(it["gpus"] for it in processes), required
-        if required.learner:
-            assert sorted(it["node"] for it in processes) == [it.node for it in cards], required
+    return Inventory(live_nodes()).most("GPU") - free_room().most("GPU")
+
+
+async def wait_until_gpus_are_free():
+    """Waits until Ray has released the last case's GPUs, which the plan would otherwise take for another job's."""
+    async with asyncio.timeout(RELEASE_S):
+        while reserved_gpu_count() > 0:
+            await asyncio.sleep(0.5)
+
+
+def planned_job(case, model_folders):
+    """Returns the case's task and settings, as the plan sizes them, and with each model at its most replicas."""
+    from raylrl.cluster.connection import cluster_gpus
+    from raylrl.commands.arguments import load_job
+    from raylrl.sizing.fitting import fit_to_gpus
+    from tests.sizing.shapes import own_models
+
+    if case == IN_TURNS:
+        settings = ["task=learn2ask", "colocate=true", "gpus=16"]
+    elif case.endswith(".yaml"):
+        settings = [f"config={case}", "colocate=false"]
+    else:
+        settings = [f"task={case}", "colocate=false"]
+    settings = own_models(model_folders, *settings, "profile=paper")  # This replaces each hub model with a folder.
+    settings = [*settings, "gpu_memory_gb=80", "host_memory_gb=1024"]  # Logical GPUs have no size of their own.
+    job = fit_to_gpus(load_job(settings, cluster_gpus))
+
+    most_replicas = {name: {"replicas": model.max_replicas} for name, model in job.settings.models.items()}
+    job = job.changed({"models": most_replicas})
+    job.task.reward_model = None  # A reward model that is still to be trained would get no pool.
+    return job
+
+
+async def place_and_check(case, model_folders):
+    """Places the case's roles as a run would, and checks where they are. Returns how many GPUs and nodes they have."""
+    from raylrl.cluster.connection import is_attached
+    from raylrl.cluster.nodes import inventory
+    from raylrl.cluster.placement import check_fit
+    from raylrl.cluster.resources import job_resources
+    from raylrl.rollout.rollouts import Rollouts
+    from tests.support.placement import EmptyLearner, EmptyPools
+
+    assert is_attached()
+    await wait_until_gpus_are_free()
+    job = planned_job(case, model_folders)
+    roles = job_resources(job, job.roles)  # What each role asks Ray for.
+    check_fit(roles, inventory(), job.settings)
+
+    with patch("raylrl.rollout.rollouts.ModelPools", EmptyPools):
+        rollouts = Rollouts(job, job.roles)
+    turn_gpus = rollouts.pools.turn_gpus
+    learners = {name: EmptyLearner(name, job.settings, [], turn_gpus=turn_gpus) for name in job.task.policies}
+    try:
+        async with rollouts:
+            await rollouts.place(roles, {name: learner.place for name, learner in learners.items()})
+            if case == IN_TURNS:
+                model_roles = [role for role in roles if role.learner or role.pool in job.settings.models]
+                shared_gpus = await turn_gpus.held()
+                places_by_role = [await start_and_locate(role, rollouts, learners) for role in model_roles]
+                return check_shared_gpus(shared_gpus, model_roles, places_by_role)
+            places_by_role = await asyncio.gather(*(start_and_locate(role, rollouts, learners) for role in roles))
+            return check_own_gpus(roles, places_by_role)
+    finally:
+        await asyncio.gather(*(learner.stop() for learner in learners.values()))
+
+
+async def start_and_locate(role, rollouts, learners):
+    """Starts the role, and returns the place of each of its processes.
+
+    A place has the id of the `node`, the `gpus` that Ray has reserved for the process, the GPUs that are `visible` to
+    CUDA, and Ray's placement `group`, if there is one.
+    """
+    if role.pool:
+        replicas = await rollouts.start(role.pool)
+        # A stub calls the replica's methods, here with the deadline `timeouts.start_s`.
+        return await asyncio.gather(*(replica.stub("start_s").where() for replica in replicas))
+    learner = learners[role.learner]
+    await learner.start()
+    return await learner.where()
+
+
+def check_own_gpus(roles, places_by_role):
+    """Asserts that each role has the GPUs and the kind of node that it asked for, and that no GPU has two users."""
+    from raylrl.cluster.nodes import live_nodes
+
+    labels_by_node = {node.id: node.labels for node in live_nodes()}
+    users_by_gpu = Counter()
+    for role, places in zip(roles, places_by_role, strict=True):
+        assert len(places) == role.count, role
+        for place in places:
+            assert len(place["gpus"]) == role.gpus, role
+            assert role.labels.items() <= labels_by_node[place["node"]].items(), role
+            assert bool(place["group"]) == bool(role.learner), role  # Only a learner has a placement group.
+            for gpu in place["gpus"]:
+                users_by_gpu[place["node"], gpu] += 1
+    assert set(users_by_gpu.values()) == {1}, users_by_gpu
+    nodes = {node for node, _gpu in users_by_gpu}
+    return {"gpus": len(users_by_gpu), "nodes": len(nodes)}
+
+
+def check_shared_gpus(shared_gpus, roles, places_by_role):
+    """Asserts that Ray has given out the shared GPUs once, and that each role lies on them in order, reserving none."""
+    expected_gpus = [(shared.node, shared.gpu) for shared in shared_gpus]
+    node_of_each_gpu = [shared.node for shared in shared_gpus]
+    assert len(set(expected_gpus)) == reserved_gpu_count()
+
+    for role, places in zip(roles, places_by_role, strict=True):
+        assert not any(place["gpus"] for place in places), role
+        if role.learner:
+            assert sorted(place["node"] for place in places) == node_of_each_gpu, role
         else:
-            assert [(it["node"], gpu) for it in processes for gpu in it["visible"].split(",")] == places, required
-    return {"gpus": len(places), "nodes": len(dict(places))}
+            visible_gpus = []
+            for place in places:
+                visible_gpus += [(place["node"], gpu) for gpu in place["visible"].split(",")]
+            assert visible_gpus == expected_gpus, role
+    return {"gpus": len(expected_gpus), "nodes": len(set(node_of_each_gpu))}
+
+
+def check_cases(cases, folder):
+    """Checks each case on the running cluster, and prints its result. `folder` gets the models' configs."""
+    import ray
+
+    from tests.sizing.shapes import write_folders
+
+    model_folders = write_folders(folder)
+    try:
+        for case in cases:
+            started_at = time.monotonic()
+            counts = asyncio.run(place_and_check(case, model_folders))
+            result = {"case": Path(case).name, **counts, "seconds": round(time.monotonic() - started_at)}
+            print_results([json.dumps(result)])
+    finally:
+        ray.shutdown()  # Otherwise the report of an error would wait for a cluster that has gone.
 
 
 def main(cases):
+    python_path = [str(ROOT)]  # The cluster's actors import tests/support/placement.py.
+    if os.environ.get("PYTHONPATH"):
+        python_path.append(os.environ["PYTHONPATH"])
+    os.environ["PYTHONPATH"] = os.pathsep.join(python_path)
     with (
-        only_results(),
-        local_cluster("--nodes=8", "--gpus=8", "--cpus=10", "--idle-s=600") as environment,
-        ExitStack() as stack,
+        only_results(),  # Whatever else is printed goes to standard error.
+        local_cluster("--nodes=8", "--gpus=8", "--cpus=10", "--idle-s=600") as cluster_environment,
+        TemporaryDirectory() as folder,
     ):
-        os.environ.update(environment)
-        folders = import_module("tests.sizing.shapes").write_folders(Path(stack.enter_context(TemporaryDirectory())))
-        stack.callback(import_module("ray").shutdown)  # Or an error would wait for a cluster that has gone.
-        for case in cases or [
-            *BUILT_IN,
-            TURNS,
-            *(str(ROOT / f"cluster/{it}.yaml") for it in ("7b-16gpu", "32b-64gpu")),
-        ]:
-            started = time.monotonic()
-            result = asyncio.run(placed("learn2ask" if case == TURNS else case, folders, in_turns=case == TURNS))
-            print_results(
-                [json.dumps({"case": Path(case).name, **result, "seconds": round(time.monotonic() - started)})]
-            )
+        os.environ.update(cluster_environment)
+        check_cases(cases or DEFAULT_CASES, Path(folder))
 
 
 if __name__ == "__main__":
