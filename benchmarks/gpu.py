@@ -65,11 +65,15 @@ class Part:
         try:
             status = process.wait(timeout=max(self._deadline - time.monotonic(), 0))
         except BaseException:
-            # This waits until the processes are gone, so that the next part has the whole GPU.
-            end_processes([*process.children(recursive=True), process], timeout_s=10)
+            end_with_children(process)
             raise
         if status:
             raise subprocess.CalledProcessError(status, module)
+
+
+def end_with_children(process):
+    """Kills the process and its descendants. It waits until they are gone, so that the next part has the whole GPU."""
+    end_processes([*process.children(recursive=True), process], timeout_s=10)
 
 
 def run_selftest(group, part):

@@ -5,6 +5,7 @@ import json
 import re
 import runpy
 import shutil
+from importlib.util import find_spec
 
 import pytest
 import yaml
@@ -23,6 +24,9 @@ from tests.support.manual import EXAMPLES, PAGES, ROOT, blocks_in, commands_in, 
 LINK = re.compile(r"\]\((?!https?:)(?P<file>[^)#]*)#?(?P<anchor>[^)]*)\)")
 # A dotted name in backticks, with or without a value, such as `kl.coef` or `models.policy.lr=1e-5`.
 DOTTED_NAME = re.compile(r"`((?:[a-z_]+|NAME)(?:\.(?:[a-z_0-9]+|NAME))+)[`=]")
+BENCHMARK_MODULE = re.compile(r"\bbenchmarks(?:\.\w+)+")
+BENCHMARK_FILE = re.compile(r"(?<![\w/])benchmarks/[\w/]+\.py")
+BENCHMARK_INDEX = ROOT / "benchmarks/README.md"
 UNUSED_URL = "http://127.0.0.1:1/v1"  # Resolving settings makes no request.
 
 
@@ -155,12 +159,20 @@ def test_the_migration_table_names_settings_that_exist():
 
 def test_every_link_between_pages_leads_to_its_heading():
     broken_links = []
-    for page in [*PAGES, ROOT / "CHANGELOG.md", ROOT / "cluster/README.md"]:
+    for page in [*PAGES, ROOT / "CHANGELOG.md", ROOT / "cluster/README.md", BENCHMARK_INDEX]:
         for link in LINK.finditer(page.read_text()):
             target = page.parent / link["file"] if link["file"] else page
             if not target.exists() or (link["anchor"] and link["anchor"] not in anchors_of(target)):
                 broken_links.append((page.name, link[0]))
     assert broken_links == []
+
+
+def test_every_benchmark_that_the_manual_names_exists():
+    text = "\n".join(page.read_text() for page in [*PAGES, BENCHMARK_INDEX])
+    modules = BENCHMARK_MODULE.findall(text)
+    assert "benchmarks.gpu" in modules
+    assert [module for module in modules if find_spec(module) is None] == []
+    assert [file for file in BENCHMARK_FILE.findall(text) if not (ROOT / file).exists()] == []
 
 
 def test_the_settings_page_is_what_the_types_give():

@@ -171,7 +171,7 @@ class Faults:
         ballast_file.unlink()
 
     def _sit_out_outage(self, message, log_offset):
-        """Waits until the run logs the message after `log_offset`. Then waits OUTAGE_S, in which it must stand still."""
+        """Waits until the log has the message after `log_offset`, and then OUTAGE_S, in which no step may be made."""
         self._run.wait_until(lambda: message in self._run.log[log_offset:])
         time.sleep(1)  # A step that was under way may still end.
         step = self._run.step

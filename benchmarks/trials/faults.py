@@ -159,7 +159,7 @@ def small_disk(mount_point):
 def print_log(run):
     """Prints the run's log to standard error, without the progress lines, which end with the time that is left."""
     for line in run.log.splitlines():
-        if not line.removesuffix(".").endswith(" left"):
+        if not line.endswith(" left"):
             print(line, file=sys.stderr)
 
 

@@ -55,13 +55,14 @@ def planned_job(case, model_folders):
     from tests.sizing.shapes import own_models
 
     if case == IN_TURNS:
-        settings = ["task=learn2ask", "colocate=true", "gpus=16"]
+        what_to_run = "task=learn2ask"
     elif case.endswith(".yaml"):
-        settings = [f"config={case}", "colocate=false"]
+        what_to_run = f"config={case}"
     else:
-        settings = [f"task={case}", "colocate=false"]
-    settings = own_models(model_folders, *settings, "profile=paper")  # This replaces each hub model with a folder.
-    settings = [*settings, "gpu_memory_gb=80", "host_memory_gb=1024"]  # Logical GPUs have no size of their own.
+        what_to_run = f"task={case}"
+    settings = own_models(model_folders, what_to_run, "profile=paper")  # This replaces each hub model with a folder.
+    settings += ["colocate=true", "gpus=16"] if case == IN_TURNS else ["colocate=false"]
+    settings += ["gpu_memory_gb=80", "host_memory_gb=1024"]  # Logical GPUs have no size of their own.
     job = fit_to_gpus(load_job(settings, cluster_gpus))
 
     most_replicas = {name: {"replicas": model.max_replicas} for name, model in job.settings.models.items()}

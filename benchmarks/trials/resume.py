@@ -40,7 +40,8 @@ COMMON_SETTINGS = [
 STAGES_BY_CASE = {"grpo": ["preparation", "warmup", "step", "evaluation"], "ppo": ["warmup", "reward_model", "step"]}
 # Times differ, and so do the judge's calls: a resumed run takes the verdicts that it has paid for from its own files.
 METRICS_THAT_MAY_DIFFER = ("time/", "judge/", "eval/judge/")
-RESUMED_CHECKPOINT = re.compile(r"^Resuming from \S+ ([^\s.]+)", re.MULTILINE)  # The word after "from the ...".
+# In the log, this finds the name of the checkpoint that a run resumed from, or else the word "beginning".
+RESUMED_CHECKPOINT = re.compile(r"^Resuming from (?:checkpoint|the) ([\w-]+)", re.MULTILINE)
 
 
 def judge_answer(request):
@@ -96,7 +97,7 @@ def is_inside(stage, run, judge):
 
 
 def outcome(run_folder):
-    """Returns all that must be the same in both runs: each tensor file's bytes by its path, the metrics, the samples."""
+    """Returns what must be equal in both runs: each tensor file's bytes by its path, the metrics and the samples."""
     parts = {}
     for pattern in ("final/*/*.safetensors", f"checkpoints/step-{STEPS:06}/*/*.safetensors"):
         for file in run_folder.glob(pattern):

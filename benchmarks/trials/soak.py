@@ -3,8 +3,8 @@
     scripts/loopback python -m benchmarks.soak [--steps 1000]
 
 A tiny model trains with checkpoints and evaluations, and with sampling and learning overlapped. Its learner is slower
-than its engine, so replies would pile up if nothing bounded them. The exit status is 1 if the run holds more of anything
-in its last fifth than in its second fifth.
+than its engine, so replies would pile up if nothing bounded them. The exit status is 1 if the run holds more of
+anything in its last fifth than in its second fifth.
 """
 
 import argparse

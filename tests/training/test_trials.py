@@ -1,4 +1,4 @@
-"""Short versions of the trials in benchmarks/, each of which exits 1 unless its promise holds."""
+"""Short versions of the trials in benchmarks/trials, each of which exits 1 unless its promise holds."""
 
 import json
 import subprocess
@@ -13,8 +13,8 @@ OWN_MOUNTS = "unshare", "--mount"
 
 
 def trial(name, *flags, before=()):
-    command = [*before, sys.executable, ROOT / f"benchmarks/{name}.py", *flags]
-    printed = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
+    command = [*before, sys.executable, "-m", f"benchmarks.trials.{name}", *flags]
+    printed = subprocess.run(command, cwd=ROOT, stdout=subprocess.PIPE, text=True, check=True).stdout
     return json.loads(printed.splitlines()[-1])
 
 
