@@ -119,7 +119,10 @@ def measure(task, seed, settings, output):
     subprocess.run([sys.executable, "-c", LOAD_MODELS, *(output / "final").iterdir()], check=True)
 
     metric_lines = [json.loads(line) for line in (output / "metrics.jsonl").read_text().splitlines()]
-    first_eval, *_, last_eval = [line for line in metric_lines if "eval/reward" in line]
+    evaluations = [line for line in metric_lines if "eval/reward" in line]
+    assert len(evaluations) >= 2, "The run must evaluate both before and after RL."
+    first_eval = evaluations[0]
+    last_eval = evaluations[-1]
     result = {
         "seed": seed,
         "seconds": round(seconds),

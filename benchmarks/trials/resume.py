@@ -46,9 +46,10 @@ RESUMED_CHECKPOINT = re.compile(r"^Resuming from (?:checkpoint|the) ([\w-]+)", r
 
 def judge_answer(request):
     """Answers Learn2Ask's two kinds of request: for a verdict on a reply, and for the facts in a consultation."""
-    system_text, user_text = (message["content"] for message in request["messages"])
-    if "content_score" in system_text:
-        return verdict(format_score=1.0, content_score=len(user_text) % 3 / 2)  # 0, 0.5 or 1, fixed by the request.
+    system_message, user_message = request["messages"]
+    if "content_score" in system_message["content"]:
+        content_score = len(user_message["content"]) % 3 / 2  # 0, 0.5 or 1, and always the same for one request.
+        return verdict(format_score=1.0, content_score=content_score)
     return Answer('["symptom: cough"]', delay_s=1)  # The delay leaves time for a kill during the preparation.
 
 
