@@ -16,4 +16,6 @@ def loss(logprobs: Tensor, old_logprobs: Tensor, advantages: Tensor, clip: float
 
 def advantage(rewards: Tensor, eps: float) -> Tensor:
     """Returns the advantage of each reply in one group. rewards: [replies]."""
+    if len(rewards) == 1:  # A reply that is alone has nothing to be compared with.
+        return torch.zeros_like(rewards)
     return (rewards - rewards.mean()) / (rewards.std() + eps)

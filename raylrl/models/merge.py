@@ -201,7 +201,10 @@ def _merge_adapter(adapted_model: Any) -> Any:
             layer.float().merge()
             for parameter in layer.get_base_layer().parameters():
                 parameter.data = _round_stochastically(parameter.data, generator)
-    return adapted_model.merge_and_unload()
+    # This merges the layers that are not bf16. peft would warn of each layer that is merged already.
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "All adapters are already merged")
+        return adapted_model.merge_and_unload()
 
 
 def _untie_adapted_embeddings(model: Any) -> None:
