@@ -4,6 +4,7 @@ import ast
 import json
 import re
 import runpy
+import shlex
 import shutil
 from importlib.util import find_spec
 
@@ -15,6 +16,7 @@ from raylrl.commands.cli import COMMANDS
 from raylrl.commands.effects.check import in_effect
 from raylrl.config.overrides import parse_words
 from raylrl.data.items import Item
+from raylrl.errors import UsageError
 from raylrl.records import Reply
 from raylrl.tasks.prompts.task import PromptsSettings
 from tests.support.judge import sections_of
@@ -72,6 +74,27 @@ def test_the_settings_of_every_command_are_accepted(command, tmp_path, monkeypat
     for options in (CheckOptions, TryOptions):
         _, arguments = take_options(arguments, options)
     in_effect(load_job(arguments, lambda: 0, command.name), command.name)
+
+
+def test_no_command_within_a_sentence_or_a_launch_file_has_a_setting_without_effect(monkeypatch):
+    monkeypatch.chdir(ROOT)
+    pages = [*PAGES, ROOT / "cluster/README.md", *EXAMPLES.glob("*.*")]
+    pages.remove(ROOT / "docs/unread-settings.md")  # It shows commands that are refused.
+    pattern = r"raylrl[ .](run|try|check|rows|prepare|score|eval) ((?:task|config)=.*?)(?:[`#]|\"\"\"|$)"
+    accepted = 0
+    for page in pages:
+        text = page.read_text().replace("\\\n", " ").replace("=URL", f"={UNUSED_URL}").replace("/opt/raylrl/", "")
+        for command, line in re.findall(pattern, text, re.MULTILINE):
+            arguments = [argument for argument in shlex.split(line) if not argument.startswith("output=")]
+            for options in (CheckOptions, TryOptions):
+                _, arguments = take_options(arguments, options)
+            try:
+                job = load_job(arguments, lambda: 0, command)
+            except UsageError:  # The command has a placeholder, such as task=NAME.
+                continue
+            in_effect(job, command)
+            accepted += 1
+    assert accepted > 30
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -34,17 +34,21 @@ def test_a_row_that_is_nested_too_deep_is_refused(tmp_path, depth):
 
 @pytest.mark.parametrize("as_array", [False, True])
 def test_the_rows_are_not_held_in_memory(tmp_path, as_array):
-    rows = [{"question": f"{n} {'x' * 20_000}", "answer": n} for n in range(2000)]
-    file = write_lines(tmp_path / "rows", rows)
-    job = job_of(f"data.train={file}", task="gsm8k")
-    if as_array:
-        file.write_text(json.dumps(rows))
-    tracemalloc.start()
-    try:
-        data = split(job, read_source(job, "data.train", measure=None))
-        peak = tracemalloc.get_traced_memory()[1]
-    finally:
-        tracemalloc.stop()
-    assert peak < file.stat().st_size / 4
-    assert data.train[-1].row in rows
-    assert len(data.train) > 1000
+    # The peak also counts what the process allocates only once, such as a lazy import. Rows that were held would show
+    # in both of two readings, so the lower one counts. The files differ, so that no cache serves the second.
+    peaks = []
+    for letter in "xy":
+        rows = [{"question": f"{n} {letter * 20_000}", "answer": n} for n in range(2000)]
+        file = write_lines(tmp_path / letter, rows)
+        job = job_of(f"data.train={file}", task="gsm8k")
+        if as_array:
+            file.write_text(json.dumps(rows))
+        tracemalloc.start()
+        try:
+            data = split(job, read_source(job, "data.train", measure=None))
+            peaks.append(tracemalloc.get_traced_memory()[1])
+        finally:
+            tracemalloc.stop()
+        assert data.train[-1].row in rows
+        assert len(data.train) > 1000
+    assert min(peaks) < file.stat().st_size / 4
