@@ -1,4 +1,9 @@
-"""Sizes for roles that take turns: each is planned as if it had all the GPUs, less what sleeping roles keep on them."""
+"""Sizes roles that *take turns* on the same GPUs, as they do under the setting `colocate`.
+
+A role is a group of processes with one job, such as the policy's learner. Between its turns a role *sleeps*: its
+tensors wait in host memory, and only its runtime, such as its CUDA context, stays on the GPU. So each role is planned
+as if it had all the GPUs to itself, less what the sleeping roles keep on them.
+"""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -6,68 +11,108 @@ from dataclasses import replace
 
 from raylrl.cluster.gpu_memory import GB
 from raylrl.errors import UsageError
-from raylrl.sizing.memory import estimate_of, host_bytes, runtime_bytes, sleeping_bytes
-from raylrl.sizing.options import Capacity, has_pinned_memory
+from raylrl.sizing.capacity import Capacity, has_pinned_memory
+from raylrl.sizing.learner_memory import offloaded_bytes
+from raylrl.sizing.memory import estimate_of, sleeping_bytes
 from raylrl.sizing.proposal import Planner
 from raylrl.sizing.refusal import refusal
-from raylrl.sizing.roles import Role, place_of
+from raylrl.sizing.roles import SizedRole, place_of
+from raylrl.sizing.runtime import runtime_gb
 from raylrl.sizing.sharing import must_share
 
 
-def sized_for_turns(planner: Planner) -> list[Role]:
-    """The roles with all their sizes. Raises if they do not fit."""
-    if fraction := next(filter(must_share, planner.roles), None):
-        raise UsageError(f"Roles that take turns have whole GPUs. Unset {fraction.key}.gpus, or set colocate=false.")
+def sized_for_turns(planner: Planner) -> list[SizedRole]:
+    """Returns the planner's roles with all their sizes. Raises a `UsageError` if they cannot take turns."""
+    for role in planner.roles:
+        if must_share(role):
+            raise UsageError(f"Roles that take turns have whole GPUs. Unset {role.key}.gpus, or set colocate=false.")
+
     gpus = planner.hardware.gpus
     while True:
-        sized: dict[str, Role] = {}
-        for role in planner.roles:  # A model's learner comes before its engines.
-            sized[str(role)] = _alone(planner, role, gpus, sized.get(f"{role.name} learner"))
-        width = math.lcm(*(it.width for it in sized.values()))  # The cards are held so many at a time.
-        if not gpus % width or gpus < width:
+        sized_roles = _each_sized_alone(planner, gpus)
+        # The GPUs are reserved in blocks that whole replicas of every role fill. If some GPUs would be left over, the
+        # roles are sized again without those.
+        gpus_per_block = math.lcm(*[role.width for role in sized_roles])
+        leftover_gpus = gpus % gpus_per_block
+        if not leftover_gpus or gpus < gpus_per_block:
             break
-        gpus -= gpus % width
-    if fault := host_fault_in_turns(list(sized.values()), planner.capacities):
+        gpus -= leftover_gpus
+
+    fault = host_fault_in_turns(sized_roles, planner.capacities)
+    if fault:
         raise UsageError(fault)
-    return list(sized.values())
+    return sized_roles
 
 
-def kept_by_others_gb(role: Role, roles: Sequence[Role]) -> float:
-    """A process that sleeps keeps its runtime, such as its CUDA context."""
-    return sum({place_of(it): runtime_bytes(it) for it in roles if place_of(it) != place_of(role)}.values()) / GB
+def kept_by_others_gb(role: SizedRole, all_roles: Sequence[SizedRole]) -> float:
+    """Returns what the sleeping roles keep on a GPU during the turn of `role`.
+
+    Roles that never run together, as a reward model's learner and its scorer, have one place, which is counted once.
+    """
+    runtime_gb_by_place = {}
+    for other_role in all_roles:
+        if place_of(other_role) != place_of(role):
+            runtime_gb_by_place[place_of(other_role)] = runtime_gb(other_role)
+    return sum(runtime_gb_by_place.values())
 
 
-def sleeping_gb(roles: Sequence[Role], capacities: Mapping[str, Capacity]) -> float:
-    """The host memory that they take on the fullest node. Each keeps its room there, also while it is awake."""
-    total = 0.0
+def sleeping_gb(roles: Sequence[SizedRole], capacities: Mapping[str, Capacity]) -> float:
+    """Returns the host memory that `roles` take on the fullest node. Each keeps its room there even while awake."""
+    total_bytes = 0.0
     for role in roles:
-        offloaded = host_bytes(role) if role.kind == "learner" else 0
-        processes = min(role.processes * role.width, capacities[str(role)].gpus_per_node)
-        total += (sleeping_bytes(role) + offloaded) * processes
-    return total / GB
+        process_bytes = sleeping_bytes(role)
+        if role.kind == "learner":
+            process_bytes += offloaded_bytes(role)
+        processes_on_node = min(role.processes * role.width, capacities[str(role)].gpus_per_node)
+        total_bytes += process_bytes * processes_on_node
+    return total_bytes / GB
 
 
-def host_fault_in_turns(roles: Sequence[Role], capacities: Mapping[str, Capacity]) -> str | None:
-    gb, allowed = sleeping_gb(roles, capacities), min(capacities[str(it)].whole_host_gb for it in roles)
-    if gb <= allowed:
+def host_fault_in_turns(roles: Sequence[SizedRole], capacities: Mapping[str, Capacity]) -> str | None:
+    """Returns an error message if a node's host memory is too small for `roles` to sleep in, and otherwise None."""
+    needed_gb = sleeping_gb(roles, capacities)
+    allowed_gb = min(capacities[str(role)].whole_host_gb for role in roles)
+    if needed_gb <= allowed_gb:
         return None
     return (
-        f"Roles that take turns would sleep in {gb:.1f} GB of a node's host memory, {gb - allowed:.1f} more than the "
-        f"{allowed:.1f} that they may fill. Use nodes with more memory, or set colocate=false."
+        f"Roles that take turns would sleep in {needed_gb:.1f} GB of a node's host memory, "
+        f"{needed_gb - allowed_gb:.1f} more than the {allowed_gb:.1f} that they may fill. "
+        "Use nodes with more memory, or set colocate=false."
     )
 
 
-def _alone(planner: Planner, role: Role, gpus: int, learner: Role | None) -> Role:
-    def with_held(gb: float) -> Planner:
-        capacities = {str(role): replace(planner.capacities[str(role)], held_gb=gb)}
-        return replace(planner, roles=[role], hardware=replace(planner.hardware, gpus=gpus), given=capacities)
+def _each_sized_alone(planner: Planner, gpus: int) -> list[SizedRole]:
+    sized_roles = []
+    learners_by_model: dict[str, SizedRole] = {}
+    for role in planner.roles:  # A model's learner comes before its engines.
+        sized_role = _sized_alone(planner, role, gpus, learner=learners_by_model.get(role.name))
+        sized_roles.append(sized_role)
+        if role.kind == "learner":
+            learners_by_model[role.name] = sized_role
+    return sized_roles
 
-    held_gb = in_sync_gb = kept_by_others_gb(role, planner.roles)
+
+def _sized_alone(planner: Planner, role: SizedRole, gpus: int, learner: SizedRole | None) -> SizedRole:
+    """Returns `role` with its sizes for up to `gpus`. `learner` is the same model's sized learner, if any."""
+    held_gb = kept_by_others_gb(role, planner.roles)
+    held_during_sync_gb = held_gb
     if learner and role.is_policy:
-        gpus = gpus if "replicas" in role.pinned else learner.processes  # Its engines lie on its learner's cards.
-        if not (role.shape.is_adapted or has_pinned_memory(role)):  # In a sync, the card holds both sets of weights.
-            in_sync_gb += estimate_of(learner).parts["weights"]
-    in_sync = with_held(in_sync_gb)
-    if not (least := in_sync.least_alone()):
-        raise UsageError(refusal(in_sync))
-    return with_held(held_gb).with_spare_gpus([least], [], 0)[0]
+        if "replicas" not in role.pinned:  # A policy's engines lie on its learner's GPUs.
+            gpus = learner.processes
+        if not role.shape.is_adapted and not has_pinned_memory(role):
+            # While the learner sends its new weights to the engines, a GPU holds the weights of both.
+            held_during_sync_gb += estimate_of(learner).parts["weights"]
+
+    # The role must fit during a sync. Its cache may then take all the room that there is during its own turn.
+    sync_planner = _planner_for_one(planner, role, gpus, held_during_sync_gb)
+    smallest_role = sync_planner.smallest_lone_role()
+    if not smallest_role:
+        raise UsageError(refusal(sync_planner))
+    return _planner_for_one(planner, role, gpus, held_gb).with_all_gpus(smallest_role)
+
+
+def _planner_for_one(planner: Planner, role: SizedRole, gpus: int, held_gb: float) -> Planner:
+    """Returns a planner for `role` alone on `gpus`, on each of which other roles hold `held_gb`."""
+    capacity = replace(planner.capacities[str(role)], held_gb=held_gb)
+    hardware = replace(planner.hardware, gpus=gpus)
+    return replace(planner, roles=[role], hardware=hardware, capacities_override={str(role): capacity})

@@ -1,80 +1,100 @@
-"""How long a model's engines, or a scorer, take over one step's rows.
+"""How long one replica of a model's engines, or a scorer, takes over a step's rows.
 
-An engine prefills what it is given, and then decodes in rounds. A round gives one token to each sequence in its batch,
-and for that reads the weights and those sequences' cache. Once the batch has drained, the longest reply goes on alone.
+An engine prefills the tokens that it is given, and then decodes in *rounds*. A round gives one token to each sequence
+in the batch, and for that it reads the weights and those sequences' KV cache. Once the batch has drained, the longest
+reply goes on alone, which is the *tail*. A scorer only prefills. A *group* is the sequences that one row gives.
 """
 
 from dataclasses import dataclass
 
 from raylrl.cluster.gpu_memory import GB
-from raylrl.sizing.memory import element_bytes, estimate_of, sequence_cache_bytes
-from raylrl.sizing.roles import Role
-from raylrl.sizing.speeds import Speeds
-from raylrl.sizing.work import Group, attention_flops, expert_parameters, weight_flops
+from raylrl.sizing.engine_memory import sequence_cache_bytes
+from raylrl.sizing.memory import estimate_of
+from raylrl.sizing.precision import bytes_per_element
+from raylrl.sizing.roles import SizedRole
+from raylrl.sizing.speeds import ALL_REDUCE_LAPS, Speeds
+from raylrl.sizing.work import Group, attention_flops, expert_parameters, idle_expert_share, weight_flops
 
-# One layer's small kernels in a round, however few sequences there are: replayed as a CUDA graph, or launched singly.
-GRAPH_LAYER_S, EAGER_LAYER_S = 50e-6, 600e-6
-ALL_REDUCE_S = 15e-6  # The latency of each of a layer's two, under tensor parallelism.
-SEQUENCE_S = 20e-6  # To schedule a sequence, sample its token, and hand that on with its log-prob.
+# One layer's small kernels take this long in a round, however few sequences there are.
+GRAPH_LAYER_S = 50e-6  # If they are replayed as a CUDA graph.
+EAGER_LAYER_S = 600e-6  # If Python launches them one by one.
+ALL_REDUCES_PER_LAYER = 2  # Tensor parallelism has one after the attention, and one after the feed-forward block.
+ALL_REDUCE_LATENCY_S = 15e-6
+SEQUENCE_OVERHEAD_S = 20e-6  # To schedule a sequence, sample its token, and hand the token on with its log-prob.
 
 
 @dataclass(frozen=True)
-class Engine:
-    """One replica."""
+class ReplicaTimer:
+    """Times one replica, which lies on `role.width` GPUs."""
 
-    role: Role
+    role: SizedRole
     speeds: Speeds
     cache_bytes: float
-    """On each of its GPUs."""
+    """The size of vLLM's KV cache on each of the replica's GPUs."""
 
     def busy_s(self, group: Group, rows: float, rows_at_once: float) -> float:
-        """To serve `rows` rows, if `rows_at_once` are always there to fill its batch from."""
-        prefill_s = self._forward_s(rows * group.given_tokens, group.given_length / 2)
+        """Returns the time to serve `rows` rows, if `rows_at_once` are always there to fill the batch from."""
+        mean_prefill_keys = group.given_length / 2  # On average, a token has half of its sequence before it.
+        prefill_s = self._forward_s(tokens=rows * group.given_tokens, keys=mean_prefill_keys)
         if not group.written_tokens:
             return prefill_s
-        batch = self._batch(group, rows_at_once)
-        rounds = rows * group.size * group.written_tokens / batch
-        return prefill_s + rounds * self._round_s(batch, group.given_length + group.written_tokens / 2)
+        batch_size = self._batch_size(group, rows_at_once)
+        rounds = rows * group.size * group.written_tokens / batch_size
+        mean_length = group.given_length + group.written_tokens / 2
+        return prefill_s + rounds * self._round_s(batch_size, mean_length)
 
     def tail_s(self, group: Group) -> float:
-        """For the longest reply to end, after the others have."""
+        """Returns the time for which the longest reply goes on after the replies of mean length have ended."""
         rounds = group.most_written_tokens - group.written_tokens
         if not rounds:
             return 0
-        return rounds * self._round_s(1, group.given_length + group.written_tokens + rounds / 2)
+        mean_length = group.given_length + group.written_tokens + rounds / 2
+        return rounds * self._round_s(batch_size=1, length=mean_length)
 
-    def _batch(self, group: Group, rows_at_once: float) -> float:
-        """The sequences in a round: as many as there are, as `max_num_seqs` admits, and as the cache holds."""
-        batch = min(rows_at_once * group.size, self.role.model.sequences_at_once)
-        if self.role.is_vllm:  # The transformers engine has room for its whole batch at full length.
-            own_tokens = group.given_tokens / group.size + group.written_tokens
-            batch = min(batch, self.cache_bytes / max(sequence_cache_bytes(self.role, own_tokens), 1))
-        return max(batch, 1)
+    def _batch_size(self, group: Group, rows_at_once: float) -> float:
+        """Returns the sequences in a round: as many as there are, as `max_num_seqs` admits, and as the cache holds."""
+        batch_size = min(rows_at_once * group.size, self.role.model.sequences_at_once)
+        if self.role.is_vllm:  # The transformers engine always has room for its whole batch at full length.
+            tokens_per_sequence = group.given_tokens / group.size + group.written_tokens
+            bytes_per_sequence = max(sequence_cache_bytes(self.role, tokens_per_sequence), 1)
+            batch_size = min(batch_size, self.cache_bytes / bytes_per_sequence)
+        return max(batch_size, 1)
 
-    def _round_s(self, batch: float, length: float) -> float:
-        """For `batch` sequences that have `length` tokens each."""
-        role, speeds = self.role, self.speeds
-        weights_s = max(speeds.memory_s(self._weight_bytes_read(batch)), self._forward_s(batch, keys=0))
-        cache_s = speeds.memory_s(batch * sequence_cache_bytes(role, length))
-        has_graphs = role.is_vllm and not role.model.engine_kwargs.get("enforce_eager")
-        layer_s = GRAPH_LAYER_S if has_graphs else EAGER_LAYER_S
+    def _round_s(self, batch_size: float, length: float) -> float:
+        """Returns the time of a round for `batch_size` sequences that have `length` tokens each."""
+        role = self.role
+        speeds = self.speeds
+        # The products with the weights are bound by memory in a small batch, and by arithmetic in a large one.
+        reading_weights_s = speeds.memory_s(self._weight_bytes_read(batch_size))
+        multiplying_weights_s = self._forward_s(tokens=batch_size, keys=0)
+        weights_s = max(reading_weights_s, multiplying_weights_s)
+        reading_cache_s = speeds.memory_s(batch_size * sequence_cache_bytes(role, length))
+
+        has_cuda_graphs = role.is_vllm and not role.model.engine_kwargs.get("enforce_eager")
+        layer_latency_s = GRAPH_LAYER_S if has_cuda_graphs else EAGER_LAYER_S
         if role.width > 1:
-            layer_s += 2 * ALL_REDUCE_S
-        return weights_s + cache_s + speeds.delay_s(role.shape.layers * layer_s + batch * SEQUENCE_S)
+            layer_latency_s += ALL_REDUCES_PER_LAYER * ALL_REDUCE_LATENCY_S
+        overhead_s = speeds.delay_s(role.shape.layers * layer_latency_s + batch_size * SEQUENCE_OVERHEAD_S)
+        return weights_s + reading_cache_s + overhead_s
 
-    def _weight_bytes_read(self, batch: float) -> float:
-        """On one GPU. Each token chooses its own experts, so a large batch leaves hardly any unread."""
-        shape, architecture = self.role.shape, self.role.shape.architecture
-        held = estimate_of(self.role).parts["weights"] * GB
-        in_experts = expert_parameters(self.role)
-        if not in_experts:
-            return held
-        unread_share = (1 - architecture.experts_per_token / architecture.experts_in_layer) ** batch
-        return held * (1 - unread_share * in_experts / shape.parameters)
+    def _weight_bytes_read(self, batch_size: float) -> float:
+        """Returns the bytes of weights that one GPU reads in a round.
+
+        An expert is left unread only if no token of the batch chooses it, so a large batch reads nearly all experts.
+        """
+        weight_bytes = estimate_of(self.role).parts["weights"] * GB
+        parameters_in_experts = expert_parameters(self.role)
+        if not parameters_in_experts:
+            return weight_bytes
+        unread_share_of_experts = idle_expert_share(self.role) ** batch_size
+        unread_share_of_weights = unread_share_of_experts * parameters_in_experts / self.role.shape.parameters
+        return weight_bytes * (1 - unread_share_of_weights)
 
     def _forward_s(self, tokens: float, keys: float) -> float:
-        """The arithmetic for `tokens` that attend to `keys` each, and the all-reduces of tensor parallelism."""
+        """Returns the time to compute `tokens` that attend to `keys` each, with tensor parallelism's all-reduces."""
         role = self.role
-        flops = tokens * (weight_flops(role) + attention_flops(role, keys)) / role.width
-        reduced = 2 * role.shape.layers * tokens * role.shape.hidden * element_bytes(role)
-        return self.speeds.arithmetic_s(flops) + self.speeds.ring_s(2 * reduced, role.width)
+        shape = role.shape
+        flops_per_gpu = tokens * (weight_flops(role) + attention_flops(role, keys)) / role.width
+        reduced_bytes = ALL_REDUCES_PER_LAYER * shape.layers * tokens * shape.hidden * bytes_per_element(role)
+        all_reduce_s = self.speeds.ring_s(ALL_REDUCE_LAPS * reduced_bytes, gpus=role.width)
+        return self.speeds.arithmetic_s(flops_per_gpu) + all_reduce_s

@@ -34,7 +34,7 @@ def plan_for(job: Job, roles: Roles | None = None) -> "Plan | None":
     if not _has_role_on_gpu(job, roles):
         return None
     with quick_imports():  # This takes seconds to import, which a job without GPUs is spared.
-        from raylrl.sizing.plan import make_plan
+        from raylrl.sizing.planning import make_plan
     return make_plan(job, roles)
 
 

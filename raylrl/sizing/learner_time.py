@@ -1,88 +1,120 @@
-"""How long a policy's learner takes over one step's batch: its arithmetic, its traffic, its updates and its offload."""
+"""How long a policy's learner takes over one step's batch: its arithmetic, its traffic, its updates and its offload.
+
+A step has one or more *updates* of the weights. In an update, each worker passes its share of the rows forward and
+backward in *micro-batches*. Passes are counted in units of one forward pass over all layers.
+"""
 
 import math
 
-from raylrl.sizing.memory import FP32, element_bytes
-from raylrl.sizing.roles import Role
-from raylrl.sizing.speeds import Speeds
+from raylrl.sizing.learner_memory import trained_weight_bytes, updated_parameters
+from raylrl.sizing.precision import FP32_BYTES, bytes_per_element
+from raylrl.sizing.roles import SizedRole
+from raylrl.sizing.speeds import ALL_REDUCE_LAPS, Speeds
 from raylrl.sizing.traffic import learner_traffic_bytes
-from raylrl.sizing.work import Work, attention_flops, frozen_passes, minibatches, training_passes, weight_flops
+from raylrl.sizing.work import Work, attention_flops, minibatches, no_grad_passes, training_passes, weight_flops
+from raylrl.tasks.stages import Stage
 
-LAUNCH_S = 0.4e-3  # For Python to launch one layer's forward kernels, which bounds the time of a small micro-batch.
-FEED_FORWARD_SHARE = 2 / 3  # Of a layer's products with its weights.
-UPDATE_BYTES = 8 * FP32  # What Adam reads and writes for a parameter.
-# The parameters that Adam updates in a second on the host: for one worker, and for all of a node's together.
-HOST_UPDATES_PER_S, NODE_UPDATES_PER_S = 0.5e9, 2e9
+# Python takes this long to launch one layer's forward kernels, which bounds the time of a small micro-batch.
+LAYER_LAUNCH_S = 0.4e-3
+FEED_FORWARD_SHARE = 2 / 3  # About this share of a layer's weights is in its feed-forward block.
+BACKWARD_COST = 2  # The backward pass of a product makes a gradient for each of its two factors.
+FROZEN_BACKWARD_COST = 1  # Frozen weights need no gradient.
+ADAM_BYTES_PER_PARAMETER = 8 * FP32_BYTES  # Adam reads and writes a weight, its gradient and its two moments.
+# On the host, Adam updates this many parameters in a second: for one worker, and for all of a node's workers together.
+WORKER_HOST_UPDATES_PER_S = 0.5e9
+NODE_HOST_UPDATES_PER_S = 2e9
+REFERENCE_SWAP_COPIES = 4  # Two sets of weights change places, and then change back.
 
 
-def learning_s(role: Role, work: Work, speeds: Speeds) -> float:
-    settings, learner = role.settings, role.model.learner
+def learning_s(role: SizedRole, work: Work, speeds: Speeds) -> float:
+    """Returns the time that the learner `role` takes for one step."""
+    learner = role.model.learner
     group = work.group_learned(role)
-    rows = settings.batch.prompts / minibatches(settings) / learner.workers  # On one worker, in one update.
-    if role.shape.is_packed:
+
+    # These three are counted for one worker, in one update.
+    rows = role.settings.batch.prompts / minibatches(role) / learner.workers
+    if role.shape.is_packed:  # A micro-batch holds many sequences, with each row's prompt only once.
         tokens = rows * group.given_tokens
-        pack_tokens = max(learner.micro_batch_tokens, group.given_length / learner.sequence_parallel)
-        micro_batches = math.ceil(tokens / pack_tokens)
-    else:
+        tokens_per_micro_batch = max(learner.micro_batch_tokens, group.given_length / learner.sequence_parallel)
+        micro_batches = math.ceil(tokens / tokens_per_micro_batch)
+    else:  # Each sequence is a micro-batch of its own.
         tokens = rows * group.size * group.given_length
         micro_batches = math.ceil(rows * group.size)
 
-    arithmetic_s = micro_batches * _micro_batch_s(role, tokens / micro_batches, group.given_length, speeds)
+    passes_s = micro_batches * _micro_batch_s(role, tokens / micro_batches, group.given_length, speeds)
     traffic_s = _traffic_s(role, micro_batches, speeds)
-    hidden_s = speeds.pace.overlap * min(arithmetic_s, traffic_s) if learner.zero >= 2 else 0
-    update_s = arithmetic_s + traffic_s - hidden_s + _optimizer_s(role, micro_batches, speeds)
-    return minibatches(settings) * training_passes(settings) * update_s + _reference_swap_s(role, speeds)
+    overlapped_s = 0.0
+    if learner.zero >= 2:  # Only these stages communicate while the passes run.
+        overlapped_s = speeds.pace.overlap * min(passes_s, traffic_s)
+    update_s = passes_s + traffic_s - overlapped_s + _optimiser_s(role, micro_batches, speeds)
+
+    updates = minibatches(role) * training_passes(role)
+    return updates * update_s + _reference_swap_s(role, speeds)
 
 
-def _micro_batch_s(role: Role, tokens: float, length: float, speeds: Speeds) -> float:
-    """The passes over `tokens` in sequences of `length`, with an update's share of the passes without gradients."""
-    shape, learner = role.shape, role.model.learner
-    backward = shape.trained_layers / shape.layers  # The backward pass ends at the lowest trained layer.
-    forwards = 1 + frozen_passes(role.settings) / training_passes(role.settings)
+def _micro_batch_s(role: SizedRole, tokens: float, sequence_length: float, speeds: Speeds) -> float:
+    """Returns the time of all passes over a micro-batch of `tokens`, with its share of the passes without gradients."""
+    shape = role.shape
+    learner = role.model.learner
+    element_bytes = bytes_per_element(role)
+
+    backward_share = shape.trained_layers / shape.layers  # The backward pass ends at the lowest trained layer.
+    forward_passes = 1 + no_grad_passes(role) / training_passes(role)
     if learner.recomputes_layers:
-        forwards += backward
-    # A product's backward pass makes two gradients, or one where its weights are frozen.
-    weight_passes = forwards + backward * (1 if shape.is_adapted else 2)
-    if learner.tiled_mlp:
-        weight_passes += backward * FEED_FORWARD_SHARE
-    layer_passes = forwards + 2 * backward
+        forward_passes += backward_share
+    weight_backward_cost = FROZEN_BACKWARD_COST if shape.is_adapted else BACKWARD_COST
+    weight_passes = forward_passes + backward_share * weight_backward_cost
+    if learner.tiled_mlp:  # The feed-forward blocks are computed once more.
+        weight_passes += backward_share * FEED_FORWARD_SHARE
+    layer_passes = forward_passes + BACKWARD_COST * backward_share
 
-    flops = tokens * (weight_passes * weight_flops(role) + layer_passes * attention_flops(role, length / 2))
-    reading_s = speeds.memory_s(weight_passes * element_bytes(role) * shape.parameters)
-    launching_s = speeds.delay_s(layer_passes * shape.layers * LAUNCH_S)
-    seconds = max(speeds.arithmetic_s(flops), reading_s, launching_s)
+    # The slowest of three things sets the time: the arithmetic, reading the weights, and launching the kernels.
+    mean_keys = sequence_length / 2  # On average, a token has half of its sequence before it.
+    flops_per_token = weight_passes * weight_flops(role) + layer_passes * attention_flops(role, mean_keys)
+    arithmetic_s = speeds.arithmetic_s(tokens * flops_per_token)
+    reading_s = speeds.memory_s(weight_passes * element_bytes * shape.parameters)
+    launching_s = speeds.delay_s(layer_passes * shape.layers * LAYER_LAUNCH_S)
+    seconds = max(arithmetic_s, reading_s, launching_s)
 
-    layer_bytes = tokens * shape.layers * element_bytes(role)  # For each element that a token has in a layer.
-    if learner.sequence_parallel > 1:  # Queries, keys, values and outputs change hands in each pass.
-        exchanged = 2 * (shape.widest.heads + shape.widest.key_heads) * shape.widest.head_dim
-        seconds += speeds.ring_s((forwards + backward) * layer_bytes * exchanged, learner.sequence_parallel)
-    if learner.offload_activations:
-        seconds += speeds.host_link_s(2 * layer_bytes * shape.hidden)
+    bytes_per_unit_width = tokens * shape.layers * element_bytes  # This is one element for each token and layer.
+    if learner.sequence_parallel > 1:
+        # In each pass, the workers exchange queries and outputs for every head, and keys and values for every key head.
+        attention = shape.widest_attention
+        exchanged_width = 2 * (attention.heads + attention.key_heads) * attention.head_dim
+        exchanged_bytes = (forward_passes + backward_share) * bytes_per_unit_width * exchanged_width
+        seconds += speeds.ring_s(exchanged_bytes, gpus=learner.sequence_parallel)
+    if learner.offload_activations:  # Each layer's input goes to the host, and comes back.
+        seconds += speeds.host_link_s(2 * bytes_per_unit_width * shape.hidden)
     return seconds
 
 
-def _traffic_s(role: Role, micro_batches: int, speeds: Speeds) -> float:
-    """Below stage 3 most of it is all-reduces, which go around the ring twice."""
-    laps = 1 if role.model.learner.zero == 3 else 2
-    return speeds.ring_s(laps * learner_traffic_bytes(role, micro_batches), role.processes)
+def _traffic_s(role: SizedRole, micro_batches: int, speeds: Speeds) -> float:
+    """Returns the time that one update's traffic takes. Below ZeRO stage 3, most of that traffic is all-reduces."""
+    laps = 1 if role.model.learner.zero == 3 else ALL_REDUCE_LAPS
+    return speeds.ring_s(laps * learner_traffic_bytes(role, micro_batches), gpus=role.processes)
 
 
-def _optimizer_s(role: Role, micro_batches: int, speeds: Speeds) -> float:
+def _optimiser_s(role: SizedRole, micro_batches: int, speeds: Speeds) -> float:
+    """Returns the time of Adam in one update. With offload, this includes the copies to and from the host."""
     learner = role.model.learner
-    shard = role.shape.trained / (learner.workers if learner.zero else 1)
+    parameters = updated_parameters(role)
     if not learner.offload:
-        return speeds.memory_s(UPDATE_BYTES * shard)
-    # The gradients' sum goes to the host after each micro-batch, and comes back for the next.
-    moved = (2 * micro_batches - 1) * FP32 * shard + element_bytes(role) * shard
+        return speeds.memory_s(ADAM_BYTES_PER_PARAMETER * parameters)
+
+    # The gradients' sum goes to the host after each micro-batch, and comes back before each but the first.
+    gradient_copies = 2 * micro_batches - 1
+    gradient_bytes = gradient_copies * FP32_BYTES * parameters
+    new_weight_bytes = bytes_per_element(role) * parameters
+    copying_s = speeds.host_link_s(gradient_bytes + new_weight_bytes)
+
     workers_on_node = min(learner.workers, speeds.gpus_per_node)
-    updates_per_s = min(HOST_UPDATES_PER_S, NODE_UPDATES_PER_S / workers_on_node)
-    return speeds.host_link_s(moved) + speeds.delay_s(shard / updates_per_s)
+    parameters_per_s = min(WORKER_HOST_UPDATES_PER_S, NODE_HOST_UPDATES_PER_S / workers_on_node)
+    return copying_s + speeds.delay_s(parameters / parameters_per_s)
 
 
-def _reference_swap_s(role: Role, speeds: Speeds) -> float:
-    """An offloaded reference changes places with the policy's weights, and changes back."""
-    learner = role.model.learner
-    if not learner.offload or not role.settings.kl.coef or role.settings.algo == "sft":
+def _reference_swap_s(role: SizedRole, speeds: Speeds) -> float:
+    """Returns the time to bring an offloaded KL reference to the GPU in place of the policy's weights, and back."""
+    uses_reference = role.settings.kl.coef and role.main_stage is not Stage.SFT
+    if not (role.model.learner.offload and uses_reference):
         return 0
-    held = element_bytes(role) * role.shape.trained / (learner.workers if learner.zero == 3 else 1)
-    return speeds.host_link_s(4 * held)
+    return speeds.host_link_s(REFERENCE_SWAP_COPIES * trained_weight_bytes(role))

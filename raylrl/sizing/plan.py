@@ -1,222 +1,217 @@
-"""A job's plan for the GPUs at hand: a value for each size that its settings leave open."""
+"""A finished plan: a value for each size that a job's settings leave open, and the table that shows them to the user.
+
+A role is a group of processes with one job, such as the policy's learner. Roles either run side by side, or *take
+turns* on the same GPUs and *sleep* in host memory between their turns. planning.py makes the plan.
+"""
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
-from itertools import product
+from dataclasses import dataclass
 
-from raylrl.cluster.hardware import found_hardware, hardware_choices
-from raylrl.cluster.resources import job_resources, total_gpus
+from raylrl.cluster.hardware import Hardware, found_hardware
 from raylrl.config.overrides import Tree, merge
 from raylrl.errors import UsageError
-from raylrl.sizing.colocation import host_fault_in_turns, kept_by_others_gb, sized_for_turns, sleeping_gb
-from raylrl.sizing.options import FILLS, Capacity, cache_gb, capacities_of, offloaded_gb, taken_gb, utilization
-from raylrl.sizing.proposal import Planner
-from raylrl.sizing.refusal import cache_fault, host_fault, limit_fault, refusal
-from raylrl.sizing.roles import Role, place_of, roles_for
-from raylrl.sizing.sharing import card_gb, must_share, packed, with_memory_limits
-from raylrl.sizing.step_time import StepTime, rounded, step_time
+from raylrl.sizing.capacity import HIGH_FILL, Capacity, cache_gb, capacities_of, offloaded_gb, taken_gb, utilization
+from raylrl.sizing.colocation import host_fault_in_turns, kept_by_others_gb, sleeping_gb
+from raylrl.sizing.refusal import host_fault
+from raylrl.sizing.roles import SizedRole
+from raylrl.sizing.sharing import assign_to_gpus, gpu_size_gb, load_gb, must_share
+from raylrl.sizing.step_time import StepTime, rounded
 from raylrl.sizing.work import Work
-from raylrl.tasks.job import Job
-from raylrl.tasks.roles import Roles
+from raylrl.tasks.stages import Stage
 
-LEAST_OF_LABEL = 0.9  # A card reports a little under its label: 22.5 GB for one that is sold as 24.
+LEAST_SHARE_OF_NOMINAL_SIZE = 0.9  # A GPU reports less than it is sold as having, such as 22.5 GB for 24.
+TABLE_HEADER = ("role", "processes", "GPUs each", "GB a GPU", "sizes")
+HOST_MEMORY_HINT = "To plan within these nodes' memory, give it as host_memory_gb."
 
 
 @dataclass(frozen=True)
 class Plan:
-    roles: list[Role]
-    """The roles on GPUs, with all their sizes."""
+    """The sizes of a command's roles on one choice of hardware."""
+
+    roles: list[SizedRole]
+    """The roles that are on GPUs, with all their sizes."""
     capacities: Mapping[str, Capacity]
+    """The memory that each role was planned for, by `str(role)`."""
     gpus: int
-    """How many GPUs were available to it."""
+    """The number of GPUs that the plan could have used."""
     gpus_used: int
     colocate: bool
+    """Whether the roles take turns."""
     work: Work
     step: StepTime | None
-    """None if the command trains nothing."""
+    """The estimated time of a step, or None if the command trains nothing."""
     reason: str = ""
-    """Why it chose as it did, under colocate=auto."""
+    """Under colocate=auto, the end of the sentence that says why the roles do or do not take turns: ", as ..."."""
 
     @property
     def changes(self) -> Tree:
-        """The settings that it has chosen, to lay over the job's."""
-        each = ({it.name: {"learner": it.planned} if it.kind == "learner" else it.planned} for it in self.roles)
-        return {"colocate": self.colocate, "models": merge(*each)}
+        """The settings that the plan has chosen, to be merged into the job's."""
+        changes_of_each_role = []
+        for role in self.roles:
+            model_changes = {"learner": role.planned} if role.kind == "learner" else role.planned
+            changes_of_each_role.append({role.name: model_changes})
+        return {"colocate": self.colocate, "models": merge(*changes_of_each_role)}
 
     def table(self) -> list[str]:
-        rows = [("role", "processes", "GPUs each", "GB a GPU", "sizes"), *map(self._row, self.roles)]
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        lines = ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-        sizes = " and ".join(f"{it:.3g}" for it in sorted({capacity.card_gb for capacity in self.capacities.values()}))
-        heading = f"Plan, by estimate, for {self.gpus_used} of {self.gpus} x {sizes} GB:"
-        return [heading, *lines, *self._choices(), *self._warnings()]
-
-    def check_against_found_gpus(self) -> None:
-        """Declared hardware is planned for unseen. Before weights load, the real one must bear that out."""
-        found = found_hardware()
-        known = [it for it in self.roles if found.gpus and all(node.card_gb for node in found.nodes_for(it.resources))]
-        real = capacities_of(known, found)
-        for role in known:
-            size, declared = real[str(role)].card_gb, self.capacities[str(role)].card_gb
-            if size < LEAST_OF_LABEL * declared:
-                raise UsageError(
-                    f"cluster.gpu_memory_gb is {declared:g}, and the {role} may get a GPU of {size:.3g} GB. Unset it, "
-                    f"or keep the role off those GPUs with {role.key}.accelerator."
-                )
-            if not role.settings.cluster.host_memory_gb and (fault := host_fault(role, real[str(role)])):
-                raise UsageError(f"{fault} To plan within these nodes' memory, give it as host_memory_gb.")
-        is_unknown = self.colocate and known and not known[0].settings.cluster.host_memory_gb
-        if is_unknown and (fault := host_fault_in_turns(known, real)):
-            raise UsageError(f"{fault} To plan within these nodes' memory, give it as host_memory_gb.")
-
-    def _choices(self) -> list[str]:
-        lines = []
-        if self.colocate:
-            host_gb = sleeping_gb(self.roles, self.capacities)
-            lines.append(f"The roles take turns{self.reason}. They sleep in {host_gb:.0f} GB of a node's host memory.")
-        elif self.reason:
-            lines.append(f"The roles do not take turns{self.reason}.")
+        """Returns the lines that show the plan: a row for each role, and then sentences about the whole."""
+        gpu_sizes_gb = sorted({capacity.gpu_gb for capacity in self.capacities.values()})
+        gpu_sizes = " and ".join(f"{size_gb:.3g}" for size_gb in gpu_sizes_gb)
+        lines = [f"Plan, by estimate, for {self.gpus_used} of {self.gpus} x {gpu_sizes} GB:"]
+        rows = [_table_row(role, self.capacities[str(role)]) for role in self.roles]
+        lines.extend(_aligned([TABLE_HEADER, *rows]))
+        lines.extend(self._turn_lines())
         if self.step:
-            lines += [*self._running_ahead(), *self._timing(self.step)]
+            lines.extend(self._step_lines(self.step))
+        lines.extend(self._warning_lines())
         return lines
 
-    def _running_ahead(self) -> list[str]:
-        settings = self.work.settings
-        if settings.is_offline or not settings.staleness:
-            return []
-        steps = "1 step" if settings.staleness == 1 else f"{settings.staleness} steps"
-        return [f"Sampling runs {steps} ahead of the learner, on older weights. With staleness=0, it waits."]
+    def check_against_found_gpus(self) -> None:
+        """Raises if the real hardware is smaller than the hardware that the settings declare, and the plan assumed.
 
-    def _timing(self, step: StepTime) -> list[str]:
-        parts = ", ".join(f"{name} {rounded(seconds)}" for name, seconds in step.parts.items())
-        kinds = " and ".join(sorted({capacity.kind.name for capacity in self.capacities.values()}))
-        policy = next(role for role in self.roles if role.is_policy)
-        group = self.work.group_learned(policy)
-        assumed = f"That assumes {kinds} GPUs, prompts of {group.shared_tokens:.0f} tokens, and "
-        if self.work.settings.is_offline:
-            assumed += f"answers of {group.read_tokens:.0f}."
-        else:
-            longest_s = rounded(step.longest_replies_s)
-            assumed += f"replies of {group.read_tokens:.0f}. With the longest replies, it takes {longest_s} s."
-        span = f"{rounded(step.least_s)} to {rounded(step.most_s)} s"
-        return [f"A step takes {span}, most likely {rounded(step.seconds)} ({parts}).", assumed]
+        Roles for which the size of the real GPUs is unknown are not checked.
+        """
+        hardware = found_hardware()
+        checked_roles = [role for role in self.roles if _are_gpu_sizes_known(role, hardware)]
+        real_capacities = capacities_of(checked_roles, hardware)
+        is_host_memory_declared = bool(self.work.settings.cluster.host_memory_gb)
+        for role in checked_roles:
+            real_capacity = real_capacities[str(role)]
+            declared_gb = self.capacities[str(role)].gpu_gb
+            if real_capacity.gpu_gb < LEAST_SHARE_OF_NOMINAL_SIZE * declared_gb:
+                raise UsageError(
+                    f"cluster.gpu_memory_gb is {declared_gb:g}, and the {role} may get a GPU of "
+                    f"{real_capacity.gpu_gb:.3g} GB. Unset it, or keep the role off those GPUs with "
+                    f"{role.key}.accelerator."
+                )
+            fault = host_fault(role, real_capacity)
+            if fault and not is_host_memory_declared:
+                raise UsageError(f"{fault} {HOST_MEMORY_HINT}")
 
-    def _row(self, role: Role) -> tuple[str, ...]:
-        capacity, model, learner = self.capacities[str(role)], role.model, role.model.learner
-        processes, sizes = str(role.processes), []
-        if role.kind == "learner":
-            sizes = [f"zero={learner.zero}", f"micro_batch_tokens={learner.micro_batch_tokens}"]
-            sizes += [f"sequence_parallel={learner.sequence_parallel}"] * (learner.sequence_parallel > 1)
-            sizes += [
-                it for it in ("gradient_checkpointing", "tiled_mlp", "offload_activations") if getattr(learner, it)
-            ]
-            sizes += [f"offload of {gb:.0f} GB to a node"] if (gb := offloaded_gb(role, capacity)) else []
-        elif model.max_replicas > role.processes:
-            processes += f" to {model.max_replicas}"
-        if role.kind == "engines":
-            sizes = [f"cache {cache_gb(role, capacity):.1f} GB", f"max_num_seqs={model.sequences_at_once}"]
-        if role.is_vllm:
-            sizes += [f"max_num_batched_tokens={model.engine_kwargs.get('max_num_batched_tokens')}"]
-            sizes += [f"gpu_memory_utilization={utilization(role):g}"]
-        return str(role), processes, f"{role.gpus * role.width:g}", f"{taken_gb(role, capacity):.1f}", ", ".join(sizes)
+        if self.colocate and checked_roles and not is_host_memory_declared:
+            fault = host_fault_in_turns(checked_roles, real_capacities)
+            if fault:
+                raise UsageError(f"{fault} {HOST_MEMORY_HINT}")
 
-    def _warnings(self) -> list[str]:
-        taken = {str(it): taken_gb(it, self.capacities[str(it)]) for it in self.roles}
+    def _turn_lines(self) -> list[str]:
+        """Returns the line that says whether the roles take turns, or no line if that was never in question."""
         if self.colocate:
-            taken = {str(it): taken[str(it)] + kept_by_others_gb(it, self.roles) for it in self.roles}
-        cards = packed([it for it in self.roles if must_share(it)], taken)
-        cards += [[it] for it in self.roles if not must_share(it)]
-        fullest = max(sum(taken[str(it)] for it in card) / card_gb(card, self.capacities) for card in cards)
+            host_gb = sleeping_gb(self.roles, self.capacities)
+            return [f"The roles take turns{self.reason}. They sleep in {host_gb:.0f} GB of a node's host memory."]
+        if self.reason:
+            return [f"The roles do not take turns{self.reason}."]
+        return []
+
+    def _step_lines(self, step: StepTime) -> list[str]:
+        """Returns the lines that say whether sampling runs ahead, how long a step takes, and what that assumes."""
+        policy = next(role for role in self.roles if role.is_policy)
+        samples_replies = policy.main_stage is Stage.RL
         lines = []
-        if round(fullest, 2) > FILLS[1]:
-            lines.append(f"This fills {fullest:.0%} of a GPU. If memory runs out, lower max_model_len.")
-        on_host = (it for it in self.roles if self.colocate or offloaded_gb(it, self.capacities[str(it)]))
-        if any(math.isinf(self.capacities[str(it)].host_gb) for it in on_host):
+
+        staleness = self.work.settings.staleness
+        if samples_replies and staleness:
+            steps = "1 step" if staleness == 1 else f"{staleness} steps"
+            lines.append(f"Sampling runs {steps} ahead of the learner, on older weights. With staleness=0, it waits.")
+
+        time_range = f"{rounded(step.least_s)} to {rounded(step.most_s)} s"
+        parts = ", ".join(f"{part} {rounded(seconds)}" for part, seconds in step.parts.items())
+        lines.append(f"A step takes {time_range}, most likely {rounded(step.seconds)} ({parts}).")
+
+        gpu_kinds = " and ".join(sorted({capacity.kind.name for capacity in self.capacities.values()}))
+        group = self.work.group_learned(policy)
+        assumptions = f"That assumes {gpu_kinds} GPUs, prompts of {group.shared_tokens:.0f} tokens, and "
+        if samples_replies:
+            assumptions += f"replies of {group.read_tokens:.0f}. "
+            assumptions += f"With the longest replies, it takes {rounded(step.longest_replies_s)} s."
+        else:
+            assumptions += f"answers of {group.read_tokens:.0f}."
+        lines.append(assumptions)
+        return lines
+
+    def _warning_lines(self) -> list[str]:
+        lines = []
+        highest_fill = self._highest_fill()
+        if round(highest_fill, 2) > HIGH_FILL:
+            lines.append(f"This fills {highest_fill:.0%} of a GPU. If memory runs out, lower max_model_len.")
+        if any(self._uses_unknown_host_memory(role) for role in self.roles):
             lines.append("The nodes' host memory is unknown. Give host_memory_gb to plan within it.")
         return lines
 
+    def _highest_fill(self) -> float:
+        """Returns the share of its memory that the fullest GPU is planned to have in use."""
+        gb_by_role = {}
+        for role in self.roles:
+            gb_by_role[str(role)] = taken_gb(role, self.capacities[str(role)])
+            if self.colocate:
+                gb_by_role[str(role)] += kept_by_others_gb(role, self.roles)
 
-def make_plan(job: Job, job_roles: Roles) -> Plan:
-    """Returns the plan for `job_roles`, of which at least one is on a GPU. It reads configs, and no weights."""
-    # A command that leaves out the policies serves only judges, which are at work side by side.
-    used = [*job_roles.models, *job_roles.on_demand_models]
-    colocate = job.settings.colocate if set(job.task.policies) <= set(used) else False
-    job = job.changed({"colocate": False})
-    roles = [role for role in roles_for(job, job_roles, with_on_demand=True) if role.gpus]
-    resources = job_resources(job, job_roles, with_on_demand=True)
-    work = Work(job.settings, job.task.policies, used)
-    others = [required for required in resources if not required.gpus]
-    colocate = colocate if len(roles) > 1 else False
-    # Whoever sets a count most likely means GPUs of the role's own, so turns are then the last resort.
-    pinned = (f"{role.key}.{key}" for role in roles for key in ("gpus", "workers", "replicas") if key in role.pinned)
-    count = next(pinned, None) if colocate == "auto" else None
-    for choice, hardware in product([False, True] if count else [colocate], hardware_choices(job.settings, resources)):
-        planner = Planner(roles, work, hardware, others)
-        apart = None if choice is True else _side_by_side(planner)
-        turns = _in_turns(planner, job, job_roles) if choice else f"{count} is set."
-        if plan := _chosen(apart, turns):
-            _check_pinned_memory(plan)
-            return plan if colocate == "auto" else replace(plan, reason="")
-    raise UsageError(str(turns) if colocate is True else refusal(planner))
+        shared_gpus = assign_to_gpus([role for role in self.roles if must_share(role)], gb_by_role)
+        unshared_gpus = [[role] for role in self.roles if not must_share(role)]
+        all_gpus = shared_gpus + unshared_gpus
+        return max(load_gb(gpu, gb_by_role) / gpu_size_gb(gpu, self.capacities) for gpu in all_gpus)
+
+    def _uses_unknown_host_memory(self, role: SizedRole) -> bool:
+        capacity = self.capacities[str(role)]
+        uses_host_memory = self.colocate or offloaded_gb(role, capacity) > 0
+        return uses_host_memory and math.isinf(capacity.host_gb)
 
 
-def _check_pinned_memory(plan: Plan) -> None:
-    faults = []
-    for role in plan.roles:
-        faults += [cache_fault(role), limit_fault(role, plan.capacities[str(role)])]
-    if any(faults):
-        raise UsageError(" ".join(filter(None, faults)))
+def _are_gpu_sizes_known(role: SizedRole, hardware: Hardware) -> bool:
+    """Returns whether `hardware` has GPUs, and the memory is known of every GPU that `role` may get."""
+    if not hardware.gpus:
+        return False
+    return all(node.card_gb for node in hardware.nodes_for(role.resources))
 
 
-def _side_by_side(planner: Planner) -> Plan | None:
-    if not (roles := planner.propose()):
-        return None
-    roles = with_memory_limits(roles, planner.capacities)
-    at_once = {place_of(role): role.gpus * role.width * role.processes for role in roles}
-    return _plan_of(planner, roles, math.ceil(round(sum(at_once.values()), 6)), colocate=False)
+def _table_row(role: SizedRole, capacity: Capacity) -> tuple[str, ...]:
+    """Returns the role's cells under `TABLE_HEADER`."""
+    processes = str(role.processes)
+    if role.kind != "learner" and role.model.max_replicas > role.processes:
+        processes += f" to {role.model.max_replicas}"
+
+    sizes = []
+    if role.kind == "learner":
+        sizes = _learner_sizes(role, capacity)
+    elif role.kind == "engines":
+        sizes = _engine_sizes(role, capacity)
+
+    gpus_each = f"{role.gpus * role.width:g}"
+    gb_per_gpu = f"{taken_gb(role, capacity):.1f}"
+    return str(role), processes, gpus_each, gb_per_gpu, ", ".join(sizes)
 
 
-def _plan_of(planner: Planner, roles: list[Role], gpus_used: int, *, colocate: bool) -> Plan:
-    step = None
-    if any(role.is_policy for role in roles):
-        step = step_time(roles, planner.capacities, planner.work, in_turns=colocate)
-    return Plan(roles, planner.capacities, planner.hardware.gpus, gpus_used, colocate, planner.work, step)
+def _learner_sizes(role: SizedRole, capacity: Capacity) -> list[str]:
+    learner = role.model.learner
+    sizes = [f"zero={learner.zero}", f"micro_batch_tokens={learner.micro_batch_tokens}"]
+    if learner.sequence_parallel > 1:
+        sizes.append(f"sequence_parallel={learner.sequence_parallel}")
+    if learner.gradient_checkpointing:
+        sizes.append("gradient_checkpointing")
+    if learner.tiled_mlp:
+        sizes.append("tiled_mlp")
+    if learner.offload_activations:
+        sizes.append("offload_activations")
+    host_gb = offloaded_gb(role, capacity)
+    if host_gb:
+        sizes.append(f"offload of {host_gb:.0f} GB to a node")
+    return sizes
 
 
-def _in_turns(planner: Planner, job: Job, job_roles: Roles) -> Plan | str:
-    """Or else why there is none."""
-    hardware = planner.hardware
-    try:
-        plan = _plan_of(planner, sized_for_turns(planner), hardware.gpus, colocate=True)
-        resources = job_resources(job.changed(plan.changes), job_roles, with_on_demand=True)
-    except UsageError as error:
-        return str(error)
-    if (gpus := math.ceil(total_gpus(resources))) > hardware.gpus:
-        return (
-            f"In turns, the roles need {gpus} GPUs, and there are {hardware.gpus}. A policy's engines share only its "
-            "learner's. Lower or unset their replicas, or raise its learner.workers."
-        )
-    return f"{lack}." if (lack := hardware.shortfall(resources)) else replace(plan, gpus_used=gpus)
+def _engine_sizes(role: SizedRole, capacity: Capacity) -> list[str]:
+    sizes = [f"cache {cache_gb(role, capacity):.1f} GB", f"max_num_seqs={role.model.sequences_at_once}"]
+    if role.is_vllm:
+        sizes.append(f"max_num_batched_tokens={role.model.engine_kwargs.get('max_num_batched_tokens')}")
+        sizes.append(f"gpu_memory_utilization={utilization(role):g}")
+    return sizes
 
 
-def _chosen(apart: Plan | None, turns: Plan | str) -> Plan | None:
-    if not apart:
-        return None if isinstance(turns, str) else replace(turns, reason=", as they do not fit side by side")
-    if isinstance(turns, str):
-        return replace(apart, reason=f": {turns.removesuffix('.')}")
-    if not (apart.step and turns.step):
-        return apart
-    if any(math.isinf(capacity.whole_host_gb) for capacity in turns.capacities.values()):
-        return replace(apart, reason=", as the nodes' host memory is unknown")
-    # The replies' length is a guess, and a small cache that suits the guess would starve on longer replies. So a plan
-    # is judged at both lengths, by the geometric mean.
-    if turns.step.seconds * turns.step.longest_replies_s < apart.step.seconds * apart.step.longest_replies_s:
-        return replace(turns, reason=f", as side by side a step would take {_at_both_lengths(apart.step)}")
-    return replace(apart, reason=f", as a step would then take {_at_both_lengths(turns.step)}")
-
-
-def _at_both_lengths(step: StepTime) -> str:
-    if step.longest_replies_s == step.seconds:  # As in SFT and DPO, which sample nothing.
-        return f"{rounded(step.seconds)} s"
-    return f"{rounded(step.seconds)} s, or {rounded(step.longest_replies_s)} s with the longest replies"
+def _aligned(rows: list[tuple[str, ...]]) -> list[str]:
+    """Returns an indented line for each row, with the cells in left-aligned columns."""
+    column_widths = []
+    for column in zip(*rows, strict=True):
+        column_widths.append(max(len(cell) for cell in column))
+    lines = []
+    for row in rows:
+        padded_cells = [cell.ljust(width) for cell, width in zip(row, column_widths, strict=True)]
+        lines.append("  " + "  ".join(padded_cells).rstrip())
+    return lines

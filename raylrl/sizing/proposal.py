@@ -1,293 +1,188 @@
-"""Shares GPUs among a job's roles, and picks the sizes under which each fits and a step is fastest."""
+"""Divides the GPUs among roles that run side by side, and picks the sizes under which each fits and a step is fastest.
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+A role is a group of processes with one job, such as the policy's learner. Each role first gets the fewest whole GPUs
+that it fits on. If there are too few GPUs for that, some roles *share* one by fractions. Any spare GPUs are given out
+last. A *fill* is the share of a GPU's memory that the plan allows itself. Roles that never run together have one
+*place* between them.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from functools import cached_property
-from itertools import combinations, product
-from typing import TypeVar
+from itertools import combinations
 
 from raylrl.cluster.hardware import Hardware
 from raylrl.cluster.resources import Resources
-from raylrl.sizing.memory import estimate_of
-from raylrl.sizing.options import (
-    CACHED_CONTEXTS,
-    FILLS,
-    SEQUENCE_PARALLEL,
-    Capacity,
-    capacities_of,
-    has_pinned_memory,
-    learner_options,
-    learner_options_by_savings,
-    least_gb,
-    offloaded_gb,
-    serving_within,
-    widths,
+from raylrl.sizing.capacity import FILLS, HIGHEST_FILL, USUAL_FILL, Capacity, capacities_of
+from raylrl.sizing.engine_options import AMPLE_CONTEXTS
+from raylrl.sizing.roles import SizedRole, place_of
+from raylrl.sizing.sharing import SharedGpus, may_share, must_share, share_gpus
+from raylrl.sizing.spare_gpus import SpareGpuDealer, node_shortfall
+from raylrl.sizing.step_time import StepTimer
+from raylrl.sizing.whole_gpus import WholeGpuSizer, first_of_fastest, whole_gpu_count
+from raylrl.sizing.work import Work
+
+
+@dataclass(frozen=True)
+class Tier:
+    """How much room a role with whole GPUs is to have. A more ample tier may take more GPUs."""
+
+    contexts: int
+    """The number of full-length sequences that an engine's KV cache must hold."""
+    fill: float
+
+
+TIERS = (  # From ample to tight.
+    Tier(contexts=AMPLE_CONTEXTS, fill=USUAL_FILL),
+    Tier(contexts=1, fill=USUAL_FILL),
+    Tier(contexts=1, fill=HIGHEST_FILL),
 )
-from raylrl.sizing.roles import Role, place_of
-from raylrl.sizing.sharing import may_share, must_share, shared
-from raylrl.sizing.step_time import RoleTime, StepTimer
-from raylrl.sizing.work import Work, minibatches
-
-# From ample to least: the full sequences in an engine's cache, and the share of a GPU to fill.
-TIERS = ((CACHED_CONTEXTS, FILLS[0]), (1, FILLS[0]), (1, FILLS[-1]))
-# The estimate cannot tell apart two times that differ by less than this share and these seconds together.
-TIED_SHARE, TIED_S = 0.1, 0.25
-GROWTH = 8  # A large role grows by an eighth at a time, which keeps the plan for a large cluster quick.
-
-Counts = dict[str, int]
-"""Workers or replicas, by role."""
-Option = TypeVar("Option")
 
 
 @dataclass
 class Planner:
-    roles: list[Role]
-    """The roles on GPUs."""
+    """Searches for the sizes of `roles` on one choice of hardware."""
+
+    roles: list[SizedRole]
+    """The roles that are on GPUs."""
     work: Work
     hardware: Hardware
-    others: Sequence[Resources] = ()
-    """The resources of the roles without a GPU, which need room on the same nodes."""
-    given: Mapping[str, Capacity] | None = None
-    """The roles' capacities, if they are not simply the hardware's."""
-    unplaced: str | None = None
-    """Why the first proposal that the GPUs could hold found no room on the nodes."""
-    _timed: dict[tuple[str, int, int], tuple[Role, RoleTime]] = field(default_factory=dict, init=False)
-    """Each role with its sizes and its time, by its name, its width and its count."""
+    cpu_resources: Sequence[Resources] = ()
+    """The needs of the roles without a GPU, which must find room on the same nodes."""
+    capacities_override: Mapping[str, Capacity] | None = None
+    """The roles' capacities, if they are less than the hardware's, as they are for roles that take turns."""
+    first_node_shortfall: str | None = None
+    """Why the first proposal for which there were enough GPUs found no room on the nodes. The search sets this."""
 
     @cached_property
     def capacities(self) -> Mapping[str, Capacity]:
-        return self.given or capacities_of(self.roles, self.hardware)
+        """The memory that each role can count on, by `str(role)`."""
+        return self.capacities_override or capacities_of(self.roles, self.hardware)
 
     @cached_property
-    def timer(self) -> StepTimer:
+    def smallest_roles_by_tier(self) -> list[dict[str, SizedRole]]:
+        """For each of `TIERS`, each role on the fewest whole GPUs that meet the tier, by `str(role)`.
+
+        A role that cannot meet a tier is listed as it is in the next tighter tier. A role that cannot meet even the
+        tightest tier is missing.
+        """
+        roles_by_tier: list[dict[str, SizedRole]] = []
+        tighter_roles: dict[str, SizedRole] = {}
+        for tier in reversed(TIERS):
+            tier_roles = {}
+            for role in self.roles:
+                smallest_role = self._sizer.on_fewest_gpus(role, tier.contexts, tier.fill)
+                if smallest_role:
+                    tier_roles[str(role)] = smallest_role
+                elif str(role) in tighter_roles:
+                    tier_roles[str(role)] = tighter_roles[str(role)]
+            roles_by_tier.insert(0, tier_roles)
+            tighter_roles = tier_roles
+        return roles_by_tier
+
+    def propose(self) -> list[SizedRole] | None:
+        """Returns the roles with all their sizes, or None if they do not fit.
+
+        The lowest fill that works is taken, and at that fill, as few roles share a GPU as will do.
+        """
+        for fill in FILLS:
+            for equally_large_choices in self._sharing_choices():
+                proposals = []
+                for sharing_roles in equally_large_choices:
+                    proposal = self._proposal(sharing_roles, fill)
+                    if proposal:
+                        proposals.append(proposal)
+                if proposals:
+                    proposals.sort(key=self._sharing_roles_s)  # In a tie, the least busy roles are the ones to share.
+                    return first_of_fastest(proposals, self._timer.step_s)
+        return None
+
+    def smallest_lone_role(self) -> SizedRole | None:
+        """Returns the planner's only role on the fewest whole GPUs, or None if the hardware has no room for it."""
+        (role,) = self.roles
+        for tier_roles in self.smallest_roles_by_tier:
+            smallest_role = tier_roles.get(str(role))
+            if smallest_role and self._has_room([smallest_role], SharedGpus(roles=[], gpu_count=0)):
+                return smallest_role
+        return None
+
+    def with_all_gpus(self, smallest_role: SizedRole) -> SizedRole:
+        """Returns a role from `smallest_lone_role` with as many of the GPUs as it can use, and with all its sizes."""
+        (grown_role,) = self._dealer.deal([smallest_role], SharedGpus(roles=[], gpu_count=0))
+        return grown_role
+
+    @cached_property
+    def _timer(self) -> StepTimer:
         return StepTimer(self.capacities, self.work)
 
     @cached_property
-    def least(self) -> list[dict[str, Role | None]]:
-        """For each tier, each role on the fewest whole GPUs. One that misses a tier is as in the next that it meets."""
-        found: list[dict[str, Role | None]] = [{str(it): None for it in self.roles}]
-        for contexts, fill in reversed(TIERS):
-            found.append({str(it): self._least(it, contexts, fill) or found[-1][str(it)] for it in self.roles})
-        return found[:0:-1]
+    def _sizer(self) -> WholeGpuSizer:
+        return WholeGpuSizer(self.hardware, self.capacities, self._timer)
 
-    def propose(self) -> list[Role] | None:
-        """The roles with all their sizes. As few share a GPU as will do. None if they do not fit."""
-        for fill, choices in product(FILLS, self._sharing_choices()):
-            proposals = [roles for sharing in choices if (roles := self._proposal(sharing, fill))]
-            if proposals:
-                return _first_of_fastest(sorted(proposals, key=self._sharing_s), self.timer.step_s)
-        return None
+    @cached_property
+    def _dealer(self) -> SpareGpuDealer:
+        has_policy = any(role.is_policy for role in self.roles)
+        return SpareGpuDealer(self.hardware, self.cpu_resources, self._sizer, self._timer, has_policy)
 
-    def _sharing_s(self, roles: list[Role]) -> float:
-        """How busy the roles that share a GPU are."""
-        return sum(self.timer.role_time(role).alone_s for role in roles if must_share(role))
+    def _sharing_choices(self) -> Iterator[list[list[SizedRole]]]:
+        """Yields every choice of the roles that share: first all choices of no place, then all of one place, and so on.
 
-    def _proposal(self, sharing: list[Role], fill: float) -> list[Role] | None:
-        """The roles with all their sizes, if those in `sharing` share GPUs and the others have whole ones."""
-        if not (on_shared := shared(sharing, self.capacities, fill)):
-            return None
-        sharing, cards = on_shared
-        names = set(map(str, sharing))
-        for least in self.least:
-            alone = [role for name, role in least.items() if role and name not in names]
-            if len(alone) + len(names) < len(least) or claimed(alone) + cards > self.hardware.gpus:
-                continue
-            if lack := self._shortfall([*alone, *sharing], {}):
-                self.unplaced = self.unplaced or lack
-                continue
-            sized = {str(role): role for role in (*self.with_spare_gpus(alone, sharing, cards), *sharing)}
-            return [sized[str(role)] for role in self.roles]
-        return None
+        Roles whose fractions the user has set are in every choice.
+        """
+        forced_roles = [role for role in self.roles if must_share(role)]
+        optional_roles = [role for role in self.roles if may_share(role) and not must_share(role)]
+        optional_places = []
+        for role in optional_roles:
+            if place_of(role) not in optional_places:
+                optional_places.append(place_of(role))
 
-    def least_alone(self) -> Role | None:
-        """Its only role, on the fewest whole GPUs. None if those are more than there are."""
-        for least in self.least:
-            (role,) = least.values()
-            if not role or claimed([role]) > self.hardware.gpus:
-                continue
-            if not (lack := self._shortfall([role], {})):
-                return role
-            self.unplaced = self.unplaced or lack
-        return None
+        if self.hardware.is_one_node:
+            place_counts = list(range(len(optional_places) + 1))
+        else:  # Ray could put each fraction on a GPU of its own and leave none whole, so either none share or all do.
+            place_counts = sorted({0, len(optional_places)})
 
-    def _sharing_choices(self) -> Iterator[list[list[Role]]]:
-        """For each number of roles that could share a GPU, fewest first, every choice of that many."""
-        forced = [role for role in self.roles if must_share(role)]
-        free = [role for role in self.roles if may_share(role) and not must_share(role)]
-        places = list(dict.fromkeys(map(place_of, free)))
-        # Over several nodes, Ray could put each fraction on a GPU of its own, and leave none whole.
-        sizes = range(len(places) + 1) if self.hardware.is_one_node else sorted({0, len(places)})
-        for size in sizes:
+        for place_count in place_counts:
             choices = []
-            for chosen in combinations(places, size):
-                sharing = forced + [role for role in free if place_of(role) in chosen]
-                whole = set(map(place_of, self.roles)) - set(map(place_of, sharing))
-                if len(whole) + bool(sharing) <= self.hardware.gpus:
-                    choices.append(sharing)
+            for chosen_places in combinations(optional_places, place_count):
+                chosen_roles = [role for role in optional_roles if place_of(role) in chosen_places]
+                sharing_roles = forced_roles + chosen_roles
+                if self._fewest_conceivable_gpus(sharing_roles) <= self.hardware.gpus:
+                    choices.append(sharing_roles)
             yield choices
 
-    def _least(self, role: Role, contexts: int, fill: float) -> Role | None:
-        role, capacity = role.sized(gpus=1), self.capacities[str(role)]
-        if role.kind == "learner":
-            counts = worker_counts(role, self.hardware.gpus)
-            # Between them, these have the least memory for each worker: the most shards, or the widest split.
-            leanest = {counts[0]}
-            for parts in (1, *SEQUENCE_PARALLEL):
-                leanest.update(_last_multiple(counts, parts))
-            if not any(self._can_fit(role.sized(workers=count), fill) for count in leanest):
-                return None
-            groups = (role.sized(workers=count) for count in counts)
-            return next(group for group in groups if self._can_fit(group, fill))
-        for width in widths(role, capacity, self.hardware):
-            option = role.sized(tensor_parallel=width) if role.is_vllm else role
-            if least_gb(option, capacity, contexts) <= budget_gb(option, capacity, fill):
-                return option
+    def _fewest_conceivable_gpus(self, sharing_roles: list[SizedRole]) -> int:
+        """Returns the GPUs needed whatever their memory: one for all `sharing_roles`, and one for each other."""
+        all_places = {place_of(role) for role in self.roles}
+        sharing_places = {place_of(role) for role in sharing_roles}
+        shared_gpus = 1 if sharing_roles else 0
+        return len(all_places - sharing_places) + shared_gpus
+
+    def _proposal(self, sharing_roles: list[SizedRole], fill: float) -> list[SizedRole] | None:
+        """Returns all roles with their sizes, if `sharing_roles` share GPUs and the others have whole ones, or None."""
+        shared = share_gpus(sharing_roles, self.capacities, fill)
+        if not shared:
+            return None
+        sharing_names = {str(role) for role in sharing_roles}
+        whole_names = [str(role) for role in self.roles if str(role) not in sharing_names]
+        for tier_roles in self.smallest_roles_by_tier:
+            if not all(name in tier_roles for name in whole_names):
+                continue
+            whole_roles = [tier_roles[name] for name in whole_names]
+            if self._has_room(whole_roles, shared):
+                grown_roles = self._dealer.deal(whole_roles, shared)
+                sized_by_name = {str(role): role for role in [*grown_roles, *shared.roles]}
+                return [sized_by_name[str(role)] for role in self.roles]
         return None
 
-    def _can_fit(self, learner: Role, fill: float) -> bool:
-        return any(self._fits(option, fill) for option in learner_options(learner, only_lean=True))
+    def _has_room(self, whole_roles: list[SizedRole], shared: SharedGpus) -> bool:
+        """Returns whether there are enough GPUs, on nodes that suit the roles. Notes the first lack of such nodes."""
+        if whole_gpu_count(whole_roles) + shared.gpu_count > self.hardware.gpus:
+            return False
+        shortfall = node_shortfall(self.hardware, [*whole_roles, *shared.roles], self.cpu_resources)
+        if shortfall and not self.first_node_shortfall:
+            self.first_node_shortfall = shortfall
+        return not shortfall
 
-    def _fits(self, learner: Role, fill: float) -> bool:
-        capacity = self.capacities[str(learner)]
-        return estimate_of(learner).gb <= capacity.room_gb(fill) and offloaded_gb(learner, capacity) <= capacity.host_gb
-
-    def _learner(self, role: Role, fill: float) -> Role | None:
-        """The fastest of its options that fit with the fewest savings. A tie goes to the lower ZeRO stage."""
-        for options in learner_options_by_savings(role):
-            fitting = [option for option in options if self._fits(option, fill)]
-            if fitting:
-                return _first_of_fastest(fitting, lambda option: self.timer.role_time(option).alone_s)
-        return None
-
-    def _sized(self, role: Role, count: int) -> Role:
-        if role.kind == "learner":
-            # More workers need not fit where fewer do: at stage 0, the second adds a buffer.
-            choices = product(FILLS, range(count, role.processes - 1, -1))
-            learners = (self._learner(role.sized(workers=workers), fill) for fill, workers in choices)
-            return next(filter(None, learners))
-        role, capacity = role.sized(replicas=count), self.capacities[str(role)]
-        for contexts, fill in product((CACHED_CONTEXTS, 1), FILLS):  # A fuller GPU is better than a starved cache.
-            if least_gb(role, capacity, contexts) <= budget_gb(role, capacity, fill):
-                break
-        return serving_within(role, capacity, budget_gb(role, capacity, fill), is_shared=False)
-
-    def with_spare_gpus(self, alone: list[Role], sharing: list[Role], cards: int) -> list[Role]:
-        """Nodes may not hold all that their GPUs add up to. Checking that at every step is slow, so it comes second."""
-        gpus = self.hardware.gpus - cards
-        counts = self._grown(alone, sharing, gpus, checks_nodes=False)
-        if self._shortfall([*alone, *sharing], counts):
-            counts = self._grown(alone, sharing, gpus, checks_nodes=True)
-        return [self._sized(role, counts[str(role)]) for role in alone]
-
-    def _grown(self, alone: list[Role], sharing: list[Role], gpus: int, *, checks_nodes: bool) -> Counts:
-        """Gives out the spare GPUs a few at a time, to the role where each of them shortens a step most."""
-        counts = {str(role): role.processes for role in alone}
-        spare = gpus - claimed(alone)
-        while True:
-            offers = []
-            for role in alone:
-                for added in self._additions(role, counts[str(role)], spare, singly=checks_nodes):
-                    more = counts | {str(role): counts[str(role)] + added}
-                    if not (checks_nodes and self._shortfall([*alone, *sharing], more)):
-                        offers.append((more, added * role.width))
-            if not offers:
-                return counts
-            counts, taken = self._best_offer(alone, sharing, counts, offers)
-            spare -= taken
-
-    def _additions(self, role: Role, count: int, spare: int, *, singly: bool) -> list[int]:
-        """The workers or replicas that it could gain next.
-
-        One more may not help where many do, as when a learner first reaches a second node. So it may also double.
-        """
-        unit = role.model.learner.sequence_parallel if role.kind == "learner" else 1
-        most = min(spare // role.width, self._most_processes(role) - count) // unit
-        if most < 1:
-            return []
-        units = count // unit
-        fewest = 1 if singly else max(units // GROWTH, 1)
-        return [unit * added for added in sorted({min(fewest, most), min(units, most)})]
-
-    def _best_offer(
-        self, alone: list[Role], sharing: list[Role], counts: Counts, offers: list[tuple[Counts, int]]
-    ) -> tuple[Counts, int]:
-        """Each offer is new counts, with the GPUs that they add. Among equals, the roles' own times decide."""
-        if len(alone) == 1:  # It gets them all in the end, so nothing needs to be timed.
-            return offers[-1]
-        step_s, roles_s = self._seconds(alone, sharing, counts)
-
-        def gain_per_gpu(offer: tuple[Counts, int]) -> tuple[float, float]:
-            more, gpus = offer
-            new_step_s, new_roles_s = self._seconds(alone, sharing, more)
-            return (step_s - new_step_s) / gpus, (roles_s - new_roles_s) / gpus
-
-        best = max(offers, key=gain_per_gpu)
-        if gain_per_gpu(best) > (0, 0):
-            return best
-        return min(offers, key=lambda offer: sum(count**2 for count in offer[0].values()))  # None helps: stay even.
-
-    def _seconds(self, alone: list[Role], sharing: list[Role], counts: Counts) -> tuple[float, float]:
-        """A step's, and the sum of the roles' own."""
-        roles = list(sharing)
-        times = {str(role): self.timer.role_time(role) for role in sharing}
-        for role in alone:
-            key = str(role), role.width, counts[str(role)]
-            if key not in self._timed:
-                sized = self._sized(role, counts[str(role)])
-                self._timed[key] = sized, self.timer.role_time(sized, counts[str(role)])
-            sized, times[str(role)] = self._timed[key]
-            roles.append(sized)
-        return self.timer.step_s(roles, times), sum(time.steady_s for time in times.values())
-
-    def _most_processes(self, role: Role) -> int:
-        """Any more would idle: a worker needs a reply to learn from, and a policy's group stays on one engine."""
-        settings, batch = role.settings, role.settings.batch
-        if role.kind == "learner":
-            if "workers" in role.pinned or not role.is_policy:
-                return role.processes
-            return batch.prompts * self.work.group_learned(role).size // minibatches(settings)
-        if role.kind == "scorer" or not self.work.groups_served(role):
-            return role.processes
-        if "replicas" in role.pinned:  # What an elastic pool is given stays free for it to grow into.
-            return role.model.max_replicas
-        episodes = settings.rollout.concurrency
-        if any(other.is_policy for other in self.roles):
-            episodes = min(episodes, batch.prompts * (settings.staleness + 1))
-        return episodes * (1 if role.is_policy else batch.group_size)
-
-    def _shortfall(self, roles: Sequence[Role], counts: Counts) -> str | None:
-        at_once = {place_of(it): it for it in sorted(roles, key=lambda it: it.gpus * it.processes)}
-        resources = [replace(it.resources, count=counts.get(str(it), it.processes)) for it in at_once.values()]
-        return self.hardware.shortfall([*resources, *self.others])
-
-
-def _first_of_fastest(options: Sequence[Option], seconds_of: Callable[[Option], float]) -> Option:
-    """The first option that is as fast as any, as far as the estimate can tell."""
-    seconds = [seconds_of(option) for option in options]
-    tied_s = (1 + TIED_SHARE) * min(seconds) + TIED_S
-    return next(option for option, own_s in zip(options, seconds, strict=True) if own_s <= tied_s)
-
-
-def worker_counts(role: Role, gpus: int) -> Sequence[int]:
-    """Those that a learner could have, fewest first."""
-    parts = role.model.learner.sequence_parallel
-    return [role.processes] if "workers" in role.pinned else range(parts, max(gpus, parts) + 1, parts)
-
-
-def _last_multiple(counts: Sequence[int], parts: int) -> list[int]:
-    return [it for it in counts if not it % parts][-1:]
-
-
-def claimed(roles: Sequence[Role]) -> int:
-    """The GPUs of roles that have whole ones."""
-    by_place = {place_of(it): it.processes * it.width for it in sorted(roles, key=lambda it: it.processes * it.width)}
-    return sum(by_place.values())
-
-
-def budget_gb(role: Role, capacity: Capacity, fill: float) -> float:
-    """For an engine or a scorer with a GPU to itself."""
-    if has_pinned_memory(role):  # The user's own figure may go closer to the brim than a plan would.
-        return capacity.room_gb(1 if fill == FILLS[-1] else fill)
-    # A sync's buffers come and go while the engine stands still, so they may use the margin that `fill` leaves.
-    sync_gb = estimate_of(role).parts.get("buffers", 0) if role.is_vllm else 0
-    return min(capacity.room_gb(fill) + sync_gb, capacity.room_gb(FILLS[-1]))
+    def _sharing_roles_s(self, roles: list[SizedRole]) -> float:
+        """Returns how long those of `roles` that share a GPU work on a step, in sum."""
+        return sum(self._timer.role_time(role).alone_s for role in roles if must_share(role))

@@ -1,143 +1,240 @@
-"""Why roles do not fit their GPUs: the role, the shortfall, and the settings that could close it."""
+"""Words the errors for roles that do not fit. Each names the role, the shortfall, and settings that could close it.
+
+A role is a group of processes with one job, such as the policy's learner. A setting is *pinned* if the user or the task
+gave it, so that the plan may not change it. `role.key` is the section of the settings that sizes a role.
+"""
 
 import math
 
 from raylrl.cluster.gpu_memory import GB
-from raylrl.sizing.memory import estimate_of, fixed_cache_bytes, least_cache_bytes, runtime_bytes
-from raylrl.sizing.options import (
-    FILLS,
+from raylrl.sizing.capacity import (
+    HIGHEST_FILL,
     Capacity,
     beyond_utilization_gb,
-    has_pinned_utilization,
-    learner_options,
-    needed_gb,
+    fills_pinned_utilization,
     offloaded_gb,
     taken_gb,
     utilization,
-    widths,
 )
-from raylrl.sizing.proposal import Planner, budget_gb, claimed, worker_counts
-from raylrl.sizing.roles import Role
-from raylrl.sizing.sharing import card_gb, may_share, must_share, packed, shared_options
+from raylrl.sizing.engine_memory import fixed_cache_bytes, least_cache_bytes
+from raylrl.sizing.engine_options import needed_gb, tensor_parallel_sizes
+from raylrl.sizing.learner_options import lean_learner_options, worker_counts
+from raylrl.sizing.memory import estimate_of
+from raylrl.sizing.proposal import Planner
+from raylrl.sizing.roles import SizedRole
+from raylrl.sizing.runtime import runtime_gb
+from raylrl.sizing.sharing import assign_to_gpus, gpu_size_gb, load_gb, may_share, must_share, sharing_options
+from raylrl.sizing.whole_gpus import serving_budget_gb, whole_gpu_count
 
-PLACEMENT_KEYS = ("gpus", "workers", "replicas", "tensor_parallel")
+GPU_COUNT_KEYS = ("gpus", "workers", "replicas", "tensor_parallel")  # These settings decide a role's number of GPUs.
+ENGINE_MEMORY_KWARGS = ("kv_cache_memory_bytes", "max_num_seqs", "max_num_batched_tokens", "gpu_memory_utilization")
 
 
-def cache_fault(role: Role) -> str | None:
-    """A cache of a size that the user set, with which vLLM would not start on any GPU."""
-    if not role.is_vllm or not (fixed := fixed_cache_bytes(role)) or fixed >= (least := least_cache_bytes(role)):
+def refusal(planner: Planner) -> str:
+    """Returns the error message for a planner that has found no sizes under which its roles fit."""
+    smallest_by_name = planner.smallest_roles_by_tier[-1]  # The last tier is the one that takes the fewest GPUs.
+    oversized_roles = [role for role in planner.roles if str(role) not in smallest_by_name]
+    if oversized_roles:
+        return " ".join(_too_large_message(role.sized(gpus=1), planner) for role in oversized_roles)
+    if planner.first_node_shortfall:
+        return f"{planner.first_node_shortfall}. If further nodes are yet to join, set cluster.wait_for_nodes=true."
+    return _too_few_gpus_message(list(smallest_by_name.values()), planner)
+
+
+def cache_fault(role: SizedRole) -> str | None:
+    """Returns an error message if the user set a KV cache too small for vLLM to start with, and otherwise None."""
+    cache_bytes = fixed_cache_bytes(role)
+    if not role.is_vllm or not cache_bytes:
+        return None
+    least_bytes = least_cache_bytes(role)
+    if cache_bytes >= least_bytes:
         return None
     return (
-        f"The {role} would have {fixed / GB:.2f} GB of cache, and one sequence of {role.context} tokens needs "
-        f"{least / GB:.2f}: unset {role.key}.engine_kwargs.kv_cache_memory_bytes, or raise it to {least}, "
+        f"The {role} would have {cache_bytes / GB:.2f} GB of cache, and one sequence of {role.context} tokens needs "
+        f"{least_bytes / GB:.2f}: unset {role.key}.engine_kwargs.kv_cache_memory_bytes, or raise it to {least_bytes}, "
         f"or lower {role.key}.max_model_len."
     )
 
 
-def limit_fault(role: Role, capacity: Capacity) -> str | None:
-    """A `max_gpu_memory_gb` that the user set, or kept from an earlier plan, and that the role would run into."""
+def limit_fault(role: SizedRole, capacity: Capacity) -> str | None:
+    """Returns an error message if the role would run into a pinned `max_gpu_memory_gb`, and otherwise None.
+
+    The user may have set that limit, or have kept it from an earlier plan.
+    """
     limit_gb = role.pinned.get("max_gpu_memory_gb")
-    needed = taken_gb(role, capacity) - runtime_bytes(role) / GB
-    if not limit_gb or needed <= limit_gb:
+    reserved_gb = taken_gb(role, capacity) - runtime_gb(role)  # The limit does not cover the runtime.
+    if not limit_gb or reserved_gb <= limit_gb:
         return None
-    sizes = "its other sizes" if role.kind == "learner" else f"{role.key}.gpu_memory_utilization or its cache"
+    sizes_to_lower = "its other sizes" if role.kind == "learner" else f"{role.key}.gpu_memory_utilization or its cache"
     return (
-        f"The {role} would reserve {needed:.1f} GB, and {role.key}.max_gpu_memory_gb is {limit_gb:g}. "
-        f"Unset or raise that, or lower {sizes}."
+        f"The {role} would reserve {reserved_gb:.1f} GB, and {role.key}.max_gpu_memory_gb is {limit_gb:g}. "
+        f"Unset or raise that limit, or lower {sizes_to_lower}."
     )
 
 
-def host_fault(role: Role, capacity: Capacity) -> str | None:
-    if (gb := offloaded_gb(role, capacity)) <= capacity.host_gb:
+def host_fault(role: SizedRole, capacity: Capacity) -> str | None:
+    """Returns an error message if a learner offloads more than a node's host memory holds, and otherwise None."""
+    host_gb = offloaded_gb(role, capacity)
+    if host_gb <= capacity.host_gb:
         return None
-    setting = f"{role.key}.{'offload' if role.model.learner.offload else 'offload_activations'}"
-    may_adapt = role.is_policy and not role.shape.is_adapted
-    less = f"set models.{role.name}.lora.rank" if may_adapt else f"choose a smaller models.{role.name}.path"
+    setting_name = "offload" if role.model.learner.offload else "offload_activations"
+    setting = f"{role.key}.{setting_name}"
+    if role.is_policy and not role.shape.is_adapted:
+        train_less = f"set models.{role.name}.lora.rank"
+    else:
+        train_less = f"choose a smaller models.{role.name}.path"
     return (
-        f"With {setting}, the {role} would need {gb:.1f} GB of a node's host memory, "
-        f"{gb - capacity.host_gb:.1f} more than the {capacity.host_gb:.1f} that it may fill. Use nodes with more "
-        f"memory, or GPUs enough for {setting}=false, or {less}."
+        f"With {setting}, the {role} would need {host_gb:.1f} GB of a node's host memory, "
+        f"{host_gb - capacity.host_gb:.1f} more than the {capacity.host_gb:.1f} that it may fill. Use nodes with more "
+        f"memory, or GPUs enough for {setting}=false, or {train_less}."
     )
 
 
-def refusal(planner: Planner) -> str:
-    """The error message for a planner that has no proposal."""
-    least, gpus = planner.least[-1], planner.hardware.gpus
-    if unfit := [it for it in planner.roles if not least[str(it)]]:
-        return " ".join(_too_large(it.sized(gpus=1), planner) for it in unfit)
-    if planner.unplaced:
-        return f"{planner.unplaced}. If further nodes are yet to join, set cluster.wait_for_nodes=true."
-    roles = [it for it in least.values() if it]
-    sharing = [it for it in planner.roles if may_share(it)]
-    names, crowded = set(map(str, sharing)), _crowded(sharing, planner)
-    alone = [it for it in roles if str(it) not in names]
-    if crowded and claimed(alone) < gpus and all(map(must_share, sharing)):
-        return crowded
-    listed = ", ".join(f"{it} {it.processes * it.width * it.gpus:g}" for it in roles)
-    fractions, sizes = [it for it in roles if must_share(it)], dict.fromkeys(least, 0.0)
-    needed = claimed([it for it in roles if not must_share(it)]) + len(packed(fractions, sizes))
-    if fractions and not crowded and (together := claimed(alone) + len(packed(sharing, sizes))) > gpus:
-        needed = together  # Memory is no obstacle. The pinned fractions are.
-    count = f"The roles need {needed} GPUs ({listed}), {needed - gpus} more than the {gpus} that there are."
-    if crowded and claimed(alone) < gpus == 1:
-        return f"{count} {crowded}"
-    pins = [f"{it.key}.{key}" for it in roles for key in PLACEMENT_KEYS if key in it.pinned]
-    largest = max(roles, key=lambda it: (it.processes * it.width, it.shape.parameters))
-    gb = largest.processes * largest.width * _leanest_gb(largest)
-    advice = f"lower or unset {' or '.join(pins)}, or " * bool(pins) + _advice(largest)
-    return f"{count} The {largest} alone would need {gb:.1f} GB. Use more GPUs, or {advice}."
-
-
-def _too_large(role: Role, planner: Planner) -> str:
+def _too_large_message(role: SizedRole, planner: Planner) -> str:
+    """Returns the message for a role that does not fit even if it is spread over as many GPUs as it can be."""
     capacity = planner.capacities[str(role)]
     if role.kind == "learner":
-        role, allowed = role.sized(workers=worker_counts(role, planner.hardware.gpus)[-1]), capacity.room_gb(FILLS[-1])
-        fitting = [it for it in learner_options(role, only_lean=True) if estimate_of(it).gb <= allowed]
-        if fitting:
-            return str(host_fault(min(fitting, key=lambda it: offloaded_gb(it, capacity)), capacity))
+        gpus = max(worker_counts(role, planner.hardware.gpus))
+        role = role.sized(workers=gpus)
+        allowed_gb = capacity.room_gb(HIGHEST_FILL)
+        fitting_options = [option for option in lean_learner_options(role) if estimate_of(option).gb <= allowed_gb]
+        if fitting_options:  # These fit on the GPUs, so the host's memory is what they lack.
+            least_offloading = min(fitting_options, key=lambda option: offloaded_gb(option, capacity))
+            return str(host_fault(least_offloading, capacity))
     else:
-        role = role.sized(tensor_parallel=widths(role, capacity, planner.hardware)[-1])
-        allowed = budget_gb(role, capacity, FILLS[-1])
-    gb, limit = _leanest_gb(role), "a plan may fill"
-    if role.is_vllm and has_pinned_utilization(role) and not fixed_cache_bytes(role):
-        allowed, limit = capacity.card_gb * utilization(role), f"{role.key}.gpu_memory_utilization allows"
-        gb -= beyond_utilization_gb(role)
-    spread = role.processes if role.kind == "learner" else role.width
+        gpus = max(tensor_parallel_sizes(role, capacity, planner.hardware))
+        role = role.sized(tensor_parallel=gpus)
+        allowed_gb = serving_budget_gb(role, capacity, HIGHEST_FILL)
+
+    least_gb = _leanest_gb(role)
+    who_allows = "a plan may fill"
+    if fills_pinned_utilization(role):
+        least_gb -= beyond_utilization_gb(role)
+        allowed_gb = capacity.gpu_gb * utilization(role)
+        who_allows = f"{role.key}.gpu_memory_utilization allows"
+    on_each_gpu = f" on each of {gpus} GPUs" if gpus > 1 else ""
     return (
-        f"The {role} would need {gb:.1f} GB at the least{f' on each of {spread} GPUs' * (spread > 1)}, "
-        f"{gb - allowed:.1f} more than the {allowed:.1f} that {limit} of a GPU's {capacity.card_gb:.3g}. "
+        f"The {role} would need {least_gb:.1f} GB at the least{on_each_gpu}, {least_gb - allowed_gb:.1f} more than the "
+        f"{allowed_gb:.1f} that {who_allows} of a GPU's {capacity.gpu_gb:.3g}. "
         f"Use more or larger GPUs, or {_advice(role)}."
     )
 
 
-def _leanest_gb(role: Role) -> float:
-    if role.kind == "learner":
-        return min(estimate_of(it).gb for it in learner_options(role, only_lean=True))
-    return needed_gb(role)
+def _too_few_gpus_message(smallest_roles: list[SizedRole], planner: Planner) -> str:
+    """Returns the message for roles that fit one by one, but not together. Each comes on its fewest GPUs."""
+    gpus = planner.hardware.gpus
+    shareable_roles = [role for role in planner.roles if may_share(role)]
+    shareable_names = {str(role) for role in shareable_roles}
+    unshareable_gpus = whole_gpu_count([role for role in smallest_roles if str(role) not in shareable_names])
+    has_gpu_to_share = unshareable_gpus < gpus
+
+    crowded_message = _crowded_gpu_message(shareable_roles, planner)
+    if crowded_message and has_gpu_to_share and all(must_share(role) for role in shareable_roles):
+        return crowded_message  # The user's fractions put these roles together, so more GPUs would not help.
+
+    fractional_roles = [role for role in smallest_roles if must_share(role)]
+    whole_roles = [role for role in smallest_roles if not must_share(role)]
+    needed_gpus = whole_gpu_count(whole_roles) + _gpus_for_fractions(fractional_roles)
+    if fractional_roles and not crowded_message:
+        gpus_with_most_sharing = unshareable_gpus + _gpus_for_fractions(shareable_roles)
+        if gpus_with_most_sharing > gpus:  # The obstacle is not memory, but the pinned fractions.
+            needed_gpus = gpus_with_most_sharing
+
+    gpus_by_role = ", ".join(f"{role} {role.processes * role.width * role.gpus:g}" for role in smallest_roles)
+    count_message = (
+        f"The roles need {needed_gpus} GPUs ({gpus_by_role}), {needed_gpus - gpus} more than the {gpus} that there are."
+    )
+    if crowded_message and has_gpu_to_share and gpus == 1:
+        return f"{count_message} {crowded_message}"
+    return f"{count_message} {_largest_role_message(smallest_roles)}"
 
 
-def _crowded(sharing: list[Role], planner: Planner) -> str | None:
-    """The most overfilled GPU, when all that may share one do so with their leanest sizes."""
-    options = [it for it in shared_options(sharing, planner.capacities) if math.inf not in it[1].values()]
-    if not sharing or not options:
+def _gpus_for_fractions(roles: list[SizedRole]) -> int:
+    """Returns the number of GPUs that `roles` would share if memory were no limit."""
+    no_needs_gb = {str(role): 0.0 for role in roles}
+    return len(assign_to_gpus(roles, no_needs_gb))
+
+
+def _largest_role_message(roles: list[SizedRole]) -> str:
+    """Returns sentences that name the largest of `roles`, and say how to make the roles need fewer GPUs."""
+    pinned_counts = []
+    for role in roles:
+        for key in GPU_COUNT_KEYS:
+            if key in role.pinned:
+                pinned_counts.append(f"{role.key}.{key}")
+
+    largest_role = max(roles, key=lambda role: (role.processes * role.width, role.shape.parameters))
+    largest_gb = largest_role.processes * largest_role.width * _leanest_gb(largest_role)
+    advice = _advice(largest_role)
+    if pinned_counts:
+        advice = f"lower or unset {' or '.join(pinned_counts)}, or {advice}"
+    return f"The {largest_role} alone would need {largest_gb:.1f} GB. Use more GPUs, or {advice}."
+
+
+def _crowded_gpu_message(sharing_roles: list[SizedRole], planner: Planner) -> str | None:
+    """Returns a message on the fullest GPU if `sharing_roles` overfill it at their leanest, and otherwise None."""
+    if not sharing_roles:
         return None
-    roles, needs = min(options, key=lambda it: sum(it[1].values()))
-    card = max(packed(roles, needs), key=lambda each: sum(needs[str(it)] for it in each))
-    total, size = sum(needs[str(it)] for it in card), card_gb(card, planner.capacities)
-    if total <= FILLS[-1] * size:
+    # A need is infinite if a pinned gpu_memory_utilization is too small for it.
+    all_options = sharing_options(sharing_roles, planner.capacities)
+    possible_options = [option for option in all_options if math.inf not in option.needs_gb.values()]
+    if not possible_options:
         return None
-    largest, parts = max(card, key=lambda it: needs[str(it)]), ", ".join(f"{it} {needs[str(it)]:.1f}" for it in card)
+    leanest_option = min(possible_options, key=lambda option: sum(option.needs_gb.values()))
+    needs_gb = leanest_option.needs_gb
+
+    fullest_gpu = max(assign_to_gpus(leanest_option.roles, needs_gb), key=lambda gpu: load_gb(gpu, needs_gb))
+    total_gb = load_gb(fullest_gpu, needs_gb)
+    gpu_gb = gpu_size_gb(fullest_gpu, planner.capacities)
+    allowed_gb = HIGHEST_FILL * gpu_gb
+    if total_gb <= allowed_gb:
+        return None
+
+    largest_role = max(fullest_gpu, key=lambda role: needs_gb[str(role)])
+    gb_by_role = ", ".join(f"{role} {needs_gb[str(role)]:.1f}" for role in fullest_gpu)
     return (
-        f"Roles that share a GPU would need {total:.1f} GB ({parts}), {total - FILLS[-1] * size:.1f} more than the "
-        f"{FILLS[-1] * size:.1f} that a plan may fill of its {size:.3g}. "
-        f"Use more or larger GPUs, or {_advice(largest)}."
+        f"Roles that share a GPU would need {total_gb:.1f} GB ({gb_by_role}), {total_gb - allowed_gb:.1f} more than "
+        f"the {allowed_gb:.1f} that a plan may fill of its {gpu_gb:.3g}. "
+        f"Use more or larger GPUs, or {_advice(largest_role)}."
     )
 
 
-def _advice(role: Role) -> str:
-    """First the pinned sizes that cost memory, and then the changes to what is learned, which no plan makes."""
-    key, model, learner = f"models.{role.name}", role.model, role.model.learner
-    costly = {
+def _leanest_gb(role: SizedRole) -> float:
+    """Returns the least memory that the role needs on each GPU, with the workers or tensor parallelism that it has."""
+    if role.kind == "learner":
+        return min(estimate_of(option).gb for option in lean_learner_options(role))
+    return needed_gb(role)
+
+
+def _advice(role: SizedRole) -> str:
+    """Returns the ways to shrink `role`, joined by "or".
+
+    First come the pinned sizes that cost memory, and then the changes to what is learned, which no plan makes.
+    """
+    model = role.model
+    model_key = f"models.{role.name}"
+    remedies = []
+    costly_settings = _costly_pinned_settings(role)
+    if costly_settings:
+        remedies.append(f"leave {' and '.join(costly_settings)} to the plan")
+    if role.kind == "learner" and role.is_policy and not role.shape.is_adapted:
+        remedies.append(f"set {model_key}.lora.rank")
+    if role.shape.is_adapted and not model.quantization:
+        remedies.append(f"set {model_key}.quantization=int4")
+    is_fp32_by_default = role.kind == "scorer" and model.dtype == "auto"
+    if model.dtype == "float32" or is_fp32_by_default:
+        remedies.append(f"set {model_key}.dtype=bfloat16")
+    remedies.append(f"lower {model_key}.max_model_len")
+    remedies.append(f"choose a smaller {model_key}.path")
+    if role.kind == "engines" and not role.is_policy:
+        remedies.append(f"serve it elsewhere, at {model_key}.url")
+    return ", or ".join(remedies)
+
+
+def _costly_pinned_settings(role: SizedRole) -> list[str]:
+    """Returns the full names of the role's pinned settings for which the plan might find a leaner value."""
+    learner = role.model.learner
+    could_be_leaner = {
         "zero": learner.zero < 3,
         "offload": not learner.offload and not role.shape.is_adapted,
         "gradient_checkpointing": not learner.gradient_checkpointing,
@@ -149,16 +246,12 @@ def _advice(role: Role) -> str:
         "tensor_parallel": True,
         "gpu_memory_utilization": not fixed_cache_bytes(role),
     }
-    pins = [name for name, is_costly in costly.items() if is_costly and name in role.pinned]
-    sizes = "kv_cache_memory_bytes", "max_num_seqs", "max_num_batched_tokens", "gpu_memory_utilization"
-    pins += [f"engine_kwargs.{it}" for it in sizes if role.pinned.get("engine_kwargs", {}).get(it)]
-    changes = {
-        f"leave {' and '.join(f'{role.key}.{it}' for it in pins)} to the plan": bool(pins),
-        f"set {key}.lora.rank": role.kind == "learner" and role.is_policy and not role.shape.is_adapted,
-        f"set {key}.quantization=int4": role.shape.is_adapted and not model.quantization,
-        f"set {key}.dtype=bfloat16": model.dtype == "float32" or (role.kind, model.dtype) == ("scorer", "auto"),
-        f"lower {key}.max_model_len": True,
-        f"choose a smaller {key}.path": True,
-        f"serve it elsewhere, at {key}.url": role.kind == "engines" and not role.is_policy,
-    }
-    return ", or ".join(text for text, is_open in changes.items() if is_open)
+    settings = []
+    for key, is_costly in could_be_leaner.items():
+        if is_costly and key in role.pinned:
+            settings.append(f"{role.key}.{key}")
+    pinned_kwargs = role.pinned.get("engine_kwargs", {})
+    for key in ENGINE_MEMORY_KWARGS:
+        if pinned_kwargs.get(key):
+            settings.append(f"{role.key}.engine_kwargs.{key}")
+    return settings

@@ -4,6 +4,7 @@ A role is a group of processes with one job, such as the policy's learner or the
 if the user or the task gave it. A plan chooses only the settings that are not pinned.
 """
 
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -14,14 +15,14 @@ from raylrl.config.settings import Settings
 from raylrl.errors import UsageError
 from raylrl.sizing.shape import ModelShape, shape_of
 from raylrl.tasks.job import Job
-from raylrl.tasks.roles import Role as JobRole
-from raylrl.tasks.roles import RoleKind, Roles
+from raylrl.tasks.roles import Role, RoleKind, Roles
+from raylrl.tasks.stages import Stage
 
 DEFAULT_CONTEXT = 4096  # For a model whose config states no longest sequence.
 
 
 @dataclass(frozen=True)
-class Role:
+class SizedRole:
     """One of a job's roles, at one size."""
 
     name: str
@@ -34,6 +35,8 @@ class Role:
     settings: Settings
     shape: ModelShape
     """The model's layers and parameter counts, as read from its config."""
+    main_stage: Stage
+    """The stage that the job's run ends with: RL, SFT or DPO."""
     is_policy: bool = False
     """Whether the model is trained in the run's main stage. A reward model is not, as its stage comes earlier."""
     pinned: Tree = field(default_factory=dict)
@@ -78,7 +81,7 @@ class Role:
         known_limits = [limit for limit in limits if limit]
         return min(known_limits, default=DEFAULT_CONTEXT)
 
-    def sized(self, **sizes: Any) -> "Role":
+    def sized(self, **sizes: Any) -> "SizedRole":
         """Returns the role with those of `sizes` that are not pinned. Each is a setting under `key`, as `workers=4`."""
         free_sizes = _without_pinned(sizes, self.pinned)
         model_changes: Tree
@@ -91,12 +94,12 @@ class Role:
         return replace(self, model=model, planned=merge(self.planned, free_sizes))
 
 
-def roles_of(job: Job) -> list[Role]:
+def roles_of(job: Job) -> list[SizedRole]:
     """Returns the roles that a training run starts at once, at the sizes that the job's settings give them."""
     return roles_for(job, job.roles, with_on_demand=False)
 
 
-def roles_for(job: Job, job_roles: Roles, *, with_on_demand: bool) -> list[Role]:
+def roles_for(job: Job, job_roles: Roles, *, with_on_demand: bool) -> list[SizedRole]:
     """Returns `job_roles` with their models' shapes, without the sandbox, which has no model.
 
     Roles that start only when a task first calls them are left out, unless `with_on_demand` is set.
@@ -113,22 +116,46 @@ def roles_for(job: Job, job_roles: Roles, *, with_on_demand: bool) -> list[Role]
     return roles
 
 
-def _with_shape(job: Job, job_role: JobRole, *, is_policy: bool) -> Role:
+def _with_shape(job: Job, job_role: Role, *, is_policy: bool) -> SizedRole:
     name = job_role.name
     model = job.settings.models[name]
     shape = shape_of(model, is_language_model=name not in job.roles.scorers, is_policy=is_policy)
     pinned = job.pinned.get(name, {})
     if job_role.kind == "learner":
         pinned = pinned.get("learner", {})
-    return Role(name, job_role.kind, job_role.settings_key, model, job.settings, shape, is_policy, pinned)
+    return SizedRole(
+        name=name,
+        kind=job_role.kind,
+        key=job_role.settings_key,
+        model=model,
+        settings=job.settings,
+        shape=shape,
+        main_stage=job.roles.main_stage,
+        is_policy=is_policy,
+        pinned=pinned,
+    )
 
 
-def place_of(role: Role) -> str:
+def place_of(role: SizedRole) -> str:
     """Returns a name for the room that `role` takes on the cluster. Roles with the same name never run together.
 
     A reward model's learner ends before its scorer starts, so those two have one place between them.
     """
     return str(role) if role.is_policy else role.name
+
+
+def largest_in_each_place(roles: Iterable[SizedRole], size_of: Callable[[SizedRole], Any]) -> dict[str, SizedRole]:
+    """Returns the largest role of each place, by the place's name. A place needs as much room as that role does."""
+    largest_by_place = {}
+    for role in sorted(roles, key=size_of):
+        largest_by_place[place_of(role)] = role  # A larger role comes later, and replaces a smaller one.
+    return largest_by_place
+
+
+def total_role_gpus(roles: Iterable[SizedRole]) -> float:
+    """Returns the GPUs that `roles` take side by side, with each place counted once. This may be a fraction."""
+    gpus_by_place = {place_of(role): role.gpus * role.width * role.processes for role in roles}
+    return sum(gpus_by_place.values())
 
 
 def _without_pinned(sizes: Tree, pinned: Tree) -> Tree:

@@ -1,168 +1,289 @@
-"""Puts several roles on one GPU, by fractions."""
+"""Sizes roles that share a GPU at the same time, each with a fraction of it.
+
+A role is a group of processes with one job, such as the policy's learner. A setting is *pinned* if the user or the task
+gave it. A *fill* is the share of a GPU's memory that the plan allows itself. Roles that never run together, as a reward
+model's learner and its scorer, have one *place* between them. Mappings by role have `str(role)` as their keys.
+"""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import product
+from dataclasses import dataclass
 
-from raylrl.cluster.gpu_memory import GB
 from raylrl.cluster.placement import SLACK
-from raylrl.sizing.memory import context_cache_bytes, estimate_of, runtime_bytes
-from raylrl.sizing.options import (
-    CACHED_CONTEXTS,
-    Capacity,
-    activation_savings,
-    has_pinned_memory,
-    least_gb,
-    offloaded_gb,
-    serving_within,
-    taken_gb,
+from raylrl.sizing.capacity import Capacity, fits_on_host, has_pinned_memory, taken_gb
+from raylrl.sizing.engine_memory import context_cache_bytes
+from raylrl.sizing.engine_options import AMPLE_CONTEXTS, least_taken_gb, sized_within
+from raylrl.sizing.learner_options import activation_savings
+from raylrl.sizing.memory import estimate_of
+from raylrl.sizing.roles import SizedRole, largest_in_each_place, place_of
+from raylrl.sizing.runtime import runtime_gb
+
+FRACTION_DECIMALS = 3
+FRACTION_STEP = 0.001  # The plan gives out a GPU in thousandths.
+ROOM_FOR_OTHERS = 0.05  # A GPU counts as full if pinned fractions leave less of it than this.
+
+# These are positions in a learner's list of `activation_savings`, which runs from none to all.
+NO_SAVINGS = 0
+CHEAPEST_SAVING = 1
+ALL_SAVINGS = -1
+
+RolesOnGpu = list[SizedRole]
+"""The processes on one GPU. A role is listed once for each process that it has there."""
+
+
+@dataclass(frozen=True)
+class Level:
+    """How far all the sharing roles cut back their memory."""
+
+    checkpointing: bool
+    """Whether learners use gradient checkpointing."""
+    micro_batch_tokens: int
+    contexts: int
+    """The number of full-length sequences that an engine's KV cache must hold."""
+    savings: int = NO_SAVINGS
+    """Which of its settings for long sequences a learner uses."""
+
+
+LEVELS = (  # From ample to least.
+    Level(checkpointing=False, micro_batch_tokens=8192, contexts=AMPLE_CONTEXTS),
+    Level(checkpointing=True, micro_batch_tokens=8192, contexts=AMPLE_CONTEXTS),
+    Level(checkpointing=True, micro_batch_tokens=4096, contexts=4),
+    Level(checkpointing=True, micro_batch_tokens=4096, contexts=2),
+    Level(checkpointing=True, micro_batch_tokens=2048, contexts=1),
+    Level(checkpointing=True, micro_batch_tokens=1024, contexts=1),
+    Level(checkpointing=True, micro_batch_tokens=1024, contexts=1, savings=CHEAPEST_SAVING),
+    Level(checkpointing=True, micro_batch_tokens=1024, contexts=1, savings=ALL_SAVINGS),
 )
-from raylrl.sizing.roles import Role, place_of
-
-# From ample to least: whether learners checkpoint, their token budget, the full sequences in an engine's cache, and
-# which of a learner's `activation_savings` it has.
-LEVELS = (
-    (False, 8192, CACHED_CONTEXTS, 0),
-    (True, 8192, CACHED_CONTEXTS, 0),
-    (True, 4096, 4, 0),
-    (True, 4096, 2, 0),
-    (True, 2048, 1, 0),
-    (True, 1024, 1, 0),
-    (True, 1024, 1, 1),
-    (True, 1024, 1, -1),
-)
-LEAST_FRACTION = 0.001
-ROOM_FOR_OTHERS = 0.05  # A GPU of which pinned fractions leave less is full.
-
-RolesOnGpu = list[Role]
-"""The processes on one GPU, a role as often as it has one there."""
 
 
-def must_share(role: Role) -> bool:
+@dataclass(frozen=True)
+class SharingOption:
+    """The sharing roles at one level."""
+
+    roles: list[SizedRole]
+    needs_gb: dict[str, float]
+    """For each role, what one process needs. Roles with the same place all count as the one that needs most."""
+
+
+@dataclass(frozen=True)
+class SharedGpus:
+    """The sharing roles with all their sizes and fractions, and the number of GPUs that they lie on."""
+
+    roles: list[SizedRole]
+    gpu_count: int
+
+
+def must_share(role: SizedRole) -> bool:
+    """Returns whether the role has only a fraction of a GPU. Until the plan gives out fractions, that was pinned."""
     return role.gpus < 1
 
 
-def may_share(role: Role) -> bool:
-    """NCCL refuses two workers of a learner, or two parts of an engine, on one GPU."""
-    is_spread = role.width > 1 or (role.kind == "learner" and role.processes > 1)
-    return must_share(role) or not ("gpus" in role.pinned or is_spread)
+def may_share(role: SizedRole) -> bool:
+    """Returns whether the role has a fraction of a GPU, or could be given one."""
+    if must_share(role):
+        return True
+    # NCCL refuses two workers of a learner, or two parts of an engine, on one GPU.
+    spans_gpus = role.width > 1 or (role.kind == "learner" and role.processes > 1)
+    return not spans_gpus and "gpus" not in role.pinned
 
 
-def shared(roles: Sequence[Role], capacities: Mapping[str, Capacity], fill: float) -> tuple[list[Role], int] | None:
-    """The roles with their sizes and fractions, and the GPUs that they lie on. None if they overfill one."""
-    for sized, needs in shared_options(roles, capacities):
-        cards = packed(sized, needs)
-        if all(sum(needs[str(it)] for it in card) <= fill * card_gb(card, capacities) for card in cards):
-            return _with_fractions(_with_caches(sized, needs, cards, capacities, fill), needs, cards), len(cards)
+def share_gpus(roles: Sequence[SizedRole], capacities: Mapping[str, Capacity], fill: float) -> SharedGpus | None:
+    """Returns the roles at the most ample level that fits. Returns None if they overfill a GPU at every level."""
+    for option in sharing_options(roles, capacities):
+        gpus = assign_to_gpus(option.roles, option.needs_gb)
+        if all(load_gb(gpu, option.needs_gb) <= fill * gpu_size_gb(gpu, capacities) for gpu in gpus):
+            with_caches = _with_caches(option, gpus, capacities, fill)
+            return SharedGpus(_with_fractions(with_caches, gpus), gpu_count=len(gpus))
     return None
 
 
-def shared_options(
-    roles: Sequence[Role], capacities: Mapping[str, Capacity]
-) -> Iterator[tuple[list[Role], dict[str, float]]]:
-    """Cheapest first, each with the GB that a process needs in each role's place. Offload comes last."""
-    for offload, (checkpointing, tokens, contexts, savings) in product((False, True), LEVELS):
-        sized, needs = [], {}
-        for role in roles:
-            capacity = capacities[str(role)]
-            if role.kind == "learner":
-                role = _learner(role, capacity, offload).sized(
-                    gradient_checkpointing=checkpointing, micro_batch_tokens=tokens, **activation_savings(role)[savings]
-                )
-            needs[str(role)] = estimate_of(role).gb if role.kind == "learner" else least_gb(role, capacity, contexts)
-            sized.append(role)
-        if all(offloaded_gb(it, capacities[str(it)]) <= capacities[str(it)].host_gb for it in sized):
-            by_place = {place_of(it): needs[str(it)] for it in sorted(sized, key=lambda it: needs[str(it)])}
-            yield sized, {str(it): by_place[place_of(it)] for it in sized}
+def sharing_options(roles: Sequence[SizedRole], capacities: Mapping[str, Capacity]) -> Iterator[SharingOption]:
+    """Yields the roles at each level, and then at each level again with offload, if the host has room for that."""
+    for may_offload in (False, True):
+        for level in LEVELS:
+            option = _at_level(roles, capacities, level, may_offload=may_offload)
+            if all(fits_on_host(role, capacities[str(role)]) for role in option.roles):
+                yield option
 
 
-def packed(roles: Sequence[Role], needs: Mapping[str, float]) -> list[RolesOnGpu]:
-    """Each pinned fraction goes to the first GPU that has it free, and all other roles to the emptiest."""
-    largest = {
-        place_of(it): it for it in sorted(roles, key=lambda it: (it.gpus if must_share(it) else 0, needs[str(it)]))
-    }
-    processes = [it for it in roles if largest[place_of(it)] is it for _ in range(it.processes)]
-    cards: list[RolesOnGpu] = []
-    for role in filter(must_share, processes):
-        if home := next((it for it in cards if _pinned_fraction(it) + role.gpus <= 1 + SLACK), None):
-            home.append(role)
-        else:
-            cards.append([role])
-    if others := [it for it in processes if not must_share(it)]:
-        if all(_pinned_fraction(it) > 1 - ROOM_FOR_OTHERS for it in cards):
-            cards.append([])
-        min(cards, key=_pinned_fraction).extend(others)
-    return cards
+def assign_to_gpus(roles: Sequence[SizedRole], needs_gb: Mapping[str, float]) -> list[RolesOnGpu]:
+    """Returns the processes on each shared GPU.
 
+    A process with a fraction goes to the first GPU that has that fraction free. The processes that have no fraction yet
+    all go together to the emptiest GPU, or to a further GPU if all are full.
+    """
 
-def with_memory_limits(roles: Sequence[Role], capacities: Mapping[str, Capacity]) -> list[Role]:
-    """Keeps each process on a shared GPU out of the memory that the GPU's other processes are planned to take."""
-    sharing = [role for role in roles if must_share(role)]
-    taken = {str(role): taken_gb(role, capacities[str(role)]) for role in sharing}
-    room_gb: dict[str, float] = {}
-    for card in packed(sharing, taken):
-        spare_gb = card_gb(card, capacities) - sum(taken[str(role)] for role in card)
-        if len(card) == 1:
-            continue
-        for role in card:
-            place = place_of(role)
-            room_gb[place] = min(taken[str(role)] + spare_gb, room_gb.get(place, math.inf))
-    limited = []
+    def size_of(role: SizedRole) -> tuple[float, float]:
+        fraction = role.gpus if must_share(role) else 0
+        return fraction, needs_gb[str(role)]
+
+    largest_by_place = largest_in_each_place(roles, size_of)
+    processes = []
     for role in roles:
-        if place_of(role) in room_gb:  # The limit is on torch's allocator, beside which the runtime has its own memory.
-            role = role.sized(max_gpu_memory_gb=round(room_gb[place_of(role)] - runtime_bytes(role) / GB, 1))
-        limited.append(role)
-    return limited
+        if largest_by_place[place_of(role)] is role:
+            processes.extend([role] * role.processes)
+
+    gpus: list[RolesOnGpu] = []
+    processes_without_fraction = []
+    for process in processes:
+        if must_share(process):
+            _add_to_first_gpu_with_room(process, gpus)
+        else:
+            processes_without_fraction.append(process)
+
+    if processes_without_fraction:
+        if all(_claimed_fraction(gpu) > 1 - ROOM_FOR_OTHERS for gpu in gpus):
+            gpus.append([])
+        emptiest_gpu = min(gpus, key=_claimed_fraction)
+        emptiest_gpu.extend(processes_without_fraction)
+    return gpus
 
 
-def card_gb(card: RolesOnGpu, capacities: Mapping[str, Capacity]) -> float:
-    return min(capacities[str(it)].card_gb for it in card)
+def with_memory_limits(roles: Sequence[SizedRole], capacities: Mapping[str, Capacity]) -> list[SizedRole]:
+    """Returns `roles`, with a `max_gpu_memory_gb` for each that shares its GPU with another process.
+
+    The limit keeps a process out of the memory that the GPU's other processes are planned to take.
+    """
+    sharing_roles = [role for role in roles if must_share(role)]
+    gb_by_role = {str(role): taken_gb(role, capacities[str(role)]) for role in sharing_roles}
+    room_gb_by_place: dict[str, float] = {}
+    for gpu in assign_to_gpus(sharing_roles, gb_by_role):
+        if len(gpu) == 1:
+            continue
+        spare_gb = gpu_size_gb(gpu, capacities) - load_gb(gpu, gb_by_role)
+        for role in gpu:
+            place = place_of(role)
+            room_gb = gb_by_role[str(role)] + spare_gb
+            # A role with processes on several GPUs has one limit, which must suit the fullest GPU.
+            room_gb_by_place[place] = min(room_gb, room_gb_by_place.get(place, math.inf))
+
+    limited_roles = []
+    for role in roles:
+        if place_of(role) in room_gb_by_place:
+            # The limit is on torch's allocator, beside which the runtime, such as the CUDA context, has its own memory.
+            limit_gb = room_gb_by_place[place_of(role)] - runtime_gb(role)
+            role = role.sized(max_gpu_memory_gb=round(limit_gb, 1))
+        limited_roles.append(role)
+    return limited_roles
 
 
-def _learner(role: Role, capacity: Capacity, may_offload: bool) -> Role:
-    offloaded = role.sized(offload=True, zero=3)
-    if role.pinned.get("offload"):
-        return offloaded
-    kept = role.sized(offload=False, zero=0)
-    is_possible = offloaded.model.learner.zero and offloaded_gb(offloaded, capacity) <= capacity.host_gb
-    return offloaded if may_offload and is_possible and estimate_of(offloaded).gb < estimate_of(kept).gb else kept
+def gpu_size_gb(gpu: RolesOnGpu, capacities: Mapping[str, Capacity]) -> float:
+    """Returns the memory of the GPU that these processes are on, as the smallest that any of them may get."""
+    return min(capacities[str(role)].gpu_gb for role in gpu)
 
 
-def _pinned_fraction(card: RolesOnGpu) -> float:
-    return sum(it.gpus for it in card if must_share(it))
+def load_gb(gpu: RolesOnGpu, gb_by_role: Mapping[str, float]) -> float:
+    """Returns the memory that the processes on one GPU take together."""
+    return sum(gb_by_role[str(role)] for role in gpu)
+
+
+def _add_to_first_gpu_with_room(process: SizedRole, gpus: list[RolesOnGpu]) -> None:
+    for gpu in gpus:
+        if _claimed_fraction(gpu) + process.gpus <= 1 + SLACK:  # SLACK allows for rounding in the sum.
+            gpu.append(process)
+            return
+    gpus.append([process])
+
+
+def _claimed_fraction(gpu: RolesOnGpu) -> float:
+    """Returns the sum of the fractions of those processes on the GPU that have one already."""
+    return sum(role.gpus for role in gpu if must_share(role))
+
+
+def _at_level(
+    roles: Sequence[SizedRole], capacities: Mapping[str, Capacity], level: Level, *, may_offload: bool
+) -> SharingOption:
+    """Returns the roles at `level`. Learners get their sizes here, whereas engines get theirs with their caches."""
+    sized_roles = []
+    gb_by_role = {}
+    for role in roles:
+        capacity = capacities[str(role)]
+        if role.kind == "learner":
+            savings = activation_savings(role)[level.savings]
+            role = _with_offload_chosen(role, capacity, may_offload=may_offload)
+            role = role.sized(
+                gradient_checkpointing=level.checkpointing, micro_batch_tokens=level.micro_batch_tokens, **savings
+            )
+            gb_by_role[str(role)] = estimate_of(role).gb
+        else:
+            gb_by_role[str(role)] = least_taken_gb(role, capacity, level.contexts)
+        sized_roles.append(role)
+
+    largest_by_place = largest_in_each_place(sized_roles, lambda role: gb_by_role[str(role)])
+    needs_gb = {}
+    for role in sized_roles:
+        largest_role = largest_by_place[place_of(role)]
+        needs_gb[str(role)] = gb_by_role[str(largest_role)]
+    return SharingOption(sized_roles, needs_gb)
+
+
+def _with_offload_chosen(learner: SizedRole, capacity: Capacity, *, may_offload: bool) -> SizedRole:
+    """Returns the learner with offload if that is pinned, or if it is allowed, possible, and saves GPU memory."""
+    with_offload = learner.sized(offload=True, zero=3)
+    if learner.pinned.get("offload"):
+        return with_offload
+    without_offload = learner.sized(offload=False, zero=0)
+    # The user may have pinned ZeRO stage 0, which cannot offload.
+    can_offload = with_offload.model.learner.zero > 0 and fits_on_host(with_offload, capacity)
+    if may_offload and can_offload and estimate_of(with_offload).gb < estimate_of(without_offload).gb:
+        return with_offload
+    return without_offload
 
 
 def _with_caches(
-    roles: Sequence[Role],
-    needs: dict[str, float],
-    cards: list[RolesOnGpu],
-    capacities: Mapping[str, Capacity],
-    fill: float,
-) -> list[Role]:
-    """Gives a GPU's spare memory to its engines, for as many tokens each, and updates `needs` to match."""
-    waiting = sorted((it for it in roles if it.kind == "engines"), key=lambda it: not has_pinned_memory(it))
-    sized = {}
-    while waiting:
-        weights = {str(it): context_cache_bytes(it) / it.context for it in waiting}
-        role, extras = waiting.pop(0), []
-        for card in (it for it in cards if str(role) in map(str, it)):
-            # What pinned fractions leave unclaimed may go to another job, or to a pool that grows.
-            claimed = _pinned_fraction(card) if all(map(must_share, card)) else 1
-            spare = claimed * fill * card_gb(card, capacities) - sum(needs[str(it)] for it in card)
-            extras.append(max(spare, 0) * weights[str(role)] / sum(weights.get(str(it), 0) for it in card))
-        capacity = capacities[str(role)]
-        sized[str(role)] = serving_within(role, capacity, needs[str(role)] + min(extras), is_shared=True)
-        needs[str(role)] = taken_gb(sized[str(role)], capacity)
-    return [sized.get(str(it), it) for it in roles]
+    option: SharingOption, gpus: list[RolesOnGpu], capacities: Mapping[str, Capacity], fill: float
+) -> SharingOption:
+    """Returns `option` with each GPU's spare memory given to its engines' caches, for equally many tokens each."""
+    needs_gb = dict(option.needs_gb)
+    all_engines = [role for role in option.roles if role.kind == "engines"]
+    # Engines whose memory is pinned go first, so that the others get what those leave.
+    all_engines.sort(key=has_pinned_memory, reverse=True)
+    # An engine leaves this table once it is sized, and then has no part in the memory that remains.
+    bytes_per_token = {str(engines): context_cache_bytes(engines) / engines.context for engines in all_engines}
+
+    sized_engines = {}
+    for engines in all_engines:
+        name = str(engines)
+        extra_gb_on_each_gpu = []
+        for gpu in gpus:
+            names_on_gpu = [str(role) for role in gpu]
+            if name in names_on_gpu:
+                spare_gb = _usable_gb(gpu, capacities, fill) - load_gb(gpu, needs_gb)
+                gpu_bytes_per_token = sum(bytes_per_token.get(name_on_gpu, 0) for name_on_gpu in names_on_gpu)
+                extra_gb_on_each_gpu.append(max(spare_gb, 0) * bytes_per_token[name] / gpu_bytes_per_token)
+
+        budget_gb = needs_gb[name] + min(extra_gb_on_each_gpu)  # All replicas have the same size.
+        sized_engines[name] = sized_within(engines, capacities[name], budget_gb, shares_gpu=True)
+        needs_gb[name] = taken_gb(sized_engines[name], capacities[name])
+        del bytes_per_token[name]
+
+    roles = [sized_engines.get(str(role), role) for role in option.roles]
+    return SharingOption(roles, needs_gb)
 
 
-def _with_fractions(roles: Sequence[Role], needs: Mapping[str, float], cards: list[RolesOnGpu]) -> list[Role]:
-    """Ray counts fractions and enforces none. They follow memory, so that Ray's view of a GPU means something."""
-    fractions = {}
-    for card in cards:
-        free, left = [it for it in card if not must_share(it)], 1 - _pinned_fraction(card)
-        for role in free:
-            exact = (left - LEAST_FRACTION * len(free)) * needs[str(role)] / sum(needs[str(it)] for it in free)
-            fractions[place_of(role)] = round(math.ceil(exact / LEAST_FRACTION) * LEAST_FRACTION, 3)
-    fractions = {place_of(it): it.gpus for it in roles if must_share(it)} | fractions
-    return [it.sized(gpus=fractions[place_of(it)]) for it in roles]
+def _usable_gb(gpu: RolesOnGpu, capacities: Mapping[str, Capacity], fill: float) -> float:
+    """Returns the memory that the GPU's processes may grow into.
+
+    If all of them have pinned fractions, the rest of the GPU is left for another job, or for a pool that grows.
+    """
+    are_all_pinned = all(must_share(role) for role in gpu)
+    usable_fraction = _claimed_fraction(gpu) if are_all_pinned else 1
+    return usable_fraction * fill * gpu_size_gb(gpu, capacities)
+
+
+def _with_fractions(option: SharingOption, gpus: list[RolesOnGpu]) -> list[SizedRole]:
+    """Returns the option's roles, each with its fraction of a GPU.
+
+    Ray counts fractions and enforces none. They follow the roles' memory, so that Ray's view of a GPU means something.
+    """
+    # A role takes over the pinned fraction of another role that has the same place.
+    fraction_by_place = {place_of(role): role.gpus for role in option.roles if must_share(role)}
+    for gpu in gpus:
+        open_roles = [role for role in gpu if not must_share(role)]
+        # One step is held back for each role, so that the fractions still fit once they are rounded up.
+        divided_fraction = 1 - _claimed_fraction(gpu) - FRACTION_STEP * len(open_roles)
+        for role in open_roles:
+            exact_fraction = divided_fraction * option.needs_gb[str(role)] / load_gb(open_roles, option.needs_gb)
+            steps = math.ceil(exact_fraction / FRACTION_STEP)
+            fraction_by_place[place_of(role)] = round(steps * FRACTION_STEP, FRACTION_DECIMALS)
+    return [role.sized(gpus=fraction_by_place[place_of(role)]) for role in option.roles]

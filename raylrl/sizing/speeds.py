@@ -9,21 +9,24 @@ from raylrl.cluster.nodes import Node
 
 @dataclass(frozen=True)
 class GpuKind:
-    """A card's nominal peaks. A link's speed is that of one direction."""
+    """The nominal peak speeds of one model of GPU. A link's speed is that of one direction."""
 
     name: str
-    """As Ray's accelerator type."""
+    """The name of Ray's accelerator type, with the size after a hyphen if there are several."""
     gb: float
+    """The size of the GPU's memory."""
     flops_per_s: float
-    """In dense bf16 products."""
+    """The speed of dense bf16 products."""
     memory_bytes_per_s: float
+    """The bandwidth of the GPU's own memory."""
     link_bytes_per_s: float
-    """To another GPU of its node, over NVLink or PCIe."""
+    """The bandwidth to another GPU of the same node, over NVLink or PCIe."""
     network_bytes_per_s: float
-    """Its share of the network that such nodes usually have."""
+    """One GPU's share of the network that such nodes usually have."""
 
 
-# Where only a card's memory is known, it is taken for the first of the kinds that are nearest in size.
+# The order matters: a GPU of which only the memory is known is taken for the first kind that is nearest in size.
+# The columns are the name, GB, FLOP/s, and the bytes a second of the memory, of the link and of the network.
 GPU_KINDS = (
     GpuKind("T4", 16, 65e12, 0.32e12, 16e9, 1.5e9),
     GpuKind("A10G", 24, 70e12, 0.6e12, 32e9, 1.5e9),
@@ -35,33 +38,54 @@ GPU_KINDS = (
     GpuKind("H200", 141, 989e12, 4.8e12, 450e9, 50e9),
     GpuKind("B200", 180, 2250e12, 8e12, 900e9, 50e9),
 )
-HOST_LINK_BYTES_PER_S = 20e9  # Between a GPU and its host's memory.
+HOST_LINK_BYTES_PER_S = 20e9  # This is about what PCIe 4 carries between a GPU and its host's memory.
+ALL_REDUCE_LAPS = 2  # An all-reduce goes around the ring of GPUs once to sum, and once more to share the sums.
 
 
-def gpu_kind(card_gb: float, accelerator: str | None, nodes: Sequence[Node]) -> GpuKind:
-    """The kind that a role's `accelerator` or its nodes' accelerator type names, or else one of that size."""
-    names = {accelerator}
-    if not accelerator:
+def gpu_kind(gpu_gb: float, accelerator: str | None, nodes: Sequence[Node]) -> GpuKind:
+    """Returns the kind of GPU that a role will run on.
+
+    That is the kind that the role's setting `accelerator` names, or else the one that Ray reports for `nodes`. If that
+    leaves several kinds or none, the one whose memory is nearest to `gpu_gb` is taken.
+    """
+    accelerator_names = set()
+    if accelerator:
+        accelerator_names.add(accelerator)
+    else:
         for node in nodes:
-            names |= {resource.removeprefix("accelerator_type:") for resource in node.resources}
-    # Ray mostly calls both sizes of an A100 by that name alone.
-    named = [kind for kind in GPU_KINDS if names & {kind.name, kind.name.partition("-")[0]}]
-    return min(named or GPU_KINDS, key=lambda kind: abs(math.log(kind.gb / card_gb)))
+            for resource in node.resources:
+                accelerator_names.add(resource.removeprefix("accelerator_type:"))
+
+    named_kinds = []
+    for kind in GPU_KINDS:
+        name_without_size, _, _ = kind.name.partition("-")  # Ray mostly calls both sizes of an A100 just "A100".
+        if kind.name in accelerator_names or name_without_size in accelerator_names:
+            named_kinds.append(kind)
+
+    def size_mismatch(kind: GpuKind) -> float:
+        return abs(math.log(kind.gb / gpu_gb))  # Half the size is as far off as twice the size.
+
+    return min(named_kinds or GPU_KINDS, key=size_mismatch)
 
 
 @dataclass(frozen=True)
 class Pace:
-    """How well a step uses the hardware. The first three are shares of a GPU's peaks."""
+    """How well a step uses the hardware."""
 
     arithmetic: float
+    """The share of the GPU's peak FLOP/s that is reached."""
     memory: float
+    """The share of its memory's bandwidth that is reached."""
     links: float
+    """The share of a link's or the network's bandwidth that is reached."""
     overlap: float
-    """The share that is saved of what overlapping a learner's traffic with its arithmetic could save."""
+    """How well a learner's traffic overlaps its arithmetic: 0 for not at all, and 1 if the shorter is wholly hidden."""
     delays: float
-    """A factor on all other times: fixed latencies, and the host's work."""
+    """A factor on all other times, which are fixed latencies and the host's work."""
 
 
+# USUAL gives a step's most likely time, and the other two give the range around it. These are round numbers, which
+# docs/memory.md compares with published steps.
 FAST = Pace(arithmetic=0.6, memory=0.85, links=0.8, overlap=1.0, delays=0.6)
 USUAL = Pace(arithmetic=0.4, memory=0.6, links=0.5, overlap=0.5, delays=1.0)
 SLOW = Pace(arithmetic=0.2, memory=0.35, links=0.25, overlap=0.0, delays=2.0)
@@ -69,33 +93,38 @@ SLOW = Pace(arithmetic=0.2, memory=0.35, links=0.25, overlap=0.0, delays=2.0)
 
 @dataclass(frozen=True)
 class Speeds:
-    """The seconds that one of a role's GPUs takes for each kind of work."""
+    """Turns an amount of work into the seconds that one GPU takes for it."""
 
     kind: GpuKind
     gpus_per_node: int
     pace: Pace = USUAL
 
     def arithmetic_s(self, flops: float) -> float:
+        """Returns the time to compute `flops`."""
         return flops / (self.kind.flops_per_s * self.pace.arithmetic)
 
     def memory_s(self, size: float) -> float:
-        """To read or write `size` bytes of its own memory."""
+        """Returns the time to read or write `size` bytes of the GPU's own memory."""
         return size / (self.kind.memory_bytes_per_s * self.pace.memory)
 
     def ring_s(self, size: float, gpus: int) -> float:
-        """To pass `size` bytes once around a ring of `gpus`. Between nodes, NCCL uses every GPU's network card."""
+        """Returns the time to pass `size` bytes once around a ring of `gpus`, as an all-gather does."""
         bytes_per_s = self.kind.link_bytes_per_s
-        if gpus > self.gpus_per_node:
-            bytes_per_s = min(bytes_per_s, self.gpus_per_node * self.kind.network_bytes_per_s)
-        return size * (gpus - 1) / gpus / (bytes_per_s * self.pace.links)
+        if gpus > self.gpus_per_node:  # Between nodes, NCCL uses the network adapters of all of a node's GPUs.
+            node_network_bytes_per_s = self.gpus_per_node * self.kind.network_bytes_per_s
+            bytes_per_s = min(bytes_per_s, node_network_bytes_per_s)
+        received_bytes = size * (gpus - 1) / gpus  # Each GPU has its own part already.
+        return received_bytes / (bytes_per_s * self.pace.links)
 
     def broadcast_s(self, size: float, *, leaves_node: bool) -> float:
-        """To send `size` bytes to any number of other GPUs, which pass them on."""
+        """Returns the time to send `size` bytes to any number of other GPUs, which pass the bytes on."""
         bytes_per_s = self.kind.network_bytes_per_s if leaves_node else self.kind.link_bytes_per_s
         return size / (bytes_per_s * self.pace.links)
 
     def host_link_s(self, size: float) -> float:
+        """Returns the time to copy `size` bytes between the GPU and its host's memory."""
         return self.delay_s(size / HOST_LINK_BYTES_PER_S)
 
     def delay_s(self, usual_s: float) -> float:
+        """Returns the time of a latency, or of work on the host, that takes `usual_s` at the usual pace."""
         return usual_s * self.pace.delays

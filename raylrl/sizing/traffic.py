@@ -1,25 +1,35 @@
-"""What a learner's workers send to each other."""
+"""How many bytes a learner's workers send to each other, which depends on their ZeRO stage."""
 
-from raylrl.sizing.memory import FP32, element_bytes
-from raylrl.sizing.roles import Role
-from raylrl.sizing.work import frozen_passes, training_passes
+from raylrl.sizing.precision import FP32_BYTES, bytes_per_element
+from raylrl.sizing.roles import SizedRole
+from raylrl.sizing.work import no_grad_passes, training_passes
+
+GATHERS_PER_TRAINING_PASS = 2  # Stage 3 gathers the weights for the forward pass, and again for the backward pass.
 
 
-def learner_traffic_bytes(role: Role, micro_batches: int) -> float:
-    """The bytes that one worker hands to NCCL's collectives for an update on that many micro-batches of its own.
+def learner_traffic_bytes(role: SizedRole, micro_batches: int) -> float:
+    """Returns the bytes that one worker hands to NCCL's collectives in an update, if it has `micro_batches` of its own.
 
     An all-reduce, a reduce or a broadcast counts as its tensor, an all-gather as its output, and a reduce-scatter as
     its input. An update has its share of the step's passes without gradients. Sequence parallelism is not counted.
     """
-    learner, shape = role.model.learner, role.shape
+    learner = role.model.learner
+    shape = role.shape
     if learner.workers == 1:
         return 0
-    trained_bytes = element_bytes(role) * shape.trained
+
+    summed_gradient_bytes = FP32_BYTES * shape.trained
+    new_weight_bytes = bytes_per_element(role) * shape.trained
     if learner.zero == 0:
-        return FP32 * shape.trained
-    if learner.zero == 1:  # The gradients' sum, and then the new weights.
-        return FP32 * shape.trained + trained_bytes
-    if learner.zero == 2:  # Each micro-batch's gradients, and then the new weights.
-        return micro_batches * trained_bytes + trained_bytes
-    gathers = 2 + frozen_passes(role.settings) / training_passes(role.settings)
-    return micro_batches * (gathers * element_bytes(role) * shape.parameters + trained_bytes)
+        return summed_gradient_bytes
+    if learner.zero == 1:
+        return summed_gradient_bytes + new_weight_bytes
+
+    # From stage 2 on, the gradients of every micro-batch are sent as they are made.
+    micro_batch_gradient_bytes = bytes_per_element(role) * shape.trained
+    if learner.zero == 2:
+        return micro_batches * micro_batch_gradient_bytes + new_weight_bytes
+
+    gathers = GATHERS_PER_TRAINING_PASS + no_grad_passes(role) / training_passes(role)
+    gathered_weight_bytes = gathers * bytes_per_element(role) * shape.parameters
+    return micro_batches * (gathered_weight_bytes + micro_batch_gradient_bytes)

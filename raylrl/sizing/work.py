@@ -1,4 +1,8 @@
-"""What a step asks of each role, in tokens and in FLOPs. No row has been read yet, so the lengths are guesses."""
+"""What one training step asks of each role, in tokens and in FLOPs.
+
+A role is a group of processes with one job, such as the policy's learner or the judge's engines. A *row* is one item of
+the dataset. The plan is made before any row is read, so the lengths of prompts and replies are guesses.
+"""
 
 import math
 from collections import Counter
@@ -7,145 +11,202 @@ from dataclasses import dataclass
 
 from raylrl.config.models import START
 from raylrl.config.settings import TEACHER, Settings
-from raylrl.sizing.memory import FP32, element_bytes
-from raylrl.sizing.roles import Role
+from raylrl.sizing.precision import FP32_BYTES, bytes_per_element
+from raylrl.sizing.roles import SizedRole
+from raylrl.tasks.stages import Stage
 
-# What a FLOP costs beside one in a large bf16 product. An expert's products are small, and tokens must be sorted for
-# them. In fp32, the tensor cores are not used.
-EXPERT_COST, FP32_COST = 2, 8
+FLOPS_PER_PARAMETER = 2  # For each token, a weight is multiplied once and added once.
+ATTENTION_FLOPS_PER_ELEMENT = 4  # A query meets a key, and the score then meets a value, at 2 FLOPs an element each.
+# These say what a FLOP costs, if one in a large bf16 product costs 1.
+EXPERT_FLOP_COST = 2  # An expert's products are small, and the tokens must be sorted for them.
+FP32_FLOP_COST = 8  # The tensor cores are not used.
 
 
 @dataclass(frozen=True)
 class Lengths:
-    """In tokens, unless it says otherwise."""
+    """The lengths that the plan assumes."""
 
     prompt: int = 500
+    """The tokens of a prompt."""
     reply_share: float = 0.25
-    """The mean reply over the longest, which runs to sampling.max_tokens."""
+    """The mean reply's length as a share of the longest reply's, which runs to `sampling.max_tokens`."""
     answer: int = 500
-    """One that a row of SFT or DPO brings with it."""
+    """The tokens of an answer that a row of SFT or DPO brings with it."""
     instructions: int = 200
-    """What a judge reads beside a prompt and a reply."""
+    """The tokens that a judge reads beside a prompt and a reply."""
     verdict: int = 200
+    """The tokens that a judge writes about one reply."""
 
 
 @dataclass(frozen=True)
 class Group:
-    """The sequences that one row gives a role. They begin with the same tokens."""
+    """The sequences that one row gives a role. Each consists of shared tokens, read tokens and written tokens."""
 
     size: int
+    """The number of sequences."""
     shared_tokens: float
+    """The tokens with which all the sequences begin."""
     read_tokens: float
-    """Those that each sequence is given after the shared ones."""
+    """The tokens that each sequence is given after the shared ones."""
     written_tokens: float = 0
-    """Those that an engine samples for each, in the mean."""
+    """The tokens that an engine samples for a sequence, in the mean."""
     most_written_tokens: float = 0
+    """The tokens that an engine samples for the longest sequence."""
 
     @property
     def given_tokens(self) -> float:
-        """Of the whole group, if the shared ones are computed once."""
+        """The tokens of the whole group before anything is sampled, with the shared ones counted once."""
         return self.shared_tokens + self.size * self.read_tokens
 
     @property
     def given_length(self) -> float:
-        """Of one sequence, before anything is sampled."""
+        """The tokens of one sequence before anything is sampled."""
         return self.shared_tokens + self.read_tokens
 
 
 @dataclass(frozen=True)
 class Work:
+    """Says which sequences one row gives each of a command's roles."""
+
     settings: Settings
     policies: Sequence[str]
-    used: Sequence[str]
-    """The models that the command calls."""
+    """The names of the task's policies."""
+    called_models: Sequence[str]
+    """The names of all the models that the command calls, aliases included."""
     lengths: Lengths = Lengths()
 
-    def groups_served(self, role: Role) -> list[Group]:
-        """What a row asks of engines or of a scorer. A policy's frozen start does so little that it is left out."""
-        names = [name for name in self.used if self.settings.target_of(name) == role.name]
-        return [self._asked_of(name, role) for name in names if not name.endswith(START)]
+    def groups_served(self, role: SizedRole) -> list[Group]:
+        """Returns what one row asks of engines or a scorer: a group for each name under which the role is called.
 
-    def group_learned(self, role: Role) -> Group:
-        """What a row gives a policy's learner."""
-        if not self.settings.is_offline:
-            sampled = self._replies(role.name, role.context)
-            return Group(sampled.size, sampled.shared_tokens, sampled.written_tokens)
-        prompt = self._prompt_tokens(role.context)
-        answers = 2 if self.settings.algo == "dpo" else 1
-        return Group(answers, prompt, min(self.lengths.answer, role.context - prompt))
+        The frozen copy of a policy, `NAME@start`, does so little that it is left out.
+        """
+        groups = []
+        for name in self.called_models:
+            is_served_by_role = self.settings.target_of(name) == role.name  # An alias's target is the model it names.
+            if is_served_by_role and not name.endswith(START):
+                groups.append(self._group_served_as(name, role))
+        return groups
 
-    def _asked_of(self, name: str, role: Role) -> Group:
+    def group_learned(self, role: SizedRole) -> Group:
+        """Returns what one row gives a policy's learner."""
+        if role.main_stage is Stage.RL:
+            sampled = self._group_sampled(role.name, role.context)
+            return Group(sampled.size, shared_tokens=sampled.shared_tokens, read_tokens=sampled.written_tokens)
+        prompt_tokens = self._prompt_tokens(role.context)
+        answer_count = 2 if role.main_stage is Stage.DPO else 1  # DPO has a chosen answer and a rejected one.
+        answer_tokens = min(self.lengths.answer, role.context - prompt_tokens)
+        return Group(answer_count, shared_tokens=prompt_tokens, read_tokens=answer_tokens)
+
+    def _group_served_as(self, name: str, role: SizedRole) -> Group:
+        """Returns what one row asks of the model `name`, which `role` serves."""
         if name in self.policies:
-            return self._replies(name, role.context)
-        size = self.settings.batch.group_size
-        prompt = self._prompt_tokens(role.context)
-        replies = sum(self._replies(policy, role.context).written_tokens for policy in self.policies)
+            return self._group_sampled(name, role.context)
+
+        group_size = self.settings.batch.group_size
+        prompt_tokens = self._prompt_tokens(role.context)
+        reply_tokens = sum(self._group_sampled(policy, role.context).written_tokens for policy in self.policies)
         is_teacher = name == TEACHER and self.settings.distill.coef
         if role.kind == "scorer" or is_teacher:  # Either reads each whole sequence, and writes nothing.
-            return Group(size, 0, prompt + replies)
-        verdict = min(self.lengths.verdict, self.settings.models[name].sampling.max_tokens)
-        # A row's verdicts come from one replica, which computes its instructions and its dialogue once.
-        return Group(size, prompt + self.lengths.instructions, replies, verdict, verdict)
+            return Group(group_size, shared_tokens=0, read_tokens=prompt_tokens + reply_tokens)
 
-    def _replies(self, policy: str, context: int) -> Group:
-        prompt = self._prompt_tokens(context)
-        longest = min(self.settings.models[policy].sampling.max_tokens, context - prompt)
-        return Group(self.settings.batch.group_size, prompt, 0, self.lengths.reply_share * longest, longest)
+        # Any other model is a judge. A row's verdicts come from one replica, which computes the shared part once.
+        verdict_tokens = min(self.lengths.verdict, self.settings.models[name].sampling.max_tokens)
+        return Group(
+            group_size,
+            shared_tokens=prompt_tokens + self.lengths.instructions,
+            read_tokens=reply_tokens,
+            written_tokens=verdict_tokens,
+            most_written_tokens=verdict_tokens,
+        )
+
+    def _group_sampled(self, policy: str, context: int) -> Group:
+        """Returns the replies that `policy` writes to one row, if a sequence may have `context` tokens."""
+        prompt_tokens = self._prompt_tokens(context)
+        longest_reply_tokens = min(self.settings.models[policy].sampling.max_tokens, context - prompt_tokens)
+        return Group(
+            self.settings.batch.group_size,
+            shared_tokens=prompt_tokens,
+            read_tokens=0,
+            written_tokens=self.lengths.reply_share * longest_reply_tokens,
+            most_written_tokens=longest_reply_tokens,
+        )
 
     def _prompt_tokens(self, context: int) -> int:
+        """Returns the assumed length of a prompt, which leaves at least half of the context for the reply."""
         return min(self.lengths.prompt, context // 2)
 
 
-def typical_tokens(role: Role) -> float:
-    """Of one sequence in an engine's cache."""
-    return min(Lengths.prompt + Lengths.reply_share * role.model.sampling.max_tokens, role.context)
+def typical_tokens(role: SizedRole) -> float:
+    """Returns the length of a typical sequence in an engine's cache: a prompt, and a reply of mean length."""
+    mean_reply_tokens = Lengths.reply_share * role.model.sampling.max_tokens
+    return min(Lengths.prompt + mean_reply_tokens, role.context)
 
 
-def minibatches(settings: Settings) -> int:
-    """The updates in one pass over a step's batch."""
-    return 1 if settings.is_offline else settings.batch.minibatches
+def minibatches(role: SizedRole) -> int:
+    """Returns the number of updates that a policy's learner makes in one pass over a step's batch."""
+    return role.settings.batch.minibatches if role.main_stage is Stage.RL else 1
 
 
-def training_passes(settings: Settings) -> int:
-    return 1 if settings.is_offline else settings.batch.passes
+def training_passes(role: SizedRole) -> int:
+    """Returns how many times a policy's learner trains on a step's batch."""
+    return role.settings.batch.passes if role.main_stage is Stage.RL else 1
 
 
-def frozen_passes(settings: Settings) -> int:
-    """A step's forward passes without gradients: for the reference's log-probs, and for the policy's old ones."""
-    if settings.is_offline:
-        return 2 if settings.algo == "dpo" else 0
-    passes = 1 if settings.kl.coef else 0
-    if settings.has_token_advantages:
-        return passes + 1
-    if settings.kl.coef and settings.kl.in_reward:
+def no_grad_passes(role: SizedRole) -> int:
+    """Returns how many forward passes without gradients a policy's learner makes over a step's batch.
+
+    They compute the log-probs of the reference, and those of the policy before the step's updates.
+    """
+    if role.main_stage is Stage.SFT:
+        return 0
+    if role.main_stage is Stage.DPO:
+        return 2
+
+    settings = role.settings
+    passes = 0
+    if settings.kl.coef:  # For the reference's log-probs.
         passes += 1
-    if minibatches(settings) * training_passes(settings) > 1:
+    if settings.has_token_advantages:  # A single pass of the policy gives the advantages and the old log-probs.
+        return passes + 1
+    if settings.kl.coef and settings.kl.in_reward:  # For the policy's side of the penalty in the reward.
+        passes += 1
+    if minibatches(role) * training_passes(role) > 1:  # Later updates need the log-probs from before the first.
         passes += 1
     return passes
 
 
-def expert_parameters(role: Role) -> float:
-    """Those of all of a mixture's routed experts."""
-    shape, architecture = role.shape, role.shape.architecture
-    if shape.active == shape.parameters:
-        return 0
-    return (shape.parameters - shape.active) / (1 - architecture.experts_per_token / architecture.experts_in_layer)
-
-
-def weight_flops(role: Role) -> float:
-    """Of one token's products with the weights in a forward pass. Those that are slow count several times."""
+def expert_parameters(role: SizedRole) -> float:
+    """Returns the number of parameters in all routed experts. This is 0 unless the model is a mixture of experts."""
     shape = role.shape
-    active_in_experts = expert_parameters(role) - (shape.parameters - shape.active)
-    return 2 * (shape.active + (EXPERT_COST - 1) * active_in_experts) * _precision_cost(role)
+    idle_parameters = shape.parameters - shape.active
+    if not idle_parameters:
+        return 0
+    return idle_parameters / idle_expert_share(role)
 
 
-def attention_flops(role: Role, keys: float) -> float:
-    """Of one token's attention to the `keys` tokens before it, in a forward pass."""
+def idle_expert_share(role: SizedRole) -> float:
+    """Returns the share of a mixture's experts that one token does not visit."""
+    architecture = role.shape.architecture
+    return 1 - architecture.experts_per_token / architecture.experts_in_layer
+
+
+def weight_flops(role: SizedRole) -> float:
+    """Returns the FLOPs of one token's products with the weights in a forward pass. Slow FLOPs count several times."""
+    shape = role.shape
+    idle_parameters = shape.parameters - shape.active
+    active_expert_parameters = expert_parameters(role) - idle_parameters
+    expert_surcharge = (EXPERT_FLOP_COST - 1) * active_expert_parameters  # `shape.active` counts them once already.
+    return FLOPS_PER_PARAMETER * (shape.active + expert_surcharge) * _precision_cost(role)
+
+
+def attention_flops(role: SizedRole, keys: float) -> float:
+    """Returns the FLOPs of one token's attention to the `keys` tokens before it, over all layers of a forward pass."""
     flops = 0.0
-    for layer, count in Counter(role.shape.architecture.attention).items():
-        flops += count * 4 * layer.heads * layer.head_dim * min(keys, layer.window or math.inf)
+    for layer, layer_count in Counter(role.shape.architecture.attention).items():
+        visible_keys = min(keys, layer.window or math.inf)
+        flops += layer_count * ATTENTION_FLOPS_PER_ELEMENT * layer.heads * layer.head_dim * visible_keys
     return flops * _precision_cost(role)
 
 
-def _precision_cost(role: Role) -> float:
-    return FP32_COST if element_bytes(role) == FP32 else 1
+def _precision_cost(role: SizedRole) -> float:
+    return FP32_FLOP_COST if bytes_per_element(role) == FP32_BYTES else 1

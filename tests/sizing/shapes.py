@@ -1,6 +1,7 @@
 """Config-only folders with the shapes of published models, and jobs that use them."""
 
 import json
+import re
 import shutil
 
 from raylrl.commands.arguments import load_job
@@ -106,6 +107,26 @@ def on(job, gpus, gpu_memory_gb=80, **cluster):
     return job.changed({"colocate": False, "cluster": {"gpus": gpus, "gpu_memory_gb": gpu_memory_gb, **cluster}})
 
 
-def filled_gb(engines, card_gb):
-    """What vLLM takes without a fixed cache: its share of the card, 1.5 GB of runtime, and a sync's buffers."""
-    return engines.model.gpu_memory_utilization * card_gb + 1.5 + estimate_of(engines).parts.get("buffers", 0)
+def filled_gb(engines, gpu_gb):
+    """What vLLM takes without a fixed cache: its share of the GPU, 1.5 GB of runtime, and a sync's buffers."""
+    return engines.model.gpu_memory_utilization * gpu_gb + 1.5 + estimate_of(engines).parts.get("buffers", 0)
+
+
+def assert_names(message, *facts):
+    """Asserts that `message` contains each fact, such as a role, a setting or a number, in any order."""
+    for fact in facts:
+        assert str(fact) in message, f"{fact!r} is missing from: {message}"
+
+
+def numbers_in(message):
+    """Returns the numbers that stand as words in `message`, so not the 100 of H100 or the 0 of agent_0."""
+    return [float(number) for number in re.findall(r"(?<![\w.=-])\d+(?:\.\d+)?(?!\w)", message)]
+
+
+def assert_states_shortfall(message, allowed):
+    """Asserts that `message` gives what is allowed, a need that exceeds it, and the difference between the two."""
+    numbers = numbers_in(message)
+    rounding = 0.11  # Each of the three is rounded to a tenth.
+    assert any(abs(number - allowed) < rounding for number in numbers), message
+    excesses = [number - allowed for number in numbers if number > allowed + rounding]
+    assert any(abs(excess - number) < rounding for excess in excesses for number in numbers), message

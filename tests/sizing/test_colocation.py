@@ -1,4 +1,3 @@
-import re
 from dataclasses import replace
 
 import pytest
@@ -6,10 +5,10 @@ import pytest
 from raylrl.cluster.resources import run_resources, total_gpus
 from raylrl.commands.arguments import load_job
 from raylrl.errors import UsageError
+from raylrl.sizing.capacity import cache_gb
 from raylrl.sizing.fitting import fit_to_gpus, plan_for
 from raylrl.sizing.memory import estimate_of
-from raylrl.sizing.options import cache_gb
-from tests.sizing.shapes import filled_gb, on, one_policy, own_models, with_reward_model
+from tests.sizing.shapes import assert_names, filled_gb, numbers_in, on, one_policy, own_models, with_reward_model
 
 
 def plan_on(job, gpus, gb=80, colocate="auto", host_gb=1024):
@@ -39,7 +38,7 @@ def test_the_usual_jobs_get_a_plan_with_no_size_set(folders, model, profile, tok
         assert bool(plan.roles[0].model.lora.rank) == (profile == "gpu")
         kept = replace(job.changed(plan.changes), pinned=plan.changes["models"])  # As from the run's config.yaml.
         assert kept.changed(plan_on(kept, gpus, gb, plan.colocate).changes).settings == kept.settings
-    for role in plan.roles:  # In turns, each has every card, beside at least a GB for each that sleeps.
+    for role in plan.roles:  # In turns, each has every GPU, beside at least a GB for each that sleeps.
         taken = filled_gb(role, gb) if role.is_vllm else estimate_of(role).gb
         assert role.processes * role.width == gpus and taken + len(plan.roles) - 1 <= 0.95 * gb
 
@@ -51,8 +50,9 @@ def test_auto_takes_the_faster_plan_and_says_why(folders):
         auto, *each = (plan_on(job, gpus, colocate=it) for it in ("auto", False, True))
         faster, slower = sorted(each, key=lambda it: it.step.seconds)
         assert auto.changes == faster.changes
-        said = re.search(r"take (\S+) s, or (\S+) s with the longest replies", "".join(auto.table())).groups()
-        assert list(map(float, said)) == pytest.approx([slower.step.seconds, slower.step.longest_replies_s], rel=0.05)
+        for seconds in (slower.step.seconds, slower.step.longest_replies_s):
+            assert pytest.approx(seconds, rel=0.05) in numbers_in(auto.reason)
+        assert auto.reason in "".join(auto.table())
         chosen.add(auto.colocate)
     assert chosen == {False, True}
     assert not plan_on(learn2ask(folders), 4, host_gb=None).colocate  # Sleeping roles might not find room.
@@ -60,8 +60,12 @@ def test_auto_takes_the_faster_plan_and_says_why(folders):
 
 def test_auto_keeps_counts_that_the_user_set_unless_only_turns_fit_them(folders):
     job = one_policy(folders["7B"], "learner.workers=4")
-    assert "do not take turns: models.policy.learner.workers is set" in "".join(plan_on(job, 8).table())
-    assert "take turns, as they do not fit side by side" in "".join(plan_on(job, 4).table())
+    with_spare_gpus = plan_on(job, 8)
+    assert not with_spare_gpus.colocate
+    assert_names("".join(with_spare_gpus.table()), "turns", "models.policy.learner.workers")
+    without_spare_gpus = plan_on(job, 4)
+    assert without_spare_gpus.colocate
+    assert_names("".join(without_spare_gpus.table()), "turns", "not fit")
 
 
 @pytest.mark.parametrize(("model", "gb"), [("1.5B", 22.5), ("Qwen/Qwen3-1.7B", 22.5), ("Qwen/Qwen3-1.7B", 48)])
@@ -75,44 +79,49 @@ def test_auto_takes_turns_where_side_by_side_would_starve_the_cache(folders, mod
     assert engines_cache_gb(auto := plan_on(job, 1, gb)) > 10 and auto.colocate
 
 
-def test_the_estimate_is_the_stated_arithmetic_and_reaches_the_run(folders):
+def test_the_estimate_matches_a_step_worked_out_by_hand_and_reaches_the_run(folders):
     sizes = "learner.gradient_checkpointing=true", "lora.rank=16", "sampling.max_tokens=1000"
     job = one_policy(folders["Qwen/Qwen3-8B"], *sizes, "/staleness=0", "/kl.coef=0", "/batch.group_size=4")
-    flops_per_s, bytes_per_s, token_bytes = 0.4 * 989e12, 0.6 * 3.35e12, 36 * 2 * 8 * 128 * 2
-    learning = 3 * 2 * 8.2e9 * 64 * (500 + 4 * 250) / flops_per_s
-    prefill = 2 * 8.2e9 * 64 * 500 / flops_per_s
-    # All 256 replies are in the batch for 250 rounds, and the longest goes on alone for 750 more.
-    full_round = 2 * 8.2e9 * 256 / flops_per_s + 256 * 625 * token_bytes / bytes_per_s + 36 * 50e-6 + 256 * 20e-6
-    lone_round = (2 * 8.2e9 + 1125 * token_bytes) / bytes_per_s + 36 * 50e-6
-    sync = 0.3 + 2 * 44e6 / 1e9
-    expected = learning + prefill + 250 * full_round + 750 * lone_round + sync
+    # An H100 is taken to reach 396 TFLOP/s and 2.0 TB/s. The model has 8.2 billion weights, and the batch has 64
+    # prompts of 500 tokens, with four replies of 250 tokens to each.
+    learning_s = 11.94  # 96,000 tokens, at 6 FLOPs a weight: forward, forward again, and backward past frozen weights.
+    prefill_s = 1.33  # 32,000 tokens, at 2 FLOPs a weight.
+    # All 256 replies are in the batch for 250 rounds. A round has 10.6 ms of arithmetic, reads 23.6 GB of cache in
+    # 11.7 ms, and has 6.9 ms of latencies.
+    decoding_s = 7.32
+    tail_s = 7.53  # The longest reply goes on for 750 rounds, each reading 16.6 GB in 8.2 ms, with 1.8 ms of latencies.
+    sync_s = 0.39  # 0.3 s of calls, and an adapter of 88 MB at 1 GB/s.
+    expected = learning_s + prefill_s + decoding_s + tail_s + sync_s
     assert fit_to_gpus(on(job, 2)).estimated_step_s == pytest.approx(expected, rel=0.02)
 
 
 def test_further_engines_get_gpus_of_their_own_and_a_reward_model_takes_turns_too(folders):
     job = one_policy(folders["1.5B"], "learner.workers=2", "replicas=3")
-    cards, engines, _ = run_resources(job.changed(plan_on(job, 4, colocate=True).changes))
-    assert (cards.count, cards.gpus, engines.count, engines.gpus) == (2, 1, 1, 1)
+    holders, engines, _ = run_resources(job.changed(plan_on(job, 4, colocate=True).changes))
+    assert (holders.count, holders.gpus, engines.count, engines.gpus) == (2, 1, 1, 1)
     job = with_reward_model(folders, "1.5B")
     assert total_gpus(run_resources(job.changed(plan_on(job, 2, colocate=True).changes))) == 2
 
 
 @pytest.mark.parametrize(
-    ("words", "host_gb", "cause"),
+    ("words", "host_gb", "facts", "numbers"),
     [
-        (["gpus=0.5"], 1024, "whole GPUs. Unset models.policy.gpus"),
-        (["accelerator=H100"], 1024, "same accelerator and labels"),
-        (["learner.workers=3", "tensor_parallel=2", "replicas=4"], 1024, "need 10 GPUs, and there are 8"),
-        ([], 64, r"sleep in [\d.]+ GB of a node's host memory"),
+        (["gpus=0.5"], 1024, ["whole GPUs", "models.policy.gpus"], []),
+        (["accelerator=H100"], 1024, ["models.policy.learner", "accelerator", "labels"], []),
+        (["learner.workers=3", "tensor_parallel=2", "replicas=4"], 1024, ["GPUs", "replicas"], [10, 8]),
+        ([], 64, ["host memory", "colocate=false"], [57.6]),
     ],
 )
-def test_turns_that_cannot_be_had_are_refused_with_the_cause(folders, words, host_gb, cause):
+def test_turns_that_cannot_be_had_are_refused_with_the_cause(folders, words, host_gb, facts, numbers):
     with pytest.raises(UsageError) as raised:
         plan_on(one_policy(folders["1.5B" if words else "7B"], *words), 8, colocate=True, host_gb=host_gb)
-    assert re.search(cause, str(raised.value))
+    assert_names(str(raised.value), *facts)
+    assert set(numbers) <= set(numbers_in(str(raised.value)))
 
 
 def test_an_engine_that_is_wider_than_a_node_is_refused_for_that(folders):
     job = on(one_policy(folders["Qwen/Qwen3-32B"], "tensor_parallel=16"), 32).changed({"colocate": True})
-    with pytest.raises(UsageError, match="the most GPUs on any node is 8"):
+    with pytest.raises(UsageError) as raised:
         plan_for(job)
+    assert_names(str(raised.value), "policy engines", "node")
+    assert {16, 8} <= set(numbers_in(str(raised.value)))  # The GPUs of a replica, and those of a node.

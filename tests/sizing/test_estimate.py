@@ -9,11 +9,12 @@ from raylrl.errors import UsageError
 from raylrl.learner.logprobs import LogProbModel
 from raylrl.models.weights import add_lora, load_model
 from raylrl.records import Example
-from raylrl.sizing import memory
+from raylrl.sizing import learner_memory
+from raylrl.sizing.activations import head_bytes, layer_bytes_per_token
 from raylrl.sizing.fitting import plan_for
-from raylrl.sizing.memory import estimate, layer_bytes_per_token
+from raylrl.sizing.memory import estimate
 from raylrl.sizing.roles import roles_of
-from tests.sizing.shapes import GB, on, one_policy, with_reward_model
+from tests.sizing.shapes import GB, assert_names, on, one_policy, with_reward_model
 
 # Qwen2.5-7B. A layer has q and o, k and v, their three biases, three feed-forward maps and two norms.
 LAYER = 2 * 3584 * 3584 + 2 * 3584 * 512 + (3584 + 2 * 512) + 3 * 3584 * 18944 + 2 * 3584
@@ -54,17 +55,22 @@ def test_lora_keeps_state_and_a_reference_only_for_the_adapter(folders, layers):
     assert [2 * P + 2 * adapter, 4 * adapter, 12 * adapter, 2 * adapter] == bytes_of(job, "policy learner", *STATE)
 
 
-@pytest.mark.parametrize(("budget", "tokens"), [(16384, 16384), (1024, 8192)])
-def test_activations_follow_the_budget_or_the_longest_sequence(folders, budget, tokens):
-    # Norms in fp32 and bf16; queries and outputs; five copies of keys and values; gating; the linear maps' inputs.
-    layer = 2 * 3584 * 6 + 2 * (2 * 3584 + 5 * 2 * 512 + 3 * 18944 + (3 * 3584 + 18944))
-    for checkpointing, per_token in {"false": 29 * layer, "true": 28 * 3584 * 2 + 2 * layer}.items():
-        words = (
-            f"learner.micro_batch_tokens={budget}",
-            f"learner.gradient_checkpointing={checkpointing}",
-            "learner.zero=3",
-        )
-        assert [tokens * per_token] == bytes_of(one_policy(folders["7B"], *words), "policy learner", "activations")
+@pytest.mark.parametrize(
+    ("budget", "checkpointing", "expected_bytes"),
+    [
+        # One layer of this model saves 240,640 bytes for a token: 43,008 in the norms, 14,336 of queries and outputs,
+        # 10,240 in five copies of keys and values, 113,664 in the gating, and 59,392 of the linear maps' inputs.
+        # All 28 layers and one layer's gradients are 6,978,560 bytes for a token.
+        (16384, "false", 114_336_727_040),
+        (1024, "false", 57_168_363_520),  # The longest sequence has 8,192 tokens, which is more than the budget.
+        # With checkpointing, the layers' inputs are 200,704 bytes. One layer and its gradients bring that to 681,984.
+        (16384, "true", 11_173_625_856),
+        (1024, "true", 5_586_812_928),
+    ],
+)
+def test_activations_follow_the_budget_or_the_longest_sequence(folders, budget, checkpointing, expected_bytes):
+    sizes = f"learner={{zero: 3, micro_batch_tokens: {budget}, gradient_checkpointing: {checkpointing}}}"
+    assert bytes_of(one_policy(folders["7B"], sizes), "policy learner", "activations") == [expected_bytes]
 
 
 @pytest.mark.parametrize("words", [[], ["dtype=bfloat16"], ["lora.rank=4"], ["dtype=bfloat16", "lora.rank=4"]])
@@ -99,17 +105,18 @@ def test_only_adapted_layers_keep_activations(folders):
 
 
 def test_the_head_holds_a_chunk_of_logits_unless_it_cannot_be_chunked(folders):
-    assert bytes_of(one_policy(folders["7B"], "learner.zero=3"), "policy learner", "head") == [
-        2**27 * 12 + 152064 * 3584 * 2
-    ]
+    # A chunk of logits and its two buffers are 1.5 GB, and the head's 544,997,376 gradients have 2 bytes each.
+    job = one_policy(folders["7B"], "learner.zero=3")
+    assert bytes_of(job, "policy learner", "head") == [1.5 * GB + 1_089_994_752]
+    # A reply of 512 tokens has 25,731,584 logits in GPT-2's vocabulary, and autograd keeps 24 bytes for each.
     role = roles_of(one_policy(folders["gpt2"], profile="gpu"))[0]
-    assert memory.head_bytes(replace(role, shape=replace(role.shape, chunks_head=False))) == 512 * 50257 * 24
+    assert head_bytes(replace(role, shape=replace(role.shape, chunks_head=False))) == 617_558_016
 
 
 def test_the_cpu_bucket_is_the_learners():
     from raylrl.learner.zero import CPU_BUCKET_ELEMENTS
 
-    assert memory.CPU_BUCKET == CPU_BUCKET_ELEMENTS
+    assert learner_memory.CPU_BUCKET_ELEMENTS == CPU_BUCKET_ELEMENTS
 
 
 @pytest.mark.parametrize(
@@ -138,7 +145,7 @@ def test_windows_latent_keys_and_recurrent_state_are_cached_as_they_are(folders,
     assert bytes_of(one_policy(folders[model]), "policy engines", "cache") == [cache]
 
 
-def test_a_mixture_has_its_published_sizes_and_trains_on_one_card_only_in_4_bits(folders):
+def test_a_mixture_has_its_published_sizes_and_trains_on_one_gpu_only_in_4_bits(folders):
     job = one_policy(folders["30B-A3B"], profile="gpu")
     shape = roles_of(one_policy(folders["30B-A3B"]))[0].shape
     assert (shape.parameters, shape.active) == pytest.approx((30.5e9, 3.3e9), rel=0.02)
@@ -172,11 +179,13 @@ def test_roles_on_the_cpu_have_no_gpu_to_overflow(folders):
 
 def test_a_config_that_cannot_be_built_is_a_usage_error(tmp_path):
     (tmp_path / "config.json").write_text('{"model_type": "unheard_of"}')
-    with pytest.raises(UsageError, match="Cannot size"):
+    with pytest.raises(UsageError) as raised:
         estimate(one_policy(tmp_path))
+    assert_names(str(raised.value), tmp_path, "config", "unheard_of")
 
 
 @pytest.mark.parametrize(("zero", "reference"), [(2, 2), (3, 2 / 4)])
 def test_offload_takes_twenty_bytes_of_host_memory_for_a_trained_parameter_and_the_reference(folders, zero, reference):
     words = f"learner={{workers: 4, zero: {zero}, offload: true}}", "/kl.coef=0.1"
-    assert memory.host_bytes(roles_of(one_policy(folders["7B"], *words))[0]) == pytest.approx(P * (20 / 4 + reference))
+    learner = roles_of(one_policy(folders["7B"], *words))[0]
+    assert learner_memory.offloaded_bytes(learner) == pytest.approx(P * (20 / 4 + reference))

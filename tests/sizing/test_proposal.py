@@ -1,4 +1,3 @@
-import re
 from functools import cache
 
 import pytest
@@ -17,7 +16,10 @@ from tests.sizing.shapes import (
     HARDWARE,
     QWEN3_POLICIES,
     TASKS,
+    assert_names,
+    assert_states_shortfall,
     filled_gb,
+    numbers_in,
     on,
     one_policy,
     own_models,
@@ -46,18 +48,18 @@ def planned(job, gpus, gpu_memory_gb=80, **cluster):
     """The job under its plan, which must fit, keep what is pinned, and change nothing but sizes."""
     job = on(job, gpus, gpu_memory_gb, **cluster)
     changes = plan_for(job).changes
-    fit_to_gpus = job.changed(changes)
+    planned_job = job.changed(changes)
     assert all(it.keys() <= SIZES for it in changes["models"].values())
     assert merge(changes["models"], job.pinned) == merge(job.pinned, changes["models"])
-    assert total_gpus(run_resources(fit_to_gpus)) <= gpus
-    assert all(gb <= 0.95 * gpu_memory_gb + 1e-6 for gb in loads(fit_to_gpus, gpu_memory_gb))
-    for role in (it for it in roles_of(fit_to_gpus) if it.is_vllm):
-        layer = role.shape.widest
+    assert total_gpus(run_resources(planned_job)) <= gpus
+    assert all(gb <= 0.95 * gpu_memory_gb + 1e-6 for gb in loads(planned_job, gpu_memory_gb))
+    for role in (it for it in roles_of(planned_job) if it.is_vllm):
+        layer = role.shape.widest_attention
         one_sequence = 2 * role.shape.layers * max(layer.key_heads // role.width, 1) * layer.head_dim * 2
         parts = estimate_of(role).parts
         rest = filled_gb(role, gpu_memory_gb) - sum(parts.values()) + parts["cache"]
         assert (role.model.engine_kwargs.get("kv_cache_memory_bytes") or rest * GB) > one_sequence * role.context
-    return fit_to_gpus
+    return planned_job
 
 
 def loads(job, gpu_memory_gb):
@@ -107,31 +109,35 @@ def test_the_shapes_are_the_published_models(folders):
 
 
 @pytest.mark.parametrize("case", [*TASKS, *QWEN3_POLICIES])
-def test_every_model_gets_a_plan_that_uses_its_cards_or_a_refusal_that_names_a_setting(own, case):
-    too_large = {("Qwen/Qwen3-32B", 1, 24): "The policy learner"}
-    too_large |= dict.fromkeys([("Qwen/Qwen3-8B", 1, 24), ("Qwen/Qwen3-32B", 1, 80)], ".* Roles that share a GPU")
+def test_every_model_gets_a_plan_that_uses_its_gpus_or_a_refusal_that_names_a_setting(own, case):
+    too_large = {
+        ("Qwen/Qwen3-32B", 1, 24): ["policy learner"],
+        ("Qwen/Qwen3-8B", 1, 24): ["share", "policy learner", "policy engines"],
+        ("Qwen/Qwen3-32B", 1, 80): ["share", "policy learner", "policy engines"],
+    }
     # Steps of one row, or of eight replies, cannot occupy 64 GPUs.
     occupied = {("tldr", 64): 10, ("arxiv", 64): 10, ("text2chart", 64): 34}
     for job, gpus, gb in cases(own, case):
         if (case, gpus, gb) in too_large:
-            named = r" would need [\d.]+ GB.*, [\d.]+ more than .* models\.policy\.max_model_len"
-            assert re.match(too_large[case, gpus, gb] + named, refusal(job, gpus, gb))
+            message = refusal(job, gpus, gb)
+            assert_names(message, *too_large[case, gpus, gb], "models.policy.max_model_len")
+            assert_states_shortfall(message, allowed=0.95 * gb)
             continue
-        fit_to_gpus = planned(job, gpus, gb)
-        assert total_gpus(run_resources(fit_to_gpus)) == pytest.approx(occupied.get((case, gpus), gpus), abs=0.01)
-        engines = [role for role in roles_of(fit_to_gpus) if role.is_vllm]
+        planned_job = planned(job, gpus, gb)
+        assert total_gpus(run_resources(planned_job)) == pytest.approx(occupied.get((case, gpus), gpus), abs=0.01)
+        engines = [role for role in roles_of(planned_job) if role.is_vllm]
         if gpus == 1:
-            assert loads(fit_to_gpus, gb)[0] >= 0.84 * gb
+            assert loads(planned_job, gb)[0] >= 0.84 * gb
         else:
             assert all(round(filled_gb(role, gb) / gb, 2) >= 0.85 for role in engines)
             assert all(role.model.sequences_at_once >= 128 for role in engines)
             assert all(
-                can_broadcast(it) or it.lora.rank for it in map(fit_to_gpus.settings.models.get, job.task.policies)
+                can_broadcast(it) or it.lora.rank for it in map(planned_job.settings.models.get, job.task.policies)
             )
 
 
 @pytest.mark.parametrize("task", TASKS)
-def test_each_gpu_profile_fits_a_card_that_is_sold_as_24_gb(own, task):
+def test_each_gpu_profile_fits_a_gpu_that_is_sold_as_24_gb(own, task):
     job = own(f"task={task}", "profile=gpu")
     models = models_of(job, 1, 22.49, host_memory_gb=16)  # As nvidia-smi reports an L4.
     assert not any(can_broadcast(models[it]) or models[it].learner.offload for it in job.task.policies)
@@ -152,9 +158,9 @@ def test_vllm_accepts_the_planned_arguments(own, case, monkeypatch):
     for job, gpus, gb in cases(own, case):
         if case in QWEN3_POLICIES[1:] and (gpus, gb) in [(1, 24), *[(1, 80)] * case.endswith("32B")]:
             continue
-        fit_to_gpus = planned(job, gpus, gb)
-        for role in (it for it in roles_of(fit_to_gpus) if it.is_vllm):
-            settings, sizes = fit_to_gpus.with_model(role.name, dtype="bfloat16").settings, role.model.engine_kwargs
+        planned_job = planned(job, gpus, gb)
+        for role in (it for it in roles_of(planned_job) if it.is_vllm):
+            settings, sizes = planned_job.with_model(role.name, dtype="bfloat16").settings, role.model.engine_kwargs
             arguments = merge(vllm_arguments(VllmEngine(role.name, settings, role.is_policy)), sizes)
             config = AsyncEngineArgs(**arguments).create_engine_config()
             scheduler, cache_config = config.scheduler_config, config.cache_config
@@ -206,7 +212,8 @@ def test_offload_is_planned_only_where_the_host_can_hold_it(own, folders):
     learner = models_of(job, 5, host_memory_gb=170)["policy"].learner
     assert not learner.offload and learner.workers > 1
     message = refusal(one_policy(folders["7B"], "learner.offload=true"), 8, host_memory_gb=100)
-    assert "models.policy.learner.offload, the policy learner would need 141.9 GB of a node's host memory" in message
+    assert_names(message, "models.policy.learner.offload", "policy learner", "141.9 GB", "host memory")
+    assert_states_shortfall(message, allowed=90)
     assert "host memory" in refusal(one_policy(folders["7B"]), 1, host_memory_gb=100)
 
 
@@ -223,15 +230,16 @@ def test_longer_sequences_are_tiled_then_split_and_only_then_offloaded(folders):
 def test_a_pinned_split_gets_workers_in_whole_groups_or_a_refusal(folders):
     job = one_policy(folders["Qwen/Qwen3-8B"], "learner.sequence_parallel=4")
     assert models_of(job, 16)["policy"].learner.workers in (4, 8, 12)
-    with pytest.raises(UsageError, match="The roles need 5 GPUs"):
-        planned(job, 3)
+    assert_names(refusal(job, 3), "5 GPUs", "policy learner 4", "policy engines 1")
 
 
 def test_an_engine_splits_by_a_divisor_of_its_heads_within_a_node(folders):
     job = with_judge(folders, "1.5B", "32B")
     # Over four, weights and eight contexts are 19 GB, beside 2 of the rest. Five divides 40 heads, but not 8 key heads.
     assert models_of(job, 16, 24)["judge"].tensor_parallel == 8
-    assert re.match("The judge engines would need.*models.judge.url", refusal(job, 16, 24, gpus_per_node=3))
+    message = refusal(job, 16, 24, gpus_per_node=3)
+    assert_names(message, "judge engines", "models.judge.url")
+    assert_states_shortfall(message, allowed=22.8)
 
 
 def test_a_large_judge_keeps_a_gpu_while_the_policy_shares_the_other(folders):
@@ -242,7 +250,9 @@ def test_a_large_judge_keeps_a_gpu_while_the_policy_shares_the_other(folders):
 def test_an_engine_that_is_given_a_whole_gpu_gets_a_learner_that_can_broadcast_to_it(folders):
     job = one_policy(folders["1.5B"], "gpus=1", "lora.rank=0", profile="gpu")
     assert can_broadcast(models_of(job, 2)["policy"])
-    assert re.search(r"1 more than the 1 that there are.* unset models\.policy\.gpus", refusal(job, 1))
+    message = refusal(job, 1)
+    assert_names(message, "2 GPUs", "unset", "models.policy.gpus")
+    assert_states_shortfall(message, allowed=1)
 
 
 @pytest.mark.parametrize(
@@ -271,12 +281,12 @@ def test_an_engine_that_is_given_a_whole_gpu_gets_a_learner_that_can_broadcast_t
 )
 def test_one_pinned_size_is_kept_and_the_rest_is_planned_around_it(folders, word, gpus):
     job = with_judge(folders, "1.5B", "1.5B", word, profile="gpu")
-    fit_to_gpus = planned(job, gpus)
-    models = fit_to_gpus.settings.model_dump(mode="json")["models"]
+    planned_job = planned(job, gpus)
+    models = planned_job.settings.model_dump(mode="json")["models"]
     assert merge(models, job.asked["models"]) == models
-    for sizes in (it.model.engine_kwargs for it in roles_of(fit_to_gpus) if it.is_vllm):
+    for sizes in (it.model.engine_kwargs for it in roles_of(planned_job) if it.is_vllm):
         assert sizes["max_num_seqs"] <= sizes["max_num_batched_tokens"]
-    assert total_gpus(run_resources(fit_to_gpus)) > gpus - 1 or word == "replicas=[2,8]"
+    assert total_gpus(run_resources(planned_job)) > gpus - 1 or word == "replicas=[2,8]"
 
 
 @pytest.mark.parametrize("role", ["reward", "reward.learner"])
@@ -287,7 +297,7 @@ def test_a_reward_models_pinned_fraction_is_kept_free_while_it_learns_and_while_
 
 def test_pinned_fractions_that_exceed_the_gpus_are_named(folders):
     job = with_judge(folders, "1.5B", "1.5B", "gpus=0.6", "/models.judge.gpus=0.6", profile="gpu")
-    assert re.match(r"The roles need 2 GPUs .* unset models\.policy\.gpus or models\.judge\.gpus", refusal(job, 1))
+    assert_names(refusal(job, 1), "2 GPUs", "unset", "models.policy.gpus", "models.judge.gpus")
 
 
 def test_an_elastic_pool_keeps_room_to_grow_and_few_enough_slots_for_work_to_queue(folders):
@@ -309,7 +319,9 @@ def test_fractions_and_caches_that_are_all_pinned_stay_and_must_fit_together(fol
     engine = "gpus=0.3", "gpu_memory_utilization=0.2", "engine_kwargs={kv_cache_memory_bytes: 1073741824}"
     job = one_policy(folders["7B"], *engine, "learner.gpus=0.3", profile="gpu")
     assert total_gpus(run_resources(planned(job, 8))) == 0.6
-    assert re.match(r"Roles that share a GPU would need .* \(policy learner .*, policy engines ", refusal(job, 8, 32))
+    message = refusal(job, 8, 32)
+    assert_names(message, "share", "policy learner", "policy engines")
+    assert_states_shortfall(message, allowed=30.4)
     apart = one_policy(folders["7B"], *engine, "learner.gpus=0.8", profile="gpu")
     assert plan_for(on(apart, 2, 32))
 
@@ -340,25 +352,28 @@ def test_a_command_that_trains_nothing_gives_all_gpus_to_its_engines(folders):
 
 def test_what_cannot_fit_names_the_role_the_shortfall_and_the_setting(folders):
     message = refusal(one_policy(folders["32B"]), 1, 8)
-    assert re.match(r"The policy learner would need \d+\.\d GB at the least, \d+\.\d more.*policy\.lora\.rank", message)
+    assert_names(message, "policy learner", "models.policy.lora.rank")
+    assert_states_shortfall(message, allowed=7.6)
     message = refusal(two_policies(folders["32B"]), 2)
-    assert re.match(r"The roles need 4 GPUs \(agent_0 learner 1, .*\), 2 more than the 2 .*\.lora\.rank", message)
+    assert_names(message, "4 GPUs", "agent_0 learner 1", ".lora.rank")
+    assert_states_shortfall(message, allowed=2)
     message = refusal(two_policies(folders["7B"]), 1)
-    assert re.search(r"share a GPU would need .* GB \(agent_0 learner .* more than .*\.lora\.rank", message)
+    assert_names(message, "share", "agent_0 learner", ".lora.rank")
+    assert_states_shortfall(message, allowed=76)
 
 
 @pytest.mark.parametrize(
-    ("word", "message"),
+    ("word", "facts"),
     [
-        ("learner.zero=0", "leave models.policy.learner.zero to the plan"),
-        ("gpu_memory_utilization=0.02", "the 1.6 that models.policy.gpu_memory_utilization allows"),
-        # vLLM wants blocks of 16 tokens for one sequence, and one more.
-        (f"engine_kwargs.kv_cache_memory_bytes={8192 * 57344}", f"raise it to {(8192 + 16) * 57344}"),
-        ("replicas=8", "lower or unset models.policy.replicas"),
+        ("learner.zero=0", ["models.policy.learner.zero"]),
+        ("gpu_memory_utilization=0.02", ["models.policy.gpu_memory_utilization", " 1.6 "]),
+        # vLLM wants blocks of 16 tokens for one sequence, and one more: 8,208 tokens of 57,344 bytes each.
+        (f"engine_kwargs.kv_cache_memory_bytes={8192 * 57344}", ["kv_cache_memory_bytes", 470_679_552]),
+        ("replicas=8", ["unset", "models.policy.replicas"]),
     ],
 )
-def test_a_pinned_size_that_cannot_work_is_named(folders, word, message):
-    assert message in refusal(one_policy(folders["7B"], word), 8)
+def test_a_pinned_size_that_cannot_work_is_named(folders, word, facts):
+    assert_names(refusal(one_policy(folders["7B"], word), 8), *facts)
 
 
 def test_each_process_on_a_shared_gpu_is_kept_out_of_what_the_others_need(folders):
@@ -381,5 +396,6 @@ def test_a_role_with_its_own_gpus_has_no_limit_and_a_users_limit_is_kept(folders
 
 @pytest.mark.parametrize("key", ["max_gpu_memory_gb", "learner.max_gpu_memory_gb"])
 def test_a_limit_that_a_role_would_run_into_is_refused_by_name(folders, key):
-    with pytest.raises(UsageError, match=rf"would reserve [\d.]+ GB, and models.policy.{key} is 20. Unset or raise"):
-        planned(one_policy(folders["1.5B"], f"{key}=20"), 2)
+    message = refusal(one_policy(folders["1.5B"], f"{key}=20"), 2)
+    assert_names(message, f"models.policy.{key}")
+    assert 20 in numbers_in(message) and max(numbers_in(message)) > 20  # The limit, and what the role would take.

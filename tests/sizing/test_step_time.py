@@ -8,10 +8,10 @@ from raylrl.sizing.fitting import plan_for
 from raylrl.sizing.roles import roles_of
 from raylrl.sizing.speeds import gpu_kind
 from raylrl.sizing.traffic import learner_traffic_bytes
-from tests.sizing.shapes import CONFIGS, on, one_policy
+from tests.sizing.shapes import CONFIGS, numbers_in, on, one_policy
 
 PROMPT_TOKENS = 500
-# By a card's memory: its peak FLOP/s in bf16, and its memory's peak bytes a second. An A10G, an A100 and an H100.
+# By a GPU's memory: its peak FLOP/s in bf16, and its memory's peak bytes a second. An A10G, an A100 and an H100.
 PEAKS = {24: (70e12, 600e9), 40: (312e12, 1555e9), 80: (989e12, 3350e9)}
 LONG_REPLIES = "max_model_len=20480", "sampling.max_tokens=16384", "/batch.prompts=256", "/batch.group_size=8"
 TWO_AND_TWO = "learner.workers=2", "replicas=2", "/staleness=0"
@@ -32,7 +32,7 @@ def part_s(plan_of):
 
 
 def physical_floor_s(plan, config, gb):
-    """At the card's peaks, with no attention, head, traffic, sync or latency, and only one token's experts read."""
+    """At the GPU's peaks, with no attention, head, traffic, sync or latency, and only one token's experts read."""
     learner, engines = plan.roles
     settings, model = learner.settings, engines.model
     flops_per_s, bytes_per_s = PEAKS[gb]
@@ -167,21 +167,31 @@ def test_sft_and_dpo_have_no_groups_replies_or_syncs(plan_of, algo):
 
 
 def test_the_plan_gives_a_range_and_says_what_it_assumes_and_when_sampling_runs_ahead(plan_of):
-    def text(*words, **options):
-        return "\n".join(plan_of("1.5B", "sampling.max_tokens=400", *words, **options).table())
+    def lines_with(fact, *words):
+        table = plan_of("1.5B", "sampling.max_tokens=400", *words).table()
+        return [line for line in table if fact in line]
 
-    assert "Sampling runs 1 step ahead of the learner" in text() and "3 steps ahead" in text("/staleness=3")
-    assert "ahead" not in text("/staleness=0")
-    assert "assumes H100 GPUs, prompts of 500 tokens, and replies of 100." in text()
-    assert "assumes A100-80G GPUs" in text("accelerator=A100", "learner.accelerator=A100")
+    for words, steps_ahead in (([], 1), (["/staleness=3"], 3)):
+        (line,) = lines_with("ahead", *words)
+        assert numbers_in(line) == [steps_ahead] and "staleness=0" in line
+    assert not lines_with("ahead", "/staleness=0")
+
+    (assumptions,) = lines_with("H100")
+    assert {PROMPT_TOKENS, 100} <= set(numbers_in(assumptions))  # A mean reply is a quarter of the limit.
+    assert lines_with("A100-80G", "accelerator=A100", "learner.accelerator=A100")
+
+    step = plan_of("1.5B", "sampling.max_tokens=400").step
+    (timing,) = lines_with("syncs")
+    for seconds in (step.least_s, step.seconds, step.most_s):
+        assert pytest.approx(seconds, rel=0.05) in numbers_in(timing)
 
 
 @pytest.mark.parametrize(
-    ("card_gb", "resource", "name"),
+    ("gpu_gb", "resource", "name"),
     [(79.6, "CPU", "H100"), (22.5, "CPU", "A10G"), (22.5, "L4", "L4"), (80, "A100", "A100-80G"), (45, "new", "L40S")],
 )
-def test_a_cards_kind_is_its_nodes_accelerator_type_or_else_follows_from_its_size(card_gb, resource, name):
-    assert gpu_kind(card_gb, None, [Node({"GPU": 1, f"accelerator_type:{resource}": 1})]).name == name
+def test_a_gpus_kind_is_its_nodes_accelerator_type_or_else_follows_from_its_size(gpu_gb, resource, name):
+    assert gpu_kind(gpu_gb, None, [Node({"GPU": 1, f"accelerator_type:{resource}": 1})]).name == name
 
 
 @pytest.mark.parametrize(("model", "gpus"), [("1.5B", 8), ("Qwen/Qwen3-8B", 8), ("Qwen/Qwen3-8B", 16)])

@@ -1,0 +1,159 @@
+"""The memory that one worker of a learner takes for a micro-batch: the layers' activations, and the head's logits.
+
+A *width* here is a number of elements for each token. Three settings of a learner reduce what is saved for the backward
+pass. `gradient_checkpointing` keeps only each layer's input, and `offload_activations` moves those inputs to the host.
+`tiled_mlp` recomputes the norms and the feed-forward blocks, the latter a *tile* of tokens at a time.
+"""
+
+import math
+
+from raylrl.learner.head import LOGITS_PER_CHUNK
+from raylrl.learner.packing import MAX_KEYS_PER_TOKEN
+from raylrl.learner.tiling import tile_tokens
+from raylrl.sizing.precision import FP32_BYTES, bytes_per_element
+from raylrl.sizing.roles import SizedRole
+
+CHUNKED_BYTES_PER_LOGIT = 3 * FP32_BYTES  # The logits themselves, and two buffers.
+UNCHUNKED_BYTES_PER_LOGIT = 6 * FP32_BYTES  # Autograd also keeps the entropy's two factors, and makes a gradient.
+NORMS_PER_LAYER = 2  # One comes before the attention, and one before the feed-forward block.
+GATING_TENSORS = 3  # A gated feed-forward block saves the gate, the gate's activation, and the up projection.
+# In plain torch, a recurrent layer with the delta rule saves about this much: some hidden widths for each token, and
+# two copies of its state for each chunk of tokens.
+RECURRENT_HIDDEN_WIDTHS = 20
+RECURRENT_STATES_PER_CHUNK = 2
+RECURRENT_CHUNK_TOKENS = 64
+
+
+def activation_bytes(role: SizedRole) -> int:
+    """Returns the peak of the layers' activations in a backward pass, without any that are offloaded."""
+    shape = role.shape
+    learner = role.model.learner
+    one_layer_bytes = most_micro_batch_tokens(role) * layer_bytes_per_token(role)
+
+    if not learner.recomputes_layers:
+        saved_bytes = shape.trained_layers * one_layer_bytes
+    elif offloads_activations(role):
+        saved_bytes = one_layer_bytes  # This is the layer that is being computed again.
+    else:
+        saved_bytes = checkpointed_input_bytes(role) + one_layer_bytes
+
+    # The gradients that flow through a layer or a tile take as much memory as its own activations.
+    layer_gradient_bytes = one_layer_bytes
+    tile_bytes = 0
+    if learner.tiled_mlp:
+        tile_width = _gating_width(role) + shape.feed_forward
+        tile_bytes = tile_tokens(learner.micro_batch_tokens) * bytes_per_element(role) * tile_width
+    tile_gradient_bytes = tile_bytes
+    return saved_bytes + layer_gradient_bytes + tile_bytes + tile_gradient_bytes
+
+
+def head_bytes(role: SizedRole) -> int:
+    """Returns the size of a policy's logits, and of its head's gradient while that is being summed over the chunks."""
+    if not role.is_policy:  # A reward model's head gives a single number.
+        return 0
+    shape = role.shape
+    tokens = most_micro_batch_tokens(role)
+    if not shape.chunks_head:
+        reply_tokens = min(tokens, role.model.sampling.max_tokens)
+        return reply_tokens * shape.vocabulary * UNCHUNKED_BYTES_PER_LOGIT
+
+    device = "cuda" if role.gpus else "cpu"
+    logits_in_chunk = min(tokens * shape.vocabulary, LOGITS_PER_CHUNK[device])
+    gradient_bytes = 0
+    if not shape.is_adapted:
+        gradient_bytes = shape.vocabulary * shape.hidden * bytes_per_element(role)
+    return logits_in_chunk * CHUNKED_BYTES_PER_LOGIT + gradient_bytes
+
+
+def most_micro_batch_tokens(role: SizedRole) -> int:
+    """Returns the most tokens that a worker holds at once. A long sequence may exceed `micro_batch_tokens`."""
+    learner = role.model.learner
+    if not role.is_policy:  # A reward model learns from pairs of texts, and a pair is never split.
+        pair_tokens = 2 * role.context
+        batch_tokens = pair_tokens * role.settings.reward_model.pairs
+        return max(min(learner.micro_batch_tokens, batch_tokens), pair_tokens)
+    if not role.shape.is_packed:  # Each micro-batch is a single sequence.
+        return role.context
+    sequence_tokens_on_worker = math.ceil(role.context / learner.sequence_parallel)
+    return max(learner.micro_batch_tokens, sequence_tokens_on_worker)
+
+
+def checkpointed_input_bytes(role: SizedRole) -> int:
+    """Returns the size of what gradient checkpointing keeps of a micro-batch, which is every layer's input."""
+    return most_micro_batch_tokens(role) * role.shape.layers * role.shape.hidden * bytes_per_element(role)
+
+
+def offloads_activations(role: SizedRole) -> bool:
+    """Returns whether the layers' inputs leave the worker's device. Without a GPU, they have nowhere else to go."""
+    return role.model.learner.offload_activations and role.gpus > 0
+
+
+def layer_bytes_per_token(role: SizedRole) -> int:
+    """Returns what autograd saves in one layer for one token.
+
+    For a hybrid model, this is the mean over its attention layers and its recurrent layers.
+    """
+    element_bytes = bytes_per_element(role)
+    all_attention_bytes = element_bytes * _attention_width_of_all_layers(role)
+    mean_mixing_bytes = (all_attention_bytes + _recurrent_bytes_of_all_layers(role)) / role.shape.layers
+    gating_width = 0 if role.model.learner.tiled_mlp else _gating_width(role)
+    linear_bytes = element_bytes * (gating_width + _linear_input_width(role))
+    return int(_norm_bytes(role) + mean_mixing_bytes + linear_bytes)
+
+
+def _norm_bytes(role: SizedRole) -> int:
+    """Returns what one layer's norms save for one token."""
+    if role.model.learner.tiled_mlp:  # A norm is recomputed, from its input.
+        bytes_per_hidden_element = bytes_per_element(role)
+    elif role.shape.is_adapted:  # A norm saves its input in fp32.
+        bytes_per_hidden_element = FP32_BYTES
+    else:  # A norm whose weight is trained also saves the normalised values.
+        bytes_per_hidden_element = FP32_BYTES + bytes_per_element(role)
+    return NORMS_PER_LAYER * role.shape.hidden * bytes_per_hidden_element
+
+
+def _attention_width_of_all_layers(role: SizedRole) -> int:
+    """Returns the elements of the queries, keys, values and outputs that all attention layers save for one token."""
+    key_copies = 1
+    if role.shape.is_packed:  # Each reply of a group gathers its own copy of the shared prompt's keys and values.
+        key_copies = min(role.settings.batch.group_size, MAX_KEYS_PER_TOKEN)
+
+    width = 0
+    for layer in role.shape.architecture.attention:
+        # Under sequence parallelism, workers that outnumber the key heads hold copies of those heads.
+        key_heads = max(layer.key_heads, role.model.learner.sequence_parallel)
+        query_and_output_width = 2 * layer.heads * layer.head_dim
+        key_and_value_width = 2 * key_heads * layer.head_dim
+        width += query_and_output_width + key_copies * key_and_value_width
+    return width
+
+
+def _recurrent_bytes_of_all_layers(role: SizedRole) -> float:
+    """Returns what all of a hybrid model's recurrent layers save for one token."""
+    architecture = role.shape.architecture
+    token_elements = RECURRENT_HIDDEN_WIDTHS * role.shape.hidden * architecture.recurrent_layers
+    state_elements = RECURRENT_STATES_PER_CHUNK * architecture.recurrent_state / RECURRENT_CHUNK_TOKENS
+    return FP32_BYTES * (token_elements + state_elements)
+
+
+def _gating_width(role: SizedRole) -> int:
+    """Returns the elements that a feed-forward block saves for one token, apart from its linear maps' inputs."""
+    shape = role.shape
+    width = GATING_TENSORS * shape.feed_forward
+    if shape.architecture.experts:
+        # Each expert that a token visits gets a copy of the token, and gives an output that is then weighted.
+        width += 2 * shape.hidden * shape.architecture.experts_per_token
+    return width
+
+
+def _linear_input_width(role: SizedRole) -> int:
+    """Returns the elements that one layer's trained linear maps save for one token, which are their inputs."""
+    shape = role.shape
+    # Maps with the same input share it: the query, key and value projections, and the gate and up projections.
+    shared_input_width = 2 * shape.hidden
+    output_projection_width = shape.widest_attention.heads * shape.widest_attention.head_dim
+    down_projection_width = 0 if role.model.learner.tiled_mlp else shape.feed_forward
+    distinct_input_width = shared_input_width + output_projection_width + down_projection_width
+    if shape.is_adapted:  # An adapter may leave some of the maps untrained.
+        return min(shape.trained_inputs, distinct_input_width)
+    return distinct_input_width

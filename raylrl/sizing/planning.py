@@ -1,0 +1,173 @@
+"""Makes a job's plan: tries each choice of hardware, and chooses between the two layouts of the roles.
+
+A role is a group of processes with one job, such as the policy's learner. In one layout the roles run *side by side*,
+each on GPUs or fractions of its own. In the other they *take turns* on the same GPUs. The setting `colocate` is false
+for the first and true for the second, and "auto" leaves the choice to the plan.
+"""
+
+import math
+from dataclasses import replace
+from typing import Literal
+
+from raylrl.cluster.hardware import hardware_choices
+from raylrl.cluster.resources import GPU_DECIMALS, job_resources, total_gpus
+from raylrl.errors import UsageError
+from raylrl.sizing.colocation import sized_for_turns
+from raylrl.sizing.plan import Plan
+from raylrl.sizing.proposal import Planner
+from raylrl.sizing.refusal import cache_fault, limit_fault, refusal
+from raylrl.sizing.roles import SizedRole, roles_for, total_role_gpus
+from raylrl.sizing.sharing import with_memory_limits
+from raylrl.sizing.step_time import StepTime, rounded, step_time
+from raylrl.sizing.work import Work
+from raylrl.tasks.job import Job
+from raylrl.tasks.roles import Roles
+
+COUNT_KEYS = ("gpus", "workers", "replicas")
+
+Colocate = bool | Literal["auto"]
+
+
+def make_plan(job: Job, job_roles: Roles) -> Plan:
+    """Returns the plan for `job_roles`, of which at least one is on a GPU. Raises a `UsageError` if they do not fit.
+
+    This reads the models' configs, and no weights.
+    """
+    colocate: Colocate = job.settings.colocate
+    job = job.changed({"colocate": False})  # So that each role's resources are those of GPUs of its own.
+    called_models = [*job_roles.models, *job_roles.on_demand_models]
+    gpu_roles = [role for role in roles_for(job, job_roles, with_on_demand=True) if role.gpus]
+    all_resources = job_resources(job, job_roles, with_on_demand=True)
+    cpu_resources = [resources for resources in all_resources if not resources.gpus]
+    work = Work(job.settings, job.task.policies, called_models)
+
+    # A command that leaves out the policies serves only judges, which are at work at the same time.
+    calls_all_policies = set(job.task.policies) <= set(called_models)
+    if not calls_all_policies or len(gpu_roles) <= 1:
+        colocate = False
+
+    # A user who sets a count most likely means GPUs of the role's own, so turns are then the last resort.
+    pinned_count = _first_pinned_count(gpu_roles) if colocate == "auto" else None
+    layouts: list[Colocate] = [False, True] if pinned_count else [colocate]
+
+    all_hardware = hardware_choices(job.settings, all_resources)
+    for layout in layouts:
+        for hardware in all_hardware:
+            planner = Planner(gpu_roles, work, hardware, cpu_resources)
+            side_by_side = None if layout is True else _plan_side_by_side(planner)
+            in_turns: Plan | str = f"{pinned_count} is set."  # If turns are not tried, this is the reason.
+            if layout is not False:
+                in_turns = _plan_in_turns(planner, job, job_roles)
+
+            plan = _better_plan(side_by_side, in_turns)
+            if plan:
+                _check_pinned_memory(plan)
+                return plan if colocate == "auto" else replace(plan, reason="")
+
+    # Nothing fits. The error is about the last hardware that was tried, which is the largest.
+    if colocate is True:
+        raise UsageError(str(in_turns))
+    raise UsageError(refusal(planner))
+
+
+def _first_pinned_count(roles: list[SizedRole]) -> str | None:
+    """Returns the name of the first setting by which the user or the task has fixed a role's GPUs or processes."""
+    for role in roles:
+        for key in COUNT_KEYS:
+            if key in role.pinned:
+                return f"{role.key}.{key}"
+    return None
+
+
+def _plan_side_by_side(planner: Planner) -> Plan | None:
+    """Returns the plan in which the roles run side by side, or None if they do not fit so."""
+    roles = planner.propose()
+    if not roles:
+        return None
+    roles = with_memory_limits(roles, planner.capacities)
+    gpus_used = math.ceil(round(total_role_gpus(roles), GPU_DECIMALS))
+    return _timed_plan(planner, roles, gpus_used, colocate=False)
+
+
+def _plan_in_turns(planner: Planner, job: Job, job_roles: Roles) -> Plan | str:
+    """Returns the plan in which the roles take turns, or else a message that says why there is none."""
+    hardware = planner.hardware
+    try:
+        plan = _timed_plan(planner, sized_for_turns(planner), hardware.gpus, colocate=True)
+        resources = job_resources(job.changed(plan.changes), job_roles, with_on_demand=True)
+    except UsageError as error:
+        return str(error)
+
+    gpus_used = math.ceil(total_gpus(resources))
+    if gpus_used > hardware.gpus:
+        return (
+            f"To take turns, the roles need {gpus_used} GPUs, and there are {hardware.gpus}. A policy's engines can "
+            "share only its learner's GPUs. Lower or unset the policy's replicas, or raise its learner.workers."
+        )
+    node_shortfall = hardware.shortfall(resources)
+    if node_shortfall:
+        return f"{node_shortfall}."
+    return replace(plan, gpus_used=gpus_used)
+
+
+def _timed_plan(planner: Planner, roles: list[SizedRole], gpus_used: int, *, colocate: bool) -> Plan:
+    """Returns the plan for `roles`, which have all their sizes, with the time of a step if a policy is trained."""
+    step = None
+    if any(role.is_policy for role in roles):
+        step = step_time(roles, planner.capacities, planner.work, in_turns=colocate)
+    return Plan(
+        roles=roles,
+        capacities=planner.capacities,
+        gpus=planner.hardware.gpus,
+        gpus_used=gpus_used,
+        colocate=colocate,
+        work=planner.work,
+        step=step,
+    )
+
+
+def _better_plan(side_by_side: Plan | None, in_turns: Plan | str) -> Plan | None:
+    """Returns the better plan, with the reason for choosing it, or None if there is neither.
+
+    If there is no plan in turns, `in_turns` is the message that says why.
+    """
+    if isinstance(in_turns, str):
+        if not side_by_side:
+            return None
+        return replace(side_by_side, reason=f": {in_turns.removesuffix('.')}")
+    if not side_by_side:
+        return replace(in_turns, reason=", as they do not fit side by side")
+    if not side_by_side.step or not in_turns.step:
+        return side_by_side
+    if any(math.isinf(capacity.whole_host_gb) for capacity in in_turns.capacities.values()):
+        return replace(side_by_side, reason=", as the nodes' host memory is unknown")
+
+    if _slowness(in_turns.step) < _slowness(side_by_side.step):
+        return replace(in_turns, reason=f", as side by side a step would take {_both_times(side_by_side.step)}")
+    return replace(side_by_side, reason=f", as a step would then take {_both_times(in_turns.step)}")
+
+
+def _slowness(step: StepTime) -> float:
+    """Returns a number that ranks plans by the geometric mean of a step's time with usual and with longest replies.
+
+    The replies' length is a guess, and a small cache that suits the guess would starve on longer replies.
+    """
+    return step.seconds * step.longest_replies_s
+
+
+def _both_times(step: StepTime) -> str:
+    """Returns a phrase such as "28 s, or 43 s with the longest replies"."""
+    if step.longest_replies_s == step.seconds:  # This is so in SFT and DPO, which sample nothing.
+        return f"{rounded(step.seconds)} s"
+    return f"{rounded(step.seconds)} s, or {rounded(step.longest_replies_s)} s with the longest replies"
+
+
+def _check_pinned_memory(plan: Plan) -> None:
+    """Raises if a cache size or a memory limit that the user set is too small for a role as it is planned."""
+    faults = []
+    for role in plan.roles:
+        for fault in (cache_fault(role), limit_fault(role, plan.capacities[str(role)])):
+            if fault:
+                faults.append(fault)
+    if faults:
+        raise UsageError(" ".join(faults))

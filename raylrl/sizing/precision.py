@@ -1,0 +1,29 @@
+"""How many bytes a number takes in a role, which is a group of processes such as the policy's learner."""
+
+from raylrl.models.weights import compute_dtype
+from raylrl.sizing.roles import SizedRole
+
+FP32_BYTES = 4
+BF16_BYTES = 2
+FP8_BYTES = 1
+BITS_PER_BYTE = 8
+
+
+def bytes_per_element(role: SizedRole) -> int:
+    """Returns the size of the numbers that the role computes with.
+
+    Under `dtype=auto`, a GPU is taken to have bf16, and a CPU to be like the one that this process runs on.
+    """
+    if role.model.dtype == "auto" and role.kind == "scorer":
+        return FP32_BYTES
+    if role.model.dtype == "auto" and role.gpus:
+        return BF16_BYTES
+    return compute_dtype(role.model.dtype, "cpu").itemsize
+
+
+def stored_bytes(role: SizedRole, parameters: int) -> float:
+    """Returns the size of `parameters` of the model's parameters, which must include all of its quantised ones."""
+    shape = role.shape
+    plain_bytes = bytes_per_element(role) * (parameters - shape.quantized)
+    quantized_bytes = shape.quantized * shape.quantized_bits / BITS_PER_BYTE
+    return plain_bytes + quantized_bytes
