@@ -1,8 +1,8 @@
 """Learn2Ask's default plans, for its own models at their full size."""
 
 from raylrl.commands.arguments import load_job
+from raylrl.sizing.capacity import taken_gb
 from raylrl.sizing.fitting import plan_for
-from raylrl.sizing.options import taken_gb
 
 HOST_GB_PER_CARD = 128
 

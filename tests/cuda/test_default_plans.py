@@ -2,7 +2,7 @@
 
 import pytest
 
-from raylrl.sizing.memory import GPU_RUNTIME_GB, GPU_VLLM_RUNTIME_GB
+from raylrl.sizing.runtime import GPU_RUNTIME_GB, GPU_VLLM_RUNTIME_GB
 from tests.cuda.engine import try_engine
 from tests.cuda.learner import try_learner
 from tests.cuda.plans import default_words, planned

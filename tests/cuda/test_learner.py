@@ -2,8 +2,9 @@
 
 import pytest
 
-from raylrl.sizing.memory import estimate_of, runtime_bytes
+from raylrl.sizing.memory import estimate_of
 from raylrl.sizing.roles import roles_of
+from raylrl.sizing.runtime import runtime_bytes
 from tests.cuda.learner import try_learner
 from tests.cuda.stand_in.ledger import GB
 from tests.cuda.stand_in.machine import A100, H100, RTX_4090
