@@ -3,8 +3,8 @@
 Every tensor has the shape [tokens] unless its function says otherwise. The weights are computed from the whole batch,
 so the sum does not depend on how the batch is cut into micro-batches or spread over processes.
 
-A token's *old* log-prob is the learner's own, from before the step's first update. The *sampler's* is from the engine
-that drew the token. The *reference's* is from the model that the KL penalty is measured against.
+A token's *old* log-prob is the learner's own, from before the step's first update. The *sampler's* log-prob is
+from the engine that drew the token. The *reference's* is from the model that the KL penalty is measured against.
 """
 
 from typing import Literal
@@ -22,8 +22,8 @@ def token_weights(
 ) -> Tensor:
     """Returns, for each sequence, the weight that each of its tokens has in the batch's loss.
 
-    Every tensor is [sequences]. `lengths` counts each sequence's tokens, `budgets` has the most tokens that it was
-    allowed, and `groups` has a number for its prompt.
+    Every tensor is [sequences]. `lengths` counts each sequence's tokens, and `budgets` has each sequence's limit of
+    tokens. `groups` numbers the prompts: the replies to one prompt have the same number.
     """
     lengths = lengths.float()
     sequence_count = len(lengths)
@@ -97,7 +97,8 @@ def importance_weights(old_logprobs: Tensor, sampler_logprobs: Tensor, *, cap: f
 def outside_band(old_logprobs: Tensor, sampler_logprobs: Tensor, *, low: float, high: float) -> Tensor:
     """Returns True for each token whose importance weight is below `low` or above `high`.
 
-    There the learner and the sampler disagree too much to correct for, as when they route a token to different experts.
+    On such a token the learner and the sampler disagree too much for a weight to correct it. That happens, for example,
+    when they route the token to different experts.
     """
     weights = ratio(old_logprobs, sampler_logprobs)
     return (weights < low) | (weights > high)

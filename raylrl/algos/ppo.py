@@ -7,11 +7,14 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 WHITENING_EPS = 1e-8
-REPLIES_AT_ONCE = 64  # The replies are padded to the longest, which for a whole batch could take gigabytes.
+REPLIES_AT_ONCE = 64  # GAE pads replies to the longest, and padding a whole batch at once could take gigabytes.
 
 
 def token_rewards(score: float, kl: Tensor, kl_coef: float) -> Tensor:
-    """Returns each token's reward: its KL penalty, plus the reply's `score` on the last token. Both are [tokens]."""
+    """Returns each token's reward: minus its KL penalty, and on the last token also the reply's `score`.
+
+    `kl` and the result are [tokens].
+    """
     rewards = -kl_coef * kl
     rewards[-1] += score
     return rewards
@@ -59,7 +62,7 @@ def whitened(advantages: Tensor) -> Tensor:
 
 
 def clipped_value_loss(values: Tensor, old_values: Tensor, returns: Tensor, *, clip: float) -> Tensor:
-    """Returns each token's value loss, which gains nothing from a value that moves over `clip` from its old one.
+    """Returns each token's value loss. Moving a value further than `clip` from its old value does not lower the loss.
 
     Every tensor is [tokens]. `returns` are the targets, and `old_values` are from before the step's first update.
     """

@@ -3,7 +3,7 @@
 import math
 from typing import Literal
 
-MAX_KL_ERROR = 0.2  # A KL that misses its target by more than this share counts as missing it by this share.
+MAX_KL_ERROR = 0.2  # The KL's relative distance from its target is clipped to this size.
 
 
 def learning_rate(
@@ -24,8 +24,8 @@ def learning_rate(
 def adapted_kl_coef(coef: float, kl: float, *, target: float, replies: int, horizon: int) -> float:
     """Returns the KL coefficient for the next step: higher if `kl` is above `target`, and lower if it is below.
 
-    `kl` is the step's mean over its replies of each reply's summed KL. The coefficient changes by about the KL's
-    relative error once in every `horizon` replies, of which this step had `replies`.
+    `kl` is the step's mean over its replies of each reply's summed KL. `replies` is how many the step had.
+    For example, a KL that stays 10% above its target raises the coefficient by about 10% over `horizon` replies.
     """
     relative_error = min(max(kl / target - 1, -MAX_KL_ERROR), MAX_KL_ERROR)
     share_of_horizon = min(replies / horizon, 1)

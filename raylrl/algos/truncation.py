@@ -1,4 +1,4 @@
-"""What a repetition penalty, top-k and top-p do to a distribution. Both engines apply them in that order."""
+"""What a repetition penalty, top-k and top-p do to a distribution. raylrl's samplers apply them in that order."""
 
 import torch
 from torch import Tensor
@@ -38,6 +38,7 @@ def truncated_logprobs(
     # Top-p keeps a token if all the likelier tokens together have less than top-p of the probability.
     best_probabilities = (best_logits - log_total).exp() * (best_logits >= lowest_kept_logit)
     is_in_nucleus = best_probabilities.cumsum(1) - best_probabilities < top_ps
+    # If the nucleus is larger than the candidates, their sum falls short of top-p, and `maximum` makes it top-p.
     nucleus_probability = (best_probabilities * is_in_nucleus).sum(1, keepdim=True).maximum(top_ps)
     log_nucleus = nucleus_probability.log()
 
@@ -48,6 +49,7 @@ def truncated_logprobs(
     is_cut_off = is_cut_by_top_k | is_cut_by_top_p
 
     logprob_before_top_p = target_logit - log_total
+    # A target that is cut off is added to the kept tokens, so that its log-prob is finite.
     log_kept = torch.where(is_cut_off, log_nucleus.logaddexp(logprob_before_top_p), log_nucleus)
     logprobs = logprob_before_top_p - log_kept
     return logprobs[:, 0], is_cut_off[:, 0]

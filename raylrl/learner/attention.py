@@ -4,7 +4,8 @@ A *branch* is the run of tokens that one sequence adds to the tree. Each branch 
 its whole sequence, and attends causally to that copy, so no mask spans the whole pack. A *kernel* is one way to compute
 this. `branch_by_branch` runs anywhere, and `fused` is fast on CUDA, where `kernel_fault` checks it at start-up.
 
-In shapes, [tokens] counts the stored tokens, and [keys] counts the gathered copies.
+In shapes, [tokens] counts the stored tokens, and [keys] counts the gathered copies. `Pack.key_index`, [keys], says
+which stored token each copy is made from.
 """
 
 from collections.abc import Callable
@@ -29,8 +30,8 @@ MAX_RELATIVE_ERROR = 0.05  # Rounding in bf16 gives an error under 0.01. Attendi
 MAX_FLASH_HEAD_DIM = 256
 MIN_FLEX_TOKENS = 256  # This is two of FlexAttention's blocks.
 
-# torch chooses FlexAttention's tiles for an A100's shared memory. They fit any card with heads up to the first size,
-# and a card with as much shared memory as an A100 with heads up to the second.
+# torch chooses FlexAttention's tiles for an A100's shared memory. With heads of up to SMALL_HEAD_DIM, those tiles fit
+# any GPU. With heads of up to LARGE_HEAD_DIM, they fit only a GPU that has as much shared memory as an A100.
 SMALL_HEAD_DIM = 128
 LARGE_HEAD_DIM = 256
 A100_SHARED_BYTES = 163 * 1024
@@ -57,7 +58,10 @@ def tree_attention(
     kernel: Kernel,
     **options: Any,
 ) -> tuple[Tensor, None]:
-    """Computes attention for transformers. Takes [1, heads, tokens, dim], and returns [1, tokens, heads, dim]."""
+    """Computes attention for transformers. Takes [1, heads, tokens, dim], and returns [1, tokens, heads, dim].
+
+    The signature is that of transformers' attention functions. The second result would be the attention weights.
+    """
     dtype = value.dtype
     value_dim = value.shape[-1]
     scoring = Scoring.of(query, options)
@@ -66,7 +70,7 @@ def tree_attention(
     key = key.squeeze(0).transpose(0, 1)
     value = value.squeeze(0).transpose(0, 1)
     has_shared_tokens = len(tree.key_index) > len(key)
-    if has_shared_tokens:  # They are gathered in fp32, because a shared token's gradient is a sum over many branches.
+    if has_shared_tokens:  # The copies are made in fp32, because a shared token's gradient is a sum over many branches.
         key = key.float().index_select(0, tree.key_index)
         value = value.float().index_select(0, tree.key_index)
     output = kernel(query, key.to(dtype), value.to(dtype), tree, scoring)
@@ -104,7 +108,7 @@ def variable_length(query: Tensor, key: Tensor, value: Tensor, tree: Pack, scori
     """A kernel that uses FlashAttention, which aligns its causal mask and window to the last key, as a branch needs."""
     from torch.nn.attention.varlen import varlen_attn
 
-    query_starts, key_starts = tree.starts
+    query_starts, key_starts = tree.starts  # Where each branch begins among the queries, and among the gathered keys.
     earlier_keys_seen = scoring.window - 1 if scoring.window else -1  # To the kernel, -1 means no limit.
     # The kernel always accepts fewer key heads than query heads. torch 2.11, in some GPU images, has no flag for it.
     grouped_heads: dict[str, Any] = {"enable_gqa": True} if _has_gqa_argument(varlen_attn) else {}
@@ -117,7 +121,7 @@ def variable_length(query: Tensor, key: Tensor, value: Tensor, tree: Pack, scori
         max(tree.branch_lengths),
         max(tree.key_lengths),
         scale=scoring.scale,
-        window_size=(earlier_keys_seen, 0),
+        window_size=(earlier_keys_seen, 0),  # Seeing 0 later keys makes the attention causal.
         **grouped_heads,
     )
     assert isinstance(output, Tensor)
@@ -180,7 +184,8 @@ def _block_mask(tree: Pack, window: int | None, key_count: int) -> Any:
 def _padded(tensor: Tensor) -> Tensor:
     """Returns a contiguous copy of a [tokens, ...] tensor, with rows of zeros added up to `MIN_FLEX_TOKENS`.
 
-    Otherwise torch would compile FlexAttention anew for each kind of view, and take another kernel for a short pack.
+    Without the copy, torch would compile FlexAttention anew for each layout of strides. Without the padding, it would
+    take another kernel for a short pack.
     """
     missing_rows = max(MIN_FLEX_TOKENS - len(tensor), 0)
     padding = tensor.new_zeros(missing_rows, *tensor.shape[1:])
@@ -224,7 +229,7 @@ def _soft_cap(softcap: float) -> Callable[..., Tensor]:
 
 def trial_examples() -> list[Example]:
     """Returns five examples that pack into a small tree with every kind of branch, on which fast paths are checked."""
-    prompt = list(range(3, 43))
+    prompt = list(range(3, 43))  # The ids are arbitrary. What matters is which of them the sequences share.
     short = [*prompt, *range(100, 109)]
     medium = [*prompt, *range(200, 218)]
     long = [*prompt, *range(300, 327)]
@@ -272,7 +277,7 @@ def kernel_fault(kernel: Kernel, layer: AttentionLayer, device: torch.device, dt
 
 
 def mismatch(fast: list[Tensor], naive: list[Tensor]) -> str | None:
-    """Returns how far the worst of the `fast` tensors is from its `naive` one, or None if rounding explains it."""
+    """Returns how far the worst of the `fast` tensors is from its `naive` twin, or None if rounding explains it."""
     relative_errors = []
     for actual, expected in zip(fast, naive, strict=True):
         exact = expected.float()

@@ -1,6 +1,7 @@
 """Compiles the two passes that the chunked output head makes over its logits, and checks that they are still right.
 
-The check builds a small random head, and compares its compiled passes with a plain log-softmax.
+The check builds a small random head, and compares its compiled passes with a plain log-softmax. A `Pack` is the head's
+input: it has the *targets*, which are the tokens whose log-probs are wanted, and the settings they were sampled with.
 """
 
 from typing import Any
@@ -28,14 +29,16 @@ TRIAL_TEMPERATURE = 0.7
 def compile_head(
     head: ChunkedHead, device: torch.device, dtype: torch.dtype, compiler: Compiler | None = None
 ) -> str | None:
-    """Gives `head` compiled passes and returns None. If those fail their check, leaves it alone and returns why."""
+    """Compiles the passes of `head` and returns None. If they fail their check, returns why, and changes nothing."""
     if compiler is None:
         compiler = compiled
     generator = torch.Generator().manual_seed(0)
     fp32_hidden = torch.randn(TRIAL_ROWS, TRIAL_WIDTH, generator=generator).to(device)
     fp32_weight = torch.randn(TRIAL_VOCABULARY, TRIAL_WIDTH, generator=generator).to(device)
+    # These are the random coefficients of a made-up loss.
     logprob_weights, entropy_weights = torch.randn(2, TRIAL_ROWS, generator=generator).to(device)
 
+    # The division narrows the spread of the logits.
     weight = nn.Parameter((fp32_weight / 4).to(dtype))
     weight.data[TRIAL_STOP_ID] = fp32_hidden[:2].sum(0)  # This makes the stop token likely, so that its mask matters.
     trial_head = ChunkedHead(weight, [TRIAL_STOP_ID], softcap=TRIAL_SOFTCAP if head.softcap else None)
@@ -43,7 +46,10 @@ def compile_head(
     trial_pack = _trial_pack().to(device)
 
     def outputs_and_gradients(logprobs: Tensor, entropies: Tensor) -> list[Tensor]:
-        """The backward pass has one branch for a loss with an entropy bonus and one for a loss without. Both run."""
+        """Returns the outputs, and the gradients of a loss without an entropy bonus and of a loss with that bonus.
+
+        The head's backward pass has a branch for each of those two cases.
+        """
         inputs: list[Any] = [hidden, weight]
         loss_without_bonus = logprobs @ logprob_weights
         loss_with_bonus = logprobs @ logprob_weights + entropies @ entropy_weights
@@ -67,8 +73,8 @@ def compile_head(
 
 
 def _trial_pack() -> Pack:
-    """Returns one sequence with `TRIAL_ROWS` targets, spread over the vocabulary. The first half may not stop."""
-    ids = TRIAL_STOP_ID + 9 * np.arange(TRIAL_ROWS + 1)
+    """Returns one sequence with `TRIAL_ROWS` targets. `min_tokens` bans the stop token for the first half."""
+    ids = TRIAL_STOP_ID + 9 * np.arange(TRIAL_ROWS + 1)  # Steps of 9 spread the ids over most of the vocabulary.
     return pack([Example(ids, prompt_length=1, temperature=TRIAL_TEMPERATURE, min_tokens=TRIAL_ROWS // 2)])
 
 

@@ -19,9 +19,10 @@ from raylrl.learner.compiling import Compiler, compiled
 def compile_modules(
     modules: list[nn.Module], forward_pass: Callable[[], object], compiler: Compiler | None = None
 ) -> str | None:
-    """Compiles all `modules` and returns None. If any fails its check, leaves them all plain and returns why.
+    """Compiles all `modules` and returns None. If any fails its check, leaves all uncompiled and returns why.
 
-    `forward_pass` runs the whole model once. Each module is checked as that pass reaches it, on its real input.
+    `forward_pass` runs the whole model once. As that pass reaches a module, the module's compiled and plain
+    (uncompiled) versions are compared on its real input.
     """
     if compiler is None:
         compiler = compiled
@@ -48,12 +49,13 @@ class _CompiledForward:
     def __call__(self, hidden: Tensor, *others: Any, **options: Any) -> Any:
         # For a dimension of size 1 (such as a single token), or for dropout, torch would compile another graph, which
         # nothing has checked.
-        has_dimension_of_one = 1 in hidden.shape[1:3]
+        has_dimension_of_one = 1 in hidden.shape[1:3]  # The tokens, and for a norm of each head also the heads.
         if has_dimension_of_one or any(dropout.p for dropout in self._dropouts):
             return self.plain(hidden, *others, **options)
 
-        # A pass without gradients also takes the graph that has them. A graph of its own would round differently, and
-        # the old, present and reference log-probs would then differ before any update.
+        # Gradients are turned on even if the caller needs none, so that every pass runs the same compiled graph. A
+        # second graph would round differently, and the old, present and reference log-probs would then differ even
+        # before any update.
         needs_gradient = torch.is_grad_enabled()
         with torch.enable_grad():
             if not hidden.requires_grad:
@@ -81,9 +83,9 @@ class _CompiledForward:
     def _output_and_gradients(
         self, forward: Callable[..., Any], hidden: Tensor, others: tuple[Any, ...], options: dict[str, Any]
     ) -> list[Tensor]:
-        """Returns the output of `forward`, the gradient of its input, and that of any trained weights as one vector."""
+        """Returns the output of `forward`, the input's gradient, and any trained weights' gradients as one vector."""
         hidden = _as_leaf(hidden)
-        output = tree_leaves(forward(hidden, *others, **options))[0]
+        output = tree_leaves(forward(hidden, *others, **options))[0]  # Of a tuple, this takes the hidden states.
         generator = torch.Generator(output.device).manual_seed(0)
         output_grad = torch.empty_like(output).normal_(generator=generator)
         input_grad, *weight_grads = torch.autograd.grad(

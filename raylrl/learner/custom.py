@@ -23,23 +23,24 @@ class _CustomFunction:
     def __init__(self, setting: str, function: UserFunction) -> None:
         self._label = f"{setting}, {function.name},"  # Each error message begins with this.
         self._function = function.load()
-        self._keywords = Keywords.of(self._function)
+        self._parameters = Keywords.of(self._function)  # Which keyword arguments the function takes and requires.
 
     def asks_for(self, name: str) -> bool:
         """Returns whether the function has a parameter of that name. A `**kwargs` parameter does not count."""
-        return name in self._keywords.named
+        return name in self._parameters.named
 
     def _check_parameters(self, offered: Mapping[str, Any]) -> None:
         """Raises UsageError if the function requires a parameter that is not among the `offered` values."""
-        for name in self._keywords.required:
+        for name in self._parameters.required:
             if name not in offered:
                 raise UsageError(f"{self._label} asks for {name}. It can have: {', '.join(offered)}.")
 
     def _call(self, offered: Mapping[str, Any]) -> Any:
         """Calls the function with those of the `offered` values that it takes, and returns its result."""
         self._check_parameters(offered)
-        arguments = self._keywords.taken_from(offered)
-        if not self.asks_for(TOKEN_ARRAYS):  # A loss may pass its `**kwargs` on to a function with fixed parameters.
+        arguments = self._parameters.taken_from(offered)
+        # This value never goes into `**kwargs`, as a loss may pass those on to a function that would reject it.
+        if not self.asks_for(TOKEN_ARRAYS):
             arguments.pop(TOKEN_ARRAYS, None)
         try:
             return self._function(**arguments)
@@ -107,7 +108,8 @@ class CustomLoss(_CustomFunction):
             token_losses, is_clipped = result
         else:
             token_losses = result
-            is_clipped = logprobs.isnan()  # This is False for every token, unless the model has diverged.
+            # The loss does not say what it clipped. This is False for every token, unless the model has diverged.
+            is_clipped = logprobs.isnan()
 
         self._check_shape(token_losses, like=logprobs, unit="token, as raylrl sums them over the whole batch")
         if not token_losses.requires_grad:

@@ -16,7 +16,7 @@ class ExpertLoad:
     """Counts the tokens that each expert gets. For a model without experts, it does nothing."""
 
     def __init__(self, model: Any, architecture: Architecture, device: torch.device) -> None:
-        # Each of these modules holds all the routed experts of one layer.
+        # `architecture.experts` names a module for each layer that has experts. That module holds all of them.
         self._layers = [model.get_submodule(name) for name in architecture.experts]
         self._counts = torch.zeros(len(self._layers), architecture.experts_in_layer, device=device)  # [layers, experts]
 
@@ -35,7 +35,7 @@ class ExpertLoad:
     def take_metrics(self) -> dict[str, float]:
         """Returns the metrics of all the learner's processes since the last call. Every process must call this.
 
-        `expert_load_max` is the busiest expert's tokens over the mean expert's, averaged over the layers.
+        `expert_load_max` is the busiest expert's count of tokens divided by the mean count, averaged over the layers.
         `experts_idle` is the share of experts that got no token.
         """
         if self._counts.numel() == 0:
@@ -43,7 +43,7 @@ class ExpertLoad:
         counts = self._counts.clone()
         self._counts.zero_()
         dist.all_reduce(counts)
-        if not counts.any():  # This kind of model does not pass its experts the indices of those that were chosen.
+        if not counts.any():  # Some models pass no expert indices to those modules, so the hooks count nothing.
             return {}
         return {
             "expert_load_max": (counts.amax(1) / counts.mean(1)).mean().item(),

@@ -38,7 +38,7 @@ class LearnerGroup:
     """The learner of the model `name`. As an async context manager, it stops the workers on leaving.
 
     Without `stop_ids` (the tokens that end a reply), the model is a reward model. `loss` is the user's own loss, if
-    any. `turn_gpus` is used only if the settings have this learner take turns.
+    any. `turn_gpus` holds the GPUs that are used in turns, and is ignored unless this learner takes turns.
     """
 
     def __init__(
@@ -54,21 +54,22 @@ class LearnerGroup:
         self.is_idle = False
         """Whether all workers have answered the last command, and can take another."""
         self._name = name
-        self._settings = settings.shared()  # The workers do not load the task's code, so they get none of its settings.
+        # This copy lacks the task's own settings, because the workers do not load the task's code.
+        self._settings = settings.shared()
         self._stop_ids = stop_ids
         self._custom_loss = loss
 
         self._turn_gpus = turn_gpus if settings.takes_turns(name, learner=True) else None
         self._shared_gpus: list[SharedGpu] = []
-        self._switching = asyncio.Lock()  # It is held while the learner falls asleep, wakes up or begins to stop.
+        self._switch_lock = asyncio.Lock()  # It is held while the learner falls asleep, wakes up or begins to stop.
         self._may_be_asleep = False
 
         self._mailbox: Any = None
-        self._workers: dict[Any, str] = {}  # This has the id of each worker's node, by the worker's actor handle.
+        self._workers: dict[Any, str] = {}  # This maps each worker's actor handle to the id of its node.
         self._fit: Future[None] = Future()  # It is done once Ray Train's `fit()` has ended, whether or not it failed.
         self._fit_error: BaseException | None = None
-        # This task ends, with the failure as its result, when a worker dies or hangs. It is None if none are running.
-        self._watching: asyncio.Task[RunError] | None = None
+        # This task ends, with the failure as its result, when a worker dies or hangs. It is None if no worker runs.
+        self._failure_watch: asyncio.Task[RunError] | None = None
 
     async def __aenter__(self) -> Self:
         return self
@@ -89,8 +90,8 @@ class LearnerGroup:
     @property
     def failure(self) -> RunError | None:
         """The error for a worker that has died or hung, if one has. It is known even if no command is in progress."""
-        if self._watching is not None and self._watching.done():
-            return self._watching.result()
+        if self._failure_watch is not None and self._failure_watch.done():
+            return self._failure_watch.result()
         return None
 
     @property
@@ -111,9 +112,9 @@ class LearnerGroup:
                 raise RunError(str(error)) from None
 
     async def place(self) -> None:
-        """Starts the workers if need be, and returns once each is on its node. They go on to load the model."""
+        """Starts the workers if they are not running, and returns once each is on a node. They then load the model."""
         if self._turn_gpus:
-            all_shared_gpus = await self._turn_gpus.held()
+            all_shared_gpus = await self._turn_gpus.held()  # This waits until Ray has reserved them.
             self._shared_gpus = all_shared_gpus[: self._worker_count]
         if self._mailbox is None:
             self._launch()
@@ -132,8 +133,8 @@ class LearnerGroup:
 
         self._fit.set_running_or_notify_cancel()  # A running future is not cancelled along with a task that awaits it.
         threading.Thread(target=self._run_fit, name=f"fit-{self._name}", daemon=True).start()
-        self._stuck_saving = asyncio.Future[RunError]()
-        self._watching = asyncio.create_task(self._first_failure())
+        self._save_timeout = asyncio.Future[RunError]()  # It is set if writing a checkpoint times out.
+        self._failure_watch = asyncio.create_task(self._first_failure())
 
     def _run_fit(self) -> None:
         """Runs Ray Train until the workers have ended. This is the body of the background thread."""
@@ -153,13 +154,13 @@ class LearnerGroup:
 
     async def stop(self) -> None:
         """Ends the workers. An idle learner is asked to stop first, and one that is busy or has failed is killed."""
-        async with self._switching:
-            if self._mailbox is None or self._watching is None:
+        async with self._switch_lock:
+            if self._mailbox is None or self._failure_watch is None:
                 return
             was_ready = self.is_ready
             workers = list(self._workers)
-            self._watching.cancel()
-            self._watching = None
+            self._failure_watch.cancel()
+            self._failure_watch = None
             self._workers = {}
 
         with contextlib.suppress(TimeoutError, RayError):
@@ -178,7 +179,7 @@ class LearnerGroup:
     # Taking turns on GPUs.
 
     def turn(self) -> contextlib.AbstractAsyncContextManager[None]:
-        """Returns a context within which the learner is awake, and so can be sent a `command`."""
+        """Returns a context that waits for the learner's turn. Within it, the learner is awake and takes commands."""
         if self._turn_gpus:
             return self._turn_gpus.turns.of(self)
         return contextlib.nullcontext()
@@ -186,18 +187,18 @@ class LearnerGroup:
     async def sleep(self, *, keeps_weights: bool = False) -> None:
         """Frees the learner's GPUs. With `keeps_weights`, the weights stay there, to be handed to the engines."""
         self._may_be_asleep = True
-        await self._switch("sleep", keeps_weights)
+        await self._sleep_or_wake("sleep", keeps_weights)
 
     async def wake(self) -> None:
         """Moves the learner back to its GPUs, if it was put to sleep."""
         if self._may_be_asleep:
-            await self._switch("wake")
+            await self._sleep_or_wake("wake")
             self._may_be_asleep = False
 
-    async def _switch(self, command: str, *arguments: Any) -> None:
+    async def _sleep_or_wake(self, command: str, *arguments: Any) -> None:
         """Sends "sleep" or "wake". The learner counts as idle meanwhile, so that a run that stops now still saves."""
-        async with self._switching:
-            if self._watching is None:  # The learner is not running.
+        async with self._switch_lock:
+            if self._failure_watch is None:  # The learner is not running.
                 return
             if not self.is_idle:
                 raise self.failure or RoleFailure(f"{self.role} cannot {command}, as its last command broke off.")
@@ -243,8 +244,8 @@ class LearnerGroup:
             outcomes = await self._wait(self._mailbox.outcomes.remote(), "storage_s", "writing a checkpoint")
         except RoleTimeout as error:
             # The learner now counts as hung. Otherwise its late outcomes would be taken for the next checkpoint's.
-            if not self._stuck_saving.done():
-                self._stuck_saving.set_result(error)
+            if not self._save_timeout.done():
+                self._save_timeout.set_result(error)
             raise
         for outcome in outcomes:
             self._raise_if_error(outcome, "save")
@@ -262,15 +263,18 @@ class LearnerGroup:
     async def command(
         self, command: str, *arguments: Any, timeout_key: str = "step_s", request: str | None = None
     ) -> Any:
-        """Does what `call` does, for a caller that is within `turn`. Errors call the work `request`, or `command`."""
+        """Does what `call` does, for a caller that is already within `turn()`.
+
+        `request` is what error messages call the work. By default, they use the command's name.
+        """
         self.is_idle = False
         self._mailbox.send.remote((command, arguments))
         return await self._answer(timeout_key, request or command)
 
     async def _answer(self, timeout_key: str, request: str) -> Any:
-        """Waits for the workers' answer to the last command, and returns it. Raises it if it is an error."""
+        """Waits for the workers' answer to the last command, and returns it. An answer that is an error is raised."""
         answer = await self._wait(self._mailbox.answer.remote(), timeout_key, request)
-        # After any error but a recoverable one, some workers may still be waiting for the worker that failed.
+        # After an error that is not recoverable, some workers may still be waiting for the worker that failed.
         self.is_idle = isinstance(answer, RECOVERABLE) or not isinstance(answer, Exception)
         self._raise_if_error(answer, request)
         return answer
@@ -281,8 +285,9 @@ class LearnerGroup:
         if isinstance(answer, RunError):
             raise type(answer)(f"{self.role}: {answer}")
         if isinstance(answer, Exception):
-            # This may be only what the other workers saw of one worker's death, so the run may restart after it.
-            failure = Wait(self.role, request, self.nodes).failure(RoleException, "failed", f":\n{answer}")
+            # When one worker dies, the others raise errors too. So this is a RoleException, after which a run restarts.
+            failed_request = Wait(self.role, request, self.nodes)  # It words the error, with the request and the nodes.
+            failure = failed_request.failure(RoleException, "failed", f":\n{answer}")
             failure.is_of_learner = True
             raise failure
 
@@ -293,11 +298,15 @@ class LearnerGroup:
         """
 
         async def raise_on_failure() -> None:  # A call to the mailbox does not fail by itself when a worker dies.
-            assert self._watching is not None
-            raise await asyncio.shield(self._watching)
+            assert self._failure_watch is not None
+            raise await asyncio.shield(self._failure_watch)
 
-        # A checkpoint is written while later steps run, and their activity must not pass for progress in the writing.
-        sign_of_progress = partial(ticks, STORAGE) if timeout_key == "storage_s" else process_activity
+        # The deadline starts anew whenever this function returns a new value in any worker.
+        sign_of_progress: Callable[[], object] = process_activity
+        if timeout_key == "storage_s":
+            # A checkpoint is written while later steps run. Their activity must not pass for progress in the writing,
+            # so only the count of the worker's reads and writes is watched.
+            sign_of_progress = partial(ticks, STORAGE)
         progress = partial(self._progress, sign_of_progress) if self._workers else None
         timeout_s = getattr(self._settings.timeouts, timeout_key)
         try:
@@ -315,7 +324,7 @@ class LearnerGroup:
             raise
 
     async def _progress(self, sign_of_progress: Callable[[], object]) -> object:
-        """Returns a value that changes when any worker makes progress, as the others may be waiting for that one."""
+        """Returns a value that changes when any worker makes progress. One is enough, as the rest may wait for it."""
         calls = [worker.__ray_call__.remote(lambda actor: sign_of_progress()) for worker in self._workers]
         return await gather_or_cancel(calls)
 
@@ -323,12 +332,14 @@ class LearnerGroup:
 
     async def _first_failure(self) -> RunError:
         """Waits until a worker dies, hangs or gets stuck writing a checkpoint, and returns that failure."""
-        failure: RunError = await race([self._death(), until_unhealthy(self._check_health), self._stuck_saving])
+        failure: RunError = await race(
+            [self._wait_for_death(), until_unhealthy(self._check_health), self._save_timeout]
+        )
         if isinstance(failure, RoleFailure):
             failure.is_of_learner = True
         return failure
 
-    async def _death(self) -> RunError:
+    async def _wait_for_death(self) -> RunError:
         """Waits until Ray Train's `fit()` ends, as it does when a worker dies, and returns the error for that."""
         await self._fit_ended()
         return Wait(self.role, nodes=self.nodes).death(self._fit_error)

@@ -3,6 +3,9 @@
 The logits have a row for each *target* (a token that gets a loss) and a column for each token of the vocabulary. In
 shapes, [trained] counts the targets. A *chunk* is a range of columns, for all rows. Cutting the logits that way, and
 not by rows, means that each row of the weight's gradient is written only once.
+
+A `Pack` is one micro-batch. The heads read its targets, their sampling temperatures, and `cannot_stop`, which is True
+for each target at which the sampler's `min_tokens` banned the stop tokens.
 """
 
 from collections.abc import Callable, Iterator
@@ -80,7 +83,7 @@ def differentiate(
     are the loss's gradients for each row's log-prob and entropy, and `entropy_grad` is None if the loss ignores those.
     """
     logprobs = chunk.logits().sub_(log_totals)
-    scale = logprob_grad / chunk.temperatures
+    scale = logprob_grad / chunk.temperatures  # By the chain rule, as a logit is a product over the temperature.
     # For the logits, the gradient of the target's log-prob is one_hot - softmax, and that of the entropy H is
     # -softmax * (log_softmax + H). All terms that have a factor of softmax come first, and the one-hot term after.
     if entropy_grad is None:
@@ -98,8 +101,8 @@ def differentiate(
 class ChunkedHead(nn.Module):
     """Takes the place of a model's `lm_head`, with the same weight and bias.
 
-    It is one call of one module, whatever the number of chunks. ZeRO-3 gathers a module's weights at each call, so the
-    learner's processes stay in step even if their numbers of chunks differ.
+    All chunks are computed within a single call of this module. ZeRO-3 gathers a module's weights once for each call,
+    so the learner's processes stay in step even if their numbers of chunks differ.
     """
 
     def __init__(
@@ -123,7 +126,8 @@ class ChunkedHead(nn.Module):
     def forward(self, hidden: Tensor, pack: Pack) -> tuple[Tensor, Tensor]:
         """Returns the log-prob of each of the pack's targets and the entropy there, each [trained].
 
-        `hidden` is [trained, width]. If the pack asks for top-k, top-p or a penalty to be replayed, that is done too.
+        `hidden` is [trained, width]. If the pack has a `replay`, the targets' log-probs under the sampler's top-k,
+        top-p and repetition penalty are computed too, and are stored in that replay.
         """
         if pack.replay:
             logits_of = partial(self._whole_logits, hidden, pack)
@@ -209,6 +213,7 @@ class _TargetLogProbs(torch.autograd.Function):
         mass = (shifts.exp() * chunk_masses).sum(0)
         moment = (shifts.exp() * (chunk_moments + shifts * chunk_masses)).sum(0)
 
+        # With p = e^x / mass, the entropy -sum(p log p) comes to this.
         entropies = mass.log() - moment / mass
         log_totals = highest + mass.log()
         ctx.save_for_backward(hidden, weight, bias, log_totals, entropies)

@@ -6,6 +6,8 @@ A *pack* is a micro-batch's sequences in one row, stored as a prefix tree so tha
 There are two fast paths: packing, and a *chunked head*, which never holds all the logits at once. Each is used only if
 it agrees with plain transformers on the model's *miniature*, a tiny random model of the same architecture. On CUDA,
 fused kernels and torch.compile are checked too. Whatever fails its check is left out, with a note for the user.
+
+A *rank* is one of the learner's processes. A *fault* says why a check failed, and is None if the check passed.
 """
 
 import copy
@@ -57,7 +59,7 @@ class FastPaths:
         no_packing = Architecture.of(model).sharing_obstacle(max_length)
         if not no_packing:
             no_packing = miniature_fault(model.config, _packing_error)
-        if not no_packing:  # The trial of packing has used the chunked head too.
+        if not no_packing:  # The check of packing uses the chunked head too, so both have passed.
             return FastPaths()
         return FastPaths(no_packing=no_packing, no_chunked_head=miniature_fault(model.config, _chunked_head_error))
 
@@ -70,7 +72,10 @@ class FastPaths:
 
 
 class LogProbModel(nn.Module):
-    """Wraps a transformers model, and changes it in place. `notes` tells the user which fast paths it cannot use."""
+    """Wraps a transformers model, whose attention and head it replaces in place.
+
+    `stop_ids` are the tokens that end a reply. `notes` tells the user which fast paths the model cannot use.
+    """
 
     def __init__(
         self, model: Any, stop_ids: list[int], paths: FastPaths | None = None, *, has_values: bool = False
@@ -84,7 +89,7 @@ class LogProbModel(nn.Module):
         self.stop_ids = stop_ids
         self.architecture = Architecture.of(model)
         self.kernel: Kernel = branch_by_branch  # This attention runs anywhere. `try_kernel` may adopt a faster one.
-        self.split: SequenceParallel | None = None
+        self.split: SequenceParallel | None = None  # This is set if several ranks share each pack.
         self.is_packed = not paths.no_packing
         self.shares_prefixes = self.is_packed
         self.notes: list[str] = []
@@ -121,8 +126,8 @@ class LogProbModel(nn.Module):
             return
         attention_fault = self._attention_fault(kernel, device, dtype)
         if attention_fault:
-            # On a GPU, `branch_by_branch` would rely on the same FlashAttention to align a branch's causal mask with
-            # its prefix. So that is not trusted either, and no branch gets a prefix.
+            # On a GPU, the fallback kernel also relies on FlashAttention, to align the causal mask of a sequence whose
+            # prefix is shared. That cannot be trusted now either, so no prefix is shared.
             self.shares_prefixes = False
             self.notes.append(
                 f"The fast attention kernel failed its check, so packs share no prompts: {attention_fault}."
@@ -160,7 +165,8 @@ class LogProbModel(nn.Module):
     ) -> None:
         """Compiles the model's layers, if the compiled code proves right. `predict` runs this module on a pack.
 
-        With `whole`, layers of a plain kind are compiled whole. Otherwise only the norms within them are compiled.
+        Only the layers' norms are compiled, unless `whole` asks for whole layers, and the model packs its sequences and
+        has no experts, no recurrent layers and no sequence parallelism.
         """
         modules = self._modules_to_compile(whole)
         if not modules:
@@ -169,6 +175,7 @@ class LogProbModel(nn.Module):
         sequences = np.random.default_rng(0).integers(vocabulary, size=(TRIAL_SEQUENCES, TRIAL_TOKENS))
         if not self.is_packed:
             sequences = sequences[:1]
+        # The head is not what is checked here, so two targets in each sequence are enough.
         examples = [Example(ids, prompt_length=len(ids) - 2) for ids in sequences]
         device = next(self.parameters()).device
         trial_pack = self.pack(examples).to(device)
@@ -207,15 +214,15 @@ class LogProbModel(nn.Module):
             logprobs, entropies, hidden = self._with_chunked_head(pack)
         else:
             logprobs, entropies, hidden = self._with_plain_head(pack)
-        logprobs = self._for_all_targets(logprobs, pack)
-        entropies = self._for_all_targets(entropies, pack)
+        logprobs = self._gather_from_ranks(logprobs, pack)
+        entropies = self._gather_from_ranks(entropies, pack)
         values = None
         if self.value_head is not None:
-            values = self._for_all_targets(self.value_head(hidden), pack)
+            values = self._gather_from_ranks(self.value_head(hidden), pack)
         return logprobs, entropies, values
 
-    def _for_all_targets(self, for_own_targets: Tensor, pack: Pack) -> Tensor:
-        """Under sequence parallelism, adds the other ranks' results to this rank's."""
+    def _gather_from_ranks(self, for_own_targets: Tensor, pack: Pack) -> Tensor:
+        """Returns a value for every target of the pack. Under sequence parallelism, each rank computed only some."""
         if self.split is None:
             return for_own_targets
         return self.split.joined(for_own_targets, pack)
@@ -234,11 +241,13 @@ class LogProbModel(nn.Module):
             if self.architecture.recurrent_layers:
                 tree_options["recurrence"] = Recurrence(pack, uses_kernels=self._uses_recurrent_kernels)
         output = self.model.base_model(input_ids=own_part.input_ids[None], use_cache=False, **tree_options)
-        hidden = output.last_hidden_state[0, own_part.read_at]
+        hidden = output.last_hidden_state[0, own_part.read_at]  # These are the states that predict the targets.
         chunked_head = self.model.get_output_embeddings()
         logprobs, entropies = chunked_head(hidden, own_part)
 
-        if self.split and pack.replay and own_part.replay:  # The head has filled in the replay of this rank's targets.
+        # A pack's `replay` gets the log-probs under the sampler's top-k, top-p and penalty. The head has stored them
+        # for this rank's targets only, so they are gathered too.
+        if self.split and pack.replay and own_part.replay:
             assert own_part.replay.logprobs is not None and own_part.replay.is_cut_off is not None
             pack.replay.logprobs = self.split.joined(own_part.replay.logprobs, pack)
             pack.replay.is_cut_off = self.split.joined(own_part.replay.is_cut_off.float(), pack).bool()
@@ -260,7 +269,9 @@ class LogProbModel(nn.Module):
         if pack.replay:
             pack.replay.fill_in(logits_of=logits.__getitem__, targets=pack.targets, vocabulary=logits.shape[1])
         all_logprobs = logits.log_softmax(-1)
-        del logits  # The entropy makes a tensor of this size, and the memory estimate allows for only one of the two.
+        # The entropies need a temporary tensor as large as the logits. raylrl's estimate of the GPU memory that a run
+        # needs assumes that the logits are freed before that.
+        del logits
 
         logprobs = all_logprobs.gather(1, pack.targets[:, None])[:, 0]
         entropies = entropies_of(all_logprobs)
@@ -290,8 +301,8 @@ def errors_against_plain(model: Any, paths: FastPaths) -> tuple[float, float]:
 
     plain_parts = []
     for example in examples:
-        after_first_token = plain_logprobs(model, torch.tensor(example.ids))
-        plain_parts.append(after_first_token[example.prompt_length - 1 :])
+        logprobs_after_first_token = plain_logprobs(model, torch.tensor(example.ids))
+        plain_parts.append(logprobs_after_first_token[example.prompt_length - 1 :])
     plain = torch.cat(plain_parts)
 
     token_weights = torch.linspace(-1, 2, len(plain))  # Unequal weights show up tokens that were mixed up.
@@ -309,8 +320,12 @@ def _flat_gradient(loss: Tensor, model: nn.Module) -> Tensor:
 
 
 def _packing_error(miniature: Any) -> float:
-    return sum(errors_against_plain(miniature, FastPaths()))
+    """Returns one number for how far both fast paths together are from plain transformers."""
+    logprob_gap, gradient_error = errors_against_plain(miniature, FastPaths())
+    return logprob_gap + gradient_error
 
 
 def _chunked_head_error(miniature: Any) -> float:
-    return sum(errors_against_plain(miniature, FastPaths(no_packing="only the head is tried")))
+    """Returns one number for how far the chunked head alone is from plain transformers."""
+    logprob_gap, gradient_error = errors_against_plain(miniature, FastPaths(no_packing="only the head is tried"))
+    return logprob_gap + gradient_error

@@ -15,7 +15,10 @@ Command = tuple[str, tuple[Any, ...]]
 """The name of a method for each worker to call, and its arguments."""
 
 RECOVERABLE = (ChannelBroken, StorageError)
-"""The errors after which no worker is left waiting for another, so that the group can take further commands."""
+"""The errors after which no worker is left waiting for another, so that the group can take further commands.
+
+`ChannelBroken` means that sending weights to an engine broke off. `StorageError` means that a read or a write failed.
+"""
 
 
 @ray.remote(num_cpus=0)
@@ -26,7 +29,7 @@ class Mailbox:
         self._worker_count = workers
         self._commands_by_rank: list[asyncio.Queue[Command]] = [asyncio.Queue() for _ in range(workers)]
         self._answers: asyncio.Queue[tuple[int, Any]] = asyncio.Queue()
-        self._outcomes: asyncio.Queue[Any] = asyncio.Queue()
+        self._background_outcomes: asyncio.Queue[Any] = asyncio.Queue()
         self._node_by_worker: dict[Any, str] = {}
         self._all_registered = asyncio.Event()
 
@@ -45,7 +48,7 @@ class Mailbox:
 
     async def post_outcome(self, outcome: Any) -> None:
         """Takes a worker's result of a command that went on in the background, such as writing a checkpoint."""
-        self._outcomes.put_nowait(outcome)
+        self._background_outcomes.put_nowait(outcome)
 
     # What the driver calls.
 
@@ -81,4 +84,4 @@ class Mailbox:
 
     async def outcomes(self) -> list[Any]:
         """Waits for every worker's result of a background command, and returns them in the order that they came."""
-        return [await self._outcomes.get() for _ in range(self._worker_count)]
+        return [await self._background_outcomes.get() for _ in range(self._worker_count)]

@@ -3,6 +3,9 @@
 A *rank* is one of a learner's processes. Every rank has the whole batch, and works out its own share from it. A
 *minibatch* is the part of a batch that makes one optimizer update, and a *micro-batch* is the part of that which goes
 through the model at once, as a `Pack`. In shapes, [trained] counts the tokens of a micro-batch that get a loss.
+
+A *blank* is the value that a token gets in a per-token array which its example lacks: NaN for floats, for example. A
+rank *reports* a micro-batch if it is the one rank that adds the micro-batch's results to the metrics and outputs.
 """
 
 from collections import defaultdict
@@ -42,7 +45,10 @@ class MicroBatch:
     mean_weight: float
     """One token's weight in a plain mean over all tokens of the update. It is zero for a filler."""
     replay: Replay | None = None
-    """The top-k, top-p or penalty still to be replayed. Until then, the sampler's log-probs are not comparable."""
+    """The sampler's top-k, top-p and repetition penalty, if the learner has yet to apply them to its own logits.
+
+    Until it has, its log-probs cannot be compared with the sampler's.
+    """
 
     @property
     def is_filler(self) -> bool:
@@ -56,7 +62,8 @@ def share_of_rank(
     """Returns this rank's micro-batches for the update on one minibatch. Every rank gets the same number of them.
 
     `minibatch` and `needed` are indices into `batch`. Only the `needed` examples are computed, and the rest of the
-    minibatch counts only in the weights. `budget` is the most tokens that one rank should compute at once.
+    minibatch counts only in the weights. `aggregate` says how the tokens' losses are averaged. `budget` is the most
+    tokens that one rank should compute at once.
     """
     lengths = torch.tensor([batch[index].trained_tokens for index in minibatch])
     max_lengths = torch.tensor([batch[index].max_tokens for index in minibatch])
@@ -66,16 +73,17 @@ def share_of_rank(
     mean_weight = 1 / int(lengths.sum())
 
     # Under sequence parallelism, a team of neighbouring ranks shares each pack. Otherwise each rank is its own team.
-    team_size = model.module.split.size if model.module.split else 1
+    sequence_parallel = model.module.split
+    team_size = sequence_parallel.size if sequence_parallel else 1
     team_count = dist.get_world_size() // team_size
-    team, place_in_team = divmod(dist.get_rank(), team_size)
+    team, rank_in_team = divmod(dist.get_rank(), team_size)
     needed_examples = [batch[index] for index in needed]
     plans_by_team = model.module.plan(needed_examples, ranks=team_count, budget=budget * team_size)
 
     blanks = _blanks_of_batch(batch)
     micro_batches = []
-    for places_in_needed in plans_by_team[team]:
-        indices = [needed[place] for place in places_in_needed]
+    for positions_in_needed in plans_by_team[team]:
+        indices = [needed[position] for position in positions_in_needed]
         if indices:
             examples = [batch[index] for index in indices]
             example_weights = [weight_by_index[index] for index in indices]
@@ -87,7 +95,7 @@ def share_of_rank(
         micro_batch = MicroBatch(
             pack=pack,
             tokens=TokenSequence(pack.targets, _arrays_on_device(examples, blanks, model.device)),
-            indices=indices if place_in_team == 0 else [],  # A team's ranks have the same losses, so one reports them.
+            indices=indices if rank_in_team == 0 else [],  # A team's ranks have the same losses, so one reports them.
             lengths=lengths_of_examples,
             weights=_for_each_token(example_weights, lengths_of_examples, model.device),
             mean_weight=mean_weight if indices else 0.0,
@@ -105,7 +113,7 @@ def _blanks_of_batch(batch: list[Example]) -> dict[str, np.ndarray]:
     blanks = blanks_for(example.arrays for example in batch)
     blanks[SAMPLER_LOGPROBS] = np.array(np.nan, np.float32)
     if TEACHER_ADVANTAGES in blanks:
-        blanks[TEACHER_ADVANTAGES] = np.array(0, np.float32)
+        blanks[TEACHER_ADVANTAGES] = np.array(0, np.float32)  # These are added to the advantages, so NaN will not do.
     return blanks
 
 
@@ -147,12 +155,13 @@ def gather_by_example(
 ) -> list[np.ndarray]:
     """Collects the per-token outputs of all ranks, and returns them in the order of `examples`.
 
-    `outputs` has a tensor of the shape [kinds, trained] for each of this rank's micro-batches. The result has an array
-    of the shape [kinds, the example's trained tokens] for each example. Every rank must call this.
+    `outputs` has a tensor of the shape [output_count, trained] for each of this rank's micro-batches, with a row for
+    each kind of output, such as log-probs or values. The result has an array of the shape [output_count, the example's
+    trained tokens] for each example. Every rank must call this.
     """
     lengths = [example.trained_tokens for example in examples]
-    kinds = len(outputs[0])
-    whole_batch = outputs[0].new_zeros(kinds, sum(lengths))
+    output_count = len(outputs[0])
+    whole_batch = outputs[0].new_zeros(output_count, sum(lengths))
     example_views = whole_batch.split(lengths, dim=1)
     for micro_batch, output in zip(micro_batches, outputs, strict=True):
         example_outputs = output.split(micro_batch.lengths, dim=1)

@@ -26,12 +26,13 @@ from raylrl.models.prefix_sharing import shared_length
 from raylrl.records import Example
 
 MAX_KEYS_PER_TOKEN = 8
-"""Each branch gathers its own copy of its sequence's keys. A pack has at most this many per token of its budget."""
+"""Each branch gathers its own copy of its sequence's keys. This limits those copies, per token of a pack's budget."""
 
 BIG_ENDIAN_UINT32 = ">u4"  # In this dtype, the bytes of two sequences sort in the same order as their ids.
 
 
-@dataclass  # It is not frozen, as torch.compile would then look inside it, and compile anew for each count of branches.
+# This class is not frozen, as torch.compile would then look inside it, and compile anew for each number of branches.
+@dataclass
 class Pack:
     """The model's input for one micro-batch: several sequences, stored as a prefix tree in one row of tokens."""
 
@@ -48,7 +49,10 @@ class Pack:
     key_index: Tensor
     """[keys] For one branch after another, where each token of its whole sequence is stored."""
     forks: list[int]
-    """For each branch, the index just after the stored token that it continues from, or 0 if it shares no prefix."""
+    """For each branch, the index just after the stored token that it continues from, or 0 if it shares no prefix.
+
+    In the example at the top of this file, these are 0, 3 and 2.
+    """
     read_at: Tensor
     """[trained] The stored token whose hidden state predicts each target. The targets go example by example."""
     targets: Tensor
@@ -96,7 +100,7 @@ def plan(examples: Sequence[Example], *, ranks: int, budget: int, share: bool = 
         shared_lengths.append(shared_length(previous, sequence) if share else 0)
     branch_lengths = np.array([len(sequence) for sequence in sequences]) - shared_lengths
 
-    # Laid end to end, the branches are cut into equal parts, and each goes to the rank that has its midpoint.
+    # The row of all branches is cut into an equal part for each rank. A branch goes to the part that has its midpoint.
     midpoints = np.cumsum(branch_lengths) - branch_lengths / 2
     owner_ranks = (midpoints * ranks // branch_lengths.sum()).clip(max=ranks - 1).astype(int)
 
@@ -125,7 +129,10 @@ def plan(examples: Sequence[Example], *, ranks: int, budget: int, share: bool = 
 
 
 def pack(examples: Sequence[Example], *, share: bool = True) -> Pack:
-    """Returns the examples as one pack. Any order gives the same log-probs, and that of `plan` shares the most."""
+    """Returns the examples as one pack. With `share` off, no prefix counts as shared.
+
+    Any order of the examples gives the same log-probs. The order that `plan` puts them in shares the most tokens.
+    """
     branches = []
     positions = []
     branch_paths = []  # A sequence's path lists where in the pack each of its tokens is stored.

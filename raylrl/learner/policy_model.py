@@ -2,6 +2,9 @@
 
 The model's input is a `Pack`, a micro-batch's sequences in one row. In shapes, [trained] counts the tokens of the pack
 that get a loss.
+
+The base class, `ZeroModel`, loads the model and sets up DeepSpeed. `self.module` is the `LogProbModel` that `_wrapped`
+builds, and `self.stage` is the ZeRO stage.
 """
 
 from collections.abc import Iterator
@@ -54,9 +57,10 @@ class PolicyModel(ZeroModel):
         self._stop_ids = stop_ids
         self._value_lr_factor = value_lr_factor
         super().__init__(folder, settings, device)
+        # The fast attention kernel is for CUDA, and FlashAttention does not take fp32.
         if device.type == "cuda" and self.dtype != torch.float32:
             self.module.try_kernel(device, self.dtype)
-            # A compiler picks among kernels by timing them, so two runs of compiled code may round differently.
+            # torch.compile picks among kernels by timing them, so two runs of compiled code may round differently.
             if settings.learner.compile and not torch.are_deterministic_algorithms_enabled():
                 self.module.try_compiled_head(device, self.dtype)
                 self.compile_layers()
@@ -65,10 +69,11 @@ class PolicyModel(ZeroModel):
         """Compiles the model's layers, or only their norms, as far as the settings allow and the results are right."""
         learner = self._settings.learner
         if learner.offload_activations:
-            # What a compiled layer keeps for the backward pass would go to the host even in a pass without gradients.
+            # A compiled layer saves its activations even in a pass that needs no gradients. Each such pass would then
+            # copy them to the host for nothing.
             return
-        # A compiled layer keeps its weights for the backward pass. ZeRO-3 has to free them, and int4 must not keep them
-        # unpacked. With those, and with tiled feed-forward blocks, only the norms are compiled.
+        # A compiled layer keeps its weights for the backward pass. But ZeRO-3 has to free the gathered weights, and a
+        # 4-bit model has to free the dequantised ones. In those cases, and with tiled MLPs, only norms are compiled.
         compiles_whole_layers = self.stage < 3 and self._settings.quantization != "int4" and not learner.tiled_mlp
         self.module.try_compiled_layers(self.predict, whole=compiles_whole_layers, compiler=compiler)
 
@@ -82,7 +87,7 @@ class PolicyModel(ZeroModel):
             quantize_in_place(model, self.device)
 
     def _wrapped(self, model: Any) -> nn.Module:
-        for layer in _lora_layers(model):  # Each gets a dropout that is off, and that `adapter_dropout` can turn on.
+        for layer in _lora_layers(model):  # Each layer gets a dropout that is off until `adapter_dropout` turns it on.
             layer.lora_dropout[ADAPTER_NAME] = nn.Dropout(0.0)
         paths = FastPaths.of(model, self._settings.max_model_len)
         module = LogProbModel(model, self._stop_ids, paths, has_values=self._value_lr_factor is not None)
@@ -90,7 +95,7 @@ class PolicyModel(ZeroModel):
         learner = self._settings.learner
         if learner.sequence_parallel > 1:
             module.split_over(SequenceParallel(learner.sequence_parallel))
-        if learner.tiled_mlp:
+        if learner.tiled_mlp:  # Each feed-forward block then runs on one *tile*, a run of tokens, at a time.
             block_names = module.architecture.feed_forwards
             tile(model, block_names, tile_tokens(learner.micro_batch_tokens))
             for name in block_names:
@@ -134,7 +139,7 @@ class PolicyModel(ZeroModel):
 
     @contextmanager
     def as_reference(self) -> Iterator[None]:
-        """Within this context, the model has the weights that `keep_reference` kept.
+        """Within this context, the model has the reference weights of the KL penalty, which `keep_reference` stored.
 
         Swapping the weights in and out needs neither a second model nor a second DeepSpeed engine.
         """
@@ -145,7 +150,7 @@ class PolicyModel(ZeroModel):
             self._swap_with_reference()
 
     def _swap_with_reference(self) -> None:
-        self._release_gathered()  # Any whole copies that ZeRO-3 holds would go on serving the weights from before.
+        self._release_gathered()  # Otherwise ZeRO-3 would go on using its gathered copies of the outgoing weights.
         for model_shard, stored_shard in zip(self._shards(), self._reference, strict=True):
             outgoing = model_shard.clone()
             model_shard.copy_(stored_shard, non_blocking=True)

@@ -14,11 +14,13 @@ from torch import Tensor
 BF16_STEP = 2**16
 MAX_OFFSET = BF16_STEP // 2 - 1  # An fp32 value this near to a bf16 value still rounds to it.
 ELEMENTS_PER_CHUNK = {"cpu": 2**16, "cuda": 2**24}
-HASH_MULTIPLIERS = (0x7FEB352D, 0x846CA68B)
+HASH_MULTIPLIERS = (0x7FEB352D, 0x846CA68B)  # These are for an integer hash that alternates xor-shifts and products.
 
 
 class MasterWeights:
-    """Gives `optimizer` fp32 copies of its tensors, and converts the model's own to `dtype`. In fp32 the two are one.
+    """Gives `optimizer` fp32 copies of the model's trained tensors, and converts the model's tensors to `dtype`.
+
+    If `dtype` is fp32, nothing is copied: the master weights share their memory with the model's tensors.
 
     This is mixed precision for ZeRO stage 0, as DeepSpeed provides it at the other stages. Autocast would not do: it
     leaves embeddings and norms in fp32, so the learner would compute with other weights than the engines that sample.
@@ -34,7 +36,7 @@ class MasterWeights:
             for tensor in group["params"]:
                 self._masters[tensor] = tensor.data.float()
                 tensor.data = tensor.data.to(dtype)
-                tensor.grad_dtype = torch.float32
+                tensor.grad_dtype = torch.float32  # Gradients then add up in fp32 over the micro-batches.
             group["params"] = [self._masters[tensor] for tensor in group["params"]]
         optimizer.register_step_pre_hook(self._take_gradients)
         optimizer.register_step_post_hook(self.copy_to_model)
@@ -44,7 +46,7 @@ class MasterWeights:
         return self._masters[tensor]
 
     def fill_in_gradients(self) -> None:
-        """Gives each tensor without a gradient one of zeros. Call this before the processes sum their gradients.
+        """Sets each missing gradient to zeros. Call this before the processes sum their gradients.
 
         DeepSpeed would fill in a missing gradient in bf16, which torch refuses for a tensor whose `grad_dtype` is fp32.
         """
@@ -85,12 +87,12 @@ def dither_(values: Tensor, start: int, seed: int) -> None:
     hundredth of the weights by a whole step, which is right on average.
 
     An element's offset depends only on `seed` and on its index, so it does not depend on how the tensor is sharded. If
-    any value is off the grid already, all are left alone. So are zeros, near which bf16's steps are small enough.
+    any value is off the grid already, no value is moved. Zeros are never moved, as bf16's steps near zero are tiny.
     """
     chunk_size = ELEMENTS_PER_CHUNK[values.device.type]
     chunks = values.view(torch.int32).split(chunk_size)
     for bits in chunks:
-        is_off_grid = (bits & (BF16_STEP - 1)).any()
+        is_off_grid = (bits & (BF16_STEP - 1)).any()  # On the grid, the lower 16 bits are zero.
         if is_off_grid:
             return
     for chunk_number, bits in enumerate(chunks):

@@ -26,7 +26,7 @@ def configure_ray_train(settings: Settings) -> None:
     """Sets the environment variables that Ray Train reads in the driver, unless the user has set them."""
     # By default Ray Train withdraws its request for nodes after a minute, which is less than a node takes to boot.
     os.environ.setdefault("RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S", str(settings.timeouts.start_s))
-    os.environ.setdefault("RAY_TRAIN_ENABLE_PREEMPTION_WATCHER", "0")  # The driver watches for that, and saves first.
+    os.environ.setdefault("RAY_TRAIN_ENABLE_PREEMPTION_WATCHER", "0")  # The driver watches for preemption itself.
     os.environ.setdefault("RAY_TRAIN_HEALTH_CHECK_INTERVAL_S", "0.5")  # A stop or a restart waits for this poll.
 
 
@@ -42,7 +42,10 @@ class LearnerJob:
     """The tokens that end a reply, or None if the model is a reward model."""
     custom_loss: UserFunction | None
     shared_gpus: list[SharedGpu]
-    """If the learner takes turns on GPUs with other models, one GPU for each worker. Otherwise this is empty."""
+    """One GPU for each worker, if the learner is colocated with other models and they alternate on the GPUs.
+
+    Otherwise this is empty.
+    """
 
     def run(self) -> None:
         """Starts the workers, and blocks until they have ended. Raises Ray Train's error if they failed."""
@@ -56,7 +59,7 @@ class LearnerJob:
             from ray.train.v2._internal.callbacks import DatasetsCallback
 
         class TrainerWithoutDatasets(TorchTrainer):
-            """Ray Train would start a process to manage data sets, even though it is given none."""
+            """Leaves out the callback that would start a process to manage data sets, of which there are none."""
 
             def _create_default_callbacks(self) -> list[Any]:
                 callbacks = super()._create_default_callbacks()
@@ -67,13 +70,13 @@ class LearnerJob:
         backend = None  # Ray Train then chooses NCCL if the workers reserve GPUs, and otherwise gloo.
         environment: dict[str, str] = {}
         if not uses_gpus:
-            environment = KEEP_FREED_MEMORY
+            environment = KEEP_FREED_MEMORY  # These variables make malloc reuse freed memory, and not give it back.
         elif self.shared_gpus:
             # These workers use GPUs without reserving any, so Ray would hide all GPUs from them, and choose gloo.
             environment = {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}
             backend = "nccl"
 
-        credentials = model_credentials(self.settings)
+        credentials = model_credentials(self.settings)  # Environment variables, to read and write models.
         serve_arguments = (
             self.mailbox,
             self.name,
@@ -112,7 +115,7 @@ class LearnerJob:
         label_selector: Any = None
         if self.shared_gpus:  # Each worker has to be on the node that has its GPU.
             label_selector = [{NODE_ID_LABEL: shared_gpu.node} for shared_gpu in self.shared_gpus]
-        elif required.labels:
+        elif required.labels:  # The settings restrict the learner to nodes with these labels.
             label_selector = required.labels
         return ScalingConfig(
             num_workers=required.count,

@@ -55,7 +55,10 @@ class Segment(NamedTuple):
 
 
 class Recurrence:
-    """The order of work for one tree, which all layers share. Without `uses_kernels`, plain torch does the work."""
+    """Runs the convolution and the delta rule over one tree. All layers share it, so the tree is analysed only once.
+
+    With `uses_kernels`, any fast kernels that are installed do the arithmetic. Otherwise plain torch does.
+    """
 
     def __init__(self, tree: Pack, *, uses_kernels: bool = True) -> None:
         self._device = tree.input_ids.device
@@ -65,8 +68,8 @@ class Recurrence:
         self._layouts_by_width: dict[int, tuple[Tensor, Tensor]] = {}
 
     def functions(self, namespace: dict[str, Any]) -> dict[str, Callable[..., Any]]:
-        """Returns, by name, the functions that take the place of those in `namespace`, the globals of a model."""
-        wrappers: dict[str, Callable[..., Any]] = {CONVOLUTION: self._convolve, DELTA_RULE: self._scan}
+        """Returns, by name, replacements for the two functions in `namespace`, the globals of a model's module."""
+        wrappers: dict[str, Callable[..., Any]] = {CONVOLUTION: self._convolve_tree, DELTA_RULE: self._scan_tree}
         replacements: dict[str, Callable[..., Any]] = {}
         for name, wrapper in wrappers.items():
             if name not in namespace:
@@ -77,7 +80,7 @@ class Recurrence:
             replacements[name] = partial(wrapper, original)
         return replacements
 
-    def _convolve(
+    def _convolve_tree(
         self,
         original: Callable[..., Tensor],
         inputs: Tensor,
@@ -92,14 +95,14 @@ class Recurrence:
         """
         width = weight.shape[-1]
         if width not in self._layouts_by_width:
-            self._layouts_by_width[width] = self._layout(context_length=width - 1)
+            self._layouts_by_width[width] = self._convolution_layout(context_length=width - 1)
         tokens_to_gather, places_of_outputs = self._layouts_by_width[width]
         # `.mT` swaps channels and tokens. `pad` puts a token of zeros first, which the layout refers to as token 0.
         laid_out = pad(inputs.mT, (0, 0, 1, 0)).index_select(1, tokens_to_gather).mT
         outputs = original(laid_out, weight, bias, activation=activation)
         return outputs.mT.index_select(1, places_of_outputs).mT
 
-    def _layout(self, context_length: int) -> tuple[Tensor, Tensor]:
+    def _convolution_layout(self, context_length: int) -> tuple[Tensor, Tensor]:
         """Returns the tokens to lay out for a convolution, and the places in that layout of the branches' own tokens.
 
         Each branch is preceded by `context_length` tokens of its prefix. Tokens are numbered from 1 here, so that 0 can
@@ -126,7 +129,7 @@ class Recurrence:
         tokens_to_gather = torch.tensor(np.concatenate(laid_out), device=self._device).long()
         return tokens_to_gather, places_of_own_tokens
 
-    def _scan(
+    def _scan_tree(
         self,
         original: Callable[..., Any],
         query: Tensor,
@@ -143,7 +146,7 @@ class Recurrence:
         token is written to the state. Padding has zeros for both, which leave the state as it is.
         """
         segments = []
-        for batch in self._batches:
+        for batch in self._segment_batches:
             segments += batch
         segments.sort()  # This is the order in which they are stored.
         lengths = [segment.length for segment in segments]
@@ -161,8 +164,8 @@ class Recurrence:
         rates = by_segment(beta)
         states_by_end: dict[int, Tensor] = {}
         outputs: dict[Segment, Tensor] = {}
-        for batch in self._batches:
-            has_prefixes = batch[0].previous_end > 0  # The segments of a batch are equally deep, so all have or none.
+        for batch in self._segment_batches:
+            has_prefixes = batch[0].previous_end > 0  # A batch's segments are equally deep, so this holds for all.
             batch_outputs, final_states = original(
                 padded(queries, batch),
                 padded(keys, batch),
@@ -179,7 +182,7 @@ class Recurrence:
         return torch.cat([outputs[segment] for segment in segments])[None], None
 
     @cached_property
-    def _batches(self) -> list[list[Segment]]:
+    def _segment_batches(self) -> list[list[Segment]]:
         """The tree's segments, in batches that are scanned together. A segment comes after the one that it continues.
 
         Segments share a batch if they are equally deep in the tree, and padding at most doubles the work of each.

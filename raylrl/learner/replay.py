@@ -1,8 +1,10 @@
 """Replays the sampler's top-k, top-p and repetition penalty on the learner's own logits.
 
 The loss differentiates the model's whole distribution at the sampling temperature. Call that p. Under top-k, top-p or a
-repetition penalty, an engine draws from a changed distribution, q(p), and reports that distribution's log-probs, as
-vLLM offers no others that include the temperature. The engine's own p' is stale, and the importance weight that
+repetition penalty, an engine draws from a changed distribution, q(p), and reports the log-probs of q(p).
+Those are the only log-probs that vLLM offers with the temperature applied.
+
+The engine's weights may be stale, so its distribution is some p', and it reports q(p'). The importance weight that
 corrects for this is q(p) / q(p'). So the learner has to work out q(p) for each *target*, a token that gets a loss.
 
 In shapes, [trained] counts the targets of a micro-batch.
@@ -19,7 +21,7 @@ from raylrl.algos.truncation import penalized, truncated_logprobs
 from raylrl.records import Example
 
 LOGITS_PER_BLOCK = {"cpu": 2**22, "cuda": 2**25}
-"""The most logits to hold at once. Sorting needs a target's whole vocabulary, so a block is a number of targets."""
+"""The most logits to hold at once. Sorting needs all logits of a target, so a block holds whole targets."""
 
 NUCLEUS_CANDIDATES = 4096
 """How many of the likeliest tokens are sorted for top-p, if no top-k limits them."""
@@ -30,9 +32,9 @@ class Replay:
     """How each target of a micro-batch was sampled. The forward pass fills in `logprobs` and `is_cut_off`."""
 
     top_ks: Tensor
-    """[trained]"""
+    """[trained] The top-k, which is 0 where there is none."""
     top_ps: Tensor
-    """[trained]"""
+    """[trained] The top-p, which is 1 where there is none."""
     penalties: Tensor
     """[trained] The repetition penalty, which is 1 where there is none."""
     ids: Tensor
@@ -50,7 +52,7 @@ class Replay:
 
     @staticmethod
     def of(examples: Sequence[Example], device: torch.device) -> "Replay | None":
-        """Returns the replay for a micro-batch of `examples`, or None if none of them needs one."""
+        """Returns the replay for a micro-batch of `examples`, or None if all were sampled without such settings."""
         if not any(example.needs_replay for example in examples):
             return None
         contexts: list[tuple[int, int]] = []
@@ -100,7 +102,7 @@ class Replay:
         `targets` has their ids: [trained]. `logits_of(rows)` returns the logits of a slice of them, already divided by
         the temperature: [rows, vocabulary].
         """
-        row_width = max(vocabulary, self.longest_penalized)
+        row_width = max(vocabulary, self.longest_penalized)  # A row of `_seen_ids` may be longer than a row of logits.
         rows_per_block = max(LOGITS_PER_BLOCK[targets.device.type] // row_width, 1)
         self.logprobs = torch.empty_like(targets, dtype=torch.float32)
         self.is_cut_off = torch.empty_like(targets, dtype=torch.bool)
@@ -116,7 +118,10 @@ class Replay:
             self.is_cut_off[rows] = is_cut_off
 
     def _seen_ids(self, rows: slice) -> Tensor:
-        """Returns the ids that come before each target: [rows, longest_penalized]. The last repeats to fill a row."""
+        """Returns the ids that come before each target: [rows, longest_penalized].
+
+        A shorter row is filled up by repeating its last id, which does not change the penalty.
+        """
         first_indices, last_indices = self.contexts[rows].split(1, dim=1)
         indices = first_indices + torch.arange(self.longest_penalized, device=first_indices.device)
         return self.ids[indices.minimum(last_indices)]

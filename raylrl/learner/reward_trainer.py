@@ -21,7 +21,7 @@ Pair = tuple[str, str]
 """A chosen text, and the rejected text that it was preferred to."""
 
 
-class _Scores(nn.Module):
+class _ScoringModule(nn.Module):
     """The classifier as a module that takes padded sequences, and returns a score for each: [sequences]."""
 
     def __init__(self, model: Any) -> None:
@@ -33,41 +33,45 @@ class _Scores(nn.Module):
 
 
 class RewardTrainer(ZeroModel):
-    """A reward model and its optimizer. Every rank (a learner's process) gets all pairs, and computes its own share."""
+    """A reward model and its optimizer. Every rank (a learner's process) gets all pairs, and computes its own share.
+
+    The base class sets up DeepSpeed. It loads the model through `_pretrained`, `_choose_trained` and `_wrapped`.
+    """
 
     def __init__(self, settings: ModelSettings, device: torch.device) -> None:
-        folder = fetch(str(settings.path), settings.revisions)
-        self._encoder = Tokens(folder, settings.max_model_len)
+        folder = fetch(str(settings.path), settings.revisions)  # This downloads the model if it is on the hub.
+        self._text_encoder = Tokens(folder, settings.max_model_len)
         super().__init__(folder, settings, device)
 
     def _pretrained(self, folder: Path, dtype: torch.dtype) -> Any:
-        return load_classifier(folder, dtype, self._encoder.pad_id)
+        return load_classifier(folder, dtype, self._text_encoder.pad_id)
 
     def _choose_trained(self, model: Any) -> None:
-        """Freezes nothing. Even the routers of a mixture of experts are trained, as no sampler must agree with them."""
+        """Freezes nothing. Even a mixture's routers are trained, since no engine has to route tokens the same way."""
 
     def _wrapped(self, model: Any) -> nn.Module:
-        return _Scores(model)
+        return _ScoringModule(model)
 
     def step(self, pairs: list[Pair], lr: float) -> dict[str, float]:
         """Makes one update on the pairs, and returns its metrics.
 
         The loss and accuracy are from before the update, so in the first epoch they are measured on unseen pairs.
         """
-        # The check fails if the texts of every pair differ only beyond the model's context. A single such pair is no
-        # reason to stop a run.
+        # The check raises if, in every pair, the two texts differ only beyond the model's context. It is skipped for a
+        # batch of one pair, because a single such pair is no reason to stop a run.
         if len(pairs) > 1:
-            self._encoder.check_told_apart(pairs)
-        encoded_pairs = [self._encoder.encode(list(pair)) for pair in pairs]
+            self._text_encoder.check_told_apart(pairs)
+        encoded_pairs = [self._text_encoder.encode(list(pair)) for pair in pairs]
         rank = dist.get_rank()
         rank_count = dist.get_world_size()
         pairs_per_round = self._pairs_per_micro_batch(encoded_pairs) * rank_count
 
+        # In each round, every rank computes one micro-batch.
         loss_and_accuracy = torch.zeros(2, device=self.device)
         for start in range(0, len(encoded_pairs), pairs_per_round):
             own_pairs = encoded_pairs[start + rank : start + pairs_per_round : rank_count]
             pair_weight = 1 / len(pairs)
-            if not own_pairs:  # A rank with no pair left has to keep in step, so it computes one at a weight of zero.
+            if not own_pairs:  # This rank has to keep in step, so it computes the first pair with a weight of zero.
                 own_pairs = encoded_pairs[:1]
                 pair_weight = 0.0
             chosen_scores, rejected_scores = self._scores(own_pairs)
@@ -91,7 +95,7 @@ class RewardTrainer(ZeroModel):
         sequences = []
         for chosen, rejected in encoded_pairs:
             sequences += [chosen, rejected]
-        scores = self.forward(self._encoder.padded(sequences, self.device))
+        scores = self.forward(self._text_encoder.padded(sequences, self.device))
         chosen_scores, rejected_scores = scores.view(-1, 2).unbind(1)
         return chosen_scores, rejected_scores
 
@@ -102,11 +106,11 @@ class RewardTrainer(ZeroModel):
             return
         model = self.module.model
         with written_whole(destination) as folder:  # The destination appears only once every file is written.
-            saved_names = model.state_dict().keys()
+            saved_names = model.state_dict().keys()  # This leaves out the buffers that are not persistent.
             buffers = {name: buffer.cpu() for name, buffer in model.named_buffers() if name in saved_names}
             save_torch_state_dict(weights | buffers, folder)
             model.config.architectures = [type(model).__name__]
             model.config.dtype = torch.float32
             model.config.get_text_config().dtype = torch.float32
             model.config.save_pretrained(folder)
-            self._encoder.tokenizer.save_pretrained(folder)
+            self._text_encoder.tokenizer.save_pretrained(folder)

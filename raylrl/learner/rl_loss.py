@@ -8,6 +8,8 @@ A token has up to four log-probs here:
 - the *reference's*, under the model that the KL penalty is measured from.
 
 Every tensor has the shape [trained], with a value for each token of the micro-batch that gets a loss.
+`micro_batch.weights` has each token's weight in the update's loss, and `micro_batch.lengths` has the number of those
+tokens in each reply. `sums` adds up per-token values over a step, for the metrics.
 
 To add an objective, add its branch to `RlLoss._objective` and its name to `LossSettings.objective`, and regenerate
 docs/settings.md. If the objective has a gradient where the advantage is zero, say so in `RlLoss.needs_every_example`.
@@ -37,7 +39,10 @@ from raylrl.records.tokens import (
 
 
 class RlLoss:
-    """An objective, then importance correction, the KL penalty and the entropy bonus, and under PPO the value loss."""
+    """The whole RL loss: the objective with importance correction, a KL penalty, an entropy bonus and PPO's value loss.
+
+    `custom` is the user's own loss function, if any. It takes the place of the objective.
+    """
 
     def __init__(self, settings: Settings, custom: CustomLoss | None) -> None:
         self._settings = settings
@@ -76,7 +81,7 @@ class RlLoss:
         arrays = micro_batch.tokens.arrays
         # A step with a single update stores no old log-probs, as they equal the present ones.
         old_logprobs = arrays.get(OLD_LOGPROBS, predicted.logprobs.detach())
-        has_sampler_logprob = ~arrays[SAMPLER_LOGPROBS].isnan()
+        has_sampler_logprob = ~arrays[SAMPLER_LOGPROBS].isnan()  # A reply that was moved to another prompt has none.
         # A token with no log-prob from the sampler takes its old one, which makes its importance weight 1.
         sampler_logprobs = torch.where(has_sampler_logprob, arrays[SAMPLER_LOGPROBS], old_logprobs)
 
@@ -146,30 +151,38 @@ class RlLoss:
         has_sampler_logprob: Tensor,
         sums: MetricSums,
     ) -> Tensor:
-        """Returns the losses, each weighted by the token's old probability over the probability that the sampler gave.
+        """Returns the losses, each multiplied by its importance weight: the old probability over the sampler's.
 
-        `loss.importance_cap` caps that weight. A token whose weight is outside `loss.importance_band` is masked.
+        `loss.importance_cap` caps that weight, and a cap of None turns the weighting off. A token whose weight is
+        outside `loss.importance_band` is masked, whether or not the weighting is on.
         """
         cap = self._settings.loss.importance_cap
         low, high = self._settings.loss.importance_band or (0, math.inf)
         is_masked = losses.outside_band(old_logprobs, sampler_logprobs, low=low, high=high)
         if cap is not None and not self._custom_loss_asks_for(SAMPLER_LOGPROBS):
             token_losses = token_losses * losses.importance_weights(old_logprobs, sampler_logprobs, cap=cap)
-            is_cut_off = micro_batch.tokens.arrays.get(IS_CUT_OFF)
-            if is_cut_off is not None:  # A token that top-k or top-p would not let the learner draw has the weight 0.
-                is_masked |= is_cut_off & has_sampler_logprob
+            # If top-k or top-p excludes a token under the learner's weights, the token's old probability is 0, and so
+            # is its importance weight. Log-probs are kept finite, so that weight is applied as a mask. The mask is thus
+            # part of the weighting, and is left out whenever the weighting is.
+            is_excluded = micro_batch.tokens.arrays.get(IS_CUT_OFF)
+            if is_excluded is not None:  # Plain sampling has no such array.
+                is_masked |= is_excluded & has_sampler_logprob
 
         is_over_cap = losses.outside_band(old_logprobs, sampler_logprobs, low=0, high=cap or math.inf)
         sums.add(micro_batch, importance_capped=is_over_cap & ~is_masked, importance_masked=is_masked)
         return token_losses * ~is_masked
 
     def _custom_loss_asks_for(self, name: str) -> bool:
-        """Returns whether a user's loss takes these log-probs. It then applies the term that uses them itself."""
+        """Returns whether the user's loss has a parameter of this name.
+
+        A loss that takes the reference's log-probs adds the KL penalty itself. A loss that takes the sampler's applies
+        the importance weights itself.
+        """
         return self._custom is not None and self._custom.asks_for(name)
 
     def metrics(self, totals: dict[str, float], replies: int) -> dict[str, float]:
         """Returns the step's RL metrics, from the totals over all ranks of everything that was passed to `sums.add`."""
-        trained_tokens = totals["trained"]
+        trained_tokens = totals["trained"]  # The trainer counts these, once in each of the step's passes.
         metrics = {"clip_fraction": totals["clipped"] / trained_tokens, "entropy": totals["entropy"] / trained_tokens}
         if "kl" in totals:
             metrics["kl"] = totals["kl"] / trained_tokens

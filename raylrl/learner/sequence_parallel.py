@@ -2,9 +2,9 @@
 
 A *rank* is one of a learner's processes. A *pack* is a micro-batch's sequences in one row, stored as a prefix tree, and
 its *targets* are the tokens that get a loss. Each rank runs the model on an equal part of the row. For attention,
-Ulysses exchanges that part for some of the heads over all tokens, so attention over the tree runs as it does on one
-rank. Every rank then gets all the log-probs and computes the whole loss, whose gradient flows only into that rank's own
-tokens. DeepSpeed sums those gradients over the ranks.
+Ulysses regroups the data: a rank that had all heads of some tokens gets some heads of all tokens. So attention over the
+tree runs as it does on one rank. At the end, every rank gets all the log-probs and computes the whole loss, whose
+gradient flows only into that rank's own tokens. DeepSpeed sums those gradients over the ranks.
 """
 
 import math
@@ -49,13 +49,13 @@ class SequenceParallel:
         def own_tokens(per_token: Tensor) -> Tensor:
             return pad(per_token, (0, padding)).split(part_length)[self.rank]
 
-        dummy_and_own_targets = pad(self._own_targets(tree), (1, 0))
+        dummy_and_own_targets = pad(self._own_targets(tree), (1, 0))  # The dummy is the pack's target 0.
         part = tree.of_targets(dummy_and_own_targets)
         return replace(
             part,
             input_ids=own_tokens(tree.input_ids),
             position_ids=own_tokens(tree.position_ids),
-            read_at=part.read_at % part_length,
+            read_at=part.read_at % part_length,  # The index of each target's predicting token, now within this part.
         )
 
     def joined(self, part: Tensor, tree: Pack) -> Tensor:
@@ -87,9 +87,9 @@ def split_attention(
     _, heads, tokens, head_dim = query.shape
     key_heads = key.shape[1]
     value_dim = value.shape[-1]
-    if options.get("s_aux") is not None:  # These are attention sinks, one for each head. A rank needs its heads' only.
+    if options.get("s_aux") is not None:  # These are attention sinks, one per head. A rank keeps those of its heads.
         options["s_aux"] = options["s_aux"].chunk(split.size)[split.rank]
-    # Ulysses gathers the position ids from all ranks. The tree has them all already, so a single one is passed.
+    # Ulysses gathers the position ids from all ranks. Our attention reads them from the tree, so only one id is passed.
     options["position_ids"] = options["tree"].position_ids[None, :1]
     ulysses = _ulysses(split.group, heads, key_heads, head_dim)
     output, _ = ulysses(module, query, key, as_wide_as(key, value), mask, **options)  # Narrow values are padded.

@@ -3,6 +3,9 @@
 A *rank* is one of a learner's processes. A checkpoint stores four kinds of tensor: the fp32 master weights, Adam's two
 moments, and the reference weights of the KL penalty. Each rank saves *slices*, which are runs of the elements of named
 tensors. As each slice records where it belongs, a checkpoint can be restored by any number of ranks, at any ZeRO stage.
+
+A *fragment* is the part of one tensor's master weights that this rank's optimizer holds. A *shard* is one file of a
+checkpoint, and a `SavedModel` lists its shards as `parts`. `place` is the checkpoint's folder, on disk or in a bucket.
 """
 
 import math
@@ -58,10 +61,10 @@ def snapshot(model: ZeroModel, place: str, *, free_bytes: float = math.inf) -> C
         copied_files = list(_encoded_files(slices_by_kind))
         return lambda: write(_taken_one_by_one(copied_files))
 
-    outcome: Future[SavedModel] = Future()
+    outcome: Future[SavedModel] = Future()  # This only stores a result or an error, which `outcome.result()` gives.
     try:
         outcome.set_result(write(_encoded_files(slices_by_kind)))
-    except StorageError as error:  # The caller expects this error from the function, as with a write that is put off.
+    except StorageError as error:  # The returned function raises it, just as it would if it did the writing itself.
         outcome.set_exception(error)
     return outcome.result
 
@@ -126,8 +129,9 @@ def restore(model: ZeroModel, place: str, saved: SavedModel, *, with_reference: 
     model.adopt_master_weights()
 
     if with_reference:
+        # This makes the restored weights the reference. They stay so if the checkpoint has no reference, as when a run
+        # with a KL penalty is started from the checkpoint of a run without one.
         model.keep_reference()
-        # A run that is forked from a checkpoint may be the first to need a reference. It keeps the restored weights.
         if any(part.kind == "reference" for part in saved.parts):
             shards.fill(store, saved.parts, "reference", model.reference_slices())
 

@@ -23,7 +23,10 @@ def tile_tokens(micro_batch_tokens: int) -> int:
 
 
 def tile(model: Any, blocks: tuple[str, ...], tokens: int) -> None:
-    """Makes each module that `blocks` names run in tiles of `tokens` tokens, and has the other norms recomputed."""
+    """Makes each feed-forward block that `blocks` names run in tiles of `tokens` tokens.
+
+    It also turns on gradient checkpointing for each norm that lies outside those blocks.
+    """
     for name, module in model.named_modules():
         if name in blocks:
             module.forward = partial(_forward_in_tiles, module, tokens)
@@ -35,7 +38,7 @@ def tile(model: Any, blocks: tuple[str, ...], tokens: int) -> None:
 def _forward_in_tiles(block: Any, tokens_per_tile: int, hidden: Tensor, *others: Any, **options: Any) -> Any:
     """Returns what the block's own `forward` would return for `hidden`, which is [1, tokens, width]."""
     own_forward = partial(type(block).forward, block)
-    if others or options:  # These arguments cover all tokens too, and only the model knows how they could be cut.
+    if others or options:  # Only the model knows how to cut further arguments into tiles, so the block runs whole.
         return checkpoint(own_forward, hidden, *others, use_reentrant=False, **options)
 
     input_tiles = hidden.split(tokens_per_tile, dim=-2)

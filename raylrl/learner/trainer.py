@@ -3,6 +3,9 @@
 A *rank* is one of a learner's processes. Each rank gets the whole batch, with its advantages, and computes its own
 share. A step cuts the batch into *minibatches*, each of which makes one optimizer update. A minibatch goes through the
 model in *micro-batches*, and the tokens of a micro-batch are packed into one row, which is called a *pack*.
+
+If a reply was sampled with top-k, top-p or a repetition penalty, the learner *replays* those settings: it applies them
+to its own logits, so that its log-probs can be compared with the sampler's.
 """
 
 import math
@@ -73,7 +76,7 @@ class Trainer:
         """
         micro_batches = []
         for minibatch in _minibatch_ranges(len(examples), minibatches):
-            micro_batches += self._micro_batches(examples, minibatch, "token_mean")
+            micro_batches += self._micro_batches(examples, minibatch, aggregate="token_mean")  # No loss is taken here.
         if with_reference:
             self._add_reference_logprobs(micro_batches)
 
@@ -88,6 +91,7 @@ class Trainer:
 
     def _sft_step(self, batch: Batch) -> dict[str, float]:
         """Makes one update that raises the log-probs of the examples' trained tokens."""
+        # The *warm-up* is the SFT stage that comes before a run's main algorithm. It has settings of its own.
         is_warmup = batch.kind == "sft" and self.settings.algo != "sft"
         # The default warm-up settings ask for no dropout, and leave the clipping of gradients to the model's settings.
         warmup = self.settings.warmup if is_warmup else WarmupSettings()
@@ -96,7 +100,7 @@ class Trainer:
         sums = MetricSums(self.model.device)
         whole_batch = range(len(batch.examples))
         with self.model.adapter_dropout(warmup.lora_dropout):
-            for micro_batch in self._micro_batches(batch.examples, whole_batch, "token_mean"):
+            for micro_batch in self._micro_batches(batch.examples, whole_batch, aggregate="token_mean"):
                 predicted = self.model.predict(micro_batch.pack)
                 token_losses = -predicted.logprobs
                 if batch.kind == "weighted_sft":
@@ -109,7 +113,7 @@ class Trainer:
         return _step_metrics(sums.over_ranks(), [grad_norm], passes=1)
 
     def _rl_step(self, batch: Batch) -> dict[str, float]:
-        """Makes an update for each minibatch, and goes through the minibatches `batch.passes` times."""
+        """Makes an update for each minibatch, and repeats that as often as the setting `batch.passes` says."""
         examples = batch.examples
         passes = self.settings.batch.passes
         kl_coef = self.settings.kl.coef if batch.kl_coef is None else batch.kl_coef
@@ -170,6 +174,7 @@ class Trainer:
 
     def _rl_losses(self, micro_batch: MicroBatch, kl_coef: float, sums: MetricSums) -> Tensor:
         """Runs the model on the micro-batch, and returns the weighted RL loss of each trained token."""
+        # A filler is a dummy that keeps an idle rank in step, so its tokens do not count towards the experts' load.
         counting_expert_load = nullcontext() if micro_batch.is_filler else self._expert_load.counting()
         with counting_expert_load:
             predicted = self._predict_and_replay(micro_batch)
@@ -178,12 +183,12 @@ class Trainer:
     def _predict_and_replay(self, micro_batch: MicroBatch) -> Prediction:
         """Runs the model on the micro-batch. The first call for a micro-batch must come before any update.
 
-        That first call also *replays* any top-k, top-p or repetition penalty on the learner's logits. Whatever that
-        adds to the learner's log-probs is taken out of the sampler's. The gap that then remains between the old
-        log-probs and the sampler's is the log of the importance weight, just as it is with plain sampling.
+        That first call also replays any top-k, top-p or repetition penalty. The amount by which the replay raises a
+        token's log-prob in the learner is subtracted from the sampler's log-prob. The old log-prob minus the sampler's
+        is then the log of the importance weight, just as it is with plain sampling.
         """
         replay = micro_batch.replay
-        micro_batch.replay = None
+        micro_batch.replay = None  # Later calls must not replay again.
         predicted = self.model.predict(replace(micro_batch.pack, replay=replay))
         if replay is not None:
             assert replay.logprobs is not None  # The forward pass has filled in the replay's results.
@@ -242,7 +247,8 @@ def _step_metrics(totals: dict[str, float], grad_norms: list[float], passes: int
 def _minibatch_ranges(example_count: int, minibatches: int) -> list[range]:
     """Returns the indices of each minibatch, leaving out any that would be empty.
 
-    Each minibatch is a run of neighbours, so that the replies to one prompt mostly stay together and share it.
+    Each minibatch is a run of neighbours, so that the replies to one prompt mostly stay together, and the prompt is
+    computed once for all of them.
     """
     bounds = [example_count * number // minibatches for number in range(minibatches + 1)]
     return [range(start, end) for start, end in pairwise(bounds) if start < end]

@@ -3,6 +3,9 @@
 A command names a method of `Learner` or `RewardLearner`. It arrives through the `Mailbox` actor, and every worker gets
 it. A worker's *rank* is its number in the group. A learner may take turns on its GPUs with other models, such as the
 engines that sample. It then *sleeps* between its turns, with its tensors moved to host memory.
+
+A *transport* is one way to send the weights to the engines, such as an NCCL broadcast. `place` is a checkpoint's
+folder, on disk or in a bucket.
 """
 
 import os
@@ -49,21 +52,24 @@ OUT_OF_MEMORY_ADVICE = (
 )
 
 
-class Commands:
+class _CommonCommands:
     """The commands that all learners have. Every rank gets each command, and the driver sees rank 0's answer."""
 
     model: ZeroModel
     shared_gpu: SharedGpu | None = None
-    """The node and the GPU that this worker is on."""
+    """The node and the GPU that this worker is on. An engine on the same GPU gets its weights from this worker."""
     _offload: Offload | None = None
     """Holds the tensors that were moved to host memory. It is None while the learner is awake."""
-    _has_weights = True
+    _are_weights_on_device = True
     """Whether the trained weights are on the device, which they may be even while the learner sleeps."""
 
     def perform(self, command: str, arguments: tuple[Any, ...]) -> Any:
-        """Calls the method named `command`, and returns its result. Raises RunError if it cannot run while asleep."""
+        """Calls the method named `command`, and returns its result.
+
+        Raises RunError if the learner is asleep and the command needs it awake.
+        """
         needs_only_weights = command == "run_transport"
-        can_run_asleep = command in ("sleep", "wake") or (needs_only_weights and self._has_weights)
+        can_run_asleep = command in ("sleep", "wake") or (needs_only_weights and self._are_weights_on_device)
         if self._offload and not can_run_asleep:
             raise RunError(f"it is asleep, and was asked to {command}.")
         return getattr(self, command)(*arguments)
@@ -72,8 +78,8 @@ class Commands:
         """Frees the GPU for another model. With `keeps_weights`, the weights stay, to be handed to the engines."""
         if self._offload is None:
             self._offload = Offload(self.model.device)
-        self._has_weights = keeps_weights
-        all_tensors = tensors_of(self.model)
+        self._are_weights_on_device = keeps_weights
+        all_tensors = tensors_of(self.model)  # This finds the gradients and the optimizer's state too.
         staying_tensors = self.model.weight_tensors() if keeps_weights else []
         self._offload.move_out(all_tensors, keep=staying_tensors)
         release_freed_memory()
@@ -83,7 +89,7 @@ class Commands:
         if self._offload:
             self._offload.move_back()
         self._offload = None
-        self._has_weights = True
+        self._are_weights_on_device = True
 
     def notes(self) -> list[str]:
         """Returns what the user should be told once the learner has started."""
@@ -114,7 +120,7 @@ class Commands:
         release_freed_memory()
 
 
-class Learner(Commands):
+class Learner(_CommonCommands):
     """The commands of the learner of a policy, which is a language model that is being trained."""
 
     model: PolicyModel
@@ -130,7 +136,7 @@ class Learner(Commands):
         self.trainer = Trainer(self.model, settings, self.settings.learner.micro_batch_tokens, custom_loss)
         self.transports = LocalTransports()
         self._bucket_bytes = int(settings.sync.bucket_mb * BYTES_PER_MB)
-        self._initial_checksums = self.checksums()
+        self._initial_checksums = self.checksums()  # A new engine loads the same files, so it starts with these.
 
     def notes(self) -> list[str]:
         return self.model.module.notes
@@ -167,7 +173,10 @@ class Learner(Commands):
         return self.transports.run(call, worker)
 
     def buckets(self, layout: WeightLayout, *, are_wanted: bool) -> Iterator[torch.Tensor]:
-        """Yields each bucket, if they are wanted. A rank that wants none must still iterate, to help gather them."""
+        """Yields each bucket as one flat tensor, or yields nothing if `are_wanted` is false.
+
+        Even a rank that wants no buckets must run this iterator to its end, as all ranks gather each bucket together.
+        """
         for bucket in layout.buckets:
             names = [name for name, _shape in bucket]
             with self.model.gathered(names) as tensors:
@@ -194,7 +203,7 @@ class Learner(Commands):
         return WeightProbe(ids, self.probe(ids), self.checksums(), self._initial_checksums)
 
 
-class RewardLearner(Commands):
+class RewardLearner(_CommonCommands):
     """The commands of a reward model's learner."""
 
     model: RewardTrainer
@@ -218,19 +227,19 @@ def serve(
     stop_ids: list[int] | None,
     credentials: dict[str, str],
     loss: UserFunction | None,
-    cards: list[SharedGpu],
+    shared_gpus: list[SharedGpu],
 ) -> None:
     """Loads the model `name` in this worker, and then answers the mailbox's commands until it is told to stop.
 
     Without `stop_ids`, the model is a reward model. `credentials` are environment variables, and `loss` is the user's
-    own loss, if any. If the learner takes turns on GPUs, `cards` has one GPU for each worker. Otherwise it is empty.
+    own loss, if any. `shared_gpus` has one GPU for each worker if the learner takes turns, and is otherwise empty.
     """
     os.environ.update(credentials)
     ray_context = ray.get_runtime_context()
     ray.get(mailbox.register.remote(ray_context.current_actor, ray_context.get_node_id()))
     _configure_torch(name, settings)
 
-    assigned_gpu = _gpu_of_this_worker(cards)
+    assigned_gpu = _gpu_of_this_worker(shared_gpus)
     device = _device_of(assigned_gpu)
     if device.type == "cuda":
         torch.cuda.set_device(device)
@@ -243,7 +252,7 @@ def serve(
     if isinstance(learner, Exception):
         answer: Any = learner  # The driver ends the group when it gets this.
     else:
-        learner.shared_gpu = assigned_gpu or reserved_gpu()
+        learner.shared_gpu = assigned_gpu or reserved_gpu()  # Unless it takes turns, Ray has reserved its GPU.
         answer = learner.notes()
 
     while True:
@@ -266,7 +275,7 @@ def _configure_torch(name: str, settings: Settings) -> None:
 
 
 def _gpu_of_this_worker(shared_gpus: list[SharedGpu]) -> SharedGpu | None:
-    """Returns this worker's own among the GPUs on which the learner takes turns, or None if there are none."""
+    """Returns which of `shared_gpus` this worker is to use, or None if the learner does not take turns."""
     if not shared_gpus:
         return None
     this_node = ray.get_runtime_context().get_node_id()
@@ -278,7 +287,8 @@ def _device_of(assigned_gpu: SharedGpu | None) -> torch.device:
     """Returns the torch device of the GPU that the worker was assigned, or else the device that Ray Train chose."""
     if assigned_gpu is None or not assigned_gpu.gpu:
         return ray.train.torch.get_device()
-    # The worker sees all of its node's GPUs, as NCCL needs for its links between them, so the index is looked up.
+    # The worker sees all of its node's GPUs, because NCCL needs that to link them. `assigned_gpu.gpu` is an id as in
+    # CUDA_VISIBLE_DEVICES, and torch numbers the GPUs by their position in that list.
     visible_gpus = os.environ.get("CUDA_VISIBLE_DEVICES")
     if visible_gpus:
         return torch.device("cuda", visible_gpus.split(",").index(assigned_gpu.gpu))

@@ -51,11 +51,11 @@ def deepspeed_config(model: ModelSettings, dtype: torch.dtype, device: str) -> d
 
     config: dict[str, Any] = {
         "zero_optimization": zero_options,
-        "train_micro_batch_size_per_gpu": 1,
+        "train_micro_batch_size_per_gpu": 1,  # DeepSpeed requires a batch size, but raylrl makes the batches itself.
         "managed_gradient_accumulation": False,  # The number of micro-batches varies from update to update.
         "gradient_clipping": model.max_grad_norm if stage > 0 else 0.0,  # At stage 0, `MasterWeights` clips.
         "communication_data_type": "fp32",
-        "zero_force_ds_cpu_optimizer": False,  # Unlike DeepSpeed's own, torch's fused AdamW needs no compiler.
+        "zero_force_ds_cpu_optimizer": False,  # Use torch's AdamW, as DeepSpeed's CPU Adam needs a compiler.
     }
     if dtype == torch.bfloat16 and stage > 0:  # At stage 0, DeepSpeed's bf16 mode cannot accumulate in fp32.
         config["bf16"] = {"enabled": True}
@@ -78,9 +78,12 @@ class Fragment(NamedTuple):
     offset: int
     """Where the run starts in `holder`."""
 
-    def slice_of(self, like_holder: Tensor) -> Slice:
-        """Returns a view of this run in a tensor that is laid out like `holder`, such as one of Adam's moments."""
-        values = like_holder.data.view(-1)[self.offset : self.offset + self.length]
+    def slice_of(self, same_layout: Tensor) -> Slice:
+        """Returns a view of this run in `same_layout`.
+
+        That tensor is laid out like the optimizer's parameter, as each of Adam's moments is.
+        """
+        values = same_layout.data.view(-1)[self.offset : self.offset + self.length]
         return Slice(self.name, self.start, values)
 
     def master_weights(self) -> Slice:
@@ -119,7 +122,7 @@ class ZeroModel(ABC):
         if self.stage == 0:
             self._default_max_grad_norm = settings.max_grad_norm
             self._masters = MasterWeights(self._optimizer, self.dtype)
-            self.engine.enable_backward_allreduce = dist.get_world_size() > 1
+            self.engine.enable_backward_allreduce = dist.get_world_size() > 1  # A single rank has nothing to sum.
         else:
             self._default_max_grad_norm = config["gradient_clipping"]
         if self.dtype == torch.bfloat16:
@@ -149,7 +152,8 @@ class ZeroModel(ABC):
         """Returns the transformers model, with its trained tensors chosen and any gradient checkpointing turned on."""
         # At stage 0, the master weights are made from the loaded tensors. So a model that is stored in fp32 is loaded
         # in fp32, and keeps its full precision there.
-        keeps_fp32 = self.stage == 0 and not self._settings.lora.rank and stored_dtype(folder) == torch.float32
+        uses_lora = bool(self._settings.lora.rank)  # The loaded tensors are then frozen, and need no master weights.
+        keeps_fp32 = self.stage == 0 and not uses_lora and stored_dtype(folder) == torch.float32
         sharded_loading = HfDeepSpeedConfig(config)  # While this object lives, transformers loads into ZeRO-3 shards.
         model = self._pretrained(folder, torch.float32 if keeps_fp32 else self.dtype)
         unset_hf_deepspeed_config()
@@ -170,7 +174,8 @@ class ZeroModel(ABC):
 
     def _dither_master_weights(self, folder: Path) -> None:
         """Moves the master weights slightly off bf16's grid, so that small updates reach the model from the start."""
-        model_seed = fingerprint(str(folder))  # A model that is trained again gets other offsets than the first time.
+        # The seed is a digest of the model's files. So if a trained model is trained further, it gets new offsets.
+        model_seed = fingerprint(str(folder))
         for fragment in self.fragments():
             seed = derive_seed(model_seed, fragment.name)
             dither_(fragment.master_weights().values, fragment.start, seed)
@@ -223,7 +228,7 @@ class ZeroModel(ABC):
             for tensor in parameter_state.values():
                 tensor.zero_()
 
-    # Reading whole tensors.
+    # Reading whole tensors. Under ZeRO-3, a parameter's `ds_tensor` is this rank's shard of it.
 
     @contextmanager
     def gathered(self, names: list[str]) -> Iterator[list[Tensor]]:
@@ -264,16 +269,19 @@ class ZeroModel(ABC):
                 fragments.append(Fragment(name, start=0, length=tensor.numel(), holder=self._masters[tensor], offset=0))
             elif self.stage == 3:
                 zero_optimizer = self.engine.optimizer
+                # `grad_position` says in which of the optimizer's flat parameters a tensor's shard lies, and where.
                 group_index, offset, _ = zero_optimizer.grad_position[zero_optimizer.get_param_id(tensor)]
                 start, length = _span_of_shard(tensor)
-                holder = zero_optimizer.fp32_partitioned_groups_flat[group_index]
-                fragments.append(Fragment(name, start, length, holder, offset))
+                flat_parameter = zero_optimizer.fp32_partitioned_groups_flat[group_index]
+                fragments.append(Fragment(name, start, length, flat_parameter, offset))
             elif tensor._hp_mapping:  # At stages 1 and 2, a tensor has no mapping if other ranks have all of it.
                 mapping = tensor._hp_mapping
-                (holder,) = self._optimizer.param_groups[mapping.param_group_index]["params"]
+                (flat_parameter,) = self._optimizer.param_groups[mapping.param_group_index]["params"]
                 in_model = mapping.lp_fragment_address  # DeepSpeed's "lp" is low precision, and "hp" is high.
-                in_holder = mapping.hp_fragment_address
-                fragments.append(Fragment(name, in_model.start, in_model.numel, holder, offset=in_holder.start))
+                in_optimizer = mapping.hp_fragment_address
+                fragments.append(
+                    Fragment(name, in_model.start, in_model.numel, flat_parameter, offset=in_optimizer.start)
+                )
         return fragments
 
     def updates_of(self, fragment: Fragment) -> int:
@@ -282,13 +290,16 @@ class ZeroModel(ABC):
         return int(state.get("step", 0))
 
     def adam_state(self, fragment: Fragment) -> dict[str, Tensor]:
-        """Returns Adam's state for the fragment's holder. Makes it if need be, as AdamW does so only as it updates."""
-        holder = fragment.holder
-        state = self._optimizer.state[holder]
+        """Returns Adam's state for the parameter that holds the fragment.
+
+        If there is no state yet, this creates it, because AdamW does so only in its first update.
+        """
+        flat_parameter = fragment.holder
+        state = self._optimizer.state[flat_parameter]
         if not state:
-            state["step"] = torch.zeros((), device=holder.device)
-            state["exp_avg"] = torch.zeros_like(holder)
-            state["exp_avg_sq"] = torch.zeros_like(holder)
+            state["step"] = torch.zeros((), device=flat_parameter.device)
+            state["exp_avg"] = torch.zeros_like(flat_parameter)
+            state["exp_avg_sq"] = torch.zeros_like(flat_parameter)
         return dict(state)
 
     def adopt_master_weights(self) -> None:
@@ -302,7 +313,7 @@ class ZeroModel(ABC):
                 shard = tensors[fragment.name].ds_tensor
                 shard.data[: fragment.length] = fragment.master_weights().values
         else:
-            self.engine.optimizer.update_lp_params()
+            self.engine.optimizer.update_lp_params()  # "lp" means the low-precision tensors, which are the model's.
 
     # The reference of the KL penalty.
 

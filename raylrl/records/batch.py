@@ -36,7 +36,7 @@ class Example:
     temperature: float = 1.0
     min_tokens: int = 0
     max_tokens: int = 1
-    top_k: int = 0
+    top_k: int = 0  # 0 keeps all tokens.
     top_p: float = 1.0
     repetition_penalty: float = 1.0
 
@@ -67,9 +67,9 @@ class Example:
 
     @property
     def needs_replay(self) -> bool:
-        """Whether the sampler's log-probs come from a truncated or penalised distribution, which the loss's do not.
+        """Whether the sampler's log-probs were taken after top-k, top-p or a repetition penalty.
 
-        The learner then has to apply the same top-k, top-p and penalty to its own logits, to compare the two.
+        The learner then has to *replay* those settings on its own logits, to compare its log-probs with the sampler's.
         """
         is_plain_sampling = self.top_k == 0 and self.top_p == 1 and self.repetition_penalty == 1
         return SAMPLER_LOGPROBS in self.arrays and not is_plain_sampling
@@ -80,7 +80,7 @@ class Example:
         return ADVANTAGES in self.arrays
 
     def with_arrays(self, arrays: dict[str, np.ndarray]) -> Example:
-        """Returns a copy of this example that also has `arrays`. They replace any that have the same names."""
+        """Returns a copy of this example that also has `arrays`. These replace existing arrays of the same names."""
         return replace(self, arrays=self.arrays | arrays)
 
 

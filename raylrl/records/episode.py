@@ -14,7 +14,10 @@ Row = dict[str, Any]
 """One row of the data, by column name."""
 
 UNAPPLIED = "endpoint/unapplied/"
-"""Begins a key of `Episode.counts`. The rest of the key names a field of an agent's requests that had no effect."""
+"""Begins a key of `Episode.counts`. The rest of the key names a field that raylrl's endpoint ignored in a request.
+
+The endpoint is the OpenAI-style server through which a user's own agent samples from a model.
+"""
 
 SET_ASIDE = "rows/set_aside"
 """The key of `Episode.counts` that marks a row whose rollouts kept failing."""
@@ -27,14 +30,17 @@ class Usage:
     calls: int = 0
     """How many answers the model was asked for, not counting those that were `reused`."""
     reused: int = 0
-    """How many answers were taken from another query with the same key."""
+    """How many answers were copied from an identical query, so that the model was not asked again."""
     prompt_tokens: int = 0
     completion_tokens: int = 0
     latencies_s: list[float] = field(default_factory=list)
     failures: Counter[str] = field(default_factory=Counter)
     """How many answers failed, by the kind of failure."""
     votes: Counter[str] = field(default_factory=Counter)
-    """A pairwise judge's votes, counted under "A", "B", "abstained", "orders agreed" and "orders differed"."""
+    """A pairwise judge's votes, counted under "A", "B", "abstained", "orders agreed" and "orders differed".
+
+    The last two count whether the judge preferred the same reply when it was shown the pair in both orders.
+    """
     judged: list[Reply] = field(default_factory=list)
     """The replies that the model was asked to judge."""
     notes: list[str] = field(default_factory=list)
@@ -74,7 +80,7 @@ class Episode:
     counts: Counter[str] = field(default_factory=Counter)
     """How often each event happened in the rollout, by the name of its metric."""
     answers: int = 0
-    """How often a frozen model answered the task directly, and not as a judge."""
+    """How often a frozen model answered a prompt of the task's own, as opposed to judging a reply."""
     failure: str | None = None
     """A description of the failed call that cut the rollout short, if one did."""
     usage: dict[str, Usage] = field(default_factory=dict)
@@ -82,11 +88,11 @@ class Episode:
     source: str = ""
     """The setting that names the row's data set, such as `data.train.math`, if the run has named data sets."""
     cached_tokens: Counter[str] = field(default_factory=Counter)
-    """For each model's engines, the prompt tokens that they found in their cache. Each completion counts its prompt."""
+    """By model, how many prompt tokens its engines found in their cache. A prompt counts once for each completion."""
     prefill_tokens: Counter[str] = field(default_factory=Counter)
-    """For each model's engines, the prompt tokens that they had to compute."""
+    """By model, how many prompt tokens its engines had to compute."""
     identity: str = ""
-    """A digest of what the row asks. It does not depend on how the row is spelt, or on its place in the file."""
+    """A digest of what the row asks. It depends neither on the row's format nor on its place in the file."""
 
     def __getstate__(self) -> dict[str, Any]:
         """Returns what pickle stores, after shrinking the turns that repeat each other's prompts."""

@@ -1,8 +1,9 @@
 """`Reply`: what a task gets when it samples from a model, and on which it sets a reward.
 
-A *trajectory* is a dialogue of several turns that is scored as a whole. Its last turn stands for all of it, and holds
-the turns before in `earlier`. Each turn's prompt repeats the whole dialogue so far, so a trajectory would take
-quadratic room as it is sent between processes. `compact_earlier_turns` prevents that.
+A *trajectory* is a dialogue of several turns that is scored as a whole. The `Reply` of its last turn
+represents the trajectory, and holds the turns before in `earlier`. Each turn's prompt repeats the whole dialogue so
+far, so a pickled trajectory would grow with the square of its length. `compact_earlier_turns` prevents that, by making
+the earlier turns *compact*: they then store only what they add to the turn before.
 """
 
 from __future__ import annotations
@@ -26,7 +27,7 @@ GROWING_LISTS = ("prompt", "prompt_ids", "earlier")
 """The fields of a `Reply` in which each turn of a dialogue repeats what the turn before it has."""
 
 
-class _InTokens(Generic[Number]):
+class _TokenField(Generic[Number]):
     """A field of `Reply` whose list is stored in `reply.tokens`, as one of its attributes or one of its named arrays.
 
     This is a descriptor: Python calls `__get__` when the field is read, and `__set__` when it is assigned. An array
@@ -45,7 +46,7 @@ class _InTokens(Generic[Number]):
         return getattr(reply.tokens, self._name)
 
     def __set__(self, reply: Reply, values: list[Number]) -> None:
-        if isinstance(values, _InTokens):  # The constructor was given no value, and passes on the field's default.
+        if isinstance(values, _TokenField):  # The constructor was given no value, and passes on the field's default.
             return
         if isinstance(reply.tokens, dict):  # `Reply(**dataclasses.asdict(reply))` passes the sequence as a dictionary.
             reply.tokens = TokenSequence(**reply.tokens)
@@ -76,14 +77,14 @@ class Reply:
     # `tokens` has to be declared before the fields that are stored in it, so that the constructor sets it first.
     tokens: TokenSequence = field(default_factory=TokenSequence, kw_only=True, repr=False)
     """The tokens that were sampled in this turn, with every per-token array."""
-    token_ids: _InTokens[int] = field(default=_InTokens("ids"))
-    logprobs: _InTokens[float] = field(default=_InTokens(SAMPLER_LOGPROBS, is_array=True))
+    token_ids: _TokenField[int] = field(default=_TokenField("ids"))
+    logprobs: _TokenField[float] = field(default=_TokenField(SAMPLER_LOGPROBS, is_array=True))
     """The sampler's log-prob of each token."""
-    versions: _InTokens[int] = field(default=_InTokens("versions"))
+    versions: _TokenField[int] = field(default=_TokenField("versions"))
     """The weight versions that sampled the reply, oldest first. Version v has had v RL steps."""
-    version_starts: _InTokens[int] = field(default=_InTokens("version_starts"), kw_only=True)
+    version_starts: _TokenField[int] = field(default=_TokenField("version_starts"), kw_only=True)
     """For each of `versions`, the index of the first token that it sampled."""
-    teacher_logprobs: _InTokens[float] = field(default=_InTokens(TEACHER_LOGPROBS, is_array=True), kw_only=True)
+    teacher_logprobs: _TokenField[float] = field(default=_TokenField(TEACHER_LOGPROBS, is_array=True), kw_only=True)
     """In distillation, the teacher's log-prob of each token of this turn."""
 
     sampling: Sampling | None = None
@@ -92,7 +93,7 @@ class Reply:
     earlier: list[Reply] = field(default_factory=list, kw_only=True, repr=False)
     """The turns before this one in its trajectory. They are trained on with the last turn's advantage."""
     ending: str | None = field(default=None, kw_only=True)
-    """Why a trajectory ended: "answered", or what it ran out of: "turns", "tokens", "context" or a turn's "length"."""
+    """Why a trajectory ended: "answered", or the limit it hit: "turns", "tokens", "context" or a turn's "length"."""
 
     reward: float | None = None
     """None means unscored, which is not zero: the reply is left out of both the baseline and the loss."""
@@ -100,14 +101,17 @@ class Reply:
     """The reward to train on, if that differs from the logged `reward`, as it does after a length penalty."""
     metrics: dict[str, float] = field(default_factory=dict)
     info: dict[str, Any] = field(default_factory=dict)
-    """Anything to keep in the sample files. A value of bytes is saved as a file, whose type is its key's suffix."""
+    """Anything to keep in the sample files. A value of bytes is saved as a file: "chart.png" gives a PNG file."""
     verdict: str | None = None
     """The judge's answer, as the judge wrote it."""
     is_verdict_reused: bool = False
     judge_failure: str | None = None
     """Why the judge gave no usable verdict. The setting `on_judge_failure` then decides what becomes of the reward."""
     failure: str | None = field(default=None, kw_only=True)
-    """How the reply kept itself from being scored: "refused", "too_long", "timeout" or "context". It ranks last."""
+    """Why the reply could not be scored, if that is its own fault: "refused", "too_long", "timeout" or "context".
+
+    Such a reply gets the lowest reward of its group.
+    """
 
     advantage: float | None = None
     dropped: str | None = None
@@ -138,11 +142,12 @@ class Reply:
     @property
     def answer(self) -> str:
         """The prefill and the text, without any reasoning. It is empty if the reply ended while it was reasoning."""
+        # The flag `starts_in_reasoning` is False by default, so False is trusted only if raylrl tokenised the prompt.
         was_sampled_by_engine = bool(self.token_ids and self.versions)
         if self.starts_in_reasoning or self.prompt_ids or was_sampled_by_engine:
             starts_in_reasoning = self.starts_in_reasoning
         else:
-            starts_in_reasoning = None  # Unknown, as we never saw the prompt's tokens. A remote model's are hidden.
+            starts_in_reasoning = None  # This means unknown. A model behind a URL does not show its template.
         return answer_in(self.prefill + self.text, starts_in_reasoning)
 
     def under(self, messages: Sequence[Message] | str) -> Self:
@@ -162,7 +167,7 @@ class Reply:
         """Returns what pickle stores, after compacting the earlier turns."""
         # A compact turn has no attribute `earlier`. `vars` shows that, whereas `self.earlier` would rebuild the list.
         earlier = vars(self).get("earlier")
-        if earlier and "earlier" in vars(earlier[-1]):
+        if earlier and "earlier" in vars(earlier[-1]):  # The turn before this one is not compact yet.
             compact_earlier_turns([self])
         return vars(self)
 
@@ -182,20 +187,21 @@ class Reply:
 def compact_earlier_turns(replies: Sequence[Reply]) -> None:
     """Shrinks each turn that another turn continues, so that a pickled dialogue is proportional to its length.
 
-    Such a turn's `GROWING_LISTS` move into one shared `ListTable`, which stores only what each list adds to that of
-    the turn before. The fields still read as they did, through `Reply.__getattr__`.
+    Such a turn's `GROWING_LISTS` move into one shared `ListTable`, which stores only what each list adds to the same
+    list of the turn before. It gives each list a number to look it up by. The fields still read as they did, through
+    `Reply.__getattr__`.
     """
-    continued_ids = set()
+    parent_ids = set()
     for reply in replies:
         for turn in reply.turns:
-            continued_ids.add(turn.parent)
+            parent_ids.add(turn.parent)
 
     table = ListTable()
     list_numbers: dict[Reply, dict[str, int]] = {}  # For each compact turn, where the table has each of its lists.
     compact_turns_by_id: dict[str | None, Reply] = {}
     # A parent's prompt is shorter than its child's, so this order compacts the parent first.
     for reply in sorted(replies, key=lambda reply: len(reply.turns[0].prompt)):
-        continued_turns = reply.turns if reply.id in continued_ids else reply.earlier
+        continued_turns = reply.turns if reply.id in parent_ids else reply.earlier
         previous_turn = None
         for turn in continued_turns:
             if turn not in list_numbers:
@@ -209,7 +215,7 @@ def compact_earlier_turns(replies: Sequence[Reply]) -> None:
 def _move_lists_to_table(turn: Reply, table: ListTable, base_numbers: dict[str, int]) -> dict[str, int]:
     """Moves the turn's `GROWING_LISTS` into `table`, and returns the number that each has there, by field name.
 
-    `base_numbers` are those of the turn that this one continues, and are empty for a first turn.
+    `base_numbers` has the numbers of the previous turn's lists. It is empty for a first turn.
     """
     numbers = {}
     for name in GROWING_LISTS:

@@ -76,7 +76,7 @@ class ChatQuery:
     """A regular expression that each answer must match, for constrained decoding."""
     verdict_format: VerdictFormat | None = None
     key: str | None = None
-    """Only a query to a judge has a key. A later query with the same key reuses the verdict."""
+    """The key in the cache of verdicts, if this query is to a judge. A later query with that key reuses the verdict."""
     stop: Sequence[str] = ()
     """Strings that end an answer. They are passed only to a hosted model."""
 

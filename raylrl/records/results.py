@@ -49,7 +49,7 @@ class Health:
     outage: str | None = None
     """Why the server that the replica forwards to is down, if it is down."""
     load: float = 0.0
-    """How many replicas this replica's work would fill. Above 1, work is queueing inside the replica.
+    """The replica's work as a multiple of its capacity. Above 1, work is queueing inside the replica.
 
-    A replica reports this only if it knows of a limit other than the number of calls that it may be sent at once.
+    This stays 0 for a replica whose only limit is the number of calls that it may be sent at once.
     """

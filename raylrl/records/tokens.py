@@ -49,7 +49,7 @@ RETURNS = "returns"
 REFERENCE_LOGPROBS = "reference_logprobs"
 """The log-prob of each token under the reference model of the KL penalty."""
 IS_CUT_OFF = "is_cut_off"
-"""True where top-k or top-p would not have let the learner's weights draw the token."""
+"""True for each token that top-k or top-p excludes when they are applied to the learner's own logits."""
 
 
 @dataclass(slots=True)
@@ -80,7 +80,7 @@ class TokenSequence:
             self.arrays.setdefault(name, []).append(value)
 
     def copy(self) -> TokenSequence:
-        """Returns a sequence in which arrays can be added or replaced without a change to this one."""
+        """Returns a shallow copy. Adding or replacing one of the copy's arrays leaves this sequence as it is."""
         return TokenSequence(self.ids, dict(self.arrays), self.versions, self.version_starts)
 
     def first(self, count: int) -> TokenSequence:
@@ -94,7 +94,7 @@ class TokenSequence:
         )
 
     def numpy_arrays(self) -> dict[str, np.ndarray]:
-        """Returns the named arrays as NumPy arrays. Raises ValueError for one that has the wrong length.
+        """Returns the named arrays as NumPy arrays. Raises ValueError if an array has the wrong length.
 
         A list of Python floats becomes float32. A NumPy array keeps its dtype. An empty list counts as no array.
         """
