@@ -2,9 +2,11 @@
 
 A *job* is a task with its settings. A *run* is that job's output folder, and how far the training has come. The
 *rollouts* are the workers that run the task, and the engines and judges that it calls. The *policies* are the trained
-models.
+models. A *source* is one data set.
 
-Each stage goes on from the last checkpoint, so a first start, a resume and a restart after a failure are one path.
+A run has *stages*: perhaps a *warm-up* (SFT on the task's demonstrations), perhaps the training of a reward model, and
+then RL, SFT or DPO. Each stage goes on from the last checkpoint, so a first start, a resume and a restart after a
+failure all take the same path through this file.
 """
 
 import sys
@@ -36,9 +38,10 @@ from raylrl.training.warmup import SftBatch, sft_batches, warm_up
 
 
 def main(job: Job) -> None:
-    """Runs each check that needs no model weights, sizes the roles for the GPUs, trains, and prints the run folder."""
-    output = Output(job.settings, job.spec.code.name, may_resume=True)
-    job = pin_data(job)
+    """Runs each check that needs no model weights, fits the settings to the GPUs, trains, and prints the folder."""
+    task_name = job.spec.code.name
+    output = Output(job.settings, task_name, may_resume=True)  # This is the run's folder, on disk or in a bucket.
+    job = pin_data(job)  # Data sets from the Hugging Face Hub are fixed at their present commits, as models are below.
     sources = read_sources(job)
     check_custom_functions(job)
     check_run_models(job)
@@ -46,12 +49,13 @@ def main(job: Job) -> None:
 
     job = pin_models(job)
     job = fit_to_gpus(job)
-    job = job.with_verdict_cache_in(output.local_folder)
+    job = job.with_verdict_cache_in(output.local_folder)  # A verdict is a judge's answer.
 
     data_digests = {source.key: source.digest for source in sources}
     run = Run(job, output, data_digests)
     # For each attempt, `run_with_restarts` makes the rollouts and the policies anew, and hands them to `train`.
     train_with_restarts = partial(run_with_restarts, run, partial(train, sources))
+    # The lock keeps other runs out of the folder. Meanwhile, report.html and Weights & Biases are kept up to date.
     with run.locked(), publishing(output):
         run_on_cluster(train_with_restarts, job.settings, run_resources(job))
     print_results([output.destination])
@@ -68,7 +72,9 @@ async def train(sources: list[Source], run: Run, rollouts: Rollouts, policies: P
     warmup_batches: list[SftBatch] = []
     if run.stage is Stage.WARMUP:
         warmup_batches = sft_batches(run.job, data.train, run.state.earlier_seeds)
-    is_new_run = not run.state.has_recorded_split
+    is_new_run = (
+        not run.state.has_recorded_split
+    )  # A run records its split into train and eval rows as it first trains.
     if is_new_run and Stage.RL in run.job.roles.stages:
         await try_rewards(run.job, rollouts, data.train)
         await try_remote_models(run.job, rollouts, data.train)
@@ -95,7 +101,7 @@ async def train_rl(run: Run, data: Dataset, rollouts: Rollouts, policies: Polici
                 await stage.update_policies(step, episodes)  # Rewards become advantages, and the learners take a step.
                 await stage.sync_weights_if_due(step)  # The engines get the new weights.
             await policies.checkpointer.save_if_due()
-            stage.check_guards(episodes)
+            stage.check_guards(episodes)  # This stops a run that is going nowhere, as when all rewards stay equal.
             await stage.evaluate_if_due(step)
         stage.finish()
 

@@ -1,8 +1,12 @@
 """The transport that broadcasts weights from the learner's rank 0 to every engine process at once.
 
 Its members form a process group of their own, a `Channel`, which uses NCCL on GPUs and gloo on CPUs. The group lasts
-from one sync to the next, and is built anew when an engine joins or leaves. `raylrl.sync.transport` explains the three
-sides of a transport, and why torch is imported only inside methods.
+from one sync to the next, and is built anew when an engine joins or leaves. Tensors travel in *buckets*: several
+tensors laid end to end in one flat tensor.
+
+The driver has its own instance of this class, and so has each process of the learner and of the engines. The driver's
+methods use a `SyncLink` to run the sending side's methods in the learner, and the receiving side's in the engines.
+torch is imported only inside methods, because processes that do without torch import this file too.
 """
 
 from __future__ import annotations
@@ -20,7 +24,7 @@ if TYPE_CHECKING:
     from raylrl.sync.channel import Address, Channel, Rendezvous
     from raylrl.sync.link import SyncLink
 
-NCCL_OVER_TCP = "NET/Socket"  # NCCL's log gives this name to a link over plain TCP.
+NCCL_TCP_LINK_NAME = "NET/Socket"  # NCCL's log gives this name to a link over plain TCP.
 
 
 class BroadcastTransport(Transport):
@@ -35,12 +39,13 @@ class BroadcastTransport(Transport):
 
     @classmethod
     def can_serve(cls, model: ModelSettings, *, is_on_learner_gpu: bool) -> bool:
-        """Returns whether no two members of the group could be on one GPU, which NCCL refuses."""
+        """Returns True only if each member of the group is sure to have its own GPU, as NCCL requires, or a CPU."""
         if is_on_learner_gpu or not suits_streaming(model):
             return False
         if model.gpus in (0, 1):  # The engines are on CPUs, or each process has a whole GPU.
             return True
-        # Ray may put an engine with a fraction of a GPU beside any other role with a fraction.
+        # Each engine has a fraction of a GPU, so Ray may put it on the same GPU as any other actor that has a fraction.
+        # That is ruled out only if the learner's workers have whole GPUs and there is never a second engine.
         return model.learner.gpus == 1 and model.max_replicas == 1
 
     @classmethod
@@ -53,7 +58,7 @@ class BroadcastTransport(Transport):
         return f"by broadcast over {self._backend}"
 
     def advice(self) -> str | None:
-        if NCCL_OVER_TCP in self._backend:
+        if NCCL_TCP_LINK_NAME in self._backend:
             return "NCCL uses plain TCP between nodes. If they have InfiniBand or EFA, see cluster/README.md"
         return None
 
@@ -71,7 +76,7 @@ class BroadcastTransport(Transport):
             engine_joins[engine] = link.ask_engine(
                 engine, self.join_as_receiver, address, first_rank, group_size, timeout_s
             )
-        link.is_transferring = True
+        link.is_transferring = True  # If the joining breaks off, engines may be left waiting for the learner.
         self._backend = await link.together(learner_joins, engine_joins)
         link.is_transferring = False
 
@@ -94,13 +99,13 @@ class BroadcastTransport(Transport):
 
     def join_as_sender(self, worker: LearnerProcess, group_size: int, timeout_s: float) -> str | None:
         """On rank 0, waits until every engine has joined the group, and returns the name of the group's backend."""
-        from raylrl.sync.channel import Channel
+        from raylrl.sync.channel import SENDER_RANK, Channel
 
         self._close_channel()
-        if self._rendezvous is None:
+        if self._rendezvous is None:  # This worker is not rank 0.
             return None
         try:
-            self.channel = Channel(self._rendezvous.address, 0, group_size, worker.device, timeout_s)
+            self.channel = Channel(self._rendezvous.address, SENDER_RANK, group_size, worker.device, timeout_s)
         except RuntimeError as error:
             raise ChannelBroken(f"not every engine joined its broadcast: {first_line(error)}") from None
         return self.channel.backend
@@ -108,7 +113,7 @@ class BroadcastTransport(Transport):
     def broadcast(self, worker: LearnerProcess, layout: WeightLayout) -> None:
         """Sends every bucket from rank 0. The other ranks only help to gather the buckets."""
         with worker.buckets(layout, are_wanted=worker.rank == 0) as buckets:
-            if self.channel is None:
+            if self.channel is None:  # This is not rank 0. Leaving the block does this worker's part of the gathering.
                 return
             try:
                 self.channel.send(buckets)

@@ -1,7 +1,8 @@
 """The process group over which weights are broadcast from the learner's rank 0 to every engine process.
 
 It uses NCCL on GPUs and gloo on CPUs. The group stands alone, so the default groups of DeepSpeed and vLLM are left as
-they are. `raylrl.sync.broadcast` decides when to build one, and who its members are.
+they are. `raylrl.sync.broadcast` decides when to build a group, and who its members are. Weights travel in *buckets*:
+several tensors laid end to end in one flat tensor.
 """
 
 import os
@@ -24,7 +25,8 @@ from raylrl.sync.tensors import unflatten
 Address = tuple[str, int]
 """A host and a port."""
 
-# Ray Train has torch's watchdog end the process on any NCCL error. With these, the waiting thread gets an exception.
+# Ray Train sets up torch's watchdog to end the process on any NCCL error. With these environment variables, the thread
+# that waits for the call gets an exception instead.
 RAISE_ON_NCCL_FAILURE = {"TORCH_NCCL_BLOCKING_WAIT": "1", "TORCH_NCCL_ASYNC_ERROR_HANDLING": "0"}
 # Finds "NET/IB" in a line of NCCL's log such as "Channel 01/0 : 0[0] -> 2[0] [send] via NET/IB/0".
 LINK_IN_NCCL_LOG = re.compile(r" via (NET/[A-Za-z ]*[A-Za-z]|P2P|SHM)")
@@ -36,7 +38,7 @@ class Rendezvous:
     """The key-value store at which a channel's members find each other. It must outlive the channel."""
 
     def __init__(self, host: str, timeout_s: float) -> None:
-        # The socket is made here, since the store would listen on every interface if it made its own.
+        # The socket is made here, because a socket that the store made itself would listen on every interface.
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         listener = socket.create_server((host, ANY_FREE_PORT), family=family)
         bound_host, port = listener.getsockname()[:2]
@@ -83,7 +85,8 @@ class Channel:
     def send(self, buckets: Iterable[Tensor]) -> None:
         """Broadcasts each flat bucket, and waits until it has arrived before it takes the next from `buckets`.
 
-        Taking a bucket gathers it from the learner's ranks, and on a GPU a gather hangs behind a broken broadcast.
+        The wait is needed because taking a bucket gathers it from the learner's ranks. On a GPU, a gather that is
+        queued behind a broken broadcast would hang.
         """
         for bucket in buckets:
             try:
@@ -104,7 +107,8 @@ class Channel:
         self._group.broadcast([bucket], options).wait(self._timeout)
 
     def _receive_bucket(self, element_count: int, dtype: torch.dtype) -> Tensor:
-        # Each bucket gets a new buffer, since vLLM keeps a tensor until the rest of its fused layer arrives.
+        # Each bucket gets a new buffer, because vLLM may still hold tensors of the last bucket. It fuses some tensors,
+        # such as a layer's q, k and v projections, and keeps each until the others have arrived.
         bucket = torch.empty(element_count, dtype=dtype, device=self._device)
         self.broadcast(bucket)
         return bucket
@@ -115,7 +119,7 @@ def connected_nccl_group(store: Any, rank: int, size: int, device: torch.device,
     assert device.index is not None, "torch would connect a second time, for the device that the tensors name"
     options = dist.ProcessGroupNCCL.Options()
     options._timeout = timeout
-    with patch.dict(os.environ, RAISE_ON_NCCL_FAILURE):  # A group reads these as it is made, so no other is affected.
+    with patch.dict(os.environ, RAISE_ON_NCCL_FAILURE):  # Only a group that is made in this block reads these.
         group = dist.ProcessGroupNCCL(store, rank, size, options)
     group.eager_connect_single_device(device)
     return group
@@ -127,7 +131,7 @@ def keep_nccl_log(folder: Path) -> None:
     Call this before the process first uses NCCL. It does nothing if the user has set up NCCL's log themselves.
     """
     has_own_file = "NCCL_DEBUG_FILE" in os.environ
-    has_own_level = os.environ.get("NCCL_DEBUG", "").upper() not in ("", "VERSION")
+    has_own_level = os.environ.get("NCCL_DEBUG", "").upper() not in ("", "VERSION")  # VERSION logs only one line.
     if not has_own_file and not has_own_level:
         os.environ.update(NCCL_DEBUG="INFO", NCCL_DEBUG_FILE=str(folder / f"nccl-{os.getpid()}.log"))
 

@@ -2,7 +2,11 @@
 
 Each of the learner's workers hands the weights to the engine processes on its own GPU, through a buffer that they all
 have mapped: by CUDA IPC, or on CPUs through a file. `raylrl.sync.shared_buffer` holds that exchange.
-`raylrl.sync.transport` explains the three sides of a transport, and why torch is imported only inside methods.
+Tensors travel in *buckets*: several tensors laid end to end in one flat tensor.
+
+The driver has its own instance of this class, and so has each process of the learner and of the engines. The driver's
+methods use a `SyncLink` to run the sending side's methods in the learner, and the receiving side's in the engines.
+torch is imported only inside methods, because processes that do without torch import this file too.
 """
 
 from __future__ import annotations
@@ -22,7 +26,9 @@ if TYPE_CHECKING:
 
 class IpcTransport(Transport):
     name = "ipc"
-    sends_last = True  # A learner that takes turns with its engines gives up all but its weights for this.
+    # To make room for the engines' weights, a colocated learner moves everything but its own weights off the GPUs.
+    # Other transports need the whole learner, so they have to send before this one.
+    sends_last = True
 
     def __init__(self) -> None:
         self._receiver: BufferReceiver | None = None  # An engine's process makes a new one for each sync.
@@ -33,7 +39,7 @@ class IpcTransport(Transport):
 
     @classmethod
     def transfer_s(cls, size_bytes: float, speeds: LinkSpeeds, *, leaves_node: bool) -> float:
-        """Returns 0, as the weights never leave the GPU, and the plan counts loading them for every transport."""
+        """Returns 0 seconds, as the weights never leave the GPU. The time to load them is estimated separately."""
         return 0.0
 
     # The driver's side
@@ -56,7 +62,10 @@ class IpcTransport(Transport):
     def hand_over(
         self, worker: LearnerProcess, layout: WeightLayout, sockets_by_gpu: dict[SharedGpu, list[str]]
     ) -> None:
-        """Sends the weights to the engine processes on this worker's GPU. A worker with none only helps to gather."""
+        """Sends the weights to the engine processes on this worker's GPU.
+
+        A worker that has no engine on its GPU only helps the other workers to gather the weights from their shards.
+        """
         from raylrl.sync.shared_buffer import send_through_buffer
 
         sockets = sockets_by_gpu.get(worker.shared_gpu, []) if worker.shared_gpu else []

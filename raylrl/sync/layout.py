@@ -1,8 +1,8 @@
 """Which tensors a weight sync sends, and what an engine checks them against.
 
 Tensors travel in buckets: several tensors are laid end to end in one flat tensor. The learner and its engines follow
-the same layout, so only the tensors' values need to be sent. A layout passes through the learner's mailbox, which
-does without torch, so this file does not import it.
+the same layout, so only the tensors' values need to be sent. This file does not import torch, because a layout passes
+through a process that does without torch: the actor that relays the driver's commands to the learner.
 """
 
 from __future__ import annotations
@@ -45,6 +45,8 @@ class WeightProbe:
 
 @dataclass(frozen=True)
 class WeightLayout:
+    """The names and shapes of the tensors that a sync sends, bucket by bucket."""
+
     dtype: str
     """The name of the torch dtype in which every tensor is sent, such as "bfloat16"."""
     buckets: list[BucketShapes]

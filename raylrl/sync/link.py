@@ -2,6 +2,10 @@
 
 Every call has the deadline `timeouts.sync_s`, and an engine that fails in a call is replaced. The sync itself and the
 driver's side of each transport make all their calls through a `SyncLink`, so those rules are written only here.
+
+A *transport* is one way to move the weights, such as an NCCL broadcast. The engines of one model are a *pool*, and each
+is a *replica*. A colocated learner *takes turns* with its engines on the same GPUs. Whichever of them does not have the
+turn is *asleep*, with its tensors off the GPUs.
 """
 
 import asyncio
@@ -34,7 +38,7 @@ class LearnerHandle(Sleeper, Protocol):
         """Moves the learner's tensors off its GPUs. With `keeps_weights`, the weights stay."""
 
     async def command(self, command: str, *arguments: Any, timeout_key: str = ..., request: str | None = ...) -> Any:
-        """Runs a method in every worker, and returns rank 0's answer. Errors call the work `request`."""
+        """Runs a method in every worker, and returns rank 0's answer. `request` names the work in errors."""
 
 
 class SyncLink:
@@ -51,7 +55,7 @@ class SyncLink:
         self.shared_gpus: dict[Replica, Sequence[SharedGpu]] = {}
         """For each engine that is on the learner's GPUs, the GPU of each of its processes."""
         self.is_transferring = False
-        """Whether engines may be waiting for the learner, or half awake. It stays set if a sync breaks off there."""
+        """Whether engines may be waiting for the learner, or be only partly awake. A broken sync leaves it set."""
         self._takes_turns = settings.takes_turns(name)
         self._turns = turns
 
@@ -62,7 +66,7 @@ class SyncLink:
     async def command_engines(self, engines: list[Replica], method: str, *arguments: Any) -> list[Any]:
         """Runs one of the engines' own methods in each of `engines`, and returns their answers in order."""
         calls = {engine: self._call_engine(engine, method, arguments, request=method) for engine in engines}
-        return await self._all_answers(calls)
+        return await self._gather_engine_answers(calls)
 
     async def ask_learner(self, method: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
         """Runs a method of a transport's sending side in every worker, and returns rank 0's answer."""
@@ -77,7 +81,7 @@ class SyncLink:
     async def ask_engines(self, engines: list[Replica], method: Callable[..., Any], *arguments: Any) -> list[Any]:
         """Does `ask_engine` for all `engines` at once, and returns their answers in order."""
         calls = {engine: self.ask_engine(engine, method, *arguments) for engine in engines}
-        return await self._all_answers(calls)
+        return await self._gather_engine_answers(calls)
 
     async def stream(self, sending: Awaitable[Any], engines: list[Replica], version: int, delivery: Delivery) -> None:
         """Has `engines` load the weights while the learner sends them. `sending` is a call of `ask_learner`."""
@@ -90,7 +94,7 @@ class SyncLink:
         """Waits for a call to the learner and for calls to engines that depend on it. Returns the learner's answer.
 
         If one call fails, the others would wait for it until their deadline. So every engine that has not finished is
-        ended and replaced, which frees the learner too.
+        ended and replaced. That also ends the learner's wait for those engines.
         """
         learner_call = asyncio.ensure_future(sending)
         engine_calls = {engine: asyncio.ensure_future(call) for engine, call in receiving.items()}
@@ -104,12 +108,12 @@ class SyncLink:
             cause = RunError(str(errors[0]))
             unfinished = [engine for engine, call in engine_calls.items() if not call.done() or call.exception()]
             for engine in unfinished:
-                self.pool().fail(engine.actor, cause)
+                self.pool().fail(engine.actor, cause)  # This ends the engine, and starts another in its place.
             with suppress(ChannelBroken):  # This error leaves the learner healthy. Any other is raised.
                 await learner_call
             if unfinished:
-                raise EngineFailure(str(cause))
-            raise RoleFailure(str(cause))
+                raise EngineFailure(str(cause))  # The caller then repeats the sync with the remaining engines.
+            raise RoleFailure(str(cause))  # Only the learner's call failed, so the run has to restart.
         finally:
             for call in all_calls:
                 if not call.done():
@@ -121,19 +125,20 @@ class SyncLink:
         """If the learner and the engines take turns on their GPUs, leaves both with their weights there.
 
         To make room for the two copies, the learner's optimiser and the engines' caches are off the GPUs. The learner
-        then takes no command but a transport's, until its next turn.
+        can then only send weights, until its next turn.
         """
         if not self._takes_turns:
             return
-        self._turns.begin_handover(self.pool())
+        self._turns.begin_handover(self.pool())  # This records that both are partly awake, for the next turn to undo.
         await self.learner.sleep(keeps_weights=True)
         await self.pool().wake(only_weights=True)
 
-    async def _all_answers(self, calls: Mapping[Replica, Awaitable[Any]]) -> list[Any]:
+    async def _gather_engine_answers(self, calls: Mapping[Replica, Awaitable[Any]]) -> list[Any]:
         """Returns each engine's answer. If some engines fail, it has those replaced and raises `EngineFailure`."""
         answers = await asyncio.gather(*calls.values(), return_exceptions=True)
         if all(isinstance(answer, SyncError) for answer in answers):
-            raise answers[0]  # As every engine refuses, the fault is in what was sent, and a new one would refuse too.
+            # Every engine refuses, so the fault is in what was sent. A replacement engine would refuse it too.
+            raise answers[0]
 
         errors = []
         for engine, answer in zip(calls, answers, strict=True):
@@ -145,8 +150,8 @@ class SyncLink:
         return answers
 
     async def _call_engine(self, engine: Replica, method: str, arguments: tuple[Any, ...], *, request: str) -> Any:
-        """Returns the result of one of the engine's methods. Errors call the work `request`."""
-        result_ref = engine.actor.call.remote(method, *arguments)
+        """Returns the result of one of the engine's methods. `request` names the work in error messages."""
+        result_ref = engine.actor.call.remote(method, *arguments)  # The actor's `call` runs the method of that name.
         try:
             return await engine.wait(result_ref, "sync_s", f"{request} in a sync")
         except SyncError as error:

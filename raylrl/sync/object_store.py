@@ -1,8 +1,12 @@
 """The transport that sends weights through Ray's object store, which reaches any engine.
 
 It is the slowest for a whole model, as the weights pass through host memory. It carries LoRA adapters, which are small,
-and serves the engines that no other transport can reach. `raylrl.sync.transport` explains the three sides of a
-transport, and why torch is imported only inside methods.
+and serves the engines that no other transport can reach. Tensors travel in *buckets*: several tensors laid end to end
+in one flat tensor.
+
+The driver has its own instance of this class, and so has each process of the learner and of the engines. The driver
+uses a `SyncLink` to run `put` in the learner, and then gives each engine a `Delivery`, which says where the weights
+are. torch is imported only inside methods, because processes that do without torch import this file too.
 """
 
 from __future__ import annotations
@@ -19,7 +23,7 @@ if TYPE_CHECKING:
     from raylrl.cluster.replica import Replica
     from raylrl.sync.link import SyncLink
 
-STORED_BYTES_PER_S = 1e9  # The plan's figure for the way through the host, the object store and a file.
+STORED_BYTES_PER_S = 1e9  # The assumed speed through host memory, the object store and a file, for estimates.
 
 
 class ObjectStoreTransport(Transport):
@@ -31,7 +35,8 @@ class ObjectStoreTransport(Transport):
 
     @classmethod
     def transfer_s(cls, size_bytes: float, speeds: LinkSpeeds, *, leaves_node: bool) -> float:
-        return speeds.delay_s(size_bytes / STORED_BYTES_PER_S)
+        usual_s = size_bytes / STORED_BYTES_PER_S
+        return speeds.delay_s(usual_s)  # This scales the time for an optimistic or a pessimistic estimate.
 
     # The driver's side
 
@@ -57,12 +62,13 @@ class ObjectStoreTransport(Transport):
     # The receiving side
 
     async def fetch(self, delivery: Delivery) -> NamedTensors:
-        """Returns the stored weights. Only the actor can fetch them, as vLLM's processes are not Ray workers."""
+        """Returns the stored weights. This runs in the engine's Ray actor, as vLLM's own processes cannot use Ray."""
         import torch
 
         from raylrl.sync.tensors import unflatten
 
-        stored_arrays = await asyncio.gather(*delivery.ticket)
+        bucket_refs = delivery.ticket
+        stored_arrays = await asyncio.gather(*bucket_refs)
         # Ray's arrays are read-only, so each is copied, but only when its bucket is reached.
         buckets = (torch.tensor(array) for array in stored_arrays)
         return unflatten(delivery.layout, buckets)

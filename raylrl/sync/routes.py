@@ -1,6 +1,6 @@
 """The list of transports (ways to move weights from a learner to its engines), and the choice among them.
 
-A weight sync, the plan's estimate of a step's time and the self-test all ask `choose_transport`, so they cannot
+A weight sync, the estimate of a step's time and `raylrl selftest` all ask `choose_transport`, so they cannot
 disagree. Importing this file imports neither torch nor Ray.
 """
 
@@ -23,7 +23,8 @@ def choose_transport(
 ) -> type[Transport]:
     """Returns the first of `candidates` that can reach an engine of `model`.
 
-    `is_on_learner_gpu` says whether the engine shares the GPUs of its learner, in turns or with a fraction each.
+    `is_on_learner_gpu` says whether the engine is colocated with its learner: the two either alternate on the same
+    GPUs, or have a fraction of one GPU each.
     """
     for transport in candidates:
         if transport.can_serve(model, is_on_learner_gpu=is_on_learner_gpu):
@@ -44,9 +45,12 @@ class LocalTransports:
         return method(process, *call.arguments, **call.keywords)
 
     async def fetch(self, delivery: Delivery) -> NamedTensors | None:
-        """Returns the delivered weights in an engine's actor, or None if each of its processes must `receive` them."""
+        """Returns the weights that `delivery` announces. This is called in an engine's Ray actor.
+
+        Returns None if the transport sends straight to the engine's processes. Each of those then calls `receive`.
+        """
         return await self.by_name[delivery.transport].fetch(delivery)
 
     def receive(self, delivery: Delivery, process: EngineProcess) -> NamedTensors:
-        """Returns the delivered weights in one process of an engine. Reading from the iterator may block."""
+        """Returns the weights that `delivery` announces, in one process of an engine. The iterator may block."""
         return self.by_name[delivery.transport].receive(process, delivery)

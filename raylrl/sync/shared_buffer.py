@@ -6,6 +6,8 @@ the buffer is shared by CUDA IPC, and on a CPU it is a mapped file. A Unix socke
     worker to engine   the buffer's handle, once
     worker to engine   "filled", for each bucket
     engine to worker   "taken", for each bucket
+
+A *bucket* is several tensors laid end to end in one flat tensor. The `WeightLayout` lists each bucket's tensors.
 """
 
 import tempfile
@@ -24,7 +26,7 @@ from raylrl.models.gpu_allocator import ordinary_segments
 from raylrl.sync.layout import WeightLayout
 from raylrl.sync.tensors import unflatten
 
-DEVICE_ARGUMENT = 6  # The position of the GPU's index among the arguments of `rebuild_cuda_tensor`.
+DEVICE_ARGUMENT_INDEX = 6  # The position of the GPU's index among the arguments of `rebuild_cuda_tensor`.
 
 
 class BufferReceiver:
@@ -50,7 +52,8 @@ class BufferReceiver:
             last_index = len(layout.buckets) - 1
             for index, element_count in enumerate(layout.elements):
                 sender.recv()  # "filled"
-                # The bucket is copied, since vLLM keeps a tensor until the rest of its fused layer arrives.
+                # The bucket is copied, because vLLM may hold its tensors while the buffer is refilled. vLLM fuses some
+                # tensors, such as a layer's q, k and v projections, and keeps each until the others have arrived.
                 bucket = buffer[:element_count].clone()
                 _wait_for_copies(self._device)
                 if index == last_index:  # The sender can free the buffer only once nobody has it mapped.
@@ -70,7 +73,7 @@ def send_through_buffer(
     except (ConnectionError, EOFError, FileNotFoundError) as error:
         raise ChannelBroken(f"the engine on its GPU stopped taking weights: {error!r}") from None
     if device.type == "cuda":
-        torch.cuda.ipc_collect()
+        torch.cuda.ipc_collect()  # torch keeps memory that was shared until this call finds it unused.
         torch.cuda.empty_cache()
 
 
@@ -83,7 +86,9 @@ def _send_buckets(
 ) -> None:
     """Makes the buffer, and passes every bucket through it. No reference to the buffer outlives this function."""
     if device.type == "cuda":
-        with ordinary_segments():  # Sharing an expandable segment takes a system call that containers forbid.
+        # This turns off the "expandable segments" of torch's CUDA allocator for the buffer. Sharing such memory with
+        # another process takes a system call that containers forbid.
+        with ordinary_segments():
             buffer = torch.empty(max(layout.elements), dtype=getattr(torch, layout.dtype), device=device)
     else:
         buffer = _map_buffer(str(cpu_buffer_file), layout, device)
@@ -107,7 +112,7 @@ def _send_buckets(
 def _map_buffer(handle: Any, layout: WeightLayout, device: torch.device) -> Tensor:
     """Returns the shared buffer. `handle` is the arguments of `rebuild_cuda_tensor`, or on a CPU a file's path."""
     if device.type == "cuda":
-        handle[DEVICE_ARGUMENT] = device.index  # Each process numbers the GPUs that it sees in its own way.
+        handle[DEVICE_ARGUMENT_INDEX] = device.index  # Each process numbers the GPUs that it sees in its own way.
         return rebuild_cuda_tensor(*handle)
     return torch.from_file(handle, shared=True, size=max(layout.elements), dtype=getattr(torch, layout.dtype))
 

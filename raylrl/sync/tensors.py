@@ -1,4 +1,7 @@
-"""Packs tensors into the flat buckets that a weight sync sends, unpacks them, and gives checksums to compare."""
+"""Packs tensors into the flat buckets that a weight sync sends, unpacks them, and gives checksums to compare.
+
+A *bucket* is several tensors laid end to end in one flat tensor.
+"""
 
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cache
@@ -8,7 +11,7 @@ from torch import Tensor
 
 from raylrl.sync.layout import WeightLayout, element_counts
 
-CHUNK = 2**20  # A checksum works on this many 16-bit words at a time, which bounds the memory that it needs.
+CHUNK = 2**20  # A checksum works on this many 16-bit words at a time, which bounds its memory.
 MAX_INT32 = 2**31 - 1
 
 
@@ -44,7 +47,10 @@ def checksum(tensor: Tensor) -> int:
 
 @cache
 def _multipliers(device: torch.device) -> Tensor:
-    """Returns [CHUNK] random integers, the same in every process. They are odd, so that no product loses a bit."""
+    """Returns [CHUNK] random integers, which are the same in every process.
+
+    They are odd, because an even multiplier would shift a word's highest bit out when the product overflows.
+    """
     generator = torch.Generator().manual_seed(0)
     random_integers = torch.randint(MAX_INT32, (CHUNK,), generator=generator, dtype=torch.int32)
     return (random_integers | 1).to(device)

@@ -10,7 +10,11 @@ The driver's side reaches the others through its link: `link.ask_learner(self.pu
 in each of the learner's workers. So neither the learner nor an engine knows any particular transport.
 
 To add a transport, subclass `Transport` in a file of its own, and list the class in `raylrl.sync.routes`. That file
-must import torch only inside its methods, as the memory plan and the learner's mailbox import it and do without torch.
+must import torch only inside its methods, because processes that do without torch import it too.
+
+Tensors travel in *buckets*: several tensors laid end to end in one flat tensor. The *plan* is raylrl's estimate of the
+memory and time that a run will need. A learner and engines that are colocated alternate on the same GPUs, and whichever
+waits is *asleep*, with its tensors off the GPUs.
 """
 
 from __future__ import annotations
@@ -46,7 +50,7 @@ class LearnerProcess:
     rank: int
     device: torch.device
     shared_gpu: SharedGpu | None
-    """The GPU that the worker is on, in the form in which the driver names the GPUs of engines."""
+    """The node and the id of the worker's GPU. An engine's process with an equal value is on the same GPU."""
     gather_buckets: BucketSource
     """Yields each bucket of a layout as one flat tensor, or yields nothing if the buckets are not wanted."""
 
@@ -54,8 +58,8 @@ class LearnerProcess:
     def buckets(self, layout: WeightLayout, *, are_wanted: bool) -> Iterator[Iterator[torch.Tensor]]:
         """Gives the buckets one at a time, and on the way out gathers any that the caller has not taken.
 
-        The workers gather each bucket together, so one that stopped early would leave the others waiting. For the same
-        reason, every worker must enter this block, even one that sends nothing.
+        The workers gather each bucket together, so a worker that stopped early would leave the others waiting. For the
+        same reason, every worker must enter this block, even one that sends nothing.
         """
         buckets = self.gather_buckets(layout, are_wanted=are_wanted)
         try:
@@ -82,7 +86,7 @@ class LinkSpeeds(Protocol):
         """Returns the seconds that it takes to send `size` bytes from one GPU to any number of others."""
 
     def delay_s(self, usual_s: float) -> float:
-        """Returns `usual_s`, scaled to the fast, usual or slow pace that is being estimated."""
+        """Returns the usual duration `usual_s`, scaled for the case that is being estimated: fast, usual or slow."""
 
 
 class Transport(ABC):
@@ -127,7 +131,7 @@ class Transport(ABC):
         transport that leaves the weights somewhere returns a `Delivery`, which each engine gets once it is awake.
         """
 
-    # The receiving side. A subclass implements one of these two.
+    # The receiving side. A subclass implements either `fetch` or `receive`.
 
     async def fetch(self, delivery: Delivery) -> NamedTensors | None:
         """Returns the weights in the engine's Ray actor, or None if each process must `receive` them itself."""
@@ -141,7 +145,7 @@ class Transport(ABC):
 def suits_streaming(model: ModelSettings) -> bool:
     """Returns whether the weights of `model` should go straight from the learner's device to an engine's.
 
-    No backend joins a GPU to a CPU, and a LoRA adapter is too small to gain from it.
+    That needs both on GPUs or both on CPUs, as no backend joins a GPU to a CPU. A LoRA adapter is too small to gain.
     """
     if model.lora.rank:
         return False

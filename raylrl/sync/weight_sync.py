@@ -5,6 +5,10 @@
     verify   each engine serves again only if its checksums, and its log-probs on a fixed text, are the learner's
 
 An engine that fails in any of these steps is replaced. If all the engines reject the weights, the run ends.
+
+A *transport* is one way to move the weights, such as an NCCL broadcast. The engines of one model are a *pool*, and each
+is a *replica*. A colocated learner *takes turns* with its engines on the same GPUs: entering `turn()` waits until the
+learner or the pool has the GPUs. Without colocation, `turn()` does nothing.
 """
 
 import time
@@ -49,34 +53,37 @@ class WeightSync:
 
     @property
     def is_transferring(self) -> bool:
-        """Whether engines may be waiting for the learner, or half awake. It stays true if a sync breaks off there."""
+        """Whether engines may be waiting for the learner, or be only partly on their GPUs.
+
+        This stays true if a sync breaks off in that state.
+        """
         return self._link.is_transferring
 
     async def connect(self, engines: list[Replica]) -> None:
-        """Makes `engines` the ones that `send` reaches. If they differ from the last, the transports connect anew."""
+        """Sets which engines `send` reaches. If they differ from those of the last call, the transports reconnect."""
         if engines == self._engines:
             return
         self._engines = engines
         self._link.shared_gpus = await self._find_shared_gpus(engines)
         async with self._link.learner.turn():
             self.layout = await self._link.command_learner("layout")
-            for transport, receivers in self._routes().items():
+            for transport, receivers in self._engines_by_transport().items():
                 await transport.connect(self._link, receivers)
 
     async def send(self, version: int) -> float:
         """Gives every engine the learner's weights. Returns the worst engine's mean log-prob gap to the learner."""
         link = self._link
-        routes = self._routes()
-        later_deliveries = []
+        engines_by_transport = self._engines_by_transport()
+        later_deliveries = []  # These say where a transport has left weights, which the engines fetch in their turn.
         async with link.learner.turn():
             expected = await link.command_learner("weight_probe", self._probe_ids)
             await link.command_engines(self._engines, "begin_sync", self.layout)
             started_at = time.monotonic()
             link.is_transferring = True
-            for transport in sorted(routes, key=lambda transport: transport.sends_last):
-                delivery = await transport.send(link, routes[transport], version, self.layout)
+            for transport in sorted(engines_by_transport, key=lambda transport: transport.sends_last):
+                delivery = await transport.send(link, engines_by_transport[transport], version, self.layout)
                 if delivery is not None:
-                    later_deliveries.append((routes[transport], delivery))
+                    later_deliveries.append((engines_by_transport[transport], delivery))
 
         async with link.pool().turn():
             for receivers, delivery in later_deliveries:
@@ -87,12 +94,12 @@ class WeightSync:
         return max(gaps)
 
     def describe(self) -> str:
-        """Returns a sentence on the last sync, with no full stop. Its speed counts gathering and loading too."""
+        """Returns a sentence on the last sync, with no full stop. The speed in it includes gathering and loading."""
         size_gb = self.layout.bytes / BYTES_PER_GB
-        ways = " and ".join(transport.describe() for transport in self._routes())
+        ways = " and ".join(transport.describe() for transport in self._engines_by_transport())
         node_ids = {engine.node for engine in self._engines} | set(self._link.learner.nodes)
-        engines = _counted(len(self._engines), "engine")
-        nodes = _counted(len(node_ids), "node")
+        engines = _count_with_noun(len(self._engines), "engine")
+        nodes = _count_with_noun(len(node_ids), "node")
         text = f"{size_gb:.3g} GB went to {engines} {ways}, on {nodes}, at {size_gb / self._last_send_s:.3g} GB/s"
         for transport in self._transports.by_name.values():
             advice = transport.advice()
@@ -107,14 +114,15 @@ class WeightSync:
         """
         shared_gpus = {engine: engine.turn_gpus for engine in engines if engine.turn_gpus}
         model = self._link.model
-        if 0 < model.gpus < 1 and model.tensor_parallel == 1:
+        has_fraction_of_gpu = 0 < model.gpus < 1
+        if has_fraction_of_gpu and model.tensor_parallel == 1:
             learner_gpus = await self._link.learner.reserved_gpus()
             for engine in engines:
                 if engine.reserved_gpu in learner_gpus:
                     shared_gpus[engine] = [engine.reserved_gpu]
         return shared_gpus
 
-    def _routes(self) -> dict[Transport, list[Replica]]:
+    def _engines_by_transport(self) -> dict[Transport, list[Replica]]:
         """Returns the engines that each transport serves, in order of preference. An unused transport is left out."""
         engines_by_name: dict[str, list[Replica]] = {transport.name: [] for transport in self.candidates}
         for engine in self._engines:
@@ -124,6 +132,6 @@ class WeightSync:
         return {self._transports.by_name[name]: engines for name, engines in engines_by_name.items() if engines}
 
 
-def _counted(count: int, noun: str) -> str:
+def _count_with_noun(count: int, noun: str) -> str:
     """Returns, for example, "1 engine" or "2 engines"."""
     return f"1 {noun}" if count == 1 else f"{count} {noun}s"

@@ -40,10 +40,12 @@ async def batches_with_advantages(
     This also records on each reply its `advantage`, or else why it was `dropped`.
     """
     policies = list(policies)
-    # Replies that kept themselves from being scored are given the lowest rewards, before any baseline is computed.
-    if not policies[0].job.settings.has_token_advantages:
+    settings = policies[0].job.settings  # The algorithm is the same for all policies.
+    if not settings.has_token_advantages:
+        # If one reply's timeout left its whole group unscored, the others get a stand-in reward, so that the culprit
+        # can rank below them. That is harmless only where the group's own baseline cancels the stand-in.
         score_cut_short_groups(episodes)
-    rank_failures(episodes)
+    rank_failures(episodes)  # A reply that is to blame for having no score gets the lowest reward among its peers.
 
     batches = await gather_or_cancel(_make_batch(episodes, policy, step, steps) for policy in policies)
     batches_by_policy = {}
@@ -89,7 +91,7 @@ def penalize_overlong(replies: Sequence[Reply], settings: OverlongSettings) -> N
 
     The penalty goes into the reply's `credit`, which is trained on, so that the logged `reward` stays the task's.
     """
-    if not settings.share:
+    if not settings.share:  # This is the last part of the limit, over which the penalty rises. 0 turns it off.
         return
     for reply in replies:
         turn_penalties = []
@@ -129,13 +131,13 @@ async def _examples_with_group_advantages(
     With `kl.in_reward`, each reply's KL penalty is subtracted from its reward before its group's baseline is computed.
     """
     settings = policy.job.settings
-    custom_function = policy.job.function(settings.advantage.custom)
+    custom_function = policy.job.function(settings.advantage.custom)  # The user's own function, or None.
     replies = _replies_in(_without_dropped_groups(groups))
 
     kl_by_reply = dict.fromkeys(replies, 0.0)
     metrics = {}
     if replies and _has_kl_in_reward(settings):
-        kl_by_reply = await _summed_kls(replies, policy)
+        kl_by_reply = await _kl_of_each_reply(replies, policy)
         token_count = sum(reply.sampled_tokens for reply in replies)
         metrics = _kl_metrics(sum(kl_by_reply.values()), tokens=token_count, replies=len(replies))
     penalties = {reply: policy.kl_coef * kl for reply, kl in kl_by_reply.items()}
@@ -145,7 +147,7 @@ async def _examples_with_group_advantages(
     return list(examples_of(groups, settings).values()), metrics
 
 
-async def _summed_kls(replies: list[Reply], policy: Policy) -> dict[Reply, float]:
+async def _kl_of_each_reply(replies: list[Reply], policy: Policy) -> dict[Reply, float]:
     """Returns each reply's KL from the reference model, summed over the tokens of all its turns."""
     examples = []
     reply_of_each_example = []
@@ -210,7 +212,7 @@ async def _examples_with_token_advantages(
     )
     examples = add_token_targets(examples, outputs, settings, policy.kl_coef)
 
-    # A reply's own `advantage` is only logged. It is the mean over the tokens of all its chains.
+    # Here `reply.advantage` is only for the logs. It is the mean advantage over the tokens of all the reply's chains.
     advantage_sums: dict[Reply, float] = defaultdict(float)
     for (reply, _last_turn), example in zip(examples_by_chain, examples, strict=True):
         advantage_sums[reply] += example.advantage * example.trained_tokens
@@ -279,7 +281,7 @@ def _kl_metrics(total_kl: float, tokens: int, replies: int) -> dict[str, float]:
 def examples_of(groups: list[list[Reply]], settings: Settings) -> dict[tuple[Reply, Reply], Example]:
     """Returns an example for each chain of each reply that is trained on, keyed by the reply and the chain's last turn.
 
-    If several dialogues branch from one turn, each of them trains that turn, with its own advantage.
+    If several dialogues branch from one turn, that turn is trained on once for each, with that dialogue's advantage.
     """
     examples = {}
     for group_number, group in enumerate(groups):
@@ -290,7 +292,7 @@ def examples_of(groups: list[list[Reply]], settings: Settings) -> dict[tuple[Rep
                 continue
             for chain in chains_of(reply):
                 example = example_of(reply, chain, group_number)
-                if all(turn.teacher_logprobs for turn in chain):
+                if all(turn.teacher_logprobs for turn in chain):  # Only distillation gives a turn these.
                     example = example.with_arrays({TEACHER_ADVANTAGES: _teacher_advantages(chain, settings)})
                 examples[reply, chain[-1]] = example
     return examples

@@ -1,6 +1,8 @@
 """Runs the task's `evaluate` on held-out rows, and computes the metrics of all rows and of each named set of them.
 
-An *episode* holds the replies to one row. Every row counts alike in a mean, however many replies it has.
+An *episode* holds the replies to one row. Every row counts alike in a mean, however many replies it has. An `Item` is a
+row with its id. A row's *source* is the setting that names its set, such as `data.eval.math`. A *job* is a task with
+its settings, and `job.of(source)` is the job with the task and the rewards that this source uses.
 """
 
 import math
@@ -22,7 +24,7 @@ from raylrl.rollout.outage import OutageWatch
 from raylrl.rollout.rollouts import Rollouts
 from raylrl.tasks.job import Job
 
-MAX_LOST_SHARE = 0.1  # An evaluation that failed to score more of its rows than this is not compared with others.
+MAX_UNSCORED_SHARE = 0.1  # With a larger share of unscored rows, an evaluation is not compared with others.
 
 ValueOfReply = Callable[[Reply], float | None]  # Gives a number to average, or None if the reply has none.
 
@@ -37,7 +39,7 @@ async def evaluate(
     """
     calls = (rollouts.evaluate(item, f"eval-{number}") for number, item in enumerate(items))
     episodes = await progress.each("Evaluating", calls)
-    judge_outage = OutageWatch(job.settings).record_step(episodes)
+    judge_outage = OutageWatch(job.settings).record_step(episodes)  # If the judge gave no usable verdict, this is why.
     if judge_outage:
         say(f"This evaluation has no reward, because {judge_outage}.")
     else:
@@ -53,7 +55,8 @@ async def evaluate(
     standard_metrics = episode_metrics(episodes) | headline
     metrics = dict(headline)  # These come first wherever the metrics are shown.
     if not episodes_by_set:
-        # A metric of the task's that has the name of a standard one is given another name.
+        # With named sets, the task's metrics are given for each set below, as each set may have a task of its own.
+        # If one of the task's metrics has the name of a standard metric, it gets the prefix "task/".
         metrics |= named_apart(_task_metrics(job, episodes), standard_metrics)
     metrics |= standard_metrics
     for source, set_episodes in episodes_by_set.items():
@@ -67,20 +70,21 @@ async def evaluate(
 
 
 def value_to_rank_by(settings: Settings, metrics: Metrics, episodes: Sequence[Episode]) -> float | None:
-    """Returns the metric `checkpoint.best_by`, by which the best checkpoint is chosen, so that higher is better.
+    """Returns the value of the metric that `checkpoint.best_by` names, negated if a lower value is better.
 
     Returns None if the evaluation has no such value, or if failures left too many rows unscored for it to be compared.
     """
     is_lower_better = settings.checkpoint.best_by.startswith("-")
     name = settings.checkpoint.best_by.removeprefix("-")
-    lost_rows = sum(not _is_fully_scored(episode) for episode in episodes)
-    if name not in metrics and metrics.get("eval/rows") and not lost_rows:
+    unscored_rows = sum(not _is_fully_scored(episode) for episode in episodes)
+    # A missing metric is the user's mistake only if the evaluation went well. Otherwise failures may explain it.
+    if name not in metrics and metrics.get("eval/rows") and not unscored_rows:
         raise UsageError(f"checkpoint.best_by is {name}, which the evaluation lacks. {did_you_mean(name, metrics)}")
     value = metrics.get(name)
     if value is None or math.isnan(value):
         return None
-    if lost_rows > MAX_LOST_SHARE * len(episodes):
-        say(f"{lost_rows} of {len(episodes)} rows were not scored in full, so this checkpoint cannot be the best.")
+    if unscored_rows > MAX_UNSCORED_SHARE * len(episodes):
+        say(f"{unscored_rows} of {len(episodes)} rows were not scored in full, so this checkpoint cannot be the best.")
         return None
     return -value if is_lower_better else value
 
@@ -134,7 +138,7 @@ def _pass_at_k_metrics(settings: EvalSettings, episodes: Sequence[Episode], poli
     """
 
     def score_of(reply: Reply) -> float | None:
-        if reply.failure:
+        if reply.failure:  # The reply is to blame for having no score, so it counts as not passing.
             return -math.inf
         if settings.pass_by == "reward":
             return reply.reward
@@ -178,7 +182,7 @@ def _task_metrics(job: Job, episodes: Sequence[Episode]) -> Metrics:
             metrics[name] = math.nan if value is None else float(value)
         except (TypeError, ValueError):
             raise UsageError(f"The task's summarize gives {name}={value!r:.60}; expected a number.") from None
-    # By default, `summarize` averages every metric of the replies. This one is raylrl's own, and is a headline already.
+    # By default, `summarize` averages every metric of the replies. `_headline_metrics` has reported teacher_kl already.
     metrics.pop("teacher_kl", None)
     return metrics
 

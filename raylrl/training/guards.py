@@ -14,12 +14,16 @@ from raylrl.records import Episode, training_reward
 from raylrl.store.checkpoint_store import CheckpointStore
 from raylrl.store.checkpoints import RunState
 
-# The key of a diagnosis is the sign, as a clause for the message. Checkpoints store the streaks under these clauses.
+# This maps each sign to its explanation and advice. A sign is a clause of the message, such as "rewards have had no
+# signal". Checkpoints store the streaks under these clauses.
 Diagnoses = dict[str, str]
 
 
 class Guards:
-    """The guards of one stage, which has `steps` in all. They go on from the streaks that `state` has stored."""
+    """Watches one stage of a run, such as SFT or RL, which has `steps` steps in all.
+
+    `state` is the run's state as a checkpoint stores it. The counting goes on from the streaks in there.
+    """
 
     def __init__(
         self, settings: Settings, state: RunState, steps: int, checkpoints: CheckpointStore | None = None
@@ -123,6 +127,7 @@ class Guards:
                 first_reward = first_reward_by_group.setdefault(group, reward)
                 if reward != first_reward:
                     return True
-        # PPO and REINFORCE++ can also learn from one scored reply for each model, which has nothing to differ from.
-        is_each_reply_alone = reply_count > 0 and reply_count == len(first_reward_by_group)
-        return compares_whole_step and is_each_reply_alone
+        # If a model has just one scored reply in the step, no two rewards can differ. PPO and REINFORCE++ still learn
+        # from that reply, so for them this does not count as a lack of signal.
+        has_one_reply_per_group = reply_count > 0 and reply_count == len(first_reward_by_group)
+        return compares_whole_step and has_one_reply_per_group

@@ -2,6 +2,9 @@
 
 No policy is loaded yet. Instead, stock replies are *played back* to the task: its rollout runs as usual, but is handed
 those replies where it would sample. So the task's own prompt goes to the judge, and its own parser reads the verdict.
+
+A *job* is a task with its settings, and an `Item` is a data row with its id. `job.of(item.source)` is the job with the
+task that the row's data set uses. `Rollouts` runs the task's code in worker processes.
 """
 
 from collections.abc import AsyncIterator, Sequence
@@ -24,13 +27,13 @@ async def try_remote_models(job: Job, rollouts: Rollouts, items: Sequence[Item])
         serving_model = job.settings.models[job.settings.target_of(name)]  # An alias is served by the model it names.
         if not serving_model.url:
             continue
-        # The task's code may fail because it needs more than a stock reply has, such as tokens. That proves nothing.
+        # The task's code may fail because a stock reply lacks something, such as tokens. The model is not to blame.
         with suppress(CallFailed):
             await try_model(job, name, rollouts, items)
 
 
 async def try_model(job: Job, name: str, rollouts: Rollouts, items: Sequence[Item]) -> str:
-    """Tries the frozen model `name`, and raises if it does not work. Returns a clause that says what was shown."""
+    """Tries the frozen model `name`, and raises if it does not work. Returns a finding, such as "it answers"."""
     if name == "judge":
         return await _try_judge(job, rollouts, items)
     return await _ping(name, rollouts)
@@ -70,20 +73,20 @@ async def _prepared_rows(job: Job, rollouts: Rollouts, items: Sequence[Item]) ->
     A *raw* row is one that the judge must first turn into such rows, as with the log of a whole dialogue. Raw rows are
     prepared one at a time, and only as far as the trial reads.
     """
-    failures_in_a_row = 0
+    consecutive_failures = 0
     for item in items:
         task = job.of(item.source).task
         if not task.is_raw(item.row):
-            failures_in_a_row = 0
+            consecutive_failures = 0
             yield Item(item.id, item.row, item.source)
             continue
-        rows, counts = await rollouts.prepare(item)
-        failures_in_a_row = failures_in_a_row + 1 if counts["failed"] else 0
-        if failures_in_a_row == min(FAILURES_ALLOWED, len(items)):
+        rows, counts = await rollouts.prepare(item)  # A task counts each failure as "failed" and "failed because ...".
+        consecutive_failures = consecutive_failures + 1 if counts["failed"] else 0
+        if consecutive_failures == min(FAILURES_ALLOWED, len(items)):
             named_causes = [counter for counter in counts if counter.startswith("failed ")]
             causes = "; ".join(named_causes) or "its answers were of no use"
             raise RunError(
-                f"The judge could not prepare {failures_in_a_row} raw rows in turn, up to {item.id}: {causes}."
+                f"The judge could not prepare {consecutive_failures} raw rows in turn, up to {item.id}: {causes}."
             )
         for row in rows:
             yield Item(item.id, task.validate(row), item.source)
@@ -113,5 +116,6 @@ def _trial_texts(job: Job, item: Item, name: str) -> list[str]:
     conversations = job.of(item.source).task.demonstrations(item.row).get(name, [])
     if not conversations:
         return list(STOCK_REPLIES)
-    demonstrated_reply = conversations[0][-1]["content"]
+    last_message = conversations[0][-1]  # A demonstration is a conversation that ends with the reply to imitate.
+    demonstrated_reply = last_message["content"]
     return [demonstrated_reply, *STOCK_REPLIES]

@@ -1,6 +1,9 @@
 """The SFT and DPO stages, which learn from the rows' own answers. They take RL's place in a run, and need no engines.
 
 Under DPO, each row gives two examples, one after the other: its chosen answer, and then its rejected one.
+
+A *job* is a task with its settings, and an `Item` is a data row with its id. A *policy* is a model that is trained.
+`run.state` says how far training has come, and is what a checkpoint stores beside the weights.
 """
 
 import math
@@ -38,7 +41,7 @@ async def train_offline(run: Run, data: Dataset, policies: Policies, report: Rep
         data.rows_to_train,
         settings.seed,
         skip=run.state.rows_trained,
-        earlier_seeds=run.state.earlier_seeds,
+        earlier_seeds=run.state.earlier_seeds,  # If this run continues one with another seed, no row is repeated.
     )
 
     async def take_step(step: int) -> dict[str, float]:
@@ -53,9 +56,9 @@ async def train_offline(run: Run, data: Dataset, policies: Policies, report: Rep
         return metrics
 
     async def evaluate_if_due(step: int) -> None:
-        if not data.eval_due(step) or run.state.is_evaluated:
+        if not data.eval_due(step) or run.state.is_evaluated:  # A resumed run may have evaluated this step already.
             return
-        async with policies.checkpointer.lock:  # The learners do the forward passes, so nothing else may command them.
+        async with policies.checkpointer.lock:  # Whoever sends commands to the learners must hold this lock.
             metrics = await _held_out_metrics(run.job, policies, data.eval)
         report.log_eval(step, metrics, episodes=[])
         await policies.checkpointer.save_if_best(step, value_to_rank_by(settings, metrics, episodes=[]))
@@ -74,6 +77,7 @@ async def _batch_of(job: Job, policy: Policy, items: Sequence[Item], step: int, 
     lr = learning_rate(model.lr, step, steps, schedule=model.lr_schedule, ramp_steps=model.lr_ramp_steps)
     if not examples or job.roles.main_stage is Stage.SFT:
         return Batch("sft", examples, lr, step=step, metrics={"lr": lr})
+    # DPO's beta is the setting `kl.coef`.
     outputs = await policy.learner.compute_logprobs(examples, minibatches=1, with_reference=True)
     weighted_examples, metrics = weighted_for_dpo(examples, outputs, beta=job.settings.kl.coef)
     return Batch("weighted_sft", weighted_examples, lr, step=step, metrics=metrics | {"lr": lr})
@@ -94,7 +98,7 @@ def weighted_for_dpo(
     loss.backward()
     assert log_ratios.grad is not None
 
-    # SFT's loss is the negative log-prob, divided by the number of tokens. The weights undo both.
+    # SFT's loss is the negative log-prob, divided by the number of tokens. The weights undo the sign and the division.
     trained_tokens = sum(example.trained_tokens for example in examples)
     weights = (-log_ratios.grad * trained_tokens).tolist()
     weighted_examples = []
@@ -116,8 +120,9 @@ def _log_ratios(outputs: list[ForwardOutput]) -> torch.Tensor:
 
 
 def _examples_of(job: Job, policy: Policy, item: Item) -> list[Example]:
-    """Returns what one row teaches `policy`. That is nothing if the row has answers only for other policies."""
-    examples_by_policy = offline_examples(job.of(item.source), item.row)
+    """Returns one row's examples for `policy`. There are none if the row has answers only for other policies."""
+    source_job = job.of(item.source)  # Each data set may have a task and columns of its own.
+    examples_by_policy = offline_examples(source_job, item.row)
     return examples_by_policy.get(policy.name, [])
 
 
@@ -190,7 +195,8 @@ def _summary(row_losses: Sequence[_RowLoss], *, is_dpo: bool) -> Metrics:
     mean_loss = sum(row.total for row in row_losses) / terms
     standard_error = None
     if len(row_losses) > 1:
-        # The tokens of one row are not independent, so the error is that of a ratio of two sums over rows.
+        # The tokens of one row are not independent, so the rows are the samples. The mean loss is then a ratio of two
+        # sums over rows, and this is the usual standard error of such a ratio.
         residuals = [row.total - mean_loss * row.terms for row in row_losses]
         standard_error = stdev(residuals) * math.sqrt(len(row_losses)) / terms
     metrics: Metrics = {"loss": mean_loss, "loss_stderr": standard_error, "rows": len(row_losses)}

@@ -1,4 +1,7 @@
-"""Fixes a job's Hugging Face Hub models and data sets at commits, so that every node and resume gets the same files."""
+"""Fixes a job's Hugging Face Hub models and data sets at commits, so that every node and resume gets the same files.
+
+A *job* is a task with its settings. It is never changed in place, so each function here returns a new job.
+"""
 
 from contextlib import suppress
 
@@ -10,17 +13,18 @@ from raylrl.tasks.job import Job
 
 def pin_data(job: Job) -> Job:
     """Returns the job with the present commit of each of its hub data sets in `data.revisions`."""
-    data = job.settings.data
+    data_settings = job.settings.data
     commits = {}
-    for source in data.sources(TRAIN, EVAL).values():
+    for source in data_settings.sources(TRAIN, EVAL).values():
         repo = hub_repo(source.path)
         if not repo:  # The rows are in a file or a bucket.
             continue
         from huggingface_hub import HfApi  # A job with only local rows is spared this slow import.
 
-        # If this fails, reading the rows says what is wrong, or finds a copy in the datasets library's cache.
+        # A failure is ignored here. When the rows are read later, either the datasets library has a cached copy, or the
+        # user gets an error that says what is wrong.
         with suppress(Exception):
-            revision = HfApi().resolve_revision(repo, repo_type="dataset", revision=data.revisions.get(repo))
+            revision = HfApi().resolve_revision(repo, repo_type="dataset", revision=data_settings.revisions.get(repo))
             commits[repo] = revision.resolved
     if not commits:
         return job
@@ -28,11 +32,11 @@ def pin_data(job: Job) -> Job:
 
 
 def pin_models(job: Job) -> Job:
-    """Returns the job with the present commit of each hub repository that a model loads in `models.NAME.revisions`."""
+    """Returns the job with `models.NAME.revisions` set to the present commit of each hub repository that NAME loads."""
     changes = {}
-    for called_name in job.roles.models:
-        name = job.settings.target_of(called_name)  # An alias stands for the model that it names.
+    for name_or_alias in job.roles.models:  # These are the models that the run uses.
+        name = job.settings.target_of(name_or_alias)
         model = job.settings.models[name]
-        if model.is_hosted and name not in changes:
+        if model.is_hosted and name not in changes:  # A hosted model is one that raylrl loads, and is not behind a URL.
             changes[name] = {"revisions": hub_commits(model)}
     return job.changed({"models": changes})

@@ -1,4 +1,11 @@
-"""All trained models of a run. They load, step, sync and are saved together, so they never drift apart."""
+"""All trained models of a run. They load, step, sync and are saved together, so they never drift apart.
+
+A *role* is a group of actors with one purpose, such as a model's learner or engines. A run has *stages*: perhaps a
+*warm-up* (SFT on demonstrations), perhaps the training of a reward model, and then its *main stage*, which is RL, SFT
+or DPO. A *scorer* is the actor that serves a reward model. The weights' *version* is how many RL steps they have had.
+
+Whoever sends commands to the learners holds the checkpointer's lock.
+"""
 
 import asyncio
 from collections import defaultdict
@@ -29,14 +36,14 @@ ROWS_READ_FOR_SYSTEM_PROMPT = 200
 
 
 class Policies:
-    """An async context manager, which stops every learner on the way out. Iterating gives each `Policy`."""
+    """The run's policies. Iterating gives each `Policy`. As an async context manager, it stops the learners on exit."""
 
     def __init__(self, run: Run, rollouts: Rollouts, report: Report) -> None:
         self._run = run
         self._rollouts = rollouts
         self._report = report
         self._by_name = {name: Policy(name, rollouts) for name in run.job.roles.trained_models}
-        self._exits = AsyncExitStack()
+        self._exit_stack = AsyncExitStack()
         self.reward_learners: dict[str, LearnerGroup] = {}
         """The reward model's learner, by its name, while that stage lasts. It is saved with the policies."""
         self.checkpointer = Checkpointer(run, self.learners)
@@ -47,11 +54,11 @@ class Policies:
 
     async def __aenter__(self) -> Self:
         for policy in self:
-            await self._exits.enter_async_context(policy)
+            await self._exit_stack.enter_async_context(policy)
         return self
 
     async def __aexit__(self, *exception: object) -> None:
-        await self._exits.aclose()
+        await self._exit_stack.aclose()
 
     def __iter__(self) -> Iterator[Policy]:
         return iter(self._by_name.values())
@@ -79,13 +86,15 @@ class Policies:
             policy_starts = [self._start_policy(policy) for policy in self]
             await gather_or_cancel([self._rollouts.start_all(), *policy_starts])
             await retry_until_stored(lambda: asyncio.to_thread(run.roll_back), run.settings.timeouts.storage_s)
+            # The learners' weights are now those that `run.state` describes, if they came from a checkpoint.
             self.checkpointer.matches_state = run.last_checkpoint is not None
             self.is_started = True
 
         system_prompts = _shared_system_prompts(run.job, data.train)
+        # `layout` and `split` record which rows are trained on and which are held out.
         run.state = run.state.replace(layout=data.split_digest, split=data.split, system_prompts=system_prompts)
         self._report.begin(data.steps, data.counts())
-        self._rollouts.steps = data.steps
+        self._rollouts.steps = data.steps  # A task reads this total as `ctx.steps`.
 
     async def _adopt_results_of_earlier_stages(self) -> None:
         """On a resume, points the roles at what the warm-up and the reward model's stage have exported."""
@@ -95,14 +104,17 @@ class Policies:
                 await policy.start_rl_from(run.folder.warmed_up)
             if run.settings.kl.target:  # The coefficient adapts, so it goes on from the checkpoint's value.
                 policy.kl_coef = run.state.kl_coefs.get(policy.name) or policy.kl_coef
-        reward_model = run.job.roles.untrained_reward_model
+        reward_model = (
+            run.job.roles.untrained_reward_model
+        )  # The name of the reward model that this run trains, if any.
         if reward_model and self._is_in_main_stage():
             await self.serve_reward_model(reward_model)
 
     async def _place_roles(self) -> None:
         """Gets each role its nodes. The learners begin to load as soon as they have theirs."""
         all_resources = run_resources(self._run.job)
-        if self._is_in_main_stage():  # A reward model is trained by now, so its scorer takes its learner's place.
+        if self._is_in_main_stage():
+            # Any reward model is trained by now. So it needs room for its scorer, which is its learner's `alternative`.
             all_resources = [resources.alternative or resources for resources in all_resources]
         place_learner = {policy.name: policy.learner.place for policy in self}
         await self._rollouts.place(all_resources, place_learner)
@@ -143,17 +155,17 @@ class Policies:
             for policy in self:
                 policy.version = version
         learner_steps = [self._by_name[name].train(batch) for name, batch in batches.items()]
-        return _merged(await gather_or_cancel(learner_steps))
+        return _merge_metrics(await gather_or_cancel(learner_steps))
 
     async def sync_weights(self, version: int) -> dict[str, float]:
         """Sends each policy's weights to its engines, as `version`. Returns the syncs' metrics."""
         syncs = [policy.sync_weights(version) for policy in self]
-        return _merged(await gather_or_cancel(syncs))
+        return _merge_metrics(await gather_or_cancel(syncs))
 
     async def new_reward_learner(self, name: str) -> LearnerGroup:
         """Returns a learner for the reward model `name`, not yet started. It stops with the policies at the latest."""
         learner = LearnerGroup(name, self._run.settings, stop_ids=None, turn_gpus=self._rollouts.pools.turn_gpus)
-        return await self._exits.enter_async_context(learner)
+        return await self._exit_stack.enter_async_context(learner)
 
     async def serve_reward_model(self, name: str) -> None:
         """Makes the scorer of the reward model `name` load the weights that this run has trained."""
@@ -167,9 +179,10 @@ class Policies:
         final_folder = self._run.folder.final
         self._report.say_totals()
         self._report.progress.phase("Saving")
-        if self._run.settings.checkpoint.every:  # With no checkpoint, a refusal would lose the weights.
+        # The check may raise. It is skipped in a run without checkpoints, where that would lose the trained weights.
+        if self._run.settings.checkpoint.every:
             await asyncio.to_thread(self._check_models_are_unchanged)
-        input_digests = self._run.new_checkpoint().inputs
+        input_digests = self._run.new_checkpoint().inputs  # Digests of the files that the run began with.
         exports = []
         for policy in self:
             metadata: dict[str, object] = {
@@ -178,6 +191,7 @@ class Policies:
                 "system_prompt": state.system_prompts.get(policy.name),
             }
             if policy.name not in state.staged:  # RL began from the user's model, and not from the warm-up's export.
+                # The export records the digests of that model's files, so that an adapter's base can be verified.
                 metadata[START_DIGESTS] = parts_of(f"models.{policy.name}", input_digests)
             exports.append(policy.export(final_folder, **metadata))
         await gather_or_cancel(exports)
@@ -199,13 +213,13 @@ class Policies:
         await checkpointer.write_logs()
         async with checkpointer.lock:
             await checkpointer.begin_save()  # The checkpoint is written in the background, beside the export.
-            if checkpointer.matches_state and self._is_in_main_stage():
+            if checkpointer.matches_state and self._is_in_main_stage():  # Weights of a half-done step are not exported.
                 await self.export()
             await retry_until_stored(checkpointer.save, self._run.settings.timeouts.storage_s)
 
 
 def _shared_system_prompts(job: Job, items: Sequence[Item]) -> dict[str, str]:
-    """Returns each policy's system prompt, if all of its prompts have the same one. An export records it.
+    """Returns each policy's system prompt, if it is the same in all of that policy's prompts. An export records it.
 
     Only an evenly spaced sample of the rows is read.
     """
@@ -235,7 +249,7 @@ def _system_text_of(prompt: Sequence[Message]) -> str | None:
     return None
 
 
-def _merged(metrics_of_policies: Iterable[Mapping[str, float]]) -> dict[str, float]:
+def _merge_metrics(metrics_of_policies: Iterable[Mapping[str, float]]) -> dict[str, float]:
     all_metrics: dict[str, float] = {}
     for metrics in metrics_of_policies:
         all_metrics.update(metrics)

@@ -1,7 +1,9 @@
 """A trained model as the driver sees it: a learner and, if the run samples from the model, its engines.
 
 The *learner* is the Ray Train group that holds the trained weights. The *engines* sample from a copy of those weights,
-which a *sync* brings up to date.
+which a *sync* brings up to date. The engines of one model are a *pool*. The *warm-up* is the SFT stage before RL.
+
+A task can sample from the weights that RL began with, as a frozen model named NAME@start.
 """
 
 import math
@@ -30,7 +32,7 @@ class Policy:
         self.name = name
         self.job = rollouts.job
         self._rollouts = rollouts
-        self._turn_gpus = rollouts.pools.turn_gpus
+        self._turn_gpus = rollouts.pools.turn_gpus  # The GPUs on which colocated learners and engines alternate.
         self.has_engines = self.job.roles.has_pool(name)
         """Whether anything samples from this model. Under SFT and DPO, nothing does."""
         self.kl_coef = self.job.settings.kl.coef
@@ -78,12 +80,14 @@ class Policy:
             return
         await gather_or_cancel([self._start_learner(), self._rollouts.start(self.name)])
         # After each sync, the learner and the engines must give the same log-probs for these tokens.
-        chat = self.job.chat(self.name)
-        probe_ids = chat.encode_reply(PROBE_TEXT, finished=False)[: chat.max_length - 1]
+        chat = self.job.chat(self.name)  # This is the model's tokenizer and chat template.
+        max_prompt_tokens = chat.max_length - 1  # An engine takes them as a prompt, which must leave room for a token.
+        probe_ids = chat.encode_reply(PROBE_TEXT, finished=False)[:max_prompt_tokens]
         self._sync = WeightSync(
             self.name, self.job.settings, self.learner, probe_ids, lambda: self.engines, self._turn_gpus.turns
         )
-        await self._sync.connect(await self.engines.begin_sync())
+        engines_to_sync = await self.engines.begin_sync()
+        await self._sync.connect(engines_to_sync)
 
     async def _start_learner(self) -> None:
         for note in await self.learner.start():
@@ -104,10 +108,10 @@ class Policy:
 
     def _adapt_kl_coef(self, measured_kl: float, replies: int) -> None:
         """Moves the KL coefficient so that the KL approaches `kl.target`, if the user has set one."""
-        kl = self.job.settings.kl
-        if kl.target and math.isfinite(measured_kl):
+        kl_settings = self.job.settings.kl
+        if kl_settings.target and math.isfinite(measured_kl):
             self.kl_coef = adapted_kl_coef(
-                self.kl_coef, measured_kl, target=kl.target, replies=replies, horizon=kl.horizon
+                self.kl_coef, measured_kl, target=kl_settings.target, replies=replies, horizon=kl_settings.horizon
             )
 
     async def sync_weights(self, version: int) -> dict[str, float]:
@@ -123,7 +127,7 @@ class Policy:
             if not engines:
                 return {}
             try:
-                with self._turn_gpus.turns.reserved():  # Under colocation, no other role takes the GPUs meanwhile.
+                with self._turn_gpus.turns.reserved():  # Under colocation, no other model takes the GPUs meanwhile.
                     await self.sync.connect(engines)
                     logprob_gap = await self.sync.send(version)
                     self.engines.end_sync()
@@ -162,7 +166,7 @@ class Policy:
     def _new_learner(self) -> LearnerGroup:
         settings = self.job.settings
         stop_ids = self.job.chat(self.name).stop_ids
-        custom_loss = self.job.function(settings.loss.custom)
+        custom_loss = self.job.function(settings.loss.custom)  # The user's own function, or None.
         return LearnerGroup(self.name, settings, stop_ids, custom_loss, self._turn_gpus)
 
 
@@ -177,7 +181,8 @@ def remove_merged_models(run: Run) -> None:
 def _merge_folder(warmup_folder: str, name: str) -> str | None:
     """Returns where to keep the model `name` with its warm-up adapter merged in. None means the user's cache.
 
-    No later run could reuse that model, so it lies in the run's own folder, unless that folder is in a bucket.
+    No later run could reuse the merged model, so it goes in the run's own folder. Only if that folder is in a bucket
+    does it go in the cache.
     """
     if is_url(warmup_folder):
         return None

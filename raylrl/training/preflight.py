@@ -2,11 +2,16 @@
 
 transformers' modelling code takes seconds to import, so only the checks that need it import it. Those checks build an
 *empty* model, which has every module of the real one but no weights.
+
+A *job* is a task with its settings, and its *roles* say which models it runs and which of them it trains. A *source* is
+one data set, whose `key` is the setting that names it, such as `data.train`. raylrl loads a *hosted* model itself, as
+opposed to calling a URL. A *scorer* is a model that gives scores and no text: a reward model or an encoder.
 """
 
 import asyncio
 import copy
 import warnings
+from pathlib import Path
 
 from raylrl.config.data import TRAIN
 from raylrl.config.models import ModelSettings
@@ -28,27 +33,27 @@ from raylrl.tasks.roles import Roles
 def check_columns(job: Job, *sources: Source) -> None:
     """Raises if the task reads a column that the first training row of a source lacks.
 
-    A task that states its prompts, or that prepares raw rows, has been checked against its rows already. For any other
-    task, this runs the rollout as far as its first call to a model.
+    A task that implements `first_prompts`, or that first converts the rows (`is_raw`), was checked as the rows were
+    read. For any other task, this runs the rollout as far as its first call to a model.
     """
     if not job.roles.runs_rollouts:
         return
     for source in sources:
         if not source.key.startswith(TRAIN):
             continue
-        source_job = job.of(source.key)
+        source_job = job.of(source.key)  # Each source may have a task and columns of its own.
         first_item = source.items[0]
         if source_job.task.first_prompts(first_item.row) or source_job.task.is_raw(first_item.row):
             continue
         asyncio.set_event_loop(None)  # Otherwise asyncio.gather would make an event loop, and leave tasks on it.
         with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "coroutine .* was never awaited")  # This check abandons them.
+            warnings.filterwarnings("ignore", "coroutine .* was never awaited")  # The rollout is left unfinished.
             _begin_rollout(source_job, first_item)
 
 
 def _begin_rollout(job: Job, item: Item) -> None:
     """Runs the task's rollout until it first waits for something, and explains a KeyError for a missing column."""
-    context = EpisodeContext(job, PoolClient(job.settings), "check")
+    context = EpisodeContext(job, PoolClient(job.settings), episode_id="check")  # This client reaches no model.
     rollout = job.task.rollout(copy.deepcopy(item.row), context)
     try:
         rollout.send(None)  # This drives the coroutine by hand, with no event loop.
@@ -81,7 +86,7 @@ def check_run_models(job: Job) -> None:
 
 
 def check_models(job: Job, roles: Roles) -> None:
-    """Raises unless each model that `roles` start can be loaded. This reads configs and tokenizers, but no weights."""
+    """Raises unless each model that `roles` names can be loaded. This reads configs and tokenizers, but no weights."""
     settings = job.settings
     job.api_keys()  # This raises if a key is missing from the environment.
     for name in roles.models:
@@ -103,7 +108,7 @@ def check_models(job: Job, roles: Roles) -> None:
 
     if TEACHER in roles.models and settings.distill.coef:
         for name in job.task.policies:
-            _check_can_be_taught(job, name)
+            _check_can_distill_into(job, name)
     for learner in roles.learners:
         is_reward_model = learner.name == roles.untrained_reward_model
         _check_long_sequence_settings(settings.models[learner.name], learner.name, is_reward_model=is_reward_model)
@@ -121,11 +126,17 @@ def _check_scorer(job: Job, name: str) -> None:
 
 
 def _is_adapter(model: ModelSettings) -> bool:
-    _, adapter_folder = base_and_adapter(model, weights=False)
+    _, adapter_folder = base_and_adapter(model, weights=False)  # This downloads no weight files.
     return bool(adapter_folder)
 
 
-def _check_can_be_taught(job: Job, name: str) -> None:
+def _base_folder_without_weights(model: ModelSettings) -> Path:
+    """Returns the folder with the config of the base model. No weight files are downloaded into it."""
+    base_folder, _adapter_folder = base_and_adapter(model, weights=False)
+    return base_folder
+
+
+def _check_can_distill_into(job: Job, name: str) -> None:
     """Raises unless the teacher's log-probs can be compared with those of the policy `name`."""
     job.check_reads_tokens_of(TEACHER, name)
     sampling = job.settings.models[name].sampling
@@ -142,15 +153,17 @@ def _check_lora(job: Job, name: str) -> None:
     A task's own defaults are not checked, as they may name modules that only other models have.
     """
     model = job.settings.models[name]
-    users_lora = job.asked.get("models", {}).get(name, {}).get("lora", {})
+    users_settings = job.asked  # These are only what the user has set, without any defaults.
+    users_lora = users_settings.get("models", {}).get(name, {}).get("lora", {})
     if not model.lora.rank or not (users_lora.get("targets") or users_lora.get("layers")):
         return
-    if _has_begun_with_this_lora(job, name):  # A refusal would be no help, as it cannot resume with another adapter.
+    # A run that has begun cannot resume with other LoRA settings, so the user could not act on an error.
+    if _has_begun_with_this_lora(job, name):
         return
     from raylrl.models.weights import empty_model, idle_lora_targets
 
     key = f"models.{name}.lora"
-    base_folder, _ = base_and_adapter(model, weights=False)
+    base_folder = _base_folder_without_weights(model)
     empty = empty_model(base_folder)
     layer_count = empty.config.get_text_config().num_hidden_layers
     if users_lora.get("layers") and (model.lora.layers or 0) > layer_count:
@@ -209,7 +222,7 @@ def _check_can_be_deterministic(model: ModelSettings, name: str) -> None:
         return
     from raylrl.models.weights import empty_model
 
-    base_folder, _ = base_and_adapter(model, weights=False)
+    base_folder = _base_folder_without_weights(model)
     if Architecture.of(empty_model(base_folder)).recurrent_layers:
         raise UsageError(
             f"{model.path} has recurrent layers, for which vLLM has no deterministic kernels on a GPU. "
@@ -228,7 +241,7 @@ def _check_long_sequence_settings(model: ModelSettings, name: str, *, is_reward_
     from raylrl.learner.logprobs import FastPaths
     from raylrl.models.weights import choose_trained, empty_model
 
-    base_folder, _ = base_and_adapter(model, weights=False)
+    base_folder = _base_folder_without_weights(model)
     empty = empty_model(base_folder)
     choose_trained(empty, model)  # This adds any adapter, and freezes what is not trained.
     architecture = Architecture.of(empty)

@@ -1,8 +1,11 @@
-"""Starts the run again from its last checkpoint, after a failure that replacing one replica cannot mend.
+"""Starts the run again from its last checkpoint, after a failure that replacing a single actor cannot mend.
 
-An *attempt* lasts from one start of the learners to the next failure, or to the run's end. The *pools* are the engines,
-hosted judges and sandboxes. If a learner fails during the run's main stage and its node is still there, the pools stay
-up for the next attempt, as loading them takes most of a start. After any other failure, every role starts anew.
+An *attempt* lasts from one start of the learners to the next failure, or to the run's end. A *role* is a group of
+actors with one purpose, such as a model's learner. The *pools* are the roles that the task calls: the engines, the
+judges that raylrl runs itself, and the sandboxes. The *main stage* is the run's last: RL, SFT or DPO.
+
+If a learner fails during the main stage and its node is still there, the pools stay up for the next attempt, as loading
+them takes most of a start. After any other failure, every role starts anew.
 """
 
 import asyncio
@@ -32,10 +35,10 @@ from raylrl.training.policies import Policies
 from raylrl.training.policy import remove_merged_models
 from raylrl.training.supervisor import Supervisor
 
-Train = Callable[[Run, Rollouts, Policies, Report], Coroutine[Any, Any, None]]
+TrainFunction = Callable[[Run, Rollouts, Policies, Report], Coroutine[Any, Any, None]]
 
 
-async def run_with_restarts(run: Run, train: Train) -> None:
+async def run_with_restarts(run: Run, train: TrainFunction) -> None:
     """Calls `train` until it succeeds, the run's budget is spent, or the retries for its failures are used up."""
     retries = _Retries(run)
     pools: ModelPools | None = None
@@ -44,7 +47,7 @@ async def run_with_restarts(run: Run, train: Train) -> None:
         run.doing = lambda: progress.doing  # This is what `raylrl status` shows.
         try:
             while True:
-                budget_overrun = run.budget.overrun()
+                budget_overrun = run.budget.overrun()  # A message, if one of the `budget` settings has been reached.
                 if budget_overrun:
                     _say_budget_is_spent(budget_overrun, run)
                     return
@@ -52,6 +55,7 @@ async def run_with_restarts(run: Run, train: Train) -> None:
                     _stop_pools(pools, run)
                     pools = None
                 if not pools:
+                    # If a model behind a URL goes down, calls to it wait until it is back.
                     pools = ModelPools(run.job, run.job.roles, waits_out_outages=True)
                 try:
                     await _attempt(run, train, pools, progress)
@@ -76,8 +80,8 @@ class _Retries:
 
     def __init__(self, run: Run) -> None:
         self._run = run
-        self._resume_point: str | None = None
-        self._budget = RetryBudget(0, 0)
+        self._resume_point: str | None = None  # For example, "checkpoint step-000012".
+        self._retries_left = RetryBudget(0, 0)  # The first failure replaces this, as there is no resume point yet.
         self.failures_since_checkpoint = 0
 
     def spend(self, failure: RoleFailure, *, has_lost_node: bool) -> None:
@@ -85,10 +89,10 @@ class _Retries:
         recovery = self._run.settings.recovery
         if self._resume_point != self._run.resume_point():
             self._resume_point = self._run.resume_point()
-            self._budget = RetryBudget(recovery.retries, recovery.node_retries)
+            self._retries_left = RetryBudget(recovery.retries, recovery.node_retries)
             self.failures_since_checkpoint = 0
         self.failures_since_checkpoint += 1
-        if not self._budget.spend(is_node_lost=has_lost_node):
+        if not self._retries_left.spend(is_node_lost=has_lost_node):
             setting = "recovery.node_retries" if has_lost_node else "recovery.retries"
             message = f"The run does not get past {self._resume_point}, and {setting} are spent. {failure}"
             raise RunError(message) from None
@@ -98,8 +102,8 @@ async def _prepare_restart(run: Run, failure: RoleFailure, retries: _Retries, po
     """Spends a retry on `failure`, and tells the user. Returns whether the pools stay up for the next attempt."""
     has_lost_node = await _has_lost_node(failure)
     retries.spend(failure, has_lost_node=has_lost_node)
-    # Without its node, a learner may fit only if all roles are placed anew. If it fails a second time, a role that
-    # stayed up may be the cause, such as one that has taken its node's memory.
+    # A learner that has lost its node may find room only if all roles are placed anew. If a learner fails a second
+    # time, a pool that stayed up may be the cause, for example by using up the memory of the learner's node.
     is_first_learner_failure = isinstance(failure, LearnerFailure) and retries.failures_since_checkpoint == 1
     keeps_pools = False
     if is_first_learner_failure and not has_lost_node and _resumes_in_main_stage(run):
@@ -129,9 +133,9 @@ def _stop_pools(pools: ModelPools, run: Run) -> None:
         remove_merged_models(run)  # This must wait until the engines that loaded them have stopped.
 
 
-async def _attempt(run: Run, train: Train, pools: ModelPools, progress: Progress) -> None:
+async def _attempt(run: Run, train: TrainFunction, pools: ModelPools, progress: Progress) -> None:
     """Trains from the last checkpoint. The learners, the rollout workers and every episode begin and end in here."""
-    run.rewind()
+    run.rewind()  # This sets `run.state` back to that of the last checkpoint.
     await run.output.check_seen_by_all_nodes()
     report = Report(run, progress)
     async with (
@@ -150,9 +154,11 @@ async def _attempt(run: Run, train: Train, pools: ModelPools, progress: Progress
             if has_unsaved_steps and not will_restart and policies.checkpointer.can_save:
                 await policies.export()  # Otherwise the learners' work would be lost.
             if isinstance(error, RoleFailure) and error.is_of_learner and policies.is_started:
-                raise LearnerFailure(error) from None
+                raise LearnerFailure(error) from None  # After this kind of failure, the pools may stay up.
             raise
-        except asyncio.CancelledError:  # `ray job stop` leaves three seconds, which stopping the roles may use up.
+        except asyncio.CancelledError:
+            # `ray job stop` kills the driver after three seconds, and stopping the roles may take that long. So the
+            # upload of the run folder to its bucket begins first.
             run.output.begin_last_upload()
             raise
 

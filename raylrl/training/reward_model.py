@@ -1,6 +1,8 @@
-"""The reward model's stage: trains the task's reward model on pairs that the task builds, and then hosts it.
+"""The reward model's stage: trains the task's reward model on pairs that the task builds, and then serves it.
 
-A pair is a chosen text and a rejected one. The trained model runs as a *scorer*, which the task calls during RL.
+A pair is a chosen text and a rejected one. The trained model runs as a *scorer*, an actor that the task calls in RL.
+A *job* is a task with its settings, and an `Item` is a data row with its id. No checkpoint is taken within
+`checkpointer.holding_saves()`.
 """
 
 import math
@@ -31,7 +33,7 @@ Pair = tuple[str, str]  # The chosen text, and the rejected one.
 
 
 def say_if_untrained(job: Job) -> None:
-    """Tells the user of a command that trains nothing if the task's reward model is not trained yet."""
+    """Warns if the task's reward model has not been trained yet. This is for commands that do not train it."""
     name = job.roles.untrained_reward_model
     if name:
         say(f"models.{name}.path is no trained reward model, so rewards go without its score. A run writes one.")
@@ -56,10 +58,11 @@ async def train_reward_model(
     pairs: list[Pair] = results[0]
     async with checkpointer.holding_saves():
         policies.reward_learners[name] = learner  # From here on, checkpoints include the reward model.
-        await checkpointer.restore(name)
+        await checkpointer.restore(name)  # This does nothing unless the run resumes within this stage.
 
-    pairs_in_all = math.ceil(stage_settings.epochs * len(pairs))
-    batches = list(shuffled_batches(pairs, stage_settings.pairs, pairs_in_all, seed))
+    pairs_over_all_epochs = math.ceil(stage_settings.epochs * len(pairs))
+    pairs_per_step = stage_settings.pairs
+    batches = list(shuffled_batches(pairs, pairs_per_step, pairs_over_all_epochs, seed))
 
     async def take_step(step: int) -> dict[str, float]:
         lr = learning_rate(model.lr, step, len(batches), schedule=model.lr_schedule, ramp_steps=model.lr_ramp_steps)
@@ -107,8 +110,8 @@ async def _export_and_end_stage(run: Run, name: str, learner: LearnerGroup, poli
 
 
 async def _start_scorer(run: Run, name: str, rollouts: Rollouts, policies: Policies) -> None:
-    """Starts the trained reward model's scorer, in the room that its learner has left."""
+    """Starts the trained reward model's scorer, on the resources that its learner has freed."""
     await policies.serve_reward_model(name)
-    if not run.settings.takes_turns(name):  # A scorer that takes turns goes on GPUs that the run holds already.
+    if not run.settings.takes_turns(name):  # A colocated scorer goes on GPUs that the run holds already.
         await wait_for_room([pool_resources(run.settings, name)], run.settings.timeouts.start_s)
     await rollouts.start(name)

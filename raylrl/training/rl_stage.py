@@ -2,6 +2,9 @@
 
 An *outage* is a step in which the judge gave no usable verdict at all. Such a step is logged, but trains nothing, and
 the run's state does not advance. So a run that stops during an outage resumes from before the outage.
+
+The *buffer* hands out each step's episodes, and may sample them ahead of the step. The *guards* watch for signs that
+training is going nowhere. The *policies* are the trained models, and their weights' *version* is their count of steps.
 """
 
 from collections.abc import AsyncIterator, Sequence
@@ -21,7 +24,7 @@ from raylrl.training.policies import Policies
 
 
 class RlStage:
-    """A context manager. While it lasts, the pools scale with their load, and episodes may be sampled ahead."""
+    """The RL stage of a run. As a context manager, it starts and stops the autoscaling of actors and the buffer."""
 
     def __init__(self, run: Run, data: Dataset, rollouts: Rollouts, policies: Policies, report: Report) -> None:
         self._run = run
@@ -31,17 +34,17 @@ class RlStage:
         self._report = report
         self._guards = Guards(run.settings, run.state, data.steps, run.checkpoints)
         self._buffer = Buffer(rollouts, data.train, data.rows_to_train, run.state)
-        self._exits = ExitStack()
+        self._exit_stack = ExitStack()
         self._step_metrics: dict[str, float] = {}
         self._is_update_done = False  # Whether the present step's update has ended, or was skipped for an outage.
 
     def __enter__(self) -> Self:
-        self._exits.enter_context(self._rollouts.scaling)
-        self._exits.enter_context(self._buffer)
+        self._exit_stack.enter_context(self._rollouts.scaling)
+        self._exit_stack.enter_context(self._buffer)
         return self
 
     def __exit__(self, *exception: Any) -> None:
-        self._exits.__exit__(*exception)
+        self._exit_stack.__exit__(*exception)
 
     def remaining_steps(self) -> range:
         """Returns the numbers of the steps that are left, and starts the clock for the first. Steps count from 1."""
@@ -51,22 +54,22 @@ class RlStage:
     async def sample_episodes(self, step: int) -> list[Episode]:
         """Begins `step`, and returns its scored episodes. Their sampling may have begun up to `staleness` steps ago."""
         steps_left = self._data.steps - step + 1
-        replica_counts = self._rollouts.scaling.begin_step(steps_left=steps_left)
-        self._step_metrics = dict(replica_counts)
+        actor_count_metrics = self._rollouts.scaling.begin_step(steps_left=steps_left)
+        self._step_metrics = dict(actor_count_metrics)
         self._is_update_done = False
         with self._report.timed("wait"):
             return await self._buffer.sample_episodes()
 
     @asynccontextmanager
     async def recording(self, step: int, episodes: Sequence[Episode]) -> AsyncIterator[None]:
-        """Keeps checkpoints and other syncs out of a step's update and sync, and then logs the step as done.
+        """Encloses a step's update and weight sync, and then logs the step. No checkpoint or other sync runs meanwhile.
 
         Once the update has changed the weights, the step is logged as done even if the sync fails.
         """
         async with self._policies.updating():
             try:
                 yield
-                busy_spans = await self._rollouts.busy_spans()
+                busy_spans = await self._rollouts.busy_spans()  # When each actor was working.
                 self._step_metrics |= self._report.idle_metrics(busy_spans)
             finally:
                 if self._is_update_done:
@@ -105,7 +108,10 @@ class RlStage:
         await self._policies.checkpointer.save_if_best(step, ranking_value)
 
     def finish(self) -> None:
-        """Marks the run as complete even if an outage took its last steps, but was too short to stop the run."""
+        """Marks the run as complete, by advancing its state to the last step.
+
+        This matters if the last steps fell in an outage that was too short to stop the run.
+        """
         if self._run.state.step < self._data.steps:
             self._run.advance(step=self._data.steps, is_evaluated=True, **self._buffer.state)
 

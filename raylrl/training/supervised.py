@@ -1,4 +1,8 @@
-"""The step loop of every stage that samples nothing: the warm-up, the reward model's stage, SFT and DPO."""
+"""The step loop of every stage that samples nothing: SFT, DPO, a reward model's training and the warm-up.
+
+The *warm-up* is SFT on demonstrations, before RL. `run.state` says how far the present stage has come. The *guards*
+watch for signs that training is going nowhere, such as a gradient that is not finite.
+"""
 
 from collections.abc import Awaitable, Callable
 
@@ -17,18 +21,19 @@ async def train_supervised(
     *,
     after_step: Callable[[int], Awaitable[None]] | None = None,
 ) -> None:
-    """Makes those of the present stage's `steps` that are left, and logs, guards and saves as the RL loop does.
+    """Makes the remaining steps of a stage that has `steps` in all. After each, logs, saves if due, and checks guards.
 
     `take_step` is given a step's number, counted from 1, and returns the step's metrics. It must train on the same
     examples whenever it is given the same number, so that a resumed run equals an unbroken one.
     """
     guards = Guards(run.settings, run.state, steps)
     title = run.stage.value
-    # Each step of SFT or DPO prints a line of its own, so its phase need not be printed too.
+    # If SFT or DPO is the run's main stage, each step prints its metrics. The progress line is then marked as routine,
+    # so that it is not printed as well.
     prints_each_step = run.stage is run.job.roles.main_stage
     for step in range(run.state.step + 1, steps + 1):
         report.progress.phase(f"{title} {step}/{steps}", is_routine=prints_each_step)
-        async with checkpointer.holding_saves():
+        async with checkpointer.holding_saves():  # No checkpoint may be taken between the update and `advance`.
             metrics = await take_step(step)
             report.log_supervised(run.state.stage, step, metrics)
             run.advance(step=step)

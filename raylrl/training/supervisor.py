@@ -1,6 +1,9 @@
 """Runs beside training. It notices failures, gives new engines their weights, and saves before any stop.
 
 Whoever commands the learners holds the checkpointer's lock. So taking that lock waits for a step in progress to end.
+
+A *role* is a group of actors with one purpose, such as a model's learner or engines. A node is *draining* if the cloud
+is about to take it back. The run's *budget* counts what it has spent, such as GPU time and judges' tokens.
 """
 
 import asyncio
@@ -43,7 +46,7 @@ class Supervisor:
         try:
             await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
             first_ended = next(task for task in tasks if task.done())
-            first_ended.result()  # This raises the task's error. The two helpers end only by an error.
+            first_ended.result()  # This raises the task's error. Only `training` can end without one.
         except (Exception, asyncio.CancelledError) as cause:  # A cancellation comes from Ctrl-C or SIGTERM.
             if self._should_finish_step(cause):
                 async with self._checkpointer.lock:
@@ -53,6 +56,7 @@ class Supervisor:
             raise
         finally:
             await _cancel(tasks)
+            # From now on the run holds no GPUs. `take_judge_tokens` returns the tokens used since its last call.
             self._run.budget.add(gpus=0, judge_tokens=self._rollouts.take_judge_tokens())
 
     async def _stop_and_save(self, tasks: list[asyncio.Task[None]]) -> None:
@@ -83,7 +87,7 @@ class Supervisor:
             self._run.budget.add(gpus=gpus_held, judge_tokens=self._rollouts.take_judge_tokens())
             self._report_stalls()
 
-            self._rollouts.check()
+            self._rollouts.check()  # This raises if a role has no actor left, or a judge has been down for too long.
             learner_nodes = set()
             for learner in learners:
                 if learner.failure:
@@ -97,7 +101,7 @@ class Supervisor:
                 raise BudgetSpent(budget_overrun)
 
     async def _work_between_steps(self) -> None:
-        """Does what needs idle learners: a sync for an engine that joins or leaves, and a checkpoint out of turn."""
+        """Does what needs idle learners: a sync for an engine that joins or leaves, and an unscheduled checkpoint."""
         while True:
             await asyncio.sleep(SYNC_POLL_S)
             wants_sync = any(policy.wants_sync for policy in self._policies)
@@ -106,7 +110,7 @@ class Supervisor:
             async with self._checkpointer.lock:
                 for policy in self._policies:
                     if policy.wants_sync:
-                        await policy.sync_weights(policy.version or 0)
+                        await policy.sync_weights(version=policy.version or 0)  # The weights have not changed.
                 if self._wants_checkpoint:
                     self._wants_checkpoint = False
                     await self._checkpointer.begin_save()
@@ -114,18 +118,18 @@ class Supervisor:
     def _report_stalls(self) -> None:
         """Tells the user which roles have not answered for `timeouts.stall_s`, at most once in that time."""
         stall_s = self._run.settings.timeouts.stall_s
-        stall_sentences = stalls(stall_s) + self._rollouts.stalls()  # The driver's own waits, and the workers'.
+        stall_sentences = stalls(stall_s) + self._rollouts.stalls()  # The driver's waits, and the rollout workers'.
         self._run.stalls = stall_sentences
         if stall_sentences and time.monotonic() - self._reported_stalls_at > stall_s:
             self._reported_stalls_at = time.monotonic()
             say(f"The run is waiting. {' '.join(stall_sentences)}")
 
     def _check_draining(self, learner_nodes: set[str]) -> None:
-        """Raises if a learner's node is draining, which Ray marks a node as once the cloud is about to take it back.
+        """Raises if a learner's node is draining, so that the run saves and restarts on other nodes.
 
         If any other node begins to drain, the run takes a checkpoint, as more nodes may follow it.
         """
-        if not self._run.settings.checkpoint.every:  # Without checkpoints, notice is of no use.
+        if not self._run.settings.checkpoint.every:  # Without checkpoints, there is no way to act on the warning.
             return
         draining = draining_nodes()
         draining_learner_nodes = draining & learner_nodes

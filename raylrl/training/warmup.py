@@ -2,6 +2,9 @@
 
 A demonstration is a conversation that shows a policy what to write. This stage has nothing to do with the learning
 rate's own warm-up, which is the setting `lr_ramp_steps`.
+
+A *job* is a task with its settings, and an `Item` is a data row with its id. `job.of(item.source)` is the job with the
+task that the row's data set uses. A *policy* is a trained model. Its weights' *version* counts RL steps, and is 0 here.
 """
 
 import math
@@ -65,6 +68,7 @@ async def _end_warmup(run: Run, batches: list[SftBatch], policies: Policies, rep
     policies_to_export = []
     for policy in policies:
         was_trained = any(batch.get(policy.name) for batch in batches)
+        # `warmup.separate` asks for an export. A task that samples from the model as RL found it needs one too.
         is_loaded_later = run.settings.warmup.separate or run.settings.uses_start_model(policy.name)
         if was_trained and is_loaded_later:
             policies_to_export.append(policy)
@@ -78,6 +82,8 @@ async def _end_warmup(run: Run, batches: list[SftBatch], policies: Policies, rep
             say(f"The weights after the warm-up are in {run.folder.warmed_up}")
         await policies.reset_optimizer_and_reference()
         exported_names = [policy.name for policy in policies_to_export]
+        # `staged` tells a resumed run which policies to load from the export. `earlier_seeds` was about this stage's
+        # order of rows, so it is cleared.
         run.end_stage(staged=exported_names, kl_coefs=policies.kl_coefs, earlier_seeds=[])
     await checkpointer.save_if_due()
 
@@ -93,8 +99,8 @@ async def _export_as_start(policy: Policy, run: Run) -> None:
 def sft_batches(job: Job, items: Sequence[Item], earlier_seeds: EarlierSeeds = ()) -> list[SftBatch]:
     """Returns each warm-up step's examples. They are built before any weights load, so that a fault shows at once.
 
-    `earlier_seeds` matters for a run that was forked from one with another seed. It has each such seed, with the number
-    of rows that were taken under it, so that the order goes on without repeating a row.
+    `earlier_seeds` matters if this run started from a checkpoint of a run with another seed. It lists each such seed
+    with the number of rows that had been taken by its end, so that the order goes on without repeating a row.
     """
     warmup = job.settings.warmup
     if not (warmup.steps or warmup.epochs):
@@ -112,15 +118,15 @@ def sft_batches(job: Job, items: Sequence[Item], earlier_seeds: EarlierSeeds = (
     for indices in indices_of_steps:
         indices_taken.update(indices)
     examples_of_row: dict[tuple[int, str], list[Example]] = {}
-    skipped = 0
+    skipped_count = 0
     for index in sorted(indices_taken):
         item, demonstrations = demonstrated_rows[index]
         for name in policy_names:
             examples = _examples_of(job, name, item, demonstrations)
             examples_of_row[index, name] = [example for example in examples if example is not None]
-            skipped += len(examples) - len(examples_of_row[index, name])
-    if skipped:
-        say(f"Skipped {skipped} demonstrations that are too long or not valid.")
+            skipped_count += len(examples) - len(examples_of_row[index, name])
+    if skipped_count:
+        say(f"Skipped {skipped_count} demonstrations that are too long or not valid.")
 
     batches = []
     for indices in indices_of_steps:
@@ -133,7 +139,7 @@ def sft_batches(job: Job, items: Sequence[Item], earlier_seeds: EarlierSeeds = (
 
 
 def _demonstrated_rows(job: Job, items: Sequence[Item]) -> Sequence[tuple[Item, Demonstrations]]:
-    """Returns the rows for which the task gives demonstrations, each with them."""
+    """Returns a pair of the row and its demonstrations, for each row for which the task gives any."""
 
     def each_demonstrated_row() -> Iterator[tuple[Item, Demonstrations]]:
         for item in items:
@@ -147,14 +153,18 @@ def _demonstrated_rows(job: Job, items: Sequence[Item]) -> Sequence[tuple[Item, 
 def _row_indices_of_steps(job: Job, row_count: int, earlier_seeds: EarlierSeeds) -> list[list[int]]:
     """Returns, for each step, which of `row_count` rows it trains on."""
     warmup = job.settings.warmup
-    rows_in_all = warmup.rows * warmup.steps if warmup.steps else math.ceil(warmup.epochs * row_count)
+    rows_per_step = warmup.rows
+    total_rows = rows_per_step * warmup.steps if warmup.steps else math.ceil(warmup.epochs * row_count)
     seed = derive_seed(job.settings.seed, "warm-up")
     earlier_warmup_seeds = [(derive_seed(run_seed, "warm-up"), rows_taken) for run_seed, rows_taken in earlier_seeds]
-    return list(shuffled_batches(range(row_count), warmup.rows, rows_in_all, seed, earlier_seeds=earlier_warmup_seeds))
+    return list(shuffled_batches(range(row_count), rows_per_step, total_rows, seed, earlier_seeds=earlier_warmup_seeds))
 
 
 def _needs_warmup(job: Job, name: str) -> bool:
-    """Returns whether the policy `name` takes part in the warm-up. If that is a guess, it tells the user."""
+    """Returns whether the policy `name` takes part in the warm-up.
+
+    If `models.NAME.warmup` is not set, this guesses from the model's files, and tells the user where it may be wrong.
+    """
     model = job.settings.models[name]
     if model.warmup is not None:
         return model.warmup
@@ -170,7 +180,7 @@ def _examples_of(job: Job, name: str, item: Item, demonstrations: Demonstrations
     """Returns the examples that one row gives the policy `name`. None stands for a demonstration that is skipped."""
     source_job = job.of(item.source)
     try:
-        conversations = taught(demonstrations.get(name, []))
+        conversations = taught(demonstrations.get(name, []))  # Only those whose last turn is to be trained on.
         return [_example_of(source_job, name, conversation) for conversation in conversations]
     except PromptTooLong as error:
         raise PromptTooLong(f"Row {item.id}: {error}. Fix it, or set data.on_bad_row=skip.") from None
