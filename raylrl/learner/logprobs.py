@@ -241,7 +241,7 @@ class LogProbModel(nn.Module):
             if self.architecture.recurrent_layers:
                 tree_options["recurrence"] = Recurrence(pack, uses_kernels=self._uses_recurrent_kernels)
         output = self.model.base_model(input_ids=own_part.input_ids[None], use_cache=False, **tree_options)
-        hidden = output.last_hidden_state[0, own_part.read_at]  # These are the states that predict the targets.
+        hidden = output.last_hidden_state[0, own_part.read_at]
         chunked_head = self.model.get_output_embeddings()
         logprobs, entropies = chunked_head(hidden, own_part)
 

@@ -55,7 +55,8 @@ class SequenceParallel:
             part,
             input_ids=own_tokens(tree.input_ids),
             position_ids=own_tokens(tree.position_ids),
-            read_at=part.read_at % part_length,  # The index of each target's predicting token, now within this part.
+            # This is the index of the token that predicts each target. It now counts from the start of this part.
+            read_at=part.read_at % part_length,
         )
 
     def joined(self, part: Tensor, tree: Pack) -> Tensor:
