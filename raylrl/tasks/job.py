@@ -1,7 +1,11 @@
 """A job: a task together with its resolved settings. The driver and every rollout worker have one.
 
 A *source* is one named set of rows, such as `data.train.math`. In a mixture, each source may have its own task, rewards
-and columns, so `Job.of` gives the job as the rows of one source see it.
+and columns, so each source may have a job of its own.
+
+A `Tree` is a nested dictionary of settings. The *memory plan* chooses the GPU counts and memory settings that the user
+has left unset. A *hosted* model is one whose weights raylrl loads itself. An *alias* is a name under `models` that
+stands for another model.
 """
 
 import os
@@ -20,7 +24,7 @@ from raylrl.messages import with_system
 from raylrl.models.chat import Chat
 from raylrl.records import Row
 from raylrl.tasks.api import Task
-from raylrl.tasks.loading import TaskSpec
+from raylrl.tasks.loading import TaskCode, TaskSpec
 from raylrl.tasks.roles import Roles
 from raylrl.tasks.user_code import UserFunction
 
@@ -35,13 +39,13 @@ class Job:
     asked: Tree = field(default_factory=dict)
     """The settings that the user chose, without any defaults. On a resume, these include the stored choices."""
     words: Sequence[str] = ()
-    """The arguments on the command line, from which the hint on how to resume is made."""
+    """The arguments on the command line, such as "steps=10". The hint on how to resume the run repeats them."""
     pinned: Tree = field(default_factory=dict)
     """For each model, the settings that the user or the task gave. The memory plan must not change those."""
     given: Given = field(default_factory=Given)
     """The part of `asked` that came from this command's own config file and arguments."""
     estimated_step_s: float | None = None
-    """How long the plan expects a step to take. A job without GPUs has no plan."""
+    """How long the memory plan expects a step to take. A job without GPUs has no plan."""
     chats: dict[str, Chat] = field(default_factory=dict)
     """For each model, its tokenizer and chat template, once `chat` has loaded them."""
     _jobs_by_source: dict[str, "Job"] = field(default_factory=dict)
@@ -50,24 +54,34 @@ class Job:
     def settings(self) -> Settings:
         return self.task.settings
 
+    @property
+    def task_code(self) -> TaskCode:
+        """Where the task's class is defined: in a user's file, or in an installed module."""
+        return self.spec.code
+
+    @property
+    def task_name(self) -> str:
+        """The task's name, such as "gsm8k". For a user's file, that is the file's name without ".py"."""
+        return self.task_code.name
+
     @cached_property
     def roles(self) -> Roles:
-        """Who runs in a training run of this job, and in which stages."""
+        """The groups of processes, such as learners and engines, that a training run of this job needs."""
         return Roles(self.task, self._source_tasks())
 
     def serving_roles(self, models: Sequence[str] | None = None) -> Roles:
-        """Returns who runs in a command that calls `models` and trains nothing.
+        """Returns the groups of processes for a command that calls `models` and trains nothing, such as `raylrl eval`.
 
-        By default, those are the task's policies and the frozen models that it calls.
+        By default, the models are the task's policies and the frozen models that it calls.
         """
         if models is None:
             models = [*self.task.policies, *self.roles.frozen_models]
         return Roles(self.task, self._source_tasks(), served_models=models)
 
     def of(self, source: str) -> "Job":
-        """Returns the job as the rows of `source` see it: with that source's task, rewards and columns.
+        """Returns the job for the rows of `source`, which has that source's own task, rewards and columns.
 
-        A source that has none of its own sees this same job.
+        For a source that overrides nothing, this job itself is returned.
         """
         if source not in self.spec.sources:
             return self
@@ -77,7 +91,7 @@ class Job:
 
     @property
     def of_sources(self) -> list["Job"]:
-        """Each job that some training or evaluation rows see, once."""
+        """The job for each source of training or evaluation rows, without repeats."""
         jobs: list[Job] = []
         for source in self.settings.data.sources(TRAIN, EVAL):
             source_job = self.of(source)
@@ -100,7 +114,7 @@ class Job:
 
     def check_reads_tokens_of(self, reader: str, writer: str) -> None:
         """Raises unless the model `reader` can give log-probs for the tokens that the model `writer` samples."""
-        hosted_reader = self.settings.target_of(reader)  # An alias stands for the model that it names.
+        hosted_reader = self.settings.target_of(reader)  # This resolves an alias, and leaves any other name as it is.
         hosted_writer = self.settings.target_of(writer)
         if not self.settings.models[hosted_reader].is_hosted:
             raise UsageError(f"{reader} must give log-probs, so it needs models.{reader}.path, and can have no url.")
@@ -108,7 +122,7 @@ class Job:
             raise UsageError(f"{reader} and {writer} have different tokenizers, so one cannot read the other's tokens.")
 
     def prompt(self, messages: list[Message]) -> list[Message]:
-        """Returns `messages` as a policy is given them, which is with the setting `system_prompt` applied."""
+        """Returns `messages` with the setting `system_prompt` as their system message, unless they have one already."""
         return with_system(messages, self.settings.system_prompt)
 
     def first_prompts(self, row: Row) -> dict[str, list[Message]]:
@@ -148,7 +162,7 @@ class Job:
         return self.changed({"models": {name: changes}})
 
     def with_verdict_cache_in(self, run_folder: Path) -> "Job":
-        """Returns a job that keeps its judges' verdicts in `run_folder`, unless the user has chosen another place."""
+        """Returns a job that caches its judges' answers in `run_folder`, unless the setting `verdicts` is set."""
         cache_folder = self.settings.verdicts or str(run_folder / "verdicts")
         return self.changed({"verdicts": cache_folder})
 
