@@ -38,6 +38,7 @@ class CallCase:
         return f"__import__('math').fsum([{self.expression}])"
 
     def accepts(self, value: Any) -> bool:
+        """Returns whether `value`, which the expression had in the sandbox, passes the test."""
         if self.tolerances is None:
             return bool(value == self.expected)
         return math.isclose(value, self.expected, **self.tolerances)
@@ -72,8 +73,9 @@ def cases_of(row: Row) -> list[Case]:
         if row.get(column):
             cases += _cases_in_column(column, row[column])
     if row.get("entry_point") and row.get("test"):
-        cases.append(_check_case(row))
+        cases.append(_parse_check_case(row))
     if not cases:
+        # If the row has neither column, this raises the `KeyError` that reports a missing `tests`.
         tests = row["tests"] if row.get("test_list") is None else row["test_list"]
         raise ValueError(f"tests is {tests!r:.60}; expected a list of at least one test")
     return cases
@@ -96,7 +98,9 @@ def called_names(cases: list[Case]) -> list[str]:
         elif isinstance(case, CallCase):
             calls = _calls_in(ast.parse(case.expression))
             candidates_calls = [call for call in calls if not _is_built_in(call)]
-            if not candidates_calls:  # A test that calls only built-in names means the innermost to be the candidate's.
+            # In a test such as `assert sum(1, 2) == 3`, every call has a built-in name. The candidate must then define
+            # the innermost of them.
+            if not candidates_calls:
                 candidates_calls = calls[-1:]
             names |= {call.func.id for call in candidates_calls if isinstance(call.func, ast.Name)}
     return sorted(names)
@@ -119,12 +123,12 @@ def _cases_in_test(test: Any) -> list[Case]:
         return [StdioCase(stdin=test["input"], expected=str(test["output"]))]
     try:
         statements = ast.parse(test.strip()).body
-        return [_call_case(statement) for statement in statements]
+        return [_parse_call_case(statement) for statement in statements]
     except PARSING_ERRORS:
         raise ValueError(f"a test is {test!r:.80}; {EXPECTED_FORM}") from None
 
 
-def _check_case(row: Row) -> CheckCase:
+def _parse_check_case(row: Row) -> CheckCase:
     case = CheckCase(problem=str(row["prompt"]), test=str(row["test"]), name=str(row["entry_point"]).strip())
     try:
         ast.parse(case.problem)
@@ -137,7 +141,7 @@ def _check_case(row: Row) -> CheckCase:
     return case
 
 
-def _call_case(statement: ast.stmt) -> CallCase:
+def _parse_call_case(statement: ast.stmt) -> CallCase:
     """Splits an assert into an expression for the sandbox, and a literal to compare its value with outside.
 
     An assert that leaves any comparison to the sandbox is refused, as the candidate could make that come out true.
@@ -160,7 +164,7 @@ def _call_case(statement: ast.stmt) -> CallCase:
             call = left if _calls_in(left) else right
             literal = right if call is left else left
             case = CallCase(ast.unparse(call), _literal_value(literal))
-        # assert not CALL. Unlike `bool(...)`, "not not" is nothing that the candidate can redefine.
+        # assert not CALL. "not not" gives the truth value, as `bool(...)` would, but the candidate cannot redefine it.
         case ast.UnaryOp(op=ast.Not(), operand=call):
             case = CallCase(f"not not ({ast.unparse(call)})", expected=False)
         # assert CALL
@@ -168,6 +172,7 @@ def _call_case(statement: ast.stmt) -> CallCase:
             case = CallCase(f"not not ({ast.unparse(call)})", expected=True)
 
     has_comparison = any(isinstance(node, ast.Compare) for node in ast.walk(call))
+    # An expression such as `all(...)` or `is_equal(f(2), 4)` may compare values without a comparison operator.
     may_hide_comparison = isinstance(case.expected, bool) and not _only_calls_candidate(call)
     if has_comparison or may_hide_comparison:
         raise ValueError(EXPECTED_FORM)

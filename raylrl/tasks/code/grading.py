@@ -4,8 +4,12 @@ The program's sandbox gets only a test's input. What comes out is compared elsew
 
 Each test gives a fault: None if it passed, and otherwise a sentence for the policy that reveals nothing of the test.
 
-The .txt files beside this one are Python code that runs in the sandbox. They are fragments that are joined into whole
-scripts here, and that read their orders from the file instructions.json.
+There are three kinds of case. A `StdioCase` has an input and the output to print. A `CallCase` has an expression and
+the value that it must have. A `CheckCase` has HumanEval's function `check(candidate)`.
+
+The .txt files beside this one are fragments of Python code. They are joined here into the scripts that run in the
+sandbox, and each script reads what to do from the file instructions.json. A value leaves the sandbox *packed*: encoded
+as JSON.
 """
 
 import asyncio
@@ -21,14 +25,16 @@ from raylrl.tasks.code.cases import CallCase, Case, CheckCase, StdioCase
 from raylrl.tasks.code.values import unpack
 
 
-def _script(*fragment_names: str) -> str:
+def _join_fragments(*fragment_names: str) -> str:
     return "".join(Path(__file__).with_name(name).read_text("utf-8") for name in fragment_names)
 
 
-STDIO_SCRIPT = _script("harness.txt")
-CALLS_SCRIPT = _script("values.py", "harness.txt")
-CHECKER_SCRIPT = _script("values.py", "link.txt", "proxies.txt", "checker.txt")
-ANSWERER_SCRIPT = _script("values.py", "link.txt", "harness.txt", "answering.txt")
+# The harness runs the policy's program. It either feeds the program an input, or evaluates calls of it.
+STDIO_SCRIPT = _join_fragments("harness.txt")
+CALLS_SCRIPT = _join_fragments("values.py", "harness.txt")
+# The checker runs `check` in one sandbox. It sends each call over a socket to the answerer, which runs the program.
+CHECKER_SCRIPT = _join_fragments("values.py", "link.txt", "proxies.txt", "checker.txt")
+ANSWERER_SCRIPT = _join_fragments("values.py", "link.txt", "harness.txt", "answering.txt")
 
 MAX_FAULT_CHARACTERS = 300
 FIRST_CALL_MARK = "[The test calls the program.]\n"  # The checker writes this to stderr, where it survives a crash.
@@ -43,7 +49,7 @@ class Grade:
     passed: int
     total: int
     fault: str | None
-    """The first test's fault, if any test failed. It holds nothing of the tests, but what the program itself said."""
+    """The fault of the first test that failed, or None. It may quote the program's own error, but never a test."""
 
 
 async def grade(program: str, setup: str, cases: list[Case], ctx: Context) -> Grade:
@@ -86,8 +92,8 @@ async def _run_call_cases(program: str, setup: str, cases: list[CallCase], ctx: 
     instructions = {"setup": setup, "calls": [case.expression_to_evaluate for case in cases]}
     files = {"solution.py": program, "instructions.json": json.dumps(instructions)}
     execution = await ctx.sandbox.run(CALLS_SCRIPT, files)
-    # The harness writes a line for each call. What follows the last line that is expected is unfinished or forged.
-    *lines, _ = execution.files.get("values.jsonl", b"").split(b"\n", maxsplit=len(cases))
+    # The harness writes one line for each call. Any text after those lines is unfinished, or forged by the program.
+    *lines, _remainder = execution.files.get("values.jsonl", b"").split(b"\n", maxsplit=len(cases))
     faults = [_fault_of_call(line, case) for line, case in zip(lines, cases, strict=False)]
     unanswered_count = len(cases) - len(faults)
     unanswered_fault = _describe_crash(execution) or "It ended before the tests had run."
@@ -102,7 +108,8 @@ def _fault_of_call(line: bytes, case: CallCase) -> str | None:
         outcome = json.loads(line)
         if "error" in outcome:
             return f"It raises {outcome['error']}"
-        return None if case.accepts(unpack(outcome["value"])) else WRONG_RESULT
+        returned_value = unpack(outcome["value"])
+        return None if case.accepts(returned_value) else WRONG_RESULT
     except Exception:  # The program has forged the line, or its value cannot be compared.
         return WRONG_RESULT
 
@@ -139,14 +146,18 @@ async def _run_check_case(program: str, setup: str, case: CheckCase, ctx: Contex
         return [WRONG_RESULT] if checker_execution.status == "error" else [checker_crash]
 
     result = json.loads(checker_execution.files["result.json"])
-    if result["test_defects"]:
+    if result["test_defects"]:  # The test's own code fails, or never calls the program.
         raise SandboxFailure(f"the row's own test does not run. {result['test_defects'][0]}")
     if program_execution.status not in ("ok", "error"):
-        # A program that overran a limit passes nothing, or its share would depend on which sandbox timed out first.
+        # Any other status means that the program overran a limit. It then passes no test. Otherwise, the share that it
+        # passes would depend on which sandbox timed out first.
         return [program_crash]
-    faults = []
+    faults: list[str | None] = []
     for fault in result["faults"]:
-        faults.append(program_crash if fault and program_crash else fault)  # A crash says more than its effect does.
+        if fault and program_crash:  # The crash tells the policy more than the failed assert that it caused.
+            faults.append(program_crash)
+        else:
+            faults.append(fault)
     return faults
 
 

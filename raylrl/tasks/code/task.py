@@ -38,6 +38,8 @@ class CodeSettings(Settings):
 
 
 class Code(Task):
+    """The task `code`. Its cases are the row's hidden tests, and a fault is a sentence on why a test failed."""
+
     settings_type = CodeSettings
     settings: CodeSettings
     judges = ()
@@ -59,6 +61,7 @@ class Code(Task):
     profile_file = HERE / "profiles.yaml"
 
     async def rollout(self, row: Row, ctx: Context) -> list[Reply]:
+        """Samples a group of programs, and returns the last attempt of each, with its reward."""
         prompt = self.first_prompts(row)["policy"]
         first_attempts = await ctx.model("policy").sample(prompt, n=ctx.group_size)
         return list(await asyncio.gather(*(self._grade_and_repair(reply, row, ctx) for reply in first_attempts)))
@@ -70,6 +73,7 @@ class Code(Task):
         setup = setup_of(row)
         function_names = called_names(cases)
         passed_shares = []  # The share of the tests that each attempt passed.
+        # `reply.ending` records why the attempts stopped: the program passed, or the turns or the context ran out.
         while True:
             result = await grade(program_in(reply.answer, function_names), setup, cases, ctx)
             passed_shares.append(result.passed / result.total)
@@ -82,7 +86,7 @@ class Code(Task):
                 break
             feedback = f"It passes {result.passed} of {result.total} tests. {result.fault}\n\n{self.prompts['repair']}"
             try:
-                reply = await ctx.model("policy").extend(reply, feedback)
+                reply = await ctx.model("policy").extend(reply, feedback)  # The next turn of the same conversation.
             except ModelFailure as error:
                 if error.kind != "too_long":
                     raise
@@ -105,7 +109,7 @@ class Code(Task):
         cases = cases_of(row)
         paragraphs = [last_message["content"]]
         starter_code = str(row.get("starter_code") or "").strip("\n")
-        if starter_code.strip() not in last_message["content"]:  # An empty text is in any problem.
+        if starter_code.strip() not in last_message["content"]:  # This is false if there is no starter code.
             paragraphs.append(f"Start from this code:\n```python\n{starter_code}\n```")
         problem_text = "\n".join(paragraphs)
         unmentioned_names = [name for name in called_names(cases) if not _is_mentioned(name, problem_text)]
@@ -117,6 +121,7 @@ class Code(Task):
         return {"policy": [*earlier_messages, last_message | {"content": "\n\n".join(paragraphs)}]}
 
     def validate(self, row: Row) -> Row:
+        """Refuses a row whose tests cannot be read, or expect more output than the sandbox keeps."""
         # These two calls raise if the problem, the tests or their set-up cannot be read.
         self.first_prompts(row)
         setup_of(row)
@@ -131,6 +136,7 @@ class Code(Task):
         return row.get("canonical_solution") or row.get("code") or super().gold_answer(row)
 
     def unread_settings(self, command: str) -> list[Unread]:
+        """Returns the settings that have no effect if `repairs` is 0. Without a refusal, they are only listed."""
         if self.settings.repairs:
             return []
         # `raylrl score` switches repairs off by itself, so the user has made no mistake there.
@@ -142,6 +148,7 @@ class Code(Task):
         return super().row_id({"id": row.get("task_id")} | row)
 
     def asked_in(self, row: Row) -> object:
+        """Returns the problem without our instruction. Rows with the same problem count as the same row."""
         return _problem_messages(row)
 
 
@@ -164,11 +171,12 @@ def program_in(text: str, function_names: Sequence[str]) -> str:
     if not blocks:
         return text
 
-    def rank(block: _CodeBlock) -> tuple[int, bool]:
+    def preference(block: _CodeBlock) -> tuple[int, bool]:
         defined_count = sum(defines(block.code, name) for name in function_names)
-        return defined_count, defined_count == 0 and block.is_marked_as_python
+        wins_by_its_mark = defined_count == 0 and block.is_marked_as_python
+        return defined_count, wins_by_its_mark
 
-    best_block = max(reversed(blocks), key=rank)  # Of equal blocks, `max` takes the first that it sees.
+    best_block = max(reversed(blocks), key=preference)  # Of equal blocks, `max` takes the first that it sees.
     return best_block.code
 
 
@@ -182,8 +190,8 @@ def _is_mentioned(function_name: str, problem_text: str) -> bool:
 def _problem_messages(row: Row) -> list[Message]:
     """Returns the problem as messages. The row's `system` comes first, unless the problem has a system message."""
     filled_columns = [column for column in PROBLEM_COLUMNS if row.get(column) is not None]
-    problem_column = filled_columns[0] if filled_columns else "prompt"
-    messages = as_messages(row[problem_column])
+    problem_column = filled_columns[0] if filled_columns else "prompt"  # A missing column is reported as "prompt".
+    messages = as_messages(row[problem_column])  # This parses a plain text, or a conversation in any layout.
     if not row.get("system") or any(message["role"] == "system" for message in messages):
         return messages
     return as_messages([{"role": "system", "content": row["system"]}, *messages])

@@ -40,7 +40,8 @@ def pack(value: Any, refer: Callable[[Any], Any] | None = None) -> Any:
 
     A value that is not plain is packed as the built-in value that it equals, or else as ["unequal"].
 
-    `refer` is offered each value that is neither an integer nor a JSON scalar. It may return a packed form of its own.
+    `refer` lets the caller pack an object as a reference, so that the object itself stays in its sandbox. It is called
+    with each value that is neither an integer nor a JSON scalar, and returns a packed form, or None to decline.
     """
     value_type = type(value)
     if value is None or value_type in (bool, float, str):
@@ -75,7 +76,7 @@ def equal_built_in_value(value: Any) -> Any:
     For example, a `Counter` equals a dictionary, and a dictionary's keys equal a set.
     """
     compares_by_identity = type(value).__eq__ is object.__eq__
-    if compares_by_identity or _equals(value, object()):  # A value that equals everything stands for nothing.
+    if compares_by_identity or _equals(value, object()):  # A value that equals everything would pass any test.
         return None
     items = None
     if not isinstance(value, Iterator):  # Reading an iterator would use it up.
@@ -102,12 +103,13 @@ def _conversions(value: Any, items: list[Any] | None) -> Iterator[Callable[[Any]
         yield lambda _: set(items)
         yield lambda _: bytes(items)
         yield lambda _: "".join(items)
-    yield operator.index
+    yield operator.index  # This gives the int of an integer-like value.
     yield lambda number: float(str(number))  # A float32 equals its short spelling, which `float` would lengthen.
     yield from (float, int, complex)
     yield lambda text: "".join(str(text))  # `str` may give a subclass of str, but `join` gives a plain one.
-    yield lambda literal: ast.literal_eval(repr(literal))
-    yield lambda record: tuple(vars(record).values())
+    yield lambda literal: ast.literal_eval(repr(literal))  # An object may print as the literal that it equals.
+    yield lambda record: tuple(vars(record).values())  # An object may equal the tuple of its attributes.
+    # An object may equal one of its attributes, which it wraps.
     yield lambda wrapper: next(field for field in vars(wrapper).values() if _equals(wrapper, field))
 
 
@@ -141,7 +143,7 @@ def unpack(packed: Any, resolve: Callable[[Any], Any] | None = None) -> Any:
         case ["numpy", dtype_name, shape, items] if NUMPY_DTYPE_NAME.fullmatch(dtype_name):
             return _numpy_value([unpack(item, resolve) for item in items], dtype_name, shape)
         case ["unequal"]:
-            return object()
+            return object()  # A new object equals no expected value.
         case [kind, items] if kind in COLLECTIONS:
             return COLLECTIONS[kind](unpack(item, resolve) for item in items)
     if resolve is None:
@@ -151,7 +153,7 @@ def unpack(packed: Any, resolve: Callable[[Any], Any] | None = None) -> Any:
 
 def _numpy_value(items: list[Any], dtype_name: str, shape: list[int]) -> Any:
     """Returns an array of the items, or a NumPy scalar if `shape` has no dimensions."""
-    import numpy as np
+    import numpy as np  # This is imported late, so that a sandbox loads NumPy only if a value needs it.
 
     if dtype_name != "object" and not all(isinstance(item, int | float | complex | str) for item in items):
         raise ValueError("it is no packed array")  # A forged Decimal could take hours to convert.

@@ -17,9 +17,9 @@ NUMBER_DECORATION = re.compile(r"[\s,$]")  # What is dropped from "$ 1,000".
 
 
 class Gsm8k(Task):
-    judges = ()
+    judges = ()  # The task calls no model but the policy.
     prompt_folder = HERE / "prompts"
-    profile_file = HERE / "profiles.yaml"
+    profile_file = HERE / "profiles.yaml"  # The task's default settings for each kind of hardware.
     columns = ("question", "answer", "system")
 
     async def rollout(self, row: Row, ctx: Context) -> list[Reply]:
@@ -43,7 +43,7 @@ class Gsm8k(Task):
         return row
 
     def asked_in(self, row: Row) -> object:
-        """Returns the question without our instruction, so that a row stays the same row if that is changed."""
+        """Returns what identifies the row. Our instruction is left out, so that editing it changes no identity."""
         return _conversation(row["question"], row)
 
 
@@ -53,7 +53,7 @@ def _conversation(request: str, row: Row) -> list[Message]:
     if row.get("system"):
         messages.append({"role": "system", "content": row["system"]})
     messages.append({"role": "user", "content": request})
-    return as_messages(messages)
+    return as_messages(messages)  # This checks the messages, and turns any form of content into text.
 
 
 def _final_answer(row: Row) -> str:
@@ -68,6 +68,7 @@ async def _set_reward(reply: Reply, right_answer: str, ctx: Context) -> None:
         is_right = False
     else:
         try:
+            # The check runs in another process, which is killed if it takes too long.
             is_right = await ctx.call(is_correct, reply.answer, right_answer)
         except SandboxFailure:  # The check had to be killed. A reply with a `failure` ranks last in its group.
             reply.failure = "timeout"

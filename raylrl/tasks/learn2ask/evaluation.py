@@ -1,4 +1,9 @@
-"""Computes the evaluation table of the Learn2Ask paper. Each metric is a mean over the policy's replies."""
+"""Computes the evaluation table of the Learn2Ask paper. Each metric is a mean over the policy's replies.
+
+In each row, the policy either asks the patient a question or stops. The row's `decision_truth` is "continue" if a
+question was due, and otherwise "stop". A reply has three scores from 0 to 1: `action` for deciding rightly, `content`
+for asking about something that the patient went on to disclose, and `format` for asking exactly one question.
+"""
 
 from collections.abc import Sequence
 from statistics import fmean
@@ -41,6 +46,7 @@ def evaluation_table(results: Sequence[Episode]) -> dict[str, float]:
         "stop_accuracy": decisions_by_truth["stop"],
         "decision_accuracy": all_decisions,
         "format": [scores.format for scores in all_scores],
+        # The paper's main reward, whatever the run trains with: action * (1 + 2 * content) + format.
         "default_reward": [scores.reward(train_mode="Ra+Rs", fusion_mode="default") for scores in all_scores],
     }
     return {metric: fmean(values) for metric, values in values_by_metric.items() if values}

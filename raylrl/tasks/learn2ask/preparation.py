@@ -20,7 +20,9 @@ class Cut(NamedTuple):
     """A consultation, divided at a point where the doctor must either ask or stop."""
 
     context: list[Message]
+    """The messages before the cut, which the policy sees."""
     remaining: list[Message]
+    """The messages after the cut, which give the row's labels."""
 
 
 def cuts(messages: Sequence[Message]) -> list[Cut]:
@@ -34,7 +36,7 @@ def cuts(messages: Sequence[Message]) -> list[Cut]:
 
 
 def later_answers(remaining: Sequence[Message]) -> list[str]:
-    """Returns the patient's remaining messages, each on one line. They stand in for `extract` if there is no judge."""
+    """Returns the patient's remaining messages, each on one line. They serve as the facts if there is no judge."""
     answers = []
     for message in remaining:
         if message["role"] == "user" and message["content"].strip():
@@ -47,8 +49,9 @@ async def extract(remaining: Sequence[Message], prompt: str, settings: Extractio
 
     Returns None if the judge failed, which is not the same as finding no fact.
     """
-    messages = [{"role": "system", "content": prompt}, {"role": "user", "content": quoted(remaining)}]
-    sampling_changes = settings.sampling.given()
+    escaped_transcript = quoted(remaining)
+    messages = [{"role": "system", "content": prompt}, {"role": "user", "content": escaped_transcript}]
+    sampling_changes = settings.sampling.given()  # Only the fields that are set, which override the judge's own.
     for _ in range(settings.attempts):
         try:
             (reply,) = await ctx.model("judge").sample(messages, **sampling_changes)

@@ -8,9 +8,9 @@ from raylrl.tasks.learn2ask.settings import FusionMode, TrainMode
 STOP = "<stop />"  # The reply with which the policy ends the consultation.
 QUESTION_END = re.compile(r"\w[^\w?]*\?")  # A question mark after a word, so that "???" ends only one question.
 FORMAT_SCORE_BY_QUESTION_COUNT = {1: 1.0, 2: 0.5}
-# With all-MiniLM-L6-v2, an unrelated question has a cosine below the first, and one on target is above the second.
-UNRELATED_COSINE = 0.15
-ON_TARGET_COSINE = 0.5
+# These suit the encoder all-MiniLM-L6-v2.
+UNRELATED_COSINE = 0.15  # A question that has nothing to do with a fact has a lower cosine with it than this.
+ON_TARGET_COSINE = 0.5  # A question that asks for a fact has a higher cosine with it than this.
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,11 @@ class Scores:
     """1 for exactly one question, or for the stop tag alone."""
 
     def reward(self, train_mode: TrainMode, fusion_mode: FusionMode) -> float:
-        """Combines the parts. In the paper's terms, Ra rewards what is asked, and Rs rewards when to stop."""
+        """Combines the parts into one reward.
+
+        In the paper's terms, Ra rewards what is asked, Rs rewards when to stop, and "Ra+Rs" rewards both. `fusion_mode`
+        matters only for "Ra+Rs". By default, a question's content counts only if the decision to ask was right.
+        """
         if train_mode == "Ra":
             return 2 * self.content + self.format
         if train_mode == "Rs":
@@ -36,7 +40,10 @@ class Scores:
 
 
 def scores_by_rule(response: str, decision_truth: str | None) -> Scores | None:
-    """Returns the scores of a response that needs no judge. Returns None for a question where a question was due."""
+    """Returns the scores of a response that needs no judge, or None if it rightly asks a question, which needs one.
+
+    `decision_truth` is the row's label: "stop" if the policy should stop, and otherwise "continue".
+    """
     has_stopped = STOP in response
     should_stop = decision_truth == "stop"
     if has_stopped != should_stop:

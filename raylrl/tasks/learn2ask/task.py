@@ -8,6 +8,9 @@ The rest of the log supplies the reward. A training row has these columns:
 - `cid`: the row's id, as "SESSION_NUMBER".
 
 A raw row is a whole consultation without those labels. `prepare` cuts it into training rows.
+
+A question is *due* if `decision_truth` is "continue". The setting `train_mode` chooses what is rewarded, in the paper's
+terms: "Ra" is what the policy asks, "Rs" is when it stops, and "Ra+Rs" is both.
 """
 
 import asyncio
@@ -56,7 +59,7 @@ class Learn2Ask(Task):
     scorers = ("encoder",)
     columns = ("messages", *LABEL_COLUMNS, "diagn")  # `diagn` is the diagnosis, which is only carried along.
     prompt_folder = HERE / "prompts"
-    profile_file = HERE / "profiles.yaml"
+    profile_file = HERE / "profiles.yaml"  # The task's default settings for each profile, such as "cpu" or "gpu".
 
     async def rollout(self, row: Row, ctx: Context) -> list[Reply]:
         """Samples a group of replies. Rules score the decisions, and a judge scores the questions that were due."""
@@ -125,6 +128,7 @@ class Learn2Ask(Task):
         return ["judge"] if self._has_judge else ["encoder"]
 
     def unread_settings(self, command: str) -> list[Unread]:
+        """Returns the settings that would have no effect. Setting one is an error only if its rule has a refusal."""
         settings = self.settings
         refusal = "each prompt of this task has its own. Replace it with prompts.policy=FILE."
         unread = [Unread(["system_prompt"], refusal)]
@@ -135,6 +139,7 @@ class Learn2Ask(Task):
             refusal = "with train_mode=Ra the policy never stops. Leave it out."
             unread.append(Unread(["prompts.stop_rule"], refusal, causes=["train_mode"]))
         if not self._has_judge:
+            # `raylrl rows` only shows the rows, and SFT and DPO (the offline algorithms) score nothing.
             would_judge = command != "rows" and not settings.is_offline
             refusal = "there is no LLM judge. Set models.judge.url or models.judge.path."
             judge_keys = ["prompts.judge", "prompts.extraction", "extraction"]
@@ -142,6 +147,7 @@ class Learn2Ask(Task):
         return unread
 
     def notes(self) -> list[str]:
+        """Returns what to tell the user at the start."""
         if self._has_judge:
             return []
         return [
@@ -152,7 +158,7 @@ class Learn2Ask(Task):
 
     def validate(self, row: Row) -> Row:
         """Returns the row with parsed messages and, unless it is a raw log, with its labels in their standard form."""
-        messages = as_messages(row["messages"])
+        messages = as_messages(row["messages"])  # This parses a plain text, or a conversation in any layout.
         if not any(message["role"] == "user" for message in messages):
             raise ValueError("messages has none from the patient (role user)")
         is_plain_text = messages[0]["content"] == row["messages"]  # A single text is one question, and never a log.
@@ -173,6 +179,7 @@ class Learn2Ask(Task):
         return None if row.get("cid") is None else str(row["cid"])
 
     def asked_in(self, row: Row) -> object:
+        """Returns what identifies the row, which is its consultation without our instructions."""
         return row["messages"]
 
     def conversation_id(self, row: Row) -> str:
@@ -198,7 +205,7 @@ class Learn2Ask(Task):
             return [row]
         session_id = row.get("session_id")
         if session_id is None:
-            session_id = derive_seed(row["messages"])
+            session_id = derive_seed(row["messages"])  # A hash that is the same in every process.
 
         def training_row(number: int, cut: preparation.Cut, decision_truth: str, facts: list[str]) -> Row:
             return {
@@ -231,6 +238,7 @@ class Learn2Ask(Task):
         return await preparation.extract(remaining, self.prompts["extraction"], self.settings.extraction, ctx)
 
     def preparation_inputs(self) -> object:
+        """Returns all that the prepared rows depend on, which is part of the key under which they are cached."""
         if not self._has_judge:
             return None
         judge_name = self.settings.target_of("judge")  # The judge may be an alias of another model.
@@ -240,9 +248,10 @@ class Learn2Ask(Task):
     def demonstrations(self, row: Row) -> dict[str, list[list[Message]]]:
         """Returns a stock question and the stop tag as answers to the same prompt.
 
-        The warm-up thus teaches the form of both kinds of reply, and leaves it to RL to teach when to stop.
+        The warm-up, which is SFT before RL, thus teaches the form of both kinds of reply. RL teaches when to stop.
         """
-        question_index = derive_seed(row["messages"]) % len(WARMUP_QUESTIONS)
+        stable_hash = derive_seed(row["messages"])
+        question_index = stable_hash % len(WARMUP_QUESTIONS)
         answers = [WARMUP_QUESTIONS[question_index]]
         if self.settings.train_mode != "Ra":
             answers.append(STOP)
@@ -260,7 +269,7 @@ def _decision_truth(row: Row) -> str:
     decision = row.get("decision_truth")
     if decision is None:
         return "continue"
-    label = as_label(decision)
+    label = as_label(decision)  # The value as stripped, lower-case text.
     if label not in ("continue", "stop"):
         raise ValueError(f'decision_truth is {describe(decision)}; expected "continue" or "stop"')
     return label
@@ -274,5 +283,5 @@ def _info_truth(row: Row, decision_truth: str) -> str | None:
     if not isinstance(info, str | None):
         raise ValueError(f"info_truth is {describe(info)}; expected text")
     if info is None and decision_truth == "stop" and "info_truth" in row:
-        return ""  # A row that stops has an empty text here, which a table cannot tell from a missing value.
+        return ""  # `prepare` gives a "stop" row an empty text here, which a CSV file reads back as a missing value.
     return info

@@ -1,4 +1,8 @@
-"""Turns the policy's answer into the action that an environment's `step` takes: a text, a number or a typed object."""
+"""Turns the policy's answer into the action that an environment's `step` takes: a text, a number or a typed object.
+
+OpenEnv is a library whose environments run in a server, and are played through a client object. Such a server may offer
+tools by MCP, the Model Context Protocol.
+"""
 
 import inspect
 import re
@@ -63,7 +67,7 @@ def _numbered_action(text: str, action_space: Any) -> int:
 
 
 def _typed_action(text: str, action_type: Any) -> Any:
-    """Returns the first reading of the text that pydantic accepts as an `action_type`."""
+    """Returns the text as an `action_type`. Of the values that the text may stand for, the first valid one is used."""
     try:
         adapter: TypeAdapter[Any] = TypeAdapter(action_type)
         schema = adapter.json_schema()
@@ -72,17 +76,17 @@ def _typed_action(text: str, action_type: Any) -> Any:
             f"The environment's step takes a {action_type!r:.80}, which cannot be made from a text"
         ) from None
     errors = []
-    for reading in _readings(text, schema):
+    for candidate in _candidate_values(text, schema):
         try:
-            return adapter.validate_python(reading)
+            return adapter.validate_python(candidate)
         except ValueError as error:
             errors.append(error)
     raise errors[0]
 
 
-def _readings(text: str, schema: dict[str, Any]) -> list[Any]:
+def _candidate_values(text: str, schema: dict[str, Any]) -> list[Any]:
     """Returns the values that the text may stand for, the likeliest first, given the action's JSON schema."""
-    parsed = read_json(text)
+    parsed = read_json(text)  # Any JSON in the text, repaired if need be, or else None.
     fields_to_fill = schema.get("required")
     if not fields_to_fill:  # Every OpenEnv action has `metadata`, which is not the policy's to fill.
         fields_to_fill = [name for name in schema.get("properties", {}) if name != "metadata"]
@@ -95,7 +99,7 @@ def _readings(text: str, schema: dict[str, Any]) -> list[Any]:
     if isinstance(parsed, dict | list) and schema.get("type") != "string":
         return [parsed, text]
     if schema.get("required"):
-        return [{}]  # This fails, with an error that names the fields for the policy.
+        return [{}]  # Validating this fails, with an error that tells the policy which fields are required.
     return [text]
 
 
@@ -122,7 +126,7 @@ def _action_type(environment: Any) -> Any:
 
 def _first_annotation(method: Any) -> Any:
     """Returns the type of the method's first parameter, or `Any` if it has no annotation."""
-    parameter_names = Keywords.of(method).named
+    parameter_names = Keywords.of(method).named  # All the parameters except *args and **kwargs.
     if not parameter_names:
         return Any
     name = parameter_names[0]

@@ -1,7 +1,10 @@
-"""Reads the answers that a row itself holds, for SFT, the warm-up and DPO.
+"""Reads the answers that a row itself holds, for SFT, DPO and the warm-up (SFT before RL).
 
-The rows here have a `prompt` column, as `rows.normalised` leaves them. `tools_messages` and `has_no_template` are
-passed on to `prompt_of`: they are the message that offers the run's tools, and whether the policy has no chat template.
+Every row here already has a `prompt` column. To *teach* an answer is to train on its tokens. A conversation's *closing
+answers* are the assistant's turns at its very end.
+
+`tools_messages` is a list with the one message that offers the run's tools, or is empty. `has_no_template` says that
+the policy has no chat template.
 """
 
 from typing import Any
@@ -25,6 +28,7 @@ def answer_turns(row: Row, column: str) -> list[Message]:
     value = row.get(column)
     if value in (None, "", []):
         return []
+    # `messages_in` finds one message, or a list of messages written as text. It returns None for any other value.
     raw_messages = value if isinstance(value, list) else messages_in(value)
     if raw_messages:
         return _parse_answers(raw_messages)
@@ -37,10 +41,11 @@ def answer_turns(row: Row, column: str) -> list[Message]:
 
 
 def _parse_answers(raw_messages: list[Any]) -> list[Message]:
+    """Returns the messages, checked and in the standard role-and-content form. They may all be empty."""
     try:
         return as_messages(raw_messages)
     except ValueError:
-        # An answer may be empty, but `as_messages` refuses an empty conversation. Any other fault is raised again.
+        # `as_messages` refuses a conversation with no text, so a placeholder is added. Any other fault is raised again.
         placeholder = {"role": "user", "content": "?"}
         return as_messages([*raw_messages, placeholder])[:-1]
 
@@ -61,7 +66,8 @@ def demonstrations_in(
         first_taught_index = 1  # A conversation's first message has no prompt before it, so it is never taught.
 
     conversation = _conversation_to_teach(row)
-    if len(conversation) > 1:  # A single message may be a whole dialogue in one text, which `prompt_of` has unfolded.
+    # A single message may hold a whole "Human: ... Assistant: ..." dialogue, which `prompt` already has as turns.
+    if len(conversation) > 1:
         leading_turns, closing_answers = split_answers(conversation)
         _check_answers_agree(completion, closing_answers)
         leading_messages = with_other_columns(row, leading_turns, tools_messages)
@@ -76,7 +82,7 @@ def demonstrations_in(
 
 
 def _check_answers_agree(completion: list[Message], closing_answers: list[Message]) -> None:
-    """Refuses a row whose completion and whose conversation end differently. Either may have more turns, or none."""
+    """Refuses a row whose completion differs from its closing answers. Only the last turns that both have count."""
     for completion_turn, closing_turn in zip(reversed(completion), reversed(closing_answers), strict=False):
         if not is_same_turn(completion_turn, closing_turn):
             raise ValueError("messages ends in an answer, and completion is another. Keep one of the two")
@@ -94,12 +100,16 @@ def _is_an_answer(message: Message) -> bool:
 
 
 def _conversation_to_teach(row: Row) -> list[Message]:
-    """Returns the row's whole conversation, or [] if it has none, or has an unrelated prompt and completion."""
+    """Returns the row's whole conversation.
+
+    Returns [] if the row has none. It also returns [] if the conversation is unrelated to the row's `prompt`, and the
+    row has a `completion` to teach instead.
+    """
     raw_messages = messages_in(conversation_in(row))
     if not raw_messages:
         return []
     conversation = as_messages(raw_messages)
-    if _repeats_the_prompt(conversation, row):  # UltraChat's and No Robots' `prompt` is the text of one turn.
+    if _repeats_the_prompt(conversation, row):  # As in the data sets UltraChat and No Robots.
         return conversation
     if row.get("completion"):
         return []
@@ -114,6 +124,7 @@ def _repeats_the_prompt(messages: list[Message], row: Row) -> bool:
 
 
 def _check_is_not_marked_bad(row: Row) -> None:
+    """Refuses a row that a column such as KTO's `label` marks as a bad answer, in any spelling of "false"."""
     for column, value in row.items():
         if column.lower() in GOOD_OR_BAD_COLUMNS and as_label(value) == "false":
             advice = RENAME_ADVICE.format(column=column)
@@ -121,6 +132,7 @@ def _check_is_not_marked_bad(row: Row) -> None:
 
 
 def _check_has_no_weight(row: Row) -> None:
+    """Refuses a row that has a weight other than 1, or a mask, in one of `WEIGHT_COLUMNS`."""
     for column, value in row.items():
         if column.lower() in WEIGHT_COLUMNS and value is not None and as_label(value) not in NEUTRAL_WEIGHTS:
             advice = RENAME_ADVICE.format(column=column)

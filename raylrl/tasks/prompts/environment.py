@@ -3,6 +3,9 @@
 The policy acts in one of two ways. If the class has `step`, as in Gymnasium and OpenEnv, each of the policy's answers
 is an action. Otherwise, as in TRL, the policy calls the class's methods as tools. Any reward functions or rubric are
 added to the environment's reward, as in the task `prompts`.
+
+The base class, `Prompts`, is that task. It supplies `score`, `act` and the reward functions' signatures. A `Keywords`
+lists a function's parameters: `named` has their names, and `takes_any` says whether the function has `**kwargs`.
 """
 
 import asyncio
@@ -23,7 +26,7 @@ from raylrl.tasks.prompts.task import Prompts
 METHODS_THAT_ARE_NO_TOOLS = ("reset", "close", "get_reward")
 INVALID_ACTION_SUFFIX = "(code: VALIDATION_ERROR)"  # An OpenEnv client's error for an invalid action ends with this.
 HOW_TO_CALL = 'To call a tool, answer with {"tool_name": NAME, "arguments": {...}}.'
-SEED_BITS = 31
+SEED_BITS = 31  # The seed then fits in a signed 32-bit integer.
 
 
 class EnvironmentSettings(PromptsSettings):
@@ -32,6 +35,7 @@ class EnvironmentSettings(PromptsSettings):
     works too. This setting is required."""
 
     def named_functions(self) -> dict[str, str]:
+        """Returns each `./file.py:name` text in these settings, with the key of the setting that holds it."""
         setting_by_function = super().named_functions()
         if self.environment:
             setting_by_function[self.environment] = "environment"
@@ -55,18 +59,19 @@ class Environment(Prompts):
         environment_by_index: dict[int, Any] = {}
         reply_by_index: dict[int, Reply] = {}
 
-        async def host_environment(index: int) -> None:
+        async def run_environment(index: int) -> None:
             """Opens an environment, plays in it, and keeps it open until the whole group has been scored.
 
             The same asyncio task must open and close an environment, as the sessions of anyio and MCP demand.
             """
             make_environment = self.functions[str(self.settings.environment)].load()
+            # With `keeps_thread`, the environment's methods later run on the thread that made it.
             environment = await ctx.in_thread(make_environment, keeps_thread=True)
             try:
                 environment_by_index[index] = environment
                 reply_by_index[index] = await self._play(environment, seeded_row, ctx)
                 await all_have_played.wait()
-                if index == 0:
+                if index == 0:  # One asyncio task scores the whole group, while the others wait.
                     await self._score_group(row, _in_order(reply_by_index), _in_order(environment_by_index), ctx)
                     all_are_scored.set()
                 await all_are_scored.wait()
@@ -74,9 +79,9 @@ class Environment(Prompts):
                 if hasattr(environment, "close"):
                     await _call_method(environment, environment.close, ctx)
 
-        async with asyncio.TaskGroup() as hosts:
+        async with asyncio.TaskGroup() as task_group:
             for index in range(ctx.group_size):
-                hosts.create_task(host_environment(index))
+                task_group.create_task(run_environment(index))
         return _in_order(reply_by_index)
 
     async def _score_group(self, row: Row, replies: list[Reply], environments: Sequence[Any], ctx: Context) -> None:
@@ -103,7 +108,8 @@ class Environment(Prompts):
             return False
         if is_openenv_client(environment):  # A client's other methods manage its connection, and are no tools.
             return True
-        # An environment that is scored at the end is one of TRL's, in which `step` is a tool like any other.
+        # An environment with `get_reward`, or one that a reward function inspects, is written for TRL. There, `step` is
+        # a tool like any other.
         a_reward_takes_environments = any("environments" in keywords.named for keywords in self.keywords)
         return not hasattr(environment, "get_reward") and not a_reward_takes_environments
 
@@ -115,7 +121,8 @@ class Environment(Prompts):
             raise UsageError("An environment with `step` takes each reply as an action, so leave out `tools`")
         outcomes: list[Outcome] = []
         (reply,) = await policy.sample(prompt, max_total_tokens=settings.max_total_tokens)
-        while not reply.ending:  # `extend` sets an ending too, once there is no room for another turn.
+        # `reply.ending` says why the trajectory has ended. `extend` sets it too, if there is no room for another turn.
+        while not reply.ending:
             outcome = await _step(environment, reply.answer.strip(), ctx)
             outcomes.append(outcome)
             if outcome.is_done:
@@ -128,7 +135,8 @@ class Environment(Prompts):
                     reply, observation, cut_to_fit=True, max_total_tokens=settings.max_total_tokens
                 )
 
-        has_other_reward = settings.reward or settings.rubric or settings.distill.coef
+        is_distilling = settings.distill.coef
+        has_other_reward = settings.reward or settings.rubric or is_distilling
         if not has_other_reward and all(outcome.is_only_observation for outcome in outcomes):
             raise UsageError(
                 f"The environment's step returned no reward, but only {outcomes[0].text!r:.80}; {EXPECTED_RESULT}"
@@ -140,7 +148,10 @@ class Environment(Prompts):
         return reply
 
     def notes(self) -> list[str]:
-        """Has nothing to note, but refuses at the start an environment that is not set, or that does not load."""
+        """Refuses an environment that is not set, or that does not load.
+
+        This hook returns messages for the user, and there are none. The check is here because it runs at start-up.
+        """
         if not self.settings.environment:
             raise UsageError("Name a class with reset and step: environment=./file.py:Class.")
         self.functions[self.settings.environment].load()
@@ -156,7 +167,7 @@ class Environment(Prompts):
         return {}  # The prompt is not known until `reset` has been called.
 
     def asked_in(self, row: Row) -> object:
-        """Returns the environment's name, any prompt, and the columns that `reset` may be given.
+        """Returns what identifies the row: the environment's name, any prompt, and the columns that `reset` may get.
 
         The name is included because seed 3 of one environment is not seed 3 of another.
         """
@@ -171,11 +182,12 @@ class Environment(Prompts):
         return {"environment": environment_name, "prompt": prompt, "start": reset_arguments}
 
     def validation_inputs(self) -> object:
+        """Returns the cache key's inputs for checked rows, which here include the parameters of `reset`."""
         return super().validation_inputs(), self._reset_keywords
 
     @cached_property
     def _reset_keywords(self) -> Keywords | None:
-        """The parameters of `reset`. None if a function makes the environment, as only calling that would tell."""
+        """The parameters of `reset`. None if a factory function makes the environment, whose class is then unknown."""
         if not self.settings.environment:
             return None
         make_environment = self.functions[self.settings.environment].load()
@@ -185,7 +197,7 @@ class Environment(Prompts):
 
 async def _reset(environment: Any, row: Row, ctx: Context) -> list[Message]:
     """Resets the environment. Returns the first prompt: any prompt of the row's, with the first observation added."""
-    reset_arguments = Keywords.of(environment.reset).taken_from(row)
+    reset_arguments = Keywords.of(environment.reset).taken_from(row)  # The row's columns that `reset` accepts.
     reset_result = await _call_method(environment, partial(environment.reset, **reset_arguments), ctx)
     observation = outcome_of(reset_result, is_step=False).text
     if offers_mcp_tools(environment):
@@ -222,7 +234,8 @@ def _invalid_action(error: Exception) -> Outcome:
 
 async def _call_method(environment: Any, method: Callable[[], Any], ctx: Context) -> Any:
     """Calls one of the environment's plain or async methods, without blocking the event loop."""
-    # An OpenEnv client that has been awaited is tied to this event loop. From a thread, it would connect anew.
+    # An OpenEnv client that has been awaited sets `_execution_mode` to "async", and is then tied to this event loop.
+    # From a thread, it would connect anew.
     if getattr(environment, "_execution_mode", None) == "async":
         return await method()
     return await ctx.in_thread(method)

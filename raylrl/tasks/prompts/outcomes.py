@@ -19,7 +19,7 @@ DONE_FIELDS = ("done", "terminated", "truncated")
 SCORE_FIELDS = ("reward", *DONE_FIELDS)
 HIDDEN_FIELDS = (*SCORE_FIELDS, "info", "metadata")  # The policy does not see these fields of a result.
 HIDDEN_OBSERVATION_FIELDS = ("reward", "done", "metadata")  # OpenEnv puts these within the observation itself.
-STEP_TUPLE_LENGTHS = (3, 4, 5)
+STEP_TUPLE_LENGTHS = (3, 4, 5)  # From (observation, reward, done) to Gymnasium's five items.
 EXPECTED_RESULT = "expected (observation, reward, done), or a dictionary or an object with fields of those names"
 
 
@@ -31,12 +31,13 @@ class Outcome(NamedTuple):
     reward: float | None = None
     is_done: bool = False
     is_only_observation: bool = False
-    """Whether the result had no place for a reward."""
+    """Whether the result had no reward field at all. A reward of None does not make this true."""
 
 
 def outcome_of(result: Any, *, is_step: bool) -> Outcome:
     """Returns the outcome in what `step` or, if `is_step` is false, `reset` returned."""
     tuple_field_names = getattr(result, "_fields", ())
+    # A named tuple with a field such as `reward` is read by its names, and any other tuple by position.
     is_named_step_tuple = any(name in SCORE_FIELDS for name in tuple_field_names)
     if isinstance(result, tuple) and not is_named_step_tuple:
         return _from_tuple(result)
@@ -59,7 +60,7 @@ def _from_tuple(result: tuple[Any, ...]) -> Outcome:
     match result:
         case [observation, reward, terminated, truncated, _info]:
             return Outcome(_as_text(observation), reward, is_done=bool(terminated or truncated))
-        case [observation, reward, terminated, bool(truncated)]:
+        case [observation, reward, terminated, bool(truncated)]:  # Unlike old Gym's `info`, this last item is a bool.
             return Outcome(_as_text(observation), reward, is_done=bool(terminated or truncated))
         case [observation, reward, done, *_]:
             return Outcome(_as_text(observation), reward, is_done=bool(done))
@@ -102,7 +103,7 @@ def _from_object(result: Any) -> Outcome:
 def _from_observation_field(observation: Any, result_fields: Mapping[str, Any]) -> Outcome:
     """Reads a result that has the observation as one of its fields.
 
-    The reward and the end are taken from the result's other fields or else, as OpenEnv allows, from the observation's.
+    The reward and the done flags come from the result's other fields or else, as in OpenEnv, from the observation's.
     """
     all_fields = _fields_of(observation) or {}
     all_fields |= {name: value for name, value in result_fields.items() if value is not None}
@@ -112,7 +113,7 @@ def _from_observation_field(observation: Any, result_fields: Mapping[str, Any]) 
 
 
 def _from_observation_itself(result: Any, result_fields: Mapping[str, Any]) -> Outcome:
-    """Reads a result that is itself the observation, and that may have the reward and the end among its fields."""
+    """Reads a result that is itself the observation, and that may have a reward and done flags among its fields."""
     if not any(name in result_fields for name in SCORE_FIELDS):
         return Outcome(_as_text(result), is_only_observation=True)
     visible_fields = {name: value for name, value in result_fields.items() if name not in HIDDEN_FIELDS}

@@ -1,9 +1,15 @@
-"""Builds the policy's prompt from a row that has a `prompt` column, as `rows.normalised` leaves it.
+"""Builds the policy's prompt from a row whose `prompt` column holds plain text or a list of messages.
 
 Other columns may add to the prompt: earlier turns, a system message, tools, and options for the chat template.
 
 Two roles here are raylrl's own. A first message with the role "tools" holds the schemas of the tools that the model is
 offered. A last message with the role "prefill" holds text that the reply is made to begin with.
+
+The data set hh-rlhf (HH) holds a whole "Human: ... Assistant: ..." dialogue in one text. To *unfold* such a text is to
+split it into turns, and to drop its last answer.
+
+Of the helpers from raylrl, `messages_in` returns the unparsed messages that a cell holds, or None if it holds anything
+else. `as_messages` then parses and checks them.
 """
 
 import re
@@ -28,6 +34,7 @@ def prompt_of(row: Row, tools_messages: list[Message], *, has_no_template: bool 
     if isinstance(prompt, str) and TEMPLATE_MARKER.match(prompt):
         if _system_text(row).strip() not in prompt:
             raise ValueError("the prompt has been through a chat template, so its system column cannot be added to it")
+        # `is_templated` keeps the chat template from being applied a second time.
         return [*tools_messages, {"role": "user", "content": prompt, "is_templated": True}]
 
     if isinstance(prompt, str):
@@ -71,7 +78,8 @@ def _unfolded_dialogue(text: str, row: Row) -> list[Message]:
 def _conversation_up_to(text: str, row: Row) -> list[Message]:
     """Returns the row's conversation up to the question that `text` repeats, or [] if there is no such question.
 
-    UltraChat's `prompt` repeats a question. No Robots' may repeat the system message, and then means the next question.
+    In the data set UltraChat, `prompt` repeats one of the conversation's questions. In No Robots, it may repeat the
+    system message instead, and then stands for the question that follows.
     """
     raw_messages = messages_in(conversation_in(row))
     if not raw_messages:
@@ -166,7 +174,7 @@ def _template_options(row: Row) -> dict[str, Any]:
     options = {}
     enable_thinking = row.get("enable_thinking")
     if enable_thinking is not None:
-        label = as_label(enable_thinking)
+        label = as_label(enable_thinking)  # The value as stripped, lower-case text.
         if label not in ("true", "false"):
             raise ValueError(f"enable_thinking is {describe(enable_thinking)}; expected true or false")
         options["enable_thinking"] = label == "true"

@@ -2,6 +2,10 @@
 
 A function with TRL's signature is called once for a group of replies, and returns a list of scores. A function with
 verl's signature is called once for each reply.
+
+A `Transcript` holds all that followed a reply's first prompt, as messages, as text and as token ids. A `Keywords` lists
+a function's parameters: the `named` ones, the `required` ones, and whether it `takes_any` other through `**kwargs`. Its
+method `taken_from` keeps only the arguments that the function accepts.
 """
 
 import copy
@@ -101,16 +105,17 @@ class RewardFunction:
         for name, value in row.items():
             columns[name] = [copy.deepcopy(value) for _ in group]  # The function may change what it is given.
         prompts = columns.pop("prompt")
-        if isinstance(row["prompt"], str):
+        if isinstance(row["prompt"], str):  # As in TRL, the completions have the same form as the prompt.
             completions: list[Any] = [transcript.text for transcript in group]
         else:
             completions = [transcript.messages for transcript in group]
-        oldest_version = min(transcript.version for transcript in group)
+        # In asynchronous training, the replies of one group may have been sampled at different steps.
+        earliest_step = min(transcript.version for transcript in group)
         return columns | {
             "prompts": prompts,
             "completions": completions,
             "completion_ids": [transcript.token_ids for transcript in group],
-            "trainer_state": SimpleNamespace(global_step=oldest_version, max_steps=self.total_steps),
+            "trainer_state": SimpleNamespace(global_step=earliest_step, max_steps=self.total_steps),
             "log_extra": log_extra,
             "log_metric": log_metric,
         }

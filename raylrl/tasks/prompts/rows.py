@@ -1,6 +1,9 @@
 """Brings a row in the layout of TRL, verl, LlamaFactory or ms-swift into one form, which has a `prompt` column.
 
-This file also has the small comparisons of messages that the prompt and the answers both need.
+This file also has the functions that compare two messages or two texts.
+
+`as_messages`, from raylrl, parses a plain text or a conversation in any layout into role-and-content messages. It
+raises `ValueError` for a bad conversation.
 """
 
 import json
@@ -56,7 +59,7 @@ def normalised(row: Row) -> Row:
 
 
 def _checked_prompt(prompt: Any) -> str | list[Message]:
-    """Returns plain text as it is, because a reward function then gets text too. Any other prompt becomes messages."""
+    """Returns plain text as it is, and any other prompt as messages. Reward functions get the prompt in this form."""
     try:
         messages = as_messages(prompt)
     except ValueError as error:
@@ -77,6 +80,7 @@ def _parse_json_object(value: Any) -> Any:
 
 def _prompt_from_other_columns(row: Row) -> Row:
     """Returns a `prompt`, and any answers, from Alpaca's columns, from ms-swift's, or from a preference pair."""
+    # `as_label` strips each column's name, and puts it in lower case.
     filled_columns = {as_label(name): value for name, value in row.items() if value not in (None, "")}
     if "instruction" in filled_columns or "query" in filled_columns:
         request_parts = [as_text(filled_columns[name]) for name in REQUEST_COLUMNS if name in filled_columns]
@@ -94,6 +98,7 @@ def _prompt_from_other_columns(row: Row) -> Row:
 
 def _split_off_common_prompt(chosen: Any, rejected: Any) -> Row:
     """Returns the columns `prompt`, `chosen` and `rejected`, for a pair in which each side includes the prompt."""
+    # A text may also spell out a list of messages, as a table's cell does. `embedded_value` returns that list, or None.
     if isinstance(chosen, str) and isinstance(rejected, str) and not embedded_value(chosen):
         return _split_texts(chosen, rejected)
     if isinstance(chosen, dict) or isinstance(rejected, dict):
@@ -151,10 +156,10 @@ def split_answers(messages: list[Message]) -> tuple[list[Message], list[Message]
 
 def is_same_turn(first: Message, second: Message) -> bool:
     """Returns whether two messages have the same role, text and tool calls, whatever other fields they have."""
-    return _essentials(first) == _essentials(second)
+    return _compared_fields(first) == _compared_fields(second)
 
 
-def _essentials(message: Message) -> object:
+def _compared_fields(message: Message) -> object:
     called_functions = [call["function"] for call in message.get("tool_calls", [])]
     return message["role"], message["content"], called_functions
 

@@ -39,7 +39,8 @@ class PromptsSettings(Settings):
         if self.rubric:
             names.append("rubric")
         repeated_names = [name for name in names if names.count(name) > 1]
-        if repeated_names and repeated_names[0]:  # An entry with no name is refused later, as it names no function.
+        # An empty name is let through here. It gets a clearer error later, when its function is looked up.
+        if repeated_names and repeated_names[0]:
             raise ValueError(f"each reward is logged by its name, and two are named {repeated_names[0]}")
         if self.rubric and not self.has_model("judge"):
             raise ValueError("a rubric needs a judge. Set models.judge.url or models.judge.path")
@@ -47,7 +48,10 @@ class PromptsSettings(Settings):
 
     @classmethod
     def implied_models(cls, asked: dict[str, Any]) -> dict[str, str]:
-        """Returns the path of each reward model in `reward`, by its name. `asked` is the user's unchecked settings."""
+        """Returns the path of each reward model in `reward`, by the name that the model gets under `models`.
+
+        `asked` holds the user's settings before validation, so `reward` may still be one text with commas.
+        """
         entries = asked.get("reward") or []
         if not isinstance(entries, list):
             entries = str(entries).split(",")

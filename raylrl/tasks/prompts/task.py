@@ -1,7 +1,11 @@
 """The task `prompts`: the policy answers the user's own rows, and is scored by the user's own rewards.
 
 A reply's reward is the weighted sum of its parts: each reward function that applies to it, each reward model, and the
-judge's score by a rubric. The same rows can also be used for SFT and DPO.
+judge's score by a rubric. The same rows can also be used for SFT and DPO, which are the *offline* algorithms.
+
+A `Score` is what one part says about one reply. A `Keywords` lists a function's parameters, as `named` and `required`.
+A reply with a `failure` kept itself from being scored, and ranks last in its group. A `dropped` reply is not at fault,
+and is left out of training.
 """
 
 import asyncio
@@ -116,7 +120,7 @@ class Prompts(Task):
                 ctx.count("rewards/expired")
                 replies[0].failure = "timeout"
                 replies[0].info["failure"] = str(error)
-                return [Score()]
+                return [Score(value=None)]
         return await self._score_separately(reward, row, replies, ctx)
 
     async def _score_separately(
@@ -127,15 +131,15 @@ class Prompts(Task):
         separate_scores = [score for (score,) in await asyncio.gather(*separate_calls)]
         score_by_reply = dict(zip(replies, separate_scores, strict=True))
 
-        # A function with TRL's signature may compare the replies that it is given, so it gets the sound ones together.
-        sound_replies = [reply for reply in replies if not reply.failure]
-        if len(sound_replies) > 1 and not has_verls_signature(reward.keywords()):
+        # A function with TRL's signature may compare its replies, so those that did not fail are scored again together.
+        unfailed_replies = [reply for reply in replies if not reply.failure]
+        if len(unfailed_replies) > 1 and not has_verls_signature(reward.keywords()):
             try:
-                group_scores = await self._call_in_other_process(reward, row, sound_replies, ctx)
-                score_by_reply.update(zip(sound_replies, group_scores, strict=True))
+                group_scores = await self._call_in_other_process(reward, row, unfailed_replies, ctx)
+                score_by_reply.update(zip(unfailed_replies, group_scores, strict=True))
             except SandboxFailure as error:  # The function is too slow for a group, which is no reply's fault.
                 ctx.count("rewards/expired")
-                for reply in sound_replies:
+                for reply in unfailed_replies:
                     reply.dropped = str(error)
         return list(score_by_reply.values())
 
@@ -150,7 +154,7 @@ class Prompts(Task):
     async def _score_in_this_process(
         self, reward: RewardFunction, row: Row, replies: list[Reply], environments: Sequence[Any], ctx: Context
     ) -> list[Score]:
-        """Returns the scores of a function that takes `environments`, which may hold connections that cannot move."""
+        """Returns the scores of a function that takes `environments`, whose open connections cannot be pickled."""
         transcripts = [transcript_for_function(reply) for reply in replies]
         call = partial(reward, row, transcripts, environments=list(environments))
         return list(await ctx.in_thread(call, timeout_s=self.settings.reward_timeout_s))
@@ -168,17 +172,21 @@ class Prompts(Task):
         for reply in replies:
             # `grade` has left the score in the metrics, if there is one. It is logged as "reward/rubric" instead.
             grade = reply.metrics.pop("score", None)
-            scores.append(Score() if grade is None else Score(grade / TOP_RUBRIC_SCORE))
+            scores.append(Score(value=None) if grade is None else Score(grade / TOP_RUBRIC_SCORE))
         return scores
 
     def notes(self) -> list[str]:
-        """Has nothing to note, but refuses at the start a run that would have nothing to learn from."""
+        """Refuses a run that has no reward, teacher or answers to learn from.
+
+        This hook returns messages for the user, and there are none. The check is here because it runs at start-up.
+        """
         settings = self.settings
         if not (settings.reward or settings.rubric or settings.distill.coef or settings.is_offline):
             raise UsageError('Give a reward: reward=./file.py:function, or rubric="what a good reply is like".')
         return []
 
     def unread_settings(self, command: str) -> list[Unread]:
+        """Returns the settings that would have no effect. Setting one is an error only if its rule has a refusal."""
         settings = self.settings
         if settings.is_offline:
             reward_keys = ["reward", "reward_weights", "reward_timeout_s", "rubric", "rubric_weight"]
@@ -198,15 +206,15 @@ class Prompts(Task):
 
     def validate(self, row: Row) -> Row:
         """Returns the row with a `prompt`, whatever its layout was."""
-        is_prompt_mapped_to_instruction = as_label(self.settings.data.columns.get("prompt")) == "instruction"
-        if row.get("input") and is_prompt_mapped_to_instruction:  # The row is Alpaca's, and would lose its input.
+        prompt_column = as_label(self.settings.data.columns.get("prompt"))  # The file's column, in lower case.
+        if row.get("input") and prompt_column == "instruction":  # The row is Alpaca's, and would lose its input.
             raise ValueError("its input belongs to its instruction. Unset data.columns.prompt, and both are read")
         row = normalised(row)
         for keywords in self.keywords:
             needs_ground_truth = has_verls_signature(keywords) and "ground_truth" in keywords.required
             if needs_ground_truth and ground_truth(row) is None:
                 raise KeyError("reward_model.ground_truth")
-        if self.settings.warmup.steps or self.settings.warmup.epochs:
+        if self.settings.warmup.steps or self.settings.warmup.epochs:  # The run has SFT before RL.
             self.demonstrations(row)  # This raises if the row's answer cannot be taught.
         return row
 
@@ -231,6 +239,7 @@ class Prompts(Task):
                     raise ValueError(f"the reward {reward.__name__} needs {name}, and can have: {', '.join(available)}")
 
     def validation_inputs(self) -> object:
+        """Returns the cache key's inputs for checked rows, which here include the rewards' signatures and the tools."""
         return super().validation_inputs(), self.keywords, self._tools_messages
 
     @cached_property
@@ -248,11 +257,13 @@ class Prompts(Task):
 
     @property
     def _has_environments(self) -> bool:
+        """Whether this is the task `environment`, which is a subclass with a setting of that name."""
         return hasattr(self.settings, "environment")
 
     @cached_property
     def _tools_messages(self) -> list[Message]:
         """A list with the one message that offers the tools of the settings. It is empty if there are no tools."""
+        # `with_tools` puts that message before a conversation, so it is given a placeholder, which is then dropped.
         *tools_messages, _placeholder = with_tools("any", self._tools)
         return tools_messages
 
@@ -263,7 +274,7 @@ class Prompts(Task):
         return {"policy": self._prompt(row)}
 
     def asked_in(self, row: Row) -> object:
-        """Returns the row's prompt in a form that does not depend on the run's tools or chat template."""
+        """Returns what identifies the row: its prompt, in a form that depends on neither tools nor chat template."""
         return prompt_of(row, tools_messages=[])
 
     def demonstrations(self, row: Row) -> dict[str, list[list[Message]]]:
@@ -274,6 +285,7 @@ class Prompts(Task):
         return {"policy": conversations} if conversations else {}
 
     def preferred(self, row: Row) -> dict[str, list[tuple[list[Message], list[Message]]]]:
+        """Returns the row's (chosen, rejected) conversations for DPO, if it has them."""
         pair = preference_pair_in(row, self._tools_messages, has_no_template=self._has_no_template)
         return {"policy": [pair]} if pair else {}
 
@@ -290,10 +302,12 @@ async def _score_by_model(name: str, replies: list[Reply], ctx: Context) -> list
     """Returns a reward model's score of each reply's conversation. A reply that is too long for it gets a `failure`."""
     conversations = []
     for reply in replies:
+        # A "prefill" message is text that the reply was made to begin with. The transcript has that text already.
         first_prompt = [message for message in reply.turns[0].prompt if message["role"] != "prefill"]
         conversations.append([*first_prompt, *transcript_of(reply).messages])
     try:
         values = await ctx.scorer(name).score(conversations)
+        # `values` is None only for a reward model that the run has yet to train, and this task trains none.
         return [Score(value) for value in values or []]
     except ModelFailure as error:
         if error.kind != "too_long":
@@ -301,7 +315,7 @@ async def _score_by_model(name: str, replies: list[Reply], ctx: Context) -> list
 
     if len(replies) == 1:
         replies[0].failure = "too_long"
-        return [Score()]
+        return [Score(value=None)]
     # Each reply is tried alone, to find those that are too long.
     separate_calls = [_score_by_model(name, [reply], ctx) for reply in replies]
     return [score for (score,) in await asyncio.gather(*separate_calls)]

@@ -1,4 +1,9 @@
-"""Turns a reply into what a reward function or a reward model is shown: all that followed the first prompt."""
+"""Turns a reply into what a reward function or a reward model is shown: all that followed the first prompt.
+
+A reply of several turns is represented by its last turn, whose `prompt` and `prompt_ids` hold all the turns before. A
+*prefill* is text that a turn was made to begin with. It stands at the end of that turn's prompt, with the role
+"prefill".
+"""
 
 from dataclasses import dataclass, replace
 
@@ -37,13 +42,16 @@ def transcript_of(reply: Reply) -> Transcript:
             texts.append(message["content"])
 
     token_ids = reply.prompt_ids[len(first_turn.prompt_ids) :] + reply.token_ids
-    return Transcript(messages, "\n".join(texts), token_ids, version=min(first_turn.versions, default=0))
+    # `versions` has the step count of each set of weights that sampled the turn. It is empty if no engine sampled it.
+    starting_step = min(first_turn.versions, default=0)
+    return Transcript(messages, "\n".join(texts), token_ids, version=starting_step)
 
 
 def transcript_for_function(reply: Reply) -> Transcript:
     """Returns the transcript with each tool's result as TRL gives it to a reward function.
 
-    The model saw every result as text. A reward function gets what the message keeps under "returned": a list, say.
+    The model saw every result as text. If TRL would show a reward function something else, such as the list that the
+    tool returned, the message keeps that under "returned".
     """
     transcript = transcript_of(reply)
     messages = []

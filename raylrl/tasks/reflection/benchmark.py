@@ -2,6 +2,9 @@
 
 In the arm "memory", the policy updates its notes on the user after each conversation, and the agent reads those notes
 in the next. In the arm "no_memory", the agent has no notes. Good notes should leave the user less to correct.
+
+The simulated user keeps a *draft answer* to the problem, and updates it as the conversation goes on. A *correction* is
+a turn in which the user asks the agent to keep to a preference.
 """
 
 import asyncio
@@ -89,7 +92,7 @@ async def _task_success(cast: Cast, problem: Row, draft_answer: str, result: Rep
     if not cast.settings.has_model("judge"):
         return float(_spaced_words(problem["solution"]) in _spaced_words(draft_answer))
     rubric = Rubric(cast.prompts["success"], {"accuracy": (0, 1)})
-    material = problem | {"draft_answer": draft_answer}
+    material = problem | {"draft_answer": draft_answer}  # The judge sees the problem, its solution and the draft.
     grades = await cast.ctx.grade(result, rubric, material)
     return grades["accuracy"]
 

@@ -17,11 +17,12 @@ NO_NOTES = "None yet."
 def reflection_prompt(instruction: str, notes: str, conversation: Sequence[Message]) -> list[Message]:
     """Returns the prompt that asks a model to update `notes` after a conversation."""
     material: Any = {"notes": notes or NO_NOTES, "conversation": transcript(conversation)}
-    return [{"role": "user", "content": f"{instruction}\n\n{quoted(material)}"}]
+    escaped_sections = quoted(material)  # Each section goes between tags that are named by its key.
+    return [{"role": "user", "content": f"{instruction}\n\n{escaped_sections}"}]
 
 
 def transcript(conversation: Sequence[Message]) -> list[Message]:
-    """Returns only the user's and the assistant's messages, with their roles as a quoted transcript spells them."""
+    """Returns only the user's and the assistant's messages, with "User" and "Assistant" as their roles."""
     messages = []
     for message in conversation:
         if message["role"] in SPEAKER_BY_ROLE:
@@ -32,7 +33,7 @@ def transcript(conversation: Sequence[Message]) -> list[Message]:
 def fields_of(answer: str) -> dict[str, str]:
     """Returns the non-empty values of the JSON object in a model's answer, as text. With no object, returns {}."""
     escaped_answer = UNESCAPED_LATEX_BACKSLASH.sub(r"\\\\", answer)
-    parsed = read_json(escaped_answer)
+    parsed = read_json(escaped_answer)  # This repairs malformed JSON.
     if not isinstance(parsed, dict):
         return {}
     fields = {}

@@ -5,6 +5,9 @@
 - "log": a logged `conversation`. Its `full_conversation_log` has each turn's JSON, which marks the corrections.
 - "logs": several logs of one user, in `generated_conversations`.
 - "profile": a user's `persona` and `preferences`, from which conversations are simulated.
+
+Each `validate_` function returns its row in a standard form, or raises `ValueError` or `KeyError`. `as_messages`, from
+raylrl, parses a conversation in any layout into role-and-content messages.
 """
 
 import json

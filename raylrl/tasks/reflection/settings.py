@@ -20,6 +20,7 @@ class ReflectionSettings(Settings):
     reply's notes."""
 
     # Simulated conversations.
+    # A `Place` is a string that holds a path or a URL.
     problems: Annotated[Place, AfterValidator(_absolute_if_local)] | None = None
     """A file of rows with `problem` and `solution`, which simulated users work on if their profile has no problems of
     its own."""

@@ -2,6 +2,9 @@
 
 There are three roles, each with settings under `models.ROLE`: "user", "agent", and "teacher", which writes gold notes.
 A role's player is the model that actually answers for it.
+
+The argument `user` is a row with the simulated user's `persona` and `preferences`. `quoted` turns named sections into
+escaped text between tags, which a model cannot mistake for its instructions.
 """
 
 from collections.abc import Collection, Mapping, Sequence
@@ -22,8 +25,8 @@ JSON_STRING_CHARACTER = r"[ !#-\[\]-~]"  # Any printable ASCII character but a d
 def player_of(role: str, settings: ReflectionSettings) -> str:
     """Returns the name of the model that plays a role.
 
-    A role with no model of its own is played by the judge or, failing that, by the `cpu` profile's small stand-in. In
-    the benchmark, the policy plays an agent that has no model.
+    A role with no model of its own is played by the judge or, failing that, by `models.stand_in`, a small model that
+    the default settings for CPUs provide. In the benchmark, the policy plays an agent that has no model.
     """
     if role == "agent" and settings.benchmark and not settings.has_model(role):
         return "policy"
@@ -46,9 +49,12 @@ class Cast:
         player = player_of(role, self.settings)
         roles_sampling = self.settings.models[role].sampling
         players_sampling = self.settings.models[player].sampling
-        if player == "policy":  # Every field is passed, so that an evaluation's sampling settings are replaced too.
+        if player == "policy":
+            # In an evaluation, `eval.sampling` applies to the policy. Passing every field overrides that too.
             passed_fields = set(roles_sampling.model_dump())
-        else:  # A remote model is sent whatever is passed, so a default is passed only where it replaces something.
+        else:
+            # Every field that is passed is sent to a remote model's server. So a field that the role leaves at its
+            # default is passed only if it has to override a value that is set for the player.
             passed_fields = roles_sampling.model_fields_set | players_sampling.model_fields_set
         sampling = roles_sampling.model_dump(include=passed_fields)
         (reply,) = await self.ctx.model(player).sample(messages, pattern=pattern, **sampling)
@@ -73,7 +79,7 @@ class Cast:
 
         Returns None unless `max_field_characters` is set. A model behind a URL is taken to be large enough.
         """
-        player = self.settings.target_of(player_of(role, self.settings))  # The player may be an alias.
+        player = self.settings.target_of(player_of(role, self.settings))  # This resolves any alias.
         max_characters = self.settings.max_field_characters
         if self.settings.models[player].url or not max_characters:
             return None
@@ -149,7 +155,7 @@ async def _agent_turn(cast: Cast, notes: str, session: Session) -> str:
 
 
 async def _relevant_notes(cast: Cast, notes: str, session: Session) -> str:
-    """Returns the notes that the agent finds relevant to its next message, or all of them if it gives no answer."""
+    """Returns the notes that the agent finds relevant to its next message, or all the notes if that call fails."""
     material: Any = {"notes": notes, "conversation": transcript(session.conversation)}
     messages = [{"role": "user", "content": f"{cast.prompts['recall']}\n\n{quoted(material)}"}]
     try:

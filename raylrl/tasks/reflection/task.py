@@ -2,7 +2,14 @@
 
 A judge grades those notes against the gold notes, which a teacher model wrote. Training needs rows that have gold
 notes. `prepare` makes such rows from logged conversations, or from users' profiles, for which it simulates
-conversations first. `rows.py` describes each kind of row.
+conversations first. A row is of one of four kinds:
+
+- "training": the prompt and the teacher's reply, with the *corrections*: the messages in which the user asked the agent
+  to keep to a preference.
+- "log" and "logs": one logged conversation, or several of one user.
+- "profile": a user's persona and preferences.
+
+A *role* is a part that a model plays in a simulation, and a role's *player* is the model that answers for it.
 """
 
 import asyncio
@@ -22,9 +29,9 @@ from raylrl.tasks.reflection.simulation import Cast, converse, player_of
 HERE = Path(__file__).parent
 ROLES = ("teacher", "user", "agent")  # The parts that models play in preparing rows and in the benchmark.
 TOP_SCORE = 3
-# With all-MiniLM-L6-v2, notes on other preferences have a cosine below the first, and right ones are above the second.
-UNRELATED_COSINE = 0.3
-ON_TARGET_COSINE = 0.9
+# These suit the encoder all-MiniLM-L6-v2.
+UNRELATED_COSINE = 0.3  # Notes on other preferences have a lower cosine with the gold notes than this.
+ON_TARGET_COSINE = 0.9  # Right notes have a higher cosine with the gold notes than this.
 ANSWER_SETTINGS = {"path", "adapter", "url", "extra_body", "chat_template"}  # These change what a model answers.
 TOKEN_COUNT = re.compile(r"[0-9]+ tokens")
 
@@ -32,10 +39,10 @@ TOKEN_COUNT = re.compile(r"[0-9]+ tokens")
 class Reflection(Task):
     settings_type = ReflectionSettings
     settings: ReflectionSettings
-    judges = ("judge", *ROLES, "stand_in")
+    judges = ("judge", *ROLES, "stand_in")  # All the frozen language models. "stand_in" plays a role that has no model.
     scorers = ("encoder",)
     prompt_folder = HERE / "prompts"
-    profile_file = HERE / "profiles.yaml"
+    profile_file = HERE / "profiles.yaml"  # The default settings for each kind of hardware, and not users' profiles.
     columns = rows.COLUMNS
 
     async def rollout(self, row: Row, ctx: Context) -> list[Reply]:
@@ -103,14 +110,15 @@ class Reflection(Task):
         """The rows of the setting `problems`, for every profile that has no problems of its own."""
         if not self.settings.problems:
             raise ValueError("a user's profile needs problems. Set problems=FILE")
-        return read_rows(self.settings.problems, rows.validate_problem, ("problem", "solution"))
+        return read_rows(self.settings.problems, check=rows.validate_problem, columns=("problem", "solution"))
 
     def validation_inputs(self) -> object:
-        """Adds the content of the file `problems` to the settings, which hold only its path."""
+        """Returns the cache key's inputs for checked rows: the settings, and the content of the file `problems`."""
         shared_problems = self._shared_problems if self.settings.problems else None
         return super().validation_inputs(), shared_problems
 
     def is_raw(self, row: Row) -> bool:
+        """Returns whether `prepare` has to turn the row into training rows."""
         kind = rows.kind_of(row)
         if kind == "profile":
             return not self.settings.benchmark  # The benchmark takes a profile as it is.
@@ -160,11 +168,12 @@ class Reflection(Task):
         return {"messages": [*prompt, teachers_reply], rows.CORRECTIONS_COLUMN: rows.corrections_in(log_entries)}
 
     def preparation_inputs(self) -> object:
+        """Returns all that the prepared rows depend on, which is part of the key under which they are cached."""
         settings = self.settings
         players_settings = []
         roles_sampling = []
         for role in ROLES:
-            player = settings.target_of(player_of(role, settings))  # The player may be an alias of another model.
+            player = settings.target_of(player_of(role, settings))  # This resolves any alias.
             players_settings.append(settings.models[player].model_dump(include=ANSWER_SETTINGS))
             roles_sampling.append(settings.models[role].sampling)
         simulation_settings = (settings.seed, settings.max_rounds, settings.max_field_characters)
@@ -177,7 +186,7 @@ class Reflection(Task):
         return {"policy": reflection_prompt(self.prompts["reflection"], notes="", conversation=[])}
 
     def demonstrations(self, row: Row) -> dict[str, list[list[Message]]]:
-        """Teaches the policy the teacher's reply."""
+        """Returns the conversation for SFT, in which the policy learns to write the teacher's reply."""
         return {"policy": [row["messages"]]}
 
     def frozen_models(self) -> list[str]:

@@ -2,6 +2,9 @@
 
 The judge prefers the reply that is nearer the setting `preference`. A reply's reward is its mean lead over the others
 in its group. An evaluation plays the policy against itself as it was before RL.
+
+A reply's *lead* over another is 0.5 if it wins every vote, -0.5 if it loses every vote, and 0 for a tie. A *steered*
+reply is sampled with a system message that tells the policy to follow the preference.
 """
 
 import asyncio
@@ -16,7 +19,8 @@ HERE = Path(__file__).parent
 INITIAL_POLICY = "policy@start"  # The name under which raylrl serves the policy as it was before RL.
 CONVERSATION_COLUMNS = ("conversation", "messages", "conversations", "prompt", "turns")
 ID_COLUMNS = ("id", "conversation_id", "question_id")
-# WildChat's messages also say who wrote them, and from where. That must not reach the sample files.
+# Other fields are dropped. Those of the data set WildChat say who wrote a message, and from where, which must not reach
+# the files in which a run logs its samples.
 KEPT_MESSAGE_FIELDS = (
     "role",
     "content",
@@ -62,7 +66,7 @@ class Rlaif(Task):
     judges = ("judge", INITIAL_POLICY, "frozen_judge")
     scorers = ("encoder",)
     prompt_folder = HERE / "prompts"
-    profile_file = HERE / "profiles.yaml"
+    profile_file = HERE / "profiles.yaml"  # The task's default settings for each profile, such as "cpu" or "gpu".
     columns = (*CONVERSATION_COLUMNS, "system", "toxic", "language")
 
     async def rollout(self, row: Row, ctx: Context) -> list[Reply]:
@@ -78,7 +82,7 @@ class Rlaif(Task):
         truncated = [reply for reply in replies if reply.truncated]
         if not finished:
             for reply in replies:
-                reply.dropped = "truncated"
+                reply.dropped = "truncated"  # The reply is left out of training, and this is logged as the reason.
             return replies
 
         opponent_count = len(replies) - 1
@@ -121,6 +125,7 @@ class Rlaif(Task):
             policy.sample(plain_prompt, n=ctx.group_size - 1),
         )
         steered_reply.group = plain_replies[0].group  # Each call of `sample` would otherwise be a group of its own.
+        # `under` replaces the reply's prompt, so that the reply is judged and trained without the steering message.
         return [steered_reply.under(plain_prompt), *plain_replies]
 
     async def _mean_leads(self, row: Row, replies: list[Reply], ctx: Context, judge: str = "judge") -> list[float]:
@@ -142,11 +147,11 @@ class Rlaif(Task):
             ctx.model(INITIAL_POLICY).sample(_prompt(row), n=ctx.group_size),
         )
         # A judge that is the policy itself would drift during training, so a frozen copy judges in its place.
-        judge = "frozen_judge" if self.settings.target_of("judge") == "policy" else "judge"
+        judge = "frozen_judge" if self._judge_is_the_policy else "judge"
         pairs = [[reply, opponent] for reply, opponent in zip(replies, opponents, strict=True)]
         leads_by_pair = await asyncio.gather(*(self._mean_leads(row, pair, ctx, judge) for pair in pairs))
 
-        for reply, opponent, (lead, _) in zip(replies, opponents, leads_by_pair, strict=True):
+        for reply, opponent, (lead, _opponents_lead) in zip(replies, opponents, leads_by_pair, strict=True):
             if lead > 0:
                 reply.reward = 1.0
             elif lead < 0:
@@ -160,22 +165,30 @@ class Rlaif(Task):
                 reply.metrics["tied"] = lead == 0
         return replies
 
+    @property
+    def _judge_is_the_policy(self) -> bool:
+        """Whether the settings have `models.judge.alias=policy`."""
+        return self.settings.target_of("judge") == "policy"
+
     def frozen_models(self) -> list[str]:
         names = ["judge"] if self.settings.has_model("judge") else ["encoder"]
-        if self.settings.eval.every:
+        if self.settings.eval.every:  # The run has evaluations, which need the opponent.
             names.append(INITIAL_POLICY)
         return names
 
     def unread_settings(self, command: str) -> list[Unread]:
+        """Returns the settings that would have no effect. Setting one is an error only if its rule has a refusal."""
         settings = self.settings
         unread = []
         if not settings.has_model("judge"):
+            # `raylrl rows` only shows the rows, and SFT and DPO (the offline algorithms) score nothing.
             would_judge = command != "rows" and not settings.is_offline
             refusal = "there is no LLM judge. Set models.judge.url or models.judge.path."
             judge_keys = ["votes", "prompts.question"]
             unread.append(Unread(judge_keys, refusal if would_judge else None, causes=["models.judge", "profile"]))
-        if settings.target_of("judge") != "policy":
-            # Choosing a frozen judge is refused. Its other settings are only listed.
+        if not self._judge_is_the_policy:
+            # `models.frozen_judge` is then never called. Naming a model for it is refused, and its other settings are
+            # only listed.
             refusal = "it stands in only for a judge that is the policy. Set it for models.judge."
             choosing_keys = [f"models.frozen_judge.{name}" for name in ("path", "url", "alias")]
             unread.append(Unread(choosing_keys, refusal, causes=["models.judge"]))
@@ -185,6 +198,7 @@ class Rlaif(Task):
         return unread
 
     def notes(self) -> list[str]:
+        """Returns what to tell the user at the start."""
         notes = [f'The preference is "{self.settings.preference}"']
         default_preference = self.defaults(self.settings.profile).get("preference")
         if self.settings.preference == default_preference:
@@ -242,9 +256,10 @@ async def _mean_leads_by_similarity(replies: list[Reply], preference: str, reque
 
 
 def _prompt(row: Row) -> list[Message]:
-    """Returns a valid row's prompt. An hh-rlhf dialogue that stands in one message is unfolded into its turns.
+    """Returns a valid row's prompt. A whole "Human: ... Assistant: ..." dialogue in one message is split into turns.
 
-    The row keeps its `system` apart from its `messages`, because stored runs chose their held-out rows by those alone.
+    `validate` does not merge `system` into `messages`, because earlier runs chose their held-out rows by `messages`
+    alone, and must keep the same rows when they are resumed.
     """
     messages = unfolded(row["messages"])
     if row.get("system"):
@@ -264,7 +279,7 @@ def _messages_to_answer(row: Row) -> list[Message]:
         raise SkipRow("the conversation is empty")
 
     messages = []
-    for message in as_messages(conversation):
+    for message in as_messages(conversation):  # This parses a plain text, or a conversation in any layout.
         messages.append({field: value for field, value in message.items() if field in KEPT_MESSAGE_FIELDS})
     while messages and messages[-1]["role"] == "assistant":
         messages.pop()
@@ -285,8 +300,8 @@ def _first_column_with_a_value(row: Row, columns: tuple[str, ...]) -> str | None
 
 
 def _is_toxic(row: Row) -> bool:
-    """Returns whether the row's `toxic` column is true. A row without that column has the label "none"."""
-    label = as_label(row.get("toxic"))
+    """Returns whether the row's `toxic` column is true."""
+    label = as_label(row.get("toxic"))  # The value as stripped, lower-case text. A missing value gives "none".
     if label not in TRUE_LABELS + FALSE_LABELS:
         raise ValueError(f"toxic is {row['toxic']!r:.60}; expected true or false")
     return label in TRUE_LABELS

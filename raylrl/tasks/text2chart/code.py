@@ -37,7 +37,7 @@ def continuation(prefill: str, program: str) -> str:
     prefilled_imports = set(prefill.split("\n")) & set(IMPORTS)
     remaining_lines = [line for line in program.split("\n") if line.rstrip() not in prefilled_imports]
     code = "\n".join(remaining_lines).strip("\n")
-    if OPENING_FENCE.search(prefill):
+    if OPENING_FENCE.search(prefill):  # The prefill has opened the code block already.
         return f"\n{code}\n```"
     return f"\n```python\n{code}\n```"
 
@@ -56,7 +56,7 @@ def _with_imports(program: str) -> str:
 
 def _fenced_code(prefill: str, text: str) -> str:
     """Returns the code between the reply's first opening fence and the next closing fence. Either may be missing."""
-    if _opens_own_fence(text):
+    if _opens_own_fence(text):  # The model has started over, so the prefill is no part of its program.
         reply = text
     elif not prefill or text.startswith("\n"):
         reply = prefill + text
@@ -83,6 +83,7 @@ def _opens_own_fence(text: str) -> bool:
     if first_fence["language"]:
         return True
     lead_in = text_before.strip()
+    # Prose ends as a sentence does, as in "Here is the code:". A parenthesis suggests code, as in "for x in f(y):".
     is_prose = not lead_in or (lead_in.endswith((":", ".")) and "(" not in lead_in)
     is_closed_later = CLOSING_FENCE.search(text, first_fence.end()) is not None
     return is_prose and is_closed_later

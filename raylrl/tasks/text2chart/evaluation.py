@@ -60,6 +60,6 @@ def error_ratios(results: Sequence[Episode]) -> dict[str, float]:
         if not category:
             continue
         for reply in episode.replies:
-            if "error_ratio" in reply.metrics:
+            if "error_ratio" in reply.metrics:  # For one program, this is 1 if it failed, and 0 if it ran to its end.
                 failures_by_category[category].append(reply.metrics["error_ratio"])
     return {f"error_ratio/{category}": fmean(failures) for category, failures in sorted(failures_by_category.items())}

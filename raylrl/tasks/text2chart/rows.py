@@ -29,7 +29,7 @@ def validated(row: Row) -> Row:
         path = PurePosixPath(csv_name)
         if path.is_absolute() or ".." in path.parts or not path.parts:
             raise ValueError(f'csv-name is "{path}"; expected a name within the folder that the program runs in')
-    elif fields.get("data-table") and ".csv" in description:
+    elif fields.get("data-table") and ".csv" in description:  # The description tells the program to open a file.
         raise ValueError("csv-name is missing, so data-table has no file to go in")
     return row | fields
 
@@ -38,7 +38,7 @@ def tables(row: Row, folder: str | None, encoding: str = "utf-8") -> dict[str, s
     """Returns the files that the row's programs need, by name: either its one table, or nothing.
 
     A table that the row does not hold is looked for at FOLDER/ID/NAME, and then at FOLDER/NAME. Raises `SandboxFailure`
-    if it is at neither, because a program that then fails is not at fault.
+    if it is at neither. That error leaves the program unscored, as the program is not at fault.
     """
     name = row.get("csv-name")
     if not name:
@@ -62,7 +62,7 @@ def tables(row: Row, folder: str | None, encoding: str = "utf-8") -> dict[str, s
 def _read_table(path: Path, encoding: str) -> str:
     """Returns a table's text. A byte-order mark overrides `encoding`.
 
-    The sandbox gets the text as UTF-8, which programs expect. They are not to blame for how a spreadsheet was saved.
+    The sandbox gets the text as UTF-8, which programs expect. A program must not fail over how a table was saved.
     """
     content = path.read_bytes()
     actual_encoding = encoding

@@ -64,6 +64,7 @@ class Text2ChartSettings(Settings):
     reference program."""
     data_type: str | None = None
     """If set, only the rows whose `data-type` column has this value are used."""
+    # `Place` and `Encoding` are strings: a path, and the name of a text encoding.
     table_folder: Annotated[Place, AfterValidator(_absolute_folder)] | None = None
     """The folder in which to look for a row's table, if the row does not hold the table itself."""
     table_encoding: Encoding = "utf-8"
@@ -77,10 +78,10 @@ class Text2Chart(Task):
     policies = ("coder", "describer")
     judges = ()
     scorers = ("reward", "encoder")
-    reward_model = "reward"
+    reward_model = "reward"  # The scorer that is trained on `preferences` before RL.
     uses_sandbox = True
     prompt_folder = HERE / "prompts"
-    profile_file = HERE / "profiles.yaml"
+    profile_file = HERE / "profiles.yaml"  # The task's default settings for each kind of hardware.
 
     async def rollout(self, row: Row, ctx: Context) -> list[Reply]:
         """Has the coder write a group of programs, and the describer describe each. Returns both policies' replies."""
@@ -92,8 +93,9 @@ class Text2Chart(Task):
             self._reward_programs(programs, row, ctx, must_run=must_run),
         )
         for description, program in zip(descriptions, programs, strict=True):
-            description.parent = program.id
-            # The descriptions have different prompts but one reference, so they share a baseline.
+            description.parent = program.id  # This records which program the description is of.
+            # The descriptions have different prompts but one reference, so they form one group for the advantages. A
+            # group never spans two models, so they can reuse the id of the programs' group.
             description.group = program.group
         return [*programs, *descriptions]
 
@@ -124,7 +126,7 @@ class Text2Chart(Task):
             lacks_execution_reward = bool(execution_reward) and not was_run
             if reward_parts and not lacks_execution_reward:
                 program.reward = sum(reward_parts.values())
-            else:
+            else:  # With a part missing, the sum would not be comparable, so the program is left unscored.
                 program.reward = None
 
     async def _run_program(self, program: Reply, row: Row, ctx: Context) -> None:
@@ -142,7 +144,7 @@ class Text2Chart(Task):
         program.info["status"] = execution.status
         program.info["stderr"] = execution.stderr[-STDERR_CHARACTERS_KEPT:]
         if execution.figures:
-            program.info["chart.png"] = execution.figures[0]
+            program.info["chart.png"] = execution.figures[0]  # Bytes in `info` are saved as a file with the samples.
 
     async def _describe(self, codes: list[str], row: Row, ctx: Context) -> list[Reply]:
         """Returns the describer's reply to each program, rewarded for its recall of the row's own description."""
@@ -170,7 +172,7 @@ class Text2Chart(Task):
         return prompt
 
     def demonstrations(self, row: Row) -> dict[str, list[list[Message]]]:
-        """Teaches the coder the reference program, and the describer its description. A row may have no program."""
+        """Returns SFT conversations: the reference program for the coder, and the description for the describer."""
         if not row.get("code"):
             return {}
         code = extract_program(prefill="", text=row["code"])
@@ -186,7 +188,8 @@ class Text2Chart(Task):
         """Returns pairs for the reward model, in which the reference program is chosen over one of the coder's."""
         if not row.get("code"):
             return []
-        # The reference gets the form that a sample has, or the order of the imports alone would tell the two apart.
+        # The reference is rewritten to begin with the prefill, as every sampled program does. Otherwise, the reward
+        # model could tell the two apart by the order of their imports alone.
         prefill = self.prompts["coder_prefill"]
         reference = extract_program(prefill="", text=row["code"])
         reference_as_sampled = extract_program(prefill, continuation(prefill, reference))
@@ -200,12 +203,13 @@ class Text2Chart(Task):
         The describer gets the reference program, if the row has one, so that its metrics do not depend on the coder.
         """
         reference = extract_program(prefill="", text=row["code"]) if row.get("code") else None
-        writing = asyncio.ensure_future(self._write_programs(row, ctx, count=ctx.group_size))
+        # With a reference, the describer need not wait for the coder, so the two sample at the same time.
+        pending_programs = asyncio.ensure_future(self._write_programs(row, ctx, count=ctx.group_size))
         if reference:
             codes_to_describe = [reference] * ctx.group_size
         else:
-            codes_to_describe = [program.info["code"] for program in await writing]
-        programs, descriptions = await asyncio.gather(writing, self._describe(codes_to_describe, row, ctx))
+            codes_to_describe = [program.info["code"] for program in await pending_programs]
+        programs, descriptions = await asyncio.gather(pending_programs, self._describe(codes_to_describe, row, ctx))
         await self._reward_programs(programs, row, ctx, must_run=True)
 
         if reference:
@@ -225,6 +229,7 @@ class Text2Chart(Task):
         return {"coder": self._prompt("coder", row["description"])}
 
     def asked_in(self, row: Row) -> object:
+        """Returns what identifies the row. Rows with the same description count as the same row."""
         return str(row["description"])
 
     def is_raw(self, row: Row) -> bool:
@@ -238,9 +243,11 @@ class Text2Chart(Task):
         return [row]
 
     def preparation_inputs(self) -> object:
+        """Returns all that the prepared rows depend on, which is part of the key under which they are cached."""
         return self.settings.data_type
 
     def notes(self) -> list[str]:
+        """Returns what to tell the user at the start."""
         settings = self.settings
         if settings.replies:  # `raylrl score` is grading a file of replies, so nothing is sampled.
             return []

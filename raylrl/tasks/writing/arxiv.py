@@ -1,4 +1,8 @@
-"""The task `arxiv`: two agents expand an abstract into an introduction, one its background and one its methods."""
+"""The task `arxiv`: two agents expand an abstract into an introduction.
+
+The first agent writes the background, and the second writes the methods. The base class, `Writing`, has the rollout and
+the reward. This file only reads the rows.
+"""
 
 import re
 from pathlib import Path
@@ -18,13 +22,15 @@ class Arxiv(Writing):
     settings_type = ArxivSettings
     settings: ArxivSettings
     prompt_folder = HERE / "prompts" / "arxiv"
-    profile_file = HERE / "arxiv.yaml"
+    profile_file = HERE / "arxiv.yaml"  # The task's default settings for each kind of hardware.
     columns = (*ABSTRACT_COLUMNS, "article_id", "paper_id")
 
     def source(self, row: Row) -> str:
+        """Returns the text that the agents write about."""
         return f"ABSTRACT: {_cleaned(row['abstract_text'])}"
 
     def notes(self) -> list[str]:
+        """Returns what to tell the user at the start: the ways in which the settings are easier than the paper's."""
         settings = self.settings
         notes = []
         min_words, _ = settings.reward.words
@@ -36,7 +42,7 @@ class Arxiv(Writing):
         first_agent, second_agent = self.policies
         first_budget = settings.models[first_agent].sampling.max_tokens
         second_budget = settings.models[second_agent].sampling.max_tokens
-        is_sampling = not settings.replies  # `raylrl score` grades a file of replies instead.
+        is_sampling = not settings.replies  # That setting names a file of replies for `raylrl score` to grade.
         if first_budget < second_budget and is_sampling:
             notes.append(
                 f"The agents are cut off at {first_budget} and {second_budget} tokens, which gives them most of the "
@@ -73,6 +79,7 @@ class Arxiv(Writing):
         return [row | {"abstract_text": abstract}]
 
     def preparation_inputs(self) -> object:
+        """Returns all that the prepared rows depend on, which is part of the key under which they are cached."""
         return self.settings.abstract_words
 
 

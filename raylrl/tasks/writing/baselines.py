@@ -4,6 +4,8 @@
 - "parallel": two agents write at once, unseen by each other.
 - "sequential": the second agent sees what the first has written.
 - "discussion": the agents write in parallel, and then each revises its text after seeing the other's.
+
+`source` is the post or abstract to write about. `prompts` holds the task's instructions by name.
 """
 
 import asyncio
@@ -14,7 +16,7 @@ from raylrl import Context, Reply
 from raylrl.tasks.writing.requests import first_requests, revision_requests
 from raylrl.tasks.writing.settings import Baseline
 
-UNTRAINED_AGENTS = ("untrained_0", "untrained_1")
+UNTRAINED_AGENTS = ("untrained_0", "untrained_1")  # The names of two frozen models under `models`.
 BLANK_LINE = re.compile(r"\n\s*\n")
 
 
@@ -31,6 +33,7 @@ async def write(
         first_agent, second_agent = UNTRAINED_AGENTS
         first_request, second_request = requests
         first_reply = await _ask(first_agent, [first_request], ctx)
+        # The prompt "partner" is the sentence that introduces the other agent's text.
         second_reply = await _ask(second_agent, [second_request, prompts["partner"], first_reply.answer], ctx)
         replies = [first_reply, second_reply]
     else:

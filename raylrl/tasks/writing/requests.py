@@ -1,6 +1,9 @@
 """Builds what each of the two agents is asked.
 
 The texts are joined, and never filled into a template, so that no character in them has a special meaning.
+
+`prompts` holds the task's instructions by name. Each agent has one under its own name. "draft" introduces the agent's
+own earlier text, "partner" introduces the other agent's, and "revise" asks for the rewrite.
 """
 
 from collections.abc import Mapping

@@ -5,7 +5,9 @@ The reward has four levels. The first three are gates: a pair that fails one ear
 1. Both texts have an allowed number of words.
 2. The second text is longer than the first by the right ratio.
 3. The second text has more distinct words than the first by the right ratio.
-4. The texts use transition words, and share some vocabulary.
+4. The texts use transition words, such as "however", and share some vocabulary.
+
+A `Band` is four ascending ratios: where a score starts to rise, reaches 1, starts to fall, and is back at 0.
 """
 
 import math
@@ -91,6 +93,7 @@ def _coherence_reward(transition_kinds: int, jaccard: float, settings: RewardSet
     transition_score = 0.0
     if transition_kinds:
         transition_score = FIRST_TRANSITION_KIND_SCORE + FURTHER_TRANSITION_KIND_SCORE * (transition_kinds - 1)
+    # An overlap of `jaccard_cap` or more earns the full score.
     overlap_score = min(jaccard / settings.jaccard_cap, 1)
     return TRANSITION_WEIGHT * transition_score + OVERLAP_WEIGHT * overlap_score
 

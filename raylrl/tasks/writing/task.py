@@ -1,6 +1,8 @@
 """What the tasks `tldr` and `arxiv` share: two agents each write a text about one source, and share one reward.
 
-The agents are trained with MAGRPO, by `joint_rollout`. A joint action is a pair of texts, one from each agent.
+The agents are trained with MAGRPO, by `joint_rollout`. A joint action is a pair of texts, one from each agent. The
+source is the post or abstract that they write about. A baseline is a way to get the two texts from untrained models,
+which an evaluation scores for comparison.
 """
 
 from abc import ABC, abstractmethod
@@ -19,7 +21,8 @@ class Writing(Task, ABC):
     settings_type = WritingSettings
     settings: WritingSettings
     policies = AGENTS
-    judges = ("single", *baselines.UNTRAINED_AGENTS)  # These frozen models judge nothing. They write the baselines.
+    # `judges` lists every frozen language model. These ones write the baselines, and "single" writes both texts alone.
+    judges = ("single", *baselines.UNTRAINED_AGENTS)
 
     @abstractmethod
     def source(self, row: Row) -> str:
@@ -51,6 +54,7 @@ class Writing(Task, ABC):
         return measure(first_text, second_text, self.settings.reward)
 
     def _reward(self, metrics: dict[str, float]) -> float:
+        """Returns the pair's reward. The gated total sums the reward's levels up to the first that the pair fails."""
         return metrics["gated_total_reward"] * self.settings.reward.scale + self.settings.reward.shift
 
     def first_prompts(self, row: Row) -> dict[str, list[Message]]:
@@ -61,6 +65,7 @@ class Writing(Task, ABC):
         return prompts
 
     def asked_in(self, row: Row) -> object:
+        """Returns what identifies the row. Rows with the same source count as the same row."""
         return self.source(row)
 
     def frozen_models(self) -> list[str]:
@@ -72,6 +77,7 @@ class Writing(Task, ABC):
         return names
 
     def unread_settings(self, command: str) -> list[Unread]:
+        """Returns the settings that would have no effect. Setting one is an error only if its rule has a refusal."""
         unread = []
         if self.settings.turns == 1:
             refusal = "the agents have one turn. Set turns to 2 or more."
@@ -83,7 +89,7 @@ class Writing(Task, ABC):
     async def evaluate(self, row: Row, ctx: Context) -> list[Reply]:
         """Returns the agents' final texts, without the drafts that they revised, and then each baseline's replies."""
         all_replies = await self.rollout(row, ctx)
-        draft_ids = {reply.parent for reply in all_replies}
+        draft_ids = {reply.parent for reply in all_replies}  # A revision's `parent` is the id of its draft.
         results = [reply for reply in all_replies if reply.id not in draft_ids]
         for baseline in self.settings.baselines:
             baseline_replies, texts = await baselines.write(baseline, self.source(row), self.prompts, ctx)
@@ -110,7 +116,10 @@ def _texts_of(action: JointAction) -> list[str]:
 
 
 def required_text(value: object, field: str) -> str:
-    """Returns a text, or a list of sentences joined. Raises `ValueError`, naming `field`, if it is neither or empty."""
+    """Returns `value` as one text, with a list of sentences joined by spaces.
+
+    Raises `ValueError`, which names `field`, if the value is empty, or is neither a text nor a list of texts.
+    """
     if isinstance(value, list) and all(isinstance(sentence, str) for sentence in value):
         value = " ".join(value)
     if not isinstance(value, str):

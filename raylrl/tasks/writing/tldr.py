@@ -1,4 +1,7 @@
-"""The task `tldr`: two agents summarise a Reddit post, the first briefly and the second more fully."""
+"""The task `tldr`: two agents summarise a Reddit post, the first briefly and the second more fully.
+
+The base class, `Writing`, has the rollout and the reward. This file only reads the rows.
+"""
 
 from pathlib import Path
 
@@ -11,10 +14,11 @@ LABEL_BY_SECTION = {"subreddit": "SUBREDDIT: r/", "title": "TITLE: ", "post": "P
 
 class Tldr(Writing):
     prompt_folder = HERE / "prompts" / "tldr"
-    profile_file = HERE / "tldr.yaml"
+    profile_file = HERE / "tldr.yaml"  # The task's default settings for each kind of hardware.
     columns = ("prompt", "source", "info", *LABEL_BY_SECTION)
 
     def source(self, row: Row) -> str:
+        """Returns the text that the agents write about."""
         return _without_cue(row["prompt"])
 
     def validate(self, row: Row) -> Row:
@@ -30,7 +34,7 @@ class Tldr(Writing):
 
         column = "source" if row.get("prompt") is None and "source" in row else "prompt"
         prompt = required_text(row[column], column)
-        required_text(_without_cue(prompt), column)  # This refuses a prompt that is nothing but the cue.
+        required_text(_without_cue(prompt), column)  # This refuses a prompt that is nothing but "TL;DR:".
         return row | {"prompt": prompt}
 
 
