@@ -13,6 +13,10 @@ A policy is a model that is trained. A group is a set of replies whose rewards a
 their advantages. A trajectory is a conversation of several turns that has one reward, and is represented by its last
 reply. An episode is all that one call of `rollout` produces. A source is a file or data set of rows.
 
+A hosted model is one whose weights raylrl loads itself, and a remote model is one behind a URL. A verdict is a judge's
+answer. The warm-up is an optional SFT stage before RL. A profile is a named set of default settings for one kind of
+hardware. The "methods for rows" are `Task.is_raw`, and those from `Task.validate` to `Task.conversation_id`.
+
 The protocols here only describe the interface. `raylrl.rollout` implements them.
 """
 
@@ -38,9 +42,9 @@ from raylrl.tasks.user_code import UserFunction
 
 T = TypeVar("T")
 
-NOT_ABOUT_PREPARATION = set(names_with(Trait.NOT_FOR_PREPARATION, Settings))
+SETTINGS_UNREAD_BY_PREPARE = set(names_with(Trait.NOT_FOR_PREPARATION, Settings))
 """The settings that `Task.prepare` is assumed not to read."""
-NOT_ABOUT_ROWS = set(names_with(Trait.NOT_FOR_ROW_CHECKS, Settings))
+SETTINGS_UNREAD_BY_ROW_METHODS = set(names_with(Trait.NOT_FOR_ROW_CHECKS, Settings))
 """The settings that `Task.validate` and the other methods for rows are assumed not to read."""
 GOLD_ANSWER_COLUMNS = ("solution", "answer", "reference", "ground_truth")
 
@@ -75,8 +79,8 @@ class Model(Protocol):
     ) -> list[Reply]:
         """Returns `n` replies to the prompt, which form one group.
 
-        `pattern` is a regular expression that a frozen model's replies must match. It applies only if raylrl hosts
-        the model or vLLM serves it. `max_total_tokens` limits a trajectory that begins here, as in `extend`.
+        `pattern` is a regular expression that a frozen model's replies must match. It applies only to a hosted model,
+        or to a remote vLLM server. `max_total_tokens` limits a trajectory that begins here, as in `extend`.
 
         Raises `ModelFailure` if the prompt is too long, or if no answer comes.
         """
@@ -283,11 +287,11 @@ class Task:
     uses_sandbox: ClassVar[bool] = False
     """Whether to start the sandbox at once, so that a machine that cannot confine programs is refused early."""
     columns: Sequence[str] = ()
-    """The columns that the task reads. A file may have them in any letter case, and with spaces or hyphens for "_"."""
+    """The columns that the task reads. A file may spell them in any letter case, with spaces or hyphens for "_"."""
     prompt_folder: ClassVar[Path | None] = None
     """A folder whose every NAME.txt becomes `self.prompts[NAME]`, unless the setting `prompts.NAME` names a file."""
     profile_file: ClassVar[Path | None] = None
-    """A YAML file that `defaults` reads. Its section for each profile overrides its section named `all`."""
+    """The YAML file that `defaults` reads. It has a section for each profile, which overrides the section `all`."""
 
     # What raylrl sets before it calls the task's `__init__`.
 
@@ -319,7 +323,8 @@ class Task:
     def unread_settings(self, command: str) -> list[Unread]:
         """Returns the settings that the task would not read in this command, given its other settings.
 
-        If the user has set one of them, the command either refuses to start or lists it, as its `Unread` says.
+        Each `Unread` names some settings, and says what happens if the user has set one: either the command refuses to
+        start, or it only lists the setting as having no effect.
         """
         return []
 
@@ -336,6 +341,7 @@ class Task:
         """
         if "messages" not in row:
             return row
+        # This parses any layout, such as ShareGPT's, into role-and-content messages, and raises for a bad one.
         return row | {"messages": as_messages(row["messages"])}
 
     def check_rows(self, rows: Iterable[Row]) -> None:
@@ -371,7 +377,8 @@ class Task:
     def conversation_id(self, row: Row) -> str:
         """Returns an id that related rows share. Such rows are either all trained on, or all held out for evaluation.
 
-        Unless a task defines this method, a row with no `session_id` goes with the rows that open with its question.
+        If a task does not override this method, the split into training and held-out rows also keeps together the
+        rows that have no `session_id` and that open with the same question.
         """
         if row.get("session_id") is not None:
             return str(row["session_id"])
@@ -384,10 +391,10 @@ class Task:
         rows, its rows are neither cached nor checked on several cores, unless it defines this method too. By doing so,
         it promises that those methods keep no state from one row to the next.
 
-        The default is the settings, less those in `NOT_ABOUT_ROWS`, such as `seed`, `models` and `batch`. Add any of
-        those that your methods read.
+        The default is all the settings except `SETTINGS_UNREAD_BY_ROW_METHODS`, such as `seed`, `models` and `batch`.
+        If your methods do read one of the excepted settings, add it.
         """
-        return self.settings.model_dump(exclude=NOT_ABOUT_ROWS)
+        return self.settings.model_dump(exclude=SETTINGS_UNREAD_BY_ROW_METHODS)
 
     # Turning raw rows, such as logs, into training rows. Models may be used for this.
 
@@ -396,7 +403,7 @@ class Task:
         return False
 
     async def prepare(self, row: Row, ctx: Context) -> list[Row]:
-        """Returns the training rows that a raw row gives. Call `ctx.count("failed")` for each that cannot be made."""
+        """Returns the training rows that a raw row gives. Call `ctx.count("failed")` for each row that fails."""
         return [row]
 
     def preparation_inputs(self) -> object:
@@ -404,7 +411,7 @@ class Task:
 
         The result is part of the key under which prepared rows are cached.
         """
-        return self.settings.model_dump(exclude=NOT_ABOUT_PREPARATION), dict(self.prompts)
+        return self.settings.model_dump(exclude=SETTINGS_UNREAD_BY_PREPARE), dict(self.prompts)
 
     # Data for SFT, DPO and a reward model.
 
@@ -417,13 +424,13 @@ class Task:
         return {}
 
     async def preferences(self, row: Row, ctx: Context) -> Sequence[tuple[str, str]]:
-        """Returns (chosen, rejected) texts to train `reward_model` on. The policies are as the warm-up left them."""
+        """Returns (chosen, rejected) texts to train `reward_model` on. This is called after the warm-up, before RL."""
         return []
 
     # Checking the reward, and evaluation.
 
     def gold_answer(self, row: Row) -> str | None:
-        """Returns a reply that should score well. The reward is tried on it before training, and by `raylrl try`."""
+        """Returns a reply that should score well. Both a new run and `raylrl try` test the reward on this reply."""
         for column in GOLD_ANSWER_COLUMNS:
             value = row.get(column)
             if isinstance(value, str | int | float):

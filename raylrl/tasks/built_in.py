@@ -10,8 +10,8 @@ from raylrl.tasks.loading import BUILT_IN
 def is_defined_by_user(task: Task, method_name: str) -> bool:
     """Returns whether a user wrote the task's method of that name.
 
-    That is not so if the task inherits the method from one of raylrl's classes. It is so if the task inherits the
-    method from another class of the user's, wherever that class stands among the task's bases.
+    A method that the task inherits from one of raylrl's classes gives False. A method that it inherits from another of
+    the user's classes gives True, wherever that class stands among the task's bases.
     """
     defining_module: str = getattr(task, method_name).__module__
     return not defining_module.startswith("raylrl.")
@@ -21,4 +21,4 @@ def is_built_in(task_class: type) -> bool:
     """Returns whether `task_class` is `Task` itself, or is in a module that the table of built-in tasks lists."""
     if task_class is Task:
         return True
-    return any(task_class.__module__ == f"raylrl.tasks.{entry.module}" for entry in BUILT_IN.values())
+    return any(task_class.__module__ == f"raylrl.tasks.{task.module}" for task in BUILT_IN.values())

@@ -1,9 +1,11 @@
-"""Gives rows the very spelling that release 0.1.0 gave them, because runs of that release were split by that spelling.
+"""Puts rows into exactly the form that release 0.1.0 gave them, so that runs of that release keep their held-out rows.
 
-This is a frozen copy of how that release named a row's columns, normalised its messages and chose the key of its
-conversation. It lets those runs keep their held-out rows, whatever becomes of today's readers. Never change what it
-returns, not even to fix a fault. It checks nothing, so a row that was not valid then may raise one of
-`NOT_READABLE_THEN`. A job is a task together with its settings.
+That release chose the held-out rows by each row's exact form, down to the order of a message's keys. This file is a
+frozen copy of how it named a row's columns, normalised its messages and chose the id of its conversation. Never change
+what this file returns, not even to fix a fault.
+
+Nothing is checked here, so a row that release 0.1.0 would have refused may raise one of `NOT_READABLE_THEN`.
+A job is a task together with its settings.
 """
 
 import json
@@ -22,10 +24,17 @@ from raylrl.tasks.job import Job
 from raylrl.values import embedded_value
 
 NOT_READABLE_THEN = (AttributeError, IndexError, KeyError, TypeError, ValueError)
-BUILT_IN = ("prompts.environment", "prompts.task", "code.task", "gsm8k.task", "text2chart.task", "writing.task")
+COPIED_TASK_MODULES = (
+    "prompts.environment",
+    "prompts.task",
+    "code.task",
+    "gsm8k.task",
+    "text2chart.task",
+    "writing.task",
+)
 """The modules, under `raylrl.tasks`, of the built-in tasks whose treatment of rows is copied here.
 
-A task that derives from several of them is treated as the first.
+A task that derives from several of them is treated as the one that is listed first.
 """
 ROLE_OF_SPEAKER = {
     "human": "user",
@@ -43,12 +52,12 @@ CODE_PROMPT_COLUMNS = ("prompt", "question", "text", "messages")
 
 
 class EarlierRows:
-    """One job's task, as release 0.1.0 had it treat rows."""
+    """Treats rows as one job's task treated them in release 0.1.0."""
 
     def __init__(self, job: Job) -> None:
         self._job = job
         self._task = job.task
-        self._built_in = _built_in_module_of(job.task)
+        self._built_in_module = _built_in_module_of(job.task)
         self._has_own_ids = not self._task.conversation_id.__module__.startswith("raylrl.")
         """Whether the user's own code defines the task's `conversation_id`."""
         self._parses_messages: bool | None = None
@@ -67,32 +76,32 @@ class EarlierRows:
         return row
 
     def validated(self, as_read: Row | None, as_now: Row) -> Row:
-        """Returns what the task's `validate` gave for a row then, or today's row if that cannot be worked out.
+        """Returns what the task's `validate` returned for a row in 0.1.0, or else `as_now`.
 
-        `as_read` is the row as `with_named_columns` gives it, or None for a row that the task has prepared. `as_now` is
-        what `validate` gives for it today.
+        `as_read` is the row as `with_named_columns` returns it. It is None for a row that `Task.prepare` has made,
+        which is in no file. `as_now` is what `validate` returns for the row today.
         """
         with suppress(*NOT_READABLE_THEN):
-            if as_read is not None and self._built_in == "prompts.task":
+            if as_read is not None and self._built_in_module == "prompts.task":
                 return _with_prompt(as_read)
-            if as_read is not None and self._built_in == "prompts.environment":
+            if as_read is not None and self._built_in_module == "prompts.environment":
                 has_prompt = "prompt" in as_read or "messages" in as_read
                 return _with_prompt(as_read) if has_prompt else as_read
-            if "messages" in as_now and not self._built_in:
+            if "messages" in as_now and not self._built_in_module:
                 return as_now | {"messages": self._messages(as_read, as_now)}
         return as_now
 
     def first_prompts(self, row: Row) -> dict[str, list[Message]]:
         """Returns each policy's first prompt for a row that `validated` gave."""
-        if self._built_in == "prompts.task":
-            row = row | {"system": None}  # That column was no part of a prompt then.
+        if self._built_in_module == "prompts.task":
+            row = row | {"system": None}  # Release 0.1.0 left that column out of the prompt.
         return self._task.first_prompts(row)
 
     def conversation_id(self, row: Row) -> str:
         """Returns the key by which a row that `validated` gave was held out or not."""
         if self._has_own_ids:
             return self._task.conversation_id(row)
-        match self._built_in:
+        match self._built_in_module:
             case "prompts.environment":
                 return repr(row.get("session_id", row))
             case "prompts.task" if row.get("session_id") is None:
@@ -111,19 +120,20 @@ class EarlierRows:
 
     @cached_property
     def _known_columns(self) -> dict[str, str]:
-        """Returns the task's name for each column that it knows, by that column's `_plain` name."""
+        """The task's name for each column that it knows, keyed by the column's `_plain_name`."""
         common_columns = {"messages": "messages", "conversations": "messages", "id": "id", "sessionid": "session_id"}
-        return common_columns | {_plain(name): name for name in self._task.columns}
+        return common_columns | {_plain_name(name): name for name in self._task.columns}
 
     def _messages(self, as_read: Row | None, as_now: Row) -> Any:
-        """Returns the `messages` that a task which is not among `BUILT_IN` had in a validated row then."""
+        """Returns a validated row's `messages` as in 0.1.0, for a task that is not in `COPIED_TASK_MODULES`."""
         if as_read is None or "messages" not in as_read:
             return _as_messages(as_now["messages"])
         if type(self._task).validate is Task.validate:
             return _as_messages(as_read["messages"])
         if self._parses_messages is None:
-            # A new instance of the task is asked, as a user's task may remember the rows that it has seen.
-            validated_row = self._job.spec.build().validate(dict(as_read))
+            # A new instance of the task is mapped_by_user, as a user's task may remember the rows that it has seen.
+            new_task = self._job.spec.build()
+            validated_row = new_task.validate(dict(as_read))
             self._parses_messages = validated_row["messages"] is not as_read["messages"]
         if isinstance(as_now["messages"], str):
             return as_now["messages"]
@@ -136,16 +146,16 @@ class EarlierRows:
         from_system_column = {"role": "system", "content": as_read.get("system")}
         if from_task[0] == from_system_column and from_file[0] != from_system_column:
             from_task = from_task[1:]
-        # If the task has left the texts alone, it had the file's own spelling of the messages.
+        # If the task changes no text, then in 0.1.0 it passed on the messages exactly as they were read from the file.
         if _contents_of(from_file) == _contents_of(from_task):
             return from_file
         return from_task
 
 
 def _built_in_module_of(task: Task) -> str | None:
-    """Returns the first of `BUILT_IN` that defines the task's class or one of its base classes, if any does."""
+    """Returns the first of `COPIED_TASK_MODULES` that defines the task's class or a base class of it, or None."""
     modules = [task_class.__module__ for task_class in type(task).__mro__]
-    for name in BUILT_IN:
+    for name in COPIED_TASK_MODULES:
         if f"raylrl.tasks.{name}" in modules:
             return name
     return None
@@ -155,7 +165,7 @@ def _contents_of(messages: list[Message]) -> list[Any]:
     return [message["content"] for message in messages]
 
 
-def _plain(name: str) -> str:
+def _plain_name(name: str) -> str:
     """Returns a column's name without its separators and letter case, so `Session ID` gives `sessionid`."""
     return SEPARATORS.sub("", name).casefold()
 
@@ -172,26 +182,26 @@ def _with_sharegpt_system_turn(row: Row) -> Row:
 
 
 def _file_names_by_task_name(
-    file_names: Sequence[str], known: Mapping[str, str], asked: Mapping[str, str], *, keeps_file_names: bool
+    file_names: Sequence[str], known: Mapping[str, str], mapped_by_user: Mapping[str, str], *, keeps_file_names: bool
 ) -> dict[str, str]:
     """Returns, for each column that the task gets, the file's name for that column.
 
-    `known` has the task's names by their `_plain` forms, and `asked` is the setting `data.columns`. With
-    `keeps_file_names`, a column that is renamed is given under the file's name too.
+    `known` maps each `_plain_name` to the task's name for that column. `mapped_by_user` is the setting `data.columns`.
+    With `keeps_file_names`, the task gets a renamed column under the file's name too.
     """
     # The names are reversed so that the first wins if two have the same plain form.
-    file_names_by_plain_name = {_plain(name): name for name in reversed(file_names)}
+    file_names_by_plain_name = {_plain_name(name): name for name in reversed(file_names)}
     mapped_names = {}
-    for task_name, asked_name in asked.items():
-        if asked_name in file_names:
-            mapped_names[task_name] = asked_name
+    for task_name, users_name in mapped_by_user.items():
+        if users_name in file_names:
+            mapped_names[task_name] = users_name
         else:
-            mapped_names[task_name] = file_names_by_plain_name[_plain(asked_name)]
+            mapped_names[task_name] = file_names_by_plain_name[_plain_name(users_name)]
     other_names = {}
     for file_name in file_names:
         if file_name in mapped_names.values():
             continue
-        task_name = known.get(_plain(file_name), file_name.strip())
+        task_name = known.get(_plain_name(file_name), file_name.strip())
         if task_name in file_names:  # A column that has exactly that name keeps it.
             task_name = file_name
         other_names[task_name] = file_name
@@ -228,6 +238,7 @@ def _with_prompt(row: Row) -> Row:
 
 def _split_off_common_prompt(chosen: Any, rejected: Any) -> Row:
     """Returns the `prompt` with which both conversations begin, and the `chosen` and `rejected` remainders."""
+    # A text may also spell out a list of messages, as a table's cell does. `embedded_value` returns that list, or None.
     are_plain_texts = isinstance(chosen, str) and isinstance(rejected, str) and not embedded_value(chosen)
     if are_plain_texts:
         before_cue, cue, _ = os.path.commonprefix([chosen, rejected]).rpartition(ASSISTANT_CUE)
@@ -249,7 +260,7 @@ def _split_off_common_prompt(chosen: Any, rejected: Any) -> Row:
 def _as_messages(conversation: Any, *, keeps_reasoning: bool = False) -> list[Message]:
     """Returns the normalised messages of a list of turns, of such a list written as text, or of one plain text."""
     if isinstance(conversation, str):
-        turns = embedded_value(conversation)
+        turns = embedded_value(conversation)  # The list or object that the text spells out, or None.
         if not turns or not isinstance(turns, list) or not all(_names_a_speaker(turn) for turn in turns):
             return [{"role": "user", "content": conversation}]
         conversation = turns
@@ -287,6 +298,7 @@ def _as_message(turn: dict[str, Any], number: int, keeps_reasoning: bool) -> Mes
         for key in ("name", "tool_call_id"):
             if isinstance(turn.get(key), str):
                 message[key] = turn[key]
+    # "tools" is raylrl's own role, for the message that holds the tools' schemas.
     if role == "tools" and isinstance(turn.get("tools"), list):
         message["tools"] = turn["tools"]
     if role == "assistant" and keeps_reasoning and isinstance(turn.get("reasoning_content"), str):

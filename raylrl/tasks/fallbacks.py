@@ -10,8 +10,9 @@ the alarm, and it may then stay in its thread:
         pass
     return solve(problem)
 
-If `solve` were called inside the `try`, the error would skip the work, and the call would need a main thread. A call's
-result cannot tell the two apart, because many tools catch every error and return a message in place of their work.
+If `solve` were called inside the `try`, the error would skip the work, and the call would need a main thread. The
+source has to be read because a call's result does not show which case it is: many tools catch every error, and return a
+message in place of their work.
 """
 
 import ast
@@ -83,15 +84,17 @@ def _handlers_of(block: ast.Try | ast.With) -> list[_Handler]:
 def _skips_no_work(block_body: list[ast.stmt], handler_body: list[ast.stmt], line_expected_to_fail: int | None) -> bool:
     """Returns whether all that the block does is either about the alarm, or done again by the handler.
 
-    `line_expected_to_fail` is given if the handler names `ValueError`. The author then foresaw the error, so a call on
-    that line whose result is unused is taken for a helper that sets the alarm.
+    `line_expected_to_fail` is the block's line that is running now. It is given only if the handler names
+    `ValueError`, which shows that the author foresaw the error. A call on that line whose result is unused is then
+    assumed to be a helper that only sets the alarm.
     """
-    if handler_body and isinstance(handler_body[-1], ast.Raise):
+    if handler_body and isinstance(handler_body[-1], ast.Raise):  # The handler gives up, so the work is not done.
         return False
     handlers_expressions = {ast.dump(node) for node in _nodes_in(handler_body) if isinstance(node, ast.expr)}
     for statement in _nodes_in(block_body):
         if not isinstance(statement, STATEMENTS_WITH_A_VALUE) or statement.value is None:
             continue
+        # The handler evaluates the same expression, such as `solve(problem)`, so this work is not skipped.
         if ast.dump(statement.value) in handlers_expressions:
             continue
         if not _is_about_the_alarm(statement, line_expected_to_fail):

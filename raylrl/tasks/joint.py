@@ -18,7 +18,7 @@ from raylrl.conversation.types import Message
 from raylrl.records import Reply
 from raylrl.tasks.api import Context, mean_metrics
 
-Prompts = Mapping[str, Sequence[Message] | str]
+PromptsByAgent = Mapping[str, Sequence[Message] | str]
 """Each agent's prompt, by the name of its model."""
 JointMode = Literal["aligned", "cross"]
 
@@ -42,12 +42,12 @@ class JointAction:
 
 async def joint_rollout(
     ctx: Context,
-    prompts: Prompts,
+    prompts: PromptsByAgent,
     score: Callable[[JointAction], Awaitable[float | None]],
     *,
     joint_mode: JointMode = "aligned",
     turns: int = 1,
-    transition: Callable[[JointAction], Awaitable[Prompts]] | None = None,
+    transition: Callable[[JointAction], Awaitable[PromptsByAgent]] | None = None,
     stop_above: float | None = None,
     discount: float = 1.0,
 ) -> list[Reply]:
@@ -71,12 +71,13 @@ async def joint_rollout(
         raise ValueError("more than one turn needs a transition")
     all_replies: list[Reply] = []
 
-    async def play_node(node_prompts: Prompts, previous: JointAction | None, turn: int) -> float | None:
+    async def play_node(node_prompts: PromptsByAgent, previous: JointAction | None, turn: int) -> float | None:
         """Plays a node and all that follows it. Returns the node's mean return, or None if no action has a return."""
         groups = await _sample_groups(ctx, node_prompts)
         actions = _joint_actions(groups, joint_mode, previous)
         await asyncio.gather(*(_set_reward(action, score) for action in actions))
 
+        # An action without a reward gets no next turn and no return.
         rewards = {action: action.reward for action in actions if action.reward is not None}
         is_solved = bool(rewards) and stop_above is not None and fmean(rewards.values()) > stop_above
         if turn < turns and not is_solved:
@@ -106,7 +107,7 @@ async def joint_rollout(
     return all_replies
 
 
-async def _sample_groups(ctx: Context, prompts: Prompts) -> dict[str, list[Reply]]:
+async def _sample_groups(ctx: Context, prompts: PromptsByAgent) -> dict[str, list[Reply]]:
     """Returns a group of replies from each agent, by the name of its model."""
     requests = [ctx.model(agent).sample(prompt, ctx.group_size) for agent, prompt in prompts.items()]
     groups = await asyncio.gather(*requests)
@@ -127,12 +128,12 @@ def _joint_actions(
 
 async def _set_reward(action: JointAction, score: Callable[[JointAction], Awaitable[float | None]]) -> None:
     """Calls `score`, and takes what it returns as the action's reward, unless `score` has set the reward itself."""
-    returned = await score(action)
-    if action.reward is None and returned is not None:
+    returned_reward = await score(action)
+    if action.reward is None and returned_reward is not None:
         try:
-            action.reward = float(returned)
+            action.reward = float(returned_reward)
         except (TypeError, ValueError):
-            raise ValueError(f"score returned {returned!r:.60}; expected the reward, or None") from None
+            raise ValueError(f"score returned {returned_reward!r:.60}; expected the reward, or None") from None
 
 
 def _assign_credit(reply: Reply, actions: list[JointAction], returns: dict[JointAction, float]) -> None:
@@ -141,7 +142,8 @@ def _assign_credit(reply: Reply, actions: list[JointAction], returns: dict[Joint
     scored_actions = [action for action in actions if action in returns]
     if not scored_actions:
         return
-    reply.reward = fmean(action.reward or 0.0 for action in scored_actions)
-    # The sum is scaled up to all of the reply's actions, or the reply would be punished for a partner's missing score.
+    reply.reward = fmean(action.reward or 0.0 for action in scored_actions)  # None of these rewards is None.
+    # The credit is the sum of the returns. Each unscored action counts as the mean of the scored ones. Otherwise, the
+    # reply would be punished for a partner's missing score.
     mean_return = fmean(returns[action] for action in scored_actions)
     reply.credit = mean_return * len(actions)

@@ -2,6 +2,9 @@
 
 A task may be built in, lie in a user's file, or be offered by an installed package through an entry point. `TaskCode`
 says where its class is. `TaskSpec` adds its settings and prompts, and is what gets sent to the rollout workers.
+
+A *source* of rows is one named data set in a mixture, such as `data.train.math`. The *neighbours* of a user's file are
+the modules beside it that it imports. An *extra* is a group of optional dependencies, as in `pip install '.[gsm8k]'`.
 """
 
 import re
@@ -25,7 +28,7 @@ ENTRY_POINT_GROUP = "raylrl.tasks"
 MISSPELLING_SIMILARITY = 0.85  # By difflib's ratio, which is 0.93 for "evalute" and "evaluate".
 
 
-class BuiltIn(NamedTuple):
+class BuiltInTask(NamedTuple):
     """A task that comes with raylrl."""
 
     module: str
@@ -33,27 +36,27 @@ class BuiltIn(NamedTuple):
     purpose: str
     """The line that describes it in `--help`."""
     needs: tuple[str, ...] = ()
-    """The modules that it imports and that are installed only with the extra of the task's name."""
+    """The optional libraries that the task imports. The extra that has the task's name installs them."""
 
 
 BUILT_IN = {
-    "learn2ask": BuiltIn("learn2ask.task", "what to ask a patient next, and when to stop"),
-    "text2chart": BuiltIn(
+    "learn2ask": BuiltInTask("learn2ask.task", "what to ask a patient next, and when to stop"),
+    "text2chart": BuiltInTask(
         "text2chart.task",
         "a coder draws charts, and a describer reads its programs",
         needs=("codebleu", "nltk", "rouge_score", "tree_sitter_python"),
     ),
-    "tldr": BuiltIn("writing.tldr", "two agents summarise a post together"),
-    "arxiv": BuiltIn("writing.arxiv", "two agents expand an abstract together"),
-    "reflection": BuiltIn("reflection.task", "notes on a user's preferences, from session to session"),
-    "rlaif": BuiltIn("rlaif.task", "a style in plain words, by a pairwise judge"),
-    "gsm8k": BuiltIn("gsm8k.task", "word problems with checked answers", needs=("math_verify",)),
-    "code": BuiltIn("code.task", "programs graded by hidden tests"),
-    "prompts": BuiltIn("prompts.task", "your own rows, with reward functions or a rubric"),
-    "environment": BuiltIn("prompts.environment", "your own class with reset and step"),
+    "tldr": BuiltInTask("writing.tldr", "two agents summarise a post together"),
+    "arxiv": BuiltInTask("writing.arxiv", "two agents expand an abstract together"),
+    "reflection": BuiltInTask("reflection.task", "notes on a user's preferences, from session to session"),
+    "rlaif": BuiltInTask("rlaif.task", "a style in plain words, by a pairwise judge"),
+    "gsm8k": BuiltInTask("gsm8k.task", "word problems with checked answers", needs=("math_verify",)),
+    "code": BuiltInTask("code.task", "programs graded by hidden tests"),
+    "prompts": BuiltInTask("prompts.task", "your own rows, with reward functions or a rubric"),
+    "environment": BuiltInTask("prompts.environment", "your own class with reset and step"),
 }
 
-MAIN_TASK = "learn2ask"  # The self-test trains this task.
+MAIN_TASK = "learn2ask"  # `raylrl selftest` trains this task.
 
 
 def task_names() -> list[str]:
@@ -103,10 +106,13 @@ class TaskCode:
 
     def check_installed(self) -> None:
         """Raises `UsageError`, with the command that installs it, if the task needs an extra that is missing."""
-        if self.module.source is None and self.name in BUILT_IN:
-            require_extra(self.name, BUILT_IN[self.name].needs, f"task={self.name}")
+        is_users_file = self.module.source is not None
+        if not is_users_file and self.name in BUILT_IN:
+            needed_by = f"task={self.name}"
+            require_extra(self.name, BUILT_IN[self.name].needs, needed_by)
         if self.load().uses_sandbox:
-            require_extra("sandbox", SANDBOX_MODULES, "The sandbox")
+            needed_by = "The sandbox"
+            require_extra("sandbox", SANDBOX_MODULES, needed_by)
 
     def text(self) -> str:
         """Returns the task's source code: a user's file, or every module in the folder of an installed task.
@@ -129,7 +135,7 @@ class TaskCode:
         return task_type
 
     def _select_class(self, module: ModuleType) -> type[Task]:
-        """Returns the class called `class_name`, or else the module's one task that is no base of another there."""
+        """Returns the class called `class_name`, or else the module's only task class that no other subclasses."""
         location = self.module.location
         visible_tasks = {}
         for name, value in vars(module).items():
@@ -159,10 +165,10 @@ class TaskCode:
 
         The member is refused only if the task does not also define the right name, and nothing in its code uses it.
         """
-        if not isinstance(self.module.source, str):
+        if not isinstance(self.module.source, str):  # An installed module or a pickle brings no text to search.
             return
         code = self.module.source
-        for _, content in self.module.neighbours:
+        for _path, content in self.module.neighbours:
             code += content.decode(errors="replace")
         inherited_names: set[str] = set()
         for base in _bases_of(task_type):
@@ -197,10 +203,12 @@ class TaskSpec:
     settings: dict[str, Any]
     """The resolved settings, as nested dictionaries."""
     prompts: dict[str, str]
+    """The texts of the task's prompt files, by name."""
     functions: dict[str, UserFunction]
+    """The user's functions that the settings name, each under its `./file.py:function` text."""
     sources: dict[str, "TaskSpec"] = field(default_factory=dict)
-    """The specs of named sources of rows, by keys such as "data.train.math". Each may have a task or rewards of its
-    own, and its `settings` hold only those that differ from the run's."""
+    """The specs of named sources of rows, by keys such as "data.train.math". A source may have a task or rewards of
+    its own. The `settings` of its spec hold only the values that differ from the run's."""
 
     def of(self, source: str) -> "TaskSpec":
         """Returns the complete spec for one named source, whose own settings override the run's."""

@@ -17,7 +17,7 @@ from raylrl.errors import UsageError
 def means_neighbour(file: str, source: str | bytes, neighbour: ModuleSpec) -> bool:
     """Returns whether the file uses a name that the neighbour has and the library lacks.
 
-    Raises `UsageError` if the file uses names of the neighbour's, and the library has all of those too.
+    Raises `UsageError` if the import is ambiguous: the library has every name that the file uses from the neighbour.
     """
     try:
         used_names = _names_used_from(neighbour.name, ast.parse(source))
@@ -45,7 +45,7 @@ def _names_used_from(module: str, tree: ast.Module) -> set[str]:
     used_names = set()
     module_aliases = set()
     for node in ast.walk(tree):
-        if isinstance(node, ast.ImportFrom) and not node.level:
+        if isinstance(node, ast.ImportFrom) and not node.level:  # Level 0 is an absolute import.
             imported_from = str(node.module)
             if imported_from == module:
                 used_names |= {alias.name for alias in node.names}

@@ -39,7 +39,7 @@ def neighbours_of(file: Path) -> Neighbours:
 
 
 def _imported_names(source: bytes, depth: int) -> set[str]:
-    """Returns the top-level names that a file's imports may look for in the user's folder.
+    """Returns the top-level module names that a file imports, any of which may be a module in the user's folder.
 
     `depth` is 1 for a file in that folder, 2 for a file in a subfolder, and so on. A relative import reaches the user's
     folder if it has that many dots.
@@ -53,11 +53,13 @@ def _imported_names(source: bytes, depth: int) -> set[str]:
         match node:
             case ast.Import(names=aliases):
                 module_names += [alias.name for alias in aliases]
+            # An absolute import has no dots.
             case ast.ImportFrom(module=module, names=aliases, level=dots) if dots in (0, depth):
                 if module:
                     module_names.append(module)
                 else:  # As in `from . import utils`.
                     module_names += [alias.name for alias in aliases]
+            # A call whose first argument is a literal, as in `importlib.import_module("utils")`.
             case ast.Call(func=ast.Name(id=function) | ast.Attribute(attr=function), args=[ast.Constant(name), *_]):
                 if function in IMPORTING_FUNCTIONS:
                     module_names.append(str(name))
@@ -76,5 +78,5 @@ def folder_with(neighbours: Neighbours, folder: Path) -> Path:
     for relative_path, content in neighbours:
         copied_file = copy_folder / relative_path
         copied_file.parent.mkdir(parents=True, exist_ok=True)
-        write_whole(copied_file, content)
+        write_whole(copied_file, content)  # The write is atomic, so another process never imports half a file.
     return copy_folder

@@ -18,7 +18,7 @@ DATA_NOTICE = (
 )
 # The opening bracket of a special token such as [INST], [gMASK] or [|user|].
 SPECIAL_TOKEN_BRACKET = re.compile(r"\[(?=(/?g?[A-Z][A-Z_]{3,}|\|\w+\|)\])")
-# The start of a line that opens as a turn does, up to its colon, such as "Assistant:" or "**user**:".
+# A speaker's name and its colon at the start of a line, such as "Assistant:" or "**user**:". It could forge a turn.
 SPEAKER_LABEL = re.compile(
     r"^[^\w\n]*+(user|assistant|system|developer|tool|human)[ \t*]*:", re.IGNORECASE | re.MULTILINE
 )
@@ -39,7 +39,8 @@ def quoted(material: Material) -> str:
 
 
 def _quoted_text(text: str) -> str:
-    text = "\n".join(text.splitlines())  # Every kind of line break becomes "\n", after which SPEAKER_LABEL looks.
+    # Every kind of line break becomes "\n", which is the only kind that the "^" in SPEAKER_LABEL recognises.
+    text = "\n".join(text.splitlines())
     text = text.replace("<", "&lt;")
     text = SPECIAL_TOKEN_BRACKET.sub(escape_last_character, text)
     return SPEAKER_LABEL.sub(escape_last_character, text)

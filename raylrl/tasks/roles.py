@@ -1,7 +1,10 @@
-"""Who runs in a command, and in which stages. This is the one place that works it out.
+"""Lists the groups of processes that a command needs, and the stages of the run in which each group is up.
 
-A *role* is a group of processes with one job, such as the policy's learner or the judge's engines. Placement, the
-memory plan, the checks before a run and the start-up all read this list, so they cannot disagree.
+A *role* is a group of processes with one purpose, such as the policy's learner or the judge's engines. Placement, the
+planning of GPU memory, the checks before a run and the start-up all read this one list, so they cannot disagree.
+
+A *hosted* model is one whose weights raylrl loads itself. An *alias* is a name under `models` that stands for another
+model. A *pool* is the set of Ray actors of a role that answers a task's calls. WARMUP is the SFT stage before RL.
 
 A model has one role for each way in which it is used. In a GRPO run with a hosted judge, the roles are:
 
@@ -9,8 +12,8 @@ A model has one role for each way in which it is used. In a GRPO run with a host
     policy engines    in WARMUP and RL
     judge engines     in WARMUP and RL
 
-A model behind a URL has no role, because raylrl does not host it. An alias has none of its own either: the roles of
-the model that it names serve it.
+A model behind a URL has no role, because raylrl does not host it. An alias has no role either: its calls go to the
+model that it stands for.
 """
 
 from collections.abc import Iterator, Sequence
@@ -57,11 +60,12 @@ class Roles:
     """The roles of one command. Iterating gives each `Role`.
 
     Get them from `Job.roles` for a training run, and from `Job.serving_roles` for any other command. The lists of
-    names are cheap. Whatever gives a `Role` or the stages may read the config file of the task's reward model.
+    model names are cheap to get. Getting a `Role` or `stages` may download the config file of the task's reward model,
+    to learn whether that model is trained already.
     """
 
     def __init__(self, task: Task, source_tasks: Sequence[Task], served_models: Sequence[str] | None = None) -> None:
-        """`source_tasks` are the tasks that see rows: in a mixture, each source of rows may have its own task.
+        """`source_tasks` has the task of each data set. In a mixture of data sets, each may have its own task.
 
         `served_models` names the models of a command that trains nothing. It is None for a training run.
         """
@@ -93,7 +97,7 @@ class Roles:
         names = []
         for task in self._source_tasks:
             names.extend(task.frozen_models())
-        if self._settings.distill.coef:
+        if self._settings.distill.coef:  # The run distils from a teacher model.
             names.append(TEACHER)
         return _without_repeats(names)
 
@@ -106,14 +110,15 @@ class Roles:
 
     @cached_property
     def hosted_models(self) -> list[str]:
-        """The models that raylrl must host to serve `models`. An alias counts as its target, and a URL as none."""
-        return self._hosted(self.models)
+        """The models that raylrl must host to serve `models`. Aliases are resolved, and remote models left out."""
+        return self._models_to_host(self.models)
 
     @cached_property
     def on_demand_models(self) -> list[str]:
         """The models that have settings, but that no task has declared. A user's task may still call them.
 
-        Only a user's own `frozen_models` can leave out a model that the task calls. The ones in raylrl never do.
+        This is empty unless a user has overridden `Task.frozen_models`, as raylrl's own versions of that method
+        declare every model that their task calls.
         """
         if not any(is_defined_by_user(task, "frozen_models") for task in self._source_tasks):
             return []
@@ -139,6 +144,7 @@ class Roles:
         if not name or not self.runs_rollouts:
             return None
         model = self._settings.models[name]
+        # A checkpoint that already has a reward model's head counts as trained.
         if not model.is_hosted or is_reward_model(model):
             return None
         return name
@@ -181,7 +187,7 @@ class Roles:
         """Returns whether engines or a scorer serve the model `name`."""
         return any(role.name == name for role in self.pools)
 
-    def _hosted(self, names: Sequence[str]) -> list[str]:
+    def _models_to_host(self, names: Sequence[str]) -> list[str]:
         """Returns the models that raylrl must host to serve `names`, once each."""
         hosted = []
         for name in names:
@@ -195,7 +201,7 @@ class Roles:
     @cached_property
     def _roles(self) -> list[Role]:
         roles = []
-        for name in self._hosted([*self.models, *self.on_demand_models]):
+        for name in self._models_to_host([*self.models, *self.on_demand_models]):
             roles.extend(self._roles_of_model(name, is_on_demand=name not in self.hosted_models))
         if self.uses_sandbox:
             roles.append(Role(SANDBOX, "sandbox", self.stages))

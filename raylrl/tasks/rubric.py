@@ -1,5 +1,8 @@
 """A rubric tells a judge what to grade and which scores to give. `ctx.grade` is built on it.
 
+The *material* is what the judge grades, such as a reply and its prompt. It is quoted: escaped, so that nothing in it
+can pass for part of the judge's instructions.
+
 The judge's answer, its verdict, gives reasons first and then the scores, in one of two forms:
 
     json:  {"reasoning": "It greets the user.", "polite": 3}
@@ -57,7 +60,7 @@ class Rubric:
     def prompt(self, material: Material, reference: str | None = None) -> list[Message]:
         """Returns the judge's prompt for grading `material`, perhaps against a reference answer.
 
-        What all calls share comes first, where a server's prefix cache finds it.
+        The text that is the same in every call comes first, so that a server's prefix cache can reuse it.
         """
         paragraphs = [self.text.strip(), DATA_NOTICE, self._format_instruction()]
         if reference is not None:
@@ -101,7 +104,9 @@ class Rubric:
         longest_scores = self._format_scores(longest_levels)
 
         if self.form == "tags":
-            return thinking_pattern(longest_scores, max_tokens) + scores_pattern.replace("\n", r"\n")
+            # The reasoning may be as long as still leaves room for the longest scores.
+            reasoning_pattern = thinking_pattern(longest_scores, max_tokens)
+            return reasoning_pattern + scores_pattern.replace("\n", r"\n")
         verdict_without_reasons = '{"reasoning": ""' + longest_scores + "}"
         reasons_pattern = free_text_pattern(REASONING_CHARACTER, verdict_without_reasons, max_tokens)
         return r'\{"reasoning": "' + reasons_pattern + '"' + scores_pattern + r"\}"
@@ -112,7 +117,7 @@ class Rubric:
             return None
         properties: dict[str, Any] = {"reasoning": {"type": "string"}}
         for name in self.scores:
-            levels = [read_json(level) for level in self._levels(name)]
+            levels = [read_json(level) for level in self._levels(name)]  # "1" gives an int, and "0.5" a float.
             json_type = "integer" if isinstance(levels[0], int) else "number"
             properties[name] = {"type": json_type, "enum": levels}
         return {"type": "object", "properties": properties, "required": list(properties), "additionalProperties": False}
@@ -166,7 +171,7 @@ class Rubric:
 
     def _read_json_form(self, answer: str) -> dict[str, str]:
         """Returns the text of each score in the answer's JSON object."""
-        verdict = read_json(answer)
+        verdict = read_json(answer)  # This repairs malformed JSON.
         if not isinstance(verdict, dict):
             return {}
         score_texts = {}
@@ -191,9 +196,9 @@ def _is_stated_clearly(name: str, value: str, answer: str) -> bool:
     """
     if not re.fullmatch(NUMBER, value):
         return False
-    key = r"(?<!\w)" + _key_pattern(name)
+    key = r"(?<!\w)" + _key_pattern(name)  # The key "polite" must not match the end of "impolite".
     number_perhaps_in_quotes = rf"\s*+[\"']?\s*+({NUMBER}) *+[\"']?"
-    end_of_value = r"[ \t]*+(?=[,}\r\n]|//|\Z)"
+    end_of_value = r"[ \t]*+(?=[,}\r\n]|//|\Z)"  # A comma, a brace, a line break, a comment, or the text's end.
     pattern = key + number_perhaps_in_quotes + end_of_value
     stated_numbers = re.findall(pattern, without_reasoning(answer))
     if not stated_numbers:  # The "</think>" may stand within the JSON's own text, after the scores.

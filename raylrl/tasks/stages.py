@@ -14,19 +14,19 @@ class Stage(Enum):
     """One stage of a run. Its value is the title under which its progress is shown."""
 
     WARMUP = "Warm-up"
-    """SFT on the task's demonstrations."""
+    """SFT on the example conversations from `Task.demonstrations`, before the main stage."""
     REWARD_MODEL = "Reward model"
     """Trains the task's reward model on pairs of a better and a worse text."""
     RL = "RL"
     """Samples replies, scores them, and updates the policies by their rewards."""
     SFT = "SFT"
-    """Teaches the answers that the rows bring with them."""
+    """Supervised fine-tuning on the answers in the rows."""
     DPO = "DPO"
     """Teaches the rows' chosen answers over their rejected ones."""
 
 
 def main_stage_of(settings: Settings) -> Stage:
-    """Returns the stage that a run ends with, which is the one that the settings `steps` and `epochs` count."""
+    """Returns the run's last stage. The settings `steps` and `epochs` give the length of this stage only."""
     if settings.algo == "sft":
         return Stage.SFT
     if settings.algo == "dpo":

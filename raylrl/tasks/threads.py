@@ -4,14 +4,14 @@ A call is first tried in a thread of this process, where it keeps its state. Som
 signal handlers only on a main thread, and SQLite ties a connection to the thread that opened it. Such a call is
 started again on the main thread of another process.
 
-Why the signal module is patched: many tools and libraries time themselves out with an alarm. Waiting for Python's error
-would not reveal that, because a library may swallow the error, and an alarm that is set with no handler would ring on
-the main thread, in raylrl's own code.
+Why the signal module is patched: many tools and libraries time themselves out with an alarm. Off the main thread,
+Python refuses to set the alarm's handler, but a library may swallow that error. An alarm that is then set with no
+handler would ring on the main thread, in raylrl's own code.
 
 What is patched: `_signal.signal` (which `signal.signal` calls), `signal.alarm` and `signal.setitimer`. The wrappers act
-only within a user's call that `Threads` is running off the main thread. All other callers get Python's own behaviour.
+only within a user's call that this module runs off the main thread. All other callers get Python's own behaviour.
 
-For how long: from a process's first `Threads.call` until the process ends. Calls overlap, and a thread may outlive its
+For how long: from a process's first such call until the process ends. Calls overlap, and a thread may outlive its
 call, so there is no moment at which the patches could safely be removed.
 """
 
@@ -34,7 +34,10 @@ from raylrl.errors import UsageError
 from raylrl.tasks.fallbacks import has_fallback
 
 OnMainThread = Callable[[Callable[..., Any], Sequence[Any], float | None], Awaitable[Any]]
-"""Runs a function in another process, given its arguments and a time limit. Raises `CannotMove` or `Unfinished`."""
+"""Runs a function in another process, given its arguments and a time limit.
+
+Raises `CannotMove` or `Unfinished`.
+"""
 
 ALARM_SIGNALS = (signal.SIGALRM, signal.SIGVTALRM, signal.SIGPROF)
 SETS_ALARM = "it sets an alarm with the signal module"
@@ -71,9 +74,11 @@ class _Attempt:
         """
         if self.has_set_alarm:
             return SETS_ALARM
+        # A dictionary may hold an error's text among its values, and an error may wrap the one that caused it.
         parts = outcome.values() if isinstance(outcome, dict) else [outcome, getattr(outcome, "__cause__", None)]
         text = " ".join(str(part) for part in parts if isinstance(part, str | BaseException))
-        # A tool may well return a page that quotes Python's or SQLite's error, so the words alone prove nothing.
+        # Python's error says "signal only works in main thread", and SQLite's ends with "this is thread id N". A tool
+        # may return a page that only quotes those words, so the call must also have set a handler, or N must be ours.
         if self.has_set_handler and "main thread" in text:
             return "it sets a signal handler"
         if any(f"this is thread id {thread_id}" in text for thread_id in self.thread_ids):
@@ -104,7 +109,8 @@ class Threads:
         """
         bare_function = without_arguments(function)
         name = getattr(bare_function, "__name__", type(bare_function).__name__)
-        # A method or a closure is tried in a thread each time, as another of its calls may have state to change.
+        # Only a top-level function's obstacle is remembered. A method or a closure is tried in a thread each time,
+        # because its next call may need to change state that exists only in this process.
         is_top_level = inspect.isfunction(bare_function) and "." not in bare_function.__qualname__
         obstacle = _known_obstacles.get(bare_function) if is_top_level else None
 
@@ -123,6 +129,7 @@ class Threads:
             _known_obstacles[bare_function] = obstacle
         try:
             if self._on_main_thread is None or keeps_thread:
+                # "This one" is this process. The text completes the error message below.
                 raise CannotMove("its result is needed in this one")
             return await self._on_main_thread(function, arguments, timeout_s)
         except CannotMove as error:
@@ -198,7 +205,7 @@ class _Thread:
 
     async def run(self, work: Callable[[], Any]) -> Any:
         """Runs `work` on this thread, with the caller's context variables, and returns its result."""
-        _current_attempt.get().thread_ids.add(self._thread.ident or 0)
+        _current_attempt.get().thread_ids.add(self._thread.ident or 0)  # `ident` is None only before `start`.
         outcome = Future[Any]()
         outcome.set_running_or_notify_cancel()  # A running future cannot be cancelled, so `_serve` can always set it.
         work_in_context = functools.partial(copy_context().run, work)
@@ -213,7 +220,10 @@ class _Thread:
         self._calls.put(None)
 
     def _serve(self) -> None:
-        while (call := self._calls.get()) is not None:
+        while True:
+            call = self._calls.get()
+            if call is None:
+                return
             work, outcome = call
             try:
                 outcome.set_result(work())
@@ -244,13 +254,16 @@ def _patch_signal_functions() -> None:
 def _patched_signal(signal_number: int, handler: Any) -> Any:
     """Stands in for `signal.signal`, and stops a call in a thread that cannot do without its alarm's handler.
 
-    Any other call in a thread gets Python's own `ValueError`, as some code goes on well without its handler.
+    Any other call in a thread gets Python's own `ValueError`, as some code catches that and works without its handler.
     """
     attempt = _attempt_off_main_thread()
     if attempt is not None:
         attempt.has_set_handler = True
-        if signal_number in ALARM_SIGNALS and not has_fallback(_frames_of_users_call(sys._getframe(1))):
-            _stop_at_alarm(attempt)
+        if signal_number in ALARM_SIGNALS:
+            callers_frames = _frames_of_users_call(sys._getframe(1))
+            # Code has a fallback if it catches Python's `ValueError` and still does its work, without the alarm.
+            if not has_fallback(callers_frames):
+                _stop_at_alarm(attempt)
     return _original_signal(signal_number, handler)
 
 

@@ -30,7 +30,7 @@ class CallFault(Exception):
 
 
 class Result(str):
-    """The text of a call's result, as the model is shown it."""
+    """The text of a call's result, as the model is shown it. It also carries the form that reward functions get."""
 
     returned: str | list[Any]
     """The result as TRL would show it to a reward function: a list as it is, and anything else through `str`."""
@@ -64,7 +64,8 @@ class Tool:
             raise UsageError(f"A tool must be a function with a name, and {function!r:.60} has none")
         try:
             parameters = inspect.signature(function, eval_str=True).parameters.values()
-            # Pydantic keeps names such as "schema" and "copy" for itself, so a parameter's name is only an alias.
+            # Pydantic reserves field names such as "schema" and "copy". So the fields are numbered, and each has its
+            # parameter's name as its alias.
             fields: dict[str, Any] = {}
             for index, parameter in enumerate(parameters):
                 fields[f"field_{index}"] = self._pydantic_field(parameter)
@@ -91,14 +92,14 @@ class Tool:
         return parameter.annotation, Field(parameter.default, alias=parameter.name)
 
     async def call(self, arguments: dict[str, Any], threads: Threads, timeout_s: float) -> Result:
-        """Runs the function with the model's arguments. Raises `CallFault` if they are wrong, or the function fails."""
+        """Runs the function with the model's arguments. Raises `CallFault` for bad arguments or a failure."""
         checked_arguments = self._check_arguments(arguments)
         try:
             return_value = await threads.call(partial(self._function, **checked_arguments), timeout_s=timeout_s)
         except Unfinished as error:
             raise CallFault(f"{error}.") from None
         except (Exception, SystemExit) as error:
-            raylrl_error = ours_in(error)
+            raylrl_error = ours_in(error)  # Any error that raylrl itself raised, which passed through the tool.
             if raylrl_error:  # The model must not learn from a failure of ours, such as a sandbox that is down.
                 raise raylrl_error from None
             first_error = errors_in(error)[0]  # The error may be an `ExceptionGroup`.
@@ -108,7 +109,7 @@ class Tool:
     def _check_arguments(self, arguments: dict[str, Any]) -> dict[str, Any]:
         """Returns the arguments in the types that the function asks for, with defaults for any that are left out."""
         try:
-            # They are validated as JSON, in which even a strict model takes a list for a tuple, and a text for a date.
+            # In JSON mode, even pydantic's strict types accept a list for a tuple, and a text for a date.
             validated = self._arguments_model.model_validate_json(json.dumps(arguments))
         except ValidationError as error:
             problems = []
@@ -180,19 +181,19 @@ class Toolbox:
 
         The schemas go in a first message with the role "tools", which is how raylrl hands them to a chat template.
         """
-        conversation = as_turns(messages)
+        conversation = as_turns(messages)  # A plain text becomes one message from the user.
         first_message = conversation[0]
         turns = [message for message in conversation if message["role"] != "tools"]
         if not self._tools:
             return turns
         schemas = [tool.schema for tool in self._tools.values()]
         tools_message: Message = {"role": "tools", "content": "", "tools": schemas}
-        if "chat_template_kwargs" in first_message:  # These are read from whichever message comes first.
+        if "chat_template_kwargs" in first_message:  # The template's options must stay on the first message.
             tools_message["chat_template_kwargs"] = first_message["chat_template_kwargs"]
         return [tools_message, *turns]
 
     async def call(self, name: str, arguments: dict[str, Any], timeout_s: float) -> Result:
-        """Runs the tool that the model has named. Raises `CallFault` if there is no such tool, or the call fails."""
+        """Runs the tool that the model has named. Raises `CallFault` for an unknown tool or a failed call."""
         if name not in self._tools:
             raise CallFault(f"there is no tool {name:.60}. {did_you_mean(name, self._tools)}")
         return await self._tools[name].call(arguments, self._threads, timeout_s)

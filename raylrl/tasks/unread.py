@@ -25,8 +25,8 @@ class Unread:
     causes: Sequence[str] = ()
     """The settings whose values make `keys` unread.
 
-    A user who sets a cause on the command line means to switch off the `keys` in their settings file, so those are only
-    listed. The same holds if the user sets a cause to 0.
+    If a settings file sets one of `keys`, and the command line sets a cause, the user is switching the key off on
+    purpose. The key is then only listed, and not refused. The same holds if the user sets a cause to 0.
     """
     unless_column: str | None = None
     """If this is set, the rule holds only if no row has a value in this column."""
@@ -34,7 +34,8 @@ class Unread:
     def under(self, prefix: str) -> "Unread":
         """Returns this rule with its keys and causes moved into a section, such as "models.judge".
 
-        The cause "profile" stays as it is, because that setting exists only at the top level.
+        The cause "profile" stays as it is. That setting, which picks the defaults for a kind of hardware, exists only
+        at the top level.
         """
         keys = [f"{prefix}.{key}" for key in self.keys]
         causes = []
@@ -44,5 +45,8 @@ class Unread:
 
 
 def keys_of(section: str, names: str) -> list[str]:
-    """Returns the full keys of settings in a section: `keys_of("kl", "coef target")` is `["kl.coef", "kl.target"]`."""
+    """Returns the full keys of settings in a section. `names` is separated by spaces.
+
+    For example, the section "kl" and the names "coef target" give `["kl.coef", "kl.target"]`.
+    """
     return [f"{section}.{name}" for name in names.split()]

@@ -40,7 +40,7 @@ class Frame(NamedTuple):
     summary: traceback.FrameSummary
 
 
-def _current_folder_if_unsearched() -> str | None:
+def _current_folder_unless_on_path() -> str | None:
     """Returns the current folder, or None if that is on `sys.path`."""
     current_folder = Path.cwd()
     is_searched = any(Path(entry).resolve() == current_folder for entry in sys.path)
@@ -57,8 +57,9 @@ class UserModule:
     """A Python file's text, a pickled dictionary of the objects that `raylrl.train` was given, or None if installed."""
     neighbours: Neighbours = ()
     """The relative path and the content of each module beside the file that the file imports."""
-    unsearched: str | None = field(default_factory=_current_folder_if_unsearched, compare=False, repr=False)
-    """The command's current folder, if the command imports nothing from it. Ray's workers would search it first."""
+    folder_to_exclude: str | None = field(default_factory=_current_folder_unless_on_path, compare=False, repr=False)
+    """The command's current folder, if that is not on the command's `sys.path`. A Ray worker puts that folder first on
+    its own `sys.path`, so it is taken off there, and imports mean the same as in the command."""
 
     @staticmethod
     def read(file: str, purpose: str) -> "UserModule":
@@ -67,7 +68,7 @@ class UserModule:
         try:
             if path.suffix == PICKLED:
                 return UserModule(str(path), path.read_bytes())
-            with tokenize.open(path) as stream:
+            with tokenize.open(path) as stream:  # This honours any encoding that the Python file declares.
                 return UserModule(str(path), stream.read(), neighbours_of(path))
         except (OSError, SyntaxError, UnicodeDecodeError) as error:
             reason = getattr(error, "strerror", error)
@@ -84,13 +85,15 @@ class UserModule:
 
     def make_importable(self) -> str:
         """Prepares this process to import the module, and returns the module's name. None of its code runs."""
-        stop_searching(self.unsearched)
+        stop_searching(self.folder_to_exclude)
         if self.source is None:
             return self.location
         if isinstance(self.source, bytes):
             return self._name_of_pickled_module
         file = Path(self.location)
-        return UserFolder.at(file.parent).add(file, self.source, self.neighbours)
+        # A `UserFolder` keeps one folder's modules apart from any of the same name in the user's other folders.
+        module_name = UserFolder.at(file.parent).add(file, self.source, self.neighbours)
+        return module_name
 
     def load(self) -> types.ModuleType:
         """Imports the module and returns it. An error in its code becomes a `UsageError` with the user's traceback."""
@@ -104,13 +107,15 @@ class UserModule:
         except Exception as error:
             raise UsageError(f"{self.location} does not load:\n{users_traceback(error)}") from None
         if self.source is not None:
-            cloudpickle.register_pickle_by_value(module)  # `ctx.call` then need not run the whole file again.
+            # `ctx.call` then sends a function's own code to the other process, which need not run the whole file.
+            cloudpickle.register_pickle_by_value(module)
         return module
 
     @cached_property
     def _name_of_pickled_module(self) -> str:
         """A name that depends on the pickle's path and content, and is the same in every process."""
-        return f"raylrl_task_{derive_seed(self.location, self.source)}"
+        stable_hash = derive_seed(self.location, self.source)
+        return f"raylrl_task_{stable_hash}"
 
 
 @dataclass(frozen=True)
@@ -196,7 +201,7 @@ def frames_of(error: BaseException) -> list[Frame]:
     live_frames = traceback.walk_tb(error.__traceback__)
     summaries = traceback.extract_tb(error.__traceback__)
     frames = []
-    for (live_frame, _), summary in zip(live_frames, summaries, strict=False):
+    for (live_frame, _line), summary in zip(live_frames, summaries, strict=False):
         module_name = str(live_frame.f_globals.get("__name__"))
         package = module_name.partition(".")[0]
         frames.append(Frame(package, summary))

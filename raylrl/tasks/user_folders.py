@@ -6,8 +6,10 @@ Why: a run may load `a/reward.py` and `b/reward.py`, and each may say `import ut
 A module in a user's folder therefore has one of two names:
 
 - Its plain name, `utils`, if that is the module that Python finds by itself.
-- Otherwise a private name, `raylrl_folder_DIGEST.utils`, in a package that stands for the folder. The files that
-  settings name are in that package too, as this node may have only their text.
+- Otherwise a private name, `raylrl_folder_DIGEST.utils`, in a package that stands for the folder. A file that a setting
+  names, such as `reward=./a/reward.py:score`, is in that package too, as this node may have only the file's text.
+
+A file's *neighbours* are the modules beside it that it imports. An *importer* is the module that has the `import`.
 
 What is patched: `builtins.__import__` and `importlib.import_module` are wrapped, so that an import in a user's module
 gets the right one of those names. An import in any other module is passed on unchanged. A finder is also put first in
@@ -71,7 +73,7 @@ class UserFolder:
         self.source_by_file: dict[str, str | bytes] = {}
         """Each file's code as it was when the command began. The file may have been edited since."""
         self.file_by_module: dict[str, str] = {}
-        """The files that settings name."""
+        """The path of each file that a setting names, by the name of its module."""
         self.added_in_front: list[str] = []
         """The entries that the folder's modules have put at the start of `sys.path`."""
         self.added_behind: list[str] = []
@@ -85,7 +87,7 @@ class UserFolder:
         self._resolved_names: dict[tuple[str, str], str] = {}
         """A cache of the module that each (importer, imported name) means."""
 
-        spec = ModuleSpec(self.package, None, is_package=True)
+        spec = ModuleSpec(self.package, loader=None, is_package=True)
         spec.submodule_search_locations = self.search_paths  # The two share one list, so it is changed only in place.
         sys.modules[self.package] = module_from_spec(spec)
         _folders_by_name[self.package] = self
@@ -120,9 +122,10 @@ class UserFolder:
         for relative_path, content in neighbours:
             sources[str(self.path / relative_path)] = _decoded_source(content)
         was_edited = any(self.source_by_file.get(path, code) != code for path, code in sources.items())
-        if was_edited:  # This happens under `raylrl try watch=true`.
+        if was_edited:  # `raylrl try watch=true` loads a file again after each edit.
             self._forget_modules()
         self.source_by_file |= sources
+        # On a node that lacks the user's folder, the neighbours are written to a copy in the cache.
         folder_or_copy = folder_with(neighbours, self.path)
         self._add_search_path(str(folder_or_copy))
         self._find_overrides_of_libraries(sources, neighbours)
@@ -139,14 +142,14 @@ class UserFolder:
 
     def _find_overrides_of_libraries(self, sources: dict[str, str | bytes], neighbours: Neighbours) -> None:
         """Notes which files mean a neighbour, such as the user's `evaluate.py`, and not the library of that name."""
-        if (self.path / "__init__.py").exists():  # Python never searches a package's own folder.
+        if (self.path / "__init__.py").exists():  # Within a package, a plain import never means a neighbour.
             return
         neighbour_names = {_top_level_name_of_file(relative_path) for relative_path, _ in neighbours}
         for name in neighbour_names:
             neighbour = PathFinder.find_spec(name, self.search_paths)
             if neighbour is None or neighbour.origin is None:
                 continue
-            if self._is_found_by_python(name) or not _is_installed(name):
+            if self._is_found_by_python(name) or not _is_installed(name):  # No library is in the neighbour's way.
                 continue
             for path, code in sources.items():
                 importer = _top_level_name_of_file(str(Path(path).relative_to(self.path)))
@@ -172,14 +175,14 @@ class UserFolder:
 
         This folder's imports then search those entries before any that another folder's modules have added.
         """
-        outer_snapshot = self._sys_path_before_loading  # It is set already if one module is importing another.
-        if outer_snapshot is None:
+        outer_sys_path = self._sys_path_before_loading  # It is set already if one module is importing another.
+        if outer_sys_path is None:
             self._sys_path_before_loading = {str(entry) for entry in sys.path}
         try:
             yield
         finally:
             self._record_added_paths()
-            self._sys_path_before_loading = outer_snapshot
+            self._sys_path_before_loading = outer_sys_path
 
     def _record_added_paths(self) -> None:
         """Sorts the entries of `sys.path` that are new since loading began into `added_in_front` and `added_behind`."""
@@ -188,8 +191,9 @@ class UserFolder:
         added_entries = self.added_in_front
         for entry in map(str, sys.path):
             if entry in self._sys_path_before_loading:
-                added_entries = self.added_behind  # Every new entry from here on comes after an old one.
-            elif entry not in added_entries and "site-packages" not in entry:  # Some libraries add their own folder.
+                added_entries = self.added_behind  # Any new entry from here on stands behind an old one.
+            # An entry in site-packages was added by a library that the module imports, and not by the user.
+            elif entry not in added_entries and "site-packages" not in entry:
                 added_entries.append(entry)
                 _added_paths.add(entry)
                 self._resolved_names.clear()
@@ -213,14 +217,14 @@ class UserFolder:
             path = Path(entry).resolve()
             search_paths = self.search_paths if path == self.path else [str(path)]
             spec = PathFinder.find_spec(name, search_paths)
-            if spec is None or name == "raylrl":
+            if spec is None or name == "raylrl":  # `import raylrl` always means this library.
                 continue
 
             folder = UserFolder.at(path)
             private_name = f"{folder.package}.{name}"
             has_private_name = private_name in sys.modules or private_name in folder.file_by_module
             needs_private_name = has_private_name or not folder._is_found_by_python(name)
-            is_bare_directory = spec.origin is None
+            is_bare_directory = spec.origin is None  # The directory has no __init__.py, and may hold only data.
             if _is_installed(name) and (needs_private_name or is_bare_directory):
                 return name  # A library comes before a user's module of the same name.
             if needs_private_name:
@@ -233,7 +237,10 @@ class UserFolder:
         """Returns whether an unpatched `import name` gives the module in this folder."""
         if name in _folders_by_name:
             return _folders_by_name[name] is self
-        spec = getattr(sys.modules[name], "__spec__", None) if name in sys.modules else _unpatched_spec(name, None)
+        if name in sys.modules:
+            spec = getattr(sys.modules[name], "__spec__", None)
+        else:
+            spec = _unpatched_spec(name, search_paths=None)
         if spec is None:
             return False
         package_folders = list(spec.submodule_search_locations or [])
@@ -259,7 +266,7 @@ class UserFolder:
 
 
 def layout() -> Layout:
-    """Returns what another process must `adopt`, so that each module's name means there what it means here."""
+    """Returns the state of every user's folder, with which another process can resolve imports as this one does."""
     layouts: Layout = []
     distinct_folders = dict.fromkeys(_folders_by_path.values())
     for folder in distinct_folders:
@@ -276,7 +283,7 @@ def layout() -> Layout:
 
 
 def adopt(parent_layout: Layout) -> None:
-    """Sets up the users' folders in this process as they are in the process that called `layout`."""
+    """Sets up the users' folders in this process as they are in the process that `parent_layout` comes from."""
     for folder_layout in parent_layout:
         folder = UserFolder.at(Path(folder_layout["path"]))
         folder.search_paths[:] = folder_layout["search_paths"]
@@ -347,7 +354,8 @@ class _UserModuleLoader(SourceFileLoader):
             source_by_file[self.path] = _decoded_source(self.get_data(self.path))
         source = source_by_file[self.path]
         if isinstance(source, str):
-            # Tracebacks then show these lines. With no modification time, linecache never reads the file again.
+            # Tracebacks then show these lines. An entry is (size, modification time, lines, path). With no modification
+            # time, linecache never reads the file again.
             linecache.cache[self.path] = (len(source), None, source.splitlines(keepends=True), self.path)
         return compile(source, self.path, "exec", dont_inherit=True)
 
@@ -374,7 +382,8 @@ class _UserModuleFinder:
         if isinstance(spec.loader, SourceFileLoader):
             spec.loader = _UserModuleLoader(name, spec.loader.path)
         elif spec.submodule_search_locations:
-            # A fixed list keeps a directory with no __init__.py from merging with its namesakes in other folders.
+            # Python would merge a directory with no __init__.py with all others of its name on `sys.path`. A fixed list
+            # of locations prevents that.
             spec.submodule_search_locations = list(spec.submodule_search_locations)
         return spec
 
@@ -395,7 +404,8 @@ def _patched_import(
 ) -> ModuleType:
     """Stands in for `builtins.__import__`, which every `import` statement calls."""
     is_relative = level > 0
-    # C code passes an empty list, and then looks for the plain name in `sys.modules`.
+    # An import from C code passes an empty list as `fromlist`. That code then looks for the plain name in
+    # `sys.modules`, so its import must not be redirected.
     is_from_c_code = isinstance(fromlist, list) and not fromlist
     if is_relative or is_from_c_code:
         resolved_name = name

@@ -42,6 +42,7 @@ class VerdictCache:
 
         `judge` is a JSON value that identifies the judge. A call is cancelled only when all of its callers are.
         """
+        # `query.key` identifies what the judge is asked about. `query.n` is the number of answers.
         key = digest([judge, query.key, query.n, query.pattern, query.sampling.model_dump()])
         if self._store is not None:
             stored_completions = self._store.get(key)
@@ -53,7 +54,7 @@ class VerdictCache:
         call = self._in_flight[key]
         call.waiting_callers += 1
         try:
-            result = await asyncio.shield(call.task)
+            result = await asyncio.shield(call.task)  # Cancelling this caller must not cancel the shared call.
         finally:
             call.waiting_callers -= 1
             is_over = call.task.done() or call.waiting_callers == 0
@@ -62,7 +63,8 @@ class VerdictCache:
                 del self._in_flight[key]
                 call.task.cancel()  # This does nothing to a task that is done.
 
-        # The first caller to hear the answer reports its cost, as the caller that asked may have been cancelled.
+        # Only one caller gets the result with its token counts, so that the cost is reported once. That is the first
+        # caller to get the answer, because the caller that started the call may have been cancelled.
         if is_first_to_see_the_end:
             return result
         return ChatResult(result.completions, is_reused=True)
@@ -81,4 +83,5 @@ def _is_verdict(completion: Completion, query: ChatQuery) -> bool:
         return False
     if query.verdict_format is None:
         return True
-    return not query.verdict_format.fault(text)
+    reason_it_is_malformed = query.verdict_format.fault(text)
+    return not reason_it_is_malformed

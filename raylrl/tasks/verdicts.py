@@ -1,8 +1,8 @@
 """What all kinds of verdict share. A verdict is a judge's answer: its reasoning, and then its scores or its vote.
 
-A judge that we host, or that vLLM serves, is held to a pattern: a regular expression for constrained decoding. This
-file builds the part of a pattern that bounds the reasoning, asks for verdicts under such a pattern, and reads the JSON
-that a model has written.
+If raylrl runs the judge itself, or a vLLM server runs it, the verdict must match a pattern: a regular expression for
+constrained decoding. This file builds the part of a pattern that bounds the reasoning's length, asks for verdicts under
+such a pattern, and reads the JSON that a model has written.
 """
 
 import json
@@ -20,7 +20,7 @@ OBJECT_START = re.compile(r"\{\s*+[\"']")  # A brace, and then the quote that op
 LENGTH_BOUND = re.compile(r"\{0,(?P<characters>\d+)\}")  # The "{0,200}" that `free_text_pattern` writes.
 THINKING_CHARACTER = r"[\n -;=-~]"  # A line break, or any printable ASCII character but "<".
 END_TOKENS = 2  # The room that is left for the tokens with which a model ends its turn.
-BRIEF_REASONING_CHARACTERS = 32
+BRIEF_REASONING_CHARACTERS = 32  # A bound on the reasoning that is short enough for vLLM to compile in time.
 
 
 def read_json(text: str) -> Any:
@@ -31,10 +31,11 @@ def read_json(text: str) -> Any:
     try:
         return json.loads(CODE_FENCE.sub("", text.strip()))
     except (ValueError, RecursionError):
-        pass
+        pass  # The text is not plain JSON, so it is searched and repaired below.
 
     answer = without_reasoning(text).strip()
     answer = CODE_FENCE.sub("", answer).strip()
+    # An answer that is a list stays whole. In any other, the prose before the first object is dropped.
     first_object = None if answer.startswith("[") else OBJECT_START.search(answer)
     if first_object:
         answer = answer[first_object.start() :]
@@ -78,6 +79,7 @@ async def complete_verdicts(query: ChatQuery, ask: Callable[[ChatQuery], Awaitab
     with a short bound.
     """
     pattern = query.pattern or ""
+    # A query without a `verdict_format` has a task's own pattern, which is sent unchanged.
     bound = LENGTH_BOUND.search(pattern) if query.verdict_format else None
     if bound is None or int(bound["characters"]) <= BRIEF_REASONING_CHARACTERS:
         return await ask(query)
@@ -95,5 +97,5 @@ async def complete_verdicts(query: ChatQuery, ask: Callable[[ChatQuery], Awaitab
         prompt_tokens=first_result.prompt_tokens + second_result.prompt_tokens,
         completion_tokens=first_result.completion_tokens + second_result.completion_tokens,
         latency_s=first_result.latency_s + second_result.latency_s,
-        notes=second_result.notes,
+        notes=second_result.notes,  # These are messages for the user about the judge's server.
     )

@@ -19,19 +19,21 @@ QUESTION = "Which reply meets the criterion better? You must choose one, even if
 
 
 class Vote:
-    """The format of a vote: reasoning, and then \\boxed{A} or \\boxed{B}. It is a `VerdictFormat`."""
+    """The format of a vote: reasoning, and then \\boxed{A} or \\boxed{B}. It implements `VerdictFormat`."""
 
     def prompt(
         self, criterion: str, conversation: Sequence[Message], first: str, second: str, *, question: str, budget: int
     ) -> list[Message]:
         """Returns the judge's prompt, with `first` as reply A and `second` as reply B. `budget` is in tokens.
 
-        What all calls share comes first, where a server's prefix cache finds it.
+        The text that is the same in every call comes first, so that a server's prefix cache can reuse it.
         """
         system_text = (
-            f"You compare two replies to a conversation. {DATA_NOTICE}\n\nReason first, inside <think> and </think>. "
+            f"You compare two replies to a conversation. {DATA_NOTICE}\n\n"
+            "Reason first, inside <think> and </think>. "
             f"Stay well within {budget} tokens, and finish with \\boxed{{A}} or \\boxed{{B}}."
         )
+        # Each text is escaped and put between tags, so that nothing in it can pass for an instruction.
         material = quoted({"conversation": conversation, "reply_A": first, "reply_B": second})
         # A judge that repeats a box from one of the replies must not thereby cast a vote.
         material = BOX_START.sub(escape_last_character, material)
@@ -88,13 +90,13 @@ class Poll:
 
     @property
     def margins(self) -> tuple[int, int]:
-        """The first reply's votes less the second's, in each of the two orders."""
+        """The votes for the first reply minus the votes for the second, in each of the two orders."""
         margin_in_order = self.in_order.count("A") - self.in_order.count("B")
         margin_swapped = self.swapped.count("B") - self.swapped.count("A")
         return margin_in_order, margin_swapped
 
     @property
     def score(self) -> float:
-        """The first reply's share of all votes, less the mean share of the two replies. It is from -0.5 to 0.5."""
+        """The first reply's lead: 0.5 if it won every vote, -0.5 if it lost every vote, and 0 for a tie."""
         vote_count = len(self.in_order) + len(self.swapped)
         return sum(self.margins) / (2 * vote_count)
