@@ -1,6 +1,10 @@
 """The sections of settings that define the RL algorithm: its batches, advantages, loss and KL penalty.
 
-A *step* samples a batch and trains on it, in one or more optimiser *updates*. A *group* is the replies to one row.
+A *step* samples a batch and trains on it, in one or more optimiser *updates*. A *group* is the replies to one row. The
+*sampler* is the inference engine that wrote the replies, and the *learner* is the model that is being trained.
+
+The docstring under a field is that setting's entry in `--help`. A `Share` is a number from 0 to 1. A setting that is
+marked `MAY_CHANGE` may get a new value when its run is resumed.
 """
 
 from typing import Annotated, Literal, Self

@@ -1,7 +1,15 @@
 """The settings under `data`: where rows come from, and how they are read.
 
 A *source* is one file, folder or data set of rows. `data.train` and `data.eval` are each either a single source, or
-several *named sources*. A source's *key* is where it stands in the settings: `data.train`, or `data.train.math`.
+several *named sources*. A source's *key* is its dotted name in the settings: `data.train`, or `data.train.math`. A
+*task* is the code that turns a row into prompts and scores the replies. A `Place` is a path, a URL or a hub id.
+
+The docstring under a field is that setting's entry in `--help`. A `Trait` on a field says how the rest of raylrl treats
+the setting:
+
+- `MAY_CHANGE`: a resumed run may have a new value.
+- `RESUME_CHECKS_CONTENT_ONLY`: a resumed run may have a new value only if the rows that are read stay the same.
+- `SETTABLE_PER_SOURCE`: each named source may have its own value, as in `data.train.math.encoding=cp1252`.
 """
 
 import re
@@ -23,8 +31,8 @@ NOT_IN_A_SOURCE_NAME = re.compile(r"[^\w-]+")
 class SourceSettings(Section):
     """The settings of one named source.
 
-    A source may have further keys, which are checked once its task is known: the settings of `data` that are marked
-    `PER_SOURCE`, `system_prompt`, `prompts`, and its task's own settings.
+    A source may have further keys, which are checked once its task is known. It may set `system_prompt`, `prompts`,
+    its task's own settings, and any setting of `data` that is marked `SETTABLE_PER_SOURCE`.
     """
 
     model_config = ConfigDict(extra="allow")
@@ -34,13 +42,13 @@ class SourceSettings(Section):
     weight: PositiveFloat | None = None
     """The source's share of each training step, relative to the other sources' weights."""
     max_rows: PositiveInt | None = None
-    """The most of the source's rows to evaluate on, in place of eval.max_rows."""
+    """The most rows of this source to evaluate on. It overrides eval.max_rows."""
     task: Code | None = None
-    """The task that plays and scores the source's rows. If unset, the run's task does."""
+    """The task that runs rollouts on the source's rows and scores them. If unset, the run's task is used."""
 
 
 def named_sources(value: Any) -> Any:
-    """Returns a value of `data.train` or `data.eval` with each of several sources as `name: {"path": ...}`.
+    """Expands the short ways to give several sources in `data.train` or `data.eval` to `{name: {"path": ...}}`.
 
     Both `["a.csv"]` and `{"a": "a.csv"}` become `{"a": {"path": "a.csv"}}`. Any other value is returned as it is.
     """
@@ -85,24 +93,25 @@ class DataSettings(Section):
     roles: Annotated[dict[str, Literal["system", "user", "assistant", "tool"]], Trait.PER_SOURCE] = {}
     """Maps the speakers in your file to chat roles, as in data.roles.doctor=assistant."""
     turn_rows: Annotated[bool | None, Trait.PER_SOURCE] = None
-    """Whether each row of the file is a single turn, so that rows must be joined into conversations. If unset, this is
-    guessed from the columns."""
+    """Whether each row of the file holds only one message, so that rows must be joined into conversations. If unset,
+    this is guessed from the columns."""
     revisions: dict[str, Text] = {}
     """The branch, tag or commit to read from each hub data set, by the data set's id. A resumed run keeps the commits
     that it began with."""
     encoding: Annotated[Encoding, Trait.PER_SOURCE, Trait.MAY_MOVE] = "utf-8"
     """The encoding of text files, such as cp1252, gbk or shift_jis. A file's byte-order mark overrides it."""
     typed_cells: Annotated[bool, Trait.PER_SOURCE, Trait.MAY_MOVE] = False
-    """Whether a table's cells that hold numbers or booleans are read as such. Otherwise they are read as text."""
+    """Whether the cells of a table, such as a CSV file, are parsed as numbers and booleans where they hold those.
+    Otherwise they are read as text."""
     skip_totals: Annotated[bool, Trait.PER_SOURCE, Trait.MAY_MOVE] = True
-    """Whether to skip a table's last row if it holds only numbers and a word such as Total."""
+    """Whether to skip a spreadsheet's row of totals: a last row that holds only numbers and a word such as Total."""
     eval_fraction: ShareBelowOne = 0.1
     """The share of the conversations in data.train that is held out for evaluation, when data.eval is unset."""
     on_bad_row: Annotated[Literal["error", "skip"], Trait.MAY_CHANGE] = "error"
     """Whether an invalid row stops the command, or is skipped and counted. Setting this also unsets any default that
     the task has for data.on_long_row."""
     on_long_row: Annotated[Literal["skip"] | None, Trait.MAY_CHANGE] = None
-    """Set this to skip to pass over rows that are too long, while other invalid rows still stop the command."""
+    """With the value skip, rows that are too long are skipped, while other invalid rows still stop the command."""
     max_prompt_tokens: Annotated[PositiveInt | None, Trait.PER_SOURCE] = None
     """A row counts as too long if its prompt has more tokens than this. The model's max_model_len applies as well."""
 
@@ -111,15 +120,18 @@ class DataSettings(Section):
     def _checked_sources(cls, value: Any) -> Any:
         """Returns a single source as it is, and several as a `SourceSettings` for each name."""
         value = named_sources(value)
-        if isinstance(value, str | None):
+        if value is None or isinstance(value, str):
             return value
         if not isinstance(value, dict):
+            # The user sees this after the setting's key. The format shows only the first 60 characters of the value.
             raise ValueError(f"it is {value!r:.60}; expected a file, a list of files, or named sources")
 
-        # A user removes an inherited source by setting it to null.
+        # A user removes a source that a default or an earlier run gave by setting it to null.
         sources = {name: source for name, source in value.items() if source is not None}
         for name, source in sources.items():
-            if not SOURCE_NAME.fullmatch(str(name)) or name in SourceSettings.model_fields:
+            # In data.train.path=FILE the user has left out the source's name, and has not named a source "path".
+            is_a_field_name = name in SourceSettings.model_fields
+            if not SOURCE_NAME.fullmatch(str(name)) or is_a_field_name:
                 raise ValueError(
                     f'"{name}" cannot name a source. Write NAME.path=FILE, with letters and digits in NAME'
                 )
@@ -134,17 +146,17 @@ class DataSettings(Section):
         """Whether a row that is too long is skipped, in place of stopping the command."""
         return self.on_long_row == "skip" or self.on_bad_row == "skip"
 
-    def sources(self, *kinds: str) -> dict[str, SourceSettings]:
-        """Returns the sources of the given `kinds`, each of which is `TRAIN` or `EVAL`, by their keys."""
+    def sources(self, *split_keys: str) -> dict[str, SourceSettings]:
+        """Returns the sources under each of `split_keys` ("data.train", "data.eval" or both), by the source's key."""
         sources_by_key: dict[str, SourceSettings] = {}
-        for kind, value in ((TRAIN, self.train), (EVAL, self.eval)):
-            if kind not in kinds or not value:
+        for split_key, value in ((TRAIN, self.train), (EVAL, self.eval)):
+            if split_key not in split_keys or not value:
                 continue
             if isinstance(value, dict):
                 for name, source in value.items():
-                    sources_by_key[f"{kind}.{name}"] = source
+                    sources_by_key[f"{split_key}.{name}"] = source
             else:
-                sources_by_key[kind] = SourceSettings(path=value)
+                sources_by_key[split_key] = SourceSettings(path=value)
         return sources_by_key
 
 

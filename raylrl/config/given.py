@@ -1,4 +1,4 @@
-"""What the user gave one command, apart from all defaults and from all that the command inherits from an earlier run.
+"""Holds the settings that the user gave one command, without defaults or anything inherited from an earlier run.
 
 A user gives settings in two ways: in a config file, and as `key=value` *words* on the command line. Each is held as a
 *tree*, a nested dictionary such as `{"loss": {"clip": 0.3}}`, in which a *path* such as `("loss", "clip")` leads to one
@@ -14,7 +14,7 @@ from raylrl.config.overrides import Tree, merge, nested
 from raylrl.config.resolve import overlay
 from raylrl.config.traits import Trait, names_with
 
-ABSENT = object()  # A default for `value_at` that tells a missing setting from one that is None.
+ABSENT = object()  # Pass this as `value_at`'s default to tell a missing setting from a setting that is None.
 
 
 @dataclass(frozen=True)
@@ -22,34 +22,35 @@ class Given:
     from_file: Tree = field(default_factory=dict)
     from_words: Tree = field(default_factory=dict)
     stored: Tree = field(default_factory=dict)
-    """The settings of the earlier run that the command resumes, forks or scores again."""
+    """The settings of the earlier run that the command resumes, starts from or scores again."""
     resumes: bool = False
     """Whether the command resumes that earlier run."""
 
     def combined(self) -> Tree:
         """Returns the file's settings with the words laid over them.
 
-        `overlay` unsets what does not go with a new value: for example, a new `data.train` unsets `data.eval`. That is
-        right for a default, but a value from the user's own file is put back.
+        Overlaying unsets what conflicts with a new value. For example, a new `data.train` unsets `data.eval`. That is
+        right if `data.eval` was a default. Here it came from the user's own file, so this method puts it back.
         """
         tree = overlay(self.from_file, self.from_words)
         for path in self._paths_to_restore():
             file_value = value_at(self.from_file, path)
             is_in_words = value_at(self.from_words, path, default=ABSENT) is not ABSENT
+            # A resume must keep the settings that the run began with, so it restores nothing that the run lacks.
             run_began_without_it = self.resumes and value_at(self.stored, path) is None
             if file_value is not None and not is_in_words and not run_began_without_it:
                 tree = merge(tree, nested(path, file_value))
         return tree
 
     def _paths_to_restore(self) -> list[tuple[str, ...]]:
-        """Returns the paths of the settings that `overlay` may unset, although the words give no reason to."""
+        """Returns the paths of the settings that overlaying may unset, and that should keep the file's value."""
         paths: list[tuple[str, ...]] = [("data", "eval")]
         words_set_the_length = self.from_words.get("steps") is not None or self.from_words.get("epochs") is not None
         if not words_set_the_length:
             paths += [("steps",), ("epochs",)]
 
-        # A word that gives a model a `url` keeps the file's `path` as the model's name at that server, unless the file
-        # shows that the path was meant for raylrl to load.
+        # If a word gives a model a `url`, the file's `path` is kept as the model's name at that server. But if the file
+        # also has a setting such as `engine` or `gpus`, then its `path` named weights to load, and is not kept.
         hosting_settings = names_with(Trait.IMPLIES_HOSTING, ModelSettings)
         models = self.from_file.get("models")
         if isinstance(models, dict):

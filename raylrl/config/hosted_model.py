@@ -1,7 +1,13 @@
 """The settings under `models.NAME` of a hosted model: one whose weights raylrl loads and runs in its own engines.
 
 An *engine* is a process that samples from a model, by vLLM or by transformers. A *learner* is the group of processes
-that trains one. A *scorer* is a model that gives scores or embeddings, and writes no text.
+that trains one. A *scorer* is a model that gives scores or embeddings, and writes no text. A *replica* is one copy of a
+model's engine. A `Share` is a number from 0 to 1.
+
+The `Trait` marks say how the rest of raylrl treats a setting. With `MAY_CHANGE`, a resumed run may have a new value.
+With `FIXED_IN_A_FORK`, not even a new run that starts from this one's checkpoint may. `IMPLIES_HOSTING` shows that the
+user wants raylrl to load the model. With `IGNORED_IF_UNREAD`, a user who gives the setting to a model that is not
+hosted gets no warning.
 """
 
 from typing import Annotated, Any, Literal
@@ -49,7 +55,7 @@ class HostedModelSettings(Section):
     """The share of its GPU's memory that vLLM may use."""
     max_gpu_memory_gb: Annotated[PositiveFloat | None, Trait.MAY_CHANGE, Trait.IGNORED_IF_UNREAD] = None
     """The most GPU memory, in GB, that torch may reserve in each process that serves the model. If unset, a process on
-    a shared GPU gets what the others there are planned to leave free."""
+    a shared GPU gets the memory that the other processes there are estimated to leave free."""
     engine_kwargs: Annotated[dict[str, Any], Trait.MAY_CHANGE, Trait.IMPLIES_HOSTING, Trait.FOR_ENGINES] = {}
     """Further arguments for vLLM, which are passed on unchanged. The transformers engine reads only max_num_seqs, which
     is 64 by default."""

@@ -1,7 +1,13 @@
 """The sections of settings for what a run runs on: the cluster, rollout workers, the sandbox and weight transfers.
 
-An *engine* is a process that samples from a model, and a *learner* is the group of processes that trains one. An
-*episode* is all that the task does for one row.
+An *engine* is a process that samples from a model, and a *learner* is the group of processes that trains one. A
+*rollout worker* is a Ray actor that runs the *task*, the code that builds prompts and scores replies. The *sandbox*
+runs programs that a model wrote, *confined* so that they cannot reach files or the network. A *pool* is the
+interchangeable copies, or *replicas*, of an engine or of the sandbox.
+
+Before a run starts, raylrl *plans* it: it chooses sizes, such as each model's number of GPUs, from an estimate of
+memory. A *profile* is the set of defaults for one size of hardware. The docstring under a field is that setting's entry
+in `--help`.
 """
 
 from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
@@ -11,25 +17,28 @@ from raylrl.config.section import Placed, Pooled, Section
 
 class ClusterSettings(Section):
     gpus: PositiveInt | None = None
-    """How many GPUs to plan the run for. If unset, the plan uses those that are up, or as many as the profile needs if
-    an autoscaler must start them."""
+    """How many GPUs to plan the run for. If unset, the plan uses the GPUs that the cluster has now. If an autoscaler
+    must start the GPUs first, the plan uses as many as the profile needs."""
     gpu_memory_gb: PositiveFloat | None = None
-    """The memory of each GPU, in GB. If unset, the GPUs are asked."""
+    """The memory of each GPU, in GB. If unset, raylrl reads it from the GPUs."""
     gpus_per_node: PositiveInt | None = None
-    """How many GPUs each node has, for nodes that you only describe or that are yet to start. If unset, it is the
-    number on the nodes that are up, or else 8."""
+    """How many GPUs each node has. Set this to plan for another cluster, or for nodes that have not started yet. If
+    unset, it is the number on the running nodes, or else 8."""
     host_memory_gb: PositiveFloat | None = None
-    """The RAM of each GPU node, in GB, which limits how much can be offloaded. If unset, the nodes are asked."""
+    """The RAM of each GPU node, in GB, which limits how much can be offloaded. If unset, raylrl reads it from the
+    nodes."""
     wait_for_nodes: bool = False
     """Whether to wait for more nodes to join when the cluster is too small. Otherwise the run is refused."""
     grow_after_s: PositiveFloat = 30
-    """For how many seconds, at least, a pool with replicas=[min,max] is watched before it gets more replicas."""
+    """For a pool with replicas=[min,max]: the fewest seconds over which its load is measured before replicas are
+    added."""
     shrink_after_s: PositiveFloat = 120
-    """For how many seconds, at least, a pool with replicas=[min,max] is watched before it gives up replicas."""
+    """For a pool with replicas=[min,max]: the fewest seconds over which its load is measured before replicas are
+    removed."""
 
     @property
     def describes_gpus(self) -> bool:
-        """Whether these settings say enough about the GPUs to plan a run without looking at any."""
+        """Whether the user gave both the GPUs' number and their memory, so that a run can be planned without GPUs."""
         return bool(self.gpus and self.gpu_memory_gb)
 
 
@@ -39,8 +48,8 @@ class RolloutSettings(Placed):
     concurrency: PositiveInt = 256
     """The most rows whose rollouts are in progress at once, over all rollout workers."""
     processes: PositiveInt | None = None
-    """How many processes each rollout worker has for reward functions and ctx.call. If unset, it has one for each CPU
-    core, up to 8."""
+    """How many subprocesses each rollout worker has for reward functions, and for the functions that a task runs with
+    ctx.call. If unset, the worker has one for each CPU core, up to 8."""
 
 
 class SandboxSettings(Pooled):
@@ -57,8 +66,8 @@ class SandboxSettings(Pooled):
     processes: NonNegativeInt = 16
     """How many extra processes and threads a program in the sandbox may have at once."""
     unconfined: bool = False
-    """Whether to run programs without confinement, as is needed on a machine that cannot confine them. They can then
-    reach your files and your network, on any machine."""
+    """Whether to run programs without confinement, which a machine that cannot confine them requires. The programs can
+    then reach your files and your network, even on a machine that could have confined them."""
 
 
 class SyncSettings(Section):
@@ -67,5 +76,5 @@ class SyncSettings(Section):
     bucket_mb: PositiveFloat = 256
     """The size, in MB, of the pieces in which weights are sent to the engines."""
     max_gap: PositiveFloat | None = None
-    """An engine serves new weights only if its log-probs on a test text differ from the learner's by at most this much
-    on average. If unset, the limit is 0.001 in fp32 and 0.2 in bf16."""
+    """After receiving new weights, an engine resumes sampling only if its log-probs on a test text differ from the
+    learner's by at most this much on average. If unset, the limit is 0.001 in fp32 and 0.2 in bf16."""

@@ -4,8 +4,9 @@ A value's kind follows from its setting's declared type, and never from the text
 still a prompt. Kinds decide what is masked before settings are stored, and which paths are made absolute when a stored
 run is opened from another directory.
 
-A *tree* is a nested dictionary of settings, and its *schema* is the pydantic class that declares them. A *section* is
-a group of settings that has such a class, and a *table* is a dictionary whose entries the user names.
+A *tree* is a nested dictionary of settings, and its *schema* is the pydantic class that declares them. A *section* is a
+group of settings that has such a class, and a *table* is a dictionary whose entries the user names. A *leaf* is one
+value in a tree. A *named source* is one of several sets of rows, such as `data.train.math`.
 """
 
 from collections.abc import Callable, Collection, Iterator, Mapping
@@ -39,7 +40,7 @@ Code = Annotated[str, Kind.CODE]
 # A setting of one of these types has a kind without declaring one.
 KIND_OF_TYPE = {PathLike: Kind.PLACE, AnyUrl: Kind.ADDRESS, SecretStr: Kind.SECRET, SecretBytes: Kind.SECRET}
 SourceTypes = Mapping[str, type[BaseModel]]
-"""Each named source of rows may have its own task. This maps a key such as "data.train.math" to that task's schema."""
+"""Maps a named source's key, such as "data.train.math", to the schema of that source's task."""
 
 
 @dataclass(frozen=True)
@@ -73,7 +74,7 @@ def rewritten(tree: Any, schema: type[BaseModel], change: Callable[[Leaf], Any],
 
         item_type = _item_type(types)
         if isinstance(value, list | tuple):
-            # A list may stand for a table whose entries get their names later, as with data.train.
+            # data.train=[a.csv,b.csv] is a list for now, although its type is a table. Its entries are named later.
             item_type = item_type or _entry_type(types)
             items = [visit(item, item_type, path, kind) for item in value]
             return type(value)(items)
@@ -90,12 +91,12 @@ def rewritten(tree: Any, schema: type[BaseModel], change: Callable[[Leaf], Any],
             inner_path = (*path, str(name))
             if section:  # Each field of a section declares its own kind.
                 task_schema = schemas_of_sources.get(".".join(path), schema)
-                changed[name] = visit(value, _field_type(section, name, task_schema), inner_path, None)
+                changed[name] = visit(value, _field_type(section, name, task_schema), inner_path, outer_kind=None)
             else:
                 changed[name] = visit(value, _entry_type(types), inner_path, kind)
         return changed
 
-    return visit(tree, schema, (), None)
+    return visit(tree, schema, path=(), outer_kind=None)
 
 
 def leaves(tree: Any, schema: type[BaseModel], sources: SourceTypes | None = None) -> list[Leaf]:

@@ -20,7 +20,7 @@ from raylrl.config.overrides import Tree
 class Setting(NamedTuple):
     key: str
     value: str
-    """The value as a user would type it after "key="."""
+    """The value as a user would type it on the command line, after the equals sign."""
     meaning: str
 
 
@@ -44,10 +44,10 @@ def listing(schema: type[BaseModel], values: Tree, prefix: str = "") -> Iterator
                     yield from listing(entry_type, entry_values, f"{key}.{entry_name}.")
                 continue
         default = None if field.is_required() else field.get_default(call_default_factory=True)
-        yield Setting(key, _as_typed(values.get(name, default)), _meaning(schema, name))
+        yield Setting(key, _command_line_text(values.get(name, default)), _meaning(schema, name))
 
 
-def _as_typed(value: Any) -> str:
+def _command_line_text(value: Any) -> str:
     if isinstance(value, str):
         return value
     return json.dumps(value, default=str, separators=(",", ": "))  # YAML needs the space after a colon.
@@ -86,7 +86,7 @@ def _inherited_docstring(schema: type[BaseModel], name: str) -> str:
 def _field_docstrings(schema: type) -> dict[str, str]:
     """Returns the docstring of each field that the class itself declares, on one line, by the field's name.
 
-    pydantic can read these too, but it would parse the source in every process that imports the settings.
+    pydantic can read such docstrings too, but it would parse the source in every process that imports the settings.
     """
     if not is_section(schema) or schema is BaseModel:
         return {}

@@ -3,6 +3,11 @@
 A model is *hosted* if raylrl loads its weights, *remote* if a server at its `url` serves it, or an *alias* of another
 model. A hosted model may also be *trained*. The settings of each kind are in a file of their own, and `ModelSettings`
 joins them, so that the user sees one flat list.
+
+The `Trait` marks say how the rest of raylrl treats a setting. With `MAY_CHANGE`, a resumed run may have a new value.
+With `FIXED_IN_A_FORK`, not even a new run that starts from this one's checkpoint may. `IMPLIES_HOSTING` shows that the
+user wants raylrl to load the model. With `IGNORED_IF_UNREAD`, a user who gives the setting to a model that is not
+hosted gets no warning. A `Place` is a path or a URL, and a `PositiveShare` is a number above 0 and at most 1.
 """
 
 from typing import Annotated, Any, Self
@@ -49,7 +54,7 @@ class Sampling(Section):
         return self.temperature > 0 and self.top_p == 1 and self.top_k == 0 and self.repetition_penalty == 1
 
     def capped(self, max_tokens: int | None) -> "Sampling":
-        """Returns these settings with replies limited to `max_tokens`, unless that is None or they are shorter."""
+        """Returns these settings with replies limited to `max_tokens`, if that is below their own limit."""
         if max_tokens is None or max_tokens >= self.max_tokens:
             return self
         return self.changed({"max_tokens": max_tokens, "min_tokens": min(self.min_tokens, max_tokens)})
@@ -87,8 +92,8 @@ class SamplingChanges(Section):
 class CommonModelSettings(Pooled):
     """The settings that say which model this is, and how it is prompted and sampled.
 
-    Those marked `HOSTED_ONLY` stand here, and not in `HostedModelSettings`, because the order of the fields is that of
-    a stored config.yaml, and goes into the keys of cached rows.
+    The fields marked `HOSTED_ONLY` would fit `HostedModelSettings`, but moving them would change the order of the
+    fields. A stored config.yaml has that order, and the keys of cached rows depend on it.
     """
 
     path: Annotated[ModelAddress | None, Trait.FIXED_IN_A_FORK, Trait.SHAPES_EXPORTS] = None
@@ -138,8 +143,8 @@ class CommonModelSettings(Pooled):
     """The response template by which transformers parses the model's tool calls. If unset, the model's own is used, or
     else a known format that fits its chat template."""
     attempts: Annotated[PositiveInt, Trait.MAY_CHANGE] = 3
-    """How many times a judge is asked until it gives a verdict that can be parsed. ctx.compare and ctx.judge ask only
-    once, unless you set this."""
+    """The most times that a judge is asked for a verdict that can be parsed. In a task's code, the calls ctx.compare
+    and ctx.judge ask only once, unless you set this."""
 
     @property
     def is_set(self) -> bool:

@@ -2,7 +2,8 @@
 
 Both become a *tree*: a nested dictionary, in which `loss.clip=0.3` is `{"loss": {"clip": 0.3}}`, and the *path* of that
 value is `["loss", "clip"]`. Keys are checked here against the *schema*, the class that declares the settings. Values
-are checked later, once all the layers of defaults have been merged under them.
+are checked later, once all the layers of defaults have been merged under them. A *section* is a group of settings, such
+as `loss`. A *source* is a file or a data set of rows, and may have a name, as in `data.train.math`.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -19,7 +20,7 @@ from raylrl.config.kinds import is_section
 from raylrl.errors import UsageError, did_you_mean, first_line
 
 Tree = dict[str, Any]
-HIDDEN_DOLLAR = "\ufdd3"  # A Unicode non-character, which is reserved for a program's own use.
+HIDDEN_DOLLAR = "\ufdd3"  # This Unicode non-character stands in for "$" while OmegaConf parses a text.
 SOURCE_FIELDS = ("train", "eval")  # The fields of `data` that hold one source of rows, or several named ones.
 # This stands in for the type of everything at and below data.train and data.eval. The keys that a named source may have
 # depend on its task, so they are checked later.
@@ -27,10 +28,10 @@ _TYPE_OF_SOURCES = object()
 
 
 def split_words(words: Sequence[str]) -> dict[str, str]:
-    """Returns the unparsed value of each `key=value` or `--key=value` word, by its key. The last word of a key wins."""
+    """Returns the unparsed value of each `key=value` or `--key=value` word, by key. A repeated key's last word wins."""
     texts_by_key = {}
     for word in words:
-        has_a_key = "=" in word.lstrip("=")
+        has_a_key = "=" in word.lstrip("=")  # This is false for "steps" and for "=3".
         if not has_a_key:
             raise UsageError(f'"{word}" is not a setting. Write key=value, with no space around the "=".')
         key, text = word.removeprefix("--").split("=", 1)
@@ -39,7 +40,7 @@ def split_words(words: Sequence[str]) -> dict[str, str]:
 
 
 def parse_words(words: dict[str, str], schema: type[BaseModel]) -> Tree:
-    """Returns the tree that the result of `split_words` gives. Raises for a key that `schema` does not have."""
+    """Returns the tree for `words`, which maps dotted keys to unparsed values. Raises for a key that `schema` lacks."""
     tree: Tree = {}
     for key, text in words.items():
         path = key.split(".")
@@ -144,8 +145,8 @@ def _type_at(path: Sequence[str], schema: type[BaseModel]) -> Any:
     """Returns the declared type of the setting at `path`. Raises, with a suggestion, if there is no such setting."""
     annotation: Any = schema
     for depth, name in enumerate(path):
-        takes_any_key = annotation in (Any, dict[str, Any] | None) or annotation is _TYPE_OF_SOURCES
-        if takes_any_key:
+        is_free_form = annotation in (Any, dict[str, Any] | None)  # The second is the type of an optional dictionary.
+        if is_free_form or annotation is _TYPE_OF_SOURCES:
             break
         if get_origin(annotation) is dict:
             _, annotation = get_args(annotation)
@@ -162,7 +163,7 @@ def _suggestion(path: Sequence[str], depth: int, schema: type[BaseModel]) -> str
     """Returns a sentence that offers a key in place of `path`, of which only the first `depth` names are known.
 
     If just one setting ends in the same name, that is offered: `models.policy.sampling.max_tokens` for
-    `models.policy.max_tokens`. Otherwise the nearest spelling in the same section is.
+    `models.policy.max_tokens`. Otherwise the key with the nearest spelling in the same section is offered.
     """
     is_within_a_model = path[0] == "models" and depth > 1
     known_keys = _all_keys(schema, model_name=path[1] if is_within_a_model else "policy")
@@ -179,7 +180,7 @@ def _suggestion(path: Sequence[str], depth: int, schema: type[BaseModel]) -> str
 
 
 def _all_keys(schema: type[BaseModel], model_name: str, prefix: str = "") -> list[str]:
-    """Returns the dotted key of each section and setting in `schema`. Those under `models` are of `model_name`."""
+    """Returns the dotted key of each section and setting in `schema`. Under `models`, it lists `model_name`."""
     keys = []
     for name, field in schema.model_fields.items():
         annotation: Any = field.annotation
@@ -197,14 +198,15 @@ def _all_keys(schema: type[BaseModel], model_name: str, prefix: str = "") -> lis
 def _parse_value(key: str, text: str, annotation: Any) -> Any:
     """Returns the value of the word `key=text`, for a setting whose declared type is `annotation`."""
     if annotation is _TYPE_OF_SOURCES:
-        is_list_or_table = text[:1] + text[-1:] in ("[]", "{}")
-        stays_text = not is_list_or_table or key.endswith("system_prompt")
+        is_list_or_dictionary = text[:1] + text[-1:] in ("[]", "{}")  # This looks at the first and last characters.
+        # A source's system prompt is text even if it begins and ends with brackets.
+        stays_text = not is_list_or_dictionary or key.endswith("system_prompt")
     else:
         stays_text = _is_text(annotation)
     if stays_text:  # YAML would cut text at "#", and would read "1e3" as a number.
         return None if text == "null" else text
 
-    try:
+    try:  # OmegaConf parses whole words, so the text gets the placeholder key "value".
         tree = _parsed_without_references(lambda word: OmegaConf.from_dotlist([word]), f"value={text}")
     except Exception as error:
         raise UsageError(f'Cannot read {key}="{text}": {first_line(error)}.') from None

@@ -1,4 +1,9 @@
-"""The settings under `models.NAME` of a remote model: one that an OpenAI-compatible server serves at its `url`."""
+"""The settings under `models.NAME` of a remote model: one that an OpenAI-compatible server serves at its `url`.
+
+A setting that is marked `MAY_CHANGE` may get a new value when its run is resumed. With `LISTED_IF_UNREAD`, a user who
+gives the setting to a model without a `url` gets a note, and no error. *Rollout workers* are the Ray actors that call
+the model.
+"""
 
 from typing import Annotated, Any, Literal
 

@@ -8,7 +8,9 @@ A *layer* is a nested dictionary of unchecked settings. From the bottom up, the 
 4. the task's defaults for special cases, which it lists under `when`, as "algo=sft" or "command=eval";
 5. what the user gave.
 
-A *policy* is a model that RL trains. The other models, such as judges, are *frozen*.
+A *task* is the code that defines a run's prompts and rewards. A *policy* is a model that RL trains, and its *learner*
+is the group of processes that trains it. The other models, such as judges, are *frozen*. A model is *hosted* if raylrl
+loads its weights, and is an *alias* if another of the run's models answers for it.
 """
 
 import difflib
@@ -55,7 +57,7 @@ def largest_profile(gpus: float) -> str:
 def read_profile(file: Path, profile: str) -> Tree:
     """Returns the defaults that a task's file of profiles gives for `profile`.
 
-    The file's section for that profile lies over its section `all`, and both lie over any file that it `extends`.
+    The file's section for that profile overrides its section `all`. Both override any file that `extends` names.
     """
     sections = read_yaml(file)
     defaults: Tree = {}
@@ -91,9 +93,10 @@ def layered(
     tree = reduce(overlay, upper_layers, profile_layer)
 
     for policy in policies:
-        start_name = policy + START
+        start_name = policy + START  # Such as "policy@start", a frozen copy of the policy from before RL.
         if start_name in declared_models:
-            set_for_start = _models_in(reduce(overlay, upper_layers)).get(start_name, {})
+            settings_over_profile = reduce(overlay, upper_layers)
+            set_for_start = _models_in(settings_over_profile).get(start_name, {})
             start_model = _start_model(tree["models"][policy], set_for_start)
             tree = merge(tree, {"models": {start_name: start_model}})
 
@@ -105,10 +108,14 @@ def layered(
 
 
 def _profile_layer(profile: str, model_names: Sequence[str], policies: Sequence[str]) -> Tree:
-    """Returns the profile's defaults, with its `each_model` and `each_policy` written out for each model by name."""
+    """Returns the profile's defaults, with an entry under `models` for each of `model_names`.
+
+    In profiles.yaml, `each_model` holds the defaults of every model, and `each_policy` those that a policy gets too.
+    """
     layer: Tree = read_yaml(PROFILES_FILE)[profile]
     model_defaults = layer.pop("each_model")
-    policy_defaults = merge(model_defaults, layer.pop("each_policy"), {"cpu_share": 1 / len(policies)})
+    equal_share_of_cores = {"cpu_share": 1 / len(policies)}
+    policy_defaults = merge(model_defaults, layer.pop("each_policy"), equal_share_of_cores)
     layer["models"] = {}
     for name in model_names:
         layer["models"][name] = policy_defaults if name in policies else model_defaults
@@ -125,19 +132,20 @@ def _layers_over_the_profile(task_layer: Tree, user: Tree, command: str) -> list
     cases = general_layer.pop("when", {})
     case_layers = [cases.get(f"algo={algo}", {}), cases.get(f"command={command}", {})]
 
-    # A task's defaults adjust its own algorithm. They must not undo another one that the user asks for.
+    # A task's defaults are tuned for the task's own algorithm. If the user chooses another algorithm, its defaults win.
     if algo == task_algo:
         return [algo_layer, general_layer, *case_layers, user]
     return [general_layer, algo_layer, *case_layers, user]
 
 
 def _start_model(policy: Tree, set_for_start: Tree) -> Tree:
-    """Returns the settings of `NAME@start`, the frozen copy of a policy, given what the task and the user set for it.
+    """Returns the settings of `NAME@start`, the frozen copy of a policy from before RL.
 
-    The copy takes the policy's weights and all that shapes its replies. Its hardware is that of any frozen model.
+    The copy inherits the policy's weights and each setting that affects its replies, but no hardware settings.
+    `set_for_start` is what the task and the user set for the copy itself, and overrides what it inherits.
     """
     inherited_names = names_with(Trait.SHAPES_REPLIES, ModelSettings)
-    if not _has_a_source(set_for_start):
+    if not _has_an_origin(set_for_start):
         inherited_names += ["path", "adapter"]
     inherited = {name: policy[name] for name in inherited_names if name in policy}
     return merge(inherited, set_for_start)
@@ -146,21 +154,24 @@ def _start_model(policy: Tree, set_for_start: Tree) -> Tree:
 def _add_implied_defaults(learner: Tree) -> None:
     """Adds to a model's `learner` settings, in place, the defaults that follow from its other settings."""
     if learner.get("gpus") and learner.get("offload") is True:
-        # Offload needs a ZeRO stage, and this is the stage that planning the run's memory would choose.
+        # Offload needs a ZeRO stage. raylrl's memory planner would choose this same stage.
         learner.setdefault("zero", ZERO_STAGE_FOR_OFFLOAD)
     if learner.get("sequence_parallel"):
         learner.setdefault("workers", learner["sequence_parallel"])
 
 
 def pinned_models(task_layer: Tree, user: Tree, command: str) -> Tree:
-    """Returns what the task and the user set for each model. Planning chooses only sizes that are not among these."""
+    """Returns what the task and the user set for each model, without the profile's defaults.
+
+    The memory planner, which chooses sizes such as the number of GPUs, never changes these settings.
+    """
     upper_layers = _layers_over_the_profile(task_layer, user, command)
     return _models_in(reduce(overlay, upper_layers))
 
 
 def overlay(below: Tree, layer: Tree) -> Tree:
     """Returns `layer` merged over `below`, after unsetting whatever in `below` makes no sense beside `layer`."""
-    # A length replaces the one below it, whether each is in steps or in epochs.
+    # `steps` and `epochs` exclude each other, so a layer that gives either one clears both in the layer below.
     if "steps" in layer or "epochs" in layer:
         below = below | {"steps": None, "epochs": None}
     warmup = layer.get("warmup")
@@ -169,17 +180,18 @@ def overlay(below: Tree, layer: Tree) -> Tree:
 
     data = layer.get("data")
     if isinstance(data, dict) and "train" in data:
-        # Evaluation rows belong to the training rows that they came with. Changing one of several sources keeps them.
+        # A new data.train clears the data.eval below it, which belonged to the old training rows. But data.eval stays
+        # if both layers have named sources, as in data.train.math, since the layer then only adjusts that mixture.
         data_below = below["data"] if isinstance(below.get("data"), dict) else {}
         changes_a_mixture = isinstance(data["train"], dict) and isinstance(data_below.get("train"), dict)
         if data_below.get("eval") and not changes_a_mixture:
             below = merge(below, {"data": {"eval": None}})
-    if isinstance(data, dict) and "on_bad_row" in data:
+    if isinstance(data, dict) and "on_bad_row" in data:  # This choice is meant for rows that are too long as well.
         below = merge(below, {"data": {"on_long_row": None}})
 
     for name, model in _models_in(layer).items():
         if model.get("url") and not _models_in(below).get(name, {}).get("url"):
-            # The model that raylrl would have hosted is not the one that this server serves.
+            # Beside a `url`, `path` is the model's name at the server. The `path` below named weights to load instead.
             below = merge(below, {"models": {name: {"path": None}}})
         if model.get("url") or model.get("path"):
             below = merge(below, {"models": {name: {"alias": None}}})
@@ -194,16 +206,19 @@ def _models_in(layer: Tree) -> Tree:
     return models
 
 
-def _has_a_source(model: Tree) -> bool:
+def _has_an_origin(model: Tree) -> bool:
     return any(model.get(setting) for setting in SOURCES)
 
 
 def _check_model_names(user_models: Tree, declared_names: list[str]) -> None:
-    """Raises for a model that the task does not declare, unless the user plainly brings it as a model of their own."""
+    """Raises for a model that the task does not declare, unless the user gives it a path, a URL or an alias.
+
+    Even then it raises if the name looks like a misspelling of a declared one.
+    """
     for name, model in user_models.items():
         if name in declared_names:
             continue
-        if _is_misspelt(name, declared_names) or not _has_a_source(model):
+        if _is_misspelt(name, declared_names) or not _has_an_origin(model):
             known_keys = {f"models.{declared_name}" for declared_name in declared_names}
             raise UsageError(f"Unknown model models.{name}. {did_you_mean(f'models.{name}', known_keys)}")
 
@@ -271,8 +286,9 @@ def _check_policy(name: str, model: ModelSettings, settings: Settings) -> None:
     key = f"models.{name}"
     if model.learner.workers > 1 and 0 < model.learner.gpus < 1:
         raise UsageError(f"Several learner workers cannot share GPUs. Set {key}.learner.gpus=1.")
+    overrides_for_evaluation = settings.eval.sampling.given()
     try:
-        model.sampling.changed(settings.eval.sampling.given())
+        model.sampling.changed(overrides_for_evaluation)  # The result is not needed: making it validates it.
     except ValidationError as error:
         reason = error.errors()[0]["msg"]
         raise UsageError(f"eval.sampling does not fit {key}.sampling: {reason}.") from None

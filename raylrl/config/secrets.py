@@ -1,8 +1,11 @@
 """Keeps credentials out of the settings that are printed and stored, by putting a mask in their place.
 
-A setting's declared `Kind` says whether it can hold a credential. Where a setting declares none, its name and its value
-decide. A *tree* is a nested dictionary of settings, a *leaf* is one value in it, and its *schema* is the class that
-declares it. `sources` gives the schema for each named source of rows that has a task of its own.
+A *tree* is a nested dictionary of settings, a *leaf* is one value in it, and the tree's *schema* is the class that
+declares the settings. A setting's type may declare the *kind* of its value: a secret, a path, a URL or plain text. That
+kind says whether the value can hold a credential. Where a setting declares no kind, its name and its value decide.
+
+A run may mix several named sources of rows, such as `data.train.math`, each with a task and settings of its own. The
+parameter `sources` maps each such key to the schema of that source's task.
 """
 
 import re
@@ -27,8 +30,8 @@ SECRET_NAMES_IN_A_BODY = ("key", "connection_string")
 SECRET_NAME_IN_A_QUERY = re.compile(
     r"(key|token|secret|password|auth\w*|credential|sig|signature|^code)$", re.IGNORECASE
 )
-# A user may call a source or a model anything, such as "token". So this many names at the start of a path, as in
-# data.train.NAME and models.NAME, are not searched for SECRET_NAME.
+# A user may call a source or a model anything, such as "token". So the start of a key is not searched for SECRET_NAME:
+# the three names of data.train.NAME, and the two of models.NAME.
 NAMES_TO_SKIP = {"data": 3, "models": 2}
 
 WHOLE_URL = re.compile(r"[\w+]+://\S+")
@@ -58,7 +61,7 @@ def without_secrets(tree: Tree, schema: type[BaseModel] = Settings, sources: Sou
 
 
 def word_without_secrets(word: str, schema: type[BaseModel] = Settings, sources: SourceTypes | None = None) -> str:
-    """Returns a `key=value` word of the command line, with its whole value masked if any part of that is a secret."""
+    """Returns one `key=value` argument of the command line, with the whole value masked if it contains a secret."""
     try:
         tree = parse_words(split_words([word]), schema)
     except UsageError:  # The word is no setting, as with config=FILE.
@@ -70,7 +73,7 @@ def word_without_secrets(word: str, schema: type[BaseModel] = Settings, sources:
 
 
 def check_nothing_is_masked(tree: Tree, schema: type[BaseModel], sources: SourceTypes | None = None) -> None:
-    """Raises if a mask stands where a secret was, as the mask would be sent in the secret's place."""
+    """Raises if `tree` holds a mask in place of a secret. The command would otherwise use the mask as a credential."""
     for leaf in leaves(tree, schema, sources):
         if _is_masked(leaf):
             raise UsageError(f"{leaf.key} holds a secret, which the run did not store. Give it again.")
@@ -98,7 +101,8 @@ def _masked_value(leaf: Leaf) -> Any:
         return MASK
     if _is_declared_url(leaf) and isinstance(leaf.value, str):
         return without_password(leaf.value)
-    if is_undeclared_url(leaf):  # Its query may be part of what the task means, so less of it is masked.
+    if is_undeclared_url(leaf):
+        # The task may need this URL's query, so only the parameters with a credential's name are masked.
         url = USER_AND_PASSWORD.sub(f"{MASK}@", leaf.value)
         return QUERY_PARAMETER.sub(_masked_if_secret, url)
     return leaf.value
@@ -120,12 +124,14 @@ def _is_secret(leaf: Leaf) -> bool:
         return False
     if leaf.kind is not None:
         return leaf.kind is Kind.SECRET
-    if str not in leaf.types and Any not in leaf.types:
+    may_hold_any_text = str in leaf.types or Any in leaf.types  # These are the types that the setting declares.
+    if not may_hold_any_text:
         return False
     section = leaf.path[0]
     for name in leaf.path[NAMES_TO_SKIP.get(section, 0) :]:
         if SECRET_NAME.search(name) and not TOKENIZER_TOKEN_NAME.search(name):
             return True
+    # A model's `extra_body` holds fields that are added to the body of each request to its server.
     return "extra_body" in leaf.path and leaf.path[-1] in SECRET_NAMES_IN_A_BODY
 
 

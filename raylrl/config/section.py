@@ -1,7 +1,10 @@
 """The base classes and the value types that all groups of settings share.
 
 A *section* is a group of settings under one name, such as `loss`. A *role* is one kind of process in a run, such as a
-model's engines, its learner or the sandbox.
+model's inference *engines*, the *learner* that trains it, or the *sandbox* that runs model-written programs.
+
+The `Trait` marks say how the rest of raylrl treats a setting. With `MAY_CHANGE`, a resumed run may have a new value.
+`IMPLIES_HOSTING` shows that the user wants raylrl to load the model, and not to call a server for it.
 """
 
 from typing import Annotated, Any, Literal, TypeVar
@@ -31,14 +34,14 @@ def listed(value: Any) -> Any:
 
 def _checked_encoding(name: str) -> str:
     try:
-        "".encode(name)
+        "".encode(name)  # This only looks the encoding up.
     except LookupError:
         raise ValueError(f'"{name}" is no text encoding that Python knows') from None
     return name
 
 
 Encoding = Annotated[str, AfterValidator(_checked_encoding)]
-CommaList = Annotated[list[T], BeforeValidator(listed)]
+CommaList = Annotated[list[T], BeforeValidator(listed)]  # A list that may also be written as "a,b".
 
 
 class Section(BaseModel):

@@ -1,9 +1,17 @@
 """`Settings`: all the settings of a run, with their types, defaults and meanings.
 
 The docstring under a field is that setting's entry in `--help` and in docs/settings.md, so it must make sense alone.
-The sections, such as `loss` and `models.NAME`, are declared in the files beside this one. A `Trait` on a field tells
-the rest of raylrl how to treat that setting, or all the settings of that section: for example, whether a resumed run
-may change it, or whether a cache of rows depends on it.
+The *sections*, groups of settings such as `loss` and `models.NAME`, are declared in the files beside this one. A *task*
+is the code that defines a run's prompts and rewards. A model is *hosted* if raylrl loads its weights. Its *engines*
+sample from it, and its *learner* trains it. The *warm-up* is supervised fine-tuning before RL. A `Place` is a path or a
+URL.
+
+A `Trait` on a field says how the rest of raylrl treats that setting, or all the settings of that section:
+
+- `MAY_CHANGE`: a resumed run may have a new value. Without a trait, a resume refuses any change.
+- `RESUME_CHECKS_CONTENT_ONLY`: the setting is a location, which may change. Any rows or prompts there must not.
+- `NOT_IN_ROW_CACHE_KEY`: a change does not invalidate the cache of validated rows.
+- `NOT_IN_PREPARATION_KEY`: a change does not invalidate the training rows that a task has made from raw data.
 """
 
 from typing import Annotated, Any, Literal, Self
@@ -36,7 +44,7 @@ from raylrl.config.supervision import (
 )
 from raylrl.config.traits import Trait
 
-Profile = Literal["cpu", "gpu", "paper"]
+Profile = Literal["cpu", "gpu", "paper"]  # Each names the defaults for one size of hardware: 0, 1 or 8 GPUs.
 Algo = Literal[
     "grpo",
     "dr_grpo",
@@ -168,8 +176,8 @@ class Settings(Section):
     def implied_models(cls, asked: dict[str, Any]) -> dict[str, str]:
         """Returns the name and the path of each frozen model that a task's own settings name outside `models`.
 
-        `asked` is what the user gave, before it is checked. A task overrides this if it has such a setting, as
-        `reward=model:PATH` is.
+        `asked` is what the user gave, before it is checked. A task overrides this method if it has such a
+        setting. For example, `reward=model:PATH` implies a reward model at PATH.
         """
         return {}
 
@@ -195,7 +203,7 @@ class Settings(Section):
     def uses_start_model(self, policy: str) -> bool:
         """Returns whether the run hosts `policy@start`, a frozen copy of the policy as it was when RL began.
 
-        That is not so if the task names no such model, or if the user has pointed that name at another model.
+        It returns False if the task declares no such model, or if the user has pointed that name at another model.
         """
         start_model = self.models.get(policy + START)
         policy_model = self.models[policy]
@@ -208,7 +216,7 @@ class Settings(Section):
         return bool(self.models[policy].lora.rank and self.warmup.separate)
 
     def takes_turns(self, name: str, *, learner: bool = False) -> bool:
-        """Returns whether the engines of the model `name`, or its learner if `learner` is true, take turns.
+        """Returns whether the engines of the model `name` are colocated, or with `learner=True`, its learner.
 
         In a colocated run, sampling and training take turns on the same devices, and whichever is waiting gives up its
         memory. If anything in the run is on a GPU, then only what is on GPUs takes turns.
@@ -221,7 +229,8 @@ class Settings(Section):
         hosted_models = [other for other in self.models.values() if other.is_hosted]
         run_uses_gpus = any(other.gpus or other.learner.gpus for other in hosted_models)
         gpu_share = model.learner.gpus if learner else model.gpus
-        return bool(gpu_share) == run_uses_gpus
+        is_on_a_gpu = bool(gpu_share)
+        return is_on_a_gpu == run_uses_gpus
 
     def has_model(self, name: str) -> bool:
         """Returns whether the model `name` is set: whether it has a path, a URL or an alias."""

@@ -1,4 +1,8 @@
-"""The sections of settings for what a run does beside RL: the warm-up, training a reward model, and evaluation."""
+"""The sections of settings for what a run does beside RL: the warm-up, training a reward model, and evaluation.
+
+The *warm-up* is supervised fine-tuning before RL, on *demonstrations*, which are rows with an example answer. A *task*
+is the code that defines the prompts and the rewards. A *fork* is a new run that starts from another's checkpoint.
+"""
 
 from typing import Annotated, Self
 
@@ -64,4 +68,5 @@ class EvalSettings(Section):
     """The most rows to evaluate on from each evaluation set. If unset, all held-out rows are used."""
     before_warmup: bool = False
     """Whether to also evaluate the untrained policies, before the supervised warm-up."""
+    # Any value that is set here overrides the model's own sampling setting during an evaluation.
     sampling: SamplingChanges = SamplingChanges()

@@ -1,7 +1,12 @@
 """The sections of settings that watch over a run: checkpoints, recovery, guards, budgets, deadlines and W&B.
 
-A *role* is one kind of process in a run, such as a model's engines, its learner or the rollout workers. A *replica* is
-one of the interchangeable copies in which a role runs.
+A *replica* is one of several interchangeable copies of a process. An *engine* (or *sampler*) generates replies, a
+*learner* trains a model, and a *rollout worker* runs the task's code on rows. *Raw* rows are data that the task must
+first turn into training rows. A *guard* watches a metric for a sign that training has gone wrong. Rewards are *flat* if
+all replies to a row get the same one.
+
+The docstring under a field is that setting's entry in `--help`. A `Share` is a number from 0 to 1. A setting that is
+marked `MAY_CHANGE` may get a new value when its run is resumed.
 """
 
 from typing import Annotated
@@ -25,13 +30,14 @@ class CheckpointSettings(Section):
 
 class RecoverySettings(Section):
     retries: NonNegativeInt = 3
-    """How many times the run restarts after a failure without reaching a new checkpoint, before it gives up. It also
-    limits how many replacements in a row a failed replica gets if none of them starts."""
+    """How many times the run restarts after a failure without reaching a new checkpoint, before it gives up. This is
+    also how many times in a row a failed replica is replaced, if each replacement fails to start."""
     node_retries: NonNegativeInt = 20
     """How many restarts or replacements in a row are allowed when the cause is a lost node. These do not count against
     recovery.retries."""
     max_set_aside: Share = 0.1
-    """A row whose rollout keeps failing is set aside. The run stops if more than this share of rows is set aside."""
+    """A row whose rollout keeps failing is set aside, and training goes on without it. The run stops if more than this
+    share of rows is set aside."""
 
 
 class GuardSettings(Section):
@@ -59,11 +65,11 @@ class BudgetSettings(Section):
 
 class Timeouts(Section):
     start_s: PositiveFloat = 1800
-    """How many seconds a process may wait for its node, and then go without a sign of progress while it downloads,
-    loads and compiles."""
+    """How many seconds a starting process may wait for its node. It may then go just as long without a sign of
+    progress while it downloads, loads and compiles."""
     episode_s: PositiveFloat = 3600
-    """How many seconds a rollout worker may go without finishing a rollout or calling a model, and a replica without
-    answering any call."""
+    """How many seconds a rollout worker may go without finishing a rollout or calling a model. A replica may go just
+    as long without answering any call."""
     prepare_s: PositiveFloat = 86_400
     """How many seconds a rollout worker that prepares raw rows may go without finishing one or calling a model."""
     step_s: PositiveFloat = 3600
@@ -86,7 +92,8 @@ class WandbSettings(Section):
     """The Weights & Biases user or team. If unset, it is $WANDB_ENTITY, or else your account's default."""
     name: str | None = None
     """The run's name in Weights & Biases. If unset, it is $WANDB_NAME, or else the name of the run's folder."""
-    tags: CommaList[Annotated[str, BeforeValidator(str)]] = []  # A tag such as 2024 is parsed as a number.
+    # YAML parses a tag such as 2024 as a number, so the validator turns each tag back into text.
+    tags: CommaList[Annotated[str, BeforeValidator(str)]] = []
     """The run's tags in Weights & Biases, separated by commas."""
     samples_every: NonNegativeInt = 0
     """How many steps pass between tables of prompts and replies in Weights & Biases. If it is above 0, each evaluation

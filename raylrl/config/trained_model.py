@@ -1,6 +1,11 @@
 """The settings under `models.NAME` of a model that the run trains: a policy, or a task's own reward model.
 
-A model's *learner* is the group of DeepSpeed worker processes that trains it.
+A model's *learner* is the group of DeepSpeed worker processes that trains it. The *warm-up* is supervised fine-tuning
+before RL. A `Share` is a number from 0 to 1.
+
+The `Trait` marks say how the rest of raylrl treats a setting. With `MAY_CHANGE`, a resumed run may have a new value.
+With `FIXED_IN_A_FORK`, not even a new run that starts from this one's checkpoint may. With `LISTED_IF_UNREAD`, a user
+who gives the setting to a model that is not trained gets a note, and no error.
 """
 
 from typing import Annotated, Any, Self
@@ -25,8 +30,8 @@ class Lora(Section):
 
 class LearnerSettings(Placed):
     workers: PositiveInt = 1
-    """How many processes train the model. If you leave it unset, it is learner.sequence_parallel if you set that, and
-    on GPUs it is otherwise chosen to fit the hardware."""
+    """How many processes train the model. If you set only learner.sequence_parallel, this takes the same value. If
+    you set neither, then on GPUs it is chosen to fit the hardware."""
     sequence_parallel: PositiveInt = 1
     """Over how many of the learner's workers the tokens of each micro-batch are split, so that longer sequences fit."""
     gpus: Share = 0
@@ -41,8 +46,8 @@ class LearnerSettings(Placed):
     gradient_checkpointing: bool = False
     """Whether to save memory by computing each layer's activations again in the backward pass."""
     tiled_mlp: bool = False
-    """Whether to save memory by computing norms and feed-forward blocks again in the backward pass, the feed-forward
-    blocks for one slice of the tokens at a time."""
+    """Whether to save memory by computing norms and feed-forward blocks again in the backward pass. The
+    feed-forward blocks are computed for one slice of the tokens at a time."""
     offload_activations: bool = False
     """Whether to keep each layer's input in host memory until the backward pass. This turns gradient checkpointing
     on."""
@@ -75,8 +80,8 @@ class LearnerSettings(Placed):
 
 class TrainedModelSettings(Section):
     warmup: bool | None = None
-    """Whether this policy takes part in the supervised warm-up. If unset, it does, unless it starts from an adapter or
-    from a model that raylrl exported."""
+    """Whether this policy takes part in the supervised warm-up. If unset, the policy takes part unless it starts from
+    an adapter or from a model that raylrl exported."""
     lr: Annotated[NonNegativeFloat, Trait.MAY_CHANGE] = 1e-6
     """The peak learning rate of the model's AdamW optimiser."""
     lr_schedule: Annotated[Schedule, Trait.MAY_CHANGE] = "constant"

@@ -6,6 +6,9 @@ A trait on a field that holds a section (a group of settings, such as `loss`) ap
 A trait on a field that holds a dictionary applies to each of its entries. A setting with no trait gets the cautious
 treatment: it may not change on a resume, and a change to it makes cached rows stale.
 
+A *fork* is a new run that starts from another run's checkpoint. A model is *hosted* if raylrl loads its weights, and
+does not call a server for it. A setting is *unread* if the user gave it, and the command has no use for it.
+
 What a setting's *text* stands for, such as a path or a secret, is declared in the same way, with `kinds.Kind`.
 """
 
@@ -19,23 +22,26 @@ from raylrl.config.kinds import is_section
 
 
 class Trait(Enum):
-    # What a resume or a fork (a new run that starts from another's checkpoint) may change.
+    # What a resume or a fork may change.
     MAY_CHANGE = auto()
-    """A resumed run may have another value than it had before."""
+    """A resume may give the setting a new value, which then takes effect, as with a new learning rate."""
     CANNOT_TURN_ON = auto()
-    """Although the setting may change, a resume may not raise it from 0, as the run lacks what it would then need."""
+    """A resume may not raise the setting from 0. For example, a run with kl.coef=0 has kept no reference model."""
     CANNOT_TURN_OFF = auto()
-    """Although the setting may change, a resume may not set it to 0."""
+    """A resume may not set the setting to 0, even if `MAY_CHANGE` allows other changes."""
     MAY_MOVE = auto()
-    """The setting says where something is, or how to read it. A resume compares what is read, and not the setting."""
+    """The setting says where something is, or how to read it, so a resume does not compare the setting's own value.
+
+    For example, the file in `data.train` may be renamed. The resume is still refused if the rows in it have changed.
+    """
     FIXED_IN_A_FORK = auto()
-    """The setting decides which tensors a checkpoint holds or what they are added to, so not even a fork changes it."""
+    """Not even a fork may change the setting, as it decides the base model or which tensors a checkpoint holds."""
 
     # Which caches of rows stay valid when the setting changes. These two are read only on top-level settings.
     NOT_FOR_ROW_CHECKS = auto()
-    """A task's checks of its rows are taken not to depend on the setting."""
+    """The setting is left out of the key under which a task's validated rows are cached."""
     NOT_FOR_PREPARATION = auto()
-    """What a task's `prepare` makes of a raw row is taken not to depend on the setting."""
+    """The setting is left out of the key for the training rows that a task's `prepare` has made from raw data."""
 
     # For the settings under `data`.
     PER_SOURCE = auto()
@@ -45,20 +51,24 @@ class Trait(Enum):
     SHAPES_PROMPTS = auto()
     """The setting affects a prompt's tokens or whether they fit, so cached checks of rows' lengths depend on it."""
     SHAPES_REPLIES = auto()
-    """The setting affects what the model writes, so the frozen copy of a policy (`NAME@start`) inherits it."""
+    """The setting affects what the model writes, so `NAME@start`, a policy's copy from before RL, inherits it."""
     SHAPES_EXPORTS = auto()
     """`raylrl export` needs the setting to rebuild the model from a checkpoint."""
     IMPLIES_HOSTING = auto()
-    """A config file that gives the setting means raylrl to host the model, so its `path` is no name at a server."""
+    """A config file that gives the setting expects raylrl to load the model.
+
+    If the command line then gives that model a `url`, the file's `path` is not used as its name at the server.
+    """
 
     # For the settings under `models.NAME`: what happens if one is given to a kind of model that does not read it.
-    # The class that declares the field says which kind reads it, and by default a command refuses it for any other.
+    # A field of `HostedModelSettings` is read by hosted models, and likewise for remote and trained ones. By default, a
+    # command stops with an error if the setting is given to another kind of model.
     HOSTED_ONLY = auto()
-    """Only a hosted model reads the setting, although it is declared among those of every model."""
+    """Only a hosted model reads the setting, although `CommonModelSettings` declares it."""
     FOR_ENGINES = auto()
-    """The setting only tunes the engines that sample. For a model that has none, a command lists it and goes on."""
+    """The setting only tunes the engines that sample. If the model has none, a command says so and goes on."""
     LISTED_IF_UNREAD = auto()
-    """Nobody would expect another result from the setting, so a command lists it as unread and goes on."""
+    """Nobody would expect the setting to change the result, so a command only prints that it is unread."""
     IGNORED_IF_UNREAD = auto()
     """The setting only concerns hardware or a cache, so a command does not mention that it is unread."""
 
@@ -88,9 +98,9 @@ def traits_at(path: Sequence[str], schema: type[BaseModel]) -> set[Trait]:
     entry_section = _section_within(annotation)
     if entry_section is None:
         return traits
-    # The field holds sections under names that the user chose, as `models` and `data.train` do. Its own traits are
-    # those of the whole collection: that `data.train` may move says nothing about a source's weight.
-    path_in_entry = path[2:]
+    # The field holds sections under names that the user chose, as `models` and `data.train` do. The entries do not
+    # inherit its traits: a resume may rename the file in `data.train`, but may not change data.train.math.weight.
+    path_in_entry = path[2:]  # This skips the field's name and the entry's name.
     if not path_in_entry:
         return set()
     return traits_at(path_in_entry, entry_section)
