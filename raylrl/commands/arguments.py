@@ -1,9 +1,10 @@
 """Turns a command's `key=value` words into a `Job`: a task, built with its complete and checked settings.
 
-A few words, such as `--smoke`, are options of one command and no settings of a run. `take_options` separates those.
+A few words, such as `--smoke`, are options of one command, and are not settings. `take_options` separates those.
 
-A *profile* (cpu, gpu or paper) is the set of defaults for one size of hardware. The *earlier run* is the one that the
-command resumes, forks or scores again, if any.
+A *profile* (cpu, gpu or paper) is the set of defaults for one size of hardware. The *earlier run* is the run, if any,
+that the command resumes, starts from or scores again. `asked` holds only the settings that a user gave, as nested
+dictionaries. A *hazard* is a setting that runs code or sends requests.
 """
 
 from collections.abc import Callable, Sequence
@@ -48,14 +49,16 @@ def load_job(arguments: Sequence[str], count_gpus: Callable[[], float], command:
     settings = task_arguments.settings(profile, command)
 
     if earlier:
-        # A built-in task's defaults for CPUs are tuned anew in each release, and a run must go on as it began.
+        # A built-in task's defaults for CPUs may change from release to release. A run that continues with the same
+        # task, profile and algorithm keeps the defaults that it began with.
         is_same_recipe = all(stored_settings.get(key) == getattr(settings, key) for key in ("task", "profile", "algo"))
         keeps_defaults = is_same_recipe and profile == "cpu" and task_arguments.code.name in BUILT_IN
         task_arguments = replace(task_arguments, keeps_defaults=keeps_defaults)
         settings = _with_what_the_run_keeps(settings, task_arguments, earlier, command)
     settings = _with_clips_in_order(settings, asked, stored_settings)
 
-    spec = task_arguments.spec(settings, command)
+    spec = task_arguments.build_task_spec(settings, command)  # From a spec, any process can build the task.
+    # These are the models' settings that the task or the user gave. The memory planner must not change them.
     pinned = pinned_models(task_arguments.task_type.defaults(profile), asked, command)
     for name, model in spec.settings["models"].items():
         _unset_untouched_defaults(model, set_for_model=pinned.get(name, {}))
@@ -65,7 +68,7 @@ def load_job(arguments: Sequence[str], count_gpus: Callable[[], float], command:
 def _with_what_the_run_keeps(
     settings: Settings, task_arguments: TaskArguments, earlier: StoredCommand, command: str
 ) -> Settings:
-    """Returns the settings resolved again, with the values that a run keeps for life, such as its hub commits.
+    """Returns the settings resolved again, with the values that a run never changes, such as its hub commits.
 
     Raises if the user does not trust the earlier run, and one of its values would run code or send requests.
     """
@@ -73,7 +76,8 @@ def _with_what_the_run_keeps(
     asked = task_arguments.asked
     hazards_before = hazards(settings.model_dump(), schema)
     kept_values = kept_settings(earlier.settings, settings, asked)
-    settings = replace(task_arguments, asked=merge(kept_values, asked)).settings(settings.profile, command)
+    arguments_with_kept_values = replace(task_arguments, asked=merge(kept_values, asked))
+    settings = arguments_with_kept_values.settings(settings.profile, command)
     new_hazards = hazards_not_in(hazards(settings.model_dump(), schema), hazards_before)
     check_trusted(earlier, new_hazards, asked)
     return settings
@@ -99,7 +103,8 @@ def _with_clips_in_order(settings: Settings, asked: Tree, stored_settings: Tree)
 def _unset_untouched_defaults(model: Tree, set_for_model: Tree) -> None:
     """Deletes from a model's settings each sampling value and `attempts` that neither the task nor the user set.
 
-    A judge is asked differently once these are set, even to their defaults, so they must still count as unset.
+    pydantic counts every value in the dictionary as set, even a default, and that matters for these. Only the sampling
+    values that are set are sent to a model's server, and some calls to a judge are retried only if `attempts` is set.
     """
     set_for_sampling = set_for_model.get("sampling") or {}
     for name, default in Sampling().model_dump().items():
@@ -115,7 +120,7 @@ class CheckOptions(Section):
     smoke: bool = False
     """Whether to also start the learners and try out training on this hardware."""
     plan: str | None = None
-    """The file to write the planned sizes to, as a config."""
+    """The config file to which to write the sizes that the check chooses, such as each model's number of GPUs."""
 
     def is_for_elsewhere(self, cluster: ClusterSettings) -> bool:
         """Returns whether the check is for GPUs that the settings only describe, and that need not be here."""

@@ -1,7 +1,8 @@
 """`raylrl chat RUN`: lets the user talk to the model that a run trained, in the terminal.
 
-The model gets the chat template and the system prompt that it was trained with. Those are recorded in its *export*,
-the folder that holds it as a Hugging Face model. Each line of standard input is one turn of the user's.
+The model gets the chat template and the system prompt that it was trained with. Those are recorded in its *export*, the
+folder that holds it as a Hugging Face model. Each line of standard input is one turn of the user's. A *job* is a task
+with its checked settings. *Words* are the command line's arguments.
 """
 
 import asyncio
@@ -34,20 +35,22 @@ def main(words: Sequence[str]) -> None:
     user_settings = words[1:]  # These come last, so that they override the export's.
     job = load_job([*_settings_from_export(export_folder), *user_settings], cluster_gpus, command="chat")
 
-    roles = job.serving_roles(["policy"])
+    roles = job.serving_roles(["policy"])  # Only this model is started, and nothing is trained.
     job = fit_to_gpus(job, roles)
     say(f"Talking to {export_folder}. An empty line begins a new conversation, and Ctrl-D ends.")
+    # This starts the model, and passes `_talk` the client through which to call it.
     run_with_pools(job, roles, lambda pools: _talk(job, pools))
 
 
 def _find_export(place: str) -> str:
     """Returns `place` if it is an export itself, or else the export of the only policy of the run in `place`."""
     store = Store(place)
-    if store.has(EXPORT_MARKER):
+    if store.has(EXPORT_MARKER):  # Every export has this JSON file, which says how the model was trained.
         return place
 
     policy_names = []
-    for file in store.sizes("final"):  # A run exports each policy to final/POLICY/.
+    sizes_by_file = store.sizes("final")  # A run exports each policy to final/POLICY/.
+    for file in sizes_by_file:
         if file.endswith(f"/{EXPORT_MARKER}"):
             policy_names.append(file.split("/")[0])
     if not policy_names:
@@ -64,7 +67,7 @@ def _settings_from_export(export_folder: str) -> list[str]:
     system_prompt = training_facts.get("system_prompt") or "null"
     template_kwargs = training_facts.get("chat_template_kwargs", {})
     words = [
-        "task=prompts",
+        "task=prompts",  # A job needs a task, and this built-in one is for plain prompts.
         f"system_prompt={system_prompt}",
         f"models.policy.path={export_folder}",
         f"models.policy.sampling.max_tokens={MAX_TOKENS}",
@@ -77,9 +80,13 @@ def _settings_from_export(export_folder: str) -> list[str]:
 
 async def _talk(job: Job, pools: PoolClient) -> None:
     """Answers each line of standard input, until the input ends."""
-    policy = EpisodeContext(job, pools, "chat").model("policy")
+    context = EpisodeContext(job, pools, episode_id="chat")  # This is the `ctx` through which a task calls models.
+    policy = context.model("policy")
     last_reply: Reply | None = None
-    while line := await _read_line():
+    while True:
+        line = await _read_line()
+        if not line:
+            return
         user_text = line.strip()
         if not user_text:
             last_reply = None

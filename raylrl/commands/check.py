@@ -4,7 +4,10 @@ It prints a line for each topic, such as the rows, the storage or the judge. It 
 them all, and skips only the topics that depend on a failed one. With `--smoke`, it also starts every role and trains.
 
 A *role* is one kind of process in a run, such as a policy's learner or a judge's engines. A *pool* is the replicas of
-one role. A *source* is the rows that one `data.*` setting names. A *job* is a task with its checked settings.
+one role. A *source* is the rows that one `data.*` setting names. A *job* is a task with its checked settings. An *item*
+is a row with its id and its source. The *warm-up* is supervised fine-tuning before RL. *Raw* rows are data that the
+task must first turn into training rows. A *policy* is a model that is trained, and any other model is *frozen*. The
+*plan* chooses each role's number of GPUs from an estimate of its memory.
 """
 
 from collections.abc import Iterator, Sequence
@@ -43,7 +46,7 @@ def main(job: Job, options: CheckOptions) -> None:
     checks.check_rows()
     checks.check_storage()
     checks.check_models()
-    if checks.resources:  # Without these, the models failed their check, and no later topic can be checked.
+    if checks.resources:  # This is empty if the models failed their check, on which all later topics depend.
         checks.check_warmup()
         checks.check_plan_and_memory()
         checks.check_on_cluster()
@@ -60,7 +63,7 @@ class Findings:
 
     @contextmanager
     def about(self, topic: str) -> Iterator[None]:
-        """Makes `topic` the current one. A RunError ends only this `with` block, and is recorded as its fault."""
+        """Makes `topic` the current topic. A RunError ends only this `with` block, and becomes the topic's fault."""
         self._topic = topic
         try:
             yield
@@ -77,7 +80,7 @@ class Findings:
         print_results([f"-     {self._topic}: {text}"])
 
     def raise_if_any_fault(self) -> None:
-        """Raises an error that lists the faults. It is a UsageError only if all lie in the user's settings or rows."""
+        """Raises an error that lists the faults. It is a UsageError only if every fault is a UsageError."""
         if not self.faults:
             return
         message = "\n".join(f"{topic}: {error}" for topic, error in self.faults.items())
@@ -114,6 +117,7 @@ class Checks:
             check_columns(self.job, *self.sources)
             items_by_source = {source.key: source.items for source in self.sources if source.key.startswith(TRAIN)}
             equal_weights = dict.fromkeys(items_by_source, 1.0)
+            # A `Mixture` joins the sources into one sequence. Its weights matter only to the order of training.
             self.train_items = Mixture(items_by_source, equal_weights)
             counts = [f"{len(source.items)} in {source.name}, and {source.skipped} skipped" for source in self.sources]
             self.findings.passed("; ".join(counts))
@@ -179,10 +183,11 @@ class Checks:
         self._check_placement()
         should_start_all = self.options.smoke and not self.findings.faults
         if not should_start_all:
-            # By default the rollout workers are on the driver's node, so the trials below need no other node.
+            # Default settings put the rollout workers on this node, so the trials below need no other node.
             self.job = self.job.changed({"rollout": RolloutSettings()})
 
         async with AsyncExitStack() as stack:
+            # `Rollouts` owns the workers that run the task, and the pools of the models that those workers call.
             rollouts = await stack.enter_async_context(Rollouts(self.job, self.job.roles))
             policies = []
             if self.options.smoke:
@@ -199,7 +204,10 @@ class Checks:
                 await self._try_training(rollouts, policies)
 
     def _check_placement(self) -> None:
-        """Checks that the cluster's nodes have room for the roles. `check_fit` raises if they never will."""
+        """Checks that the cluster's nodes have room for the roles.
+
+        `check_fit` returns whether the roles fit now. It raises if they do not fit, and no more nodes will come.
+        """
         nodes = inventory()
         with self.findings.about("placement"):
             if "plan" in self.findings.faults:
@@ -216,6 +224,7 @@ class Checks:
 
     async def _start_all_roles(self, rollouts: Rollouts, policies: list[Policy]) -> None:
         with self.findings.about("start"):
+            # To place a role is to reserve its room on a node. `rollouts.place` does so for the hardest roles first.
             place_learner_by_policy = {policy.name: policy.learner.place for policy in policies}
             await rollouts.place(self.resources, place_learner_by_policy)
             policy_starts = [policy.start() for policy in policies]
@@ -230,7 +239,10 @@ class Checks:
             self.findings.passed("every node that is up can read it and write to it")
 
     async def _try_judges_and_remote_models(self, rollouts: Rollouts, all_roles_are_up: bool) -> None:
-        """Calls the judge, and each model behind a URL. Unless all roles are up, none may cost a GPU or a new node."""
+        """Makes a trial call to the judge, and to each model behind a URL.
+
+        Unless all roles are up already, a judge is skipped if starting it would take a GPU or a new node.
+        """
         settings = self.job.settings
         for name in self.job.roles.frozen_models:
             serving_model = settings.target_of(name)  # This differs from `name` if `name` is an alias.
@@ -258,11 +270,12 @@ class Checks:
                 self.findings.untried("it would need a node, which `check --smoke` takes")
 
     def _starts_at_no_cost(self, pool_name: str) -> bool:
-        """Returns whether the pool is no policy's, needs no GPU, and fits on the nodes that are already up."""
+        """Returns whether the pool serves no policy, needs no GPU, and fits on the nodes that are already up."""
         required = pool_resources(self.job.settings, pool_name)
         if pool_name in self.job.task.policies or required.gpus:
             return False
-        return not shortfall([required], free_room())
+        why_it_does_not_fit = shortfall([required], free_room())
+        return not why_it_does_not_fit
 
     async def _try_training(self, rollouts: Rollouts, policies: list[Policy]) -> None:
         for policy in policies:

@@ -1,7 +1,8 @@
 """The part of `raylrl check` that shows a run's plan, how long the run would take, and the memory that it would need.
 
-A *role* is one kind of process in a run, such as a policy's learner or a judge's engines. The *plan* gives each role
-that is on GPUs the sizes that the user left open, such as its number of GPUs, by an estimate of its memory.
+A *job* is a task with its checked settings. A *role* is one kind of process in a run, such as the workers that train a
+policy or the engines that serve a judge. The *plan* chooses the sizes that the user left unset, such as each role's
+number of GPUs, from an estimate of memory. A *profile* is the set of defaults for one size of hardware.
 """
 
 import math
@@ -35,16 +36,18 @@ def show_and_apply_plan(job: Job, options: CheckOptions, row_count: int, show: C
         return job
     show("\n".join(plan.table()))
     steps = _expected_steps(job.settings, row_count)
-    if plan.step and steps:
-        show(_describe_duration(steps, step_time=plan.step, gpus=plan.gpus_used))
+    step_time = plan.step  # This is the estimated range of a step's seconds, if there is an estimate.
+    if step_time and steps:
+        show(_describe_duration(steps, step_time, gpus=plan.gpus_used))
 
     cluster = job.settings.cluster
     if cluster.gpu_memory_gb and not options.is_for_elsewhere(cluster):
-        # The plan took the user's word for the GPUs' memory, and the real GPUs must bear it out.
+        # The plan relied on the GPU memory that the user stated, so the real GPUs must have that much.
         plan.check_against_found_gpus()
     if cluster.gpus or options.plan:
         default_name = f"{job.spec.code.name}-{cluster.gpus}gpu.yaml"
         file = Path(options.plan or default_name).expanduser()
+        # `job.asked` has the settings that the user gave, and `plan.changes` has those that the plan chose.
         asked_and_planned = merge(job.asked, {"profile": job.settings.profile}, plan.changes)
         without_secrets = storable(job, asked_and_planned)
         _write_config(file, without_secrets, plan.gpus)

@@ -1,6 +1,9 @@
 """The `raylrl` command. Results go to standard output, and progress and errors to standard error.
 
 Most imports here stand inside functions, so that `--help` and a mistyped setting never wait for torch or Ray to load.
+
+*Words* are the command line's arguments. A *task* is the code that defines prompts and rewards, and a *job* is a task
+with its checked settings. A *profile* (cpu, gpu or paper) is the set of defaults for one size of hardware.
 """
 
 import os
@@ -101,7 +104,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except RunError as error:
         from raylrl.cluster.jobs import missing_upload_hint
 
-        print(f"raylrl: {error}{missing_upload_hint(str(error))}", file=sys.stderr)
+        hint = missing_upload_hint(str(error))  # This is empty unless a Ray job's upload may have left out a file.
+        print(f"raylrl: {error}{hint}", file=sys.stderr)
         return EXIT_BAD_INPUT if isinstance(error, UsageError) else EXIT_FAILED
     except KeyboardInterrupt:
         print("raylrl: interrupted.", file=sys.stderr)
@@ -109,6 +113,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except BrokenPipeError:  # The reader of our output has gone, as with `| head`.
         # Python would complain again when it flushes standard output at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        # Printing is all that these two do, so no work is lost if the reader stops early.
         only_prints = command_name == "rows" or has_help_flag
         return EXIT_DONE if only_prints else EXIT_FAILED
     return EXIT_DONE
@@ -143,10 +148,11 @@ def _run_with_a_task(command_name: str, words: list[str]) -> None:
 
     job = in_effect(job, command_name)  # This raises for a setting that would have no effect.
     if not only_reads_rows:
-        notes = []
-        for source_job in job.of_sources:  # Each source of rows may have a task of its own.
-            source_job.spec.code.check_installed()
-        for source_job in job.of_sources:
+        source_jobs = job.of_sources  # Each set of rows, such as data.train.math, may have a task of its own.
+        for source_job in source_jobs:
+            source_job.spec.code.check_installed()  # This raises if the task needs a package that is missing.
+        notes = []  # These are what the tasks want to tell the user before the command starts.
+        for source_job in source_jobs:
             for note in source_job.task.notes():
                 if note not in notes:
                     notes.append(note)
@@ -169,6 +175,7 @@ def _help(words: list[str]) -> str:
     from raylrl.commands.arguments import CheckOptions, take_options
     from raylrl.commands.help import task_help
 
+    # Options such as plan=FILE are dropped, as they would be refused as unknown settings.
     _, setting_words = take_options(setting_words, CheckOptions)
     return task_help(setting_words)
 

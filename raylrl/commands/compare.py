@@ -2,7 +2,8 @@
 
 The two sides are paired row by row, on the rows that both evaluated. A *sample* is one line of an evaluation's sample
 file, and describes one reply. A *set* is a named source of rows: "math" for `data.eval.math`. A row's *identity* is a
-digest of what the row asks, whatever its spelling or place. Its *hash* is a digest of all of its columns.
+digest of the question or prompt in it, which survives reformatting or moving the row. Its *hash* is a digest of all of
+its columns. A `Row` is any dictionary of JSON values, so a sample has that type too.
 """
 
 import math
@@ -24,9 +25,9 @@ from raylrl.store.changes import differences
 from raylrl.store.saved_run import SavedRun, run_and_step
 
 MAX_ROWS_SHOWN = 5
-SETTINGS_THAT_ALWAYS_DIFFER = ("output", "verdicts")
+SETTINGS_THAT_ALWAYS_DIFFER = ("output", "verdicts")  # The run's folder, and its cache of a judge's verdicts.
 EXACT_T_QUANTILES = {1: 12.706, 2: 4.303}
-"""The 97.5% point of Student's t, for those degrees of freedom at which the series for it is poor."""
+"""The 97.5% point of Student's t, for the degrees of freedom at which the series in `_t_quantile` is inaccurate."""
 
 RowKey = Callable[[Row], object]
 """A function that takes a sample, and returns a value by which to recognise the row that the sample answers."""
@@ -140,7 +141,7 @@ def compare(a: str | Path | SavedRun, b: str | Path | SavedRun) -> Comparison:
 def _read_evaluation(place: str | Path | SavedRun) -> Evaluation:
     path, asked_step = run_and_step(str(place))
     run = SavedRun.open(path)
-    steps = run.sampled_steps("eval/")
+    steps = run.sampled_steps("eval/")  # These are the steps that have a sample file in that subfolder.
     if not steps:
         raise UsageError(f"{path} holds no evaluation's samples. `raylrl eval output=FOLDER` makes some.")
 
@@ -206,14 +207,15 @@ def _pair_rows(samples_a: list[Row], samples_b: list[Row]) -> list[Row]:
     has_hashes = all("row_hash" in sample for sample in all_samples)  # Release 0.1.0 stored only ids.
     row_key: RowKey = itemgetter("row_hash") if has_hashes else _id_and_last_request
     paired_by_row = _pair_by(row_key, samples_a, samples_b)
-    # A row may have several prompts, as for several policies, so its prompts serve only where they pair more rows.
+    # Pairing by prompt splits a row that has several prompts, as with several policies. So it is used only if it pairs
+    # more distinct rows.
     paired_by_prompt = _pair_by(_identity_of_prompt, samples_a, samples_b)
     distinct_rows = {(row["set"], row["row_id"]) for row in paired_by_prompt}
     return paired_by_prompt if len(distinct_rows) > len(paired_by_row) else paired_by_row
 
 
 def _id_and_last_request(sample: Row) -> object:
-    """Returns the row's id and its prompt's last user message. An id alone may be only a place in a file."""
+    """Returns the row's id and its prompt's last user message. An id alone may be just a line number."""
     requests = [message["content"] for message in first_prompt(sample) if message["role"] == "user"]
     return (sample["row_id"], *requests[-1:])
 

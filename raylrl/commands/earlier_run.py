@@ -2,6 +2,11 @@
 
 Settings are passed around here as trees, which are nested dictionaries. A tree called `asked` or `user` has only what a
 user set, and one called `stored` has every setting of the earlier run.
+
+To *fork* a run is to start a new run from its checkpoint. A `StoredCommand` is what a run's folder records of its
+command: all its `settings`, and those that its user gave, `asked()`. An older run did not record the latter, and its
+`asked()` returns every setting. `asked_includes_defaults` is then true. A model is *hosted* if raylrl loads its
+weights. A *profile* is the set of defaults for one size of hardware.
 """
 
 from pathlib import Path
@@ -23,13 +28,17 @@ SETTINGS_THAT_NAME_A_RUN = {"run": ("output", "start_from"), "check": ("output",
 """For each command, the settings that may name an earlier run, in the order in which they are tried."""
 NOT_INHERITED = ("output", "start_from", "replies")
 SECTIONS_OF_AN_ALGORITHM = ("advantage", "loss", "kl", "overlong")
-"""The sections whose defaults depend on `algo`. So do those of `batch`, but for the `BATCH_SIZES`."""
+"""The sections whose defaults depend on `algo`. The defaults of `batch` do too, except for the `BATCH_SIZES`."""
 BATCH_SIZES = ("prompts", "group_size")
 KEPT_READ_OPTIONS = ("typed_cells", "skip_totals", "revisions")
+"""The settings under `data` that say how files are read, and that a resumed or forked run keeps."""
 
 
 def earlier_run(given: Tree, command: str) -> StoredCommand | None:
-    """Returns the run that the command resumes, forks or scores again, if any. `given` has its top-level settings."""
+    """Returns the run that the command resumes, forks or scores again, if any.
+
+    `given` has the top-level settings that the user gave this command.
+    """
     for key in SETTINGS_THAT_NAME_A_RUN.get(command, ()):
         value = given.get(key)
         if not isinstance(value, str) or not value:
@@ -54,7 +63,7 @@ def inherited_settings(run: StoredCommand, given: Tree, command: str) -> Tree:
     if command != "score" and given.get("task") and not is_fork:
         return {}
     inherited = {key: value for key, value in run.asked().items() if key not in NOT_INHERITED}
-    if is_fork:
+    if is_fork:  # A fork is a new run, which needs a name of its own in Weights & Biases.
         inherited.get("wandb", {}).pop("name", None)
     if run.asked_includes_defaults and given.get("algo", inherited["algo"]) != inherited["algo"]:
         return _without_defaults_of_algorithm(inherited)
@@ -62,7 +71,7 @@ def inherited_settings(run: StoredCommand, given: Tree, command: str) -> Tree:
 
 
 def _without_defaults_of_algorithm(settings: Tree) -> Tree:
-    """Returns the settings without those that their `algo` has set, which would undo another algorithm's defaults."""
+    """Returns the settings without the old algorithm's defaults, which would override those of the new algorithm."""
     remaining = {key: value for key, value in settings.items() if key not in SECTIONS_OF_AN_ALGORITHM}
     remaining["batch"] = {key: settings["batch"][key] for key in BATCH_SIZES}
     return remaining
@@ -86,7 +95,7 @@ def is_same_task(task: str, other_task: str) -> bool:
 
 
 def run_of_config(file: str) -> StoredCommand | None:
-    """Returns the run whose config.yaml `file` is, or None if the file belongs to no run."""
+    """Returns the run to which `file` belongs if it is a run's config.yaml, and otherwise None."""
     path = Path(file).expanduser()
     if path.name == SETTINGS and stored_settings(str(path.parent)):
         return SavedRun.open(path.parent).command()
@@ -94,9 +103,10 @@ def run_of_config(file: str) -> StoredCommand | None:
 
 
 def check_no_text_was_masked(run: StoredCommand, asked: Tree, typed: Tree) -> None:
-    """Raises if `asked` has a text from `run` in which a part that only looked like a secret may have been masked.
+    """Raises if `asked` has a text from `run` that was stored with a mask in it, and so is no longer the original.
 
-    `typed` has the settings that the user gave to this very command. Those are taken as they are.
+    An older release masked whatever looked like a secret, even a URL within a prompt. `typed` has the settings that the
+    user gave to this very command. Those did not come from `run`, and are not checked.
     """
     if run.masks_only_secrets:
         return
@@ -109,15 +119,15 @@ def check_no_text_was_masked(run: StoredCommand, asked: Tree, typed: Tree) -> No
 def kept_defaults(defaults: Tree, run: StoredCommand) -> Tree:
     """Returns a built-in task's `defaults` with the values that they had in `run`.
 
-    Those defaults are tuned anew from release to release, and a run must go on as it began. The layers under their key
-    `when`, each of which applies only in some case, are treated in the same way.
+    A task's defaults may change from release to release, and a run must go on as it began. Under the key `when` are
+    further defaults, each for a case such as "algo=sft". They get the run's values in the same way.
     """
     asked = {} if run.asked_includes_defaults else run.asked()
     layers_by_case = {}
     for case, layer in defaults.get("when", {}).items():
         layers_by_case[case] = _with_stored_values(layer, run.settings, asked)
     run_defaults = _with_stored_values(defaults, run.settings, asked)
-    for key in ("steps", "epochs"):  # The length is today's, as a resume may extend a run.
+    for key in ("steps", "epochs"):  # These keep this release's defaults, as a resume may extend a run.
         if key in defaults:
             run_defaults[key] = defaults[key]
     run_defaults["when"] = layers_by_case
@@ -125,7 +135,10 @@ def kept_defaults(defaults: Tree, run: StoredCommand) -> Tree:
 
 
 def _with_stored_values(defaults: Tree, stored: Tree, asked: Any) -> Tree:
-    """Returns those of the defaults that the run had too, each with the run's value if that came from a default."""
+    """Returns `defaults` with each value replaced by the run's `stored` one. Keys that the run lacked are dropped.
+
+    `asked` is what the run's user gave in the same section.
+    """
     if not isinstance(asked, dict):
         asked = {}
     values = {}
@@ -146,8 +159,8 @@ def kept_settings(stored: Tree, settings: Settings, user: Tree) -> Tree:
     """Returns the settings that a resumed or forked run keeps from `stored`, whatever today's defaults are.
 
     The run keeps how its rows were read, whether it trains a model's routers, and its hub commits. Under a GPU profile
-    it also keeps its models and their context lengths, as the defaults for those follow what fits a GPU, release by
-    release. `settings` are this command's as they resolve without the kept ones.
+    it also keeps its models and their context lengths, because a new release may have other defaults for those.
+    `settings` are this command's settings, resolved without the values that are kept.
     """
     models = {}
     for name, stored_model in stored.get("models", {}).items():
@@ -155,7 +168,8 @@ def kept_settings(stored: Tree, settings: Settings, user: Tree) -> Tree:
         if not (was_hosted(stored_model) and is_still_hosted):
             continue
         kept_options = {"revisions": stored_model.get("revisions", {}), "train_routers": stored_model["train_routers"]}
-        follows_its_policy = name.endswith(START)  # NAME@start is the policy NAME as it was before RL.
+        # NAME@start is a copy of the policy NAME from before RL, and takes its path and length from that policy.
+        follows_its_policy = name.endswith(START)
         if settings.profile != "cpu" and not follows_its_policy:
             kept_options["max_model_len"] = stored_model.get("max_model_len")
             if not _names_model(user, name):

@@ -1,7 +1,10 @@
 """`raylrl eval`: prints a model's metrics on the evaluation rows, without training it.
 
 With `output=FOLDER`, it also stores the metrics and the samples as a run does, for `raylrl view` and `raylrl compare`.
-A *source* is the rows that one `data.*` setting names. An *episode* is all the replies that one row produced.
+A *source* is the rows that one `data.*` setting names. An *episode* is all the replies that one row produced. A *job*
+is a task with its checked settings. Its *roles* are the models that the command starts. An *item* is a row with its id
+and its source. A *raw* row is data that the task must first turn into training rows. An *ancestor* is an earlier run
+that trained the model.
 """
 
 from contextlib import ExitStack
@@ -36,7 +39,7 @@ Metrics = dict[str, float | None]
 
 def main(job: Job) -> None:
     """Evaluates the job's policies, and prints the metrics as one line of JSON."""
-    if not job.roles.runs_rollouts:
+    if not job.roles.runs_rollouts:  # This is so under SFT and DPO.
         raise UsageError(
             f"eval samples replies, and algo={job.settings.algo} has none. A run with steps=0 gives its loss."
         )
@@ -57,8 +60,8 @@ def main(job: Job) -> None:
 
     with ExitStack() as stack:
         if output:
-            stack.enter_context(output.mirrored())  # A bucket follows the local folder.
-            stack.enter_context(publishing(output))  # So do report.html and Weights & Biases.
+            stack.enter_context(output.mirrored())  # If the output is a bucket, the local folder is copied to it.
+            stack.enter_context(publishing(output))  # This keeps report.html and Weights & Biases up to date.
         metrics, episodes = run_on_cluster(lambda: _evaluate(job, sources, resources), job.settings, resources)
         if output:
             _save_results(job, output, sources, metrics, episodes)
@@ -94,7 +97,7 @@ async def _evaluate(job: Job, sources: list[Source], resources: list[Resources])
                 prepared_sources.append(await prepared(job, rollouts, source, progress))
             items = rows_for(job, prepared_sources)
 
-            await rollouts.place(resources)
+            await rollouts.place(resources)  # This waits until the cluster has room for the models.
             progress.phase("Loading models")
             await rollouts.start_all()
             with rollouts.scaling:  # Replicas are added and removed with the load.
@@ -105,14 +108,14 @@ def rows_for(job: Job, sources: list[Source]) -> list[Item]:
     """Returns the rows of `data.eval`, or else the held-out rows of `data.train` that no policy was trained on."""
     ancestors = exported_ancestors(job)  # These are the earlier runs that exported the policies' models.
     if job.settings.data.eval:
-        parts = [Part.whole(source) for source in sources]
+        parts = [Part.whole(source) for source in sources]  # A `Part` is a selection of one source's rows.
         say_if_trained_on(parts, ancestors)
         return rows_to_evaluate(job, parts)
 
     # The rows are split as the ancestors split them, so that the same ones are held out.
     eval_fraction = job.settings.data.eval_fraction
     for ancestor in ancestors:
-        if ancestor.split["fraction"]:
+        if ancestor.split["fraction"]:  # This is the share of its rows that the ancestor held out.
             eval_fraction = ancestor.split["fraction"]
             break
     split_rule = inherited_rule(ancestors, eval_fraction)
@@ -134,6 +137,7 @@ def _save_results(job: Job, output: Output, sources: list[Source], metrics: Metr
     folder = RunFolder(output.local_folder)
     row_counts = {"rows_eval": len(episodes), "rows_skipped": sum(source.skipped for source in sources)}
     folder.write_settings(job.settings, metadata=row_counts, asked=job.asked, sources=source_types(job))
-    folder.add_metrics({"step": 0, **metrics})
-    folder.add_samples(0, episodes, "eval")
-    folder.write_backlog()  # This makes any write that is still waiting, and raises if one fails.
+    step = 0
+    folder.add_metrics({"step": step, **metrics})
+    folder.add_samples(step, episodes, "eval")
+    folder.write_backlog()  # This finishes any writes that are still queued, and raises if one fails.

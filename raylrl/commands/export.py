@@ -1,7 +1,8 @@
 """`raylrl export RUN_DIR step=N`: saves each policy in a run's checkpoint as a Hugging Face model or adapter.
 
 A checkpoint holds only the trained weights, split among the files of the learner's workers. This command joins them,
-and takes everything else from the policy's *base*, the model that its training began with. It needs no cluster.
+and takes everything else from the policy's *base*, the model that its training began with. It needs no cluster. The
+*warm-up* is supervised fine-tuning before RL. *Words* are the command line's arguments.
 """
 
 import math
@@ -82,7 +83,7 @@ def _check_policy(run_folder: str, checkpoint: Checkpoint, policy_name: str) -> 
 
     model_settings = _model_settings(checkpoint, policy_name)
     settings_tree = {"models": {policy_name: model_settings.model_dump()}}
-    check_nothing_is_masked(settings_tree, Settings)  # A run stores its secrets masked, and they are no use like that.
+    check_nothing_is_masked(settings_tree, Settings)  # A run stores "***" in place of each secret.
     hazardous_settings = hazards(settings_tree)  # These would run code, or send something to another machine.
     if hazardous_settings and not SavedRun.open(run_folder).command().is_trusted:
         raise refusal(run_folder, hazardous_settings)
@@ -110,20 +111,21 @@ def _export_policy(run_folder: str, checkpoint: Checkpoint, policy_name: str, de
 
     # The export records the model with which RL began. After a supervised warm-up, that is the warm-up's export.
     start_model = model_settings.model_dump(include={"path", "adapter"})
-    if policy_name in state.staged:
+    was_exported_after_warmup = policy_name in state.staged
+    if was_exported_after_warmup:
         start_model = {"path": join_path(run_folder, WARMED_UP, policy_name), "adapter": None}
         if model_settings.lora.rank and checkpoint.settings["warmup"]["separate"]:
             # RL trained a new adapter on top of the warmed-up model, so that model is the base.
             model_settings = model_settings.model_copy(update=start_model)
 
-    # Each file holds runs of elements of the flattened tensors. So flat tensors are filled, and then reshaped.
+    # Each worker's file holds slices of the flattened tensors. So flat tensors are filled in place, and then reshaped.
     dtype = export_dtype(model_settings, getattr(torch, saved_model.dtype))
     flat_weights = {name: torch.empty(math.prod(shape), dtype=dtype) for name, shape in saved_model.shapes.items()}
     policy_files = Store(CheckpointStore(run_folder).folder_of(state.name, policy_name))
     fill(
         policy_files,
         shards=saved_model.parts,
-        kind="weights",
+        kind="weights",  # The files also hold the optimiser's moments, which an export leaves out.
         targets=[Slice(name, start=0, values=tensor) for name, tensor in flat_weights.items()],
     )
     # `pop` leaves only one reference to each tensor, so that `write_model` can free its memory.
@@ -136,6 +138,6 @@ def _export_policy(run_folder: str, checkpoint: Checkpoint, policy_name: str, de
         destination,
         start=start_model,
         step=state.step if state.stage == MAIN_STAGE else 0,  # The steps of a warm-up are not counted.
-        split=state.split,
+        split=state.split,  # This records which rows were trained on, so that a later evaluation can avoid them.
         system_prompt=state.system_prompts.get(policy_name),
     )

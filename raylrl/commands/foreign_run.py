@@ -3,6 +3,9 @@
 A command that resumes, forks or rescores a run takes settings from the run's folder, which someone else may have
 written. A *hazard* is a setting that runs code, or that sends something to another machine. A run is *trusted* if this
 user made it, or has named it in `raylrl trust`. A *fork* is a new run that starts from another's checkpoint.
+
+A `StoredCommand` is what a run's folder records of the command that made it: all its `settings`, those that its user
+gave (`asked()`), and the working `directory` that it was started in.
 """
 
 from collections.abc import Iterable
@@ -26,7 +29,7 @@ def check_trusted(run: StoredCommand, inherited_hazards: Iterable[Hazard], user_
     """
     untrusted = _untrusted_hazards(run, inherited_hazards, user_settings)
     if untrusted:
-        raise refusal(run.path, untrusted)
+        raise refusal(run.path, untrusted)  # This error lists the hazards, and says how to trust the run.
 
 
 def check_tasks_are_trusted(run: StoredCommand, all_settings: Tree, user_settings: Tree) -> None:
@@ -34,6 +37,7 @@ def check_tasks_are_trusted(run: StoredCommand, all_settings: Tree, user_setting
 
     Call this before any of those tasks is loaded, as loading a file runs it.
     """
+    # The task cannot yet say which of its settings name code, so `likely_hazards` also goes by how a value looks.
     inherited_hazards = hazards_not_in(likely_hazards(all_settings), likely_hazards(user_settings))
     untrusted = _untrusted_hazards(run, inherited_hazards, user_settings)
     if any(hazard.effect == RUNS_A_TASK for hazard in untrusted):
@@ -63,7 +67,7 @@ def texts_in(settings: Tree) -> set[tuple[str, str]]:
 
 
 def _untrusted_hazards(run: StoredCommand, inherited_hazards: Iterable[Hazard], user_settings: Tree) -> list[Hazard]:
-    """Returns those of the hazards that were taken from `run` for which the user has not vouched."""
+    """Returns the `inherited_hazards` that the command may not use, because the user has not trusted them."""
     if run.is_trusted:
         return []
     parent = _parent_of_resubmitted_fork(run, user_settings)
@@ -81,11 +85,11 @@ def _untrusted_hazards(run: StoredCommand, inherited_hazards: Iterable[Hazard], 
 
 
 def _parent_of_resubmitted_fork(run: StoredCommand, user_settings: Tree) -> StoredCommand | None:
-    """Returns the run that this command forks, if the same command wrote `run` before, in this very place. Or None.
+    """Returns the parent of the fork `run`, if this command is the one that created `run`. Otherwise returns None.
 
-    The command of a fork does not repeat the code that its parent names. If it is submitted again, it may land on a
-    node that has no record of trust. It then goes on with the hazards that both the parent and its own output name.
-    Neither folder is believed alone.
+    A fork's command, such as `start_from=PARENT@100 output=FORK`, inherits its task's code from the parent. If that
+    command is submitted again to resume the fork, it may land on a node that has no record of trust. The command may
+    then use a hazard only if both the parent's folder and the fork's folder name it.
     """
     output = str(user_settings.get("output") or "")
     start_from = str(user_settings.get("start_from") or "")
@@ -93,13 +97,13 @@ def _parent_of_resubmitted_fork(run: StoredCommand, user_settings: Tree) -> Stor
         return None
     if not start_from or run.settings.get("start_from") != without_password(start_from):
         return None
-    if not is_url(output):
+    if not is_url(output):  # A local run must still be in the folder in which it was created.
         original_folder = (run.directory / Path(output).expanduser()).resolve()
         if str(original_folder) != run.path:
             return None
 
     parent_path, _step = run_and_step(start_from)
-    if not stored_settings(parent_path):
+    if not stored_settings(parent_path):  # There is no run in that folder.
         return None
     parent = SavedRun(parent_path).command()
     if parent.config_yaml == run.config_yaml:  # A folder cannot vouch for itself, or for a copy of itself.

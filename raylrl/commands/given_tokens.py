@@ -1,7 +1,8 @@
 """Gives token ids to the replies that `raylrl score` reads, because a reward may count a reply's tokens.
 
 The replies come from the user's file, which has only their texts, or from a run's samples. A *sample* is the line that
-a run stored for one reply. It describes the reply's last turn, and has the turns before that in `earlier`.
+a run stored for one reply. It describes the reply's last turn, and has the turns before that in `earlier`. A *job* is a
+task with its checked settings. A `Chat` holds a model's tokenizer and chat template.
 """
 
 from collections.abc import Sequence
@@ -15,7 +16,7 @@ from raylrl.records import Reply, Row
 from raylrl.tasks.job import Job
 
 PLACEHOLDER_PROMPT: list[Message] = [{"role": "user", "content": "a"}]
-"""Stands in for the prompt of a reply from a file, which has no prompt until the task asks for that reply."""
+"""A reply from a file has no prompt yet. This stands in for it, to find out how the chat template ends a prompt."""
 
 
 class GivenTokens:
@@ -31,17 +32,17 @@ class GivenTokens:
             if not model.is_hosted:  # A model behind a URL has no tokenizer here.
                 continue
             try:
-                self._chats[name] = Chat(name, model, is_generic=True)
+                self._chats[name] = Chat(name, model, is_generic=True)  # A generic tokenizer loads faster.
             except UsageError as error:
                 say(f"The replies of {name} carry only the token ids that a run has stored: {error}")
 
-    def add_to(self, reply: Reply, sample: Row | None = None) -> None:
+    def set_token_ids(self, reply: Reply, sample: Row | None = None) -> None:
         """Sets the token ids of each turn of `reply`, and of each turn's prompt.
 
         They are the ids that were sampled, if `sample` has those. Otherwise they are the ids of the text.
         """
         chat = self._chats.get(reply.model)
-        stored_turns = _stored_turns(sample) if sample else [{} for _ in reply.turns]
+        stored_turns = _stored_turns(sample) if sample else [{} for _ in reply.turns]  # A file stores no ids.
         for turn, stored_turn in zip(reply.turns, stored_turns, strict=True):
             if "token_ids" in stored_turn:
                 turn.token_ids = stored_turn["token_ids"]
@@ -49,7 +50,7 @@ class GivenTokens:
                 text_ids = chat.encode_reply(turn.text, finished=not turn.truncated)
                 turn.token_ids = _fit_to_length(text_ids, stored_turn.get("tokens"))
 
-            if "added_ids" in stored_turn:  # These came between the previous turn and this one, as a tool's result.
+            if "added_ids" in stored_turn:  # These ids, such as a tool's result, came after the previous turn.
                 previous_turn = turn.earlier[-1]
                 turn.prompt_ids = previous_turn.prompt_ids + previous_turn.token_ids + stored_turn["added_ids"]
             elif chat and turn.prompt:

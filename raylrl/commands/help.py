@@ -1,4 +1,9 @@
-"""`raylrl run task=NAME --help`: each setting, with the value that a run would give it, and its meaning."""
+"""`raylrl run task=NAME --help`: each setting, with the value that a run would give it, and its meaning.
+
+*Words* are the `key=value` arguments of the command line. A *task* is the code that defines prompts and rewards, and
+may add settings. Its *policies* are the models that it trains. A *profile* is the set of defaults for one size of
+hardware.
+"""
 
 import shutil
 import textwrap
@@ -24,7 +29,8 @@ def task_help(words: Sequence[str]) -> str:
     arguments = TaskArguments.read(words)
     task_type = arguments.task_type
     profile = named_profile(arguments.asked.get("profile")) or "cpu"
-    values = without_secrets(arguments.layered(profile, "run"), task_type.settings_type, arguments.source_types)
+    unchecked_values = arguments.merged_with_defaults(profile, command="run")
+    values = without_secrets(unchecked_values, task_type.settings_type, arguments.source_types)
     settings = list(listing(task_type.settings_type, values))
 
     first_policy = task_type.policies[0]
@@ -35,7 +41,9 @@ def task_help(words: Sequence[str]) -> str:
     base_values = {setting.key: setting.value for setting in base_settings}
 
     task_settings = [setting for setting in settings if setting.key.partition(".")[0] not in Settings.model_fields]
-    for name in sorted(read_prompts(task_type, {})):
+    no_replacements: dict[str, str] = {}
+    prompt_names = sorted(read_prompts(task_type, no_replacements))  # These are the prompts that come with the task.
+    for name in prompt_names:
         task_settings.append(Setting(f"prompts.{name}", "null", f'A file that replaces the task\'s "{name}" prompt.'))
     run_settings = [
         setting for setting in settings if setting.key in base_values and not setting.key.startswith("models.")
@@ -71,7 +79,7 @@ def _settings_of_model(name: str, settings: Iterable[Setting]) -> list[Setting]:
 
 
 def _in_two_columns(settings: Iterable[Setting]) -> str:
-    """Returns `key=value` on the left and the meaning on the right. After a long word, the meaning starts below it."""
+    """Returns `key=value` on the left and the meaning on the right. If the left is too long, the meaning is below."""
     terminal_width = shutil.get_terminal_size((WIDTH_WITHOUT_A_TERMINAL, 0)).columns
     meaning_width = max(terminal_width, MIN_WIDTH) - MEANING_COLUMN
     lines = []

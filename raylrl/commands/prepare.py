@@ -1,7 +1,9 @@
 """`raylrl prepare`: turns raw data, such as logs, into training rows. They go to a JSONL file or to standard output.
 
-The task's own `prepare` does the work, and may call models for it. What is finished goes into a *journal* on disk, so
-a command that is interrupted and given again does not pay for the same calls twice.
+The task's own `prepare` does the work, and may call models for it. What is finished goes into a *journal* on disk, so a
+command that is interrupted and given again does not pay for the same calls twice. A *job* is a task with its checked
+settings. Its *roles* are the models that the command starts. A *source* is one file or data set of rows. `Rollouts`
+owns the Ray actors that run the task and its models.
 """
 
 from collections.abc import Callable
@@ -73,7 +75,7 @@ def _checked_writer(output: str, raw_file: str) -> Callable[[str], None]:
         Store(parent_of(output)).check_writable()
         return lambda text: Store(output).write("", text.encode())  # The empty name stands for the URL itself.
 
-    path = lasting_path(output)  # This raises for a place that cannot be written, or that would vanish with the job.
+    path = lasting_path(output)  # This raises for a place that cannot be written, or that a Ray job would delete.
     if path.is_dir():
         raise UsageError(f"output={output} is a folder. Name the JSONL file to write.")
     path.parent.mkdir(parents=True, exist_ok=True)

@@ -1,7 +1,9 @@
-"""`raylrl.train` and `raylrl.evaluate`: the commands, with keywords for settings and Python's objects for files.
+"""`raylrl.train` and `raylrl.evaluate`: Python functions that run the commands `raylrl run` and `raylrl eval`.
+
+Settings are given as keywords. Where the command line names a file, a caller may pass the rows or the function itself.
 
 Each call runs the command in a process of its own. So a call works from any thread and inside an event loop, and leaves
-no GPU memory in a notebook's kernel. Its run can be resumed, forked and inspected like any other.
+no GPU memory in a notebook's kernel. The run that it makes can be resumed and inspected like any other.
 """
 
 import atexit
@@ -31,7 +33,7 @@ CLUSTER_STOP_TIMEOUT_S = 30
 
 
 class LocalCluster(NamedTuple):
-    holder: subprocess.Popen[str]
+    process: subprocess.Popen[str]
     """The process that runs `HOLD_A_CLUSTER`."""
     address: str
 
@@ -79,7 +81,8 @@ def _run_command(name: str, settings: dict[str, Any]) -> str:
                     last_stderr_lines.append(line)
                     sys.stderr.write(line)
                 process.wait()
-            except KeyboardInterrupt:  # The run saves at the first interrupt, and stops at once at the second.
+            except KeyboardInterrupt:
+                # Each interrupt is passed on. The run saves a checkpoint at the first, and stops at once at the second.
                 was_interrupted = True
                 process.send_signal(signal.SIGINT)
         output = process.stdout.read()
@@ -102,10 +105,11 @@ def _error_of_command(exit_status: int, stderr_lines: Iterable[str]) -> RunError
 
 def _cluster_address() -> str:
     """Returns the address of a running Ray cluster. If there is none, starts one that lasts as long as this process."""
+    # Importing Ray is slow, and a process that has not imported it cannot be connected.
     if "ray" in sys.modules and sys.modules["ray"].is_initialized():
         return str(sys.modules["ray"].get_runtime_context().gcs_address)
     with _cluster_lock:
-        own_cluster_is_up = bool(_own_cluster) and _own_cluster[-1].holder.poll() is None
+        own_cluster_is_up = bool(_own_cluster) and _own_cluster[-1].process.poll() is None
         if not own_cluster_is_up:
             address = configured_address()
             if address:
@@ -115,18 +119,18 @@ def _cluster_address() -> str:
 
 
 def _start_cluster() -> LocalCluster:
-    holder = _start_python("-c", HOLD_A_CLUSTER)
-    atexit.register(_stop_cluster, holder)
-    assert holder.stdout
-    address = holder.stdout.readline().strip()
+    process = _start_python("-c", HOLD_A_CLUSTER)
+    atexit.register(_stop_cluster, process)
+    assert process.stdout
+    address = process.stdout.readline().strip()
     if not address:
         raise RunError("Ray did not start. Its own error is on this process's standard error.")
-    return LocalCluster(holder, address)
+    return LocalCluster(process, address)
 
 
-def _stop_cluster(holder: subprocess.Popen[str]) -> None:
+def _stop_cluster(process: subprocess.Popen[str]) -> None:
     with suppress(subprocess.TimeoutExpired):
-        holder.communicate(timeout=CLUSTER_STOP_TIMEOUT_S)  # This closes its standard input, and waits for it to end.
+        process.communicate(timeout=CLUSTER_STOP_TIMEOUT_S)  # This closes its standard input, and waits for it to end.
 
 
 def _start_python(*arguments: str, **options: Any) -> subprocess.Popen[str]:
@@ -135,7 +139,7 @@ def _start_python(*arguments: str, **options: Any) -> subprocess.Popen[str]:
         [sys.executable, *arguments],
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
-        start_new_session=True,  # A notebook sends its interrupts to all processes in the kernel's session.
+        start_new_session=True,  # Otherwise a notebook's interrupts would reach the new process directly.
         encoding="utf-8",
         errors="replace",
         **options,

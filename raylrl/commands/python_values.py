@@ -72,8 +72,8 @@ def _is_hugging_face_data(value: Any) -> bool:
 def _rows_in(value: Any) -> Iterable[Any] | None:
     """Returns the rows of a data frame, a data set or an iterable, or None if `value` only names files of rows.
 
-    In Arrow's tables, every tool call has the arguments of all the others too, as nulls. `with_unpadded_calls` removes
-    those from the columns that it is given.
+    Arrow gives all the values in a column one schema, so each tool call is padded with the other calls' arguments, as
+    nulls. `with_unpadded_calls` removes those nulls from the columns that it is given.
     """
     if isinstance(value, str | os.PathLike | Mapping | None):
         return None
@@ -86,7 +86,7 @@ def _rows_in(value: Any) -> Iterable[Any] | None:
         frame = value.astype(object).where(value.notna(), None)  # Its several kinds of missing value all become None.
         return [_from_pandas(row) for row in frame.to_dict("records")]
     if _is_hugging_face_data(value):
-        return (with_unpadded_calls(row, row.keys()) for row in value.with_format(None))
+        return (with_unpadded_calls(row, row.keys()) for row in value.with_format(None))  # None gives plain values.
     if isinstance(value, Iterable):
         return value
     return None
@@ -137,7 +137,7 @@ def _write_pickle(value: Any, key: str) -> str:
     """Pickles a function or a class into a file, and returns the `FILE:NAME` by which a setting refers to it."""
     unwrapped = getattr(value, "func", value)  # A functools.partial goes by the name of its function.
     name = getattr(unwrapped, "__name__", type(value).__name__)
-    if not name.isidentifier():  # A lambda is named for its setting.
+    if not name.isidentifier():  # A lambda's name is "<lambda>", so it is named after its setting.
         name = re.sub(r"\W", "_", key)
 
     # Other nodes could not import the user's own modules, so their code goes into the pickle.
@@ -172,7 +172,8 @@ def _user_modules(value: Any) -> list[ModuleType]:
     user_modules = []
     for name, module in sys.modules.copy().items():
         file = getattr(module, "__dict__", {}).get("__file__")  # Asking a lazy module for an attribute would load it.
-        if not file or name != module.__name__ or name in registered_names:
+        is_under_another_name = bool(file) and name != module.__name__
+        if not file or is_under_another_name or name in registered_names:
             continue
         is_nearby = any(Path(file).is_relative_to(folder) for folder in user_folders)
         is_installed = "site-packages" in file or any(Path(file).is_relative_to(folder) for folder in library_folders)
@@ -183,7 +184,8 @@ def _user_modules(value: Any) -> list[ModuleType]:
 
 def _write_to_cache(name: str, content: bytes) -> str:
     """Writes a file, and returns its path. Its folder is named by its content, so that a resume finds the same path."""
-    private_folder("python")  # A pickled function holds the values that it refers to, perhaps an API key.
+    # This makes the cache's "python" folder readable only by this user, as a pickled function may hold an API key.
+    private_folder("python")
     digest = hashlib.sha256(content).hexdigest()[:DIGEST_CHARACTERS]
     file = cache_folder(f"python/{digest}") / name
     write_whole(file, content)

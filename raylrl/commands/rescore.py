@@ -2,7 +2,8 @@
 
 A *sample* is the line that a run stored for one reply. An *episode* is all the replies that one row produced. An
 episode is scored again by *playing it back*: the task's rollout runs as usual, but is handed the stored replies where
-it would sample.
+it would sample. A `Row` is a dictionary of JSON values, which a sample is too. An *item* is a data row with its id. A
+*job* is a task with its checked settings.
 """
 
 from collections import defaultdict
@@ -47,7 +48,7 @@ class RecordedEpisode(NamedTuple):
     is_eval: bool
 
     async def score_again(self, score: ScoreFunction) -> list[SampleAndReply]:
-        """Returns each sample with its newly scored reply, or nothing if the task asks for turns that it lacks."""
+        """Returns each sample with its newly scored reply, or [] if the task asks for turns that were not stored."""
         episode_id = self.samples[0]["episode_id"]
         try:
             scored_replies = await score(self.item, self.replies, episode_id, self.is_eval)
@@ -63,11 +64,12 @@ def pair_with_replies(samples: Sequence[Row], replies: RepliesByModel) -> list[S
 
 
 def recorded_episodes(job: Job, run: SavedRun, asked_step: str | None) -> list[RecordedEpisode]:
-    """Returns the run's training episodes, or its evaluations' if it has none, as in a folder of `raylrl eval`.
+    """Returns the run's training episodes, or its evaluation episodes if it has none, as after `raylrl eval`.
 
     `asked_step` is a step's number, or "last", or None for every step. An episode whose row is gone is left out.
     """
-    is_eval = not run.sampled_steps()
+    training_steps = run.sampled_steps()  # These are the training steps whose samples were stored.
+    is_eval = not training_steps
     samples_by_episode = _read_samples_by_episode(run, asked_step, is_eval)
     first_samples = [samples[0] for samples in samples_by_episode]
     sampled_rows = SampledRows(job, run, first_samples, is_eval=is_eval)
@@ -130,9 +132,9 @@ def _reply_from_sample(sample: Row) -> Reply:
     for stored_turn in [*sample.get("earlier", []), sample]:
         # An earlier turn's prompt may be stored in one of two short forms.
         prompt = stored_turn["prompt"]
-        if isinstance(prompt, int):  # The prompt is the first so many messages of the last turn's prompt.
+        if isinstance(prompt, int):  # The prompt is that many messages from the start of the last turn's prompt.
             prompt = sample["prompt"][:prompt]
-        if "kept" in stored_turn:  # The prompt begins with so many messages of the previous turn's prompt.
+        if "kept" in stored_turn:  # The prompt begins with the first `kept` messages of the previous turn's prompt.
             prompt = turns[-1].prompt[: stored_turn["kept"]] + prompt
         turn = Reply(
             sample["model"],
@@ -142,13 +144,14 @@ def _reply_from_sample(sample: Row) -> Reply:
             earlier=list(turns),
             id=stored_turn["id"],
             parent=stored_turn["parent"],
-            versions=stored_turn["versions"],
+            versions=stored_turn["versions"],  # These say which step's weights sampled the turn.
         )
         turns.append(turn)
 
     reply = turns[-1]
-    reply.ending = sample.get("ending")
-    # The counts of turns and of tool calls are facts about the reply. The task computes every other metric anew.
+    reply.ending = sample.get("ending")  # This says why a conversation of several turns ended.
+    # A sample stores the reply's metrics as "parts". Only the counts of turns and of tool calls are kept, as they are
+    # facts about the reply. The task computes every other metric anew.
     reply.metrics = {name: value for name, value in sample["parts"].items() if name in OF_THE_TOOL_LOOP}
     return reply
 

@@ -1,6 +1,8 @@
 """`raylrl rows`: checks the rows of `data.train`, and prints them as the task reads them, one JSON object to a line.
 
-The command starts no Ray and loads no weights, so it is the quickest way to try out a file of rows.
+The command starts no Ray and loads no weights, so it is the quickest way to try out a file of rows. A *job* is a task
+with its checked settings. A *source* is one file or data set of rows. A *raw* row is data that the task must first turn
+into training rows.
 """
 
 from raylrl.config.data import TRAIN
@@ -12,7 +14,7 @@ from raylrl.rows.validation import Prompts
 from raylrl.store.json_lines import json_line
 from raylrl.tasks.job import Job
 
-# These are more tokens than any chat template adds to a prompt as a whole, and to each of its messages.
+# These are upper bounds on the tokens that a chat template adds: once for the whole prompt, and for each message.
 TEMPLATE_TOKENS = 200
 TEMPLATE_TOKENS_PER_MESSAGE = 16
 
@@ -20,7 +22,7 @@ TEMPLATE_TOKENS_PER_MESSAGE = 16
 def main(job: Job) -> None:
     """Prints the valid rows of each source that `data.train` names."""
     for source_key in source_keys(job, TRAIN):
-        source = read_source(job, source_key, measure=LengthCheck())
+        source = read_source(job, source_key, measure=LengthCheck())  # `measure` is called on each row.
         if source.raw_rows:
             say(
                 f"{source.raw_rows} of these are raw. "
@@ -30,13 +32,19 @@ def main(job: Job) -> None:
 
 
 class LengthCheck:
-    """Checks that each row's prompts fit. A tokenizer takes seconds to load, so it is loaded only if one might not."""
+    """Checks that each row's prompts fit.
+
+    A tokenizer takes seconds to load, so it is loaded only when a prompt's length in bytes leaves room for doubt.
+    """
 
     def __init__(self) -> None:
         self._can_load_tokenizer = True
 
     def __call__(self, job: Job, row: Row, prompts: Prompts) -> None:
-        """Raises PromptTooLong if a prompt of `row` is too long. `prompts` has each policy's, if they are at hand."""
+        """Raises PromptTooLong if a prompt of `row` is too long.
+
+        `prompts` has each policy's first prompt, by the policy's name. It is empty if the caller has not built them.
+        """
         if not self._can_load_tokenizer:
             return
         if _surely_fits(job, prompts or job.task.first_prompts(row)):
@@ -45,7 +53,7 @@ class LengthCheck:
             check_length(job, row, prompts)
         except PromptTooLong:
             raise
-        except UsageError as error:  # The model's files are not to be had. The rest of the check is still of use.
+        except UsageError as error:  # The tokenizer cannot be loaded. The rows' other checks are still useful.
             self._can_load_tokenizer = False
             say(f"Prompt lengths are not checked: {error}")
 

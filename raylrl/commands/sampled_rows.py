@@ -5,13 +5,15 @@ A *sample* is the line that a run stored for one reply, and a *source* is the ro
 *marks*. These are the kinds of mark, from the surest to the least sure:
 
 - "row_hash": a digest of all of the row's columns.
-- "identity": a digest of what the row asks, whatever its spelling or place.
+- "identity": a digest of the question or prompt in the row, which survives reformatting or moving the row.
 
 An older run stored no identities. For its samples, these take the place of "identity":
 
 - "place": the row's id, if its source is unchanged. Such an id may be only a place in a file, like `rows.jsonl:4`.
 - "prompt": a digest of the first prompt.
 - "id": the row's id, if the task itself gives the row one.
+
+An *item* is a row with its id, its identity and its source. A *job* is a task with its checked settings.
 """
 
 from collections import defaultdict
@@ -59,9 +61,10 @@ class SampledRows:
         data_settings = job.settings.data
         rows_setting = EVAL if is_eval and data_settings.eval else TRAIN
         for source_key in data_settings.sources(rows_setting):
-            source = read_source(job, source_key, measure=None)
+            source = read_source(job, source_key, measure=None)  # Prompt lengths are not checked.
             is_unchanged = _content_part(source.digest) == _content_part(stored_digests.get(source_key, ""))
-            if run.store.has(prepared_file(source_key)):  # The run had raw rows, and sampled from what it made of them.
+            if run.store.has(prepared_file(source_key)):
+                # The run turned this source's raw data into training rows, and stored them. Its samples answer those.
                 source = as_prepared(job, source, stored=run.store.read(prepared_file(source_key)))
             for item in source.items:
                 self._index(item, source_is_unchanged=is_unchanged)
@@ -69,7 +72,8 @@ class SampledRows:
     def item_of(self, sample: Row) -> Item | None:
         """Returns the row that `sample` answers, or None if it is gone.
 
-        The surest mark that any row has decides. If several rows have that mark, one with the sample's id is preferred.
+        The sample's marks are tried from the surest down, until some row has one. If several rows have that mark, a row
+        with the sample's id is preferred.
         """
         for mark in self._marks_of_sample(sample):
             items = self._items_by_mark.get(mark)
@@ -121,7 +125,7 @@ def first_prompt(sample: Row) -> list[Message]:
     """Returns the prompt of the sample's first turn."""
     first_turn = sample["earlier"][0] if sample.get("earlier") else sample
     prompt = first_turn["prompt"]
-    if isinstance(prompt, int):  # This short form stands for the first so many messages of the last turn's prompt.
+    if isinstance(prompt, int):  # A number N is short for the first N messages of the last turn's prompt.
         return list(sample["prompt"][:prompt])
     return list(prompt)
 
@@ -131,10 +135,10 @@ def _stored_source_digests(run: SavedRun) -> dict[str, str]:
     with suppress(UsageError):
         checkpoint = CheckpointStore(run.path).latest()
         if checkpoint:
-            return checkpoint.inputs
+            return checkpoint.inputs  # These are the digests of all that the run read, by the setting's key.
     return {}
 
 
 def _content_part(source_digest: str) -> str:
-    """Returns the part of a source's digest that covers its rows. What follows a dash says how many were valid."""
+    """Returns the part of a source's digest that covers its rows. After a dash comes the count of valid rows."""
     return source_digest.split("-")[0]

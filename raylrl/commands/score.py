@@ -3,8 +3,10 @@
 With `replies=FILE`, each line of the file is a row with its replies, and a line of rewards is printed for each. With
 `replies=RUN`, a run's own replies are scored again, and the command prints what has changed.
 
-The replies are *played back*: the task's rollout runs as usual, but is handed them where it would sample. A *source*
-is the rows that one `data.*` setting names, and it may have its own task and settings.
+The replies are *played back*: the task's rollout runs as usual, but is handed them where it would sample. A *source* is
+the rows that one `data.*` setting names, and it may have its own task and settings. A *job* is a task with its checked
+settings. Its *roles* are the models and the sandbox that a command starts. A *frozen* model is never trained, and a
+*scorer* is a reward model or an encoder. An *episode* is all the replies to one row.
 """
 
 import asyncio
@@ -60,11 +62,12 @@ def main(job: Job) -> None:
 def _score_run(job: Job, run: SavedRun, step: str | None) -> None:
     """Scores the run's stored replies again, and prints how their rewards have changed."""
     episodes = recorded_episodes(job, run, step)
-    tokens = GivenTokens(job)
+    reply_tokenizer = GivenTokens(job)  # A reward may count a reply's tokens.
     for episode in episodes:
         for sample, reply in pair_with_replies(episode.samples, episode.replies):
-            tokens.add_to(reply, sample)
+            reply_tokenizer.set_token_ids(reply, sample)
 
+    # Each pair is a stored sample with its newly scored reply. An episode that cannot be played back gives no pairs.
     pairs_by_episode = _play_back(
         job,
         replies_by_row=[episode.replies for episode in episodes],
@@ -83,18 +86,22 @@ def _score_file(job: Job, file: str) -> None:
     """Scores the replies in `file`, and prints one line of JSON for each of its lines."""
     # A record is one line of the file. It has either a `fault`, or as its `value` what `_parse_line` returned.
     parse_line = partial(_parse_line, job)
-    records = [checked(well_formed(record), parse_line) for record in read_records(file, read_options(job))]
+    records = []
+    for raw_record in read_records(file, read_options(job)):
+        # If the line is malformed, or `parse_line` raises, the record gets that as its fault.
+        records.append(checked(well_formed(raw_record), parse_line))
     counts = RowCounts()
     items = []
     replies_by_row: list[RepliesByModel] = []
     for record in counts.good(records):
-        items.append(Item(record.short_place, record.value["row"], record.value["source"]))
+        row_id = record.short_place  # Such as "replies.jsonl:4".
+        items.append(Item(row_id, record.value["row"], record.value["source"]))
         replies_by_row.append(record.value["replies"])
-    counts.conclude(file, skips=job.settings.data.on_bad_row == "skip")  # Unless it skips them, faults raise here.
+    counts.conclude(file, skips=job.settings.data.on_bad_row == "skip")  # Otherwise a bad line raises.
 
-    tokens = GivenTokens(job)
+    reply_tokenizer = GivenTokens(job)  # A reward may count a reply's tokens.
     for reply in _each_reply(replies_by_row):
-        tokens.add_to(reply)
+        reply_tokenizer.set_token_ids(reply)
 
     def make_calls(score: ScoreFunction) -> Iterator[Awaitable[RepliesByModel]]:
         episode_id = ""
@@ -126,6 +133,7 @@ def _play_back(
     needed_models = _models_that_may_be_called(job, replies_by_row)
     if not needed_models and not job.roles.uses_sandbox:
         no_roles = job.serving_roles([])
+        # `pools` is the client through which a task calls models.
         return run_with_pools(job, no_roles, lambda pools: _score_in_this_process(job, pools, make_calls))
 
     # These two modules import torch, which takes seconds.
@@ -134,7 +142,7 @@ def _play_back(
 
     reward_models = [name for name in job.roles.frozen_models if name in job.roles.scorers]
     check_models(job, job.serving_roles(reward_models))
-    say_if_untrained(job)
+    say_if_untrained(job)  # This warns if the task's reward model has yet to be trained.
     # NAME@start, the frozen copy of a policy, is called only by evaluations, so no GPU is planned for it.
     models_to_plan = [name for name in needed_models if not name.endswith(START)]
     fitted_job = fit_to_gpus(job, job.serving_roles(models_to_plan))
@@ -142,9 +150,10 @@ def _play_back(
 
 
 def _models_that_may_be_called(job: Job, replies_by_row: list[RepliesByModel]) -> list[str]:
-    """Returns the models for which some row has no replies. Such a model samples its own, if the task calls it."""
+    """Returns the models for which some row has no replies. If the task calls such a model, it must really run."""
     names = []
     for name in job.serving_roles().models:
+        # Only training calls the teacher of distillation.
         if name == TEACHER or not job.settings.has_model(name):
             continue
         is_played_back = name in job.settings.models and all(name in replies for replies in replies_by_row)
@@ -192,7 +201,7 @@ def _source_of(job: Job, line: Row) -> str:
     all_sources = job.settings.data.sources(TRAIN)
     named_sources = {key: source for key, source in all_sources.items() if name_of_source(key)}
     for key in named_sources:
-        # A line may call its source either `data.train.math` or `math`.
+        # A line may call its source either `data.train.math` or `math`. If there is only one, it need not name it.
         if len(named_sources) == 1 or line.get("source") in (key, name_of_source(key)):
             return key
     # `model_extra` holds the settings that a source overrides for its own rows.
@@ -203,7 +212,7 @@ def _source_of(job: Job, line: Row) -> str:
 
 
 def _check_replies_column(job: Job, replies: Any) -> None:
-    """Raises ValueError unless `replies` has a list of replies for each of some models, of which one is a policy."""
+    """Raises ValueError unless `replies` maps models' names to lists of replies, and names at least one policy."""
     policy_names = job.task.policies
     if not isinstance(replies, dict):
         raise ValueError(f'replies is {describe(replies)}; expected {{"{policy_names[0]}": ["text", ...]}}')
@@ -241,7 +250,7 @@ def _result_fields(scored_replies: RepliesByModel) -> Row:
     fields: Row = {"rewards": {}, "parts": {}, "verdicts": {}, "judge_failures": {}}
     for name, replies in scored_replies.items():
         fields["rewards"][name] = [reply.reward for reply in replies]
-        fields["parts"][name] = [reply.metrics for reply in replies]
+        fields["parts"][name] = [reply.metrics for reply in replies]  # These are the scores behind each reward.
         fields["verdicts"][name] = [reply.verdict for reply in replies]
         fields["judge_failures"][name] = [reply.judge_failure for reply in replies]
     return fields

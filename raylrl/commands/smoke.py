@@ -2,6 +2,10 @@
 
 For one policy, they take the largest training step that the run could take, send the new weights from the learner to
 the inference engines, compare the engines' log-probs with the learner's, and restart the engines.
+
+A `Policy` is a model's *learner*, the processes that train it, with the *engines* that sample from it. `Rollouts`
+starts and stops those engines. A *job* is a task with its checked settings. An *item* is a training row with its id and
+its source. `job.chat(NAME)` holds a model's tokenizer and chat template.
 """
 
 import math
@@ -26,7 +30,8 @@ from raylrl.training.policy import Policy
 TRIAL_STEPS = 2  # The optimiser's state takes up its memory only from the second step on.
 TRIAL_VERSION = 1  # The version number under which the engines get the trained weights.
 MICRO_BATCHES_PER_WORKER = 2
-LOWEST_ORDINARY_ID = 3  # Every vocabulary has the ids from this one up to the next constant.
+# Made-up examples draw their token ids from this range, which every vocabulary has.
+LOWEST_ORDINARY_ID = 3
 END_OF_ORDINARY_IDS = 256
 PARITY_TOKENS = 16  # The length of the prompt, and the greatest length of each reply, when log-probs are compared.
 PARITY_REPLIES = 4
@@ -63,6 +68,7 @@ async def _time_training_step(job: Job, policy: Policy, examples: list[Example])
         outputs = await policy.learner.compute_logprobs(
             examples, minibatches=settings.batch.minibatches, with_reference=False
         )
+        # This gives each token its advantage. The trial skips the reference model, and so any KL penalty.
         examples = add_token_targets(examples, outputs, settings, kl_coef=0)
 
     learning_rate = settings.models[policy.name].lr
@@ -89,7 +95,7 @@ def _largest_examples(job: Job, policy_name: str, items: Sequence[Item]) -> list
     examples_per_micro_batch = max(math.floor(model.learner.micro_batch_tokens / sequence_length), 1)
     example_count = MICRO_BATCHES_PER_WORKER * model.learner.workers * examples_per_micro_batch
 
-    # Random ids share no prefix, which the learner would compute only once.
+    # The learner computes a shared prefix only once, which would make the step smaller. Random ids share no prefix.
     rng = np.random.default_rng(0)
     examples = []
     for index in range(example_count):
@@ -103,7 +109,8 @@ def _largest_examples(job: Job, policy_name: str, items: Sequence[Item]) -> list
 def _first_prompts(job: Job, policy_name: str, items: Sequence[Item]) -> Iterator[list[Message]]:
     """Yields the policy's first prompt for each row whose task states it."""
     for item in items:
-        prompt = job.of(item.source).first_prompts(item.row).get(policy_name)
+        source_job = job.of(item.source)  # Each source of rows may have a task of its own.
+        prompt = source_job.first_prompts(item.row).get(policy_name)
         if prompt:
             yield prompt
 
@@ -113,18 +120,20 @@ def _count_characters(prompt: list[Message]) -> int:
 
 
 async def parity(policy: Policy) -> float:
-    """Returns the largest of the engines' gaps, and raises if one is above the limit.
+    """Samples from each engine, and returns the largest of their gaps. Raises if a gap is above the limit.
 
     An engine's *gap* is the mean absolute difference between its log-probs of the tokens that it sampled and the
     learner's log-probs of those tokens. A weight sync verifies only the engine's prefill, and this verifies decoding.
     """
     job = policy.job
+    # Any fixed text will do as the prompt. With `finished=False` it is tokenized without an end-of-turn token.
     prompt_ids = job.chat(policy.name).encode_reply(PROBE_TEXT, finished=False)[:PARITY_TOKENS]
     request = Request(prompt_ids, n=PARITY_REPLIES, sampling=Sampling(max_tokens=PARITY_TOKENS), seed=0)
     gaps = []
     for index, engine in enumerate(policy.engines.serving()):
         async with policy.engines.turn():  # Engines that share GPUs with the learner are awake only in this block.
-            completions = await engine.stub(timeout_key="sync_s").generate(request)
+            engine_with_deadline = engine.stub(timeout_key="sync_s")  # Its calls time out after timeouts.sync_s.
+            completions = await engine_with_deadline.generate(request)
 
         differences: list[float] = []
         for completion in completions:

@@ -1,6 +1,7 @@
 """`raylrl status RUN`: says whether a run is alive, how far it has come, and what is wrong with it.
 
-The command only reads the run's folder, so it works on a run that is going, has stopped or has finished.
+The command only reads the run's folder, so it works on a run that is going, has stopped or has finished. A *curve* is
+one metric's history, as a list of steps and a list of values.
 """
 
 from collections.abc import Iterator, Sequence
@@ -28,7 +29,8 @@ def main(words: Sequence[str]) -> None:
 
 
 def _status_lines(run_folder: str) -> Iterator[str]:
-    driver = RunLock(run_folder).holder()  # The process that drives a run holds the folder's lock while it lives.
+    # The driver, a run's main process, holds the folder's lock while it lives. Without a live one, this is None.
+    driver = RunLock(run_folder).holder()
     if driver:
         activity = " ".join(driver.doing) or "Starting"
         yield f"Running on {driver.host}, as process {driver.pid}: {activity}"
@@ -38,12 +40,13 @@ def _status_lines(run_folder: str) -> Iterator[str]:
     run = SavedRun.open(run_folder)
     metrics_content = run.store.read(METRICS) if run.store.has(METRICS) else b""
     curves = read_series(metrics_content)["rl"]  # For each metric of the RL stage, this has its steps and its values.
-    timed_steps, step_times_s = curves.get(STEP_TIME, ([0], []))
+    curve_before_first_step: Curve = ([0], [])  # The run is at step 0, and no step has been timed.
+    timed_steps, step_times_s = curves.get(STEP_TIME, curve_before_first_step)
     last_step = timed_steps[-1]
     total_steps = run.description.get("steps") or run.settings.get("steps") or 0  # 0 if it is not known.
 
     if not driver:
-        has_final_model = bool(run.store.sizes("final"))
+        has_final_model = bool(run.store.sizes("final"))  # This lists the files in the run's folder final/.
         if has_final_model and last_step >= total_steps:
             yield "Finished."
         else:
@@ -79,7 +82,7 @@ def _headline_metric_lines(curves: dict[str, Curve]) -> Iterator[str]:
 
 
 def _checkpoint_lines(run_folder: str) -> Iterator[str]:
-    """Yields the last checkpoint's name, and each warning sign that had lasted up to that checkpoint."""
+    """Yields the last checkpoint's name, and for how long each sign of trouble, such as flat rewards, had lasted."""
     checkpoint = CheckpointStore(run_folder).latest()
     if not checkpoint:
         return

@@ -1,8 +1,12 @@
 """`TaskArguments`: the task that a command names, and the settings that the user gave it or that it inherits.
 
-Settings are held here as *trees*, nested dictionaries whose keys are checked and whose values are not yet. A command
-that resumes, forks or scores an *earlier run* again inherits what that run was given. That run may be someone else's,
-so a *hazard* in it, a setting that runs code or sends requests, is taken only if the user trusts the run.
+Settings are held here as *trees*, nested dictionaries whose keys have been checked, but not their values. *Words* are
+the `key=value` arguments of the command line. A *profile* (cpu, gpu or paper) is the set of defaults for one size of
+hardware.
+
+A command may resume an *earlier run*, *fork* it (start a new run from its checkpoint), or score it again. The command
+then inherits the settings that the earlier run was given. That run may be someone else's, so a *hazard* in it, a
+setting that runs code or sends requests, is taken only if the user trusts the run.
 
 A *named source* is one of several sets of rows, such as `data.train.math`. It may have a task and settings of its own.
 """
@@ -68,6 +72,7 @@ class TaskArguments:
         inherited = inherited_settings(earlier, unparsed, command) if earlier else {}
         task_name = words.get("task") or from_file.get("task")
         if earlier and inherited:
+            # This makes the paths absolute that are relative to the earlier run's working directory.
             inherited = earlier.seen_from_here(inherited, Settings)
             if not task_name:
                 task_name = inherited.get("task")
@@ -92,6 +97,7 @@ class TaskArguments:
         if not earlier or not inherited:
             return replace(task_arguments, asked=_with_absolute_paths(task_arguments.asked))
         if not is_same_task(str(task_name), str(inherited.get("task"))):
+            # The earlier run's other settings were chosen for its own task.
             inherited = {key: inherited[key] for key in ("profile", "models") if key in inherited}
         return task_arguments._inheriting(earlier, inherited, command)
 
@@ -102,30 +108,33 @@ class TaskArguments:
         def laid_over(inherited_layer: Tree) -> TaskArguments:
             return replace(self, asked=_with_absolute_paths(over_inherited(inherited_layer, self.asked)))
 
-        # The earlier run's relative paths must be made absolute, and only a setting's type shows that it is a path. The
-        # types come to light in steps: first the sources' tasks, and then the functions and models that tasks name.
+        # The earlier run's relative paths must be made absolute, and only a setting's type shows that it is a path. So
+        # the settings are combined three times. The first result names the sources' tasks, which declare more types.
+        # The second shows which values the tasks take for functions and models. The third has every path absolute.
         combined = laid_over(inherited)
         check_tasks_are_trusted(earlier, combined.asked, self.asked)
         check_no_text_was_masked(earlier, combined.asked, self.asked)
         source_types = combined.source_types
         combined = laid_over(earlier.seen_from_here(inherited, schema, source_types))
-        functions_and_models = {*combined._functions(command), *combined._implied_model_paths()}
+        functions_and_models = {*combined._keys_by_function(command), *combined._implied_model_paths()}
         combined = laid_over(earlier.seen_from_here(inherited, schema, source_types, functions_and_models))
 
         all_hazards = hazards(combined.asked, schema, source_types)
-        texts_not_from_the_run = {text for _key, text in texts_in(self.asked) | combined._texts_of_defaults()}
-        for reference, key in combined._functions(command).items():
+        # A function is a hazard only if it came from the earlier run, and not from this user or from a task's defaults.
+        keys_and_texts = texts_in(self.asked) | combined._texts_of_defaults()
+        texts_not_from_the_run = {text for _key, text in keys_and_texts}
+        for reference, key in combined._keys_by_function(command).items():
             if reference not in texts_not_from_the_run:
                 all_hazards.append(Hazard(key, reference, RUNS_A_FUNCTION))
         inherited_hazards = hazards_not_in(all_hazards, hazards(self.asked, schema, source_types))
         check_trusted(earlier, inherited_hazards, self.asked)
         return combined
 
-    def _functions(self, command: str) -> dict[str, str]:
-        """Returns each function that the run or a named source names, mapped to its setting's key. None is loaded."""
+    def _keys_by_function(self, command: str) -> dict[str, str]:
+        """Maps each `./file.py:function` in the run's or a source's settings to its key. No function is loaded."""
         settings = self.settings(self._profile_or_cpu, command)
         keys_by_function = dict(settings.named_functions())
-        for source_key in self.of_sources:
+        for source_key in self.arguments_by_source:
             source_settings, _ = self._source_settings(source_key, settings, command)
             for reference, key in source_settings.named_functions().items():
                 keys_by_function.setdefault(reference, f"{source_key}.{key}")
@@ -134,15 +143,16 @@ class TaskArguments:
     def _implied_model_paths(self) -> list[str]:
         """Returns the paths of the models that a task's own settings name, as in reward=model:PATH."""
         paths: list[str] = []
-        for arguments in (self, *self.of_sources.values()):
+        for arguments in (self, *self.arguments_by_source.values()):
             paths += arguments.task_type.settings_type.implied_models(arguments.asked).values()
         return paths
 
     def _texts_of_defaults(self) -> set[tuple[str, str]]:
         """Returns the key and the text of each default, of the run's task and of the named sources' tasks."""
         texts = set()
-        for arguments in (self, *self.of_sources.values()):
+        for arguments in (self, *self.arguments_by_source.values()):
             task_type = arguments.task_type
+            # `model_construct` skips validation, so it gives the defaults even if a required setting is missing.
             field_defaults = task_type.settings_type.model_construct().model_dump(warnings=False)
             texts |= texts_in(task_type.defaults(self._profile_or_cpu))
             texts |= texts_in(field_defaults)
@@ -155,11 +165,11 @@ class TaskArguments:
     @property
     def source_types(self) -> SourceTypes:
         """The settings class of each named source's task, by the source's key."""
-        return {key: source.task_type.settings_type for key, source in self.of_sources.items()}
+        return {key: source.task_type.settings_type for key, source in self.arguments_by_source.items()}
 
     @cached_property
-    def of_sources(self) -> dict[str, "TaskArguments"]:
-        """Each named source's task, and what is asked of it beyond the run's settings, by the source's key."""
+    def arguments_by_source(self) -> dict[str, "TaskArguments"]:
+        """Each named source's task and its own settings, by the source's key, such as "data.train.math"."""
         data = self.asked.get("data")
         if not isinstance(data, dict):
             return {}
@@ -174,10 +184,10 @@ class TaskArguments:
                 # An evaluation set is read and scored like the training source of the same name.
                 layers = [layer for layer in (training_sources.get(name), source) if isinstance(layer, dict)]
                 key = f"data.{kind}.{name}"
-                arguments_by_key[key] = self._of_source(key, merge(*layers))
+                arguments_by_key[key] = self._arguments_of_source(key, merge(*layers))
         return arguments_by_key
 
-    def _of_source(self, key: str, source: Tree) -> "TaskArguments":
+    def _arguments_of_source(self, key: str, source: Tree) -> "TaskArguments":
         """Returns the arguments of the named source at `key`. Raises for a setting that a source cannot have."""
         code = _find_task(source["task"], key=f"{key}.task") if source.get("task") else self.code
         task_type = code.load()
@@ -199,11 +209,12 @@ class TaskArguments:
                 data_settings[name] = asked.pop(name)
         return TaskArguments(code, task_type, asked | {"data": data_settings})
 
-    def layered(self, profile: str, command: str) -> Tree:
+    def merged_with_defaults(self, profile: str, command: str) -> Tree:
         """Returns what is asked, merged over the defaults of the profile, the algorithm and the task, unchecked."""
+        # Frozen models are those that RL does not train: judges, and scorers such as reward models.
         frozen_names: list[str] = []
         frozen_defaults: Tree = {}
-        for arguments in (*self.of_sources.values(), self):
+        for arguments in (*self.arguments_by_source.values(), self):
             frozen_names += [*arguments.task_type.judges, *arguments.task_type.scorers]
             frozen_defaults = merge(frozen_defaults, arguments._defaults_of_frozen_models(profile))
 
@@ -214,7 +225,10 @@ class TaskArguments:
         return layered(profile, task_layer, self.asked, command, policies=self.task_type.policies, others=frozen_names)
 
     def _defaults_of_frozen_models(self, profile: str) -> Tree:
-        """Returns, by name, the task's defaults for its models that are no policies, with those its settings imply."""
+        """Returns the task's defaults for each model that is not a policy, by the model's name.
+
+        This includes the models that the task's own settings imply, as reward=model:PATH does.
+        """
         implied_paths = self.task_type.settings_type.implied_models(self.asked)
         implied_models = {name: {"path": path} for name, path in implied_paths.items()}
         default_models = self.task_type.defaults(profile).get("models", {})
@@ -223,12 +237,14 @@ class TaskArguments:
 
     def settings(self, profile: str, command: str) -> Settings:
         """Returns the run's complete, checked settings under `profile`."""
-        return resolve(self.task_type.settings_type, self.layered(profile, command), self.task_type.policies)
+        return resolve(
+            self.task_type.settings_type, self.merged_with_defaults(profile, command), self.task_type.policies
+        )
 
     def check_under_any_profile(self, command: str) -> None:
         """Raises if the settings have the same fault under every profile, so that the choice of one cannot help."""
         errors = []
-        for profile in reversed(GPUS_NEEDED):
+        for profile in reversed(GPUS_NEEDED):  # This goes from the smallest profile to the largest.
             try:
                 self.settings(profile, command)
                 return
@@ -238,10 +254,10 @@ class TaskArguments:
         if len(messages) == 1:
             raise errors[0]
 
-    def spec(self, settings: Settings, command: str) -> TaskSpec:
+    def build_task_spec(self, settings: Settings, command: str) -> TaskSpec:
         """Returns all that another process needs to build the task and its named sources' tasks."""
         run_spec = self._spec_without_sources(settings, settings.model_dump())
-        for key, source in self.of_sources.items():
+        for key, source in self.arguments_by_source.items():
             source_settings, source_overrides = self._source_settings(key, settings, command)
             with _errors_naming_source(key):
                 run_spec.sources[key] = source._spec_without_sources(source_settings, source_overrides)
@@ -256,20 +272,20 @@ class TaskArguments:
 
     def _source_settings(self, key: str, settings: Settings, command: str) -> tuple[Settings, Tree]:
         """Returns all the settings that one named source's task sees, and the tree of those that override the run's."""
-        source = self.of_sources[key]
+        source = self.arguments_by_source[key]
         has_another_task = source.code != self.code
         overrides = source.asked | {"task": source.code.name}
         if has_another_task:
-            defaults = replace(source, asked={}).layered(settings.profile, command)
+            defaults = replace(source, asked={}).merged_with_defaults(settings.profile, command)
             added_by_task = {name: value for name, value in defaults.items() if name not in Settings.model_fields}
             overrides = merge(added_by_task, overrides)
 
-        # `TaskSpec.of` knows how a source's settings combine with the run's, so these two specs only serve to ask it.
+        # A run's spec knows how to combine a source's settings with the run's. These two are built only to do that.
         source_spec = TaskSpec(source.code, overrides, prompts={}, functions={})
         run_spec = TaskSpec(self.code, settings.model_dump(), prompts={}, functions={}, sources={key: source_spec})
         with _errors_naming_source(key):
             source_settings = validated(source.task_type.settings_type, run_spec.of(key).settings)
-        if has_another_task:  # The run's prompts.* name the prompts of the run's task.
+        if has_another_task:  # The run's `prompts` replace prompts of the run's task, which this source's task lacks.
             source_settings = source_settings.model_copy(update={"prompts": overrides.get("prompts", {})})
         return source_settings, overrides
 
@@ -305,8 +321,8 @@ def _parsed_words(words: dict[str, str], schema: type[Settings]) -> Tree:
 
 
 def _with_absolute_paths(asked: Tree) -> Tree:
-    """Makes the local paths that Ray's actors open absolute, in place, as actors have another working directory."""
-    verdicts = asked.get("verdicts")
+    """Makes local paths in `asked` absolute, in place, because Ray's actors have another working directory."""
+    verdicts = asked.get("verdicts")  # This is the folder in which a judge's verdicts are cached.
     if isinstance(verdicts, str):
         if is_url(verdicts):
             raise UsageError("verdicts must be a folder on the driver's node. It cannot be a URL.")

@@ -1,6 +1,8 @@
 """`raylrl trust RUN_DIR ...`: lets later commands run the code that these runs name, and call their servers.
 
-Without this, a command refuses to take such settings from a run that someone else made.
+A command that resumes a run, or starts from its checkpoint, takes settings from the run's folder. If someone else made
+that run, the command refuses each *hazard*, a setting that runs code or calls a server, until the user has trusted the
+run.
 """
 
 from collections.abc import Sequence
@@ -17,7 +19,9 @@ def main(words: Sequence[str]) -> None:
         raise UsageError("Name a run: raylrl trust RUN_DIR. Several may follow.")
     runs = [SavedRun.open(word) for word in words]  # All are opened first, so that a mistyped name changes nothing.
     for run in runs:
-        stored_command = run.command()
+        stored_command = run.command()  # This is the folder's record of the command that made the run.
         stored_command.trust()
         print_results([printable(f"Trusted: {run.path}")])
-        print_results(f"  {hazard}" for hazard in likely_hazards(stored_command.asked()))
+        user_settings = stored_command.asked()  # These are the settings that the run's own user gave.
+        # The run's task is not loaded, so some hazards can only be guessed from how their values look.
+        print_results(f"  {hazard}" for hazard in likely_hazards(user_settings))

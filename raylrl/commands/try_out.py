@@ -4,7 +4,10 @@ With `watch=true` the command keeps running. Whenever the user saves their task,
 replies again, so that they see what the edit changed.
 
 A *source* is the rows that one `data.*` setting names, and it may have its own task. An *episode* is all the replies
-that one row produced. A *raw* row is one that the task must first turn into training rows.
+that one row produced. A *raw* row is one that the task must first turn into training rows. An *item* is a row with its
+id and its source. A *job* is a task with its checked settings. Its *roles* are the models that the command must start,
+and `pools` is the client through which a task calls those models. A `RolloutWorker` runs the task on rows, here within
+this process.
 """
 
 import asyncio
@@ -53,7 +56,7 @@ def _pick_rows(job: Job, rows_per_source: int) -> list[Item]:
     """Returns some rows of each source of `data.train`, drawn at random by the job's seed."""
     picked_items = []
     for source_key in source_keys(job, TRAIN):
-        source_items = read_source(job, source_key, measure=None).items
+        source_items = read_source(job, source_key, measure=None).items  # Prompt lengths are not checked.
         count = min(rows_per_source, len(source_items))
         picked_items += random.Random(job.settings.seed).sample(source_items, count)
     return picked_items
@@ -67,7 +70,8 @@ async def _try_rows(job: Job, picked_items: list[Item], pools: PoolClient, optio
 
     prepared_items = await gather_or_cancel(_prepare_if_raw(job, worker, item) for item in picked_items)
     items = [item for item in prepared_items if item is not None]
-    episodes = await gather_or_cancel(worker.rollout(item, f"try-{index}") for index, item in enumerate(items))
+    rollout_calls = (worker.rollout(item, episode_id=f"try-{index}") for index, item in enumerate(items))
+    episodes = await gather_or_cancel(rollout_calls)
     print_results(_describe_rows(job, items, [episode.replies for episode in episodes]))
     if options.watch:
         await _score_again_after_each_edit(job, pools, items, episodes, save_times)
@@ -75,7 +79,7 @@ async def _try_rows(job: Job, picked_items: list[Item], pools: PoolClient, optio
 
 async def _prepare_if_raw(job: Job, worker: RolloutWorker, item: Item) -> Item | None:
     """Returns the row itself or, if it is raw, the first training row that it gives. None if it gives none."""
-    task = job.of(item.source).task
+    task = job.of(item.source).task  # Each source may have a task of its own.
     if not task.is_raw(item.row):
         return item
     rows, _counts = await worker.prepare(item)
@@ -94,12 +98,12 @@ async def _score_again_after_each_edit(
         say(f"Watching {file_names}. Ctrl-C ends it.")
         save_times = await _wait_for_edit(save_times)
         try:
-            # The profile is named, so that it stays the same and the GPUs are never counted.
+            # The profile chooses the defaults for the hardware. Naming it keeps them, and `count_gpus` is never called.
             words = [*job.words, f"profile={job.settings.profile}"]
             edited_job = load_job(words, count_gpus=lambda: 0, command="try")
             edited_save_times = _save_times(_watched_files(edited_job))  # The edit may have named other files.
             worker = RolloutWorker(edited_job.spec, pools)
-            save_times = edited_save_times
+            save_times = edited_save_times  # The watched files change only once the edited task has loaded.
             worker.job.adopt_chats(job.chats)
             scored_replies = await gather_or_cancel(
                 _score_again(worker, item, episode) for item, episode in zip(items, episodes, strict=True)
@@ -115,9 +119,12 @@ async def _score_again(worker: RolloutWorker, item: Item, episode: Episode) -> l
     """Returns copies of the episode's replies, in the same order, scored by the task that `worker` has loaded."""
     if not episode.replies:
         return []
-    # The copies go through the form in which a run stores replies, which leaves out all that the old reward did.
-    samples = [json.loads(json_line(sample_line(0, episode, reply))) for reply in episode.replies]
+    # Each reply is turned into a sample, the line of JSON that a run stores for it, and then rebuilt from that. The
+    # rebuilt copy has nothing that the old reward function set.
+    step = 0
+    samples = [json.loads(json_line(sample_line(step, episode, reply))) for reply in episode.replies]
     copies = replies_from_samples(samples)
+    # The copies lack their tokens and sampling settings, which a reward may read, so those come from the originals.
     for reply, (_sample, reply_copy) in zip(episode.replies, pair_with_replies(samples, copies), strict=True):
         for turn, turn_copy in zip(reply.turns, reply_copy.turns, strict=True):
             turn_copy.prompt_ids = turn.prompt_ids
@@ -173,7 +180,7 @@ def _describe_rows(
         shown_prompt = None
         for reply_index, reply in enumerate(replies):
             first_prompt = reply.turns[0].prompt
-            if first_prompt != shown_prompt:  # Replies in a row that share a prompt have it shown once.
+            if first_prompt != shown_prompt:  # A prompt that consecutive replies share is shown only once.
                 shown_prompt = first_prompt
                 for message in first_prompt:
                     if message["content"]:
@@ -207,6 +214,7 @@ def _reply_heading(reply: Reply, previous_reward: float | None) -> str:
 def _reply_body(reply: Reply) -> Iterator[str]:
     """Yields the conversation after its first prompt, then what the task noted in `info`, and any judge's verdict."""
     first_prompt = reply.turns[0].prompt
+    # `reply.prompt` is the last turn's prompt, which continues the first prompt with all the turns in between.
     for message in reply.prompt[len(first_prompt) :]:
         text = message["content"]
         for tool_call in message.get("tool_calls", []):
@@ -221,7 +229,7 @@ def _reply_body(reply: Reply) -> Iterator[str]:
 
 
 def _labelled(label: str, text: str) -> str:
-    """Returns `text` behind a label. Its further lines are indented, so that none can pass for a line of raylrl's."""
+    """Returns `text` behind a label. Further lines are indented, so that a model cannot fake raylrl's output."""
     lines = [printable(line) for line in text.splitlines()]
     indent = " " * LABEL_WIDTH + LABEL_GAP
     return label.rjust(LABEL_WIDTH) + LABEL_GAP + f"\n{indent}".join(lines)

@@ -1,6 +1,7 @@
 """`raylrl view RUN_DIR ...`: writes a page of a run's curves and samples, and opens it in a browser.
 
 Several runs are compared on one page. With `output=FILE.html`, the page goes to that file and no browser is opened.
+*Words* are the command line's arguments.
 """
 
 import os
@@ -27,7 +28,7 @@ def main(words: Sequence[str]) -> None:
     run_folders, output = _parse_words(words)
     _check_arguments(run_folders, output)
 
-    sample_bytes_per_run = MAX_BYTES // len(run_folders)
+    sample_bytes_per_run = MAX_BYTES // len(run_folders)  # The runs share the page's limit on embedded samples.
     runs = []
     for label, folder in zip(_labels(run_folders), run_folders, strict=True):
         runs.append(RunView(label, [Store(folder)], sample_bytes_per_run))
@@ -49,7 +50,7 @@ def _parse_words(words: Sequence[str]) -> tuple[list[str], str | None]:
         if word.startswith(OUTPUT_PREFIX):
             output = word.removeprefix(OUTPUT_PREFIX)
         else:
-            folder = word.removesuffix(PAGE) or "."  # The path of a run's page stands for that run.
+            folder = word.removesuffix(PAGE) or "."  # RUN_DIR/report.html stands for RUN_DIR.
             run_folders.append(absolute(folder))
     return run_folders, output
 
@@ -79,6 +80,6 @@ def _default_file(run_folders: list[str]) -> Path:
 
 
 def _has_screen() -> bool:
-    """Returns whether a graphical browser can open. Without one, Python starts a text browser, which runs no script."""
+    """Returns whether a graphical browser can open. A text browser could not run the page's scripts."""
     has_display_or_browser = any(os.environ.get(name) for name in ("DISPLAY", "WAYLAND_DISPLAY", "BROWSER"))
     return sys.platform != "linux" or has_display_or_browser

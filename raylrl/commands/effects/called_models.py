@@ -27,8 +27,11 @@ def may_call(job: Job, model_name: str) -> bool:
 
 
 def _code_may_call(job: Job, model_name: str) -> bool:
-    """Returns whether the task's files spell out the name, compute a model's name, or are not all its code."""
-    module = job.spec.code.module
+    """Returns whether the task's files contain the model's name as a string, or compute some model's name.
+
+    It also returns True if some of the task's code cannot be read here.
+    """
+    module = job.spec.code.module  # This is the task's own file, with the user's files that it imports.
     # An installed or a pickled task has no source text.
     if not isinstance(module.source, str) or _has_an_installed_base_class(job):
         return True
@@ -37,7 +40,7 @@ def _code_may_call(job: Job, model_name: str) -> bool:
     for source_text in source_texts:
         try:
             syntax_tree = ast.parse(source_text)
-        except (SyntaxError, ValueError):  # Such a file cannot be imported either.
+        except (SyntaxError, ValueError):  # A file that does not parse cannot be imported, so it calls nothing.
             continue
         for node in ast.walk(syntax_tree):
             spells_out_the_name = isinstance(node, ast.Constant) and node.value == model_name

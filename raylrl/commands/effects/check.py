@@ -1,11 +1,15 @@
-"""Refuses a setting that has no effect where its user would expect one, and lists the other settings that are not read.
+"""Stops a command if the user gave a setting that would have no effect, or lists such a setting if it is harmless.
 
 The other files in this folder yield *rules*. A rule is an `Unread`: some `keys` that the command will not read, a
 `refusal` that says why, and the `causes`, which are the settings that make it so. If the user deliberately gave one of
 the keys, the command stops with the refusal. If the rule has no refusal, the key is only listed.
 
-Only the command's own config file and `key=value` words are judged, and never a default or what an earlier run stored.
-One config often serves several stages and commands, so a key that plainly belongs to another of them is only listed.
+Only the command's own config file and its *words*, the `key=value` arguments on the command line, are checked. A
+default, or a setting that an earlier run stored, is never refused. One config often serves several stages and commands,
+so a key that plainly belongs to another of them is only listed.
+
+A *job* is a task with its settings, and a `Usage` is a job with its command and what the user gave. A *profile* is the
+set of defaults for one size of hardware. A *table* is a setting that holds a dictionary, such as `engine_kwargs`.
 """
 
 from collections.abc import Iterator, Sequence
@@ -33,13 +37,16 @@ from raylrl.tasks.unread import Unread
 
 
 def in_effect(job: Job, command: str) -> Job:
-    """Returns the job that the command should carry out. Raises if its user would be misled about any setting."""
+    """Raises if the user gave a setting that would have no effect, and prints a note on any harmless ones.
+
+    Returns the job to carry out, which differs from `job` only in the sampling settings of `raylrl eval`.
+    """
     job = with_given_sampling(Usage(job, command))
     usage = Usage(job, command)
-    listed = []
-    if not usage.given.resumes:  # A stored run goes on with the words and the task that it began with.
+    keys_to_list = []
+    if not usage.given.resumes:  # A run that has begun is not stopped for its task's defaults or its words.
         check_task_defaults(job)
-        listed += replaced_words(job.words)
+        keys_to_list += replaced_words(job.words)
 
     deliberate_keys = _deliberate_keys(usage)
     refusals_by_key: dict[str, str] = {}
@@ -49,12 +56,12 @@ def in_effect(job: Job, command: str) -> Job:
                 continue
             if rule.refusal and not _is_switched_off_on_purpose(key, rule, usage):
                 refusals_by_key.setdefault(key, rule.refusal)
-            elif key not in listed:
-                listed.append(key)
+            elif key not in keys_to_list:
+                keys_to_list.append(key)
     if refusals_by_key:
         raise UsageError(_error_message(refusals_by_key))
-    if listed:
-        say(f"These settings are not read here: {', '.join(listed)}.")
+    if keys_to_list:
+        say(f"These settings are not read here: {', '.join(keys_to_list)}.")
     return job
 
 
@@ -68,13 +75,13 @@ def _rules(usage: Usage) -> Iterator[Unread]:
 
 
 def _is_switched_off_on_purpose(key: str, rule: Unread, usage: Usage) -> bool:
-    """Returns whether the user has knowingly done what makes `key` unread, so that refusing it would only annoy."""
+    """Returns whether the user has switched `key` off on purpose, by way of one of the rule's causes."""
     given = usage.given.combined()
     for cause in rule.causes:
         if value_at(given, cause.split(".")) in (0, "0"):  # As in a sweep over kl.coef that includes 0.
             return True
-    # A word overrides the file that has the key, as in `config=ppo.yaml algo=grpo`.
-    return usage.typed(*rule.causes) and not usage.typed(key)
+    # The key comes from the file and the cause from the command line, as with ppo.lam in `config=ppo.yaml algo=grpo`.
+    return usage.gave_as_word(*rule.causes) and not usage.gave_as_word(key)
 
 
 def _error_message(refusals_by_key: dict[str, str]) -> str:
@@ -89,8 +96,9 @@ def _error_message(refusals_by_key: dict[str, str]) -> str:
 
 
 def _deliberate_keys(usage: Usage) -> list[str]:
-    """Returns the keys that the user gave with a value that asks for something."""
-    # A run's config.yaml holds the defaults of its own profile, and a word may choose another profile.
+    """Returns the keys that the user gave with a value from which they would expect an effect."""
+    # The file may be a run's config.yaml, which spells out the defaults of that run's profile. A word may have chosen
+    # another profile, so the defaults of both count as defaults.
     named_profiles = {usage.job.settings.profile, str(usage.given.from_file.get("profile"))}
     default_trees = [_run_defaults(usage.job, profile) for profile in named_profiles if profile in GPUS_NEEDED]
     return [key for key, path in usage.given_paths.items() if _is_deliberate(usage, path, default_trees)]
@@ -109,14 +117,15 @@ def _run_defaults(job: Job, profile: str) -> Tree:
 
 
 def _is_deliberate(usage: Usage, path: Sequence[str], default_trees: list[Tree]) -> bool:
-    """Returns whether the value at `path` asks for something.
+    """Returns whether the user would expect an effect from the value at `path`.
 
-    A value asks for nothing if it is unset, off, a default or already stored, as most values in a config.yaml are.
+    They expect none from a value that is unset, is 0 or false, is a default, or is what the earlier run stored. Most
+    values in a run's config.yaml are like that.
     """
     value, field_default = _value_and_field_default(usage.job.settings, path)
     if value is None or value == field_default:
         return False
-    is_a_field = field_default is not ABSENT  # In a table such as engine_kwargs, 0 and false do ask for something.
+    is_a_field = field_default is not ABSENT  # In a table such as engine_kwargs, even 0 and false are deliberate.
     if is_a_field and not value:
         return False
     is_default = any(value == value_at(tree, path) for tree in default_trees)
@@ -125,7 +134,8 @@ def _is_deliberate(usage: Usage, path: Sequence[str], default_trees: list[Tree])
     if is_default and not was_emptied:
         return False
     stored_value = value_at(usage.given.stored, path)
-    return value != stored_value and MASK not in str(stored_value)
+    is_stored_masked = MASK in str(stored_value)  # A secret is stored masked, so it may well be the same value.
+    return value != stored_value and not is_stored_masked
 
 
 def _value_and_field_default(settings: BaseModel, path: Sequence[str]) -> tuple[Any, Any]:

@@ -1,7 +1,13 @@
 """The rules for what a particular command does not read, and for the settings of evaluation and of the rows' sources.
 
-Each rule is an `Unread`: the `keys` that will not be read, and the `causes`, the settings that make it so. If the user
-gave one of the keys, the command stops with the rule's `refusal`, or only lists the key if there is no refusal.
+Each rule is an `Unread(keys, refusal, causes)`, and says that the settings in `keys` will not be read. If the user gave
+one of them, the command stops with the message `refusal`. If the rule has no refusal, the command only *lists* the key
+in a note. The `causes` are the settings that make the keys unread. A key is also only listed if the user set a cause to
+0, or if the key comes from a config file and a cause from the command line.
+
+`usage` holds the *job* (a task with its settings) and the command's name. `usage.gave(KEY)` says whether the user set
+KEY, or a setting under it, for this command. `usage.trains` is true under `raylrl run` and `raylrl check`. A *source*
+is a file or a data set of rows. An *export* is a model that an earlier run trained and saved.
 """
 
 import re
@@ -28,7 +34,8 @@ def command_rules(usage: Usage) -> Iterator[Unread]:
         advice = f"Give what `raylrl export RUN step=N` writes as {' and '.join(path_keys)}."
         yield Unread(["start_from"], f"{command} loads no checkpoint. {advice}", causes=path_keys)
     if command in ("rows", "score", "try"):
-        # An output that is no file's name is a run's folder, in a config that serves `raylrl run` too.
+        # An `output` without a file extension is probably a run's folder, in a config that `raylrl run` uses too. So
+        # only a file's name is refused.
         names_a_file = FILE_EXTENSION.search(settings.output or "")
         refusal = f"{command} writes to standard output. Redirect that with > FILE."
         yield Unread(["output"], refusal if names_a_file else None, causes=[COMMAND])
@@ -78,9 +85,9 @@ def _held_out_rules(usage: Usage) -> Iterator[Unread]:
 
 
 def _exported_model_rules(job: Job) -> Iterator[Unread]:
-    """Yields a rule if the policy was exported by a run that held out another share of its rows than is asked for."""
-    for ancestor in exported_ancestors(job):
-        fraction = ancestor.split["fraction"]
+    """Yields a rule if the policy comes from a run that held out another share of rows than data.eval_fraction."""
+    for ancestor in exported_ancestors(job):  # These are the earlier runs that trained the policy's model.
+        fraction = ancestor.split["fraction"]  # This is the share of its rows that the run held out.
         if not fraction:
             continue
         if fraction != job.settings.data.eval_fraction:
@@ -126,7 +133,8 @@ def _revision_rules(usage: Usage) -> Iterator[Unread]:
     for name in data.revisions.keys() - repos:
         key = f"data.revisions.{name}"
         looks_like_a_repo = "/" in name
-        if looks_like_a_repo and all_repos_have_a_revision:  # It is for another stage that shares this config.
+        if looks_like_a_repo and all_repos_have_a_revision:
+            # No data set lacks a revision, so this is no misspelling. It is for another run that shares the config.
             yield Unread([key])
         else:
             refusal = f"each key of data.revisions must be one of the run's hub data sets. {did_you_mean(name, repos)}"
@@ -134,7 +142,7 @@ def _revision_rules(usage: Usage) -> Iterator[Unread]:
 
 
 def with_given_sampling(usage: Usage) -> Job:
-    """Returns the job, changed so that under `raylrl eval` a policy's sampling that the user gave takes effect.
+    """Returns the job, changed so that `raylrl eval` uses the sampling settings that the user gave a policy.
 
     Otherwise a task's default, such as eval.sampling.temperature=0, would override the user's
     models.policy.sampling.temperature=0.7.
@@ -144,7 +152,8 @@ def with_given_sampling(usage: Usage) -> Job:
         return job
     policies = job.task.policies
     changes: Tree = {}
-    for option, task_default in job.settings.eval.sampling.given().items():
+    overrides_for_evaluation = job.settings.eval.sampling.given()  # These are the ones that are not None.
+    for option, task_default in overrides_for_evaluation.items():
         policies_given_it = [name for name in policies if usage.gave(f"models.{name}.sampling.{option}")]
         if usage.gave(f"eval.sampling.{option}") or not policies_given_it:
             continue

@@ -1,8 +1,14 @@
 """The rules for a model's settings that name something which the model's files do not have.
 
-Each rule is an `Unread`: the `keys` that will not be read, and the `causes`, the settings that make it so. If the user
-gave one of the keys, the command stops with the rule's `refusal`, or only lists the key if there is no refusal.
-Here the keys and causes are relative to one model: "revisions" stands for models.NAME.revisions.
+Each rule is an `Unread(keys, refusal, causes)`, and says that the settings in `keys` will not be read. If the user gave
+one of them, the command stops with the message `refusal`. If the rule has no refusal, the command only *lists* the key
+in a note. The `causes` are the settings that make the keys unread. A key is also only listed if the user set a cause to
+0, or if the key comes from a config file and a cause from the command line.
+
+`usage` holds the *job* (a task with its settings) and the command's name. `usage.gave(KEY)` says whether the user set
+KEY, or a setting under it, for this command. `usage.trains` is true under `raylrl run` and `raylrl check`. Here the
+keys and causes are relative to one model: "revisions" stands for models.NAME.revisions. A model is *hosted* if raylrl
+loads its weights. A *scorer* gives scores or embeddings, and writes no text.
 """
 
 import inspect
@@ -18,7 +24,7 @@ from raylrl.models.chat import Chat
 from raylrl.models.files import base_and_adapter, hub_commits
 from raylrl.tasks.unread import Unread
 
-# These are the variables that some chat templates have in place of enable_thinking.
+# Some chat templates have a variable `reasoning_effort` or `thinking` in place of enable_thinking. This finds either.
 OTHER_THINKING_SWITCH = re.compile(r"reasoning_effort|\sthinking is (not )?defined")
 
 
@@ -44,12 +50,13 @@ def _revision_rules(model: ModelSettings) -> Iterator[Unread]:
     """Yields a rule for each key of `revisions` that is none of the hub repositories that the model is loaded from."""
     if model.revisions.keys() <= {model.path, model.adapter}:
         return
-    repos = hub_commits(model).keys()
+    repos = hub_commits(model).keys()  # These also include the base model that an adapter names.
     all_repos_have_a_revision = repos <= model.revisions.keys()
     for name in model.revisions.keys() - repos:
         key = f"revisions.{name}"
         looks_like_a_repo = "/" in name
-        if looks_like_a_repo and all_repos_have_a_revision:  # It is for another stage that shares this config.
+        if looks_like_a_repo and all_repos_have_a_revision:
+            # No repository lacks a revision, so this is no misspelling. It is for another run that shares the config.
             yield Unread([key])
         else:
             refusal = f"each key of revisions must be one of the model's hub repositories. {did_you_mean(name, repos)}"
@@ -62,7 +69,7 @@ def _template_rules(name: str, model: ModelSettings, variables: dict[str, Any]) 
         refusal = "with chat_template=none there is no template. Leave it out."
         yield Unread(["chat_template_kwargs"], refusal, causes=["chat_template"])
         return
-    tokenizer = Chat(name, model, is_generic=True).tokenizer
+    tokenizer = Chat(name, model, is_generic=True).tokenizer  # A generic tokenizer loads faster, from tokenizer.json.
     template = str(tokenizer.chat_template)
     words_in_template = re.findall(r"\w+", template)
     known_names = {*words_in_template, *inspect.signature(tokenizer.apply_chat_template).parameters}
@@ -80,6 +87,7 @@ def _reasons_anyway(template: str) -> bool:
     """Returns whether the chat template opens the model's reasoning itself, or has a switch of another name for it."""
     if OTHER_THINKING_SWITCH.search(template):
         return True
+    # The end of a template, after its test of add_generation_prompt, writes the start of the model's turn.
     _, _, generation_prompt = template.rpartition("add_generation_prompt")
     return "<think>" in generation_prompt and "</think>" not in generation_prompt
 
@@ -89,7 +97,7 @@ def _router_rules(name: str, model: ModelSettings) -> Iterator[Unread]:
     from raylrl.models.weights import empty_model  # It takes seconds to import.
 
     Chat(name, model, is_generic=True)  # This raises UsageError if the files are not those of a model.
-    base_folder, _ = base_and_adapter(model, weights=False)
+    base_folder, _adapter_folder = base_and_adapter(model, weights=False)  # No weight files are downloaded.
     architecture = Architecture.of(empty_model(base_folder))
     if not architecture.routers and not architecture.experts:
         refusal = f"{model.path} is no mixture of experts, so it has no routers. Leave it out."

@@ -1,10 +1,17 @@
 """The rules for the settings of a model that the task never calls, and for those that its kind of model does not read.
 
-Each rule is an `Unread`: the `keys` that will not be read, and the `causes`, the settings that make it so. If the user
-gave one of the keys, the command stops with the rule's `refusal`, or only lists the key if there is no refusal.
+Each rule is an `Unread(keys, refusal, causes)`, and says that the settings in `keys` will not be read. If the user gave
+one of them, the command stops with the message `refusal`. If the rule has no refusal, the command only *lists* the key
+in a note. The `causes` are the settings that make the keys unread. A key is also only listed if the user set a cause to
+0, or if the key comes from a config file and a cause from the command line.
+
+`usage` holds the *job* (a task with its settings) and the command's name. `usage.gave(KEY)` says whether the user set
+KEY, or a setting under it, for this command. `usage.trains` is true under `raylrl run` and `raylrl check`.
 
 A model is *hosted* (raylrl loads it), *remote* (a server at its `url` serves it), or an *alias* of another model. A
-hosted model may be *trained*, or may be a *scorer*, which gives scores or embeddings and writes no text.
+hosted model may be *trained*, or may be a *scorer*, which gives scores or embeddings and writes no text. An *engine* is
+a process that samples from a hosted model. `job.roles` lists the models that the command uses. A *table* is a setting
+that holds a dictionary.
 """
 
 import re
@@ -24,7 +31,7 @@ from raylrl.tasks.job import Job
 from raylrl.tasks.unread import Unread
 
 # The class that declares a setting says which kind of model reads it. For any other kind, the setting is refused,
-# unless a trait on its field says that it is only listed, or ignored.
+# unless a `Trait` mark on its field says to list it or to ignore it. `names_with` returns the fields that have a mark.
 ENGINE_SETTINGS = names_with(Trait.FOR_ENGINES, ModelSettings)
 NEVER_REFUSED = {
     *ENGINE_SETTINGS,
@@ -118,7 +125,7 @@ def _rule_if_not_called(usage: Usage, name: str) -> Unread | None:
         return None
 
     if _is_unknown_to_the_task(usage, name):
-        if name != TEACHER:
+        if name != TEACHER:  # The teacher is called by raylrl itself, for distillation, and not by the task.
             policy_keys = " and ".join(f"models.{policy}" for policy in job.task.policies)
             advice = ADVICE_BY_MODEL_NAME.get(name) or f"The task trains {policy_keys}."
             return Unread(keys, f"task={job.spec.code.name} calls no model named {name}. {advice}")
@@ -140,9 +147,11 @@ def _is_unknown_to_the_task(usage: Usage, name: str) -> bool:
     """Returns whether the task has no use for a model of this name, under any settings."""
     if name == "judge" or name in _declared_models(usage.job):
         return False
+    # "policy" is undeclared here, so the task's policies have other names, and the user probably meant one of those.
     if usage.has_only_built_in_tasks or name == "policy":
         return True
-    # A user's task may call any model without declaring it. Only a name that means something elsewhere is doubted.
+    # A user's task may call any model without declaring it. So only a name from other trainers, such as "critic", is
+    # suspected, and only if the task's code shows no call to it.
     return name in NAMES_IN_OTHER_TRAINERS and not may_call(usage.job, name)
 
 

@@ -1,9 +1,15 @@
 """The rules for settings that name something which none of the rows has, such as a speaker or a column.
 
-Each rule is an `Unread`: the `keys` that will not be read, and the `causes`, the settings that make it so. If the user
-gave one of the keys, the command stops with the rule's `refusal`, or only lists the key if there is no refusal.
+Each rule is an `Unread(keys, refusal, causes)`, and says that the settings in `keys` will not be read. If the user gave
+one of them, the command stops with the message `refusal`. If the rule has no refusal, the command only *lists* the key
+in a note. The `causes` are the settings that make the keys unread. A key is also only listed if the user set a cause to
+0, or if the key comes from a config file and a cause from the command line.
 
-The rows are read only as far as the first that has the thing in question.
+`usage` holds the *job* (a task with its settings) and the command's name. `usage.gave(KEY)` says whether the user set
+KEY, or a setting under it, for this command. `usage.trains` is true under `raylrl run` and `raylrl check`.
+
+The rows are read only as far as the first row that has the speaker or the column. A *speaker* is the name that a file
+gives a message's author, such as "doctor", and `data.roles` maps speakers to chat roles.
 """
 
 from collections.abc import Callable, Iterator
@@ -38,13 +44,15 @@ def holds_for_the_rows(rule: Unread, usage: Usage) -> bool:
     column = rule.unless_column
     if column is None:
         return True
+    # `raylrl score` takes no rows from `data`. And reading the rows is pointless if the user gave none of the keys.
     if usage.command == "score" or not usage.gave(*rule.keys):
         return False
     return _no_row_matches(usage.job, lambda row: bool(row.get(column)))
 
 
 def _has_a_speaker(row: Row, speakers: list[str]) -> bool:
-    """Returns whether the row has a turn by one of `speakers`, which is so if it matters which role they get."""
+    """Returns whether the row has a turn by one of `speakers`, in any layout that raylrl reads."""
+    # Mapping the speakers to two different roles gives two different rows only if one of the speakers occurs.
     as_users = with_roles(row, dict.fromkeys(speakers, "user"))
     as_assistants = with_roles(row, dict.fromkeys(speakers, "assistant"))
     return as_users != as_assistants
@@ -62,13 +70,15 @@ def _no_row_matches(job: Job, matches: Callable[[Row], bool]) -> bool:
         path = Path(source.path)
         if path.is_fifo() or path.is_char_device():  # A pipe can be read only once.
             return False
-        source_job = job.of(key)
+        source_job = job.of(key)  # Each source of rows may have its own settings, such as its encoding.
         options = read_options(source_job)
         rename_columns = options.columns.applied
         try:
             raw_records = read_records(source.path, options)
+            # A record holds either a row, as its `value`, or the `fault` that kept that row from being read. The next
+            # line marks a malformed record with a fault, and renames the columns of any other.
             renamed_records = (checked(well_formed(record), rename_columns) for record in raw_records)
-            # A record holds either a row, as its `value`, or the `fault` that kept that row from being read.
+            # A file with one message in each row has its rows joined into conversations.
             for record in joined_turns(renamed_records, source_job.settings.data.turn_rows):
                 if not record.fault and matches(record.value):
                     return False

@@ -1,7 +1,11 @@
 """Refuses the parts of a task's own defaults that would never apply, because their name is misspelt.
 
-A task's `profile_file` is a YAML file with a section of defaults for each *profile* (cpu, gpu or paper), and perhaps
-`all` and `extends`. Under `when`, its defaults may hold *cases*, such as "algo=sft", that apply only then.
+A *profile* (cpu, gpu or paper) is the set of defaults for one size of hardware. A task's `profile_file` is a YAML file
+with a section for each profile. It may also have a section `all` for every profile, and `extends`, which names a file
+to inherit from. Under the key `when`, a section may hold *cases*: defaults that apply only under a condition such as
+"algo=sft".
+
+A *job* is a task with its settings. Each source of rows, such as data.train.math, has a job of its own.
 """
 
 import difflib

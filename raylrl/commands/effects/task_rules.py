@@ -1,10 +1,16 @@
 """The rules for what a task does not read.
 
-Each rule is an `Unread`: the `keys` that will not be read, and the `causes`, the settings that make it so. If the user
-gave one of the keys, the command stops with the rule's `refusal`, or only lists the key if there is no refusal.
+Each rule is an `Unread(keys, refusal, causes)`, and says that the settings in `keys` will not be read. If the user gave
+one of them, the command stops with the message `refusal`. If the rule has no refusal, the command only *lists* the key
+in a note. The `causes` are the settings that make the keys unread. A key is also only listed if the user set a cause to
+0, or if the key comes from a config file and a cause from the command line.
 
-A *job* is a task with its settings. Each *source* of rows, such as data.train.math, has a job of its own, and perhaps
-another task than the run's. One of the run's settings counts as read if the task of any source reads it.
+`usage` holds the *job* (a task with its settings) and the command's name. `usage.gave(KEY)` says whether the user set
+KEY, or a setting under it, for this command. `usage.trains` is true under `raylrl run` and `raylrl check`.
+
+Each *source* of rows, such as data.train.math, has a job of its own, which `run_job.of(KEY)` returns. It may have
+another task than the run's. One of the run's settings counts as read if the task of any source reads it. The *sandbox*
+runs programs that a model wrote. Alpaca and ShareGPT are common layouts of chat data sets.
 """
 
 from collections.abc import Iterator
@@ -52,6 +58,7 @@ UNDECLARED_COLUMNS = (
 
 
 def task_rules(usage: Usage) -> Iterator[Unread]:
+    """Yields the rules for each named source's own settings, and then for the run's settings that no task reads."""
     run_job = usage.job
     source_keys = list(run_job.settings.data.sources(TRAIN, EVAL)) or [TRAIN]
     rules_by_source = {}
@@ -70,10 +77,11 @@ def task_rules(usage: Usage) -> Iterator[Unread]:
 def _any_source_reads(key: str, rules_by_source: dict[str, list[Unread]], run_job: Job) -> bool:
     """Returns whether the task of any source reads the run's setting `key`."""
     section = key.partition(".")[0]
+    # The settings that the run's task adds, and its prompts, reach only the sources that have that same task.
     belongs_to_the_runs_task = section not in Settings.model_fields or section == "prompts"
     for source_key, rules in rules_by_source.items():
         has_another_task = run_job.of(source_key).spec.code != run_job.spec.code
-        if has_another_task and belongs_to_the_runs_task:  # That task never gets to see the setting.
+        if has_another_task and belongs_to_the_runs_task:
             continue
         if not any(is_under(key, rule.keys) for rule in rules):
             return True
@@ -82,18 +90,20 @@ def _any_source_reads(key: str, rules_by_source: dict[str, list[Unread]], run_jo
 
 def _for_keys_of_source(source_key: str, rules: list[Unread], run_job: Job) -> Iterator[Unread]:
     """Yields `rules` for a named source's own keys: a rule for `rubric` becomes one for `data.train.NAME.rubric`."""
-    # An evaluation set inherits the keys of the training source of the same name, and so may read them.
+    # data.eval.NAME inherits the settings of data.train.NAME and may read them, so no rule is yielded for those.
     evaluation_key = source_key.replace(TRAIN, EVAL, 1)
     if source_key.startswith(TRAIN) and evaluation_key in run_job.settings.data.sources(EVAL):
         return
     for rule in rules:
+        # A source's own `data.columns` is written data.train.NAME.columns, without the "data.".
         keys = [f"{source_key}.{key.removeprefix('data.')}" for key in rule.keys]
         yield Unread(keys, rule.refusal, causes=[*rule.causes, source_key])
 
 
 def _rules_of(job: Job, usage: Usage) -> Iterator[Unread]:
     """Yields the rules for the task of one source."""
-    # A user's subclass of a built-in task may read what that task does not, so the rules that it inherits do not count.
+    # A user's subclass may read more than the built-in task that it extends. So its `unread_settings` method counts
+    # only if the user wrote that method.
     if is_built_in_task(job) or is_defined_by_user(job.task, "unread_settings"):
         for rule in job.task.unread_settings(usage.command):
             if holds_for_the_rows(rule, usage):
@@ -107,10 +117,10 @@ def _rules_of(job: Job, usage: Usage) -> Iterator[Unread]:
             f"task={task_name} runs nothing in the sandbox, and your own functions are not confined. Leave it out."
         )
         yield Unread(SANDBOX_LIMITS, refusal)
-    if task_name == "environment" and not job.settings.is_offline:
+    if task_name == "environment" and not job.settings.is_offline:  # The offline algorithms are SFT and DPO.
         refusal = "an environment's prompt comes from its reset, and is not measured. Set models.policy.max_model_len."
         yield Unread(["data.max_prompt_tokens"], refusal, causes=["task"])
-    if not job.roles.uses_sandbox:
+    if not job.roles.uses_sandbox:  # No sandbox is started for this job, so none of that section is read.
         yield Unread(["sandbox"])
     if not any(model.url for model in job.settings.models.values()):  # Only a remote judge's verdicts are cached.
         yield Unread(["verdicts"])
@@ -126,10 +136,11 @@ def _may_read_any_column(job: Job, command: str) -> bool:
     if task_name != "prompts":
         return False
     task: Any = job.task
+    # `raylrl rows` works without a reward, and the reward that the user names later may read any column.
     reward_is_yet_to_be_named = command == "rows" and not task.settings.reward and not task.settings.is_offline
     if reward_is_yet_to_be_named:
         return True
-    # The task has the signature of each reward function. One that has `**kwargs` takes any column.
+    # `task.keywords` has the signature of each reward function. A function with `**kwargs` takes any column.
     return any(signature.takes_any for signature in task.keywords)
 
 

@@ -1,9 +1,16 @@
 """The rules for what a training run does not read, given its algorithm and its stages.
 
-Each rule is an `Unread`: the `keys` that will not be read, and the `causes`, the settings that make it so. If the user
-gave one of the keys, the command stops with the rule's `refusal`, or only lists the key if there is no refusal.
+Each rule is an `Unread(keys, refusal, causes)`, and says that the settings in `keys` will not be read. If the user gave
+one of them, the command stops with the message `refusal`. If the rule has no refusal, the command only *lists* the key
+in a note. The `causes` are the settings that make the keys unread. A key is also only listed if the user set a cause to
+0, or if the key comes from a config file and a cause from the command line.
 
-Before RL, a run may have two further stages: a supervised *warm-up*, and the training of a task's own reward model.
+`usage` holds the *job* (a task with its settings) and the command's name. `usage.gave(KEY)` says whether the user set
+KEY, or a setting under it, for this command. `usage.trains` is true under `raylrl run` and `raylrl check`.
+
+Before RL, a run may have two further stages: a supervised *warm-up*, and the training of a task's own reward model. SFT
+and DPO are the *offline* algorithms, which sample nothing. A *frozen* model is one that is called and not trained. A
+row is *retired* once it counts as solved.
 """
 
 from collections.abc import Iterator
@@ -56,7 +63,7 @@ def _stage_rules(usage: Usage) -> Iterator[Unread]:
     if not job.task.reward_model:
         yield Unread(["reward_model"])
     if settings.start_from and not usage.given.resumes and usage.gave("warmup", "reward_model"):
-        yield from _fork_rules(settings.start_from)
+        yield from _start_from_rules(settings.start_from)
 
 
 def _rule_without_warmup(usage: Usage) -> Unread:
@@ -74,8 +81,8 @@ def _rule_without_warmup(usage: Usage) -> Unread:
     return Unread(keys, f"this run has no supervised warm-up. {advice}")
 
 
-def _fork_rules(start_from: str) -> Iterator[Unread]:
-    """Yields a rule for each stage that the checkpoint which the run starts from has already passed."""
+def _start_from_rules(start_from: str) -> Iterator[Unread]:
+    """Yields a rule for each stage that is already over in the checkpoint `start_from`, written as RUN@STEP."""
     run_folder, step = run_and_step(start_from)
     checkpoint_name = CheckpointStore(run_folder).name_for(step or "last")  # Such as "warmup-20" or "step-100".
     stage, _, _ = checkpoint_name.partition("-")
@@ -130,17 +137,17 @@ def _loss_rules(usage: Usage) -> Iterator[Unread]:
         yield Unread(["loss.objective"], refusal, causes=["loss.custom"])
         options = ["clip_high", "dual_clip"]
         if usage.gave("loss.clip"):
-            # A function that takes `clip_high` is given loss.clip for it, while loss.clip_high is unset.
+            # While loss.clip_high is unset, loss.clip is passed as the function's `clip_high` argument, and so is read.
             is_passed_as_clip_high = not loss.clip_high and "clip_high" in _signature(usage.job, loss.custom).named
             if not is_passed_as_clip_high:
                 options.append("clip")
         yield from _custom_function_rules(usage, "loss", loss.custom, options)
     elif batch.passes == 1 and batch.minibatches == 1:
-        # With one update in a step every ratio is 1, so any clip holds without being read.
+        # With one update in a step every ratio is 1, so nothing is ever clipped. The keys are only listed.
         yield Unread(["loss.clip", "loss.clip_high", "loss.dual_clip"])
     elif loss.objective == "cispo":
         keys = ["loss.dual_clip"]
-        if loss.clip_high:  # Otherwise loss.clip stands in for it.
+        if loss.clip_high:  # If loss.clip_high is unset, loss.clip is read in its place.
             keys.append("loss.clip")
         refusal = "CISPO only caps the ratio from above. Set loss.clip_high."
         yield Unread(keys, refusal, causes=["loss.objective", "algo"])
@@ -169,7 +176,8 @@ def _kl_rules(usage: Usage) -> Iterator[Unread]:
         refusal = "kl.coef is 0, so the run has no KL term. Set kl.coef above 0."
         causes = ["kl.coef", "algo"]
         yield Unread(["kl.target", "kl.horizon"], refusal, causes)
-        yield Unread(["kl.estimator", "kl.in_reward"], None if usage.gave("kl.coef") else refusal, causes)
+        turned_kl_off = usage.gave("kl.coef")
+        yield Unread(["kl.estimator", "kl.in_reward"], None if turned_kl_off else refusal, causes)
     elif not kl.target:
         yield Unread(["kl.horizon"], "the coefficient is fixed. For it to adapt, set kl.target.", causes=["kl.target"])
 
@@ -190,6 +198,7 @@ def _judge_rules(usage: Usage) -> Iterator[Unread]:
     # Any frozen model's failure counts as a judge's, and a user's own task may report such a failure by itself.
     if job.roles.frozen_models or not usage.has_only_built_in_tasks:
         return
-    has_idle_judge = job.settings.has_model("judge")  # The config then serves another run too, which calls the judge.
+    # If a judge is set and never called, the config probably serves another run too, so the key is only listed.
+    has_idle_judge = job.settings.has_model("judge")
     refusal = "this run calls no judge, and it does not apply to reward functions or the sandbox. Leave it out."
     yield Unread(["on_judge_failure"], None if has_idle_judge else refusal, causes=["task", "rubric", "reward"])

@@ -1,6 +1,7 @@
-"""`Usage`: what the rules in this folder look at, which is a job, its command, and what the user gave that command.
+"""`Usage` describes one use of a command: its job, the command's name, and the settings that the user gave.
 
-A *job* is a task with its complete settings. A user gives settings in a config file, and as `key=value` *words*.
+A *job* is a task with its complete settings. A user gives settings in a config file, and as `key=value` *words*. The
+other files in this folder look at a `Usage`, and yield a *rule* for each group of settings that will not be read.
 """
 
 from collections.abc import Sequence
@@ -12,7 +13,8 @@ from raylrl.config.overrides import leaf_paths, merge, split_words
 from raylrl.tasks.job import Job
 from raylrl.tasks.loading import BUILT_IN
 
-# A rule lists this among its `causes` if the choice of command is why a setting is not read. It counts as a word.
+# A rule's `causes` are the settings that make its keys unread. This stands among them if the cause is the choice of
+# command. The user typed the command, so it always counts as given on the command line.
 COMMAND = "command"
 STANDARD_INPUT = "/dev/stdin"
 
@@ -37,7 +39,7 @@ class Usage:
     def given_paths(self) -> dict[str, tuple[str, ...]]:
         """The path of each value that the user gave, by its dotted key.
 
-        Splitting the key would not give the path, as a name in it may itself hold a dot, as a hub id can.
+        Splitting the key at its dots would not give the path, because a name such as a hub id may contain a dot.
         """
         tree = merge(self.given.from_file, self.given.from_words)
         return {".".join(path): path for path in leaf_paths(tree)}
@@ -49,14 +51,14 @@ class Usage:
 
     @property
     def has_only_built_in_tasks(self) -> bool:
-        """Whether no source of rows has a task of the user's, which might read any setting and call any model."""
+        """Whether all rows use built-in tasks. A user's own task might read any setting and call any model."""
         return all(is_built_in_task(source_job) for source_job in self.job.of_sources)
 
     def gave(self, *keys: str) -> bool:
         """Returns whether the user's file or words give any of `keys`, or a setting under one of them."""
         return any(is_under(given_key, keys) for given_key in self.given_paths)
 
-    def typed(self, *keys: str) -> bool:
+    def gave_as_word(self, *keys: str) -> bool:
         """Returns whether the user's words give any of `keys`, or a setting under one of them."""
         if COMMAND in keys:
             return True
@@ -65,8 +67,9 @@ class Usage:
 
 def is_built_in_task(job: Job) -> bool:
     """Returns whether the job's task is one of raylrl's own, and not one from a user's file or another package."""
-    code = job.spec.code
-    return code.module.source is None and code.name in BUILT_IN
+    task_code = job.spec.code
+    is_installed_module = task_code.module.source is None  # Only a user's file is carried around as source text.
+    return is_installed_module and task_code.name in BUILT_IN
 
 
 def is_under(key: str, sections: Sequence[str]) -> bool:

@@ -1,4 +1,4 @@
-"""Finds a `key=value` word that a later word with the same key replaces.
+"""Finds a *word*, a `key=value` argument of the command line, that a later word with the same key replaces.
 
 Appending a word is the usual way to adjust a command. But a user who writes `reward=F reward=G` probably wants both.
 """
@@ -10,7 +10,7 @@ from typing import NamedTuple
 from raylrl.errors import UsageError
 
 FUNCTION_KEYS = ("reward", "tools")
-SOURCE_KEYS = ("data.train", "data.eval")
+SOURCE_KEYS = ("data.train", "data.eval")  # These settings name the files or data sets that rows come from.
 
 
 class Word(NamedTuple):
@@ -19,9 +19,9 @@ class Word(NamedTuple):
 
 
 def replaced_words(words: Sequence[str]) -> list[str]:
-    """Returns a phrase for each reward, tool or source of rows that a later word replaces.
+    """Returns a phrase, such as "the earlier reward", for each reward, tool or source that a later word replaces.
 
-    Raises if the two words stand side by side, as then they were meant as a list.
+    Raises if the two words stand side by side, as then they were meant as a list. Also raises for two config files.
     """
     parsed_words = [Word(*word.removeprefix("--").split("=", 1)) for word in words]
     config_files = {word.value for word in parsed_words if word.key == "config"}
@@ -49,13 +49,14 @@ def _sets(word: Word, setting: str) -> bool:
 
 def _replaces(earlier: Word, later: Word, setting: str) -> bool:
     """Returns whether `later` discards the value that `earlier` gave `setting`."""
+    # A repeated word loses nothing, and null is the way to clear a setting on purpose.
     if earlier == later or earlier.value == "null" or later.value == "null":
         return False
-    are_merged = _gives_a_table(earlier, setting) and _gives_a_table(later, setting)
+    are_merged = _gives_named_entries(earlier, setting) and _gives_named_entries(later, setting)
     return not are_merged
 
 
-def _gives_a_table(word: Word, setting: str) -> bool:
+def _gives_named_entries(word: Word, setting: str) -> bool:
     """Returns whether `word` gives named entries, as data.train.math=FILE and data.train={math: FILE} both do."""
     return word.key != setting or word.value.startswith("{")
 

@@ -3,6 +3,10 @@
 Each group of checks starts its *roles*, the processes of a learner or of engines, once, and all its checks share them.
 Settings are given as *words*, which are "key=value" strings as on the command line. A *job* is a task with its resolved
 settings. A check returns a sentence on what it measured, and raises an error if it fails.
+
+A *learner* is the group of worker processes that trains a model, and an *engine* is a process that samples from it. A
+*sync* sends the learner's weights to the engines by a *transport*: an NCCL or Gloo broadcast, Ray's object store, or
+CUDA IPC on a shared GPU. The *testbed* has the tiny model, a temporary folder and the number of GPUs.
 """
 
 import asyncio
@@ -43,12 +47,13 @@ ZERO_3_WORD = "models.policy.learner.zero=3"
 
 async def check_learner(testbed: Testbed, results: Results) -> None:
     """Starts a learner, and runs the checks of in_learner.py in its workers."""
-    job = testbed.job("transformers", testbed.whole_gpu, *_learner_words(testbed))
+    job = testbed.job("transformers", testbed.gpus_if_unshared, *_learner_words(testbed))
 
     @asynccontextmanager
     async def started_learner() -> AsyncIterator[LearnerGroup]:
         await testbed.make_room([learner_resources(job.settings, "policy")])
-        async with LearnerGroup("policy", job.settings, [EOS]) as learner:
+        stop_ids = [EOS]
+        async with LearnerGroup("policy", job.settings, stop_ids) as learner:
             await learner.start()
             yield learner
 
@@ -57,6 +62,7 @@ async def check_learner(testbed: Testbed, results: Results) -> None:
 
         async def check(learner: LearnerGroup) -> Outcome:
             function = _function_in_learner(function_name)
+            # Every worker runs `function(its_learner, settings, *arguments)`. The first worker's result comes back.
             status, detail = await learner.call("run", function, job.settings.shared(), *arguments)
             if len(learner.nodes) > 1:
                 detail += ", across two nodes"
@@ -64,6 +70,7 @@ async def check_learner(testbed: Testbed, results: Results) -> None:
 
         return check
 
+    # A check that cannot run here is replaced by a text that says why.
     checks: dict[str, Check[LearnerGroup]] = {
         "attention kernel": in_workers("check_attention"),
         "chunked head": in_workers("check_chunked_head"),
@@ -99,7 +106,8 @@ async def check_engine(engine: str, testbed: Testbed, results: Results) -> None:
     why_no_broadcast = None if usual_transport is BroadcastTransport else "NCCL needs two GPUs"
     why_no_engine = why_no_vllm(testbed.gpus) if engine == "vllm" else None
 
-    # A check that cannot run here is replaced by the reason for that.
+    # A check that cannot run here is replaced by a text that says why. So `why_no_broadcast or check` is the check only
+    # if nothing stands in its way.
     checks: dict[str, Check[_PolicyChecks]] = {
         f"{engine}: sampling": _PolicyChecks.sampling,
         f"{engine}: broadcast": why_no_broadcast or _PolicyChecks.sync,
@@ -115,7 +123,7 @@ async def check_engine(engine: str, testbed: Testbed, results: Results) -> None:
 
     workers = 2 if testbed.gpus > 1 else 1
     colocated_words = [ZERO_3_WORD, "colocate=true", f"models.policy.learner.workers={workers}"]
-    colocated_job = testbed.job(engine, testbed.whole_gpu, *colocated_words)
+    colocated_job = testbed.job(engine, testbed.gpus_if_unshared, *colocated_words)
     checks = {f"{engine}: taking turns": why_no_engine or _PolicyChecks.taking_turns}
     await results.add_all(_started_policy(testbed, colocated_job), checks)
 
@@ -129,22 +137,22 @@ def _job_with_separate_engine(engine: str, testbed: Testbed) -> Job:
         words.append(_placement_word("models.policy.learner", learner_node))
         words.append(_placement_word("models.policy", engine_node))
     else:
-        workers = 2 if testbed.gpus > 2 else 1
+        workers = 2 if testbed.gpus > 2 else 1  # The engine needs a GPU beside the learner's.
         words.append(f"models.policy.learner.workers={workers}")
-    gpus_per_process = SHARED_GPU if testbed.gpus == 1 else testbed.whole_gpu
+    gpus_per_process = SHARED_GPU if testbed.gpus == 1 else testbed.gpus_if_unshared
     return testbed.job(engine, gpus_per_process, *words)
 
 
 @dataclass
 class _PolicyChecks:
-    """The checks of a policy, which is a learner with its engines, once that has started."""
+    """The checks that run on a started `Policy`, which is a learner together with its engines."""
 
     policy: Policy
     version: int = 0
     """The number of steps trained, which is the version of the learner's weights."""
 
     async def sampling(self) -> str:
-        """Checks that the log-probs with which the engines sample are the learner's."""
+        """Checks that the engines' log-probs of the tokens that they sample match the learner's."""
         logprob_gap = await parity(self.policy)
         return f"its log-probs are within {logprob_gap:.1g} of the learner's"
 
@@ -156,15 +164,18 @@ class _PolicyChecks:
         return f"{self.policy.sync.describe()}; {await self.sampling()}"
 
     async def taking_turns(self) -> str:
-        """Checks that a long reply goes on after its engine has slept, to let a learner on the same device train."""
-        engine = self.policy.engines.serving()[0]
+        """Checks colocation, in which an engine sleeps and frees its memory while the learner trains on its device.
+
+        A long reply is begun before a training step, and must be completed once the engine wakes.
+        """
+        engine = self.policy.engines.serving()[0]  # `serving` lists the engines that are up.
         sampling = Sampling(max_tokens=LONG_REPLY_TOKENS, min_tokens=LONG_REPLY_TOKENS)
         request = Request(prompt_ids=[5, 6, 7], n=1, sampling=sampling, seed=0)
         engine_with_deadline = engine.stub("episode_s")  # Its calls time out after timeouts.episode_s.
         pending_completions = asyncio.ensure_future(engine_with_deadline.generate(request))
         await asyncio.sleep(POLL_S)  # This lets the reply begin.
         sync_detail = await self.sync()
-        async with self.policy.engines.turn():
+        async with self.policy.engines.turn():  # The engines have the device, and are awake, within this block.
             (completion,) = await pending_completions
         reply_length = len(completion.token_ids)
         if reply_length != LONG_REPLY_TOKENS:
@@ -194,8 +205,11 @@ class _PolicyChecks:
 
 @asynccontextmanager
 async def _started_policy(testbed: Testbed, job: Job) -> AsyncIterator[_PolicyChecks]:
-    # The task's frozen models are never called here, so they need no room.
-    await testbed.make_room([resources for resources in run_resources(job) if resources.pool in (None, "policy")])
+    """Starts the job's learner and engines, and stops them when the block ends."""
+    # A role's `pool` is the name of the model whose engines it is. The learner and the rollout workers have None.
+    # The task's other models, such as its judge, are never called here, so they need no room.
+    needed_roles = [role for role in run_resources(job) if role.pool in (None, "policy")]
+    await testbed.make_room(needed_roles)
     async with Rollouts(job, job.roles) as rollouts, Policy("policy", rollouts) as policy:
         await policy.start()
         await policy.reset_optimizer_and_reference()
@@ -210,9 +224,10 @@ def _placement_word(settings_prefix: str, *nodes: Node) -> str:
 
 
 def _function_in_learner(name: str) -> Callable[..., Any]:
-    """Returns a function that calls the one with this name in in_learner.py, and imports that module only when called.
+    """Returns a wrapper for the function `name` of in_learner.py, which imports that module only when it is called.
 
-    The function reaches the workers through another Ray actor, which then need not import torch and DeepSpeed.
+    The wrapper is pickled, and passes through another Ray actor on its way to the workers. The late import saves that
+    actor from importing torch and DeepSpeed.
     """
 
     def call(*arguments: Any) -> Any:

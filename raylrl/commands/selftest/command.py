@@ -1,7 +1,9 @@
 """The `raylrl selftest` command. It prints a row for each check, and writes the same results to a JSON file.
 
 By default it checks the hardware, on a Ray cluster. Given settings under models.policy, it instead checks that model,
-in this process. In both cases the checks come in named groups, among which `only=` chooses.
+in this process. In both cases the checks come in named groups, among which `only=` chooses. A *testbed* is a tiny model
+in a temporary folder, with the number of GPUs to test. A *miniature* is a small model with the given model's
+architecture and random weights. A *learner* is the group of processes that trains a model.
 """
 
 import json
@@ -110,13 +112,13 @@ def _check_model(model_settings: dict[str, str], groups: list[str], results: Res
 
     settings = validated(Settings, parse_words(model_settings, Settings))
     model = settings.models["policy"]
-    if not model.is_hosted:
+    if not model.is_hosted:  # It has no path, or a server serves it.
         raise UsageError(f"Set {MODEL_PREFIX}path to a hub id or a folder.")
     check_miniature(model, results, groups)
     if "template" in groups:
-        chat = Chat("policy", model)
+        chat = Chat("policy", model)  # This loads the model's tokenizer and chat template.
         for name, check in TEMPLATE_CHECKS.items():
-            results.attempt(name, partial(check, chat))
+            results.run_check(name, partial(check, chat))
 
 
 def _check_hardware(gpus_option: str, groups: list[str], results: Results) -> list[dict[str, Any]]:
@@ -127,14 +129,15 @@ def _check_hardware(gpus_option: str, groups: list[str], results: Results) -> li
         say(f"Checking on {hardware}, which takes some minutes.")
         testbed.write_model()
         # No resources are claimed at the start, as each group of checks waits for its own.
-        return run_on_cluster(partial(_run_groups, testbed, groups, results), Settings(), [])
+        return run_on_cluster(partial(_run_groups, testbed, groups, results), Settings(), resources=[])
 
 
 def _count_gpus(gpus_option: str) -> int:
     """Returns the number that the option `gpus` gives, or else the number of GPUs in the cluster."""
     if gpus_option and not gpus_option.isdecimal():
         raise UsageError(f"gpus={gpus_option} must be a count.")
-    # This connects to any running cluster. It is outside the `try`, as giving gpus=N would not mend its errors.
+    # `is_attached` is called for its side effect, which is to connect to any running cluster. It is outside the `try`
+    # below, because the advice to give gpus=N would not help with a failed connection.
     is_attached()
     if gpus_option:
         return int(gpus_option)

@@ -1,7 +1,11 @@
 """The self-test's checks that run inside a learner's worker processes, on every rank at once.
 
-checks.py calls these functions by name. Each gets the worker's own `Learner` and the run's settings, and returns an
-outcome: a status, and a sentence on what was measured.
+A *learner* trains one model with DeepSpeed, and each of its worker processes is one rank of `torch.distributed`.
+checks.py calls these functions by name. Each `check_` function gets the worker's own `Learner` and the run's settings,
+even if it needs no settings. It returns an *outcome*: a status, and a sentence on what was measured.
+
+The model is the self-test's tiny one. The *master weights* are the optimiser's fp32 copy of its weights. Under ZeRO,
+each rank holds only a *fragment* of a tensor's master weights and Adam moments: one stretch of the flattened tensor.
 """
 
 import time
@@ -28,7 +32,7 @@ from raylrl.store.checkpoints import SavedModel
 from raylrl.sync.broadcast import BroadcastTransport
 
 NO_BF16: Outcome = ("not run", "this GPU has no bf16, so a run computes in fp32 and does not use it")
-MAX_GRADIENT_ERROR = {"float32": 1e-4, "bfloat16": 0.05}
+MAX_GRADIENT_ERROR = {"float32": 1e-4, "bfloat16": 0.05}  # The error's norm, relative to the gradient's norm.
 MICRO_BATCH_TOKENS = 40  # This is small, so that a step has several micro-batches.
 RESUME_LR = 1e-2
 # A GPU sums gradients in an order that varies, and Adam magnifies the difference where they are near zero.
@@ -42,9 +46,11 @@ def check_attention(learner: Learner, settings: Settings) -> Outcome:
     if not _has_bf16(learner):
         return NO_BF16
     device = learner.model.device
+    # The learner has two attention kernels for its packed sequences: one for GPUs, and one in plain torch for CPUs.
     kernel = fused if device.type == "cuda" else branch_by_branch
+    # This dataclass describes the model's first attention layer. The copies of it add a sliding window, a soft cap on
+    # the attention scores, or attention sinks. A 1 only switches its feature on: the comparison chooses the real size.
     plain_layer = learner.model.module.architecture.attention[0]
-    # The 1s only switch a feature on. `kernel_fault` chooses a window and a soft cap that suit its own inputs.
     layers = [
         plain_layer,
         replace(plain_layer, window=1),
@@ -52,7 +58,7 @@ def check_attention(learner: Learner, settings: Settings) -> Outcome:
         replace(plain_layer, has_sinks=True),
     ]
     for layer in layers:
-        fault = kernel_fault(kernel, layer, device, torch.bfloat16)
+        fault = kernel_fault(kernel, layer, device, torch.bfloat16)  # This is None if the kernel matches.
         if fault:
             return "failed", fault
     detail = f"{kernel.__name__} and its gradients match explicit attention in bf16, with windows, caps and sinks"
@@ -61,19 +67,21 @@ def check_attention(learner: Learner, settings: Settings) -> Outcome:
 
 def check_chunked_head(learner: Learner, settings: Settings) -> Outcome:
     """Compares the output head that computes log-probs in chunks, uncompiled, with a plain log-softmax."""
-    return _check_head(learner, compiler=lambda function: function)
+    return _check_head(learner, compiler=lambda function: function)  # This "compiler" changes nothing.
 
 
 def check_compiled_head(learner: Learner, settings: Settings) -> Outcome:
-    """Compares that head, compiled as a run compiles it, with a plain log-softmax."""
+    """Compares the chunked output head, compiled as a run compiles it, with a plain log-softmax."""
     return _check_head(learner, compiler=None)
 
 
 def _check_head(learner: Learner, compiler: Any) -> Outcome:
+    """Checks the head's forward and backward functions as `compiler` wraps them. None means a run's own compiler."""
     if not _has_bf16(learner):
         return NO_BF16
-    # The head needs no weight and no stop tokens, as `compile_head` makes its comparison on random ones of its own.
-    empty_head = ChunkedHead(torch.nn.Parameter(), [])
+    # Compiling a head also compares it with a plain log-softmax, and returns what differs, or None. The comparison
+    # makes up its own random inputs, so this head needs neither a real weight nor stop tokens.
+    empty_head = ChunkedHead(weight=torch.nn.Parameter(), stop_ids=[])
     fault = compile_head(empty_head, learner.model.device, torch.bfloat16, compiler)
     if fault:
         return "failed", fault
@@ -81,7 +89,7 @@ def _check_head(learner: Learner, compiler: Any) -> Outcome:
 
 
 def check_zero_stage(learner: Learner, settings: Settings, stage: int) -> Outcome:
-    """Compares the gradient at this ZeRO stage with plain transformers'."""
+    """Compares the gradient at this ZeRO stage with plain transformers'. Stage 0 cannot offload the optimiser."""
     return _check_gradient(learner, settings, {"zero": stage}, may_offload=stage > 0)
 
 
@@ -102,7 +110,10 @@ def check_long_sequences(learner: Learner, settings: Settings) -> Outcome:
 def _check_gradient(
     learner: Learner, settings: Settings, learner_settings: dict[str, Any], *, may_offload: bool
 ) -> Outcome:
-    """Compares gradients in fp32, then in the dtype that a run would use, and then with the optimiser offloaded."""
+    """Compares gradients in fp32, then in the dtype that a run would use, and then with the optimiser offloaded.
+
+    The last comparison is made only if `may_offload` is true. `learner_settings` go under models.policy.learner.
+    """
     examples = random_groups()
     expected_gradients = _plain_gradients(settings, examples)
     usual_dtype = _usual_dtype(learner)
@@ -116,8 +127,8 @@ def _check_gradient(
     error_texts = []
     for dtype, offload in dtypes_and_offloads:
         trial_learner = _new_learner(learner, settings, dtype, {"offload": offload} | learner_settings)
-        trial_learner.trainer.step(Batch("rl", examples, lr=0))
-        fallback_notes = trial_learner.notes()  # A note says that a fast path could not be used.
+        _take_rl_step(trial_learner, examples, lr=0)  # This computes the gradient, and leaves the weights as they are.
+        fallback_notes = trial_learner.notes()  # Each note says that an optimised kernel could not be used.
         if fallback_notes:
             return "failed", " ".join(fallback_notes)
         error = _relative_gradient_error(trial_learner, expected_gradients)
@@ -134,6 +145,7 @@ def _check_gradient(
 def _plain_gradients(settings: Settings, examples: list[Example]) -> dict[str, Tensor]:
     """Returns each parameter's policy gradient, flattened, as plain transformers computes it in fp32 on the CPU."""
     model = AutoModelForCausalLM.from_pretrained(settings.models["policy"].path, dtype=torch.float32)
+    # At the first update PPO's ratio is 1, so its loss has the same gradient as this REINFORCE loss.
     token_losses = [-example.advantage * naive_logprobs(model, example) for example in examples]
     torch.cat(token_losses).mean().backward()
     return {name: parameter.grad.flatten() for name, parameter in model.named_parameters()}
@@ -147,17 +159,20 @@ def check_save_and_resume(learner: Learner, settings: Settings, checkpoint_folde
     dtype = _usual_dtype(learner)
     original = _new_learner(learner, settings, dtype, {"zero": 3})
     resumed = _new_learner(learner, settings, dtype, {"zero": 3})
-    original.trainer.step(Batch("rl", random_groups(), lr=RESUME_LR))
+    _take_rl_step(original, random_groups(), lr=RESUME_LR)
 
+    # This copies the rank's state. It returns a function that writes the copy, and returns a record of the files.
     write_snapshot = snapshot(original.model, checkpoint_folder)
     saved_by_rank: list[Any] = [None] * dist.get_world_size()
     dist.all_gather_object(saved_by_rank, write_snapshot())
     del write_snapshot  # It holds a copy of the learner's state.
-    restore(resumed.model, checkpoint_folder, SavedModel.joined(saved_by_rank), with_reference=True)
+    saved_by_all_ranks = SavedModel.joined(saved_by_rank)
+    # The checkpoint also has the KL penalty's reference model, which the next update depends on.
+    restore(resumed.model, checkpoint_folder, saved_by_all_ranks, with_reference=True)
 
     weights_at_checkpoint = _master_weights(original)
-    original.trainer.step(Batch("rl", random_groups(seed=1), lr=RESUME_LR))
-    resumed.trainer.step(Batch("rl", random_groups(seed=1), lr=RESUME_LR))
+    _take_rl_step(original, random_groups(seed=1), lr=RESUME_LR)
+    _take_rl_step(resumed, random_groups(seed=1), lr=RESUME_LR)
     original_weights = _master_weights(original)
     difference = _master_weights(resumed) - original_weights
     update = original_weights - weights_at_checkpoint
@@ -167,11 +182,14 @@ def check_save_and_resume(learner: Learner, settings: Settings, checkpoint_folde
 
 
 def kill_in_next_broadcast(learner: Learner, engine: Any) -> None:
-    """Makes the next broadcast of weights kill `engine`, a Ray actor, once a few buckets of tensors have been sent."""
+    """Makes the next broadcast of weights kill `engine`, a Ray actor, once a few buckets of tensors have been sent.
+
+    The learner sends its weights to the inference engines in flat buckets, one `channel.broadcast` call for each.
+    """
     transport = learner.transports.by_name[BroadcastTransport.name]
     assert isinstance(transport, BroadcastTransport)
     channel = transport.channel
-    if not channel:  # Only the rank that sends has a channel.
+    if not channel:  # The channel is the process group with the engines. Only the rank that sends has one.
         return
     real_broadcast = channel.broadcast
     buckets_sent = 0
@@ -187,40 +205,50 @@ def kill_in_next_broadcast(learner: Learner, engine: Any) -> None:
     channel.broadcast = broadcast  # type: ignore[method-assign]
 
 
+def _take_rl_step(learner: Learner, examples: list[Example], lr: float) -> None:
+    """Trains on `examples` for one step, with the RL loss."""
+    learner.trainer.step(Batch("rl", examples, lr=lr))
+
+
 def _has_bf16(learner: Learner) -> bool:
     """Returns whether the learner's device computes in bf16. Any CPU can, however slowly."""
     return learner.model.device.type == "cpu" or learner.model.dtype == torch.bfloat16
 
 
 def _usual_dtype(learner: Learner) -> str:
+    """Returns the dtype that a run on a GPU would choose, which is bf16 wherever the device can compute in it."""
     return "bfloat16" if _has_bf16(learner) else "float32"
 
 
 def _new_learner(learner: Learner, settings: Settings, dtype: str, learner_settings: dict[str, Any]) -> Learner:
     """Returns a further learner on the same device, with these changes to the settings under models.policy.learner.
 
-    The new learner has no momentum and no clipping, so Adam's first moment is the very gradient of its last step. It
-    also has a KL penalty, so that it keeps a reference model.
+    The new learner has no momentum and no clipping, so Adam's first moment equals the gradient of its last step. The
+    learner also has a KL penalty, so that it keeps a reference model.
     """
     policy_changes = {
         "dtype": dtype,
         "betas": (0, 0.999),
-        "max_grad_norm": 0,
+        "max_grad_norm": 0,  # This turns clipping off.
         "learner": learner_settings | {"micro_batch_tokens": MICRO_BATCH_TOKENS},
     }
     changes = {"models": {"policy": policy_changes}, "kl": {"coef": 0.1}}
     changed_settings = Settings.model_validate(merge(settings.model_dump(), changes))
-    new_learner = Learner("policy", changed_settings, [EOS], learner.model.device)
+    stop_ids = [EOS]
+    new_learner = Learner("policy", changed_settings, stop_ids, learner.model.device)
     new_learner.reset_optimizer_and_reference()
     return new_learner
 
 
 def _relative_gradient_error(learner: Learner, expected_gradients: dict[str, Tensor]) -> float:
-    """Returns the norm of the error in a `_new_learner`'s last gradient, divided by the expected gradient's norm."""
+    """Returns the norm of the error in the learner's last gradient, divided by the expected gradient's norm.
+
+    The gradient is read from Adam's first moment, so the learner must come from `_new_learner`.
+    """
     actual_pieces = []
     expected_pieces = []
-    # A fragment is the stretch of one flattened tensor whose optimiser state this rank holds.
     for fragment in learner.model.fragments():
+        # DeepSpeed stores many fragments in one flat buffer, and `slice_of` cuts this fragment's part out of it.
         first_moments = learner.model.adam_state(fragment)["exp_avg"]
         gradient = fragment.slice_of(first_moments)
         actual_pieces.append(gradient.values.cpu())
@@ -232,7 +260,7 @@ def _relative_gradient_error(learner: Learner, expected_gradients: dict[str, Ten
 
 def _master_weights(learner: Learner) -> Tensor:
     """Returns a copy of this rank's share of the optimiser's fp32 weights, as one flat tensor on the CPU."""
-    pieces = [fragment.slice_of(fragment.holder).values.cpu() for fragment in learner.model.fragments()]
+    pieces = [fragment.master_weights().values.cpu() for fragment in learner.model.fragments()]
     return torch.cat(pieces)
 
 

@@ -2,6 +2,10 @@
 
 They run on the model's *miniature*: a small model with the same architecture and random weights, which is saved in a
 temporary folder. Each check returns a status, and a sentence on what it measured.
+
+A *learner* trains the model, and an *engine* samples from it. A *sync* sends the learner's weights to the engine, in
+flat *buckets*. A learner's `probe(ids)` returns its log-prob of each token after the first. An *export* is the trained
+model, saved for transformers or peft. A `Chat` holds a model's tokenizer and chat template.
 """
 
 import asyncio
@@ -48,21 +52,22 @@ LR = 5e-3
 MAX_MODEL_LEN = 256
 MAX_LOGPROB_GAP = {"float32": MAX_ERROR, "bfloat16": 0.2}
 LORA_RANK_BY_CHECK = {"all weights": 0, "LoRA": 8}
-VOCABULARY_MULTIPLE = 64
+VOCABULARY_MULTIPLE = 64  # The miniature's number of embedding rows is rounded up to a multiple of this.
 MAX_DETAIL_CHARACTERS = 300
 
 
 def check_miniature(model: ModelSettings, results: Results, groups: list[str]) -> None:
     """Builds the model's miniature, and runs those groups of checks on it that `groups` names."""
-    model_folder, _ = base_and_adapter(model, weights=False)
+    model_folder, _adapter_folder = base_and_adapter(model, weights=False)  # No weight files are downloaded.
     chat = Chat("policy", model)
-    weightless_model = empty_model(model_folder, with_towers=True)
+    weightless_model = empty_model(model_folder, with_towers=True)  # Towers are the encoders of pictures or sound.
     features = ", ".join(Architecture.of(weightless_model).features) or "plain attention"
     results.add("architecture", "passed", f"{type(weightless_model).__name__}, with {features}")
 
     with tempfile.TemporaryDirectory(prefix="raylrl-miniature-") as temporary_folder:
         folder = Path(temporary_folder)
-        # The learner's and the engine's code paths are those that a run would choose for the real model.
+        # The learner and the engine each choose optimised code paths by a model's architecture and context length.
+        # They choose for the real model here, and the checks then run those paths on the miniature.
         checks: dict[str, Callable[[], Outcome]] = {}
         if "learner" in groups:
             learner_paths = FastPaths.of(weightless_model, chat.max_length)
@@ -70,15 +75,16 @@ def check_miniature(model: ModelSettings, results: Results, groups: list[str]) -
         if "transformers" in groups:
             decoding_path = DecodingPath.of(weightless_model, chat.max_length)
             checks["transformers: decoding"] = partial(_check_decoding, decoding_path, folder)
-        for engine, check_training in (("transformers", _check_training_and_export), ("vllm", _check_vllm_training)):
+        training_checks_by_engine = {"transformers": _check_training_and_export, "vllm": _check_vllm_training}
+        for engine, check_training in training_checks_by_engine.items():
             if engine in groups:
                 for name, lora_rank in LORA_RANK_BY_CHECK.items():
                     checks[f"{engine}: {name}"] = partial(check_training, folder, lora_rank, model.learner.compile)
 
-        was_written = results.attempt("miniature", partial(_write_miniature, model_folder, chat.tokenizer, folder))
+        was_written = results.run_check("miniature", partial(_write_miniature, model_folder, chat.tokenizer, folder))
         if was_written:
             for name, check in checks.items():
-                results.attempt(name, check)
+                results.run_check(name, check)
 
 
 def _write_miniature(model_folder: Path, tokenizer: Any, destination: Path) -> Outcome:
@@ -88,7 +94,7 @@ def _write_miniature(model_folder: Path, tokenizer: Any, destination: Path) -> O
     miniature = random_model(miniature_config(AutoConfig.from_pretrained(model_folder), vocabulary_size))
     miniature.save_pretrained(destination)
     tokenizer.save_pretrained(destination)
-    copy_side_files(model_folder, destination)
+    copy_side_files(model_folder, destination)  # These are generation_config.json and any processor's config.
     layers = miniature.config.get_text_config().num_hidden_layers
     return "passed", f"it has {layers} layers and {miniature.num_parameters() / 1e6:.1f}M random parameters"
 
@@ -106,8 +112,9 @@ def _check_learner(paths: FastPaths, folder: Path) -> Outcome:
 
 
 def _check_decoding(path: DecodingPath, folder: Path) -> Outcome:
-    """Compares the log-probs with which the transformers engine decodes, by `path`, with plain transformers'."""
+    """Compares the transformers engine's log-probs, as it decodes by the code path `path`, with plain transformers'."""
     logprob_gap = decoding_error(path, load_model(folder, torch.float32, attn_implementation="eager"))
+    # As text, `path` is a clause that says how the engine decodes.
     detail = f"it {path}. Its log-probs are off plain transformers' by {logprob_gap:.1g}"
     return outcome(logprob_gap <= MAX_ERROR, detail)
 
@@ -138,20 +145,22 @@ def _check_training_and_export(folder: Path, lora_rank: int, compiles: bool) -> 
 @torch.no_grad()
 def _export_fault(folder: Path, export: Path, lora_rank: int, learner_logprobs: list[float], dtype: str) -> str | None:
     """Returns what is wrong with an export of the miniature in `folder`, or None. `dtype` is what the learner used."""
+    # A LoRA export holds only the adapter, so its base model is loaded from the miniature's folder.
     model, loading_report = _load_plainly(folder if lora_rank else export)
     if lora_rank:
         model, unmatched_names = _load_adapter(model, export)
     else:
         differing_names = WeightFiles(folder).names.symmetric_difference(WeightFiles(export).names)
         if differing_names:
-            return f"differs from the model's files in {min(differing_names)}"
+            example_name = min(differing_names)
+            return f"differs from the model's files in {example_name}"
         unmatched_names = [*loading_report["missing_keys"], *loading_report["unexpected_keys"]]
     if unmatched_names:
         return f"does not load whole: {unmatched_names[0]} is missing or unexpected"
 
     export_logprobs = plain_logprobs(model.eval(), torch.tensor(PROMPT_IDS))
     gaps = (export_logprobs - torch.tensor(learner_logprobs)).abs()
-    # In bf16, rounding may tip a router's choice for one token, so only the mean gap counts there.
+    # In bf16, rounding may send one token of a mixture of experts to another expert, so only the mean gap counts.
     gap = gaps.max() if dtype == "float32" else gaps.mean()
     if gap <= MAX_LOGPROB_GAP[dtype]:
         return None
@@ -170,7 +179,8 @@ def _load_adapter(base_model: Any, adapter: Path) -> tuple[Any, list[str]]:
 
     model = get_peft_model(base_model, PeftConfig.from_pretrained(str(adapter)))
     loading_report = model.load_adapter(str(adapter), "default", torch_device="cpu")
-    # A vision model's adapter also holds each tensor under its name in the text model alone. Those are expected.
+    # A vision model's adapter holds each tensor twice: under its name in the whole model, and under its name in the
+    # text model alone. peft reports the second copy as unexpected, but it is no fault.
     loaded_names = {_name_within_layers(name) for name in get_peft_model_state_dict(model)}
     unexpected = [name for name in loading_report.unexpected_keys if _name_within_layers(name) not in loaded_names]
     return model, [*loading_report.missing_keys, *unexpected]
@@ -197,7 +207,7 @@ def _train_with_vllm(folder: Path, lora_rank: int, compiles: bool) -> Outcome:
     architecture = Architecture.of(empty_model(folder))
     if lora_rank and architecture.experts and not gpus:
         return "not run", "with LoRA, vLLM runs experts on Triton, which its build for CPUs lacks"
-    # fp32 allows the tightest comparison. vLLM has no kernels for it on a GPU, nor for recurrent layers.
+    # fp32 allows the tightest comparison, but vLLM has no fp32 kernels for a GPU, or for recurrent layers.
     dtype = "bfloat16" if gpus or architecture.recurrent_layers else "float32"
     settings = _training_settings(
         folder,
@@ -252,7 +262,7 @@ async def _train(engine: TransformersEngine | VllmEngine, settings: Settings) ->
     layout = learner.layout()  # This says which tensors a sync sends, and in which dtype.
     logprobs_before = learner.probe(PROMPT_IDS)
     logprob_gaps = []
-    for version in range(STEPS + 1):
+    for version in range(STEPS + 1):  # The version of the weights is the number of steps that they have had.
         await _sync_weights(learner, engine, layout, version)
         examples = await _sample_examples(engine, seed=version)
         lr = LR if version < STEPS else 0.0  # The last round only measures the gap after the final sync.
@@ -261,7 +271,8 @@ async def _train(engine: TransformersEngine | VllmEngine, settings: Settings) ->
     logprobs_after = learner.probe(PROMPT_IDS)
     mean_change = fmean(abs(before - after) for before, after in zip(logprobs_before, logprobs_after, strict=True))
 
-    # A learner has a note for each fast path that it does not use. Only those on a failed start-up check are faults.
+    # A learner has a note for each optimised path that it does not use. A note is a fault only if the path failed the
+    # learner's start-up check, and such a note has the word "check" in it.
     failed_checks = [note for note in learner.notes() if "check" in note]
     if failed_checks:
         return learner, ("failed", " ".join(failed_checks))
@@ -290,13 +301,16 @@ def _start_learner(settings: Settings, stop_ids: list[int], device: torch.device
 async def _sync_weights(learner: Any, engine: TransformersEngine | VllmEngine, layout: Any, version: int) -> None:
     """Gives the engine the learner's weights, as the object-store transport would, and has the engine verify them."""
     await engine.begin_sync(layout)
-    # The engine awaits each bucket of bytes, as it would await a reference into Ray's object store.
+    # The engine awaits each bucket, as it would await a reference into Ray's object store. `asyncio.sleep(0, result)`
+    # makes an awaitable of the bucket's bytes. `are_wanted` is false only on ranks that just help to gather a bucket.
     awaitable_buckets = [
         asyncio.sleep(0, result=bucket.cpu().view(torch.uint8).numpy())
         for bucket in learner.buckets(layout, are_wanted=True)
     ]
+    # A delivery's `ticket` is what the engine needs to fetch the weights, which here is the buckets themselves.
     await engine.receive(version, Delivery(ObjectStoreTransport.name, layout, ticket=awaitable_buckets))
-    await engine.verify(learner.weight_probe(PROMPT_IDS), max_gap=None)
+    checksums_and_logprobs = learner.weight_probe(PROMPT_IDS)
+    await engine.verify(checksums_and_logprobs, max_gap=None)  # None means the default limit for the dtype.
 
 
 async def _sample_examples(engine: TransformersEngine | VllmEngine, seed: int) -> list[Example]:
@@ -308,7 +322,7 @@ async def _sample_examples(engine: TransformersEngine | VllmEngine, seed: int) -
             ids=np.array(PROMPT_IDS + completion.token_ids),
             prompt_length=len(PROMPT_IDS),
             advantage=1.0 if index % 2 == 0 else -1.0,
-            arrays=completion.tokens.numpy_arrays(),
+            arrays=completion.tokens.numpy_arrays(),  # These have a value for each token, such as its log-prob.
         )
         examples.append(example)
     return examples

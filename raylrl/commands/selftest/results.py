@@ -10,14 +10,14 @@ from raylrl.console import print_results
 from raylrl.errors import RunError, UsageError
 
 Roles = TypeVar("Roles")
-"""The running processes that a group of checks shares, such as a learner and its engines."""
+"""The running processes that a group of checks shares, such as a model's trainer and its inference engines."""
 
 CheckStatus = Literal["passed", "failed", "not run"]
 Outcome = tuple[CheckStatus, str]
 """A check's status, and a sentence on what it measured or why it did not run."""
 
 Check = Callable[[Roles], Awaitable[Outcome | str]] | str
-"""A check is an async function of its roles. If it cannot run here, it is instead the reason for that.
+"""A check is an async function that takes the `Roles`. A check that cannot run here is a text that says why.
 
 The function returns an outcome, or just a sentence if it has passed. It raises an error if it has failed in a way that
 may leave the roles unfit for the next check.
@@ -37,7 +37,7 @@ class Result:
     status: CheckStatus
     detail: str
     seconds: float
-    """The time since the row before, which includes any start of the check's roles."""
+    """The time since the previous row. It includes the time to start any processes for this check."""
 
 
 @dataclass
@@ -54,7 +54,7 @@ class Results:
         self._last_row_time = time.monotonic()
         print_results([f"{status:<9}{check:<30}{detail.strip()}"])
 
-    def attempt(self, name: str, check: Callable[[], Outcome]) -> bool:
+    def run_check(self, name: str, check: Callable[[], Outcome]) -> bool:
         """Runs a check that needs no roles, and adds its row. Returns whether the check passed."""
         try:
             status, detail = check()

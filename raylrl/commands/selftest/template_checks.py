@@ -1,6 +1,7 @@
 """The self-test's checks of a model's tokenizer and chat template, each against what the template itself writes.
 
-Each check returns a status, and a sentence on what it found. Decoding with `markup=True` keeps the special tokens.
+Each check returns a status, and a sentence on what it found. Decoding with `markup=True` keeps the special tokens. A
+`Chat` holds a model's tokenizer and chat template.
 """
 
 from raylrl.commands.selftest.results import Outcome, outcome
@@ -40,13 +41,14 @@ def check_end_of_turn(chat: Chat) -> Outcome:
 
 
 def check_multi_turn(chat: Chat) -> Outcome:
-    """Checks that the tokens which raylrl appends to a reply, for a further turn, are those of the template."""
+    """Checks that raylrl adds the same tokens after a reply as the template does, when the conversation goes on."""
     next_question: list[Message] = [{"role": "user", "content": "And 2 + 4?"}]
-    _, reply_ids = chat.encode_demonstration(QUESTION_AND_ANSWER)
+    _prompt_ids, reply_ids = chat.encode_demonstration(QUESTION_AND_ANSWER)
     template_ids = chat.encode_prompt([*QUESTION_AND_ANSWER, *next_question])
     appended_ids = chat.encode_next_turn(QUESTION, reply_ids, next_question)
     if template_ids == chat.encode_prompt(QUESTION) + reply_ids + appended_ids:
         return "passed", "a further turn extends the tokens of the one before"
+    # Some templates change earlier turns, as by dropping their reasoning. Then only the ending can be compared.
     appended_text = chat.decode(appended_ids, markup=True)
     if chat.decode(template_ids, markup=True).endswith(appended_text):
         return "passed", "the template rewrites earlier turns, and a trajectory keeps the tokens that were sampled"
@@ -55,10 +57,11 @@ def check_multi_turn(chat: Chat) -> Outcome:
 
 def check_tool_calls(chat: Chat) -> Outcome:
     """Checks that a tool call, as the template writes it, is read back with the same name and arguments."""
+    # raylrl carries the tools' definitions in a first message with the role "tools".
     tools_message: Message = {"role": "tools", "content": "", "tools": [TOOL]}
     call = tool_call(TOOL_NAME, TOOL_ARGUMENTS, call_id="call00001")
     call_message: Message = {"role": "assistant", "content": "", "tool_calls": [call]}
-    _, call_ids = chat.encode_demonstration([tools_message, *QUESTION, call_message])
+    _prompt_ids, call_ids = chat.encode_demonstration([tools_message, *QUESTION, call_message])
     parsed = chat.read_calls(call_ids, [TOOL])
     detail = f"{chat.decode(call_ids, markup=True)!r} is read as {parsed.fault or parsed.calls}"
     return outcome(parsed.calls == [(TOOL_NAME, TOOL_ARGUMENTS)], detail)

@@ -1,6 +1,7 @@
-"""Tiny random models and batches, and the plain transformers computation that the fast paths are compared with.
+"""Tiny random models and batches, and the plain transformers computation that optimised code is compared with.
 
-The self-test, the test suite and the benchmarks all use these, as they need no download.
+The self-test, the test suite and the benchmarks all use these, as they need no download. An `Example` is one sequence
+to train on: the ids of a prompt and its reply, with the reply's advantage.
 """
 
 from collections.abc import Sequence
@@ -86,6 +87,7 @@ def naive_logprobs(model: Any, example: Example) -> Tensor:
     all_logits = model(ids[None]).logits[0]
     # The logits at one position are for the token at the next.
     reply_logits = all_logits[example.prompt_length - 1 : -1].float() / example.temperature
+    # The sampler may not end a reply within its first `min_tokens` tokens, so EOS has no probability there.
     is_banned = torch.zeros_like(reply_logits, dtype=torch.bool)
     is_banned[: example.min_tokens, EOS] = True
     logprobs = reply_logits.masked_fill(is_banned, -torch.inf).log_softmax(-1)
@@ -93,9 +95,10 @@ def naive_logprobs(model: Any, example: Example) -> Tensor:
 
 
 def random_groups(sizes: Sequence[int] = (3, 2, 4), seed: int = 0, **fields: Any) -> list[Example]:
-    """Returns examples of random tokens with random advantages, in groups of these sizes. `fields` are set on each.
+    """Returns examples of random tokens with random advantages, as one list, with a group for each size.
 
     All groups share a system prompt, and each has a question of its own. The replies vary in length and end in EOS.
+    `fields` are further arguments for each `Example`.
     """
     rng = np.random.default_rng(seed)
 

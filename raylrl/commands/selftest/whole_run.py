@@ -1,7 +1,8 @@
-"""The self-test's last check: a few steps of the main task, run by the real command in a process of its own.
+"""The self-test's last check: a few steps of a built-in task, run by the real command in a process of its own.
 
 The run uses the task's own rows, a LoRA adapter, and the tiny model both as the policy and as its judge. Settings are
-given as *words*, which are "key=value" strings as on the command line.
+given as *words*, which are "key=value" strings as on the command line. The *testbed* has the tiny model, a temporary
+folder and the number of GPUs. The *learner* trains the policy, and an *engine* samples from a model.
 """
 
 import asyncio
@@ -43,7 +44,7 @@ RUN_WORDS = (
 
 
 def words_for(testbed: Testbed, engine: str) -> list[str]:
-    """Returns the run's settings. The learner and both engines share one GPU, as under the `gpu` profile."""
+    """Returns the run's settings. The learner and both engines share one GPU, as they do with profile=gpu."""
     gpus = SHARED_GPU if testbed.gpus else 0
     return [*testbed.words(engine, gpus), *testbed.model_words("judge", engine, gpus), *RUN_WORDS]
 
@@ -53,21 +54,26 @@ async def check_whole_run(testbed: Testbed, results: Results) -> None:
     words = words_for(testbed, testbed.usual_engine)
     shared_storage = os.environ.get("RAYLRL_STORAGE")
 
-    async def train_and_inspect(_roles: None) -> str:
+    async def train_and_inspect(_shared_processes: None) -> str:
         job = load_job(words, count_gpus=lambda: testbed.gpus)
         await testbed.make_room(run_resources(job))
         output = join_path(shared_storage or str(testbed.folder), testbed.folder.name)
         run_folder = await _train([*words, f"output={output}"])
         return _inspect_run(run_folder, testbed)
 
+    # A check is a function to run, or else a text that says why it cannot run here.
     check: Check[None] = train_and_inspect
     if not shared_storage and not _fits_on_only_node(testbed):
         check = "on several nodes, it needs a shared folder or a bucket in $RAYLRL_STORAGE"
-    await results.add_all(nullcontext(), {"whole run": check})
+    no_shared_processes = nullcontext()  # The run starts its own, so `train_and_inspect` is given None.
+    await results.add_all(no_shared_processes, {"whole run": check})
 
 
 def _fits_on_only_node(testbed: Testbed) -> bool:
-    """Returns whether the cluster is one node, with the hardware under test. If it lacks the GPUs, others will join."""
+    """Returns whether the cluster is a single node that has the hardware under test.
+
+    If that node lacks the GPUs to be tested, then other nodes will join, and the run will span several.
+    """
     nodes = live_nodes()
     if len(nodes) != 1:
         return False
@@ -97,10 +103,11 @@ def _inspect_run(run_folder: str, testbed: Testbed) -> str:
     """Returns a summary of the finished run. Raises RunError if its metrics or its files show that it went wrong."""
     store = Store(run_folder)
     logged_metrics = [json.loads(line) for line in store.read("metrics.jsonl").splitlines()]
+    # Only the lines of training steps have a step time.
     steps = [metrics for metrics in logged_metrics if "time/step_s" in metrics]
     verdicts = sum(step["judge/calls"] for step in steps)
     gradient_norms = [step.get("policy/grad_norm") for step in steps]
-    # Only the first step's replies are sure to come from the weights that train on them.
+    # With staleness=1, later steps may train on replies from older weights, so only the first step's gap counts.
     logprob_gap = steps[0].get("policy/logprob_gap")
     is_gap_small = logprob_gap is not None and logprob_gap <= testbed.max_gap
 
