@@ -79,12 +79,13 @@ def _with_start_models(job: Job) -> Job:
     for name in job.task.policies:
         if not job.settings.uses_start_model(name):
             continue
+        start_name = name + START
         start_settings = start_of(job.settings.models[name])  # Only a model that raylrl exported records its start.
         if start_settings:
-            job = job.with_model(name + START, **start_settings)
-            say(f"{name}{START} is {start_settings['path']}, from which {name} was trained.")
+            job = job.with_model(start_name, **start_settings)
+            say(f"{start_name} is {start_settings['path']}, from which {name} was trained.")
         else:
-            say(f"{name}{START} is {name} itself. To compare it with another model, set models.{name}{START}.path.")
+            say(f"{start_name} is {name} itself. To compare it with another model, set models.{start_name}.path.")
     return job
 
 

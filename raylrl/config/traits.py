@@ -9,7 +9,7 @@ treatment: it may not change on a resume, and a change to it makes cached rows s
 A *fork* is a new run that starts from another run's checkpoint. A model is *hosted* if raylrl loads its weights, and
 does not call a server for it. A setting is *unread* if the user gave it, and the command has no use for it.
 
-What a setting's *text* stands for, such as a path or a secret, is declared in the same way, with `kinds.Kind`.
+What a setting's *text* stands for, such as a path or a secret, is declared in the same way, with the marks in kinds.py.
 """
 
 from collections.abc import Sequence
