@@ -1,4 +1,8 @@
-"""Holds episodes between sampling and learning. The buffer alone owns the bound on staleness."""
+"""Holds episodes between sampling and learning. The buffer alone owns the bound on staleness.
+
+An `Item` is a data row with its id and the key of its data source. A row that the policy has solved is "retired":
+other rows are sampled in its place.
+"""
 
 import asyncio
 from collections import deque
@@ -30,7 +34,8 @@ class Buffer:
     - A step does not start until the training loop calls `sample_episodes` with room in flight. So step s starts once
       step s - 1 - staleness is done and its weights, if due, are on the engines. A reply then lags the learner by at
       most staleness + sync.every - 1 steps. With staleness=0, this is synchronous training.
-    - A slot waits for its row's episode. If that has nothing to train on, it may try other rows (see `Refill`).
+    - A slot waits for its row's episode. If the episode has nothing to train on, the slot may try other rows, which
+      are called "refills".
     - The training loop waits for the slowest slot of its own step, as dropping late episodes would favour short
       replies. It then waits until no judge is down.
     - With deterministic=true, the training loop also waits for all later steps in flight, so that no reply depends on
@@ -42,7 +47,7 @@ class Buffer:
         self._settings = rollouts.job.settings
         self._outages = rollouts.outages
         self._rows_in_all = rows_in_all
-        self._refill = Refill(rollouts.job, items, rollouts.rollout, state.retired)
+        self._refill = Refill(rollouts.job, items, rollout=rollouts.rollout, retired=state.retired)
         batches = shuffled_batches(
             items,
             self._settings.batch.prompts,
@@ -56,7 +61,7 @@ class Buffer:
         self.rows_taken = state.rows_trained
         """How many rows the training loop has been given, not counting refills."""
         self.judge_outage: str | None = None
-        """Why the episodes that were returned last must not be trained on, or None if they may."""
+        """Why the episodes from the latest `sample_episodes` must not be trained on, or None if they may be."""
 
     def __enter__(self) -> Self:
         return self
@@ -67,7 +72,7 @@ class Buffer:
             if not task.done():
                 task.cancel()
             elif not task.cancelled():
-                task.exception()  # This marks any error as seen. The run is already ending, for that cause or another.
+                task.exception()  # Reading a task's error keeps asyncio from logging it. The run is ending anyway.
 
     @property
     def state(self) -> dict[str, Any]:
@@ -88,7 +93,10 @@ class Buffer:
         return episodes
 
     def raise_if_stalled(self, episodes: Sequence[Episode]) -> None:
-        """Raises if a judge's outage, or a lack of groups with different rewards, lasts. Call it after each step."""
+        """Raises if too many steps in a row have trained nothing. Call it after each step.
+
+        A step trains nothing if the judge gave no usable verdict, or if no group had different rewards.
+        """
         self._outages.check_not_lasting(at_last_step=self.rows_taken == self._rows_in_all)
         self._refill.check_not_starved(episodes)
 

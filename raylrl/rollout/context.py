@@ -3,6 +3,10 @@
 These classes implement the protocols `Context` and `Model` of `raylrl.tasks.api`. `EpisodeContext` inherits its
 bookkeeping from `EpisodeState`, and `grade`, `compare` and `judge` from `Judging`. A "trajectory" is a conversation of
 several turns that is rewarded as a whole, and is represented by the reply of its last turn.
+
+A `Job` is the task with its settings. A "pool" is the replicas (Ray actors) that serve one model, or the sandbox. A
+"hosted" model runs in raylrl's own engines, and a "remote" model is behind a URL. A "frozen" model is any model that
+is not being trained, such as a judge.
 """
 
 import random
@@ -46,20 +50,22 @@ class EpisodeContext(Judging):
         """Runs a model's Python programs in confinement."""
 
         # The user's code is the task's own file, and the file of each function that a setting names.
+        task_module = job.spec.code.module  # `job.spec` holds the code and settings that the task was built from.
         function_modules = [function.module for function in job.spec.functions.values()]
-        self._user_modules = (job.spec.code.module, *function_modules)
+        self._user_modules = (task_module, *function_modules)
+        # A function that cannot work in a thread, as when it sets an alarm, runs on a helper process's main thread.
         main_thread = MainThread(self._user_modules, settings.rollout.processes)
         self.threads = Threads(on_main_thread=main_thread.call)
         """Runs the user's blocking functions, such as tools, beside the worker's event loop."""
 
     def model(self, name: str) -> "ModelClient":
         """Returns the language model that the settings have under `models.NAME`, to sample from."""
-        self._require(name)
+        self._check_has_model(name)
         return ModelClient(name, self)
 
     def scorer(self, name: str) -> ScorerClient:
         """Returns the encoder or reward model under `models.NAME`. The task must list that name in its `scorers`."""
-        self._require(name)
+        self._check_has_model(name)
         if name not in self.job.task.scorers:
             raise UsageError(f'ctx.scorer("{name}") needs "{name}" among the task\'s `scorers`.')
         pool = self.settings.target_of(name)  # The name may be an alias of another model.
@@ -69,14 +75,16 @@ class EpisodeContext(Judging):
         """Runs `function(*arguments)` on the main thread of another process, and returns its result.
 
         Use this for code that may hang or that sets alarms, such as a maths checker. The arguments and the result are
-        copied. Raises `SandboxFailure` if the function overruns `timeout_s` or ends its process. A reply that was
-        passed as an argument, or whose `text` or `answer` was, then gets the failure "timeout" and ranks last.
+        copied. Raises `SandboxFailure` if the function overruns `timeout_s` or ends its process. In that case, if an
+        argument is a reply, or is a reply's `text` or `answer`, the reply gets the failure "timeout". It then ranks
+        last in its group.
         """
-        kind_by_function = self.settings.named_functions()
+        # A helper process loads the reward functions' files as it starts, so that loading does not use up `timeout_s`.
+        setting_by_reference = self.settings.named_functions()  # For example, {"./file.py:score": "reward"}.
         reward_modules = []
-        for name, named_function in self.job.spec.functions.items():
-            if kind_by_function[name] == "reward":
-                reward_modules.append(named_function.module)
+        for reference, user_function in self.job.spec.functions.items():
+            if setting_by_reference[reference] == "reward":
+                reward_modules.append(user_function.module)
         try:
             return await call_in_process(
                 function,
@@ -103,21 +111,22 @@ class EpisodeContext(Judging):
         """
         try:
             return await self.threads.call(function, *arguments, timeout_s=timeout_s, keeps_thread=keeps_thread)
-        except Unfinished as error:
+        except Unfinished as error:  # The function ran out of time, or exited.
             if timeout_s is None:  # With no deadline, the function must have exited, which is the task's own bug.
                 raise
-            raise CallExpired(str(error)) from None
+            raise CallExpired(str(error)) from None  # This is a kind of SandboxFailure.
 
     def count(self, name: str) -> None:
         """Adds one to the counter `name`, which is reported with the step's metrics, or with the prepared rows."""
         self.counts[name] += 1
 
-    def _require(self, name: str) -> None:
+    def _check_has_model(self, name: str) -> None:
         """Raises a `UsageError` that says what to set, unless the run has a model of this name."""
         settings = self.settings
-        if name.endswith(START) and name not in settings.models:  # "policy@start" is the policy as RL began.
+        # A name such as "policy@start" means a frozen copy of that policy, with the weights that it had when RL began.
+        if name.endswith(START) and name not in settings.models:
             raise UsageError(f'ctx.model("{name}") needs "{name}" among the task\'s `judges`, so that it is kept.')
-        if settings.has_model(name):
+        if settings.has_model(name):  # An entry in `models` is not enough: it must also say where the model is.
             return
         message = f'The task uses the model "{name}". Set models.{name}.path or models.{name}.url.'
         if name not in settings.models:
@@ -129,8 +138,9 @@ class EpisodeContext(Judging):
 def _comes_from_reply(argument: object, reply: Reply) -> bool:
     """Returns whether an argument of `ctx.call` is the reply itself, its `text` or its `answer`.
 
-    The text must be the very same string object, so that a reference answer which happens to equal a reply's text does
-    not get that reply blamed. An answer that differs from the text is built anew each time, so equality has to do.
+    The text is compared with `is`. Otherwise a reference answer that happens to equal a reply's text would get that
+    reply blamed. The `answer` is the text without its reasoning. If the two differ, `answer` is a new string each
+    time that it is read, so it can only be compared with `==`.
     """
     if argument is reply:
         return True
@@ -169,7 +179,8 @@ class ModelClient(Sampler):
         capped_sampling = uncapped_sampling.capped(max_total_tokens)
         replies = await super().sample(messages, n, pattern=pattern, **capped_sampling.model_dump())
         for reply in replies:
-            reply.sampling = uncapped_sampling  # The loss and the overlong penalty go by the run's limit.
+            # The loss and the overlong penalty read `max_tokens` from here. They need the run's limit, not the cap.
+            reply.sampling = uncapped_sampling
         return replies
 
     async def extend(
@@ -184,8 +195,9 @@ class ModelClient(Sampler):
         """Adds `messages` to the trajectory that ends with `reply`, and returns the model's next turn.
 
         The new turn takes the place of `reply` in its group, and its reward applies to every turn. A tool's result
-        that does not fit the context is cut, and with `cut_to_fit` so is a user's message. Once the trajectory has
-        `max_total_tokens` after its first prompt, this returns `reply` itself, with the `ending` "tokens".
+        that does not fit the context is shortened. With `cut_to_fit`, a user's message is shortened too. Once
+        the trajectory has `max_total_tokens` after its first prompt, this returns `reply` itself, with the `ending`
+        "tokens".
         """
         new_messages = as_turns(messages)
         roles_to_cut = ("tool", "user") if cut_to_fit else ("tool",)
@@ -194,10 +206,11 @@ class ModelClient(Sampler):
         if max_total_tokens:
             self.require_hosted("max_total_tokens")
 
+        # Cutting needs the model's tokenizer, which raylrl has only for a hosted model.
         may_cut = not self._is_remote and any(message["role"] in roles_to_cut for message in new_messages)
         if max_total_tokens or may_cut:
             max_length = length_limit(reply, max_total_tokens)
-            reply_message = dialogue_after(reply, [])[-1]
+            reply_message = dialogue_after(reply, turns=[])[-1]  # This is the reply as an assistant's message.
             # If even the cut messages do not fit, `Sampler.extend` below meets the same error. That method decides
             # what becomes of a trajectory that has filled its context.
             with suppress(PromptTooLong):
@@ -205,7 +218,7 @@ class ModelClient(Sampler):
                 turn = await next_turn(
                     self, reply, reply_message, new_messages, turn_sampling, max_length, roles_to_cut
                 )
-                if turn is None:
+                if turn is None:  # The trajectory has spent its `max_total_tokens`.
                     reply.ending = "tokens"
                     return reply
                 return turn
@@ -244,4 +257,5 @@ class ModelClient(Sampler):
         the whole attempt as a trajectory, to be scored. All of an episode's attempts form one group.
         """
         self.require_hosted("endpoint")
-        return OpenEndpoint(self, trajectory_id=f"{self.episode.episode_id}/{self.episode.next_group()}")
+        attempt_number = self.episode.next_group()  # This only makes the id unique. The attempts still form one group.
+        return OpenEndpoint(self, trajectory_id=f"{self.episode.episode_id}/{attempt_number}")

@@ -3,6 +3,8 @@
 The agent calls OpenAI's chat API over HTTP (`openai_server.py`). Each call is sampled and recorded as one turn. If a
 call's messages begin with an earlier call's request and answer, it "extends" that call, and its prompt continues from
 that call's exact tokens. All of the turns together are one trajectory, which the task scores.
+
+An "episode" is one run of the task on one row, and may hold several attempts. A "policy" is a model that is trained.
 """
 
 import asyncio
@@ -21,11 +23,14 @@ from raylrl.rollout.openai_server import Session, shared_server
 from raylrl.rollout.sampler import Sampler
 from raylrl.rollout.tool_loop import as_assistant_message
 
-GROUP = "endpoint"  # All of an episode's attempts are in this one group, and so share a baseline.
+ATTEMPTS_GROUP = "endpoint"  # All of an episode's attempts are in this one group, and so share a baseline.
 
 
 class MessageKey(NamedTuple):
-    """What identifies a message that an agent sends back. Clients trim text, and rewrite a tool call's id and JSON."""
+    """The parts of a message by which it is recognised when an agent sends it back in a later call.
+
+    Whole messages cannot be compared, as clients trim the text, and rewrite a tool call's id and JSON.
+    """
 
     role: str
     trimmed_content: str
@@ -36,6 +41,8 @@ class MessageKey(NamedTuple):
 
 @dataclass(frozen=True)
 class RecordedCall:
+    """One call of the agent that has been answered."""
+
     reply: Reply
     keys: list[MessageKey] | None
     """The keys of the call's messages, and then of its answer.
@@ -56,7 +63,7 @@ class OpenEndpoint:
         self._is_open = False
         self._calls: list[RecordedCall] = []
         self._tasks_in_progress: set[asyncio.Task[Any]] = set()
-        self._our_failure: Exception | None = None
+        self._internal_error: Exception | None = None
         """An error in answering a call that was not the agent's fault, such as an engine's."""
         self._unresolved_overflow: PromptTooLong | None = None
         """Set when a call's prompt does not fit the context, and cleared when a later call is answered."""
@@ -65,23 +72,25 @@ class OpenEndpoint:
         self._server = shared_server()
         self._is_open = True
         self.base_url = self._server.base_url
-        self.api_key = self._server.admit(Session(self.model, self._complete, asyncio.get_running_loop()))
+        session = Session(model=self.model, complete=self._complete, loop=asyncio.get_running_loop())
+        self.api_key = self._server.admit(session)  # The server sends each request with this key to `_complete`.
         return self
 
     async def __aexit__(self, error_type: object, error: BaseException | None, traceback: object) -> None:
-        """Closes the endpoint. A failure of raylrl's is raised as itself, whatever the agent made of it."""
+        """Closes the endpoint. If raylrl failed to answer a call, that error is raised even if the agent caught it."""
         self._server.revoke(self.api_key)
         self._is_open = False
         for task in self._tasks_in_progress:
             task.cancel()
         if error is not None and not isinstance(error, Exception):  # A cancellation or an interrupt must pass.
             return
-        if self._our_failure:
-            raise self._our_failure from None
+        if self._internal_error:
+            raise self._internal_error from None
         if error is not None and self._unresolved_overflow:
-            # If even the first prompt was too long, no turn of the policy's has filled the context.
+            # `ContextOverflow` blames the model's own turns for filling the context. If no call was answered, the
+            # first prompt was already too long, and the model is not to blame.
             failure_type = ContextOverflow if self._calls else ModelFailure
-            raise failure_type(f"the agent gave up, as {self._unresolved_overflow}", "too_long") from None
+            raise failure_type(f"the agent gave up, as {self._unresolved_overflow}", kind="too_long") from None
 
     @property
     def reply(self) -> Reply:
@@ -95,7 +104,7 @@ class OpenEndpoint:
         turns = [call.reply for call in self._calls]
         last_turn = turns[-1]
         last_turn.earlier = turns[:-1]
-        last_turn.group = GROUP
+        last_turn.group = ATTEMPTS_GROUP
         last_turn.metrics["turns"] = len(turns)
         if self._unresolved_overflow:
             last_turn.ending = "context"
@@ -108,7 +117,7 @@ class OpenEndpoint:
     async def _complete(self, request: ChatRequest) -> Json:
         """Returns the response's body for one call of the agent. Any error is raised as an `ApiError` for the agent."""
         if not self._is_open:
-            raise ApiError("This endpoint has closed.", 401, "invalid_api_key")
+            raise ApiError("This endpoint has closed.", status=401, code="invalid_api_key")
         task = asyncio.create_task(self._answer(request))
         self._tasks_in_progress.add(task)
         task.add_done_callback(self._tasks_in_progress.discard)
@@ -119,27 +128,32 @@ class OpenEndpoint:
         except PromptTooLong as error:
             return self._handle_overflow(error)
         except Exception as error:
-            self._our_failure = error
-            raise ApiError(str(error), 500, "server_error") from None
+            self._internal_error = error
+            raise ApiError(str(error), status=500, code="server_error") from None
 
     def _handle_overflow(self, error: PromptTooLong) -> Json:
         """Raises OpenAI's error for a prompt that is too long, or returns an empty answer in its place.
 
-        The empty answer is for a row that runs again because the agent let that error escape. An agent that goes on
-        and overflows again gets the error after all, or it might never end.
+        If the agent lets that error escape, the worker runs the row again with `truncates_on_overflow` set. In that
+        second run the agent gets the empty answer, so that it ends normally. If the agent goes on and overflows
+        again, it gets the error after all, as it might otherwise never end.
         """
         is_repeated = self._unresolved_overflow is not None
         self._unresolved_overflow = error
         if self._episode.truncates_on_overflow and self._calls and not is_repeated:
             empty_message = {"role": "assistant", "content": ""}
             return completion_body(
-                self.model, empty_message, "length", prompt_tokens=self._chat.max_length, completion_tokens=0
+                self.model,
+                empty_message,
+                finish_reason="length",
+                prompt_tokens=self._chat.max_length,
+                completion_tokens=0,
             )
         raise ApiError(f"{error}.", code="context_length_exceeded") from None
 
     async def _answer(self, request: ChatRequest) -> Json:
         """Samples one turn for the request, records it, and returns the response's body."""
-        self._refuse_unserved(request)
+        self._refuse_unsupported(request)
         messages = self._sampler.as_given(request.conversation())  # This adds the run's system prompt for a policy.
         keys = [_key_of(message) for message in messages]
         parent = self._call_extended_by(keys)
@@ -184,28 +198,32 @@ class OpenEndpoint:
             self._episode.counts[UNAPPLIED + field] += 1
         return sampling
 
-    def _refuse_unserved(self, request: ChatRequest) -> None:
+    def _refuse_unsupported(self, request: ChatRequest) -> None:
         """Raises if the request needs a feature or a model that this endpoint lacks.
 
-        That stops the run, as an agent that swallowed the error would be trained on something other than was meant.
+        The error stops the run. If it only went to the agent, the agent might swallow it, and the run would then train
+        on something other than the user meant.
         """
         field = request.unserved_field()
         if field:
             advice = ADVICE_BY_UNSERVED_FIELD[field]
             raise UsageError(f"The agent sent `{field}`, which the endpoint does not serve. {advice}")
-        # A name that the run does not know, such as "gpt-4o", is taken for this model. `target_of` resolves an alias.
+        # A name that the run does not know, such as "gpt-4o", is taken for this model.
         settings = self._episode.settings
         asked_model = request.model or ""
-        if settings.has_model(asked_model) and settings.target_of(asked_model) != settings.target_of(self.model):
+        if not settings.has_model(asked_model):
+            return
+        if settings.target_of(asked_model) != settings.target_of(self.model):  # Aliases are resolved on both sides.
             raise UsageError(
                 f'The agent asked the endpoint of {self.model} for the model "{asked_model}". '
                 f'Open ctx.model("{asked_model}").endpoint() for those calls'
             )
 
     def _call_extended_by(self, keys: list[MessageKey]) -> RecordedCall | None:
-        """Returns the longest call whose messages and answer begin the messages with these `keys`, or None.
+        """Returns the earlier call that a request with these message `keys` extends, or None.
 
-        Of several such calls that are equally long, the latest is returned.
+        A request extends a call if it begins with that call's messages and answer, and then has further messages. If
+        several calls match, the longest is returned, and among equally long ones the latest.
         """
         parent = None
         parent_length = 0
@@ -227,6 +245,7 @@ class OpenEndpoint:
             return cut_to_fit(messages, self._chat.encode_prompt, prompt_room, counts)
         parent_prompt = parent.reply.prompt
         parent_answer, *new_messages = messages[len(parent_prompt) :]
+        # The prompt's ids are the parent's prompt and sampled tokens as they were, and then the new messages.
         encode_after_parent = partial(self._sampler.ids_after, parent.reply)
         new_messages, prompt_ids = cut_to_fit(new_messages, encode_after_parent, prompt_room, counts)
         return [*parent_prompt, parent_answer, *new_messages], prompt_ids
@@ -244,12 +263,13 @@ class OpenEndpoint:
                 return _with_reasoning(message, parsed.thinking) if parsed.thinking else message
 
         reasonings, answer = split_reasoning(reply.text, reply.starts_in_reasoning)
-        if not reasonings:
+        if not reasonings:  # The reply has no <think> block.
             return {"role": "assistant", "content": answer}
         return _with_reasoning({"role": "assistant", "content": answer.lstrip()}, "\n".join(reasonings))
 
 
 def _with_reasoning(message: Message, reasoning: str) -> Message:
+    """Returns the message with the reasoning, less its opening <think> tag, in the field "reasoning_content"."""
     return message | {"reasoning_content": reasoning.removeprefix(OPENING_TAG).strip()}
 
 

@@ -2,6 +2,10 @@
 
 An episode is one run of the task's code on one row. `EpisodeState` is the base of the `ctx` that this code gets. A
 "pool" is the replicas that serve one model, or the sandbox. A "group" is replies that share a baseline.
+
+A `Job` is the task with its settings. A "frozen" model is any model that is not being trained, such as a judge. A
+"hosted" model runs in raylrl's own engines, and a "remote" model is behind a URL. A "trajectory" is a conversation of
+several turns that is rewarded as a whole. A "verdict" is a judge's answer.
 """
 
 import asyncio
@@ -18,7 +22,8 @@ from raylrl.rollout.pool_client import PoolClient
 from raylrl.tasks.job import Job
 from raylrl.tasks.verdict_cache import VerdictCache
 
-# The `rl_step` of an episode that is not trained on, such as an evaluation's. It is served before those of any step.
+# The `rl_step` of an episode that is not trained on, such as an evaluation's. RL steps count from 1, so where the
+# earliest step goes first, such an episode goes before all others.
 NO_STEP = 0
 
 
@@ -31,7 +36,7 @@ class EpisodeState:
         self.episode_id = episode_id
         self.is_eval = is_eval
         self.rl_step = NO_STEP
-        """The RL step that will train on the episode. Where pools take turns on GPUs, the earliest step goes first."""
+        """The RL step that will train on the episode. Pools that share GPUs serve the earliest step first."""
         self.truncates_on_overflow = False
         """Whether a trajectory that fills its context just ends, in place of raising `ContextOverflow`.
 
@@ -59,15 +64,16 @@ class EpisodeState:
         self._times_asked_by_call: Counter[int] = Counter()
         self._extension_counts: Counter[Reply] = Counter()
         self._affinity_by_pool: dict[str, Affinity] = defaultdict(Affinity)  # Each remembers the replica last used.
-        # When they run one at a time, an episode's calls return in the order in which its code made them.
+        # With deterministic=true, the episode's calls run one at a time. They then return in the order in which the
+        # task's code made them.
         self._call_lock = asyncio.Lock() if job.settings.deterministic else nullcontext()
 
     def service(self, pool: str, *, load: int = 1, slots: int = 1, is_sticky: bool = False) -> Any:
         """Returns a stub whose async methods each send a request to one replica of the pool.
 
-        `load` is a request's size, by which the least loaded replica is chosen. `slots` is how many of a replica's
-        places it fills, which is what a pool scales by. An episode's sticky requests all go to one replica, which has
-        the start of their prompts cached.
+        `load` is a request's size, and each request goes to the replica with the least load. `slots` is how many
+        sequences, programs or calls the request counts as when the pool is autoscaled. With `is_sticky`, all of the
+        episode's requests go to one replica, which has the start of their prompts cached.
         """
 
         async def send(method: str, arguments: tuple[Any, ...]) -> Any:
@@ -89,7 +95,7 @@ class EpisodeState:
     def next_seed(self, *call: object) -> int:
         """Returns the seed for a request that the values in `call` describe. Asking the same again gives a new seed.
 
-        A seed so depends on what is asked, and not on the order in which a task's concurrent calls happen to run.
+        So a seed depends on what is asked, and not on the order in which a task's concurrent calls happen to run.
         """
         call_key = derive_seed(*call)
         self._times_asked_by_call[call_key] += 1

@@ -4,6 +4,9 @@ Such a reply has a `failure`: the judge refused it, it was too long for the judg
 it filled its context. A reply's `reward` is what is logged. Its `credit`, if set, is what it is trained on, and
 `training_reward` gives whichever applies. A "group" is the replies of one episode and model that share a baseline. A
 "source" is one of the data sets in a mixture, and each source may have its own scale of rewards.
+
+An "episode" is all that the task produced for one row. An episode has a `failure` if an error cut its rollout short.
+A reply that is `dropped` is not trained on.
 """
 
 from collections import defaultdict
@@ -12,7 +15,7 @@ from typing import NamedTuple
 
 from raylrl.records import Episode, Reply, training_reward
 
-MARGIN = 1.0  # How far a failed reply ranks below peers that all score alike, as a tie would teach nothing.
+TIE_MARGIN = 1.0  # How far a failed reply ranks below peers that all score alike, as a tie would teach nothing.
 
 
 class LastPlace(NamedTuple):
@@ -25,9 +28,9 @@ class LastPlace(NamedTuple):
 def score_cut_short_groups(episodes: Sequence[Episode]) -> None:
     """Gives a reward to the other replies of each group in which one reply's timeout cut the rollout short.
 
-    If the task does not catch a timeout, the whole group is unscored, and there is nothing to rank the culprit below.
-    So the others get their source's worst reward. The value hardly matters: a group has its own baseline, so only
-    their lead over the culprit counts.
+    If the task does not catch a timeout, the whole group is left unscored. The reply that timed out, the culprit,
+    then has no peers to rank below. So the other replies get their source's worst reward. The value hardly matters: a
+    group has its own baseline, so only their lead over the culprit counts.
     """
     last_places = _last_place_by_source(episodes)
     scored_models = {model for _, model in last_places}
@@ -49,15 +52,16 @@ def score_cut_short_groups(episodes: Sequence[Episode]) -> None:
 def rank_failures(episodes: Sequence[Episode]) -> None:
     """Gives each failed reply the lowest reward and credit among its peers, unless its own are lower.
 
-    The peers are the scored replies of its group or, if there are none, of its source in `episodes`. If the peers all
-    tie, the failed reply's credit is `MARGIN` below theirs. If only other sources have scored replies, whose rewards
-    are on another scale, it gets the reward 0 and a credit that is above none of theirs. If no reply of its model is
-    scored at all, it is left as it is.
+    - The peers are the scored replies of its group. If there are none, they are the scored replies of its source.
+    - If the peers all tie, the failed reply's credit is `TIE_MARGIN` below theirs.
+    - If only other sources have scored replies, their rewards are on another scale. The failed reply then gets the
+      reward 0, and a credit that is no higher than any of theirs, nor than -`TIE_MARGIN`.
+    - If no reply of its model is scored at all, the failed reply is left as it is.
     """
     last_place_by_source = _last_place_by_source(episodes)
     lowest_credit_by_model: dict[str, float] = {}
     for (_, model), last_place in last_place_by_source.items():
-        lowest_credit_by_model[model] = min(last_place.credit, lowest_credit_by_model.get(model, -MARGIN))
+        lowest_credit_by_model[model] = min(last_place.credit, lowest_credit_by_model.get(model, -TIE_MARGIN))
 
     for episode in episodes:
         scored_by_group = defaultdict(list)
@@ -112,7 +116,7 @@ def _last_place(peers: Sequence[Reply]) -> LastPlace:
     training_rewards = [training_reward(peer) for peer in peers]
     credit = float(min(training_rewards))
     if credit == max(training_rewards):
-        credit -= MARGIN
+        credit -= TIE_MARGIN
     return LastPlace(lowest_reward, credit)
 
 

@@ -3,6 +3,9 @@
 Workers call the replicas of a pool directly, where a pool is the replicas that serve one model or the sandbox. So in
 each heartbeat, the driver sends each worker the "roster" of the replicas that serve. The worker's report then says what
 it waits for, which replicas have failed, and what it has spent.
+
+A "frozen" model is any model that is not being trained, such as a judge. The tokens of all such models count as
+"judge tokens", which the run's budget may limit.
 """
 
 import asyncio
@@ -26,6 +29,8 @@ HEARTBEAT_WAIT_S = 0.5  # A worker whose task blocks its event loop must not hol
 
 
 class Heartbeats:
+    """The driver's side of the exchange. It keeps each worker's latest report, and passes the news on to the pools."""
+
     def __init__(self, pools: ModelPools, settings: Settings) -> None:
         self._pools = pools
         self._settings = settings
@@ -54,7 +59,9 @@ class Heartbeats:
 
     def stalls(self) -> list[str]:
         """Returns a line for the user on each wait in a worker that has lasted too long, without repeats."""
-        lines = [line for report in self._latest_report_by_worker.values() for line in report.stalls]
+        lines = []
+        for report in self._latest_report_by_worker.values():
+            lines += report.stalls
         return list(dict.fromkeys(lines))
 
     def take_judge_tokens(self) -> int:
@@ -70,8 +77,9 @@ class Heartbeats:
         self._busy_spans = _no_busy_spans()
         spans_by_pool: BusySpans = {}
         for name, pool in self._pools.running.items():
-            numbers = [replica.number for replica in pool.in_state("serving", "leaving")]
-            spans_by_pool[pool_label(name)] = {number: reported_spans[name][number] for number in numbers}
+            replica_numbers = [replica.number for replica in pool.in_state("serving", "leaving")]
+            name_in_metrics = pool_label(name)
+            spans_by_pool[name_in_metrics] = {number: reported_spans[name][number] for number in replica_numbers}
         return spans_by_pool
 
     async def beat(self, *, with_busy_spans: bool = False) -> None:
@@ -104,9 +112,10 @@ class Heartbeats:
             waiting_pools_and_steps: set[tuple[str, int]] = set()
             for report in self._latest_report_by_worker.values():
                 waiting_pools_and_steps |= report.waiting
-            self._pools.offer_turn(waiting_pools_and_steps)  # This matters where pools take turns on the same GPUs.
+            # Where pools share GPUs and only one is awake at a time, this wakes the pool that is needed first.
+            self._pools.offer_turn(waiting_pools_and_steps)
             for name, pool in self._pools.running.items():
-                stats = pool.stats()
+                stats = pool.stats()  # Its `coming` counts the replicas that do not serve yet.
                 self._prometheus.show(name, serving=stats.serving, coming=stats.coming, demand=pool.demand)
             await asyncio.sleep(HEARTBEAT_EVERY_S)
 
@@ -127,14 +136,15 @@ class Heartbeats:
 
     async def _exchange_with(self, worker: Replica, with_busy_spans: bool) -> None:
         """Sends the worker the roster, if that has changed, and acts on the worker's report."""
-        stub: RolloutWorker = worker.stub("health_s")  # The call's deadline is the setting timeouts.health_s.
+        stub: RolloutWorker = worker.stub(timeout_key="health_s")  # The deadline is timeouts.health_s.
         roster = self._pools.roster()
         changed_roster = None if roster == self._sent_roster_by_worker.get(worker) else roster
         self._sent_roster_by_worker[worker] = roster
         try:
             report = await stub.heartbeat(next(self._roster_versions), changed_roster, with_busy_spans)
         except RunError:
-            # The worker's health check deals with a failure. If it was only unreachable, it gets the roster again.
+            # If the worker has failed, its health check will replace it. If the worker was only unreachable, the next
+            # heartbeat must send the roster again.
             self._sent_roster_by_worker[worker] = None
             return
 
@@ -150,9 +160,12 @@ class Heartbeats:
                 self._busy_spans[name][number] += spans
 
     async def _collect_tokens_of(self, client: Replica) -> None:
-        """Adds a remote model's tokens. Its client counts them, as a call is billed even if its worker has died."""
+        """Adds the tokens that a remote model has read and written, from the actor that calls its URL.
+
+        That actor counts them, and not the workers, since a call is billed even if the worker that made it has died.
+        """
         with suppress(RunError):
-            tokens = await client.stub("health_s").take_tokens()
+            tokens = await client.stub(timeout_key="health_s").take_tokens()
             self._judge_tokens += tokens
 
 

@@ -2,6 +2,8 @@
 
 In a run, each model is served by a "pool" of Ray actors, which a rollout worker calls through a `PoolClient`. Here the
 command is its own worker, and it does without Ray if it can.
+
+A `Job` is the task with its settings. `Roles` lists the models, and the sandbox, that the command needs.
 """
 
 import asyncio
@@ -43,9 +45,9 @@ class LocalPools(PoolClient):
 
     async def _start_service(self, pool: str) -> Any:
         """Builds and starts the object that one of the pool's Ray actors would hold."""
-        recipe = ModelPools(self._job).service(pool)
+        recipe = ModelPools(self._job).service(pool)  # This names the object's class, and has its arguments.
         module_name, _, class_name = recipe.import_path.partition(":")
-        with quick_imports():
+        with quick_imports():  # This pauses the garbage collector, which would slow large imports.
             service_class = getattr(import_module(module_name), class_name)
             service = service_class(*recipe.arguments)
         await service.start()
@@ -65,8 +67,8 @@ def run_with_pools(job: Job, roles: Roles, work: Callable[[PoolClient], Awaitabl
         async with _client_of_actors(job, roles) as client:
             return await work(client)
 
-    hosted_models = [job.settings.models[role.name] for role in roles if role.kind != "sandbox"]
-    needs_ray = any(model.gpus or model.engine_name == "vllm" for model in hosted_models)
+    role_models = [job.settings.models[role.name] for role in roles if role.kind != "sandbox"]
+    needs_ray = any(model.gpus or model.engine_name == "vllm" for model in role_models)
     if needs_ray:
         return run_on_cluster(work_with_actors, job.settings, job_resources(job, roles))
     return asyncio.run(work_with_local_pools())
@@ -81,12 +83,13 @@ async def _client_of_actors(job: Job, roles: Roles) -> AsyncIterator[PoolClient]
     async def exchange_heartbeats() -> None:
         """Tells the client which replicas serve, and the pools what the client needs. Both are in this process."""
         for version in itertools.count():
-            report = client.heartbeat(version, pools.roster(), with_busy_spans=False)
+            serving_replicas_by_pool = pools.roster()
+            report = client.heartbeat(version, serving_replicas_by_pool, with_busy_spans=False)
             for failure in report.failures:
                 if failure.pool in pools.running:
                     pools.running[failure.pool].fail(failure.actor, failure.cause)
-            pools.set_demand(report.demand)
-            pools.offer_turn(report.waiting)
+            pools.set_demand(report.demand)  # This also starts any pool that the client is waiting for.
+            pools.offer_turn(report.waiting)  # Where pools share GPUs, this wakes the pool that is needed first.
             await asyncio.sleep(HEARTBEAT_EVERY_S)
 
     heartbeat_task = asyncio.create_task(exchange_heartbeats())

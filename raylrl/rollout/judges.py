@@ -3,6 +3,9 @@
 Each asks for a verdict, may ask again if the answer is unusable, and records the outcome on the reply and in the
 episode's `usage`. A "fault" is a sentence that says why there is no usable verdict. Each request has a "key": requests
 with the same key share one verdict, so equal replies are judged once.
+
+A `Job` is the task with its settings. A "prefill" is text that a reply is made to begin with. It is the last message
+of the reply's prompt, and a judge is not shown it as part of the conversation.
 """
 
 import itertools
@@ -25,9 +28,11 @@ from raylrl.tasks.quoting import Material
 from raylrl.tasks.rubric import Rubric
 from raylrl.tasks.votes import QUESTION, Poll, Vote
 
-VOTE = Vote()  # Writes the prompt that compares two replies, and reads "A" or "B" from an answer.
-REFUSAL = "the judge refused to answer"
-ASK_AGAIN = "\n\nAn earlier answer could not be used. Be brief, and keep exactly to the form that was asked for."
+VOTE_FORMAT = Vote()  # Writes the prompt that compares two replies, and reads "A" or "B" from an answer.
+REFUSAL_FAULT = "the judge refused to answer"
+RETRY_INSTRUCTION = (
+    "\n\nAn earlier answer could not be used. Be brief, and keep exactly to the form that was asked for."
+)
 
 Votes = list[str | None]  # Each is "A" for the reply that was shown first, "B" for the other, or None to abstain.
 
@@ -47,7 +52,9 @@ class Judging(EpisodeState, ABC):
     def __init__(self, job: Job, pools: PoolClient, episode_id: str, *, is_eval: bool = False) -> None:
         super().__init__(job, pools, episode_id, is_eval=is_eval)
         self._times_asked_by_prompt: Counter[tuple[str, object]] = Counter()
+        """By a prompt's digest and the reply or pair that it is about, how often the judge has been asked."""
         self._custom_prompt_keys: dict[tuple[str, str], str] = {}
+        """The keys that `_next_key_for_custom_prompt` has given out."""
 
     @abstractmethod
     def model(self, name: str) -> Sampler:
@@ -71,7 +78,8 @@ class Judging(EpisodeState, ABC):
         if material is None:
             conversation, _ = split_prefill(reply.prompt)
             material = {"conversation": conversation, "reply": reply.answer}
-        judge = self._judge_for([reply], model)
+        judge = self.model(model)
+        self._note_judged([reply], model)
         prompt = rubric.prompt(material, reference)
         key = self._next_key(prompt, subject=reply)
         read_scores: dict[str, float] = {}
@@ -95,6 +103,7 @@ class Judging(EpisodeState, ABC):
 
         reply.judge_failure = reply.judge_failure or fault
         scores = dict.fromkeys(rubric.scores, 0.0) | read_scores
+        # The zeros of a failed verdict go into the metrics only if they also count as the reward.
         if not fault or self.settings.on_judge_failure == "zero":
             reply.metrics |= scores
         return scores
@@ -116,7 +125,8 @@ class Judging(EpisodeState, ABC):
         if votes < 1:
             raise ValueError(f"votes must be at least 1, not {votes}")
         pairs = list(itertools.combinations(replies, 2))
-        self._judge_for(replies if pairs else [], model)
+        self.model(model)  # This raises if the run has no such model, even when there is no pair to compare.
+        self._note_judged(replies if pairs else [], model)
         comparison = Comparison(criterion, question, votes, model)
         outcomes = await gather_or_cancel(self._compare_pair(pair, comparison) for pair in pairs)
 
@@ -130,6 +140,7 @@ class Judging(EpisodeState, ABC):
                 leads_by_reply[second].append(0.0 - outcome)  # Plain negation would turn a tie into -0.0.
         for pair, failure in failed_pairs:
             for reply in pair:
+                # A failed pair counts against a reply only if none of the reply's pairs was judged.
                 if not leads_by_reply[reply] and not reply.judge_failure:
                     _blame_if_caused_by(reply, failure.kind)
                     reply.judge_failure = str(failure)
@@ -145,7 +156,8 @@ class Judging(EpisodeState, ABC):
         asking again about the same reply draws a new one.
         """
         prompt = list(messages)
-        judge = self._judge_for([reply], model)
+        judge = self.model(model)
+        self._note_judged([reply], model)
         key = self._next_key_for_custom_prompt(prompt, reply)
         fault = None
         for attempt_prompt in _prompts_for_attempts(prompt, self._attempts_if_set(model)):
@@ -157,7 +169,7 @@ class Judging(EpisodeState, ABC):
                 break
             _record_verdict(result, [reply])
             (answer,) = result.completions
-            fault = self._check_answer(answer, None, model)
+            fault = self._check_answer(answer, verdict_format=None, model=model)
             if not fault:
                 return answer.text
             if answer.finish_reason == "refused":
@@ -180,7 +192,7 @@ class Judging(EpisodeState, ABC):
                 self._collect_votes(pair, second_text, first_text, comparison, faults),
             ]
         )
-        # Both orders are needed, as one alone would score the judge's bias towards a position.
+        # Both orders are needed, since a single order would also measure the judge's bias towards a position.
         if isinstance(in_order, ModelFailure):
             return in_order
         if isinstance(swapped, ModelFailure):
@@ -190,14 +202,14 @@ class Judging(EpisodeState, ABC):
         vote_counts = self.usage[comparison.model].votes
         vote_counts.update(vote or "abstained" for vote in all_votes)
         if not any(all_votes):
-            return ModelFailure(faults[0], "unreadable")
+            return ModelFailure(faults[0], kind="unreadable")
         poll = Poll(in_order, swapped)
-        margin_in_order, margin_swapped = poll.margins  # Each is by how much the first reply won in that order.
+        margin_in_order, margin_swapped = poll.margins  # Each is the first reply's votes less the second reply's.
         if margin_in_order != 0 and margin_swapped != 0:
             have_same_winner = margin_in_order * margin_swapped > 0
             vote_counts["orders agreed" if have_same_winner else "orders differed"] += 1
         first.info.setdefault("votes", []).append({"against": second.id, "as_A": in_order, "as_B": swapped})
-        return poll.score
+        return poll.score  # This is the first reply's lead.
 
     async def _collect_votes(
         self, pair: tuple[Reply, Reply], text_a: str, text_b: str, comparison: Comparison, faults: list[str]
@@ -205,29 +217,31 @@ class Judging(EpisodeState, ABC):
         """Returns the judge's votes on the pair's texts, shown in this order. Adds to `faults` why any abstained."""
         model = comparison.model
         conversation, _ = split_prefill(pair[0].prompt)
-        budget = self.settings.models[model].sampling.max_tokens
-        prompt = VOTE.prompt(
-            comparison.criterion, conversation, text_a, text_b, question=comparison.question, budget=budget
+        max_answer_tokens = self.settings.models[model].sampling.max_tokens
+        prompt = VOTE_FORMAT.prompt(
+            comparison.criterion, conversation, text_a, text_b, question=comparison.question, budget=max_answer_tokens
         )
         key = self._next_key(prompt, subject=frozenset(pair))
         votes: Votes = []
         for attempt_prompt in _prompts_for_attempts(prompt, self._attempts_if_set(model)):
             try:
                 judge = self.model(model)
-                result = await judge.verdicts(attempt_prompt, comparison.votes_per_order, verdict_format=VOTE, key=key)
+                result = await judge.verdicts(
+                    attempt_prompt, comparison.votes_per_order, verdict_format=VOTE_FORMAT, key=key
+                )
             except ModelFailure as error:
                 return error
             _record_verdict(result, pair)
             votes = []
             for answer in result.completions:
-                fault = self._check_answer(answer, VOTE, model)
+                fault = self._check_answer(answer, VOTE_FORMAT, model)
                 if fault:
                     faults.append(fault)
                     votes.append(None)
                 else:
-                    votes.append(VOTE.read(answer.text or ""))
+                    votes.append(VOTE_FORMAT.read(answer.text or ""))
             if all(answer.finish_reason == "refused" for answer in result.completions):
-                return ModelFailure(REFUSAL, "refused")
+                return ModelFailure(REFUSAL_FAULT, kind="refused")
             if any(votes):
                 break
         return votes
@@ -240,17 +254,15 @@ class Judging(EpisodeState, ABC):
         model_settings = self.settings.models[model]
         return model_settings.attempts if "attempts" in model_settings.model_fields_set else 1
 
-    def _judge_for(self, replies: Sequence[Reply], model: str) -> Sampler:
-        """Returns the judge `model`, and notes in its usage that it is asked about these replies."""
-        judge = self.model(model)
+    def _note_judged(self, replies: Sequence[Reply], model: str) -> None:
+        """Notes in the usage of the judge `model` that it is asked about these replies."""
         usage = self.usage[model]
         usage.judged += [reply for reply in replies if reply not in usage.judged]
-        return judge
 
     def _next_key(self, prompt: list[Message], subject: object = None) -> str:
         """Returns the key for a verdict: a digest of the prompt, and of how often it has been asked about `subject`.
 
-        Two replies with the same prompt so get the same key. Asking again about one reply gives a new key, as the task
+        So two replies with the same prompt get the same key. Asking again about one reply gives a new key, as the task
         then wants a second opinion.
         """
         prompt_digest = digest(prompt)
@@ -258,10 +270,11 @@ class Judging(EpisodeState, ABC):
         return digest([prompt_digest, self._times_asked_by_prompt[prompt_digest, subject]])
 
     def _next_key_for_custom_prompt(self, prompt: list[Message], reply: Reply) -> str:
-        """Returns the key for a verdict under the task's own prompt, which only replies with equal texts share.
+        """Returns the key for a verdict under the task's own prompt. Only replies with equal texts share such a key.
 
-        The prompt alone is not enough, as a task may put one prompt to the judge several times, as a vote for each
-        reply. So the nth question about each distinct text draws a verdict of its own.
+        The prompt alone cannot decide the key, as a task may send the very same prompt once for each reply, and want
+        an independent vote each time. So there is a new key for each combination of the prompt, the reply's text, and
+        how many times that reply has been asked about.
         """
         nth_question_key = self._next_key(prompt, subject=reply)
         question_and_text = (nth_question_key, reply.prefill + reply.text)
@@ -274,7 +287,7 @@ class Judging(EpisodeState, ABC):
         text = answer.text or ""
         if answer.finish_reason == "refused":
             cause = "refused"
-            fault: str | None = REFUSAL
+            fault: str | None = REFUSAL_FAULT
         elif answer.finish_reason != "stop":
             cause = "cut_off"
             fault = f"the verdict was cut off at models.{model}.sampling.max_tokens"
@@ -293,12 +306,15 @@ class Judging(EpisodeState, ABC):
 def _prompts_for_attempts(prompt: list[Message], attempts: int) -> list[list[Message]]:
     """Returns the prompt for each attempt. All but the first say that an earlier answer could not be used."""
     *earlier_messages, last_message = prompt
-    retry_prompt = [*earlier_messages, last_message | {"content": last_message["content"] + ASK_AGAIN}]
+    retry_prompt = [*earlier_messages, last_message | {"content": last_message["content"] + RETRY_INSTRUCTION}]
     return [prompt] + [retry_prompt] * (attempts - 1)
 
 
 def _blame_if_caused_by(reply: Reply, failure_kind: str) -> None:
-    """Marks the reply as failed, so that it ranks last, if its own text can cause this kind of failure in a judge."""
+    """Marks the reply as failed, so that it ranks last, if its own text can cause this kind of failure in a judge.
+
+    Those kinds are a refusal, and a prompt that is too long.
+    """
     if failure_kind in CAUSED_BY_INPUT:
         reply.failure = failure_kind
 
@@ -306,7 +322,8 @@ def _blame_if_caused_by(reply: Reply, failure_kind: str) -> None:
 def _record_verdict(result: ChatResult, replies: Sequence[Reply]) -> None:
     """Stores the judge's first answer on each reply, and whether all of that reply's verdicts so far were reused."""
     for reply in replies:
-        # One new verdict shows that the judge is up, whatever the reply shares with its equals after that.
+        # The driver takes a new verdict as proof that the judge is up. So once a reply has had a new verdict, a later
+        # reused verdict must not mark it as reused.
         has_new_verdict = reply.verdict is not None and not reply.is_verdict_reused
         reply.verdict = result.completions[0].text
         reply.is_verdict_reused = result.is_reused and not has_new_verdict

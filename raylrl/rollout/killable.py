@@ -55,9 +55,11 @@ async def call_in_process(
 ) -> Any:
     """Returns `function(*arguments)` from one of `processes` helper processes, or raises what the function raised.
 
-    Raises `CallExpired` if the function overruns `timeout_s`, ends its process or calls `sys.exit`. A helper process
-    loads `modules` as it starts, and the deadline runs only from when it takes the call up. `importable` has the
-    user's other files, whose neighbouring files the function may import.
+    Raises `CallExpired` if the function overruns `timeout_s`, ends its process or calls `sys.exit`. The deadline runs
+    only from when a helper process takes the call up.
+
+    A helper process loads `modules` as it starts. It does not load `importable`, but makes
+    those files, and the files beside them that they import, available to `import`.
     """
     name = getattr(function, "__name__", "the function")
     pool = _pool_for(processes or DEFAULT_PROCESSES, modules, importable)
@@ -70,6 +72,7 @@ async def call_in_process(
     except ProcessExpired as expired:
         raise CallExpired(f"{name} ended its process, with status {expired.exitcode}") from None
     if isinstance(error, SystemExit):
+        # `_run_pickled_call` has made the code a string, of which the first 40 characters are shown.
         raise CallExpired(f"{name} called sys.exit({error.code:.40})")
     if error is not None:
         raise error
@@ -79,8 +82,10 @@ async def call_in_process(
 def _pool_for(processes: int, preloaded: tuple[UserModule, ...], importable: tuple[UserModule, ...]) -> ProcessPool:
     """Returns the pool of helper processes for these modules, which starts on first use.
 
-    The pool itself replaces a process that overruns. The whole pool is replaced once one of its files has been edited.
+    Pebble's pool replaces a single process that overruns. This function replaces the whole pool once the source of
+    one of the modules has changed.
     """
+    # An installed module has no `source`, and a helper process can import it without help.
     importable_files = tuple(module for module in importable if module.source is not None)
     all_modules = preloaded + importable_files
     key = _PoolKey(processes, len(preloaded), tuple(module.location for module in all_modules))
@@ -89,7 +94,7 @@ def _pool_for(processes: int, preloaded: tuple[UserModule, ...], importable: tup
         threading.Thread(target=_shut_down, args=[outdated.pool], daemon=True).start()
     if key not in _started_pools:
         context: Any = multiprocessing.get_context("spawn")  # Ray's threads would not survive a fork.
-        user_folders = layout()
+        user_folders = layout()  # This says under which module names this process knows the user's files.
         setup_arguments = [preloaded, importable_files, user_folders]
         pool = ProcessPool(processes, initializer=_set_up_helper, initargs=setup_arguments, context=context)
         _started_pools[key] = _StartedPool(pool, all_modules)
@@ -106,8 +111,10 @@ def _shut_down(pool: ProcessPool) -> None:
 
 
 def _set_up_helper(preloaded: tuple[UserModule, ...], importable: tuple[UserModule, ...], user_folders: Layout) -> None:
+    """Prepares a new helper process to run the user's functions."""
     if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
+        libc = ctypes.CDLL(None)
+        libc.prctl(PR_SET_PDEATHSIG, signal.SIGKILL)  # The helper then cannot outlive the process that started it.
         # If the user's function starts processes, they must be forks. A spawned one could not import a user's file.
         multiprocessing.set_start_method("fork", force=True)
     adopt(user_folders)  # The user's files then have the same module names here as in the calling process.
@@ -120,7 +127,10 @@ def _set_up_helper(preloaded: tuple[UserModule, ...], importable: tuple[UserModu
 
 @functools.cache
 def _event_loop() -> asyncio.AbstractEventLoop:
-    """Returns the one event loop for all calls in this process, as a client that a module keeps is tied to its loop."""
+    """Returns the one event loop for all calls in this process.
+
+    A user's module may keep an async client from call to call, and such a client works on only one loop.
+    """
     return asyncio.new_event_loop()
 
 
@@ -149,5 +159,6 @@ def _picklable_copy(error: Exception) -> Exception:
         copy: Exception = cloudpickle.loads(cloudpickle.dumps(error))
     except Exception:  # Many libraries' errors cannot be rebuilt from their arguments.
         copy = RuntimeError(f"{type(error).__name__}: {error}")
+    # Pickling loses the traceback, so its frames travel in an attribute, from which the calling process prints them.
     setattr(copy, FRAMES_ELSEWHERE, frames_of(error))
     return copy

@@ -1,7 +1,11 @@
 """The driver's pools: one for each model that a task calls, and one for the sandbox. Each starts on first use.
 
 A *pool* is the set of Ray actors, its *replicas*, that answer calls to one model. Rollout workers call those actors
-directly. They learn who they are from the *roster*, which the driver sends them.
+directly. The workers learn which actors serve from the *roster*, which the driver sends them.
+
+A `Job` is the task with its settings. A "role" is a group of processes with one purpose, such as a learner or a
+model's engines. Under colocation, roles "take turns" on the same GPUs: one is awake, and the others have offloaded
+their tensors. A "scorer" is an encoder or a reward model.
 """
 
 from collections import Counter
@@ -41,7 +45,8 @@ class ModelPools:
         """
         self.roles = roles or job.serving_roles()
         self._task = job.task
-        self._settings = job.settings.shared()  # The actors do not load the task's code, so they get no task settings.
+        # The actors do not load the task's code, so they get the settings without those that the task adds.
+        self._settings = job.settings.shared()
         self._api_keys = job.api_keys()
         self._waits_out_outages = waits_out_outages
         self._untrained_reward_models: set[str] = set()
@@ -50,7 +55,7 @@ class ModelPools:
         self.turn_gpus = TurnGpus(job, self.roles)
         """The GPUs on which roles take turns, under colocation."""
         self.are_kept = False
-        """Whether the pools have outlasted a failed learner, and so lie where they leave room for its successor."""
+        """Whether the pools stayed up when a learner failed. A new learner then fits where the failed one was."""
 
     def get(self, name: str) -> Pool | None:
         """Returns the pool `name`, and starts it if it is not running.
@@ -61,6 +66,7 @@ class ModelPools:
             return self.running[name]
         if name in self._untrained_reward_models:
             return None
+        # The task trains this reward model in an earlier stage. Until then, its path holds no reward model.
         if name == self._task.reward_model and not is_reward_model(self._settings.models[name]):
             self._untrained_reward_models.add(name)
             return None
@@ -98,13 +104,14 @@ class ModelPools:
         oldest_step_by_pool: dict[Sleeper, int] = {}
         for name, step in sorted(waiting, key=_newest_step_first):
             pool = self.running.get(name)
-            if pool and pool.seats:  # Only a pool that takes turns has seats.
+            if pool and pool.seats:  # `seats` has the replicas' shared GPUs, and is empty unless they take turns.
                 oldest_step_by_pool[pool] = step
         try:
             self.turn_gpus.turns.offer(oldest_step_by_pool)
         except RunError as error:
-            if self.roles.is_training:  # The run's supervisor hears of it, and starts the run again.
+            if self.roles.is_training:  # The error then reaches the run's supervisor, which starts the run again.
                 raise
+            # In any other command, the calls that wait for the colocated pools fail with this error.
             for pool in self.running.values():
                 if pool.seats:
                     pool.stop(error)
@@ -125,14 +132,18 @@ class ModelPools:
     async def ready_for_restart(self) -> bool:
         """Readies the pools for new learners and rollout workers. Returns False if the pools must start anew too."""
         for name in list(self.running):
-            # A remote model's client starts in a moment, and would otherwise go on paying for dead workers' calls.
+            # The client of a model behind a URL is stopped, or it would go on paying for the calls of dead workers.
+            # A new client starts in a moment.
             if name != SANDBOX and self._settings.models[name].url:
                 self.stop(name)
         self.are_kept = await self.turn_gpus.turns.can_go_on()
         return self.are_kept
 
     def set_model(self, name: str, model: ModelSettings) -> None:
-        """Stops the pool `name`, whose next replicas then start from `model`. A kept pool that has it stays up."""
+        """Stops the pool `name`, so that its next replicas start from the settings `model`.
+
+        A pool that stayed up after a learner's failure is left running if it already has those settings.
+        """
         if self.are_kept and model == self._settings.models[name]:
             return
         models = self._settings.models | {name: model}
@@ -148,16 +159,25 @@ class ModelPools:
         for name, pool in self.running.items():
             try:
                 roster[name] = pool.serving()
-            except Exception as error:  # The workers that wait for this pool raise it in their turn.
+            except Exception as error:  # The workers that wait for this pool will raise it.
                 roster[name] = error
         return roster
 
     def service(self, name: str) -> Service:
-        """Returns the recipe for one replica of the pool `name`: its class, its arguments and what it needs."""
+        """Returns the recipe for one replica of the pool `name`: its class, its arguments and what it needs.
+
+        The recipe's `role` is the name in messages, and its `slots` is how much a replica works on at once.
+        """
         settings = self._settings
         resources = pool_resources(settings, name)
         if name == SANDBOX:
-            return Service("The sandbox", SANDBOX_CLASS, (settings,), resources, slots=settings.sandbox.concurrency)
+            return Service(
+                role="The sandbox",
+                import_path=SANDBOX_CLASS,
+                arguments=(settings,),
+                resources=resources,
+                slots=settings.sandbox.concurrency,
+            )
 
         model = settings.models[name]
         if model.url:
@@ -167,7 +187,14 @@ class ModelPools:
 
         credentials = model_credentials(settings)  # These are environment variables, such as the hub's token.
         if name in self.roles.scorers:
-            return Service(f"The scorer {name}", SCORER_CLASS, (name, settings), resources, credentials, SCORER_SLOTS)
+            return Service(
+                role=f"The scorer {name}",
+                import_path=SCORER_CLASS,
+                arguments=(name, settings),
+                resources=resources,
+                environment=credentials,
+                slots=SCORER_SLOTS,
+            )
 
         is_trained = name in self.roles.trained_models  # Its engines then serve only weights that a learner has sent.
         return Service(

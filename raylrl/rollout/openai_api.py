@@ -1,6 +1,9 @@
-"""The requests, responses and errors of OpenAI's chat completions API, as far as an agent's endpoint serves them.
+"""The requests, responses and errors of OpenAI's chat completions API, as far as raylrl supports them.
 
-`openai_server.py` carries them over HTTP, and `endpoint.py` samples the answers.
+A user's own agent calls this API to sample from a model that is being trained. The "endpoint" is the object that
+answers one attempt of such an agent (`endpoint.py`). `openai_server.py` carries the requests over HTTP.
+
+A field of a request is "unserved" if the endpoint refuses it, and "unapplied" if the endpoint ignores it.
 """
 
 import json
@@ -15,7 +18,8 @@ from raylrl.messages import as_messages, joined_parts
 
 Json = dict[str, Any]
 
-# The endpoint refuses these fields of OpenAI's and vLLM's, which would change the prompt or the form of the answer.
+# OpenAI's or vLLM's server accepts these fields, and they change the prompt or the form of the answer. The endpoint
+# does not implement them, so it refuses them, with this advice on what to do instead.
 ADVICE_BY_UNSERVED_FIELD = {
     "functions": "Send `tools`",
     "guided_json": "Send `response_format`",
@@ -44,6 +48,8 @@ class ApiError(Exception):
 
 
 class Function(BaseModel):
+    """The name, description and JSON schema of a function that the model may call."""
+
     name: str
     description: str | None = None
     parameters: Json | None = None
@@ -57,6 +63,8 @@ class Tool(BaseModel):
 
 
 class AllowedTools(BaseModel):
+    """The tools that the model may call. With the mode "required" it must call one, and with "auto" it need not."""
+
     mode: Literal["auto", "required"] = "required"
     tools: list[Tool]
 
@@ -67,7 +75,8 @@ class AllowedToolsChoice(BaseModel):
     allowed_tools: AllowedTools
 
 
-NAMED_TOOL_CHOICE: TypeAdapter[Tool | AllowedToolsChoice] = TypeAdapter(Tool | AllowedToolsChoice)
+# Parses a `tool_choice` that is an object, and not a word such as "auto".
+TOOL_CHOICE_PARSER: TypeAdapter[Tool | AllowedToolsChoice] = TypeAdapter(Tool | AllowedToolsChoice)
 
 
 class ChatRequest(BaseModel):
@@ -88,7 +97,7 @@ class ChatRequest(BaseModel):
     temperature: NonNegativeFloat | None = None
     top_p: Annotated[float, Field(gt=0, le=1)] | None = None
     stop: str | list[str] | None = None
-    n: Literal[1] | None = None
+    n: Literal[1] | None = None  # Each call is recorded as one turn, so it can have only one choice.
     stream: bool | None = None
     stream_options: Json | None = None
 
@@ -99,7 +108,7 @@ class ChatRequest(BaseModel):
             return ChatRequest.model_validate_json(body)
         except ValidationError as error:
             first_error = error.errors()[0]
-            field_path = ".".join(str(part) for part in first_error["loc"])
+            field_path = ".".join(str(part) for part in first_error["loc"])  # For example, "tools.0.function".
             raise ApiError(f"{field_path or 'The body'}: {first_error['msg']}.") from None
 
     @property
@@ -123,7 +132,11 @@ class ChatRequest(BaseModel):
         return None
 
     def unapplied_fields(self, sampling: Json) -> list[str]:
-        """Returns the names of the fields that ask for something which a call with this `sampling` ignores."""
+        """Returns the names of the request's fields that ask for something which the call will not do.
+
+        `sampling` has the sampling settings that the call really uses, by name. For example, a request's
+        `temperature=0` is unapplied if the run samples at temperature 1.
+        """
         sent_fields = {"temperature": self.temperature, "top_p": self.top_p} | (self.model_extra or {})
         names = []
         for name, value in sent_fields.items():
@@ -132,7 +145,8 @@ class ChatRequest(BaseModel):
             if name in sampling:
                 if value != sampling[name]:
                     names.append(name)
-            elif value or name == "seed":  # Zero and false ask for nothing, but 0 is a seed like any other.
+            elif value or name == "seed":
+                # A value such as `frequency_penalty=0` or `logprobs=false` asks for nothing. But `seed=0` is a seed.
                 names.append(name)
         return names
 
@@ -140,15 +154,18 @@ class ChatRequest(BaseModel):
         """Returns the request as the messages of a prompt.
 
         `response_format` and `tool_choice` become instructions at the end of the first message. They are not enforced
-        in sampling, since the learner would not apply the same mask. The tools become a first message with the role
-        "tools", and the first message also carries the variables for the chat template.
+        by constrained decoding. That would mask some tokens in sampling, and the learner, which computes log-probs
+        over all tokens, would then disagree with the sampler.
+
+        raylrl keeps all inputs of the chat template within the messages. So the tools go into a new first message
+        with the role "tools", and the template's variables go into the first message's "chat_template_kwargs".
         """
         messages = self._parsed_messages()
         for instruction in (self._format_instruction(), self._tool_instruction()):
             if instruction:
                 messages[0]["content"] += f"\n\n{instruction}"
         if self.tools:
-            schemas = [_complete_schema(tool) for tool in self.tools]
+            schemas = [_schema_with_defaults(tool) for tool in self.tools]
             messages.insert(0, {"role": "tools", "content": "", "tools": schemas})
 
         template_variables: Json = {}
@@ -160,13 +177,14 @@ class ChatRequest(BaseModel):
         return messages
 
     def _parsed_messages(self) -> list[Message]:
+        """Returns the messages in raylrl's form, with each content as one string. Raises if any is invalid."""
         try:
             text_messages = []
             for message in self.messages:
-                # The parts of a content go on lines of their own, as under vLLM's server.
-                text = joined_parts(message.get("content") or "", "\n")
+                # A content may be a list of text parts. They are joined with newlines, as vLLM's server joins them.
+                text = joined_parts(message.get("content") or "", between="\n")
                 text_messages.append(message | {"content": text})
-            return as_messages(text_messages)
+            return as_messages(text_messages)  # This checks the messages, and raises ValueError for a bad one.
         except ValueError as error:
             raise ApiError(f"{error}.") from None
 
@@ -185,23 +203,27 @@ class ChatRequest(BaseModel):
         """Returns what `tool_choice` demands, in words for the model, or None if the model is free to choose."""
         if not self.tools or self.tool_choice in (None, "auto", "none"):
             return None
-        if self.tool_choice in ("required", "any"):
+        if self.tool_choice in ("required", "any"):  # "any" is taken as another word for "required".
             return "Answer with a call to one of the tools."
         try:
-            choice = NAMED_TOOL_CHOICE.validate_python(self.tool_choice)
+            choice = TOOL_CHOICE_PARSER.validate_python(self.tool_choice)
         except ValidationError:
             raise ApiError('tool_choice: expected "auto", "none", "required" or a named function.') from None
-        allowed = choice.allowed_tools if isinstance(choice, AllowedToolsChoice) else AllowedTools(tools=[choice])
+        if isinstance(choice, AllowedToolsChoice):
+            allowed = choice.allowed_tools
+        else:  # The choice names one function, which the model must call.
+            allowed = AllowedTools(mode="required", tools=[choice])
         allowed_names = [tool.function.name for tool in allowed.tools]
         unknown_names = set(allowed_names) - {tool.function.name for tool in self.tools}
         if unknown_names:
-            raise ApiError(f"tool_choice names {min(unknown_names)}, which is not among the tools.")
+            first_unknown_name = min(unknown_names)  # A set has no order, so the first in the alphabet is shown.
+            raise ApiError(f"tool_choice names {first_unknown_name}, which is not among the tools.")
         if allowed.mode == "auto":
             return f"Call no tool but {' or '.join(allowed_names)}."
         return f"Answer with a call to the tool {' or '.join(allowed_names)}."
 
 
-def _complete_schema(tool: Tool) -> Json:
+def _schema_with_defaults(tool: Tool) -> Json:
     """Returns the tool's schema for a chat template, with an empty value for each field that the agent left out."""
     defaults = {"name": "", "description": "", "parameters": {"type": "object", "properties": {}}}
     return {"type": "function", "function": defaults | tool.function.model_dump(exclude_none=True)}
@@ -213,6 +235,7 @@ def completion_body(
     """Returns the body of a response that has one choice, the assistant's `message`."""
     if message.get("tool_calls"):
         calls = [_with_arguments_as_text(call) for call in message["tool_calls"]]
+        # In OpenAI's API, a message that has tool calls and no text has the content null.
         message = message | {"content": message["content"] or None, "tool_calls": calls}
         finish_reason = "tool_calls"
     return {

@@ -1,7 +1,7 @@
 """The HTTP server through which a user's agents reach their endpoints. Each rollout worker has one, on loopback.
 
-Each open endpoint (`endpoint.py`) registers a `Session` and gets an API key. A request's key then says which endpoint
-answers it. `openai_api.py` has the forms of requests and responses.
+An endpoint (`endpoint.py`) answers one attempt of an agent. While it is open, it has a `Session` here and an API key.
+A request's key then says which endpoint answers it. `openai_api.py` has the forms of requests and responses.
 """
 
 import asyncio
@@ -36,7 +36,8 @@ class Session:
 class Server:
     """Serves in a thread of its own, so that it can refuse an agent which blocks the worker's event loop.
 
-    Otherwise the agent would wait for the answer, and the answer for the loop, for ever.
+    An agent blocks that loop if it calls a synchronous client from async code. The answer is sampled on that same
+    loop, so without the refusal the call would hang for ever.
     """
 
     def __init__(self) -> None:
@@ -76,17 +77,17 @@ class Server:
         key = request.headers.get("Authorization", "").removeprefix("Bearer ")
         session = self._session_by_key.get(key)
         if session is None:
-            raise ApiError("This needs the api_key of an endpoint that is open.", 401, "invalid_api_key")
+            raise ApiError("This needs the api_key of an endpoint that is open.", status=401, code="invalid_api_key")
         route = (request.method, request.path)
         if route == ("GET", "/v1/models"):
             model = {"id": session.model, "object": "model", "created": 0, "owned_by": "raylrl"}
             return web.json_response({"object": "list", "data": [model]})
         if route != ("POST", "/v1/chat/completions"):
-            raise ApiError("This serves POST /v1/chat/completions. Set the agent to use chat completions.", 404)
+            raise ApiError("This serves POST /v1/chat/completions. Set the agent to use chat completions.", status=404)
 
         chat_request = ChatRequest.read(await request.read())
         await _refuse_if_blocked(session.loop)
-        body = await _complete_on_workers_loop(session, chat_request)
+        body = await _complete_on_loop_of_worker(session, chat_request)
         if chat_request.stream:
             return web.Response(text=as_event_stream(body, chat_request), content_type="text/event-stream")
         return web.json_response(body)
@@ -104,7 +105,9 @@ async def _refuse_if_blocked(loop: asyncio.AbstractEventLoop) -> None:
         ) from None
 
 
-async def _complete_on_workers_loop(session: Session, chat_request: ChatRequest) -> Json:
+async def _complete_on_loop_of_worker(session: Session, chat_request: ChatRequest) -> Json:
+    """From the server's thread, has the endpoint answer on the worker's event loop. Returns the response's body."""
+
     async def complete() -> Json:  # `run_coroutine_threadsafe` takes a coroutine, and no other awaitable.
         return await session.complete(chat_request)
 

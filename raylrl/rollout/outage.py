@@ -4,6 +4,9 @@ There are two cases, and either ends the run if it lasts:
 - The judge is down. Its client holds the calls (`raylrl.actors.remote.retry`), and the next step waits.
 - The judge is up, but its verdicts are of no use. Steps then make no update, since training only on the replies that
   need no verdict would teach the model to avoid the judge.
+
+An "episode" is all that the task produced for one row. A "verdict" is a judge's answer. A judge is "silent" if it is
+asked and gives no new verdict at all. A "frozen" model is any model that is not being trained, such as a judge.
 """
 
 import asyncio
@@ -40,9 +43,10 @@ class OutageWatch:
         self._has_trained = False
 
     def observe(self, outages: Mapping[str, str], policies: Collection[str]) -> None:
-        """Takes the cause for each pool that is down at present, and tells the user when a judge goes or returns.
+        """Records which judges are down at present, and tells the user when a judge goes down or comes back.
 
-        Raises if a remote judge has been down for longer than `judge_outage_s`.
+        `outages` has the cause for each pool that is down, by the pool's name. Any model that is not one of the
+        `policies` counts as a judge. Raises if a judge behind a URL has been down for longer than `judge_outage_s`.
         """
         models = self._settings.models
         limit_s = self._settings.judge_outage_s
@@ -74,10 +78,12 @@ class OutageWatch:
         """Returns why the step's episodes must not be trained on, or None if they may. Call it once for each step."""
         # A row that was set aside for crashing again and again says nothing of the judge.
         episodes = [episode for episode in episodes if not episode.counts[SET_ASIDE]]
-        replies = [reply for episode in episodes for reply in episode.replies]
+        replies = []
+        for episode in episodes:
+            replies += episode.replies
         judge_failures = [reply.judge_failure for reply in replies if reply.judge_failure]
         failures = list(judge_failures)
-        if all(episode.failure for episode in episodes):
+        if all(episode.failure for episode in episodes):  # Not one rollout ran to its end.
             failures += [str(episode.failure) for episode in episodes]
 
         has_usable_verdict = any(self._has_usable_new_verdict(reply) for reply in replies)
@@ -110,26 +116,33 @@ class OutageWatch:
             raise RunError(f"The last {skipped_steps} steps made no update, because {self._reason_to_skip}.")
 
     def _has_usable_new_verdict(self, reply: Reply) -> bool:
-        """Under `on_judge_failure=zero`, a verdict that cannot be read is usable too, as it scores 0."""
+        """Returns whether the judge gave the reply a new verdict that can be trained on.
+
+        Under `on_judge_failure=zero`, a verdict that cannot be read is usable too, as it scores 0.
+        """
         if not _has_new_verdict(reply):
             return False
         return not reply.judge_failure or self._settings.on_judge_failure == "zero"
 
 
 def _has_new_verdict(reply: Reply) -> bool:
-    """A verdict that was reused from a cache says nothing of the judge at present, and so does not count."""
+    """Returns whether the judge answered for this reply. A verdict from a cache does not show that the judge is up."""
     return reply.verdict is not None and not reply.is_verdict_reused
 
 
 def _has_direct_answers(episodes: Sequence[Episode]) -> bool:
-    """Returns whether a frozen model that the task samples directly has answered, with no judge failing beside it.
+    """Returns whether the task sampled a frozen model directly and got an answer, and no judge failed.
 
-    A task may use such a model as its judge. But it may also be a simulated user, whose answers must not hide failures.
+    A task may use a directly sampled model as its judge, and its answers then show that the judge is up. But the
+    model may also be a simulated user, so its answers must not hide the failures of a real judge.
     """
     finished_episodes = [episode for episode in episodes if not episode.failure]
     if not any(episode.answers for episode in finished_episodes):
         return False
-    return not any(reply.judge_failure for episode in finished_episodes for reply in episode.replies)
+    replies = []
+    for episode in finished_episodes:
+        replies += episode.replies
+    return not any(reply.judge_failure for reply in replies)
 
 
 def _mostly_reuses_verdicts(episodes: Sequence[Episode]) -> bool:
@@ -143,6 +156,7 @@ def _mostly_reuses_verdicts(episodes: Sequence[Episode]) -> bool:
         for usage in episode.usage.values():
             failures_by_kind += usage.failures
             reused_count += usage.reused
+    # Failures such as a lost connection, a timeout or a rate limit do point to an outage.
     if not failures_by_kind or not CAUSED_BY_OUTAGE.isdisjoint(failures_by_kind):
         return False
     return reused_count > failures_by_kind.total()

@@ -3,6 +3,8 @@
 This scores replies from a file or from an earlier run through the task's own code. A given reply that has `earlier`
 turns is a *trajectory*, a dialogue that is scored as a whole. Its turns are played one by one, as the task asks for
 them. A *trial* is a playback that only tests the task's reward, before a run starts.
+
+A `Job` is the task with its settings. A "pool" is the replicas that serve one model, or the sandbox.
 """
 
 import inspect
@@ -41,7 +43,7 @@ class PlaybackContext(EpisodeContext):
         # Playing a reply gives it a new id. So the links between replies are worked out now, from the recorded ids.
         replies_by_id = {reply.id: reply for reply in all_replies if reply.id}
         self.parents: dict[Reply, Reply | None] = {}
-        """For each given reply, the given reply that it was sampled after by `continue_from`, if any."""
+        """For each given reply that `continue_from` sampled, the given reply that it continues. Otherwise None."""
         self.next_turns: dict[Reply, Reply] = {}
         """For each turn of a trajectory but the last, the turn that follows it."""
         for reply in all_replies:
@@ -64,23 +66,24 @@ class TrialContext(PlaybackContext):
     """A playback in which no other model or service is called, so that none has to be loaded or paid for."""
 
     def model(self, name: str) -> ModelClient:
-        self._require(name)  # A model that the settings lack is reported, just as it would be in a run.
+        self._check_has_model(name)  # A model that the settings lack is reported, just as it would be in a run.
         if name in self.unplayed:
             return super().model(name)
-        return _SilentModel(name, self)
+        return _UncalledModel(name, self)
 
     def service(self, pool: str, **routing: Any) -> NoReturn:
+        """Refuses to give the stub through which a pool would be called."""
         raise CannotPlayBack(f"a trial does not call {pool}")
 
 
-class _SilentModel(ModelClient):
+class _UncalledModel(ModelClient):
     """Stands in, during a trial, for a model that has no given replies."""
 
     async def sample(self, *arguments: Any, **options: Any) -> NoReturn:
         raise CannotPlayBack(f"a trial does not call {self.name}")
 
     async def verdicts(self, *arguments: Any, **options: Any) -> NoReturn:
-        # After a judge's failure, the task goes on to the other parts of its reward, so those are still tried.
+        # This is raised as a judge's failure, since the task then goes on, and the rest of its reward is still tested.
         raise ModelFailure("a trial asks no judge")
 
 
@@ -132,11 +135,12 @@ class PlayedModel(ModelClient):
         A tool that is a method of an object may have changed that object, which the reward may then read. So the calls
         to such tools are made again. Other tools, and the sandbox, are not called.
         """
-        replies = self._take(n, self.as_given(messages))
+        replies = self._take_unplayed(n, self.as_given(messages))
         methods = [tool for tool in tools if inspect.ismethod(tool) and tool.__self__ is not self._ctx.sandbox]
         stateful_tools = Toolbox(methods, self._ctx.threads)
+        tool_timeout_s = options.get("tool_timeout_s", 120)  # The default is that of `ModelClient.act`.
         for reply in replies:
-            await _repeat_tool_calls(reply, stateful_tools, timeout_s=options.get("tool_timeout_s", 120))
+            await _repeat_tool_calls(reply, stateful_tools, timeout_s=tool_timeout_s)
             # A reply from a user's file is only a final answer, and lacks what the tool loop would have recorded.
             if not reply.prompt:
                 reply.prompt = self.as_given(messages)
@@ -150,18 +154,20 @@ class PlayedModel(ModelClient):
 
     async def verdicts(self, prompt: list[Message], n: int = 1, **options: Any) -> ChatResult:
         """Returns the texts of `n` given replies as a judge's answers."""
-        return ChatResult([Completion(reply.finish_reason, text=reply.text) for reply in self._take(n, prompt)])
+        return ChatResult(
+            [Completion(reply.finish_reason, text=reply.text) for reply in self._take_unplayed(n, prompt)]
+        )
 
     def _play_first_turns(self, prompt: list[Message], n: int, parent: Reply | None) -> list[Reply]:
         """Returns the first turns of `n` given replies, as a group, as if they had been sampled for `prompt`."""
-        first_turns = [reply.turns[0] for reply in self._take(n, prompt, parent)]
+        first_turns = [reply.turns[0] for reply in self._take_unplayed(n, prompt, parent)]
         for turn in first_turns:
             turn.prompt = prompt
             turn.parent = parent.id if parent else None
             turn.ending = None
         return self.episode.add_group(first_turns)
 
-    def _take(self, n: int, prompt: list[Message], parent: Reply | None = None) -> list[Reply]:
+    def _take_unplayed(self, n: int, prompt: list[Message], parent: Reply | None = None) -> list[Reply]:
         """Removes `n` replies from the unplayed ones, and returns them.
 
         Replies that were sampled after this very `parent` are preferred, and among those the replies to this very
@@ -175,7 +181,7 @@ class PlayedModel(ModelClient):
             has_other_prompt = reply.turns[0].prompt != prompt
             return has_other_parent, has_other_prompt
 
-        taken = sorted(self._unplayed, key=mismatches)[:n]
+        taken = sorted(self._unplayed, key=mismatches)[:n]  # False sorts before True, and ties keep their order.
         self._unplayed[:] = [reply for reply in self._unplayed if reply not in taken]
         return taken
 

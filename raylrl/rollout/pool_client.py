@@ -3,6 +3,9 @@
 The worker calls replicas directly, so a request is one RPC and never passes through the driver. In each heartbeat, the
 driver sends the worker a `Roster` and gets a `WorkerReport` back. That is how a worker learns which replicas serve, and
 how a pool learns that it is needed, how busy it is, and that a replica has failed.
+
+A "frozen" model is any model that is not being trained, such as a judge. It is "hosted" if it runs in raylrl's own
+engines.
 """
 
 import asyncio
@@ -31,7 +34,10 @@ class ReplicaFailureReport(NamedTuple):
 
 @dataclass
 class WorkerReport:
-    """A worker's answer to a heartbeat. The first three fields are of this moment, and the rest since the last one."""
+    """A worker's answer to a heartbeat.
+
+    `demand`, `waiting` and `stalls` describe this moment. The other fields cover the time since the last heartbeat.
+    """
 
     demand: Counter[str] = field(default_factory=Counter)
     """By pool, the slots that the worker's requests fill or wait for. A slot is one sequence, program or call."""
@@ -51,10 +57,12 @@ class WorkerReport:
 
 
 class PoolClient:
+    """Sends a worker's requests to the replicas of each pool, and keeps the counts for the worker's next report."""
+
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._roster: Roster = {}
-        self._roster_version = -1
+        self._roster_version = -1  # The driver's versions count from 0.
         self._balancer_by_pool: dict[str, Balancer] = {}
         self._slots_by_pool: Counter[str] = Counter()
         self._requests_by_pool_and_step: Counter[tuple[str, int]] = Counter()
@@ -64,7 +72,8 @@ class PoolClient:
     def progress(self) -> float:
         """Returns a value that changes whenever a call ends, and all the time while any call is in flight.
 
-        A worker that waits for a pool so never looks stuck. Each such call has a deadline of its own.
+        The driver takes a worker to be stuck if this value stops changing. A worker that only waits for a pool must not
+        look stuck, since each call to a pool has a deadline of its own.
         """
         if self._slots_by_pool.total():
             return time.monotonic()

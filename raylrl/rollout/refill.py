@@ -3,6 +3,9 @@
 A step has one "slot" for each of its `batch.prompts` rows. A slot's name, STEP-INDEX, is the id of its first episode,
 and its refills get the ids STEP-INDEX+1, STEP-INDEX+2 and so on. A "retired" row is one that the policy has solved.
 A "flat" group is one whose replies all have the same reward, so that every advantage in it is zero.
+
+An `Item` is a data row with its id and the key of its data source. A `Job` is the task with its settings. An
+"episode" is all that the task produced for one row.
 """
 
 import random
@@ -16,16 +19,20 @@ from raylrl.records import Episode, derive_seed, training_reward
 from raylrl.rollout.retirement import Retirement
 from raylrl.tasks.job import Job
 
-FLAT = "equal rewards"  # The value of `dropped` on the replies of a flat group.
-MAX_DRAWS = 100
+FLAT_GROUP_REASON = "equal rewards"  # The value of `dropped` on the replies of a flat group.
+MAX_SPARE_DRAWS = 100  # How often a spare row is drawn again because it is retired too.
 
-Rollout = Callable[[Item, str, int], Awaitable[Episode]]  # Takes a row, the episode's id, and the RL step.
+RolloutFunction = Callable[[Item, str, int], Awaitable[Episode]]  # Takes a row, the episode's id, and the RL step.
 
 
 class Refill:
-    """A spare row is drawn by seed, from the same data source as the row it replaces, and outside the epoch's order."""
+    """Fills a step's slots, and draws "spare" rows in place of those that would teach nothing.
 
-    def __init__(self, job: Job, items: Sequence[Item], rollout: Rollout, retired: Iterable[str] = ()) -> None:
+    A spare row is drawn by seed from the same data source as the row that it replaces. Drawing it does not change the
+    order of the epoch's own rows.
+    """
+
+    def __init__(self, job: Job, items: Sequence[Item], rollout: RolloutFunction, retired: Iterable[str] = ()) -> None:
         """`items` are all of the training rows. `retired` has the keys of the retired rows, from a checkpoint."""
         self._settings = job.settings
         self._policies = job.task.policies
@@ -46,7 +53,7 @@ class Refill:
     async def fill(self, item: Item, slot: str, step: int) -> list[Episode]:
         """Returns the episodes of one slot: the row's own, and then up to `batch.refills` of spare rows.
 
-        A spare is tried for as long as the latest episode has nothing to train on. It is not tried after a failure,
+        Spares are tried for as long as the latest episode has nothing to train on. No spare is tried after a failure,
         as a failing judge should not be asked for more.
         """
         batch = self._settings.batch
@@ -57,7 +64,7 @@ class Refill:
 
         self._drop_flat_groups(episode)
         for refill_number in range(1, batch.refills + 1):
-            if not self._is_empty(episode):
+            if not self._has_nothing_to_train_on(episode):
                 break
             episode_id = f"{slot}+{refill_number}"
             episode = await self._run_episode(self._draw_spare(item, episode_id), episode_id, step)
@@ -72,13 +79,15 @@ class Refill:
         Call it once for each step, with that step's episodes.
         """
         batch = self._settings.batch
-        if batch.refills and all(self._is_empty(episode) for episode in episodes):
+        if batch.refills and all(self._has_nothing_to_train_on(episode) for episode in episodes):
             self._empty_steps_in_a_row += 1
         else:
             self._empty_steps_in_a_row = 0
         if self._empty_steps_in_a_row < batch.max_empty_steps:
             return
-        causes = {reply.dropped or "unscored" for episode in episodes for reply in episode.replies}
+        causes = set()
+        for episode in episodes:
+            causes |= {reply.dropped or "unscored" for reply in episode.replies}
         causes_text = ", ".join(sorted(causes)) or "no replies"
         raise RunError(
             f"For {self._empty_steps_in_a_row} steps, no group had different rewards, though each slot in the batch "
@@ -92,9 +101,10 @@ class Refill:
 
     def _draw_spare(self, replaced: Item, episode_id: str) -> Item:
         """Returns a row to take the place of `replaced`. If nearly all rows are retired, it may be a retired one."""
+        # A `Mixture` holds the rows of several data sources, with one part for each source.
         candidates = self._items.parts[replaced.source] if isinstance(self._items, Mixture) else self._items
-        for draw in range(MAX_DRAWS):
-            draw_name = episode_id + "'" * draw  # Each further draw adds a prime to the name, and so gets a new seed.
+        for draw in range(MAX_SPARE_DRAWS):
+            draw_name = episode_id + "'" * draw  # Each further draw adds an apostrophe, and so gets a new seed.
             seed = derive_seed(self._settings.seed, "refill", draw_name)
             spare = candidates[seed % len(candidates)]
             if not self.retirement.has(spare):
@@ -113,9 +123,9 @@ class Refill:
             distinct_rewards = {training_reward(reply) for reply in group}
             if len(distinct_rewards) == 1:
                 for reply in group:
-                    reply.dropped = reply.dropped or FLAT
+                    reply.dropped = reply.dropped or FLAT_GROUP_REASON
 
-    def _is_empty(self, episode: Episode) -> bool:
+    def _has_nothing_to_train_on(self, episode: Episode) -> bool:
         """Returns whether the episode has no reply to train on, although neither it nor a judge has failed."""
         if episode.failure or any(reply.judge_failure for reply in episode.replies):
             return False

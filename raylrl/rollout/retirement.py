@@ -1,9 +1,12 @@
 """Tracks the training rows that the policy has solved, which are "retired" so that other rows can take their places.
 
-A row is solved if its mean reward reaches `retire.reward`, and only under the reward and the environment that scored
-it. So a retired row's key, which checkpoints store, is SCORING:IDENTITY. SCORING is a digest of the code and settings
-that score the row's data source, and IDENTITY is a digest of what the row asks. A checkpoint of an earlier release may
-instead hold a bare `row_hash`, with no colon.
+A row is solved if its mean reward reaches `retire.reward`. That stops being true if the task's code or reward is
+changed. So a retired row's key, which checkpoints store, is SCORING:IDENTITY. SCORING is a digest of the code and
+settings that score the row's data source, and IDENTITY is a digest of what the row asks. A checkpoint of an earlier
+release may instead hold a bare `row_hash`, with no colon.
+
+An `Item` is a data row with its id and the key of its data source. A `Job` is the task with its settings. Its spec
+holds the code, prompts and functions that the task was built from.
 """
 
 from collections.abc import Iterable, Sequence
@@ -23,8 +26,10 @@ UNNAMED_SOURCE = ""  # The `source` of each row in a run whose data has no named
 
 
 class Retirement:
+    """The set of retired rows, which is updated from each step's rewards."""
+
     def __init__(self, job: Job, stored_keys: Iterable[str] = ()) -> None:
-        """`stored_keys` is `retired` as a checkpoint has it. Any key of a scoring that has since changed is dropped."""
+        """`stored_keys` are the retired rows' keys from a checkpoint. A key whose SCORING has changed is dropped."""
         self._threshold = job.settings.retire.reward  # None turns retirement off.
         self._policies = job.task.policies
         self._keys_by_episode: dict[str, list[str]] = {}
@@ -33,11 +38,13 @@ class Retirement:
         """The keys of the retired rows."""
 
         if self._threshold is not None:
+            # A source's key is "data.train.NAME", or just `TRAIN`, which is "data.train", if the source has no name.
             for source in job.settings.data.sources(TRAIN) or [TRAIN]:
                 source_of_rows = source if name_of_source(source) else UNNAMED_SOURCE
-                self._scoring_by_source[source_of_rows] = _scoring_digest(job.of(source))
+                job_of_source = job.of(source)  # Each source may have a task and settings of its own.
+                self._scoring_by_source[source_of_rows] = _scoring_digest(job_of_source)
             for key in stored_keys:
-                scoring, _, _ = key.rpartition(":")
+                scoring, _, _ = key.rpartition(":")  # This is empty for a bare `row_hash`.
                 if not scoring or scoring in self._scoring_by_source.values():
                     self.retired.add(key)
         self._has_bare_row_hashes = any(":" not in key for key in self.retired)
@@ -73,7 +80,7 @@ class Retirement:
         episodes[0].counts["rows/retired"] = len(self.retired)
 
     def _keys_of(self, item: Item) -> list[str]:
-        """Returns the keys under which the row may be in `retired`. The first is the one to retire it under."""
+        """Returns the keys under which the row may be in `retired`. A row is retired under the first key."""
         identity = item.identity or row_hash(item.row)
         keys = [f"{self._scoring_by_source[item.source]}:{identity}"]
         if self._has_bare_row_hashes:
@@ -82,7 +89,7 @@ class Retirement:
 
 
 def _scoring_digest(job: Job) -> str:
-    """Returns a digest of how one source's rows are played and scored: the task's code, own settings and prompts."""
+    """Returns a digest of all that decides a source's rewards: the task's code, its own settings and its prompts."""
     settings = job.settings
     task_code = job.spec.code
     prompts = {name: job.spec.prompts[name] for name in settings.prompts}
@@ -99,7 +106,7 @@ def _task_settings(job: Job) -> dict[str, list[Any]]:
             continue
         if value == type(settings).model_fields[name].default:
             continue
-        if name.endswith("_timeout_s"):  # A resume may change a timeout.
+        if name.endswith("_timeout_s"):  # A resumed run may change a timeout, and its rows should stay retired.
             continue
         values = value if isinstance(value, list) else [value]
         task_settings[name] = [_resolved_if_function(part, job) for part in values]
@@ -115,7 +122,11 @@ def _resolved_if_function(value: Any, job: Job) -> Any:
 
 
 def _code_of(module: UserModule) -> str:
-    """Returns an installed module's name, or the content of a user's file and its neighbours, as files may move."""
+    """Returns a text that identifies the module's code.
+
+    For an installed module, that is its name. For a user's file, it is the content of the file and of the files
+    beside it that it imports. The path is not used, as the files may move.
+    """
     if module.source is None:
         return module.location
     return repr([module.source, module.neighbours])

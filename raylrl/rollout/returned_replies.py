@@ -1,6 +1,8 @@
 """Checks the replies that a task's `rollout` or `evaluate` returned, and puts them in the form that training expects.
 
 A trajectory of several turns is returned as its last turn, whose `earlier` lists the turns before it.
+
+A reply's `reward` is what is logged. Its `credit`, if the task sets one, is trained on in place of the reward.
 """
 
 import math
@@ -19,7 +21,9 @@ def checked_replies(returned: Any, row_id: str) -> list[Reply]:
     if not isinstance(returned, list | tuple) or not all(isinstance(reply, Reply) for reply in returned):
         raise RunError(f"On row {row_id}, the task returned {returned!r:.80}; expected a list of replies.")
     replies = list(dict.fromkeys(returned))  # This drops any repeat of the same object, and keeps the order.
-    earlier_turns = {turn for reply in replies for turn in reply.earlier}
+    earlier_turns: set[Reply] = set()
+    for reply in replies:
+        earlier_turns.update(reply.earlier)
     if not earlier_turns.isdisjoint(replies):
         raise RunError(f"On row {row_id}, the task returned a trajectory and one of its turns. Return only the last.")
     for reply in replies:

@@ -2,7 +2,10 @@
 
 The driver is the process that commands the run. A "pool" is the replicas that serve one model, or the sandbox. A "role"
 is anything that needs a place on the cluster, such as a pool or a learner. Roles that are colocated "take turns" on the
-same GPUs, which are called "cards". An `Item` is a row with its id, and a `Job` is the task with its settings.
+same GPUs, with one role awake at a time. An `Item` is a row with its id, and a `Job` is the task with its settings.
+
+A "hosted" model runs in raylrl's own engines, and a "frozen" model is any that is not trained. The pools are "kept" if
+they stayed up when a learner failed and the run restarted. A row that is "set aside" is skipped for failing repeatedly.
 """
 
 import asyncio
@@ -35,17 +38,17 @@ from raylrl.rollout.worker import OBJECTS_PER_COLLECTION, RepliesByModel, Rollou
 from raylrl.tasks.job import Job
 from raylrl.tasks.roles import SANDBOX, Roles
 
-FREED_ROOM_S = 60  # How long Ray gets to free what a failed learner held.
+WAIT_FOR_FREED_ROOM_S = 60  # How long Ray gets to free what a failed learner held.
 
 
 class Rollouts:
     """An async context manager that runs the rollout workers, and sends rows to them."""
 
     def __init__(self, job: Job, roles: Roles | None = None, *, pools_of_run: ModelPools | None = None) -> None:
-        """`roles` say who runs. By default, they are those of a command that trains nothing.
+        """`roles` are the pools and learners of the command. The default is for a command that trains nothing.
 
         A training run passes its own `pools_of_run`, which may outlast this object. In such a run, a row that keeps
-        failing is set aside. In any other command it ends the command.
+        failing is set aside. In any other command, such a row ends the command.
         """
         self.job = job
         self._is_training_run = pools_of_run is not None
@@ -66,13 +69,15 @@ class Rollouts:
         worker_service = Service(
             role="A rollout worker",
             import_path="raylrl.rollout.worker:RolloutWorker",
-            arguments=(self.job.spec,),
+            arguments=(self.job.spec,),  # Each worker builds its own instance of the task from this.
             resources=worker_resources(settings),
             environment=model_credentials(settings),
         )
-        self._workers = Pool(worker_service, settings.rollout.workers, settings)
+        self._workers = Pool(worker_service, size=settings.rollout.workers, settings=settings)
         # The balancer tries each call only once, since `RowRetries` decides whether a row runs again.
-        self._balancer = Balancer(self._workers.serving, self._workers.fail, settings, tries=1)
+        self._balancer = Balancer(
+            serving=self._workers.serving, report_failure=self._workers.fail, settings=settings, tries=1
+        )
         self._heartbeats.start(self._workers)
         try:
             await self._workers.started()
@@ -93,12 +98,12 @@ class Rollouts:
     async def rollout(self, item: Item, episode_id: str, step: int = NO_STEP) -> Episode:
         """Returns the row's episode, which the RL step `step` will train on."""
         work = self._retrying_worker(item).rollout(item, episode_id, self.steps, step)
-        return await self._episode(work, item, episode_id)
+        return await self._await_episode(work, item, episode_id)
 
     async def evaluate(self, item: Item, episode_id: str) -> Episode:
         """Returns the episode of a held-out row."""
         work = self._retrying_worker(item).evaluate(item, episode_id, self.steps)
-        return await self._episode(work, item, episode_id)
+        return await self._await_episode(work, item, episode_id)
 
     async def score(
         self, item: Item, given: RepliesByModel, episode_id: str = "", is_eval: bool = False
@@ -107,7 +112,7 @@ class Rollouts:
         return await self._retrying_worker(item).score(item, given, episode_id, is_eval)
 
     async def try_reward(self, item: Item, given: RepliesByModel) -> RepliesByModel:
-        """Scores the `given` replies with no call to a model. It is not retried, as a failure is what it looks for."""
+        """Scores the `given` replies with no call to a model. This is a test, so a failure is not retried."""
         return await self._any_worker().try_reward(item, given)
 
     async def preferences(self, item: Item, episode_id: str) -> list[tuple[str, str]]:
@@ -143,7 +148,7 @@ class Rollouts:
 
         return cast(RolloutWorker, Stub(send))
 
-    async def _episode(self, work: Awaitable[Episode], item: Item, episode_id: str) -> Episode:
+    async def _await_episode(self, work: Awaitable[Episode], item: Item, episode_id: str) -> Episode:
         """Returns the episode that `work` gives. In a training run, that is an empty one if the row is set aside."""
         if self._is_training_run:
             episode = await self._retries.unless_set_aside(work, item, episode_id)
@@ -167,10 +172,11 @@ class Rollouts:
     async def place(
         self, resources: Sequence[Resources], learners: Mapping[str, Callable[[], Awaitable[None]]] | None = None
     ) -> None:
-        """Waits until the cluster has room for all roles, and places those that must go early, the hardest first.
+        """Waits until the cluster has room for all roles, and then places the roles that are hard to place.
 
-        Left to race, a role that could go anywhere might take the only node that suits another. `resources` has what
-        each role needs. `learners` has, for each learner group, the function that places it.
+        If all roles started at once, a role that could go anywhere might take the only node that suits another role.
+        `resources` has what each role needs. Each entry names its `pool` or its `learner`, if it is either.
+        `learners` has, by model, the function that places the model's learner.
         """
         await self._make_room(resources)
         await self.pools.turn_gpus.held()
@@ -180,6 +186,7 @@ class Rollouts:
                 unplaced_roles.append(role)
         await self._wait_for_room(unplaced_roles)
 
+        # Every role asks for some CPU, so a node that offers none, as a head node often does, can take no role.
         usable_node_count = sum("CPU" in node.resources for node in live_nodes())
         if usable_node_count < 2:  # With one node, the order cannot matter.
             return
@@ -187,7 +194,7 @@ class Rollouts:
         for role in hardest_first(early_roles, Inventory(live_nodes())):
             pool = self.pools.get(role.pool) if role.pool else None  # This starts the pool.
             if pool:
-                await pool.placed()
+                await pool.placed()  # This waits until its replicas have their nodes, but not until they have loaded.
             elif learners and role.learner and role.learner in learners:
                 await learners[role.learner]()
 
@@ -198,24 +205,29 @@ class Rollouts:
         """
         are_kept = self.pools.are_kept
         for pool in self.pools.running.values():
-            # Of a kept pool, only replicas that serve stay. One that is starting may have the failed learner's room.
+            # A kept pool keeps only the replicas that serve. A replica that is still starting may have taken the room
+            # that the failed learner left.
             kept_replicas = len(pool.in_state("serving")) if are_kept else 0
             pool.resize(max(pool.min_size, kept_replicas))
         if are_kept:
             return
-        # A selective role is one that only some nodes suit. Pools that can go anywhere give way to it.
+        # If a role that needs certain nodes has yet to start, the pools that can run anywhere are stopped, as they
+        # may be on those nodes. They start again on their next use.
         if any(role.is_selective and role.pool not in self.pools.running for role in resources):
             for role in resources:
                 if role.pool and not role.is_selective:
                     await self.stop(role.pool)
 
     async def _wait_for_room(self, resources: Sequence[Resources]) -> None:
-        """Waits until the roles fit. Beside kept pools the wait is short, and ends in a failure that restarts all."""
+        """Waits until the roles fit on the cluster.
+
+        If the pools were kept, the wait is short. It then ends in a `RoleFailure`, after which the pools restart too.
+        """
         if not self.pools.are_kept:
             await wait_for_room(resources, self.job.settings.timeouts.start_s)
             return
         try:
-            await wait_for_room(resources, FREED_ROOM_S)
+            await wait_for_room(resources, WAIT_FOR_FREED_ROOM_S)
         except RunError:
             raise RoleFailure("The learners no longer fit beside the roles that stayed up.") from None
 
@@ -225,7 +237,7 @@ class Rollouts:
             await self.pools.turn_gpus.held()
         pool = self.pools.get(name)  # A reward model that is not trained yet has no pool.
         replicas = await pool.started() if pool else []
-        await self._heartbeats.beat()
+        await self._heartbeats.beat()  # This tells the workers of the new replicas at once.
         return replicas
 
     async def start_all(self) -> None:
@@ -243,12 +255,12 @@ class Rollouts:
         chats_by_model = {}
         for name in pool_names:
             if settings.models[name].is_hosted and name not in roles.scorers:
-                chats_by_model[name] = job.chat(name)
+                chats_by_model[name] = job.chat(name)  # This is the model's tokenizer and chat template.
         if roles.uses_sandbox:
             pool_names.append(SANDBOX)
 
         pickled_chats = pickle.dumps(chats_by_model)
-        workers: list[RolloutWorker] = [replica.stub("start_s") for replica in self._workers.serving()]
+        workers: list[RolloutWorker] = [replica.stub(timeout_key="start_s") for replica in self._workers.serving()]
         work: list[Awaitable[object]] = [worker.adopt_chats(pickled_chats) for worker in workers]
         work += [self.start(name) for name in pool_names]
         await gather_or_cancel(work)
@@ -276,7 +288,7 @@ class Rollouts:
 
     @property
     def gpus(self) -> float:
-        """How many GPUs the pools and the shared cards hold at present."""
+        """How many GPUs the pools have at present, including the GPUs on which roles take turns."""
         return self.pools.turn_gpus.gpus + sum(pool.gpus for pool in self.pools.running.values())
 
     def stalls(self) -> list[str]:
@@ -289,5 +301,5 @@ class Rollouts:
 
     async def busy_spans(self) -> BusySpans:
         """Returns when each replica had a request in flight from any worker, since the last call of this method."""
-        self._balancer.busy_spans()  # This discards the spans of the rollout workers themselves, which say nothing.
+        self._balancer.busy_spans()  # The rollout workers' own spans are not reported. Taking them clears them.
         return await self._heartbeats.take_busy_spans()

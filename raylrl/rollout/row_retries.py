@@ -1,8 +1,12 @@
-"""Tries a row again when its process dies or its code fails, and sets aside a row that keeps failing.
+"""Tries a row again when its process dies or its code fails, and sets aside (skips) a row that keeps failing.
 
-A row that crashes a process takes every other row in that process with it. So after such deaths, a row's last attempt
-runs apart from all other rows' last two attempts, and its last but one runs beside only a few of them. The innocent
-rows then pass, and the blame falls on the right one.
+A row that crashes a process also ends every other row in that process, so a death does not show which row is at
+fault. To find out, rows that have met a death are isolated more and more. Only a few rows may make their last attempt
+but one at the same time. While a row makes its last attempt, no other row makes either of its last two attempts. The
+innocent rows then pass, and only the row at fault uses up its attempts.
+
+An `Item` is a data row with its id and the key of its data source. A "pool" is the replicas (Ray actors) that serve
+one model, or the sandbox.
 """
 
 import asyncio
@@ -20,11 +24,11 @@ from raylrl.records import SET_ASIDE, Episode
 from raylrl.rollout.outage import OutageWatch
 
 T = TypeVar("T")
-FEW_ROWS = 16  # How many rows may make their last attempt but one at the same time.
+MAX_SUSPECT_ROWS = 16  # How many rows may make their last attempt but one at the same time.
 
 
 class RowRetries:
-    """Handles two kinds of error.
+    """Retries rows after two kinds of error.
 
     `ReplicaFailure` means that a process died under the row. `CallFailed` means that the row's call raised an error or
     passed its deadline, and its subclass `TaskError` that the error came from the task's own code.
@@ -33,7 +37,7 @@ class RowRetries:
     def __init__(self, settings: RecoverySettings, outages: OutageWatch) -> None:
         self._settings = settings
         self._outages = outages
-        self._permits = asyncio.Semaphore(FEW_ROWS)
+        self._permits = asyncio.Semaphore(MAX_SUSPECT_ROWS)
         self._last_attempt_lock = asyncio.Lock()
         self._rows_begun = 0
         self._rows_set_aside = 0
@@ -77,7 +81,7 @@ class RowRetries:
             return await work
         except (ReplicaFailure, CallFailed) as error:
             self._rows_set_aside += 1
-            # Early in a run the share comes to less than one row, so as many rows as `retries` are always allowed.
+            # Early in a run the share comes to less than one row, so at least `retries` rows are allowed.
             allowed_rows = max(self._settings.retries, self._settings.max_set_aside * self._rows_begun)
             if self._rows_set_aside > allowed_rows:
                 raise RunError(
@@ -101,9 +105,10 @@ class RowRetries:
         retries_left = self._settings.retries - deaths
         async with AsyncExitStack() as held:
             if deaths > 0 and retries_left == 0:
-                # A last attempt takes every permit. Without the lock, two could each take some, and wait for ever.
+                # A last attempt takes every permit. Without the lock, two such attempts could each take some
+                # permits, and then wait for each other for ever.
                 await held.enter_async_context(self._last_attempt_lock)
-                for _ in range(FEW_ROWS):
+                for _ in range(MAX_SUSPECT_ROWS):
                     await held.enter_async_context(self._permits)
             elif deaths > 0 and retries_left == 1:
                 await held.enter_async_context(self._permits)

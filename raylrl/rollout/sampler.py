@@ -6,6 +6,9 @@ methods for users. An *episode* is one rollout of one row. The model may be:
 - a *policy*, which is being trained, or a *frozen* model, such as a judge or a copy of a policy as it was at the start;
 - *hosted* in raylrl's own engines, which deal in token ids, or *remote*, behind a URL that deals only in text;
 - an *alias*: a second name, with its own sampling settings, for another model, which is called its *target*.
+
+A *prefill* is text that a reply is made to begin with. A *job* is the task with its settings, and a *verdict* is a
+judge's answer.
 """
 
 import time
@@ -57,7 +60,7 @@ class Sampler:
             raise ValueError("a trained model cannot be held to a pattern: the learner would not apply the same mask")
         prompt = self.as_given(messages)
         query = ChatQuery(prompt, n, self.sampling(sampling), pattern)
-        replies = await self._replies(query, self._encoded(prompt))
+        replies = await self._sample_replies(query, self._encode_prompt(prompt))
         return self.episode.add_group(replies)
 
     async def continue_from(
@@ -66,7 +69,7 @@ class Sampler:
         """Returns `n` replies to the dialogue of `reply` followed by `messages`, as a group of their own."""
         new_messages = as_turns(messages)
         query = ChatQuery(dialogue_after(reply, new_messages), n, self.sampling(sampling))
-        replies = await self._replies(query, self.ids_after(reply, new_messages), parent=reply.id)
+        replies = await self._sample_replies(query, self.ids_after(reply, new_messages), parent=reply.id)
         return self.episode.add_group(replies)
 
     async def extend(self, reply: Reply, messages: Sequence[Message] | str, **sampling: Any) -> Reply:
@@ -78,8 +81,9 @@ class Sampler:
             next_turn = await self.one_turn(prompt, prompt_ids, self.sampling(sampling), salt=reply.id)
             return self.episode.add_turn(reply, next_turn)
         except PromptTooLong as error:
-            if not self._is_policy:
+            if not self._is_policy:  # Only a policy's trajectory can be blamed, or ended, for filling the context.
                 raise
+            # With `truncates_on_overflow`, the first overflow just ends the trajectory.
             # A second overflow always raises, because a task that extends in a loop might otherwise never end.
             has_overflowed_before = reply.ending == "context"
             if has_overflowed_before or not self.episode.truncates_on_overflow:
@@ -93,10 +97,10 @@ class Sampler:
         The model sees the dialogue with its roles swapped, and without system messages, tools or reasoning.
         """
         swapped_turns = []
-        for message in dialogue_after(reply, []):
+        for message in dialogue_after(reply, turns=[]):
             if message["role"] in OPPOSITE_ROLE and "tool_calls" not in message:
                 swapped_turns.append({"role": OPPOSITE_ROLE[message["role"]], "content": message["content"]})
-        swapped_turns[-1]["content"] = reply.answer
+        swapped_turns[-1]["content"] = reply.answer  # This is the reply without its reasoning.
         for turn in swapped_turns:
             if turn["role"] == "user":
                 turn["content"] = without_reasoning(turn["content"]).strip()
@@ -110,20 +114,21 @@ class Sampler:
     async def logprobs(self, reply: Reply) -> list[float]:
         """Returns this model's log-prob of each token that was sampled for `reply`, over all of its turns."""
         job = self.episode.job
-        job.check_reads_tokens_of(self.name, reply.model)
+        job.check_reads_tokens_of(self.name, reply.model)  # This raises unless this model can read those token ids.
         reply_logprobs: list[float] = []
-        read_ids: list[int] = []
-        read_logprobs: list[float] = []  # There is one for each token of `read_ids` after the first.
+        scored_ids: list[int] = []  # The sequence that the engine computed log-probs for last.
+        scored_logprobs: list[float] = []  # There is one for each token of `scored_ids` after the first.
         # The last turn comes first, as one pass over it also covers each earlier turn that its prompt begins with.
         for turn in reversed(reply.turns):
             prompt_ids = turn.prompt_ids or job.chat(reply.model).encode_prompt(turn.prompt)
             turn_ids = prompt_ids + turn.token_ids
-            if read_ids[: len(turn_ids)] != turn_ids:
-                read_ids = turn_ids
-                self.chat.check_fits(len(read_ids), 1, self.name)  # To read, an engine needs room for one new token.
-                engine: Engine = self.episode.service(self._target, load=len(read_ids), is_sticky=True)
-                read_logprobs = await engine.read(read_ids)
-            turn_logprobs = read_logprobs[len(prompt_ids) - 1 : len(turn_ids) - 1]
+            if scored_ids[: len(turn_ids)] != turn_ids:
+                scored_ids = turn_ids
+                # An engine needs room for one new token, even when it only computes the log-probs of a prompt.
+                self.chat.check_fits(len(scored_ids), max_tokens=1, alias=self.name)
+                engine: Engine = self.episode.service(self._target, load=len(scored_ids), is_sticky=True)
+                scored_logprobs = await engine.read(scored_ids)
+            turn_logprobs = scored_logprobs[len(prompt_ids) - 1 : len(turn_ids) - 1]
             reply_logprobs = turn_logprobs + reply_logprobs
         return reply_logprobs
 
@@ -132,7 +137,7 @@ class Sampler:
     def as_given(self, messages: Sequence[Message] | str) -> list[Message]:
         """Returns the prompt as the model gets it. A policy, and its frozen copy, get the run's system prompt."""
         turns = as_turns(messages)
-        if self._is_policy_or_its_start(self.name):
+        if self._is_policy_or_start_copy(self.name):
             return self.episode.job.prompt(turns)
         return turns
 
@@ -147,12 +152,13 @@ class Sampler:
     ) -> Reply:
         """Returns one reply to `prompt`, whose tokens are `ids`. The reply is in no group yet.
 
-        `max_tokens` may lower the limit in `sampling`. `salt` names the dialogue, and goes into the seed, so that two
-        dialogues with the same prompt get the same seeds whichever of them asks first.
+        `max_tokens` may lower the limit in `sampling`. `salt` names the dialogue, and goes into
+        the seed. If two dialogues have the same prompt, neither's seed then depends on which of them asks first.
         """
         query = ChatQuery(prompt, n=1, sampling=sampling.capped(max_tokens), stop=stop)
-        (reply,) = await self._replies(query, ids, salt=salt)
-        reply.sampling = sampling  # The loss and the overlong penalty go by the run's limit, and not by what was left.
+        (reply,) = await self._sample_replies(query, ids, salt=salt)
+        # The loss and the overlong penalty read `max_tokens` from here. They need the run's limit, not the lowered one.
+        reply.sampling = sampling
         return reply
 
     async def verdicts(
@@ -169,7 +175,7 @@ class Sampler:
         The answers are only text, and are never trained on, even if the judge is the policy.
         """
         sampling = self.sampling({})
-        prompt_ids = self._encoded(prompt)
+        prompt_ids = self._encode_prompt(prompt)
         if verdict_format:
             pattern = verdict_format.pattern(sampling.max_tokens)
         query = ChatQuery(prompt, n, sampling, pattern, verdict_format, key)
@@ -181,11 +187,14 @@ class Sampler:
         return await self._with_usage(self.episode.verdicts.answer(self.name, query, make_verdicts), n)
 
     def sampling(self, changes: dict[str, Any]) -> Sampling:
-        """Returns the model's sampling settings, overridden by any of an evaluation, and then by `changes`."""
+        """Returns the model's sampling settings, with `changes` applied.
+
+        In an evaluation, a policy's settings are first overridden by those under `eval.sampling`.
+        """
         settings = self.episode.job.settings
         eval_changes = {}
-        if self.episode.is_eval and self._is_policy_or_its_start(self.name):
-            eval_changes = settings.eval.sampling.given()
+        if self.episode.is_eval and self._is_policy_or_start_copy(self.name):
+            eval_changes = settings.eval.sampling.given()  # These are only the fields that the user has set.
         return settings.models[self.name].sampling.changed(eval_changes | changes)
 
     def ids_after(self, reply: Reply, turns: list[Message]) -> list[int]:
@@ -195,12 +204,13 @@ class Sampler:
         if self._is_remote:
             return []
         added_ids = self.chat.encode_next_turn(self._with_alias_variables(reply.prompt), reply.token_ids, turns)
-        prompt_ids = reply.prompt_ids or self._encoded(reply.prompt)  # A reply that was moved has no prompt ids.
+        # A reply has no prompt ids if the task has given it another prompt with `Reply.under`.
+        prompt_ids = reply.prompt_ids or self._encode_prompt(reply.prompt)
         return prompt_ids + reply.token_ids + added_ids
 
     def read_calls(self, reply: Reply) -> Parsed:
         """Returns the reply split into its text and its tool calls. It has no calls if its prompt offered no tools."""
-        tools = reply.prompt[0].get("tools")
+        tools = reply.prompt[0].get("tools")  # A prompt's first message holds the schemas of any tools.
         if not tools:
             return Parsed(reply.text)
         return self.chat.read_calls(reply.token_ids, tools, reply.prefill)
@@ -210,13 +220,13 @@ class Sampler:
         if self._is_remote:
             raise UsageError(f"`{method}` needs a model that raylrl hosts, and {self.name} has a url")
 
-    # The steps behind those.
+    # The steps that the methods above share.
 
-    def _is_policy_or_its_start(self, name: str) -> bool:
-        """Returns whether `name` is a policy, or the frozen copy of one, whose name is the policy's plus `START`."""
+    def _is_policy_or_start_copy(self, name: str) -> bool:
+        """Returns whether `name` is a policy, or a policy's frozen copy from the start of RL, as "policy@start" is."""
         return name.removesuffix(START) in self.episode.job.task.policies
 
-    def _encoded(self, prompt: list[Message]) -> list[int]:
+    def _encode_prompt(self, prompt: list[Message]) -> list[int]:
         """Returns the prompt's token ids, or an empty list for a remote model."""
         if self._is_remote:
             return []
@@ -234,7 +244,7 @@ class Sampler:
         variables = alias_variables | first_message.get("chat_template_kwargs", {})
         return [first_message | {"chat_template_kwargs": variables}, *later_messages]
 
-    async def _replies(
+    async def _sample_replies(
         self, query: ChatQuery, prompt_ids: list[int], *, parent: str | None = None, salt: str = ""
     ) -> list[Reply]:
         """Asks the model, and returns its answers as replies that have neither an id nor a group yet."""
@@ -243,14 +253,14 @@ class Sampler:
         if uses_tools(query.messages):
             self.require_hosted("tools")
 
-        # A prefill is text that the reply is made to begin with.
         messages_without_prefill, prefill = split_prefill(query.messages)
         if self._is_remote:
             query = replace(query, messages=messages_without_prefill)  # OpenAI's API has no prefill.
             starts_in_reasoning = False
             answering = self._ask_remote(query)
         else:
-            # A pattern without the closing tag leaves no way to end the reasoning, so its match is the answer.
+            # A chat template may open a <think> block, so that the reply starts as reasoning. But a pattern without
+            # the closing tag gives the model no way to end that block, so the whole reply then counts as the answer.
             may_reason = query.pattern is None or "</think>" in query.pattern
             starts_in_reasoning = may_reason and opens_reasoning(self.chat, prompt_ids, prefill)
             answering = self._generate(query, prompt_ids, salt)
@@ -278,7 +288,8 @@ class Sampler:
         max_tokens = query.sampling.max_tokens
         self.chat.check_fits(len(prompt_ids), max_tokens, self.name)
         started = time.time()
-        # Being sticky, all of an episode's calls go to one engine, which has the start of their prompts cached.
+        # With `is_sticky`, all of an episode's calls go to one engine, which has the start of their prompts cached.
+        # `load` is the request's size for load balancing, and `slots` is its number of sequences.
         engine: Engine = episode.service(
             self._target, load=len(prompt_ids) + query.n * max_tokens, slots=query.n, is_sticky=True
         )
@@ -289,7 +300,7 @@ class Sampler:
         cached_tokens = sum(completion.cached_tokens for completion in sampled)
         episode.cached_tokens[self._target] += cached_tokens
         episode.prefill_tokens[self._target] += query.n * len(prompt_ids) - cached_tokens
-        if not self._is_policy_or_its_start(self._target):
+        if not self._is_policy_or_start_copy(self._target):  # All other models count toward budget.judge_tokens.
             episode.pools.count_judge_tokens(len(prompt_ids) + completion_tokens)
 
         completions = []
@@ -318,7 +329,7 @@ class Sampler:
 
 
 def _before_stop(text: str, stop_strings: Sequence[str]) -> str:
-    """Returns the text up to its first stop string. That string's tokens are still trained on, as they ended it."""
+    """Returns the text up to its first stop string. The reply keeps that string's tokens, to train on."""
     stop_positions = [text.index(stop_string) for stop_string in stop_strings if stop_string in text]
     return text[: min(stop_positions, default=len(text))]
 

@@ -52,7 +52,7 @@ class SandboxClient:
         output = result.stdout + result.stderr
         if len(output) > MAX_SHOWN_CHARS:
             output = f"[the start is cut]\n{output[-MAX_SHOWN_CHARS:]}"
-        if result.status not in ("ok", "error"):
+        if result.status not in ("ok", "error"):  # Any other status names the limit that ended the program.
             return f"{output}\nThe program overran a limit: {result.status}.".lstrip()
         if not output:
             return f"The program printed nothing, and ended with status {result.exit_code}."
@@ -71,6 +71,7 @@ async def _read_files(files: Mapping[str, str | bytes | Path]) -> dict[str, byte
 
 
 async def _bytes_of(file: str | bytes | Path) -> bytes:
+    """Returns a file's content, which is given as text, as bytes, or as a path to read."""
     if isinstance(file, str):
         return file.encode()
     if not isinstance(file, Path):

@@ -45,4 +45,5 @@ class ScorerClient:
         return await self._service_for(texts).bertscore(list(texts), list(references), layer)
 
     def _service_for(self, texts: Sequence[object]) -> "ScorerService":
+        """Returns a stub whose methods run on the least loaded replica. A request's load is its number of texts."""
         return self.episode.service(self.name, load=len(texts))

@@ -1,4 +1,8 @@
-"""Decides how an exception that escaped from a task's code is reported: as raylrl's own error, or as the task's bug."""
+"""Decides how an exception that escaped from a task's code is reported: as raylrl's own error, or as the task's bug.
+
+An `Item` is a data row with its id and the key of its data source. A "hook" is one of the task's methods, such as
+`rollout`.
+"""
 
 from raylrl.data.checks import to_json
 from raylrl.data.items import Item
@@ -15,18 +19,21 @@ def error_to_report(error: BaseException, hook: str, item: Item) -> Exception:
     An error of raylrl's own is taken out of any exception group around it. Any other becomes a `TaskError` that shows
     the user's part of the traceback, and the row.
     """
-    our_error = ours_in(error)
-    if our_error is None:
-        our_error = _wrapped_playback_refusal(error)
-    if our_error is None:
+    raylrl_error = ours_in(error)  # This is None unless `error` is, or contains, one of raylrl's own errors.
+    if raylrl_error is None:
+        raylrl_error = _wrapped_playback_refusal(error)
+    if raylrl_error is None:
         return _as_task_error(error, hook, item)
-    if isinstance(our_error, UsageError) and not isinstance(our_error, COSTS_ONE_ROW):
-        error_type = CannotPlayBack if isinstance(our_error, CannotPlayBack) else UsageError
-        return error_type(f"Row {item.id}: {str(our_error).rstrip('.')}.")
-    return our_error
+    # A usage error gets the row's id in its message. `PromptTooLong` is a model's failure as well as a usage error,
+    # and stays as it is, so that the worker can catch it by its type.
+    if isinstance(raylrl_error, UsageError) and not isinstance(raylrl_error, COSTS_ONE_ROW):
+        error_type = CannotPlayBack if isinstance(raylrl_error, CannotPlayBack) else UsageError
+        return error_type(f"Row {item.id}: {str(raylrl_error).rstrip('.')}.")
+    return raylrl_error
 
 
 def _as_task_error(error: BaseException, hook: str, item: Item) -> TaskError:
+    """Returns a `TaskError` that shows the user's part of the traceback, and the start of the row."""
     members = errors_in(error)  # These are the members of an exception group, or else the error itself.
     if all(repr(member) == repr(members[0]) for member in members):
         error = members[0]  # Each reply of a group often meets the same bug, which is then shown once.
@@ -39,8 +46,8 @@ def _as_task_error(error: BaseException, hook: str, item: Item) -> TaskError:
 def _wrapped_playback_refusal(error: BaseException) -> CannotPlayBack | None:
     """Returns a `CannotPlayBack` that was being handled when `error` was raised, however far back, or None.
 
-    raylrl raises that error when given replies cannot stand in for sampled ones. Agent frameworks wrap the errors that
-    they meet in their own, and such a refusal is still no bug of theirs.
+    raylrl raises that error when given replies cannot stand in for sampled ones. An agent framework may catch it
+    and raise an error of its own, which should not be reported as a bug in the task.
     """
     errors = errors_in(error)
     for candidate in errors:  # The list grows as this loop runs.

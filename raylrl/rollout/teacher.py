@@ -1,6 +1,9 @@
 """On-policy distillation: a frozen *teacher* model gives its log-probs for each reply that a trained model sampled.
 
 The driver later turns the gap between the teacher's log-probs and the sampler's into an advantage for each token.
+
+An "episode" is all that the task produced for one row. A reply's `reward` is what is logged, and its `credit`, if
+set, is trained on in place of the reward.
 """
 
 from statistics import fmean
@@ -14,9 +17,10 @@ from raylrl.rollout.context import EpisodeContext
 
 async def with_teacher(episode: Episode, ctx: EpisodeContext) -> Episode:
     """Gives each turn its `teacher_logprobs`, and each reply the metric `teacher_kl`. Returns the same episode."""
-    # A reply that was moved to another prompt has no log-probs from the sampler to compare with, so it is left out.
+    # If the task has given a reply another prompt with `Reply.under`, the reply has no log-probs from the sampler to
+    # compare with, and is left out.
     replies = [reply for reply in episode.replies if reply.model in ctx.job.task.policies and reply.logprobs]
-    await gather_or_cancel(_add_teacher_logprobs(reply, ctx) for reply in replies)
+    await gather_or_cancel(_score_with_teacher(reply, ctx) for reply in replies)
 
     task_gave_no_rewards = all(reply.reward is None for reply in replies)
     if task_gave_no_rewards:
@@ -29,8 +33,8 @@ async def with_teacher(episode: Episode, ctx: EpisodeContext) -> Episode:
     return episode
 
 
-async def _add_teacher_logprobs(reply: Reply, ctx: EpisodeContext) -> None:
-    """Has the teacher read all turns of the reply. If that fails, the reply is dropped from training."""
+async def _score_with_teacher(reply: Reply, ctx: EpisodeContext) -> None:
+    """Adds the teacher's log-probs to each turn of the reply. If that fails, the reply is not trained on."""
     try:
         teacher_logprobs = await ctx.model(TEACHER).logprobs(reply)
     except ModelFailure as error:

@@ -1,6 +1,10 @@
-"""Runs one trajectory with tools: the model calls, and the tools answer, until the model answers or reaches a limit.
+"""Runs one trajectory with tools: the model calls tools and sees their results, until it answers or meets a limit.
 
-A trajectory is a conversation of several turns that is rewarded as a whole. The reply of its latest turn represents it.
+A trajectory is a conversation of several turns that is rewarded as a whole. Each turn is a `Reply`, and the latest
+turn stands for the trajectory: its `turns` lists them all, and its `ending` says why the trajectory stopped.
+
+Two limits on tokens apply. The "context" is the most that the model can take. The "budget" is the task's optional
+`max_total_tokens`, for all that follows the first prompt.
 """
 
 from collections.abc import Collection
@@ -17,12 +21,15 @@ from raylrl.rollout.cutting import cut_to_fit
 from raylrl.rollout.sampler import Sampler
 from raylrl.tasks.tools import CallFault, Result, Toolbox
 
-ANSWER_SHARE = 0.25  # Of the tokens that a trajectory has left, tools' results leave this share for the next turn.
+# Tools' results are cut so that this share of the remaining budget is left for the model's next turn.
+NEXT_TURN_BUDGET_SHARE = 0.25
 CALL_ID_LENGTH = 9  # The strictest chat template takes exactly nine letters and digits as a tool call's id.
 
 
 @dataclass(frozen=True)
 class TurnLimits:
+    """The limits that a task has set on one trajectory with tools."""
+
     turns: int
     tokens: int | None
     """The budget for all that follows the first prompt: the model's turns and the tools' results."""
@@ -30,7 +37,7 @@ class TurnLimits:
 
 
 def length_limit(reply: Reply, max_total_tokens: int | None) -> int | None:
-    """Returns how many tokens the reply's trajectory may have with its first prompt, or None if it has no budget."""
+    """Returns the most tokens that the trajectory may have, counting its first prompt, or None if it has no budget."""
     if not max_total_tokens:
         return None
     return len(reply.turns[0].prompt_ids) + max_total_tokens
@@ -38,20 +45,21 @@ def length_limit(reply: Reply, max_total_tokens: int | None) -> int | None:
 
 async def run_tool_loop(reply: Reply, model: Sampler, tools: Toolbox, limits: TurnLimits) -> Reply:
     """Continues a trajectory from its first turn, `reply`. Returns its last turn, with its `ending` and metrics."""
-    assert reply.sampling is not None
+    assert reply.sampling is not None  # A reply that was sampled always records its sampling settings.
     sampling = reply.sampling
-    max_length = length_limit(reply, limits.tokens)
+    max_trajectory_tokens = length_limit(reply, limits.tokens)
     call_count = 0
     error_count = 0
     while not reply.ending:
-        parsed = model.read_calls(reply)
-        reply.ending = _ending_of(reply, parsed, limits.turns, max_length)
+        parsed = model.read_calls(reply)  # This splits the reply into its text and its tool calls.
+        reply.ending = _ending_of(reply, parsed, limits.turns, max_trajectory_tokens)
         if reply.ending:
             break
 
         reply_message = as_assistant_message(reply, parsed)
-        if parsed.fault:
-            # The user reports a call that cannot be read, as some templates refuse a tool's message after no call.
+        if parsed.fault:  # The reply has a tool call that cannot be parsed.
+            # The error is sent with the role "user". The assistant's message has no valid tool call, and some chat
+            # templates refuse a "tool" message that does not follow a call.
             results: list[Message] = [
                 {"role": "user", "content": f"Error: your tool call cannot be read: {parsed.fault}"}
             ]
@@ -62,11 +70,11 @@ async def run_tool_loop(reply: Reply, model: Sampler, tools: Toolbox, limits: Tu
         call_count += len(results)
 
         try:
-            turn = await next_turn(model, reply, reply_message, results, sampling, max_length)
+            turn = await next_turn(model, reply, reply_message, results, sampling, max_trajectory_tokens)
         except PromptTooLong:
             reply.ending = "context"
             break
-        if turn is None:
+        if turn is None:  # The tools' results have used up the budget.
             reply.ending = "tokens"
         else:
             reply = turn
@@ -74,10 +82,12 @@ async def run_tool_loop(reply: Reply, model: Sampler, tools: Toolbox, limits: Tu
     return reply
 
 
-def _ending_of(reply: Reply, parsed: Parsed, max_turns: int, max_length: int | None) -> str | None:
+def _ending_of(reply: Reply, parsed: Parsed, max_turns: int, max_trajectory_tokens: int | None) -> str | None:
     """Returns why the trajectory ends with this turn, or None if the turn's tool calls should be answered."""
-    if reply.truncated:
-        has_spent_budget = max_length is not None and len(reply.prompt_ids) + len(reply.token_ids) >= max_length
+    if reply.truncated:  # The turn was cut off, either by the trajectory's budget or by the limit on one turn.
+        has_spent_budget = (
+            max_trajectory_tokens is not None and len(reply.prompt_ids) + len(reply.token_ids) >= max_trajectory_tokens
+        )
         return "tokens" if has_spent_budget else "length"
     if not parsed.calls and not parsed.fault:
         return "answered"
@@ -92,38 +102,45 @@ async def next_turn(
     reply_message: Message,
     results: list[Message],
     sampling: Sampling,
-    max_length: int | None,
+    max_trajectory_tokens: int | None,
     roles_to_cut: Collection[str] = ("tool",),
 ) -> Reply | None:
-    """Samples and returns the turn that follows `reply` and then `results`, which are cut if they do not fit.
+    """Adds `results` to the trajectory that ends with `reply`, and samples and returns the model's next turn.
 
-    `reply_message` is the reply as a message. `max_length` is the most tokens that the trajectory may have, with its
-    first prompt. Returns None if the next turn's prompt would already reach that length.
+    `reply_message` is `reply` as an assistant's message. Those of the `results` that have one of the `roles_to_cut`
+    are shortened if they do not fit. `max_trajectory_tokens` counts the first prompt too. Returns None if the next
+    turn's prompt would already have that many tokens.
     """
-    prompt_room = _room_for_prompt(model, reply, sampling, max_length)
+    prompt_room = _room_for_prompt(model, reply, sampling, max_trajectory_tokens)
+    # The next prompt reuses the exact tokens of `reply` and its prompt. Only the results are newly tokenised.
     encode_after_reply = partial(model.ids_after, reply)
-    results, prompt_ids = cut_to_fit(results, encode_after_reply, prompt_room, model.episode.counts, roles_to_cut)
+    counters = model.episode.counts  # Each result that is cut is counted here, for the step's metrics.
+    results, prompt_ids = cut_to_fit(results, encode_after_reply, prompt_room, counters, roles_to_cut)
     tokens_left = None
-    if max_length:
-        tokens_left = max_length - len(prompt_ids)
+    if max_trajectory_tokens:
+        tokens_left = max_trajectory_tokens - len(prompt_ids)
         if tokens_left <= 0:
             return None
+    # A prompt may end with a prefill, which is text that the reply was made to begin with. It is removed here, since
+    # it belongs to the reply's own message.
     earlier_messages, _ = split_prefill(reply.prompt)
     prompt = [*earlier_messages, reply_message, *results]
     turn = await model.one_turn(prompt, prompt_ids, sampling, max_tokens=tokens_left, salt=reply.id)
     return model.episode.add_turn(reply, turn)
 
 
-def _room_for_prompt(model: Sampler, reply: Reply, sampling: Sampling, max_length: int | None) -> int:
+def _room_for_prompt(model: Sampler, reply: Reply, sampling: Sampling, max_trajectory_tokens: int | None) -> int:
     """Returns how many tokens the next turn's prompt may have, so that the model still has room to answer."""
-    room_in_context = model.chat.max_length - sampling.max_tokens
-    if not max_length:
+    context_length = model.chat.max_length
+    room_in_context = context_length - sampling.max_tokens
+    if not max_trajectory_tokens:
         return room_in_context
-    tokens_left = max_length - len(reply.prompt_ids) - len(reply.token_ids)
-    tokens_for_answer = min(sampling.max_tokens, int(tokens_left * ANSWER_SHARE))
-    room_in_budget = max_length - max(tokens_for_answer, 1)
-    if max_length <= model.chat.max_length:
-        # A budget that ends within the context also caps the next turn, which then always fits the context.
+    tokens_left = max_trajectory_tokens - len(reply.prompt_ids) - len(reply.token_ids)
+    tokens_for_answer = min(sampling.max_tokens, int(tokens_left * NEXT_TURN_BUDGET_SHARE))
+    room_in_budget = max_trajectory_tokens - max(tokens_for_answer, 1)
+    if max_trajectory_tokens <= context_length:
+        # The budget runs out before the context does. The next turn is capped at what is left of the budget, so it
+        # fits the context even if there is no room for a full `sampling.max_tokens`.
         return room_in_budget
     return min(room_in_context, room_in_budget)
 
@@ -134,6 +151,7 @@ def as_assistant_message(reply: Reply, parsed: Parsed) -> Message:
         return {"role": "assistant", "content": reply.prefill + reply.text}
     calls = []
     for index, (name, arguments) in enumerate(parsed.calls):
+        # The id is a hash, and not random, so that the same run always builds the same prompts.
         call_id = digest([reply.prompt_ids, reply.token_ids, reply.id, index])[:CALL_ID_LENGTH]
         calls.append(tool_call(name, arguments, call_id))
     return {"role": "assistant", "content": parsed.content, "tool_calls": calls}
@@ -142,7 +160,7 @@ def as_assistant_message(reply: Reply, parsed: Parsed) -> Message:
 async def _run_calls(reply_message: Message, tools: Toolbox, timeout_s: float) -> tuple[list[Message], int]:
     """Runs the message's tool calls. Returns a message with each result, and how many of the calls failed.
 
-    The calls run in their order, as one may need what another did.
+    The calls run one after another, as a later call may depend on the effect of an earlier call.
     """
     results = []
     failed_count = 0
@@ -150,13 +168,15 @@ async def _run_calls(reply_message: Message, tools: Toolbox, timeout_s: float) -
         name = call["function"]["name"]
         try:
             result = await tools.call(name, call["function"]["arguments"], timeout_s)
-        except CallFault as error:
+        except CallFault as error:  # The call went wrong, and the model is shown the error as its result.
             result = Result.of_fault(error)
             failed_count += 1
         # A `Result` is a string. This replaces any lone surrogate in it, which no tokenizer accepts.
         content = result.encode(errors="replace").decode()
         message: Message = {"role": "tool", "content": content, "name": name, "tool_call_id": call["id"]}
-        if result.returned != result:  # Reward functions in TRL's style are shown this value in place of the text.
+        # Reward functions in TRL's style are shown the tool's value as TRL would give it, such as a list. That value
+        # is stored only if it differs from the text that the model sees.
+        if result.returned != result:
             message["returned"] = result.returned
         results.append(message)
     return results, failed_count

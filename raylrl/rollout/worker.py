@@ -3,6 +3,9 @@
 In a run, each worker is a Ray actor that the driver's `Rollouts` calls. Quick commands such as `raylrl try` use one in
 their own process. An `Item` is a row with its id and its data source. A `Job` is the task with its settings. A "hook"
 is one of the task's async methods: `rollout`, `evaluate`, `prepare` or `preferences`.
+
+A "pool" is the replicas (Ray actors) that serve one model, or the sandbox. A "policy" is a model that is trained.
+"Given" replies come from a file or an earlier run, and are played back to the task in place of sampled replies.
 """
 
 import asyncio
@@ -30,7 +33,7 @@ from raylrl.tasks.loading import TaskSpec
 
 # A process that holds many episodes would otherwise scan their token lists for garbage after every 700 new objects.
 OBJECTS_PER_COLLECTION = 50_000
-SPARE_THREADS = 32  # This is also the most threads that Python's default executor has.
+SPARE_THREADS = 32  # Threads for all other work. Python's default executor has at most this many.
 
 Hook = Literal["rollout", "evaluate", "prepare", "preferences"]
 RepliesByModel = dict[str, list[Reply]]
@@ -52,7 +55,11 @@ class RolloutWorker:
     # What the driver calls to run the worker itself.
 
     async def start(self) -> None:
-        """Prepares the process for many episodes at once. Each reply in progress may have an agent in a thread."""
+        """Prepares the process for many episodes at once.
+
+        Each reply in progress may run an agent with `asyncio.to_thread`, so the executor gets a thread for each
+        reply.
+        """
         gc.set_threshold(OBJECTS_PER_COLLECTION)
         replies_at_once = self._settings.rollout.concurrency * self._settings.batch.group_size
         asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(replies_at_once + SPARE_THREADS))
@@ -65,10 +72,11 @@ class RolloutWorker:
         """Takes the driver's list of the replicas that serve, and returns what this worker needs and has seen."""
         return self.pools.heartbeat(version, roster, with_busy_spans)
 
-    async def adopt_chats(self, pickled: bytes) -> None:
+    async def adopt_chats(self, pickled_chats: bytes) -> None:
         """Takes each model's tokenizer and chat template from the driver, so that this worker need not load them."""
+        # Unpickling imports modules. That can fail within the uploaded folder, which Ray may remove and unpack anew.
         leave_uploaded_folder()
-        chats_by_model = await asyncio.to_thread(pickle.loads, pickled)
+        chats_by_model = await asyncio.to_thread(pickle.loads, pickled_chats)
         self.job.adopt_chats(chats_by_model)
 
     async def ping_model(self, name: str) -> str | None:
@@ -108,8 +116,8 @@ class RolloutWorker:
 
     async def try_reward(self, item: Item, given: RepliesByModel) -> RepliesByModel:
         """Scores the `given` replies as `score` does, but with no call to any other model."""
-        ctx = TrialContext(self.job.of(item.source), self.pools, "trial", given)
-        ctx.steps = ctx.steps or 1
+        ctx = TrialContext(self.job.of(item.source), self.pools, episode_id="trial", given=given)
+        ctx.steps = ctx.steps or 1  # The run's steps may not be known yet, and a reward function may need a number.
         return await self._play_back(item, given, ctx)
 
     async def prepare(self, item: Item) -> tuple[list[Row], Counter[str]]:
@@ -131,7 +139,7 @@ class RolloutWorker:
             raise RunError(f"On row {item.id}, preferences returned {pairs!r:.80}; expected (chosen, rejected) texts.")
         return pairs
 
-    # The steps that those share.
+    # The steps that the methods above share.
 
     def _context(self, item: Item, episode_id: str, *, is_eval: bool = False) -> EpisodeContext:
         job_of_source = self.job.of(item.source)  # Each data source may have a task and settings of its own.
@@ -160,7 +168,7 @@ class RolloutWorker:
         if episode is None:
             ctx = new_context(truncates_on_overflow=True)
             episode = await self._run_episode(hook, item, ctx)
-        if self._settings.distill.coef:
+        if self._settings.distill.coef:  # The run distils from a teacher model.
             return await with_teacher(episode, ctx)
         return episode
 
@@ -178,7 +186,8 @@ class RolloutWorker:
     async def _play_back(self, item: Item, given: RepliesByModel, ctx: PlaybackContext) -> RepliesByModel:
         """Returns the scored form of each given reply, in the given order. Any that the task omitted is unscored."""
         episode = await self._run_episode("evaluate" if ctx.is_eval else "rollout", item, ctx)
-        # The task may end a trajectory at an earlier turn than the last that is given, so they match by first turn.
+        # The task may end a trajectory before its last given turn. So a returned reply is matched to a given reply by
+        # the trajectory's first turn.
         returned_by_first_turn = {reply.turns[0]: reply for reply in episode.replies}
         scored: RepliesByModel = {}
         for model, given_replies in given.items():
@@ -197,7 +206,7 @@ class RolloutWorker:
             returned = await self._call_hook(hook, item, ctx)
             replies = checked_replies(returned, item.id)
         except ContextOverflow as error:
-            if not ctx.truncates_on_overflow:
+            if not ctx.truncates_on_overflow:  # `_sample_episode` then runs the row once more.
                 raise
             replies = _unscored_replies(ctx, error)
             failure = str(error)
@@ -217,13 +226,13 @@ class RolloutWorker:
             row=item.row,
             replies=replies,
             counts=ctx.counts,
-            answers=ctx.answers,
+            answers=ctx.answers,  # How many replies the task sampled from models that are not trained.
             failure=failure,
             usage=dict(ctx.usage),
             source=item.source,
             cached_tokens=ctx.cached_tokens,
             prefill_tokens=ctx.prefill_tokens,
-            identity=item.identity,
+            identity=item.identity,  # A digest of what the row asks.
         )
         rank_failures([episode])
         return episode
@@ -243,14 +252,14 @@ class RolloutWorker:
 
     async def _call_hook(self, hook: Hook, item: Item, ctx: EpisodeContext) -> Any:
         """Returns what the task's method returns. Whatever escapes from it is raised as one of raylrl's errors."""
-        enter(self._working_folder)
+        enter(self._working_folder)  # The worker leaves this folder as it starts and as it takes the tokenizers.
         try:
             task_method = getattr(ctx.job.task, hook)
             return await task_method(item.row, ctx)
         except (Exception, SystemExit) as error:
             raise error_to_report(error, hook, item) from None
         finally:
-            ctx.threads.end()
+            ctx.threads.end()  # This lets the threads exit that `ctx.in_thread` has kept for the row.
 
 
 def _is_pair_of_texts(pair: object) -> bool:
