@@ -70,6 +70,8 @@ class BusyTime:
 
 
 class Balancer:
+    """Chooses a replica for each of this process's requests to one pool, and retries a request if its replica dies."""
+
     def __init__(
         self,
         serving: Callable[[], Sequence[Replica]],
@@ -82,18 +84,18 @@ class Balancer:
 
         A request fails once `tries` replicas have died under it, not counting those whose whole node was lost.
         """
-        self._serving = serving
+        self._list_serving_replicas = serving
         self._report_failure = report_failure
         self._settings = settings
         self._tries = tries
         self._load_by_actor: Counter[Any] = Counter()  # This balancer's requests in flight, weighted by their size.
-        self._busy_by_number: dict[int, BusyTime] = defaultdict(BusyTime)
+        self._busy_time_by_replica_number: dict[int, BusyTime] = defaultdict(BusyTime)
         self._avoided_actors: set[Any] = set()  # They have failed or left, though `serving` may still list them.
         self._node_check_by_actor: dict[Any, asyncio.Task[bool]] = {}
 
     def busy_spans(self) -> dict[int, list[Span]]:
         """Returns, by replica number, when the replica had requests of ours since the last call of this method."""
-        return {number: busy_time.take() for number, busy_time in self._busy_by_number.items()}
+        return {number: busy_time.take() for number, busy_time in self._busy_time_by_replica_number.items()}
 
     async def call(
         self,
@@ -115,22 +117,25 @@ class Balancer:
             replica = await self._choose(affinity or Affinity())
             try:
                 return await self._send(replica, method, arguments, load, timeout_key, request)
-            except ReplicaLeaving:
+            except ReplicaLeaving:  # The pool is shrinking, and this replica takes no more requests.
                 self._avoided_actors.add(replica.actor)
-            except RoleFailure as error:
-                if error.role != replica.role:  # The replica only passes on the failure of a role that it called.
+            except RoleFailure as error:  # A process died, hung or raised. `error.role` names its service.
+                if error.role != replica.role:  # The replica is only passing on the failure of a service it called.
                     raise
                 may_be_alive = isinstance(error, RoleTimeout | RoleException)
                 if may_be_alive and await _is_healthy(replica):  # The fault is then in this request.
                     raise CallFailed(str(error)) from None
                 was_node_lost = await self._give_up_on(replica, error)
-                if not retries.spend(is_node_lost=was_node_lost):
+                had_retry_left = retries.spend(is_node_lost=was_node_lost)
+                if not had_retry_left:
                     raise ReplicaFailure(str(error)) from None
 
     async def _choose(self, affinity: Affinity) -> Replica:
         """Returns the replica that `affinity` points to if it still serves, or else the least loaded."""
         while True:
-            replicas = [replica for replica in self._serving() if replica.actor not in self._avoided_actors]
+            replicas = [
+                replica for replica in self._list_serving_replicas() if replica.actor not in self._avoided_actors
+            ]
             if replicas:
                 break
             await asyncio.sleep(POLL_S)
@@ -138,7 +143,8 @@ class Balancer:
         for replica in replicas:
             if replica.actor == affinity.actor:
                 return replica
-        # Each process knows only its own load. So that they do not all break ties alike, each starts at another place.
+        # Each process knows only the load of its own requests. If all broke ties alike, all would choose the same idle
+        # replica. So each process starts its search at a position that depends on its process id.
         start = os.getpid() % len(replicas)
         rotated = replicas[start:] + replicas[:start]
         least_loaded = min(rotated, key=lambda replica: self._load_by_actor[replica.actor])
@@ -148,10 +154,11 @@ class Balancer:
     async def _send(
         self, replica: Replica, method: str, arguments: tuple[Any, ...], load: int, timeout_key: str, request: str
     ) -> Any:
+        """Sends one request to the replica, and returns its result. The deadline starts anew on any progress there."""
         result_ref = replica.actor.serve.remote(method, *arguments)
         self._load_by_actor[replica.actor] += load
         try:
-            with self._busy_by_number[replica.number]:
+            with self._busy_time_by_replica_number[replica.number]:
                 return await replica.wait(result_ref, timeout_key, request, progress=replica.actor.progress.remote)
         except (RoleTimeout, asyncio.CancelledError):
             ray.cancel(result_ref)  # Otherwise the replica would go on working for nobody.
@@ -168,6 +175,7 @@ class Balancer:
             self._avoided_actors.add(replica.actor)
             self._report_failure(replica.actor, cause)
             self._node_check_by_actor[replica.actor] = asyncio.create_task(is_node_lost(replica.node))
+        # The shield keeps one cancelled request from cancelling the check that the other requests wait for.
         return await asyncio.shield(self._node_check_by_actor[replica.actor])
 
 

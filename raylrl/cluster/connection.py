@@ -1,6 +1,10 @@
 """Connects to a Ray cluster: the one that is running, as under `ray job submit`, or else a new one on this machine.
 
 Ray is imported only inside functions, since commands that merely check settings import this file too.
+
+A "role" is a group of processes with one purpose, such as a learner or a model's engines. A "pool" is the replicas
+(Ray actors) that serve one model, or the sandbox. A "profile" is a preset of model sizes for some hardware: cpu, gpu
+or paper.
 """
 
 import asyncio
@@ -25,7 +29,7 @@ from raylrl.console import only_results, print_results
 from raylrl.errors import RunError, UsageError, first_line
 
 T = TypeVar("T")
-QUIET: dict[str, Any] = {"log_to_driver": False, "logging_level": logging.ERROR}
+QUIET_RAY_OPTIONS: dict[str, Any] = {"log_to_driver": False, "logging_level": logging.ERROR}
 EXIT_TIMEOUT_S = 3
 CONNECT_TIMEOUT_S = 20
 MIN_STARTUP_CONCURRENCY = 8
@@ -40,11 +44,12 @@ def local_gpus() -> float:
 def cluster_gpus() -> float:
     """Returns how many GPUs the running cluster can have, or this machine's GPUs if no cluster is running.
 
-    The GPUs that an autoscaler could bring are counted, or a cluster that has scaled to zero would pass for a laptop.
+    GPUs that an autoscaler could add are counted too. Otherwise a cluster that has scaled to zero would be taken for a
+    machine without GPUs.
     """
     if not is_attached():
         return local_gpus()
-    nodes = inventory()
+    nodes = inventory()  # These are the nodes that are up, and those that the autoscaler could start.
     if not nodes.is_whole:
         raise UsageError(
             "This cluster autoscales, and its node types cannot be read, so its GPUs cannot be counted. "
@@ -56,10 +61,10 @@ def cluster_gpus() -> float:
 def run_on_cluster(work: Callable[[], Coroutine[Any, Any, T]], settings: Settings, resources: Sequence[Resources]) -> T:
     """Runs `work` with Ray connected, and returns its result. If no cluster is running, one is started just for it.
 
-    `resources` are what each of the run's roles will ask for. It raises at once if those can never fit.
+    `resources` are what each of the run's roles will ask for. Raises at once if the roles can never fit.
     """
 
-    async def once_workers_have_room() -> T:
+    async def work_once_there_is_room() -> T:
         # Pools and learners wait for their own room as they start. The other roles, such as rollout workers, do not.
         other_roles = [role for role in resources if not role.pool and not role.learner]
         await wait_for_room(other_roles, settings.timeouts.start_s)
@@ -67,9 +72,10 @@ def run_on_cluster(work: Callable[[], Coroutine[Any, Any, T]], settings: Setting
 
     if is_attached():
         check_fit(resources, inventory(), settings)
-        return _run_interruptibly(once_workers_have_room)
+        return _run_interruptibly(work_once_there_is_room)
     if total_gpus(resources) > local_gpus():
-        listed = ", ".join(f"{role.role} {total_gpus([role]):g}" for role in resources if role.gpus)
+        gpus_of_roles = [f"{needs.role} {total_gpus([needs]):g}" for needs in resources if needs.gpus]
+        listed = ", ".join(gpus_of_roles)
         raise UsageError(
             f"These settings need more GPUs ({listed}) than this machine's {local_gpus():g}. "
             "Leave out gpus= to plan for this machine, choose profile=cpu, or submit the job to a cluster."
@@ -80,9 +86,10 @@ def run_on_cluster(work: Callable[[], Coroutine[Any, Any, T]], settings: Setting
 
 
 def hold_own_cluster() -> None:
-    """Prints the address of a new cluster on this machine, and keeps that up until standard input ends."""
+    """Prints the address of a new cluster on this machine, and keeps the cluster up until standard input ends."""
     import ray
 
+    # `only_results` keeps all other output off standard output, from which the calling process reads the address.
     with only_results(), _own_cluster():
         print_results([ray.get_runtime_context().gcs_address])
         sys.stdin.read()
@@ -100,13 +107,13 @@ def _own_cluster() -> Iterator[None]:
         # Each role is a process, so on a small machine the default would always give that warning.
         startup_concurrency = max(os.cpu_count() or 1, MIN_STARTUP_CONCURRENCY)
         os.environ.setdefault("RAY_worker_maximum_startup_concurrency", str(startup_concurrency))
-        ray.init(address="local", include_dashboard=False, **QUIET)
+        ray.init(address="local", include_dashboard=False, **QUIET_RAY_OPTIONS)
         yield
     finally:
         previous_handler = signal.signal(signal.SIGINT, signal.SIG_IGN)  # A second Ctrl-C would strand the processes.
         cluster_processes = set(psutil.Process().children(recursive=True)) - children_before
         ray.shutdown()
-        end_processes(cluster_processes)  # Ray leaves its agents and workers to notice in their own time that it ended.
+        end_processes(cluster_processes)  # `ray.shutdown` returns while Ray's agents and workers are still running.
         signal.signal(signal.SIGINT, previous_handler)
 
 
@@ -117,6 +124,7 @@ def configured_address() -> str | None:
     """
     from ray._private.utils import read_ray_address
 
+    # `read_ray_address` is private to Ray. It reads the file in which `ray start` records its cluster's address.
     address = os.environ.get("RAY_ADDRESS") or read_ray_address()
     return None if address == "local" else address
 
@@ -133,10 +141,12 @@ def is_attached() -> bool:
     if address.startswith(("http://", "https://")):
         raise UsageError(f"RAY_ADDRESS={address} is a job server. Use `ray job submit`, or set RAY_ADDRESS=local.")
     try:
-        if HOST_AND_PORT.fullmatch(address):  # Ray itself would try a dead cluster's address for minutes.
+        # A plain connection is tried first, as `ray.init` would go on trying a dead cluster's address for minutes.
+        if HOST_AND_PORT.fullmatch(address):
             host, _, port = address.rpartition(":")
-            socket.create_connection((host.strip("[]"), int(port)), CONNECT_TIMEOUT_S).close()
-        ray.init(address=address, **QUIET)
+            host = host.strip("[]")  # An IPv6 address is written in brackets.
+            socket.create_connection((host, int(port)), CONNECT_TIMEOUT_S).close()
+        ray.init(address=address, **QUIET_RAY_OPTIONS)
     except (OSError, ValueError) as error:
         cause = first_line(error).rstrip(".")
         raise RunError(

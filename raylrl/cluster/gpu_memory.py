@@ -1,6 +1,9 @@
 """Finds out how much memory the GPUs and the hosts of a cluster have, for the memory plan.
 
 Sizes are in GB of 2**30 bytes. A "card" is one GPU. Nothing here starts CUDA: the sizes come from `nvidia-smi`.
+
+The "memory plan" chooses how many GPUs each part of a run gets. An `Inventory` lists the nodes that are up, which
+have an `id`, and the nodes that an autoscaler could start, which have none.
 """
 
 import os
@@ -16,7 +19,7 @@ GB = 2**30  # This is how GPUs are sold: an "80 GB" GPU has about 80 of these.
 MIB_PER_GB = 1024
 NVIDIA_SMI_TIMEOUT_S = 60
 ACCELERATOR_PREFIX = "accelerator_type:"  # Ray gives a node with H100s the resource "accelerator_type:H100".
-# What a GPU of each of Ray's accelerator types reports. "A100" and "V100" are missing, as each comes in two sizes.
+# The memory of a GPU of each of Ray's accelerator types. "A100" and "V100" are missing, as each comes in two sizes.
 ACCELERATOR_GB = {
     "T4": 15.0,
     "L4": 22.5,
@@ -45,7 +48,7 @@ def local_cards_gb() -> list[float | None]:
 
 def host_gb() -> float:
     """Returns this machine's memory, or its container's limit."""
-    from ray._common.utils import get_system_memory
+    from ray._common.utils import get_system_memory  # Unlike psutil, this takes a container's limit into account.
 
     return get_system_memory() / GB
 
@@ -61,8 +64,8 @@ def smallest(sizes: list[float | None]) -> float | None:
 def with_sizes(inventory: Inventory) -> Inventory:
     """Returns the inventory with each node's GPU memory and host memory filled in, as far as they can be found.
 
-    A GPU node that is up is asked. Any other is taken to be like a node of its accelerator type that did answer, or
-    else to have that type's usual memory.
+    Each GPU node that is up is asked for its sizes. Any other node is assumed to have the same GPUs as a node of its
+    accelerator type that did answer. If there is no such node, `ACCELERATOR_GB` gives the size.
     """
     nodes = _asked(inventory.nodes)
     gb_by_accelerator = dict(ACCELERATOR_GB)
@@ -85,18 +88,18 @@ def _asked(nodes: list[Node]) -> list[Node]:
     from ray.exceptions import RayError
     from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-    ask = ray.remote(num_cpus=0)(_sizes_of_this_node)
+    remote_sizes = ray.remote(num_cpus=0)(_sizes_of_this_node)
     answer_refs = {}
     for node in nodes:
         if node.id and node.gpus:
             on_that_node = NodeAffinitySchedulingStrategy(node.id, soft=False)
-            answer_refs[node.id] = ask.options(scheduling_strategy=on_that_node).remote()
+            answer_refs[node.id] = remote_sizes.options(scheduling_strategy=on_that_node).remote()
     ray.wait(list(answer_refs.values()), num_returns=len(answer_refs), timeout=ASK_TIMEOUT_S)
 
     asked_nodes = []
     for node in nodes:
         if node.id in answer_refs:
-            with suppress(RayError):  # If the node has not answered, its accelerator type may still tell.
+            with suppress(RayError):  # A node that has not answered is later sized by its accelerator type.
                 card_gb, node_host_gb = ray.get(answer_refs[node.id], timeout=0)
                 node = replace(node, card_gb=card_gb, host_gb=node_host_gb)
         asked_nodes.append(node)
@@ -133,7 +136,7 @@ def _visible_cards_gb(visible_devices: str | None) -> list[float | None]:
         if matches:
             sizes.append(matches[0].memory_gb)
         elif name.startswith("MIG-"):
-            sizes.append(None)
+            sizes.append(None)  # The listing has only whole GPUs, so a partition's size is unknown.
         else:
             break  # CUDA, too, reads the list only as far as its first entry that names no GPU.
     return sizes
@@ -145,10 +148,10 @@ def _list_gpus() -> list[_ListedGpu]:
     gpus = []
     for line in listing.splitlines():
         fields = line.split(", ")
-        if len(fields) != len(_ListedGpu._fields):  # It may print an error in place of the list.
+        if len(fields) != len(_ListedGpu._fields):  # `nvidia-smi` may print an error in place of the list.
             continue
         number, uuid, memory_mib = fields
         if number.isdigit():
-            memory_gb = int(memory_mib) / MIB_PER_GB if memory_mib.isdigit() else None  # It may be "[N/A]".
+            memory_gb = int(memory_mib) / MIB_PER_GB if memory_mib.isdigit() else None  # Or it is "[N/A]".
             gpus.append(_ListedGpu(number, uuid, memory_gb))
     return gpus

@@ -2,6 +2,11 @@
 
 The plan chooses each role's GPUs and sizes before a run starts. The `cluster.*` settings, here called `declared`, may
 describe hardware in place of, or in addition to, what is found.
+
+A "role" is a group of processes with one purpose, such as a learner or a model's engines. Its `Resources` say what
+each of those processes needs. An `Inventory` lists the nodes that are up, which have an `id`, and the nodes that an
+autoscaler could start, which have none. A node's `card_gb` is the memory of its smallest GPU. The "profile" is a
+preset of model sizes: cpu, gpu or paper.
 """
 
 import math
@@ -44,13 +49,14 @@ class Hardware:
     def is_one_node(self) -> bool:
         """Whether all the GPUs that can be had are on a single node."""
         live_count = len([node for node in self.gpu_nodes if node.id])
-        further_count = min(len(self.gpu_nodes) - live_count, self.inventory.may_start)
-        return live_count + further_count == 1
+        startable_count = min(len(self.gpu_nodes) - live_count, self.inventory.may_start)
+        return live_count + startable_count == 1
 
     def nodes_for(self, role: Resources) -> list[Node]:
         """Returns the GPU nodes that the role may be put on.
 
-        If none suits it, all are returned, so that planning goes on until `shortfall` can say what is wrong.
+        If no node suits the role, all are returned. Planning then goes on, and the later check for room says what is
+        wrong.
         """
         if not self.is_cluster:
             return self.gpu_nodes
@@ -66,13 +72,15 @@ class Hardware:
 
 
 def hardware_choices(settings: Settings, resources: Sequence[Resources]) -> list[Hardware]:
-    """Returns the hardware that a plan may try, from the cheapest to the largest. It takes the first that it fits.
+    """Returns the choices of hardware, from the cheapest to the largest. The plan uses the first that the run fits.
 
-    `resources` are the roles' needs, which only the error for too few GPUs uses.
+    `resources` are the roles' needs. They are used only in the error about too few GPUs.
     """
     declared = settings.cluster
-    if declared.describes_gpus:  # Nothing is looked up, so that the same settings give the same plan on any machine.
-        return [_like_nodes(declared.gpus or 0, _usual_node(), declared)]
+    # If the settings give both the number and the size of the GPUs, nothing is looked up. The same settings then give
+    # the same plan on any machine.
+    if declared.describes_gpus:
+        return [_hardware_with_nodes_like(declared.gpus or 0, _usual_node(), declared)]
 
     present = found_hardware()
     wanted_gpus = declared.gpus or max(GPUS_NEEDED[settings.profile], 1)
@@ -81,20 +89,24 @@ def hardware_choices(settings: Settings, resources: Sequence[Resources]) -> list
     if not are_all_nodes_known or plans_for_absent_gpus:
         return _choices_with_unseen_nodes(present, wanted_gpus, declared)
     if not present.gpus or present.gpus < (declared.gpus or 0):
-        raise UsageError(_too_few_message(present, declared, resources))
+        raise UsageError(_too_few_gpus_message(present, declared, resources))
 
-    all_nodes = replace(present.inventory, nodes=[_as_declared(node, declared) for node in present.inventory.nodes])
+    all_nodes = replace(
+        present.inventory, nodes=[_with_declared_sizes(node, declared) for node in present.inventory.nodes]
+    )
     inventories = [all_nodes]
     if present.is_cluster:
-        # The idle GPUs are tried first. To count on another job's would be to wait for them, or to start as many more.
-        idle_part = _idle_part(all_nodes)
+        # The idle GPUs are tried first. A plan that counted on GPUs which another Ray job holds would have to wait for
+        # that job, or have the autoscaler start as many more.
+        idle_part = _with_only_idle_gpus(all_nodes)
         if idle_part != all_nodes and idle_part.most("GPU") >= wanted_gpus:
             inventories.insert(0, idle_part)
 
     choices = []
     for largest in inventories:
         for candidate in _with_more_and_more_nodes(largest, wanted_gpus):
-            choices.append(Hardware(candidate, declared.gpus or int(candidate.most("GPU")), present.is_cluster))
+            usable_gpus = declared.gpus or int(candidate.most("GPU"))
+            choices.append(Hardware(candidate, usable_gpus, present.is_cluster))
     return choices
 
 
@@ -105,6 +117,7 @@ def found_hardware() -> Hardware:
         return Hardware(nodes, int(nodes.most("GPU")), is_cluster=True)
     gpu_sizes_gb = local_cards_gb()
     gpu_count = len(gpu_sizes_gb)
+    # Outside a cluster only GPUs are counted. The node still lists a CPU, as a node without any suits no role.
     machine = Node({"GPU": gpu_count, "CPU": 1}, id="local", card_gb=smallest(gpu_sizes_gb), host_gb=host_gb())
     return Hardware(Inventory([machine]), gpu_count)
 
@@ -114,8 +127,8 @@ def _with_more_and_more_nodes(largest: Inventory, wanted_gpus: int) -> list[Inve
 
     Nodes cost money, so the first copy starts only as many as it takes to have `wanted_gpus`.
     """
-    further_nodes = [node for node in largest.nodes if not node.id]
-    most_to_start = min(largest.may_start, len(further_nodes))
+    startable_nodes = [node for node in largest.nodes if not node.id]
+    most_to_start = min(largest.may_start, len(startable_nodes))
     count = 0
     while count < most_to_start and replace(largest, may_start=count).most("GPU") < wanted_gpus:
         count += 1
@@ -128,8 +141,8 @@ def _with_more_and_more_nodes(largest: Inventory, wanted_gpus: int) -> list[Inve
     return inventories
 
 
-def _idle_part(all_nodes: Inventory) -> Inventory:
-    """Returns the inventory with only the GPUs that no job holds."""
+def _with_only_idle_gpus(all_nodes: Inventory) -> Inventory:
+    """Returns the inventory with only the GPUs that no Ray job holds."""
     free_gpus_by_id = {node.id: node.gpus for node in free_room().nodes}
     nodes = []
     for node in all_nodes.nodes:
@@ -144,42 +157,43 @@ def _choices_with_unseen_nodes(present: Hardware, wanted_gpus: int, declared: Cl
 
     Those nodes are taken to be like the known node with the smallest GPUs.
     """
-    sample = min(present.gpu_nodes, key=lambda node: node.card_gb or math.inf, default=_usual_node())
+    example_node = min(present.gpu_nodes, key=lambda node: node.card_gb or math.inf, default=_usual_node())
     if declared.gpus:
-        return [_like_nodes(declared.gpus, sample, declared)]
+        return [_hardware_with_nodes_like(declared.gpus, example_node, declared)]
 
     live_gpus = sum(node.gpus for node in present.gpu_nodes if node.id)
     fewest_gpus = max(wanted_gpus, live_gpus)
-    gpus_per_node = declared.gpus_per_node or sample.gpus
-    choices = [_like_nodes(fewest_gpus, sample, declared)]
+    gpus_per_node = declared.gpus_per_node or example_node.gpus
+    choices = [_hardware_with_nodes_like(fewest_gpus, example_node, declared)]
     for node_count in range(fewest_gpus // gpus_per_node + 1, MAX_UNSEEN_NODES + 1):
-        choices.append(_like_nodes(node_count * gpus_per_node, sample, declared))
+        choices.append(_hardware_with_nodes_like(node_count * gpus_per_node, example_node, declared))
     return choices
 
 
 def _usual_node() -> Node:
+    """Returns the node that is assumed when nothing is known about the real nodes."""
     return Node({"GPU": USUAL_GPUS_PER_NODE})
 
 
-def _like_nodes(gpus: int, sample: Node, declared: ClusterSettings) -> Hardware:
-    """Returns made-up hardware with `gpus` in all, on nodes like `sample`. The last node may have fewer."""
-    gpus_per_node = declared.gpus_per_node or sample.gpus
-    sample = _as_declared(sample, declared)
+def _hardware_with_nodes_like(gpus: int, example_node: Node, declared: ClusterSettings) -> Hardware:
+    """Returns made-up hardware with `gpus` in all, on nodes like `example_node`. The last node may have fewer."""
+    gpus_per_node = declared.gpus_per_node or example_node.gpus
+    example_node = _with_declared_sizes(example_node, declared)
     nodes = []
     for first_gpu in range(0, gpus, gpus_per_node):
         gpus_on_node = min(gpus_per_node, gpus - first_gpu)
-        nodes.append(replace(sample, resources={"GPU": gpus_on_node, "CPU": 1}, id=f"declared-{first_gpu}"))
+        nodes.append(replace(example_node, resources={"GPU": gpus_on_node, "CPU": 1}, id=f"declared-{first_gpu}"))
     return Hardware(Inventory(nodes), gpus)
 
 
-def _as_declared(node: Node, declared: ClusterSettings) -> Node:
+def _with_declared_sizes(node: Node, declared: ClusterSettings) -> Node:
     """Returns the node with the memory sizes that the settings give, in place of those that were found."""
     return replace(
         node, card_gb=declared.gpu_memory_gb or node.card_gb, host_gb=declared.host_memory_gb or node.host_gb
     )
 
 
-def _too_few_message(present: Hardware, declared: ClusterSettings, resources: Sequence[Resources]) -> str:
+def _too_few_gpus_message(present: Hardware, declared: ClusterSettings, resources: Sequence[Resources]) -> str:
     place = "cluster" if present.is_cluster else "machine"
     what_there_is = f"this {place} has {present.gpus or 'none'}"
     if declared.gpus:

@@ -46,7 +46,7 @@ def missing_upload_hint(message: str) -> str:
 def uploaded_folder() -> str | None:
     """Returns this node's copy of the job's working directory, which Ray puts on the import path, or None."""
     for folder in sys.path:
-        if Path(folder).parent.name == "working_dir_files":
+        if Path(folder).parent.name == "working_dir_files":  # Ray unpacks each working directory under this name.
             return folder
     return None
 
@@ -54,8 +54,8 @@ def uploaded_folder() -> str | None:
 def leave_uploaded_folder() -> None:
     """Moves this process out of the job's working directory, if the job has one.
 
-    Nodes that share Ray's temporary folder each remove that directory and unpack it anew, and imports can fail in a
-    process whose working directory has been removed.
+    If several nodes share Ray's temporary folder, each of them removes the job's directory and unpacks it anew.
+    Imports can then fail in any process that was still in the removed directory.
     """
     if uploaded_folder():
         os.chdir(tempfile.gettempdir())
@@ -72,7 +72,7 @@ def why_it_would_vanish(path: Path) -> str | None:
     """Returns a clause on why files at `path` would be lost after the job, or None if they would last."""
     if UPLOADED in path.parts:
         return "it lies in the job's copy of its working directory, which Ray removes"
-    is_kuberay_pod = "KUBERAY_GEN_RAY_START_CMD" in os.environ
+    is_kuberay_pod = "KUBERAY_GEN_RAY_START_CMD" in os.environ  # KubeRay sets this variable in each of its pods.
     if is_kuberay_pod:
         enclosing_mounts = [
             mount for mount in psutil.disk_partitions(all=True) if path.is_relative_to(mount.mountpoint)
@@ -86,8 +86,8 @@ def why_it_would_vanish(path: Path) -> str | None:
 def model_credentials(settings: Settings) -> dict[str, str]:
     """Returns the driver's environment variables that an actor needs to read or write models.
 
-    Those for buckets are included only if the run's output or a model is in one. Pass the result to the actor as an
-    argument and not in its runtime environment, which Ray's dashboard shows.
+    The variables for buckets are included only if the run's output or a model is in a bucket.
+    Pass the result to the actor as an argument, and not in its runtime environment, which Ray's dashboard shows.
     """
     locations = [settings.output or os.environ.get("RAYLRL_STORAGE")]
     for model in settings.models.values():

@@ -16,9 +16,9 @@ import yaml
 
 LOST_AFTER_S = 60  # A node that runs no task within this time counts as lost.
 ASK_TIMEOUT_S = 60
-MAX_NODES = 1000  # No more nodes than this are counted on. KubeRay's default limit is two billion.
-HEAD = "node:__internal_head__"  # The resource that Ray gives to the head node alone.
-HEAD_SHARE = 0.001  # A task asks for this much of it in order to run there.
+MAX_NODES = 1000  # The inventory lists at most this many nodes, since KubeRay's default limit is two billion.
+HEAD_NODE_RESOURCE = "node:__internal_head__"  # The resource that Ray gives to the head node alone.
+HEAD_NODE_SHARE = 0.001  # A task asks for this much of that resource in order to run on the head node.
 ID_CHARACTERS_SHOWN = 8
 
 
@@ -53,15 +53,16 @@ class Inventory:
     def most(self, resource: str) -> float:
         """Returns the most of a resource that the cluster can have, if it starts the nodes that are richest in it."""
         on_live_nodes = [node.resources.get(resource, 0) for node in self.nodes if node.id]
-        on_further_nodes = [node.resources.get(resource, 0) for node in self.nodes if not node.id]
-        on_further_nodes.sort(reverse=True)
-        return sum(on_live_nodes) + sum(on_further_nodes[: self.may_start])
+        on_startable_nodes = [node.resources.get(resource, 0) for node in self.nodes if not node.id]
+        on_startable_nodes.sort(reverse=True)
+        return sum(on_live_nodes) + sum(on_startable_nodes[: self.may_start])
 
 
 async def is_node_lost(node: str | None) -> bool:
     """Returns whether the node with this id is gone.
 
-    It tries to run a task there, as a process's peers see it die well before Ray declares its node dead.
+    This tries to run a task on the node. Ray's own list of nodes would not do, as a caller sees a process die well
+    before Ray declares the node dead.
     """
     import ray
     from ray.exceptions import RayError
@@ -80,7 +81,7 @@ async def is_node_lost(node: str | None) -> bool:
 
 def draining_nodes() -> set[str]:
     """Returns the ids of the nodes that are about to go, as in a spot preemption. Ray places nothing new on them."""
-    from ray._private.state import state
+    from ray._private.state import state  # `ray.nodes()` does not say which nodes are draining.
 
     return set(state.get_draining_nodes())
 
@@ -122,17 +123,19 @@ def inventory() -> Inventory:
     live = live_nodes()
     context = ray.get_runtime_context()
     session = context.get_session_name()
-    is_on_head = any(node.id == context.get_node_id() and HEAD in node.resources for node in live)
+    is_on_head = any(node.id == context.get_node_id() and HEAD_NODE_RESOURCE in node.resources for node in live)
     if is_on_head:
         config = autoscaler_config(session)
     else:
-        config_on_head = ray.remote(num_cpus=0, resources={HEAD: HEAD_SHARE})(autoscaler_config)
+        config_on_head = ray.remote(num_cpus=0, resources={HEAD_NODE_RESOURCE: HEAD_NODE_SHARE})(autoscaler_config)
         config = ray.get(config_on_head.remote(session), timeout=ASK_TIMEOUT_S)
-    if config is None:
+    if config is None:  # The cluster has no autoscaler.
         return Inventory(live)
 
-    worker_ids = {node.id for node in live if HEAD not in node.resources}
-    node_states = get_cluster_resource_state(ray._private.worker.global_worker.gcs_client).node_states
+    worker_ids = {node.id for node in live if HEAD_NODE_RESOURCE not in node.resources}
+    # The autoscaler's view of the cluster has the type of each node. Reading it takes Ray's private client of the GCS.
+    gcs_client = ray._private.worker.global_worker.gcs_client
+    node_states = get_cluster_resource_state(gcs_client).node_states
     running_by_type = Counter(state.ray_node_type_name for state in node_states if state.node_id.hex() in worker_ids)
     return with_node_types(live, running_by_type, config)
 
@@ -143,17 +146,17 @@ def with_node_types(live: list[Node], running: Counter[str], config: dict[str, A
     `running` counts the worker nodes that are up, by the name of their type.
     """
     may_start = min(config.get("max_workers", MAX_NODES), MAX_NODES) - running.total()
-    further_nodes = []
+    startable_nodes = []
     for type_name, node_type in config.get("available_node_types", {}).items():
         if type_name == config.get("head_node_type"):
             continue
         may_start_of_type = node_type.get("max_workers", MAX_NODES) - running[type_name]
         for _ in range(min(may_start_of_type, may_start)):
             resources = {name: float(amount) for name, amount in node_type.get("resources", {}).items()}
-            further_nodes.append(Node(resources, node_type.get("labels") or {}))
+            startable_nodes.append(Node(resources, node_type.get("labels") or {}))
     # A type may declare no resources, and leave them to be detected when a node starts.
-    is_whole = bool(config) and all(node.resources for node in further_nodes)
-    return Inventory(live + further_nodes, may_start, is_whole)
+    is_whole = bool(config) and all(node.resources for node in startable_nodes)
+    return Inventory(live + startable_nodes, may_start, is_whole)
 
 
 def autoscaler_config(session: str) -> dict[str, Any] | None:
@@ -171,6 +174,7 @@ def autoscaler_config(session: str) -> dict[str, Any] | None:
 
 
 def _kuberay_autoscaler_config() -> dict[str, Any]:
+    """Returns the settings that KubeRay's autoscaler derives from the RayCluster object in Kubernetes."""
     from ray.autoscaler._private.kuberay.autoscaling_config import AutoscalingConfigProducer
 
     produce_config = AutoscalingConfigProducer(os.environ["RAY_CLUSTER_NAME"], os.environ["RAY_CLUSTER_NAMESPACE"])
@@ -185,6 +189,7 @@ def _config_of_autoscaler_process(session: str) -> dict[str, Any] | None:
             option, _, value = word.partition("=")
             options[option] = value
         config_file = options.get("--autoscaling-config")
+        # Several clusters may run on one machine. The folder of an autoscaler's logs has its session's name in it.
         if config_file and session in options.get("--logs-dir", ""):
             path = Path(process.cwd()) / Path(config_file).expanduser()
             return dict(yaml.safe_load(path.read_text("utf-8")))

@@ -5,6 +5,9 @@ and the `bundle` of CPUs and GPUs that each needs on one node.
 
 Ray can only be asked to place something, and then waits for ever if it cannot. It cannot say whether a run would fit on
 nodes that are not up, or on declared hardware, nor which role would be left over. So the packing is simulated here.
+
+An `Inventory` lists the nodes that are up, which have an `id`, and the nodes that an autoscaler could start, which
+have none.
 """
 
 import asyncio
@@ -24,7 +27,7 @@ FIRST_NOTICE_S = 2
 NOTICE_EVERY_S = 60
 SLACK = 1e-6  # For rounding, as fractions of a GPU or a CPU are added up.
 # One of Ray's label selectors: "a", "!a", "in(a,b)" or "!in(a,b)".
-SELECTOR = re.compile(r"(?P<negated>!?)(?:in\((?P<choices>.*)\)|(?P<single_choice>.*))")
+LABEL_SELECTOR = re.compile(r"(?P<negated>!?)(?:in\((?P<choices>.*)\)|(?P<single_choice>.*))")
 
 
 @dataclass(frozen=True)
@@ -41,9 +44,10 @@ class _Shortfall:
 
 
 def check_fit(resources: Sequence[Resources], inventory: Inventory, settings: Settings) -> bool:
-    """Returns whether the roles are known to fit. It raises if they are known not to, and no more nodes will come."""
+    """Returns whether the roles are known to fit. Raises if they cannot fit, and no more nodes will come."""
     lack = shortfall(resources, inventory)
-    if not lack:  # A role's alternative takes its place at another stage of the run, and must fit too.
+    if not lack:
+        # A role's `alternative` replaces it in a later stage, as a reward model's scorer replaces its learner.
         lack = shortfall([role.alternative or role for role in resources], inventory)
     if lack and inventory.is_whole and not settings.cluster.wait_for_nodes:
         raise UsageError(
@@ -53,9 +57,10 @@ def check_fit(resources: Sequence[Resources], inventory: Inventory, settings: Se
 
 
 async def wait_for_room(resources: Sequence[Resources], timeout_s: float) -> None:
-    """Returns once the cluster has free room for all the roles. It reserves none of that room.
+    """Returns once the cluster has free room for all the roles. None of that room stays reserved.
 
-    While it waits, it asks for all the room as one placement group, so that the autoscaler starts every node at once.
+    During the wait, a temporary placement group asks for all the room, so that the autoscaler starts every node at
+    once.
     """
     import ray
 
@@ -92,7 +97,8 @@ async def wait_for_room(resources: Sequence[Resources], timeout_s: float) -> Non
 def hardest_first(resources: Sequence[Resources], inventory: Inventory) -> list[Resources]:
     """Returns the roles in the order in which to place them.
 
-    First come those that the fewest nodes suit, then those that need the most GPUs for one process, and then learners.
+    The roles that the fewest nodes suit come first. Among equals, a role that needs more GPUs for one process comes
+    first. If that is equal too, a learner comes before any other role.
     """
 
     def ease_of_placing(role: Resources) -> tuple[int, float, bool]:
@@ -112,24 +118,24 @@ def shortfall(resources: Sequence[Resources], inventory: Inventory) -> str | Non
 
 def _find_shortfall(resources: Sequence[Resources], inventory: Inventory) -> _Shortfall | None:
     """Places every process in a simulation, and returns the first role that is left over."""
-    rooms = [_Room(node) for node in inventory.nodes]
+    rooms = [_NodeRoom(node) for node in inventory.nodes]
     nodes_left_to_start = inventory.may_start
     for role in hardest_first(resources, inventory):
         suitable_rooms = [room for room in rooms if suits(room.node, role)]
         for placed_count in range(role.count):
             may_start_node = nodes_left_to_start > 0
-            candidates = [room for room in suitable_rooms if (room.is_up or may_start_node) and room.holds(role)]
+            candidates = [room for room in suitable_rooms if (room.is_up or may_start_node) and room.has_room_for(role)]
             if not candidates:
                 suitable_nodes = [room.node for room in suitable_rooms]
-                return _Shortfall(role, placed_count, _cause(role, resources, suitable_nodes, inventory))
-            chosen = min(candidates, key=_Room.preference)
+                return _Shortfall(role, placed_count, _why_no_room(role, resources, suitable_nodes, inventory))
+            chosen = min(candidates, key=_NodeRoom.sort_key)
             if not chosen.is_up:
                 nodes_left_to_start -= 1
-            chosen.take(role)
+            chosen.place(role)
     return None
 
 
-class _Room:
+class _NodeRoom:
     """What is still free on one node, in the simulation."""
 
     def __init__(self, node: Node) -> None:
@@ -140,21 +146,25 @@ class _Room:
         whole_gpus, partial_gpu = divmod(node.resources.get("GPU", 0), 1)
         self.gpu_shares = [partial_gpu] + [1.0] * int(whole_gpus)
 
-    def preference(self) -> tuple[bool, float, float]:
-        """Returns a key that is lowest for the fullest node that is up, and after those for the largest that is not."""
+    def sort_key(self) -> tuple[bool, float, float]:
+        """Returns a key by which the best node for the next process sorts first.
+
+        Nodes that are up come first, and the fullest of them leads, so that large gaps are kept for large processes.
+        Of the nodes that would have to be started, the largest leads.
+        """
         if self.is_up:
             return False, sum(self.gpu_shares), self.cpus
         return True, -sum(self.gpu_shares), -self.cpus
 
-    def holds(self, role: Resources) -> bool:
+    def has_room_for(self, role: Resources) -> bool:
         """Returns whether there is room for one more process of the role."""
         return self.cpus + SLACK >= role.bundle["CPU"] and len(self._gpus_with_room(role)) >= role.gpus
 
-    def take(self, role: Resources) -> None:
+    def place(self, role: Resources) -> None:
         """Places one process of the role here, which starts the node if it is not up."""
         self.is_up = True
         self.cpus -= role.bundle["CPU"]
-        gpus_needed = max(int(role.gpus), 1)
+        gpus_needed = max(int(role.gpus), 1)  # A fraction of a GPU is still taken from one GPU.
         for index in self._gpus_with_room(role)[:gpus_needed]:
             self.gpu_shares[index] -= _share_of_each_gpu(role)
 
@@ -173,16 +183,16 @@ def suits(node: Node, role: Resources) -> bool:
 
     For a node that is not up, only what its type declares counts, as the autoscaler goes by that too.
     """
-    needed_kinds = role.bundle.keys() - {"GPU"}
+    needed_kinds = role.bundle.keys() - {"GPU"}  # These are "CPU", and any "accelerator_type:NAME".
     present_kinds = {name for name, amount in node.resources.items() if amount}
     if not needed_kinds <= present_kinds:
         return False
-    return all(_matches(node.labels.get(label), selector) for label, selector in role.labels.items())
+    return all(_matches_selector(node.labels.get(label), selector) for label, selector in role.labels.items())
 
 
-def _matches(value: str | None, selector: str) -> bool:
+def _matches_selector(value: str | None, selector: str) -> bool:
     """Returns whether a node's value of a label, which is None if it lacks the label, satisfies the selector."""
-    parts = SELECTOR.fullmatch(selector)
+    parts = LABEL_SELECTOR.fullmatch(selector)
     assert parts is not None
     if parts["choices"] is None:
         is_chosen = value == parts["single_choice"]
@@ -191,7 +201,7 @@ def _matches(value: str | None, selector: str) -> bool:
     return not is_chosen if parts["negated"] else is_chosen
 
 
-def _cause(role: Resources, resources: Sequence[Resources], suitable: list[Node], inventory: Inventory) -> str:
+def _why_no_room(role: Resources, resources: Sequence[Resources], suitable: list[Node], inventory: Inventory) -> str:
     """Returns a clause on why `role` found no room on the `suitable` nodes, beside all the roles in `resources`."""
     if not suitable:
         if role.is_selective:

@@ -1,14 +1,20 @@
 """A pool: the replicas (Ray actors) of one service, such as a model's engines, the sandbox or the rollout workers.
 
-The pool knows which replicas are alive and how many there should be. Requests never pass through it, but go straight to
-a replica through a `Balancer`. A replica goes through these states:
+The pool knows which replicas are alive and how many there should be. Requests never pass through the pool, but go
+straight to a replica through a `Balancer`. A replica goes through these states:
 
     starting ──▶ loaded ──▶ serving ──▶ leaving ──▶ ended
 
-A replica that dies or fails its health check is replaced. Only a policy's engine that joins later waits in `loaded`,
-until a weight sync has verified its weights. An engine that leaves is ended only after a sync has been done without it,
-as the NCCL group that carries the weights breaks if a member vanishes. Replicas that take turns on their GPUs with
-other roles load during the pool's turn, and are the last to leave.
+A replica that dies or fails its health check is replaced. Most replicas skip the state `loaded`. Only a policy's engine
+that joins a running pool waits there, until a weight sync has given it the learner's weights. A leaving engine is ended
+only after a sync has been done without it, as the NCCL group that carries the weights breaks if a member vanishes.
+
+Under colocation, some replicas "take turns" on their GPUs with a learner or with other pools: only one side is awake,
+and the others have offloaded their tensors. The GPUs of one such replica are its "seat", and are in its `turn_gpus`.
+These replicas load during the pool's turn, and are the last to leave.
+
+A replica's "slots" are how many sequences, programs or calls it works on at once. An argument such as "episode_s" or
+"sync_s" names the setting under `timeouts` that is a call's deadline.
 """
 
 import asyncio
@@ -28,8 +34,11 @@ from raylrl.console import say
 from raylrl.errors import RoleException, RunError, first_sentence
 
 RESTART_AFTER_S = 2  # The pause before another try, after a replacement has failed to start.
-EXIT_S = 5  # Killing an actor returns at once, and vLLM's processes hold their GPU memory until they have ended too.
-LEAVING_GRACE_S = 1  # The time for callers to hear that a replica has left, so that none takes its end for a failure.
+# The time allowed for a killed replica to free its GPUs. `ray.kill` returns at once, but vLLM's child processes keep
+# their GPU memory until they have ended too.
+GPU_RELEASE_S = 5
+# The time for callers to hear that a replica has left. A caller that had not heard would take its end for a failure.
+LEAVING_GRACE_S = 1
 
 
 @dataclass
@@ -64,7 +73,11 @@ class Pool:
         seats: Sequence[Sequence[SharedGpu]] = (),
         turns: Turns | None = None,
     ) -> None:
-        """Each of `seats` is the GPUs for one replica that takes `turns`. Any further replicas get GPUs from Ray."""
+        """Starts `size` replicas of the service.
+
+        `seats` has a list of GPUs for each replica that takes turns.
+        `turns` decides who has those GPUs at each moment. Any further replicas get GPUs of their own from Ray.
+        """
         self.seats = seats
         self.min_size = size
         self.demand = 0
@@ -77,7 +90,8 @@ class Pool:
         self._tasks: dict[Replica, asyncio.Task[None]] = {}  # The one task that starts, watches or ends each replica.
         self._drain_refs: dict[Replica, Any] = {}  # For a leaving replica, the call that ends with its last request.
         self._being_synced: list[Replica] = []  # The engines of the present or the latest weight sync.
-        self._connected_to_learner: list[Replica] = []  # Those, and earlier ones that no finished sync has left out.
+        # The engines that may be in the learner's NCCL group. An engine stays here until a sync has ended without it.
+        self._connected_to_learner: list[Replica] = []
         self._gpus_free_at = 0.0  # When the replica that was ended last will have let go of its seat's GPUs.
         self._stats = PoolStats()
         self._stats_updated_at = time.monotonic()
@@ -97,8 +111,8 @@ class Pool:
         """How many GPUs Ray has reserved for the replicas. A replica that takes turns has none reserved."""
         if self._service.resources is None:
             return 0
-        holders = [replica for replica in self._replicas if replica.node and not replica.turn_gpus]
-        return sum(self._service.resources.gpus for _ in holders)
+        replicas_with_own_gpus = [replica for replica in self._replicas if replica.node and not replica.turn_gpus]
+        return sum(self._service.resources.gpus for _ in replicas_with_own_gpus)
 
     @property
     def outage(self) -> str | None:
@@ -113,12 +127,13 @@ class Pool:
         return [replica for replica in self._replicas if replica.state in states]
 
     def serving(self) -> list[Replica]:
-        """Returns the replicas that take requests. It raises if there are none, and none will come."""
-        if self._error and not self._staying():
+        """Returns the replicas that take requests. Raises if the pool has failed or stopped for good."""
+        if self._error and not self._staying_replicas():
             raise self._error
         return self.in_state("serving")
 
-    def _staying(self) -> list[Replica]:
+    def _staying_replicas(self) -> list[Replica]:
+        """Returns the replicas that serve or will serve, which are all but those that are leaving."""
         return self.in_state("starting", "loaded", "serving")
 
     async def placed(self) -> None:
@@ -157,7 +172,7 @@ class Pool:
         retries = failed.retries
         if has_served:  # A replica that has worked shows that one can, so its replacement has a fresh budget.
             retries = RetryBudget(self._settings.recovery.retries, self._settings.recovery.node_retries)
-        if retries is None:
+        if retries is None:  # The replica was no replacement and never served, so it is not tried again.
             self._give_up(failed, cause)
             return
 
@@ -165,27 +180,27 @@ class Pool:
         say(f"{first_sentence(cause)} It is being replaced.")
         successor = self._launch(retries)
         if has_served:
-            self._assign(successor, self._join(successor))
+            self._set_task(successor, self._start_and_watch(successor))
         else:
-            self._assign(successor, self._retry(successor, failed, cause))
+            self._set_task(successor, self._retry(successor, failed, cause))
 
     def resize(self, size: int) -> None:
         """Begins to start or to end replicas, so that there will be `size`. Returns at once."""
         self._update_stats()
-        staying = self._staying()
+        staying = self._staying_replicas()
         for _ in range(size - len(staying)):
             newcomer = self._launch(retries=None)
-            self._assign(newcomer, self._join(newcomer))
+            self._set_task(newcomer, self._start_and_watch(newcomer))
 
-        # The first to be kept are those that take turns, then those that serve. Among equals, the newest leave first,
-        # so that the nodes that came for them can go too.
+        # Replicas that take turns are kept first, and then replicas that serve. Among equals, the newest leave first,
+        # so that the autoscaler can remove the nodes that it added for them.
         in_order_of_keeping = sorted(staying, key=lambda replica: (not replica.turn_gpus, replica.state != "serving"))
         for replica in in_order_of_keeping[size:]:
             if replica.state == "serving":
-                self._drain_refs[replica] = replica.actor.drain.remote()
+                self._drain_refs[replica] = replica.actor.drain.remote()  # It now refuses new requests.
             replica.state = "leaving"
             if replica not in self._connected_to_learner:  # Otherwise `end_sync` ends it.
-                self._assign(replica, self._leave(replica))
+                self._set_task(replica, self._leave(replica))
 
     # Its load
 
@@ -221,7 +236,7 @@ class Pool:
 
         An engine may run out of cache before it runs out of slots, which it reports in each health check.
         """
-        if not self.demand:  # The last health checks may be out of date.
+        if not self.demand:  # The load that the replicas last reported may be out of date, so it is ignored.
             return 0.0
         reported_load = sum(replica.health.load for replica in self.in_state("serving"))
         return max(self.demand / self._service.slots, reported_load)
@@ -243,11 +258,11 @@ class Pool:
         return list(self._being_synced)
 
     def end_sync(self) -> None:
-        """Lets new engines serve, and ends leaving ones. Call it once all from `begin_sync` have verified weights."""
+        """Lets new engines serve, and ends leaving ones. Call it once the engines have verified the weights."""
         self._update_stats()
         for replica in self._connected_to_learner:
             if replica not in self._being_synced:
-                self._assign(replica, self._leave(replica))
+                self._set_task(replica, self._leave(replica))
             elif replica.state == "loaded":
                 replica.state = "serving"
         self._connected_to_learner = self._being_synced
@@ -262,17 +277,17 @@ class Pool:
 
     async def sleep(self) -> None:
         """Has the replicas that take turns move their tensors off the GPUs, and waits until the GPUs are free."""
-        await gather_or_cancel(self._switch(replica, "sleep") for replica in self._turn_takers())
-        await asyncio.sleep(self._gpus_free_at - time.monotonic())
+        await gather_or_cancel(self._sleep_or_wake(replica, "sleep") for replica in self._turn_takers())
+        await asyncio.sleep(self._gpus_free_at - time.monotonic())  # If that time has passed, this returns at once.
 
     async def wake(self, *, only_weights: bool = False) -> None:
         """Has the replicas that take turns bring back their weights and, unless `only_weights`, their caches."""
-        await gather_or_cancel(self._switch(replica, "wake", only_weights) for replica in self._turn_takers())
+        await gather_or_cancel(self._sleep_or_wake(replica, "wake", only_weights) for replica in self._turn_takers())
 
     def _turn_takers(self) -> list[Replica]:
         return [replica for replica in self.in_state("loaded", "serving") if replica.turn_gpus]
 
-    async def _switch(self, replica: Replica, method: str, *arguments: Any) -> None:
+    async def _sleep_or_wake(self, replica: Replica, method: str, *arguments: Any) -> None:
         """Calls the replica's "sleep" or "wake". If the replica dies or hangs in it, it is replaced."""
         result_ref = replica.actor.call.remote(method, *arguments)
         try:
@@ -280,7 +295,7 @@ class Pool:
                 await replica.wait(result_ref, "episode_s", method, progress=replica.actor.progress.remote)
             else:
                 await replica.wait(result_ref, "sync_s", method)
-        except RoleException:  # It raised an exception, such as for lack of memory, which a replacement would too.
+        except RoleException:  # The method raised an error, as for lack of memory. A replacement would raise it too.
             raise
         except RunError as error:
             self.fail(replica.actor, error)
@@ -299,7 +314,7 @@ class Pool:
         self._stats.start_s = time.monotonic() - replicas[0].launched_at
         for replica in replicas:
             replica.state = "serving"  # A policy's engine itself holds requests back until its first sync.
-            self._assign(replica, self._watch(replica))
+            self._set_task(replica, self._watch(replica))
 
     def _launch(self, retries: RetryBudget | None) -> Replica:
         """Asks Ray for a new replica's actor, on a free seat if there is one. Its service is not started yet."""
@@ -311,7 +326,7 @@ class Pool:
         self._replicas.append(replica)
         return replica
 
-    def _assign(self, replica: Replica, work: Coroutine[Any, Any, None]) -> None:
+    def _set_task(self, replica: Replica, work: Coroutine[Any, Any, None]) -> None:
         """Makes `work` the replica's task, and cancels the task that it had."""
         if replica in self._tasks:
             self._tasks[replica].cancel()
@@ -323,11 +338,11 @@ class Pool:
         was_node_lost = await is_node_lost(failed.node)
         if replica.retries.spend(is_node_lost=was_node_lost):
             await asyncio.sleep(RESTART_AFTER_S)
-            await self._join(replica)
+            await self._start_and_watch(replica)
         else:
             self._give_up(replica, cause)
 
-    async def _join(self, replica: Replica) -> None:
+    async def _start_and_watch(self, replica: Replica) -> None:
         """Starts a replica that comes after the first ones, and then watches its health."""
         turn = self.turn() if replica.turn_gpus else nullcontext()
         try:
@@ -346,13 +361,14 @@ class Pool:
         await self._watch(replica)
 
     async def _watch(self, replica: Replica) -> None:
+        """Checks the replica's health again and again, and fails the replica once a check fails."""
         error = await until_unhealthy(replica.check_health)
         self.fail(replica.actor, error)
 
     async def _ping(self, replica: Replica) -> None:
         """Fails the replica unless its actor answers."""
         try:
-            await replica.wait_for_node("health_s")
+            await replica.wait_for_node(timeout_key="health_s")  # This call needs no loaded model.
         except RunError as error:
             self.fail(replica.actor, error)
 
@@ -368,7 +384,7 @@ class Pool:
         """Ends the replica with no replacement. If it was the last, `serving` raises from then on."""
         self._stats.has_failed = True
         self._end(replica)
-        if self._staying():
+        if self._staying_replicas():
             say(f"{first_sentence(cause)} The run goes on without that replica.")
         else:
             self._error = RunError(f"No replacement came to serve, and recovery.retries are spent. {cause}")
@@ -378,7 +394,7 @@ class Pool:
         self._update_stats()
         replica.stop()
         if any(shared.gpu for shared in replica.turn_gpus):  # Roles may also take turns on CPUs, with no GPU to free.
-            self._gpus_free_at = time.monotonic() + EXIT_S
+            self._gpus_free_at = time.monotonic() + GPU_RELEASE_S
         # These are new lists, as a caller may be looping over the old ones.
         self._replicas = _without(self._replicas, replica)
         self._connected_to_learner = _without(self._connected_to_learner, replica)

@@ -2,6 +2,10 @@
 
 A *service* is a plain Python object that is run in a process of its own: an engine, a scorer, the sandbox, a remote
 model's client or a rollout worker. `raylrl.cluster.pool` keeps the replicas of each service alive.
+
+A replica's "role" is the name of its service in messages. Under colocation, a learner and some pools of replicas
+"take turns" on the same GPUs, with one of them awake at a time. A "weight sync" sends the learner's weights to the
+engines.
 """
 
 import asyncio
@@ -23,7 +27,8 @@ from raylrl.imports import quick_imports
 from raylrl.liveness import process_activity
 from raylrl.records import Health
 
-MAX_CALLS_AT_ONCE = 100_000  # Requests that wait for weights must never crowd out the sync that brings those.
+# This is in effect no limit. If requests that wait for weights could reach it, they would block the weight sync itself.
+MAX_CALLS_AT_ONCE = 100_000
 DRAIN_POLL_S = 0.1
 State = Literal["starting", "loaded", "serving", "leaving", "ended"]
 
@@ -71,7 +76,8 @@ class Service:
     """Whether a replica may serve only once a learner has sent it weights."""
 
 
-# With task events, both the caller and the actor would report every request to the head node.
+# Ray's task events are off, or both the caller and the actor would report every request to the head node. The
+# concurrency group gives `loading_progress` a thread of its own.
 @ray.remote(max_concurrency=MAX_CALLS_AT_ONCE, concurrency_groups={"beside_loading": 1}, enable_task_events=False)
 class ServiceActor:
     """The Ray actor that hosts a service. Every service uses this one class."""
@@ -99,9 +105,9 @@ class ServiceActor:
     async def start(self, import_path: str, environment: dict[str, str], *arguments: Any) -> SharedGpu | None:
         """Makes the service and starts it. Returns the GPU that Ray has reserved for the actor, if there is one."""
         os.environ.update(environment)
-        leave_uploaded_folder()
+        leave_uploaded_folder()  # Ray may remove the job's uploaded folder, and imports from within it could then fail.
         module_name, _, class_name = import_path.partition(":")
-        with quick_imports():
+        with quick_imports():  # This pauses the garbage collector, which would slow large imports.
             service_class = getattr(import_module(module_name), class_name)
             self._service = service_class(*arguments)
         await self._service.start()
@@ -172,10 +178,14 @@ class Stub:
 
 
 class Replica:
-    """A handle on one `ServiceActor`. Its `Pool` makes it, and sends copies to the processes that call it."""
+    """A handle on one `ServiceActor`. A `Pool` makes the handle, and callers in other processes get copies of it."""
 
     def __init__(self, service: Service, number: int, timeouts: Timeouts, turn_gpus: Sequence[SharedGpu] = ()) -> None:
-        """Asks Ray for the actor. With `turn_gpus`, it goes to their node and reserves nothing, to take turns there."""
+        """Asks Ray to start the actor.
+
+        `turn_gpus` are the GPUs on which the replica takes turns, if it does. Another actor has reserved those, so
+        this actor goes to their node and reserves nothing.
+        """
         self.role = service.role
         self.number = number
         self.timeouts = timeouts
@@ -207,9 +217,12 @@ class Replica:
             environment["CUDA_VISIBLE_DEVICES"] = ",".join(gpu_ids)
         result_ref = self.actor.start.remote(service.import_path, environment, *service.arguments)
         try:
-            self.reserved_gpu = await self.wait(result_ref, "start_s", "loading", self.actor.loading_progress.remote)
+            self.reserved_gpu = await self.wait(
+                result_ref, "start_s", request="loading", progress=self.actor.loading_progress.remote
+            )
         except RoleException as error:
-            # After a `RoleException` the driver would restart the run, which would only load again and fail alike.
+            # The service raised an error as it loaded. A `RoleException` would make the driver restart the run, and
+            # loading would fail in the same way again. A plain `RunError` ends the run.
             raise RunError(str(error)) from None
 
     def stub(self, timeout_key: str) -> Any:
@@ -222,7 +235,7 @@ class Replica:
 
     async def check_health(self) -> None:
         """Updates `health`. It raises a `RunError` if the service is dead, hung or broken."""
-        self.health = await self.wait(self.actor.health.remote(), "health_s", "a health check")
+        self.health = await self.wait(self.actor.health.remote(), "health_s", request="a health check")
 
     async def wait(self, work: Any, timeout_key: str, request: str = "", progress: ProgressProbe | None = None) -> Any:
         """Returns the result of `work`, a call to the actor, or raises an error that names the role and `request`.
@@ -248,7 +261,7 @@ class Replica:
 def _without_lone_surrogates(value: Any) -> Any:
     """Returns a string with any lone surrogate written as an escape, and any other value as it is.
 
-    An error may quote a model's text, which may hold a lone surrogate, and a Ray actor dies of sending one in an error.
+    An error may quote a model's text, which may hold a lone surrogate. A Ray actor dies if it raises such an error.
     """
     return value.encode(errors="backslashreplace").decode() if isinstance(value, str) else value
 
@@ -259,7 +272,7 @@ def _options_for_node(node: str) -> dict[str, Any]:
 
 
 def _actor_options(resources: Resources | None) -> dict[str, Any]:
-    """Returns Ray's options for an actor that reserves `resources`, or for None, one beside this process."""
+    """Returns Ray's options for an actor that reserves `resources`. With None, the actor goes to this node."""
     if resources is None:
         return _options_for_node(ray.get_runtime_context().get_node_id())
     # An engine's tensor-parallel workers are the actor's child processes and use its GPUs, so one bundle is enough.

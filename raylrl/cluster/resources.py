@@ -1,8 +1,12 @@
 """The CPUs, GPUs and node labels that each of a job's roles asks Ray for.
 
-A role is a group of processes with one job, such as the policy's learner or the judge's engines. Under colocation,
+A role is a group of processes with one purpose, such as the policy's learner or the judge's engines. Under colocation,
 roles *take turns* on the same GPUs. Such roles reserve no GPU themselves. Idle actors, the *holders*, reserve the
 shared GPUs for the whole run, and the roles are then sent to those GPUs.
+
+A `Job` is the task with its settings. A "pool" is the replicas (Ray actors) that serve one model, or the sandbox. A
+"scorer" is an encoder or a reward model, and a "frozen" model is any that is not trained. A run has stages: a reward
+model may be trained first, and RL, SFT or DPO is the "main stage".
 """
 
 import math
@@ -17,7 +21,7 @@ from raylrl.errors import UsageError
 from raylrl.tasks.job import Job
 from raylrl.tasks.roles import SANDBOX, Role, Roles
 
-# Roles without a GPU take turns on the same cores, so they reserve a nominal share, and all fit a two-core node.
+# Roles without a GPU can share the same cores. Each reserves only a nominal share, so that all fit a two-core node.
 CPUS_PER_ROLE = 0.1
 CPUS_ON_SHARED_GPUS = 0.001  # The GPUs' holder has reserved the cores, but Ray Train must ask for something.
 ACCELERATOR_SHARE = 0.001  # Ray itself asks for a type of accelerator as this much of a resource with its name.
@@ -79,10 +83,10 @@ def run_resources(job: Job) -> list[Resources]:
 
     A reward model is trained first and served afterwards, so its learner is listed with its scorer as `alternative`.
     """
-    early_learners = [role.name for role in job.roles.learners if job.roles.main_stage not in role.stages]
+    models_trained_early = [role.name for role in job.roles.learners if job.roles.main_stage not in role.stages]
     all_resources = []
     for resources in job_resources(job, job.roles):
-        if resources.pool in early_learners:
+        if resources.pool in models_trained_early:
             learner = learner_resources(job.settings, resources.pool)
             all_resources.append(replace(learner, alternative=resources))
         else:
@@ -103,8 +107,8 @@ def job_resources(job: Job, roles: Roles, *, with_on_demand: bool = False) -> li
         if with_on_demand or not role.is_on_demand:
             pool = pool_resources(job.settings, role.name)
             # The replicas that take turns are on the holders' GPUs, which are counted above.
-            replicas_apart = pool.count - colocated_replicas(job, roles, role.name)
-            all_resources.append(replace(pool, count=replicas_apart))
+            replicas_with_own_gpus = pool.count - colocated_replicas(job, roles, role.name)
+            all_resources.append(replace(pool, count=replicas_with_own_gpus))
     for role in roles.learners:
         if roles.main_stage in role.stages:
             all_resources.append(learner_resources(job.settings, role.name))
@@ -119,10 +123,24 @@ def pool_resources(settings: Settings, name: str) -> Resources:
     if name == SANDBOX:
         sandbox = settings.sandbox
         bundle = _bundle(sandbox, gpus=0)
-        return Resources("sandboxes", "sandbox", bundle, sandbox.labels, sandbox.min_replicas, pool=name)
+        return Resources(
+            role="sandboxes",
+            setting="sandbox",
+            bundle=bundle,
+            labels=sandbox.labels,
+            count=sandbox.min_replicas,
+            pool=name,
+        )
     model = settings.models[name]
     bundle = _bundle(model, gpus=model.gpus * model.tensor_parallel)
-    return Resources(f"{name} engines", f"models.{name}", bundle, model.labels, model.min_replicas, pool=name)
+    return Resources(
+        role=f"{name} engines",
+        setting=f"models.{name}",
+        bundle=bundle,
+        labels=model.labels,
+        count=model.min_replicas,
+        pool=name,
+    )
 
 
 def learner_resources(settings: Settings, name: str) -> Resources:
@@ -134,18 +152,31 @@ def learner_resources(settings: Settings, name: str) -> Resources:
     else:
         bundle = _bundle(learner, gpus=learner.gpus)
         labels = learner.labels
-    return Resources(f"{name} learner", f"models.{name}.learner", bundle, labels, learner.workers, learner=name)
+    return Resources(
+        role=f"{name} learner",
+        setting=f"models.{name}.learner",
+        bundle=bundle,
+        labels=labels,
+        count=learner.workers,
+        learner=name,
+    )
 
 
 def worker_resources(settings: Settings) -> Resources | None:
     """Returns what the rollout workers need, or None if the user has not said where they should run.
 
-    By default they stay beside the driver, where they keep no other node from being released.
+    By default the workers run on the driver's node, so that they do not keep the autoscaler from removing other nodes.
     """
     rollout = settings.rollout
     if not (rollout.cpus or rollout.labels or rollout.accelerator):
         return None
-    return Resources("rollout workers", "rollout", _bundle(rollout, gpus=0), rollout.labels, rollout.workers)
+    return Resources(
+        role="rollout workers",
+        setting="rollout",
+        bundle=_bundle(rollout, gpus=0),
+        labels=rollout.labels,
+        count=rollout.workers,
+    )
 
 
 def holder_resources(job: Job, roles: Roles) -> Resources | None:
@@ -163,10 +194,16 @@ def holder_resources(job: Job, roles: Roles) -> Resources | None:
                 "so both need the same accelerator and labels."
             )
     gpus_per_holder = _gpus_per_holder(job, sharing_roles)
-    holders = shared_gpu_count(job, roles) // gpus_per_holder
+    holder_count = shared_gpu_count(job, roles) // gpus_per_holder
     # Roles can take turns on CPUs too. A holder then only fixes their node.
     bundle = _bundle(first_settings, gpus=gpus_per_holder if first_settings.gpus else 0)
-    return Resources("roles that take turns", "colocate", bundle, first_settings.labels, holders)
+    return Resources(
+        role="roles that take turns",
+        setting="colocate",
+        bundle=bundle,
+        labels=first_settings.labels,
+        count=holder_count,
+    )
 
 
 def shared_gpu_count(job: Job, roles: Roles) -> int:
@@ -177,7 +214,7 @@ def shared_gpu_count(job: Job, roles: Roles) -> int:
         model = job.settings.models[role.name]
         if role.kind == "learner":
             most_gpus = max(most_gpus, model.learner.workers)
-        elif not _follows_its_learner(job, roles, role.name):
+        elif not _shares_gpus_of_its_learner(job, roles, role.name):
             most_gpus = max(most_gpus, model.min_replicas * model.tensor_parallel)
     gpus_per_holder = _gpus_per_holder(job, sharing_roles)
     return math.ceil(most_gpus / gpus_per_holder) * gpus_per_holder
@@ -188,12 +225,12 @@ def colocated_replicas(job: Job, roles: Roles, pool: str) -> int:
     if not job.settings.takes_turns(pool):
         return 0
     model = job.settings.models[pool]
-    gpus = model.learner.workers if _follows_its_learner(job, roles, pool) else shared_gpu_count(job, roles)
+    gpus = model.learner.workers if _shares_gpus_of_its_learner(job, roles, pool) else shared_gpu_count(job, roles)
     return min(model.min_replicas, gpus // model.tensor_parallel)
 
 
 def pool_label(pool: str) -> str:
-    """Returns a pool's name in metrics."""
+    """Returns a pool's name in metrics. That is the model's name, or "sandbox" for the sandbox's reserved name."""
     return "sandbox" if pool == SANDBOX else pool
 
 
@@ -210,7 +247,7 @@ def _roles_that_take_turns(job: Job, roles: Roles) -> list[Role]:
     return [role for role in roles if job.settings.takes_turns(role.name, learner=role.kind == "learner")]
 
 
-def _follows_its_learner(job: Job, roles: Roles, pool: str) -> bool:
+def _shares_gpus_of_its_learner(job: Job, roles: Roles, pool: str) -> bool:
     """Returns whether `pool` is a policy's engines that share exactly the GPUs of that policy's learner."""
     return pool in roles.trained_models and job.settings.takes_turns(pool, learner=True)
 
@@ -222,9 +259,9 @@ def _settings_of(job: Job, role: Role) -> ModelSettings | LearnerSettings:
 
 
 def _gpus_per_holder(job: Job, sharing_roles: list[Role]) -> int:
-    """Returns the fewest GPUs that a whole number of replicas of every pool fills.
+    """Returns how many GPUs each holder reserves: the least common multiple of the pools' tensor-parallel sizes.
 
-    A holder's GPUs are on one node, so this keeps each tensor-parallel replica on one node too.
+    A holder's GPUs are on one node. With this size, no replica is split over two holders, and so over two nodes.
     """
     replica_sizes = []
     for role in sharing_roles:

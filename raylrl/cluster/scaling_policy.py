@@ -1,10 +1,15 @@
 """Decides how many replicas each elastic pool should have. It makes no calls: statistics go in, and sizes come out.
 
 A pool is the replicas of one model or of the sandbox, and it is elastic if its settings give a range of replicas.
-A pool grows if the learners are waiting, and it is the pool in which work queues. It shrinks if one replica fewer would
-do. Both are judged over a span of time in which the pool has not changed. The span covers at least a whole training
+A pool grows if the learners are waiting and work queues in that pool. It shrinks if one replica fewer would be enough.
+Both rules look at a span of time in which the pool's size has not changed. The span covers at least a whole training
 step, since a step loads the pools in bursts. The two rules leave a gap between them, so that a pool does not swing
 between two sizes, and a replica that was slow to start is kept for longer.
+
+A pool's `PoolStats` counts its replicas that are `serving`, and those that are `coming`, which have not started to
+serve yet. It also has running totals: `busy_s` is the time with any work, `queued_s` is the time in which work
+queued, `tight_s` is the time in which work would have queued with one replica fewer, and `needed_replica_s` is the
+integral over time of the replicas that the work would fill.
 """
 
 import math
@@ -16,16 +21,18 @@ from raylrl.cluster.pool import PoolStats
 from raylrl.config.infrastructure import ClusterSettings
 
 # Each threshold is a share of the span that is looked at. A pool grows only if all three of these hold:
-GROW_IDLE = 0.15  # the learners were idle for at least this share;
-GROW_QUEUED = 0.25  # work queued in the pool for more than this share;
-NEARLY_THE_WORST = 0.8  # and that is more than this fraction of the longest queueing in any pool.
+GROW_MIN_LEARNER_IDLE = 0.15  # the learners were idle for at least this share;
+GROW_MIN_QUEUED = 0.25  # work queued in the pool for more than this share;
+GROW_MIN_FRACTION_OF_WORST = 0.8  # and that share is more than this fraction of the worst pool's.
 # A pool shrinks in any of three cases:
-SHRINK_TIGHT = 0.1  # 1. With one replica fewer, work would have queued for less than this share.
-SHRINK_IDLE = 0.05  # 2. The learners were idle for less than this share,
-SHRINK_BUSY = 0.7  # and with one replica fewer the pool would have been busy for less than this share.
-MOSTLY_IDLE = 0.2  # 3. With one replica fewer, the pool would have been busy for less than this share.
+SHRINK_MAX_QUEUED = 0.1  # 1. With one replica fewer, work would have queued for less than this share.
+SHRINK_MAX_LEARNER_IDLE = 0.05  # 2. The learners were idle for less than this share,
+SHRINK_MAX_BUSY = 0.7  # and with one replica fewer the pool would have been busy for less than this share.
+SHRINK_ANYWAY_MAX_BUSY = 0.2  # 3. With one replica fewer, the pool would have been busy for less than this share.
 
-PAYBACK = 2  # A replica is started only if it can work for this many times its start-up, and is kept for as long.
+# A replica's "payback time" is this many times the time that it takes to start. A replica is added only if the run will
+# last longer than that, and a pool shrinks only after it has kept its size for that long.
+PAYBACK_FACTOR = 2
 STEPS_BEFORE_SHRINKING = 2
 MAX_GROWTH_FACTOR = 2
 MAX_SNAPSHOTS = 100_000
@@ -70,6 +77,8 @@ class _Span:
 
 
 class ScalingPolicy:
+    """Keeps a history of snapshots, and decides from it when each elastic pool should grow or shrink."""
+
     def __init__(self, settings: ClusterSettings, bounds: Mapping[str, tuple[int, int]]) -> None:
         """`bounds` gives each elastic pool's fewest and most replicas."""
         self._settings = settings
@@ -101,7 +110,8 @@ class ScalingPolicy:
     def _decide_for(
         self, name: str, pool: PoolStats, last_step_s: float, this_step_s: float, left_s: float
     ) -> Resize | None:
-        payback_s = PAYBACK * pool.start_s
+        """Returns the decision to grow or to shrink one pool, or None to leave it as it is."""
+        payback_s = PAYBACK_FACTOR * pool.start_s  # `start_s` is how long the pool's latest replica took to start.
         step_s = max(last_step_s, this_step_s)
         shrink_span_s = max(self._settings.shrink_after_s, payback_s, STEPS_BEFORE_SHRINKING * step_s)
         grow_span_s = max(self._settings.grow_after_s, last_step_s)
@@ -131,11 +141,11 @@ class ScalingPolicy:
         """Returns the decision to grow the pool, if it is what the learners are waiting for."""
         pool = span.end.pools[name]
         _, most_replicas = self._bounds[name]
-        if pool.coming or pool.serving >= most_replicas or span.learners_idle_share < GROW_IDLE:
+        if pool.coming or pool.serving >= most_replicas or span.learners_idle_share < GROW_MIN_LEARNER_IDLE:
             return None
         queued_share = span.share(name, "queued_s")
         worst_queued_share = max(span.share(any_pool, "queued_s") for any_pool in span.end.pools)
-        is_bottleneck = queued_share > max(GROW_QUEUED, NEARLY_THE_WORST * worst_queued_share)
+        is_bottleneck = queued_share > max(GROW_MIN_QUEUED, GROW_MIN_FRACTION_OF_WORST * worst_queued_share)
         if not is_bottleneck:
             return None
 
@@ -145,22 +155,25 @@ class ScalingPolicy:
         return Resize(name, replicas, f"work queued for {queued_share:.0%} of the time")
 
     def _shrinkage(self, name: str, span: _Span) -> Resize | None:
-        """Returns the decision to give up one replica, or those that have not started yet, if the pool can."""
+        """Returns the decision to shrink the pool, or None if it needs all of its replicas.
+
+        If replicas are still coming, the pool gives up all of those. Otherwise it gives up one replica.
+        """
         pool = span.end.pools[name]
         fewest_replicas, _ = self._bounds[name]
         if pool.coming:  # New replicas have been waiting for a node all through the span.
-            if span.share(name, "queued_s") < SHRINK_TIGHT:
+            if span.share(name, "queued_s") < SHRINK_MAX_QUEUED:
                 return Resize(name, pool.serving, "work no longer queues")
             return None
         if pool.serving <= fewest_replicas:
             return None
 
         one_fewer = pool.serving - 1
-        if span.share(name, "tight_s") < SHRINK_TIGHT:
+        if span.share(name, "tight_s") < SHRINK_MAX_QUEUED:
             return Resize(name, one_fewer, "fewer would leave no queue")
         busy_share_with_fewer = span.share(name, "busy_s") * pool.serving / one_fewer
-        if span.learners_idle_share < SHRINK_IDLE and busy_share_with_fewer < SHRINK_BUSY:
+        if span.learners_idle_share < SHRINK_MAX_LEARNER_IDLE and busy_share_with_fewer < SHRINK_MAX_BUSY:
             return Resize(name, one_fewer, "fewer would keep the learner busy")
-        if busy_share_with_fewer < MOSTLY_IDLE:
+        if busy_share_with_fewer < SHRINK_ANYWAY_MAX_BUSY:
             return Resize(name, one_fewer, "the bottleneck is elsewhere")
         return None

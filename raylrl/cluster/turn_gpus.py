@@ -3,6 +3,8 @@
 Ray gives a GPU to one actor, or cuts it into fractions that it may place anywhere, and neither lets several roles have
 the same whole GPUs. So actors that do nothing, the *holders*, reserve the GPUs for the whole run. Each role that takes
 turns is sent to a holder's node and told which GPU to use, and reserves none itself.
+
+A `Job` is the task with its settings. A "pool" is the replicas of one model's engine or scorer.
 """
 
 import asyncio
@@ -46,9 +48,10 @@ class TurnGpus:
         return colocated_replicas(self._job, self._roles, pool)
 
     def are_ready_for(self, pool: str) -> bool:
-        """Returns whether the pool can start: it takes no turns, or the GPUs are held. It raises as `check` does.
+        """Returns whether the pool can start, because it takes no turns or because the shared GPUs are reserved.
 
-        If the pool needs the GPUs and nobody has asked for them yet, this begins to reserve them.
+        If the pool needs the GPUs and nobody has asked for them yet, this begins to reserve them. Raises if reserving
+        has failed, or if a holder has been lost.
         """
         self.check()
         if not self.replicas_of(pool):
@@ -61,7 +64,10 @@ class TurnGpus:
         return self._held_gpus
 
     def seats_of(self, pool: str) -> list[list[SharedGpu]]:
-        """Returns the GPUs for each of the pool's replicas that takes turns. Every pool begins at the first GPU."""
+        """Returns a list of GPUs for each of the pool's replicas that takes turns.
+
+        Every pool begins at the first shared GPU. The pools overlap on purpose, as only one is awake at a time.
+        """
         seats = []
         for replica_number in range(self.replicas_of(pool)):
             gpus_per_replica = self._job.settings.models[pool].tensor_parallel
@@ -70,7 +76,7 @@ class TurnGpus:
         return seats
 
     def check(self) -> None:
-        """Raises if the GPUs could not be reserved, or if a holder has been lost since, as with its node."""
+        """Raises if the GPUs could not be reserved, or if a holder has died since, as when its node is lost."""
         if self._reserving and self._reserving.done():
             self._reserving.result()  # This raises if the task failed.
         if self._watching and self._watching.done():
@@ -93,6 +99,7 @@ class TurnGpus:
         return self._reserving
 
     async def _place_holders(self) -> None:
+        """Starts the holders, waits until Ray has placed them, and then watches their health in the background."""
         resources = self._holder_resources
         if resources is None:
             return
@@ -103,13 +110,14 @@ class TurnGpus:
         self._holders = [Replica(service, number, timeouts) for number in range(resources.count)]
         await gather_or_cancel(holder.wait_for_node() for holder in self._holders)
         self._held_gpus = await self._list_held_gpus()
-        self._watching = asyncio.create_task(race(until_unhealthy(holder.check_health) for holder in self._holders))
+        health_watches = (until_unhealthy(holder.check_health) for holder in self._holders)
+        self._watching = asyncio.create_task(race(health_watches))  # The race ends with the first holder that fails.
 
     async def _list_held_gpus(self) -> list[SharedGpu]:
         """Asks each holder which GPUs Ray gave it, and numbers them all node by node."""
         holders = self._holders
         ids_by_holder = await gather_or_cancel(
-            holder.wait(holder.actor.gpu_ids.remote(), "start_s") for holder in holders
+            holder.wait(holder.actor.gpu_ids.remote(), timeout_key="start_s") for holder in holders
         )
         nodes = [str(holder.node) for holder in holders]
         places_per_holder = shared_gpu_count(self._job, self._roles) // len(holders)

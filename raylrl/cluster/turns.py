@@ -5,8 +5,11 @@ A role here is a learner, or a pool (the replicas of one model's engine or score
     a learner   has its turn for each command that it is given
     a pool      has its turn while it loads, and while the episodes of the oldest step are waiting for it
 
-As turns follow from who is asked to work, the RL loop is the same with and without them, and a task may call its models
-in any order.
+There is no fixed schedule: a role gets its turn when it is asked to work. So the RL loop is the same with and without
+colocation, and a task may call its models in any order.
+
+A "switch" puts the awake role to sleep and wakes the next. In a "handover", a learner and its engines both have their
+weights on the GPUs, so that the weights can be copied. An "offer" gives idle GPUs to a pool that episodes wait for.
 """
 
 import asyncio
@@ -34,7 +37,7 @@ class Turns:
         self._roles_on_gpus: list[Sleeper] = []  # The roles that may have something on the GPUs.
         self._last_switch: asyncio.Task[None] | None = None
         self._last_offer: asyncio.Task[None] | None = None
-        self._reservations = 0
+        self._reservations = 0  # How many blocks that suspend offers are open.
 
     @asynccontextmanager
     async def of(self, role: Sleeper) -> AsyncIterator[None]:
@@ -59,7 +62,10 @@ class Turns:
 
     @contextmanager
     def reserved(self) -> Iterator[None]:
-        """Marks a block of several turns in a row, within which `offer` does nothing, as each switch takes seconds."""
+        """Makes `offer` do nothing within the block, which should hold several turns in a row.
+
+        Otherwise a pool could get the GPUs between two of those turns, and each switch takes seconds.
+        """
         self._reservations += 1
         try:
             yield

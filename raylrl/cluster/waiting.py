@@ -51,7 +51,10 @@ class Wait:
         return f" ({', '.join(details)})" if details else ""
 
     def failure(self, kind: type[RoleFailure], what: str, advice: str) -> RoleFailure:
-        """Returns an error of that `kind`, which reads "ROLE WHAT (request, nodes)ADVICE"."""
+        """Returns an error of the class `kind`, with a message that names the role, the request and the nodes.
+
+        `what` says what the role did, such as "died". `advice` ends the message, and brings its own punctuation.
+        """
         error = kind(f"{self.role} {what}{self.where}{advice}")
         error.role = self.role
         error.nodes = self.nodes
@@ -77,9 +80,9 @@ async def with_deadline(
 ) -> T:
     """Returns the result of `work`, which `role` is doing, or raises an error that names the role.
 
-    That is a `RoleTimeout` after `timeout_s`, a `RoleFailure` if the role died, and a `RoleException` if it raised an
-    exception that is not one of ours. Our own errors are raised as they are. `setting` names the setting that gives
-    `timeout_s`. The deadline starts anew whenever `progress` gives another answer than before.
+    The error is a `RoleTimeout` after `timeout_s`, a `RoleFailure` if the role died, and a `RoleException` if the
+    role raised an exception that is not one of raylrl's own. raylrl's own errors are raised as they are. `setting`
+    names the setting that gives `timeout_s`. The deadline starts anew whenever `progress` returns a new value.
     """
     wait = Wait(role, request, nodes)
     _open_waits[wait] = None
@@ -97,7 +100,8 @@ async def with_deadline(
     except RayError as error:
         raise wait.death(error) from None
     except TimeoutError:
-        if _has_result(work):  # The role did answer, and it was this process's event loop that was held up.
+        if _has_result(work):
+            # The role did answer, but this process's event loop was held up. Waiting again gets the result at once.
             return await with_deadline(timeout_s, work, role=role, setting=setting, request=request, nodes=nodes)
         what = f"made no progress for {timeout_s:g} s" if progress else f"did not finish within {timeout_s:g} s"
         advice = f". If it is only slow, raise {setting}. If it never started, `ray status` shows what is lacking."
@@ -139,7 +143,7 @@ async def until_unhealthy(check: Callable[[], Awaitable[object]]) -> RunError:
 
 
 def stalls(longer_than_s: float) -> list[str]:
-    """Returns a sentence for each role that has left a named request of this process unanswered for that long."""
+    """Returns a sentence for each role that this process has waited for too long. Unnamed requests are left out."""
     sentence_by_role: dict[str, str] = {}
     for wait in _open_waits:
         waited_s = time.monotonic() - wait.since
@@ -173,7 +177,7 @@ async def race(work: Iterable[Awaitable[T]]) -> T:
 
 @dataclass
 class RetryBudget:
-    """How many more times something may be tried again. A lost node is no fault of the run's, and is counted apart."""
+    """How many more times something may be tried again. Retries after the loss of a node have their own count."""
 
     after_faults: int
     after_lost_nodes: int
