@@ -2,10 +2,14 @@
 
 An episode is all that one row produced. A "group" is those of its replies that share a baseline. A "pool" is the
 replicas that serve one model.
+
+A "frozen" model is any model that is not being trained, such as a judge. A "source" is one of the data sets in a
+mixture. A "policy" is a model that is trained.
 """
 
 from collections import Counter, defaultdict
 from collections.abc import Container, Iterable, Mapping, Sequence
+from itertools import chain
 from statistics import StatisticsError, correlation, fmean
 
 from raylrl.config.data import name_of_source
@@ -17,7 +21,9 @@ CORRELATION_DECIMALS = 9  # Without rounding, the residue of subtracting a mean 
 
 def episode_metrics(episodes: Sequence[Episode]) -> dict[str, float]:
     """Returns the metrics that belong to no one policy: the counts of replies, the judges' usage, and cache hits."""
-    replies = [reply for episode in episodes for reply in episode.replies]
+    replies = []
+    for episode in episodes:
+        replies += episode.replies
     return {
         "replies/total": len(replies),
         "replies/unscored": sum(reply.reward is None for reply in replies),
@@ -29,7 +35,8 @@ def episode_metrics(episodes: Sequence[Episode]) -> dict[str, float]:
 def with_counters(metrics: Metrics, episodes: Sequence[Episode]) -> Metrics:
     """Returns `metrics` with the totals of the episodes' counters, such as those of `ctx.count`.
 
-    Call this last, since a task may have chosen any name for a counter, even `step`.
+    Call this after all other metrics are in. A task may give a counter any name, even `step`, and a counter is renamed
+    if its name is taken.
     """
     totals: Counter[str] = Counter()
     for episode in episodes:
@@ -38,7 +45,7 @@ def with_counters(metrics: Metrics, episodes: Sequence[Episode]) -> Metrics:
 
 
 def named_apart(task_metrics: Mapping[str, float | None], taken: Container[str], prefix: str = "") -> Metrics:
-    """Returns a task's own metrics with `prefix` before their names, and with none of the `taken` names.
+    """Returns a task's own metrics with `prefix` before their names, renamed where they clash with a `taken` name.
 
     For example, with the prefix "policy/", a task's `loss` becomes `policy/task/loss`, as `policy/loss` is taken.
     """
@@ -54,9 +61,11 @@ def named_apart(task_metrics: Mapping[str, float | None], taken: Container[str],
 def policy_metrics(name: str, episodes: Sequence[Episode], step: int, taken: Iterable[str] = ()) -> Metrics:
     """Returns the metrics of one policy's replies in an RL step, with the means of those that the task recorded.
 
-    `taken` has the names of the step's other metrics, such as the learner's, which the task's must not replace.
+    `taken` has the names of the step's other metrics, such as the learner's. The task's metrics must not replace them.
     """
-    replies = [reply for episode in episodes for reply in _replies_of(name, episode)]
+    replies = []
+    for episode in episodes:
+        replies += _replies_of(name, episode)
     # These three keys are in every step's line, if only as null.
     metrics: Metrics = {"reward": None, "loss": None, "logprob_gap": None}
     metrics |= _reward_metrics(name, episodes)
@@ -80,7 +89,7 @@ def _reward_metrics(policy: str, episodes: Sequence[Episode]) -> Metrics:
     if not rewards_by_group:
         return {}
 
-    metrics: Metrics = {"reward": fmean(reward for rewards in rewards_by_group.values() for reward in rewards)}
+    metrics: Metrics = {"reward": fmean(chain.from_iterable(rewards_by_group.values()))}
     groups_of_several = [rewards for rewards in rewards_by_group.values() if len(rewards) > 1]
     if groups_of_several:
         # A flat group is one whose rewards are all equal, and which therefore teaches nothing.
@@ -94,13 +103,14 @@ def _sampling_metrics(replies: Sequence[Reply], step: int) -> Metrics:
     """Returns the replies' length, entropy, share cut off and staleness, or nothing if there are no replies."""
     if not replies:
         return {}
-    turns = [turn for reply in replies for turn in reply.turns]
+    turns = list(chain.from_iterable(reply.turns for reply in replies))
     metrics: Metrics = {"reply_tokens": fmean(reply.sampled_tokens for reply in replies)}
-    logprobs = [logprob for turn in turns for logprob in turn.logprobs]
-    if logprobs:
+    logprobs = list(chain.from_iterable(turn.logprobs for turn in turns))
+    if logprobs:  # The mean negative log-prob of the sampled tokens is an estimate of the entropy.
         metrics["entropy_sampled"] = -fmean(logprobs)
     metrics["truncated"] = fmean(reply.truncated for reply in replies)
-    # Version v of the weights has had v steps, so a reply from version step - 1 is not stale at all.
+    # `turn.versions` says which weights sampled the turn's tokens, where version v is the weights after v steps. So a
+    # reply from version step - 1 is not stale at all.
     oldest_version = min(min(turn.versions) for turn in turns)
     metrics["staleness_max"] = step - 1 - oldest_version
     return metrics
@@ -167,8 +177,10 @@ def _model_usage_metrics(usages: list[Usage]) -> Metrics:
     total = Usage()
     for usage in usages:
         total += usage
-    votes = total.votes  # A judge that compares two replies votes for "A", the one shown first, or for "B".
-    lengths = [len(reply.text) for reply in total.judged]
+    # A judge that compares two replies votes for "A", the reply that is shown first, or for "B". It sees each pair in
+    # both orders, and the orders "agree" if the same reply wins in both.
+    votes = total.votes
+    lengths = [len(reply.text) for reply in total.judged]  # `judged` has the replies that the model was asked about.
     has_failed = [bool(reply.judge_failure) for reply in total.judged]
     return {
         "calls": total.calls,
@@ -221,6 +233,7 @@ def _correlation(lengths: Sequence[float], outcomes: Sequence[float]) -> float |
 
 
 def _share(count: int, others: int) -> float | None:
+    """Returns `count` as a share of `count + others`, or None if both are zero."""
     total = count + others
     return count / total if total else None
 

@@ -23,16 +23,17 @@ class Progress:
         self._is_live = sys.stderr.isatty()
         self._display = widgets.Progress(
             widgets.SpinnerColumn(),
+            # With `markup=False`, rich does not read square brackets in a text as styles.
             widgets.TextColumn("{task.fields[status]}", markup=False),
             widgets.BarColumn(bar_width=20),
             widgets.TextColumn("{task.description}", markup=False),
             console=Console(stderr=True),
-            transient=True,
+            transient=True,  # The line is erased at the end of the `with` block.
             redirect_stdout=False,
             refresh_per_second=4,
             disable=not self._is_live,
         )
-        self._line = self._display.add_task("Starting", total=None, status="")
+        self._line = self._display.add_task("Starting", total=None, status="")  # With no total, the bar pulses.
         self._recent_step_seconds: deque[float] = deque(maxlen=STEPS_AVERAGED)
         self._started_at = time.monotonic()
         self.doing = "Starting"
@@ -48,7 +49,7 @@ class Progress:
             self._display.stop()
 
     def phase(self, text: str, *, is_routine: bool = False) -> None:
-        """Shows what the command is doing. A routine phase comes round in every step, and is left out of a log."""
+        """Shows what the command is doing. A routine phase recurs in every step, and is left out of a log."""
         self.doing = text
         self._display.update(self._line, description=text)
         if not self._is_live and not is_routine:
@@ -66,7 +67,7 @@ class Progress:
 
     async def each(self, phase: str, work: Iterable[Awaitable[T]]) -> list[T]:
         """Awaits all of `work` at once, and returns the results in order. Meanwhile, shows how many are done."""
-        from raylrl.cluster.waiting import gather_or_cancel
+        from raylrl.cluster.waiting import gather_or_cancel  # That module imports Ray, which is slow to import.
 
         awaitables = list(work)
         done_count = 0

@@ -17,7 +17,7 @@ class PoolMetrics:
     """The size and load of each pool. A pool is the replicas that serve one model, or the sandbox."""
 
     def __init__(self) -> None:
-        tag_keys = ("ray_job", "pool")
+        tag_keys = ("ray_job", "pool")  # The id of the Ray job tells apart the runs that share a cluster.
         self._gauges = {}
         for name, description in POOL_GAUGES.items():
             self._gauges[name] = Gauge(f"raylrl_pool_{name}", description, tag_keys)

@@ -2,6 +2,10 @@
 
 An episode is all that one row produced. A "pool" is the replicas that serve one model. The "timeline" is an optional
 trace file of who worked when.
+
+A `Job` is the task with its settings. A "frozen" model is any model that is not being trained, such as a judge. The
+"warm-up" is supervised training before RL. The "plan" is the sizing that is worked out before a run starts. Stages
+other than the "main stage", which is RL, SFT or DPO, count their steps under keys of their own.
 """
 
 import re
@@ -44,7 +48,7 @@ class PhaseSpan(NamedTuple):
 @contextmanager
 def publishing(output: Output) -> Iterator[None]:
     """Keeps report.html and Weights & Biases up to date with the run folder, for as long as the `with` block lasts."""
-    run_name = last_name(output.destination)
+    run_name = last_name(output.destination)  # This is the last part of the output's path or URL.
     with tracked(output.settings.wandb, output.local_folder, run_name), PageWriter(output).running():
         yield
 
@@ -61,7 +65,7 @@ class Report:
         """The number of the last RL step that this report has logged."""
         self._total_steps = 0
         self._step_durations_s: list[float] = []
-        # These two fields are of the step in progress.
+        # These two fields describe the step in progress.
         self._phase_spans: list[PhaseSpan] = []
         self._phase_metrics: dict[str, float] = {}
 
@@ -76,14 +80,17 @@ class Report:
         self._total_steps = steps
         say(f"Writing to {self._run.output.destination}")
         job = self._run.job
-        self._folder.write_settings(job.settings, {**row_counts, "steps": steps}, job.asked, source_types(job))
+        metadata = {**row_counts, "steps": steps}
+        chosen_by_user = job.asked  # These are the settings without any defaults.
+        settings_class_by_source = source_types(job)  # These say which settings of a data source are secrets to mask.
+        self._folder.write_settings(job.settings, metadata, chosen_by_user, settings_class_by_source)
         if self._run.settings.checkpoint.every:
             self._run.say_how_to_resume()
 
     def start_clock(self) -> None:
         """Starts to time the first RL step."""
         self._step_started_at = time.monotonic()
-        self._idle_measured_at = time.time()
+        self._idle_measured_at = time.time()  # Busy spans come from other processes, so they use the wall clock.
 
     @contextmanager
     def timed(self, phase: str) -> Iterator[None]:
@@ -97,7 +104,10 @@ class Report:
         self._phase_spans.append(PhaseSpan(title, started_since_epoch, time.time()))
 
     def idle_metrics(self, busy: BusySpans) -> dict[str, float]:
-        """Returns each pool's idle share since the last call of this method. The spans also go into any timeline."""
+        """Returns the share of time in which each pool was idle, since the last call of this method.
+
+        `busy` has the spans of time in which each replica had a request. They also go into the timeline, if it is on.
+        """
         began = self._idle_measured_at
         ended = time.time()
         self._idle_measured_at = ended
@@ -111,7 +121,7 @@ class Report:
             step_s = self._end_step(step)
             metrics = {"time/step_s": step_s, **metrics}
             self._prometheus.show(metrics)
-            self.progress.step(step, self._total_steps, self._mean_over_policies(metrics, "loss"), step_s, "loss")
+            self.progress.step(step, self._total_steps, self._mean_over_policies(metrics, "loss"), step_s, name="loss")
         self._folder.add_metrics({STEP_KEYS[stage]: step, **metrics})
 
     def log_outage(self, step: int, episodes: Sequence[Episode], cause: str) -> None:
@@ -148,7 +158,7 @@ class Report:
     def log_eval(self, step: int, metrics: Metrics, episodes: Sequence[Episode]) -> None:
         """Logs an evaluation's metrics and any samples, and prints its main figures."""
         if episodes:
-            self._folder.add_samples(step, episodes, "eval")
+            self._folder.add_samples(step, episodes, kind="eval")
         self._folder.add_metrics({"step": step, **metrics})
         self._prometheus.show(metrics)
         say(f"Evaluation at step {step}: {_headlines(metrics)}")
@@ -164,7 +174,7 @@ class Report:
         for name, value in metrics.items():
             if "reward" not in name:
                 base_metrics[name.replace("eval/", "base/", 1)] = value
-        self._folder.add_samples(0, episodes, "base")
+        self._folder.add_samples(step=0, episodes=episodes, kind="base")
         self._folder.add_metrics({"warmup_step": 0, **base_metrics})
         say(f"Evaluation before the warm-up: {_headlines(base_metrics)}")
         self._add_usage(episodes)
@@ -185,7 +195,11 @@ class Report:
         self._phase_spans = []
         self._phase_metrics = {}
         if self._run.settings.timeline:
-            events = [event("driver", "steps", span.title, span.start, span.end, step=step) for span in spans]
+            events = []
+            for span in spans:
+                events.append(
+                    event(role="driver", lane="steps", name=span.title, start=span.start, end=span.end, step=step)
+                )
             self._folder.add_events(events)
         return phase_metrics
 
@@ -207,12 +221,12 @@ class Report:
         return fmean(values) if values else None
 
     def _add_usage(self, episodes: Sequence[Episode]) -> None:
-        """Adds the episodes' use of frozen models to the run's totals, and prints each new note from such a model."""
+        """Adds the episodes' use of frozen models to the run's totals, and prints any new notes on those models."""
         for episode in episodes:
             for model, usage in episode.usage.items():
                 known_notes = self._total_usage_by_model[model].notes
                 new_notes = [note for note in usage.notes if note not in known_notes]
-                # The totals do without the latencies and the replies, which would grow for as long as the run lasts.
+                # The lists of latencies and of judged replies are left out, as they would grow throughout the run.
                 self._total_usage_by_model[model] += replace(usage, latencies_s=[], judged=[], notes=new_notes)
                 for note in new_notes:
                     say(note)
@@ -245,7 +259,7 @@ def _why_unscored(reply: Reply) -> str | None:
     if not reply.judge_failure and not lacks_reward:
         return None
     for cause in (reply.judge_failure, reply.failure, reply.dropped):
-        if cause and cause != "unscored":
+        if cause and cause != "unscored":  # That word only repeats that there is no reward, and gives no cause.
             return cause
     return "the task set no finite reward"
 

@@ -30,15 +30,27 @@ from raylrl.store.folder import METRICS, SETTINGS, WANDB_STATE, samples_file
 GRACE_S = 10  # How much longer than `wandb.finish_s` the run waits, before it kills the sender.
 LOOK_EVERY_S = 3
 RETRY_S = 60
-STATE_FORMAT = 1
+STATE_FORMAT = 1  # The version of the layout of the sender's state file.
 RL_STEP_KEY = "step"
 TABLE_ROWS = 256
-COLUMNS = ("step", "row_id", "model", "group", "prompt", "text", "reward", "advantage", "parts", "verdict", "dropped")
+TABLE_COLUMNS = (
+    "step",
+    "row_id",
+    "model",
+    "group",
+    "prompt",
+    "text",
+    "reward",
+    "advantage",
+    "parts",
+    "verdict",
+    "dropped",
+)
 
 # As the run ends, it writes one of these bytes to the sender's standard input.
 RUN_SUCCEEDED = b"0"
 RUN_FAILED = b"1"
-STDIN = 0
+STDIN_FD = 0
 
 
 @contextmanager
@@ -65,7 +77,8 @@ def tracked(settings: WandbSettings, folder: Path, name: str) -> Iterator[None]:
 class Sender:
     """Sends the lines of a run's metrics.jsonl, its settings and some of its samples to W&B.
 
-    A state file in the run's folder has a digest of each line that was sent, so a resume sends only new or redone ones.
+    A state file in the run's folder has the W&B run's "id", its entity and project as "place", and a digest of each
+    line that was "sent". So after a resume, only lines that are new or have changed are sent.
     """
 
     def __init__(self, folder: Path, name: str, settings: WandbSettings) -> None:
@@ -101,14 +114,14 @@ class Sender:
 
     def _load_state(self) -> dict[str, Any]:
         """Returns the stored state if that is for the same W&B entity and project, and else a new one."""
-        place = [self._settings.entity, self._settings.project]
+        entity_and_project = [self._settings.entity, self._settings.project]
         stored_state: dict[str, Any] = {}
         with suppress(OSError, ValueError):
             stored_state = json.loads((self._folder / WANDB_STATE).read_bytes())
-        if stored_state.get("place") == place:
+        if stored_state.get("place") == entity_and_project:
             return stored_state
         wandb_run_id = os.environ.get("WANDB_RUN_ID") or os.urandom(6).hex()
-        return {"format": STATE_FORMAT, "place": place, "id": wandb_run_id, "sent": []}
+        return {"format": STATE_FORMAT, "place": entity_and_project, "id": wandb_run_id, "sent": []}
 
     def _save_state(self) -> None:
         write_whole(self._folder / WANDB_STATE, json.dumps(self._state).encode())
@@ -118,14 +131,16 @@ class Sender:
         import wandb
 
         self._save_state()  # This comes first, or a crash would leave a run at W&B that no resume finds.
-        # The command line may hold a secret, and this process's machine is not the one that trains.
+        # wandb is told to record no metadata, as the command line may hold a secret. It records no system statistics
+        # either, as this process's machine is not the one that trains.
         quiet = wandb.Settings(silent=True, console="off", x_disable_meta=True, x_disable_stats=True, disable_git=True)
         wandb_run = wandb.init(id=self._state["id"], resume="allow", settings=quiet, **self._init_options())
         if not wandb_run.offline:
-            # W&B's own `step` counts the lines that it has. Any that were queued when an earlier start ended are lost.
+            # `wandb_run.step` is how many lines W&B has received. Lines that were still queued when an earlier sender
+            # ended never arrived, so they are taken off the list, to be sent again.
             del self._state["sent"][wandb_run.step :]
 
-        # Each stage's metrics are plotted against that stage's own count of steps.
+        # Each stage, such as the supervised warm-up before RL, has its metrics plotted against its own count of steps.
         wandb_run.define_metric("*", step_metric=RL_STEP_KEY)
         for step_key, stage in STAGE_BY_STEP_KEY.items():
             if step_key != RL_STEP_KEY:
@@ -175,12 +190,13 @@ class Sender:
 
         samples_every = self._settings.samples_every
         if is_rl and samples_every:
-            is_evaluation = "time/step_s" not in metrics
+            is_evaluation = "time/step_s" not in metrics  # Only the line of a training step has this metric.
             with suppress(OSError):  # A resume has removed the samples, or has left them in a bucket.
                 if is_evaluation:
                     entry["eval/samples"] = _samples_table(self._folder / samples_file(step, "eval"))
                 elif step == 1 or step % samples_every == 0:
-                    entry["samples"] = _samples_table(self._folder / samples_file(step, ""))
+                    training_samples = samples_file(step, "")  # Training's samples are in no subfolder.
+                    entry["samples"] = _samples_table(self._folder / training_samples)
         self._wandb_run.log(entry)
 
 
@@ -191,11 +207,12 @@ def _samples_table(file: Path) -> Any:
     rows = []
     for line in file.read_bytes().splitlines()[:TABLE_ROWS]:
         sample = json.loads(line)
-        rows.append([_table_cell(column, sample[column]) for column in COLUMNS])
-    return wandb.Table(list(COLUMNS), rows)
+        rows.append([_table_cell(column, sample[column]) for column in TABLE_COLUMNS])
+    return wandb.Table(list(TABLE_COLUMNS), rows)
 
 
 def _table_cell(column: str, value: Any) -> Any:
+    """Returns a sample's field in a form that a W&B table can show."""
     if column == "prompt":
         return "\n".join(f"{message['role']}: {message['content']}" for message in value)
     if column == "parts":  # These are the reply's own metrics, by name.
@@ -212,10 +229,10 @@ def main(folder: str, name: str, settings_json: str) -> None:
     def wait_for_run_to_end() -> None:
         # Standard input ends when the run does, however that ends. It holds the outcome if the run had time to say it.
         nonlocal run_succeeded
-        run_succeeded = os.read(STDIN, 1) == RUN_SUCCEEDED
+        run_succeeded = os.read(STDIN_FD, 1) == RUN_SUCCEEDED
         run_ended.set()
         time.sleep(settings.finish_s)
-        os._exit(1)  # wandb's client would retry for ever.
+        os._exit(1)  # The time is up. wandb's client would retry for ever, and only this ends it from a thread.
 
     threading.Thread(target=wait_for_run_to_end, daemon=True).start()
     sender = Sender(Path(folder), name, settings)

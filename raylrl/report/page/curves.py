@@ -1,4 +1,8 @@
-"""Reads a run's metrics.jsonl as a curve for each metric, and finds the warning signs in those curves."""
+"""Reads a run's metrics.jsonl as a curve for each metric, and finds the warning signs in those curves.
+
+A run has stages, each with its own count of steps: the supervised "warm-up", a reward model's training, and the main
+stage, which is shown as "rl". A "concern" is a sentence that warns the user of a sign of trouble.
+"""
 
 import json
 import math
@@ -18,11 +22,11 @@ Series = dict[str, dict[str, Curve]]  # By stage, and then by the metric's name.
 STAGE_BY_STEP_KEY = {step_key: "rl" if stage == MAIN_STAGE else stage for stage, step_key in STEP_KEYS.items()}
 
 RECENT_STEPS = 20
-MAX_LOST_SHARE = 0.05  # The share of a judge's calls that may fail, and of replies that may go unscored.
+MAX_FAILED_SHARE = 0.05  # The share of a judge's calls that may fail, and of replies that may go unscored.
 MIN_ENTROPY_SHARE = 0.1  # The share of its first entropy that a policy should keep.
 
 
-class Limit(NamedTuple):
+class MetricLimit(NamedTuple):
     threshold: float
     """A recent mean above this value is a concern."""
     warning: str
@@ -31,21 +35,23 @@ class Limit(NamedTuple):
 
 # The limits on a policy's metrics, by the metric's name without the policy's.
 POLICY_LIMITS = {
-    "length_reward_correlation": Limit(
+    "length_reward_correlation": MetricLimit(
         0.5,
         "Reward follows length for {name}: within groups, their correlation is {value:.2f}. "
         "Check that longer replies are really better.",
     ),
-    "truncated": Limit(0.25, "{value:.0%} of the replies of {name} are cut off. Raise its sampling.max_tokens."),
-    "flat_groups": Limit(
+    "truncated": MetricLimit(0.25, "{value:.0%} of the replies of {name} are cut off. Raise its sampling.max_tokens."),
+    "flat_groups": MetricLimit(
         0.75,
         "{value:.0%} of the groups of {name} have equal rewards, and teach nothing. The rows are too easy or too hard.",
     ),
-    "logprob_gap": Limit(
+    "logprob_gap": MetricLimit(
         0.1,
         "The sampler's log-probs for {name} are {value:.2g} from the learner's. Lower staleness or the learning rate.",
     ),
-    "nonfinite_updates": Limit(0, "Some updates of {name} were not finite, and were skipped. Lower the learning rate."),
+    "nonfinite_updates": MetricLimit(
+        0, "Some updates of {name} were not finite, and were skipped. Lower the learning rate."
+    ),
 }
 
 
@@ -57,14 +63,18 @@ def step_key_of(metrics: Mapping[str, Any]) -> str | None:
     return None
 
 
+def _empty_curve() -> Curve:
+    return [], []
+
+
 def read_series(content: bytes) -> Series:
     """Returns the curves in the content of a metrics.jsonl, with their finite values rounded to six digits.
 
     A line that raylrl did not write is skipped. So is a line that is cut short, as the run may be writing it.
     """
-    series: Series = {stage: defaultdict(lambda: ([], [])) for stage in STAGE_BY_STEP_KEY.values()}
+    series: Series = {stage: defaultdict(_empty_curve) for stage in STAGE_BY_STEP_KEY.values()}
     for line in content.splitlines():
-        with suppress(ValueError, TypeError, AttributeError):
+        with suppress(ValueError, TypeError, AttributeError):  # The line is not JSON, or not an object with a step.
             metrics = json.loads(line)
             step_key = step_key_of(metrics)
             if step_key is None:
@@ -88,7 +98,7 @@ def concerns(curves: dict[str, Curve]) -> Iterator[str]:
 
     for key, recent_mean in recent_means.items():
         model, _, metric = key.partition("/")
-        is_policy = f"{model}/reward" in recent_means
+        is_policy = f"{model}/reward" in recent_means  # Only a model that is trained has rewards.
         if is_policy and metric in POLICY_LIMITS:
             limit = POLICY_LIMITS[metric]
             if recent_mean > limit.threshold:
@@ -101,14 +111,14 @@ def concerns(curves: dict[str, Curve]) -> Iterator[str]:
                     f"The entropy of {model} has fallen from {first_entropy:.2g} to {recent_mean:.2g}, "
                     "so it hardly explores."
                 )
-        if metric == "failures":
+        if metric == "failures":  # This counts the failed calls of a judge, or of another model that is not trained.
             calls = recent_means.get(f"{model}/calls", 0)
-            if recent_mean > MAX_LOST_SHARE * calls:
+            if recent_mean > MAX_FAILED_SHARE * calls:
                 yield f"{model} fails {recent_mean:.1f} times in a step, for {calls:.0f} answers."
 
     unscored_replies = recent_means.get("replies/unscored", 0)
     total_replies = recent_means.get("replies/total", 1)
-    if unscored_replies > MAX_LOST_SHARE * total_replies:
+    if unscored_replies > MAX_FAILED_SHARE * total_replies:
         yield f"{unscored_replies / total_replies:.0%} of the replies have no reward, and are not trained on."
 
     warning = _held_out_reward_warning(curves)
@@ -127,8 +137,8 @@ def _recent_mean(values: list[float]) -> float:
 
 def _held_out_reward_warning(curves: dict[str, Curve]) -> str | None:
     """Returns a warning if the last held-out reward is below the best by more than twice the largest standard error."""
-    steps, rewards = curves.get("eval/reward", ([], []))
-    _, standard_errors = curves.get("eval/reward_stderr", ([], []))
+    steps, rewards = curves.get("eval/reward", _empty_curve())
+    _, standard_errors = curves.get("eval/reward_stderr", _empty_curve())
     if not standard_errors:
         return None
     best_reward = max(rewards, default=0)

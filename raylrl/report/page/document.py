@@ -2,6 +2,8 @@
 
 The page is one file that needs no server: page.html with its style, its scripts, the runs' facts as JSON, and a
 compressed "chunk" of samples for each step.
+
+A `Store` is a local folder or a bucket. A run's "facts" are all that the page shows of it, other than the samples.
 """
 
 import json
@@ -30,11 +32,11 @@ PLOTLY = "plotly/plotly-basic.min.js"  # The Python package has only the full bu
 WRITE_EVERY_S = 15
 MAX_TIME_SHARE = 0.02  # A page that is slow to write is written less often, so that it takes this share of the time.
 MAX_WAIT_S = 600  # However slow a page is to write, the next write begins after this long.
-LAST_WRITE_S = 30  # How long a run that has ended waits for its page.
+LAST_WRITE_TIMEOUT_S = 30  # How long a run that has ended waits for its page.
 
 
 class RunView:
-    """What the page shows of one run. `stores` hold the run's folder, as a local copy and a bucket do."""
+    """What the page shows of one run. Each of `stores` holds a copy of the run's folder, locally or in a bucket."""
 
     def __init__(self, name: str, stores: Sequence[Store], max_bytes: int = MAX_BYTES) -> None:
         """A file is read from the first of `stores` that has it. `max_bytes` is the budget for the samples."""
@@ -53,10 +55,10 @@ class RunView:
         facts = {
             "name": self._name,
             "settings": settings,
-            "series": series,
-            "concerns": list(concerns(series["rl"])),
+            "series": series,  # The curve of each metric, by stage.
+            "concerns": list(concerns(series["rl"])),  # Sentences that warn of signs of trouble.
             "chunks": [{"kind": chunk.kind, "step": chunk.step, "replies": chunk.replies} for chunk in chunks],
-            "stride": self._samples.stride,
+            "stride": self._samples.stride,  # The page has the samples of one step in this many.
         }
         return facts, chunks
 
@@ -86,8 +88,8 @@ def document(runs: Sequence[RunView]) -> bytes:
 def _chunk_elements(run_index: int, chunks: list[Chunk]) -> list[str]:
     """Returns a <template> element for each chunk: first the evaluations, then training, each from its latest step.
 
-    These elements end the page. With those that are shown first in front, the browser can draw the page while it is
-    still reading the rest.
+    These elements are at the end of the page. The chunks that the page shows on opening come first, so that the
+    browser can draw the page while it is still reading the other chunks.
     """
     elements = []
     for chunk in sorted(chunks, key=lambda chunk: (chunk.kind == "train", -chunk.step)):
@@ -121,33 +123,33 @@ class PageWriter:
             yield
         finally:
             self._run_ended.set()
-            thread.join(LAST_WRITE_S)
+            thread.join(LAST_WRITE_TIMEOUT_S)
 
     def _new_view(self) -> RunView:
         return RunView(name=last_name(self._output.destination), stores=self._output.stores)
 
     def _write_until_run_ends(self) -> None:
-        last_write_s = 0.0
+        write_duration_s = 0.0
         has_run_ended = False
         while not has_run_ended:
-            wait_s = max(WRITE_EVERY_S, last_write_s / MAX_TIME_SHARE)
+            wait_s = max(WRITE_EVERY_S, write_duration_s / MAX_TIME_SHARE)
             has_run_ended = self._run_ended.wait(min(wait_s, MAX_WAIT_S))
             started_at = time.monotonic()
             try:
-                if self._output.may_write():
+                if self._output.may_write():  # This is False once another run has taken the output over.
                     self._write_if_changed()
             except Exception as error:
                 if not self._has_warned:
                     say(f"{PAGE} was not written: {first_line(error)}. `raylrl view` makes it at any time.")
                 self._has_warned = True
-            last_write_s = time.monotonic() - started_at
+            write_duration_s = time.monotonic() - started_at
 
     def _write_if_changed(self) -> None:
         metrics_file = self._folder / METRICS
         if not metrics_file.exists() or not (self._folder / SETTINGS).exists():
             return
         if self._rollbacks_seen != self._output.rollbacks:
-            # The run went back to a checkpoint. The steps that it does again get other samples than the view has kept.
+            # The run went back to a checkpoint. The view's cached samples of the repeated steps are out of date.
             self._view = self._new_view()
             self._rollbacks_seen = self._output.rollbacks
             self._shown_metrics_stamp = None

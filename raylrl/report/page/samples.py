@@ -1,7 +1,10 @@
-"""Packs a run's samples for its page.
+"""Compresses a run's samples for its page, report.html.
 
 Each file under samples/, which holds one step's replies, becomes a compressed "chunk". The browser then unpacks only
 the chunks that it shows.
+
+A `Store` is a local folder or a bucket that holds a copy of the run's folder. The "warm-up" is supervised training
+before RL.
 """
 
 import base64
@@ -21,7 +24,7 @@ KINDS = ("base", "eval", "train")
 SAMPLE_FILE = re.compile(r"(?:(?P<kind>eval|base)/)?step-(?P<step>\d+)\.jsonl")
 # A JSON string that is the path of a picture which a reply's `info` refers to.
 PICTURE_PATH = re.compile(rb'"(samples/files/[0-9a-f]+\.(?:png|jpe?g|gif|webp|svg))"')
-MAX_BYTES = 40 * 2**20
+MAX_BYTES = 40 * 2**20  # The budget for all chunks of one page.
 GZIP_LEVEL = 4
 
 
@@ -38,14 +41,19 @@ class Chunk(NamedTuple):
     kind: str
     step: int
     replies: int
+    """How many replies the chunk holds."""
     content: str
-    """JSON lines, in gzip and then base64. The first line maps pictures' paths to their base64. The file's follow."""
+    """JSON lines, in gzip and then base64.
+
+    The first line maps the path of each picture to its content in base64. The lines of the sample file follow.
+    """
 
 
 class SampleChunks:
     """Packs a run's samples within a budget, and keeps the chunks for the next time that the page is written.
 
-    Beyond the budget it takes every second step, then every fourth, and so on, always with the first and the last.
+    If all steps together exceed the budget, only every second step is taken, then every fourth, and so on. The first
+    and the last step are always taken.
     """
 
     def __init__(self, stores: Sequence[Store], max_bytes: int = MAX_BYTES) -> None:
@@ -63,11 +71,11 @@ class SampleChunks:
         while True:
             chosen_files = []
             for files in files_by_kind.values():
-                chosen_files += files[: -1 : self.stride] + files[-1:]
-            self._chunk_by_file = self._chunks_made_of(chosen_files)
+                chosen_files += files[: -1 : self.stride] + files[-1:]  # The last file is taken whatever the stride.
+            self._chunk_by_file = self._cached_chunks_of(chosen_files)  # This frees the chunks that are not needed.
             can_take_fewer = self.stride < most_files_of_a_kind
             if self._pack_all(chosen_files, stops_at_budget=can_take_fewer):
-                return list(self._chunks_made_of(chosen_files).values())
+                return list(self._cached_chunks_of(chosen_files).values())
             self.stride *= 2
 
     def _list_files(self) -> dict[str, list[SampleFile]]:
@@ -85,7 +93,7 @@ class SampleChunks:
             files.sort(key=lambda file: file.step)
         return files_by_kind
 
-    def _chunks_made_of(self, files: list[SampleFile]) -> dict[SampleFile, Chunk]:
+    def _cached_chunks_of(self, files: list[SampleFile]) -> dict[SampleFile, Chunk]:
         """Returns the chunks of those files that have been packed, in the order of `files`."""
         return {file: self._chunk_by_file[file] for file in files if file in self._chunk_by_file}
 
@@ -102,11 +110,12 @@ class SampleChunks:
         return True
 
     def _pack(self, file: SampleFile) -> Chunk:
+        """Reads a sample file and the pictures that it refers to, and returns them as one chunk."""
         lines = read_from_first_store(self._stores, f"samples/{file.path}")
         picture_paths = {path.decode() for path in PICTURE_PATH.findall(lines)}
         pictures = {}
         for path in sorted(picture_paths):
-            with suppress(StorageError):
+            with suppress(StorageError):  # A picture that cannot be read is left out.
                 pictures[path] = base64.b64encode(read_from_first_store(self._stores, path)).decode()
         compressed = gzip.compress(json.dumps(pictures).encode() + b"\n" + lines, GZIP_LEVEL)
         return Chunk(file.kind, file.step, replies=lines.count(b"\n"), content=base64.b64encode(compressed).decode())
