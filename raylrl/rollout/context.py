@@ -1,8 +1,8 @@
 """The `ctx` that a task's code gets for one row, and the object that `ctx.model(name)` returns.
 
 These classes implement the protocols `Context` and `Model` of `raylrl.tasks.api`. `EpisodeContext` inherits its
-bookkeeping from `EpisodeState`, and `grade`, `compare` and `judge` from `Judging`. A "trajectory" is a conversation of
-several turns that is rewarded as a whole, and is represented by the reply of its last turn.
+bookkeeping from `EpisodeState`, and `grade`, `compare` and `judge` from `Judging`. A "trajectory" is a
+conversation of several turns that is rewarded as a whole, and is represented by the reply of its last turn.
 
 A `Job` is the task with its settings. A "pool" is the replicas (Ray actors) that serve one model, or the sandbox. A
 "hosted" model runs in raylrl's own engines, and a "remote" model is behind a URL. A "frozen" model is any model that

@@ -1,6 +1,6 @@
 """The HTTP server through which a user's agents reach their endpoints. Each rollout worker has one, on loopback.
 
-An endpoint (`endpoint.py`) answers one attempt of an agent. While it is open, it has a `Session` here and an API key.
+An endpoint (`endpoint.py`) answers one attempt of an agent. While it is open, it has a session here and an API key.
 A request's key then says which endpoint answers it. `openai_api.py` has the forms of requests and responses.
 """
 

@@ -36,7 +36,7 @@ class ReplicaFailureReport(NamedTuple):
 class WorkerReport:
     """A worker's answer to a heartbeat.
 
-    `demand`, `waiting` and `stalls` describe this moment. The other fields cover the time since the last heartbeat.
+    The first three fields describe this moment. The other fields cover the time since the last heartbeat.
     """
 
     demand: Counter[str] = field(default_factory=Counter)

@@ -98,12 +98,12 @@ class Rollouts:
     async def rollout(self, item: Item, episode_id: str, step: int = NO_STEP) -> Episode:
         """Returns the row's episode, which the RL step `step` will train on."""
         work = self._retrying_worker(item).rollout(item, episode_id, self.steps, step)
-        return await self._await_episode(work, item, episode_id)
+        return await self._episode(work, item, episode_id)
 
     async def evaluate(self, item: Item, episode_id: str) -> Episode:
         """Returns the episode of a held-out row."""
         work = self._retrying_worker(item).evaluate(item, episode_id, self.steps)
-        return await self._await_episode(work, item, episode_id)
+        return await self._episode(work, item, episode_id)
 
     async def score(
         self, item: Item, given: RepliesByModel, episode_id: str = "", is_eval: bool = False
@@ -148,7 +148,7 @@ class Rollouts:
 
         return cast(RolloutWorker, Stub(send))
 
-    async def _await_episode(self, work: Awaitable[Episode], item: Item, episode_id: str) -> Episode:
+    async def _episode(self, work: Awaitable[Episode], item: Item, episode_id: str) -> Episode:
         """Returns the episode that `work` gives. In a training run, that is an empty one if the row is set aside."""
         if self._is_training_run:
             episode = await self._retries.unless_set_aside(work, item, episode_id)
