@@ -1,4 +1,4 @@
-"""Counts what a run has spent over all of its starts, and compares that with the limits in `budget.*`."""
+"""Counts what a run has spent since it began, across resumes, and compares that with the `budget.*` limits."""
 
 import time
 
@@ -9,10 +9,13 @@ HOUR_S = 3600
 
 
 class Budget:
-    """The hours, GPU hours and judge tokens that a run has spent. Its clock runs from the moment that it is made."""
+    """The hours, GPU hours and judge tokens that a run has spent. Time counts from when the object is made."""
 
     def __init__(self, limits: BudgetSettings, *earlier: Spent) -> None:
-        """`earlier` are records of the same totals from different moments. Totals only grow, so the highest counts."""
+        """`earlier` are records of what the run had spent at earlier moments, as its lock file and checkpoint have.
+
+        Totals only grow, so the budget starts from the highest value of each total.
+        """
         self._limits = limits
         self._spent = Spent(
             hours=max(record.hours for record in earlier),
@@ -41,7 +44,8 @@ class Budget:
     def overrun(self) -> str | None:
         """Returns a message that names the first limit that has been reached, or None if none has."""
         spent = self.spent()
-        for name, limit in self._limits:  # Each limit has the same name as its total in `Spent`.
+        # A pydantic model iterates as (field name, value). Each limit has the same name as its total in `Spent`.
+        for name, limit in self._limits:
             if limit is not None and getattr(spent, name) >= limit:
                 return f"budget.{name}={limit:g} is spent. To go on, raise it."
         return None

@@ -1,9 +1,12 @@
 """Decides whether a run may resume, or be forked, under settings that differ from those in its checkpoint.
 
-A *fork* is a new run that starts from another's checkpoint. What may change is declared on each setting's field, as a
-`Trait`. Files are compared by their content, so that they may move: a checkpoint's *inputs* hold a digest of each of
-the run's files of rows, prompts and parts of models, under the key of the setting that names it, or under a key such as
-"tokenizer of models.policy". Settings are compared as nested dictionaries, in the form in which they are stored.
+A *fork* is a new run that starts from another run's checkpoint. Each setting's field is annotated with `Trait` flags,
+which say whether a resume or a fork may change the setting. Settings are compared as nested dictionaries, in the form
+in which they are stored.
+
+Files are compared by their content, so that the user may move them. For that, a checkpoint stores the run's *inputs*: a
+digest of each source of rows (a file, folder or data set), of each prompt, and of each part of each model. An input's
+key is either a setting, such as "data.train", or "PART of SETTING", such as "tokenizer of models.policy".
 """
 
 import re
@@ -22,9 +25,12 @@ from raylrl.store.inputs import OF, TEXT, changed_in_model, content_and_count, h
 # These rules go by a setting's name, so that they hold for the settings that a task adds too.
 TIMEOUT_SUFFIX = "_timeout_s"
 USER_TABLE_SUFFIXES = ("_kwargs", "extra_body", "labels", "columns", "roles", "deepspeed", "special_tokens")
+"""The endings of the settings that are user tables: dictionaries whose keys the user chooses."""
 
 NAMED_SOURCE = re.compile(r"data\.(train|eval)\.[^.]+")
-# The same field of a training source may not change, so this cannot be a trait.
+"""The settings of one named source of rows, such as `data.train.math`."""
+# A resume may change this setting. That cannot be a trait, because training sources share the field `max_rows`, and
+# a resume may not change theirs.
 SIZE_OF_AN_EVALUATION_SET = re.compile(r"data\.eval\..+\.max_rows")
 
 
@@ -32,6 +38,7 @@ class Difference(NamedTuple):
     """A setting whose value has changed."""
 
     path: tuple[str, ...]
+    """The names that lead to the setting, such as ("kl", "coef")."""
     old: Any
     new: Any
 
@@ -44,7 +51,7 @@ class Difference(NamedTuple):
         return traits_at(self.path, Settings)
 
     def __str__(self) -> str:
-        return f"{self.key} was {_shown(self.old)}, and is now {_shown(self.new)}"
+        return f"{self.key} was {_value_for_message(self.old)}, and is now {_value_for_message(self.new)}"
 
 
 def allowed_changes(checkpoint: Checkpoint, settings: dict[str, Any], inputs: dict[str, str]) -> list[str]:
@@ -53,11 +60,11 @@ def allowed_changes(checkpoint: Checkpoint, settings: dict[str, Any], inputs: di
     refused = []
     for difference in _differences_under((), checkpoint.settings, settings):
         is_compared_by_content = (
-            Trait.MAY_MOVE in difference.traits
+            Trait.MAY_MOVE in difference.traits  # The setting only says where a file is, or how to read it.
             or _both_have_a_digest(difference.key, checkpoint.inputs, inputs)
             or has_only_moved(difference.key, difference.old, inputs)
         )
-        if is_compared_by_content:
+        if is_compared_by_content:  # The digests are compared after this loop.
             continue
         if _resume_allows(difference):
             allowed.append(str(difference))
@@ -89,9 +96,9 @@ def _resume_allows(difference: Difference) -> bool:
 
 
 def check_same_models(parent: Checkpoint, settings: dict[str, Any], inputs: dict[str, str]) -> None:
-    """Raises unless a fork with these settings has the policies whose weights the checkpoint `parent` holds.
+    """Raises unless a fork with these settings uses the same policy models as the checkpoint `parent` was trained with.
 
-    A fork may name another chat template. But a template that it inherits must be as it was.
+    A fork may set `chat_template` to another value. If it keeps the parent's value, the template must be unchanged.
     """
     refused = []
     for difference in _differences_under((), parent.settings, settings):
@@ -135,8 +142,8 @@ def differences(before: dict[str, Any], now: dict[str, Any]) -> Iterator[tuple[s
 def _differences_under(path: tuple[str, ...], before: dict[str, Any], now: dict[str, Any]) -> Iterator[Difference]:
     """Yields the differences between two versions of the dictionary at `path`.
 
-    A setting that only one of them has was added or removed by a release of raylrl, and is no difference. But in a
-    table whose entries the user names, such as `models` or `engine_kwargs`, a new or missing entry is one.
+    A setting that only one version has was added or removed by a release of raylrl, and does not count. But in a user
+    table, such as `models` or `engine_kwargs`, a new or missing entry does count as a difference.
     """
     key = ".".join(path)
     is_user_table = key == "models" or key.endswith(USER_TABLE_SUFFIXES) or bool(NAMED_SOURCE.fullmatch(key))
@@ -154,9 +161,9 @@ def _differences_under(path: tuple[str, ...], before: dict[str, Any], now: dict[
 
 
 def _is_same(old: Any, new: Any) -> bool:
-    """Returns whether two stored values are equal, as far as the masks in place of their secrets let us tell.
+    """Returns whether two stored values are equal, as far as can be told when their secrets are masked, as by "***".
 
-    Each release has masked by rules of its own, so one of the two may be masked where the other is not.
+    Releases differ in what they mask, so one value may be masked where the other is not.
     """
     if isinstance(old, list) and isinstance(new, list):
         if len(old) != len(new):
@@ -164,7 +171,7 @@ def _is_same(old: Any, new: Any) -> bool:
         return all(_is_same(old_item, new_item) for old_item, new_item in zip(old, new, strict=True))
     if isinstance(old, dict) and isinstance(new, dict):
         return old.keys() == new.keys() and all(_is_same(old[key], new[key]) for key in old)
-    if old in MASKS or (new == MASK and old is not None):
+    if old in MASKS or (new == MASK and old is not None):  # A wholly masked value cannot be compared.
         return True
     if holds_a_mask(old) or holds_a_mask(new):
         return without_password(str(old)) == without_password(str(new))
@@ -172,12 +179,14 @@ def _is_same(old: Any, new: Any) -> bool:
 
 
 def _both_have_a_digest(key: str, old_inputs: dict[str, str], new_inputs: dict[str, str]) -> bool:
-    """Returns whether what the setting `key` names can be compared by its content, wherever it lies."""
+    """Returns whether both sets of inputs have a digest of the rows, prompt or model that the setting `key` names."""
     if key in old_inputs and key in new_inputs:
         return True
     section, _, setting = key.rpartition(".")
     if setting == "path":  # A model's digests are stored as parts of "models.NAME".
+        # SAMPLED_WEIGHTS is the part whose digest covers small samples of the weight files.
         return SAMPLED_WEIGHTS in parts_of(section, old_inputs) and SAMPLED_WEIGHTS in parts_of(section, new_inputs)
+    # The digest of a prompt that one source has of its own is stored as "text of SETTING".
     return TEXT in parts_of(key, old_inputs) and TEXT in parts_of(key, new_inputs)
 
 
@@ -196,7 +205,8 @@ def _changed_inputs(checkpoint: Checkpoint, new_inputs: dict[str, str]) -> Itera
         if key == "task":
             yield f"task was {old_inputs[key]}"
             continue
-        part, _, setting = key.rpartition(OF)  # A key without " of " is a setting's own, and has no part.
+        # This splits "PART of SETTING". For a key that is only a setting, `part` is empty.
+        part, _, setting = key.rpartition(OF)
         is_prompt_of_a_source = part == TEXT and key in old_inputs
         if not part or is_prompt_of_a_source:
             yield f"{setting} does not give what it gave before"
@@ -206,7 +216,7 @@ def _describe_changed_model(name: str, changed_parts: list[str]) -> str:
     return f"models.{name}.path does not give the {' and the '.join(changed_parts)} that the run had"
 
 
-def _shown(value: Any) -> str:
+def _value_for_message(value: Any) -> str:
     if value is None:
         return "unset"
     if isinstance(value, dict):

@@ -1,7 +1,8 @@
 """A run's checkpoints/ folder, on a disk or in a bucket: finds, opens, commits and prunes the checkpoints in it.
 
-Each checkpoint is a folder, such as `step-000012`, with a subfolder of shards for each model. The shards are written
-first. The checkpoint exists from the moment that its checkpoint.json is written, which is called committing it.
+Each checkpoint is a folder, such as `step-000012`, with a subfolder for each model. The model's tensors lie there in
+files that are called shards, which are written first. To *commit* a checkpoint is to write its checkpoint.json, and
+only from that moment does the checkpoint exist.
 """
 
 from collections import defaultdict
@@ -23,12 +24,13 @@ class BestCheckpoint(NamedTuple):
 class CheckpointStore:
     """The checkpoints of one run."""
 
-    def __init__(self, run: str) -> None:
-        """`run` is the path or URL of the run's folder."""
-        self.place = join_path(run, "checkpoints")
+    def __init__(self, run_folder: str) -> None:
+        """`run_folder` is a path or a URL."""
+        self.place = join_path(run_folder, "checkpoints")
+        """The path or URL of the folder that holds the checkpoints."""
         self._store = Store(self.place)
         self._known_states: dict[str, RunState | None] = {}
-        """By name, the state of each checkpoint that has been read or committed. It is None for a damaged one."""
+        """By name, the state of each checkpoint that has been read or committed. None marks a damaged checkpoint."""
 
     def names(self) -> list[str]:
         """Returns the names of the committed checkpoints, oldest first."""
@@ -48,9 +50,10 @@ class CheckpointStore:
         return checkpoint
 
     def latest(self, damaged: dict[str, str] | None = None) -> Checkpoint | None:
-        """Returns the last checkpoint that is not damaged, or None if there is none at all. Raises if all are damaged.
+        """Returns the last undamaged checkpoint, or None if the run has no checkpoint. Raises if all are damaged.
 
-        `damaged` has, by name, the fault of each checkpoint that opens but has failed to load.
+        `damaged` has further checkpoints to pass over: those whose files look whole, but which a learner has failed to
+        load. It maps each checkpoint's name to its error message.
         """
         faults = []
         for name in reversed(self.names()):
@@ -80,7 +83,7 @@ class CheckpointStore:
         return best
 
     def name_for(self, step: str) -> str:
-        """Returns the name of the checkpoint that a user means by a step's number, "best", "last" or its own name."""
+        """Returns the name of the checkpoint that `step` means: a step's number, "best", "last" or a whole name."""
         names = self.names()
         if not names:
             raise UsageError(f"{self.place} holds no checkpoint.")
@@ -100,10 +103,13 @@ class CheckpointStore:
         return name
 
     def last_healthy(self) -> str | None:
-        """Returns the name of the last checkpoint at which no guard against a collapse was firing, if there is one."""
+        """Returns the name of the last checkpoint at which no guard was firing, or None if there is no such checkpoint.
+
+        A guard watches a metric, such as the entropy, for signs that training has collapsed.
+        """
         for name in reversed(self.names()):
             state = self._state_of(name)
-            if state is not None and not state.streaks:
+            if state is not None and not state.streaks:  # `streaks` has an entry for each guard that is firing.
                 return name
         return None
 
@@ -118,7 +124,10 @@ class CheckpointStore:
         self._known_states[name] = checkpoint.state
 
     def prune(self, keep: int) -> None:
-        """Removes all but the last `keep`, the best, and the last healthy one, to which a collapsed run goes back."""
+        """Removes every checkpoint but the last `keep`, the best, and the last healthy checkpoint.
+
+        The last healthy checkpoint is kept so that a run that has collapsed can go back to it.
+        """
         best = self.best()
         names_to_keep = self.names()[-keep:]
         if best:
@@ -129,7 +138,7 @@ class CheckpointStore:
         self._remove_all_but(names_to_keep)
 
     def clear_after(self, name: str | None) -> None:
-        """Removes the uncommitted checkpoints, and those that come after the named one. With no name, all go."""
+        """Removes the uncommitted checkpoints, and every checkpoint after `name`. If `name` is None, removes all."""
         names = self.names()
         count_to_keep = names.index(name) + 1 if name else 0
         self._remove_all_but(names[:count_to_keep])
@@ -151,7 +160,7 @@ class CheckpointStore:
         """Returns the files in each checkpoint's folder, committed or not, with the oldest checkpoint first."""
         files = defaultdict(list)
         positions = {}
-        for path in self._store.sizes():
+        for path in self._store.sizes():  # Its keys are the relative paths of all files, at any depth.
             name, _, file = path.partition("/")
             position = position_of(name)
             if file and position is not None:

@@ -1,12 +1,14 @@
 """Saves a run's state together with every learner's weights, while training goes on.
 
-A learner is the group of processes (ranks) that trains one model. A checkpoint is made in two phases:
+A learner is the group of processes (ranks) that trains one model. A checkpoint exists once it is *committed*, which
+means that its checkpoint.json is written. A checkpoint is made in two phases:
 
     between two steps    each rank copies its shard of the weights and moments to host memory
-    beside later steps   the ranks write; the logs are flushed; checkpoint.json commits; older checkpoints are pruned
+    during later steps   the ranks write their shards, the logs are flushed, the checkpoint is committed, and older
+                         checkpoints are pruned
 
-A checkpoint is right only if the weights are exactly those that `run.state` describes. `Checkpointer.matches_state`
-says whether they are, and nothing is saved while it is false.
+A checkpoint is right only if the weights are exactly those that `run.state` describes. `matches_state` says
+whether they are, and nothing is saved while it is false.
 """
 
 import asyncio
@@ -34,7 +36,10 @@ class Saveable(Protocol):
         """Returns whether the learner is running, and can take a command."""
 
     async def save(self, place: str, learners: int) -> None:
-        """Copies the shards, and begins to write them to the folder `place`. `learners` is how many save at once."""
+        """Copies the shards to host memory, and begins to write them to the folder `place`.
+
+        `learners` is the number of learners that are saving at the same time.
+        """
 
     async def saved(self) -> SavedModel:
         """Waits until the shards of the last `save` are written, and returns their record."""
@@ -56,14 +61,16 @@ class Checkpointer:
         self.matches_state = False
         """Whether the learners' weights are those of `run.state`.
 
-        This is false while the weights load, during an update, and after an update that broke off unrecorded.
+        This is false while the weights load, during an update, and after an update that failed before `run.advance`.
         """
         self._writing: asyncio.Task[None] | None = None
         """The task that writes the newest checkpoint in the background."""
         self._error: RunError | None = None
         """Why the last attempt to write a checkpoint failed. It is None once one has been committed."""
         self._failing_since = 0.0
-        # The period and the name of the newest checkpoint, which may still be being written. None after it has failed.
+        """The `time.monotonic()` of the first of the present series of failed writes."""
+        # The period and the name of the newest checkpoint, which may still be being written. Both become None if the
+        # write fails, so that the next step tries again.
         self._saved_period: Period | None = self._period()
         self._saved_name = run.state.name if run.last_checkpoint else None
 
@@ -73,7 +80,7 @@ class Checkpointer:
         return self.matches_state and all(learner.is_ready for learner in self._learners().values())
 
     async def restore(self, name: str) -> None:
-        """Gives the named model's learner, which has just started, what the last checkpoint has for it, if anything."""
+        """Loads the model `name` from the last checkpoint into its new learner, if the checkpoint has that model."""
         checkpoint = self._run.last_checkpoint
         if checkpoint is None or name not in checkpoint.models:
             return
@@ -85,7 +92,9 @@ class Checkpointer:
 
     @asynccontextmanager
     async def holding_saves(self) -> AsyncIterator[None]:
-        """Keeps checkpoints out of work that may change the learners. Call `run.advance` once a change is whole.
+        """Blocks checkpoints during work that may change the learners' weights.
+
+        Within the context, call `run.advance` as soon as an update is complete, to record it in `run.state`.
 
         Afterwards, whether the run can be saved depends on how the work ended:
 
@@ -121,7 +130,10 @@ class Checkpointer:
             await self.begin_save()
 
     async def save_if_best(self, step: int, reward: float | None) -> None:
-        """Records an evaluation's `reward` in its step's checkpoint. A step with none gets one if it is the best."""
+        """Records an evaluation's `reward` in the checkpoint of `step`.
+
+        If that step has no checkpoint, it is saved only if its reward is the best so far.
+        """
         run = self._run
         if run.state.step != step:  # The step made no update, so the run's state is still that of an earlier step.
             return
@@ -141,7 +153,7 @@ class Checkpointer:
             return
         checkpoint = self._run.new_checkpoint()
         name = checkpoint.state.name
-        if self._saved_name == name:
+        if self._saved_name == name:  # This step's shards exist already, so only checkpoint.json is written again.
             self._writing = asyncio.create_task(self._rewrite_state(checkpoint, after=self._writing))
             return
         await self.written()
@@ -159,7 +171,7 @@ class Checkpointer:
         self._writing = asyncio.create_task(self._write(checkpoint, learners))
 
     async def written(self) -> None:
-        """Waits for the checkpoint that is being written, if there is one. Cancelling the wait leaves the write be."""
+        """Waits for any checkpoint that is being written. Cancelling this wait does not cancel the write."""
         if self._writing:
             await asyncio.shield(self._writing)
 
@@ -181,7 +193,10 @@ class Checkpointer:
             say(f"The last checkpoint is {self._run.last_checkpoint.state.name}.")
 
     async def write_logs(self) -> None:
-        """Writes the logs that are waiting. Training waits here for a full disk, as logs would pile up in memory."""
+        """Writes the logs that the disk has refused so far.
+
+        While the disk is full, training waits here, as the logs would otherwise pile up in memory.
+        """
 
         async def write() -> None:
             self._run.folder.write_backlog()
@@ -191,14 +206,18 @@ class Checkpointer:
     def _period(self) -> Period:
         """Returns the run's present period.
 
-        A checkpoint is due whenever the period changes, so none is missed if its own step made no update.
+        A checkpoint is due whenever the period changes. With `checkpoint.every=10`, for example, if step 10 makes no
+        update, then step 11 is saved in its place.
         """
         state = self._run.state
-        interval = self._settings.checkpoint.every or 1
+        interval = self._settings.checkpoint.every or 1  # 0 turns checkpoints off, and cannot be divided by.
         return state.stage, state.step // interval
 
     async def _wait_if_long_unsaved(self) -> None:
-        """Stops training until a checkpoint works, if they have failed for long. More steps would be more to lose."""
+        """Waits until a checkpoint is written, if writes have been failing for longer than `timeouts.storage_s`.
+
+        Further steps would only add to the work that a crash loses.
+        """
         if not isinstance(self._error, StorageError):
             return
         timeout_s = self._settings.timeouts.storage_s
@@ -224,7 +243,10 @@ class Checkpointer:
                 await asyncio.to_thread(self._run.clear_unfinished)
 
     async def _rewrite_state(self, checkpoint: Checkpoint, after: asyncio.Task[None] | None) -> None:
-        """Commits a newer state for a step whose shards the task `after` writes, unless that task fails."""
+        """Commits a step's checkpoint again with a newer state, such as one that has the step's evaluation.
+
+        `after` is the task that writes that step's shards. If it fails, nothing is committed.
+        """
         if after:
             await after
         last_checkpoint = self._run.last_checkpoint

@@ -2,7 +2,9 @@
 
 A run goes through its stages in order: the warm-up (SFT), the training of a reward model, and the main stage, which is
 RL or offline SFT or DPO. A checkpoint is named for its stage and step, as in `step-000012`. A fork is a run that starts
-from a copy of another run's checkpoint. The names of the fields here are part of the stored format.
+from a copy of another run's checkpoint. A learner is the group of processes (ranks) that trains one model.
+
+The names of the fields here are part of the stored format.
 """
 
 import json
@@ -55,10 +57,11 @@ class SavedModel(Stored):
     dtype: str
     """The dtype that the model computed in. The stored weights and moments are fp32."""
     shapes: dict[str, tuple[int, ...]]
-    """The shape of each tensor that an export has. An export leaves out a value head."""
+    """The shape of each tensor that belongs in an exported Hugging Face model, which has no value head."""
     updates: dict[str, int]
     """For each tensor that has moments, how many updates Adam has made to it."""
     parts: list[Shard]
+    """The files that hold the model's tensors."""
 
     @staticmethod
     def joined(by_rank: list["SavedModel"]) -> "SavedModel":
@@ -72,7 +75,7 @@ class SavedModel(Stored):
 
 
 class Spent(Stored):
-    """What a run has used, over all of its starts, of each thing that `budget.*` limits."""
+    """The totals that the `budget.*` settings limit, counted since the run began, across resumes."""
 
     hours: float = 0.0
     gpu_hours: float = 0.0
@@ -82,20 +85,24 @@ class Spent(Stored):
 class RunState(Stored):
     """How far a run has come, and all that it needs, beside its models, to go on from there.
 
-    Every random number derives from the seed and a place in the run, so no state of a random generator is stored.
+    No state of a random generator is stored, because every random number derives from the seed and from the point
+    that the run has reached. An *export* is a trained model that is saved in Hugging Face's format.
     """
 
     stage: StageName = "warmup"
     step: int = 0
     """How many steps of that stage are done."""
     rows_trained: int = 0
-    """How many rows of the seeded order are trained on. Later rows that were in flight are sampled again."""
+    """How many rows training has taken from the shuffled order of rows. A resume skips that many.
+
+    Later rows whose rollouts were still in flight are sampled again.
+    """
     layout: str = ""
     """A digest of which valid rows are in the training split. It is empty until the run starts to train."""
     parent_layout: str = ""
     """In a fork, the `layout` of the parent, in which `rows_trained` was counted."""
     earlier_seeds: list[tuple[int, int]] = []
-    """In a fork, each seed that the order had before, and how many rows the stage had taken when it was replaced."""
+    """In a fork, the seeds that shuffled the rows earlier, each as (seed, rows taken when that seed was replaced)."""
     split: dict[str, Any] | None = None
     """How rows were held out, and which rows are trained on, as a `Split`. An export records it."""
     is_evaluated: bool = False
@@ -105,11 +112,14 @@ class RunState(Stored):
     kl_coefs: dict[str, float] = {}
     """Each policy's KL coefficient, which `kl.target` adapts."""
     first_entropies: dict[str, float] = {}
-    """Each policy's entropy at the start of RL, with which the guard against a collapse compares later ones."""
+    """Each policy's entropy at the start of RL. Later entropies are compared with it to detect a collapse."""
     streaks: dict[str, int] = {}
-    """For each guard that is firing, for how many steps in a row it has fired. A healthy run has none."""
+    """For each guard (a check for signs of a collapse) that is firing, how many steps in a row it has fired for."""
     retired: list[str] = []
-    """The rows that the policy has solved, each as a digest of how it is scored, followed by the row's identity."""
+    """The rows that the policy has solved, and that are therefore no longer sampled.
+
+    Each entry is a digest of how the row is scored, followed by the row's identity (a digest of what the row asks).
+    """
     system_prompts: dict[str, str] = {}
     """For each policy whose prompts all share a system prompt, that prompt. An export records it."""
     staged: list[str] = []
@@ -130,7 +140,8 @@ class RunState(Stored):
     def is_from_earlier_release(self) -> bool:
         """Returns whether the run has trained without recording on which rows, as release 0.1.0 did.
 
-        That release may have taken other rows of the same files to be valid. `raylrl.rows.upgrade` makes up for both.
+        That release may also have accepted other rows of the same files as valid. `raylrl.rows.upgrade` works out
+        which rows such a run trained on.
         """
         if not self.has_recorded_split:
             return False
@@ -148,7 +159,7 @@ class Checkpoint(Stored):
     policies: list[str]
     """The names of the models that the task trains."""
     models: dict[str, SavedModel]
-    """Every policy, and a reward model while it trains."""
+    """By name, the saved files of every policy, and of a reward model if that was training at this checkpoint."""
 
     def state_under(self, settings: dict[str, Any]) -> RunState:
         """Returns the state from which a run with these settings goes on.
@@ -161,7 +172,7 @@ class Checkpoint(Stored):
 
     @staticmethod
     def parse(content: bytes, place: str) -> "Checkpoint":
-        """Returns the checkpoint that a checkpoint.json holds, in today's shape. `place` names its folder in errors."""
+        """Returns the checkpoint that a checkpoint.json holds, in the present format. Errors name it `place`."""
         try:
             stored = json.loads(content)
             if stored["format"] > FORMAT:

@@ -1,7 +1,7 @@
 """The files in a run's folder: their names, and how the driver writes them. docs/run-folder.md gives their formats.
 
-The driver is the process that commands the run. A job is the run's task together with its resolved settings, and a
-source is one file, folder or data set of rows.
+The driver is the process that commands the run, and a learner is the group of processes that trains one model. A job is
+the run's task together with its resolved settings, and a source is one file, folder or data set of rows.
 """
 
 import hashlib
@@ -31,6 +31,7 @@ from raylrl.store.upgrade import MASKED_BY_TYPE
 from raylrl.tasks.job import Job
 
 FORMAT = 1
+"""The version of the folder's format, which run.json records."""
 DESCRIPTION = "run.json"
 SETTINGS = "config.yaml"
 METRICS = "metrics.jsonl"
@@ -44,7 +45,7 @@ WARMED_UP = "stages/sft"
 
 APPENDED_FILES = (METRICS, TIMELINE)
 TIMELINE_OPENING = "[\n"
-"""The trace format allows a list that is never closed, so a run can append to it."""
+"""The timeline is in Chrome's trace format, which allows a list that is never closed. So a run can append events."""
 FILE_SUFFIX = re.compile(r"\.\w{1,8}\Z", re.ASCII)
 CONTENT_HASH_DIGITS = 20
 
@@ -53,15 +54,21 @@ class RunFolder:
     """Writes the driver's files. What the disk refuses stays in a backlog, and is written later in the same order."""
 
     def __init__(self, path: Path, place: str | None = None) -> None:
-        """The driver writes in `path`. Learners write their weights in `place`, which differs if it is a bucket."""
+        """`path` is the local folder in which the driver writes.
+
+        `place` is the path or URL at which learners write weights. It differs from `path` if the run is in a bucket.
+        """
         self.path = path
         weights_place = place or path
         self.final = join_path(weights_place, "final")
+        """The folder for the trained models at the end of the run."""
         self.stages = join_path(weights_place, "stages")
+        """The folder for what the stages before RL produce: the SFT warm-up, and the training of a reward model."""
         self.warmed_up = join_path(weights_place, WARMED_UP)
         self._backlog: deque[tuple[str, bytes]] = deque()
         """The name and content of each write that is still to be made."""
         self._unflushed: set[Path] = set()
+        """The files that have been written since the last `flush`."""
 
     def write_settings(
         self,
@@ -73,15 +80,18 @@ class RunFolder:
         """Writes run.json and config.yaml without their secrets, and records that this user trusts them.
 
         `asked` has only the settings that the user gave, for later commands that name nothing but this folder.
-        `sources` is what `source_types` gives.
+        `sources` has the settings class of each named source, whose types say which settings are secret. `metadata`
+        has further entries for run.json.
         """
         settings_type = type(settings)
+        # The last entry tells later readers that only secret settings were masked. Release 0.1.0 masked more.
         description = {"format": FORMAT, **metadata, MASKED_BY_TYPE: True}
         if asked is not None:
             description["asked"] = without_secrets(asked, settings_type, sources)
             description["directory"] = str(Path.cwd())
         config = without_secrets(settings.model_dump(mode="json"), settings_type, sources)
-        # A new run that is made from this config.yaml must cache its judges' verdicts in its own folder.
+        # `verdicts` is the folder that caches the judges' answers. If it is this run's own, it is not stored, so that a
+        # new run that is made from this config.yaml gets a cache in its own folder.
         if settings.verdicts == str(self.path / "verdicts"):
             config["verdicts"] = None
         files = {
@@ -108,14 +118,15 @@ class RunFolder:
         """Writes a step's sample file, with a line for each reply. An episode is all that one row produced.
 
         `kind` is empty for training, "eval" for an evaluation, and "base" for the evaluation before the warm-up. The
-        episodes that were set aside, as their rollout failed, are listed with their causes in a second file.
+        episodes that were set aside (left out because their rollout failed) are listed in a second file, with causes.
         """
         lines = []
         for episode in episodes:
             fields_of_row = row_fields(episode)
             for reply in episode.replies:
                 info = {key: self._with_bytes_in_file(key, value) for key, value in reply.info.items()}
-                lines.append(json_line(sample_line(step, episode, reply) | fields_of_row | {"info": info}))
+                fields_of_reply = sample_line(step, episode, reply)
+                lines.append(json_line(fields_of_reply | fields_of_row | {"info": info}))
         self.add(samples_file(step, kind), "".join(lines))
 
         set_aside_lines = []
@@ -154,7 +165,7 @@ class RunFolder:
             self.write_backlog()
 
     def write_backlog(self) -> None:
-        """Makes every write that is waiting. Raises `StorageError` at the first that fails, which stays waiting."""
+        """Makes every waiting write. If a write fails, it stays in the backlog, and `StorageError` is raised."""
         while self._backlog:
             name, content = self._backlog[0]
             file = self.path / name
@@ -207,7 +218,10 @@ def storable(job: Job, tree: Tree) -> Tree:
 
 
 def samples_file(step: int, *folders: str) -> str:
-    """Returns the name of a step's sample file, such as `samples/eval/step-000002.jsonl`. A folder may be empty."""
+    """Returns the name of a step's sample file, such as `samples/eval/step-000002.jsonl`.
+
+    `folders` are the subfolders of samples/ that lead to the file. An empty string among them is ignored.
+    """
     return str(PurePosixPath("samples", *folders, f"step-{step:06}.jsonl"))
 
 

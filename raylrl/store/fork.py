@@ -2,7 +2,7 @@
 
 The fork gets a copy of the checkpoint, so it outlasts its parent and the pruning of the parent's checkpoints.
 Throughout this file, `settings` are the fork's settings as they are stored, and `inputs` are the digests of the fork's
-task, rows, prompts and models, by setting.
+task, rows, prompts and models, by setting. A *layout* is a digest of which rows a run trains on.
 """
 
 import os
@@ -22,11 +22,11 @@ from raylrl.store.saved_run import run_and_step
 from raylrl.store.upgrade import split_for_fork
 
 UNRELATED_TO_SCORING = ("seed", "algo", "batch", "checkpoint")
-"""Settings that a resume may not change, or not wholly, though they have no effect on a row's reward."""
+"""Settings that have no effect on a row's reward, but in which a resume refuses some or all changes."""
 
 
 def parent_checkpoint(start_from: str, settings: dict[str, Any], inputs: dict[str, str]) -> Checkpoint:
-    """Returns the checkpoint that `start_from` names. Raises unless it is whole, and is of the fork's own models."""
+    """Returns the checkpoint that `start_from` names. Raises if it is damaged, or has other models than the fork."""
     parent_folder, step = run_and_step(start_from)
     checkpoints = CheckpointStore(parent_folder)
     try:
@@ -45,12 +45,13 @@ def fork(start_from: str, destination: str, settings: dict[str, Any], inputs: di
     fork_store = Store(destination)
 
     folders = [f"checkpoints/{parent.state.name}", "stages"]
-    # The prepared rows are copied only where a resume would keep them, as any other setting might change them.
+    # rows/ has the training rows that the task prepared from raw logs. They are copied only if the parent could resume
+    # under the fork's settings, because any further change of settings might give other rows.
     if _could_resume(parent, settings, inputs):
         folders.append("rows")
     for folder in folders:
         for name in parent_store.sizes(folder):
-            if name != CHECKPOINT_FILE:
+            if name != CHECKPOINT_FILE:  # The fork's own checkpoint.json is written last, below.
                 _copy(parent_store, fork_store, f"{folder}/{name}")
     # The fork's curves begin with its parent's. Lines from after the checkpoint are cut later, as in any resume.
     if parent_store.has(METRICS):
@@ -61,7 +62,10 @@ def fork(start_from: str, destination: str, settings: dict[str, Any], inputs: di
 
 
 def _starting_state(parent: Checkpoint, settings: dict[str, Any], inputs: dict[str, str]) -> RunState:
-    """Returns the parent's state, less what belongs to the parent alone: its evaluation, guards and spending."""
+    """Returns the state in which the fork starts.
+
+    That is the parent's state without its last evaluation, its warnings of a collapse (`streaks`) and its spending.
+    """
     state = parent.state_under(settings)
     state = state.replace(is_evaluated=False, reward=None, streaks={}, spent=Spent())
     # The fork splits its rows anew, but by its parent's rule, so that both are evaluated on the same rows.
@@ -77,7 +81,7 @@ def _starting_state(parent: Checkpoint, settings: dict[str, Any], inputs: dict[s
 
 
 def _continues_order_of_rows(parent: Checkpoint, settings: dict[str, Any], inputs: dict[str, str]) -> bool:
-    """Returns whether the fork takes the rows that its parent would have taken next, or else starts its epochs anew."""
+    """Returns whether the fork goes on with the rows that its parent would take next. If not, its epochs start anew."""
     parent_algo = parent.settings["algo"]
     algo = settings["algo"]
     # A change such as from SFT to RL begins a new stage of training, which has epochs of its own.
@@ -91,7 +95,7 @@ def _continues_order_of_rows(parent: Checkpoint, settings: dict[str, Any], input
 
 
 def _earlier_seeds(parent: Checkpoint, seed: int) -> list[tuple[int, int]]:
-    """Returns each seed that the order of rows had before the fork's `seed`, with the rows taken by its end."""
+    """Returns the seeds that shuffled the rows before the fork's `seed`, each as (seed, rows taken when replaced)."""
     state = parent.state
     parent_seed = parent.settings["seed"]
     if seed == parent_seed:
@@ -111,7 +115,10 @@ def _source_weights(settings: dict[str, Any]) -> list[tuple[str, float | None]]:
 
 
 def _is_scored_alike(parent: Checkpoint, settings: dict[str, Any], inputs: dict[str, str]) -> bool:
-    """Returns whether a row that the parent has solved, and so retired, counts as solved in the fork too."""
+    """Returns whether a row that the parent has solved counts as solved in the fork too.
+
+    A solved row is *retired*, which means that it is no longer sampled. `retire.reward` is the reward that solves it.
+    """
     if parent.settings.get("retire", {}).get("reward") != settings["retire"]["reward"]:
         return False
     as_in_parent = {key: parent.settings[key] for key in UNRELATED_TO_SCORING}
@@ -140,5 +147,5 @@ def _copy(source: Store, target: Store, name: str) -> None:
     try:
         # None of these files is ever changed in place, so on one disk a hard link serves, and takes no room.
         os.link(Path(source.place, name), target_file)
-    except OSError:
+    except OSError:  # The source is in a bucket or on another disk, for example.
         source.download(name, target_file)

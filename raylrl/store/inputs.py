@@ -1,4 +1,6 @@
-"""A run's inputs: digests of all that it depends on beside its settings. Those files may move, but may not change.
+"""Computes a run's *inputs*: digests of the rows, prompts and models that the run depends on beside its settings.
+
+A resume compares the inputs. So the user may move those files, but may not change them.
 
 A checkpoint stores the inputs as a flat dictionary. Each key is a setting, or "PART of SETTING":
 
@@ -6,11 +8,13 @@ A checkpoint stores the inputs as a flat dictionary. Each key is a setting, or "
     data.train                            a digest of the rows, a hyphen, and how many rows were valid
     prompts.judge                         a digest of that prompt's text
     text of data.train.math.prompts.judge the same, for a prompt that one source of rows has of its own
-    models.policy.path                    a fingerprint of the file or folder on this disk that the setting names
+    models.policy.path                    a fingerprint (a quick hash) of the local file or folder that is named
     tokenizer of models.policy            a digest of one part of a model, wherever the model lies
     names of reward                       the functions or models that the setting names, without their folders
 
-A job is a task together with its settings.
+A job is a task together with its settings. `job.spec` describes that task: its code, the texts of its prompts, the
+functions that its settings name, and a spec of the same kind for each named source of rows. A model is *hosted* if
+raylrl loads its weights, and does not call it at a URL.
 """
 
 from collections.abc import Mapping
@@ -25,7 +29,8 @@ from raylrl.records import digest
 from raylrl.tasks.job import Job
 
 OF = " of "
-NAMES = "names"
+# These are the two PARTs that do not belong to a model.
+NAMES_PART = "names"
 TEXT = "text"
 PART_NAMED_BY_SETTING = {"path": WEIGHTS, "adapter": ADAPTER, "chat_template": TEMPLATE}
 """The settings of a model that get a fingerprint, each with the part of the model that it names."""
@@ -42,7 +47,7 @@ def input_digests(job: Job, data_digests: Mapping[str, str]) -> dict[str, str]:
     for name, model in job.settings.models.items():
         if model.is_hosted:
             inputs |= _fingerprints(name, model)
-        if name in job.roles.hosted_models:  # These are the models that the run really loads.
+        if name in job.roles.hosted_models:  # The settings may also list hosted models that this run does not load.
             inputs |= _part_digests_if_found(name, model)
     return inputs | _names_of_code(job)
 
@@ -77,7 +82,7 @@ def parts_of(key: str, inputs: Mapping[str, str]) -> Digests:
 
 
 def changed_in_model(name: str, before: Mapping[str, str], now: Mapping[str, str]) -> list[str]:
-    """Returns the parts of the named model that differ between two sets of inputs, as far as both sets tell.
+    """Returns the parts of the named model, such as "tokenizer", that both sets of inputs have and that differ.
 
     If `before` has no digests of the model's parts, then the coarser fingerprints are compared.
     """
@@ -98,7 +103,7 @@ def has_only_moved(key: str, old_value: Any, inputs: Mapping[str, str]) -> bool:
 
     Only the names are compared, so that a user may mend the code itself and then resume.
     """
-    return parts_of(key, inputs).get(NAMES) == _without_folders(old_value)
+    return parts_of(key, inputs).get(NAMES_PART) == _without_folders(old_value)
 
 
 def _fingerprints(name: str, model: ModelSettings) -> dict[str, str]:
@@ -117,9 +122,9 @@ def _part_digests(name: str, model: ModelSettings) -> dict[str, str]:
 
 
 def _part_digests_if_found(name: str, model: ModelSettings) -> dict[str, str]:
-    """Returns `_part_digests`, or nothing for a missing model, which the check of the models reports in its own words.
+    """Returns `_part_digests`, or an empty dictionary if the model is missing. Another check reports a missing model.
 
-    A bucket that fails does raise here, as the model may well be there.
+    A failure of a bucket is raised, because the model may well be there.
     """
     try:
         return _part_digests(name, model)
@@ -132,7 +137,9 @@ def _part_digests_if_found(name: str, model: ModelSettings) -> dict[str, str]:
 def _names_of_code(job: Job) -> dict[str, str]:
     """Returns an input for each setting that names a function, a source's task or a reward model."""
     references = _functions_and_models_named(job)
-    values_by_key: dict[str, list[str]] = {}  # A setting that is a list gives one leaf for each of its values.
+    # A leaf is a single value among the settings, so a setting that is a list gives several. A leaf's kind is what its
+    # setting is declared to hold, such as a reference to code, and is None for a plain value.
+    values_by_key: dict[str, list[str]] = {}
     keys_that_name_code = set()
     for leaf in leaves(job.settings.model_dump(), type(job.settings)):
         if not isinstance(leaf.value, str) or leaf.kind not in (None, Kind.CODE):
@@ -140,7 +147,7 @@ def _names_of_code(job: Job) -> dict[str, str]:
         values_by_key.setdefault(leaf.key, []).append(leaf.value)
         if leaf.kind is Kind.CODE or _mentions_any(leaf.value, references):
             keys_that_name_code.add(leaf.key)
-    return {f"{NAMES}{OF}{key}": _without_folders(values_by_key[key]) for key in sorted(keys_that_name_code)}
+    return {f"{NAMES_PART}{OF}{key}": _without_folders(values_by_key[key]) for key in sorted(keys_that_name_code)}
 
 
 def _functions_and_models_named(job: Job) -> set[str]:
@@ -148,13 +155,14 @@ def _functions_and_models_named(job: Job) -> set[str]:
     references: set[str] = set()
     for each_job in (job, *job.of_sources):
         references.update(each_job.spec.functions)
+        # These are the models that are named outside `models`, as in reward=model:PATH.
         paths_by_model_name = each_job.settings.implied_models(each_job.settings.model_dump())
         references.update(paths_by_model_name.values())
     return references
 
 
 def _mentions_any(value: str, references: set[str]) -> bool:
-    """Returns whether the value, or a part of it between commas, is a reference, with or without a prefix."""
+    """Returns whether the value, or a part of it between commas, is among `references`, with or without a prefix."""
     for text in (value, *value.split(",")):
         stripped_text = text.strip()
         _prefix, _, after_prefix = stripped_text.partition(":")  # As in model:./folder.

@@ -11,20 +11,20 @@ _ENCODER = json.JSONEncoder(default=str)
 def json_line(value: Any) -> str:
     """Returns the value as a line of strict JSON, in which NaN and infinity are null.
 
-    The line is ASCII, so no reader splits it at a Unicode line separator. A value that JSON lacks is written as text.
+    The line is ASCII, so no reader splits it at a Unicode line separator. A type that JSON lacks is written as text.
     """
-    return _ENCODER.encode(_strict(value)) + "\n"
+    return _ENCODER.encode(_as_strict_json(value)) + "\n"
 
 
-def _strict(value: Any) -> Any:
+def _as_strict_json(value: Any) -> Any:
     """Returns the value with text for every key, and with None for every number that is not finite."""
     # Most values are of these kinds, and they are tested first because the test for a mapping is slow.
     if value is None or isinstance(value, (str, int)):
         return value
     if isinstance(value, Mapping):
-        return {str(key): _strict(field) for key, field in value.items()}
+        return {str(key): _as_strict_json(field) for key, field in value.items()}
     if isinstance(value, list | tuple):
-        return [_strict(element) for element in value]
+        return [_as_strict_json(element) for element in value]
     if isinstance(value, float) and not math.isfinite(value):
         return None
     return value

@@ -1,8 +1,8 @@
 """Lets only one run at a time hold an output folder or bucket.
 
 The holder rewrites a lock file there every few seconds, so the lock of a crashed run lapses. No clocks are compared: a
-newcomer watches whether the file still changes. The file also carries what the run has spent, which a crash must not
-forget, and what the run is doing, for `raylrl status`.
+newcomer watches whether the file still changes. The file also records what the run has spent of its budget, so that
+the totals survive a crash, and what the run is doing, for `raylrl status`.
 """
 
 import os
@@ -29,6 +29,7 @@ LAPSE_S = 30.0
 SETTLE_S = 0.2
 """The least time that a newcomer waits after its first write, to see whether another newcomer has overwritten it."""
 READS_PER_RENEWAL = 5
+"""How often in each `RENEW_S` a newcomer reads the file, while it watches for a change."""
 TOKEN_BYTES = 8
 NO_FILE = ""
 """The token of the record that stands for a lock file that is missing or unreadable."""
@@ -48,7 +49,7 @@ class LockRecord(Stored):
     """A counter that makes the file change with every renewal."""
     spent: Spent = Spent()
     doing: list[str] = []
-    """The run's phase, and then anything that the run has long waited for."""
+    """The run's present phase, and then a sentence for each thing that the run has been waiting for unusually long."""
 
 
 class RunLock:
@@ -69,7 +70,7 @@ class RunLock:
         """Takes the lock, and returns what its earlier holders have spent. Raises if a live run holds it."""
         earlier_record = self._read()
         if self._has_live_holder(earlier_record):
-            raise self._refusal(earlier_record)
+            raise self._in_use_error(earlier_record)
         self._ours = self._ours.replace(spent=earlier_record.spent)
         write_started = time.monotonic()
         self._write(self._ours)
@@ -78,20 +79,20 @@ class RunLock:
         time.sleep(max(SETTLE_S, 2 * write_s))
         present_record = self._read()
         if present_record.token != self._ours.token:
-            raise self._refusal(present_record)
+            raise self._in_use_error(present_record)
         return earlier_record.spent
 
     @contextmanager
-    def renewed(self, news: Callable[[], dict[str, Any]]) -> Iterator[None]:
+    def renewed(self, read_status: Callable[[], dict[str, Any]]) -> Iterator[None]:
         """Renews the lock from a thread for as long as the context lasts, and then gives the lock up.
 
-        `news` returns the present values of the record's `spent` and `doing`.
+        `read_status` returns a dictionary with the present values of the record's fields `spent` and `doing`.
         """
         has_ended = threading.Event()
 
         def renew_until_ended() -> None:
             while not has_ended.wait(RENEW_S):
-                self._ours = self._ours.replace(renewals=self._ours.renewals + 1, **news())
+                self._ours = self._ours.replace(renewals=self._ours.renewals + 1, **read_status())
                 self._write_unless_lost(self._ours)
 
         renewer = threading.Thread(target=renew_until_ended, daemon=True)
@@ -101,7 +102,7 @@ class RunLock:
         finally:
             has_ended.set()
             renewer.join()
-            self._write_unless_lost(LockRecord(token=None, spent=news()["spent"]))
+            self._write_unless_lost(LockRecord(token=None, spent=read_status()["spent"]))
 
     def holder(self) -> LockRecord | None:
         """Returns the record of the live run that holds the lock, or None if none does."""
@@ -119,7 +120,7 @@ class RunLock:
             raise RunError(f"Another run has taken over {self._place}.")
 
     def remove_if_alone(self) -> None:
-        """Removes a given-up lock if it is the only file, so that a run that wrote nothing leaves none."""
+        """Removes the lock file if nobody holds it and it is the only file, so that an unused output is left empty."""
         with suppress(RunError):
             if list(self._store.listing()) == [LOCK_FILE] and not self._read().token:
                 self._store.remove(LOCK_FILE)
@@ -133,7 +134,7 @@ class RunLock:
         """Returns whether a live run holds this record. For a run on another machine, this may take `LAPSE_S`."""
         if not record.token:
             return False
-        if _share_processes(self._ours.process, record.process):
+        if _in_same_namespace(self._ours.process, record.process):  # The holder's process can be looked up directly.
             return _process_identity(record.pid) == record.process
         say(f"A run on {record.host} held this output. Watching for up to {LAPSE_S:g} s whether it still does.")
         deadline = time.monotonic() + LAPSE_S
@@ -153,7 +154,7 @@ class RunLock:
     def _write(self, record: LockRecord) -> None:
         self._store.write(LOCK_FILE, record.model_dump_json().encode())
 
-    def _refusal(self, record: LockRecord) -> UsageError:
+    def _in_use_error(self, record: LockRecord) -> UsageError:
         return UsageError(
             f"{self._place} is in use by a run on {record.host}, process {record.pid}. "
             "Stop it, or choose another output."
@@ -176,7 +177,7 @@ def _process_identity(pid: int) -> str | None:
         return None
 
 
-def _share_processes(identity: str | None, other_identity: str | None) -> bool:
+def _in_same_namespace(identity: str | None, other_identity: str | None) -> bool:
     """Returns whether two processes are in the same namespace, so that each can look the other up by its pid."""
     if not identity or not other_identity:
         return False

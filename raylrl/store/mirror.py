@@ -25,7 +25,7 @@ NOT_HIDDEN = "[!.]*"
 
 
 class FileVersion(NamedTuple):
-    """What tells one content of a file from the next."""
+    """A file's size and time of modification, which show whether the file has changed since it was uploaded."""
 
     size: int
     modified_ns: int
@@ -47,7 +47,7 @@ class Mirror:
         self._versions_in_bucket: dict[Path, FileVersion] = {}
         self._has_ended = threading.Event()
         self.lock = threading.Lock()
-        """Whoever holds this can change both copies without an upload coming in between."""
+        """Holding this pauses uploads, so that the holder can change the local folder and the bucket together."""
 
     def fetch(self, *names: str) -> None:
         """Downloads each of these files that the bucket has."""
@@ -79,9 +79,9 @@ class Mirror:
 
     @contextmanager
     def uploading(self) -> Iterator[None]:
-        """Uploads in the background for as long as the context lasts, and then finishes and removes the local folder.
+        """Uploads in the background while the context lasts. At its end, uploads the rest and removes the local folder.
 
-        Training goes on if uploads fail for a while. If the last one fails, the local folder stays.
+        Training goes on if uploads fail for a while. If the last upload fails, the local folder stays.
         """
         uploader = threading.Thread(target=self._upload_until_ended, daemon=True)
         uploader.start()
@@ -109,7 +109,7 @@ class Mirror:
         is_failing = False
         is_last_upload = False
         while not is_last_upload:
-            is_last_upload = self._has_ended.wait(UPLOAD_EVERY_S)
+            is_last_upload = self._has_ended.wait(UPLOAD_EVERY_S)  # This is False if the time ran out first.
             try:
                 self.upload(everything=is_last_upload)
                 is_failing = False

@@ -1,4 +1,6 @@
-"""Checks that other nodes of the cluster can use a run's output, as a model must not go to a disk that no one shares.
+"""Checks that the other nodes of the cluster can use a run's output, which is the folder or bucket for its files.
+
+Otherwise a node could save a model on its own disk, where no other node finds it.
 
 The driver, which commands the run, puts a small file called the probe in the output. A Ray task on each node then looks
 for the probe, and tries to write beside it.
@@ -18,9 +20,13 @@ from raylrl.filesystem import Store, is_url, parent_of
 
 
 async def first_fault_on_nodes(node_ids: Sequence[str | None], probe: str, settings: Settings) -> str | None:
-    """Returns a sentence on the first of these nodes that cannot use the probe's folder, or None if all of them can."""
+    """Returns why the first failing node cannot use the output, or None if all of these nodes can use it.
+
+    `probe` is the path or URL of the probe.
+    """
     credentials = model_credentials(settings)
     checks = [_check_node(node_id, probe, credentials) for node_id in node_ids]
+    # `role` and `setting` only go into messages, such as the error after a timeout.
     faults = await with_deadline(
         settings.timeouts.start_s, gather_or_cancel(checks), role="A node's check of output", setting="timeouts.start_s"
     )

@@ -1,7 +1,8 @@
 """Where a run's files go: a folder that all nodes share, or a bucket.
 
 The driver is the process that commands the run, and writes its settings and logs. For a bucket, the driver writes those
-in a local folder, which a `Mirror` uploads. Learners write their weights straight to the destination.
+in a local folder, which a `Mirror` uploads. The learners, which are the processes that train the models, write their
+weights straight to the destination.
 """
 
 import contextlib
@@ -27,7 +28,8 @@ from raylrl.store.rollback import cut_metrics, remove_later_files
 
 DEFAULT_STORAGE = "~/raylrl-runs"
 ADVICE_TO_SHARE = "Set output, or RAYLRL_STORAGE, to a folder that all nodes share, or to an s3:// or gs:// URL."
-# What a run that resumes from a bucket needs in its local folder, because it reads these or appends to them.
+# A run that resumes from a bucket reads these or appends to them, so they are first downloaded to its local folder.
+# rows/ has the training rows that the task prepared, and verdicts/ has the judges' cached answers.
 FILES_NEEDED_LOCALLY = (METRICS, TIMELINE, PAIRS, WANDB_STATE)
 FOLDERS_NEEDED_LOCALLY = ("rows", "verdicts")
 
@@ -53,7 +55,7 @@ class Output:
         self.store: Store = self._bucket or Store(self.local_folder)
         """The files at the destination."""
         self.stores = [Store(self.local_folder)]
-        """Every store in which a file of this run may lie, the nearest first."""
+        """Every store in which a file of this run may lie: the local folder, and then the bucket if there is one."""
         if self._bucket:
             self.stores.append(self._bucket)
 
@@ -77,7 +79,7 @@ class Output:
         raise UsageError(f"output={place} already exists and is {what_it_is}. Choose another.")
 
     def _holds_a_run(self) -> bool:
-        # The lock's name is searched for within each name, as a run may have died while it wrote a temporary copy.
+        # A substring is enough, as a run may have died while its lock file still had a longer, temporary name.
         has_lock_file = any(LOCK_FILE in name for name in self.store.listing())
         return has_lock_file or bool(CheckpointStore(self.destination).names())
 
@@ -89,7 +91,8 @@ class Output:
         self._checked_node_ids.add(driver_node_id)
         new_node_ids = []
         for node in live_nodes():
-            if node.id not in self._checked_node_ids and node.resources.get("CPU"):
+            can_run_actors = bool(node.resources.get("CPU"))
+            if can_run_actors and node.id not in self._checked_node_ids:
                 new_node_ids.append(node.id)
         if not new_node_ids:
             return
@@ -147,7 +150,10 @@ class Output:
 
 
 def lasting_path(output: str) -> Path:
-    """Returns `output` as an absolute path. Raises if it cannot be written, or would vanish with the cluster's job."""
+    """Returns `output` as an absolute path. Raises if it cannot be written, or would be lost when the run ends.
+
+    A folder can be lost if it lies in the temporary working directory of a Ray job, for example.
+    """
     path = Path(output).expanduser().resolve()
     cause_of_loss = why_it_would_vanish(path)
     if cause_of_loss:

@@ -1,4 +1,8 @@
-"""Takes a run's logs back to a checkpoint, so that each step that is done again stands in them only once."""
+"""Removes what a run logged after the checkpoint that it resumes from, so that no step is in the logs twice.
+
+A run's stages are the SFT warm-up, the training of a reward model, and the main stage (RL, or offline SFT or DPO). Each
+stage counts its own steps. `state` is always the checkpoint's record of the stage and step that the run had reached.
+"""
 
 import json
 import os
@@ -11,7 +15,11 @@ from raylrl.store.checkpoints import MAIN_STAGE, STAGES, STEP_KEYS, RunState, St
 from raylrl.store.folder import METRICS, PAIRS
 
 SAMPLE_FILE = re.compile(r"(?:(?P<kind>eval|base)/)?(?:set-aside/)?step-(?P<step>\d+)\.jsonl")
-"""A file in samples/. Those in eval/ are of an evaluation, and those in base/ of the one before the warm-up."""
+"""The name of a file of sampled replies, relative to samples/.
+
+eval/ has the evaluations of the main stage, and base/ has the evaluation before the warm-up. set-aside/ lists the rows
+whose rollouts failed.
+"""
 
 
 class Moment(NamedTuple):
@@ -71,15 +79,17 @@ def _moment_of_file(name: str) -> Moment:
 
 
 def _moment_of_line(line: bytes) -> Moment:
-    """Returns the moment of a line of metrics. The key that numbers its step tells its stage."""
+    """Returns the moment of a line of metrics. Each stage logs its step under a key of its own."""
     try:
         metrics = json.loads(line)
         for stage, step_key in STEP_KEYS.items():
             if step_key not in metrics:
                 continue
             step = int(metrics[step_key])
-            # In the main stage, only a training step is timed. An earlier stage is evaluated only at its step 0.
-            is_evaluation = "time/step_s" not in metrics if stage == MAIN_STAGE else step == 0
+            if stage == MAIN_STAGE:  # noqa: SIM108
+                is_evaluation = "time/step_s" not in metrics  # Only a training step is timed.
+            else:
+                is_evaluation = step == 0  # An earlier stage is evaluated only at its step 0.
             return Moment(STAGES.index(stage), step, is_evaluation)
     except (ValueError, TypeError):  # raylrl did not write this line.
         pass

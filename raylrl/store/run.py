@@ -1,8 +1,10 @@
 """A run as the driver holds it: its folder, its lock, its checkpoints, and how far it has come.
 
-The driver is the process that commands the learners, engines and other roles. One `Run` outlasts every restart of
-those. A job is the run's task together with its resolved settings, and a fork is a run that starts from a copy of
-another run's checkpoint.
+The driver is the process that commands the run's actors: the learners, which train, and the engines, which sample. One
+`Run` outlasts every restart of those actors. The output is the folder or bucket that holds the run's files.
+
+A job is the run's task together with its resolved settings, and `job.roles` says which models and stages the job has. A
+fork is a run that starts from a copy of another run's checkpoint.
 """
 
 import json
@@ -35,7 +37,7 @@ EARLY_STAGE_NAMES: dict[Stage, StageName] = {Stage.WARMUP: "warmup", Stage.REWAR
 
 
 class Run:
-    """One training run. Making it writes nothing, and `locked` then takes its folder and finds where it resumes."""
+    """One training run. Making a `Run` writes nothing. Its `locked` takes the output, and finds where to resume."""
 
     state: RunState
     """How far the run has come, which may be further than its last checkpoint."""
@@ -57,14 +59,16 @@ class Run:
         self.doing: Callable[[], str] = lambda: "Starting"
         """Returns the run's present phase, for `raylrl status`."""
         self.stalls: list[str] = []
-        """A sentence for each thing that the run has long waited for, for `raylrl status`."""
+        """A sentence for each thing that the run has been waiting for unusually long. `raylrl status` shows them."""
 
         self._stored_settings = storable(job, job.settings.model_dump(mode="json"))
         digests = dict(data_digests or {})
-        # Without evaluations, `data.eval` only keeps rows out of training, and `RunState.layout` checks that.
+        # Without evaluations, the only effect of `data.eval` is to keep its rows out of training. A resume checks which
+        # rows are trained on anyway, so the digests of `data.eval` are left out.
         if not job.settings.eval.every:
             digests = {key: digest for key, digest in digests.items() if key.startswith(TRAIN)}
         self._inputs = input_digests(job, digests)
+        """Digests of the run's rows, prompts and models. A resume compares them with those in its checkpoint."""
         self._damaged: dict[str, str] = {}
         """By name, the fault of each checkpoint that has failed to load."""
         self.rewind()
@@ -82,7 +86,10 @@ class Run:
         self.has_recorded_update = False
 
     def advance(self, **changes: Any) -> None:
-        """Records a finished step by applying `changes` to `state`. The step counts as not evaluated, unless given."""
+        """Records a finished step by setting the fields in `changes` on `state`.
+
+        The new step counts as not yet evaluated, unless `changes` says otherwise.
+        """
         not_evaluated = {"is_evaluated": False, "reward": None}
         self.state = self.state.replace(**(not_evaluated | changes))
         self.has_recorded_update = True
@@ -108,7 +115,7 @@ class Run:
         A step with a checkpoint syncs too, so that a resumed run and an unbroken one sample from the same weights.
         """
         intervals = (self.settings.sync.every, self.settings.checkpoint.every)
-        return any(step % interval == 0 for interval in intervals if interval)
+        return any(step % interval == 0 for interval in intervals if interval)  # An interval of 0 means never.
 
     @property
     def is_saved(self) -> bool:
@@ -152,6 +159,7 @@ class Run:
         try:
             return allowed_changes(checkpoint, self._stored_settings, self._inputs)
         except UsageError:
+            # The settings differ in a way that a resume refuses. That matters only if there is work to lose.
             if checkpoint.state.step > 0 or self._has_made_a_step():
                 raise
         say("This run never made a step, so it starts again under the new settings.")
@@ -160,7 +168,7 @@ class Run:
         return []
 
     def skip_damaged_checkpoint(self, error: DamagedCheckpoint) -> None:
-        """Rewinds to the checkpoint before the last one, which has failed to load."""
+        """Notes that the last checkpoint has failed to load, and rewinds to the checkpoint before it."""
         assert self.last_checkpoint is not None
         self._damaged[self.last_checkpoint.state.name] = str(error)
         self.find_checkpoint()
@@ -171,7 +179,7 @@ class Run:
         spent_by_earlier_holders = self.lock.acquire()
         self.budget = Budget(self.settings.budget, spent_by_earlier_holders)
         try:
-            with self.lock.renewed(self._news_for_lock):
+            with self.lock.renewed(self._status_for_lock_file):
                 if self.settings.start_from:
                     self._fork(self.settings.start_from)
                 changes = self.find_checkpoint()
@@ -209,9 +217,10 @@ class Run:
         )
 
     def commit(self, checkpoint: Checkpoint) -> None:
-        """Makes a checkpoint whose shards are written the last one, and prunes the older ones.
+        """Writes checkpoint.json, which makes this the run's last checkpoint, and prunes older checkpoints.
 
-        The logs are flushed first, so that no checkpoint is ever ahead of them.
+        The files of the checkpoint's tensors must have been written. The logs are flushed first, so that no checkpoint
+        is ever ahead of the logs.
         """
         self.lock.confirm()
         self.output.flush(self.folder)
@@ -224,7 +233,7 @@ class Run:
             say(f"Older checkpoints were not pruned. {error}")
 
     def clear_unfinished(self) -> None:
-        """Removes the shards of every checkpoint that was never committed."""
+        """Removes the files of every checkpoint whose checkpoint.json was never written."""
         self.lock.confirm()
         self.checkpoints.clear_unfinished()
 
@@ -232,17 +241,17 @@ class Run:
         """Prints the command that resumes this run."""
         job = self.job
         has_stored_settings = self.output.store.has(DESCRIPTION)
-        has_secrets = storable(job, job.asked) != job.asked
+        has_secrets = storable(job, job.asked) != job.asked  # `job.asked` has the settings that the user gave.
         command = ["raylrl", "run"]
         # Naming the output is enough, unless the folder lacks some of what the user gave.
         if has_secrets or not has_stored_settings:
-            for word in job.words:
+            for word in job.words:  # These are the arguments of the original command line.
                 if not word.removeprefix("--").startswith("output="):
                     command.append(word_without_secrets(word, type(job.settings), source_types(job)))
         command.append(f"output={self.output.destination}")
         say(f"To resume: {shlex.join(command)}")
 
-    def _news_for_lock(self) -> dict[str, Any]:
+    def _status_for_lock_file(self) -> dict[str, Any]:
         return {"spent": self.budget.spent(), "doing": [self.doing(), *self.stalls]}
 
     def _update_best_reward(self) -> None:
@@ -251,7 +260,7 @@ class Run:
 
     def _check_can_start(self) -> None:
         """Raises if starting anew would overwrite an earlier run's results, or if `start_from` cannot be forked."""
-        if self.output.store.sizes("final") or self._ran_with_checkpoints_off():
+        if self._has_final_weights() or self._ran_with_checkpoints_off():
             raise UsageError(f"{self.output.destination} already exists, with no checkpoint to resume. Choose another.")
         if self.settings.start_from:
             parent_checkpoint(self.settings.start_from, self._stored_settings, self._inputs)
@@ -265,7 +274,7 @@ class Run:
         checkpoint = self.checkpoints.latest()
         has_checkpoint_of_other_run = checkpoint is not None and not checkpoint.settings.get("start_from")
         if not settings_in_output and not has_checkpoint_of_other_run:
-            self.checkpoints.clear_after(None)
+            self.checkpoints.clear_after(name=None)  # This removes whatever a failed attempt has left.
             say(f"Forking {start_from}.")
             fork(start_from, self.output.destination, self._stored_settings, self._inputs)
             return
@@ -277,12 +286,16 @@ class Run:
 
     def _has_made_a_step(self) -> bool:
         """Returns whether the output has final weights, or metrics of a step after step 0 in any stage."""
-        if self.output.store.sizes("final"):
+        if self._has_final_weights():
             return True
         for metrics in SavedRun(self.output.destination).metrics:
             if any(metrics.get(step_key) for step_key in STEP_KEYS.values()):
                 return True
         return False
+
+    def _has_final_weights(self) -> bool:
+        size_by_file = self.output.store.sizes("final")
+        return bool(size_by_file)
 
     def _ran_with_checkpoints_off(self) -> bool:
         checkpoint_settings = stored_settings(self.output.destination).get("checkpoint", {})

@@ -17,7 +17,7 @@ ROW_HASH_DIGITS = 16
 
 
 def row_hash(row: Row) -> str:
-    """Returns a digest of all of a row's columns, which names the row in whichever file it stands."""
+    """Returns a digest of all of a row's columns, which is the same in whichever file the row stands."""
     return digest(json_line(row))[:ROW_HASH_DIGITS]
 
 
@@ -26,7 +26,7 @@ def row_fields(episode: Episode) -> dict[str, Any]:
     short_columns = {name: cell for name, cell in episode.row.items() if len(str(cell)) <= MAX_COLUMN_CHARACTERS}
     return {
         "source": episode.source,
-        "identity": episode.identity,
+        "identity": episode.identity,  # A digest of what the row asks.
         "row_hash": row_hash(episode.row),
         "columns": short_columns,
     }
@@ -50,11 +50,11 @@ def sample_line(step: int, episode: Episode, reply: Reply) -> dict[str, Any]:
         "ending": reply.ending,
         "earlier": _earlier_turns(reply),
         "reward": reply.reward,
-        "parts": reply.metrics,
-        "credit": reply.credit,
+        "parts": reply.metrics,  # The components of the reward, and any other numbers that the task recorded.
+        "credit": reply.credit,  # The reward that was trained on, if that differs from `reward`.
         "advantage": reply.advantage,
-        "versions": reply.versions,
-        "version_starts": reply.version_starts,
+        "versions": reply.versions,  # The versions of the policy's weights that sampled the reply.
+        "version_starts": reply.version_starts,  # The index of the token at which each of those versions took over.
         "verdict": reply.verdict,
         "judge_failure": reply.judge_failure,
         "failure": reply.failure,
@@ -82,8 +82,11 @@ def _earlier_turns(last_turn: Reply) -> list[dict[str, Any]]:
 def _prompt_fields(prompt: list[Message], last_prompt: list[Message], previous_prompt: list[Message]) -> dict[str, Any]:
     """Returns an earlier turn's prompt in a short form, as the turns of a conversation repeat most of their messages.
 
-    If the last turn's prompt begins with this one, `prompt` is only the number of its messages. Otherwise `kept` is the
-    number of messages that it shares with the previous turn's prompt, and `prompt` has the messages after those.
+    The result has one of three forms:
+
+        {"prompt": 3}                    the prompt is the first 3 messages of the last turn's prompt
+        {"prompt": [...], "kept": 2}     the prompt is the first 2 messages of the previous turn's prompt, then these
+        {"prompt": [...]}                the prompt is these messages
     """
     if prompt == last_prompt[: len(prompt)]:
         return {"prompt": len(prompt)}

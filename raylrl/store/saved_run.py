@@ -19,7 +19,7 @@ SAMPLE_FILE = re.compile(r"step-(?P<step>\d+)\.jsonl")
 
 
 def run_and_step(text: str) -> tuple[str, str | None]:
-    """Returns the absolute folder and the step that RUN@STEP names. The step is None if the text is only a folder."""
+    """Returns the absolute folder and the step in a text like RUN@STEP. Without an @STEP, the step is None."""
     match = RUN_AT_STEP.fullmatch(text)
     if not match:
         return absolute(text), None
@@ -71,12 +71,12 @@ class SavedRun:
     @property
     def samples(self) -> list[Row]:
         """Returns a row for each reply that was sampled in training."""
-        return self._all_samples("")
+        return self._all_samples(kind="")
 
     @property
     def eval_samples(self) -> list[Row]:
         """Returns a row for each reply that was sampled in an evaluation."""
-        return self._all_samples("eval/")
+        return self._all_samples(kind="eval/")
 
     def sampled_steps(self, kind: str = "") -> list[int]:
         """Returns the steps that have a sample file, in order.

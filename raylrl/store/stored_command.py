@@ -1,6 +1,8 @@
 """The settings that a run stored, as another command takes them to resume, fork or rescore that run.
 
-A run stores every resolved setting in config.yaml, and in run.json the settings that its user gave (`asked`).
+A run stores every resolved setting in config.yaml, and in run.json the settings that its user gave (`asked`). To fork a
+run is to start a new run from its checkpoint. Settings can name code to run, so a command uses them only if the user
+*trusts* the run: the user either made it, or has run `raylrl trust` on it.
 """
 
 import glob
@@ -34,11 +36,14 @@ class StoredCommand:
 
     @cached_property
     def settings(self) -> Tree:
-        """Returns every setting that the run had, in today's shape."""
+        """Returns every setting that the run had, converted to the present format if an older release stored them."""
         return upgraded_settings(self._parsed_config())
 
     def asked(self) -> Tree:
-        """Returns a new copy of the settings that the run's user gave, with the hardware profile that the run had."""
+        """Returns a new copy of the settings that the run's user gave, and the run's `profile`.
+
+        A profile is a named set of a task's default settings for some size of hardware.
+        """
         asked = dict(self._description()["asked"])
         if "profile" in self.settings:
             asked["profile"] = self.settings["profile"]
@@ -51,7 +56,7 @@ class StoredCommand:
 
     @property
     def masks_only_secrets(self) -> bool:
-        """Returns whether only secret settings were masked. If not, part of any text, such as a prompt, may be."""
+        """Returns whether only secret settings were masked. Release 0.1.0 could mask parts of prompts too."""
         return bool(self._description()[MASKED_BY_TYPE])
 
     @cached_property
@@ -73,59 +78,61 @@ class StoredCommand:
     ) -> Tree:
         """Returns the settings in `tree`, with each relative path made absolute if it exists in the run's `directory`.
 
-        A value is a path if its type in `schema` or `sources` says so, or if it is one of `named`: the functions and
-        models that a task finds in its own settings. No other text is changed.
+        `schema` is the task's settings class, and `sources` has the settings class of each named source of rows. A
+        value counts as a path if its setting is declared to hold a path or code, or if the value is in `named`, which
+        has the functions and models that the task finds in its plain-text settings. No other text is changed.
         """
         if self.directory == Path.cwd():
             return tree
 
-        def located_if_named(text: str) -> str:
+        def absolute_if_named(text: str) -> str:
             if text in named:
                 is_function = ":" in text  # As in rewards.py:correct.
-                return self._located_code(text) if is_function else self._located(text)
+                return self._absolute_code_reference(text) if is_function else self._absolute_if_found(text)
             prefix, _, path = text.partition(":")  # As in model:./folder.
             if path in named:
-                return f"{prefix}:{self._located(path)}"
+                return f"{prefix}:{self._absolute_if_found(path)}"
             return text
 
-        def located_value(leaf: Leaf) -> Any:
+        def with_absolute_path(leaf: Leaf) -> Any:
+            """Returns the new value for one leaf, which is a single value in the tree of settings."""
             if not isinstance(leaf.value, str):
                 return leaf.value
             if leaf.kind is Kind.PLACE:
-                return self._located(leaf.value)
+                return self._absolute_if_found(leaf.value)
             if leaf.kind is Kind.CODE:
-                return self._located_code(leaf.value)
-            if leaf.kind is not None:
+                return self._absolute_code_reference(leaf.value)
+            if leaf.kind is not None:  # The setting is declared to hold something else, such as a URL or a secret.
                 return leaf.value
             if leaf.value in named:
-                return located_if_named(leaf.value)
+                return absolute_if_named(leaf.value)
             # Plain text may be a list of named things, with commas between them.
-            return with_parts_changed(leaf.value, located_if_named)
+            return with_parts_changed(leaf.value, absolute_if_named)
 
-        return dict(rewritten(tree, schema, located_value, sources))
+        return dict(rewritten(tree, schema, with_absolute_path, sources))
 
     def _parsed_config(self) -> Tree:
         return dict(yaml.safe_load(self.config_yaml))
 
     def _description(self) -> Tree:
-        """Returns a new copy of the content of run.json, in today's shape."""
+        """Returns a new copy of the content of run.json, converted to the present format."""
         try:
             description = dict(json.loads(self.run_json))
         except (ValueError, TypeError):
             raise UsageError(f"The run.json in {self.path} is damaged.") from None
         return upgraded_description(description, read_settings=self._parsed_config)
 
-    def _located_code(self, reference: str) -> str:
-        """Returns a reference like `rewards.py:correct` with its file located.
+    def _absolute_code_reference(self, reference: str) -> str:
+        """Returns a reference like `rewards.py:correct` with its file's path made absolute, if the file is found.
 
         An installed task or module keeps its name, even if the run's directory has a folder of that name.
         """
         file_or_module, _, _function = reference.partition(":")
         if file_or_module.endswith(CODE_FILE_SUFFIXES):
-            return self._located(reference)
+            return self._absolute_if_found(reference)
         return reference
 
-    def _located(self, place: str) -> str:
+    def _absolute_if_found(self, place: str) -> str:
         """Returns `place` within the run's directory if it is relative and is found there, or else `place` itself."""
         is_url_or_absolute = "://" in place or place.startswith(("/", "~"))
         if not place or is_url_or_absolute:

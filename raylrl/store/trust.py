@@ -1,8 +1,8 @@
 """Records which runs this user trusts, and finds those of a run's settings that need such trust.
 
 A command that resumes, forks or rescores a run takes settings from the run's folder. Some settings run code or send
-data to a server, and each of those is called a hazard. A folder that came from someone else must not get to use them
-unasked.
+data to a server, and each of those is called a hazard. If the folder came from someone else, its hazards must not take
+effect until the user agrees.
 
 The user's home holds a digest of each run.json and config.yaml that the user wrote, or said to trust. So a run keeps
 its trust when it moves, and loses it when someone edits its settings.
@@ -28,6 +28,7 @@ from raylrl.errors import UsageError
 from raylrl.filesystem import SCHEMES, storage_errors
 from raylrl.tasks.loading import task_names
 
+# These two are values of `Hazard.effect`.
 RUNS_A_TASK = "is run, with any function that its own settings name"
 RUNS_A_FUNCTION = "is run"
 TABLES_FOR_LIBRARIES = (("engine_kwargs",), ("learner", "deepspeed"))
@@ -46,7 +47,8 @@ Any other option may name a class to import, or turn on a model's own code.
 LIKE_A_FUNCTION = re.compile(r"(.+\.(py|pickle)|(?!model:)[\w.]+):\w+")
 """A text like `rewards.py:correct` or `package.module:correct`, but not `model:NAME`."""
 HARMLESS_BUCKET_OPTIONS = re.compile(r"(region=[\w-]+)?")
-ONLY_FOR_THIS_USER = 0o700
+"""What may follow the "?" in a bucket's URL without leading to another host: a region, or nothing."""
+OWNER_ONLY_MODE = 0o700
 
 
 class Hazard(NamedTuple):
@@ -66,7 +68,7 @@ def record_trust(files: Iterable[bytes]) -> None:
     for content in files:
         marker = _marker_for(content)
         with storage_errors("write to", marker.parent):
-            marker.parent.mkdir(mode=ONLY_FOR_THIS_USER, parents=True, exist_ok=True)
+            marker.parent.mkdir(mode=OWNER_ONLY_MODE, parents=True, exist_ok=True)
             marker.touch()
 
 
@@ -116,11 +118,13 @@ def hazards(tree: Tree, schema: type[BaseModel] = Settings, sources: SourceTypes
 def likely_hazards(tree: Tree) -> list[Hazard]:
     """Returns the `hazards`, and also each plain text that looks like the name of a function.
 
-    This serves where the task may not be loaded, and so cannot say which of its settings name functions.
+    Use this while the task's own code is not trusted. The task cannot be loaded then, and so cannot say which of its
+    settings name functions.
     """
     all_hazards = hazards(tree)
     for leaf in leaves(tree, Settings):
-        if leaf.kind is not None or not isinstance(leaf.value, str):
+        is_plain_text = leaf.kind is None and isinstance(leaf.value, str)
+        if not is_plain_text:
             continue
         for part in leaf.value.split(","):
             text = part.strip()
@@ -144,7 +148,11 @@ def _hazards_for_libraries(name: str, model: Any) -> Iterator[Hazard]:
 
 
 def _effect_of(leaf: Leaf) -> str | None:
-    """Returns what makes one setting a hazard, or None if it is harmless."""
+    """Returns what makes one setting a hazard, or None if it is harmless.
+
+    A leaf is a single value in the tree of settings. Its kind is what the setting is declared to hold, such as code, a
+    path or an address.
+    """
     if not leaf.value:
         return None
     name = leaf.path[-1]
@@ -166,12 +174,14 @@ def _effect_of(leaf: Leaf) -> str | None:
 def _names_a_server(address: str) -> bool:
     """Returns whether an address may lead to any host.
 
-    The URL of a bucket or of the hub leads only to its provider, unless it has options, which may name another host.
+    The URL of a bucket or of the Hugging Face hub leads only to its provider, unless the URL has options after a "?",
+    which may name another host.
     """
     if "://" not in address:
         return False
     scheme, _, location = address.partition("://")
-    if scheme not in (*SCHEMES, "hf"):
+    is_bucket_or_hub = scheme in (*SCHEMES, "hf")
+    if not is_bucket_or_hub:
         return True
     _path, _, options = location.partition("?")
     return not HARMLESS_BUCKET_OPTIONS.fullmatch(options)

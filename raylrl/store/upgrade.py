@@ -1,4 +1,4 @@
-"""Upgrades what release 0.1.0 stored to today's shape, in memory, as it is opened. No file is rewritten.
+"""Converts what release 0.1.0 stored to the present format, in memory, as it is opened. No file is rewritten.
 
 Two builds called themselves 0.1.0, and both wrote format 1. Later builds only added fields to that format, so each
 function here recognises an old record by a field that the record lacks, and returns a newer record unchanged.
@@ -6,13 +6,16 @@ function here recognises an old record by a field that the record lacks, and ret
     checkpoint.json   `upgraded_checkpoint`, as `Checkpoint.parse` reads it
     config.yaml       `upgraded_settings`, as `StoredCommand` reads it
     run.json          `upgraded_description`, as `StoredCommand` reads it
-    raylrl.json       `split_of_export`, as the row pipeline reads an export
+    raylrl.json       `split_of_export`, as `raylrl.rows` reads an export (a trained model that raylrl has saved)
+
+A *split* is the rule by which a run holds rows out for evaluation: a dictionary with the `fraction` to hold out and a
+`seed`. Later releases add `trained`, which records the rows that were trained on.
 
 Release 0.1.0 also recorded only the rule by which it held rows out, and not which rows it trained on. Finding those
 needs the rows themselves, and is the work of `raylrl.rows.upgrade`.
 
-Some things cannot be made up afterwards: a digest of each part of a model, and the identity of a sample's row. The
-code that reads those uses them where they are present.
+Two things that release 0.1.0 did not store cannot be computed afterwards: a digest of each part of a model, and the
+identity of each sampled row. The code that reads those does without them where they are missing.
 """
 
 import copy
@@ -23,9 +26,9 @@ from typing import Any
 JsonObject = dict[str, Any]
 
 READ_OPTIONS_OF_0_1_0: JsonObject = {"typed_cells": True, "skip_totals": False, "revisions": {}}
-"""The `data.*` settings that give the way in which a run read its rows, if it stored no such settings."""
+"""The `data.*` settings that release 0.1.0 lacked, with the values that read rows as that release did."""
 MODEL_OPTIONS_OF_0_1_0: JsonObject = {"train_routers": True}
-"""The `models.NAME.*` settings that give the way in which a run trained a model, if it stored no such settings."""
+"""The `models.NAME.*` settings that release 0.1.0 lacked, with the values that train a model as that release did."""
 
 MASKED_BY_TYPE = "masked_by_type"
 """The key in run.json that says that only secrets were masked. Release 0.1.0 masked any text that looked like one."""
@@ -70,7 +73,9 @@ def was_hosted(model: object) -> bool:
 
 
 def upgraded_description(description: JsonObject, read_settings: Callable[[], JsonObject]) -> JsonObject:
-    """Returns the content of a run.json with `asked`, `directory`, `MASKED_BY_TYPE` and `ASKED_INCLUDES_DEFAULTS`.
+    """Returns the content of a run.json, with the entries that release 0.1.0 lacked filled in.
+
+    Among those are `asked`, the settings that the user gave, and `directory`, the run's working directory.
 
     `read_settings` returns the content of the run's config.yaml, which stands in for the user's own settings if the run
     did not record those. Likewise, the present working directory stands in for the run's.
@@ -105,7 +110,9 @@ def split_of_export(export_record: JsonObject, run_settings: JsonObject, assumed
 def split_for_fork(split: JsonObject | None, parent_settings: JsonObject) -> JsonObject:
     """Returns the rule that a fork inherits, given the `split` in its parent's checkpoint.
 
-    A parent that recorded no rows drew its `eval.max_rows` by its own seed, so the fork's rule names that seed.
+    A fork is a run that starts from the checkpoint of another run, its parent. A parent that recorded no `trained` rows
+    used its own seed to draw the `eval.max_rows` rows that it evaluated. The fork's rule keeps that seed as
+    `sample_seed`, so that the fork evaluates the same rows.
     """
     if not split:
         split = {"fraction": 0.0, "seed": None}
