@@ -2,7 +2,7 @@
 
 A source is one file, folder or data set of rows, and a job is a task with its settings. To prepare rows is to have the
 task turn raw logs into training rows, often with a model's help. Files count by their content, and not by their names
-or times.
+or times. A model is *hosted* if raylrl loads its weights, and does not call it at a URL.
 """
 
 import hashlib
@@ -25,20 +25,21 @@ from raylrl.models.files import DESCRIPTION_FILES, base_and_adapter, base_locati
 from raylrl.rows.validation import has_pure_checks
 from raylrl.tasks.job import Job
 
-SHAPES_PROMPTS = set(names_with(Trait.SHAPES_PROMPTS, ModelSettings))
+SETTINGS_THAT_SHAPE_PROMPTS = set(names_with(Trait.SHAPES_PROMPTS, ModelSettings))
 """The settings of a model that affect how long a prompt is, or may be."""
 TOKENIZER_FILE_PATTERNS = [*DESCRIPTION_FILES, "additional_chat_templates/*"]
+"""The small files in a model's folder: its config, its tokenizer and its chat templates."""
 
 
 def rows_key(job: Job, key: str, content: str | None, measure: object) -> str | None:
-    """Returns the cache key for a source's checked rows, or None if there is any doubt that they may be cached.
+    """Returns the cache key for a source's checked rows, or None unless it is surely safe to cache them.
 
     `key` is the source's setting, such as `data.train`, and `content` is a digest of its files. `measure` is the
     function that checks each row's length, if any.
     """
     task = job.task
-    code = job.spec.code
-    if content is None or not has_pure_checks(task):
+    code = job.spec.code  # This says where the task's class is defined, and `text()` gives that file's source.
+    if content is None or not has_pure_checks(task):  # Checks are pure if they depend only on their declared inputs.
         return None
     try:
         installed_code = _installed_code()
@@ -71,7 +72,8 @@ def preparation_key(job: Job) -> str:
         if repr(reference) in inputs_text:
             contents.append([function.module.source, function.module.neighbours])
     for leaf in leaves(job.settings.model_dump(), type(job.settings)):
-        # A setting of no special kind may name a file too. A mere likeness costs at most one new preparation.
+        # A leaf is a single value among the settings. A setting that is declared as a path may name a file, and so may
+        # a setting with no declared kind. Taking some text for a file's name by mistake costs at most a cache miss.
         may_name_a_file = leaf.kind in (Kind.PLACE, None) and isinstance(leaf.value, str | Path)
         if may_name_a_file and repr(str(leaf.value)) in inputs_text:
             # The value may be any text. pathlib raises errors for some, where os.path does not.
@@ -105,7 +107,8 @@ def _model_content(model: ModelSettings) -> object:
 def _installed_code() -> object | None:
     """Returns the versions of Python and of every package, and a digest of each of raylrl's own files.
 
-    Returns None if any of them is newer than this process, which may then be running the older code.
+    Returns None if a package or a file has changed since this process started, as the process may then be running
+    older code than the disk has.
     """
     source_files = sorted(Path(raylrl.__file__).parent.rglob("*.py"))
     package_records: list[Path] = []
@@ -132,11 +135,13 @@ def _tokenizer_inputs(model: ModelSettings) -> object:
     if not model.is_hosted:
         return None
     file_digests = []
-    for folder in base_and_adapter(model, weights=False):
+    base_and_adapter_folders = base_and_adapter(model, weights=False)  # This downloads no weights.
+    for folder in base_and_adapter_folders:
         if folder is None:  # The model has no adapter.
             continue
         for pattern in TOKENIZER_FILE_PATTERNS:
             for file in sorted(folder.glob(pattern)):
                 file_digests.append((file.name, fingerprint(str(file))))
-    contents = [file_digests, fingerprint(model.chat_template)]  # The setting may name a file of its own.
-    return [contents, model.model_dump(include=SHAPES_PROMPTS), model.sampling.max_tokens]
+    template_digest = fingerprint(model.chat_template)  # This is None unless the setting names a file.
+    contents = [file_digests, template_digest]
+    return [contents, model.model_dump(include=SETTINGS_THAT_SHAPE_PROMPTS), model.sampling.max_tokens]

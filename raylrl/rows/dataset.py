@@ -3,6 +3,10 @@
 A source is the valid rows of one `data.*` setting, and a job is a task with its settings. A fork is a run that starts
 from the checkpoint of another run, its parent. A run's layout is a digest of which valid rows it trains on. Checkpoints
 store the layout, and a run resumes only if its rows give the same layout again.
+
+An item is a valid row together with its id. A division says which rows of each source are trained on and which are
+evaluated on, and a part is the rows of one source that are on one of those sides. A run's ancestors are the earlier
+runs that trained its starting weights.
 """
 
 import math
@@ -70,7 +74,10 @@ class Dataset:
         return step % self.eval_every == 0 or step == self.steps
 
     def is_finished(self, state: RunState) -> bool:
-        """Returns whether the run has made its last step and its last evaluation, in which a budget may run out."""
+        """Returns whether the run has made its last step and its last evaluation.
+
+        The step alone is not enough, because a run may be stopped during that evaluation, as by its budget.
+        """
         if state.stage != MAIN_STAGE or state.step != self.steps:
             return False
         return state.is_evaluated or not self.eval_due(state.step)
@@ -78,7 +85,8 @@ class Dataset:
     def resumed(self, state: RunState, settings: Settings) -> "Dataset":
         """Returns the dataset with its steps counted on from `state`. Raises if the run cannot go on with these rows.
 
-        The count may differ from a new run's, because a run that is extended may have ended on a short batch.
+        The count may differ from a new run's. A run that had finished, and is now given more epochs or steps, may have
+        made its last step with fewer rows than a full batch.
         """
         if state.has_recorded_split and state.layout != self.split_digest:
             raise UsageError(
@@ -104,7 +112,10 @@ class Dataset:
 
 
 def split_for(run: Run, sources: Sequence[Source]) -> Dataset:
-    """Returns the dataset of a new, resumed or forked run, and brings `run.state` into line with it."""
+    """Returns the dataset of a new, resumed or forked run.
+
+    This also changes `run.state` if release 0.1.0 saved it, or if a fork has other rows than its parent had.
+    """
     run.state, earlier_counts = upgraded_state(run, sources)
     recorded = cast(Split | None, run.state.split)
     if run.state.has_recorded_split:
@@ -139,7 +150,9 @@ def split(
     run_division = None
     if split_digest:
         run_division = _division_with_layout(job, train, eval_sets, split_digest, recorded)
-    if run_division is None:  # If the run is not new, then `Dataset.resumed` refuses this division.
+    # A resumed run whose rows no longer give its layout also gets a new division, which `Dataset.resumed` then refuses.
+    if run_division is None:
+        # `sample_seed` draws the rows to evaluate if there are more than `eval.max_rows`. A fork keeps its parent's.
         sample_seed = recorded.get("sample_seed") if recorded else None
         run_division = _new_division(job, train, eval_sets, ancestors, sample_seed)
     division = run_division.division
@@ -184,15 +197,15 @@ def _new_division(
     evaluates_held_out_rows = rule["fraction"] and job.settings.eval.every
     trained_by_ancestors = []
     for ancestor in ancestors:
-        trained = ancestor.trained(job, train)
-        if trained is not None:
-            trained_by_ancestors.append(trained.values)
+        trained_identities = ancestor.trained(job, train)  # An identity is a digest of what a row asks.
+        if trained_identities is not None:
+            trained_by_ancestors.append(trained_identities.values)
         if not evaluates_held_out_rows:
             continue
-        if trained is None:
+        if trained_identities is None:
             say(f"{ancestor.name} has no record of the rows that it was trained on. They may be among those held out.")
         else:
-            unseen_parts = without_trained(division.evaluated, trained, ancestor.name, ADVICE_IF_ALL_TRAINED)
+            unseen_parts = without_trained(division.evaluated, trained_identities, ancestor.name, ADVICE_IF_ALL_TRAINED)
             division = replace(division, evaluated=unseen_parts)
     return RunDivision(division, rule, trained_before=IdentitySet(trained_by_ancestors))
 
@@ -201,6 +214,7 @@ def _division_with_layout(
     job: Job, train: Sequence[Source], eval_sets: Sequence[Source], layout: str, recorded: Split | None
 ) -> RunDivision | None:
     """Returns the division with which a resumed run began, or None if its rows no longer give its `layout`."""
+    # The present release splits rows by their identities, and records the trained rows. Release 0.1.0 did neither.
     if recorded and recorded.get("by") == "identity" and "trained" in recorded:
         division = divide(job, train, eval_sets, recorded)
         if division.layout == layout:

@@ -3,6 +3,9 @@
 A source is the valid rows of one `data.*` setting, and a job is a task with its settings. The rows to evaluate on are
 either a held-out share of each source in `data.train`, or the evaluation sets that `data.eval` names. Rows are compared
 by their identities. An identity is a digest of what a row asks, which is called its question here.
+
+An item is a valid row together with its id. The rows of one conversation are held out together: each conversation has a
+hash, called its rank, and those with the lowest ranks are held out.
 """
 
 import base64
@@ -79,7 +82,7 @@ class Division:
     left_out: dict[str, int] = field(default_factory=dict)
     """By a source's key, how many of its rows are not trained on because they ask what an evaluated row asks."""
     are_questions_apart: bool = False
-    """Whether this division was made by `without_held_out_questions`."""
+    """Whether the trained rows that ask a held-out question were removed, by `without_held_out_questions`."""
 
     @staticmethod
     def of_whole_sources(train: Sequence[Source], eval_sets: Sequence[Source]) -> "Division":
@@ -90,8 +93,8 @@ class Division:
     def trained_identities(self) -> np.ndarray:
         """Returns the identities that count as trained on.
 
-        `without_held_out_questions` leaves a very common question on both sides, as only their conversations tell its
-        rows apart. Such a question does not count as trained on.
+        `without_held_out_questions` leaves a very common question, such as a greeting, on both sides, because the rows
+        that ask it differ only in their conversations. Such a question does not count as trained on.
         """
         identities = np.concatenate([part.identities for part in self.trained])
         if not self.are_questions_apart:
@@ -155,8 +158,9 @@ def divide(job: Job, train: Sequence[Source], eval_sets: Sequence[Source], rule:
     """
     if rule["fraction"]:
         return without_held_out_questions(held_out(job, train, rule))
-    # A source in which many rows ask the same names those rows by their columns, and another source may not. So each
-    # evaluated row is then compared under every identity that it could have.
+    # If many rows of a source ask the same question, they are "told apart": their identities are made from their
+    # columns instead. The same row may then have another identity in another source. So each evaluated row is compared
+    # under every identity that it could have.
     may_differ_by_source = any(source.is_told_apart for source in (*train, *eval_sets))
 
     def identities_to_compare(part: Part) -> np.ndarray:
@@ -186,15 +190,17 @@ def _ranks_under(rule: Split, job: Job, source: Source) -> Sequence[int]:
     """Returns the rank of each row's conversation. The rows with the lowest ranks are held out."""
     if rule.get("by") == "identity":
         return ranks_of(job, source)
-    return ranks_by_spelling(job, source, rule["seed"])
+    return ranks_by_spelling(job, source, rule["seed"])  # Release 0.1.0 hashed the rows' exact text.
 
 
 def without_held_out_questions(division: Division) -> Division:
     """Returns the division without the trained rows that ask a held-out question, in any conversation or source.
 
-    `division` has one trained part and one held-out part of each source, as `held_out` gives. Two exceptions keep a
-    source from losing most of its rows: a question that the source repeats very often, and a source that has only
-    questions that it holds out itself. In both, it is the conversations that tell the rows apart.
+    `division` has one trained part and one held-out part of each source, as `held_out` gives. Two exceptions
+    keep a source from losing most of its rows, where its rows differ by conversation and not by question:
+
+    - If every trained row of a source asks a question that this same source holds out, the source loses no rows.
+    - If a source holds out a question that it repeats very often, such as a greeting, the rows that ask it stay.
     """
     all_held_out = identities_in(division.evaluated)
     remaining = []
@@ -204,18 +210,20 @@ def without_held_out_questions(division: Division) -> Division:
         if is_held_out_by_own_source[trained_part.is_in].all():
             remaining.append(trained_part)
             continue
-        _, question_of_row, rows_of_question = np.unique(identities, return_inverse=True, return_counts=True)
-        is_repeated_often = rows_of_question[question_of_row] > MOST_ALIKE  # A greeting is an example.
+        _, question_of_row, row_count_of_question = np.unique(identities, return_inverse=True, return_counts=True)
+        is_repeated_often = row_count_of_question[question_of_row] > MOST_ALIKE
         is_exempt = is_held_out_by_own_source & is_repeated_often
-        remaining.append(trained_part.without(all_held_out.has(identities) & ~is_exempt))
+        asks_held_out_question = all_held_out.has(identities)
+        remaining.append(trained_part.without(asks_held_out_question & ~is_exempt))
     return replace(_with_fewer_trained(division, remaining), are_questions_apart=True)
 
 
 def without_evaluated(division: Division, identities_of: Callable[[Part], np.ndarray]) -> Division:
     """Returns the division without the trained rows that an evaluation set has too.
 
-    A set that is the very file or data set of a trained source takes no rows from that source, as the user then means
-    to evaluate on trained rows. `identities_of` gives the numbers by which the rows of a part's source are compared.
+    If an evaluation set and a trained source name the same file or data set, that set removes no rows from that source,
+    because the user evidently wants to evaluate on trained rows. `identities_of` returns, for every row of a part's
+    source, the numbers by which rows are compared.
     """
     identities_by_name = defaultdict(list)
     for part in division.evaluated:
@@ -226,7 +234,8 @@ def without_evaluated(division: Division, identities_of: Callable[[Part], np.nda
     for part in division.trained:
         identities = identities_of(part)
         set_of_same_name = sets_by_name.get(part.source.name, IdentitySet())
-        # `counts` gives, for each row, the number of sets that have it.
+        # `counts` gives, for each row, the number of evaluation sets that have it. The set of the same name is not
+        # enough to remove a row.
         is_in_another_set = all_sets.counts(identities) > set_of_same_name.counts(identities)
         remaining.append(part.without(is_in_another_set))
     return _with_fewer_trained(division, remaining)
@@ -303,11 +312,11 @@ class RunDivision:
     division: Division
     rule: Split
     trained_before: IdentitySet
-    """The rows that the run's weights have been trained on so far, by this run or by those that they come from."""
+    """The rows that the run's weights have been trained on so far, by this run or by earlier runs."""
 
     @staticmethod
     def resumed(division: Division, rule: Split, trained_before: IdentitySet) -> "RunDivision":
-        """Returns the division of a run that resumes. As at its start, no held-out row is one that was trained on."""
+        """Returns the division of a run that resumes. As at its start, rows that were trained on are not evaluated."""
         if division.are_questions_apart:
             division = division.without_evaluating(trained_before)
         return RunDivision(division, rule, trained_before)
@@ -329,10 +338,11 @@ def fraction_to_hold_out(job: Job, eval_sets: Sequence[Source]) -> float:
     fraction = job.settings.data.eval_fraction
     if job.settings.eval.every:
         return fraction
-    asked_data = job.asked.get("data", {})
+    asked_data = job.asked.get("data", {})  # `job.asked` has only the settings that the user gave.
     if "eval_fraction" not in asked_data:
         return 0.0
-    # A run's config.yaml lists every setting, and must give the same run again. So a default in it is not a wish.
+    # The user may pass an earlier run's config.yaml, which lists every setting and must give the same run again. So the
+    # default fraction in such a file does not count as a request to hold rows out.
     lists_every_setting = asked_data.keys() >= DataSettings.model_fields.keys()
     if lists_every_setting and fraction == DataSettings().eval_fraction:
         return 0.0

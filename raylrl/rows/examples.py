@@ -3,6 +3,7 @@
 A *demonstration* is a conversation that ends in the assistant's answer. SFT, and the warm-up before RL, train on that
 last turn, unless the row gives it the weight 0, which marks it as mere context. DPO trains on pairs of demonstrations:
 a chosen one and a rejected one. SFT and DPO are *offline*, as nothing is sampled. A `Job` is a task with its settings.
+A *taught* turn is one that the loss covers.
 """
 
 import math
@@ -43,7 +44,7 @@ def written_example(job: Job, name: str, conversation: Conversation, limit: floa
     Returns None if it has more than `limit` tokens. Raises `PromptTooLong`, a ValueError, if it is within that limit
     but does not fit the model's context, or if an offline run's `data.max_prompt_tokens` is exceeded.
     """
-    chat = job.chat(name)
+    chat = job.chat(name)  # This is the model's tokenizer with its chat template.
     prompt_messages = conversation.without_last_turn().messages()
     answer = conversation.turns[-1]
     try:
@@ -51,7 +52,7 @@ def written_example(job: Job, name: str, conversation: Conversation, limit: floa
         prompt_ids, answer_ids = chat.encode_demonstration([*job.prompt(prompt_messages), answer.message()])
         length: float = len(prompt_ids) + len(answer_ids)
     except PromptTooLong:
-        length = math.inf  # One of the next two checks then ends the function.
+        length = math.inf  # One of the next two checks then ends the function, before the missing ids are used.
     if length > limit:
         return None
     if length > chat.max_length:
@@ -69,11 +70,13 @@ def written_example(job: Job, name: str, conversation: Conversation, limit: floa
 def offline_examples(job: Job, row: Row) -> dict[str, list[Example]]:
     """Returns the row's examples for each trained model. Under DPO, each chosen one is followed by its rejected one."""
     if job.settings.algo == "dpo":
-        pairs_by_model = job.task.preferred(row)
+        pairs_by_model = job.task.preferred(row)  # Each pair is (chosen, rejected).
         conversations_by_model = {name: _read_pairs(pairs) for name, pairs in pairs_by_model.items()}
     else:
         demonstrations_by_model = job.task.demonstrations(row)
-        conversations_by_model = {name: taught(written) for name, written in demonstrations_by_model.items()}
+        conversations_by_model = {
+            name: taught(demonstrations) for name, demonstrations in demonstrations_by_model.items()
+        }
 
     examples_by_model: dict[str, list[Example]] = {}
     for name, conversations in conversations_by_model.items():

@@ -1,7 +1,8 @@
 """Records each raw row that a preparation has finished, so that a preparation that is stopped can go on from there.
 
 To prepare a raw row, such as a chat log, is to have the task turn it into training rows. That may take costly calls to
-a model. The journal lies in this user's cache. If that cannot be used, the preparation still works, but cannot go on.
+a model. The journal lies in this user's cache. If the cache cannot be used, the preparation still works, but
+starts from the beginning after a stop.
 """
 
 import json
@@ -14,7 +15,7 @@ from raylrl.models.files import private_folder
 from raylrl.records import Row
 
 Prepared = tuple[list[Row], Counter[str]]
-"""Training rows, and what the task counted as it made them, such as how many "failed"."""
+"""The training rows that the task made, and the task's counts of what happened meanwhile, such as "failed"."""
 
 
 class Journal:
@@ -23,7 +24,7 @@ class Journal:
     def __init__(self, name: str) -> None:
         """Opens the journal of this name, and reads what it holds."""
         self.finished: dict[tuple[int, str], Prepared] = {}
-        """What earlier commands have made, by the raw row's index and id."""
+        """The results that earlier commands have recorded, by the raw row's index and id."""
         self._file: Path | None = None
         with suppress(OSError):
             self._file = private_folder(FOLDER) / f"{name}.jsonl"

@@ -1,8 +1,10 @@
-"""Finds the runs that have trained a policy before, and the rows that they trained on. No evaluation holds those out.
+"""Finds the earlier runs that trained a policy's starting weights, so that their rows are kept out of the evaluation.
 
-Such a run is called an ancestor. It is the parent of a fork (`start_from`), or the run that exported a model that a
-policy starts from. A job is a task with its settings, a source is the valid rows of one `data.*` setting, and a part is
-some of a source's rows.
+Such a run is called an ancestor. It is either the run whose checkpoint `start_from` names (the parent of a *fork*), or
+the run that saved the model that a policy starts from (an *export*). A job is a task with its settings, a source is the
+valid rows of one `data.*` setting, and a part is some of a source's rows.
+
+A row's identity is a digest of what the row asks. To hold rows out, a run ranks them by a hash, and takes the lowest.
 """
 
 from collections.abc import Sequence
@@ -33,6 +35,7 @@ class Ancestor:
     name: str
     """What the user gave to name it: the value of `start_from`, or the path of the export."""
     split: Split
+    """The rule by which the ancestor held rows out. Its entry "trained", if present, has the rows it trained on."""
     folder: str | None = None
     """The run's own folder, if that is known."""
 
@@ -51,13 +54,13 @@ def exported_ancestors(job: Job) -> list[Ancestor]:
     ancestors = []
     for name in job.task.policies:
         model = job.settings.models[name]
-        if not model.is_hosted:
+        if not model.is_hosted:  # The model is called at a URL, so it has no files to look at.
             continue
         export_record = export_metadata(model)
         if not export_record:
             continue
-        base_folder, adapter_folder = base_and_adapter(model, weights=False)
-        run_folder = _run_around(adapter_folder or base_folder)
+        base_folder, adapter_folder = base_and_adapter(model, weights=False)  # This downloads no weights.
+        run_folder = _run_folder_containing(adapter_folder or base_folder)
         split = split_of_export(
             export_record,
             run_settings=stored_settings(run_folder) if run_folder else {},
@@ -76,6 +79,7 @@ def inherited_rule(ancestors: Sequence[Ancestor], fraction: float) -> Split:
     """
     for ancestor in ancestors:
         if ancestor.split["fraction"]:
+            # A rule without "by" is from release 0.1.0, which ranked rows by their exact text, or "spelling".
             return Split(fraction=fraction, seed=ancestor.split["seed"], by=ancestor.split.get("by", "spelling"))
     return Split(fraction=fraction, seed=None, by="identity")
 
@@ -97,7 +101,7 @@ def without_trained(parts: list[Part], trained: IdentitySet, name: str, advice: 
 
 
 def say_if_trained_on(parts: Sequence[Part], ancestors: Sequence[Ancestor]) -> None:
-    """Says how many rows of `data.eval` each ancestor has trained on. They stay, as the user may mean to have them."""
+    """Says how many rows of `data.eval` each ancestor has trained on. The rows stay, as the user may want them."""
     for ancestor in ancestors:
         trained = IdentitySet.decoded(ancestor.split.get("trained", ""))
         seen_count = sum(trained.has(part.identities).sum() for part in parts)
@@ -105,7 +109,7 @@ def say_if_trained_on(parts: Sequence[Part], ancestors: Sequence[Ancestor]) -> N
             say(f"{ancestor.name} was trained on {seen_count} of the rows in data.eval.")
 
 
-def _run_around(export: Path) -> str | None:
+def _run_folder_containing(export: Path) -> str | None:
     """Returns the folder of the run in which an export still lies, or None if the export has been moved.
 
     An export lies in RUN/final/NAME, RUN/stages/sft/NAME or RUN/exports/STEP/NAME.

@@ -3,7 +3,8 @@
 That may take costly calls to a model, so the result is kept: in this user's cache for any later command, and in a run's
 own folder for its resumes. It is stored as one JSON object with the `rows`, and with the `counts` that the task made.
 A source is the valid rows of one `data.*` setting, a job is a task with its settings, and `Rollouts` is what runs the
-task's code on the cluster.
+task's code on the cluster. An item is a valid row together with its id. A fork is a run that starts from another run's
+checkpoint. A journal is a file that records each raw row as soon as it is prepared, so that a stop loses little work.
 """
 
 import hashlib
@@ -35,7 +36,7 @@ CACHE_FORMAT = 1
 CACHE_FOLDER = f"prepared-v{CACHE_FORMAT}"
 CACHE_KEY_DIGITS = 24
 MAX_FAILED_SHARE = 0.1
-"""More failures than this, for each row that was made, suggest an outage, whose gaps should not be cached."""
+"""The most failures per prepared row for which the result is cached. More suggest that a model was unreachable."""
 
 
 async def prepare_dataset(run: Run, sources: list[Source], rollouts: Rollouts, progress: Progress) -> Dataset:
@@ -49,10 +50,14 @@ async def prepare_dataset(run: Run, sources: list[Source], rollouts: Rollouts, p
 
 
 async def _prepared_for_run(run: Run, source: Source, rollouts: Rollouts, progress: Progress) -> Source:
-    """Returns the source with its rows prepared. The run's folder keeps them, as preparing again might give others."""
+    """Returns the source with its rows prepared.
+
+    The run's folder keeps the prepared rows for a resume, because preparing again might give other rows.
+    """
     file_name = prepared_file(source.key)
     file = run.folder.path / file_name
-    # A fork has a checkpoint before it has trained, and has its parent's rows only if its settings would give those.
+    # A fork has a checkpoint before it has trained, so a checkpoint alone does not prove that rows were prepared. The
+    # parent's file was copied only if the fork's settings would give the same rows.
     is_new_to_a_fork = not run.state.has_recorded_split and not file.exists()
     if run.last_checkpoint is None or is_new_to_a_fork:
         stored, cache_file = await _load_or_prepare(run.job, rollouts, source, progress)
@@ -73,10 +78,10 @@ async def prepared(job: Job, rollouts: Rollouts, source: Source, progress: Progr
 
 
 def as_prepared(job: Job, source: Source, stored: bytes, taken_from: Path | None = None) -> Source:
-    """Returns the source with the prepared rows in `stored`, each validated and measured, in place of its raw ones.
+    """Returns the source with the prepared rows in `stored`, validated and checked for length, as its rows.
 
-    A first start and a resume both read the rows from their stored form, and so get exactly the same. `taken_from` is
-    the file that had them, if they are not new.
+    `stored` is the JSON form of a preparation. A first start and a resume both read the rows from that form, and so get
+    exactly the same rows. `taken_from` is the file that `stored` was read from, or None if the rows were just prepared.
     """
     preparation = json.loads(stored)
     rows = preparation["rows"]
@@ -91,7 +96,7 @@ def as_prepared(job: Job, source: Source, stored: bytes, taken_from: Path | None
         records = (well_formed(record) for record in numbered(name_in_errors, rows))
         return validated(source_job, name_in_errors, records, key=source.key, measure=check_length)
 
-    content_digest = None
+    content_digest = None  # Without a digest, the validated rows are not cached.
     if len(stored) >= MIN_CACHED_BYTES:
         content_digest = f"{name_in_errors} {hashlib.sha256(stored).hexdigest()}"
     valid = cached_source(source_job, source.key, lambda: content_digest, check_length, validate_rows)
@@ -122,7 +127,7 @@ async def _load_or_prepare(
 async def prepare_rows(rollouts: Rollouts, source: Source, journal: Journal, progress: Progress) -> Prepared:
     """Runs the task's `prepare` on each of the source's rows, and returns all the new rows and the summed counts.
 
-    The results that `journal` has from a preparation that was stopped, or that an outage cut short, are not made again.
+    A row whose result `journal` has from an earlier, interrupted preparation is not prepared again.
     """
     if journal.finished:
         say(f"Going on from {len(journal.finished)} rows of {source.name} that were prepared before.")
@@ -131,13 +136,14 @@ async def prepare_rows(rollouts: Rollouts, source: Source, journal: Journal, pro
         if (index, item.id) in journal.finished:
             return journal.finished[index, item.id]
         new_rows, new_counts = await rollouts.prepare(item)
-        # A failure is left out, so that it is tried again: an outage may be the very reason for a stop.
+        # A failed row is not recorded, so that the next attempt tries it again. Its model may just have been down.
         if not new_counts["failed"]:
             journal.add(index, item.id, (new_rows, new_counts))
         return new_rows, new_counts
 
-    with rollouts.scaling:  # Meanwhile, the models' replicas follow the demand.
+    with rollouts.scaling:  # Within this context, the number of each model's replicas follows the demand.
         preparations = (prepare_one(index, item) for index, item in enumerate(source.items))
+        # This awaits all of them at once, as `asyncio.gather` does, and shows how many are done.
         results = await progress.each(f"Preparing {source.name}", preparations)
     rows = []
     counts: Counter[str] = Counter()

@@ -21,7 +21,7 @@ from raylrl.tasks.api import Task, without_ids
 from raylrl.tasks.job import Job
 
 MOST_ALIKE = 8
-"""What more rows than this have in common, such as a greeting or some worked examples, is not their question."""
+"""Text that more rows than this share is taken for boilerplate, such as a greeting, and not for their question."""
 # The largest share of a source that one identity may have before its rows are told apart by their columns. It is lower
 # for rows without a prompt, as in an environment, where equal columns need not lead to an equal question.
 MAX_SHARE_WITH_PROMPTS = 0.25
@@ -30,7 +30,8 @@ MAX_SHARE_WITHOUT_PROMPTS = 0.05
 
 def row_identity(job: Job, row: Row) -> int:
     """Returns the identity of what the job's task says that the row asks."""
-    return identity_of(job.task.asked_in(row), job.settings.system_prompt)
+    question = job.task.asked_in(row)
+    return identity_of(question, job.settings.system_prompt)
 
 
 def told_apart(identities: "array[int]", rows: Sequence[StoredRow], *, has_prompts: bool) -> "array[int] | None":
@@ -40,8 +41,9 @@ def told_apart(identities: "array[int]", rows: Sequence[StoredRow], *, has_promp
     no sample of the source. So such rows get identities that are made from their columns, and other rows keep theirs.
     """
     max_share = MAX_SHARE_WITH_PROMPTS if has_prompts else MAX_SHARE_WITHOUT_PROMPTS
+    max_rows_per_identity = max(MOST_ALIKE, max_share * len(identities))
     distinct_identities, row_counts = np.unique(identities, return_counts=True)
-    common_identities = distinct_identities[row_counts > max(MOST_ALIKE, max_share * len(identities))]
+    common_identities = distinct_identities[row_counts > max_rows_per_identity]
     if len(common_identities) == 0:
         return None
     new_identities = array(UINT64, identities)
@@ -51,8 +53,8 @@ def told_apart(identities: "array[int]", rows: Sequence[StoredRow], *, has_promp
         # Rows that differ only in their ids are normally copies. But they are meant as separate rows if they have no
         # prompt, if they make up the whole source, or if they name their sessions.
         has_session_id = _row_in(rows[indices[0]]).get("session_id") is not None
-        do_ids_count = not has_prompts or len(distinct_identities) == 1 or has_session_id
-        if len(set(by_columns)) == 1 and do_ids_count:
+        ids_distinguish_rows = not has_prompts or len(distinct_identities) == 1 or has_session_id
+        if len(set(by_columns)) == 1 and ids_distinguish_rows:
             by_columns = [identity_of(_row_in(rows[index])) for index in indices]
         if len(set(by_columns)) > 1:
             for index, identity in zip(indices, by_columns, strict=True):
@@ -66,7 +68,10 @@ def _row_in(stored_row: StoredRow) -> Row:
 
 
 def possible_identities(job: Job, rows: Iterable[Row]) -> np.ndarray:
-    """Returns the three identities that each row could have in another source, whether told apart there or not."""
+    """Returns every identity that each row could have in another source. Shape: [3 * rows].
+
+    The three are made from what the row asks, from its columns without its ids, and from all of its columns.
+    """
     identities = array(UINT64)
     for row in rows:
         identities.extend([row_identity(job, row), identity_of(without_ids(row)), identity_of(row)])
@@ -76,39 +81,43 @@ def possible_identities(job: Job, rows: Iterable[Row]) -> np.ndarray:
 def conversation_rank(task: Task, row: Row) -> tuple[int, bool]:
     """Returns the rank of the row's conversation, and whether the task or the row has named that conversation.
 
-    If neither has, rows that open with the same question have the same rank, whatever their system messages and later
+    A conversation is *named* by a row's `session_id`, or by a task that overrides `conversation_id`. Unnamed rows whose
+    first user message (their *opening*) is the same have the same rank, whatever their system messages and later
     turns. No setting affects the rank, so an edited instruction moves no row to the other side.
     """
     task_names_conversations = type(task).conversation_id is not Task.conversation_id
-    if row.get("session_id") is not None or task_names_conversations:
-        return rank_of(task.conversation_id(row), seed=None), True
+    is_named = row.get("session_id") is not None or task_names_conversations
+    if is_named:
+        return rank_of(task.conversation_id(row), seed=None), is_named
     # The default `asked_in` gives the row's prompt, which settings may shape. So the row's own messages are read.
     has_default_asked_in = type(task).asked_in is Task.asked_in
     asked = row.get("messages") if has_default_asked_in else task.asked_in(row)
     conversation_key = opening_of(asked)
     if not conversation_key:
         conversation_key = identity_as_hex(identity_of(without_ids(row)))
-    return rank_of(conversation_key, seed=None), False
+    return rank_of(conversation_key, seed=None), is_named
 
 
 def hold_out_ranks(ranks: "array[int]", is_named: Sequence[int], identities: "array[int]") -> "array[int]":
     """Returns the rank by which each of a source's rows is held out or not.
 
     `ranks` and `is_named` have the two results of `conversation_rank` for each row. Those ranks are corrected in two
-    ways that depend on the whole source: a common opening names no conversation, and duplicates get the same rank.
+    ways that depend on the whole source. Rows whose opening is very common, such as "Hello", are ranked by their
+    identities instead, as they are not one conversation. And rows with the same identity get the same rank.
     """
     is_unnamed = ~np.array(is_named, bool)
     final_ranks = array(UINT64, ranks)
     for index in _rows_with_common_opening(np.asarray(ranks), is_unnamed, np.asarray(identities)):
         final_ranks[index] = rank_of(identity_as_hex(identities[index]), seed=None)
-    _give_duplicates_one_rank(np.asarray(final_ranks), is_unnamed, np.asarray(identities))  # The view shares memory.
+    # `np.asarray` shares the memory of `final_ranks`, so this call changes `final_ranks`.
+    _give_duplicates_one_rank(np.asarray(final_ranks), is_unnamed, np.asarray(identities))
     return final_ranks
 
 
 def _rows_with_common_opening(ranks: np.ndarray, is_unnamed: np.ndarray, identities: np.ndarray) -> np.ndarray:
     """Returns the indices of the unnamed rows whose opening many different questions share, as they would a greeting.
 
-    The rank of an unnamed row is a hash of its opening, and so stands for that here. All shapes: [rows].
+    The rank of an unnamed row is a hash of its opening, so equal ranks mean equal openings. All shapes: [rows].
     """
     unnamed_indices = np.flatnonzero(is_unnamed)
     openings = ranks[unnamed_indices]
@@ -128,15 +137,16 @@ def _give_duplicates_one_rank(ranks: np.ndarray, is_unnamed: np.ndarray, identit
     """
     _, conversation_of_row, rows_in_conversation = np.unique(ranks, return_inverse=True, return_counts=True)
     is_alone = rows_in_conversation[conversation_of_row] == 1
-    movable = np.flatnonzero(is_unnamed | is_alone)
+    movable_rows = np.flatnonzero(is_unnamed | is_alone)
     # Sorted by identity and then by rank, each group of duplicates lies together, from its lowest rank to its highest.
-    movable = movable[np.lexsort((ranks[movable], identities[movable]))]
-    _, group_starts, group_sizes = np.unique(identities[movable], return_index=True, return_counts=True)
-    lowest_ranks = ranks[movable[group_starts]]
-    highest_ranks = ranks[movable[group_starts + group_sizes - 1]]
+    movable_rows = movable_rows[np.lexsort((ranks[movable_rows], identities[movable_rows]))]
+    _, group_starts, group_sizes = np.unique(identities[movable_rows], return_index=True, return_counts=True)
+    lowest_ranks = ranks[movable_rows[group_starts]]
+    highest_ranks = ranks[movable_rows[group_starts + group_sizes - 1]]
     has_several_ranks = lowest_ranks != highest_ranks
     for start, size in zip(group_starts[has_several_ranks], group_sizes[has_several_ranks], strict=True):
-        duplicates = movable[start : start + size]
+        duplicates = movable_rows[start : start + size]
         lowest_rank = ranks[duplicates[0]]
-        # The lowest rank stands for the group. It is hashed again, as the lowest of many would be held out too often.
+        # The group's rank is a new hash of its lowest rank. The lowest of many ranks tends to be low, so using it
+        # directly would hold large groups out too often.
         ranks[duplicates] = rank_of(str(lowest_rank), seed=None)

@@ -2,8 +2,11 @@
 
 A job is a task together with its settings. A source is the file, folder or data set that one setting names, and that
 setting is the source's key: `data.train`, `data.eval`, or a named one such as `data.train.math`. A named source may
-have a task and settings of its own, and `job.of(key)` is the job as that source sees it. A measure is a function that
-checks a row's length in tokens. It loads tokenizers, but no weights.
+have a task and settings of its own, and `job.of(key)` is the job as that source sees it. `measure` is a function
+that checks a row's length in tokens. It loads tokenizers, but no weights.
+
+A record is a row together with its place in its file. An item is a valid row together with its id. Rows are held out
+for evaluation by their *ranks*, which are hashes of the conversations that they belong to.
 """
 
 import hashlib
@@ -63,7 +66,10 @@ class Source:
 
     @property
     def identities(self) -> np.ndarray:
-        """Returns each item's identity, a digest of what it asks. Unchecked items go by their columns."""
+        """Returns each item's identity, a digest of what it asks.
+
+        If the items are a plain list, which no task has checked, each identity is a digest of the row's columns.
+        """
         if isinstance(self.items, Items):
             return np.asarray(self.items.identities)
         return np.array([identity_of(item.row) for item in self.items], np.uint64)
@@ -100,7 +106,7 @@ def read_sources(job: Job) -> list[Source]:
     for key in source_keys(job, EVAL):
         if job.settings.eval.every:
             sources.append(read_source(job, key, measure=measure))
-        elif job.asked.get("data", {}).get("eval"):
+        elif job.asked.get("data", {}).get("eval"):  # The user named the set. It is not a default of the task.
             unused_set = read_source(job, key, measure=None)
             sources.append(replace(unused_set, raw_rows=0))  # With no raw rows, the set is not prepared.
     return sources
@@ -128,9 +134,9 @@ def read_source(job: Job, key: str, *, measure: Measure | None) -> Source:
 
     def read() -> Source:
         content_hash = hashlib.sha256()
-        name_columns = read_options(source_job).columns.applied
-        records = named_records(source_job, name, name_columns, on_read=content_hash.update)
-        source = validated(source_job, name, records, key=key, measure=measure)
+        rename_columns = read_options(source_job).columns.applied
+        records = named_records(source_job, name, rename_columns, on_read=content_hash.update)
+        source = validated(source_job, name, records, key=key, measure=measure)  # This fills `content_hash`.
         return replace(source, digest=f"{content_hash.hexdigest()[:CONTENT_HASH_DIGITS]}-{len(source.items)}")
 
     return cached_source(source_job, key, digest_content, measure, read)
@@ -156,11 +162,11 @@ def cached_source(
 
 
 def named_records(
-    job: Job, name: str, name_columns: Check, on_read: Callable[[bytes], object] | None = None
+    job: Job, name: str, rename_columns: Check, on_read: Callable[[bytes], object] | None = None
 ) -> Iterator[Record]:
     """Returns the rows of the file or data set `name` as the task is given them, each with its place.
 
-    `name_columns` gives a row the task's names for its columns. `on_read` is called with the JSON of each row as the
+    `rename_columns` gives a row the task's names for its columns. `on_read` is called with the JSON of each row as the
     file has it.
     """
     data = job.settings.data
@@ -172,7 +178,7 @@ def named_records(
                 if row_json is None:  # The row is malformed, and still counts as part of the file's content.
                     row_json = to_json(record.value).encode(errors="replace")
                 on_read(row_json)
-            yield checked(record, name_columns)
+            yield checked(record, rename_columns)
 
     # Unless the user says so, rows are joined into conversations only for a task that reads those. Any other task may
     # mean something else by columns such as `role` and `text`.
@@ -188,9 +194,9 @@ def named_records(
 
 
 def validated(job: Job, name: str, records: Iterable[Record], *, key: str, measure: Measure | None) -> Source:
-    """Returns the source that has those of the records that the task accepts and that `measure` finds short enough.
+    """Returns a source of the records that the task accepts and that pass `measure`.
 
-    Bad rows raise, at the first pass that finds any, unless the settings say to skip them.
+    A bad row raises `UsageError`, unless the settings say to skip bad rows.
     """
     data = job.settings.data
     counts = RowCounts()
@@ -221,7 +227,7 @@ def validated(job: Job, name: str, records: Iterable[Record], *, key: str, measu
 
 
 def check_length(job: Job, row: Row, prompts: Prompts) -> None:
-    """The measure for RL. Raises ValueError unless each policy's first prompt leaves room for the policy's reply."""
+    """Raises ValueError unless each policy's first prompt leaves room for its reply. RL checks rows with this."""
     settings = job.settings
     max_prompt_tokens = settings.data.max_prompt_tokens
     if not prompts:
@@ -230,7 +236,7 @@ def check_length(job: Job, row: Row, prompts: Prompts) -> None:
         model = settings.models[name]
         if not model.is_hosted:  # A model behind a URL has no tokenizer here.
             continue
-        chat = job.chat(name)
+        chat = job.chat(name)  # This is the model's tokenizer with its chat template.
         reply_tokens = model.sampling.max_tokens
         if settings.eval.every and settings.eval.sampling.max_tokens:
             reply_tokens = max(reply_tokens, settings.eval.sampling.max_tokens)
@@ -247,5 +253,8 @@ def check_length(job: Job, row: Row, prompts: Prompts) -> None:
 
 
 def check_answers(job: Job, row: Row, prompts: Prompts) -> None:
-    """The measure for SFT and DPO. Raises ValueError unless the row has written answers to train on, and they fit."""
+    """Raises ValueError unless the row has written answers that fit the context. SFT and DPO check rows with this.
+
+    `prompts` is unused, and is there because every `Measure` takes it.
+    """
     check_examples(job, row)

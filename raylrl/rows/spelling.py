@@ -1,9 +1,11 @@
-"""Names each row by how its file spells it, which is how release 0.1.0 split and compared rows.
+"""Hashes each row by its *spelling*, the exact text that its file has, as release 0.1.0 did to split and compare rows.
 
-Today a row is named by its identity, a digest of what it asks. But a run keeps the rule that it began with, and passes
-that rule on to its forks and exports, so a `Split` may say to go by spelling. The spellings come from `EarlierRows`, a
-frozen copy of how that release read a row. A source is the valid rows of one `data.*` setting, and a job is a task with
-its settings.
+Today rows are compared by their identities, which are digests of what the rows ask, however that is spelled. But a run
+keeps the rule by which it first held rows out, and passes that rule on to the runs that start from its weights. So some
+runs still go by spelling.
+
+`EarlierRows` is a frozen copy of how release 0.1.0 read a row, and "then" means under that release. A source is the
+valid rows of one `data.*` setting, and a job is a task with its settings. A record is a row with its place in its file.
 """
 
 from array import array
@@ -31,7 +33,7 @@ HEX_DIGITS_OF_UINT64 = 16
 
 
 def ranks_by_spelling(job: Job, source: Source, seed: int | None) -> Sequence[int]:
-    """Returns the rank of each row's conversation. The rows with the lowest ranks are held out."""
+    """Returns the rank of each row's conversation, which is a hash. The rows with the lowest ranks are held out."""
 
     def compute_ranks() -> Sequence[int]:
         earlier_rows = EarlierRows(job.of(source.key))
@@ -69,6 +71,7 @@ def prompt_digests_of_skipped(job: Job, source: Source) -> np.ndarray:
         if record.fault or _place_of(record) in valid_places:
             continue
         with suppress(*NOT_READABLE_THEN):
+            # Today's task gives no row for this record, so the row as it was read stands in for `as_now`.
             row = earlier_rows.validated(as_read=record.value, as_now=record.value)
             digests.append(_as_uint64(_hex_digest_of_prompts(earlier_rows, row)))
     return np.asarray(digests)
@@ -104,7 +107,7 @@ def _as_uint64(hex_digest: str) -> int:
 
 
 def _keys_of_rows(job: Job, source: Source, key_of: Callable[[Row], str]) -> Iterator[str]:
-    """Yields `key_of` each row as it was spelled. A row that release 0.1.0 could not read gets its identity instead."""
+    """Yields `key_of(row)` for each row as it was spelled, or its identity if release 0.1.0 could not read the row."""
     for row, identity in zip(_rows_as_spelled(job, source), source.identities.tolist(), strict=True):
         try:
             key = key_of(row)
@@ -117,6 +120,7 @@ def _rows_as_spelled(job: Job, source: Source) -> Iterator[Row]:
     """Yields each of the source's valid rows in the form that release 0.1.0 gave it.
 
     The file is read again, as today's rows have lost some of its spelling, such as the nulls that Parquet adds.
+    `earlier_rows.validated` takes the row `as_read` from the file, and falls back on `as_now`, which is today's row.
     """
     source_job = job.of(source.key)
     earlier_rows = EarlierRows(source_job)
@@ -126,10 +130,10 @@ def _rows_as_spelled(job: Job, source: Source) -> Iterator[Row]:
         return
     records = named_records(source_job, source.name, earlier_rows.with_named_columns)
     for place, row in source.items.with_places():
-        yield earlier_rows.validated(as_read=_read_on_to(place, records), as_now=row)
+        yield earlier_rows.validated(as_read=_advance_to(place, records), as_now=row)
 
 
-def _read_on_to(place: RowPlace, records: Iterator[Record]) -> Any:
+def _advance_to(place: RowPlace, records: Iterator[Record]) -> Any:
     """Advances `records` past the one at `place`, and returns that record's row. Returns None if there is none."""
     for record in records:
         if _place_of(record) == place:

@@ -1,7 +1,10 @@
-"""The two passes over a source's rows: the task validates each row, and then each row's prompt is measured.
+"""The two passes over a source's rows: the task validates each row, and then its prompt's length is checked.
 
 A source is one file, folder or data set of rows, and a job is a task with its settings. A record is a row together with
 its place in its file, or with its fault. A raw row is a log from which the task must still prepare training rows.
+
+A row's identity is a digest of what the row asks. Its rank is a hash of the conversation that it belongs to, and the
+rows with the lowest ranks are held out for evaluation.
 
 Both passes may run on all cores, and may see millions of rows. So what goes to a worker and back is kept to plain
 tuples and bytes, which pickle several times faster than objects.
@@ -28,9 +31,12 @@ from raylrl.tasks.job import Job
 Prompts = dict[str, list[Message]]
 """A row's first prompt for each policy, by the policy's name."""
 Measure = Callable[[Job, Row, Prompts], object]
-"""A function that raises ValueError if a row is too long. The prompts that it is given are empty if not at hand."""
+"""A function that raises ValueError if a row is too long. If it is given no prompts, it must make them itself."""
 Examined = tuple[bool, int, tuple[int, bool] | None]
-"""What the second pass finds of a good row: whether it is raw, its identity, and its `conversation_rank` if wanted."""
+"""The second pass's result for a good row: (is_raw, identity, (rank, is_named)). The last is None if not computed.
+
+`is_named` says that the row or its task gives the row's conversation an id.
+"""
 
 ROW_METHODS = ("validate", "check_rows", "first_prompts", "row_id", "asked_in", "conversation_id", "is_raw")
 """The methods of `Task` that are called as rows are checked."""
@@ -79,7 +85,9 @@ def valid_rows(task: Task, records: Iterable[Record], counts: RowCounts) -> Mapp
         record = checked(Record._make(record_fields), task.validate)
         if record.fault:
             return record
-        return pickled((record.source, record.unit, record.number, record.value, task.row_id(record.value)))
+        row_id = task.row_id(record.value)
+        stored_row = (record.source, record.unit, record.number, record.value, row_id)
+        return pickled(stored_row)
 
     def as_plain_tuples() -> Iterator[tuple[Any, ...]]:
         for record in records:
@@ -88,14 +96,16 @@ def valid_rows(task: Task, records: Iterable[Record], counts: RowCounts) -> Mapp
             yield tuple(record)
 
     def pickles_of_valid_rows() -> Iterator[bytes]:
-        for result in _map_for(task)(validate, as_plain_tuples()):
+        map_rows = _map_for(task)
+        for result in map_rows(validate, as_plain_tuples()):
             counts.read += 1
             if isinstance(result, Record):
                 counts.add_bad(result)
             else:
                 yield result
 
-    return MappedList[Any](pickles_of_valid_rows(), to_pickle=bytes)  # The rows are pickled already.
+    # This list keeps its values as pickles in a memory-mapped file. `bytes` leaves the finished pickles as they are.
+    return MappedList[Any](pickles_of_valid_rows(), to_pickle=bytes)
 
 
 def usable_rows(
@@ -105,7 +115,8 @@ def usable_rows(
 
     `is_split` says that a share of the rows may be held out, so that their ranks are needed.
     """
-    # A task that does not validate its rows still needs a prompt in every row, if it finds one in any.
+    # If the task finds a prompt in any row, then every row needs one, even if `validate` does not insist on that. The
+    # checked record's value is what `first_prompts` returned, or is the row itself if that raised.
     needs_prompt = any(checked(_record_of(stored_row), job.task.first_prompts).value for stored_row in valid)
     examiner = _RowExaminer(job, measure, needs_prompt=needs_prompt, needs_rank=is_split)
 
@@ -117,7 +128,8 @@ def usable_rows(
     ranks = array(UINT64)
     named_flags = bytearray()
     raw_count = 0
-    for index, result in enumerate(_map_for(job.task)(examine_at, range(len(valid)))):
+    map_rows = _map_for(job.task)
+    for index, result in enumerate(map_rows(examine_at, range(len(valid)))):
         if isinstance(result, Record):
             counts.add_bad(result)
             continue
@@ -151,7 +163,7 @@ class _RowExaminer:
     def __init__(self, job: Job, measure: Measure | None, *, needs_prompt: bool, needs_rank: bool) -> None:
         self._job = job
         self._task = job.task
-        self._measure = measure
+        self._length_check = measure
         self._needs_prompt = needs_prompt
         self._needs_rank = needs_rank
         self._skips_long_rows = job.settings.data.skips_long_rows
@@ -159,14 +171,16 @@ class _RowExaminer:
     def examine(self, record: Record) -> Examined | Record:
         """Returns what there is to know of a good row, or else the record with its fault."""
         row = record.value
-        # `checked` turns what the task's code raises into a fault. It wants a row back, so the identity comes in one.
+        # `checked` turns what the task's code raises into a fault. The function that it calls must return a
+        # dictionary, so the identity is wrapped in one.
         result = checked(record, self._check_and_identify)
         if result.fault:
             return result
         identity = result.value["identity"]
         is_raw = bool(self._task.is_raw(row))
         if self._needs_rank and not is_raw:
-            with suppress(Exception):  # The split raises the error again, if this command makes a split.
+            # A command that does hold rows out computes the missing ranks again, and meets the error then.
+            with suppress(Exception):
                 return is_raw, identity, conversation_rank(self._task, row)
         return is_raw, identity, None
 
@@ -178,9 +192,9 @@ class _RowExaminer:
             if not prompts:
                 raise KeyError("messages")  # This is reported as a missing column.
         # A raw log that is too long may still give shorter rows, which are measured once they are prepared.
-        if self._measure and not (self._skips_long_rows and self._task.is_raw(row)):
+        if self._length_check and not (self._skips_long_rows and self._task.is_raw(row)):
             try:
-                self._measure(self._job, row, prompts)
+                self._length_check(self._job, row, prompts)
             except PromptTooLong as error:
                 if self._skips_long_rows:
                     raise SkipRow(str(error)) from None

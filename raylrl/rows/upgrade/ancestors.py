@@ -2,7 +2,7 @@
 
 That run, the ancestor, recorded only the rule by which it held rows out. A job is a task with its settings, and a
 source is the valid rows of one `data.*` setting. A source's digest has two parts: a digest of the rows as they were
-read, and the number of them that were valid.
+read, and the number of them that were valid. A row's identity is a digest of what the row asks.
 """
 
 from collections.abc import Sequence
@@ -51,7 +51,7 @@ def rows_trained_without_record(
             return maybe_trained_on(job, EarlierRun(folder, checkpoint), sources)
         sources_of_ancestor = _training_sources(job, folder, checkpoint, sources)
     if not sources_of_ancestor:
-        if not rule["fraction"]:
+        if not rule["fraction"]:  # The ancestor held nothing out, so its rule says nothing about these rows.
             return None
         sources_of_ancestor = [SourceWithJob(job, source) for source in sources]
     trained_parts = []
@@ -61,7 +61,7 @@ def rows_trained_without_record(
 
 
 def _last_checkpoint(job: Job, folder: str) -> Checkpoint | None:
-    """Returns the last checkpoint of the run in `folder`, or None unless it has a whole one with the job's own task."""
+    """Returns the last checkpoint of the run in `folder`, or None if it is missing, damaged or of another task."""
     try:
         checkpoint = CheckpointStore(folder).latest()
     except UsageError:
@@ -77,7 +77,7 @@ def _training_digests(checkpoint: Checkpoint) -> dict[str, str]:
 
 
 def _had_other_valid_rows(checkpoint: Checkpoint, sources: Sequence[Source]) -> bool:
-    """Returns whether `sources` are the ancestor's own files, of which it took another number of rows to be valid."""
+    """Returns whether `sources` are the ancestor's own files, but have another number of valid rows than they had."""
     digests_then = _training_digests(checkpoint)
     if digests_then.keys() != {source.key for source in sources}:
         return False
@@ -119,14 +119,16 @@ def _read_again(job: Job, folder: str, checkpoint: Checkpoint, key: str) -> Sour
         source_settings = DataSettings.model_validate(data_settings).sources(TRAIN)[key]
         working_directory = SavedRun(folder).description.get("directory", ".")
         file = Path(working_directory, source_settings.path)
-        if source_settings.task or not file.exists():
+        if source_settings.task or not file.exists():  # A source may name a task of its own, which is code.
             return None
         # The source becomes the only one of a new job, with any options for reading that it had of its own.
-        for name, value in (source_settings.model_extra or {}).items():
+        own_settings = source_settings.model_extra or {}  # pydantic keeps undeclared fields here.
+        for name, value in own_settings.items():
             if name in OF_A_SOURCE:
                 data_settings[name] = value
         data_settings["train"] = str(file)
         data_settings["eval"] = None
+        # A spec has a task's code and settings, and `build` makes the task from them.
         spec = replace(job.spec, settings=job.spec.settings | {"data": data_settings}, sources={})
         reading_job = Job(spec.build(), spec)
         source = read_source(reading_job, TRAIN, measure=None)

@@ -7,7 +7,8 @@ the run drew the line. Rows that may have been on either side are neither traine
     held out for sure   |   doubtful   |   never held out          (conversations, from the lowest rank up)
 
 A job is a task with its settings, a source is the valid rows of one `data.*` setting, and a part is some of a source's
-rows. "Then" is when the earlier release read the files.
+rows. "Then" is when the earlier release read the files. A row's identity is a digest of what the row asks. The
+run's *samples* are its files of sampled replies, which show some of the rows that it trained on and evaluated.
 """
 
 import math
@@ -28,6 +29,7 @@ from raylrl.rows.upgrade.earlier_run import EarlierRun, RowName
 from raylrl.tasks.job import Job
 
 NEGLIGIBLE_CHANCE = 1e-9
+"""An event that is less likely than this is taken not to have happened."""
 
 
 class SafeDivision(NamedTuple):
@@ -38,7 +40,7 @@ class SafeDivision(NamedTuple):
     """Every row that the run may have trained on."""
 
 
-class Doubtful(NamedTuple):
+class DoubtfulRange(NamedTuple):
     """The positions, in the order of ranks, of the conversations that may have been on either side."""
 
     start: int
@@ -86,7 +88,7 @@ def _divide_by_sets(job: Job, train: Sequence[Source], eval_sets: Sequence[Sourc
     without_overlaps = without_evaluated(whole, identities_of=lambda part: part.source_identities)
     trained = []
     for part in without_overlaps.trained:
-        # A set's row that is skipped today may have been evaluated then, so what it asks stays out of training.
+        # An evaluation set's row that is skipped today may have been evaluated then, so its prompt is not trained on.
         other_sets = [eval_set for eval_set in eval_sets if eval_set.name != part.source.name]
         skipped_prompts = IdentitySet(prompt_digests_of_skipped(job, eval_set) for eval_set in other_sets)
         if skipped_prompts.values.size:
@@ -125,12 +127,13 @@ def _rows_to_go_on_evaluating(run: EarlierRun, part: Part, maybe_trained: Sequen
             return evaluated_then
     parts_to_avoid = []
     for trained_part in maybe_trained:
-        # A set that is the very file or data set of a trained source is meant to have that source's trained rows.
+        # If an evaluation set names the same file as a trained source, the user wants trained rows to be evaluated.
         is_set_of_same_name = trained_part.source is not part.source and trained_part.source.name == part.source.name
         if not is_set_of_same_name:
             parts_to_avoid.append(trained_part)
     unseen = part.without_identities(identities_in(parts_to_avoid))
-    # If the same few questions come in every conversation, then it is the conversations that tell the rows apart.
+    # If the same few questions come in every conversation, no question is unseen. The held-out conversations are still
+    # not those that were trained on, so they are all evaluated.
     if run.rule["fraction"] and len(unseen) == 0:
         return part
     return unseen
@@ -146,7 +149,8 @@ def _say_what_changed(run: EarlierRun, sources: Sequence[Source], division: Divi
         changes.append("other rows are now valid")
     is_used_by_source: dict[str, np.ndarray] = {}
     for part in (*division.trained, *division.evaluated):
-        is_used_by_source[part.source.key] = part.is_in | is_used_by_source.get(part.source.key, False)
+        is_in_earlier_part = is_used_by_source.get(part.source.key, False)
+        is_used_by_source[part.source.key] = part.is_in | is_in_earlier_part
     unused_count = sum(int((~is_used).sum()) for is_used in is_used_by_source.values())
     say(
         f"An earlier release began this run: {'; '.join(changes)}. What it held out stays held out, and "
@@ -170,9 +174,9 @@ class _RankOrder:
         self._row_counts = row_counts
         """How many rows each conversation has. Shape: [conversations]."""
 
-        self._most_added = run.skipped_rows(source)
+        self._max_added_rows = run.skipped_rows(source)
         """The most rows that can be valid today and not then."""
-        self._most_removed = source.skipped
+        self._max_removed_rows = source.skipped
         """The most rows that can have been valid then and not today."""
         self._positions_by_name: dict[RowName, list[int]] = defaultdict(list)
         for item, position in zip(source.items, position_of_row.tolist(), strict=True):
@@ -186,7 +190,7 @@ class _RankOrder:
             self._rows_trained_then = run.counts["rows_train"]
             self._rows_held_out_then = self._rows_valid_then - self._rows_trained_then
 
-    def doubtful_positions(self) -> Doubtful:
+    def doubtful_positions(self) -> DoubtfulRange:
         """Returns the positions between which the run drew its line: by its rule, and narrowed by its samples."""
         evaluated = self._positions_of(self._run.evaluated)
         trained = self._positions_of(self._run.trained)
@@ -194,8 +198,8 @@ class _RankOrder:
             start, end = self._doubtful_by_share(evaluated)
         else:
             start, end = self._doubtful_by_count()
-        # Several rows may have one id, and any of them may be the row that was sampled. So each id is taken at the
-        # position that proves the least.
+        # An evaluated row lies before the line, and a trained row after it. But several rows may have one id, and any
+        # of them may be the row that was sampled. So each id is taken at the position that narrows the range least.
         for positions in evaluated:
             start = max(start, min(positions) + 1)
         for positions in trained:
@@ -206,41 +210,44 @@ class _RankOrder:
                 "samples show. Give the task back its conversation_id, or choose another output."
             )
         if evaluated and self._samples_name_all_held_out(still_valid_count=len(evaluated)):
-            end = max(start, min(end, _highest(evaluated) + 1))
-        return Doubtful(start, end)
+            # No conversation after the last evaluated one was held out.
+            end = max(start, min(end, _highest_position(evaluated) + 1))
+        return DoubtfulRange(start, end)
 
-    def _doubtful_by_count(self) -> Doubtful:
+    def _doubtful_by_count(self) -> DoubtfulRange:
         """Returns the doubtful positions of a run that held out an exact count of its conversations.
 
         Each row that is valid only today, or was valid only then, moves the line by one position at most.
         """
-        fewest_conversations = max(len(self._ranks) - self._most_added, 1)
-        most_conversations = len(self._ranks) + self._most_removed
+        fewest_conversations = max(len(self._ranks) - self._max_added_rows, 1)
+        most_conversations = len(self._ranks) + self._max_removed_rows
         # The rule left at least one conversation on each side.
         fewest_held_out = min(max(round(self._fraction * fewest_conversations), 1), fewest_conversations - 1)
         most_held_out = max(round(self._fraction * most_conversations), 1)
-        return Doubtful(start=max(fewest_held_out - self._most_removed, 0), end=most_held_out + self._most_added)
+        return DoubtfulRange(
+            start=max(fewest_held_out - self._max_removed_rows, 0), end=most_held_out + self._max_added_rows
+        )
 
-    def _doubtful_by_share(self, evaluated: list[list[int]]) -> Doubtful:
+    def _doubtful_by_share(self, evaluated: list[list[int]]) -> DoubtfulRange:
         """Returns the doubtful positions of a run that held out every rank below a threshold.
 
         The threshold itself leaves no doubt. But if it left one side empty, the run moved a conversation to that side.
         """
         threshold = rank_threshold(self._fraction)
-        line = sum(rank < threshold for rank in self._ranks.tolist())
+        line = sum(rank < threshold for rank in self._ranks.tolist())  # The first position at or above the threshold.
         rows_below = self._row_counts[:line].sum()
         rows_above = self._row_counts[line:].sum()
         start = line
         end = line
         if self._may_have_been_empty(rows_below, share=self._fraction, rows_then=self._rows_held_out_then):
             # The run then held out its first conversation, before which only rows that are new today can stand.
-            last_possible_position = _highest(evaluated) if evaluated else self._most_added
+            last_possible_position = _highest_position(evaluated) if evaluated else self._max_added_rows
             end = max(end, last_possible_position + 1)
         if self._may_have_been_empty(rows_above, share=1 - self._fraction, rows_then=self._rows_trained_then):
             # The run then trained on its last conversation, after which only rows that are new today can stand.
-            first_possible_position = max(len(self._ranks) - 1 - self._most_added, 0)
+            first_possible_position = max(len(self._ranks) - 1 - self._max_added_rows, 0)
             start = min(start, first_possible_position)
-        return Doubtful(start, end)
+        return DoubtfulRange(start, end)
 
     def _may_have_been_empty(self, rows_today: int, share: float, rows_then: int | None) -> bool:
         """Returns whether one side of the threshold may have had no conversation then.
@@ -248,12 +255,12 @@ class _RankOrder:
         That side gets `share` of all conversations, and has `rows_today` rows. The run ended up with `rows_then` rows
         on that side, if that is known.
         """
-        if rows_today > self._most_added:  # Some of those rows were valid then too.
+        if rows_today > self._max_added_rows:  # Some of those rows were valid then too.
             return False
         largest_conversation = int(self._row_counts.max())
         if rows_then and rows_then > largest_conversation:  # One moved conversation would not give that many.
             return False
-        fewest_rows = self._rows_valid_then or len(self.position_of_row) - self._most_added
+        fewest_rows = self._rows_valid_then or (len(self.position_of_row) - self._max_added_rows)
         fewest_conversations = max(math.ceil(fewest_rows / largest_conversation), 0)
         chance_that_all_missed_this_side = (1 - share) ** fewest_conversations
         return bool(chance_that_all_missed_this_side > NEGLIGIBLE_CHANCE)
@@ -267,12 +274,12 @@ class _RankOrder:
             return False
         named_count = len(self._run.evaluated)
         missing_count = named_count - still_valid_count
-        return named_count >= self._rows_held_out_then and missing_count <= self._most_removed
+        return named_count >= self._rows_held_out_then and missing_count <= self._max_removed_rows
 
     def _positions_of(self, names: set[RowName]) -> list[list[int]]:
         """Returns, for each name that a valid row has today, the positions of all the rows with that name."""
         return [self._positions_by_name[name] for name in names if name in self._positions_by_name]
 
 
-def _highest(positions_by_name: list[list[int]]) -> int:
+def _highest_position(positions_by_name: list[list[int]]) -> int:
     return max(max(positions) for positions in positions_by_name)

@@ -1,4 +1,7 @@
-"""What the folder of a run of release 0.1.0 tells of the run's rows: how many were valid, and some on each side.
+"""Reads what the folder of a run of release 0.1.0 tells of the run's rows.
+
+The folder has the number of rows that were valid. Its *sample files*, which hold sampled replies, also name some of the
+rows that were trained on and evaluated.
 
 A source is the valid rows of one `data.*` setting, as they are read today. "Then" is when that release read them.
 """
@@ -21,7 +24,7 @@ EARLIER_PREFIX = "earlier_"
 """When a later release rewrites run.json, it keeps the earlier release's counts under names with this prefix."""
 
 RowName = tuple[str, str]
-"""The `source` and the `id` of an item, by which a sample file names its row."""
+"""How a sample file names a row: by the setting of its source (empty if sources have no names), and by its id."""
 
 
 class EarlierRun:
@@ -30,6 +33,7 @@ class EarlierRun:
     def __init__(self, folder: str, checkpoint: Checkpoint) -> None:
         self._saved_run = SavedRun(folder)
         self._inputs = checkpoint.inputs
+        """By setting, the digests of what the run read. A source's digest ends in its number of valid rows."""
         self.rule = cast(Split, checkpoint.state.split or {"fraction": 0.0, "seed": None})
         """The rule by which the run held rows out."""
 
@@ -73,14 +77,15 @@ class EarlierRun:
     @cached_property
     def trained(self) -> set[RowName]:
         """Returns the rows that the run's samples show it to have trained on, which need not be all of them."""
-        return self._sampled_rows("")
+        return self._sampled_rows(kind="")  # The samples of training lie in samples/ itself.
 
     def _sampled_rows(self, kind: str) -> set[RowName]:
         """Returns the rows in the last sample files of one subfolder of samples/."""
         row_names = set()
         for step in self._saved_run.sampled_steps(kind)[-MAX_STEPS_READ:]:
             for line in self._saved_run.samples_at(step, kind):
-                # A line with an identity was written by a later release, in a resume that ended before it saved.
+                # Only later releases write "identity". Such a line is from a resume that ended before it saved a
+                # checkpoint, and says nothing about release 0.1.0.
                 if "identity" not in line:
                     row_names.add((line.get("source", ""), line["row_id"]))
         return row_names

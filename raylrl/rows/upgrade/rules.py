@@ -3,6 +3,10 @@
 A run's layout is a digest of which valid rows it trains on. Each rule that the run may have followed is tried in turn,
 until one gives that layout. The run keeps that division for good, so the search is repeated whenever it resumes. A
 source is the valid rows of one `data.*` setting, and a job is a task with its settings.
+
+Release 0.1.0 had two builds. Both ranked each conversation by a hash of its exact text (its "spelling"), and held out
+the lowest ranks. In a rule, "trained" records the rows that were trained on, and "carried_over" records each row's side
+outright, for a run whose division no rule gives any more. `sample_seed` draws the rows to evaluate if there are many.
 """
 
 from collections.abc import Iterator, Sequence

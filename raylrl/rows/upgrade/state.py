@@ -31,7 +31,8 @@ def upgraded_state(run: Run, sources: Sequence[Source]) -> UpgradedState:
     """Returns the run's state as today's code needs it. A state that has recorded its rows is returned unchanged."""
     state = run.state
     has_recorded_rows = state.split is not None and "trained" in state.split
-    if state.retired and not has_recorded_rows:  # The solved rows are then named by hashes of their spelling.
+    # `retired` has hashes of the rows that the policy has solved. Release 0.1.0 hashed a row's exact text, or spelling.
+    if state.retired and not has_recorded_rows:
         state = state.replace(retired=respelled_hashes(run.job, sources, state.retired))
     if not state.is_from_earlier_release or not run.last_checkpoint:
         return UpgradedState(state, earlier_counts={})
@@ -51,14 +52,18 @@ def _had_other_valid_rows(run: Run, earlier_run: EarlierRun, sources: Sequence[S
     has_skipped_any = any(source.skipped or earlier_run.skipped_rows(source) for source in sources)
     if not has_skipped_any:
         return False
-    # As many rows may have become valid as have ceased to be. That shows only in that no rule gives the run's layout.
+    # The counts are equal, but some rows may have become valid while as many others became invalid. The only sign of
+    # that is that none of the earlier release's rules gives the run's layout.
     train, eval_sets = train_and_eval_sets(sources)
     recorded = cast(Split | None, run.state.split)
     return division_by_earlier_rules(run.job, train, eval_sets, run.state.layout, recorded) is None
 
 
 def _with_carried_over_rows(state: RunState, run: Run, earlier_run: EarlierRun, sources: Sequence[Source]) -> RunState:
-    """Returns the state with a record of each row's side, and with its count of trained rows scaled to today's rows."""
+    """Returns the state with a record of whether each row is trained on or evaluated.
+
+    The state's count of trained rows is scaled to the number of rows that an epoch has today.
+    """
     settings = run.settings
     train, eval_sets = train_and_eval_sets(sources)
     division, trained_before = carried_over(run.job, earlier_run, train, eval_sets)
@@ -71,7 +76,7 @@ def _with_carried_over_rows(state: RunState, run: Run, earlier_run: EarlierRun, 
     )
     split = RunDivision(division, rule, trained_before).record()
 
-    # The run stands as far into its epochs as it did, so a run that had finished them still has.
+    # The run keeps the share of its epochs that it had done, so a finished run stays finished.
     rows_per_epoch = sum(len(part) for part in division.trained)
     rows_per_epoch_then = earlier_run.counts.get("rows_train") or rows_per_epoch
     rows_trained = math.ceil(state.rows_trained * rows_per_epoch / rows_per_epoch_then)
